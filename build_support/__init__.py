@@ -1,0 +1,1 @@
+"""What the package build runs: it fetches the makers' wheel and compiles the bridge."""

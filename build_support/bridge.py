@@ -1,0 +1,88 @@
+"""Compiles the bridge and assembles the bundled runtime. Also a command: `python -m build_support.bridge FOLDER`."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from build_support import upstream
+
+ROOT = Path(__file__).resolve().parent.parent
+SOURCES = ROOT / "src" / "bridge"
+DECLARATIONS = ROOT / "src" / "mslite_train" / "capi"
+PROBE = SOURCES / "cpu_probe.cc"
+# The wheel was built with the old std::string.
+FLAGS = ["-std=c++17", "-D_GLIBCXX_USE_CXX11_ABI=0", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
+
+
+def _compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(command[0]):
+        raise SystemExit(
+            f"The C++ compiler '{command[0]}' was not found. Install g++, or name another in CXX, "
+            "or set MSLITE_BUNDLE=0 to build the binding alone."
+        )
+    return [*command, *FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+
+
+def _run(*command: str | Path) -> None:
+    if subprocess.run(command, check=False).returncode:
+        raise SystemExit(f"This failed: {shlex.join(map(str, command))}")
+
+
+def _is_current(target: Path) -> bool:
+    rule = target.with_suffix(".d")
+    if not (target.exists() and rule.exists()):
+        return False
+    inputs = map(Path, shlex.split(rule.read_text().replace("\\\n", " "))[1:])
+    return all(path.exists() and path.stat().st_mtime < target.stat().st_mtime for path in inputs)
+
+
+def _compile(compiler: list[str], source: Path, scratch: Path) -> Path:
+    command = [*compiler, "-I", str(SOURCES), "-I", str(DECLARATIONS), "-isystem", str(scratch), "-c", str(source)]
+    target = scratch / f"{source.stem}-{hashlib.sha256(repr(command).encode()).hexdigest()[:8]}.o"
+    if not _is_current(target):
+        _run(*command, "-MMD", "-o", target)
+    return target
+
+
+def bundle(folder: Path, scratch: Path, machine: str) -> None:
+    """Fill `folder` with the wheel's libraries, their licences and the bridge."""
+    compiler = _compiler()
+    scratch = scratch.resolve() / machine
+    scratch.mkdir(parents=True, exist_ok=True)
+    upstream.unpack(upstream.fetch(upstream.WHEELS[machine], scratch), folder, scratch)
+    shutil.copytree(ROOT / "build_support" / "licenses", folder / "licenses", dirs_exist_ok=True)
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4)) as pool:
+        sources = sorted(SOURCES.rglob("*.cc"))
+        objects = dict(zip(sources, pool.map(lambda path: _compile(compiler, path, scratch), sources), strict=True))
+
+    def link(name: str, *inputs: str | Path) -> None:
+        options = ["-shared", "-pthread", "-Wl,-z,defs", f"-Wl,--version-script={SOURCES / 'exports.map'}"]
+        _run(*compiler, *options, *inputs, "-o", folder / f"{name}.new")
+        (folder / f"{name}.new").replace(folder / name)
+
+    link("libmslite_probe.so", objects.pop(PROBE))
+    # The wheel's libraries have no search path of their own. The old kind of tag lends them ours.
+    search = [f"-L{folder}", "-Wl,--disable-new-dtags,-rpath,$ORIGIN"]
+    link("libmslite_bridge.so", *objects.values(), *search, *(f"-l:{name}" for name in upstream.LIBRARIES[::-1]))
+
+
+def main() -> None:
+    """Build outside a package build, for instance with a cross compiler in CXX."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--machine", choices=sorted(upstream.WHEELS), default=platform.machine())
+    options = parser.parse_args()
+    bundle(options.folder, ROOT / "build" / "bridge", options.machine)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+#include "network.h"
+
+namespace bridge {
+namespace {
+
+// From which input on the node's kernel works from copies that it made when it was built.
+size_t FirstCopiedInput(const Node &node) {
+  if (node.Is({"Conv2DFusion", "Conv2dTransposeFusion", "MatMulFusion", "FullConnection"})) return 2;
+  if (node.Is({"ScaleFusion", "BatchNorm", "FusedBatchNorm"}) && !UsesBatchStatistics(node)) return 1;
+  return node.inputs.size();
+}
+
+}  // namespace
+
+Network::Network(const Graph &graph, const Roles &roles, Values &values, Backend &backend)
+    : graph_(graph), values_(values), steps_(graph.nodes.size()) {
+  for (uint32_t id : roles.train_nodes) {
+    if (AsOptimizer(graph.nodes[id])) {
+      AddOptimizer(id, backend);
+    } else {
+      AddKernel(id, backend);
+    }
+  }
+}
+
+void Network::AddOptimizer(uint32_t id, Backend &backend) {
+  const Node &node = graph_.nodes[id];
+  // A virtual batch is applied after its last step, when temporary tensors are gone.
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    if (i != AsOptimizer(node)->gradient) values_.Keep(node.inputs[i]);
+  }
+  steps_[id].optimizer = std::make_unique<Optimizer>(backend, node, values_.At(node.inputs), values_.At(node.outputs));
+  for (uint32_t output : node.outputs) values_.Keep(output);
+  optimizers_.push_back(steps_[id].optimizer.get());
+}
+
+void Network::AddKernel(uint32_t id, Backend &backend) {
+  const Node &node = graph_.nodes[id];
+  Step &step = steps_[id];
+  step.kernel = std::make_unique<Kernel>(backend, node, values_.At(node.inputs), values_.At(node.outputs));
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    if (!values_.IsWritten(node.inputs[i])) continue;
+    step.copies_trained_input |= i >= FirstCopiedInput(node);
+    // Element-wise kernels would broadcast a constant once and keep the result.
+    values_[node.inputs[i]].category = lite::kGraphInput;
+  }
+  if (step.kernel->dynamic()) {
+    for (uint32_t output : node.outputs) values_.Keep(output);
+    return;
+  }
+  step.kernel->Build();
+  step.settled = Settles(node);
+  if (!step.settled) return;
+  for (uint32_t output : node.outputs) values_.Keep(output);
+  lite::Tensor &first = values_[node.inputs[0]];
+  // Shape reads none of its input's data, but insists that there is some.
+  const bool borrowed = !first.data;
+  if (borrowed) Lend(first, values_[node.outputs[0]].data);
+  step.kernel->Run();
+  if (borrowed) Lend(first, nullptr);
+  for (uint32_t output : node.outputs) values_[output].category = lite::kConstTensor;
+}
+
+bool Network::Settles(const Node &node) const {
+  if (node.Is({"Shape", "Size", "Rank"})) return true;
+  const auto integral = [&](uint32_t id) { return values_[id].type != kFloat32; };
+  const auto known = [&](uint32_t id) { return integral(id) && values_[id].category <= lite::kConstScalar; };
+  return std::all_of(node.inputs.begin(), node.inputs.end(), known) &&
+         std::all_of(node.outputs.begin(), node.outputs.end(), integral);
+}
+
+void Network::SetMode(bool train) {
+  for (Step &step : steps_) {
+    if (step.kernel) step.kernel->SetMode(train);
+  }
+}
+
+void Network::Run(uint32_t id, bool accumulate, const Hooks &hooks) {
+  const Node &node = graph_.nodes[id];
+  const auto notify = [&](const lite::KernelCallBack &hook) {
+    if (hook) hook(values_.At(node.inputs), values_.At(node.outputs), {node.name, std::string(node.op), 0});
+  };
+  Step &step = steps_[id];
+  notify(hooks.before);
+  if (step.optimizer) {
+    accumulate ? step.optimizer->Accumulate() : step.optimizer->Update();
+  } else if (!step.settled) {
+    if (step.copies_trained_input) step.kernel->Build();
+    step.kernel->Run();
+  }
+  notify(hooks.after);
+}
+
+void Network::Reload(const Ids &tensors) {
+  std::vector<bool> changed(values_.size());
+  for (uint32_t id : tensors) changed[id] = true;
+  for (size_t id = 0; id < steps_.size(); ++id) {
+    const Ids &inputs = graph_.nodes[id].inputs;
+    Kernel *kernel = steps_[id].kernel.get();
+    if (kernel && std::any_of(inputs.begin(), inputs.end(), [&](uint32_t input) { return changed[input]; }))
+      kernel->Discard();
+  }
+}
+
+}  // namespace bridge

@@ -1,0 +1,37 @@
+// What lies behind the context, device and train config handles.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "c_api.h"
+#include "wheel_abi.h"
+
+namespace bridge {
+
+struct Device {
+  MSDeviceType type;
+  std::string provider = {}, provider_device = {};
+  bool float16 = false;
+  int frequency = 3;
+};
+
+struct Context {
+  int threads = 0;  // 0 leaves the choice to the runtime.
+  int affinity = 0;
+  std::vector<int32_t> cores;
+  bool parallel = false;
+  std::vector<std::unique_ptr<Device>> devices;
+
+  int ThreadCount() const;
+  std::shared_ptr<mindspore::lite::InnerContext> ForLibrary(bool allow_float16) const;
+};
+
+struct TrainConfig {
+  std::vector<std::string> loss_names{"loss_fct", "_loss_fn", "SigmoidCrossEntropy"};
+  // Stored only: without float16 training kernels, upstream too computes every level in float32.
+  MSOptimizationLevel level = kMSKO0;
+};
+
+}  // namespace bridge

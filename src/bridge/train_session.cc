@@ -1,0 +1,128 @@
+#include "train_session.h"
+
+#include <cmath>
+
+namespace bridge {
+namespace {
+
+Backend NewBackend(const Context &context, const Graph &graph) {
+  Backend backend{context.ForLibrary(false), context.ThreadCount(), graph.version, {}};
+  Require(backend.context->Init() == 0, kMSStatusLiteThreadPoolError, "the library could not start its threads");
+  return backend;
+}
+
+}  // namespace
+
+TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfig &config)
+    : graph_(std::move(graph)),
+      roles_(graph_, config.loss_names),
+      backend_(NewBackend(context, graph_)),
+      values_(graph_),
+      network_(graph_, roles_, values_, backend_) {
+  for (uint32_t id : roles_.train_outputs) values_.Keep(id);
+  for (uint32_t id : roles_.eval_outputs) values_.Keep(id);
+  train_layout_ = LayOut(roles_.train_nodes);
+  eval_layout_ = LayOut(roles_.eval_nodes);
+}
+
+Layout TrainSession::LayOut(const Ids &nodes, const Ids &alive) const {
+  Layout layout;
+  for (uint32_t id : nodes) layout.Add(values_, graph_.nodes[id].inputs, graph_.nodes[id].outputs);
+  layout.Finish(alive);
+  return layout;
+}
+
+void TrainSession::Bind(const Layout &layout) {
+  if (bound_ == &layout) return;
+  bound_ = nullptr;
+  layout.Bind(values_, arena_);
+  bound_ = &layout;
+}
+
+void TrainSession::Run(const Hooks &hooks) {
+  Bind(train_ ? train_layout_ : eval_layout_);
+  for (uint32_t id : train_ ? roles_.train_nodes : roles_.eval_nodes) network_.Run(id, multiplier_ > 1, hooks);
+  if (train_ && multiplier_ > 1 && ++accumulated_ == multiplier_) FlushVirtualBatch();
+}
+
+void TrainSession::Resize(const Tensors &, const std::vector<Shape> &) {
+  throw Failure(kMSStatusLiteNotSupport, "a training graph has fixed shapes: export it for inference and resize that");
+}
+
+void TrainSession::SetTrainMode(bool train) {
+  network_.SetMode(train);
+  train_ = train;
+}
+
+float TrainSession::LearningRate() const {
+  return network_.optimizers().empty() ? 0 : network_.optimizers()[0]->rate();
+}
+
+void TrainSession::SetLearningRate(float rate) {
+  Require(rate >= 0 && std::isfinite(rate), kMSStatusLiteParamInvalid,
+          "the learning rate must be finite and not negative");
+  for (Optimizer *optimizer : network_.optimizers()) optimizer->SetRate(rate);
+}
+
+void TrainSession::FlushVirtualBatch() {
+  accumulated_ = 0;
+  for (Optimizer *optimizer : network_.optimizers()) optimizer->Flush();
+}
+
+// As upstream: gradients are summed, a negative rate divides the current one, and leaving restores the file's.
+void TrainSession::SetupVirtualBatch(int multiplier, float rate) {
+  Require(std::isfinite(rate), kMSStatusLiteParamInvalid, "the learning rate must be finite");
+  FlushVirtualBatch();
+  if (multiplier <= 1 || multiplier_ > 1) {
+    for (Optimizer *optimizer : network_.optimizers()) {
+      optimizer->ResetRate();
+      optimizer->ReleaseSum();
+    }
+  }
+  multiplier_ = std::max(multiplier, 1);
+  if (multiplier_ > 1) SetLearningRate(rate < 0 ? LearningRate() / multiplier_ : rate);
+}
+
+Tensors TrainSession::Weights() const {
+  Tensors weights;
+  for (size_t id = 0; id < graph_.tensors.size(); ++id) {
+    if (graph_.tensors[id].constant() && values_[id].type == kFloat32) weights.push_back(&values_[id]);
+  }
+  return weights;
+}
+
+void TrainSession::UpdateWeights(const Tensors &weights) {
+  Require(!weights.empty(), kMSStatusLiteInputParamInvalid, "there are no weights to update");
+  Ids targets;
+  for (const lite::Tensor *weight : weights) {
+    const auto refuse = [&](const char *what) {
+      return Failure(kMSStatusLiteParamInvalid, "weight '" + weight->name + "' " + what);
+    };
+    const auto spec = std::find_if(graph_.tensors.begin(), graph_.tensors.end(), [&](const TensorSpec &tensor) {
+      return tensor.constant() && tensor.name == weight->name;
+    });
+    if (spec == graph_.tensors.end()) throw refuse("is not in the model");
+    const lite::Tensor &target = values_[targets.emplace_back(spec - graph_.tensors.begin())];
+    if (!weight->data) throw refuse("has no data");
+    if (weight->type != kFloat32 || target.type != kFloat32) throw refuse("is not float32");
+    if (ShapeOf(*weight) != ShapeOf(target)) throw refuse("has another shape in the model");
+  }
+  for (size_t i = 0; i < weights.size(); ++i) memmove(values_[targets[i]].data, weights[i]->data, weights[i]->Size());
+  network_.Reload(targets);
+}
+
+void TrainSession::Evaluate(const Ids &nodes, const Ids &results) {
+  if (nodes.empty()) return;
+  bound_ = nullptr;
+  LayOut(nodes, results).Bind(values_, arena_);
+  network_.SetMode(false);
+  try {
+    for (uint32_t id : nodes) network_.Run(id, false, {});
+  } catch (...) {
+    network_.SetMode(train_);
+    throw;
+  }
+  network_.SetMode(train_);
+}
+
+}  // namespace bridge

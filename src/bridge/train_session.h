@@ -1,0 +1,56 @@
+// The train session that the wheel lacks.
+#pragma once
+
+#include "layout.h"
+#include "network.h"
+#include "settings.h"
+
+namespace bridge {
+
+class TrainSession : public Session {
+ public:
+  TrainSession(Graph graph, const Context &context, const TrainConfig &config);
+
+  Tensors Inputs() const override { return values_.At(graph_.inputs); }
+  Tensors Outputs() const override { return values_.At(train_ ? roles_.train_outputs : roles_.eval_outputs); }
+  void Run(const Hooks &hooks) override;
+  void Resize(const Tensors &inputs, const std::vector<Shape> &shapes) override;
+
+  bool train_mode() const { return train_; }
+  // Unlike upstream's, it leaves a virtual batch that is under way as it is.
+  void SetTrainMode(bool train);
+
+  float LearningRate() const;
+  void SetLearningRate(float rate);
+  void SetupVirtualBatch(int multiplier, float rate);
+
+  // Every float32 constant, in file order.
+  Tensors Weights() const;
+  // All or nothing.
+  void UpdateWeights(const Tensors &weights);
+
+  // Runs `nodes`, which read constants only, in eval mode. `results` can be read until the next run.
+  void Evaluate(const Ids &nodes, const Ids &results);
+
+  const Graph &graph() const { return graph_; }
+  const Roles &roles() const { return roles_; }
+  const Values &values() const { return values_; }
+
+ private:
+  Layout LayOut(const Ids &nodes, const Ids &alive = {}) const;
+  void Bind(const Layout &layout);
+  void FlushVirtualBatch();
+
+  const Graph graph_;
+  const Roles roles_;
+  Backend backend_;
+  Buffer arena_;
+  Values values_;
+  Network network_;
+  Layout train_layout_, eval_layout_;
+  const Layout *bound_ = nullptr;
+  bool train_ = false;
+  int multiplier_ = 1, accumulated_ = 0;
+};
+
+}  // namespace bridge

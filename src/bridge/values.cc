@@ -1,0 +1,67 @@
+#include "values.h"
+
+#include "half.h"
+#include "roles.h"
+
+namespace bridge {
+namespace {
+
+[[noreturn]] void Refuse(const TensorSpec &spec, const char *what) {
+  throw Failure(kMSStatusLiteGraphFileError, "tensor '" + spec.name + "' " + what);
+}
+
+void LoadConstant(const TensorSpec &spec, lite::Tensor &tensor) {
+  if (spec.compressed) Refuse(spec, "is compressed, which training does not support");
+  if (spec.producer != kNoProducer) Refuse(spec, "is both a constant and the output of a node");
+  if (!HasShape(tensor) || tensor.Size() == 0 || tensor.Size() > spec.data.size())
+    Refuse(spec, "has less data than its shape needs");
+  tensor.category = spec.dims.empty() ? lite::kConstScalar : lite::kConstTensor;
+  Lend(tensor, const_cast<char *>(spec.data.data()));
+  if (tensor.type != kMSDataTypeNumberTypeFloat16) return;
+  // Training is in float32 throughout.
+  const auto *halves = static_cast<const uint16_t *>(tensor.data);
+  tensor.type = kFloat32;
+  Lend(tensor, nullptr);
+  if (!tensor.MutableData()) throw std::bad_alloc();
+  std::transform(halves, halves + tensor.ElementsNum(), Floats(tensor), FromHalf);
+}
+
+}  // namespace
+
+Values::Values(const Graph &graph) : temporary_(graph.tensors.size()), written_(graph.tensors.size()) {
+  for (const TensorSpec &spec : graph.tensors) {
+    temporary_[tensors_.size()] = spec.producer != kNoProducer;
+    lite::Tensor &tensor = *tensors_.emplace_back(NewTensor(spec.type, spec.dims, spec.format));
+    tensor.name = spec.name;
+    if (spec.constant()) LoadConstant(spec, tensor);
+    lite::LiteSession::ConvertTensorsQuantParam(static_cast<const mindspore::schema::Tensor *>(spec.table.address()),
+                                                &tensor);
+  }
+  for (uint32_t id : graph.inputs) {
+    if (!HasShape(*tensors_[id])) Refuse(graph.tensors[id], "has an open size, but training needs fixed shapes");
+    if (temporary_[id] || tensors_[id]->data) Refuse(graph.tensors[id], "cannot be an input of the model");
+    tensors_[id]->category = lite::kGraphInput;
+    Keep(id);
+  }
+  for (const Node &node : graph.nodes) {
+    for (uint32_t id : WrittenInputs(node)) written_[id] = true;
+    for (uint32_t id : node.inputs) {
+      if (!temporary_[id] && !tensors_[id]->data && tensors_[id]->ElementsNum() != 0)
+        Refuse(graph.tensors[id], "is read but never computed");
+    }
+  }
+}
+
+Tensors Values::At(const Ids &ids) const {
+  Tensors found;
+  for (uint32_t id : ids) found.push_back(tensors_[id].get());
+  return found;
+}
+
+void Values::Keep(uint32_t id) {
+  lite::Tensor &tensor = *tensors_[id];
+  temporary_[id] = false;
+  if (HasShape(tensor) && !tensor.data) Lend(tensor, kept_.emplace_back(tensor.Size()).data());
+}
+
+}  // namespace bridge

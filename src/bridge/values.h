@@ -1,0 +1,29 @@
+// The tensors of a train session, and where their data lives.
+#pragma once
+
+#include "tensors.h"
+
+namespace bridge {
+
+class Values {
+ public:
+  explicit Values(const Graph &graph);
+
+  lite::Tensor &operator[](uint32_t id) const { return *tensors_[id]; }
+  Tensors At(const Ids &ids) const;
+  size_t size() const { return tensors_.size(); }
+
+  // Gives the tensor memory of its own, so that it can be read after a run.
+  void Keep(uint32_t id);
+  // Whether a plan has to find room for it.
+  bool IsTemporary(uint32_t id) const { return temporary_[id]; }
+  // Whether a training step changes this constant.
+  bool IsWritten(uint32_t id) const { return written_[id]; }
+
+ private:
+  std::vector<Buffer> kept_;
+  std::vector<std::unique_ptr<lite::Tensor>> tensors_;
+  std::vector<bool> temporary_, written_;
+};
+
+}  // namespace bridge

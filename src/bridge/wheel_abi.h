@@ -1,0 +1,279 @@
+// Every private symbol, layout and offset of the mindspore-lite 2.0.0 wheel that the bridge relies on.
+//
+// They hold because the wheel is pinned by hash, and are the same on x86-64 and aarch64. To find one again:
+// `nm -DC libmindspore_converter.so` lists the symbols, and `readelf -r` the slots of a vtable. The layouts follow
+// the source file named beside each, at the commit in the wheel's `.commit_id` (below mindspore/lite/).
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#pragma GCC visibility push(default)
+
+#include "include/api/allocator.h"
+#include "include/api/context.h"
+#include "include/api/types.h"
+
+// A kernel's attributes: nnacl/op_base.h. Each operator's own fields follow these.
+struct OpParameter {
+  char name[100];
+  int type, threads, quantization;
+  bool in_train_session, has_empty_shape;
+  void (*destroy)(OpParameter *);
+};
+
+// Plain C routines of nnacl.
+extern "C" {
+int ElementAdd(const float *a, const float *b, float *sum, int count);
+}
+
+// glog's switch between stderr and its other destinations. Every new LiteSession turns it on.
+namespace fLB {
+extern bool FLAGS_logtostderr;
+}
+
+// FlatBuffers 2.0.0, flatbuffers.h. Their constructors are inline upstream, hence the initial values here.
+namespace flatbuffers {
+struct Verifier {
+  const uint8_t *data;
+  size_t size;
+  uint32_t depth = 0, max_depth = 64, tables = 0, max_tables = 1000000;
+  size_t upper_bound = 0;
+  bool check_alignment = true;
+};
+struct FlatBufferBuilder {
+  ~FlatBufferBuilder();
+  void *allocator = nullptr;
+  bool owns_allocator = false;
+  size_t initial_size = 1024, buffer_alignment = 8, reserved = 0;
+  uint8_t *buffer = nullptr, *cursor = nullptr, *scratch = nullptr;
+  uint32_t fields = 0;
+  uint16_t max_field = 0;
+  bool nested = false, finished = false;
+  size_t alignment = 1;
+  bool force_defaults = false, share_vtables = true;
+  void *string_pool = nullptr;
+};
+}  // namespace flatbuffers
+
+namespace mindspore {
+enum TypeId : int {};
+
+// The editable form of a .ms file: what flatc's object API makes of schema/model.fbs.
+namespace schema {
+struct Tensor;
+struct QuantParamT {
+  double scale = 1;
+  int32_t zero_point = 0;
+  double min = 0, max = 0;
+  bool narrow_range = true;
+  int32_t bits = 8;
+  bool initialized = false;
+  float variance_correction = 1, mean_correction = 0;
+  int32_t target_type = 32, rounding = 1, multiplier = 1;
+};
+struct ExternalDataT {
+  std::string checksum, location;
+  int64_t offset, length;
+};
+struct MatMulFusionT {
+  bool transpose_a, transpose_b;
+  int8_t activation;
+};
+struct PrimitiveTypeUnion {
+  void Reset();
+  uint8_t type;
+  void *attributes;
+};
+#pragma GCC visibility push(hidden)  // The library has its own copies of these destructors.
+struct PrimitiveT {
+  ~PrimitiveT() { value.Reset(); }
+  PrimitiveTypeUnion value;
+};
+struct TensorT {
+  int32_t node_type, data_type;
+  std::vector<int32_t> dims;
+  int32_t format, ref_count, offset;
+  std::vector<uint8_t> data;
+  std::vector<std::unique_ptr<QuantParamT>> quantization;
+  std::vector<float> clusters;
+  std::string name;
+  bool huffman;
+  int32_t compression;
+  std::vector<std::unique_ptr<ExternalDataT>> external;
+};
+struct CNodeT {
+  std::string name;
+  std::unique_ptr<PrimitiveT> primitive;
+  std::vector<uint32_t> inputs, outputs;
+  int32_t quantization, device;
+};
+struct SubGraphT {
+  std::string name;
+  std::vector<uint32_t> inputs, outputs, nodes, tensors;
+};
+#pragma GCC visibility pop
+struct MetaGraphT;
+struct MetaGraph {
+  bool Verify(flatbuffers::Verifier &) const;
+  void UnPackTo(MetaGraphT *, const std::function<void(void **, unsigned long)> *) const;
+};
+struct __attribute__((visibility("hidden"))) MetaGraphFields {
+  std::string name, version;
+  int32_t framework = 0;
+  std::vector<uint32_t> inputs, outputs;
+  uint32_t pool_size = 0;
+  std::vector<std::unique_ptr<CNodeT>> nodes;
+  std::vector<std::unique_ptr<TensorT>> tensors;
+  std::vector<std::unique_ptr<SubGraphT>> subgraphs;
+  bool obfuscated = false;
+  std::vector<uint8_t> obfuscation;
+};
+}  // namespace schema
+
+namespace lite {
+constexpr int kInferInvalid = -501;  // "The shape depends on data": include/errorcode.h.
+constexpr size_t kMaxRank = 8;
+
+enum Category { kConstTensor, kConstScalar, kVariable, kGraphInput, kGraphOutput };
+
+// src/tensor.h
+struct Tensor {
+  Tensor(TypeId, std::vector<int>, const Format &, Category);
+  Tensor(const Tensor &) = delete;
+  ~Tensor();
+  int64_t ElementsNum() const;
+  size_t Size() const;
+  void *MutableData();
+  void FreeData();
+
+  void *vtable;
+  bool shape_changed;
+  int type, format;
+  void *data;
+  size_t rank;
+  int dims[kMaxRank];
+  char *micro_name;
+  std::string name;
+  Category category;
+  int readers_left, readers;  // A kernel frees an input when it is the last reader.
+  // Built and destroyed by the library: quantization parameters, clusters and the allocator.
+  void *opaque[8];
+  bool owns_data;
+  float loss_scale;
+  void *device_data;
+  int compression;
+  size_t compressed_size;
+};
+
+// src/litert/inner_context.h: the thread pool and the kernels' allocator.
+struct InnerContext {
+  int Init();
+};
+
+// include/model.h
+struct Model {
+  static Model *Import(const char *, size_t);
+  virtual void Free() = 0;
+  virtual void Destroy() = 0;
+  virtual ~Model() = 0;
+};
+
+using KernelCallBack = std::function<bool(std::vector<Tensor *>, std::vector<Tensor *>, const MSCallBackParam &)>;
+
+// src/litert/lite_session.h
+struct LiteSession {
+  static LiteSession *CreateSession(const std::shared_ptr<InnerContext> &);
+  static void ConvertTensorsQuantParam(const schema::Tensor *, Tensor *);
+  ~LiteSession();
+  int CompileGraph(Model *);
+  int RunGraph(const KernelCallBack &, const KernelCallBack &);
+  int Resize(const std::vector<Tensor *> &, const std::vector<std::vector<int>> &);
+  std::vector<Tensor *> GetInputs() const;
+  std::vector<std::string> GetOutputTensorNames() const;
+  Tensor *GetOutputByTensorName(const std::string &) const;
+};
+
+// src/common/ops/populate/populate_register.h: from a node's attributes in the file to a malloc'd OpParameter.
+struct PopulateRegistry {
+  using Populate = OpParameter *(*)(const void *primitive);
+  static PopulateRegistry *GetInstance();
+  Populate GetParameterCreator(int type, int schema_version);
+};
+
+// src/litert/infer_manager.h. It marks an output that has data as the owner of that data.
+int KernelInferShape(const std::vector<Tensor *> &, const std::vector<Tensor *> &, OpParameter *,
+                     std::shared_ptr<Allocator>);
+
+// src/litert/weight_decoder.h
+struct WeightDecoder {
+  static int DequantNode(const OpParameter *, const std::vector<Tensor *> &, TypeId, const std::string &version, bool);
+};
+
+// src/common/prim_util.h
+const char *PrimitiveCurVersionTypeName(int);
+
+// tools/common/meta_graph_serializer.h
+struct MetaGraphSerializer {
+  static uint8_t *GetMetaGraphPackedBuff(flatbuffers::FlatBufferBuilder *, const schema::MetaGraphT &, size_t *);
+};
+}  // namespace lite
+
+// src/litert/cxx_api/converters.h
+struct ContextUtils {
+  static std::shared_ptr<lite::InnerContext> Convert(Context *);
+};
+
+namespace kernel {
+// src/train/train_populate_parameter.h: registers the attributes of the gradient and optimizer operators.
+void PopulateTrainParameters();
+
+// src/litert/kernel_exec.h
+struct KernelKey {
+  int processor = 0, data_type;
+  Format format = NHWC;
+  int type;
+  std::string architecture, provider = "Builtin";
+};
+
+// src/litert/lite_kernel.h. A kernel frees its OpParameter.
+struct LiteKernel {
+  enum Slot {
+    kDelete = 1,
+    kPrepare = 2,
+    kExecute = 3,
+    kTrain = 13,
+    kEval = 15,
+    kSetTrainable = 17,
+    kWorkspaceSize = 33
+  };
+  // LiteKernel::AllocWorkspace stores its result here.
+  static constexpr size_t kWorkspaceOffset = 0xe0;
+  // The kernel's name, which BatchNormGrad reads, is the first member.
+  void *const *vtable;
+  std::string name;
+
+  template <class Result, class... Arguments>
+  Result Call(Slot slot, Arguments... arguments) {
+    return reinterpret_cast<Result (*)(LiteKernel *, Arguments...)>(vtable[slot])(this, arguments...);
+  }
+  void *&workspace() { return *reinterpret_cast<void **>(reinterpret_cast<char *>(this) + kWorkspaceOffset); }
+};
+}  // namespace kernel
+
+// src/litert/kernel_registry.h
+namespace lite {
+struct KernelRegistry {
+  static KernelRegistry *GetInstance();
+  bool SupportKernel(const kernel::KernelKey &);
+  kernel::LiteKernel *GetLiteKernel(const std::vector<Tensor *> &, const std::vector<Tensor *> &, const InnerContext *,
+                                    const kernel::KernelKey &, OpParameter *);
+};
+}  // namespace lite
+}  // namespace mindspore
+
+#pragma GCC visibility pop

@@ -1,0 +1,48 @@
+"""Checks of plain arguments, with messages that name the argument."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from collections.abc import Iterable
+
+from mslite_train.errors import InputError, InputTypeError
+
+FLOAT32_MAX = 3.4028234663852886e38
+
+
+def whole_number(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InputTypeError(f"{name} must be a whole number, got {value!r}.")
+    if not low <= int(value) <= high:
+        raise InputError(f"{name} must be from {low} to {high}, got {value}.")
+    return int(value)
+
+
+def non_negative(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InputTypeError(f"{name} must be a number, got {value!r}.")
+    if value < 0 or not value <= FLOAT32_MAX:
+        raise InputError(f"{name} must be finite and not negative, got {value}.")
+    return float(value)
+
+
+def names(name: str, value: object) -> list[str]:
+    """One name or several, as a list."""
+    found = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    if not all(isinstance(item, str) and "\0" not in item for item in found):
+        raise InputTypeError(f"{name} must be a name or a list of names, got {value!r}.")
+    return [str(item) for item in found]
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    found = [repr(item) for item in items]
+    return ", ".join(found[:most]) + (f" and {len(found) - most} more" if len(found) > most else "")
+
+
+def suggestion(wanted: object, known: Iterable[str]) -> str:
+    """A sentence that helps someone who asked for a name that is not there."""
+    choices = list(known)
+    if close := difflib.get_close_matches(str(wanted), choices):
+        return f"The closest names are {listing(close)}."
+    return f"The names are {listing(choices)}."

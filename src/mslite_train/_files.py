@@ -1,0 +1,77 @@
+"""Reading models and writing results."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from mslite_train.errors import InputTypeError
+
+PathLike: TypeAlias = "str | os.PathLike[str]"
+Bytes: TypeAlias = bytes | bytearray | memoryview
+
+
+def path_of(path: object) -> str:
+    """`path` as a string. A number, which `open` would take for a descriptor, is refused."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InputTypeError(f"Expected a path, got {type(path).__name__}.")
+    name = os.fsdecode(path)
+    if "\0" in name:
+        raise InputTypeError("Expected a path, got a string with a null character.")
+    return name
+
+
+def write_atomically(path: PathLike, chunks: Iterable[Bytes]) -> None:
+    """Replace the file in one step, and sync it. A failure or a power cut leaves the old one.
+
+    As with `open`, a link is followed and an existing file keeps its permissions.
+    """
+    name = path_of(path)
+    try:
+        try:
+            mode = os.stat(name).st_mode
+        except FileNotFoundError:
+            mode = None
+        if (mode is None and os.path.basename(name)) or stat.S_ISREG(mode or 0):
+            _replace(os.path.realpath(name), chunks, mode)
+        else:  # A pipe or a device cannot be replaced, and a folder gets its usual error.
+            with open(name, "wb") as file:
+                file.writelines(chunks)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, name) from None
+
+
+def _replace(target: str, chunks: Iterable[Bytes], mode: int | None) -> None:
+    folder = os.open(os.path.dirname(target), os.O_RDONLY | os.O_DIRECTORY)
+    temporary = f".mslite-{os.urandom(8).hex()}"
+    try:
+        descriptor, named = _create(folder, temporary)
+        with open(descriptor, "wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            if mode is not None:
+                with contextlib.suppress(PermissionError):  # FAT, as on SD cards, has no modes.
+                    os.fchmod(descriptor, stat.S_IMODE(mode))
+            os.fsync(descriptor)
+            if not named:
+                os.link(f"/proc/self/fd/{descriptor}", temporary, dst_dir_fd=folder)
+        os.replace(temporary, target, src_dir_fd=folder)
+        with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+            os.fsync(folder)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary, dir_fd=folder)
+        raise
+    finally:
+        os.close(folder)
+
+
+def _create(folder: int, name: str) -> tuple[int, bool]:
+    """A new file, and whether it has a name yet. One without leaves nothing behind if the process is killed."""
+    if os.path.isdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            return os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o666, dir_fd=folder), False
+    return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), True

@@ -1,0 +1,4 @@
+# build_ffi.py generates the module. Pointers and structs have no static types.
+from typing import Any
+
+ffi: Any

@@ -1,0 +1,173 @@
+"""Finds and loads one of the two runtimes, once for the process."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import platform
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from mslite_train.capi import log
+from mslite_train.capi._ffi import ffi
+from mslite_train.errors import LoadError
+
+libc = ffi.dlopen(None)
+
+BUNDLED = Path(__file__).parent / "bundled"
+_GLOG, _LITE, _TRAIN = "libmindspore_glog.so.0", "libmindspore-lite.so", "libmindspore-lite-train.so"
+_OFFICIAL_ADVICE = (
+    "Point MSLITE_HOME at an unpacked MindSpore Lite release for Linux, 2.3 or later, with training, "
+    "or unset it to use the bundled runtime."
+)
+
+
+@dataclass(frozen=True)
+class RuntimeInfo:
+    """Which MindSpore Lite this process uses. `library` is the file that has the C functions."""
+
+    kind: Literal["bundled", "official"]
+    version: str
+    library: Path
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """Everything in which the runtimes differ. The defaults are the official library's."""
+
+    # MSBridgeLastError says why a call failed.
+    explains_failures: bool = False
+    # Otherwise a callback's tensor handles point at destroyed objects.
+    callback_tensors: bool = False
+    # Otherwise the step after switching virtual batches off crashes.
+    leaves_virtual_batches: bool = False
+    # Otherwise a change of mode applies a virtual batch early or restarts its count, and an export does the latter
+    # and turns the tensors that it folds into weights.
+    pauses_training: bool = False
+    # Otherwise the shared workspace leaves convolutions out, and one that needs more corrupts the heap.
+    sizes_convolution_workspace: bool = False
+
+
+@dataclass(frozen=True)
+class Runtime:
+    info: RuntimeInfo
+    capabilities: Capabilities
+    lib: Any
+    dependencies: list[Any]  # cffi unloads a library that nothing refers to.
+
+
+_loaded: Runtime | None = None
+_loading = threading.Lock()
+os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+
+
+def runtime() -> Runtime:
+    """MSLITE_HOME, as it is at the first call that succeeds, decides. There is no fallback."""
+    global _loaded
+    if _loaded is None:
+        with _loading, _floating_point_mode_kept():
+            if _loaded is None:
+                home = os.environ.get("MSLITE_HOME")
+                _loaded = _load_official(Path(os.path.expanduser(home)).absolute()) if home else _load_bundled()
+    return _loaded
+
+
+def runtime_info() -> RuntimeInfo:
+    """Load the runtime, if that has not happened yet, and say which it is."""
+    return runtime().info
+
+
+@contextlib.contextmanager
+def _floating_point_mode_kept() -> Iterator[None]:
+    """Loading the official library would make the thread flush tiny numbers to zero, in Python and NumPy too."""
+    libm, saved = ffi.dlopen("m" if platform.libc_ver()[0] != "glibc" else "libm.so.6"), ffi.new("uint64_t[16]")
+    libm.fegetenv(saved)
+    try:
+        yield
+    finally:
+        libm.fesetenv(saved)
+
+
+def _open(path: Path, advice: str) -> Any:
+    try:
+        # NODELETE: the libraries' threads may outlive every Python reference.
+        return ffi.dlopen(str(path), os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE)
+    except OSError as error:
+        raise LoadError(f"{path} could not be loaded: {str(error).partition(': ')[2]}. {advice}") from None
+
+
+def _load_bundled() -> Runtime:
+    bridge = BUNDLED / "libmslite_bridge.so"
+    if not bridge.exists():
+        raise LoadError(
+            f"This installation has no bundled runtime: {bridge} is missing. It is built on x86-64 and aarch64 Linux "
+            "with glibc, unless MSLITE_BUNDLE=0. Install the package again, or point MSLITE_HOME at an official "
+            "MindSpore Lite release, 2.3 or later."
+        )
+    advice = "Install the package again."
+    if "mindspore" in sys.modules or "mindspore_lite" in sys.modules:
+        advice = "The mindspore packages load other libraries of the same names. Use them in a separate process."
+    probe = _open(BUNDLED / "libmslite_probe.so", advice)
+    if missing := ffi.string(probe.MSBridgeMissingInstructions()).decode():
+        raise LoadError(
+            f"This CPU lacks {missing}, which the bundled MindSpore Lite needs. "
+            "Point MSLITE_HOME at an official release that was built without them."
+        )
+    lib, glog = _open(bridge, advice), _open(BUNDLED / _GLOG, advice)
+    log.capture(glog)
+    capabilities = Capabilities(**dict.fromkeys(Capabilities.__dataclass_fields__, True))
+    return Runtime(RuntimeInfo("bundled", "2.0.0", bridge), capabilities, lib, [glog])
+
+
+def _find_official(home: Path) -> Path:
+    if not home.is_dir():
+        raise LoadError(f"MSLITE_HOME is {home}, which is not a folder. {_OFFICIAL_ADVICE}")
+    folders = [home / "runtime" / "lib", home / "lib", home]
+    folder = next((folder for folder in folders if (folder / _LITE).exists()), None)
+    if folder is None:
+        raise LoadError(f"MSLITE_HOME has no {_LITE}: looked in {', '.join(map(str, folders))}. {_OFFICIAL_ADVICE}")
+    if not (folder / _TRAIN).exists():
+        raise LoadError(
+            f"MSLITE_HOME has no train library: {folder / _TRAIN} is missing. Upstream's releases for Linux aarch64 "
+            f"and for cloud inference come without it. {_OFFICIAL_ADVICE}"
+        )
+    return folder
+
+
+def _load_official(home: Path) -> Runtime:
+    folder = _find_official(home)
+    third_party = folder.parent / "third_party"
+
+    def present(*paths: Path) -> list[Any]:
+        return [_open(path, _OFFICIAL_ADVICE) for path in paths if path.exists()]
+
+    # These libraries have no search path, so what they need must be loaded first.
+    glog = present(third_party / "glog" / _GLOG) or present(folder / _GLOG)
+    lib = _open(folder / _LITE, _OFFICIAL_ADVICE)
+    wanted = [name for name in dir(lib) if name.startswith("MS") and not name.startswith("MSBridge")]
+    if missing := [name for name in wanted if not hasattr(lib, name)]:
+        raise LoadError(f"{folder / _LITE} lacks the functions {', '.join(missing)}. {_OFFICIAL_ADVICE}")
+    jpeg = third_party / "libjpeg-turbo" / "lib"
+    others = present(
+        jpeg / "libjpeg.so.62", jpeg / "libturbojpeg.so.0", folder / "libminddata-lite.so", folder / _TRAIN
+    )
+    for library in glog:
+        log.capture(library)
+    return Runtime(
+        RuntimeInfo("official", _version(folder / _LITE), folder / _LITE), Capabilities(), lib, glog + others
+    )
+
+
+def _version(library: Path) -> str:
+    """The C API has no function for it, but the library holds it as text."""
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        at = content.find(b"\0MindSpore Lite \0")
+        nearby = content[max(at - 32, 0) : at + 48] if at >= 0 else b""
+    found = re.search(rb"(?:\0|mindspore-lite-)(\d+\.\d+\.\d+)", nearby + os.fsencode(library))
+    return found[1].decode() if found else "unknown"

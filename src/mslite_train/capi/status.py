@@ -1,0 +1,49 @@
+"""The one place where a status becomes an exception."""
+
+from __future__ import annotations
+
+from mslite_train.capi import log
+from mslite_train.capi._ffi import ffi
+from mslite_train.capi.enums import Status
+from mslite_train.capi.runtime import runtime
+from mslite_train.errors import InputError, ModelError, NativeError, OutOfMemoryError, UnsupportedError
+
+
+class NativeUnsupportedError(NativeError, UnsupportedError):
+    pass
+
+
+class NativeModelError(NativeError, ModelError):
+    pass
+
+
+class NativeInputError(NativeError, InputError):
+    pass
+
+
+_EXCEPTIONS: dict[int, type[NativeError]] = {
+    Status.NOT_SUPPORT: NativeUnsupportedError,
+    Status.MEMORY_FAILED: OutOfMemoryError,
+    **dict.fromkeys(
+        (Status.GRAPH_FILE_ERROR, Status.NOT_FIND_OP, Status.INVALID_OP_ATTR, Status.INFER_ERROR), NativeModelError
+    ),
+    **dict.fromkeys((Status.PARAM_INVALID, Status.INPUT_PARAM_INVALID, Status.INPUT_TENSOR_ERROR), NativeInputError),
+}
+
+
+def failure(status: int, action: str) -> NativeError:
+    """The exception for a call that has just failed on this thread."""
+    loaded = runtime()
+    reasons = log.take_errors()[:4]
+    if loaded.capabilities.explains_failures:
+        reasons.insert(0, ffi.string(loaded.lib.MSBridgeLastError()).decode(errors="replace"))
+    name = Status(status).name if status in tuple(Status) else f"{status:#x}"
+    reason = "; ".join(reason.rstrip(".! ") for reason in reasons) or "MindSpore Lite gave no reason"
+    error = _EXCEPTIONS.get(status, NativeError)(f"Could not {action}: {reason} (status {name}).")
+    error.status = status
+    return error
+
+
+def check(status: int, action: str) -> None:
+    if status:
+        raise failure(status, action)

@@ -1,0 +1,39 @@
+"""Every exception that the package raises, apart from OSError for files."""
+
+
+class Error(Exception):
+    """The base of all of them."""
+
+
+class InputError(Error, ValueError):
+    """An array or an argument that cannot be used. Nothing was changed."""
+
+
+class InputTypeError(InputError, TypeError):
+    """An argument of the wrong type."""
+
+
+class ModelError(Error, ValueError):
+    """A model that is damaged, or not of the kind that the call needs."""
+
+
+class ClosedError(Error, ValueError):
+    """Use of a model or a handle that is closed."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """Something that this runtime, or this model, cannot do safely."""
+
+
+class LoadError(Error, RuntimeError):
+    """The runtime's libraries could not be loaded."""
+
+
+class NativeError(Error, RuntimeError):
+    """A call into MindSpore Lite failed. `status` is its MSStatus."""
+
+    status = 0
+
+
+class OutOfMemoryError(NativeError, MemoryError):
+    """MindSpore Lite could not allocate what the model needs."""

@@ -1,0 +1,127 @@
+"""Inference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mslite_train import capi
+from mslite_train._arrays import Array, Slot, TensorInfo, as_array, shaped, spread
+from mslite_train._base import OpenModel, describe
+from mslite_train._batching import predict_rows
+from mslite_train._checks import whole_number
+from mslite_train._files import Bytes, PathLike
+from mslite_train.capi.callbacks import Callback
+from mslite_train.capi.handle import Turn
+from mslite_train.errors import InputError, InputTypeError, ModelError, NativeError
+from mslite_train.graph import check, load, write
+from mslite_train.graph.edits import with_input_shapes
+from mslite_train.graph.roles import index_limits, is_training_graph
+from mslite_train.graph.structure import Shape
+
+
+class Model(OpenModel):
+    """An inference model, from the path or the bytes of a .ms file."""
+
+    def __init__(self, source: PathLike | Bytes, *, threads: int = 1) -> None:
+        self._graph, data = load(source)
+        if is_training_graph(self._graph):
+            raise ModelError("This is a training model. Open it with mt.TrainModel, which can predict and export.")
+        self._turn, self._threads = Turn(), threads
+        limits = index_limits(self._graph)
+        self._limits = [limits.get(index) for index in self._graph.inputs]
+        self._adopt(self._build(data))
+        self._declared = self._inputs
+
+    def _build(self, data: bytes) -> capi.Model:
+        return capi.Model(data, context=capi.Context(threads=self._threads), _turn=self._turn)
+
+    def _adopt(self, native: capi.Model) -> None:
+        self._native, self._inputs, self._outputs = native, describe(native.inputs), describe(native.outputs)
+
+    def _slots(self, inputs: Sequence[TensorInfo]) -> list[Slot]:
+        return [Slot(info, limit) for info, limit in zip(inputs, self._limits, strict=True)]
+
+    def predict(
+        self, *inputs: object, before: Callback | None = None, after: Callback | None = None
+    ) -> Array | tuple[Array, ...]:
+        """The output for any number of rows, or a tuple if there are several outputs.
+
+        `before` and `after` are called with a NodeCall around each node.
+        """
+
+        def run(batch: list[Array]) -> list[Array]:
+            for tensor, array in zip(self._native.inputs, batch, strict=True):
+                tensor.write(array)
+            return [tensor.read() for tensor in self._native.predict(before=before, after=after)]
+
+        with self._turn:
+            self._check_open()
+            given = spread(inputs, self._slots(self._declared), "predict")
+            if any(-1 in info.shape for info in self._declared):
+                given = self._fill_open_sizes(given)
+            return predict_rows(given, self._slots(self._inputs), run)
+
+    def _fill_open_sizes(self, given: Sequence[object]) -> list[Array]:
+        slots = self._slots(self._declared)
+        arrays = [shaped(as_array(value, slot), slot, any_rows=True) for value, slot in zip(given, slots, strict=True)]
+        shapes = []
+        for array, declared, current in zip(arrays, self._declared, self._inputs, strict=True):
+            sizes = [max(got, 1) if size == -1 else size for got, size in zip(array.shape, declared.shape, strict=True)]
+            if declared.shape[:1] == (-1,):
+                # Memory grows with the batch, and any batch size serves any number of rows.
+                sizes[0] = max(min(sizes[0], 32), current.shape[0])
+            shapes.append(tuple(sizes))
+        self._resize(shapes)
+        return arrays
+
+    def resize(self, *shapes: int | Sequence[int]) -> None:
+        """Give each input a new shape, or pass one number for a new batch size. A failure changes nothing.
+
+        `predict` takes any number of rows either way, but one row is fastest at a batch size of one.
+        """
+        with self._turn:
+            self._check_open()
+            wanted = self._parse_shapes(shapes)
+            self._resize(wanted)
+            self._declared = tuple(replace(info, shape=shape) for info, shape in zip(self._inputs, wanted, strict=True))
+
+    def _parse_shapes(self, given: Sequence[object]) -> list[Shape]:
+        if len(given) == 1 and not isinstance(given[0], Sequence):
+            rows = whole_number("The batch size", given[0], 1)
+            batch = self._inputs[0].shape[:1]
+            return [(rows, *info.shape[1:]) if info.shape[:1] == batch != () else info.shape for info in self._inputs]
+        if (
+            len(given) == 1
+            and isinstance(given[0], Sequence)
+            and all(isinstance(item, tuple | list) for item in given[0])
+        ):
+            given = given[0]
+        if len(given) != len(self._inputs):
+            raise InputError(
+                f"resize takes a batch size, or a shape for each of {len(self._inputs)} input(s). Got {given}."
+            )
+        shapes = []
+        for shape, info in zip(given, self._inputs, strict=True):
+            if not isinstance(shape, Sequence) or len(shape) != len(info.shape):
+                raise InputTypeError(f"Input {info.name!r} needs a shape of {len(info.shape)} sizes, got {shape!r}.")
+            shapes.append(tuple(whole_number("A size", size, 1) for size in shape))
+        return shapes
+
+    def _resize(self, shapes: list[Shape]) -> None:
+        # MSModelResize cannot change a batch size that is written into the graph, and a session that has failed at
+        # a shape is not safe to use again. So the new shapes get a session of their own, which has to pass a run.
+        if shapes == [info.shape for info in self._inputs]:
+            return
+        try:
+            graph = with_input_shapes(self._graph, shapes)
+            check(graph)
+            native = self._build(write(graph))
+            if not any(-1 in shape for shape in shapes):
+                native.predict([capi.Tensor("", np.zeros(tensor.shape, tensor.dtype)) for tensor in native.inputs])
+        except (ModelError, NativeError) as error:
+            raise InputError(f"The model does not fit the input shapes {shapes}: {error}") from None
+        self._native.close()
+        self._adopt(native)
