@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "src" / "bridge"
 DECLARATIONS = ROOT / "src" / "mslite_train" / "capi"
 PROBE = SOURCES / "cpu_probe.cc"
+CONVERTER = ROOT / "src" / "converter" / "main.cc"
 # The wheel was built with the old std::string.
 FLAGS = ["-std=c++17", "-D_GLIBCXX_USE_CXX11_ABI=0", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
 
@@ -65,14 +66,17 @@ def bundle(folder: Path, scratch: Path, machine: str) -> None:
         objects = dict(zip(sources, pool.map(lambda path: _compile(compiler, path, scratch), sources), strict=True))
 
     def link(name: str, *inputs: str | Path) -> None:
-        options = ["-shared", "-pthread", "-Wl,-z,defs", f"-Wl,--version-script={SOURCES / 'exports.map'}"]
-        _run(*compiler, *options, *inputs, "-o", folder / f"{name}.new")
+        shared = ["-shared", "-Wl,-z,defs", f"-Wl,--version-script={SOURCES / 'exports.map'}"]
+        _run(*compiler, "-pthread", *(shared if name.endswith(".so") else ()), *inputs, "-o", folder / f"{name}.new")
         (folder / f"{name}.new").replace(folder / name)
 
     link("libmslite_probe.so", objects.pop(PROBE))
     # The wheel's libraries have no search path of their own. The old kind of tag lends them ours.
-    search = [f"-L{folder}", "-Wl,--disable-new-dtags,-rpath,$ORIGIN"]
-    link("libmslite_bridge.so", *objects.values(), *search, *(f"-l:{name}" for name in upstream.LIBRARIES[::-1]))
+    wheel = [f"-L{folder}", "-Wl,--disable-new-dtags,-rpath,$ORIGIN", f"-Wl,-rpath-link,{folder}"]
+    wheel += [f"-l:{name}" for name in upstream.LIBRARIES[::-1]]
+    link("libmslite_bridge.so", *objects.values(), *wheel)
+    if CONVERTER.exists():
+        link("mslite_convert", _compile(compiler, CONVERTER, scratch), *wheel)
 
 
 def main() -> None:

@@ -102,7 +102,9 @@ def mutant(seed, sources):
         at = rng.randrange(len(nodes))
         nodes[at] = changed_node(rng, nodes[at], len(tensors))
     else:
-        at = rng.choice([i for i, tensor in enumerate(tensors) if tensor.constant or i in parsed.inputs or rng.random() < 0.2])
+        at = rng.choice(
+            [i for i, tensor in enumerate(tensors) if tensor.constant or i in parsed.inputs or rng.random() < 0.2]
+        )
         tensors[at] = changed_tensor(rng, tensors[at])
     try:
         return graph.write(parsed.edited(tensors, nodes))
@@ -134,7 +136,7 @@ def outcome(data):
         code = 2
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(60)
+            signal.alarm(20)
             exercise(data)
             code = 0
         except mt.Error:
@@ -149,7 +151,10 @@ def outcome(data):
 
 def difference(data, sources):
     mutated = graph.read(data)
-    parsed = min((p for _, p, _ in sources), key=lambda p: (abs(len(p.nodes) - len(mutated.nodes)), p.nodes[0] != mutated.nodes[0]))
+    parsed = min(
+        (p for _, p, _ in sources),
+        key=lambda p: (abs(len(p.nodes) - len(mutated.nodes)), p.nodes[0] != mutated.nodes[0]),
+    )
     for old, new in zip((*parsed.nodes, *parsed.tensors), (*mutated.nodes, *mutated.tensors), strict=False):
         if old != new and type(old) is type(new):
             fields = {name: value for name, value in vars(new).items() if value != vars(old)[name]}

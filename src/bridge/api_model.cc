@@ -1,5 +1,6 @@
 // model_c.h: building and running a model.
 #include "files.h"
+#include "fork.h"
 #include "handles.h"
 #include "inference_session.h"
 #include "train_session.h"
@@ -29,6 +30,7 @@ MSStatus BuildForInference(MSModelHandle model, MSModelType type, MSContextHandl
   return StatusOf([&] {
     ModelHandle &handle = CheckBuild(model, type, context);
     const Context &settings = Adopt(handle, context);
+    const NoFork no_fork;
     handle.built = std::make_unique<InferenceSession>(Graph(load()), settings);
   });
 }
@@ -40,6 +42,7 @@ MSStatus BuildForTraining(MSModelHandle model, MSModelType type, MSContextHandle
     ModelHandle &handle = CheckBuild(model, type, context);
     Graph graph(load());
     const std::unique_ptr<TrainConfig> owned(config ? static_cast<TrainConfig *>(config) : new TrainConfig);
+    const NoFork no_fork;
     handle.built = std::make_unique<TrainSession>(std::move(graph), Adopt(handle, context), *owned);
   });
 }
@@ -84,7 +87,10 @@ MSStatus NotImplementedUpstream() {
 
 MSModelHandle MSModelCreate() { return new (std::nothrow) ModelHandle; }
 
-void MSModelDestroy(MSModelHandle *model) { Destroy<ModelHandle>(model); }
+void MSModelDestroy(MSModelHandle *model) {
+  const NoFork no_fork;
+  Destroy<ModelHandle>(model);
+}
 
 MSStatus MSModelBuild(MSModelHandle model, const void *data, size_t size, MSModelType type, MSContextHandle context) {
   return BuildForInference(model, type, context, [&] { return CopyModelBytes(data, size); });

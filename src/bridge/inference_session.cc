@@ -6,11 +6,8 @@ namespace {
 void Check(int code, const char *reason) { Require(code == 0, static_cast<MSStatus>(code), reason); }
 
 lite::LiteSession *NewSession(const Context &context) {
-  // Whoever has turned the library's log away from stderr wants it to stay so.
-  static const bool to_stderr = fLB::FLAGS_logtostderr;
-  lite::LiteSession *session = lite::LiteSession::CreateSession(context.ForLibrary(true));
-  fLB::FLAGS_logtostderr = to_stderr;
-  return session;
+  const LogFlagsKept kept;
+  return lite::LiteSession::CreateSession(context.ForLibrary(true));
 }
 
 }  // namespace

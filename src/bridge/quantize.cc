@@ -5,6 +5,20 @@
 namespace bridge {
 namespace {
 
+// The operators whose kernels take quantized weights. Element-wise ones refuse them.
+constexpr std::string_view kDecoders[] = {"Conv2DFusion",
+                                          "Conv2dTransposeFusion",
+                                          "Conv2DBackpropInputFusion",
+                                          "MatMulFusion",
+                                          "FullConnection",
+                                          "Gather",
+                                          "LSTM",
+                                          "GRU",
+                                          "Transpose",
+                                          "SGD",
+                                          "ApplyMomentum",
+                                          "Adam"};
+
 void Quantize(schema::TensorT &tensor) {
   std::vector<float> values(tensor.data.size() / sizeof(float));
   memcpy(values.data(), tensor.data.data(), values.size() * sizeof(float));
@@ -34,10 +48,14 @@ void Quantize(schema::TensorT &tensor) {
 }  // namespace
 
 void QuantizeWeights(ModelFile &file, const Ids &candidates) {
-  std::vector<bool> quantized(file.tensors.size());
+  std::vector<bool> quantized(file.tensors.size()), must_stay(file.tensors.size());
+  for (const auto &node : file.nodes) {
+    if (std::count(std::begin(kDecoders), std::end(kDecoders), OperatorOf(*node))) continue;
+    for (uint32_t id : node->inputs) must_stay[id] = true;
+  }
   for (uint32_t id : candidates) {
     schema::TensorT &tensor = *file.tensors[id];
-    if (tensor.data.empty() || tensor.data_type != kFloat32 || tensor.dims.size() < 2) continue;
+    if (must_stay[id] || tensor.data.empty() || tensor.data_type != kFloat32 || tensor.dims.size() < 2) continue;
     Quantize(tensor);
     quantized[id] = tensor.data_type != kFloat32;
   }

@@ -18,6 +18,7 @@ std::shared_ptr<mindspore::lite::InnerContext> Context::ForLibrary(bool allow_fl
           "the context needs a CPU device: the bundled runtime has no other");
   const auto device = std::make_shared<mindspore::CPUDeviceInfo>();
   device->SetEnableFP16(allow_float16 && (*cpu)->float16);
+  const LogFlagsKept kept;
   mindspore::Context context;
   context.MutableDeviceInfo().push_back(device);
   context.SetThreadNum(ThreadCount());

@@ -28,6 +28,16 @@ struct Context {
   std::shared_ptr<mindspore::lite::InnerContext> ForLibrary(bool allow_float16) const;
 };
 
+// Whoever has turned the library's log away from stderr wants it to stay so.
+struct LogFlagsKept {
+  ~LogFlagsKept() {
+    fLB::FLAGS_logtostderr = to_stderr;
+    fLI::FLAGS_stderrthreshold = threshold;
+  }
+  const bool to_stderr = fLB::FLAGS_logtostderr;
+  const int32_t threshold = fLI::FLAGS_stderrthreshold;
+};
+
 struct TrainConfig {
   std::vector<std::string> loss_names{"loss_fct", "_loss_fn", "SigmoidCrossEntropy"};
   // Stored only: without float16 training kernels, upstream too computes every level in float32.

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -31,10 +32,18 @@ extern "C" {
 int ElementAdd(const float *a, const float *b, float *sum, int count);
 }
 
-// glog's switch between stderr and its other destinations. Every new LiteSession turns it on.
+// glog's two switches for stderr. Every new Context or LiteSession resets them.
 namespace fLB {
 extern bool FLAGS_logtostderr;
 }
+namespace fLI {
+extern int32_t FLAGS_stderrthreshold;
+}
+
+// The thread pools of ended sessions, kept for reuse: the one member of the singleton in
+// src/litert/thread_pool_reuse_manager.h.
+extern std::map<std::string, std::vector<void *>> idle_thread_pools asm(
+    "_ZZN9mindspore4lite22ThreadPoolReuseManager11GetInstanceEvE8instance");
 
 // FlatBuffers 2.0.0, flatbuffers.h. Their constructors are inline upstream, hence the initial values here.
 namespace flatbuffers {

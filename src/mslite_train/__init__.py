@@ -1,9 +1,9 @@
 """Train MindSpore Lite models on small Linux devices, and export them to phones and microcontrollers."""
 
 from mslite_train import capi
-from mslite_train._arrays import TensorInfo
 from mslite_train.capi import NodeCall
 from mslite_train.capi.runtime import RuntimeInfo, runtime_info
+from mslite_train.engine.arrays import TensorInfo
 from mslite_train.errors import (
     ClosedError,
     Error,

@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train import capi
-from mslite_train._arrays import Array, Slot, TensorInfo, as_array, shaped, spread
-from mslite_train._base import OpenModel, describe
-from mslite_train._batching import predict_rows
 from mslite_train._checks import whole_number
 from mslite_train._files import Bytes, PathLike
 from mslite_train.capi.callbacks import Callback
 from mslite_train.capi.handle import Turn
+from mslite_train.engine.arrays import Array, Slot, TensorInfo, as_array, shaped, spread
+from mslite_train.engine.base import OpenModel, describe
+from mslite_train.engine.batching import predict_rows
 from mslite_train.errors import InputError, InputTypeError, ModelError, NativeError
 from mslite_train.graph import check, load, write
 from mslite_train.graph.edits import with_input_shapes

@@ -13,7 +13,7 @@ from mslite_train.graph.structure import Graph, Tensor
 # Strings, lists of tensors and the like, the unsized number types, and complex numbers.
 _OTHER_TYPES = {*range(12, 29), 31, 36, 41, *range(45, 52)}
 _FORMATS = range(19)
-_QUANTIZATIONS = range(7)
+_QUANTIZATIONS = _COMPRESSIONS = range(7)
 
 
 def check(graph: Graph) -> None:
@@ -76,6 +76,8 @@ def _check_tensor(tensor: Tensor) -> None:
         raise refuse(f"of shape {tensor.shape} takes {size} bytes, and the limit is {MAX_TENSOR_BYTES}")
     if tensor.data and tensor.kind != TensorKind.CONSTANT:
         raise refuse("has data but is not marked as a constant")
+    if (tensor.huffman or tensor.compression) and not (tensor.compression in _COMPRESSIONS and tensor.quantization):
+        raise refuse("is marked as compressed in an unknown way, or without being quantized")
     if tensor.data and not tensor.packed and len(tensor.data) != size:
         raise refuse(f"has {len(tensor.data)} bytes, but its shape {tensor.shape} needs {size}")
     if tensor.data and len(tensor.quantization or ()) not in (0, 1, *tensor.shape):

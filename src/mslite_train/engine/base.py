@@ -7,8 +7,8 @@ from types import TracebackType
 from typing import TypeVar
 
 from mslite_train import capi
-from mslite_train._arrays import TensorInfo
 from mslite_train.capi.handle import Turn
+from mslite_train.engine.arrays import TensorInfo
 from mslite_train.errors import ClosedError, UnsupportedError
 
 M = TypeVar("M", bound="OpenModel")

@@ -6,8 +6,8 @@ Adam's step counters advance at every small batch, and SGD reads its "first step
 
 from __future__ import annotations
 
-from mslite_train._arrays import Array
-from mslite_train._session import Session
+from mslite_train.engine.arrays import Array
+from mslite_train.engine.session import Session
 from mslite_train.errors import UnsupportedError
 from mslite_train.graph import Graph
 from mslite_train.graph.roles import OPTIMIZERS, Roles

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from mslite_train import capi
-from mslite_train._arrays import Array
-from mslite_train._session import BuildOptions, Session
-from mslite_train._virtual_batch import VirtualBatch, check_can_accumulate
-from mslite_train._workspace import check_runtime_can_train
 from mslite_train.capi.callbacks import Callback
 from mslite_train.capi.handle import Turn
 from mslite_train.capi.runtime import runtime
+from mslite_train.engine.arrays import Array
+from mslite_train.engine.session import BuildOptions, Session
+from mslite_train.engine.virtual_batch import VirtualBatch, check_can_accumulate
+from mslite_train.engine.workspace import check_runtime_can_train
 from mslite_train.errors import NativeError, UnsupportedError
 from mslite_train.graph import Graph, edits, write
 from mslite_train.graph.roles import OPTIMIZERS, find_roles
@@ -142,6 +142,8 @@ class Trainer:
             if tensor.name == name:
                 logits = tensor.read().astype(np.float64)
                 labels = self.session.inputs[self.graph.inputs.index(node.inputs[1])].reshape(-1)
+                if not np.isfinite(logits).all():
+                    break
                 return float(np.mean(np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), labels]))
         return math.inf
 

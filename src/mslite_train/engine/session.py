@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mslite_train import capi
-from mslite_train._arrays import Array
 from mslite_train.capi.handle import Turn
+from mslite_train.engine.arrays import Array
 from mslite_train.errors import ModelError
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mslite_train._arrays import Array, Slot, as_array, converted, shaped
+from mslite_train.engine.arrays import Array, Slot, as_array, converted, shaped
 from mslite_train.errors import InputError
 
 

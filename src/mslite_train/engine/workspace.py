@@ -47,10 +47,6 @@ def check_runtime_can_train(graph: Graph, roles: Roles) -> None:
     for node in (node for node in graph.nodes if node.op in CONVOLUTIONS):
         weight = node.inputs[1]
         if graph.tensors[weight].constant and weight not in roles.trainable:
-            raise UnsupportedError(
-                f"The official library corrupts memory on frozen convolutions, such as {node.name!r}. {_ADVICE}"
-            )
+            raise UnsupportedError(f"The official library corrupts memory on frozen convolutions: {node}. {_ADVICE}")
         if len(shapes[weight]) == 4 and _most_needed(node, shapes[weight]) > available:
-            raise UnsupportedError(
-                f"The official library may give {node} too small a workspace, and corrupt memory. {_ADVICE}"
-            )
+            raise UnsupportedError(f"The official library may corrupt memory on the large {node}. {_ADVICE}")
