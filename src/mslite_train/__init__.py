@@ -1,11 +1,16 @@
 """Train MindSpore Lite models on small Linux devices, and export them to phones and microcontrollers."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from mslite_train import capi
 from mslite_train.capi import NodeCall
 from mslite_train.capi.runtime import RuntimeInfo, runtime_info
 from mslite_train.engine.arrays import TensorInfo
 from mslite_train.errors import (
+    CheckpointError,
     ClosedError,
+    DivergenceError,
     Error,
     InputError,
     InputTypeError,
@@ -18,11 +23,45 @@ from mslite_train.errors import (
 from mslite_train.model import Model
 from mslite_train.train_model import TrainModel
 
+# Start-up time counts on a device, so these are imported on first use.
+_LAZY = {
+    "Adam": "authoring",
+    "SGD": "authoring",
+    "convert": "authoring",
+    "make_trainable": "authoring",
+    "EarlyStopping": "training.callbacks",
+    "History": "training.history",
+    "schedules": "training.schedules",
+}
+
+if TYPE_CHECKING:
+    from mslite_train.authoring import SGD, Adam, convert, make_trainable
+    from mslite_train.training import schedules
+    from mslite_train.training.callbacks import EarlyStopping
+    from mslite_train.training.history import History
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
+        return module if _LAZY[name].endswith(f".{name}") else getattr(module, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})
+
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "SGD",
+    "Adam",
+    "CheckpointError",
     "ClosedError",
+    "DivergenceError",
+    "EarlyStopping",
     "Error",
+    "History",
     "InputError",
     "InputTypeError",
     "LoadError",
@@ -36,5 +75,8 @@ __all__ = [
     "TrainModel",
     "UnsupportedError",
     "capi",
+    "convert",
+    "make_trainable",
     "runtime_info",
+    "schedules",
 ]

@@ -17,6 +17,14 @@ class ModelError(Error, ValueError):
     """A model that is damaged, or not of the kind that the call needs."""
 
 
+class CheckpointError(Error, ValueError):
+    """A checkpoint that is damaged, too new, or of another model or other data. The file is untouched."""
+
+
+class DivergenceError(Error, FloatingPointError):
+    """The loss or a weight became NaN or infinite during `fit`."""
+
+
 class ClosedError(Error, ValueError):
     """Use of a model or a handle that is closed."""
 

@@ -1,0 +1,1 @@
+"""The loop around `step`: batches, losses, schedules, callbacks and checkpoints."""

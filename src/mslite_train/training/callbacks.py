@@ -1,0 +1,97 @@
+"""Early stopping, and the users' own code in the loop."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from mslite_train._checks import non_negative, whole_number
+from mslite_train.errors import InputError, InputTypeError
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlyStopping:
+    """A callback that ends the run after `patience` epochs in which `monitor` has not improved by `min_delta`.
+
+    With `mode="auto"`, a figure whose name ends in "accuracy" should rise, and any other should fall.
+    """
+
+    monitor: str = "val_loss"
+    patience: int = 0
+    min_delta: float = 0.0
+    mode: Literal["auto", "min", "max"] = "auto"
+    restore_best_weights: bool = True
+
+    def __post_init__(self) -> None:
+        whole_number("patience", self.patience, 0)
+        non_negative("min_delta", self.min_delta)
+        if not isinstance(self.monitor, str):
+            raise InputTypeError(f"monitor must be a name, such as 'val_loss', got {self.monitor!r}.")
+        if self.mode not in ("auto", "min", "max"):
+            raise InputError(f"mode must be 'auto', 'min' or 'max', got {self.mode!r}.")
+
+    def _improves(self, value: float, best: float | None) -> bool:
+        if best is None or math.isnan(best):
+            return best is None or not math.isnan(value)
+        rising = self.mode == "max" or (self.mode == "auto" and self.monitor.endswith("accuracy"))
+        return (value - best if rising else best - value) > self.min_delta
+
+
+class Hooks:
+    """The callbacks of one call of `fit`, sorted by when they run."""
+
+    def __init__(self, callbacks: object, schedule: object) -> None:
+        given = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
+        stoppers = [item for item in given if isinstance(item, EarlyStopping)]
+        if len(stoppers) > 1:
+            raise InputError(f"fit takes one EarlyStopping, got {len(stoppers)}.")
+        self.early_stopping = stoppers[0] if stoppers else None
+        self.epoch_end: list[Callable[..., object]] = []
+        self.batch_end: list[Callable[..., object]] = []
+        for item in (item for item in given if not isinstance(item, EarlyStopping)):
+            at_epoch, at_batch = getattr(item, "on_epoch_end", item), getattr(item, "on_batch_end", None)
+            if isinstance(item, type) or not (callable(at_epoch) or callable(at_batch)):
+                raise InputTypeError(
+                    "A callback is a function of (epoch, logs), or an object with on_epoch_end or on_batch_end. "
+                    f"Got {item!r}."
+                )
+            self.epoch_end += [at_epoch] if callable(at_epoch) else []
+            self.batch_end += [at_batch] if callable(at_batch) else []
+        self._stateful: dict[str, Any] = {}
+        for item in (schedule, *given):
+            if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
+                # By class and not by position, so that adding a callback does not hand it another's state.
+                kind = type(item).__name__
+                self._stateful[f"{kind}/{sum(key.startswith(f'{kind}/') for key in self._stateful)}"] = item
+
+    def state(self) -> dict[str, Any]:
+        states = {}
+        for key, item in self._stateful.items():
+            state = item.state_dict()
+            try:
+                states[key] = json.loads(json.dumps(state, default=_plain))
+            except (TypeError, ValueError) as error:
+                raise InputTypeError(f"{type(item).__name__}.state_dict() must fit in JSON: {error}.") from None
+        return states
+
+    def restore(self, states: dict[str, Any]) -> None:
+        for key, item in self._stateful.items():
+            if key in states:
+                item.load_state_dict(states[key])
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def asks_to_stop(functions: list[Callable[..., object]], number: int, logs: dict[str, float]) -> bool:
+    """Calls them all. Only True counts, so that a lambda that returns what `file.write` did stops nothing."""
+    answers = [function(number, logs) for function in functions]
+    return any(answer is True or answer is np.True_ for answer in answers)

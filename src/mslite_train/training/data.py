@@ -1,0 +1,185 @@
+"""The two kinds of data, arrays and iterables of batches, cut to the one batch size of a training graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from mslite_train.engine.arrays import Array, is_group, spread
+from mslite_train.engine.stepper import Stepper
+from mslite_train.errors import InputError, InputTypeError
+from mslite_train.training.feeds import Feed, Rows, feeds_of
+
+
+class Batch(NamedTuple):
+    """A full batch for each input. Rows past the first `count` are filling, from the start of the epoch."""
+
+    arrays: list[Array]
+    count: int  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """The samples `rows` of arrays that may be far larger than memory."""
+
+    feeds: list[Feed]
+    size: int
+    arrays: list[Array]
+    rows: range
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(len(self.rows) / self.size)
+
+    def take(self, rows: Rows) -> list[Array]:
+        index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+        return [
+            feed.convert(array[index], rows) if feed.batched else feed.convert(array, None)
+            for feed, array in zip(self.feeds, self.arrays, strict=True)
+        ]
+
+    def batches(self, epoch: int = 0, seed: int | None = None, skip: int = 0) -> Iterator[Batch]:
+        order: Rows = self.rows
+        if seed is not None:
+            order = np.arange(self.rows.start, self.rows.stop, dtype=np.min_scalar_type(self.rows.stop))
+            # RandomState, unlike Generator, promises the same order in every version of NumPy.
+            np.random.RandomState([seed % 2**32, seed >> 32, epoch]).shuffle(order)
+        for start in range(skip * self.size, len(order), self.size):
+            rows = order[start : start + self.size]
+            if (count := len(rows)) < self.size:
+                rows = np.concatenate([rows, np.resize(order[: self.size], self.size - count)])
+            yield Batch(self.take(rows), count)
+
+    def split(self, share: float) -> tuple[Arrays, Arrays]:
+        """The last `share` of the rows goes to the second part."""
+        at = int(len(self.rows) * (1 - share))
+        if not 0 < at < len(self.rows):
+            raise InputError(f"validation_split={share} of {len(self.rows)} samples leaves one part empty.")
+        return replace(self, rows=self.rows[:at]), replace(self, rows=self.rows[at:])
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Batches of any sizes from an iterable, or from a function that returns one. They keep their order."""
+
+    feeds: list[Feed]
+    size: int
+    source: Any
+    name: str
+
+    @property
+    def one_shot(self) -> bool:
+        return isinstance(self.source, Iterator)
+
+    @property
+    def length(self) -> int | None:
+        """The number of the source's own batches."""
+        return length_of(self.source)
+
+    @property
+    def steps(self) -> int | None:
+        """A guess for the progress bar."""
+        return self.length if getattr(self.source, "batch_size", None) == self.size else None
+
+    def pieces(self) -> Iterator[Arrays]:
+        """One pass over the source's own batches."""
+        items = self.source if isinstance(self.source, Iterable) else self.source()
+        if not isinstance(items, Iterable):
+            raise InputTypeError(f"{self.name} got a function that returns a {type(items).__name__}, not batches.")
+        for number, item in enumerate(items):
+            given = item if isinstance(item, tuple | list) else [item]
+            try:
+                yield _arrays(self.feeds, self.size, given, self.name)
+            except InputError as error:
+                raise type(error)(f"Batch {number}: {error}") from None
+
+    def batches(self, epoch: int = 0, seed: int | None = None, skip: int = 0) -> Iterator[Batch]:
+        for owner in (self.source, getattr(self.source, "sampler", None)):
+            if hasattr(owner, "set_epoch"):
+                owner.set_epoch(epoch)  # type: ignore[union-attr]
+        number = -1
+        for number, batch in enumerate(self._regrouped()):
+            if number >= skip:
+                yield batch
+        if number < 0:
+            advice = " It has to start again each time that it is iterated over." if epoch else ""
+            raise InputError(f"{self.name} got no samples{f' in epoch {epoch + 1}' if epoch else ''}.{advice}")
+
+    def _regrouped(self) -> Iterator[Batch]:
+        first, held, count = None, list[list[Array]](), 0
+        for number, piece in enumerate(self.pieces()):
+            rows = piece.rows
+            while rows:
+                part, rows = rows[: self.size - count], rows[self.size - count :]
+                try:
+                    # A copy, because a loader may fill the same memory again.
+                    held.append([array.copy() for array in piece.take(part)])
+                except InputError as error:
+                    raise InputError(f"Batch {number}: {error}") from None
+                if (count := count + len(part)) == self.size:
+                    batch = self._joined(held)
+                    first, held, count = first or batch, [], 0
+                    yield Batch(batch, self.size)
+        if held:
+            yield Batch(self._joined([*held, first] if first else held), count)
+
+    def _joined(self, parts: list[list[Array]]) -> list[Array]:
+        return [
+            np.resize(np.concatenate(arrays), feed.slot.info.shape) if feed.batched else arrays[0]
+            for feed, arrays in zip(self.feeds, zip(*parts, strict=True), strict=True)
+        ]
+
+
+Data: TypeAlias = Arrays | Stream
+
+
+def length_of(value: object) -> int | None:
+    try:
+        return len(value) if isinstance(value, Sized) else None
+    except TypeError:  # A DataLoader has the method even when its dataset has no length.
+        return None
+
+
+def _arrays(feeds: list[Feed], size: int, given: Sequence[object], name: str) -> Arrays:
+    values = spread(given, [feed.slot for feed in feeds], name)
+    arrays = [feed.accept(value) for feed, value in zip(feeds, values, strict=True)]
+    counts = {feed.slot.info.name: len(array) for feed, array in zip(feeds, arrays, strict=True) if feed.batched}
+    if len(set(counts.values())) > 1:
+        raise InputError(f"{name} got inputs of different lengths: {counts}. Each needs one row for every sample.")
+    return Arrays(feeds, size, arrays, range(max(counts.values())))
+
+
+def data_of(model: Stepper, given: Sequence[object], name: str) -> Data:
+    """`given` is an array for each input, in any form that `step` takes, or one source of batches."""
+    feeds, size = feeds_of(model), model.batch_size
+    if len(given) == 1 and not (hasattr(only := given[0], "shape") or isinstance(only, Mapping)):
+        if isinstance(only, str | bytes) or not (isinstance(only, Iterable) or callable(only)):
+            raise InputTypeError(
+                f"{name} takes arrays or an iterable of batches, such as a DataLoader. Got a {type(only).__name__}."
+            )
+        if not (isinstance(only, tuple | list) and _is_one_batch(only, len(feeds))):
+            return Stream(feeds, size, only, name)
+        given = only
+    data = _arrays(feeds, size, given, name)
+    if not data.rows:
+        raise InputError(f"{name} got no samples. It needs at least one.")
+    return data
+
+
+def _is_one_batch(items: Sequence[object], inputs: int) -> bool:
+    """Whether it is like (x, y) or ([x1, x2], y), as opposed to [(x, y), (x, y)]."""
+    if is_group(items):
+        return inputs > 1 or len(items) == 1
+    if len(items) > 1 and all(is_group(item) or isinstance(item, Mapping) for item in items):
+        return sum(length_of(item) or 0 for item in items) == inputs
+    return not all(isinstance(item, Mapping) or _holds_arrays(item) for item in items)
+
+
+def _holds_arrays(item: object) -> bool:
+    return isinstance(item, tuple | list) and any(
+        getattr(part, "shape", ()) or is_group(part) or isinstance(part, Mapping) for part in item
+    )

@@ -1,0 +1,82 @@
+"""How the arrays that users pass become each input of a training graph, class labels included."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from mslite_train.engine.arrays import Array, Slot, as_array, check_finite, converted, shaped
+from mslite_train.engine.stepper import Stepper
+from mslite_train.errors import InputError, UnsupportedError
+
+Rows: TypeAlias = "range | Array"
+
+
+@dataclass(frozen=True)
+class Feed:
+    """An input without the batch axis goes to every step in whole."""
+
+    slot: Slot
+    batched: bool
+    is_label: bool
+
+    def accept(self, value: object) -> Array:
+        """`value` as an array, if its shape will do. Nothing is read or copied yet."""
+        array = as_array(value, self.slot)
+        if self._is_one_hot(array) or self._is_indices(array):
+            return array
+        return shaped(array, self.slot, any_rows=self.batched)
+
+    def convert(self, array: Array, rows: Rows | None) -> Array:
+        """Some rows of an accepted array, ready for the model. Messages call them by the numbers in `rows`."""
+        check_finite(array, self.slot, rows)
+        if self._is_one_hot(array):
+            array = self._to_indices(array, rows)
+        elif self._is_indices(array):
+            array = self._to_one_hot(array, rows)
+        return converted(array, self.slot, rows)
+
+    def _is_one_hot(self, array: Array) -> bool:
+        classes, shape = self.slot.limit or 0, self.slot.info.shape
+        positions = () if shape[1:] == (1,) else shape[1:]
+        return self.is_label and classes > 1 and array.shape[1:] == (*positions, classes)
+
+    def _is_indices(self, array: Array) -> bool:
+        shape = self.slot.info.shape
+        if not self.is_label or self.slot.limit or len(shape) < 2 or shape[-1] < 2 or not array.ndim:
+            return False
+        return array.shape[1:] in (shape[1:-1], (*shape[1:-1], 1))
+
+    def _to_indices(self, array: Array, rows: Rows | None) -> Array:
+        one_hot = (np.count_nonzero(array, axis=-1) == 1) & (array.max(axis=-1) == 1)
+        if not one_hot.all():
+            row = int(np.argwhere(~one_hot)[0, 0])
+            raise InputError(
+                f"{self.slot} takes one class for each sample, but row {row if rows is None else rows[row]} is not "
+                "one-hot. Pass class indices, or use a model whose loss takes probabilities."
+            )
+        return np.reshape(array.argmax(axis=-1), (-1, *self.slot.info.shape[1:]))
+
+    def _to_one_hot(self, array: Array, rows: Rows | None) -> Array:
+        info = self.slot.info
+        try:
+            indices = converted(array, Slot(replace(info, dtype=np.dtype(np.int64)), info.shape[-1]), rows)
+        except InputError as error:
+            raise InputError(f"{error} Pass class indices, or {info.shape[-1]} values for each sample.") from None
+        return np.equal(indices.reshape(-1, *info.shape[1:-1], 1), np.arange(info.shape[-1])).astype(info.dtype)
+
+
+def feeds_of(model: Stepper) -> list[Feed]:
+    feeds = [
+        Feed(slot, slot.info.shape[:1] == (model.batch_size,), position not in model._features)
+        for position, slot in enumerate(model._slots)
+    ]
+    for feed in feeds:
+        if not feed.batched and ((feed.is_label and feed.slot.info.shape) or not any(f.batched for f in feeds)):
+            raise UnsupportedError(
+                f"{feed.slot} has the shape {feed.slot.info.shape}, not one row for each of the batch's "
+                f"{model.batch_size} samples, so data cannot be split into batches for it. Call step in your own loop."
+            )
+    return feeds

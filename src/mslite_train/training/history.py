@@ -1,0 +1,57 @@
+"""What `fit` returns."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mslite_train._files import PathLike, path_of, write_atomically
+from mslite_train.errors import InputError, UnsupportedError
+
+
+class History(dict[str, list[float]]):
+    """A list for each figure, with a value for each epoch of the whole run, or NaN where it was not measured."""
+
+    @classmethod
+    def _of(cls, epochs: Sequence[Mapping[str, float]]) -> History:
+        names = dict.fromkeys(["loss", *(name for logs in epochs for name in logs)])
+        return cls({name: [logs.get(name, math.nan) for logs in epochs] for name in names})
+
+    @property
+    def history(self) -> History:
+        """Itself, for code that was written for Keras."""
+        return self
+
+    def to_csv(self, path: PathLike) -> None:
+        """Write a header and a line for each epoch. Epochs count from 1."""
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(["epoch", *self])
+        writer.writerows([epoch, *values] for epoch, values in enumerate(zip(*self.values(), strict=False), 1))
+        write_atomically(path, [text.getvalue().encode()])
+
+    def plot(self, path: PathLike | None = None) -> Any:
+        """A matplotlib Figure with a panel for each figure. `path`, such as "run.png", also saves it."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError:
+            raise UnsupportedError("Plotting needs matplotlib: pip install 'mslite-train[plot]'.") from None
+        panels = list(dict.fromkeys(name.removeprefix("val_") for name in self))
+        figure = Figure(figsize=(4 * len(panels), 3), layout="constrained")
+        for number, panel in enumerate(panels, 1):
+            axes = figure.add_subplot(1, len(panels), number, xlabel="epoch", title=panel)
+            axes.locator_params(axis="x", integer=True)
+            for name in (name for name in self if name.removeprefix("val_") == panel):
+                axes.plot(range(1, len(self[name]) + 1), self[name], marker=".", label=name)
+            axes.legend()
+        if path is not None:
+            kind, image = os.path.splitext(path_of(path))[1][1:].lower() or "png", io.BytesIO()
+            if kind not in (kinds := figure.canvas.get_supported_filetypes()):
+                raise InputError(f"A plot cannot be saved as .{kind}. Use one of {', '.join(kinds)}.")
+            figure.savefig(image, format=kind)
+            write_atomically(path, [image.getvalue()])
+        return figure

@@ -1,0 +1,211 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+from collections.abc import Iterator
+
+import numpy as np
+
+from mslite_train._checks import non_negative
+from mslite_train.engine.stepper import Stepper
+from mslite_train.errors import DivergenceError, InputTypeError
+from mslite_train.training import checkpoint
+from mslite_train.training.callbacks import asks_to_stop
+from mslite_train.training.data import Batch, Stream
+from mslite_train.training.evaluation import evaluate
+from mslite_train.training.fingerprint import batch_sum
+from mslite_train.training.history import History
+from mslite_train.training.plan import Plan, unknown_monitor
+from mslite_train.training.progress import Display
+from mslite_train.training.resuming import is_finished, starting_point
+from mslite_train.training.signals import Interrupts
+
+
+def fit(model: Stepper, plan: Plan) -> History:
+    plan.check(model)
+    display = Display(plan.verbose, plan.epochs)
+    with _accumulating(model, plan.accumulate), contextlib.closing(display):
+        return Run(model, plan, display).to_the_end()
+
+
+@contextlib.contextmanager
+def _accumulating(model: Stepper, steps: int | None) -> Iterator[None]:
+    before = model._trainer.virtual_batch
+    model.set_virtual_batch(steps or before)
+    try:
+        yield
+    finally:
+        if not model.closed:
+            model.set_virtual_batch(before)
+
+
+class Run:
+    """Only between updates do the model and the record agree, so only then is a checkpoint written."""
+
+    def __init__(self, model: Stepper, plan: Plan, display: Display) -> None:
+        self._model, self._trainer, self._plan, self._display = model, model._trainer, plan, display
+        with model._turn:
+            self._identity = checkpoint.model_id(self._trainer) if plan.checkpoint else ""
+        self._record, self._best = starting_point(model, plan, self._identity)
+        with model._turn:
+            # A constant such as a mask may be infinite from the start.
+            trained = {self._trainer.graph.tensors[index].name for index in self._trainer.roles.trainable}
+            self._exempt = self._not_finite() - trained
+        self._interrupts = Interrupts(self._save)
+        self._saved_at = self._moment
+        self._settled, self._stop_asked = True, False
+
+    @property
+    def _moment(self) -> tuple[int, int]:
+        return self._record.steps, len(self._record.history)
+
+    @property
+    def _rate(self) -> float | None:
+        return self._model.learning_rate if self._trainer.roles.optimizers else None
+
+    def to_the_end(self) -> History:
+        plan = self._plan
+        with self._interrupts.caught() if plan.checkpoint else contextlib.nullcontext():
+            try:
+                while not (self._stop_asked or is_finished(self._record, plan)):
+                    self._epoch()
+            except DivergenceError:
+                raise
+            except BaseException:
+                if self._settled and not self._model.closed:
+                    self._interrupts.held = True
+                    with contextlib.suppress(OSError, DivergenceError):  # The first failure is the one to report.
+                        self._save()
+                raise
+        if self._best and plan.hooks.early_stopping and plan.hooks.early_stopping.restore_best_weights:
+            with self._model._turn:
+                self._trainer.update(self._best)
+        return History._of(self._record.history)
+
+    def _epoch(self) -> None:
+        plan, record, data = self._plan, self._record, self._plan.data
+        if not record.position:
+            record.order_seed = record.seed if plan.shuffle else None
+        summing = plan.checkpoint and record.sample_sum is None and not record.position and isinstance(data, Stream)
+        sample_sum = 0
+        self._display.start(len(record.history), record.position, data.steps)
+        for batch in data.batches(len(record.history), record.order_seed, record.position):
+            if summing and isinstance(data, Stream):
+                sample_sum += batch_sum(data, batch)
+            self._step(batch)
+            if self._stop_asked and self._settled:
+                self._save_in_full()
+                return
+        if summing:
+            record.sample_sum = sample_sum
+        if not self._settled:
+            self._model.set_virtual_batch(self._trainer.virtual_batch)
+            self._updated()
+        self._end_epoch()
+
+    def _step(self, batch: Batch) -> None:
+        model, plan, record = self._model, self._plan, self._record
+        if plan.schedule and self._settled:
+            model.learning_rate = non_negative(
+                f"The schedule's rate at step {record.steps}", plan.schedule(record.steps)
+            )
+        self._interrupts.held, self._settled = True, False
+        with model._turn:
+            model._check_open()
+            loss = self._trainer.step(batch.arrays)
+        record.steps += 1
+        if not math.isfinite(loss):
+            raise self._diverged(f"The loss became {loss}")
+        record.position += 1
+        record.loss_sum += loss
+        self._display.step(record.loss_sum / record.position)
+        self._settled = not self._trainer.pending
+        if plan.hooks.batch_end:
+            self._stop_asked |= asks_to_stop(plan.hooks.batch_end, record.steps - 1, {"loss": loss})
+        if self._settled:
+            self._updated()
+
+    def _updated(self) -> None:
+        self._settled = True
+        if (every := self._plan.checkpoint_every) and self._record.steps // every > self._saved_at[0] // every:
+            self._save()
+        self._interrupts.release()
+
+    def _end_epoch(self) -> None:
+        plan, record = self._plan, self._record
+        self._check_weights()
+        logs = {"loss": record.loss_sum / record.position}
+        if plan.validation:
+            logs |= {f"val_{name}": score for name, score in evaluate(self._model, plan.validation, plan.loss).items()}
+        if (rate := self._rate) is not None:
+            logs["learning_rate"] = rate
+        self._display.finish(logs)
+        self._interrupts.held = True
+        record.history.append(dict(logs))
+        record.position, record.loss_sum = 0, 0.0
+        try:
+            self._stop_asked |= asks_to_stop(plan.hooks.epoch_end, len(record.history) - 1, logs)
+            record.history[-1] |= _figures(logs)
+        finally:
+            self._keep_if_best()
+        if (stopping := plan.hooks.early_stopping) and stopping.monitor not in record.history[-1]:
+            raise unknown_monitor(stopping.monitor, list(record.history[-1]))
+        self._save_in_full()
+
+    def _keep_if_best(self) -> None:
+        stopping, record = self._plan.hooks.early_stopping, self._record
+        if stopping is None or stopping.monitor not in record.history[-1]:
+            return
+        best = None if record.best_epoch is None else record.history[record.best_epoch][stopping.monitor]
+        if stopping._improves(record.history[-1][stopping.monitor], best):
+            record.best_epoch, record.monitor = len(record.history) - 1, stopping.monitor
+            with self._model._turn:
+                names = self._model._weight_names() if stopping.restore_best_weights else []
+                self._best = {name: self._trainer.session.constant(name).copy() for name in names}
+
+    def _save_in_full(self) -> None:
+        self._interrupts.held = True
+        self._save()
+        self._interrupts.release()
+
+    def _save(self) -> None:
+        if self._plan.checkpoint is None or self._saved_at == self._moment:
+            return
+        record = self._record
+        record.rate, record.callbacks = self._rate, self._plan.hooks.state()
+        with self._model._turn:
+            self._check_weights()
+            saved = checkpoint.Checkpoint(record, checkpoint.current_state(self._trainer), self._best)
+            checkpoint.write(self._plan.checkpoint, self._identity, saved)
+        self._saved_at = self._moment
+
+    def _not_finite(self) -> set[str]:
+        return {name for name, array in self._trainer.state().items() if not np.isfinite(array).all()}
+
+    def _check_weights(self) -> None:
+        """A step returns the loss before its update, so the last one may have done harm unseen."""
+        with self._model._turn:
+            self._model._check_open()
+            if ruined := self._not_finite() - self._exempt:
+                raise self._diverged(f"{min(ruined)!r} became NaN or infinite")
+
+    def _diverged(self, what: str) -> DivergenceError:
+        rate, path = self._rate, self._plan.checkpoint
+        lower = "Lower the learning rate" + (f" (now {rate:g})" if rate is not None else "")
+        after = "The model's weights are spoilt: open it again."
+        if path and self._saved_at[0]:
+            after = f"{path} still holds step {self._saved_at[0]}. Pass schedule= to resume it at another rate."
+        return DivergenceError(
+            f"{what} at step {self._record.steps}, in epoch {len(self._record.history) + 1}. "
+            f"{lower}, warm it up, or scale the inputs and targets to about 1. {after}"
+        )
+
+
+def _figures(logs: dict[str, float]) -> dict[str, float]:
+    for name, value in logs.items():
+        if not isinstance(name, str) or not isinstance(value, numbers.Real):
+            raise InputTypeError(f"A callback may add numbers to logs, by name. Got {name!r}: {value!r}.")
+    return {name: float(value) for name, value in logs.items()}

@@ -1,0 +1,83 @@
+"""Whether a call of `fit` goes on with the run in its checkpoint, or starts another."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+import numpy as np
+
+from mslite_train.engine.arrays import Array
+from mslite_train.engine.stepper import Stepper
+from mslite_train.errors import CheckpointError
+from mslite_train.training import checkpoint
+from mslite_train.training.checkpoint import Record
+from mslite_train.training.data import Stream
+from mslite_train.training.fingerprint import epoch_sum, fingerprint, is_complete
+from mslite_train.training.plan import Plan, check_writable
+
+_NEW_RUN = 'Pass resume="weights" to start a new run from its weights, or resume=False to start over.'
+
+
+def is_finished(record: Record, plan: Plan) -> bool:
+    stopping = plan.hooks.early_stopping
+    last = plan.epochs
+    if stopping and record.best_epoch is not None and record.monitor == stopping.monitor:
+        last = min(last, record.best_epoch + 1 + max(stopping.patience, 1))
+    return len(record.history) >= last
+
+
+def starting_point(model: Stepper, plan: Plan, identity: str) -> tuple[Record, dict[str, Array]]:
+    """The record to go on from and the best weights so far. The model is changed only if nothing is refused."""
+    path = plan.checkpoint
+    seed = int(np.random.randint(2**31) if plan.seed is None else plan.seed)
+    fresh = Record(data=fingerprint(plan.data) if path else "", seed=seed)
+    if path is None:
+        return fresh, {}
+    if not (plan.resume and os.path.exists(path)):
+        check_writable(path)
+        return fresh, {}
+    saved = checkpoint.read(path, identity)
+    record, finished = saved.record, is_finished(saved.record, plan)
+    if plan.resume == "weights" and (finished or record.data != fresh.data):
+        check_writable(path)
+        with model._turn:
+            checkpoint.restore_weights(model._trainer, saved)
+        return fresh, {}
+    if record.data != fresh.data:
+        raise _other_data(path, f"{record.data}, and this is {fresh.data}")
+    if finished:
+        _check_nothing_is_new(plan, path, record)
+    else:
+        check_writable(path)
+    plan.hooks.restore(record.callbacks)
+    with model._turn:
+        checkpoint.restore(model._trainer, saved)
+    if plan.seed is not None:
+        record.seed = seed
+    if plan.hooks.early_stopping and plan.hooks.early_stopping.monitor == record.monitor:
+        return record, saved.best
+    record.best_epoch = record.monitor = None
+    return record, {}
+
+
+def _other_data(path: str, detail: str) -> CheckpointError:
+    return CheckpointError(f"The checkpoint {path} is of a run on other data: that was {detail}. {_NEW_RUN}")
+
+
+def _check_nothing_is_new(plan: Plan, path: str, record: Record) -> None:
+    """Nothing is about to be trained, so a fingerprint that may have missed something is not enough."""
+    data = plan.data
+    if is_complete(data):
+        return
+    if isinstance(data, Stream) and record.sample_sum is not None:
+        if (found := epoch_sum(data)) == record.sample_sum:
+            return
+        # A loader that augments, or drops a last batch, never gives the same samples twice.
+        if data.one_shot or epoch_sum(data) == found:
+            raise _other_data(path, f"{record.data} too, but with other samples")
+    warnings.warn(
+        f"The run in {path} is finished, so nothing was trained. Whether the data is new could not be checked in "
+        f"full. {_NEW_RUN}",
+        stacklevel=6,
+    )
