@@ -1,5 +1,6 @@
 """What tests in several folders need."""
 
+import json
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import mslite_train as mt
 
 TESTS = Path(__file__).parent
+RECORDS = json.loads((TESTS / "models" / "official.json").read_text())
 # The runtimes differ in a few promises. Tests of those check each runtime's own, and skip neither.
 OFFICIAL = bool(os.environ.get("MSLITE_HOME"))
 
@@ -50,3 +52,11 @@ def run_python(code, *, timeout=120, **environment):
     variables = {name: str(value) for name, value in variables.items() if value is not None}
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=timeout, check=False)
+
+
+def assert_matches_record(got, recorded, tolerance=3e-4):
+    """`recorded` is a list of losses, or the first and last row of an output, from models/official.json."""
+    if isinstance(recorded, dict):
+        assert list(got.shape) == recorded["shape"]
+        got, recorded, tolerance = got[[0, -1]].ravel(), recorded["first_and_last_row"], 3e-3
+    np.testing.assert_allclose(got, recorded, rtol=0, atol=tolerance * np.abs(recorded).max())

@@ -151,7 +151,7 @@ def _load_official(home: Path) -> Runtime:
     glog = present(third_party / "glog" / _GLOG) or present(folder / _GLOG)
     lib = _open(folder / _LITE, _OFFICIAL_ADVICE)
     wanted = [name for name in dir(lib) if name.startswith("MS") and not name.startswith("MSBridge")]
-    if missing := [name for name in wanted if not hasattr(lib, name)]:
+    if missing := [name for name in wanted if not _exports(lib, name)]:
         raise LoadError(f"{folder / _LITE} lacks the functions {', '.join(missing)}. {_OFFICIAL_ADVICE}")
     jpeg = third_party / "libjpeg-turbo" / "lib"
     others = present(
@@ -162,6 +162,13 @@ def _load_official(home: Path) -> Runtime:
     return Runtime(
         RuntimeInfo("official", _version(folder / _LITE), folder / _LITE), Capabilities(), lib, glog + others
     )
+
+
+def _exports(lib: Any, name: str) -> bool:
+    try:
+        return bool(getattr(lib, name))
+    except (ffi.error, AttributeError):
+        return False
 
 
 def _version(library: Path) -> str:

@@ -1,0 +1,26 @@
+// The C side of step_overhead.py: copy a batch in, step, read the loss.
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+// clang-format off
+#include "decl/status.h"
+#include "decl/types.h"
+#include "decl/context.h"
+#include "decl/tensor.h"
+#include "decl/model.h"
+// clang-format on
+
+float step_loop(MSModelHandle model, const void *const *batch, int steps) {
+  const MSTensorHandleArray inputs = MSModelGetInputs(model), outputs = MSModelGetOutputs(model);
+  float loss = 0;
+  for (int step = 0; step < steps; ++step) {
+    for (size_t i = 0; i < inputs.handle_num; ++i) {
+      memcpy(MSTensorGetMutableData(inputs.handle_list[i]), batch[i], MSTensorGetDataSize(inputs.handle_list[i]));
+    }
+    if (MSRunStep(model, NULL, NULL) != kMSStatusSuccess) return -1;
+    loss = *(const float *)MSTensorGetData(outputs.handle_list[0]);
+  }
+  return loss;
+}
