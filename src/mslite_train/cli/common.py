@@ -1,0 +1,91 @@
+"""Options and output that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from mslite_train._files import Bytes, PathLike
+from mslite_train.errors import InputError
+from mslite_train.graph import load
+from mslite_train.graph.roles import is_training_graph
+from mslite_train.model import Model
+from mslite_train.train_model import TrainModel
+
+Commands: TypeAlias = "argparse._SubParsersAction[Any]"
+
+
+def add_command(commands: Commands, name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+    """The docstring of `run` is its help."""
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_model(parser: argparse.ArgumentParser, *, weights: bool = False, threads: bool = False) -> None:
+    parser.set_defaults(weights=None, threads=None)
+    parser.add_argument("model", metavar="MODEL", help="a .ms file")
+    parser.add_argument(
+        "--loss-name", action="append", metavar="TEXT", help="part of the loss nodes' names, if those are unusual"
+    )
+    if weights:
+        parser.add_argument("--weights", metavar="FILE", help="take the weights from safetensors or a checkpoint")
+    if threads:
+        parser.add_argument("--threads", type=int, metavar="N", help="the number of threads")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that the user has set, so that the others keep the library's defaults."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def open_for_training(options: argparse.Namespace, source: PathLike | Bytes | None = None) -> TrainModel:
+    model = TrainModel(source or options.model, **given(threads=options.threads, loss_names=options.loss_name))
+    if options.weights:
+        model.load_weights(options.weights)
+    return model
+
+
+def open_either(options: argparse.Namespace) -> TrainModel | Model:
+    graph, data = load(options.model)
+    if is_training_graph(graph) or options.weights:
+        return open_for_training(options, data)
+    return Model(data, **given(threads=options.threads))
+
+
+def check_distinct(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for path in filter(None, outputs):
+        if os.path.realpath(path) in taken:
+            raise InputError(
+                f"{path} is named twice, and writing it would destroy the other file. Choose another name."
+            )
+        taken.add(os.path.realpath(path))
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(report: Mapping[str, Any]) -> None:
+    print(json.dumps(_strict(report), indent=2))
+
+
+def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,0 +1,73 @@
+"""Reading .npz and .npy files, never with pickle."""
+
+from __future__ import annotations
+
+import contextlib
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mslite_train._checks import listing
+from mslite_train.engine.arrays import Array
+from mslite_train.errors import InputError
+
+# What the arrays of a model with one input and its labels are often called. `{}` is "train", "test" or "val".
+_PAIRS = (("x", "y"), ("X", "y"), ("X", "Y"), ("images", "labels"), ("x_{}", "y_{}"), ("X_{}", "y_{}"))
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    SyntaxError,
+    OverflowError,
+    RuntimeError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        if "object" in str(error).lower():
+            raise InputError(f"{path} holds Python objects, which are never unpickled. Save numeric arrays.") from None
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+def _is_archive(path: str) -> bool:
+    with open(path, "rb") as file:
+        start = file.read(6)
+    if not start.startswith((b"PK", b"\x93NUMPY")):
+        raise InputError(f"{path} is not a .npz or .npy file. Write one with numpy.savez or numpy.save.")
+    return start.startswith(b"PK")
+
+
+def _keys(path: str, found: list[str], names: Sequence[str], parts: Sequence[str]) -> Sequence[str]:
+    positional = [f"arr_{number}" for number in range(len(names))]
+    pairs = [[key.format(part) for key in pair] for part in parts for pair in _PAIRS] if len(names) == 2 else []
+    for keys in (names, *pairs, *([positional] if len(found) == len(names) else [])):
+        if set(keys) <= set(found):
+            return keys
+    usual = ", or 'x' and 'y'" if pairs else ""
+    raise InputError(f"{path} has the arrays {listing(found) or '(none)'}. It needs {listing(names)}{usual}.")
+
+
+def read_data(paths: Sequence[str], names: Sequence[str], parts: Sequence[str]) -> list[Array]:
+    """An array for each of `names`, from one .npz or from a mapped .npy each. `parts` are the splits to look for."""
+    archives = [_is_archive(path) for path in paths]
+    if archives == [True]:
+        with _reading(paths[0]), np.load(paths[0], allow_pickle=False) as archive:
+            return [archive[key] for key in _keys(paths[0], archive.files, names, parts)]
+    if any(archives) or len(paths) != len(names):
+        raise InputError(f"Data is one .npz file, or a .npy file for each of {listing(names)}. Got {listing(paths)}.")
+    arrays = []
+    for path in paths:
+        with _reading(path):
+            arrays.append(np.load(path, mmap_mode="r", allow_pickle=False))
+    return arrays

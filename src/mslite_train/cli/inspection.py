@@ -1,0 +1,97 @@
+"""`mslite-train inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
+from mslite_train.engine.arrays import TensorInfo
+from mslite_train.errors import UnsupportedError
+from mslite_train.train_model import TrainModel
+
+_BATCH_NORMS = ("BatchNorm", "FusedBatchNorm")
+_GROUPS = ("trainable", "frozen", "statistics")
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "inspect", _inspect)
+    add_model(parser)
+    add_json(parser)
+
+
+def _tensors(infos: Iterable[TensorInfo]) -> list[dict[str, Any]]:
+    return [{"name": info.name, "shape": list(info.shape), "dtype": str(info.dtype)} for info in infos]
+
+
+def _loss(model: TrainModel) -> dict[str, Any]:
+    from mslite_train.training.losses import GraphLoss
+
+    graph, roles = model._trainer.graph, model._trainer.roles
+    try:
+        kind = GraphLoss(model).name
+    except UnsupportedError:
+        kind = "not recognised"
+    nodes = [node for node in graph.ancestors([roles.loss]) if node not in roles.forward]
+    return {"kind": kind, "operators": [node.op for node in nodes]}
+
+
+def _training(model: TrainModel) -> dict[str, Any]:
+    roles = model._trainer.roles
+    statistics = {index for node in roles.forward if node.op in _BATCH_NORMS for index in node.inputs[-2:]}
+    groups: dict[str, list[TensorInfo]] = {group: [] for group in _GROUPS}
+    for name in model._weight_names():
+        index, array = roles.weights[name], model._in_user_layout(name)
+        group = "trainable" if index in roles.trainable else "statistics" if index in statistics else "frozen"
+        groups[group].append(TensorInfo(name, array.shape, array.dtype))
+    return {
+        "batch_size": model.batch_size,
+        "loss": _loss(model),
+        "optimizer": ", ".join(sorted({node.op for node in roles.optimizers})) or "plain operators",
+        "learning_rate": model.learning_rate if roles.optimizers else None,
+        **{group: _tensors(infos) for group, infos in groups.items()},
+        "parameters": {group: sum(math.prod(info.shape) for info in infos) for group, infos in groups.items()},
+    }
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    """Show a model's inputs, outputs, loss, optimizer, parameters and sizes."""
+    with open_either(options) as model:
+        graph = model._trainer.snapshot() if isinstance(model, TrainModel) else model._graph
+        report = {
+            "kind": "training" if isinstance(model, TrainModel) else "inference",
+            "file_bytes": os.path.getsize(options.model),
+            "constant_bytes": sum(len(tensor.data or b"") for tensor in graph.tensors),
+            "operators": dict(Counter(node.op for node in graph.nodes).most_common()),
+            "inputs": _tensors(model.inputs),
+            "outputs": _tensors(model.outputs),
+            **(_training(model) if isinstance(model, TrainModel) else {}),
+        }
+    if options.json:
+        print_json(report)
+    else:
+        _print(report)
+
+
+def _print(report: dict[str, Any]) -> None:
+    facts = [
+        ("model", f"{report['kind']}, {sum(report['operators'].values())} nodes"),
+        ("size", f"{report['file_bytes']:,} bytes, of which {report['constant_bytes']:,} are constants"),
+    ]
+    if "loss" in report:
+        facts += [
+            ("batch size", report["batch_size"]),
+            ("loss", f"{report['loss']['kind']} ({', '.join(report['loss']['operators'])})"),
+            ("optimizer", report["optimizer"]),
+            ("learning rate", report["learning_rate"]),
+            ("parameters", ", ".join(f"{count:,} {group}" for group, count in report["parameters"].items())),
+        ]
+    print_table(facts)
+    for section in ("inputs", "outputs", *_GROUPS):
+        if report.get(section):
+            print(f"\n{section}")
+            print_table([(item["name"], item["dtype"], item["shape"]) for item in report[section]], "  ")

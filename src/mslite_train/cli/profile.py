@@ -1,0 +1,81 @@
+"""`mslite-train profile`."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mslite_train._checks import whole_number
+from mslite_train.capi import NodeCall
+from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
+from mslite_train.engine.arrays import Array, TensorInfo
+from mslite_train.train_model import TrainModel
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "profile", _profile)
+    add_model(parser, threads=True)
+    parser.add_argument("--steps", type=int, default=20, metavar="N", help="the runs to time (default: 20)")
+    add_json(parser)
+
+
+def _made_up(info: TensorInfo) -> Array:
+    """Zero is a valid label or index in any model."""
+    shape = [abs(size) for size in info.shape]
+    return (np.random.default_rng(0).random(shape) if info.dtype.kind == "f" else np.zeros(shape)).astype(info.dtype)
+
+
+def _step_ms(run: Callable[..., object], steps: int) -> float:
+    times = []
+    for _ in range(steps):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)
+
+
+def _nodes(run: Callable[..., object], steps: int) -> list[dict[str, Any]]:
+    times: dict[tuple[str, str, int], list[float]] = defaultdict(list)
+    started: dict[str, float] = {}
+    seen = Counter[str]()  # Nodes may share a name.
+
+    def before(node: NodeCall) -> None:
+        started[node.name] = time.perf_counter()
+
+    def after(node: NodeCall) -> None:
+        elapsed = time.perf_counter() - started[node.name]
+        times[node.name, node.type, seen[node.name]].append(elapsed)
+        seen[node.name] += 1
+
+    for _ in range(steps):
+        seen.clear()
+        run(before=before, after=after)
+    medians = {key: 1000 * statistics.median(values) for key, values in times.items()}
+    total = sum(medians.values())
+    ranked = sorted(medians.items(), key=lambda item: -item[1])
+    return [{"name": name, "type": kind, "ms": ms, "share": ms / total} for (name, kind, _), ms in ranked]
+
+
+def _profile(options: argparse.Namespace) -> None:
+    """Time each node of a training step, or of a prediction, on made-up data."""
+    steps = whole_number("--steps", options.steps, 1)
+    with open_either(options) as model:
+        arrays = [_made_up(info) for info in model.inputs]
+
+        def run(**callbacks: Any) -> object:
+            return (model.step if isinstance(model, TrainModel) else model.predict)(*arrays, **callbacks)
+
+        run()
+        step_ms, nodes = _step_ms(run, steps), _nodes(run, steps)
+    if options.json:
+        print_json({"step_ms": step_ms, "nodes": nodes})
+        return
+    rows = [(f"{node['ms']:8.3f}", f"{node['share']:6.1%}", node["type"], node["name"]) for node in nodes]
+    print_table([("      ms", " share", "type", "node"), *rows])
+    print(f"\nA whole run without callbacks takes {step_ms:.3f} ms (the median of {steps}).")
