@@ -1,0 +1,116 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import OFFICIAL, assert_same_weights, batch, model_path, open_model
+
+import mslite_train as mt
+from mslite_train.cli import main
+
+X, Y = batch(open_model("mlp_sgd").inputs, 0, 40)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(model_path("mlp_sgd"), "net.ms")
+    np.savez("data.npz", x=X, y=Y)
+    np.savez("objects.npz", x=np.array([{}]), y=Y)
+    np.savez("names.npz", a=X, b=Y)
+    np.save("objects.npy", np.array([{}]))
+    np.save("x.npy", X)
+    np.save("y.npy", Y)
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "data.npz").read_bytes()[:999])
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:999])
+
+    def call(line):
+        try:
+            status = main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capfd.readouterr()
+
+    return call
+
+
+def report(run, line):
+    status, out, err = run(f"{line} --json")
+    assert (status, err) == (0, "")
+    return json.loads(out)
+
+
+def test_info(run):
+    assert report(run, "info")["runtime"] == ("official" if OFFICIAL else "bundled")
+    assert "MSLITE_HOME" in run("info")[1]
+
+
+def test_inspect_and_profile(run):
+    found = report(run, "inspect net.ms")
+    assert (found["optimizer"], found["learning_rate"], found["inputs"][0]["shape"]) == ("SGD", 0.05, [32, 784])
+    assert found["parameters"]["trainable"] == sum(a.size for a in open_model("mlp_sgd").get_weights().values())
+    assert "cross-entropy" in run("inspect net.ms")[1]
+    nodes = report(run, "profile net.ms --steps 2")["nodes"]
+    assert sum(node["type"] == "SGD" for node in nodes) == found["operators"]["SGD"]
+
+
+@pytest.mark.parametrize("data", ["data.npz", "x.npy y.npy"])
+def test_fit_resume_export_and_evaluate(run, data):
+    model = open_model("mlp_sgd")
+    history = model.fit(X, Y, epochs=3, seed=1, schedule=0.1)
+    fit = f"fit net.ms {data} --seed 1 --lr 0.1 --checkpoint run.ckpt"
+    assert run(fit)[1].startswith("epoch 1: loss")
+    assert report(run, f"{fit} --epochs 3 -o trained.ms") == history
+    assert "Nothing was trained" in run(fit)[1]
+    assert_same_weights(mt.TrainModel("trained.ms").get_weights(), model.get_weights())
+    assert run("export net.ms out.ms --weights run.ckpt")[0] == run("export trained.ms -o w.safetensors")[0] == 0
+    assert report(run, f"evaluate net.ms {data} --weights w.safetensors") == model.evaluate(X, Y)
+    assert report(run, f"evaluate out.ms {data}") == {"accuracy": np.mean(model.predict(X).argmax(1) == Y)}
+    assert report(run, "inspect out.ms")["kind"] == "inference"
+
+
+def test_schedule_options(run):
+    history = report(run, "fit net.ms data.npz --epochs 3 --lr 0.1 --cosine --warmup 2 --validation data.npz")
+    assert history["learning_rate"] == pytest.approx([0.1, 0.0853553, 0.0146447], rel=1e-5)
+    assert len(history["val_accuracy"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "required"),
+        ("fit net.ms data.npz --epochs x", "--epochs"),
+        ("inspect absent.ms", "absent.ms: No such file"),
+        ("inspect data.npz", "not a .ms file"),
+        ("fit net.ms net.ms", "not a .npz or .npy"),
+        ("fit net.ms objects.npz", "never unpickled"),
+        ("fit net.ms objects.npy y.npy", "never unpickled"),
+        ("fit net.ms cut.npz", "damaged"),
+        ("fit net.ms cut.npy y.npy", "damaged"),
+        ("fit net.ms names.npz", "'x' and 'y'"),
+        ("fit net.ms x.npy", "for each of"),
+        ("fit net.ms y.npy x.npy", "shape"),
+        ("fit net.ms data.npz -o absent/net.ms", "No such file"),
+        ("fit net.ms data.npz --checkpoint names.npz", "untouched"),
+        ("fit net.ms data.npz --patience 1", "--validation"),
+        ("export net.ms net.ms", "named twice"),
+        ("export net.ms w.safetensors --quantize", "does not apply"),
+        ("profile net.ms --steps 0", "--steps"),
+    ],
+)
+def test_a_mistake_is_one_line(run, line, message):
+    status, out, err = run(line)
+    assert (bool(status), out, err.count("\n")) == (True, "", 1)
+    assert message in err
+
+
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "mslite_train", "inspect", model_path("mlp_sgd")]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, timeout=120, check=False)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
