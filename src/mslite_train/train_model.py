@@ -78,16 +78,23 @@ class TrainModel(Stepper):
         return loop.fit(self, options)
 
     def evaluate(
-        self, x: object, y: object = None, *more: object, loss: LossFunction | None = None
+        self,
+        x: object,
+        y: object = None,
+        *more: object,
+        loss: LossFunction | None = None,
+        batch_size: int | None = None,
+        verbose: Verbosity = "auto",
     ) -> dict[str, float]:
         """The model's own "loss" in eval mode, and a classifier's "accuracy", on data in any form that `fit` takes.
 
         `loss(labels, outputs)` returns the loss of each row. It is needed only if the graph's is not recognised.
         """
-        from mslite_train.training import data, evaluation
+        from mslite_train.training import data, evaluation, plan
 
         self._check_open()
-        return evaluation.evaluate(self, data.data_of(self, _given(x, y, more), "evaluate"), loss)
+        plan.check_batch_size(self, batch_size)
+        return evaluation.evaluate(self, data.data_of(self, _given(x, y, more), "evaluate"), loss, verbose)
 
     def save_weights(self, path: PathLike) -> None:
         """Write what `get_weights` returns, as safetensors."""

@@ -114,3 +114,10 @@ def test_a_closed_pipe_is_quiet():
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, timeout=120, check=False)
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_a_model_past_the_limit_is_refused_unread(run):
+    os.truncate("net.ms", 2**40)
+    status, _, err = run("inspect net.ms")
+    assert status == 1
+    assert "the limit is 2147483647" in err

@@ -170,8 +170,18 @@ def test_history_as_csv_and_plot(tmp_path):
 def test_the_bar_needs_a_terminal(terminal, monkeypatch):
     screen = type("Screen", (io.StringIO,), {"isatty": lambda _: terminal})()
     monkeypatch.setattr(sys, "stderr", screen)
-    mt.TrainModel(linear_model(8)).fit(X, Y)
-    assert "3/3" in screen.getvalue() if terminal else not screen.getvalue()
+    model = mt.TrainModel(linear_model(8))
+    model.fit(X, Y)
+    model.evaluate(X[:9], Y[:9])
+    shown = screen.getvalue()
+    assert ("3/3" in shown, "2/2" in shown, bool(shown)) == (terminal,) * 3
+
+
+def test_a_closed_stderr_does_not_end_the_run(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", io.StringIO())
+    sys.stderr.close()
+    for verbose in (1, 2):
+        assert len(mt.TrainModel(linear_model(8)).fit(X, Y, epochs=2, verbose=verbose)["loss"]) == 2
 
 
 def test_a_plain_step_imports_nothing_heavy():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -9,6 +10,7 @@ from mslite_train.engine.stepper import Stepper
 from mslite_train.errors import InputTypeError, UnsupportedError
 from mslite_train.training.data import Arrays, Batch, Data
 from mslite_train.training.losses import GraphLoss, LossFunction, Scores, given_loss
+from mslite_train.training.progress import Display, Verbosity
 
 
 def own_loss(model: Stepper, given: LossFunction | None) -> GraphLoss | None:
@@ -25,7 +27,15 @@ def own_loss(model: Stepper, given: LossFunction | None) -> GraphLoss | None:
             return None
 
 
-def evaluate(model: Stepper, data: Data, loss: LossFunction | None) -> Scores:
+def evaluate(model: Stepper, data: Data, loss: LossFunction | None, verbose: Verbosity = 0) -> Scores:
+    with contextlib.closing(Display(verbose)) as display:
+        display.start("Evaluation", 0, data.steps)
+        scores = _scores(model, data, loss, display)
+        display.finish(scores)
+    return scores
+
+
+def _scores(model: Stepper, data: Data, loss: LossFunction | None, display: Display) -> Scores:
     own = own_loss(model, loss)
     totals, count = defaultdict[str, float](float), 0
     # A loader may use the model from a thread of its own, so it is never waited for in turn.
@@ -45,4 +55,5 @@ def evaluate(model: Stepper, data: Data, loss: LossFunction | None) -> Scores:
                     count += batch.count
                     for name, value in sums.items():
                         totals[name] += value
+                    display.step(totals["loss"] / count)
     return {name: total / count for name, total in totals.items()}

@@ -26,7 +26,7 @@ from mslite_train.training.signals import Interrupts
 
 def fit(model: Stepper, plan: Plan) -> History:
     plan.check(model)
-    display = Display(plan.verbose, plan.epochs)
+    display = Display(plan.verbose)
     with _accumulating(model, plan.accumulate), contextlib.closing(display):
         return Run(model, plan, display).to_the_end()
 
@@ -91,7 +91,7 @@ class Run:
             record.order_seed = record.seed if plan.shuffle else None
         summing = plan.checkpoint and record.sample_sum is None and not record.position and isinstance(data, Stream)
         sample_sum = 0
-        self._display.start(len(record.history), record.position, data.steps)
+        self._display.start(f"Epoch {len(record.history) + 1}/{plan.epochs}", record.position, data.steps)
         for batch in data.batches(len(record.history), record.order_seed, record.position):
             if summing and isinstance(data, Stream):
                 sample_sum += batch_sum(data, batch)

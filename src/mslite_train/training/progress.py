@@ -1,4 +1,4 @@
-"""What `fit` shows on stderr."""
+"""What `fit` and `evaluate` show on stderr."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ def _quietly() -> contextlib.suppress:
 
 
 class Display:
-    def __init__(self, verbose: Verbosity, epochs: int) -> None:
+    def __init__(self, verbose: Verbosity) -> None:
         if verbose not in ("auto", 0, _BAR, _LINES):
             raise InputError(f"verbose must be 'auto', 0 (nothing), 1 (a bar) or 2 (a line an epoch), got {verbose!r}.")
-        self._mode, self._epochs, self._title = 0, epochs, ""
+        self._mode, self._title = 0, ""
         self._bar: Any = None
         with _quietly():
             if sys.stderr is not None:
                 self._mode = int(sys.stderr.isatty() if verbose == "auto" else verbose)
 
-    def start(self, epoch: int, position: int, steps: int | None) -> None:
-        self._title = f"Epoch {epoch + 1}/{self._epochs}"
+    def start(self, title: str, position: int, steps: int | None) -> None:
+        self._title = title
         if self._mode == _BAR:
             from tqdm import tqdm
 

@@ -1,0 +1,90 @@
+"""Train on a device that may be switched off at any moment, then export. Run it again, and it goes on.
+
+python device_training.py net_train.ms samples.npz out    # as a service would; the arrays are x and y
+python device_training.py --demo                          # with a made-up task and a power cut; needs onnx
+"""
+
+import argparse
+import math
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import mslite_train as mt
+
+EPOCHS = 20
+
+
+def train(model_path, data_path, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    with np.load(data_path) as data, mt.TrainModel(model_path) as model:
+        x, y = data["x"], data["y"]
+        steps = EPOCHS * math.ceil(0.9 * len(x) / model.batch_size)
+        options = {
+            "epochs": EPOCHS,
+            "validation_split": 0.1,
+            "schedule": mt.schedules.cosine(model.learning_rate, steps=steps),
+            "callbacks": [mt.EarlyStopping(patience=5)],
+            "checkpoint": folder / "run.ckpt",
+            "checkpoint_every": 200,
+            "verbose": 2,
+        }
+        # An unfinished run on these samples goes on. Otherwise a new one starts from the last one's weights.
+        history = model.fit(x, y, resume="weights", **options)
+        model.export(folder / "net.ms", quantize=True)
+    history.to_csv(folder / "history.csv")
+    print(f"Exported {folder / 'net.ms'}, with the validation loss {min(history['val_loss']):.3f}.")
+
+
+def make_task(folder):
+    """A small net, and readings of 16 sensors in one of 4 states."""
+    from onnx import numpy_helper, parser
+
+    rng = np.random.default_rng(0)
+    net = parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 13]>
+        net (float[1, 16] x) => (float[1, 4] scores) {
+            hidden = MatMul(x, first)
+            active = Relu(hidden)
+            scores = MatMul(active, second)
+        }
+    """)
+    for name, shape in (("first", (16, 64)), ("second", (64, 4))):
+        net.graph.initializer.append(numpy_helper.from_array(rng.normal(0, 0.2, shape).astype(np.float32), name))
+    (folder / "net_train.ms").write_bytes(mt.make_trainable(net.SerializeToString(), optimizer=mt.Adam(1e-3)))
+    x = rng.normal(size=(40_000, 16))
+    np.savez(folder / "samples.npz", x=x, y=np.abs(x[:, :4]).argmax(axis=1))
+
+
+def demo(folder):
+    make_task(folder)
+    command = [sys.executable, __file__, folder / "net_train.ms", folder / "samples.npz", folder]
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and not (folder / "run.ckpt").exists():
+            time.sleep(0.01)
+        time.sleep(0.3)
+        process.kill()
+    print("The power is cut. And it is back:", flush=True)
+    subprocess.run(command, check=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("paths", nargs="*", type=Path, metavar="MODEL DATA FOLDER")
+    parser.add_argument("--demo", action="store_true", help="the default without paths")
+    options = parser.parse_args()
+    if options.demo or not options.paths:
+        with tempfile.TemporaryDirectory() as folder:
+            demo(Path(folder))
+    elif len(options.paths) == 3:
+        train(*options.paths)
+    else:
+        parser.error("give a model, a .npz file and a folder")
+
+
+if __name__ == "__main__":
+    main()
