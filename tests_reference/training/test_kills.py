@@ -9,13 +9,13 @@ SCRIPT = """
 
     os.chdir(os.environ["FOLDER"])
     rng = np.random.default_rng(0)
-    x, y = rng.random((300, 784), np.float32), rng.integers(10, size=300)
+    x, y = rng.random((200, 8)), rng.random(200)
     mt.runtime_info()
 
     def run(path, kill_after=None):
         if not (child := os.fork()):
-            model = support.open_model("mlp_sgd")
-            history = model.fit(x, y, epochs=3, seed=0, schedule=mt.schedules.cosine(0.1, steps=30),
+            model = support.open_model("regressor_mse_adam")
+            history = model.fit(x, y, epochs=3, seed=0, schedule=mt.schedules.cosine(0.01, steps=21),
                                 checkpoint=path, checkpoint_every=1)
             history.to_csv(path + ".csv")
             os._exit(0)
@@ -30,6 +30,7 @@ SCRIPT = """
     random.seed(0)
     while killed < 100:
         status = run("run", random.uniform(0, duration))
+        duration *= 1.05 if status else 0.8  # It follows the machine's load, so that a few runs end before their kill.
         assert status in (0, -signal.SIGKILL)
         killed += bool(status)
         resumed += bool(status) and os.path.exists("run")
