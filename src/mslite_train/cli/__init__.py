@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mslite_train import __version__
-from mslite_train.cli import export, info, inspection, profile, training
+from mslite_train.cli import authoring, export, info, inspection, profile, training
 from mslite_train.errors import Error
 
 _PROGRAM = "mslite-train"
-_MODULES = (info, inspection, training, export, profile)
+_MODULES = (info, inspection, authoring, training, export, profile)
 
 
 class _Parser(argparse.ArgumentParser):
