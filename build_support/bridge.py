@@ -21,6 +21,9 @@ PROBE = SOURCES / "cpu_probe.cc"
 CONVERTER = ROOT / "src" / "converter" / "main.cc"
 # The wheel was built with the old std::string.
 FLAGS = ["-std=c++17", "-D_GLIBCXX_USE_CXX11_ABI=0", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
+# The loops of the tuned plan are written for the vectoriser. The x86-64 wheel needs AVX2 and FMA anyway.
+LOOP_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"]
+MACHINE_FLAGS = {"x86_64": ["-mavx2", "-mfma"], "aarch64": []}
 
 
 def _compiler() -> list[str]:
@@ -61,9 +64,14 @@ def bundle(folder: Path, scratch: Path, machine: str) -> None:
     scratch.mkdir(parents=True, exist_ok=True)
     upstream.unpack(upstream.fetch(upstream.WHEELS[machine], scratch), folder, scratch)
     shutil.copytree(ROOT / "build_support" / "licenses", folder / "licenses", dirs_exist_ok=True)
+
+    def compile_source(source: Path) -> Path:
+        flags = [] if source == PROBE else MACHINE_FLAGS[machine] + (LOOP_FLAGS if source.parent != SOURCES else [])
+        return _compile(compiler + flags, source, scratch)
+
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4)) as pool:
         sources = sorted(SOURCES.rglob("*.cc"))
-        objects = dict(zip(sources, pool.map(lambda path: _compile(compiler, path, scratch), sources), strict=True))
+        objects = dict(zip(sources, pool.map(compile_source, sources), strict=True))
 
     def link(name: str, *inputs: str | Path) -> None:
         shared = ["-shared", "-Wl,-z,defs", f"-Wl,--version-script={SOURCES / 'exports.map'}"]

@@ -44,10 +44,11 @@ TensorSpec ReadTensor(FlatTable table) {
 Node ReadNode(FlatTable table, size_t tensor_count) {
   const FlatTable primitive = table.Table(kPrimitive);
   const int type = primitive.Scalar<uint8_t>(0);
-  RequireSound(type != 0, "a node has no operator");
+  Require(!OperatorName(type).empty() && type != 0, kMSStatusLiteNotFindOp,
+          "a node has no operator that MindSpore Lite 2.0.0 knows");
   return {std::string(table.Bytes(kNodeName)),
           type,
-          mindspore::lite::PrimitiveCurVersionTypeName(type),
+          OperatorName(type),
           primitive,
           primitive.Table(1),
           TensorIds(table, kInputs, tensor_count),
@@ -56,6 +57,11 @@ Node ReadNode(FlatTable table, size_t tensor_count) {
 }
 
 }  // namespace
+
+std::string_view OperatorName(int type) {
+  return type == mindspore::lite::kAdamWeightDecay ? "AdamWeightDecay"
+                                                   : mindspore::lite::PrimitiveCurVersionTypeName(type);
+}
 
 bool Contains(const Ids &ids, uint32_t id) { return std::find(ids.begin(), ids.end(), id) != ids.end(); }
 

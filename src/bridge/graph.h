@@ -56,6 +56,7 @@ struct Graph {
   size_t subgraphs;
 };
 
+std::string_view OperatorName(int type);
 bool Contains(const Ids &ids, uint32_t id);
 
 }  // namespace bridge

@@ -7,7 +7,7 @@ void Check(int code, const char *reason) { Require(code == 0, static_cast<MSStat
 
 lite::LiteSession *NewSession(const Context &context) {
   const LogFlagsKept kept;
-  return lite::LiteSession::CreateSession(context.ForLibrary(true));
+  return lite::LiteSession::CreateSession(context.ForLibrary(context.ThreadCount(), true));
 }
 
 }  // namespace

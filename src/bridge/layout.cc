@@ -12,11 +12,22 @@ void Layout::Add(const Values &values, const Ids &inputs, const Ids &outputs) {
   block_of_.resize(values.size(), kNoBlock);
   Read(inputs);
   for (uint32_t id : outputs) {
-    if (!values.IsTemporary(id)) continue;
+    if (!values.IsTemporary(id) || block_of_[id] != kNoBlock) continue;
     block_of_[id] = blocks_.size();
     blocks_.push_back({values[id].Size(), steps_, steps_});
   }
+  Read(outputs);
   ++steps_;
+}
+
+void Layout::AddView(const Values &values, uint32_t input, uint32_t output) {
+  block_of_.resize(values.size(), kNoBlock);
+  block_of_[output] = block_of_[input];
+  if (block_of_[input] == kNoBlock) views_.emplace_back(input, output);
+}
+
+void Layout::BindViews(Values &values) const {
+  for (const auto &[input, output] : views_) Lend(values[output], values[input].data);
 }
 
 void Layout::Finish(const Ids &alive) {

@@ -14,9 +14,7 @@ Ids FirstIds(size_t count) {
 
 }  // namespace
 
-std::string_view OperatorOf(const schema::CNodeT &node) {
-  return lite::PrimitiveCurVersionTypeName(node.primitive->value.type);
-}
+std::string_view OperatorOf(const schema::CNodeT &node) { return OperatorName(node.primitive->value.type); }
 
 ModelFile::ModelFile(const Graph &graph) {
   const auto *root = static_cast<const schema::MetaGraph *>(FlatTable::Root(graph.bytes.data()).address());

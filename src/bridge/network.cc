@@ -91,6 +91,12 @@ void Network::Run(uint32_t id, bool accumulate, const Hooks &hooks) {
   notify(hooks.after);
 }
 
+void Network::ReloadBatchNorms() {
+  for (size_t id = 0; id < steps_.size(); ++id) {
+    if (UsesBatchStatistics(graph_.nodes[id])) steps_[id].kernel->Discard();
+  }
+}
+
 void Network::Reload(const Ids &tensors) {
   std::vector<bool> changed(values_.size());
   for (uint32_t id : tensors) changed[id] = true;

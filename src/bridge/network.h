@@ -16,6 +16,8 @@ class Network {
   void Run(uint32_t node, bool accumulate, const Hooks &hooks);
   // Call after changing constants from outside.
   void Reload(const Ids &tensors);
+  // Call after training without these kernels: in eval mode, batch norm's works from what it saw last.
+  void ReloadBatchNorms();
 
   // Whether the node only computes with shapes, so that its outputs are constant.
   bool IsSettled(uint32_t node) const { return steps_[node].settled; }

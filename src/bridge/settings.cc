@@ -11,7 +11,12 @@ int Context::ThreadCount() const {
   return std::max(threads, 1);
 }
 
-std::shared_ptr<mindspore::lite::InnerContext> Context::ForLibrary(bool allow_float16) const {
+bool Context::Tunes() const {
+  const char *setting = getenv("MSLITE_TUNE");
+  return tune && !(setting && setting == std::string("0"));
+}
+
+std::shared_ptr<mindspore::lite::InnerContext> Context::ForLibrary(int thread_count, bool allow_float16) const {
   const auto cpu =
       std::find_if(devices.begin(), devices.end(), [](const auto &device) { return device->type == kMSDeviceTypeCPU; });
   Require(cpu != devices.end(), kMSStatusLiteNotSupport,
@@ -21,7 +26,7 @@ std::shared_ptr<mindspore::lite::InnerContext> Context::ForLibrary(bool allow_fl
   const LogFlagsKept kept;
   mindspore::Context context;
   context.MutableDeviceInfo().push_back(device);
-  context.SetThreadNum(ThreadCount());
+  context.SetThreadNum(thread_count);
   context.SetThreadAffinity(affinity);
   if (!cores.empty()) context.SetThreadAffinity(cores);
   auto converted = mindspore::ContextUtils::Convert(&context);

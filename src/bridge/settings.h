@@ -21,11 +21,12 @@ struct Context {
   int threads = 0;  // 0 leaves the choice to the runtime.
   int affinity = 0;
   std::vector<int32_t> cores;
-  bool parallel = false;
+  bool parallel = false, tune = true;
   std::vector<std::unique_ptr<Device>> devices;
 
   int ThreadCount() const;
-  std::shared_ptr<mindspore::lite::InnerContext> ForLibrary(bool allow_float16) const;
+  bool Tunes() const;
+  std::shared_ptr<mindspore::lite::InnerContext> ForLibrary(int thread_count, bool allow_float16) const;
 };
 
 // Whoever has turned the library's log away from stderr wants it to stay so.

@@ -1,12 +1,15 @@
 #include "train_session.h"
 
 #include <cmath>
+#include <utility>
 
 namespace bridge {
 namespace {
 
 Backend NewBackend(const Context &context, const Graph &graph) {
-  Backend backend{context.ForLibrary(false), context.ThreadCount(), graph.version, {}};
+  // A tuned plan has threads of its own. The library's spin between jobs, which is costly when cores are scarce.
+  const int threads = context.Tunes() ? 1 : context.ThreadCount();
+  Backend backend{context.ForLibrary(threads, false), threads, graph.version, {}};
   Require(backend.context->Init() == 0, kMSStatusLiteThreadPoolError, "the library could not start its threads");
   return backend;
 }
@@ -18,11 +21,12 @@ TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfi
       roles_(graph_, config.loss_names),
       backend_(NewBackend(context, graph_)),
       values_(graph_),
-      network_(graph_, roles_, values_, backend_) {
+      network_(graph_, roles_, values_, backend_),
+      tuned_(context.Tunes()),
+      pool_(context.ThreadCount()),
+      workshop_{graph_, values_, pool_} {
   for (uint32_t id : roles_.train_outputs) values_.Keep(id);
   for (uint32_t id : roles_.eval_outputs) values_.Keep(id);
-  train_layout_ = LayOut(roles_.train_nodes);
-  eval_layout_ = LayOut(roles_.eval_nodes);
 }
 
 Layout TrainSession::LayOut(const Ids &nodes, const Ids &alive) const {
@@ -40,9 +44,31 @@ void TrainSession::Bind(const Layout &layout) {
 }
 
 void TrainSession::Run(const Hooks &hooks) {
-  Bind(train_ ? train_layout_ : eval_layout_);
-  for (uint32_t id : train_ ? roles_.train_nodes : roles_.eval_nodes) network_.Run(id, multiplier_ > 1, hooks);
+  profile_.text.clear();
+  // Callbacks see the file's own nodes.
+  tuned_ && !hooks.before && !hooks.after ? RunTuned() : RunPlain(hooks);
   if (train_ && multiplier_ > 1 && ++accumulated_ == multiplier_) FlushVirtualBatch();
+}
+
+void TrainSession::RunTuned() {
+  std::optional<Plan> &plan = plans_[train_];
+  if (!plan) plan.emplace(workshop_, network_, values_, train_ ? roles_.train_nodes : roles_.eval_nodes, train_);
+  Bind(plan->layout());
+  plan->layout().BindViews(values_);
+  kernels_outdated_ |= train_;
+  plan->Run(multiplier_ > 1, feature_cache_, profile_);
+}
+
+void TrainSession::RunPlain(const Hooks &hooks) {
+  const Ids &nodes = train_ ? roles_.train_nodes : roles_.eval_nodes;
+  std::optional<Layout> &layout = layouts_[train_];
+  if (!layout) layout = LayOut(nodes);
+  Bind(*layout);
+  if (std::exchange(kernels_outdated_, false)) network_.ReloadBatchNorms();
+  for (uint32_t id : nodes) {
+    const Profile::Timer timer(profile_, graph_.nodes[id].op, graph_.nodes[id].name);
+    network_.Run(id, multiplier_ > 1, hooks);
+  }
 }
 
 void TrainSession::Resize(const Tensors &, const std::vector<Shape> &) {
@@ -109,6 +135,9 @@ void TrainSession::UpdateWeights(const Tensors &weights) {
   }
   for (size_t i = 0; i < weights.size(); ++i) memmove(values_[targets[i]].data, weights[i]->data, weights[i]->Size());
   network_.Reload(targets);
+  if (std::all_of(targets.begin(), targets.end(), [&](uint32_t id) { return values_.IsWritten(id); })) return;
+  for (auto &[output, packed] : workshop_.frozen_filters) packed = {};
+  feature_cache_.Reset(feature_cache_.budget());
 }
 
 void TrainSession::Evaluate(const Ids &nodes, const Ids &results) {

@@ -1,9 +1,8 @@
 // The train session that the wheel lacks.
 #pragma once
 
-#include "layout.h"
-#include "network.h"
 #include "settings.h"
+#include "tuned/plan.h"
 
 namespace bridge {
 
@@ -35,10 +34,14 @@ class TrainSession : public Session {
   const Graph &graph() const { return graph_; }
   const Roles &roles() const { return roles_; }
   const Values &values() const { return values_; }
+  FeatureCache &feature_cache() { return feature_cache_; }
+  Profile &profile() { return profile_; }
 
  private:
   Layout LayOut(const Ids &nodes, const Ids &alive = {}) const;
   void Bind(const Layout &layout);
+  void RunTuned();
+  void RunPlain(const Hooks &hooks);
   void FlushVirtualBatch();
 
   const Graph graph_;
@@ -47,7 +50,15 @@ class TrainSession : public Session {
   Buffer arena_;
   Values values_;
   Network network_;
-  Layout train_layout_, eval_layout_;
+  const bool tuned_;
+  Pool pool_;
+  Workshop workshop_;
+  // For eval mode and for train mode, each made when it is first needed.
+  std::optional<Layout> layouts_[2];
+  std::optional<Plan> plans_[2];
+  FeatureCache feature_cache_;
+  Profile profile_;
+  bool kernels_outdated_ = false;
   const Layout *bound_ = nullptr;
   bool train_ = false;
   int multiplier_ = 1, accumulated_ = 0;

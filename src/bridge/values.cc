@@ -58,6 +58,13 @@ Tensors Values::At(const Ids &ids) const {
   return found;
 }
 
+uint32_t Values::Add(const Shape &shape) {
+  tensors_.push_back(NewTensor(kFloat32, shape));
+  temporary_.push_back(true);
+  written_.push_back(false);
+  return tensors_.size() - 1;
+}
+
 void Values::Keep(uint32_t id) {
   lite::Tensor &tensor = *tensors_[id];
   temporary_[id] = false;

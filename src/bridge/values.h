@@ -13,6 +13,8 @@ class Values {
   Tensors At(const Ids &ids) const;
   size_t size() const { return tensors_.size(); }
 
+  // A new temporary float32 tensor.
+  uint32_t Add(const Shape &shape);
   // Gives the tensor memory of its own, so that it can be read after a run.
   void Keep(uint32_t id);
   // Whether a plan has to find room for it.

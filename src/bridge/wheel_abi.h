@@ -29,7 +29,41 @@ struct OpParameter {
 
 // Plain C routines of nnacl.
 extern "C" {
-int ElementAdd(const float *a, const float *b, float *sum, int count);
+using ElementFunction = int(const float *a, const float *b, float *result, int count);
+ElementFunction ElementAdd, ElementAddRelu, ElementAddRelu6, ElementSub, ElementMul;
+int Fp32Relu(const float *x, int count, float *y);
+int Fp32Relu6(const float *x, int count, float *y);
+
+// C = A B, with A packed in tiles of rows and B in panels of columns. `layout` 1 writes plain rows.
+void MatMulOpt(const float *a, const float *b, float *c, const float *bias, int activation, int depth, int rows,
+               int columns, size_t c_stride, int layout);
+void RowMajor2Col6Major(const float *from, float *to, int rows, int columns);
+void RowMajor2Col12Major(const float *from, float *to, int rows, int columns);
+
+#if defined(__x86_64__)
+void Transpose8X8Fp32Avx(const float *from, float *to, int from_stride, int to_stride);
+
+// One tile of C (+)= A B, with A in plain rows. `clamp` is 2 for ReLU and 3 for ReLU6. Bit 0 of `flags` adds to C in
+// place of the bias, and bit 1 applies the clamp. The AVX2 ones take strides in bytes and the depth in eights.
+using Avx2Tile = void(float *c, const float *a, const float *b, const float *bias, size_t clamp, size_t rows,
+                      size_t vectors, size_t c_stride, size_t depth, size_t a_stride, size_t flags);
+Avx2Tile Conv1x1SW6x16AVXKernel, Conv1x1SW1x16AVXKernel;
+// The masked ones store only the lanes in `mask` of their last vector. The others ignore that argument.
+using Avx512Tile = void(float *c, const float *a, const float *b, const float *bias, size_t clamp, size_t rows,
+                        size_t vectors, size_t depth, size_t a_stride, size_t c_stride, size_t flags,
+                        const uint16_t *mask);
+#define WHEEL_TILE(rows, columns, kind) nnacl_gemm_avx512_##rows##x##columns##kind##kernel_nhwc_fp32
+#define WHEEL_TILES_6(c, k)                                                                                \
+  WHEEL_TILE(1, c, k), WHEEL_TILE(2, c, k), WHEEL_TILE(3, c, k), WHEEL_TILE(4, c, k), WHEEL_TILE(5, c, k), \
+      WHEEL_TILE(6, c, k)
+#define WHEEL_TILES_8(c, k) WHEEL_TILES_6(c, k), WHEEL_TILE(7, c, k), WHEEL_TILE(8, c, k)
+#define WHEEL_TILES_12(c, k) \
+  WHEEL_TILES_8(c, k), WHEEL_TILE(9, c, k), WHEEL_TILE(10, c, k), WHEEL_TILE(11, c, k), WHEEL_TILE(12, c, k)
+Avx512Tile WHEEL_TILES_12(16, _), WHEEL_TILES_12(32, _), WHEEL_TILES_8(48, _), WHEEL_TILES_6(64, _);
+Avx512Tile WHEEL_TILES_12(16, _mask_), WHEEL_TILES_12(32, _mask_), WHEEL_TILES_8(48, _mask_), WHEEL_TILES_6(64, _mask_);
+#else
+void Transpose8X8Fp32Arm64(const float *from, float *to, int from_stride, int to_stride);
+#endif
 }
 
 // glog's two switches for stderr. Every new Context or LiteSession resets them.
@@ -225,6 +259,7 @@ struct WeightDecoder {
 
 // src/common/prim_util.h
 const char *PrimitiveCurVersionTypeName(int);
+constexpr int kAdamWeightDecay = 220;  // The last operator, for which that function has no name.
 
 // tools/common/meta_graph_serializer.h
 struct MetaGraphSerializer {

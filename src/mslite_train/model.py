@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -21,6 +22,8 @@ from mslite_train.graph.edits import with_input_shapes
 from mslite_train.graph.roles import index_limits, is_training_graph
 from mslite_train.graph.structure import Shape
 
+_TRAINING_ONLY = re.compile("Grad|Backprop|SoftmaxCrossEntropy")
+
 
 class Model(OpenModel):
     """An inference model, from the path or the bytes of a .ms file."""
@@ -29,6 +32,9 @@ class Model(OpenModel):
         self._graph, data = load(source)
         if is_training_graph(self._graph):
             raise ModelError("This is a training model. Open it with mt.TrainModel, which can predict and export.")
+        # Their kernels need a workspace, which only a train session provides.
+        if unfit := [node for node in self._graph.nodes if _TRAINING_ONLY.search(node.op)]:
+            raise ModelError(f"The model has {unfit[0]}, which runs only in training.")
         self._turn, self._threads = Turn(), threads
         limits = index_limits(self._graph)
         self._limits = [limits.get(index) for index in self._graph.inputs]

@@ -20,7 +20,8 @@ class TrainModel(Stepper):
     """A training model, from the path or the bytes of a .ms file.
 
     A node with one of `loss_names` in its name is part of the loss. The default suits the files that MindSpore
-    and this package write.
+    and this package write. Without `tune`, the bundled runtime runs the file's nodes one by one. By default a tuned
+    model has two threads where there are two cores, and any other has one.
     """
 
     def fit(
@@ -42,6 +43,7 @@ class TrainModel(Stepper):
         checkpoint_every: int | None = None,
         resume: Resume = True,
         verbose: Verbosity = "auto",
+        feature_cache_mb: float = 128,
     ) -> History:
         """Train on an array for each input, or on an iterable of batches, until the run has `epochs` epochs.
 
@@ -52,6 +54,9 @@ class TrainModel(Stepper):
         `checkpoint` is written after each epoch, every `checkpoint_every` steps, and on SIGTERM and Ctrl-C. If it
         exists, its run goes on. With `resume="weights"`, a run that is finished or had other data is followed by a
         new one from its weights. With `resume=False` the file is replaced.
+
+        What a frozen front of the network computes for each sample is kept for later epochs, in at most
+        `feature_cache_mb` MiB.
         """
         from mslite_train.training import callbacks as hooks
         from mslite_train.training import data, loop, plan, schedules
@@ -74,6 +79,7 @@ class TrainModel(Stepper):
             checkpoint_every=checkpoint_every,
             resume=resume,
             verbose=verbose,
+            feature_cache_mb=feature_cache_mb,
         )
         return loop.fit(self, options)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from linear_net import OPTIMIZERS, Reference, data, linear_model
+from support import OFFICIAL
 
 import mslite_train as mt
 
@@ -94,6 +95,10 @@ def test_callbacks_see_only_the_files_nodes_and_their_exceptions_count_as_steps(
 
 
 def test_the_optimizer_that_the_c_api_skips_obeys_the_rate_and_refuses_virtual_batches():
+    if OFFICIAL:  # 2.6 expects a tenth input, which MindSpore does not write.
+        with pytest.raises(mt.ModelError, match="AdamWeightDecay"):
+            Pair({"op": "AdamWeightDecay"})
+        return
     pair = Pair({"op": "AdamWeightDecay"})
     pair.update(1)
     pair.model.learning_rate = pair.reference.rate = 0.01

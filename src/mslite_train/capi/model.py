@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from mslite_train.capi import log
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.callbacks import Callback, Callbacks
 from mslite_train.capi.enums import ModelType, QuantizationType, member
-from mslite_train.capi.handle import Handle, Turn, encode, string_array
+from mslite_train.capi.handle import Handle, Turn, decode, encode, string_array
 from mslite_train.capi.runtime import libc, runtime
 from mslite_train.capi.settings import Context, TrainConfig
 from mslite_train.capi.status import check
@@ -178,6 +179,26 @@ class Model(Handle):
                 )
             self._do("set up virtual batches", self._lib.MSModelSetupVirtualBatch, multiplier, *settings)
             self._accumulates = multiplier > 1
+
+    def set_feature_cache(self, size: int) -> None:
+        """Let a tuned train mode keep `size` bytes of what its frozen front computes. No result depends on it."""
+        if runtime().capabilities.tunes:
+            size = whole_number("The cache's size", size, 0, 2**63)
+            self._do("set the feature cache", self._lib.MSBridgeSetFeatureCache, size)
+
+    def profile(self, run: Callable[[], object]) -> list[tuple[str, str, float]]:
+        """Call `run`, and return the name, operators and seconds of each step in this training model's last run."""
+        if not runtime().capabilities.tunes:
+            raise UnsupportedError("The official library has no profile. Time its nodes with callbacks.")
+        with self._turn:
+            self._do("profile the model", self._lib.MSBridgeSetProfiling, True)
+            try:
+                run()
+            finally:
+                self._call(self._lib.MSBridgeSetProfiling, False)
+            text = decode(self._call(self._lib.MSBridgeGetProfile))
+        found = re.findall(r"(\d+)\x1f([^\x1f]*)\x1f([^\x1e]*)\x1e", text)
+        return [(name, operators, int(nanoseconds) / 1e9) for nanoseconds, operators, name in found]
 
     def get_weights(self) -> list[Tensor]:
         """Every float32 constant: parameters, statistics, optimizer state and literals."""

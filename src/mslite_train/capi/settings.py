@@ -61,12 +61,17 @@ class DeviceInfo(Handle):
 
 
 class Context(Handle):
-    """MSContextHandle. It has one CPU device, unless `devices` are given."""
+    """MSContextHandle. It has one CPU device, unless `devices` are given.
 
-    def __init__(self, *, threads: int = 1, devices: Iterable[DeviceInfo] | None = None) -> None:
+    Without `tune`, the bundled runtime trains node by node, as the official one always does.
+    """
+
+    def __init__(self, *, threads: int = 1, devices: Iterable[DeviceInfo] | None = None, tune: bool = True) -> None:
         self._lib = runtime().lib
         super().__init__(self._lib.MSContextCreate(), self._lib.MSContextDestroy)
         self.threads = threads
+        if runtime().capabilities.tunes:
+            self._call(self._lib.MSBridgeSetTuning, bool(tune))
         for device in [DeviceInfo()] if devices is None else devices:
             self.add_device(device)
 

@@ -13,9 +13,12 @@ import numpy as np
 
 from mslite_train._checks import whole_number
 from mslite_train.capi import NodeCall
+from mslite_train.capi.runtime import runtime
 from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
 from mslite_train.engine.arrays import Array, TensorInfo
 from mslite_train.train_model import TrainModel
+
+Timings = list[tuple[str, str, float]]
 
 
 def register(commands: Commands) -> None:
@@ -40,22 +43,27 @@ def _step_ms(run: Callable[..., object], steps: int) -> float:
     return 1000 * statistics.median(times)
 
 
-def _nodes(run: Callable[..., object], steps: int) -> list[dict[str, Any]]:
-    times: dict[tuple[str, str, int], list[float]] = defaultdict(list)
+def _by_callbacks(run: Callable[..., object]) -> Timings:
     started: dict[str, float] = {}
-    seen = Counter[str]()  # Nodes may share a name.
+    timings = []
 
     def before(node: NodeCall) -> None:
         started[node.name] = time.perf_counter()
 
     def after(node: NodeCall) -> None:
-        elapsed = time.perf_counter() - started[node.name]
-        times[node.name, node.type, seen[node.name]].append(elapsed)
-        seen[node.name] += 1
+        timings.append((node.name, node.type, time.perf_counter() - started[node.name]))
 
+    run(before=before, after=after)
+    return timings
+
+
+def _nodes(measure: Callable[[], Timings], steps: int) -> list[dict[str, Any]]:
+    times: dict[tuple[str, str, int], list[float]] = defaultdict(list)
     for _ in range(steps):
-        seen.clear()
-        run(before=before, after=after)
+        seen = Counter[str]()  # Nodes may share a name.
+        for name, kind, seconds in measure():
+            times[name, kind, seen[name]].append(seconds)
+            seen[name] += 1
     medians = {key: 1000 * statistics.median(values) for key, values in times.items()}
     total = sum(medians.values())
     ranked = sorted(medians.items(), key=lambda item: -item[1])
@@ -72,10 +80,13 @@ def _profile(options: argparse.Namespace) -> None:
             return (model.step if isinstance(model, TrainModel) else model.predict)(*arrays, **callbacks)
 
         run()
-        step_ms, nodes = _step_ms(run, steps), _nodes(run, steps)
+        # Callbacks would see the file's nodes, and not the steps of the tuned plan.
+        native = isinstance(model, TrainModel) and runtime().capabilities.tunes
+        measure = model._native.profile if native else _by_callbacks
+        step_ms, nodes = _step_ms(run, steps), _nodes(lambda: measure(run), steps)
     if options.json:
         print_json({"step_ms": step_ms, "nodes": nodes})
         return
     rows = [(f"{node['ms']:8.3f}", f"{node['share']:6.1%}", node["type"], node["name"]) for node in nodes]
     print_table([("      ms", " share", "type", "node"), *rows])
-    print(f"\nA whole run without callbacks takes {step_ms:.3f} ms (the median of {steps}).")
+    print(f"\nA whole run takes {step_ms:.3f} ms (the median of {steps}).")

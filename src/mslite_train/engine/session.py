@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mslite_train import capi
 from mslite_train.capi.handle import Turn
+from mslite_train.capi.runtime import runtime
 from mslite_train.engine.arrays import Array
 from mslite_train.errors import ModelError
 
 
 @dataclass(frozen=True)
 class BuildOptions:
-    threads: int
+    threads: int | None
+    tune: bool
     loss_names: Sequence[str]
     optimization_level: capi.OptimizationLevel
 
 
+def _default_threads(tune: bool) -> int:
+    """A tuned plan gains from a second thread and does not suffer from it. The library's own threads do suffer."""
+    tuned = tune and runtime().capabilities.tunes and os.environ.get("MSLITE_TUNE") != "0"
+    return min(len(os.sched_getaffinity(0)), 2) if tuned else 1
+
+
 class Session:
-    def __init__(self, data: bytes, loss_name: str, options: BuildOptions, turn: Turn) -> None:
+    def __init__(self, source: str | bytes, loss_name: str, options: BuildOptions, turn: Turn) -> None:
         config = capi.TrainConfig(loss_names=options.loss_names, optimization_level=options.optimization_level)
-        self.native = capi.Model(data, context=capi.Context(threads=options.threads), train=config, _turn=turn)
+        threads = _default_threads(options.tune) if options.threads is None else options.threads
+        context = capi.Context(threads=threads, tune=options.tune)
+        self.native = capi.Model(source, context=context, train=config, _turn=turn)
         self.predictions = self.native.outputs
         self.inputs = [tensor._view() for tensor in self.native.inputs]
         for array in self.inputs:

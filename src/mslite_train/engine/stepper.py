@@ -20,8 +20,8 @@ from mslite_train.engine.batching import batch_size, predict_rows
 from mslite_train.engine.session import BuildOptions
 from mslite_train.engine.trainer import Trainer
 from mslite_train.errors import InputError, InputTypeError
-from mslite_train.graph import load, write
-from mslite_train.graph.roles import LOSS_NAMES, index_limits
+from mslite_train.graph import write
+from mslite_train.graph.roles import LOSS_NAMES
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -33,16 +33,16 @@ class Stepper(OpenModel):
         self,
         source: PathLike | Bytes,
         *,
-        threads: int = 1,
+        threads: int | None = None,
+        tune: bool = True,
         loss_names: str | Iterable[str] = LOSS_NAMES,
         optimization_level: capi.OptimizationLevel = capi.OptimizationLevel.O0,
     ) -> None:
-        graph, data = load(source)
         self._turn = Turn()
-        options = BuildOptions(threads, names("loss_names", loss_names), optimization_level)
-        self._trainer = Trainer(graph, data, options, self._turn)
+        options = BuildOptions(threads, bool(tune), names("loss_names", loss_names), optimization_level)
+        self._trainer = Trainer(source, options, self._turn)
         self._inputs, self._outputs = describe(self._native.inputs), describe(self._trainer.session.predictions)
-        limits = index_limits(graph)
+        graph, limits = self._trainer.graph, self._trainer.index_limits
         self._slots = [Slot(info, limits.get(index)) for info, index in zip(self._inputs, graph.inputs, strict=True)]
         self._features = [graph.inputs.index(index) for index in self._trainer.roles.features]
 
@@ -118,9 +118,12 @@ class Stepper(OpenModel):
             self._trainer.set_virtual_batch(max(whole_number("steps", steps, 0), 1))
 
     def _in_user_layout(self, name: str) -> Array:
-        """A view of a weight, OIHW if it is a convolution's."""
+        """A view of a weight, OIHW or OIK if it is a convolution's."""
         roles, array = self._trainer.roles, self._trainer.session.constant(name)
-        return array.transpose(0, 3, 1, 2) if roles.weights[name] in roles.filters and array.ndim == 4 else array
+        if roles.weights[name] not in roles.filters or array.ndim != 4:
+            return array
+        filters = array.transpose(0, 3, 1, 2)
+        return filters[:, :, 0] if roles.weights[name] in roles.flat_filters and array.shape[1] == 1 else filters
 
     def _weight_names(self) -> list[str]:
         self._check_open()
@@ -130,7 +133,7 @@ class Stepper(OpenModel):
     def get_weights(self, *, trainable: bool = False) -> dict[str, Array]:
         """Copies of the parameters and batch-norm statistics, or of the trainable parameters alone.
 
-        Convolution weights are OIHW, as in PyTorch and MindSpore.
+        Convolution weights are OIHW, or OIK in one dimension, as in PyTorch and MindSpore.
         """
         with self._turn:
             roles = self._trainer.roles
@@ -148,13 +151,15 @@ class Stepper(OpenModel):
             for name, value in weights.items():
                 owner, shape = f"Weight {name!r}", self._in_user_layout(name).shape
                 array = cast(as_array(value, owner), _FLOAT32, owner)
-                is_filter = roles.weights[name] in roles.filters and len(shape) == 4
+                is_filter = roles.weights[name] in roles.filters and len(shape) in (3, 4)
                 if array.shape != shape:
-                    raise InputError(f"{owner} has the shape {shape}{' (OIHW)' * is_filter}, got {array.shape}.")
+                    layout = " (OIHW)" if len(shape) == 4 else " (OIK)"
+                    raise InputError(f"{owner} has the shape {shape}{layout * is_filter}, got {array.shape}.")
                 # A frozen constant, such as a mask, may be infinite from the start.
                 if np.isfinite(self._in_user_layout(name)).all() or roles.weights[name] in roles.trainable:
                     check_finite(array, owner)
-                values[name] = array.transpose(0, 2, 3, 1) if is_filter else array
+                stored = self._trainer.session.constant(name).shape
+                values[name] = np.moveaxis(array, 1, -1).reshape(stored) if is_filter else array
             self._trainer.update(values)
 
     def save(self, path: PathLike) -> None:

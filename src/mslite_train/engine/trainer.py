@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mslite_train import capi
+from mslite_train._files import Bytes, PathLike, path_of
 from mslite_train.capi.callbacks import Callback
 from mslite_train.capi.handle import Turn
 from mslite_train.capi.runtime import runtime
@@ -16,30 +19,42 @@ from mslite_train.engine.arrays import Array
 from mslite_train.engine.session import BuildOptions, Session
 from mslite_train.engine.virtual_batch import VirtualBatch, check_can_accumulate
 from mslite_train.engine.workspace import check_runtime_can_train
-from mslite_train.errors import NativeError, UnsupportedError
-from mslite_train.graph import Graph, edits, write
-from mslite_train.graph.roles import OPTIMIZERS, find_roles
+from mslite_train.errors import ModelError, NativeError, UnsupportedError
+from mslite_train.graph import Graph, edits, load, write
+from mslite_train.graph.enums import FLOAT32
+from mslite_train.graph.roles import OPTIMIZERS, find_roles, index_limits
 
 
 class Trainer:
     """`graph` has the file's structure. The values of its float32 constants live in the session alone."""
 
-    def __init__(self, graph: Graph, data: bytes, options: BuildOptions, turn: Turn) -> None:
-        if (named := edits.with_unique_names(graph)) is not graph:
-            graph, data = named, write(named)
-        self.roles = find_roles(graph, options.loss_names)
-        check_runtime_can_train(graph, self.roles)
+    def __init__(self, source: PathLike | Bytes, options: BuildOptions, turn: Turn) -> None:
         self._options, self._turn = options, turn
-        self._loss_name = graph.tensors[self.roles.loss].name
-        self.session = self._build(data)
-        self.graph = edits.without_values(graph, self.session.constant_names)
+        # A large file is read a second time, so that there are never two copies of it in memory.
+        stamp = _stamp(source)
+        self.session = self._build(self._study(source, keep_bytes=stamp is None))
+        if stamp and _stamp(source) != stamp:
+            raise ModelError(f"{path_of(source)} changed while it was being opened. Open it again.")
         self._virtual: VirtualBatch | None = None
         self._steerable = all(OPTIMIZERS[node.op].steerable for node in self.roles.optimizers)
         # None until it is set: a file may have several rates, or compute its own.
         self._chosen_rate: float | None = None
 
-    def _build(self, data: bytes) -> Session:
-        return Session(data, self._loss_name, self._options, self._turn)
+    def _study(self, source: PathLike | Bytes, *, keep_bytes: bool) -> str | bytes:
+        """Check the file and note its structure. Returns what to build from."""
+        graph, data = load(source)
+        named = edits.with_unique_names(graph)
+        self.roles = find_roles(named, self._options.loss_names)
+        check_runtime_can_train(named, self.roles)
+        self.index_limits = index_limits(named)
+        self._loss_name = named.tensors[self.roles.loss].name
+        self.graph = edits.without_values(named, {tensor.name for tensor in named.tensors if tensor.type == FLOAT32})
+        if named is not graph:
+            return write(named)
+        return data if keep_bytes else path_of(source)
+
+    def _build(self, source: str | bytes) -> Session:
+        return Session(source, self._loss_name, self._options, self._turn)
 
     def _stored_rates(self) -> list[float]:
         tensors = (self.graph.tensors[node.inputs[OPTIMIZERS[node.op].rate]] for node in self.roles.optimizers)
@@ -158,6 +173,15 @@ class Trainer:
         with session.native:
             session.set_mode(train=False)
             yield session
+
+
+def _stamp(source: object) -> tuple[int, ...] | None:
+    """What tells one version of a large regular file from the next."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    status = os.stat(path_of(source))
+    large = stat.S_ISREG(status.st_mode) and status.st_size > 1 << 22
+    return (status.st_ino, status.st_size, status.st_mtime_ns) if large else None
 
 
 def _file_nodes(callback: Callback) -> Callback:

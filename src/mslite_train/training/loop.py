@@ -28,7 +28,19 @@ def fit(model: Stepper, plan: Plan) -> History:
     plan.check(model)
     display = Display(plan.verbose)
     with _accumulating(model, plan.accumulate), contextlib.closing(display):
-        return Run(model, plan, display).to_the_end()
+        run = Run(model, plan, display)
+        with _caching_features(model, plan.feature_cache_mb if plan.epochs > 1 else 0):
+            return run.to_the_end()
+
+
+@contextlib.contextmanager
+def _caching_features(model: Stepper, megabytes: float) -> Iterator[None]:
+    model._native.set_feature_cache(min(int(megabytes * 2**20), 2**62))
+    try:
+        yield
+    finally:
+        if not model.closed:
+            model._native.set_feature_cache(0)
 
 
 @contextlib.contextmanager

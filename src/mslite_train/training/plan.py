@@ -36,9 +36,11 @@ class Plan:
     checkpoint_every: int | None
     resume: Resume
     verbose: Verbosity
+    feature_cache_mb: float
 
     def check(self, model: Stepper) -> None:
         whole_number("epochs", self.epochs, 0)
+        non_negative("feature_cache_mb", self.feature_cache_mb)
         for name, low, high in (("seed", 0, 2**64 - 1), ("accumulate", 1, 2**31 - 1), ("checkpoint_every", 1, 2**63)):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), low, high)

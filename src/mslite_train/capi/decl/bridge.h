@@ -6,3 +6,16 @@ const char *MSBridgeLastError(void);
 // The instruction sets that the bundled libraries need and this CPU lacks, or "". It lives in libmslite_probe.so,
 // because merely loading the others would end the process.
 const char *MSBridgeMissingInstructions(void);
+
+// Whether a train build from this context rewrites its graph in memory to run faster. It does, unless this says no or
+// the environment has MSLITE_TUNE=0. Results differ by rounding only.
+void MSBridgeSetTuning(MSContextHandle context, bool tune);
+
+// Lets a tuned train mode keep what its frozen front computed for each row, in at most this many bytes. Each call
+// empties the cache, and 0 switches it off.
+MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes);
+
+// Times each step of a training model's runs. The text describes the last run, and lasts until the next: for each step
+// its nanoseconds, its operators and its first node's name, with 0x1f between them and 0x1e behind.
+MSStatus MSBridgeSetProfiling(MSModelHandle model, bool enable);
+const char *MSBridgeGetProfile(MSModelHandle model);

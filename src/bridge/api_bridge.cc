@@ -1,0 +1,21 @@
+// The bridge's own functions.
+#include "handles.h"
+#include "train_session.h"
+
+using namespace bridge;
+
+void MSBridgeSetTuning(MSContextHandle context, bool tune) {
+  StatusOf([&] { Deref<Context>(context).tune = tune; });
+}
+
+MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().feature_cache().Reset(bytes); });
+}
+
+MSStatus MSBridgeSetProfiling(MSModelHandle model, bool enable) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().profile().enabled = enable; });
+}
+
+const char *MSBridgeGetProfile(MSModelHandle model) {
+  return ValueOr<const char *>("", [&] { return Deref<ModelHandle>(model).training().profile().text.c_str(); });
+}

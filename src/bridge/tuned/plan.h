@@ -1,0 +1,30 @@
+// The tuned way to run one mode of a graph. It lives in memory only, and computes what the file's nodes compute.
+#pragma once
+
+#include "layout.h"
+#include "network.h"
+#include "profile.h"
+#include "tuned/feature_cache.h"
+#include "tuned/tasks.h"
+
+namespace bridge {
+
+class Plan {
+ public:
+  Plan(Workshop &workshop, Network &network, Values &values, const Ids &nodes, bool train);
+
+  const Layout &layout() const { return layout_; }
+  // The layout must be bound.
+  void Run(bool accumulate, FeatureCache &cache, Profile &profile);
+
+ private:
+  const Graph &graph_;
+  Network &network_;
+  const Values &values_;
+  Steps steps_;
+  std::optional<Front> front_;
+  std::vector<Task> tasks_;
+  Layout layout_;
+};
+
+}  // namespace bridge

@@ -1,0 +1,25 @@
+// From a step to the code that runs it.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "tuned/pool.h"
+#include "tuned/step.h"
+
+namespace bridge {
+
+using Task = std::function<void()>;
+
+struct Workshop {
+  const Graph &graph;
+  const Values &values;
+  Pool &pool;
+  // The packed filters of frozen convolutions, by the tensor that each computes. Both modes' plans share them.
+  std::map<uint32_t, Buffer> frozen_filters = {};
+};
+
+// For any kind but kLibrary and kView. The task looks its tensors' memory up when it runs.
+Task MakeTask(const Step &step, Workshop &workshop);
+
+}  // namespace bridge
