@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mslite_train.graph.enums import DTYPES, Quantization
+from mslite_train.graph.batch import with_batch_size
+from mslite_train.graph.enums import Quantization
 from mslite_train.graph.inference import infer
 from mslite_train.graph.roles import BACKWARD_NAME, OPTIMIZERS
 from mslite_train.graph.structure import Graph, Node, Shape, Tensor
@@ -104,30 +105,14 @@ def with_averaged_gradients(graph: Graph, count: int) -> Graph:
 
 
 def with_input_shapes(graph: Graph, shapes: list[Shape]) -> Graph:
-    """An inference graph for inputs of other shapes. Raises ModelError if a node does not fit them.
-
-    Converters write the batch size into reshapes. Where the batch changes, those that keep it in front follow.
-    """
-    tensors, nodes = list(graph.tensors), list(graph.nodes)
+    """An inference graph for inputs of other shapes. Raises ModelError if a node does not fit them."""
+    plain = len(graph.subgraphs) <= 1
+    if plain and shapes[0] and shapes[0][0] > 0:
+        graph = with_unique_names(with_batch_size(graph, shapes[0][0]))
+    tensors = list(graph.tensors)
     for index, shape in zip(graph.inputs, shapes, strict=True):
         tensors[index] = replace(tensors[index], shape=shape)
-    if len(graph.subgraphs) > 1:
-        return replace(graph, tensors=tuple(tensors))
-    old, new = graph.tensors[graph.inputs[0]].shape[:1], shapes[0][:1]
-    before = infer(graph)
-    batched = {index for index, shape in zip(graph.inputs, shapes, strict=True) if shape[:1] == new != old}
-    for position, node in enumerate(graph.nodes):
-        if batched.isdisjoint(node.inputs) or node.op == "Shape":
-            continue
-        batched.update(node.outputs)
-        if node.op == "Reshape" and (sizes := before[node.inputs[1]].data) is not None and sizes.size and old and new:
-            first = int(sizes.flat[0])
-            if first > 0 and old[0] > 0 and first % old[0] == 0:
-                target = tensors[node.inputs[1]]
-                scaled = np.array([first // old[0] * new[0], *sizes.flat[1:]], DTYPES[target.type])
-                nodes[position] = _with_input(node, 1, len(tensors))
-                tensors.append(replace(target.holding(scaled), name=f"{node.name}/shape"))
-    return _with_fresh_hints(graph.edited(tensors, nodes))
+    return _with_fresh_hints(graph.edited(tensors)) if plain else replace(graph, tensors=tuple(tensors))
 
 
 def _with_fresh_hints(graph: Graph) -> Graph:

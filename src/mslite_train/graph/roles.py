@@ -32,12 +32,14 @@ OPTIMIZERS = {
     "AdamWeightDecay": OptimizerInputs(rate=3, gradient=8, steerable=False),
 }
 CONVOLUTIONS = ("Conv2DFusion", "Conv2dTransposeFusion")
-_LAYERS = {
+LAYERS = {
     *CONVOLUTIONS, "MatMulFusion", "FullConnection", "BiasAdd", "BatchNorm", "FusedBatchNorm", "LayerNormFusion",
     "InstanceNorm", "GroupNormFusion", "PReLUFusion", "ScaleFusion", "Gather", "LSTM", "GRU",
 }  # fmt: skip
-_VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "ExpandDims", "Transpose", "Cast"}
-_LITERAL = re.compile(r"(^|/)data-\d+$")
+VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "ExpandDims", "Transpose", "Cast"}
+# The file has only 2-D convolutions. This in a node's name says that its filters have a height of one for that reason.
+CONVOLUTION_1D = "/Conv1D/"
+LITERAL = re.compile(r"(^|/)data-\d+$")
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Roles:
     weights: dict[str, int]  # Parameters and batch-norm statistics.
     trainable: frozenset[int]
     filters: frozenset[int]  # The weights that the file stores as OHWI.
+    flat_filters: frozenset[int]  # Those of them that belong to a 1-D convolution.
 
 
 def is_training_graph(graph: Graph) -> bool:
@@ -64,7 +67,7 @@ def find_roles(graph: Graph, loss_names: Sequence[str] = LOSS_NAMES) -> Roles:
     if not is_training_graph(graph):
         raise ModelError(
             "This is an inference model: it has no optimizer. Open it with mt.Model to predict, "
-            "or give TrainModel a model that was made for training."
+            "or give TrainModel what mt.make_trainable makes of it."
         )
     if len(graph.subgraphs) > 1:
         raise ModelError("This model has control flow, which MindSpore Lite cannot train.")
@@ -83,6 +86,7 @@ def find_roles(graph: Graph, loss_names: Sequence[str] = LOSS_NAMES) -> Roles:
     read = {index for node in forward for index in node.inputs}
     trainable = _trainable(graph, read)
     loss_outputs = {index for node in loss_nodes for index in node.outputs}
+    filters = {_filters(node, producers): node for node in forward if node.op in CONVOLUTIONS}
     return Roles(
         forward=tuple(forward),
         loss_nodes=tuple(loss_nodes),
@@ -92,8 +96,15 @@ def find_roles(graph: Graph, loss_names: Sequence[str] = LOSS_NAMES) -> Roles:
         features=tuple(index for index in graph.inputs if index in read),
         weights={graph.tensors[index].name: index for index in sorted(trainable | _layer_weights(graph, forward))},
         trainable=frozenset(trainable),
-        filters=frozenset(node.inputs[1] for node in forward if node.op in CONVOLUTIONS),
+        filters=frozenset(filters),
+        flat_filters=frozenset(index for index, node in filters.items() if CONVOLUTION_1D in node.name),
     )
+
+
+def _filters(convolution: Node, producers: dict[int, Node]) -> int:
+    """A convolution that is one group of a layer reads a slice of that layer's filters."""
+    source = producers.get(convolution.inputs[1])
+    return source.inputs[0] if source and source.op == "SliceFusion" else convolution.inputs[1]
 
 
 def _updates(node: Node) -> bool:
@@ -121,12 +132,7 @@ def _layer_weights(graph: Graph, forward: list[Node]) -> set[int]:
         for index in node.inputs:
             tensor = graph.tensors[index]
             real = tensor.type == FLOAT32 or (node.quantization == Quantization.WEIGHTS and tensor.quantization)
-            if (
-                tensor.constant
-                and real
-                and not _LITERAL.search(tensor.name)
-                and (node.op in _LAYERS or tensor.size > 1)
-            ):
+            if tensor.constant and real and not LITERAL.search(tensor.name) and (node.op in LAYERS or tensor.size > 1):
                 found.add(index)
     return found
 
@@ -154,7 +160,7 @@ def index_limits(graph: Graph) -> dict[int, int]:
         for position, index in enumerate(node.inputs):
             if index not in origin:
                 continue
-            if node.op in _VIEWS and position == 0:
+            if node.op in VIEWS and position == 0:
                 origin[node.outputs[0]] = origin[index]
             elif (limit := _index_limit(node, position, values)) is not None:
                 limits[origin[index]] = min(limit, limits.get(origin[index], limit))

@@ -121,6 +121,7 @@ RULES = {
         Rule(_binary, (2, 2)),
     ),
     **dict.fromkeys(("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"), Rule(_comparison, (2, 2))),
+    "PowFusion": Rule(_binary, (2, 2)),
     "AddN": Rule(_add_n, (2, MANY)),
     "BiasAdd": Rule(_bias_add, (2, 2), floats=(0, 1)),
     **dict.fromkeys(("Softmax", "LogSoftmax"), Rule(_softmax, floats=(0,))),

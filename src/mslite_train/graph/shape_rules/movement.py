@@ -93,6 +93,28 @@ def _gather(node: Node, table: Value, indices: Value, along: Value) -> Value:
     return table.shaped(table.dims[:axis] + indices.dims + table.dims[axis + 1 :])
 
 
+def _slice(node: Node, x: Value, begin: Value, size: Value) -> Value:
+    starts, sizes, rank = begin.integers(), size.integers(), len(x.dims)
+    if node.attrs["axes"] != tuple(range(rank)) or len(starts) != rank or len(sizes) != rank:
+        return Value(None, x.type)
+    sizes = [whole - start if n == -1 else n for start, n, whole in zip(starts, sizes, x.dims, strict=True)]
+    fits = (0 <= start <= start + n <= whole for start, n, whole in zip(starts, sizes, x.dims, strict=True))
+    need(all(fits), f"cannot take {sizes} from {starts} on")
+    return x.shaped(sizes)
+
+
+def _pad(node: Node, x: Value, listed: Value | None = None, *_: Value) -> Value:
+    pads = listed.integers() if listed else []
+    if len(pads) != 2 * len(x.dims) or min(pads, default=0) < 0:
+        return Value(None, x.type)
+    return x.shaped([size + pads[2 * axis] + pads[2 * axis + 1] for axis, size in enumerate(x.dims)])
+
+
+def _segment_sum(node: Node, x: Value, segments: Value, count: Value) -> Value:
+    need(count.size == 1 and x.dims[: len(segments.dims)] == segments.dims, "needs a count, and a segment for each row")
+    return x.shaped((*count.integers(), *x.dims[len(segments.dims) :]))
+
+
 def _cast(node: Node, x: Value, code: Value) -> Value:
     need(code.size == 1, "needs one type")
     return Value(x.shape, code.integers()[0])
@@ -113,6 +135,9 @@ RULES = {
     "Concat": Rule(_concat, (1, MANY)),
     "Split": Rule(_split, (1, 2), (1, MANY)),
     "Gather": Rule(_gather, (3, 3)),
+    "SliceFusion": Rule(_slice, (3, 3)),
+    "PadFusion": Rule(_pad, (1, 3)),
+    "UnsortedSegmentSum": Rule(_segment_sum, (3, 3)),
     "Cast": Rule(_cast, (2, 2)),
     "Shape": Rule(_shape),
 }
