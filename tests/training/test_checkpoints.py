@@ -136,6 +136,29 @@ def test_new_data_never_finds_a_finished_run(path, form):
     assert second.fit(form(changed), seed=0, checkpoint=path, resume="weights") == wanted.fit(form(changed), seed=0)
 
 
+@pytest.mark.parametrize("rows", [16, 36])
+def test_a_loader_with_no_batch_left_does_not_train_nothing_in_silence(path, rows):
+    def new():
+        return [(X[:rows] + 1, Y[:rows])]
+
+    def resumed(source, **options):
+        linear().fit(lambda: [(X, Y)], epochs=2, checkpoint=path, resume=False, callbacks=[StopAt(9)])
+        return linear().fit(source, epochs=2, checkpoint=path, **options)
+
+    finished = resumed(lambda: [(X, Y)])
+    assert resumed(lambda: [(X, Y)], resume="weights") == finished
+    with pytest.raises(mt.CheckpointError, match="other data"):
+        resumed(new)
+    assert resumed(new, resume="weights")["loss"][0] != finished["loss"][0]
+
+
+def test_a_generator_with_no_batch_left_warns(path):
+    linear().fit(iter([(X, Y)]), checkpoint=path, callbacks=[StopAt(3)])
+    with pytest.warns(UserWarning, match="nothing was trained") as caught:
+        linear().fit(iter([(X[:8], Y[:8])]), checkpoint=path)
+    assert caught[0].filename == __file__
+
+
 def test_a_finished_run_on_augmented_data_warns(path):
     noise = np.random.default_rng(0)
 

@@ -2,13 +2,15 @@ import io
 import sys
 import threading
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from linear_net import OPTIMIZERS, Reference, data, linear_model
+from linear_net import OPTIMIZERS, Reference, data, linear_graph, linear_model
 from support import assert_same_weights, batch, open_model, run_python
 
 import mslite_train as mt
+from mslite_train.graph import write
 
 
 def assert_follows(model, reference):
@@ -192,3 +194,65 @@ def test_a_plain_step_imports_nothing_heavy():
         print({"tqdm", "safetensors", "matplotlib", "onnx", "mslite_train.training"} & set(sys.modules))
     """)
     assert result.stdout == "set()\n", result.stderr
+
+
+def binary_model():
+    """Its gradient is that of the squared error, which these tests do not look at."""
+    graph = linear_graph(8)
+    dense, _, square, *_ = graph.nodes
+    entropy = replace(square, op="SigmoidCrossEntropyWithLogits", inputs=(dense.outputs[0], graph.inputs[1]))
+    return mt.TrainModel(write(replace(graph, nodes=tuple(entropy if n is square else n for n in graph.nodes))))
+
+
+@pytest.mark.parametrize("wrong", [-1, 255])
+@pytest.mark.parametrize("build", [binary_model, lambda: open_model("lenet_momentum_onehot")])
+def test_a_cross_entropy_refuses_labels_that_are_no_probabilities(build, wrong):
+    model = build()
+    x, y = batch(model.inputs, 0, 5)
+    y[3, 1] = wrong
+    for call in (model.fit, model.evaluate):
+        with pytest.raises(mt.InputError, match=r"in row 3.*from 0 to 1"):
+            call(x, y)
+
+
+def test_one_logit_takes_two_one_hot_columns():
+    inference = open_model("regressor_mse_adam").export_bytes()
+    model = mt.TrainModel(mt.make_trainable(inference, loss="binary_cross_entropy", batch_size=32))
+    x, y = batch(model.inputs, 0, 5)[0], np.array([0, 1, 1, 0, 1])
+    assert model.evaluate(x, np.eye(2)[y]) == model.evaluate(x, y)
+
+
+def test_early_stopping_does_not_guess_which_way_is_better():
+    with pytest.raises(mt.InputError, match="mode="):
+        mt.EarlyStopping(monitor="val_f1")
+    rising = [lambda epoch, logs: logs.update(val_acc=epoch), mt.EarlyStopping(monitor="val_acc")]
+    assert mt.TrainModel(linear_model(8)).fit(data(0), epochs=3, callbacks=rising)["val_acc"] == [0, 1, 2]
+
+
+def test_arrays_without_axes_count_as_numbers():
+    def callback(epoch, logs):
+        logs["score"] = np.array(0.5)
+        return np.array(True)
+
+    history = mt.TrainModel(linear_model(8)).fit(
+        data(0), epochs=3, schedule=lambda step: np.where(step < 2, 0.1, 0.01), callbacks=[callback]
+    )
+    assert (history["score"], history["learning_rate"]) == ([0.5], [0.01])
+
+
+def test_a_rate_of_zero_that_a_cosine_left_warns():
+    model = mt.TrainModel(linear_model(8))
+    model.fit(data(0), schedule=mt.schedules.cosine(0.1, steps=2))
+    with pytest.warns(UserWarning, match="rate is 0") as caught:
+        model.fit(data(0))
+    assert caught[0].filename == __file__
+
+
+def test_a_hook_that_is_never_called_warns():
+    class Saver:
+        def on_epoch_end(self, epoch, logs): ...
+        def on_train_end(self, logs): ...
+
+    with pytest.warns(UserWarning, match="never calls 'on_train_end'") as caught:
+        mt.TrainModel(linear_model(8)).fit(data(0), callbacks=[Saver()])
+    assert caught[0].filename == __file__

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from mslite_train._checks import non_negative, whole_number
+from mslite_train._checks import listing, non_negative, whole_number
 from mslite_train.errors import InputError, InputTypeError
+
+# How the names of figures that should rise, or fall, end.
+_RISING, _FALLING = ("accuracy", "acc"), ("loss", "error", "mse", "mae")
+_HOOKS = ("on_epoch_end", "on_batch_end")
+_KERAS_HOOKS = ("on_train_", "on_test_", "on_epoch_", "on_batch_")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EarlyStopping:
     """A callback that ends the run after `patience` epochs in which `monitor` has not improved by `min_delta`.
 
-    With `mode="auto"`, a figure whose name ends in "accuracy" should rise, and any other should fall.
+    With `mode="auto"`, an accuracy should rise, and a loss or an error should fall. Other figures need a `mode`.
     """
 
     monitor: str = "val_loss"
@@ -34,11 +40,13 @@ class EarlyStopping:
             raise InputTypeError(f"monitor must be a name, such as 'val_loss', got {self.monitor!r}.")
         if self.mode not in ("auto", "min", "max"):
             raise InputError(f"mode must be 'auto', 'min' or 'max', got {self.mode!r}.")
+        if self.mode == "auto" and not self.monitor.lower().endswith(_RISING + _FALLING):
+            raise InputError(f"EarlyStopping cannot tell if {self.monitor!r} should rise. Pass mode='max' or 'min'.")
 
     def _improves(self, value: float, best: float | None) -> bool:
         if best is None or math.isnan(best):
             return best is None or not math.isnan(value)
-        rising = self.mode == "max" or (self.mode == "auto" and self.monitor.endswith("accuracy"))
+        rising = self.mode == "max" or (self.mode == "auto" and self.monitor.lower().endswith(_RISING))
         return (value - best if rising else best - value) > self.min_delta
 
 
@@ -59,6 +67,11 @@ class Hooks:
                 raise InputTypeError(
                     "A callback is a function of (epoch, logs), or an object with on_epoch_end or on_batch_end. "
                     f"Got {item!r}."
+                )
+            if idle := [name for name in dir(item) if name.startswith(_KERAS_HOOKS) and name not in _HOOKS]:
+                warnings.warn(
+                    f"fit never calls {listing(idle)} of {type(item).__name__}, only {' and '.join(_HOOKS)}.",
+                    stacklevel=3,
                 )
             self.epoch_end += [at_epoch] if callable(at_epoch) else []
             self.batch_end += [at_batch] if callable(at_batch) else []
@@ -91,7 +104,12 @@ def _plain(value: object) -> object:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
+def scalar(value: Any) -> Any:
+    """The number in an array or a tensor without axes, such as `np.where` and PyTorch give. Else `value` itself."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def asks_to_stop(functions: list[Callable[..., object]], number: int, logs: dict[str, float]) -> bool:
     """Calls them all. Only True counts, so that a lambda that returns what `file.write` did stops nothing."""
     answers = [function(number, logs) for function in functions]
-    return any(answer is True or answer is np.True_ for answer in answers)
+    return any(scalar(answer) is True for answer in answers)

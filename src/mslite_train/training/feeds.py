@@ -13,30 +13,49 @@ from mslite_train.errors import InputError, UnsupportedError
 
 Rows: TypeAlias = "range | Array"
 
+_BINARY = "SigmoidCrossEntropyWithLogits"
+_TAKE_PROBABILITIES = (_BINARY, "SoftmaxCrossEntropyWithLogits")
+_ROUNDING = 1e-6
+
 
 @dataclass(frozen=True)
 class Feed:
-    """An input without the batch axis goes to every step in whole."""
+    """An input without the batch axis goes to every step in whole. `loss` is the operator that a label is for."""
 
     slot: Slot
     batched: bool
     is_label: bool
+    loss: str | None = None
 
     def accept(self, value: object) -> Array:
         """`value` as an array, if its shape will do. Nothing is read or copied yet."""
         array = as_array(value, self.slot)
-        if self._is_one_hot(array) or self._is_indices(array):
+        if self._is_one_hot(array) or self._is_indices(array) or self._is_two_classes(array):
             return array
         return shaped(array, self.slot, any_rows=self.batched)
 
     def convert(self, array: Array, rows: Rows | None) -> Array:
         """Some rows of an accepted array, ready for the model. Messages call them by the numbers in `rows`."""
         check_finite(array, self.slot, rows)
-        if self._is_one_hot(array):
+        if self._is_one_hot(array) or self._is_two_classes(array):
             array = self._to_indices(array, rows)
         elif self._is_indices(array):
             array = self._to_one_hot(array, rows)
+        elif self.loss in _TAKE_PROBABILITIES:
+            self._check_probabilities(array, rows)
         return converted(array, self.slot, rows)
+
+    def _check_probabilities(self, array: Array, rows: Rows | None) -> None:
+        """Labels such as -1 and 1, or a mask of 0 and 255, would train without a sign of trouble."""
+        if (outside := (array < -_ROUNDING) | (array > 1 + _ROUNDING)).any():
+            at = tuple(np.argwhere(np.atleast_1d(outside))[0])
+            raise InputError(
+                f"{self.slot} has {np.atleast_1d(array)[at]} in row {at[0] if rows is None else rows[at[0]]}, but "
+                "a cross-entropy takes labels from 0 to 1. Scale them to that range."
+            )
+
+    def _is_two_classes(self, array: Array) -> bool:
+        return self.loss == _BINARY and self.slot.info.shape[1:] in ((), (1,)) and array.shape[1:] == (2,)
 
     def _is_one_hot(self, array: Array) -> bool:
         classes, shape = self.slot.limit or 0, self.slot.info.shape
@@ -69,9 +88,11 @@ class Feed:
 
 
 def feeds_of(model: Stepper) -> list[Feed]:
+    graph = model._trainer.graph
+    losses = {node.inputs[1]: node.op for node in graph.nodes if node.op in _TAKE_PROBABILITIES}
     feeds = [
-        Feed(slot, slot.info.shape[:1] == (model.batch_size,), position not in model._features)
-        for position, slot in enumerate(model._slots)
+        Feed(slot, slot.info.shape[:1] == (model.batch_size,), position not in model._features, losses.get(index))
+        for position, (slot, index) in enumerate(zip(model._slots, graph.inputs, strict=True))
     ]
     for feed in feeds:
         if not feed.batched and ((feed.is_label and feed.slot.info.shape) or not any(f.batched for f in feeds)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,14 +14,14 @@ from mslite_train._checks import non_negative
 from mslite_train.engine.stepper import Stepper
 from mslite_train.errors import DivergenceError, InputTypeError
 from mslite_train.training import checkpoint
-from mslite_train.training.callbacks import asks_to_stop
+from mslite_train.training.callbacks import asks_to_stop, scalar
 from mslite_train.training.data import Batch, Stream
 from mslite_train.training.evaluation import evaluate
 from mslite_train.training.fingerprint import batch_sum
 from mslite_train.training.history import History
 from mslite_train.training.plan import Plan, unknown_monitor
 from mslite_train.training.progress import Display
-from mslite_train.training.resuming import is_finished, starting_point
+from mslite_train.training.resuming import is_finished, may_be_new, starting_point
 from mslite_train.training.signals import Interrupts
 
 
@@ -28,9 +29,13 @@ def fit(model: Stepper, plan: Plan) -> History:
     plan.check(model)
     display = Display(plan.verbose)
     with _accumulating(model, plan.accumulate), contextlib.closing(display):
-        run = Run(model, plan, display)
-        with _caching_features(model, plan.feature_cache_mb if plan.epochs > 1 else 0):
-            return run.to_the_end()
+        while True:
+            run = Run(model, plan, display)
+            with _caching_features(model, plan.feature_cache_mb if plan.epochs > 1 else 0):
+                history = run.to_the_end()
+            # The loader's batches were skipped unseen and may be new, so it meets the checkpoint as a finished one.
+            if not run.skipped_everything():
+                return history
 
 
 @contextlib.contextmanager
@@ -66,8 +71,13 @@ class Run:
             # A constant such as a mask may be infinite from the start.
             trained = {self._trainer.graph.tensors[index].name for index in self._trainer.roles.trainable}
             self._exempt = self._not_finite() - trained
+        if self._rate == 0 and not (plan.schedule or is_finished(self._record, plan)):
+            warnings.warn(
+                "The learning rate is 0, as a finished cosine leaves it, so nothing will be learnt. Pass schedule=.",
+                stacklevel=4,
+            )
         self._interrupts = Interrupts(self._save)
-        self._saved_at = self._moment
+        self._saved_at = self._began_at = self._moment
         self._settled, self._stop_asked = True, False
 
     @property
@@ -77,6 +87,12 @@ class Run:
     @property
     def _rate(self) -> float | None:
         return self._model.learning_rate if self._trainer.roles.optimizers else None
+
+    def skipped_everything(self) -> bool:
+        """Whether a resumed run came to its end without a step, on data that may be new."""
+        plan, (steps, epochs) = self._plan, self._began_at
+        idle = self._record.steps == steps and len(self._record.history) > epochs
+        return idle and is_finished(self._record, plan) and may_be_new(plan, self._record)
 
     def to_the_end(self) -> History:
         plan = self._plan
@@ -121,9 +137,8 @@ class Run:
     def _step(self, batch: Batch) -> None:
         model, plan, record = self._model, self._plan, self._record
         if plan.schedule and self._settled:
-            model.learning_rate = non_negative(
-                f"The schedule's rate at step {record.steps}", plan.schedule(record.steps)
-            )
+            rate = scalar(plan.schedule(record.steps))
+            model.learning_rate = non_negative(f"The schedule's rate at step {record.steps}", rate)
         self._interrupts.held, self._settled = True, False
         with model._turn:
             model._check_open()
@@ -218,6 +233,6 @@ class Run:
 
 def _figures(logs: dict[str, float]) -> dict[str, float]:
     for name, value in logs.items():
-        if not isinstance(name, str) or not isinstance(value, numbers.Real):
+        if not isinstance(name, str) or not isinstance(scalar(value), numbers.Real):
             raise InputTypeError(f"A callback may add numbers to logs, by name. Got {name!r}: {value!r}.")
-    return {name: float(value) for name, value in logs.items()}
+    return {name: float(scalar(value)) for name, value in logs.items()}

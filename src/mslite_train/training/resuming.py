@@ -76,8 +76,23 @@ def _check_nothing_is_new(plan: Plan, path: str, record: Record) -> None:
         # A loader that augments, or drops a last batch, never gives the same samples twice.
         if data.one_shot or epoch_sum(data) == found:
             raise _other_data(path, f"{record.data} too, but with other samples")
+    _warn_of_no_training(path, depth=7)
+
+
+def may_be_new(plan: Plan, record: Record) -> bool:
+    """Whether a loader that has just been read to its end may hold other samples than the run's."""
+    data = plan.data
+    if not isinstance(data, Stream) or is_complete(data):
+        return False
+    if data.one_shot:  # It cannot be read again, to compare or to train.
+        _warn_of_no_training(plan.checkpoint, depth=6)
+        return False
+    return record.sample_sum is None or epoch_sum(data) != record.sample_sum
+
+
+def _warn_of_no_training(path: str | None, *, depth: int) -> None:
     warnings.warn(
         f"The run in {path} is finished, so nothing was trained. Whether the data is new could not be checked in "
         f"full. {_NEW_RUN}",
-        stacklevel=6,
+        stacklevel=depth,
     )
