@@ -96,6 +96,7 @@ def test_schedule_options(run):
         ("fit net.ms data.npz -o absent/net.ms", "No such file"),
         ("fit net.ms data.npz --checkpoint names.npz", "untouched"),
         ("fit net.ms data.npz --patience 1", "--validation"),
+        ("fit net.ms data.npz --resume weights", "Pass --checkpoint"),
         ("export net.ms net.ms", "named twice"),
         ("export net.ms w.safetensors --quantize", "does not apply"),
         ("profile net.ms --steps 0", "--steps"),
@@ -105,6 +106,59 @@ def test_a_mistake_is_one_line(run, line, message):
     status, out, err = run(line)
     assert (bool(status), out, err.count("\n")) == (True, "", 1)
     assert message in err
+
+
+@pytest.mark.parametrize("keys", ["x y x_val y_val", "inputs0 inputs1 test_images test_labels"])
+def test_a_held_out_split_wins_over_the_bare_names(run, keys):
+    np.savez("both.npz", **dict(zip(keys.split(), (X, Y, X[:5], Y[:5]), strict=True)))
+    history = report(run, "fit net.ms both.npz --validation both.npz -o trained.ms")
+    held_out = mt.TrainModel("trained.ms").evaluate(X[:5], Y[:5])
+    assert history["val_loss"] == [held_out["loss"]]
+    assert report(run, "evaluate trained.ms both.npz") == held_out
+
+
+def test_an_export_is_evaluated_on_the_file_that_trained_it(run):
+    np.savez("own.npz", inputs0=X, inputs1=Y)
+    run("fit net.ms own.npz --export out.ms")
+    assert report(run, "evaluate out.ms own.npz") == report(run, "evaluate out.ms data.npz")
+
+
+def test_a_saved_model_does_not_keep_a_cosines_last_rate(run):
+    run("fit net.ms data.npz --epochs 3 --cosine -o trained.ms")
+    assert mt.TrainModel("trained.ms").learning_rate == 0.05
+
+
+def test_fit_writes_safetensors_under_that_name(run):
+    run("fit net.ms data.npz -o trained.ms --export w.safetensors")
+    assert report(run, "evaluate net.ms data.npz --weights w.safetensors") == report(
+        run, "evaluate trained.ms data.npz"
+    )
+
+
+def test_epochs_are_printed_as_they_end(run, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    assert "not kept" in run("fit net.ms data.npz")[1]
+    monkeypatch.setattr(mt.TrainModel, "save", interrupt)
+    status, out, _ = run("fit net.ms data.npz -o trained.ms")
+    assert (status, out[:8]) == (130, "epoch 1:")
+
+
+def test_advice_names_the_commands_own_options(run):
+    np.savez("new.npz", x=X + 1, y=Y)
+    run("fit net.ms data.npz --checkpoint run.ckpt")
+    assert "Pass --resume weights" in run("fit net.ms new.npz --checkpoint run.ckpt")[2]
+    assert "Pass --learning-rate" in run("fit net.ms data.npz --checkpoint run.ckpt --epochs 4 --lr 1e38")[2]
+
+
+def test_a_closed_pipe_does_not_lose_the_run(run):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "mslite_train", "fit", "net.ms", "data.npz", "--epochs", "2", "-o", "trained.ms"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, timeout=120, check=False)
+    os.close(writer)
+    assert (result.stderr, os.path.exists("trained.ms")) == (b"", True)
 
 
 def test_a_closed_pipe_is_quiet():

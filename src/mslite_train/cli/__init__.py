@@ -17,6 +17,12 @@ from mslite_train.errors import Error
 
 _PROGRAM = "mslite-train"
 _MODULES = (info, inspection, authoring, training, export, profile)
+# The library's advice names Python's options.
+_SPELLINGS = {
+    'resume="weights"': "--resume weights",
+    "resume=False": "--resume never",
+    "schedule=": "--learning-rate",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,8 +32,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _say(kind: str, message: object) -> None:
+    line = " ".join(str(message).splitlines())
+    for python, option in _SPELLINGS.items():
+        line = line.replace(python, option)
     with contextlib.suppress(OSError):
-        print(f"{_PROGRAM}: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+        print(f"{_PROGRAM}: {kind}: {line}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -14,8 +14,8 @@ from mslite_train._checks import listing
 from mslite_train.engine.arrays import Array
 from mslite_train.errors import InputError
 
-# What the arrays of a model with one input and its labels are often called. `{}` is "train", "test" or "val".
-_PAIRS = (("x", "y"), ("X", "y"), ("X", "Y"), ("images", "labels"), ("x_{}", "y_{}"), ("X_{}", "y_{}"))
+# What the arrays of a model with one input and its labels are often called.
+_PAIRS = (("x", "y"), ("X", "y"), ("X", "Y"), ("images", "labels"))
 _DAMAGE = (
     ValueError,
     EOFError,
@@ -49,9 +49,15 @@ def _is_archive(path: str) -> bool:
 
 
 def _keys(path: str, found: list[str], names: Sequence[str], parts: Sequence[str]) -> Sequence[str]:
-    positional = [f"arr_{number}" for number in range(len(names))]
-    pairs = [[key.format(part) for key in pair] for part in parts for pair in _PAIRS] if len(names) == 2 else []
-    for keys in (names, *pairs, *([positional] if len(found) == len(names) else [])):
+    pairs = _PAIRS if len(names) == 2 else ()
+    # A split comes first, or a file with x, y, x_val and y_val would be validated on its training data.
+    forms = [form for part in parts for form in (f"{{}}_{part}", f"{part}_{{}}")] + ["{}"]
+    choices = [[form.format(key) for key in keys] for form in forms for keys in (names, *pairs)]
+    if len(found) == len(names):
+        choices.append([f"arr_{number}" for number in range(len(names))])
+        if len(names) > 1 and len(rest := set(found) - set(names[:-1])) == 1:
+            choices.append([*names[:-1], *rest])  # An export no longer knows what its labels were called.
+    for keys in choices:
         if set(keys) <= set(found):
             return keys
     usual = ", or 'x' and 'y'" if pairs else ""

@@ -23,10 +23,14 @@ def register(commands: Commands) -> None:
     parser.add_argument("--float16", action="store_true", help="store Micro weights as float16")
 
 
+def format_of(path: str) -> str:
+    return "safetensors" if path.endswith(".safetensors") else "ms"
+
+
 def _export(options: argparse.Namespace) -> None:
     """Write a training model's inference model, or its weights."""
     path = options.output or options.target or ""
-    kind = options.format or ("safetensors" if path.endswith(".safetensors") else "ms")
+    kind = options.format or format_of(path)
     for name in set().union(*_FORMATS.values()) - _FORMATS[kind]:
         if getattr(options, name):
             raise InputError(

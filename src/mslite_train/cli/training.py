@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import sys
 import warnings
@@ -13,6 +14,7 @@ import numpy as np
 from mslite_train._checks import whole_number
 from mslite_train.cli import common
 from mslite_train.cli.data_files import read_data
+from mslite_train.cli.export import format_of
 from mslite_train.engine.arrays import Array, Slot, TensorInfo
 from mslite_train.errors import InputError
 from mslite_train.model import Model
@@ -21,6 +23,8 @@ from mslite_train.training import schedules
 
 _DATA_HELP = "one .npz file, or a .npy file for each input"
 _RESUME = {"continue": True, "weights": "weights", "never": False}
+_VALIDATION, _TEST = ("val", "valid", "test"), ("test", "val", "valid")
+_UNSAVED = "Without --output, --export or --checkpoint, the trained weights are not kept."
 
 
 def register(commands: common.Commands) -> None:
@@ -49,14 +53,16 @@ def register(commands: common.Commands) -> None:
     add("-q", "--quiet", action="store_true", help="show no progress")
 
 
-def _schedule(options: argparse.Namespace, model: TrainModel, arrays: list[Array]) -> schedules.Schedule | float | None:
-    rate: float | None = options.learning_rate
-    if not options.cosine and options.warmup is None:
-        return rate
-    rate = model.learning_rate if rate is None else rate
+def _peak_rate(options: argparse.Namespace, model: TrainModel) -> float | None:
+    """The rate that a schedule rises to and falls from. None leaves the rate to the model or the checkpoint."""
+    scheduled = options.cosine or options.warmup is not None
+    return model.learning_rate if scheduled and options.learning_rate is None else options.learning_rate
+
+
+def _schedule(options: argparse.Namespace, rate: float, size: int, arrays: list[Array]) -> schedules.Schedule | float:
     warmup = whole_number("--warmup", options.warmup or 0, 0)
     rows = int(max(len(np.atleast_1d(array)) for array in arrays) * (1 - min(1, max(0, options.validation_split))))
-    steps = options.epochs * math.ceil(rows / model.batch_size) - warmup
+    steps = options.epochs * math.ceil(rows / size) - warmup
     then = schedules.cosine(rate, steps=max(steps, 1)) if options.cosine else rate
     return schedules.warmup(then, steps=warmup) if warmup else then
 
@@ -73,40 +79,54 @@ def _fit(options: argparse.Namespace) -> None:
     common.check_distinct(results, [*data_files, options.checkpoint, options.weights])
     for path in filter(None, results):
         check_writable(path)
+    if options.checkpoint is None and (options.checkpoint_every is not None or options.resume == "weights"):
+        raise InputError("--checkpoint-every and --resume need a file. Pass --checkpoint too.")
+    unsaved = not (options.output or options.export or options.checkpoint)
+    if unsaved and sys.stderr.isatty():
+        warnings.warn(_UNSAVED, stacklevel=1)
+    epochs: list[int] = []
+
+    def report(epoch: int, logs: dict[str, float]) -> None:
+        epochs.append(epoch)
+        if not options.json:
+            with contextlib.suppress(OSError):  # A reader that has gone is no reason to lose the run.
+                print(f"epoch {epoch + 1}: {summary(logs)}", flush=True)
+
     with common.open_for_training(options) as model:
         names = [info.name for info in model.inputs]
         arrays = read_data(options.data, names, ["train"])
-        epochs: list[int] = []
+        rate = _peak_rate(options, model)
         stopping = [] if options.patience is None else [EarlyStopping(patience=options.patience)]
         if stopping and not (options.validation or options.validation_split):
             raise InputError("--patience watches the validation loss. Pass --validation or --validation-split.")
         history = model.fit(
             *arrays,
             epochs=options.epochs,
-            validation_data=options.validation and read_data(options.validation, names, ["val", "test"]),
+            validation_data=options.validation and read_data(options.validation, names, _VALIDATION),
             validation_split=options.validation_split,
             shuffle=not options.no_shuffle,
             seed=options.seed,
-            schedule=_schedule(options, model, arrays),
+            schedule=None if rate is None else _schedule(options, rate, model.batch_size, arrays),
             accumulate=options.accumulate,
-            callbacks=[lambda epoch, _: epochs.append(epoch), *stopping],
+            callbacks=[report, *stopping],
             checkpoint=options.checkpoint,
             checkpoint_every=options.checkpoint_every,
             resume=_RESUME[options.resume],  # type: ignore[arg-type]
             verbose=0 if options.quiet else "auto",
         )
-        for path, write in zip(results, (model.save, model.export, history.to_csv), strict=True):
+        if rate is not None:
+            model.learning_rate = rate  # The next run on the saved model would hardly move at a cosine's last rate.
+        for path, write in ((options.output, model.save), (options.export, model.export)):
             if path:
-                write(path)
+                (model.save_weights if format_of(path) == "safetensors" else write)(path)
+    if options.history:
+        history.to_csv(options.history)
     if options.json:
         common.print_json(history)
-        return
-    for epoch in epochs:
-        print(f"epoch {epoch + 1}: {summary({name: values[epoch] for name, values in history.items()})}")
-    if not epochs:
+    elif not epochs:
         print(f"Nothing was trained: the run is finished, with {len(history['loss'])} epoch(s).")
-    elif not (options.output or options.export or options.checkpoint) and sys.stderr.isatty():
-        warnings.warn("The weights were not saved. Pass --output, --export or --checkpoint.", stacklevel=1)
+    elif unsaved:
+        print(_UNSAVED)
 
 
 def _accuracy(model: Model, paths: Sequence[str]) -> dict[str, float]:
@@ -115,7 +135,7 @@ def _accuracy(model: Model, paths: Sequence[str]) -> dict[str, float]:
 
     if len(model.outputs) != 1 or len(shape := model.outputs[0].shape) != 2 or shape[1] < 2:
         raise InputError("An inference model has no loss, and this one is not a classifier. Use the training model.")
-    *features, labels = read_data(paths, [*(info.name for info in model.inputs), "labels"], ["test", "val"])
+    *features, labels = read_data(paths, [*(info.name for info in model.inputs), "labels"], _TEST)
     feed = Feed(Slot(TensorInfo("labels", shape[:1], np.dtype(np.int64)), shape[1]), batched=True, is_label=True)
     labels = feed.accept(labels)
     rows = [len(np.atleast_1d(array)) for array in (*features, labels)]
@@ -130,7 +150,7 @@ def _evaluate(options: argparse.Namespace) -> None:
         if isinstance(model, Model):
             scores = _accuracy(model, options.data)
         else:
-            scores = model.evaluate(*read_data(options.data, [info.name for info in model.inputs], ["test", "val"]))
+            scores = model.evaluate(*read_data(options.data, [info.name for info in model.inputs], _TEST))
     if options.json:
         common.print_json(scores)
     else:
