@@ -1,0 +1,66 @@
+"""The nets, their optimizers and their data. Every worker imports this, so it needs only NumPy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+BATCH, CLASSES = 32, 10
+FIT_ROWS, FIT_EPOCHS = 8 * BATCH, 10
+HEAD = "fc."
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    kind: str
+    rate: float
+    momentum: float = 0.0
+
+    def __str__(self):
+        return f"{self.kind} {self.rate}" + (f", momentum {self.momentum}" if self.momentum else "")
+
+
+@dataclass(frozen=True)
+class Net:
+    """`shape` is one row's, channels first. `stock` names a file of tests/models, which fixes the optimizer."""
+
+    name: str
+    title: str
+    shape: tuple[int, ...]
+    optimizer: Optimizer
+    stock: str | None = None
+    head_only: bool = False
+    tolerance: float = 0.002
+
+    @property
+    def takes_images(self):
+        return len(self.shape) == 3
+
+    def trains(self, parameter):
+        return not self.head_only or parameter.startswith(HEAD)
+
+
+# Where the choice is free, the optimizer has no momentum, because ONNX Runtime has none.
+NETS = {
+    net.name: net
+    for net in (
+        Net("mlp", "MLP", (784,), Optimizer("SGD", 0.05), stock="mlp_sgd"),
+        Net("lenet", "LeNet", (1, 28, 28), Optimizer("Adam", 0.002), stock="lenet_adam"),
+        Net("mobile", "Mobile net", (1, 28, 28), Optimizer("SGD", 0.02, 0.9), stock="mobile_bn_momentum"),
+        # Rounding grows so fast through its 52 batch norms that any two engines soon part by half a percent.
+        Net("mobilenet_v2", "MobileNetV2", (3, 96, 96), Optimizer("SGD", 0.001), tolerance=0.02),
+        Net("resnet18", "ResNet-18", (3, 64, 64), Optimizer("SGD", 0.001)),
+        Net("transformer", "Transformer", (32, 64), Optimizer("Adam", 0.001)),
+        Net("head", "Head only", (3, 64, 64), Optimizer("Adam", 0.001), head_only=True),
+    )
+}
+
+
+def rows(net, count, seed=0):
+    """Each class has a pattern under the noise, so the loss falls and a wrong update shows."""
+    rng = np.random.default_rng(seed)
+    patterns = rng.standard_normal((CLASSES, *net.shape), np.float32)
+    labels = rng.integers(CLASSES, size=count)
+    inputs = rng.standard_normal((count, *net.shape), np.float32)
+    for row, label in zip(inputs, labels, strict=True):
+        row += patterns[label]
+    return inputs, labels

@@ -1,0 +1,53 @@
+"""PyTorch in eager mode, with a fused optimizer."""
+
+import statistics
+
+import torch
+from torch.nn import functional
+
+from comparison import torch_nets
+from comparison.catalog import BATCH
+
+
+def fused_optimizer(wanted, parameters):
+    if wanted.kind == "Adam":
+        return torch.optim.Adam(parameters, wanted.rate, fused=True)
+    return torch.optim.SGD(parameters, wanted.rate, momentum=wanted.momentum, fused=True)
+
+
+class Trainer:
+    def __init__(self, net, work, threads, image_format="contiguous_format"):
+        torch.set_num_threads(threads)
+        # Gradients get tiny once the few batches are learnt, and denormal arithmetic is slow.
+        torch.set_flush_denormal(True)
+        self.format = getattr(torch, image_format)
+        self.model = torch_nets.build(net)
+        self.model.load_state_dict(torch.load(work / f"{net.name}.pt"), assign=True)
+        self.model.to(memory_format=self.format)
+        self.optimizer = fused_optimizer(net.optimizer, [p for p in self.model.parameters() if p.requires_grad])
+
+    def arrange(self, x, y):
+        return torch.from_numpy(x).to(memory_format=self.format), torch.from_numpy(y)
+
+    def step(self, x, y):
+        return self._step(self.model, x, y)
+
+    def fit(self, x, y, epochs):
+        return self._fit(self.model, x, y, epochs)
+
+    def fit_cached(self, x, y, epochs):
+        with torch.no_grad():
+            features = torch.cat([self.model.features(batch) for batch in x.split(BATCH)])
+        return self._fit(self.model.fc, features, y, epochs)
+
+    def _step(self, model, x, y):
+        self.optimizer.zero_grad(set_to_none=True)
+        loss = functional.cross_entropy(model(x), y)
+        loss.backward()
+        self.optimizer.step()
+        return loss.item()
+
+    def _fit(self, model, x, y, epochs):
+        for _ in range(epochs):
+            losses = [self._step(model, *batch) for batch in zip(x.split(BATCH), y.split(BATCH), strict=True)]
+        return statistics.fmean(losses)
