@@ -39,6 +39,10 @@ struct Node {
   int quantization;
 
   bool Is(std::initializer_list<std::string_view> ops) const;
+  bool Broadcasts() const {
+    return Is(
+        {"AddFusion", "SubFusion", "MulFusion", "DivFusion", "RealDiv", "Maximum", "Minimum", "SquaredDifference"});
+  }
   std::string Describe() const { return std::string(op) + " node '" + name + "'"; }
 };
 

@@ -41,11 +41,11 @@ void Network::AddKernel(uint32_t id, Backend &backend) {
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     if (!values_.IsWritten(node.inputs[i])) continue;
     step.copies_trained_input |= i >= FirstCopiedInput(node);
-    // Element-wise kernels would broadcast a constant once and keep the result.
-    values_[node.inputs[i]].category = lite::kGraphInput;
+    // Such a kernel would broadcast a constant once and keep the result.
+    if (node.Broadcasts()) values_[node.inputs[i]].category = lite::kGraphInput;
   }
   if (step.kernel->dynamic()) {
-    for (uint32_t output : node.outputs) values_.Keep(output);
+    for (uint32_t output : node.outputs) values_.SetDynamic(output);
     return;
   }
   step.kernel->Build();

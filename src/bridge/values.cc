@@ -28,7 +28,8 @@ void LoadConstant(const TensorSpec &spec, lite::Tensor &tensor) {
 
 }  // namespace
 
-Values::Values(const Graph &graph) : temporary_(graph.tensors.size()), written_(graph.tensors.size()) {
+Values::Values(const Graph &graph)
+    : temporary_(graph.tensors.size()), written_(graph.tensors.size()), dynamic_(graph.tensors.size()) {
   for (const TensorSpec &spec : graph.tensors) {
     temporary_[tensors_.size()] = spec.producer != kNoProducer;
     lite::Tensor &tensor = *tensors_.emplace_back(NewTensor(spec.type, spec.dims, spec.format));
@@ -62,13 +63,14 @@ uint32_t Values::Add(const Shape &shape) {
   tensors_.push_back(NewTensor(kFloat32, shape));
   temporary_.push_back(true);
   written_.push_back(false);
+  dynamic_.push_back(false);
   return tensors_.size() - 1;
 }
 
 void Values::Keep(uint32_t id) {
   lite::Tensor &tensor = *tensors_[id];
   temporary_[id] = false;
-  if (HasShape(tensor) && !tensor.data) Lend(tensor, kept_.emplace_back(tensor.Size()).data());
+  if (!dynamic_[id] && !tensor.data) Lend(tensor, kept_.emplace_back(tensor.Size()).data());
 }
 
 }  // namespace bridge

@@ -17,6 +17,12 @@ class Values {
   uint32_t Add(const Shape &shape);
   // Gives the tensor memory of its own, so that it can be read after a run.
   void Keep(uint32_t id);
+  // The tensor's shape depends on data, so its kernel allocates it at each run.
+  void SetDynamic(uint32_t id) {
+    temporary_[id] = false;
+    dynamic_[id] = true;
+  }
+  bool IsDynamic(uint32_t id) const { return dynamic_[id]; }
   // Whether a plan has to find room for it.
   bool IsTemporary(uint32_t id) const { return temporary_[id]; }
   // Whether a training step changes this constant.
@@ -25,7 +31,7 @@ class Values {
  private:
   std::vector<Buffer> kept_;
   std::vector<std::unique_ptr<lite::Tensor>> tensors_;
-  std::vector<bool> temporary_, written_;
+  std::vector<bool> temporary_, written_, dynamic_;
 };
 
 }  // namespace bridge

@@ -14,7 +14,7 @@ bool KeepsRowsApart(const Step &step, const Node &node, const Values &values, co
   const lite::Tensor &output = values[step.outputs[0]];
   const bool only_first =
       std::none_of(step.inputs.begin() + 1, step.inputs.end(), [&](uint32_t id) { return roles[id] == Role::kRows; });
-  if (node.Is({"AddFusion", "SubFusion", "MulFusion", "DivFusion", "RealDiv", "Maximum", "Minimum"})) {
+  if (node.Broadcasts()) {
     return std::all_of(step.inputs.begin(), step.inputs.end(), [&](uint32_t id) {
       return roles[id] == Role::kRows ? values[id].rank == output.rank
                                       : values[id].rank < output.rank || values[id].dims[0] == 1;
@@ -100,7 +100,7 @@ Front::Front(const Graph &graph, const Values &values, Steps &all) {
   if (graph.inputs.empty() || !values[graph.inputs[0]].rank) return;
   rows = values[graph.inputs[0]].dims[0];
   const auto has_rows = [&](uint32_t id) {
-    return HasShape(values[id]) && values[id].rank && static_cast<size_t>(values[id].dims[0]) == rows;
+    return !values.IsDynamic(id) && values[id].rank && static_cast<size_t>(values[id].dims[0]) == rows;
   };
   std::vector<Role> roles(values.size());
   for (size_t id = 0; id < values.size(); ++id) {

@@ -141,7 +141,7 @@ class Lowering {
 
   // The shapes are known, no tensor is empty, and the first input and output are float32.
   bool IsPlain() const {
-    const auto plain = [&](uint32_t id) { return HasShape(values_[id]) && Size(id) > 0; };
+    const auto plain = [&](uint32_t id) { return !values_.IsDynamic(id) && Size(id) > 0; };
     return std::all_of(node_.inputs.begin(), node_.inputs.end(), plain) && plain(Out()) && Floats(1) &&
            values_[Out()].type == kFloat32;
   }

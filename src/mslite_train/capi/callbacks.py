@@ -48,6 +48,11 @@ class NodeCall:
 Callback: TypeAlias = Callable[[NodeCall], object]
 
 
+def check_callback(function: object) -> None:
+    if not callable(function):
+        raise InputTypeError(f"A node callback must be a function, got {function!r}.")
+
+
 class Callbacks:
     """The two C callbacks of one run. A run cannot be stopped, so the first exception waits for its end."""
 
@@ -59,8 +64,7 @@ class Callbacks:
     def _wrap(self, function: Callback | None, *, ran: bool) -> Any:
         if function is None:
             return ffi.NULL
-        if not callable(function):
-            raise InputTypeError(f"A node callback must be a function, got {function!r}.")
+        check_callback(function)
         turn, errors = self._turn, self._errors
 
         def call(inputs: Any, outputs: Any, node: Any) -> bool:

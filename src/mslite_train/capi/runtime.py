@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import platform
 import re
 import sys
 import threading
@@ -88,7 +87,7 @@ def runtime_info() -> RuntimeInfo:
 @contextlib.contextmanager
 def _floating_point_mode_kept() -> Iterator[None]:
     """Loading the official library would make the thread flush tiny numbers to zero, in Python and NumPy too."""
-    libm, saved = ffi.dlopen("m" if platform.libc_ver()[0] != "glibc" else "libm.so.6"), ffi.new("uint64_t[16]")
+    libm, saved = ffi.dlopen("libm.so.6"), ffi.new("uint64_t[16]")
     libm.fegetenv(saved)
     try:
         yield

@@ -98,12 +98,13 @@ def cast(array: Array, dtype: np.dtype[Any], owner: object, rows: Sequence[int] 
 
 
 def check_finite(array: Array, owner: object, rows: Sequence[int] | Array | None = None) -> None:
-    if array.dtype.kind == "f" and np.count_nonzero(finite := np.isfinite(array)) != array.size:
+    # For a small batch, searching the bytes is several times as fast as any NumPy reduction.
+    if array.dtype.kind == "f" and b"\0" in (finite := np.isfinite(array)).tobytes():
         raise _refuse(owner, array, ~finite, rows, "which would ruin the weights")
 
 
 def check_range(array: Array, slot: Slot, rows: Sequence[int] | Array | None = None) -> None:
-    if slot.limit is not None and np.count_nonzero(bad := (array < 0) | (array >= slot.limit)):
+    if slot.limit is not None and b"\1" in (bad := (array < 0) | (array >= slot.limit)).tobytes():
         raise _refuse(slot, array, bad, rows, f"but takes labels or indices from 0 to {slot.limit - 1}")
 
 

@@ -62,7 +62,7 @@ class Stepper(OpenModel):
         step has finished.
         """
         slots = self._slots
-        if len(inputs) != len(slots) or isinstance(inputs[0], Mapping):
+        if len(inputs) != len(slots) or isinstance(inputs[0], dict):
             inputs = tuple(spread(inputs, slots, "step"))
         batch = []
         for value, slot in zip(inputs, slots, strict=True):

@@ -12,7 +12,7 @@ import numpy as np
 
 from mslite_train import capi
 from mslite_train._files import Bytes, PathLike, path_of
-from mslite_train.capi.callbacks import Callback
+from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import Turn
 from mslite_train.capi.runtime import runtime
 from mslite_train.engine.arrays import Array
@@ -130,13 +130,15 @@ class Trainer:
 
     def step(self, batch: Sequence[Array], before: Callback | None = None, after: Callback | None = None) -> float:
         session, virtual = self.session, self._virtual
+        if before is not None or after is not None:
+            before, after = _file_nodes(before), _file_nodes(after)
         for target, array in zip(session.inputs, batch, strict=True):
             target[...] = array
         session.set_mode(train=True)
         if virtual:
             virtual.before_step()
         try:
-            session.native.run_step(before=before and _file_nodes(before), after=after and _file_nodes(after))
+            session.native.run_step(before=before, after=after)
         except NativeError:
             virtual = None
             raise
@@ -184,7 +186,8 @@ def _stamp(source: object) -> tuple[int, ...] | None:
     return (status.st_ino, status.st_size, status.st_mtime_ns) if large else None
 
 
-def _file_nodes(callback: Callback) -> Callback:
-    if not callable(callback):
-        return callback
+def _file_nodes(callback: Callback | None) -> Callback | None:
+    if callback is None:
+        return None
+    check_callback(callback)
     return lambda node: node.name.startswith(edits.AVERAGING_SCOPE) or callback(node)
