@@ -28,6 +28,12 @@ std::vector<Shape> ShapesOf(const Tensors &tensors) {
 
 }  // namespace
 
+bool IsGroupedConvolution(const Node &node, const Tensors &inputs) {
+  if (node.op != "Conv2DFusion" || inputs.size() < 2) return false;
+  const int64_t groups = node.attributes.Scalar<int64_t>(7);
+  return groups > 1 && !(inputs[1]->dims[0] == groups && inputs[1]->dims[3] == 1);
+}
+
 void Kernel::Deleter::operator()(OpParameter *parameter) const {
   if (parameter->destroy) parameter->destroy(parameter);
   free(parameter);
@@ -69,7 +75,7 @@ Kernel::Parameter Kernel::Populate() const {
   if (!parameter) Fail(kMSStatusLiteInvalidOpAttr, "has invalid attributes");
   parameter->quantization = node_.quantization;
   parameter->threads = backend_.threads;
-  parameter->in_train_session = true;
+  parameter->in_train_session = !IsGroupedConvolution(node_, inputs_);
   return parameter;
 }
 

@@ -13,6 +13,10 @@ struct Backend {
   Buffer workspace;
 };
 
+// A grouped convolution, other than a depthwise one, crashes in a train session: its parts get no workspace. It is
+// built as for inference instead, and so works from a copy of its filters.
+bool IsGroupedConvolution(const Node &node, const Tensors &inputs);
+
 class Kernel {
  public:
   // Infers the shapes of the outputs, unless they depend on data.

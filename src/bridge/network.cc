@@ -4,7 +4,8 @@ namespace bridge {
 namespace {
 
 // From which input on the node's kernel works from copies that it made when it was built.
-size_t FirstCopiedInput(const Node &node) {
+size_t FirstCopiedInput(const Node &node, const Tensors &inputs) {
+  if (IsGroupedConvolution(node, inputs)) return 1;
   if (node.Is({"Conv2DFusion", "Conv2dTransposeFusion", "MatMulFusion", "FullConnection"})) return 2;
   if (node.Is({"ScaleFusion", "BatchNorm", "FusedBatchNorm"}) && !UsesBatchStatistics(node)) return 1;
   return node.inputs.size();
@@ -40,7 +41,7 @@ void Network::AddKernel(uint32_t id, Backend &backend) {
   step.kernel = std::make_unique<Kernel>(backend, node, values_.At(node.inputs), values_.At(node.outputs));
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     if (!values_.IsWritten(node.inputs[i])) continue;
-    step.copies_trained_input |= i >= FirstCopiedInput(node);
+    step.copies_trained_input |= i >= FirstCopiedInput(node, values_.At(node.inputs));
     // Such a kernel would broadcast a constant once and keep the result.
     if (node.Broadcasts()) values_[node.inputs[i]].category = lite::kGraphInput;
   }

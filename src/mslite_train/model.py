@@ -95,6 +95,7 @@ class Model(OpenModel):
             self._declared = tuple(replace(info, shape=shape) for info, shape in zip(self._inputs, wanted, strict=True))
 
     def _parse_shapes(self, given: Sequence[object]) -> list[Shape]:
+        given = [item.tolist() if isinstance(item, np.ndarray) else item for item in given]
         if len(given) == 1 and not isinstance(given[0], Sequence):
             rows = whole_number("The batch size", given[0], 1)
             batch = self._inputs[0].shape[:1]

@@ -31,12 +31,12 @@ class Probe(Builder):
         settings = [self.constant(f"{name}.{i}", value) for i, value in enumerate((1, np.zeros(shape), 0, [0]))]
         self.node(f"optimizer/{name}", "SGD", parameter, gradient, *settings)
 
-    def run(self, output, dy_input, dy, threads):
+    def run(self, output, dy_input, dy, **options):
         """The output, and the gradient of each parameter. `dy_input` is the graph's only input."""
         product = self.node("_loss_fn/product", "MulFusion", output, dy_input)
         axes = self.constant("axes", range(dy.ndim), np.int32)
         loss = self.node("_loss_fn/sum", "ReduceFusion", product, axes, mode=4, coeff=1.0)
-        with mt.TrainModel(write(self.graph([dy_input], [loss])), threads=threads) as model:
+        with mt.TrainModel(write(self.graph([dy_input], [loss])), **options) as model:
             trainer = model._trainer
             model.step(dy)
             state = trainer.state()
@@ -75,7 +75,8 @@ def seeds(count):
 
 
 @seeds(120)
-def test_convolution(seed):
+@pytest.mark.parametrize("tune", [True, False])
+def test_convolution(seed, tune):
     pick, net = random.Random(seed).choice, Probe(seed)
     groups, inputs, outputs = pick(
         [(1, pick([1, 3, 8, 20, 32, 70]), pick([1, 6, 16, 40, 130]))] * 3
@@ -109,7 +110,7 @@ def test_convolution(seed):
     for target, op, other in (iw, "Filter", ix), (ix, "Input", iw):
         shape = net.constant(f"{op}.shape", net.tensors[target].shape, np.int32)
         net.update(target, net.node(f"Gradients/{op}", f"Conv2DBackprop{op}Fusion", idy, other, shape, **attrs))
-    got, gradients = net.run(y, idy, dy, threads=1 + seed % 3)
+    got, gradients = net.run(y, idy, dy, threads=1 + seed % 3, tune=tune)
     y, dx, dw = convolve(x, w, dy, groups, stride, dilation, pads)
     assert_close(got, np.clip(y + bias, 0, 6))
     assert_close(gradients["x"], dx)

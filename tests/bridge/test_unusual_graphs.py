@@ -8,7 +8,7 @@ from support import OFFICIAL
 import mslite_train as mt
 from mslite_train.graph import write
 
-pytestmark = pytest.mark.skipif(OFFICIAL, reason="The official library trains these wrongly or not at all.")
+bundled_only = pytest.mark.skipif(OFFICIAL, reason="The official library plans its memory before shapes are known.")
 both_ways = pytest.mark.parametrize("tune", [True, False])
 
 
@@ -38,6 +38,7 @@ def check(net, inputs, outputs, tune, *extra):
 
 
 @both_ways
+@bundled_only
 def test_shapes_that_the_graph_computes(tune):
     def forward(net, x, weight):
         same = net.node("reshape", "Reshape", x, net.node("shape", "Shape", x))
@@ -48,6 +49,7 @@ def test_shapes_that_the_graph_computes(tune):
 
 
 @both_ways
+@bundled_only
 def test_shapes_that_depend_on_data(tune):
     def forward(net, x, weight, shape):
         return net.node("dense", "MatMulFusion", net.node("reshape", "Reshape", x, shape), weight, transpose_b=True)
@@ -70,6 +72,10 @@ def test_a_trained_bias_that_a_kernel_would_copy(tune, fused):
     shape = net.tensors[bias[0]].shape
     settings = [net.constant(f"setting{i}", value) for i, value in enumerate((RATE, np.zeros(shape), 0, [0]))]
     net.node("optimizer/bias", "SGD", bias[0], gradient, *settings)
+    if OFFICIAL:
+        with pytest.raises(mt.UnsupportedError, match="first value of 'bias'"):
+            mt.TrainModel(write(net.graph(inputs, outputs)))
+        return
     model, weight, offset = mt.TrainModel(write(net.graph(inputs, outputs)), tune=tune), START.astype(float), 0
     for seed in range(3):
         x, y = data(seed, 8)

@@ -90,8 +90,12 @@ void Pool::Finish(Clock::duration task_time) {
   waiting_ = true;
   done_.wait(lock, idle);
   waiting_ = false;
-  const auto lost = Clock::now() - start;
-  if (lost > 500us) alone_until_ = Clock::now() + std::min<Clock::duration>(10 * lost, 200ms);
+  const auto now = Clock::now();
+  const auto lost = now - start;
+  if (lost < 500us) return;
+  // Once may be chance. If it keeps happening, the cores are busy.
+  patience_ = start - alone_until_ < 10 * lost ? std::min(2 * patience_, 128) : 4;
+  alone_until_ = now + std::min<Clock::duration>(patience_ * lost, 1s);
 }
 
 size_t Pool::Work(size_t seat) noexcept {

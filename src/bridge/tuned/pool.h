@@ -86,6 +86,7 @@ class Pool {
   void *context_ = nullptr;
   std::exception_ptr failure_;
   Clock::time_point alone_until_;
+  int patience_ = 4;  // For how many times the length of a stall the first thread then works alone.
   std::mutex mutex_;
   std::condition_variable wake_, done_;
   alignas(kCacheLine) std::atomic<unsigned> state_{0};  // kOpen while helpers may join, plus the number that have.

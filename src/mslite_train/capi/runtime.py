@@ -51,6 +51,8 @@ class Capabilities:
     pauses_training: bool = False
     # Otherwise the shared workspace leaves convolutions out, and one that needs more corrupts the heap.
     sizes_convolution_workspace: bool = False
+    # Otherwise a kernel that copies a constant when it is built never sees what training makes of it.
+    refreshes_copies: bool = False
     # It has a tuned plan, with the bridge's functions for it: the switch, the feature cache and the profile.
     tunes: bool = False
 

@@ -19,8 +19,8 @@ from mslite_train.engine.base import OpenModel, describe
 from mslite_train.engine.batching import batch_size, predict_rows
 from mslite_train.engine.session import BuildOptions
 from mslite_train.engine.trainer import Trainer
-from mslite_train.errors import InputError, InputTypeError
-from mslite_train.graph import write
+from mslite_train.errors import InputError, InputTypeError, ModelError, UnsupportedError
+from mslite_train.graph import check, read, write
 from mslite_train.graph.roles import LOSS_NAMES
 
 _FLOAT32 = np.dtype(np.float32)
@@ -191,7 +191,13 @@ class Stepper(OpenModel):
                     f"The forward pass has no tensor {listing(unknown)}. {suggestion(unknown[0], known[::-1])}"
                 )
             with self._trainer.bystander(exporting=True) as session:
-                return session.native.export_buffer(quantization=quantization, outputs=chosen)
+                data = session.native.export_buffer(quantization=quantization, outputs=chosen)
+        # The official exporter can fuse a chosen output away, or quantize a list of sizes, and report success.
+        try:
+            check(read(data))
+        except ModelError as error:
+            raise UnsupportedError(f"The runtime cannot make this export. In what it wrote, {error}.") from None
+        return data
 
     def export(self, path: PathLike, *, quantize: bool = False, outputs: str | Iterable[str] | None = None) -> None:
         """Write what `export_bytes` returns."""

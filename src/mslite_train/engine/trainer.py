@@ -16,9 +16,9 @@ from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import Turn
 from mslite_train.capi.runtime import runtime
 from mslite_train.engine.arrays import Array
+from mslite_train.engine.hazards import check_runtime_can_train
 from mslite_train.engine.session import BuildOptions, Session
 from mslite_train.engine.virtual_batch import VirtualBatch, check_can_accumulate
-from mslite_train.engine.workspace import check_runtime_can_train
 from mslite_train.errors import ModelError, NativeError, UnsupportedError
 from mslite_train.graph import Graph, edits, load, write
 from mslite_train.graph.enums import FLOAT32
