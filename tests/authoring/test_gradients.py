@@ -30,9 +30,9 @@ CASES = {
     ),
     "sequence": (
         "float[N, 4, 9] x",
-        """a = Conv <group = 2> (x, w) b = Conv <strides = [2]> (a, v)
+        """a = Conv <group = 4> (x, w) b = Conv <strides = [2]> (a, v)
         c = GlobalAveragePool (b) d = Flatten (c) y = MatMul (d, u)""",
-        weights(w=(6, 2, 3), v=(5, 6, 2), u=(5, 100)),
+        weights(w=(8, 1, 3), v=(5, 8, 2), u=(5, 100)),
     ),
     "attention": (
         "int64[N, 5] x",

@@ -40,6 +40,16 @@ def test_tflite_gets_a_new_head():
     np.testing.assert_allclose(chances.sum(1), 1, atol=1e-5)
 
 
+def test_mindir_converts_and_trains():
+    path = KERAS.with_name("mindspore_net.mindir")
+    x, y = np.load(path.with_suffix(".npz")).values()
+    with mt.Model(mt.convert(path)) as converted:
+        np.testing.assert_allclose(converted.predict(x), y, atol=1e-5)
+    with mt.TrainModel(mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.01), batch_size=1)) as net:
+        first, second = (net.step(x[:1], y[:1] + 1) for _ in range(2))
+    assert second < first == pytest.approx(1, abs=1e-5)
+
+
 def test_the_export_of_a_mindspore_model_trains_as_the_model_does():
     with open_model("mlp_sgd") as original:
         optimizer = mt.SGD(original.learning_rate)

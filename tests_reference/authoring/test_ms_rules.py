@@ -10,7 +10,7 @@ from torch_compare import assert_close
 
 import mslite_train as mt
 from mslite_train.graph import Graph, Node, Tensor, write
-from mslite_train.graph.enums import Activation
+from mslite_train.graph.enums import Activation, ReduceMode
 
 
 def strided(r, shape):
@@ -37,7 +37,8 @@ CASES = {
     ),
     "Activation": lambda r, s: (["x"], {"activation_type": Activation.SWISH}, F.silu),
     "LeakyRelu": lambda r, s: (["x"], {"negative_slope": 0.3}, lambda x: F.leaky_relu(x, 0.3)),
-    "PReLUFusion": lambda r, s: (["x", (1,)], {"channel_shared": True}, lambda x, w: torch.where(x > 0, x, x * w)),
+    "PReLUFusion": lambda r, s: (["x", s[-1:]], {}, lambda x, w: torch.where(x > 0, x, x * w)),
+    "ReduceFusion": lambda r, s: (["x", [1]], {"mode": ReduceMode.MAX}, lambda x: x.amax(1)),
     "SquaredDifference": lambda r, s: (["x", s[1:]], {}, lambda x, w: (x - w) ** 2),
     "RealDiv": lambda r, s: (["x", s[2:]], {}, torch.div),
     "AddN": lambda r, s: (["x", s, "x"], {}, lambda x, w: x + w + x),
@@ -60,7 +61,7 @@ CASES = {
 def test_rule(op, seed):
     torch.manual_seed(seed)
     r = random.Random(seed)
-    shape = tuple(r.randint(3, 9) for _ in range(3))
+    shape = tuple(r.randint(3, 9) for _ in range(4 if op == "PReLUFusion" else 3))
     given, attrs, function = CASES[op](r, shape)
     x, parameters = torch.randn(shape), {"shift": torch.randn(shape)}
     tensors, inputs = (

@@ -121,7 +121,7 @@ UNARY = {
 }  # fmt: skip
 BINARY = {
     "add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": lambda a, b: a / (b * b + 1),
-    "maximum": torch.maximum, "minimum": torch.minimum,
+    "maximum": torch.maximum, "minimum": torch.minimum, "choice": lambda a, b: torch.where(a > b, a * 2, b),
 }  # fmt: skip
 ALONG = {
     "softmax": lambda x, axis, r: x.softmax(axis),
@@ -150,6 +150,7 @@ CASES = {
     **{name: lambda r, f=f: along(r, f) for name, f in ALONG.items()},
     **{f"pad_{mode}": lambda r, mode=mode: padded(r, mode) for mode in ("constant", "reflect", "replicate")},
     "dense": dense,
+    "amax_of_first": lambda r: Probe(sizes(r, 3, 4), lambda x: (x - 2).amax(0)),
     "einsum": lambda r: Probe(
         (n := sizes(r, 5, 5))[:4], lambda a, b: torch.einsum("bqhd,bkhd->bhqk", a, b), [n[0], n[4], *n[2:4]]
     ),

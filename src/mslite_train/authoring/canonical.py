@@ -22,7 +22,9 @@ def canonical(graph: Graph, trainable: set[int]) -> Builder:
             frozen = any(i not in trainable and not LITERAL.search(b.tensors[i].name) for i in node.inputs[1:2])
             training = not active.isdisjoint(node.inputs[1:3]) or (node.inputs[0] in active and not frozen)
             node = replace(node, outputs=node.outputs[:1], attrs=node.attrs | {"mode": int(training)})
-        unsafe = node.op == "LayerNormFusion" or _is_grouped(b, node)
+        if node.op == "Reshape" and b.values[node.inputs[1]].data is None and b.shape(node.outputs[0]):
+            node = replace(node, inputs=(node.inputs[0], b.integers(b.shape(node.outputs[0]))))
+        unsafe = node.op == "LayerNormFusion" or _is_grouped(b, node) or _is_maximum(node)
         if (active.isdisjoint(node.inputs) and not unsafe) or node.quantization:
             b.append(node)
             continue
@@ -117,6 +119,18 @@ def _batch_norm(b: Builder, node: Node) -> list[int]:
     return [b.squeeze(y, extra)]
 
 
+def _is_maximum(node: Node) -> bool:
+    return node.op == "ReduceFusion" and node.attrs["mode"] == ReduceMode.MAX
+
+
+def _reduce(b: Builder, node: Node) -> list[int]:
+    """As in `Builder.reduce`, a maximum is found as a minimum."""
+    if not _is_maximum(node):
+        return _unchanged(b, node)
+    inputs = b.emit("Neg", node.inputs[0]), *node.inputs[1:]
+    return [b.emit("Neg", b.emit(node.op, *inputs, **node.attrs | {"mode": ReduceMode.MIN}))]
+
+
 def _split(b: Builder, node: Node) -> list[int]:
     x = node.inputs[0]
     axis = node.attrs["axis"] % len(b.shape(x))
@@ -155,6 +169,7 @@ FORMS: dict[str, Callable[[Builder, Node], list[int]]] = {
     "ScaleFusion": _scale,
     "FusedBatchNorm": _batch_norm,
     "LayerNormFusion": _layer_norm,
+    "ReduceFusion": _reduce,
     "Split": _split,
     "Unstack": _split,
     "Stack": _stack,

@@ -123,7 +123,7 @@ def _absolute_error(b: Builder, output: int) -> Loss:
     error = b.sub(output, labels)
     value = _mean(b, b.emit("Abs", error))
     _turn_back(b)
-    above, below = (b.cast(b.emit(op, error, 0.0), FLOAT32) for op in ("Greater", "Less"))
+    above, below = (b.compare(op, error, 0.0) for op in ("Greater", "Less"))
     return Loss(labels, value, output, b.mul(b.sub(above, below), 1 / b.values[output].size))
 
 

@@ -5,6 +5,7 @@ Every change to a weight is made by an SGD or Adam node, because only those obey
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
@@ -93,30 +94,39 @@ def _descend(b: Builder, sgd: SGD, gradients: Mapping[int, int], rate: int) -> N
         """The kernel insists on a velocity even without momentum. It never reads it then, so one serves many."""
         return b.constant(f"scratch.{size}", np.zeros(size, np.float32))
 
-    momentum, taken = _number(b, "momentum", sgd.momentum), set()
+    momentum = _number(b, "momentum", sgd.momentum)
+    readers = Counter([*gradients.values(), *(index for node in b.nodes for index in node.inputs)])
     for weight, gradient in gradients.items():
-        # The kernel adds the decay to the gradient in place, so no other weight may have the same one.
-        while sgd.weight_decay and gradient in taken:
-            gradient = b.mul(gradient, 1.0)
-        taken.add(gradient)
+        # The kernel adds the decay to the gradient in place, so it needs one that nothing else reads.
+        if sgd.weight_decay and readers[gradient] > 1:
+            gradient = b.mul(gradient, b.constant(f"Default/data-{len(b.tensors)}", np.ones((), np.float32)))
         velocity = _state(b, "accum", weight) if sgd.momentum else scratch(b.tensors[weight].size)
         first_step = _number(b, f"stat.{b.tensors[weight].name}", 0)
         inputs = weight, gradient, rate, velocity, momentum, first_step
         b.emit("SGD", *inputs, nesterov=bool(sgd.nesterov), weight_decay=float(sgd.weight_decay))
 
 
+def _after(b: Builder, gradient: int, value: int) -> int:
+    """The official library runs an update once its inputs are there, so they have to wait for the gradient."""
+    rank = len(b.shape(gradient))
+    return b.add(value, b.mul(b.slice(gradient, [0] * rank, [1] * rank), 0.0))
+
+
 def _adam(b: Builder, adam: Adam, gradients: Mapping[int, int], rate: int) -> None:
-    betas, decay, powers = [float(beta) for beta in adam.betas], float(adam.weight_decay), []
-    for number, beta in enumerate(betas, 1):
-        stored = _number(b, f"beta{number}_power", 1)
-        powers.append(b.mul(stored, beta))
-        b.emit("Assign", stored, powers[-1])
+    betas, decay = [float(beta) for beta in adam.betas], float(adam.weight_decay)
+    *powers, eps = (_number(b, name, 1) for name in ("beta1_power", "beta2_power", "corrected_eps"))
+    values = [b.mul(power, beta) for power, beta in zip(powers, betas, strict=True)]
     # The kernel adds epsilon before the bias correction, and PyTorch after it.
-    eps = b.mul(b.emit("Sqrt", b.sub(1.0, powers[1])), float(adam.eps))
+    values.append(b.mul(b.emit("Sqrt", b.sub(1.0, values[1])), float(adam.eps)))
+    # The official library applies a virtual batch after the step, when only constants are still intact.
+    for stored, value in zip((*powers, eps), values, strict=True):
+        b.emit("Assign", stored, value)
     if decay and adam.decoupled:
-        _descend(b, SGD(), {weight: b.mul(weight, decay) for weight in gradients}, rate)
+        _descend(
+            b, SGD(), {weight: _after(b, after, b.mul(weight, decay)) for weight, after in gradients.items()}, rate
+        )
     elif decay:
         gradients = {weight: b.add(gradient, b.mul(weight, decay)) for weight, gradient in gradients.items()}
     for weight, gradient in gradients.items():
         moments = _state(b, "moment1", weight), _state(b, "moment2", weight)
-        b.emit_several(3, "Adam", weight, *moments, *powers, rate, *betas, eps, gradient)
+        b.emit("Adam", weight, *moments, *powers, rate, *betas, eps, gradient)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mslite_train.errors import ModelError
-from mslite_train.graph.enums import Format, ReduceMode
+from mslite_train.graph.enums import FLOAT32, Format, ReduceMode
 from mslite_train.graph.formats import IMAGE_INPUTS, output_format
 from mslite_train.graph.inference import infer_node, value_of
 from mslite_train.graph.shape_rules import Value
@@ -115,8 +115,14 @@ class Builder:
     def cast(self, x: int, code: int) -> int:
         return x if self.values[x].type == code else self.emit("Cast", x, self.integers([code]))
 
+    def compare(self, op: str, a: Operand, b: Operand) -> int:
+        """1.0 where it holds, and 0.0 elsewhere."""
+        return self.cast(self.emit(op, a, b), FLOAT32)
+
     def reduce(self, x: int, axes: Iterable[int], mode: int = ReduceMode.SUM, *, keep: bool = True) -> int:
         listed = sorted(axes)
+        if mode == ReduceMode.MAX:  # The kernel never finds a negative maximum.
+            return self.emit("Neg", self.reduce(self.emit("Neg", x), listed, ReduceMode.MIN, keep=keep))
         return (
             self.emit("ReduceFusion", x, self.integers(listed), mode=mode, keep_dims=keep, coeff=1.0) if listed else x
         )

@@ -7,7 +7,7 @@ import math
 from mslite_train.authoring.gradients.rule import NoRule, Rule, known, sum_to
 from mslite_train.graph import Node
 from mslite_train.graph.builder import Builder
-from mslite_train.graph.enums import FLOAT32, ReduceMode
+from mslite_train.graph.enums import ReduceMode
 
 
 def _matmul(b: Builder, node: Node, dy: int, position: int) -> int:
@@ -68,7 +68,7 @@ def spread_back(b: Builder, node: Node, dy: int, axes: list[int], mode: int) -> 
     if mode in (ReduceMode.MAX, ReduceMode.MIN):
         # Equal allows for rounding, so near ties would count.
         op = "GreaterEqual" if mode == ReduceMode.MAX else "LessEqual"
-        hits = b.cast(b.emit(op, x, b.reshape(node.outputs[0], kept)), FLOAT32)
+        hits = b.compare(op, x, b.reshape(node.outputs[0], kept))
         return b.mul(hits, b.div(dy, b.reduce(hits, axes)))
     if mode not in (ReduceMode.SUM, ReduceMode.MEAN):
         raise NoRule(f"in mode {ReduceMode(mode).name.lower()}")

@@ -51,7 +51,7 @@ def _function(op: str) -> Rule:
 
 
 def _comparison(op: str) -> Rule:
-    return _pointwise(lambda b, *pair: b.cast(b.emit(op, *pair), FLOAT32), TRUTH)
+    return _pointwise(lambda b, *pair: b.compare(op, *pair), TRUTH)
 
 
 def _activation(kind: Activation, alpha: float = 0.0) -> Rule:
@@ -155,7 +155,7 @@ RULES: dict[str, Rule] = {
     "Not": _pointwise(lambda b, x: b.sub(1.0, x)),
     **{name: _comparison(name) for name in ("Equal", "Greater", "Less")},
     **{f"{name}OrEqual": _comparison(f"{name}Equal") for name in ("Greater", "Less")},
-    "IsNaN": _pointwise(lambda b, x: b.sub(1.0, b.cast(b.emit("GreaterEqual", x, x), FLOAT32)), TRUTH),
+    "IsNaN": _pointwise(lambda b, x: b.sub(1.0, b.compare("GreaterEqual", x, x)), TRUTH),
     "Where": _where,
     "Cast": _cast,
     "CastLike": _cast_like,
