@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sysconfig
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 APP = Path(__file__).resolve().parent
@@ -51,6 +52,10 @@ class Fleet(contextlib.ExitStack):
         return self.folder / f"{name}.log"
 
     def start(self, nodes, *link_options):
+        if tuple(map(int, version("flwr").split(".")[:2])) < (1, 42):
+            raise SystemExit(
+                f"These are the commands of Flower 1.42, for Python 3.11 and later. Got {version('flwr')}."
+            )
         port, *node_ports = free_ports(1 + nodes)
         self.address = f"{HOST}:{port}"
         link = node = ["--insecure"]

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.clientapp.typing import Mod
 
 from mslite_train._checks import whole_number
 from mslite_train._files import Bytes, PathLike, path_of
@@ -17,6 +16,9 @@ from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 from mslite_train.federated import local_state, records
 from mslite_train.train_model import TrainModel
 from mslite_train.training.data import Arrays, data_of, length_of
+
+if TYPE_CHECKING:  # Flower 1.30, the last for Python 3.10, has it elsewhere.
+    from flwr.clientapp.typing import Mod
 
 Opener: TypeAlias = Callable[[Context], TrainModel]
 Loader: TypeAlias = Callable[[Context], object]
