@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_text import DENSE, DENSE_WEIGHTS, MLP, evaluate, model, source, weights
-from support import TESTS, batch, open_model, run_python
+from support import OFFICIAL, TESTS, batch, open_model, run_python
 
 import mslite_train as mt
 from mslite_train.authoring import canonical, converter, gradients, onnx_import
@@ -45,7 +45,12 @@ def test_mindir_converts_and_trains():
     x, y = np.load(path.with_suffix(".npz")).values()
     with mt.Model(mt.convert(path)) as converted:
         np.testing.assert_allclose(converted.predict(x), y, atol=1e-5)
-    with mt.TrainModel(mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.01), batch_size=1)) as net:
+    data = mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.01), batch_size=1)
+    if OFFICIAL:
+        with pytest.raises(mt.UnsupportedError, match="corrupt memory"):
+            mt.TrainModel(data)
+        return
+    with mt.TrainModel(data) as net:
         first, second = (net.step(x[:1], y[:1] + 1) for _ in range(2))
     assert second < first == pytest.approx(1, abs=1e-5)
 
