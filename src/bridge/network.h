@@ -21,6 +21,8 @@ class Network {
 
   // Whether the node only computes with shapes, so that its outputs are constant.
   bool IsSettled(uint32_t node) const { return steps_[node].settled; }
+  // Null for any other node.
+  Optimizer *optimizer(uint32_t node) const { return steps_[node].optimizer.get(); }
   const std::vector<Optimizer *> &optimizers() const { return optimizers_; }
 
  private:

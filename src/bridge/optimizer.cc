@@ -29,24 +29,25 @@ void Optimizer::ResetRate() {
   rate_is_set_ = false;
 }
 
-void Optimizer::Apply(void *gradient) {
-  // The graph may compute its own rate.
+void Optimizer::BeginUpdate() {
+  Require(inputs_[positions_.gradient]->Size() == gradient_tensor_->Size(), kMSStatusLiteGraphFileError,
+          "a gradient and its weight differ in size");
   if (!rate_is_set_ && *Floats(*inputs_[positions_.rate]) != rate_) ResetRate();
+}
+
+void Optimizer::Apply(void *gradient) {
   gradient_tensor_->data = gradient;
   kernel_->Run();
 }
 
 void Optimizer::Update() {
-  const lite::Tensor &gradient = *inputs_[positions_.gradient];
-  Require(gradient.Size() == gradient_tensor_->Size(), kMSStatusLiteGraphFileError,
-          "a gradient and its weight differ in size");
-  Apply(gradient.data);
+  BeginUpdate();
+  Apply(inputs_[positions_.gradient]->data);
 }
 
 void Optimizer::Accumulate() {
+  BeginUpdate();
   const lite::Tensor &gradient = *inputs_[positions_.gradient];
-  Require(gradient.Size() == gradient_tensor_->Size(), kMSStatusLiteGraphFileError,
-          "a gradient and its weight differ in size");
   sum_.Reserve(gradient.Size());
   if (pending_) {
     ElementAdd(sum_.floats(), Floats(gradient), sum_.floats(), gradient.ElementsNum());

@@ -15,6 +15,10 @@ class Optimizer {
   // Back to the rate that the graph holds.
   void ResetRate();
 
+  // Follows a rate that the graph computes, and checks the gradient. Call before updating by other means.
+  void BeginUpdate();
+  const Tensors &inputs() const { return inputs_; }
+
   void Update();
   void Accumulate();
   // Updates with the sum of the accumulated gradients, if there are any.

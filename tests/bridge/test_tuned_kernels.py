@@ -89,6 +89,8 @@ def test_convolution(seed, tune):
     image = [max(span - pads[2 * i] - pads[2 * i + 1], 1) + pick([0, 1, 4, 9]) for i, span in enumerate(spans)]
     output = [(n + pads[2 * i] + pads[2 * i + 1] - spans[i]) // stride[i] + 1 for i, n in enumerate(image)]
     rows = pick([1, 3, 8, 13, 50])
+    narrow = any(d > 1 and n < span for d, n, span in zip(dilation, image, spans, strict=True))
+    tune = tune or narrow  # The library's own kernel can be wrong for those.
     x, w, dy = (
         net.random(rows, *image, groups * inputs),
         net.random(groups * outputs, *size, inputs),

@@ -2,11 +2,16 @@
 
 #include "tuned/lower.h"
 #include "tuned/rewrite.h"
+#include "tuned/updates.h"
 
 namespace bridge {
 
 Plan::Plan(Workshop &workshop, Network &network, Values &values, const Ids &nodes, bool train)
-    : graph_(workshop.graph), network_(network), values_(values), steps_(Lower(graph_, network, values, nodes, train)) {
+    : graph_(workshop.graph),
+      pool_(workshop.pool),
+      network_(network),
+      values_(values),
+      steps_(Lower(graph_, network, values, nodes, train)) {
   Rewrite(graph_, values, steps_);
   if (train) front_.emplace(graph_, values, steps_);
   for (const Step &step : steps_) {
@@ -20,6 +25,14 @@ Plan::Plan(Workshop &workshop, Network &network, Values &values, const Ids &node
   layout_.Finish();
 }
 
+void Plan::RunNode(uint32_t node, bool accumulate) {
+  if (Optimizer *optimizer = accumulate ? nullptr : network_.optimizer(node)) {
+    optimizer->BeginUpdate();
+    if (Update(pool_, graph_.nodes[node], optimizer->inputs(), optimizer->rate())) return;
+  }
+  network_.Run(node, accumulate, {});
+}
+
 void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
   const FlushToZero flush;
   const auto run = [&](size_t first, size_t end) {
@@ -27,7 +40,7 @@ void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
       const Step &step = steps_[index];
       if (step.kind == Kind::kView) continue;
       const Profile::Timer timer(profile, step.label, graph_.nodes[step.node].name);
-      tasks_[index] ? tasks_[index]() : network_.Run(step.node, accumulate, {});
+      tasks_[index] ? tasks_[index]() : RunNode(step.node, accumulate);
     }
   };
   const size_t cached = front_ && cache.budget() ? front_->steps : 0;

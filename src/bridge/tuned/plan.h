@@ -18,7 +18,10 @@ class Plan {
   void Run(bool accumulate, FeatureCache &cache, Profile &profile);
 
  private:
+  void RunNode(uint32_t node, bool accumulate);
+
   const Graph &graph_;
+  Pool &pool_;
   Network &network_;
   const Values &values_;
   Steps steps_;

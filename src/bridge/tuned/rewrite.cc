@@ -171,8 +171,11 @@ class Rewriter {
       if (step.kind == Kind::kView) memory[step.outputs[0]] = memory[step.inputs[0]];
       Ids written = ChangesState(step) ? WrittenInputs(node) : Ids{};
       size_t slot = slots.size();
-      if (const auto optimizer = AsOptimizer(node)) {
-        written.push_back(node.inputs[optimizer->gradient]);  // SGD adds its weight decay there.
+      const auto optimizer = AsOptimizer(node);
+      if (optimizer) written.push_back(node.inputs[optimizer->gradient]);  // SGD adds its weight decay there.
+      // Arithmetic on single numbers, such as Adam's step count, must not hold an update back.
+      const auto single = [&](uint32_t id) { return !values_.IsDynamic(id) && values_[id].ElementsNum() == 1; };
+      if (optimizer || (std::all_of(step.inputs.begin(), step.inputs.end(), single) && single(step.outputs[0]))) {
         slot = 0;
         for (uint32_t id : step.inputs)
           slot = std::max(slot, (Contains(written, id) ? last_use : last_write)[memory[id]]);

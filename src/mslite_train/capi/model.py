@@ -136,9 +136,11 @@ class Model(Handle):
 
     def run_step(self, *, before: Callback | None = None, after: Callback | None = None) -> None:
         """Run on what has been written to `inputs`. In train mode this updates the weights."""
-        if before is not None or after is not None:
-            self._run(self._lib.MSRunStep, before=before, after=after)
-        elif status := self._call(self._lib.MSRunStep, ffi.NULL, ffi.NULL):
+        self._run(self._lib.MSRunStep, before=before, after=after)
+
+    def _run_step_in_turn(self) -> None:
+        """The fastest `run_step`, for a caller who holds the turn of an open model."""
+        if status := self._lib.MSRunStep(self._address, ffi.NULL, ffi.NULL):
             check(status, "run the model")
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -98,13 +99,22 @@ def cast(array: Array, dtype: np.dtype[Any], owner: object, rows: Sequence[int] 
 
 
 def check_finite(array: Array, owner: object, rows: Sequence[int] | Array | None = None) -> None:
-    # For a small batch, searching the bytes is several times as fast as any NumPy reduction.
-    if array.dtype.kind == "f" and b"\0" in (finite := np.isfinite(array)).tobytes():
+    # The sum of squares is the fastest test that NumPy has. It may also overflow, hence the second.
+    if (
+        array.dtype.kind == "f"
+        and not math.isfinite(np.vdot(array, array))
+        and not (finite := np.isfinite(array)).all()
+    ):
         raise _refuse(owner, array, ~finite, rows, "which would ruin the weights")
 
 
 def check_range(array: Array, slot: Slot, rows: Sequence[int] | Array | None = None) -> None:
-    if slot.limit is not None and b"\1" in (bad := (array < 0) | (array >= slot.limit)).tobytes():
+    if slot.limit is None or not array.size:
+        return
+    # For one batch of labels, Python's own min and max are faster than NumPy's.
+    few = array.ravel().tolist() if array.size <= 64 else (array.min(), array.max())
+    if min(few) < 0 or max(few) >= slot.limit:
+        bad = (array < 0) | (array >= slot.limit)
         raise _refuse(slot, array, bad, rows, f"but takes labels or indices from 0 to {slot.limit - 1}")
 
 

@@ -138,7 +138,10 @@ class Trainer:
         if virtual:
             virtual.before_step()
         try:
-            session.native.run_step(before=before, after=after)
+            if before is None and after is None:
+                session.native._run_step_in_turn()
+            else:
+                session.native.run_step(before=before, after=after)
         except NativeError:
             virtual = None
             raise

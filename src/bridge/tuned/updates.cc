@@ -1,0 +1,69 @@
+#include "tuned/updates.h"
+
+#include <cmath>
+
+namespace bridge {
+namespace {
+
+using In = const float *__restrict;
+using State = float *__restrict;
+
+struct Descent {
+  float rate, momentum, dampening, decay;
+  bool nesterov, has_velocity;
+
+  void Apply(size_t count, State weight, State velocity, In gradient) const {
+    const Descent with = *this;
+    if (!with.has_velocity) {
+      for (size_t i = 0; i < count; ++i) weight[i] -= with.rate * (gradient[i] + with.decay * weight[i]);
+      return;
+    }
+    for (size_t i = 0; i < count; ++i) {
+      const float slope = gradient[i] + with.decay * weight[i];
+      velocity[i] = velocity[i] * with.momentum + slope * (1 - with.dampening);
+      weight[i] -= with.rate * (with.nesterov ? velocity[i] * with.momentum + slope : velocity[i]);
+    }
+  }
+};
+
+void Adam(size_t count, State weight, State first, State second, In gradient, float rate, float beta1, float beta2,
+          float epsilon) {
+  for (size_t i = 0; i < count; ++i) {
+    first[i] += (gradient[i] - first[i]) * (1 - beta1);
+    second[i] += (gradient[i] * gradient[i] - second[i]) * (1 - beta2);
+    weight[i] -= rate * first[i] / (std::sqrt(second[i]) + epsilon);
+  }
+}
+
+}  // namespace
+
+bool Update(Pool &pool, const Node &node, const Tensors &inputs, float rate) {
+  const size_t size = inputs[0]->ElementsNum();
+  const auto at = [&](size_t position) { return Floats(*inputs[position]); };
+  const auto in_parts = [&](double passes, auto body) {
+    pool.Split(size, 64, MovingCost(size) * passes,
+               [&](size_t first, size_t end, Scratch &) { body(first, end - first); });
+    return true;
+  };
+  if (node.op == "Adam") {
+    const bool nesterov = node.attributes.Scalar<uint8_t>(1);
+    if (nesterov || !(*at(3) < 1 && *at(4) <= 1)) return false;
+    const float corrected = rate * std::sqrt(1 - *at(4)) / (1 - *at(3));
+    return in_parts(2, [&](size_t i, size_t count) {
+      Adam(count, at(0) + i, at(1) + i, at(2) + i, at(9) + i, corrected, *at(6), *at(7), *at(8));
+    });
+  }
+  const bool sgd = node.op == "SGD", nesterov = node.attributes.Scalar<uint8_t>(0);
+  if (sgd && *at(5) > 0) return false;  // SGD's first step.
+  const Descent descent = sgd ? Descent{rate,
+                                        *at(4),
+                                        node.attributes.Scalar<float>(1),
+                                        std::max(node.attributes.Scalar<float>(2), 0.f),
+                                        nesterov,
+                                        *at(4) > 0}
+                              : Descent{rate, *at(4), 0, 0, nesterov, true};
+  return in_parts(
+      1, [&](size_t i, size_t count) { descent.Apply(count, at(0) + i, at(sgd ? 3 : 1) + i, at(sgd ? 1 : 3) + i); });
+}
+
+}  // namespace bridge
