@@ -74,7 +74,8 @@ Kernel::Parameter Kernel::Populate() const {
   Parameter parameter(populate(node_.primitive.address()));
   if (!parameter) Fail(kMSStatusLiteInvalidOpAttr, "has invalid attributes");
   parameter->quantization = node_.quantization;
-  parameter->threads = backend_.threads;
+  // Layer norm is wrong for few rows on several threads.
+  parameter->threads = node_.op == "LayerNormFusion" ? 1 : backend_.threads;
   parameter->in_train_session = !IsGroupedConvolution(node_, inputs_);
   return parameter;
 }

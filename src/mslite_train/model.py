@@ -13,6 +13,7 @@ from mslite_train._checks import whole_number
 from mslite_train._files import Bytes, PathLike
 from mslite_train.capi.callbacks import Callback
 from mslite_train.capi.handle import Turn
+from mslite_train.capi.settings import MAX_THREADS
 from mslite_train.engine.arrays import Array, Slot, TensorInfo, as_array, shaped, spread
 from mslite_train.engine.base import OpenModel, describe
 from mslite_train.engine.batching import predict_rows
@@ -35,7 +36,10 @@ class Model(OpenModel):
         # Their kernels need a workspace, which only a train session provides.
         if unfit := [node for node in self._graph.nodes if _TRAINING_ONLY.search(node.op)]:
             raise ModelError(f"The model has {unfit[0]}, which runs only in training.")
-        self._turn, self._threads = Turn(), threads
+        self._turn, self._threads = Turn(), whole_number("threads", threads, 1, MAX_THREADS)
+        # That kernel skips rows of a small input when it has threads.
+        if any(node.op == "LayerNormFusion" for node in self._graph.nodes):
+            self._threads = 1
         limits = index_limits(self._graph)
         self._limits = [limits.get(index) for index in self._graph.inputs]
         self._adopt(self._build(data))

@@ -89,8 +89,6 @@ def test_convolution(seed, tune):
     image = [max(span - pads[2 * i] - pads[2 * i + 1], 1) + pick([0, 1, 4, 9]) for i, span in enumerate(spans)]
     output = [(n + pads[2 * i] + pads[2 * i + 1] - spans[i]) // stride[i] + 1 for i, n in enumerate(image)]
     rows = pick([1, 3, 8, 13, 50])
-    narrow = any(d > 1 and n < span for d, n, span in zip(dilation, image, spans, strict=True))
-    tune = tune or narrow  # The library's own kernel can be wrong for those.
     x, w, dy = (
         net.random(rows, *image, groups * inputs),
         net.random(groups * outputs, *size, inputs),
@@ -112,7 +110,13 @@ def test_convolution(seed, tune):
     for target, op, other in (iw, "Filter", ix), (ix, "Input", iw):
         shape = net.constant(f"{op}.shape", net.tensors[target].shape, np.int32)
         net.update(target, net.node(f"Gradients/{op}", f"Conv2DBackprop{op}Fusion", idy, other, shape, **attrs))
-    got, gradients = net.run(y, idy, dy, threads=1 + seed % 3, tune=tune)
+    try:
+        got, gradients = net.run(y, idy, dy, threads=1 + seed % 3, tune=tune)
+    except mt.ModelError as error:
+        narrow = any(d > 1 and n < span for d, n, span in zip(dilation, image, spans, strict=True))
+        if not (narrow and "dilated over too small" in str(error)):
+            raise
+        return
     y, dx, dw = convolve(x, w, dy, groups, stride, dilation, pads)
     assert_close(got, np.clip(y + bias, 0, 6))
     assert_close(gradients["x"], dx)

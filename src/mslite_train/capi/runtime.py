@@ -53,6 +53,8 @@ class Capabilities:
     sizes_convolution_workspace: bool = False
     # Otherwise a kernel that copies a constant when it is built never sees what training makes of it.
     refreshes_copies: bool = False
+    # Otherwise an export may hold stale memory for a tensor that is computed from constants alone.
+    folds_constants: bool = False
     # It has a tuned plan, with the bridge's functions for it: the switch, the feature cache and the profile.
     tunes: bool = False
 

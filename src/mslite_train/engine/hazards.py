@@ -75,6 +75,17 @@ def _stale_copies(graph: Graph, roles: Roles, shapes: list[Shape]) -> Iterator[s
             yield f"would go on using the first value of {graph.tensors[index].name!r} in {node}"
 
 
+def check_runtime_can_export(graph: Graph, roles: Roles) -> None:
+    if runtime().capabilities.folds_constants:
+        return
+    for node in roles.forward:
+        if all(graph.tensors[index].constant for index in node.inputs):
+            raise UnsupportedError(
+                f"The official library may export stale memory for {node}, which reads only constants. "
+                "Save the model, and export it with MSLITE_HOME unset."
+            )
+
+
 def check_runtime_can_train(graph: Graph, roles: Roles) -> None:
     able = runtime().capabilities
     searches = [_workspace_faults] * (not able.sizes_convolution_workspace) + [_stale_copies] * (

@@ -16,7 +16,7 @@ from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import Turn
 from mslite_train.capi.runtime import runtime
 from mslite_train.engine.arrays import Array
-from mslite_train.engine.hazards import check_runtime_can_train
+from mslite_train.engine.hazards import check_runtime_can_export, check_runtime_can_train
 from mslite_train.engine.session import BuildOptions, Session
 from mslite_train.engine.virtual_batch import VirtualBatch, check_can_accumulate
 from mslite_train.errors import ModelError, NativeError, UnsupportedError
@@ -170,6 +170,8 @@ class Trainer:
     @contextlib.contextmanager
     def bystander(self, *, exporting: bool) -> Iterator[Session]:
         """A session in eval mode with the current weights, whose use leaves training as it is."""
+        if exporting:
+            check_runtime_can_export(self.graph, self.roles)
         if runtime().capabilities.pauses_training or not (exporting or self._virtual):
             self.session.set_mode(train=False)
             yield self.session
