@@ -65,10 +65,8 @@ class RandomNet:
         body = "\n".join(
             [*self.lines, f"y = Gemm<transB=1>({x}, {self.weight(10, channels)}, {self.weight(10, spread=0.1)})"]
         )
-        header = '<ir_version: 8, opset_import: ["" : 17]>'
-        model = onnx.parser.parse_model(
-            f"{header} net (float{self.shape} x) => (float[{self.shape[0]}, 10] y) <float zero = {{0}}, float six = {{6}}> {{{body}}}"
-        )
+        header = f'<ir_version: 8, opset_import: ["" : 17]> net (float{self.shape} x) => (float[{self.shape[0]}, 10] y)'
+        model = onnx.parser.parse_model(f"{header} <float zero = {{0}}, float six = {{6}}> {{{body}}}")
         model.graph.initializer.extend(self.weights)
         onnx.save(model, path)
 
