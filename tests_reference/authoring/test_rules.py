@@ -44,6 +44,20 @@ def convolution(r, dimensions, kind):
     return Probe([r.randint(1, 4), inputs * groups, *image], conv)
 
 
+def transposed_convolution(r):
+    size, stride = ([r.randint(1, most) for _ in range(2)] for most in (4, 3))
+    padding, extra = [r.randint(0, (k - 1) // 2) for k in size], [r.randrange(n) for n in stride]
+    layer = nn.ConvTranspose2d(r.randint(1, 9), r.randint(1, 18), size, stride, padding, extra, bias=r.random() < 0.7)
+    return Probe([r.randint(1, 3), layer.in_channels, *sizes(r, 2, 2)], layer)
+
+
+def resize(r):
+    mode, n = r.choice([("nearest", 2), ("linear", 1), ("bilinear", 2), ("bilinear", 2)])
+    how = r.choice([{"size": sizes(r, n, n)}, {"scale_factor": r.choice([1.5, 2])}])
+    corners = None if mode == "nearest" else r.random() < 0.5
+    return Probe(sizes(r, n + 2, n + 2), nn.Upsample(mode=mode, align_corners=corners, **how))
+
+
 def pool(r, dimensions, kind):
     size = [r.randint(1, 4) for _ in range(dimensions)]
     options = {"stride": [r.randint(1, 3) for _ in size], "padding": [r.randint(0, k // 2) for k in size]}
@@ -150,6 +164,9 @@ CASES = {
     **{name: lambda r, f=f: along(r, f) for name, f in ALONG.items()},
     **{f"pad_{mode}": lambda r, mode=mode: padded(r, mode) for mode in ("constant", "reflect", "replicate")},
     "dense": dense,
+    "selu": lambda r: Probe(sizes(r), F.selu),
+    "pixel_shuffle": lambda r: Probe([2, 36, *sizes(r, 2, 2)], nn.PixelShuffle(r.randint(2, 3))),
+    "norm_of_zeros": lambda r: Probe(sizes(r), lambda x: x + (x * 0).norm(dim=1, keepdim=True)),
     "amax_of_first": lambda r: Probe(sizes(r, 3, 4), lambda x: (x - 2).amax(0)),
     "einsum": lambda r: Probe(
         (n := sizes(r, 5, 5))[:4], lambda a, b: torch.einsum("bqhd,bkhd->bhqk", a, b), [n[0], n[4], *n[2:4]]
@@ -165,6 +182,8 @@ CASES = {
 # These have the most attributes, and kernels that take different paths by size.
 WIDE_CASES = {
     "matmul": matmul,
+    "transposed_conv": transposed_convolution,
+    "resize": resize,
     **{
         f"{kind}_conv{n}d": lambda r, n=n, kind=kind: convolution(r, n, kind)
         for kind in ("plain", "grouped", "depthwise")

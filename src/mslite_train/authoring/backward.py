@@ -8,7 +8,7 @@ from functools import reduce
 
 from mslite_train._checks import listing
 from mslite_train.authoring.gradients import RULES, NoRule
-from mslite_train.authoring.parameters import patterns_for
+from mslite_train.authoring.parameters import DETACHED, patterns_for
 from mslite_train.errors import UnsupportedError
 from mslite_train.graph import Node
 from mslite_train.graph.builder import Builder
@@ -22,7 +22,7 @@ def influenced(b: Builder, parameters: set[int]) -> set[int]:
     """The parameters and the tensors of real numbers that depend on them."""
     found = set(parameters)
     for node in b.nodes:
-        if not found.isdisjoint(node.inputs):
+        if not found.isdisjoint(node.inputs) and f"{DETACHED}/" not in node.name:
             found.update(index for index in node.outputs if b.values[index].type not in _NOT_REAL)
     return found
 

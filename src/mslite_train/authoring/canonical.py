@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from mslite_train.authoring.backward import influenced
-from mslite_train.authoring.parameters import IMPORTED
+from mslite_train.authoring.parameters import IMPORTED, find_parameters
 from mslite_train.graph import Graph, Node, Tensor
 from mslite_train.graph.builder import Builder, rebuilt
 from mslite_train.graph.enums import Activation, ReduceMode
@@ -17,15 +17,19 @@ from mslite_train.graph.roles import LITERAL
 def canonical(graph: Graph, trainable: set[int]) -> Builder:
     """Tensors keep their indices. Batch norms switch to training mode unless their parameters are frozen."""
     active, b = influenced(rebuilt(graph), trainable), Builder(graph)
+    everything = trainable.issuperset(find_parameters(graph).values())
     for node in graph.nodes:
+        training = False
         if node.op == "FusedBatchNorm":
             frozen = any(i not in trainable and not LITERAL.search(b.tensors[i].name) for i in node.inputs[1:2])
-            training = not active.isdisjoint(node.inputs[1:3]) or (node.inputs[0] in active and not frozen)
+            # One without parameters is frozen only if something is, and nothing before it trains.
+            reached = everything or node.inputs[0] in active
+            training = not active.isdisjoint(node.inputs[1:3]) or (reached and not frozen)
             node = replace(node, outputs=node.outputs[:1], attrs=node.attrs | {"mode": int(training)})
         if node.op == "Reshape" and b.values[node.inputs[1]].data is None and b.shape(node.outputs[0]):
             node = replace(node, inputs=(node.inputs[0], b.integers(b.shape(node.outputs[0]))))
         unsafe = node.op == "LayerNormFusion" or _is_grouped(b, node) or _is_maximum(node)
-        if (active.isdisjoint(node.inputs) and not unsafe) or node.quantization:
+        if (active.isdisjoint(node.inputs) and not unsafe and not training) or node.quantization:
             b.append(node)
             continue
         b.scope, first = node.name, len(b.nodes)
@@ -164,6 +168,7 @@ def prelu(b: Builder, x: int, slope: int) -> int:
 
 FORMS: dict[str, Callable[[Builder, Node], list[int]]] = {
     "Conv2DFusion": _convolution,
+    "Conv2dTransposeFusion": _with_bias,
     "MatMulFusion": _with_bias,
     "FullConnection": _dense,
     "ScaleFusion": _scale,

@@ -16,6 +16,8 @@ from mslite_train.graph.roles import LAYERS, LITERAL
 
 # A graph of this name has its literals marked and its merged parameters apart.
 IMPORTED = "mslite-train"
+# The format has no field for these, so they end a part of a node's name: no gradient passes, or none reaches that row.
+DETACHED, PADDING_ROW = "/Detach", "/PaddingRow-"
 _STATISTICS = {"FusedBatchNorm": (3, 4), "BatchNorm": (1, 2)}
 
 

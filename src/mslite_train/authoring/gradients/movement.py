@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from mslite_train.authoring.gradients.rule import NoRule, Rule, known
+from mslite_train.authoring.parameters import PADDING_ROW
 from mslite_train.graph import Node
 from mslite_train.graph.builder import Builder
 from mslite_train.graph.enums import FLOAT32, INT32
@@ -62,7 +64,10 @@ def _gather(b: Builder, node: Node, dy: int, position: int) -> int:
     axis = known(b, along)[0] % len(shape)
     if (data := b.values[indices].data) is not None:
         indices = b.integers(data.ravel() % shape[axis])
-    return _scattered(b, dy, indices, axis, shape)
+    total = _scattered(b, dy, indices, axis, shape)
+    if not (row := re.search(rf"{PADDING_ROW}(\d+)/", node.name)):
+        return total
+    return b.mul(total, b.literal((np.arange(shape[0]) != int(row[1])).astype(np.float32)[:, None]))
 
 
 def _strided_slice(b: Builder, node: Node, dy: int, position: int) -> int:

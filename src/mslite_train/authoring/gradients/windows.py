@@ -25,6 +25,22 @@ def _convolution(b: Builder, node: Node, dy: int, position: int) -> int:
     return b.emit("Conv2DBackpropInputFusion", dy, filters, b.integers(b.shape(x)), **attrs, pad=window.pads)
 
 
+def _transposed_convolution(b: Builder, node: Node, dy: int, position: int) -> int:
+    """It is a convolution's input gradient, so `dy` takes the place of that convolution's input."""
+    x, filters = node.inputs
+    count, *size, depth = b.shape(filters)
+    attrs = {name: node.attrs[name] for name in ("stride", "dilation", "pad_mode", "pad_list")}
+    if node.attrs["group"] != 1 or attrs["pad_mode"] == PadMode.SAME or tuple(attrs["dilation"]) != (1, 1):
+        raise NoRule("with groups, dilation or automatic padding")
+    pads = attrs["pad_list"] if attrs["pad_mode"] == PadMode.PAD and attrs["pad_list"] else (0, 0, 0, 0)
+    dy = b.pad(dy, [(0, 0), pads[:2], pads[2:], (0, 0)])
+    attrs |= {"pad_mode": PadMode.PAD, "pad_list": (0, 0, 0, 0), "kernel_size": tuple(size), "format": Format.NHWC}
+    attrs |= {"mode": 1, "group": 1, "in_channel": depth, "out_channel": count}
+    if position:
+        return b.emit("Conv2DBackpropFilterFusion", x, dy, b.integers(b.shape(filters)), **attrs)
+    return b.emit("Conv2DFusion", dy, filters, **attrs)
+
+
 def _pool(b: Builder, node: Node, dy: int, position: int) -> int:
     """The kernels take no pads, so the input is padded for them, and their result is cropped."""
     x, largest = node.inputs[0], node.op == "MaxPoolFusion"
@@ -47,4 +63,8 @@ def _pool(b: Builder, node: Node, dy: int, position: int) -> int:
     return b.slice(dx, (0, pads[0][0], pads[1][0], 0), shape)
 
 
-RULES: dict[str, Rule] = {"Conv2DFusion": _convolution, "MaxPoolFusion": _pool, "AvgPoolFusion": _pool}
+RULES: dict[str, Rule] = {
+    "Conv2DFusion": _convolution,
+    "Conv2dTransposeFusion": _transposed_convolution,
+    **dict.fromkeys(("MaxPoolFusion", "AvgPoolFusion"), _pool),
+}

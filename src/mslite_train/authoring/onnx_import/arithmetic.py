@@ -90,6 +90,17 @@ def _hard_sigmoid(call: Call) -> Term:
     return call.like(call.x, b.activation(line, Activation.HARD_TANH, min_val=0.0, max_val=1.0))
 
 
+def _selu(call: Call) -> Term:
+    y = call.b.activation(call.x.index, Activation.ELU, alpha=call.attrs.get("alpha", 1.6732632))
+    return call.like(call.x, call.b.mul(y, call.attrs.get("gamma", 1.050701)))
+
+
+def _length(call: Call) -> Term:
+    """The tiny term gives a vector of zeros the gradient zero, as in PyTorch, and not NaN."""
+    squares = _reduction(ReduceMode.SUM, "Square")(call)
+    return call.like(squares, call.b.emit("Sqrt", call.b.add(squares.index, 1e-36)))
+
+
 def _power(call: Call) -> Term:
     exponent, b, x = call.terms[1], call.b, call.x
     if not isinstance(exponent, np.ndarray) or exponent.size != 1 or x.dtype.kind != "f":
@@ -130,16 +141,15 @@ def reduced(b: Builder, x: Placed, axes: list[int], mode: ReduceMode, *, keep: b
     return Placed.of(b, result, map(sorted(left).index, left), x.dtype)
 
 
-def _reduction(mode: ReduceMode, before: str = "", after: str = "") -> Rule:
-    def rule(call: Call) -> Term:
+def _reduction(mode: ReduceMode, before: str = "") -> Callable[[Call], Placed]:
+    def rule(call: Call) -> Placed:
         b, x = call.b, call.x
         every = range(len(x.shape))
         axes = [every[axis] for axis in call.numbers(1, "axes")]
         if not axes and not call.attrs.get("noop_with_empty_axes"):
             axes = list(every)
         x = call.like(x, b.emit(before, x.index)) if before else x
-        y = reduced(b, x, axes, mode, keep=bool(call.attrs.get("keepdims", 1)))
-        return call.like(y, b.emit(after, y.index)) if after else y
+        return reduced(b, x, axes, mode, keep=bool(call.attrs.get("keepdims", 1)))
 
     return rule
 
@@ -166,6 +176,7 @@ RULES: dict[str, Rule] = {
     "Relu": _activation(Activation.RELU),
     "LeakyRelu": _activation(Activation.LEAKY_RELU, 0.01),
     "Elu": _activation(Activation.ELU, 1.0),
+    "Selu": _selu,
     "Sigmoid": _activation(Activation.SIGMOID),
     "Tanh": _activation(Activation.TANH),
     "HardSwish": _activation(Activation.HSWISH),
@@ -180,6 +191,6 @@ RULES: dict[str, Rule] = {
     "ReduceMax": _reduction(ReduceMode.MAX),
     "ReduceMin": _reduction(ReduceMode.MIN),
     "ReduceL1": _reduction(ReduceMode.SUM, "Abs"),
-    "ReduceL2": _reduction(ReduceMode.SUM, "Square", "Sqrt"),
+    "ReduceL2": _length,
     "ReduceSumSquare": _reduction(ReduceMode.SUM, "Square"),
 }

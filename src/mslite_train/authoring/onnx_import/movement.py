@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mslite_train.authoring.onnx_import.values import Call, Delegate, Placed, Rule, Term, place, shared_order
+from mslite_train.authoring.parameters import DETACHED
 from mslite_train.graph.builder import Builder
 
 
@@ -165,17 +168,52 @@ def _tile(call: Call) -> Term:
     return call.like(call.x, call.b.tile(call.x.index, [repeats[axis] for axis in call.x.order]))
 
 
+# Where in the input a resize reads, from the output's places, the scale and the input's size.
+_SOURCES: dict[str, Callable[[NDArray[Any], float, int], NDArray[Any]]] = {
+    "asymmetric": lambda at, scale, size: at / scale,
+    "half_pixel": lambda at, scale, size: (at + 0.5) / scale - 0.5,
+    "pytorch_half_pixel": lambda at, scale, size: ((at + 0.5) / scale - 0.5) * (len(at) > 1),
+    "align_corners": lambda at, scale, size: at * (size - 1) / max(len(at) - 1, 1),
+}
+
+
 def _resize(call: Call) -> Term:
-    """Repeating each element a whole number of times is a look-up, which has a gradient."""
-    x, attrs = call.x, call.attrs
-    sizes = call.numbers(3)
+    """As look-ups along each axis, which have a gradient."""
+    b, x, attrs, sizes = call.b, call.x, call.attrs, call.numbers(3)
     scales = np.divide(sizes, x.shape) if len(sizes) == len(x.shape) else np.array(call.numbers(2))
-    style = attrs.get("mode", "nearest"), attrs.get("coordinate_transformation_mode"), attrs.get("nearest_mode")
-    if style != ("nearest", "asymmetric", "floor") or len(scales) != len(x.shape) or (scales % 1).any():
+    source = _SOURCES.get(attrs.get("coordinate_transformation_mode", "half_pixel"))
+    linear = attrs.get("mode") == "linear" and not attrs.get("antialias")
+    nearest = attrs.get("mode", "nearest") == "nearest" and attrs.get("nearest_mode") == "floor"
+    plain = "axes" not in attrs and attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not (source and plain and (linear or nearest)) or len(scales) != len(x.shape):
         raise Delegate
-    for axis, scale in enumerate(scales):
-        x = _taken(call, x, axis, np.arange(x.shape[axis]).repeat(int(scale)).tolist())
+    for axis, (size, scale) in enumerate(zip(x.shape, scales, strict=True)):
+        places = source(np.arange(sizes[axis] if sizes else int(size * scale)), scale, size).clip(0, size - 1)
+        below = (places + 1e-9).astype(int)
+        share, y = (places - below).astype(np.float32), _taken(call, x, axis, below.tolist())
+        if linear and share.any():
+            above = _taken(call, x, axis, np.minimum(below + 1, size - 1).tolist())
+            weights = place(b, share.reshape(-1, *[1] * (len(x.shape) - axis - 1)), x.order)
+            y = call.like(x, b.add(y.index, b.mul(b.sub(above.index, y.index), weights)))
+        x = y
     return x
+
+
+def _depth_to_space(call: Call) -> Term:
+    b, (rows, depth, height, width), n = call.b, call.x.shape, call.attrs["blocksize"]
+    x, channels = place(b, call.x, (0, 2, 3, 1)), np.arange(depth)
+    if call.attrs.get("mode") == "CRD":
+        x = b.gather(x, b.integers(channels.reshape(-1, n * n).T.flat), 3)
+    x = b.transpose(b.reshape(x, (rows, height, width, n, depth // n)), (0, 1, 3, 2, 4))
+    return Placed.of(b, b.reshape(x, (rows, height * n, width * n, depth // n**2)), (0, 2, 3, 1), call.x.dtype)
+
+
+def _identity(call: Call) -> Term:
+    if not call.node.name.endswith(DETACHED):
+        return call.terms[0]
+    b, x = call.b, call.x
+    shape = b.shape(x.index)
+    return call.like(x, b.reshape(b.emit("Reshape", x.index, b.integers(shape or (1,))), shape))
 
 
 def _shape(call: Call) -> Term:
@@ -183,7 +221,7 @@ def _shape(call: Call) -> Term:
 
 
 RULES: dict[str, Rule] = {
-    "Identity": lambda call: call.terms[0],
+    "Identity": _identity,
     "Shape": _shape,
     "Size": lambda call: np.array(math.prod(call.terms[0].shape), np.int64),
     "Reshape": _reshape,
@@ -202,4 +240,5 @@ RULES: dict[str, Rule] = {
     "Expand": _expand,
     "Tile": _tile,
     "Resize": _resize,
+    "DepthToSpace": _depth_to_space,
 }

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from mslite_train.authoring.onnx_import.values import Term, Weight
+from mslite_train.authoring.parameters import DETACHED, PADDING_ROW
 from mslite_train.errors import ModelError
 
 _SIGNATURE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", re.MULTILINE)
@@ -43,6 +44,14 @@ class _Constants:
         if fits and array is not None and np.array_equal(self.arrays.setdefault(name, array.T), array.T):
             node.op_type, node.input[1] = "Gemm", name
             node.attribute.append(helper.make_attribute("transB", 1))
+
+    def transposed_twin(self, name: str) -> str | None:
+        """The named matrix of which this constant is a transposed copy. Those of one value are equal by chance."""
+        array = self.arrays[name]
+        if array.ndim != 2 or not array.size or array.min() == array.max():
+            return None
+        named = (other for other in self.arrays if not _ANONYMOUS.fullmatch(other))
+        return next((other for other in named if np.array_equal(self.arrays[other], array.T)), None)
 
     def product_before(self, node: onnx.NodeProto) -> tuple[onnx.NodeProto, int] | None:
         """For an Add of a bias: the product that it completes, and the bias's position."""
@@ -85,6 +94,10 @@ def _from_names(constants: _Constants, *, traced: bool) -> set[str]:
         if array is not None and (traced or len(np.unique(array)) == 1):
             arrays[node.output[0]] = array
             del graph.node[position]
+    for node in graph.node:
+        copied = traced and node.op_type == "MatMul" and node.input[-1] in arrays
+        if copied and _ANONYMOUS.fullmatch(node.input[-1]) and (twin := constants.transposed_twin(node.input[-1])):
+            constants.untranspose(node, twin)
     biases = set()
     for node in graph.node:
         if (found := constants.product_before(node)) and found[0].op_type == "MatMul" and found[0].input[1] in arrays:
@@ -118,7 +131,14 @@ def _from_metadata(constants: _Constants, signature: list[tuple[str, str, str]])
     for node in graph.node:
         if not (call := _FX_CALL.search(_metadata(node).get("fx_node", ""))):
             continue
-        given = [targets.get(argument) for argument in re.findall(r"%\w+|None", call[2])]
+        arguments = re.findall(r"%\w+|None", call[2])
+        given = [targets.get(argument) for argument in arguments]
+        _mark_stopped_gradients(node, call[1], call[2])
+        if node.op_type.endswith("Normalization"):
+            # A norm that has no scale or shift of its own gets ones and zeros, which may be stored as another's.
+            for position, argument in enumerate([*arguments, "None", "None"][1 : min(len(node.input), 3)], 1):
+                if argument == "None" or "group_norm" in call[1]:
+                    constants.rename(node, position, f"{node.output[0]}:{position}")
         weight, bias = [*given, None, None, None][1:3]
         if "batch_norm" in call[1] and node.op_type in ("Conv", "ConvTranspose", "Gemm"):
             # The norm is folded into this layer, which so has a bias whether or not it had one.
@@ -138,6 +158,13 @@ def _from_metadata(constants: _Constants, signature: list[tuple[str, str, str]])
             if bias and node.op_type in ("Conv", "ConvTranspose", "Gemm") and len(node.input) == 2:
                 _set_bias(constants, node, bias)
     return parameters
+
+
+def _mark_stopped_gradients(node: onnx.NodeProto, function: str, arguments: str) -> None:
+    if (function, node.op_type) == ("detach", "Identity"):
+        node.name += DETACHED
+    elif (function, node.op_type) == ("embedding", "Gather") and (row := re.match(r"\(%\w+, %\w+, (\d+)", arguments)):
+        node.name += PADDING_ROW + row[1]
 
 
 def _set_bias(constants: _Constants, node: onnx.NodeProto, name: str) -> None:
