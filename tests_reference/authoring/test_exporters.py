@@ -13,6 +13,15 @@ class Gate(nn.Module):
         return x * x.tanh().detach()
 
 
+class WithToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.token = nn.Parameter(torch.randn(1, 1, 4))
+
+    def forward(self, x):
+        return torch.cat([self.token.expand(x.shape[0], -1, -1), x], 1)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -46,3 +55,12 @@ def test_a_transposed_copy_of_a_tied_weight_is_tied_again(tmp_path):
     with mt.TrainModel(mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.3), batch_size=3)) as model:
         assert follow(model, net, optim.SGD(net.parameters(), 0.3), [(x, y)] * 3, "mse") < 1e-5
         assert_close(model.get_weights()["0.weight"], net[0].weight, 1e-4)
+
+
+@pytest.mark.parametrize("dynamo", [False, True], ids=["older", "newer"])
+def test_folded_slopes_and_class_tokens_train(dynamo, tmp_path):
+    net = nn.Sequential(WithToken(), nn.PReLU(), nn.Linear(4, 4), nn.PReLU())
+    x, y = torch.randn(2, 3, 4), torch.randn(2, 4, 4)
+    path = export(net, [x], tmp_path / "net.onnx", dynamo=dynamo, keep=False)
+    with mt.TrainModel(mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.3), batch_size=2)) as model:
+        assert follow(model, net, optim.SGD(net.parameters(), 0.3), [(x, y)] * 4, "mse") < 1e-5

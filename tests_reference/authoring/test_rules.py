@@ -164,6 +164,8 @@ CASES = {
     **{name: lambda r, f=f: along(r, f) for name, f in ALONG.items()},
     **{f"pad_{mode}": lambda r, mode=mode: padded(r, mode) for mode in ("constant", "reflect", "replicate")},
     "dense": dense,
+    "transposed_conv1d": lambda r: Probe([2, 3, r.randint(1, 9)], nn.ConvTranspose1d(3, 4, 4, r.randint(1, 3), 1)),
+    "transposed_conv_twice": lambda r: Probe([2, 3, 2, 3], nn.Sequential(*[nn.ConvTranspose2d(3, 3, 2, 2)] * 2)),
     "selu": lambda r: Probe(sizes(r), F.selu),
     "pixel_shuffle": lambda r: Probe([2, 36, *sizes(r, 2, 2)], nn.PixelShuffle(r.randint(2, 3))),
     "norm_of_zeros": lambda r: Probe(sizes(r), lambda x: x + (x * 0).norm(dim=1, keepdim=True)),

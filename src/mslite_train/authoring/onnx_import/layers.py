@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -127,6 +128,34 @@ def _convolution(call: Call) -> Term:
     return _on_images(call, build)
 
 
+def _transposed_convolution(call: Call) -> Term:
+    b, attrs = call.b, call.attrs
+    plain = attrs.get("group", 1) == 1 and _pair(call, "dilations") == (1, 1)
+    if not plain or "output_shape" in attrs or attrs.get("auto_pad", "NOTSET") != "NOTSET":
+        raise Delegate
+    strides, extra = _pair(call, "strides"), (0, 0, *attrs.get("output_padding", ()))[-2:]
+
+    def build(x: int) -> int:
+        filters, scope = _filters(b, call.terms[1]), b.scope
+        (rows, *image, _), (depth, *size, count) = b.shape(x), b.shape(filters)
+        pads = _pads(call, tuple(image), tuple(size))
+        x = b._as_image(x)  # The kernel takes only tensors that are tagged NHWC.
+        b.scope += CONVOLUTION_1D.rstrip("/") * (len(call.terms[1].shape) == 3)
+        y = b.emit(
+            "Conv2dTransposeFusion", x, filters, *(place(b, bias) for bias in call.terms[2:]),
+            format=Format.NHWC, kernel_size=tuple(size), stride=strides, dilation=(1, 1), pad_mode=PadMode.PAD,
+            pad=(0, 0, 0, 0), pad_list=(*pads[0], *pads[1]), group=1, in_channel=depth, out_channel=count,
+            output_paddings=extra,
+        )  # fmt: skip
+        b.scope = scope
+        # The graph has no shape rule for this operator.
+        shape = rows, *((image[n] - 1) * strides[n] + size[n] + extra[n] - sum(pads[n]) for n in (0, 1)), count
+        b.tensors[y], b.values[y] = replace(b.tensors[y], shape=shape), replace(b.values[y], shape=shape)
+        return y
+
+    return _on_images(call, build)
+
+
 def _pool(call: Call) -> Term:
     b, size, strides = call.b, _pair(call, "kernel_shape"), _pair(call, "strides")
     if _pair(call, "dilations") != (1, 1):
@@ -199,6 +228,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("MatMul", "Gemm"), _product),
     "Einsum": _einsum,
     "Conv": _convolution,
+    "ConvTranspose": _transposed_convolution,
     **dict.fromkeys(("MaxPool", "AveragePool"), _pool),
     "GlobalAveragePool": _global_pool(ReduceMode.MEAN),
     "GlobalMaxPool": _global_pool(ReduceMode.MAX),

@@ -23,7 +23,7 @@ _SIGNATURE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^
 _FX_CALL = re.compile(r"target=torch\.ops\.aten\.(\w+).*?args = (.*)", re.DOTALL)
 _ANONYMOUS = re.compile(r"onnx::.*|val_\d+|\d+")
 _BUFFER = re.compile(r"(.*[._])?(mean|std|var|mask|pe|eps|inv_freq)")
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "LayerNormalization")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "LayerNormalization", "PRelu")
 
 
 @dataclass
@@ -44,6 +44,15 @@ class _Constants:
         if fits and array is not None and np.array_equal(self.arrays.setdefault(name, array.T), array.T):
             node.op_type, node.input[1] = "Gemm", name
             node.attribute.append(helper.make_attribute("transB", 1))
+
+    def unexpand(self, name: str, origin: str) -> str:
+        """A class token may be stored once for each row of the batch. Returns the name of the one that they share."""
+        array = self.arrays[name]
+        if origin in self.arrays or len(array) < 2 or (array != array[0]).any():
+            return name
+        self.arrays[origin], self.arrays[f"{name}:shape"] = self.arrays.pop(name)[:1], np.array(array.shape)
+        self.graph.node.insert(0, helper.make_node("Expand", [origin, f"{name}:shape"], [name], name))
+        return origin
 
     def transposed_twin(self, name: str) -> str | None:
         """The named matrix of which this constant is a transposed copy. Those of one value are equal by chance."""
@@ -128,6 +137,8 @@ def _from_metadata(constants: _Constants, signature: list[tuple[str, str, str]])
         origins = re.findall(r"'([^']*)'", _metadata(value).get("folded_from", ""))
         if parameters.intersection(origins) and np.size(arrays.get(value.name, 0)) > 1:
             parameters.add(value.name)
+            if value.name.startswith(("expand", "repeat")):
+                parameters.add(constants.unexpand(value.name, min(parameters.intersection(origins))))
     for node in graph.node:
         if not (call := _FX_CALL.search(_metadata(node).get("fx_node", ""))):
             continue
@@ -145,6 +156,8 @@ def _from_metadata(constants: _Constants, signature: list[tuple[str, str, str]])
             own = len(node.input) > 2 and readers[node.input[2]] == 1
             _set_bias(constants, node, node.input[2] if own else node.input[1].removesuffix("weight") + "bias")
             parameters.update(node.input[1:])
+        elif call[1] == "prelu" and node.op_type == "PRelu" and weight:
+            constants.rename(node, 1, weight)
         elif call[1] == "linear" and (found := constants.product_before(node)) and bias:
             constants.rename(node, found[1], bias)
             if weight:
