@@ -125,6 +125,15 @@ def test_set_weights_is_all_or_nothing(bad, message):
     assert_same_weights(model.get_weights(), before)
 
 
+def test_set_weights_takes_a_state_dict_with_other_entries():
+    model = open_model("lenet_adam")
+    model.set_weights({"0.bias": np.ones(6), "1.num_batches_tracked": 7})
+    model.set_weights({"3.bias": np.full(16, 2), "mask": np.ones(3)}, strict=False)
+    assert [set(model.get_weights()[name]) for name in ("0.bias", "3.bias")] == [{1}, {2}]
+    with pytest.raises(mt.InputError, match=r"no weight 'module\.0\.bias'"):
+        model.set_weights({"module.0.bias": np.ones(6)}, strict=False)
+
+
 def test_an_inference_export_has_nothing_of_training():
     exported = graph.load(open_model("mobile_dropout_adam").export_bytes())[0]
     assert [exported.tensors[index].name for index in exported.inputs] == ["inputs0"]

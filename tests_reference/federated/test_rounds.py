@@ -14,6 +14,7 @@ from flwr.serverapp.strategy import FedAvg, FedAvgM, FedMedian, FedProx
 from flwr.supercore.task_identity import TaskIdentity
 from onnx import numpy_helper, parser
 from support import OFFICIAL, assert_same_weights, batch, model_path, open_model, run_python
+from test_public_api import lines
 
 import mslite_train as mt
 from mslite_train import federated
@@ -330,3 +331,12 @@ def test_without_flower_the_error_names_the_extra():
             print(error)
     """)
     assert "mslite-train[flower]" in done.stdout, done.stderr
+
+
+def test_names_and_signatures_are_the_pinned_ones():
+    assert list(lines(federated, "mt.federated")) == [
+        "mt.federated.client_app(model, data, *, validation_data=None, epochs=1, seed=None, statistics=True, "
+        "keep_optimizer=False, mods=())",
+        "mt.federated.get_arrays(model, *, statistics=True)",
+        "mt.federated.set_arrays(model, arrays)",
+    ]

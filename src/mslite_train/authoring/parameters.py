@@ -12,13 +12,12 @@ from mslite_train.errors import InputError
 from mslite_train.graph import Graph, Node
 from mslite_train.graph.edits import with_unique_names
 from mslite_train.graph.enums import FLOAT32
-from mslite_train.graph.roles import LAYERS, LITERAL
+from mslite_train.graph.roles import LAYERS, LITERAL, STATISTICS
 
 # A graph of this name has its literals marked and its merged parameters apart.
 IMPORTED = "mslite-train"
 # The format has no field for these, so they end a part of a node's name: no gradient passes, or none reaches that row.
 DETACHED, PADDING_ROW = "/Detach", "/PaddingRow-"
-_STATISTICS = {"FusedBatchNorm": (3, 4), "BatchNorm": (1, 2)}
 
 
 def _is_weight(graph: Graph, node: Node, index: int) -> bool:
@@ -33,7 +32,7 @@ def find_parameters(graph: Graph) -> dict[str, int]:
         graph.tensors[index].name: index
         for node in graph.nodes
         for position, index in enumerate(node.inputs)
-        if _is_weight(graph, node, index) and position not in _STATISTICS.get(node.op, ())
+        if _is_weight(graph, node, index) and position not in STATISTICS.get(node.op, ())
     }
 
 

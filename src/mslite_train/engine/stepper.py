@@ -21,7 +21,7 @@ from mslite_train.engine.session import BuildOptions
 from mslite_train.engine.trainer import Trainer
 from mslite_train.errors import InputError, InputTypeError, ModelError, UnsupportedError
 from mslite_train.graph import check, read, write
-from mslite_train.graph.roles import LOSS_NAMES
+from mslite_train.graph.roles import LOSS_NAMES, is_batch_counter
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -140,15 +140,19 @@ class Stepper(OpenModel):
             chosen = (name for name in self._weight_names() if not trainable or roles.weights[name] in roles.trainable)
             return {name: self._in_user_layout(name).copy() for name in chosen}
 
-    def set_weights(self, weights: Mapping[str, object]) -> None:
-        """Set any of the arrays that `get_weights` gives. If one does not fit, nothing changes."""
+    def set_weights(self, weights: Mapping[str, object], *, strict: bool = True) -> None:
+        """Set any of the arrays that `get_weights` gives. If one does not fit, nothing changes.
+
+        PyTorch's `num_batches_tracked` is passed over, and without `strict` so is every name that the model lacks.
+        """
         if not isinstance(weights, Mapping):
             raise InputTypeError(f"set_weights takes a dict of arrays by name, got {type(weights).__name__}.")
         with self._turn:
             known, roles, values = self._weight_names(), self._trainer.roles, {}
-            if unknown := sorted(weights.keys() - set(known), key=str):
+            unknown = sorted((name for name in weights.keys() - set(known) if not is_batch_counter(name)), key=str)
+            if unknown and (strict or weights.keys().isdisjoint(known)):
                 raise InputError(f"The model has no weight {listing(unknown)}. {suggestion(unknown[0], known)}")
-            for name, value in weights.items():
+            for name, value in ((name, weights[name]) for name in known if name in weights):
                 owner, shape = f"Weight {name!r}", self._in_user_layout(name).shape
                 array = cast(as_array(value, owner), _FLOAT32, owner)
                 is_filter = roles.weights[name] in roles.filters and len(shape) in (3, 4)

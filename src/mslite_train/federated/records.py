@@ -10,9 +10,10 @@ from flwr.app import ArrayRecord
 from mslite_train._checks import listing
 from mslite_train.engine.arrays import Array
 from mslite_train.errors import InputError, InputTypeError
+from mslite_train.graph.roles import STATISTICS
 from mslite_train.train_model import TrainModel
 
-_MEAN, _VARIANCE = 3, 4  # Among a batch norm's inputs.
+_MEAN, _VARIANCE = STATISTICS["FusedBatchNorm"]
 
 
 def get_arrays(model: TrainModel, *, statistics: bool = True) -> ArrayRecord:

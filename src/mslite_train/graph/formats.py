@@ -13,6 +13,7 @@ from mslite_train.graph.structure import Node
 IMAGE_INPUTS = {
     **dict.fromkeys(("Conv2DFusion", "Conv2DBackpropFilterFusion", "BatchNormGrad"), 2),
     **dict.fromkeys(("Conv2DBackpropInputFusion", "MaxPoolFusion", "AvgPoolFusion", "MaxPoolGrad", "AvgPoolGrad"), 1),
+    "Conv2dTransposeFusion": 1,
 }
 BROADCASTING = {"AddFusion", "SubFusion", "MulFusion", "DivFusion", "RealDiv", "Maximum", "Minimum"}
 _BY_ORDER = {(0, 2, 3, 1): Format.NHWC, (0, 3, 1, 2): Format.NCHW, (0, 2, 1): Format.NCHW}

@@ -36,6 +36,8 @@ LAYERS = {
     *CONVOLUTIONS, "MatMulFusion", "FullConnection", "BiasAdd", "BatchNorm", "FusedBatchNorm", "LayerNormFusion",
     "InstanceNorm", "GroupNormFusion", "PReLUFusion", "ScaleFusion", "Gather", "LSTM", "GRU",
 }  # fmt: skip
+# Where a batch norm has its running mean and variance among its inputs.
+STATISTICS = {"FusedBatchNorm": (3, 4), "BatchNorm": (1, 2)}
 VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "ExpandDims", "Transpose", "Cast"}
 # The file has only 2-D convolutions. This in a node's name says that its filters have a height of one for that reason.
 CONVOLUTION_1D = "/Conv1D/"
@@ -56,6 +58,11 @@ class Roles:
     trainable: frozenset[int]
     filters: frozenset[int]  # The weights that the file stores as OHWI.
     flat_filters: frozenset[int]  # Those of them that belong to a 1-D convolution.
+
+
+def is_batch_counter(name: object) -> bool:
+    """PyTorch keeps one beside each batch norm's statistics. The format has no use for it."""
+    return str(name).rpartition(".")[2] == "num_batches_tracked"
 
 
 def is_training_graph(graph: Graph) -> bool:

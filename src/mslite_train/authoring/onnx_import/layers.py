@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -137,9 +136,8 @@ def _transposed_convolution(call: Call) -> Term:
 
     def build(x: int) -> int:
         filters, scope = _filters(b, call.terms[1]), b.scope
-        (rows, *image, _), (depth, *size, count) = b.shape(x), b.shape(filters)
+        (_, *image, _), (depth, *size, count) = b.shape(x), b.shape(filters)
         pads = _pads(call, tuple(image), tuple(size))
-        x = b._as_image(x)  # The kernel takes only tensors that are tagged NHWC.
         b.scope += CONVOLUTION_1D.rstrip("/") * (len(call.terms[1].shape) == 3)
         y = b.emit(
             "Conv2dTransposeFusion", x, filters, *(place(b, bias) for bias in call.terms[2:]),
@@ -148,9 +146,6 @@ def _transposed_convolution(call: Call) -> Term:
             output_paddings=extra,
         )  # fmt: skip
         b.scope = scope
-        # The graph has no shape rule for this operator.
-        shape = rows, *((image[n] - 1) * strides[n] + size[n] + extra[n] - sum(pads[n]) for n in (0, 1)), count
-        b.tensors[y], b.values[y] = replace(b.tensors[y], shape=shape), replace(b.values[y], shape=shape)
         return y
 
     return _on_images(call, build)

@@ -124,11 +124,18 @@ def _input_gradient(node: Node, dy: Value, filters: Value, sizes: Value) -> Valu
     return dy.shaped(image)
 
 
-def _deconvolution(node: Node, x: Value, *_: Value) -> list[Value]:
-    _pair(node, "stride")
-    _pair(node, "dilation")
+def _deconvolution(node: Node, x: Value, filters: Value, *_: Value) -> Value:
+    """The filters are IHWO. Only the plain case has a known shape."""
+    stride, dilation, pads = _pair(node, "stride"), _pair(node, "dilation"), list(node.attrs["pad_list"] or ())
     need(node.attrs["group"] >= 1, f"has group {node.attrs['group']}")
-    return []
+    extra = list(node.attrs["output_paddings"] or ())
+    form = node.attrs["pad_mode"], node.attrs["group"], dilation, len(x.dims), len(filters.dims), len(pads), len(extra)
+    if form != (PadMode.PAD, 1, (1, 1), 4, 4, 4, 2):
+        return Value(None, x.type)
+    spans = [(x.dims[1 + axis] - 1) * stride[axis] + filters.dims[1 + axis] + extra[axis] for axis in range(2)]
+    image = spans[0] - pads[0] - pads[1], spans[1] - pads[2] - pads[3]
+    need(min(image) > 0, "pads by more than its output")
+    return x.shaped((x.dims[0], *image, filters.dims[3]))
 
 
 def _pool(node: Node, x: Value) -> Value:
