@@ -27,6 +27,11 @@ def non_negative(name: str, value: object) -> float:
     return float(value)
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InputTypeError(f"{name} must be True or False, got {value!r}.")
+
+
 def names(name: str, value: object) -> list[str]:
     """One name or several, as a list."""
     found = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]

@@ -130,6 +130,22 @@ def test_one_client_that_keeps_adams_state_trains_as_without_rounds():
     assert_same_weights(plain(Clients(source, LARGE, keep_optimizer=True).run(rounds=3).arrays), alone.get_weights())
 
 
+@pytest.mark.parametrize("config", [{}, {"lr": 0.02}])
+def test_kept_optimizer_state_does_not_bring_back_the_files_rate(net, config):
+    def opened(context):
+        model = mt.TrainModel(net)
+        model.learning_rate = 0.02
+        return model
+
+    result = Clients(opened, LARGE, keep_optimizer=True).run(rounds=3, config=config)
+    assert_same_weights(plain(result.arrays), descend(START, LARGE * 3, rate=0.02), 1e-5)
+
+
+def test_an_error_does_not_quote_the_model(net):
+    with pytest.raises(mt.InputError, match=r"It returned bytes\.$"):
+        Clients(lambda context: net, SMALL).run()
+
+
 def test_another_model_does_not_take_over_the_kept_state(net):
     before, after = Clients(linear(mt.Adam()), LARGE, keep_optimizer=True), Clients(net, LARGE, keep_optimizer=True)
     before.run()
@@ -309,7 +325,6 @@ def test_mods_see_every_message(net):
         lambda net: federated.get_arrays(net),
         lambda net: federated.get_arrays(mt.TrainModel(net), statistics="no"),
         lambda net: federated.set_arrays(mt.TrainModel(net), START),
-        lambda net: Clients(lambda context: net, SMALL).run(),
         lambda net: Clients(net, (SMALL[0][:0], SMALL[1])).run(),
         lambda net: Clients(net, SMALL).run(config={"lr": "fast"}),
         lambda net: Clients(net, SMALL).run(config={"local-epochs": 0}),

@@ -120,7 +120,13 @@ class Trainer:
 
     def snapshot(self) -> Graph:
         """A plain training graph that goes on from the last update. It views the session's memory."""
-        graph = edits.with_values(self.graph, self.state())
+        return self._at_chosen_rate(edits.with_values(self.graph, self.state()))
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        """Go on with any of the values that `state()` once gave. A rate that has been set outranks theirs."""
+        self.restart(self._at_chosen_rate(edits.with_values(self.snapshot(), state)), self.virtual_batch)
+
+    def _at_chosen_rate(self, graph: Graph) -> Graph:
         return graph if self._chosen_rate is None else edits.with_rate(graph, self._chosen_rate)
 
     def update(self, values: Mapping[str, Array]) -> None:

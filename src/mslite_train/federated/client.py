@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from mslite_train._checks import whole_number
+from mslite_train._checks import check_flag, whole_number
 from mslite_train._files import Bytes, PathLike, path_of
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 from mslite_train.federated import local_state, records
@@ -56,8 +56,8 @@ def client_app(
             raise InputTypeError(f"{name} must be a function of Flower's Context, got {type(loader).__name__}.")
     if not isinstance(mods, Sequence) or not all(map(callable, mods)):
         raise InputTypeError(f"mods must be a list of Flower mods, got {mods!r}.")
-    records.check_flag("statistics", statistics)
-    records.check_flag("keep_optimizer", keep_optimizer)
+    check_flag("statistics", statistics)
+    check_flag("keep_optimizer", keep_optimizer)
     client = _Client(
         source=model,
         data=data,
@@ -118,7 +118,9 @@ class _Client:
     def _opened(self, arrays: ArrayRecord, context: Context) -> Iterator[tuple[TrainModel, str]]:
         model = self.source(context) if callable(self.source) else TrainModel(self.source)
         if not isinstance(model, TrainModel) or model.closed:
-            raise InputTypeError(f"The model function must open a new TrainModel each time. It returned {model!r}.")
+            # The text goes to the server, so it must not quote what may be the model's bytes.
+            got = "a closed one" if isinstance(model, TrainModel) else type(model).__name__
+            raise InputTypeError(f"The model function must open a new TrainModel each time. It returned {got}.")
         with model:
             key = local_state.key_of(model)
             local_state.restore(model, context, key)

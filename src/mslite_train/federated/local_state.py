@@ -5,7 +5,6 @@ from __future__ import annotations
 from flwr.app import Context
 
 from mslite_train.federated.records import from_record, statistic_names, to_record
-from mslite_train.graph import edits
 from mslite_train.train_model import TrainModel
 from mslite_train.training.checkpoint import model_id
 
@@ -26,6 +25,5 @@ def keep(model: TrainModel, context: Context, key: str, *, optimizer: bool, stat
 
 def restore(model: TrainModel, context: Context, key: str) -> None:
     if key in context.state:
-        trainer, state = model._trainer, from_record(context.state.array_records[key])
         with model._turn:
-            trainer.restart(edits.with_values(trainer.snapshot(), state), trainer.virtual_batch)
+            model._trainer.restore(from_record(context.state.array_records[key]))

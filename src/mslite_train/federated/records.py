@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import flwr.app
 from flwr.app import ArrayRecord
 
-from mslite_train._checks import listing
+from mslite_train._checks import check_flag, listing
 from mslite_train.engine.arrays import Array
 from mslite_train.errors import InputError, InputTypeError
 from mslite_train.graph.roles import STATISTICS
@@ -47,11 +47,6 @@ def receive(model: TrainModel, arrays: ArrayRecord, *, statistics: bool) -> None
                 "pass statistics=False."
             )
     model.set_weights(weights)
-
-
-def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise InputTypeError(f"{name} must be True or False, got {value!r}.")
 
 
 def statistic_names(model: TrainModel, positions: Iterable[int] = (_MEAN, _VARIANCE)) -> list[str]:

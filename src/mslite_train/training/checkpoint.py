@@ -13,7 +13,6 @@ import numpy as np
 from mslite_train.engine.arrays import Array
 from mslite_train.engine.trainer import Trainer
 from mslite_train.errors import CheckpointError
-from mslite_train.graph import edits
 from mslite_train.graph.roles import OPTIMIZERS
 from mslite_train.training import tensor_files
 
@@ -130,7 +129,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Take over the weights, the optimizer's state and the rate. The caller holds the turn."""
     if (rate := checkpoint.record.rate) is not None and rate != trainer.rate:
         trainer.set_rate(rate)
-    trainer.restart(edits.with_values(trainer.snapshot(), checkpoint.state), trainer.virtual_batch)
+    trainer.restore(checkpoint.state)
 
 
 def restore_weights(trainer: Trainer, checkpoint: Checkpoint) -> None:
