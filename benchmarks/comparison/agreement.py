@@ -26,12 +26,14 @@ def differs(run, runs):
 
 
 def errors(results):
-    """What makes the command fail. A peer's trouble is only reported."""
+    """What makes the command fail. A peer's trouble is only reported, unless it leaves our losses unchecked."""
     for runs in (results.steps, results.fits, results.busy):
         for run in runs:
             if run.engine.distribution != OURS.distribution:
                 continue
             if run.failure:
                 yield f"{run.net.title}: {run.title} failed: {run.failure}"
+            elif runs is results.steps and PYTORCH in results.engines and difference(run, runs) is None:
+                yield f"{run.net.title}: PyTorch failed, so the losses of {run.title} are not checked."
             elif differs(run, runs):
                 yield f"{run.net.title}: the losses of {run.title} are {difference(run, runs):.1%} from PyTorch's."

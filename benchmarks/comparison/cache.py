@@ -7,6 +7,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from comparison.catalog import STOCK
 from comparison.processes import ROOT, Worker
 
 HERE = Path(__file__).parent
@@ -24,7 +25,7 @@ def is_current(stamp, wanted):
 def prepare_nets(nets, work):
     package = Path(find_spec("mslite_train").origin).parent
     writers = sorted(path for folder in ("authoring", "graph") for path in (package / folder).rglob("*.py"))
-    wanted = digest([*NET_SOURCES, *writers])
+    wanted = digest([*NET_SOURCES, *writers, *sorted(STOCK.glob("*.ms"))])
     stamps = {net.name: work / f"{net.name}.stamp" for net in nets}
     if stale := [name for name, stamp in stamps.items() if not is_current(stamp, wanted)]:
         subprocess.run([sys.executable, "-m", "comparison.prepare", work, *stale], cwd=ROOT, check=True)
@@ -35,7 +36,8 @@ def prepare_nets(nets, work):
 def prepare_engine(setup, engine, net):
     """In a process of its own, since neither its time nor its memory is part of training."""
     folder = setup.work / f"{net.name}.{engine.name}"
-    wanted = digest([setup.work / f"{net.name}.onnx", *sorted((HERE / "engines").glob(f"{engine.module}*.py"))])
+    sources = sorted((HERE / "engines").glob(f"{engine.module}*.py"))
+    wanted = digest([setup.work / f"{net.name}.onnx", HERE / "catalog.py", *sources])
     if is_current(folder / "stamp", wanted):
         return
     shutil.rmtree(folder, ignore_errors=True)

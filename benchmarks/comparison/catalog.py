@@ -1,12 +1,14 @@
 """The nets, their optimizers and their data. Every worker imports this, so it needs only NumPy."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 BATCH, CLASSES = 32, 10
 FIT_ROWS, FIT_EPOCHS = 8 * BATCH, 10
 HEAD = "fc."
+STOCK = Path(__file__).parents[2] / "tests" / "models"
 
 
 @dataclass(frozen=True)

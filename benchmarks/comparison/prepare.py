@@ -10,9 +10,8 @@ import torch
 
 import mslite_train as mt
 from comparison import torch_nets
-from comparison.catalog import BATCH, HEAD, NETS, rows
+from comparison.catalog import BATCH, HEAD, NETS, STOCK, rows
 
-STOCK = Path(__file__).parents[2] / "tests" / "models"
 TORCH_NAMES = {"gamma": "weight", "beta": "bias", "moving_mean": "running_mean", "moving_variance": "running_var"}
 
 
