@@ -90,7 +90,10 @@ def _library_can_dilate(window: Window, image: Shape, axis: int) -> bool:
 
 def _convolution(node: Node, x: Value, filters: Value, bias: Value | None = None) -> Value:
     window = convolution_window(node, x.dims, filters.dims)
-    need(all(_library_can_dilate(window, x.dims, axis) for axis in range(2)), "is dilated over too small an input")
+    need(
+        all(_library_can_dilate(window, x.dims, axis) for axis in range(2)),
+        "is dilated over too small an input: pad the input first, or dilate less",
+    )
     need(bias is None or bias.size == filters.dims[0], "needs one bias for each filter")
     need(node.attrs["in_channel"] in (0, x.dims[3], filters.dims[3]), "states another number of input channels")
     need(node.attrs["out_channel"] in (0, filters.dims[0]), "states another number of filters")
