@@ -37,7 +37,6 @@ int Fp32Relu6(const float *x, int count, float *y);
 // C = A B, with A packed in tiles of rows and B in panels of columns. `layout` 1 writes plain rows.
 void MatMulOpt(const float *a, const float *b, float *c, const float *bias, int activation, int depth, int rows,
                int columns, size_t c_stride, int layout);
-void RowMajor2Col6Major(const float *from, float *to, int rows, int columns);
 void RowMajor2Col12Major(const float *from, float *to, int rows, int columns);
 
 #if defined(__x86_64__)
@@ -48,6 +47,11 @@ void Transpose8X8Fp32Avx(const float *from, float *to, int from_stride, int to_s
 using Avx2Tile = void(float *c, const float *a, const float *b, const float *bias, size_t clamp, size_t rows,
                       size_t vectors, size_t c_stride, size_t depth, size_t a_stride, size_t flags);
 Avx2Tile Conv1x1SW6x16AVXKernel, Conv1x1SW1x16AVXKernel;
+// A tile of a convolution. With a window of 1 by 1 it is C = A B for any depth, with strides in floats.
+using Avx2Window = void(float *c, const float *a, const float *b, const float *bias, size_t window_height,
+                        size_t window_width, size_t clamp, size_t rows, size_t vectors, size_t c_stride, size_t depth,
+                        size_t across, size_t down, size_t a_stride, size_t b_gap, size_t layout);
+Avx2Window SWConv6x16AVXKernel, SWConv1x16AVXKernel;
 // The masked ones store only the lanes in `mask` of their last vector. The others ignore that argument.
 using Avx512Tile = void(float *c, const float *a, const float *b, const float *bias, size_t clamp, size_t rows,
                         size_t vectors, size_t depth, size_t a_stride, size_t c_stride, size_t flags,

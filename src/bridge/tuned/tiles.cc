@@ -8,7 +8,6 @@ namespace {
 
 #if defined(__x86_64__)
 constexpr size_t kTileRows = 6, kTileColumns = 16;
-constexpr auto PackRows = RowMajor2Col6Major;
 
 bool HasAvx512() {
   const char *limit = getenv("MSLITE_AVX512");
@@ -19,7 +18,6 @@ bool HasAvx512() {
 const bool avx512 = HasAvx512();
 #else
 constexpr size_t kTileRows = 12, kTileColumns = 8;
-constexpr auto PackRows = RowMajor2Col12Major;
 constexpr bool avx512 = false;
 #endif
 
@@ -28,29 +26,15 @@ const size_t panel_columns = avx512 ? 64 : kTileColumns;
 // The last panel is only as wide as it has to be.
 size_t PanelWidth(size_t columns_left) { return std::min(panel_columns, RoundUp(columns_left, kTileColumns)); }
 
-// For any shape on any CPU, at the price of copying A twice and C once.
-void MultiplyPacked(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
-                    const Result &result, Scratch &scratch) {
-  constexpr size_t kBand = 48;
-  float *plain = scratch.Floats(Scratch::kTile, kBand * (2 * depth + kTileColumns));
-  float *packed = plain + kBand * depth, *tile = packed + kBand * depth;
+// Finishes a product that a kernel has left in a tile of its own.
+void Merge(const float *tile, size_t rows, size_t columns, const Result &result) {
   const Bounds bounds(result.clamp);
-  for (size_t top = 0; top < rows; top += kBand) {
-    const size_t height = std::min(kBand, rows - top), padded = RoundUp(height, kTileRows);
-    for (size_t row = 0; row < padded; ++row)
-      memcpy(plain + row * depth, a + (top + std::min(row, height - 1)) * a_stride, depth * sizeof(float));
-    PackRows(plain, packed, padded, depth);
-    for (size_t left = 0; left < b.columns; left += kTileColumns) {
-      MatMulOpt(packed, b.data + left * b.depth + first_row * kTileColumns, tile, nullptr, 0, depth, padded,
-                kTileColumns, kTileColumns, 1);
-      for (size_t column = left; column < std::min(left + kTileColumns, b.columns); column += kLanes) {
-        for (size_t row = 0; row < height; ++row) {
-          float *to = result.At(top + row, column).data;
-          const Lanes base = result.add ? Load(to) : result.bias ? Load(result.bias + column) : Lanes{};
-          Store(to, bounds.Apply(base + Load(tile + row * kTileColumns + column - left)),
-                std::min<size_t>(kLanes, b.columns - column));
-        }
-      }
+  for (size_t column = 0; column < columns; column += kLanes) {
+    for (size_t row = 0; row < rows; ++row) {
+      float *to = result.At(row, column).data;
+      const Lanes base = result.add ? Load(to) : result.bias ? Load(result.bias + column) : Lanes{};
+      Store(to, bounds.Apply(base + Load(tile + row * kTileColumns + column)),
+            std::min<size_t>(kLanes, columns - column));
     }
   }
 }
@@ -87,23 +71,76 @@ void MultiplyAvx512(const float *a, size_t a_stride, size_t rows, const Panels &
   }
 }
 
-// Returns how many columns it has done.
-size_t MultiplyAvx2(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
-                    const Result &result) {
-  if (depth % 8) return 0;
-  const size_t columns = b.columns / 16 * 16, clamp = ClampCode(result.clamp), flags = 2 | result.add;
-  for (size_t left = 0; left < columns; left += 16) {
-    const float *panel = b.data + left * b.depth + first_row * 16;
+// One whole tile, of 6 rows or of 1.
+void TileAvx2(const float *a, size_t a_stride, size_t rows, const float *panel, size_t depth, const Result &result) {
+  const size_t clamp = ClampCode(result.clamp);
+  if (depth % 8 == 0) {
+    return (rows == 1 ? Conv1x1SW1x16AVXKernel : Conv1x1SW6x16AVXKernel)(
+        result.data, a, panel, result.bias, clamp, rows, 2, result.stride * sizeof(float), depth / 8,
+        a_stride * sizeof(float), 2 | result.add);
+  }
+  Avx2Window *const kernel = rows == 1 ? SWConv1x16AVXKernel : SWConv6x16AVXKernel;
+  if (!result.add)
+    return kernel(result.data, a, panel, result.bias, 1, 1, clamp, rows, 2, result.stride, depth, 0, 0, a_stride, 0, 0);
+  float tile[kTileRows * kTileColumns];
+  kernel(tile, a, panel, nullptr, 1, 1, 0, rows, 2, kTileColumns, depth, 0, 0, a_stride, 0, 0);
+  Merge(tile, rows, kTileColumns, result);
+}
+
+// Every row's sum is formed in the same order, so its bits do not depend on its place in the batch.
+void MultiplyAvx2(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
+                  const Result &result) {
+  for (size_t left = 0; left < b.columns; left += kTileColumns) {
+    const float *panel = b.data + left * b.depth + first_row * kTileColumns;
+    const size_t columns = std::min(kTileColumns, b.columns - left);
     for (size_t row = 0; row < rows;) {
-      const size_t height = rows - row >= 6 ? 6 : 1;
-      const Result tile = result.At(row, left);
-      (height == 6 ? Conv1x1SW6x16AVXKernel : Conv1x1SW1x16AVXKernel)(tile.data, a + row * a_stride, panel, tile.bias,
-                                                                      clamp, height, 2, tile.stride * sizeof(float),
-                                                                      depth / 8, a_stride * sizeof(float), flags);
-      row += height;
+      // One row takes two thirds of the time of six. So the last tile overlaps the one before, and drops those rows.
+      const size_t height = rows < kTileRows || row + 1 == rows ? 1 : kTileRows, kept = std::min(height, rows - row);
+      const float *top = a + (row + kept - height) * a_stride;
+      const Result to = result.At(row, left);
+      row += kept;
+      if (kept == height && columns == kTileColumns) {
+        TileAvx2(top, a_stride, height, panel, depth, to);
+        continue;
+      }
+      alignas(kCacheLine) float tile[kTileRows * kTileColumns];
+      const size_t dropped = height - kept;
+      for (size_t i = 0; to.add && i < height; ++i) {
+        const float *from = to.At(std::max(i, dropped) - dropped, 0).data;
+        for (size_t column : {0, kLanes}) Store(tile + i * kTileColumns + column, Load(from + column));
+      }
+      TileAvx2(top, a_stride, height, panel, depth, {tile, kTileColumns, to.bias, to.clamp, to.add});
+      for (size_t column = 0; column < columns; column += kLanes) {
+        for (size_t i = 0; i < kept; ++i)
+          Store(to.At(i, column).data, Load(tile + (dropped + i) * kTileColumns + column),
+                std::min<size_t>(kLanes, columns - column));
+      }
     }
   }
-  return columns;
+}
+
+void MultiplyPiece(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
+                   const Result &result, Scratch &) {
+  (avx512 ? MultiplyAvx512 : MultiplyAvx2)(a, a_stride, rows, b, first_row, depth, result);
+}
+#else
+// The NEON kernel wants A packed too, and cannot add to C.
+void MultiplyPiece(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
+                   const Result &result, Scratch &scratch) {
+  constexpr size_t kBand = 48;
+  float *plain = scratch.Floats(Scratch::kTile, kBand * (2 * depth + kTileColumns));
+  float *packed = plain + kBand * depth, *tile = packed + kBand * depth;
+  for (size_t top = 0; top < rows; top += kBand) {
+    const size_t height = std::min(kBand, rows - top), padded = RoundUp(height, kTileRows);
+    for (size_t row = 0; row < padded; ++row)
+      memcpy(plain + row * depth, a + (top + std::min(row, height - 1)) * a_stride, depth * sizeof(float));
+    RowMajor2Col12Major(plain, packed, padded, depth);
+    for (size_t left = 0; left < b.columns; left += kTileColumns) {
+      MatMulOpt(packed, b.data + left * b.depth + first_row * kTileColumns, tile, nullptr, 0, depth, padded,
+                kTileColumns, kTileColumns, 1);
+      Merge(tile, height, std::min(kTileColumns, b.columns - left), result.At(top, left));
+    }
+  }
 }
 #endif
 
@@ -138,19 +175,8 @@ void Multiply(const float *a, size_t a_stride, size_t rows, const Panels &b, siz
   constexpr size_t kPiece = 256;
   for (size_t done = 0; done < depth;) {
     const size_t piece = depth - done < 3 * kPiece / 2 ? depth - done : kPiece;
-    const Result term = result.Term(done == 0, done + piece == depth);
-    size_t left = 0;
-#if defined(__x86_64__)
-    if (avx512) {
-      MultiplyAvx512(a + done, a_stride, rows, b, first_row + done, piece, term);
-      left = b.columns;
-    } else {
-      left = MultiplyAvx2(a + done, a_stride, rows, b, first_row + done, piece, term);
-    }
-#endif
-    if (left < b.columns)
-      MultiplyPacked(a + done, a_stride, rows, b.Columns(left, b.columns), first_row + done, piece, term.At(0, left),
-                     scratch);
+    MultiplyPiece(a + done, a_stride, rows, b, first_row + done, piece, result.Term(done == 0, done + piece == depth),
+                  scratch);
     done += piece;
   }
 }
