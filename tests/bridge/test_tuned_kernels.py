@@ -10,6 +10,7 @@ from support import OFFICIAL
 
 import mslite_train as mt
 from mslite_train.graph import write
+from mslite_train.graph.enums import INT32
 
 
 class Probe(Builder):
@@ -192,3 +193,22 @@ def test_transposes_and_sums(seed):
     got, gradients = net.run(y, idy, dy, threads=2)
     np.testing.assert_array_equal(got, x.transpose(order))
     assert_close(gradients["tiled"], np.broadcast_to(wanted, dy.shape))
+
+
+@seeds(12)
+def test_cross_entropy(seed):
+    rng, net = random.Random(seed), Probe(seed)
+    rows, classes = rng.choice([1, 5, 32]), rng.choice([2, 10, 37])
+    # The larger scale makes probabilities underflow.
+    x, labels = net.random(rows, classes) * rng.choice([1, 1, 100]), net.rng.integers(classes, size=rows)
+    ix, given = net.parameter("x", x), net.tensor("labels", (rows,), type=INT32)
+    scores = net.node("scores", "MulFusion", ix, net.constant("one", 1))
+    op = "SparseSoftmaxCrossEntropyWithLogits"
+    loss = net.node("_loss_fn/loss", op, scores, given)
+    net.update(ix, net.node("Gradients/loss", op, scores, given, is_grad=True))
+    logs = x - np.logaddexp.reduce(x.astype(np.float64), axis=1, keepdims=True)
+    with mt.TrainModel(write(net.graph([given], [loss]))) as model:
+        assert_close(model.step(labels), -logs[np.arange(rows), labels].mean())
+        np.testing.assert_allclose(
+            x - model.get_weights()["x"], (np.exp(logs) - np.eye(classes)[labels]) / rows, atol=5e-5
+        )

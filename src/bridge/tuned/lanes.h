@@ -10,16 +10,15 @@ namespace bridge {
 constexpr int kLanes = 8;
 using Lanes = float __attribute__((vector_size(kLanes * sizeof(float))));
 
+// For whole-register moves. GCC cuts a memcpy into halves, which a later load cannot be forwarded from.
+typedef Lanes UnalignedLanes __attribute__((aligned(alignof(float)), may_alias));
+
 // It may read past the end of a tensor, into the slack that every Buffer has.
-inline Lanes Load(const float *from) {
-  Lanes lanes;
-  memcpy(&lanes, from, sizeof lanes);
-  return lanes;
-}
+inline Lanes Load(const float *from) { return *reinterpret_cast<const UnalignedLanes *>(from); }
 
 inline void Store(float *to, Lanes lanes, int count = kLanes) {
   if (count == kLanes) {
-    memcpy(to, &lanes, sizeof lanes);
+    *reinterpret_cast<UnalignedLanes *>(to) = lanes;
     return;
   }
   const float *from = reinterpret_cast<const float *>(&lanes);

@@ -139,6 +139,14 @@ class Lowering {
     return Size(In(1)) == Size(Out()) && (adds || step.clamp == Clamp::kNone) ? Steps{step} : Steps{};
   }
 
+  Steps CrossEntropy() {
+    const Shape dims = Dims(In(0));
+    const bool fits = node_.inputs.size() == 2 && dims.size() == 2 && values_[In(1)].type == kInt32 &&
+                      Size(In(1)) == static_cast<size_t>(dims[0]) &&
+                      Size(Out()) == (node_.attributes.Scalar<uint8_t>(0) ? Size(In(0)) : 1);
+    return fits ? Steps{Make(Kind::kCrossEntropy, node_.inputs)} : Steps{};
+  }
+
   // The shapes are known, no tensor is empty, and the first input and output are float32.
   bool IsPlain() const {
     const auto plain = [&](uint32_t id) { return !values_.IsDynamic(id) && Size(id) > 0; };
@@ -236,6 +244,7 @@ const std::map<std::string_view, Steps (Lowering::*)()> kRules = {
     {"AddFusion", &Lowering::Elementwise},
     {"SubFusion", &Lowering::Elementwise},
     {"MulFusion", &Lowering::Elementwise},
+    {"SparseSoftmaxCrossEntropyWithLogits", &Lowering::CrossEntropy},
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "tuned/plan.h"
 
+#include "tuned/cross_entropy.h"
 #include "tuned/lower.h"
 #include "tuned/rewrite.h"
 #include "tuned/updates.h"
@@ -25,7 +26,11 @@ Plan::Plan(Workshop &workshop, Network &network, Values &values, const Ids &node
   layout_.Finish();
 }
 
-void Plan::RunNode(uint32_t node, bool accumulate) {
+void Plan::RunNode(const Step &step, bool accumulate) {
+  const uint32_t node = step.node;
+  if (step.kind == Kind::kCrossEntropy && CrossEntropy(pool_, graph_.nodes[node], values_[step.inputs[0]],
+                                                       values_[step.inputs[1]], values_[step.outputs[0]]))
+    return;
   if (Optimizer *optimizer = accumulate ? nullptr : network_.optimizer(node)) {
     optimizer->BeginUpdate();
     if (Update(pool_, graph_.nodes[node], optimizer->inputs(), optimizer->rate())) return;
@@ -40,7 +45,7 @@ void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
       const Step &step = steps_[index];
       if (step.kind == Kind::kView) continue;
       const Profile::Timer timer(profile, step.label, graph_.nodes[step.node].name);
-      tasks_[index] ? tasks_[index]() : RunNode(step.node, accumulate);
+      tasks_[index] ? tasks_[index]() : RunNode(step, accumulate);
     }
   };
   const size_t cached = front_ && cache.budget() ? front_->steps : 0;

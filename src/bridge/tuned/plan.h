@@ -18,7 +18,7 @@ class Plan {
   void Run(bool accumulate, FeatureCache &cache, Profile &profile);
 
  private:
-  void RunNode(uint32_t node, bool accumulate);
+  void RunNode(const Step &step, bool accumulate);
 
   const Graph &graph_;
   Pool &pool_;

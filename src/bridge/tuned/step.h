@@ -29,6 +29,7 @@ enum class Kind {
   kElementwise,      // a, b
   kBroadcast,        // x
   kTranspose,        // x
+  kCrossEntropy,     // logits, labels
 };
 
 struct Step {

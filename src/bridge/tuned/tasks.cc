@@ -213,6 +213,7 @@ Task MakeTask(const Step &step, Workshop &workshop) {
             Permute(with.pool, permutation, with.In(0), with.Out());
           };
     case Kind::kLibrary:
+    case Kind::kCrossEntropy:
     case Kind::kView:
       break;
   }

@@ -19,7 +19,7 @@ struct Workshop {
   std::map<uint32_t, Buffer> frozen_filters = {};
 };
 
-// For any kind but kLibrary and kView. The task looks its tensors' memory up when it runs.
+// Empty for a view, and for a step that may need the node's own kernel. A task looks its tensors' memory up as it runs.
 Task MakeTask(const Step &step, Workshop &workshop);
 
 }  // namespace bridge
