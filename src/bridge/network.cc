@@ -40,6 +40,8 @@ void Network::AddKernel(uint32_t id, Backend &backend) {
   Step &step = steps_[id];
   step.kernel = std::make_unique<Kernel>(backend, node, values_.At(node.inputs), values_.At(node.outputs));
   for (size_t i = 0; i < node.inputs.size(); ++i) {
+    // A weight that was decoded from int8 or float16 is in the library's memory, which has no slack behind it.
+    if (values_[node.inputs[i]].data && values_[node.inputs[i]].owns_data) values_.Keep(node.inputs[i]);
     if (!values_.IsWritten(node.inputs[i])) continue;
     step.copies_trained_input |= i >= FirstCopiedInput(node, values_.At(node.inputs));
     // Such a kernel would broadcast a constant once and keep the result.

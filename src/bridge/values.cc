@@ -70,7 +70,10 @@ uint32_t Values::Add(const Shape &shape) {
 void Values::Keep(uint32_t id) {
   lite::Tensor &tensor = *tensors_[id];
   temporary_[id] = false;
-  if (!dynamic_[id] && !tensor.data) Lend(tensor, kept_.emplace_back(tensor.Size()).data());
+  if (dynamic_[id] || (tensor.data && !tensor.owns_data)) return;
+  char *own = kept_.emplace_back(tensor.Size()).data();
+  if (tensor.data) memcpy(own, tensor.data, tensor.Size());
+  Lend(tensor, own);
 }
 
 }  // namespace bridge
