@@ -15,7 +15,7 @@ class Values {
 
   // A new temporary float32 tensor.
   uint32_t Add(const Shape &shape);
-  // Gives the tensor memory of its own, so that it can be read after a run.
+  // Gives the tensor a Buffer of its own, so that it can be read after a run. A value that it has stays.
   void Keep(uint32_t id);
   // The tensor's shape depends on data, so its kernel allocates it at each run.
   void SetDynamic(uint32_t id) {
@@ -27,6 +27,7 @@ class Values {
   bool IsTemporary(uint32_t id) const { return temporary_[id]; }
   // Whether a training step changes this constant.
   bool IsWritten(uint32_t id) const { return written_[id]; }
+  bool IsFrozen(uint32_t id) const { return tensors_[id]->category <= lite::kConstScalar && !written_[id]; }
 
  private:
   std::vector<Buffer> kept_;

@@ -1,74 +1,14 @@
 """Whole networks with the tuned plan and without."""
 
-import random
-
 import numpy as np
-import onnx.parser
 import pytest
-from onnx import numpy_helper
+from random_net import RandomNet
 from support import OFFICIAL, assert_same_weights, batch, model_path, open_model, run_python
 
 import mslite_train as mt
 from mslite_train import graph
 
 pytestmark = pytest.mark.skipif(OFFICIAL, reason="Only the bundled runtime has a tuned plan.")
-
-
-class RandomNet:
-    """Convolutions, norms, activations, pools and skip connections in ONNX's text form."""
-
-    def __init__(self, seed):
-        self.pick, self.rng = random.Random(seed).choice, np.random.default_rng(seed)
-        self.lines, self.weights = [], []
-        self.shape = [self.pick([2, 8, 9]), self.pick([1, 3, 16]), self.pick([8, 13]), self.pick([8, 12])]
-
-    def weight(self, *shape, center=0.0, spread=None):
-        value = self.rng.normal(center, spread or np.prod(shape[1:]) ** -0.5, shape).astype(np.float32)
-        self.weights.append(numpy_helper.from_array(value, f"w{len(self.weights)}"))
-        return self.weights[-1].name
-
-    def node(self, op, *inputs):
-        self.lines.append(f"t{len(self.lines)} = {op}({', '.join(inputs)})")
-        return f"t{len(self.lines) - 1}"
-
-    def block(self, x, channels):
-        depthwise, size, stride = (
-            channels > 1 and self.pick([False, False, True]),
-            self.pick([1, 3]),
-            self.pick([1, 1, 2]),
-        )
-        width, groups = (channels, channels) if depthwise else (self.pick([channels, 6, 32]), 1)
-        inputs = [
-            self.weight(width, channels // groups, size, size),
-            *self.pick([[], [self.weight(width, spread=0.1)]]),
-        ]
-        y = self.node(
-            f"Conv<group={groups}, kernel_shape={[size] * 2}, strides={[stride] * 2}, pads={[size // 2] * 4}>",
-            x,
-            *inputs,
-        )
-        if self.pick([False, True]):
-            y = self.node(
-                "BatchNormalization", y, *(self.weight(width, center=center, spread=0.1) for center in (1, 0, 0, 1))
-            )
-        if (width, stride) == (channels, 1):
-            y = self.node("Add", x, y)
-        activation = self.pick(["Relu", "Relu", "Clip", "Tanh", "HardSwish"])
-        y = self.node(activation, y, *(["zero", "six"] if activation == "Clip" else []))
-        return self.pick([y, y, None]) or self.node("MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>", y), width
-
-    def write(self, path):
-        x, channels = "x", self.shape[1]
-        for _ in range(3):
-            x, channels = self.block(x, channels)
-        x = self.node("Flatten", self.node("GlobalAveragePool", x))
-        body = "\n".join(
-            [*self.lines, f"y = Gemm<transB=1>({x}, {self.weight(10, channels)}, {self.weight(10, spread=0.1)})"]
-        )
-        header = f'<ir_version: 8, opset_import: ["" : 17]> net (float{self.shape} x) => (float[{self.shape[0]}, 10] y)'
-        model = onnx.parser.parse_model(f"{header} <float zero = {{0}}, float six = {{6}}> {{{body}}}")
-        model.graph.initializer.extend(self.weights)
-        onnx.save(model, path)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -124,44 +64,3 @@ def test_the_environment_switches_tuning_off(setting, fused):
     done = run_python(code, MSLITE_TUNE=setting)
     assert "Conv2DBackpropFilterFusion" in done.stdout, done.stderr
     assert ("Conv2DFusion+BiasAdd+Activation" in done.stdout) == fused
-
-
-@pytest.fixture
-def head_only(tmp_path):
-    net = RandomNet(2)
-    net.write(tmp_path / "net.onnx")
-    trainable = [weight.name for weight in net.weights[-2:]]
-    return mt.make_trainable(
-        tmp_path / "net.onnx", loss="cross_entropy", optimizer=mt.SGD(0.1), batch_size=8, trainable=trainable
-    )
-
-
-def ran_a_convolution(model, x, y):
-    return any("Conv2D" in operators for _, operators, _ in model._native.profile(lambda: model.step(x, y)))
-
-
-def test_the_feature_cache_knows_rows_by_their_content(head_only, monkeypatch):
-    monkeypatch.delenv("MSLITE_TUNE", raising=False)
-    model = mt.TrainModel(head_only)
-    x, y = batch(model.inputs, 0)
-    model._native.set_feature_cache(1 << 20)
-    assert [ran_a_convolution(model, rows, y) for rows in (x, x[::-1], x + 1, x)] == [True, False, True, False]
-    model.set_weights({"w0": model.get_weights()["w0"] * 2})
-    assert ran_a_convolution(model, x, y)
-    model._native.set_feature_cache(300)
-    assert [ran_a_convolution(model, x, y) for _ in range(2)] == [True, True]
-
-
-def test_a_front_that_updates_batch_statistics_is_computed_from_there_on():
-    cached, fresh = open_model("mobile_head_only"), open_model("mobile_head_only")
-    x, y = batch(cached.inputs, 0, rows=70)
-    cached.fit(x, y, epochs=2, seed=0)
-    fresh.fit(x, y, epochs=2, seed=0, feature_cache_mb=0)
-    assert_same_weights(cached.get_weights(), fresh.get_weights())
-
-
-def test_fit_gives_the_same_bits_with_the_cache(head_only):
-    cached, fresh = mt.TrainModel(head_only), mt.TrainModel(head_only)
-    x, y = batch(cached.inputs, 0, rows=30)
-    assert cached.fit(x, y, epochs=3, seed=0)["loss"] == fresh.fit(x, y, epochs=3, seed=0, feature_cache_mb=0)["loss"]
-    assert_same_weights(cached.get_weights(), fresh.get_weights())

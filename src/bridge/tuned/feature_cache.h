@@ -5,18 +5,9 @@
 
 #include <map>
 
-#include "tuned/step.h"
+#include "tuned/front.h"
 
 namespace bridge {
-
-// The steps that treat each row alone, read nothing that training changes, and draw no random numbers.
-struct Front {
-  // Moves those steps to the start of `steps`. There are none if they would save little.
-  Front(const Graph &graph, const Values &values, Steps &steps);
-
-  size_t steps = 0, rows = 0;
-  Ids inputs, features;  // What it reads of the batch, and what the other steps read of it.
-};
 
 class FeatureCache {
  public:

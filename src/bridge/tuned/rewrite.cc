@@ -87,16 +87,13 @@ class Rewriter {
   }
 
   bool IsLayer(const Step &step) const { return step.kind == Kind::kConvolution || step.kind == Kind::kProduct; }
-  bool IsFrozen(uint32_t id) const {
-    return id < graph_.tensors.size() && graph_.tensors[id].constant() && !values_.IsWritten(id);
-  }
 
   bool CanAbsorb(const Step &source, const Step &step) const {
     if (source.clamp != Clamp::kNone) return false;
     if (step.kind == Kind::kBias) return IsLayer(source) && !source.has_bias && !source.has_norm;
     if (step.kind == Kind::kScaleAndShift) {
       const Step &moments = *writer_[step.inputs[1]];
-      const auto frozen = [&](uint32_t id) { return IsFrozen(id); };
+      const auto frozen = [&](uint32_t id) { return values_.IsFrozen(id); };
       return source.kind == Kind::kConvolution && !source.has_norm && moments.kind == Kind::kFixedMoments &&
              std::all_of(moments.inputs.begin(), moments.inputs.end(), frozen);
     }

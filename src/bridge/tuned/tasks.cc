@@ -45,9 +45,7 @@ const float *EffectiveBias(const Operands &with, size_t channels, std::vector<fl
 
 template <class Layer>
 Task ConvolutionTask(const Operands &with, Layer layer, Workshop &workshop) {
-  const uint32_t filters = with.step.inputs[1];
-  const bool frozen = filters < workshop.graph.tensors.size() && workshop.graph.tensors[filters].constant() &&
-                      !workshop.values.IsWritten(filters);
+  const bool frozen = workshop.values.IsFrozen(with.step.inputs[1]);
   Buffer *kept = frozen ? &workshop.frozen_filters[with.step.outputs[0]] : nullptr;
   return [with, layer, kept, bias = std::vector<float>()]() mutable {
     const bool ready = kept && kept->size();

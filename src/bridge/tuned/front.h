@@ -1,0 +1,23 @@
+// The front of a network: the steps that treat each sample alone, read nothing that training changes, and draw no
+// random numbers.
+#pragma once
+
+#include "tuned/step.h"
+
+namespace bridge {
+
+// A tensor whose i-th element belongs to sample i / run % rows. The batch need not be its first axis.
+struct Striped {
+  uint32_t id;
+  size_t run;
+};
+
+struct Front {
+  // Moves those steps to the start of `steps`. There are none if they would save little.
+  Front(const Graph &graph, const Values &values, Steps &steps);
+
+  size_t steps = 0, rows = 0;
+  std::vector<Striped> inputs, features;  // What it reads of the batch, and what the other steps read of it.
+};
+
+}  // namespace bridge
