@@ -28,11 +28,11 @@ void Pause() { asm volatile("yield"); }
 #endif
 
 template <class Condition>
-bool Spin(std::chrono::nanoseconds limit, Condition holds) {
+bool Spin(std::chrono::nanoseconds limit, void (*rest)(), Condition holds) {
   const auto end = std::chrono::steady_clock::now() + limit;
   while (!holds()) {
     if (std::chrono::steady_clock::now() > end) return false;
-    Pause();
+    rest();
   }
   return true;
 }
@@ -83,7 +83,7 @@ void Pool::Dispatch(size_t count, double cost, Call call, void *context) {
 void Pool::Finish(Clock::duration task_time) {
   state_ &= ~kOpen;
   const auto idle = [&] { return state_ == 0; };
-  if (Spin(2 * task_time + 100us, idle)) return;
+  if (Spin(2 * task_time + 100us, Pause, idle)) return;
   // A helper has lost its core in mid-task. Give it this one, and then do without it for a while.
   const auto start = Clock::now();
   std::unique_lock lock(mutex_);
@@ -116,7 +116,8 @@ void Pool::Serve(size_t seat) {
   const FlushToZero flush;
   for (unsigned seen = 0; !stopping_;) {
     const auto called = [&] { return job_ != seen || stopping_; };
-    if (!Spin(500us, called)) {
+    // Yielding leaves a shared core to whoever has work, which may be the first thread.
+    if (!Spin(500us, [] { std::this_thread::yield(); }, called)) {
       std::unique_lock lock(mutex_);
       ++sleepers_;
       wake_.wait(lock, called);
