@@ -72,7 +72,8 @@ void MultiplyAvx512(const float *a, size_t a_stride, size_t rows, const Panels &
 }
 
 // One whole tile, of 6 rows or of 1.
-void TileAvx2(const float *a, size_t a_stride, size_t rows, const float *panel, size_t depth, const Result &result) {
+inline __attribute__((always_inline)) void TileAvx2(const float *a, size_t a_stride, size_t rows, const float *panel,
+                                                    size_t depth, const Result &result) {
   const size_t clamp = ClampCode(result.clamp);
   if (depth % 8 == 0) {
     return (rows == 1 ? Conv1x1SW1x16AVXKernel : Conv1x1SW6x16AVXKernel)(
@@ -94,19 +95,19 @@ void MultiplyAvx2(const float *a, size_t a_stride, size_t rows, const Panels &b,
     const float *panel = b.data + left * b.depth + first_row * kTileColumns;
     const size_t columns = std::min(kTileColumns, b.columns - left);
     for (size_t row = 0; row < rows;) {
-      // One row takes two thirds of the time of six. So the last tile overlaps the one before, and drops those rows.
+      // One row takes two thirds of the time of six. So the last tile overlaps the one before.
       const size_t height = rows < kTileRows || row + 1 == rows ? 1 : kTileRows, kept = std::min(height, rows - row);
-      const float *top = a + (row + kept - height) * a_stride;
-      const Result to = result.At(row, left);
+      const size_t dropped = height - kept;
+      const float *top = a + (row - dropped) * a_stride;
+      const Result to = result.At(row, left), whole = result.At(row - dropped, left);
       row += kept;
-      if (kept == height && columns == kTileColumns) {
-        TileAvx2(top, a_stride, height, panel, depth, to);
+      if (columns == kTileColumns && !(dropped && to.add)) {
+        TileAvx2(top, a_stride, height, panel, depth, whole);
         continue;
       }
       alignas(kCacheLine) float tile[kTileRows * kTileColumns];
-      const size_t dropped = height - kept;
       for (size_t i = 0; to.add && i < height; ++i) {
-        const float *from = to.At(std::max(i, dropped) - dropped, 0).data;
+        const float *from = whole.At(i, 0).data;
         for (size_t column : {0, kLanes}) Store(tile + i * kTileColumns + column, Load(from + column));
       }
       TileAvx2(top, a_stride, height, panel, depth, {tile, kTileColumns, to.bias, to.clamp, to.add});

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +32,10 @@ class Slot:
 
     info: TensorInfo
     limit: int | None = None
+
+    @cached_property
+    def low_indices(self) -> frozenset[int]:
+        return frozenset(range(min(self.limit or 0, 1024)))
 
     def __str__(self) -> str:
         return f"Input {self.info.name!r}"
@@ -109,11 +114,10 @@ def check_finite(array: Array, owner: object, rows: Sequence[int] | Array | None
 
 
 def check_range(array: Array, slot: Slot, rows: Sequence[int] | Array | None = None) -> None:
-    if slot.limit is None or not array.size:
+    # For one batch of labels, a set is several times as fast as NumPy.
+    if slot.limit is None or (array.size <= 128 and slot.low_indices.issuperset(array.ravel().tolist())):
         return
-    # For one batch of labels, Python's own min and max are faster than NumPy's.
-    few = array.ravel().tolist() if array.size <= 64 else (array.min(), array.max())
-    if min(few) < 0 or max(few) >= slot.limit:
+    if array.min() < 0 or array.max() >= slot.limit:
         bad = (array < 0) | (array >= slot.limit)
         raise _refuse(slot, array, bad, rows, f"but takes labels or indices from 0 to {slot.limit - 1}")
 

@@ -65,7 +65,8 @@ class Stepper(OpenModel):
         if len(inputs) != len(slots) or isinstance(inputs[0], dict):
             inputs = tuple(spread(inputs, slots, "step"))
         batch = []
-        for value, slot in zip(inputs, slots, strict=True):
+        for position, slot in enumerate(slots):
+            value = inputs[position]
             if type(value) is np.ndarray and value.shape == slot.info.shape and value.dtype == slot.info.dtype:
                 array = value
                 check_range(array, slot)

@@ -138,8 +138,8 @@ class Trainer:
         session, virtual = self.session, self._virtual
         if before is not None or after is not None:
             before, after = _file_nodes(before), _file_nodes(after)
-        for target, array in zip(session.inputs, batch, strict=True):
-            target[...] = array
+        for position, target in enumerate(session.inputs):
+            target[...] = batch[position]
         session.set_mode(train=True)
         if virtual:
             virtual.before_step()
