@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,10 +32,6 @@ class Slot:
 
     info: TensorInfo
     limit: int | None = None
-
-    @cached_property
-    def low_indices(self) -> frozenset[int]:
-        return frozenset(range(min(self.limit or 0, 1024)))
 
     def __str__(self) -> str:
         return f"Input {self.info.name!r}"
@@ -113,9 +109,14 @@ def check_finite(array: Array, owner: object, rows: Sequence[int] | Array | None
         raise _refuse(owner, array, ~finite, rows, "which would ruin the weights")
 
 
+@cache
+def _low_indices(limit: int) -> frozenset[int]:
+    return frozenset(range(min(limit, 1024)))
+
+
 def check_range(array: Array, slot: Slot, rows: Sequence[int] | Array | None = None) -> None:
     # For one batch of labels, a set is several times as fast as NumPy.
-    if slot.limit is None or (array.size <= 128 and slot.low_indices.issuperset(array.ravel().tolist())):
+    if slot.limit is None or (array.size <= 128 and _low_indices(slot.limit).issuperset(array.ravel().tolist())):
         return
     if array.min() < 0 or array.max() >= slot.limit:
         bad = (array < 0) | (array >= slot.limit)
