@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "graph.h"
@@ -14,6 +15,11 @@ namespace lite = mindspore::lite;
 using Tensors = std::vector<lite::Tensor *>;
 
 inline Shape ShapeOf(const lite::Tensor &tensor) { return {tensor.dims, tensor.dims + tensor.rank}; }
+
+// How many elements lie between neighbours along `axis`.
+inline size_t StrideOf(const int *dims, size_t rank, size_t axis) {
+  return std::accumulate(dims + axis + 1, dims + rank, size_t{1}, std::multiplies());
+}
 
 inline bool HasShape(const lite::Tensor &tensor) {
   return std::all_of(tensor.dims, tensor.dims + tensor.rank, [](int dim) { return dim >= 0; });

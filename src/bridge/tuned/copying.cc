@@ -1,7 +1,6 @@
 #include "tuned/copying.h"
 
-#include <numeric>
-
+#include "tensors.h"
 #include "tuned/lanes.h"
 #include "wheel_abi.h"
 
@@ -31,10 +30,6 @@ void Transpose(const float *from, size_t from_stride, size_t rows, size_t column
   }
 }
 
-static size_t StrideOf(const Shape &dims, size_t axis) {
-  return std::accumulate(dims.begin() + axis + 1, dims.end(), size_t{1}, std::multiplies());
-}
-
 void Permutation::Append(size_t size, size_t stride) {
   if (size == 1) return;
   if (!sizes.empty() && strides.back() == stride * size) {
@@ -47,13 +42,13 @@ void Permutation::Append(size_t size, size_t stride) {
 }
 
 Permutation::Permutation(const Shape &dims, const Shape &order) {
-  for (int axis : order) Append(dims[axis], StrideOf(dims, axis));
+  for (int axis : order) Append(dims[axis], StrideOf(dims.data(), dims.size(), axis));
 }
 
 Permutation Permutation::Broadcast(const Shape &from, const Shape &to) {
   Permutation broadcast;
   for (size_t axis = 0; axis < to.size(); ++axis)
-    broadcast.Append(to[axis], from[axis] == 1 ? 0 : StrideOf(from, axis));
+    broadcast.Append(to[axis], from[axis] == 1 ? 0 : StrideOf(from.data(), from.size(), axis));
   return broadcast;
 }
 

@@ -1,7 +1,5 @@
 #include "tuned/front.h"
 
-#include <numeric>
-
 #include "tuned/axes.h"
 
 namespace bridge {
@@ -44,10 +42,7 @@ class Tracer {
 
  private:
   size_t Size(uint32_t id) const { return values_[id].ElementsNum(); }
-  size_t Stride(uint32_t id, size_t axis) const {
-    const lite::Tensor &tensor = values_[id];
-    return std::accumulate(tensor.dims + axis + 1, tensor.dims + tensor.rank, size_t{1}, std::multiplies());
-  }
+  size_t Stride(uint32_t id, size_t axis) const { return StrideOf(values_[id].dims, values_[id].rank, axis); }
   bool StartsWithRows(uint32_t id) const {
     return values_[id].rank && Size(id) && static_cast<size_t>(values_[id].dims[0]) == rows_;
   }

@@ -65,7 +65,7 @@ class Stepper(OpenModel):
         if len(inputs) != len(slots) or isinstance(inputs[0], dict):
             inputs = tuple(spread(inputs, slots, "step"))
         batch = []
-        for position, slot in enumerate(slots):
+        for position, slot in enumerate(slots):  # Faster than a strict zip, here and in Trainer.step.
             value = inputs[position]
             if type(value) is np.ndarray and value.shape == slot.info.shape and value.dtype == slot.info.dtype:
                 array = value
@@ -153,9 +153,9 @@ class Stepper(OpenModel):
             unknown = sorted((name for name in weights.keys() - set(known) if not is_batch_counter(name)), key=str)
             if unknown and (strict or weights.keys().isdisjoint(known)):
                 raise InputError(f"The model has no weight {listing(unknown)}. {suggestion(unknown[0], known)}")
-            for name, value in ((name, weights[name]) for name in known if name in weights):
+            for name in (name for name in known if name in weights):
                 owner, shape = f"Weight {name!r}", self._in_user_layout(name).shape
-                array = cast(as_array(value, owner), _FLOAT32, owner)
+                array = cast(as_array(weights[name], owner), _FLOAT32, owner)
                 is_filter = roles.weights[name] in roles.filters and len(shape) in (3, 4)
                 if array.shape != shape:
                     layout = " (OIHW)" if len(shape) == 4 else " (OIK)"
