@@ -46,6 +46,7 @@ def test_inferred_sizes_are_those_that_the_converter_wrote(path):
         (with_node("BiasAdd", lambda node: replace(node, inputs=(9999, 1))), "tensor 9999"),
         (with_node("BiasAdd", lambda node: replace(node, inputs=node.outputs * 2)), "before anything computes it"),
         (with_node("Adam", lambda node: replace(node, inputs=node.inputs[:5])), "5 inputs"),
+        (with_node("Conv2DFusion", lambda node: replace(node, op="NonMaxSuppression", attrs={})), "needs boxes"),
         (with_tensor("head.1.bias", shape=(11,)), "has 40 bytes"),
         (with_tensor("head.1.bias", compression=5), "compressed"),
         (with_tensor("inputs0", shape=(1,) * 9), "9 axes"),
@@ -57,6 +58,13 @@ def test_inferred_sizes_are_those_that_the_converter_wrote(path):
 def test_a_fault_is_named(damaged, message):
     with pytest.raises(mt.ModelError, match=message):
         mt.TrainModel(graph.write(damaged))
+
+
+def test_a_field_that_lies_in_trained_data_is_refused():
+    data = bytearray(model_path("mobile_dropout_adam").read_bytes())
+    data[38] = 1  # The version now points at zeros of Adam's state: an empty string, until the first step.
+    with pytest.raises(mt.ModelError, match="lies in a tensor's data"):
+        mt.TrainModel(data)
 
 
 def test_the_reader_ends_in_a_graph_or_an_error():

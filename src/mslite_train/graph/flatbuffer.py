@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -64,15 +65,31 @@ class Reader:
         self._data, self._schema = data, schema
         # Offsets may share a target, so a small file could otherwise unfold into a huge one.
         self._bytes_left, self._tables_left = 4 * len(data) + 4096, MAX_TABLES
+        # The starts and ends, in turns, of the `bytes` fields and of all else that was read.
+        self._payloads, self._structure = array("q"), array("q")
 
     def root(self, table: str) -> Table:
-        return self._table(self._follow(0), table)
+        root = self._table(self._follow(0), table)
+        self._check_apart()
+        return root
 
-    def _need(self, at: int, size: int, alignment: int) -> None:
+    def _check_apart(self) -> None:
+        """Weights are trained in place, so a length or an offset that lies in one would change after this check."""
+        payloads, structure = (np.array(spans).reshape(-1, 2) for spans in (self._payloads, self._structure))
+        starts, ends = payloads[payloads[:, 0].argsort()].T
+        reach = np.maximum.accumulate(np.append(0, ends))
+        if (inside := reach[starts.searchsorted(structure[:, 1])] > structure[:, 0]).any():
+            raise ModelError(
+                f"it is damaged: the value at byte {structure[inside.argmax(), 0]} lies in a tensor's data"
+            )
+
+    def _need(self, at: int, size: int, alignment: int, *, payload: bool = False) -> None:
         if at < 0 or at + size > len(self._data):
             raise ModelError(f"it is cut short or damaged: it refers to byte {at + size} of {len(self._data)}")
         if at % alignment:
             raise ModelError(f"it is damaged: the value at byte {at} is misaligned")
+        if size:
+            (self._payloads if payload else self._structure).extend((at, at + size))
 
     def _scalar(self, at: int, scalar: struct.Struct) -> Any:
         self._need(at, scalar.size, scalar.size)
@@ -83,9 +100,9 @@ class Reader:
             raise ModelError(f"it is damaged: the offset at byte {at} is zero")
         return at + int(offset)
 
-    def _vector(self, at: int, item_size: int) -> memoryview:
+    def _vector(self, at: int, item_size: int, *, payload: bool = False) -> memoryview:
         size = self._scalar(at, _U32) * item_size
-        self._need(at + 4, size, 1)
+        self._need(at + 4, size, 1, payload=payload)
         self._bytes_left -= size
         if self._bytes_left < 0:
             raise ModelError("it is damaged: its parts overlap")
@@ -114,7 +131,7 @@ class Reader:
 
     def _value(self, at: int, kind: str) -> Any:
         if kind == "bytes":
-            return self._vector(at, 1)
+            return self._vector(at, 1, payload=True)
         if kind == "str":
             text = self._vector(at, 1)
             if self._scalar(at + 4 + len(text), _SCALARS["u8"]):

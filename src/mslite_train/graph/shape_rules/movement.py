@@ -124,6 +124,12 @@ def _shape(node: Node, x: Value) -> Value:
     return Value((len(x.dims),), INT32)
 
 
+def _suppression(node: Node, boxes: Value, scores: Value, *_: Value) -> Value:
+    fits = len(boxes.dims) <= 3 and len(scores.dims) <= 3 and boxes.dims[-1:] == (4,)
+    need(fits, "needs boxes of four numbers, and at most three axes")
+    return Value(None, INT32)
+
+
 RULES = {
     "Reshape": Rule(_reshape, (2, 2)),
     "Flatten": Rule(_flatten),
@@ -140,4 +146,5 @@ RULES = {
     "UnsortedSegmentSum": Rule(_segment_sum, (3, 3)),
     "Cast": Rule(_cast, (2, 2)),
     "Shape": Rule(_shape),
+    "NonMaxSuppression": Rule(_suppression, (2, 5)),
 }
