@@ -9,7 +9,8 @@ import platform
 import shlex
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from contextlib import ExitStack
 from pathlib import Path
 
 from build_support import upstream
@@ -17,6 +18,7 @@ from build_support import upstream
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "src" / "bridge"
 DECLARATIONS = ROOT / "src" / "mslite_train" / "capi"
+LOOPS = SOURCES / "tuned"
 PROBE = SOURCES / "cpu_probe.cc"
 CONVERTER = ROOT / "src" / "converter" / "main.cc"
 # The wheel was built with the old std::string.
@@ -36,9 +38,19 @@ def _compiler() -> list[str]:
     return [*command, *FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
 
 
-def _run(*command: str | Path) -> None:
-    if subprocess.run(command, check=False).returncode:
-        raise SystemExit(f"This failed: {shlex.join(map(str, command))}")
+def _run(*commands: list[str]) -> None:
+    """Run a few at a time, without threads: under qemu-user, a fork beside another thread can hang."""
+    jobs = min(len(os.sched_getaffinity(0)), 4)
+    waiting = deque(commands)
+    running: deque[tuple[list[str], subprocess.Popen[bytes]]] = deque()
+    with ExitStack() as started:
+        while waiting or running:
+            while waiting and len(running) < jobs:
+                command = waiting.popleft()
+                running.append((command, started.enter_context(subprocess.Popen(command))))
+            command, process = running.popleft()
+            if process.wait():
+                raise SystemExit(f"This failed: {shlex.join(command)}")
 
 
 def _is_current(target: Path) -> bool:
@@ -49,12 +61,18 @@ def _is_current(target: Path) -> bool:
     return all(path.exists() and path.stat().st_mtime < target.stat().st_mtime for path in inputs)
 
 
-def _compile(compiler: list[str], source: Path, scratch: Path) -> Path:
-    command = [*compiler, "-I", str(SOURCES), "-I", str(DECLARATIONS), "-isystem", str(scratch), "-c", str(source)]
-    target = scratch / f"{source.stem}-{hashlib.sha256(repr(command).encode()).hexdigest()[:8]}.o"
-    if not _is_current(target):
-        _run(*command, "-MMD", "-o", target)
-    return target
+def _compile(compiler: list[str], sources: list[Path], scratch: Path, machine: str) -> dict[Path, Path]:
+    """Return the object file of each source, compiling those that are out of date."""
+    includes = ["-I", str(SOURCES), "-I", str(DECLARATIONS), "-isystem", str(scratch)]
+    objects, commands = {}, []
+    for source in sources:
+        flags = [] if source in (PROBE, CONVERTER) else MACHINE_FLAGS[machine]
+        command = [*compiler, *flags, *(LOOP_FLAGS if source.parent == LOOPS else ()), *includes, "-c", str(source)]
+        objects[source] = scratch / f"{source.stem}-{hashlib.sha256(repr(command).encode()).hexdigest()[:8]}.o"
+        if not _is_current(objects[source]):
+            commands.append([*command, "-MMD", "-o", str(objects[source])])
+    _run(*commands)
+    return objects
 
 
 def bundle(folder: Path, scratch: Path, machine: str) -> None:
@@ -64,27 +82,20 @@ def bundle(folder: Path, scratch: Path, machine: str) -> None:
     scratch.mkdir(parents=True, exist_ok=True)
     upstream.unpack(upstream.fetch(upstream.WHEELS[machine], scratch), folder, scratch)
     shutil.copytree(ROOT / "build_support" / "licenses", folder / "licenses", dirs_exist_ok=True)
-
-    def compile_source(source: Path) -> Path:
-        flags = [] if source == PROBE else MACHINE_FLAGS[machine] + (LOOP_FLAGS if source.parent != SOURCES else [])
-        return _compile(compiler + flags, source, scratch)
-
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4)) as pool:
-        sources = sorted(SOURCES.rglob("*.cc"))
-        objects = dict(zip(sources, pool.map(compile_source, sources), strict=True))
+    objects = _compile(compiler, [*sorted(SOURCES.rglob("*.cc")), CONVERTER], scratch, machine)
 
     def link(name: str, *inputs: str | Path) -> None:
         shared = ["-shared", "-Wl,-z,defs", f"-Wl,--version-script={SOURCES / 'exports.map'}"]
-        _run(*compiler, "-pthread", *(shared if name.endswith(".so") else ()), *inputs, "-o", folder / f"{name}.new")
+        options = ["-pthread", *(shared if name.endswith(".so") else ())]
+        _run([*compiler, *options, *map(str, inputs), "-o", str(folder / f"{name}.new")])
         (folder / f"{name}.new").replace(folder / name)
 
     link("libmslite_probe.so", objects.pop(PROBE))
     # The wheel's libraries have no search path of their own. The old kind of tag lends them ours.
     wheel = [f"-L{folder}", "-Wl,--disable-new-dtags,-rpath,$ORIGIN", f"-Wl,-rpath-link,{folder}"]
     wheel += [f"-l:{name}" for name in upstream.LIBRARIES[::-1]]
+    link("mslite_convert", objects.pop(CONVERTER), *wheel)
     link("libmslite_bridge.so", *objects.values(), *wheel)
-    if CONVERTER.exists():
-        link("mslite_convert", _compile(compiler, CONVERTER, scratch), *wheel)
 
 
 def main() -> None:
