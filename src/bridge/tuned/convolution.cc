@@ -65,7 +65,8 @@ void Convolution::Run(Pool &pool, const float *from, float *packed, const float 
   // A product needs several rows. With few images or few channels, a row of one image serves better.
   const bool by_row = forward_ && (window_.batch < 6 || channels_ < 8) && window_.x.output >= 6;
   if (!by_row) return RunByPosition(pool, from, packed, result);
-  window_.x.filter *channels_ < 16 ? RunByWindows(pool, from, packed, result) : RunByRow(pool, from, packed, result);
+  const bool short_runs = channels_ * window_.x.filter < 32;
+  short_runs ? RunByWindows(pool, from, packed, result) : RunByRow(pool, from, packed, result);
 }
 
 void Convolution::RunPosition(size_t position, const float *from, size_t images, const Panels &panels,
