@@ -44,6 +44,13 @@ def test_the_feature_cache_knows_rows_by_their_content(head_only):
     assert [ran_a_convolution(model, x, y) for _ in range(2)] == [True, True]
 
 
+def test_the_cache_ends_with_fit(head_only):
+    model = mt.TrainModel(head_only)
+    x, y = batch(model.inputs, 0)
+    model.fit(x, y, epochs=2)
+    assert [ran_a_convolution(model, x, y) for _ in range(2)] == [True, True]
+
+
 def test_a_front_that_updates_batch_statistics_is_computed_from_there_on():
     cached, fresh = open_model("mobile_head_only"), open_model("mobile_head_only")
     x, y = batch(cached.inputs, 0, rows=70)

@@ -124,6 +124,28 @@ def test_convolution(seed, tune):
     assert_close(gradients["w"], dw)
 
 
+@seeds(40)
+def test_frozen_3x3_convolution(seed):
+    """Most of these are wide enough for Winograd's method, with either size of square."""
+    pick, net = random.Random(seed).choice, Probe(seed)
+    inputs, outputs = pick([(32, 64), (45, 83), (70, 41), (64, 64), (200, 170), (390, 35)])
+    rows, image = pick([(1, (17, 14)), (3, (9, 7)), (5, (8, 8)), (13, (3, 6)), (7, (4, 4))])
+    pads = pick([(1, 1, 1, 1), (1, 1, 1, 1), (0, 0, 0, 0), (0, 1, 2, 0), (2, 2, 1, 2)])
+    x, w, bias = net.random(rows, *image, inputs), net.random(outputs, 3, 3, inputs) / 8, net.random(outputs)
+    dy = net.random(rows, image[0] + sum(pads[:2]) - 2, image[1] + sum(pads[2:]) - 2, outputs)
+    attrs = {"kernel_size": (3, 3), "stride": (1, 1), "dilation": (1, 1), "pad_list": pads, "group": 1, "format": 1}
+    attrs |= {"in_channel": inputs, "out_channel": outputs}
+    y = net.node("conv", "Conv2DFusion", net.constant("x", x), net.constant("w", w), **attrs)
+    wanted = convolve(x, w, dy, 1, (1, 1), (1, 1), pads)[0]
+    if seed % 2:
+        y = net.node("relu", "Activation", net.node("bias", "BiasAdd", y, net.constant("b", bias)), activation_type=3)
+        wanted = np.clip(wanted + bias, 0, 6)
+    idy = net.tensor("dy", dy.shape)
+    net.update(net.parameter("unused", bias), net.node("Gradients/bias", "BiasAddGrad", idy))
+    got, _ = net.run(y, idy, dy, threads=1 + seed % 3)
+    assert_close(got, wanted)
+
+
 @seeds(60)
 def test_product(seed):
     pick, net = random.Random(seed).choice, Probe(seed)

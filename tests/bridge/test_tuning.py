@@ -1,7 +1,9 @@
 """Whole networks with the tuned plan and without."""
 
 import numpy as np
+import onnx.parser
 import pytest
+from onnx import numpy_helper
 from random_net import RandomNet
 from support import OFFICIAL, assert_same_weights, batch, model_path, open_model, run_python
 
@@ -33,6 +35,38 @@ def test_random_graphs_give_the_same_results_both_ways(seed, tmp_path):
     assert_same_weights(tuned.get_weights(), plain.get_weights(), 2e-4)
     assert_same_weights(threaded.get_weights(), tuned.get_weights())
     np.testing.assert_allclose(tuned.predict(x), plain.predict(x), atol=1e-3)
+
+
+@pytest.fixture
+def frozen_wide_layer():
+    """A convolution that Winograd's method suits, with a batch norm to fold. Its 28 squares leave a short last task."""
+    rng = np.random.default_rng(0)
+    net = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        net (float[7, 48, 8, 7] x) => (float[7, 10] y) {
+            a = Conv <pads = [1, 1, 1, 1]> (x, filters) b = BatchNormalization(a, gamma, beta, mean, variance)
+            c = Relu(b) flat = Flatten(c) y = MatMul(flat, head)
+        }""")
+    values = {"filters": rng.normal(0, 0.05, (50, 48, 3, 3)), "head": rng.normal(0, 0.02, (2800, 10))}
+    values |= {name: rng.uniform(0.5, 1.5, 50) for name in ("gamma", "beta", "mean", "variance")}
+    net.graph.initializer.extend(numpy_helper.from_array(v.astype(np.float32), name) for name, v in values.items())
+    return mt.make_trainable(net.SerializeToString(), optimizer=mt.SGD(0.001), batch_size=7, trainable=["head"])
+
+
+def test_a_frozen_layer_follows_its_weights_when_they_are_set(frozen_wide_layer):
+    tuned, plain = mt.TrainModel(frozen_wide_layer), mt.TrainModel(frozen_wide_layer, tune=False)
+    x, y = batch(plain.inputs, 0)
+    for name in "filters", "gamma", "mean":
+        for model in tuned, plain:
+            model.set_weights({name: model.get_weights()[name][::-1]})
+        assert tuned.step(x, y) == pytest.approx(plain.step(x, y), rel=1e-5)
+        np.testing.assert_allclose(tuned.predict(x), plain.predict(x), atol=2e-5)
+
+
+def test_a_frozen_layer_gives_a_row_the_same_bits_anywhere(frozen_wide_layer):
+    one, three = (mt.TrainModel(frozen_wide_layer, threads=threads) for threads in (1, 3))
+    x, _ = batch(one.inputs, 0)
+    np.testing.assert_array_equal(one.predict(x), three.predict(x[::-1])[::-1])
+    np.testing.assert_array_equal(one.predict(x)[6], one.predict(np.stack([x[6], x[0] * np.nan]))[0])
 
 
 def test_steps_with_callbacks_see_the_files_nodes_and_mix_with_tuned_ones():

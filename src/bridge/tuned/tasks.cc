@@ -10,6 +10,7 @@
 #include "tuned/lower.h"
 #include "tuned/pooling.h"
 #include "tuned/product.h"
+#include "tuned/winograd.h"
 
 namespace bridge {
 namespace {
@@ -161,6 +162,9 @@ Task MakeTask(const Step &step, Workshop &workshop) {
     case Kind::kInputGradient: {
       const bool forward = step.kind == Kind::kConvolution;
       if (window.depthwise()) return ConvolutionTask(with, Depthwise(window, forward), workshop);
+      // A layer that trains keeps the smaller rounding error, which batch norms in training mode amplify.
+      if (const auto layer = forward && workshop.values.IsFrozen(step.inputs[1]) ? Winograd::For(window) : std::nullopt)
+        return ConvolutionTask(with, *layer, workshop);
       return ConvolutionTask(with, Convolution(window, forward ? Convolution::kForward : Convolution::kBackward),
                              workshop);
     }
