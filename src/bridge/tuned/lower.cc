@@ -1,6 +1,7 @@
 #include "tuned/lower.h"
 
 #include <map>
+#include <utility>
 
 #include "tuned/copying.h"
 
@@ -80,7 +81,13 @@ class Lowering {
     const size_t count = Size(Out()) / (rows * columns);
     const auto whole = [&](uint32_t id, size_t size) { return Size(id) == size || Size(id) == count * size; };
     const bool fits = b.end()[turn_b ? -1 : -2] == static_cast<int>(depth) && count * rows * columns == Size(Out());
-    return fits && whole(In(0), rows * depth) && whole(In(1), depth * columns) ? Steps{step} : Steps{};
+    if (!fits || !whole(In(0), rows * depth) || !whole(In(1), depth * columns)) return {};
+    const auto stride = [&](uint32_t id, size_t size) { return Size(id) > size ? size : 0; };
+    Factors &factors = step.factors;
+    factors = {
+        count, rows, depth, columns, turn_a, turn_b, stride(In(0), rows * depth), stride(In(1), depth * columns)};
+    if (!factors.b_step && !turn_a) factors.rows *= std::exchange(factors.count, 1);
+    return {step};
   }
 
   Steps MaxPool() {

@@ -32,6 +32,13 @@ enum class Kind {
   kCrossEntropy,     // logits, labels
 };
 
+// `count` products of a matrix of rows × depth with one of depth × columns. A turned one is stored transposed.
+struct Factors {
+  size_t count, rows, depth, columns;
+  bool turn_a, turn_b;
+  size_t a_step, b_step;  // From one matrix to the next, or 0 if one serves all.
+};
+
 struct Step {
   Kind kind;
   uint32_t node;
@@ -39,6 +46,7 @@ struct Step {
   std::string label;  // The operators that it stands for.
   Clamp clamp = Clamp::kNone;
   Window window = {};
+  Factors factors = {};
   bool has_bias = false, has_norm = false;
   bool reads_clamped = false;  // A gradient that sees the clamp's output in place of its input.
 };

@@ -1,7 +1,6 @@
 #include "tuned/tasks.h"
 
 #include <cmath>
-#include <utility>
 
 #include "tuned/channels.h"
 #include "tuned/convolution.h"
@@ -59,20 +58,14 @@ Task ConvolutionTask(const Operands &with, Layer layer, Workshop &workshop) {
 }
 
 Task ProductTask(const Operands &with) {
-  const Shape a = ShapeOf(*with.inputs[0]), b = ShapeOf(*with.inputs[1]);
-  const bool turn_a = with.node.attributes.Scalar<uint8_t>(0), turn_b = with.node.attributes.Scalar<uint8_t>(1);
-  size_t rows = a.end()[turn_a ? -1 : -2];
-  const size_t depth = a.end()[turn_a ? -2 : -1], columns = b.end()[turn_b ? -2 : -1];
-  size_t count = with.Size() / (rows * columns);
-  const size_t a_step = static_cast<size_t>(with.inputs[0]->ElementsNum()) > rows * depth ? rows * depth : 0;
-  const size_t b_step = static_cast<size_t>(with.inputs[1]->ElementsNum()) > depth * columns ? depth * columns : 0;
-  if (!b_step && !turn_a) rows *= std::exchange(count, 1);
-  return [=, bias = std::vector<float>()]() mutable {
+  return [with, bias = std::vector<float>()]() mutable {
+    const Factors &factors = with.step.factors;
+    const size_t count = factors.count, rows = factors.rows, depth = factors.depth, columns = factors.columns;
     const Result result{with.Out(), columns, EffectiveBias(with, columns, bias), with.step.clamp};
     const auto product = [&](size_t index) {
-      const float *left = with.In(0) + index * a_step, *right = with.In(1) + index * b_step;
-      return Product{turn_a ? Matrix{left, 1, rows} : Matrix{left, depth, 1},
-                     turn_b ? Matrix{right, 1, depth} : Matrix{right, columns, 1},
+      const float *left = with.In(0) + index * factors.a_step, *right = with.In(1) + index * factors.b_step;
+      return Product{factors.turn_a ? Matrix{left, 1, rows} : Matrix{left, depth, 1},
+                     factors.turn_b ? Matrix{right, 1, depth} : Matrix{right, columns, 1},
                      rows,
                      depth,
                      columns,
