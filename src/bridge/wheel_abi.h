@@ -33,6 +33,7 @@ using ElementFunction = int(const float *a, const float *b, float *result, int c
 ElementFunction ElementAdd, ElementAddRelu, ElementAddRelu6, ElementSub, ElementMul;
 int Fp32Relu(const float *x, int count, float *y);
 int Fp32Relu6(const float *x, int count, float *y);
+void ExpFp32(const float *x, float *y, int count);
 void SoftmaxLastAxis(const float *x, float *y, int rows, int columns);
 
 // C = A B, with A packed in tiles of rows and B in panels of columns. `layout` 1 writes plain rows.

@@ -1,8 +1,29 @@
 #include "tuned/cross_entropy.h"
 
 #include <cmath>
+#include <numeric>
+
+#include "tuned/lanes.h"
 
 namespace bridge {
+namespace {
+
+// The library's softmax takes exponentials row by row, which leaves much of a short row to scalar code.
+void Softmax(const float *logits, float *chances, int rows, int classes) {
+  if (classes >= 2 * kLanes) return SoftmaxLastAxis(logits, chances, rows, classes);
+  const int size = rows * classes;
+  for (int first = 0; first < size; first += classes) {
+    const float largest = *std::max_element(logits + first, logits + first + classes);
+    for (int i = first; i < first + classes; i += kLanes) Store(chances + i, Load(logits + i) - largest);
+  }
+  ExpFp32(chances, chances, size);
+  for (float *row = chances; row < chances + size; row += classes) {
+    const float total = std::accumulate(row, row + classes, 0.f);
+    for (int i = 0; i < classes; i += kLanes) Store(row + i, Load(row + i) / total, std::min(kLanes, classes - i));
+  }
+}
+
+}  // namespace
 
 bool CrossEntropy(Pool &pool, const Node &node, const lite::Tensor &scores, const lite::Tensor &targets,
                   const lite::Tensor &output) {
@@ -15,7 +36,7 @@ bool CrossEntropy(Pool &pool, const Node &node, const lite::Tensor &scores, cons
   if (unusual) return false;
 
   float *chances = pool.Shared(size), *result = Floats(output);
-  SoftmaxLastAxis(logits, chances, rows, classes);
+  Softmax(logits, chances, rows, classes);
   if (node.attributes.Scalar<uint8_t>(0)) {  // The gradient.
     for (int row = 0; row < rows; ++row) chances[row * classes + labels[row]] -= 1;
     for (int i = 0; i < size; ++i) result[i] = chances[i] / rows;

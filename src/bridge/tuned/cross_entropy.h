@@ -1,4 +1,4 @@
-// Sparse cross-entropy on the library's softmax of a whole matrix. Its own kernel goes row by row, in scalar code.
+// Sparse cross-entropy on the softmax of a whole matrix. The library's kernel goes row by row, in scalar code.
 #pragma once
 
 #include "tensors.h"
