@@ -95,7 +95,7 @@ def bundle(folder: Path, scratch: Path, machine: str) -> None:
     wheel = [f"-L{folder}", "-Wl,--disable-new-dtags,-rpath,$ORIGIN", f"-Wl,-rpath-link,{folder}"]
     wheel += [f"-l:{name}" for name in upstream.LIBRARIES[::-1]]
     link("mslite_convert", objects.pop(CONVERTER), *wheel)
-    link("libmslite_bridge.so", *objects.values(), *wheel)
+    link("libmslite_bridge.so", *objects.values(), *wheel, "-ldl")
 
 
 def main() -> None:

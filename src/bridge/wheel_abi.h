@@ -40,6 +40,9 @@ void SoftmaxLastAxis(const float *x, float *y, int rows, int columns);
 void MatMulOpt(const float *a, const float *b, float *c, const float *bias, int activation, int depth, int rows,
                int columns, size_t c_stride, int layout);
 void RowMajor2Col12Major(const float *from, float *to, int rows, int columns);
+// One row times a plain matrix. row_product.cc stands in front of it.
+void MatVecMulNoPackFp32(const float *a, const float *b, float *c, const float *bias, int activation, int64_t depth,
+                         int64_t columns, int64_t b_stride);
 
 #if defined(__x86_64__)
 void Transpose8X8Fp32Avx(const float *from, float *to, int from_stride, int to_stride);

@@ -14,6 +14,7 @@ void Softmax(const float *logits, float *chances, int rows, int classes) {
   const int size = rows * classes;
   for (int first = 0; first < size; first += classes) {
     const float largest = *std::max_element(logits + first, logits + first + classes);
+    // The last store runs into the next row, which is written after it, or into the buffer's slack.
     for (int i = first; i < first + classes; i += kLanes) Store(chances + i, Load(logits + i) - largest);
   }
   ExpFp32(chances, chances, size);

@@ -155,7 +155,7 @@ Task MakeTask(const Step &step, Workshop &workshop) {
     case Kind::kInputGradient: {
       const bool forward = step.kind == Kind::kConvolution;
       if (window.depthwise()) return ConvolutionTask(with, Depthwise(window, forward), workshop);
-      // A layer that trains keeps the smaller rounding error, which batch norms in training mode amplify.
+      // Filters that train keep the smaller rounding error, which batch norms in training mode amplify.
       if (const auto layer = forward && workshop.values.IsFrozen(step.inputs[1]) ? Winograd::For(window) : std::nullopt)
         return ConvolutionTask(with, *layer, workshop);
       return ConvolutionTask(with, Convolution(window, forward ? Convolution::kForward : Convolution::kBackward),

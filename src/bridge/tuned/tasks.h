@@ -15,7 +15,8 @@ struct Workshop {
   const Graph &graph;
   const Values &values;
   Pool &pool;
-  // The packed filters of frozen convolutions, by the tensor that each computes. Both modes' plans share them.
+  // The packed filters of frozen convolutions, by the tensor that each computes. Both modes' plans share them,
+  // so the way a layer is computed must not depend on the mode.
   std::map<uint32_t, Buffer> frozen_filters = {};
 };
 

@@ -53,6 +53,8 @@ class Capabilities:
     sizes_convolution_workspace: bool = False
     # Otherwise a kernel that copies a constant when it is built never sees what training makes of it.
     refreshes_copies: bool = False
+    # Otherwise the product of one long row with a narrow matrix can be wrong.
+    multiplies_long_rows: bool = False
     # Otherwise an export may hold stale memory for a tensor that is computed from constants alone.
     folds_constants: bool = False
     # It has a tuned plan, with the bridge's functions for it: the switch, the feature cache and the profile.

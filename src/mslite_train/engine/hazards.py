@@ -15,6 +15,8 @@ from mslite_train.graph.structure import Shape
 _WINOGRAD_TILE = 8 * 8
 _CHANNEL_BLOCK = 16
 _GRADIENT_CHUNK = 32
+_LONG_ROW = 1500
+_NARROW_MATRIX = 128
 _BROADCASTING = {
     "AddFusion",
     "SubFusion",
@@ -75,6 +77,18 @@ def _stale_copies(graph: Graph, roles: Roles, shapes: list[Shape]) -> Iterator[s
             yield f"would go on using the first value of {graph.tensors[index].name!r} in {node}"
 
 
+def _long_rows(graph: Graph, _: Roles, shapes: list[Shape]) -> Iterator[str]:
+    for node in (node for node in graph.nodes if node.op in ("MatMulFusion", "FullConnection")):
+        right, result = shapes[node.inputs[1]], shapes[node.outputs[0]]
+        if len(right) < 2 or not result:
+            continue
+        dense = node.op == "FullConnection"
+        rows = math.prod(result[:-1] if dense else result[-2:-1])
+        depth = right[-1 if dense or node.attrs["transpose_b"] else -2]
+        if rows == 1 and depth >= _LONG_ROW and 1 < result[-1] <= _NARROW_MATRIX:
+            yield f"may sum the wrong terms of the one long row in {node}"
+
+
 def check_runtime_can_export(graph: Graph, roles: Roles) -> None:
     if runtime().capabilities.folds_constants:
         return
@@ -88,9 +102,12 @@ def check_runtime_can_export(graph: Graph, roles: Roles) -> None:
 
 def check_runtime_can_train(graph: Graph, roles: Roles) -> None:
     able = runtime().capabilities
-    searches = [_workspace_faults] * (not able.sizes_convolution_workspace) + [_stale_copies] * (
-        not able.refreshes_copies
-    )
+    safe_from = {
+        _workspace_faults: able.sizes_convolution_workspace,
+        _stale_copies: able.refreshes_copies,
+        _long_rows: able.multiplies_long_rows,
+    }
+    searches = [search for search, safe in safe_from.items() if not safe]
     shapes = [value.shape or () for value in infer(graph)] if searches else []
     for fault in (fault for search in searches for fault in search(graph, roles, shapes)):
         raise UnsupportedError(f"The official library {fault}. Unset MSLITE_HOME to train on the bundled runtime.")
