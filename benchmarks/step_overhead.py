@@ -37,7 +37,7 @@ def main():
     loop, model = compile_loop(), mt.TrainModel(MODEL)
     native = mt.capi.Model(MODEL, train=mt.capi.TrainConfig())
     native.train_mode = True
-    handle = ctypes.c_void_p(int(ffi.cast("uintptr_t", native._pointer)))
+    handle = ctypes.c_void_p(int(ffi.cast("uintptr_t", native.pointer)))
     batch = (ctypes.c_void_p * 2)(x.ctypes.data, y.ctypes.data)
     in_c, in_python = [], []
     for _ in range(ROUNDS):

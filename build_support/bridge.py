@@ -13,7 +13,7 @@ from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
 
-from build_support import upstream
+from build_support import attributes, upstream
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "src" / "bridge"
@@ -63,7 +63,7 @@ def _is_current(target: Path) -> bool:
 
 def _compile(compiler: list[str], sources: list[Path], scratch: Path, machine: str) -> dict[Path, Path]:
     """Return the object file of each source, compiling those that are out of date."""
-    includes = ["-I", str(SOURCES), "-I", str(DECLARATIONS), "-isystem", str(scratch)]
+    includes = ["-I", str(SOURCES), "-I", str(DECLARATIONS), "-I", str(scratch / "generated"), "-isystem", str(scratch)]
     objects, commands = {}, []
     for source in sources:
         flags = [] if source in (PROBE, CONVERTER) else MACHINE_FLAGS[machine]
@@ -79,9 +79,10 @@ def bundle(folder: Path, scratch: Path, machine: str) -> None:
     """Fill `folder` with the wheel's libraries, their licences and the bridge."""
     compiler = _compiler()
     scratch = scratch.resolve() / machine
-    scratch.mkdir(parents=True, exist_ok=True)
+    (scratch / "generated").mkdir(parents=True, exist_ok=True)
     upstream.unpack(upstream.fetch(upstream.WHEELS[machine], scratch), folder, scratch)
     shutil.copytree(ROOT / "build_support" / "licenses", folder / "licenses", dirs_exist_ok=True)
+    attributes.write_header(scratch / "generated" / "attributes.h")
     objects = _compile(compiler, [*sorted(SOURCES.rglob("*.cc")), CONVERTER], scratch, machine)
 
     def link(name: str, *inputs: str | Path) -> None:

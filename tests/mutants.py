@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import mslite_train as mt
-from mslite_train import graph
-from mslite_train.graph.operators import OPERATORS
+from mslite_train import msfile
+from mslite_train.msfile.operators import OPERATORS
 
 MODELS = Path(__file__).parent / "models"
 SOURCES = ("regressor_mse_adam", "mobile_dropout_adam", "mobile_head_only", "lenet_momentum_onehot", "mlp_sgd")
@@ -28,14 +28,14 @@ def originals(exports=False):
         for data, quantize in (found[1], False), (found[3], True):
             with mt.TrainModel(data) as model:
                 found.append(model.export_bytes(quantize=quantize))
-    return [(data, graph.read(data), structure_offsets(data)) for data in found]
+    return [(data, msfile.read(data), structure_offsets(data)) for data in found]
 
 
 def structure_offsets(data):
     """Damage to a large weight only changes numbers, so those bytes are left out."""
     keep = np.ones(len(data), bool)
     start = np.frombuffer(data, np.uint8).ctypes.data
-    for tensor in graph.read(data).tensors:
+    for tensor in msfile.read(data).tensors:
         if tensor.data and len(tensor.data) > 32:
             at = np.frombuffer(tensor.data, np.uint8).ctypes.data - start
             keep[at : at + len(tensor.data)] = False
@@ -107,7 +107,7 @@ def mutant(seed, sources):
         )
         tensors[at] = changed_tensor(rng, tensors[at])
     try:
-        return graph.write(parsed.edited(tensors, nodes))
+        return msfile.write(parsed.edited(tensors, nodes))
     except (TypeError, OverflowError):  # The number does not fit its field.
         return data[: rng.randrange(len(data))]
 
@@ -116,7 +116,7 @@ def exercise(data):
     def ones(inputs):
         return [np.ones([abs(size) for size in info.shape], info.dtype) for info in inputs]
 
-    if any(node.op in ("SGD", "ApplyMomentum", "Adam") for node in graph.read(data).nodes):
+    if any(node.op in ("SGD", "ApplyMomentum", "Adam") for node in msfile.read(data).nodes):
         with mt.TrainModel(data) as model:
             for _ in range(2):
                 model.step(*ones(model.inputs))
@@ -129,7 +129,7 @@ def exercise(data):
 def outcome(data):
     """One of "refused", "ran", "raised", or what went wrong."""
     try:
-        graph.load(data)
+        msfile.load(data)
     except mt.Error:
         return "refused"
     if not (child := os.fork()):
@@ -150,7 +150,7 @@ def outcome(data):
 
 
 def difference(data, sources):
-    mutated = graph.read(data)
+    mutated = msfile.read(data)
     parsed = min(
         (p for _, p, _ in sources),
         key=lambda p: (abs(len(p.nodes) - len(mutated.nodes)), p.nodes[0] != mutated.nodes[0]),

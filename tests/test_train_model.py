@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from support import OFFICIAL, RECORDS, assert_matches_record, assert_same_weights, batch, model_path, open_model
 
 import mslite_train as mt
-from mslite_train import graph
+from mslite_train import msfile
 
 each_model = pytest.mark.parametrize("name", RECORDS)
 
@@ -88,7 +88,7 @@ def test_filters_are_oihw_and_outputs_can_be_chosen():
     filters = rng.normal(size=(16, 6, 5, 5))
     model.set_weights({"3.weight": filters})
     np.testing.assert_allclose(model.get_weights()["3.weight"], filters, rtol=1e-6)
-    parsed = graph.load(model_path("lenet_adam"))[0]
+    parsed = msfile.load(model_path("lenet_adam"))[0]
     second = [node for node in parsed.nodes if node.op == "Conv2DFusion"][1]
     names = [parsed.tensors[index].name for index in (second.outputs[0], second.inputs[0])]
     after, before = mt.Model(model.export_bytes(outputs=names)).predict(rng.random((3, 28, 28, 1)))
@@ -135,7 +135,7 @@ def test_set_weights_takes_a_state_dict_with_other_entries():
 
 
 def test_an_inference_export_has_nothing_of_training():
-    exported = graph.load(open_model("mobile_dropout_adam").export_bytes())[0]
+    exported = msfile.load(open_model("mobile_dropout_adam").export_bytes())[0]
     assert [exported.tensors[index].name for index in exported.inputs] == ["inputs0"]
     assert not [
         node for node in exported.nodes if any(part in node.op for part in ("Grad", "Dropout", "Adam", "Entropy"))
@@ -158,7 +158,7 @@ def test_a_loss_with_another_name():
 
 def test_tensors_that_share_a_name_stay_apart(tmp_path):
     plain, reference = linear_graph(8, op="Adam"), Reference("Adam")
-    source = graph.write(plain.edited(replace(t, name="weight") if t.constant else t for t in plain.tensors))
+    source = msfile.write(plain.edited(replace(t, name="weight") if t.constant else t for t in plain.tensors))
     for seed in range(3):
         model = mt.TrainModel(source)
         model.step(*data(seed, 8))

@@ -12,6 +12,10 @@ MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes) {
   return StatusOf([&] { Deref<ModelHandle>(model).training().feature_cache().Reset(bytes); });
 }
 
+MSStatus MSBridgeSeedDropout(MSModelHandle model, uint64_t seed, uint64_t steps) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().SeedDropout(seed, steps); });
+}
+
 MSStatus MSBridgeSetProfiling(MSModelHandle model, bool enable) {
   return StatusOf([&] { Deref<ModelHandle>(model).training().profile().enabled = enable; });
 }

@@ -1,4 +1,6 @@
 // model_c.h: building and running a model.
+#include <cxxabi.h>
+
 #include "files.h"
 #include "fork.h"
 #include "handles.h"
@@ -51,7 +53,12 @@ lite::KernelCallBack Hook(MSKernelCallBackC callback) {
   if (!callback) return nullptr;
   return [callback](Tensors inputs, Tensors outputs, const mindspore::MSCallBackParam &node) {
     std::string name = node.node_name, type = node.node_type;
-    callback(HandleList(inputs).array(), HandleList(outputs).array(), {name.data(), type.data()});
+    try {
+      callback(HandleList(inputs).array(), HandleList(outputs).array(), {name.data(), type.data()});
+    } catch (const abi::__forced_unwind &) {
+      // An interpreter that is exiting ends the thread that calls it. Unwinding through the C API would abort.
+      for (;;) pause();
+    }
     return true;
   };
 }

@@ -86,13 +86,13 @@ MSStatus MSModelSetupVirtualBatch(MSModelHandle model, int multiplier, float rat
 MSTensorHandleArray MSModelGetWeights(MSModelHandle model) {
   return ValueOr(MSTensorHandleArray{0, nullptr}, [&] {
     std::vector<MSTensorHandle> handles;
-    for (lite::Tensor *weight : Training(model).Weights()) handles.push_back(new TensorHandle(weight));
+    for (lite::Tensor *weight : Training(model).FloatConstants()) handles.push_back(new TensorHandle(weight));
     return MSTensorHandleArray{handles.size(), MallocCopy(handles.data(), handles.size())};
   });
 }
 
 MSStatus MSModelUpdateWeights(MSModelHandle model, MSTensorHandleArray weights) {
-  return StatusOf([&] { Training(model).UpdateWeights(TensorsOf(weights)); });
+  return StatusOf([&] { Training(model).UpdateConstants(TensorsOf(weights)); });
 }
 
 MSStatus MSExportModel(MSModelHandle model, MSModelType type, const char *path, MSQuantizationType quantization,

@@ -8,6 +8,16 @@
 
 namespace bridge {
 
+// The generated attributes.h has one of these for each attribute, such as attr::Conv2DFusion::group.
+template <class T>
+struct ScalarField {
+  int position;
+  T fallback;
+};
+struct ListField {
+  int position;
+};
+
 class FlatTable {
  public:
   FlatTable() = default;
@@ -20,6 +30,12 @@ class FlatTable {
     const char *at = Field(field);
     return at ? Load<T>(at) : fallback;
   }
+
+  template <class T>
+  T operator[](ScalarField<T> field) const {
+    return Scalar(field.position, field.fallback);
+  }
+  std::vector<int> operator[](ListField field) const { return Numbers<int64_t, int>(field.position); }
 
   // A string, or a vector of bytes.
   std::string_view Bytes(int field) const {

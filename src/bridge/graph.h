@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "attributes.h"
 #include "buffer.h"
 #include "flat_table.h"
 
@@ -40,8 +41,8 @@ struct Node {
 
   bool Is(std::initializer_list<std::string_view> ops) const;
   bool Broadcasts() const {
-    return Is(
-        {"AddFusion", "SubFusion", "MulFusion", "DivFusion", "RealDiv", "Maximum", "Minimum", "SquaredDifference"});
+    return Is({"AddFusion", "SubFusion", "MulFusion", "DivFusion", "RealDiv", "Maximum", "Minimum", "SquaredDifference",
+               "Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"});
   }
   std::string Describe() const { return std::string(op) + " node '" + name + "'"; }
 };

@@ -30,7 +30,7 @@ std::vector<Shape> ShapesOf(const Tensors &tensors) {
 
 bool IsGroupedConvolution(const Node &node, const Tensors &inputs) {
   if (node.op != "Conv2DFusion" || inputs.size() < 2) return false;
-  const int64_t groups = node.attributes.Scalar<int64_t>(7);
+  const int64_t groups = node.attributes[attr::Conv2DFusion::group];
   return groups > 1 && !(inputs[1]->dims[0] == groups && inputs[1]->dims[3] == 1);
 }
 

@@ -22,6 +22,11 @@ Network::Network(const Graph &graph, const Roles &roles, Values &values, Backend
       AddKernel(id, backend);
     }
   }
+  uint64_t layers = 0;
+  for (size_t id = 0; id < steps_.size(); ++id) {
+    const Node &node = graph.nodes[id];
+    if (node.op == "Dropout" && node.outputs.size() == 2) steps_[id].dropout_layer = layers++;
+  }
 }
 
 void Network::AddOptimizer(uint32_t id, Backend &backend) {
@@ -52,8 +57,8 @@ void Network::AddKernel(uint32_t id, Backend &backend) {
     return;
   }
   step.kernel->Build();
-  step.settled = Settles(node);
-  if (!step.settled) return;
+  step.precomputed = ComputesShapesOnly(node);
+  if (!step.precomputed) return;
   for (uint32_t output : node.outputs) values_.Keep(output);
   lite::Tensor &first = values_[node.inputs[0]];
   // Shape reads none of its input's data, but insists that there is some.
@@ -64,7 +69,7 @@ void Network::AddKernel(uint32_t id, Backend &backend) {
   for (uint32_t output : node.outputs) values_[output].category = lite::kConstTensor;
 }
 
-bool Network::Settles(const Node &node) const {
+bool Network::ComputesShapesOnly(const Node &node) const {
   if (node.Is({"Shape", "Size", "Rank"})) return true;
   const auto integral = [&](uint32_t id) { return values_[id].type != kFloat32; };
   const auto known = [&](uint32_t id) { return integral(id) && values_[id].category <= lite::kConstScalar; };
@@ -73,6 +78,7 @@ bool Network::Settles(const Node &node) const {
 }
 
 void Network::SetMode(bool train) {
+  train_ = train;
   for (Step &step : steps_) {
     if (step.kernel) step.kernel->SetMode(train);
   }
@@ -87,7 +93,10 @@ void Network::Run(uint32_t id, bool accumulate, const Hooks &hooks) {
   notify(hooks.before);
   if (step.optimizer) {
     accumulate ? step.optimizer->Accumulate() : step.optimizer->Update();
-  } else if (!step.settled) {
+  } else if (step.dropout_layer && masks_ && train_ && !step.kernel->dynamic()) {
+    SeededDropout({masks_->seed, masks_->step, *step.dropout_layer}, node.attributes[attr::Dropout::keep_prob],
+                  values_[node.inputs[0]], values_.At(node.outputs));
+  } else if (!step.precomputed) {
     if (step.copies_trained_input) step.kernel->Build();
     step.kernel->Run();
   }

@@ -1,6 +1,7 @@
 // The nodes of a training graph as they stand in the file, each with the library's kernel for it.
 #pragma once
 
+#include "dropout.h"
 #include "optimizer.h"
 #include "session.h"
 #include "values.h"
@@ -12,6 +13,11 @@ class Network {
   Network(const Graph &graph, const Roles &roles, Values &values, Backend &backend);
 
   void SetMode(bool train);
+  void SeedDropout(uint64_t seed, uint64_t steps) { masks_ = {seed, steps, 0}; }
+  // Call after each run in train mode.
+  void CountStep() {
+    if (masks_) ++masks_->step;
+  }
   // With `accumulate`, an optimizer only adds its gradient to its sum.
   void Run(uint32_t node, bool accumulate, const Hooks &hooks);
   // Call after changing constants from outside.
@@ -20,7 +26,7 @@ class Network {
   void ReloadBatchNorms();
 
   // Whether the node only computes with shapes, so that its outputs are constant.
-  bool IsSettled(uint32_t node) const { return steps_[node].settled; }
+  bool IsPrecomputed(uint32_t node) const { return steps_[node].precomputed; }
   // Null for any other node.
   Optimizer *optimizer(uint32_t node) const { return steps_[node].optimizer.get(); }
   const std::vector<Optimizer *> &optimizers() const { return optimizers_; }
@@ -29,17 +35,20 @@ class Network {
   struct Step {
     std::unique_ptr<Kernel> kernel;
     std::unique_ptr<Optimizer> optimizer;
-    bool settled = false, copies_trained_input = false;
+    bool precomputed = false, copies_trained_input = false;
+    std::optional<uint64_t> dropout_layer;
   };
 
   void AddOptimizer(uint32_t id, Backend &backend);
   void AddKernel(uint32_t id, Backend &backend);
-  bool Settles(const Node &node) const;
+  bool ComputesShapesOnly(const Node &node) const;
 
   const Graph &graph_;
   Values &values_;
   std::vector<Step> steps_;
   std::vector<Optimizer *> optimizers_;
+  std::optional<MaskKey> masks_;
+  bool train_ = false;
 };
 
 }  // namespace bridge

@@ -73,7 +73,7 @@ std::optional<OptimizerInputs> AsOptimizer(const Node &node) {
 }
 
 bool UsesBatchStatistics(const Node &node) {
-  return node.op == "FusedBatchNorm" && node.attributes.Scalar<int64_t>(2) != 0 && node.outputs.size() >= 5;
+  return node.op == "FusedBatchNorm" && node.attributes[attr::FusedBatchNorm::mode] != 0 && node.outputs.size() >= 5;
 }
 
 Ids WrittenInputs(const Node &node) {
@@ -95,10 +95,12 @@ Roles::Roles(const Graph &graph, const std::vector<std::string> &loss_names) {
   train_nodes = SortedBy(Propagate(graph, 0, OwnPhase));
   // Upstream lists outputs in the order in which a breadth-first walk meets them.
   const Ids by_depth = SortedBy(Propagate(graph, 1, [](const Node &) { return 0; }));
+  std::vector<bool> is_output(graph.tensors.size());
+  for (uint32_t id : graph.outputs) is_output[id] = true;
   for (uint32_t id : by_depth) {
     const Node &node = graph.nodes[id];
-    const bool listed = std::any_of(node.outputs.begin(), node.outputs.end(),
-                                    [&](uint32_t output) { return Contains(graph.outputs, output); });
+    const bool listed =
+        std::any_of(node.outputs.begin(), node.outputs.end(), [&](uint32_t output) { return is_output[output]; });
     if (listed && !AsOptimizer(node) && node.op != "Assign") train_outputs.push_back(node.outputs[0]);
   }
   if (train_outputs.empty()) train_outputs = graph.outputs;

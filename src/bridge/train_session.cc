@@ -1,6 +1,7 @@
 #include "train_session.h"
 
 #include <cmath>
+#include <unordered_map>
 #include <utility>
 
 namespace bridge {
@@ -24,7 +25,7 @@ TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfi
       network_(graph_, roles_, values_, backend_),
       tuned_(context.Tunes()),
       pool_(context.ThreadCount()),
-      workshop_{graph_, values_, pool_} {
+      task_context_{graph_, values_, pool_} {
   for (uint32_t id : roles_.train_outputs) values_.Keep(id);
   for (uint32_t id : roles_.eval_outputs) values_.Keep(id);
 }
@@ -47,12 +48,13 @@ void TrainSession::Run(const Hooks &hooks) {
   profile_.text.clear();
   // Callbacks see the file's own nodes.
   tuned_ && !hooks.before && !hooks.after ? RunTuned() : RunPlain(hooks);
+  if (train_) network_.CountStep();
   if (train_ && multiplier_ > 1 && ++accumulated_ == multiplier_) FlushVirtualBatch();
 }
 
 void TrainSession::RunTuned() {
   std::optional<Plan> &plan = plans_[train_];
-  if (!plan) plan.emplace(workshop_, network_, values_, train_ ? roles_.train_nodes : roles_.eval_nodes, train_);
+  if (!plan) plan.emplace(task_context_, network_, values_, train_ ? roles_.train_nodes : roles_.eval_nodes, train_);
   Bind(plan->layout());
   plan->layout().BindViews(values_);
   kernels_outdated_ |= train_;
@@ -109,7 +111,7 @@ void TrainSession::SetupVirtualBatch(int multiplier, float rate) {
   if (multiplier_ > 1) SetLearningRate(rate < 0 ? LearningRate() / multiplier_ : rate);
 }
 
-Tensors TrainSession::Weights() const {
+Tensors TrainSession::FloatConstants() const {
   Tensors weights;
   for (size_t id = 0; id < graph_.tensors.size(); ++id) {
     if (graph_.tensors[id].constant() && values_[id].type == kFloat32) weights.push_back(&values_[id]);
@@ -117,18 +119,20 @@ Tensors TrainSession::Weights() const {
   return weights;
 }
 
-void TrainSession::UpdateWeights(const Tensors &weights) {
+void TrainSession::UpdateConstants(const Tensors &weights) {
   Require(!weights.empty(), kMSStatusLiteInputParamInvalid, "there are no weights to update");
+  std::unordered_map<std::string_view, uint32_t> constants;
+  for (size_t id = 0; id < graph_.tensors.size(); ++id) {
+    if (graph_.tensors[id].constant()) constants.emplace(graph_.tensors[id].name, id);
+  }
   Ids targets;
   for (const lite::Tensor *weight : weights) {
     const auto refuse = [&](const char *what) {
       return Failure(kMSStatusLiteParamInvalid, "weight '" + weight->name + "' " + what);
     };
-    const auto spec = std::find_if(graph_.tensors.begin(), graph_.tensors.end(), [&](const TensorSpec &tensor) {
-      return tensor.constant() && tensor.name == weight->name;
-    });
-    if (spec == graph_.tensors.end()) throw refuse("is not in the model");
-    const lite::Tensor &target = values_[targets.emplace_back(spec - graph_.tensors.begin())];
+    const auto found = constants.find(weight->name);
+    if (found == constants.end()) throw refuse("is not in the model");
+    const lite::Tensor &target = values_[targets.emplace_back(found->second)];
     if (!weight->data) throw refuse("has no data");
     if (weight->type != kFloat32 || target.type != kFloat32) throw refuse("is not float32");
     if (ShapeOf(*weight) != ShapeOf(target)) throw refuse("has another shape in the model");
@@ -136,7 +140,7 @@ void TrainSession::UpdateWeights(const Tensors &weights) {
   for (size_t i = 0; i < weights.size(); ++i) memmove(values_[targets[i]].data, weights[i]->data, weights[i]->Size());
   network_.Reload(targets);
   if (std::all_of(targets.begin(), targets.end(), [&](uint32_t id) { return values_.IsWritten(id); })) return;
-  for (auto &[output, packed] : workshop_.frozen_filters) packed = {};
+  for (auto &[output, packed] : task_context_.frozen_filters) packed = {};
   feature_cache_.Reset(feature_cache_.budget());
 }
 

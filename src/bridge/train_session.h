@@ -23,10 +23,12 @@ class TrainSession : public Session {
   void SetLearningRate(float rate);
   void SetupVirtualBatch(int multiplier, float rate);
 
-  // Every float32 constant, in file order.
-  Tensors Weights() const;
+  void SeedDropout(uint64_t seed, uint64_t steps) { network_.SeedDropout(seed, steps); }
+
+  // In file order. These are what the C API calls weights.
+  Tensors FloatConstants() const;
   // All or nothing.
-  void UpdateWeights(const Tensors &weights);
+  void UpdateConstants(const Tensors &weights);
 
   // Runs `nodes`, which read constants only, in eval mode. `results` can be read until the next run.
   void Evaluate(const Ids &nodes, const Ids &results);
@@ -52,7 +54,7 @@ class TrainSession : public Session {
   Network network_;
   const bool tuned_;
   Pool pool_;
-  Workshop workshop_;
+  TaskContext task_context_;
   // For eval mode and for train mode, each made when it is first needed.
   std::optional<Layout> layouts_[2];
   std::optional<Plan> plans_[2];

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from mslite_train import capi
 from mslite_train.capi import NodeCall
 from mslite_train.capi.runtime import RuntimeInfo, runtime_info
-from mslite_train.engine.arrays import TensorInfo
 from mslite_train.errors import (
     CheckpointError,
     ClosedError,
@@ -21,6 +20,7 @@ from mslite_train.errors import (
     UnsupportedError,
 )
 from mslite_train.model import Model
+from mslite_train.runtime.arrays import TensorInfo
 from mslite_train.train_model import TrainModel
 
 # Start-up time counts on a device, so these are imported on first use.

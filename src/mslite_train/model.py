@@ -9,19 +9,19 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train import capi
-from mslite_train._checks import whole_number
-from mslite_train._files import Bytes, PathLike
+from mslite_train.arguments import whole_number
 from mslite_train.capi.callbacks import Callback
-from mslite_train.capi.handle import Turn
+from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.settings import MAX_THREADS
-from mslite_train.engine.arrays import Array, Slot, TensorInfo, as_array, shaped, spread
-from mslite_train.engine.base import OpenModel, describe
-from mslite_train.engine.batching import predict_rows
 from mslite_train.errors import InputError, InputTypeError, ModelError, NativeError
-from mslite_train.graph import check, load, write
-from mslite_train.graph.edits import with_input_shapes
-from mslite_train.graph.roles import index_limits, is_training_graph
-from mslite_train.graph.structure import Shape
+from mslite_train.files import Bytes, PathLike
+from mslite_train.msfile import check, load, write
+from mslite_train.msfile.edits import with_input_shapes
+from mslite_train.msfile.roles import index_limits, is_training_graph
+from mslite_train.msfile.structure import Shape
+from mslite_train.runtime.arrays import Array, Slot, TensorInfo, as_array, shaped, spread
+from mslite_train.runtime.base import OpenModel, describe
+from mslite_train.runtime.batching import predict_rows
 
 _TRAINING_ONLY = re.compile("Grad|Backprop|SoftmaxCrossEntropy")
 
@@ -36,7 +36,7 @@ class Model(OpenModel):
         # Their kernels need a workspace, which only a train session provides.
         if unfit := [node for node in self._graph.nodes if _TRAINING_ONLY.search(node.op)]:
             raise ModelError(f"The model has {unfit[0]}, which runs only in training.")
-        self._turn, self._threads = Turn(), whole_number("threads", threads, 1, MAX_THREADS)
+        self._lock, self._threads = ModelLock(), whole_number("threads", threads, 1, MAX_THREADS)
         # That kernel skips rows of a small input when it has threads.
         if any(node.op == "LayerNormFusion" for node in self._graph.nodes):
             self._threads = 1
@@ -46,7 +46,7 @@ class Model(OpenModel):
         self._declared = self._inputs
 
     def _build(self, data: bytes) -> capi.Model:
-        return capi.Model(data, context=capi.Context(threads=self._threads), _turn=self._turn)
+        return capi.Model(data, context=capi.Context(threads=self._threads), lock=self._lock)
 
     def _adopt(self, native: capi.Model) -> None:
         self._native, self._inputs, self._outputs = native, describe(native.inputs), describe(native.outputs)
@@ -67,7 +67,7 @@ class Model(OpenModel):
                 tensor.write(array)
             return [tensor.read() for tensor in self._native.predict(before=before, after=after)]
 
-        with self._turn:
+        with self._lock:
             self._check_open()
             given = spread(inputs, self._slots(self._declared), "predict")
             if any(-1 in info.shape for info in self._declared):
@@ -92,7 +92,7 @@ class Model(OpenModel):
 
         `predict` takes any number of rows either way, but one row is fastest at a batch size of one.
         """
-        with self._turn:
+        with self._lock:
             self._check_open()
             wanted = self._parse_shapes(shapes)
             self._resize(wanted)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from mslite_train._files import PathLike, path_of
-from mslite_train.engine.stepper import Stepper
+from mslite_train.files import PathLike, path_of
+from mslite_train.runtime.stepper import Stepper
 
 if TYPE_CHECKING:
     from mslite_train.training.history import History

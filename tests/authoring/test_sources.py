@@ -14,7 +14,7 @@ import mslite_train as mt
 from mslite_train.authoring import canonical, converter, gradients, onnx_import
 from mslite_train.authoring.gradients.elementwise import ACTIVATIONS
 from mslite_train.cli import main
-from mslite_train.graph.enums import Activation
+from mslite_train.msfile.enums import Activation
 
 KERAS = Path(__file__).with_name("keras_classifier.tflite")
 X = np.random.default_rng(0).normal(size=(5, 4))

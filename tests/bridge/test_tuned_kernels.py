@@ -9,8 +9,8 @@ from linear_net import Builder
 from support import OFFICIAL
 
 import mslite_train as mt
-from mslite_train.graph import write
-from mslite_train.graph.enums import INT32
+from mslite_train.msfile import write
+from mslite_train.msfile.enums import INT32
 
 
 class Probe(Builder):

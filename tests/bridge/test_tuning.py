@@ -8,7 +8,7 @@ from random_net import RandomNet
 from support import OFFICIAL, assert_same_weights, batch, model_path, open_model, run_python
 
 import mslite_train as mt
-from mslite_train import graph
+from mslite_train import msfile
 
 pytestmark = pytest.mark.skipif(OFFICIAL, reason="Only the bundled runtime has a tuned plan.")
 
@@ -75,7 +75,7 @@ def test_steps_with_callbacks_see_the_files_nodes_and_mix_with_tuned_ones():
     for hook in None, lambda node: names.append(node.name), None:
         assert mixed.step(x, y, after=hook) == pytest.approx(plain.step(x, y), rel=1e-4)
     np.testing.assert_allclose(mixed.predict(x, after=lambda node: None), plain.predict(x), atol=2e-3)
-    assert sorted(names) == sorted(node.name for node in graph.load(model_path("mobile_dropout_adam"))[0].nodes)
+    assert sorted(names) == sorted(node.name for node in msfile.load(model_path("mobile_dropout_adam"))[0].nodes)
 
 
 def test_files_stay_plain(tmp_path):
@@ -85,7 +85,7 @@ def test_files_stay_plain(tmp_path):
     assert tuned.export_bytes() == plain.export_bytes()
     tuned.step(*batch(tuned.inputs, 0))
     tuned.save(tmp_path / "saved")
-    assert graph.load(tmp_path / "saved")[0].nodes == graph.load(model_path("lenet_adam"))[0].nodes
+    assert msfile.load(tmp_path / "saved")[0].nodes == msfile.load(model_path("lenet_adam"))[0].nodes
 
 
 @pytest.mark.parametrize(("setting", "fused"), [(None, True), ("0", False)])

@@ -8,7 +8,7 @@ import pytest
 from support import OFFICIAL, RECORDS, assert_matches_record, batch, model_path
 
 import mslite_train as mt
-from mslite_train import capi, graph
+from mslite_train import capi, msfile
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.runtime import runtime
 
@@ -127,7 +127,7 @@ def test_quantized_exports(inference):
     model, record = build("lenet_momentum_onehot"), RECORDS["lenet_momentum_onehot"]["training"]
     train(model)
     data = model.export_buffer(quantization=WEIGHTS, inference=inference)
-    assert {tensor.name: tensor for tensor in graph.read(data).tensors}["7.weight"].array().dtype == np.int8
+    assert {tensor.name: tensor for tensor in msfile.read(data).tensors}["7.weight"].array().dtype == np.int8
     exported = capi.Model(data) if inference else build(source=data)
     exact = np.array(record["after"]["first_and_last_row"])
     assert np.abs(run(exported)[[0, -1]].ravel() - exact).max() < 0.1 * np.abs(exact).max()
@@ -139,7 +139,7 @@ def test_micro_weights(float16, tmp_path):
     train(model, range(2))
     model.export_micro_weights(tmp_path / "weights", float16=float16, changeable=["7.weight"])
     expected = b""
-    for tensor in (tensor for tensor in graph.read(model.export_buffer()).tensors if tensor.constant):
+    for tensor in (tensor for tensor in msfile.read(model.export_buffer()).tensors if tensor.constant):
         expected += np.array(tensor.shape, np.int32).tobytes() if tensor.name == "7.weight" else b""
         expected += (
             tensor.array().astype(np.float16 if float16 and tensor.type == 43 else tensor.array().dtype).tobytes()
@@ -212,10 +212,10 @@ def test_a_failure_carries_its_status_and_the_native_reason(train):
 
 def test_the_four_stubs():
     model, lib = build(), runtime().lib
-    assert lib.MSModelRunStep(model._pointer, ffi.NULL, ffi.NULL) == capi.Status.NOT_SUPPORT
-    assert lib.MSModelExportWeight(model._pointer, b"unused") == capi.Status.NOT_SUPPORT
-    lib.MSModelSetWorkspace(model._pointer, ffi.NULL, 0)
-    assert lib.MSModelCalcWorkspaceSize(model._pointer) == 0
+    assert lib.MSModelRunStep(model.pointer, ffi.NULL, ffi.NULL) == capi.Status.NOT_SUPPORT
+    assert lib.MSModelExportWeight(model.pointer, b"unused") == capi.Status.NOT_SUPPORT
+    lib.MSModelSetWorkspace(model.pointer, ffi.NULL, 0)
+    assert lib.MSModelCalcWorkspaceSize(model.pointer) == 0
 
 
 def test_null_handles_get_a_status():

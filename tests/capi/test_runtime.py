@@ -89,9 +89,9 @@ def test_a_run_is_silent_and_keeps_tiny_numbers():
 
 def test_reading_graphs_loads_no_runtime():
     done = run_python("""
-        from mslite_train import graph
+        from mslite_train import msfile
         from support import model_path
-        graph.load(model_path("mlp_sgd"))
+        msfile.load(model_path("mlp_sgd"))
         assert "mindspore" not in open("/proc/self/maps").read()
     """)
     assert done.returncode == 0, done.stderr

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from support import TESTS, assert_same_weights, batch, open_model, run_python
 
 import mslite_train as mt
-from mslite_train.graph import load, write
+from mslite_train.msfile import load, write
 
 X, Y = data(0, 36)
 FIXTURE = TESTS / "training" / "version_1.ckpt"

@@ -10,7 +10,7 @@ from linear_net import OPTIMIZERS, Reference, data, linear_graph, linear_model
 from support import assert_same_weights, batch, open_model, run_python
 
 import mslite_train as mt
-from mslite_train.graph import write
+from mslite_train.msfile import write
 
 
 def assert_follows(model, reference):

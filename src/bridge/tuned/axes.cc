@@ -7,24 +7,28 @@
 namespace bridge {
 namespace {
 
-// Attributes go by their position in the operator's table: see graph/operators.py.
-struct Question {
+// Where one axis of one input of a step goes, by the kind of operator.
+struct AxisRules {
   int Broadcast() const { return axis + OutputRank() - Rank(position); }
   int Aligned() const { return If(Rank(position) == OutputRank()); }
   int Data() const { return position == 0 ? Aligned() : kNoAxis; }
   int Images() const { return If(position == 0 && axis == 0 && Rank(0) > 1); }
   int Channels() const { return If(position == 0 && axis + 1 < Rank(0)); }
-  int Scale() const { return If(position == 0 && axis < AxisAttribute(0)); }
-  int LayerNorm() const { return If(position == 0 && axis < std::min(AxisAttribute(0), AxisAttribute(3))); }
+  int Scale() const { return If(position == 0 && axis < AxisAttribute(attr::ScaleFusion::axis)); }
+  int LayerNorm() const {
+    using namespace attr::LayerNormFusion;
+    return If(position == 0 && axis < std::min(AxisAttribute(begin_norm_axis), AxisAttribute(begin_params_axis)));
+  }
   int Pad() const { return AtLeast(0, Integers(1)) ? Data() : kNoAxis; }
 
   int StridedSlice() const {
-    const bool reshapes = node.attributes.Scalar<int64_t>(3) || node.attributes.Scalar<int64_t>(4);
+    const bool reshapes =
+        node.attributes[attr::StridedSlice::new_axis_mask] || node.attributes[attr::StridedSlice::shrink_axis_mask];
     return node.inputs.size() == 4 && !reshapes && AtLeast(1, Integers(3)) ? Data() : kNoAxis;
   }
 
   int Softmax() const {
-    const Shape axes = node.attributes.Numbers<int64_t, int>(0);
+    const Shape axes = node.attributes[attr::Softmax::axis];
     return If(axes.size() == 1 && axis != FromFront(axes[0]));
   }
 
@@ -36,7 +40,7 @@ struct Question {
 
   int Reduce() const {
     const Shape axes = Integers(1);
-    if (position != 0 || axes.empty() || node.attributes.Scalar<uint8_t>(2)) return kNoAxis;
+    if (position != 0 || axes.empty() || node.attributes[attr::ReduceFusion::reduce_to_end]) return kNoAxis;
     int before = 0;
     for (int reduced : axes) {
       if (FromFront(reduced) == axis) return kNoAxis;
@@ -55,7 +59,8 @@ struct Question {
   int Product() const {
     if (std::min(Rank(0), Rank(1)) < 2) return kNoAxis;
     if (position > 1 || axis < Rank(position) - 2) return Broadcast();
-    const bool is_last = axis == Rank(position) - 1, turned = node.attributes.Scalar<uint8_t>(position);
+    const bool is_last = axis == Rank(position) - 1;
+    const bool turned = node.attributes[position ? attr::MatMulFusion::transpose_b : attr::MatMulFusion::transpose_a];
     const bool is_depth = (is_last != turned) == (position == 0);
     return is_depth ? kNoAxis : OutputRank() - 2 + position;
   }
@@ -64,7 +69,7 @@ struct Question {
   int Rank(size_t input) const { return input < step.inputs.size() ? values[step.inputs[input]].rank : 0; }
   int OutputRank() const { return values[step.outputs[0]].rank; }
   int FromFront(int64_t number) const { return number < 0 ? number + Rank(0) : number; }
-  int AxisAttribute(int field) const { return FromFront(node.attributes.Scalar<int64_t>(field)); }
+  int AxisAttribute(ScalarField<int64_t> field) const { return FromFront(node.attributes[field]); }
   Shape Integers(size_t input) const {
     return input < node.inputs.size() ? IntegersOf(values, node.inputs[input]).value_or(Shape{}) : Shape{};
   }
@@ -79,23 +84,30 @@ struct Question {
   int axis;
 };
 
-using Rule = int (Question::*)() const;
+using Rule = int (AxisRules::*)() const;
 
 Rule RuleFor(const Step &step, const Node &node) {
   static const std::map<std::string_view, Rule> kRules = {
-      {"Concat", &Question::Aligned},       {"Gather", &Question::Gather},   {"LayerNormFusion", &Question::LayerNorm},
-      {"MatMulFusion", &Question::Product}, {"PadFusion", &Question::Pad},   {"ReduceFusion", &Question::Reduce},
-      {"ScaleFusion", &Question::Scale},    {"Softmax", &Question::Softmax}, {"StridedSlice", &Question::StridedSlice},
-      {"Transpose", &Question::Transpose},
+      {"Concat", &AxisRules::Aligned},
+      {"Gather", &AxisRules::Gather},
+      {"LayerNormFusion", &AxisRules::LayerNorm},
+      {"MatMulFusion", &AxisRules::Product},
+      {"PadFusion", &AxisRules::Pad},
+      {"ReduceFusion", &AxisRules::Reduce},
+      {"ScaleFusion", &AxisRules::Scale},
+      {"Softmax", &AxisRules::Softmax},
+      {"StridedSlice", &AxisRules::StridedSlice},
+      {"Transpose", &AxisRules::Transpose},
   };
-  if (step.kind == Kind::kScaleAndShift) return &Question::Channels;
-  if (node.Broadcasts() || node.Is({"Abs", "Activation", "BiasAdd", "Cast", "Clip", "Cos", "Erf", "ExpFusion", "Log",
-                                    "Neg", "PowFusion", "Reciprocal", "Rsqrt", "Sin", "Sqrt", "Square"}))
-    return &Question::Broadcast;
+  if (step.kind == Kind::kScaleAndShift) return &AxisRules::Channels;
+  if (node.Broadcasts() ||
+      node.Is({"Abs", "Activation", "BiasAdd", "Cast", "Clip", "Cos", "Erf", "ExpFusion", "Log", "Neg", "PowFusion",
+               "Reciprocal", "Rsqrt", "Sin", "Sqrt", "Square", "Floor", "Where"}))
+    return &AxisRules::Broadcast;
   if (node.Is({"AvgPoolFusion", "Conv2DFusion", "Conv2dTransposeFusion", "FullConnection", "InstanceNorm",
                "MaxPoolFusion", "PReLUFusion", "Resize"}))
-    return &Question::Images;
-  if (node.Is({"SliceFusion", "Split", "TileFusion"})) return &Question::Data;
+    return &AxisRules::Images;
+  if (node.Is({"SliceFusion", "Split", "TileFusion"})) return &AxisRules::Data;
   const auto found = kRules.find(node.op);
   return found == kRules.end() ? nullptr : found->second;
 }
@@ -108,7 +120,7 @@ bool IsPure(const Step &step, const Node &node) {
 
 int OutputAxis(const Step &step, const Node &node, const Values &values, size_t position, int axis) {
   const Rule rule = RuleFor(step, node);
-  return rule ? (Question{step, node, values, position, axis}.*rule)() : kNoAxis;
+  return rule ? (AxisRules{step, node, values, position, axis}.*rule)() : kNoAxis;
 }
 
 }  // namespace bridge

@@ -38,7 +38,7 @@ bool CrossEntropy(Pool &pool, const Node &node, const lite::Tensor &scores, cons
 
   float *chances = pool.Shared(size), *result = Floats(output);
   Softmax(logits, chances, rows, classes);
-  if (node.attributes.Scalar<uint8_t>(0)) {  // The gradient.
+  if (node.attributes[attr::SparseSoftmaxCrossEntropyWithLogits::is_grad]) {
     for (int row = 0; row < rows; ++row) chances[row * classes + labels[row]] -= 1;
     for (int i = 0; i < size; ++i) result[i] = chances[i] / rows;
     return true;

@@ -10,7 +10,6 @@ namespace {
 
 constexpr int8_t kSame = 1, kValid = 2;
 
-// Attributes go by their position in the operator's table: see graph/operators.py.
 class Lowering {
  public:
   Lowering(const Node &node, uint32_t id, Values &values, bool train)
@@ -45,37 +44,44 @@ class Lowering {
     std::sort(axes.begin(), axes.end());
     const bool leading =
         !axes.empty() && axes[0] == 0 && axes.back() + 1U == axes.size() && axes.size() < Dims(In(0)).size();
-    const bool plain = node_.attributes.Scalar<int8_t>(1) == kSum && !node_.attributes.Scalar<uint8_t>(2);
+    const bool plain = Get(attr::ReduceFusion::mode) == kSum && !Get(attr::ReduceFusion::reduce_to_end);
     return leading && plain ? Steps{Make(Kind::kBiasGradient, {In(0)})} : Steps{};
   }
 
   Steps Convolution() {
     Step step = Make(Kind::kConvolution, node_.inputs);
-    const Shape stride = Numbers(2), dilation = Numbers(3);
-    if (!Floats(node_.inputs.size()) || stride.size() != 2 || !ReadClamp(10, step) ||
+    namespace conv = attr::Conv2DFusion;
+    const Shape stride = Get(conv::stride), dilation = Get(conv::dilation);
+    if (!Floats(node_.inputs.size()) || stride.size() != 2 || !ReadClamp(conv::activation_type, step) ||
         !ReadBias(Dims(Out()).back(), step))
       return {};
-    const int8_t mode = node_.attributes.Scalar<int8_t>(4);
-    return WithWindow(step, In(0), In(1), Out(), stride, dilation, mode == kValid ? Shape{} : Numbers(5),
+    const int8_t mode = Get(conv::pad_mode);
+    return WithWindow(step, In(0), In(1), Out(), stride, dilation, mode == kValid ? Shape{} : Get(conv::pad_list),
                       mode == kSame);
   }
 
   // The library's gradients read the last two strides, the first two dilations, and the pads whatever the mode.
   Steps ConvolutionGradient() {
     const bool of_filters = node_.op == "Conv2DBackpropFilterFusion";
-    const Shape stride = Numbers(2), pads = Numbers(of_filters ? 5 : 6);
+    namespace filters = attr::Conv2DBackpropFilterFusion;
+    namespace input = attr::Conv2DBackpropInputFusion;
+    const Shape stride = Get(of_filters ? filters::stride : input::stride);
+    const Shape dilation = Get(of_filters ? filters::dilation : input::dilation);
+    const Shape pads = Get(of_filters ? filters::pad_list : input::pad_list);
     if (!Floats(2) || stride.size() < 2) return {};
     const Step step = Make(of_filters ? Kind::kFilterGradient : Kind::kInputGradient, {In(0), In(1)});
     return WithWindow(step, of_filters ? In(1) : Out(), of_filters ? Out() : In(1), In(0),
-                      {stride.end() - 2, stride.end()}, Numbers(3), pads, false);
+                      {stride.end() - 2, stride.end()}, dilation, pads, false);
   }
 
   Steps Product() {
     Step step = Make(Kind::kProduct, node_.inputs);
     if (node_.inputs.size() < 2 || !Floats(node_.inputs.size())) return {};
     const Shape a = Dims(In(0)), b = Dims(In(1)), c = Dims(Out());
-    if (a.size() < 2 || b.size() < 2 || c.size() < 2 || !ReadClamp(2, step) || !ReadBias(c.back(), step)) return {};
-    const bool turn_a = node_.attributes.Scalar<uint8_t>(0), turn_b = node_.attributes.Scalar<uint8_t>(1);
+    if (a.size() < 2 || b.size() < 2 || c.size() < 2 || !ReadClamp(attr::MatMulFusion::activation_type, step) ||
+        !ReadBias(c.back(), step))
+      return {};
+    const bool turn_a = Get(attr::MatMulFusion::transpose_a), turn_b = Get(attr::MatMulFusion::transpose_b);
     const size_t rows = a.end()[turn_a ? -1 : -2], depth = a.end()[turn_a ? -2 : -1],
                  columns = b.end()[turn_b ? -2 : -1];
     const size_t count = Size(Out()) / (rows * columns);
@@ -92,13 +98,16 @@ class Lowering {
 
   Steps MaxPool() {
     const bool forward = node_.op == "MaxPoolFusion";
-    const Shape size = Numbers(0), stride = Numbers(1);
+    namespace pool = attr::MaxPoolFusion;
+    namespace gradient = attr::MaxPoolGrad;
+    const Shape size = Get(forward ? pool::kernel_size : gradient::kernel_size);
+    const Shape stride = Get(forward ? pool::strides : gradient::strides);
     if (!Floats(forward ? 1 : 3) || size.size() != 2 || stride.size() != 2) return {};
-    if (forward && (node_.attributes.Scalar<uint8_t>(6) || node_.attributes.Scalar<int8_t>(7))) return {};
+    if (forward && (Get(pool::global) || Get(pool::activation_type))) return {};
     Step step = forward ? Make(Kind::kMaxPool, {In(0)}) : Make(Kind::kMaxPoolGradient, {In(0), In(2)});
-    const bool same = node_.attributes.Scalar<int8_t>(forward ? 3 : 2) == kSame;
+    const bool same = Get(forward ? pool::pad_mode : gradient::pad_mode) == kSame;
     const bool fits =
-        SetWindow(step, In(0), forward ? Out() : In(2), size, stride, {1, 1}, forward ? Numbers(2) : Shape{}, same);
+        SetWindow(step, In(0), forward ? Out() : In(2), size, stride, {1, 1}, forward ? Get(pool::pad) : Shape{}, same);
     return fits && step.window.inputs == step.window.outputs ? Steps{step} : Steps{};
   }
 
@@ -116,7 +125,7 @@ class Lowering {
 
   Steps BatchNormGradient() {
     const bool usual =
-        node_.attributes.Scalar<uint8_t>(1) && node_.name.find("FusedBatchNormGradCPU") == std::string::npos;
+        Get(attr::BatchNormGrad::is_training) && node_.name.find("FusedBatchNormGradCPU") == std::string::npos;
     if (!usual || !Floats(5) || node_.outputs.size() != 3 || Dims(In(0)) != Dims(In(1))) return {};
     Step step = Make(Kind::kNormGradient, {In(0), In(1), In(2), In(3), In(4)});
     step.outputs = node_.outputs;
@@ -129,14 +138,17 @@ class Lowering {
 
   Steps Activation() {
     const bool forward = node_.op == "Activation";
-    if (!Floats(forward ? 1 : 2) || Size(node_.inputs.back()) != Size(Out())) return {};
+    if (node_.inputs.size() > 2 || !Floats(forward ? 1 : 2) || Size(node_.inputs.back()) != Size(Out())) return {};
     Step step = Make(forward ? Kind::kClamp : Kind::kClampGradient, node_.inputs);
-    return ReadClamp(0, step) && step.clamp != Clamp::kNone ? Steps{step} : Steps{};
+    const auto kind = forward ? attr::Activation::activation_type : attr::ActivationGrad::activation_type;
+    return ReadClamp(kind, step) && step.clamp != Clamp::kNone ? Steps{step} : Steps{};
   }
 
   Steps Elementwise() {
     Step step = Make(Kind::kElementwise, node_.inputs);
-    if (node_.inputs.size() != 2 || !Floats(2) || Size(In(0)) != Size(Out()) || !ReadClamp(0, step)) return {};
+    if (node_.inputs.size() != 2 || !Floats(2) || Size(In(0)) != Size(Out()) ||
+        !ReadClamp(attr::AddFusion::activation_type, step))
+      return {};
     const bool adds = node_.op == "AddFusion";
     if (adds && Size(In(1)) != Size(Out()) && PerChannel(In(0), {In(1)}) && Dims(In(1)).size() &&
         Dims(In(1)).back() == Dims(Out()).back()) {
@@ -150,7 +162,7 @@ class Lowering {
     const Shape dims = Dims(In(0));
     const bool fits = node_.inputs.size() == 2 && dims.size() == 2 && values_[In(1)].type == kInt32 &&
                       Size(In(1)) == static_cast<size_t>(dims[0]) &&
-                      Size(Out()) == (node_.attributes.Scalar<uint8_t>(0) ? Size(In(0)) : 1);
+                      Size(Out()) == (Get(attr::SparseSoftmaxCrossEntropyWithLogits::is_grad) ? Size(In(0)) : 1);
     return fits ? Steps{Make(Kind::kCrossEntropy, node_.inputs)} : Steps{};
   }
 
@@ -166,7 +178,11 @@ class Lowering {
   uint32_t Out(size_t position = 0) const { return node_.outputs[position]; }
   Shape Dims(uint32_t id) const { return ShapeOf(values_[id]); }
   size_t Size(uint32_t id) const { return values_[id].ElementsNum(); }
-  Shape Numbers(int field) const { return node_.attributes.Numbers<int64_t, int>(field); }
+  Shape Get(ListField field) const { return node_.attributes[field]; }
+  template <class T>
+  T Get(ScalarField<T> field) const {
+    return node_.attributes[field];
+  }
   Step Make(Kind kind, Ids inputs) const { return {kind, id_, std::move(inputs), {Out()}, std::string(node_.op)}; }
 
   bool Floats(size_t count) const {
@@ -179,8 +195,8 @@ class Lowering {
                                           [&](uint32_t id) { return Size(id) == static_cast<size_t>(Dims(x).back()); });
   }
 
-  bool ReadClamp(int field, Step &step) const {
-    step.clamp = static_cast<Clamp>(node_.attributes.Scalar<int8_t>(field));
+  bool ReadClamp(ScalarField<int8_t> field, Step &step) const {
+    step.clamp = static_cast<Clamp>(Get(field));
     return step.clamp == Clamp::kNone || step.clamp == Clamp::kRelu || step.clamp == Clamp::kRelu6;
   }
 
@@ -270,7 +286,7 @@ Steps Lower(const Graph &graph, const Network &network, Values &values, const Id
   }
   Steps steps;
   for (uint32_t id : nodes) {
-    if (network.IsSettled(id)) continue;
+    if (network.IsPrecomputed(id)) continue;
     const Node &node = graph.nodes[id];
     Lowering lowering(node, id, values, train);
     const auto rule = kRules.find(node.op);

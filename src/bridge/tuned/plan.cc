@@ -7,16 +7,16 @@
 
 namespace bridge {
 
-Plan::Plan(Workshop &workshop, Network &network, Values &values, const Ids &nodes, bool train)
-    : graph_(workshop.graph),
-      pool_(workshop.pool),
+Plan::Plan(TaskContext &context, Network &network, Values &values, const Ids &nodes, bool train)
+    : graph_(context.graph),
+      pool_(context.pool),
       network_(network),
       values_(values),
       steps_(Lower(graph_, network, values, nodes, train)) {
   Rewrite(graph_, values, steps_);
   if (train) front_.emplace(graph_, values, steps_);
   for (const Step &step : steps_) {
-    tasks_.push_back(MakeTask(step, workshop));
+    tasks_.push_back(MakeTask(step, context));
     if (step.kind == Kind::kView) {
       layout_.AddView(values, step.inputs[0], step.outputs[0]);
     } else {

@@ -11,7 +11,7 @@ namespace bridge {
 
 class Plan {
  public:
-  Plan(Workshop &workshop, Network &network, Values &values, const Ids &nodes, bool train);
+  Plan(TaskContext &context, Network &network, Values &values, const Ids &nodes, bool train);
 
   const Layout &layout() const { return layout_; }
   // The layout must be bound.

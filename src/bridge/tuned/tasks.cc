@@ -44,9 +44,9 @@ const float *EffectiveBias(const Operands &with, size_t channels, std::vector<fl
 }
 
 template <class Layer>
-Task ConvolutionTask(const Operands &with, Layer layer, Workshop &workshop) {
-  const bool frozen = workshop.values.IsFrozen(with.step.inputs[1]);
-  Buffer *kept = frozen ? &workshop.frozen_filters[with.step.outputs[0]] : nullptr;
+Task ConvolutionTask(const Operands &with, Layer layer, TaskContext &context) {
+  const bool frozen = context.values.IsFrozen(with.step.inputs[1]);
+  Buffer *kept = frozen ? &context.frozen_filters[with.step.outputs[0]] : nullptr;
   return [with, layer, kept, bias = std::vector<float>()]() mutable {
     const bool ready = kept && kept->size();
     if (kept) kept->Reserve(layer.PackedFloats() * sizeof(float));
@@ -80,7 +80,7 @@ Task ProductTask(const Operands &with) {
 
 void SetCoefficients(const Operands &with, size_t channels, const float *gamma, const float *beta, const float *mean,
                      const float *variance) {
-  const float epsilon = with.node.attributes.Scalar<float>(0, 1e-4f);
+  const float epsilon = with.node.attributes[attr::FusedBatchNorm::epsilon];
   float *scales = with.Out(), *shifts = scales + channels;
   for (size_t channel = 0; channel < channels; ++channel) {
     scales[channel] = gamma[channel] / std::sqrt(variance[channel] + epsilon);
@@ -95,7 +95,7 @@ void BatchMoments(const Operands &with) {
   SetCoefficients(with, shape.channels, with.In(1), with.In(2), mean, variance);
   std::copy_n(with.In(1), shape.channels, with.Out(1));
   std::copy_n(with.In(2), shape.channels, with.Out(2));
-  const float momentum = with.node.attributes.Scalar<float>(1, 0.9f);
+  const float momentum = with.node.attributes[attr::FusedBatchNorm::momentum];
   // As in the library, the running variance of a matrix is the biased one.
   const float correction = with.inputs[0]->rank == 2 ? 1 : shape.rows / std::max(shape.rows - 1.f, 1.f);
   for (size_t channel = 0; channel < shape.channels; ++channel) {
@@ -107,8 +107,9 @@ void BatchMoments(const Operands &with) {
 void NormGradientOf(const Operands &with) {
   const Columns shape = with.ColumnsOf(1);
   const float *scales = with.step.clamp == Clamp::kNone ? nullptr : with.In(5);
+  const float epsilon = with.node.attributes[attr::BatchNormGrad::epsilon];
   const NormGradient gradient{with.In(0),      with.In(1),  with.In(2),
-                              with.In(3),      with.In(4),  with.node.attributes.Scalar<float>(0),
+                              with.In(3),      with.In(4),  epsilon,
                               with.step.clamp, scales,      scales ? scales + shape.channels : nullptr,
                               with.Out(0),     with.Out(1), with.Out(2)};
   gradient.Compute(with.pool, shape);
@@ -146,20 +147,20 @@ Task ClampGradientTask(const Operands &with) {
 
 }  // namespace
 
-Task MakeTask(const Step &step, Workshop &workshop) {
-  const Operands with{step, workshop.graph.nodes[step.node], workshop.values.At(step.inputs),
-                      workshop.values.At(step.outputs), workshop.pool};
+Task MakeTask(const Step &step, TaskContext &context) {
+  const Operands with{step, context.graph.nodes[step.node], context.values.At(step.inputs),
+                      context.values.At(step.outputs), context.pool};
   const Window &window = step.window;
   switch (step.kind) {
     case Kind::kConvolution:
     case Kind::kInputGradient: {
       const bool forward = step.kind == Kind::kConvolution;
-      if (window.depthwise()) return ConvolutionTask(with, Depthwise(window, forward), workshop);
+      if (window.depthwise()) return ConvolutionTask(with, Depthwise(window, forward), context);
       // Filters that train keep the smaller rounding error, which batch norms in training mode amplify.
-      if (const auto layer = forward && workshop.values.IsFrozen(step.inputs[1]) ? Winograd::For(window) : std::nullopt)
-        return ConvolutionTask(with, *layer, workshop);
+      if (const auto layer = forward && context.values.IsFrozen(step.inputs[1]) ? Winograd::For(window) : std::nullopt)
+        return ConvolutionTask(with, *layer, context);
       return ConvolutionTask(with, Convolution(window, forward ? Convolution::kForward : Convolution::kBackward),
-                             workshop);
+                             context);
     }
     case Kind::kFilterGradient:
       return [=] {
@@ -204,7 +205,7 @@ Task MakeTask(const Step &step, Workshop &workshop) {
       };
     case Kind::kTranspose:
       return
-          [=, permutation = Permutation(ShapeOf(*with.inputs[0]), *IntegersOf(workshop.values, with.node.inputs[1]))] {
+          [=, permutation = Permutation(ShapeOf(*with.inputs[0]), *IntegersOf(context.values, with.node.inputs[1]))] {
             Permute(with.pool, permutation, with.In(0), with.Out());
           };
     case Kind::kLibrary:

@@ -11,7 +11,7 @@ namespace bridge {
 
 using Task = std::function<void()>;
 
-struct Workshop {
+struct TaskContext {
   const Graph &graph;
   const Values &values;
   Pool &pool;
@@ -21,6 +21,6 @@ struct Workshop {
 };
 
 // Empty for a view, and for a step that may need the node's own kernel. A task looks its tensors' memory up as it runs.
-Task MakeTask(const Step &step, Workshop &workshop);
+Task MakeTask(const Step &step, TaskContext &context);
 
 }  // namespace bridge

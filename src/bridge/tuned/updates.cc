@@ -46,19 +46,20 @@ bool Update(Pool &pool, const Node &node, const Tensors &inputs, float rate) {
     return true;
   };
   if (node.op == "Adam") {
-    const bool nesterov = node.attributes.Scalar<uint8_t>(1);
+    const bool nesterov = node.attributes[attr::Adam::use_nesterov];
     if (nesterov || !(*at(3) < 1 && *at(4) <= 1)) return false;
     const float corrected = rate * std::sqrt(1 - *at(4)) / (1 - *at(3));
     return in_parts(2, [&](size_t i, size_t count) {
       Adam(count, at(0) + i, at(1) + i, at(2) + i, at(9) + i, corrected, *at(6), *at(7), *at(8));
     });
   }
-  const bool sgd = node.op == "SGD", nesterov = node.attributes.Scalar<uint8_t>(0);
+  const bool sgd = node.op == "SGD";
+  const bool nesterov = node.attributes[sgd ? attr::SGD::nesterov : attr::ApplyMomentum::use_nesterov];
   if (sgd && *at(5) > 0) return false;  // SGD's first step.
   const Descent descent = sgd ? Descent{rate,
                                         *at(4),
-                                        node.attributes.Scalar<float>(1),
-                                        std::max(node.attributes.Scalar<float>(2), 0.f),
+                                        node.attributes[attr::SGD::dampening],
+                                        std::max(node.attributes[attr::SGD::weight_decay], 0.f),
                                         nesterov,
                                         *at(4) > 0}
                               : Descent{rate, *at(4), 0, 0, nesterov, true};

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import reduce
 
-from mslite_train._checks import listing
+from mslite_train.arguments import listing
 from mslite_train.authoring.gradients import RULES, NoRule
 from mslite_train.authoring.parameters import DETACHED, patterns_for
 from mslite_train.errors import UnsupportedError
-from mslite_train.graph import Node
-from mslite_train.graph.builder import Builder
-from mslite_train.graph.enums import DTYPES
-from mslite_train.graph.roles import BACKWARD_NAME
+from mslite_train.msfile import Node
+from mslite_train.msfile.builder import Builder
+from mslite_train.msfile.enums import DTYPES
+from mslite_train.msfile.roles import BACKWARD_NAME
 
 _NOT_REAL = {code for code, dtype in DTYPES.items() if dtype.kind == "b" or dtype.name in ("int32", "int64")}
 

@@ -8,10 +8,10 @@ from itertools import accumulate
 
 from mslite_train.authoring.backward import influenced
 from mslite_train.authoring.parameters import IMPORTED, find_parameters
-from mslite_train.graph import Graph, Node, Tensor
-from mslite_train.graph.builder import Builder, rebuilt
-from mslite_train.graph.enums import Activation, ReduceMode
-from mslite_train.graph.roles import LITERAL
+from mslite_train.msfile import Graph, Node, Tensor
+from mslite_train.msfile.builder import Builder, rebuilt
+from mslite_train.msfile.enums import Activation, ReduceMode
+from mslite_train.msfile.roles import LITERAL
 
 
 def canonical(graph: Graph, trainable: set[int]) -> Builder:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mslite_train.capi.runtime import BUNDLED
 from mslite_train.errors import LoadError, ModelError
-from mslite_train.graph import Graph, read
+from mslite_train.msfile import Graph, read
 
 PROGRAM = BUNDLED / "mslite_convert"
 _SECONDS = 600

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.errors import ModelError
-from mslite_train.graph import Graph, Node
-from mslite_train.graph.builder import Builder, pruned, rebuilt
-from mslite_train.graph.roles import VIEWS
+from mslite_train.msfile import Graph, Node
+from mslite_train.msfile.builder import Builder, pruned, rebuilt
+from mslite_train.msfile.roles import VIEWS
 
 _PRODUCTS = ("MatMulFusion", "FullConnection", "Conv2DFusion")
 _BIASES = ("BiasAdd", "AddFusion")

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from mslite_train.errors import ModelError
-from mslite_train.graph import Node, Tensor
-from mslite_train.graph.builder import Builder
-from mslite_train.graph.enums import FLOAT32, INT32, Activation, ReduceMode
-from mslite_train.graph.roles import BACKWARD_NAME, VIEWS
-from mslite_train.graph.structure import Shape
+from mslite_train.msfile import Node, Tensor
+from mslite_train.msfile.builder import Builder
+from mslite_train.msfile.enums import FLOAT32, INT32, Activation, ReduceMode
+from mslite_train.msfile.roles import BACKWARD_NAME, VIEWS
+from mslite_train.msfile.structure import Shape
 
 # The least that float32 can tell from 0, and from 1.
 _TINY, _EPSILON = 1e-37, 2.0**-24

@@ -12,9 +12,9 @@ from functools import cache
 
 import numpy as np
 
-from mslite_train._checks import non_negative
+from mslite_train.arguments import non_negative
 from mslite_train.errors import InputError, InputTypeError
-from mslite_train.graph.builder import Builder
+from mslite_train.msfile.builder import Builder
 
 
 def _fraction(name: str, value: object) -> None:

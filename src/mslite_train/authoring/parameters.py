@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from mslite_train._checks import listing
+from mslite_train.arguments import listing
 from mslite_train.errors import InputError
-from mslite_train.graph import Graph, Node
-from mslite_train.graph.edits import with_unique_names
-from mslite_train.graph.enums import FLOAT32
-from mslite_train.graph.roles import LAYERS, LITERAL, STATISTICS
+from mslite_train.msfile import Graph, Node
+from mslite_train.msfile.edits import with_unique_names
+from mslite_train.msfile.enums import FLOAT32
+from mslite_train.msfile.roles import LAYERS, LITERAL, STATISTICS
 
 # A graph of this name has its literals marked and its merged parameters apart.
 IMPORTED = "mslite-train"

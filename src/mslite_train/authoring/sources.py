@@ -9,15 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mslite_train._checks import suggestion, whole_number
-from mslite_train._files import Bytes, PathLike, path_of
+from mslite_train.arguments import suggestion, whole_number
 from mslite_train.authoring.converter import run_converter
 from mslite_train.errors import InputError, InputTypeError, ModelError, UnsupportedError
-from mslite_train.graph import Graph, check, read, write
-from mslite_train.graph.builder import pruned
-from mslite_train.graph.edits import with_input_shapes, with_unique_names
-from mslite_train.graph.schema import IDENTIFIER
-from mslite_train.graph.structure import Shape
+from mslite_train.files import Bytes, PathLike, path_of
+from mslite_train.msfile import Graph, check, read, write
+from mslite_train.msfile.builder import pruned
+from mslite_train.msfile.edits import with_input_shapes, with_unique_names
+from mslite_train.msfile.schema import IDENTIFIER
+from mslite_train.msfile.structure import Shape
 
 InputShapes = Mapping[str, Sequence[int]]
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from mslite_train._checks import listing, names, suggestion, whole_number
-from mslite_train._files import Bytes, PathLike
+from mslite_train.arguments import listing, names, suggestion, whole_number
 from mslite_train.authoring.backward import add_gradients
 from mslite_train.authoring.canonical import canonical
 from mslite_train.authoring.head import with_new_head
@@ -16,11 +15,12 @@ from mslite_train.authoring.parameters import IMPORTED, find_parameters, select,
 from mslite_train.authoring.sources import InputShapes, explained, load_source
 from mslite_train.authoring.trials import measured, rebatched
 from mslite_train.errors import InputError, InputTypeError, ModelError
-from mslite_train.graph import Graph, check, write
-from mslite_train.graph.builder import pruned
-from mslite_train.graph.edits import with_unique_names
-from mslite_train.graph.enums import FLOAT32
-from mslite_train.graph.roles import BACKWARD_NAME, LOSS_NAMES, is_training_graph
+from mslite_train.files import Bytes, PathLike
+from mslite_train.msfile import Graph, check, write
+from mslite_train.msfile.builder import pruned
+from mslite_train.msfile.edits import with_unique_names
+from mslite_train.msfile.enums import FLOAT32
+from mslite_train.msfile.roles import BACKWARD_NAME, LOSS_NAMES, is_training_graph
 
 _DEFAULT_OPTIMIZER = Adam()
 

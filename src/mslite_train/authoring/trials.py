@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.authoring.sources import without_dropout
-from mslite_train.engine.arrays import Array
 from mslite_train.errors import InputError, ModelError, NativeError
-from mslite_train.graph import Graph, write
-from mslite_train.graph.batch import with_batch_size
-from mslite_train.graph.builder import pruned, rebuilt
-from mslite_train.graph.enums import DTYPES, TYPE_CODES
 from mslite_train.model import Model
+from mslite_train.msfile import Graph, write
+from mslite_train.msfile.batch import with_batch_size
+from mslite_train.msfile.builder import pruned, rebuilt
+from mslite_train.msfile.enums import DTYPES, TYPE_CODES
+from mslite_train.runtime.arrays import Array
 
 
 def _sample(graph: Graph) -> list[Array]:

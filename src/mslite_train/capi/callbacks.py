@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from mslite_train.capi._ffi import ffi
-from mslite_train.capi.handle import Handle, Turn, decode
+from mslite_train.capi.handle import Handle, ModelLock, decode
 from mslite_train.capi.runtime import runtime
 from mslite_train.capi.tensor import borrowed
 from mslite_train.errors import ClosedError, InputTypeError, UnsupportedError
@@ -23,13 +23,13 @@ class NodeCall:
         self._inputs, self._outputs, self._visit = inputs, outputs, visit
 
     def _read(self, handles: Any) -> tuple[NDArray[Any] | None, ...]:
-        if not runtime().capabilities.callback_tensors:
+        if not runtime().is_bridge:
             raise UnsupportedError("The official library gives callbacks invalid tensors: only name and type are safe.")
-        with self._visit._turn:
+        with self._visit.lock:
             if self._visit.closed:
                 raise ClosedError("A node's tensors can be read only during its callback.")
             tensors = borrowed(handles, self._visit) if handles else []
-            return tuple(t.read() if t._lib.MSTensorGetData(t._pointer) else None for t in tensors)
+            return tuple(t.read() if runtime().lib.MSTensorGetData(t.pointer) else None for t in tensors)
 
     @property
     def inputs(self) -> tuple[NDArray[Any] | None, ...]:
@@ -56,8 +56,8 @@ def check_callback(function: object) -> None:
 class Callbacks:
     """The two C callbacks of one run. A run cannot be stopped, so the first exception waits for its end."""
 
-    def __init__(self, turn: Turn, before: Callback | None, after: Callback | None) -> None:
-        self._turn = turn
+    def __init__(self, lock: ModelLock, before: Callback | None, after: Callback | None) -> None:
+        self.lock = lock
         self._errors: list[BaseException] = []
         self.pointers = self._wrap(before, ran=False), self._wrap(after, ran=True)
 
@@ -65,21 +65,21 @@ class Callbacks:
         if function is None:
             return ffi.NULL
         check_callback(function)
-        turn, errors = self._turn, self._errors
+        lock, errors = self.lock, self._errors
 
         def call(inputs: Any, outputs: Any, node: Any) -> bool:
             if not errors:
-                # It may run on one of the library's threads, so it needs a turn of its own.
+                # It may run on one of the library's threads, so it needs a lock of its own.
                 with Handle(node.node_name, None) as visit:
                     try:
-                        turn.callback_thread = threading.get_ident()
+                        lock.callback_thread = threading.get_ident()
                         function(
                             NodeCall(
                                 decode(node.node_name), decode(node.node_type), inputs, outputs if ran else None, visit
                             )
                         )
                     finally:
-                        turn.callback_thread = None
+                        lock.callback_thread = None
             return True
 
         def failed(_kind: object, error: BaseException, _trace: object) -> None:

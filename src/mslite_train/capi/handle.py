@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, TypeVar
 
-from mslite_train._checks import names
+from mslite_train.arguments import names
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.enums import Status
 from mslite_train.capi.runtime import libc
@@ -29,7 +29,7 @@ def _forked() -> None:
 os.register_at_fork(after_in_child=_forked)
 
 
-class Turn:
+class ModelLock:
     """A lock that one thread may take several times, and that raises where waiting would never end."""
 
     __slots__ = ("_lock", "_process", "callback_thread")
@@ -58,15 +58,15 @@ class Turn:
 class Handle:
     """A native object. It is destroyed once: by `close`, by garbage collection, or by whoever took it over."""
 
-    def __init__(self, pointer: Any, destroy: Callable[[Any], None] | None, turn: Turn | None = None) -> None:
+    def __init__(self, pointer: Any, destroy: Callable[[Any], None] | None, lock: ModelLock | None = None) -> None:
         if not pointer:
             raise failure(Status.NULLPTR, f"create a {type(self).__name__}")
-        self._turn = turn = turn or Turn()
+        self.lock = lock = lock or ModelLock()
         self._closed_because = "is closed"
         self._owned = destroy is not None
 
         def finalize(address: Any) -> None:
-            if destroy and not turn.inherited:
+            if destroy and not lock.inherited:
                 destroy(ffi.new("void **", address))
 
         self._address = ffi.gc(pointer, finalize) if destroy else pointer
@@ -76,29 +76,30 @@ class Handle:
         return self._address is None
 
     @property
-    def _pointer(self) -> Any:
+    def pointer(self) -> Any:
+        """The cffi handle, for a call of one's own. Hold `lock` while it is in use."""
         if self.closed:
             raise ClosedError(f"This {type(self).__name__} {self._closed_because}.")
         return self._address
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        with self._turn:
-            return function(self._pointer, *arguments)
+        with self.lock:
+            return function(self.pointer, *arguments)
 
-    def _give_away(self, owner: str) -> Any:
+    def give_away(self, owner: str) -> Any:
         """The pointer, for a call that takes the object over."""
-        with self._turn:
-            pointer, self._address = self._pointer, None
+        with self.lock:
+            pointer, self._address = self.pointer, None
             self._closed_because = f"now belongs to {owner}: make a new one"
             ffi.gc(pointer, None)
             return pointer
 
     def close(self) -> None:
         """Closing twice is fine."""
-        if self._turn.inherited:
+        if self.lock.inherited:
             self._address = None
             return
-        with self._turn:
+        with self.lock:
             address, self._address = self._address, None
             if address is not None and self._owned:
                 ffi.release(address)

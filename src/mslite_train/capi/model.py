@@ -7,18 +7,18 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from mslite_train._checks import non_negative, suggestion, whole_number
-from mslite_train._files import Bytes, PathLike, path_of
+from mslite_train.arguments import non_negative, suggestion, whole_number
 from mslite_train.capi import log
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.callbacks import Callback, Callbacks
 from mslite_train.capi.enums import ModelType, QuantizationType, member
-from mslite_train.capi.handle import Handle, Turn, decode, encode, string_array
+from mslite_train.capi.handle import Handle, ModelLock, decode, encode, string_array
 from mslite_train.capi.runtime import libc, runtime
 from mslite_train.capi.settings import Context, TrainConfig
 from mslite_train.capi.status import check
-from mslite_train.capi.tensor import Tensor, borrowed, checked_shape, handle_array
+from mslite_train.capi.tensor import Borrowed, Tensor, borrowed, checked_shape, handle_array
 from mslite_train.errors import InputError, ModelError, UnsupportedError
+from mslite_train.files import Bytes, PathLike, path_of
 
 _MS = ModelType.MINDIR
 
@@ -36,7 +36,7 @@ class Model(Handle):
         *,
         context: Context | None = None,
         train: TrainConfig | None = None,
-        _turn: Turn | None = None,
+        lock: ModelLock | None = None,
     ) -> None:
         self._lib = lib = runtime().lib
         self._trains, self._accumulates = train is not None, False
@@ -48,13 +48,13 @@ class Model(Handle):
             open(path := path_of(source), "rb").close()  # For its OSError.
             arguments = (os.fsencode(path),)
             build = lib.MSTrainModelBuildFromFile if train else lib.MSModelBuildFromFile
-        super().__init__(lib.MSModelCreate(), lib.MSModelDestroy, _turn)
+        super().__init__(lib.MSModelCreate(), lib.MSModelDestroy, lock)
         # A train build that cannot load the bytes leaves these with us, but its status does not tell. A small leak
         # is better than freeing them twice.
-        settings = [setting._give_away("a Model") for setting in (context or Context(), train) if setting]
+        settings = [setting.give_away("a Model") for setting in (context or Context(), train) if setting]
         try:
             log.take_errors()
-            status = build(self._pointer, *arguments, _MS, *settings)
+            status = build(self.pointer, *arguments, _MS, *settings)
             log.silence()
             check(status, "build the model")
             if train:
@@ -65,7 +65,7 @@ class Model(Handle):
 
     def _start_in_eval_mode(self) -> None:
         # The official library falls back to inference in silence, and until a mode is set it has the wrong outputs.
-        if self._lib.MSModelSetTrainMode(self._pointer, True):
+        if self._lib.MSModelSetTrainMode(self.pointer, True):
             raise ModelError("This is an inference model, so it cannot be built for training.")
         self.train_mode = False
 
@@ -78,19 +78,19 @@ class Model(Handle):
 
     @property
     def inputs(self) -> list[Tensor]:
-        with self._turn:
-            return borrowed(self._lib.MSModelGetInputs(self._pointer), self)
+        with self.lock:
+            return borrowed(self._lib.MSModelGetInputs(self.pointer), self)
 
     @property
     def outputs(self) -> list[Tensor]:
         """The loss in train mode, and the predictions otherwise."""
-        with self._turn:
-            return borrowed(self._lib.MSModelGetOutputs(self._pointer), self)
+        with self.lock:
+            return borrowed(self._lib.MSModelGetOutputs(self.pointer), self)
 
     def _named(self, function: Callable[..., Any], name: str, known: list[Tensor]) -> Tensor:
         if not (pointer := self._call(function, encode(name))):
             raise InputError(f"There is no tensor {name!r}. {suggestion(name, [tensor.name for tensor in known])}")
-        return Tensor._wrap(pointer, None, self)
+        return Borrowed(pointer, None, self)
 
     def input(self, name: str) -> Tensor:
         return self._named(self._lib.MSModelGetInputByTensorName, name, self.inputs)
@@ -103,8 +103,8 @@ class Model(Handle):
         if self._trains:
             raise UnsupportedError("A training graph has fixed shapes. Export it, and resize the export.")
         sizes = [checked_shape(shape) for shape in shapes]
-        with self._turn:
-            inputs = self._lib.MSModelGetInputs(self._pointer)
+        with self.lock:
+            inputs = self._lib.MSModelGetInputs(self.pointer)
             if len(sizes) != inputs.handle_num:
                 raise InputError(f"The model has {inputs.handle_num} inputs, got {len(sizes)} shapes.")
             array = ffi.new("MSShapeInfo[]", [(len(shape), shape) for shape in sizes])
@@ -113,7 +113,7 @@ class Model(Handle):
     def _run(
         self, function: Callable[..., int], *arguments: object, before: Callback | None, after: Callback | None
     ) -> None:
-        callbacks = Callbacks(self._turn, before, after)
+        callbacks = Callbacks(self.lock, before, after)
         status = self._call(function, *arguments, *callbacks.pointers)
         callbacks.reraise()
         check(status, "run the model")
@@ -122,7 +122,7 @@ class Model(Handle):
         self, inputs: Sequence[Tensor] | None = None, *, before: Callback | None = None, after: Callback | None = None
     ) -> list[Tensor]:
         """Run on `inputs`, or on what has been written to the model's own, and return the outputs."""
-        with self._turn:
+        with self.lock:
             own = self.inputs
             if inputs is not None:
                 if len(inputs) != len(own):
@@ -138,8 +138,8 @@ class Model(Handle):
         """Run on what has been written to `inputs`. In train mode this updates the weights."""
         self._run(self._lib.MSRunStep, before=before, after=after)
 
-    def _run_step_in_turn(self) -> None:
-        """The fastest `run_step`, for a caller who holds the turn of an open model."""
+    def run_step_unlocked(self) -> None:
+        """The fastest `run_step`, for a caller who holds the lock of an open model."""
         if status := self._lib.MSRunStep(self._address, ffi.NULL, ffi.NULL):
             check(status, "run the model")
 
@@ -173,8 +173,8 @@ class Model(Handle):
             -1.0 if value is None else non_negative("The rate or momentum", value)
             for value in (learning_rate, momentum)
         ]
-        with self._turn:
-            if self._accumulates and multiplier <= 1 and not runtime().capabilities.leaves_virtual_batches:
+        with self.lock:
+            if self._accumulates and multiplier <= 1 and not runtime().is_bridge:
                 raise UnsupportedError(
                     "The official library crashes after virtual batches are switched off. "
                     "Build a new model from a training export, as mt.TrainModel does."
@@ -184,15 +184,22 @@ class Model(Handle):
 
     def set_feature_cache(self, size: int) -> None:
         """Let a tuned train mode keep `size` bytes of what its frozen front computes. No result depends on it."""
-        if runtime().capabilities.tunes:
+        if runtime().is_bridge:
             size = whole_number("The cache's size", size, 0, 2**63)
             self._do("set the feature cache", self._lib.MSBridgeSetFeatureCache, size)
 
+    def seed_dropout(self, seed: int, steps: int = 0) -> None:
+        """Give each dropout layer masks of its own, which depend on `seed` and on the steps taken alone."""
+        if not runtime().is_bridge:
+            raise UnsupportedError("The official library cannot seed its dropout. mt.TrainModel draws masks for it.")
+        numbers = whole_number("seed", seed, 0, 2**64 - 1), whole_number("steps", steps, 0, 2**64 - 1)
+        self._do("seed dropout", self._lib.MSBridgeSeedDropout, *numbers)
+
     def profile(self, run: Callable[[], object]) -> list[tuple[str, str, float]]:
         """Call `run`, and return the name, operators and seconds of each step in this training model's last run."""
-        if not runtime().capabilities.tunes:
+        if not runtime().is_bridge:
             raise UnsupportedError("The official library has no profile. Time its nodes with callbacks.")
-        with self._turn:
+        with self.lock:
             self._do("profile the model", self._lib.MSBridgeSetProfiling, True)
             try:
                 run()
@@ -204,16 +211,16 @@ class Model(Handle):
 
     def get_weights(self) -> list[Tensor]:
         """Every float32 constant: parameters, statistics, optimizer state and literals."""
-        with self._turn:
-            array = self._lib.MSModelGetWeights(self._pointer)
+        with self.lock:
+            array = self._lib.MSModelGetWeights(self.pointer)
             pointers = [array.handle_list[index] for index in range(array.handle_num)]
             libc.free(array.handle_list)
-            return [Tensor._wrap(pointer, self._lib.MSTensorDestroy, self) for pointer in pointers]
+            return [Borrowed(pointer, self._lib.MSTensorDestroy, self) for pointer in pointers]
 
     def update_weights(self, weights: Sequence[Tensor]) -> None:
         """Copy values into the weights of the same names and shapes. All or nothing."""
         self._need_training("update weights")
-        with self._turn:
+        with self.lock:
             handle_array(weights)
             current = {tensor.name: tensor for tensor in self.get_weights()}
             pairs = {}

@@ -37,36 +37,15 @@ class RuntimeInfo:
 
 
 @dataclass(frozen=True)
-class Capabilities:
-    """Everything in which the runtimes differ. The defaults are the official library's."""
-
-    # MSBridgeLastError says why a call failed.
-    explains_failures: bool = False
-    # Otherwise a callback's tensor handles point at destroyed objects.
-    callback_tensors: bool = False
-    # Otherwise the step after switching virtual batches off crashes.
-    leaves_virtual_batches: bool = False
-    # Otherwise a change of mode applies a virtual batch early or restarts its count, and an export does the latter
-    # and turns the tensors that it folds into weights.
-    pauses_training: bool = False
-    # Otherwise the shared workspace leaves convolutions out, and one that needs more corrupts the heap.
-    sizes_convolution_workspace: bool = False
-    # Otherwise a kernel that copies a constant when it is built never sees what training makes of it.
-    refreshes_copies: bool = False
-    # Otherwise the product of one long row with a narrow matrix can be wrong.
-    multiplies_long_rows: bool = False
-    # Otherwise an export may hold stale memory for a tensor that is computed from constants alone.
-    folds_constants: bool = False
-    # It has a tuned plan, with the bridge's functions for it: the switch, the feature cache and the profile.
-    tunes: bool = False
-
-
-@dataclass(frozen=True)
 class Runtime:
     info: RuntimeInfo
-    capabilities: Capabilities
     lib: Any
     dependencies: list[Any]  # cffi unloads a library that nothing refers to.
+
+    @property
+    def is_bridge(self) -> bool:
+        """The bridge has functions of its own, and lacks the official library's faults: see docs/runtimes.md."""
+        return self.info.kind == "bundled"
 
 
 _loaded: Runtime | None = None
@@ -128,8 +107,7 @@ def _load_bundled() -> Runtime:
         )
     lib, glog = _open(bridge, advice), _open(BUNDLED / _GLOG, advice)
     log.capture(glog)
-    capabilities = Capabilities(**dict.fromkeys(Capabilities.__dataclass_fields__, True))
-    return Runtime(RuntimeInfo("bundled", "2.0.0", bridge), capabilities, lib, [glog])
+    return Runtime(RuntimeInfo("bundled", "2.0.0", bridge), lib, [glog])
 
 
 def _find_official(home: Path) -> Path:
@@ -166,9 +144,7 @@ def _load_official(home: Path) -> Runtime:
     )
     for library in glog:
         log.capture(library)
-    return Runtime(
-        RuntimeInfo("official", _version(folder / _LITE), folder / _LITE), Capabilities(), lib, glog + others
-    )
+    return Runtime(RuntimeInfo("official", _version(folder / _LITE), folder / _LITE), lib, glog + others)
 
 
 def _exports(lib: Any, name: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
-from mslite_train._checks import whole_number
+from mslite_train.arguments import whole_number
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.enums import DeviceType, OptimizationLevel, member
 from mslite_train.capi.handle import Handle, encode, string_array, take_string
@@ -70,15 +70,15 @@ class Context(Handle):
         self._lib = runtime().lib
         super().__init__(self._lib.MSContextCreate(), self._lib.MSContextDestroy)
         self.threads = threads
-        if runtime().capabilities.tunes:
+        if runtime().is_bridge:
             self._call(self._lib.MSBridgeSetTuning, bool(tune))
         for device in [DeviceInfo()] if devices is None else devices:
             self.add_device(device)
 
     def add_device(self, device: DeviceInfo) -> None:
         """The context takes the device over."""
-        with self._turn:
-            self._lib.MSContextAddDeviceInfo(self._pointer, device._give_away("a Context"))
+        with self.lock:
+            self._lib.MSContextAddDeviceInfo(self.pointer, device.give_away("a Context"))
 
     @property
     def threads(self) -> int:

@@ -35,7 +35,7 @@ def failure(status: int, action: str) -> NativeError:
     """The exception for a call that has just failed on this thread."""
     loaded = runtime()
     reasons = log.take_errors()[:4]
-    if loaded.capabilities.explains_failures:
+    if loaded.is_bridge:
         reasons.insert(0, ffi.string(loaded.lib.MSBridgeLastError()).decode(errors="replace"))
     name = Status(status).name if status in tuple(Status) else f"{status:#x}"
     reason = "; ".join(reason.rstrip(".! ") for reason in reasons) or "MindSpore Lite gave no reason"

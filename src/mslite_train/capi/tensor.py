@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mslite_train._checks import whole_number
+from mslite_train.arguments import whole_number
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.enums import DataType, Format, member
-from mslite_train.capi.handle import Handle, Turn, decode, encode
+from mslite_train.capi.handle import Handle, ModelLock, decode, encode
 from mslite_train.capi.runtime import libc, runtime
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 
@@ -48,31 +48,22 @@ class Tensor(Handle):
         super().__init__(pointer, self._lib.MSTensorDestroy)
         self._renew(array)
 
-    @classmethod
-    def _wrap(cls, pointer: Any, destroy: Callable[[Any], None] | None, source: Handle | None) -> Tensor:
-        tensor = cls.__new__(cls)
-        tensor._lib, tensor._source = runtime().lib, source
-        Handle.__init__(tensor, pointer, destroy, source._turn if source else Turn())
-        if source:
-            tensor._closed_because = "is closed, or the model or callback that it came from has ended"
-        return tensor
-
     def _renew(self, value: NDArray[Any] | None = None) -> None:
         """Give it memory of its size, with `value` or zeros. The tensor frees it, so NumPy's own would not do."""
         memory = libc.malloc(self.nbytes + 1)
         if not memory:
             raise MemoryError
-        old = self._lib.MSTensorGetData(self._pointer)
-        self._lib.MSTensorSetData(self._pointer, memory)
+        old = self._lib.MSTensorGetData(self.pointer)
+        self._lib.MSTensorSetData(self.pointer, memory)
         libc.free(old)
-        self._view()[...] = 0 if value is None else value
+        self.view()[...] = 0 if value is None else value
 
     def _reform(self, change: Callable[..., None], *arguments: object) -> None:
         if self._source:
             raise UnsupportedError("The tensor belongs to a model, so only its values can change.")
-        with self._turn:
+        with self.lock:
             size = self.nbytes
-            change(self._pointer, *arguments)
+            change(self.pointer, *arguments)
             if self.nbytes != size:
                 self._renew()
 
@@ -82,8 +73,8 @@ class Tensor(Handle):
 
     @property
     def name(self) -> str:
-        with self._turn:
-            return decode(self._lib.MSTensorGetName(self._pointer))
+        with self.lock:
+            return decode(self._lib.MSTensorGetName(self.pointer))
 
     @name.setter
     def name(self, name: str) -> None:
@@ -109,8 +100,8 @@ class Tensor(Handle):
     @property
     def shape(self) -> tuple[int, ...]:
         rank = ffi.new("size_t *")
-        with self._turn:
-            sizes = self._lib.MSTensorGetShape(self._pointer, rank)
+        with self.lock:
+            sizes = self._lib.MSTensorGetShape(self.pointer, rank)
             return tuple(sizes[axis] for axis in range(rank[0]))
 
     @shape.setter
@@ -133,53 +124,63 @@ class Tensor(Handle):
     def nbytes(self) -> int:
         return int(self._call(self._lib.MSTensorGetDataSize))
 
-    def _view(self, *, allocate: bool = True) -> NDArray[Any]:
-        """The native memory itself. Use it only while holding the turn of an open tensor."""
+    def view(self, *, allocate: bool = True) -> NDArray[Any]:
+        """The native memory itself. Use it only while holding the lock of an open tensor."""
         shape, dtype = self.shape, self.dtype
         if 0 in shape:
             return np.empty(shape, dtype)
         getter = self._lib.MSTensorGetMutableData if allocate else self._lib.MSTensorGetData
-        if -1 in shape or not (data := getter(self._pointer)):
+        if -1 in shape or not (data := getter(self.pointer)):
             raise UnsupportedError(f"Tensor {self.name!r}, of shape {shape}, has no data at the moment.")
         return np.frombuffer(ffi.buffer(data, self.nbytes), dtype).reshape(shape)
 
-    def _scalar_reader(self) -> Callable[[], float] | None:
-        """The fastest way to a single float32, which may move between runs. The rule of `_view` holds."""
+    def scalar_reader(self) -> Callable[[], float] | None:
+        """The fastest way to a single float32, which may move between runs. The rule of `view` holds."""
         if self.data_type != DataType.FLOAT32 or any(size != 1 for size in self.shape):
             return None
-        get, pointer, kind = self._lib.MSTensorGetData, self._pointer, ffi.typeof("float *")
+        get, pointer, kind = self._lib.MSTensorGetData, self.pointer, ffi.typeof("float *")
         return lambda: ffi.cast(kind, get(pointer))[0]
 
     def read(self) -> NDArray[Any]:
         """A copy of the values."""
-        with self._turn:
-            return self._view(allocate=False).copy()
+        with self.lock:
+            return self.view(allocate=False).copy()
 
     def write(self, value: ArrayLike) -> None:
         """Copy in an array of exactly this shape and dtype."""
         array = np.asarray(value)
-        with self._turn:
+        with self.lock:
             if (array.shape, array.dtype) != (self.shape, self.dtype):
                 raise InputError(
                     f"Tensor {self.name!r} is {self.dtype}{list(self.shape)}, got {array.dtype}{list(array.shape)}."
                 )
-            self._view()[...] = array
+            self.view()[...] = array
 
     def clone(self) -> Tensor:
         """An independent copy. Its name ends in `_duplicate`."""
-        return Tensor._wrap(self._call(self._lib.MSTensorClone), self._lib.MSTensorDestroy, None)
+        return Borrowed(self._call(self._lib.MSTensorClone), self._lib.MSTensorDestroy, None)
 
     def __repr__(self) -> str:
         return "<closed Tensor>" if self.closed else f"<Tensor {self.name!r} {self.data_type.name} {self.shape}>"
+
+
+class Borrowed(Tensor):
+    """A tensor that the library made. `destroy` frees its handle, and it ends with `source`."""
+
+    def __init__(self, pointer: Any, destroy: Callable[[Any], None] | None, source: Handle | None) -> None:
+        self._lib, self._source = runtime().lib, source
+        Handle.__init__(self, pointer, destroy, source.lock if source else ModelLock())
+        if source:
+            self._closed_because = "is closed, or the model or callback that it came from has ended"
 
 
 def handle_array(tensors: Sequence[Tensor]) -> tuple[int, Any]:
     """An MSTensorHandleArray for a call."""
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise InputTypeError("Expected a list of capi.Tensor.")
-    return len(tensors), ffi.new("void *[]", [tensor._pointer for tensor in tensors])
+    return len(tensors), ffi.new("void *[]", [tensor.pointer for tensor in tensors])
 
 
 def borrowed(handles: Any, source: Handle) -> list[Tensor]:
     """The tensors of an MSTensorHandleArray that `source` owns."""
-    return [Tensor._wrap(handles.handle_list[index], None, source) for index in range(handles.handle_num)]
+    return [Borrowed(handles.handle_list[index], None, source) for index in range(handles.handle_num)]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from dataclasses import fields
 
-from mslite_train._files import write_atomically
 from mslite_train.cli.common import Commands, add_command, check_distinct, given
 from mslite_train.errors import InputError
+from mslite_train.files import write_atomically
 
 _SETTINGS = ("learning_rate", "momentum", "nesterov", "weight_decay", "decoupled")
 

@@ -9,11 +9,11 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from mslite_train._files import Bytes, PathLike
 from mslite_train.errors import InputError
-from mslite_train.graph import load
-from mslite_train.graph.roles import is_training_graph
+from mslite_train.files import Bytes, PathLike
 from mslite_train.model import Model
+from mslite_train.msfile import load
+from mslite_train.msfile.roles import is_training_graph
 from mslite_train.train_model import TrainModel
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"

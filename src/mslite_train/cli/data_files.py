@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mslite_train._checks import listing
-from mslite_train.engine.arrays import Array
+from mslite_train.arguments import listing
 from mslite_train.errors import InputError
+from mslite_train.runtime.arrays import Array
 
 # What the arrays of a model with one input and its labels are often called.
 _PAIRS = (("x", "y"), ("X", "y"), ("X", "Y"), ("images", "labels"))

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
-from mslite_train.engine.arrays import TensorInfo
 from mslite_train.errors import UnsupportedError
+from mslite_train.runtime.arrays import TensorInfo
 from mslite_train.train_model import TrainModel
 
 _BATCH_NORMS = ("BatchNorm", "FusedBatchNorm")

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train._checks import whole_number
+from mslite_train.arguments import whole_number
 from mslite_train.capi import NodeCall
 from mslite_train.capi.runtime import runtime
 from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
-from mslite_train.engine.arrays import Array, TensorInfo
+from mslite_train.runtime.arrays import Array, TensorInfo
 from mslite_train.train_model import TrainModel
 
 Timings = list[tuple[str, str, float]]
@@ -81,7 +81,7 @@ def _profile(options: argparse.Namespace) -> None:
 
         run()
         # Callbacks would see the file's nodes, and not the steps of the tuned plan.
-        native = isinstance(model, TrainModel) and runtime().capabilities.tunes
+        native = isinstance(model, TrainModel) and runtime().is_bridge
         measure = model._native.profile if native else _by_callbacks
         step_ms, nodes = _step_ms(run, steps), _nodes(lambda: measure(run), steps)
     if options.json:

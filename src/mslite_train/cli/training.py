@@ -11,13 +11,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mslite_train._checks import whole_number
+from mslite_train.arguments import whole_number
 from mslite_train.cli import common
 from mslite_train.cli.data_files import read_data
 from mslite_train.cli.export import format_of
-from mslite_train.engine.arrays import Array, Slot, TensorInfo
 from mslite_train.errors import InputError
 from mslite_train.model import Model
+from mslite_train.runtime.arrays import Array, Slot, TensorInfo
 from mslite_train.train_model import TrainModel
 from mslite_train.training import schedules
 

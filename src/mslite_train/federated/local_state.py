@@ -16,7 +16,7 @@ def key_of(model: TrainModel) -> str:
 
 def keep(model: TrainModel, context: Context, key: str, *, optimizer: bool, statistics: bool) -> None:
     trainer, running = model._trainer, statistic_names(model) if statistics else []
-    with model._turn:
+    with model._lock:
         state = trainer.state()
         names = [name for name in state if name in running or (optimizer and name not in trainer.roles.weights)]
         if names:
@@ -25,5 +25,5 @@ def keep(model: TrainModel, context: Context, key: str, *, optimizer: bool, stat
 
 def restore(model: TrainModel, context: Context, key: str) -> None:
     if key in context.state:
-        with model._turn:
+        with model._lock:
             model._trainer.restore(from_record(context.state.array_records[key]))

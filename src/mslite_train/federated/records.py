@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 import flwr.app
 from flwr.app import ArrayRecord
 
-from mslite_train._checks import check_flag, listing
-from mslite_train.engine.arrays import Array
+from mslite_train.arguments import check_flag, listing
 from mslite_train.errors import InputError, InputTypeError
-from mslite_train.graph.roles import STATISTICS
+from mslite_train.msfile.roles import STATISTICS
+from mslite_train.runtime.arrays import Array
 from mslite_train.train_model import TrainModel
 
 _MEAN, _VARIANCE = STATISTICS["FusedBatchNorm"]
@@ -64,7 +64,7 @@ def travelling_names(model: TrainModel, statistics: bool) -> list[str]:
 
 def weights_named(model: TrainModel, names: Iterable[str]) -> dict[str, Array]:
     """Unlike `get_weights`, it does not copy a frozen backbone."""
-    with model._turn:
+    with model._lock:
         model._check_open()
         return {name: model._in_user_layout(name).copy() for name in names}
 

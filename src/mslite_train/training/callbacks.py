@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mslite_train._checks import listing, non_negative, whole_number
+from mslite_train.arguments import listing, non_negative, whole_number
 from mslite_train.errors import InputError, InputTypeError
 
 # How the names of figures that should rise, or fall, end.

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.engine.arrays import Array
-from mslite_train.engine.trainer import Trainer
 from mslite_train.errors import CheckpointError
-from mslite_train.graph.roles import OPTIMIZERS
+from mslite_train.msfile.roles import OPTIMIZERS
+from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import tensor_files
 
 FORMAT, VERSION = "mslite-train checkpoint", 1
@@ -126,13 +126,13 @@ def read(path: str, identity: str) -> Checkpoint:
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    """Take over the weights, the optimizer's state and the rate. The caller holds the turn."""
+    """Take over the weights, the optimizer's state and the rate. The caller holds the lock."""
     if (rate := checkpoint.record.rate) is not None and rate != trainer.rate:
         trainer.set_rate(rate)
     trainer.restore(checkpoint.state)
 
 
 def restore_weights(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    """Take over only the weights that the run would end with. The caller holds the turn."""
+    """Take over only the weights that the run would end with. The caller holds the lock."""
     weights = {name: array for name, array in checkpoint.state.items() if name in trainer.roles.weights}
     trainer.update(weights | checkpoint.best)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mslite_train.engine.arrays import Array, is_group, spread
-from mslite_train.engine.stepper import Stepper
 from mslite_train.errors import InputError, InputTypeError
+from mslite_train.runtime.arrays import Array, is_group, spread
+from mslite_train.runtime.stepper import Stepper
 from mslite_train.training.feeds import Feed, Rows, feeds_of
 
 

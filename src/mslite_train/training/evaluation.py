@@ -6,8 +6,8 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterable
 
-from mslite_train.engine.stepper import Stepper
 from mslite_train.errors import InputTypeError, UnsupportedError
+from mslite_train.runtime.stepper import Stepper
 from mslite_train.training.data import Arrays, Batch, Data
 from mslite_train.training.losses import GraphLoss, LossFunction, Scores, given_loss
 from mslite_train.training.progress import Display, Verbosity
@@ -17,7 +17,7 @@ def own_loss(model: Stepper, given: LossFunction | None) -> GraphLoss | None:
     """None if the graph's loss is unknown and `given` stands in for it."""
     if given is not None and not callable(given):
         raise InputTypeError(f"loss must be a function of (labels, outputs), got {given!r}.")
-    with model._turn:
+    with model._lock:
         model._check_open()
         try:
             return GraphLoss(model)
@@ -38,10 +38,10 @@ def evaluate(model: Stepper, data: Data, loss: LossFunction | None, verbose: Ver
 def _scores(model: Stepper, data: Data, loss: LossFunction | None, display: Display) -> Scores:
     own = own_loss(model, loss)
     totals, count = defaultdict[str, float](float), 0
-    # A loader may use the model from a thread of its own, so it is never waited for in turn.
+    # A loader may use the model from a thread of its own, so it is never waited for under the lock.
     groups: Iterable[Iterable[Batch]] = [data.batches()] if isinstance(data, Arrays) else zip(data.batches())
     for group in groups:
-        with model._turn:
+        with model._lock:
             model._check_open()
             with model._trainer.bystander(exporting=False) as session:
                 for batch in group:

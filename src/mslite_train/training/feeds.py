@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mslite_train.engine.arrays import Array, Slot, as_array, check_finite, converted, shaped
-from mslite_train.engine.stepper import Stepper
 from mslite_train.errors import InputError, UnsupportedError
+from mslite_train.runtime.arrays import Array, Slot, as_array, check_finite, converted, shaped
+from mslite_train.runtime.stepper import Stepper
 
 Rows: TypeAlias = "range | Array"
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from mslite_train.engine.arrays import Array
+from mslite_train.runtime.arrays import Array
 from mslite_train.training.data import Arrays, Batch, Data, Stream, length_of
 
 _READ_IN_FULL = 256 << 20

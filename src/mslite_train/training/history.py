@@ -9,8 +9,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mslite_train._files import PathLike, path_of, write_atomically
 from mslite_train.errors import InputError, UnsupportedError
+from mslite_train.files import PathLike, path_of, write_atomically
 
 
 class History(dict[str, list[float]]):

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mslite_train._checks import non_negative
-from mslite_train.engine.stepper import Stepper
+from mslite_train.arguments import non_negative
 from mslite_train.errors import DivergenceError, InputTypeError
+from mslite_train.runtime.stepper import Stepper
 from mslite_train.training import checkpoint
 from mslite_train.training.callbacks import asks_to_stop, scalar
 from mslite_train.training.data import Batch, Stream
@@ -64,10 +64,10 @@ class Run:
 
     def __init__(self, model: Stepper, plan: Plan, display: Display) -> None:
         self._model, self._trainer, self._plan, self._display = model, model._trainer, plan, display
-        with model._turn:
+        with model._lock:
             self._identity = checkpoint.model_id(self._trainer) if plan.checkpoint else ""
         self._record, self._best = starting_point(model, plan, self._identity)
-        with model._turn:
+        with model._lock:
             # A constant such as a mask may be infinite from the start.
             trained = {self._trainer.graph.tensors[index].name for index in self._trainer.roles.trainable}
             self._exempt = self._not_finite() - trained
@@ -109,7 +109,7 @@ class Run:
                         self._save()
                 raise
         if self._best and plan.hooks.early_stopping and plan.hooks.early_stopping.restore_best_weights:
-            with self._model._turn:
+            with self._model._lock:
                 self._trainer.update(self._best)
         return History._of(self._record.history)
 
@@ -140,7 +140,7 @@ class Run:
             rate = scalar(plan.schedule(record.steps))
             model.learning_rate = non_negative(f"The schedule's rate at step {record.steps}", rate)
         self._interrupts.held, self._settled = True, False
-        with model._turn:
+        with model._lock:
             model._check_open()
             loss = self._trainer.step(batch.arrays)
         record.steps += 1
@@ -189,7 +189,7 @@ class Run:
         best = None if record.best_epoch is None else record.history[record.best_epoch][stopping.monitor]
         if stopping._improves(record.history[-1][stopping.monitor], best):
             record.best_epoch, record.monitor = len(record.history) - 1, stopping.monitor
-            with self._model._turn:
+            with self._model._lock:
                 names = self._model._weight_names() if stopping.restore_best_weights else []
                 self._best = {name: self._trainer.session.constant(name).copy() for name in names}
 
@@ -203,7 +203,7 @@ class Run:
             return
         record = self._record
         record.rate, record.callbacks = self._rate, self._plan.hooks.state()
-        with self._model._turn:
+        with self._model._lock:
             self._check_weights()
             saved = checkpoint.Checkpoint(record, checkpoint.current_state(self._trainer), self._best)
             checkpoint.write(self._plan.checkpoint, self._identity, saved)
@@ -214,7 +214,7 @@ class Run:
 
     def _check_weights(self) -> None:
         """A step returns the loss before its update, so the last one may have done harm unseen."""
-        with self._model._turn:
+        with self._model._lock:
             self._model._check_open()
             if ruined := self._not_finite() - self._exempt:
                 raise self._diverged(f"{min(ruined)!r} became NaN or infinite")

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mslite_train.engine.arrays import Array
-from mslite_train.graph.enums import DTYPES, Activation, ReduceMode
-from mslite_train.graph.flatbuffer import Table
+from mslite_train.msfile.enums import DTYPES, Activation, ReduceMode
+from mslite_train.msfile.flatbuffer import Table
+from mslite_train.runtime.arrays import Array
 
 Rule: TypeAlias = Callable[..., Any]
 

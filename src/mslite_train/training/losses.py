@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mslite_train.engine.arrays import Array, as_array
-from mslite_train.engine.stepper import Stepper
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.graph import Node
+from mslite_train.msfile import Node
+from mslite_train.runtime.arrays import Array, as_array
+from mslite_train.runtime.stepper import Stepper
 from mslite_train.training.data import Batch
 from mslite_train.training.loss_rules import ACTIVATIONS, HITS, REDUCTIONS, RULES, SPARSE, reduced_axes
 
@@ -51,7 +51,7 @@ def _wide(array: Array) -> Array:
 
 
 class GraphLoss:
-    """Raises UnsupportedError unless the loss nodes are known and treat each sample alone. Build it in turn."""
+    """Raises UnsupportedError unless the loss nodes are known and treat each sample alone. Hold the lock."""
 
     def __init__(self, model: Stepper) -> None:
         trainer = model._trainer

@@ -7,10 +7,10 @@ import tempfile
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from mslite_train._checks import non_negative, whole_number
-from mslite_train._files import PathLike, path_of
-from mslite_train.engine.stepper import Stepper
+from mslite_train.arguments import non_negative, whole_number
 from mslite_train.errors import InputError
+from mslite_train.files import PathLike, path_of
+from mslite_train.runtime.stepper import Stepper
 from mslite_train.training.callbacks import Hooks
 from mslite_train.training.data import Arrays, Data, Stream, data_of
 from mslite_train.training.evaluation import own_loss

@@ -7,9 +7,9 @@ import warnings
 
 import numpy as np
 
-from mslite_train.engine.arrays import Array
-from mslite_train.engine.stepper import Stepper
 from mslite_train.errors import CheckpointError
+from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.stepper import Stepper
 from mslite_train.training import checkpoint
 from mslite_train.training.checkpoint import Record
 from mslite_train.training.data import Stream
@@ -41,7 +41,7 @@ def starting_point(model: Stepper, plan: Plan, identity: str) -> tuple[Record, d
     record, finished = saved.record, is_finished(saved.record, plan)
     if plan.resume == "weights" and (finished or record.data != fresh.data):
         check_writable(path)
-        with model._turn:
+        with model._lock:
             checkpoint.restore_weights(model._trainer, saved)
         return fresh, {}
     if record.data != fresh.data:
@@ -51,7 +51,7 @@ def starting_point(model: Stepper, plan: Plan, identity: str) -> tuple[Record, d
     else:
         check_writable(path)
     plan.hooks.restore(record.callbacks)
-    with model._turn:
+    with model._lock:
         checkpoint.restore(model._trainer, saved)
     if plan.seed is not None:
         record.seed = seed

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from mslite_train._checks import non_negative, whole_number
+from mslite_train.arguments import non_negative, whole_number
 
 __all__ = ["Schedule", "cosine", "step_decay", "warmup"]
 

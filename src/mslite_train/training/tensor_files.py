@@ -11,8 +11,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from mslite_train._files import PathLike, write_atomically
-from mslite_train.engine.arrays import Array
+from mslite_train.files import PathLike, write_atomically
+from mslite_train.runtime.arrays import Array
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from mslite_train._checks import listing
-from mslite_train._files import PathLike, path_of
-from mslite_train.engine.stepper import Stepper
+from mslite_train.arguments import listing
 from mslite_train.errors import InputError
+from mslite_train.files import PathLike, path_of
+from mslite_train.runtime.stepper import Stepper
 from mslite_train.training import checkpoint, tensor_files
 
 
@@ -23,7 +23,7 @@ def _check_names(found: list[str], known: list[str]) -> None:
 
 def load_weights(model: Stepper, path: PathLike) -> None:
     name = path_of(path)
-    with model._turn, open(name, "rb") as file:
+    with model._lock, open(name, "rb") as file:
         known = model._weight_names()
         try:
             found, metadata = tensor_files.read_header(file)

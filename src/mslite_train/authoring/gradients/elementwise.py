@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from mslite_train.authoring.gradients.rule import NoRule, Rule, sum_to
-from mslite_train.graph import Node
-from mslite_train.graph.builder import Builder
-from mslite_train.graph.enums import Activation
+from mslite_train.msfile import Node
+from mslite_train.msfile.builder import Builder
+from mslite_train.msfile.enums import Activation
 
 # Takes the builder, the node, its input, its output and the output's gradient.
 Unary: TypeAlias = Callable[[Builder, Node, int, int, int], int]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from mslite_train.authoring.gradients.rule import NoRule, Rule, known, sum_to
-from mslite_train.graph import Node
-from mslite_train.graph.builder import Builder
-from mslite_train.graph.enums import ReduceMode
+from mslite_train.msfile import Node
+from mslite_train.msfile.builder import Builder
+from mslite_train.msfile.enums import ReduceMode
 
 
 def _matmul(b: Builder, node: Node, dy: int, position: int) -> int:

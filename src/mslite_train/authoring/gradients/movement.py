@@ -9,10 +9,10 @@ import numpy as np
 
 from mslite_train.authoring.gradients.rule import NoRule, Rule, known
 from mslite_train.authoring.parameters import PADDING_ROW
-from mslite_train.graph import Node
-from mslite_train.graph.builder import Builder
-from mslite_train.graph.enums import FLOAT32, INT32
-from mslite_train.graph.structure import Shape
+from mslite_train.msfile import Node
+from mslite_train.msfile.builder import Builder
+from mslite_train.msfile.enums import FLOAT32, INT32
+from mslite_train.msfile.structure import Shape
 
 
 def _reshape(b: Builder, node: Node, dy: int, position: int) -> int:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from mslite_train.graph import Node
-from mslite_train.graph.builder import Builder
-from mslite_train.graph.structure import Shape
+from mslite_train.msfile import Node
+from mslite_train.msfile.builder import Builder
+from mslite_train.msfile.structure import Shape
 
 Rule: TypeAlias = Callable[[Builder, Node, int, int], int]
 

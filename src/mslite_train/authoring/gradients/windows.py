@@ -6,10 +6,10 @@ import numpy as np
 
 from mslite_train.authoring.gradients.layers import spread_back
 from mslite_train.authoring.gradients.rule import NoRule, Rule
-from mslite_train.graph import Node
-from mslite_train.graph.builder import Builder
-from mslite_train.graph.enums import Format, PadMode, ReduceMode
-from mslite_train.graph.shape_rules.windows import convolution_window, pooling_window
+from mslite_train.msfile import Node
+from mslite_train.msfile.builder import Builder
+from mslite_train.msfile.enums import Format, PadMode, ReduceMode
+from mslite_train.msfile.shape_rules.windows import convolution_window, pooling_window
 
 _LOWEST = float(np.finfo(np.float32).min)
 

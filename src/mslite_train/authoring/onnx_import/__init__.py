@@ -22,12 +22,12 @@ from mslite_train.authoring.onnx_import.pytorch import restore_parameters
 from mslite_train.authoring.onnx_import.values import Call, Delegate, Placed, Rule, Term, place, stored_type
 from mslite_train.authoring.parameters import IMPORTED, with_merged_apart
 from mslite_train.errors import Error, ModelError
-from mslite_train.graph import Graph, Tensor
-from mslite_train.graph.batch import with_batch_size
-from mslite_train.graph.builder import Builder, pruned
-from mslite_train.graph.edits import with_unique_names
-from mslite_train.graph.enums import TYPE_CODES
-from mslite_train.graph.structure import Shape
+from mslite_train.msfile import Graph, Tensor
+from mslite_train.msfile.batch import with_batch_size
+from mslite_train.msfile.builder import Builder, pruned
+from mslite_train.msfile.edits import with_unique_names
+from mslite_train.msfile.enums import TYPE_CODES
+from mslite_train.msfile.structure import Shape
 
 RULES: dict[str, Rule] = arithmetic.RULES | layers.RULES | movement.RULES | recurrent.RULES
 _BOOL = TYPE_CODES[np.dtype(bool)]

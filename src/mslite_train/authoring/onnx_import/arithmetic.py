@@ -23,8 +23,8 @@ from mslite_train.authoring.onnx_import.values import (
     shared_order,
     stored_type,
 )
-from mslite_train.graph.builder import Builder
-from mslite_train.graph.enums import FLOAT32, Activation, ReduceMode
+from mslite_train.msfile.builder import Builder
+from mslite_train.msfile.enums import FLOAT32, Activation, ReduceMode
 
 _LARGEST = float(np.finfo(np.float32).max)
 # Stands for infinity in masks. Sums of a few stay finite, and its product with zero is zero.

@@ -12,10 +12,10 @@ from mslite_train.authoring.canonical import normalized
 from mslite_train.authoring.onnx_import.arithmetic import reduced
 from mslite_train.authoring.onnx_import.values import REAL, Call, Delegate, Placed, Rule, Term, Weight, place, settle
 from mslite_train.errors import ModelError
-from mslite_train.graph.builder import Builder
-from mslite_train.graph.enums import Format, PadMode, ReduceMode
-from mslite_train.graph.roles import CONVOLUTION_1D
-from mslite_train.graph.structure import Shape
+from mslite_train.msfile.builder import Builder
+from mslite_train.msfile.enums import Format, PadMode, ReduceMode
+from mslite_train.msfile.roles import CONVOLUTION_1D
+from mslite_train.msfile.structure import Shape
 
 
 def _factor(b: Builder, term: Term, *, flipped: bool) -> tuple[int, bool]:

@@ -10,7 +10,7 @@ import onnx
 from onnx import external_data_helper, helper, inliner
 
 from mslite_train.errors import ModelError
-from mslite_train.graph.structure import Shape
+from mslite_train.msfile.structure import Shape
 
 
 def parse(data: bytes, folder: Path | None) -> onnx.ModelProto:

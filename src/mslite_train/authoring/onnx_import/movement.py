@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mslite_train.authoring.onnx_import.values import Call, Delegate, Placed, Rule, Term, place, shared_order
 from mslite_train.authoring.parameters import DETACHED
-from mslite_train.graph.builder import Builder
+from mslite_train.msfile.builder import Builder
 
 
 def _reshape(call: Call) -> Term:

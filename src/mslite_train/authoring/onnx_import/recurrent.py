@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from mslite_train.authoring.onnx_import.values import Call, Placed, Rule, Term, place
 from mslite_train.errors import ModelError
-from mslite_train.graph.builder import Builder
-from mslite_train.graph.enums import Activation
+from mslite_train.msfile.builder import Builder
+from mslite_train.msfile.enums import Activation
 
 # Takes the gates' inputs from the sequence, those from the hidden state, and the states. Returns the new states.
 Cell = Callable[[Builder, int, int, list[int]], list[int]]

@@ -15,9 +15,9 @@ import onnx
 from numpy.typing import NDArray
 
 from mslite_train.errors import ModelError
-from mslite_train.graph.builder import Builder
-from mslite_train.graph.enums import DTYPES, FLOAT32, INT32
-from mslite_train.graph.structure import Shape
+from mslite_train.msfile.builder import Builder
+from mslite_train.msfile.enums import DTYPES, FLOAT32, INT32
+from mslite_train.msfile.structure import Shape
 
 REAL = np.dtype(np.float32)
 TRUTH = np.dtype(bool)

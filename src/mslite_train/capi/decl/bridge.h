@@ -1,4 +1,4 @@
-// What the bridge adds to upstream's functions. None of it changes a result.
+// What the bridge adds to upstream's functions. Only the seed changes a result.
 
 // Why the last failed call on this thread failed.
 const char *MSBridgeLastError(void);
@@ -14,6 +14,10 @@ void MSBridgeSetTuning(MSContextHandle context, bool tune);
 // Lets a tuned train mode keep what its frozen front computed for each row, in at most this many bytes. Each call
 // empties the cache, and 0 switches it off.
 MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes);
+
+// From now on a dropout mask depends only on `seed`, the layer and the number of training steps, which counts on from
+// `steps`. Without this call every layer starts the same sequence, as upstream's do.
+MSStatus MSBridgeSeedDropout(MSModelHandle model, uint64_t seed, uint64_t steps);
 
 // Times each step of a training model's runs. The text describes the last run, and lasts until the next: for each step
 // its nanoseconds, its operators and its first node's name, with 0x1f between them and 0x1e behind.

@@ -1,0 +1,187 @@
+"""FlatBuffers tables as dicts. The `flatbuffers` package writes them, but its reader checks no bounds."""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from mslite_train.errors import ModelError
+from mslite_train.msfile.limits import MAX_TABLES
+
+if TYPE_CHECKING:
+    import flatbuffers
+
+_CODES = {"bool": "?", "i8": "b", "u8": "B", "i32": "i", "u32": "I", "i64": "q", "f32": "f", "f64": "d"}
+_SCALARS = {name: struct.Struct("<" + code) for name, code in _CODES.items()}
+_U32, _I32 = _SCALARS["u32"], _SCALARS["i32"]
+_SLOT_WRITERS = {
+    "bool": "Bool", "i8": "Int8", "u8": "Uint8", "i32": "Int32", "u32": "Uint32", "i64": "Int64", "f32": "Float32",
+    "f64": "Float64",
+}  # fmt: skip
+
+Table: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: str
+    default: Any
+
+
+@dataclass(frozen=True)
+class Schema:
+    """`tables` holds each table's layout. The table of a `union` field is `union[value of the field before it - 1]`."""
+
+    tables: Mapping[str, str]
+    union: list[str]
+
+
+@cache
+def layout(text: str) -> tuple[Field, ...]:
+    """Parse `name:type=default ...`. A type is a scalar, `str`, `bytes`, `union` or a table; `[]` makes a vector."""
+    fields = []
+    for item in text.split():
+        name, _, rest = item.partition(":")
+        kind, _, given = rest.partition("=")
+        default = None
+        if scalar := _SCALARS.get(kind):
+            number = float(given or 0)
+            default = scalar.unpack(scalar.pack(number if kind.startswith("f") else int(number)))[0]
+        fields.append(Field(name, kind, default))
+    return tuple(fields)
+
+
+class Reader:
+    """Absent scalars get their defaults, and anything else that is absent is None. Bytes are not copied."""
+
+    def __init__(self, data: memoryview, schema: Schema) -> None:
+        self._data, self._schema = data, schema
+        # Offsets may share a target, so a small file could otherwise unfold into a huge one.
+        self._bytes_left, self._tables_left = 4 * len(data) + 4096, MAX_TABLES
+        # The starts and ends, in turns, of the `bytes` fields and of all else that was read.
+        self._payloads, self._structure = array("q"), array("q")
+
+    def root(self, table: str) -> Table:
+        root = self._table(self._follow(0), table)
+        self._check_apart()
+        return root
+
+    def _check_apart(self) -> None:
+        """Weights are trained in place, so a length or an offset that lies in one would change after this check."""
+        payloads, structure = (np.array(spans).reshape(-1, 2) for spans in (self._payloads, self._structure))
+        starts, ends = payloads[payloads[:, 0].argsort()].T
+        reach = np.maximum.accumulate(np.append(0, ends))
+        if (inside := reach[starts.searchsorted(structure[:, 1])] > structure[:, 0]).any():
+            raise ModelError(
+                f"it is damaged: the value at byte {structure[inside.argmax(), 0]} lies in a tensor's data"
+            )
+
+    def _need(self, at: int, size: int, alignment: int, *, payload: bool = False) -> None:
+        if at < 0 or at + size > len(self._data):
+            raise ModelError(f"it is cut short or damaged: it refers to byte {at + size} of {len(self._data)}")
+        if at % alignment:
+            raise ModelError(f"it is damaged: the value at byte {at} is misaligned")
+        if size:
+            (self._payloads if payload else self._structure).extend((at, at + size))
+
+    def _scalar(self, at: int, scalar: struct.Struct) -> Any:
+        self._need(at, scalar.size, scalar.size)
+        return scalar.unpack_from(self._data, at)[0]
+
+    def _follow(self, at: int) -> int:
+        if not (offset := self._scalar(at, _U32)):
+            raise ModelError(f"it is damaged: the offset at byte {at} is zero")
+        return at + int(offset)
+
+    def _vector(self, at: int, item_size: int, *, payload: bool = False) -> memoryview:
+        size = self._scalar(at, _U32) * item_size
+        self._need(at + 4, size, 1, payload=payload)
+        self._bytes_left -= size
+        if self._bytes_left < 0:
+            raise ModelError("it is damaged: its parts overlap")
+        return self._data[at + 4 : at + 4 + size]
+
+    def _table(self, at: int, name: str) -> Table:
+        self._tables_left -= 1
+        if self._tables_left < 0:
+            raise ModelError(f"it has more than {MAX_TABLES} parts")
+        fields = layout(self._schema.tables[name])
+        vtable = at - self._scalar(at, _I32)
+        self._need(vtable, 4, 2)
+        size = struct.unpack_from("<H", self._data, vtable)[0]
+        self._need(vtable, size, 2)
+        offsets = struct.unpack_from(f"<{min(max(size // 2 - 2, 0), len(fields))}H", self._data, vtable + 4)
+        table = {field.name: field.default for field in fields}
+        for index, (field, offset) in enumerate(zip(fields, offsets, strict=False)):
+            if not offset:
+                continue
+            if scalar := _SCALARS.get(field.type):
+                table[field.name] = self._scalar(at + offset, scalar)
+            else:
+                kind = _member(self._schema, table[fields[index - 1].name]) if field.type == "union" else field.type
+                table[field.name] = self._value(self._follow(at + offset), kind)
+        return table
+
+    def _value(self, at: int, kind: str) -> Any:
+        if kind == "bytes":
+            return self._vector(at, 1, payload=True)
+        if kind == "str":
+            text = self._vector(at, 1)
+            if self._scalar(at + 4 + len(text), _SCALARS["u8"]):
+                raise ModelError(f"it is damaged: the string at byte {at} has no end")
+            return str(text, "utf-8", "surrogateescape")
+        if not kind.endswith("[]"):
+            return self._table(at, kind)
+        if scalar := _SCALARS.get(kind[:-2]):
+            items = self._vector(at, scalar.size)
+            return struct.unpack(f"<{len(items) // scalar.size}{_CODES[kind[:-2]]}", items)
+        slots = range(at + 4, at + 4 + len(self._vector(at, 4)), 4)
+        return tuple(self._table(self._follow(slot), kind[:-2]) for slot in slots)
+
+
+def _member(schema: Schema, number: int) -> str:
+    if not 1 <= number <= len(schema.union):
+        raise ModelError(f"it has operator number {number}, which is damaged or newer than MindSpore Lite 2.6")
+    return schema.union[number - 1]
+
+
+def build(builder: flatbuffers.Builder, schema: Schema, name: str, table: Mapping[str, Any]) -> int:
+    """Add a table to `builder` and return its offset."""
+    fields = layout(schema.tables[name])
+    offsets = {}
+    for index, field in enumerate(fields):
+        if field.type not in _SCALARS and (value := table.get(field.name)) is not None:
+            kind = _member(schema, table[fields[index - 1].name]) if field.type == "union" else field.type
+            offsets[index] = _build_value(builder, schema, kind, value)
+    builder.StartObject(len(fields))
+    for index, field in enumerate(fields):
+        if index in offsets:
+            builder.PrependUOffsetTRelativeSlot(index, offsets[index], 0)
+        elif field.type in _SCALARS and (value := table.get(field.name, field.default)) != field.default:
+            getattr(builder, f"Prepend{_SLOT_WRITERS[field.type]}Slot")(index, value, None)
+    return int(builder.EndObject())
+
+
+def _build_value(builder: flatbuffers.Builder, schema: Schema, kind: str, value: Any) -> int:
+    if kind == "str":
+        return int(builder.CreateString(value.encode("utf-8", "surrogateescape")))
+    if kind == "bytes":
+        # Weights are used in place, and vector loads are fastest from the start of a cache line.
+        builder.Prep(64 if len(value) >= 1024 else 8, len(value))
+        return int(builder.CreateNumpyVector(np.frombuffer(value, np.uint8)))
+    if not kind.endswith("[]"):
+        return build(builder, schema, kind, value)
+    if kind[:-2] in _CODES:
+        return int(builder.CreateNumpyVector(np.array(value, "<" + _CODES[kind[:-2]])))
+    items = [build(builder, schema, kind[:-2], item) for item in value]
+    builder.StartVector(4, len(items), 4)
+    for item in reversed(items):
+        builder.PrependUOffsetTRelative(item)
+    return int(builder.EndVector())

@@ -1,0 +1,68 @@
+"""What Model and TrainModel have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TypeVar
+
+from mslite_train import capi
+from mslite_train.capi.handle import ModelLock
+from mslite_train.errors import ClosedError, UnsupportedError
+from mslite_train.runtime.arrays import TensorInfo
+
+M = TypeVar("M", bound="OpenModel")
+
+
+def describe(tensors: Iterable[capi.Tensor]) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo(tensor.name, tensor.shape, tensor.dtype) for tensor in tensors)
+
+
+class OpenModel:
+    """Calls from several threads take turns."""
+
+    _lock: ModelLock
+    _native: capi.Model
+    _inputs: tuple[TensorInfo, ...]
+    _outputs: tuple[TensorInfo, ...]
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """The name, shape and dtype of each input. A training model's labels are among them."""
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """The name, shape and dtype of what `predict` returns."""
+        return self._outputs
+
+    @property
+    def closed(self) -> bool:
+        return self._native.closed
+
+    def _check_open(self) -> None:
+        if self._native.closed:
+            raise ClosedError(f"This {type(self).__name__} is closed.")
+
+    def close(self) -> None:
+        """Free the native memory now. Closing twice is fine."""
+        if self._lock.inherited:
+            self._native.close()
+            return
+        with self._lock:
+            self._native.close()
+
+    def __enter__(self: M) -> M:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise UnsupportedError(f"A {type(self).__name__} cannot be copied or pickled. Pass its file or bytes instead.")
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{t.dtype}{list(t.shape)}" for t in side) for side in (self.inputs, self.outputs))
+        return f"<{'closed ' * self.closed}{type(self).__name__} {inputs} -> {outputs}>"

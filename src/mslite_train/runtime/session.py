@@ -1,0 +1,63 @@
+"""One native build of a training graph, with direct access to its memory. The caller holds the lock."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mslite_train import capi
+from mslite_train.capi.handle import ModelLock
+from mslite_train.capi.runtime import runtime
+from mslite_train.errors import ModelError
+from mslite_train.runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    threads: int | None
+    tune: bool
+    loss_names: Sequence[str]
+    optimization_level: capi.OptimizationLevel
+
+
+def _default_threads(tune: bool) -> int:
+    """A tuned plan gains from a second thread and does not suffer from it. The library's own threads do suffer."""
+    tuned = tune and runtime().is_bridge and os.environ.get("MSLITE_TUNE") != "0"
+    return min(len(os.sched_getaffinity(0)), 2) if tuned else 1
+
+
+class Session:
+    def __init__(self, source: str | bytes, loss_name: str, options: BuildOptions, lock: ModelLock) -> None:
+        config = capi.TrainConfig(loss_names=options.loss_names, optimization_level=options.optimization_level)
+        threads = _default_threads(options.tune) if options.threads is None else options.threads
+        context = capi.Context(threads=threads, tune=options.tune)
+        self.native = capi.Model(source, context=context, train=config, lock=lock)
+        self.predictions = self.native.outputs
+        self.inputs = [tensor.view() for tensor in self.native.inputs]
+        for array in self.inputs:
+            array[...] = 0
+        self._constants = {tensor.name: tensor for tensor in self.native.get_weights()}
+        self._training = False
+        self.set_mode(train=True)
+        losses = [tensor for tensor in self.native.outputs if tensor.name == loss_name]
+        if not losses:
+            raise ModelError(f"The runtime does not list the loss {loss_name!r} among the model's outputs.")
+        self._loss = losses[0]
+        self._read_loss = self._loss.scalar_reader()
+
+    @property
+    def constant_names(self) -> set[str]:
+        return set(self._constants)
+
+    def constant(self, name: str) -> Array:
+        """The memory of a float32 constant. Kernels that keep copies do not notice a write to it."""
+        return self._constants[name].view()
+
+    def set_mode(self, *, train: bool) -> None:
+        if train != self._training:
+            self.native.train_mode = self._training = train
+
+    def loss(self) -> float:
+        """A graph that leaves its loss unreduced gets the mean."""
+        return self._read_loss() if self._read_loss else float(self._loss.read().mean())

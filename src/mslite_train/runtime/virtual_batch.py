@@ -1,0 +1,72 @@
+"""What it takes to make the C API's virtual batch equal one large batch.
+
+The runtime sums the gradients, and `edits.with_averaged_gradients` makes that sum a mean. Two faults are left:
+Adam's step counters advance at every small batch, and SGD reads its "first step" flag the wrong way round.
+"""
+
+from __future__ import annotations
+
+from mslite_train.errors import UnsupportedError
+from mslite_train.msfile import Graph
+from mslite_train.msfile.roles import OPTIMIZERS, Roles
+from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.session import Session
+
+_SGD_FLAG = 5
+
+
+def check_can_accumulate(graph: Graph, roles: Roles) -> None:
+    steered = {node.inputs[0] for node in roles.optimizers if OPTIMIZERS[node.op].steerable}
+    if others := sorted(roles.trainable - steered):
+        raise UnsupportedError(
+            "MindSpore Lite has virtual batches only for SGD, Momentum and Adam, "
+            f"and {graph.tensors[others[0]].name!r} has another optimizer."
+        )
+
+
+class VirtualBatch:
+    """Call `before_step` and `after_step` around each step of `session`."""
+
+    def __init__(self, session: Session, graph: Graph, roles: Roles, size: int, rate: float) -> None:
+        self.size, self.pending = size, 0
+        self._session = session
+        known = session.constant_names
+        assigned = [graph.tensors[node.inputs[0]] for node in graph.nodes if node.op == "Assign"]
+        self._counters = {t.name: session.constant(t.name) for t in assigned if t.size == 1 and t.name in known}
+        self._counts_at_start: dict[str, Array] = {}
+        flags = {graph.tensors[node.inputs[_SGD_FLAG]].name for node in roles.optimizers if node.op == "SGD"}
+        self._flags = {name: session.constant(name).reshape(-1)[:1] for name in flags & known}
+        for flag in self._flags.values():
+            flag[0] = flag[0] <= 0
+        session.native.setup_virtual_batch(size, learning_rate=rate)
+
+    def before_step(self) -> None:
+        for name, counter in self._counters.items():
+            if self.pending:
+                counter[...] = self._counts_at_start[name]
+            else:
+                self._counts_at_start[name] = counter.copy()
+
+    def after_step(self) -> None:
+        self.pending += 1
+        if self.pending == self.size:
+            self._updated()
+
+    def flush(self, rate: float) -> None:
+        """Apply the gradients of an unfinished virtual batch, as a second setup does."""
+        if self.pending:
+            self._session.native.setup_virtual_batch(self.size, learning_rate=rate)
+            self._updated()
+
+    def _updated(self) -> None:
+        self.pending = 0
+        for flag in self._flags.values():
+            flag[0] = 1
+
+    def plain_state(self) -> dict[str, Array]:
+        """The constants that this class meddles with, as they would be after the last update without it."""
+        state = dict(self._counts_at_start) if self.pending else {}
+        for name, flag in self._flags.items():
+            state[name] = self._session.constant(name).copy()
+            state[name].flat[0] = flag[0] <= 0
+        return state
