@@ -10,9 +10,9 @@
 int main(int argc, char **argv) {
   using namespace mindspore;
   const std::map<std::string, converter::FmkType> formats = {
-      {"onnx", converter::kOnnx}, {"mindir", converter::kMindIr}, {"tflite", converter::kTflite}};
+      {"mindir", converter::kMindIr}, {"tflite", converter::kTflite}};
   if (argc != 4 || !formats.count(argv[1])) {
-    fputs("usage: mslite_convert onnx|mindir|tflite SOURCE OUTPUT_WITHOUT_SUFFIX\n", stderr);
+    fputs("usage: mslite_convert mindir|tflite SOURCE OUTPUT_WITHOUT_SUFFIX\n", stderr);
     return 2;
   }
   const rlimit no_core_file{0, 0};

@@ -17,6 +17,7 @@ from mslite_train.errors import (
     ModelError,
     NativeError,
     OutOfMemoryError,
+    RangeError,
     UnsupportedError,
 )
 from mslite_train.model import Model
@@ -25,17 +26,20 @@ from mslite_train.train_model import TrainModel
 
 # Start-up time counts on a device, so these are imported on first use.
 _LAZY = {
-    "Adam": "authoring",
-    "SGD": "authoring",
+    "Adam": "optimizers",
+    "SGD": "optimizers",
     "convert": "authoring",
     "make_trainable": "authoring",
     "EarlyStopping": "training.callbacks",
     "History": "training.history",
+    "losses": "losses",
     "schedules": "training.schedules",
 }
 
 if TYPE_CHECKING:
-    from mslite_train.authoring import SGD, Adam, convert, make_trainable
+    from mslite_train import losses
+    from mslite_train.authoring import convert, make_trainable
+    from mslite_train.optimizers import SGD, Adam
     from mslite_train.training import schedules
     from mslite_train.training.callbacks import EarlyStopping
     from mslite_train.training.history import History
@@ -45,7 +49,7 @@ else:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
-        return module if _LAZY[name].endswith(f".{name}") else getattr(module, name)
+        return module if _LAZY[name].rpartition(".")[2] == name else getattr(module, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_LAZY})
@@ -70,12 +74,14 @@ __all__ = [
     "NativeError",
     "NodeCall",
     "OutOfMemoryError",
+    "RangeError",
     "RuntimeInfo",
     "TensorInfo",
     "TrainModel",
     "UnsupportedError",
     "capi",
     "convert",
+    "losses",
     "make_trainable",
     "runtime_info",
     "schedules",

@@ -17,6 +17,10 @@ class ModelError(Error, ValueError):
     """A model that is damaged, or not of the kind that the call needs."""
 
 
+class RangeError(InputError, ModelError):
+    """An input that the source model may take, and for which this one would give a wrong result."""
+
+
 class CheckpointError(Error, ValueError):
     """A checkpoint that is damaged, too new, or of another model or other data. The file is untouched."""
 

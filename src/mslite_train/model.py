@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -15,13 +14,15 @@ from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.settings import MAX_THREADS
 from mslite_train.errors import InputError, InputTypeError, ModelError, NativeError
 from mslite_train.files import Bytes, PathLike
-from mslite_train.msfile import check, load, write
-from mslite_train.msfile.edits import with_input_shapes
-from mslite_train.msfile.roles import index_limits, is_training_graph
+from mslite_train.frontends.ms.names import manifest_of
+from mslite_train.msfile import Graph, load, write
+from mslite_train.msfile.edits import with_safe_padding
+from mslite_train.msfile.roles import is_training_graph
 from mslite_train.msfile.structure import Shape
-from mslite_train.runtime.arrays import Array, Slot, TensorInfo, as_array, shaped, spread
-from mslite_train.runtime.base import OpenModel, describe
-from mslite_train.runtime.batching import predict_rows
+from mslite_train.runtime.arrays import Array, as_array, shaped, spread
+from mslite_train.runtime.base import OpenModel
+from mslite_train.runtime.hazards import check_runtime_can_predict
+from mslite_train.runtime.interface import Interface, describe
 
 _TRAINING_ONLY = re.compile("Grad|Backprop|SoftmaxCrossEntropy")
 
@@ -40,19 +41,20 @@ class Model(OpenModel):
         # That kernel skips rows of a small input when it has threads.
         if any(node.op == "LayerNormFusion" for node in self._graph.nodes):
             self._threads = 1
-        limits = index_limits(self._graph)
-        self._limits = [limits.get(index) for index in self._graph.inputs]
-        self._adopt(self._build(data))
-        self._declared = self._inputs
+        check_runtime_can_predict(self._graph)
+        safe = with_safe_padding(self._graph)
+        self._adopt(safe, self._build(data if safe is self._graph else write(safe)))
+        self._declared = self._interface.slots
 
     def _build(self, data: bytes) -> capi.Model:
         return capi.Model(data, context=capi.Context(threads=self._threads), lock=self._lock)
 
-    def _adopt(self, native: capi.Model) -> None:
-        self._native, self._inputs, self._outputs = native, describe(native.inputs), describe(native.outputs)
-
-    def _slots(self, inputs: Sequence[TensorInfo]) -> list[Slot]:
-        return [Slot(info, limit) for info, limit in zip(inputs, self._limits, strict=True)]
+    def _adopt(self, graph: Graph, native: capi.Model) -> None:
+        inputs, outputs = describe(native.inputs), describe(native.outputs)
+        self._native, self._interface = (
+            native,
+            Interface(graph, manifest_of(graph), inputs, outputs, range(len(inputs))),
+        )
 
     def predict(
         self, *inputs: object, before: Callback | None = None, after: Callback | None = None
@@ -69,16 +71,16 @@ class Model(OpenModel):
 
         with self._lock:
             self._check_open()
-            given = spread(inputs, self._slots(self._declared), "predict")
-            if any(-1 in info.shape for info in self._declared):
+            given = spread(inputs, self._declared, "predict")
+            if any(-1 in slot.info.shape for slot in self._declared):
                 given = self._fill_open_sizes(given)
-            return predict_rows(given, self._slots(self._inputs), run)
+            return self._interface.predict(given, run)
 
     def _fill_open_sizes(self, given: Sequence[object]) -> list[Array]:
-        slots = self._slots(self._declared)
+        slots = self._declared
         arrays = [shaped(as_array(value, slot), slot, any_rows=True) for value, slot in zip(given, slots, strict=True)]
         shapes = []
-        for array, declared, current in zip(arrays, self._declared, self._inputs, strict=True):
+        for array, declared, current in zip(arrays, (slot.info for slot in slots), self.inputs, strict=True):
             sizes = [max(got, 1) if size == -1 else size for got, size in zip(array.shape, declared.shape, strict=True)]
             if declared.shape[:1] == (-1,):
                 # Memory grows with the batch, and any batch size serves any number of rows.
@@ -96,26 +98,26 @@ class Model(OpenModel):
             self._check_open()
             wanted = self._parse_shapes(shapes)
             self._resize(wanted)
-            self._declared = tuple(replace(info, shape=shape) for info, shape in zip(self._inputs, wanted, strict=True))
+            self._declared = self._interface.slots
 
     def _parse_shapes(self, given: Sequence[object]) -> list[Shape]:
         given = [item.tolist() if isinstance(item, np.ndarray) else item for item in given]
         if len(given) == 1 and not isinstance(given[0], Sequence):
             rows = whole_number("The batch size", given[0], 1)
-            batch = self._inputs[0].shape[:1]
-            return [(rows, *info.shape[1:]) if info.shape[:1] == batch != () else info.shape for info in self._inputs]
+            slots = self._interface.slots
+            return [tuple(rows if axis == slot.axis else n for axis, n in enumerate(slot.info.shape)) for slot in slots]
         if (
             len(given) == 1
             and isinstance(given[0], Sequence)
             and all(isinstance(item, tuple | list) for item in given[0])
         ):
             given = given[0]
-        if len(given) != len(self._inputs):
+        if len(given) != len(self.inputs):
             raise InputError(
-                f"resize takes a batch size, or a shape for each of {len(self._inputs)} input(s). Got {given}."
+                f"resize takes a batch size, or a shape for each of {len(self.inputs)} input(s). Got {given}."
             )
         shapes = []
-        for shape, info in zip(given, self._inputs, strict=True):
+        for shape, info in zip(given, self.inputs, strict=True):
             if not isinstance(shape, Sequence) or len(shape) != len(info.shape):
                 raise InputTypeError(f"Input {info.name!r} needs a shape of {len(info.shape)} sizes, got {shape!r}.")
             shapes.append(tuple(whole_number("A size", size, 1) for size in shape))
@@ -124,15 +126,16 @@ class Model(OpenModel):
     def _resize(self, shapes: list[Shape]) -> None:
         # MSModelResize cannot change a batch size that is written into the graph, and a session that has failed at
         # a shape is not safe to use again. So the new shapes get a session of their own, which has to pass a run.
-        if shapes == [info.shape for info in self._inputs]:
+        from mslite_train.authoring import resized
+
+        if shapes == [info.shape for info in self.inputs]:
             return
         try:
-            graph = with_input_shapes(self._graph, shapes)
-            check(graph)
+            graph = resized(self._graph, shapes)
             native = self._build(write(graph))
             if not any(-1 in shape for shape in shapes):
                 native.predict([capi.Tensor("", np.zeros(tensor.shape, tensor.dtype)) for tensor in native.inputs])
         except (ModelError, NativeError) as error:
             raise InputError(f"The model does not fit the input shapes {shapes}: {error}") from None
         self._native.close()
-        self._adopt(native)
+        self._adopt(graph, native)

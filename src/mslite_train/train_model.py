@@ -2,27 +2,169 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from mslite_train.files import PathLike, path_of
-from mslite_train.runtime.stepper import Stepper
+import numpy as np
+
+from mslite_train import capi
+from mslite_train.arguments import names, non_negative, whole_number
+from mslite_train.capi.callbacks import Callback
+from mslite_train.errors import InputTypeError
+from mslite_train.files import Bytes, PathLike, path_of, write_atomically
+from mslite_train.msfile import chunks_of
+from mslite_train.msfile.roles import LOSS_NAMES
+from mslite_train.runtime import exports
+from mslite_train.runtime import weights as named
+from mslite_train.runtime.arrays import Array, as_array, check_finite, check_range, converted, shaped, spread
+from mslite_train.runtime.base import OpenModel
+from mslite_train.runtime.session import BuildOptions
+from mslite_train.runtime.trainer import Trainer
 
 if TYPE_CHECKING:
+    from mslite_train.training.evaluation import RowLoss
     from mslite_train.training.history import History
-    from mslite_train.training.losses import LossFunction
     from mslite_train.training.plan import Resume
     from mslite_train.training.progress import Verbosity
     from mslite_train.training.schedules import Schedule
 
 
-class TrainModel(Stepper):
+class TrainModel(OpenModel):
     """A training model, from the path or the bytes of a .ms file.
 
-    A node with one of `loss_names` in its name is part of the loss. The default suits the files that MindSpore
-    and this package write. Without `tune`, the bundled runtime runs the file's nodes one by one. By default a tuned
-    model has two threads where there are two cores, and any other has one.
+    `seed` fixes the dropout masks, and the order in which `fit` shuffles. In a file that MindSpore wrote, a node with
+    one of `loss_names` in its name is part of the loss. Without `tune`, the bundled runtime runs the file's nodes one
+    by one. By default a tuned model has two threads where there are two cores, and any other has one.
     """
+
+    def __init__(
+        self,
+        source: PathLike | Bytes,
+        *,
+        threads: int | None = None,
+        tune: bool = True,
+        loss_names: str | Iterable[str] = LOSS_NAMES,
+        optimization_level: capi.OptimizationLevel = capi.OptimizationLevel.O0,
+        seed: int | None = None,
+    ) -> None:
+        options = BuildOptions(threads, bool(tune), names("loss_names", loss_names), optimization_level)
+        self._trainer = Trainer(source, options, None if seed is None else whole_number("seed", seed, 0, 2**64 - 1))
+        self._lock, self._interface = self._trainer.lock, self._trainer.interface
+
+    @property
+    def _native(self) -> capi.Model:  # type: ignore[override]
+        return self._trainer.session.native
+
+    @property
+    def batch_size(self) -> int:
+        """The number of rows that `step` takes."""
+        return self._interface.batch_size
+
+    def step(self, *inputs: object, before: Callback | None = None, after: Callback | None = None) -> float:
+        """Train on one batch, with an array for each of `inputs`, and return the loss before the update.
+
+        `before` and `after` are called with a NodeCall around each node. An exception in one is raised when the
+        step has finished.
+        """
+        slots = self._interface.slots
+        if len(inputs) != len(slots) or isinstance(inputs[0], dict):
+            inputs = tuple(spread(inputs, slots, "step"))
+        batch = []
+        for position, slot in enumerate(slots):  # Faster than a strict zip, here and in Trainer.step.
+            value = inputs[position]
+            if type(value) is np.ndarray and value.shape == slot.info.shape and value.dtype == slot.info.dtype:
+                array = value
+                check_range(array, slot)
+            else:
+                array = converted(shaped(as_array(value, slot), slot, any_rows=False), slot)
+            check_finite(array, slot)
+            batch.append(array)
+        with self._lock:
+            self._check_open()
+            return self._trainer.step(batch, before, after)
+
+    def predict(
+        self, *inputs: object, before: Callback | None = None, after: Callback | None = None
+    ) -> Array | tuple[Array, ...]:
+        """The output in eval mode for any number of rows, or a tuple if there are several. It takes no labels."""
+        interface = self._interface
+        given = spread(inputs, [interface.slots[position] for position in interface.features], "predict")
+
+        def run(batch: list[Array]) -> list[Array]:
+            for position, array in zip(interface.features, batch, strict=True):
+                session.inputs[position][...] = array
+            session.native.run_step(before=before, after=after)
+            return [tensor.read() for tensor in session.predictions]
+
+        with self._trainer.held(), self._trainer.in_eval_mode(exporting=False) as session:
+            return interface.predict(given, run)
+
+    @property
+    def learning_rate(self) -> float:
+        """The nominal rate, with or without virtual batches. Setting it sets that of every parameter."""
+        with self._trainer.held():
+            return self._trainer.rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        with self._trainer.held():
+            self._trainer.set_rate(non_negative("learning_rate", rate))
+
+    def set_virtual_batch(self, steps: int) -> None:
+        """Update once every `steps` steps, as one batch of all their rows would. 1, or 0, switches that off.
+
+        The gradients of a virtual batch that is under way are applied first, with the weight of the steps taken.
+        """
+        with self._trainer.held():
+            self._trainer.set_virtual_batch(max(whole_number("steps", steps, 0), 1))
+
+    def get_weights(self, *, trainable: bool = False) -> dict[str, Array]:
+        """Copies of the parameters and batch-norm statistics, or of the trainable parameters alone.
+
+        Convolution weights are OIHW, or OIK in one dimension, as in PyTorch and MindSpore.
+        """
+        with (trainer := self._trainer).held():
+            chosen = (name for name in named.names_of(trainer) if not trainable or named.is_trainable(trainer, name))
+            return {name: named.view_of(trainer, name).copy() for name in chosen}
+
+    def set_weights(self, weights: Mapping[str, object], *, strict: bool = True) -> None:
+        """Set any of the arrays that `get_weights` gives. If one does not fit, nothing changes.
+
+        PyTorch's `num_batches_tracked` is passed over, and without `strict` so is every name that the model lacks.
+        """
+        if not isinstance(weights, Mapping):
+            raise InputTypeError(f"set_weights takes a dict of arrays by name, got {type(weights).__name__}.")
+        with self._trainer.held():
+            named.set_weights(self._trainer, weights, strict=strict)
+
+    def save(self, path: PathLike) -> None:
+        """Write the training graph with its weights, optimizer state and learning rate.
+
+        The virtual batch setting is not part of the file, nor are the gradients of an unfinished one.
+        """
+        with self._trainer.held():
+            write_atomically(path_of(path), chunks_of(self._trainer.snapshot()))
+
+    def export_bytes(self, *, quantize: bool = False, outputs: str | Iterable[str] | None = None) -> bytes:
+        """The inference model, with int8 weights if `quantize`. `outputs` names tensors of the forward pass."""
+        chosen = None if outputs is None else names("outputs", outputs)
+        with self._trainer.held():
+            return exports.inference_model(self._trainer, quantize=quantize, outputs=chosen)
+
+    def export(self, path: PathLike, *, quantize: bool = False, outputs: str | Iterable[str] | None = None) -> None:
+        """Write what `export_bytes` returns."""
+        write_atomically(path_of(path), [self.export_bytes(quantize=quantize, outputs=outputs)])
+
+    def export_micro_weights(
+        self, path: PathLike, *, float16: bool = False, changeable: str | Iterable[str] = ()
+    ) -> None:
+        """Write the constants of the inference model back to back, for code that upstream's Micro generated from it.
+
+        Each weight in `changeable` is preceded by its shape, as int32.
+        """
+        chosen, target = names("changeable", changeable), path_of(path)
+        with self._trainer.held():
+            write_atomically(target, [exports.micro_weights(self._trainer, float16=float16, changeable=chosen)])
 
     def fit(
         self,
@@ -38,7 +180,7 @@ class TrainModel(Stepper):
         schedule: Schedule | float | None = None,
         accumulate: int | None = None,
         callbacks: Iterable[object] | None = None,
-        loss: LossFunction | None = None,
+        loss: RowLoss | None = None,
         checkpoint: PathLike | None = None,
         checkpoint_every: int | None = None,
         resume: Resume = True,
@@ -51,6 +193,8 @@ class TrainModel(Stepper):
         is a function of (epoch, logs), which may return True to stop, or an EarlyStopping. `loss` is for validation,
         as in `evaluate`.
 
+        `seed` fixes the order of the samples and the dropout masks.
+
         `checkpoint` is written after each epoch, every `checkpoint_every` steps, and on SIGTERM and Ctrl-C. If it
         exists, its run goes on. With `resume="weights"`, a run that is finished or had other data is followed by a
         new one from its weights. With `resume=False` the file is replaced.
@@ -62,16 +206,16 @@ class TrainModel(Stepper):
         from mslite_train.training import data, loop, plan, schedules
 
         self._check_open()
-        plan.check_batch_size(self, batch_size)
-        everything = data.data_of(self, _given(x, y, more), "fit")
-        training, validation = plan.with_validation(self, everything, validation_data, validation_split)
+        plan.check_batch_size(self._trainer, batch_size)
+        everything = data.data_of(self._trainer, _given(x, y, more), "fit")
+        training, validation = plan.with_validation(self._trainer, everything, validation_data, validation_split)
         options = plan.Plan(
             data=training,
             validation=validation,
             epochs=epochs,
             shuffle=shuffle,
             seed=seed,
-            schedule=None if schedule is None else schedules._as_schedule("schedule", schedule),
+            schedule=None if schedule is None else schedules.as_schedule("schedule", schedule),
             accumulate=accumulate,
             hooks=hooks.Hooks(callbacks, schedule),
             loss=loss,
@@ -81,14 +225,14 @@ class TrainModel(Stepper):
             verbose=verbose,
             feature_cache_mb=feature_cache_mb,
         )
-        return loop.fit(self, options)
+        return loop.fit(self._trainer, options)
 
     def evaluate(
         self,
         x: object,
         y: object = None,
         *more: object,
-        loss: LossFunction | None = None,
+        loss: RowLoss | None = None,
         batch_size: int | None = None,
         verbose: Verbosity = "auto",
     ) -> dict[str, float]:
@@ -99,20 +243,27 @@ class TrainModel(Stepper):
         from mslite_train.training import data, evaluation, plan
 
         self._check_open()
-        plan.check_batch_size(self, batch_size)
-        return evaluation.evaluate(self, data.data_of(self, _given(x, y, more), "evaluate"), loss, verbose)
+        plan.check_batch_size(self._trainer, batch_size)
+        return evaluation.evaluate(
+            self._trainer, data.data_of(self._trainer, _given(x, y, more), "evaluate"), loss, verbose
+        )
 
     def save_weights(self, path: PathLike) -> None:
         """Write what `get_weights` returns, as safetensors."""
         from mslite_train.training import weights
 
-        weights.save_weights(self, path)
+        weights.save_weights(self._trainer, path)
 
     def load_weights(self, path: PathLike) -> None:
         """Set every weight from safetensors or a checkpoint. If a name or a shape does not fit, nothing changes."""
         from mslite_train.training import weights
 
-        weights.load_weights(self, path)
+        weights.load_weights(self._trainer, path)
+
+
+def trainer_of(model: TrainModel) -> Trainer:
+    """For the parts of this package that build on TrainModel."""
+    return model._trainer  # noqa: SLF001
 
 
 def _given(x: object, y: object, more: tuple[object, ...]) -> tuple[object, ...]:

@@ -11,10 +11,10 @@ from onnx_text import DENSE, DENSE_WEIGHTS, MLP, evaluate, model, source, weight
 from support import OFFICIAL, TESTS, batch, open_model, run_python
 
 import mslite_train as mt
-from mslite_train.authoring import canonical, converter, gradients, onnx_import
-from mslite_train.authoring.gradients.elementwise import ACTIVATIONS
 from mslite_train.cli import main
-from mslite_train.msfile.enums import Activation
+from mslite_train.frontends import converter
+from mslite_train.frontends.ms import rules
+from mslite_train.frontends.onnx import importer
 
 KERAS = Path(__file__).with_name("keras_classifier.tflite")
 X = np.random.default_rng(0).normal(size=(5, 4))
@@ -108,9 +108,14 @@ def test_masks_integers_and_several_outputs():
         (MLP[:-40], "cut short"),
         (KERAS.read_bytes()[:500], "converter"),
         (b"\n\x01" + bytes(50), "converter"),
-        (source("float[N, 4] x", "y = Sinh (x)", {}), "Sinh node"),
+        (source("float[N, 4] x", "y = Det (x)", {}), "Det node.*not supported"),
         (source("float[N, 4] x", "y = Add (x, w)", {}), "reads 'w'"),
-        (source("float[N, 1, 3, 3, 3] x", "y = Conv (x, w)", weights(w=(1, 1, 2, 2, 2))), "1-D and 2-D"),
+        (source("float[N, 1, 3, 3] x", "y = Conv (x, w)", weights(w=(1, 1, 2, 2, 2))), "do not fit"),
+        (source("float[N, 4] x", "y = Relu <slope = 2> (x)", {}), "unknown attribute 'slope'"),
+        (source("float[N, 4] x", "y = Add <broadcast = 1, axis = 0> (x, x)", {}, opset=6), "=. is not supported"),
+        (source("float[N, 4] x", "y = Relu (x)", {}, opset=99), "opset 99"),
+        (source("string[N, 4] x", "y = Identity (x)", {}), "STRING"),
+        (source("float[N, 4] x", "y = other.Relu (x)", {}), "domain 'other'"),
         (3, "path or the bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -164,9 +169,8 @@ def test_the_operator_tables_match_the_code():
         section = page.partition(f"## {heading}\n")[2].partition("\n## ")[0]
         return set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*\|([^|]*)\|", section, re.MULTILINE))))
 
-    assert listed("ONNX operators") == onnx_import.RULES.keys()
-    activations = {Activation(kind).name for kind in ACTIVATIONS}
-    assert listed("Gradient rules") == gradients.RULES.keys() | canonical.FORMS.keys() | activations
+    assert listed("ONNX operators") == importer.RULES.keys()
+    assert listed("TFLite, MindIR and .ms operators") == rules.RULES.keys()
 
 
 def test_quickstart():

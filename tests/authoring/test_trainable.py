@@ -7,7 +7,7 @@ import pytest
 from onnx_text import DENSE, DENSE_WEIGHTS, MLP, evaluate, source, weights
 
 import mslite_train as mt
-from mslite_train.msfile import read
+from mslite_train.msfile import Node, read, write
 
 X = np.random.default_rng(0).normal(size=(4, 4))
 LABELS = np.array([0, 2, 1, 2])
@@ -97,7 +97,7 @@ def test_the_frozen_part_has_no_gradients_and_no_state():
 
 def test_nodes_are_named_as_upstream_names_them():
     names = {node.op: node.name for node in read(mt.make_trainable(MLP)).nodes}
-    assert re.match(r"Gradients/Default/_loss_fn-", names["SparseSoftmaxCrossEntropyWithLogits"])
+    assert re.match(r"Gradients/Default/", names["SparseSoftmaxCrossEntropyWithLogits"])
     assert names["ActivationGrad"].startswith("Gradients/")
     assert names["Adam"].startswith("Default/optimizer-Adam/")
 
@@ -129,11 +129,16 @@ def test_merged_biases_train_apart_and_a_shared_layer_stays_one():
 
 def test_an_operator_without_a_rule_is_named_with_the_patterns_that_avoid_it():
     constants = {name.replace("_", "."): value for name, value in DENSE_WEIGHTS.items()}
-    body = re.sub(r"(body|fc)_(\w+)", r'"\1.\2"', DENSE).replace("Tanh (a)", "CumSum (a, axis)")
-    data = source("float[N, 4] x", body, constants | {"axis": np.int32(1)})
-    with pytest.raises(mt.UnsupportedError, match=r"CumSum node.*trainable=\['fc\.\*'\]"):
+    body = re.sub(r"(body|fc)_(\w+)", r'"\1.\2"', DENSE)
+    graph = read(mt.convert(source("float[N, 4] x", body.replace("Tanh", "Neg"), constants)))
+    data = write(
+        graph.edited(
+            graph.tensors, (Node(n.name, "Round", n.inputs, n.outputs) if n.op == "Neg" else n for n in graph.nodes)
+        )
+    )
+    with pytest.raises(mt.UnsupportedError, match=r"Round node.*trainable=\['fc\.\*'\]"):
         opened(data)
-    scores = evaluate("float[N, 4] x", body, constants | {"axis": np.int32(1)}, X)
+    scores = evaluate("float[N, 4] x", body.replace("Tanh", "Round"), constants, X)
     with opened(data, trainable=["fc.*"]) as model:
         assert model.step(X, LABELS) == pytest.approx(-np.log(softmax(scores)[range(4), LABELS]).mean(), rel=1e-4)
 

@@ -10,6 +10,7 @@ from random_net import RandomNet
 from support import OFFICIAL, assert_same_weights, batch, open_model
 
 import mslite_train as mt
+from mslite_train.train_model import trainer_of
 
 pytestmark = pytest.mark.skipif(OFFICIAL, reason="Only the bundled runtime has a tuned plan.")
 
@@ -30,17 +31,19 @@ def head_only(tmp_path):
 
 
 def ran_a_convolution(model, x, y):
-    return any("Conv2D" in operators for _, operators, _ in model._native.profile(lambda: model.step(x, y)))
+    return any(
+        "Conv2D" in operators for _, operators, _ in trainer_of(model).session.native.profile(lambda: model.step(x, y))
+    )
 
 
 def test_the_feature_cache_knows_rows_by_their_content(head_only):
     model = mt.TrainModel(head_only)
     x, y = batch(model.inputs, 0)
-    model._native.set_feature_cache(1 << 20)
+    trainer_of(model).session.native.set_feature_cache(1 << 20)
     assert [ran_a_convolution(model, rows, y) for rows in (x, x[::-1], x + 1, x)] == [True, False, True, False]
     model.set_weights({"w0": model.get_weights()["w0"] * 2})
     assert ran_a_convolution(model, x, y)
-    model._native.set_feature_cache(300)
+    trainer_of(model).session.native.set_feature_cache(300)
     assert [ran_a_convolution(model, x, y) for _ in range(2)] == [True, True]
 
 
@@ -87,11 +90,11 @@ def products_of_a_reordered_batch(data):
     """Checks that step against a model without the cache, and counts the matrix products that it ran."""
     cached, fresh = mt.TrainModel(data), mt.TrainModel(data, tune=False)
     x, y = batch(cached.inputs, 0, rows=8)
-    cached._native.set_feature_cache(1 << 20)
+    trainer_of(cached).session.native.set_feature_cache(1 << 20)
     for rows in [0, 1, 2, 3], [4, 5, 6, 7]:
         assert cached.step(x[rows], y[rows]) == pytest.approx(fresh.step(x[rows], y[rows]), rel=1e-4)
     rows = [6, 0, 5, 2]
-    steps = cached._native.profile(lambda: cached.step(x[rows], y[rows]))
+    steps = trainer_of(cached).session.native.profile(lambda: cached.step(x[rows], y[rows]))
     fresh.step(x[rows], y[rows])
     assert_same_weights(cached.get_weights(), fresh.get_weights(), 1e-4)
     return sum("MatMul" in operators for _, operators, _ in steps)

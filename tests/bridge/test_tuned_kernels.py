@@ -11,6 +11,7 @@ from support import OFFICIAL
 import mslite_train as mt
 from mslite_train.msfile import write
 from mslite_train.msfile.enums import INT32
+from mslite_train.train_model import trainer_of
 
 
 class Probe(Builder):
@@ -38,7 +39,7 @@ class Probe(Builder):
         axes = self.constant("axes", range(dy.ndim), np.int32)
         loss = self.node("_loss_fn/sum", "ReduceFusion", product, axes, mode=4, coeff=1.0)
         with mt.TrainModel(write(self.graph([dy_input], [loss])), **options) as model:
-            trainer = model._trainer
+            trainer = trainer_of(model)
             model.step(dy)
             state = trainer.state()
             gradients = {name: start - state[name] for name, start in self.parameters.items()}

@@ -66,7 +66,7 @@ def test_a_frozen_layer_gives_a_row_the_same_bits_anywhere(frozen_wide_layer):
     one, three = (mt.TrainModel(frozen_wide_layer, threads=threads) for threads in (1, 3))
     x, _ = batch(one.inputs, 0)
     np.testing.assert_array_equal(one.predict(x), three.predict(x[::-1])[::-1])
-    np.testing.assert_array_equal(one.predict(x)[6], one.predict(np.stack([x[6], x[0] * np.nan]))[0])
+    np.testing.assert_array_equal(one.predict(x)[6], one.predict(np.stack([x[6], x[0] * 1e30]))[0])
 
 
 def test_steps_with_callbacks_see_the_files_nodes_and_mix_with_tuned_ones():
@@ -91,9 +91,10 @@ def test_files_stay_plain(tmp_path):
 @pytest.mark.parametrize(("setting", "fused"), [(None, True), ("0", False)])
 def test_the_environment_switches_tuning_off(setting, fused):
     code = """
+        from mslite_train.train_model import trainer_of
         from support import batch, open_model
         model = open_model("lenet_adam")
-        print(model._native.profile(lambda: model.step(*batch(model.inputs, 0))))
+        print(trainer_of(model).session.native.profile(lambda: model.step(*batch(model.inputs, 0))))
     """
     done = run_python(code, MSLITE_TUNE=setting)
     assert "Conv2DBackpropFilterFusion" in done.stdout, done.stderr

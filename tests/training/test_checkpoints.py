@@ -10,7 +10,6 @@ from safetensors.numpy import load_file
 from support import TESTS, assert_same_weights, batch, open_model, run_python
 
 import mslite_train as mt
-from mslite_train.msfile import load, write
 
 X, Y = data(0, 36)
 FIXTURE = TESTS / "training" / "version_1.ckpt"
@@ -42,13 +41,9 @@ class StopAt:
 
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
-    """The mobile net with batch norm and Adam, whose dropout keeps everything, and four epochs of it."""
+    """Four epochs of the mobile net with batch norm, dropout and Adam."""
     folder = tmp_path_factory.mktemp("whole")
-    graph, _ = load(TESTS / "models" / "mobile_dropout_adam.ms")
-    for node in graph.nodes:
-        if node.op.startswith("Dropout"):
-            node.attrs["keep_prob"] = 1.0
-    (folder / "net.ms").write_bytes(write(graph))
+    shutil.copy(TESTS / "models" / "mobile_dropout_adam.ms", folder / "net.ms")
     assert run_mobile(folder, folder / "whole.ckpt", 4).returncode == 0
     return folder
 
@@ -178,7 +173,7 @@ def test_a_finished_run_on_augmented_data_warns(path):
         (lambda content: b"", "adam", "empty"),
         (lambda content: content[:-9], "adam", "damaged"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "adam", "checksum"),
-        (lambda content: content.replace(b'"version":"1"', b'"version":"2"'), "adam", "newer"),
+        (lambda content: content.replace(b'"version":"1"', b'"version":"3"'), "adam", "newer"),
         (lambda content: b"\x80\x04N.", "adam", "pickle"),
     ],
 )

@@ -351,7 +351,7 @@ def test_without_flower_the_error_names_the_extra():
 def test_names_and_signatures_are_the_pinned_ones():
     assert list(lines(federated, "mt.federated")) == [
         "mt.federated.client_app(model, data, *, validation_data=None, epochs=1, seed=None, statistics=True, "
-        "keep_optimizer=False, mods=())",
+        "keep_optimizer=False, sit_out=True, mods=())",
         "mt.federated.get_arrays(model, *, statistics=True)",
         "mt.federated.set_arrays(model, arrays)",
     ]

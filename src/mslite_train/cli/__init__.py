@@ -22,6 +22,8 @@ _SPELLINGS = {
     'resume="weights"': "--resume weights",
     "resume=False": "--resume never",
     "schedule=": "--learning-rate",
+    "batch_axis=": "--batch-axis",
+    "loss=mt.losses.CrossEntropy(axis=...)": "--class-axis",
 }
 
 

@@ -27,6 +27,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--trainable", nargs="+", action="extend", metavar="PATTERN", help="default: every parameter")
     parser.add_argument("--num-classes", type=int, metavar="N", help="replace the last layer with a fresh one")
     parser.add_argument("--train-output", metavar="NAME", help="the output to train, if the model has several")
+    parser.add_argument("--class-axis", type=int, metavar="AXIS", help="of the output, if the graph does not tell")
 
 
 def _add_files(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +39,7 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
         "--input-shape", type=_named_shape, action="append", default=[], metavar="NAME=1,3,64,64",
         help="the shape of an input that has open sizes besides the batch",
     )  # fmt: skip
+    parser.add_argument("--batch-axis", type=int, metavar="AXIS", help="of the first input, if the graph does not tell")
 
 
 def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -57,17 +59,25 @@ def _convert(options: argparse.Namespace) -> None:
     """Convert a model to a .ms inference model."""
     from mslite_train.authoring import convert
 
-    write_atomically(_target(options), [convert(options.source, input_shapes=dict(options.input_shape))])
+    path = _target(options)
+    write_atomically(
+        path, [convert(options.source, input_shapes=dict(options.input_shape), batch_axis=options.batch_axis)]
+    )
 
 
 def _prepare(options: argparse.Namespace) -> None:
     """Add a loss, gradients and an optimizer to a model, and write a .ms training model."""
-    from mslite_train.authoring import SGD, Adam, make_trainable
+    from mslite_train.authoring import make_trainable
+    from mslite_train.losses import CrossEntropy
+    from mslite_train.optimizers import SGD, Adam
 
     path, kind = _target(options), SGD if options.optimizer == "sgd" else Adam
     settings = given(**{name: getattr(options, name) for name in _SETTINGS})
     if foreign := sorted(settings.keys() - {field.name for field in fields(kind)}):
         raise InputError(f"--{foreign[0]} does not apply to {options.optimizer}. Choose another --optimizer.")
+    if options.class_axis is not None and options.loss not in (None, "cross_entropy"):
+        raise InputError(f"--class-axis does not apply to {options.loss}.")
+    loss = options.loss if options.class_axis is None else CrossEntropy(axis=options.class_axis)
     data = make_trainable(
         options.source,
         optimizer=kind(**settings),
@@ -75,6 +85,7 @@ def _prepare(options: argparse.Namespace) -> None:
         num_classes=options.num_classes,
         output=options.train_output,
         input_shapes=dict(options.input_shape),
-        **given(loss=options.loss, batch_size=options.batch_size),
+        batch_axis=options.batch_axis,
+        **given(loss=loss, batch_size=options.batch_size),
     )
     write_atomically(path, [data])

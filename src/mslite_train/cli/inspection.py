@@ -10,11 +10,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
-from mslite_train.errors import UnsupportedError
+from mslite_train.msfile import load
+from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import TensorInfo
-from mslite_train.train_model import TrainModel
+from mslite_train.runtime.trainer import Trainer
+from mslite_train.train_model import TrainModel, trainer_of
 
-_BATCH_NORMS = ("BatchNorm", "FusedBatchNorm")
 _GROUPS = ("trainable", "frozen", "statistics")
 
 
@@ -28,29 +29,26 @@ def _tensors(infos: Iterable[TensorInfo]) -> list[dict[str, Any]]:
     return [{"name": info.name, "shape": list(info.shape), "dtype": str(info.dtype)} for info in infos]
 
 
-def _loss(model: TrainModel) -> dict[str, Any]:
-    from mslite_train.training.losses import GraphLoss
+def _loss(trainer: Trainer) -> dict[str, Any]:
+    from mslite_train.training.evaluation import own_loss
 
-    graph, roles = model._trainer.graph, model._trainer.roles
-    try:
-        kind = GraphLoss(model).name
-    except UnsupportedError:
-        kind = "not recognised"
-    nodes = [node for node in graph.ancestors([roles.loss]) if node not in roles.forward]
-    return {"kind": kind, "operators": [node.op for node in nodes]}
+    function = own_loss(trainer, lambda labels, outputs: 0)
+    forward = {node.outputs for node in trainer.roles.forward}
+    nodes = [node for node in trainer.graph.ancestors([trainer.roles.loss]) if node.outputs not in forward]
+    return {"kind": function.name if function else "not recognised", "operators": [node.op for node in nodes]}
 
 
 def _training(model: TrainModel) -> dict[str, Any]:
-    roles = model._trainer.roles
-    statistics = {index for node in roles.forward if node.op in _BATCH_NORMS for index in node.inputs[-2:]}
+    trainer = trainer_of(model)
+    roles, statistics = trainer.roles, weights.names_of(trainer, "statistic")
     groups: dict[str, list[TensorInfo]] = {group: [] for group in _GROUPS}
-    for name in model._weight_names():
-        index, array = roles.weights[name], model._in_user_layout(name)
-        group = "trainable" if index in roles.trainable else "statistics" if index in statistics else "frozen"
+    for name in weights.names_of(trainer):
+        array = weights.view_of(trainer, name)
+        group = "trainable" if weights.is_trainable(trainer, name) else "statistics" if name in statistics else "frozen"
         groups[group].append(TensorInfo(name, array.shape, array.dtype))
     return {
         "batch_size": model.batch_size,
-        "loss": _loss(model),
+        "loss": _loss(trainer),
         "optimizer": ", ".join(sorted({node.op for node in roles.optimizers})) or "plain operators",
         "learning_rate": model.learning_rate if roles.optimizers else None,
         **{group: _tensors(infos) for group, infos in groups.items()},
@@ -61,7 +59,7 @@ def _training(model: TrainModel) -> dict[str, Any]:
 def _inspect(options: argparse.Namespace) -> None:
     """Show a model's inputs, outputs, loss, optimizer, parameters and sizes."""
     with open_either(options) as model:
-        graph = model._trainer.snapshot() if isinstance(model, TrainModel) else model._graph
+        graph = load(options.model)[0]
         report = {
             "kind": "training" if isinstance(model, TrainModel) else "inference",
             "file_bytes": os.path.getsize(options.model),

@@ -16,7 +16,7 @@ from mslite_train.capi import NodeCall
 from mslite_train.capi.runtime import runtime
 from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
 from mslite_train.runtime.arrays import Array, TensorInfo
-from mslite_train.train_model import TrainModel
+from mslite_train.train_model import TrainModel, trainer_of
 
 Timings = list[tuple[str, str, float]]
 
@@ -81,8 +81,8 @@ def _profile(options: argparse.Namespace) -> None:
 
         run()
         # Callbacks would see the file's nodes, and not the steps of the tuned plan.
-        native = isinstance(model, TrainModel) and runtime().is_bridge
-        measure = model._native.profile if native else _by_callbacks
+        tuned = trainer_of(model) if isinstance(model, TrainModel) and runtime().is_bridge else None
+        measure = tuned.session.native.profile if tuned else _by_callbacks
         step_ms, nodes = _step_ms(run, steps), _nodes(lambda: measure(run), steps)
     if options.json:
         print_json({"step_ms": step_ms, "nodes": nodes})

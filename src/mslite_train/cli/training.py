@@ -136,7 +136,7 @@ def _accuracy(model: Model, paths: Sequence[str]) -> dict[str, float]:
     if len(model.outputs) != 1 or len(shape := model.outputs[0].shape) != 2 or shape[1] < 2:
         raise InputError("An inference model has no loss, and this one is not a classifier. Use the training model.")
     *features, labels = read_data(paths, [*(info.name for info in model.inputs), "labels"], _TEST)
-    feed = Feed(Slot(TensorInfo("labels", shape[:1], np.dtype(np.int64)), shape[1]), batched=True, is_label=True)
+    feed = Feed(Slot(TensorInfo("labels", shape[:1], np.dtype(np.int64)), shape[1]), axis=0, is_label=True)
     labels = feed.accept(labels)
     rows = [len(np.atleast_1d(array)) for array in (*features, labels)]
     if not len(labels) or rows[0] != len(labels):

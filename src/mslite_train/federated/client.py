@@ -14,7 +14,7 @@ from mslite_train.arguments import check_flag, whole_number
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 from mslite_train.federated import local_state, records
 from mslite_train.files import Bytes, PathLike, path_of
-from mslite_train.train_model import TrainModel
+from mslite_train.train_model import TrainModel, trainer_of
 from mslite_train.training.data import Arrays, data_of, length_of
 
 if TYPE_CHECKING:  # Flower 1.30, the last for Python 3.10, has it elsewhere.
@@ -35,6 +35,7 @@ def client_app(
     seed: int | None = None,
     statistics: bool = True,
     keep_optimizer: bool = False,
+    sit_out: bool = True,
     mods: Sequence[Mod] = (),
 ) -> ClientApp:
     """A ClientApp that answers "train" and "evaluate" messages.
@@ -42,7 +43,8 @@ def client_app(
     `model` is a .ms training model's path or bytes, or a function of Flower's Context that opens a new TrainModel.
     `data` and `validation_data` are functions of the Context that return (x, y), other data that `fit` takes, or None.
     Without `statistics`, each client keeps batch norm's running statistics to itself. Without `keep_optimizer`, each
-    round starts from the optimizer state in the model's file.
+    round starts from the optimizer state in the model's file. A client without training data sits the round out.
+    Without `sit_out` it sends the server's weights back, for strategies that drop a round that lacks a client.
     """
     if isinstance(model, TrainModel):
         raise InputTypeError(
@@ -58,6 +60,7 @@ def client_app(
         raise InputTypeError(f"mods must be a list of Flower mods, got {mods!r}.")
     check_flag("statistics", statistics)
     check_flag("keep_optimizer", keep_optimizer)
+    check_flag("sit_out", sit_out)
     client = _Client(
         source=model,
         data=data,
@@ -66,6 +69,7 @@ def client_app(
         seed=None if seed is None else whole_number("seed", seed, 0, _SEEDS - 1),
         statistics=statistics,
         keep_optimizer=keep_optimizer,
+        sit_out=sit_out,
     )
     app = ClientApp(mods=list(mods))
     app.train()(client.train)
@@ -82,6 +86,7 @@ class _Client:
     seed: int | None
     statistics: bool
     keep_optimizer: bool
+    sit_out: bool
 
     def train(self, message: Message, context: Context) -> Message:
         config = {name: value for record in message.content.config_records.values() for name, value in record.items()}
@@ -93,14 +98,16 @@ class _Client:
         with self._opened(arrays, context) as (model, key):
             data, count = _counted(model, self.data, context, "data")
             if not count:
-                return _sitting_out(message, "training")
+                return _sitting_out(message, "training") if self.sit_out else _unchanged(message, label, arrays)
             if "lr" in config:
                 model.learning_rate = config["lr"]  # type: ignore[assignment]
             seed = None if self.seed is None else (self.seed + number) % _SEEDS
             history = model.fit(data, epochs=epochs, seed=seed, verbose=0)
-            local_state.keep(model, context, key, optimizer=self.keep_optimizer, statistics=not self.statistics)
+            local_state.keep(
+                trainer_of(model), context, key, optimizer=self.keep_optimizer, statistics=not self.statistics
+            )
             # In the server's order, since some strategies pair arrays by position.
-            trained = records.to_record(records.weights_named(model, arrays))
+            trained = records.to_record(records.weights_named(trainer_of(model), arrays))
         metrics = MetricRecord({"train_loss": history["loss"][-1], "num-examples": count})
         return Message(RecordDict({label: trained, "metrics": metrics}), reply_to=message)
 
@@ -122,9 +129,9 @@ class _Client:
             got = "a closed one" if isinstance(model, TrainModel) else type(model).__name__
             raise InputTypeError(f"The model function must open a new TrainModel each time. It returned {got}.")
         with model:
-            key = local_state.key_of(model)
-            local_state.restore(model, context, key)
-            records.receive(model, arrays, statistics=self.statistics)
+            key = local_state.key_of(trainer := trainer_of(model))
+            local_state.restore(trainer, context, key)
+            records.receive(trainer, arrays, statistics=self.statistics)
             yield model, key
 
 
@@ -137,7 +144,13 @@ def _arrays_of(message: Message) -> tuple[str, ArrayRecord]:
 
 def _sitting_out(message: Message, kind: str) -> Message:
     """Every strategy leaves errors out. A reply of weight 0 would still move a median, or divide a mean by 0."""
-    return Message(Error(0, f"This client has no {kind} data, and sits the round out."), reply_to=message)
+    advice = " Differential privacy needs every client: see sit_out=False." * (kind == "training")
+    return Message(Error(0, f"This client has no {kind} data, and sits the round out.{advice}"), reply_to=message)
+
+
+def _unchanged(message: Message, label: str, arrays: ArrayRecord) -> Message:
+    metrics = MetricRecord({"train_loss": 0.0, "num-examples": 0})
+    return Message(RecordDict({label: arrays, "metrics": metrics}), reply_to=message)
 
 
 def _counted(model: TrainModel, loader: Loader, context: Context, name: str) -> tuple[object, int]:
@@ -145,7 +158,7 @@ def _counted(model: TrainModel, loader: Loader, context: Context, name: str) -> 
     given = loader(context)
     if _is_empty(given):
         return given, 0
-    data = data_of(model, [given], name)
+    data = data_of(trainer_of(model), [given], name)
     if isinstance(data, Arrays):
         return given, len(data.rows)
     count = sum(len(piece.rows) for piece in data.pieces())

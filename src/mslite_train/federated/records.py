@@ -9,17 +9,19 @@ from flwr.app import ArrayRecord
 
 from mslite_train.arguments import check_flag, listing
 from mslite_train.errors import InputError, InputTypeError
-from mslite_train.msfile.roles import STATISTICS
+from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
-from mslite_train.train_model import TrainModel
+from mslite_train.runtime.trainer import Trainer
+from mslite_train.train_model import TrainModel, trainer_of
 
-_MEAN, _VARIANCE = STATISTICS["FusedBatchNorm"]
+_MEAN, _VARIANCE = 3, 4  # Among a batch norm's inputs.
 
 
 def get_arrays(model: TrainModel, *, statistics: bool = True) -> ArrayRecord:
     """The trainable parameters and, with `statistics`, batch norm's running ones, as `get_weights` gives them."""
     check_flag("statistics", statistics)
-    return to_record(weights_named(model, travelling_names(model, statistics)))
+    trainer = _trainer(model)
+    return to_record(weights_named(trainer, travelling_names(trainer, statistics)))
 
 
 def set_arrays(model: TrainModel, arrays: ArrayRecord) -> None:
@@ -28,45 +30,45 @@ def set_arrays(model: TrainModel, arrays: ArrayRecord) -> None:
         raise InputTypeError(f"set_arrays takes an ArrayRecord, such as result.arrays. Got {type(arrays).__name__}.")
     if not arrays:
         raise InputError("The ArrayRecord is empty, as a strategy's result is when no client trained in any round.")
-    receive(model, arrays, statistics=any(name in arrays for name in statistic_names(model)))
+    trainer = _trainer(model)
+    receive(trainer, arrays, statistics=any(name in arrays for name in statistic_names(trainer)))
 
 
-def receive(model: TrainModel, arrays: ArrayRecord, *, statistics: bool) -> None:
-    wanted = travelling_names(model, statistics)
+def receive(trainer: Trainer, arrays: ArrayRecord, *, statistics: bool) -> None:
+    wanted = travelling_names(trainer, statistics)
     missing, extra = set(wanted) - set(arrays), set(arrays) - set(wanted)
     if missing or extra:
         faults = [f"lack {listing(sorted(missing))}"] if missing else []
         faults += [f"have {listing(sorted(extra))}, which this model does not share"] if extra else []
-        setting = "statistics= setting" if missing | extra <= set(statistic_names(model)) else "training model"
+        setting = "statistics= setting" if missing | extra <= set(statistic_names(trainer)) else "training model"
         raise InputError(f"The arrays {', and '.join(faults)}. The server and its clients need the same {setting}.")
-    weights = from_record(arrays)
-    for name in statistic_names(model, [_VARIANCE]) if statistics else []:
-        if weights[name].dtype.kind in "fi" and (weights[name] < 0).any():
+    values = from_record(arrays)
+    for name in statistic_names(trainer, [_VARIANCE]) if statistics else []:
+        if values[name].dtype.kind in "fi" and (values[name] < 0).any():
             raise InputError(
                 f"The variance {name!r} is negative. With noise, or a strategy that does more than average, "
                 "pass statistics=False."
             )
-    model.set_weights(weights)
+    with trainer.held():
+        weights.set_weights(trainer, values, strict=True)
 
 
-def statistic_names(model: TrainModel, positions: Iterable[int] = (_MEAN, _VARIANCE)) -> list[str]:
+def statistic_names(trainer: Trainer, positions: Iterable[int] = (_MEAN, _VARIANCE)) -> list[str]:
     """Those of a frozen batch norm never change, and count as frozen weights."""
-    roles = _open(model)._trainer.roles
-    norms = [node for node in roles.forward if node.op == "FusedBatchNorm" and node.attrs.get("mode")]
+    norms = [node for node in trainer.roles.forward if node.op == "FusedBatchNorm" and node.attrs.get("mode")]
     found = {node.inputs[position] for node in norms for position in positions}
-    return [name for name in model._weight_names() if roles.weights[name] in found]
+    return [name for name in weights.names_of(trainer) if trainer.roles.weights[name] in found]
 
 
-def travelling_names(model: TrainModel, statistics: bool) -> list[str]:
-    roles, running = _open(model)._trainer.roles, statistic_names(model) if statistics else []
-    return [name for name in model._weight_names() if roles.weights[name] in roles.trainable or name in running]
+def travelling_names(trainer: Trainer, statistics: bool) -> list[str]:
+    running = statistic_names(trainer) if statistics else []
+    return [name for name in weights.names_of(trainer) if weights.is_trainable(trainer, name) or name in running]
 
 
-def weights_named(model: TrainModel, names: Iterable[str]) -> dict[str, Array]:
+def weights_named(trainer: Trainer, names: Iterable[str]) -> dict[str, Array]:
     """Unlike `get_weights`, it does not copy a frozen backbone."""
-    with model._lock:
-        model._check_open()
-        return {name: model._in_user_layout(name).copy() for name in names}
+    with trainer.held():
+        return {name: weights.view_of(trainer, name).copy() for name in names}
 
 
 def to_record(values: Mapping[str, Array]) -> ArrayRecord:
@@ -83,8 +85,8 @@ def from_record(arrays: ArrayRecord) -> dict[str, Array]:
     return values
 
 
-def _open(model: object) -> TrainModel:
+def _trainer(model: object) -> Trainer:
     if not isinstance(model, TrainModel):
         raise InputTypeError(f"Expected a TrainModel, got {type(model).__name__}.")
-    model._check_open()
-    return model
+    (trainer := trainer_of(model)).check_open()
+    return trainer

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mslite_train.errors import ModelError
+from mslite_train.limits import MAX_RANK, MAX_TENSOR_BYTES
 from mslite_train.msfile.enums import DTYPES, TensorKind
-from mslite_train.msfile.limits import MAX_RANK, MAX_TENSOR_BYTES
+from mslite_train.msfile.manifest import stored_manifest
 from mslite_train.msfile.shapes import infer
 from mslite_train.msfile.structure import Graph, Tensor
 
@@ -29,6 +30,7 @@ def check(graph: Graph) -> None:
         tensor = graph.tensors[index]
         if tensor.constant or 0 in tensor.shape or tensor.type not in DTYPES or graph.inputs.count(index) > 1:
             raise ModelError(f"its input {tensor.name!r} is constant, empty, listed twice or not an array of numbers")
+    stored_manifest(graph)
     # With control flow, file order is not run order and shapes depend on data.
     if len(graph.subgraphs) <= 1:
         _check_flow(graph)

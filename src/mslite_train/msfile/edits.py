@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mslite_train.msfile.batch import with_batch_size
-from mslite_train.msfile.enums import Quantization
+from mslite_train.msfile.enums import FLOAT32, PadMode, Quantization
+from mslite_train.msfile.faults import needs_explicit_padding
 from mslite_train.msfile.roles import BACKWARD_NAME, OPTIMIZERS
+from mslite_train.msfile.shape_rules.windows import convolution_window
 from mslite_train.msfile.shapes import infer
-from mslite_train.msfile.structure import Graph, Node, Shape, Tensor
+from mslite_train.msfile.structure import ELIDED, Graph, Node, Shape, Tensor
 
 AVERAGING_SCOPE = f"{BACKWARD_NAME}/optimizer/virtual-batch/"
-_ELIDED = memoryview(b"\0")
 
 
 def _with_input(node: Node, position: int, index: int) -> Node:
@@ -39,14 +39,14 @@ def with_unique_names(graph: Graph) -> Graph:
     return replace(graph, tensors=tuple(replace(t, name=name) for t, name in zip(graph.tensors, names, strict=True)))
 
 
-def without_values(graph: Graph, names: set[str]) -> Graph:
+def without_values(graph: Graph, names: Container[str]) -> Graph:
     """Lets go of the file's bytes. The constants in `names` cannot be read until `with_values` fills them in."""
 
     def detached(tensor: Tensor) -> Tensor:
         if not tensor.data:
             return replace(tensor, data=None)
         return replace(
-            tensor, data=_ELIDED if tensor.name in names and tensor.size > 1 else memoryview(bytes(tensor.data))
+            tensor, data=ELIDED if tensor.name in names and tensor.size > 1 else memoryview(bytes(tensor.data))
         )
 
     return replace(graph, tensors=tuple(map(detached, graph.tensors)), obfuscation=None)
@@ -104,15 +104,47 @@ def with_averaged_gradients(graph: Graph, count: int) -> Graph:
     return graph.edited(tensors, nodes)
 
 
-def with_input_shapes(graph: Graph, shapes: list[Shape]) -> Graph:
+def pruned(graph: Graph, keep: Iterable[int] = ()) -> Graph:
+    """Without the nodes and tensors that neither the outputs nor the tensors in `keep` need."""
+    nodes = graph.ancestors([*graph.outputs, *keep])
+    used = sorted({*graph.inputs, *graph.outputs, *(i for node in nodes for i in node.inputs + node.outputs)})
+    place = {index: position for position, index in enumerate(used)}
+
+    def moved(indices: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(place[index] for index in indices)
+
+    nodes = [replace(node, inputs=moved(node.inputs), outputs=moved(node.outputs)) for node in nodes]
+    smaller = graph.edited((graph.tensors[index] for index in used), nodes)
+    return replace(smaller, inputs=moved(graph.inputs), outputs=moved(graph.outputs))
+
+
+def with_safe_padding(graph: Graph) -> Graph:
+    """Pads the input of each convolution whose kernel must not. Returns `graph` itself if there is none."""
+    if len(graph.subgraphs) > 1 or not any(node.op == "Conv2DFusion" for node in graph.nodes):
+        return graph
+    values, tensors, nodes = infer(graph), list(graph.tensors), []
+    for node in graph.nodes:
+        shapes = [values[index].shape or () for index in node.inputs[:2]]
+        if node.op == "Conv2DFusion" and all(shapes) and tensors[node.inputs[0]].type == FLOAT32:
+            window, name = convolution_window(node, *shapes), f"{node.name}/padded"
+            pads = window.pads[:2], window.pads[2:]
+            if any(map(needs_explicit_padding, shapes[0][1:3], window.size, window.stride, window.dilation, pads)):
+                tensors += Tensor(f"{name}-by").holding(np.array([(0, 0), *pads, (0, 0)], np.int32)), Tensor(name)
+                nodes.append(Node(name, "PadFusion", (node.inputs[0], len(tensors) - 2), (len(tensors) - 1,)))
+                attrs = node.attrs | {"pad_mode": PadMode.PAD, "pad_list": (0, 0, 0, 0)}
+                node = replace(_with_input(node, 0, len(tensors) - 1), attrs=attrs)
+        nodes.append(node)
+    return graph if len(nodes) == len(graph.nodes) else graph.edited(tensors, nodes)
+
+
+def with_input_shapes(graph: Graph, shapes: Iterable[Shape]) -> Graph:
     """An inference graph for inputs of other shapes. Raises ModelError if a node does not fit them."""
-    plain = len(graph.subgraphs) <= 1
-    if plain and shapes[0] and shapes[0][0] > 0:
-        graph = with_unique_names(with_batch_size(graph, shapes[0][0]))
     tensors = list(graph.tensors)
     for index, shape in zip(graph.inputs, shapes, strict=True):
         tensors[index] = replace(tensors[index], shape=shape)
-    return _with_fresh_hints(graph.edited(tensors)) if plain else replace(graph, tensors=tuple(tensors))
+    return (
+        replace(graph, tensors=tuple(tensors)) if len(graph.subgraphs) > 1 else _with_fresh_hints(graph.edited(tensors))
+    )
 
 
 def _with_fresh_hints(graph: Graph) -> Graph:

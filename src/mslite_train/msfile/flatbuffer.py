@@ -7,16 +7,14 @@ from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mslite_train.errors import ModelError
-from mslite_train.msfile.limits import MAX_TABLES
+from mslite_train.limits import MAX_TABLES
 
-if TYPE_CHECKING:
-    import flatbuffers
-
+_CACHE_LINE = 64
 _CODES = {"bool": "?", "i8": "b", "u8": "B", "i32": "i", "u32": "I", "i64": "q", "f32": "f", "f64": "d"}
 _SCALARS = {name: struct.Struct("<" + code) for name, code in _CODES.items()}
 _U32, _I32 = _SCALARS["u32"], _SCALARS["i32"]
@@ -152,36 +150,57 @@ def _member(schema: Schema, number: int) -> str:
     return schema.union[number - 1]
 
 
-def build(builder: flatbuffers.Builder, schema: Schema, name: str, table: Mapping[str, Any]) -> int:
-    """Add a table to `builder` and return its offset."""
-    fields = layout(schema.tables[name])
-    offsets = {}
-    for index, field in enumerate(fields):
-        if field.type not in _SCALARS and (value := table.get(field.name)) is not None:
-            kind = _member(schema, table[fields[index - 1].name]) if field.type == "union" else field.type
-            offsets[index] = _build_value(builder, schema, kind, value)
-    builder.StartObject(len(fields))
-    for index, field in enumerate(fields):
-        if index in offsets:
-            builder.PrependUOffsetTRelativeSlot(index, offsets[index], 0)
-        elif field.type in _SCALARS and (value := table.get(field.name, field.default)) != field.default:
-            getattr(builder, f"Prepend{_SLOT_WRITERS[field.type]}Slot")(index, value, None)
-    return int(builder.EndObject())
+class Writer:
+    """Builds the tables with the `flatbuffers` package, and leaves large runs of bytes where they are."""
 
+    def __init__(self, schema: Schema) -> None:
+        import flatbuffers  # Most runs never write, and start faster without it.
 
-def _build_value(builder: flatbuffers.Builder, schema: Schema, kind: str, value: Any) -> int:
-    if kind == "str":
-        return int(builder.CreateString(value.encode("utf-8", "surrogateescape")))
-    if kind == "bytes":
-        # Weights are used in place, and vector loads are fastest from the start of a cache line.
-        builder.Prep(64 if len(value) >= 1024 else 8, len(value))
-        return int(builder.CreateNumpyVector(np.frombuffer(value, np.uint8)))
-    if not kind.endswith("[]"):
-        return build(builder, schema, kind, value)
-    if kind[:-2] in _CODES:
-        return int(builder.CreateNumpyVector(np.array(value, "<" + _CODES[kind[:-2]])))
-    items = [build(builder, schema, kind[:-2], item) for item in value]
-    builder.StartVector(4, len(items), 4)
-    for item in reversed(items):
-        builder.PrependUOffsetTRelative(item)
-    return int(builder.EndVector())
+        self._schema, self._builder = schema, flatbuffers.Builder(1 << 16)
+        self._tail: list[bytes | memoryview] = []  # What follows the tables in the file.
+        self._tail_size = 0
+
+    def root(self, name: str, table: Mapping[str, Any], identifier: bytes) -> list[bytes | memoryview]:
+        """The parts of the file, in order."""
+        self._builder.Prep(_CACHE_LINE, 0)  # The tables then fill whole cache lines.
+        self._builder.Finish(self._table(name, table), file_identifier=identifier)
+        return [memoryview(self._builder.Bytes)[self._builder.Head() :], *self._tail]
+
+    def _table(self, name: str, table: Mapping[str, Any]) -> int:
+        builder, fields, offsets = self._builder, layout(self._schema.tables[name]), {}
+        for index, field in enumerate(fields):
+            if field.type not in _SCALARS and (value := table.get(field.name)) is not None:
+                kind = _member(self._schema, table[fields[index - 1].name]) if field.type == "union" else field.type
+                offsets[index] = self._value(kind, value)
+        builder.StartObject(len(fields))
+        for index, field in enumerate(fields):
+            if index in offsets:
+                builder.Prep(4, 0)
+                builder.PrependUint32Slot(index, builder.Offset() + 4 - offsets[index], 0)
+            elif field.type in _SCALARS and (value := table.get(field.name, field.default)) != field.default:
+                getattr(builder, f"Prepend{_SLOT_WRITERS[field.type]}Slot")(index, value, None)
+        return int(builder.EndObject())
+
+    def _value(self, kind: str, value: Any) -> int:
+        """Its distance from the end of the tables, which is negative for what follows them."""
+        builder = self._builder
+        if kind == "str":
+            return int(builder.CreateString(value.encode("utf-8", "surrogateescape")))
+        if kind == "bytes" and len(value) >= 1024:
+            # Weights are used in place, and vector loads are fastest from the start of a cache line.
+            start = bytes(-(self._tail_size + 4) % _CACHE_LINE) + _U32.pack(len(value))
+            self._tail += start, value
+            self._tail_size += len(start) + len(value)
+            return -(self._tail_size - len(value) - 4)
+        if kind == "bytes":
+            builder.Prep(8, len(value))
+            return int(builder.CreateNumpyVector(np.frombuffer(value, np.uint8)))
+        if not kind.endswith("[]"):
+            return self._table(kind, value)
+        if kind[:-2] in _CODES:
+            return int(builder.CreateNumpyVector(np.array(value, "<" + _CODES[kind[:-2]])))
+        items = [self._table(kind[:-2], item) for item in value]
+        builder.StartVector(4, len(items), 4)
+        for item in reversed(items):
+            builder.PrependUOffsetTRelative(item)
+        return int(builder.EndVector())

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 
 from mslite_train.errors import ModelError
+from mslite_train.limits import MAX_RANK, MAX_TENSOR_BYTES
 from mslite_train.msfile.enums import DTYPES, FLOAT32, Quantization
-from mslite_train.msfile.limits import MAX_RANK, MAX_TENSOR_BYTES
 from mslite_train.msfile.shape_rules import RULES, Misfit, Value
-from mslite_train.msfile.structure import Graph, Node, Tensor
+from mslite_train.msfile.structure import ELIDED, Graph, Node, Tensor
 
 
 def value_of(tensor: Tensor) -> Value:
     """What the file says of a tensor."""
-    readable = tensor.constant and not tensor.packed
+    readable = tensor.constant and not tensor.packed and tensor.data is not ELIDED
     shape = None if -1 in tensor.shape else tensor.shape
     return Value(shape, tensor.type, tensor.array() if readable else None, tensor.format)
 

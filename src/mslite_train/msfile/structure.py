@@ -15,6 +15,7 @@ from mslite_train.msfile.flatbuffer import Table, layout
 from mslite_train.msfile.operators import ATTRIBUTES
 
 Shape: TypeAlias = tuple[int, ...]
+ELIDED = memoryview(b"\0")  # The data of a constant whose numbers are kept elsewhere.
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mslite_train.errors import ModelError
-from mslite_train.msfile.flatbuffer import Table, build
-from mslite_train.msfile.limits import MAX_FILE_BYTES
+from mslite_train.limits import MAX_FILE_BYTES
+from mslite_train.msfile.flatbuffer import Table, Writer
 from mslite_train.msfile.operators import OPERATORS
 from mslite_train.msfile.schema import IDENTIFIER, SCHEMA
 from mslite_train.msfile.structure import Graph, Node, Subgraph
@@ -18,8 +18,11 @@ def _node(node: Node) -> Table:
 
 def write(graph: Graph) -> bytes:
     """`read` gives the same graph back."""
-    import flatbuffers  # Most runs never write, and start faster without it.
+    return b"".join(chunks_of(graph))
 
+
+def chunks_of(graph: Graph) -> list[bytes | memoryview]:
+    """The file in parts. The large constants among them are not copied."""
     everything = tuple(range(len(graph.nodes))), tuple(range(len(graph.tensors)))
     subgraphs = graph.subgraphs or (Subgraph("main", graph.inputs, graph.outputs, *everything),)
     root = vars(graph) | {
@@ -33,6 +36,4 @@ def write(graph: Graph) -> bytes:
         raise ModelError(
             f"The model's constants take {constants} bytes, and a .ms file holds {MAX_FILE_BYTES} at most."
         )
-    builder = flatbuffers.Builder(room)
-    builder.Finish(build(builder, SCHEMA, "Graph", root), file_identifier=IDENTIFIER)
-    return bytes(memoryview(builder.Bytes)[builder.Head() :])
+    return Writer(SCHEMA).root("Graph", root, IDENTIFIER)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mslite_train.arguments import listing
-from mslite_train.errors import InputError, InputTypeError
+from mslite_train.errors import InputError, InputTypeError, RangeError
 
 Array: TypeAlias = NDArray[Any]
 
@@ -28,10 +28,16 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Slot:
-    """An input and what may go into it. `limit` is the number of classes or embedding rows that it indexes."""
+    """An input and what may go into it.
+
+    `limit` is the number of classes or embedding rows that it indexes, and `bounds` the numbers for which the model
+    computes right. `axis` holds the batch, if any does.
+    """
 
     info: TensorInfo
     limit: int | None = None
+    bounds: tuple[float, float] | None = None
+    axis: int | None = 0
 
     def __str__(self) -> str:
         return f"Input {self.info.name!r}"
@@ -99,14 +105,14 @@ def cast(array: Array, dtype: np.dtype[Any], owner: object, rows: Sequence[int] 
     return result
 
 
-def check_finite(array: Array, owner: object, rows: Sequence[int] | Array | None = None) -> None:
+def is_finite(array: Array) -> bool:
     # The sum of squares is the fastest test that NumPy has. It may also overflow, hence the second.
-    if (
-        array.dtype.kind == "f"
-        and not math.isfinite(np.vdot(array, array))
-        and not (finite := np.isfinite(array)).all()
-    ):
-        raise _refuse(owner, array, ~finite, rows, "which would ruin the weights")
+    return array.dtype.kind != "f" or math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+
+
+def check_finite(array: Array, owner: object, rows: Sequence[int] | Array | None = None) -> None:
+    if not is_finite(array):
+        raise _refuse(owner, array, ~np.isfinite(array), rows, "which would ruin the weights")
 
 
 @cache
@@ -115,6 +121,10 @@ def _low_indices(limit: int) -> frozenset[int]:
 
 
 def check_range(array: Array, slot: Slot, rows: Sequence[int] | Array | None = None) -> None:
+    if slot.bounds and (bad := (array < slot.bounds[0]) | (array > slot.bounds[1])).any():
+        low, high = map(int, slot.bounds)
+        why = f"but takes numbers from {low} to {high}: others overflow its type, an index or 32-bit integers"
+        raise RangeError(*_refuse(slot, array, bad, rows, why).args)
     # For one batch of labels, a set is several times as fast as NumPy.
     if slot.limit is None or (array.size <= 128 and _low_indices(slot.limit).issuperset(array.ravel().tolist())):
         return
@@ -141,9 +151,9 @@ def _layout_hint(got: tuple[int, ...], wanted: tuple[int, ...]) -> str:
 def shaped(array: Array, slot: Slot, *, any_rows: bool) -> Array:
     """`array`, if it has the input's shape. A column stands for a vector, and the reverse."""
     wanted = slot.info.shape
-    if (array.shape[1:], wanted[1:]) in (((1,), ()), ((), (1,))) and array.ndim and wanted:
+    if (array.shape[1:], wanted[1:]) in (((1,), ()), ((), (1,))) and array.ndim and wanted and not slot.axis:
         array = array.reshape(len(array), *wanted[1:])
-    open_sizes = (-1, *wanted[1:]) if any_rows and wanted else wanted
+    open_sizes = tuple(-1 if any_rows and axis == slot.axis else size for axis, size in enumerate(wanted))
     if array.ndim != len(wanted) or any(
         size not in (-1, got) for size, got in zip(open_sizes, array.shape, strict=True)
     ):

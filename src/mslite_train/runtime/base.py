@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from types import TracebackType
 from typing import TypeVar
 
@@ -10,12 +9,9 @@ from mslite_train import capi
 from mslite_train.capi.handle import ModelLock
 from mslite_train.errors import ClosedError, UnsupportedError
 from mslite_train.runtime.arrays import TensorInfo
+from mslite_train.runtime.interface import Interface
 
 M = TypeVar("M", bound="OpenModel")
-
-
-def describe(tensors: Iterable[capi.Tensor]) -> tuple[TensorInfo, ...]:
-    return tuple(TensorInfo(tensor.name, tensor.shape, tensor.dtype) for tensor in tensors)
 
 
 class OpenModel:
@@ -23,18 +19,17 @@ class OpenModel:
 
     _lock: ModelLock
     _native: capi.Model
-    _inputs: tuple[TensorInfo, ...]
-    _outputs: tuple[TensorInfo, ...]
+    _interface: Interface
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
         """The name, shape and dtype of each input. A training model's labels are among them."""
-        return self._inputs
+        return self._interface.inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
         """The name, shape and dtype of what `predict` returns."""
-        return self._outputs
+        return self._interface.outputs
 
     @property
     def closed(self) -> bool:

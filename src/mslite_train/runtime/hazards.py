@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from mslite_train.capi.runtime import runtime
 from mslite_train.errors import UnsupportedError
 from mslite_train.msfile import Graph, Node
+from mslite_train.msfile.faults import has_long_row
 from mslite_train.msfile.roles import CONVOLUTIONS, Roles
 from mslite_train.msfile.shapes import infer
 from mslite_train.msfile.structure import Shape
@@ -15,8 +17,6 @@ from mslite_train.msfile.structure import Shape
 _WINOGRAD_TILE = 8 * 8
 _CHANNEL_BLOCK = 16
 _GRADIENT_CHUNK = 32
-_LONG_ROW = 1500
-_NARROW_MATRIX = 128
 _BROADCASTING = {
     "AddFusion",
     "SubFusion",
@@ -77,16 +77,24 @@ def _stale_copies(graph: Graph, roles: Roles, shapes: list[Shape]) -> Iterator[s
             yield f"would go on using the first value of {graph.tensors[index].name!r} in {node}"
 
 
-def _long_rows(graph: Graph, _: Roles, shapes: list[Shape]) -> Iterator[str]:
-    for node in (node for node in graph.nodes if node.op in ("MatMulFusion", "FullConnection")):
+def _long_rows(nodes: Iterable[Node], shapes: list[Shape]) -> Iterator[str]:
+    for node in (node for node in nodes if node.op in ("MatMulFusion", "FullConnection")):
         right, result = shapes[node.inputs[1]], shapes[node.outputs[0]]
         if len(right) < 2 or not result:
             continue
         dense = node.op == "FullConnection"
         rows = math.prod(result[:-1] if dense else result[-2:-1])
         depth = right[-1 if dense or node.attrs["transpose_b"] else -2]
-        if rows == 1 and depth >= _LONG_ROW and 1 < result[-1] <= _NARROW_MATRIX:
+        if has_long_row(rows, depth, result[-1]):
             yield f"may sum the wrong terms of the one long row in {node}"
+
+
+def check_runtime_can_predict(graph: Graph) -> None:
+    if runtime().is_bridge or len(graph.subgraphs) > 1:
+        return
+    computed = (node for node in graph.nodes if node.inputs[1:] and not graph.tensors[node.inputs[1]].constant)
+    for fault in _long_rows(computed, [value.shape or () for value in infer(graph)]):
+        raise UnsupportedError(f"The official library {fault}. Pass the model through mt.convert.")
 
 
 def check_runtime_can_export(graph: Graph, roles: Roles) -> None:
@@ -103,7 +111,7 @@ def check_runtime_can_export(graph: Graph, roles: Roles) -> None:
 def check_runtime_can_train(graph: Graph, roles: Roles) -> None:
     if runtime().is_bridge:
         return
-    searches = _workspace_faults, _stale_copies, _long_rows
     shapes = [value.shape or () for value in infer(graph)]
-    for fault in (fault for search in searches for fault in search(graph, roles, shapes)):
+    searches = _workspace_faults(graph, roles, shapes), _stale_copies(graph, roles, shapes)
+    for fault in itertools.chain(*searches, _long_rows(graph.nodes, shapes)):
         raise UnsupportedError(f"The official library {fault}. Unset MSLITE_HOME to train on the bundled runtime.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, KeysView, Sequence
 from dataclasses import dataclass
 
 from mslite_train import capi
@@ -47,12 +47,16 @@ class Session:
         self._read_loss = self._loss.scalar_reader()
 
     @property
-    def constant_names(self) -> set[str]:
-        return set(self._constants)
+    def constant_names(self) -> KeysView[str]:
+        return self._constants.keys()
 
     def constant(self, name: str) -> Array:
         """The memory of a float32 constant. Kernels that keep copies do not notice a write to it."""
         return self._constants[name].view()
+
+    def refresh(self, names: Iterable[str]) -> None:
+        """Tells the kernels that those constants have been written to."""
+        self.native.update_weights([self._constants[name] for name in names])
 
     def set_mode(self, *, train: bool) -> None:
         if train != self._training:

@@ -6,21 +6,26 @@ import contextlib
 import math
 import os
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from mslite_train import capi
+from mslite_train.arguments import FLOAT32_MAX
 from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
-from mslite_train.errors import ModelError, NativeError, UnsupportedError
+from mslite_train.errors import ClosedError, ModelError, NativeError, UnsupportedError
 from mslite_train.files import Bytes, PathLike, path_of
+from mslite_train.frontends.ms.names import manifest_of
 from mslite_train.msfile import Graph, edits, load, write
 from mslite_train.msfile.enums import FLOAT32
-from mslite_train.msfile.roles import OPTIMIZERS, find_roles, index_limits
+from mslite_train.msfile.manifest import stored_manifest
+from mslite_train.msfile.roles import LOSS_NAMES, OPTIMIZERS, find_roles, is_training_graph
+from mslite_train.runtime import masks
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.hazards import check_runtime_can_export, check_runtime_can_train
+from mslite_train.runtime.interface import Interface, describe
 from mslite_train.runtime.session import BuildOptions, Session
 from mslite_train.runtime.virtual_batch import VirtualBatch, check_can_accumulate
 
@@ -28,33 +33,71 @@ from mslite_train.runtime.virtual_batch import VirtualBatch, check_can_accumulat
 class Trainer:
     """`graph` has the file's structure. The values of its float32 constants live in the session alone."""
 
-    def __init__(self, source: PathLike | Bytes, options: BuildOptions, lock: ModelLock) -> None:
-        self._options, self._lock = options, lock
+    def __init__(self, source: PathLike | Bytes, options: BuildOptions, seed: int | None) -> None:
+        self._options, self.lock, self.seed = options, ModelLock(), seed
         # A large file is read a second time, so that there are never two copies of it in memory.
         stamp = _stamp(source)
         self.session = self._build(self._study(source, keep_bytes=stamp is None))
         if stamp and _stamp(source) != stamp:
             raise ModelError(f"{path_of(source)} changed while it was being opened. Open it again.")
+        inputs, outputs = describe(self.session.native.inputs), describe(self.session.predictions)
+        features = [self.graph.inputs.index(index) for index in self.roles.features]
+        self.interface = Interface(self.graph, self.manifest, inputs, outputs, features)
         self._virtual: VirtualBatch | None = None
         self._steerable = all(OPTIMIZERS[node.op].steerable for node in self.roles.optimizers)
         # None until it is set: a file may have several rates, or compute its own.
-        self._chosen_rate: float | None = None
+        self.chosen_rate: float | None = None
+        self.mask_key, self._seeded = masks.MaskKey(seed or 0, 0), False
+        self._layers = masks.dropout_layers(self.graph)
+        # With one layer and no seed, the library's own sequence will do, and gives the library's own results.
+        if seed is not None or len(self._layers) > 1:
+            self.seed_masks(self.mask_key)
 
     def _study(self, source: PathLike | Bytes, *, keep_bytes: bool) -> str | bytes:
         """Check the file and note its structure. Returns what to build from."""
         graph, data = load(source)
-        named = edits.with_unique_names(graph)
-        self.roles = find_roles(named, self._options.loss_names)
-        check_runtime_can_train(named, self.roles)
-        self.index_limits = index_limits(named)
-        self._loss_name = named.tensors[self.roles.loss].name
-        self.graph = edits.without_values(named, {tensor.name for tensor in named.tensors if tensor.type == FLOAT32})
-        if named is not graph:
-            return write(named)
+        if not is_training_graph(graph):
+            raise ModelError(
+                "This is an inference model: it has no optimizer. Open it with mt.Model to predict, "
+                "or give TrainModel what mt.make_trainable makes of it."
+            )
+        if len(graph.subgraphs) > 1:
+            raise ModelError("This model has control flow, which MindSpore Lite cannot train.")
+        if stored_manifest(graph):
+            self._options = replace(self._options, loss_names=LOSS_NAMES)
+        safe = edits.with_unique_names(edits.with_safe_padding(graph))
+        self.manifest = manifest_of(safe, self._options.loss_names)
+        self.roles = find_roles(safe, self.manifest)
+        check_runtime_can_train(safe, self.roles)
+        self.graph = edits.without_values(safe, {tensor.name for tensor in safe.tensors if tensor.type == FLOAT32})
+        if safe is not graph:
+            return write(safe)
         return data if keep_bytes else path_of(source)
 
     def _build(self, source: str | bytes) -> Session:
-        return Session(source, self._loss_name, self._options, self._lock)
+        return Session(source, self.graph.tensors[self.roles.loss].name, self._options, self.lock)
+
+    def check_open(self) -> None:
+        if self.session.native.closed:
+            raise ClosedError("This TrainModel is closed.")
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """The lock of an open model."""
+        with self.lock:
+            self.check_open()
+            yield
+
+    def seed_masks(self, key: masks.MaskKey) -> None:
+        first, self.mask_key, self._seeded = not self._seeded, replace(key), bool(self._layers)
+        if self._seeded and runtime().is_bridge:
+            self.session.native.seed_dropout(key.seed, key.steps)
+        elif self._seeded and first:
+            self._flush()
+            self.restart(self.snapshot(), self.virtual_batch)
+
+    def _mask_inputs(self) -> list[Array]:
+        return self.session.inputs[len(self.graph.inputs) :]
 
     def _stored_rates(self) -> list[float]:
         tensors = (self.graph.tensors[node.inputs[OPTIMIZERS[node.op].rate]] for node in self.roles.optimizers)
@@ -62,21 +105,21 @@ class Trainer:
 
     @property
     def rate(self) -> float:
-        if self._chosen_rate is not None:
-            return self._chosen_rate
+        if self.chosen_rate is not None:
+            return self.chosen_rate
         if not self.roles.optimizers:
             raise UnsupportedError("This model updates its weights with plain operators, so it has no learning rate.")
         first = self._stored_rates()[0]
         return self.session.native.learning_rate if math.isnan(first) else first
 
     def set_rate(self, rate: float) -> None:
-        if self.rate == self._chosen_rate == rate:
+        if self.rate == self.chosen_rate == rate:
             return
         if self._steerable:
             self.session.native.learning_rate = rate
         else:  # The C function would skip this optimizer and report success.
             self.restart(edits.with_rate(self.snapshot(), rate), 1)
-        self._chosen_rate = rate
+        self.chosen_rate = rate
 
     @property
     def virtual_batch(self) -> int:
@@ -91,26 +134,32 @@ class Trainer:
         if size > 1:
             check_can_accumulate(self.graph, self.roles)
             rates = self._stored_rates()
-            if self._chosen_rate is None and any(rate != rates[0] for rate in rates):
+            if self.chosen_rate is None and any(rate != rates[0] for rate in rates):
                 raise UnsupportedError(
                     "This model has several learning rates or computes its own, and a virtual batch has one for all "
                     "parameters. Set learning_rate first."
                 )
-        if self._virtual:
-            self._virtual.flush(self.rate)
+        self._flush()
         if size != self.virtual_batch:
             self.restart(self.snapshot(), size)
 
+    def _flush(self) -> None:
+        if self._virtual:
+            self._virtual.flush(self.rate)
+
     def restart(self, graph: Graph, virtual_batch: int) -> None:
         """Go on in a new session, from a snapshot. Gradients that are pending are dropped."""
+        built = edits.with_averaged_gradients(graph, virtual_batch) if virtual_batch > 1 else graph
         session = self._build(
-            write(edits.with_averaged_gradients(graph, virtual_batch) if virtual_batch > 1 else graph)
+            write(masks.with_mask_inputs(built) if self._seeded and not runtime().is_bridge else built)
         )
         virtual = VirtualBatch(session, graph, self.roles, virtual_batch, self.rate) if virtual_batch > 1 else None
         old, self.session, self._virtual = self.session, session, virtual
         self.graph = edits.without_values(graph, session.constant_names)
-        self.roles = find_roles(self.graph, self._options.loss_names)
+        self.roles = find_roles(self.graph, self.manifest)
         old.native.close()
+        if self._seeded:
+            self.seed_masks(self.mask_key)
 
     def state(self) -> dict[str, Array]:
         """Every float32 constant of the file as of the last update. Most are views of the session's memory."""
@@ -122,24 +171,32 @@ class Trainer:
         """A plain training graph that goes on from the last update. It views the session's memory."""
         return self._at_chosen_rate(edits.with_values(self.graph, self.state()))
 
-    def restore(self, state: Mapping[str, Array]) -> None:
-        """Go on with any of the values that `state()` once gave. A rate that has been set outranks theirs."""
-        self.restart(self._at_chosen_rate(edits.with_values(self.snapshot(), state)), self.virtual_batch)
-
     def _at_chosen_rate(self, graph: Graph) -> Graph:
-        return graph if self._chosen_rate is None else edits.with_rate(graph, self._chosen_rate)
+        return graph if self.chosen_rate is None else edits.with_rate(graph, self.chosen_rate)
+
+    def overwrite(self, names: Iterable[str], fill: Callable[[str, Array], object]) -> None:
+        """Calls `fill` with the name and the memory of each of those float32 constants, in the file's layout."""
+        if not (chosen := list(names)):
+            return
+        if not self.roles.optimizer_state.keys().isdisjoint(chosen):
+            self._flush()
+        for name in chosen:
+            fill(name, self.session.constant(name))
+        self.session.refresh(chosen)
+        if self._virtual:
+            self._virtual.adopt(chosen)
 
     def update(self, values: Mapping[str, Array]) -> None:
-        """Set float32 constants, in the file's layout."""
-        tensors = [capi.Tensor(name, value) for name, value in values.items()]
-        self.session.native.update_weights(tensors)
+        self.overwrite(values, lambda name, target: np.copyto(target, values[name].reshape(target.shape)))
 
     def step(self, batch: Sequence[Array], before: Callback | None = None, after: Callback | None = None) -> float:
         session, virtual = self.session, self._virtual
         if before is not None or after is not None:
             before, after = _file_nodes(before), _file_nodes(after)
-        for position, target in enumerate(session.inputs):
-            target[...] = batch[position]
+        for position, array in enumerate(batch):
+            session.inputs[position][...] = array
+        if len(session.inputs) > len(batch):
+            masks.draw(self.mask_key, self._layers, self._mask_inputs())
         session.set_mode(train=True)
         if virtual:
             virtual.before_step()
@@ -153,6 +210,7 @@ class Trainer:
             raise
         finally:
             # After a callback's exception, or Ctrl-C, the step has been taken all the same.
+            self.mask_key.steps += 1
             if virtual:
                 virtual.after_step()
         loss = session.loss()
@@ -160,26 +218,25 @@ class Trainer:
 
     def _finite_loss(self) -> float:
         """Sparse cross-entropy takes the log of a probability that may have underflowed, with a sound gradient."""
-        node = self.graph.producers()[self.roles.loss]
-        if node.op != "SparseSoftmaxCrossEntropyWithLogits" or node.inputs[1] not in self.graph.inputs:
+        from mslite_train.runtime.loss_function import LossFunction
+
+        try:
+            function = LossFunction(self.snapshot(), self.manifest, self.roles, self.interface)
+        except UnsupportedError:
             return math.inf
-        name = self.graph.tensors[node.inputs[0]].name
-        for tensor in self.session.predictions:
-            if tensor.name == name:
-                logits = tensor.read().astype(np.float64)
-                labels = self.session.inputs[self.graph.inputs.index(node.inputs[1])].reshape(-1)
-                if not np.isfinite(logits).all():
-                    break
-                return float(np.mean(np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), labels]))
-        return math.inf
+        outputs = [tensor.read() for tensor in self.session.predictions]
+        loss = function.means([*self.session.inputs[: len(self.graph.inputs)], *outputs])["loss"]
+        return loss if abs(loss) <= FLOAT32_MAX else math.inf
 
     @contextlib.contextmanager
-    def bystander(self, *, exporting: bool) -> Iterator[Session]:
+    def in_eval_mode(self, *, exporting: bool) -> Iterator[Session]:
         """A session in eval mode with the current weights, whose use leaves training as it is."""
         if exporting:
             check_runtime_can_export(self.graph, self.roles)
         if runtime().is_bridge or not (exporting or self._virtual):
             self.session.set_mode(train=False)
+            for mask in self._mask_inputs():
+                mask[...] = 1
             yield self.session
             return
         session = self._build(write(self.snapshot()))

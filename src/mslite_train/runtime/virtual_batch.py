@@ -6,6 +6,8 @@ Adam's step counters advance at every small batch, and SGD reads its "first step
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from mslite_train.errors import UnsupportedError
 from mslite_train.msfile import Graph
 from mslite_train.msfile.roles import OPTIMIZERS, Roles
@@ -36,9 +38,13 @@ class VirtualBatch:
         self._counts_at_start: dict[str, Array] = {}
         flags = {graph.tensors[node.inputs[_SGD_FLAG]].name for node in roles.optimizers if node.op == "SGD"}
         self._flags = {name: session.constant(name).reshape(-1)[:1] for name in flags & known}
-        for flag in self._flags.values():
-            flag[0] = flag[0] <= 0
+        self.adopt(self._flags)
         session.native.setup_virtual_batch(size, learning_rate=rate)
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Call when those constants have been given their plain values."""
+        for flag in (self._flags[name] for name in names if name in self._flags):
+            flag[0] = flag[0] <= 0
 
     def before_step(self) -> None:
         for name, counter in self._counters.items():

@@ -43,7 +43,8 @@ class EarlyStopping:
         if self.mode == "auto" and not self.monitor.lower().endswith(_RISING + _FALLING):
             raise InputError(f"EarlyStopping cannot tell if {self.monitor!r} should rise. Pass mode='max' or 'min'.")
 
-    def _improves(self, value: float, best: float | None) -> bool:
+    def improves(self, value: float, best: float | None) -> bool:
+        """Whether `value` counts as better than the best so far."""
         if best is None or math.isnan(best):
             return best is None or not math.isnan(value)
         rising = self.mode == "max" or (self.mode == "auto" and self.monitor.lower().endswith(_RISING))

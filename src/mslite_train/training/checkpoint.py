@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from mslite_train.errors import CheckpointError
-from mslite_train.msfile.roles import OPTIMIZERS
 from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training import tensor_files
+from mslite_train.training import identity, tensor_files
+from mslite_train.training.history import Figures
+from mslite_train.training.tensor_files import TensorFile
 
-FORMAT, VERSION = "mslite-train checkpoint", 1
+FORMAT, VERSION = "mslite-train checkpoint", 2
 
 
 @dataclass
@@ -26,8 +29,11 @@ class Record:
     data: str
     seed: int
     rate: float | None = None
+    one_rate: bool = False  # Whether the rate was set, and so holds for every parameter.
     steps: int = 0
-    history: list[dict[str, float]] = field(default_factory=list)
+    batch_size: int | None = None
+    masks: list[int] | None = None  # The seed of dropout, and the steps that it has counted.
+    history: Figures = field(default_factory=Figures)
     # The epoch under way.
     position: int = 0
     order_seed: int | None = None
@@ -39,100 +45,103 @@ class Record:
     callbacks: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """`state` is every float32 constant, and `best` the weights that early stopping keeps, in the file's layout."""
-
-    record: Record
-    state: dict[str, Array]
-    best: dict[str, Array]
-
-
-def model_id(trainer: Trainer) -> str:
-    """The same for every file of one network, loss, optimizer and batch size, whatever its weights and rate."""
-    graph = trainer.graph
-
-    def operand(index: int) -> object:
-        tensor = graph.tensors[index]
-        return [index, tensor.name, tensor.shape] if tensor.constant or index in graph.inputs else index
-
-    def is_rate(op: str, position: int) -> bool:
-        return op in OPTIMIZERS and position == OPTIMIZERS[op].rate
-
-    nodes = [
-        [
-            node.op,
-            {name: value for name, value in node.attrs.items() if value},
-            [operand(index) for position, index in enumerate(node.inputs) if not is_rate(node.op, position)],
-        ]
-        for node in graph.nodes
-    ]
-    return hashlib.sha256(json.dumps(nodes, sort_keys=True, default=list).encode()).hexdigest()
-
-
-def current_state(trainer: Trainer) -> dict[str, Array]:
-    """Like Trainer.state, with the present learning rate in the optimizers' constants."""
-    graph, names = trainer.snapshot(), trainer.session.constant_names
-    return {tensor.name: tensor.array() for tensor in graph.tensors if tensor.constant and tensor.name in names}
-
-
-def _digest(run: str, tensors: Mapping[str, Array]) -> str:
-    digest = hashlib.sha256(run.encode())
-    for name in sorted(tensors):
-        digest.update(f"{name}{list(tensors[name].shape)}".encode())
-        digest.update(np.ascontiguousarray(tensors[name]).data)
+def _digest(text: str, shapes: Mapping[str, tuple[int, ...]], blocks: Callable[[str], Iterable[Any]]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name in sorted(shapes):
+        digest.update(f"{name}{list(shapes[name])}".encode())
+        for block in blocks(name):
+            digest.update(block)
     return digest.hexdigest()
 
 
-def write(path: str, identity: str, checkpoint: Checkpoint) -> None:
-    tensors = {f"state/{name}": array for name, array in checkpoint.state.items()}
-    tensors |= {f"best/{name}": array for name, array in checkpoint.best.items()}
-    run = json.dumps(asdict(checkpoint.record))
-    metadata = {"format": FORMAT, "version": str(VERSION), "model": identity, "run": run}
-    tensor_files.write(path, tensors, metadata | {"sha256": _digest(identity + run, tensors)})
+def write(path: str, trainer: Trainer, model: str, record: Record, best: Mapping[str, Array]) -> None:
+    """`model` is the trainer's `model_id`, and `best` what early stopping keeps. The caller holds the lock."""
+    record.one_rate, record.batch_size = trainer.chosen_rate is not None, trainer.interface.batch_size
+    record.masks, state = [trainer.mask_key.seed, trainer.mask_key.steps], trainer.state()
+    tensors = {f"state/{name}": state[name] for name in identity.state_names(trainer)}
+    tensors |= {f"best/{name}": array for name, array in best.items()}
+    tensors |= {f"history/{name}": np.array(column) for name, column in record.history.columns.items()}
+    run = json.dumps(vars(record) | {"history": list(record.history.columns)})
+    shapes = {name: array.shape for name, array in tensors.items()}
+    digest = _digest(model + run, shapes, lambda name: [tensor_files.raw(tensors[name])])
+    tensor_files.write(
+        path, tensors, {"format": FORMAT, "version": str(VERSION), "model": model, "run": run, "sha256": digest}
+    )
 
 
-def _check_kind(metadata: dict[str, Any]) -> None:
+def _version(metadata: dict[str, Any]) -> int:
     if metadata.get("format") != FORMAT:
         raise ValueError("it is a safetensors file but not a checkpoint. load_weights reads weights")
     version = str(metadata.get("version"))
     if version.isdecimal() and int(version) > VERSION:
         raise ValueError(f"it has the newer format version {version}, and this is {VERSION}. Upgrade mslite-train")
-    if version != str(VERSION):
+    if version not in ("1", "2"):
         raise ValueError(f"it is damaged: its version is {version!r}")
+    return int(version)
 
 
-def read(path: str, identity: str) -> Checkpoint:
-    try:
-        with open(path, "rb") as file:
-            _, metadata = tensor_files.read_header(file)
-            _check_kind(metadata)
-            tensors = tensor_files.read_tensors(file)
-        model, run = str(metadata.get("model")), str(metadata.get("run"))
-        if metadata.get("sha256") != _digest(model + run, tensors):
+class Checkpoint:
+    """A file that is whole and belongs to the trainer's model. Its tensors are read when they are restored."""
+
+    def __init__(self, file: TensorFile, trainer: Trainer) -> None:
+        self._file, self._trainer, version = file, trainer, _version(file.metadata)
+        model, run = str(file.metadata.get("model")), str(file.metadata.get("run"))
+        if file.metadata.get("sha256") != _digest(model + run, file.shapes, file.blocks):
             raise ValueError("it is damaged: its checksum does not match")
-        if model != identity:
-            raise ValueError("it belongs to another model, with other layers, loss, optimizer or batch size")
-        record = Record(**json.loads(run))
-    except (ValueError, TypeError) as error:
-        raise CheckpointError(
-            f"The checkpoint {path} cannot be used: {error}. It is untouched. Move it away, or name another file."
-        ) from None
-    state, best = (
-        {name.removeprefix(group): array for name, array in tensors.items() if name.startswith(group)}
-        for group in ("state/", "best/")
-    )
-    return Checkpoint(record, state, best)
+        stored = {
+            name.removeprefix("state/"): shape for name, shape in file.shapes.items() if name.startswith("state/")
+        }
+        with trainer.held():
+            wanted = identity.state_names(trainer)
+            sources = identity.stored_names(trainer, stored, wanted)
+            if sources is None or (version > 1 and model != identity.model_id(trainer)):
+                raise ValueError("it belongs to another model, with other parameters or another kind of optimizer")
+        self._sources, self.record = sources, Record(**(fields := json.loads(run)))
+        self.record.history = Figures()
+        if version == 1:
+            for logs in fields["history"]:
+                self.record.history.append(logs)
+        else:
+            self.record.history.adopt({name: file.read(f"history/{name}") for name in fields["history"]})
+
+    def best(self) -> dict[str, Array]:
+        """The weights that early stopping keeps, in the file's layout."""
+        return {
+            name: self._file.read(f"best/{old}")
+            for name, old in self._sources.items()
+            if f"best/{old}" in self._file.shapes
+        }
+
+    def restore(self) -> None:
+        """Take over the weights, the optimizer's state, the rate and dropout's state."""
+        trainer, record = self._trainer, self.record
+        with trainer.held():
+            if record.rate is not None and (record.one_rate or record.rate != trainer.rate):
+                trainer.set_rate(record.rate)
+            trainer.seed_masks(MaskKey(*(record.masks or (record.seed, record.steps))))
+            trainer.overwrite(
+                self._sources, lambda name, target: self._file.read_into(f"state/{self._sources[name]}", target)
+            )
+
+    def restore_weights(self) -> None:
+        """Take over only the weights that the run would end with."""
+
+        def fill(name: str, target: Array) -> None:
+            best, last = (f"{group}/{self._sources[name]}" for group in ("best", "state"))
+            self._file.read_into(best if best in self._file.shapes else last, target)
+
+        with self._trainer.held():
+            self._trainer.overwrite((name for name in self._sources if name in self._trainer.manifest.constants), fill)
 
 
-def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    """Take over the weights, the optimizer's state and the rate. The caller holds the lock."""
-    if (rate := checkpoint.record.rate) is not None and rate != trainer.rate:
-        trainer.set_rate(rate)
-    trainer.restore(checkpoint.state)
-
-
-def restore_weights(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    """Take over only the weights that the run would end with. The caller holds the lock."""
-    weights = {name: array for name, array in checkpoint.state.items() if name in trainer.roles.weights}
-    trainer.update(weights | checkpoint.best)
+@contextlib.contextmanager
+def opened(path: str, trainer: Trainer) -> Iterator[Checkpoint]:
+    with open(path, "rb") as file:
+        try:
+            checkpoint = Checkpoint(TensorFile(file), trainer)
+        except (ValueError, TypeError, LookupError) as error:
+            trainer.check_open()
+            raise CheckpointError(
+                f"The checkpoint {path} cannot be used: {error}. It is untouched. Move it away, or name another file."
+            ) from None
+        yield checkpoint

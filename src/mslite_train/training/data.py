@@ -11,7 +11,7 @@ import numpy as np
 
 from mslite_train.errors import InputError, InputTypeError
 from mslite_train.runtime.arrays import Array, is_group, spread
-from mslite_train.runtime.stepper import Stepper
+from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.feeds import Feed, Rows, feeds_of
 
 
@@ -153,9 +153,9 @@ def _arrays(feeds: list[Feed], size: int, given: Sequence[object], name: str) ->
     return Arrays(feeds, size, arrays, range(max(counts.values())))
 
 
-def data_of(model: Stepper, given: Sequence[object], name: str) -> Data:
+def data_of(trainer: Trainer, given: Sequence[object], name: str) -> Data:
     """`given` is an array for each input, in any form that `step` takes, or one source of batches."""
-    feeds, size = feeds_of(model), model.batch_size
+    feeds, size = feeds_of(trainer), trainer.interface.batch_size
     if len(given) == 1 and not (hasattr(only := given[0], "shape") or isinstance(only, Mapping)):
         if isinstance(only, str | bytes) or not (isinstance(only, Iterable) or callable(only)):
             raise InputTypeError(

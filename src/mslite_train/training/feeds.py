@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.runtime.arrays import Array, Slot, as_array, check_finite, converted, shaped
-from mslite_train.runtime.stepper import Stepper
+from mslite_train.runtime.interface import rows_back, rows_first
+from mslite_train.runtime.trainer import Trainer
 
 Rows: TypeAlias = "range | Array"
 
@@ -20,16 +22,24 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Feed:
-    """An input without the batch axis goes to every step in whole. `loss` is the operator that a label is for."""
+    """Arrays have their rows first from `accept` on, as `slot` has. `axis` is where the model has them.
+
+    An input without one goes to every step in whole. `loss` is the operator that a label is for.
+    """
 
     slot: Slot
-    batched: bool
+    axis: int | None
     is_label: bool
     loss: str | None = None
+
+    @property
+    def batched(self) -> bool:
+        return self.axis is not None
 
     def accept(self, value: object) -> Array:
         """`value` as an array, if its shape will do. Nothing is read or copied yet."""
         array = as_array(value, self.slot)
+        array = rows_first(array, self.axis) if array.ndim > (self.axis or 0) else array
         if self._is_one_hot(array) or self._is_indices(array) or self._is_two_classes(array):
             return array
         return shaped(array, self.slot, any_rows=self.batched)
@@ -87,17 +97,30 @@ class Feed:
         return np.equal(indices.reshape(-1, *info.shape[1:-1], 1), np.arange(info.shape[-1])).astype(info.dtype)
 
 
-def feeds_of(model: Stepper) -> list[Feed]:
-    graph = model._trainer.graph
+def _rows_first(slot: Slot) -> Slot:
+    if not slot.axis:
+        return slot
+    rows, others = slot.info.shape[slot.axis], slot.info.shape[: slot.axis] + slot.info.shape[slot.axis + 1 :]
+    info = replace(slot.info, shape=(rows, *others))
+    return replace(slot, info=info, axis=0)
+
+
+def in_model_layout(feeds: Sequence[Feed], arrays: Sequence[Array]) -> list[Array]:
+    return [rows_back(array, feed.axis) for feed, array in zip(feeds, arrays, strict=True)]
+
+
+def feeds_of(trainer: Trainer) -> list[Feed]:
+    graph, interface = trainer.graph, trainer.interface
     losses = {node.inputs[1]: node.op for node in graph.nodes if node.op in _TAKE_PROBABILITIES}
     feeds = [
-        Feed(slot, slot.info.shape[:1] == (model.batch_size,), position not in model._features, losses.get(index))
-        for position, (slot, index) in enumerate(zip(model._slots, graph.inputs, strict=True))
+        Feed(_rows_first(slot), slot.axis, position not in interface.features, losses.get(index))
+        for position, (slot, index) in enumerate(zip(interface.slots, graph.inputs, strict=True))
     ]
     for feed in feeds:
         if not feed.batched and ((feed.is_label and feed.slot.info.shape) or not any(f.batched for f in feeds)):
             raise UnsupportedError(
                 f"{feed.slot} has the shape {feed.slot.info.shape}, not one row for each of the batch's "
-                f"{model.batch_size} samples, so data cannot be split into batches for it. Call step in your own loop."
+                f"{trainer.interface.batch_size} samples, so data cannot be split into batches for it. "
+                "Call step in your own loop."
             )
     return feeds

@@ -6,20 +6,44 @@ import csv
 import io
 import math
 import os
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.files import PathLike, path_of, write_atomically
 
 
+class Figures:
+    """A run's figures while it goes on. They are packed, so that a checkpoint writes them at once however many."""
+
+    def __init__(self) -> None:
+        self.columns: dict[str, array[float]] = {"loss": array("d")}
+
+    def __len__(self) -> int:
+        return len(self.columns["loss"])
+
+    def adopt(self, columns: Mapping[str, Iterable[float]]) -> None:
+        self.columns |= {name: array("d", column) for name, column in columns.items()}
+
+    def append(self, logs: Mapping[str, float]) -> None:
+        for column in self.columns.values():
+            column.append(math.nan)
+        self.amend(logs)
+
+    def amend(self, logs: Mapping[str, float]) -> None:
+        """Sets figures of the last epoch."""
+        for name, value in logs.items():
+            if name not in self.columns:
+                self.columns[name] = array("d", [math.nan]) * len(self)
+            self.columns[name][-1] = value
+
+    def as_history(self) -> History:
+        return History({name: column.tolist() for name, column in self.columns.items()})
+
+
 class History(dict[str, list[float]]):
     """A list for each figure, with a value for each epoch of the whole run, or NaN where it was not measured."""
-
-    @classmethod
-    def _of(cls, epochs: Sequence[Mapping[str, float]]) -> History:
-        names = dict.fromkeys(["loss", *(name for logs in epochs for name in logs)])
-        return cls({name: [logs.get(name, math.nan) for logs in epochs] for name in names})
 
     @property
     def history(self) -> History:

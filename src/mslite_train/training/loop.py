@@ -8,30 +8,32 @@ import numbers
 import warnings
 from collections.abc import Iterator
 
-import numpy as np
-
 from mslite_train.arguments import non_negative
 from mslite_train.errors import DivergenceError, InputTypeError
-from mslite_train.runtime.stepper import Stepper
+from mslite_train.runtime import weights
+from mslite_train.runtime.arrays import is_finite
+from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import checkpoint
 from mslite_train.training.callbacks import asks_to_stop, scalar
 from mslite_train.training.data import Batch, Stream
 from mslite_train.training.evaluation import evaluate
+from mslite_train.training.feeds import in_model_layout
 from mslite_train.training.fingerprint import batch_sum
 from mslite_train.training.history import History
+from mslite_train.training.identity import model_id
 from mslite_train.training.plan import Plan, unknown_monitor
 from mslite_train.training.progress import Display
 from mslite_train.training.resuming import is_finished, may_be_new, starting_point
 from mslite_train.training.signals import Interrupts
 
 
-def fit(model: Stepper, plan: Plan) -> History:
-    plan.check(model)
+def fit(trainer: Trainer, plan: Plan) -> History:
+    plan.check(trainer)
     display = Display(plan.verbose)
-    with _accumulating(model, plan.accumulate), contextlib.closing(display):
+    with _accumulating(trainer, plan.accumulate), contextlib.closing(display):
         while True:
-            run = Run(model, plan, display)
-            with _caching_features(model, plan.feature_cache_mb if plan.epochs > 1 else 0):
+            run = Run(trainer, plan, display)
+            with _caching_features(trainer, plan.feature_cache_mb if plan.epochs > 1 else 0):
                 history = run.to_the_end()
             # The loader's batches were skipped unseen and may be new, so it meets the checkpoint as a finished one.
             if not run.skipped_everything():
@@ -39,35 +41,36 @@ def fit(model: Stepper, plan: Plan) -> History:
 
 
 @contextlib.contextmanager
-def _caching_features(model: Stepper, megabytes: float) -> Iterator[None]:
-    model._native.set_feature_cache(min(int(megabytes * 2**20), 2**62))
+def _caching_features(trainer: Trainer, megabytes: float) -> Iterator[None]:
+    trainer.session.native.set_feature_cache(min(int(megabytes * 2**20), 2**62))
     try:
         yield
     finally:
-        if not model.closed:
-            model._native.set_feature_cache(0)
+        if not trainer.session.native.closed:
+            trainer.session.native.set_feature_cache(0)
 
 
 @contextlib.contextmanager
-def _accumulating(model: Stepper, steps: int | None) -> Iterator[None]:
-    before = model._trainer.virtual_batch
-    model.set_virtual_batch(steps or before)
+def _accumulating(trainer: Trainer, steps: int | None) -> Iterator[None]:
+    before = trainer.virtual_batch
+    with trainer.held():
+        trainer.set_virtual_batch(steps or before)
     try:
         yield
     finally:
-        if not model.closed:
-            model.set_virtual_batch(before)
+        if not trainer.session.native.closed:
+            with trainer.held():
+                trainer.set_virtual_batch(before)
 
 
 class Run:
     """Only between updates do the model and the record agree, so only then is a checkpoint written."""
 
-    def __init__(self, model: Stepper, plan: Plan, display: Display) -> None:
-        self._model, self._trainer, self._plan, self._display = model, model._trainer, plan, display
-        with model._lock:
-            self._identity = checkpoint.model_id(self._trainer) if plan.checkpoint else ""
-        self._record, self._best = starting_point(model, plan, self._identity)
-        with model._lock:
+    def __init__(self, trainer: Trainer, plan: Plan, display: Display) -> None:
+        self._trainer, self._plan, self._display = trainer, plan, display
+        self._record, self._best = starting_point(trainer, plan)
+        with trainer.held():
+            self._model_id = model_id(trainer) if plan.checkpoint else ""
             # A constant such as a mask may be infinite from the start.
             trained = {self._trainer.graph.tensors[index].name for index in self._trainer.roles.trainable}
             self._exempt = self._not_finite() - trained
@@ -78,7 +81,7 @@ class Run:
             )
         self._interrupts = Interrupts(self._save)
         self._saved_at = self._began_at = self._moment
-        self._settled, self._stop_asked = True, False
+        self._between_updates, self._stop_asked = True, False
 
     @property
     def _moment(self) -> tuple[int, int]:
@@ -86,7 +89,8 @@ class Run:
 
     @property
     def _rate(self) -> float | None:
-        return self._model.learning_rate if self._trainer.roles.optimizers else None
+        with self._trainer.held():
+            return self._trainer.rate if self._trainer.roles.optimizers else None
 
     def skipped_everything(self) -> bool:
         """Whether a resumed run came to its end without a step, on data that may be new."""
@@ -103,15 +107,15 @@ class Run:
             except DivergenceError:
                 raise
             except BaseException:
-                if self._settled and not self._model.closed:
+                if self._between_updates and not self._trainer.session.native.closed:
                     self._interrupts.held = True
                     with contextlib.suppress(OSError, DivergenceError):  # The first failure is the one to report.
                         self._save()
                 raise
         if self._best and plan.hooks.early_stopping and plan.hooks.early_stopping.restore_best_weights:
-            with self._model._lock:
+            with self._trainer.lock:
                 self._trainer.update(self._best)
-        return History._of(self._record.history)
+        return self._record.history.as_history()
 
     def _epoch(self) -> None:
         plan, record, data = self._plan, self._record, self._plan.data
@@ -124,39 +128,41 @@ class Run:
             if summing and isinstance(data, Stream):
                 sample_sum += batch_sum(data, batch)
             self._step(batch)
-            if self._stop_asked and self._settled:
+            if self._stop_asked and self._between_updates:
                 self._save_in_full()
                 return
         if summing:
             record.sample_sum = sample_sum
-        if not self._settled:
-            self._model.set_virtual_batch(self._trainer.virtual_batch)
+        if not self._between_updates:
+            with self._trainer.held():
+                self._trainer.set_virtual_batch(self._trainer.virtual_batch)
             self._updated()
         self._end_epoch()
 
     def _step(self, batch: Batch) -> None:
-        model, plan, record = self._model, self._plan, self._record
-        if plan.schedule and self._settled:
+        trainer, plan, record = self._trainer, self._plan, self._record
+        if plan.schedule and self._between_updates:
             rate = scalar(plan.schedule(record.steps))
-            model.learning_rate = non_negative(f"The schedule's rate at step {record.steps}", rate)
-        self._interrupts.held, self._settled = True, False
-        with model._lock:
-            model._check_open()
-            loss = self._trainer.step(batch.arrays)
+            with trainer.held():
+                trainer.set_rate(non_negative(f"The schedule's rate at step {record.steps}", rate))
+        self._interrupts.held, self._between_updates = True, False
+        with trainer.lock:
+            trainer.check_open()
+            loss = trainer.step(in_model_layout(plan.data.feeds, batch.arrays))
         record.steps += 1
         if not math.isfinite(loss):
             raise self._diverged(f"The loss became {loss}")
         record.position += 1
         record.loss_sum += loss
         self._display.step(record.loss_sum / record.position)
-        self._settled = not self._trainer.pending
+        self._between_updates = not self._trainer.pending
         if plan.hooks.batch_end:
             self._stop_asked |= asks_to_stop(plan.hooks.batch_end, record.steps - 1, {"loss": loss})
-        if self._settled:
+        if self._between_updates:
             self._updated()
 
     def _updated(self) -> None:
-        self._settled = True
+        self._between_updates = True
         if (every := self._plan.checkpoint_every) and self._record.steps // every > self._saved_at[0] // every:
             self._save()
         self._interrupts.release()
@@ -166,31 +172,34 @@ class Run:
         self._check_weights()
         logs = {"loss": record.loss_sum / record.position}
         if plan.validation:
-            logs |= {f"val_{name}": score for name, score in evaluate(self._model, plan.validation, plan.loss).items()}
+            logs |= {
+                f"val_{name}": score for name, score in evaluate(self._trainer, plan.validation, plan.loss).items()
+            }
         if (rate := self._rate) is not None:
             logs["learning_rate"] = rate
         self._display.finish(logs)
         self._interrupts.held = True
-        record.history.append(dict(logs))
+        record.history.append(measured := dict(logs))
         record.position, record.loss_sum = 0, 0.0
         try:
             self._stop_asked |= asks_to_stop(plan.hooks.epoch_end, len(record.history) - 1, logs)
-            record.history[-1] |= _figures(logs)
+            measured |= _figures(logs)
+            record.history.amend(measured)
         finally:
-            self._keep_if_best()
-        if (stopping := plan.hooks.early_stopping) and stopping.monitor not in record.history[-1]:
-            raise unknown_monitor(stopping.monitor, list(record.history[-1]))
+            self._keep_if_best(measured)
+        if (stopping := plan.hooks.early_stopping) and stopping.monitor not in measured:
+            raise unknown_monitor(stopping.monitor, list(measured))
         self._save_in_full()
 
-    def _keep_if_best(self) -> None:
+    def _keep_if_best(self, logs: dict[str, float]) -> None:
         stopping, record = self._plan.hooks.early_stopping, self._record
-        if stopping is None or stopping.monitor not in record.history[-1]:
+        if stopping is None or stopping.monitor not in logs:
             return
-        best = None if record.best_epoch is None else record.history[record.best_epoch][stopping.monitor]
-        if stopping._improves(record.history[-1][stopping.monitor], best):
+        best = None if record.best_epoch is None else record.history.columns[stopping.monitor][record.best_epoch]
+        if stopping.improves(logs[stopping.monitor], best):
             record.best_epoch, record.monitor = len(record.history) - 1, stopping.monitor
-            with self._model._lock:
-                names = self._model._weight_names() if stopping.restore_best_weights else []
+            with self._trainer.lock:
+                names = weights.names_of(self._trainer) if stopping.restore_best_weights else []
                 self._best = {name: self._trainer.session.constant(name).copy() for name in names}
 
     def _save_in_full(self) -> None:
@@ -203,19 +212,17 @@ class Run:
             return
         record = self._record
         record.rate, record.callbacks = self._rate, self._plan.hooks.state()
-        with self._model._lock:
+        with self._trainer.lock:
             self._check_weights()
-            saved = checkpoint.Checkpoint(record, checkpoint.current_state(self._trainer), self._best)
-            checkpoint.write(self._plan.checkpoint, self._identity, saved)
+            checkpoint.write(self._plan.checkpoint, self._trainer, self._model_id, record, self._best)
         self._saved_at = self._moment
 
     def _not_finite(self) -> set[str]:
-        return {name for name, array in self._trainer.state().items() if not np.isfinite(array).all()}
+        return {name for name, array in self._trainer.state().items() if not is_finite(array)}
 
     def _check_weights(self) -> None:
         """A step returns the loss before its update, so the last one may have done harm unseen."""
-        with self._model._lock:
-            self._model._check_open()
+        with self._trainer.held():
             if ruined := self._not_finite() - self._exempt:
                 raise self._diverged(f"{min(ruined)!r} became NaN or infinite")
 

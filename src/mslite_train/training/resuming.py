@@ -9,7 +9,8 @@ import numpy as np
 
 from mslite_train.errors import CheckpointError
 from mslite_train.runtime.arrays import Array
-from mslite_train.runtime.stepper import Stepper
+from mslite_train.runtime.masks import MaskKey
+from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import checkpoint
 from mslite_train.training.checkpoint import Record
 from mslite_train.training.data import Stream
@@ -27,22 +28,35 @@ def is_finished(record: Record, plan: Plan) -> bool:
     return len(record.history) >= last
 
 
-def starting_point(model: Stepper, plan: Plan, identity: str) -> tuple[Record, dict[str, Array]]:
+def _seed(trainer: Trainer, plan: Plan) -> int:
+    if plan.seed is None and trainer.seed is not None:  # Each call of fit gets an order of its own.
+        return int(np.random.SeedSequence([trainer.seed, trainer.mask_key.steps]).generate_state(1)[0])
+    return int(np.random.randint(2**31) if plan.seed is None else plan.seed)
+
+
+def starting_point(trainer: Trainer, plan: Plan) -> tuple[Record, dict[str, Array]]:
     """The record to go on from and the best weights so far. The model is changed only if nothing is refused."""
     path = plan.checkpoint
-    seed = int(np.random.randint(2**31) if plan.seed is None else plan.seed)
-    fresh = Record(data=fingerprint(plan.data) if path else "", seed=seed)
-    if path is None:
-        return fresh, {}
-    if not (plan.resume and os.path.exists(path)):
+    record, best = Record(data=fingerprint(plan.data) if path else "", seed=_seed(trainer, plan)), dict[str, Array]()
+    if path and plan.resume and os.path.exists(path):
+        with checkpoint.opened(path, trainer) as saved:
+            record, best = _resumed(saved, plan, path, record)
+    elif path:
         check_writable(path)
-        return fresh, {}
-    saved = checkpoint.read(path, identity)
+    size = trainer.interface.batch_size
+    if record.position and record.batch_size not in (None, size):  # It goes on at the same sample, or just before.
+        position = record.position * (record.batch_size or size) // size
+        record.position, record.loss_sum = position, record.loss_sum / record.position * position
+    with trainer.held():
+        trainer.seed_masks(trainer.mask_key if plan.seed is None else MaskKey(record.seed, record.steps))
+    return record, best
+
+
+def _resumed(saved: checkpoint.Checkpoint, plan: Plan, path: str, fresh: Record) -> tuple[Record, dict[str, Array]]:
     record, finished = saved.record, is_finished(saved.record, plan)
     if plan.resume == "weights" and (finished or record.data != fresh.data):
         check_writable(path)
-        with model._lock:
-            checkpoint.restore_weights(model._trainer, saved)
+        saved.restore_weights()
         return fresh, {}
     if record.data != fresh.data:
         raise _other_data(path, f"{record.data}, and this is {fresh.data}")
@@ -51,12 +65,11 @@ def starting_point(model: Stepper, plan: Plan, identity: str) -> tuple[Record, d
     else:
         check_writable(path)
     plan.hooks.restore(record.callbacks)
-    with model._lock:
-        checkpoint.restore(model._trainer, saved)
+    saved.restore()
     if plan.seed is not None:
-        record.seed = seed
+        record.seed = fresh.seed
     if plan.hooks.early_stopping and plan.hooks.early_stopping.monitor == record.monitor:
-        return record, saved.best
+        return record, saved.best()
     record.best_epoch = record.monitor = None
     return record, {}
 
@@ -76,7 +89,7 @@ def _check_nothing_is_new(plan: Plan, path: str, record: Record) -> None:
         # A loader that augments, or drops a last batch, never gives the same samples twice.
         if data.one_shot or epoch_sum(data) == found:
             raise _other_data(path, f"{record.data} too, but with other samples")
-    _warn_of_no_training(path, depth=7)
+    _warn_of_no_training(path, depth=8)
 
 
 def may_be_new(plan: Plan, record: Record) -> bool:

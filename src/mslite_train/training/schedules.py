@@ -27,11 +27,11 @@ def cosine(rate: float, *, steps: int, final: float = 0.0) -> Schedule:
 
 def warmup(then: float | Schedule, *, steps: int) -> Schedule:
     """A straight rise in `steps` steps to a rate, or to the start of a schedule, which then begins."""
-    after, steps = _as_schedule("then", then), whole_number("steps", steps, 1)
+    after, steps = as_schedule("then", then), whole_number("steps", steps, 1)
     return lambda step: after(0) * (step + 1) / steps if step < steps else after(step - steps)
 
 
-def _as_schedule(name: str, value: float | Schedule) -> Schedule:
+def as_schedule(name: str, value: float | Schedule) -> Schedule:
     if callable(value):
         return value
     rate = non_negative(name, value)

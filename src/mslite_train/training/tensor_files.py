@@ -1,63 +1,102 @@
-"""safetensors files, which hold both weights and checkpoints. A damaged one raises ValueError with a clause."""
+"""safetensors files, which hold both weights and checkpoints. A damaged one raises ValueError with a clause.
+
+The `safetensors` package checks them. It would hold all tensors at once, and abort if that fails, so they are read and
+written here, one at a time.
+"""
 
 from __future__ import annotations
 
+import errno
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from mslite_train.files import PathLike, write_atomically
 from mslite_train.runtime.arrays import Array
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_BLOCK = 1 << 20
+
+
+def raw(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def write(path: PathLike, tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -> None:
-    # The library would write the memory of a transposed view as it lies.
-    ordered = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    write_atomically(path, [safetensors.numpy.save(ordered, metadata)])
+    """The tensors are float32 or float64."""
+    names, end = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), 0
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    for name in names:
+        array = tensors[name]
+        header[name] = {
+            "dtype": f"F{8 * array.itemsize}",
+            "shape": array.shape,
+            "data_offsets": [end, end := end + array.nbytes],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+
+    def chunks() -> Iterator[bytes | memoryview]:
+        yield len(text).to_bytes(8, "little") + text
+        yield from (raw(tensors[name]) for name in names)
+
+    write_atomically(path, chunks())
 
 
-def read_header(file: BinaryIO) -> tuple[list[str], dict[str, Any]]:
-    """The tensors' names and the metadata. The library reads those only from a file that it can map by name."""
-    start = file.read(9)
-    size = int.from_bytes(start[:8], "little")
-    if not start:
-        raise ValueError("it is empty")
-    if start[8:] != b"{" or not 2 <= size <= _MAX_HEADER_BYTES:
-        pickled = start.startswith((b"PK\x03\x04", b"\x80"))
-        raise ValueError(
-            "it is a zip or pickle file, which is never opened" if pickled else f"it starts with {start!r}"
-        )
-    try:
-        header = json.loads(b"{" + file.read(size - 1))
-        metadata = dict(header.pop("__metadata__", None) or {})
-        expected = 8 + size + max((entry["data_offsets"][1] for entry in header.values()), default=0)
-    except (ValueError, TypeError, LookupError, RecursionError):
-        raise ValueError("its header is damaged") from None
-    if (found := os.fstat(file.fileno()).st_size) != expected:
-        raise ValueError(f"it is damaged, with {found} bytes where its header says {expected}")
-    return list(header), metadata
+class TensorFile:
+    """`shapes` has each tensor's, by name."""
 
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, start = file, file.read(9)
+        size = int.from_bytes(start[:8], "little")
+        if not start:
+            raise ValueError("it is empty")
+        if start[8:] != b"{" or not 2 <= size <= _MAX_HEADER_BYTES:
+            pickled = start.startswith((b"PK\x03\x04", b"\x80"))
+            raise ValueError(
+                "it is a zip or pickle file, which is never opened" if pickled else f"it starts with {start!r}"
+            )
+        try:
+            self._entries, self._start = json.loads(b"{" + file.read(size - 1)), 8 + size
+            self.metadata = dict(self._entries.pop("__metadata__", None) or {})
+            expected = 8 + size + max((entry["data_offsets"][1] for entry in self._entries.values()), default=0)
+            self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
+        except (ValueError, TypeError, LookupError, RecursionError):
+            raise ValueError("its header is damaged") from None
+        if (found := os.fstat(file.fileno()).st_size) != expected:
+            raise ValueError(f"it is damaged, with {found} bytes where its header says {expected}")
+        try:
+            with safetensors.safe_open(file.name, "np"):  # type: ignore[no-untyped-call, unused-ignore]
+                pass
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"it is damaged ({error})") from None
+        except OSError as error:  # It maps the file, and gives no error number.
+            raise MemoryError(str(error)) if os.strerror(errno.ENOMEM) in str(error) else error from None
 
-def read_tensors(file: BinaryIO) -> dict[str, Array]:
-    file.seek(0)
-    try:
-        entries = safetensors.deserialize(file.read())  # type: ignore[no-untyped-call, unused-ignore]
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"it is damaged ({error})") from None
-    tensors = {}
-    for name, entry in entries:
-        if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"its tensor {name!r} is {entry['dtype']}, not floating point")
-        array = np.frombuffer(entry["data"], _DTYPES[entry["dtype"]])
-        if entry["dtype"] == "BF16":  # NumPy has no such type. It is the upper half of a float32.
+    def _seek(self, name: str) -> int:
+        begin, end = self._entries[name]["data_offsets"]
+        self._file.seek(self._start + begin)
+        return int(end - begin)
+
+    def blocks(self, name: str) -> Iterator[bytes]:
+        size = self._seek(name)
+        return (self._file.read(min(_BLOCK, size - done)) for done in range(0, size, _BLOCK))
+
+    def read_into(self, name: str, target: Array) -> None:
+        """`target` has the tensor's dtype and size, and is contiguous."""
+        if self._seek(name) != target.nbytes or self._file.readinto(raw(target)) != target.nbytes:  # type: ignore[attr-defined]
+            raise ValueError(f"its tensor {name!r} has another type or size than it should")
+
+    def read(self, name: str) -> Array:
+        if (kind := self._entries[name]["dtype"]) not in _DTYPES:
+            raise ValueError(f"its tensor {name!r} is {kind}, not floating point")
+        self.read_into(name, array := np.empty(math.prod(self.shapes[name]), _DTYPES[kind]))
+        if kind == "BF16":  # NumPy has no such type. It is the upper half of a float32.
             array = (array.astype(np.uint32) << 16).view(np.float32)
-        tensors[name] = array.reshape(entry["shape"])
-    return tensors
+        return array.reshape(self.shapes[name])

@@ -5,32 +5,40 @@ from __future__ import annotations
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError
 from mslite_train.files import PathLike, path_of
-from mslite_train.runtime.stepper import Stepper
+from mslite_train.runtime import weights
+from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import checkpoint, tensor_files
 
 
-def save_weights(model: Stepper, path: PathLike) -> None:
-    tensor_files.write(path_of(path), model.get_weights())
+def save_weights(trainer: Trainer, path: PathLike) -> None:
+    with trainer.held():
+        tensor_files.write(path_of(path), {name: weights.view_of(trainer, name) for name in weights.names_of(trainer)})
 
 
-def _check_names(found: list[str], known: list[str]) -> None:
-    missing, extra = sorted(set(known) - set(found)), sorted(set(found) - set(known))
+def _check_names(trainer: Trainer, found: set[str]) -> None:
+    """Earlier releases took some parameters of one value for literals, so their files lack those."""
+    missing = sorted(set(weights.names_of(trainer)) - found)
+    if all(weights.view_of(trainer, name).size == 1 and not name.endswith(("weight", "bias")) for name in missing):
+        missing = []
+    extra = sorted(found - trainer.manifest.constants.keys())
     faults = [f"it lacks {listing(missing)}"] if missing else []
     faults += [f"it has {listing(extra)}, which the model has not"] if extra else []
     if faults:
         raise ValueError(f"{', and '.join(faults)}. To load a part, pass those arrays to set_weights")
 
 
-def load_weights(model: Stepper, path: PathLike) -> None:
+def load_weights(trainer: Trainer, path: PathLike) -> None:
     name = path_of(path)
-    with model._lock, open(name, "rb") as file:
-        known = model._weight_names()
+    with trainer.held(), open(name, "rb") as stream:
         try:
-            found, metadata = tensor_files.read_header(file)
-            if metadata.get("format") != checkpoint.FORMAT:
-                _check_names(found, known)
-                model.set_weights(tensor_files.read_tensors(file))
+            file = tensor_files.TensorFile(stream)
+            if file.metadata.get("format") != checkpoint.FORMAT:
+                stored = (name for name in file.shapes if not weights.is_batch_counter(name))
+                names = weights.present_names(stored, trainer.manifest.constants)
+                _check_names(trainer, set(names.values()))
+                weights.set_weights(trainer, {now: file.read(old) for old, now in names.items()}, strict=True)
                 return
         except ValueError as error:
             raise InputError(f"{name} cannot be loaded as safetensors weights: {str(error).rstrip('.')}.") from None
-        checkpoint.restore_weights(model._trainer, checkpoint.read(name, checkpoint.model_id(model._trainer)))
+        with checkpoint.opened(name, trainer) as saved:
+            saved.restore_weights()

@@ -31,7 +31,7 @@ class Value:
     shape: Shape | None
     type: int | None = FLOAT32
     data: NDArray[Any] | None = None
-    format: int = Format.NHWC  # Only that of a constant is tracked.
+    format: int = Format.NHWC  # Only that of a constant is known.
 
     @property
     def dims(self) -> Shape:

@@ -77,23 +77,8 @@ def pooling_window(node: Node, image: Shape) -> Window:
     return window
 
 
-def _library_can_dilate(window: Window, image: Shape, axis: int) -> bool:
-    """Its kernel gives wrong values if a window steps over the whole input, or if all of them start in the padding."""
-    length, stride, dilation, pad = image[1 + axis], window.stride[axis], window.dilation[axis], window.pads[2 * axis]
-    if dilation == 1:
-        return True
-    starts = range(-pad, window.output[axis] * stride - pad, stride)
-    return pad <= window.output[axis] * stride and (
-        length >= dilation or all(start % dilation < length for start in starts)
-    )
-
-
 def _convolution(node: Node, x: Value, filters: Value, bias: Value | None = None) -> Value:
     window = convolution_window(node, x.dims, filters.dims)
-    need(
-        all(_library_can_dilate(window, x.dims, axis) for axis in range(2)),
-        "is dilated over too small an input: pad the input first, or dilate less",
-    )
     need(bias is None or bias.size == filters.dims[0], "needs one bias for each filter")
     need(node.attrs["in_channel"] in (0, x.dims[3], filters.dims[3]), "states another number of input channels")
     need(node.attrs["out_channel"] in (0, filters.dims[0]), "states another number of filters")

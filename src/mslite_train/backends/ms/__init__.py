@@ -1,0 +1,24 @@
+"""Writes a graph as a plain .ms model, in which MindSpore Lite's kernels meet none of their known faults."""
+
+from __future__ import annotations
+
+from mslite_train import ir, msfile
+from mslite_train.backends.ms.fusion import fused
+from mslite_train.backends.ms.guards import guarded, without_groups
+from mslite_train.backends.ms.integers import in_32_bits
+from mslite_train.backends.ms.kernels import KERNELS
+from mslite_train.backends.ms.writer import Writer
+from mslite_train.passes.cleanup import without_repeats
+
+__all__ = ["lower", "without_groups"]
+
+
+def lower(graph: ir.Graph) -> msfile.Graph:
+    graph, ranges = in_32_bits(without_groups(graph, training=False))
+    graph = without_repeats(guarded(graph, ranges))
+    writer = Writer(graph)
+    for value in graph.values():
+        writer.add(value, KERNELS)
+    result = fused(writer.finish(ranges), inference=graph.loss is None)
+    msfile.check(result)
+    return result

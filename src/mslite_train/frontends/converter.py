@@ -1,0 +1,41 @@
+"""Runs MindSpore Lite's converter, which can abort, in a child process."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from mslite_train.capi.runtime import BUNDLED
+from mslite_train.errors import LoadError, ModelError
+from mslite_train.msfile import Graph, read
+
+PROGRAM = BUNDLED / "mslite_convert"
+_SECONDS = 600
+_LOG_PREFIX = re.compile(r"^\[ERROR\].*?\] \w+\] ")
+
+
+def run_converter(kind: str, data: bytes) -> Graph:
+    """`kind` is tflite or mindir. A ModelError holds a clause that gives the converter's reasons."""
+    if not PROGRAM.exists():
+        raise LoadError(
+            f"This model needs the bundled converter, and {PROGRAM} is missing. Convert it on x86-64 or aarch64 Linux "
+            "with an installation that was not built with MSLITE_BUNDLE=0."
+        )
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GLOG_")}
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, f"source.{kind}"), Path(folder, "result.ms")
+        source.write_bytes(data)
+        command = [str(PROGRAM), kind, str(source), str(target.with_suffix(""))]
+        try:
+            done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, timeout=_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise ModelError(f"MindSpore Lite's converter did not finish in {_SECONDS} seconds") from None
+        if done.returncode == 0 and target.exists():
+            return read(target.read_bytes())
+    lines = done.stderr.decode(errors="replace").splitlines()
+    reasons = [_LOG_PREFIX.sub("", line).strip(" .")[:200] for line in lines if line.startswith("[ERROR]")]
+    outcome = f"died of signal {-done.returncode}" if done.returncode < 0 else "refused it"
+    raise ModelError(f"MindSpore Lite's converter {outcome} ({'; '.join(reasons[:3] or lines[-1:]) or 'no reason'})")

@@ -1,0 +1,46 @@
+"""Opens a model of any format."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from pathlib import Path
+
+from mslite_train import msfile
+from mslite_train.errors import ModelError, UnsupportedError
+from mslite_train.files import Bytes, PathLike, path_of
+from mslite_train.frontends.converter import run_converter
+from mslite_train.frontends.ms.source import source_of
+from mslite_train.frontends.source import Source
+from mslite_train.limits import MAX_FILE_BYTES
+from mslite_train.msfile.schema import IDENTIFIER
+
+
+def open_source(source: PathLike | Bytes, output: str | None = None) -> Source:
+    """Raises ModelError with a clause. With `output`, a frontend may leave out what that one does not need."""
+    path = None if isinstance(source, Bytes) else Path(path_of(source))
+    size = len(source) if isinstance(source, Bytes) else os.stat(path_of(source)).st_size
+    if size > MAX_FILE_BYTES:
+        raise ModelError(f"it has {size} bytes, and the limit is {MAX_FILE_BYTES}")
+    data = bytes(source) if isinstance(source, Bytes) else Path(path_of(source)).read_bytes()
+    kind = _kind(data)
+    if kind != "onnx":
+        return source_of(msfile.read(data) if kind == "ms" else run_converter(kind, data), output)
+    if not importlib.util.find_spec("onnx"):
+        raise UnsupportedError("Reading ONNX files needs the onnx package: pip install onnx.")
+    from mslite_train.frontends.onnx.source import open_onnx
+
+    return open_onnx(data, path)
+
+
+def _kind(data: bytes) -> str:
+    if kind := {IDENTIFIER: "ms", b"TFL3": "tflite"}.get(data[4:8]):
+        return kind
+    # Both are protocol buffers that begin with a version: a number in ONNX, and text in MindIR.
+    if kind := {b"\x08": "onnx", b"\x0a": "mindir"}.get(data[:1]):
+        return kind
+    if data.startswith((b"PK\x03\x04", b"\x89HDF", b"\x80")):
+        raise ModelError("it looks like a PyTorch or Keras checkpoint, so export the model as ONNX or TFLite first")
+    raise ModelError(
+        f"it is no ONNX, TFLite, MindIR or .ms file, but starts with {data[:24]!r}" if data else "it is empty"
+    )

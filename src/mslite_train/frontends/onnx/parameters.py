@@ -1,0 +1,118 @@
+"""Tells parameters from the other constants, and undoes what exporters do to them.
+
+ONNX itself does not mark parameters. Exporters store equal ones once, transpose dense weights under a new name, drop
+biases that are zero, and fold what is computed from constants.
+"""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+import onnx
+
+from mslite_train.arguments import listing
+from mslite_train.frontends.onnx import pytorch
+from mslite_train.frontends.onnx.call import array_of
+from mslite_train.frontends.onnx.constants import FOLDED, Constants
+from mslite_train.frontends.source import Use, copies_of_merged
+from mslite_train.ir import Array, Role
+
+_BUFFER = re.compile(r"(.*[._])?(mean|std|var|mask|pe|eps|inv_freq)")
+_CALL = re.compile(
+    r"_?(add|sub|mul|div|neg|exp|log|pow|sqrt|rsqrt|sin|cos|cat|stack|embedding|expand|repeat|view|reshape|permute|t"
+    r"|transpose|unsqueeze|squeeze|slice|select|index|clone|to_copy|where|masked_fill|tri[lu]|full|ones|zeros|arange"
+    r"|matmul|linear|sigmoid|softmax|upsample_\w+?)(_\d+)?"
+)
+
+
+def classify(model: onnx.ModelProto, arrays: dict[str, Array]) -> Constants:
+    constants = Constants(model.graph, arrays)
+    traced = model.producer_name == "pytorch" and any(node.name.startswith("/") for node in model.graph.node)
+    if signature := pytorch.signature_of(model.graph):
+        parameters, folded = pytorch.from_metadata(constants, signature)
+    else:
+        parameters, folded = _from_names(constants, traced=traced, exported=model.producer_name == "pytorch")
+    constants.roles = dict.fromkeys(folded, Role.BUFFER) | dict.fromkeys(parameters, Role.PARAMETER)
+    _mark_statistics(constants)
+    constants.roles = {
+        name: role
+        for name, role in constants.roles.items()
+        if name in arrays and arrays[name].dtype.kind == "f" and arrays[name].size
+    }
+    if not (signature or traced):
+        _separate_merged(constants)
+    quantized = [n.input[0] for n in model.graph.node if n.op_type == "DequantizeLinear" and n.input[0] in arrays]
+    if quantized:
+        constants.cautions.append(
+            f"The quantized weights {listing(quantized, 3)} do not train. Start from the float model."
+        )
+    return constants
+
+
+def _mark_statistics(constants: Constants) -> None:
+    """A training run writes to them, so they must not be literals that other nodes share."""
+    for node in (node for node in constants.graph.node if node.op_type == "BatchNormalization"):
+        for name in node.input[3:]:
+            source = constants.producers.get(name)
+            if (
+                name not in constants.arrays
+                and source
+                and source.op_type == "Constant"
+                and source.attribute[0].HasField("t")
+            ):
+                constants.arrays[name] = array_of(source.attribute[0].t)
+                source.output[0] = ""
+            constants.roles[name] = Role.STATISTIC
+
+
+def _from_names(constants: Constants, *, traced: bool, exported: bool) -> tuple[set[str], set[str]]:
+    """The parameters, and what may have been folded from some."""
+    graph, arrays = constants.graph, constants.arrays
+    # PyTorch's older exporter stands an Identity, under the parameter's own name, for each one that it merged.
+    for position, node in reversed(list(enumerate(graph.node))):
+        array = arrays.get(node.input[0]) if node.op_type == "Identity" and node.input else None
+        if array is not None and (traced or len(np.unique(array)) == 1):
+            arrays[node.output[0]] = array
+            del graph.node[position]
+    for node in graph.node:
+        copied = traced and node.op_type == "MatMul" and node.input[-1] in arrays
+        if copied and FOLDED.fullmatch(node.input[-1]) and (twin := constants.transposed_twin(node.input[-1])):
+            constants.untranspose(node, twin)
+    for node in graph.node:
+        if (found := constants.product_before(node)) and found[0].op_type == "MatMul" and found[0].input[1] in arrays:
+            product, bias = found[0], node.input[found[1]]
+            if bias.endswith("bias") and FOLDED.fullmatch(product.input[1]):
+                constants.untranspose(product, bias.removesuffix("bias") + "weight")
+    real = {name for name, array in arrays.items() if array.dtype.kind == "f" and np.isfinite(array).all()}
+    layered = real & constants.of_layers()
+    # PyTorch's newer exporter names a value after the function that gave it.
+    made = {name for name in real if FOLDED.fullmatch(name) or (exported and not traced and _CALL.fullmatch(name))}
+    named = {name for name in real - made if (arrays[name].ndim or traced) and not _BUFFER.fullmatch(name)}
+    constant_outputs = {name for name in layered if "Constant_" in name}
+    return (layered - constant_outputs) | {name for name in named if not _is_mask(arrays[name])}, {
+        name for name in made if arrays[name].size > 1
+    }
+
+
+def _is_mask(array: Array) -> bool:
+    return bool(array.min(initial=0) <= -1e4 and np.isin(array, (0, array.min())).all())
+
+
+def _separate_merged(constants: Constants) -> None:
+    graph, arrays = constants.graph, constants.arrays
+    layers = (found[0] if (found := constants.product_before(node)) else node for node in graph.node)
+    uses = [Use(list(node.input), list(layer.input)) for node, layer in zip(graph.node, layers, strict=True)]
+    # One number that several nodes share is meant to be shared, unless it is a layer's.
+    layered = constants.of_layers()
+    weights = {
+        name: arrays[name]
+        for name, role in constants.roles.items()
+        if role is not Role.BUFFER and (arrays[name].size > 1 or name in layered)
+    }
+    for number, position, copy in copies_of_merged(uses, weights):
+        old = graph.node[number].input[position]
+        name = f"{old}_{copy + 1}"
+        while name in constants.producers or arrays.setdefault(name, arrays[old]) is not arrays[old]:
+            name += "0"
+        graph.node[number].input[position], constants.roles[name] = name, constants.roles[old]

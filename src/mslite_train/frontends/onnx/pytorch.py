@@ -1,0 +1,143 @@
+"""What PyTorch's newer exporter notes: the parameters' names, and on each node the call that it came from."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from mslite_train.arguments import listing
+from mslite_train.frontends.onnx.call import Notes
+from mslite_train.frontends.onnx.constants import Constants
+
+_SIGNATURE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", re.MULTILINE)
+_FX_CALL = re.compile(r"target=torch\.ops\.aten\.(\w+).*?args = (.*)", re.DOTALL)
+# A constant that was folded from one parameter under such a name still has that parameter's numbers.
+_VIEW = re.compile(r"_?(val|view|reshape|unsqueeze|squeeze|permute|transpose|t|clone|to_copy|expand|repeat)(_\d+)?")
+
+
+def _metadata(item: Any) -> dict[str, str]:
+    return {entry.key.rpartition(".")[2]: entry.value for entry in getattr(item, "metadata_props", ())}
+
+
+def signature_of(graph: onnx.GraphProto) -> list[tuple[str, str, str]]:
+    """For each constant of the module: its argument, its kind and its name."""
+    return _SIGNATURE.findall(_metadata(graph).get("graph_signature", ""))
+
+
+def from_metadata(constants: Constants, signature: list[tuple[str, str, str]]) -> tuple[set[str], set[str]]:
+    """The parameters, and what was folded from some and is none."""
+    targets = {f"%{argument}": name for argument, _, name in signature}
+    declared = {name for _, kind, name in signature if kind == "PARAMETER"}
+    parameters, readers = set(declared), Counter(name for node in constants.graph.node for name in node.input)
+    for node in constants.graph.node:
+        if call := _FX_CALL.search(_metadata(node).get("fx_node", "")):
+            constants.notes[node.output[0]] = _notes(node, call[1], call[2])
+            arguments = re.findall(r"%\w+|None", call[2])
+            parameters |= _restore(constants, node, call[1], arguments, targets, readers)
+    kept, folded = _sort_folded(constants, declared)
+    return parameters | kept, folded - parameters
+
+
+def _sort_folded(constants: Constants, declared: set[str]) -> tuple[set[str], set[str]]:
+    graph, arrays, layered = constants.graph, constants.arrays, constants.of_layers()
+    read = {name for node in graph.node for name in node.input}
+    kept, folded, lost = set(), set(), set()
+    values: list[Any] = [*graph.initializer, *graph.value_info]
+    for value in values:
+        origins = declared.intersection(re.findall(r"'([^']*)'", _metadata(value).get("folded_from", "")))
+        if not origins or value.name not in arrays or value.name not in read:
+            continue
+        if value.name.startswith(("expand", "repeat")) and len(origins) == 1:
+            kept.add(_unexpand(constants, value.name, min(origins)))
+        elif value.name in layered or (_VIEW.fullmatch(value.name) and len(origins) == 1):
+            kept.add(value.name)
+        else:
+            folded.add(value.name)
+            lost |= origins
+    if lost:
+        constants.cautions.append(
+            f"The exporter has folded {listing(sorted(lost), 3)} into constants, which do not train. "
+            "Export the model with optimize=False."
+        )
+    return kept, folded
+
+
+def _unexpand(constants: Constants, name: str, origin: str) -> str:
+    """A class token may be stored once for each row of the batch. Returns the name of the one that they share."""
+    arrays, array = constants.arrays, constants.arrays[name]
+    if origin in arrays or not array.ndim or len(array) < 2 or (array != array[0]).any():
+        return name
+    arrays[origin], arrays[f"{name}:shape"] = arrays.pop(name)[:1], np.array(array.shape)
+    constants.graph.node.insert(0, helper.make_node("Expand", [origin, f"{name}:shape"], [name], name))
+    return origin
+
+
+def _restore(
+    constants: Constants,
+    node: onnx.NodeProto,
+    function: str,
+    arguments: list[str],
+    targets: dict[str, str],
+    readers: Counter[str],
+) -> set[str]:
+    """Gives the node's constants their names back. Returns those that are parameters now, and were none."""
+    given = [targets.get(argument) for argument in arguments]
+    if node.op_type.endswith("Normalization"):
+        # A norm that has no scale or shift of its own gets ones and zeros, which may be stored as another's.
+        for position, argument in enumerate([*arguments, "None", "None"][1 : min(len(node.input), 3)], 1):
+            if argument == "None" or "group_norm" in function:
+                constants.rename(node, position, f"{node.output[0]}:{position}")
+    weight, bias = [*given, None, None, None][1:3]
+    if "batch_norm" in function and node.op_type in ("Conv", "ConvTranspose", "Gemm"):
+        # The norm is folded into this layer, which so has a bias whether or not it had one.
+        own = len(node.input) > 2 and readers[node.input[2]] == 1
+        _set_bias(constants, node, node.input[2] if own else node.input[1].removesuffix("weight") + "bias")
+        return set(node.input[1:])
+    if function == "prelu" and node.op_type == "PRelu" and weight:
+        constants.rename(node, 1, weight)
+    elif function == "linear" and (found := constants.product_before(node)) and bias:
+        constants.rename(node, found[1], bias)
+        if weight:
+            constants.untranspose(found[0], weight)
+    elif function == "linear" and node.op_type == "MatMul" and weight:
+        constants.untranspose(node, weight)
+    else:
+        for position, name in enumerate(given[: len(node.input)]):
+            if name and node.input[position] in targets.values():
+                constants.rename(node, position, name)
+        if bias and node.op_type in ("Conv", "ConvTranspose", "Gemm") and len(node.input) == 2:
+            _set_bias(constants, node, bias)
+    return set()
+
+
+def _number(arguments: str, position: int, keyword: str) -> float | None:
+    """An argument of a call that is printed as `(%a, None, 0.5), kwargs = {name: 1})`."""
+    listed, _, named = arguments.partition("), kwargs = ")
+    given = re.findall(rf"\b{keyword}: ([^,}}]+)", named) or listed.split(", ")[position:]
+    return float(given[0]) if given and re.fullmatch(r"[\d.]+(e-?\d+)?", given[0]) else None
+
+
+def _notes(node: onnx.NodeProto, function: str, arguments: str) -> Notes:
+    if (function, node.op_type) == ("embedding", "Gather") and (
+        row := _number(arguments, 2, "padding_idx")
+    ) is not None:
+        return Notes(padding_row=int(row))
+    if function == "scaled_dot_product_attention" and node.op_type in ("Dropout", "Attention"):
+        return Notes(dropout=_number(arguments, 4, "dropout_p") or 0.0)
+    if (function, node.op_type) == ("scaled_dot_product_attention", "Where"):
+        return Notes(attention=True)
+    return Notes(detached=(function, node.op_type) == ("detach", "Identity"))
+
+
+def _set_bias(constants: Constants, node: onnx.NodeProto, name: str) -> None:
+    if len(node.input) > 2:
+        constants.rename(node, 2, name)
+    elif (weight := constants.arrays.get(node.input[1])) is not None and node.op_type != "ConvTranspose":
+        by_column = node.op_type == "Gemm" and not any(a.name == "transB" and a.i for a in node.attribute)
+        constants.arrays.setdefault(name, np.zeros(weight.shape[by_column], np.float32))
+        node.input.append(name)

@@ -1,0 +1,128 @@
+"""An ONNX file as a source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from mslite_train import ops
+from mslite_train.errors import ModelError
+from mslite_train.frontends.onnx.call import Term, array_of, channels_first, dtype_of, widened
+from mslite_train.frontends.onnx.constants import Constants
+from mslite_train.frontends.onnx.importer import Importer, opset_of
+from mslite_train.frontends.onnx.parameters import classify
+from mslite_train.frontends.source import Source
+from mslite_train.ir import Array, DType, Graph, Role, Shape, Value, constant, literal, need
+from mslite_train.limits import MAX_FILE_BYTES
+from mslite_train.passes.cleanup import with_stochastic_depth
+from mslite_train.passes.masking import with_safe_softmax
+
+
+def open_onnx(data: bytes, path: Path | None) -> Source:
+    """`path` is where the file lies, for its external data."""
+    try:
+        model = onnx.load_model_from_string(data)
+    except DecodeError as error:
+        raise ModelError(f"it is cut short, damaged or no ONNX file ({error})") from None
+    graph = model.graph
+    need(graph.node and graph.output, "it has no nodes or no outputs")
+    need(not graph.sparse_initializer, "it has sparse weights, which are not supported")
+    labelled: list[Any] = [*graph.input, *graph.output, *graph.initializer, *graph.node]
+    names = (
+        *(item.name for item in labelled),
+        *(n for node in graph.node for n in (node.op_type, *node.input, *node.output)),
+    )
+    need(all(isinstance(name, str) and "\0" not in name for name in names), "it is damaged: a name is not text")
+    need(all(node.output for node in graph.node), "it is damaged: a node has no outputs")
+    opset, declared = opset_of(model.opset_import), _declared_inputs(graph)
+    try:
+        constants = classify(model, _weights(graph, path))
+    except (TypeError, ValueError, LookupError) as error:
+        raise error if isinstance(error, ModelError) else ModelError(f"it is damaged ({error!r})") from None
+    del graph.initializer[:]
+    terms = _terms(graph, constants)
+
+    def build(shapes: Mapping[str, Shape]) -> Graph:
+        inputs = {name: Value(shapes[name], dtype, Role.INPUT, name) for name, (_, dtype) in declared.items()}
+        outputs = [value.name for value in graph.output]
+        results = Importer(model, constants.notes, terms | inputs, opset).run(graph.node, outputs)
+        tensors = {name: y for name, y in zip(outputs, results, strict=True) if isinstance(y, Value)}
+        need(
+            all(name in tensors and tensors[name].dtype.kind in "biuf" for name in outputs),
+            "an output is not an array of numbers",
+        )
+        return with_safe_softmax(with_stochastic_depth(Graph(tuple(inputs.values()), tensors)))
+
+    return Source({name: shape for name, (shape, _) in declared.items()}, build, constants.cautions)
+
+
+def _declared_inputs(graph: onnx.GraphProto) -> dict[str, tuple[Shape, DType]]:
+    constants, found = {tensor.name for tensor in graph.initializer}, {}
+    for value in (value for value in graph.input if value.name not in constants):
+        kind = value.type.tensor_type
+        need(
+            kind.HasField("shape") and value.name,
+            f"its input {value.name!r} is not an array with a known number of axes",
+        )
+        need(
+            all(d.dim_value or not d.HasField("dim_value") for d in kind.shape.dim),
+            f"its input {value.name!r} is empty",
+        )
+        found[value.name] = (
+            tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in kind.shape.dim),
+            dtype_of(kind.elem_type),
+        )
+    need(found, "it has no inputs")
+    return found
+
+
+def _weights(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:
+    outside = [tensor for tensor in graph.initializer if tensor.data_location == onnx.TensorProto.EXTERNAL]
+    size = sum(4 * np.prod(tensor.dims, dtype=float) for tensor in outside)
+    need(size <= MAX_FILE_BYTES, f"its weights take {size:.0f} bytes, and the limit is {MAX_FILE_BYTES}")
+    return {
+        tensor.name: _external(tensor, path) if tensor.data_location == onnx.TensorProto.EXTERNAL else array_of(tensor)
+        for tensor in graph.initializer
+    }
+
+
+def _external(tensor: onnx.TensorProto, path: Path | None) -> Array:
+    """The data has to lie beside the model, or beside what the model's path links to, as in a download cache."""
+    if path is None:
+        raise ModelError("it keeps its weights in a file beside it, so pass its path and not its bytes")
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = Path(os.path.realpath(path.parent / entries["location"]))
+    folders = os.path.realpath(path.parent), os.path.dirname(os.path.realpath(path))
+    fault = f"its external data {entries['location']!r}"
+    need(any(map(location.is_relative_to, folders)), f"{fault} lies outside the model's folder")
+    need(location.is_file(), f"{fault} is missing")
+    dtype, count = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), int(np.prod(tensor.dims))
+    need(int(entries.get("length", count * dtype.itemsize)) == count * dtype.itemsize, f"{fault} is packed or damaged")
+    array = np.fromfile(location, np.uint8, count * dtype.itemsize, offset=int(entries.get("offset", 0)))
+    need(array.size == count * dtype.itemsize, f"{fault} is cut short")
+    return widened(array.view(dtype).reshape(tensor.dims))
+
+
+def _terms(graph: onnx.GraphProto, constants: Constants) -> dict[str, Term]:
+    """A weight that a convolution reads first is stored as its kernel takes it, and read through a view."""
+    first_use: dict[str, tuple[str, int]] = {}
+    for node in graph.node:
+        for position, name in enumerate(node.input):
+            first_use.setdefault(name, (node.op_type, position))
+    terms: dict[str, Term] = {}
+    for name, array in constants.arrays.items():
+        if (role := constants.roles.get(name)) is None:
+            terms[name] = literal(array)
+        elif first_use.get(name) not in (("Conv", 1), ("ConvTranspose", 1)) or array.ndim < 3:
+            terms[name] = constant(name, array, role)
+        else:
+            flat, stored = array.ndim == 3, np.moveaxis(array, 1, -1)
+            filters = constant(name, stored[:, None] if flat else stored, role, filter_rank=array.ndim - 2)
+            terms[name] = channels_first(ops.squeeze(filters, 1) if flat else filters)
+    return terms

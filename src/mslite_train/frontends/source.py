@@ -1,0 +1,49 @@
+"""What every frontend gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mslite_train import msfile
+from mslite_train.ir import Array, Graph, Shape
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that can be built for the shapes of its inputs. In `shapes`, an open size is -1."""
+
+    shapes: dict[str, Shape]
+    build: Callable[[Mapping[str, Shape]], Graph]
+    cautions: list[str] = field(default_factory=list)  # What somebody who trains it should know.
+    as_it_is: msfile.Graph | None = None  # A .ms graph that only predicts right if it is left alone.
+
+
+@dataclass(frozen=True)
+class Use:
+    """A node of a source. If it adds a bias, `layer` has the inputs of the node before it."""
+
+    inputs: Sequence[Hashable]
+    layer: Sequence[Hashable]
+
+
+def copies_of_merged(uses: Sequence[Use], weights: Mapping[Any, Array]) -> Iterator[tuple[int, int, int]]:
+    """Which node needs, at which position, which copy of a weight that is filled with one value. Copies count from 0.
+
+    Converters store equal constants once, such as fresh biases. Layers that also share a weight of other values are
+    one layer, used twice.
+    """
+    uniform = {key for key, array in weights.items() if array.min() == array.max()}
+    copies: dict[Hashable, dict[object, int | None]] = {key: {} for key in uniform}
+    count = 0
+    for number, use in enumerate(uses):
+        owner = frozenset(key for key in use.layer if key in weights and key not in uniform) or number
+        for position, key in enumerate(use.inputs):
+            if key not in uniform:
+                continue
+            if (owner, position) not in copies[key]:
+                copies[key][owner, position] = count if copies[key] else None
+                count += len(copies[key]) > 1
+            if (copy := copies[key][owner, position]) is not None:
+                yield number, position, copy

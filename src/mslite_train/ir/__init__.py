@@ -1,0 +1,47 @@
+"""The one graph that frontends build, passes rewrite and backends write. Not a public interface."""
+
+from mslite_train.ir.bounds import UNBOUNDED, Bounds
+from mslite_train.ir.graph import Graph, ancestors, bounds_of, evaluate, rebuilt, rewrite
+from mslite_train.ir.value import (
+    BOOL,
+    FLOAT,
+    INT,
+    Array,
+    DType,
+    Op,
+    Operand,
+    Phase,
+    Role,
+    Shape,
+    Value,
+    constant,
+    literal,
+    need,
+    scope,
+)
+
+__all__ = [
+    "BOOL",
+    "FLOAT",
+    "INT",
+    "UNBOUNDED",
+    "Array",
+    "Bounds",
+    "DType",
+    "Graph",
+    "Op",
+    "Operand",
+    "Phase",
+    "Role",
+    "Shape",
+    "Value",
+    "ancestors",
+    "bounds_of",
+    "constant",
+    "evaluate",
+    "literal",
+    "need",
+    "rebuilt",
+    "rewrite",
+    "scope",
+]

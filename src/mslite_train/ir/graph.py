@@ -1,0 +1,115 @@
+"""A model as its ends, and the walks over the values between them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from mslite_train.errors import UnsupportedError
+from mslite_train.ir.bounds import Bounds
+from mslite_train.ir.value import Array, Role, Value, scope
+
+# Gets a computed value and what its inputs have become. None keeps its operator and attributes.
+Rule: TypeAlias = Callable[[Value, tuple[Value, ...]], Value | None]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What no output, loss or update needs is not part of it.
+
+    `batch_axes` has the inputs and outputs that hold a row for each sample, by name. `rows_apart` says that no row's
+    result depends on another row, and is None where the graph alone does not tell.
+    """
+
+    inputs: tuple[Value, ...]
+    outputs: Mapping[str, Value]
+    loss: Value | None = None
+    updates: tuple[Value, ...] = ()
+    batch_axes: Mapping[str, int] = field(default_factory=dict)
+    rows_apart: bool | None = None
+
+    def values(self) -> list[Value]:
+        """All of them, in an order in which they can be computed."""
+        return ancestors([*self.inputs, *self.outputs.values(), *filter(None, [self.loss]), *self.updates])
+
+    def constants(self, *roles: Role) -> dict[str, Value]:
+        """By name, in the order of their first use."""
+        return {x.name: x for y in self.values() for x in y.inputs if x.role in roles}
+
+
+def ancestors(values: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
+    """The values and all that they read, oldest first. What those in `stop` read is left out."""
+    found, waiting = set(), list(values)
+    while waiting:
+        if (value := waiting.pop()) not in found:
+            found.add(value)
+            waiting.extend(() if value in stop else value.inputs)
+    return sorted(found, key=lambda value: value.serial)
+
+
+def rebuilt(y: Value, inputs: Sequence[Value], **attrs: object) -> Value:
+    """The same operator on other inputs, with any of its attributes changed."""
+    assert y.op
+    return y.op(*inputs, **{**y.attrs, **attrs})
+
+
+def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Value, Value] | None = None) -> Graph:
+    """The graph with `rule` applied to each computed value in turn, and with the replacements in `given`."""
+    new = dict(given or {})
+    for y in graph.values():
+        if y in new or not y.op:
+            new.setdefault(y, y)
+            continue
+        inputs = tuple(new[x] for x in y.inputs)
+        with scope(y.layer, y.phase):
+            new[y] = result = rule(y, inputs) or rebuilt(y, inputs)
+        if result.op and not result.name:
+            result.name = y.name
+    return replace(
+        graph,
+        inputs=tuple(new[x] for x in graph.inputs),
+        outputs={name: new[y] for name, y in graph.outputs.items()},
+        loss=graph.loss and new[graph.loss],
+        updates=tuple(new[y] for y in graph.updates),
+    )
+
+
+def evaluate(wanted: Sequence[Value], given: Mapping[Value, Array]) -> list[Array]:
+    """By the operators' NumPy definitions. Real numbers are as precise as those that they are computed from."""
+    order = ancestors(wanted, given)
+    readers = Counter([*wanted, *(x for y in order if y not in given for x in y.inputs)])
+    arrays = {}
+    for y in order:
+        if y in given or y.data is not None:
+            arrays[y] = np.asarray(given.get(y, y.data))
+            continue
+        if not (y.op and y.op.compute):
+            raise UnsupportedError(f"{y} cannot be computed without the runtime.")
+        with np.errstate(all="ignore"):
+            result = np.asarray(y.op.compute(*(arrays[x] for x in y.inputs), **y.attrs))
+        arrays[y] = result if result.dtype.kind == y.dtype.kind == "f" else result.astype(y.dtype, copy=False)
+        for x in y.inputs:
+            readers[x] -= 1
+            if not readers[x]:
+                del arrays[x]
+    return [arrays[y] for y in wanted]
+
+
+def bounds_of(order: Iterable[Value], given: Mapping[Value, Bounds] | None = None) -> dict[Value, Bounds]:
+    """For values in the order of `ancestors`. Integers do not overflow here, so that a caller sees if they would."""
+    found = dict(given or {})
+    for y in (y for y in order if y not in found):
+        inputs = [found[x] for x in y.inputs]
+        if y.dtype.kind == "b":
+            found[y] = Bounds(0, 1)
+        elif (data := y.known) is not None and data.size:
+            found[y] = Bounds.around((data.min(), data.max()))._replace(nan=bool(np.isnan(data.min())))
+        else:
+            with np.errstate(all="ignore"):
+                own = y.op.bounds(y, *inputs) if y.op and y.op.bounds else Bounds()
+            found[y] = own._replace(nan=y.dtype.kind == "f" and (own.nan or any(x.nan for x in inputs)))
+    return found

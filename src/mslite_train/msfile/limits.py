@@ -1,6 +1,0 @@
-"""The largest things that a model may hold. The first three are MindSpore Lite's own bounds."""
-
-MAX_FILE_BYTES = 2**31 - 1
-MAX_RANK = 8
-MAX_TENSOR_BYTES = 2**31 - 1
-MAX_TABLES = 1_000_000

@@ -1,0 +1,62 @@
+"""The optimizers' settings, with PyTorch's definitions."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from mslite_train.arguments import non_negative
+from mslite_train.errors import InputError, InputTypeError
+
+
+def _fraction(name: str, value: object) -> None:
+    if np.float32(non_negative(name, value)) >= 1:
+        raise InputError(f"{name} must be less than 1, got {value}.")
+
+
+def _flag(name: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise InputTypeError(f"{name} must be True or False, got {value!r}.")
+
+
+@dataclass(frozen=True)
+class SGD:
+    """Stochastic gradient descent, as torch.optim.SGD."""
+
+    learning_rate: float = 0.01
+    _: KW_ONLY
+    momentum: float = 0.0
+    nesterov: bool = False
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        non_negative("learning_rate", self.learning_rate)
+        non_negative("weight_decay", self.weight_decay)
+        _fraction("momentum", self.momentum)
+        _flag("nesterov", self.nesterov)
+        if self.nesterov and not self.momentum:
+            raise InputError("nesterov=True needs a momentum above 0.")
+
+
+@dataclass(frozen=True)
+class Adam:
+    """Adam, as torch.optim.Adam. With `decoupled`, the weight decay is that of AdamW."""
+
+    learning_rate: float = 0.001
+    _: KW_ONLY
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    decoupled: bool = False
+
+    def __post_init__(self) -> None:
+        non_negative("learning_rate", self.learning_rate)
+        non_negative("weight_decay", self.weight_decay)
+        _flag("decoupled", self.decoupled)
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise InputTypeError(f"betas must be two numbers, got {self.betas!r}.")
+        for beta in self.betas:
+            _fraction("Each of betas", beta)
+        if non_negative("eps", self.eps) < 1e-30:
+            raise InputError(f"eps must be at least 1e-30, or a gradient of zero would give NaN. Got {self.eps}.")

@@ -1,0 +1,115 @@
+"""A training graph's own loss in NumPy. In eval mode the runtime runs no loss node."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mslite_train import ir, ops
+from mslite_train.errors import ModelError, UnsupportedError
+from mslite_train.frontends.ms.lifting import Lifter
+from mslite_train.msfile import Graph, Node
+from mslite_train.msfile.manifest import Manifest
+from mslite_train.msfile.roles import Roles
+from mslite_train.passes.batch import Mixed, Stripe, stripe_of
+from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.interface import Interface
+
+_SPARSE, _DENSE = "SparseSoftmaxCrossEntropyWithLogits", "SoftmaxCrossEntropyWithLogits"
+_BINARY = "SigmoidCrossEntropyWithLogits"
+_NAMES = {
+    _SPARSE: "cross-entropy, class indices",
+    _DENSE: "cross-entropy, one-hot labels",
+    _BINARY: "binary cross-entropy",
+    "SmoothL1Loss": "smooth L1",
+    "SquaredDifference": "squared error",
+    "Square": "squared error",
+    "Abs": "absolute error",
+}
+# For each classification loss, whether each prediction is right.
+_HITS: dict[str, Callable[[Array, Array], Any]] = {
+    _SPARSE: lambda logits, labels: logits.argmax(-1) == labels.reshape(-1),
+    _DENSE: lambda logits, labels: logits.argmax(-1) == labels.argmax(-1),
+    _BINARY: lambda logits, labels: (logits > 0) == (labels > 0.5),
+}
+# What may follow a sum over the batch, if the loss is to remain a sum of one term for each sample.
+_LINEAR = {ops.add, ops.subtract, ops.negative, ops.reshape, ops.transpose, ops.cast, ops.reduce_sum, ops.reduce_mean}
+_SCALING = {ops.multiply: (0, 1), ops.divide: (0,)}
+
+
+def _unknown(reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"This model's loss is not one that can be evaluated here: {reason}. "
+        "Pass loss=, a function of (labels, outputs) that returns the loss of each row."
+    )
+
+
+def _no_rule(node: Node, inputs: object) -> NoReturn:
+    raise _unknown(f"it has the {node}")
+
+
+class LossFunction:
+    """Raises UnsupportedError unless the loss nodes have NumPy definitions."""
+
+    def __init__(self, graph: Graph, manifest: Manifest, roles: Roles, interface: Interface) -> None:
+        self._interface, places = interface, {graph.tensors[index].name: index for index in roles.predictions}
+        infos = (*interface.inputs, *interface.outputs)
+        self._sources = [ir.Value(info.shape, info.dtype, ir.Role.INPUT, info.name) for info in infos]
+        indices = [*graph.inputs, *(places.get(info.name, -1) for info in interface.outputs)]
+        lifter = Lifter(graph, manifest, dict(zip(indices, self._sources, strict=True)), _no_rule)
+        forward = {node.outputs for node in roles.forward}
+        self.nodes = [node for node in graph.ancestors([roles.loss]) if node.outputs not in forward]
+        try:
+            lifter.lift(self.nodes)
+        except ModelError as error:
+            raise _unknown(str(error)) from None
+        judges = [node for node in self.nodes if node.op in _HITS]
+        self._judge = judges[0] if len(judges) == 1 else None
+        self._wanted = [lifter.values[index] for index in (roles.loss, *(self._judge.inputs if self._judge else ()))]
+        for value in ir.ancestors(self._wanted):  # They are views of the session's memory, which may go.
+            value.data = value.data if value.data is None else value.data.copy()
+
+    @property
+    def name(self) -> str:
+        found = {node.op for node in self.nodes}
+        return next((name for op, name in _NAMES.items() if op in found), "custom")
+
+    @property
+    def has_accuracy(self) -> bool:
+        return self._judge is not None
+
+    @functools.cached_property
+    def axes(self) -> list[int | None]:
+        """The batch axis of each input, and then of each output."""
+        return [*(slot.axis for slot in self._interface.slots), *self._interface.output_axes]
+
+    def means(self, arrays: Sequence[Array]) -> dict[str, float]:
+        """The loss, and a classifier's accuracy, for one batch of the inputs and then the outputs."""
+        wide = (array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays)
+        loss, *judged = ir.evaluate(self._wanted, dict(zip(self._sources, wide, strict=True)))
+        accuracy = {"accuracy": float(_HITS[self._judge.op](*judged).mean())} if self._judge else {}
+        return {"loss": float(loss.mean()), **accuracy}
+
+    def check_is_a_sum_over_rows(self) -> None:
+        rows, pooled = self._interface.batch_size, set[ir.Value]()
+        batched = [(x, axis) for x, axis in zip(self._sources, self.axes, strict=True) if axis is not None]
+        if any(not x.shape or x.shape[axis] % rows for x, axis in batched):
+            raise _unknown("its outputs are not one for each row")
+        stripes = {x: Stripe(axis, x.shape[axis] // rows) for x, axis in batched}
+        for y in ir.ancestors(self._wanted[:1]) if rows > 1 else ():
+            varying = [at for at, x in enumerate(y.inputs) if x in stripes or x in pooled]
+            if pooled.intersection(y.inputs):
+                scales = len(varying) == 1 and y.op in _SCALING and varying[0] in _SCALING[y.op]
+                if not scales and not (y.op in _LINEAR and all(y.inputs[at] in pooled for at in varying)):
+                    raise _unknown(f"the {y} makes one sample's share depend on the others")
+                pooled.add(y)
+            elif varying:
+                try:
+                    stripes[y] = stripe_of(y, stripes, rows)
+                except Mixed:
+                    if y.op is not ops.cross_entropy and y.op not in _LINEAR:
+                        raise _unknown(f"the {y} works across the batch") from None
+                    pooled.add(y)

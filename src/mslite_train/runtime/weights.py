@@ -1,0 +1,79 @@
+"""Weights under the names and in the layouts that users know. The caller holds the lock."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+
+from mslite_train.arguments import listing, suggestion
+from mslite_train.errors import InputError
+from mslite_train.runtime.arrays import Array, as_array, cast, check_finite
+from mslite_train.runtime.trainer import Trainer
+
+_FLOAT32 = np.dtype(np.float32)
+_LAYOUTS = {1: " (OIK)", 2: " (OIHW)", 3: " (OIDHW)"}
+_NUMBERED = re.compile(r"(.*)_(\d+)")
+
+
+def is_batch_counter(name: object) -> bool:
+    """PyTorch keeps one beside each batch norm's statistics. The format has no use for it."""
+    return str(name).rpartition(".")[2] == "num_batches_tracked"
+
+
+def names_of(trainer: Trainer, *roles: str) -> list[str]:
+    """Of the constants with those roles, or of the weights."""
+    constants, known = trainer.manifest.constants, trainer.session.constant_names
+    chosen = (name for name in constants if constants[name].role in roles) if roles else trainer.manifest.weights
+    return [name for name in chosen if name in known]
+
+
+def is_trainable(trainer: Trainer, name: str) -> bool:
+    return trainer.roles.weights.get(name) in trainer.roles.trainable
+
+
+def view_of(trainer: Trainer, name: str) -> Array:
+    """A weight's own memory, with the input channels second if it is a convolution's."""
+    array, rank = trainer.session.constant(name), trainer.manifest.constants[name].filter_rank
+    return np.moveaxis(array[:, 0] if rank == 1 else array, -1, 1) if rank else array
+
+
+def present_names(stored: Iterable[str], known: Collection[str]) -> dict[str, str]:
+    """What each stored name is called now.
+
+    Where a converter merged equal weights, the copies have numbers. Those may differ, but their order does not.
+    """
+    renamed, stored = dict[str, str](), list(stored)
+
+    def strays(names: Iterable[str], others: Collection[str]) -> dict[str, list[str]]:
+        groups: dict[str, list[str]] = {}
+        for found in filter(None, (_NUMBERED.fullmatch(name) for name in names if name not in others)):
+            groups.setdefault(found[1], []).append(found[0])
+        return {stem: sorted(group, key=lambda name: (len(name), name)) for stem, group in groups.items()}
+
+    new = strays(known, set(stored))
+    for stem, old in strays(stored, known).items():
+        if stem in known and len(old) == len(new.get(stem, ())):
+            renamed.update(zip(old, new[stem], strict=True))
+    return {name: renamed.get(name, name) for name in stored}
+
+
+def set_weights(trainer: Trainer, weights: Mapping[str, object], *, strict: bool) -> None:
+    known, values = names_of(trainer, "parameter", "statistic", "buffer"), {}
+    unknown = sorted((name for name in weights.keys() - set(known) if not is_batch_counter(name)), key=str)
+    if unknown and (strict or weights.keys().isdisjoint(known)):
+        raise InputError(f"The model has no weight {listing(unknown)}. {suggestion(unknown[0], known)}")
+    for name in (name for name in known if name in weights):
+        owner, own = f"Weight {name!r}", view_of(trainer, name)
+        array, rank = (
+            cast(as_array(weights[name], owner), _FLOAT32, owner),
+            trainer.manifest.constants[name].filter_rank,
+        )
+        if array.shape != own.shape:
+            raise InputError(f"{owner} has the shape {own.shape}{_LAYOUTS.get(rank, '')}, got {array.shape}.")
+        # A frozen constant, such as a mask, may be infinite from the start.
+        if is_trainable(trainer, name) or np.isfinite(own).all():
+            check_finite(array, owner)
+        values[name] = array
+    trainer.overwrite(values, lambda name, _: np.copyto(view_of(trainer, name), values[name]))
