@@ -1,0 +1,202 @@
+"""Random small graphs. A move takes the builder and a value, and applies one entry of the operator table to it."""
+
+import math
+
+import numpy as np
+
+from mslite_train import ops
+from mslite_train.ir import FLOAT, INT, Graph, Role, Value, constant
+
+
+class Builder:
+    def __init__(self, seed):
+        self.random, self.parameters = np.random.default_rng(seed), []
+
+    def number(self, low, high):
+        return int(self.random.integers(low, high + 1))
+
+    def choice(self, *options):
+        return options[self.number(0, len(options) - 1)]
+
+    def shape(self, rank):
+        sizes = [self.choice(1, 1, 2, 3, 5, 9) for _ in range(rank)]
+        while math.prod(sizes) > 300:
+            sizes[self.number(0, rank - 1)] = self.choice(1, 2)
+        return tuple(sizes)
+
+    def parameter(self, *shape):
+        data = np.asarray(self.random.normal(0, 0.7, shape), FLOAT)
+        self.parameters.append(constant(f"p{len(self.parameters)}", data, Role.PARAMETER))
+        return self.parameters[-1]
+
+    def partner(self, x):
+        """A parameter that broadcasts against `x`."""
+        return self.parameter(*(self.choice(1, size) for size in x.shape[self.number(0, x.rank) :]))
+
+    def untied(self, x):
+        """No two entries are equal, and none is round."""
+        return x + self.parameter(*x.shape)
+
+    def axis(self, x):
+        return self.number(0, x.rank - 1)
+
+    def axes(self, x):
+        return tuple(axis for axis in range(x.rank) if self.choice(0, 1)) or (self.axis(x),)
+
+    def image(self, x):
+        return ops.with_rank(x, 4) if x.rank <= 4 else ops.view(x, *x.shape[:3], -1)
+
+    def window(self, image, *, pool=False):
+        """Often wider than the image."""
+        size = self.number(1, 4), self.number(1, 4)
+        gaps = (1, 1) if pool else (self.choice(1, 1, 2, 6), self.choice(1, 1, 2, 6))
+        pads = []
+        for length, taps, gap in zip(image, size, gaps, strict=True):
+            span = (taps - 1) * gap + 1
+            before, after = (self.number(0, span - 1 if pool else span) for _ in range(2))
+            lack = max(span - length - before - after, 0)
+            pads.append((min(before + lack, span - 1), min(after + lack, span - 1)) if lack else (before, after))
+        return ops.Window(size, (self.number(1, 3), self.number(1, 3)), gaps, tuple(pads))
+
+    def indices(self, shape, size):
+        """They are computed in the run."""
+        noise = ops.absolute(self.input_like(shape)) * 97
+        return ops.remainder(ops.cast(noise, dtype=INT), 2 * size) - size
+
+    def input_like(self, shape):
+        self.inputs.append(Value(shape, FLOAT, Role.INPUT, f"x{len(self.inputs)}"))
+        return self.inputs[-1]
+
+    def graph(self, first, length):
+        self.inputs = []
+        x = self.input_like(self.shape(self.choice(0, 1, 2, 3, 4, 4, 5, 6, 8, 8)))
+        x = x * self.partner(x)
+        for move in (first, *(self.choice(*MOVES) for _ in range(length - 1))):
+            before, x = x, MOVES[move](self, x if x.rank or move in _ANY_RANK else ops.unsqueeze(x, 0))
+            x = x + before if x.shape == before.shape and self.choice(0, 0, 1) else x
+            x = ops.narrow(ops.view(x, -1), 0, 0, 300) if x.size > 3000 else x
+        return Graph(tuple(self.inputs), {"y": x + self.partner(x)})
+
+
+def _positive(x):
+    return ops.square(x) + 0.5
+
+
+def _matmul(b, x):
+    x = ops.with_rank(x, max(x.rank, 2))
+    flips, left = (b.choice(False, True), b.choice(False, True)), b.choice(0, 1)
+    sides = (x.shape[-1 if flips[0] != left else -2], b.number(1, 9))
+    stack = (b.choice(1, size) for size in x.shape[b.number(0, x.rank - 2) : -2])
+    other = b.parameter(*stack, *sides[:: -1 if flips[1] == left else 1]) * 0.5
+    return ops.matmul(x, other, flips=flips) if left else ops.matmul(other, x, flips=flips[::-1])
+
+
+def _conv(b, x):
+    x = b.image(x)
+    window, groups = b.window(x.shape[1:3]), b.choice(1, 1, x.shape[3], math.gcd(x.shape[3], 6))
+    filters = b.parameter(groups * b.number(1, 2), *window.size, x.shape[3] // groups)
+    return ops.convolution(x, b.choice(filters, ops.tanh(filters)), window, groups) * 0.5
+
+
+def _conv_transpose(b, x):
+    x, size = b.image(x), (b.number(1, 4), b.number(1, 4))
+    pads = tuple((b.number(0, (n - 1) // 2), b.number(-1, (n - 1) // 2)) for n in size)
+    window = ops.Window(size, (b.number(1, 3), b.number(1, 3)), (b.choice(1, 1, 2), 1), pads)
+    return ops.transposed_convolution(x, b.parameter(x.shape[3], *size, b.number(1, 3)), window) * 0.5
+
+
+def _pool(op):
+    return lambda b, x: ops.pool(op, x := b.image(b.untied(x)), b.window(x.shape[1:3], pool=True))
+
+
+def _batch_norm(b, x):
+    x = b.image(b.untied(x))
+    moments = (
+        constant(f"{name}{len(b.parameters)}", np.full(x.shape[3], 0.8), Role.STATISTIC) for name in ("mean", "var")
+    )
+    return ops.batch_normalization(
+        x, b.parameter(x.shape[3]), b.parameter(x.shape[3]), *moments, epsilon=0.1, momentum=0.1
+    )
+
+
+def _concat(b, x):
+    axis = b.axis(x)
+    return ops.join([x, b.parameter(*ops.with_sizes(x.shape, [axis], [b.number(1, 3)])), x], axis)
+
+
+def _crop(b, x):
+    start = b.number(0, x.shape[axis := b.axis(x)] - 1)
+    return ops.narrow(x, axis, start, b.number(1, x.shape[axis] - start))
+
+
+def _scatter(b, x):
+    axis = b.axis(x)
+    shape = ops.with_sizes(x.shape, [axis], [b.number(1, 4)])
+    return ops.scatter_elements(x, b.indices(shape, x.shape[axis]), b.parameter(*shape), axis, b.choice("add", "none"))
+
+
+def _take_along(b, x):
+    axis = b.axis(x)
+    return ops.gather_elements(x, b.indices(ops.with_sizes(x.shape, [axis], [b.number(1, 4)]), x.shape[axis]), axis)
+
+
+def _unary(op, **attrs):
+    return lambda b, x: op(b.untied(x), **attrs)
+
+
+def _binary(op):
+    return lambda b, x: op(*(b.untied(x), b.partner(x))[:: b.choice(1, -1)])
+
+
+def _choosing(test):
+    return lambda b, x: ops.where(test(b.choice(x, b.untied(x)), x), x * 2, b.choice(0.5, b.partner(x)))
+
+
+def _along(op, count=None, **attrs):
+    return lambda b, x: op(b.untied(x), axes=b.axes(x)[:count], **attrs)
+
+
+_FUNCTIONS = (
+    *(ops.negative, ops.absolute, ops.square, ops.sin, ops.cos, ops.arctan, ops.erf, ops.floor, ops.rint, ops.relu),
+    *(ops.relu6, ops.sigmoid, ops.tanh, ops.hard_sigmoid, ops.hard_swish, ops.gelu, ops.softplus),
+)
+_ANY_RANK = {
+    **{op: _unary(op) for op in _FUNCTIONS},
+    **{op: lambda b, x, op=op: op(_positive(x)) for op in (ops.sqrt, ops.log, ops.log1p)},
+    **{op: _binary(op) for op in (ops.add, ops.subtract, ops.multiply, ops.maximum, ops.minimum)},
+    **{op: _choosing(op) for op in (ops.equal, ops.not_equal, ops.less, ops.less_equal)},
+    ops.exp: lambda b, x: ops.exp(ops.tanh(x)),
+    ops.divide: lambda b, x: x / _positive(b.partner(x)) + b.partner(x) / _positive(x),
+    ops.remainder: lambda b, x: ops.remainder(b.untied(x), _positive(b.partner(x))),
+    ops.power: lambda b, x: ops.power(_positive(ops.tanh(x)), b.partner(x)),
+    ops.leaky_relu: _unary(ops.leaky_relu, alpha=0.3),
+    ops.elu: _unary(ops.elu, alpha=0.7),
+    ops.clamp: lambda b, x: ops.clip(b.untied(x), b.choice(-0.5, -math.inf), 0.7),
+    ops.where: lambda b, x: ops.where(b.partner(x) > 0, x, b.partner(x)),
+    ops.cast: lambda b, x: x * ops.real(ops.cast(b.untied(x) * 2, dtype=INT)),
+    ops.stand_in: lambda b, x: ops.stand_in(x, x),
+    ops.broadcast: lambda b, x: ops.expand(x, tuple(size if size > 1 else b.number(1, 2) for size in x.shape)),
+    ops.reshape: lambda b, x: ops.view(x, *b.random.permutation(x.shape).tolist()),
+}
+MOVES = _ANY_RANK | {
+    **{op: _along(op) for op in (ops.reduce_sum, ops.reduce_mean, ops.reduce_max, ops.reduce_min)},
+    **{op: _along(op, 1) for op in (ops.softmax, ops.log_softmax)},
+    ops.reduce_prod: lambda b, x: ops.reduce_prod(ops.tanh(x) * 0.2 + 1, axes=b.axes(x)[:2]),
+    ops.cumsum: lambda b, x: ops.cumsum(x, axes=(b.axis(x),), reverse=b.choice(False, True)),
+    ops.ranking: lambda b, x: ops.top_k(
+        b.untied(x), b.number(1, x.shape[axis := b.axis(x)]), axis, largest=b.choice(False, True)
+    )[0],
+    ops.transpose: lambda b, x: ops.permute(x, b.random.permutation(x.rank).tolist()),
+    ops.concat: _concat,
+    ops.crop: _crop,
+    ops.pad: lambda b, x: ops.padded(x, {at: (b.number(0, 3), b.number(0, 1)) for at in b.axes(x)[:2]}, 0.25),
+    ops.take: lambda b, x: ops.gather(x, b.indices((b.number(1, 5),), x.shape[axis := b.axis(x)]), axis),
+    **dict.fromkeys((ops.take_along, ops.index), _take_along),
+    **dict.fromkeys((ops.segment_sum, ops.last_places), _scatter),
+    ops.matmul: _matmul,
+    ops.conv: _conv,
+    ops.conv_transpose: _conv_transpose,
+    ops.max_pool: _pool(ops.max_pool),
+    ops.average_pool: _pool(ops.average_pool),
+    ops.batch_norm: _batch_norm,
+}
