@@ -83,21 +83,23 @@ def with_front(lines):
         [numpy_helper.from_array((rng.normal(size=s) / s[0] ** 0.5).astype(np.float32), n) for n, s in shapes.items()]
         + [numpy_helper.from_array(np.array(value), name) for name, value in integers.items()]
     )
-    return mt.make_trainable(net.SerializeToString(), optimizer=mt.SGD(0.1), batch_size=4, trainable="head")
+    return mt.make_trainable(
+        net.SerializeToString(), optimizer=mt.SGD(0.1), batch_size=4, trainable="head", batch_axis=0
+    )
 
 
 def products_of_a_reordered_batch(data):
-    """Checks that step against a model without the cache, and counts the matrix products that it ran."""
+    """Checks that step against a model without the cache, and counts its matrix products and those of a first one."""
     cached, fresh = mt.TrainModel(data), mt.TrainModel(data, tune=False)
     x, y = batch(cached.inputs, 0, rows=8)
     trainer_of(cached).session.native.set_feature_cache(1 << 20)
-    for rows in [0, 1, 2, 3], [4, 5, 6, 7]:
-        assert cached.step(x[rows], y[rows]) == pytest.approx(fresh.step(x[rows], y[rows]), rel=1e-4)
-    rows = [6, 0, 5, 2]
-    steps = trainer_of(cached).session.native.profile(lambda: cached.step(x[rows], y[rows]))
-    fresh.step(x[rows], y[rows])
-    assert_same_weights(cached.get_weights(), fresh.get_weights(), 1e-4)
-    return sum("MatMul" in operators for _, operators, _ in steps)
+    counts = []
+    for rows in [0, 1, 2, 3], [4, 5, 6, 7], [6, 0, 5, 2]:
+        steps = trainer_of(cached).session.native.profile(lambda rows=rows: cached.step(x[rows], y[rows]))
+        fresh.step(x[rows], y[rows])
+        assert_same_weights(cached.get_weights(), fresh.get_weights(), 1e-4)
+        counts.append(sum("MatMul" in operators for _, operators, _ in steps))
+    return counts[-1], counts[0]
 
 
 def test_the_front_goes_on_through_a_class_token_and_attention():
@@ -107,7 +109,7 @@ def test_the_front_goes_on_through_a_class_token_and_attention():
         "q = Transpose<perm=[1, 0, 2]>(e) k = Transpose<perm=[1, 2, 0]>(e) s = MatMul(q, k) p = Softmax(s)",
         "v = MatMul(p, q) f = Gather<axis=1>(v, order) front = Reshape(f, even)",
     ]
-    assert products_of_a_reordered_batch(with_front(lines)) == 2  # The head, and its gradient.
+    assert products_of_a_reordered_batch(with_front(lines))[0] == 2  # The head, and its gradient.
 
 
 def random_operator(pick):
@@ -132,4 +134,5 @@ def test_a_front_ends_where_samples_are_mixed(seed):
     pick = random.Random(seed).choice
     lines = [random_operator(pick).replace("X", f"t{i}").replace("Y", f"t{i + 1}") for i in range(3)]
     data = with_front([*lines, "front = Tanh(t3)"])
-    assert products_of_a_reordered_batch(data) >= 2
+    with_cache, without = products_of_a_reordered_batch(data)
+    assert with_cache < without  # Equal weights would prove nothing of a cache that was not used.

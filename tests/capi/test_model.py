@@ -4,6 +4,7 @@ import sys
 import threading
 
 import numpy as np
+import onnx.parser
 import pytest
 from support import OFFICIAL, RECORDS, assert_matches_record, batch, model_path
 
@@ -38,11 +39,28 @@ def train(model, seeds=range(12)):
     return losses
 
 
-@each_model
 @pytest.mark.parametrize("threads", [1, 2])
+def test_dropout_keeps_its_share_and_its_gradient_has_the_same_mask(threads):
+    """Threads draw its numbers in no fixed order, so no record holds for them."""
+    net = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        net (float[1, 4096] x) => (float[1, 4096] y) <float ratio = {0.75}, bool on = {1}> {
+            a = Mul (x, w) y = Dropout (a, ratio, on)
+        }""")
+    net.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((1, 4096), np.float32), "w"))
+    data = mt.make_trainable(net.SerializeToString(), loss="mse", optimizer=mt.SGD(1), batch_size=1)
+    model = capi.Model(data, context=capi.Context(threads=threads), train=capi.TrainConfig())
+    model.train_mode = True
+    for tensor, value in zip(model.inputs, (1, 0), strict=True):
+        tensor.write(np.full(tensor.shape, value, np.float32))
+    model.run_step()
+    (change,) = (1 - tensor.read() for tensor in model.get_weights() if tensor.name == "w")
+    assert set(change.flat) == {0, 2 * 16 / 4096}
+    assert (change > 0).mean() == pytest.approx(0.25, abs=0.03)
+    assert model.outputs[0].read().item() == pytest.approx(16 * (change > 0).mean())
+
+
+@pytest.mark.parametrize(("name", "threads"), [(n, t) for n in RECORDS for t in (1, 2) if t == 1 or "dropout" not in n])
 def test_training(name, threads):
-    if threads > 1 and "dropout" in name:
-        name = "mobile_bn_momentum"  # Threads draw dropout's numbers in no fixed order.
     model = capi.Model(model_path(name).read_bytes(), context=capi.Context(threads=threads), train=capi.TrainConfig())
     record = RECORDS[name]["training"]
     assert not model.train_mode

@@ -1,7 +1,8 @@
-"""The runs behind the files in `247a7e8/`. Run as a script with that release installed, it writes them again."""
+"""The runs behind the stored files. `python stored_runs.py FOLDER` writes them with the version that is installed."""
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,6 @@ from onnx import numpy_helper, parser
 import mslite_train as mt
 
 HERE = Path(__file__).parent
-STORED = HERE / "247a7e8"
 OPTIMIZERS = {"sgd": mt.SGD(0.05, momentum=0.9, weight_decay=0.01), "adam": mt.Adam(0.01)}
 EPOCHS = 4
 
@@ -102,14 +102,14 @@ def client_round(model_bytes, context):
     return {name: array.numpy() for name, array in reply.content["arrays"].items()}
 
 
-def main():
+def main(folder):
     from flwr.app import Context, RecordDict
 
-    STORED.mkdir(exist_ok=True)
+    folder.mkdir(exist_ok=True)
     wanted, histories = {}, {}
     for run in RUNS:
         name = "_".join(run)
-        path = STORED / f"{name}.ckpt"
+        path = folder / f"{name}.ckpt"
         path.unlink(missing_ok=True)
         fit(mt.TrainModel(build(*run[:2])), run[2], path, first_part=True)
         whole = mt.TrainModel(build(*run[:2]))
@@ -118,18 +118,18 @@ def main():
     for kind in MODELS:
         name, model = "_".join(kind), mt.TrainModel(build(*kind))
         model.fit(*data(model), shuffle=False, verbose=0)
-        model.save(STORED / f"{name}.ms")
-        model.save_weights(STORED / f"{name}.safetensors")
+        model.save(folder / f"{name}.ms")
+        model.save_weights(folder / f"{name}.safetensors")
         histories[name] = model.fit(*data(model), epochs=2, shuffle=False, verbose=0)["loss"]
         context = Context(1, 1, {}, RecordDict(), {})
         client_round(build(*kind), context)
         ((key, record),) = context.state.array_records.items()
-        np.savez(STORED / f"{name}.client.npz", **{f"{key}|{part}": array.numpy() for part, array in record.items()})
+        np.savez(folder / f"{name}.client.npz", **{f"{key}|{part}": array.numpy() for part, array in record.items()})
         wanted |= {f"{name}.client/{key}": value for key, value in client_round(build(*kind), context).items()}
-    (STORED / "converted.ms").write_bytes(mt.convert(onnx_source()))
-    np.savez_compressed(STORED / "results.npz", **wanted)
-    (STORED / "losses.json").write_text(json.dumps(histories, indent=1) + "\n")
+    (folder / "converted.ms").write_bytes(mt.convert(onnx_source()))
+    np.savez_compressed(folder / "results.npz", **wanted)
+    (folder / "losses.json").write_text(json.dumps(histories, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

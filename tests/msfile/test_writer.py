@@ -1,7 +1,9 @@
 """Reading and writing a file loses nothing."""
 
+import hashlib
 from dataclasses import replace
 
+import flatbuffers
 import numpy as np
 import pytest
 from support import TESTS, batch
@@ -43,6 +45,40 @@ def filled(fields):
         return special[kind] if kind in special else int(default) + 3
 
     return {field.name: value(field.type, field.default) for field in layout(fields)}
+
+
+def test_the_operators_numbers_fields_and_defaults_are_upstreams():
+    """The digest is of the same listing, made from ops.fbs of MindSpore Lite 2.6.0."""
+    listing = [(op, [(f.name, f.type, f"{f.default or 0:.5g}") for f in layout(ATTRIBUTES[op])]) for op in OPERATORS]
+    wanted = "414d05d2ae57b4549b04795d25acab092c1b1de74abca31cf91a8e93cf870c9f"
+    assert hashlib.sha256(repr(listing).encode()).hexdigest() == wanted
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_another_reader_finds_each_attribute_in_its_slot(op):
+    attrs, types = filled(ATTRIBUTES[op]), flatbuffers.number_types
+    data = write(Graph((Tensor("x"),), (Node("node", op, (0,), (0,), attrs),), (0,), (0,)))
+    flags = {"bool": types.BoolFlags, "i8": types.Int8Flags, "i32": types.Int32Flags, "i64": types.Int64Flags}
+    flags["f32"] = types.Float32Flags
+
+    def follow(position):
+        return flatbuffers.Table(data, position + int.from_bytes(data[position : position + 4], "little"))
+
+    def child(table, slot):
+        return follow(table.Pos + table.Offset(4 + 2 * slot))
+
+    primitive = child(follow(follow(0).Vector(follow(0).Offset(4 + 2 * 6))), 2)
+    assert primitive.GetSlot(4, 0, types.Uint8Flags) == OPERATORS.index(op) + 1
+    table = child(primitive, 1)
+    for slot, field in enumerate(layout(ATTRIBUTES[op])):
+        if field.type in flags:
+            assert table.GetSlot(4 + 2 * slot, field.default, flags[field.type]) == attrs[field.name]
+        elif field.type[:-2] in flags:
+            assert (
+                tuple(table.GetVectorAsNumpy(flags[field.type[:-2]], table.Offset(4 + 2 * slot))) == attrs[field.name]
+            )
+        elif field.type == "str":
+            assert table.String(table.Pos + table.Offset(4 + 2 * slot)).decode() == attrs[field.name]
 
 
 def test_every_field_of_every_operator_and_tensor_is_kept():

@@ -17,7 +17,7 @@ LOSSES = {
 }
 
 
-def export(net, inputs, path, *, dynamo=False, keep=True, dynamic=False):
+def export(net, inputs, path, *, dynamo=False, keep=True, dynamic=False, **more):
     """With `keep`, the calls that docs/from-pytorch.md gives. Without it, each exporter's defaults."""
     names = [f"x{number}" for number in range(len(inputs))]
     if dynamo:
@@ -31,7 +31,9 @@ def export(net, inputs, path, *, dynamo=False, keep=True, dynamic=False):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         net = copy.deepcopy(net).train(keep)
-        torch.onnx.export(net, tuple(inputs), path, dynamo=dynamo, input_names=names, output_names=["y"], **options)
+        torch.onnx.export(
+            net, tuple(inputs), path, dynamo=dynamo, input_names=names, output_names=["y"], **options, **more
+        )
     return path
 
 

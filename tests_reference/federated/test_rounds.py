@@ -201,6 +201,12 @@ def test_a_client_without_data_sits_the_round_out(net, nothing, strategy):
     assert "no training data" in clients.replies[0].error.reason
 
 
+def test_a_client_without_data_can_answer_with_the_servers_weights(net):
+    clients = Clients(net, None, LARGE, sit_out=False)
+    assert_same_weights(plain(clients.run().arrays), descend(START, LARGE), 1e-6)
+    assert_same_weights(plain(clients.replies[0].content["arrays"]), START)
+
+
 def test_a_run_in_which_nobody_trained_is_not_exported(net):
     with pytest.raises(mt.InputError, match="no client trained"):
         federated.set_arrays(mt.TrainModel(net), Clients(net, None, None).run().arrays)
