@@ -15,6 +15,7 @@ from mslite_train.errors import InputError, InputTypeError, ModelError
 from mslite_train.files import Bytes, PathLike, path_of
 from mslite_train.frontends.formats import open_source
 from mslite_train.frontends.ms.names import manifest_of
+from mslite_train.frontends.ms.resizing import at_own_batch, with_other_sizes
 from mslite_train.frontends.ms.source import source_of
 from mslite_train.ir import Graph, Role, Shape, Value, ancestors
 from mslite_train.msfile import edits
@@ -52,17 +53,13 @@ def convert(
 
 def resized(graph: msfile.Graph, shapes: Sequence[Shape]) -> msfile.Graph:
     """A .ms inference graph for inputs of other shapes. Converters write the batch size into reshapes and constants."""
-    old = {graph.tensors[index].name: graph.tensors[index].shape for index in graph.inputs}
-    axes = {name: axis for name, axis in manifest_of(graph).batch_axes.items() if name in old}
-    sizes = [
-        (old[name][axes[name]], shape[axes[name]]) for name, shape in zip(old, shapes, strict=True) if name in axes
-    ]
-    fixed = len(graph.subgraphs) <= 1 and not any(-1 in shape for shape in old.values())
-    if fixed and sizes and sizes[0][0] != sizes[0][1]:
-        lifted = Sizing(source_of(graph), None, axes).as_declared()
-        graph = lower(without_dropout(batch.with_rows(lifted, sizes[0][1])))
-    same = [graph.tensors[index].shape for index in graph.inputs] == list(shapes)
-    graph = edits.with_safe_padding(graph if same else edits.with_input_shapes(graph, shapes))
+    shapes, rows = at_own_batch(graph, shapes)
+    graph = with_other_sizes(graph, shapes)
+    if rows:
+        inputs = {graph.tensors[index].name for index in graph.inputs}
+        axes = {name: axis for name, axis in manifest_of(graph).batch_axes.items() if name in inputs}
+        graph = lower(without_dropout(batch.with_rows(Sizing(source_of(graph), None, axes).as_declared(), rows)))
+    graph = edits.with_safe_padding(graph)
     msfile.check(graph)
     return graph
 
@@ -100,7 +97,8 @@ def make_trainable(
         graph = Sizing(opened, input_shapes, batch_axis).for_training(rows)
         graph, fresh = with_new_head(graph, classes) if classes else (graph, set())
         if not (parameters := graph.constants(Role.PARAMETER)):
-            raise ModelError("it has no float32 parameters. If it is quantized, start from the float model")
+            why = " ".join(opened.cautions) or "If it is quantized, start from the float model."
+            raise ModelError(f"it has no float32 parameters. {why[:-1]}")
         chosen = select(parameters, [*patterns, *fresh])
         graph = training_graph(graph, objective, optimizer, chosen)
         data = msfile.write(lower(graph))
@@ -147,7 +145,7 @@ def _network(graph: Graph, output: str | None) -> Graph:
     if not y.varies:
         raise ModelError("its output does not depend on its inputs")
     read = set(ancestors([y]))
-    return Graph(tuple(x for x in graph.inputs if x in read), {name: y})
+    return replace(graph, inputs=tuple(x for x in graph.inputs if x in read), outputs={name: y})
 
 
 def _cautions(parameters: Mapping[str, Value], idle: set[Value], *, everything: bool) -> Iterator[str]:

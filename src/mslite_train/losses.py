@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from mslite_train import ops
 from mslite_train.arguments import listing, whole_number
 from mslite_train.errors import InputError, ModelError
-from mslite_train.ir import FLOAT, INT, Graph, Op, Phase, Role, Value, rebuilt, scope
+from mslite_train.ir import FLOAT, INT, Graph, Op, Phase, Role, Value, need, rebuilt, scope
 from mslite_train.passes.classes import class_axis
 
 __all__ = ["CrossEntropy"]
@@ -61,7 +61,8 @@ class CrossEntropy:
 def _cross_entropy(loss: CrossEntropy, output: Value, batch_axis: int) -> Term:
     if output.rank >= 2:
         axis = class_axis(output, batch_axis) if loss.axis is None else ops.axis_of(loss.axis, output.rank)
-    if output.rank < 2 or output.shape[axis] < 2 or axis == batch_axis:
+        need(axis != batch_axis, f"axis {axis} of its output holds the batch, and so not the classes")
+    if output.rank < 2 or output.shape[axis] < 2:
         raise ModelError(
             f"cross-entropy needs two classes or more for each row, and the output has the shape {output.shape}. "
             "For a single score, use loss='binary_cross_entropy'"

@@ -118,6 +118,21 @@ def test_a_batch_axis_that_the_graph_does_not_tell_is_asked_for():
     assert msfile.read(mt.make_trainable(data, batch_size=6, batch_axis=1)).tensors[0].shape == (6, 6, 3)
 
 
+def test_a_mean_over_a_batch_of_one_still_mixes_rows():
+    data = source(
+        "float[1, 4] x", "a = MatMul (x, w) m = ReduceMean (a, zero) y = Sub (a, m)", weights(w=(4, 3)) | {"zero": [0]}
+    )
+    with pytest.raises(mt.ModelError, match="rows get mixed"):
+        mt.make_trainable(data)
+
+
+def test_a_layer_that_mixes_as_many_positions_as_there_are_classes():
+    turn = "Transpose <perm = [0, 2, 1]>"
+    body = f"a = MatMul (x, w) b = {turn} (a) c = MatMul (b, w) y = {turn} (c)"
+    with pytest.raises(mt.ModelError, match="which axis holds the classes"):
+        mt.make_trainable(source("float[N, 5, 5] x", body, weights(w=(5, 5))))
+
+
 def test_rows_that_depend_on_each_other_are_not_run_apart():
     body, x = "m = ReduceMean (x, zero) y = Sub (x, m)", RANDOM.normal(size=(4, 1))
     with pytest.raises(mt.ModelError, match="input_shapes"):

@@ -106,6 +106,16 @@ def test_a_scatter_names_places_twice_on_several_threads(reduction):
         np.testing.assert_array_equal(model.predict(x, at), wanted)
 
 
+def test_a_max_pool_keeps_infinity():
+    y = predicted(
+        "float[1, 1, 6] x",
+        "y = MaxPool <kernel_shape = [2], strides = [2]> (x)",
+        {},
+        [[[np.inf, 0, -np.inf, -np.inf, -2, -3]]],
+    )
+    assert y.tolist() == [[[np.inf, -np.inf, -2]]]
+
+
 def test_an_output_that_is_constant_or_an_input():
     y, z = predicted("float[1, 2] x", "y = Shape (x) z = Identity (x)", {}, [[3, 4]], outputs="int64[] y, float[] z")
     assert (y.tolist(), z.tolist()) == ([1, 2], [[3, 4]])

@@ -1,4 +1,6 @@
-"""What earlier versions stored goes on as it did with them. Each folder is named after the commit that wrote it."""
+"""What earlier versions stored goes on as it did with them. `247a7e8` has that release's, and `version_2` has
+checkpoints and client state of version 2, with manifests of version 1.
+"""
 
 import json
 import shutil
@@ -12,7 +14,7 @@ from support import OFFICIAL, assert_same_weights
 
 import mslite_train as mt
 
-pytestmark = pytest.mark.parametrize("folder", [HERE / "247a7e8", HERE / "b56315a"], ids=lambda path: path.name)
+pytestmark = pytest.mark.parametrize("folder", [HERE / "247a7e8", HERE / "version_2"], ids=lambda path: path.name)
 
 
 def opened(source):

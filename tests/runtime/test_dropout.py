@@ -60,3 +60,9 @@ def test_stochastic_depth_drops_whole_rows():
         rows = model.step(x, np.zeros((500, 3))) * 0.8 * 500
     assert rows == pytest.approx(round(rows), abs=0.01)
     assert rows == pytest.approx(400, abs=30)
+
+
+def test_a_random_mask_that_is_not_rescaled_is_refused():
+    body = "u = RandomUniformLike (x) c = Less (u, keep) m = Cast <to = 1> (c) y = Mul (x, m)"
+    with pytest.raises(mt.ModelError, match="neither dropout nor stochastic depth"):
+        mt.convert(source("float[2, 1] x", body, {"keep": 0.8}))

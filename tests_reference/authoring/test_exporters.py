@@ -64,3 +64,27 @@ def test_folded_slopes_and_class_tokens_train(dynamo, tmp_path):
     path = export(net, [x], tmp_path / "net.onnx", dynamo=dynamo, keep=False)
     with mt.TrainModel(mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.3), batch_size=2)) as model:
         assert follow(model, net, optim.SGD(net.parameters(), 0.3), [(x, y)] * 4, "mse") < 1e-5
+
+
+class Odd(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.layers = how, nn.ModuleDict({"it's": nn.Linear(4, 4), "Detach": nn.Linear(4, 3)})
+
+    def forward(self, x):
+        first, second = self.layers.values()
+        if self.how == "masked":
+            return second(nn.functional.linear(x, first.weight * torch.ones(4, 4).tril()))
+        with torch.set_grad_enabled(self.how != "no_grad"):
+            x = first(x)
+        return second(x)
+
+
+def test_odd_names_of_submodules(tmp_path):
+    check_gradients(Odd("plain"), [torch.randn(2, 4)], tmp_path, dynamo=True)
+
+
+@pytest.mark.parametrize(("how", "keep", "message"), [("masked", False, "has folded"), ("no_grad", True, "no_grad")])
+def test_what_the_file_has_lost_is_warned_of(how, keep, message, tmp_path):
+    with pytest.warns(UserWarning, match=f"(?=.*{message})(?=.*it's.weight)"):
+        mt.make_trainable(export(Odd(how), [torch.randn(2, 4)], tmp_path / "net.onnx", dynamo=True, keep=keep))

@@ -8,6 +8,7 @@ import torchvision
 import transformers
 from torch import nn
 from torch_compare import assert_close, export, follow
+from torchvision.models.efficientnet import MBConvConfig
 
 import mslite_train as mt
 
@@ -48,6 +49,12 @@ def qwen2():
     return Net(lambda net, x: net.body(x, attention_mask=x != 0, use_cache=False).logits, body=body), tokens, (4,), 0.05
 
 
+def efficientnet():
+    """It has stochastic depth, which keeps almost every row here."""
+    net = torchvision.models.EfficientNet([MBConvConfig(1, 3, 1, 8, 8, 3)], 0, 1e-6, num_classes=3)
+    return net, torch.randn(4, 3, 16, 16), (4,), 0.02
+
+
 def around(function):
     def make():
         parts = {"first": nn.Conv2d(2, 4, 1), "head": nn.LazyLinear(3)}
@@ -79,7 +86,7 @@ OPERATORS = {
     "norms": lambda x: F.rms_norm(F.group_norm(x, 2), [6]),
 }
 CASES = {
-    **{make.__name__: (make, {}) for make in (dinov2, deeplabv3, ghostnet, qwen2)},
+    **{make.__name__: (make, {}) for make in (dinov2, deeplabv3, ghostnet, qwen2, efficientnet)},
     **{name: (around(function), {"opset_version": 23}) for name, function in OPERATORS.items()},
 }
 

@@ -8,7 +8,7 @@ from support import assert_same_weights
 
 
 @pytest.mark.parametrize("kind", MODELS, ids="_".join)
-@pytest.mark.parametrize("folder", [HERE / "247a7e8", HERE / "b56315a"], ids=lambda path: path.name)
+@pytest.mark.parametrize("folder", [HERE / "247a7e8", HERE / "version_2"], ids=lambda path: path.name)
 def test_the_next_round(folder, kind):
     name = "_".join(kind)
     stored, results = np.load(folder / f"{name}.client.npz"), np.load(folder / "results.npz")

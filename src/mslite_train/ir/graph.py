@@ -22,7 +22,8 @@ class Graph:
     """What no output, loss or update needs is not part of it.
 
     `batch_axes` has the inputs and outputs that hold a row for each sample, by name. `rows_apart` says that no row's
-    result depends on another row, and is None where the graph alone does not tell.
+    result depends on another row, and is None where the graph alone does not tell. `sized` says that a size
+    besides the batch's has gone into a number, where no operator shows it.
     """
 
     inputs: tuple[Value, ...]
@@ -31,6 +32,7 @@ class Graph:
     updates: tuple[Value, ...] = ()
     batch_axes: Mapping[str, int] = field(default_factory=dict)
     rows_apart: bool | None = None
+    sized: bool = False
 
     def values(self) -> list[Value]:
         """All of them, in an order in which they can be computed."""

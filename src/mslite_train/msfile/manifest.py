@@ -28,6 +28,7 @@ class Manifest:
     constants: Mapping[str, Constant]
     batch_axes: Mapping[str, int]
     rows_apart: bool = True
+    sized: bool = False
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     detached: tuple[str, ...] = ()
     frozen_rows: Mapping[str, int] = field(default_factory=dict)
@@ -69,6 +70,7 @@ def stored_manifest(graph: Graph) -> Manifest | None:
             constants,
             {name: range(ranks[name])[axis] for name, axis in found["batch_axes"].items() if ranks.get(name)},
             _typed(found["rows_apart"], bool),
+            _typed(found["sized"], bool),
             {name: (_typed(a, int, float), _typed(b, int, float)) for name, (a, b) in found["ranges"].items()},
             tuple(_typed(name, str) for name in found["detached"]),
             {name: _typed(row, int) for name, row in found["frozen_rows"].items()},

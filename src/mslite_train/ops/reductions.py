@@ -47,7 +47,8 @@ def _reduction(
         gradient,
         other_axes,
         bounds,
-        lambda x, axes: x if _count(x, axes) == 1 else None,
+        # One over the data stays, since that axis may get another size.
+        lambda x, axes: x if _count(x, axes) == 1 and not (axes and x.varies) else None,
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from mslite_train.ir import INT, Array, Operand, Value, literal
 from mslite_train.ops.functions import clip, modulo
 from mslite_train.ops.indexing import pick
-from mslite_train.ops.movement import select, take, unsqueeze, view
+from mslite_train.ops.movement import expand, select, take_along, unsqueeze, view
 from mslite_train.ops.pointwise import absolute, cast, floor, minimum, rint, where
 
 
@@ -76,13 +76,13 @@ def _grid_taps(unit: Value, size: int, mode: str, padding: str, corners: bool) -
 def grid_sample(x: Value, grid: Value, mode: str, padding: str, *, corners: bool) -> Value:
     """As PyTorch's, with channels last. The grid's last axis lists the coordinates from the last axis to the first."""
     rows, *image, channels = x.shape
-    pixels = view(x, -1, channels)
+    pixels = view(x, rows, -1, channels)
     axes = [_grid_taps(select(grid, -1, len(image) - 1 - at), n, mode, padding, corners) for at, n in enumerate(image)]
     terms = []
     for taps in itertools.product(*axes):
-        places = literal(np.arange(rows, dtype=INT).reshape(-1, *[1] * len(image)))
-        weight = literal(1, x.dtype)
+        places, weight = literal(0, INT), literal(1, x.dtype)
         for size, (place, share) in zip(image, taps, strict=True):
             places, weight = places * size + place, weight * share
-        terms.append(view(take(pixels, view(places, -1), axes=(0,)), *places.shape, channels) * unsqueeze(weight, -1))
+        each = expand(view(places, rows, -1, 1), (rows, places.size // rows, channels))
+        terms.append(view(take_along(pixels, each, axes=(1,)), *places.shape, channels) * unsqueeze(weight, -1))
     return sum(terms[1:], terms[0])

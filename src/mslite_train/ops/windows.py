@@ -18,12 +18,16 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 @dataclass(frozen=True)
 class Window:
-    """Each field has an entry for each spatial axis. `pads` has what is added before and after."""
+    """Each field has an entry for each spatial axis. `pads` has what is added before and after.
+
+    With `same`, the pads follow from the image's size, by TensorFlow's rule.
+    """
 
     size: Shape
     strides: Shape
     dilations: Shape
     pads: Pairs
+    same: bool = False
 
     def __post_init__(self) -> None:
         fits = len(self.size) == len(self.strides) == len(self.dilations) == len(self.pads)

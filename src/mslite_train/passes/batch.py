@@ -101,24 +101,23 @@ def rows_of(graph: Graph) -> int:
     return next((x.shape[graph.batch_axes[x.name]] for x in graph.inputs if x.name in graph.batch_axes), 1)
 
 
-def follow(graph: Graph) -> dict[Value, Stripe]:
-    """Where the rows lie in each value. It proves that the graph treats each alone and all alike, or raises Mixed."""
+def follow(graph: Graph, *, alike: bool = True) -> dict[Value, Stripe]:
+    """Where the rows lie in each value. Raises Mixed unless the graph treats each alone, and all `alike`."""
     stripes = {x: Stripe(graph.batch_axes[x.name]) for x in graph.inputs if x.name in graph.batch_axes}
     rows = rows_of(graph)
     for y in graph.values():
         if any(x in stripes for x in y.inputs):
             stripes[y] = stripe_of(y, stripes, rows)
-            if not all(_is_alike_in_each_row(y.inputs[at], part, rows) for at, part in _companions(y, stripes, rows)):
+            companions = _companions(y, stripes, rows) if alike else ()
+            if not all(_is_alike_in_each_row(y.inputs[at], part, rows) for at, part in companions):
                 raise Mixed(y)
     return stripes
 
 
 def mixes_rows(graph: Graph) -> bool:
     """If not, a graph that `follow` refuses only has constants of its own for each row."""
-    stripes = {x: Stripe(graph.batch_axes[x.name]) for x in graph.inputs if x.name in graph.batch_axes}
     with contextlib.suppress(Mixed):
-        for y in (y for y in graph.values() if any(x in stripes for x in y.inputs)):
-            stripes[y] = stripe_of(y, stripes, rows_of(graph))
+        follow(graph, alike=False)
         return False
     return True
 

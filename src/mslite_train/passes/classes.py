@@ -43,13 +43,14 @@ def _own_features(y: Value) -> set[int] | None:
     return None
 
 
-def feature_axes(output: Value) -> dict[Value, set[int]]:
+def feature_axes(output: Value, *, any_layer: bool = False) -> dict[Value, set[int]]:
     """For each value on the way, the axes that its last layer made, as opposed to those of rows, time or space."""
     found: dict[Value, set[int]] = {}
     for y in ancestors([output]):
         inputs = enumerate(y.inputs)
         own = _own_features(y) if y.varies else set()
-        found[y] = own or {to for at, x in inputs for axis in found[x] for to in _carried(y, at, axis)}
+        carried = {to for at, x in inputs for axis in found[x] for to in _carried(y, at, axis)}
+        found[y] = carried.union(own or ()) if any_layer else own or carried
     return found
 
 
@@ -59,6 +60,10 @@ def class_axis(output: Value, batch_axis: int) -> int:
     long = [axis for axis in others if output.shape[axis] > 1]
     if len(fitting := [axis for axis in others if axis in features] or long or others[-1:]) > 1:
         fitting = [axis for axis in fitting if axis in long] or fitting[-1:]
+    # A layer that mixes positions may follow the one for the classes, and with equal sizes no label would show it.
+    last = output.rank - 1
+    if fitting and last in others and output.shape[last] == output.shape[fitting[0]]:
+        fitting = sorted({*fitting, *feature_axes(output, any_layer=True)[output] & {last}})
     if len(fitting) != 1:
         raise ModelError(
             f"its output has the shape {output.shape}, and the graph does not tell which axis holds the classes. "

@@ -1,4 +1,4 @@
-"""Softmax over a row that is masked throughout, on which a kernel would fail and a gradient be NaN."""
+"""A row or a window that is masked throughout, on which a kernel would fail or be wrong, and a gradient be NaN."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 from mslite_train import ops
 from mslite_train.ir import Graph, Role, Value, literal, rebuilt, rewrite
 
+_LARGEST = 3.4028234e38
 _KEEP_INFINITY = (
     *(ops.subtract, ops.multiply, ops.divide, ops.negative, ops.minimum, ops.cast, ops.stand_in),
     *(ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat, ops.take),
@@ -38,8 +39,8 @@ def _either(a: Value, b: Value) -> Value:
     return b if a.number == 0 else a if b.number == 0 else ops.maximum(a, b)
 
 
-def with_safe_softmax(graph: Graph) -> Graph:
-    """Such a row gives NaN, or zeros where the source turns that NaN into zeros. It passes no gradient."""
+def with_safe_masks(graph: Graph) -> Graph:
+    """Such a row's softmax is NaN, or zeros where the source turns that NaN into zeros. It passes no gradient."""
     holes, with_zeros = _Holes(), dict[Value, Value]()
 
     def softmax(y: Value, x: Value) -> Value:
@@ -61,6 +62,8 @@ def with_safe_softmax(graph: Graph) -> Graph:
             if test.op is ops.not_equal and test.inputs == (chances, chances) and fill.number == 0:
                 return with_zeros[chances]
         holes.note(result := rebuilt(y, inputs))
+        if y.op is ops.max_pool and holes[inputs[0]].number != 0:  # The kernel stops at the largest numbers.
+            return result + ops.stand_in(ops.where(ops.absolute(result) >= _LARGEST, result, 0))
         return result
 
     return rewrite(graph, rule)

@@ -50,7 +50,7 @@ def _folded(trainer: Trainer, export: msfile.Graph) -> dict[str, Constant]:
     for node in trainer.roles.forward:
         read = [roles.get(graph.tensors[index].name) for index in node.inputs]
         if any(read):
-            is_part = read[0] == "parameter" and (node.op in VIEWS or node.op == "SliceFusion")
+            is_part = set(filter(None, read)) == {"parameter"} and node.op in (*VIEWS, "SliceFusion", "Concat")
             roles[graph.tensors[node.outputs[0]].name] = "parameter" if is_part else "buffer"
     stored = {tensor.name for tensor in export.tensors if tensor.constant}
     return {name: Constant(role) for name, role in roles.items() if name in stored and name not in constants}

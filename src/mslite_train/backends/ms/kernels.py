@@ -154,7 +154,11 @@ def _ranking(w: Writer, y: Value, x: int, axis: int, shape: Shape) -> int:
 
 
 def _reshape(w: Writer, y: Value, x: Value) -> int:
-    """Squeeze and Unsqueeze hold for any sizes, so that an export can be resized."""
+    """Squeeze, Unsqueeze and a Gather with indices of several axes hold for any sizes, so a model can be resized."""
+    if x.op is ops.take and x.inputs[1].op is ops.reshape and x.attrs.get("frozen") is None:
+        table, (indices,), (axis,) = x.inputs[0], x.inputs[1].inputs, x.attrs["axes"]
+        if indices.rank and y.shape == table.shape[:axis] + indices.shape + table.shape[axis + 1 :] and y.rank <= 4:
+            return w.node("Gather", w[table], w[indices], w.integers([axis]), result=y.shape)
     for op, hint in (("Unsqueeze", "added"), ("Squeeze", "removed")):
         if y.attrs.get(hint):
             return w.node(op, w[x], result=y.shape, axis=y.attrs[hint])
@@ -220,12 +224,20 @@ def _matmul(w: Writer, y: Value, *factors: Value) -> int:
     return w.reshape(w.node("MatMulFusion", a, b, result=(count, *y.shape[-2:]), **flips), y.shape)
 
 
+def _pad_mode(w: Writer, y: Value, x: Value) -> PadMode:
+    """A model that only predicts keeps the rule for its pads, so that it can be resized."""
+    same = y.attrs["window"].same and y.phase is Phase.FORWARD
+    keeps = same and not w.graph.loss and x.op is not ops.pad
+    w.sized |= same and not keeps
+    return PadMode.SAME if keeps else PadMode.PAD
+
+
 def _convolution(w: Writer, y: Value, first: Value, second: Value) -> int:
     window, groups = y.attrs["window"], y.attrs["groups"]
     filters, pads = y if y.op is ops.filter_gradient else second, tuple(itertools.chain(*window.pads))
     count, depth = filters.shape[0], filters.shape[3] * groups
     attrs = {"kernel_size": window.size, "stride": window.strides, "dilation": window.dilations, "group": groups}
-    attrs |= {"format": Format.NHWC, "pad_mode": PadMode.PAD, "pad_list": pads, "mode": 1, "result": y.shape}
+    attrs |= {"format": Format.NHWC, "pad_mode": _pad_mode(w, y, first), "pad_list": pads, "mode": 1, "result": y.shape}
     attrs |= {"in_channel": depth, "out_channel": count}
     if y.op is ops.conv:
         return w.node("Conv2DFusion", w[first], w[second], **attrs)
@@ -244,7 +256,11 @@ def _pool(w: Writer, y: Value, *inputs: Value) -> int:
     if y.op is ops.pool_gradient:
         return w.node(f"{kind}Grad", *(w[x] for x in inputs), pad_mode=PadMode.VALID, **attrs)
     return w.node(
-        f"{kind}Fusion", w[inputs[0]], pad=tuple(itertools.chain(*window.pads)), pad_mode=PadMode.PAD, **attrs
+        f"{kind}Fusion",
+        w[inputs[0]],
+        pad=tuple(itertools.chain(*window.pads)),
+        pad_mode=_pad_mode(w, y, inputs[0]),
+        **attrs,
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mslite_train import msfile, ops
 from mslite_train.errors import ModelError
-from mslite_train.ir import BOOL, FLOAT, INT, Array, Bounds, DType, Graph, Op, Phase, Role, Shape, Value
+from mslite_train.ir import BOOL, FLOAT, INT, Array, Bounds, DType, Graph, Op, Phase, Role, Shape, Value, need
 from mslite_train.limits import MAX_NODES, MAX_RANK
 from mslite_train.msfile.edits import pruned
 from mslite_train.msfile.enums import DTYPES, TYPE_CODES
@@ -49,6 +49,7 @@ class Writer:
         self.readers = Counter(x for y in graph.values() for x in y.inputs)
         self.extras: dict[object, tuple[int, ...]] = {}  # All outputs of the nodes that have several.
         self.truths: dict[Value, int] = {}  # The tensors of bool that comparisons gave.
+        self.sized = graph.sized
         self.inputs = [self._input(x) for x in graph.inputs]
         self._places: dict[Value, int] = {}
         self._literals: dict[object, int] = {}
@@ -140,8 +141,9 @@ class Writer:
         self._scope = _SCOPES[y.phase] + _neutral(y.layer or "layer")
         first = len(self.tensors)
         if y.op:
-            if y.op not in kernels:
-                raise ModelError(f"MindSpore Lite cannot compute the {y}")
+            need(
+                y.op is not ops.uniform, f"its layer {y.layer!r} draws numbers for neither dropout nor stochastic depth"
+            )
             self._places[y] = kernels[y.op](self, y, *y.inputs)
             if y.name and y.phase is Phase.FORWARD and self._places[y] >= first and y.dtype != BOOL:
                 self._labels[self._places[y]] = y.name.replace("\0", "")
@@ -207,6 +209,7 @@ class Writer:
             },
             batch_axes={self.tensors[ends[name]].name: axis for name, axis in graph.batch_axes.items() if name in ends},
             rows_apart=bool(graph.rows_apart),
+            sized=self.sized,
             ranges={self.tensors[ends[x.name]].name: (float(low), float(high)) for x, (low, high, _) in ranges.items()},
             detached=tuple(name_of(x) for x in values if x.op is ops.stand_in and len(x.inputs) == 1),
             frozen_rows={name_of(x): x.attrs["frozen"] for x in values if x.op and x.attrs.get("frozen") is not None},

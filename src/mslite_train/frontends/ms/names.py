@@ -24,6 +24,11 @@ _LAYERS = {
 _STATISTICS = {"FusedBatchNorm": (3, 4), "BatchNorm": (1, 2)}
 
 
+def is_own(graph: Graph) -> bool:
+    """Whether this package wrote it."""
+    return graph.name == OWN_NAME or stored_manifest(graph) is not None
+
+
 def manifest_of(graph: Graph, loss_names: Sequence[str] = LOSS_NAMES) -> Manifest:
     """The graph's own, if it has one. Raises ModelError for a training graph whose loss cannot be found."""
     if manifest := stored_manifest(graph):

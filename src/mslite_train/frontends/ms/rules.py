@@ -107,18 +107,19 @@ def _layer_norm(node: Node, x: Value, *affine: Value) -> Value:
     return y * ops.view(affine[0], *shape) + ops.view(affine[1], *shape) if affine else y
 
 
-def _window(found: windows.Window, image: Sequence[int]) -> ops.Window:
+def _window(node: Node, found: windows.Window, image: Sequence[int]) -> ops.Window:
     """Rounding up adds a window, which is padded for."""
     pads = []
     for axis, length in enumerate(image):
         reach = (found.output[axis] - 1) * found.stride[axis] + (found.size[axis] - 1) * found.dilation[axis] + 1
         before, after = found.pads[2 * axis : 2 * axis + 2]
         pads.append((before, max(after, reach - before - length)))
-    return ops.Window(found.size, found.stride, found.dilation, tuple(pads))
+    same = node.attrs["pad_mode"] == PadMode.SAME and max(found.stride) > 1
+    return ops.Window(found.size, found.stride, found.dilation, tuple(pads), same)
 
 
 def _convolution(node: Node, x: Value, filters: Value, *bias: Value) -> Value:
-    window = _window(windows.convolution_window(node, x.shape, filters.shape), x.shape[1:3])
+    window = _window(node, windows.convolution_window(node, x.shape, filters.shape), x.shape[1:3])
     return _biased(ops.convolution(x, filters, window, node.attrs["group"]), bias)
 
 
@@ -138,7 +139,7 @@ def _pool(op: Op, whole: Op) -> Rule:
         _usual(x.rank == 4)
         if node.attrs["global"]:
             return whole(x, axes=(1, 2))
-        return ops.pool(op, x, _window(windows.pooling_window(node, x.shape), x.shape[1:3]))
+        return ops.pool(op, x, _window(node, windows.pooling_window(node, x.shape), x.shape[1:3]))
 
     return rule
 

@@ -9,18 +9,21 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train import capi, msfile
+from mslite_train.arguments import listing
 from mslite_train.errors import ModelError, NativeError
 from mslite_train.frontends.ms.lifting import Lifter
-from mslite_train.frontends.ms.names import OWN_NAME, manifest_of
+from mslite_train.frontends.ms.names import is_own, manifest_of
+from mslite_train.frontends.ms.resizing import at_own_batch, with_other_sizes
 from mslite_train.frontends.ms.rules import RULES
 from mslite_train.frontends.source import Source, Use, copies_of_merged
 from mslite_train.ir import BOOL, FLOAT, INT, DType, Graph, Role, Shape, Value
 from mslite_train.msfile import edits
 from mslite_train.msfile.enums import DTYPES, TYPE_CODES
-from mslite_train.msfile.manifest import Manifest, stored_manifest
+from mslite_train.msfile.manifest import Manifest
 from mslite_train.msfile.roles import is_training_graph
 from mslite_train.msfile.shapes import infer, infer_node, value_of
-from mslite_train.passes.masking import with_safe_softmax
+from mslite_train.passes import batch
+from mslite_train.passes.masking import with_safe_masks
 
 _SIZED_BY_DATA = {"NonMaxSuppression", "NonZero", "Unique", "DetectionPostProcess", "Range", "SparseToDense"}
 
@@ -33,7 +36,9 @@ def source_of(graph: msfile.Graph, output: str | None = None) -> Source:
     shapes = {graph.tensors[index].name: graph.tensors[index].shape for index in graph.inputs}
     quantized = any(node.quantization for node in graph.nodes)
     untouchable = quantized or len(graph.subgraphs) > 1 or any(map(_is_sized_by_data, graph.nodes))
-    return Source(shapes, functools.partial(_build, graph, output), as_it_is=graph if untouchable else None)
+    folded = [name for name, constant in manifest_of(graph).constants.items() if constant.role == "buffer"]
+    cautions = [f"The constants {listing(folded, 3)} were folded from others, and do not train."] if folded else []
+    return Source(shapes, functools.partial(_build, graph, output), cautions, graph if untouchable else None)
 
 
 def _is_sized_by_data(node: msfile.Node) -> bool:
@@ -43,9 +48,10 @@ def _is_sized_by_data(node: msfile.Node) -> bool:
 def _build(graph: msfile.Graph, output: str | None, shapes: Mapping[str, Shape]) -> Graph:
     if len(graph.subgraphs) > 1:
         raise ModelError("it has control flow, which MindSpore Lite cannot train")
-    if any(graph.tensors[index].shape != shapes[graph.tensors[index].name] for index in graph.inputs):
-        graph = edits.with_input_shapes(graph, shapes.values())
-    if graph.name != OWN_NAME and not stored_manifest(graph):
+    wanted = [shapes[graph.tensors[index].name] for index in graph.inputs]
+    wanted, rows = at_own_batch(graph, wanted) if is_own(graph) else (wanted, None)
+    graph = with_other_sizes(graph, wanted)
+    if not is_own(graph):
         chosen = tuple(index for index in graph.outputs if graph.tensors[index].name == output)
         graph = _from_a_converter(edits.pruned(replace(graph, outputs=chosen or graph.outputs)))
     manifest = manifest_of(graph)
@@ -53,7 +59,9 @@ def _build(graph: msfile.Graph, output: str | None, shapes: Mapping[str, Shape])
     lifter = Lifter(graph, manifest, dict(inputs), _Measure(graph))
     lifter.lift(graph.nodes)
     outputs = {graph.tensors[index].name: lifter.values[index] for index in graph.outputs}
-    return with_safe_softmax(Graph(tuple(inputs.values()), outputs))
+    sized = manifest.sized or any(node.op == "Shape" or node.attrs.get("round_mode") for node in graph.nodes)
+    result = with_safe_masks(Graph(tuple(inputs.values()), outputs, sized=sized))
+    return batch.with_rows(replace(result, batch_axes=manifest.batch_axes), rows) if rows else result
 
 
 def _input(tensor: msfile.Tensor, manifest: Manifest) -> Value:

@@ -67,6 +67,7 @@ class Call:
     from_pytorch: bool
     run: Callable[[onnx.GraphProto, Sequence[Term]], list[Term]]  # Imports a graph that is an attribute.
     read: set[str] = field(default_factory=set)
+    sized: bool = False  # A rule sets it if another size would need other operators or attributes.
 
     def get(self, name: str, default: Any = None) -> Any:
         self.read.add(name)

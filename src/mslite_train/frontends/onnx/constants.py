@@ -14,8 +14,8 @@ from mslite_train.ir import Array, Role
 
 # What exporters and optimizers call the constants that they make.
 FOLDED = re.compile(r"onnx::.*|val_\d+|\d+|.*_output_\d+|.*_token_\d+|const_fold_opt.*|_v_\d+")
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_LAYERS = (*_PRODUCTS[:3], "PRelu", "LSTM", "GRU", "RNN")
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_LAYERS = (*PRODUCTS[:3], "PRelu", "LSTM", "GRU", "RNN")
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Constants:
         """As a bias does, and the scale and shift of a group norm, which PyTorch writes as an instance norm."""
         for name in node.input:
             before = self.producers.get(name)
-            if node.op_type == "Add" and before and before.op_type in _PRODUCTS:
+            if node.op_type == "Add" and before and before.op_type in PRODUCTS:
                 return any(self.source_of(factor, "Transpose") in self.arrays for factor in before.input)
             norm = self.producers.get(self.source_of(name, "Mul", "Reshape"))
             if before and norm and norm is not before and norm.op_type == "InstanceNormalization":

@@ -71,6 +71,8 @@ class Importer:
     layer: str = ""
     depth: int = 0
     start: int = field(default_factory=lambda: literal(0).serial)
+    sizes: set[Value] = field(default_factory=set)  # What has been computed from sizes.
+    sized: list[str] = field(default_factory=list)  # The layers whose numbers hold for these sizes only.
 
     def run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Term]:
         need(self.depth < _DEEPEST, f"its functions or branches are nested more than {_DEEPEST} deep")
@@ -131,7 +133,18 @@ class Importer:
             need(
                 default.type and helper.get_attribute_value(default) == value, f"its {name}={value!r} is not supported"
             )
-        return results if isinstance(results, tuple) else (results,)
+        results = results if isinstance(results, tuple) else (results,)
+        if self._follow_sizes(node, inputs, results) or call.sized:
+            self.sized.append(layer)
+        return results
+
+    def _follow_sizes(self, node: onnx.NodeProto, inputs: Sequence[Term | None], results: Sequence[Term]) -> bool:
+        """Whether a size meets the data here. A reshape shows that by itself."""
+        if node.op_type not in ("Shape", "Size") and not any(isinstance(x, Value) and x in self.sizes for x in inputs):
+            return False
+        values = [y for y in results if isinstance(y, Value)]
+        self.sizes.update(y for y in values if not y.varies)
+        return node.op_type != "Reshape" and any(y.varies for y in values)
 
     def _branch(self, graph: onnx.GraphProto, inputs: Sequence[Term]) -> list[Term]:
         own: dict[str, Term] = {tensor.name: literal(array_of(tensor)) for tensor in graph.initializer}

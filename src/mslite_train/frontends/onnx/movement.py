@@ -87,7 +87,8 @@ def _slice(call: Call, x: Value, *given: Value | None) -> Value:
     starts, stops = call.numbers(first, "starts"), call.numbers(last, "ends")
     axes, strides = call.numbers(along, "axes", range(len(starts))), call.numbers(steps, default=[1] * len(starts))
     for axis, start, stop, step in zip(axes, starts, stops, strides, strict=True):
-        x = ops.sliced(x, axis, slice(max(start, -x.shape[axis]), stop, step))
+        whole, x = x, ops.sliced(x, axis, slice(max(start, -x.shape[axis]), stop, step))
+        call.sized |= x is whole and x.varies and (start, step, stop >= 2**31 - 1) != (0, 1, True)
     return x
 
 

@@ -7,6 +7,7 @@ biases that are zero, and fold what is computed from constants.
 from __future__ import annotations
 
 import re
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -40,8 +41,16 @@ def classify(model: onnx.ModelProto, arrays: dict[str, Array]) -> Constants:
         for name, role in constants.roles.items()
         if name in arrays and arrays[name].dtype.kind == "f" and arrays[name].size
     }
-    if not (signature or traced):
+    # ONNX Runtime's optimizer lists its own domains, and drops the nodes that tell merged from shared.
+    optimized = traced and any(entry.domain == "com.microsoft" for entry in model.opset_import)
+    if optimized or not (signature or traced):
         _separate_merged(constants)
+    readers = Counter(name for node in model.graph.node for name in node.input)
+    if optimized and (shared := [name for name in sorted(parameters) if readers[name] > 1]):
+        constants.cautions.append(
+            f"Several layers read {listing(shared, 3)}, which an optimizer may have merged because they were equal. "
+            "They train as one. Start from the file as it was exported."
+        )
     quantized = [n.input[0] for n in model.graph.node if n.op_type == "DequantizeLinear" and n.input[0] in arrays]
     if quantized:
         constants.cautions.append(

@@ -12,9 +12,11 @@ from onnx import helper
 
 from mslite_train.arguments import listing
 from mslite_train.frontends.onnx.call import Notes
-from mslite_train.frontends.onnx.constants import Constants
+from mslite_train.frontends.onnx.constants import PRODUCTS, Constants
 
-_SIGNATURE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", re.MULTILINE)
+_SIGNATURE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*)'", re.MULTILINE)
+# An argument that is neither a constant of the module nor a part of one.
+_COMPUTED = re.compile(r"%(?![pbc]_|_?(view|reshape|permute|transpose|t|split|getitem|slice|select|chunk)(_\w+)?$).*")
 _FX_CALL = re.compile(r"target=torch\.ops\.aten\.(\w+).*?args = (.*)", re.DOTALL)
 # A constant that was folded from one parameter under such a name still has that parameter's numbers.
 _VIEW = re.compile(r"_?(val|view|reshape|unsqueeze|squeeze|permute|transpose|t|clone|to_copy|expand|repeat)(_\d+)?")
@@ -34,27 +36,47 @@ def from_metadata(constants: Constants, signature: list[tuple[str, str, str]]) -
     targets = {f"%{argument}": name for argument, _, name in signature}
     declared = {name for _, kind, name in signature if kind == "PARAMETER"}
     parameters, readers = set(declared), Counter(name for node in constants.graph.node for name in node.input)
+    computed: set[str] = set()  # A layer's weights that are a function of parameters, such as a masked one.
     for node in constants.graph.node:
         if call := _FX_CALL.search(_metadata(node).get("fx_node", "")):
             constants.notes[node.output[0]] = _notes(node, call[1], call[2])
             arguments = re.findall(r"%\w+|None", call[2])
+            if (
+                node.op_type in PRODUCTS
+                and "batch_norm" not in call[1]
+                and arguments[1:]
+                and _COMPUTED.fullmatch(arguments[1])
+            ):
+                computed.update(node.input[1:2])
             parameters |= _restore(constants, node, call[1], arguments, targets, readers)
-    kept, folded = _sort_folded(constants, declared)
+    # The body of such a block is traced apart, and so has no line of the user's.
+    blocks = (
+        n for n in constants.graph.node if _metadata(n).get("stack_trace", "").startswith('File "<eval_with_key>')
+    )
+    if inside := sorted(declared.intersection(name for node in blocks for name in node.input)):
+        constants.cautions.append(
+            f"{listing(inside, 3)} may be read under torch.no_grad(), which the file does not record. "
+            "They train unless trainable= leaves them out."
+        )
+    kept, folded = _sort_folded(constants, declared, computed)
     return parameters | kept, folded - parameters
 
 
-def _sort_folded(constants: Constants, declared: set[str]) -> tuple[set[str], set[str]]:
-    graph, arrays, layered = constants.graph, constants.arrays, constants.of_layers()
+def _sort_folded(constants: Constants, declared: set[str], computed: set[str]) -> tuple[set[str], set[str]]:
+    graph, arrays, layered = constants.graph, constants.arrays, constants.of_layers() - computed
     read = {name for node in graph.node for name in node.input}
     kept, folded, lost = set(), set(), set()
     values: list[Any] = [*graph.initializer, *graph.value_info]
     for value in values:
-        origins = declared.intersection(re.findall(r"'([^']*)'", _metadata(value).get("folded_from", "")))
+        listed = re.findall(r"""(['"])(.*?)\1""", _metadata(value).get("folded_from", ""))
+        origins = declared.intersection(name for _, name in listed)
         if not origins or value.name not in arrays or value.name not in read:
             continue
         if value.name.startswith(("expand", "repeat")) and len(origins) == 1:
             kept.add(_unexpand(constants, value.name, min(origins)))
-        elif value.name in layered or (_VIEW.fullmatch(value.name) and len(origins) == 1):
+        elif value.name in layered or (
+            _VIEW.fullmatch(value.name) and len(origins) == 1 and value.name not in computed
+        ):
             kept.add(value.name)
         else:
             folded.add(value.name)

@@ -61,6 +61,7 @@ def _resize(call: Call, x: Value, *given: Value | None) -> Value:
     roi, factors, wanted = (None, *given, None, None)[:3] if call.opset < 11 else (*given, None, None, None)[:3]
     axes = [ops.axis_of(axis, x.rank) for axis in call.get("axes", range(x.rank))]
     counts, scales = _targets(call, [x.shape[at] for at in axes], call.numbers(factors, "scales"), call.numbers(wanted))
+    call.sized = True
     ops.full(ops.with_sizes(x.shape, axes, counts), 0, x.dtype)  # It checks the size first.
     mode, antialias, fill = call.get("mode", "nearest"), call.get("antialias"), call.get("extrapolation_value", 0.0)
     rounding = call.get("nearest_mode", "round_prefer_floor" if call.opset >= 11 else "floor")

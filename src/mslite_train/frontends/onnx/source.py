@@ -21,7 +21,7 @@ from mslite_train.frontends.source import Source
 from mslite_train.ir import Array, DType, Graph, Role, Shape, Value, constant, literal, need
 from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.passes.cleanup import with_stochastic_depth
-from mslite_train.passes.masking import with_safe_softmax
+from mslite_train.passes.masking import with_safe_masks
 
 
 def open_onnx(data: bytes, path: Path | None) -> Source:
@@ -51,13 +51,16 @@ def open_onnx(data: bytes, path: Path | None) -> Source:
     def build(shapes: Mapping[str, Shape]) -> Graph:
         inputs = {name: Value(shapes[name], dtype, Role.INPUT, name) for name, (_, dtype) in declared.items()}
         outputs = [value.name for value in graph.output]
-        results = Importer(model, constants.notes, terms | inputs, opset).run(graph.node, outputs)
+        importer = Importer(model, constants.notes, terms | inputs, opset)
+        results = importer.run(graph.node, outputs)
         tensors = {name: y for name, y in zip(outputs, results, strict=True) if isinstance(y, Value)}
         need(
             all(name in tensors and tensors[name].dtype.kind in "biuf" for name in outputs),
             "an output is not an array of numbers",
         )
-        return with_safe_softmax(with_stochastic_depth(Graph(tuple(inputs.values()), tensors)))
+        return with_safe_masks(
+            with_stochastic_depth(Graph(tuple(inputs.values()), tensors, sized=bool(importer.sized)))
+        )
 
     return Source({name: shape for name, (shape, _) in declared.items()}, build, constants.cautions)
 

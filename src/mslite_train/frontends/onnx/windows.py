@@ -33,6 +33,7 @@ def _halves(total: int, *, upper: bool) -> tuple[int, int]:
 def _sliding(call: Call, x: Value, size: Shape) -> ops.Window:
     window, mode = _window(call, size), _auto_pad(call)
     need(min(map(min, window.pads)) >= 0, "it has a negative pad")
+    call.sized = bool(mode.startswith("SAME") or call.get("ceil_mode")) and max(window.strides) > 1
     if mode == "NOTSET":
         return window
     steps = zip(x.shape[2:], window.strides, window.spans, strict=True)
@@ -53,6 +54,7 @@ def _convolution(call: Call, x: Value, filters: Value, bias: Value | None = None
 def _transposed_convolution(call: Call, x: Value, filters: Value, bias: Value | None = None) -> Value:
     window, mode = _window(call, filters.shape[2:]), _auto_pad(call)
     extra, wanted, cuts = call.get("output_padding", [0] * len(window.size)), call.get("output_shape"), []
+    call.sized = wanted is not None
     if wanted is None and mode.startswith("SAME"):
         wanted = [n * stride for n, stride in zip(x.shape[2:], window.strides, strict=True)]
     for axis, (before, after) in enumerate(window.pads):
