@@ -72,6 +72,7 @@ ModelFile InferenceFile(TrainSession &session, const Names &outputs) {
   file.outputs = FindOutputs(session, outputs);
   Ids nodes = session.graph().Ancestors(file.outputs, session.roles().eval_nodes);
   for (uint32_t node : nodes) {
+    file.nodes[node]->inputs = session.graph().nodes[node].inputs;
     for (uint32_t id : file.nodes[node]->outputs) file.tensors[id]->dims = ShapeOf(session.values()[id]);
   }
   FoldConstants(session, file, nodes);

@@ -90,9 +90,26 @@ Ids WrittenInputs(const Node &node) {
   return written;
 }
 
+bool IsRepair(const Node &node) {
+  const auto starts = [&](const char *prefix) { return node.name.rfind(prefix, 0) == 0; };
+  return !node.inputs.empty() && (starts("Default/repair/") || starts("Gradients/repair/"));
+}
+
+Graph BypassRepairs(Graph graph) {
+  for (Node &node : graph.nodes) {
+    for (uint32_t &id : node.inputs) {
+      const int producer = graph.tensors[id].producer;
+      if (producer != kNoProducer && IsRepair(graph.nodes[producer])) id = graph.nodes[producer].inputs[0];
+    }
+  }
+  return graph;
+}
+
 Roles::Roles(const Graph &graph, const std::vector<std::string> &loss_names) {
   Require(graph.subgraphs <= 1, kMSStatusLiteNotSupport, "a graph with control flow cannot be trained");
   train_nodes = SortedBy(Propagate(graph, 0, OwnPhase));
+  const auto is_repair = [&](uint32_t id) { return IsRepair(graph.nodes[id]); };
+  train_nodes.erase(std::remove_if(train_nodes.begin(), train_nodes.end(), is_repair), train_nodes.end());
   // Upstream lists outputs in the order in which a breadth-first walk meets them.
   const Ids by_depth = SortedBy(Propagate(graph, 1, [](const Node &) { return 0; }));
   std::vector<bool> is_output(graph.tensors.size());

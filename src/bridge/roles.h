@@ -20,6 +20,12 @@ Ids WrittenInputs(const Node &node);
 
 bool UsesBatchStatistics(const Node &node);
 
+// Nodes that the binding adds to a file for the official library's sake. Each copies its first input, or is never read.
+bool IsRepair(const Node &node);
+
+// The graph in which what read such a copy reads the original.
+Graph BypassRepairs(Graph graph);
+
 struct Roles {
   Roles(const Graph &graph, const std::vector<std::string> &loss_names);
 

@@ -18,7 +18,7 @@ Backend NewBackend(const Context &context, const Graph &graph) {
 }  // namespace
 
 TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfig &config)
-    : graph_(std::move(graph)),
+    : graph_(BypassRepairs(std::move(graph))),
       roles_(graph_, config.loss_names),
       backend_(NewBackend(context, graph_)),
       values_(graph_),

@@ -9,8 +9,8 @@
 
 int main(int argc, char **argv) {
   using namespace mindspore;
-  const std::map<std::string, converter::FmkType> formats = {
-      {"mindir", converter::kMindIr}, {"tflite", converter::kTflite}};
+  const std::map<std::string, converter::FmkType> formats = {{"mindir", converter::kMindIr},
+                                                             {"tflite", converter::kTflite}};
   if (argc != 4 || !formats.count(argv[1])) {
     fputs("usage: mslite_convert mindir|tflite SOURCE OUTPUT_WITHOUT_SUFFIX\n", stderr);
     return 2;

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from mslite_train import losses, msfile
-from mslite_train.arguments import listing, names, suggestion, whole_number
+from mslite_train import msfile
+from mslite_train.arguments import check_flag, listing, names, non_negative, suggestion, whole_number
 from mslite_train.backends.ms import lower, without_groups
 from mslite_train.errors import InputError, InputTypeError, ModelError
 from mslite_train.files import Bytes, PathLike, path_of
@@ -19,14 +19,15 @@ from mslite_train.frontends.ms.resizing import at_own_batch, with_other_sizes
 from mslite_train.frontends.ms.source import source_of
 from mslite_train.ir import Graph, Role, Shape, Value, ancestors
 from mslite_train.msfile import edits
-from mslite_train.optimizers import SGD, Adam
+from mslite_train.objective import Goal, Loss, goals_of, with_loss
+from mslite_train.optimizers import Adam, Optimizer, optimizers_of
 from mslite_train.passes import batch
-from mslite_train.passes.classes import with_new_head
 from mslite_train.passes.cleanup import without_dropout, without_repeats
 from mslite_train.passes.gradients import gradients_of
+from mslite_train.passes.heads import with_new_head
 from mslite_train.passes.layout import without_transposes
-from mslite_train.passes.parameters import in_training_mode, select
-from mslite_train.passes.updates import updates_for
+from mslite_train.passes.parameters import grouped, in_training_mode, select
+from mslite_train.passes.updates import Groups, updates_for
 from mslite_train.sizing import Sizing
 
 _DEFAULT_OPTIMIZER = Adam()
@@ -67,40 +68,60 @@ def resized(graph: msfile.Graph, shapes: Sequence[Shape]) -> msfile.Graph:
 def make_trainable(
     source: PathLike | Bytes,
     *,
-    loss: str | losses.CrossEntropy = "cross_entropy",
-    optimizer: SGD | Adam = _DEFAULT_OPTIMIZER,
+    loss: Loss | Mapping[str, Loss] = "cross_entropy",
+    optimizer: Optimizer | Mapping[str, Optimizer] = _DEFAULT_OPTIMIZER,
     batch_size: int = 32,
     trainable: str | Iterable[str] | None = None,
-    num_classes: int | None = None,
-    output: str | None = None,
+    num_classes: int | Mapping[str, int] | None = None,
+    output: str | Iterable[str] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     batch_axis: int | Mapping[str, int] | None = None,
+    labels: object = None,
+    loss_weights: Mapping[str, float] | None = None,
+    clip_norm: float | None = None,
+    freeze_statistics: bool = False,
+    keep_head: bool = False,
 ) -> bytes:
     """The bytes of a .ms training model, from the path or the bytes of an ONNX, TFLite, MindIR or .ms inference model.
 
-    `loss` is "cross_entropy", "binary_cross_entropy", "mse" or "l1". `trainable` has patterns of parameter names,
-    such as "fc.*", and the default is all. `num_classes` replaces the last layer with a fresh one, which always trains.
-    `output` names the output that the loss reads, if there are several. The last two options are as in `convert`.
+    `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1", "huber", "focal", one of `mt.losses`, or a NumPy
+    function of (labels, outputs) that returns each row's loss. Its labels are float32 in the output's shape, unless
+    `labels` has an example, such as y[:1]. A dict has a loss for each output, which `loss_weights` may weigh.
+    `output` names the outputs that a single loss reads, if there are several.
+
+    `trainable` has patterns of parameter names, such as "fc.*", and the default is all. `optimizer` may be a dict by
+    such patterns, of which the first that matches wins. `clip_norm` limits the norm of all gradients together. With
+    `freeze_statistics`, batch norms use their running statistics and keep them.
+
+    `num_classes` replaces the last layer with a fresh one, or adds one to an encoder. It always trains. With
+    `keep_head` the old classes keep their weights. `input_shapes` and `batch_axis` are as in `convert`.
     """
-    objective = losses.parse(loss)
-    if not isinstance(optimizer, SGD | Adam):
-        raise InputTypeError(f"optimizer must be an mt.SGD(...) or an mt.Adam(...), got {optimizer!r}.")
+    goals, optimizers = goals_of(loss, loss_weights, labels), optimizers_of(optimizer)
     rows = whole_number("batch_size", batch_size, 1)
-    classes = None if num_classes is None else whole_number("num_classes", num_classes, 1, 2**20)
     patterns = ["*"] if trainable is None else names("trainable", trainable)
-    if not patterns and not classes:
+    if not patterns and num_classes is None:
         raise InputError("trainable is empty, so there is nothing to train. Leave it out to train every parameter.")
+    if clip_norm is not None and not non_negative("clip_norm", clip_norm):
+        raise InputError("clip_norm must be above 0. Leave it out for no clipping.")
+    check_flag("freeze_statistics", freeze_statistics)
+    check_flag("keep_head", keep_head)
+    if keep_head and num_classes is None:
+        raise InputError("keep_head needs num_classes, the number of old and new classes together.")
+    wanted = _wanted_outputs(goals, output)
     with _explained(source, "made trainable"):
-        opened = open_source(source, output)
+        opened = open_source(source, wanted or ())
         whole = opened.build
-        opened = replace(opened, build=lambda shapes: _network(whole(shapes), output))
+        opened = replace(opened, build=lambda shapes: _network(whole(shapes), wanted, goals))
         graph = Sizing(opened, input_shapes, batch_axis).for_training(rows)
-        graph, fresh = with_new_head(graph, classes) if classes else (graph, set())
+        for name, classes in _new_heads(num_classes, graph, goals).items():
+            graph, fresh = with_new_head(graph, name, classes, keep=keep_head)
+            patterns += fresh
         if not (parameters := graph.constants(Role.PARAMETER)):
             why = " ".join(opened.cautions) or "If it is quantized, start from the float model."
             raise ModelError(f"it has no float32 parameters. {why[:-1]}")
-        chosen = select(parameters, [*patterns, *fresh])
-        graph = training_graph(graph, objective, optimizer, chosen)
+        chosen = select(parameters, patterns)
+        groups = grouped(parameters, chosen, optimizers)
+        graph = training_graph(graph, goals, groups, clip_norm=clip_norm, freeze_statistics=freeze_statistics)
         data = msfile.write(lower(graph))
     idle = chosen - {update.inputs[0] for update in graph.updates}
     for caution in (*opened.cautions, *_cautions(parameters, idle, everything=trainable is None)):
@@ -108,14 +129,23 @@ def make_trainable(
     return data
 
 
-def training_graph(network: Graph, loss: str | losses.CrossEntropy, optimizer: SGD | Adam, chosen: set[Value]) -> Graph:
-    """With the loss, its gradients, and the updates of the chosen parameters."""
-    graph = losses.with_loss(in_training_mode(without_groups(network, training=True), chosen), loss)
-    graph = without_repeats(without_transposes(graph))
+def training_graph(
+    network: Graph,
+    goals: Sequence[Goal],
+    groups: Groups,
+    *,
+    clip_norm: float | None = None,
+    freeze_statistics: bool = False,
+) -> Graph:
+    """With the loss, its gradients, and the updates of each group's parameters."""
+    chosen = {x for _, parameters in groups for x in parameters}
+    graph = in_training_mode(without_groups(network, training=True), chosen, freeze_statistics=freeze_statistics)
+    graph = without_repeats(without_transposes(with_loss(graph, goals)))
     assert graph.loss
     if not (gradients := gradients_of(graph.loss, chosen)):
         raise ModelError("its loss does not depend on any of the trainable parameters")
-    return replace(graph, updates=updates_for(optimizer, gradients))
+    limit = None if clip_norm is None else float(clip_norm)
+    return replace(graph, updates=updates_for(groups, gradients, limit), clip_norm=limit)
 
 
 @contextlib.contextmanager
@@ -133,19 +163,51 @@ def _explained(source: object, verb: str) -> Iterator[None]:
         raise ModelError(f"{label} cannot be {verb}: {error}.") from None
 
 
-def _network(graph: Graph, output: str | None) -> Graph:
-    """The part of the graph that computes the chosen output."""
-    if output is None and len(graph.outputs) > 1:
-        raise InputError(f"The model has the outputs {listing(graph.outputs)}. Pass output= with the one to train.")
-    if output is not None and (not isinstance(output, str) or output not in graph.outputs):
-        raise InputError(f"The model has no output {output!r}. {suggestion(output, graph.outputs)}")
-    name = output or next(iter(graph.outputs))
-    if (y := graph.outputs[name]).dtype.kind != "f" or y in graph.inputs:
-        raise ModelError(f"its output {name!r} is not float32 scores that a layer computes")
-    if not y.varies:
-        raise ModelError("its output does not depend on its inputs")
-    read = set(ancestors([y]))
-    return replace(graph, inputs=tuple(x for x in graph.inputs if x in read), outputs={name: y})
+def _wanted_outputs(goals: Sequence[Goal], output: object) -> list[str] | None:
+    """None leaves the choice to the model."""
+    if goals[0].output is not None:
+        if output is not None:
+            raise InputError("loss names its outputs already, so leave out output=.")
+        return names("Each key of loss", [goal.output for goal in goals])
+    wanted = None if output is None else list(dict.fromkeys(names("output", output)))
+    if wanted is not None and len(wanted) != 1 and not (wanted and goals[0].kind == "function"):
+        raise InputError(f"This loss reads one output, got output={output!r}. For several, pass a dict of losses.")
+    return wanted
+
+
+def _network(graph: Graph, wanted: Sequence[str] | None, goals: Sequence[Goal]) -> Graph:
+    """The part of the graph that computes the wanted outputs."""
+    if wanted is None and len(graph.outputs) > 1 and goals[0].kind != "function":
+        raise InputError(
+            f"The model has the outputs {listing(graph.outputs)}. Pass output= with the one to train, "
+            "or loss= with a dict that has a loss for each."
+        )
+    for name in wanted or graph.outputs:
+        if (y := graph.outputs.get(name)) is None:
+            raise InputError(f"The model has no output {name!r}. {suggestion(name, graph.outputs)}")
+        if y.dtype.kind != "f" or y in graph.inputs:
+            raise ModelError(f"its output {name!r} is not float32 scores that a layer computes")
+        if not y.varies:
+            raise ModelError("its output does not depend on its inputs")
+    # Losses by name leave the outputs in the model's order. A function gets them in the order that was asked for.
+    order = wanted if wanted and goals[0].output is None else graph.outputs
+    outputs = {name: graph.outputs[name] for name in order if not wanted or name in wanted}
+    read = set(ancestors(outputs.values()))
+    return replace(graph, inputs=tuple(x for x in graph.inputs if x in read), outputs=outputs)
+
+
+def _new_heads(num_classes: object, graph: Graph, goals: Sequence[Goal]) -> dict[str, int]:
+    """The number of classes, by output."""
+    if num_classes is None:
+        return {}
+    if not isinstance(num_classes, Mapping):
+        fitting = [goal.output for goal in goals if goal.kind == "cross_entropy" and goal.output] or [*graph.outputs]
+        if len(fitting) > 1:
+            raise InputError(f"The model has several outputs. Pass num_classes={{{fitting[0]!r}: {num_classes}}}.")
+        num_classes = {fitting[0]: num_classes}
+    for name in (name for name in num_classes if name not in graph.outputs):
+        raise InputError(f"num_classes names {name!r}, which is no output. {suggestion(name, graph.outputs)}")
+    return {name: whole_number("num_classes", classes, 1, 2**20) for name, classes in num_classes.items()}
 
 
 def _cautions(parameters: Mapping[str, Value], idle: set[Value], *, everything: bool) -> Iterator[str]:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import csv
+import io
 import os
+import re
 import stat
 from collections.abc import Iterable
 from typing import TypeAlias
@@ -12,6 +15,7 @@ from mslite_train.errors import InputTypeError
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 Bytes: TypeAlias = bytes | bytearray | memoryview
+_FORMULA = re.compile(r"(?![-+]?[\d.,]+([eE][-+]?\d+)?\Z)(\s*[-+=@]|[\t\r])")
 
 
 def path_of(path: object) -> str:
@@ -22,6 +26,17 @@ def path_of(path: object) -> str:
     if "\0" in name:
         raise InputTypeError("Expected a path, got a string with a null character.")
     return name
+
+
+def csv_bytes(rows: Iterable[Iterable[object]], delimiter: str = ",") -> bytes:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\r\n")  # Only then is a cell with a CR quoted.
+    for row in rows:
+        writer.writerow(f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row)
+        text.seek(text.tell() - 2)
+        text.write("\n")
+    return text.getvalue()[: text.tell()].encode(errors="backslashreplace")
 
 
 def write_atomically(path: PathLike, chunks: Iterable[Bytes]) -> None:

@@ -3,109 +3,187 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from mslite_train import ops
-from mslite_train.arguments import listing, whole_number
-from mslite_train.errors import InputError, ModelError
-from mslite_train.ir import FLOAT, INT, Graph, Op, Phase, Role, Value, need, rebuilt, scope
-from mslite_train.passes.classes import class_axis
+from mslite_train.arguments import non_negative, whole_number
+from mslite_train.errors import InputError, InputTypeError, ModelError
+from mslite_train.ir import FLOAT, Array, Op, Value, literal, need, rebuilt
 
-__all__ = ["CrossEntropy"]
+__all__ = ["BinaryCrossEntropy", "CrossEntropy", "Focal", "Huber"]
 
 # The least that float32 can tell from 0, and from 1.
-_TINY, _EPSILON = 1e-37, 2.0**-24
+TINY, _EPSILON = 1e-37, 2.0**-24
 
 
-@dataclass(frozen=True)
-class Term:
-    """A loss on one output. `batch_axis` is that of the labels."""
+def _weights(name: str, value: object) -> Array:
+    try:
+        array = np.array(value.tolist() if hasattr(value, "tolist") else value, float)
+    except (TypeError, ValueError):
+        raise InputTypeError(f"{name} must be a list of numbers, one for each class, got {value!r}.") from None
+    for number in (array.min(initial=0), array.max(initial=0)):
+        non_negative(f"Each number in {name}", number)
+    return array.astype(FLOAT)
 
-    labels: Value
-    value: Value
-    batch_axis: int
+
+def _share(name: str, value: object) -> None:
+    if non_negative(name, value) > 1:
+        raise InputError(f"{name} must be from 0 to 1, got {value}.")
 
 
-def _before(activation: Op, output: Value, axis: int | None = None) -> Value | None:
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropy:
+    """Cross-entropy with class numbers as labels, as torch.nn.CrossEntropyLoss.
+
+    `axis` is the output's class axis, if the graph does not tell. Labels equal to `ignore_index` do not count. `weight`
+    has a number for each class, and the loss is then divided by the sum of the labels' weights.
+    """
+
+    axis: int | None = None
+    ignore_index: int | None = -100
+    label_smoothing: float = 0.0
+    weight: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.axis is not None:
+            whole_number("axis", self.axis, -8, 7)
+        if self.ignore_index is not None:
+            whole_number("ignore_index", self.ignore_index, -(2**31))
+        _share("label_smoothing", self.label_smoothing)
+        if self.weight is not None:
+            if (weight := _weights("weight", self.weight)).ndim != 1 or not weight.any():
+                raise InputError(f"weight must have a number for each class, and not all 0, got {self.weight!r}.")
+            object.__setattr__(self, "weight", tuple(weight.tolist()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BinaryCrossEntropy:
+    """As torch.nn.BCEWithLogitsLoss. `pos_weight` weighs the labels that are 1, and broadcasts against the output."""
+
+    pos_weight: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.pos_weight is not None:
+            object.__setattr__(self, "pos_weight", _weights("pos_weight", self.pos_weight).tolist())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Huber:
+    """As torch.nn.HuberLoss: half the squared error up to `delta`, and linear from there on."""
+
+    delta: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not np.float32(non_negative("delta", self.delta)):
+            raise InputError(f"delta must be above 0, got {self.delta}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Focal:
+    """The mean of torchvision's sigmoid_focal_loss. Labels that are 1 weigh `alpha` and the others 1 - `alpha`.
+
+    With `alpha=None` they weigh the same.
+    """
+
+    gamma: float = 2.0
+    alpha: float | None = 0.25
+
+    def __post_init__(self) -> None:
+        non_negative("gamma", self.gamma)
+        if self.alpha is not None:
+            _share("alpha", self.alpha)
+
+
+Named: TypeAlias = CrossEntropy | BinaryCrossEntropy | Huber | Focal
+
+
+def before(activation: Op, output: Value, axis: int | None = None) -> Value | None:
     """What the output would be without its last softmax or sigmoid, if it has one."""
     if output.op in (ops.reshape, ops.transpose):
         (x,) = output.inputs
         inner: Sequence[int | None] = (
             [None] if axis is None else [at for at, size in enumerate(x.shape) if size == output.shape[axis]]
         )
-        logits = next(filter(None, (_before(activation, x, at) for at in inner)), None)
+        logits = next(filter(None, (before(activation, x, at) for at in inner)), None)
         return logits and rebuilt(output, [logits])
     return output.inputs[0] if output.op is activation and output.attrs.get("axes", (axis,)) == (axis,) else None
 
 
-def _log(chances: Value, least: float = _TINY) -> Value:
+def _log(chances: Value, least: float = TINY) -> Value:
     return ops.log(ops.clip(chances, least, 2))
 
 
-def _read(output: Value) -> Value:
-    """A runtime predicts what its loss reads, so no rewrite may look through this."""
-    return ops.stand_in(output, output)
+def pinned(x: Value) -> Value:
+    """The same tensor, which no rewrite looks through. A runtime predicts what its loss reads."""
+    return ops.stand_in(x, x)
 
 
-@dataclass(frozen=True, kw_only=True)
-class CrossEntropy:
-    """Cross-entropy with class numbers as labels. `axis` is the output's class axis, if the graph does not tell."""
-
-    axis: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.axis is not None:
-            whole_number("axis", self.axis, -8, 7)
-
-
-def _cross_entropy(loss: CrossEntropy, output: Value, batch_axis: int) -> Term:
-    if output.rank >= 2:
-        axis = class_axis(output, batch_axis) if loss.axis is None else ops.axis_of(loss.axis, output.rank)
-        need(axis != batch_axis, f"axis {axis} of its output holds the batch, and so not the classes")
-    if output.rank < 2 or output.shape[axis] < 2:
-        raise ModelError(
-            f"cross-entropy needs two classes or more for each row, and the output has the shape {output.shape}. "
-            "For a single score, use loss='binary_cross_entropy'"
-        )
-    labels = Value(output.shape[:axis] + output.shape[axis + 1 :], INT, Role.LABEL, "labels")
-    source = _before(ops.softmax, output, axis)
-    logits = ops.stand_in(_log(_read(output)), source) if source else _read(output)
-    rows = ops.view(ops.move_axis(logits, axis, -1), -1, output.shape[axis])
-    return Term(labels, ops.cross_entropy(rows, ops.view(labels, -1)), batch_axis - (axis < batch_axis))
+def cross_entropy(loss: CrossEntropy, output: Value, labels: Value, axis: int) -> tuple[Value, Value]:
+    """For each label: its loss, and what it adds to the number by which their sum is divided."""
+    classes, source = output.shape[axis], before(ops.softmax, output, axis)
+    logits = ops.stand_in(_log(pinned(output)), source) if source else pinned(output)
+    rows = ops.view(ops.move_axis(logits, axis, -1), -1, classes)
+    counted = literal(True) if loss.ignore_index is None else ops.not_equal(labels, int(loss.ignore_index))
+    known = ops.view(ops.where(counted, labels, 0), -1)
+    scale, weight = literal(1, FLOAT), literal(1, FLOAT)
+    if loss.weight is not None:
+        weight = literal(loss.weight, FLOAT)
+        need(weight.size == classes, f"its output has {classes} classes, and weight has {weight.size} numbers")
+        scale = ops.view(ops.take(weight, known, axes=(0,)), *labels.shape)
+    losses = ops.view(ops.cross_entropy(rows, known), *labels.shape) * scale
+    if smoothing := float(loss.label_smoothing):
+        spread = ops.reduce_mean(ops.log_softmax(rows, axes=(1,)) * weight, axes=(1,))
+        losses = losses * (1 - smoothing) - ops.view(spread, *labels.shape) * smoothing
+    return ops.where(counted, losses, 0), ops.expand(ops.real(counted) * scale, labels.shape)
 
 
-def _binary_cross_entropy(output: Value, labels: Value) -> Value:
-    logits = _read(output)
-    if source := _before(ops.sigmoid, output):
-        logits = ops.stand_in(_log(logits) - _log(1 - logits, _EPSILON), source)
-    return ops.binary_cross_entropy(logits, labels)
+def _logits(output: Value) -> Value:
+    source, scores = before(ops.sigmoid, output), pinned(output)
+    return ops.stand_in(_log(scores) - _log(1 - scores, _EPSILON), source) if source else scores
 
 
-_BY_ELEMENT: dict[str, Callable[[Value, Value], Value]] = {
+def _binary_cross_entropy(loss: BinaryCrossEntropy, output: Value, labels: Value) -> Value:
+    logits = _logits(output)
+    if loss.pos_weight is None:
+        return ops.binary_cross_entropy(logits, labels)
+    weight = literal(loss.pos_weight, FLOAT)
+    sizes = zip(weight.shape[::-1], output.shape[::-1], strict=False)
+    if weight.rank > output.rank or any(own not in (1, whole) for own, whole in sizes):
+        raise ModelError(f"pos_weight has the shape {weight.shape}, which does not fit its output {output.shape}")
+    return labels * weight * ops.softplus(-logits) + (1 - labels) * ops.softplus(logits)
+
+
+def _huber(loss: Huber, output: Value, labels: Value) -> Value:
+    error, delta = pinned(output) - labels, float(loss.delta)
+    slope = ops.stand_in(ops.clip(error, -delta, delta))
+    return slope * (error - slope * 0.5)
+
+
+def _focal(loss: Focal, output: Value, labels: Value) -> Value:
+    logits = _logits(output)
+    losses = ops.binary_cross_entropy(logits, labels)
+    if loss.gamma:  # At a miss of 0, a gamma below 1 would have an infinite slope.
+        miss = labels * ops.sigmoid(-logits) + (1 - labels) * ops.sigmoid(logits)
+        losses = losses * ops.to_the(ops.clip(miss, 1e-30, 2), float(loss.gamma))
+    return losses if loss.alpha is None else losses * (labels * (2 * float(loss.alpha) - 1) + (1 - float(loss.alpha)))
+
+
+# By kind: the loss of each element, from the options, the output and labels of its shape.
+BY_ELEMENT: dict[str, Callable[[Any, Value, Value], Value]] = {
     "binary_cross_entropy": _binary_cross_entropy,
-    "mse": lambda output, labels: ops.square(_read(output) - labels),
-    "l1": lambda output, labels: ops.absolute(_read(output) - labels),
+    "mse": lambda _, output, labels: ops.square(pinned(output) - labels),
+    "l1": lambda _, output, labels: ops.absolute(pinned(output) - labels),
+    "huber": _huber,
+    "focal": _focal,
 }
-
-
-def parse(loss: object) -> CrossEntropy | str:
-    if isinstance(loss, CrossEntropy) or (isinstance(loss, str) and loss in _BY_ELEMENT):
-        return loss
-    if not isinstance(loss, str) or loss != "cross_entropy":
-        raise InputError(f"loss must be one of {listing(['cross_entropy', *_BY_ELEMENT])}, got {loss!r}.")
-    return CrossEntropy()
-
-
-def with_loss(graph: Graph, loss: CrossEntropy | str) -> Graph:
-    ((name, output),) = graph.outputs.items()
-    batch_axis = graph.batch_axes.get(name, 0)
-    with scope(loss if isinstance(loss, str) else "cross_entropy", Phase.LOSS):
-        if isinstance(loss, CrossEntropy):
-            term = _cross_entropy(loss, output, batch_axis)
-        else:
-            labels = Value(output.shape, FLOAT, Role.LABEL, "labels")
-            term = Term(labels, ops.mean(_BY_ELEMENT[loss](output, labels)), batch_axis)
-    while term.labels.name in {name, *(x.name for x in graph.inputs)}:
-        term.labels.name += "_"
-    axes = {**graph.batch_axes, term.labels.name: term.batch_axis}
-    return replace(graph, inputs=(*graph.inputs, term.labels), loss=term.value, batch_axes=axes)
+OPTIONS: dict[str, type[Named]] = {
+    "cross_entropy": CrossEntropy,
+    "binary_cross_entropy": BinaryCrossEntropy,
+    "huber": Huber,
+    "focal": Focal,
+}
+KINDS = ("cross_entropy", *BY_ELEMENT)

@@ -37,23 +37,24 @@ class Model(OpenModel):
         # Their kernels need a workspace, which only a train session provides.
         if unfit := [node for node in self._graph.nodes if _TRAINING_ONLY.search(node.op)]:
             raise ModelError(f"The model has {unfit[0]}, which runs only in training.")
+        self._manifest = manifest_of(self._graph)  # A resized graph has lost the class names.
         self._lock, self._threads = ModelLock(), whole_number("threads", threads, 1, MAX_THREADS)
         # That kernel skips rows of a small input when it has threads.
         if any(node.op == "LayerNormFusion" for node in self._graph.nodes):
             self._threads = 1
         check_runtime_can_predict(self._graph)
         safe = with_safe_padding(self._graph)
-        self._adopt(safe, self._build(data if safe is self._graph else write(safe)))
+        self._adopt(safe, self._build(data if safe is self._graph else write(safe)), first=True)
         self._declared = self._interface.slots
 
     def _build(self, data: bytes) -> capi.Model:
         return capi.Model(data, context=capi.Context(threads=self._threads), lock=self._lock)
 
-    def _adopt(self, graph: Graph, native: capi.Model) -> None:
+    def _adopt(self, graph: Graph, native: capi.Model, *, first: bool = False) -> None:
         inputs, outputs = describe(native.inputs), describe(native.outputs)
         self._native, self._interface = (
             native,
-            Interface(graph, manifest_of(graph), inputs, outputs, range(len(inputs))),
+            Interface(graph, self._manifest if first else manifest_of(graph), inputs, outputs, range(len(inputs))),
         )
 
     def predict(

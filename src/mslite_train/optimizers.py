@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -60,3 +62,22 @@ class Adam:
             _fraction("Each of betas", beta)
         if non_negative("eps", self.eps) < 1e-30:
             raise InputError(f"eps must be at least 1e-30, or a gradient of zero would give NaN. Got {self.eps}.")
+
+
+Optimizer: TypeAlias = SGD | Adam
+
+
+def optimizers_of(given: object) -> dict[str, Optimizer]:
+    """By the pattern of their parameters' names."""
+    found: dict[Any, Any] = dict(given) if isinstance(given, Mapping) else {"*": given}
+    if not found or not all(isinstance(key, str) and isinstance(item, Optimizer) for key, item in found.items()):
+        raise InputTypeError(
+            f"optimizer must be an mt.SGD(...), an mt.Adam(...), or a dict of those by pattern, got {given!r}."
+        )
+    first, *others = (float(item.learning_rate) for item in found.values())
+    if any(not first or (rate and not 1e-12 < rate / first < 1e12) for rate in others):
+        raise InputError(
+            "The other optimizers' rates are kept as multiples of the first one's, so that must be above 0 and within "
+            f"a factor of 1e12 of them. Got {[first, *others]}."
+        )
+    return found

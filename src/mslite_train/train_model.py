@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from mslite_train.capi.callbacks import Callback
 from mslite_train.errors import InputTypeError
 from mslite_train.files import Bytes, PathLike, path_of, write_atomically
 from mslite_train.msfile import chunks_of
+from mslite_train.msfile.manifest import Manifest
 from mslite_train.msfile.roles import LOSS_NAMES
-from mslite_train.runtime import exports
+from mslite_train.runtime import exports, legends
 from mslite_train.runtime import weights as named
 from mslite_train.runtime.arrays import Array, as_array, check_finite, check_range, converted, shaped, spread
 from mslite_train.runtime.base import OpenModel
@@ -24,6 +25,7 @@ from mslite_train.runtime.trainer import Trainer
 if TYPE_CHECKING:
     from mslite_train.training.evaluation import RowLoss
     from mslite_train.training.history import History
+    from mslite_train.training.metrics import MetricsLike
     from mslite_train.training.plan import Resume
     from mslite_train.training.progress import Verbosity
     from mslite_train.training.schedules import Schedule
@@ -56,21 +58,79 @@ class TrainModel(OpenModel):
         return self._trainer.session.native
 
     @property
+    def _manifest(self) -> Manifest:  # type: ignore[override]
+        return self._trainer.manifest
+
+    def close(self) -> None:
+        """Free the native memory now. Closing twice is fine."""
+        super().close()
+        self._trainer.drop_helpers()
+
+    def set_class_names(self, names: Sequence[str] | Mapping[str, Sequence[str]]) -> None:
+        """Name the classes, in the order of their numbers, or those of several outputs in a dict.
+
+        The names are kept by `save`, `export`, `save_weights` and checkpoints, and come back as `class_names`.
+        """
+        with self._trainer.held():
+            legends.set_class_names(self._trainer, names)
+
+    @property
     def batch_size(self) -> int:
         """The number of rows that `step` takes."""
         return self._interface.batch_size
 
-    def step(self, *inputs: object, before: Callback | None = None, after: Callback | None = None) -> float:
+    def step(
+        self,
+        *inputs: object,
+        sample_weight: object = None,
+        before: Callback | None = None,
+        after: Callback | None = None,
+    ) -> float:
         """Train on one batch, with an array for each of `inputs`, and return the loss before the update.
 
-        `before` and `after` are called with a NodeCall around each node. An exception in one is raised when the
-        step has finished.
+        `sample_weight` is as in `fit`. `before` and `after` are called with a NodeCall around each node. An exception
+        in one is raised when the step has finished.
         """
+        batch = self._batch(inputs, "step")
+        with self._lock:
+            self._check_open()
+            if sample_weight is not None:
+                batch += self._weights(sample_weight)
+            return self._trainer.step(batch, before, after)
+
+    def gradients(self, *inputs: object, sample_weight: object = None) -> dict[str, Array]:
+        """The gradient of one batch's loss for each trainable parameter, laid out as in `get_weights`.
+
+        It takes what `step` takes, and changes nothing. The gradients are neither clipped nor decayed.
+        """
+        from mslite_train.runtime import gradients
+
+        batch = self._batch(inputs, "gradients")
+        with self._trainer.held():
+            return gradients.gradients(
+                self._trainer, batch + ([] if sample_weight is None else self._weights(sample_weight))
+            )
+
+    def apply_gradients(self, gradients: Mapping[str, object]) -> None:
+        """Make one update of the optimizer, with its clipping and decay, from a dict such as `gradients` returns."""
+        from mslite_train.runtime.gradients import apply_gradients
+
+        if not isinstance(gradients, Mapping):
+            raise InputTypeError(f"apply_gradients takes a dict of arrays by name, got {type(gradients).__name__}.")
+        with self._trainer.held():
+            apply_gradients(self._trainer, gradients)
+
+    def _weights(self, sample_weight: object) -> list[Array]:
+        from mslite_train.training.weighting import weights_for_a_step
+
+        return weights_for_a_step(self._trainer, sample_weight)
+
+    def _batch(self, inputs: tuple[object, ...], call: str) -> list[Array]:
         slots = self._interface.slots
         if len(inputs) != len(slots) or isinstance(inputs[0], dict):
-            inputs = tuple(spread(inputs, slots, "step"))
+            inputs = tuple(spread(inputs, slots, call))
         batch = []
-        for position, slot in enumerate(slots):  # Faster than a strict zip, here and in Trainer.step.
+        for position, slot in enumerate(slots):  # Faster than a strict zip, here and in Trainer.feed.
             value = inputs[position]
             if type(value) is np.ndarray and value.shape == slot.info.shape and value.dtype == slot.info.dtype:
                 array = value
@@ -79,9 +139,7 @@ class TrainModel(OpenModel):
                 array = converted(shaped(as_array(value, slot), slot, any_rows=False), slot)
             check_finite(array, slot)
             batch.append(array)
-        with self._lock:
-            self._check_open()
-            return self._trainer.step(batch, before, after)
+        return batch
 
     def predict(
         self, *inputs: object, before: Callback | None = None, after: Callback | None = None
@@ -96,12 +154,12 @@ class TrainModel(OpenModel):
             session.native.run_step(before=before, after=after)
             return [tensor.read() for tensor in session.predictions]
 
-        with self._trainer.held(), self._trainer.in_eval_mode(exporting=False) as session:
+        with self._trainer.held(), self._trainer.in_eval_mode() as session:
             return interface.predict(given, run)
 
     @property
     def learning_rate(self) -> float:
-        """The nominal rate, with or without virtual batches. Setting it sets that of every parameter."""
+        """The nominal rate, with or without virtual batches. It is the first optimizer's, and scales the others'."""
         with self._trainer.held():
             return self._trainer.rate
 
@@ -186,12 +244,19 @@ class TrainModel(OpenModel):
         resume: Resume = True,
         verbose: Verbosity = "auto",
         feature_cache_mb: float = 128,
+        sample_weight: object = None,
+        class_weight: Mapping[Any, Any] | Literal["balanced"] | None = None,
+        metrics: MetricsLike | None = None,
     ) -> History:
         """Train on an array for each input, or on an iterable of batches, until the run has `epochs` epochs.
 
         `schedule` maps the number of steps taken to a learning rate. `accumulate` steps make one update. A callback
         is a function of (epoch, logs), which may return True to stop, or an EarlyStopping. `loss` is for validation,
         as in `evaluate`.
+
+        `sample_weight` has a factor for the loss of each sample, and `class_weight` one for each class. With batches,
+        `sample_weight=True` says that each ends with its weights. `metrics` has names such as "f1", or by name
+        functions of all the labels and outputs. They measure each epoch's steps, and the validation data.
 
         `seed` fixes the order of the samples and the dropout masks.
 
@@ -204,10 +269,11 @@ class TrainModel(OpenModel):
         """
         from mslite_train.training import callbacks as hooks
         from mslite_train.training import data, loop, plan, schedules
+        from mslite_train.training.metrics import Metrics
 
         self._check_open()
         plan.check_batch_size(self._trainer, batch_size)
-        everything = data.data_of(self._trainer, _given(x, y, more), "fit")
+        everything = data.data_of(self._trainer, _given(x, y, more), "fit", sample_weight)
         training, validation = plan.with_validation(self._trainer, everything, validation_data, validation_split)
         options = plan.Plan(
             data=training,
@@ -219,6 +285,8 @@ class TrainModel(OpenModel):
             accumulate=accumulate,
             hooks=hooks.Hooks(callbacks, schedule),
             loss=loss,
+            metrics=Metrics(self._trainer, metrics),
+            class_weight=class_weight,
             checkpoint=None if checkpoint is None else path_of(checkpoint),
             checkpoint_every=checkpoint_every,
             resume=resume,
@@ -235,18 +303,21 @@ class TrainModel(OpenModel):
         loss: RowLoss | None = None,
         batch_size: int | None = None,
         verbose: Verbosity = "auto",
+        sample_weight: object = None,
+        metrics: MetricsLike | None = None,
     ) -> dict[str, float]:
         """The model's own "loss" in eval mode, and a classifier's "accuracy", on data in any form that `fit` takes.
 
         `loss(labels, outputs)` returns the loss of each row. It is needed only if the graph's is not recognised.
+        `sample_weight` and `metrics` are as in `fit`. The weights apply to the loss alone.
         """
         from mslite_train.training import data, evaluation, plan
+        from mslite_train.training.metrics import Metrics
 
         self._check_open()
         plan.check_batch_size(self._trainer, batch_size)
-        return evaluation.evaluate(
-            self._trainer, data.data_of(self._trainer, _given(x, y, more), "evaluate"), loss, verbose
-        )
+        samples = data.data_of(self._trainer, _given(x, y, more), "evaluate", sample_weight)
+        return evaluation.Evaluation(self._trainer, samples, loss, Metrics(self._trainer, metrics)).run(verbose)
 
     def save_weights(self, path: PathLike) -> None:
         """Write what `get_weights` returns, as safetensors."""

@@ -5,13 +5,13 @@ import os
 import numpy as np
 import pytest
 from random_graphs import MOVES, Builder
-from support import OFFICIAL
 
 import mslite_train as mt
 from mslite_train import msfile, ops
 from mslite_train.authoring import training_graph
 from mslite_train.backends.ms import lower
 from mslite_train.ir import Op, Role, evaluate
+from mslite_train.objective import Goal
 from mslite_train.passes.layout import without_transposes
 from mslite_train.passes.parameters import in_training_mode
 
@@ -50,14 +50,9 @@ def check(first, seed):
     slopes = {
         p: (loss({p: given[p] + 1e-7 * d}) - loss({p: given[p] - 1e-7 * d})) / 2e-7 for p, d in directions.items()
     }
-    data = msfile.write(lower(training_graph(graph, "mse", mt.SGD(1), set(parameters))))
+    data = msfile.write(lower(training_graph(graph, [Goal("mse", None)], [(mt.SGD(1), set(parameters))])))
     for tune in (False, True):
-        try:
-            model = mt.TrainModel(data, tune=tune, threads=1 + seed % 3)
-        except mt.UnsupportedError:
-            assert OFFICIAL
-            return
-        with model:
+        with mt.TrainModel(data, tune=tune, threads=1 + seed % 3) as model:
             assert_close(model.step(*arrays, labels), loss({}), f"loss, {tune=}")
             after = model.get_weights()
         for p, direction in directions.items():

@@ -224,7 +224,7 @@ def test_one_logit_takes_two_one_hot_columns():
 
 def test_early_stopping_does_not_guess_which_way_is_better():
     with pytest.raises(mt.InputError, match="mode="):
-        mt.EarlyStopping(monitor="val_f1")
+        mt.EarlyStopping(monitor="val_score")
     rising = [lambda epoch, logs: logs.update(val_acc=epoch), mt.EarlyStopping(monitor="val_acc")]
     assert mt.TrainModel(linear_model(8)).fit(data(0), epochs=3, callbacks=rising)["val_acc"] == [0, 1, 2]
 

@@ -11,12 +11,12 @@ enum class Source { kFrozen, kSample, kAnything };
 // Follows the samples of a batch from step to step.
 class Tracer {
  public:
-  Tracer(const Graph &graph, const Values &values, size_t rows)
+  Tracer(const Graph &graph, const Values &values, const Ids &samples, size_t rows)
       : graph_(graph), values_(values), rows_(rows), sources_(values.size(), Source::kAnything), runs_(values.size()) {
     for (size_t id = 0; id < values.size(); ++id) {
       if (values.IsFrozen(id)) sources_[id] = Source::kFrozen;
     }
-    for (uint32_t id : graph.inputs) {
+    for (uint32_t id : samples) {
       if (!StartsWithRows(id)) continue;
       sources_[id] = Source::kSample;
       runs_[id] = Size(id) / rows;
@@ -118,12 +118,37 @@ double Multiplications(const Step &step, const Node &node, const Values &values)
   return 1.0 * values[step.inputs[0]].ElementsNum() * output.dims[output.rank - 1];
 }
 
+// Those that a frozen layer reads. Labels and sample weights are left out, so that they do not tell samples apart.
+Ids InputsOfLayers(const Graph &graph, const Values &values, const Steps &all) {
+  std::vector<bool> needed(values.size()), trained(values.size());
+  std::vector<const Step *> frozen;
+  for (const Step &step : all) {
+    const auto changes = [&](uint32_t id) { return trained[id] || values.IsWritten(id); };
+    if (std::none_of(step.inputs.begin(), step.inputs.end(), changes)) {
+      frozen.push_back(&step);
+      continue;
+    }
+    for (uint32_t id : step.outputs) trained[id] = true;
+  }
+  for (auto at = frozen.rbegin(); at != frozen.rend(); ++at) {
+    const Step &step = **at;
+    if (Multiplications(step, graph.nodes[step.node], values) ||
+        std::any_of(step.outputs.begin(), step.outputs.end(), [&](uint32_t id) { return needed[id]; })) {
+      for (uint32_t id : step.inputs) needed[id] = true;
+    }
+  }
+  Ids inputs;
+  std::copy_if(graph.inputs.begin(), graph.inputs.end(), std::back_inserter(inputs),
+               [&](uint32_t id) { return needed[id]; });
+  return inputs;
+}
+
 }  // namespace
 
 Front::Front(const Graph &graph, const Values &values, Steps &all) {
   if (graph.inputs.empty() || !values[graph.inputs[0]].rank) return;
   rows = values[graph.inputs[0]].dims[0];
-  Tracer tracer(graph, values, rows);
+  Tracer tracer(graph, values, InputsOfLayers(graph, values, all), rows);
   std::vector<Source> sources;
   for (const Step &step : all) sources.push_back(tracer.Trace(step));
 

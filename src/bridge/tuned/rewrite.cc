@@ -5,6 +5,7 @@
 
 #include "roles.h"
 #include "tuned/lower.h"
+#include "tuned/masked_loss.h"
 
 namespace bridge {
 namespace {
@@ -15,8 +16,9 @@ class Rewriter {
       : graph_(graph), values_(values), steps_(steps.begin(), steps.end()) {}
 
   Steps Run() {
-    for (auto pass : {&Rewriter::CancelTransposes, &Rewriter::ReadClampedOutputs, &Rewriter::FuseForward,
-                      &Rewriter::FuseNormGradients, &Rewriter::RecomputeNorms, &Rewriter::UpdateEarly}) {
+    for (auto pass :
+         {&Rewriter::FuseLosses, &Rewriter::CancelTransposes, &Rewriter::ReadClampedOutputs, &Rewriter::FuseForward,
+          &Rewriter::FuseNormGradients, &Rewriter::RecomputeNorms, &Rewriter::UpdateEarly}) {
       DropUnused();
       Index();
       (this->*pass)();
@@ -60,6 +62,29 @@ class Rewriter {
   }
 
   Shape Order(const Step &transpose) const { return *IntegersOf(values_, graph_.nodes[transpose.node].inputs[1]); }
+
+  void FuseLosses() {
+    const Matcher matcher(graph_, values_, writer_);
+    std::vector<Step *> candidates;
+    for (const Step &step : steps_) {
+      if (step.kind != Kind::kCrossEntropy) continue;
+      const std::vector<Step *> &readers = readers_[step.outputs[0]];
+      candidates.insert(candidates.end(), readers.begin(), readers.end());
+    }
+    for (auto step = steps_.begin(); step != steps_.end(); ++step) {
+      const Step *gradient = nullptr;
+      const std::optional<Step> fused = MaskedLossFor(graph_, values_, matcher, *step, candidates, gradient);
+      if (!fused) continue;
+      // It takes the place of the earlier of the two, and the other is left with nothing to give.
+      const auto found = std::find_if(steps_.begin(), step, [&](const Step &other) { return &other == gradient; });
+      if (gradient) {
+        Step &later = found == step ? *writer_[gradient->outputs[0]] : *step;
+        candidates.erase(std::find(candidates.begin(), candidates.end(), gradient));
+        later.outputs.clear();
+      }
+      *found = *fused;
+    }
+  }
 
   void CancelTransposes() {
     for (Step &step : steps_) {

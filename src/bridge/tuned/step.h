@@ -30,6 +30,7 @@ enum class Kind {
   kBroadcast,        // x
   kTranspose,        // x
   kCrossEntropy,     // logits, labels
+  kMaskedLoss,       // logits, labels, weights, and single numbers -> the loss, [its gradient]
 };
 
 // `count` products of a matrix of rows × depth with one of depth × columns. A turned one is stored transposed.

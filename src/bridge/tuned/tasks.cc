@@ -7,6 +7,7 @@
 #include "tuned/copying.h"
 #include "tuned/depthwise.h"
 #include "tuned/lower.h"
+#include "tuned/masked_loss.h"
 #include "tuned/pooling.h"
 #include "tuned/product.h"
 #include "tuned/winograd.h"
@@ -208,6 +209,8 @@ Task MakeTask(const Step &step, TaskContext &context) {
           [=, permutation = Permutation(ShapeOf(*with.inputs[0]), *IntegersOf(context.values, with.node.inputs[1]))] {
             Permute(with.pool, permutation, with.In(0), with.Out());
           };
+    case Kind::kMaskedLoss:
+      return [=] { MaskedLoss(with.pool, with.inputs, with.outputs); };
     case Kind::kLibrary:
     case Kind::kCrossEntropy:
     case Kind::kView:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from mslite_train.capi import log
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.enums import Status
@@ -29,6 +31,7 @@ _EXCEPTIONS: dict[int, type[NativeError]] = {
     ),
     **dict.fromkeys((Status.PARAM_INVALID, Status.INPUT_PARAM_INVALID, Status.INPUT_TENSOR_ERROR), NativeInputError),
 }
+_NO_MEMORY = re.compile(r"(^|; )malloc [^;]*fail", re.IGNORECASE)
 
 
 def failure(status: int, action: str) -> NativeError:
@@ -39,7 +42,9 @@ def failure(status: int, action: str) -> NativeError:
         reasons.insert(0, ffi.string(loaded.lib.MSBridgeLastError()).decode(errors="replace"))
     name = Status(status).name if status in tuple(Status) else f"{status:#x}"
     reason = "; ".join(reason.rstrip(".! ") for reason in reasons) or "MindSpore Lite gave no reason"
-    error = _EXCEPTIONS.get(status, NativeError)(f"Could not {action}: {reason} (status {name}).")
+    # A kernel that cannot allocate says so in the log alone.
+    kind = OutOfMemoryError if _NO_MEMORY.search(reason) else _EXCEPTIONS.get(status, NativeError)
+    error = kind(f"Could not {action}: {reason} (status {name}).")
     error.status = status
     return error
 

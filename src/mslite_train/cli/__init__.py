@@ -12,17 +12,19 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mslite_train import __version__
-from mslite_train.cli import authoring, export, info, inspection, profile, training
+from mslite_train.cli import authoring, export, info, inspection, prediction, profile, training
 from mslite_train.errors import Error
 
 _PROGRAM = "mslite-train"
-_MODULES = (info, inspection, authoring, training, export, profile)
+_MODULES = (info, inspection, authoring, training, prediction, export, profile)
 # The library's advice names Python's options.
 _SPELLINGS = {
     'resume="weights"': "--resume weights",
     "resume=False": "--resume never",
     "schedule=": "--learning-rate",
     "batch_axis=": "--batch-axis",
+    "keep_head": "--keep-head",
+    "num_classes": "--num-classes",
     "loss=mt.losses.CrossEntropy(axis=...)": "--class-axis",
 }
 

@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import fields
 
+from mslite_train.cli import recipes
 from mslite_train.cli.common import Commands, add_command, check_distinct, given
-from mslite_train.errors import InputError
 from mslite_train.files import write_atomically
-
-_SETTINGS = ("learning_rate", "momentum", "nesterov", "weight_decay", "decoupled")
 
 
 def register(commands: Commands) -> None:
     _add_files(add_command(commands, "convert", _convert))
     parser = add_command(commands, "prepare", _prepare)
     _add_files(parser)
-    parser.add_argument("--loss", help="cross_entropy (the default), binary_cross_entropy, mse or l1")
-    parser.add_argument("--optimizer", choices=("adam", "sgd"), default="adam", help="default: adam")
-    parser.add_argument("--learning-rate", "--lr", type=float, metavar="RATE", help="default: 0.001, or 0.01 for sgd")
-    parser.add_argument("--momentum", type=float, help="for sgd")
-    parser.add_argument("--nesterov", action="store_true", default=None, help="for sgd")
-    parser.add_argument("--weight-decay", type=float, metavar="DECAY", help="default: 0")
-    parser.add_argument("--decoupled", action="store_true", default=None, help="for adam: decay weights as AdamW does")
-    parser.add_argument("--batch-size", type=int, metavar="ROWS", help="default: 32")
-    parser.add_argument("--trainable", nargs="+", action="extend", metavar="PATTERN", help="default: every parameter")
-    parser.add_argument("--num-classes", type=int, metavar="N", help="replace the last layer with a fresh one")
-    parser.add_argument("--train-output", metavar="NAME", help="the output to train, if the model has several")
-    parser.add_argument("--class-axis", type=int, metavar="AXIS", help="of the output, if the graph does not tell")
+    recipes.add_options(parser)
+    add = parser.add_argument
+    add("--batch-size", type=int, metavar="ROWS", help="default: 32")
+    add("--trainable", nargs="+", action="extend", metavar="PATTERN", help="default: every parameter")
+    add("--freeze-statistics", action="store_true", help="batch norms use their running statistics, and keep them")
+    add("--num-classes", action="append", metavar="[OUTPUT=]N", help="put a fresh last layer on the model")
+    add("--keep-head", action="store_true", help="with --num-classes: the old classes keep their weights")
+    add("--train-output", metavar="NAME", help="the output to train, if the model has several")
 
 
 def _add_files(parser: argparse.ArgumentParser) -> None:
@@ -68,24 +61,21 @@ def _convert(options: argparse.Namespace) -> None:
 def _prepare(options: argparse.Namespace) -> None:
     """Add a loss, gradients and an optimizer to a model, and write a .ms training model."""
     from mslite_train.authoring import make_trainable
-    from mslite_train.losses import CrossEntropy
-    from mslite_train.optimizers import SGD, Adam
 
-    path, kind = _target(options), SGD if options.optimizer == "sgd" else Adam
-    settings = given(**{name: getattr(options, name) for name in _SETTINGS})
-    if foreign := sorted(settings.keys() - {field.name for field in fields(kind)}):
-        raise InputError(f"--{foreign[0]} does not apply to {options.optimizer}. Choose another --optimizer.")
-    if options.class_axis is not None and options.loss not in (None, "cross_entropy"):
-        raise InputError(f"--class-axis does not apply to {options.loss}.")
-    loss = options.loss if options.class_axis is None else CrossEntropy(axis=options.class_axis)
+    path = _target(options)
     data = make_trainable(
         options.source,
-        optimizer=kind(**settings),
+        loss=recipes.loss_of(options),
+        loss_weights=recipes.loss_weights_of(options),
+        optimizer=recipes.optimizer_of(options),
+        clip_norm=options.clip_norm,
         trainable=options.trainable,
-        num_classes=options.num_classes,
+        freeze_statistics=options.freeze_statistics,
+        num_classes=recipes.classes_of(options),
+        keep_head=options.keep_head,
         output=options.train_output,
         input_shapes=dict(options.input_shape),
         batch_axis=options.batch_axis,
-        **given(loss=loss, batch_size=options.batch_size),
+        **given(batch_size=options.batch_size),
     )
     write_atomically(path, [data])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -47,6 +48,14 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def named_number(flag: str, text: str, example: str) -> tuple[str, float]:
+    name, sign, number = text.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if sign:
+            return name, float(number)
+    raise InputError(f"{flag} takes a name and a number, such as {example}. Got {text!r}.")
+
+
 def open_for_training(options: argparse.Namespace, source: PathLike | Bytes | None = None) -> TrainModel:
     model = TrainModel(source or options.model, **given(threads=options.threads, loss_names=options.loss_name))
     if options.weights:
@@ -71,17 +80,17 @@ def check_distinct(outputs: Iterable[str | None], inputs: Iterable[str | None]) 
         taken.add(os.path.realpath(path))
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_strict(item) for item in value]
+        return [strict(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_json(report: Mapping[str, Any]) -> None:
-    print(json.dumps(_strict(report), indent=2))
+    print(json.dumps(strict(report), indent=2))
 
 
 def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:

@@ -17,6 +17,12 @@ from mslite_train.runtime.trainer import Trainer
 from mslite_train.train_model import TrainModel, trainer_of
 
 _GROUPS = ("trainable", "frozen", "statistics")
+_KINDS = {
+    "cross_entropy": "cross-entropy, class indices",
+    "binary_cross_entropy": "binary cross-entropy",
+    "mse": "squared error",
+    "l1": "absolute error",
+}
 
 
 def register(commands: Commands) -> None:
@@ -30,12 +36,18 @@ def _tensors(infos: Iterable[TensorInfo]) -> list[dict[str, Any]]:
 
 
 def _loss(trainer: Trainer) -> dict[str, Any]:
+    from mslite_train.runtime.loss_function import LossFunction
     from mslite_train.training.evaluation import own_loss
 
     function = own_loss(trainer, lambda labels, outputs: 0)
     forward = {node.outputs for node in trainer.roles.forward}
     nodes = [node for node in trainer.graph.ancestors([trainer.roles.loss]) if node.outputs not in forward]
-    return {"kind": function.name if function else "not recognised", "operators": [node.op for node in nodes]}
+    kinds = " + ".join(_KINDS.get(term.kind, term.kind) for term in trainer.manifest.terms)
+    kind = kinds or (function.name if isinstance(function, LossFunction) else "not recognised")
+    return {
+        "kind": kind,
+        "operators": list(dict.fromkeys(node.op for node in nodes)) if kinds else [n.op for n in nodes],
+    }
 
 
 def _training(model: TrainModel) -> dict[str, Any]:
@@ -49,6 +61,7 @@ def _training(model: TrainModel) -> dict[str, Any]:
     return {
         "batch_size": model.batch_size,
         "loss": _loss(trainer),
+        "clip_norm": trainer.manifest.clip_norm,
         "optimizer": ", ".join(sorted({node.op for node in roles.optimizers})) or "plain operators",
         "learning_rate": model.learning_rate if roles.optimizers else None,
         **{group: _tensors(infos) for group, infos in groups.items()},
@@ -67,6 +80,7 @@ def _inspect(options: argparse.Namespace) -> None:
             "operators": dict(Counter(node.op for node in graph.nodes).most_common()),
             "inputs": _tensors(model.inputs),
             "outputs": _tensors(model.outputs),
+            "class_names": model.class_names,
             **(_training(model) if isinstance(model, TrainModel) else {}),
         }
     if options.json:
@@ -88,7 +102,9 @@ def _print(report: dict[str, Any]) -> None:
             ("learning rate", report["learning_rate"]),
             ("parameters", ", ".join(f"{count:,} {group}" for group, count in report["parameters"].items())),
         ]
-    print_table(facts)
+    print_table(
+        facts + [(key.replace("_", " "), report[key]) for key in ("clip_norm", "class_names") if report.get(key)]
+    )
     for section in ("inputs", "outputs", *_GROUPS):
         if report.get(section):
             print(f"\n{section}")

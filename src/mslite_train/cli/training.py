@@ -8,22 +8,23 @@ import math
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from mslite_train.arguments import whole_number
-from mslite_train.cli import common
-from mslite_train.cli.data_files import read_data
+from mslite_train.arguments import listing, whole_number
+from mslite_train.cli import common, samples
 from mslite_train.cli.export import format_of
 from mslite_train.errors import InputError
 from mslite_train.model import Model
+from mslite_train.msfile.manifest import Classifier, Legend
 from mslite_train.runtime.arrays import Array, Slot, TensorInfo
-from mslite_train.train_model import TrainModel
+from mslite_train.runtime.base import facts_of
+from mslite_train.runtime.legends import class_count
+from mslite_train.train_model import TrainModel, trainer_of
 from mslite_train.training import schedules
 
-_DATA_HELP = "one .npz file, or a .npy file for each input"
 _RESUME = {"continue": True, "weights": "weights", "never": False}
-_VALIDATION, _TEST = ("val", "valid", "test"), ("test", "val", "valid")
 _UNSAVED = "Without --output, --export or --checkpoint, the trained weights are not kept."
 
 
@@ -31,15 +32,20 @@ def register(commands: common.Commands) -> None:
     fit, evaluate = common.add_command(commands, "fit", _fit), common.add_command(commands, "evaluate", _evaluate)
     for parser in (fit, evaluate):
         common.add_model(parser, weights=True, threads=True)
-        parser.add_argument("data", nargs="+", metavar="DATA", help=_DATA_HELP)
+        samples.add_options(parser, labelled=True)
+        parser.add_argument(
+            "--metrics", nargs="+", action="extend", metavar="NAME",
+            help="accuracy, balanced_accuracy, f1, auc, mae, mse or rmse",
+        )  # fmt: skip
         common.add_json(parser)
     add = fit.add_argument
     add("-o", "--output", metavar="FILE", help="save the trained model, which can be trained further")
     add("--export", metavar="FILE", help="save the inference model")
     add("--history", metavar="FILE", help="save the history as CSV")
     add("--epochs", type=int, default=1, metavar="N", help="the total, with those in the checkpoint (default: 1)")
-    add("--validation", nargs="+", metavar="DATA", help=_DATA_HELP)
+    add("--validation", nargs="+", metavar="DATA", help="data of the same kinds")
     add("--validation-split", type=float, default=0.0, metavar="SHARE", help="validate on the last rows")
+    add("--class-weight", nargs="+", metavar="CLASS=WEIGHT", help="for some classes, or 'balanced'")
     add("--seed", type=int, metavar="N", help="the seed of the shuffle")
     add("--no-shuffle", action="store_true", help="keep the order of the rows")
     add("--learning-rate", "--lr", type=float, metavar="RATE", help="in place of the model's or the checkpoint's")
@@ -47,6 +53,7 @@ def register(commands: common.Commands) -> None:
     add("--warmup", type=int, metavar="STEPS", help="raise the rate over the first steps")
     add("--accumulate", type=int, metavar="STEPS", help="make one update from several steps")
     add("--patience", type=int, metavar="EPOCHS", help="stop early on the validation loss, with the best weights")
+    add("--monitor", metavar="FIGURE", help="what --patience watches instead, such as val_f1")
     add("--checkpoint", metavar="FILE", help="save as it goes, and resume if the file exists")
     add("--checkpoint-every", type=int, metavar="STEPS", help="also save within an epoch")
     add("--resume", choices=_RESUME, default="continue", help="what to do with an existing checkpoint")
@@ -65,6 +72,28 @@ def _schedule(options: argparse.Namespace, rate: float, size: int, arrays: list[
     steps = options.epochs * math.ceil(rows / size) - warmup
     then = schedules.cosine(rate, steps=max(steps, 1)) if options.cosine else rate
     return schedules.warmup(then, steps=warmup) if warmup else then
+
+
+def _class_weight(given: Sequence[str] | None, legend: Legend) -> Any:
+    if not given or given == ["balanced"]:
+        return given and "balanced"
+    names, weights = {name for classes in legend.class_names.values() for name in classes}, {}
+    for text in given:
+        name, weight = common.named_number("--class-weight", text, "cat=2.5")
+        weights[int(name) if name.isdecimal() and not any(map(str.isdecimal, names)) else name] = weight
+    return weights
+
+
+def _warn_if_sorted(labels: Array) -> None:
+    if (
+        labels.ndim == 1
+        and 1 < np.count_nonzero(labels[1:] != labels[:-1]) + 1 == len(np.unique(labels)) < len(labels) / 4
+    ):
+        warnings.warn(
+            "The rows are sorted by class, so the last ones, which --validation-split takes, are no fair sample. "
+            "Shuffle the file, or pass --validation.",
+            stacklevel=1,
+        )
 
 
 def _fit(options: argparse.Namespace) -> None:
@@ -93,16 +122,24 @@ def _fit(options: argparse.Namespace) -> None:
                 print(f"epoch {epoch + 1}: {summary(logs)}", flush=True)
 
     with common.open_for_training(options) as model:
-        names = [info.name for info in model.inputs]
-        arrays = read_data(options.data, names, ["train"])
-        rate = _peak_rate(options, model)
-        stopping = [] if options.patience is None else [EarlyStopping(patience=options.patience)]
-        if stopping and not (options.validation or options.validation_split):
+        rate, watched = _peak_rate(options, model), common.given(monitor=options.monitor)
+        stopping = [] if options.patience is None else [EarlyStopping(patience=options.patience, **watched)]
+        if stopping and not (options.validation or options.validation_split or watched):
             raise InputError("--patience watches the validation loss. Pass --validation or --validation-split.")
+        if watched and not stopping:
+            raise InputError("--monitor is for stopping early. Pass --patience too.")
+        reader = samples.Reader(options, model, labelled=True)
+        data = reader.read(options.data, samples.TRAINING)
+        held_out = options.validation and reader.read(options.validation, samples.VALIDATION, validation=True)
+        reader.check_options_were_used()
+        trainer_of(model).set_legend(reader.legend)
+        arrays = data.arrays
+        if options.validation_split:
+            _warn_if_sorted(arrays[-1])
         history = model.fit(
             *arrays,
             epochs=options.epochs,
-            validation_data=options.validation and read_data(options.validation, names, _VALIDATION),
+            validation_data=held_out and (*held_out.arrays, *[held_out.weights] * (held_out.weights is not None)),
             validation_split=options.validation_split,
             shuffle=not options.no_shuffle,
             seed=options.seed,
@@ -113,6 +150,9 @@ def _fit(options: argparse.Namespace) -> None:
             checkpoint_every=options.checkpoint_every,
             resume=_RESUME[options.resume],  # type: ignore[arg-type]
             verbose=0 if options.quiet else "auto",
+            sample_weight=data.weights,
+            class_weight=_class_weight(options.class_weight, reader.legend),
+            metrics=options.metrics,
         )
         if rate is not None:
             model.learning_rate = rate  # The next run on the saved model would hardly move at a cosine's last rate.
@@ -129,28 +169,48 @@ def _fit(options: argparse.Namespace) -> None:
         print(_UNSAVED)
 
 
-def _accuracy(model: Model, paths: Sequence[str]) -> dict[str, float]:
+def _export_scores(model: Model, arrays: Sequence[Array], metrics: Sequence[str]) -> dict[str, float]:
     """An export has no loss, but a classifier's can still be right or wrong."""
     from mslite_train.training.feeds import Feed
+    from mslite_train.training.metrics import OF_CLASSES, Judge
 
-    if len(model.outputs) != 1 or len(shape := model.outputs[0].shape) != 2 or shape[1] < 2:
-        raise InputError("An inference model has no loss, and this one is not a classifier. Use the training model.")
-    *features, labels = read_data(paths, [*(info.name for info in model.inputs), "labels"], _TEST)
-    feed = Feed(Slot(TensorInfo("labels", shape[:1], np.dtype(np.int64)), shape[1]), axis=0, is_label=True)
+    if unknown := [name for name in metrics if name not in OF_CLASSES]:
+        raise InputError(f"An exported classifier has the metrics {listing(OF_CLASSES)}, got {unknown[0]!r}.")
+    (*features, labels), (output,) = arrays, model.outputs
+    classes = class_count(facts_of(model)[0], output)
+    feed = Feed(Slot(TensorInfo("labels", output.shape[:1], np.dtype(np.int64)), classes), axis=0, is_label=True)
     labels = feed.accept(labels)
     rows = [len(np.atleast_1d(array)) for array in (*features, labels)]
     if not len(labels) or rows[0] != len(labels):
         raise InputError(f"evaluate needs at least one sample, and a label for each. Got arrays of {rows} rows.")
-    return {"accuracy": float(np.mean(np.argmax(model.predict(*features), axis=1) == feed.convert(labels, None)))}
+    judge = Judge(facts_of(model)[0].classifiers.get(output.name, Classifier(1, chances=False)))
+    labels, scores = feed.convert(labels, None), np.asarray(model.predict(*features))
+    return {name: OF_CLASSES[name](judge, labels, scores) for name in ("accuracy", *metrics)}
+
+
+def _check_is_a_classifier(model: Model) -> None:
+    shape, classifier = model.outputs[0].shape, facts_of(model)[0].classifiers.get(model.outputs[0].name)
+    has_one_score = shape[1:] in ((), (1,))
+    fits = has_one_score if classifier and classifier.axis is None else len(shape) == 2 and not has_one_score
+    if len(model.outputs) > 1 or not fits:
+        raise InputError("An inference model has no loss, and this one is not a classifier. Use the training model.")
 
 
 def _evaluate(options: argparse.Namespace) -> None:
     """Measure the loss and accuracy of a training model, or the accuracy of an exported classifier."""
     with common.open_either(options) as model:
         if isinstance(model, Model):
-            scores = _accuracy(model, options.data)
+            _check_is_a_classifier(model)
+            if options.sample_weight:
+                raise InputError("--sample-weight weighs the loss, and an inference model has none.")
+        reader = samples.Reader(options, model, labelled=True)
+        data = reader.read(options.data, samples.TEST)
+        reader.check_options_were_used()
+        reader.warn_of_a_guessed_order()
+        if isinstance(model, Model):
+            scores = _export_scores(model, data.arrays, options.metrics or ())
         else:
-            scores = model.evaluate(*read_data(options.data, [info.name for info in model.inputs], _TEST))
+            scores = model.evaluate(*data.arrays, sample_weight=data.weights, metrics=options.metrics)
     if options.json:
         common.print_json(scores)
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from mslite_train import msfile
@@ -16,8 +17,8 @@ from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.msfile.schema import IDENTIFIER
 
 
-def open_source(source: PathLike | Bytes, output: str | None = None) -> Source:
-    """Raises ModelError with a clause. With `output`, a frontend may leave out what that one does not need."""
+def open_source(source: PathLike | Bytes, outputs: Sequence[str] = ()) -> Source:
+    """Raises ModelError with a clause. A frontend may leave out what the `outputs` that are named do not need."""
     path = None if isinstance(source, Bytes) else Path(path_of(source))
     size = len(source) if isinstance(source, Bytes) else os.stat(path_of(source)).st_size
     if size > MAX_FILE_BYTES:
@@ -25,7 +26,7 @@ def open_source(source: PathLike | Bytes, output: str | None = None) -> Source:
     data = bytes(source) if isinstance(source, Bytes) else Path(path_of(source)).read_bytes()
     kind = _kind(data)
     if kind != "onnx":
-        return source_of(msfile.read(data) if kind == "ms" else run_converter(kind, data), output)
+        return source_of(msfile.read(data) if kind == "ms" else run_converter(kind, data), outputs)
     if not importlib.util.find_spec("onnx"):
         raise UnsupportedError("Reading ONNX files needs the onnx package: pip install onnx.")
     from mslite_train.frontends.onnx.source import open_onnx

@@ -1,7 +1,7 @@
 """The one graph that frontends build, passes rewrite and backends write. Not a public interface."""
 
 from mslite_train.ir.bounds import UNBOUNDED, Bounds
-from mslite_train.ir.graph import Graph, ancestors, bounds_of, evaluate, rebuilt, rewrite
+from mslite_train.ir.graph import Graph, Term, ancestors, bounds_of, evaluate, rebuilt, rewrite
 from mslite_train.ir.value import (
     BOOL,
     FLOAT,
@@ -34,6 +34,7 @@ __all__ = [
     "Phase",
     "Role",
     "Shape",
+    "Term",
     "Value",
     "ancestors",
     "bounds_of",

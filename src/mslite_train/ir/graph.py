@@ -12,9 +12,36 @@ import numpy as np
 from mslite_train.errors import UnsupportedError
 from mslite_train.ir.bounds import Bounds
 from mslite_train.ir.value import Array, Role, Value, scope
+from mslite_train.msfile.manifest import Classifier
 
 # Gets a computed value and what its inputs have become. None keeps its operator and attributes.
 Rule: TypeAlias = Callable[[Value, tuple[Value, ...]], Value | None]
+
+
+@dataclass(frozen=True)
+class Term:
+    """One loss, of which the graph's has `factor` times the `value`.
+
+    That is the sum of `losses` times `weights`, over the sum of `counts` or else over their number. They have the rows
+    along `batch_axis`. A loss that is no such mean has none of the three. `ignored` is the label that does not count.
+    """
+
+    kind: str
+    factor: float
+    value: Value
+    outputs: tuple[str, ...]
+    labels: tuple[Value, ...]
+    losses: Value | None = None
+    counts: Value | None = None
+    weights: Value | None = None
+    batch_axis: int = 0
+    ignored: int | None = None
+    classifier: Classifier | None = None
+
+    @property
+    def parts(self) -> dict[str, Value]:
+        found = {"value": self.value, "losses": self.losses, "counts": self.counts, "weights": self.weights}
+        return {name: x for name, x in found.items() if x}
 
 
 @dataclass(frozen=True)
@@ -29,14 +56,17 @@ class Graph:
     inputs: tuple[Value, ...]
     outputs: Mapping[str, Value]
     loss: Value | None = None
+    terms: tuple[Term, ...] = ()
     updates: tuple[Value, ...] = ()
+    clip_norm: float | None = None
     batch_axes: Mapping[str, int] = field(default_factory=dict)
     rows_apart: bool | None = None
     sized: bool = False
 
     def values(self) -> list[Value]:
         """All of them, in an order in which they can be computed."""
-        return ancestors([*self.inputs, *self.outputs.values(), *filter(None, [self.loss]), *self.updates])
+        losses = [*filter(None, [self.loss]), *(x for term in self.terms for x in term.parts.values())]
+        return ancestors([*self.inputs, *self.outputs.values(), *losses, *self.updates])
 
     def constants(self, *roles: Role) -> dict[str, Value]:
         """By name, in the order of their first use."""
@@ -76,6 +106,7 @@ def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Va
         inputs=tuple(new[x] for x in graph.inputs),
         outputs={name: new[y] for name, y in graph.outputs.items()},
         loss=graph.loss and new[graph.loss],
+        terms=tuple(replace(term, **{name: new[x] for name, x in term.parts.items()}) for term in graph.terms),  # type: ignore[arg-type]
         updates=tuple(new[y] for y in graph.updates),
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +12,13 @@ from numpy.typing import NDArray
 
 from mslite_train.msfile.enums import FLOAT32, PadMode, Quantization
 from mslite_train.msfile.faults import needs_explicit_padding
-from mslite_train.msfile.roles import BACKWARD_NAME, OPTIMIZERS
+from mslite_train.msfile.roles import OPTIMIZERS
 from mslite_train.msfile.shape_rules.windows import convolution_window
 from mslite_train.msfile.shapes import infer
 from mslite_train.msfile.structure import ELIDED, Graph, Node, Shape, Tensor
 
-AVERAGING_SCOPE = f"{BACKWARD_NAME}/optimizer/virtual-batch/"
 
-
-def _with_input(node: Node, position: int, index: int) -> Node:
+def with_input(node: Node, position: int, index: int) -> Node:
     return replace(node, inputs=(*node.inputs[:position], index, *node.inputs[position + 1 :]))
 
 
@@ -83,25 +81,16 @@ def with_rate(graph: Graph, rate: float) -> Graph:
                 tensors[index] = tensors[index].holding(value.reshape(tensors[index].shape))
             else:
                 tensors[len(graph.tensors) :] = [Tensor("learning_rate").holding(value)]
-                node = _with_input(node, position, len(graph.tensors))
+                node = with_input(node, position, len(graph.tensors))
         nodes.append(node)
     return with_unique_names(graph.edited(tensors, nodes))
 
 
-def with_averaged_gradients(graph: Graph, count: int) -> Graph:
-    """Divides every gradient by `count` on its way to the optimizer, so that the sum of that many is their mean."""
-    share = len(graph.tensors)
-    tensors = [*graph.tensors, Tensor(AVERAGING_SCOPE + "share").holding(np.array([1 / count], np.float32))]
-    nodes = []
-    for node in graph.nodes:
-        if node.op in OPTIMIZERS:
-            position = OPTIMIZERS[node.op].gradient
-            name = f"{AVERAGING_SCOPE}mean-{len(tensors)}"
-            nodes.append(Node(name, "MulFusion", (node.inputs[position], share), (len(tensors),)))
-            node = _with_input(node, position, len(tensors))
-            tensors.append(Tensor(name, tensors[node.inputs[0]].shape))
-        nodes.append(node)
-    return graph.edited(tensors, nodes)
+def with_inputs(graph: Graph, names: Sequence[str]) -> Graph:
+    """Those constants become further inputs."""
+    places = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
+    tensors = (Tensor(t.name, t.shape) if t.name in names else t for t in graph.tensors)
+    return replace(graph.edited(tensors), inputs=(*graph.inputs, *(places[name] for name in names)))
 
 
 def pruned(graph: Graph, keep: Iterable[int] = ()) -> Graph:
@@ -132,7 +121,7 @@ def with_safe_padding(graph: Graph) -> Graph:
                 tensors += Tensor(f"{name}-by").holding(np.array([(0, 0), *pads, (0, 0)], np.int32)), Tensor(name)
                 nodes.append(Node(name, "PadFusion", (node.inputs[0], len(tensors) - 2), (len(tensors) - 1,)))
                 attrs = node.attrs | {"pad_mode": PadMode.PAD, "pad_list": (0, 0, 0, 0)}
-                node = replace(_with_input(node, 0, len(tensors) - 1), attrs=attrs)
+                node = replace(with_input(node, 0, len(tensors) - 1), attrs=attrs)
         nodes.append(node)
     return graph if len(nodes) == len(graph.nodes) else graph.edited(tensors, nodes)
 

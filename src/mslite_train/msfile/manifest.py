@@ -11,6 +11,8 @@ from mslite_train.errors import ModelError
 from mslite_train.msfile.structure import Graph
 
 PREFIX, VERSION = "mslite-train manifest ", 1
+BINARY = ("binary_cross_entropy", "focal")  # The kinds of loss for which each score is a yes or a no.
+_DAMAGE = ValueError, TypeError, LookupError, AttributeError, RecursionError
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,41 @@ class Constant:
 
     role: Literal["parameter", "statistic", "buffer"]
     filter_rank: int = 0
+
+
+@dataclass(frozen=True)
+class Term:
+    """One loss, with the fields of `ir.Term`."""
+
+    kind: str
+    factor: float
+    outputs: tuple[str, ...]
+    labels: tuple[str, ...]
+    value: str
+    losses: str | None = None
+    counts: str | None = None
+    weights: str | None = None
+    batch_axis: int = 0
+    ignored: int | None = None
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """An output with the classes along `axis`, or a yes or a no in each score. Without `chances` it has logits."""
+
+    axis: int | None
+    chances: bool
+
+
+@dataclass(frozen=True)
+class Legend:
+    """What the numbers stand for: each output's classes, a table's columns, and how images were normalized."""
+
+    class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    columns: tuple[str, ...] = ()
+    label_columns: tuple[str, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -34,20 +71,58 @@ class Manifest:
     frozen_rows: Mapping[str, int] = field(default_factory=dict)
     predictions: tuple[str, ...] = ()
     loss: str | None = None
+    terms: tuple[Term, ...] = ()
+    gradients: Mapping[str, str] = field(default_factory=dict)
+    clip_norm: float | None = None
+    classifiers: Mapping[str, Classifier] = field(default_factory=dict)
+    legend: Legend = Legend()
 
     @property
     def weights(self) -> list[str]:
         """The parameters and the statistics."""
         return [name for name, constant in self.constants.items() if constant.role != "buffer"]
 
+    def for_inference(self) -> Manifest:
+        return replace(self, predictions=(), loss=None, terms=(), gradients={}, clip_norm=None)
+
     def attached_to(self, graph: Graph) -> Graph:
         return replace(graph, name=PREFIX + json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":")))
 
 
-def _typed(value: Any, *kinds: type) -> Any:
-    if type(value) not in kinds:
+def _typed(value: Any, *kinds: type | None) -> Any:
+    if (None if value is None else type(value)) not in kinds:
         raise TypeError(value)
     return value
+
+
+def _all(values: Any, *kinds: type) -> tuple[Any, ...]:
+    return tuple(_typed(value, *kinds) for value in _typed(values, list))
+
+
+def legend_from(found: Any) -> Legend:
+    """From its JSON. Raises ValueError."""
+    try:
+        return Legend(
+            {name: _all(classes, str) for name, classes in found.get("class_names", {}).items()},
+            *(_all(found.get(key, []), str) for key in ("columns", "label_columns")),
+            *(_all(found.get(key, []), int, float) for key in ("mean", "std")),
+        )
+    except _DAMAGE:
+        raise ValueError("its class names are damaged") from None
+
+
+def _term(found: Any, ranks: Mapping[str, int]) -> Term:
+    term = Term(**found | {"outputs": _all(found["outputs"], str), "labels": _all(found["labels"], str)})
+    parts = filter(None, (term.losses, term.counts, term.weights))
+    axis_fits = term.losses is None or _typed(term.batch_axis, int) in range(max(ranks[term.losses], 1))
+    if not (term.outputs and axis_fits and {*term.outputs, *term.labels, term.value, *parts} <= ranks.keys()):
+        raise ValueError(term)
+    _typed(term.kind, str), _typed(term.factor, int, float), _typed(term.ignored, int, None)
+    return term
+
+
+def _classifier(found: Any, rank: int) -> Classifier:
+    return Classifier(None if found["axis"] is None else range(rank)[found["axis"]], _typed(found["chances"], bool))
 
 
 def stored_manifest(graph: Graph) -> Manifest | None:
@@ -66,18 +141,24 @@ def stored_manifest(graph: Graph) -> Manifest | None:
             fits = _typed(entry.filter_rank, int) == 0 or ranks[name] == max(entry.filter_rank, 2) + 2
             if entry.role not in ("parameter", "statistic", "buffer") or not fits:
                 raise TypeError(name)
+        trains = found["loss"] in ranks
         return Manifest(
             constants,
             {name: range(ranks[name])[axis] for name, axis in found["batch_axes"].items() if ranks.get(name)},
             _typed(found["rows_apart"], bool),
             _typed(found["sized"], bool),
             {name: (_typed(a, int, float), _typed(b, int, float)) for name, (a, b) in found["ranges"].items()},
-            tuple(_typed(name, str) for name in found["detached"]),
+            _all(found["detached"], str),
             {name: _typed(row, int) for name, row in found["frozen_rows"].items()},
-            tuple(_typed(name, str) for name in found["predictions"]),
-            _typed(found["loss"], str, type(None)),
+            _all(found["predictions"], str),
+            _typed(found["loss"], str, None),
+            tuple(_term(term, ranks) for term in found.get("terms", ()) if trains),
+            {name: _typed(tensor, str) for name, tensor in found.get("gradients", {}).items()},
+            _typed(found.get("clip_norm"), int, float, None),
+            {name: _classifier(c, ranks[name]) for name, c in found.get("classifiers", {}).items() if ranks.get(name)},
+            legend_from(found.get("legend", {})),
         )
     except ModelError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+    except _DAMAGE:
         raise ModelError("its manifest is damaged") from None

@@ -127,21 +127,23 @@ uniform = Op("uniform", lambda shape, dtype: (shape, dtype), None, random=True)
 
 
 def _infer_cross_entropy(logits: Value, labels: Value) -> tuple[Shape, DType]:
-    need(logits.rank == 2 and labels.size == logits.shape[0], "it needs rows of logits, and a label for each")
-    return (), logits.dtype
+    need(logits.rank == 2 and labels.shape == logits.shape[:1], "it needs rows of logits, and a label for each")
+    return labels.shape, logits.dtype
 
 
 def _log_chances(logits: Array) -> Any:
     return logits - np.logaddexp.reduce(logits, 1, keepdims=True)
 
 
-# The mean over the rows, for class numbers.
+# The loss of each row, for class numbers.
 cross_entropy = Op(
     "cross_entropy",
     _infer_cross_entropy,
-    lambda logits, labels: -_log_chances(logits)[np.arange(len(logits)), labels.ravel()].mean(),
-    lambda dy, y, logits, labels: (cross_entropy_gradient(logits, labels) * dy, None),
+    lambda logits, labels: -_log_chances(logits)[np.arange(len(logits)), labels],
+    lambda dy, y, logits, labels: (cross_entropy_gradient(logits, labels) * view(dy * dy.size, -1, 1), None),
+    lambda y, position, axis: None if axis else 0,
 )
+# That of the mean over the rows.
 cross_entropy_gradient: Op = Op(
     "cross_entropy_gradient",
     lambda logits, labels: (logits.shape, logits.dtype),

@@ -1,17 +1,14 @@
-"""Finds the axis of an output that holds the classes, and gives a network a head for other classes."""
+"""Finds the axis of an output that holds the classes."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
-
-import numpy as np
 
 from mslite_train import ops
 from mslite_train.errors import ModelError
-from mslite_train.ir import Graph, Role, Value, ancestors, constant, rebuilt, rewrite
+from mslite_train.ir import Role, Value, ancestors
 
-_SOFTMAXES = (ops.softmax, ops.log_softmax)
+SOFTMAXES = (ops.softmax, ops.log_softmax)
 
 
 def _carried(y: Value, position: int, axis: int) -> set[int]:
@@ -30,11 +27,11 @@ def _has_weights(x: Value) -> bool:
     return not x.varies and any(source.role is Role.PARAMETER for source in ancestors([x]))
 
 
-def _own_features(y: Value) -> set[int] | None:
+def own_features(y: Value) -> set[int] | None:
     """For a layer that makes features."""
     if y.op in (ops.conv, ops.conv_transpose):
         return {3}
-    if y.op in _SOFTMAXES:
+    if y.op in SOFTMAXES:
         return set(y.attrs["axes"])
     if y.op is ops.take and _has_weights(y.inputs[0]):
         return {y.rank - 1}
@@ -48,7 +45,7 @@ def feature_axes(output: Value, *, any_layer: bool = False) -> dict[Value, set[i
     found: dict[Value, set[int]] = {}
     for y in ancestors([output]):
         inputs = enumerate(y.inputs)
-        own = _own_features(y) if y.varies else set()
+        own = own_features(y) if y.varies else set()
         carried = {to for at, x in inputs for axis in found[x] for to in _carried(y, at, axis)}
         found[y] = carried.union(own or ()) if any_layer else own or carried
     return found
@@ -70,48 +67,3 @@ def class_axis(output: Value, batch_axis: int) -> int:
             "Pass loss=mt.losses.CrossEntropy(axis=...)"
         )
     return fitting[0]
-
-
-def _tail(output: Value) -> list[Value]:
-    """The last layer's product and the values after it."""
-    tail = [output]
-    while _own_features(first := tail[0]) is None or first.op in _SOFTMAXES:
-        if len(sources := {x for x in first.inputs if x.varies}) != 1:
-            break
-        tail.insert(0, sources.pop())
-    first = tail[0]
-    is_layer = first.op in (ops.matmul, ops.conv) and first.attrs.get("groups", 1) == 1
-    if not is_layer or first.inputs[1].role is not Role.PARAMETER:
-        raise ModelError(f"num_classes needs a dense layer or a convolution at the end, and there is the {first}")
-    return tail
-
-
-def with_new_head(graph: Graph, classes: int) -> tuple[Graph, set[str]]:
-    """The graph, and the names of the fresh parameters: those of the old ones, unless other layers share these."""
-    (output,) = graph.outputs.values()
-    tail, features, random = _tail(output), feature_axes(output), np.random.default_rng(0)
-    product, weight, fresh = tail[0], tail[0].inputs[1], set()
-    axis = weight.rank - 1 if product.op is ops.matmul and not product.attrs["flips"][1] else 0
-    old, bound = weight.shape[axis], 1 / math.sqrt(weight.size / weight.shape[axis])
-    shared = {x for y in graph.values() if y not in tail for x in y.inputs}
-
-    def renewed(x: Value, axis: int) -> Value:
-        blank = replace(x, shape=ops.with_sizes(x.shape, [axis], [classes]))  # It checks the size first.
-        fresh.add(name := x.name + "_head" * (x in shared))
-        return constant(name, random.uniform(-bound, bound, blank.shape), Role.PARAMETER, **x.attrs)
-
-    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if y is product:
-            return rebuilt(y, (inputs[0], renewed(weight, axis)))
-        if y not in tail:
-            return None
-        along = [at for at in features[y] if y.shape[at] == old] or [y.rank - 1] * (y.shape[-1:] == (old,) == (1,))
-        if len(along) != 1:
-            raise ModelError(f"num_classes cannot tell which axis holds the {old} classes at the {y}")
-        if y.op is ops.add:
-            at = along[0] - y.rank
-            is_bias = [x.role is Role.PARAMETER and x.shape[at:][:1] == (old,) and x.rank >= -at for x in inputs]
-            inputs = tuple(renewed(x, x.rank + at) if bias else x for x, bias in zip(inputs, is_bias, strict=True))
-        return rebuilt(y, inputs, **{"shape": ops.with_sizes(y.shape, along, [classes])} if "shape" in y.attrs else {})
-
-    return rewrite(graph, rule), fresh

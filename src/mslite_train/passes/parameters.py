@@ -10,18 +10,45 @@ from mslite_train import ops
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError
 from mslite_train.ir import Graph, Role, Value, rebuilt, rewrite
+from mslite_train.optimizers import Optimizer
+
+
+def matching(parameters: Mapping[str, Value], pattern: str) -> set[Value]:
+    return {x for name, x in parameters.items() if name == pattern or fnmatchcase(name, pattern)}
 
 
 def select(parameters: Mapping[str, Value], patterns: Iterable[str]) -> set[Value]:
     chosen = set()
     for pattern in patterns:
-        found = {x for name, x in parameters.items() if name == pattern or fnmatchcase(name, pattern)}
+        found = matching(parameters, pattern)
         if not found:
             raise InputError(
                 f"The pattern {pattern!r} in trainable matches no parameter. The names are {listing(parameters, 1000)}."
             )
         chosen |= found
     return chosen
+
+
+def grouped(
+    parameters: Mapping[str, Value], trainable: set[Value], optimizers: Mapping[str, Optimizer]
+) -> list[tuple[Optimizer, set[Value]]]:
+    """Each trainable parameter goes to the optimizer of the first pattern that matches it."""
+    left, groups = set(trainable), []
+    for pattern, optimizer in optimizers.items():
+        if not (own := matching(parameters, pattern) & left):
+            free = listing((name for name, x in parameters.items() if x in left), 1000) or "none"
+            raise InputError(
+                f"The pattern {pattern!r} in optimizer matches no trainable parameter that the patterns before it "
+                f"leave. Those are {free}."
+            )
+        groups.append((optimizer, own))
+        left -= own
+    if left:
+        raise InputError(
+            f"No pattern in optimizer matches {listing(sorted(x.name for x in left))}. "
+            "Add '*' for the rest, or freeze them with trainable=."
+        )
+    return groups
 
 
 def patterns_for(wanted: Iterable[str], avoided: Iterable[str]) -> list[str]:
@@ -44,8 +71,8 @@ def influenced(order: Iterable[Value], parameters: set[Value]) -> set[Value]:
     return found
 
 
-def in_training_mode(graph: Graph, trainable: set[Value]) -> Graph:
-    """Batch norms use the batch's statistics, unless their parameters are frozen."""
+def in_training_mode(graph: Graph, trainable: set[Value], *, freeze_statistics: bool = False) -> Graph:
+    """Batch norms use the batch's statistics, unless those or their parameters are frozen."""
     active = influenced(graph.values(), trainable)
     everything = trainable.issuperset(graph.constants(Role.PARAMETER).values())
 
@@ -53,8 +80,11 @@ def in_training_mode(graph: Graph, trainable: set[Value]) -> Graph:
         if y.op is not ops.batch_norm:
             return None
         x, scale, shift, *_ = y.inputs
+        if freeze_statistics and (scale in active or shift in active):  # The kernel would keep their first values.
+            plain = (ops.full(scale.shape, number, scale.dtype) for number in (1, 0))
+            return rebuilt(y, (inputs[0], *plain, *inputs[3:])) * inputs[1] + inputs[2]
         # One without parameters is frozen only if something is, and nothing before it trains.
         follows = scale.role is Role.LITERAL and (everything or x in active)
-        return rebuilt(y, inputs, training=follows or scale in active or shift in active)
+        return rebuilt(y, inputs, training=(follows and not freeze_statistics) or scale in active or shift in active)
 
     return rewrite(graph, rule)

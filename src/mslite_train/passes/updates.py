@@ -1,10 +1,14 @@
-"""From gradients to the nodes that change the weights: the decay, then the step.
+"""From gradients to the nodes that change the weights: the clipping, the decay, then the step.
 
 Every change to a weight is made by an SGD or Adam node, because only those obey the learning rate and virtual batches.
+Those give all nodes one rate, so each further optimizer's rate is a fixed multiple of the first one's.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
@@ -12,20 +16,40 @@ import numpy as np
 
 from mslite_train import ops
 from mslite_train.ir import Phase, Role, Value, constant, scope
-from mslite_train.optimizers import SGD, Adam
+from mslite_train.optimizers import SGD, Adam, Optimizer
 
 Gradients: TypeAlias = dict[Value, Value]  # By weight.
+Groups: TypeAlias = Sequence[tuple[Optimizer, set[Value]]]
 
 
-def updates_for(optimizer: SGD | Adam, gradients: Gradients) -> tuple[Value, ...]:
-    with scope(type(optimizer).__name__, Phase.UPDATE):
-        rate = _number("learning_rate", optimizer.learning_rate)
-        if isinstance(optimizer, SGD):  # Its kernel does the decay.
-            return _descent(optimizer, gradients, rate)
-        decay = float(optimizer.weight_decay)
-        if optimizer.decoupled and decay:
-            return *_descent(SGD(), _decay_alone(gradients, decay), rate), *_adam(optimizer, gradients, rate)
-        return _adam(optimizer, {w: dw + w * decay for w, dw in gradients.items()} if decay else gradients, rate)
+@dataclass(frozen=True)
+class _Group:
+    """`suffix` keeps the names of its numbers apart from those of the others."""
+
+    rate: Value
+    multiple: float
+    suffix: str
+
+    def number(self, name: str, value: float) -> Value:
+        return _number(name + self.suffix, value)
+
+
+def updates_for(groups: Groups, gradients: Gradients, clip_norm: float | None) -> tuple[Value, ...]:
+    """Each group is an optimizer and its weights."""
+    with scope("parameters", Phase.BACKWARD):
+        gradients = {w: ops.gradient_of(w, dw) for w, dw in gradients.items()}
+    with scope("clip", Phase.UPDATE):
+        gradients = gradients if clip_norm is None else _clipped(gradients, clip_norm)
+    first, updates = float(groups[0][0].learning_rate), list[Value]()
+    rate = _number("learning_rate", first)
+    for number, (optimizer, weights) in enumerate(groups):
+        group = _Group(rate, float(optimizer.learning_rate) / first if number else 1.0, f".{number}" * bool(number))
+        if own := {w: dw for w, dw in gradients.items() if w in weights}:
+            with scope(type(optimizer).__name__, Phase.UPDATE):
+                updates += (
+                    _descent(optimizer, own, group) if isinstance(optimizer, SGD) else _adam(optimizer, own, group)
+                )
+    return tuple(updates)
 
 
 def _number(name: str, value: float) -> Value:
@@ -36,35 +60,60 @@ def _state(prefix: str, weight: Value) -> Value:
     return constant(f"{prefix}.{weight.name}", np.zeros(weight.shape, np.float32), Role.STATE)
 
 
+def _sum_of_squares(x: Value) -> Value:
+    """By columns first, since one running sum of millions of float32 terms would lose the small ones."""
+    columns = max(n for n in range(1, min(math.isqrt(x.size), 1024) + 1) if not x.size % n)
+    sums = ops.reduce_sum(ops.view(x * x, -1, columns), axes=(0,))
+    return ops.reduce_sum(ops.view(sums, -1), axes=(0,))
+
+
+def _clipped(gradients: Gradients, limit: float) -> Gradients:
+    """As torch.nn.utils.clip_grad_norm_."""
+    norm = ops.sqrt(ops.reduce_sum(ops.join([*map(_sum_of_squares, gradients.values())], 0), axes=(0,)))
+    factor = ops.view(ops.minimum(limit / (norm + 1e-6), 1))
+    return {w: dw * factor for w, dw in gradients.items()}
+
+
 def _decay_alone(gradients: Gradients, decay: float) -> Gradients:
     """The official library runs an update once its inputs are there, so this one has to wait for the gradient."""
     return {w: w * decay + ops.select(ops.view(dw, -1), 0, 0) * 0 for w, dw in gradients.items()}
 
 
-def _descent(sgd: SGD, gradients: Gradients, rate: Value) -> tuple[Value, ...]:
+def _descent(sgd: SGD, gradients: Gradients, group: _Group) -> list[Value]:
+    """Its kernel does the decay."""
+
     @cache
     def scratch(size: int) -> Value:
         """The kernel insists on a velocity even without momentum. It never reads it then, so one serves many."""
-        return constant(f"scratch.{size}", np.zeros(size, np.float32), Role.STATE)
+        return constant(f"scratch.{size}{group.suffix}", np.zeros(size, np.float32), Role.STATE)
 
     def step(weight: Value, gradient: Value) -> Value:
         velocity = _state("accum", weight) if sgd.momentum else scratch(weight.size)
-        inputs = weight, gradient, rate, velocity, momentum, _number(f"stat.{weight.name}", 0)
-        return ops.sgd(*inputs, nesterov=bool(sgd.nesterov), weight_decay=float(sgd.weight_decay))
+        inputs = weight, gradient * group.multiple, group.rate, velocity, momentum, _number(f"stat.{weight.name}", 0)
+        return ops.sgd(*inputs, nesterov=bool(sgd.nesterov), weight_decay=float(sgd.weight_decay) * group.multiple)
 
-    momentum = _number("momentum", sgd.momentum)
-    return tuple(map(step, gradients, gradients.values()))
+    momentum = group.number("momentum", sgd.momentum)
+    return list(map(step, gradients, gradients.values()))
 
 
-def _adam(adam: Adam, gradients: Gradients, rate: Value) -> tuple[Value, ...]:
-    betas = [float(beta) for beta in adam.betas]
-    *powers, eps = (_number(name, 1) for name in ("beta1_power", "beta2_power", "corrected_eps"))
+def _adam(adam: Adam, gradients: Gradients, group: _Group) -> list[Value]:
+    betas, decay, updates = [float(beta) for beta in adam.betas], float(adam.weight_decay), []
+    if decay and adam.decoupled:
+        updates += _descent(SGD(), _decay_alone(gradients, decay), group)
+    elif decay:
+        gradients = {w: dw + w * decay for w, dw in gradients.items()}
+    *powers, eps = (group.number(name, 1) for name in ("beta1_power", "beta2_power", "corrected_eps"))
     values = [power * beta for power, beta in zip(powers, betas, strict=True)]
     # The kernel adds epsilon before the bias correction, and PyTorch after it.
     values.append(ops.sqrt(ops.absolute(1 - values[1])) * float(adam.eps))
     # The official library applies a virtual batch after the step, when only constants are still intact.
-    counts = tuple(map(ops.assign, (*powers, eps), values))
-    return counts + tuple(
-        ops.adam(w, _state("moment1", w), _state("moment2", w), *powers, rate, *betas, eps, dw)
+    updates += map(ops.assign, (*powers, eps), values)
+    if (multiple := group.multiple) != 1:
+        # The kernel multiplies the rate by sqrt(1 - power 2) / (1 - power 1). Lowering a power loses no precision.
+        at, stretch = (0, 1 / multiple) if 0 < multiple < 1 else (1, multiple**2)
+        powers[at] = group.number("scaled_power", 1)
+        updates.append(ops.assign(powers[at], 1 - (1 - values[at]) * stretch))
+    return updates + [
+        ops.adam(w, _state("moment1", w), _state("moment2", w), *powers, group.rate, *betas, eps, dw)
         for w, dw in gradients.items()
-    )
+    ]

@@ -31,13 +31,15 @@ class Slot:
     """An input and what may go into it.
 
     `limit` is the number of classes or embedding rows that it indexes, and `bounds` the numbers for which the model
-    computes right. `axis` holds the batch, if any does.
+    computes right. `axis` holds the batch, if any does. Labels may also be `ignored`, and may be given under `alias`.
     """
 
     info: TensorInfo
     limit: int | None = None
     bounds: tuple[float, float] | None = None
     axis: int | None = 0
+    ignored: int | None = None
+    alias: str | None = None
 
     def __str__(self) -> str:
         return f"Input {self.info.name!r}"
@@ -47,7 +49,9 @@ def spread(given: Sequence[Any], slots: Sequence[Slot], call: str) -> Sequence[A
     """One value for each input. Several may come together, in a dict by name or in a tuple or list of arrays."""
     names = [slot.info.name for slot in slots]
     if any(isinstance(value, Mapping) for value in given):
-        named = {key: item for value in given if isinstance(value, Mapping) for key, item in value.items()}
+        aliases = {slot.alias: slot.info.name for slot in slots if slot.alias}
+        dicts = (value for value in given if isinstance(value, Mapping))
+        named = {aliases.get(key, key): item for value in dicts for key, item in value.items()}
         if unknown := [key for key in named if key not in names]:
             raise InputError(f"{call} has no input {listing(unknown)}. Its inputs are {listing(names)}.")
         rest = [value for value in given if not isinstance(value, Mapping)]
@@ -116,8 +120,8 @@ def check_finite(array: Array, owner: object, rows: Sequence[int] | Array | None
 
 
 @cache
-def _low_indices(limit: int) -> frozenset[int]:
-    return frozenset(range(min(limit, 1024)))
+def _low_indices(limit: int, ignored: int | None) -> frozenset[int | None]:
+    return frozenset((*range(min(limit, 1024)), ignored))
 
 
 def check_range(array: Array, slot: Slot, rows: Sequence[int] | Array | None = None) -> None:
@@ -126,11 +130,14 @@ def check_range(array: Array, slot: Slot, rows: Sequence[int] | Array | None = N
         why = f"but takes numbers from {low} to {high}: others overflow its type, an index or 32-bit integers"
         raise RangeError(*_refuse(slot, array, bad, rows, why).args)
     # For one batch of labels, a set is several times as fast as NumPy.
-    if slot.limit is None or (array.size <= 128 and _low_indices(slot.limit).issuperset(array.ravel().tolist())):
+    limit, ignored = slot.limit, slot.ignored
+    if limit is None or (array.size <= 128 and _low_indices(limit, ignored).issuperset(array.ravel().tolist())):
         return
-    if array.min() < 0 or array.max() >= slot.limit:
-        bad = (array < 0) | (array >= slot.limit)
-        raise _refuse(slot, array, bad, rows, f"but takes labels or indices from 0 to {slot.limit - 1}")
+    if (array.min() < 0 or array.max() >= limit) and (
+        bad := ((array < 0) | (array >= limit)) & (array != ignored)
+    ).any():
+        also = "" if ignored is None else f", and {ignored} for those that do not count"
+        raise _refuse(slot, array, bad, rows, f"but takes labels or indices from 0 to {limit - 1}{also}")
 
 
 def _layout_hint(got: tuple[int, ...], wanted: tuple[int, ...]) -> str:

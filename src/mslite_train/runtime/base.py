@@ -8,6 +8,7 @@ from typing import TypeVar
 from mslite_train import capi
 from mslite_train.capi.handle import ModelLock
 from mslite_train.errors import ClosedError, UnsupportedError
+from mslite_train.msfile.manifest import Manifest
 from mslite_train.runtime.arrays import TensorInfo
 from mslite_train.runtime.interface import Interface
 
@@ -20,6 +21,7 @@ class OpenModel:
     _lock: ModelLock
     _native: capi.Model
     _interface: Interface
+    _manifest: Manifest
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -30,6 +32,13 @@ class OpenModel:
     def outputs(self) -> tuple[TensorInfo, ...]:
         """The name, shape and dtype of what `predict` returns."""
         return self._interface.outputs
+
+    @property
+    def class_names(self) -> list[str] | dict[str, list[str]] | None:
+        """The names of the classes, if they were set. A model with several outputs has a dict by output name."""
+        found = {name: list(classes) for name, classes in self._manifest.legend.class_names.items()}
+        chosen = {info.name: found[info.name] for info in self.outputs if info.name in found}
+        return (chosen if len(self.outputs) > 1 else next(iter(chosen.values()))) if chosen else None
 
     @property
     def closed(self) -> bool:
@@ -61,3 +70,8 @@ class OpenModel:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{t.dtype}{list(t.shape)}" for t in side) for side in (self.inputs, self.outputs))
         return f"<{'closed ' * self.closed}{type(self).__name__} {inputs} -> {outputs}>"
+
+
+def facts_of(model: OpenModel) -> tuple[Manifest, Interface]:
+    """For the parts of this package that build on a model."""
+    return model._manifest, model._interface  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""Refuses the graphs on which the runtime would corrupt memory, or train on wrong numbers in silence."""
+"""Refuses the graphs that the official library would get wrong in silence, and that no repair mends."""
 
 from __future__ import annotations
 
@@ -10,71 +10,28 @@ from mslite_train.capi.runtime import runtime
 from mslite_train.errors import UnsupportedError
 from mslite_train.msfile import Graph, Node
 from mslite_train.msfile.faults import has_long_row
-from mslite_train.msfile.roles import CONVOLUTIONS, Roles
+from mslite_train.msfile.repairs import missing_workspace
+from mslite_train.msfile.roles import CONVOLUTIONS, updated_tensors
 from mslite_train.msfile.shapes import infer
 from mslite_train.msfile.structure import Shape
 
-_WINOGRAD_TILE = 8 * 8
-_CHANNEL_BLOCK = 16
-_GRADIENT_CHUNK = 32
-_BROADCASTING = {
-    "AddFusion",
-    "SubFusion",
-    "MulFusion",
-    "DivFusion",
-    "RealDiv",
-    "Maximum",
-    "Minimum",
-    "SquaredDifference",
-}
-# From which input on a kernel works from copies.
-_FIRST_COPIED = dict.fromkeys((*CONVOLUTIONS, "MatMulFusion", "FullConnection"), 2) | {"ScaleFusion": 1, "BatchNorm": 1}
 
-
-def _most_needed(node: Node, filters: Shape) -> int:
-    count, height, width, channels = filters
-    plain_square = height == width > 1 and {*node.attrs["stride"], *node.attrs["dilation"]} == {1}
-    taps = max(height * width, _WINOGRAD_TILE if plain_square and node.attrs["group"] == 1 else 0)
-    return taps * channels * _CHANNEL_BLOCK * math.ceil(count / _CHANNEL_BLOCK)
-
-
-def _least_reported(node: Node, shapes: list[Shape]) -> int:
-    if node.op == "MatMulFusion":
-        a, b = (shapes[index] for index in node.inputs[:2])
-        # The operands of a product with a vector are not packed.
-        return math.prod(b) if len(a) > 1 and len(b) > 1 and 1 not in a[-2:] + b[-2:] else 0
-    if node.op == "Conv2DBackpropFilterFusion" and node.attrs["group"] == 1 and (filters := shapes[node.outputs[0]]):
-        return math.prod(filters[1:]) * (filters[0] + _GRADIENT_CHUNK)
-    return 0
-
-
-def _workspace_faults(graph: Graph, roles: Roles, shapes: list[Shape]) -> Iterator[str]:
-    """Kernels share a workspace as large as the largest need reported. Convolutions use it, but report none."""
-    available = max(_least_reported(node, shapes) for node in graph.nodes)
+def _convolution_faults(graph: Graph, shapes: list[Shape]) -> Iterator[str]:
     for node in (node for node in graph.nodes if node.op in CONVOLUTIONS):
-        weight, groups = node.inputs[1], node.attrs["group"]
-        if graph.tensors[weight].constant and weight not in roles.trainable:
-            yield f"corrupts memory on frozen convolutions, such as {node}"
-        if len(filters := shapes[weight]) == 4:
-            if groups > 1 and (filters[0], filters[3]) != (groups, 1):
-                yield f"crashes on the grouped {node}"
-            if _most_needed(node, filters) > available:
-                yield f"may corrupt memory on the large {node}"
+        filters, groups = shapes[node.inputs[1]], node.attrs["group"]
+        if len(filters) == 4 and groups > 1 and (filters[0], filters[3]) != (groups, 1):
+            yield f"crashes on the grouped {node}"
+    if missing_workspace(list(graph.nodes), shapes):
+        yield "would corrupt memory on a convolution this large"
 
 
-def _copied_inputs(node: Node, shapes: list[Shape]) -> tuple[int, ...]:
-    if node.op in _BROADCASTING:
-        result = shapes[node.outputs[0]]
-        return tuple(i for i in node.inputs if len(result) != 1 and math.prod(shapes[i]) != math.prod(result))
-    if node.op == "FusedBatchNorm" and not (node.attrs["mode"] and len(node.outputs) >= 5):
-        return node.inputs[1:]
-    return node.inputs[_FIRST_COPIED.get(node.op, len(node.inputs)) :]
-
-
-def _stale_copies(graph: Graph, roles: Roles, shapes: list[Shape]) -> Iterator[str]:
+def _stale_copies(graph: Graph) -> Iterator[str]:
+    trained = updated_tensors(graph)
     for node in graph.nodes:
-        for index in roles.trainable.intersection(_copied_inputs(node, shapes)):
-            yield f"would go on using the first value of {graph.tensors[index].name!r} in {node}"
+        trains = node.op == "FusedBatchNorm" and node.attrs["mode"] and len(node.outputs) >= 5
+        if node.op in ("ScaleFusion", "BatchNorm", "FusedBatchNorm") and not trains:
+            for index in trained.intersection(node.inputs[1:]):
+                yield f"would go on using the first value of {graph.tensors[index].name!r} in {node}"
 
 
 def _long_rows(nodes: Iterable[Node], shapes: list[Shape]) -> Iterator[str]:
@@ -97,21 +54,8 @@ def check_runtime_can_predict(graph: Graph) -> None:
         raise UnsupportedError(f"The official library {fault}. Pass the model through mt.convert.")
 
 
-def check_runtime_can_export(graph: Graph, roles: Roles) -> None:
-    if runtime().is_bridge:
-        return
-    for node in roles.forward:
-        if all(graph.tensors[index].constant for index in node.inputs):
-            raise UnsupportedError(
-                f"The official library may export stale memory for {node}, which reads only constants. "
-                "Save the model, and export it with MSLITE_HOME unset."
-            )
-
-
-def check_runtime_can_train(graph: Graph, roles: Roles) -> None:
-    if runtime().is_bridge:
-        return
+def check_official_library_can_train(graph: Graph) -> None:
     shapes = [value.shape or () for value in infer(graph)]
-    searches = _workspace_faults(graph, roles, shapes), _stale_copies(graph, roles, shapes)
-    for fault in itertools.chain(*searches, _long_rows(graph.nodes, shapes)):
+    searches = _convolution_faults(graph, shapes), _stale_copies(graph), _long_rows(graph.nodes, shapes)
+    for fault in itertools.chain(*searches):
         raise UnsupportedError(f"The official library {fault}. Unset MSLITE_HOME to train on the bundled runtime.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -52,7 +53,12 @@ class Interface:
             axis, bounds = axes.get(info.name), manifest.ranges.get(info.name, _INT32)
             implied = bounds == _INT32 or (limit is not None and bounds[0] <= 0 and bounds[1] >= limit - 1)
             fits = axis is not None and info.shape[axis] == self.batch_size
-            return Slot(info, limit, None if implied else bounds, axis if fits else None)
+            found = Slot(info, limit, None if implied else bounds, axis if fits else None)
+            term = next((term for term in manifest.terms if term.labels == (info.name,)), None)
+            if term and (classifier := manifest.classifiers.get(term.outputs[0])) and classifier.axis is not None:
+                classes = next(y.shape[classifier.axis] for y in outputs if y.name == term.outputs[0])
+                found = replace(found, limit=classes, bounds=None, ignored=term.ignored)
+            return replace(found, alias=term.outputs[0]) if term and len(term.outputs) == 1 else found
 
         self.slots = [slot(info, limits.get(index)) for info, index in zip(inputs, graph.inputs, strict=True)]
 

@@ -51,26 +51,44 @@ def _no_rule(node: Node, inputs: object) -> NoReturn:
     raise _unknown(f"it has the {node}")
 
 
-class LossFunction:
+class LossNodes:
     """Raises UnsupportedError unless the loss nodes have NumPy definitions."""
 
     def __init__(self, graph: Graph, manifest: Manifest, roles: Roles, interface: Interface) -> None:
-        self._interface, places = interface, {graph.tensors[index].name: index for index in roles.predictions}
+        self._interface, places = interface, {tensor.name: index for index, tensor in enumerate(graph.tensors)}
         infos = (*interface.inputs, *interface.outputs)
         self._sources = [ir.Value(info.shape, info.dtype, ir.Role.INPUT, info.name) for info in infos]
         indices = [*graph.inputs, *(places.get(info.name, -1) for info in interface.outputs)]
         lifter = Lifter(graph, manifest, dict(zip(indices, self._sources, strict=True)), _no_rule)
         forward = {node.outputs for node in roles.forward}
-        self.nodes = [node for node in graph.ancestors([roles.loss]) if node.outputs not in forward]
+        parts = {name: places[name] for t in manifest.terms for name in (t.value, t.losses, t.counts) if name}
+        self.nodes = [node for node in graph.ancestors([roles.loss, *parts.values()]) if node.outputs not in forward]
         try:
             lifter.lift(self.nodes)
         except ModelError as error:
             raise _unknown(str(error)) from None
+        self._values, self._parts = lifter.values, parts
+        for value in ir.ancestors(lifter.values.values()):  # They are views of the session's memory, which may go.
+            value.data = value.data if value.data is None else value.data.copy()
+
+    def _computed(self, wanted: Sequence[ir.Value], arrays: Sequence[Array]) -> list[Array]:
+        wide = (array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays)
+        return ir.evaluate(wanted, dict(zip(self._sources, wide, strict=True)))
+
+    def parts(self, arrays: Sequence[Array]) -> dict[str, Array]:
+        """The tensors that the manifest's terms name, for one batch of the inputs and then the outputs."""
+        found = self._computed([self._values[index] for index in self._parts.values()], arrays)
+        return dict(zip(self._parts, found, strict=True))
+
+
+class LossFunction(LossNodes):
+    """For a file whose manifest has no terms, so that its loss is known only by its operators."""
+
+    def __init__(self, graph: Graph, manifest: Manifest, roles: Roles, interface: Interface) -> None:
+        super().__init__(graph, manifest, roles, interface)
         judges = [node for node in self.nodes if node.op in _HITS]
         self._judge = judges[0] if len(judges) == 1 else None
-        self._wanted = [lifter.values[index] for index in (roles.loss, *(self._judge.inputs if self._judge else ()))]
-        for value in ir.ancestors(self._wanted):  # They are views of the session's memory, which may go.
-            value.data = value.data if value.data is None else value.data.copy()
+        self._wanted = [self._values[index] for index in (roles.loss, *(self._judge.inputs if self._judge else ()))]
 
     @property
     def name(self) -> str:
@@ -88,8 +106,7 @@ class LossFunction:
 
     def means(self, arrays: Sequence[Array]) -> dict[str, float]:
         """The loss, and a classifier's accuracy, for one batch of the inputs and then the outputs."""
-        wide = (array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays)
-        loss, *judged = ir.evaluate(self._wanted, dict(zip(self._sources, wide, strict=True)))
+        loss, *judged = self._computed(self._wanted, arrays)
         accuracy = {"accuracy": float(_HITS[self._judge.op](*judged).mean())} if self._judge else {}
         return {"loss": float(loss.mean()), **accuracy}
 
@@ -110,6 +127,6 @@ class LossFunction:
                 try:
                     stripes[y] = stripe_of(y, stripes, rows)
                 except Mixed:
-                    if y.op is not ops.cross_entropy and y.op not in _LINEAR:
+                    if y.op not in _LINEAR:
                         raise _unknown(f"the {y} works across the batch") from None
                     pooled.add(y)

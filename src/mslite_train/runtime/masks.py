@@ -18,6 +18,7 @@ class MaskKey:
 
     seed: int
     steps: int
+    probes: int = 0  # The gradients that were asked for since then, each with the masks of one more step.
 
 
 def dropout_layers(graph: Graph) -> list[Node]:

@@ -28,6 +28,8 @@ def _default_threads(tune: bool) -> int:
 
 
 class Session:
+    """`results` has the outputs of train mode, by name."""
+
     def __init__(self, source: str | bytes, loss_name: str, options: BuildOptions, lock: ModelLock) -> None:
         config = capi.TrainConfig(loss_names=options.loss_names, optimization_level=options.optimization_level)
         threads = _default_threads(options.tune) if options.threads is None else options.threads
@@ -40,10 +42,10 @@ class Session:
         self._constants = {tensor.name: tensor for tensor in self.native.get_weights()}
         self._training = False
         self.set_mode(train=True)
-        losses = [tensor for tensor in self.native.outputs if tensor.name == loss_name]
-        if not losses:
+        self.results = {tensor.name: tensor for tensor in self.native.outputs}
+        if loss_name not in self.results:
             raise ModelError(f"The runtime does not list the loss {loss_name!r} among the model's outputs.")
-        self._loss = losses[0]
+        self._loss = self.results[loss_name]
         self._read_loss = self._loss.scalar_reader()
 
     @property

@@ -11,42 +11,49 @@ from dataclasses import replace
 
 import numpy as np
 
-from mslite_train.arguments import FLOAT32_MAX
+from mslite_train.arguments import FLOAT32_MAX, listing
 from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
-from mslite_train.errors import ClosedError, ModelError, NativeError, UnsupportedError
+from mslite_train.errors import ClosedError, InputError, ModelError, NativeError, UnsupportedError
 from mslite_train.files import Bytes, PathLike, path_of
 from mslite_train.frontends.ms.names import manifest_of
 from mslite_train.msfile import Graph, edits, load, write
 from mslite_train.msfile.enums import FLOAT32
-from mslite_train.msfile.manifest import stored_manifest
-from mslite_train.msfile.roles import LOSS_NAMES, OPTIMIZERS, find_roles, is_training_graph
+from mslite_train.msfile.manifest import PREFIX, Legend
+from mslite_train.msfile.repairs import repaired
+from mslite_train.msfile.roles import CONVOLUTIONS, LOSS_NAMES, OPTIMIZERS, find_roles, is_training_graph
 from mslite_train.runtime import masks
 from mslite_train.runtime.arrays import Array
-from mslite_train.runtime.hazards import check_runtime_can_export, check_runtime_can_train
+from mslite_train.runtime.hazards import check_official_library_can_train
 from mslite_train.runtime.interface import Interface, describe
 from mslite_train.runtime.session import BuildOptions, Session
-from mslite_train.runtime.virtual_batch import VirtualBatch, check_can_accumulate
+from mslite_train.runtime.virtual_batch import SCOPE, VirtualBatch, check_can_accumulate, with_averaged_gradients
 
 
 class Trainer:
-    """`graph` has the file's structure. The values of its float32 constants live in the session alone."""
+    """`graph` has the file's structure. The values of its float32 constants live in the session alone.
+
+    The session's inputs are the graph's, then the sample weights once any were given, then masks if NumPy draws them.
+    `helpers` are further sessions, which hold for as long as the frozen weights and the session stay the same.
+    """
 
     def __init__(self, source: PathLike | Bytes, options: BuildOptions, seed: int | None) -> None:
         self._options, self.lock, self.seed = options, ModelLock(), seed
         # A large file is read a second time, so that there are never two copies of it in memory.
         stamp = _stamp(source)
-        self.session = self._build(self._study(source, keep_bytes=stamp is None))
+        self.session = self._opened(self._study(source, keep_bytes=stamp is None))
         if stamp and _stamp(source) != stamp:
             raise ModelError(f"{path_of(source)} changed while it was being opened. Open it again.")
         inputs, outputs = describe(self.session.native.inputs), describe(self.session.predictions)
         features = [self.graph.inputs.index(index) for index in self.roles.features]
         self.interface = Interface(self.graph, self.manifest, inputs, outputs, features)
+        self.helpers: dict[str, Session] = {}
         self._virtual: VirtualBatch | None = None
         self._steerable = all(OPTIMIZERS[node.op].steerable for node in self.roles.optimizers)
         # None until it is set: a file may have several rates, or compute its own.
         self.chosen_rate: float | None = None
+        self.weighted = False
         self.mask_key, self._seeded = masks.MaskKey(seed or 0, 0), False
         self._layers = masks.dropout_layers(self.graph)
         # With one layer and no seed, the library's own sequence will do, and gives the library's own results.
@@ -63,19 +70,69 @@ class Trainer:
             )
         if len(graph.subgraphs) > 1:
             raise ModelError("This model has control flow, which MindSpore Lite cannot train.")
-        if stored_manifest(graph):
-            self._options = replace(self._options, loss_names=LOSS_NAMES)
         safe = edits.with_unique_names(edits.with_safe_padding(graph))
         self.manifest = manifest_of(safe, self._options.loss_names)
+        if self.manifest.terms:
+            self._options = replace(self._options, loss_names=LOSS_NAMES)
         self.roles = find_roles(safe, self.manifest)
-        check_runtime_can_train(safe, self.roles)
         self.graph = edits.without_values(safe, {tensor.name for tensor in safe.tensors if tensor.type == FLOAT32})
-        if safe is not graph:
+        if (safe := _fit_for_the_runtime(safe)) is not graph:
             return write(safe)
         return data if keep_bytes else path_of(source)
 
-    def _build(self, source: str | bytes) -> Session:
-        return Session(source, self.graph.tensors[self.roles.loss].name, self._options, self.lock)
+    def _opened(self, source: str | bytes) -> Session:
+        session = Session(source, self.graph.tensors[self.roles.loss].name, self._options, self.lock)
+        if self.graph.name.startswith(PREFIX):  # The runtime lists them by their depth in the graph.
+            found = {tensor.name: tensor for tensor in session.predictions}
+            if found.keys() != set(self.manifest.predictions):
+                raise ModelError(
+                    f"The runtime takes {listing(found)} for this model's outputs, and they are "
+                    f"{listing(self.manifest.predictions)}. Pass the loss_names= that it was first opened with."
+                )
+            session.predictions = [found[name] for name in self.manifest.predictions]
+        return session
+
+    def build(self, graph: Graph, *, loss: str | None = None, runs: bool = True) -> Session:
+        """For a variant of the model, or for a graph with another `loss`. One that never `runs` needs no repairs."""
+        data = write(_fit_for_the_runtime(graph) if runs else graph)
+        return self._opened(data) if loss is None else Session(data, loss, self._options, self.lock)
+
+    def with_feeds(self, graph: Graph, *, masked: bool) -> Graph:
+        """With the inputs that `feed` fills."""
+        graph = edits.with_inputs(graph, self.weight_names) if self.weighted else graph
+        return masks.with_mask_inputs(graph) if masked and self._layers and not runtime().is_bridge else graph
+
+    def feed(self, session: Session, arrays: Sequence[Array], key: masks.MaskKey) -> None:
+        """`arrays` are the graph's inputs, which the sample weights of each term may follow."""
+        inputs = session.inputs
+        for position, array in enumerate(arrays):
+            inputs[position][...] = array
+        if len(inputs) > len(arrays):
+            first_mask = len(self.graph.inputs) + len(self.weight_names) * self.weighted
+            for weights in inputs[len(arrays) : first_mask]:
+                weights[...] = 1
+            if inputs[first_mask:]:
+                masks.draw(key, self._layers, inputs[first_mask:])
+
+    @property
+    def weight_names(self) -> list[str]:
+        return [term.weights for term in self.manifest.terms if term.weights]
+
+    def take_sample_weights(self) -> None:
+        if not self.weighted:
+            if self.pending:
+                raise InputError("The model's first sample_weight must come with the first step of a virtual batch.")
+            self.weighted = True
+            self.restart(self.snapshot(), self.virtual_batch)
+
+    def set_legend(self, legend: Legend) -> None:
+        if legend != self.manifest.legend:
+            self.manifest = replace(self.manifest, legend=legend)
+            self.graph = self.manifest.attached_to(self.graph)
+
+    def drop_helpers(self) -> None:
+        while self.helpers:
+            self.helpers.popitem()[1].native.close()
 
     def check_open(self) -> None:
         if self.session.native.closed:
@@ -93,11 +150,13 @@ class Trainer:
         if self._seeded and runtime().is_bridge:
             self.session.native.seed_dropout(key.seed, key.steps)
         elif self._seeded and first:
-            self._flush()
+            self.flush()
             self.restart(self.snapshot(), self.virtual_batch)
 
-    def _mask_inputs(self) -> list[Array]:
-        return self.session.inputs[len(self.graph.inputs) :]
+    def skip_masks(self, steps: int) -> None:
+        self.mask_key.steps, self.mask_key.probes = self.mask_key.steps + steps, 0
+        if self._seeded:
+            self.seed_masks(self.mask_key)
 
     def _stored_rates(self) -> list[float]:
         tensors = (self.graph.tensors[node.inputs[OPTIMIZERS[node.op].rate]] for node in self.roles.optimizers)
@@ -139,20 +198,19 @@ class Trainer:
                     "This model has several learning rates or computes its own, and a virtual batch has one for all "
                     "parameters. Set learning_rate first."
                 )
-        self._flush()
+        self.flush()
         if size != self.virtual_batch:
             self.restart(self.snapshot(), size)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._virtual:
             self._virtual.flush(self.rate)
 
     def restart(self, graph: Graph, virtual_batch: int) -> None:
         """Go on in a new session, from a snapshot. Gradients that are pending are dropped."""
-        built = edits.with_averaged_gradients(graph, virtual_batch) if virtual_batch > 1 else graph
-        session = self._build(
-            write(masks.with_mask_inputs(built) if self._seeded and not runtime().is_bridge else built)
-        )
+        self.drop_helpers()
+        built = with_averaged_gradients(graph, self.manifest, virtual_batch) if virtual_batch > 1 else graph
+        session = self.build(self.with_feeds(built, masked=self._seeded))
         virtual = VirtualBatch(session, graph, self.roles, virtual_batch, self.rate) if virtual_batch > 1 else None
         old, self.session, self._virtual = self.session, session, virtual
         self.graph = edits.without_values(graph, session.constant_names)
@@ -167,6 +225,10 @@ class Trainer:
         values = {t.name: self.session.constant(t.name) for t in self.graph.tensors if t.constant and t.name in names}
         return values | (self._virtual.plain_state() if self._virtual else {})
 
+    def changing(self) -> set[str]:
+        """The names of the constants that updates write."""
+        return {*self.roles.optimizer_state, *(self.graph.tensors[index].name for index in self.roles.trainable)}
+
     def snapshot(self) -> Graph:
         """A plain training graph that goes on from the last update. It views the session's memory."""
         return self._at_chosen_rate(edits.with_values(self.graph, self.state()))
@@ -179,7 +241,9 @@ class Trainer:
         if not (chosen := list(names)):
             return
         if not self.roles.optimizer_state.keys().isdisjoint(chosen):
-            self._flush()
+            self.flush()
+        if self.helpers and not self.changing().issuperset(chosen):
+            self.drop_helpers()
         for name in chosen:
             fill(name, self.session.constant(name))
         self.session.refresh(chosen)
@@ -193,10 +257,7 @@ class Trainer:
         session, virtual = self.session, self._virtual
         if before is not None or after is not None:
             before, after = _file_nodes(before), _file_nodes(after)
-        for position, array in enumerate(batch):
-            session.inputs[position][...] = array
-        if len(session.inputs) > len(batch):
-            masks.draw(self.mask_key, self._layers, self._mask_inputs())
+        self.feed(session, batch, self.mask_key)
         session.set_mode(train=True)
         if virtual:
             virtual.before_step()
@@ -210,11 +271,11 @@ class Trainer:
             raise
         finally:
             # After a callback's exception, or Ctrl-C, the step has been taken all the same.
-            self.mask_key.steps += 1
+            self.mask_key.steps, self.mask_key.probes = self.mask_key.steps + 1, 0
             if virtual:
                 virtual.after_step()
         loss = session.loss()
-        return self._finite_loss() if loss == math.inf else loss
+        return self._finite_loss() if loss == math.inf and not self.manifest.terms else loss
 
     def _finite_loss(self) -> float:
         """Sparse cross-entropy takes the log of a probability that may have underflowed, with a sound gradient."""
@@ -229,20 +290,29 @@ class Trainer:
         return loss if abs(loss) <= FLOAT32_MAX else math.inf
 
     @contextlib.contextmanager
-    def in_eval_mode(self, *, exporting: bool) -> Iterator[Session]:
+    def in_eval_mode(self) -> Iterator[Session]:
         """A session in eval mode with the current weights, whose use leaves training as it is."""
-        if exporting:
-            check_runtime_can_export(self.graph, self.roles)
-        if runtime().is_bridge or not (exporting or self._virtual):
+        if runtime().is_bridge or not (self._virtual or _computes_filters(self.graph)):
             self.session.set_mode(train=False)
-            for mask in self._mask_inputs():
+            for mask in self.session.inputs[len(self.graph.inputs) :]:
                 mask[...] = 1
             yield self.session
             return
-        session = self._build(write(self.snapshot()))
+        session = self.build(self.snapshot())
         with session.native:
             session.set_mode(train=False)
             yield session
+
+
+def _fit_for_the_runtime(graph: Graph) -> Graph:
+    if not runtime().is_bridge:
+        check_official_library_can_train(graph := repaired(graph))
+    return graph
+
+
+def _computes_filters(graph: Graph) -> bool:
+    """The official library keeps the first address of a filter, and moves computed tensors when the mode changes."""
+    return any(node.op in CONVOLUTIONS and not graph.tensors[node.inputs[1]].constant for node in graph.nodes)
 
 
 def _stamp(source: object) -> tuple[int, ...] | None:
@@ -258,4 +328,4 @@ def _file_nodes(callback: Callback | None) -> Callback | None:
     if callback is None:
         return None
     check_callback(callback)
-    return lambda node: node.name.startswith(edits.AVERAGING_SCOPE) or callback(node)
+    return lambda node: node.name.startswith(SCOPE) or callback(node)

@@ -35,7 +35,11 @@ def is_trainable(trainer: Trainer, name: str) -> bool:
 
 def view_of(trainer: Trainer, name: str) -> Array:
     """A weight's own memory, with the input channels second if it is a convolution's."""
-    array, rank = trainer.session.constant(name), trainer.manifest.constants[name].filter_rank
+    return as_users_have_it(trainer.session.constant(name), trainer.manifest.constants[name].filter_rank)
+
+
+def as_users_have_it(array: Array, rank: int) -> Array:
+    """A view. `rank` is the number of a filter's spatial axes."""
     return np.moveaxis(array[:, 0] if rank == 1 else array, -1, 1) if rank else array
 
 
@@ -59,21 +63,24 @@ def present_names(stored: Iterable[str], known: Collection[str]) -> dict[str, st
     return {name: renamed.get(name, name) for name in stored}
 
 
+def shaped_like(trainer: Trainer, name: str, value: object, owner: str) -> Array:
+    """`value` as float32, if it has the shape of that weight."""
+    array, shape = cast(as_array(value, owner), _FLOAT32, owner), view_of(trainer, name).shape
+    if array.shape != shape:
+        layout = _LAYOUTS.get(trainer.manifest.constants[name].filter_rank, "")
+        raise InputError(f"{owner} has the shape {shape}{layout}, got {array.shape}.")
+    return array
+
+
 def set_weights(trainer: Trainer, weights: Mapping[str, object], *, strict: bool) -> None:
     known, values = names_of(trainer, "parameter", "statistic", "buffer"), {}
     unknown = sorted((name for name in weights.keys() - set(known) if not is_batch_counter(name)), key=str)
     if unknown and (strict or weights.keys().isdisjoint(known)):
         raise InputError(f"The model has no weight {listing(unknown)}. {suggestion(unknown[0], known)}")
     for name in (name for name in known if name in weights):
-        owner, own = f"Weight {name!r}", view_of(trainer, name)
-        array, rank = (
-            cast(as_array(weights[name], owner), _FLOAT32, owner),
-            trainer.manifest.constants[name].filter_rank,
-        )
-        if array.shape != own.shape:
-            raise InputError(f"{owner} has the shape {own.shape}{_LAYOUTS.get(rank, '')}, got {array.shape}.")
+        array = shaped_like(trainer, name, weights[name], owner := f"Weight {name!r}")
         # A frozen constant, such as a mask, may be infinite from the start.
-        if is_trainable(trainer, name) or np.isfinite(own).all():
+        if is_trainable(trainer, name) or np.isfinite(view_of(trainer, name)).all():
             check_finite(array, owner)
         values[name] = array
     trainer.overwrite(values, lambda name, _: np.copyto(view_of(trainer, name), values[name]))

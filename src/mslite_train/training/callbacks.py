@@ -15,7 +15,7 @@ from mslite_train.arguments import listing, non_negative, whole_number
 from mslite_train.errors import InputError, InputTypeError
 
 # How the names of figures that should rise, or fall, end.
-_RISING, _FALLING = ("accuracy", "acc"), ("loss", "error", "mse", "mae")
+_RISING, _FALLING = ("accuracy", "acc", "f1", "auc"), ("loss", "error", "mse", "mae")
 _HOOKS = ("on_epoch_end", "on_batch_end")
 _KERAS_HOOKS = ("on_train_", "on_test_", "on_epoch_", "on_batch_")
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from mslite_train.errors import CheckpointError
+from mslite_train.msfile.manifest import legend_from
+from mslite_train.runtime import legends
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
@@ -38,11 +40,13 @@ class Record:
     position: int = 0
     order_seed: int | None = None
     loss_sum: float = 0.0
+    term_sums: dict[str, float] = field(default_factory=dict)
     # What a loader gave in one epoch.
     sample_sum: int | None = None
     best_epoch: int | None = None
     monitor: str | None = None
     callbacks: dict[str, Any] = field(default_factory=dict)
+    legend: dict[str, Any] = field(default_factory=dict)
 
 
 def _digest(text: str, shapes: Mapping[str, tuple[int, ...]], blocks: Callable[[str], Iterable[Any]]) -> str:
@@ -54,12 +58,19 @@ def _digest(text: str, shapes: Mapping[str, tuple[int, ...]], blocks: Callable[[
     return digest.hexdigest()
 
 
-def write(path: str, trainer: Trainer, model: str, record: Record, best: Mapping[str, Array]) -> None:
-    """`model` is the trainer's `model_id`, and `best` what early stopping keeps. The caller holds the lock."""
+def write(
+    path: str, trainer: Trainer, model: str, record: Record, best: Mapping[str, Array], seen: Sequence[Array]
+) -> None:
+    """`model` is the trainer's `model_id`, `best` what early stopping keeps, and `seen` what the epoch's metrics need.
+
+    The caller holds the lock.
+    """
+    record.legend = asdict(trainer.manifest.legend)
     record.one_rate, record.batch_size = trainer.chosen_rate is not None, trainer.interface.batch_size
     record.masks, state = [trainer.mask_key.seed, trainer.mask_key.steps], trainer.state()
     tensors = {f"state/{name}": state[name] for name in identity.state_names(trainer)}
     tensors |= {f"best/{name}": array for name, array in best.items()}
+    tensors |= {f"seen/{at}": a if a.dtype.kind == "f" else a.astype(float) for at, a in enumerate(seen)}
     tensors |= {f"history/{name}": np.array(column) for name, column in record.history.columns.items()}
     run = json.dumps(vars(record) | {"history": list(record.history.columns)})
     shapes = {name: array.shape for name, array in tensors.items()}
@@ -97,7 +108,7 @@ class Checkpoint:
             if sources is None or (version > 1 and model != identity.model_id(trainer)):
                 raise ValueError("it belongs to another model, with other parameters or another kind of optimizer")
         self._sources, self.record = sources, Record(**(fields := json.loads(run)))
-        self.record.history = Figures()
+        self.record.history, self._legend = Figures(), legend_from(self.record.legend)
         if version == 1:
             for logs in fields["history"]:
                 self.record.history.append(logs)
@@ -112,12 +123,17 @@ class Checkpoint:
             if f"best/{old}" in self._file.shapes
         }
 
+    def seen(self) -> list[Array]:
+        count = sum(name.startswith("seen/") for name in self._file.shapes)
+        return [self._file.read(f"seen/{at}") for at in range(count)]
+
     def restore(self) -> None:
         """Take over the weights, the optimizer's state, the rate and dropout's state."""
         trainer, record = self._trainer, self.record
         with trainer.held():
             if record.rate is not None and (record.one_rate or record.rate != trainer.rate):
                 trainer.set_rate(record.rate)
+            legends.adopt(trainer, self._legend)
             trainer.seed_masks(MaskKey(*(record.masks or (record.seed, record.steps))))
             trainer.overwrite(
                 self._sources, lambda name, target: self._file.read_into(f"state/{self._sources[name]}", target)
@@ -131,6 +147,7 @@ class Checkpoint:
             self._file.read_into(best if best in self._file.shapes else last, target)
 
         with self._trainer.held():
+            legends.adopt(self._trainer, self._legend)
             self._trainer.overwrite((name for name in self._sources if name in self._trainer.manifest.constants), fill)
 
 

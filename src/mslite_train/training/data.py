@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +14,9 @@ from mslite_train.errors import InputError, InputTypeError
 from mslite_train.runtime.arrays import Array, is_group, spread
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.feeds import Feed, Rows, feeds_of
+from mslite_train.training.weighting import for_each_term, weight_feeds
+
+Weights: TypeAlias = Callable[[object], list[object]]  # From what a batch ends with to the weights of each term.
 
 
 class Batch(NamedTuple):
@@ -70,6 +74,7 @@ class Stream:
     size: int
     source: Any
     name: str
+    weights: Weights | None = None
 
     @property
     def one_shot(self) -> bool:
@@ -93,7 +98,8 @@ class Stream:
         for number, item in enumerate(items):
             given = item if isinstance(item, tuple | list) else [item]
             try:
-                yield _arrays(self.feeds, self.size, given, self.name)
+                inputs, weights = (given[:-1], self.weights(given[-1])) if self.weights else (given, [])
+                yield _arrays(self.feeds, self.size, inputs, self.name, weights)
             except InputError as error:
                 raise type(error)(f"Batch {number}: {error}") from None
 
@@ -144,27 +150,38 @@ def length_of(value: object) -> int | None:
         return None
 
 
-def _arrays(feeds: list[Feed], size: int, given: Sequence[object], name: str) -> Arrays:
-    values = spread(given, [feed.slot for feed in feeds], name)
+def _arrays(feeds: list[Feed], size: int, given: Sequence[object], name: str, weights: Sequence[object]) -> Arrays:
+    values = [*spread(given, [feed.slot for feed in feeds[: len(feeds) - len(weights)]], name), *weights]
     arrays = [feed.accept(value) for feed, value in zip(feeds, values, strict=True)]
-    counts = {feed.slot.info.name: len(array) for feed, array in zip(feeds, arrays, strict=True) if feed.batched}
-    if len(set(counts.values())) > 1:
-        raise InputError(f"{name} got inputs of different lengths: {counts}. Each needs one row for every sample.")
-    return Arrays(feeds, size, arrays, range(max(counts.values())))
+    counts = [(feed.slot.info.name, len(array)) for feed, array in zip(feeds, arrays, strict=True) if feed.batched]
+    if len({count for _, count in counts}) > 1:
+        raise InputError(
+            f"{name} got inputs of different lengths: {dict(counts)}. Each needs one row for every sample."
+        )
+    return Arrays(feeds, size, arrays, range(counts[0][1]))
 
 
-def data_of(trainer: Trainer, given: Sequence[object], name: str) -> Data:
-    """`given` is an array for each input, in any form that `step` takes, or one source of batches."""
+def data_of(trainer: Trainer, given: Sequence[object], name: str, sample_weight: object = None) -> Data:
+    """`given` is an array for each input, in any form that `step` takes, or one source of batches.
+
+    With sample weights, a feed and an array for each term of the loss follow those of the inputs.
+    """
     feeds, size = feeds_of(trainer), trainer.interface.batch_size
+    more = [] if sample_weight is None else weight_feeds(trainer)
     if len(given) == 1 and not (hasattr(only := given[0], "shape") or isinstance(only, Mapping)):
         if isinstance(only, str | bytes) or not (isinstance(only, Iterable) or callable(only)):
             raise InputTypeError(
                 f"{name} takes arrays or an iterable of batches, such as a DataLoader. Got a {type(only).__name__}."
             )
         if not (isinstance(only, tuple | list) and _is_one_batch(only, len(feeds))):
-            return Stream(feeds, size, only, name)
+            if more and sample_weight is not True:
+                raise InputError(
+                    f"{name} got batches, whose order an array of weights cannot follow. "
+                    "End each batch with its weights, and pass sample_weight=True."
+                )
+            return Stream([*feeds, *more], size, only, name, partial(for_each_term, trainer) if more else None)
         given = only
-    data = _arrays(feeds, size, given, name)
+    data = _arrays([*feeds, *more], size, given, name, for_each_term(trainer, sample_weight) if more else [])
     if not data.rows:
         raise InputError(f"{name} got no samples. It needs at least one.")
     return data

@@ -1,8 +1,9 @@
-"""Loss and accuracy in eval mode, with each sample counted once."""
+"""Losses and metrics in eval mode, with each sample counted once."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -11,25 +12,31 @@ import numpy as np
 
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 from mslite_train.runtime.arrays import Array, as_array
-from mslite_train.runtime.interface import Interface, rows_back, rows_first
-from mslite_train.runtime.loss_function import LossFunction
+from mslite_train.runtime.interface import rows_back, rows_first
+from mslite_train.runtime.loss_function import LossFunction, LossNodes
+from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.data import Arrays, Batch, Data
 from mslite_train.training.feeds import in_model_layout
+from mslite_train.training.metrics import Metrics, Seen, pairs_of, together
 from mslite_train.training.progress import Display, Verbosity
+from mslite_train.training.weighting import check_can_be_weighed
 
 RowLoss: TypeAlias = Callable[[Any, Any], Any]
 Scores: TypeAlias = dict[str, float]
+Sums: TypeAlias = dict[str, tuple[float, float]]  # For each figure, a sum and what it is to be divided by.
 
 
-def own_loss(trainer: Trainer, given: RowLoss | None) -> LossFunction | None:
+def own_loss(trainer: Trainer, given: RowLoss | None) -> LossNodes | None:
     """None if the graph's loss is unknown and `given` stands in for it."""
     if given is not None and not callable(given):
         raise InputTypeError(f"loss must be a function of (labels, outputs), got {given!r}.")
     with trainer.held():
+        about = trainer.snapshot(), trainer.manifest, trainer.roles, trainer.interface
         try:
-            function = LossFunction(trainer.snapshot(), trainer.manifest, trainer.roles, trainer.interface)
-            function.check_is_a_sum_over_rows()
+            if trainer.manifest.terms:
+                return LossNodes(*about)
+            (function := LossFunction(*about)).check_is_a_sum_over_rows()
         except UnsupportedError:
             if given is None:
                 raise
@@ -37,64 +44,130 @@ def own_loss(trainer: Trainer, given: RowLoss | None) -> LossFunction | None:
     return function
 
 
-def evaluate(trainer: Trainer, data: Data, loss: RowLoss | None, verbose: Verbosity = 0) -> Scores:
-    with contextlib.closing(Display(verbose)) as display:
-        display.start("Evaluation", 0, data.steps)
-        scores = _scores(trainer, data, loss, display)
-        display.finish(scores)
-    return scores
+def loss_names(trainer: Trainer) -> list[str]:
+    """The figure of each term. A single one is the loss itself."""
+    terms = trainer.manifest.terms
+    return [f"{term.outputs[0]}_loss" for term in terms] if len(terms) > 1 else ["loss"] * len(terms)
 
 
-def _scores(trainer: Trainer, data: Data, loss: RowLoss | None, display: Display) -> Scores:
-    own, interface = own_loss(trainer, loss), trainer.interface
-    totals, count = defaultdict[str, float](float), 0
-    # A loader may use the model from a thread of its own, so it is never waited for under the lock.
-    groups: Iterable[Iterable[Batch]] = [data.batches()] if isinstance(data, Arrays) else zip(data.batches())
-    for group in groups:
-        with trainer.held(), trainer.in_eval_mode(exporting=False) as session:
-            for batch in group:
-                for target, array in zip(session.inputs, in_model_layout(data.feeds, batch.arrays), strict=False):
-                    target[...] = array
-                session.native.run_step()
-                outputs = [
-                    rows_first(y.read(), axis)
-                    for y, axis in zip(session.predictions, interface.output_axes, strict=True)
-                ]
-                sums = _own_sums(own, interface.batch_size, batch, outputs) if own else {}
-                if loss:
-                    sums["loss"] = _given_sum(interface, loss, batch, outputs)
-                count += batch.count
-                for name, value in sums.items():
-                    totals[name] += value
-                display.step(totals["loss"] / count)
-    return {name: total / count for name, total in totals.items()}
+def outputs_of(trainer: Trainer, session: Session) -> list[Array]:
+    """Those of the last run, with their rows first."""
+    return [
+        rows_first(y.read(), axis) for y, axis in zip(session.predictions, trainer.interface.output_axes, strict=True)
+    ]
 
 
-def _own_sums(function: LossFunction, size: int, batch: Batch, outputs: list[Array]) -> Scores:
-    """Each score, summed over the batch's real rows."""
+class Evaluation:
+    """`names` are those of the figures that it gives."""
 
+    def __init__(self, trainer: Trainer, data: Data, loss: RowLoss | None, metrics: Metrics) -> None:
+        self._trainer, self._data, self._loss, self._metrics = trainer, data, loss, metrics
+        self._own, classifiers = own_loss(trainer, loss), trainer.manifest.classifiers
+        if len(data.feeds) > len(trainer.interface.inputs) and not loss:
+            check_can_be_weighed(trainer)
+        outputs = trainer.interface.outputs
+        self._judged = [pair for pair in pairs_of(trainer) if outputs[pair.output].name in classifiers]
+        accuracies = [f"{pair.prefix}accuracy" for pair in self._judged]
+        accuracies += ["accuracy"] * (isinstance(self._own, LossFunction) and self._own.has_accuracy)
+        parts = loss_names(trainer) if self._own else []
+        self.names = list(dict.fromkeys(["loss", *parts, *accuracies, *metrics.functions]))
+
+    def run(self, verbose: Verbosity = 0) -> Scores:
+        with contextlib.closing(Display(verbose)) as display:
+            display.start("Evaluation", 0, self._data.steps)
+            scores = self._scores(display)
+            display.finish(scores)
+        return scores
+
+    def _scores(self, display: Display) -> Scores:
+        trainer, data, seen = self._trainer, self._data, Seen(self._trainer)
+        totals = defaultdict[str, Array](lambda: np.zeros(2))
+        # A loader may use the model from a thread of its own, so it is never waited for under the lock.
+        groups: Iterable[Iterable[Batch]] = [data.batches()] if isinstance(data, Arrays) else zip(data.batches())
+        for group in groups:
+            with trainer.held(), trainer.in_eval_mode() as session:
+                for batch in group:
+                    inputs = in_model_layout(data.feeds, batch.arrays)[: len(trainer.interface.inputs)]
+                    for target, array in zip(session.inputs, inputs, strict=False):
+                        target[...] = array
+                    session.native.run_step()
+                    outputs = outputs_of(trainer, session)
+                    for name, sums in self._sums(batch, inputs, outputs, seen).items():
+                        totals[name] += sums
+                    if self._metrics.functions:
+                        seen.add(batch.arrays, outputs, batch.count)
+                    display.step(self._means(totals)["loss"])
+        scores = self._means(totals) | seen.measured(self._metrics)
+        return {name: scores[name] for name in self.names}
+
+    def _means(self, totals: dict[str, Array]) -> Scores:
+        """As in a step, the loss is 0 if no label counts."""
+        empty = {name: 0.0 if name.endswith("loss") else math.nan for name in totals}
+        means = {name: float(total / count) if count else empty[name] for name, (total, count) in totals.items()}
+        if self._loss or not (terms := self._trainer.manifest.terms):
+            return means
+        return means | {"loss": sum(t.factor * means[n] for t, n in zip(terms, loss_names(self._trainer), strict=True))}
+
+    def _sums(self, batch: Batch, inputs: list[Array], outputs: list[Array], seen: Seen) -> Sums:
+        interface, weights = self._trainer.interface, batch.arrays[len(inputs) :]
+        labels, real = seen.real(batch.arrays, outputs, batch.count)
+        sums: Sums = {}
+        if isinstance(self._own, LossFunction):
+            sums = _by_operators(self._own, interface.batch_size, batch, [*batch.arrays[: len(inputs)], *outputs])
+        elif self._own:
+            parts = self._own.parts([*inputs, *map(rows_back, outputs, interface.output_axes)])
+            sums = self._by_terms(parts, weights, batch.count)
+        for pair in self._judged:
+            assert pair.judge
+            hits = np.equal(*pair.judge.classes(labels[pair.label], real[pair.output]))
+            sums[f"{pair.prefix}accuracy"] = hits.sum(), hits.size
+        if self._loss:
+            sums["loss"] = _given_sum(self._loss(together(labels), together(real)), weights, batch.count), batch.count
+        return sums
+
+    def _by_terms(self, parts: dict[str, Array], weights: list[Array], count: int) -> Sums:
+        sums, size = {}, self._trainer.interface.batch_size
+
+        def real(name: str, axis: int) -> Array:
+            array = np.atleast_1d(rows_first(parts[name], axis))
+            return array[: len(array) * count // size]
+
+        for at, (term, name) in enumerate(zip(self._trainer.manifest.terms, loss_names(self._trainer), strict=True)):
+            if term.losses:
+                each = real(term.losses, term.batch_axis) * (weights[at][:count] if weights else 1)
+                sums[name] = each.sum(), real(term.counts, term.batch_axis).sum() if term.counts else each.size
+            else:
+                sums[name] = parts[term.value].item() * count, count
+        return sums
+
+
+def _by_operators(function: LossFunction, size: int, batch: Batch, arrays: list[Array]) -> Sums:
     def means(count: int) -> Scores:
         rows = np.arange(size) * (np.arange(size) < count)
         return function.means([
             array if axis is None else rows_back(array.reshape(size, -1)[rows].reshape(array.shape), axis)
-            for array, axis in zip([*batch.arrays, *outputs], function.axes, strict=True)
+            for array, axis in zip(arrays, function.axes, strict=True)
         ])  # fmt: skip
 
     # The nodes take full batches only. Copies of row 0 fill this one, and a batch of those alone gives their share.
     spare, filled = size - batch.count, means(batch.count)
     filling = means(0) if spare else filled
-    return {name: mean * size - (filling[name] * spare if np.isfinite(mean) else 0) for name, mean in filled.items()}
+    return {
+        name: (mean * size - (filling[name] * spare if np.isfinite(mean) else 0), batch.count)
+        for name, mean in filled.items()
+    }
 
 
-def _given_sum(interface: Interface, function: RowLoss, batch: Batch, outputs: list[Array]) -> float:
-    """A user's loss, summed over the batch's real rows."""
-
-    def real(arrays: list[Array]) -> Array | tuple[Array, ...]:
-        parts = tuple(a[: len(a) * batch.count // interface.batch_size] if a.ndim else a for a in arrays)
-        return parts[0] if len(parts) == 1 else parts
-
-    labels = [array for position, array in enumerate(batch.arrays) if position not in interface.features]
-    losses = as_array(function(real(labels), real(outputs)), "The result of loss=")
-    if losses.ndim and (not losses.size or len(losses) % batch.count):
-        raise InputError(f"loss= must return one value for each of {batch.count} rows, got the shape {losses.shape}.")
-    return float(losses.mean(dtype=np.float64)) * batch.count
+def _given_sum(result: object, weights: list[Array], count: int) -> float:
+    """What a user's loss returned, summed over the batch's real rows."""
+    losses = as_array(result, "The result of loss=")
+    if (losses.ndim or weights) and (not losses.size or len(np.atleast_1d(losses)) % count):
+        raise InputError(f"loss= must return one value for each of {count} rows, got the shape {losses.shape}.")
+    if not weights:
+        return float(losses.mean(dtype=np.float64)) * count
+    each, factors = losses.reshape(count, -1), weights[0][:count].reshape(count, -1)
+    if (factors == factors[:, :1]).all():
+        factors = factors[:, :1]
+    if factors.shape[1] not in (1, each.shape[1]) or not all(np.array_equal(w, weights[0]) for w in weights):
+        raise InputError(f"loss= returns the shape {losses.shape}, which sample_weight does not fit.")
+    return float((each * factors).mean(dtype=np.float64)) * count

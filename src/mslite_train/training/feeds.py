@@ -9,14 +9,15 @@ from typing import TypeAlias
 import numpy as np
 
 from mslite_train.errors import InputError, UnsupportedError
+from mslite_train.msfile.manifest import BINARY
 from mslite_train.runtime.arrays import Array, Slot, as_array, check_finite, converted, shaped
 from mslite_train.runtime.interface import rows_back, rows_first
 from mslite_train.runtime.trainer import Trainer
 
 Rows: TypeAlias = "range | Array"
 
-_BINARY = "SigmoidCrossEntropyWithLogits"
-_TAKE_PROBABILITIES = (_BINARY, "SoftmaxCrossEntropyWithLogits")
+BINARY_KERNEL = "SigmoidCrossEntropyWithLogits"
+_TAKE_PROBABILITIES = (BINARY_KERNEL, "SoftmaxCrossEntropyWithLogits")
 _ROUNDING = 1e-6
 
 
@@ -24,13 +25,15 @@ _ROUNDING = 1e-6
 class Feed:
     """Arrays have their rows first from `accept` on, as `slot` has. `axis` is where the model has them.
 
-    An input without one goes to every step in whole. `loss` is the operator that a label is for.
+    An input without one goes to every step in whole. `loss` is the operator that a label is for, or acts as.
+    Labels that are `exact` are never turned from class numbers into one-hot rows, or back.
     """
 
     slot: Slot
     axis: int | None
     is_label: bool
     loss: str | None = None
+    exact: bool = False
 
     @property
     def batched(self) -> bool:
@@ -65,16 +68,16 @@ class Feed:
             )
 
     def _is_two_classes(self, array: Array) -> bool:
-        return self.loss == _BINARY and self.slot.info.shape[1:] in ((), (1,)) and array.shape[1:] == (2,)
+        return self.loss == BINARY_KERNEL and self.slot.info.shape[1:] in ((), (1,)) and array.shape[1:] == (2,)
 
     def _is_one_hot(self, array: Array) -> bool:
         classes, shape = self.slot.limit or 0, self.slot.info.shape
         positions = () if shape[1:] == (1,) else shape[1:]
-        return self.is_label and classes > 1 and array.shape[1:] == (*positions, classes)
+        return self.is_label and not self.exact and classes > 1 and array.shape[1:] == (*positions, classes)
 
     def _is_indices(self, array: Array) -> bool:
         shape = self.slot.info.shape
-        if not self.is_label or self.slot.limit or len(shape) < 2 or shape[-1] < 2 or not array.ndim:
+        if not self.is_label or self.exact or self.slot.limit or len(shape) < 2 or shape[-1] < 2 or not array.ndim:
             return False
         return array.shape[1:] in (shape[1:-1], (*shape[1:-1], 1))
 
@@ -111,10 +114,18 @@ def in_model_layout(feeds: Sequence[Feed], arrays: Sequence[Array]) -> list[Arra
 
 def feeds_of(trainer: Trainer) -> list[Feed]:
     graph, interface = trainer.graph, trainer.interface
-    losses = {node.inputs[1]: node.op for node in graph.nodes if node.op in _TAKE_PROBABILITIES}
+    losses = {graph.tensors[node.inputs[1]].name: node.op for node in graph.nodes if node.op in _TAKE_PROBABILITIES}
+    kinds = {name: term.kind for term in trainer.manifest.terms for name in term.labels}
+    losses |= {name: BINARY_KERNEL for name, kind in kinds.items() if kind in BINARY}
     feeds = [
-        Feed(_rows_first(slot), slot.axis, position not in interface.features, losses.get(index))
-        for position, (slot, index) in enumerate(zip(interface.slots, graph.inputs, strict=True))
+        Feed(
+            _rows_first(slot),
+            slot.axis,
+            position not in interface.features,
+            losses.get(slot.info.name),
+            kinds.get(slot.info.name) in ("function", "huber"),
+        )
+        for position, slot in enumerate(interface.slots)
     ]
     for feed in feeds:
         if not feed.batched and ((feed.is_label and feed.slot.info.shape) or not any(f.batched for f in feeds)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import math
 import os
@@ -11,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.files import PathLike, path_of, write_atomically
+from mslite_train.files import PathLike, csv_bytes, path_of, write_atomically
 
 
 class Figures:
@@ -52,11 +51,8 @@ class History(dict[str, list[float]]):
 
     def to_csv(self, path: PathLike) -> None:
         """Write a header and a line for each epoch. Epochs count from 1."""
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(["epoch", *self])
-        writer.writerows([epoch, *values] for epoch, values in enumerate(zip(*self.values(), strict=False), 1))
-        write_atomically(path, [text.getvalue().encode()])
+        rows = ([epoch, *values] for epoch, values in enumerate(zip(*self.values(), strict=False), 1))
+        write_atomically(path, [csv_bytes([["epoch", *self], *rows])])
 
     def plot(self, path: PathLike | None = None) -> Any:
         """A matplotlib Figure with a panel for each figure. `path`, such as "run.png", also saves it."""

@@ -16,23 +16,29 @@ from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import checkpoint
 from mslite_train.training.callbacks import asks_to_stop, scalar
 from mslite_train.training.data import Batch, Stream
-from mslite_train.training.evaluation import evaluate
+from mslite_train.training.evaluation import outputs_of
 from mslite_train.training.feeds import in_model_layout
 from mslite_train.training.fingerprint import batch_sum
 from mslite_train.training.history import History
 from mslite_train.training.identity import model_id
+from mslite_train.training.metrics import Seen
 from mslite_train.training.plan import Plan, unknown_monitor
 from mslite_train.training.progress import Display
 from mslite_train.training.resuming import is_finished, may_be_new, starting_point
 from mslite_train.training.signals import Interrupts
+from mslite_train.training.weighting import Weigher, weight_feeds
 
 
 def fit(trainer: Trainer, plan: Plan) -> History:
     plan.check(trainer)
-    display = Display(plan.verbose)
+    display, weigher = Display(plan.verbose), plan.weigher(trainer)
+    if plan.is_weighted(trainer):
+        with trainer.held():
+            trainer.flush()
+            trainer.take_sample_weights()
     with _accumulating(trainer, plan.accumulate), contextlib.closing(display):
         while True:
-            run = Run(trainer, plan, display)
+            run = Run(trainer, plan, display, weigher)
             with _caching_features(trainer, plan.feature_cache_mb if plan.epochs > 1 else 0):
                 history = run.to_the_end()
             # The loader's batches were skipped unseen and may be new, so it meets the checkpoint as a finished one.
@@ -66,9 +72,18 @@ def _accumulating(trainer: Trainer, steps: int | None) -> Iterator[None]:
 class Run:
     """Only between updates do the model and the record agree, so only then is a checkpoint written."""
 
-    def __init__(self, trainer: Trainer, plan: Plan, display: Display) -> None:
-        self._trainer, self._plan, self._display = trainer, plan, display
-        self._record, self._best = starting_point(trainer, plan)
+    def __init__(self, trainer: Trainer, plan: Plan, display: Display, weigher: Weigher | None) -> None:
+        self._trainer, self._plan, self._display, self._weigher = trainer, plan, display, weigher
+        self._record, self._best, seen = starting_point(trainer, plan)
+        self._feeds = (
+            [*plan.data.feeds[: len(trainer.interface.inputs)], *weight_feeds(trainer)] if weigher else plan.data.feeds
+        )
+        self._evaluation = plan.evaluation(trainer)
+        self._terms = trainer.manifest.terms if len(trainer.manifest.terms) > 1 else ()
+        # A run that had no metrics has not kept the outputs of its last epoch.
+        self._seen = Seen(trainer) if plan.metrics.functions and (seen or not self._record.position) else None
+        if self._seen:
+            self._seen.adopt(seen)
         with trainer.held():
             self._model_id = model_id(trainer) if plan.checkpoint else ""
             # A constant such as a mask may be infinite from the start.
@@ -145,10 +160,16 @@ class Run:
             rate = scalar(plan.schedule(record.steps))
             with trainer.held():
                 trainer.set_rate(non_negative(f"The schedule's rate at step {record.steps}", rate))
+        arrays = in_model_layout(self._feeds, self._weigher(batch.arrays) if self._weigher else batch.arrays)
         self._interrupts.held, self._between_updates = True, False
         with trainer.lock:
             trainer.check_open()
-            loss = trainer.step(in_model_layout(plan.data.feeds, batch.arrays))
+            loss = trainer.step(arrays)
+            for term in self._terms:
+                name, value = f"{term.outputs[0]}_loss", trainer.session.results[term.value].read().item()
+                record.term_sums[name] = record.term_sums.get(name, 0) + value
+            if self._seen:
+                self._seen.add(batch.arrays, outputs_of(trainer, trainer.session), batch.count)
         record.steps += 1
         if not math.isfinite(loss):
             raise self._diverged(f"The loss became {loss}")
@@ -170,17 +191,17 @@ class Run:
     def _end_epoch(self) -> None:
         plan, record = self._plan, self._record
         self._check_weights()
-        logs = {"loss": record.loss_sum / record.position}
-        if plan.validation:
-            logs |= {
-                f"val_{name}": score for name, score in evaluate(self._trainer, plan.validation, plan.loss).items()
-            }
+        logs = {name: total / record.position for name, total in {"loss": record.loss_sum, **record.term_sums}.items()}
+        logs |= self._seen.measured(plan.metrics) if self._seen else dict.fromkeys(plan.metrics.functions, math.nan)
+        if self._evaluation:
+            logs |= {f"val_{name}": score for name, score in self._evaluation.run().items()}
         if (rate := self._rate) is not None:
             logs["learning_rate"] = rate
         self._display.finish(logs)
         self._interrupts.held = True
         record.history.append(measured := dict(logs))
-        record.position, record.loss_sum = 0, 0.0
+        record.position, record.loss_sum, record.term_sums = 0, 0.0, {}
+        self._seen = Seen(self._trainer) if plan.metrics.functions else None
         try:
             self._stop_asked |= asks_to_stop(plan.hooks.epoch_end, len(record.history) - 1, logs)
             measured |= _figures(logs)
@@ -214,7 +235,8 @@ class Run:
         record.rate, record.callbacks = self._rate, self._plan.hooks.state()
         with self._trainer.lock:
             self._check_weights()
-            checkpoint.write(self._plan.checkpoint, self._trainer, self._model_id, record, self._best)
+            seen = self._seen.arrays() if self._seen else []
+            checkpoint.write(self._plan.checkpoint, self._trainer, self._model_id, record, self._best, seen)
         self._saved_at = self._moment
 
     def _not_finite(self) -> set[str]:

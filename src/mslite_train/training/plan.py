@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import os
 import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from mslite_train.arguments import non_negative, whole_number
 from mslite_train.errors import InputError
 from mslite_train.files import PathLike, path_of
+from mslite_train.runtime.arrays import Array, is_group
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.callbacks import Hooks
 from mslite_train.training.data import Arrays, Data, Stream, data_of
-from mslite_train.training.evaluation import RowLoss, own_loss
+from mslite_train.training.evaluation import Evaluation, RowLoss, loss_names
+from mslite_train.training.metrics import Metrics
 from mslite_train.training.progress import Verbosity
 from mslite_train.training.schedules import Schedule
+from mslite_train.training.weighting import Weigher, check_can_be_weighed, class_weigher
 
 Resume: TypeAlias = bool | Literal["weights"]
 
@@ -31,6 +36,8 @@ class Plan:
     accumulate: int | None
     hooks: Hooks
     loss: RowLoss | None
+    metrics: Metrics
+    class_weight: object
     checkpoint: str | None
     checkpoint_every: int | None
     resume: Resume
@@ -53,15 +60,39 @@ class Plan:
                     f"{data.name} got a {type(data.source).__name__}, which can be read only once, for {self.epochs} "
                     "epochs. Pass a list, a DataLoader, or a function that returns a new generator."
                 )
+        if self.is_weighted(trainer):
+            check_can_be_weighed(trainer)
+        if self.loss is not None and not self.validation:
+            warnings.warn(
+                "loss= only measures the validation data, and there is none. The loss that is trained on is part of "
+                "the model: to train on your own, pass it to mt.make_trainable(loss=).",
+                stacklevel=4,
+            )
         self._check_monitor(trainer)
         if self.checkpoint:
             self.hooks.state()
 
+    def is_weighted(self, trainer: Trainer) -> bool:
+        return self.class_weight is not None or len(self.data.feeds) > len(trainer.interface.inputs)
+
+    def evaluation(self, trainer: Trainer) -> Evaluation | None:
+        return Evaluation(trainer, self.validation, self.loss, self.metrics) if self.validation else None
+
+    def weigher(self, trainer: Trainer) -> Weigher | None:
+        def labels() -> Iterator[list[Array]]:
+            if not isinstance(data := self.data, Arrays):
+                raise InputError("class_weight='balanced' has to count the labels, and needs arrays. Pass a dict.")
+            for start in range(0, len(data.rows), 1 << 16):
+                rows = data.rows[start : start + (1 << 16)]
+                pairs = zip(data.feeds, data.arrays, strict=True)
+                yield [feed.convert(a[rows.start : rows.stop], rows) if feed.is_label else a for feed, a in pairs]
+
+        return None if self.class_weight is None else class_weigher(trainer, self.class_weight, labels)
+
     def _check_monitor(self, trainer: Trainer) -> None:
-        figures = ["loss", "learning_rate"]
-        if self.validation:
-            own = own_loss(trainer, self.loss)
-            figures += ["val_loss", "val_accuracy"] if own and own.has_accuracy else ["val_loss"]
+        figures = list(dict.fromkeys(["loss", *loss_names(trainer), *self.metrics.functions, "learning_rate"]))
+        if evaluation := self.evaluation(trainer):
+            figures += [f"val_{name}" for name in evaluation.names]
         # A callback may add figures of its own.
         if (stopping := self.hooks.early_stopping) and stopping.monitor not in figures and not self.hooks.epoch_end:
             raise unknown_monitor(stopping.monitor, figures)
@@ -82,10 +113,19 @@ def check_batch_size(trainer: Trainer, batch_size: int | None) -> None:
 
 def with_validation(trainer: Trainer, data: Data, given: object, share: float) -> tuple[Data, Data | None]:
     if not non_negative("validation_split", share):
-        return data, None if given is None else data_of(trainer, [given], "validation_data")
+        return data, None if given is None else _validation_data(trainer, given)
     if given is not None or not isinstance(data, Arrays):
         raise InputError("validation_split works on arrays, and not together with validation_data.")
     return data.split(share)
+
+
+def _validation_data(trainer: Trainer, given: object) -> Data:
+    """As in Keras, (x, y) may be followed by sample weights."""
+    if isinstance(given, tuple) and len(given) > 2 and (hasattr(given[-1], "shape") or isinstance(given[-1], Mapping)):
+        count = sum(len(part) if is_group(part) or isinstance(part, Mapping) else 1 for part in given[:-1])
+        if count == len(trainer.interface.inputs):
+            return data_of(trainer, given[:-1], "validation_data", given[-1])
+    return data_of(trainer, [given], "validation_data")
 
 
 def check_writable(path: PathLike) -> None:

@@ -34,22 +34,26 @@ def _seed(trainer: Trainer, plan: Plan) -> int:
     return int(np.random.randint(2**31) if plan.seed is None else plan.seed)
 
 
-def starting_point(trainer: Trainer, plan: Plan) -> tuple[Record, dict[str, Array]]:
-    """The record to go on from and the best weights so far. The model is changed only if nothing is refused."""
+def starting_point(trainer: Trainer, plan: Plan) -> tuple[Record, dict[str, Array], list[Array]]:
+    """The record, the best weights and what the metrics have seen. The model is changed only if nothing is refused."""
     path = plan.checkpoint
-    record, best = Record(data=fingerprint(plan.data) if path else "", seed=_seed(trainer, plan)), dict[str, Array]()
+    record = Record(data=fingerprint(plan.data) if path else "", seed=_seed(trainer, plan))
+    best, seen = dict[str, Array](), list[Array]()
     if path and plan.resume and os.path.exists(path):
         with checkpoint.opened(path, trainer) as saved:
             record, best = _resumed(saved, plan, path, record)
+            seen = saved.seen() if record is saved.record else []
     elif path:
         check_writable(path)
     size = trainer.interface.batch_size
     if record.position and record.batch_size not in (None, size):  # It goes on at the same sample, or just before.
         position = record.position * (record.batch_size or size) // size
+        record.term_sums = {name: total / record.position * position for name, total in record.term_sums.items()}
         record.position, record.loss_sum = position, record.loss_sum / record.position * position
+        seen = []
     with trainer.held():
         trainer.seed_masks(trainer.mask_key if plan.seed is None else MaskKey(record.seed, record.steps))
-    return record, best
+    return record, best, seen
 
 
 def _resumed(saved: checkpoint.Checkpoint, plan: Plan, path: str, fresh: Record) -> tuple[Record, dict[str, Array]]:

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import json
+from dataclasses import asdict
+
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError
 from mslite_train.files import PathLike, path_of
-from mslite_train.runtime import weights
+from mslite_train.msfile.manifest import Legend, legend_from
+from mslite_train.runtime import legends, weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import checkpoint, tensor_files
+
+_LEGEND = "mslite-train legend"
 
 
 def save_weights(trainer: Trainer, path: PathLike) -> None:
     with trainer.held():
-        tensor_files.write(path_of(path), {name: weights.view_of(trainer, name) for name in weights.names_of(trainer)})
+        tensors, legend = (
+            {name: weights.view_of(trainer, name) for name in weights.names_of(trainer)},
+            trainer.manifest.legend,
+        )
+        tensor_files.write(
+            path_of(path), tensors, None if legend == Legend() else {_LEGEND: json.dumps(asdict(legend))}
+        )
 
 
 def _check_names(trainer: Trainer, found: set[str]) -> None:
@@ -36,9 +48,11 @@ def load_weights(trainer: Trainer, path: PathLike) -> None:
                 stored = (name for name in file.shapes if not weights.is_batch_counter(name))
                 names = weights.present_names(stored, trainer.manifest.constants)
                 _check_names(trainer, set(names.values()))
+                legend = legend_from(json.loads(file.metadata.get(_LEGEND, "{}")))
                 weights.set_weights(trainer, {now: file.read(old) for old, now in names.items()}, strict=True)
+                legends.adopt(trainer, legend)
                 return
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{name} cannot be loaded as safetensors weights: {str(error).rstrip('.')}.") from None
         with checkpoint.opened(name, trainer) as saved:
             saved.restore_weights()

@@ -8,6 +8,7 @@ from mslite_train.backends.ms.guards import guarded, without_groups
 from mslite_train.backends.ms.integers import in_32_bits
 from mslite_train.backends.ms.kernels import KERNELS
 from mslite_train.backends.ms.writer import Writer
+from mslite_train.msfile.repairs import repaired
 from mslite_train.passes.cleanup import without_repeats
 
 __all__ = ["lower", "without_groups"]
@@ -21,4 +22,4 @@ def lower(graph: ir.Graph) -> msfile.Graph:
         writer.add(value, KERNELS)
     result = fused(writer.finish(ranges), inference=graph.loss is None)
     msfile.check(result)
-    return result
+    return repaired(result) if graph.loss else result

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from mslite_train import ops
 from mslite_train.backends.ms import scatters
 from mslite_train.ir import FLOAT, Bounds, Graph, Op, Phase, Value, bounds_of, literal, rebuilt, rewrite
@@ -133,6 +135,12 @@ def _take_along(y: Value, known: Bounds, x: Value, indices: Value) -> Value:
     return ops.view(ops.take(ops.view(x, -1), places, axes=(0,)), *y.shape)
 
 
+def _cross_entropy(y: Value, known: Bounds, logits: Value, labels: Value) -> Value:
+    """The kernel gives only the mean, and infinity once a chance underflows."""
+    places = labels + np.arange(0, logits.size, logits.shape[1], dtype=labels.dtype)
+    return -ops.take(ops.view(ops.log_softmax(logits, axes=(1,)), -1), places, axes=(0,))
+
+
 def _matmul(y: Value, known: Bounds, a: Value, b: Value) -> Value | None:
     if y.dtype.kind != "f":
         return ops.cast(rebuilt(y, [ops.real(a), ops.real(b)]), dtype=y.dtype)
@@ -175,6 +183,7 @@ _GUARDS: dict[Op, Guard] = {
     ops.segment_sum: scatters.segment_sum,
     ops.last_places: scatters.last_places,
     ops.matmul: _matmul,
+    ops.cross_entropy: _cross_entropy,
     **dict.fromkeys((ops.conv, ops.conv_transpose, ops.filter_gradient), _convolution),
 }
 

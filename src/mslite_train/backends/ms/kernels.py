@@ -21,7 +21,7 @@ _RETAGGING_ORDERS = ((0, 2, 1), (0, 3, 1, 2))
 
 
 def _plain(op: str, **fixed: Any) -> Kernel:
-    return lambda w, y, *inputs: w.node(op, *(w[x] for x in inputs), result=y.shape, **fixed)
+    return lambda w, y, *inputs: w.node(op, *(w[x] for x in inputs), result=y.shape, **y.attrs, **fixed)
 
 
 def _compact(w: Writer, x: Value, y: Value) -> int:
@@ -286,17 +286,9 @@ def _dropout(w: Writer, y: Value, x: Value) -> int:
     return w.extras[y][0]
 
 
-def _cross_entropy(w: Writer, y: Value, logits: Value, labels: Value) -> int:
-    op, is_grad = "SparseSoftmaxCrossEntropyWithLogits", y.op is ops.cross_entropy_gradient
-    value = w.node(op, w[logits], w[labels], result=y.shape or (1,), is_grad=is_grad)
-    return w.reshape(value, y.shape) if w.readers[y] else value
-
-
-def _sgd(w: Writer, y: Value, weight: Value, gradient: Value, *others: Value) -> int:
-    """The kernel adds the decay to the gradient in place, so it needs one that nothing else reads."""
-    shared = y.attrs["weight_decay"] and (w.readers[gradient] > 1 or not gradient.op)
-    own = w.copy(w[gradient]) if shared else w[gradient]
-    return w.node("SGD", w[weight], own, *(w[x] for x in others), result=y.shape, **y.attrs)
+def _gradient_of(w: Writer, y: Value, weight: Value, gradient: Value) -> int:
+    """It gets a tensor of its own, which the manifest names, and to which SGD adds the decay in place."""
+    return w[gradient] if gradient.op and w.readers[gradient] == 1 else w.copy(w[gradient])
 
 
 def _native(w: Writer, y: Value, *inputs: Value) -> int:
@@ -384,9 +376,10 @@ KERNELS: dict[Op, Kernel] = {
     ops.dropout_gradient: lambda w, y, dy, layer: w.node(
         "DropoutGrad", w[dy], w.extras[layer][1], result=y.shape, keep_prob=y.attrs["keep"]
     ),
-    **dict.fromkeys((ops.cross_entropy, ops.cross_entropy_gradient), _cross_entropy),
+    ops.cross_entropy_gradient: _plain("SparseSoftmaxCrossEntropyWithLogits", is_grad=True),
     ops.binary_cross_entropy: _plain("SigmoidCrossEntropyWithLogits"),
-    ops.sgd: _sgd,
+    ops.gradient_of: _gradient_of,
+    ops.sgd: _plain("SGD"),
     ops.adam: _plain("Adam"),
     ops.assign: _plain("Assign"),
     ops.native: _native,

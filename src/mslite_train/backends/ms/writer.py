@@ -15,7 +15,7 @@ from mslite_train.ir import BOOL, FLOAT, INT, Array, Bounds, DType, Graph, Op, P
 from mslite_train.limits import MAX_NODES, MAX_RANK
 from mslite_train.msfile.edits import pruned
 from mslite_train.msfile.enums import DTYPES, TYPE_CODES
-from mslite_train.msfile.manifest import Constant, Manifest
+from mslite_train.msfile.manifest import Constant, Manifest, Term
 from mslite_train.msfile.roles import BACKWARD_NAME, LOSS_NAMES
 
 Kernel: TypeAlias = Callable[..., int]  # Takes the writer, the value and its inputs, and gives the result's tensor.
@@ -196,6 +196,7 @@ class Writer:
 
     def finish(self, ranges: Mapping[Value, Bounds]) -> msfile.Graph:
         graph = self.graph
+        parts = [self[x] for term in graph.terms for x in term.parts.values()]
         self._name_tensors()
 
         def name_of(x: Value) -> str:
@@ -215,7 +216,26 @@ class Writer:
             frozen_rows={name_of(x): x.attrs["frozen"] for x in values if x.op and x.attrs.get("frozen") is not None},
             predictions=tuple(self.tensors[self._outputs[name]].name for name in graph.outputs) if graph.loss else (),
             loss=name_of(graph.loss) if graph.loss else None,
+            terms=tuple(
+                Term(
+                    term.kind,
+                    term.factor,
+                    tuple(self.tensors[ends[name]].name for name in term.outputs),
+                    tuple(self.tensors[ends[x.name]].name for x in term.labels),
+                    batch_axis=term.batch_axis,
+                    ignored=term.ignored,
+                    **{part: name_of(x) for part, x in term.parts.items()},
+                )
+                for term in graph.terms
+            ),
+            gradients={name_of(x.inputs[0]): name_of(x) for x in self._places if x.op is ops.gradient_of},
+            clip_norm=graph.clip_norm,
+            classifiers={
+                self.tensors[ends[term.outputs[0]]].name: term.classifier for term in graph.terms if term.classifier
+            },
         )
-        outputs = (self[graph.loss],) if graph.loss else tuple(self._outputs[name] for name in graph.outputs)
-        result = msfile.Graph(tuple(self.tensors), tuple(self.nodes), tuple(self.inputs), outputs)
-        return manifest.attached_to(pruned(result, map(self.__getitem__, graph.updates)))
+        outputs = tuple(self._outputs[name] for name in graph.outputs)
+        if graph.loss:
+            outputs = (self[graph.loss], *(self[term.value] for term in graph.terms if len(graph.terms) > 1))
+        result = msfile.Graph(tuple(self.tensors), tuple(self.nodes), tuple(self.inputs), tuple(dict.fromkeys(outputs)))
+        return manifest.attached_to(pruned(result, [*parts, *map(self.__getitem__, graph.updates)]))

@@ -101,3 +101,17 @@ def _constants(graph: Graph, forward: Sequence[Node]) -> dict[str, Constant]:
         for index in sorted(found)
         if graph.tensors[index].constant
     }
+
+
+def gradients_in(graph: Graph) -> dict[str, str]:
+    """Each weight's gradient, by name: what its optimizer reads, before a weight decay was added."""
+    producers, varying, found = graph.producers(), set(graph.inputs), {}
+    for node in graph.nodes:
+        varying.update(() if varying.isdisjoint(node.inputs) else node.outputs)
+        if node.op in OPTIMIZERS:  # Of a weight's two, the first is a decoupled decay.
+            index = node.inputs[OPTIMIZERS[node.op].gradient]
+            if (last := producers.get(index)) and last.op in ("AddFusion", "AddN") and BACKWARD_NAME not in last.name:
+                parts = varying.intersection(last.inputs)
+                index = parts.pop() if len(parts) == 1 else index
+            found[graph.tensors[node.inputs[0]].name] = graph.tensors[index].name
+    return found

@@ -249,7 +249,7 @@ def _where(node: Node, *inputs: Value) -> Value:
 
 def _sparse_cross_entropy(node: Node, logits: Value, labels: Value) -> Value:
     _usual(not node.attrs["is_grad"])
-    return ops.view(ops.cross_entropy(logits, labels), 1)
+    return ops.reduce_mean(ops.cross_entropy(logits, ops.view(labels, -1)), axes=(0,))
 
 
 def _dense_cross_entropy(node: Node, logits: Value, labels: Value) -> Value:

@@ -28,7 +28,7 @@ from mslite_train.passes.masking import with_safe_masks
 _SIZED_BY_DATA = {"NonMaxSuppression", "NonZero", "Unique", "DetectionPostProcess", "Range", "SparseToDense"}
 
 
-def source_of(graph: msfile.Graph, output: str | None = None) -> Source:
+def source_of(graph: msfile.Graph, wanted_outputs: Sequence[str] = ()) -> Source:
     msfile.check(graph)
     if is_training_graph(graph):
         raise ModelError("it is a training model already. Open it with mt.TrainModel, or start from its export")
@@ -38,22 +38,24 @@ def source_of(graph: msfile.Graph, output: str | None = None) -> Source:
     untouchable = quantized or len(graph.subgraphs) > 1 or any(map(_is_sized_by_data, graph.nodes))
     folded = [name for name, constant in manifest_of(graph).constants.items() if constant.role == "buffer"]
     cautions = [f"The constants {listing(folded, 3)} were folded from others, and do not train."] if folded else []
-    return Source(shapes, functools.partial(_build, graph, output), cautions, graph if untouchable else None)
+    return Source(shapes, functools.partial(_build, graph, wanted_outputs), cautions, graph if untouchable else None)
 
 
 def _is_sized_by_data(node: msfile.Node) -> bool:
     return node.op in _SIZED_BY_DATA or (node.op == "Where" and len(node.inputs) == 1)
 
 
-def _build(graph: msfile.Graph, output: str | None, shapes: Mapping[str, Shape]) -> Graph:
+def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], shapes: Mapping[str, Shape]) -> Graph:
     if len(graph.subgraphs) > 1:
         raise ModelError("it has control flow, which MindSpore Lite cannot train")
     wanted = [shapes[graph.tensors[index].name] for index in graph.inputs]
     wanted, rows = at_own_batch(graph, wanted) if is_own(graph) else (wanted, None)
     graph = with_other_sizes(graph, wanted)
     if not is_own(graph):
-        chosen = tuple(index for index in graph.outputs if graph.tensors[index].name == output)
-        graph = _from_a_converter(edits.pruned(replace(graph, outputs=chosen or graph.outputs)))
+        chosen = tuple(index for index in graph.outputs if graph.tensors[index].name in wanted_outputs)
+        graph = _from_a_converter(
+            edits.pruned(replace(graph, outputs=chosen if len(chosen) == len(wanted_outputs) > 0 else graph.outputs))
+        )
     manifest = manifest_of(graph)
     inputs = {index: _input(graph.tensors[index], manifest) for index in graph.inputs}
     lifter = Lifter(graph, manifest, dict(inputs), _Measure(graph))

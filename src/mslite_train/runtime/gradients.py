@@ -1,0 +1,138 @@
+"""The two halves of a step, each in a session of its own: up to the gradients, and from them on.
+
+`model_c.h` has no word for either, so each half is a graph. The caller holds the lock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mslite_train.arguments import listing, suggestion
+from mslite_train.capi.runtime import runtime
+from mslite_train.errors import InputError, UnsupportedError
+from mslite_train.frontends.ms.names import gradients_in
+from mslite_train.msfile import Graph, Node, Tensor
+from mslite_train.msfile.edits import pruned
+from mslite_train.msfile.repairs import without_repairs
+from mslite_train.msfile.roles import BACKWARD_NAME, is_update
+from mslite_train.runtime import weights
+from mslite_train.runtime.arrays import Array, check_finite
+from mslite_train.runtime.masks import MaskKey
+from mslite_train.runtime.session import Session
+from mslite_train.runtime.trainer import Trainer
+
+_SCOPE = f"{BACKWARD_NAME}/of/"
+_IDLE = "Default/idle"
+
+
+def _trainable(trainer: Trainer) -> list[str]:
+    return [name for name in weights.names_of(trainer) if weights.is_trainable(trainer, name)]
+
+
+def _places(trainer: Trainer, graph: Graph) -> dict[str, tuple[int, int]]:
+    """Where each trainable weight and its gradient are."""
+    found, places = trainer.manifest.gradients or gradients_in(graph), {t.name: i for i, t in enumerate(graph.tensors)}
+    for name in (name for name in _trainable(trainer) if found.get(name) not in places):
+        raise UnsupportedError(f"This model has no optimizer node for {name!r}, so its gradient cannot be told.")
+    return {name: (places[name], places[found[name]]) for name in _trainable(trainer)}
+
+
+def _first_half(trainer: Trainer) -> Graph:
+    """SGD at the rate 0 stands for each update, so that the kernels go on expecting the weights to change."""
+    graph = without_repairs(trainer.snapshot())
+    tensors, nodes = list(graph.tensors), [node for node in graph.nodes if not is_update(node)]
+    outputs, updates = [], []
+
+    def added(tensor: Tensor) -> int:
+        tensors.append(replace(tensor, name=tensor.name or f"{_SCOPE}-{len(tensors)}"))
+        return len(tensors) - 1
+
+    zero = Tensor("").holding(np.zeros(1, np.float32))
+    for name, (weight, gradient) in _places(trainer, graph).items():
+        size = added(Tensor("").holding(np.array([tensors[weight].size], np.int32)))
+        outputs.append(added(Tensor(_SCOPE + name, (tensors[weight].size,))))
+        updates.append(added(Tensor("", (1,))))
+        nodes.append(Node(_SCOPE + name, "Reshape", (gradient, size), (outputs[-1],)))
+        inputs = weight, gradient, added(zero), weight, added(zero), added(zero)
+        nodes.append(Node(f"{_SCOPE}{name}/update", "SGD", inputs, (updates[-1],)))
+    loss = next(index for index, tensor in enumerate(tensors) if tensor.name == trainer.manifest.loss)
+    whole = replace(graph.edited(tensors, nodes), outputs=(loss, *outputs))
+    return trainer.with_feeds(pruned(whole, updates), masked=True)
+
+
+def _second_half(trainer: Trainer) -> Graph:
+    """Its inputs are the gradients. A training graph needs an output, so it has an idle one."""
+    graph = without_repairs(trainer.snapshot())
+    places, tensors = _places(trainer, graph), [*graph.tensors, Tensor(_IDLE, (1,)), Tensor(f"{_IDLE}/input", (1,))]
+    given = {gradient: weight for weight, gradient in places.values()}
+    for gradient, weight in given.items():
+        tensors[gradient] = Tensor(tensors[gradient].name, tensors[weight].shape)
+    nodes, of_the_batch = [], set(graph.inputs)
+    for node in (node for node in graph.nodes if given.keys().isdisjoint(node.outputs)):
+        if of_the_batch.isdisjoint(node.inputs):
+            nodes.append(node)
+        else:
+            of_the_batch.update(node.outputs)
+    updates = [node for node in nodes if is_update(node)]
+    if len(given) < len(places) or not {weight for weight, _ in places.values()} <= {n.inputs[0] for n in updates}:
+        raise UnsupportedError(
+            "This model's updates read more than one gradient for each weight. Make it again with mt.make_trainable."
+        )
+    nodes.append(Node(_IDLE, "Neg", (len(tensors) - 1,), (len(tensors) - 2,)))
+    half = replace(
+        graph.edited(tensors, nodes), inputs=(*given, len(tensors) - 1), outputs=(len(tensors) - 2,), name=""
+    )
+    return pruned(half, (node.outputs[0] for node in updates))
+
+
+def _copy(state: Mapping[str, Array], session: Session, names: Iterable[str]) -> None:
+    for name in names:
+        np.copyto(session.constant(name), state[name])
+
+
+def gradients(trainer: Trainer, batch: Sequence[Array]) -> dict[str, Array]:
+    if "gradients" not in trainer.helpers:
+        trainer.helpers["gradients"] = trainer.build(_first_half(trainer), loss=trainer.manifest.loss)
+    session, names = trainer.helpers["gradients"], _trainable(trainer)
+    _copy({name: trainer.session.constant(name) for name in names}, session, names)
+    key = MaskKey(trainer.mask_key.seed, trainer.mask_key.steps + trainer.mask_key.probes)
+    if runtime().is_bridge:
+        session.native.seed_dropout(key.seed, key.steps)
+    trainer.feed(session, batch, key)
+    session.native.run_step_unlocked()
+    trainer.mask_key.probes += 1
+
+    def read(name: str) -> Array:
+        stored = session.results[_SCOPE + name].read().reshape(session.constant(name).shape)
+        return np.require(weights.as_users_have_it(stored, trainer.manifest.constants[name].filter_rank), None, "C")
+
+    return {name: read(name) for name in names}
+
+
+def apply_gradients(trainer: Trainer, given: Mapping[str, object]) -> None:
+    names = _trainable(trainer)
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(f"The model has no trainable parameter {listing(unknown)}. {suggestion(unknown[0], names)}")
+    if missing := [name for name in names if name not in given]:
+        raise InputError(
+            f"apply_gradients needs a gradient for each trainable parameter, and lacks {listing(missing)}."
+        )
+    arrays = [weights.shaped_like(trainer, name, given[name], f"The gradient of {name!r}") for name in names]
+    for name, array in zip(names, arrays, strict=True):
+        check_finite(array, f"The gradient of {name!r}")
+    if "updates" not in trainer.helpers:
+        trainer.helpers["updates"] = trainer.build(_second_half(trainer), loss=_IDLE)
+    session = trainer.helpers["updates"]
+    for name, array, target in zip(names, arrays, session.inputs, strict=False):
+        weights.as_users_have_it(target, trainer.manifest.constants[name].filter_rank)[...] = array
+    trainer.flush()
+    changing = [name for name in trainer.changing() if name in session.constant_names]
+    _copy(trainer.state(), session, changing)
+    if trainer.chosen_rate is not None:
+        session.native.learning_rate = trainer.chosen_rate
+    session.native.run_step_unlocked()
+    trainer.update({name: session.constant(name) for name in changing})
+    trainer.skip_masks(max(trainer.mask_key.probes, 1))

@@ -1,0 +1,47 @@
+"""The names of a model's classes. The caller holds the lock."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from mslite_train.arguments import listing, names, suggestion
+from mslite_train.errors import InputError
+from mslite_train.msfile.manifest import Legend, Manifest
+from mslite_train.runtime.arrays import TensorInfo
+from mslite_train.runtime.trainer import Trainer
+
+
+def class_count(manifest: Manifest, output: TensorInfo) -> int:
+    """A single score stands for two classes."""
+    classifier = manifest.classifiers.get(output.name)
+    axis = -1 if classifier is None or classifier.axis is None else classifier.axis
+    return max(output.shape[axis], 2) if len(output.shape) > 1 else 2
+
+
+def set_class_names(trainer: Trainer, given: object) -> None:
+    outputs = {info.name: info for info in trainer.interface.outputs}
+    if not isinstance(given, Mapping):
+        fitting = [name for name in outputs if name in trainer.manifest.classifiers] or list(outputs)
+        if len(fitting) > 1:
+            raise InputError(f"The model has the outputs {listing(fitting)}. Pass the class names in a dict by those.")
+        given = {fitting[0]: given}
+    found = dict(trainer.manifest.legend.class_names)
+    for output, classes in given.items():
+        if output not in outputs:
+            raise InputError(f"The model has no output {output!r}. {suggestion(output, outputs)}")
+        found[output] = tuple(names("The class names", classes))
+        if len(found[output]) != (count := class_count(trainer.manifest, outputs[output])):
+            raise InputError(f"The output {output!r} has {count} classes, got the names {listing(found[output])}.")
+        if twice := [name for name, uses in Counter(found[output]).items() if uses > 1]:
+            raise InputError(f"Two classes cannot both be called {twice[0]!r}.")
+    trainer.set_legend(replace(trainer.manifest.legend, class_names=found))
+
+
+def adopt(trainer: Trainer, legend: Legend) -> None:
+    """Takes over the one that was stored with weights, since it says what those mean."""
+    counts = {info.name: class_count(trainer.manifest, info) for info in trainer.interface.outputs}
+    fitting = {name: classes for name, classes in legend.class_names.items() if counts.get(name) == len(classes)}
+    if legend != Legend():
+        trainer.set_legend(replace(legend, class_names=fitting))

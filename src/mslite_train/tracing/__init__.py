@@ -1,0 +1,67 @@
+"""Runs a NumPy function once on stand-ins for its arrays, and so finds the operators that it consists of."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mslite_train import ops
+from mslite_train.errors import InputError, UnsupportedError
+from mslite_train.ir import Array, Value, evaluate
+from mslite_train.tracing.tables import with_tables
+from mslite_train.tracing.tracer import Tracer
+
+_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)), sysconfig.get_path("purelib"), os.path.dirname(np.__file__))
+
+
+def traced(
+    loss: Callable[..., Any], labels: Sequence[Value], outputs: Sequence[Value], examples: Sequence[Array] | None
+) -> Value:
+    """What `loss(labels, outputs)` returns. `examples` has some real rows of the labels."""
+    result = _called(with_tables(loss), [*map(Tracer, labels)], [*map(Tracer, outputs)])
+    if not isinstance(result, Tracer):
+        raise InputError(
+            f"The loss must return an array that it computes from the outputs, got a {type(result).__name__}."
+        )
+    value, random = ops.real(result.value), np.random.default_rng(0)
+    for draw in (random.standard_normal, lambda shape: random.uniform(0.05, 0.95, shape)):
+        given = {x: np.asarray(draw(x.shape), np.float32) for x in (*labels, *outputs)}
+        given |= {x: np.resize(a, x.shape).astype(x.dtype) for x, a in zip(labels, examples or (), strict=False)}
+        wanted = _called(loss, *([given[x].copy() for x in side] for side in (labels, outputs)))
+        _compare(evaluate([value], given)[0], np.asarray(wanted, float))
+    return value
+
+
+def _called(loss: Callable[..., Any], *sides: list[Any]) -> Any:
+    """Several labels or outputs come as a tuple."""
+    try:
+        with np.errstate(all="ignore"):
+            return loss(*(side[0] if len(side) == 1 else tuple(side) for side in sides))
+    except MemoryError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames[:1]
+        place = "".join(f" at line {f.lineno} of {f.filename}" + f", `{f.line}`" * bool(f.line) for f in own[-1:])
+        # NumPy wraps what a conversion raises.
+        if isinstance(cause := error.__cause__ or error, UnsupportedError):
+            raise UnsupportedError(f"The loss cannot be traced{place}: {cause}") from None
+        shapes = ["; ".join(f"{x.dtype}{list(x.shape)}" for x in side) or "none" for side in sides]
+        raise InputError(
+            f"The loss failed{place}: {type(error).__name__}: {str(error).rstrip('. ')}. It is called with NumPy's "
+            f"labels {shapes[0]} and outputs {shapes[1]}. For other labels, pass an example as labels=."
+        ) from error
+
+
+def _compare(got: Array, wanted: Array) -> None:
+    margin = 1e-4 * np.abs(wanted[np.isfinite(wanted)]).max(initial=0) + 1e-6
+    if got.shape != wanted.shape or not np.allclose(got, wanted, 1e-3, margin, equal_nan=True):
+        raise UnsupportedError(
+            f"On real arrays the loss gives {wanted.ravel()[:3]}, and its trace gives {got.ravel()[:3]}. It must not "
+            "draw random numbers, keep state between calls, test its arguments' types, or write to a view."
+        )

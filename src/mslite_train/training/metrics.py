@@ -1,0 +1,230 @@
+"""Metrics: functions of all the labels and outputs of some data, which return a number."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mslite_train.arguments import listing
+from mslite_train.errors import InputError, InputTypeError
+from mslite_train.msfile.manifest import Classifier, Manifest
+from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.interface import Interface
+from mslite_train.runtime.trainer import Trainer
+from mslite_train.training.callbacks import scalar
+from mslite_train.training.feeds import BINARY_KERNEL, feeds_of
+
+Metric: TypeAlias = Callable[[Any, Any], Any]
+MetricsLike: TypeAlias = str | Metric | Iterable[str | Metric] | Mapping[str, str | Metric]
+
+
+@dataclass(frozen=True)
+class Judge:
+    """How an output's scores, with their rows first, are read as classes."""
+
+    classifier: Classifier
+    ignored: int | None = None
+
+    def classes(self, labels: Array, outputs: Array) -> tuple[Array, Array]:
+        """The true and the predicted class of each label that counts."""
+        if (axis := self.classifier.axis) is None:
+            return (labels > 0.5).ravel(), (outputs > 0.5 * self.classifier.chances).ravel()
+        true = (labels.argmax(axis) if labels.shape == outputs.shape else labels).ravel()
+        return true[true != self.ignored], outputs.argmax(axis).ravel()[true != self.ignored]
+
+    def margins(self, labels: Array, outputs: Array) -> Array:
+        """For two classes: a number that grows with the chance of the second."""
+        if (axis := self.classifier.axis) is None:
+            return outputs.ravel()
+        if outputs.shape[axis] != 2:
+            raise InputError(f"The metric 'auc' is for two classes, and the model has {outputs.shape[axis]}.")
+        margins = np.diff(outputs.astype(float), axis=axis).ravel()
+        return margins if labels.shape == outputs.shape else margins[labels.ravel() != self.ignored]
+
+
+def _mean(values: Array) -> float:
+    return float(values.mean(dtype=np.float64)) if values.size else math.nan
+
+
+def _counts(judge: Judge, labels: Array, outputs: Array) -> tuple[Array, Array, Array]:
+    """For each class: the right predictions, the labels and the predictions."""
+    true, predicted = judge.classes(labels, outputs)
+    size = 2 if judge.classifier.axis is None else outputs.shape[judge.classifier.axis]
+    right, real, said = (
+        np.bincount(x[(x >= 0) & (x < size)].astype(int), minlength=size)
+        for x in (true[true == predicted], true, predicted)
+    )
+    return right, real, said
+
+
+def _balanced_accuracy(judge: Judge, labels: Array, outputs: Array) -> float:
+    right, real, _ = _counts(judge, labels, outputs)
+    return _mean(right[real > 0] / real[real > 0])
+
+
+def _f1(judge: Judge, labels: Array, outputs: Array) -> float:
+    """That of class 1 if there are two, and else the mean over the classes that occur."""
+    right, real, said = _counts(judge, labels, outputs)
+    scores = 2 * right / np.maximum(real + said, 1)
+    return float(scores[1]) if len(scores) == 2 else _mean(scores[real + said > 0])
+
+
+def _auc(judge: Judge, labels: Array, outputs: Array) -> float:
+    """The chance that a positive sample scores above a negative one. A tie counts half."""
+    margins, positive = judge.margins(labels, outputs), judge.classes(labels, outputs)[0] == 1
+    others = np.sort(margins[~positive])
+    below = np.searchsorted(others, margins[positive], "left") + np.searchsorted(others, margins[positive], "right")
+    return _mean(below) / 2 / len(others) if len(others) else math.nan
+
+
+def _errors(labels: Array, outputs: Array) -> Array:
+    if labels.shape != outputs.shape:
+        raise InputError(f"An error metric needs labels of the output's shape {outputs.shape}, got {labels.shape}.")
+    return np.asarray(outputs.astype(float) - labels)
+
+
+OF_CLASSES: dict[str, Callable[[Judge, Array, Array], float]] = {
+    "accuracy": lambda judge, labels, outputs: _mean(np.equal(*judge.classes(labels, outputs))),
+    "balanced_accuracy": _balanced_accuracy,
+    "f1": _f1,
+    "auc": _auc,
+}
+_OF_NUMBERS: dict[str, Callable[[Array, Array], float]] = {
+    "mae": lambda labels, outputs: _mean(np.abs(_errors(labels, outputs))),
+    "mse": lambda labels, outputs: _mean(_errors(labels, outputs) ** 2),
+    "rmse": lambda labels, outputs: math.sqrt(_mean(_errors(labels, outputs) ** 2)),
+}
+
+
+@dataclass(frozen=True)
+class Pair:
+    """An output and its labels, by their positions among those. `prefix` goes before the names of its figures."""
+
+    prefix: str
+    label: int
+    output: int
+    judge: Judge | None
+
+
+def classifier_of(manifest: Manifest, interface: Interface, output: int) -> Classifier | None:
+    """For the output with its rows first."""
+    found = manifest.classifiers.get(interface.outputs[output].name)
+    if found and found.axis is not None:
+        return Classifier(found.axis + (found.axis < interface.output_axes[output]), found.chances)
+    return found
+
+
+def pairs_of(trainer: Trainer) -> list[Pair]:
+    interface, terms = trainer.interface, trainer.manifest.terms
+    feeds, outputs = [feed for feed in feeds_of(trainer) if feed.is_label], [y.name for y in interface.outputs]
+    names = [feed.slot.info.name for feed in feeds]
+    found = [(t.labels[0], t.outputs[0], t.ignored) for t in terms if len(t.labels) == len(t.outputs) == 1]
+    found += [(names[0], outputs[0], None)] if not terms and len(names) == len(outputs) == 1 else []
+    pairs = []
+    for label, name, ignored in found:
+        feed, output = feeds[names.index(label)], outputs.index(name)
+        classifier = classifier_of(trainer.manifest, interface, output)
+        if not classifier and (feed.loss or feed.slot.info.dtype.kind == "i"):
+            is_yes_or_no = feed.loss == BINARY_KERNEL
+            classifier = Classifier(None if is_yes_or_no else -1, chances=False)
+            if not is_yes_or_no and interface.outputs[output].shape[1:][-1:] in ((), (1,)):
+                classifier = None
+        judge = Judge(classifier, ignored) if classifier else None
+        pairs.append(Pair(f"{name}_" * (len(terms) > 1), names.index(label), output, judge))
+    return pairs
+
+
+def together(arrays: Sequence[Array]) -> Array | tuple[Array, ...]:
+    """As a user's function gets them."""
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+class Metrics:
+    """What `metrics=` asked for. Each function takes a list of all the labels and one of all the outputs."""
+
+    def __init__(self, trainer: Trainer, given: object) -> None:
+        self.functions: dict[str, Callable[[Sequence[Array], Sequence[Array]], Any]] = {}
+        if not isinstance(given, Mapping):
+            several = isinstance(given, Iterable) and not isinstance(given, str)
+            items = [] if given is None else list(given) if several else [given]  # type: ignore[call-overload]
+            given = {item if isinstance(item, str) else getattr(item, "__name__", None): item for item in items}
+            if len(given) < len(items) or not all(str(name).isidentifier() for name in given):
+                raise InputError("Each metric needs a name of its own. Pass a dict, as in metrics={'mae': function}.")
+        for name, metric in given.items():
+            if not isinstance(name, str) or not (isinstance(metric, str) or callable(metric)):
+                raise InputTypeError(
+                    f"A metric is a name or a function of (labels, outputs), got {name!r}: {metric!r}."
+                )
+            own = {"loss", "learning_rate", *(f"{term.outputs[0]}_loss" for term in trainer.manifest.terms)}
+            if name in own or name.startswith("val_"):
+                raise InputError(f"The name {name!r} is kept for the run's own figures. Give the metric another.")
+            if isinstance(metric, str):
+                self._add_built_in(name, metric, pairs_of(trainer))
+            else:
+                self.functions[name] = lambda y, out, metric=metric: metric(together(y), together(out))  # type: ignore[misc]
+
+    def _add_built_in(self, name: str, kind: str, pairs: list[Pair]) -> None:
+        if kind not in OF_CLASSES and kind not in _OF_NUMBERS:
+            known = listing([*OF_CLASSES, *_OF_NUMBERS])
+            raise InputError(f"There is no metric {kind!r}. Choose from {known}, or pass a function.")
+        fitting = [pair for pair in pairs if bool(pair.judge) == (kind in OF_CLASSES)]
+        if not fitting:
+            what = "classes" if kind in OF_CLASSES else "numbers"
+            raise InputError(
+                f"The metric {kind!r} is for an output of {what}, and the model has none. Pass a function."
+            )
+
+        def bound(pair: Pair) -> Callable[[Sequence[Array], Sequence[Array]], float]:
+            if judge := pair.judge:
+                return lambda labels, outputs: OF_CLASSES[kind](judge, labels[pair.label], outputs[pair.output])
+            return lambda labels, outputs: _OF_NUMBERS[kind](labels[pair.label], outputs[pair.output])
+
+        self.functions |= {pair.prefix + name: bound(pair) for pair in fitting}
+
+    def measure(self, labels: Sequence[Array], outputs: Sequence[Array]) -> dict[str, float]:
+        figures = {}
+        for name, function in self.functions.items():
+            value = scalar(function([*map(np.copy, labels)], [*map(np.copy, outputs)]))
+            if not isinstance(value, numbers.Real):
+                got = f"the shape {value.shape}" if hasattr(value, "shape") else repr(value)
+                raise InputTypeError(f"The metric {name!r} must return one number for all the data, got {got}.")
+            figures[name] = float(value)
+        return figures
+
+
+class Seen:
+    """The labels and then the outputs of the batches so far, with their rows first."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._interface, self._parts = trainer.interface, list[list[Array]]()
+        self._labels = [at for at in range(len(trainer.interface.inputs)) if at not in trainer.interface.features]
+
+    def real(self, arrays: Sequence[Array], outputs: Sequence[Array], count: int) -> tuple[list[Array], list[Array]]:
+        """The labels and outputs of a batch's first `count` rows. A sequence model may fold its positions into them."""
+
+        def cut(array: Array) -> Array:
+            return array[: len(array) * count // self._interface.batch_size] if array.ndim else array
+
+        return [cut(arrays[at]) for at in self._labels], [*map(cut, outputs)]
+
+    def add(self, arrays: Sequence[Array], outputs: Sequence[Array], count: int) -> None:
+        labels, outputs = self.real(arrays, outputs, count)
+        self._parts.append([np.array(array, ndmin=1) for array in (*labels, *outputs)])
+
+    def arrays(self) -> list[Array]:
+        self._parts = [[np.concatenate(column) for column in zip(*self._parts, strict=True)]] if self._parts else []
+        return self._parts[0] if self._parts else []
+
+    def adopt(self, arrays: Sequence[Array]) -> None:
+        """What `arrays` gave, as a checkpoint has it."""
+        infos = [*(self._interface.inputs[at] for at in self._labels), *self._interface.outputs]
+        self._parts = [[a.astype(info.dtype) for a, info in zip(arrays, infos, strict=True)]] if arrays else []
+
+    def measured(self, metrics: Metrics) -> dict[str, float]:
+        arrays = self.arrays()
+        return metrics.measure(arrays[: len(self._labels)], arrays[len(self._labels) :])
