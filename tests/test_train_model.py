@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from linear_net import Reference, data, linear_graph, linear_model
 from numpy.lib.stride_tricks import sliding_window_view
-from support import OFFICIAL, RECORDS, assert_matches_record, assert_same_weights, batch, model_path, open_model
+from support import RECORDS, assert_matches_record, assert_same_weights, batch, model_path, open_model
 
 import mslite_train as mt
 from mslite_train import msfile
@@ -59,10 +59,6 @@ def test_save_keeps_optimizer_state_and_rate(name, tmp_path):
 
 
 def test_only_the_head_trains():
-    if OFFICIAL:
-        with pytest.raises(mt.UnsupportedError, match="frozen convolutions"):
-            open_model("mobile_head_only")
-        return
     model = open_model("mobile_head_only")
     before, losses = model.get_weights(), train(model, [0] * 20)
     moved = {name for name, value in model.get_weights().items() if not np.array_equal(value, before[name])}

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from onnx_text import DENSE, DENSE_WEIGHTS, evaluate, source, weights
-from support import OFFICIAL
 
 import mslite_train as mt
 
@@ -73,10 +72,6 @@ def test_gradient_and_export(name):
     data = source(with_rows(inputs, 1), with_rows(body, 1), constants)
     random = np.random.default_rng(1)
     data = mt.make_trainable(data, loss="mse", optimizer=mt.SGD(1.0), batch_size=ROWS)
-    if OFFICIAL and name not in ("dense", "convolution", "sequence"):  # The others broadcast a parameter.
-        with pytest.raises(mt.UnsupportedError, match="first value"):
-            mt.TrainModel(data)
-        return
     with mt.TrainModel(data) as model:
         features, labels = model.inputs
         x = random.integers(4, size=features.shape) if name == "attention" else random.normal(0, 3, features.shape)

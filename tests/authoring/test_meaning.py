@@ -7,12 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from onnx_text import DENSE, DENSE_WEIGHTS, evaluate, model, source, weights
-from support import OFFICIAL
 
 import mslite_train as mt
 from mslite_train import msfile
 
-bundled_only = pytest.mark.skipif(OFFICIAL, reason="The official library cannot train this model.")
 RANDOM = np.random.default_rng(0)
 MISLEADING = [
     *("Gradients/Default", "_loss_fn", "loss_fct", "SigmoidCrossEntropy", "/Detach/", "/Conv1D/", "/PaddingRow-1/"),
@@ -40,7 +38,6 @@ def trained(data):
         ]
 
 
-@bundled_only
 @pytest.mark.parametrize("start", range(len(MISLEADING)))
 def test_names_decide_nothing(start):
     net, words = model("int64[N, 5] x", NET, NET_WEIGHTS), itertools.cycle(MISLEADING[start:] + MISLEADING[:start])
@@ -82,7 +79,6 @@ def test_the_class_axis_is_the_one_that_the_last_layer_made(ending, axis):
         assert net.step(x, labels) == pytest.approx(cross_entropy(logits, labels, axis), rel=1e-4)
 
 
-@bundled_only
 def test_a_class_axis_that_the_graph_does_not_tell_is_asked_for():
     constants = weights(w=(3, 4))
     data, x, labels = source("float[N, 3, 4] x", "y = Mul (x, w)", constants), np.ones((2, 3, 4)), np.ones((2, 4), int)
@@ -96,7 +92,6 @@ TIME_FIRST = "s, h = RNN <hidden_size = 4> (x, w, r) a = Squeeze (h, zero) y = M
 TIME_WEIGHTS = weights(w=(1, 4, 3), r=(1, 4, 4), head=(4, 2)) | {"zero": [0]}
 
 
-@bundled_only
 @pytest.mark.parametrize("rows", ["2", "N"])
 def test_a_time_first_input_keeps_its_steps(rows):
     data, x, y = (

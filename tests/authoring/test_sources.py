@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_text import DENSE, DENSE_WEIGHTS, MLP, evaluate, model, source, weights
-from support import OFFICIAL, TESTS, batch, open_model, run_python
+from support import TESTS, batch, open_model, run_python
 
 import mslite_train as mt
 from mslite_train.cli import main
@@ -46,10 +46,6 @@ def test_mindir_converts_and_trains():
     with mt.Model(mt.convert(path)) as converted:
         np.testing.assert_allclose(converted.predict(x), y, atol=1e-5)
     data = mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.01), batch_size=1)
-    if OFFICIAL:
-        with pytest.raises(mt.UnsupportedError, match="corrupt memory"):
-            mt.TrainModel(data)
-        return
     with mt.TrainModel(data) as net:
         first, second = (net.step(x[:1], y[:1] + 1) for _ in range(2))
     assert second < first == pytest.approx(1, abs=1e-5)

@@ -3,12 +3,14 @@
 import numpy as np
 import onnx.parser
 import pytest
+from authoring.onnx_text import source, weights
 from onnx import numpy_helper
 from random_net import RandomNet
 from support import OFFICIAL, assert_same_weights, batch, model_path, open_model, run_python
 
 import mslite_train as mt
 from mslite_train import msfile
+from mslite_train.train_model import trainer_of
 
 pytestmark = pytest.mark.skipif(OFFICIAL, reason="Only the bundled runtime has a tuned plan.")
 
@@ -99,3 +101,23 @@ def test_the_environment_switches_tuning_off(setting, fused):
     done = run_python(code, MSLITE_TUNE=setting)
     assert "Conv2DBackpropFilterFusion" in done.stdout, done.stderr
     assert ("Conv2DFusion+BiasAdd+Activation" in done.stdout) == fused
+
+
+@pytest.mark.parametrize("positions", [(), (3,)])
+@pytest.mark.parametrize("classes", [2, 7, 8, 21, 3000])
+def test_the_fused_loss_is_the_composition(classes, positions):
+    random = np.random.default_rng(classes)
+    net = source(f"float{['N', *positions, 2]} x".replace("'", ""), "y = MatMul (x, w)", weights(w=(2, classes)))
+    data = mt.make_trainable(net, optimizer=mt.SGD(1.0), batch_size=37)
+    fused, plain = mt.TrainModel(data, threads=2), mt.TrainModel(data, tune=False)
+    x, y = random.normal(size=(37, *positions, 2)), random.integers(classes, size=(37, *positions))
+    y[::3] = -100
+    for scale, factors in ((1, None), (100, None), (1, random.random(37))):
+        got, wanted = (model.step(x * scale, y, sample_weight=factors) for model in (fused, plain))
+        assert got == pytest.approx(wanted, rel=1e-4)
+        assert_same_weights(fused.get_weights(), plain.get_weights(), 2e-4)
+    steps = [label for _, label, _ in trainer_of(fused).session.native.profile(lambda: fused.step(x, y))]
+    assert "CrossEntropy+gradient" in steps
+    assert "LogSoftmax" not in steps
+    fused.set_weights({"w": np.full((2, classes), 3e38)})
+    assert np.isnan(fused.step(np.abs(x) + 1, y))

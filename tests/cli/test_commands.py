@@ -9,14 +9,12 @@ import pytest
 from support import OFFICIAL, assert_same_weights, batch, model_path, open_model
 
 import mslite_train as mt
-from mslite_train.cli import main
 
 X, Y = batch(open_model("mlp_sgd").inputs, 0, 40)
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
+def run(tmp_path, command):
     shutil.copy(model_path("mlp_sgd"), "net.ms")
     np.savez("data.npz", x=X, y=Y)
     np.savez("objects.npz", x=np.array([{}]), y=Y)
@@ -26,15 +24,7 @@ def run(tmp_path, monkeypatch, capfd):
     np.save("y.npy", Y)
     (tmp_path / "cut.npz").write_bytes((tmp_path / "data.npz").read_bytes()[:999])
     (tmp_path / "cut.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:999])
-
-    def call(line):
-        try:
-            status = main(line.split())
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capfd.readouterr()
-
-    return call
+    return command
 
 
 def report(run, line):

@@ -10,20 +10,11 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 from stored_runs import HERE, MODELS, RUNS, build, data, fit, onnx_source
-from support import OFFICIAL, assert_same_weights
+from support import assert_same_weights
 
 import mslite_train as mt
 
 pytestmark = pytest.mark.parametrize("folder", [HERE / "247a7e8", HERE / "version_2"], ids=lambda path: path.name)
-
-
-def opened(source):
-    try:
-        return mt.TrainModel(source)
-    except mt.UnsupportedError:
-        if OFFICIAL:
-            pytest.skip("The official library cannot train this model.")
-        raise
 
 
 def losses(folder, name):
@@ -32,7 +23,7 @@ def losses(folder, name):
 
 @pytest.mark.parametrize("run", RUNS, ids="_".join)
 def test_a_checkpoint_resumes_into_a_new_model_of_the_same_source(folder, run, tmp_path):
-    name, model = "_".join(run), opened(build(*run[:2]))
+    name, model = "_".join(run), mt.TrainModel(build(*run[:2]))
     path = shutil.copy(folder / f"{name}.ckpt", tmp_path)
     model.set_weights({key: value * 0 for key, value in model.get_weights().items()})
     np.testing.assert_allclose(fit(model, run[2], path)["loss"], losses(folder, name), rtol=1e-4)
@@ -44,7 +35,7 @@ def test_a_checkpoint_resumes_into_a_new_model_of_the_same_source(folder, run, t
 @pytest.mark.parametrize("kind", MODELS, ids="_".join)
 def test_a_saved_model_trains_on_and_its_weights_load(folder, kind):
     name = "_".join(kind)
-    saved, new = opened(folder / f"{name}.ms"), opened(build(*kind))
+    saved, new = mt.TrainModel(folder / f"{name}.ms"), mt.TrainModel(build(*kind))
     new.load_weights(folder / f"{name}.safetensors")
     assert_same_weights(new.get_weights(), saved.get_weights())
     x, y = data(saved)
@@ -54,7 +45,7 @@ def test_a_saved_model_trains_on_and_its_weights_load(folder, kind):
 
 def test_a_checkpoint_resumes_into_the_model_that_was_saved_with_it(folder, tmp_path):
     path = shutil.copy(folder / "onnx_adam_mid_epoch.ckpt", tmp_path)
-    history = fit(opened(folder / "onnx_adam.ms"), "mid_epoch", path)
+    history = fit(mt.TrainModel(folder / "onnx_adam.ms"), "mid_epoch", path)
     np.testing.assert_allclose(history["loss"], losses(folder, "onnx_adam_mid_epoch"), rtol=1e-4)
 
 
@@ -62,5 +53,5 @@ def test_a_converted_model_predicts_and_becomes_trainable(folder):
     x = np.random.default_rng(0).normal(size=(3, 2, 5, 5)).astype(np.float32)
     (wanted,) = ReferenceEvaluator(onnx.load_from_string(onnx_source())).run(None, {"x": x})
     np.testing.assert_allclose(mt.Model(folder / "converted.ms").predict(x), wanted, atol=1e-4)
-    again, new = opened(mt.make_trainable(folder / "converted.ms")), opened(build("onnx", "adam"))
+    again, new = mt.TrainModel(mt.make_trainable(folder / "converted.ms")), mt.TrainModel(build("onnx", "adam"))
     assert_same_weights(again.get_weights(), new.get_weights())

@@ -162,6 +162,30 @@ class Recurrent(nn.Module):
         return self.fc(self.gru(self.lstm(x)[0])[1][-1])
 
 
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = unit(3, 8, 3, activation=nn.ReLU), unit(8, 16, 3, activation=nn.ReLU)
+        self.up, self.last = nn.ConvTranspose2d(16, 8, 2, 2), nn.Conv2d(16, 10, 3, padding=1)
+
+    def forward(self, x):
+        skip = self.first(x)
+        return self.last(torch.cat([skip, self.up(self.second(nn.functional.max_pool2d(skip, 2)))], 1))
+
+
+class Bert(nn.Module):
+    """A small one of a class of transformers, which gives its first output alone."""
+
+    def __init__(self, kind, **options):
+        super().__init__()
+        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+        rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+        self.net = kind(kind.config_class(vocab_size=50, num_labels=10, **sizes, **rates), **options)
+
+    def forward(self, tokens, mask):
+        return self.net(tokens, mask)[0]
+
+
 # Each with the shape of one row, which holds tokens if it has one axis of 12.
 NETS = {
     "mlp": (mlp, (8, 8)),

@@ -17,7 +17,7 @@ LOSSES = {
 }
 
 
-def export(net, inputs, path, *, dynamo=False, keep=True, dynamic=False, **more):
+def export(net, inputs, path, *, dynamo=False, keep=True, dynamic=False, outputs=("y",), **more):
     """With `keep`, the calls that docs/from-pytorch.md gives. Without it, each exporter's defaults."""
     names = [f"x{number}" for number in range(len(inputs))]
     if dynamo:
@@ -32,7 +32,7 @@ def export(net, inputs, path, *, dynamo=False, keep=True, dynamic=False, **more)
         warnings.simplefilter("ignore")
         net = copy.deepcopy(net).train(keep)
         torch.onnx.export(
-            net, tuple(inputs), path, dynamo=dynamo, input_names=names, output_names=["y"], **options, **more
+            net, tuple(inputs), path, dynamo=dynamo, input_names=names, output_names=outputs, **options, **more
         )
     return path
 

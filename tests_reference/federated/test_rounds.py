@@ -13,7 +13,7 @@ from flwr.common import serde
 from flwr.serverapp.strategy import FedAvg, FedAvgM, FedMedian, FedProx
 from flwr.supercore.task_identity import TaskIdentity
 from onnx import numpy_helper, parser
-from support import OFFICIAL, assert_same_weights, batch, model_path, open_model, run_python
+from support import assert_same_weights, batch, model_path, open_model, run_python
 from test_public_api import lines
 
 import mslite_train as mt
@@ -291,7 +291,7 @@ def test_a_negative_variance_is_refused(partly_frozen):
 
 
 def test_a_convolutional_model_from_mindspore():
-    name = "lenet_adam" if OFFICIAL else "mobile_bn_momentum"
+    name = "mobile_bn_momentum"
     server, own = open_model(name), [open_model(name), open_model(name)]
     data = [[batch(server.inputs, seed) for seed in seeds] for seeds in ([0], [1, 2, 3])]
     result = Clients(model_path(name), *data).run(federated.get_arrays(server))

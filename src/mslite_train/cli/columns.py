@@ -40,7 +40,7 @@ def label_columns(
 
 
 def _is_word(cell: str) -> bool:
-    return any(map(str.isalpha, cell)) and number_in(cell) is None and number_in(cell, ",") is None
+    return bool(cell.strip()) and number_in(cell) is None and number_in(cell, ",") is None
 
 
 def feature_columns(table: Table, size: int, legend: Legend, taken: set[int]) -> list[int]:

@@ -15,6 +15,7 @@ from mslite_train.errors import InputError, InputTypeError
 from mslite_train.msfile.manifest import Classifier, Manifest
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import Interface
+from mslite_train.runtime.legends import class_count
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.callbacks import scalar
 from mslite_train.training.feeds import BINARY_KERNEL, feeds_of
@@ -41,10 +42,14 @@ class Judge:
         """For two classes: a number that grows with the chance of the second."""
         if (axis := self.classifier.axis) is None:
             return outputs.ravel()
-        if outputs.shape[axis] != 2:
-            raise InputError(f"The metric 'auc' is for two classes, and the model has {outputs.shape[axis]}.")
+        _check_two_classes(outputs.shape[axis])
         margins = np.diff(outputs.astype(float), axis=axis).ravel()
         return margins if labels.shape == outputs.shape else margins[labels.ravel() != self.ignored]
+
+
+def _check_two_classes(count: int) -> None:
+    if count != 2:
+        raise InputError(f"The metric 'auc' is for two classes, and the model has {count}.")
 
 
 def _mean(values: Array) -> float:
@@ -164,20 +169,23 @@ class Metrics:
             if name in own or name.startswith("val_"):
                 raise InputError(f"The name {name!r} is kept for the run's own figures. Give the metric another.")
             if isinstance(metric, str):
-                self._add_built_in(name, metric, pairs_of(trainer))
+                self._add_built_in(name, metric, trainer)
             else:
                 self.functions[name] = lambda y, out, metric=metric: metric(together(y), together(out))  # type: ignore[misc]
 
-    def _add_built_in(self, name: str, kind: str, pairs: list[Pair]) -> None:
+    def _add_built_in(self, name: str, kind: str, trainer: Trainer) -> None:
         if kind not in OF_CLASSES and kind not in _OF_NUMBERS:
             known = listing([*OF_CLASSES, *_OF_NUMBERS])
             raise InputError(f"There is no metric {kind!r}. Choose from {known}, or pass a function.")
-        fitting = [pair for pair in pairs if bool(pair.judge) == (kind in OF_CLASSES)]
+        fitting = [pair for pair in pairs_of(trainer) if bool(pair.judge) == (kind in OF_CLASSES)]
         if not fitting:
             what = "classes" if kind in OF_CLASSES else "numbers"
             raise InputError(
                 f"The metric {kind!r} is for an output of {what}, and the model has none. Pass a function."
             )
+        for pair in fitting:
+            if kind == "auc" and pair.judge and pair.judge.classifier.axis is not None:
+                _check_two_classes(class_count(trainer.manifest, trainer.interface.outputs[pair.output]))
 
         def bound(pair: Pair) -> Callable[[Sequence[Array], Sequence[Array]], float]:
             if judge := pair.judge:
