@@ -17,6 +17,7 @@ from mslite_train.frontends.formats import open_source
 from mslite_train.frontends.ms.names import manifest_of
 from mslite_train.frontends.ms.resizing import at_own_batch, with_other_sizes
 from mslite_train.frontends.ms.source import source_of
+from mslite_train.frontends.network import can_be_stored, packed
 from mslite_train.ir import Graph, Role, Shape, Value, ancestors
 from mslite_train.msfile import edits
 from mslite_train.objective import Goal, Loss, goals_of, with_loss
@@ -29,6 +30,7 @@ from mslite_train.passes.layout import without_transposes
 from mslite_train.passes.parameters import grouped, in_training_mode, select
 from mslite_train.passes.updates import Groups, updates_for
 from mslite_train.sizing import Sizing
+from mslite_train.trials import network_of
 
 _DEFAULT_OPTIMIZER = Adam()
 
@@ -112,8 +114,11 @@ def make_trainable(
         opened = open_source(source, wanted or ())
         whole = opened.build
         opened = replace(opened, build=lambda shapes: _network(whole(shapes), wanted, goals))
-        graph = Sizing(opened, input_shapes, batch_axis).for_training(rows)
-        for name, classes in _new_heads(num_classes, graph, goals).items():
+        sizing, legend = Sizing(opened, input_shapes, batch_axis), opened.legend
+        graph = sizing.for_training(rows)
+        axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
+        for name, classes in (heads := _new_heads(num_classes, graph, goals)).items():
+            legend = legend.with_new_head(name, classes, keep=keep_head)
             graph, fresh = with_new_head(graph, name, classes, keep=keep_head)
             patterns += fresh
         if not (parameters := graph.constants(Role.PARAMETER)):
@@ -121,10 +126,23 @@ def make_trainable(
             raise ModelError(f"it has no float32 parameters. {why[:-1]}")
         chosen = select(parameters, patterns)
         groups = grouped(parameters, chosen, optimizers)
-        graph = training_graph(graph, goals, groups, clip_norm=clip_norm, freeze_statistics=freeze_statistics)
-        data = msfile.write(lower(graph))
-    idle = chosen - {update.inputs[0] for update in graph.updates}
-    for caution in (*opened.cautions, *_cautions(parameters, idle, everything=trainable is None)):
+        training = training_graph(graph, goals, groups, clip_norm=clip_norm, freeze_statistics=freeze_statistics)
+        idle = chosen - {update.inputs[0] for update in training.updates}
+        cautions = [*opened.cautions, *_cautions(parameters, idle, everything=trainable is None)]
+
+        def at_sizes(shapes: Mapping[str, Shape], count: int) -> Graph:
+            other = Sizing(opened, shapes, axes).for_training(count)
+            for name, classes in heads.items():
+                other, _ = with_new_head(other, name, classes, keep=keep_head)
+            return other
+
+        file = lower(training)
+        manifest = replace(manifest_of(file), legend=legend)
+        if can_be_stored(graph, file):
+            network = network_of(graph, opened, sizing.closed(rows), at_sizes)
+            manifest = replace(manifest, network=packed(network, file, list(manifest.constants)))
+        data = msfile.write(manifest.attached_to(file))
+    for caution in cautions:
         warnings.warn(caution, stacklevel=2)
     return data
 

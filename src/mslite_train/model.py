@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,11 +16,12 @@ from mslite_train.capi.settings import MAX_THREADS
 from mslite_train.errors import InputError, InputTypeError, ModelError, NativeError
 from mslite_train.files import Bytes, PathLike
 from mslite_train.frontends.ms.names import manifest_of
+from mslite_train.frontends.ms.resizing import with_sizes_folded
 from mslite_train.msfile import Graph, load, write
 from mslite_train.msfile.edits import with_safe_padding
 from mslite_train.msfile.roles import is_training_graph
 from mslite_train.msfile.structure import Shape
-from mslite_train.runtime.arrays import Array, as_array, shaped, spread
+from mslite_train.runtime.arrays import Array, Slot, as_array, shaped, spread
 from mslite_train.runtime.base import OpenModel
 from mslite_train.runtime.hazards import check_runtime_can_predict
 from mslite_train.runtime.interface import Interface, describe
@@ -43,9 +45,20 @@ class Model(OpenModel):
         if any(node.op == "LayerNormFusion" for node in self._graph.nodes):
             self._threads = 1
         check_runtime_can_predict(self._graph)
-        safe = with_safe_padding(self._graph)
+        safe = with_safe_padding(with_sizes_folded(self._graph))
         self._adopt(safe, self._build(data if safe is self._graph else write(safe)), first=True)
-        self._declared = self._interface.slots
+        self._declared = self._open_slots()
+
+    def _open_slots(self) -> list[Slot]:
+        """With -1 along the axes that an export has left open, but for the batch."""
+
+        def opened(slot: Slot) -> Slot:
+            labels = self._manifest.open_axes.get(slot.info.name, ())
+            axes = {axis for axis, label in enumerate(labels) if label and axis != slot.axis}
+            shape = tuple(-1 if axis in axes else size for axis, size in enumerate(slot.info.shape))
+            return replace(slot, info=replace(slot.info, shape=shape))
+
+        return list(map(opened, self._interface.slots))
 
     def _build(self, data: bytes) -> capi.Model:
         return capi.Model(data, context=capi.Context(threads=self._threads), lock=self._lock)
@@ -81,9 +94,10 @@ class Model(OpenModel):
         slots = self._declared
         arrays = [shaped(as_array(value, slot), slot, any_rows=True) for value, slot in zip(given, slots, strict=True)]
         shapes = []
-        for array, declared, current in zip(arrays, (slot.info for slot in slots), self.inputs, strict=True):
-            sizes = [max(got, 1) if size == -1 else size for got, size in zip(array.shape, declared.shape, strict=True)]
-            if declared.shape[:1] == (-1,):
+        for array, slot, current in zip(arrays, slots, self.inputs, strict=True):
+            declared = slot.info.shape
+            sizes = [max(got, 1) if size == -1 else size for got, size in zip(array.shape, declared, strict=True)]
+            if declared[:1] == (-1,) and slot.info.name not in self._manifest.open_axes:
                 # Memory grows with the batch, and any batch size serves any number of rows.
                 sizes[0] = max(min(sizes[0], 32), current.shape[0])
             shapes.append(tuple(sizes))
@@ -99,7 +113,7 @@ class Model(OpenModel):
             self._check_open()
             wanted = self._parse_shapes(shapes)
             self._resize(wanted)
-            self._declared = self._interface.slots
+            self._declared = self._open_slots()
 
     def _parse_shapes(self, given: Sequence[object]) -> list[Shape]:
         given = [item.tolist() if isinstance(item, np.ndarray) else item for item in given]

@@ -16,7 +16,7 @@ from mslite_train.ir import BOOL, FLOAT, INT, Array, Graph, Phase, Role, Term, V
 from mslite_train.msfile.manifest import BINARY, Classifier
 from mslite_train.passes.classes import class_axis
 from mslite_train.runtime.arrays import as_array
-from mslite_train.tracing import traced
+from mslite_train.tracing import follows_the_rows, traced
 
 Loss: TypeAlias = str | losses.Named | Callable[[Any, Any], Any]
 
@@ -164,7 +164,8 @@ def _function(goal: Goal, graph: Graph, outputs: tuple[str, ...]) -> Term:
         dtypes = {"f": FLOAT, "b": BOOL}
         labels = [_labels((rows, *a.shape[1:]), dtypes.get(a.dtype.kind, INT), 0) for a in goal.examples]
     seen = [_rows_first(losses.pinned(y), axis) for y, axis in ends]
-    result = traced(goal.options, [_rows_first(x, x.attrs["batch_axis"]) for x in labels], seen, goal.examples)
+    arguments = [_rows_first(x, x.attrs["batch_axis"]) for x in labels], seen, goal.examples
+    result = traced(goal.options, *arguments)
     read = set(ancestors([result], seen))
     if unread := [name for name, y in zip(outputs, seen, strict=True) if y not in read]:
         advice = " Name the outputs that it does read with output=." * (len(unread) < len(outputs))
@@ -174,9 +175,10 @@ def _function(goal: Goal, graph: Graph, outputs: tuple[str, ...]) -> Term:
             f"The loss must return a value for each of the batch's {rows} rows, got the shape {result.shape}."
         )
     facts: dict[str, Any] = {"outputs": outputs, "labels": tuple(labels)}
-    if each := _shares(result, rows) if result.size < rows else _row_means(result, rows):
+    each = _shares(result, rows) if result.size < rows else _row_means(result, rows)
+    if each and follows_the_rows(each, *arguments):
         return _mean(goal, each, **facts)
-    return Term(goal.kind, goal.factor, ops.view(result, 1), **facts)
+    return Term(goal.kind, goal.factor, _row_means(result, 1), **facts)
 
 
 def _rows_first(x: Value, axis: int) -> Value:

@@ -93,7 +93,7 @@ class Sizing:
         """Built again, with `rows` along those batch axes of `model` that the source leaves open."""
         shapes = self.closed(rows)
         for name, axis in model.batch_axes.items():
-            if name in shapes and self._source.shapes[name][axis] == -1:
+            if name in shapes and self._source.is_open(name, axis):
                 shapes[name] = (*shapes[name][:axis], rows, *shapes[name][axis + 1 :])
         if all(x.shape == shapes[x.name] for x in model.inputs):
             return model

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -203,20 +204,56 @@ class TrainModel(OpenModel):
         with self._trainer.held():
             write_atomically(path_of(path), chunks_of(self._trainer.snapshot()))
 
-    def export_bytes(self, *, quantize: bool = False, outputs: str | Iterable[str] | None = None) -> bytes:
-        """The inference model, with int8 weights if `quantize`. `outputs` names tensors of the forward pass."""
-        chosen = None if outputs is None else names("outputs", outputs)
-        with self._trainer.held():
-            return exports.inference_model(self._trainer, quantize=quantize, outputs=chosen)
+    def export(
+        self,
+        path: PathLike,
+        *,
+        format: str | None = None,
+        quantize: bool | Literal["full"] = False,
+        calibration: object = None,
+        batch_size: int | None = None,
+        outputs: str | Iterable[str] | None = None,
+        optimize: bool = True,
+    ) -> None:
+        """Write the inference model as .onnx, .tflite or .c with its header, by the suffix. Any other means .ms.
 
-    def export(self, path: PathLike, *, quantize: bool = False, outputs: str | Iterable[str] | None = None) -> None:
-        """Write what `export_bytes` returns."""
-        write_atomically(path_of(path), [self.export_bytes(quantize=quantize, outputs=outputs)])
+        `quantize=True` stores int8 weights. "full" makes activations int8 too, and needs `calibration`: some hundred
+        samples, as `predict` takes them. `batch_size` fixes the number of rows, and in .ms sets the default one.
+        `outputs` names tensors of the forward pass. Without `optimize`, it is the runtime's own .ms export.
+        """
+        from mslite_train import exporting
+
+        target, chosen = path_of(path), None if outputs is None else names("outputs", outputs)
+        stem, kind = os.path.splitext(target)[0], exporting.format_of(target) if format is None else format
+        options = exporting.Options(kind, os.path.basename(stem), quantize, calibration, batch_size, chosen, optimize)
+        with self._trainer.held():
+            data, *headers = exporting.exported(self._trainer, options)
+        write_atomically(target, [data])
+        if headers and target != f"{stem}.h":
+            write_atomically(f"{stem}.h", headers)
+
+    def export_bytes(
+        self,
+        *,
+        format: str = "ms",
+        quantize: bool | Literal["full"] = False,
+        calibration: object = None,
+        batch_size: int | None = None,
+        outputs: str | Iterable[str] | None = None,
+        optimize: bool = True,
+    ) -> bytes:
+        """What `export` writes in the `format` "ms", "onnx", "tflite" or "c". C is for the name net, and whole."""
+        from mslite_train import exporting
+
+        chosen = None if outputs is None else names("outputs", outputs)
+        options = exporting.Options(format, "net", quantize, calibration, batch_size, chosen, optimize)
+        with self._trainer.held():
+            return exporting.exported(self._trainer, options)[0]
 
     def export_micro_weights(
         self, path: PathLike, *, float16: bool = False, changeable: str | Iterable[str] = ()
     ) -> None:
-        """Write the constants of the inference model back to back, for code that upstream's Micro generated from it.
+        """Write the constants of `export(optimize=False)` back to back, for code that Micro generated from that.
 
         Each weight in `changeable` is preceded by its shape, as int32.
         """

@@ -23,6 +23,7 @@ LOSSES = {
     "norms": lambda y, p: np.linalg.norm(p - y, axis=1) + np.linalg.norm(p, 1, axis=-1),
     "along an axis": lambda y, p: np.take_along_axis(p, y.argmax(1)[:, None], axis=1)[:, 0] ** 2,
     "a table": lambda y, p: COSTS[y.argmax(1)] * ((p - y) ** 2).sum(1),
+    "triangles": lambda y, p: np.triu(p @ y.T, 1).sum() + (np.tril(p) * np.full_like(p, 2)).sum(),
     "elements": lambda y, p: np.logaddexp(0, -y * p),
     "one number": lambda y, p: np.mean((p - y) ** 2) + 0.1 * np.abs(p).sum(),
     "the whole batch": lambda y, p: 1 - (p * y).sum() / np.sqrt((p**2).sum() * (y**2).sum()),
@@ -107,3 +108,39 @@ def test_what_cannot_be_traced_is_refused_with_its_line(loss):
 def test_a_loss_that_would_train_something_else_is_refused(loss, cause):
     with pytest.raises(mt.Error, match=cause):
         mt.make_trainable(MLP, loss=loss)
+
+
+NOT_BY_ROW = {
+    "two lists joined": lambda y, p: np.concatenate([(p[:, 0] - y[:, 0]) ** 2, p[:, 1] ** 2]).mean(),
+    "rows last": lambda y, p: np.stack([p[:, 0], y[:, 0] * p[:, 1], p[:, 2], p[:, 1] ** 2]).mean(),
+    "classes": lambda y, p: ((p[:, [0, 1, 2, 0]] - y[:, :1]) ** 2).sum(0),
+}
+
+
+@pytest.mark.parametrize("name", NOT_BY_ROW)
+def test_a_list_as_long_as_the_batch_is_not_taken_for_its_rows(name):
+    with mt.TrainModel(mt.make_trainable(MLP, loss=NOT_BY_ROW[name], batch_size=4)) as model:
+        with pytest.raises(mt.UnsupportedError, match="one number for the whole batch"):
+            model.step(X, Y, sample_weight=[1, 0, 0, 0])
+        assert model.step(X, Y) == pytest.approx(np.mean(NOT_BY_ROW[name](Y, outputs_of(DENSE_WEIGHTS))), rel=1e-5)
+
+
+@pytest.mark.parametrize("view", [lambda e: e.reshape(-1), lambda e: e[:, 1:], np.transpose, np.ravel])
+def test_a_write_through_a_view_is_refused_even_if_trials_miss_it(view):
+    def loss(labels, outputs):
+        part = view(error := (outputs - labels) ** 2)
+        part[part > 1e6] = 0
+        return error.mean(1)
+
+    with pytest.raises(mt.UnsupportedError, match="writing to a view"):
+        mt.make_trainable(MLP, loss=loss, batch_size=4)
+
+
+def test_metrics_of_a_users_loss_are_as_asked_for():
+    counts, scores = np.array([[0, 1, 1], [1, 0, 0], [1, 1, 0], [0, 0, 1]]), outputs_of(DENSE_WEIGHTS)
+    data = mt.make_trainable(MLP, loss=lambda y, p: (np.exp(p) - y * p).sum(1), labels=counts[:1], batch_size=4)
+    found = mt.TrainModel(data).evaluate(X, counts, metrics=["mae", "auc"])
+    assert found["mae"] == pytest.approx(np.abs(scores - counts).mean(), rel=1e-5)
+    assert found["auc"] == pytest.approx((scores[counts == 1][:, None] > scores[counts == 0]).mean())
+    with pytest.raises(mt.InputError, match="cannot be negative"):
+        mt.TrainModel(data).step(X, counts, sample_weight=[1, -1, 1, 1])

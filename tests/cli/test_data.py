@@ -220,3 +220,27 @@ def test_a_folder_of_images_is_read_in_the_models_layout(run, command, shape):
     assert (row["file"], row["prediction"]) == ("pets/dog/c.bmp", ["cat", "dog"][np.load("out.npy")[2].argmax()])
     Path("pets/cat/e.jpg").write_bytes(b"no image")
     assert "pets/cat/e.jpg cannot be read" in command("fit net.ms pets")[2]
+
+
+def test_new_data_is_read_as_the_checkpoints_was(run, command):
+    Path("later.csv").write_text(table("d c b a kind"))
+    order = " ".join(f"'{name}'" for name in NAMES[::-1])
+    run(f"fit net.ms data.csv --seed 0 --checkpoint run.ckpt --class-names {order}")
+    run("fit net.ms later.csv --seed 0 --checkpoint run.ckpt --resume weights -o out.ms")
+    (wanted := mt.TrainModel("net.ms")).set_weights(trained(X, 2 - Y).get_weights())
+    wanted.fit(X, 2 - Y, seed=0)
+    assert_same_weights(mt.TrainModel("out.ms").get_weights(), wanted.get_weights())
+    status, _, err = command("fit net.ms later.csv --checkpoint run.ckpt --resume weights --class-names a b c")
+    assert (status != 0, "differs from the checkpoint's" in err) == (True, True)
+    assert mt.TrainModel("out.ms").class_names == NAMES[::-1]
+
+
+def test_added_classes_come_after_the_old_ones(run):
+    run("fit net.ms data.csv --export old.ms")
+    run("prepare old.ms wider.ms --num-classes 4 --keep-head --batch-size 4")
+    assert mt.TrainModel("wider.ms").class_names == [*NAMES, "(class 3)"]
+    Path("more.csv").write_text(table("d c b a kind", kind=[[*NAMES, "0 new"][n % 4] for n in range(12)]))
+    run("fit wider.ms more.csv --seed 0 -o out.ms")
+    (wanted := mt.TrainModel("wider.ms")).fit(X, np.arange(12) % 4, seed=0)
+    assert_same_weights((model := mt.TrainModel("out.ms")).get_weights(), wanted.get_weights())
+    assert model.class_names == [*NAMES, "0 new"]

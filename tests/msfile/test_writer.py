@@ -9,8 +9,8 @@ import pytest
 from support import TESTS, batch
 
 import mslite_train as mt
+from mslite_train.flatbuffer import layout
 from mslite_train.msfile import Graph, Node, Tensor, read, write
-from mslite_train.msfile.flatbuffer import layout
 from mslite_train.msfile.operators import ATTRIBUTES, OPERATORS
 from mslite_train.msfile.schema import SCHEMA
 

@@ -21,7 +21,7 @@ SEEDS = int(os.environ.get("MSLITE_TEST_SEEDS", 4))
 def test_every_operator_has_a_move():
     table = {op for op in vars(ops).values() if isinstance(op, Op) and op.compute and not op.random}
     losses = {ops.cross_entropy, ops.binary_cross_entropy}  # They cannot stand in a network, and have their own tests.
-    assert {op for op in table - MOVES.keys() if not op.name.endswith("_gradient")} == losses
+    assert {op for op in table - MOVES.keys() if not op.name.endswith("_gradient")} == {*losses, ops.convert}
 
 
 def assert_close(got, wanted, what):

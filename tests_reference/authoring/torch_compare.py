@@ -32,7 +32,7 @@ def export(net, inputs, path, *, dynamo=False, keep=True, dynamic=False, outputs
         warnings.simplefilter("ignore")
         net = copy.deepcopy(net).train(keep)
         torch.onnx.export(
-            net, tuple(inputs), path, dynamo=dynamo, input_names=names, output_names=outputs, **options, **more
+            net, tuple(inputs), path, dynamo=dynamo, input_names=names, output_names=[*outputs], **options, **more
         )
     return path
 

@@ -11,6 +11,7 @@ import numpy as np
 from mslite_train.arguments import listing, suggestion
 from mslite_train.cli.tables import number_in, tidy
 from mslite_train.errors import InputError
+from mslite_train.msfile.manifest import unnamed
 from mslite_train.runtime.arrays import Array
 
 # What spreadsheets, R and pandas write for a value that is missing.
@@ -39,7 +40,7 @@ def class_numbers(
 ) -> tuple[Array, tuple[str, ...]]:
     """The labels, and the classes' names: `names` if there are any, none for class numbers, or else the cells sorted.
 
-    `place` says where a cell is.
+    New names go to the classes that have none, if there are as many of both. `place` says where a cell is.
     """
     assert target.classes
     firsts = {cell: at for at, cell in reversed(list(enumerate(cells)))}
@@ -62,7 +63,10 @@ def class_numbers(
         return np.array([values[cell] for cell in cells]), tuple(names)
     if not names:
         names = _sorted_names(texts, values, target, lambda cell: place(firsts[cell]), is_class_number)
-        known = {name: number for number, name in enumerate(names)}
+    free = [number for number, name in enumerate(names) if name == unnamed(number)]
+    if free and len(new := sorted(set(texts.values()) - known.keys())) == len(free):
+        names = [new[free.index(number)] if number in free else name for number, name in enumerate(names)]
+    known = {tidy(name): number for number, name in enumerate(names)}
     by_value: dict[float | None, int] = {number_in(name): number for name, number in known.items()}
     by_value |= {} if target.ignored is None else {target.ignored: target.ignored}
     by_value.pop(None, None)

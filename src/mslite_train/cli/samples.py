@@ -149,7 +149,7 @@ class Reader:
     def _classes(self, cells: Sequence[str], target: Target, place: Callable[[int], str], decimal: str = ".") -> Array:
         known = self.legend.class_names
         labels, names = class_numbers(cells, target, known.get(target.output, ()), place, decimal)
-        if names and target.output not in known:
+        if names and names != known.get(target.output):
             self.legend, self._guessed = replace(self.legend, class_names={**known, target.output: names}), names
         return labels
 

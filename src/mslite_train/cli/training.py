@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import math
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -18,9 +19,9 @@ from mslite_train.cli.export import format_of
 from mslite_train.errors import InputError
 from mslite_train.model import Model
 from mslite_train.msfile.manifest import Classifier, Legend
+from mslite_train.runtime import legends
 from mslite_train.runtime.arrays import Array, Slot, TensorInfo
 from mslite_train.runtime.base import facts_of
-from mslite_train.runtime.legends import class_count
 from mslite_train.train_model import TrainModel, trainer_of
 from mslite_train.training import schedules
 
@@ -96,6 +97,24 @@ def _warn_if_sorted(labels: Array) -> None:
         )
 
 
+def _reader(options: argparse.Namespace, model: TrainModel) -> samples.Reader:
+    """The data has to mean what it meant for the weights of a checkpoint."""
+    from mslite_train.training import checkpoint
+
+    stored, trainer = Legend(), trainer_of(model)
+    if options.checkpoint and options.resume != "never" and os.path.exists(options.checkpoint):
+        with checkpoint.opened(options.checkpoint, trainer) as saved:
+            legends.adopt(trainer, stored := saved.legend)
+    reader = samples.Reader(options, model, labelled=True)
+    for name in ("class_names", "mean", "std") if stored != Legend() else ():
+        if getattr(reader.legend, name) != (own := getattr(trainer.manifest.legend, name)):
+            raise InputError(
+                f"--{name.replace('_', '-')} differs from the checkpoint's, which is {own or 'not set'}. "
+                "Leave it out, or pass --resume never."
+            )
+    return reader
+
+
 def _fit(options: argparse.Namespace) -> None:
     """Train a model."""
     from mslite_train.training.callbacks import EarlyStopping
@@ -128,7 +147,7 @@ def _fit(options: argparse.Namespace) -> None:
             raise InputError("--patience watches the validation loss. Pass --validation or --validation-split.")
         if watched and not stopping:
             raise InputError("--monitor is for stopping early. Pass --patience too.")
-        reader = samples.Reader(options, model, labelled=True)
+        reader = _reader(options, model)
         data = reader.read(options.data, samples.TRAINING)
         held_out = options.validation and reader.read(options.validation, samples.VALIDATION, validation=True)
         reader.check_options_were_used()
@@ -154,6 +173,7 @@ def _fit(options: argparse.Namespace) -> None:
             class_weight=_class_weight(options.class_weight, reader.legend),
             metrics=options.metrics,
         )
+        trainer_of(model).set_legend(reader.legend)  # A checkpoint has put back its own, which may say less.
         if rate is not None:
             model.learning_rate = rate  # The next run on the saved model would hardly move at a cosine's last rate.
         for path, write in ((options.output, model.save), (options.export, model.export)):
@@ -177,7 +197,7 @@ def _export_scores(model: Model, arrays: Sequence[Array], metrics: Sequence[str]
     if unknown := [name for name in metrics if name not in OF_CLASSES]:
         raise InputError(f"An exported classifier has the metrics {listing(OF_CLASSES)}, got {unknown[0]!r}.")
     (*features, labels), (output,) = arrays, model.outputs
-    classes = class_count(facts_of(model)[0], output)
+    classes = legends.class_count(facts_of(model)[0], output)
     feed = Feed(Slot(TensorInfo("labels", output.shape[:1], np.dtype(np.int64)), classes), axis=0, is_label=True)
     labels = feed.accept(labels)
     rows = [len(np.atleast_1d(array)) for array in (*features, labels)]
@@ -192,7 +212,7 @@ def _check_is_a_classifier(model: Model) -> None:
     shape, classifier = model.outputs[0].shape, facts_of(model)[0].classifiers.get(model.outputs[0].name)
     has_one_score = shape[1:] in ((), (1,))
     fits = has_one_score if classifier and classifier.axis is None else len(shape) == 2 and not has_one_score
-    if len(model.outputs) > 1 or not fits:
+    if len(model.outputs) > 1 or not fits or facts_of(model)[0].regressions:
         raise InputError("An inference model has no loss, and this one is not a classifier. Use the training model.")
 
 

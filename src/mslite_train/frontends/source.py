@@ -8,6 +8,7 @@ from typing import Any
 
 from mslite_train import msfile
 from mslite_train.ir import Array, Graph, Shape
+from mslite_train.msfile.manifest import Legend
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,12 @@ class Source:
     build: Callable[[Mapping[str, Shape]], Graph]
     cautions: list[str] = field(default_factory=list)  # What somebody who trains it should know.
     as_it_is: msfile.Graph | None = None  # A .ms graph that only predicts right if it is left alone.
+    # By input, a name for each axis that may get another size, and None for the others. Equal names mean equal sizes.
+    open_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
+    legend: Legend = field(default_factory=Legend)
+
+    def is_open(self, name: str, axis: int) -> bool:
+        return self.shapes[name][axis] == -1 or (name in self.open_axes and self.open_axes[name][axis] is not None)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from mslite_train.ir.bounds import UNBOUNDED, Bounds
 from mslite_train.ir.graph import Graph, Term, ancestors, bounds_of, evaluate, rebuilt, rewrite
+from mslite_train.ir.grid import Grid
 from mslite_train.ir.value import (
     BOOL,
     FLOAT,
@@ -17,6 +18,7 @@ from mslite_train.ir.value import (
     constant,
     literal,
     need,
+    operator_named,
     scope,
 )
 
@@ -29,6 +31,7 @@ __all__ = [
     "Bounds",
     "DType",
     "Graph",
+    "Grid",
     "Op",
     "Operand",
     "Phase",
@@ -42,6 +45,7 @@ __all__ = [
     "evaluate",
     "literal",
     "need",
+    "operator_named",
     "rebuilt",
     "rewrite",
     "scope",

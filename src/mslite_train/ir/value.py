@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from mslite_train.errors import ModelError
 from mslite_train.ir.bounds import Bounds
+from mslite_train.ir.grid import Grid
 from mslite_train.limits import MAX_TENSOR_BYTES
 
 Array: TypeAlias = NDArray[Any]
@@ -77,6 +78,7 @@ class Value:
     inputs: tuple[Value, ...] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)
     varies: bool = False  # Whether it depends on the model's inputs.
+    grid: Grid | None = None  # How a quantized export stores it.
     layer: str = field(default_factory=lambda: _scope.get()[0])
     phase: Phase = field(default_factory=lambda: _scope.get()[1])
     serial: int = field(default_factory=lambda: next(_serials), init=False)  # Higher than those of its inputs.
@@ -203,6 +205,10 @@ class Op:
             with np.errstate(all="ignore"):
                 return literal(np.asarray(self.compute(*(x.data for x in inputs), **attrs)).astype(dtype, copy=False))
         return y
+
+
+def operator_named(name: str) -> Op:
+    return _OPS[name]
 
 
 def _values(operands: Sequence[Operand]) -> tuple[Value, ...]:

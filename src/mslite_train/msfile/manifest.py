@@ -11,6 +11,7 @@ from mslite_train.errors import ModelError
 from mslite_train.msfile.structure import Graph
 
 PREFIX, VERSION = "mslite-train manifest ", 1
+LEGEND_KEY = "mslite-train legend"  # In the metadata of other formats.
 BINARY = ("binary_cross_entropy", "focal")  # The kinds of loss for which each score is a yes or a no.
 _DAMAGE = ValueError, TypeError, LookupError, AttributeError, RecursionError
 
@@ -57,6 +58,17 @@ class Legend:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
 
+    def with_new_head(self, output: str, classes: int, *, keep: bool) -> Legend:
+        others, old = {**self.class_names}, self.class_names.get(output, ())
+        others.pop(output, None)
+        names = {output: (*old, *map(unnamed, range(len(old), classes)))} if keep and 0 < len(old) <= classes else {}
+        return replace(self, class_names=others | names)
+
+
+def unnamed(number: int) -> str:
+    """What a class that was added to named ones is called, until it gets a name."""
+    return f"(class {number})"
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -76,6 +88,9 @@ class Manifest:
     clip_norm: float | None = None
     classifiers: Mapping[str, Classifier] = field(default_factory=dict)
     legend: Legend = Legend()
+    regressions: tuple[str, ...] = ()
+    open_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
+    network: str = ""
 
     @property
     def weights(self) -> list[str]:
@@ -83,7 +98,9 @@ class Manifest:
         return [name for name, constant in self.constants.items() if constant.role != "buffer"]
 
     def for_inference(self) -> Manifest:
-        return replace(self, predictions=(), loss=None, terms=(), gradients={}, clip_norm=None)
+        numbers = tuple(term.outputs[0] for term in self.terms if term.kind in ("mse", "l1", "huber"))
+        rest = replace(self, predictions=(), loss=None, terms=(), gradients={}, clip_norm=None, network="")
+        return replace(rest, regressions=numbers)
 
     def attached_to(self, graph: Graph) -> Graph:
         return replace(graph, name=PREFIX + json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":")))
@@ -95,7 +112,7 @@ def _typed(value: Any, *kinds: type | None) -> Any:
     return value
 
 
-def _all(values: Any, *kinds: type) -> tuple[Any, ...]:
+def _all(values: Any, *kinds: type | None) -> tuple[Any, ...]:
     return tuple(_typed(value, *kinds) for value in _typed(values, list))
 
 
@@ -123,6 +140,12 @@ def _term(found: Any, ranks: Mapping[str, int]) -> Term:
 
 def _classifier(found: Any, rank: int) -> Classifier:
     return Classifier(None if found["axis"] is None else range(rank)[found["axis"]], _typed(found["chances"], bool))
+
+
+def _labels(found: Any, rank: int) -> tuple[str | None, ...]:
+    if len(labels := _all(found, str, None)) != rank:
+        raise ValueError(found)
+    return labels
 
 
 def stored_manifest(graph: Graph) -> Manifest | None:
@@ -157,6 +180,9 @@ def stored_manifest(graph: Graph) -> Manifest | None:
             _typed(found.get("clip_norm"), int, float, None),
             {name: _classifier(c, ranks[name]) for name, c in found.get("classifiers", {}).items() if ranks.get(name)},
             legend_from(found.get("legend", {})),
+            _all(found.get("regressions", []), str),
+            {name: _labels(labels, ranks[name]) for name, labels in found.get("open_axes", {}).items()},
+            _typed(found.get("network", ""), str),
         )
     except ModelError:
         raise

@@ -7,9 +7,9 @@ from typing import Any
 
 from mslite_train.errors import InputTypeError, ModelError
 from mslite_train.files import Bytes, PathLike, path_of
+from mslite_train.flatbuffer import Reader, Table
 from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.msfile.checks import check
-from mslite_train.msfile.flatbuffer import Reader, Table
 from mslite_train.msfile.operators import OPERATORS
 from mslite_train.msfile.schema import IDENTIFIER, SCHEMA
 from mslite_train.msfile.structure import Graph, Node, Subgraph, Tensor

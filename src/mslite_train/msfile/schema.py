@@ -1,6 +1,6 @@
 """The tables of a .ms file. Field names are those of the classes in `structure`."""
 
-from mslite_train.msfile.flatbuffer import Schema
+from mslite_train.flatbuffer import Schema
 from mslite_train.msfile.operators import ATTRIBUTES, OPERATORS
 
 IDENTIFIER = b"MSL2"

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from mslite_train.flatbuffer import Table, layout
 from mslite_train.msfile.enums import DTYPES, FLOAT32, TYPE_CODES, Format, TensorKind
-from mslite_train.msfile.flatbuffer import Table, layout
 from mslite_train.msfile.operators import ATTRIBUTES
 
 Shape: TypeAlias = tuple[int, ...]

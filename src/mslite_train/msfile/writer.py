@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mslite_train.errors import ModelError
+from mslite_train.flatbuffer import Table, Writer
 from mslite_train.limits import MAX_FILE_BYTES
-from mslite_train.msfile.flatbuffer import Table, Writer
 from mslite_train.msfile.operators import OPERATORS
 from mslite_train.msfile.schema import IDENTIFIER, SCHEMA
 from mslite_train.msfile.structure import Graph, Node, Subgraph

@@ -225,6 +225,8 @@ stand_in = Op(
     aligned_axis,
     lambda y, x, *source: x,
 )
+# The same numbers, on another grid or on none.
+convert = elementwise("convert", lambda x: x)
 
 
 def _activation(

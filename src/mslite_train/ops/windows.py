@@ -45,6 +45,16 @@ class Window:
         need(min(rooms) >= 0, f"its window of {self.spans} is larger than its padded input of {self.padded(image)}")
         return tuple(room // stride + 1 for room, stride in zip(rooms, self.strides, strict=True))
 
+    def pads_as_same(self, image: Shape) -> bool:
+        """Whether TensorFlow's rule gives its pads for that image."""
+        steps = zip(image, self.strides, self.spans, strict=True)
+        totals = (max((length - 1) // stride * stride + span - length, 0) for length, stride, span in steps)
+        return self.pads == tuple((total // 2, total - total // 2) for total in totals)
+
+    def pads_implied(self, image: Shape) -> bool:
+        """Whether a format that knows only "same" and "valid" can state it."""
+        return self.pads == self.unpadded().pads or self.pads_as_same(image)
+
     def unpadded(self) -> Window:
         return replace(self, pads=((0, 0),) * len(self.pads))
 

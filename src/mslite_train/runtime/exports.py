@@ -1,4 +1,4 @@
-"""Inference models of a training run. The caller holds the lock."""
+"""The runtime's own exports of a training run. The caller holds the lock."""
 
 from __future__ import annotations
 
@@ -22,11 +22,14 @@ from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
 
 
-def inference_model(trainer: Trainer, *, quantize: bool, outputs: Sequence[str] | None) -> bytes:
+def tensor_names(trainer: Trainer) -> list[str]:
+    """Of what the forward pass computes."""
     tensors, forward = trainer.graph.tensors, (node for node in trainer.roles.forward if not is_repair(node))
-    known = [tensors[index].name for node in forward for index in node.outputs[: None if node.op == "Split" else 1]]
-    if outputs is not None and (not outputs or len(set(outputs)) < len(outputs)):
-        raise InputError(f"outputs needs at least one name, and each once. Got {outputs}.")
+    return [tensors[index].name for node in forward for index in node.outputs[: None if node.op == "Split" else 1]]
+
+
+def inference_model(trainer: Trainer, *, quantize: bool, outputs: Sequence[str] | None) -> bytes:
+    known = tensor_names(trainer)
     if unknown := [name for name in outputs or () if name not in known]:
         raise InputError(f"The forward pass has no tensor {listing(unknown)}. {suggestion(unknown[0], known[::-1])}")
     quantization = capi.QuantizationType.WEIGHT if quantize else capi.QuantizationType.NONE

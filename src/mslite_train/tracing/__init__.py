@@ -12,7 +12,7 @@ import numpy as np
 
 from mslite_train import ops
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.ir import Array, Value, evaluate
+from mslite_train.ir import Array, Shape, Value, evaluate
 from mslite_train.tracing.tables import with_tables
 from mslite_train.tracing.tracer import Tracer
 
@@ -30,11 +30,28 @@ def traced(
         )
     value, random = ops.real(result.value), np.random.default_rng(0)
     for draw in (random.standard_normal, lambda shape: random.uniform(0.05, 0.95, shape)):
-        given = {x: np.asarray(draw(x.shape), np.float32) for x in (*labels, *outputs)}
-        given |= {x: np.resize(a, x.shape).astype(x.dtype) for x, a in zip(labels, examples or (), strict=False)}
+        given = _trial(draw, labels, outputs, examples)
         wanted = _called(loss, *([given[x].copy() for x in side] for side in (labels, outputs)))
         _compare(evaluate([value], given)[0], np.asarray(wanted, float))
     return value
+
+
+def _trial(
+    draw: Callable[[Shape], Array], labels: Sequence[Value], outputs: Sequence[Value], examples: Sequence[Array] | None
+) -> dict[Value, Array]:
+    given = {x: np.asarray(draw(x.shape), np.float32) for x in (*labels, *outputs)}
+    return given | {x: np.resize(a, x.shape).astype(x.dtype) for x, a in zip(labels, examples or (), strict=False)}
+
+
+def follows_the_rows(
+    each: Value, labels: Sequence[Value], outputs: Sequence[Value], examples: Sequence[Array] | None
+) -> bool:
+    """Whether those losses move along with the rows. Those of a list of classes, say, stay where they are."""
+    given = _trial(lambda shape: np.random.default_rng(shape).uniform(0.05, 0.95, shape), labels, outputs, examples)
+    given |= {y: given[y] ** 2 for y in outputs}  # They differ from labels of their shape.
+    moved = {x: np.roll(a, len(a) // each.size, 0) if a.ndim else a for x, a in given.items()}
+    (before,), (after,) = evaluate([each], given), evaluate([each], moved)
+    return np.allclose(np.roll(before, 1), after, 1e-4, 1e-6, equal_nan=True)
 
 
 def _called(loss: Callable[..., Any], *sides: list[Any]) -> Any:

@@ -252,6 +252,14 @@ def _diag(v: Value) -> Value:
     return _diagonal(v) if v.rank == 2 else ops.where(literal(np.eye(v.size, dtype=bool)), _number(v), 0)
 
 
+def _triangle(upper: bool) -> Callable[..., Value]:
+    def rule(m: Value, k: int = 0) -> Value:
+        kept = (np.triu if upper else np.tril)(np.ones((m.shape * 2)[-2:], bool), k)
+        return ops.where(literal(kept), _number(m), 0)
+
+    return rule
+
+
 def _trace(a: Value) -> Value:
     return ops.reduce(ops.reduce_sum, _number(_diagonal(a)), [-1])
 
@@ -281,6 +289,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "count_nonzero": _reduction(ops.reduce_sum, lambda x: ops.real(_truth(x))),
     "var": _variance(root=False),
     "std": _variance(root=True),
+    "triu": _triangle(upper=True),
+    "tril": _triangle(upper=False),
     "argmax": _place(largest=True),
     "argmin": _place(largest=False),
     **dict.fromkeys(("reshape", "squeeze", "expand_dims"), _same_order),

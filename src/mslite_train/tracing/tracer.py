@@ -72,7 +72,26 @@ def _refuse(why: str) -> Callable[..., NoReturn]:
 
 class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, value: Value) -> None:
-        self.value = value
+        self._value: Value | None = value
+        self._relatives = [self]  # Those that would share its memory.
+
+    @property
+    def value(self) -> Value:
+        if self._value is None:
+            raise UnsupportedError("it reads an array after writing to a view of it. Use np.where, or copy the view.")
+        return self._value
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        for other in self._relatives:
+            other._value = None  # noqa: SLF001
+        self._value = new
+
+    def _with_views(self, result: Any) -> Any:
+        for view in result if isinstance(result, list | tuple) else [result]:
+            self._relatives.append(view)
+            view._relatives = self._relatives  # noqa: SLF001
+        return result
 
     __bool__ = _refuse("it branches on the data. Use np.where, np.maximum or np.clip, which compute both sides.")
     __float__ = __int__ = __index__ = item = tolist = _refuse(
@@ -80,8 +99,9 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         "For one-hot labels, write labels[:, None] == np.arange(classes)."
     )
     __array__ = _refuse(
-        "it makes a plain array of the data, or indexes one with it. Leave out np.array and np.asarray, join with "
-        "np.stack, and for one-hot labels write labels[:, None] == np.arange(classes)."
+        "it makes a plain array of the data, or indexes one with it. Leave out np.array and np.asarray, and join with "
+        "np.stack. To index a table, give it a name outside the function. For one-hot labels, write "
+        "labels[:, None] == np.arange(classes)."
     )
 
     def __repr__(self) -> str:
@@ -121,13 +141,13 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         raise UnsupportedError(f"there is no rule for an array's .{name}.")
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tracer:
-        return Tracer(ops.cast(self.value, dtype=_narrow(np.dtype(dtype))))
+        return Tracer(ops.cast(self.value, dtype=_narrow(np.dtype(dtype)))) if copy or dtype != self.dtype else self
 
-    def reshape(self, *shape: Any) -> Tracer:
-        return Tracer(ops.view(self.value, *_zeros(self).reshape(*shape).shape))
+    def reshape(self, *shape: Any) -> Any:
+        return self._with_views(Tracer(ops.view(self.value, *_zeros(self).reshape(*shape).shape)))
 
     def flatten(self) -> Tracer:
-        return self.reshape(-1)
+        return Tracer(ops.view(self.value, -1))
 
     def transpose(self, *axes: Any) -> Any:
         return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
@@ -139,8 +159,9 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         parts = key if isinstance(key, tuple) else (key,)
         if any(isinstance(part, Tracer) and part.dtype == BOOL for part in parts):
             raise UnsupportedError("a mask selects a number of values that depends on the data. Use np.where.")
-        like = _zeros(self)[_zeros(key)]
-        return _result(indexed(self.value, _values(parts)), like)
+        like = (blank := _zeros(self))[_zeros(key)]
+        result = _result(indexed(self.value, _values(parts)), like)
+        return self._with_views(result) if np.may_share_memory(like, blank) else result
 
     def __setitem__(self, key: Any, fill: Any) -> None:
         if np.ndim(_zeros(fill)):
@@ -175,11 +196,15 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         if name == "fill_diagonal" and len(args) == 2 and self.ndim == 2:
             self[np.eye(*self.shape, dtype=bool)] = args[1]
             return None
-        if name not in (*FUNCTIONS, "shape", "ndim", "size", "zeros_like", "ones_like"):
+        if name not in (*FUNCTIONS, "shape", "ndim", "size", "zeros_like", "ones_like", "full_like"):
             raise UnsupportedError(f"there is no rule for np.{name}.")
-        like = function(*_zeros(args), **_zeros(options))
+        if name == "full_like" and any(isinstance(item, Tracer) for item in (*args[1:], *options.values())):
+            raise UnsupportedError("np.full_like fills with a plain number. Add the array to np.zeros_like.")
+        like = function(*(blanks := _zeros(args)), **_zeros(options))
         if name in FUNCTIONS:
-            return _applied(name, args, options, like)
+            result, first = _applied(name, args, options, like), like[0] if isinstance(like, list) else like
+            views = args and args[0] is self and np.may_share_memory(first, blanks[0])
+            return self._with_views(result) if views else result
         return Tracer(value_of(like)) if isinstance(like, np.ndarray) else like
 
 

@@ -108,7 +108,7 @@ class Checkpoint:
             if sources is None or (version > 1 and model != identity.model_id(trainer)):
                 raise ValueError("it belongs to another model, with other parameters or another kind of optimizer")
         self._sources, self.record = sources, Record(**(fields := json.loads(run)))
-        self.record.history, self._legend = Figures(), legend_from(self.record.legend)
+        self.record.history, self.legend = Figures(), legend_from(self.record.legend)
         if version == 1:
             for logs in fields["history"]:
                 self.record.history.append(logs)
@@ -133,7 +133,7 @@ class Checkpoint:
         with trainer.held():
             if record.rate is not None and (record.one_rate or record.rate != trainer.rate):
                 trainer.set_rate(record.rate)
-            legends.adopt(trainer, self._legend)
+            legends.adopt(trainer, self.legend)
             trainer.seed_masks(MaskKey(*(record.masks or (record.seed, record.steps))))
             trainer.overwrite(
                 self._sources, lambda name, target: self._file.read_into(f"state/{self._sources[name]}", target)
@@ -147,7 +147,7 @@ class Checkpoint:
             self._file.read_into(best if best in self._file.shapes else last, target)
 
         with self._trainer.held():
-            legends.adopt(self._trainer, self._legend)
+            legends.adopt(self._trainer, self.legend)
             self._trainer.overwrite((name for name in self._sources if name in self._trainer.manifest.constants), fill)
 
 

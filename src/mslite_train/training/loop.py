@@ -254,6 +254,8 @@ class Run:
         after = "The model's weights are spoilt: open it again."
         if path and self._saved_at[0]:
             after = f"{path} still holds step {self._saved_at[0]}. Pass schedule= to resume it at another rate."
+        if any(term.kind == "function" for term in self._trainer.manifest.terms):
+            after += " In your own loss, np.sqrt and np.log have no slope at 0: add 1e-12, or use np.linalg.norm."
         return DivergenceError(
             f"{what} at step {self._record.steps}, in epoch {len(self._record.history) + 1}. "
             f"{lower}, warm it up, or scale the inputs and targets to about 1. {after}"

@@ -82,12 +82,15 @@ def _f1(judge: Judge, labels: Array, outputs: Array) -> float:
 def _auc(judge: Judge, labels: Array, outputs: Array) -> float:
     """The chance that a positive sample scores above a negative one. A tie counts half."""
     margins, positive = judge.margins(labels, outputs), judge.classes(labels, outputs)[0] == 1
+    if len(margins) != len(positive):
+        raise InputError(f"The metric 'auc' needs a label for each score, got {labels.shape} for {outputs.shape}.")
     others = np.sort(margins[~positive])
     below = np.searchsorted(others, margins[positive], "left") + np.searchsorted(others, margins[positive], "right")
     return _mean(below) / 2 / len(others) if len(others) else math.nan
 
 
 def _errors(labels: Array, outputs: Array) -> Array:
+    labels = labels[..., None] if (*labels.shape, 1) == outputs.shape else labels
     if labels.shape != outputs.shape:
         raise InputError(f"An error metric needs labels of the output's shape {outputs.shape}, got {labels.shape}.")
     return np.asarray(outputs.astype(float) - labels)
@@ -114,6 +117,11 @@ class Pair:
     label: int
     output: int
     judge: Judge | None
+    by_function: bool = False  # Its loss is the user's, and does not say what the numbers mean.
+
+    def judge_for(self, metric: str) -> Judge | None:
+        """The area under the curve is the same for logits and for chances."""
+        return self.judge or (Judge(Classifier(None, chances=False)) if self.by_function and metric == "auc" else None)
 
 
 def classifier_of(manifest: Manifest, interface: Interface, output: int) -> Classifier | None:
@@ -134,13 +142,15 @@ def pairs_of(trainer: Trainer) -> list[Pair]:
     for label, name, ignored in found:
         feed, output = feeds[names.index(label)], outputs.index(name)
         classifier = classifier_of(trainer.manifest, interface, output)
-        if not classifier and (feed.loss or feed.slot.info.dtype.kind == "i"):
+        by_function = any(term.kind == "function" and term.outputs == (name,) for term in terms)
+        counts = by_function and feed.slot.info.shape == interface.outputs[output].shape
+        if not classifier and not counts and (feed.loss or feed.slot.info.dtype.kind == "i"):
             is_yes_or_no = feed.loss == BINARY_KERNEL
             classifier = Classifier(None if is_yes_or_no else -1, chances=False)
             if not is_yes_or_no and interface.outputs[output].shape[1:][-1:] in ((), (1,)):
                 classifier = None
         judge = Judge(classifier, ignored) if classifier else None
-        pairs.append(Pair(f"{name}_" * (len(terms) > 1), names.index(label), output, judge))
+        pairs.append(Pair(f"{name}_" * (len(terms) > 1), names.index(label), output, judge, by_function))
     return pairs
 
 
@@ -177,7 +187,7 @@ class Metrics:
         if kind not in OF_CLASSES and kind not in _OF_NUMBERS:
             known = listing([*OF_CLASSES, *_OF_NUMBERS])
             raise InputError(f"There is no metric {kind!r}. Choose from {known}, or pass a function.")
-        fitting = [pair for pair in pairs_of(trainer) if bool(pair.judge) == (kind in OF_CLASSES)]
+        fitting = [pair for pair in pairs_of(trainer) if bool(pair.judge_for(kind)) == (kind in OF_CLASSES)]
         if not fitting:
             what = "classes" if kind in OF_CLASSES else "numbers"
             raise InputError(
@@ -188,7 +198,7 @@ class Metrics:
                 _check_two_classes(class_count(trainer.manifest, trainer.interface.outputs[pair.output]))
 
         def bound(pair: Pair) -> Callable[[Sequence[Array], Sequence[Array]], float]:
-            if judge := pair.judge:
+            if judge := pair.judge_for(kind):
                 return lambda labels, outputs: OF_CLASSES[kind](judge, labels[pair.label], outputs[pair.output])
             return lambda labels, outputs: _OF_NUMBERS[kind](labels[pair.label], outputs[pair.output])
 

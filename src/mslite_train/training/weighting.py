@@ -38,6 +38,8 @@ class WeightFeed(Feed):
     def convert(self, array: Array, rows: Rows | None) -> Array:
         check_finite(array, "sample_weight", rows)
         weights = cast(array, _FLOAT32, "sample_weight", rows)
+        if weights.min(initial=0) < 0:
+            raise InputError(f"sample_weight has {weights.min():g}, and a weight cannot be negative.")
         return np.broadcast_to(weights, (len(weights), *self.slot.info.shape[1:])).copy()
 
 
@@ -71,7 +73,7 @@ def check_can_be_weighed(trainer: Trainer) -> None:
     if not trainer.manifest.terms:
         raise UnsupportedError(
             "This model's loss has no place for sample or class weights: MindSpore or an earlier release wrote it. "
-            "Export it, and give that to mt.make_trainable."
+            "Export it with optimize=False, and give that to mt.make_trainable."
         )
     if not all(term.weights for term in trainer.manifest.terms):
         raise UnsupportedError(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from mslite_train import ir, msfile
+from mslite_train.backends.integers import in_32_bits
 from mslite_train.backends.ms.fusion import fused
 from mslite_train.backends.ms.guards import guarded, without_groups
-from mslite_train.backends.ms.integers import in_32_bits
 from mslite_train.backends.ms.kernels import KERNELS
 from mslite_train.backends.ms.writer import Writer
 from mslite_train.msfile.repairs import repaired

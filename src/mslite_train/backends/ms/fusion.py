@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mslite_train.msfile import Graph, Node
 from mslite_train.msfile.edits import pruned
-from mslite_train.msfile.enums import Activation
+from mslite_train.msfile.enums import Activation, Quantization
 from mslite_train.msfile.roles import updated_tensors
 
 _CONVOLUTIONS = ("Conv2DFusion", "Conv2dTransposeFusion")
@@ -21,7 +21,8 @@ def fused(graph: Graph, *, inference: bool) -> Graph:
 
     def joined(layer: Node, node: Node) -> Node | None:
         takes_more = layer.op in _CONVOLUTIONS or (inference and layer.op == "MatMulFusion")
-        if not takes_more or layer.attrs["activation_type"] or layer.quantization or readers[layer.outputs[0]] > 1:
+        real = layer.quantization in (Quantization.NONE, Quantization.WEIGHTS)
+        if not takes_more or layer.attrs["activation_type"] or not real or readers[layer.outputs[0]] > 1:
             return None
         if node.op == "BiasAdd" and len(layer.inputs) == 2 and node.inputs[1] not in trained:
             return replace(layer, inputs=(*layer.inputs, node.inputs[1]), outputs=node.outputs)

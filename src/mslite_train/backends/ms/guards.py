@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mslite_train import ops
+from mslite_train.backends import compositions
 from mslite_train.backends.ms import scatters
 from mslite_train.ir import FLOAT, Bounds, Graph, Op, Phase, Value, bounds_of, literal, rebuilt, rewrite
 from mslite_train.msfile.faults import has_long_row, needs_explicit_padding
@@ -57,21 +58,6 @@ def _rint(y: Value, known: Bounds, x: Value) -> Value:
     """The kernel rounds halves away from zero. A sum rounds them to even."""
     shift = ops.where(x < 0, -_WHOLE, literal(_WHOLE, FLOAT))
     return ops.where(ops.absolute(x) < _WHOLE, ops.floor((x + shift) - shift), ops.floor(x))
-
-
-def _cos(x: Value) -> Value:
-    """The kernel is a rough polynomial, and the sine's is exact."""
-    return 1 - ops.square(ops.sin(x * 0.5)) * 2
-
-
-def _arctan(y: Value, known: Bounds, x: Value) -> Value:
-    """A first guess within 0.005, and the tangent of what is missing."""
-    steep = ops.absolute(x) > 1
-    slope = ops.where(steep, -1 / ops.where(steep, x, 1), x)
-    guess = slope / (ops.square(slope) * 0.28 + 1)
-    sine, cosine = ops.sin(guess), _cos(guess)
-    angle = guess + (slope * cosine - sine) / (cosine + slope * sine)
-    return angle + ops.where(steep, ops.where(x < 0, -math.pi / 2, literal(math.pi / 2, FLOAT)), 0)
 
 
 def _power(y: Value, known: Bounds, x: Value, exponent: Value) -> Value:
@@ -120,21 +106,6 @@ def _pad(y: Value, known: Bounds, x: Value) -> Value | None:
     return x
 
 
-def _crop(y: Value, known: Bounds, x: Value) -> Value | None:
-    """The kernel takes seven axes at most."""
-    if x.rank < 8:
-        return None
-    for axis, start, size in zip(y.attrs["axes"], y.attrs["starts"], y.attrs["sizes"], strict=True):
-        rows = ops.view(x, math.prod(x.shape[:axis]), x.shape[axis], -1)
-        x = ops.view(ops.narrow(rows, 1, start, size), *ops.with_sizes(x.shape, [axis], [size]))
-    return x
-
-
-def _take_along(y: Value, known: Bounds, x: Value, indices: Value) -> Value:
-    places = ops.flat_indices(indices, y.attrs["axes"][0], x.shape)
-    return ops.view(ops.take(ops.view(x, -1), places, axes=(0,)), *y.shape)
-
-
 def _cross_entropy(y: Value, known: Bounds, logits: Value, labels: Value) -> Value:
     """The kernel gives only the mean, and infinity once a chance underflows."""
     places = labels + np.arange(0, logits.size, logits.shape[1], dtype=labels.dtype)
@@ -168,8 +139,8 @@ _GUARDS: dict[Op, Guard] = {
     ops.sqrt: _sqrt,
     ops.tanh: _tanh,
     ops.rint: _rint,
-    ops.cos: lambda y, known, x: _cos(x),
-    ops.arctan: _arctan,
+    ops.cos: lambda y, known, x: compositions.cos_by_sine(x),  # The kernel is a rough polynomial.
+    ops.arctan: lambda y, known, x: compositions.arctan(y, x),
     ops.power: _power,
     # The kernel stops at 88.
     ops.softplus: lambda y, known, x: ops.maximum(x, 0) + ops.softplus(-ops.absolute(x)) if known.high > 88 else None,
@@ -178,8 +149,8 @@ _GUARDS: dict[Op, Guard] = {
     ops.remainder: _remainder,
     ops.divide: _divide,
     ops.pad: _pad,
-    ops.crop: _crop,
-    ops.take_along: _take_along,
+    ops.crop: lambda y, known, x: compositions.with_few_axes(rebuilt(y, [x])) if x.rank > 7 else None,
+    ops.take_along: lambda y, known, *inputs: compositions.take_along(y, *inputs),
     ops.segment_sum: scatters.segment_sum,
     ops.last_places: scatters.last_places,
     ops.matmul: _matmul,

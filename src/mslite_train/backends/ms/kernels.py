@@ -12,6 +12,7 @@ import numpy as np
 
 from mslite_train import msfile, ops
 from mslite_train.backends.ms.writer import Kernel, Writer, stored_dtype
+from mslite_train.backends.program import compact
 from mslite_train.ir import BOOL, FLOAT, INT, Op, Phase, Shape, Value
 from mslite_train.msfile.enums import DTYPES, INT32, Activation, Format, PadMode, ReduceMode
 
@@ -22,17 +23,6 @@ _RETAGGING_ORDERS = ((0, 2, 1), (0, 3, 1, 2))
 
 def _plain(op: str, **fixed: Any) -> Kernel:
     return lambda w, y, *inputs: w.node(op, *(w[x] for x in inputs), result=y.shape, **y.attrs, **fixed)
-
-
-def _compact(w: Writer, x: Value, y: Value) -> int:
-    """An operand of `y`. A literal need not repeat itself along an axis that another operand has."""
-    if (data := x.known) is None:
-        return w[x]
-    others = ops.broadcast_shape((1,) * y.rank, *(other.shape for other in y.inputs if other.known is None))
-    for axis in range(-x.rank, 0):
-        if data.shape[axis] == others[axis] > 1 and (data == (first := data.take([0], axis))).all():
-            data = first
-    return w.stored(data)
 
 
 def _tile(w: Writer, x: int, shape: Shape) -> int:
@@ -58,7 +48,7 @@ def _binary(w: Writer, op: str, a: int, b: int, shape: Shape, **attrs: Any) -> i
 
 
 def _arithmetic(op: str) -> Kernel:
-    return lambda w, y, a, b: _binary(w, op, _compact(w, a, y), _compact(w, b, y), y.shape)
+    return lambda w, y, a, b: _binary(w, op, w[compact(a, y)], w[compact(b, y)], y.shape)
 
 
 def _add(w: Writer, y: Value, *pair: Value) -> int:
@@ -69,7 +59,7 @@ def _add(w: Writer, y: Value, *pair: Value) -> int:
 
 
 def _compare(w: Writer, op: str, y: Value, a: Value, b: Value) -> int:
-    w.truths[y] = _binary(w, op, _compact(w, a, y), _compact(w, b, y), y.shape, dtype=BOOL)
+    w.truths[y] = _binary(w, op, w[compact(a, y)], w[compact(b, y)], y.shape, dtype=BOOL)
     return w.cast(w.truths[y], FLOAT)
 
 

@@ -11,12 +11,14 @@ import numpy as np
 
 from mslite_train import msfile, ops
 from mslite_train.errors import ModelError
+from mslite_train.flatbuffer import layout
 from mslite_train.ir import BOOL, FLOAT, INT, Array, Bounds, DType, Graph, Op, Phase, Role, Shape, Value, need
 from mslite_train.limits import MAX_NODES, MAX_RANK
 from mslite_train.msfile.edits import pruned
-from mslite_train.msfile.enums import DTYPES, TYPE_CODES
+from mslite_train.msfile.enums import DTYPES, FLOAT32, TYPE_CODES, Quantization
 from mslite_train.msfile.manifest import Constant, Manifest, Term
 from mslite_train.msfile.roles import BACKWARD_NAME, LOSS_NAMES
+from mslite_train.msfile.schema import SCHEMA
 
 Kernel: TypeAlias = Callable[..., int]  # Takes the writer, the value and its inputs, and gives the result's tensor.
 
@@ -27,6 +29,7 @@ _SCOPES = {
     Phase.UPDATE: "Default/optimizer-",
 }
 _ROLES: dict[Role, Any] = {Role.PARAMETER: "parameter", Role.STATISTIC: "statistic", Role.BUFFER: "buffer"}
+_GRID = {field.name: field.default for field in layout(SCHEMA.tables["Quantization"])} | {"initialized": True}
 
 
 def stored_dtype(dtype: DType) -> DType:
@@ -39,6 +42,13 @@ def _neutral(layer: str) -> str:
     for word in (*LOSS_NAMES, BACKWARD_NAME):
         layer = layer.replace(word, word.swapcase())
     return layer.replace("\0", "").strip("/")
+
+
+def _named(x: Value, data: Array) -> msfile.Tensor:
+    if not x.grid:
+        return msfile.Tensor(x.name).holding(data)
+    entries = tuple(_GRID | {"scale": scale, "zero_point": x.grid.zero} for scale in x.grid.scales)
+    return replace(msfile.Tensor(x.name).holding(x.grid.whole(data)), quantization=entries)
 
 
 class Writer:
@@ -95,8 +105,7 @@ class Writer:
     def __getitem__(self, x: Value) -> int:
         if x not in self._places:
             assert x.data is not None
-            named = x.role is not Role.LITERAL
-            self._places[x] = self.tensor(msfile.Tensor(x.name).holding(x.data)) if named else self.stored(x.data)
+            self._places[x] = self.stored(x.data) if x.role is Role.LITERAL else self.tensor(_named(x, x.data))
         return self._places[x]
 
     def several(
@@ -106,12 +115,14 @@ class Writer:
             raise ModelError(f"it needs more than {MAX_NODES} nodes")
         read, name = tuple(inputs), f"{self._scope}/{op}-op{len(self.tensors)}"
         made = tuple(self.tensor(replace(t, name=f"{name}:{n}" if n else name)) for n, t in enumerate(outputs))
-        self.nodes.append(msfile.Node(name, op, read, made, attrs))
+        decodes = any(self.tensors[index].quantization and self.tensors[index].constant for index in read)
+        self.nodes.append(msfile.Node(name, op, read, made, attrs, Quantization.WEIGHTS * decodes))
         return made
 
     def node(self, op: str, *inputs: int, result: Shape, dtype: DType | None = None, **attrs: Any) -> int:
         """The result has the type of the first input, unless `dtype` is given."""
-        code = self.tensors[inputs[0]].type if dtype is None else TYPE_CODES[dtype]
+        first = self.tensors[inputs[0]]
+        code = TYPE_CODES[dtype] if dtype is not None else FLOAT32 if first.quantization and first.data else first.type
         return self.several(op, inputs, [msfile.Tensor("", result, code)], **attrs)[0]
 
     def cast(self, x: int, dtype: DType) -> int:

@@ -13,22 +13,24 @@ from mslite_train.errors import ModelError
 from mslite_train.frontends.ms.rules import RULES, Unusual, activated
 from mslite_train.ir import BOOL, FLOAT, INT, Array, DType, Role, Shape, Value, constant, literal, scope
 from mslite_train.msfile.enums import DTYPES, Quantization
-from mslite_train.msfile.manifest import Manifest
+from mslite_train.msfile.manifest import PREFIX, Manifest
 
 # For a node that has no rule: the shape and dtype of each output, given the inputs as values or else as tensors.
 Measure = Callable[[msfile.Node, Sequence[Value | None]], list[tuple[Shape, DType]]]
 
 
-def _dequantized(tensor: msfile.Tensor, node: msfile.Node) -> Array | None:
+_LAYERS = ("MatMulFusion", "FullConnection", "Conv2DFusion", "Conv2dTransposeFusion")
+
+
+def _dequantized(tensor: msfile.Tensor, node: msfile.Node, *, own: bool) -> Array | None:
+    """In our `own` files, a table with several scales has one for each row."""
     entries = tensor.quantization or ()
     if any((entry["variance_correction"], entry["mean_correction"]) != (1, 0) for entry in entries) or tensor.clusters:
         return None
-    by_column = node.op == "MatMulFusion" and not node.attrs["transpose_b"]
+    by_column = node.op == "Conv2dTransposeFusion" or (node.op == "MatMulFusion" and not node.attrs["transpose_b"])
     shape = [1] * len(tensor.shape)
     if len(entries) > 1:
-        if node.op not in ("MatMulFusion", "FullConnection", "Conv2DFusion") or tensor.shape[-by_column] != len(
-            entries
-        ):
+        if node.op not in (*_LAYERS, *["Gather"] * own) or tensor.shape[-by_column] != len(entries):
             return None
         shape[-by_column] = -1
     scale, zero = (np.reshape([entry[key] for entry in entries], shape) for key in ("scale", "zero_point"))
@@ -68,7 +70,8 @@ class Lifter:
             return None
         data: Array | None = tensor.array()
         if tensor.quantization and DTYPES[tensor.type].kind != "f":
-            data = _dequantized(tensor, node) if node.quantization == Quantization.WEIGHTS else None
+            own = self.graph.name.startswith(PREFIX)
+            data = _dequantized(tensor, node, own=own) if node.quantization == Quantization.WEIGHTS else None
         if data is None:
             return None
         if (entry := self.manifest.constants.get(tensor.name)) and data.dtype.kind == "f":

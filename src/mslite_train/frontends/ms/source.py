@@ -36,9 +36,11 @@ def source_of(graph: msfile.Graph, wanted_outputs: Sequence[str] = ()) -> Source
     shapes = {graph.tensors[index].name: graph.tensors[index].shape for index in graph.inputs}
     quantized = any(node.quantization for node in graph.nodes)
     untouchable = quantized or len(graph.subgraphs) > 1 or any(map(_is_sized_by_data, graph.nodes))
-    folded = [name for name, constant in manifest_of(graph).constants.items() if constant.role == "buffer"]
+    manifest = manifest_of(graph)
+    folded = [name for name, constant in manifest.constants.items() if constant.role == "buffer"]
     cautions = [f"The constants {listing(folded, 3)} were folded from others, and do not train."] if folded else []
-    return Source(shapes, functools.partial(_build, graph, wanted_outputs), cautions, graph if untouchable else None)
+    build = functools.partial(_build, graph, wanted_outputs)
+    return Source(shapes, build, cautions, graph if untouchable else None, manifest.open_axes, manifest.legend)
 
 
 def _is_sized_by_data(node: msfile.Node) -> bool:

@@ -62,7 +62,14 @@ def open_onnx(data: bytes, path: Path | None) -> Source:
             with_stochastic_depth(Graph(tuple(inputs.values()), tensors, sized=bool(importer.sized)))
         )
 
-    return Source({name: shape for name, (shape, _) in declared.items()}, build, constants.cautions)
+    shapes = {name: shape for name, (shape, _) in declared.items()}
+    open_axes = {value.name: _open_axes(value) for value in graph.input if value.name in declared}
+    return Source(shapes, build, constants.cautions, open_axes=open_axes)
+
+
+def _open_axes(value: onnx.ValueInfoProto) -> tuple[str | None, ...]:
+    dims = enumerate(value.type.tensor_type.shape.dim)
+    return tuple(None if d.dim_value > 0 else str(d.dim_param) or f"{value.name}_{axis}" for axis, d in dims)
 
 
 def _declared_inputs(graph: onnx.GraphProto) -> dict[str, tuple[Shape, DType]]:

@@ -1,0 +1,110 @@
+"""Builds a network for several sizes of its open axes, from which an export can tell how it depends on them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from mslite_train.errors import InputError, ModelError
+from mslite_train.frontends.network import Network
+from mslite_train.frontends.source import Source
+from mslite_train.ir import Graph, Shape
+from mslite_train.passes.batch import rows_of
+from mslite_train.passes.cleanup import without_dropout
+
+Build: TypeAlias = Callable[[Mapping[str, Shape], int], Graph]  # For the inputs' shapes and a batch size.
+Labels: TypeAlias = dict[str, tuple[str | None, ...]]
+
+BATCHES = (3, 5, 11)
+_ROWS, _STEPS = (3, 2, 7, 4), ((1, 6, 3), (-1, -6, -3), (-1, -2, -3))
+_LONGEST = 512  # An export has masks and constant tables of positions up to here, or up to the training size.
+
+
+class _Trials:
+    def __init__(self, own: Graph, shapes: Mapping[str, Shape], labels: Labels, build: Build) -> None:
+        self._shapes, self._labels, self._build = shapes, labels, build
+        self.batch = {labels[x.name][own.batch_axes[x.name]] for x in own.inputs if x.name in own.batch_axes} - {None}
+        pairs = (pair for x in own.inputs for pair in zip(labels[x.name], x.shape, strict=True))
+        self.sizes = {label: size for label, size in pairs if label and label not in self.batch}
+
+    def at(self, rows: int, sizes: Mapping[str, int]) -> Graph | None:
+        given = {**dict.fromkeys(self.batch, rows), **sizes}
+        shapes = {
+            name: tuple(given.get(label, n) for label, n in zip(self._labels[name], shape, strict=True))
+            for name, shape in self._shapes.items()
+        }
+        with contextlib.suppress(ModelError, InputError):
+            return without_dropout(self._build(shapes, rows))
+        return None
+
+    def _plans(self) -> Iterator[list[dict[str, int]]]:
+        """A table of positions may end at the training size, and strides may allow only multiples."""
+        own = {label: size if size > 2 else 9 for label, size in self.sizes.items()}
+        for unit in (1, 32, None):
+            for steps in _STEPS:
+                plan = [
+                    {name: n + steps[(turn + at) % 3] * (unit or n) for at, (name, n) in enumerate(own.items())}
+                    for turn in range(3)
+                ]
+                if min(size for sizes in plan for size in sizes.values()) > 1:
+                    yield [own, *plan]
+
+    def varied(self, rows: Sequence[int]) -> list[Graph] | str:
+        """Or why there are none."""
+        first = None
+        for own, *others in self._plans():
+            if not (first := first or self.at(rows[0], own)):
+                break
+            found = [first]
+            for count, sizes in zip(rows[1:], others, strict=True):
+                if not (graph := self.at(count, sizes)):
+                    break
+                if _outline(graph) != _outline(first):
+                    return "its nodes depend on the sizes, as those of a recurrent layer do"
+                found.append(graph)
+            else:
+                return found + self._longest(first, rows[1])
+        return "its source could not be built for other sizes"
+
+    def _longest(self, first: Graph, rows: int) -> list[Graph]:
+        for label, own in self.sizes.items() if len(self.sizes) == 1 else ():
+            for size in (_LONGEST >> halvings for halvings in range(5) if _LONGEST >> halvings > own + 6):
+                if (graph := self.at(rows, {label: size})) and _outline(graph) == _outline(first):
+                    return [graph]
+        return []
+
+
+def _outline(graph: Graph) -> list[object]:
+    return [y.op for y in graph.values() if y.varies]
+
+
+def _labels_of(source: Source) -> Labels:
+    return {
+        name: source.open_axes.get(name) or tuple(f"{name}_{at}" if n == -1 else None for at, n in enumerate(shape))
+        for name, shape in source.shapes.items()
+    }
+
+
+def _by_size(labels: Labels, shapes: Mapping[str, Shape], sizes: Mapping[str, int]) -> Labels:
+    """Exporters name the lengths of a text and of its mask apart."""
+    first = {size: label for label, size in reversed(sizes.items())}
+    return {name: tuple(first[sizes[label]] if label in sizes else label for label in labels[name]) for name in shapes}
+
+
+def network_of(own: Graph, source: Source, shapes: Mapping[str, Shape], build: Build) -> Network:
+    """`own` is what `build` gave for those `shapes`."""
+    labels, rows = _labels_of(source), rows_of(own)
+    trials = _Trials(own, shapes, labels, build)
+    network = Network(without_dropout(own), labels=labels)
+    if trials.batch and (not own.rows_apart or rows == 1):
+        batches = [trials.at(count, {}) for count in (*BATCHES, 1)]
+        network = replace(network, batches=[*filter(None, batches)] if all(batches[:-1]) else ())
+    if not trials.sizes:
+        return network
+    counts = _ROWS if network.batches or own.rows_apart else (rows,) * len(_ROWS)
+    found = trials.varied(counts)
+    if isinstance(found, str) and (joined := _by_size(labels, shapes, trials.sizes)) != labels:
+        found, labels = _Trials(own, shapes, joined, build).varied(counts), joined
+    return replace(network, closed=found) if isinstance(found, str) else replace(network, sizes=found, labels=labels)
