@@ -8,6 +8,7 @@ import io
 import os
 import re
 import stat
+import warnings
 from collections.abc import Iterable
 from typing import TypeAlias
 
@@ -15,6 +16,7 @@ from mslite_train.errors import InputTypeError
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 Bytes: TypeAlias = bytes | bytearray | memoryview
+MODEL_FORMATS = ("ms", "onnx", "tflite", "c")
 _FORMULA = re.compile(r"(?![-+]?[\d.,]+([eE][-+]?\d+)?\Z)(\s*[-+=@]|[\t\r])")
 
 
@@ -90,3 +92,14 @@ def _create(folder: int, name: str) -> tuple[int, bool]:
         with contextlib.suppress(OSError):
             return os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o666, dir_fd=folder), False
     return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), True
+
+
+def model_format(path: str) -> str:
+    suffix = os.path.splitext(path)[1].lower()[1:]
+    return suffix if suffix in MODEL_FORMATS else "ms"
+
+
+def write_ms(path: str, chunks: Iterable[Bytes]) -> None:
+    if (kind := model_format(path)) != "ms":
+        warnings.warn(f"{path} is a .ms file in spite of its name. Only an export writes .{kind}.", stacklevel=3)
+    write_atomically(path, chunks)

@@ -12,7 +12,7 @@ from mslite_train import capi
 from mslite_train.arguments import names, non_negative, whole_number
 from mslite_train.capi.callbacks import Callback
 from mslite_train.errors import InputTypeError
-from mslite_train.files import Bytes, PathLike, path_of, write_atomically
+from mslite_train.files import Bytes, PathLike, model_format, path_of, write_atomically, write_ms
 from mslite_train.msfile import chunks_of
 from mslite_train.msfile.manifest import Manifest
 from mslite_train.msfile.roles import LOSS_NAMES
@@ -202,7 +202,7 @@ class TrainModel(OpenModel):
         The virtual batch setting is not part of the file, nor are the gradients of an unfinished one.
         """
         with self._trainer.held():
-            write_atomically(path_of(path), chunks_of(self._trainer.snapshot()))
+            write_ms(path_of(path), chunks_of(self._trainer.snapshot()))
 
     def export(
         self,
@@ -224,7 +224,7 @@ class TrainModel(OpenModel):
         from mslite_train import exporting
 
         target, chosen = path_of(path), None if outputs is None else names("outputs", outputs)
-        stem, kind = os.path.splitext(target)[0], exporting.format_of(target) if format is None else format
+        stem, kind = os.path.splitext(target)[0], model_format(target) if format is None else format
         options = exporting.Options(kind, os.path.basename(stem), quantize, calibration, batch_size, chosen, optimize)
         with self._trainer.held():
             data, *headers = exporting.exported(self._trainer, options)

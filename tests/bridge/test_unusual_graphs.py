@@ -72,10 +72,6 @@ def test_a_trained_bias_that_a_kernel_would_copy(tune, fused):
     shape = net.tensors[bias[0]].shape
     settings = [net.constant(f"setting{i}", value) for i, value in enumerate((RATE, np.zeros(shape), 0, [0]))]
     net.node("optimizer/bias", "SGD", bias[0], gradient, *settings)
-    if OFFICIAL:
-        with pytest.raises(mt.UnsupportedError, match="first value of 'bias'"):
-            mt.TrainModel(write(net.graph(inputs, outputs)))
-        return
     model, weight, offset = mt.TrainModel(write(net.graph(inputs, outputs)), tune=tune), START.astype(float), 0
     for seed in range(3):
         x, y = data(seed, 8)

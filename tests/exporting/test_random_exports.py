@@ -4,14 +4,17 @@ import os
 
 import numpy as np
 import pytest
-from ops.random_graphs import MOVES, Builder
 from exporting.runners import RUNNERS
+from ops.random_graphs import MOVES, Builder
 
-from mslite_train.exporting import Options, program_of
+from mslite_train import ops
+from mslite_train.exporting import Options, calibration, program_of
+from mslite_train.exporting.cleaning import Cleaner
 from mslite_train.exporting.options import target_of
 from mslite_train.frontends.network import Network
-from mslite_train.ir import evaluate
+from mslite_train.ir import Graph, evaluate
 from mslite_train.msfile.manifest import Manifest
+from mslite_train.passes.quantization import simulated
 
 SEEDS = int(os.environ.get("MSLITE_TEST_SEEDS", 3))
 
@@ -28,3 +31,49 @@ def test_an_export_computes_its_graph(first, kind):
         (got,) = RUNNERS[kind](target.write(program, Manifest({}, {}), "net")[0], *arrays)
         assert got.shape == wanted.shape, seed
         np.testing.assert_allclose(got, wanted, 0, 1e-4 * max(np.abs(wanted).max(), 1), err_msg=f"{seed=}")
+
+
+def check_int8(graph, kind, random, seed):
+    """A number that lies between two steps may go either way, and later layers pass that on."""
+    arrays = [np.asarray(random.normal(size=x.shape), np.float32) for x in graph.inputs]
+    options = Options(kind.split()[0], quantize="full", calibration=tuple(arrays))
+    clean, target = Cleaner(options.format, "full"), target_of(options)
+    (whole,), _ = calibration.quantized(graph, [clean(graph)], clean.memo, options)
+    rounding = simulated(whole)
+    (wanted,) = evaluate([rounding.outputs["y"]], dict(zip(rounding.inputs, arrays, strict=True)))
+    program, _ = program_of(Network(graph), target, options)
+    (got,) = RUNNERS[kind](target.write(program, Manifest({}, {}), "net")[0], *arrays)
+    steps = np.abs(got - wanted) / whole.outputs["y"].grid.scale
+    assert steps.mean() < 2.01, seed
+    assert np.mean(steps > 4) < 0.03, seed
+
+
+@pytest.mark.parametrize("kind", RUNNERS)
+@pytest.mark.parametrize("first", MOVES, ids=lambda op: op.name)
+def test_int8_rounds_where_the_scheme_says(first, kind):
+    for seed in range(SEEDS // 3):
+        builder = Builder([seed, list(MOVES).index(first), 12])
+        check_int8(builder.graph(first, 1), kind, builder.random, seed)
+
+
+def layered(b):
+    x = start = b.input_like((b.number(1, 3), b.number(4, 9), b.number(4, 9), b.choice(1, 3, 8, 17)))
+    for _ in range(b.number(1, 2)):
+        groups, before = b.choice(1, 1, x.shape[3]), x
+        window, count = b.window(x.shape[1:3]), b.choice(1, 5, 16, x.shape[3]) if groups == 1 else groups
+        x = ops.convolution(x, b.parameter(count, *window.size, x.shape[3] // groups), window, groups)
+        x = b.choice(ops.relu, ops.relu6, lambda x: x)(x + b.parameter(count) if b.choice(0, 1) else x)
+        x = ops.relu(x + before) if x.shape == before.shape else x
+        pool = b.choice(None, ops.max_pool, ops.average_pool)
+        x = ops.pool(pool, x, b.window(x.shape[1:3], pool=True)) if pool else x
+    x, flipped = ops.view(x, x.shape[0], -1), b.choice(False, True)
+    weights = b.parameter(*(x.shape[1], 11)[:: -1 if flipped else 1])
+    return Graph((start,), {"y": ops.matmul(x, weights, flips=(False, flipped)) + b.parameter(11)})
+
+
+@pytest.mark.parametrize("kind", RUNNERS)
+def test_layers_in_int8(kind):
+    for seed in range(SEEDS * 5):
+        builder = Builder([seed, 13])
+        builder.inputs = []
+        check_int8(layered(builder), kind, builder.random, seed)

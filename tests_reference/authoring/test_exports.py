@@ -69,7 +69,9 @@ def test_an_export_for_one_row(case, kind):
 def test_int8_weights_are_the_same_in_every_format(case):
     name, net, model = case
     x, small = rows_of(name, 1).numpy(), name != "resnet18"
-    found = {kind: RUNNERS[kind](model.export_bytes(format=kind, quantize=True), x)[0] for kind in (*OPEN, *"c" * small)}
+    found = {
+        kind: RUNNERS[kind](model.export_bytes(format=kind, quantize=True), x)[0] for kind in (*OPEN, *"c" * small)
+    }
     if name in LAYERED:
         found["micro"] = Micro(model.export_bytes(format="tflite", quantize=True, batch_size=1))(x)[0]
     assert_close(found["ms"], net(torch.tensor(x)), 0.05)
@@ -83,7 +85,7 @@ def test_full_int8_stays_close(case):
     options, wanted = {"quantize": "full", "calibration": x.numpy()}, net(x).detach().numpy()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Quantizing moved")
-        files = {kind: model.export_bytes(format=kind, **options) for kind in ("onnx", "tflite")}
+        files = {kind: model.export_bytes(format=kind, **options) for kind in OPEN}
         files |= {kind: model.export_bytes(format=kind, **options) for kind in ["c"] * (name != "resnet18")}
         single = model.export_bytes(format="tflite", batch_size=1, **options)
     for kind, data in files.items():

@@ -31,7 +31,7 @@ _EXCEPTIONS: dict[int, type[NativeError]] = {
     ),
     **dict.fromkeys((Status.PARAM_INVALID, Status.INPUT_PARAM_INVALID, Status.INPUT_TENSOR_ERROR), NativeInputError),
 }
-_NO_MEMORY = re.compile(r"(^|; )malloc [^;]*fail", re.IGNORECASE)
+_NO_MEMORY = re.compile(r"(^|; )malloc [^;]*(fail|nullptr)|cannot allocate", re.IGNORECASE)
 
 
 def failure(status: int, action: str) -> NativeError:

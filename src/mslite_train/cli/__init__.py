@@ -23,6 +23,11 @@ _SPELLINGS = {
     "resume=False": "--resume never",
     "schedule=": "--learning-rate",
     "batch_axis=": "--batch-axis",
+    "quantize='full'": "--quantize full",
+    "quantize=True": "--quantize",
+    "calibration=": "--calibration",
+    "optimize=False": "--no-optimize",
+    "batch_size=": "--batch-size ",
     "keep_head": "--keep-head",
     "num_classes": "--num-classes",
     "loss=mt.losses.CrossEntropy(axis=...)": "--class-axis",
@@ -53,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _parser().parse_args([*export.spelled_out(sys.argv[1:] if arguments is None else arguments)])
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)

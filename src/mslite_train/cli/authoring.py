@@ -6,7 +6,7 @@ import argparse
 
 from mslite_train.cli import recipes
 from mslite_train.cli.common import Commands, add_command, check_distinct, given
-from mslite_train.files import write_atomically
+from mslite_train.files import write_ms
 
 
 def register(commands: Commands) -> None:
@@ -53,9 +53,7 @@ def _convert(options: argparse.Namespace) -> None:
     from mslite_train.authoring import convert
 
     path = _target(options)
-    write_atomically(
-        path, [convert(options.source, input_shapes=dict(options.input_shape), batch_axis=options.batch_axis)]
-    )
+    write_ms(path, [convert(options.source, input_shapes=dict(options.input_shape), batch_axis=options.batch_axis)])
 
 
 def _prepare(options: argparse.Namespace) -> None:
@@ -78,4 +76,4 @@ def _prepare(options: argparse.Namespace) -> None:
         batch_axis=options.batch_axis,
         **given(batch_size=options.batch_size),
     )
-    write_atomically(path, [data])
+    write_ms(path, [data])

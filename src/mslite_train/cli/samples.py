@@ -9,7 +9,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -33,8 +33,10 @@ T = TypeVar("T")
 _FOR_TABLES = ("label", "ignore", "delimiter", "decimal", "encoding", "header", "skip_rows")
 
 
-def add_options(parser: argparse.ArgumentParser, *, labelled: bool) -> None:
-    parser.add_argument("data", nargs="+", metavar="DATA", help=HELP)
+def add_options(parser: argparse.ArgumentParser, *, labelled: bool, flag: str = "") -> None:
+    """With a `flag`, the files follow that."""
+    named: dict[str, Any] = {"dest": "data"} if flag else {}
+    parser.add_argument(flag or "data", nargs="+", metavar="DATA", help=HELP, **named)
     parser.set_defaults(label=None, sample_weight=None)
     add = parser.add_argument_group("data").add_argument
     if labelled:

@@ -15,7 +15,7 @@ import numpy as np
 
 from mslite_train.arguments import listing, whole_number
 from mslite_train.cli import common, samples
-from mslite_train.cli.export import format_of
+from mslite_train.cli.export import files_of, format_of
 from mslite_train.errors import InputError
 from mslite_train.model import Model
 from mslite_train.msfile.manifest import Classifier, Legend
@@ -41,7 +41,7 @@ def register(commands: common.Commands) -> None:
         common.add_json(parser)
     add = fit.add_argument
     add("-o", "--output", metavar="FILE", help="save the trained model, which can be trained further")
-    add("--export", metavar="FILE", help="save the inference model")
+    add("--export", metavar="FILE", help="save the inference model as .ms, .onnx, .tflite or .c")
     add("--history", metavar="FILE", help="save the history as CSV")
     add("--epochs", type=int, default=1, metavar="N", help="the total, with those in the checkpoint (default: 1)")
     add("--validation", nargs="+", metavar="DATA", help="data of the same kinds")
@@ -122,8 +122,10 @@ def _fit(options: argparse.Namespace) -> None:
     from mslite_train.training.progress import summary
 
     data_files = [*options.data, *(options.validation or ())]
-    common.check_distinct([options.export, options.history, options.checkpoint], [options.model, *data_files])
-    results = [options.output, options.export, options.history]
+    common.check_distinct(
+        [*files_of(options.export), options.history, options.checkpoint], [options.model, *data_files]
+    )
+    results = [options.output, *files_of(options.export), options.history]
     common.check_distinct(results, [*data_files, options.checkpoint, options.weights])
     for path in filter(None, results):
         check_writable(path)
@@ -147,6 +149,10 @@ def _fit(options: argparse.Namespace) -> None:
             raise InputError("--patience watches the validation loss. Pass --validation or --validation-split.")
         if watched and not stopping:
             raise InputError("--monitor is for stopping early. Pass --patience too.")
+        if options.export and (kind := format_of(options.export)) not in ("ms", "safetensors"):
+            with warnings.catch_warnings():  # A refusal after the training would lose it.
+                warnings.simplefilter("ignore")
+                model.export_bytes(format=kind)
         reader = _reader(options, model)
         data = reader.read(options.data, samples.TRAINING)
         held_out = options.validation and reader.read(options.validation, samples.VALIDATION, validation=True)

@@ -14,7 +14,7 @@ from mslite_train.errors import ModelError, UnsupportedError
 from mslite_train.exporting import calibration
 from mslite_train.exporting.cleaning import Cleaner
 from mslite_train.exporting.networks import at_rows, network_of, other_batches
-from mslite_train.exporting.options import FORMATS, Options, Target, format_of, target_of
+from mslite_train.exporting.options import Options, Target, target_of
 from mslite_train.frontends.network import Network
 from mslite_train.ir import Graph
 from mslite_train.ops.reductions import with_sizes
@@ -22,7 +22,7 @@ from mslite_train.passes.batch import rows_of
 from mslite_train.runtime.exports import inference_model
 from mslite_train.runtime.trainer import Trainer
 
-__all__ = ["FORMATS", "Options", "exported", "format_of"]
+__all__ = ["Options", "exported"]
 
 
 def exported(trainer: Trainer, options: Options) -> list[bytes]:

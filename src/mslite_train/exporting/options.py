@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -14,15 +13,9 @@ from mslite_train.backends.ms import export as ms
 from mslite_train.backends.open_sizes import Dialect
 from mslite_train.backends.program import Program, Sizes
 from mslite_train.errors import InputError, UnsupportedError
+from mslite_train.files import MODEL_FORMATS
 from mslite_train.ir import Graph
 from mslite_train.msfile.manifest import Manifest
-
-FORMATS = ("ms", "onnx", "tflite", "c")
-
-
-def format_of(path: str) -> str:
-    suffix = os.path.splitext(path)[1].lower()[1:]
-    return suffix if suffix in FORMATS else "ms"
 
 
 @dataclass(frozen=True)
@@ -38,14 +31,12 @@ class Options:
     optimize: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.format, str) or self.format not in FORMATS:
-            raise InputError(f"format must be one of {listing(FORMATS)}, got {self.format!r}.")
+        if not isinstance(self.format, str) or self.format not in MODEL_FORMATS:
+            raise InputError(f"format must be one of {listing(MODEL_FORMATS)}, got {self.format!r}.")
         if self.quantize not in (None, False, True, "full"):
             raise InputError(
                 f"quantize must be True for int8 weights, or 'full' for activations too. Got {self.quantize!r}."
             )
-        if self.quantize == "full" and self.format == "ms":
-            raise UnsupportedError(ms.NO_FULL_INT8)
         if self.quantize == "full" and self.calibration is None:
             raise InputError("quantize='full' needs calibration= with typical inputs, such as 200 training samples.")
         if self.calibration is not None and not self.quantize:

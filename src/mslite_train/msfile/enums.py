@@ -70,3 +70,4 @@ class ReduceMode(IntEnum):
 class Quantization(IntEnum):
     NONE = 0
     WEIGHTS = 4
+    ALL = 5

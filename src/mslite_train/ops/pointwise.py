@@ -226,7 +226,7 @@ stand_in = Op(
     lambda y, x, *source: x,
 )
 # The same numbers, on another grid or on none.
-convert = elementwise("convert", lambda x: x)
+convert = elementwise("convert", lambda x, **_: x)
 
 
 def _activation(

@@ -56,7 +56,9 @@ def _first_half(trainer: Trainer) -> Graph:
         outputs.append(added(Tensor(_SCOPE + name, (tensors[weight].size,))))
         updates.append(added(Tensor("", (1,))))
         nodes.append(Node(_SCOPE + name, "Reshape", (gradient, size), (outputs[-1],)))
-        inputs = weight, gradient, added(zero), weight, added(zero), added(zero)
+        # The bridge leaves the momentum alone where there is none.
+        momentum = weight if runtime().is_bridge else added(Tensor("").holding(np.zeros_like(tensors[weight].array())))
+        inputs = weight, gradient, added(zero), momentum, added(zero), added(zero)
         nodes.append(Node(f"{_SCOPE}{name}/update", "SGD", inputs, (updates[-1],)))
     loss = next(index for index, tensor in enumerate(tensors) if tensor.name == trainer.manifest.loss)
     whole = replace(graph.edited(tensors, nodes), outputs=(loss, *outputs))

@@ -21,6 +21,8 @@ def _convolution_faults(graph: Graph, shapes: list[Shape]) -> Iterator[str]:
         filters, groups = shapes[node.inputs[1]], node.attrs["group"]
         if len(filters) == 4 and groups > 1 and (filters[0], filters[3]) != (groups, 1):
             yield f"crashes on the grouped {node}"
+        elif len(filters) == 4 and node.op == "Conv2dTransposeFusion" and (groups > 1 or filters[::3] == (1, 1)):
+            yield f"would give zeros for the depthwise {node}"
     if missing_workspace(list(graph.nodes), shapes):
         yield "would corrupt memory on a convolution this large"
 

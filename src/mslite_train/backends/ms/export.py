@@ -10,6 +10,7 @@ import numpy as np
 
 from mslite_train import msfile
 from mslite_train.backends.ms import lower
+from mslite_train.backends.ms.int8 import with_int8_kernels, with_roundings
 from mslite_train.backends.open_sizes import Dialect
 from mslite_train.backends.program import Node, Program, Sizes, Tensor, holding, unique_names
 from mslite_train.frontends.ms.resizing import with_sizes_folded
@@ -17,8 +18,6 @@ from mslite_train.ir import INT, Graph, Role, Value
 from mslite_train.msfile import edits
 from mslite_train.msfile.enums import DTYPES, TYPE_CODES, PadMode
 from mslite_train.msfile.manifest import Manifest, stored_manifest
-
-NO_FULL_INT8 = "NOT YET DECIDED"
 
 
 def _tensor(stored: msfile.Tensor, value: Value | None) -> Tensor:
@@ -37,7 +36,10 @@ def _node(node: msfile.Node, tensors: list[Tensor]) -> Node:
 
 
 def emit(graph: Graph, sizes: Sizes) -> Program:
+    is_int8 = any(x.grid and x.varies for x in graph.values())
+    graph = with_roundings(graph) if is_int8 else graph
     file, constants = lower(graph), graph.constants(Role.PARAMETER, Role.BUFFER)
+    file = with_int8_kernels(file) if is_int8 else file
     tensors = [_tensor(stored, constants.get(stored.name)) for stored in file.tensors]
     inputs, outputs = ([tensors[at] for at in side] for side in (file.inputs, file.outputs))
     return Program(inputs, outputs, [_node(node, tensors) for node in file.nodes], stored_manifest(file))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -121,9 +122,20 @@ def _matmul(y: Value, known: Bounds, a: Value, b: Value) -> Value | None:
     return ops.narrow(rebuilt(y, [ops.broadcast(a, shape=ops.with_sizes(a.shape, [rows], [2])), b]), -2, 0, 1)
 
 
+def _twice(filters: Value) -> Value:
+    if not filters.grid:
+        return ops.join([filters, filters], 3)
+    data, grid = np.repeat(np.asarray(filters.data), 2, 3), replace(filters.grid, scales=filters.grid.scales * 2)
+    return replace(filters, shape=data.shape, data=data, grid=grid)
+
+
 def _convolution(y: Value, known: Bounds, *inputs: Value) -> Value | None:
     window: ops.Window = y.attrs["window"]
     image = y.attrs.get("image") or inputs[y.op is ops.filter_gradient].shape[1:3]
+    if y.op is ops.conv_transpose and y.phase is Phase.FORWARD and inputs[1].shape[::3] == (1, 1):
+        # From one channel to one, the official library picks a kernel that neither trains nor dilates.
+        wider = rebuilt(y, [inputs[0], _twice(inputs[1])])
+        return ops.narrow(_convolution(wider, known, *wider.inputs) or wider, 3, 0, 1)
     if not any(map(needs_explicit_padding, image, window.size, window.strides, window.dilations, window.pads)):
         return None
     if y.op is ops.conv_transpose:

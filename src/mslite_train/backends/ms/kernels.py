@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mslite_train import msfile, ops
+from mslite_train.backends.ms import int8
 from mslite_train.backends.ms.writer import Kernel, Writer, stored_dtype
 from mslite_train.backends.program import compact
 from mslite_train.ir import BOOL, FLOAT, INT, Op, Phase, Shape, Value
@@ -74,12 +75,15 @@ def _equality(w: Writer, y: Value, a: Value, b: Value) -> int:
 
 
 def _where(w: Writer, y: Value, condition: Value, *pair: Value) -> int:
-    """The kernel broadcasts scalars only."""
+    """The kernel broadcasts scalars only, and the official library's takes seven axes."""
     shape = y.shape or (1,)
-    a, b = (_tile(w, w[x], shape) if x.number is None else w.stored(np.asarray(x.data).ravel()[0]) for x in pair)
-    return w.reshape(
-        w.node("Where", _tile(w, w.truth(condition), shape), a, b, result=shape, dtype=w.dtype(a)), y.shape
-    )
+    result = shape if y.rank < 8 else (y.size,)
+
+    def whole(x: int) -> int:
+        return w.reshape(_tile(w, x, shape), result)
+
+    a, b = (whole(w[x]) if x.number is None else w.stored(np.asarray(x.data).ravel()[0]) for x in pair)
+    return w.reshape(w.node("Where", whole(w.truth(condition)), a, b, result=result, dtype=w.dtype(a)), y.shape)
 
 
 def _activation(kind: Activation) -> Kernel:
@@ -372,5 +376,6 @@ KERNELS: dict[Op, Kernel] = {
     ops.sgd: _plain("SGD"),
     ops.adam: _plain("Adam"),
     ops.assign: _plain("Assign"),
+    ops.convert: int8.rounding,
     ops.native: _native,
 }

@@ -12,7 +12,7 @@ import numpy as np
 from mslite_train import msfile, ops
 from mslite_train.errors import ModelError
 from mslite_train.flatbuffer import layout
-from mslite_train.ir import BOOL, FLOAT, INT, Array, Bounds, DType, Graph, Op, Phase, Role, Shape, Value, need
+from mslite_train.ir import BOOL, FLOAT, INT, Array, Bounds, DType, Graph, Grid, Op, Phase, Role, Shape, Value, need
 from mslite_train.limits import MAX_NODES, MAX_RANK
 from mslite_train.msfile.edits import pruned
 from mslite_train.msfile.enums import DTYPES, FLOAT32, TYPE_CODES, Quantization
@@ -44,11 +44,15 @@ def _neutral(layer: str) -> str:
     return layer.replace("\0", "").strip("/")
 
 
+def entries_of(grid: Grid) -> tuple[dict[str, Any], ...]:
+    shared = _GRID | {"zero_point": grid.zero, "bits": 8 * grid.dtype.itemsize}
+    return tuple(shared | {"scale": scale} for scale in grid.scales)
+
+
 def _named(x: Value, data: Array) -> msfile.Tensor:
     if not x.grid:
         return msfile.Tensor(x.name).holding(data)
-    entries = tuple(_GRID | {"scale": scale, "zero_point": x.grid.zero} for scale in x.grid.scales)
-    return replace(msfile.Tensor(x.name).holding(x.grid.whole(data)), quantization=entries)
+    return replace(msfile.Tensor(x.name).holding(x.grid.whole(data)), quantization=entries_of(x.grid))
 
 
 class Writer:

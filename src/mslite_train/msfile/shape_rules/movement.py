@@ -145,6 +145,7 @@ RULES = {
     "PadFusion": Rule(_pad, (1, 3)),
     "UnsortedSegmentSum": Rule(_segment_sum, (3, 3)),
     "Cast": Rule(_cast, (2, 2)),
+    "QuantDTypeCast": Rule(lambda node, x: Value(x.shape, node.attrs["dst_t"]), (1, 1)),
     "Shape": Rule(_shape),
     "NonMaxSuppression": Rule(_suppression, (2, 5)),
 }
