@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -53,6 +54,7 @@ class TrainModel(OpenModel):
         options = BuildOptions(threads, bool(tune), names("loss_names", loss_names), optimization_level)
         self._trainer = Trainer(source, options, None if seed is None else whole_number("seed", seed, 0, 2**64 - 1))
         self._lock, self._interface = self._trainer.lock, self._trainer.interface
+        self._written = set[str]()
 
     @property
     def _native(self) -> capi.Model:  # type: ignore[override]
@@ -228,6 +230,7 @@ class TrainModel(OpenModel):
         options = exporting.Options(kind, os.path.basename(stem), quantize, calibration, batch_size, chosen, optimize)
         with self._trainer.held():
             data, *headers = exporting.exported(self._trainer, options)
+        self._note_written(kind * optimize)
         write_atomically(target, [data])
         if headers and target != f"{stem}.h":
             write_atomically(f"{stem}.h", headers)
@@ -260,6 +263,12 @@ class TrainModel(OpenModel):
         chosen, target = names("changeable", changeable), path_of(path)
         with self._trainer.held():
             write_atomically(target, [exports.micro_weights(self._trainer, float16=float16, changeable=chosen)])
+        self._note_written("micro")
+
+    def _note_written(self, kind: str) -> None:
+        if kind not in self._written and {kind, *self._written} >= {"ms", "micro"} >= {kind}:
+            warnings.warn("Micro weights fit only a .ms file that was exported with optimize=False.", stacklevel=3)
+        self._written.add(kind)
 
     def fit(
         self,

@@ -30,7 +30,7 @@ class _Trials:
         self.sizes = {label: size for label, size in pairs if label and label not in self.batch}
 
     def at(self, rows: int, sizes: Mapping[str, int]) -> Graph | None:
-        given = {**dict.fromkeys(self.batch, rows), **sizes}
+        given: dict[str | None, int] = dict([*dict.fromkeys(self.batch, rows).items(), *sizes.items()])
         shapes = {
             name: tuple(given.get(label, n) for label, n in zip(self._labels[name], shape, strict=True))
             for name, shape in self._shapes.items()
@@ -89,8 +89,11 @@ def _labels_of(source: Source) -> Labels:
 
 def _by_size(labels: Labels, shapes: Mapping[str, Shape], sizes: Mapping[str, int]) -> Labels:
     """Exporters name the lengths of a text and of its mask apart."""
-    first = {size: label for label, size in reversed(sizes.items())}
-    return {name: tuple(first[sizes[label]] if label in sizes else label for label in labels[name]) for name in shapes}
+    first = {size: label for label, size in reversed([*sizes.items()])}
+    return {
+        name: tuple(first[sizes[label]] if label and label in sizes else label for label in labels[name])
+        for name in shapes
+    }
 
 
 def network_of(own: Graph, source: Source, shapes: Mapping[str, Shape], build: Build) -> Network:

@@ -110,6 +110,18 @@ def test_a_training_file_under_another_formats_name_is_warned_of(model, tmp_path
         model.save(tmp_path / "net.onnx")
 
 
+def test_micro_weights_beside_an_export_that_they_do_not_fit(tmp_path):
+    with mt.TrainModel(MODELS / "mobile_bn_momentum.ms") as model:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            model.export(tmp_path / "net.ms", optimize=False)
+            model.export_micro_weights(tmp_path / "net.bin")
+        with pytest.warns(UserWarning, match="optimize=False"):
+            model.export(tmp_path / "folded.ms")
+    constants = (bytes(x.data) for x in msfile.load(tmp_path / "net.ms")[0].tensors if x.constant)
+    assert (tmp_path / "net.bin").read_bytes() == b"".join(constants)
+
+
 @pytest.mark.parametrize("kind", FORMATS)
 def test_an_inner_tensor_as_the_output(model, kind):
     (wanted,) = ReferenceEvaluator(onnx.load_from_string(onnx_source())).run(["c"], {"x": X[:3]})

@@ -13,7 +13,7 @@ from mslite_train.backends.ms import lower
 from mslite_train.backends.open_sizes import Closed
 from mslite_train.errors import InputError
 from mslite_train.exporting.options import Options
-from mslite_train.ir import Array, Graph, Value
+from mslite_train.ir import Array, Graph, Op, Value
 from mslite_train.model import Model
 from mslite_train.passes import quantization
 from mslite_train.passes.batch import rows_of
@@ -78,7 +78,7 @@ class _Samples:
     def ranges(self, graph: Graph) -> list[tuple[float, float]]:
         """The least and the greatest number of each value that is measured."""
 
-        def extremes(op: ops.Op) -> Value:
+        def extremes(op: Op) -> Value:
             return ops.join([op(ops.view(x, -1), axes=(0,)) for x in quantization.measured(graph)], 0)
 
         outputs = {"least": extremes(ops.reduce_min), "greatest": extremes(ops.reduce_max)}

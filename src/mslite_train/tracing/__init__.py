@@ -6,6 +6,7 @@ import os
 import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def traced(
             f"The loss must return an array that it computes from the outputs, got a {type(result).__name__}."
         )
     value, random = ops.real(result.value), np.random.default_rng(0)
-    for draw in (random.standard_normal, lambda shape: random.uniform(0.05, 0.95, shape)):
+    for draw in (partial(random.normal, 0, 1), partial(random.uniform, 0.05, 0.95)):
         given = _trial(draw, labels, outputs, examples)
         wanted = _called(loss, *([given[x].copy() for x in side] for side in (labels, outputs)))
         _compare(evaluate([value], given)[0], np.asarray(wanted, float))
@@ -37,7 +38,7 @@ def traced(
 
 
 def _trial(
-    draw: Callable[[Shape], Array], labels: Sequence[Value], outputs: Sequence[Value], examples: Sequence[Array] | None
+    draw: Callable[[Shape], object], labels: Sequence[Value], outputs: Sequence[Value], examples: Sequence[Array] | None
 ) -> dict[Value, Array]:
     given = {x: np.asarray(draw(x.shape), np.float32) for x in (*labels, *outputs)}
     return given | {x: np.resize(a, x.shape).astype(x.dtype) for x, a in zip(labels, examples or (), strict=False)}

@@ -170,7 +170,7 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
             _zeros(self)[_zeros(key)]
             mask = key.reshape(*key.shape, *[1] * (self.ndim - key.ndim))
         else:
-            mask = np.zeros(self.shape, bool)  # type: ignore[assignment]
+            mask = np.zeros(self.shape, bool)
             mask[key] = True
         self.value = np.where(mask, fill, self).astype(self.dtype).value  # type: ignore[attr-defined]
 

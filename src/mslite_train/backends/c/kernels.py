@@ -106,7 +106,7 @@ def _on_grids(b: _Builder, y: Value, *inputs: Value) -> Tensor:
     assert y.op
     if others:
         return _each(
-            b, y, fixed_point.stored(fixed_point.combined(y.op, own, *others, result), result, b.layer.activation)
+            b, y, fixed_point.stored(fixed_point.combined(y.op, own, others[0], result), result, b.layer.activation)
         )
     steps, ratio = fixed_point.centred("p", own), own.scale / result.scale
     if y.op in (ops.convert, ops.relu, ops.relu6):

@@ -24,7 +24,7 @@ def _weighted(b: Builder, x: Value, weights: Value, loops: Callable[[Callable[..
     """`loops` gets a function of the place in y, and of the loops that add to the sum for the channel o."""
     bias, activation, grid = b.layer.bias, b.layer.activation, b.result.grid
     inputs = [b[x], b[weights], *[b[term] for term in filter(None, [bias])]]
-    first, second = "cde"[bool(bias) :][:2]
+    first, second = ("d", "e") if bias else ("c", "d")
     if x.grid and weights.grid and grid:
         factors, shifts = np.transpose(
             [fixed_point.factor_of(x.grid.scale * s / grid.scale) for s in weights.grid.scales]

@@ -24,7 +24,7 @@ def _tensor(stored: msfile.Tensor, value: Value | None) -> Tensor:
     dtype, data = DTYPES.get(stored.type, np.dtype(np.uint8)), None
     if stored.constant or 0 in stored.shape:
         data = np.frombuffer(stored.data or b"", np.uint8) if stored.packed else stored.array()
-    return Tensor(stored.shape, dtype, stored.name, data, value and value.grid, value, native=(stored, data))
+    return Tensor(stored.shape, dtype, stored.name, data, value.grid if value else None, value, native=(stored, data))
 
 
 def _node(node: msfile.Node, tensors: list[Tensor]) -> Node:
@@ -32,7 +32,8 @@ def _node(node: msfile.Node, tensors: list[Tensor]) -> Node:
     attrs = node.attrs | {"quantization": node.quantization}
     if attrs.get("pad_mode") == PadMode.SAME:
         attrs |= {name: (0, 0, 0, 0) for name in ("pad", "pad_list") if name in attrs}
-    return Node(node.op, *([tensors[at] for at in side] for side in (node.inputs, node.outputs)), attrs, node.name)
+    inputs, outputs = ([tensors[at] for at in side] for side in (node.inputs, node.outputs))
+    return Node(node.op, inputs, outputs, attrs, node.name)
 
 
 def emit(graph: Graph, sizes: Sizes) -> Program:

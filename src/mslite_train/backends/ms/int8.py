@@ -60,8 +60,8 @@ def _has_a_kernel(node: Node, inputs: list[Tensor], result: Tensor) -> bool:
 def _whole_bias(x: Tensor, weights: Tensor, bias: Tensor | None, name: str, count: int) -> Tensor:
     assert x.quantization
     assert weights.quantization
-    scales = np.float32([entry["scale"] for entry in weights.quantization]) * np.float32(x.quantization[0]["scale"])
-    grid = Grid(tuple(np.ravel(scales).tolist()), 0, 0, True)
+    scales = np.array([entry["scale"] for entry in weights.quantization], np.float32) * x.quantization[0]["scale"]
+    grid = Grid(tuple(scales.tolist()), 0, 0, True)
     whole = grid.whole(bias.array() if bias else np.zeros(count, np.float32))
     return replace(Tensor(f"{name}/bias").holding(whole), quantization=entries_of(grid))
 

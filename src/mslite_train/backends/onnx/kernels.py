@@ -176,6 +176,10 @@ def _last_places(b: _Builder, y: Value, indices: Value) -> Tensor:
     return b.node("ScatterElements", ops.full(y.shape, -1, y.dtype), indices, places, reduction="max")
 
 
+def _concat(b: Builder, y: Value, *parts: Value) -> Tensor:
+    return b.node("Concat", *parts, axis=y.attrs["axes"][0])
+
+
 def _composition(function: Callable[..., Value]) -> Kernel:
     return lambda b, y, *inputs: function(y, *inputs)
 
@@ -189,12 +193,11 @@ _NAMES = {
     ops.softplus: "Softplus",
 }  # fmt: skip
 _KERNELS: dict[Op, Kernel] = {
-    **{op: _plain(name) for op, name in _NAMES.items()},
     ops.remainder: _plain("Mod", fmod=1),
     ops.maximum: _extreme("Max"),
     ops.minimum: _extreme("Min"),
     ops.square: lambda b, y, x: b.node("Pow", x, literal(2, FLOAT)),
-    ops.not_equal: lambda b, y, *pair: b.node("Not", _plain("Equal")(b, y, *pair)),
+    ops.not_equal: lambda b, y, x, other: b.node("Not", _plain("Equal")(b, y, x, other)),
     ops.cast: lambda b, y, x: b.cast(b[x], b.stored_dtype(y)),
     ops.relu6: _clip,
     ops.clamp: _clip,
@@ -213,7 +216,7 @@ _KERNELS: dict[Op, Kernel] = {
     ops.broadcast: _broadcast,
     ops.reshape: _reshape,
     ops.transpose: lambda b, y, x: b.node("Transpose", x, perm=y.attrs["order"]),
-    ops.concat: lambda b, y, *parts: b.node("Concat", *parts, axis=y.attrs["axes"][0]),
+    ops.concat: _concat,
     ops.crop: _crop,
     ops.pad: _pad,
     ops.take: _take,
@@ -224,6 +227,7 @@ _KERNELS: dict[Op, Kernel] = {
     forms.layer: _layer,
     forms.rounded: _rounded,
 }
+_KERNELS |= {op: _plain(name) for op, name in _NAMES.items()}
 _Builder.kernels = _KERNELS
 
 

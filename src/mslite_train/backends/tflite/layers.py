@@ -90,7 +90,7 @@ def pool(b: Builder, y: Value, x: Value) -> Tensor | Value:
         return compositions.pool_of_padded(y, x)
     image, options = _slid_over(b, y, x, -np.inf)
     op = "MAX_POOL_2D" if y.op is ops.max_pool else "AVERAGE_POOL_2D"
-    return b.node(op, image, height=window.size[0], width=window.size[1], **options)
+    return b.node(op, image, height=window.size[0], width=window.size[1], like=None, **options)
 
 
 def matmul(b: Builder, y: Value, x: Value, other: Value) -> Tensor:

@@ -31,7 +31,7 @@ def safely_shared(program: Program) -> Program:
 
     def guarded(x: Tensor) -> Tensor:
         source = view.inputs[0] if (view := makers.get(x)) and view.op == "RESHAPE" and x.shape else None
-        if not (readers[x] == 1 < readers[source] and source in makers and makers[source].op in _IN_PLACE):
+        if not (source and readers[x] == 1 < readers[source] and source in makers and makers[source].op in _IN_PLACE):
             return x
         nodes.append(Node("CONCATENATION", [x], [copy := replace(x, name="")]))
         return copy

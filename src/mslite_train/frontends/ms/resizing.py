@@ -59,7 +59,7 @@ def with_sizes_folded(graph: Graph) -> Graph:
     manifest = manifest_of(graph)
     if not (manifest.open_axes and any(node.op == "Shape" for node in graph.nodes)):
         return graph
-    tensors, nodes, values, folded = list(graph.tensors), [], [*map(value_of, graph.tensors)], set()
+    tensors, nodes, values, folded = list(graph.tensors), [], [*map(value_of, graph.tensors)], set[int]()
     for node in graph.nodes:
         read, first = [tensors[index] for index in node.inputs], values[node.inputs[0]]
         literals = all(t.constant and not t.quantization and t.name not in manifest.constants for t in read)

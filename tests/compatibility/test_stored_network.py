@@ -1,0 +1,40 @@
+"""`network_1` has a training model whose stored network has version 1. Run as a program, this writes it."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from exporting.runners import RUNNERS
+from onnx import numpy_helper, parser
+from onnx.reference import ReferenceEvaluator
+
+import mslite_train as mt
+
+PATH = Path(__file__).parent / "network_1" / "open_length.ms"
+
+
+def source():
+    """Has a window, a mean, a literal, and a size that is computed from the open length."""
+    net = parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        net (float[N, 2, T] x) => (float[N, 4] y, float[N, M] z) <float half = {0.5}> {
+            a = Conv <pads = [1, 1], strides = [2]> (x, weight)
+            b = Mul (a, half)
+            c = Softmax <axis = 2> (b)
+            y = ReduceMean <axes = [2], keepdims = 0> (b)
+            z = Flatten (c)
+        }""")
+    net.graph.initializer.append(numpy_helper.from_array(np.float32(np.sin(range(24))).reshape(4, 2, 3), "weight"))
+    return net
+
+
+@pytest.mark.parametrize("kind", ["ms", "onnx", "tflite"])
+def test_it_exports_with_its_open_axes(kind):
+    x = np.random.default_rng(0).normal(size=(3, 2, 21)).astype(np.float32)
+    found = RUNNERS[kind](mt.TrainModel(PATH).export_bytes(format=kind), x)
+    for got, wanted in zip(found, ReferenceEvaluator(source()).run(None, {"x": x}), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+if __name__ == "__main__":
+    losses = {"y": "cross_entropy", "z": "mse"}
+    PATH.write_bytes(mt.make_trainable(source().SerializeToString(), loss=losses, input_shapes={"x": (4, 2, 10)}))
