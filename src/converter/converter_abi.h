@@ -11,7 +11,7 @@
 
 namespace mindspore {
 namespace converter {
-enum FmkType : int { kMindIr = 3, kTflite = 4 };
+enum FmkType : int { kMindIr = 3 };
 }
 
 struct Converter {

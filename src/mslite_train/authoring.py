@@ -27,12 +27,16 @@ from mslite_train.passes.cleanup import without_dropout, without_repeats
 from mslite_train.passes.gradients import gradients_of
 from mslite_train.passes.heads import with_new_head
 from mslite_train.passes.layout import without_transposes
-from mslite_train.passes.parameters import grouped, in_training_mode, select
+from mslite_train.passes.parameters import grouped, in_training_mode, looks_untrained, select
 from mslite_train.passes.updates import Groups, updates_for
 from mslite_train.sizing import Sizing
 from mslite_train.trials import network_of
 
 _DEFAULT_OPTIMIZER = Adam()
+_FOLDED = (
+    "The model looks untrained, and its converter has folded its batch norms away, so it will learn badly. "
+    "Start from the .keras file, or export it from PyTorch with the batch norms kept."
+)
 
 
 def convert(
@@ -41,7 +45,7 @@ def convert(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     batch_axis: int | Mapping[str, int] | None = None,
 ) -> bytes:
-    """The bytes of a .ms inference model, from the path or the bytes of an ONNX, TFLite or MindIR file.
+    """The bytes of a .ms inference model, from the path or the bytes of a Keras, ONNX, TFLite or MindIR file.
 
     An open batch size becomes 1, and `Model.predict` takes any number of rows all the same. Other open sizes must be
     given in `input_shapes`, by input name. `batch_axis` says where the inputs have the batch, if the graph does not.
@@ -51,7 +55,10 @@ def convert(
         sizing = Sizing(opened, input_shapes, batch_axis)
         if opened.as_it_is:
             return msfile.write(resized(opened.as_it_is, list(sizing.closed(1).values())))
-        return msfile.write(lower(without_transposes(without_dropout(sizing.for_inference()))))
+        file = lower(without_transposes(without_dropout(sizing.for_inference())))
+    if opened.notice:
+        warnings.warn(opened.notice, stacklevel=2)
+    return msfile.write(replace(manifest_of(file), legend=opened.legend).attached_to(file))
 
 
 def resized(graph: msfile.Graph, shapes: Sequence[Shape]) -> msfile.Graph:
@@ -84,24 +91,24 @@ def make_trainable(
     freeze_statistics: bool = False,
     keep_head: bool = False,
 ) -> bytes:
-    """The bytes of a .ms training model, from the path or the bytes of an ONNX, TFLite, MindIR or .ms inference model.
+    """The bytes of a .ms training model, from the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms model.
 
     `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1", "huber", "focal", one of `mt.losses`, or a NumPy
     function of (labels, outputs) that returns each row's loss. Its labels are float32 in the output's shape, unless
     `labels` has an example, such as y[:1]. A dict has a loss for each output, which `loss_weights` may weigh.
     `output` names the outputs that a single loss reads, if there are several.
 
-    `trainable` has patterns of parameter names, such as "fc.*", and the default is all. `optimizer` may be a dict by
-    such patterns, of which the first that matches wins. `clip_norm` limits the norm of all gradients together. With
-    `freeze_statistics`, batch norms use their running statistics and keep them.
+    `trainable` has patterns of parameter names, such as "fc.*". The default is all but those that Keras froze.
+    `optimizer` may be a dict by such patterns, of which the first that matches wins. `clip_norm` limits the norm of all
+    gradients together. With `freeze_statistics`, batch norms use their running statistics and keep them.
 
     `num_classes` replaces the last layer with a fresh one, or adds one to an encoder. It always trains. With
     `keep_head` the old classes keep their weights. `input_shapes` and `batch_axis` are as in `convert`.
     """
     goals, optimizers = goals_of(loss, loss_weights, labels), optimizers_of(optimizer)
     rows = whole_number("batch_size", batch_size, 1)
-    patterns = ["*"] if trainable is None else names("trainable", trainable)
-    if not patterns and num_classes is None:
+    patterns = [] if trainable is None else names("trainable", trainable)
+    if trainable is not None and not patterns and num_classes is None:
         raise InputError("trainable is empty, so there is nothing to train. Leave it out to train every parameter.")
     if clip_norm is not None and not non_negative("clip_norm", clip_norm):
         raise InputError("clip_norm must be above 0. Leave it out for no clipping.")
@@ -122,13 +129,16 @@ def make_trainable(
             graph, fresh = with_new_head(graph, name, classes, keep=keep_head)
             patterns += fresh
         if not (parameters := graph.constants(Role.PARAMETER)):
-            why = " ".join(opened.cautions) or "If it is quantized, start from the float model."
-            raise ModelError(f"it has no float32 parameters. {why[:-1]}")
+            raise ModelError(" ".join(["it has no parameters of real numbers.", *opened.cautions])[:-1])
         chosen = select(parameters, patterns)
+        chosen |= {x for name, x in parameters.items() if trainable is None and name not in opened.frozen}
+        if not chosen:
+            raise ModelError("all its layers are frozen. Pass trainable= with those to train, or num_classes=")
         groups = grouped(parameters, chosen, optimizers)
         training = training_graph(graph, goals, groups, clip_norm=clip_norm, freeze_statistics=freeze_statistics)
         idle = chosen - {update.inputs[0] for update in training.updates}
-        cautions = [*opened.cautions, *_cautions(parameters, idle, everything=trainable is None)]
+        cautions = [opened.notice, *opened.cautions, *_cautions(parameters, idle, everything=trainable is None)]
+        cautions += [_FOLDED] * (opened.has_folded_norms and looks_untrained(graph))
 
         def at_sizes(shapes: Mapping[str, Shape], count: int) -> Graph:
             other = Sizing(opened, shapes, axes).for_training(count)
@@ -141,8 +151,9 @@ def make_trainable(
         if can_be_stored(graph, file):
             network = network_of(graph, opened, sizing.closed(rows), at_sizes)
             manifest = replace(manifest, network=packed(network, file, list(manifest.constants)))
+        manifest = replace(manifest, origin=opened.origin(manifest.constants) if opened.origin else "")
         data = msfile.write(manifest.attached_to(file))
-    for caution in cautions:
+    for caution in filter(None, cautions):
         warnings.warn(caution, stacklevel=2)
     return data
 
@@ -158,7 +169,7 @@ def training_graph(
     """With the loss, its gradients, and the updates of each group's parameters."""
     chosen = {x for _, parameters in groups for x in parameters}
     graph = in_training_mode(without_groups(network, training=True), chosen, freeze_statistics=freeze_statistics)
-    graph = without_repeats(without_transposes(with_loss(graph, goals)))
+    graph = without_repeats(without_transposes(with_loss(graph, goals, chosen)))
     assert graph.loss
     if not (gradients := gradients_of(graph.loss, chosen)):
         raise ModelError("its loss does not depend on any of the trainable parameters")
@@ -171,8 +182,8 @@ def _explained(source: object, verb: str) -> Iterator[None]:
     """Makes a sentence of the clause in a ModelError."""
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise InputTypeError(
-            f"Expected the path or the bytes of an ONNX, TFLite, MindIR or .ms file, got {type(source).__name__}. "
-            "Export a PyTorch module with torch.onnx.export first."
+            f"Expected the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms file, got {type(source).__name__}. "
+            "Save a Keras model, or export a PyTorch module with torch.onnx.export, first."
         )
     try:
         yield

@@ -16,7 +16,7 @@ from mslite_train.errors import InputTypeError
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 Bytes: TypeAlias = bytes | bytearray | memoryview
-MODEL_FORMATS = ("ms", "onnx", "tflite", "c")
+MODEL_FORMATS = ("ms", "onnx", "tflite", "c", "keras", "h5")
 _FORMULA = re.compile(r"(?![-+]?[\d.,]+([eE][-+]?\d+)?\Z)(\s*[-+=@]|[\t\r])")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -84,7 +84,7 @@ def _by_output(argument: str, given: object, loss: Mapping[str, object]) -> Mapp
     return given or {}
 
 
-def with_loss(graph: Graph, goals: Sequence[Goal]) -> Graph:
+def with_loss(graph: Graph, goals: Sequence[Goal], trainable: Container[Value] = ()) -> Graph:
     terms, axes = [], dict(graph.batch_axes)
     taken = {*graph.outputs, *(x.name for x in graph.inputs)}
     for goal in goals:
@@ -99,10 +99,21 @@ def with_loss(graph: Graph, goals: Sequence[Goal]) -> Graph:
                 labels.name += "_"
             taken.add(labels.name)
             axes[labels.name] = labels.attrs["batch_axis"]
+    # The runtime would take whatever a loss node reads for an output of the model.
+    with scope("penalty", Phase.BACKWARD):
+        penalties = list(_penalties(graph, trainable))
     with scope("total", Phase.LOSS):
-        total = functools.reduce(ops.add, (term.value * term.factor for term in terms))
+        total = functools.reduce(ops.add, [*(term.value * term.factor for term in terms), *penalties])
     inputs = (*graph.inputs, *(labels for term in terms for labels in term.labels))
-    return replace(graph, inputs=inputs, loss=total, terms=tuple(terms), batch_axes=axes)
+    return replace(graph, inputs=inputs, loss=total, terms=tuple(terms), batch_axes=axes, activities=())
+
+
+def _penalties(graph: Graph, trainable: Container[Value]) -> Iterator[Value]:
+    """As in Keras, that of an activity is divided by the number of its rows."""
+    parameters = (x for x in graph.constants(Role.PARAMETER).values() if x in trainable)
+    weights = ((x, *x.attrs["penalty"]) for x in parameters if "penalty" in x.attrs)
+    for x, l1, l2 in (*weights, *((y, l1 / y.shape[0], l2 / y.shape[0]) for y, l1, l2 in graph.activities)):
+        yield from (_sum(size(x)) * factor for size, factor in ((ops.absolute, l1), (ops.square, l2)) if factor)
 
 
 def _labels(shape: Sequence[int], dtype: np.dtype[Any], batch_axis: int) -> Value:

@@ -5,22 +5,37 @@ import numpy as np
 from mslite_train.flatbuffer import Schema
 
 IDENTIFIER, VERSION = b"TFL3", 3
-TYPES = {np.dtype(name): code for name, code in {"float32": 0, "int32": 2, "bool": 6, "int8": 9}.items()}
+TYPES = {
+    np.dtype(name): code
+    for name, code in {
+        "float32": 0, "float16": 1, "int32": 2, "uint8": 3, "int64": 4, "bool": 6, "int16": 7, "int8": 9, "float64": 10,
+    }.items()
+}  # fmt: skip
+INT4 = 17
 SAME, VALID = 0, 1
 RELU, RELU6 = 1, 3
 
-OPERATORS = {
-    "ADD": 0, "AVERAGE_POOL_2D": 1, "CONCATENATION": 2, "CONV_2D": 3, "DEPTHWISE_CONV_2D": 4, "DEQUANTIZE": 6,
-    "FLOOR": 8, "FULLY_CONNECTED": 9, "LOGISTIC": 14, "MAX_POOL_2D": 17, "MUL": 18, "RELU": 19, "RELU6": 21,
-    "RESHAPE": 22, "SOFTMAX": 25, "TANH": 28, "PAD": 34, "GATHER": 36, "TRANSPOSE": 39, "MEAN": 40, "SUB": 41,
-    "DIV": 42, "EXP": 47, "TOPK_V2": 48, "LOG_SOFTMAX": 50, "CAST": 53, "MAXIMUM": 55, "MINIMUM": 57, "LESS": 58,
-    "NEG": 59, "PADV2": 60, "LESS_EQUAL": 63, "SLICE": 65, "SIN": 66, "TRANSPOSE_CONV": 67, "TILE": 69, "EQUAL": 71,
-    "NOT_EQUAL": 72, "LOG": 73, "SUM": 74, "SQRT": 75, "SHAPE": 77, "POW": 78, "REDUCE_PROD": 81, "REDUCE_MAX": 82,
-    "LOGICAL_OR": 84, "LOGICAL_AND": 86, "REDUCE_MIN": 89, "SQUARE": 92, "FLOOR_MOD": 95, "LEAKY_RELU": 98,
-    "ABS": 101, "COS": 108, "ELU": 111, "QUANTIZE": 114, "ROUND": 116, "HARD_SWISH": 117, "SELECT_V2": 123,
-    "BATCH_MATMUL": 126, "CUMSUM": 128, "BROADCAST_TO": 130, "GELU": 150, "UNSORTED_SEGMENT_MAX": 154,
-    "UNSORTED_SEGMENT_SUM": 155,
-}  # fmt: skip
+# In the order of their numbers.
+_NAMES = """
+    ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE EMBEDDING_LOOKUP FLOOR
+    FULLY_CONNECTED HASHTABLE_LOOKUP L2_NORMALIZATION L2_POOL_2D LOCAL_RESPONSE_NORMALIZATION LOGISTIC LSH_PROJECTION
+    LSTM MAX_POOL_2D MUL RELU RELU_N1_TO_1 RELU6 RESHAPE RESIZE_BILINEAR RNN SOFTMAX SPACE_TO_DEPTH SVDF TANH
+    CONCAT_EMBEDDINGS SKIP_GRAM CALL CUSTOM EMBEDDING_LOOKUP_SPARSE PAD UNIDIRECTIONAL_SEQUENCE_RNN GATHER
+    BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND TRANSPOSE MEAN SUB DIV SQUEEZE UNIDIRECTIONAL_SEQUENCE_LSTM STRIDED_SLICE
+    BIDIRECTIONAL_SEQUENCE_RNN EXP TOPK_V2 SPLIT LOG_SOFTMAX DELEGATE BIDIRECTIONAL_SEQUENCE_LSTM CAST PRELU MAXIMUM
+    ARG_MAX MINIMUM LESS NEG PADV2 GREATER GREATER_EQUAL LESS_EQUAL SELECT SLICE SIN TRANSPOSE_CONV SPARSE_TO_DENSE
+    TILE EXPAND_DIMS EQUAL NOT_EQUAL LOG SUM SQRT RSQRT SHAPE POW ARG_MIN FAKE_QUANT REDUCE_PROD REDUCE_MAX PACK
+    LOGICAL_OR ONE_HOT LOGICAL_AND LOGICAL_NOT UNPACK REDUCE_MIN FLOOR_DIV REDUCE_ANY SQUARE ZEROS_LIKE FILL FLOOR_MOD
+    RANGE RESIZE_NEAREST_NEIGHBOR LEAKY_RELU SQUARED_DIFFERENCE MIRROR_PAD ABS SPLIT_V UNIQUE CEIL REVERSE_V2 ADD_N
+    GATHER_ND COS WHERE RANK ELU REVERSE_SEQUENCE MATRIX_DIAG QUANTIZE MATRIX_SET_DIAG ROUND HARD_SWISH IF WHILE
+    NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 SCATTER_ND SELECT_V2 DENSIFY SEGMENT_SUM BATCH_MATMUL
+    PLACEHOLDER_FOR_GREATER_OP_CODES CUMSUM CALL_ONCE BROADCAST_TO RFFT2D CONV_3D IMAG REAL COMPLEX_ABS HASHTABLE
+    HASHTABLE_FIND HASHTABLE_IMPORT HASHTABLE_SIZE REDUCE_ALL CONV_3D_TRANSPOSE VAR_HANDLE READ_VARIABLE
+    ASSIGN_VARIABLE BROADCAST_ARGS RANDOM_STANDARD_NORMAL BUCKETIZE RANDOM_UNIFORM MULTINOMIAL GELU
+    DYNAMIC_UPDATE_SLICE RELU_0_TO_1 UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_SUM ATAN2
+    UNSORTED_SEGMENT_MIN SIGN BITCAST BITWISE_XOR RIGHT_SHIFT
+"""
+OPERATORS = {name: number for number, name in enumerate(_NAMES.split())}
 
 _STRIDES, _GAPS = "padding:i8 stride_w:i32 stride_h:i32", "gap_w:i32=1 gap_h:i32=1"
 # For the operators that have options: the number of their table, and its fields.
@@ -30,11 +45,12 @@ OPTIONS = {
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), (5, f"{_STRIDES} width:i32 height:i32 activation:i8")),
     "FULLY_CONNECTED": (8, "activation:i8 weights_format:i8 keep_axes:bool"),
     "SOFTMAX": (9, "beta:f32"),
-    "CONCATENATION": (10, "axis:i32"),
+    "CONCATENATION": (10, "axis:i32 activation:i8"),
     "ADD": (11, "activation:i8"),
     "MUL": (21, "activation:i8"),
-    "GATHER": (23, "axis:i32"),
+    "GATHER": (23, "axis:i32 batch_axes:i32"),
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN"), (27, "keep_axes:bool")),
+    **dict.fromkeys(("REDUCE_ANY", "REDUCE_ALL"), (27, "keep_axes:bool")),
     "SUB": (28, "activation:i8"),
     "DIV": (29, "activation:i8"),
     "TRANSPOSE_CONV": (49, f"{_STRIDES} activation:i8"),
@@ -43,6 +59,27 @@ OPTIONS = {
     "BATCH_MATMUL": (101, "flip_a:bool flip_b:bool"),
     "CUMSUM": (102, "exclusive:bool reverse:bool"),
     "GELU": (116, "approximate:bool"),
+    "L2_POOL_2D": (5, f"{_STRIDES} width:i32 height:i32 activation:i8"),
+    "L2_NORMALIZATION": (12, "activation:i8"),
+    "LOCAL_RESPONSE_NORMALIZATION": (13, "radius:i32 bias:f32 alpha:f32 beta:f32"),
+    "RESIZE_BILINEAR": (15, "unused:i32 also_unused:i32 corners:bool half_pixels:bool"),
+    "RESHAPE": (17, "shape:i32[]"),
+    "SPACE_TO_DEPTH": (19, "block:i32"),
+    "SQUEEZE": (30, "axes:i32[]"),
+    "STRIDED_SLICE": (32, "no_start:i32 no_stop:i32 ellipsis:i32 new_axis:i32 single:i32 offset:bool"),
+    "PACK": (59, "count:i32 axis:i32"),
+    "ONE_HOT": (61, "axis:i32"),
+    "UNPACK": (64, "count:i32 axis:i32"),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": (71, "squash:i8 clip:f32 projection_clip:f32 time_first:bool"),
+    "RESIZE_NEAREST_NEIGHBOR": (74, "corners:bool half_pixels:bool"),
+    "MIRROR_PAD": (77, "symmetric:i8"),
+    "REVERSE_SEQUENCE": (87, "axis:i32 batch_axis:i32"),
+    "IF": (92, "yes:i32 no:i32"),
+    "WHILE": (93, "condition:i32 body:i32"),
+    "DEPTH_TO_SPACE": (94, "block:i32"),
+    "CALL_ONCE": (103, "body:i32"),
+    "CONV_3D": (106, "padding:i8 stride_d:i32 stride_w:i32 stride_h:i32 activation:i8 gap_d:i32=1 " + _GAPS),
+    "VAR_HANDLE": (111, "container:str name:str"),
 }
 
 _TABLES = {
@@ -58,7 +95,7 @@ _TABLES = {
     ),
     "Quantization": "min:f32[] max:f32[] scales:f32[] zeros:i64[] details_kind:u8 details:Empty axis:i32",
     "Operator": "code:u32 inputs:i32[] outputs:i32[] options_kind:u8 options:union",
-    "Buffer": "data:bytes",
+    "Buffer": "data:bytes offset:i64 size:i64",
     "Metadata": "name:str buffer:u32",
     "Signature": "inputs:Entry[] outputs:Entry[] key:str unused:str subgraph:u32",
     "Entry": "name:str tensor:u32",

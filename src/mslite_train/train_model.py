@@ -217,7 +217,7 @@ class TrainModel(OpenModel):
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
     ) -> None:
-        """Write the inference model as .onnx, .tflite or .c with its header, by the suffix. Any other means .ms.
+        """Write the inference model as .onnx, .tflite, .keras, .h5 or .c with its header. Other suffixes mean .ms.
 
         `quantize=True` stores int8 weights. "full" makes activations int8 too, and needs `calibration`: some hundred
         samples, as `predict` takes them. `batch_size` fixes the number of rows, and in .ms sets the default one.
@@ -228,6 +228,10 @@ class TrainModel(OpenModel):
         target, chosen = path_of(path), None if outputs is None else names("outputs", outputs)
         stem, kind = os.path.splitext(target)[0], model_format(target) if format is None else format
         options = exporting.Options(kind, os.path.basename(stem), quantize, calibration, batch_size, chosen, optimize)
+        if format is None and target.endswith((".safetensors", ".h", ".cc", ".cpp", ".pt", ".pb")):
+            warnings.warn(f"{target} is a .ms file in spite of its name. For weights, see save_weights.", stacklevel=2)
+        if kind == "c" and target != f"{stem}.h":
+            exporting.check_is_no_other_header(f"{stem}.h")
         with self._trainer.held():
             data, *headers = exporting.exported(self._trainer, options)
         self._note_written(kind * optimize)
@@ -245,7 +249,7 @@ class TrainModel(OpenModel):
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
     ) -> bytes:
-        """What `export` writes in the `format` "ms", "onnx", "tflite" or "c". C is for the name net, and whole."""
+        """What `export` writes in the `format` that is named as its suffix. C is for the name net, and whole."""
         from mslite_train import exporting
 
         chosen = None if outputs is None else names("outputs", outputs)

@@ -99,10 +99,11 @@ def test_masks_integers_and_several_outputs():
     ("data", "message"),
     [
         (b"", "empty"),
-        (b"hello", "no ONNX, TFLite, MindIR or .ms"),
-        (b"PK\x03\x04", "export the model"),
+        (b"hello", "no Keras, ONNX, TFLite, MindIR or .ms"),
+        (b"PK\x03\x04", "cut short"),
+        (b"PK\x05\x06" + bytes(18), "no Keras"),
         (MLP[:-40], "cut short"),
-        (KERAS.read_bytes()[:500], "converter"),
+        (KERAS.read_bytes()[:500], "damaged"),
         (b"\n\x01" + bytes(50), "converter"),
         (source("float[N, 4] x", "y = Det (x)", {}), "Det node.*not supported"),
         (source("float[N, 4] x", "y = Add (x, w)", {}), "reads 'w'"),
@@ -134,7 +135,8 @@ def test_damaged_onnx_files_give_a_model_or_an_error():
 def test_a_missing_converter_is_explained(monkeypatch, tmp_path):
     monkeypatch.setattr(converter, "PROGRAM", tmp_path / "absent")
     with pytest.raises(mt.LoadError, match="bundled converter"):
-        mt.convert(KERAS)
+        mt.convert(KERAS.with_name("mindspore_net.mindir"))
+    assert mt.convert(KERAS)
 
 
 def test_onnx_is_imported_only_for_onnx_files():

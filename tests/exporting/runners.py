@@ -52,13 +52,13 @@ def off_grid(array, details):
     return (array.astype(np.float32) - zero) * scale
 
 
-def in_litert(data, *arrays, xnnpack=True):
+def in_litert(data, *arrays, xnnpack=True, strict=True):
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     kernels = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     interpreter = Interpreter(model_content=data, num_threads=1, experimental_op_resolver_type=kernels)
     for details, array in zip(inputs := interpreter.get_input_details(), arrays, strict=True):
-        interpreter.resize_tensor_input(details["index"], array.shape, strict=True)
+        interpreter.resize_tensor_input(details["index"], array.shape, strict=strict)
     interpreter.allocate_tensors()
     for details, array in zip(inputs, arrays, strict=True):
         interpreter.set_tensor(details["index"], on_grid(array, details))

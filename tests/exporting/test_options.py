@@ -87,6 +87,7 @@ def test_drift_is_logged_and_much_of_it_warned_of(model, caplog):
     [
         ({"format": "pt"}, "format must be one of"),
         ({"quantize": "int8"}, "quantize must be True"),
+        ({"quantize": X}, "quantize must be True"),
         ({"quantize": "full"}, "needs calibration"),
         ({"calibration": X}, "calibration is for quantizing"),
         ({"quantize": "full", "calibration": X[:0]}, "calibration needs samples"),
@@ -103,6 +104,13 @@ def test_a_refusal_names_its_cause_and_leaves_the_old_file(model, tmp_path, opti
     with pytest.raises(mt.InputError, match=message):
         model.export(path, **options)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_another_header_is_not_replaced(model, tmp_path):
+    (tmp_path / "main.h").write_text("int mine;")
+    with pytest.raises(mt.InputError, match="would replace"):
+        model.export(tmp_path / "main.c")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["int mine;"]
 
 
 def test_a_training_file_under_another_formats_name_is_warned_of(model, tmp_path):

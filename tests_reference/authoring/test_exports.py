@@ -10,6 +10,7 @@ import transformers
 from exporting.runners import RUNNERS, Compiled, Micro, in_litert, in_onnx_runtime
 from reference_nets import NETS, Bert, UNet
 from torch import nn
+from torch.nn import functional as F
 from torch_compare import assert_close, export, statistics
 
 import mslite_train as mt
@@ -135,6 +136,54 @@ def image(rows, size):
 def convolutional():
     layers = nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 10, 3, 1, 1)
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+class Applied(nn.Module):
+    def __init__(self, layer, function):
+        super().__init__()
+        self.layer, self.function = layer, function
+
+    def forward(self, x):
+        return self.function(self.layer, x)
+
+
+def strided(rank, stride, function):
+    return lambda: Applied((nn.Conv1d, nn.Conv2d)[rank - 1](3, 4, stride, stride), function)
+
+
+# The net, the training sizes, other sizes, and whether the axes have to stay open.
+FAR_SIZES = {
+    "last frame": (strided(1, 32, lambda f, x: f(x)[:, :, -1]), (1600,), [(3200,), (99,)], True),
+    "audio": (strided(1, 32, lambda f, x: f(x).relu().mean(2)), (1600,), [(16000,), (32,)], True),
+    "by the length": (strided(1, 8, lambda f, x: (y := f(x)).sum(2) / y.shape[2]), (32,), [(64,), (9,)], True),
+    "upsampled": (strided(2, 8, lambda f, x: F.interpolate(f(x), scale_factor=2)), (32, 32), [(64, 40)], True),
+    "patches": (strided(2, 8, lambda f, x: f(x).flatten(2).mean(2)), (32, 32), [(64, 40), (8, 8)], True),
+    "one pixel": (strided(2, 32, lambda f, x: f(x).mean((2, 3))), (32, 32), [(64, 100)], False),
+    "crop": (strided(2, 3, lambda f, x: f(x[:, :, :24, :24]).mean((2, 3))), (12, 12), [(40, 40), (24, 24)], False),
+    "far crop": (strided(1, 1, lambda f, x: f(x[:, :, :1000]).mean(2)), (20,), [(1500,)], False),
+    "resized back": (strided(2, 2, lambda f, x: F.interpolate(f(x), x.shape[2:])), (12, 12), [(16, 20)], False),
+    "bilinear": (strided(2, 1, lambda f, x: F.interpolate(f(x), None, 2, "bilinear")), (12, 12), [(24, 24)], False),
+}
+
+
+@pytest.mark.parametrize("name", FAR_SIZES)
+def test_another_size_is_right_or_refused(name, tmp_path):
+    make, own, others, stays_open = FAR_SIZES[name]
+    net, example = make(), torch.randn(ROWS, 3, *own)
+    axes = {"x0": {axis: f"size_{axis}" for axis in range(example.ndim) if axis != 1}}
+    path = export(net, [example], tmp_path / "net.onnx", dynamic_axes=axes)
+    with mt.TrainModel(mt.make_trainable(path, loss="mse", input_shapes={"x0": example.shape})) as model:
+        for kind in OPEN:
+            with warnings.catch_warnings(record=True) as closed:
+                warnings.simplefilter("always")
+                data = model.export_bytes(format=kind)
+            assert not (closed and stays_open), closed[0]
+            for x in (torch.randn(1, 3, *sizes) for sizes in (own, *others)):
+                if not closed or x.shape[2:] == own:
+                    assert_close(RUNNERS[kind](data, x.numpy())[0], net(x), 1e-4, f"{kind} at {x.shape}")
+                    continue
+                with pytest.raises(Exception, match=r"(?i)reshape|invalid dimensions|could not (run|resize)"):
+                    RUNNERS[kind](data, x.numpy(), **{"strict": False} if kind == "tflite" else {})
 
 
 OTHER_SIZES = {

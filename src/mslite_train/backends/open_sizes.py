@@ -166,7 +166,7 @@ class _Merger:
         shapes, plain = [a.shape for a in arrays], holding(0)
         if not axes and arrays[0].size <= _LONGEST_LIST:
             listed = self._list(_sizes([tuple(a.ravel().tolist()) for a in arrays]))
-            return listed if len(shapes[0]) == 1 else self._reshape(listed, shapes)
+            return listed if len(shapes[0]) <= 1 else self._reshape(listed, shapes)
         for axis in axes:
             steps = [np.unique(np.diff(a, axis=axis)) for a in arrays]
             if all(len(step) == 1 for step in steps):
@@ -205,6 +205,16 @@ class _Merger:
                 return self._emit("prefix", shapes, stored, self._list(sizes))
         raise Closed(f"its layer {self._name!r} has a constant that was computed for one size")
 
+    def checked(self, x: Tensor) -> Tensor:
+        """A copy, whose making fails if `x` has other sizes along its closed axes."""
+        shapes = [x.shape, tuple(n + bool(label) for n, label in itertools.zip_longest(x.shape, x.labels))]
+        self.note(x, shapes)
+        y = self._emit("reshape", shapes, x, self._list(self.sizes[x]))
+        y.labels = x.labels
+        if not self._dialect.copies:  # Else it would be joined with a reshape that follows.
+            (y := self._emit("concat", shapes, y)).labels = x.labels
+        return y
+
     def add(self, nodes: Sequence[Node], places: Sequence[Mapping[Tensor, int]]) -> None:
         """`nodes` has the same node of each trial. `places` numbers each trial's tensors that are no constants."""
         first = nodes[0]
@@ -222,6 +232,8 @@ class _Merger:
                 own, result = ([getattr(node, side)[0].shape for node in nodes] for side in ("inputs", "outputs"))
                 inputs[1] = self._target(_sizes(result), _sizes(own)) if result[0] else x
             elif arrays and not _are_equal(arrays):
+                if not first.outputs[0].shape:
+                    raise Closed(f"its layer {first.name!r} computes a single number from a size")
                 if (key := tuple(node.inputs[position] for node in nodes)) not in self._made:
                     self._made[key] = self._table(arrays, x)
                 inputs[position] = self._made[key]
@@ -238,7 +250,9 @@ def merged(
     `batch` is the number of rows in each trial.
     """
     if len({len(trial.nodes) for trial in trials}) > 1:
-        raise Closed("its number of nodes depends on the sizes, as that of an unrolled recurrent layer does")
+        rows = itertools.zip_longest(*(trial.nodes for trial in trials))
+        node = next(filter(None, next(row for row in rows if len({node and node.op for node in row}) > 1)))
+        raise Closed(f"its nodes depend on the sizes at the layer {node.name!r}")
     merger, first = _Merger(dialect, batch), trials[0]
     for inputs in zip(*(trial.inputs for trial in trials), strict=True):
         merger.note(inputs[0], [x.shape for x in inputs])
@@ -260,3 +274,13 @@ def merged(
         x.labels = tuple(found[size][0] if _varies(size) else None for size in sizes)
         x.shape = tuple(found[size][1] if _varies(size) else size[0] for size in sizes)
     return replace(first, nodes=merger.nodes).pruned()
+
+
+def with_sizes_checked(program: Program, dialect: Dialect, inputs: Sequence[Tensor]) -> Program:
+    """MindSpore Lite and LiteRT let an app resize any axis, whatever the file says."""
+    nodes, copies = list[Node](), dict[Tensor, Tensor]()
+    for x in inputs:
+        copies[x] = (merger := _Merger(dialect, ())).checked(x)
+        nodes += merger.nodes
+    nodes += (replace(node, inputs=[copies.get(x, x) for x in node.inputs]) for node in program.nodes)
+    return replace(program, nodes=nodes)

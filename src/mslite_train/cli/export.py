@@ -25,7 +25,9 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "export", _export)
     add_model(parser, weights=True)
     target, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
-    target.add_argument("target", nargs="?", metavar="OUTPUT", help="a .ms, .onnx, .tflite, .c or .safetensors file")
+    target.add_argument(
+        "target", nargs="?", metavar="OUTPUT", help="a .ms, .onnx, .tflite, .c, .keras or .safetensors file"
+    )
     target.add_argument("-o", "--output", metavar="OUTPUT", help="the same, as an option")
     add("--format", choices=_FLAGS, help="default: by the suffix, or else ms")
     add("--quantize", nargs="?", choices=("weights", "full"), help="int8 weights, or with 'full' activations too")

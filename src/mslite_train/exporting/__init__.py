@@ -8,13 +8,15 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from mslite_train.backends.open_sizes import Closed, merged
+from mslite_train.backends.c.file import BANNER
+from mslite_train.backends.open_sizes import Closed, merged, with_sizes_checked
 from mslite_train.backends.program import Labels, Program, Sizes
-from mslite_train.errors import ModelError, UnsupportedError
+from mslite_train.errors import InputError, ModelError, UnsupportedError
 from mslite_train.exporting import calibration
 from mslite_train.exporting.cleaning import Cleaner
+from mslite_train.exporting.keras import keras_file
 from mslite_train.exporting.networks import at_rows, network_of, other_batches
-from mslite_train.exporting.options import Options, Target, target_of
+from mslite_train.exporting.options import KERAS_FORMATS, Options, Target, target_of
 from mslite_train.frontends.network import Network
 from mslite_train.ir import Graph
 from mslite_train.ops.reductions import with_sizes
@@ -22,11 +24,20 @@ from mslite_train.passes.batch import rows_of
 from mslite_train.runtime.exports import inference_model
 from mslite_train.runtime.trainer import Trainer
 
-__all__ = ["Options", "exported"]
+__all__ = ["Options", "check_is_no_other_header", "exported"]
+
+
+def check_is_no_other_header(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        if file.read(len(BANNER)) not in (BANNER.encode(), b""):
+            raise InputError(f"The export's header would replace {path}, which is no export's. Choose another name.")
 
 
 def exported(trainer: Trainer, options: Options) -> list[bytes]:
     """The file, and for C also its header."""
+    if options.format in KERAS_FORMATS:
+        with _explained(options.format):
+            return [keras_file(trainer, options.format)]
     if not options.optimize:
         return [inference_model(trainer, quantize=bool(options.quantize), outputs=options.outputs)]
     target = target_of(options)
@@ -101,19 +112,26 @@ def program_of(network: Network, target: Target, options: Options) -> tuple[Prog
         except Closed as reason:
             reasons.append(str(reason))
             continue
-        return program, cautions + _closed_axes(network, program, options, [network.closed, *reasons])
+        if options.format == "c" or (options.batch_size and options.format == "tflite"):
+            return program, cautions
+        return _with_closed_axes(network, program, target, options, cautions, [network.closed, *reasons])
     raise AssertionError
 
 
-def _closed_axes(network: Network, program: Program, options: Options, reasons: Sequence[str]) -> list[str]:
-    if options.format == "c" or (options.batch_size and options.format == "tflite"):
-        return []
-    closed = []
+def _with_closed_axes(
+    network: Network, program: Program, target: Target, options: Options, cautions: list[str], reasons: Sequence[str]
+) -> tuple[Program, list[str]]:
+    closed, inputs = [], []
     for x, tensor in zip(network.own.inputs, program.inputs, strict=True):
         axes = itertools.zip_longest(range(x.rank), network.labels.get(x.name, ()), tensor.labels)
         for axis, was_open, is_open in axes:
             is_batch = network.own.batch_axes.get(x.name) == axis
             if not is_open and (not options.batch_size if is_batch else was_open):
                 closed.append(f"{x.shape[axis]} along axis {axis} of {x.name!r}")
+                inputs += [tensor] * (tensor not in inputs)
+    if not closed:
+        return program, cautions
+    if target.dialect and options.format != "onnx":
+        program = with_sizes_checked(program, target.dialect, inputs)
     why = next(filter(None, reasons[::-1]), "its source has a fixed batch size, and does not treat all rows alike")
-    return [f"The export takes only the size {', and '.join(closed)}: {why}."] if closed else []
+    return program, [*cautions, f"The export takes only the size {', and '.join(closed)}: {why}."]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,6 +16,8 @@ from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.files import MODEL_FORMATS
 from mslite_train.ir import Graph
 from mslite_train.msfile.manifest import Manifest
+
+KERAS_FORMATS = ("keras", "h5")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in MODEL_FORMATS:
             raise InputError(f"format must be one of {listing(MODEL_FORMATS)}, got {self.format!r}.")
-        if self.quantize not in (None, False, True, "full"):
+        if not isinstance(self.quantize, Hashable) or self.quantize not in (None, False, True, "full"):
             raise InputError(
                 f"quantize must be True for int8 weights, or 'full' for activations too. Got {self.quantize!r}."
             )
@@ -48,6 +50,8 @@ class Options:
         if self.outputs is not None and (not self.outputs or len(set(self.outputs)) < len(self.outputs)):
             raise InputError(f"outputs needs at least one name, and each once. Got {self.outputs}.")
         check_flag("optimize", self.optimize)
+        if self.format in KERAS_FORMATS and (self.quantize or self.batch_size or self.outputs):
+            raise InputError("A Keras file is the whole float model, so leave out quantize, batch_size and outputs.")
         if not self.optimize and not self.suit_the_runtime:
             raise InputError("optimize=False gives the runtime's own .ms export, without batch_size or calibration.")
 

@@ -17,8 +17,8 @@ _SECONDS = 600
 _LOG_PREFIX = re.compile(r"^\[ERROR\].*?\] \w+\] ")
 
 
-def run_converter(kind: str, data: bytes) -> Graph:
-    """`kind` is tflite or mindir. A ModelError holds a clause that gives the converter's reasons."""
+def run_converter(data: bytes) -> Graph:
+    """For a MindIR file. A ModelError holds a clause that gives the converter's reasons."""
     if not PROGRAM.exists():
         raise LoadError(
             f"This model needs the bundled converter, and {PROGRAM} is missing. Convert it on x86-64 or aarch64 Linux "
@@ -26,9 +26,9 @@ def run_converter(kind: str, data: bytes) -> Graph:
         )
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GLOG_")}
     with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(folder, f"source.{kind}"), Path(folder, "result.ms")
+        source, target = Path(folder, "source.mindir"), Path(folder, "result.ms")
         source.write_bytes(data)
-        command = [str(PROGRAM), kind, str(source), str(target.with_suffix(""))]
+        command = [str(PROGRAM), str(source), str(target.with_suffix(""))]
         try:
             done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, timeout=_SECONDS)
         except subprocess.TimeoutExpired:

@@ -11,8 +11,10 @@ from mslite_train import msfile
 from mslite_train.errors import ModelError, UnsupportedError
 from mslite_train.files import Bytes, PathLike, path_of
 from mslite_train.frontends.converter import run_converter
+from mslite_train.frontends.keras.source import open_keras
 from mslite_train.frontends.ms.source import source_of
 from mslite_train.frontends.source import Source
+from mslite_train.frontends.tflite.source import open_tflite
 from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.msfile.schema import IDENTIFIER
 
@@ -25,8 +27,12 @@ def open_source(source: PathLike | Bytes, outputs: Sequence[str] = ()) -> Source
         raise ModelError(f"it has {size} bytes, and the limit is {MAX_FILE_BYTES}")
     data = bytes(source) if isinstance(source, Bytes) else Path(path_of(source)).read_bytes()
     kind = _kind(data)
+    if kind in ("keras", "h5"):
+        return open_keras(data, kind)
+    if kind == "tflite":
+        return open_tflite(data, outputs)
     if kind != "onnx":
-        return source_of(msfile.read(data) if kind == "ms" else run_converter(kind, data), outputs)
+        return source_of(msfile.read(data) if kind == "ms" else run_converter(data), outputs)
     if not importlib.util.find_spec("onnx"):
         raise UnsupportedError("Reading ONNX files needs the onnx package: pip install onnx.")
     from mslite_train.frontends.onnx.source import open_onnx
@@ -40,8 +46,10 @@ def _kind(data: bytes) -> str:
     # Both are protocol buffers that begin with a version: a number in ONNX, and text in MindIR.
     if kind := {b"\x08": "onnx", b"\x0a": "mindir"}.get(data[:1]):
         return kind
-    if data.startswith((b"PK\x03\x04", b"\x89HDF", b"\x80")):
-        raise ModelError("it looks like a PyTorch or Keras checkpoint, so export the model as ONNX or TFLite first")
+    if kind := {b"PK\x03\x04": "keras", b"\x89HDF": "h5"}.get(data[:4]):
+        return kind
+    if data.startswith(b"\x80"):
+        raise ModelError("it looks like a pickled checkpoint, so export the model as ONNX first")
     raise ModelError(
-        f"it is no ONNX, TFLite, MindIR or .ms file, but starts with {data[:24]!r}" if data else "it is empty"
+        f"it is no Keras, ONNX, TFLite, MindIR or .ms file, but starts with {data[:24]!r}" if data else "it is empty"
     )

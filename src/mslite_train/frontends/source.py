@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from mslite_train import msfile
 from mslite_train.ir import Array, Graph, Shape
 from mslite_train.msfile.manifest import Legend
+
+RESTORED = "/restored_bias"  # The end of the name of a bias that a converter had dropped.
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Source:
     # By input, a name for each axis that may get another size, and None for the others. Equal names mean equal sizes.
     open_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
     legend: Legend = field(default_factory=Legend)
+    frozen: frozenset[str] = frozenset()  # The parameters that train only if they are asked to.
+    origin: Callable[[Collection[str]], str] | None = None  # For the manifest, given the names of the file's weights.
+    notice: str = ""  # What somebody who only predicts with it should know too.
+    has_folded_norms: bool = False
 
     def is_open(self, name: str, axis: int) -> bool:
         return self.shapes[name][axis] == -1 or (name in self.open_axes and self.open_axes[name][axis] is not None)

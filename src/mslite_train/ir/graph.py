@@ -50,7 +50,8 @@ class Graph:
 
     `batch_axes` has the inputs and outputs that hold a row for each sample, by name. `rows_apart` says that no row's
     result depends on another row, and is None where the graph alone does not tell. `sized` says that a size
-    besides the batch's has gone into a number, where no operator shows it.
+    besides the batch's has gone into a number, where no operator shows it. `activities` are the values that a loss is
+    to penalize, with the factors of their L1 and L2 terms.
     """
 
     inputs: tuple[Value, ...]
@@ -62,6 +63,7 @@ class Graph:
     batch_axes: Mapping[str, int] = field(default_factory=dict)
     rows_apart: bool | None = None
     sized: bool = False
+    activities: tuple[tuple[Value, float, float], ...] = ()
 
     def values(self) -> list[Value]:
         """All of them, in an order in which they can be computed."""
@@ -108,6 +110,7 @@ def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Va
         loss=graph.loss and new[graph.loss],
         terms=tuple(replace(term, **{name: new[x] for name, x in term.parts.items()}) for term in graph.terms),  # type: ignore[arg-type]
         updates=tuple(new[y] for y in graph.updates),
+        activities=tuple((new[y], l1, l2) for y, l1, l2 in graph.activities if y in new),
     )
 
 

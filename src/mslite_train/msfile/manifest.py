@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from mslite_train.errors import ModelError
-from mslite_train.msfile.structure import Graph
+from mslite_train.msfile.structure import Graph, Shape
 
 PREFIX, VERSION = "mslite-train manifest ", 1
 LEGEND_KEY = "mslite-train legend"  # In the metadata of other formats.
@@ -18,10 +19,17 @@ _DAMAGE = ValueError, TypeError, LookupError, AttributeError, RecursionError
 
 @dataclass(frozen=True)
 class Constant:
-    """`filter_rank` is the number of a filter's spatial axes."""
+    """`filter_rank` is the number of a filter's spatial axes. With a `layout`, users see the constant in its first
+    part as a shape, with the axes in the order of the second. `penalty` has the factors of the loss's L1 and L2 terms.
+
+    A running variance that is to be the `biased` one has what a step leaves of it, and the size of the sample.
+    """
 
     role: Literal["parameter", "statistic", "buffer"]
     filter_rank: int = 0
+    layout: tuple[Shape, ...] = ()
+    penalty: tuple[float, ...] = ()
+    biased: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,15 @@ class Classifier:
 
     axis: int | None
     chances: bool
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """How the source stored an input that now takes real numbers."""
+
+    dtype: str
+    scale: float
+    zero: int
 
 
 @dataclass(frozen=True)
@@ -91,6 +108,8 @@ class Manifest:
     regressions: tuple[str, ...] = ()
     open_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
     network: str = ""
+    origin: str = ""
+    quantized: Mapping[str, Quantized] = field(default_factory=dict)
 
     @property
     def weights(self) -> list[str]:
@@ -99,11 +118,13 @@ class Manifest:
 
     def for_inference(self) -> Manifest:
         numbers = tuple(term.outputs[0] for term in self.terms if term.kind in ("mse", "l1", "huber"))
-        rest = replace(self, predictions=(), loss=None, terms=(), gradients={}, clip_norm=None, network="")
+        rest = replace(self, predictions=(), loss=None, terms=(), gradients={}, clip_norm=None, network="", origin="")
         return replace(rest, regressions=numbers)
 
     def attached_to(self, graph: Graph) -> Graph:
-        return replace(graph, name=PREFIX + json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":")))
+        constants = {name: {k: v for k, v in vars(entry).items() if v != ()} for name, entry in self.constants.items()}
+        table = {"version": VERSION, **asdict(self), "constants": constants}
+        return replace(graph, name=PREFIX + json.dumps(table, separators=(",", ":")))
 
 
 def _typed(value: Any, *kinds: type | None) -> Any:
@@ -142,6 +163,26 @@ def _classifier(found: Any, rank: int) -> Classifier:
     return Classifier(None if found["axis"] is None else range(rank)[found["axis"]], _typed(found["chances"], bool))
 
 
+def _constant(found: Any, shape: Shape) -> Constant:
+    layout = tuple(_all(part, int) for part in found.get("layout", []))
+    entry = Constant(
+        **found | {"layout": layout} | {k: _all(found.get(k, []), int, float) for k in ("penalty", "biased")}
+    )
+    fits = _typed(entry.filter_rank, int) == 0 or len(shape) == max(entry.filter_rank, 2) + 2
+    if layout:
+        (first, *sizes), order = layout
+        fits &= first == -1 and min(sizes) > 0 and not math.prod(shape) % math.prod(sizes)
+        fits &= sorted(order) == list(range(len(sizes) + 1))
+    fits &= {len(entry.penalty), len(entry.biased)} <= {0, 2} and min(entry.biased[1:], default=1) >= 1
+    if entry.role not in ("parameter", "statistic", "buffer") or not fits:
+        raise TypeError(found)
+    return entry
+
+
+def _quantized(found: Any) -> Quantized:
+    return Quantized(_typed(found["dtype"], str), _typed(found["scale"], int, float), _typed(found["zero"], int))
+
+
 def _labels(found: Any, rank: int) -> tuple[str | None, ...]:
     if len(labels := _all(found, str, None)) != rank:
         raise ValueError(found)
@@ -159,11 +200,10 @@ def stored_manifest(graph: Graph) -> Manifest | None:
             raise ModelError(
                 f"its manifest has the newer version {version}, and this is {VERSION}. Upgrade mslite-train"
             )
-        constants = {name: Constant(**entry) for name, entry in found["constants"].items() if name in ranks}
-        for name, entry in constants.items():
-            fits = _typed(entry.filter_rank, int) == 0 or ranks[name] == max(entry.filter_rank, 2) + 2
-            if entry.role not in ("parameter", "statistic", "buffer") or not fits:
-                raise TypeError(name)
+        shapes = {tensor.name: tensor.shape for tensor in graph.tensors}
+        constants = {
+            name: _constant(entry, shapes[name]) for name, entry in found["constants"].items() if name in ranks
+        }
         trains = found["loss"] in ranks
         return Manifest(
             constants,
@@ -183,6 +223,8 @@ def stored_manifest(graph: Graph) -> Manifest | None:
             _all(found.get("regressions", []), str),
             {name: _labels(labels, ranks[name]) for name, labels in found.get("open_axes", {}).items()},
             _typed(found.get("network", ""), str),
+            _typed(found.get("origin", ""), str),
+            {name: _quantized(entry) for name, entry in found.get("quantized", {}).items()},
         )
     except ModelError:
         raise

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from types import EllipsisType
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -46,6 +47,20 @@ def pick(x: Value, axis: int, places: ArrayLike) -> Value:
 def sliced(x: Value, axis: int, part: slice) -> Value:
     places = range(x.shape[axis_of(axis, x.rank)])[part]
     return narrow(x, axis, places[0] if places else 0, len(places)) if places.step == 1 else pick(x, axis, places)
+
+
+def subscripted(x: Value, key: Sequence[int | slice | EllipsisType | None]) -> Value:
+    """NumPy's basic indexing."""
+    axis, spare = 0, x.rank - sum(part is not None and part is not ... for part in key)
+    for part in key:
+        if part is None:
+            x = unsqueeze(x, axis)
+        elif isinstance(part, slice):
+            x = sliced(x, axis, part)
+        elif part is not ...:
+            x = select(x, axis, range(x.shape[axis])[part])
+        axis += spare if part is ... else part is None or isinstance(part, slice)
+    return x
 
 
 def tile(x: Value, repeats: Iterable[int]) -> Value:

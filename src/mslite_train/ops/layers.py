@@ -89,6 +89,7 @@ def _batch_norm_gradient(dy: Array, x: Array, scale: Array, y: Array, epsilon: f
 
 # It takes NHWC images, a scale, a shift, and a running mean and variance. In `training` it uses the batch's moments
 # instead, and moves the running ones toward them by `momentum`. In eval mode, rows stay apart either way.
+# The running variance is the unbiased one unless the norm is `biased`. One that is `fixed` is never in training.
 batch_norm = Op(
     "batch_norm",
     _infer_batch_norm,

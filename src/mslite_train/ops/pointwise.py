@@ -290,9 +290,10 @@ elu = elementwise(
 )
 softplus = elementwise("softplus", lambda x: np.logaddexp(0, x), lambda dy, y, x: [dy * sigmoid(x)], _corners)
 # Between two numbers, of which `low` is the smaller.
+# With `of_range`, it stands for the ends of the grid that a quantized source had there.
 clamp = elementwise(
     "clamp",
-    lambda x, low, high: np.clip(x, low, high),
-    lambda dy, y, x, low, high: [where(minimum(x > low, x < high), dy, 0)],
+    lambda x, low, high, **_: np.clip(x, low, high),
+    lambda dy, y, x, low, high, **_: [where(minimum(x > low, x < high), dy, 0)],
     _corners,
 )

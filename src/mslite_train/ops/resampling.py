@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.ir import INT, Array, Operand, Value, literal
+from mslite_train.ir import INT, Array, Operand, Shape, Value, literal, need
+from mslite_train.limits import MAX_TENSOR_BYTES
 from mslite_train.ops.functions import clip, modulo
 from mslite_train.ops.indexing import pick
 from mslite_train.ops.movement import expand, select, take_along, unsqueeze, view
@@ -42,6 +43,20 @@ def interpolate(x: Value, axis: int, places: Array, *, cubic: float | None, widt
         if share.any()
     ]
     return sum(terms[1:], terms[0])
+
+
+def resized(x: Value, sizes: Shape, *, linear: bool, half_pixels: bool, corners: bool = False) -> Value:
+    """As TensorFlow resizes an image whose channels are last."""
+    for axis, size in enumerate(sizes, 1):
+        need(0 < size <= MAX_TENSOR_BYTES // 64, f"it cannot resize to {sizes}")
+        length = x.shape[axis]
+        scale = np.float32(length - 1) / (size - 1) if corners and size > 1 else np.float32(length) / size
+        places = (np.arange(size, dtype=np.float32) + np.float32(0.5 * half_pixels)) * np.float32(scale)
+        if linear:
+            x = interpolate(x, axis, places - 0.5 * half_pixels, cubic=None, width=1, inside_only=False)
+        else:
+            x = pick(x, axis, np.floor(places + 0.5 * corners).clip(0, length - 1))
+    return x
 
 
 def _inside(place: Value, size: int, padding: str, corners: bool) -> Value:

@@ -99,10 +99,10 @@ def _pool_of_copies(op: Op, image: Value, window: Window) -> Value:
     return op(image, window=Window(window.size, window.size, (1, 1), ((0, 0),) * 2))
 
 
-def batch_normalization(x: Value, *channels: Value, epsilon: float, momentum: float) -> Value:
-    """It uses the running statistics, until a pass finds that it trains."""
+def batch_normalization(x: Value, *channels: Value, epsilon: float, momentum: float, **ways: bool) -> Value:
+    """It uses the running statistics, until a pass finds that it trains. `ways` are `biased` and `fixed`."""
     need(x.rank >= 2 and epsilon >= 0, f"it cannot normalize the shape {x.shape} with the epsilon {epsilon}")
     extra = range(1, 5 - x.rank)
     images = unsqueeze(x, *extra) if x.rank <= 4 else view(x, x.shape[0], -1, *x.shape[-2:])
-    y = batch_norm(images, *channels, epsilon=epsilon, momentum=momentum, training=False)
+    y = batch_norm(images, *channels, epsilon=epsilon, momentum=momentum, training=False, **ways)
     return squeeze(y, *extra) if x.rank <= 4 else view(y, *x.shape)

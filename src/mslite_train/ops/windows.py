@@ -45,11 +45,14 @@ class Window:
         need(min(rooms) >= 0, f"its window of {self.spans} is larger than its padded input of {self.padded(image)}")
         return tuple(room // stride + 1 for room, stride in zip(rooms, self.strides, strict=True))
 
-    def pads_as_same(self, image: Shape) -> bool:
-        """Whether TensorFlow's rule gives its pads for that image."""
+    def as_same(self, image: Shape) -> Window:
+        """With the pads that TensorFlow's rule gives for that image."""
         steps = zip(image, self.strides, self.spans, strict=True)
         totals = (max((length - 1) // stride * stride + span - length, 0) for length, stride, span in steps)
-        return self.pads == tuple((total // 2, total - total // 2) for total in totals)
+        return replace(self, pads=tuple((n // 2, n - n // 2) for n in totals), same=max(self.strides) > 1)
+
+    def pads_as_same(self, image: Shape) -> bool:
+        return self.pads == self.as_same(image).pads
 
     def pads_implied(self, image: Shape) -> bool:
         """Whether a format that knows only "same" and "valid" can state it."""

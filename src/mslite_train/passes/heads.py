@@ -82,6 +82,8 @@ def _replaced(graph: Graph, name: str, tail: list[Value], classes: int, keep: bo
             return rebuilt(y, (inputs[0], renewed(weight, axis)))
         if y not in tail:
             return None
+        if y.attrs.get("of_range"):
+            return inputs[0]
         along = [at for at in features[y] if y.shape[at] == old] or [y.rank - 1] * (y.shape[-1:] == (old,) == (1,))
         if len(along) != 1:
             raise ModelError(f"num_classes cannot tell which axis holds the {old} classes at the {y}")

@@ -7,6 +7,7 @@ a grid to operators without one. `rewrite` loses the grids of computed values, s
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -118,6 +119,9 @@ class _Quantizer:
 
     def add(self, y: Value, layer: Layer) -> None:
         core, bias = layer.core, layer.bias
+        if core.op is ops.clamp and (own := self.new[core.inputs[0]].grid) and _saturates(own, **core.attrs):
+            self.new[y] = self.new[core.inputs[0]]
+            return
         if is_weighted(core):
             grid: Grid | None = self.grid(y)
             inputs, bias = self._weighted(core, bias)
@@ -145,6 +149,11 @@ class _Quantizer:
         return (x, weights), bias and _on(bias, sum_grid(x, weights))
 
 
+def _saturates(grid: Grid, low: float, high: float, **_: object) -> bool:
+    """Whether the grid ends within a step of those bounds, or between them."""
+    return low <= (-127 - grid.zero) * grid.scale and (126 - grid.zero) * grid.scale <= high
+
+
 def sum_grid(x: Value, weights: Value) -> Grid:
     """That of a layer's bias."""
     assert x.grid
@@ -154,7 +163,9 @@ def sum_grid(x: Value, weights: Value) -> Grid:
 
 def in_int8(graph: Graph, ranges: Ranges, memo: Memo) -> Graph:
     """Layers, and the inputs and outputs, are int8. So is what lies between, as far as LiteRT has kernels for it."""
-    quantizer = _Quantizer(ranges, memo)
+    readers = Counter([*graph.outputs.values(), *(x for y in graph.values() for x in y.inputs)])
+    clamped = {y.inputs[0]: ranges[y] for y in ranges if y.op is ops.clamp and readers[y.inputs[0]] == 1}
+    quantizer = _Quantizer({**ranges, **clamped}, memo)
     for x in graph.inputs:
         quantizer.new[x] = replace(x, grid=quantizer.grid(x)) if x.dtype.kind == "f" else x
     for y, layer in layers_of(graph).items():

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError, InputTypeError, RangeError
+from mslite_train.msfile.manifest import Quantized
 
 Array: TypeAlias = NDArray[Any]
 
@@ -40,6 +41,7 @@ class Slot:
     axis: int | None = 0
     ignored: int | None = None
     alias: str | None = None
+    quantized: Quantized | None = None
 
     def __str__(self) -> str:
         return f"Input {self.info.name!r}"
@@ -171,6 +173,13 @@ def shaped(array: Array, slot: Slot, *, any_rows: bool) -> Array:
 
 def converted(array: Array, slot: Slot, rows: Sequence[int] | Array | None = None) -> Array:
     """An array of the right shape in the input's dtype, with labels in range."""
+    if (stored := slot.quantized) and array.dtype.kind in "iu":
+        if array.dtype.name != stored.dtype:
+            raise InputError(
+                f"{slot} was {stored.dtype} in its source, and {array.dtype} could mean its steps or real values. "
+                f"Pass {stored.dtype} for the first, or float32."
+            )
+        array = (array.astype(np.float32) - stored.zero) * stored.scale
     result = cast(array, slot.info.dtype, slot, rows)
     check_range(result, slot, rows)
     return result

@@ -53,7 +53,13 @@ class Interface:
             axis, bounds = axes.get(info.name), manifest.ranges.get(info.name, _INT32)
             implied = bounds == _INT32 or (limit is not None and bounds[0] <= 0 and bounds[1] >= limit - 1)
             fits = axis is not None and info.shape[axis] == self.batch_size
-            found = Slot(info, limit, None if implied else bounds, axis if fits else None)
+            found = Slot(
+                info,
+                limit,
+                None if implied else bounds,
+                axis if fits else None,
+                quantized=manifest.quantized.get(info.name),
+            )
             term = next((term for term in manifest.terms if term.labels == (info.name,)), None)
             if term and (classifier := manifest.classifiers.get(term.outputs[0])) and classifier.axis is not None:
                 classes = next(y.shape[classifier.axis] for y in outputs if y.name == term.outputs[0])

@@ -62,7 +62,9 @@ class LossNodes:
         lifter = Lifter(graph, manifest, dict(zip(indices, self._sources, strict=True)), _no_rule)
         forward = {node.outputs for node in roles.forward}
         parts = {name: places[name] for t in manifest.terms for name in (t.value, t.losses, t.counts) if name}
-        self.nodes = [node for node in graph.ancestors([roles.loss, *parts.values()]) if node.outputs not in forward]
+        self.nodes = [
+            node for node in graph.ancestors([*parts.values()] or [roles.loss]) if node.outputs not in forward
+        ]
         try:
             lifter.lift(self.nodes)
         except ModelError as error:

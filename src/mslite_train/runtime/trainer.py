@@ -54,6 +54,7 @@ class Trainer:
         # None until it is set: a file may have several rates, or compute its own.
         self.chosen_rate: float | None = None
         self.weighted = False
+        self._biased = {name: entry.biased for name, entry in self.manifest.constants.items() if entry.biased}
         self.mask_key, self._seeded = masks.MaskKey(seed or 0, 0), False
         self._layers = masks.dropout_layers(self.graph)
         # With one layer and no seed, the library's own sequence will do, and gives the library's own results.
@@ -261,21 +262,31 @@ class Trainer:
         session.set_mode(train=True)
         if virtual:
             virtual.before_step()
+        variances = self._biased and {name: session.constant(name).copy() for name in self._biased}
         try:
             if before is None and after is None:
                 session.native.run_step_unlocked()
             else:
                 session.native.run_step(before=before, after=after)
         except NativeError:
-            virtual = None
+            virtual, variances = None, {}
             raise
         finally:
             # After a callback's exception, or Ctrl-C, the step has been taken all the same.
             self.mask_key.steps, self.mask_key.probes = self.mask_key.steps + 1, 0
             if virtual:
                 virtual.after_step()
+            if variances:
+                self._undo_bessels_correction(variances)
         loss = session.loss()
         return self._finite_loss() if loss == math.inf and not self.manifest.terms else loss
+
+    def _undo_bessels_correction(self, before: Mapping[str, Array]) -> None:
+        """The kernel has moved each running variance toward the batch's unbiased one."""
+        for name, (left, count) in self._biased.items():
+            variance = self.session.constant(name)
+            variance -= (variance - left * before[name]) / count
+        self.session.refresh(before)
 
     def _finite_loss(self) -> float:
         """Sparse cross-entropy takes the log of a probability that may have underflowed, with a sound gradient."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from mslite_train.arguments import listing, suggestion
 from mslite_train.errors import InputError
+from mslite_train.msfile.manifest import Constant
 from mslite_train.runtime.arrays import Array, as_array, cast, check_finite
 from mslite_train.runtime.trainer import Trainer
 
@@ -34,13 +35,26 @@ def is_trainable(trainer: Trainer, name: str) -> bool:
 
 
 def view_of(trainer: Trainer, name: str) -> Array:
-    """A weight's own memory, with the input channels second if it is a convolution's."""
-    return as_users_have_it(trainer.session.constant(name), trainer.manifest.constants[name].filter_rank)
+    """A weight's own memory. A convolution's has the layout of Keras if it is from there, or else of PyTorch."""
+    return as_users_have_it(trainer.session.constant(name), trainer.manifest.constants[name])
 
 
-def as_users_have_it(array: Array, rank: int) -> Array:
-    """A view. `rank` is the number of a filter's spatial axes."""
+def as_users_have_it(array: Array, entry: Constant) -> Array:
+    """A view."""
+    if entry.layout:
+        return array.reshape(entry.layout[0]).transpose(entry.layout[1])
+    rank = entry.filter_rank
     return np.moveaxis(array[:, 0] if rank == 1 else array, -1, 1) if rank else array
+
+
+def penalty_of(trainer: Trainer) -> float:
+    """What the regularizers of the weights add to the loss."""
+    total = 0.0
+    for name, entry in trainer.manifest.constants.items():
+        if entry.penalty and is_trainable(trainer, name):
+            array = trainer.session.constant(name).astype(float)
+            total += entry.penalty[0] * np.abs(array).sum() + entry.penalty[1] * np.vdot(array, array)
+    return float(total)
 
 
 def present_names(stored: Iterable[str], known: Collection[str]) -> dict[str, str]:
@@ -67,7 +81,8 @@ def shaped_like(trainer: Trainer, name: str, value: object, owner: str) -> Array
     """`value` as float32, if it has the shape of that weight."""
     array, shape = cast(as_array(value, owner), _FLOAT32, owner), view_of(trainer, name).shape
     if array.shape != shape:
-        layout = _LAYOUTS.get(trainer.manifest.constants[name].filter_rank, "")
+        entry = trainer.manifest.constants[name]
+        layout = "" if entry.layout else _LAYOUTS.get(entry.filter_rank, "")
         raise InputError(f"{owner} has the shape {shape}{layout}, got {array.shape}.")
     return array
 

@@ -16,6 +16,7 @@ from mslite_train.runtime.interface import rows_back, rows_first
 from mslite_train.runtime.loss_function import LossFunction, LossNodes
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.runtime.weights import penalty_of
 from mslite_train.training.data import Arrays, Batch, Data
 from mslite_train.training.feeds import in_model_layout
 from mslite_train.training.metrics import Metrics, Seen, pairs_of, together
@@ -98,6 +99,8 @@ class Evaluation:
                         seen.add(batch.arrays, outputs, batch.count)
                     display.step(self._means(totals)["loss"])
         scores = self._means(totals) | seen.measured(self._metrics)
+        with trainer.held():
+            scores["loss"] += 0 if self._loss else penalty_of(trainer)
         return {name: scores[name] for name in self.names}
 
     def _means(self, totals: dict[str, Array]) -> Scores:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from mslite_train.frontends.ms.names import LITERAL
+from mslite_train.frontends.source import RESTORED
 from mslite_train.msfile.structure import Shape
 from mslite_train.runtime import weights
 from mslite_train.runtime.trainer import Trainer
@@ -39,7 +40,8 @@ def stored_names(trainer: Trainer, stored: Mapping[str, Shape], needed: list[str
     """For each name of the model's state that was stored, the stored name. None if that was another model.
 
     Names and shapes decide, which is all that there is for version 1. That held every float32 constant, and a hash of
-    the nodes that no later graph has. A parameter of one value was a literal then, and so may be missing.
+    the nodes that no later graph has. A parameter of one value was a literal then, and so may be missing. So may
+    a bias that has been restored since.
     """
     own = {name: trainer.session.constant(name).shape for name in trainer.session.constant_names}
     parts = {name: found.groups() if (found := _STATE_OF_A_WEIGHT.fullmatch(name)) else (None, name) for name in stored}
@@ -53,6 +55,6 @@ def stored_names(trainer: Trainer, stored: Mapping[str, Shape], needed: list[str
         if own.get(name, stored[old]) != stored[old] if name in state else not (name in own or unimportant):
             return None
     required = (name for name in needed if name in trainer.roles.weights or name in trainer.roles.optimizer_state)
-    if any(name not in sources and math.prod(own[name]) > 1 for name in required):
+    if any(name not in sources and math.prod(own[name]) > 1 and not name.endswith(RESTORED) for name in required):
         return None
     return {name: old for name, old in sources.items() if name in state}

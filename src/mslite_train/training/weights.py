@@ -8,6 +8,7 @@ from dataclasses import asdict
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError
 from mslite_train.files import PathLike, path_of
+from mslite_train.frontends.source import RESTORED
 from mslite_train.msfile.manifest import Legend, legend_from
 from mslite_train.runtime import legends, weights
 from mslite_train.runtime.trainer import Trainer
@@ -28,8 +29,8 @@ def save_weights(trainer: Trainer, path: PathLike) -> None:
 
 
 def _check_names(trainer: Trainer, found: set[str]) -> None:
-    """Earlier releases took some parameters of one value for literals, so their files lack those."""
-    missing = sorted(set(weights.names_of(trainer)) - found)
+    """Files of earlier releases lack restored biases, and some parameters of one value that passed for literals."""
+    missing = sorted(name for name in set(weights.names_of(trainer)) - found if not name.endswith(RESTORED))
     if all(weights.view_of(trainer, name).size == 1 and not name.endswith(("weight", "bias")) for name in missing):
         missing = []
     extra = sorted(found - trainer.manifest.constants.keys())

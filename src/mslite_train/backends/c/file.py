@@ -16,6 +16,7 @@ from mslite_train.ir import need
 from mslite_train.limits import MAX_C_NUMBERS
 from mslite_train.msfile.manifest import Manifest
 
+BANNER = "/* Written by mslite-train. */"
 _CALLS = 200  # In one function. Compilers take quadratic time over longer ones.
 
 
@@ -83,7 +84,7 @@ class _Writer:
             calls.append("/* The same, where a real number is SCALE * (its int8 - ZERO_POINT). */")
             calls.append(self._signature(f"{self._name}_predict_int8", real=False) + ";")
         parts = [
-            f"/* Written by mslite-train. */\n#ifndef {self._macro}_MODEL_H\n#define {self._macro}_MODEL_H",
+            f"{BANNER}\n#ifndef {self._macro}_MODEL_H\n#define {self._macro}_MODEL_H",
             "#include <stdint.h>",
             "\n".join(self._macros(class_names)),
             '#ifdef __cplusplus\nextern "C" {\n#endif',

@@ -16,7 +16,7 @@ from mslite_train.ir import BOOL, FLOAT, INT, Array, Bounds, DType, Graph, Grid,
 from mslite_train.limits import MAX_NODES, MAX_RANK
 from mslite_train.msfile.edits import pruned
 from mslite_train.msfile.enums import DTYPES, FLOAT32, TYPE_CODES, Quantization
-from mslite_train.msfile.manifest import Constant, Manifest, Term
+from mslite_train.msfile.manifest import Constant, Manifest, Quantized, Term
 from mslite_train.msfile.roles import BACKWARD_NAME, LOSS_NAMES
 from mslite_train.msfile.schema import SCHEMA
 
@@ -53,6 +53,19 @@ def _named(x: Value, data: Array) -> msfile.Tensor:
     if not x.grid:
         return msfile.Tensor(x.name).holding(data)
     return replace(msfile.Tensor(x.name).holding(x.grid.whole(data)), quantization=entries_of(x.grid))
+
+
+def _biased_variances(values: Iterable[Value]) -> dict[Value, tuple[float, int]]:
+    found: dict[Value, tuple[float, int]] = {}
+    for y in (y for y in values if y.op is ops.batch_norm and y.attrs["training"] and y.attrs.get("biased")):
+        left, count = found.get(y.inputs[4], (1, y.size // y.shape[3]))
+        found[y.inputs[4]] = left * (1 - y.attrs["momentum"]), count
+    return found
+
+
+def _entry(x: Value, biased: Mapping[Value, tuple[float, int]]) -> Constant:
+    own = {key: x.attrs[key] for key in ("filter_rank", "layout", "penalty") if key in x.attrs}
+    return Constant(_ROLES[x.role], **own, biased=biased.get(x, ()))
 
 
 class Writer:
@@ -219,10 +232,10 @@ class Writer:
 
         ends = {x.name: index for x, index in zip(graph.inputs, self.inputs, strict=True)} | self._outputs
         values = [x for x in self._places if x.phase is Phase.FORWARD]
+        biased = _biased_variances(values)
         manifest = Manifest(
-            constants={
-                name_of(x): Constant(_ROLES[x.role], x.attrs.get("filter_rank", 0)) for x in values if x.role in _ROLES
-            },
+            constants={name_of(x): _entry(x, biased) for x in values if x.role in _ROLES},
+            quantized={name_of(x): Quantized(*x.attrs["quantized"]) for x in graph.inputs if "quantized" in x.attrs},
             batch_axes={self.tensors[ends[name]].name: axis for name, axis in graph.batch_axes.items() if name in ends},
             rows_apart=bool(graph.rows_apart),
             sized=self.sized,

@@ -60,7 +60,11 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
 
     for node in program.nodes:
         operator = {"code": codes.setdefault((node.op, _version(node)), len(codes))}
-        options = {"options_kind": OPTIONS[node.op][0], "options": node.attrs} if node.op in OPTIONS else {}
+        options = (
+            {"options_kind": OPTIONS[node.op][0], "options": node.attrs}
+            if node.op in OPTIONS.keys() - {"RESHAPE"}
+            else {}
+        )
         operators.append(operator | options | {"inputs": listed(node.inputs), "outputs": listed(node.outputs)})
     ends = {"inputs": program.inputs, "outputs": program.outputs}
     entries = {key: [{"name": names[x], "tensor": places[x]} for x in side] for key, side in ends.items()}

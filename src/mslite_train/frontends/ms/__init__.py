@@ -1,1 +1,1 @@
-"""The .ms format, which is also what the bundled converter makes of TFLite and MindIR files."""
+"""The .ms format, which is also what the bundled converter makes of MindIR files."""

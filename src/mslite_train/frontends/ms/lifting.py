@@ -75,7 +75,8 @@ class Lifter:
         if data is None:
             return None
         if (entry := self.manifest.constants.get(tensor.name)) and data.dtype.kind == "f":
-            self.values[index] = constant(tensor.name, data, Role[entry.role.upper()], filter_rank=entry.filter_rank)
+            attrs = {key: value for key in ("filter_rank", "layout", "penalty") if (value := getattr(entry, key))}
+            self.values[index] = constant(tensor.name, data, Role[entry.role.upper()], **attrs)
         else:
             self.values[index] = literal(data, FLOAT if data.dtype.kind == "f" else None)
         return self.values[index]

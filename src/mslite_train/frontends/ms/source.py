@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 
@@ -71,6 +71,7 @@ def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], shapes: Mapping[s
 def _input(tensor: msfile.Tensor, manifest: Manifest) -> Value:
     attrs: dict[str, object] = {} if DTYPES[tensor.type] in (FLOAT, INT, BOOL) else {"tensor": tensor}
     attrs |= {"range": manifest.ranges[tensor.name]} if tensor.name in manifest.ranges else {}
+    attrs |= {"quantized": astuple(manifest.quantized[tensor.name])} if tensor.name in manifest.quantized else {}
     return Value(tensor.shape, DTYPES[tensor.type], Role.INPUT, tensor.name, attrs=attrs)
 
 

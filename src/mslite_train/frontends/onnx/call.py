@@ -26,6 +26,7 @@ class Notes:
     padding_row: int | None = None
     dropout: float = 0.0
     attention: bool = False
+    ends: tuple[float, float] | None = None  # Of the grid that its result was quantized to.
 
 
 def dtype_of(code: int) -> DType:

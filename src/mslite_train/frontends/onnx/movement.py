@@ -19,6 +19,7 @@ from mslite_train.frontends.onnx.call import (
     dtype_of,
     fixed,
 )
+from mslite_train.frontends.ranges import in_range
 from mslite_train.ir import FLOAT, Value, literal, need
 
 _INT64 = np.dtype(np.int64)
@@ -177,6 +178,10 @@ def _concat_from_sequence(call: Call, parts: list[Value]) -> Value:
     return combine(parts, call.get("axis"))
 
 
+def _identity(call: Call, x: Value) -> Value:
+    return ops.stand_in(x) if call.notes.detached else in_range(x, *call.notes.ends) if call.notes.ends else x
+
+
 RULES: dict[str, Rule] = {
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
@@ -185,7 +190,7 @@ RULES: dict[str, Rule] = {
     "NonZero": lambda call, x: literal(np.array(np.nonzero(np.atleast_1d(fixed(x))), _INT64)[: x.rank]),
     "Shape": lambda call, x: literal(x.shape[call.get("start") : call.get("end")], _INT64),
     "Size": lambda call, x: literal(x.size, _INT64),
-    "Identity": lambda call, x: ops.stand_in(x) if call.notes.detached else x,
+    "Identity": _identity,
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Squeeze": _squeeze,

@@ -54,7 +54,7 @@ def classify(model: onnx.ModelProto, arrays: dict[str, Array]) -> Constants:
     quantized = [n.input[0] for n in model.graph.node if n.op_type == "DequantizeLinear" and n.input[0] in arrays]
     if quantized:
         constants.cautions.append(
-            f"The quantized weights {listing(quantized, 3)} do not train. Start from the float model."
+            f"The quantized weights {listing(quantized, 3)} do not train, since the model also reads integers."
         )
     return constants
 

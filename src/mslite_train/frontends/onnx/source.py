@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +16,20 @@ from google.protobuf.message import DecodeError
 
 from mslite_train import ops
 from mslite_train.errors import ModelError
-from mslite_train.frontends.onnx.call import Term, array_of, channels_first, dtype_of, widened
+from mslite_train.frontends.onnx.call import Notes, Term, array_of, channels_first, dtype_of, widened
 from mslite_train.frontends.onnx.constants import Constants
 from mslite_train.frontends.onnx.importer import Importer, opset_of
 from mslite_train.frontends.onnx.parameters import classify
+from mslite_train.frontends.onnx.quantized import dequantized
+from mslite_train.frontends.ranges import NOTICE
 from mslite_train.frontends.source import Source
-from mslite_train.ir import Array, DType, Graph, Role, Shape, Value, constant, literal, need
+from mslite_train.ir import FLOAT, Array, DType, Graph, Role, Shape, Value, constant, literal, need
 from mslite_train.limits import MAX_FILE_BYTES
+from mslite_train.msfile.manifest import LEGEND_KEY, Legend, legend_from
 from mslite_train.passes.cleanup import with_stochastic_depth
 from mslite_train.passes.masking import with_safe_masks
+
+_FOLDED_NORM = re.compile(r"(?i)batch_?norm|^onnx::Conv_")
 
 
 def open_onnx(data: bytes, path: Path | None) -> Source:
@@ -42,14 +50,25 @@ def open_onnx(data: bytes, path: Path | None) -> Source:
     need(all(node.output for node in graph.node), "it is damaged: a node has no outputs")
     opset, declared = opset_of(model.opset_import), _declared_inputs(graph)
     try:
-        constants = classify(model, _weights(graph, path))
-    except (TypeError, ValueError, LookupError) as error:
+        arrays = _weights(graph, path)
+        if real := dequantized(graph, arrays):
+            del graph.node[:]
+            graph.node.extend(real.nodes)
+        constants = classify(model, arrays | real.arrays if real else arrays)
+        legend = next((legend_from(json.loads(e.value)) for e in model.metadata_props if e.key == LEGEND_KEY), Legend())
+    except (TypeError, ValueError, LookupError, RecursionError) as error:
         raise error if isinstance(error, ModelError) else ModelError(f"it is damaged ({error!r})") from None
     del graph.initializer[:]
+    quantized = {name: {"quantized": astuple(grid)} for name, grid in (real.inputs if real else {}).items()}
+    declared |= {name: (declared[name][0], FLOAT) for name in quantized}
+    constants.notes |= {name: Notes(ends=ends) for name, ends in (real.ranges if real else {}).items()}
     terms = _terms(graph, constants)
 
     def build(shapes: Mapping[str, Shape]) -> Graph:
-        inputs = {name: Value(shapes[name], dtype, Role.INPUT, name) for name, (_, dtype) in declared.items()}
+        inputs = {
+            name: Value(shapes[name], dtype, Role.INPUT, name, attrs=quantized.get(name, {}))
+            for name, (_, dtype) in declared.items()
+        }
         outputs = [value.name for value in graph.output]
         importer = Importer(model, constants.notes, terms | inputs, opset)
         results = importer.run(graph.node, outputs)
@@ -64,7 +83,10 @@ def open_onnx(data: bytes, path: Path | None) -> Source:
 
     shapes = {name: shape for name, (shape, _) in declared.items()}
     open_axes = {value.name: _open_axes(value) for value in graph.input if value.name in declared}
-    return Source(shapes, build, constants.cautions, open_axes=open_axes)
+    # Keras's exporter keeps the norms' names, and PyTorch's older one numbers the filters that it has folded them into.
+    folded = any(_FOLDED_NORM.search(name) for name in (*constants.arrays, *(node.name for node in graph.node)))
+    notice = NOTICE * bool(real)
+    return Source(shapes, build, constants.cautions, None, open_axes, legend, notice=notice, has_folded_norms=folded)
 
 
 def _open_axes(value: onnx.ValueInfoProto) -> tuple[str | None, ...]:

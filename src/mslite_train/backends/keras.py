@@ -1,0 +1,86 @@
+"""Writes a Keras file again, with other weights."""
+
+from __future__ import annotations
+
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mslite_train.frontends.keras.archive import CONFIG, METADATA, WEIGHTS, Archive
+from mslite_train.frontends.keras.importer import flat, references
+from mslite_train.frontends.keras.tree import model_of, weights_of
+from mslite_train.ir import Array, need
+
+_HEAD = {"head.weight": "kernel", "head.bias": "bias"}
+
+
+def with_weights(archive: Archive, arrays: Mapping[str, Array], rank: int) -> bool:
+    """Changes the archive, and says whether it has a new head. One that is added reads an output of that rank."""
+    resized = False
+    for layer in model_of(archive).family():
+        for weight in (weight for weight in layer.weights.values() if weight.name in arrays):
+            old, archive.arrays[weight.path] = archive.arrays[weight.path], arrays[weight.name]
+            if old.shape != arrays[weight.name].shape:
+                layer.config["units" if "units" in layer.config else "filters"] = arrays[weight.name].shape[-1]
+                resized = True
+    if added := _HEAD.keys() <= arrays.keys():
+        _add_head(archive, arrays, rank)
+    return resized or added
+
+
+def _add_head(archive: Archive, arrays: Mapping[str, Array], rank: int) -> None:
+    if rank > 2:
+        _append(archive, f"GlobalAveragePooling{rank - 2}D", "head_pool", {})
+    name = _append(archive, "Dense", "head", {"units": len(arrays["head.bias"]), "use_bias": True})
+    if archive.kind == "h5":
+        archive.groups[f"model_weights/{name}"] = {"weight_names": [f"{name}/{own}" for own in _HEAD.values()]}
+        archive.groups["model_weights"]["layer_names"].append(name)
+    for weight, key in zip(weights_of(model_of(archive))[-2:], _HEAD, strict=True):
+        archive.arrays[weight.path] = arrays[key].T
+
+
+def _append(archive: Archive, kind: str, name: str, options: Mapping[str, Any]) -> str:
+    """Puts a layer on the model's output, and gives its name."""
+    config = archive.config["config"]
+    while any(entry["config"]["name"] == name for entry in config["layers"]):
+        name += "_"
+    entry = {"class_name": kind, "config": {"name": name, **options}}
+    entry |= {"module": "keras.layers", "registered_name": None} if archive.kind == "keras" else {}
+    if "output_layers" in config:
+        (last, call, position), *others = flat(references(config["output_layers"]))
+        need(not others, "it has a new head, and several outputs. Put the head on in Keras, before training")
+        if archive.is_keras_2:
+            node: Any = [[last, call, position, {}]]
+        else:
+            call = min(call, *(len(e["inbound_nodes"]) - 1 for e in config["layers"] if e["name"] == last))
+            tensor = {"shape": [], "dtype": "float32", "keras_history": [last, call, position]}
+            node = {"args": [{"class_name": "__keras_tensor__", "config": tensor}], "kwargs": {}}
+        entry |= {"name": name, "inbound_nodes": [node]}
+        config["output_layers"] = [[name, 0, 0]]
+    config["layers"].append(entry)
+    return name
+
+
+def write(archive: Archive) -> bytes:
+    """Without the optimizer, whose state would no longer fit."""
+    import h5py
+
+    config = json.dumps({key: item for key, item in archive.config.items() if key != "compile_config"})
+    with io.BytesIO() as weights, io.BytesIO() as whole:
+        with h5py.File(weights, "w") as file:
+            for path, attributes in archive.groups.items():
+                file.require_group(path or "/").attrs.update(attributes)
+            for path, array in archive.arrays.items():
+                file[path] = np.require(array, requirements="C")
+            file.attrs.update({"model_config": config} if archive.kind == "h5" else {})
+        if archive.kind == "h5":
+            return weights.getvalue()
+        with zipfile.ZipFile(whole, "w") as members:
+            members.writestr(zipfile.ZipInfo(METADATA), json.dumps({"keras_version": archive.version}))
+            members.writestr(zipfile.ZipInfo(CONFIG), config)
+            members.writestr(zipfile.ZipInfo(WEIGHTS), weights.getvalue())
+        return whole.getvalue()
