@@ -12,9 +12,8 @@ import mslite_train as mt
 
 ROOT = TESTS.parent
 SAMPLE = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-PAGES = [
-    page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if SAMPLE.search(page.read_text())
-]
+DOCS = sorted({*(ROOT / "docs").glob("*.md")} - {ROOT / "docs" / "from-keras.md"})  # tests_keras runs that one.
+PAGES = [page for page in (ROOT / "README.md", *DOCS) if SAMPLE.search(page.read_text())]
 
 
 class Net(torch.nn.Module):

@@ -14,7 +14,9 @@ import mslite_train as mt
 from mslite_train.cli import main
 from mslite_train.frontends import converter
 from mslite_train.frontends.ms import rules
+from mslite_train.frontends.keras import importer as keras
 from mslite_train.frontends.onnx import importer
+from mslite_train.frontends.tflite import source as tflite
 
 KERAS = Path(__file__).with_name("keras_classifier.tflite")
 X = np.random.default_rng(0).normal(size=(5, 4))
@@ -168,7 +170,9 @@ def test_the_operator_tables_match_the_code():
         return set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*\|([^|]*)\|", section, re.MULTILINE))))
 
     assert listed("ONNX operators") == importer.RULES.keys()
-    assert listed("TFLite, MindIR and .ms operators") == rules.RULES.keys()
+    assert listed("Keras layers") == keras.RULES.keys()
+    assert listed("TFLite operators") == {name.removeprefix("custom ") for name in (*tflite.RULES, *tflite.CONTROL)}
+    assert listed("MindIR and .ms operators") == rules.RULES.keys()
 
 
 def test_quickstart():

@@ -48,7 +48,7 @@ def _append(archive: Archive, kind: str, name: str, options: Mapping[str, Any]) 
     config = archive.config["config"]
     while any(entry["config"]["name"] == name for entry in config["layers"]):
         name += "_"
-    entry = {"class_name": kind, "config": {"name": name, **options}}
+    entry: dict[str, Any] = {"class_name": kind, "config": {"name": name, **options}}
     entry |= {"module": "keras.layers", "registered_name": None} if archive.kind == "keras" else {}
     if "output_layers" in config:
         (last, call, position), *others = flat(references(config["output_layers"]))

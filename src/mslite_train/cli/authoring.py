@@ -24,7 +24,7 @@ def register(commands: Commands) -> None:
 
 
 def _add_files(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="an ONNX, TFLite, MindIR or .ms inference model")
+    parser.add_argument("source", metavar="SOURCE", help="a Keras, ONNX, TFLite, MindIR or .ms inference model")
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("target", nargs="?", metavar="OUTPUT", help="the .ms file to write")
     target.add_argument("-o", "--output", metavar="OUTPUT", help="the same, as an option")

@@ -41,7 +41,7 @@ def register(commands: common.Commands) -> None:
         common.add_json(parser)
     add = fit.add_argument
     add("-o", "--output", metavar="FILE", help="save the trained model, which can be trained further")
-    add("--export", metavar="FILE", help="save the inference model as .ms, .onnx, .tflite or .c")
+    add("--export", metavar="FILE", help="save the inference model as .ms, .onnx, .tflite, .c or .keras")
     add("--history", metavar="FILE", help="save the history as CSV")
     add("--epochs", type=int, default=1, metavar="N", help="the total, with those in the checkpoint (default: 1)")
     add("--validation", nargs="+", metavar="DATA", help="data of the same kinds")

@@ -262,7 +262,7 @@ class Trainer:
         session.set_mode(train=True)
         if virtual:
             virtual.before_step()
-        variances = self._biased and {name: session.constant(name).copy() for name in self._biased}
+        variances = {name: session.constant(name).copy() for name in self._biased}
         try:
             if before is None and after is None:
                 session.native.run_step_unlocked()

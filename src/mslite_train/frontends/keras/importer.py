@@ -41,7 +41,8 @@ def _resolved(item: Any, look_up: Callable[[Reference], Any]) -> Any:
         return [_resolved(part, look_up) for part in item]
     if not isinstance(item, dict):
         return item
-    kind, config = item.get("class_name"), item.get("config", item.get("items"))
+    kind = item.get("class_name")
+    config: Any = item.get("config", item.get("items"))
     if kind == "__keras_tensor__":
         return _resolved(config["keras_history"], look_up)
     if kind == "__tuple__":
@@ -155,7 +156,8 @@ class Importer:
             return results[reference[0], reference[1] - first.get(reference[0], 0)][reference[2]]
 
         for key, layer, node in _in_order(model, first):
-            results[key] = flat(self.run(layer, *_resolved(list(_arguments(node)), look_up), infers))
+            arguments, options = _resolved(list(_arguments(node)), look_up)
+            results[key] = flat(self.run(layer, arguments, options, infers))
         if not self.state.archive.is_keras_2:  # Here alone, it counts the calls of a functional model from 1.
             first = {_name(entry, layer): 1 for entry, layer in model.entries if layer.kind == "Functional"}
             first = {name: 1 for name in first if (name, 0) in results and _counts_from_one(model, name)}
