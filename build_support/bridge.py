@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import hashlib
+import itertools
 import os
 import platform
 import shlex
@@ -19,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "src" / "bridge"
 DECLARATIONS = ROOT / "src" / "mslite_train" / "capi"
 LOOPS = SOURCES / "tuned"
+WIDE = LOOPS / "wide"
 PROBE = SOURCES / "cpu_probe.cc"
 CONVERTER = ROOT / "src" / "converter" / "main.cc"
 # The wheel was built with the old std::string.
@@ -26,6 +28,8 @@ FLAGS = ["-std=c++17", "-D_GLIBCXX_USE_CXX11_ABI=0", "-O2", "-fPIC", "-fvisibili
 # The loops of the tuned plan are written for the vectoriser. The x86-64 wheel needs AVX2 and FMA anyway.
 LOOP_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"]
 MACHINE_FLAGS = {"x86_64": ["-mavx2", "-mfma"], "aarch64": []}
+# The loops in WIDE are also built with these, for the CPUs that have them.
+WIDER_FLAGS = {"x86_64": [["-mavx512f", "-mavx512dq", "-mprefer-vector-width=512"]], "aarch64": []}
 
 
 def _compiler() -> list[str]:
@@ -67,7 +71,7 @@ def _compile(compiler: list[str], sources: list[Path], scratch: Path, machine: s
     objects, commands = {}, []
     for source in sources:
         flags = [] if source in (PROBE, CONVERTER) else MACHINE_FLAGS[machine]
-        command = [*compiler, *flags, *(LOOP_FLAGS if source.parent == LOOPS else ()), *includes, "-c", str(source)]
+        command = [*compiler, *flags, *(LOOP_FLAGS if LOOPS in source.parents else ()), *includes, "-c", str(source)]
         objects[source] = scratch / f"{source.stem}-{hashlib.sha256(repr(command).encode()).hexdigest()[:8]}.o"
         if not _is_current(objects[source]):
             commands.append([*command, "-MMD", "-o", str(objects[source])])
@@ -84,6 +88,8 @@ def bundle(folder: Path, scratch: Path, machine: str) -> None:
     shutil.copytree(ROOT / "build_support" / "licenses", folder / "licenses", dirs_exist_ok=True)
     attributes.write_header(scratch / "generated" / "attributes.h")
     objects = _compile(compiler, [*sorted(SOURCES.rglob("*.cc")), CONVERTER], scratch, machine)
+    wide = sorted(WIDE.glob("*.cc"))
+    wider = [_compile([*compiler, *flags], wide, scratch, machine).values() for flags in WIDER_FLAGS[machine]]
 
     def link(name: str, *inputs: str | Path) -> None:
         shared = ["-shared", "-Wl,-z,defs", f"-Wl,--version-script={SOURCES / 'exports.map'}"]
@@ -96,7 +102,7 @@ def bundle(folder: Path, scratch: Path, machine: str) -> None:
     wheel = [f"-L{folder}", "-Wl,--disable-new-dtags,-rpath,$ORIGIN", f"-Wl,-rpath-link,{folder}"]
     wheel += [f"-l:{name}" for name in upstream.LIBRARIES[::-1]]
     link("mslite_convert", objects.pop(CONVERTER), *wheel)
-    link("libmslite_bridge.so", *objects.values(), *wheel, "-ldl")
+    link("libmslite_bridge.so", *objects.values(), *itertools.chain(*wider), *wheel, "-ldl")
 
 
 def main() -> None:

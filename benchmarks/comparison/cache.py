@@ -11,7 +11,7 @@ from comparison.catalog import STOCK
 from comparison.processes import ROOT, Worker
 
 HERE = Path(__file__).parent
-NET_SOURCES = HERE / "catalog.py", HERE / "torch_nets.py", HERE / "prepare.py"
+NET_SOURCES = HERE / "catalog.py", HERE / "prepare.py", *sorted(HERE.glob("torch_*.py"))
 
 
 def digest(paths):
@@ -24,7 +24,7 @@ def is_current(stamp, wanted):
 
 def prepare_nets(nets, work):
     package = Path(find_spec("mslite_train").origin).parent
-    writers = sorted(path for folder in ("authoring", "graph") for path in (package / folder).rglob("*.py"))
+    writers = sorted(package.rglob("*.py"))
     wanted = digest([*NET_SOURCES, *writers, *sorted(STOCK.glob("*.ms"))])
     stamps = {net.name: work / f"{net.name}.stamp" for net in nets}
     if stale := [name for name, stamp in stamps.items() if not is_current(stamp, wanted)]:

@@ -32,6 +32,7 @@ class Net:
     stock: str | None = None
     head_only: bool = False
     tolerance: float = 0.002
+    batch: int = BATCH
 
     @property
     def takes_images(self):
@@ -52,6 +53,12 @@ NETS = {
         Net("mobilenet_v2", "MobileNetV2", (3, 96, 96), Optimizer("SGD", 0.001), tolerance=0.02),
         Net("resnet18", "ResNet-18", (3, 64, 64), Optimizer("SGD", 0.001)),
         Net("transformer", "Transformer", (32, 64), Optimizer("Adam", 0.001)),
+        Net("convnext", "ConvNeXt-atto", (3, 96, 96), Optimizer("Adam", 1e-4), batch=16),
+        Net("efficientnet", "EfficientNet-B0", (3, 96, 96), Optimizer("Adam", 1e-5), tolerance=0.02, batch=16),
+        Net("vit", "ViT-tiny", (3, 224, 224), Optimizer("Adam", 1e-4), batch=8),
+        Net("lstm", "LSTM", (128, 9), Optimizer("Adam", 0.001)),
+        Net("gru", "GRU", (128, 9), Optimizer("Adam", 0.001)),
+        Net("long_lstm", "LSTM, 1,000 steps", (1000, 9), Optimizer("Adam", 0.001)),
         Net("head", "Head only", (3, 64, 64), Optimizer("Adam", 0.001), head_only=True),
     )
 }

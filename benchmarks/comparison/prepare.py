@@ -1,4 +1,4 @@
-"""Writes a net's starting point in three forms with the same weights: .pt, .onnx and .ms."""
+"""Writes a net's starting point with the same weights as .pt, .onnx and .ms, and as .row.onnx for inference."""
 
 import shutil
 import sys
@@ -9,8 +9,8 @@ import onnx
 import torch
 
 import mslite_train as mt
-from comparison import torch_nets
-from comparison.catalog import BATCH, HEAD, NETS, STOCK, rows
+from comparison import torch_models, torch_nets
+from comparison.catalog import HEAD, NETS, STOCK, rows
 
 TORCH_NAMES = {"gamma": "weight", "beta": "bias", "moving_mean": "running_mean", "moving_variance": "running_var"}
 
@@ -32,7 +32,7 @@ def settle_statistics(net, model):
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = None
     with torch.no_grad():
-        model.train()(torch.from_numpy(rows(net, BATCH, seed=1)[0]))
+        model.train()(torch.from_numpy(rows(net, net.batch, seed=1)[0]))
     model.eval()
 
 
@@ -42,11 +42,18 @@ def export(net, model, path):
     options = {"training": mode, "do_constant_folding": net.head_only, "opset_version": 17, "dynamo": False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        example = torch.zeros(BATCH, *net.shape)
+        example = torch.zeros(net.batch, *net.shape)
         torch.onnx.export(model, (example,), path, input_names=["x"], output_names=["scores"], **options)
     exported = onnx.load(path)
     merge_pads(exported.graph, model)
     onnx.save(exported, path)
+
+
+def export_for_one_row(net, model, path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        settle_statistics(net, model)
+        torch.onnx.export(model, (torch.zeros(1, *net.shape),), path, input_names=["x"], opset_version=20, dynamo=False)
 
 
 def merge_pads(graph, model):
@@ -69,18 +76,19 @@ def trainable(net, source):
     wanted = net.optimizer
     optimizer = mt.Adam(wanted.rate) if wanted.kind == "Adam" else mt.SGD(wanted.rate, momentum=wanted.momentum)
     patterns = [f"{HEAD}*"] if net.head_only else None
-    return mt.make_trainable(source, optimizer=optimizer, batch_size=BATCH, trainable=patterns)
+    return mt.make_trainable(source, optimizer=optimizer, batch_size=net.batch, trainable=patterns)
 
 
 def prepare(net, work):
     torch.manual_seed(0)
-    model, stem = torch_nets.build(net), work / net.name
+    model, stem = torch_models.build(net), work / net.name
     if net.stock:
         copy_weights(STOCK / f"{net.stock}.ms", model)
     if net.head_only:
         settle_statistics(net, model)
     torch.save(model.state_dict(), stem.with_suffix(".pt"))
     export(net, model, stem.with_suffix(".onnx"))
+    export_for_one_row(net, model, stem.with_suffix(".row.onnx"))
     if net.stock:
         shutil.copyfile(STOCK / f"{net.stock}.ms", stem.with_suffix(".ms"))
     else:

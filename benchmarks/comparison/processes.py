@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PATIENCE = 120
+PATIENCE = 600  # For torch.compile.
 # These pin NumPy's BLAS, and PyTorch's on some platforms, to older and slower kernels.
 DROPPED_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
@@ -40,7 +40,7 @@ class Worker:
     """It is suspended between requests, so that threads which spin while idle cannot slow the next engine."""
 
     def __init__(self, setup, engine, net, threads=1, image_format=None):
-        options = {"image_format": image_format} if image_format else {}
+        options = engine.options | ({"image_format": image_format} if image_format else {})
         settings = {"module": engine.module, "net": net.name, "work": str(setup.work), "threads": threads}
         self.log = setup.work / "logs" / f"{net.name}-{engine.name}-{threads}-{image_format or 'default'}.log"
         self.log.parent.mkdir(exist_ok=True)

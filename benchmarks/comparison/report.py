@@ -1,11 +1,11 @@
 """The results as Markdown."""
 
 from comparison import agreement, machine
-from comparison.catalog import BATCH, FIT_EPOCHS, FIT_ROWS
-from comparison.engines import OURS
+from comparison.catalog import FIT_EPOCHS, FIT_ROWS
+from comparison.engines import BFLOAT16, OURS
 from comparison.measure import CHECKED_STEPS
-from comparison.results import best, matching
-from comparison.targets import ratio, targets
+from comparison.results import best, fastest_peer, matching
+from comparison.targets import AGAINST_PEERS, USUALLY, ratio, targets
 
 MIB = 2**20
 FIT_TITLES = {"fit": "", "fit_cached": ", features cached by hand"}
@@ -37,7 +37,7 @@ def by_engine(results, title, text, figure, scale, threads=1):
 
 
 def figures(results):
-    yield by_engine(results, "Step time, one thread", f"Median milliseconds for a batch of {BATCH}.", "seconds", 1e3)
+    yield by_engine(results, "Step time, one thread", "Median milliseconds.", "seconds", 1e3)
     yield by_engine(results, "Step time, two threads", "Median milliseconds.", "seconds", 1e3, threads=2)
     yield by_engine(results, "Peak memory", "Resident MiB of the whole process, one thread.", "peak_bytes", 1 / MIB)
     yield by_engine(results, "Process start to the end of the first step", "Seconds, one thread.", "start_seconds", 1)
@@ -64,6 +64,24 @@ def busy(results):
     return section("Step time on busy cores", text, ["Net", "One thread", "Two threads", "Two over one"], rows)
 
 
+def against_peers(results):
+    def row(net):
+        cells, limit = [net.title], AGAINST_PEERS.get(net.name, USUALLY)
+        for threads in 1, 2:
+            ours, peer = best(results.steps, OURS, net, threads), fastest_peer(results.steps, net, threads)
+            share, to_half = ratio(ours, peer), ratio(ours, best(results.steps, BFLOAT16, net, threads))
+            missed = "**" if share and limit and share > limit else ""
+            cells += [f"{missed}{share:.2f}{missed}" if share else "", f"{to_half:.2f}" if to_half else ""]
+        return [*cells, str(limit or ""), f"{results.shares_of_peak.get(net.name, 0):.0%}"]
+
+    text = (
+        "Our step time over the fastest float32 peer's, in bold where that misses its target, and over bfloat16's. "
+        f"The last column is our share of the core's peak of {results.peak_rate / 1e9:.0f} GFLOP/s, on one thread."
+    )
+    header = ["Net", "One thread", "bfloat16", "Two threads", "bfloat16", "Target", "Of the peak"]
+    return section("Against the peers", text, header, [row(net) for net in results.nets])
+
+
 def verdicts(results):
     def row(target):
         bound = f"at {'least' if target.at_least else 'most'} {target.limit}" if target.limit else "none"
@@ -73,7 +91,7 @@ def verdicts(results):
         return [target.figure, target.net, f"{target.ratio:.2f}", bound, verdict]
 
     header = ["Figure", "Net", "Ratio", "Target", "Result"]
-    return section("Targets", "", header, [row(target) for target in targets(results)])
+    return section("Other targets", "", header, [row(target) for target in targets(results)])
 
 
 def losses(results):
@@ -113,5 +131,5 @@ def versions(results):
 
 
 def markdown(results):
-    rest = (part(results) for part in (fine_tuning, busy, verdicts, losses, failures, versions))
+    rest = (part(results) for part in (against_peers, fine_tuning, busy, verdicts, losses, failures, versions))
     return "\n\n".join(filter(None, [*figures(results), *rest]))

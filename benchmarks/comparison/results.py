@@ -51,6 +51,8 @@ class Results:
     steps: list[Run] = field(default_factory=list)
     fits: list[Run] = field(default_factory=list)
     busy: list[Run] = field(default_factory=list)
+    shares_of_peak: dict[str, float] = field(default_factory=dict)
+    peak_rate: float = 0
     installs: dict[str, dict] = field(default_factory=dict)
 
 
@@ -64,5 +66,6 @@ def best(runs, engine, net, threads=1, method=None, figure="seconds"):
     return min(finished, key=lambda run: getattr(run, figure), default=None)
 
 
-def fastest_peer(runs, net):
-    return min(filter(None, (best(runs, peer, net) for peer in PEERS)), key=lambda run: run.seconds, default=None)
+def fastest_peer(runs, net, threads):
+    finished = filter(None, (best(runs, peer, net, threads) for peer in PEERS))
+    return min(finished, key=lambda run: run.seconds, default=None)

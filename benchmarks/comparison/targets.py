@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from comparison.engines import OURS, PYTORCH, UNTUNED
 from comparison.measure import START_NET
-from comparison.results import best, fastest_peer
+from comparison.results import best
 
-AGAINST_PEERS = {"mlp": 0.8, "lenet": 0.8, "mobile": 0.8, "mobilenet_v2": 0.8, "resnet18": 1, "transformer": 1}
+AGAINST_PEERS = {"mlp": 0.8, "lstm": 1, "gru": 1, "long_lstm": 1, "head": None}  # And for the other nets:
+USUALLY = 0.7
 AGAINST_UNTUNED = {"lenet": 0.55, "mobile": 0.55}
 SECOND_THREAD_GAIN = {"mobilenet_v2": 1.4, "resnet18": 1.4}
 SECOND_THREAD_COST, FINE_TUNING_GAIN, MEMORY_SHARE, START_SHARE = 1.1, 5, 0.5, 0.25
@@ -29,13 +30,6 @@ class Target:
 
 def ratio(above, below, figure="seconds"):
     return getattr(above, figure) / getattr(below, figure) if above and below else None
-
-
-def against_peers(results, net):
-    if limit := AGAINST_PEERS.get(net.name):
-        peer = fastest_peer(results.steps, net)
-        title = f"{net.title} ({peer.engine.title})" if peer else net.title
-        yield Target("Step time over the fastest peer's", title, ratio(best(results.steps, OURS, net), peer), limit)
 
 
 def against_untuned(results, net):
@@ -78,5 +72,5 @@ def start(results, net):
 
 
 def targets(results):
-    kinds = against_peers, against_untuned, second_thread_gain, second_thread_cost, fine_tuning, memory, start
+    kinds = against_untuned, second_thread_gain, second_thread_cost, fine_tuning, memory, start
     return [target for kind in kinds for net in results.nets for target in kind(results, net)]

@@ -58,6 +58,13 @@ class HalvingConv(nn.Conv2d):
         return super().forward(functional.pad(x, (0, 1, 0, 1)))
 
 
+def attended(q, k, v, width):
+    if torch.onnx.is_in_onnx_export():
+        # The fused function exports with shape arithmetic that the other engines would have to fold.
+        return (q @ k.transpose(2, 3) * (1 / math.sqrt(width))).softmax(-1) @ v
+    return functional.scaled_dot_product_attention(q, k, v)
+
+
 class Attention(nn.Module):
     def __init__(self, tokens, width, heads):
         super().__init__()
@@ -66,12 +73,7 @@ class Attention(nn.Module):
 
     def forward(self, x):
         q, k, v = (layer(x).reshape(self.apart).transpose(1, 2) for layer in (self.query, self.key, self.value))
-        if torch.onnx.is_in_onnx_export():
-            # The fused function exports with shape arithmetic that the other engines would have to fold.
-            mixed = (q @ k.transpose(2, 3) * (1 / math.sqrt(self.apart[-1]))).softmax(-1) @ v
-        else:
-            mixed = functional.scaled_dot_product_attention(q, k, v)
-        return self.out(mixed.transpose(1, 2).reshape(self.joined))
+        return self.out(attended(q, k, v, self.apart[-1]).transpose(1, 2).reshape(self.joined))
 
 
 def mlp(shape):
@@ -130,21 +132,3 @@ def transformer(shape, width=128, heads=4, depth=2):
         layers += Residual(Attention(tokens, width, heads)), nn.LayerNorm(width)
         layers += Residual(nn.Linear(width, 4 * width), relu(), nn.Linear(4 * width, width)), nn.LayerNorm(width)
     return named(features=nn.Sequential(*layers, Mean(1)), fc=nn.Linear(width, CLASSES))
-
-
-BUILDERS = {
-    "mlp": mlp,
-    "lenet": lenet,
-    "mobile": mobile,
-    "mobilenet_v2": mobilenet_v2,
-    "resnet18": resnet18,
-    "transformer": transformer,
-    "head": resnet18,
-}
-
-
-def build(net):
-    model = BUILDERS[net.name](net.shape).train(not net.head_only)
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad = net.trains(name)
-    return model

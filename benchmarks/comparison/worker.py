@@ -9,7 +9,7 @@ import time
 from functools import cached_property
 from pathlib import Path
 
-from comparison.catalog import BATCH, FIT_EPOCHS, FIT_ROWS, NETS, rows
+from comparison.catalog import FIT_EPOCHS, FIT_ROWS, NETS, rows
 
 BATCHES = 2
 
@@ -25,8 +25,8 @@ class Commands:
 
     @cached_property
     def batches(self):
-        x, y = rows(self.net, BATCHES * BATCH)
-        parts = [slice(start, start + BATCH) for start in range(0, len(x), BATCH)]
+        x, y = rows(self.net, BATCHES * (size := self.net.batch))
+        parts = [slice(start, start + size) for start in range(0, len(x), size)]
         return itertools.cycle([self.trainer.arrange(x[part], y[part]) for part in parts])
 
     def prepare(self, folder):

@@ -8,6 +8,10 @@ void MSBridgeSetTuning(MSContextHandle context, bool tune) {
   StatusOf([&] { Deref<Context>(context).tune = tune; });
 }
 
+void MSBridgeTuneInference(MSContextHandle context) {
+  StatusOf([&] { Deref<Context>(context).tunes_inference = true; });
+}
+
 MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes) {
   return StatusOf([&] { Deref<ModelHandle>(model).training().feature_cache().Reset(bytes); });
 }

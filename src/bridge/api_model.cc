@@ -33,7 +33,11 @@ MSStatus BuildForInference(MSModelHandle model, MSModelType type, MSContextHandl
     ModelHandle &handle = CheckBuild(model, type, context);
     const Context &settings = Adopt(handle, context);
     const NoFork no_fork;
-    handle.built = std::make_unique<InferenceSession>(Graph(load()), settings);
+    if (settings.tunes_inference && settings.Tunes()) {
+      handle.built = std::make_unique<TrainSession>(Graph(load()), settings, TrainConfig{{}, kMSKO0, true});
+    } else {
+      handle.built = std::make_unique<InferenceSession>(Graph(load()), settings);
+    }
   });
 }
 

@@ -105,6 +105,11 @@ Graph BypassRepairs(Graph graph) {
   return graph;
 }
 
+Roles::Roles(const Graph &graph) : eval_outputs(graph.outputs) {
+  Require(graph.subgraphs <= 1, kMSStatusLiteNotSupport, "a graph with control flow cannot be tuned");
+  train_nodes = eval_nodes = graph.Ancestors(eval_outputs, SortedBy(Propagate(graph, 0, OwnPhase)));
+}
+
 Roles::Roles(const Graph &graph, const std::vector<std::string> &loss_names) {
   Require(graph.subgraphs <= 1, kMSStatusLiteNotSupport, "a graph with control flow cannot be trained");
   train_nodes = SortedBy(Propagate(graph, 0, OwnPhase));

@@ -28,6 +28,8 @@ Graph BypassRepairs(Graph graph);
 
 struct Roles {
   Roles(const Graph &graph, const std::vector<std::string> &loss_names);
+  // Of an inference graph.
+  explicit Roles(const Graph &graph);
 
   Ids train_nodes, eval_nodes;      // In run order.
   Ids train_outputs, eval_outputs;  // The loss, and what the network hands to the loss.

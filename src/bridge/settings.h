@@ -21,7 +21,7 @@ struct Context {
   int threads = 0;  // 0 leaves the choice to the runtime.
   int affinity = 0;
   std::vector<int32_t> cores;
-  bool parallel = false, tune = true;
+  bool parallel = false, tune = true, tunes_inference = false;
   std::vector<std::unique_ptr<Device>> devices;
 
   int ThreadCount() const;
@@ -43,6 +43,7 @@ struct TrainConfig {
   std::vector<std::string> loss_names{"loss_fct", "_loss_fn", "SigmoidCrossEntropy"};
   // Stored only: without float16 training kernels, upstream too computes every level in float32.
   MSOptimizationLevel level = kMSKO0;
+  bool only_predicts = false;
 };
 
 }  // namespace bridge

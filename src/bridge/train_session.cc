@@ -19,7 +19,7 @@ Backend NewBackend(const Context &context, const Graph &graph) {
 
 TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfig &config)
     : graph_(BypassRepairs(std::move(graph))),
-      roles_(graph_, config.loss_names),
+      roles_(config.only_predicts ? Roles(graph_) : Roles(graph_, config.loss_names)),
       backend_(NewBackend(context, graph_)),
       values_(graph_),
       network_(graph_, roles_, values_, backend_),
@@ -40,6 +40,7 @@ Layout TrainSession::LayOut(const Ids &nodes, const Ids &alive) const {
 void TrainSession::Bind(const Layout &layout) {
   if (bound_ == &layout) return;
   bound_ = nullptr;
+  if (plans_[0]) plans_[0]->Forget();
   layout.Bind(values_, arena_);
   bound_ = &layout;
 }
@@ -139,6 +140,7 @@ void TrainSession::UpdateConstants(const Tensors &weights) {
   }
   for (size_t i = 0; i < weights.size(); ++i) memmove(values_[targets[i]].data, weights[i]->data, weights[i]->Size());
   network_.Reload(targets);
+  if (plans_[0]) plans_[0]->Forget();
   if (std::all_of(targets.begin(), targets.end(), [&](uint32_t id) { return values_.IsWritten(id); })) return;
   for (auto &[output, packed] : task_context_.frozen_filters) packed = {};
   feature_cache_.Reset(feature_cache_.budget());

@@ -29,10 +29,7 @@ struct OpParameter {
 
 // Plain C routines of nnacl.
 extern "C" {
-using ElementFunction = int(const float *a, const float *b, float *result, int count);
-ElementFunction ElementAdd, ElementAddRelu, ElementAddRelu6, ElementSub, ElementMul;
-int Fp32Relu(const float *x, int count, float *y);
-int Fp32Relu6(const float *x, int count, float *y);
+int ElementAdd(const float *a, const float *b, float *result, int count);
 void ExpFp32(const float *x, float *y, int count);
 void SoftmaxLastAxis(const float *x, float *y, int rows, int columns);
 

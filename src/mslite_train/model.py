@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -19,14 +20,30 @@ from mslite_train.frontends.ms.names import manifest_of
 from mslite_train.frontends.ms.resizing import with_sizes_folded
 from mslite_train.msfile import Graph, load, write
 from mslite_train.msfile.edits import with_safe_padding
+from mslite_train.msfile.enums import Format, Quantization
 from mslite_train.msfile.roles import is_training_graph
 from mslite_train.msfile.structure import Shape
 from mslite_train.runtime.arrays import Array, Slot, as_array, shaped, spread
 from mslite_train.runtime.base import OpenModel
+from mslite_train.runtime.direct import Direct
 from mslite_train.runtime.hazards import check_runtime_can_predict
 from mslite_train.runtime.interface import Interface, describe
 
 _TRAINING_ONLY = re.compile("Grad|Backprop|SoftmaxCrossEntropy")
+# The library's scheduler mends layouts, and runs branches and lists, which the tuned plan does not.
+_FOR_THE_SCHEDULER = re.compile("Switch.*|Call|PartialFusion|TensorList.*|TensorArray.*|Custom.*|QuantDTypeCast")
+
+
+def _suits_the_tuned_plan(graph: Graph) -> bool:
+    inputs = [graph.tensors[index] for index in graph.inputs]
+    computed = {index for node in graph.nodes for index in node.outputs}
+    return (
+        len(graph.subgraphs) <= 1
+        and computed.issuperset(graph.outputs)
+        and all(min(x.shape, default=1) > 0 and x.format == Format.NHWC for x in inputs)
+        and all(node.quantization in (Quantization.NONE, Quantization.WEIGHTS) for node in graph.nodes)
+        and not any(_FOR_THE_SCHEDULER.fullmatch(node.op) for node in graph.nodes)
+    )
 
 
 class Model(OpenModel):
@@ -41,12 +58,9 @@ class Model(OpenModel):
             raise ModelError(f"The model has {unfit[0]}, which runs only in training.")
         self._manifest = manifest_of(self._graph)  # A resized graph has lost the class names.
         self._lock, self._threads = ModelLock(), whole_number("threads", threads, 1, MAX_THREADS)
-        # That kernel skips rows of a small input when it has threads.
-        if any(node.op == "LayerNormFusion" for node in self._graph.nodes):
-            self._threads = 1
         check_runtime_can_predict(self._graph)
         safe = with_safe_padding(with_sizes_folded(self._graph))
-        self._adopt(safe, self._build(data if safe is self._graph else write(safe)), first=True)
+        self._adopt(safe, self._build(safe, data if safe is self._graph else write(safe)), first=True)
         self._declared = self._open_slots()
 
     def _open_slots(self) -> list[Slot]:
@@ -60,8 +74,14 @@ class Model(OpenModel):
 
         return list(map(opened, self._interface.slots))
 
-    def _build(self, data: bytes) -> capi.Model:
-        return capi.Model(data, context=capi.Context(threads=self._threads), lock=self._lock)
+    def _build(self, graph: Graph, data: bytes) -> capi.Model:
+        context = capi.Context(threads=self._threads)
+        if _suits_the_tuned_plan(graph):
+            context.tune_inference()
+        # That kernel skips rows of a small input when it has threads.
+        if not context.tunes_inference and any(node.op == "LayerNormFusion" for node in graph.nodes):
+            context.threads = 1
+        return capi.Model(data, context=context, lock=self._lock)
 
     def _adopt(self, graph: Graph, native: capi.Model, *, first: bool = False) -> None:
         inputs, outputs = describe(native.inputs), describe(native.outputs)
@@ -69,6 +89,8 @@ class Model(OpenModel):
             native,
             Interface(graph, self._manifest if first else manifest_of(graph), inputs, outputs, range(len(inputs))),
         )
+        is_sized = not any(-1 in info.shape for info in outputs)
+        self._direct = Direct(native) if native.tunes_inference and is_sized else None
 
     def predict(
         self, *inputs: object, before: Callback | None = None, after: Callback | None = None
@@ -77,18 +99,21 @@ class Model(OpenModel):
 
         `before` and `after` are called with a NodeCall around each node.
         """
-
-        def run(batch: list[Array]) -> list[Array]:
-            for tensor, array in zip(self._native.inputs, batch, strict=True):
-                tensor.write(array)
-            return [tensor.read() for tensor in self._native.predict(before=before, after=after)]
-
         with self._lock:
             self._check_open()
+            is_plain = before is None and after is None
+            if is_plain and self._direct and (found := self._direct.predict(inputs)) is not None:
+                return found
             given = spread(inputs, self._declared, "predict")
             if any(-1 in slot.info.shape for slot in self._declared):
                 given = self._fill_open_sizes(given)
+            run = self._direct.run if is_plain and self._direct else partial(self._run, before, after)
             return self._interface.predict(given, run)
+
+    def _run(self, before: Callback | None, after: Callback | None, batch: list[Array]) -> list[Array]:
+        for tensor, array in zip(self._native.inputs, batch, strict=True):
+            tensor.write(array)
+        return [tensor.read() for tensor in self._native.predict(before=before, after=after)]
 
     def _fill_open_sizes(self, given: Sequence[object]) -> list[Array]:
         slots = self._declared
@@ -147,7 +172,7 @@ class Model(OpenModel):
             return
         try:
             graph = resized(self._graph, shapes)
-            native = self._build(write(graph))
+            native = self._build(graph, write(graph))
             if not any(-1 in shape for shape in shapes):
                 native.predict([capi.Tensor("", np.zeros(tensor.shape, tensor.dtype)) for tensor in native.inputs])
         except (ModelError, NativeError) as error:

@@ -25,12 +25,15 @@ from mslite_train.runtime.session import BuildOptions
 from mslite_train.runtime.trainer import Trainer
 
 if TYPE_CHECKING:
+    from mslite_train.exporting.single_rows import SingleRows
     from mslite_train.training.evaluation import RowLoss
     from mslite_train.training.history import History
     from mslite_train.training.metrics import MetricsLike
     from mslite_train.training.plan import Resume
     from mslite_train.training.progress import Verbosity
     from mslite_train.training.schedules import Schedule
+
+_CALLS_BEFORE_SINGLE_ROWS = 3
 
 
 class TrainModel(OpenModel):
@@ -55,6 +58,7 @@ class TrainModel(OpenModel):
         self._trainer = Trainer(source, options, None if seed is None else whole_number("seed", seed, 0, 2**64 - 1))
         self._lock, self._interface = self._trainer.lock, self._trainer.interface
         self._written = set[str]()
+        self._few: tuple[object, int, SingleRows | None] = None, 0, None
 
     @property
     def _native(self) -> capi.Model:  # type: ignore[override]
@@ -68,6 +72,7 @@ class TrainModel(OpenModel):
         """Free the native memory now. Closing twice is fine."""
         super().close()
         self._trainer.drop_helpers()
+        self._few = None, 0, None
 
     def set_class_names(self, names: Sequence[str] | Mapping[str, Sequence[str]]) -> None:
         """Name the classes, in the order of their numbers, or those of several outputs in a dict.
@@ -157,8 +162,26 @@ class TrainModel(OpenModel):
             session.native.run_step(before=before, after=after)
             return [tensor.read() for tensor in session.predictions]
 
-        with self._trainer.held(), self._trainer.in_eval_mode() as session:
-            return interface.predict(given, run)
+        with self._trainer.held():
+            if before is None and after is None and (small := self._for_few_rows(given)):
+                return small.predict(given)
+            with self._trainer.in_eval_mode() as session:
+                return interface.predict(given, run)
+
+    def _for_few_rows(self, given: Sequence[object]) -> SingleRows | None:
+        """It takes a moment to build, so it is for those who keep asking."""
+        interface, session = self._interface, self._trainer.session
+        if not (session.tuned and given and interface.is_few_rows(given[0])):
+            return None
+        if self._few[0] is not session:
+            self._few = session, 0, None
+        _, calls, small = self._few
+        if calls == _CALLS_BEFORE_SINGLE_ROWS:
+            from mslite_train.exporting.single_rows import single_rows
+
+            small = single_rows(self._trainer)
+        self._few = session, calls + 1, small
+        return small
 
     @property
     def learning_rate(self) -> float:

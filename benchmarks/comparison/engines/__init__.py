@@ -21,13 +21,19 @@ class Engine:
     threads: tuple[int, ...] = (1, 2)
     environment: dict[str, str] = field(default_factory=dict)
     image_formats: tuple[str, ...] = ()
+    options: dict[str, str] = field(default_factory=dict)
 
 
 OURS = Engine("ours", "mslite-train", "mslite", "mslite-train", environment={"MSLITE_TUNE": "1"})
 UNTUNED = Engine("untuned", "Tuning off", "mslite", "mslite-train", threads=(1,), environment={"MSLITE_TUNE": "0"})
 PYTORCH = Engine("pytorch", "PyTorch", "pytorch", "torch", image_formats=("contiguous_format", "channels_last"))
+# These two take only the faster image format, since each compilation takes up to minutes.
+COMPILED = Engine("compile", "`torch.compile`", "pytorch", "torch", image_formats=("channels_last",), options={"mode": "compile"})
+BFLOAT16 = Engine("bfloat16", "bfloat16", "pytorch", "torch", image_formats=("channels_last",), options={"mode": "bfloat16"})
+# Those that compute in float32.
 PEERS = (
     PYTORCH,
+    COMPILED,
     Engine(
         "onnxruntime",
         "ONNX Runtime",
@@ -39,4 +45,4 @@ PEERS = (
     ),
     Engine("mnn", "MNN", "mnn", "MNN", peer_python=True, prepares=True),
 )
-ENGINES = {engine.name: engine for engine in (OURS, UNTUNED, *PEERS)}
+ENGINES = {engine.name: engine for engine in (OURS, UNTUNED, *PEERS, BFLOAT16)}

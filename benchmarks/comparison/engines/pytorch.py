@@ -1,11 +1,12 @@
-"""PyTorch in eager mode, with a fused optimizer."""
+"""PyTorch in eager mode, compiled or under bfloat16 autocast, with a fused optimizer."""
 
+import contextlib
 import statistics
 
 import torch
 from torch.nn import functional
 
-from comparison import torch_nets
+from comparison import torch_models
 from comparison.catalog import BATCH
 
 
@@ -16,15 +17,17 @@ def fused_optimizer(wanted, parameters):
 
 
 class Trainer:
-    def __init__(self, net, work, threads, image_format="contiguous_format"):
+    def __init__(self, net, work, threads, image_format="contiguous_format", mode="eager"):
         torch.set_num_threads(threads)
         # Gradients get tiny once the few batches are learnt, and denormal arithmetic is slow.
         torch.set_flush_denormal(True)
         self.format = getattr(torch, image_format)
-        self.model = torch_nets.build(net)
+        self.model = torch_models.build(net)
         self.model.load_state_dict(torch.load(work / f"{net.name}.pt"), assign=True)
         self.model.to(memory_format=self.format)
         self.optimizer = fused_optimizer(net.optimizer, [p for p in self.model.parameters() if p.requires_grad])
+        self.model = torch.compile(self.model) if mode == "compile" else self.model
+        self.precision = torch.autocast("cpu", torch.bfloat16) if mode == "bfloat16" else contextlib.nullcontext()
 
     def arrange(self, x, y):
         return torch.from_numpy(x).to(memory_format=self.format), torch.from_numpy(y)
@@ -42,7 +45,8 @@ class Trainer:
 
     def _step(self, model, x, y):
         self.optimizer.zero_grad(set_to_none=True)
-        loss = functional.cross_entropy(model(x), y)
+        with self.precision:
+            loss = functional.cross_entropy(model(x), y)
         loss.backward()
         self.optimizer.step()
         return loss.item()

@@ -2,48 +2,12 @@
 
 #include "tuned/copying.h"
 #include "tuned/product.h"
+#include "tuned/wide/loops.h"
 
 namespace bridge {
 namespace {
 
 double Cost(const Window &window) { return window.multiplications() / 16 + MovingCost(window.floats()); }
-
-struct Pair {
-  const float *image, *filter;
-};
-
-// What the pixels of a series share.
-struct Pixels {
-  const Pair *begin, *end;
-  size_t channels, source_step, target_step;
-  const float *bias;
-  Clamp clamp;
-  float *target;
-};
-
-// Several pixels at once, so that each filter value is loaded once for all of them.
-template <int kPixels>
-void Convolve(const Pixels with, size_t first) {
-  const Bounds bounds(with.clamp);
-  ForChannels(with.channels, [&](auto vectors, int channel, int count) __attribute__((always_inline)) {
-    Lanes sums[kPixels][vectors()];
-    for (int v = 0; v < vectors; ++v) {
-      for (int p = 0; p < kPixels; ++p) sums[p][v] = with.bias ? Load(with.bias + channel + v * kLanes) : Lanes{};
-    }
-    for (const Pair *pair = with.begin; pair != with.end; ++pair) {
-      const float *image = pair->image + first * with.source_step + channel;
-      for (int v = 0; v < vectors; ++v) {
-        const Lanes weight = Load(pair->filter + channel + v * kLanes);
-        for (int p = 0; p < kPixels; ++p) sums[p][v] += Load(image + p * with.source_step + v * kLanes) * weight;
-      }
-    }
-    for (int p = 0; p < kPixels; ++p) {
-      float *target = with.target + (first + p) * with.target_step + channel;
-      for (int v = 0; v < vectors; ++v)
-        Store(target + v * kLanes, with.clamp == Clamp::kNone ? sums[p][v] : bounds.Apply(sums[p][v]), count);
-    }
-  });
-}
 
 }  // namespace
 
@@ -77,6 +41,7 @@ void Depthwise::Run(Pool &pool, const float *from, float *packed, const float *b
                target_width = forward_ ? x.output : x.input;
   const size_t source_size = channels * (forward_ ? window_.input_pixels() : window_.output_pixels());
   const size_t source_step = channels * (forward_ ? x.stride : 1), target_step = channels * (forward_ ? 1 : x.stride);
+  const Bounds bounds(clamp);
   pool.Split(window_.batch * rows_.size(), 1, Cost(window_), [&](size_t first, size_t end, Scratch &) {
     std::vector<Pair> pairs(window_.taps());
     for (size_t item = first; item < end; ++item) {
@@ -89,52 +54,44 @@ void Depthwise::Run(Pool &pool, const float *from, float *packed, const float *b
                        packed + (row.filter * x.filter + column.filter) * channels};
           }
         }
-        const Pixels pixels{pairs.data(), last, channels, source_step,
-                            target_step,  bias, clamp,    to + (item * target_width + series.first) * channels};
-        int done = 0;
-        for (; done + 3 <= series.count; done += 3) Convolve<3>(pixels, done);
-        for (; done < series.count; ++done) Convolve<1>(pixels, done);
+        BRIDGE_WIDEST(Convolve)({pairs.data(), last, static_cast<size_t>(series.count), channels, source_step, target_step, bias,
+                     bounds.low, bounds.high, to + (item * target_width + series.first) * channels});
       }
     }
   });
 }
 
 void DepthwiseFilterGradient(Pool &pool, const Window &window, const float *dy, const float *x, float *filters) {
-  const size_t channels = window.inputs, parts = std::min<size_t>(window.batch, 8), stride = RoundUp(channels, kLanes);
-  const Taps rows = window.y.OfOutputs();
-  std::vector<Axis::Range> reaches;
-  for (int tap = 0; tap < window.x.filter; ++tap) reaches.push_back(window.x.Reach(tap));
-  SumOfParts(pool, parts, channels * window.taps(), Cost(window), filters,
-             [&](size_t part, float *result, Scratch &scratch) {
-               float *by_tap = scratch.Floats(Scratch::kColumns, window.taps() * stride);
-               std::fill_n(by_tap, window.taps() * stride, 0.f);
-               for (size_t item = window.batch * part / parts * rows.size();
-                    item < window.batch * (part + 1) / parts * rows.size(); ++item) {
-                 const float *image = x + item / rows.size() * window.input_pixels() * channels;
-                 for (const Tap &row : rows[item % rows.size()]) {
-                   for (int tap = 0; tap < window.x.filter; ++tap) {
-                     const int first = reaches[tap].first, count = reaches[tap].end - first;
-                     const size_t step = window.x.stride * channels;
-                     const float *gradients = dy + (item * window.x.output + first) * channels;
-                     const float *inputs =
-                         image +
-                         (static_cast<ptrdiff_t>(row.image) * window.x.input + window.x.InputAt(first, tap)) * channels;
-                     float *total = by_tap + (row.filter * window.x.filter + tap) * stride;
-                     ForChannels(channels, [&](auto vectors, int channel, int) {
-                       Lanes sums[vectors()] = {};
-                       for (int column = 0; column < count; ++column) {
-                         for (int v = 0; v < vectors; ++v)
-                           sums[v] += Load(gradients + column * channels + channel + v * kLanes) *
-                                      Load(inputs + column * step + channel + v * kLanes);
-                       }
-                       for (int v = 0; v < vectors; ++v)
-                         Store(total + channel + v * kLanes, Load(total + channel + v * kLanes) + sums[v]);
-                     });
-                   }
-                 }
-               }
-               Transpose(by_tap, stride, window.taps(), channels, result, window.taps());
-             });
+  const Axis &down = window.y, &across = window.x;
+  const size_t channels = window.inputs, parts = std::min<size_t>(window.batch, 8), stride = RoundUp(channels, 16);
+  // So many rows stay in the nearest cache for all taps.
+  const int band = std::max<size_t>(2048 / (across.input * channels), 1);
+  std::vector<Axis::Range> rows, columns;
+  for (int tap = 0; tap < down.filter; ++tap) rows.push_back(down.Reach(tap));
+  for (int tap = 0; tap < across.filter; ++tap) columns.push_back(across.Reach(tap));
+  const auto add_band = [&](size_t image, int top, float *by_tap) {
+    for (int tap_y = 0; tap_y < down.filter; ++tap_y) {
+      const int first = std::max(top, rows[tap_y].first), end = std::min(top + band, rows[tap_y].end);
+      for (int tap_x = 0; first < end && tap_x < across.filter; ++tap_x) {
+        const auto [left, right] = columns[tap_x];
+        if (left == right) continue;
+        const size_t output = (image * down.output + first) * across.output + left;
+        const size_t input = (image * down.input + down.InputAt(first, tap_y)) * across.input + across.InputAt(left, tap_x);
+        BRIDGE_WIDEST(Correlate)({dy + output * channels, x + input * channels, static_cast<size_t>(end - first),
+                      static_cast<size_t>(right - left), channels, across.output * channels,
+                      channels * down.stride * across.input, across.stride * channels,
+                      by_tap + (tap_y * across.filter + tap_x) * stride});
+      }
+    }
+  };
+  SumOfParts(pool, parts, channels * window.taps(), Cost(window), filters, [&](size_t part, float *result, Scratch &scratch) {
+    float *by_tap = scratch.Floats(Scratch::kColumns, window.taps() * stride);
+    std::fill_n(by_tap, window.taps() * stride, 0.f);
+    for (size_t image = window.batch * part / parts; image < window.batch * (part + 1) / parts; ++image) {
+      for (int top = 0; top < down.output; top += band) add_band(image, top, by_tap);
+    }
+    Transpose(by_tap, stride, window.taps(), channels, result, window.taps());
+  });
 }
 
 }  // namespace bridge

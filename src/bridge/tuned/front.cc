@@ -170,9 +170,8 @@ Front::Front(const Graph &graph, const Values &values, Steps &all) {
     }
   }
   if (work <= kLeastWorkPerFeature * kept) return;
-  steps = front.size();
-  all = front;
-  all.insert(all.end(), rest.begin(), rest.end());
+  steps = front;
+  all = rest;
 }
 
 }  // namespace bridge

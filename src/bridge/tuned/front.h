@@ -13,10 +13,12 @@ struct Striped {
 };
 
 struct Front {
-  // Moves those steps to the start of `steps`. There are none if they would save little.
-  Front(const Graph &graph, const Values &values, Steps &steps);
+  // Takes those steps out of `all`. There are none if they would save little.
+  Front(const Graph &graph, const Values &values, Steps &all);
+  Steps TakeSteps() { return std::move(steps); }
 
-  size_t steps = 0, rows = 0;
+  Steps steps;
+  size_t rows = 0;
   std::vector<Striped> inputs, features;  // What it reads of the batch, and what the other steps read of it.
 };
 

@@ -1,7 +1,6 @@
 #include "tuned/lower.h"
 
 #include <map>
-#include <utility>
 
 #include "tuned/copying.h"
 
@@ -88,11 +87,14 @@ class Lowering {
     const auto whole = [&](uint32_t id, size_t size) { return Size(id) == size || Size(id) == count * size; };
     const bool fits = b.end()[turn_b ? -1 : -2] == static_cast<int>(depth) && count * rows * columns == Size(Out());
     if (!fits || !whole(In(0), rows * depth) || !whole(In(1), depth * columns)) return {};
-    const auto stride = [&](uint32_t id, size_t size) { return Size(id) > size ? size : 0; };
-    Factors &factors = step.factors;
-    factors = {
-        count, rows, depth, columns, turn_a, turn_b, stride(In(0), rows * depth), stride(In(1), depth * columns)};
-    if (!factors.b_step && !turn_a) factors.rows *= std::exchange(factors.count, 1);
+    const size_t a_count = Size(In(0)) / (rows * depth), b_count = Size(In(1)) / (depth * columns);
+    const size_t joined = b_count == 1 && !turn_a ? count : 1;
+    step.factors = {count / joined,
+                    rows * joined,
+                    depth,
+                    columns,
+                    Factor(a_count / joined, rows * joined, depth, turn_a),
+                    Factor(b_count, depth, columns, turn_b)};
     return {step};
   }
 

@@ -1,29 +1,51 @@
 #include "tuned/plan.h"
 
 #include "tuned/cross_entropy.h"
+#include "tuned/fusion.h"
 #include "tuned/lower.h"
+#include "tuned/packing.h"
 #include "tuned/rewrite.h"
 #include "tuned/updates.h"
 
 namespace bridge {
 
 Plan::Plan(TaskContext &context, Network &network, Values &values, const Ids &nodes, bool train)
-    : graph_(context.graph),
-      pool_(context.pool),
-      network_(network),
-      values_(values),
-      steps_(Lower(graph_, network, values, nodes, train)) {
-  Rewrite(graph_, values, steps_);
-  if (train) front_.emplace(graph_, values, steps_);
-  for (const Step &step : steps_) {
-    tasks_.push_back(MakeTask(step, context));
-    if (step.kind == Kind::kView) {
-      layout_.AddView(values, step.inputs[0], step.outputs[0]);
-    } else {
-      layout_.Add(values, step.inputs, step.outputs);
-    }
+    : graph_(context.graph), pool_(context.pool), network_(network), values_(values) {
+  Steps rest = Lower(graph_, network, values, nodes, train), opening;
+  Rewrite(graph_, values, train, rest);
+  if (train) {
+    opening = front_.emplace(graph_, values, rest).TakeSteps();
+    PackOnce(graph_, values, false, opening);
   }
-  layout_.Finish();
+  PackOnce(graph_, values, !train, rest);
+  if (!train) opening = TakeConstantSteps(graph_, values, rest);
+  Fuse(graph_, values, {}, rest);
+  UpdateEarly(graph_, values, rest);
+  std::vector<bool> wanted(values.size());
+  for (size_t at = 0; train && at < front_->features.size(); ++at) wanted[front_->features[at].id] = true;
+  for (size_t at = 0; !train && at < rest.size(); ++at) {
+    for (uint32_t id : rest[at].inputs) wanted[id] = true;
+  }
+  Fuse(graph_, values, wanted, opening);
+  Ids lasting;
+  const auto add = [&](Steps &steps, bool lasts) {
+    for (Step &step : steps) {
+      for (uint32_t id : step.outputs) {
+        if (lasts && id < wanted.size() && wanted[id]) lasting.push_back(id);
+      }
+      if (step.kind == Kind::kView) {
+        layout_.AddView(values, step.inputs[0], step.outputs[0]);
+        continue;
+      }
+      layout_.Add(values, step.inputs, step.outputs);
+      tasks_.push_back(MakeTask(step, context));
+      steps_.push_back(std::move(step));
+    }
+  };
+  add(opening, !train);
+  opening_ = steps_.size();
+  add(rest, false);
+  layout_.Finish(lasting);
 }
 
 void Plan::RunNode(const Step &step, bool accumulate) {
@@ -42,18 +64,18 @@ void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
   const FlushToZero flush;
   const auto run = [&](size_t first, size_t end) {
     for (size_t index = first; index < end; ++index) {
-      const Step &step = steps_[index];
-      if (step.kind == Kind::kView) continue;
-      const Profile::Timer timer(profile, step.label, graph_.nodes[step.node].name);
-      tasks_[index] ? tasks_[index]() : RunNode(step, accumulate);
+      std::optional<Profile::Timer> timer;
+      if (profile.enabled) timer.emplace(profile, steps_[index].label, graph_.nodes[steps_[index].node].name);
+      tasks_[index] ? tasks_[index]() : RunNode(steps_[index], accumulate);
     }
   };
-  const size_t cached = front_ && cache.budget() ? front_->steps : 0;
-  if (cached && !cache.Recall(*front_, values_)) {
-    run(0, cached);
-    cache.Remember(*front_, values_);
+  const bool caches = front_ && opening_ && cache.budget();
+  if (!(caches ? cache.Recall(*front_, values_) : prepared_)) {
+    run(0, opening_);
+    if (caches) cache.Remember(*front_, values_);
   }
-  run(cached, steps_.size());
+  prepared_ = !front_;
+  run(opening_, steps_.size());
 }
 
 }  // namespace bridge

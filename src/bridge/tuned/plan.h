@@ -14,6 +14,8 @@ class Plan {
   Plan(TaskContext &context, Network &network, Values &values, const Ids &nodes, bool train);
 
   const Layout &layout() const { return layout_; }
+  // Call when a constant has changed, or the arena has served anything else.
+  void Forget() { prepared_ = false; }
   // The layout must be bound.
   void Run(bool accumulate, FeatureCache &cache, Profile &profile);
 
@@ -24,7 +26,10 @@ class Plan {
   Pool &pool_;
   Network &network_;
   const Values &values_;
+  // The first `opening_` can often be skipped. In train mode they are the front, and else those that read constants.
   Steps steps_;
+  size_t opening_ = 0;
+  bool prepared_ = false;
   std::optional<Front> front_;
   std::vector<Task> tasks_;
   Layout layout_;

@@ -15,16 +15,17 @@ double Overhead(const Product &product) {
 }
 
 void ComputeBlocks(const Product &product, Scratch &scratch) {
-  const auto &[a, b, rows, depth, columns, result] = product;
+  const auto &[a, b, rows, depth, columns, result, whole] = product;
   for (size_t left = 0; left < columns; left += kColumnBlock) {
     for (size_t done = 0; done < depth;) {
       const size_t piece = depth - done < 3 * kDepthBlock / 2 ? depth - done : kDepthBlock,
                    width = std::min(kColumnBlock, columns - left);
       const bool is_panel = b.column_stride == 1 && Panels::IsOnePanel(columns, b.row_stride);
-      float *packed = is_panel ? const_cast<float *>(b.At(done, 0).data)
-                               : scratch.Floats(Scratch::kRight, Panels::Floats(piece, width));
-      const Panels panels{packed, piece, width};
-      if (!is_panel) panels.Pack(b.At(done, left), 0, piece);
+      float *packed = whole      ? whole + left * depth
+                      : is_panel ? const_cast<float *>(b.At(done, 0).data)
+                                 : scratch.Floats(Scratch::kRight, Panels::Floats(piece, width));
+      const Panels panels{packed, whole ? depth : piece, width};
+      if (!whole && !is_panel) panels.Pack(b.At(done, left), 0, piece);
       for (size_t top = 0; top < rows; top += kRowBlock) {
         const size_t height = std::min(kRowBlock, rows - top);
         Matrix block = a.At(top, done);
@@ -34,7 +35,7 @@ void ComputeBlocks(const Product &product, Scratch &scratch) {
           Transpose(block.data, block.column_stride, piece, std::max<size_t>(height, kLanes), turned, piece + 16);
           block = {turned, piece + 16, 1};
         }
-        Multiply(block.data, block.row_stride, height, panels, 0, piece,
+        Multiply(block.data, block.row_stride, height, panels, whole ? done : 0, piece,
                  result.At(top, left).Term(done == 0, done + piece == depth), scratch);
       }
       done += piece;
@@ -47,7 +48,7 @@ void ComputeBlocks(const Product &product, Scratch &scratch) {
 void Product::Compute(Scratch &scratch) const {
   // (A B)' = B' A' may spare the larger operand a transposition, for that of a small result.
   Product turned{b.Transposed(), a.Transposed(), columns, depth, rows, {nullptr, rows}};
-  if (result.add || rows * columns > 1 << 18 || Overhead(turned) + 4.0 * rows * columns >= Overhead(*this))
+  if (packed || result.add || rows * columns > 1 << 18 || Overhead(turned) + 4.0 * rows * columns >= Overhead(*this))
     return ComputeBlocks(*this, scratch);
   turned.result.data = scratch.Floats(Scratch::kImage, rows * columns);
   ComputeBlocks(turned, scratch);
@@ -65,7 +66,7 @@ void Product::Compute(Scratch &scratch) const {
 void Product::Compute(Pool &pool) const {
   const size_t parts = std::min<size_t>(8, cost() / 50e3);
   if (parts < 2) return pool.Run(1, 0, [&](size_t, Scratch &scratch) { Compute(scratch); });
-  const bool plain = !result.bias && result.clamp == Clamp::kNone && result.stride == columns;
+  const bool plain = !packed && !result.bias && result.clamp == Clamp::kNone && result.stride == columns;
   if (plain && depth >= 2 * std::max(rows, columns) && rows * columns <= 1 << 18) {
     const size_t step = RoundUp(CeilDiv(depth, std::clamp<size_t>(depth / kDepthBlock, 2, parts)), 16);
     return SumOfParts(
@@ -83,9 +84,9 @@ void Product::Compute(Pool &pool) const {
   pool.Run(CeilDiv(length, step), cost(), [&](size_t part, Scratch &scratch) {
     const size_t first = part * step, count = std::min(step, length - first);
     if (by_rows) {
-      Product{a.At(first, 0), b, count, depth, columns, result.At(first, 0)}.Compute(scratch);
+      Product{a.At(first, 0), b, count, depth, columns, result.At(first, 0), packed}.Compute(scratch);
     } else {
-      Product{a, b.At(0, first), rows, depth, count, result.At(0, first)}.Compute(scratch);
+      Product{a, b.At(0, first), rows, depth, count, result.At(0, first), packed ? packed + first * depth : nullptr}.Compute(scratch);
     }
   });
 }

@@ -9,6 +9,7 @@ struct Product {
   Matrix a, b;
   size_t rows, depth, columns;
   Result result;
+  float *packed = nullptr;  // b as Panels, in place of `b`.
 
   double cost() const {
     return ProductCost(1.0 * rows * depth * columns) + MovingCost(rows * depth + depth * columns + rows * columns) / 2;

@@ -1,6 +1,5 @@
 #include "tuned/rewrite.h"
 
-#include <list>
 #include <numeric>
 
 #include "roles.h"
@@ -12,18 +11,17 @@ namespace {
 
 class Rewriter {
  public:
-  Rewriter(const Graph &graph, Values &values, const Steps &steps)
-      : graph_(graph), values_(values), steps_(steps.begin(), steps.end()) {}
+  Rewriter(const Graph &graph, Values &values, bool train, Steps &steps)
+      : graph_(graph), values_(values), train_(train), steps_(steps) {}
 
-  Steps Run() {
-    for (auto pass :
-         {&Rewriter::FuseLosses, &Rewriter::CancelTransposes, &Rewriter::ReadClampedOutputs, &Rewriter::FuseForward,
-          &Rewriter::FuseNormGradients, &Rewriter::RecomputeNorms, &Rewriter::UpdateEarly}) {
-      DropUnused();
+  void Run() {
+    for (auto pass : {&Rewriter::FuseLosses, &Rewriter::CancelTransposes, &Rewriter::ReadClampedOutputs,
+                      &Rewriter::FuseForward, &Rewriter::FuseNormGradients}) {
+      DropUnused(graph_, values_, {}, steps_);
       Index();
       (this->*pass)();
     }
-    return {steps_.begin(), steps_.end()};
+    DropUnused(graph_, values_, {}, steps_);
   }
 
  private:
@@ -33,26 +31,6 @@ class Rewriter {
     for (Step &step : steps_) {
       for (uint32_t id : step.inputs) readers_[id].push_back(&step);
       for (uint32_t id : step.outputs) writer_[id] = &step;
-    }
-  }
-
-  bool ChangesState(const Step &step) const {
-    return (step.kind == Kind::kLibrary || step.kind == Kind::kBatchMoments) &&
-           !WrittenInputs(graph_.nodes[step.node]).empty();
-  }
-
-  void DropUnused() {
-    std::vector<bool> needed(values_.size());
-    for (auto step = steps_.end(); step != steps_.begin();) {
-      --step;
-      const auto wanted = [&](uint32_t id) { return needed[id] || !values_.IsTemporary(id); };
-      // LSTMGradData leaves part of its result in an input.
-      if (ChangesState(*step) || step->label == "LSTMGradData" ||
-          std::any_of(step->outputs.begin(), step->outputs.end(), wanted)) {
-        for (uint32_t id : step->inputs) needed[id] = true;
-      } else {
-        step = steps_.erase(step);
-      }
     }
   }
 
@@ -113,14 +91,17 @@ class Rewriter {
 
   bool IsLayer(const Step &step) const { return step.kind == Kind::kConvolution || step.kind == Kind::kProduct; }
 
+  bool IsFrozen(const Step &step) const {
+    return std::all_of(step.inputs.begin(), step.inputs.end(), [&](uint32_t id) { return values_.IsFrozen(id); });
+  }
+
   bool CanAbsorb(const Step &source, const Step &step) const {
     if (source.clamp != Clamp::kNone) return false;
     if (step.kind == Kind::kBias) return IsLayer(source) && !source.has_bias && !source.has_norm;
     if (step.kind == Kind::kScaleAndShift) {
       const Step &moments = *writer_[step.inputs[1]];
-      const auto frozen = [&](uint32_t id) { return values_.IsFrozen(id); };
       return source.kind == Kind::kConvolution && !source.has_norm && moments.kind == Kind::kFixedMoments &&
-             std::all_of(moments.inputs.begin(), moments.inputs.end(), frozen);
+             (!train_ || IsFrozen(moments));
     }
     const bool adds = source.kind == Kind::kBias ||
                       (source.kind == Kind::kElementwise && graph_.nodes[source.node].op == "AddFusion");
@@ -139,6 +120,7 @@ class Rewriter {
       joined.clamp = step.clamp;
       joined.has_bias |= step.kind == Kind::kBias;
       joined.has_norm |= step.kind == Kind::kScaleAndShift;
+      joined.norm_changes |= step.kind == Kind::kScaleAndShift && !IsFrozen(*writer_[step.inputs[1]]);
       step = joined;
     }
   }
@@ -159,45 +141,55 @@ class Rewriter {
     }
   }
 
-  // A batch norm's input is kept for its gradient anyway. Computing its output again halves what a deep net keeps.
-  void RecomputeNorms() {
-    constexpr size_t kWorthIt = 1 << 20;
-    for (auto step = steps_.begin(); step != steps_.end(); ++step) {
-      if (step->kind != Kind::kFilterGradient) continue;
-      const uint32_t output = step->inputs[1];
-      const Step *norm = writer_[output];
-      if (!norm || norm->kind != Kind::kScaleAndShift || values_[output].Size() < kWorthIt ||
-          !values_.IsTemporary(output))
-        continue;
-      const auto is = [](Kind kind) { return [kind](const Step *reader) { return reader->kind == kind; }; };
-      const std::vector<Step *> &others = readers_[output], &keepers = readers_[norm->inputs[0]];
-      if (std::none_of(keepers.begin(), keepers.end(), is(Kind::kNormGradient)) ||
-          std::any_of(others.begin(), others.end(), is(Kind::kClampGradient)))
-        continue;
-      Step again = *norm;
-      again.label += "(again)";
-      again.outputs = {step->inputs[1] = values_.Add(ShapeOf(values_[output]))};
-      steps_.insert(step, again);
-    }
+  const Graph &graph_;
+  Values &values_;
+  const bool train_;
+  Steps &steps_;
+  std::vector<Step *> writer_;
+  std::vector<std::vector<Step *>> readers_;
+};
+
+}  // namespace
+
+void Rewrite(const Graph &graph, Values &values, bool train, Steps &steps) { Rewriter(graph, values, train, steps).Run(); }
+
+bool ChangesState(const Graph &graph, const Step &step) {
+  return (step.kind == Kind::kLibrary || step.kind == Kind::kBatchMoments) && !WrittenInputs(graph.nodes[step.node]).empty();
+}
+
+void DropUnused(const Graph &graph, const Values &values, const std::vector<bool> &wanted, Steps &steps) {
+  std::vector<bool> needed = wanted;
+  needed.resize(values.size());
+  const auto is_needed = [&](uint32_t id) { return needed[id] || !values.IsTemporary(id); };
+  auto kept = steps.end();
+  for (auto step = steps.end(); step != steps.begin();) {
+    --step;
+    // LSTMGradData leaves part of its result in an input.
+    if (!ChangesState(graph, *step) && step->label != "LSTMGradData" &&
+        std::none_of(step->outputs.begin(), step->outputs.end(), is_needed))
+      continue;
+    for (uint32_t id : step->inputs) needed[id] = true;
+    if (--kept != step) *kept = std::move(*step);
   }
+  steps.erase(steps.begin(), kept);
+}
 
   // An update runs as soon as nothing needs the old weight, so that its gradient is freed while it is in the cache.
-  void UpdateEarly() {
-    Ids memory(values_.size());
+  void UpdateEarly(const Graph &graph, const Values &values, Steps &steps) {
+    Ids memory(values.size());
     std::iota(memory.begin(), memory.end(), 0);
-    std::vector<size_t> last_use(values_.size()), last_write(values_.size());
-    std::vector<std::list<Step>> slots(1);
-    while (!steps_.empty()) {
-      const Step &step = steps_.front();
-      const Node &node = graph_.nodes[step.node];
+    std::vector<size_t> last_use(values.size()), last_write(values.size());
+    std::vector<Steps> slots(1);
+    for (Step &step : steps) {
+      const Node &node = graph.nodes[step.node];
       if (step.kind == Kind::kView) memory[step.outputs[0]] = memory[step.inputs[0]];
-      Ids written = ChangesState(step) ? WrittenInputs(node) : Ids{};
+      Ids written = ChangesState(graph, step) ? WrittenInputs(node) : Ids{};
       size_t slot = slots.size();
       const auto optimizer = AsOptimizer(node);
       if (optimizer) written.push_back(node.inputs[optimizer->gradient]);  // SGD adds its weight decay there.
       // Arithmetic on single numbers, such as Adam's step count, must not hold an update back.
-      const auto single = [&](uint32_t id) { return !values_.IsDynamic(id) && values_[id].ElementsNum() == 1; };
-      if (optimizer || (std::all_of(step.inputs.begin(), step.inputs.end(), single) && single(step.outputs[0]))) {
+      const auto single = [&](uint32_t id) { return !values.IsDynamic(id) && values[id].ElementsNum() == 1; };
+      if (optimizer || (std::all_of(step.inputs.begin(), step.inputs.end(), single) && std::all_of(step.outputs.begin(), step.outputs.end(), single))) {
         slot = 0;
         for (uint32_t id : step.inputs)
           slot = std::max(slot, (Contains(written, id) ? last_use : last_write)[memory[id]]);
@@ -207,20 +199,10 @@ class Rewriter {
       written.insert(written.end(), step.outputs.begin(), step.outputs.end());
       for (uint32_t id : written) last_use[memory[id]] = last_write[memory[id]] = std::max(last_use[memory[id]], slot);
       for (uint32_t id : step.inputs) last_use[memory[id]] = std::max(last_use[memory[id]], slot);
-      slots[slot].splice(slots[slot].end(), steps_, steps_.begin());
+      slots[slot].push_back(std::move(step));
     }
-    for (std::list<Step> &slot : slots) steps_.splice(steps_.end(), slot);
+    steps.clear();
+for (Steps &slot : slots) std::move(slot.begin(), slot.end(), std::back_inserter(steps));
   }
-
-  const Graph &graph_;
-  Values &values_;
-  std::list<Step> steps_;
-  std::vector<Step *> writer_;
-  std::vector<std::vector<Step *>> readers_;
-};
-
-}  // namespace
-
-void Rewrite(const Graph &graph, Values &values, Steps &steps) { steps = Rewriter(graph, values, steps).Run(); }
 
 }  // namespace bridge

@@ -3,7 +3,8 @@
 
 #include <optional>
 
-#include "tuned/lanes.h"
+#include "tuned/factors.h"
+#include "tuned/wide/loops.h"
 #include "tuned/window.h"
 #include "values.h"
 
@@ -31,14 +32,22 @@ enum class Kind {
   kTranspose,        // x
   kCrossEntropy,     // logits, labels
   kMaskedLoss,       // logits, labels, weights, and single numbers -> the loss, [its gradient]
+  kPack,             // A product's b or a convolution's filters, [a batch norm's coefficients]
+  kChain,
 };
 
-// `count` products of a matrix of rows × depth with one of depth × columns. A turned one is stored transposed.
-struct Factors {
-  size_t count, rows, depth, columns;
-  bool turn_a, turn_b;
-  size_t a_step, b_step;  // From one matrix to the next, or 0 if one serves all.
+// One operation on `size` elements, or on their rows.
+struct Formula {
+  Code code;
+  std::vector<Strided> operands;  // One for each input of the step.
+  Strided result;
+  size_t size;
+  float first = 0, second = 0;
+  Clamp clamp = Clamp::kNone;
+  size_t width = 0, segment = 0;  // Of the rows that it needs, and how many of them go into one column sum.
 };
+
+class Chain;
 
 struct Step {
   Kind kind;
@@ -48,8 +57,11 @@ struct Step {
   Clamp clamp = Clamp::kNone;
   Window window = {};
   Factors factors = {};
-  bool has_bias = false, has_norm = false;
+  bool has_bias = false, has_norm = false, norm_changes = false;
   bool reads_clamped = false;  // A gradient that sees the clamp's output in place of its input.
+  bool packed = false;         // Its second input comes from a kPack step.
+  std::optional<Formula> formula = {};
+  std::shared_ptr<const Chain> chain = {};
 };
 
 using Steps = std::vector<Step>;

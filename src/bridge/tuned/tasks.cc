@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "tuned/chain.h"
 #include "tuned/channels.h"
 #include "tuned/convolution.h"
 #include "tuned/copying.h"
@@ -32,48 +33,73 @@ struct Operands {
   Pool &pool;
 };
 
-// The layer's bias with a folded batch norm applied, padded for the kernels that read whole vectors.
+// The layer's bias with a folded batch norm applied. The kernels read whole vectors of it.
 const float *EffectiveBias(const Operands &with, size_t channels, std::vector<float> &bias) {
   const Step &step = with.step;
-  if (!step.has_bias && !step.has_norm) return nullptr;
+  if (!step.has_norm) return step.has_bias ? with.In(2) : nullptr;
   bias.assign(channels + 16, 0.f);
   if (step.has_bias) std::copy_n(with.In(2), channels, bias.begin());
   const float *norm = Floats(*with.inputs.back());
-  for (size_t channel = 0; step.has_norm && channel < channels; ++channel)
+  for (size_t channel = 0; channel < channels; ++channel)
     bias[channel] = bias[channel] * norm[channel] + norm[channels + channel];
   return bias.data();
 }
 
+// Calls use(layer) with the way to compute a convolution or its input's gradient.
+template <class Use>
+auto WithLayer(const Step &step, const Values &values, Use use) {
+  const bool forward = step.kind != Kind::kInputGradient;
+  if (step.window.depthwise()) return use(Depthwise(step.window, forward));
+  // Filters that train keep the smaller rounding error, which batch norms in training mode amplify.
+  if (const auto layer = forward && HasFrozenFilters(step, values) ? Winograd::For(step.window) : std::nullopt)
+    return use(*layer);
+  return use(Convolution(step.window, forward ? Convolution::kForward : Convolution::kBackward));
+}
+
 template <class Layer>
 Task ConvolutionTask(const Operands &with, Layer layer, TaskContext &context) {
-  const bool frozen = context.values.IsFrozen(with.step.inputs[1]);
-  Buffer *kept = frozen ? &context.frozen_filters[with.step.outputs[0]] : nullptr;
-  return [with, layer, kept, bias = std::vector<float>()]() mutable {
-    const bool ready = kept && kept->size();
+  const auto pack = [with, layer](size_t position, float *packed) {
+    layer.Pack(with.pool, with.In(position), with.step.has_norm ? Floats(*with.inputs.back()) : nullptr, packed);
+  };
+  if (with.step.kind == Kind::kPack) return [with, pack] { pack(0, with.Out()); };
+  Buffer *kept = HasFrozenFilters(with.step, context.values) ? &context.frozen_filters[with.step.outputs[0]] : nullptr;
+  return [with, layer, pack, kept, bias = std::vector<float>()]() mutable {
+    const bool ready = with.step.packed || (kept && kept->size());
     if (kept) kept->Reserve(layer.PackedFloats() * sizeof(float));
-    float *packed = kept ? kept->floats() : with.pool.Shared(layer.PackedFloats());
-    if (!ready) layer.Pack(with.pool, with.In(1), with.step.has_norm ? Floats(*with.inputs.back()) : nullptr, packed);
+    float *packed = kept ? kept->floats() : with.step.packed ? with.In(1) : with.pool.Shared(layer.PackedFloats());
+    if (!ready) pack(1, packed);
     layer.Run(with.pool, with.In(0), packed, EffectiveBias(with, with.step.window.outputs, bias), with.step.clamp,
               with.Out());
   };
 }
 
-Task ProductTask(const Operands &with) {
-  return [with, bias = std::vector<float>()]() mutable {
+Task PackTask(const Operands &with) {
+  return [with] {
     const Factors &factors = with.step.factors;
-    const size_t count = factors.count, rows = factors.rows, depth = factors.depth, columns = factors.columns;
-    const Result result{with.Out(), columns, EffectiveBias(with, columns, bias), with.step.clamp};
+    const Panels panels{with.Out(), factors.depth, factors.columns};
+    with.pool.Split(factors.columns, Panels::kBlock, MovingCost(2.0 * with.Size()), [&](size_t first, size_t end, Scratch &) {
+      panels.Columns(first, end - first).Pack(factors.b.At(with.In(0), 0).At(0, first), 0, factors.depth);
+    });
+  };
+}
+
+// A recurrent layer has one of these for each step, so it keeps no more than it reads.
+Task ProductTask(const Operands &with) {
+  const Step &step = with.step;
+  return [factors = step.factors, clamp = step.clamp, packed = step.packed, a = with.inputs[0], b = with.inputs[1],
+          bias = step.has_bias ? with.inputs[2] : nullptr, y = with.outputs[0], &pool = with.pool] {
+    const Result result{Floats(*y), factors.columns, bias ? Floats(*bias) : nullptr, clamp};
     const auto product = [&](size_t index) {
-      const float *left = with.In(0) + index * factors.a_step, *right = with.In(1) + index * factors.b_step;
-      return Product{factors.turn_a ? Matrix{left, 1, rows} : Matrix{left, depth, 1},
-                     factors.turn_b ? Matrix{right, 1, depth} : Matrix{right, columns, 1},
-                     rows,
-                     depth,
-                     columns,
-                     result.At(index * rows, 0)};
+      return Product{factors.a.At(Floats(*a), index),
+                     factors.b.At(Floats(*b), index),
+                     factors.rows,
+                     factors.depth,
+                     factors.columns,
+                     result.At(index * factors.rows, 0),
+                     packed ? Floats(*b) : nullptr};
     };
-    if (count == 1) return product(0).Compute(with.pool);
-    with.pool.Split(count, 1, count * product(0).cost(), [&](size_t first, size_t end, Scratch &scratch) {
+    if (factors.count == 1) return product(0).Compute(pool);
+    pool.Split(factors.count, 1, factors.count * product(0).cost(), [&](size_t first, size_t end, Scratch &scratch) {
       for (size_t index = first; index < end; ++index) product(index).Compute(scratch);
     });
   };
@@ -116,53 +142,26 @@ void NormGradientOf(const Operands &with) {
   gradient.Compute(with.pool, shape);
 }
 
-// Calls body(a, b, result, count) on stretches of the tensors.
-template <class Body>
-Task Elementwise(const Operands &with, Body body) {
-  return [with, body, size = with.Size()] {
-    const float *a = with.In(0), *b = Floats(*with.inputs.back());
-    with.pool.Split(size, 64, MovingCost(size), [&](size_t first, size_t end, Scratch &) {
-      body(a + first, b + first, with.Out() + first, end - first);
-    });
-  };
-}
-
-ElementFunction *ArithmeticOf(const Operands &with) {
-  if (with.node.op != "AddFusion") return with.node.op == "SubFusion" ? ElementSub : ElementMul;
-  return with.step.clamp == Clamp::kNone   ? ElementAdd
-         : with.step.clamp == Clamp::kRelu ? ElementAddRelu
-                                           : ElementAddRelu6;
-}
-
-Task ClampGradientTask(const Operands &with) {
-  Bounds bounds(with.step.clamp);
-  // An output of exactly 6 was clamped, unless the input was exactly 6.
-  if (with.step.reads_clamped) bounds.high = std::nextafter(bounds.high, 0.f);
-  return Elementwise(with, [bounds](const float *dy, const float *x, float *__restrict dx, size_t count) {
-    for (size_t i = 0; i < count; ++i) {
-      const float gradient = dy[i];
-      dx[i] = (x[i] > bounds.low) & (x[i] <= bounds.high) ? gradient : 0.f;
-    }
-  });
-}
-
 }  // namespace
+
+size_t PackedFloats(const Step &step, const Values &values) {
+  if (step.kind == Kind::kProduct) return Panels::Floats(step.factors.depth, step.factors.columns);
+  return WithLayer(step, values, [](const auto &layer) { return layer.PackedFloats(); });
+}
 
 Task MakeTask(const Step &step, TaskContext &context) {
   const Operands with{step, context.graph.nodes[step.node], context.values.At(step.inputs),
                       context.values.At(step.outputs), context.pool};
   const Window &window = step.window;
   switch (step.kind) {
+    case Kind::kPack:
+      if (step.factors.count) return PackTask(with);
+      [[fallthrough]];
     case Kind::kConvolution:
-    case Kind::kInputGradient: {
-      const bool forward = step.kind == Kind::kConvolution;
-      if (window.depthwise()) return ConvolutionTask(with, Depthwise(window, forward), context);
-      // Filters that train keep the smaller rounding error, which batch norms in training mode amplify.
-      if (const auto layer = forward && context.values.IsFrozen(step.inputs[1]) ? Winograd::For(window) : std::nullopt)
-        return ConvolutionTask(with, *layer, context);
-      return ConvolutionTask(with, Convolution(window, forward ? Convolution::kForward : Convolution::kBackward),
-                             context);
-    }
+    case Kind::kInputGradient:
+      return WithLayer(step, context.values, [&](const auto &layer) { return ConvolutionTask(with, layer, context); });
+    case Kind::kChain:
+      return [chain = step.chain, &pool = context.pool] { chain->Run(pool); };
     case Kind::kFilterGradient:
       return [=] {
         (window.depthwise() ? DepthwiseFilterGradient : FilterGradient)(with.pool, window, with.In(0), with.In(1),
@@ -193,13 +192,6 @@ Task MakeTask(const Step &step, TaskContext &context) {
       return [=, shape = Columns{with.inputs[0]->ElementsNum() / with.Size(), with.Size()}] {
         ColumnSums(with.pool, shape, with.In(0), with.Out());
       };
-    case Kind::kClamp:
-      return Elementwise(with, [relu = step.clamp == Clamp::kRelu ? Fp32Relu : Fp32Relu6](
-                                   const float *x, const float *, float *y, size_t count) { relu(x, count, y); });
-    case Kind::kClampGradient:
-      return ClampGradientTask(with);
-    case Kind::kElementwise:
-      return Elementwise(with, ArithmeticOf(with));
     case Kind::kBroadcast:
       return [=, permutation = Permutation::Broadcast(ShapeOf(*with.inputs[0]), ShapeOf(*with.outputs[0]))] {
         Permute(with.pool, permutation, with.In(0), with.Out());
@@ -214,6 +206,9 @@ Task MakeTask(const Step &step, TaskContext &context) {
     case Kind::kLibrary:
     case Kind::kCrossEntropy:
     case Kind::kView:
+    case Kind::kClamp:  // These three always become chains.
+    case Kind::kClampGradient:
+    case Kind::kElementwise:
       break;
   }
   return nullptr;

@@ -20,6 +20,13 @@ struct TaskContext {
   std::map<uint32_t, Buffer> frozen_filters = {};
 };
 
+// Of a product's b, or a convolution's filters.
+size_t PackedFloats(const Step &step, const Values &values);
+
+inline bool HasFrozenFilters(const Step &step, const Values &values) {
+  return step.kind != Kind::kPack && values.IsFrozen(step.inputs[1]) && !step.norm_changes;
+}
+
 // Empty for a view, and for a step that may need the node's own kernel. A task looks its tensors' memory up as it runs.
 Task MakeTask(const Step &step, TaskContext &context);
 

@@ -1,25 +1,25 @@
 #include "tuned/tiles.h"
 
 #include "tuned/copying.h"
+#include "tuned/wide/loops.h"
 #include "wheel_abi.h"
 
 namespace bridge {
-namespace {
 
 #if defined(__x86_64__)
-constexpr size_t kTileRows = 6, kTileColumns = 16;
-
-bool HasAvx512() {
+const bool avx512 = [] {
   const char *limit = getenv("MSLITE_AVX512");
   __builtin_cpu_init();
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
          !(limit && limit == std::string_view("0"));
-}
-const bool avx512 = HasAvx512();
+}();
+constexpr size_t kTileRows = 6, kTileColumns = 16;
 #else
+const bool avx512 = false;
 constexpr size_t kTileRows = 12, kTileColumns = 8;
-constexpr bool avx512 = false;
 #endif
+
+namespace {
 
 const size_t panel_columns = avx512 ? 64 : kTileColumns;
 

@@ -40,6 +40,7 @@ class Model(Handle):
     ) -> None:
         self._lib = lib = runtime().lib
         self._trains, self._accumulates = train is not None, False
+        self.tunes_inference = bool(context and context.tunes_inference and not train)
         if isinstance(source, Bytes):
             data = ffi.from_buffer(source)
             arguments: tuple[Any, ...] = data, len(data)
@@ -196,7 +197,7 @@ class Model(Handle):
         self._do("seed dropout", self._lib.MSBridgeSeedDropout, *numbers)
 
     def profile(self, run: Callable[[], object]) -> list[tuple[str, str, float]]:
-        """Call `run`, and return the name, operators and seconds of each step in this training model's last run."""
+        """Call `run`, and return the name, operators and seconds of each step in the last run of a tuned plan."""
         if not runtime().is_bridge:
             raise UnsupportedError("The official library has no profile. Time its nodes with callbacks.")
         with self.lock:
@@ -219,7 +220,8 @@ class Model(Handle):
 
     def update_weights(self, weights: Sequence[Tensor]) -> None:
         """Copy values into the weights of the same names and shapes. All or nothing."""
-        self._need_training("update weights")
+        if not self.tunes_inference:
+            self._need_training("update weights")
         with self.lock:
             handle_array(weights)
             current = {tensor.name: tensor for tensor in self.get_weights()}

@@ -15,6 +15,10 @@ from mslite_train.errors import InputError
 MAX_THREADS = 64
 
 
+def can_tune() -> bool:
+    return runtime().is_bridge and os.environ.get("MSLITE_TUNE") != "0"
+
+
 class DeviceInfo(Handle):
     """MSDeviceInfoHandle."""
 
@@ -69,11 +73,17 @@ class Context(Handle):
     def __init__(self, *, threads: int = 1, devices: Iterable[DeviceInfo] | None = None, tune: bool = True) -> None:
         self._lib = runtime().lib
         super().__init__(self._lib.MSContextCreate(), self._lib.MSContextDestroy)
-        self.threads = threads
+        self.threads, self.tunes_inference = threads, False
         if runtime().is_bridge:
             self._call(self._lib.MSBridgeSetTuning, bool(tune))
         for device in [DeviceInfo()] if devices is None else devices:
             self.add_device(device)
+
+    def tune_inference(self) -> None:
+        """Has the bundled runtime use the tuned plan for an inference graph of fixed shapes, which it cannot resize."""
+        if can_tune():
+            self._call(self._lib.MSBridgeTuneInference)
+            self.tunes_inference = True
 
     def add_device(self, device: DeviceInfo) -> None:
         """The context takes the device over."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -16,9 +17,11 @@ from mslite_train.capi import NodeCall
 from mslite_train.capi.runtime import runtime
 from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
 from mslite_train.runtime.arrays import Array, TensorInfo
-from mslite_train.train_model import TrainModel, trainer_of
+from mslite_train.runtime.base import native_of
+from mslite_train.train_model import TrainModel
 
 Timings = list[tuple[str, str, float]]
+_PHASE = re.compile("^(Gradients/)?Default/(network/)?")
 
 
 def register(commands: Commands) -> None:
@@ -70,6 +73,19 @@ def _nodes(measure: Callable[[], Timings], steps: int) -> list[dict[str, Any]]:
     return [{"name": name, "type": kind, "ms": ms, "share": ms / total} for (name, kind, _), ms in ranked]
 
 
+def _layer(name: str) -> str:
+    """A node's name has its phase, its layer and then its operator."""
+    return _PHASE.sub("", name).rpartition("/")[0] or name
+
+
+def _totals(nodes: list[dict[str, Any]], name_of: Callable[[dict[str, Any]], str]) -> list[dict[str, Any]]:
+    groups = defaultdict[str, list[dict[str, Any]]](list)
+    for node in nodes:
+        groups[name_of(node)].append(node)
+    sums = {name: {key: sum(node[key] for node in group) for key in ("ms", "share")} for name, group in groups.items()}
+    return [{"name": name, **sums[name]} for name in sorted(sums, key=lambda name: -sums[name]["ms"])]
+
+
 def _profile(options: argparse.Namespace) -> None:
     """Time each node of a training step, or of a prediction, on made-up data."""
     steps = whole_number("--steps", options.steps, 1)
@@ -81,12 +97,17 @@ def _profile(options: argparse.Namespace) -> None:
 
         run()
         # Callbacks would see the file's nodes, and not the steps of the tuned plan.
-        tuned = trainer_of(model) if isinstance(model, TrainModel) and runtime().is_bridge else None
-        measure = tuned.session.native.profile if tuned else _by_callbacks
+        native = native_of(model)
+        is_tuned = native.tunes_inference or (isinstance(model, TrainModel) and runtime().is_bridge)
+        measure = native.profile if is_tuned else _by_callbacks
         step_ms, nodes = _step_ms(run, steps), _nodes(lambda: measure(run), steps)
+    operators, layers = _totals(nodes, lambda node: node["type"]), _totals(nodes, lambda node: _layer(node["name"]))
     if options.json:
-        print_json({"step_ms": step_ms, "nodes": nodes})
+        print_json({"step_ms": step_ms, "nodes": nodes, "operators": operators, "layers": layers})
         return
     rows = [(f"{node['ms']:8.3f}", f"{node['share']:6.1%}", node["type"], node["name"]) for node in nodes]
     print_table([("      ms", " share", "type", "node"), *rows])
+    for title, totals in ("operator", operators), ("layer", layers):
+        print()
+        print_table([("      ms", " share", title), *((f"{x['ms']:8.3f}", f"{x['share']:6.1%}", x["name"]) for x in totals)])
     print(f"\nA whole run takes {step_ms:.3f} ms (the median of {steps}).")

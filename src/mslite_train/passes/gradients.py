@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from mslite_train import ops
 from mslite_train.arguments import listing
 from mslite_train.errors import UnsupportedError
-from mslite_train.ir import Phase, Role, Value, ancestors, scope
+from mslite_train.ir import Phase, Role, Value, ancestors, rebuilt, scope
 from mslite_train.passes.parameters import influenced, patterns_for
+
+_MANY = 4
 
 
 def gradients_of(loss: Value, trainable: set[Value]) -> dict[Value, Value]:
@@ -37,7 +39,34 @@ def gradients_of(loss: Value, trainable: set[Value]) -> dict[Value, Value]:
 
 
 def _total(terms: list[Value]) -> Value:
-    return _joined(terms) or functools.reduce(ops.add, terms)
+    kinds = defaultdict[object, list[Value]](list)
+    for x in terms:
+        kinds[_kind_of(x)].append(x)
+    many = {kind: _at_once(alike) for kind, alike in kinds.items() if kind and len(alike) >= _MANY}
+    rest = [x for x in terms if _kind_of(x) not in many] if many else terms
+    joined = rest and _joined(rest)
+    return functools.reduce(ops.add, [*many.values(), *([joined] if joined else rest)])
+
+
+def _sum_in(x: Value) -> Value:
+    return x.inputs[0] if x.op is ops.reshape else x
+
+
+def _kind_of(x: Value) -> object:
+    """Equal for the terms that are sums over rows, and so could be one sum over all their rows. Otherwise None."""
+    core = _sum_in(x)
+    multiplies = core.op is ops.matmul and core.attrs["flips"] == (True, False)
+    over_rows = multiplies or (core.op is ops.reduce_sum and core.attrs["axes"] == (0,))
+    return (core.op, *(y.shape for y in core.inputs)) if over_rows and {y.rank for y in core.inputs} == {2} else None
+
+
+def _at_once(terms: list[Value]) -> Value:
+    """Such as a recurrent weight's. The steps are stacked in their forward order, as those of the layer's input are."""
+    cores = [*map(_sum_in, reversed(terms))]
+    lists = zip(*(core.inputs for core in cores), strict=True)
+    stacks = (ops.join([ops.reshape(x, shape=(1, *x.shape)) for x in steps], 0) for steps in lists)
+    whole = rebuilt(cores[0], [ops.view(x, -1, x.shape[-1]) for x in stacks])
+    return ops.reshape(whole, shape=terms[0].shape)
 
 
 def _joined(terms: list[Value]) -> Value | None:

@@ -79,8 +79,18 @@ def _reshaped(y: Value, x: Value, order: Shape) -> Value | None:
     elif removed := y.attrs.get("removed"):
         x = ops.squeeze(x, *(order[axis] for axis in removed))
     else:
-        return None
+        return _as_tokens(y, x, order)
     return ops.permute(x, ops.inverse([axis for axis in stored if axis is not None]))
+
+
+def _as_tokens(y: Value, x: Value, order: Shape) -> Value | None:
+    """An image whose sides become one axis, as in front of a Transformer."""
+    if order != (0, x.rank - 1, *range(1, x.rank - 1)) or not 3 == y.rank < x.rank:
+        return None
+    if y.shape[:2] != (x.shape[0], x.shape[-1]):
+        return None
+    hint = {"inferred": (0, 2, 1)[y.attrs["inferred"]]} if y.attrs.get("inferred") is not None else {}
+    return ops.permute(ops.reshape(x, shape=(y.shape[0], y.shape[2], y.shape[1]), **hint), (0, 2, 1))
 
 
 def _sunk(last_axis_only: Container[Op], y: Value, inputs: tuple[Value, ...]) -> Value | None:

@@ -72,6 +72,10 @@ class OpenModel:
         return f"<{'closed ' * self.closed}{type(self).__name__} {inputs} -> {outputs}>"
 
 
+def native_of(model: OpenModel) -> capi.Model:
+    return model._native  # noqa: SLF001
+
+
 def facts_of(model: OpenModel) -> tuple[Manifest, Interface]:
     """For the parts of this package that build on a model."""
     return model._manifest, model._interface  # noqa: SLF001

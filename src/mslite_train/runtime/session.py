@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mslite_train import capi
 from mslite_train.capi.handle import ModelLock
-from mslite_train.capi.runtime import runtime
+from mslite_train.capi.settings import can_tune
 from mslite_train.errors import ModelError
 from mslite_train.runtime.arrays import Array
 
@@ -21,19 +21,16 @@ class BuildOptions:
     optimization_level: capi.OptimizationLevel
 
 
-def _default_threads(tune: bool) -> int:
-    """A tuned plan gains from a second thread and does not suffer from it. The library's own threads do suffer."""
-    tuned = tune and runtime().is_bridge and os.environ.get("MSLITE_TUNE") != "0"
-    return min(len(os.sched_getaffinity(0)), 2) if tuned else 1
-
-
 class Session:
-    """`results` has the outputs of train mode, by name."""
+    """`results` has the outputs of train mode, by name. `version` rises whenever a constant may change."""
 
     def __init__(self, source: str | bytes, loss_name: str, options: BuildOptions, lock: ModelLock) -> None:
         config = capi.TrainConfig(loss_names=options.loss_names, optimization_level=options.optimization_level)
-        threads = _default_threads(options.tune) if options.threads is None else options.threads
-        context = capi.Context(threads=threads, tune=options.tune)
+        self.tuned, self.version = options.tune and can_tune(), 0
+        # A tuned plan gains from a second thread and does not suffer from it. The library's own threads do suffer.
+        usual = min(len(os.sched_getaffinity(0)), 2) if self.tuned else 1
+        self.threads = usual if options.threads is None else options.threads
+        context = capi.Context(threads=self.threads, tune=options.tune)
         self.native = capi.Model(source, context=context, train=config, lock=lock)
         self.predictions = self.native.outputs
         self.inputs = [tensor.view() for tensor in self.native.inputs]
@@ -58,9 +55,11 @@ class Session:
 
     def refresh(self, names: Iterable[str]) -> None:
         """Tells the kernels that those constants have been written to."""
+        self.version += 1
         self.native.update_weights([self._constants[name] for name in names])
 
     def set_mode(self, *, train: bool) -> None:
+        self.version += train
         if train != self._training:
             self.native.train_mode = self._training = train
 

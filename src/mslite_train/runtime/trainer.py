@@ -205,6 +205,7 @@ class Trainer:
 
     def flush(self) -> None:
         if self._virtual:
+            self.session.version += 1
             self._virtual.flush(self.rate)
 
     def restart(self, graph: Graph, virtual_batch: int) -> None:

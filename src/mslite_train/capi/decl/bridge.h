@@ -11,6 +11,10 @@ const char *MSBridgeMissingInstructions(void);
 // the environment has MSLITE_TUNE=0. Results differ by rounding only.
 void MSBridgeSetTuning(MSContextHandle context, bool tune);
 
+// Has an inference build from this context use the tuned plan too, in place of the library's scheduler. Its graph needs
+// fixed shapes and no control flow, and cannot be resized.
+void MSBridgeTuneInference(MSContextHandle context);
+
 // Lets a tuned train mode keep what its frozen front computed for each row, in at most this many bytes. Each call
 // empties the cache, and 0 switches it off.
 MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes);
@@ -19,7 +23,7 @@ MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes);
 // `steps`. Without this call every layer starts the same sequence, as upstream's do.
 MSStatus MSBridgeSeedDropout(MSModelHandle model, uint64_t seed, uint64_t steps);
 
-// Times each step of a training model's runs. The text describes the last run, and lasts until the next: for each step
+// Times each step of a tuned or training model's runs. The text describes the last run, and lasts until the next: for each step
 // its nanoseconds, its operators and its first node's name, with 0x1f between them and 0x1e behind.
 MSStatus MSBridgeSetProfiling(MSModelHandle model, bool enable);
 const char *MSBridgeGetProfile(MSModelHandle model);

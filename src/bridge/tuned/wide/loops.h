@@ -1,0 +1,105 @@
+// The loops that gain from the widest vectors. On x86-64 this folder is compiled twice, once for AVX-512.
+//
+// The linker keeps one copy of what both builds define, so all else in the folder has to be local to its file.
+#pragma once
+
+#include <cstddef>
+
+namespace bridge {
+
+// What an instruction computes from its operands a, b and c, and its numbers `first` and `second`.
+enum class Code : unsigned char {
+  kCopy,
+  kNegative,
+  kAbsolute,
+  kSquare,
+  kSqrt,
+  kExp,
+  kErf,
+  kClamp,  // Between the numbers.
+  kLeaky,  // `first` is the slope.
+  kSigmoid,
+  kTanh,
+  kGelu,
+  kHardSigmoid,
+  kHardSwish,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMaximum,
+  kMinimum,
+  kGreater,  // A truth is 1 or 0.
+  kGreaterEqual,
+  kClampGradient,  // Of each gradient, a is dy. b is the output for sigmoid and tanh, and otherwise the input.
+  kLeakyGradient,
+  kSigmoidGradient,
+  kTanhGradient,
+  kGeluGradient,
+  kHardSigmoidGradient,
+  kHardSwishGradient,
+  kMultiplyAdd,
+  kSelect,
+  kFromBytes,
+  kToBytes,
+  kSoftmax,    // Along each row.
+  kRowSum,     // Divided by `first`.
+  kColumnSum,  // Added to the result's one row.
+};
+
+struct Rows {
+  char *data;
+  size_t step;  // In bytes.
+};
+
+struct Tile {
+  Rows y, a, b, c;
+  size_t rows, width;
+  float first, second;
+};
+
+using Loop = void(const Tile &);
+
+// A tap of a depthwise filter, and the pixel that it meets.
+struct Pair {
+  const float *image, *filter;
+};
+
+// Evenly spaced pixels of a depthwise convolution's result, which have the same taps.
+struct Pixels {
+  const Pair *begin, *end;
+  size_t count, channels, source_step, target_step;
+  const float *bias;
+  float low, high;
+  float *target;
+};
+
+// The pixels that one tap of a depthwise filter pairs. Their products are added to `total`, which has whole vectors.
+struct Pairing {
+  const float *dy, *x;
+  size_t rows, columns, channels, dy_row, x_row, x_step;
+  float *total;
+};
+
+#define BRIDGE_WIDE_LOOPS                                                             \
+  /* Bit n of `repeated` says that operand n has one number for each row. */          \
+  Loop *LoopFor(Code code, unsigned repeated);                                        \
+  void Convolve(const Pixels &pixels);                                                \
+  void Correlate(const Pairing &pairing);
+
+namespace lanes8 {
+BRIDGE_WIDE_LOOPS
+}
+namespace lanes16 {
+BRIDGE_WIDE_LOOPS
+}
+
+extern const bool avx512;
+
+#if defined(__x86_64__)
+#define BRIDGE_WIDEST(name) (avx512 ? lanes16::name : lanes8::name)
+#else
+#define BRIDGE_WIDEST(name) lanes8::name
+#endif
+
+}  // namespace bridge
