@@ -57,7 +57,7 @@ def test_onnx_runtimes_files(kind, per_channel, tmp_path):
         options = {"per_channel": per_channel, "reduce_range": True, "activation_type": types.QUInt8}
         quantization.quantize_static(given, path, Rows(), quantization.QuantFormat[kind], **options)
     net = check(path, in_onnx_runtime(path.read_bytes(), X)[0])
-    assert net.get_weights().keys() == WEIGHTS.keys()
+    assert {name.removesuffix("_Transposed") for name in net.get_weights()} == WEIGHTS.keys()
 
 
 @pytest.mark.parametrize("quantize", [True, "full"])

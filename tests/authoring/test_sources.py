@@ -115,7 +115,7 @@ def test_masks_integers_and_several_outputs():
         (source("float[N, 4] x", "y = Relu (x)", {}, opset=99), "opset 99"),
         (source("string[N, 4] x", "y = Identity (x)", {}), "STRING"),
         (source("float[N, 4] x", "y = other.Relu (x)", {}), "domain 'other'"),
-        (3, "path or the bytes"),
+        (3, "path or bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -26,9 +26,15 @@ def _longs(numbers: Any) -> Tensor:
     return holding(numbers, LONG)
 
 
+def _unsigned(whole: Array) -> Array:
+    """On x86 without VNNI, ONNX Runtime's sums of products overflow if the weights are int8, but not if uint8."""
+    return np.asarray(whole.view(np.uint8) ^ 128) if whole.dtype == np.int8 else whole
+
+
 def _numbers_of(grid: Grid) -> tuple[Tensor, Tensor]:
     shape = () if grid.axis is None else (len(grid.scales),)
-    return holding(np.reshape(grid.scales, shape), FLOAT), holding(np.full(shape, grid.zero), grid.dtype)
+    zero = _unsigned(np.full(shape, grid.zero, grid.dtype))
+    return holding(np.reshape(grid.scales, shape), FLOAT), holding(zero, zero.dtype)
 
 
 def _source(x: Value) -> Value:
@@ -76,7 +82,8 @@ class _Builder(Builder):
         stored = super().constant(replace(x, grid=grid, name=name, role=source.role, attrs=source.attrs), data)
         if not grid:
             return stored
-        stored = replace(stored, dtype=grid.dtype, data=grid.whole(data), grid=None)
+        whole = _unsigned(grid.whole(data))
+        stored = replace(stored, dtype=whole.dtype, data=whole, grid=None)
         axis = {} if grid.axis is None else {"axis": grid.axis}
         return self.node("DequantizeLinear", stored, *_numbers_of(grid), like=Tensor(x.shape, FLOAT), **axis)
 

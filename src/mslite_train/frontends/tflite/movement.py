@@ -26,6 +26,10 @@ def reshape_of_one_row(op: Operator, x: Value, shape: Value | None = None, *, in
         return ops.unsqueeze(x, 0)
     if x.rank > 2 and 1 in x.shape[:2] and x.shape != y.shape == (x.shape[1], x.shape[0], *x.shape[2:]):
         return ops.move_axis(x, 0, 1)
+    if y.rank > 2 and x.rank and x.shape[0] == y.shape[1] == 1 < y.shape[0]:
+        return ops.move_axis(ops.view(x, 1, y.shape[0], *y.shape[2:]), 0, 1)
+    if x.rank > 2 and y.shape[:1] == x.shape[1:2] == (1,) and x.shape[0] > 1:
+        return ops.view(ops.move_axis(x, 0, 1), *y.shape)
     return y
 
 
