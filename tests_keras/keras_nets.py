@@ -183,7 +183,7 @@ def nets(keras):
         ),
         "attention": ([(5, 4), (5, 6)], attention),
         "preprocessing": chain(
-            (6,), k.Rescaling(0.5, 1), adapted(), k.Normalization(mean=1.0, variance=4.0), k.Dense(3)
+            (6,), k.Rescaling(0.5, 1), adapted(), k.Normalization(mean=1.0, variance=4.0), k.Dense(3, "tanh")
         ),
         "regularizers": chain(
             image,

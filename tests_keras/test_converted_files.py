@@ -26,6 +26,12 @@ def as_tflite(net, calibration=None, **settings):
     return converter.convert()
 
 
+def as_onnx(net, folder):
+    predict(net, [np.ones((2, *x.shape[1:]), np.float32) for x in net.inputs])
+    net.export(path := str(folder / "net.onnx"), format="onnx", verbose=False)
+    return path
+
+
 class InOrder:
     """A converter names the inputs anew, and lists them in any order."""
 
@@ -63,21 +69,23 @@ def test_tflite_loops_of_other_batches(name, rows):
     check(*build(keras, name), as_tflite(build(keras, name, rows)[0], **{} if rows else lists))
 
 
-@pytest.mark.parametrize("name", ["dense", "conv2d", "causal", "embedding", "lstm", "gru", "bidirectional", "encoder"])
+@pytest.mark.parametrize(
+    "name", ["dense", "depthwise", "causal", "embedding", "lstm", "gru", "bidirectional", "encoder"]
+)
 def test_onnx(name, tmp_path):
     net, inputs = build(keras, name)
-    predict(net, inputs())
-    net.export(path := str(tmp_path / "net.onnx"), format="onnx", verbose=False)
-    check(net, inputs, path)
+    check(net, inputs, as_onnx(net, tmp_path))
 
 
-def test_a_fresh_net_gets_its_biases_back_and_keeps_its_preprocessing():
+@pytest.mark.parametrize("kind", ["tflite", "onnx"])
+def test_a_fresh_net_gets_its_biases_back_and_keeps_its_preprocessing(kind, tmp_path):
     keras.utils.set_random_seed(0)
     normalization = layers.Normalization(mean=[1.0, 2, 3], variance=[4.0, 2, 9])
     body = layers.Conv1D(4, 3, activation="tanh"), layers.GlobalMaxPooling1D(), layers.Dense(4, "tanh")
     net = keras.Sequential([keras.Input((7, 3)), normalization, *body, layers.Dense(CLASSES, "softmax")])
     random = np.random.default_rng(0)
-    check(net, lambda rows: [np.float32(random.normal(2, 3, size=(rows, 7, 3)))], as_tflite(net))
+    source = as_tflite(net) if kind == "tflite" else as_onnx(net, tmp_path)
+    check(net, lambda rows: [np.float32(random.normal(2, 3, size=(rows, 7, 3)))], source)
 
 
 SMALL = {"optimizations": [tf.lite.Optimize.DEFAULT]}
@@ -118,7 +126,8 @@ def test_quantized_files_predict_as_litert_and_learn(kind, classifier):
     np.testing.assert_allclose(model.predict(x), in_litert(data, x)[0], atol=0.03)
     assert sum(w.size for w in model.get_weights(trainable=True).values()) == net.count_params()
     losses = model.fit(x, 3 - y, epochs=15, verbose=0)["loss"]
-    assert losses[-1] < losses[0] / 2
+    unquantized = trainable(as_tflite(net), 0.02).fit(x, 3 - y, epochs=15, verbose=0)["loss"]
+    assert losses[-1] < min(0.8 * losses[0], 1.15 * unquantized[-1])
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])

@@ -166,9 +166,10 @@ def test_applications(name, tmp_path):
     def inputs(rows):
         return [np.float32(random.uniform(0, 255, (rows, 64, 64, 3)))]
 
-    with trainable(path, 1e-6) as model:
-        print(name, gap := follow(keras, net, model, inputs, 1e-6))
-        assert gap < 5e-3
+    # At 1e-6, Keras's own ResNet50 ends 0.17 apart if the rows of each batch are reversed.
+    with trainable(path, rate := 1e-8 if name == "ResNet50" else 1e-6) as model:
+        print(name, gap := follow(keras, net, model, inputs, rate))
+        assert gap < 1e-3
         model.export(path)
         np.testing.assert_allclose(model.predict(*(x := inputs(2))), predict(net, x), atol=5e-3)
         np.testing.assert_allclose(predict(keras.models.load_model(path), x), model.predict(*x), atol=1e-4)

@@ -151,7 +151,8 @@ def make_trainable(
         if can_be_stored(graph, file):
             network = network_of(graph, opened, sizing.closed(rows), at_sizes)
             manifest = replace(manifest, network=packed(network, file, list(manifest.constants)))
-        manifest = replace(manifest, origin=opened.origin(manifest.constants) if opened.origin else "")
+        origin = opened.origin(manifest.constants) if opened.origin else ""
+        manifest = replace(manifest, origin=origin, plain_scales=opened.has_plain_scales)
         data = msfile.write(manifest.attached_to(file))
     for caution in filter(None, cautions):
         warnings.warn(caution, stacklevel=2)

@@ -41,6 +41,7 @@ def exported(trainer: Trainer, options: Options) -> list[bytes]:
     if not options.optimize:
         return [inference_model(trainer, quantize=bool(options.quantize), outputs=options.outputs)]
     target = target_of(options)
+    options = replace(options, plain_scales=options.format == "tflite" and trainer.manifest.plain_scales)
     with _explained(options.format):
         try:
             network = network_of(trainer, options.outputs)

@@ -37,8 +37,10 @@ def quantized(
         ends, measured = samples.ranges(graphs[0]), [quantization.measured(graph) for graph in graphs]
         if any([x.op for x in values] != [x.op for x in measured[0]] for values in measured):
             raise Closed("its layers are not the same at every size")
-        pairs = zip(graphs, measured, strict=True)
-        graphs = [quantization.in_int8(graph, dict(zip(values, ends, strict=True)), memo) for graph, values in pairs]
+        graphs = [
+            quantization.in_int8(graph, dict(zip(values, ends, strict=True)), memo, plain_scales=options.plain_scales)
+            for graph, values in zip(graphs, measured, strict=True)
+        ]
     else:
         graphs = [quantization.with_int8_weights(graph, memo) for graph in graphs]
     return graphs, [*_drift(source, graphs[0], samples)] if samples else []

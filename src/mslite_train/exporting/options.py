@@ -31,6 +31,7 @@ class Options:
     batch_size: int | None = None
     outputs: Sequence[str] | None = None
     optimize: bool = True
+    plain_scales: bool = False  # One for each dense layer, as the source had.
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in MODEL_FORMATS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from mslite_train.ir import Array, Graph, Shape
 from mslite_train.msfile.manifest import Legend
 
 RESTORED = "/restored_bias"  # The end of the name of a bias that a converter had dropped.
+PREPROCESSING = re.compile(r"(^|[/;])(normalization|rescaling)(_\d+)*/")  # In the name of a node from Keras.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Source:
     origin: Callable[[Collection[str]], str] | None = None  # For the manifest, given the names of the file's weights.
     notice: str = ""  # What somebody who only predicts with it should know too.
     has_folded_norms: bool = False
+    has_plain_scales: bool = False  # Each quantized dense layer has one scale for all its units.
 
     def is_open(self, name: str, axis: int) -> bool:
         return self.shapes[name][axis] == -1 or (name in self.open_axes and self.open_axes[name][axis] is not None)

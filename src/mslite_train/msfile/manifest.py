@@ -110,6 +110,7 @@ class Manifest:
     network: str = ""
     origin: str = ""
     quantized: Mapping[str, Quantized] = field(default_factory=dict)
+    plain_scales: bool = False
 
     @property
     def weights(self) -> list[str]:
@@ -225,6 +226,7 @@ def stored_manifest(graph: Graph) -> Manifest | None:
             _typed(found.get("network", ""), str),
             _typed(found.get("origin", ""), str),
             {name: _quantized(entry) for name, entry in found.get("quantized", {}).items()},
+            _typed(found.get("plain_scales", False), bool),
         )
     except ModelError:
         raise

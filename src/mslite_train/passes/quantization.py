@@ -53,6 +53,19 @@ def _by_channel(x: Value, axis: int, memo: Memo, least: tuple[float, ...] = ()) 
     return remembered(memo, (x, wider), lambda: _on(x, wider))
 
 
+def _with_sums_kept(x: Value, grid: Grid) -> Value:
+    """On a coarse grid, rounding would undo a small change that all of a unit's weights share.
+
+    So the weights that are nearest to the next step go there, until the unit's errors add up to nothing.
+    """
+    rows = np.moveaxis(np.asarray(x.data) / grid.scale, grid.axis or 0, 0)
+    whole = np.rint(rows)
+    missing = np.rint((rows - whole).sum(1, keepdims=True))
+    ranks = np.argsort(np.argsort((whole - rows) * np.sign(missing), 1), 1)
+    whole = (whole + np.sign(missing) * (ranks < np.abs(missing))).clip(-127, 127)
+    return _on(replace(x, data=np.moveaxis(whole * grid.scale, 0, grid.axis or 0)), grid)
+
+
 def _is_look_up(y: Value) -> bool:
     table = y.inputs[0]
     return y.op is ops.take and table.data is not None and table.rank == 2 and y.attrs["axes"] == (0,)
@@ -76,8 +89,8 @@ def measured(graph: Graph) -> list[Value]:
 
 
 class _Quantizer:
-    def __init__(self, ranges: Ranges, memo: Memo) -> None:
-        self._ranges, self._memo = ranges, memo
+    def __init__(self, ranges: Ranges, memo: Memo, plain_scales: bool) -> None:
+        self._ranges, self._memo, self._plain_scales = ranges, memo, plain_scales
         self.new: dict[Value, Value] = {}
         self._converted: dict[tuple[Value, Grid | None], Value] = {}
 
@@ -146,6 +159,9 @@ class _Quantizer:
         assert x.grid
         least = tuple(np.abs(np.asarray(bias.data)) / (x.grid.scale * _LARGEST_BIAS)) if bias else ()
         weights = _by_channel(core.inputs[1], channel_axis(core), self._memo, least)
+        if self._plain_scales and core.op is ops.matmul and weights.rank == 2 and (grid := weights.grid):
+            plain = replace(grid, scales=(max(grid.scales),) * len(grid.scales))
+            weights = remembered(self._memo, (core.inputs[1], plain), lambda: _with_sums_kept(core.inputs[1], plain))
         return (x, weights), bias and _on(bias, sum_grid(x, weights))
 
 
@@ -161,11 +177,11 @@ def sum_grid(x: Value, weights: Value) -> Grid:
     return Grid(tuple((np.array(weights.grid.scales, np.float32) * np.float32(x.grid.scale)).tolist()), 0, 0, True)
 
 
-def in_int8(graph: Graph, ranges: Ranges, memo: Memo) -> Graph:
+def in_int8(graph: Graph, ranges: Ranges, memo: Memo, *, plain_scales: bool = False) -> Graph:
     """Layers, and the inputs and outputs, are int8. So is what lies between, as far as LiteRT has kernels for it."""
     readers = Counter([*graph.outputs.values(), *(x for y in graph.values() for x in y.inputs)])
     clamped = {y.inputs[0]: ranges[y] for y in ranges if y.op is ops.clamp and readers[y.inputs[0]] == 1}
-    quantizer = _Quantizer({**ranges, **clamped}, memo)
+    quantizer = _Quantizer({**ranges, **clamped}, memo, plain_scales)
     for x in graph.inputs:
         quantizer.new[x] = replace(x, grid=quantizer.grid(x)) if x.dtype.kind == "f" else x
     for y, layer in layers_of(graph).items():

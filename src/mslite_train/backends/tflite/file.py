@@ -40,7 +40,8 @@ def _tensor(x: Tensor, name: str, buffer: int) -> Table:
     if any(x.labels):
         table["signature"] = [-1 if label else size for label, size in zip(x.labels, x.shape, strict=True)]
     if grid := x.grid:
-        table["quantization"] = {"scales": grid.scales, "zeros": [grid.zero] * len(grid.scales), "axis": grid.axis or 0}
+        scales = grid.scales if len(set(grid.scales)) > 1 else grid.scales[:1]  # Each takes room in Micro's arena.
+        table["quantization"] = {"scales": scales, "zeros": [grid.zero] * len(scales), "axis": grid.axis or 0}
     return table
 
 

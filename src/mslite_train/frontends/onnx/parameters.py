@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from mslite_train.arguments import listing
-from mslite_train.frontends.onnx import pytorch
+from mslite_train.frontends.onnx import pytorch, tensorflow
 from mslite_train.frontends.onnx.call import array_of
 from mslite_train.frontends.onnx.constants import FOLDED, Constants
 from mslite_train.frontends.source import Use, copies_of_merged
@@ -35,6 +35,8 @@ def classify(model: onnx.ModelProto, arrays: dict[str, Array]) -> Constants:
     else:
         parameters, folded = _from_names(constants, traced=traced, exported=model.producer_name == "pytorch")
     constants.roles = dict.fromkeys(folded, Role.BUFFER) | dict.fromkeys(parameters, Role.PARAMETER)
+    if model.producer_name == "tf2onnx":
+        tensorflow.mend(constants)
     _mark_statistics(constants)
     constants.roles = {
         name: role

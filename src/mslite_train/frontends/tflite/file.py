@@ -28,6 +28,7 @@ class Tensor:
     data: Array | None
     quantized: Quantized | None
     is_variable: bool
+    scales: int = 0  # How many it has.
 
 
 @dataclass(eq=False)
@@ -91,7 +92,9 @@ def _tensor(table: Table, raw: memoryview | None) -> Tensor:
     if dtype and dtype.kind == "f":
         dtype, data = FLOAT, None if data is None else data.astype(FLOAT)
     signature = table["signature"] if len(table["signature"] or ()) == len(shape) else None
-    return Tensor(name, shape, signature or shape, dtype, data, quantized, table["variable"])
+    return Tensor(
+        name, shape, signature or shape, dtype, data, quantized, table["variable"], len(grid.get("scales") or ())
+    )
 
 
 def _operator(table: Table, codes: list[str], tensors: list[Tensor]) -> Operator:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mslite_train import ops
-from mslite_train.frontends.source import RESTORED, Use, copies_of_merged
+from mslite_train.frontends.source import PREPROCESSING, RESTORED, Use, copies_of_merged
 from mslite_train.frontends.tflite.file import File, Operator, Subgraph, Tensor
 from mslite_train.ir import FLOAT, Role, Value, constant, literal
 
@@ -30,7 +30,7 @@ _FILTERS = {
 _ARITHMETIC = ("ADD", "SUB", "MUL", "DIV")
 _VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BATCH_TO_SPACE_ND", "CAST", "QUANTIZE", "DEQUANTIZE")
 _SETTINGS = re.compile(r"SELECT.*|M..IMUM|.*EQUAL|LESS|GREATER|POW|PAD.*|FILL|ONE_HOT|FLOOR_.*|custom Flex.*")
-_PREPROCESSING = re.compile(r"(^|[/;])(normalization|rescaling)(_\d+)*/")
+_SEPARABLE = re.compile(r"/separable_conv\w*/depthwise\d*$")
 BATCH_NORM = re.compile(r"batch_?norm", re.IGNORECASE)
 
 
@@ -81,7 +81,10 @@ class _Classifier:
         if kind in _LAYERS:
             if position == (2 if kind == "TRANSPOSE_CONV" else 0) or x.is_variable:
                 return Role.LITERAL
-            is_spare = position == _BIASES.get(kind) and not data.any() and self.has_a_later_bias(operator)
+            has_none = kind == "DEPTHWISE_CONV_2D" and _SEPARABLE.search(operator.name)
+            is_spare = (
+                position == _BIASES.get(kind) and not data.any() and (has_none or self.has_a_later_bias(operator))
+            )
             return Role.BUFFER if is_spare else Role.PARAMETER
         is_mask = data.min() <= -1e4 and np.isin(data, (0, data.min())).all()
         if is_mask or (kind in ("WHILE", "IF", "DYNAMIC_UPDATE_SLICE") and not data.any()):
@@ -90,7 +93,7 @@ class _Classifier:
             return Role.LITERAL
         names = ";".join([x.name, *(y.name for y in operator.outputs)])
         is_raw = operator.outputs[:1] and operator.outputs[0] in self._raw and data.size == max(data.shape)
-        if kind in _ARITHMETIC and (_PREPROCESSING.search(names) or (is_raw and not BATCH_NORM.search(names))):
+        if kind in _ARITHMETIC and (PREPROCESSING.search(names) or (is_raw and not BATCH_NORM.search(names))):
             return Role.BUFFER
         return Role.PARAMETER
 
@@ -102,9 +105,9 @@ def _is_trained(operator: Operator) -> bool:
 
 
 def _restore_biases(file: File, classifier: _Classifier) -> None:
-    """Before a layer that has been trained, one without a bias was built that way."""
+    """Before a layer that has been trained, one without a bias was built that way. So may one in a loop have been."""
     restored: dict[Tensor, Tensor] = {}
-    for subgraph in file.subgraphs:
+    for subgraph in file.subgraphs[: 1 if any(map(_is_trained, classifier.operators)) else None]:
         for layer in reversed(subgraph.operators):
             if _is_trained(layer):
                 break

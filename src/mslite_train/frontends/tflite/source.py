@@ -154,6 +154,7 @@ def open_tflite(data: bytes, wanted: Sequence[str] = ()) -> Source:
         name: tuple(None if size > 0 else f"{name}_{axis}" if axis else "batch" for axis, size in enumerate(shape))
         for name, shape in shapes.items()
     }
+    dense = [op.inputs[1] for op in main.operators if op.kind == "FULLY_CONNECTED" and op.inputs[1:]]
     return Source(
         shapes,
         build,
@@ -161,4 +162,5 @@ def open_tflite(data: bytes, wanted: Sequence[str] = ()) -> Source:
         legend=file.legend,
         notice=ranges.NOTICE * file.is_quantized,
         has_folded_norms=any(BATCH_NORM.search(y.name) for op in main.operators for y in op.outputs),
+        has_plain_scales=bool(dense) and all(x and x.scales == 1 for x in dense),
     )

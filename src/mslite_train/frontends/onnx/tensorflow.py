@@ -1,0 +1,62 @@
+"""Undoes what tf2onnx does to a Keras model."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from mslite_train.frontends.onnx.call import Notes
+from mslite_train.frontends.onnx.constants import FOLDED, PRODUCTS, Constants
+from mslite_train.frontends.source import PREPROCESSING
+from mslite_train.ir import FLOAT, Role
+
+_VIEWS = ("Squeeze", "Transpose", "Reshape", "Mul")
+
+
+def mend(constants: Constants) -> None:
+    nodes = []
+    for node in constants.graph.node:
+        if node.op_type in ("Add", "Sub", "Mul", "Div"):
+            _classify_operands(constants, node)
+        nodes += _with_one_bias(constants, node) if node.op_type in ("LSTM", "GRU", "RNN") else ()
+        nodes += _erfc(constants, node) if node.op_type == "Erfc" else [node]
+    del constants.graph.node[:]
+    constants.graph.node.extend(nodes)
+
+
+def _classify_operands(constants: Constants, node: onnx.NodeProto) -> None:
+    """A bias or a scale that it has given another layout has lost its name."""
+    sources = (constants.producers.get(constants.source_of(name, *_VIEWS)) for name in node.input)
+    is_bias = node.op_type == "Add" and any(source and source.op_type in PRODUCTS[:2] for source in sources)
+    for name in node.input:
+        array = constants.arrays.get(name)
+        if array is None or array.dtype.kind != "f" or not array.ndim:
+            continue
+        if PREPROCESSING.search(node.name):
+            constants.roles[name] = Role.BUFFER
+        elif FOLDED.fullmatch(name) and (array.size > 1 or is_bias) and np.abs(array).max() < 1e4:
+            constants.roles[name] = Role.PARAMETER
+
+
+def _with_one_bias(constants: Constants, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """ONNX has two, and the second is zeros where Keras has one. If both trained, the rate would double."""
+    name = [*node.input, ""][min(3, len(node.input))]
+    has_two = any(attribute.name == "linear_before_reset" and attribute.i for attribute in node.attribute)
+    if has_two or (bias := constants.arrays.get(name)) is None or bias.ndim != 2:
+        return []
+    own = np.arange(bias.shape[1]) < bias.shape[1] // 2
+    if bias[:, ~own].any():
+        return []
+    mask, fixed, both = (f"{node.output[0]}/{name}/{part}" for part in ("own", "fixed", "both"))
+    constants.arrays[mask], constants.notes[fixed], node.input[3] = own, Notes(detached=True), both
+    return [helper.make_node("Identity", [name], [fixed]), helper.make_node("Where", [mask, name, fixed], [both])]
+
+
+def _erfc(constants: Constants, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """Keras's GELU has it, and ONNX has not."""
+    one, erf = (f"{node.output[0]}/{part}" for part in ("one", "erf"))
+    constants.arrays[one] = np.ones((), FLOAT)
+    return [helper.make_node("Erf", node.input, [erf], node.name), helper.make_node("Sub", [one, erf], node.output)]
