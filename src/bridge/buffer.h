@@ -1,6 +1,7 @@
 // Aligned memory with one owner.
 #pragma once
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -30,6 +31,10 @@ class Buffer {
     }
     block_.reset(static_cast<char *>(calloc(size + 5 * kCacheLine, 1)));
     if (!block_) throw std::bad_alloc();
+    // With small pages, a pass over a large tensor waits for the page tables. Only whole pages inside are asked for.
+    constexpr size_t kLargePage = 2 << 20;
+    const size_t skipped = -reinterpret_cast<uintptr_t>(block_.get()) % kLargePage;
+    if (size >= skipped + kLargePage) madvise(block_.get() + skipped, (size - skipped) / kLargePage * kLargePage, MADV_HUGEPAGE);
   }
 
   char *data() const {

@@ -28,8 +28,12 @@ OURS = Engine("ours", "mslite-train", "mslite", "mslite-train", environment={"MS
 UNTUNED = Engine("untuned", "Tuning off", "mslite", "mslite-train", threads=(1,), environment={"MSLITE_TUNE": "0"})
 PYTORCH = Engine("pytorch", "PyTorch", "pytorch", "torch", image_formats=("contiguous_format", "channels_last"))
 # These two take only the faster image format, since each compilation takes up to minutes.
-COMPILED = Engine("compile", "`torch.compile`", "pytorch", "torch", image_formats=("channels_last",), options={"mode": "compile"})
-BFLOAT16 = Engine("bfloat16", "bfloat16", "pytorch", "torch", image_formats=("channels_last",), options={"mode": "bfloat16"})
+COMPILED = Engine(
+    "compile", "`torch.compile`", "pytorch", "torch", image_formats=("channels_last",), options={"mode": "compile"}
+)
+BFLOAT16 = Engine(
+    "bfloat16", "bfloat16", "pytorch", "torch", image_formats=("channels_last",), options={"mode": "bfloat16"}
+)
 # Those that compute in float32.
 PEERS = (
     PYTORCH,

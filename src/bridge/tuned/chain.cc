@@ -5,12 +5,7 @@
 namespace bridge {
 namespace {
 
-constexpr size_t kTileFloats = 1024, kVector = 16, kMostPlaces = 256;
-
-bool IsCostly(Code code) {
-  return code == Code::kExp || code == Code::kErf || code == Code::kSigmoid || code == Code::kTanh ||
-         code == Code::kGelu || code == Code::kGeluGradient || code == Code::kSoftmax;
-}
+constexpr size_t kTileFloats = 1024, kVector = 16, kMostPlaces = 256, kLeastStream = 1 << 16;
 
 }  // namespace
 
@@ -105,6 +100,8 @@ class Chain::Builder {
     }
     chain_.cost_ += place.row_step && place.column_step ? MovingCost(space_.size) / 2 : 0;
     tensors_.push_back({view, per_row, Push(place)});
+    if (!per_row && bytes > 1 && space_.size >= kLeastStream && view.axes == Strided::Whole(values_, view.id).axes)
+      chain_.streams_.push_back(std::get<Index>(tensors_.back()));
     return std::get<Index>(tensors_.back());
   }
 
@@ -192,10 +189,13 @@ void Chain::RunPiece(size_t piece, float *sums, Scratch &scratch) const {
         }
         at[index] = {data + place.offset, place.row_step};
       }
+      const char *ahead[3];
+      for (size_t n = 0; n < 3 && !streams_.empty(); ++n)
+        ahead[n] = at[streams_[std::min(n, streams_.size() - 1)]].data + height * width * sizeof(float);
       for (const auto &[loop, places, form, first, second] : instructions_) {
         const size_t length = form == Instruction::kRows ? width : form == Instruction::kFlat ? height * width : height;
         loop({at[places[0]], at[places[1]], at[places[2]], at[places[3]], form == Instruction::kRows ? height : 1,
-              length, first, second});
+              length, first, second, streams_.empty() ? nullptr : ahead});
       }
     }
   }

@@ -57,6 +57,7 @@ class Chain {
   std::vector<Instruction> instructions_;
   std::vector<Strides> strides_;
   std::vector<Sum> sums_;
+  std::vector<unsigned short> streams_;  // The large places whose tiles follow each other in memory.
   size_t rows_, width_, segment_;
   size_t run_;  // Within so many rows, each place is evenly spaced.
   size_t tile_rows_, tile_width_, register_floats_ = 0;

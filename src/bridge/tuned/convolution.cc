@@ -62,6 +62,8 @@ void Convolution::Pack(Pool &pool, const float *filters, const float *scales, fl
 
 void Convolution::Run(Pool &pool, const float *from, float *packed, const float *bias, Clamp clamp, float *to) const {
   const Result result{to, 0, bias, clamp};
+  const bool small = window_.batch < 6 && window_.output_pixels() >= 4 && window_.output_pixels() <= 100;
+  if (forward_ && small && window_.groups == 1) return RunByImage(pool, from, packed, result);
   // A product needs several rows. With few images or few channels, a row of one image serves better.
   const bool by_row = forward_ && (window_.batch < 6 || channels_ < 8) && window_.x.output >= 6;
   if (!by_row) return RunByPosition(pool, from, packed, result);
@@ -123,6 +125,31 @@ void Convolution::RunByWindows(Pool &pool, const float *from, float *packed, con
         Multiply(windows, copier.stride, x.output, PanelsOf(packed, group), 0, depth_, result, scratch);
       }
     }
+  });
+}
+
+// All windows of a small image at once, so that the filters are read once.
+void Convolution::RunByImage(Pool &pool, const float *from, float *packed, const Result &whole) const {
+  const size_t pixels = window_.batch * window_.output_pixels(), stride = RoundUp(depth_, 16) + 16;
+  float *const windows = pool.Shared(pixels * stride, 1);
+  for (size_t pixel = 0; pixel < pixels; ++pixel) {
+    const size_t position = pixel % window_.output_pixels();
+    const float *image = from + pixel / window_.output_pixels() * window_.input_pixels() * channels_;
+    const std::vector<Tap> &rows = rows_[position / stretches_.size()];
+    float *window = windows + pixel * stride;
+    std::fill_n(window, depth_, 0.f);
+    for (const Tap &row : rows) {
+      for (const Stretch &stretch : stretches_[position % stretches_.size()]) {
+        std::copy_n(image + (row.image * window_.x.input + stretch.image) * channels_, stretch.count * channels_,
+                    window + (row.filter * window_.x.filter + stretch.filter) * channels_);
+      }
+    }
+  }
+  const Result result{whole.data, columns_, whole.bias, whole.clamp};
+  const double reading = MovingCost(PackedFloats());
+  pool.Run(CeilDiv(columns_, Panels::kBlock), cost() + reading, [&](size_t block, Scratch &scratch) {
+    const size_t left = block * Panels::kBlock;
+    Multiply(windows, stride, pixels, PanelsOf(packed, 0).Columns(left, Panels::kBlock), 0, depth_, result.At(0, left), scratch);
   });
 }
 

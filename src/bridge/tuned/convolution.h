@@ -33,6 +33,7 @@ class Convolution {
                    Scratch &scratch) const;
   void RunByPosition(Pool &pool, const float *from, float *packed, const Result &result) const;
   void RunByWindows(Pool &pool, const float *from, float *packed, const Result &result) const;
+  void RunByImage(Pool &pool, const float *from, float *packed, const Result &result) const;
   void RunByRow(Pool &pool, const float *from, float *packed, const Result &result) const;
   double cost() const { return ProductCost(window_.multiplications()) + MovingCost(window_.floats()); }
 

@@ -22,6 +22,9 @@ void Transpose(const float *from, size_t from_stride, size_t rows, size_t column
   for (size_t band = 0; band < rows; band += 16) {
     for (size_t next_column = 0; next_column < columns; next_column += 8) {
       const size_t column = std::min(next_column, columns - 8);
+      // Short rows are too far apart for the processor to foresee them.
+      for (size_t row = band + 16; column % 16 == 0 && columns <= 64 && row < std::min(band + 32, rows); ++row)
+        __builtin_prefetch(from + row * from_stride + column);
       for (size_t next_row = band; next_row < std::min(band + 16, rows); next_row += 8) {
         const size_t row = std::min(next_row, rows - 8);
         block(from + row * from_stride + column, to + column * to_stride + row, from_stride, to_stride);

@@ -23,7 +23,7 @@ Depthwise::Depthwise(const Window &window, bool forward)
           std::equal(taps.begin(), taps.end(), series_.back().taps.begin(), series_.back().taps.end(), same_filter)) {
         ++series_.back().count;
       } else {
-        series_.push_back({static_cast<int>(column), 1, taps});
+        series_.push_back({column, 1, taps});
       }
     }
   }
@@ -42,20 +42,34 @@ void Depthwise::Run(Pool &pool, const float *from, float *packed, const float *b
   const size_t source_size = channels * (forward_ ? window_.input_pixels() : window_.output_pixels());
   const size_t source_step = channels * (forward_ ? x.stride : 1), target_step = channels * (forward_ ? 1 : x.stride);
   const Bounds bounds(clamp);
-  pool.Split(window_.batch * rows_.size(), 1, Cost(window_), [&](size_t first, size_t end, Scratch &) {
+  // Where few neighbours share their taps, the same pixel of several images does.
+  const size_t images = 3 * series_.size() > target_width && window_.batch >= 4 ? 4 : 1;
+  const size_t target_size = rows_.size() * target_width * channels;
+  pool.Split(CeilDiv(window_.batch, images) * rows_.size(), 1, Cost(window_), [&](size_t first, size_t end, Scratch &) {
     std::vector<Pair> pairs(window_.taps());
     for (size_t item = first; item < end; ++item) {
-      const float *image = from + item / rows_.size() * source_size;
+      const size_t image = item / rows_.size() * images, line = item % rows_.size();
       for (const Series &series : series_) {
         Pair *last = pairs.data();
-        for (const Tap &row : rows_[item % rows_.size()]) {
+        for (const Tap &row : rows_[line]) {
           for (const Tap &column : series.taps) {
-            *last++ = {image + (row.image * source_width + column.image) * channels,
+            *last++ = {from + image * source_size + (row.image * source_width + column.image) * channels,
                        packed + (row.filter * x.filter + column.filter) * channels};
           }
         }
-        BRIDGE_WIDEST(Convolve)({pairs.data(), last, static_cast<size_t>(series.count), channels, source_step, target_step, bias,
-                     bounds.low, bounds.high, to + (item * target_width + series.first) * channels});
+        float *target = to + image * target_size + (line * target_width + series.first) * channels;
+        Pixels pixels{pairs.data(), last, series.count, channels, source_step, target_step, bias, bounds.low, bounds.high, target};
+        if (images == 1) {
+          BRIDGE_WIDEST(Convolve)(pixels);
+          continue;
+        }
+        pixels.count = std::min(images, window_.batch - image);
+        pixels.source_step = source_size;
+        pixels.target_step = target_size;
+        for (size_t pixel = 0; pixel < series.count; ++pixel, pixels.target += target_step) {
+          BRIDGE_WIDEST(Convolve)(pixels);
+          for (Pair *pair = pairs.data(); pair != last; ++pair) pair->image += source_step;
+        }
       }
     }
   });

@@ -19,7 +19,7 @@ class Depthwise {
  private:
   // Evenly spaced pixels of a row that meet the same taps of the filter. `taps` are those of the first.
   struct Series {
-    int first, count;
+    size_t first, count;
     std::vector<Tap> taps;
   };
 

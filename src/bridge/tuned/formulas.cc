@@ -280,7 +280,7 @@ class Translator {
   }
 
   void ReadFactors(Step &step) const {
-    for (size_t position = 0; position < (step.kind == Kind::kPack ? 1 : 2 - step.packed); ++position) {
+    for (size_t position = 0; position < (step.kind == Kind::kPack || step.packed ? 1U : 2U); ++position) {
       if (step.kind == Kind::kPack && !step.factors.count) return;
       Factor &factor = position || step.kind == Kind::kPack ? step.factors.b : step.factors.a;
       const auto as_factor = [&](const Strided &view) { return factor.Through(view); };

@@ -52,7 +52,9 @@ void PackOnce(const Graph &graph, Values &values, bool constants, Steps &steps) 
     bool packs_first = constants && size && known[step.inputs[1]] && (!step.has_norm || known[step.inputs.back()]);
     if (multiplies) {
       const bool tall = step.factors.rows * step.factors.count >= kManyRows;
-      packs_first = readers[key_of(step)] >= kManyReaders || (tall ? size <= kMostForRows : packs_first);
+      // A product with a turned left factor may rather turn its right one.
+      const bool spares = size <= kMostForRows && !step.factors.a.turned;
+      packs_first = readers[key_of(step)] >= kManyReaders || (tall ? spares : packs_first);
     }
     if (packs_first && size <= kMostFloats && (multiplies || !HasFrozenFilters(step, values))) {
       if (!multiplies || !packs.count(key_of(step))) {

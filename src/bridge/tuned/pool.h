@@ -55,10 +55,10 @@ class Pool {
   // Into how many tasks a job of this cost is best cut.
   size_t Shares(double cost) const { return Worthwhile(cost) ? 4 * seats_.size() : 1; }
 
-  // Memory that lasts for one step of the plan, for all its tasks.
-  float *Shared(size_t floats) {
-    shared_.Reserve(floats * sizeof(float));
-    return shared_.floats();
+  // Memory that lasts for one step of the plan, for all its tasks. A step may have two blocks.
+  float *Shared(size_t floats, int block = 0) {
+    shared_[block].Reserve(floats * sizeof(float));
+    return shared_[block].floats();
   }
 
  private:
@@ -81,7 +81,7 @@ class Pool {
   static constexpr unsigned kOpen = 1u << 31;
   std::vector<Seat> seats_;
   std::vector<std::thread> threads_;
-  Buffer shared_;
+  Buffer shared_[2];
   Call call_ = nullptr;
   void *context_ = nullptr;
   std::exception_ptr failure_;

@@ -154,18 +154,26 @@ bool Panels::IsOnePanel(size_t columns, size_t stride) {
 }
 
 void Panels::Pack(Matrix from, size_t first_row, size_t rows) const {
-  for (size_t left = 0; left < columns; left += panel_columns) {
-    const size_t width = PanelWidth(columns - left), used = std::min(width, columns - left);
-    float *to = data + left * depth + first_row * width;
-    const Matrix source = from.At(0, left);
-    // What the spare lanes hold is never stored, so they may take whatever follows a row.
-    if (source.column_stride == 1) {
-      for (size_t row = 0; row < rows; ++row) {
-        for (size_t column = 0; column < used; column += kLanes)
-          Store(to + row * width + column, Load(source.data + row * source.row_stride + column));
+  // Plain rows go a few at a time, so that memory is read in its order.
+  const size_t band = from.column_stride == 1 ? 4 : rows;
+  for (size_t top = 0; top < rows; top += band) {
+    const size_t height = std::min(band, rows - top);
+    for (size_t left = 0; left < columns; left += panel_columns) {
+      const size_t width = PanelWidth(columns - left), used = std::min(width, columns - left);
+      float *to = data + left * depth + (first_row + top) * width;
+      const Matrix source = from.At(top, left);
+      if (source.column_stride != 1) {
+        Transpose(source.data, source.column_stride, used, height, to, width);
+        continue;
       }
-    } else {
-      Transpose(source.data, source.column_stride, used, rows, to, width);
+      // What the spare lanes hold is never stored, so they may take whatever follows a row.
+      for (size_t row = 0; row < height; ++row) {
+        const float *numbers = source.data + row * source.row_stride;
+        for (size_t column = 0; column < used; column += kLanes) {
+          if (column % 16 == 0) __builtin_prefetch(numbers + band * source.row_stride + column);
+          Store(to + row * width + column, Load(numbers + column));
+        }
+      }
     }
   }
 }

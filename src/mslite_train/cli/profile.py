@@ -109,5 +109,7 @@ def _profile(options: argparse.Namespace) -> None:
     print_table([("      ms", " share", "type", "node"), *rows])
     for title, totals in ("operator", operators), ("layer", layers):
         print()
-        print_table([("      ms", " share", title), *((f"{x['ms']:8.3f}", f"{x['share']:6.1%}", x["name"]) for x in totals)])
+        print_table(
+            [("      ms", " share", title), *((f"{x['ms']:8.3f}", f"{x['share']:6.1%}", x["name"]) for x in totals)]
+        )
     print(f"\nA whole run takes {step_ms:.3f} ms (the median of {steps}).")

@@ -70,6 +70,12 @@ void Pointwise(const Tile &given) {
     float *y = RowOf(tile.y, row);
     size_t at = 0;
     for (; at + 2 * kWidth <= whole; at += 2 * kWidth) {
+      if constexpr (IsCostly(kCode)) {
+        for (size_t line = 0; tile.ahead && line < 2 * sizeof(Vector); line += 64) {
+          for (int place = 0; place < 3; ++place)
+            __builtin_prefetch(tile.ahead[place] + (row * tile.width + at) * sizeof(float) + line, 0, 2);
+        }
+      }
       const Vector one = Compute<kCode>(a[at], b[at], c[at], tile.first, tile.second);
       const Vector two = Compute<kCode>(a[at + kWidth], b[at + kWidth], c[at + kWidth], tile.first, tile.second);
       Put(y + at, one);

@@ -47,6 +47,11 @@ enum class Code : unsigned char {
   kColumnSum,  // Added to the result's one row.
 };
 
+constexpr bool IsCostly(Code code) {
+  return code == Code::kExp || code == Code::kErf || code == Code::kSigmoid || code == Code::kTanh ||
+         code == Code::kGelu || code == Code::kGeluGradient || code == Code::kSoftmax;
+}
+
 struct Rows {
   char *data;
   size_t step;  // In bytes.
@@ -56,6 +61,7 @@ struct Tile {
   Rows y, a, b, c;
   size_t rows, width;
   float first, second;
+  const char *const *ahead;  // Three places to fetch from while a costly loop computes, or null.
 };
 
 using Loop = void(const Tile &);
