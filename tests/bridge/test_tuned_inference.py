@@ -1,0 +1,79 @@
+"""What the tuned plan keeps from one prediction to the next must follow the weights."""
+
+import os
+
+import numpy as np
+import pytest
+from authoring.onnx_text import source, weights
+from support import OFFICIAL, run_python
+
+import mslite_train as mt
+
+BODY = """
+    a = Conv (x, filters)
+    b = BatchNormalization (a, scale, shift, mean, variance)
+    c = Flatten (b)
+    d = Tanh (c)
+    y = Gemm <transB = 1> (d, dense, bias)
+"""
+INPUTS = "float[N, 2, 5, 5] x"
+WEIGHTS = weights(filters=(4, 2, 3, 3), scale=4, shift=4, mean=4, dense=(3, 36), bias=3) | {"variance": np.ones(4, "f")}
+X, Y = np.random.default_rng(0).normal(size=(16, 2, 5, 5)).astype(np.float32), np.arange(16) % 3
+
+
+def by_formula(w, x):
+    windows = np.lib.stride_tricks.sliding_window_view(np.float64(x), (3, 3), (2, 3))
+    a = np.einsum("niyxab,oiab->nyxo", windows, w["filters"])
+    b = (a - w["mean"]) / np.sqrt(w["variance"] + 1e-5) * w["scale"] + w["shift"]
+    return np.tanh(b.transpose(0, 3, 1, 2).reshape(len(x), -1)) @ w["dense"].T + w["bias"]
+
+
+@pytest.mark.parametrize("rows", [1, 3, 16])
+@pytest.mark.parametrize("trainable", [None, ["dense"], ["scale"]])
+def test_predictions_follow_every_change_of_the_weights(rows, trainable, tmp_path):
+    data = mt.make_trainable(source(INPUTS, BODY, WEIGHTS), batch_size=16, optimizer=mt.SGD(0.3), trainable=trainable)
+    model = mt.TrainModel(data)
+    model.save_weights(tmp_path / "first.safetensors")
+    changes = (
+        lambda: None,
+        lambda: model.step(X, Y),
+        lambda: model.set_weights({name: 2 * np.abs(w) for name, w in model.get_weights().items()}),
+        lambda: model.gradients(X, Y),
+        lambda: model.export_bytes(optimize=False),
+        lambda: model.predict(X, before=lambda node: None),
+        lambda: model.fit(np.tile(X, (3, 1, 1, 1)), np.tile(Y, 3), accumulate=2, verbose=0),
+        lambda: model.load_weights(tmp_path / "first.safetensors"),
+    )
+    for change in changes:
+        change()
+        for _ in range(5):
+            np.testing.assert_allclose(model.predict(X[:rows]), by_formula(model.get_weights(), X[:rows]), atol=3e-4)
+
+
+def test_results_are_the_callers_own_and_nan_is_still_refused():
+    model = mt.Model(mt.convert(source(INPUTS, BODY, WEIGHTS)))
+    first, second = model.predict(X[:1]), model.predict(X[1:2])
+    np.testing.assert_allclose(np.concatenate([first, second]), by_formula(WEIGHTS, X[:2]), atol=1e-4)
+    with pytest.raises(mt.RangeError, match="NaN"):
+        model.predict(X[:1] * np.float32("nan"))
+    model.close()
+    with pytest.raises(mt.ClosedError):
+        model.predict(X[:1])
+
+
+@pytest.mark.skipif(OFFICIAL or os.environ.get("MSLITE_TUNE") == "0", reason="The library's scheduler has a thread.")
+def test_with_one_thread_no_other_is_woken(tmp_path):
+    (tmp_path / "net.ms").write_bytes(mt.convert(source(INPUTS, BODY, WEIGHTS)))
+    code = f"""
+import numpy, mslite_train as mt, pathlib, threading, time
+def wakes():
+    others = (p for p in pathlib.Path("/proc/self/task").iterdir() if int(p.name) != threading.get_native_id())
+    return [line for p in others for line in (p / "status").read_text().splitlines() if "ctxt_switches" in line]
+model = mt.Model({str(tmp_path / "net.ms")!r})
+time.sleep(2)
+before = wakes()
+for _ in range(100):
+    model.predict(numpy.ones((1, 2, 5, 5)))
+print(wakes() == before)
+"""
+    assert run_python(code).stdout == "True\n"
