@@ -130,6 +130,22 @@ def test_quantized_files_predict_as_litert_and_learn(kind, classifier):
     assert losses[-1] < min(0.8 * losses[0], 1.15 * unquantized[-1])
 
 
+def test_an_int8_regression_reaches_new_targets():
+    keras.utils.set_random_seed(0)
+    net = keras.Sequential([keras.Input((3,)), layers.Dense(8, "relu"), layers.Dense(1)])
+    x = np.float32(np.random.default_rng(0).normal(size=(128, 3)))
+    model, y = trainable(as_tflite(net, x, **WHOLE), 0.05, loss="mse"), predict(net, [x]) + 3
+    assert model.fit(x, y, epochs=20, verbose=0)["loss"][-1] < 0.05
+
+
+def test_the_constants_of_an_activation_do_not_train_from_onnx(tmp_path):
+    body = layers.Conv2D(4, 2, activation="hard_swish"), layers.Conv2D(1, 2, activation="hard_sigmoid")
+    net = keras.Sequential([keras.Input((4, 4, 2)), *body, layers.Flatten(), layers.Dense(CLASSES)])
+    net.set_weights([weight + 0.1 for weight in net.get_weights()])
+    weights = trainable(as_onnx(net, tmp_path)).get_weights(trainable=True)
+    assert sum(weight.size for weight in weights.values()) == net.count_params()
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 def test_integers_are_the_files_steps_in_every_call(dtype, classifier, tmp_path):
     net, x, y = classifier

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 from keras import layers
 from keras_nets import CLASSES, ROWS, build, follow, nets, predict, trainable
@@ -77,6 +78,36 @@ def test_a_base_that_is_called_with_training_false(way, tmp_path):
     base = library.Sequential([library.Input((5,)), k.Dense(6), k.BatchNormalization(), k.Dropout(0.5)])
     net = library.Model(x := library.Input((5,)), k.Dense(CLASSES, "softmax")(base(x, training=False)))
     check(library, net, lambda rows: [np.float32(random.normal(size=(rows, 5)))], tmp_path / f"net.{suffix}")
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["3", "2"])
+@pytest.mark.parametrize("renamed", [False, True])
+def test_h5_weights_of_a_frozen_base_with_a_thawed_layer(library, renamed, tmp_path):
+    k, x = library.layers, np.float32(np.random.default_rng(0).normal(size=(3, 4)))
+    body = [k.Dense(4, "tanh"), k.BatchNormalization(), k.Dense(4, "tanh")]
+    end = body[2](body[1](body[0](start := library.Input((4,)))))
+    if renamed:
+        setattr(body[0], "name" if library is keras else "_name", "other")
+    base = library.Model(start, end)
+    base.trainable, body[2].trainable = False, True
+    net = library.Sequential([library.Input((4,)), base, k.Dense(2)])
+    net.save(path := tmp_path / "net.h5")
+    np.testing.assert_allclose(mt.Model(mt.convert(path)).predict(x), predict(net, [x]), atol=1e-5)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_operations_between_layers(way, tmp_path):
+    """In Keras 2 they drop a mask."""
+    library, suffix = WAYS[way]
+    k, start = library.layers, library.Input((6,), dtype="int32")
+    y = k.Embedding(9, 6, mask_zero=True)(start) * 20.0
+    if library is keras:
+        a, b = keras.ops.split(y, [2], -1)
+    else:
+        a, b = tf.split(tf.nn.leaky_relu(tf.clip_by_value(y, -0.5, 0.7), alpha=0.3), [2, 4], -1)
+    y = k.TimeDistributed(library.Model(inner := library.Input((4,)), k.Dense(2)(inner)))(b) + a
+    net = library.Model(start, k.Dense(CLASSES, "softmax")(k.GlobalAveragePooling1D()(y)))
+    check(library, net, lambda rows: [np.arange(6 * rows, dtype="i").reshape(-1, 6) % 5], tmp_path / f"net.{suffix}")
 
 
 @pytest.mark.parametrize("way", WAYS)

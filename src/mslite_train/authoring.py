@@ -18,6 +18,7 @@ from mslite_train.frontends.ms.names import manifest_of
 from mslite_train.frontends.ms.resizing import at_own_batch, with_other_sizes
 from mslite_train.frontends.ms.source import source_of
 from mslite_train.frontends.network import can_be_stored, packed
+from mslite_train.frontends.ranges import with_free_outputs
 from mslite_train.ir import Graph, Role, Shape, Value, ancestors
 from mslite_train.msfile import edits
 from mslite_train.objective import Goal, Loss, goals_of, with_loss
@@ -120,7 +121,7 @@ def make_trainable(
     with _explained(source, "made trainable"):
         opened = open_source(source, wanted or ())
         whole = opened.build
-        opened = replace(opened, build=lambda shapes: _network(whole(shapes), wanted, goals))
+        opened = replace(opened, build=lambda shapes: _network(with_free_outputs(whole(shapes)), wanted, goals))
         sizing, legend = Sizing(opened, input_shapes, batch_axis), opened.legend
         graph = sizing.for_training(rows)
         axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}

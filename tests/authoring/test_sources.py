@@ -13,8 +13,8 @@ from support import TESTS, batch, open_model, run_python
 import mslite_train as mt
 from mslite_train.cli import main
 from mslite_train.frontends import converter
-from mslite_train.frontends.ms import rules
 from mslite_train.frontends.keras import importer as keras
+from mslite_train.frontends.ms import rules
 from mslite_train.frontends.onnx import importer
 from mslite_train.frontends.tflite import source as tflite
 

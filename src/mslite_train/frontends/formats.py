@@ -22,6 +22,8 @@ from mslite_train.msfile.schema import IDENTIFIER
 def open_source(source: PathLike | Bytes, outputs: Sequence[str] = ()) -> Source:
     """Raises ModelError with a clause. A frontend may leave out what the `outputs` that are named do not need."""
     path = None if isinstance(source, Bytes) else Path(path_of(source))
+    if path and (path / "saved_model.pb").is_file():
+        raise ModelError("it is a TensorFlow SavedModel. Save the Keras model as .keras, or convert it to TFLite")
     size = len(source) if isinstance(source, Bytes) else os.stat(path_of(source)).st_size
     if size > MAX_FILE_BYTES:
         raise ModelError(f"it has {size} bytes, and the limit is {MAX_FILE_BYTES}")

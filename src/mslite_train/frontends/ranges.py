@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from mslite_train import ops
-from mslite_train.ir import DType, Value
+from mslite_train.ir import DType, Graph, Value, rebuilt
 
 NOTICE = "The model is quantized, and becomes a float32 one with the same ranges, which takes and gives real values."
 _WITHIN = (ops.reshape, ops.transpose, ops.crop, ops.take, ops.broadcast, ops.max_pool, ops.reduce_max, ops.pad)
@@ -14,6 +16,18 @@ _BOUNDED = (ops.softmax, ops.log_softmax, ops.sigmoid, ops.tanh)
 
 def ends_of(dtype: DType, scale: float, zero: int) -> tuple[float, float]:
     return float((np.iinfo(dtype).min - zero) * scale), float((np.iinfo(dtype).max - zero) * scale)
+
+
+def with_free_outputs(graph: Graph) -> Graph:
+    """Training has to reach targets that the old model never gave. A range from 0 to 6 may stand for ReLU6."""
+
+    def freed(y: Value, depth: int = 4) -> Value:
+        if y.op in (ops.reshape, ops.transpose) and depth and (x := freed(y.inputs[0], depth - 1)) is not y.inputs[0]:
+            return rebuilt(y, [x])
+        is_relu6 = y.attrs.get("low") == 0 and abs(y.attrs["high"] - 6) < 0.05
+        return y.inputs[0] if y.attrs.get("of_range") and not is_relu6 else y
+
+    return replace(graph, outputs={name: freed(y) for name, y in graph.outputs.items()})
 
 
 def in_range(x: Value, low: float, high: float) -> Value:

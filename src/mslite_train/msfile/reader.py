@@ -14,13 +14,15 @@ from mslite_train.msfile.operators import OPERATORS
 from mslite_train.msfile.schema import IDENTIFIER, SCHEMA
 from mslite_train.msfile.structure import Graph, Node, Subgraph, Tensor
 
-_CONVERT = "pass it through mt.make_trainable to train it, or mt.convert to predict"
+_CONVERT = (
+    "pass it through mt.make_trainable to train it, or mt.convert to predict (the commands are prepare and convert)"
+)
 # What people bring instead, by the bytes at an offset.
 _OTHER_FORMATS = (
     (4, b"MSL1", "a model for MindSpore Lite 1.1 or older, which has to be converted again"),
     (4, b"TFL3", f"a TFLite model: {_CONVERT}"),
-    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras file"),
-    (0, b"\x89HDF", "an HDF5 file"),
+    (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch or Keras file. If it is Keras's, {_CONVERT}"),
+    (0, b"\x89HDF", f"an HDF5 file. If it is a Keras model, {_CONVERT}"),
     (0, b"version https://git-lfs", "a Git LFS pointer: run `git lfs pull`"),
     (0, b"\x08", f"perhaps an ONNX model: {_CONVERT}"),
 )

@@ -23,7 +23,9 @@ RULES: dict[str, Rule] = layers.RULES | sequences.RULES | spatial.RULES
 _HARMLESS = re.compile(
     r"name|trainable|dtype|seed|autocast|batch_(input_)?shape|.*_(initializer|regularizer|constraint)"
 )
-_WAY_ROUND = "Build it from Keras's own layers and keras.ops, or export the model as TFLite or ONNX"
+_WAY_ROUND = (
+    "Build it from the layers and operations that docs/operators.md lists, or export the model as TFLite or ONNX"
+)
 Reference = tuple[str, int, int]  # A layer's name, which of its calls, and which output of that.
 
 
@@ -96,7 +98,11 @@ class Importer:
         try:
             with scope(layer.name):
                 results = self._apply(call, arguments, options)
-                for y in flat(results) if any(penalty := call.penalty("activity_regularizer")) else ():
+                if any(penalty := call.penalty("activity_regularizer")) and layer.kind == "MultiHeadAttention":
+                    call.caution(
+                        "has an activity_regularizer, which is applied to its result but not to its projections"
+                    )
+                for y in flat(results) if any(penalty) else ():
                     self.state.activities.append((y.value, *penalty))
         except ModelError as error:
             raise error if layer.kind in MODELS else ModelError(f"at its {layer}, {error}") from None
@@ -130,17 +136,21 @@ class Importer:
             need(not value or name in call.read or _HARMLESS.fullmatch(name), f"its {name}={value!r} is not supported")
         return results
 
-    def _operation(self, call: Call, arguments: Sequence[Any], options: dict[str, Any]) -> Tensor:
+    def _operation(self, call: Call, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         name = call.layer.kind if call.layer.is_operation else call.get("function").rpartition(".")[2]
+        if name == "split" and len(arguments) > 1:  # TensorFlow's, whose second argument means sizes.
+            arguments, options = (
+                arguments[:1],
+                dict(zip(("num_or_size_splits", "axis"), arguments[1:], strict=False)) | options,
+            )
         operation = OPERATIONS.get(name.lower().replace("_", ""))
         need(operation, f"the operation {name} is not supported. Export the model as TFLite or ONNX")
         assert operation
         own = {key: references(item) for key, item in call.layer.config.items()} if call.layer.is_operation else {}
         settings = {key: _values(item) for key, item in (own | options).items() if key not in ("name", "trainable")}
         settings |= {"key": settings.pop("slice_spec")} if "slice_spec" in settings else {}
-        y, first = operation(*_values(list(arguments)), **settings), flat(list(arguments))[:1]
-        mask = first[0].mask if call.is_keras_2 and first and isinstance(first[0], Tensor) else None
-        return Tensor(y, mask if mask and mask.shape == y.shape[:-1] else None)
+        found = operation(*_values(list(arguments)), **settings)
+        return [*map(Tensor, found)] if isinstance(found, list) else Tensor(found)
 
     def model(self, model: Layer, inputs: Sequence[Tensor], infers: bool) -> Any:
         if model.kind == "Sequential":

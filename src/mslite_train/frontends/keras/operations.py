@@ -13,7 +13,7 @@ import numpy as np
 
 from mslite_train import ops
 from mslite_train.frontends.keras.activations import ACTIVATIONS
-from mslite_train.ir import FLOAT, INT, Op, Value, literal
+from mslite_train.ir import FLOAT, INT, Op, Value, literal, need
 
 
 def _binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
@@ -46,6 +46,15 @@ def _join(xs: Sequence[Value], axis: int = 0) -> Value:
     return ops.join([ops.real(x) for x in xs], axis)
 
 
+def _split(x: Value, indices_or_sections: Any = None, axis: int = 0, num_or_size_splits: Any = None) -> list[Value]:
+    """Keras lists the places of the cuts, and TensorFlow the sizes of the parts."""
+    given, size = num_or_size_splits or indices_or_sections, x.shape[axis]
+    if isinstance(given, int):
+        need(0 < given <= size, f"it cannot split {size} into {given} parts")
+        return ops.split(x, axis, [size // given] * given)
+    return ops.split(x, axis, num_or_size_splits or np.diff([0, *given, size]).tolist())
+
+
 def _item(x: Value, key: Any) -> Value:
     return ops.subscripted(x, key if isinstance(key, list) else [key])
 
@@ -60,7 +69,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 _REDUCTIONS = {"mean": ops.reduce_mean, "sum": ops.reduce_sum, "max": ops.reduce_max, "min": ops.reduce_min}
 
 # By their names in lower case, without underscores.
-OPERATIONS: dict[str, Callable[..., Value]] = {
+OPERATIONS: dict[str, Callable[..., Value | list[Value]]] = {
     **{name.replace("_", ""): function for name, function in ACTIVATIONS.items()},
     **{name: _binary(function) for name, function in _BINARY.items()},
     **{prefix + name: _reduction(op) for name, op in _REDUCTIONS.items() for prefix in ("", "reduce")},
@@ -69,10 +78,14 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "logicalnot": ops.logical_not,
     "any": lambda x, **options: _reduction(ops.reduce_max)(ops.absolute(ops.real(x)), **options) > 0,
     "gelu": lambda x, approximate=False: ops.tanh_gelu(x) if approximate else ops.gelu(x),
-    "leakyrelu": lambda x, negative_slope=0.2: ops.leaky_relu(x, alpha=negative_slope),
+    "leakyrelu": lambda x, negative_slope=0.2, alpha=None: ops.leaky_relu(
+        x, alpha=negative_slope if alpha is None else alpha
+    ),
     "elu": lambda x, alpha=1.0: ops.elu(x, alpha=alpha),
     "softmax": lambda x, axis=-1: ops.softmax(x, axes=(ops.axis_of(axis, x.rank),)),
     "clip": lambda x, x_min, x_max: ops.clip(x, x_min, x_max),
+    "clipbyvalue": lambda x, clip_value_min, clip_value_max: ops.clip(x, clip_value_min, clip_value_max),
+    "split": _split,
     "where": ops.where,
     "cast": _cast,
     "stopgradient": ops.stand_in,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -98,7 +98,7 @@ class _Parser:
         if kind == "RNN" and (cell := config["cell"])["class_name"].removesuffix("Cell") in RECURRENT:
             kind, module = cell["class_name"].removesuffix("Cell"), cell.get("module", "keras")
             config = cell["config"] | config | {"cell": None}
-        is_own = str(module).split(".")[0] == "keras"
+        is_own = str(module).split(".")[0] in ("keras", "tf_keras")
         # In Keras 2, a frozen model freezes its layers whatever they say.
         thawed = not (self._archive.is_keras_2 and parents) or parents[-1].trainable
         name, trainable = str(config.get("name", entry.get("name", kind))), config.get("trainable", True) and thawed
@@ -148,17 +148,43 @@ def _listed(attributes: Mapping[str, Any], key: str) -> list[str]:
     return [name for part in ([key] if key in attributes else parts) for name in attributes[part]]
 
 
-def _locate_in_h5(model: Layer, archive: Archive) -> None:
-    """Each of the model's own layers lists its weights, with those that train first."""
-    for _, layer in model.entries:
-        group = f"model_weights/{layer.name}"
-        names, weights = _listed(archive.groups.get(group, {}), "weight_names"), weights_of(layer)
-        if len(names) != len(weights):
-            for weight in weights:
-                weight.path = ""
-            continue
-        for weight, name in zip(sorted(weights, key=lambda weight: not weight.trains), names, strict=True):
-            weight.path = f"{group}/{name}"
+def _parts(layer: Layer) -> list[Layer]:
+    """The layers with weights in a model, through any models within."""
+    if layer.kind not in MODELS:
+        return [layer] if weights_of(layer) else []
+    return list(dict.fromkeys(part for _, child in layer.entries for part in _parts(child)))
+
+
+def _in_stored_order(layer: Layer, *, is_keras_2: bool) -> list[Weight]:
+    """Those that train come first. A frozen model lists its layers' as they would, or in Keras 3 as they were made."""
+
+    def split(layer: Layer) -> tuple[list[Weight], list[Weight]]:
+        own, children = layer.weights.values(), (*(child for _, child in layer.entries), *layer.wrapped.values())
+        halves = [([w for w in own if w.own not in _STATISTICS], [w for w in own if w.own in _STATISTICS])]
+        halves += map(split, children)
+        first, last = ([weight for half in halves for weight in half[side]] for side in range(2))
+        return (first, last) if layer.config.get("trainable", True) else ([], first + last)
+
+    if is_keras_2:
+        return list(dict.fromkeys(itertools.chain(*split(layer))))
+    return sorted(weights_of(layer), key=lambda weight: layer.trainable and not weight.trains)
+
+
+def _locate_in_h5(layer: Layer, archive: Archive) -> None:
+    """Each of a model's own layers lists its weights. Their order rests on flags that a file may lack, so names win."""
+    group, parts = f"model_weights/{layer.name}", _parts(layer)
+    names, named = _listed(archive.groups.get(group, {}), "weight_names"), defaultdict[str, list[str]](list)
+    for name in names:
+        for step in set(name.split("/")[:-1]):
+            named[step].append(name)
+    lists = {part: named[part.name] for part in parts}
+    is_clear = sorted(itertools.chain(*lists.values())) == sorted(names)
+    if not is_clear or any(len(own) != len(weights_of(part)) for part, own in lists.items()):
+        lists = {layer: names}
+    for part, own in lists.items():
+        weights = _in_stored_order(part, is_keras_2=archive.is_keras_2)
+        for at, weight in enumerate(weights):
+            weight.path = f"{group}/{own[at]}" if len(own) == len(weights) else ""
 
 
 def model_of(archive: Archive) -> Layer:
@@ -168,8 +194,8 @@ def model_of(archive: Archive) -> Layer:
         f"it is a {model.kind}, whose structure is Python code. Build it as a Sequential or a functional model, "
         "or export it as TFLite or ONNX",
     )
-    if archive.kind == "h5":
-        _locate_in_h5(model, archive)
+    for _, layer in model.entries if archive.kind == "h5" else ():
+        _locate_in_h5(layer, archive)
     for weight in weights_of(model):  # Keras 3.0 has these under their private names.
         private = re.sub(r"/(query|key|value|output)_dense/", r"/_\1_dense/", weight.path)
         weight.path = weight.path if weight.path in archive.arrays else private

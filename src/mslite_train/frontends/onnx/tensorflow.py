@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 import onnx
 from onnx import helper
@@ -30,15 +28,22 @@ def mend(constants: Constants) -> None:
 def _classify_operands(constants: Constants, node: onnx.NodeProto) -> None:
     """A bias or a scale that it has given another layout has lost its name."""
     sources = (constants.producers.get(constants.source_of(name, *_VIEWS)) for name in node.input)
-    is_bias = node.op_type == "Add" and any(source and source.op_type in PRODUCTS[:2] for source in sources)
+    is_bias = node.op_type == "Add" and any(_lacks_one_bias(constants, source) for source in sources if source)
     for name in node.input:
         array = constants.arrays.get(name)
         if array is None or array.dtype.kind != "f" or not array.ndim:
             continue
         if PREPROCESSING.search(node.name):
             constants.roles[name] = Role.BUFFER
-        elif FOLDED.fullmatch(name) and (array.size > 1 or is_bias) and np.abs(array).max() < 1e4:
-            constants.roles[name] = Role.PARAMETER
+        elif FOLDED.fullmatch(name) and np.abs(array).max(initial=0) < 1e4:
+            constants.roles[name] = Role.PARAMETER if array.size > 1 or is_bias else Role.BUFFER
+
+
+def _lacks_one_bias(constants: Constants, node: onnx.NodeProto) -> bool:
+    """Whether it is a convolution with one filter, and no bias."""
+    if node.op_type not in PRODUCTS[:2] or len(node.input) != 2 or node.input[1] not in constants.arrays:
+        return False
+    return bool(constants.arrays[node.input[1]].shape[node.op_type == "ConvTranspose"] == 1)
 
 
 def _with_one_bias(constants: Constants, node: onnx.NodeProto) -> list[onnx.NodeProto]:
