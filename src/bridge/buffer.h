@@ -34,7 +34,8 @@ class Buffer {
     // With small pages, a pass over a large tensor waits for the page tables. Only whole pages inside are asked for.
     constexpr size_t kLargePage = 2 << 20;
     const size_t skipped = -reinterpret_cast<uintptr_t>(block_.get()) % kLargePage;
-    if (size >= skipped + kLargePage) madvise(block_.get() + skipped, (size - skipped) / kLargePage * kLargePage, MADV_HUGEPAGE);
+    if (size >= skipped + kLargePage)
+      madvise(block_.get() + skipped, (size - skipped) / kLargePage * kLargePage, MADV_HUGEPAGE);
   }
 
   char *data() const {

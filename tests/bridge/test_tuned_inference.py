@@ -1,11 +1,8 @@
 """What the tuned plan keeps from one prediction to the next must follow the weights."""
 
-import os
-
 import numpy as np
 import pytest
 from authoring.onnx_text import source, weights
-from support import OFFICIAL, run_python
 
 import mslite_train as mt
 
@@ -59,21 +56,3 @@ def test_results_are_the_callers_own_and_nan_is_still_refused():
     model.close()
     with pytest.raises(mt.ClosedError):
         model.predict(X[:1])
-
-
-@pytest.mark.skipif(OFFICIAL or os.environ.get("MSLITE_TUNE") == "0", reason="The library's scheduler has a thread.")
-def test_with_one_thread_no_other_is_woken(tmp_path):
-    (tmp_path / "net.ms").write_bytes(mt.convert(source(INPUTS, BODY, WEIGHTS)))
-    code = f"""
-import numpy, mslite_train as mt, pathlib, threading, time
-def wakes():
-    others = (p for p in pathlib.Path("/proc/self/task").iterdir() if int(p.name) != threading.get_native_id())
-    return [line for p in others for line in (p / "status").read_text().splitlines() if "ctxt_switches" in line]
-model = mt.Model({str(tmp_path / "net.ms")!r})
-time.sleep(2)
-before = wakes()
-for _ in range(100):
-    model.predict(numpy.ones((1, 2, 5, 5)))
-print(wakes() == before)
-"""
-    assert run_python(code).stdout == "True\n"

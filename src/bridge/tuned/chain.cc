@@ -89,7 +89,8 @@ class Chain::Builder {
       if (other == view && other_per_row == per_row) return index;
     }
     const size_t bytes = IsBytes(view.id) ? 1 : sizeof(float);
-    const auto parts = *view.axes.Split({static_cast<int>(chain_.rows_), per_row ? 1 : static_cast<int>(chain_.width_)});
+    const auto parts =
+        *view.axes.Split({static_cast<int>(chain_.rows_), per_row ? 1 : static_cast<int>(chain_.width_)});
     Strides rows = parts[0];
     for (Stride &axis : rows) axis.step *= bytes;
     Place place{&values_[view.id], view.offset * bytes, rows.Inner().step, parts[1].Inner().step * bytes};

@@ -149,7 +149,8 @@ void Convolution::RunByImage(Pool &pool, const float *from, float *packed, const
   const double reading = MovingCost(PackedFloats());
   pool.Run(CeilDiv(columns_, Panels::kBlock), cost() + reading, [&](size_t block, Scratch &scratch) {
     const size_t left = block * Panels::kBlock;
-    Multiply(windows, stride, pixels, PanelsOf(packed, 0).Columns(left, Panels::kBlock), 0, depth_, result.At(0, left), scratch);
+    Multiply(windows, stride, pixels, PanelsOf(packed, 0).Columns(left, Panels::kBlock), 0, depth_, result.At(0, left),
+             scratch);
   });
 }
 

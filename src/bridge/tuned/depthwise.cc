@@ -58,7 +58,8 @@ void Depthwise::Run(Pool &pool, const float *from, float *packed, const float *b
           }
         }
         float *target = to + image * target_size + (line * target_width + series.first) * channels;
-        Pixels pixels{pairs.data(), last, series.count, channels, source_step, target_step, bias, bounds.low, bounds.high, target};
+        Pixels pixels{pairs.data(), last, series.count, channels,    source_step,
+                      target_step,  bias, bounds.low,   bounds.high, target};
         if (images == 1) {
           BRIDGE_WIDEST(Convolve)(pixels);
           continue;
@@ -90,22 +91,24 @@ void DepthwiseFilterGradient(Pool &pool, const Window &window, const float *dy, 
         const auto [left, right] = columns[tap_x];
         if (left == right) continue;
         const size_t output = (image * down.output + first) * across.output + left;
-        const size_t input = (image * down.input + down.InputAt(first, tap_y)) * across.input + across.InputAt(left, tap_x);
+        const size_t input =
+            (image * down.input + down.InputAt(first, tap_y)) * across.input + across.InputAt(left, tap_x);
         BRIDGE_WIDEST(Correlate)({dy + output * channels, x + input * channels, static_cast<size_t>(end - first),
-                      static_cast<size_t>(right - left), channels, across.output * channels,
-                      channels * down.stride * across.input, across.stride * channels,
-                      by_tap + (tap_y * across.filter + tap_x) * stride});
+                                  static_cast<size_t>(right - left), channels, across.output * channels,
+                                  channels * down.stride * across.input, across.stride * channels,
+                                  by_tap + (tap_y * across.filter + tap_x) * stride});
       }
     }
   };
-  SumOfParts(pool, parts, channels * window.taps(), Cost(window), filters, [&](size_t part, float *result, Scratch &scratch) {
-    float *by_tap = scratch.Floats(Scratch::kColumns, window.taps() * stride);
-    std::fill_n(by_tap, window.taps() * stride, 0.f);
-    for (size_t image = window.batch * part / parts; image < window.batch * (part + 1) / parts; ++image) {
-      for (int top = 0; top < down.output; top += band) add_band(image, top, by_tap);
-    }
-    Transpose(by_tap, stride, window.taps(), channels, result, window.taps());
-  });
+  SumOfParts(pool, parts, channels * window.taps(), Cost(window), filters,
+             [&](size_t part, float *result, Scratch &scratch) {
+               float *by_tap = scratch.Floats(Scratch::kColumns, window.taps() * stride);
+               std::fill_n(by_tap, window.taps() * stride, 0.f);
+               for (size_t image = window.batch * part / parts; image < window.batch * (part + 1) / parts; ++image) {
+                 for (int top = 0; top < down.output; top += band) add_band(image, top, by_tap);
+               }
+               Transpose(by_tap, stride, window.taps(), channels, result, window.taps());
+             });
 }
 
 }  // namespace bridge

@@ -185,6 +185,10 @@ class Translator {
     if (op == "ReduceFusion") return Reduce();
     if (!Has(kFloat32) || Size(In(0)) != Size(Out())) return;
     if (op == "Activation" || op == "ActivationGrad") return Activation();
+    if (op == "DropoutGrad" && Count() == 2 && Size(In(1)) == Size(Out())) {
+      const float keep = node_->attributes[attr::DropoutGrad::keep_prob];
+      if (keep > 0 && keep < 1) Set(Code::kScaledProduct, {Operand(In(0)), Operand(In(1))}, 1 / keep);
+    }
     if (op == "Softmax") {
       const Shape axes = node_->attributes[attr::Softmax::axis], dims = Dims(Out());
       const bool last = axes.size() == 1 && !dims.empty() && (axes[0] == -1 || axes[0] + 1U == dims.size());
@@ -228,8 +232,7 @@ class Translator {
 
   // Of each `count` rows of that width, or with a width of 1 of each `count` neighbours.
   void Sum(size_t count, size_t width, bool mean) {
-    if (count == 1 && Size(In(0)) == Size(Out()))
-      return Move([](const Strided &view) { return std::optional(view); });
+    if (count == 1 && Size(In(0)) == Size(Out())) return Move([](const Strided &view) { return std::optional(view); });
     if (step_->kind == Kind::kBiasGradient && width < kLeastChannels) return;
     Formula *formula = width == 1 ? Along(Code::kRowSum, count) : Along(Code::kColumnSum, width);
     if (!formula) return;
@@ -245,7 +248,8 @@ class Translator {
     if ((mode != kMean && mode != kSum) || node_->attributes[attr::ReduceFusion::reduce_to_end] || axes.empty()) return;
     size_t count = 1, width = 1;
     for (int axis = 0, rank = dims.size(); axis < rank; ++axis) {
-      const bool reduced = std::count(axes.begin(), axes.end(), axis) || std::count(axes.begin(), axes.end(), axis - rank);
+      const bool reduced =
+          std::count(axes.begin(), axes.end(), axis) || std::count(axes.begin(), axes.end(), axis - rank);
       if (reduced && dims[axis] > 1 && width > 1) return;
       if (reduced || count > 1) (reduced ? count : width) *= dims[axis];
     }

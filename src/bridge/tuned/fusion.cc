@@ -98,7 +98,8 @@ class Group {
 // A later step joins a chain if it needs nothing from the steps that it passes.
 Steps Chained(const Graph &graph, const Values &values, const std::vector<bool> &wanted, const Steps &steps) {
   std::vector<size_t> readers(values.size());
-  for (size_t id = 0; id < values.size(); ++id) readers[id] = !values.IsTemporary(id) || (id < wanted.size() && wanted[id]);
+  for (size_t id = 0; id < values.size(); ++id)
+    readers[id] = !values.IsTemporary(id) || (id < wanted.size() && wanted[id]);
   for (const Step &step : steps) {
     for (uint32_t id : step.inputs) ++readers[id];
   }

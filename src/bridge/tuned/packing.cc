@@ -19,9 +19,10 @@ class Constants {
   // Whether the step gives some more.
   bool Trace(const Step &step) {
     const auto temporary = [&](uint32_t id) { return values_.IsTemporary(id); };
-    const bool constant = (step.kind == Kind::kPack || IsPure(step, graph_.nodes[step.node])) &&
-                          std::all_of(step.inputs.begin(), step.inputs.end(), [&](uint32_t id) { return known_[id]; }) &&
-                          std::all_of(step.outputs.begin(), step.outputs.end(), temporary);
+    const bool constant =
+        (step.kind == Kind::kPack || IsPure(step, graph_.nodes[step.node])) &&
+        std::all_of(step.inputs.begin(), step.inputs.end(), [&](uint32_t id) { return known_[id]; }) &&
+        std::all_of(step.outputs.begin(), step.outputs.end(), temporary);
     for (uint32_t id : step.outputs) known_[id] = constant;
     return constant;
   }

@@ -86,7 +86,8 @@ void Product::Compute(Pool &pool) const {
     if (by_rows) {
       Product{a.At(first, 0), b, count, depth, columns, result.At(first, 0), packed}.Compute(scratch);
     } else {
-      Product{a, b.At(0, first), rows, depth, count, result.At(0, first), packed ? packed + first * depth : nullptr}.Compute(scratch);
+      Product{a, b.At(0, first), rows, depth, count, result.At(0, first), packed ? packed + first * depth : nullptr}
+          .Compute(scratch);
     }
   });
 }

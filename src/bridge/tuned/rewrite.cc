@@ -151,10 +151,13 @@ class Rewriter {
 
 }  // namespace
 
-void Rewrite(const Graph &graph, Values &values, bool train, Steps &steps) { Rewriter(graph, values, train, steps).Run(); }
+void Rewrite(const Graph &graph, Values &values, bool train, Steps &steps) {
+  Rewriter(graph, values, train, steps).Run();
+}
 
 bool ChangesState(const Graph &graph, const Step &step) {
-  return (step.kind == Kind::kLibrary || step.kind == Kind::kBatchMoments) && !WrittenInputs(graph.nodes[step.node]).empty();
+  return (step.kind == Kind::kLibrary || step.kind == Kind::kBatchMoments) &&
+         !WrittenInputs(graph.nodes[step.node]).empty();
 }
 
 void DropUnused(const Graph &graph, const Values &values, const std::vector<bool> &wanted, Steps &steps) {
@@ -174,35 +177,36 @@ void DropUnused(const Graph &graph, const Values &values, const std::vector<bool
   steps.erase(steps.begin(), kept);
 }
 
-  // An update runs as soon as nothing needs the old weight, so that its gradient is freed while it is in the cache.
-  void UpdateEarly(const Graph &graph, const Values &values, Steps &steps) {
-    Ids memory(values.size());
-    std::iota(memory.begin(), memory.end(), 0);
-    std::vector<size_t> last_use(values.size()), last_write(values.size());
-    std::vector<Steps> slots(1);
-    for (Step &step : steps) {
-      const Node &node = graph.nodes[step.node];
-      if (step.kind == Kind::kView) memory[step.outputs[0]] = memory[step.inputs[0]];
-      Ids written = ChangesState(graph, step) ? WrittenInputs(node) : Ids{};
-      size_t slot = slots.size();
-      const auto optimizer = AsOptimizer(node);
-      if (optimizer) written.push_back(node.inputs[optimizer->gradient]);  // SGD adds its weight decay there.
-      // Arithmetic on single numbers, such as Adam's step count, must not hold an update back.
-      const auto single = [&](uint32_t id) { return !values.IsDynamic(id) && values[id].ElementsNum() == 1; };
-      if (optimizer || (std::all_of(step.inputs.begin(), step.inputs.end(), single) && std::all_of(step.outputs.begin(), step.outputs.end(), single))) {
-        slot = 0;
-        for (uint32_t id : step.inputs)
-          slot = std::max(slot, (Contains(written, id) ? last_use : last_write)[memory[id]]);
-      } else {
-        slots.emplace_back();
-      }
-      written.insert(written.end(), step.outputs.begin(), step.outputs.end());
-      for (uint32_t id : written) last_use[memory[id]] = last_write[memory[id]] = std::max(last_use[memory[id]], slot);
-      for (uint32_t id : step.inputs) last_use[memory[id]] = std::max(last_use[memory[id]], slot);
-      slots[slot].push_back(std::move(step));
+// An update runs as soon as nothing needs the old weight, so that its gradient is freed while it is in the cache.
+void UpdateEarly(const Graph &graph, const Values &values, Steps &steps) {
+  Ids memory(values.size());
+  std::iota(memory.begin(), memory.end(), 0);
+  std::vector<size_t> last_use(values.size()), last_write(values.size());
+  std::vector<Steps> slots(1);
+  for (Step &step : steps) {
+    const Node &node = graph.nodes[step.node];
+    if (step.kind == Kind::kView) memory[step.outputs[0]] = memory[step.inputs[0]];
+    Ids written = ChangesState(graph, step) ? WrittenInputs(node) : Ids{};
+    size_t slot = slots.size();
+    const auto optimizer = AsOptimizer(node);
+    if (optimizer) written.push_back(node.inputs[optimizer->gradient]);  // SGD adds its weight decay there.
+    // Arithmetic on single numbers, such as Adam's step count, must not hold an update back.
+    const auto single = [&](uint32_t id) { return !values.IsDynamic(id) && values[id].ElementsNum() == 1; };
+    if (optimizer || (std::all_of(step.inputs.begin(), step.inputs.end(), single) &&
+                      std::all_of(step.outputs.begin(), step.outputs.end(), single))) {
+      slot = 0;
+      for (uint32_t id : step.inputs)
+        slot = std::max(slot, (Contains(written, id) ? last_use : last_write)[memory[id]]);
+    } else {
+      slots.emplace_back();
     }
-    steps.clear();
-for (Steps &slot : slots) std::move(slot.begin(), slot.end(), std::back_inserter(steps));
+    written.insert(written.end(), step.outputs.begin(), step.outputs.end());
+    for (uint32_t id : written) last_use[memory[id]] = last_write[memory[id]] = std::max(last_use[memory[id]], slot);
+    for (uint32_t id : step.inputs) last_use[memory[id]] = std::max(last_use[memory[id]], slot);
+    slots[slot].push_back(std::move(step));
   }
+  steps.clear();
+  for (Steps &slot : slots) std::move(slot.begin(), slot.end(), std::back_inserter(steps));
+}
 
 }  // namespace bridge

@@ -77,9 +77,10 @@ Task PackTask(const Operands &with) {
   return [with] {
     const Factors &factors = with.step.factors;
     const Panels panels{with.Out(), factors.depth, factors.columns};
-    with.pool.Split(factors.columns, Panels::kBlock, MovingCost(2.0 * with.Size()), [&](size_t first, size_t end, Scratch &) {
-      panels.Columns(first, end - first).Pack(factors.b.At(with.In(0), 0).At(0, first), 0, factors.depth);
-    });
+    with.pool.Split(
+        factors.columns, Panels::kBlock, MovingCost(2.0 * with.Size()), [&](size_t first, size_t end, Scratch &) {
+          panels.Columns(first, end - first).Pack(factors.b.At(with.In(0), 0).At(0, first), 0, factors.depth);
+        });
   };
 }
 

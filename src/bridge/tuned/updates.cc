@@ -8,12 +8,23 @@ namespace {
 using In = const float *__restrict;
 using State = float *__restrict;
 
+// An update passes over a stretch that it would not change, such as the rows of an embedding that no token has used.
+constexpr size_t kStretch = 256;
+
+bool IsZero(const float *x, size_t count) {
+  if (*x != 0) return false;
+  int others = 0;
+  for (size_t i = 0; i < count; ++i) others |= x[i] != 0;
+  return !others;
+}
+
 struct Descent {
   float rate, momentum, dampening, decay;
   bool nesterov, has_velocity;
 
   void Apply(size_t count, State weight, State velocity, In gradient) const {
     const Descent with = *this;
+    if (!decay && IsZero(gradient, count) && (!has_velocity || IsZero(velocity, count))) return;
     if (!with.has_velocity) {
       for (size_t i = 0; i < count; ++i) weight[i] -= with.rate * (gradient[i] + with.decay * weight[i]);
       return;
@@ -28,6 +39,7 @@ struct Descent {
 
 void Adam(size_t count, State weight, State first, State second, In gradient, float rate, float beta1, float beta2,
           float epsilon) {
+  if (epsilon > 0 && IsZero(second, count) && IsZero(gradient, count) && IsZero(first, count)) return;
   for (size_t i = 0; i < count; ++i) {
     first[i] += (gradient[i] - first[i]) * (1 - beta1);
     second[i] += (gradient[i] * gradient[i] - second[i]) * (1 - beta2);
@@ -41,8 +53,9 @@ bool Update(Pool &pool, const Node &node, const Tensors &inputs, float rate) {
   const size_t size = inputs[0]->ElementsNum();
   const auto at = [&](size_t position) { return Floats(*inputs[position]); };
   const auto in_parts = [&](double passes, auto body) {
-    pool.Split(size, 64, MovingCost(size) * passes,
-               [&](size_t first, size_t end, Scratch &) { body(first, end - first); });
+    pool.Split(size, kStretch, MovingCost(size) * passes, [&](size_t first, size_t end, Scratch &) {
+      for (size_t i = first; i < end; i += kStretch) body(i, std::min(kStretch, end - i));
+    });
     return true;
   };
   if (node.op == "Adam") {

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mslite_train.ir import Array, Bounds, DType, Op, Shape, Value, literal, need
-from mslite_train.ops.pointwise import aligned_axis, common_dtype, union, where
+from mslite_train.ops.pointwise import aligned_axis, cast, common_dtype, not_equal, union, where
 from mslite_train.ops.reductions import axis_of, broadcast, other_axes, reduce_sum, with_sizes
 
 
@@ -252,11 +252,9 @@ def _simplify_take(x: Value, indices: Value, axes: Shape, frozen: int | None = N
 
 
 def _take_gradient(dy: Value, y: Value, x: Value, indices: Value, axes: Shape, frozen: int | None = None) -> list[Any]:
-    total = segment_sum(dy, indices, axes=axes, size=x.shape[axes[0]])
     if frozen is not None:
-        others = np.arange(x.shape[axes[0]]) != frozen
-        total = total * literal(others.reshape(-1, *[1] * (x.rank - axes[0] - 1)), total.dtype)
-    return [total, None]
+        dy = dy * view(cast(not_equal(indices, frozen), dtype=dy.dtype), -1, *[1] * (x.rank - axes[0] - 1))
+    return [segment_sum(dy, indices, axes=axes, size=x.shape[axes[0]]), None]
 
 
 # The indices are a list, and none is negative. The entry `frozen` of `x` gets no gradient.

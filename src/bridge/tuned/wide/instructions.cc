@@ -32,6 +32,7 @@ BRIDGE_INLINE Vector Compute(Vector a, Vector b, Vector c, float first, float se
   if constexpr (kCode == Code::kMinimum) return b != b ? b : AtMost(a, b);
   if constexpr (kCode == Code::kGreater) return a > b ? All(1) : zero;
   if constexpr (kCode == Code::kGreaterEqual) return a >= b ? All(1) : zero;
+  if constexpr (kCode == Code::kScaledProduct) return a * b * first;
   if constexpr (kCode == Code::kClampGradient) return b > first ? (b <= second ? a : zero) : zero;
   if constexpr (kCode == Code::kLeakyGradient) return b > 0 ? a : a * first;
   if constexpr (kCode == Code::kSigmoidGradient) return a * (b * (1 - b));

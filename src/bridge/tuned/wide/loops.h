@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace bridge {
 
@@ -31,6 +32,7 @@ enum class Code : unsigned char {
   kMinimum,
   kGreater,  // A truth is 1 or 0.
   kGreaterEqual,
+  kScaledProduct,  // Times `first`.
   kClampGradient,  // Of each gradient, a is dy. b is the output for sigmoid and tanh, and otherwise the input.
   kLeakyGradient,
   kSigmoidGradient,
@@ -87,10 +89,29 @@ struct Pairing {
   float *total;
 };
 
-#define BRIDGE_WIDE_LOOPS                                                             \
-  /* Bit n of `repeated` says that operand n has one number for each row. */          \
-  Loop *LoopFor(Code code, unsigned repeated);                                        \
-  void Convolve(const Pixels &pixels);                                                \
+// SplitMix64. Its n-th number needs no earlier one.
+static inline uint64_t Draw(uint64_t stream, uint64_t n) {
+  uint64_t bits = stream + (n + 1) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
+// An element is kept if the upper half of its draw is at most `largest_kept`.
+struct Dropping {
+  uint64_t stream;
+  uint32_t largest_kept;
+  float scale;
+  const float *x;
+  float *y, *mask;
+  size_t count;
+};
+
+#define BRIDGE_WIDE_LOOPS                                                    \
+  /* Bit n of `repeated` says that operand n has one number for each row. */ \
+  Loop *LoopFor(Code code, unsigned repeated);                               \
+  void Convolve(const Pixels &pixels);                                       \
+  void Drop(const Dropping &dropping);                                       \
   void Correlate(const Pairing &pairing);
 
 namespace lanes8 {

@@ -48,7 +48,8 @@ BRIDGE_INLINE void ForVectors(size_t channels, Body body) {
 template <size_t kPixels>
 void ConvolvePixels(const Pixels with, size_t first, size_t end) {
   ForVectors(with.channels, [&](auto vectors, size_t channel) __attribute__((always_inline)) {
-    for (size_t pixel = first; pixel < end; pixel += kPixels) ConvolveBlock<kPixels, vectors.kValue>(with, pixel, channel);
+    for (size_t pixel = first; pixel < end; pixel += kPixels)
+      ConvolveBlock<kPixels, vectors.kValue>(with, pixel, channel);
   });
 }
 

@@ -23,7 +23,7 @@ MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes);
 // `steps`. Without this call every layer starts the same sequence, as upstream's do.
 MSStatus MSBridgeSeedDropout(MSModelHandle model, uint64_t seed, uint64_t steps);
 
-// Times each step of a tuned or training model's runs. The text describes the last run, and lasts until the next: for each step
-// its nanoseconds, its operators and its first node's name, with 0x1f between them and 0x1e behind.
+// Times each step of a tuned or training model's runs. The text describes the last run, and lasts until the next: for
+// each step its nanoseconds, its operators and its first node's name, with 0x1f between them and 0x1e behind.
 MSStatus MSBridgeSetProfiling(MSModelHandle model, bool enable);
 const char *MSBridgeGetProfile(MSModelHandle model);

@@ -15,7 +15,7 @@ _VIEWS = ("Squeeze", "Transpose", "Reshape", "Mul")
 
 
 def mend(constants: Constants) -> None:
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     for node in constants.graph.node:
         if node.op_type in ("Add", "Sub", "Mul", "Div"):
             _classify_operands(constants, node)
