@@ -28,6 +28,7 @@ from mslite_train.train_model import TrainModel
 _LAZY = {
     "Adam": "optimizers",
     "SGD": "optimizers",
+    "LoRA": "lora",
     "convert": "authoring",
     "make_trainable": "authoring",
     "EarlyStopping": "training.callbacks",
@@ -39,6 +40,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from mslite_train import losses
     from mslite_train.authoring import convert, make_trainable
+    from mslite_train.lora import LoRA
     from mslite_train.optimizers import SGD, Adam
     from mslite_train.training import schedules
     from mslite_train.training.callbacks import EarlyStopping
@@ -68,6 +70,7 @@ __all__ = [
     "History",
     "InputError",
     "InputTypeError",
+    "LoRA",
     "LoadError",
     "Model",
     "ModelError",

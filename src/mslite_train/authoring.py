@@ -20,10 +20,13 @@ from mslite_train.frontends.ms.source import source_of
 from mslite_train.frontends.network import can_be_stored, packed
 from mslite_train.frontends.ranges import with_free_outputs
 from mslite_train.ir import Graph, Role, Shape, Value, ancestors
+from mslite_train.lora import DOWN, UP, LoRA
 from mslite_train.msfile import edits
+from mslite_train.msfile.manifest import Adapters
 from mslite_train.objective import Goal, Loss, goals_of, with_loss
 from mslite_train.optimizers import Adam, Optimizer, optimizers_of
 from mslite_train.passes import batch
+from mslite_train.passes.adapters import with_adapters
 from mslite_train.passes.cleanup import without_dropout, without_repeats
 from mslite_train.passes.gradients import gradients_of
 from mslite_train.passes.heads import with_new_head
@@ -91,6 +94,7 @@ def make_trainable(
     clip_norm: float | None = None,
     freeze_statistics: bool = False,
     keep_head: bool = False,
+    lora: LoRA | None = None,
 ) -> bytes:
     """The bytes of a .ms training model, from the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms model.
 
@@ -105,11 +109,13 @@ def make_trainable(
 
     `num_classes` replaces the last layer with a fresh one, or adds one to an encoder. It always trains. With
     `keep_head` the old classes keep their weights. `input_shapes` and `batch_axis` are as in `convert`.
+
+    `lora` adds adapters. Only they train then, with a new head and what `trainable` names.
     """
     goals, optimizers = goals_of(loss, loss_weights, labels), optimizers_of(optimizer)
     rows = whole_number("batch_size", batch_size, 1)
     patterns = [] if trainable is None else names("trainable", trainable)
-    if trainable is not None and not patterns and num_classes is None:
+    if trainable is not None and not patterns and num_classes is None and lora is None:
         raise InputError("trainable is empty, so there is nothing to train. Leave it out to train every parameter.")
     if clip_norm is not None and not non_negative("clip_norm", clip_norm):
         raise InputError("clip_norm must be above 0. Leave it out for no clipping.")
@@ -117,7 +123,9 @@ def make_trainable(
     check_flag("keep_head", keep_head)
     if keep_head and num_classes is None:
         raise InputError("keep_head needs num_classes, the number of old and new classes together.")
-    wanted = _wanted_outputs(goals, output)
+    if not isinstance(lora, LoRA | None):
+        raise InputTypeError(f"lora must be an mt.LoRA, got {lora!r}.")
+    wanted, everything = _wanted_outputs(goals, output), trainable is None and lora is None
     with _explained(source, "made trainable"):
         opened = open_source(source, wanted or ())
         whole = opened.build
@@ -125,27 +133,30 @@ def make_trainable(
         sizing, legend = Sizing(opened, input_shapes, batch_axis), opened.legend
         graph = sizing.for_training(rows)
         axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
+        new = set[str]()
         for name, classes in (heads := _new_heads(num_classes, graph, goals)).items():
             legend = legend.with_new_head(name, classes, keep=keep_head)
             graph, fresh = with_new_head(graph, name, classes, keep=keep_head)
-            patterns += fresh
+            new |= fresh
+        graph, adapted = with_adapters(graph, lora, new) if lora else (graph, {})
+        patterns += [*new, *(layer + end for layer in adapted for end in (DOWN, UP))]
         if not (parameters := graph.constants(Role.PARAMETER)):
             raise ModelError(" ".join(["it has no parameters of real numbers.", *opened.cautions])[:-1])
         chosen = select(parameters, patterns)
-        chosen |= {x for name, x in parameters.items() if trainable is None and name not in opened.frozen}
+        chosen |= {x for name, x in parameters.items() if everything and name not in opened.frozen}
         if not chosen:
             raise ModelError("all its layers are frozen. Pass trainable= with those to train, or num_classes=")
         groups = grouped(parameters, chosen, optimizers)
         training = training_graph(graph, goals, groups, clip_norm=clip_norm, freeze_statistics=freeze_statistics)
         idle = chosen - {update.inputs[0] for update in training.updates}
-        cautions = [opened.notice, *opened.cautions, *_cautions(parameters, idle, everything=trainable is None)]
+        cautions = [opened.notice, *opened.cautions, *_cautions(parameters, idle, everything=everything)]
         cautions += [_FOLDED] * (opened.has_folded_norms and looks_untrained(graph))
 
         def at_sizes(shapes: Mapping[str, Shape], count: int) -> Graph:
             other = Sizing(opened, shapes, axes).for_training(count)
             for name, classes in heads.items():
                 other, _ = with_new_head(other, name, classes, keep=keep_head)
-            return other
+            return with_adapters(other, lora, new)[0] if lora else other
 
         file = lower(training)
         manifest = replace(manifest_of(file), legend=legend)
@@ -154,6 +165,8 @@ def make_trainable(
             manifest = replace(manifest, network=packed(network, file, list(manifest.constants)))
         origin = opened.origin(manifest.constants) if opened.origin else ""
         manifest = replace(manifest, origin=origin, plain_scales=opened.has_plain_scales)
+        if lora:
+            manifest = replace(manifest, adapters=Adapters(lora.rank, float(lora.alpha), float(lora.dropout), adapted))
         data = msfile.write(manifest.attached_to(file))
     for caution in filter(None, cautions):
         warnings.warn(caution, stacklevel=2)

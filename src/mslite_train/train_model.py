@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from mslite_train import capi
-from mslite_train.arguments import names, non_negative, whole_number
+from mslite_train.arguments import check_flag, names, non_negative, whole_number
 from mslite_train.capi.callbacks import Callback
 from mslite_train.errors import InputTypeError
 from mslite_train.files import Bytes, PathLike, model_format, path_of, write_atomically, write_ms
@@ -392,17 +392,30 @@ class TrainModel(OpenModel):
         samples = data.data_of(self._trainer, _given(x, y, more), "evaluate", sample_weight)
         return evaluation.Evaluation(self._trainer, samples, loss, Metrics(self._trainer, metrics)).run(verbose)
 
-    def save_weights(self, path: PathLike) -> None:
-        """Write what `get_weights` returns, as safetensors."""
+    def save_weights(self, path: PathLike, *, trainable: bool = False) -> None:
+        """Write what `get_weights` returns, as safetensors. With `trainable`, only what training changes."""
         from mslite_train.training import weights
 
-        weights.save_weights(self._trainer, path)
+        check_flag("trainable", trainable)
+        weights.save_weights(self._trainer, path, trainable=trainable)
 
     def load_weights(self, path: PathLike) -> None:
         """Set every weight from safetensors or a checkpoint. If a name or a shape does not fit, nothing changes."""
         from mslite_train.training import weights
 
         weights.load_weights(self._trainer, path)
+
+    def save_adapter(self, folder: PathLike) -> None:
+        """Write the adapters, and any other layer that trains, as peft's `save_pretrained` does."""
+        from mslite_train.training import adapters
+
+        adapters.save_adapter(self._trainer, folder)
+
+    def load_adapter(self, folder: PathLike) -> None:
+        """Read peft's folder. Its rank, alpha and layers have to be the model's, or nothing changes."""
+        from mslite_train.training import adapters
+
+        adapters.load_adapter(self._trainer, folder)
 
 
 def trainer_of(model: TrainModel) -> Trainer:

@@ -6,7 +6,9 @@ import argparse
 
 from mslite_train.cli import recipes
 from mslite_train.cli.common import Commands, add_command, check_distinct, given
+from mslite_train.errors import InputError
 from mslite_train.files import write_ms
+from mslite_train.lora import LoRA
 
 
 def register(commands: Commands) -> None:
@@ -20,7 +22,17 @@ def register(commands: Commands) -> None:
     add("--freeze-statistics", action="store_true", help="batch norms use their running statistics, and keep them")
     add("--num-classes", action="append", metavar="[OUTPUT=]N", help="put a fresh last layer on the model")
     add("--keep-head", action="store_true", help="with --num-classes: the old classes keep their weights")
+    add("--lora", action="append", metavar="PATTERN", help="train adapters beside the dense layers that match")
+    add("--lora-rank", type=int, metavar="N", help="with --lora: their rank (default: 8)")
+    add("--lora-alpha", type=float, metavar="X", help="with --lora: their scale times their rank (default: 8)")
     add("--train-output", metavar="NAME", help="the output to train, if the model has several")
+
+
+def _lora_of(options: argparse.Namespace) -> LoRA | None:
+    settings = given(rank=options.lora_rank, alpha=options.lora_alpha)
+    if settings and not options.lora:
+        raise InputError("--lora-rank and --lora-alpha need --lora, with the layers that get adapters.")
+    return LoRA(targets=options.lora, **settings) if options.lora else None
 
 
 def _add_files(parser: argparse.ArgumentParser) -> None:
@@ -71,6 +83,7 @@ def _prepare(options: argparse.Namespace) -> None:
         freeze_statistics=options.freeze_statistics,
         num_classes=recipes.classes_of(options),
         keep_head=options.keep_head,
+        lora=_lora_of(options),
         output=options.train_output,
         input_shapes=dict(options.input_shape),
         batch_axis=options.batch_axis,

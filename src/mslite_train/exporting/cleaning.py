@@ -9,6 +9,7 @@ from mslite_train.backends import compositions
 from mslite_train.backends.integers import in_32_bits
 from mslite_train.ir import Graph, rewrite
 from mslite_train.passes import folding, layout
+from mslite_train.passes.adapters import with_adapters_merged
 from mslite_train.passes.cleanup import without_dropout, without_repeats
 from mslite_train.passes.layers import with_layers_together
 
@@ -20,7 +21,7 @@ class Cleaner:
         self._kind, self._quantize, self.memo = kind, quantize, folding.Memo()
 
     def __call__(self, graph: Graph) -> Graph:
-        graph = without_dropout(graph)
+        graph = with_adapters_merged(without_dropout(graph))
         if self._kind != "ms":  # That one can go on training, and its backend sees to the types.
             graph, ranges = in_32_bits(folding.as_floats(folding.without_detaches(graph)))
             graph = rewrite(graph, given={x: replace(x, attrs={"range": ends[:2]}) for x, ends in ranges.items()})

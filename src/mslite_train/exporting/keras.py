@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import zlib
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from mslite_train.errors import ModelError
 from mslite_train.exporting.networks import at_rows, network_of
 from mslite_train.frontends.keras.archive import Archive, need_h5py, unpacked
 from mslite_train.frontends.keras.source import source_of
-from mslite_train.ir import Graph, evaluate, need
+from mslite_train.ir import Array, Graph, evaluate, need
+from mslite_train.lora import DOWN, UP
+from mslite_train.msfile.manifest import Adapters
 from mslite_train.runtime import weights
 from mslite_train.runtime.trainer import Trainer
 
@@ -26,14 +29,29 @@ def keras_file(trainer: Trainer, kind: str) -> bytes:
         names = weights.names_of(trainer, "parameter", "statistic", "buffer")
         arrays = {name: weights.view_of(trainer, name) for name in names}
         network = network_of(trainer, None)
-        if with_weights(archive, arrays, _rank_of_features(network.own)):
-            same = _computes(archive, at_rows(network, 1) or network.own)
-            need(same, "its new head cannot be written in Keras's layers. Put the head on in Keras, before training")
+        adapters = trainer.manifest.adapters
+        if with_weights(archive, arrays | _merged(arrays, adapters), _rank_of_features(network.own)) or adapters:
+            need(
+                _computes(archive, at_rows(network, 1) or network.own),
+                "its adapters cannot be merged into Keras's layers. Export it as .tflite or .onnx"
+                if adapters
+                else "its new head cannot be written in Keras's layers. Put the head on in Keras, before training",
+            )
         return write(archive)
     except ModelError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error):
         raise ModelError("the Keras model in its manifest is damaged") from None
+
+
+def _merged(arrays: Mapping[str, Array], adapters: Adapters | None) -> dict[str, Array]:
+    """The kernels of the adapted layers."""
+    found = {}
+    for layer, name in adapters.layers.items() if adapters else ():
+        assert adapters
+        change = (arrays[layer + UP] @ arrays[layer + DOWN]).T * np.float32(adapters.alpha / adapters.rank)
+        found[name] = arrays[name] + change.reshape(arrays[name].shape)
+    return found
 
 
 def _rank_of_features(graph: Graph) -> int:

@@ -66,6 +66,16 @@ class Quantized:
 
 
 @dataclass(frozen=True)
+class Adapters:
+    """`layers` has the name of each adapted layer's weight, by the layer's."""
+
+    rank: int
+    alpha: float
+    dropout: float
+    layers: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class Legend:
     """What the numbers stand for: each output's classes, a table's columns, and how images were normalized."""
 
@@ -111,6 +121,7 @@ class Manifest:
     origin: str = ""
     quantized: Mapping[str, Quantized] = field(default_factory=dict)
     plain_scales: bool = False
+    adapters: Adapters | None = None
 
     @property
     def weights(self) -> list[str]:
@@ -120,7 +131,7 @@ class Manifest:
     def for_inference(self) -> Manifest:
         numbers = tuple(term.outputs[0] for term in self.terms if term.kind in ("mse", "l1", "huber"))
         rest = replace(self, predictions=(), loss=None, terms=(), gradients={}, clip_norm=None, network="", origin="")
-        return replace(rest, regressions=numbers)
+        return replace(rest, regressions=numbers, adapters=None)
 
     def attached_to(self, graph: Graph) -> Graph:
         constants = {name: {k: v for k, v in vars(entry).items() if v != ()} for name, entry in self.constants.items()}
@@ -184,6 +195,12 @@ def _quantized(found: Any) -> Quantized:
     return Quantized(_typed(found["dtype"], str), _typed(found["scale"], int, float), _typed(found["zero"], int))
 
 
+def _adapters(found: Any) -> Adapters:
+    numbers = (_typed(found[key], int, float) for key in ("alpha", "dropout"))
+    layers = {layer: _typed(weight, str) for layer, weight in found["layers"].items()}
+    return Adapters(_typed(found["rank"], int), next(numbers), next(numbers), layers)
+
+
 def _labels(found: Any, rank: int) -> tuple[str | None, ...]:
     if len(labels := _all(found, str, None)) != rank:
         raise ValueError(found)
@@ -227,6 +244,7 @@ def stored_manifest(graph: Graph) -> Manifest | None:
             _typed(found.get("origin", ""), str),
             {name: _quantized(entry) for name, entry in found.get("quantized", {}).items()},
             _typed(found.get("plain_scales", False), bool),
+            _adapters(found["adapters"]) if found.get("adapters") else None,
         )
     except ModelError:
         raise

@@ -1,0 +1,60 @@
+"""Adapters against peft's, on tiny language models with padded and ignored tokens."""
+
+import numpy as np
+import onnx
+import peft
+import pytest
+import torch
+import transformers as hf
+from exporting.runners import in_onnx_runtime
+from torch.nn import functional
+
+import mslite_train as mt
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+CAUSAL = SIZES | {"num_key_value_heads": 2, "use_cache": False}
+STILL = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+GPT = {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 4, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+MODELS = {
+    "llama": (lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**CAUSAL)), ["q_proj", "v_proj", "down_proj"]),
+    "qwen2": (lambda: hf.Qwen2ForCausalLM(hf.Qwen2Config(**CAUSAL)), ["q_proj", "v_proj"]),
+    "gpt2": (lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**GPT, use_cache=False)), ["c_attn"]),
+    "bert": (lambda: hf.BertForTokenClassification(hf.BertConfig(**SIZES, **STILL, num_labels=50)), ["query", "value"]),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", MODELS)
+def test_it_follows_peft_and_goes_both_ways(name, tmp_path):
+    def fresh():
+        torch.manual_seed(0)
+        return MODELS[name][0]()
+
+    targets, random = MODELS[name][1], np.random.default_rng(0)
+    tokens, mask = random.integers(1, 50, (4, 12)), np.int64(np.arange(12) < [[12], [9], [5], [7]])
+    labels = np.where((mask > 0) & (np.arange(12) > 1), np.roll(tokens, -1, 1), -100)
+    given = {"input_ids": torch.from_numpy(tokens), "attention_mask": torch.from_numpy(mask)}
+    torch.onnx.export(fresh(), (), path := tmp_path / "net.onnx", kwargs=given, optimize=False, verbose=False)
+    heads = ["classifier"] * (name == "bert")
+    theirs = peft.get_peft_model(
+        fresh(), peft.LoraConfig(r=4, lora_alpha=12, target_modules=targets, modules_to_save=heads)
+    )
+    theirs.save_pretrained(tmp_path / "start")
+    options = {"lora": mt.LoRA(4, 12, targets=targets), "trainable": [f"{head}.*" for head in heads]}
+    model = mt.TrainModel(mt.make_trainable(path, optimizer=mt.Adam(0.01), batch_size=4, **options))
+    model.load_adapter(tmp_path / "start")
+    optimizer, gaps = torch.optim.Adam([p for p in theirs.parameters() if p.requires_grad], 0.01), []
+    for _ in range(10):
+        optimizer.zero_grad()
+        (loss := functional.cross_entropy(theirs(**given).logits.transpose(1, 2), torch.from_numpy(labels))).backward()
+        optimizer.step()
+        gaps.append(abs(model.step(tokens, mask, labels) - loss.item()))
+    print(name, max(gaps))
+    assert max(gaps) < 1e-4
+
+    model.save_adapter(tmp_path / "tuned")
+    logits = peft.PeftModel.from_pretrained(fresh(), tmp_path / "tuned")(**given).logits.detach().numpy()[mask > 0]
+    np.testing.assert_allclose(model.predict(tokens, mask)[mask > 0], logits, atol=1e-4)
+    merged = model.export_bytes(format="onnx")
+    assert not [x.name for x in onnx.load_from_string(merged).graph.initializer if "lora" in x.name]
+    np.testing.assert_allclose(in_onnx_runtime(merged, tokens, mask)[0][mask > 0], logits, atol=1e-4)
