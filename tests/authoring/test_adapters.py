@@ -65,6 +65,18 @@ def test_running_statistics_count_as_what_training_changes(tmp_path):
     assert load_file(tmp_path / "part.safetensors").keys() == wanted
 
 
+def test_a_checkpoint_has_no_base_and_refuses_another(tmp_path):
+    whole, first, second, other = (adapted() for _ in range(4))
+    whole.fit(X, Y, epochs=4, seed=0, verbose=0)
+    first.fit(X, Y, epochs=2, seed=0, verbose=0, checkpoint=(path := tmp_path / "run.ckpt"))
+    assert {"state/body_weight", "state/fc_weight"}.isdisjoint(load_file(path))
+    second.fit(X, Y, epochs=4, seed=0, verbose=0, checkpoint=path)
+    np.testing.assert_array_equal(second.predict(X), whole.predict(X))
+    other.set_weights({"fc_bias": np.zeros(3)})
+    with pytest.raises(mt.CheckpointError, match="another base"):
+        other.fit(X, Y, epochs=5, seed=0, checkpoint=path)
+
+
 def test_what_does_not_fit_is_refused(tmp_path):
     with pytest.raises(mt.InputError, match=r"'q_proj' in targets matches no dense layer.*body_weight.*fc_weight"):
         adapted(targets="q_proj")

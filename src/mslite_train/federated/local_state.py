@@ -6,7 +6,8 @@ import re
 
 from flwr.app import Context
 
-from mslite_train.federated.records import from_record, statistic_names, to_record
+from mslite_train.federated.records import from_record, to_record
+from mslite_train.runtime import weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import identity
 
@@ -23,7 +24,7 @@ def keep(trainer: Trainer, context: Context, key: str, *, optimizer: bool, stati
     with trainer.held():
         state = trainer.state()
         names = [
-            *(statistic_names(trainer) if statistics else ()),
+            *(weights.statistic_names(trainer) if statistics else ()),
             *(trainer.roles.optimizer_state if optimizer else ()),
         ]
         if names:
@@ -36,7 +37,7 @@ def restore(trainer: Trainer, context: Context, key: str) -> None:
     for found in [key] if key in records else filter(_VERSION_1.fullmatch, reversed(list(records))):
         stored = from_record(records[found])
         with trainer.held():
-            groups = statistic_names(trainer), trainer.roles.optimizer_state
+            groups = weights.statistic_names(trainer), trainer.roles.optimizer_state
             needed = [name for group in groups if not stored.keys().isdisjoint(group) for name in group]
             if sources := identity.stored_names(trainer, {name: array.shape for name, array in stored.items()}, needed):
                 trainer.update({name: stored[old] for name, old in sources.items()})

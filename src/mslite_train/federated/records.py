@@ -14,14 +14,12 @@ from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.train_model import TrainModel, trainer_of
 
-_MEAN, _VARIANCE = 3, 4  # Among a batch norm's inputs.
-
 
 def get_arrays(model: TrainModel, *, statistics: bool = True) -> ArrayRecord:
     """The trainable parameters and, with `statistics`, batch norm's running ones, as `get_weights` gives them."""
     check_flag("statistics", statistics)
     trainer = _trainer(model)
-    return to_record(weights_named(trainer, travelling_names(trainer, statistics)))
+    return to_record(weights_named(trainer, weights.changing_names(trainer, statistics)))
 
 
 def set_arrays(model: TrainModel, arrays: ArrayRecord) -> None:
@@ -31,19 +29,21 @@ def set_arrays(model: TrainModel, arrays: ArrayRecord) -> None:
     if not arrays:
         raise InputError("The ArrayRecord is empty, as a strategy's result is when no client trained in any round.")
     trainer = _trainer(model)
-    receive(trainer, arrays, statistics=any(name in arrays for name in statistic_names(trainer)))
+    receive(trainer, arrays, statistics=any(name in arrays for name in weights.statistic_names(trainer)))
 
 
 def receive(trainer: Trainer, arrays: ArrayRecord, *, statistics: bool) -> None:
-    wanted = travelling_names(trainer, statistics)
+    wanted = weights.changing_names(trainer, statistics)
     missing, extra = set(wanted) - set(arrays), set(arrays) - set(wanted)
     if missing or extra:
         faults = [f"lack {listing(sorted(missing))}"] if missing else []
         faults += [f"have {listing(sorted(extra))}, which this model does not share"] if extra else []
-        setting = "statistics= setting" if missing | extra <= set(statistic_names(trainer)) else "training model"
+        setting = (
+            "statistics= setting" if missing | extra <= set(weights.statistic_names(trainer)) else "training model"
+        )
         raise InputError(f"The arrays {', and '.join(faults)}. The server and its clients need the same {setting}.")
     values = from_record(arrays)
-    for name in statistic_names(trainer, [_VARIANCE]) if statistics else []:
+    for name in weights.statistic_names(trainer, [weights.VARIANCE]) if statistics else []:
         if values[name].dtype.kind in "fi" and (values[name] < 0).any():
             raise InputError(
                 f"The variance {name!r} is negative. With noise, or a strategy that does more than average, "
@@ -51,18 +51,6 @@ def receive(trainer: Trainer, arrays: ArrayRecord, *, statistics: bool) -> None:
             )
     with trainer.held():
         weights.set_weights(trainer, values, strict=True)
-
-
-def statistic_names(trainer: Trainer, positions: Iterable[int] = (_MEAN, _VARIANCE)) -> list[str]:
-    """Those of a frozen batch norm never change, and count as frozen weights."""
-    norms = [node for node in trainer.roles.forward if node.op == "FusedBatchNorm" and node.attrs.get("mode")]
-    found = {node.inputs[position] for node in norms for position in positions}
-    return [name for name in weights.names_of(trainer) if trainer.roles.weights[name] in found]
-
-
-def travelling_names(trainer: Trainer, statistics: bool) -> list[str]:
-    running = statistic_names(trainer) if statistics else []
-    return [name for name in weights.names_of(trainer) if weights.is_trainable(trainer, name) or name in running]
 
 
 def weights_named(trainer: Trainer, names: Iterable[str]) -> dict[str, Array]:

@@ -15,6 +15,7 @@ from mslite_train.runtime.trainer import Trainer
 
 _FLOAT32 = np.dtype(np.float32)
 _LAYOUTS = {1: " (OIK)", 2: " (OIHW)", 3: " (OIDHW)"}
+MEAN, VARIANCE = 3, 4  # Among a batch norm's inputs.
 _NUMBERED = re.compile(r"(.*)_(\d+)")
 
 
@@ -32,6 +33,19 @@ def names_of(trainer: Trainer, *roles: str) -> list[str]:
 
 def is_trainable(trainer: Trainer, name: str) -> bool:
     return trainer.roles.weights.get(name) in trainer.roles.trainable
+
+
+def statistic_names(trainer: Trainer, positions: Iterable[int] = (MEAN, VARIANCE)) -> list[str]:
+    """Those of a frozen batch norm never change, and count as frozen weights."""
+    norms = [node for node in trainer.roles.forward if node.op == "FusedBatchNorm" and node.attrs.get("mode")]
+    found = {node.inputs[position] for node in norms for position in positions}
+    return [name for name in names_of(trainer) if trainer.roles.weights[name] in found]
+
+
+def changing_names(trainer: Trainer, statistics: bool = True) -> list[str]:
+    """The weights that train, and the running statistics that a step moves."""
+    running = statistic_names(trainer) if statistics else []
+    return [name for name in names_of(trainer) if is_trainable(trainer, name) or name in running]
 
 
 def view_of(trainer: Trainer, name: str) -> Array:

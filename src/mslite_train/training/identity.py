@@ -27,13 +27,21 @@ def model_id(trainer: Trainer) -> str:
         [name, weights.view_of(trainer, name).shape, weights.is_trainable(trainer, name), sorted(updates[name])]
         for name in sorted(weights.names_of(trainer))
     ]
-    return hashlib.sha256(json.dumps(entries).encode()).hexdigest()
+    digest, kept = hashlib.sha256(json.dumps(entries).encode()), set(kept_names(trainer))
+    for name in sorted(set(weights.names_of(trainer)) - kept):
+        digest.update(trainer.session.constant(name).data)
+    return digest.hexdigest()
+
+
+def kept_names(trainer: Trainer, *roles: str) -> list[str]:
+    """The weights that a run stores. The base of a model with adapters is part of its identity instead."""
+    return weights.changing_names(trainer) if trainer.manifest.adapters else weights.names_of(trainer, *roles)
 
 
 def state_names(trainer: Trainer) -> list[str]:
     """All that training changes, or that a user can set."""
     optimizer = (name for name in trainer.roles.optimizer_state if name in trainer.session.constant_names)
-    return [*weights.names_of(trainer, "parameter", "statistic", "buffer"), *optimizer]
+    return [*kept_names(trainer, "parameter", "statistic", "buffer"), *optimizer]
 
 
 def stored_names(trainer: Trainer, stored: Mapping[str, Shape], needed: list[str]) -> dict[str, str] | None:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 from mslite_train.arguments import non_negative
 from mslite_train.errors import DivergenceError, InputTypeError
-from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import is_finite
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import checkpoint
@@ -20,7 +19,7 @@ from mslite_train.training.evaluation import outputs_of
 from mslite_train.training.feeds import in_model_layout
 from mslite_train.training.fingerprint import batch_sum
 from mslite_train.training.history import History
-from mslite_train.training.identity import model_id
+from mslite_train.training.identity import kept_names, model_id
 from mslite_train.training.metrics import Seen
 from mslite_train.training.plan import Plan, unknown_monitor
 from mslite_train.training.progress import Display
@@ -220,7 +219,7 @@ class Run:
         if stopping.improves(logs[stopping.monitor], best):
             record.best_epoch, record.monitor = len(record.history) - 1, stopping.monitor
             with self._trainer.lock:
-                names = weights.names_of(self._trainer) if stopping.restore_best_weights else []
+                names = kept_names(self._trainer) if stopping.restore_best_weights else []
                 self._best = {name: self._trainer.session.constant(name).copy() for name in names}
 
     def _save_in_full(self) -> None:

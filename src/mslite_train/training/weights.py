@@ -10,7 +10,6 @@ from mslite_train.errors import InputError
 from mslite_train.files import PathLike, path_of
 from mslite_train.frontends.source import RESTORED
 from mslite_train.msfile.manifest import Legend, legend_from
-from mslite_train.msfile.roles import updated_tensors
 from mslite_train.runtime import legends, weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import checkpoint, tensor_files
@@ -18,18 +17,12 @@ from mslite_train.training import checkpoint, tensor_files
 _LEGEND, _PART = "mslite-train legend", "mslite-train part"
 
 
-def _changing(trainer: Trainer) -> list[str]:
-    """The weights that train, and the running statistics that a step moves."""
-    graph = trainer.graph
-    norms = (node for node in graph.nodes if node.op == "FusedBatchNorm" and node.attrs["mode"])
-    indices = (*updated_tensors(graph), *(index for node in norms for index in node.inputs[3:]))
-    written = {graph.tensors[index].name for index in indices}
-    return [name for name in weights.names_of(trainer) if name in written]
-
-
 def save_weights(trainer: Trainer, path: PathLike, *, trainable: bool) -> None:
     with trainer.held():
-        names, legend = _changing(trainer) if trainable else weights.names_of(trainer), trainer.manifest.legend
+        names, legend = (
+            weights.changing_names(trainer) if trainable else weights.names_of(trainer),
+            trainer.manifest.legend,
+        )
         metadata = {_PART: "trainable"} if trainable else {}
         metadata |= {} if legend == Legend() else {_LEGEND: json.dumps(asdict(legend))}
         tensor_files.write(path_of(path), {name: weights.view_of(trainer, name) for name in names}, metadata)
@@ -37,7 +30,7 @@ def save_weights(trainer: Trainer, path: PathLike, *, trainable: bool) -> None:
 
 def _check_names(trainer: Trainer, found: set[str], *, partial: bool) -> None:
     """Files of earlier releases lack restored biases, and some parameters of one value that passed for literals."""
-    wanted = _changing(trainer) if partial else weights.names_of(trainer)
+    wanted = weights.changing_names(trainer) if partial else weights.names_of(trainer)
     missing = sorted(name for name in set(wanted) - found if not name.endswith(RESTORED))
     if all(weights.view_of(trainer, name).size == 1 and not name.endswith(("weight", "bias")) for name in missing):
         missing = []
