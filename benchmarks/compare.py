@@ -1,4 +1,4 @@
-"""Train the same nets with mslite-train, PyTorch, ONNX Runtime and MNN in turns, and print the results as Markdown.
+"""Train the same nets with mslite-train, PyTorch, ONNX Runtime, MNN and ExecuTorch in turns, and print Markdown.
 
 Run it with a Python that has this package and benchmarks/requirements.txt. ONNX Runtime's training build needs an
 older NumPy, so it and MNN go in a second environment, from benchmarks/requirements-peers.txt.

@@ -48,5 +48,6 @@ PEERS = (
         has_momentum=False,
     ),
     Engine("mnn", "MNN", "mnn", "MNN", peer_python=True, prepares=True),
+    Engine("executorch", "ExecuTorch", "executorch", "executorch", prepares=True, threads=(1,)),
 )
 ENGINES = {engine.name: engine for engine in (OURS, UNTUNED, *PEERS, BFLOAT16)}
