@@ -7,10 +7,10 @@
 namespace bridge {
 namespace {
 
-Backend NewBackend(const Context &context, const Graph &graph) {
+Backend NewBackend(const Context &context, const Graph &graph, bool only_predicts) {
   // A tuned plan has threads of its own. The library's spin between jobs, which is costly when cores are scarce.
   const int threads = context.Tunes() ? 1 : context.ThreadCount();
-  Backend backend{context.ForLibrary(threads, false), threads, graph.version, {}};
+  Backend backend{context.ForLibrary(threads, false), threads, graph.version, {}, only_predicts};
   Require(backend.context->Init() == 0, kMSStatusLiteThreadPoolError, "the library could not start its threads");
   return backend;
 }
@@ -20,7 +20,7 @@ Backend NewBackend(const Context &context, const Graph &graph) {
 TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfig &config)
     : graph_(BypassRepairs(std::move(graph))),
       roles_(config.only_predicts ? Roles(graph_) : Roles(graph_, config.loss_names)),
-      backend_(NewBackend(context, graph_)),
+      backend_(NewBackend(context, graph_, config.only_predicts)),
       values_(graph_),
       network_(graph_, roles_, values_, backend_),
       tuned_(context.Tunes()),

@@ -17,6 +17,7 @@ import mslite_train as mt
 
 ROWS, OPEN = 4, ("ms", "onnx", "tflite")
 CASES = NETS | {"unet": (UNet, (3, 16, 16))}
+LARGE = "resnet18", "mobilenet_v2"
 LAYERED = ("mlp", "lenet", "sensor", "resnet18", "mobilenet_v2", "mobilenet_v3_small", "siamese", "unet")
 
 
@@ -59,8 +60,8 @@ def test_any_batch_gives_pytorchs_result(case, kind):
 @pytest.mark.parametrize("kind", [*OPEN, "c"])
 def test_an_export_for_one_row(case, kind):
     name, net, model = case
-    if kind == "c" and name == "resnet18":
-        pytest.skip("Its 11 million weights take the compiler a minute.")
+    if kind == "c" and name in LARGE:
+        pytest.skip("Its millions of weights take the compiler a minute.")
     data, x = model.export_bytes(format=kind, batch_size=1), rows_of(name, 1)
     assert_close(RUNNERS[kind](data, x.numpy())[0], net(x), 1e-4)
     if kind == "tflite" and name in LAYERED:
@@ -69,7 +70,7 @@ def test_an_export_for_one_row(case, kind):
 
 def test_int8_weights_are_the_same_in_every_format(case):
     name, net, model = case
-    x, small = rows_of(name, 1).numpy(), name != "resnet18"
+    x, small = rows_of(name, 1).numpy(), name not in LARGE
     found = {
         kind: RUNNERS[kind](model.export_bytes(format=kind, quantize=True), x)[0] for kind in (*OPEN, *"c" * small)
     }
@@ -87,7 +88,7 @@ def test_full_int8_stays_close(case):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Quantizing moved")
         files = {kind: model.export_bytes(format=kind, **options) for kind in OPEN}
-        files |= {kind: model.export_bytes(format=kind, **options) for kind in ["c"] * (name != "resnet18")}
+        files |= {kind: model.export_bytes(format=kind, **options) for kind in ["c"] * (name not in LARGE)}
         single = model.export_bytes(format="tflite", batch_size=1, **options)
     for kind, data in files.items():
         rows = 1 if kind == "c" else 32

@@ -51,7 +51,7 @@ def assert_close(got, wanted, tolerance, name=""):
 def check_gradients(net, inputs, folder, *, threads=1, **how):
     """Two steps, each from PyTorch's weights, so that a kernel that keeps an old copy of one is found out."""
     path, arrays = export(net, inputs, folder / "net.onnx", **how), [x.numpy() for x in inputs]
-    data = mt.make_trainable(path, loss="mse", optimizer=mt.SGD(64.0), batch_size=len(inputs[0]))
+    data = mt.make_trainable(path, loss="mse", optimizer=mt.SGD(64.0), batch_size=len(inputs[0]), batch_axis=0)
     with mt.TrainModel(data, threads=threads) as model:
         parameters = dict(net.named_parameters())
         assert model.get_weights(trainable=True).keys() == parameters.keys()

@@ -146,7 +146,10 @@ class _Merger:
         sizes = _sizes(shapes)
         axes = [axis for axis, size in enumerate(sizes) if _varies(size)]
         if not axes and _are_equal(arrays):
-            return replace(like, shape=shapes[0], dtype=dtype, data=arrays[0])
+            # Such as a class token, once its copies for each row are one again.
+            origin = like.value and like.name and origin_of(like.value)
+            name = origin.name if origin and np.array_equal(np.asarray(origin.data), arrays[0]) else like.name
+            return replace(like, name=name, shape=shapes[0], dtype=dtype, data=arrays[0])
         if dtype == BOOL:
             return self._cast(self._table([a.astype(FLOAT) for a in arrays], holding(0)), BOOL, shapes)
         for axis in axes:
