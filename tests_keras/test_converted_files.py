@@ -81,6 +81,8 @@ def test_onnx(name, tmp_path):
 def test_a_fresh_net_gets_its_biases_back_and_keeps_its_preprocessing(kind, tmp_path):
     keras.utils.set_random_seed(0)
     normalization = layers.Normalization(mean=[1.0, 2, 3], variance=[4.0, 2, 9])
+    if kind == "onnx":  # That export makes inputs of a Normalization's constants.
+        normalization = layers.Rescaling([0.5, 0.7, 0.3], [-0.5, -1.0, -1.0])
     body = layers.Conv1D(4, 3, activation="tanh"), layers.GlobalMaxPooling1D(), layers.Dense(4, "tanh")
     net = keras.Sequential([keras.Input((7, 3)), normalization, *body, layers.Dense(CLASSES, "softmax")])
     random = np.random.default_rng(0)

@@ -8,7 +8,7 @@ from onnx import helper
 
 from mslite_train.frontends.onnx.call import Notes
 from mslite_train.frontends.onnx.constants import FOLDED, PRODUCTS, Constants
-from mslite_train.frontends.source import PREPROCESSING
+from mslite_train.frontends.source import PREPROCESSING, RESTORED
 from mslite_train.ir import FLOAT, Role
 
 _VIEWS = ("Squeeze", "Transpose", "Reshape", "Mul")
@@ -16,13 +16,46 @@ _VIEWS = ("Squeeze", "Transpose", "Reshape", "Mul")
 
 def mend(constants: Constants) -> None:
     nodes: list[onnx.NodeProto] = []
+    lacking = _without_biases(constants)
     for node in constants.graph.node:
         if node.op_type in ("Add", "Sub", "Mul", "Div"):
             _classify_operands(constants, node)
         nodes += _with_one_bias(constants, node) if node.op_type in ("LSTM", "GRU", "RNN") else ()
         nodes += _erfc(constants, node) if node.op_type == "Erfc" else [node]
+        nodes += _with_bias(constants, node) if node.output[0] in lacking else ()
     del constants.graph.node[:]
     constants.graph.node.extend(nodes)
+
+
+def _without_biases(constants: Constants) -> set[str]:
+    """The results of the layers that have none. Before a layer that has been trained, one was built that way."""
+    arrays, found, followed = constants.arrays, set[str](), set[str]()
+    for node in (node for node in reversed(constants.graph.node) if not PREPROCESSING.search(node.name)):
+        places = {"Add": node.input, "LSTM": node.input[3:4], "BatchNormalization": node.input[2:3]}
+        biases = places.get(node.op_type, node.input[2:3] if node.op_type in PRODUCTS else ())
+        known = [arrays[name] for name in biases if name in arrays and arrays[name].dtype.kind == "f"]
+        if any(len(np.unique(bias)) > 2 for bias in known):
+            break
+        if node.op_type == "Add" and any(bias.ndim for bias in known):
+            followed.update(constants.source_of(name, *_VIEWS) for name in node.input)
+        is_layer = node.op_type in PRODUCTS and len(node.input) == 2
+        if is_layer and constants.roles.get(node.input[1]) is Role.PARAMETER and arrays[node.input[1]].ndim > 1:
+            found.add(node.output[0])
+    return found - followed
+
+
+def _with_bias(constants: Constants, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """Gives the node a bias of zeros, or returns the node that adds one."""
+    shape, name = constants.arrays[node.input[1]].shape, node.input[1] + RESTORED
+    settings = {attribute.name: attribute.i for attribute in node.attribute}
+    widths = {"Conv": shape[0], "ConvTranspose": shape[1] * settings.get("group", 1)}
+    width = widths.get(node.op_type) or shape[0 if settings.get("transB") else -1]
+    constants.arrays[name], constants.roles[name] = np.zeros(width, FLOAT), Role.PARAMETER
+    if node.op_type != "MatMul":
+        node.input.append(name)
+        return []
+    result, node.output[0] = node.output[0], f"{node.output[0]}/product"
+    return [helper.make_node("Add", [node.output[0], name], [result], node.name)]
 
 
 def _classify_operands(constants: Constants, node: onnx.NodeProto) -> None:
