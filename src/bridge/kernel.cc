@@ -76,7 +76,9 @@ Kernel::Parameter Kernel::Populate() const {
   parameter->quantization = node_.quantization;
   // Layer norm is wrong for few rows on several threads.
   parameter->threads = node_.op == "LayerNormFusion" ? 1 : backend_.threads;
-  parameter->in_train_session = !IsGroupedConvolution(node_, inputs_);
+  // In a train session, some convolution kernels lose their first copy of the bias.
+  const bool infers = backend_.only_predicts && node_.op == "Conv2DFusion";
+  parameter->in_train_session = !infers && !IsGroupedConvolution(node_, inputs_);
   return parameter;
 }
 

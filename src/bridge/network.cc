@@ -56,7 +56,7 @@ void Network::AddKernel(uint32_t id, Backend &backend) {
     for (uint32_t output : node.outputs) values_.SetDynamic(output);
     return;
   }
-  // The tuned plan seldom needs it, and with a bias it leaks a copy of that.
+  // The tuned plan seldom needs it, and it would pack the filters once more.
   if (backend.only_predicts && node.op == "Conv2DFusion") return;
   step.kernel->Build();
   step.precomputed = ComputesShapesOnly(node);

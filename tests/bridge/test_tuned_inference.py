@@ -47,6 +47,15 @@ def test_predictions_follow_every_change_of_the_weights(rows, trainable, tmp_pat
             np.testing.assert_allclose(model.predict(X[:rows]), by_formula(model.get_weights(), X[:rows]), atol=3e-4)
 
 
+@pytest.mark.parametrize("filters", ["filters", "computed"])
+def test_callbacks_see_the_same_results(filters):
+    body = "computed = Abs (filters)" + BODY.replace("(x, filters)", f"(x, {filters})")
+    model = mt.Model(mt.convert(source(INPUTS, body, WEIGHTS)))
+    wanted = by_formula(WEIGHTS | ({"filters": np.abs(WEIGHTS["filters"])} if filters == "computed" else {}), X[:2])
+    for callback in None, lambda node: None, None, lambda node: None:
+        np.testing.assert_allclose(model.predict(X[:2], after=callback), wanted, atol=1e-4)
+
+
 def test_results_are_the_callers_own_and_nan_is_still_refused():
     model = mt.Model(mt.convert(source(INPUTS, BODY, WEIGHTS)))
     first, second = model.predict(X[:1]), model.predict(X[1:2])
