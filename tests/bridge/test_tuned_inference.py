@@ -56,6 +56,17 @@ def test_callbacks_see_the_same_results(filters):
         np.testing.assert_allclose(model.predict(X[:2], after=callback), wanted, atol=1e-4)
 
 
+@pytest.mark.parametrize("optimizer", [mt.Adam(0.1), mt.SGD(0.1, momentum=0.9)], ids=["adam", "momentum"])
+def test_rows_of_an_embedding_go_on_moving_after_their_tokens_are_gone(optimizer):
+    table = weights(table=(1100, 128))
+    data = mt.make_trainable(source("int64[N] x", "y = Gather (table, x)", table), batch_size=2, optimizer=optimizer)
+    tuned, plain = (mt.TrainModel(data, tune=tune) for tune in (True, False))
+    for tokens in [0, 1099], [500, 7], [7, 7]:
+        for model in tuned, plain:
+            model.step(np.array(tokens), np.array([1, 2]))
+    np.testing.assert_allclose(tuned.get_weights()["table"], plain.get_weights()["table"], atol=1e-4)
+
+
 def test_results_are_the_callers_own_and_nan_is_still_refused():
     model = mt.Model(mt.convert(source(INPUTS, BODY, WEIGHTS)))
     first, second = model.predict(X[:1]), model.predict(X[1:2])

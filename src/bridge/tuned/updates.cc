@@ -9,7 +9,7 @@ using In = const float *__restrict;
 using State = float *__restrict;
 
 // An update passes over a stretch that it would not change, such as the rows of an embedding that no token has used.
-constexpr size_t kStretch = 256;
+constexpr size_t kStretch = 256, kLeastInStretches = 1 << 17;
 
 bool IsZero(const float *x, size_t count) {
   if (*x != 0) return false;
@@ -54,7 +54,8 @@ bool Update(Pool &pool, const Node &node, const Tensors &inputs, float rate) {
   const auto at = [&](size_t position) { return Floats(*inputs[position]); };
   const auto in_parts = [&](double passes, auto body) {
     pool.Split(size, kStretch, MovingCost(size) * passes, [&](size_t first, size_t end, Scratch &) {
-      for (size_t i = first; i < end; i += kStretch) body(i, std::min(kStretch, end - i));
+      const size_t stretch = size < kLeastInStretches ? size : kStretch;
+      for (size_t i = first; i < end; i += stretch) body(i, std::min(stretch, end - i));
     });
     return true;
   };
