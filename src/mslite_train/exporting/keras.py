@@ -30,7 +30,9 @@ def keras_file(trainer: Trainer, kind: str) -> bytes:
         arrays = {name: weights.view_of(trainer, name) for name in names}
         network = network_of(trainer, None)
         adapters = trainer.manifest.adapters
-        if with_weights(archive, arrays | _merged(arrays, adapters), _rank_of_features(network.own)) or adapters:
+        if adapters:
+            arrays |= _merged(arrays, adapters)
+        if with_weights(archive, arrays, _rank_of_features(network.own)) or adapters:
             need(
                 _computes(archive, at_rows(network, 1) or network.own),
                 "its adapters cannot be merged into Keras's layers. Export it as .tflite or .onnx"
@@ -44,11 +46,10 @@ def keras_file(trainer: Trainer, kind: str) -> bytes:
         raise ModelError("the Keras model in its manifest is damaged") from None
 
 
-def _merged(arrays: Mapping[str, Array], adapters: Adapters | None) -> dict[str, Array]:
+def _merged(arrays: Mapping[str, Array], adapters: Adapters) -> dict[str, Array]:
     """The kernels of the adapted layers."""
     found = {}
-    for layer, name in adapters.layers.items() if adapters else ():
-        assert adapters
+    for layer, name in adapters.layers.items():
         change = (arrays[layer + UP] @ arrays[layer + DOWN]).T * np.float32(adapters.alpha / adapters.rank)
         found[name] = arrays[name] + change.reshape(arrays[name].shape)
     return found

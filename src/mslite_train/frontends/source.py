@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from mslite_train import msfile
+from mslite_train.errors import Error, ModelError
 from mslite_train.ir import Array, Graph, Shape
 from mslite_train.msfile.manifest import Legend
 
@@ -42,6 +44,17 @@ class Use:
 
     inputs: Sequence[Hashable]
     layer: Sequence[Hashable]
+
+
+@contextlib.contextmanager
+def as_damage(what: str) -> Iterator[None]:
+    """A damaged config, index or option can fail in any way. `what` is the clause that says so."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        raise ModelError(f"{what} ({error!r})") from error
 
 
 def copies_of_merged(uses: Sequence[Use], weights: Mapping[Any, Array]) -> Iterator[tuple[int, int, int]]:

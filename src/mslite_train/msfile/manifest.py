@@ -196,9 +196,9 @@ def _quantized(found: Any) -> Quantized:
 
 
 def _adapters(found: Any) -> Adapters:
-    numbers = (_typed(found[key], int, float) for key in ("alpha", "dropout"))
+    alpha, dropout = (_typed(found[key], int, float) for key in ("alpha", "dropout"))
     layers = {layer: _typed(weight, str) for layer, weight in found["layers"].items()}
-    return Adapters(_typed(found["rank"], int), next(numbers), next(numbers), layers)
+    return Adapters(_typed(found["rank"], int), alpha, dropout, layers)
 
 
 def _labels(found: Any, rank: int) -> tuple[str | None, ...]:

@@ -39,12 +39,12 @@ def gradients_of(loss: Value, trainable: set[Value]) -> dict[Value, Value]:
 
 
 def _total(terms: list[Value]) -> Value:
-    kinds = defaultdict[object, list[Value]](list)
-    for x in terms:
-        kinds[_kind_of(x)].append(x)
-    many = {kind: _at_once(alike) for kind, alike in kinds.items() if kind and len(alike) >= _MANY}
-    rest = [x for x in terms if _kind_of(x) not in many] if many else terms
-    joined = rest and _joined(rest)
+    kinds, alike = [*map(_kind_of, terms)], defaultdict[object, list[Value]](list)
+    for x, kind in zip(terms, kinds, strict=True):
+        alike[kind].append(x)
+    many = {kind: _at_once(group) for kind, group in alike.items() if kind and len(group) >= _MANY}
+    rest = [x for x, kind in zip(terms, kinds, strict=True) if kind not in many]
+    joined = _joined(rest) if rest else None
     return functools.reduce(ops.add, [*many.values(), *([joined] if joined else rest)])
 
 

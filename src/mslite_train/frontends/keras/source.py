@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from mslite_train import ops
-from mslite_train.errors import Error, ModelError
 from mslite_train.frontends.keras.archive import Archive, packed, read_h5, read_keras
 from mslite_train.frontends.keras.call import Tensor
 from mslite_train.frontends.keras.importer import Importer, flat, references
 from mslite_train.frontends.keras.tree import MODELS, Layer, Weight, model_of, weights_of
-from mslite_train.frontends.source import Source
+from mslite_train.frontends.source import Source, as_damage
 from mslite_train.ir import BOOL, FLOAT, INT, DType, Graph, Role, Shape, Value, need
 
-
-@contextlib.contextmanager
-def _as_damage() -> Iterator[None]:
-    try:
-        yield
-    except (Error, MemoryError):
-        raise
-    except Exception as error:  # A damaged config can fail in any way.
-        raise ModelError(f"its config is damaged ({error!r})") from error
+_DAMAGED = "its config is damaged"
 
 
 def open_keras(data: bytes, kind: str) -> Source:
-    with _as_damage():
+    with as_damage(_DAMAGED):
         return source_of(read_keras(data) if kind == "keras" else read_h5(data))
 
 
@@ -88,7 +78,7 @@ def source_of(archive: Archive) -> Source:
         return Graph(inputs, outputs, sized=True, activities=tuple(importer.state.activities))
 
     def build(shapes: Mapping[str, Shape]) -> Graph:
-        with _as_damage():
+        with as_damage(_DAMAGED):
             graph = built(tuple(Value(shapes[name], dtype, Role.INPUT, name) for name, (_, dtype) in declared.items()))
             if tokens := {x for x in graph.inputs if _are_tokens(x, graph)}:
                 return built(tuple(Value(x.shape, INT, Role.INPUT, x.name) if x in tokens else x for x in graph.inputs))

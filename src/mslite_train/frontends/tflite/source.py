@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.errors import Error, ModelError
+from mslite_train.errors import ModelError
 from mslite_train.frontends import ranges
-from mslite_train.frontends.source import Source
+from mslite_train.frontends.source import Source, as_damage
 from mslite_train.frontends.tflite import layers, movement
 from mslite_train.frontends.tflite.file import File, Operator, Subgraph, Tensor, read
 from mslite_train.frontends.tflite.parameters import BATCH_NORM, Place, constants_of
@@ -28,13 +28,8 @@ _DEEPEST = 32
 
 @contextlib.contextmanager
 def _as_damage(what: str) -> Iterator[None]:
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    except (Error, MemoryError):
-        raise
-    except Exception as error:  # A damaged index or option can fail in any way.
-        raise ModelError(f"{what} ({error!r})") from error
+    with as_damage(what), np.errstate(all="ignore"):
+        yield
 
 
 def _needed(subgraph: Subgraph, outputs: Sequence[Tensor]) -> list[Operator]:
