@@ -22,6 +22,7 @@ _SLOT_WRITERS = {
     "bool": "Bool", "i8": "Int8", "u8": "Uint8", "i32": "Int32", "u32": "Uint32", "i64": "Int64", "f32": "Float32",
     "f64": "Float64",
 }  # fmt: skip
+_SHARED = {"i32[]", "Primitive"}  # Shapes and attributes repeat, and the package is slow to write them.
 
 Table: TypeAlias = dict[str, Any]
 
@@ -31,6 +32,10 @@ class Field:
     name: str
     type: str
     default: Any
+
+
+# The defaults; each field that is there, with its offset, its type if scalar and the name before it; their end.
+_Vtable: TypeAlias = tuple[Table, list[tuple[Field, int, struct.Struct | None, str]], int]
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class Reader:
         self._bytes_left, self._tables_left = 4 * len(data) + 4096, MAX_TABLES
         # The starts and ends, in turns, of the `bytes` fields and of all else that was read.
         self._payloads, self._structure = array("q"), array("q")
+        self._vtables: dict[tuple[int, str], _Vtable] = {}
 
     def root(self, table: str) -> Table:
         root = self._table(self._follow(0), table)
@@ -110,22 +116,34 @@ class Reader:
         self._tables_left -= 1
         if self._tables_left < 0:
             raise ModelError(f"it has more than {MAX_TABLES} parts")
-        fields = layout(self._schema.tables[name])
-        vtable = at - self._scalar(at, _I32)
-        self._need(vtable, 4, 2)
-        size = struct.unpack_from("<H", self._data, vtable)[0]
-        self._need(vtable, size, 2)
-        offsets = struct.unpack_from(f"<{min(max(size // 2 - 2, 0), len(fields))}H", self._data, vtable + 4)
-        table = {field.name: field.default for field in fields}
-        for index, (field, offset) in enumerate(zip(fields, offsets, strict=False)):
-            if not offset:
-                continue
-            if scalar := _SCALARS.get(field.type):
-                table[field.name] = self._scalar(at + offset, scalar)
+        key = at - self._scalar(at, _I32), name
+        defaults, present, end = self._vtables.get(key) or self._vtables.setdefault(key, self._vtable(*key))
+        self._need(at, end, 4)
+        table = defaults.copy()
+        for field, offset, scalar, before in present:
+            if (place := at + offset) % (scalar or _U32).size:
+                raise ModelError(f"it is damaged: the value at byte {place} is misaligned")
+            (number,) = (scalar or _U32).unpack_from(self._data, place)
+            if scalar:
+                table[field.name] = number
             else:
-                kind = _member(self._schema, table[fields[index - 1].name]) if field.type == "union" else field.type
-                table[field.name] = self._value(self._follow(at + offset), kind)
+                kind = _member(self._schema, table[before]) if field.type == "union" else field.type
+                table[field.name] = self._value(place + number if number else self._follow(place), kind)
         return table
+
+    def _vtable(self, at: int, name: str) -> _Vtable:
+        fields = layout(self._schema.tables[name])
+        self._need(at, 4, 2)
+        size = struct.unpack_from("<H", self._data, at)[0]
+        self._need(at, size, 2)
+        offsets = struct.unpack_from(f"<{min(max(size // 2 - 2, 0), len(fields))}H", self._data, at + 4)
+        present = [
+            (field, offset, _SCALARS.get(field.type), fields[index - 1].name)
+            for index, (field, offset) in enumerate(zip(fields, offsets, strict=False))
+            if offset
+        ]
+        end = max((offset + (scalar or _U32).size for _, offset, scalar, _ in present), default=0)
+        return {field.name: field.default for field in fields}, present, end
 
     def _value(self, at: int, kind: str) -> Any:
         if kind == "bytes":
@@ -159,6 +177,7 @@ class Writer:
         self._schema, self._builder = schema, flatbuffers.Builder(1 << 16)
         self._tail: list[bytes | memoryview] = []  # What follows the tables in the file.
         self._tail_size = 0
+        self._shared: dict[tuple[str, str], int] = {}
 
     def root(self, name: str, table: Mapping[str, Any], identifier: bytes) -> list[bytes | memoryview]:
         """The parts of the file, in order."""
@@ -171,15 +190,21 @@ class Writer:
         for index, field in enumerate(fields):
             if field.type not in _SCALARS and (value := table.get(field.name)) is not None:
                 kind = _member(self._schema, table[fields[index - 1].name]) if field.type == "union" else field.type
-                offsets[index] = self._value(kind, value)
+                offsets[index] = self._once(kind, value) if field.type in _SHARED else self._value(kind, value)
         builder.StartObject(len(fields))
         for index, field in enumerate(fields):
             if index in offsets:
                 builder.Prep(4, 0)
-                builder.PrependUint32Slot(index, builder.Offset() + 4 - offsets[index], 0)
+                builder.PlaceUOffsetT(builder.Offset() + 4 - offsets[index])
+                builder.Slot(index)
             elif field.type in _SCALARS and (value := table.get(field.name, field.default)) != field.default:
                 getattr(builder, f"Prepend{_SLOT_WRITERS[field.type]}Slot")(index, value, None)
         return int(builder.EndObject())
+
+    def _once(self, kind: str, value: Any) -> int:
+        if (key := (kind, repr(value))) not in self._shared:
+            self._shared[key] = self._value(kind, value)
+        return self._shared[key]
 
     def _value(self, kind: str, value: Any) -> int:
         """Its distance from the end of the tables, which is negative for what follows them."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import TypeAlias
 
 import numpy as np
@@ -82,12 +83,18 @@ def ancestors(values: Iterable[Value], stop: Container[Value] = ()) -> list[Valu
         if (value := waiting.pop()) not in found:
             found.add(value)
             waiting.extend(() if value in stop else value.inputs)
-    return sorted(found, key=lambda value: value.serial)
+    return sorted(found, key=attrgetter("serial"))
+
+
+def _infers_alike(new: Value, old: Value) -> bool:
+    return new is old or (new.data is None and new.shape == old.shape and new.dtype == old.dtype)
 
 
 def rebuilt(y: Value, inputs: Sequence[Value], **attrs: object) -> Value:
     """The same operator on other inputs, with any of its attributes changed."""
     assert y.op
+    if not attrs and len(inputs) == len(y.inputs) and all(map(_infers_alike, inputs, y.inputs)):
+        return y.op.applied(tuple(inputs), y.attrs, y.shape, y.dtype)
     return y.op(*inputs, **{**y.attrs, **attrs})
 
 
@@ -98,7 +105,7 @@ def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Va
         if y in new or not y.op:
             new.setdefault(y, y)
             continue
-        inputs = tuple(new[x] for x in y.inputs)
+        inputs = tuple(map(new.__getitem__, y.inputs))
         with scope(y.layer, y.phase):
             new[y] = result = rule(y, inputs) or rebuilt(y, inputs)
         if result.op and not result.name:

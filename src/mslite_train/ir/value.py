@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -50,14 +49,17 @@ _serials = itertools.count()
 _OPS: dict[str, Op] = {}
 
 
-@contextlib.contextmanager
-def scope(layer: str, phase: Phase | None = None) -> Iterator[None]:
+class scope:  # noqa: N801 - As contextlib's own are named. A generator would take three times as long.
     """The values made inside belong to that layer, and to that phase or the present one."""
-    token = _scope.set((layer, phase or _scope.get()[1]))
-    try:
-        yield
-    finally:
-        _scope.reset(token)
+
+    def __init__(self, layer: str, phase: Phase | None = None) -> None:
+        self._place = layer, phase or _scope.get()[1]
+
+    def __enter__(self) -> None:
+        self._token = _scope.set(self._place)
+
+    def __exit__(self, *_: object) -> None:
+        _scope.reset(self._token)
 
 
 def need(condition: object, otherwise: str) -> None:
@@ -81,12 +83,13 @@ class Value:
     grid: Grid | None = None  # How a quantized export stores it.
     layer: str = field(default_factory=lambda: _scope.get()[0])
     phase: Phase = field(default_factory=lambda: _scope.get()[1])
-    serial: int = field(default_factory=lambda: next(_serials), init=False)  # Higher than those of its inputs.
+    serial: int = field(default_factory=_serials.__next__, init=False)  # Higher than those of its inputs.
 
     __array_ufunc__ = None  # An array on the left leaves the arithmetic to the methods below.
 
     def __post_init__(self) -> None:
-        self.varies |= self.role in (Role.INPUT, Role.LABEL)
+        if not self.op:
+            self.varies |= self.role in (Role.INPUT, Role.LABEL)
         if 4 * self.size > MAX_TENSOR_BYTES:
             raise ModelError(
                 f"a tensor of shape {self.shape} takes {4 * self.size} bytes, and the limit is {MAX_TENSOR_BYTES}"
@@ -194,14 +197,17 @@ class Op:
 
     def __call__(self, *operands: Operand, **attrs: Any) -> Value:
         inputs = _values(operands)
-        shape, dtype = self.infer(*inputs, **attrs)
+        return self.applied(inputs, attrs, *self.infer(*inputs, **attrs))
+
+    def applied(self, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: DType) -> Value:
+        """For a caller who knows what `infer` gives."""
         if not math.prod(shape):
             return literal(np.empty(shape, dtype))
         if self.simplify and (simpler := self.simplify(*inputs, **attrs)) is not None:
             return simpler
         varies = any(x.varies for x in inputs)
-        y = Value(shape, dtype, Role.COMPUTED, op=self, inputs=inputs, attrs=attrs, varies=varies)
-        if self.compute and not self.random and all(x.role is Role.LITERAL or not x.size for x in inputs):
+        y = Value(shape, dtype, Role.COMPUTED, "", None, self, inputs, attrs, varies, None, *_scope.get())
+        if self.compute and not self.random and all(x.role is Role.LITERAL or 0 in x.shape for x in inputs):
             with np.errstate(all="ignore"):
                 return literal(np.asarray(self.compute(*(x.data for x in inputs), **attrs)).astype(dtype, copy=False))
         return y

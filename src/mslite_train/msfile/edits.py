@@ -97,6 +97,8 @@ def pruned(graph: Graph, keep: Iterable[int] = ()) -> Graph:
     """Without the nodes and tensors that neither the outputs nor the tensors in `keep` need."""
     nodes = graph.ancestors([*graph.outputs, *keep])
     used = sorted({*graph.inputs, *graph.outputs, *(i for node in nodes for i in node.inputs + node.outputs)})
+    if len(nodes) == len(graph.nodes) and len(used) == len(graph.tensors):
+        return graph.edited(graph.tensors)
     place = {index: position for position, index in enumerate(used)}
 
     def moved(indices: tuple[int, ...]) -> tuple[int, ...]:

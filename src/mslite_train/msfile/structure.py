@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,6 +51,9 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def named(self, name: str) -> Tensor:
+        return self if name == self.name else Tensor(**vars(self) | {"name": name})
+
     def array(self) -> NDArray[Any]:
         """A constant's value, not copied."""
         return np.frombuffer(self.data or b"", DTYPES[self.type], self.size).reshape(self.shape)
@@ -60,6 +64,11 @@ class Tensor:
         same_type = self.type == TYPE_CODES[value.dtype]
         plain = self if same_type else Tensor(self.name, type=TYPE_CODES[value.dtype], format=self.format)
         return replace(plain, shape=value.shape, data=data, kind=TensorKind.CONSTANT)
+
+
+@cache
+def _defaults(op: str) -> Table:
+    return {item.name: item.default for item in layout(ATTRIBUTES[op])}
 
 
 @dataclass(frozen=True)
@@ -75,7 +84,7 @@ class Node:
     device: int = -1
 
     def __post_init__(self) -> None:
-        defaults = {item.name: item.default for item in layout(ATTRIBUTES[self.op])}
+        defaults = _defaults(self.op)
         if unknown := self.attrs.keys() - defaults.keys():
             raise TypeError(f"{self.op} has no attribute {sorted(unknown)}")
         object.__setattr__(self, "attrs", defaults | self.attrs)

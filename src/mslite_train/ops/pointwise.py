@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from mslite_train.errors import ModelError
-from mslite_train.ir import BOOL, UNBOUNDED, Array, Bounds, DType, Op, Shape, Value, need
+from mslite_train.ir import BOOL, UNBOUNDED, Array, Bounds, DType, Op, Shape, Value
 
 
+@functools.lru_cache(1024)
 def broadcast_shape(*shapes: Shape) -> Shape:
-    if len(set(shapes)) == 1:
-        return shapes[0]
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -24,7 +24,8 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 def common_dtype(*inputs: Value) -> DType:
     """Real numbers of several widths may meet, since a run has them all as float32."""
     dtypes = {x.dtype for x in inputs}
-    need(len(dtypes) == 1 or {d.kind for d in dtypes} == {"f"}, f"it mixes {' and '.join(sorted(map(str, dtypes)))}")
+    if len(dtypes) > 1 and {dtype.kind for dtype in dtypes} != {"f"}:
+        raise ModelError(f"it mixes {' and '.join(sorted(map(str, dtypes)))}")
     return max(dtypes, key=lambda dtype: dtype.itemsize)
 
 
@@ -50,7 +51,8 @@ def elementwise(
 
     def infer(*inputs: Value, **_: object) -> tuple[Shape, DType]:
         dtype = common_dtype(*inputs)
-        need(dtype.kind in kinds, f"{name} does not take {dtype}")
+        if dtype.kind not in kinds:
+            raise ModelError(f"{name} does not take {dtype}")
         return broadcast_shape(*(x.shape for x in inputs)), dtype if result is None else result
 
     return Op(name, infer, compute, gradient, aligned_axis, bounds, simplify, elementwise=True)
@@ -187,7 +189,8 @@ less_equal = elementwise("less_equal", np.less_equal, kinds=_ALL, result=BOOL)
 
 
 def _infer_where(condition: Value, a: Value, b: Value) -> tuple[Shape, DType]:
-    need(condition.dtype == BOOL, f"its condition is {condition.dtype}, not bool")
+    if condition.dtype != BOOL:
+        raise ModelError(f"its condition is {condition.dtype}, not bool")
     return broadcast_shape(condition.shape, a.shape, b.shape), common_dtype(a, b)
 
 

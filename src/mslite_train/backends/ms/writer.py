@@ -131,7 +131,7 @@ class Writer:
         if len(self.nodes) >= MAX_NODES:
             raise ModelError(f"it needs more than {MAX_NODES} nodes")
         read, name = tuple(inputs), f"{self._scope}/{op}-op{len(self.tensors)}"
-        made = tuple(self.tensor(replace(t, name=f"{name}:{n}" if n else name)) for n, t in enumerate(outputs))
+        made = tuple(self.tensor(t.named(f"{name}:{n}" if n else name)) for n, t in enumerate(outputs))
         decodes = any(self.tensors[index].quantization and self.tensors[index].constant for index in read)
         self.nodes.append(msfile.Node(name, op, read, made, attrs, Quantization.WEIGHTS * decodes))
         return made
@@ -220,7 +220,7 @@ class Writer:
                     name += "_"
                 named.add(index)
                 taken.add(name)
-                self.tensors[index] = replace(self.tensors[index], name=name)
+                self.tensors[index] = self.tensors[index].named(name)
 
     def finish(self, ranges: Mapping[Value, Bounds]) -> msfile.Graph:
         graph = self.graph
