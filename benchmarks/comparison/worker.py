@@ -14,6 +14,12 @@ from comparison.catalog import FIT_EPOCHS, FIT_ROWS, NETS, rows
 BATCHES = 2
 
 
+def peak_bytes():
+    # getrusage would report the parent's peak if that is higher.
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024
+
+
 class Commands:
     def __init__(self, module, net, work, threads, options):
         self.engine = importlib.import_module(f"comparison.engines.{module}")
@@ -51,10 +57,7 @@ class Commands:
         loss = getattr(trainer, method)(*data, FIT_EPOCHS)
         return time.perf_counter() - start, loss
 
-    def peak_bytes(self):
-        # getrusage would report the parent's peak if that is higher.
-        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-        return int(status["VmHWM"].split()[0]) * 1024
+    peak_bytes = staticmethod(peak_bytes)
 
 
 def serve(settings):

@@ -12,6 +12,18 @@ void MSBridgeTuneInference(MSContextHandle context) {
   StatusOf([&] { Deref<Context>(context).tunes_inference = true; });
 }
 
+void MSBridgeLendConstant(MSContextHandle context, const char *name, void *data, size_t size) {
+  if (name && data) StatusOf([&] { Deref<Context>(context).lent[name] = {static_cast<const char *>(data), size}; });
+}
+
+MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().SetSizes(TensorsOf(tensors)); });
+}
+
+MSStatus MSBridgeKeepPredictions(MSModelHandle model, bool keep) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().KeepPredictions(keep); });
+}
+
 MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes) {
   return StatusOf([&] { Deref<ModelHandle>(model).training().feature_cache().Reset(bytes); });
 }

@@ -7,13 +7,14 @@
 namespace bridge {
 namespace {
 
-// Constants live in the file's bytes, but for those that had to be decoded.
+// Constants live in the file's bytes, but for those that were lent or had to be decoded.
 ModelFile CurrentFile(const TrainSession &session) {
   const Graph &graph = session.graph();
   ModelFile file(graph);
   for (size_t id = 0; id < graph.tensors.size(); ++id) {
     const lite::Tensor &tensor = session.values()[id];
-    if (graph.tensors[id].constant() && tensor.data != graph.tensors[id].data.data()) file.Store(id, tensor);
+    const TensorSpec &spec = graph.tensors[id];
+    if (spec.constant() && (spec.lent || tensor.data != spec.data.data())) file.Store(id, tensor);
   }
   for (const auto &node : file.nodes) {
     if (node->quantization == kWeightQuantized) node->quantization = 0;

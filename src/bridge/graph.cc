@@ -8,7 +8,18 @@ namespace bridge {
 namespace {
 
 enum GraphField { kVersion = 1, kGraphInputs = 3, kGraphOutputs = 4, kNodes = 6, kTensors = 7, kSubgraphs = 8 };
-enum TensorField { kDataType = 1, kDims, kFormat, kData = 6, kTensorName = 9, kHuffman, kCompression, kExternal };
+enum TensorField {
+  kDataType = 1,
+  kDims,
+  kFormat,
+  kData = 6,
+  kGrids,
+  kTensorName = 9,
+  kHuffman,
+  kCompression,
+  kExternal
+};
+enum GridField { kScale, kZeroPoint };
 enum NodeField { kNodeName, kPrimitive = 2, kInputs, kOutputs, kQuantization };
 
 void RequireSound(bool condition, const char *reason) { Require(condition, kMSStatusLiteGraphFileError, reason); }
@@ -64,6 +75,11 @@ std::string_view OperatorName(int type) {
 }
 
 bool Contains(const Ids &ids, uint32_t id) { return std::find(ids.begin(), ids.end(), id) != ids.end(); }
+
+bool TensorSpec::HasUnitScale() const {
+  const std::vector<FlatTable> grids = table.Tables(kGrids);
+  return grids.size() == 1 && grids[0].Scalar<double>(kScale, 1) == 1 && grids[0].Scalar<int>(kZeroPoint) == 0;
+}
 
 bool Node::Is(std::initializer_list<std::string_view> ops) const {
   return std::find(ops.begin(), ops.end(), op) != ops.end();

@@ -27,8 +27,11 @@ struct TensorSpec {
   std::string_view data;
   bool compressed;
   int producer = kNoProducer;
+  bool lent = false;  // Its data is the caller's memory, and no part of the file.
 
   bool constant() const { return !data.empty(); }
+  // Whether it is quantized, and its integers stand for themselves.
+  bool HasUnitScale() const;
 };
 
 struct Node {

@@ -19,7 +19,7 @@ Network::Network(const Graph &graph, const Roles &roles, Values &values, Backend
     if (AsOptimizer(graph.nodes[id])) {
       AddOptimizer(id, backend);
     } else {
-      AddKernel(id, backend);
+      AddKernel(id, backend, true);
     }
   }
   uint64_t layers = 0;
@@ -40,7 +40,14 @@ void Network::AddOptimizer(uint32_t id, Backend &backend) {
   optimizers_.push_back(steps_[id].optimizer.get());
 }
 
-void Network::AddKernel(uint32_t id, Backend &backend) {
+void Network::FollowSizes(const Ids &nodes, Backend &backend) {
+  for (uint32_t id : nodes) {
+    if (!steps_[id].optimizer) AddKernel(id, backend, false);
+  }
+  SetMode(train_);
+}
+
+void Network::AddKernel(uint32_t id, Backend &backend, bool build) {
   const Node &node = graph_.nodes[id];
   Step &step = steps_[id];
   step.kernel = std::make_unique<Kernel>(backend, node, values_.At(node.inputs), values_.At(node.outputs));
@@ -56,10 +63,11 @@ void Network::AddKernel(uint32_t id, Backend &backend) {
     for (uint32_t output : node.outputs) values_.SetDynamic(output);
     return;
   }
+  for (uint32_t output : node.outputs) values_.Refit(output);
   // The tuned plan seldom needs it, and it would pack the filters once more.
   if (backend.only_predicts && node.op == "Conv2DFusion") return;
-  step.kernel->Build();
   step.precomputed = ComputesShapesOnly(node);
+  if (build || step.precomputed) step.kernel->Build();
   if (!step.precomputed) return;
   for (uint32_t output : node.outputs) values_.Keep(output);
   lite::Tensor &first = values_[node.inputs[0]];

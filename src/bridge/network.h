@@ -13,6 +13,8 @@ class Network {
   Network(const Graph &graph, const Roles &roles, Values &values, Backend &backend);
 
   void SetMode(bool train);
+  // Call when inputs or constants have other shapes. The optimizers stay as they are.
+  void FollowSizes(const Ids &nodes, Backend &backend);
   void SeedDropout(uint64_t seed, uint64_t steps) { masks_ = {seed, steps, 0}; }
   // Call after each run in train mode.
   void CountStep() {
@@ -40,7 +42,8 @@ class Network {
   };
 
   void AddOptimizer(uint32_t id, Backend &backend);
-  void AddKernel(uint32_t id, Backend &backend);
+  // Without `build`, the kernel is built when it first runs.
+  void AddKernel(uint32_t id, Backend &backend, bool build);
   bool ComputesShapesOnly(const Node &node) const;
 
   const Graph &graph_;

@@ -1,6 +1,7 @@
 // What lies behind the context, device and train config handles.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -23,6 +24,7 @@ struct Context {
   std::vector<int32_t> cores;
   bool parallel = false, tune = true, tunes_inference = false;
   std::vector<std::unique_ptr<Device>> devices;
+  std::map<std::string, std::string_view> lent;  // The data of constants, by name.
 
   int ThreadCount() const;
   bool Tunes() const;

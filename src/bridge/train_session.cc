@@ -15,10 +15,19 @@ Backend NewBackend(const Context &context, const Graph &graph, bool only_predict
   return backend;
 }
 
+Graph WithLentConstants(Graph graph, const Context &context) {
+  for (TensorSpec &tensor : graph.tensors) {
+    const auto found = context.lent.find(tensor.name);
+    tensor.lent = tensor.constant() && found != context.lent.end();
+    if (tensor.lent) tensor.data = found->second;
+  }
+  return graph;
+}
+
 }  // namespace
 
 TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfig &config)
-    : graph_(BypassRepairs(std::move(graph))),
+    : graph_(BypassRepairs(WithLentConstants(std::move(graph), context))),
       roles_(config.only_predicts ? Roles(graph_) : Roles(graph_, config.loss_names)),
       backend_(NewBackend(context, graph_, config.only_predicts)),
       values_(graph_),
@@ -46,6 +55,7 @@ void TrainSession::Bind(const Layout &layout) {
 }
 
 void TrainSession::Run(const Hooks &hooks) {
+  Require(sized_, kMSStatusLiteError, "the last change of the model's sizes has failed");
   profile_.text.clear();
   // Callbacks see the file's own nodes.
   tuned_ && !hooks.before && !hooks.after ? RunTuned() : RunPlain(hooks);
@@ -76,6 +86,42 @@ void TrainSession::RunPlain(const Hooks &hooks) {
 
 void TrainSession::Resize(const Tensors &, const std::vector<Shape> &) {
   throw Failure(kMSStatusLiteNotSupport, "a training graph has fixed shapes: export it for inference and resize that");
+}
+
+void TrainSession::DropPlans() {
+  bound_ = nullptr;
+  for (auto &plan : plans_) plan.reset();
+  for (auto &layout : layouts_) layout.reset();
+  task_context_.frozen_filters.clear();
+  feature_cache_.Reset(feature_cache_.budget());
+  values_.Reset();
+}
+
+void TrainSession::SetSizes(const Tensors &tensors) {
+  std::unordered_map<std::string_view, const lite::Tensor *> given;
+  for (const lite::Tensor *tensor : tensors) given[tensor->name] = tensor;
+  sized_ = false;
+  DropPlans();
+  for (size_t id = 0; id < graph_.tensors.size(); ++id) {
+    const TensorSpec &spec = graph_.tensors[id];
+    const auto found = given.find(spec.name);
+    if (found == given.end()) continue;
+    const lite::Tensor &source = *found->second;
+    lite::Tensor &target = values_[id];
+    const bool fits = source.data && source.type == spec.type && source.type == target.type && source.Size() &&
+                      source.Size() <= NewTensor(spec.type, spec.dims)->Size();
+    if (!fits || !target.data || spec.producer != kNoProducer || spec.lent || values_.IsWritten(id))
+      throw Failure(kMSStatusLiteParamInvalid, "tensor '" + spec.name + "' cannot take that shape or type");
+    target.rank = source.rank;
+    std::copy_n(source.dims, source.rank, target.dims);
+    memmove(target.data, source.data, source.Size());
+  }
+  network_.FollowSizes(roles_.train_nodes, backend_);
+  sized_ = true;
+}
+
+void TrainSession::KeepPredictions(bool keep) {
+  if (std::exchange(task_context_.keeps_predictions, keep) != keep && plans_[1]) DropPlans();
 }
 
 void TrainSession::SetTrainMode(bool train) {

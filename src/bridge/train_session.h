@@ -14,6 +14,9 @@ class TrainSession : public Session {
   Tensors Outputs() const override { return values_.At(train_ ? roles_.train_outputs : roles_.eval_outputs); }
   void Run(const Hooks &hooks) override;
   void Resize(const Tensors &inputs, const std::vector<Shape> &shapes) override;
+  // What MSBridgeResizeTraining does.
+  void SetSizes(const Tensors &tensors);
+  void KeepPredictions(bool keep);
 
   bool train_mode() const { return train_; }
   // Unlike upstream's, it leaves a virtual batch that is under way as it is.
@@ -42,6 +45,7 @@ class TrainSession : public Session {
  private:
   Layout LayOut(const Ids &nodes, const Ids &alive = {}) const;
   void Bind(const Layout &layout);
+  void DropPlans();
   void RunTuned();
   void RunPlain(const Hooks &hooks);
   void FlushVirtualBatch();
@@ -62,7 +66,7 @@ class TrainSession : public Session {
   Profile profile_;
   bool kernels_outdated_ = false;
   const Layout *bound_ = nullptr;
-  bool train_ = false;
+  bool train_ = false, sized_ = true;
   int multiplier_ = 1, accumulated_ = 0;
 };
 

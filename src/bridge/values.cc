@@ -29,7 +29,7 @@ void LoadConstant(const TensorSpec &spec, lite::Tensor &tensor) {
 }  // namespace
 
 Values::Values(const Graph &graph)
-    : temporary_(graph.tensors.size()), written_(graph.tensors.size()), dynamic_(graph.tensors.size()) {
+    : graph_(graph), temporary_(graph.tensors.size()), written_(graph.tensors.size()), dynamic_(graph.tensors.size()) {
   for (const TensorSpec &spec : graph.tensors) {
     temporary_[tensors_.size()] = spec.producer != kNoProducer;
     lite::Tensor &tensor = *tensors_.emplace_back(NewTensor(spec.type, spec.dims, spec.format));
@@ -71,9 +71,25 @@ void Values::Keep(uint32_t id) {
   lite::Tensor &tensor = *tensors_[id];
   temporary_[id] = false;
   if (dynamic_[id] || (tensor.data && !tensor.owns_data)) return;
-  char *own = kept_.emplace_back(tensor.Size()).data();
-  if (tensor.data) memcpy(own, tensor.data, tensor.Size());
-  Lend(tensor, own);
+  Buffer own(tensor.Size());
+  if (tensor.data) memcpy(own.data(), tensor.data, tensor.Size());
+  Lend(tensor, own.data());
+  kept_[id] = std::move(own);
+}
+
+void Values::Refit(uint32_t id) {
+  const auto found = kept_.find(id);
+  if (found == kept_.end() || found->second.size() >= tensors_[id]->Size()) return;
+  found->second.Reserve(tensors_[id]->Size());
+  Lend(*tensors_[id], found->second.data());
+}
+
+void Values::Reset() {
+  tensors_.resize(graph_.tensors.size());
+  for (std::vector<bool> *flags : {&temporary_, &written_, &dynamic_}) flags->resize(size());
+  for (size_t id = 0; id < size(); ++id) {
+    if (temporary_[id]) Lend(*tensors_[id], nullptr);
+  }
 }
 
 }  // namespace bridge

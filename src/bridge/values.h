@@ -1,6 +1,8 @@
 // The tensors of a train session, and where their data lives.
 #pragma once
 
+#include <map>
+
 #include "tensors.h"
 
 namespace bridge {
@@ -15,8 +17,12 @@ class Values {
 
   // A new temporary float32 tensor.
   uint32_t Add(const Shape &shape);
+  // Drops what was added, and takes the temporary tensors' memory away.
+  void Reset();
   // Gives the tensor a Buffer of its own, so that it can be read after a run. A value that it has stays.
   void Keep(uint32_t id);
+  // Call when its shape may have grown.
+  void Refit(uint32_t id);
   // The tensor's shape depends on data, so its kernel allocates it at each run.
   void SetDynamic(uint32_t id) {
     temporary_[id] = false;
@@ -28,9 +34,12 @@ class Values {
   // Whether a training step changes this constant.
   bool IsWritten(uint32_t id) const { return written_[id]; }
   bool IsFrozen(uint32_t id) const { return tensors_[id]->category <= lite::kConstScalar && !written_[id]; }
+  // No plan keeps a copy of such a constant.
+  bool IsLent(uint32_t id) const { return id < graph_.tensors.size() && graph_.tensors[id].lent; }
 
  private:
-  std::vector<Buffer> kept_;
+  const Graph &graph_;
+  std::map<uint32_t, Buffer> kept_;
   std::vector<std::unique_ptr<lite::Tensor>> tensors_;
   std::vector<bool> temporary_, written_, dynamic_;
 };

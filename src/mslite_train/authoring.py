@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from mslite_train import msfile
+from mslite_train import msfile, ops
 from mslite_train.arguments import check_flag, listing, names, non_negative, suggestion, whole_number
-from mslite_train.backends.ms import lower, without_groups
+from mslite_train.backends.ms import lower, unrepaired, without_groups
 from mslite_train.errors import InputError, InputTypeError, ModelError
 from mslite_train.files import Bytes, PathLike, path_of
 from mslite_train.frontends.formats import open_source
@@ -23,18 +23,20 @@ from mslite_train.ir import Graph, Role, Shape, Value, ancestors
 from mslite_train.lora import DOWN, UP, LoRA
 from mslite_train.msfile import edits
 from mslite_train.msfile.manifest import Adapters
+from mslite_train.msfile.repairs import repaired
 from mslite_train.objective import Goal, Loss, goals_of, with_loss
 from mslite_train.optimizers import Adam, Optimizer, optimizers_of
 from mslite_train.passes import batch
 from mslite_train.passes.adapters import with_adapters
 from mslite_train.passes.cleanup import without_dropout, without_repeats
+from mslite_train.passes.frozen import frozen_in_int8
 from mslite_train.passes.gradients import gradients_of
 from mslite_train.passes.heads import with_new_head
 from mslite_train.passes.layout import without_transposes
 from mslite_train.passes.parameters import grouped, in_training_mode, looks_untrained, select
 from mslite_train.passes.updates import Groups, updates_for
 from mslite_train.sizing import Sizing
-from mslite_train.trials import network_of
+from mslite_train.trials import network_of, with_sizes
 
 _DEFAULT_OPTIMIZER = Adam()
 _FOLDED = (
@@ -62,7 +64,7 @@ def convert(
         file = lower(without_transposes(without_dropout(sizing.for_inference())))
     if opened.notice:
         warnings.warn(opened.notice, stacklevel=2)
-    return msfile.write(replace(manifest_of(file), legend=opened.legend).attached_to(file))
+    return msfile.write(replace(manifest_of(file), legend=opened.legend).attached_to(file), opened.release)
 
 
 def resized(graph: msfile.Graph, shapes: Sequence[Shape]) -> msfile.Graph:
@@ -95,6 +97,7 @@ def make_trainable(
     freeze_statistics: bool = False,
     keep_head: bool = False,
     lora: LoRA | None = None,
+    quantize_frozen: bool = False,
 ) -> bytes:
     """The bytes of a .ms training model, from the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms model.
 
@@ -110,7 +113,10 @@ def make_trainable(
     `num_classes` replaces the last layer with a fresh one, or adds one to an encoder. It always trains. With
     `keep_head` the old classes keep their weights. `input_shapes` and `batch_axis` are as in `convert`.
 
-    `lora` adds adapters. Only they train then, with a new head and what `trainable` names.
+    Along an open axis besides the batch, the model then takes any size up to the one in `input_shapes`.
+
+    `lora` adds adapters. Only they train then, with a new head and what `trainable` names. With `quantize_frozen`,
+    the large weights that do not train are int8, in the file and in memory.
     """
     goals, optimizers = goals_of(loss, loss_weights, labels), optimizers_of(optimizer)
     rows = whole_number("batch_size", batch_size, 1)
@@ -125,9 +131,10 @@ def make_trainable(
         raise InputError("keep_head needs num_classes, the number of old and new classes together.")
     if not isinstance(lora, LoRA | None):
         raise InputTypeError(f"lora must be an mt.LoRA, got {lora!r}.")
+    check_flag("quantize_frozen", quantize_frozen)
     wanted, everything = _wanted_outputs(goals, output), trainable is None and lora is None
-    with _explained(source, "made trainable"):
-        opened = open_source(source, wanted or ())
+    with _explained(source, "made trainable"), ops.keeping_whole_slices(bool(input_shapes)):
+        opened = open_source(source, wanted or (), input_shapes if isinstance(input_shapes, Mapping) else ())
         whole = opened.build
         opened = replace(opened, build=lambda shapes: _network(with_free_outputs(whole(shapes)), wanted, goals))
         sizing, legend = Sizing(opened, input_shapes, batch_axis), opened.legend
@@ -147,10 +154,9 @@ def make_trainable(
         if not chosen:
             raise ModelError("all its layers are frozen. Pass trainable= with those to train, or num_classes=")
         groups = grouped(parameters, chosen, optimizers)
-        training = training_graph(graph, goals, groups, clip_norm=clip_norm, freeze_statistics=freeze_statistics)
-        idle = chosen - {update.inputs[0] for update in training.updates}
-        cautions = [opened.notice, *opened.cautions, *_cautions(parameters, idle, everything=everything)]
-        cautions += [_FOLDED] * (opened.has_folded_norms and looks_untrained(graph))
+        coded = frozen_in_int8(graph, chosen, opened.release) if quantize_frozen else {}
+        if quantize_frozen and not coded:
+            raise InputError("quantize_frozen finds no large weight that is frozen. Pass lora= or trainable= too.")
 
         def at_sizes(shapes: Mapping[str, Shape], count: int) -> Graph:
             other = Sizing(opened, shapes, axes).for_training(count)
@@ -158,16 +164,26 @@ def make_trainable(
                 other, _ = with_new_head(other, name, classes, keep=keep_head)
             return with_adapters(other, lora, new)[0] if lora else other
 
-        file = lower(training)
+        def file_of(network: Graph) -> msfile.Graph:
+            own = network.constants(Role.PARAMETER)
+            same = [(optimizer, {own[x.name] for x in group}) for optimizer, group in groups]
+            training = training_graph(network, goals, same, clip_norm=clip_norm, freeze_statistics=freeze_statistics)
+            return unrepaired(training, coded)
+
+        file = repaired(with_sizes(file_of(graph), graph, opened, sizing.closed(rows), at_sizes, file_of))
         manifest = replace(manifest_of(file), legend=legend)
+        idle = {x.name for x in chosen} - manifest.gradients.keys()
+        cautions = [opened.notice, *opened.cautions, *_cautions(parameters, idle, everything=everything)]
+        cautions += [_FOLDED] * (opened.has_folded_norms and looks_untrained(graph))
         if can_be_stored(graph, file):
-            network = network_of(graph, opened, sizing.closed(rows), at_sizes)
+            with ops.keeping_whole_slices(False):
+                network = network_of(graph, opened, sizing.closed(rows), at_sizes)
             manifest = replace(manifest, network=packed(network, file, list(manifest.constants)))
         origin = opened.origin(manifest.constants) if opened.origin else ""
         manifest = replace(manifest, origin=origin, plain_scales=opened.has_plain_scales)
         if lora:
             manifest = replace(manifest, adapters=Adapters(lora.rank, float(lora.alpha), float(lora.dropout), adapted))
-        data = msfile.write(manifest.attached_to(file))
+        data = msfile.write(manifest.attached_to(file), opened.release)
     for caution in filter(None, cautions):
         warnings.warn(caution, stacklevel=2)
     return data
@@ -254,11 +270,11 @@ def _new_heads(num_classes: object, graph: Graph, goals: Sequence[Goal]) -> dict
     return {name: whole_number("num_classes", classes, 1, 2**20) for name, classes in num_classes.items()}
 
 
-def _cautions(parameters: Mapping[str, Value], idle: set[Value], *, everything: bool) -> Iterator[str]:
+def _cautions(parameters: Mapping[str, Value], idle: set[str], *, everything: bool) -> Iterator[str]:
     if everything and all(any(part in name for name in parameters) for part in ("lora_A", "lora_B")):
         yield "The model has LoRA adapters, and its base trains too. To train them alone, pass trainable=['*lora_*']."
     if idle:
         yield (
-            f"No gradient reaches {listing(sorted(x.name for x in idle), 3)}, which so will not train: "
+            f"No gradient reaches {listing(sorted(idle), 3)}, which so will not train: "
             "a detach, a rounding or a comparison stands in the way."
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import csv
 import io
+import mmap
 import os
 import re
 import stat
@@ -17,6 +18,7 @@ from mslite_train.errors import InputTypeError
 PathLike: TypeAlias = "str | os.PathLike[str]"
 Bytes: TypeAlias = bytes | bytearray | memoryview
 MODEL_FORMATS = ("ms", "onnx", "tflite", "c", "keras", "h5")
+_LEAST_MAPPED = 2**24
 _FORMULA = re.compile(r"(?![-+]?[\d.,]+([eE][-+]?\d+)?\Z)(\s*[-+=@]|[\t\r])")
 
 
@@ -28,6 +30,24 @@ def path_of(path: object) -> str:
     if "\0" in name:
         raise InputTypeError("Expected a path, got a string with a null character.")
     return name
+
+
+class Mappings:
+    """Reads large files as views. Their pages count as memory once they are touched, until `release` is called."""
+
+    def __init__(self) -> None:
+        self._maps: list[mmap.mmap] = []
+
+    def read(self, path: PathLike) -> bytes | memoryview:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size < _LEAST_MAPPED:
+                return file.read()
+            self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return memoryview(self._maps[-1])
+
+    def release(self) -> None:
+        for mapped in self._maps:
+            mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def csv_bytes(rows: Iterable[Iterable[object]], delimiter: str = ",") -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
@@ -25,6 +25,19 @@ _SLOT_WRITERS = {
 _SHARED = {"i32[]", "Primitive"}  # Shapes and attributes repeat, and the package is slow to write them.
 
 Table: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Later:
+    """The bytes of a large array that is not contiguous, so that only one such is copied at a time."""
+
+    array: np.ndarray[Any, Any]
+
+    def __len__(self) -> int:
+        return self.array.nbytes
+
+    def data(self) -> memoryview:
+        return np.ascontiguousarray(self.array).reshape(-1).view(np.uint8).data
 
 
 @dataclass(frozen=True)
@@ -175,15 +188,16 @@ class Writer:
         import flatbuffers  # Most runs never write, and start faster without it.
 
         self._schema, self._builder = schema, flatbuffers.Builder(1 << 16)
-        self._tail: list[bytes | memoryview] = []  # What follows the tables in the file.
+        self._tail: list[bytes | memoryview | Later] = []  # What follows the tables in the file.
         self._tail_size = 0
         self._shared: dict[tuple[str, str], int] = {}
 
-    def root(self, name: str, table: Mapping[str, Any], identifier: bytes) -> list[bytes | memoryview]:
+    def root(self, name: str, table: Mapping[str, Any], identifier: bytes) -> Iterator[bytes | memoryview]:
         """The parts of the file, in order."""
         self._builder.Prep(_CACHE_LINE, 0)  # The tables then fill whole cache lines.
         self._builder.Finish(self._table(name, table), file_identifier=identifier)
-        return [memoryview(self._builder.Bytes)[self._builder.Head() :], *self._tail]
+        parts = memoryview(self._builder.Bytes)[self._builder.Head() :], *self._tail
+        return (part.data() if isinstance(part, Later) else part for part in parts)
 
     def _table(self, name: str, table: Mapping[str, Any]) -> int:
         builder, fields, offsets = self._builder, layout(self._schema.tables[name]), {}

@@ -21,6 +21,7 @@ class Sizing:
             _parse_shapes(shapes, source.shapes),
             _parse_axes(axes, source.shapes),
         )
+        self._given |= _implied(source, self._given)
         self._open = {
             name: [axis for axis, size in enumerate(shape) if size == -1]
             for name, shape in source.shapes.items()
@@ -129,6 +130,17 @@ class Sizing:
             if not (proven or batch.agree_row_by_row(one, several)):
                 raise self._open_axis_is_no_batch(next(iter(self._open)))
         return one
+
+
+def _implied(source: Source, given: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Such as a mask's shape, whose axes are named as those of its text are."""
+    axes = source.open_axes
+    sizes = {label: n for name in axes.keys() & given for label, n in zip(axes[name], given[name], strict=True)}
+    return {
+        name: tuple(sizes[label] if label else size for label, size in zip(labels, source.shapes[name], strict=True))
+        for name, labels in axes.items()
+        if name not in given and source.shapes[name].count(-1) > 1 and sizes.keys() >= set(labels) - {None}
+    }
 
 
 def _numbers_in(graph: Graph) -> list[str]:

@@ -21,6 +21,7 @@ from mslite_train.runtime import exports, legends
 from mslite_train.runtime import weights as named
 from mslite_train.runtime.arrays import Array, as_array, check_finite, check_range, converted, shaped, spread
 from mslite_train.runtime.base import OpenModel
+from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.session import BuildOptions
 from mslite_train.runtime.trainer import Trainer
 
@@ -68,10 +69,13 @@ class TrainModel(OpenModel):
     def _manifest(self) -> Manifest:  # type: ignore[override]
         return self._trainer.manifest
 
+    def _check_open(self) -> None:
+        self._trainer.check_open()
+
     def close(self) -> None:
         """Free the native memory now. Closing twice is fine."""
         super().close()
-        self._trainer.drop_helpers()
+        self._trainer.release()
         self._few = None, 0, None
 
     def set_class_names(self, names: Sequence[str] | Mapping[str, Sequence[str]]) -> None:
@@ -96,15 +100,18 @@ class TrainModel(OpenModel):
     ) -> float:
         """Train on one batch, with an array for each of `inputs`, and return the loss before the update.
 
+        Along an axis that the source left open, the arrays may be shorter than `inputs` says, here and in all calls.
         `sample_weight` is as in `fit`. `before` and `after` are called with a NodeCall around each node. An exception
         in one is raised when the step has finished.
         """
-        batch = self._batch(inputs, "step")
+        batch, interface = self._batch(inputs, "step")
         with self._lock:
-            self._check_open()
+            (trainer := self._trainer).check_open()
             if sample_weight is not None:
-                batch += self._weights(sample_weight)
-            return self._trainer.step(batch, before, after)
+                batch += self._weights(sample_weight, interface)
+            if interface.sizes:
+                trainer.resize(interface.sized)
+            return trainer.step(batch, before, after)
 
     def gradients(self, *inputs: object, sample_weight: object = None) -> dict[str, Array]:
         """The gradient of one batch's loss for each trainable parameter, laid out as in `get_weights`.
@@ -113,11 +120,10 @@ class TrainModel(OpenModel):
         """
         from mslite_train.runtime import gradients
 
-        batch = self._batch(inputs, "gradients")
+        batch, interface = self._batch(inputs, "gradients")
         with self._trainer.held():
-            return gradients.gradients(
-                self._trainer, batch + ([] if sample_weight is None else self._weights(sample_weight))
-            )
+            batch += [] if sample_weight is None else self._weights(sample_weight, interface)
+            return gradients.gradients(self._trainer, batch, interface.sized)
 
     def apply_gradients(self, gradients: Mapping[str, object]) -> None:
         """Make one update of the optimizer, with its clipping and decay, from a dict such as `gradients` returns."""
@@ -128,15 +134,19 @@ class TrainModel(OpenModel):
         with self._trainer.held():
             apply_gradients(self._trainer, gradients)
 
-    def _weights(self, sample_weight: object) -> list[Array]:
+    def _weights(self, sample_weight: object, interface: Interface) -> list[Array]:
         from mslite_train.training.weighting import weights_for_a_step
 
-        return weights_for_a_step(self._trainer, sample_weight)
+        return weights_for_a_step(self._trainer, sample_weight, interface)
 
-    def _batch(self, inputs: tuple[object, ...], call: str) -> list[Array]:
-        slots = self._interface.slots
+    def _batch(self, inputs: tuple[object, ...], call: str) -> tuple[list[Array], Interface]:
+        interface = self._interface
+        slots = interface.slots
         if len(inputs) != len(slots) or isinstance(inputs[0], dict):
             inputs = tuple(spread(inputs, slots, call))
+        if interface.sizes:
+            interface = interface.at([inputs[position] for position in interface.features])
+            slots = interface.slots
         batch = []
         for position, slot in enumerate(slots):  # Faster than a strict zip, here and in Trainer.feed.
             value = inputs[position]
@@ -147,7 +157,7 @@ class TrainModel(OpenModel):
                 array = converted(shaped(as_array(value, slot), slot, any_rows=False), slot)
             check_finite(array, slot)
             batch.append(array)
-        return batch
+        return batch, interface
 
     def predict(
         self, *inputs: object, before: Callback | None = None, after: Callback | None = None
@@ -155,6 +165,7 @@ class TrainModel(OpenModel):
         """The output in eval mode for any number of rows, or a tuple if there are several. It takes no labels."""
         interface = self._interface
         given = spread(inputs, [interface.slots[position] for position in interface.features], "predict")
+        interface = interface.at(given)
 
         def run(batch: list[Array]) -> list[Array]:
             for position, array in zip(interface.features, batch, strict=True):
@@ -163,9 +174,9 @@ class TrainModel(OpenModel):
             return [tensor.read() for tensor in session.predictions]
 
         with self._trainer.held():
-            if before is None and after is None and (small := self._for_few_rows(given)):
+            if before is None and after is None and not interface.sized and (small := self._for_few_rows(given)):
                 return small.predict(given)
-            with self._trainer.in_eval_mode() as session:
+            with self._trainer.in_eval_mode(interface.sized) as session:
                 return interface.predict(given, run)
 
     def _for_few_rows(self, given: Sequence[object]) -> SingleRows | None:

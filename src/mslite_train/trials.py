@@ -1,4 +1,4 @@
-"""Builds a network for several sizes of its open axes, from which an export can tell how it depends on them."""
+"""Builds a network for several sizes of its open axes, from which it can be told how it depends on them."""
 
 from __future__ import annotations
 
@@ -8,10 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from mslite_train import msfile
+from mslite_train.backends.ms.sizes import Variants
+from mslite_train.backends.open_sizes import Closed
 from mslite_train.errors import InputError, ModelError
 from mslite_train.frontends.network import Network
 from mslite_train.frontends.source import Source
 from mslite_train.ir import Graph, Shape, Value
+from mslite_train.msfile import sizes as stored
+from mslite_train.msfile.manifest import stored_manifest
 from mslite_train.passes.batch import rows_of
 from mslite_train.passes.cleanup import without_dropout
 
@@ -21,6 +26,7 @@ Labels: TypeAlias = dict[str, tuple[str | None, ...]]
 BATCHES = (3, 5, 11)
 _ROWS, _STEPS = (3, 2, 7, 4), ((1, 6, 3), (-1, -6, -3), (-1, -2, -3))
 _FARTHEST = 4096
+_SHORTER, _UNITS = 3, (1, 2, 4, 8, 16, 32)
 _LONGEST = 512  # An export has masks and constant tables of positions up to here, or up to the training size.
 
 
@@ -32,14 +38,30 @@ class _Trials:
         self.sizes = {label: size for label, size in pairs if label and label not in self.batch}
 
     def at(self, rows: int, sizes: Mapping[str, int]) -> Graph | None:
+        graph = self.built(rows, sizes)
+        return graph and without_dropout(graph)
+
+    def built(self, rows: int, sizes: Mapping[str, int]) -> Graph | None:
         given: dict[str | None, int] = dict([*dict.fromkeys(self.batch, rows).items(), *sizes.items()])
         shapes = {
             name: tuple(given.get(label, n) for label, n in zip(self._labels[name], shape, strict=True))
             for name, shape in self._shapes.items()
         }
         with contextlib.suppress(ModelError, InputError):
-            return without_dropout(self._build(shapes, rows))
+            return self._build(shapes, rows)
         return None
+
+    def shorter(self, unit: int) -> list[dict[str, int]]:
+        """Multiples of `unit` from 2 on, with several remainders. No two axes change alike."""
+        plans: list[dict[str, int]] = [{} for _ in range(_SHORTER)]
+        for at, (label, size) in enumerate(self.sizes.items()):
+            if (count := size // unit) < 3 or size % unit:
+                return []
+            picks = [*dict.fromkeys(n for n in (count - 1, count // 8 * 4 + (count + 1) % 4, 3, 2) if 1 < n < count)]
+            picks += (n for n in range(count - 2, 1, -1) if n not in picks)
+            for turn, plan in enumerate(plans):
+                plan[label] = unit * picks[(turn + at) % min(len(picks), _SHORTER)]
+        return plans
 
     def _plans(self) -> Iterator[tuple[int | None, list[dict[str, int]]]]:
         """A table of positions may end at the training size, and strides may allow only multiples."""
@@ -161,3 +183,46 @@ def network_of(own: Graph, source: Source, shapes: Mapping[str, Shape], build: B
     if isinstance(found, str) and (joined := _by_size(labels, shapes, trials.sizes)) != labels:
         found, labels = _Trials(own, shapes, joined, build).varied(counts), joined
     return replace(network, closed=found) if isinstance(found, str) else replace(network, sizes=found, labels=labels)
+
+
+def with_sizes(
+    file: msfile.Graph,
+    own: Graph,
+    source: Source,
+    shapes: Mapping[str, Shape],
+    build: Build,
+    finish: Callable[[Graph], msfile.Graph],
+) -> msfile.Graph:
+    """`file` is what `finish` made of `own`. Its manifest gets the way to smaller sizes, or why there is none."""
+    labels, manifest, result = _labels_of(source), stored_manifest(file), file
+    assert manifest
+    if not (trials := _Trials(own, shapes, labels, build)).sizes:
+        return file
+    joined = _by_size(labels, shapes, trials.sizes)
+    for chosen in [labels, *[joined] * (joined != labels)]:
+        trials = _Trials(own, shapes, chosen, build)
+        axes = {x.name: tuple(label if label in trials.sizes else None for label in chosen[x.name]) for x in own.inputs}
+        try:
+            if any(entry.biased for entry in manifest.constants.values()):
+                raise Closed("its batch norms keep a variance that depends on the sizes")
+            result, fields = _varied(Variants(file, axes), trials, own, finish)
+            break
+        except (Closed, ModelError, InputError) as reason:
+            fields = {"closed": str(reason).rstrip(".")}
+    return replace(manifest, sizes=stored.packed(axes=axes, **fields)).attached_to(result)
+
+
+def _varied(
+    variants: Variants, trials: _Trials, own: Graph, finish: Callable[[Graph], msfile.Graph]
+) -> tuple[msfile.Graph, dict[str, object]]:
+    for unit in _UNITS:
+        graphs = [*itertools.takewhile(bool, (trials.built(rows_of(own), sizes) for sizes in trials.shorter(unit)))]
+        if len(graphs) < _SHORTER:
+            continue
+        for reason in filter(None, (_difference(graph, own) for graph in graphs if graph)):
+            raise Closed(reason)
+        while graphs and (graph := graphs.pop()):
+            variants.add(finish(graph))
+        file, fields = variants.merged()
+        return file, fields | {"unit": unit}
+    raise Closed("its source could not be built for smaller sizes")

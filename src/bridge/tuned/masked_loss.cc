@@ -64,8 +64,8 @@ float Sum(const float *row, int count) {
   return std::accumulate(row + at, row + count, total);
 }
 
-// Each row's exponentials, relative to its largest.
-void Exponentials(const float *logits, float *__restrict result, float *largest, size_t rows, int classes) {
+// Each row's exponentials, relative to its largest. `result` may be `logits`.
+void Exponentials(const float *logits, float *result, float *largest, size_t rows, int classes) {
   for (size_t row = 0; row < rows; ++row) {
     const float shift = largest[row] = Largest(logits + row * classes, classes);
     for (size_t i = row * classes; i < (row + 1) * classes; ++i) result[i] = logits[i] - shift;
@@ -114,6 +114,24 @@ std::optional<Step> MaskedLossFor(const Graph &graph, const Values &values, cons
   return step;
 }
 
+void OverwriteLogits(const Values &values, Steps &steps) {
+  constexpr int kManyClasses = 1024;
+  for (size_t at = 0; at < steps.size(); ++at) {
+    const Step &loss = steps[at];
+    if (loss.kind != Kind::kMaskedLoss || loss.outputs.size() < 2) continue;
+    const uint32_t logits = loss.inputs[kLogits];
+    const auto makes = [&](const Step &step) { return step.kind != Kind::kView && Contains(step.outputs, logits); };
+    const auto reads = [&](const Step &step) { return &step != &loss && Contains(step.inputs, logits); };
+    if (values[logits].ElementsNum() < kManyClasses * values[loss.inputs[kLabels]].ElementsNum() ||
+        !values.IsTemporary(loss.outputs[1]) || std::none_of(steps.begin(), steps.end(), makes) ||
+        std::any_of(steps.begin(), steps.end(), reads))
+      continue;
+    const Step view{Kind::kView, loss.node, {logits}, {loss.outputs[1]}, "Reshape"};
+    steps[at].outputs[1] = logits;
+    steps.insert(steps.begin() + at + 1, view);
+  }
+}
+
 void MaskedLoss(Pool &pool, const Tensors &inputs, const Tensors &outputs) {
   const size_t rows = inputs[kLabels]->ElementsNum(), classes = inputs[kLogits]->ElementsNum() / rows;
   const float *logits = Floats(*inputs[kLogits]), *weights = Floats(*inputs[kWeights]), zero = *Floats(*inputs[kZero]);
@@ -128,8 +146,9 @@ void MaskedLoss(Pool &pool, const Tensors &inputs, const Tensors &outputs) {
   const bool trains = outputs.size() > 1;
   const float divisor = std::max<float>(count, *Floats(*inputs[kLeast]));
   const float scale = trains ? *Floats(*inputs[kRows]) / rows : 0;
-  float *losses = pool.Shared(rows + (trains ? 0 : rows * classes));
-  float *chances = trains ? Floats(*outputs[1]) : losses + rows;
+  float *losses = pool.Shared(2 * rows + (trains ? 0 : rows * classes)), *picked = losses + rows;
+  float *chances = trains ? Floats(*outputs[1]) : picked + rows;
+  for (size_t row = 0; row < rows; ++row) picked[row] = logits[row * classes + (labels[row] != ignored) * labels[row]];
   const size_t block = std::max<size_t>(1, 2048 / classes);
   pool.Split(rows, block, 8 * MovingCost(rows * classes), [&](size_t first, size_t end, Scratch &) {
     for (size_t row = first; row < end; ++row) {
@@ -139,7 +158,7 @@ void MaskedLoss(Pool &pool, const Tensors &inputs, const Tensors &outputs) {
       const bool counts = labels[row] != ignored;
       const float total = Sum(own, classes), share = weights[row] / divisor;
       const size_t label = counts ? labels[row] : 0;
-      losses[row] = (counts ? losses[row] - logits[row * classes + label] + std::log(total) : zero) * share;
+      losses[row] = (counts ? losses[row] - picked[row] + std::log(total) : zero) * share;
       if (!trains) continue;
       const float factor = (counts ? share : zero) * scale, inverse = factor / total, hit = own[label] / total - 1;
       for (size_t i = 0; i < classes; ++i) own[i] *= inverse;

@@ -10,6 +10,9 @@ namespace bridge {
 std::optional<Step> MaskedLossFor(const Graph &graph, const Values &values, const Matcher &matcher, const Step &loss,
                                   const std::vector<Step *> &candidates, const Step *&gradient);
 
+// Has the gradient of a large vocabulary's logits take their place, where nothing else reads them afterwards.
+void OverwriteLogits(const Values &values, Steps &steps);
+
 void MaskedLoss(Pool &pool, const Tensors &inputs, const Tensors &outputs);
 
 }  // namespace bridge

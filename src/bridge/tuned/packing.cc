@@ -11,7 +11,8 @@ namespace {
 class Constants {
  public:
   Constants(const Graph &graph, const Values &values) : graph_(graph), values_(values), known_(values.size()) {
-    for (size_t id = 0; id < values.size(); ++id) known_[id] = values.IsFrozen(id) || values.IsWritten(id);
+    for (size_t id = 0; id < values.size(); ++id)
+      known_[id] = (values.IsFrozen(id) || values.IsWritten(id)) && !values.IsLent(id);
   }
 
   bool operator[](uint32_t id) const { return known_[id]; }
@@ -20,7 +21,7 @@ class Constants {
   bool Trace(const Step &step) {
     const auto temporary = [&](uint32_t id) { return values_.IsTemporary(id); };
     const bool constant =
-        (step.kind == Kind::kPack || IsPure(step, graph_.nodes[step.node])) &&
+        !step.scales && (step.kind == Kind::kPack || IsPure(step, graph_.nodes[step.node])) &&
         std::all_of(step.inputs.begin(), step.inputs.end(), [&](uint32_t id) { return known_[id]; }) &&
         std::all_of(step.outputs.begin(), step.outputs.end(), temporary);
     for (uint32_t id : step.outputs) known_[id] = constant;
@@ -48,7 +49,7 @@ void PackOnce(const Graph &graph, Values &values, bool constants, Steps &steps) 
   Steps result;
   for (Step &step : steps) {
     known.Trace(step);
-    const bool multiplies = step.kind == Kind::kProduct && step.factors.b.count == 1;
+    const bool multiplies = step.kind == Kind::kProduct && step.factors.b.count == 1 && !step.scales;
     const size_t size = multiplies || step.kind == Kind::kConvolution ? PackedFloats(step, values) : 0;
     bool packs_first = constants && size && known[step.inputs[1]] && (!step.has_norm || known[step.inputs.back()]);
     if (multiplies) {

@@ -2,7 +2,9 @@
 
 #include "tuned/cross_entropy.h"
 #include "tuned/fusion.h"
+#include "tuned/int8_weights.h"
 #include "tuned/lower.h"
+#include "tuned/masked_loss.h"
 #include "tuned/packing.h"
 #include "tuned/rewrite.h"
 #include "tuned/updates.h"
@@ -12,7 +14,9 @@ namespace bridge {
 Plan::Plan(TaskContext &context, Network &network, Values &values, const Ids &nodes, bool train)
     : graph_(context.graph), pool_(context.pool), network_(network), values_(values) {
   Steps rest = Lower(graph_, network, values, nodes, train), opening;
+  ReadCodes(graph_, values, rest);
   Rewrite(graph_, values, train, rest);
+  if (!context.keeps_predictions) OverwriteLogits(values, rest);
   if (train) {
     opening = front_.emplace(graph_, values, rest).TakeSteps();
     PackOnce(graph_, values, false, opening);

@@ -33,6 +33,7 @@ enum class Kind {
   kCrossEntropy,     // logits, labels
   kMaskedLoss,       // logits, labels, weights, and single numbers -> the loss, [its gradient]
   kPack,             // A product's b or a convolution's filters, [a batch norm's coefficients]
+  kDecode,           // The int8 codes of a weight, [which of its rows]
   kChain,
 };
 
@@ -49,6 +50,12 @@ struct Formula {
 
 class Chain;
 
+// A weight is its codes times a scale for each index along its first axis, or along its second and last.
+struct Scales {
+  uint32_t id;
+  bool by_row;
+};
+
 struct Step {
   Kind kind;
   uint32_t node;
@@ -58,8 +65,9 @@ struct Step {
   Window window = {};
   Factors factors = {};
   bool has_bias = false, has_norm = false, norm_changes = false;
-  bool reads_clamped = false;  // A gradient that sees the clamp's output in place of its input.
-  bool packed = false;         // Its second input comes from a kPack step.
+  bool reads_clamped = false;         // A gradient that sees the clamp's output in place of its input.
+  bool packed = false;                // Its second input comes from a kPack step.
+  std::optional<Scales> scales = {};  // With them, a product's b is codes.
   std::optional<Formula> formula = {};
   std::shared_ptr<const Chain> chain = {};
 };

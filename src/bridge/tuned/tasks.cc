@@ -7,6 +7,7 @@
 #include "tuned/convolution.h"
 #include "tuned/copying.h"
 #include "tuned/depthwise.h"
+#include "tuned/int8_weights.h"
 #include "tuned/lower.h"
 #include "tuned/masked_loss.h"
 #include "tuned/pooling.h"
@@ -106,6 +107,19 @@ Task ProductTask(const Operands &with) {
   };
 }
 
+Task CodedProductTask(const Operands &with, const Values &values) {
+  return [with, &values] {
+    const Step &step = with.step;
+    const Factors &factors = step.factors;
+    const Result result{with.Out(), factors.columns, step.has_bias ? with.In(2) : nullptr, step.clamp};
+    for (size_t index = 0; index < factors.count; ++index) {
+      const Product product{factors.a.At(with.In(0), index),   {}, factors.rows, factors.depth, factors.columns,
+                            result.At(index * factors.rows, 0)};
+      MultiplyCodes(with.pool, product, CodesOf(values, step.inputs[1], *step.scales), factors.b.turned);
+    }
+  };
+}
+
 void SetCoefficients(const Operands &with, size_t channels, const float *gamma, const float *beta, const float *mean,
                      const float *variance) {
   const float epsilon = with.node.attributes[attr::FusedBatchNorm::epsilon];
@@ -169,7 +183,12 @@ Task MakeTask(const Step &step, TaskContext &context) {
                                                                         with.Out());
       };
     case Kind::kProduct:
-      return ProductTask(with);
+      return step.scales ? CodedProductTask(with, context.values) : ProductTask(with);
+    case Kind::kDecode:
+      return [with, &values = context.values] {
+        const lite::Tensor *rows = with.inputs.size() > 1 ? with.inputs[1] : nullptr;
+        Decode(with.pool, CodesOf(values, with.step.inputs[0], *with.step.scales), rows, *with.outputs[0]);
+      };
     case Kind::kMaxPool:
       return [=] { MaxPool(with.pool, window, with.In(0), with.Out()); };
     case Kind::kMaxPoolGradient:

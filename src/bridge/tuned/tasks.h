@@ -18,6 +18,7 @@ struct TaskContext {
   // The packed filters of frozen convolutions, by the tensor that each computes. Both modes' plans share them,
   // so the way a layer is computed must not depend on the mode.
   std::map<uint32_t, Buffer> frozen_filters = {};
+  bool keeps_predictions = true;
 };
 
 // Of a product's b, or a convolution's filters.

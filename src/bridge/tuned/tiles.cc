@@ -147,6 +147,11 @@ void MultiplyPiece(const float *a, size_t a_stride, size_t rows, const Panels &b
 
 }  // namespace
 
+void Codes::Decode(size_t top, size_t left, size_t height, size_t width, float *to, size_t stride) const {
+  const auto decode = BRIDGE_WIDEST(Decode);
+  decode({data + top * columns + left, scales + (by_row ? top : left), by_row, height, width, columns, stride, to});
+}
+
 size_t Panels::Floats(size_t depth, size_t columns) { return depth * RoundUp(columns, kTileColumns); }
 
 bool Panels::IsOnePanel(size_t columns, size_t stride) {

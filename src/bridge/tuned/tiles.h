@@ -17,6 +17,17 @@ struct Matrix {
   Matrix Transposed() const { return {data, column_stride, row_stride}; }
 };
 
+// A matrix of int8, with a scale for each row or for each column.
+struct Codes {
+  const int8_t *data;
+  size_t rows, columns;
+  const float *scales;
+  bool by_row;
+
+  // The numbers of a block, with rows that are `stride` apart.
+  void Decode(size_t top, size_t left, size_t height, size_t width, float *to, size_t stride) const;
+};
+
 // The right-hand matrix of a product as the kernels read it: in panels of a few columns, each stored row by row.
 struct Panels {
   // Every kind of panel divides this many columns.

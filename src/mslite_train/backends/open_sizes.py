@@ -34,6 +34,7 @@ class Dialect:
 
     `nodes` has a function of the result and the inputs for each of: shape, gather, add, multiply, concat, tile, cumsum,
     reshape, cast, and prefix, which takes the given sizes from the start of each axis and fails if there are fewer.
+    One that also has divide can compute single numbers, such as one over a count.
     """
 
     dtype: DType
@@ -52,16 +53,20 @@ def _sizes(shapes: Sequence[Shape]) -> list[Size]:
     return list(zip(*shapes, strict=True))
 
 
-def _formulas(size: Size, known: Sequence[Size]) -> Iterator[Formula]:
+def _products(known: Sequence[Size]) -> Iterator[tuple[Size, ...]]:
+    for count in (1, 2, 3):
+        yield from itertools.combinations_with_replacement(known[: 200 // count**2], count)
+
+
+def formulas(size: Size, known: Sequence[Size]) -> Iterator[Formula]:
     """The simplest first."""
     wanted = np.array(size)
     if size in known:
         yield 1, (size,), 0
-    for count in (1, 2, 3):
-        for factors in itertools.combinations_with_replacement(known[: 200 // count**2], count):
-            product = np.prod(factors, 0)
-            if (wanted == wanted[0] // product[0] * product).all():
-                yield int(wanted[0] // product[0]), factors, 0
+    for factors in _products(known):
+        product = np.prod(factors, 0)
+        if (wanted == wanted[0] // product[0] * product).all():
+            yield int(wanted[0] // product[0]), factors, 0
     for other in (other for other in known if len(set(other)) > 2):
         at = next(at for at, number in enumerate(other) if number != other[0])
         slope = (size[at] - size[0]) // (other[at] - other[0])
@@ -112,8 +117,8 @@ class _Merger:
     def _size(self, size: Size) -> Tensor:
         if not _varies(size):
             return self._numbers(size[:1])
-        if not (formula := next(_formulas(size, list(self.known)), None)):
-            raise Closed(f"its layer {self._name!r} computes with a size in a way that the export cannot follow")
+        if not (formula := next(formulas(size, list(self.known)), None)):
+            raise Closed(f"its layer {self._name!r} computes with a size in a way that cannot be followed")
         factor, sizes, term = formula
         y, *others = [*map(self._read, sizes), *[self._numbers([factor])] * (factor != 1)]
         for other in others:
@@ -162,7 +167,17 @@ class _Merger:
                 whole = [a.astype(self._dialect.dtype) for a in arrays]
                 if not like.grid and all((a == b).all() for a, b in zip(arrays, whole, strict=True)):
                     return self._cast(self._counted(whole, axes), dtype, shapes)
+        if "divide" in self._dialect.nodes and all(a.size == 1 for a in arrays):
+            return self._quotient(arrays)
         return self._prefix(arrays, like, axes if stored else ())
+
+    def _quotient(self, arrays: Sequence[Array]) -> Tensor:
+        shapes, numbers = [a.shape for a in arrays], np.array([a.item() for a in arrays])
+        for factors in _products(list(self.known)):
+            if np.allclose(top := numbers * (size := np.prod(factors, 0)), top[0], 1e-6, 0):
+                count = self._cast(self._size(tuple(size.tolist())), FLOAT, shapes)
+                return self._emit("divide", shapes, holding(np.full(shapes[0], top[0], FLOAT)), count)
+        raise Closed(f"its layer {self._name!r} has a number that was computed for one size")
 
     def _counted(self, arrays: Sequence[Array], axes: Sequence[int]) -> Tensor:
         """For whole numbers: a list of sizes, or places that rise in even steps."""
@@ -200,7 +215,7 @@ class _Merger:
             with contextlib.suppress(ValueError):
                 stretched = [-1 if axis in axes else size for axis, size in enumerate(largest.shape)]
                 tables.insert(0, whole if whole.ndim == largest.ndim else whole.reshape(stretched))
-        by_batch = any(self._batch in next(_formulas(sizes[axis], list(self.known)), (0, (), 0))[1] for axis in axes)
+        by_batch = any(self._batch in next(formulas(sizes[axis], list(self.known)), (0, (), 0))[1] for axis in axes)
         for table in tables if axes and not by_batch else ():
             if all(_are_equal([table[tuple(map(slice, a.shape))], a]) for a in arrays):
                 key = table.shape, table.dtype, like.name, like.grid, table.tobytes()
@@ -235,7 +250,7 @@ class _Merger:
                 own, result = ([getattr(node, side)[0].shape for node in nodes] for side in ("inputs", "outputs"))
                 inputs[1] = self._target(_sizes(result), _sizes(own)) if result[0] else x
             elif arrays and not _are_equal(arrays):
-                if not first.outputs[0].shape:
+                if not (first.outputs[0].shape or "divide" in self._dialect.nodes):
                     raise Closed(f"its layer {first.name!r} computes a single number from a size")
                 if (key := tuple(node.inputs[position] for node in nodes)) not in self._made:
                     self._made[key] = self._table(arrays, x)
@@ -245,6 +260,25 @@ class _Merger:
             self.note(y, [node.outputs[position].shape for node in nodes])
 
 
+def _merger_of(trials: Sequence[Program], dialect: Dialect, batch: Size) -> _Merger:
+    if len({len(trial.nodes) for trial in trials}) > 1:
+        rows = itertools.zip_longest(*(trial.nodes for trial in trials))
+        node = next(filter(None, next(row for row in rows if len({node and node.op for node in row}) > 1)))
+        raise Closed(f"its nodes depend on the sizes at the layer {node.name!r}")
+    merger = _Merger(dialect, batch)
+    for inputs in zip(*(trial.inputs for trial in trials), strict=True):
+        merger.note(inputs[0], [x.shape for x in inputs])
+    places = [{x: at for at, x in enumerate(x for x in trial.tensors() if x.data is None)} for trial in trials]
+    for nodes in zip(*(trial.nodes for trial in trials), strict=True):
+        merger.add(nodes, places)
+    return merger
+
+
+def merged_nodes(trials: Sequence[Program], dialect: Dialect) -> list[Node]:
+    """For trials of one batch size: the first one's nodes, among those that compute their constants. Raises Closed."""
+    return _merger_of(trials, dialect, ()).nodes
+
+
 def merged(
     trials: Sequence[Program], dialect: Dialect, labels: Sequence[Labels], defaults: Sequence[Shape], batch: Size
 ) -> Program:
@@ -252,26 +286,13 @@ def merged(
 
     `batch` is the number of rows in each trial.
     """
-    if len({len(trial.nodes) for trial in trials}) > 1:
-        rows = itertools.zip_longest(*(trial.nodes for trial in trials))
-        node = next(filter(None, next(row for row in rows if len({node and node.op for node in row}) > 1)))
-        raise Closed(f"its nodes depend on the sizes at the layer {node.name!r}")
-    merger, first = _Merger(dialect, batch), trials[0]
-    for inputs in zip(*(trial.inputs for trial in trials), strict=True):
-        merger.note(inputs[0], [x.shape for x in inputs])
-    given = {
-        size: (labels[at][axis], defaults[at][axis])
-        for size, (x, axis) in merger.known.items()
-        for at in [first.inputs.index(x)]
-    }
-    places = [{x: at for at, x in enumerate(x for x in trial.tensors() if x.data is None)} for trial in trials]
-    for nodes in zip(*(trial.nodes for trial in trials), strict=True):
-        merger.add(nodes, places)
-
+    merger, first = _merger_of(trials, dialect, batch), trials[0]
+    read = ((size, first.inputs.index(x), axis) for size, (x, axis) in merger.known.items() if x in first.inputs)
+    given = {size: (labels[at][axis], defaults[at][axis]) for size, at, axis in read}
     found = dict(given)
     for size in {size: None for sizes in merger.sizes.values() for size in sizes if _varies(size)}:
         if size not in found:
-            factor, factors, term = next(_formulas(size, list(given)), (size[0], (), 0))
+            factor, factors, term = next(formulas(size, list(given)), (size[0], (), 0))
             found[size] = f"size_{len(found)}", factor * int(np.prod([given[other][1] for other in factors])) + term
     for x, sizes in merger.sizes.items():
         x.labels = tuple(found[size][0] if _varies(size) else None for size in sizes)

@@ -189,6 +189,17 @@ class Model(Handle):
             size = whole_number("The cache's size", size, 0, 2**63)
             self._do("set the feature cache", self._lib.MSBridgeSetFeatureCache, size)
 
+    def resize_training(self, tensors: Sequence[Tensor]) -> None:
+        """As MSBridgeResizeTraining, for a caller who has checked the graph for those shapes and constants."""
+        if not runtime().is_bridge:
+            raise UnsupportedError("The official library cannot resize a training graph. mt.TrainModel rebuilds it.")
+        self._do("resize the model", self._lib.MSBridgeResizeTraining, handle_array(tensors))
+
+    def keep_predictions(self, keep: bool) -> None:
+        """Whether the outputs of eval mode have to hold the predictions after a training step too."""
+        if runtime().is_bridge:
+            self._do("keep the predictions", self._lib.MSBridgeKeepPredictions, bool(keep))
+
     def seed_dropout(self, seed: int, steps: int = 0) -> None:
         """Give each dropout layer masks of its own, which depend on `seed` and on the steps taken alone."""
         if not runtime().is_bridge:

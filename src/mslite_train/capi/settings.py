@@ -85,6 +85,10 @@ class Context(Handle):
             self._call(self._lib.MSBridgeTuneInference)
             self.tunes_inference = True
 
+    def lend(self, name: str, data: memoryview) -> None:
+        """As MSBridgeLendConstant. The caller keeps the memory for as long as the model is open."""
+        self._call(self._lib.MSBridgeLendConstant, encode(name), ffi.from_buffer(data), len(data))
+
     def add_device(self, device: DeviceInfo) -> None:
         """The context takes the device over."""
         with self.lock:

@@ -22,6 +22,7 @@ def register(commands: Commands) -> None:
     add("--freeze-statistics", action="store_true", help="batch norms use their running statistics, and keep them")
     add("--num-classes", action="append", metavar="[OUTPUT=]N", help="put a fresh last layer on the model")
     add("--keep-head", action="store_true", help="with --num-classes: the old classes keep their weights")
+    add("--quantize-frozen", action="store_true", help="keep the large weights that do not train as int8")
     add("--lora", action="append", metavar="PATTERN", help="train adapters beside the dense layers that match")
     add("--lora-rank", type=int, metavar="N", help="with --lora: their rank (default: 8)")
     add("--lora-alpha", type=float, metavar="X", help="with --lora: their scale times their rank (default: 8)")
@@ -84,6 +85,7 @@ def _prepare(options: argparse.Namespace) -> None:
         num_classes=recipes.classes_of(options),
         keep_head=options.keep_head,
         lora=_lora_of(options),
+        quantize_frozen=options.quantize_frozen,
         output=options.train_output,
         input_shapes=dict(options.input_shape),
         batch_axis=options.batch_axis,

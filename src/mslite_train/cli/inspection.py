@@ -55,9 +55,10 @@ def _training(model: TrainModel) -> dict[str, Any]:
     roles, statistics = trainer.roles, weights.names_of(trainer, "statistic")
     groups: dict[str, list[TensorInfo]] = {group: [] for group in _GROUPS}
     for name in weights.names_of(trainer):
-        array = weights.view_of(trainer, name)
         group = "trainable" if weights.is_trainable(trainer, name) else "statistics" if name in statistics else "frozen"
-        groups[group].append(TensorInfo(name, array.shape, array.dtype))
+        groups[group].append(
+            TensorInfo(name, weights.shape_of(trainer, name), weights.stored_parts(trainer, name)[0].dtype)
+        )
     return {
         "batch_size": model.batch_size,
         "loss": _loss(trainer),

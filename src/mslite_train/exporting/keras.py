@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import zlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,7 +14,7 @@ from mslite_train.frontends.keras.archive import Archive, need_h5py, unpacked
 from mslite_train.frontends.keras.source import source_of
 from mslite_train.ir import Array, Graph, evaluate, need
 from mslite_train.lora import DOWN, UP
-from mslite_train.msfile.manifest import Adapters
+from mslite_train.msfile.manifest import DAMAGE, Adapters
 from mslite_train.runtime import weights
 from mslite_train.runtime.trainer import Trainer
 
@@ -42,7 +41,7 @@ def keras_file(trainer: Trainer, kind: str) -> bytes:
         return write(archive)
     except ModelError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error):
+    except DAMAGE:
         raise ModelError("the Keras model in its manifest is damaged") from None
 
 

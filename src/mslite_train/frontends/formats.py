@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mslite_train import msfile
 from mslite_train.errors import ModelError, UnsupportedError
-from mslite_train.files import Bytes, PathLike, path_of
+from mslite_train.files import Bytes, Mappings, PathLike, path_of
 from mslite_train.frontends.converter import run_converter
 from mslite_train.frontends.keras.source import open_keras
 from mslite_train.frontends.ms.source import source_of
@@ -19,27 +20,32 @@ from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.msfile.schema import IDENTIFIER
 
 
-def open_source(source: PathLike | Bytes, outputs: Sequence[str] = ()) -> Source:
-    """Raises ModelError with a clause. A frontend may leave out what the `outputs` that are named do not need."""
+def open_source(source: PathLike | Bytes, outputs: Sequence[str] = (), fed: Container[str] | None = None) -> Source:
+    """Raises ModelError with a clause. A frontend may leave out what the `outputs` that are named do not need.
+
+    For training, `fed` has the inputs that the user has spoken of. A decoder's cache is empty unless it is among them.
+    """
     path = None if isinstance(source, Bytes) else Path(path_of(source))
     if path and (path / "saved_model.pb").is_file():
         raise ModelError("it is a TensorFlow SavedModel. Save the Keras model as .keras, or convert it to TFLite")
     size = len(source) if isinstance(source, Bytes) else os.stat(path_of(source)).st_size
     if size > MAX_FILE_BYTES:
         raise ModelError(f"it has {size} bytes, and the limit is {MAX_FILE_BYTES}")
-    data = bytes(source) if isinstance(source, Bytes) else Path(path_of(source)).read_bytes()
-    kind = _kind(data)
+    files = Mappings()
+    data = bytes(source) if isinstance(source, Bytes) else files.read(path_of(source))
+    kind = _kind(bytes(data[:32]))
     if kind in ("keras", "h5"):
-        return open_keras(data, kind)
+        return open_keras(bytes(data), kind)
     if kind == "tflite":
-        return open_tflite(data, outputs)
+        return open_tflite(bytes(data), outputs)
     if kind != "onnx":
-        return source_of(msfile.read(data) if kind == "ms" else run_converter(data), outputs)
+        graph = msfile.read(data) if kind == "ms" else run_converter(bytes(data))
+        return replace(source_of(graph, outputs), release=files.release)
     if not importlib.util.find_spec("onnx"):
         raise UnsupportedError("Reading ONNX files needs the onnx package: pip install onnx.")
     from mslite_train.frontends.onnx.source import open_onnx
 
-    return open_onnx(data, path)
+    return open_onnx(memoryview(data), path, files, outputs, fed)
 
 
 def _kind(data: bytes) -> str:

@@ -5,9 +5,7 @@ The file's own nodes will not do: they hold for one size, and have detours for M
 
 from __future__ import annotations
 
-import base64
 import json
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any
@@ -16,8 +14,9 @@ import numpy as np
 
 from mslite_train import msfile, ops
 from mslite_train.errors import ModelError
+from mslite_train.frontends.ms.names import manifest_of
 from mslite_train.ir import Array, Graph, Role, Value, constant, literal, operator_named, scope
-from mslite_train.limits import MAX_FILE_BYTES
+from mslite_train.msfile.manifest import DAMAGE, squeezed, unsqueezed
 
 VERSION = 1
 _SHARED_FROM = 4096  # The bytes of a literal that is worth looking for among the file's tensors.
@@ -109,11 +108,12 @@ def packed(network: Network, file: msfile.Graph, changing: Sequence[str]) -> str
         "closed": network.closed,
     }
     text = json.dumps(table, default=_plain, separators=(",", ":")).encode()
-    return base64.b64encode(zlib.compress(b"".join([text, b"\0", *packer.blobs]))).decode()
+    return squeezed(b"".join([text, b"\0", *packer.blobs]))
 
 
 class _Unpacker:
     def __init__(self, file: msfile.Graph, blobs: bytes) -> None:
+        self._scales = manifest_of(file).scales
         self._tensors, self._blobs = {tensor.name: tensor for tensor in file.tensors}, blobs
         self._constants: dict[str, Value] = {}  # All graphs share them.
 
@@ -124,7 +124,9 @@ class _Unpacker:
             if role is Role.LITERAL:
                 self._constants[key] = literal(np.broadcast_to(self._numbers(_dtype(kind), *stored), shape))
             else:
-                self._constants[key] = constant(name, self._tensors[name].array().reshape(shape), role, **attrs)
+                data = self._tensors[name].array()
+                data = data * self._tensors[self._scales[name]].array() if name in self._scales else data
+                self._constants[key] = constant(name, data.reshape(shape), role, **attrs)
         return self._constants[key]
 
     def _numbers(self, dtype: np.dtype[Any], shape: Sequence[int], place: str | int) -> Array:
@@ -149,8 +151,7 @@ class _Unpacker:
 def unpacked(text: str, file: msfile.Graph) -> Network:
     """With the weights of the `file`, which are not copied. Raises ModelError with a clause."""
     try:
-        data = zlib.decompressobj().decompress(base64.b64decode(text), MAX_FILE_BYTES)
-        head, _, blobs = data.partition(b"\0")
+        head, _, blobs = unsqueezed(text).partition(b"\0")
         if (version := (table := json.loads(head))["version"]) > VERSION:
             raise ModelError(
                 f"its network has the newer version {version}, and this is {VERSION}. Upgrade mslite-train"
@@ -160,5 +161,5 @@ def unpacked(text: str, file: msfile.Graph) -> Network:
         return Network(read(table["own"]), batches, sizes, labels, str(table["closed"]))
     except ModelError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error):
+    except DAMAGE:
         raise ModelError("the network in its manifest is damaged. Pass optimize=False") from None

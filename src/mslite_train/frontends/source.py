@@ -33,6 +33,7 @@ class Source:
     notice: str = ""  # What somebody who only predicts with it should know too.
     has_folded_norms: bool = False
     has_plain_scales: bool = False  # Each quantized dense layer has one scale for all its units.
+    release: Callable[[], None] = lambda: None  # Lets go of the pages of its files that have been read so far.
 
     def is_open(self, name: str, axis: int) -> bool:
         return self.shapes[name][axis] == -1 or (name in self.open_axes and self.open_axes[name][axis] is not None)

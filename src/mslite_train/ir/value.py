@@ -49,7 +49,7 @@ _serials = itertools.count()
 _OPS: dict[str, Op] = {}
 
 
-class scope:  # noqa: N801 - As contextlib's own are named. A generator would take three times as long.
+class scope:
     """The values made inside belong to that layer, and to that phase or the present one."""
 
     def __init__(self, layer: str, phase: Phase | None = None) -> None:

@@ -80,7 +80,7 @@ def _check_tensor(tensor: Tensor) -> None:
         raise refuse("has data but is not marked as a constant")
     if (tensor.huffman or tensor.compression) and not (tensor.compression in _COMPRESSIONS and tensor.quantization):
         raise refuse("is marked as compressed in an unknown way, or without being quantized")
-    if tensor.data and not tensor.packed and len(tensor.data) != size:
+    if tensor.data and not tensor.packed and len(tensor.later or tensor.data) != size:
         raise refuse(f"has {len(tensor.data)} bytes, but its shape {tensor.shape} needs {size}")
     if tensor.data and len(tensor.quantization or ()) not in (0, 1, *tensor.shape):
         raise refuse("has neither one scale nor one for each channel")

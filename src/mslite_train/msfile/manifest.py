@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import math
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from mslite_train.errors import ModelError
+from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.msfile.structure import Graph, Shape
 
 PREFIX, VERSION = "mslite-train manifest ", 1
 LEGEND_KEY = "mslite-train legend"  # In the metadata of other formats.
 BINARY = ("binary_cross_entropy", "focal")  # The kinds of loss for which each score is a yes or a no.
-_DAMAGE = ValueError, TypeError, LookupError, AttributeError, RecursionError
+DAMAGE = ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,13 @@ class Manifest:
     quantized: Mapping[str, Quantized] = field(default_factory=dict)
     plain_scales: bool = False
     adapters: Adapters | None = None
+    scales: Mapping[str, str] = field(default_factory=dict)
+    sizes: str = ""
+
+    @property
+    def has_a_base(self) -> bool:
+        """Whether its frozen weights are taken to be many, and to stay as they are."""
+        return bool(self.adapters or self.scales)
 
     @property
     def weights(self) -> list[str]:
@@ -131,12 +141,21 @@ class Manifest:
     def for_inference(self) -> Manifest:
         numbers = tuple(term.outputs[0] for term in self.terms if term.kind in ("mse", "l1", "huber"))
         rest = replace(self, predictions=(), loss=None, terms=(), gradients={}, clip_norm=None, network="", origin="")
-        return replace(rest, regressions=numbers, adapters=None)
+        return replace(rest, regressions=numbers, adapters=None, scales={}, sizes="")
 
     def attached_to(self, graph: Graph) -> Graph:
         constants = {name: {k: v for k, v in vars(entry).items() if v != ()} for name, entry in self.constants.items()}
         table = {"version": VERSION, **asdict(self), "constants": constants}
         return replace(graph, name=PREFIX + json.dumps(table, separators=(",", ":")))
+
+
+def squeezed(data: bytes) -> str:
+    """For a large field."""
+    return base64.b64encode(zlib.compress(data)).decode()
+
+
+def unsqueezed(text: str) -> bytes:
+    return zlib.decompressobj().decompress(base64.b64decode(text), MAX_FILE_BYTES)
 
 
 def _typed(value: Any, *kinds: type | None) -> Any:
@@ -157,7 +176,7 @@ def legend_from(found: Any) -> Legend:
             *(_all(found.get(key, []), str) for key in ("columns", "label_columns")),
             *(_all(found.get(key, []), int, float) for key in ("mean", "std")),
         )
-    except _DAMAGE:
+    except DAMAGE:
         raise ValueError("its class names are damaged") from None
 
 
@@ -199,6 +218,14 @@ def _adapters(found: Any) -> Adapters:
     alpha, dropout = (_typed(found[key], int, float) for key in ("alpha", "dropout"))
     layers = {layer: _typed(weight, str) for layer, weight in found["layers"].items()}
     return Adapters(_typed(found["rank"], int), alpha, dropout, layers)
+
+
+def _scales(found: Any, graph: Graph) -> dict[str, str]:
+    tensors = {tensor.name: tensor for tensor in graph.tensors if tensor.constant and not tensor.packed}
+    for codes, scales in ((tensors[name], tensors[other]) for name, other in found.items()):
+        if any(own not in (1, whole) for own, whole in zip(scales.shape, codes.shape, strict=True)):
+            raise ValueError(scales)
+    return dict(found)
 
 
 def _labels(found: Any, rank: int) -> tuple[str | None, ...]:
@@ -245,8 +272,10 @@ def stored_manifest(graph: Graph) -> Manifest | None:
             {name: _quantized(entry) for name, entry in found.get("quantized", {}).items()},
             _typed(found.get("plain_scales", False), bool),
             _adapters(found["adapters"]) if found.get("adapters") else None,
+            _scales(found.get("scales", {}), graph),
+            _typed(found.get("sizes", ""), str),
         )
     except ModelError:
         raise
-    except _DAMAGE:
+    except DAMAGE:
         raise ModelError("its manifest is damaged") from None

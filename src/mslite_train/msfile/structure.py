@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mslite_train.flatbuffer import Table, layout
+from mslite_train.flatbuffer import Later, Table, layout
 from mslite_train.msfile.enums import DTYPES, FLOAT32, TYPE_CODES, Format, TensorKind
 from mslite_train.msfile.operators import ATTRIBUTES
 
@@ -21,7 +21,10 @@ ELIDED = memoryview(b"\0")  # The data of a constant whose numbers are kept else
 
 @dataclass(frozen=True)
 class Tensor:
-    """For a computed tensor, `shape` and `type` are only hints: the runtime works them out again."""
+    """For a computed tensor, `shape` and `type` are only hints: the runtime works them out again.
+
+    A constant with `later` has ELIDED data, and gets its bytes only as the file is written.
+    """
 
     name: str
     shape: Shape = ()
@@ -36,6 +39,7 @@ class Tensor:
     external: tuple[Table, ...] | None = None
     ref_count: int = 0
     offset: int = 0
+    later: Later | None = None
 
     @property
     def constant(self) -> bool:
@@ -52,18 +56,22 @@ class Tensor:
         return math.prod(self.shape)
 
     def named(self, name: str) -> Tensor:
-        return self if name == self.name else Tensor(**vars(self) | {"name": name})
+        """Faster than `replace`."""
+        return self if name == self.name else Tensor(name, *[*vars(self).values()][1:])
 
     def array(self) -> NDArray[Any]:
         """A constant's value, not copied."""
+        if self.later:
+            return self.later.array
         return np.frombuffer(self.data or b"", DTYPES[self.type], self.size).reshape(self.shape)
 
-    def holding(self, value: NDArray[Any]) -> Tensor:
+    def holding(self, value: NDArray[Any], *, lazily: bool = False) -> Tensor:
         """This tensor as a plain constant with that value, which is not copied if it is contiguous."""
-        data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+        later = Later(value) if lazily and value.nbytes >= 2**16 and not value.flags.c_contiguous else None
+        data = ELIDED if later else Later(value).data()
         same_type = self.type == TYPE_CODES[value.dtype]
         plain = self if same_type else Tensor(self.name, type=TYPE_CODES[value.dtype], format=self.format)
-        return replace(plain, shape=value.shape, data=data, kind=TensorKind.CONSTANT)
+        return replace(plain, shape=value.shape, data=data, later=later, kind=TensorKind.CONSTANT)
 
 
 @cache

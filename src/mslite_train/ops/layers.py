@@ -136,11 +136,22 @@ def _log_chances(logits: Array) -> Any:
     return logits - np.logaddexp.reduce(logits, 1, keepdims=True)
 
 
+def _cross_entropy(logits: Array, labels: Array) -> Array:
+    """In float64, a few rows at a time."""
+    losses, step = np.empty(len(logits)), max(2**18 // logits.shape[1], 1)
+    for start in range(0, len(logits), step):
+        part = logits[start : start + step].astype(np.float64)
+        part -= part.max(1, keepdims=True)
+        picked = part[np.arange(len(part)), labels[start : start + step]]
+        losses[start : start + step] = np.log(np.exp(part).sum(1)) - picked
+    return losses
+
+
 # The loss of each row, for class numbers.
 cross_entropy = Op(
     "cross_entropy",
     _infer_cross_entropy,
-    lambda logits, labels: -_log_chances(logits)[np.arange(len(logits)), labels],
+    _cross_entropy,
     lambda dy, y, logits, labels: (cross_entropy_gradient(logits, labels) * view(dy * dy.size, -1, 1), None),
     lambda y, position, axis: None if axis else 0,
 )

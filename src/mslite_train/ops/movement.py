@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any
 
@@ -12,6 +14,18 @@ import numpy as np
 from mslite_train.ir import Array, Bounds, DType, Op, Shape, Value, literal, need
 from mslite_train.ops.pointwise import aligned_axis, cast, common_dtype, not_equal, union, where
 from mslite_train.ops.reductions import axis_of, broadcast, other_axes, reduce_sum, with_sizes
+
+_keeping = ContextVar("keeping", default=False)
+
+
+@contextlib.contextmanager
+def keeping_whole_slices(keep: bool) -> Iterator[None]:
+    """A table of positions that is read to its end keeps the slice, and the pad of its gradient, as at other sizes."""
+    token = _keeping.set(keep)
+    try:
+        yield
+    finally:
+        _keeping.reset(token)
 
 
 def _same(y: Value, x: Bounds, *_: Bounds) -> Bounds:
@@ -178,7 +192,8 @@ def _crop(x: Array, axes: Shape, starts: Shape, sizes: Shape) -> Array:
 
 def _simplify_crop(x: Value, axes: Shape, starts: Shape, sizes: Shape) -> Value | None:
     if with_sizes(x.shape, axes, sizes) == x.shape:
-        return x
+        is_table = not x.varies and x.known is None and min(sizes, default=1) > 1
+        return None if is_table and _keeping.get() else x
     if x.op is concat and x.attrs["axes"] == axes and len(x.inputs) <= 8:
         start = starts[0]
         for part in x.inputs:
@@ -227,7 +242,7 @@ pad = Op(
     lambda dy, y, x, axes, before, **_: [crop(dy, axes=axes, starts=before, sizes=tuple(x.shape[a] for a in axes))],
     other_axes,
     lambda y, x: Bounds.around((x.low, x.high, y.attrs["fill"])),
-    lambda x, before, after, **_: None if any(before + after) else x,
+    lambda x, before, after, **_: None if any(before + after) or (before and _keeping.get()) else x,
 )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,7 +11,7 @@ from collections.abc import Mapping
 from mslite_train import ops
 from mslite_train.ir import Graph, Value, rebuilt, rewrite
 
-_SMALL = 1024
+_LARGEST_COMPARED = 2**22  # A mask for 2,048 tokens.
 _SCALINGS = (ops.multiply, ops.divide)
 
 
@@ -62,8 +64,11 @@ def without_repeats(graph: Graph) -> Graph:
     """Computes once what a phase computes twice."""
     seen: dict[object, Value] = {}
 
+    @functools.cache
     def identity(x: Value) -> object:
-        return (x.dtype, x.shape, x.known.tobytes()) if x.known is not None and x.size <= _SMALL else x
+        if x.known is None or x.size > _LARGEST_COMPARED:
+            return x
+        return x.dtype, x.shape, hashlib.sha256(x.known.tobytes()).digest()
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         if not (y.op and y.op.compute) or y.op.random:

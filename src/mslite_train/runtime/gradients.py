@@ -18,6 +18,7 @@ from mslite_train.msfile import Graph, Node, Tensor
 from mslite_train.msfile.edits import pruned
 from mslite_train.msfile.repairs import without_repairs
 from mslite_train.msfile.roles import BACKWARD_NAME, is_update
+from mslite_train.msfile.sizes import Sized
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array, check_finite
 from mslite_train.runtime.masks import MaskKey
@@ -40,9 +41,9 @@ def _places(trainer: Trainer, graph: Graph) -> dict[str, tuple[int, int]]:
     return {name: (places[name], places[found[name]]) for name in _trainable(trainer)}
 
 
-def _first_half(trainer: Trainer) -> Graph:
+def _first_half(trainer: Trainer, sized: Sized | None) -> Graph:
     """SGD at the rate 0 stands for each update, so that the kernels go on expecting the weights to change."""
-    graph = without_repairs(trainer.snapshot())
+    graph = trainer.at_sizes(without_repairs(trainer.snapshot()), sized)
     tensors, nodes = list(graph.tensors), [node for node in graph.nodes if not is_update(node)]
     outputs, updates = [], []
 
@@ -95,10 +96,21 @@ def _copy(state: Mapping[str, Array], session: Session, names: Iterable[str]) ->
         np.copyto(session.constant(name), state[name])
 
 
-def gradients(trainer: Trainer, batch: Sequence[Array]) -> dict[str, Array]:
-    if "gradients" not in trainer.helpers:
-        trainer.helpers["gradients"] = trainer.build(_first_half(trainer), loss=trainer.manifest.loss)
-    session, names = trainer.helpers["gradients"], _trainable(trainer)
+def _gradient_session(trainer: Trainer, sized: Sized | None) -> Session:
+    """The bridge resizes one for the file's sizes. For the official library it is built anew."""
+    helpers, built_for = trainer.helpers, None if runtime().is_bridge else sized
+    if not runtime().is_bridge and "gradients" in helpers and helpers["gradients"].sized != sized:
+        helpers.pop("gradients").native.close()
+    if "gradients" not in helpers:
+        helpers["gradients"] = trainer.build(_first_half(trainer, built_for), loss=trainer.manifest.loss)
+        helpers["gradients"].sized = built_for
+    if trainer.sizes:
+        helpers["gradients"].resize(trainer.sizes, sized or trainer.sizes.full)
+    return helpers["gradients"]
+
+
+def gradients(trainer: Trainer, batch: Sequence[Array], sized: Sized | None) -> dict[str, Array]:
+    session, names = _gradient_session(trainer, sized), _trainable(trainer)
     _copy({name: trainer.session.constant(name) for name in names}, session, names)
     key = MaskKey(trainer.mask_key.seed, trainer.mask_key.steps + trainer.mask_key.probes)
     if runtime().is_bridge:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -9,11 +10,12 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train import capi
-from mslite_train.errors import InputError, RangeError
+from mslite_train.errors import InputError, ModelError, RangeError
 from mslite_train.msfile import Graph
 from mslite_train.msfile.faults import node_that_drops_nan
 from mslite_train.msfile.manifest import Manifest
 from mslite_train.msfile.roles import index_limits
+from mslite_train.msfile.sizes import Sized, Sizes
 from mslite_train.runtime.arrays import Array, Slot, TensorInfo, as_array, converted, shaped
 
 Run = Callable[[list[Array]], list[Array]]
@@ -33,7 +35,10 @@ def rows_back(array: Array, axis: int | None) -> Array:
 
 
 class Interface:
-    """`features` are the positions of the inputs that the outputs need. The others are labels."""
+    """`features` are the positions of the inputs that the outputs need. The others are labels.
+
+    `at` gives the same for the sizes of some data, with `sized` set if those are not the file's.
+    """
 
     def __init__(
         self,
@@ -42,7 +47,10 @@ class Interface:
         inputs: tuple[TensorInfo, ...],
         outputs: tuple[TensorInfo, ...],
         features: Sequence[int],
+        sizes: Sizes | None = None,
     ) -> None:
+        self.sizes = sizes
+        self.sized: Sized | None = None
         self.inputs, self.outputs, self.features = inputs, outputs, features
         self._graph, self._rows_apart = graph, manifest.rows_apart
         axes, limits = manifest.batch_axes, index_limits(graph)
@@ -67,6 +75,32 @@ class Interface:
             return replace(found, alias=term.outputs[0]) if term and len(term.outputs) == 1 else found
 
         self.slots = [slot(info, limits.get(index)) for info, index in zip(inputs, graph.inputs, strict=True)]
+
+    def at(self, features: Sequence[object]) -> Interface:
+        if not self.sizes:
+            return self
+        found: dict[str, tuple[int, Slot]] = {}
+        for value, slot in zip(features, (self.slots[at] for at in self.features), strict=True):
+            if len(shape := as_array(value, slot).shape) != len(slot.info.shape):
+                return self
+            for axis, label in self.sizes.axes.get(slot.info.name, {}).items():
+                size, first = found.setdefault(label, (shape[axis], slot))
+                _check_size(self.sizes, label, shape[axis], f"{slot} got the shape {shape}, and along axis {axis} it")
+                if size != shape[axis]:
+                    raise InputError(f"{slot} has {shape[axis]} along axis {axis}, and {first.info.name!r} has {size}.")
+        sizes = {label: size for label, (size, _) in found.items()}
+        try:
+            if (sized := self.sizes.at(self.sizes.largest | sizes)) is self.sizes.full:
+                return self
+        except ModelError as error:
+            raise InputError(f"The model cannot take the sizes {sizes}: {error}.") from None
+        other = copy.copy(self)
+        other.inputs, other.outputs = (
+            tuple(replace(info, shape=sized.shapes[info.name]) for info in side) for side in (self.inputs, self.outputs)
+        )
+        other.slots = [replace(slot, info=info) for slot, info in zip(self.slots, other.inputs, strict=True)]
+        other.sized = sized
+        return other
 
     def is_few_rows(self, first: object) -> bool:
         """Whether the rows of that first input would be done sooner one by one than as a batch."""
@@ -143,6 +177,17 @@ class Interface:
                 return False
         self._rows_apart = True
         return True
+
+
+def _check_size(sizes: Sizes, label: str, size: int, subject: str) -> None:
+    if size == (largest := sizes.largest[label]):
+        return
+    if sizes.closed:
+        raise InputError(f"{subject} takes only {largest}: {sizes.closed}.")
+    if not 0 < size <= largest:
+        raise InputError(f"{subject} takes from 1 to {largest}. For more, give make_trainable larger input_shapes.")
+    if size % sizes.unit:
+        raise InputError(f"{subject} takes only multiples of {sizes.unit}, since its source fits no others.")
 
 
 def _padded(batch: Array, size: int) -> Array:

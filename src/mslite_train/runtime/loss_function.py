@@ -12,6 +12,7 @@ from mslite_train import ir, ops
 from mslite_train.errors import ModelError, UnsupportedError
 from mslite_train.frontends.ms.lifting import Lifter
 from mslite_train.msfile import Graph, Node
+from mslite_train.msfile.edits import without_values
 from mslite_train.msfile.manifest import Manifest
 from mslite_train.msfile.roles import Roles
 from mslite_train.passes.batch import Mixed, Stripe, stripe_of
@@ -20,6 +21,7 @@ from mslite_train.runtime.interface import Interface
 
 _SPARSE, _DENSE = "SparseSoftmaxCrossEntropyWithLogits", "SoftmaxCrossEntropyWithLogits"
 _BINARY = "SigmoidCrossEntropyWithLogits"
+_LARGE = 2**22
 _NAMES = {
     _SPARSE: "cross-entropy, class indices",
     _DENSE: "cross-entropy, one-hot labels",
@@ -51,36 +53,59 @@ def _no_rule(node: Node, inputs: object) -> NoReturn:
     raise _unknown(f"it has the {node}")
 
 
+def _in_one_pass(y: ir.Value, inputs: tuple[ir.Value, ...]) -> ir.Value | None:
+    """Cross-entropy as a file spells it would copy a large vocabulary's logits several times."""
+    if y.op is not ops.take or inputs[0].op is not ops.reshape or inputs[0].rank != 1:
+        return None
+    (chances,), places = inputs[0].inputs, inputs[1]
+    if chances.op is not ops.log_softmax or chances.attrs["axes"] != (1,) or chances.shape[:-1] != places.shape:
+        return None
+    places = places.inputs[0] if places.op is ops.index else places
+    starts = np.arange(0, chances.size, chances.shape[1])
+    by_row = places.op is ops.add and np.array_equal(np.asarray(places.inputs[1].known), starts)
+    return -ops.cross_entropy(chances.inputs[0], places.inputs[0]) if by_row else None
+
+
 class LossNodes:
     """Raises UnsupportedError unless the loss nodes have NumPy definitions."""
 
     def __init__(self, graph: Graph, manifest: Manifest, roles: Roles, interface: Interface) -> None:
-        self._interface, places = interface, {tensor.name: index for index, tensor in enumerate(graph.tensors)}
-        infos = (*interface.inputs, *interface.outputs)
-        self._sources = [ir.Value(info.shape, info.dtype, ir.Role.INPUT, info.name) for info in infos]
-        indices = [*graph.inputs, *(places.get(info.name, -1) for info in interface.outputs)]
-        lifter = Lifter(graph, manifest, dict(zip(indices, self._sources, strict=True)), _no_rule)
+        self._manifest, places = manifest, {tensor.name: index for index, tensor in enumerate(graph.tensors)}
+        self._ends = [*graph.inputs, *(places.get(info.name, -1) for info in interface.outputs)]
         forward = {node.outputs for node in roles.forward}
-        parts = {name: places[name] for t in manifest.terms for name in (t.value, t.losses, t.counts) if name}
-        self.nodes = [
-            node for node in graph.ancestors([*parts.values()] or [roles.loss]) if node.outputs not in forward
-        ]
+        self._parts = {name: places[name] for t in manifest.terms for name in (t.value, t.losses, t.counts) if name}
+        wanted = graph.ancestors([*self._parts.values()] or [roles.loss])
+        self.nodes = [node for node in wanted if node.outputs not in forward]
+        read = {index for node in self.nodes for index in node.inputs}
+        # Its constants are views of the session's memory, which may go.
+        self._graph = without_values(graph, {name for name, index in places.items() if index not in read})
+        self._lift(interface)
+
+    def _lift(self, interface: Interface) -> None:
+        graph, infos = self._graph, (*interface.inputs, *interface.outputs)
+        if interface.sizes and interface.sized:
+            graph = interface.sizes.with_constants(graph, interface.sized)
+        self._sources = [ir.Value(info.shape, info.dtype, ir.Role.INPUT, info.name) for info in infos]
+        lifter = Lifter(graph, self._manifest, dict(zip(self._ends, self._sources, strict=True)), _no_rule)
         try:
             lifter.lift(self.nodes)
         except ModelError as error:
             raise _unknown(str(error)) from None
-        self._values, self._parts = lifter.values, parts
-        for value in ir.ancestors(lifter.values.values()):  # They are views of the session's memory, which may go.
-            value.data = value.data if value.data is None else value.data.copy()
+        self._interface, self._values = interface, lifter.values
+        ends = {name: lifter.values[index] for name, index in self._parts.items()}
+        self._wanted = [*ir.rewrite(ir.Graph((), ends), _in_one_pass).outputs.values()]
 
     def _computed(self, wanted: Sequence[ir.Value], arrays: Sequence[Array]) -> list[Array]:
-        wide = (array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays)
+        wide = (
+            array.astype(np.float64) if array.dtype.kind == "f" and array.size < _LARGE else array for array in arrays
+        )
         return ir.evaluate(wanted, dict(zip(self._sources, wide, strict=True)))
 
-    def parts(self, arrays: Sequence[Array]) -> dict[str, Array]:
+    def parts(self, arrays: Sequence[Array], interface: Interface) -> dict[str, Array]:
         """The tensors that the manifest's terms name, for one batch of the inputs and then the outputs."""
-        found = self._computed([self._values[index] for index in self._parts.values()], arrays)
-        return dict(zip(self._parts, found, strict=True))
+        if interface.sized != self._interface.sized:
+            self._lift(interface)
+        return dict(zip(self._parts, self._computed(self._wanted, arrays), strict=True))
 
 
 class LossFunction(LossNodes):

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, KeysView, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, KeysView, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from mslite_train import capi
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.settings import can_tune
 from mslite_train.errors import ModelError
+from mslite_train.msfile.sizes import Sized, Sizes
 from mslite_train.runtime.arrays import Array
 
 
@@ -19,10 +22,16 @@ class BuildOptions:
     tune: bool
     loss_names: Sequence[str]
     optimization_level: capi.OptimizationLevel
+    lent: Mapping[str, memoryview] = field(default_factory=dict)
 
 
 class Session:
-    """`results` has the outputs of train mode, by name. `version` rises whenever a constant may change."""
+    """`results` has the outputs of train mode, by name. `version` rises whenever a constant may change.
+
+    `sized` has the present sizes, once they were others than the file's.
+    """
+
+    sized: Sized | None
 
     def __init__(self, source: str | bytes, loss_name: str, options: BuildOptions, lock: ModelLock) -> None:
         config = capi.TrainConfig(loss_names=options.loss_names, optimization_level=options.optimization_level)
@@ -31,13 +40,17 @@ class Session:
         usual = min(len(os.sched_getaffinity(0)), 2) if self.tuned else 1
         self.threads = usual if options.threads is None else options.threads
         context = capi.Context(threads=self.threads, tune=options.tune)
+        self._lent, self.sized = options.lent, None
+        for name, data in options.lent.items():
+            context.lend(name, data)
         self.native = capi.Model(source, context=context, train=config, lock=lock)
         self.predictions = self.native.outputs
         self.inputs = [tensor.view() for tensor in self.native.inputs]
         for array in self.inputs:
             array[...] = 0
         self._constants = {tensor.name: tensor for tensor in self.native.get_weights()}
-        self._training = False
+        self._training = self._keeps_predictions = False
+        self.native.keep_predictions(False)
         self.set_mode(train=True)
         self.results = {tensor.name: tensor for tensor in self.native.outputs}
         if loss_name not in self.results:
@@ -62,6 +75,20 @@ class Session:
         self.version += train
         if train != self._training:
             self.native.train_mode = self._training = train
+
+    def keep_predictions(self, keep: bool) -> None:
+        """Whether they are read after a training step."""
+        if keep != self._keeps_predictions:
+            self.native.keep_predictions(keep)
+            self._keeps_predictions = keep
+
+    def resize(self, sizes: Sizes, sized: Sized) -> None:
+        if (self.sized or sizes.full).key == sized.key:
+            return
+        self.sized, inputs = Sized((), {}), self.native.inputs  # No sizes, if this should fail.
+        arrays = {x.name: np.zeros(sized.shapes[x.name], x.dtype) for x in inputs} | sizes.constants(sized)
+        self.native.resize_training([capi.Tensor(name, array) for name, array in arrays.items()])
+        self.sized, self.inputs = sized, [tensor.view() for tensor in inputs]
 
     def loss(self) -> float:
         """A graph that leaves its loss unreduced gets the mean."""

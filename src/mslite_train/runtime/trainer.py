@@ -23,10 +23,12 @@ from mslite_train.msfile.enums import FLOAT32
 from mslite_train.msfile.manifest import PREFIX, Legend
 from mslite_train.msfile.repairs import repaired
 from mslite_train.msfile.roles import CONVOLUTIONS, LOSS_NAMES, OPTIMIZERS, find_roles, is_training_graph
+from mslite_train.msfile.sizes import Sized, Sizes
 from mslite_train.runtime import masks
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.hazards import check_official_library_can_train
 from mslite_train.runtime.interface import Interface, describe
+from mslite_train.runtime.lending import Base, with_data, without_lent
 from mslite_train.runtime.session import BuildOptions, Session
 from mslite_train.runtime.virtual_batch import SCOPE, VirtualBatch, check_can_accumulate, with_averaged_gradients
 
@@ -40,6 +42,7 @@ class Trainer:
 
     def __init__(self, source: PathLike | Bytes, options: BuildOptions, seed: int | None) -> None:
         self._options, self.lock, self.seed = options, ModelLock(), seed
+        self._base: Base | None = None
         # A large file is read a second time, so that there are never two copies of it in memory.
         stamp = _stamp(source)
         self.session = self._opened(self._study(source, keep_bytes=stamp is None))
@@ -47,7 +50,7 @@ class Trainer:
             raise ModelError(f"{path_of(source)} changed while it was being opened. Open it again.")
         inputs, outputs = describe(self.session.native.inputs), describe(self.session.predictions)
         features = [self.graph.inputs.index(index) for index in self.roles.features]
-        self.interface = Interface(self.graph, self.manifest, inputs, outputs, features)
+        self.interface = Interface(self.graph, self.manifest, inputs, outputs, features, self.sizes)
         self.helpers: dict[str, Session] = {}
         self._virtual: VirtualBatch | None = None
         self._steerable = all(OPTIMIZERS[node.op].steerable for node in self.roles.optimizers)
@@ -58,7 +61,7 @@ class Trainer:
         self.mask_key, self._seeded = masks.MaskKey(seed or 0, 0), False
         self._layers = masks.dropout_layers(self.graph)
         # With one layer and no seed, the library's own sequence will do, and gives the library's own results.
-        if seed is not None or len(self._layers) > 1:
+        if seed is not None or len(self._layers) > 1 or self.sizes:
             self.seed_masks(self.mask_key)
 
     def _study(self, source: PathLike | Bytes, *, keep_bytes: bool) -> str | bytes:
@@ -76,10 +79,27 @@ class Trainer:
         if self.manifest.terms:
             self._options = replace(self._options, loss_names=LOSS_NAMES)
         self.roles = find_roles(safe, self.manifest)
-        self.graph = edits.without_values(safe, {tensor.name for tensor in safe.tensors if tensor.type == FLOAT32})
-        if (safe := _fit_for_the_runtime(safe)) is not graph:
+        if self.manifest.has_a_base and runtime().is_bridge:
+            self._base = Base(safe, self.manifest, data, None if keep_bytes else path_of(source))
+            self._options = replace(self._options, lent=self._base.weights)
+        try:
+            self.sizes = Sizes(safe, self.manifest) if self.manifest.sizes else None
+        except ModelError as error:
+            raise ModelError(f"The model cannot be used: {error}.") from None
+        self.graph = self._structure_of(safe, {tensor.name for tensor in safe.tensors if tensor.type == FLOAT32})
+        if (safe := self._fit_for_the_runtime(safe)) is not graph:
             return write(safe)
         return data if keep_bytes else path_of(source)
+
+    def _structure_of(self, graph: Graph, held: Iterable[str]) -> Graph:
+        """Without the values that the session has `held`. It keeps those that depend on the sizes."""
+        lent, varying = self._options.lent, self.sizes.originals if self.sizes else ()
+        return with_data(edits.without_values(graph, {*held, *lent}.difference(varying)), lent)
+
+    def _fit_for_the_runtime(self, graph: Graph) -> Graph:
+        if not runtime().is_bridge:
+            check_official_library_can_train(graph := repaired(graph))
+        return without_lent(graph, self._options.lent)
 
     def _opened(self, source: str | bytes) -> Session:
         session = Session(source, self.graph.tensors[self.roles.loss].name, self._options, self.lock)
@@ -95,7 +115,7 @@ class Trainer:
 
     def build(self, graph: Graph, *, loss: str | None = None, runs: bool = True) -> Session:
         """For a variant of the model, or for a graph with another `loss`. One that never `runs` needs no repairs."""
-        data = write(_fit_for_the_runtime(graph) if runs else graph)
+        data = write(self._fit_for_the_runtime(graph) if runs else graph)
         return self._opened(data) if loss is None else Session(data, loss, self._options, self.lock)
 
     def with_feeds(self, graph: Graph, *, masked: bool) -> Graph:
@@ -138,6 +158,30 @@ class Trainer:
     def check_open(self) -> None:
         if self.session.native.closed:
             raise ClosedError("This TrainModel is closed.")
+        if self._base:
+            self._base.check()
+
+    def release(self) -> None:
+        """Call when the session has been closed."""
+        self.drop_helpers()
+        if self._base:
+            self._base.release()
+
+    def at_sizes(self, graph: Graph, sized: Sized | None) -> Graph:
+        return self.sizes.applied(graph, sized) if self.sizes and sized and sized is not self.sizes.full else graph
+
+    def resize(self, sized: Sized | None) -> None:
+        """None stands for the file's sizes. The official library has to build the model anew."""
+        if not self.sizes:
+            return
+        if runtime().is_bridge:
+            self.session.resize(self.sizes, sized or self.sizes.full)
+        elif self.session.sized != sized:
+            if self.pending:
+                raise UnsupportedError(
+                    "The official library needs one size for all steps of a virtual batch. Pad them to one."
+                )
+            self.restart(self.snapshot(), self.virtual_batch, sized)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -208,14 +252,16 @@ class Trainer:
             self.session.version += 1
             self._virtual.flush(self.rate)
 
-    def restart(self, graph: Graph, virtual_batch: int) -> None:
+    def restart(self, graph: Graph, virtual_batch: int, sized: Sized | None = None) -> None:
         """Go on in a new session, from a snapshot. Gradients that are pending are dropped."""
         self.drop_helpers()
-        built = with_averaged_gradients(graph, self.manifest, virtual_batch) if virtual_batch > 1 else graph
+        built = self.at_sizes(graph, sized)
+        built = with_averaged_gradients(built, self.manifest, virtual_batch) if virtual_batch > 1 else built
         session = self.build(self.with_feeds(built, masked=self._seeded))
+        session.sized = sized
         virtual = VirtualBatch(session, graph, self.roles, virtual_batch, self.rate) if virtual_batch > 1 else None
         old, self.session, self._virtual = self.session, session, virtual
-        self.graph = edits.without_values(graph, session.constant_names)
+        self.graph = self._structure_of(graph, session.constant_names)
         self.roles = find_roles(self.graph, self.manifest)
         old.native.close()
         if self._seeded:
@@ -223,7 +269,7 @@ class Trainer:
 
     def state(self) -> dict[str, Array]:
         """Every float32 constant of the file as of the last update. Most are views of the session's memory."""
-        names = self.session.constant_names
+        names = self.session.constant_names - (self.sizes.originals.keys() if self.sizes else set())
         values = {t.name: self.session.constant(t.name) for t in self.graph.tensors if t.constant and t.name in names}
         return values | (self._virtual.plain_state() if self._virtual else {})
 
@@ -263,7 +309,7 @@ class Trainer:
         session.set_mode(train=True)
         if virtual:
             virtual.before_step()
-        variances = {name: session.constant(name).copy() for name in self._biased}
+        variances = {name: session.constant(name).copy() for name in self._biased} if self._biased else {}
         try:
             if before is None and after is None:
                 session.native.run_step_unlocked()
@@ -302,24 +348,19 @@ class Trainer:
         return loss if abs(loss) <= FLOAT32_MAX else math.inf
 
     @contextlib.contextmanager
-    def in_eval_mode(self) -> Iterator[Session]:
+    def in_eval_mode(self, sized: Sized | None = None) -> Iterator[Session]:
         """A session in eval mode with the current weights, whose use leaves training as it is."""
         if runtime().is_bridge or not (self._virtual or _computes_filters(self.graph)):
+            self.resize(sized)
             self.session.set_mode(train=False)
             for mask in self.session.inputs[len(self.graph.inputs) :]:
                 mask[...] = 1
             yield self.session
             return
-        session = self.build(self.snapshot())
+        session = self.build(self.at_sizes(self.snapshot(), sized))
         with session.native:
             session.set_mode(train=False)
             yield session
-
-
-def _fit_for_the_runtime(graph: Graph) -> Graph:
-    if not runtime().is_bridge:
-        check_official_library_can_train(graph := repaired(graph))
-    return graph
 
 
 def _computes_filters(graph: Graph) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
 
@@ -28,7 +29,7 @@ def names_of(trainer: Trainer, *roles: str) -> list[str]:
     """Of the constants with those roles, or of the weights."""
     constants, known = trainer.manifest.constants, trainer.session.constant_names
     chosen = (name for name in constants if constants[name].role in roles) if roles else trainer.manifest.weights
-    return [name for name in chosen if name in known]
+    return [name for name in chosen if name in known or name in trainer.manifest.scales]
 
 
 def is_trainable(trainer: Trainer, name: str) -> bool:
@@ -48,9 +49,25 @@ def changing_names(trainer: Trainer, statistics: bool = True) -> list[str]:
     return [name for name in names_of(trainer) if is_trainable(trainer, name) or name in running]
 
 
+def stored_parts(trainer: Trainer, name: str) -> list[Array]:
+    """A weight's own memory, or that of its int8 codes and their scales."""
+    if name not in trainer.manifest.scales:
+        return [trainer.session.constant(name)]
+    return [
+        trainer.graph.tensors[trainer.roles.weights[name]].array(),
+        trainer.session.constant(trainer.manifest.scales[name]),
+    ]
+
+
+def shape_of(trainer: Trainer, name: str) -> tuple[int, ...]:
+    return as_users_have_it(stored_parts(trainer, name)[0], trainer.manifest.constants[name]).shape
+
+
 def view_of(trainer: Trainer, name: str) -> Array:
-    """A weight's own memory. A convolution's has the layout of Keras if it is from there, or else of PyTorch."""
-    return as_users_have_it(trainer.session.constant(name), trainer.manifest.constants[name])
+    """Its own memory, unless it is int8. A convolution's has the layout of Keras if it is from there, or of PyTorch."""
+    return as_users_have_it(
+        functools.reduce(np.multiply, stored_parts(trainer, name)), trainer.manifest.constants[name]
+    )
 
 
 def as_users_have_it(array: Array, entry: Constant) -> Array:
@@ -93,12 +110,22 @@ def present_names(stored: Iterable[str], known: Collection[str]) -> dict[str, st
 
 def shaped_like(trainer: Trainer, name: str, value: object, owner: str) -> Array:
     """`value` as float32, if it has the shape of that weight."""
-    array, shape = cast(as_array(value, owner), _FLOAT32, owner), view_of(trainer, name).shape
+    array, shape = cast(as_array(value, owner), _FLOAT32, owner), shape_of(trainer, name)
     if array.shape != shape:
         entry = trainer.manifest.constants[name]
         layout = "" if entry.layout else _LAYOUTS.get(entry.filter_rank, "")
         raise InputError(f"{owner} has the shape {shape}{layout}, got {array.shape}.")
     return array
+
+
+def _check_is_unchanged(trainer: Trainer, name: str, array: Array) -> None:
+    """The source's own numbers pass, and so do the rounded ones."""
+    codes, scales = stored_parts(trainer, name)
+    step = as_users_have_it(np.broadcast_to(scales, codes.shape), trainer.manifest.constants[name])
+    if not (np.abs(array - view_of(trainer, name)) <= 0.501 * step).all():
+        raise InputError(
+            f"Weight {name!r} is frozen as int8, and cannot change. Make the model again from the new base."
+        )
 
 
 def set_weights(trainer: Trainer, weights: Mapping[str, object], *, strict: bool) -> None:
@@ -108,6 +135,9 @@ def set_weights(trainer: Trainer, weights: Mapping[str, object], *, strict: bool
         raise InputError(f"The model has no weight {listing(unknown)}. {suggestion(unknown[0], known)}")
     for name in (name for name in known if name in weights):
         array = shaped_like(trainer, name, weights[name], owner := f"Weight {name!r}")
+        if name in trainer.manifest.scales:
+            _check_is_unchanged(trainer, name, array)
+            continue
         # A frozen constant, such as a mask, may be infinite from the start.
         if is_trainable(trainer, name) or np.isfinite(view_of(trainer, name)).all():
             check_finite(array, owner)

@@ -106,7 +106,7 @@ class Checkpoint:
             wanted = identity.state_names(trainer)
             sources = identity.stored_names(trainer, stored, wanted)
             if sources is None or (version > 1 and model != identity.model_id(trainer)):
-                other = "another base, other adapters" if trainer.manifest.adapters else "other parameters"
+                other = "another base, other adapters" if trainer.manifest.has_a_base else "other parameters"
                 raise ValueError(f"it belongs to another model, with {other} or another kind of optimizer")
         self._sources, self.record = sources, Record(**(fields := json.loads(run)))
         self.record.history, self.legend = Figures(), legend_from(self.record.legend)

@@ -12,6 +12,7 @@ import numpy as np
 
 from mslite_train.errors import InputError, InputTypeError
 from mslite_train.runtime.arrays import Array, is_group, spread
+from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.feeds import Feed, Rows, feeds_of
 from mslite_train.training.weighting import for_each_term, weight_feeds
@@ -20,10 +21,11 @@ Weights: TypeAlias = Callable[[object], list[object]]  # From what a batch ends 
 
 
 class Batch(NamedTuple):
-    """A full batch for each input. Rows past the first `count` are filling, from the start of the epoch."""
+    """A full batch for each input. Rows past the first `count` are filling, from earlier in the epoch."""
 
     arrays: list[Array]
     count: int  # type: ignore[assignment]
+    interface: Interface
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,13 @@ class Arrays:
     """The samples `rows` of arrays that may be far larger than memory."""
 
     feeds: list[Feed]
-    size: int
+    interface: Interface
     arrays: list[Array]
     rows: range
+
+    @property
+    def size(self) -> int:
+        return self.interface.batch_size
 
     @property
     def steps(self) -> int:
@@ -56,7 +62,7 @@ class Arrays:
             rows = order[start : start + self.size]
             if (count := len(rows)) < self.size:
                 rows = np.concatenate([rows, np.resize(order[: self.size], self.size - count)])
-            yield Batch(self.take(rows), count)
+            yield Batch(self.take(rows), count, self.interface)
 
     def split(self, share: float) -> tuple[Arrays, Arrays]:
         """The last `share` of the rows goes to the second part."""
@@ -71,10 +77,14 @@ class Stream:
     """Batches of any sizes from an iterable, or from a function that returns one. They keep their order."""
 
     feeds: list[Feed]
-    size: int
+    trainer: Trainer
     source: Any
     name: str
     weights: Weights | None = None
+
+    @property
+    def size(self) -> int:
+        return self.trainer.interface.batch_size
 
     @property
     def one_shot(self) -> bool:
@@ -99,7 +109,7 @@ class Stream:
             given = item if isinstance(item, tuple | list) else [item]
             try:
                 inputs, weights = (given[:-1], self.weights(given[-1])) if self.weights else (given, [])
-                yield _arrays(self.feeds, self.size, inputs, self.name, weights)
+                yield _arrays(self.trainer, self.feeds, inputs, self.name, weights)
             except InputError as error:
                 raise type(error)(f"Batch {number}: {error}") from None
 
@@ -116,9 +126,13 @@ class Stream:
             raise InputError(f"{self.name} got no samples{f' in epoch {epoch + 1}' if epoch else ''}.{advice}")
 
     def _regrouped(self) -> Iterator[Batch]:
-        first, held, count = None, list[list[Array]](), 0
+        """Rows of different lengths never share a batch."""
+        first, held, count, last = None, list[list[Array]](), 0, None
         for number, piece in enumerate(self.pieces()):
-            rows = piece.rows
+            if last and last.interface.sized != piece.interface.sized:
+                yield from [_joined(last, [*held, first] if first else held, count)] if held else ()
+                first, held, count = None, [], 0
+            rows, last = piece.rows, piece
             while rows:
                 part, rows = rows[: self.size - count], rows[self.size - count :]
                 try:
@@ -127,17 +141,17 @@ class Stream:
                 except InputError as error:
                     raise InputError(f"Batch {number}: {error}") from None
                 if (count := count + len(part)) == self.size:
-                    batch = self._joined(held)
-                    first, held, count = first or batch, [], 0
-                    yield Batch(batch, self.size)
-        if held:
-            yield Batch(self._joined([*held, first] if first else held), count)
+                    batch = _joined(piece, held, count)
+                    first, held, count = first or batch.arrays, [], 0
+                    yield batch
+        if held and last:
+            yield _joined(last, [*held, first] if first else held, count)
 
-    def _joined(self, parts: list[list[Array]]) -> list[Array]:
-        return [
-            np.resize(np.concatenate(arrays), feed.slot.info.shape) if feed.batched else arrays[0]
-            for feed, arrays in zip(self.feeds, zip(*parts, strict=True), strict=True)
-        ]
+
+def _joined(like: Arrays, parts: list[list[Array]], count: int) -> Batch:
+    columns = zip(like.feeds, zip(*parts, strict=True), strict=True)
+    arrays = [np.resize(np.concatenate(own), feed.slot.info.shape) if feed.batched else own[0] for feed, own in columns]
+    return Batch(arrays, count, like.interface)
 
 
 Data: TypeAlias = Arrays | Stream
@@ -150,15 +164,19 @@ def length_of(value: object) -> int | None:
         return None
 
 
-def _arrays(feeds: list[Feed], size: int, given: Sequence[object], name: str, weights: Sequence[object]) -> Arrays:
+def _arrays(
+    trainer: Trainer, feeds: list[Feed], given: Sequence[object], name: str, weights: Sequence[object]
+) -> Arrays:
     values = [*spread(given, [feed.slot for feed in feeds[: len(feeds) - len(weights)]], name), *weights]
+    if (interface := trainer.interface.at([values[at] for at in trainer.interface.features])).sized:
+        feeds = [*feeds_of(trainer, interface), *(weight_feeds(trainer, interface) if weights else ())]
     arrays = [feed.accept(value) for feed, value in zip(feeds, values, strict=True)]
     counts = [(feed.slot.info.name, len(array)) for feed, array in zip(feeds, arrays, strict=True) if feed.batched]
     if len({count for _, count in counts}) > 1:
         raise InputError(
             f"{name} got inputs of different lengths: {dict(counts)}. Each needs one row for every sample."
         )
-    return Arrays(feeds, size, arrays, range(counts[0][1]))
+    return Arrays(feeds, interface, arrays, range(counts[0][1]))
 
 
 def data_of(trainer: Trainer, given: Sequence[object], name: str, sample_weight: object = None) -> Data:
@@ -166,7 +184,7 @@ def data_of(trainer: Trainer, given: Sequence[object], name: str, sample_weight:
 
     With sample weights, a feed and an array for each term of the loss follow those of the inputs.
     """
-    feeds, size = feeds_of(trainer), trainer.interface.batch_size
+    feeds = feeds_of(trainer)
     more = [] if sample_weight is None else weight_feeds(trainer)
     if len(given) == 1 and not (hasattr(only := given[0], "shape") or isinstance(only, Mapping)):
         if isinstance(only, str | bytes) or not (isinstance(only, Iterable) or callable(only)):
@@ -179,9 +197,9 @@ def data_of(trainer: Trainer, given: Sequence[object], name: str, sample_weight:
                     f"{name} got batches, whose order an array of weights cannot follow. "
                     "End each batch with its weights, and pass sample_weight=True."
                 )
-            return Stream([*feeds, *more], size, only, name, partial(for_each_term, trainer) if more else None)
+            return Stream([*feeds, *more], trainer, only, name, partial(for_each_term, trainer) if more else None)
         given = only
-    data = _arrays([*feeds, *more], size, given, name, for_each_term(trainer, sample_weight) if more else [])
+    data = _arrays(trainer, [*feeds, *more], given, name, for_each_term(trainer, sample_weight) if more else [])
     if not data.rows:
         raise InputError(f"{name} got no samples. It needs at least one.")
     return data

@@ -12,7 +12,7 @@ import numpy as np
 
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 from mslite_train.runtime.arrays import Array, as_array
-from mslite_train.runtime.interface import rows_back, rows_first
+from mslite_train.runtime.interface import Interface, rows_back, rows_first
 from mslite_train.runtime.loss_function import LossFunction, LossNodes
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
@@ -52,10 +52,9 @@ def loss_names(trainer: Trainer) -> list[str]:
 
 
 def outputs_of(trainer: Trainer, session: Session) -> list[Array]:
-    """Those of the last run, with their rows first."""
-    return [
-        rows_first(y.read(), axis) for y, axis in zip(session.predictions, trainer.interface.output_axes, strict=True)
-    ]
+    """Views of those of the last run, with their rows first."""
+    pairs = zip(session.predictions, trainer.interface.output_axes, strict=True)
+    return [rows_first(y.view(allocate=False), axis) for y, axis in pairs]
 
 
 class Evaluation:
@@ -84,15 +83,20 @@ class Evaluation:
         trainer, data, seen = self._trainer, self._data, Seen(self._trainer)
         totals = defaultdict[str, Array](lambda: np.zeros(2))
         # A loader may use the model from a thread of its own, so it is never waited for under the lock.
-        groups: Iterable[Iterable[Batch]] = [data.batches()] if isinstance(data, Arrays) else zip(data.batches())
-        for group in groups:
-            with trainer.held(), trainer.in_eval_mode() as session:
+        groups: Iterable[tuple[Interface, Iterable[Batch]]] = (
+            [(data.interface, data.batches())]
+            if isinstance(data, Arrays)
+            else ((batch.interface, [batch]) for batch in data.batches())
+        )
+        for interface, group in groups:
+            with trainer.held(), trainer.in_eval_mode(interface.sized) as session:
                 for batch in group:
                     inputs = in_model_layout(data.feeds, batch.arrays)[: len(trainer.interface.inputs)]
                     for target, array in zip(session.inputs, inputs, strict=False):
                         target[...] = array
                     session.native.run_step()
                     outputs = outputs_of(trainer, session)
+                    outputs = [*map(np.copy, outputs)] if self._loss else outputs
                     for name, sums in self._sums(batch, inputs, outputs, seen).items():
                         totals[name] += sums
                     if self._metrics.functions:
@@ -118,7 +122,7 @@ class Evaluation:
         if isinstance(self._own, LossFunction):
             sums = _by_operators(self._own, interface.batch_size, batch, [*batch.arrays[: len(inputs)], *outputs])
         elif self._own:
-            parts = self._own.parts([*inputs, *map(rows_back, outputs, interface.output_axes)])
+            parts = self._own.parts([*inputs, *map(rows_back, outputs, interface.output_axes)], batch.interface)
             sums = self._by_terms(parts, weights, batch.count)
         for pair in self._judged:
             assert pair.judge

@@ -11,7 +11,7 @@ import numpy as np
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.msfile.manifest import BINARY
 from mslite_train.runtime.arrays import Array, Slot, as_array, check_finite, converted, shaped
-from mslite_train.runtime.interface import rows_back, rows_first
+from mslite_train.runtime.interface import Interface, rows_back, rows_first
 from mslite_train.runtime.trainer import Trainer
 
 Rows: TypeAlias = "range | Array"
@@ -112,8 +112,8 @@ def in_model_layout(feeds: Sequence[Feed], arrays: Sequence[Array]) -> list[Arra
     return [rows_back(array, feed.axis) for feed, array in zip(feeds, arrays, strict=True)]
 
 
-def feeds_of(trainer: Trainer) -> list[Feed]:
-    graph, interface = trainer.graph, trainer.interface
+def feeds_of(trainer: Trainer, interface: Interface | None = None) -> list[Feed]:
+    graph, interface = trainer.graph, interface or trainer.interface
     losses = {graph.tensors[node.inputs[1]].name: node.op for node in graph.nodes if node.op in _TAKE_PROBABILITIES}
     kinds = {name: term.kind for term in trainer.manifest.terms for name in term.labels}
     losses |= {name: BINARY_KERNEL for name, kind in kinds.items() if kind in BINARY}

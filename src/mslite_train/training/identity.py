@@ -24,18 +24,19 @@ def model_id(trainer: Trainer) -> str:
     for node in trainer.roles.optimizers:
         updates[graph.tensors[node.inputs[0]].name].append([node.op, len(state.intersection(node.inputs))])
     entries = [
-        [name, weights.view_of(trainer, name).shape, weights.is_trainable(trainer, name), sorted(updates[name])]
+        [name, weights.shape_of(trainer, name), weights.is_trainable(trainer, name), sorted(updates[name])]
         for name in sorted(weights.names_of(trainer))
     ]
     digest, kept = hashlib.sha256(json.dumps(entries).encode()), set(kept_names(trainer))
     for name in sorted(set(weights.names_of(trainer)) - kept):
-        digest.update(trainer.session.constant(name).data)
+        for part in weights.stored_parts(trainer, name):
+            digest.update(part.data)
     return digest.hexdigest()
 
 
 def kept_names(trainer: Trainer, *roles: str) -> list[str]:
-    """The weights that a run stores. The base of a model with adapters is part of its identity instead."""
-    return weights.changing_names(trainer) if trainer.manifest.adapters else weights.names_of(trainer, *roles)
+    """The weights that a run stores. The frozen base of a model that has one is part of its identity instead."""
+    return weights.changing_names(trainer) if trainer.manifest.has_a_base else weights.names_of(trainer, *roles)
 
 
 def state_names(trainer: Trainer) -> list[str]:

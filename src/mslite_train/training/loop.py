@@ -159,11 +159,13 @@ class Run:
             rate = scalar(plan.schedule(record.steps))
             with trainer.held():
                 trainer.set_rate(non_negative(f"The schedule's rate at step {record.steps}", rate))
-        arrays = in_model_layout(self._feeds, self._weigher(batch.arrays) if self._weigher else batch.arrays)
+        arrays = self._weigher(batch.arrays, batch.interface) if self._weigher else batch.arrays
         self._interrupts.held, self._between_updates = True, False
         with trainer.lock:
             trainer.check_open()
-            loss = trainer.step(arrays)
+            trainer.resize(batch.interface.sized)
+            trainer.session.keep_predictions(bool(self._seen))
+            loss = trainer.step(in_model_layout(self._feeds, arrays))
             for term in self._terms:
                 name, value = f"{term.outputs[0]}_loss", trainer.session.results[term.value].read().item()
                 record.term_sums[name] = record.term_sums.get(name, 0) + value

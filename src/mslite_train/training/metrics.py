@@ -215,6 +215,17 @@ class Metrics:
         return figures
 
 
+def _joined(parts: Sequence[Array], fill: int | None) -> Array:
+    """Batches of several lengths are filled up to the longest, with labels that do not count."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return np.concatenate(parts)
+    if fill is None:
+        raise InputError("Metrics need labels of one length, unless the loss is a cross-entropy with an ignore_index.")
+    sizes = np.max([part.shape for part in parts], 0)
+    widths = ([(0, 0), *((0, n) for n in (sizes - part.shape)[1:])] for part in parts)
+    return np.concatenate([np.pad(x, pads, constant_values=fill) for x, pads in zip(parts, widths, strict=True)])
+
+
 class Seen:
     """The labels and then the outputs of the batches so far, with their rows first."""
 
@@ -235,7 +246,8 @@ class Seen:
         self._parts.append([np.array(array, ndmin=1) for array in (*labels, *outputs)])
 
     def arrays(self) -> list[Array]:
-        self._parts = [[np.concatenate(column) for column in zip(*self._parts, strict=True)]] if self._parts else []
+        fills = [*(self._interface.slots[at].ignored for at in self._labels), *[0] * len(self._interface.outputs)]
+        self._parts = [[*map(_joined, zip(*self._parts, strict=True), fills)]] if self._parts else []
         return self._parts[0] if self._parts else []
 
     def adopt(self, arrays: Sequence[Array]) -> None:

@@ -13,12 +13,12 @@ from mslite_train.arguments import listing, non_negative, suggestion
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 from mslite_train.msfile.manifest import BINARY, Term
 from mslite_train.runtime.arrays import Array, Slot, TensorInfo, as_array, cast, check_finite
-from mslite_train.runtime.interface import rows_first
+from mslite_train.runtime.interface import Interface, rows_first
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.feeds import Feed, Rows, in_model_layout
 
 # From a batch's arrays, with or without sample weights, to those with the weights that the step is to have.
-Weigher: TypeAlias = Callable[[list[Array]], list[Array]]
+Weigher: TypeAlias = Callable[[list[Array], Interface], list[Array]]
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -43,9 +43,10 @@ class WeightFeed(Feed):
         return np.broadcast_to(weights, (len(weights), *self.slot.info.shape[1:])).copy()
 
 
-def weight_feeds(trainer: Trainer) -> list[Feed]:
+def weight_feeds(trainer: Trainer, interface: Interface | None = None) -> list[Feed]:
     """One for each term of the loss. A model without any gets one, for a `loss=` of the user's."""
     shapes, size = {tensor.name: tensor.shape for tensor in trainer.graph.tensors}, trainer.interface.batch_size
+    shapes |= interface.sized.shapes if interface and interface.sized else {}
 
     def feed(shape: tuple[int, ...], axis: int) -> Feed:
         first = rows_first(np.broadcast_to(0, shape), axis).shape
@@ -81,10 +82,10 @@ def check_can_be_weighed(trainer: Trainer) -> None:
         )
 
 
-def weights_for_a_step(trainer: Trainer, given: object) -> list[Array]:
+def weights_for_a_step(trainer: Trainer, given: object, interface: Interface) -> list[Array]:
     """As the session takes them. The caller holds the lock."""
     check_can_be_weighed(trainer)
-    feeds = weight_feeds(trainer)
+    feeds = weight_feeds(trainer, interface)
     arrays = [feed.convert(feed.accept(w), None) for feed, w in zip(feeds, for_each_term(trainer, given), strict=True)]
     if wrong := [len(array) for array in arrays if len(array) != trainer.interface.batch_size]:
         raise InputError(f"sample_weight needs {trainer.interface.batch_size} rows, as the batch has. Got {wrong[0]}.")
@@ -166,8 +167,9 @@ def class_weigher(trainer: Trainer, given: object, batches: Callable[[], Iterabl
 
     lookups = {at: lookup(term, len(shapes[at])) for at, term in enumerate(terms) if term.outputs[0] in wanted}
 
-    def weighed(arrays: list[Array]) -> list[Array]:
-        weights = arrays[len(names) :] or [np.ones(shape, _FLOAT32) for shape in shapes]
+    def weighed(arrays: list[Array], interface: Interface) -> list[Array]:
+        own = [feed.slot.info.shape for feed in weight_feeds(trainer, interface)] if interface.sized else shapes
+        weights = arrays[len(names) :] or [np.ones(shape, _FLOAT32) for shape in own]
         return [
             *arrays[: len(names)],
             *(w * lookups[at](arrays) if at in lookups else w for at, w in enumerate(weights)),

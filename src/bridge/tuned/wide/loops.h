@@ -107,10 +107,20 @@ struct Dropping {
   size_t count;
 };
 
+// Rows of int8 numbers, each times the scale of its row or of its column.
+struct Decoding {
+  const int8_t *codes;
+  const float *scales;
+  bool by_row;
+  size_t rows, columns, source_step, target_step;
+  float *target;
+};
+
 #define BRIDGE_WIDE_LOOPS                                                    \
   /* Bit n of `repeated` says that operand n has one number for each row. */ \
   Loop *LoopFor(Code code, unsigned repeated);                               \
   void Convolve(const Pixels &pixels);                                       \
+  void Decode(const Decoding &decoding);                                     \
   void Drop(const Dropping &dropping);                                       \
   void Correlate(const Pairing &pairing);
 

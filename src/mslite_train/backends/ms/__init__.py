@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from mslite_train import ir, msfile
 from mslite_train.backends.integers import in_32_bits
 from mslite_train.backends.ms.fusion import fused
@@ -10,16 +12,22 @@ from mslite_train.backends.ms.kernels import KERNELS
 from mslite_train.backends.ms.writer import Writer
 from mslite_train.msfile.repairs import repaired
 from mslite_train.passes.cleanup import without_repeats
+from mslite_train.passes.frozen import Coded
 
-__all__ = ["lower", "without_groups"]
+__all__ = ["lower", "unrepaired", "without_groups"]
 
 
 def lower(graph: ir.Graph) -> msfile.Graph:
+    return repaired(unrepaired(graph, {})) if graph.loss else unrepaired(graph, {})
+
+
+def unrepaired(graph: ir.Graph, coded: Mapping[str, Coded]) -> msfile.Graph:
+    """The parameters in `coded` are stored as int8."""
     graph, ranges = in_32_bits(without_groups(graph, training=False))
     graph = without_repeats(guarded(graph, ranges))
-    writer = Writer(graph)
+    writer = Writer(graph, coded)
     for value in graph.values():
         writer.add(value, KERNELS)
     result = fused(writer.finish(ranges), inference=graph.loss is None)
     msfile.check(result)
-    return repaired(result) if graph.loss else result
+    return result

@@ -19,6 +19,7 @@ from mslite_train.msfile.enums import DTYPES, FLOAT32, TYPE_CODES, Quantization
 from mslite_train.msfile.manifest import Constant, Manifest, Quantized, Term
 from mslite_train.msfile.roles import BACKWARD_NAME, LOSS_NAMES
 from mslite_train.msfile.schema import SCHEMA
+from mslite_train.passes.frozen import Coded
 
 Kernel: TypeAlias = Callable[..., int]  # Takes the writer, the value and its inputs, and gives the result's tensor.
 
@@ -51,7 +52,7 @@ def entries_of(grid: Grid) -> tuple[dict[str, Any], ...]:
 
 def _named(x: Value, data: Array) -> msfile.Tensor:
     if not x.grid:
-        return msfile.Tensor(x.name).holding(data)
+        return msfile.Tensor(x.name).holding(data, lazily=True)
     return replace(msfile.Tensor(x.name).holding(x.grid.whole(data)), quantization=entries_of(x.grid))
 
 
@@ -71,7 +72,8 @@ def _entry(x: Value, biased: Mapping[Value, tuple[float, int]]) -> Constant:
 class Writer:
     """Tensors are given by their index. Of the constants, only those that a node reads get into the file."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, coded: Mapping[str, Coded]) -> None:
+        self._coded, self._stored = coded, dict[Value, tuple[int, int]]()  # Where the codes and their scales are.
         self.graph, self.tensors, self.nodes = graph, list[msfile.Tensor](), list[msfile.Node]()
         self.readers = Counter(x for y in graph.values() for x in y.inputs)
         self.extras: dict[object, tuple[int, ...]] = {}  # All outputs of the nodes that have several.
@@ -122,8 +124,20 @@ class Writer:
     def __getitem__(self, x: Value) -> int:
         if x not in self._places:
             assert x.data is not None
-            self._places[x] = self.stored(x.data) if x.role is Role.LITERAL else self.tensor(_named(x, x.data))
+            if x.role is Role.PARAMETER and x.name in self._coded:
+                self._places[x] = self._decoded(x, *self._coded[x.name])
+            else:
+                self._places[x] = self.stored(x.data) if x.role is Role.LITERAL else self.tensor(_named(x, x.data))
         return self._places[x]
+
+    def _decoded(self, x: Value, codes: Array, scales: Array) -> int:
+        """The format's own quantized weights would take a table for each scale, and be float32 once they are loaded."""
+        whole = self.tensor(replace(msfile.Tensor(x.name).holding(codes), quantization=entries_of(Grid((1.0,)))))
+        self._stored[x] = whole, self.tensor(msfile.Tensor(f"{x.name}/scales").holding(scales))
+        kinds = {"src_t": TYPE_CODES[codes.dtype], "dst_t": FLOAT32}
+        real = self.several("QuantDTypeCast", [whole], [msfile.Tensor("", x.shape)], **kinds)[0]
+        self.nodes[-1] = replace(self.nodes[-1], quantization=Quantization.NONE)
+        return self.node("MulFusion", real, self._stored[x][1], result=x.shape)
 
     def several(
         self, op: str, inputs: Iterable[int], outputs: Iterable[msfile.Tensor], **attrs: Any
@@ -225,6 +239,7 @@ class Writer:
     def finish(self, ranges: Mapping[Value, Bounds]) -> msfile.Graph:
         graph = self.graph
         parts = [self[x] for term in graph.terms for x in term.parts.values()]
+        self._places |= {x: codes for x, (codes, _) in self._stored.items()}
         self._name_tensors()
 
         def name_of(x: Value) -> str:
@@ -258,6 +273,7 @@ class Writer:
             ),
             gradients={name_of(x.inputs[0]): name_of(x) for x in self._places if x.op is ops.gradient_of},
             clip_norm=graph.clip_norm,
+            scales={name_of(x): self.tensors[scales].name for x, (_, scales) in self._stored.items()},
             classifiers={
                 self.tensors[ends[term.outputs[0]]].name: term.classifier for term in graph.terms if term.classifier
             },

@@ -1,4 +1,4 @@
-// What the bridge adds to upstream's functions. Only the seed changes a result.
+// What the bridge adds to upstream's functions. Only the seed and the sizes change a result.
 
 // Why the last failed call on this thread failed.
 const char *MSBridgeLastError(void);
@@ -14,6 +14,19 @@ void MSBridgeSetTuning(MSContextHandle context, bool tune);
 // Has an inference build from this context use the tuned plan too, in place of the library's scheduler. Its graph needs
 // fixed shapes and no control flow, and cannot be resized.
 void MSBridgeTuneInference(MSContextHandle context);
+
+// A train build from this context takes the constant of that name from `data`, whatever its file holds. The memory has
+// to outlast the model, and to be readable for 320 bytes past its end. Several models may share it.
+void MSBridgeLendConstant(MSContextHandle context, const char *name, void *data, size_t size);
+
+// Gives the inputs and constants of a training model that have these tensors' names their shapes, and the constants
+// their values too. None may outgrow its size in the file, and other names are passed over. The model then runs for
+// the new sizes, with the same weights, optimizer state and virtual batch. After a failure it needs another such call.
+MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors);
+
+// Whether the predictions can be read after a training step, as they can until this says no. Otherwise a tuned plan may
+// write the gradient of a large vocabulary's logits over them.
+MSStatus MSBridgeKeepPredictions(MSModelHandle model, bool keep);
 
 // Lets a tuned train mode keep what its frozen front computed for each row, in at most this many bytes. Each call
 // empties the cache, and 0 switches it off.

@@ -12,7 +12,6 @@ import re
 import subprocess
 import sys
 import zipfile
-import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +22,7 @@ import numpy as np
 from mslite_train.errors import ModelError, UnsupportedError
 from mslite_train.ir import Array, need
 from mslite_train.limits import MAX_CONFIG_BYTES, MAX_FILE_BYTES
+from mslite_train.msfile.manifest import squeezed, unsqueezed
 
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 VERSION = 1
@@ -112,12 +112,12 @@ def packed(archive: Archive, left_out: Collection[str]) -> str:
         for path, x in archive.arrays.items()
     }
     table = {"version": VERSION, "archive": vars(archive) | {"arrays": arrays}}
-    return base64.b64encode(zlib.compress(json.dumps(table).encode())).decode()
+    return squeezed(json.dumps(table).encode())
 
 
 def unpacked(text: str) -> Archive:
     """What was left out is NaN, and takes no memory."""
-    table = json.loads(zlib.decompressobj().decompress(base64.b64decode(text), MAX_FILE_BYTES))
+    table = json.loads(unsqueezed(text))
     need(table["version"] <= VERSION, f"its Keras model has the newer version {table['version']}. Upgrade mslite-train")
     arrays: dict[str, Array] = {
         path: np.broadcast_to(np.float32("nan"), shape)

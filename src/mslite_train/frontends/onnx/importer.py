@@ -12,7 +12,7 @@ import onnx
 from onnx import defs, helper
 
 from mslite_train.errors import Error, ModelError
-from mslite_train.frontends.onnx import arithmetic, control, layers, movement, resampling, windows
+from mslite_train.frontends.onnx import arithmetic, control, fused, layers, movement, resampling, windows
 from mslite_train.frontends.onnx.call import Call, Notes, Rule, Term, array_of
 from mslite_train.ir import Value, literal, need, scope
 from mslite_train.limits import MAX_NODES
@@ -109,32 +109,38 @@ class Importer:
         attributes = {a.name: self.bound.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         given = {name: attribute for name, attribute in attributes.items() if attribute}
         notes = self.notes.get(node.output[0], Notes())
+        call = Call(node, given, self.opset, notes, self.model.producer_name == "pytorch", self._branch)
+        if fused.has_rule(node):
+            return self._by_rule(fused.RULES[node.op_type], call, inputs, {}, layer)
         if node.domain not in _STANDARD:
             key = node.domain, node.op_type, getattr(node, "overload", "")
             body = next(
                 (f for f in self.model.functions if (f.domain, f.name, getattr(f, "overload", "")) == key), None
             )
-            need(body, f"the operator is from the domain {node.domain!r}, and only ONNX's own are supported")
+            need(body, f"the operator is from the domain {node.domain!r}, and is not supported")
             assert body
             return self._inline(body, node, inputs, {a.name: a for a in body.attribute_proto} | given, notes, layer)
         schema = _schema(node.op_type, self.opset)
         _check(schema, node, given)
+        defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
         if node.op_type not in RULES:
-            defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
             return self._inline(
                 self._definition(schema, node, inputs, given), node, inputs, defaults | given, notes, layer
             )
-        call = Call(node, given, self.opset, notes, self.model.producer_name == "pytorch", self._branch)
+        return self._by_rule(RULES[node.op_type], call, inputs, defaults, layer)
+
+    def _by_rule(
+        self, rule: Rule, call: Call, inputs: list[Term | None], defaults: Mapping[str, onnx.AttributeProto], layer: str
+    ) -> Sequence[Term]:
         while inputs and inputs[-1] is None:
             inputs.pop()
-        results = RULES[node.op_type](call, *inputs)
-        for name in given.keys() - call.read:
-            default, value = schema.attributes[name].default_value, helper.get_attribute_value(given[name])
-            need(
-                default.type and helper.get_attribute_value(default) == value, f"its {name}={value!r} is not supported"
-            )
+        results = rule(call, *inputs)
+        for name in call.attributes.keys() - call.read:
+            value = helper.get_attribute_value(call.attributes[name])
+            usual = name in defaults and helper.get_attribute_value(defaults[name]) == value
+            need(usual, f"its {name}={value!r} is not supported")
         results = results if isinstance(results, tuple) else (results,)
-        if self._follow_sizes(node, inputs, results) or call.sized:
+        if self._follow_sizes(call.node, inputs, results) or call.sized:
             self.sized.append(layer)
         return results
 

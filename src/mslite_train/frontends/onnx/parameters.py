@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from mslite_train.arguments import listing
-from mslite_train.frontends.onnx import pytorch, tensorflow
+from mslite_train.frontends.onnx import fused, pytorch, tensorflow
 from mslite_train.frontends.onnx.call import array_of
 from mslite_train.frontends.onnx.constants import FOLDED, Constants
 from mslite_train.frontends.source import Use, copies_of_merged
@@ -30,11 +30,15 @@ _CALL = re.compile(
 def classify(model: onnx.ModelProto, arrays: dict[str, Array]) -> Constants:
     constants = Constants(model.graph, arrays)
     traced = model.producer_name == "pytorch" and any(node.name.startswith("/") for node in model.graph.node)
+    if model.producer_name == fused.BUILDER:
+        fused.restore_names(constants)
     if signature := pytorch.signature_of(model.graph):
         parameters, folded = pytorch.from_metadata(constants, signature)
     else:
         parameters, folded = _from_names(constants, traced=traced, exported=model.producer_name == "pytorch")
-    constants.roles = dict.fromkeys(folded, Role.BUFFER) | dict.fromkeys(parameters, Role.PARAMETER)
+    constants.roles = dict.fromkeys(folded, Role.BUFFER) | dict.fromkeys(
+        parameters - fused.tables_of(constants), Role.PARAMETER
+    )
     if model.producer_name == "tf2onnx":
         tensorflow.mend(constants)
     _mark_statistics(constants)
@@ -44,7 +48,7 @@ def classify(model: onnx.ModelProto, arrays: dict[str, Array]) -> Constants:
         if name in arrays and arrays[name].dtype.kind == "f" and arrays[name].size
     }
     # ONNX Runtime's optimizer lists its own domains, and drops the nodes that tell merged from shared.
-    optimized = traced and any(entry.domain == "com.microsoft" for entry in model.opset_import)
+    optimized = traced and any(entry.domain == fused.DOMAIN for entry in model.opset_import)
     if optimized or not (signature or traced):
         _separate_merged(constants)
     readers = Counter(name for node in model.graph.node for name in node.input)

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from mslite_train import ops
 from mslite_train.errors import ModelError
-from mslite_train.frontends.onnx.call import Notes, Term, array_of, channels_first, dtype_of, widened
+from mslite_train.files import Mappings
+from mslite_train.frontends.onnx.call import Notes, Term, channels_first, dtype_of
 from mslite_train.frontends.onnx.constants import Constants
+from mslite_train.frontends.onnx.decoders import without_cache
 from mslite_train.frontends.onnx.importer import Importer, opset_of
 from mslite_train.frontends.onnx.parameters import classify
 from mslite_train.frontends.onnx.quantized import dequantized
+from mslite_train.frontends.onnx.weights import parsed, weights_of
 from mslite_train.frontends.ranges import NOTICE
 from mslite_train.frontends.source import Source
-from mslite_train.ir import FLOAT, Array, DType, Graph, Role, Shape, Value, constant, literal, need
-from mslite_train.limits import MAX_FILE_BYTES
+from mslite_train.ir import FLOAT, DType, Graph, Role, Shape, Value, constant, literal, need
 from mslite_train.msfile.manifest import LEGEND_KEY, Legend, legend_from
 from mslite_train.passes.cleanup import with_stochastic_depth
 from mslite_train.passes.masking import with_safe_masks
@@ -32,12 +32,11 @@ from mslite_train.passes.masking import with_safe_masks
 _FOLDED_NORM = re.compile(r"(?i)batch_?norm|^onnx::Conv_")
 
 
-def open_onnx(data: bytes, path: Path | None) -> Source:
-    """`path` is where the file lies, for its external data."""
-    try:
-        model = onnx.load_model_from_string(data)
-    except DecodeError as error:
-        raise ModelError(f"it is cut short, damaged or no ONNX file ({error})") from None
+def open_onnx(
+    data: memoryview, path: Path | None, files: Mappings, wanted: Container[str], fed: Container[str] | None
+) -> Source:
+    """`path` is where the file lies, for its external data. `wanted` and `fed` are as in `open_source`."""
+    model, payloads = parsed(data)
     graph = model.graph
     need(graph.node and graph.output, "it has no nodes or no outputs")
     need(not graph.sparse_initializer, "it has sparse weights, which are not supported")
@@ -48,9 +47,10 @@ def open_onnx(data: bytes, path: Path | None) -> Source:
     )
     need(all(isinstance(name, str) and "\0" not in name for name in names), "it is damaged: a name is not text")
     need(all(node.output for node in graph.node), "it is damaged: a node has no outputs")
+    cache = {} if fed is None else without_cache(graph, wanted, fed)
     opset, declared = opset_of(model.opset_import), _declared_inputs(graph)
     try:
-        arrays = _weights(graph, path)
+        arrays = weights_of(graph, payloads, path, files)
         if real := dequantized(graph, arrays):
             del graph.node[:]
             graph.node.extend(real.nodes)
@@ -63,6 +63,7 @@ def open_onnx(data: bytes, path: Path | None) -> Source:
     declared |= {name: (declared[name][0], FLOAT) for name in quantized}
     constants.notes |= {name: Notes(ends=ends) for name, ends in (real.ranges if real else {}).items()}
     terms = _terms(graph, constants)
+    files.release()
 
     def build(shapes: Mapping[str, Shape]) -> Graph:
         inputs = {
@@ -70,7 +71,9 @@ def open_onnx(data: bytes, path: Path | None) -> Source:
             for name, (_, dtype) in declared.items()
         }
         outputs = [value.name for value in graph.output]
-        importer = Importer(model, constants.notes, terms | inputs, opset)
+        rows = next((shape[0] for shape in shapes.values() if shape), 1)
+        past = {name: literal(np.empty((rows, *sizes), FLOAT)) for name, sizes in cache.items()}
+        importer = Importer(model, constants.notes, terms | inputs | past, opset)
         results = importer.run(graph.node, outputs)
         tensors = {name: y for name, y in zip(outputs, results, strict=True) if isinstance(y, Value)}
         need(
@@ -85,8 +88,8 @@ def open_onnx(data: bytes, path: Path | None) -> Source:
     open_axes = {value.name: _open_axes(value) for value in graph.input if value.name in declared}
     # Keras's exporter keeps the norms' names, and PyTorch's older one numbers the filters that it has folded them into.
     folded = any(_FOLDED_NORM.search(name) for name in (*constants.arrays, *(node.name for node in graph.node)))
-    notice = NOTICE * bool(real)
-    return Source(shapes, build, constants.cautions, None, open_axes, legend, notice=notice, has_folded_norms=folded)
+    facts: dict[str, Any] = {"notice": NOTICE * bool(real), "has_folded_norms": folded, "release": files.release}
+    return Source(shapes, build, constants.cautions, None, open_axes, legend, **facts)
 
 
 def _open_axes(value: onnx.ValueInfoProto) -> tuple[str | None, ...]:
@@ -112,33 +115,6 @@ def _declared_inputs(graph: onnx.GraphProto) -> dict[str, tuple[Shape, DType]]:
         )
     need(found, "it has no inputs")
     return found
-
-
-def _weights(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:
-    outside = [tensor for tensor in graph.initializer if tensor.data_location == onnx.TensorProto.EXTERNAL]
-    size = sum(4 * np.prod(tensor.dims, dtype=float) for tensor in outside)
-    need(size <= MAX_FILE_BYTES, f"its weights take {size:.0f} bytes, and the limit is {MAX_FILE_BYTES}")
-    return {
-        tensor.name: _external(tensor, path) if tensor.data_location == onnx.TensorProto.EXTERNAL else array_of(tensor)
-        for tensor in graph.initializer
-    }
-
-
-def _external(tensor: onnx.TensorProto, path: Path | None) -> Array:
-    """The data has to lie beside the model, or beside what the model's path links to, as in a download cache."""
-    if path is None:
-        raise ModelError("it keeps its weights in a file beside it, so pass its path and not its bytes")
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = Path(os.path.realpath(path.parent / entries["location"]))
-    folders = os.path.realpath(path.parent), os.path.dirname(os.path.realpath(path))
-    fault = f"its external data {entries['location']!r}"
-    need(any(map(location.is_relative_to, folders)), f"{fault} lies outside the model's folder")
-    need(location.is_file(), f"{fault} is missing")
-    dtype, count = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), int(np.prod(tensor.dims))
-    need(int(entries.get("length", count * dtype.itemsize)) == count * dtype.itemsize, f"{fault} is packed or damaged")
-    array = np.fromfile(location, np.uint8, count * dtype.itemsize, offset=int(entries.get("offset", 0)))
-    need(array.size == count * dtype.itemsize, f"{fault} is cut short")
-    return widened(array.view(dtype).reshape(tensor.dims))
 
 
 def _terms(graph: onnx.GraphProto, constants: Constants) -> dict[str, Term]:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from mslite_train.msfile.enums import TYPE_CODES, ReduceMode
+from mslite_train.msfile.enums import INT32, TYPE_CODES, ReduceMode
 from mslite_train.msfile.shape_rules.rule import MANY, Rule, Value, axis_of, need, same_size
 from mslite_train.msfile.structure import Node, Shape
 
@@ -108,7 +108,26 @@ def _dropout(node: Node, x: Value) -> list[Value]:
     return [x.shaped(x.dims)] * 2
 
 
+def _where(node: Node, condition: Value, *pair: Value) -> list[Value]:
+    """Only the plain case has a known shape."""
+    plain = len(pair) == 2 and all(x.dims in ((), condition.dims) for x in pair)
+    return [pair[0].shaped(condition.dims)] if plain and condition.dims else []
+
+
+def _top_k(node: Node, x: Value, *count: Value) -> list[Value]:
+    if len(count) != 1 or count[0].size != 1:
+        return []
+    axis, (kept,) = axis_of(node.attrs["axis"], len(x.dims)), count[0].integers()
+    need(0 <= kept <= x.dims[axis], f"cannot take {kept} of them")
+    shape = (*x.dims[:axis], kept, *x.dims[axis + 1 :])
+    return [x.shaped(shape), Value(shape, INT32)]
+
+
 RULES = {
+    "Where": Rule(_where, (1, 3)),
+    "TopKFusion": Rule(_top_k, (1, 2), (1, 2)),
+    "CumSum": Rule(_like_input, (2, 2)),
+    "ScatterNdUpdate": Rule(_like_input, (3, 3)),
     **dict.fromkeys(("Abs", "Neg", "Square", "ZerosLike", "OnesLike"), Rule(_like_input)),
     **dict.fromkeys(
         ("Cos", "Sin", "Erf", "ExpFusion", "Log", "Log1p", "Sqrt", "Rsqrt", "Reciprocal", "Floor", "Ceil", "Round"),
@@ -121,7 +140,7 @@ RULES = {
         Rule(_binary, (2, 2)),
     ),
     **dict.fromkeys(("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"), Rule(_comparison, (2, 2))),
-    "PowFusion": Rule(_binary, (2, 2)),
+    **dict.fromkeys(("PowFusion", "Mod"), Rule(_binary, (2, 2))),
     "AddN": Rule(_add_n, (2, MANY)),
     "BiasAdd": Rule(_bias_add, (2, 2), floats=(0, 1)),
     **dict.fromkeys(("Softmax", "LogSoftmax"), Rule(_softmax, floats=(0,))),

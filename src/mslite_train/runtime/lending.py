@@ -1,0 +1,74 @@
+"""A model's frozen base, which all its sessions borrow, so that it is in memory once."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from mslite_train.errors import ModelError
+from mslite_train.msfile import Graph
+from mslite_train.msfile.manifest import Manifest
+from mslite_train.msfile.roles import updated_tensors
+from mslite_train.msfile.structure import ELIDED
+
+_LEAST_BYTES, _SLACK = 1024, 320  # Kernels read that far past a tensor's end.
+
+
+def _address(data: bytes | memoryview) -> int:
+    return int(np.frombuffer(data, np.uint8).ctypes.data)
+
+
+def _version(descriptor: int) -> tuple[int, int]:
+    return (status := os.fstat(descriptor)).st_size, status.st_mtime_ns
+
+
+class Base:
+    """`graph` views `data`, which are the bytes of the file at `path`, if there is one. That file is then mapped.
+
+    A write to `weights` stays in this process.
+    """
+
+    def __init__(self, graph: Graph, manifest: Manifest, data: bytes, path: str | None) -> None:
+        self._path, start, trained = path, _address(data), updated_tensors(graph)
+        if path:
+            self._file = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._file)
+            self._memory, self._version = mmap.mmap(self._file, 0, access=mmap.ACCESS_COPY), _version(self._file)
+        else:
+            self._memory = mmap.mmap(-1, len(data), mmap.MAP_PRIVATE)
+        self.weights: dict[str, memoryview] = {}
+        for index, tensor in enumerate(graph.tensors):
+            entry, size = manifest.constants.get(tensor.name), len(own := tensor.data or b"")
+            if not (entry and entry.role == "parameter" and size >= _LEAST_BYTES) or index in trained:
+                continue
+            plain = tensor.name in manifest.scales or not tensor.quantization
+            if plain and 0 <= (at := _address(own) - start) <= len(data) - size - _SLACK:
+                self.weights[tensor.name] = view = memoryview(self._memory)[at : at + size]
+                if not path:
+                    view[:] = own
+
+    def check(self) -> None:
+        """Reading a file that has been cut short would end the process. One that was replaced or removed lives on."""
+        if self._path and _version(self._file) != self._version:
+            raise ModelError(
+                f"{self._path} has been written over, and this model reads its frozen weights from there. "
+                "Open it again. To keep an open model, write the new file under another name."
+            )
+
+    def release(self) -> None:
+        self._memory.madvise(mmap.MADV_DONTNEED)
+
+
+def with_data(graph: Graph, data: Mapping[str, memoryview]) -> Graph:
+    return (
+        graph.edited(replace(t, data=data[t.name]) if t.name in data else t for t in graph.tensors) if data else graph
+    )
+
+
+def without_lent(graph: Graph, lent: Mapping[str, memoryview]) -> Graph:
+    return with_data(graph, dict.fromkeys(lent, ELIDED))
