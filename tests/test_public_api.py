@@ -4,13 +4,11 @@ import argparse
 import dataclasses
 import enum
 import inspect
-import re
 
 from support import TESTS
 
 import mslite_train as mt
 from mslite_train import cli
-from mslite_train.capi.runtime import runtime
 
 PINNED = TESTS / "public_api.txt"
 
@@ -72,13 +70,6 @@ def surface():
 
 def test_names_and_signatures_are_the_pinned_ones():
     assert surface() == PINNED.read_text().splitlines()
-
-
-def test_the_manual_has_every_public_name_and_c_function():
-    docs = TESTS.parent / "docs"
-    assert set(mt.__all__) - {"capi"} <= set(re.findall(r"\w+", (docs / "api.md").read_text()))
-    declared = {name for name in dir(runtime().lib) if name.startswith("MS")}
-    assert declared == set(re.findall(r"`(MS\w+)`", (docs / "capi.md").read_text()))
 
 
 if __name__ == "__main__":

@@ -82,6 +82,14 @@ def test_sizes_that_do_not_fit_are_refused_and_change_nothing(data):
     assert_same_weights(model.get_weights(), WEIGHTS)
 
 
+def test_labels_that_were_not_shifted_get_a_warning(data, recwarn):
+    tokens, mask, _ = batch(7)
+    mt.TrainModel(data).step(tokens[:, :-1], mask[:, :-1], tokens[:, 1:])
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"labels equal the input.*tokens\[:, 1:\]"):
+        mt.TrainModel(data).step(tokens, mask, np.where(mask, tokens, -100))
+
+
 def test_images_of_other_sides():
     body = """a = Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (x, w)
         b = Tanh (a)

@@ -13,10 +13,6 @@ from support import TESTS, batch, open_model, run_python
 import mslite_train as mt
 from mslite_train.cli import main
 from mslite_train.frontends import converter
-from mslite_train.frontends.keras import importer as keras
-from mslite_train.frontends.ms import rules
-from mslite_train.frontends.onnx import importer
-from mslite_train.frontends.tflite import source as tflite
 
 KERAS = Path(__file__).with_name("keras_classifier.tflite")
 X = np.random.default_rng(0).normal(size=(5, 4))
@@ -160,19 +156,6 @@ def test_commands(tmp_path, capsys):
     assert main(["prepare", str(given), str(result), "--momentum", "0.9"]) == 1
     assert main(["convert", str(given), str(given)]) == 1
     assert re.search("--momentum does not apply.*\n.*named twice", capsys.readouterr().err)
-
-
-def test_the_operator_tables_match_the_code():
-    page = (TESTS.parent / "docs" / "operators.md").read_text()
-
-    def listed(heading):
-        section = page.partition(f"## {heading}\n")[2].partition("\n## ")[0]
-        return set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*\|([^|]*)\|", section, re.MULTILINE))))
-
-    assert listed("ONNX operators") == importer.RULES.keys()
-    assert listed("Keras layers") == keras.RULES.keys()
-    assert listed("TFLite operators") == {name.removeprefix("custom ") for name in (*tflite.RULES, *tflite.CONTROL)}
-    assert listed("MindIR and .ms operators") == rules.RULES.keys()
 
 
 def test_quickstart():

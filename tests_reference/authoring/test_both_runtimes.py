@@ -1,4 +1,4 @@
-"""The nets that docs/runtimes.md lists for the official library. Run it under MSLITE_HOME too, with -s for the gaps."""
+"""The nets that docs/accuracy.md lists for the official library. Run it under MSLITE_HOME too, with -s for the gaps."""
 
 import pytest
 import torch

@@ -48,7 +48,7 @@ def test_the_federation_beats_every_client_alone(tmp_path):
 
 def make_certificates(folder):
     """With the manual's own commands."""
-    manual = (ROOT / "docs" / "federated.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "federated.md").read_text()
     (commands,) = re.findall(r"```sh\n(openssl .*?)```", manual, re.DOTALL)
     subprocess.run(["sh", "-ec", commands], cwd=folder, check=True)
 

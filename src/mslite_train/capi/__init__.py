@@ -1,4 +1,4 @@
-"""MindSpore Lite's C API, function for function, with the ownership rules enforced. See docs/capi.md."""
+"""MindSpore Lite's C API, function for function, with the ownership rules enforced. See docs/reference/capi.md."""
 
 from mslite_train.capi.callbacks import NodeCall
 from mslite_train.capi.enums import DataType, DeviceType, Format, ModelType, OptimizationLevel, QuantizationType, Status

@@ -44,7 +44,7 @@ class Runtime:
 
     @property
     def is_bridge(self) -> bool:
-        """The bridge has functions of its own, and lacks the official library's faults: see docs/runtimes.md."""
+        """It has functions of its own, and lacks the official library's faults: see docs/reference/runtimes.md."""
         return self.info.kind == "bundled"
 
 

@@ -1,4 +1,4 @@
-"""The network as its source had it, which a training file keeps for exports. docs/architecture.md has the format.
+"""The network as its source had it, which a training file keeps for exports. docs/reference/formats.md has the format.
 
 The file's own nodes will not do: they hold for one size, and have detours for MindSpore Lite's kernels.
 """

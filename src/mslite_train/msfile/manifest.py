@@ -102,7 +102,7 @@ def unnamed(number: int) -> str:
 
 @dataclass(frozen=True)
 class Manifest:
-    """Tensors are given by name. docs/architecture.md has the format."""
+    """Tensors are given by name. docs/reference/formats.md has the format."""
 
     constants: Mapping[str, Constant]
     batch_axes: Mapping[str, int]

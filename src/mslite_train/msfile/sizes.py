@@ -1,4 +1,4 @@
-"""How a training graph changes with the sizes of its open axes. docs/architecture.md has the format.
+"""How a training graph changes with the sizes of its open axes. docs/reference/formats.md has the format.
 
 Its nodes stay the same. Only its inputs' shapes change, and some constants: lists of sizes, masks, one over a count.
 """

@@ -42,6 +42,7 @@ class OpenModel:
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called, as it is at the end of a `with` block."""
         return self._native.closed
 
     def _check_open(self) -> None:

@@ -43,6 +43,7 @@ class Trainer:
     def __init__(self, source: PathLike | Bytes, options: BuildOptions, seed: int | None) -> None:
         self._options, self.lock, self.seed = options, ModelLock(), seed
         self._base: Base | None = None
+        self._is_new = True
         # A large file is read a second time, so that there are never two copies of it in memory.
         stamp = _stamp(source)
         self.session = self._opened(self._study(source, keep_bytes=stamp is None))
@@ -305,6 +306,9 @@ class Trainer:
         session, virtual = self.session, self._virtual
         if before is not None or after is not None:
             before, after = _file_nodes(before), _file_nodes(after)
+        if self._is_new:
+            self._is_new = False
+            self.interface.warn_of_unshifted_labels(batch)
         self.feed(session, batch, self.mask_key)
         session.set_mode(train=True)
         if virtual:

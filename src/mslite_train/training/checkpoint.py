@@ -1,4 +1,4 @@
-"""The checkpoint file. docs/checkpoints.md has the format."""
+"""The checkpoint file. docs/reference/formats.md has the format."""
 
 from __future__ import annotations
 

@@ -23,9 +23,7 @@ RULES: dict[str, Rule] = layers.RULES | sequences.RULES | spatial.RULES
 _HARMLESS = re.compile(
     r"name|trainable|dtype|seed|autocast|batch_(input_)?shape|.*_(initializer|regularizer|constraint)"
 )
-_WAY_ROUND = (
-    "Build it from the layers and operations that docs/operators.md lists, or export the model as TFLite or ONNX"
-)
+_WAY_ROUND = "Build it from the layers that docs/reference/operators.md lists, or export the model as TFLite or ONNX"
 Reference = tuple[str, int, int]  # A layer's name, which of its calls, and which output of that.
 
 

@@ -1,0 +1,124 @@
+"""Writes the reference pages that come from the code: python docs/generate.py. A test checks that they are current."""
+
+import argparse
+import enum
+import inspect
+from pathlib import Path
+
+import mslite_train as mt
+from mslite_train import cli
+from mslite_train.frontends.keras import importer as keras
+from mslite_train.frontends.ms import rules as ms
+from mslite_train.frontends.onnx import fused
+from mslite_train.frontends.onnx import importer as onnx
+from mslite_train.frontends.tflite import source as tflite
+
+NOTE = "<!-- Written by docs/generate.py. Change the code, and run that. -->"
+FIRST = ("make_trainable", "TrainModel", "convert", "Model", "Adam", "SGD", "LoRA", "EarlyStopping", "History")
+
+
+class Shown(str):
+    __repr__ = str.__str__
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def signature(function):
+    def plain(parameter):
+        default = parameter.default
+        default = Shown(default.name) if isinstance(default, enum.Enum) else default
+        default = Shown("Adam()") if isinstance(default, mt.Adam) else default
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([plain(p) for p in parameters if p.name != "self" and p.name[0] != "_"]))
+
+
+def entry(level, name, thing):
+    """A heading, the signature and the docstring, and then a class's members."""
+    yield f"{'#' * level} {name}"
+    if callable(thing) and thing not in (mt.NodeCall, mt.History):
+        yield f"`{name}{signature(thing)}`"
+    yield inspect.getdoc(thing)
+    for member, value in inspect.getmembers(thing) if inspect.isclass(thing) else ():
+        if member[0] != "_" and (inspect.isfunction(value) or isinstance(value, property)):
+            yield from entry(level + 1, f"{name}.{member}", value)
+
+
+def api():
+    yield "# Python API"
+    yield (
+        "Public are these names of `import mslite_train as mt`, [`mt.capi`](capi.md) and "
+        "[`mslite_train.federated`](federated.md). A program that uses only those keeps working in later releases. "
+        "[Models](models.md) and [Training](training.md) have the details."
+    )
+    things = {name: getattr(mt, name) for name in (*FIRST, *mt.__all__) if name != "capi"}
+    errors = {name: kind for name, kind in things.items() if inspect.isclass(kind) and issubclass(kind, Exception)}
+    for name, thing in things.items():
+        if inspect.ismodule(thing):
+            for inner in (inner for inner in thing.__all__ if inner != "Schedule"):
+                yield from entry(2, f"{name}.{inner}", getattr(thing, inner))
+        elif name not in errors:
+            yield from entry(2, name, thing)
+    yield "## Errors"
+    yield "Missing files and failed writes raise `OSError`."
+    rows = (
+        [f"`{name}`", ", ".join(f"`{base.__name__}`" for base in kind.__bases__), kind.__doc__]
+        for name, kind in errors.items()
+    )
+    yield table(["Exception", "Is a", "When"], rows)
+
+
+def command_line():
+    def spelling(action):
+        values = action.metavar or ("|".join(action.choices) if action.choices else action.dest.upper())
+        values = [] if action.nargs == 0 else [values + "..." * (action.nargs in ("+", "*"))]
+        return "`" + " ".join([", ".join(action.option_strings), *values]).strip() + "`"
+
+    yield "# Commands"
+    yield "`python -m mslite_train` is the same as `mslite-train`. [Data files](data-files.md) says what `DATA` may be."
+    (commands,) = (action for action in cli._parser()._actions if isinstance(action, argparse._SubParsersAction))
+    seen = {}
+    for name, parser in commands.choices.items():
+        rows = [(spelling(action), action.help or "") for action in parser._actions if action.dest != "help"]
+        own = [row for row in rows if seen.setdefault(row, name) == name or not row[0].startswith("`-")]
+        yield f"## {name}"
+        yield parser.description
+        yield table(["Argument", "Meaning"], own) if own else ""
+        if shared := [row[0].strip("`").split()[0].rstrip(",") for row in rows if row not in own]:
+            yield f"Also, as above: `{'` `'.join(shared)}`."
+
+
+def operators():
+    def names(*tables):
+        return " ".join(sorted(f"`{name.removeprefix('custom ')}`" for rules in tables for name in rules))
+
+    yield "# Operators"
+    yield (
+        "Everything here converts and trains, and anything else is refused by name. "
+        "[Sources](sources.md#operators) has the limits of single operators."
+    )
+    kinds = {
+        "ONNX": [onnx.RULES],
+        "ONNX Runtime's own": [fused.RULES],
+        "Keras layers": [keras.RULES],
+        "TFLite": [tflite.RULES, tflite.CONTROL],
+        "MindIR and .ms": [ms.RULES],
+    }
+    for title, tables in kinds.items():
+        yield f"## {title}"
+        yield names(*tables)
+
+
+def pages():
+    makers = {"api.md": api, "cli.md": command_line, "operators.md": operators}
+    folder = Path(__file__).with_name("reference")
+    return {folder / name: "\n\n".join([NOTE, *filter(None, make())]) + "\n" for name, make in makers.items()}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)

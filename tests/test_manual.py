@@ -1,0 +1,50 @@
+"""The pages that need neither PyTorch, Keras nor Flower. tests_reference and tests_keras follow the others."""
+
+import csv
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from guides import ROOT, follow
+
+import mslite_train as mt
+from mslite_train.capi.runtime import runtime
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/fine-tuning.md", "docs/exporting.md", "docs/training.md"])
+def test_the_last_model_has_learned(page):
+    names = follow(page)
+    assert (names["model"].predict(names["x"]).argmax(1) == names["y"]).mean() > 0.7
+
+
+def test_the_command_line():
+    follow("docs/command-line.md")
+    rows = [*csv.DictReader(Path("answers.csv").read_text().splitlines())]
+    assert sum(row["digit"] == row["prediction"] for row in rows) > 0.85 * len(rows) > 0
+
+
+def test_the_c_api_has_every_function():
+    assert follow("docs/reference/capi.md")["native"].closed
+    declared = {name for name in dir(runtime().lib) if name.startswith("MS")}
+    assert declared == set(re.findall(r"`(MS\w+)`", (ROOT / "docs/reference/capi.md").read_text()))
+
+
+def test_generated_pages_are_current():
+    pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
+    assert {path: path.read_text() for path in pages} == pages, "Run python docs/generate.py"
+    assert set(mt.__all__) <= set(re.findall(r"\w+", (ROOT / "docs/reference/api.md").read_text()))
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
