@@ -11,7 +11,7 @@ struct Backend {
   int threads;
   std::string model_version;
   Buffer workspace;
-  bool only_predicts;
+  bool only_predicts, tuned;
 };
 
 // A grouped convolution, other than a depthwise one, crashes in a train session: its parts get no workspace. It is

@@ -68,6 +68,8 @@ void Network::AddKernel(uint32_t id, Backend &backend, bool build) {
   if (backend.only_predicts && node.op == "Conv2DFusion") return;
   step.precomputed = ComputesShapesOnly(node);
   if (build || step.precomputed) step.kernel->Build();
+  // That has shown that it can run. A tuned plan seldom needs it, and an unrolled layer has thousands.
+  if (backend.tuned && !step.precomputed) step.kernel->Discard();
   if (!step.precomputed) return;
   for (uint32_t output : node.outputs) values_.Keep(output);
   lite::Tensor &first = values_[node.inputs[0]];

@@ -1,5 +1,7 @@
 #include "train_session.h"
 
+#include <malloc.h>
+
 #include <cmath>
 #include <unordered_map>
 #include <utility>
@@ -7,10 +9,12 @@
 namespace bridge {
 namespace {
 
+constexpr size_t kManyNodes = 4096;
+
 Backend NewBackend(const Context &context, const Graph &graph, bool only_predicts) {
   // A tuned plan has threads of its own. The library's spin between jobs, which is costly when cores are scarce.
   const int threads = context.Tunes() ? 1 : context.ThreadCount();
-  Backend backend{context.ForLibrary(threads, false), threads, graph.version, {}, only_predicts};
+  Backend backend{context.ForLibrary(threads, false), threads, graph.version, {}, only_predicts, context.Tunes()};
   Require(backend.context->Init() == 0, kMSStatusLiteThreadPoolError, "the library could not start its threads");
   return backend;
 }
@@ -65,7 +69,10 @@ void TrainSession::Run(const Hooks &hooks) {
 
 void TrainSession::RunTuned() {
   std::optional<Plan> &plan = plans_[train_];
-  if (!plan) plan.emplace(task_context_, network_, values_, train_ ? roles_.train_nodes : roles_.eval_nodes, train_);
+  if (!plan) {
+    plan.emplace(task_context_, network_, values_, train_ ? roles_.train_nodes : roles_.eval_nodes, train_);
+    if (graph_.nodes.size() > kManyNodes) malloc_trim(0);  // glibc would keep what the planning has freed.
+  }
   Bind(plan->layout());
   plan->layout().BindViews(values_);
   kernels_outdated_ |= train_;

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
@@ -75,10 +75,14 @@ def layout(text: str) -> tuple[Field, ...]:
 
 
 class Reader:
-    """Absent scalars get their defaults, and anything else that is absent is None. Bytes are not copied."""
+    """Absent scalars get their defaults, and anything else that is absent is None. Bytes are not copied.
 
-    def __init__(self, data: memoryview, schema: Schema) -> None:
-        self._data, self._schema = data, schema
+    The tables of a vector go through the function that `makers` has for their kind, as soon as each is read.
+    """
+
+    def __init__(self, data: memoryview, schema: Schema, makers: Mapping[str, Callable[[Table], Any]] = {}) -> None:
+        self._data, self._schema, self._makers = data, schema, makers
+        self._shared: dict[tuple[int, str], Any] = {}
         # Offsets may share a target, so a small file could otherwise unfold into a huge one.
         self._bytes_left, self._tables_left = 4 * len(data) + 4096, MAX_TABLES
         # The starts and ends, in turns, of the `bytes` fields and of all else that was read.
@@ -141,7 +145,8 @@ class Reader:
                 table[field.name] = number
             else:
                 kind = _member(self._schema, table[before]) if field.type == "union" else field.type
-                table[field.name] = self._value(place + number if number else self._follow(place), kind)
+                target = place + number if number else self._follow(place)
+                table[field.name] = (self._shared_value if kind in _SHARED else self._value)(target, kind)
         return table
 
     def _vtable(self, at: int, name: str) -> _Vtable:
@@ -158,6 +163,11 @@ class Reader:
         end = max((offset + (scalar or _U32).size for _, offset, scalar, _ in present), default=0)
         return {field.name: field.default for field in fields}, present, end
 
+    def _shared_value(self, at: int, kind: str) -> Any:
+        if (at, kind) not in self._shared:
+            self._shared[at, kind] = self._value(at, kind)
+        return self._shared[at, kind]
+
     def _value(self, at: int, kind: str) -> Any:
         if kind == "bytes":
             return self._vector(at, 1, payload=True)
@@ -172,7 +182,8 @@ class Reader:
             items = self._vector(at, scalar.size)
             return struct.unpack(f"<{len(items) // scalar.size}{_CODES[kind[:-2]]}", items)
         slots = range(at + 4, at + 4 + len(self._vector(at, 4)), 4)
-        return tuple(self._table(self._follow(slot), kind[:-2]) for slot in slots)
+        tables = (self._table(self._follow(slot), kind[:-2]) for slot in slots)
+        return tuple(map(self._makers[kind[:-2]], tables) if kind[:-2] in self._makers else tables)
 
 
 def _member(schema: Schema, number: int) -> str:

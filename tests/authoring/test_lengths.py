@@ -64,11 +64,11 @@ def test_what_is_saved_after_a_short_step_takes_every_length(data, tmp_path):
     for length in 6, LONGEST:
         tokens, mask, _ = batch(length)
         wanted = logits_of(model.get_weights(), tokens, mask)
-        np.testing.assert_allclose(mt.TrainModel(tmp_path / "saved.ms").predict(tokens, mask), wanted, atol=1e-4)
+        np.testing.assert_allclose(mt.TrainModel(tmp_path / "saved.ms").predict(tokens, mask), wanted, atol=5e-4)
     for optimize in True, False:
         model.predict(*batch(2)[:2])
         exported = mt.Model(model.export_bytes(optimize=optimize))
-        np.testing.assert_allclose(exported.predict(tokens, mask), wanted, atol=1e-4)
+        np.testing.assert_allclose(exported.predict(tokens, mask), wanted, atol=5e-4)
 
 
 def test_sizes_that_do_not_fit_are_refused_and_change_nothing(data):

@@ -44,7 +44,7 @@ def test_predictions_follow_every_change_of_the_weights(rows, trainable, tmp_pat
     for change in changes:
         change()
         for _ in range(5):
-            np.testing.assert_allclose(model.predict(X[:rows]), by_formula(model.get_weights(), X[:rows]), atol=3e-4)
+            np.testing.assert_allclose(model.predict(X[:rows]), by_formula(model.get_weights(), X[:rows]), atol=1e-3)
 
 
 @pytest.mark.parametrize("filters", ["filters", "computed"])

@@ -42,8 +42,8 @@ Plan::Plan(TaskContext &context, Network &network, Values &values, const Ids &no
         continue;
       }
       layout_.Add(values, step.inputs, step.outputs);
-      tasks_.push_back(MakeTask(step, context));
-      steps_.push_back(std::move(step));
+      Task task = MakeTask(step, context);
+      steps_.push_back({task ? std::move(task) : NodeTask(step), step.node, step.label});
     }
   };
   add(opening, !train);
@@ -52,25 +52,30 @@ Plan::Plan(TaskContext &context, Network &network, Values &values, const Ids &no
   layout_.Finish(lasting);
 }
 
-void Plan::RunNode(const Step &step, bool accumulate) {
+Task Plan::NodeTask(const Step &step) {
+  return [this, step] { RunNode(step); };
+}
+
+void Plan::RunNode(const Step &step) {
   const uint32_t node = step.node;
   if (step.kind == Kind::kCrossEntropy && CrossEntropy(pool_, graph_.nodes[node], values_[step.inputs[0]],
                                                        values_[step.inputs[1]], values_[step.outputs[0]]))
     return;
-  if (Optimizer *optimizer = accumulate ? nullptr : network_.optimizer(node)) {
+  if (Optimizer *optimizer = accumulate_ ? nullptr : network_.optimizer(node)) {
     optimizer->BeginUpdate();
     if (Update(pool_, graph_.nodes[node], optimizer->inputs(), optimizer->rate())) return;
   }
-  network_.Run(node, accumulate, {});
+  network_.Run(node, accumulate_, {});
 }
 
 void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
   const FlushToZero flush;
+  accumulate_ = accumulate;
   const auto run = [&](size_t first, size_t end) {
     for (size_t index = first; index < end; ++index) {
       std::optional<Profile::Timer> timer;
       if (profile.enabled) timer.emplace(profile, steps_[index].label, graph_.nodes[steps_[index].node].name);
-      tasks_[index] ? tasks_[index]() : RunNode(steps_[index], accumulate);
+      steps_[index].task();
     }
   };
   const bool caches = front_ && opening_ && cache.budget();

@@ -12,6 +12,7 @@ namespace bridge {
 class Plan {
  public:
   Plan(TaskContext &context, Network &network, Values &values, const Ids &nodes, bool train);
+  Plan(const Plan &) = delete;  // Its tasks point to it.
 
   const Layout &layout() const { return layout_; }
   // Call when a constant has changed, or the arena has served anything else.
@@ -20,18 +21,24 @@ class Plan {
   void Run(bool accumulate, FeatureCache &cache, Profile &profile);
 
  private:
-  void RunNode(const Step &step, bool accumulate);
+  struct Ready {
+    Task task;
+    uint32_t node;
+    std::string label;
+  };
+
+  Task NodeTask(const Step &step);
+  void RunNode(const Step &step);
 
   const Graph &graph_;
   Pool &pool_;
   Network &network_;
   const Values &values_;
   // The first `opening_` can often be skipped. In train mode they are the front, and else those that read constants.
-  Steps steps_;
+  std::vector<Ready> steps_;
   size_t opening_ = 0;
-  bool prepared_ = false;
+  bool prepared_ = false, accumulate_ = false;
   std::optional<Front> front_;
-  std::vector<Task> tasks_;
   Layout layout_;
 };
 

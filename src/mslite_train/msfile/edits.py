@@ -42,7 +42,7 @@ def without_values(graph: Graph, names: Container[str]) -> Graph:
 
     def detached(tensor: Tensor) -> Tensor:
         if not tensor.data:
-            return replace(tensor, data=None)
+            return tensor if tensor.data is None else replace(tensor, data=None)
         return replace(
             tensor, data=ELIDED if tensor.name in names and tensor.size > 1 else memoryview(bytes(tensor.data))
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from mslite_train.errors import InputTypeError, ModelError
@@ -52,18 +53,19 @@ def _node(table: Table) -> Node:
     return Node(table["name"], op, table["inputs"], table["outputs"], attrs, table["quantization"], table["device"])
 
 
+_MAKERS: dict[str, Callable[[Table], Any]] = {
+    "Tensor": lambda table: Tensor(**_filled(table, name="", shape=())),
+    "Node": _node,
+    "Subgraph": lambda table: Subgraph(**_filled(table, name="", inputs=(), outputs=(), nodes=(), tensors=())),
+}
+
+
 def read(data: Bytes) -> Graph:
     """The graph as it is stored, with no check of its sense. Its constants are views of `data`."""
     view = memoryview(data).cast("B").toreadonly()
     _check_start(bytes(view[:32]), len(view))
-    root = Reader(view, SCHEMA).root("Graph")
-    root = _filled(root, name="", version="", inputs=(), outputs=(), nodes=(), tensors=(), subgraphs=())
-    root["tensors"] = tuple(Tensor(**_filled(table, name="", shape=())) for table in root["tensors"])
-    root["nodes"] = tuple(map(_node, root["nodes"]))
-    root["subgraphs"] = tuple(
-        Subgraph(**_filled(table, name="", inputs=(), outputs=(), nodes=(), tensors=())) for table in root["subgraphs"]
-    )
-    return Graph(**root)
+    root = Reader(view, SCHEMA, _MAKERS).root("Graph")
+    return Graph(**_filled(root, name="", version="", inputs=(), outputs=(), nodes=(), tensors=(), subgraphs=()))
 
 
 def _file_bytes(path: str) -> bytes:

@@ -81,7 +81,10 @@ def _defaults(op: str) -> Table:
 
 @dataclass(frozen=True)
 class Node:
-    """`attrs` gets every attribute of the operator: the default of one that is left out, or None for a list."""
+    """`attrs` gets every attribute of the operator: the default of one that is left out, or None for a list.
+
+    Nodes may share one such dict.
+    """
 
     name: str
     op: str
@@ -92,7 +95,8 @@ class Node:
     device: int = -1
 
     def __post_init__(self) -> None:
-        defaults = _defaults(self.op)
+        if self.attrs.keys() == (defaults := _defaults(self.op)).keys():
+            return
         if unknown := self.attrs.keys() - defaults.keys():
             raise TypeError(f"{self.op} has no attribute {sorted(unknown)}")
         object.__setattr__(self, "attrs", defaults | self.attrs)
