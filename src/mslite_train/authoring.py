@@ -27,7 +27,7 @@ from mslite_train.msfile.repairs import repaired
 from mslite_train.objective import Goal, Loss, goals_of, with_loss
 from mslite_train.optimizers import Adam, Optimizer, optimizers_of
 from mslite_train.passes import batch
-from mslite_train.passes.adapters import with_adapters
+from mslite_train.passes.adapters import tied_weights, with_adapters
 from mslite_train.passes.cleanup import without_dropout, without_repeats
 from mslite_train.passes.frozen import frozen_in_int8
 from mslite_train.passes.gradients import gradients_of
@@ -170,8 +170,8 @@ def make_trainable(
             training = training_graph(network, goals, same, clip_norm=clip_norm, freeze_statistics=freeze_statistics)
             return unrepaired(training, coded)
 
-        file = repaired(with_sizes(file_of(graph), graph, opened, sizing.closed(rows), at_sizes, file_of))
-        manifest = replace(manifest_of(file), legend=legend)
+        file, closed = with_sizes(file_of(graph), graph, opened, sizing.closed(rows), at_sizes, file_of)
+        manifest = replace(manifest_of(file := repaired(file)), legend=legend)
         idle = {x.name for x in chosen} - manifest.gradients.keys()
         cautions = [opened.notice, *opened.cautions, *_cautions(parameters, idle, everything=everything)]
         cautions += [_FOLDED] * (opened.has_folded_norms and looks_untrained(graph))
@@ -182,7 +182,9 @@ def make_trainable(
         origin = opened.origin(manifest.constants) if opened.origin else ""
         manifest = replace(manifest, origin=origin, plain_scales=opened.has_plain_scales)
         if lora:
-            manifest = replace(manifest, adapters=Adapters(lora.rank, float(lora.alpha), float(lora.dropout), adapted))
+            settings = lora.rank, float(lora.alpha), float(lora.dropout)
+            manifest = replace(manifest, adapters=Adapters(*settings, adapted, tuple(sorted(tied_weights(graph)))))
+            cautions += [f"The model takes only the sizes in input_shapes: {closed}."] * bool(closed)
         data = msfile.write(manifest.attached_to(file), opened.release)
     for caution in filter(None, cautions):
         warnings.warn(caution, stacklevel=2)

@@ -218,7 +218,7 @@ class TrainModel(OpenModel):
 
         Convolution weights are OIHW, or OIK in one dimension, as in PyTorch and MindSpore.
         """
-        with (trainer := self._trainer).held():
+        with (trainer := self._trainer).held(reads_base=False):
             chosen = (name for name in named.names_of(trainer) if not trainable or named.is_trainable(trainer, name))
             return {name: named.view_of(trainer, name).copy() for name in chosen}
 

@@ -26,7 +26,7 @@ Labels: TypeAlias = dict[str, tuple[str | None, ...]]
 BATCHES = (3, 5, 11)
 _ROWS, _STEPS = (3, 2, 7, 4), ((1, 6, 3), (-1, -6, -3), (-1, -2, -3))
 _FARTHEST = 4096
-_SHORTER, _UNITS = 3, (1, 2, 4, 8, 16, 32)
+_SHORTER, _UNITS, _SHARES = 3, (1, 2, 4, 8, 16, 32), (0, 0.3)
 _LONGEST = 512  # An export has masks and constant tables of positions up to here, or up to the training size.
 
 
@@ -51,16 +51,17 @@ class _Trials:
             return self._build(shapes, rows)
         return None
 
-    def shorter(self, unit: int) -> list[dict[str, int]]:
-        """Multiples of `unit` from 2 on, with several remainders. No two axes change alike."""
+    def shorter(self, unit: int, share: float) -> list[dict[str, int]]:
+        """Multiples of `unit` with several remainders, down to that share of each size. No two axes change alike."""
         plans: list[dict[str, int]] = [{} for _ in range(_SHORTER)]
         for at, (label, size) in enumerate(self.sizes.items()):
             if (count := size // unit) < 3 or size % unit:
                 return []
-            picks = [*dict.fromkeys(n for n in (count - 1, count // 8 * 4 + (count + 1) % 4, 3, 2) if 1 < n < count)]
-            picks += (n for n in range(count - 2, 1, -1) if n not in picks)
+            least = max(int(share * count), 3)
+            wanted = count - 1, (count + least - 3) // 8 * 4 + (count + 1) % 4, least, *range(count - 2, 1, -1)
+            picks = [*dict.fromkeys(n for n in wanted if (least if share else 2) <= n < count)][:_SHORTER] or [2]
             for turn, plan in enumerate(plans):
-                plan[label] = unit * picks[(turn + at) % min(len(picks), _SHORTER)]
+                plan[label] = unit * picks[(turn + at) % len(picks)]
         return plans
 
     def _plans(self) -> Iterator[tuple[int | None, list[dict[str, int]]]]:
@@ -192,12 +193,12 @@ def with_sizes(
     shapes: Mapping[str, Shape],
     build: Build,
     finish: Callable[[Graph], msfile.Graph],
-) -> msfile.Graph:
-    """`file` is what `finish` made of `own`. Its manifest gets the way to smaller sizes, or why there is none."""
+) -> tuple[msfile.Graph, str]:
+    """`file` is what `finish` made of `own`. Its manifest gets the way to smaller sizes. The text says why not."""
     labels, manifest, result = _labels_of(source), stored_manifest(file), file
     assert manifest
     if not (trials := _Trials(own, shapes, labels, build)).sizes:
-        return file
+        return file, ""
     joined = _by_size(labels, shapes, trials.sizes)
     for chosen in [labels, *[joined] * (joined != labels)]:
         trials = _Trials(own, shapes, chosen, build)
@@ -205,24 +206,39 @@ def with_sizes(
         try:
             if any(entry.biased for entry in manifest.constants.values()):
                 raise Closed("its batch norms keep a variance that depends on the sizes")
-            result, fields = _varied(Variants(file, axes), trials, own, finish)
+            result, fields = _varied(file, axes, trials, own, finish)
             break
         except (Closed, ModelError, InputError) as reason:
             fields = {"closed": str(reason).rstrip(".")}
-    return replace(manifest, sizes=stored.packed(axes=axes, **fields)).attached_to(result)
+    return replace(manifest, sizes=stored.packed(axes=axes, **fields)).attached_to(result), str(
+        fields.get("closed", "")
+    )
 
 
 def _varied(
-    variants: Variants, trials: _Trials, own: Graph, finish: Callable[[Graph], msfile.Graph]
+    file: msfile.Graph, axes: Labels, trials: _Trials, own: Graph, finish: Callable[[Graph], msfile.Graph]
 ) -> tuple[msfile.Graph, dict[str, object]]:
-    for unit in _UNITS:
-        graphs = [*itertools.takewhile(bool, (trials.built(rows_of(own), sizes) for sizes in trials.shorter(unit)))]
-        if len(graphs) < _SHORTER:
-            continue
-        for reason in filter(None, (_difference(graph, own) for graph in graphs if graph)):
-            raise Closed(reason)
-        while graphs and (graph := graphs.pop()):
+    """A crop or a window may work otherwise below some size. Then the model takes none below those that were tried."""
+    fault = Closed("its source could not be built for smaller sizes")
+    for unit, share in itertools.product(_UNITS, _SHARES):
+        plans, variants = trials.shorter(unit, share), Variants(file, axes)
+        graphs = (trials.built(rows_of(own), sizes) for sizes in plans)
+        for turn, graph in enumerate(itertools.takewhile(bool, graphs)):
+            assert graph
+            if reason := _difference(graph, own):
+                if not turn:
+                    raise Closed(reason)
+                fault = Closed(reason)
+                break
             variants.add(finish(graph))
-        file, fields = variants.merged()
-        return file, fields | {"unit": unit}
-    raise Closed("its source could not be built for smaller sizes")
+            if turn == _SHORTER - 1:
+                try:
+                    result, fields = variants.merged()
+                except Closed as error:
+                    if share == _SHARES[-1]:
+                        raise
+                    fault = error
+                    break
+                least = {label: min(plan[label] for plan in plans) for label in trials.sizes} if share else {}
+                return result, fields | {"unit": unit, "least": least}
+    raise fault

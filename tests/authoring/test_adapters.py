@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx_text import DENSE_WEIGHTS, MLP
+from onnx_text import DENSE_WEIGHTS, MLP, source, weights
 from safetensors.numpy import load_file
 
 import mslite_train as mt
@@ -103,3 +103,18 @@ def test_the_command_adds_them(tmp_path):
         (2, 6),
         (3, 2),
     ]
+
+
+def test_a_tied_head_has_its_own_name_and_what_peft_would_miss_is_refused(tmp_path):
+    body = """a = Gather ("model.embed.weight", x)
+        ["/model/inner/MatMul"] b = MatMul (a, "onnx::MatMul_7")
+        ["/lm_head/MatMul"] y = MatMul (b, "model.embed.weight_transposed")"""
+    table, inner = weights(table=(9, 4), inner=(4, 4)).values()
+    stored = {"model.embed.weight": table, "model.embed.weight_transposed": table.T, "onnx::MatMul_7": inner}
+    net = source("int64[N, 3] x", body, stored)
+    assert mt.TrainModel(mt.make_trainable(net)).get_weights().keys() == {"model.embed.weight", "onnx::MatMul_7"}
+    adapted(net, "*").save_adapter(tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"] == ["model.inner", "lm_head"]
+    for pattern, cause in ("*embed*", "serves two layers"), ("onnx::*", "an exporter has made up"):
+        with pytest.raises(mt.UnsupportedError, match=cause):
+            adapted(net, "lm_head" if "onnx" in pattern else "inner", trainable=pattern).save_adapter(tmp_path)

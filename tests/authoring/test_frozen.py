@@ -91,12 +91,17 @@ def test_the_file_of_an_open_model_may_be_replaced_but_not_written_over(tmp_path
     wanted = loss_of(merged(model), *batch(5))
     other = mt.TrainModel(path)
     assert [model.step(*batch(5)), other.step(*batch(5))] == pytest.approx([wanted] * 2, abs=1e-4)
+    path.write_bytes(path.read_bytes())
+    assert other.step(*batch(5)) == pytest.approx(model.step(*batch(5)))
     path.write_bytes(b"")
     if OFFICIAL:  # It has a copy of its own.
         assert other.step(*batch(5)) == pytest.approx(model.step(*batch(5)))
         return
-    with pytest.raises(mt.ModelError, match="written over"):
-        other.step(*batch(5))
+    for call in other.get_weights, lambda: other.step(*batch(5)):
+        with pytest.raises(mt.ModelError, match="written over"):
+            call()
+    other.save_adapter(tmp_path / "adapter")
+    assert_same_weights(other.get_weights(trainable=True), model.get_weights(trainable=True))
 
 
 def test_a_frozen_weight_that_is_set_stays_out_of_the_file(tmp_path):

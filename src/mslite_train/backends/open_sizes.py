@@ -34,6 +34,7 @@ class Dialect:
 
     `nodes` has a function of the result and the inputs for each of: shape, gather, add, multiply, concat, tile, cumsum,
     reshape, cast, and prefix, which takes the given sizes from the start of each axis and fails if there are fewer.
+    One that `wraps` would count a negative place from the end, where a short input should be an error.
     One that also has divide can compute single numbers, such as one over a count.
     """
 
@@ -41,6 +42,7 @@ class Dialect:
     reshape: str
     copies: bool
     nodes: Mapping[str, Callable[..., Sequence[Node]]]
+    wraps: bool = False
 
 
 def _varies(size: Size) -> bool:
@@ -123,7 +125,10 @@ class _Merger:
         y, *others = [*map(self._read, sizes), *[self._numbers([factor])] * (factor != 1)]
         for other in others:
             y = self._emit("multiply", [(1,)], y, other)
-        return self._emit("add", [(1,)], y, self._numbers([term])) if term else y
+        y = self._emit("add", [(1,)], y, self._numbers([term])) if term else y
+        if self._dialect.wraps and min(factor, term) < 0 <= min(size):  # That fails for a negative number.
+            return self._emit("shape", [(1,)], self._emit("tile", [(n,) for n in size], self._numbers([1]), y))
+        return y
 
     def _list(self, sizes: Sequence[Size]) -> Tensor:
         parts: list[Tensor] = []
@@ -195,7 +200,7 @@ class _Merger:
                 pairs = zip(arrays, known, strict=True)
                 split = [a.reshape(*a.shape[:axis], *(n, -1)[::order], *a.shape[axis + 1 :]) for a, n in pairs]
                 with contextlib.suppress(Closed):
-                    return self._reshape(self._table(split, plain, stored=False), shapes)
+                    return self._reshape(self._table(split, plain, stored=not self._batch), shapes)
         raise Closed
 
     def _steps(self, shapes: Sequence[Shape], axis: int, step: Size) -> Tensor:

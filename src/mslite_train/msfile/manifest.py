@@ -70,12 +70,13 @@ class Quantized:
 
 @dataclass(frozen=True)
 class Adapters:
-    """`layers` has the name of each adapted layer's weight, by the layer's."""
+    """`layers` has the name of each adapted layer's weight, by the layer's. `tied` weights serve two layers."""
 
     rank: int
     alpha: float
     dropout: float
     layers: Mapping[str, str]
+    tied: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -217,7 +218,7 @@ def _quantized(found: Any) -> Quantized:
 def _adapters(found: Any) -> Adapters:
     alpha, dropout = (_typed(found[key], int, float) for key in ("alpha", "dropout"))
     layers = {layer: _typed(weight, str) for layer, weight in found["layers"].items()}
-    return Adapters(_typed(found["rank"], int), alpha, dropout, layers)
+    return Adapters(_typed(found["rank"], int), alpha, dropout, layers, _all(found.get("tied", []), str))
 
 
 def _scales(found: Any, graph: Graph) -> dict[str, str]:

@@ -84,6 +84,7 @@ class Sizes:
             }
             self.largest = {n: self._tensors[x].shape[at] for x, axes in self.axes.items() for at, n in axes.items()}
             self.closed, self.unit = str(found.get("closed", "")), max(int(found.get("unit", 1)), 1)
+            self.least = {label: int(found.get("least", {}).get(label, 1)) for label in self.largest}
             self._inputs, self._steps = dict(found.get("inputs", {})), list(found.get("steps", ()))
             self._roots = {name: int(step) for name, step in found.get("constants", {}).items()}
             self.originals = {name: whole[name].array().copy() for name in self._roots}

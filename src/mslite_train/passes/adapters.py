@@ -16,19 +16,27 @@ from mslite_train.ir import FLOAT, Graph, Role, Value, constant, need, rebuilt, 
 from mslite_train.lora import DOWN, UP, LoRA
 
 
-def _weight_of(y: Value) -> Value | None:
-    """If it is a dense layer's product."""
-    if y.op is not ops.matmul or not y.inputs[0].varies or y.inputs[1].rank != 2:
-        return None
-    x = y.inputs[1]
+def _parameter_in(x: Value) -> Value | None:
     while x.op in (ops.reshape, ops.transpose):
         x = x.inputs[0]
     return x if x.role is Role.PARAMETER else None
 
 
-def _layer_name(y: Value, weight: Value) -> str:
-    """PyTorch's older exporter numbers a weight that it has transposed, but its node has the module's path."""
-    if weight.name.startswith("onnx::") and "/" in y.layer:
+def _weight_of(y: Value) -> Value | None:
+    """If it is a dense layer's product."""
+    is_dense = y.op is ops.matmul and y.inputs[0].varies and y.inputs[1].rank == 2
+    return _parameter_in(y.inputs[1]) if is_dense else None
+
+
+def tied_weights(graph: Graph) -> set[str]:
+    """Those that are an embedding and a dense layer's weight at once."""
+    tables = {_parameter_in(y.inputs[0]) for y in graph.values() if y.op is ops.take}
+    return {x.name for x in map(_weight_of, graph.values()) if x and x in tables}
+
+
+def _layer_name(y: Value, weight: Value, tied: Container[str]) -> str:
+    """PyTorch's older exporter numbers a weight, or names a tied one for its embedding. Its node has the path."""
+    if (weight.name.startswith("onnx::") or weight.name in tied) and "/" in y.layer:
         steps = itertools.pairwise([*y.layer.split("/")[:-1], ""])
         return ".".join(step for step, following in steps if not following.startswith(f"{step}."))
     return weight.name.removesuffix(".weight").removesuffix("/kernel")
@@ -48,7 +56,8 @@ def _targeted(layers: dict[Value, str], patterns: tuple[str, ...]) -> set[str]:
 def with_adapters(graph: Graph, lora: LoRA, spared: Container[str]) -> tuple[Graph, dict[str, str]]:
     """Also gives the name of each adapted layer's weight, by the layer's. The `spared` weights train as they are."""
     weights = {y: x for y in graph.values() if (x := _weight_of(y)) and x.name not in spared}
-    layers = {y: _layer_name(y, x) for y, x in weights.items()}
+    tied = tied_weights(graph)
+    layers = {y: _layer_name(y, x, tied) for y, x in weights.items()}
     chosen, taken = _targeted(layers, tuple(lora.targets)), graph.constants(Role.PARAMETER)
     random, pairs, adapted = np.random.default_rng(0), dict[str, tuple[Value, Value]](), dict[str, str]()
 

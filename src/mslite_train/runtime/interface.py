@@ -199,8 +199,9 @@ def _check_size(sizes: Sizes, label: str, size: int, subject: str) -> None:
         return
     if sizes.closed:
         raise InputError(f"{subject} takes only {largest}: {sizes.closed}.")
-    if not 0 < size <= largest:
-        raise InputError(f"{subject} takes from 1 to {largest}. For more, give make_trainable larger input_shapes.")
+    if not sizes.least[label] <= size <= largest:
+        advice = "For more, give make_trainable larger input_shapes" if size > largest else "Pad it"
+        raise InputError(f"{subject} takes from {sizes.least[label]} to {largest}. {advice}.")
     if size % sizes.unit:
         raise InputError(f"{subject} takes only multiples of {sizes.unit}, since its source fits no others.")
 

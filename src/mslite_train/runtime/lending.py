@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
+import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -16,7 +17,8 @@ from mslite_train.msfile.manifest import Manifest
 from mslite_train.msfile.roles import updated_tensors
 from mslite_train.msfile.structure import ELIDED
 
-_LEAST_BYTES, _SLACK = 1024, 320  # Kernels read that far past a tensor's end.
+_LEAST_BYTES, _PART = 1024, 2**20
+_SLACK = 320  # Kernels read that far past a tensor's end.
 
 
 def _address(data: bytes | memoryview) -> int:
@@ -39,6 +41,7 @@ class Base:
             self._file = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._file)
             self._memory, self._version = mmap.mmap(self._file, 0, access=mmap.ACCESS_COPY), _version(self._file)
+            self._checksum = zlib.crc32(data)
         else:
             self._memory = mmap.mmap(-1, len(data), mmap.MAP_PRIVATE)
         self.weights: dict[str, memoryview] = {}
@@ -54,11 +57,17 @@ class Base:
 
     def check(self) -> None:
         """Reading a file that has been cut short would end the process. One that was replaced or removed lives on."""
-        if self._path and _version(self._file) != self._version:
+        if not self._path or (version := _version(self._file)) == self._version:
+            return
+        checksum = 0
+        for start in range(0, version[0], _PART):
+            checksum = zlib.crc32(os.pread(self._file, _PART, start), checksum)
+        if checksum != self._checksum:
             raise ModelError(
                 f"{self._path} has been written over, and this model reads its frozen weights from there. "
-                "Open it again. To keep an open model, write the new file under another name."
+                "Keep what it has learned with save_weights(trainable=True), and open the model again."
             )
+        self._version = version
 
     def release(self) -> None:
         self._memory.madvise(mmap.MADV_DONTNEED)

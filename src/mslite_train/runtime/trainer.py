@@ -156,11 +156,14 @@ class Trainer:
         while self.helpers:
             self.helpers.popitem()[1].native.close()
 
-    def check_open(self) -> None:
+    def check_open(self, reads_base: bool = True) -> None:
         if self.session.native.closed:
             raise ClosedError("This TrainModel is closed.")
-        if self._base:
+        if self._base and reads_base:
             self._base.check()
+
+    def check_can_read(self, name: str) -> None:
+        self.check_open(reads_base=name in self._options.lent)
 
     def release(self) -> None:
         """Call when the session has been closed."""
@@ -185,10 +188,10 @@ class Trainer:
             self.restart(self.snapshot(), self.virtual_batch, sized)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, *, reads_base: bool = True) -> Iterator[None]:
         """The lock of an open model."""
         with self.lock:
-            self.check_open()
+            self.check_open(reads_base)
             yield
 
     def seed_masks(self, key: masks.MaskKey) -> None:

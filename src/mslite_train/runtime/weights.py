@@ -51,6 +51,7 @@ def changing_names(trainer: Trainer, statistics: bool = True) -> list[str]:
 
 def stored_parts(trainer: Trainer, name: str) -> list[Array]:
     """A weight's own memory, or that of its int8 codes and their scales."""
+    trainer.check_can_read(name)
     if name not in trainer.manifest.scales:
         return [trainer.session.constant(name)]
     return [

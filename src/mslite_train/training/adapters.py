@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 
 from mslite_train.arguments import listing
@@ -15,6 +16,7 @@ from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import tensor_files
 
 _CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+_NUMBERED = re.compile(r"^(onnx::|val_\d+$|\d+$|Attention_\d+_qkv)")
 _LONGEST_CONFIG = 2**24
 # Each of these changes what an adapter computes.
 _VARIANTS = (
@@ -43,14 +45,25 @@ def _module(name: str) -> str:
 def save_adapter(trainer: Trainer, folder: PathLike) -> None:
     """peft keeps a layer that trains beside the adapters whole."""
     adapters, path = _adapters_of(trainer), Path(path_of(folder))
-    with trainer.held():
+    with trainer.held(reads_base=False):
         own = [layer + end for layer in adapters.layers for end in (DOWN, UP)]
         others = [name for name in weights.names_of(trainer) if not name.endswith((DOWN, UP))]
-        modules = {_module(name) for name in others if weights.is_trainable(trainer, name)}
+        trained = [name for name in others if weights.is_trainable(trainer, name)]
+        modules = {_module(name) for name in trained}
         if both := modules & adapters.layers.keys():
             raise UnsupportedError(
                 f"peft has no place for a layer that has an adapter and trains too, as {listing(sorted(both))} "
                 "does. Use save_weights(trainable=True)."
+            )
+        if tied := [name for name in trained if name in adapters.tied]:
+            raise UnsupportedError(
+                f"{listing(tied)} trains and serves two layers, of which peft would change one. "
+                "Use save_weights(trainable=True)."
+            )
+        if unnamed := [name for name in (*adapters.layers, *trained) if _NUMBERED.search(name)]:
+            raise UnsupportedError(
+                f"peft would pass over {listing(unnamed, 3)}, whose name an exporter has made up. "
+                "Use save_weights(trainable=True), or an export that is not optimized."
             )
         saved = [*own, *(name for name in others if _module(name) in modules)]
         config = {"peft_type": "LORA", "r": adapters.rank, "lora_alpha": adapters.alpha, "bias": "none"}

@@ -18,7 +18,7 @@ _LEGEND, _PART = "mslite-train legend", "mslite-train part"
 
 
 def save_weights(trainer: Trainer, path: PathLike, *, trainable: bool) -> None:
-    with trainer.held():
+    with trainer.held(reads_base=False):
         names, legend = (
             weights.changing_names(trainer) if trainable else weights.names_of(trainer),
             trainer.manifest.legend,

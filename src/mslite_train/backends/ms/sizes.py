@@ -20,6 +20,10 @@ _DIALECT = Dialect(
 _LITERAL = "Default/data-"
 
 
+def _layer(node: msfile.Node) -> str:
+    return node.name.rpartition("/")[0].removeprefix("Gradients/").removeprefix("Default/").removeprefix("network/")
+
+
 class Variants:
     """It starts with the file for the largest sizes."""
 
@@ -38,7 +42,7 @@ class Variants:
         tensors = [Tensor(t.shape, DTYPES[t.type], data=self._data(t)) for t in file.tensors]
         self._places = self._places or {x: at for at, x in enumerate(tensors)}
         nodes = [
-            Node(n.op, [tensors[at] for at in n.inputs], [tensors[at] for at in n.outputs], n.attrs, n.name)
+            Node(n.op, [tensors[at] for at in n.inputs], [tensors[at] for at in n.outputs], n.attrs, _layer(n))
             for n in file.nodes
         ]
         self._programs.append(Program([tensors[at] for at in file.inputs], [], nodes))

@@ -257,6 +257,7 @@ DIALECT = Dialect(
     LONG,
     "Reshape",
     copies=True,
+    wraps=True,
     nodes={
         "shape": _sizing("Shape"),
         "gather": _sizing("Gather"),

@@ -9,17 +9,24 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from mslite_train.ir import Shape
+from mslite_train.ir import Shape, need
 
-_PAST, _PRESENT = re.compile(r"past(_key_values)?[._]\w*\d.*"), re.compile(r"present[._]\w*\d.*")
+_PAST, _PRESENT = re.compile(r"past(_key_values)?[._]\w*\d.*"), re.compile(r"present([._]\w*\d.*)")
 _SWITCH = "use_cache_branch"
 
 
 def without_cache(graph: onnx.GraphProto, wanted: Container[str], fed: Container[str]) -> dict[str, Shape]:
     """Takes the cache out of the graph's inputs and outputs. Gives the sizes of each part, after the batch."""
     past = {x.name: _empty(x) for x in graph.input if _PAST.fullmatch(x.name)}
-    if not past or any(name in fed or 0 not in sizes for name, sizes in past.items()):
+    present = {found[1] for y in graph.output if (found := _PRESENT.fullmatch(y.name))}
+    if not (past and present) or any(name in fed or 0 not in sizes for name, sizes in past.items()):
         return {}
+    for name in past:
+        need(
+            any(name.endswith(part) for part in present),
+            f"it only goes on from a cache, since nothing in it makes {name!r}. "
+            "Use the decoder without a past, or the merged one",
+        )
     _keep(graph.output, {y.name for y in graph.output if y.name in wanted or not _PRESENT.fullmatch(y.name)})
     _keep(graph.input, {x.name for x in graph.input} - {*past, _SWITCH})
     for at, node in reversed(list(enumerate(graph.node))):

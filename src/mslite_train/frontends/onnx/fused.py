@@ -154,12 +154,24 @@ def _attention(call: Call, query: Value, key: Value, value: Value, *others: Valu
     return _joined(ops.product(ops.softmax(scores, axes=(3,)), values)), keys, values
 
 
+def _self_attention(call: Call, x: Value, weights: Value, bias: Value | None = None, *others: Value | None) -> Value:
+    """Its mask may be the number of tokens in each row."""
+    padding, past, extra = (*others, None, None, None)[:3]
+    _check_is_plain(past, others[3:])
+    if padding and padding.shape == x.shape[:1]:
+        padding = ops.cast(literal(np.arange(x.shape[1]), padding.dtype) < ops.view(padding, -1, 1), dtype=x.dtype)
+    sizes = call.get("qkv_hidden_sizes", [weights.shape[1] // 3] * 3)
+    query, key, value = ops.split(_plus(ops.product(x, weights), bias), 2, sizes)
+    return _attention(call, query, key, value, None, padding, extra)[0]
+
+
 RULES: dict[str, Rule] = {
     "SimplifiedLayerNormalization": _rms_norm,
     "SkipLayerNormalization": _skip_norm,
     "SkipSimplifiedLayerNormalization": _skip_norm,
     "RotaryEmbedding": _rotary,
     "GroupQueryAttention": _grouped_attention,
+    "Attention": _self_attention,
     "MultiHeadAttention": _attention,
     "Gelu": lambda call, x: ops.gelu(x),
     "BiasGelu": lambda call, x, bias: ops.gelu(x + bias),

@@ -94,6 +94,9 @@ def _from_names(constants: Constants, *, traced: bool, exported: bool) -> tuple[
         copied = traced and node.op_type == "MatMul" and node.input[-1] in arrays
         if copied and FOLDED.fullmatch(node.input[-1]) and (twin := constants.transposed_twin(node.input[-1])):
             constants.untranspose(node, twin)
+        for stem in re.findall(r"(.+)_transposed$", node.input[-1]) if node.op_type == "MatMul" else ():
+            if stem in arrays:  # Optimum's tied head.
+                constants.untranspose(node, stem)
     for node in graph.node:
         if (found := constants.product_before(node)) and found[0].op_type == "MatMul" and found[0].input[1] in arrays:
             product, bias = found[0], node.input[found[1]]
