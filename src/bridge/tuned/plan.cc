@@ -71,6 +71,8 @@ void Plan::RunNode(const Step &step) {
 void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
   const FlushToZero flush;
   accumulate_ = accumulate;
+  pool_.set_least_cost(pace_.least_cost());
+  const auto start = std::chrono::steady_clock::now();
   const auto run = [&](size_t first, size_t end) {
     for (size_t index = first; index < end; ++index) {
       std::optional<Profile::Timer> timer;
@@ -85,6 +87,7 @@ void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
   }
   prepared_ = !front_;
   run(opening_, steps_.size());
+  pace_.Record(std::chrono::steady_clock::now() - start);
 }
 
 }  // namespace bridge

@@ -5,6 +5,7 @@
 #include "network.h"
 #include "profile.h"
 #include "tuned/feature_cache.h"
+#include "tuned/pace.h"
 #include "tuned/tasks.h"
 
 namespace bridge {
@@ -40,6 +41,7 @@ class Plan {
   bool prepared_ = false, accumulate_ = false;
   std::optional<Front> front_;
   Layout layout_;
+  Pace pace_;
 };
 
 }  // namespace bridge

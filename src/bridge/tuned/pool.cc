@@ -117,7 +117,7 @@ void Pool::Serve(size_t seat) {
   for (unsigned seen = 0; !stopping_;) {
     const auto called = [&] { return job_ != seen || stopping_; };
     // Yielding leaves a shared core to whoever has work, which may be the first thread.
-    if (!Spin(500us, [] { std::this_thread::yield(); }, called)) {
+    if (!Spin(20us, Pause, called) && !Spin(500us, [] { std::this_thread::yield(); }, called)) {
       std::unique_lock lock(mutex_);
       ++sleepers_;
       wake_.wait(lock, called);

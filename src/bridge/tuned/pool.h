@@ -53,7 +53,9 @@ class Pool {
   }
 
   // Into how many tasks a job of this cost is best cut.
-  size_t Shares(double cost) const { return Worthwhile(cost) ? 4 * seats_.size() : 1; }
+  size_t Shares(double cost) const { return Worthwhile(cost) ? (cost > 60e3 ? 4 : 1) * seats_.size() : 1; }
+  // Cheaper jobs stay on one thread.
+  void set_least_cost(double cost) { least_cost_ = cost; }
 
   // Memory that lasts for one step of the plan, for all its tasks. A step may have two blocks.
   float *Shared(size_t floats, int block = 0) {
@@ -72,7 +74,7 @@ class Pool {
     Scratch scratch;
   };
 
-  bool Worthwhile(double cost) const { return seats_.size() > 1 && cost > 60e3; }
+  bool Worthwhile(double cost) const { return seats_.size() > 1 && cost > least_cost_; }
   void Dispatch(size_t count, double cost, Call call, void *context);
   size_t Work(size_t seat) noexcept;
   void Serve(size_t seat);
@@ -86,6 +88,7 @@ class Pool {
   void *context_ = nullptr;
   std::exception_ptr failure_;
   Clock::time_point alone_until_;
+  double least_cost_ = 0;
   int patience_ = 4;  // For how many times the length of a stall the first thread then works alone.
   std::mutex mutex_;
   std::condition_variable wake_, done_;

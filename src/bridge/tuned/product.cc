@@ -98,7 +98,8 @@ void MultiplyCodes(Pool &pool, const Product &product, const Codes &b, bool turn
 
 // The cut depends on the shapes alone: it decides in which order numbers are added.
 void Product::Compute(Pool &pool) const {
-  const size_t parts = std::min<size_t>(8, cost() / 50e3);
+  // Cutting costs nothing once b is packed.
+  const size_t parts = std::clamp<size_t>(cost() / 50e3, packed && cost() > 4e3 ? 2 : 1, 8);
   if (parts < 2) return pool.Run(1, 0, [&](size_t, Scratch &scratch) { Compute(scratch); });
   const bool plain = !packed && !result.bias && result.clamp == Clamp::kNone && result.stride == columns;
   if (plain && depth >= 2 * std::max(rows, columns) && rows * columns <= 1 << 18) {
@@ -112,8 +113,8 @@ void Product::Compute(Pool &pool) const {
         });
   }
   // Each part prepares the whole of the operand that is not cut.
-  const bool by_rows = rows >= columns;
-  const size_t length = by_rows ? rows : columns, grain = by_rows ? kRowBlock : Panels::kBlock;
+  const bool by_rows = rows >= columns || (packed && rows >= 24 && depth * columns <= 1 << 16);
+  const size_t length = by_rows ? rows : columns, grain = !by_rows ? Panels::kBlock : packed ? 6 : kRowBlock;
   const size_t step = RoundUp(CeilDiv(length, std::clamp<size_t>(length / 256, 2, parts)), grain);
   pool.Run(CeilDiv(length, step), cost(), [&](size_t part, Scratch &scratch) {
     const size_t first = part * step, count = std::min(step, length - first);
