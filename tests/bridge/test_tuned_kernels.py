@@ -174,6 +174,8 @@ def test_max_pooling_with_ties(seed):
     pick, net = random.Random(seed).choice, Probe(seed)
     size, stride = pick([(2, 2), (3, 3), (1, 3)]), pick([(2, 2), (1, 1), (1, 3)])
     x = np.round(net.random(pick([1, 5]), pick([3, 8]), pick([4, 9]), pick([1, 6, 8, 19])))
+    if seed % 3 == 0:
+        size, stride, x = (2, 2), (2, 2), np.round(net.random(2, 4, pick([2, 6, 22]), pick([1, 3, 6, 8, 19])))
     output = [(n - k) // s + 1 for n, k, s in zip(x.shape[1:3], size, stride, strict=True)]
     dy = net.random(len(x), *output, x.shape[3])
     ix, idy, attrs = (

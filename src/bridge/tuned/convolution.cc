@@ -65,9 +65,10 @@ void Convolution::Run(Pool &pool, const float *from, float *packed, const float 
   const bool small = window_.batch < 6 && window_.output_pixels() >= 4 && window_.output_pixels() <= 100;
   if (forward_ && small && window_.groups == 1) return RunByImage(pool, from, packed, result);
   // A product needs several rows. With few images or few channels, a row of one image serves better.
-  const bool by_row = forward_ && (window_.batch < 6 || channels_ < 8) && window_.x.output >= 6;
-  if (!by_row) return RunByPosition(pool, from, packed, result);
   const bool short_runs = channels_ * window_.x.filter < 32;
+  const bool wide = window_.x.output >= 6 || (short_runs && window_.batch < 6);
+  const bool by_row = forward_ && (window_.batch < 6 || channels_ < 8) && wide;
+  if (!by_row) return RunByPosition(pool, from, packed, result);
   short_runs ? RunByWindows(pool, from, packed, result) : RunByRow(pool, from, packed, result);
 }
 
@@ -112,18 +113,21 @@ void Convolution::RunByWindows(Pool &pool, const float *from, float *packed, con
   const WindowCopier copier(window_);
   const Axis &y = window_.y, &x = window_.x;
   const double copying = MovingCost(window_.batch * window_.output_pixels() * copier.stride);
-  pool.Split(window_.batch * window_.groups, 1, cost() + copying, [&](size_t first, size_t end, Scratch &scratch) {
+  const size_t band = std::min<size_t>(CeilDiv(24, x.output), y.output), bands = CeilDiv(y.output, band);
+  const size_t planes = window_.batch * window_.groups;
+  pool.Split(planes * bands, planes > 1 ? bands : 1, cost() + copying, [&](size_t first, size_t end, Scratch &scratch) {
     float *padded = scratch.Floats(Scratch::kImage, y.padded() * x.padded() * channels_);
-    float *windows = scratch.Floats(Scratch::kColumns, x.output * copier.stride);
+    float *windows = scratch.Floats(Scratch::kColumns, band * x.output * copier.stride);
     for (size_t item = first; item < end; ++item) {
-      const size_t group = item % window_.groups, image = item / window_.groups;
-      PadImage(window_, from + image * window_.input_pixels() * window_.inputs, group, padded);
-      for (int row = 0; row < y.output; ++row) {
-        copier.Copy(padded, row, 1, windows);
-        const Result result = Result{whole.data, window_.outputs, whole.bias, whole.clamp}.At(
-            (image * y.output + row) * x.output, group * columns_);
-        Multiply(windows, copier.stride, x.output, PanelsOf(packed, group), 0, depth_, result, scratch);
-      }
+      const size_t row = item % bands * band, group = item / bands % window_.groups,
+                   image = item / bands / window_.groups;
+      const size_t rows = std::min(band, y.output - row);
+      if (item == first || row == 0)
+        PadImage(window_, from + image * window_.input_pixels() * window_.inputs, group, padded);
+      copier.Copy(padded, row, rows, windows);
+      const Result result = Result{whole.data, window_.outputs, whole.bias, whole.clamp}.At(
+          (image * y.output + row) * x.output, group * columns_);
+      Multiply(windows, copier.stride, rows * x.output, PanelsOf(packed, group), 0, depth_, result, scratch);
     }
   });
 }

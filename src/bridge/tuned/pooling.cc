@@ -56,9 +56,43 @@ inline Lanes Largest(const float *x, size_t channels, const size_t *offsets, siz
   return best;
 }
 
+// The usual pool. Each pixel is in just one window of two by two.
+bool Halves(const Window &window) {
+  const auto halves = [](const Axis &axis) {
+    return axis.filter == 2 && axis.stride == 2 && axis.InputAt(0, 0) == 0 && axis.InputAt(0, 1) == 1 &&
+           axis.input == 2 * axis.output;
+  };
+  return halves(window.y) && halves(window.x);
+}
+
+// Calls body(offsets of the four inputs, offset of the output, lanes in use).
+template <class Body>
+void ForQuarters(Pool &pool, const Window &window, Body body) {
+  const size_t channels = window.inputs, width = window.x.output, line = 2 * width * channels;
+  pool.Split(window.batch * window.y.output, 1, MovingCost(window.floats()), [=](size_t first, size_t end, Scratch &) {
+    for (size_t row = first; row < end; ++row) {
+      for (size_t column = 0; column < width; ++column) {
+        for (size_t channel = 0; channel < channels; channel += kLanes) {
+          const size_t corner = 2 * (row * line + column * channels) + channel;
+          const size_t offsets[] = {corner, corner + channels, corner + line, corner + line + channels};
+          // Spare lanes may spill into the next pixels of the row, which are written later.
+          const bool spills = (width - column - 1) * channels >= kLanes && channels < kLanes;
+          body(offsets, (row * width + column) * channels + channel,
+               spills ? kLanes : std::min<size_t>(kLanes, channels - channel));
+        }
+      }
+    }
+  });
+}
+
 }  // namespace
 
 void MaxPool(Pool &pool, const Window &window, const float *x, float *y) {
+  if (Halves(window)) {
+    return ForQuarters(pool, window, [=](const size_t *offsets, size_t output, int count) {
+      Store(y + output, Largest(x, 1, offsets, 4), count);
+    });
+  }
   const size_t channels = window.inputs;
   const auto begin = [&](size_t image, Scratch &) { return Image{x + image * window.input_pixels() * channels}; };
   ForWindows(pool, window, begin, [=](const Image &image, size_t output, const size_t *offsets, size_t taps) {
@@ -70,6 +104,17 @@ void MaxPool(Pool &pool, const Window &window, const float *x, float *y) {
 }
 
 void MaxPoolGradient(Pool &pool, const Window &window, const float *x, const float *dy, float *dx) {
+  if (Halves(window)) {
+    return ForQuarters(pool, window, [=](const size_t *offsets, size_t output, int count) {
+      const Lanes best = Largest(x, 1, offsets, 4);
+      Lanes left = Load(dy + output);
+      for (size_t tap = 0; tap < 4; ++tap) {
+        const auto wins = Load(x + offsets[tap]) == best;
+        Store(dx + offsets[tap], wins ? left : Lanes{}, count);
+        left = wins ? Lanes{} : left;
+      }
+    });
+  }
   const size_t channels = window.inputs, stride = RoundUp(channels, kLanes), pixels = window.input_pixels();
   // Sums are kept in whole vectors, apart from the result if its pixels are not.
   const auto begin = [&](size_t image, Scratch &scratch) {

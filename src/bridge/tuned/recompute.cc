@@ -61,7 +61,9 @@ class Recomputer {
     if (!step.formula) return thrifty_ && IsAttention(step) && Size(step.outputs[0]) > Size(step.inputs[0]);
     const Code code = step.formula->code;
     if (code == Code::kCopy || code == Code::kSoftmax) return thrifty_ && step.formula->size == Size(step.outputs[0]);
-    return code < Code::kSoftmax;
+    // The end of a residual block would bring all the blocks before it along.
+    return code < Code::kSoftmax &&
+           !(code == Code::kAdd && step.kind == Kind::kElementwise && step.clamp != Clamp::kNone);
   }
 
   // That takes a pass of its own, so it is for the largest only.
