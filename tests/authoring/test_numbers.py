@@ -50,6 +50,16 @@ def test_functions_over_all_of_float32(body):
     np.testing.assert_allclose(predicted("float[2, 18] x", body, CONSTANTS, x), wanted, rtol=2e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(("pool", "reduce"), [("MaxPool", np.max), ("AveragePool", np.mean)])
+@pytest.mark.parametrize("body", ["y = Log (x)", "y = Exp (x)", "y = Reciprocal (x)"])
+def test_nan_and_infinity_pass_through_pools(pool, reduce, body):
+    x, function = np.float32([0, 1, -1, 2, 3, 100, 1, 2]), getattr(np, body.split()[2].lower())
+    body = f"{body.replace('y', 'a')} y = {pool} <kernel_shape = [1, 2], strides = [1, 2]> (a)"
+    with np.errstate(all="ignore"):
+        wanted = reduce(function(x).reshape(4, 2), 1)
+    np.testing.assert_allclose(predicted("float[1, 1, 1, 8] x", body, {}, x.reshape(1, 1, 1, 8)).ravel(), wanted, 1e-4)
+
+
 def test_nan_in_an_input_comes_out_or_is_refused():
     x = np.array([[np.nan, -1]])
     np.testing.assert_array_equal(predicted("float[1, 2] x", "y = Abs (x)", {}, x), abs(x))

@@ -125,6 +125,25 @@ def test_convolution(seed, tune):
     assert_close(gradients["w"], dw)
 
 
+@seeds(20)
+def test_transposed_convolution_pad_and_pick(seed):
+    pick, net = random.Random(seed).choice, Probe(seed)
+    size, stride, pads = pick([(2, 2), (3, 4)]), pick([(1, 1), (2, 2), (2, 3)]), pick([(0, 0, 0, 0), (1, 1, 0, 0)])
+    x, w = net.random(pick([4, 13]), 3, 5, 7), net.random(7, *size, pick([16, 21, 70]))
+    image = [(n - 1) * s + k - cut for n, s, k, cut in zip(x.shape[1:3], stride, size, (2 * pads[0], 0), strict=True)]
+    wanted = convolve(np.zeros((len(x), *image, w.shape[3])), w, x, 1, stride, (1, 1), pads)[1]
+    attrs = {"kernel_size": size, "stride": stride, "dilation": (1, 1), "pad_list": pads, "output_paddings": (0, 0)}
+    attrs |= {"group": 1, "format": 1, "in_channel": 7, "out_channel": w.shape[3]}
+    y = net.node("spread", "Conv2dTransposeFusion", ix := net.parameter("x", x), net.constant("w", w), **attrs)
+    widths, axis, places = [(pick([0, 0, 1]), pick([0, 0, 2])) for _ in range(4)], pick([1, 2, 3]), [1, 0, 1, 1]
+    y = net.node("pad", "PadFusion", y, net.constant("widths", widths, np.int32), constant_value=1.5)
+    y = net.node("pick", "Gather", y, net.constant("places", places, np.int32), net.constant("axis", [axis], np.int32))
+    net.update(ix, net.node("Gradients/x", "Neg", ix))
+    wanted = np.pad(wanted, widths, constant_values=1.5).take(places, axis)
+    got, _ = net.run(y, net.tensor("dy", wanted.shape), np.float32(wanted), threads=1 + seed % 2)
+    assert_close(got, wanted)
+
+
 @seeds(40)
 def test_frozen_3x3_convolution(seed):
     """Most of these are wide enough for Winograd's method, with either size of square."""

@@ -33,6 +33,53 @@ void Transpose(const float *from, size_t from_stride, size_t rows, size_t column
   }
 }
 
+static float *PadFrom(size_t axis, const Shape &dims, const Shape &widths, float fill, const float *&from, float *to) {
+  size_t inner = 1;
+  for (size_t later = axis + 1; later < dims.size(); ++later)
+    inner *= dims[later] + widths[2 * later] + widths[2 * later + 1];
+  to = std::fill_n(to, widths[2 * axis] * inner, fill);
+  if (axis + 1 == dims.size()) {
+    to = std::copy_n(from, dims[axis], to);
+    from += dims[axis];
+  } else {
+    for (int at = 0; at < dims[axis]; ++at) to = PadFrom(axis + 1, dims, widths, fill, from, to);
+  }
+  return std::fill_n(to, widths[2 * axis + 1] * inner, fill);
+}
+
+void Pad(Pool &pool, Shape dims, Shape widths, float fill, const float *from, float *to) {
+  // Last axes without padding join the one before.
+  for (; dims.size() > 1 && !widths.back() && !widths.end()[-2]; dims.pop_back(), widths.resize(2 * dims.size())) {
+    for (int *number : {&dims.end()[-2], &widths.end()[-4], &widths.end()[-3]}) *number *= dims.back();
+  }
+  const size_t first = dims.size() > 1 && !widths[0] && !widths[1], count = first ? dims[0] : 1;
+  size_t source = 1, target = 1;
+  for (size_t axis = first; axis < dims.size(); ++axis) {
+    source *= dims[axis];
+    target *= dims[axis] + widths[2 * axis] + widths[2 * axis + 1];
+  }
+  pool.Split(count, 1, MovingCost(count * target), [&](size_t begin, size_t end, Scratch &) {
+    const float *next = from + begin * source;
+    for (size_t at = begin; at < end; ++at) PadFrom(first, dims, widths, fill, next, to + at * target);
+  });
+}
+
+void Pick(Pool &pool, const Shape &dims, size_t axis, const Shape &places, const float *from, float *to) {
+  const size_t inner = StrideOf(dims.data(), dims.size(), axis), line = dims[axis] * inner;
+  const size_t count = dims[0] * StrideOf(dims.data(), dims.size(), 0) / line;
+  pool.Split(count, 1, MovingCost(count * places.size() * inner), [&](size_t first, size_t end, Scratch &) {
+    float *next = to + first * places.size() * inner;
+    for (size_t at = first; at < end; ++at) {
+      const float *source = from + at * line;
+      if (inner == 1) {
+        for (int place : places) *next++ = source[place];
+      } else {
+        for (int place : places) next = std::copy_n(source + place * inner, inner, next);
+      }
+    }
+  });
+}
+
 void Permutation::Append(size_t size, size_t stride) {
   if (size == 1) return;
   if (!sizes.empty() && strides.back() == stride * size) {

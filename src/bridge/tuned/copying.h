@@ -25,4 +25,9 @@ struct Permutation {
 
 void Permute(Pool &pool, const Permutation &permutation, const float *from, float *to);
 
+// `widths` has the two of each axis.
+void Pad(Pool &pool, Shape dims, Shape widths, float fill, const float *from, float *to);
+
+void Pick(Pool &pool, const Shape &dims, size_t axis, const Shape &places, const float *from, float *to);
+
 }  // namespace bridge

@@ -36,6 +36,24 @@ class Lowering {
                                                                            : Steps{};
   }
 
+  Steps Pad() {
+    const Shape widths = node_.inputs.size() == 2 ? IntegersOf(values_, In(1)).value_or(Shape{}) : Shape{};
+    const bool plain =
+        !widths.empty() && widths.size() == 2 * Dims(In(0)).size() && !Get(attr::PadFusion::padding_mode);
+    return plain && *std::min_element(widths.begin(), widths.end()) >= 0 ? Steps{Make(Kind::kPad, node_.inputs)}
+                                                                         : Steps{};
+  }
+
+  // As in a resize.
+  Steps Pick() {
+    if (node_.inputs.size() != 3) return {};
+    const Shape places = IntegersOf(values_, In(1)).value_or(Shape{}), dims = Dims(In(0));
+    const Shape axis = IntegersOf(values_, In(2)).value_or(Shape{});
+    if (places.empty() || axis.size() != 1 || axis[0] < 1 || axis[0] >= static_cast<int>(dims.size())) return {};
+    const auto [least, most] = std::minmax_element(places.begin(), places.end());
+    return *least >= 0 && *most < dims[axis[0]] ? Steps{Make(Kind::kPick, node_.inputs)} : Steps{};
+  }
+
   // A sum over the leading axes.
   Steps Reduce() {
     constexpr int8_t kSum = 4;
@@ -71,6 +89,19 @@ class Lowering {
     const Step step = Make(of_filters ? Kind::kFilterGradient : Kind::kInputGradient, {In(0), In(1)});
     return WithWindow(step, of_filters ? In(1) : Out(), of_filters ? Out() : In(1), In(0),
                       {stride.end() - 2, stride.end()}, dilation, pads, false);
+  }
+
+  // It is the gradient of a convolution's input. That way needs several images, and whole vectors of channels.
+  Steps TransposedConvolution() {
+    namespace conv = attr::Conv2dTransposeFusion;
+    Step step = Make(Kind::kInputGradient, node_.inputs);
+    const Shape stride = Get(conv::stride), more = Get(conv::output_paddings);
+    const bool plain =
+        Get(conv::group) == 1 && !Get(conv::pad_mode) && more == Shape(more.size()) && stride.size() == 2;
+    if (!plain || !Floats(node_.inputs.size()) || Dims(Out()).size() != 4 || Dims(Out())[0] < 4 ||
+        Dims(Out())[3] < 16 || !ReadClamp(conv::activation_type, step) || !ReadBias(Dims(Out()).back(), step))
+      return {};
+    return WithWindow(step, Out(), In(1), In(0), stride, Get(conv::dilation), Get(conv::pad_list), false);
   }
 
   Steps Product() {
@@ -257,6 +288,9 @@ const std::map<std::string_view, Steps (Lowering::*)()> kRules = {
     {"Conv2DFusion", &Lowering::Convolution},
     {"Conv2DBackpropFilterFusion", &Lowering::ConvolutionGradient},
     {"Conv2DBackpropInputFusion", &Lowering::ConvolutionGradient},
+    {"Conv2dTransposeFusion", &Lowering::TransposedConvolution},
+    {"PadFusion", &Lowering::Pad},
+    {"Gather", &Lowering::Pick},
     {"MatMulFusion", &Lowering::Product},
     {"MaxPoolFusion", &Lowering::MaxPool},
     {"MaxPoolGrad", &Lowering::MaxPool},

@@ -30,6 +30,8 @@ enum class Kind {
   kElementwise,      // a, b
   kBroadcast,        // x
   kTranspose,        // x
+  kPad,              // x, its widths
+  kPick,             // x, constant indices, the axis
   kCrossEntropy,     // logits, labels
   kMaskedLoss,       // logits, labels, weights, and single numbers -> the loss, [its gradient]
   kPack,             // A product's b or a convolution's filters, [a batch norm's coefficients]

@@ -221,6 +221,16 @@ Task MakeTask(const Step &step, TaskContext &context) {
           [=, permutation = Permutation(ShapeOf(*with.inputs[0]), *IntegersOf(context.values, with.node.inputs[1]))] {
             Permute(with.pool, permutation, with.In(0), with.Out());
           };
+    case Kind::kPad:
+      return [=, widths = *IntegersOf(context.values, step.inputs[1])] {
+        const float fill = with.node.attributes[attr::PadFusion::constant_value];
+        Pad(with.pool, ShapeOf(*with.inputs[0]), widths, fill, with.In(0), with.Out());
+      };
+    case Kind::kPick:
+      return [=, places = *IntegersOf(context.values, step.inputs[1]),
+              axis = IntegersOf(context.values, step.inputs[2])->front()] {
+        Pick(with.pool, ShapeOf(*with.inputs[0]), axis, places, with.In(0), with.Out());
+      };
     case Kind::kMaskedLoss:
       return [=] { MaskedLoss(with.pool, with.inputs, with.outputs); };
     case Kind::kLibrary:

@@ -106,10 +106,10 @@ def _profile(options: argparse.Namespace) -> None:
         print_json({"step_ms": step_ms, "nodes": nodes, "operators": operators, "layers": layers})
         return
     rows = [(f"{node['ms']:8.3f}", f"{node['share']:6.1%}", node["type"], node["name"]) for node in nodes]
-    print_table([("      ms", " share", "type", "node"), *rows])
     for title, totals in ("operator", operators), ("layer", layers):
-        print()
         print_table(
             [("      ms", " share", title), *((f"{x['ms']:8.3f}", f"{x['share']:6.1%}", x["name"]) for x in totals)]
         )
+        print()
+    print_table([("      ms", " share", "type", "node"), *rows])
     print(f"\nA whole run takes {step_ms:.3f} ms (the median of {steps}).")

@@ -8,7 +8,8 @@ from mslite_train.msfile.enums import ReduceMode
 from mslite_train.msfile.structure import Graph, Node
 
 _TEST_FOR_NAN = {"Where", "Greater", "GreaterEqual"}
-_DROP_NAN = {"Maximum", "Minimum", "MaxPoolFusion", "ExpFusion", "Softmax", "LogSoftmax", "TopKFusion", "Cast", "Clip"}
+_DROP_NAN = {"Maximum", "Minimum", "ExpFusion", "Softmax", "LogSoftmax", "TopKFusion", "Cast", "Clip"}
+_DROP_NAN |= {"MaxPoolFusion", "AvgPoolFusion"}
 
 
 def needs_explicit_padding(length: int, size: int, stride: int, dilation: int, pads: Sequence[int]) -> bool:

@@ -144,6 +144,17 @@ def _convolution(y: Value, known: Bounds, *inputs: Value) -> Value | None:
     return rebuilt(y, padded, window=window.unpadded())
 
 
+def _average_pool(y: Value, known: Bounds, x: Value) -> Value | None:
+    """The kernel stops at the largest numbers. This is for the operators that make infinity of ordinary ones."""
+    source = y.inputs[0]
+    while source.op in (ops.transpose, ops.reshape):
+        source = source.inputs[0]
+    if not (known.nan or (known.size == math.inf and source.op in (ops.exp, ops.divide, ops.power))):
+        return None
+    result = rebuilt(y, [x])
+    return result + ops.where(ops.absolute(result) >= np.finfo(FLOAT).max, result, 0)
+
+
 _GUARDS: dict[Op, Guard] = {
     ops.exp: _exp,
     ops.log: _log,
@@ -166,6 +177,7 @@ _GUARDS: dict[Op, Guard] = {
     ops.segment_sum: scatters.segment_sum,
     ops.last_places: scatters.last_places,
     ops.matmul: _matmul,
+    ops.average_pool: _average_pool,
     ops.cross_entropy: _cross_entropy,
     **dict.fromkeys((ops.conv, ops.conv_transpose, ops.filter_gradient), _convolution),
 }
@@ -173,6 +185,12 @@ _GUARDS: dict[Op, Guard] = {
 
 def _along_axes(y: Value, poison: Value) -> Value:
     return ops.reduce_sum(poison, axes=y.attrs["axes"])
+
+
+def _through_windows(y: Value, poison: Value) -> Value:
+    """No pool keeps a NaN, so this one counts them."""
+    share = ops.average_pool(ops.cast(ops.is_nan(poison), dtype=y.dtype), **y.attrs)
+    return ops.where(share > 0, math.nan, literal(0, y.dtype))
 
 
 # The kernels that may turn NaN into a number, and how it should have spread.
@@ -185,7 +203,7 @@ _NAN_SPREADS: dict[Op, Callable[[Value, Value], Any]] = {
         lambda y, poison: poison,
     ),
     **dict.fromkeys((ops.reduce_max, ops.reduce_min, ops.softmax, ops.log_softmax), _along_axes),
-    ops.max_pool: lambda y, poison: ops.average_pool(poison, **y.attrs),
+    **dict.fromkeys((ops.max_pool, ops.average_pool), _through_windows),
 }
 
 
