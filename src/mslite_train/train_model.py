@@ -19,7 +19,7 @@ from mslite_train.msfile.manifest import Manifest
 from mslite_train.msfile.roles import LOSS_NAMES
 from mslite_train.runtime import exports, legends
 from mslite_train.runtime import weights as named
-from mslite_train.runtime.arrays import Array, as_array, check_finite, check_range, converted, shaped, spread
+from mslite_train.runtime.arrays import Array, as_array, check_finite, check_range, converted, is_finite, shaped, spread
 from mslite_train.runtime.base import OpenModel
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.session import BuildOptions
@@ -152,10 +152,12 @@ class TrainModel(OpenModel):
             value = inputs[position]
             if type(value) is np.ndarray and value.shape == slot.info.shape and value.dtype == slot.info.dtype:
                 array = value
-                check_range(array, slot)
+                if slot.limit is not None or slot.bounds:
+                    check_range(array, slot)
             else:
                 array = converted(shaped(as_array(value, slot), slot, any_rows=False), slot)
-            check_finite(array, slot)
+            if array.dtype.kind == "f" and not is_finite(array):  # Each call counts in a small step.
+                check_finite(array, slot)
             batch.append(array)
         return batch, interface
 

@@ -72,7 +72,8 @@ void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
   const FlushToZero flush;
   accumulate_ = accumulate;
   pool_.set_least_cost(pace_.least_cost());
-  const auto start = std::chrono::steady_clock::now();
+  using Clock = std::chrono::steady_clock;
+  const auto start = pool_.has_helpers() ? Clock::now() : Clock::time_point();
   const auto run = [&](size_t first, size_t end) {
     for (size_t index = first; index < end; ++index) {
       std::optional<Profile::Timer> timer;
@@ -87,7 +88,7 @@ void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
   }
   prepared_ = !front_;
   run(opening_, steps_.size());
-  pace_.Record(std::chrono::steady_clock::now() - start);
+  if (pool_.has_helpers()) pace_.Record(Clock::now() - start);
 }
 
 }  // namespace bridge

@@ -54,6 +54,7 @@ class Pool {
 
   // Into how many tasks a job of this cost is best cut.
   size_t Shares(double cost) const { return Worthwhile(cost) ? (cost > 60e3 ? 4 : 1) * seats_.size() : 1; }
+  bool has_helpers() const { return seats_.size() > 1; }
   // Cheaper jobs stay on one thread.
   void set_least_cost(double cost) { least_cost_ = cost; }
 
@@ -74,7 +75,7 @@ class Pool {
     Scratch scratch;
   };
 
-  bool Worthwhile(double cost) const { return seats_.size() > 1 && cost > least_cost_; }
+  bool Worthwhile(double cost) const { return has_helpers() && cost > least_cost_; }
   void Dispatch(size_t count, double cost, Call call, void *context);
   size_t Work(size_t seat) noexcept;
   void Serve(size_t seat);

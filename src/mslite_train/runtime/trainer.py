@@ -312,7 +312,8 @@ class Trainer:
         if self._is_new:
             self._is_new = False
             self.interface.warn_of_unshifted_labels(batch)
-        self.feed(session, batch, self.mask_key)
+        key = self.mask_key
+        self.feed(session, batch, key)
         session.set_mode(train=True)
         if virtual:
             virtual.before_step()
@@ -327,7 +328,7 @@ class Trainer:
             raise
         finally:
             # After a callback's exception, or Ctrl-C, the step has been taken all the same.
-            self.mask_key.steps, self.mask_key.probes = self.mask_key.steps + 1, 0
+            key.steps, key.probes = key.steps + 1, 0
             if virtual:
                 virtual.after_step()
             if variances:
