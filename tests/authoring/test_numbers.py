@@ -51,9 +51,9 @@ def test_functions_over_all_of_float32(body):
 
 
 @pytest.mark.parametrize(("pool", "reduce"), [("MaxPool", np.max), ("AveragePool", np.mean)])
-@pytest.mark.parametrize("body", ["y = Log (x)", "y = Exp (x)", "y = Reciprocal (x)"])
+@pytest.mark.parametrize("body", ["y = Log (x)", "y = Exp (x)", "y = Reciprocal (x)", "y = Abs (x)"])
 def test_nan_and_infinity_pass_through_pools(pool, reduce, body):
-    x, function = np.float32([0, 1, -1, 2, 3, 100, 1, 2]), getattr(np, body.split()[2].lower())
+    x, function = np.float32([0, 1, -1, 2, 3, 100, 1, np.inf]), getattr(np, body.split()[2].lower())
     body = f"{body.replace('y', 'a')} y = {pool} <kernel_shape = [1, 2], strides = [1, 2]> (a)"
     with np.errstate(all="ignore"):
         wanted = reduce(function(x).reshape(4, 2), 1)

@@ -145,14 +145,11 @@ def _convolution(y: Value, known: Bounds, *inputs: Value) -> Value | None:
 
 
 def _average_pool(y: Value, known: Bounds, x: Value) -> Value | None:
-    """The kernel stops at the largest numbers. This is for the operators that make infinity of ordinary ones."""
-    source = y.inputs[0]
-    while source.op in (ops.transpose, ops.reshape):
-        source = source.inputs[0]
-    if not (known.nan or (known.size == math.inf and source.op in (ops.exp, ops.divide, ops.power))):
+    """The kernel stops at the largest numbers."""
+    if known.size < math.inf:
         return None
     result = rebuilt(y, [x])
-    return result + ops.where(ops.absolute(result) >= np.finfo(FLOAT).max, result, 0)
+    return result + ops.where(ops.absolute(result) >= float(np.finfo(FLOAT).max), result, 0)
 
 
 _GUARDS: dict[Op, Guard] = {
