@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from onnx_text import source
+from onnx_text import source, weights
 
 import mslite_train as mt
+from mslite_train import msfile
 
 WIDE = np.array([-3e38, -1e7, -349, -100, -2.5, -1, -0.5, -1e-6, 0, 1e-20, 0.5, 1, 1.5, 2.5, 89, 349, 1e7, 3e38])
 CONSTANTS = {"zero": 0.0, "one": 1.0, "three": 3.0, "third": 1 / 3, "axes": [1], "k": [3], "low": -np.inf}
@@ -129,3 +130,10 @@ def test_a_max_pool_keeps_infinity():
 def test_an_output_that_is_constant_or_an_input():
     y, z = predicted("float[1, 2] x", "y = Shape (x) z = Identity (x)", {}, [[3, 4]], outputs="int64[] y, float[] z")
     assert (y.tolist(), z.tolist()) == ([1, 2], [[3, 4]])
+
+
+def test_an_int8_pool_needs_no_detour():
+    body = "a = AveragePool <kernel_shape = [2, 2]> (x) y = Conv (a, w)"
+    model = mt.TrainModel(mt.make_trainable(source("float[N, 2, 4, 4] x", body, weights(w=(3, 2, 1, 1))), loss="mse"))
+    exported = model.export_bytes(quantize="full", calibration=np.random.default_rng(0).random((9, 2, 4, 4)))
+    assert "AvgPoolFusion Conv2DFusion" in " ".join(node.op for node in msfile.read(exported).nodes)

@@ -145,8 +145,8 @@ def _convolution(y: Value, known: Bounds, *inputs: Value) -> Value | None:
 
 
 def _average_pool(y: Value, known: Bounds, x: Value) -> Value | None:
-    """The kernel stops at the largest numbers."""
-    if known.size < math.inf:
+    """The kernel stops at the largest numbers. What has been rounded to int8 is finite."""
+    if known.size < math.inf or x.op is ops.convert:
         return None
     result = rebuilt(y, [x])
     return result + ops.where(ops.absolute(result) >= float(np.finfo(FLOAT).max), result, 0)
