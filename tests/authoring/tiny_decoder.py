@@ -1,7 +1,6 @@
 """A one-layer decoder with an open length, also with a cache as Optimum exports it, and its loss by ONNX Runtime."""
 
 import numpy as np
-import onnxruntime
 from onnx import helper
 from onnx_text import model, weights
 
@@ -70,6 +69,8 @@ def batch(length, rows=4, seed=0):
 
 
 def logits_of(constants, tokens, mask):
+    import onnxruntime  # The tests on Arm do without it.
+
     session = onnxruntime.InferenceSession(decoder({name: constants[name] for name in WEIGHTS}).SerializeToString())
     return session.run(None, {"input_ids": tokens, "attention_mask": mask})[0]
 
