@@ -4,7 +4,7 @@ import pytest
 from support import OFFICIAL, run_python
 
 MEASURE = """
-import ctypes, gc
+import ctypes, gc, sys
 import mslite_train as mt
 from support import batch, open_model
 
@@ -12,6 +12,7 @@ class Info(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int) for name in "arena a b c mapped d e used f g".split()]
 
 def in_use():
+    sys._clear_type_cache()  # It fills up slowly with the names of attributes.
     gc.collect()
     mallinfo = ctypes.CDLL(None).mallinfo
     mallinfo.restype = Info
