@@ -144,12 +144,20 @@ def _convolution(y: Value, known: Bounds, *inputs: Value) -> Value | None:
     return rebuilt(y, padded, window=window.unpadded())
 
 
-def _average_pool(y: Value, known: Bounds, x: Value) -> Value | None:
+def _pool(y: Value, known: Bounds, x: Value) -> Value | None:
     """The kernel stops at the largest numbers. What has been rounded to int8 is finite."""
     if known.size < math.inf or x.op is ops.convert:
         return None
     result = rebuilt(y, [x])
     return result + ops.where(ops.absolute(result) >= float(np.finfo(FLOAT).max), result, 0)
+
+
+def _max_pool(y: Value, known: Bounds, x: Value) -> Value | None:
+    """Behind the operators that make infinity of ordinary numbers. Elsewhere it would slow most convolutional nets."""
+    source = y.inputs[0]
+    while source.op in (ops.transpose, ops.reshape):
+        source = source.inputs[0]
+    return _pool(y, known, x) if known.nan or source.op in (ops.exp, ops.divide, ops.power) else None
 
 
 _GUARDS: dict[Op, Guard] = {
@@ -174,7 +182,8 @@ _GUARDS: dict[Op, Guard] = {
     ops.segment_sum: scatters.segment_sum,
     ops.last_places: scatters.last_places,
     ops.matmul: _matmul,
-    ops.average_pool: _average_pool,
+    ops.average_pool: _pool,
+    ops.max_pool: _max_pool,
     ops.cross_entropy: _cross_entropy,
     **dict.fromkeys((ops.conv, ops.conv_transpose, ops.filter_gradient), _convolution),
 }
