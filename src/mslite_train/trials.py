@@ -210,9 +210,8 @@ def with_sizes(
             break
         except (Closed, ModelError, InputError) as reason:
             fields = {"closed": str(reason).rstrip(".")}
-    return replace(manifest, sizes=stored.packed(axes=axes, **fields)).attached_to(result), str(
-        fields.get("closed", "")
-    )
+    manifest = replace(manifest, sizes=stored.packed(axes=axes, **fields))
+    return manifest.attached_to(result), str(fields.get("closed", ""))
 
 
 def _varied(

@@ -43,6 +43,11 @@ def _schema(op: str, opset: int) -> Any:
         raise ModelError(f"opset {opset} has no such operator") from None
 
 
+@cache
+def _defaults(op: str, opset: int) -> dict[str, onnx.AttributeProto]:
+    return {name: a.default_value for name, a in _schema(op, opset).attributes.items() if a.default_value.type}
+
+
 def _reads(node: onnx.NodeProto) -> Iterable[str]:
     yield from node.input
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
@@ -122,7 +127,7 @@ class Importer:
             return self._inline(body, node, inputs, {a.name: a for a in body.attribute_proto} | given, notes, layer)
         schema = _schema(node.op_type, self.opset)
         _check(schema, node, given)
-        defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
+        defaults = _defaults(node.op_type, self.opset)
         if node.op_type not in RULES:
             return self._inline(
                 self._definition(schema, node, inputs, given), node, inputs, defaults | given, notes, layer
