@@ -29,7 +29,7 @@ FLAGS = ["-std=c++17", "-D_GLIBCXX_USE_CXX11_ABI=0", "-O2", "-fPIC", "-fvisibili
 LOOP_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"]
 MACHINE_FLAGS = {"x86_64": ["-mavx2", "-mfma"], "aarch64": []}
 # The loops in WIDE are also built with these, for the CPUs that have them.
-WIDER_FLAGS = {"x86_64": [["-mavx512f", "-mavx512dq", "-mprefer-vector-width=512"]], "aarch64": []}
+WIDER_FLAGS = {"x86_64": [["-mavx512f", "-mavx512dq", "-mavx512bw", "-mprefer-vector-width=512"]], "aarch64": []}
 
 
 def _compiler() -> list[str]:

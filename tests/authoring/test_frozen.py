@@ -45,7 +45,7 @@ def test_it_trains_as_the_rounded_weights_do(data, tune):
     tokens, mask, _ = batch(LONGEST)
     exports = (RUNNERS[kind](model.export_bytes(format=kind), tokens, mask)[0] for kind in ("ms", "onnx", "tflite"))
     for logits in model.predict(tokens, mask), *exports:
-        np.testing.assert_allclose(logits, logits_of(merged(model), tokens, mask), atol=5e-4)
+        np.testing.assert_allclose(logits, logits_of(merged(model), tokens, mask), atol=1e-3)
 
 
 @pytest.mark.parametrize(("rows", "depth", "width"), [(1, 33, 65), (7, 400, 130), (50, 70, 17), (3, 1030, 3)])
@@ -62,7 +62,7 @@ def test_products_and_convolutions_of_any_size(rows, depth, width, turned):
     dense = rounded(w["dense"].T if turned else w["dense"], 1).astype(np.float64)
     both = np.einsum("ochw,on->chwn", rounded(w["filters"], 0), dense)
     y = np.einsum("bchw,chwn->bn", x * w["gain"], both) + w["bias"]
-    np.testing.assert_allclose(model.predict(x), y, atol=1e-5 * np.abs(y).max())
+    np.testing.assert_allclose(model.predict(x), y, atol=1e-4 * np.abs(y).max())
     slope = np.einsum("bn,bchw,chwn->c", 2 * y / y.size, x, both)
     np.testing.assert_allclose(model.gradients(x, 0 * y)["gain"].ravel(), slope, atol=1e-4 * np.abs(slope).max())
 

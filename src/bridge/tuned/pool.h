@@ -54,6 +54,7 @@ class Pool {
 
   // Into how many tasks a job of this cost is best cut.
   size_t Shares(double cost) const { return Worthwhile(cost) ? (cost > 60e3 ? 4 : 1) * seats_.size() : 1; }
+  size_t Threads(double cost) const { return Worthwhile(cost) ? seats_.size() : 1; }
   bool has_helpers() const { return seats_.size() > 1; }
   // Cheaper jobs stay on one thread.
   void set_least_cost(double cost) { least_cost_ = cost; }

@@ -62,40 +62,6 @@ void Product::Compute(Scratch &scratch) const {
   }
 }
 
-void MultiplyCodes(Pool &pool, const Product &product, const Codes &b, bool turned) {
-  constexpr size_t kWidth = Panels::kBlock;
-  const size_t depth = product.depth;
-  pool.Split(product.columns, kWidth, product.cost(), [&](size_t first, size_t end, Scratch &scratch) {
-    for (size_t done = 0; done < depth;) {
-      const size_t piece = depth - done < 3 * kDepthBlock / 2 ? depth - done : kDepthBlock, stride = piece + 16;
-      float *plain = scratch.Floats(Scratch::kImage, kWidth * stride);
-      float *packed = scratch.Floats(Scratch::kRight, Panels::Floats(piece, kWidth));
-      for (size_t left = first; left < end; left += kWidth) {
-        const size_t width = std::min(kWidth, end - left);
-        const Panels panels{packed, piece, width};
-        if (turned) {
-          b.Decode(left, done, width, piece, plain, stride);
-          panels.Pack({plain, 1, stride}, 0, piece);
-        } else if (Panels::IsOnePanel(width, width)) {
-          b.Decode(done, left, piece, width, packed, width);
-        } else {
-          b.Decode(done, left, piece, width, plain, kWidth);
-          panels.Pack({plain, kWidth, 1}, 0, piece);
-        }
-        Product{product.a.At(0, done),
-                {},
-                product.rows,
-                piece,
-                width,
-                product.result.At(0, left).Term(done == 0, done + piece == depth),
-                packed}
-            .Compute(scratch);
-      }
-      done += piece;
-    }
-  });
-}
-
 // The cut depends on the shapes alone: it decides in which order numbers are added.
 void Product::Compute(Pool &pool) const {
   // Cutting costs nothing once b is packed.

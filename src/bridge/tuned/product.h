@@ -19,9 +19,6 @@ struct Product {
   void Compute(Pool &pool) const;
 };
 
-// The same with `b` as codes, which are stored transposed if they are `turned`. Those are decoded a block at a time.
-void MultiplyCodes(Pool &pool, const Product &product, const Codes &b, bool turned);
-
 // `result` is the sum of `parts` arrays of `size` floats, each of which part(index, array, scratch) fills. Callers
 // choose `parts` from shapes alone, so the sum does not depend on the threads.
 template <class Part>

@@ -4,6 +4,7 @@
 
 #include "tuned/chain.h"
 #include "tuned/channels.h"
+#include "tuned/coded_product.h"
 #include "tuned/convolution.h"
 #include "tuned/copying.h"
 #include "tuned/depthwise.h"

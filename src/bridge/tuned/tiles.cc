@@ -11,7 +11,7 @@ const bool avx512 = [] {
   const char *limit = getenv("MSLITE_AVX512");
   __builtin_cpu_init();
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-         !(limit && limit == std::string_view("0"));
+         __builtin_cpu_supports("avx512bw") && !(limit && limit == std::string_view("0"));
 }();
 constexpr size_t kTileRows = 6, kTileColumns = 16;
 #else

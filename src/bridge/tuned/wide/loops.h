@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "tuned/wide/lookahead.h"
+
 namespace bridge {
 
 // What an instruction computes from its operands a, b and c, and its numbers `first` and `second`.
@@ -116,11 +118,45 @@ struct Decoding {
   float *target;
 };
 
+constexpr size_t kMostWordDepth = 512, kMostTerms = 3;
+
+// A row of numbers is rounded to whole multiples of a unit. Further terms may hold what that leaves of it.
+struct Term {
+  float unit;
+  uint32_t row;
+  bool first, last;
+};
+
+struct Rounding {
+  const float *x, *scales;  // Those may be null.
+  size_t count;
+  uint32_t row;
+  const float *later;  // A row to fetch meanwhile.
+  int32_t *words;      // A term has two bytes for each number, up to a multiple of 16 numbers.
+  Term *terms;
+};
+
+// The product of rounded rows with at most 64 columns of int8 codes.
+struct WordProduct {
+  const int32_t *words;
+  const Term *terms;
+  const int8_t *codes;
+  const float *scales, *bias;  // For each column, or null.
+  bool turned, add;
+  size_t term_count, depth, columns, codes_step, target_step;
+  float low, high;
+  int32_t *panel;  // Room for the codes, at two bytes each, and 32 rows more.
+  float *target;
+};
+
 #define BRIDGE_WIDE_LOOPS                                                    \
   /* Bit n of `repeated` says that operand n has one number for each row. */ \
   Loop *LoopFor(Code code, unsigned repeated);                               \
   void Convolve(const Pixels &pixels);                                       \
   void Decode(const Decoding &decoding);                                     \
+  /* Gives the number of terms, or 0 if a number is NaN or huge. */          \
+  size_t Round(const Rounding &rounding);                                    \
+  void MultiplyWords(const WordProduct &product, Lookahead &ahead);          \
   void Drop(const Dropping &dropping);                                       \
   void Correlate(const Pairing &pairing);
 

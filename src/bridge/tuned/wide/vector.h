@@ -60,6 +60,17 @@ BRIDGE_INLINE Vector Root(Vector x) { return vsqrtq_f32(x); }
 BRIDGE_INLINE Vector Fused(Vector a, Vector b, Vector c) { return vfmaq_f32(c, a, b); }
 #endif
 
+BRIDGE_INLINE Integers Widened(const int8_t *codes) {
+#if defined(__AVX512F__)
+  const __m512i whole = _mm512_maskz_cvtepi8_epi32(-1, _mm_loadu_si128(reinterpret_cast<const __m128i *>(codes)));
+#elif defined(__x86_64__)
+  const __m256i whole = _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i *>(codes)));
+#else
+  const int32x4_t whole = vmovl_s16(vget_low_s16(vmovl_s8(vld1_s8(codes))));
+#endif
+  return Integers(whole);
+}
+
 // In these three, a NaN in `x` stays one.
 BRIDGE_INLINE Vector AtLeast(Vector x, Vector low) { return low > x ? low : x; }
 BRIDGE_INLINE Vector AtMost(Vector x, Vector high) { return high < x ? high : x; }

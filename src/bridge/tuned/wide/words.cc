@@ -1,0 +1,223 @@
+#include <utility>
+
+#include "tuned/wide/vector.h"
+
+namespace bridge::BRIDGE_LANES {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr size_t kRows = 6, kVectors = 4;
+#elif defined(__x86_64__)
+constexpr size_t kRows = 6, kVectors = 2;
+#else
+constexpr size_t kRows = 3, kVectors = 4;
+#endif
+
+// A word is two numbers of 16 bits. On Arm it is four of 8, so a row takes two planes there: its high and low bytes.
+#if defined(__x86_64__)
+using Digit = int16_t;
+#else
+using Digit = int8_t;
+#endif
+constexpr size_t kBits = 8 * sizeof(Digit), kGroup = 32 / kBits, kPlanes = 16 / kBits, kColumns = kVectors * kWidth;
+using Digits = Digit __attribute__((vector_size(kWidth * sizeof(Digit)), aligned(1), may_alias));
+typedef Integers Words __attribute__((may_alias));
+
+// Both its bytes are signed, and kMostWordDepth of its products with any codes fit 32 bits.
+constexpr float kMostRounded = 127 * 257;
+
+// Adds the products of each word's numbers to its lane. The compiler is not told that the CPU has these instructions,
+// since the other loops also run on CPUs that have not.
+BRIDGE_INLINE Integers Dot(Integers sum, Integers a, Integers b) {
+#if defined(__AVX512F__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__x86_64__)
+  Integers both;  // Left to itself, GCC multiplies ahead and runs out of registers.
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(both) : "x"(a), "x"(b));
+#else
+  asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+#endif
+  return sum;
+}
+
+BRIDGE_INLINE Integers WordsAlong(const int8_t *codes) {
+#if defined(__AVX512F__)
+  return Integers(_mm512_maskz_cvtepi8_epi16(-1, _mm256_loadu_si256(reinterpret_cast<const __m256i *>(codes))));
+#elif defined(__x86_64__)
+  return Integers(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i *>(codes))));
+#else
+  return Integers(vld1q_s8(codes));
+#endif
+}
+
+// The first or the second halves of two vectors, with their lanes in turns.
+BRIDGE_INLINE Integers Zip(Integers a, Integers b, bool second) {
+#if defined(__AVX512F__)
+  const Integers places = Integers{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * second;
+  return Integers(_mm512_permutex2var_epi32(__m512i(a), __m512i(places), __m512i(b)));
+#elif defined(__x86_64__)
+  const __m256 low = _mm256_unpacklo_ps(Vector(a), Vector(b)), high = _mm256_unpackhi_ps(Vector(a), Vector(b));
+  return Integers(second ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20));
+#else
+  return second ? vzip2q_s32(a, b) : vzip1q_s32(a, b);
+#endif
+}
+
+BRIDGE_INLINE void Transpose(Integers (&rows)[kWidth]) {
+#pragma GCC unroll 4
+  for (size_t round = 1; round < kWidth; round *= 2) {
+    Integers next[kWidth];
+#pragma GCC unroll 16
+    for (size_t row = 0; row < kWidth; ++row) next[row] = Zip(rows[row / 2], rows[(row + kWidth) / 2], row % 2);
+#pragma GCC unroll 16
+    for (size_t row = 0; row < kWidth; ++row) rows[row] = next[row];
+  }
+}
+
+constexpr size_t Least(size_t a, size_t b) { return a < b ? a : b; }
+constexpr size_t WordsOf(size_t depth) { return (depth + 15) / 16 * 16 / kGroup; }
+
+// The words of kColumns columns lie side by side. Past the edges stand any codes: they meet zeros, or are not stored.
+void Pack(const WordProduct &with, size_t left) {
+  const size_t words = (with.depth + kGroup - 1) / kGroup;
+  Words *panel = reinterpret_cast<Words *>(with.panel);
+  if (!with.turned) {
+    for (size_t word = 0; word < words; ++word) {
+      for (size_t v = 0; v < kVectors; ++v) {
+        Integers joined = {};
+        for (size_t place = 0; place < kGroup; ++place) {
+          const size_t row = Least(word * kGroup + place, with.depth - 1);
+          joined |= (Widened(with.codes + row * with.codes_step + left + v * kWidth) & ((1 << kBits) - 1))
+                    << static_cast<int>(place * kBits);
+        }
+        panel[word * kVectors + v] = joined;
+      }
+    }
+    return;
+  }
+  for (size_t v = 0; v < kVectors; ++v) {
+    for (size_t word = 0; word < words; word += kWidth) {
+      Integers block[kWidth];
+      for (size_t lane = 0; lane < kWidth; ++lane) {
+        const size_t column = Least(left + v * kWidth + lane, with.columns - 1);
+        block[lane] = WordsAlong(with.codes + column * with.codes_step + word * kGroup);
+      }
+      Transpose(block);
+      for (size_t lane = 0; lane < kWidth; ++lane) panel[(word + lane) * kVectors + v] = block[lane];
+    }
+  }
+}
+
+using Totals = Integers[kVectors];
+
+template <size_t kHeight>
+void Tile(const int32_t *a, size_t plane, size_t words, const Words *b, Totals *totals) {
+  Totals sums[kHeight * kPlanes] = {};
+  const int32_t *end = a + words;
+  do {
+#pragma GCC unroll 8
+    for (size_t row = 0; row < kHeight * kPlanes; ++row) {
+      const Integers word = a[row * plane] + Integers{};
+#pragma GCC unroll 4
+      for (size_t v = 0; v < kVectors; ++v) sums[row][v] = Dot(sums[row][v], word, b[v]);
+    }
+    b += kVectors;
+  } while (++a < end);
+#pragma GCC unroll 8
+  for (size_t row = 0; row < kHeight; ++row) {
+#pragma GCC unroll 4
+    for (size_t v = 0; v < kVectors; ++v)
+      totals[row][v] = kPlanes == 1 ? sums[row][v] : sums[row * kPlanes][v] * 256 + sums[(row + 1) * kPlanes - 1][v];
+  }
+}
+
+BRIDGE_INLINE void Finish(const WordProduct &with, size_t top, size_t height, size_t left, const Totals *totals) {
+  for (size_t at = left; at < Least(left + kColumns, with.columns); at += kWidth) {
+    const Vector scales = with.scales ? Get(with.scales + at) : All(1),
+                 bias = with.bias ? Get(with.bias + at) : Vector{};
+    for (size_t row = 0; row < height; ++row) {
+      const Term term = with.terms[top + row];
+      float *y = with.target + term.row * with.target_step + at;
+      const Vector real = __builtin_convertvector(totals[row][(at - left) / kWidth], Vector) * term.unit;
+      Vector result = Fused(real, scales, with.add || !term.first ? Get(y) : bias);
+      if (term.last) result = Between(result, with.low, with.high);
+      at + kWidth <= with.columns ? Put(y, result) : Put(y, result, with.columns - at);
+    }
+  }
+}
+
+template <size_t... kFewer>
+void Tiles(const WordProduct with, size_t left, Lookahead &ahead, std::index_sequence<kFewer...>) {
+  constexpr decltype(&Tile<1>) kTiles[] = {Tile<kFewer + 1>...};
+  const size_t plane = WordsOf(with.depth), words = (with.depth + kGroup - 1) / kGroup;
+  for (size_t top = 0; top < with.term_count; top += kRows) {
+    const size_t height = Least(kRows, with.term_count - top);
+    ahead.Fetch(height * kColumns);
+    for (size_t row = top; row < top + height; ++row) {
+      for (size_t at = left; at < left + kColumns; at += 16)
+        __builtin_prefetch(with.target + with.terms[row].row * with.target_step + at, 1);
+    }
+    Totals totals[kRows];
+    kTiles[height - 1](with.words + top * kPlanes * plane, plane, words, reinterpret_cast<const Words *>(with.panel),
+                       totals);
+    Finish(with, top, height, left, totals);
+  }
+}
+
+// It is NaN if one of the numbers is.
+BRIDGE_INLINE float Largest(Integers sizes) {
+  return Across(Vector(sizes), [](Vector a, Vector b) { return Integers(a) > Integers(b) ? a : b; });
+}
+
+BRIDGE_INLINE Integers Larger(Integers sizes, Vector x) {
+  const Integers size = Integers(Absolute(x));
+  return size > sizes ? size : sizes;
+}
+
+}  // namespace
+
+// A few huge numbers would wipe out the others, and their own codes may be zero. So a row takes another term while a
+// quarter of its numbers, zeros aside, have fewer than 8 units. Numbers that were scaled need none: each meets a 127.
+size_t Round(const Rounding &given) {
+  const Rounding with = given;
+  Vector rest[kMostWordDepth / kWidth];
+  Integers sizes = {};
+  for (size_t at = 0; at < with.count; at += kWidth) {
+    if (at % 16 == 0) __builtin_prefetch(with.later + at);
+    Vector x = with.scales ? Get(with.x + at) * Get(with.scales + at) : Get(with.x + at);
+    if (at + kWidth > with.count) x = Before(with.count - at) ? x : Vector{};
+    sizes = Larger(sizes, rest[at / kWidth] = x);
+  }
+  const size_t plane = WordsOf(with.count) * kGroup;
+  for (size_t term = 0;; ++term) {
+    const float largest = Largest(sizes);
+    if (!(largest < 1e25f)) return 0;
+    const float unit = (largest > 1e-30f ? largest : 1e-30f) / kMostRounded, inverse = 1 / unit;
+    Digit *digits = reinterpret_cast<Digit *>(with.words) + term * kPlanes * plane;
+    Vector votes = {};
+    sizes = Integers{};
+    for (size_t at = 0; at < with.count; at += kWidth) {
+      constexpr float kRounder = 0x1.8p23f;  // The low bits of a sum with it are the nearest whole number.
+      Vector &x = rest[at / kWidth];
+      const Vector shifted = Fused(x, All(inverse), All(kRounder));
+      const Integers whole = Integers(shifted);
+      if (kPlanes > 1) *reinterpret_cast<Digits *>(digits + at) = __builtin_convertvector((whole + 128) >> 8, Digits);
+      *reinterpret_cast<Digits *>(digits + (kPlanes - 1) * plane + at) = __builtin_convertvector(whole, Digits);
+      votes += x == 0 ? Vector{} : Absolute(x) < 8 * unit ? All(3) : All(-1);
+      sizes = Larger(sizes, x = Fused(kRounder - shifted, All(unit), x));
+    }
+    const bool last =
+        with.scales || term + 1 == kMostTerms || Across(votes, [](Vector a, Vector b) { return a + b; }) <= 0;
+    with.terms[term] = {unit, with.row, term == 0, last};
+    if (last) return term + 1;
+  }
+}
+
+void MultiplyWords(const WordProduct &with, Lookahead &ahead) {
+  for (size_t left = 0; left < with.columns; left += kColumns) {
+    Pack(with, left);
+    Tiles(with, left, ahead, std::make_index_sequence<kRows>());
+  }
+}
+
+}  // namespace bridge::BRIDGE_LANES

@@ -1,0 +1,67 @@
+"""Products with int8 weights, against float64 NumPy. The weights are whole numbers times a scale."""
+
+import numpy as np
+import pytest
+from authoring.onnx_text import source
+
+import mslite_train as mt
+
+either_way = pytest.mark.parametrize("turned", [0, 1])
+
+
+def codes(depth, width):
+    whole = np.random.default_rng(depth).integers(-127, 128, (depth, width))
+    whole[1] = 127
+    return whole / 2.0 ** (6 + np.arange(width) % 5)
+
+
+def layer(dense, rows, turned, ending="Identity", threads=1):
+    """y = ending(x * gain @ dense + 1), where only `gain` trains."""
+    body = f"a = Mul (x, gain) b = Gemm <transB = {turned}> (a, dense, bias) y = {ending} (b)"
+    constants = {"gain": np.ones(len(dense)), "dense": dense.T if turned else dense, "bias": np.ones(dense.shape[1])}
+    net = source(f"float[N, {len(dense)}] x", body, constants)
+    data = mt.make_trainable(net, loss="mse", batch_size=rows, trainable="gain", quantize_frozen=True)
+    return mt.TrainModel(data, threads=threads)
+
+
+def normal(*shape):
+    return np.random.default_rng(1).normal(size=shape).astype(np.float32)
+
+
+def assert_rows_near(found, wanted, low=-np.inf, error=1e-4):
+    size = np.abs(wanted).max(-1, keepdims=True)
+    np.testing.assert_allclose(found / size, np.maximum(wanted, low) / size, atol=error)
+
+
+@either_way
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 513, 64), (5, 31, 1027), (101, 130, 200), (400, 47, 33)])
+def test_any_size_on_any_threads(rows, depth, width, turned):
+    dense, x = codes(depth, width), normal(rows, depth) * np.float32(10.0 ** (np.arange(rows) % 7))[:, None]
+    one, two = (layer(dense, rows, turned, "Relu", threads) for threads in (1, 2))
+    assert_rows_near(one.predict(x), x @ dense + 1, low=0)
+    y = np.maximum(x @ dense + 1, 0)
+    assert_rows_near(slope := one.gradients(x, 0 * y)["gain"], (2 * y / y.size @ dense.T * x).sum(0))
+    np.testing.assert_array_equal(two.gradients(x, 0 * y)["gain"], slope)
+
+
+@either_way
+def test_the_largest_sums_do_not_overflow(turned):
+    dense, x = np.tile([127.0, -127.0], (1024, 8)), np.tile(np.float32([[1], [-1]]), 1024)
+    np.testing.assert_allclose(layer(dense, 2, turned).predict(x), x @ dense + 1, 1e-6)
+
+
+@either_way
+@pytest.mark.parametrize("huge", [1e4, 1.8e9])
+def test_a_huge_column_that_the_layer_ignores_does_not_wipe_out_the_others(huge, turned):
+    dense, x = codes(600, 70), normal(9, 600)
+    dense[[0, 599]], x[::2, 0], x[::3, 599] = 0, huge, -huge
+    assert_rows_near(layer(dense, 9, turned, "Relu").predict(x), x @ dense + 1, low=0, error=2e-3)
+
+
+@either_way
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, 1e30])
+def test_numbers_that_cannot_be_rounded_spread_as_floats_do(odd, turned):
+    dense, x = codes(70, 40), normal(3, 70)
+    x[1, 69], x[2] = odd, 0
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(layer(dense, 3, turned).predict(x), x @ dense + 1, 1e-4, 2e-3)
