@@ -16,8 +16,10 @@ constexpr size_t kRows = 3, kVectors = 4;
 // A word is two numbers of 16 bits. On Arm it is four of 8, so a row takes two planes there: its high and low bytes.
 #if defined(__x86_64__)
 using Digit = int16_t;
+#define BRIDGE_DOTS
 #else
 using Digit = int8_t;
+#define BRIDGE_DOTS __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
 constexpr size_t kBits = 8 * sizeof(Digit), kGroup = 32 / kBits, kPlanes = 16 / kBits, kColumns = kVectors * kWidth;
 using Digits = Digit __attribute__((vector_size(kWidth * sizeof(Digit)), aligned(1), may_alias));
@@ -26,19 +28,30 @@ typedef Integers Words __attribute__((may_alias));
 // Both its bytes are signed, and kMostWordDepth of its products with any codes fit 32 bits.
 constexpr float kMostRounded = 127 * 257;
 
-// Adds the products of each word's numbers to its lane. The compiler is not told that the CPU has these instructions,
-// since the other loops also run on CPUs that have not.
-BRIDGE_INLINE Integers Dot(Integers sum, Integers a, Integers b) {
+// Dot adds the products of the numbers in `a` with those in each lane of `b`. Written with intrinsics, or left free to
+// move, it makes GCC run out of registers.
+#if defined(__x86_64__)
+BRIDGE_INLINE Integers WordAt(const int32_t *word) { return *word + Integers{}; }
+
+BRIDGE_INLINE void Dot(Integers &sum, Integers a, Integers b) {
 #if defined(__AVX512F__)
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#elif defined(__x86_64__)
-  Integers both;  // Left to itself, GCC multiplies ahead and runs out of registers.
-  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(both) : "x"(a), "x"(b));
 #else
-  asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+  Integers both;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(both) : "x"(a), "x"(b));
 #endif
-  return sum;
 }
+#else
+BRIDGE_INLINE Integers WordAt(const int32_t *word) {
+  Integers first;
+  asm volatile("ldr %s0, %1" : "=w"(first) : "m"(*word));
+  return first;
+}
+
+BRIDGE_DOTS BRIDGE_INLINE void Dot(Integers &sum, Integers a, Integers b) {
+  asm volatile("sdot %0.4s, %2.16b, %1.4b[0]" : "+w"(sum) : "w"(a), "w"(b));
+}
+#endif
 
 BRIDGE_INLINE Integers WordsAlong(const int8_t *codes) {
 #if defined(__AVX512F__)
@@ -111,15 +124,15 @@ void Pack(const WordProduct &with, size_t left) {
 using Totals = Integers[kVectors];
 
 template <size_t kHeight>
-void Tile(const int32_t *a, size_t plane, size_t words, const Words *b, Totals *totals) {
+BRIDGE_DOTS void Tile(const int32_t *a, size_t plane, size_t words, const Words *b, Totals *totals) {
   Totals sums[kHeight * kPlanes] = {};
   const int32_t *end = a + words;
   do {
 #pragma GCC unroll 8
     for (size_t row = 0; row < kHeight * kPlanes; ++row) {
-      const Integers word = a[row * plane] + Integers{};
+      const Integers word = WordAt(a + row * plane);
 #pragma GCC unroll 4
-      for (size_t v = 0; v < kVectors; ++v) sums[row][v] = Dot(sums[row][v], word, b[v]);
+      for (size_t v = 0; v < kVectors; ++v) Dot(sums[row][v], word, b[v]);
     }
     b += kVectors;
   } while (++a < end);
