@@ -162,7 +162,7 @@ Chain::Chain(const Values &values, const Space &space, const std::vector<Formula
   tile_rows_ = std::clamp<size_t>(kTileFloats / tile_width_, 1, segment_);
   Builder(*this, values, space, stored).Add(formulas);
   // The cut depends on the shapes alone: it decides in which order the column sums add their numbers.
-  const size_t wanted = CeilDiv(std::clamp<size_t>(cost_ / 20e3, cost_ > 4e3 ? 2 : 1, 32), rows_ / segment_);
+  const size_t wanted = CeilDiv(std::clamp<size_t>(cost_ / 20e3, cost_ > kSmallJob ? 2 : 1, 32), rows_ / segment_);
   piece_rows_ = RoundUp(CeilDiv(segment_, wanted), tile_rows_);
   down_ = CeilDiv(segment_, piece_rows_);
   piece_width_ = RoundUp(CeilDiv(width_, std::max<size_t>(wanted / down_, 1)), tile_width_);

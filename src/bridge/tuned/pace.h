@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "tuned/pool.h"
+
 namespace bridge {
 
 class Pace {
@@ -29,7 +31,7 @@ class Pace {
   }
 
  private:
-  static constexpr double kCosts[] = {60e3, 4e3, 500e3};
+  static constexpr double kCosts[] = {kLargeJob, kSmallJob, 500e3};
   static constexpr size_t kCompared = 2, kShortest = 3, kLongest = 48;
 
   size_t chosen_ = 0, tried_ = 1, runs_ = 0, length_ = kShortest;

@@ -27,6 +27,7 @@ struct Scratch {
 constexpr size_t CeilDiv(size_t count, size_t step) { return (count + step - 1) / step; }
 
 // Rough costs in nanoseconds, to tell whether a job is worth sharing.
+constexpr double kSmallJob = 4e3, kLargeJob = 60e3;
 constexpr double MovingCost(double floats) { return floats / 4; }
 constexpr double ProductCost(double multiplications) { return multiplications / 64; }
 
@@ -53,7 +54,7 @@ class Pool {
   }
 
   // Into how many tasks a job of this cost is best cut.
-  size_t Shares(double cost) const { return Worthwhile(cost) ? (cost > 60e3 ? 4 : 1) * seats_.size() : 1; }
+  size_t Shares(double cost) const { return Worthwhile(cost) ? (cost > kLargeJob ? 4 : 1) * seats_.size() : 1; }
   size_t Threads(double cost) const { return Worthwhile(cost) ? seats_.size() : 1; }
   bool has_helpers() const { return seats_.size() > 1; }
   // Cheaper jobs stay on one thread.

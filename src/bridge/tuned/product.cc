@@ -65,7 +65,7 @@ void Product::Compute(Scratch &scratch) const {
 // The cut depends on the shapes alone: it decides in which order numbers are added.
 void Product::Compute(Pool &pool) const {
   // Cutting costs nothing once b is packed.
-  const size_t parts = std::clamp<size_t>(cost() / 50e3, packed && cost() > 4e3 ? 2 : 1, 8);
+  const size_t parts = std::clamp<size_t>(cost() / 50e3, packed && cost() > kSmallJob ? 2 : 1, 8);
   if (parts < 2) return pool.Run(1, 0, [&](size_t, Scratch &scratch) { Compute(scratch); });
   const bool plain = !packed && !result.bias && result.clamp == Clamp::kNone && result.stride == columns;
   if (plain && depth >= 2 * std::max(rows, columns) && rows * columns <= 1 << 18) {
