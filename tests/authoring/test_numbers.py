@@ -51,11 +51,8 @@ def test_functions_over_all_of_float32(body):
     np.testing.assert_allclose(predicted("float[2, 18] x", body, CONSTANTS, x), wanted, rtol=2e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("pool", "reduce", "body"),
-    [("MaxPool", np.max, f"y = {op} (x)") for op in ("Log", "Exp", "Reciprocal")]
-    + [("AveragePool", np.mean, f"y = {op} (x)") for op in ("Log", "Exp", "Reciprocal", "Abs")],
-)
+@pytest.mark.parametrize("body", [f"y = {op} (x)" for op in ("Log", "Exp", "Reciprocal", "Abs")])
+@pytest.mark.parametrize(("pool", "reduce"), [("MaxPool", np.max), ("AveragePool", np.mean)])
 def test_nan_and_infinity_pass_through_pools(pool, reduce, body):
     x, function = np.float32([0, 1, -1, 2, 3, 100, 1, np.inf]), getattr(np, body.split()[2].lower())
     body = f"{body.replace('y', 'a')} y = {pool} <kernel_shape = [1, 2], strides = [1, 2]> (a)"
@@ -120,14 +117,13 @@ def test_a_scatter_names_places_twice_on_several_threads(reduction):
         np.testing.assert_array_equal(model.predict(x, at), wanted)
 
 
-def test_a_max_pool_keeps_infinity():
-    y = predicted(
-        "float[1, 1, 6] x",
-        "y = MaxPool <kernel_shape = [2], strides = [2]> (x)",
-        {},
-        [[[np.inf, 0, -np.inf, -np.inf, -2, -3]]],
-    )
-    assert y.tolist() == [[[np.inf, -np.inf, -2]]]
+@pytest.mark.parametrize("after", [None, lambda node: None], ids=["tuned", "node by node"])
+def test_a_max_pool_tells_infinity_from_the_largest_number(after):
+    most = float(np.finfo(np.float32).max)
+    x = [[[np.inf, 0, -np.inf, -np.inf, -2, -3, most, 0, -most, -most]]]
+    once = mt.convert(source("float[1, 1, 10] x", "y = MaxPool <kernel_shape = [2], strides = [2]> (x)", {}))
+    assert mt.Model(once).predict(x, after=after).tolist() == [[[np.inf, -np.inf, -2, most, -most]]]
+    assert [node.op for node in msfile.read(mt.convert(once)).nodes].count("MulFusion") == 2
 
 
 def test_an_output_that_is_constant_or_an_input():

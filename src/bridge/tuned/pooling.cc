@@ -48,7 +48,7 @@ struct Image {
 };
 
 inline Lanes Largest(const float *x, size_t channels, const size_t *offsets, size_t count) {
-  Lanes best = Lanes{} + std::numeric_limits<float>::lowest();
+  Lanes best = Lanes{} - Bounds::kInfinity;
   for (size_t tap = 0; tap < count; ++tap) {
     const Lanes value = Load(x + offsets[tap] * channels);
     best = value > best ? value : best;

@@ -15,8 +15,8 @@ class Rewriter {
       : graph_(graph), values_(values), train_(train), steps_(steps) {}
 
   void Run() {
-    for (auto pass : {&Rewriter::FuseLosses, &Rewriter::CancelTransposes, &Rewriter::ReadClampedOutputs,
-                      &Rewriter::FuseForward, &Rewriter::FuseNormGradients}) {
+    for (auto pass : {&Rewriter::FuseLosses, &Rewriter::UnscalePools, &Rewriter::CancelTransposes,
+                      &Rewriter::ReadClampedOutputs, &Rewriter::FuseForward, &Rewriter::FuseNormGradients}) {
       DropUnused(graph_, values_, {}, steps_);
       Index();
       (this->*pass)();
@@ -61,6 +61,27 @@ class Rewriter {
         later.outputs.clear();
       }
       *found = *fused;
+    }
+  }
+
+  // Files halve and double around a pool for the library's kernel, which stops at the largest numbers. Ours does not.
+  void UnscalePools() {
+    const Pattern scaled{"MulFusion", {{"MaxPoolFusion", {{"MulFusion", {"x", "half"}}}}, "two"}};
+    const Matcher matcher(graph_, values_, writer_);
+    for (Step &step : steps_) {
+      Match match;
+      if (step.label != scaled.op || !matcher.Matches(scaled, step.outputs[0], match)) continue;
+      const auto is = [&](const char *name, float number) {
+        const uint32_t id = match.tensors[name];
+        const bool literal = values_.IsFrozen(id) && values_[id].name.rfind("Default/data", 0) == 0;  // Never set.
+        return literal && values_[id].type == kFloat32 && values_[id].ElementsNum() == 1 &&
+               *Floats(values_[id]) == number;
+      };
+      Step pool = *match.steps[1];
+      if (pool.kind != Kind::kMaxPool || !is("half", 0.5f) || !is("two", 2)) continue;
+      pool.inputs = {match.steps[2]->inputs[0]};
+      pool.outputs = step.outputs;
+      step = pool;
     }
   }
 

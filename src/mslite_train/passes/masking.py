@@ -6,8 +6,8 @@ import math
 
 from mslite_train import ops
 from mslite_train.ir import Graph, Role, Value, literal, rebuilt, rewrite
+from mslite_train.passes.pools import keeping_infinity
 
-_LARGEST = 3.4028234e38
 _KEEP_INFINITY = (
     *(ops.subtract, ops.multiply, ops.divide, ops.negative, ops.minimum, ops.cast, ops.stand_in),
     *(ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat, ops.take),
@@ -62,8 +62,6 @@ def with_safe_masks(graph: Graph) -> Graph:
             if test.op is ops.not_equal and test.inputs == (chances, chances) and fill.number == 0:
                 return with_zeros[chances]
         holes.note(result := rebuilt(y, inputs))
-        if y.op is ops.max_pool and holes[inputs[0]].number != 0:  # The kernel stops at the largest numbers.
-            return result + ops.stand_in(ops.where(ops.absolute(result) >= _LARGEST, result, 0))
-        return result
+        return keeping_infinity(y, *inputs) if y.op is ops.max_pool and holes[inputs[0]].number != 0 else result
 
     return rewrite(graph, rule)

@@ -17,6 +17,7 @@ from mslite_train.backends import compositions
 from mslite_train.backends.ms import scatters
 from mslite_train.ir import FLOAT, Bounds, Graph, Op, Phase, Value, bounds_of, literal, rebuilt, rewrite
 from mslite_train.msfile.faults import has_long_row, needs_explicit_padding
+from mslite_train.passes.pools import keeping_infinity
 
 Guard: TypeAlias = Callable[..., Value | None]
 
@@ -145,19 +146,8 @@ def _convolution(y: Value, known: Bounds, *inputs: Value) -> Value | None:
 
 
 def _pool(y: Value, known: Bounds, x: Value) -> Value | None:
-    """The kernel stops at the largest numbers. What has been rounded to int8 is finite."""
-    if known.size < math.inf or x.op is ops.convert:
-        return None
-    result = rebuilt(y, [x])
-    return result + ops.where(ops.absolute(result) >= float(np.finfo(FLOAT).max), result, 0)
-
-
-def _max_pool(y: Value, known: Bounds, x: Value) -> Value | None:
-    """Behind the operators that make infinity of ordinary numbers. Elsewhere it would slow most convolutional nets."""
-    source = y.inputs[0]
-    while source.op in (ops.transpose, ops.reshape):
-        source = source.inputs[0]
-    return _pool(y, known, x) if known.nan or source.op in (ops.exp, ops.divide, ops.power) else None
+    """What has been rounded to int8 is finite."""
+    return None if known.size < math.inf or x.op is ops.convert else keeping_infinity(y, x)
 
 
 _GUARDS: dict[Op, Guard] = {
@@ -182,8 +172,7 @@ _GUARDS: dict[Op, Guard] = {
     ops.segment_sum: scatters.segment_sum,
     ops.last_places: scatters.last_places,
     ops.matmul: _matmul,
-    ops.average_pool: _pool,
-    ops.max_pool: _max_pool,
+    **dict.fromkeys((ops.max_pool, ops.average_pool), _pool),
     ops.cross_entropy: _cross_entropy,
     **dict.fromkeys((ops.conv, ops.conv_transpose, ops.filter_gradient), _convolution),
 }

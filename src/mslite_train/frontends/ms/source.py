@@ -24,6 +24,7 @@ from mslite_train.msfile.roles import is_training_graph
 from mslite_train.msfile.shapes import infer, infer_node, value_of
 from mslite_train.passes import batch
 from mslite_train.passes.masking import with_safe_masks
+from mslite_train.passes.pools import with_plain_pools
 
 _SIZED_BY_DATA = {"NonMaxSuppression", "NonZero", "Unique", "DetectionPostProcess", "Range", "SparseToDense"}
 
@@ -64,7 +65,7 @@ def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], shapes: Mapping[s
     lifter.lift(graph.nodes)
     outputs = {graph.tensors[index].name: lifter.values[index] for index in graph.outputs}
     sized = manifest.sized or any(node.op == "Shape" or node.attrs.get("round_mode") for node in graph.nodes)
-    result = with_safe_masks(Graph(tuple(inputs.values()), outputs, sized=sized))
+    result = with_safe_masks(with_plain_pools(Graph(tuple(inputs.values()), outputs, sized=sized)))
     return batch.with_rows(replace(result, batch_axes=manifest.batch_axes), rows) if rows else result
 
 
