@@ -1,4 +1,4 @@
-"""A row or a window that is masked throughout, on which a kernel would fail or be wrong, and a gradient be NaN."""
+"""A row that is masked throughout, on which a kernel would fail or be wrong, and a gradient be NaN."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import math
 
 from mslite_train import ops
 from mslite_train.ir import Graph, Role, Value, literal, rebuilt, rewrite
-from mslite_train.passes.pools import keeping_infinity
 
 _KEEP_INFINITY = (
     *(ops.subtract, ops.multiply, ops.divide, ops.negative, ops.minimum, ops.cast, ops.stand_in),
-    *(ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat, ops.take),
+    *(ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat, ops.take, ops.max_pool),
 )
 
 
@@ -62,6 +61,6 @@ def with_safe_masks(graph: Graph) -> Graph:
             if test.op is ops.not_equal and test.inputs == (chances, chances) and fill.number == 0:
                 return with_zeros[chances]
         holes.note(result := rebuilt(y, inputs))
-        return keeping_infinity(y, *inputs) if y.op is ops.max_pool and holes[inputs[0]].number != 0 else result
+        return result
 
     return rewrite(graph, rule)
