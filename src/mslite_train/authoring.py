@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mslite_train import msfile, ops
-from mslite_train.arguments import check_flag, listing, names, non_negative, suggestion, whole_number
+from mslite_train.arguments import check_flag, listing, names, non_negative, whole_number
 from mslite_train.backends.ms import lower, unrepaired, without_groups
 from mslite_train.errors import InputError, InputTypeError, ModelError
 from mslite_train.files import Bytes, PathLike, path_of
@@ -19,13 +19,15 @@ from mslite_train.frontends.ms.resizing import at_own_batch, with_other_sizes
 from mslite_train.frontends.ms.source import source_of
 from mslite_train.frontends.network import can_be_stored, packed
 from mslite_train.frontends.ranges import with_free_outputs
-from mslite_train.ir import Graph, Role, Shape, Value, ancestors
+from mslite_train.frontends.source import Source
+from mslite_train.ir import Graph, Role, Shape, Value
 from mslite_train.lora import DOWN, UP, LoRA
 from mslite_train.msfile import edits
 from mslite_train.msfile.manifest import Adapters
 from mslite_train.msfile.repairs import repaired
 from mslite_train.objective import Goal, Loss, goals_of, with_loss
 from mslite_train.optimizers import Adam, Optimizer, optimizers_of
+from mslite_train.outputs import new_heads, wanted_outputs, with_outputs
 from mslite_train.passes import batch
 from mslite_train.passes.adapters import tied_weights, with_adapters
 from mslite_train.passes.cleanup import without_dropout, without_repeats
@@ -123,36 +125,28 @@ def make_trainable(
     patterns = [] if trainable is None else names("trainable", trainable)
     if trainable is not None and not patterns and num_classes is None and lora is None:
         raise InputError("trainable is empty, so there is nothing to train. Leave it out to train every parameter.")
-    if clip_norm is not None and not non_negative("clip_norm", clip_norm):
-        raise InputError("clip_norm must be above 0. Leave it out for no clipping.")
-    check_flag("freeze_statistics", freeze_statistics)
-    check_flag("keep_head", keep_head)
+    _check_options(
+        clip_norm, lora, freeze_statistics=freeze_statistics, keep_head=keep_head, quantize_frozen=quantize_frozen
+    )
     if keep_head and num_classes is None:
         raise InputError("keep_head needs num_classes, the number of old and new classes together.")
-    if not isinstance(lora, LoRA | None):
-        raise InputTypeError(f"lora must be an mt.LoRA, got {lora!r}.")
-    check_flag("quantize_frozen", quantize_frozen)
-    wanted, everything = _wanted_outputs(goals, output), trainable is None and lora is None
+    wanted, everything = wanted_outputs(goals, output), trainable is None and lora is None
     with _explained(source, "made trainable"), ops.keeping_whole_slices(bool(input_shapes)):
         opened = open_source(source, wanted or (), input_shapes if isinstance(input_shapes, Mapping) else ())
         whole = opened.build
-        opened = replace(opened, build=lambda shapes: _network(with_free_outputs(whole(shapes)), wanted, goals))
+        opened = replace(opened, build=lambda shapes: with_outputs(with_free_outputs(whole(shapes)), wanted, goals))
         sizing, legend = Sizing(opened, input_shapes, batch_axis), opened.legend
         graph = sizing.for_training(rows)
         axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
         new = set[str]()
-        for name, classes in (heads := _new_heads(num_classes, graph, goals)).items():
+        for name, classes in (heads := new_heads(num_classes, graph, goals)).items():
             legend = legend.with_new_head(name, classes, keep=keep_head)
             graph, fresh = with_new_head(graph, name, classes, keep=keep_head)
             new |= fresh
         graph, adapted = with_adapters(graph, lora, new) if lora else (graph, {})
         patterns += [*new, *(layer + end for layer in adapted for end in (DOWN, UP))]
-        if not (parameters := graph.constants(Role.PARAMETER)):
-            raise ModelError(" ".join(["it has no parameters of real numbers.", *opened.cautions])[:-1])
-        chosen = select(parameters, patterns)
-        chosen |= {x for name, x in parameters.items() if everything and name not in opened.frozen}
-        if not chosen:
-            raise ModelError("all its layers are frozen. Pass trainable= with those to train, or num_classes=")
+        parameters = graph.constants(Role.PARAMETER)
+        chosen = _chosen(parameters, patterns, opened, everything=everything)
         groups = grouped(parameters, chosen, optimizers)
         coded = frozen_in_int8(graph, chosen, opened.release) if quantize_frozen else {}
         if quantize_frozen and not coded:
@@ -191,6 +185,25 @@ def make_trainable(
     return data
 
 
+def _check_options(clip_norm: float | None, lora: object, **flags: object) -> None:
+    if clip_norm is not None and not non_negative("clip_norm", clip_norm):
+        raise InputError("clip_norm must be above 0. Leave it out for no clipping.")
+    if not isinstance(lora, LoRA | None):
+        raise InputTypeError(f"lora must be an mt.LoRA, got {lora!r}.")
+    for name, flag in flags.items():
+        check_flag(name, flag)
+
+
+def _chosen(parameters: Mapping[str, Value], patterns: list[str], opened: Source, *, everything: bool) -> set[Value]:
+    if not parameters:
+        raise ModelError(" ".join(["it has no parameters of real numbers.", *opened.cautions])[:-1])
+    chosen = select(parameters, patterns)
+    chosen |= {x for name, x in parameters.items() if everything and name not in opened.frozen}
+    if not chosen:
+        raise ModelError("all its layers are frozen. Pass trainable= with those to train, or num_classes=")
+    return chosen
+
+
 def training_graph(
     network: Graph,
     goals: Sequence[Goal],
@@ -223,53 +236,6 @@ def _explained(source: object, verb: str) -> Iterator[None]:
     except ModelError as error:
         label = "The model" if isinstance(source, Bytes) else path_of(source)
         raise ModelError(f"{label} cannot be {verb}: {error}.") from None
-
-
-def _wanted_outputs(goals: Sequence[Goal], output: object) -> list[str] | None:
-    """None leaves the choice to the model."""
-    if goals[0].output is not None:
-        if output is not None:
-            raise InputError("loss names its outputs already, so leave out output=.")
-        return names("Each key of loss", [goal.output for goal in goals])
-    wanted = None if output is None else list(dict.fromkeys(names("output", output)))
-    if wanted is not None and len(wanted) != 1 and not (wanted and goals[0].kind == "function"):
-        raise InputError(f"This loss reads one output, got output={output!r}. For several, pass a dict of losses.")
-    return wanted
-
-
-def _network(graph: Graph, wanted: Sequence[str] | None, goals: Sequence[Goal]) -> Graph:
-    """The part of the graph that computes the wanted outputs."""
-    if wanted is None and len(graph.outputs) > 1 and goals[0].kind != "function":
-        raise InputError(
-            f"The model has the outputs {listing(graph.outputs)}. Pass output= with the one to train, "
-            "or loss= with a dict that has a loss for each."
-        )
-    for name in wanted or graph.outputs:
-        if (y := graph.outputs.get(name)) is None:
-            raise InputError(f"The model has no output {name!r}. {suggestion(name, graph.outputs)}")
-        if y.dtype.kind != "f" or y in graph.inputs:
-            raise ModelError(f"its output {name!r} is not float32 scores that a layer computes")
-        if not y.varies:
-            raise ModelError("its output does not depend on its inputs")
-    # Losses by name leave the outputs in the model's order. A function gets them in the order that was asked for.
-    order = wanted if wanted and goals[0].output is None else graph.outputs
-    outputs = {name: graph.outputs[name] for name in order if not wanted or name in wanted}
-    read = set(ancestors(outputs.values()))
-    return replace(graph, inputs=tuple(x for x in graph.inputs if x in read), outputs=outputs)
-
-
-def _new_heads(num_classes: object, graph: Graph, goals: Sequence[Goal]) -> dict[str, int]:
-    """The number of classes, by output."""
-    if num_classes is None:
-        return {}
-    if not isinstance(num_classes, Mapping):
-        fitting = [goal.output for goal in goals if goal.kind == "cross_entropy" and goal.output] or [*graph.outputs]
-        if len(fitting) > 1:
-            raise InputError(f"The model has several outputs. Pass num_classes={{{fitting[0]!r}: {num_classes}}}.")
-        num_classes = {fitting[0]: num_classes}
-    for name in (name for name in num_classes if name not in graph.outputs):
-        raise InputError(f"num_classes names {name!r}, which is no output. {suggestion(name, graph.outputs)}")
-    return {name: whole_number("num_classes", classes, 1, 2**20) for name, classes in num_classes.items()}
 
 
 def _cautions(parameters: Mapping[str, Value], idle: set[str], *, everything: bool) -> Iterator[str]:

@@ -35,7 +35,7 @@ class Dialect:
     `nodes` has a function of the result and the inputs for each of: shape, gather, add, multiply, concat, tile, cumsum,
     reshape, cast, and prefix, which takes the given sizes from the start of each axis and fails if there are fewer.
     One that `wraps` would count a negative place from the end, where a short input should be an error.
-    One that also has divide can compute single numbers, such as one over a count.
+    One that `trains` has one batch size, and also has divide, to compute single numbers such as one over a count.
     """
 
     dtype: DType
@@ -43,6 +43,7 @@ class Dialect:
     copies: bool
     nodes: Mapping[str, Callable[..., Sequence[Node]]]
     wraps: bool = False
+    trains: bool = False
 
 
 def _varies(size: Size) -> bool:
@@ -172,7 +173,7 @@ class _Merger:
                 whole = [a.astype(self._dialect.dtype) for a in arrays]
                 if not like.grid and all((a == b).all() for a, b in zip(arrays, whole, strict=True)):
                     return self._cast(self._counted(whole, axes), dtype, shapes)
-        if "divide" in self._dialect.nodes and all(a.size == 1 for a in arrays):
+        if self._dialect.trains and all(a.size == 1 for a in arrays):
             return self._quotient(arrays)
         return self._prefix(arrays, like, axes if stored else ())
 
@@ -200,7 +201,7 @@ class _Merger:
                 pairs = zip(arrays, known, strict=True)
                 split = [a.reshape(*a.shape[:axis], *(n, -1)[::order], *a.shape[axis + 1 :]) for a, n in pairs]
                 with contextlib.suppress(Closed):
-                    return self._reshape(self._table(split, plain, stored=not self._batch), shapes)
+                    return self._reshape(self._table(split, plain, stored=self._dialect.trains), shapes)
         raise Closed
 
     def _steps(self, shapes: Sequence[Shape], axis: int, step: Size) -> Tensor:
@@ -255,7 +256,7 @@ class _Merger:
                 own, result = ([getattr(node, side)[0].shape for node in nodes] for side in ("inputs", "outputs"))
                 inputs[1] = self._target(_sizes(result), _sizes(own)) if result[0] else x
             elif arrays and not _are_equal(arrays):
-                if not (first.outputs[0].shape or "divide" in self._dialect.nodes):
+                if not (first.outputs[0].shape or self._dialect.trains):
                     raise Closed(f"its layer {first.name!r} computes a single number from a size")
                 if (key := tuple(node.inputs[position] for node in nodes)) not in self._made:
                     self._made[key] = self._table(arrays, x)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -16,12 +15,12 @@ from mslite_train.arguments import whole_number
 from mslite_train.capi import NodeCall
 from mslite_train.capi.runtime import runtime
 from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
+from mslite_train.msfile.roles import layer_of
 from mslite_train.runtime.arrays import Array, TensorInfo
 from mslite_train.runtime.base import native_of
 from mslite_train.train_model import TrainModel
 
 Timings = list[tuple[str, str, float]]
-_PHASE = re.compile("^(Gradients/)?Default/(network/)?")
 
 
 def register(commands: Commands) -> None:
@@ -73,11 +72,6 @@ def _nodes(measure: Callable[[], Timings], steps: int) -> list[dict[str, Any]]:
     return [{"name": name, "type": kind, "ms": ms, "share": ms / total} for (name, kind, _), ms in ranked]
 
 
-def _layer(name: str) -> str:
-    """A node's name has its phase, its layer and then its operator."""
-    return _PHASE.sub("", name).rpartition("/")[0] or name
-
-
 def _totals(nodes: list[dict[str, Any]], name_of: Callable[[dict[str, Any]], str]) -> list[dict[str, Any]]:
     groups = defaultdict[str, list[dict[str, Any]]](list)
     for node in nodes:
@@ -101,7 +95,7 @@ def _profile(options: argparse.Namespace) -> None:
         is_tuned = native.tunes_inference or (isinstance(model, TrainModel) and runtime().is_bridge)
         measure = native.profile if is_tuned else _by_callbacks
         step_ms, nodes = _step_ms(run, steps), _nodes(lambda: measure(run), steps)
-    operators, layers = _totals(nodes, lambda node: node["type"]), _totals(nodes, lambda node: _layer(node["name"]))
+    operators, layers = _totals(nodes, lambda node: node["type"]), _totals(nodes, lambda node: layer_of(node["name"]))
     if options.json:
         print_json({"step_ms": step_ms, "nodes": nodes, "operators": operators, "layers": layers})
         return

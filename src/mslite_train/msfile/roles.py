@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from mslite_train.errors import ModelError
@@ -13,6 +14,11 @@ from mslite_train.msfile.structure import Graph, Node
 # MindSpore Lite takes a node with one of these in its name for part of the loss, or of the backward pass.
 LOSS_NAMES = ("loss_fct", "_loss_fn", "SigmoidCrossEntropy")
 BACKWARD_NAME = "Gradients"
+
+
+def layer_of(name: str) -> str:
+    """A node's name has its phase, its layer and then its operator."""
+    return re.sub(f"^({BACKWARD_NAME}/)?Default/(network/)?", "", name).rpartition("/")[0] or name
 
 
 @dataclass(frozen=True)

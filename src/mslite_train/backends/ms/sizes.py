@@ -12,16 +12,17 @@ from mslite_train.backends.open_sizes import Closed, Dialect, formulas, merged_n
 from mslite_train.backends.program import Labels, Node, Program, Tensor
 from mslite_train.ir import INT, Array
 from mslite_train.msfile.enums import DTYPES
+from mslite_train.msfile.roles import layer_of
 from mslite_train.msfile.sizes import STEPS, stored_step
 
 _DIALECT = Dialect(
-    INT, "", False, {kind: lambda y, *inputs, kind=kind: [Node(kind, inputs, [y])] for kind in ("shape", *STEPS)}
+    INT,
+    "",
+    False,
+    {kind: lambda y, *inputs, kind=kind: [Node(kind, inputs, [y])] for kind in ("shape", *STEPS)},
+    trains=True,
 )
 _LITERAL = "Default/data-"
-
-
-def _layer(node: msfile.Node) -> str:
-    return node.name.rpartition("/")[0].removeprefix("Gradients/").removeprefix("Default/").removeprefix("network/")
 
 
 class Variants:
@@ -42,7 +43,7 @@ class Variants:
         tensors = [Tensor(t.shape, DTYPES[t.type], data=self._data(t)) for t in file.tensors]
         self._places = self._places or {x: at for at, x in enumerate(tensors)}
         nodes = [
-            Node(n.op, [tensors[at] for at in n.inputs], [tensors[at] for at in n.outputs], n.attrs, _layer(n))
+            Node(n.op, [tensors[at] for at in n.inputs], [tensors[at] for at in n.outputs], n.attrs, layer_of(n.name))
             for n in file.nodes
         ]
         self._programs.append(Program([tensors[at] for at in file.inputs], [], nodes))
