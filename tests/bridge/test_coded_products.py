@@ -34,7 +34,7 @@ def assert_rows_near(found, wanted, low=-np.inf, error=1e-4):
 
 
 @either_way
-@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 513, 64), (5, 31, 1027), (101, 130, 200), (400, 47, 33)])
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 769, 64), (5, 31, 1027), (101, 130, 200), (400, 47, 33)])
 def test_any_size_on_any_threads(rows, depth, width, turned):
     dense, x = codes(depth, width), normal(rows, depth) * np.float32(10.0 ** (np.arange(rows) % 7))[:, None]
     one, two = (layer(dense, rows, turned, "Relu", threads) for threads in (1, 2))
@@ -46,7 +46,7 @@ def test_any_size_on_any_threads(rows, depth, width, turned):
 
 @either_way
 def test_the_largest_sums_do_not_overflow(turned):
-    dense, x = np.tile([127.0, -127.0], (1024, 8)), np.tile(np.float32([[1], [-1]]), 1024)
+    dense, x = np.tile([127.0, -127.0], (1536, 8)), np.tile(np.float32([[1], [-1]]), 1536)
     np.testing.assert_allclose(layer(dense, 2, turned).predict(x), x @ dense + 1, 1e-6)
 
 

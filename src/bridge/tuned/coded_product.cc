@@ -71,7 +71,7 @@ struct Block {
   size_t lines, length;
 };
 
-// Rounds each piece of a row of `a` to 16 bits, which is 256 times finer than the codes. Sums of those are exact.
+// Rounds each piece of a row of `a` to 16 bits, far finer than the codes. Sums of those are exact.
 // It stops, and gives false, at a number that cannot be rounded.
 bool MultiplyRounded(const Product &product, const Codes &b, bool turned, Range rows, Range columns, Scratch &scratch) {
   const auto round = BRIDGE_WIDEST(Round);

@@ -118,7 +118,7 @@ struct Decoding {
   float *target;
 };
 
-constexpr size_t kMostWordDepth = 512, kMostTerms = 3;
+constexpr size_t kMostWordDepth = 768, kMostTerms = 3;
 
 // A row of numbers is rounded to whole multiples of a unit. Further terms may hold what that leaves of it.
 struct Term {

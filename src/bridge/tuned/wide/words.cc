@@ -25,8 +25,8 @@ constexpr size_t kBits = 8 * sizeof(Digit), kGroup = 32 / kBits, kPlanes = 16 / 
 using Digits = Digit __attribute__((vector_size(kWidth * sizeof(Digit)), aligned(1), may_alias));
 typedef Integers Words __attribute__((may_alias));
 
-// Both its bytes are signed, and kMostWordDepth of its products with any codes fit 32 bits.
-constexpr float kMostRounded = 127 * 257;
+// That many products of it with any codes fit 32 bits.
+constexpr float kMostRounded = (1 << 24) / kMostWordDepth;
 
 // Dot adds the products of the numbers in `a` with those in each lane of `b`. Written with intrinsics, or left free to
 // move, it makes GCC run out of registers.
@@ -144,17 +144,28 @@ BRIDGE_DOTS void Tile(const int32_t *a, size_t plane, size_t words, const Words 
   }
 }
 
-BRIDGE_INLINE void Finish(const WordProduct &with, size_t top, size_t height, size_t left, const Totals *totals) {
-  for (size_t at = left; at < Least(left + kColumns, with.columns); at += kWidth) {
-    const Vector scales = with.scales ? Get(with.scales + at) : All(1),
-                 bias = with.bias ? Get(with.bias + at) : Vector{};
-    for (size_t row = 0; row < height; ++row) {
-      const Term term = with.terms[top + row];
-      float *y = with.target + term.row * with.target_step + at;
-      const Vector real = __builtin_convertvector(totals[row][(at - left) / kWidth], Vector) * term.unit;
-      Vector result = Fused(real, scales, with.add || !term.first ? Get(y) : bias);
-      if (term.last) result = Between(result, with.low, with.high);
-      at + kWidth <= with.columns ? Put(y, result) : Put(y, result, with.columns - at);
+// With kWhole, all the tile's columns are in use.
+template <bool kWhole>
+BRIDGE_INLINE void Finish(const WordProduct &with, const Term *terms, size_t height, size_t left,
+                          const Totals *totals) {
+  Vector scales[kVectors], biases[kVectors];
+  for (size_t v = 0; v < kVectors; ++v) {
+    const size_t at = kWhole ? left + v * kWidth : Least(left + v * kWidth, with.columns);
+    scales[v] = with.scales ? Get(with.scales + at) : All(1);
+    biases[v] = with.bias ? Get(with.bias + at) : Vector{};
+  }
+  for (size_t row = 0; row < height; ++row) {
+    const Term term = terms[row];
+    const bool adds = with.add || !term.first, clamps = term.last && with.low == 0;
+    float *y = with.target + term.row * with.target_step + left;
+#pragma GCC unroll 4
+    for (size_t v = 0; v < kVectors; ++v, y += kWidth) {
+      const size_t at = left + v * kWidth;
+      if (!kWhole && at >= with.columns) break;
+      Vector result = __builtin_convertvector(totals[row][v], Vector) * term.unit;
+      result = Fused(result, scales[v], adds ? Get(y) : biases[v]);
+      if (clamps) result = Between(result, 0, with.high);
+      kWhole || at + kWidth <= with.columns ? Put(y, result) : Put(y, result, with.columns - at);
     }
   }
 }
@@ -173,7 +184,11 @@ void Tiles(const WordProduct with, size_t left, Lookahead &ahead, std::index_seq
     Totals totals[kRows];
     kTiles[height - 1](with.words + top * kPlanes * plane, plane, words, reinterpret_cast<const Words *>(with.panel),
                        totals);
-    Finish(with, top, height, left, totals);
+    if (left + kColumns <= with.columns) {
+      Finish<true>(with, with.terms + top, height, left, totals);
+    } else {
+      Finish<false>(with, with.terms + top, height, left, totals);
+    }
   }
 }
 
