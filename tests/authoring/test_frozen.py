@@ -38,14 +38,15 @@ def merged(model):
 def test_it_trains_as_the_rounded_weights_do(data, tune):
     model, twin = mt.TrainModel(data, tune=tune), mt.TrainModel(plain := adapted(ROUNDED))
     assert len(data) < len(plain) - 2.5 * (WEIGHTS["embed"].size + WEIGHTS["head"].size)
+    error = 5e-4 if tune else 1e-4  # The tuned plan rounds to 16 bits.
     for length in LONGEST, 3, 7, LONGEST:
         wanted = loss_of(merged(model), *batch(length))
-        assert [model.step(*batch(length)), twin.step(*batch(length))] == pytest.approx([wanted] * 2, abs=1e-4)
-    assert_same_weights(model.get_weights(), twin.get_weights(), 1e-4)
+        assert [model.step(*batch(length)), twin.step(*batch(length))] == pytest.approx([wanted] * 2, abs=error)
+    assert_same_weights(model.get_weights(), twin.get_weights(), error)
     tokens, mask, _ = batch(LONGEST)
     exports = (RUNNERS[kind](model.export_bytes(format=kind), tokens, mask)[0] for kind in ("ms", "onnx", "tflite"))
     for logits in model.predict(tokens, mask), *exports:
-        np.testing.assert_allclose(logits, logits_of(merged(model), tokens, mask), atol=1e-3)
+        np.testing.assert_allclose(logits, logits_of(merged(model), tokens, mask), atol=5 * error)
 
 
 @pytest.mark.parametrize(("rows", "depth", "width"), [(1, 33, 65), (7, 400, 130), (50, 70, 17), (3, 1030, 3)])

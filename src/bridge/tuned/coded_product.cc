@@ -78,31 +78,28 @@ bool MultiplyRounded(const Product &product, const Codes &b, bool turned, Range 
   const auto multiply = BRIDGE_WIDEST(MultiplyWords);
   const Range depth{0, product.depth};
   const size_t longest = RoundUp(CeilDiv(depth.end, CeilDiv(depth.end, kMostWordDepth)), 16);
-  const size_t most_terms = kMostTerms * rows.size();
-  auto *words = reinterpret_cast<int32_t *>(scratch.Floats(Scratch::kLeft, most_terms * longest / 2));
+  auto *words = reinterpret_cast<int32_t *>(scratch.Floats(Scratch::kLeft, rows.size() * longest / 2));
   auto *panel = reinterpret_cast<int32_t *>(scratch.Floats(Scratch::kRight, (longest + 32) * kWidth / 2));
-  auto *terms = reinterpret_cast<Term *>(scratch.Floats(Scratch::kTile, most_terms * sizeof(Term) / sizeof(float)));
+  float *units = scratch.Floats(Scratch::kTile, rows.size());
   const bool scales_depth = b.by_row != turned;
   for (Range piece = depth.Part(0, longest); piece.size(); piece = depth.Part(piece.end, longest)) {
     const float *scales = scales_depth ? b.scales + piece.first : nullptr;
-    size_t count = 0;
-    for (uint32_t row = rows.first; row < rows.end; ++row) {
-      const float *x = product.a.At(row, piece.first).data;
-      const size_t more = round({x, scales, piece.size(), row, x + 3 * product.a.row_stride,
-                                 words + count * RoundUp(piece.size(), 16) / 2, terms + count});
-      if (!more) return false;
-      count += more;
+    for (size_t row = 0; row < rows.size(); ++row) {
+      const float *x = product.a.At(rows.first + row, piece.first).data;
+      units[row] =
+          round({x, scales, piece.size(), x + 3 * product.a.row_stride, words + row * RoundUp(piece.size(), 16) / 2});
+      if (!units[row]) return false;
     }
     for (Range part = columns.Part(columns.first, kWidth); part.size(); part = columns.Part(part.end, kWidth)) {
       const Block next = part.end < columns.end
                              ? Block(b, turned, piece, columns.Part(part.end, kWidth))
                              : Block(b, turned, depth.Part(piece.end, longest), columns.Part(columns.first, kWidth));
-      Lookahead ahead(next.data, next.lines, next.length, b.columns, count * kWidth);
-      const Result y = product.result.At(0, part.first).Term(piece.first == 0, piece.end == depth.end);
+      Lookahead ahead(next.data, next.lines, next.length, b.columns, rows.size() * kWidth);
+      const Result y = product.result.At(rows.first, part.first).Term(piece.first == 0, piece.end == depth.end);
       const Bounds bounds(y.clamp);
-      multiply({words, terms, Block(b, turned, piece, part).data, scales_depth ? nullptr : b.scales + part.first,
-                y.bias, turned, y.add, count, piece.size(), part.size(), b.columns, y.stride, bounds.low, bounds.high,
-                panel, y.data},
+      multiply({words, units, Block(b, turned, piece, part).data, scales_depth ? nullptr : b.scales + part.first,
+                y.bias, turned, y.add, rows.size(), piece.size(), part.size(), b.columns, y.stride, bounds.low,
+                bounds.high, panel, y.data},
                ahead);
     }
   }
@@ -112,8 +109,9 @@ bool MultiplyRounded(const Product &product, const Codes &b, bool turned, Range 
 }  // namespace
 
 void MultiplyCodes(Pool &pool, const Product &product, const Codes &b, bool turned) {
-  constexpr size_t kFewRows = 48, kMostRows = 384;
-  if (!HasDots() || product.a.column_stride != 1) return MultiplyDecoded(pool, product, b, turned);
+  constexpr size_t kNarrow = 32, kFewRows = 48, kMostRows = 384;
+  const bool pays = HasDots() && product.a.column_stride == 1 && std::min(product.depth, product.columns) >= kNarrow;
+  if (!pays || !b.dense) return MultiplyDecoded(pool, product, b, turned);
   // Each part rounds its rows and packs its columns. The result does not depend on the cut.
   const size_t threads = pool.Threads(product.cost() / 2), rows = product.rows, columns = product.columns;
   const size_t down = rows < threads * kFewRows ? 1 : RoundUp(CeilDiv(rows, kMostRows), threads);

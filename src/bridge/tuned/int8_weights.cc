@@ -27,7 +27,8 @@ std::optional<Coded> AsCoded(const Graph &graph, const Values &values, const Nod
   const int count = values[scales].ElementsNum();
   const bool by_row = spread[0] == dims[0] && count == dims[0];
   if (!by_row && !(dims.size() == 2 && spread == Shape{1, dims[1]})) return std::nullopt;
-  return Coded{codes, static_cast<uint32_t>(graph.tensors[product.outputs[0]].producer), {scales, by_row}};
+  const bool dense = graph.tensors[scales].name.find("/dense_scales") != std::string::npos;
+  return Coded{codes, static_cast<uint32_t>(graph.tensors[product.outputs[0]].producer), {scales, by_row, dense}};
 }
 
 bool LooksRowsUp(const Step &step, const Values &values) {
@@ -70,8 +71,12 @@ void ReadCodes(const Graph &graph, Values &values, Steps &steps) {
 
 Codes CodesOf(const Values &values, uint32_t id, Scales scales) {
   const size_t rows = values[id].dims[0];
-  return {static_cast<const int8_t *>(values[id].data), rows, values[id].ElementsNum() / rows,
-          Floats(values[scales.id]), scales.by_row};
+  return {static_cast<const int8_t *>(values[id].data),
+          rows,
+          values[id].ElementsNum() / rows,
+          Floats(values[scales.id]),
+          scales.by_row,
+          scales.dense};
 }
 
 void Decode(Pool &pool, const Codes &codes, const lite::Tensor *indices, const lite::Tensor &result) {

@@ -73,7 +73,8 @@ class Rewriter {
       if (step.label != scaled.op || !matcher.Matches(scaled, step.outputs[0], match)) continue;
       const auto is = [&](const char *name, float number) {
         const uint32_t id = match.tensors[name];
-        const bool literal = values_.IsFrozen(id) && values_[id].name.rfind("Default/data", 0) == 0;  // Never set.
+        // A frozen weight would not do, since it may be set later.
+        const bool literal = values_.IsFrozen(id) && values_[id].name.rfind("Default/data", 0) == 0;
         return literal && values_[id].type == kFloat32 && values_[id].ElementsNum() == 1 &&
                *Floats(values_[id]) == number;
       };

@@ -56,6 +56,7 @@ class Chain;
 struct Scales {
   uint32_t id;
   bool by_row;
+  bool dense;  // The file says that the error of its codes hides that of rounding the layer's inputs.
 };
 
 struct Step {

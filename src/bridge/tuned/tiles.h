@@ -22,7 +22,7 @@ struct Codes {
   const int8_t *data;
   size_t rows, columns;
   const float *scales;
-  bool by_row;
+  bool by_row, dense;
 
   // The numbers of a block, with rows that are `stride` apart.
   void Decode(size_t top, size_t left, size_t height, size_t width, float *to, size_t stride) const;

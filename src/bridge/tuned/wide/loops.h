@@ -118,32 +118,24 @@ struct Decoding {
   float *target;
 };
 
-constexpr size_t kMostWordDepth = 768, kMostTerms = 3;
+constexpr size_t kMostWordDepth = 768;
 
-// A row of numbers is rounded to whole multiples of a unit. Further terms may hold what that leaves of it.
-struct Term {
-  float unit;
-  uint32_t row;
-  bool first, last;
-};
-
+// A row of numbers that is to be rounded to whole multiples of a unit.
 struct Rounding {
   const float *x, *scales;  // Those may be null.
   size_t count;
-  uint32_t row;
   const float *later;  // A row to fetch meanwhile.
-  int32_t *words;      // A term has two bytes for each number, up to a multiple of 16 numbers.
-  Term *terms;
+  int32_t *words;      // Two bytes for each number, up to a multiple of 16 numbers.
 };
 
 // The product of rounded rows with at most 64 columns of int8 codes.
 struct WordProduct {
   const int32_t *words;
-  const Term *terms;
+  const float *units;
   const int8_t *codes;
   const float *scales, *bias;  // For each column, or null.
   bool turned, add;
-  size_t term_count, depth, columns, codes_step, target_step;
+  size_t rows, depth, columns, codes_step, target_step;
   float low, high;
   int32_t *panel;  // Room for the codes, at two bytes each, and 32 rows more.
   float *target;
@@ -154,8 +146,8 @@ struct WordProduct {
   Loop *LoopFor(Code code, unsigned repeated);                               \
   void Convolve(const Pixels &pixels);                                       \
   void Decode(const Decoding &decoding);                                     \
-  /* Gives the number of terms, or 0 if a number is NaN or huge. */          \
-  size_t Round(const Rounding &rounding);                                    \
+  /* Gives the unit, or 0 if a number is NaN or huge. */                     \
+  float Round(const Rounding &rounding);                                     \
   void MultiplyWords(const WordProduct &product, Lookahead &ahead);          \
   void Drop(const Dropping &dropping);                                       \
   void Correlate(const Pairing &pairing);

@@ -25,8 +25,8 @@ constexpr size_t kBits = 8 * sizeof(Digit), kGroup = 32 / kBits, kPlanes = 16 / 
 using Digits = Digit __attribute__((vector_size(kWidth * sizeof(Digit)), aligned(1), may_alias));
 typedef Integers Words __attribute__((may_alias));
 
-// That many products of it with any codes fit 32 bits.
-constexpr float kMostRounded = (1 << 24) / kMostWordDepth;
+// That many products of a little more than it with any codes fit 32 bits.
+constexpr float kMostRounded = (1 << 24) / kMostWordDepth - 2;
 
 // Dot adds the products of the numbers in `a` with those in each lane of `b`. Written with intrinsics, or left free to
 // move, it makes GCC run out of registers.
@@ -146,8 +146,7 @@ BRIDGE_DOTS void Tile(const int32_t *a, size_t plane, size_t words, const Words 
 
 // With kWhole, all the tile's columns are in use.
 template <bool kWhole>
-BRIDGE_INLINE void Finish(const WordProduct &with, const Term *terms, size_t height, size_t left,
-                          const Totals *totals) {
+BRIDGE_INLINE void Finish(const WordProduct &with, size_t top, size_t height, size_t left, const Totals *totals) {
   Vector scales[kVectors], biases[kVectors];
   for (size_t v = 0; v < kVectors; ++v) {
     const size_t at = kWhole ? left + v * kWidth : Least(left + v * kWidth, with.columns);
@@ -155,16 +154,15 @@ BRIDGE_INLINE void Finish(const WordProduct &with, const Term *terms, size_t hei
     biases[v] = with.bias ? Get(with.bias + at) : Vector{};
   }
   for (size_t row = 0; row < height; ++row) {
-    const Term term = terms[row];
-    const bool adds = with.add || !term.first, clamps = term.last && with.low == 0;
-    float *y = with.target + term.row * with.target_step + left;
+    const float unit = with.units[top + row];
+    float *y = with.target + (top + row) * with.target_step + left;
 #pragma GCC unroll 4
     for (size_t v = 0; v < kVectors; ++v, y += kWidth) {
       const size_t at = left + v * kWidth;
       if (!kWhole && at >= with.columns) break;
-      Vector result = __builtin_convertvector(totals[row][v], Vector) * term.unit;
-      result = Fused(result, scales[v], adds ? Get(y) : biases[v]);
-      if (clamps) result = Between(result, 0, with.high);
+      Vector result = __builtin_convertvector(totals[row][v], Vector) * unit;
+      result = Fused(result, scales[v], with.add ? Get(y) : biases[v]);
+      result = Between(result, with.low, with.high);
       kWhole || at + kWidth <= with.columns ? Put(y, result) : Put(y, result, with.columns - at);
     }
   }
@@ -174,71 +172,55 @@ template <size_t... kFewer>
 void Tiles(const WordProduct with, size_t left, Lookahead &ahead, std::index_sequence<kFewer...>) {
   constexpr decltype(&Tile<1>) kTiles[] = {Tile<kFewer + 1>...};
   const size_t plane = WordsOf(with.depth), words = (with.depth + kGroup - 1) / kGroup;
-  for (size_t top = 0; top < with.term_count; top += kRows) {
-    const size_t height = Least(kRows, with.term_count - top);
+  for (size_t top = 0; top < with.rows; top += kRows) {
+    const size_t height = Least(kRows, with.rows - top);
     ahead.Fetch(height * kColumns);
     for (size_t row = top; row < top + height; ++row) {
       for (size_t at = left; at < left + kColumns; at += 16)
-        __builtin_prefetch(with.target + with.terms[row].row * with.target_step + at, 1);
+        __builtin_prefetch(with.target + row * with.target_step + at, 1);
     }
     Totals totals[kRows];
     kTiles[height - 1](with.words + top * kPlanes * plane, plane, words, reinterpret_cast<const Words *>(with.panel),
                        totals);
     if (left + kColumns <= with.columns) {
-      Finish<true>(with, with.terms + top, height, left, totals);
+      Finish<true>(with, top, height, left, totals);
     } else {
-      Finish<false>(with, with.terms + top, height, left, totals);
+      Finish<false>(with, top, height, left, totals);
     }
   }
-}
-
-// It is NaN if one of the numbers is.
-BRIDGE_INLINE float Largest(Integers sizes) {
-  return Across(Vector(sizes), [](Vector a, Vector b) { return Integers(a) > Integers(b) ? a : b; });
-}
-
-BRIDGE_INLINE Integers Larger(Integers sizes, Vector x) {
-  const Integers size = Integers(Absolute(x));
-  return size > sizes ? size : sizes;
 }
 
 }  // namespace
 
-// A few huge numbers would wipe out the others, and their own codes may be zero. So a row takes another term while a
-// quarter of its numbers, zeros aside, have fewer than 8 units. Numbers that were scaled need none: each meets a 127.
-size_t Round(const Rounding &given) {
+// Each lane rounds its running sum, so that many small numbers of one sign, such as a softmax's tail, are not lost.
+float Round(const Rounding &given) {
   const Rounding with = given;
-  Vector rest[kMostWordDepth / kWidth];
-  Integers sizes = {};
+  Vector numbers[kMostWordDepth / kWidth];
+  Integers sizes = {};  // As bits, among which NaN is the largest.
   for (size_t at = 0; at < with.count; at += kWidth) {
     if (at % 16 == 0) __builtin_prefetch(with.later + at);
     Vector x = with.scales ? Get(with.x + at) * Get(with.scales + at) : Get(with.x + at);
     if (at + kWidth > with.count) x = Before(with.count - at) ? x : Vector{};
-    sizes = Larger(sizes, rest[at / kWidth] = x);
+    const Integers size = Integers(Absolute(numbers[at / kWidth] = x));
+    sizes = size > sizes ? size : sizes;
   }
+  const float largest = Across(Vector(sizes), [](Vector a, Vector b) { return Integers(a) > Integers(b) ? a : b; });
+  if (!(largest < 1e25f)) return 0;
+  const float unit = (largest > 1e-30f ? largest : 1e-30f) / kMostRounded, inverse = 1 / unit;
   const size_t plane = WordsOf(with.count) * kGroup;
-  for (size_t term = 0;; ++term) {
-    const float largest = Largest(sizes);
-    if (!(largest < 1e25f)) return 0;
-    const float unit = (largest > 1e-30f ? largest : 1e-30f) / kMostRounded, inverse = 1 / unit;
-    Digit *digits = reinterpret_cast<Digit *>(with.words) + term * kPlanes * plane;
-    Vector votes = {};
-    sizes = Integers{};
-    for (size_t at = 0; at < with.count; at += kWidth) {
-      constexpr float kRounder = 0x1.8p23f;  // The low bits of a sum with it are the nearest whole number.
-      Vector &x = rest[at / kWidth];
-      const Vector shifted = Fused(x, All(inverse), All(kRounder));
-      const Integers whole = Integers(shifted);
-      if (kPlanes > 1) *reinterpret_cast<Digits *>(digits + at) = __builtin_convertvector((whole + 128) >> 8, Digits);
-      *reinterpret_cast<Digits *>(digits + (kPlanes - 1) * plane + at) = __builtin_convertvector(whole, Digits);
-      votes += x == 0 ? Vector{} : Absolute(x) < 8 * unit ? All(3) : All(-1);
-      sizes = Larger(sizes, x = Fused(kRounder - shifted, All(unit), x));
-    }
-    const bool last =
-        with.scales || term + 1 == kMostTerms || Across(votes, [](Vector a, Vector b) { return a + b; }) <= 0;
-    with.terms[term] = {unit, with.row, term == 0, last};
-    if (last) return term + 1;
+  Digit *digits = reinterpret_cast<Digit *>(with.words);
+  constexpr float kRounder = 0x1.8p23f;  // The low bits of a sum with it are the nearest whole number.
+  Vector left_over = {};
+  Integers carried = Integers(All(kRounder));
+  for (size_t at = 0; at < with.count; at += kWidth) {
+    const Vector x = numbers[at / kWidth], near = Fused(x, All(inverse), All(kRounder));
+    left_over += Fused(x, All(inverse), kRounder - near);
+    const Integers carry = Integers(left_over + kRounder), whole = Integers(near) + (carry - carried);
+    carried = carry;
+    if (kPlanes > 1) *reinterpret_cast<Digits *>(digits + at) = __builtin_convertvector((whole + 128) >> 8, Digits);
+    *reinterpret_cast<Digits *>(digits + (kPlanes - 1) * plane + at) = __builtin_convertvector(whole, Digits);
   }
+  return unit;
 }
 
 void MultiplyWords(const WordProduct &with, Lookahead &ahead) {

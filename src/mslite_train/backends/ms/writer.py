@@ -130,10 +130,10 @@ class Writer:
                 self._places[x] = self.stored(x.data) if x.role is Role.LITERAL else self.tensor(_named(x, x.data))
         return self._places[x]
 
-    def _decoded(self, x: Value, codes: Array, scales: Array) -> int:
+    def _decoded(self, x: Value, codes: Array, scales: Array, dense: bool) -> int:
         """The format's own quantized weights would take a table for each scale, and be float32 once they are loaded."""
         whole = self.tensor(replace(msfile.Tensor(x.name).holding(codes), quantization=entries_of(Grid((1.0,)))))
-        self._stored[x] = whole, self.tensor(msfile.Tensor(f"{x.name}/scales").holding(scales))
+        self._stored[x] = whole, self.tensor(msfile.Tensor(f"{x.name}/{'dense_' * dense}scales").holding(scales))
         kinds = {"src_t": TYPE_CODES[codes.dtype], "dst_t": FLOAT32}
         real = self.several("QuantDTypeCast", [whole], [msfile.Tensor("", x.shape)], **kinds)[0]
         self.nodes[-1] = replace(self.nodes[-1], quantization=Quantization.NONE)

@@ -18,7 +18,7 @@ from mslite_train.frontends.ms.rules import RULES
 from mslite_train.frontends.source import Source, Use, copies_of_merged
 from mslite_train.ir import BOOL, FLOAT, INT, DType, Graph, Role, Shape, Value
 from mslite_train.msfile import edits
-from mslite_train.msfile.enums import DTYPES, TYPE_CODES
+from mslite_train.msfile.enums import DTYPES, TYPE_CODES, Quantization
 from mslite_train.msfile.manifest import Manifest
 from mslite_train.msfile.roles import is_training_graph
 from mslite_train.msfile.shapes import infer, infer_node, value_of
@@ -40,6 +40,8 @@ def source_of(graph: msfile.Graph, wanted_outputs: Sequence[str] = ()) -> Source
     manifest = manifest_of(graph)
     folded = [name for name, constant in manifest.constants.items() if constant.role == "buffer"]
     cautions = [f"The constants {listing(folded, 3)} were folded from others, and do not train."] if folded else []
+    if any(node.quantization not in (Quantization.NONE, Quantization.WEIGHTS) for node in graph.nodes):
+        cautions.append("Its layers with int8 activations cannot train, so start from a float32 export.")
     build = functools.partial(_build, graph, wanted_outputs)
     return Source(shapes, build, cautions, graph if untouchable else None, manifest.open_axes, manifest.legend)
 
