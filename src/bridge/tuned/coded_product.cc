@@ -80,15 +80,15 @@ bool MultiplyRounded(const Product &product, const Codes &b, bool turned, Range 
   const size_t longest = RoundUp(CeilDiv(depth.end, CeilDiv(depth.end, kMostWordDepth)), 16);
   auto *words = reinterpret_cast<int32_t *>(scratch.Floats(Scratch::kLeft, rows.size() * longest / 2));
   auto *panel = reinterpret_cast<int32_t *>(scratch.Floats(Scratch::kRight, (longest + 32) * kWidth / 2));
-  float *units = scratch.Floats(Scratch::kTile, rows.size());
+  auto *rounded = reinterpret_cast<Rounded *>(scratch.Floats(Scratch::kTile, 2 * rows.size()));
   const bool scales_depth = b.by_row != turned;
   for (Range piece = depth.Part(0, longest); piece.size(); piece = depth.Part(piece.end, longest)) {
     const float *scales = scales_depth ? b.scales + piece.first : nullptr;
     for (size_t row = 0; row < rows.size(); ++row) {
       const float *x = product.a.At(rows.first + row, piece.first).data;
-      units[row] =
+      rounded[row] =
           round({x, scales, piece.size(), x + 3 * product.a.row_stride, words + row * RoundUp(piece.size(), 16) / 2});
-      if (!units[row]) return false;
+      if (!rounded[row].unit) return false;
     }
     for (Range part = columns.Part(columns.first, kWidth); part.size(); part = columns.Part(part.end, kWidth)) {
       const Block next = part.end < columns.end
@@ -97,7 +97,7 @@ bool MultiplyRounded(const Product &product, const Codes &b, bool turned, Range 
       Lookahead ahead(next.data, next.lines, next.length, b.columns, rows.size() * kWidth);
       const Result y = product.result.At(rows.first, part.first).Term(piece.first == 0, piece.end == depth.end);
       const Bounds bounds(y.clamp);
-      multiply({words, units, Block(b, turned, piece, part).data, scales_depth ? nullptr : b.scales + part.first,
+      multiply({words, rounded, Block(b, turned, piece, part).data, scales_depth ? nullptr : b.scales + part.first,
                 y.bias, turned, y.add, rows.size(), piece.size(), part.size(), b.columns, y.stride, bounds.low,
                 bounds.high, panel, y.data},
                ahead);

@@ -13,6 +13,7 @@ const bool avx512 = [] {
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512bw") && !(limit && limit == std::string_view("0"));
 }();
+const bool adds_faster = avx512 && __builtin_cpu_is("amd");
 constexpr size_t kTileRows = 6, kTileColumns = 16;
 #else
 const bool avx512 = false;

@@ -128,10 +128,15 @@ struct Rounding {
   int32_t *words;      // Two bytes for each number, up to a multiple of 16 numbers.
 };
 
+struct Rounded {
+  float unit;      // 0 if a number is NaN or huge.
+  int32_t paired;  // The sum of the products of its words, two by two.
+};
+
 // The product of rounded rows with at most 64 columns of int8 codes.
 struct WordProduct {
   const int32_t *words;
-  const float *units;
+  const Rounded *rounded;
   const int8_t *codes;
   const float *scales, *bias;  // For each column, or null.
   bool turned, add;
@@ -146,8 +151,7 @@ struct WordProduct {
   Loop *LoopFor(Code code, unsigned repeated);                               \
   void Convolve(const Pixels &pixels);                                       \
   void Decode(const Decoding &decoding);                                     \
-  /* Gives the unit, or 0 if a number is NaN or huge. */                     \
-  float Round(const Rounding &rounding);                                     \
+  Rounded Round(const Rounding &rounding);                                   \
   void MultiplyWords(const WordProduct &product, Lookahead &ahead);          \
   void Drop(const Dropping &dropping);                                       \
   void Correlate(const Pairing &pairing);
@@ -159,7 +163,7 @@ namespace lanes16 {
 BRIDGE_WIDE_LOOPS
 }
 
-extern const bool avx512;
+extern const bool avx512, adds_faster;  // The second says that whole numbers are added faster than multiplied.
 
 #if defined(__x86_64__)
 #define BRIDGE_WIDEST(name) (avx512 ? lanes16::name : lanes8::name)

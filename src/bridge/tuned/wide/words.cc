@@ -89,10 +89,11 @@ BRIDGE_INLINE void Transpose(Integers (&rows)[kWidth]) {
 
 constexpr size_t Least(size_t a, size_t b) { return a < b ? a : b; }
 constexpr size_t WordsOf(size_t depth) { return (depth + 15) / 16 * 16 / kGroup; }
+constexpr size_t EvenWords(size_t depth) { return (depth + 2 * kGroup - 1) / (2 * kGroup) * 2; }
 
 // The words of kColumns columns lie side by side. Past the edges stand any codes: they meet zeros, or are not stored.
 void Pack(const WordProduct &with, size_t left) {
-  const size_t words = (with.depth + kGroup - 1) / kGroup;
+  const size_t words = EvenWords(with.depth);
   Words *panel = reinterpret_cast<Words *>(with.panel);
   if (!with.turned) {
     for (size_t word = 0; word < words; ++word) {
@@ -122,6 +123,7 @@ void Pack(const WordProduct &with, size_t left) {
 }
 
 using Totals = Integers[kVectors];
+using Wrapping = unsigned __attribute__((vector_size(sizeof(Vector))));
 
 template <size_t kHeight>
 BRIDGE_DOTS void Tile(const int32_t *a, size_t plane, size_t words, const Words *b, Totals *totals) {
@@ -140,9 +142,86 @@ BRIDGE_DOTS void Tile(const int32_t *a, size_t plane, size_t words, const Words 
   for (size_t row = 0; row < kHeight; ++row) {
 #pragma GCC unroll 4
     for (size_t v = 0; v < kVectors; ++v)
-      totals[row][v] = kPlanes == 1 ? sums[row][v] : sums[row * kPlanes][v] * 256 + sums[(row + 1) * kPlanes - 1][v];
+      totals[row][v] =
+          kPlanes == 1 ? sums[row][v]
+                       : Integers(Wrapping(sums[row * kPlanes][v]) * 256 + Wrapping(sums[(row + 1) * kPlanes - 1][v]));
   }
 }
+
+#if defined(__AVX512F__)
+// AMD's cores add on four pipes and multiply on two. So most of a tile's vectors take Winograd's inner product there:
+// a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1. In whole numbers that gives the same bits, in 0.7 of the time.
+constexpr size_t kPairedRows = 5, kPairedVectors = 3;
+
+int32_t PairedSum(const int32_t *words, size_t count) {
+  Integers sum = {};
+  for (size_t at = 0; at < count; at += kWidth) {
+    const __m512i own = _mm512_maskz_loadu_epi32(at + kWidth <= count ? 0xffff : 0xff, words + at);
+    Dot(sum, Integers(own), Integers(_mm512_maskz_srli_epi64(-1, own, 32)));
+  }
+  const float total = Across(Vector(sum), [](Vector a, Vector b) { return Vector(Wrapping(a) + Wrapping(b)); });
+  return Integers(Vector{total})[0];
+}
+
+template <size_t kHeight>
+void PairedTile(const int32_t *a, size_t plane, size_t words, const Words *b, Totals *totals) {
+  Totals sums[kHeight] = {};
+  const int32_t *end = a + words;
+  do {
+#pragma GCC unroll 8
+    for (size_t row = 0; row < kHeight; ++row) {
+      const Integers a0 = WordAt(a + row * plane), a1 = WordAt(a + row * plane + 1);
+#pragma GCC unroll 4
+      for (size_t v = 0; v < kVectors; ++v) {
+        if (v < kPairedVectors) {
+          Integers one, two;
+          asm volatile("vpaddw %3, %6, %1; vpaddw %4, %5, %2; vpdpwssd %1, %2, %0"
+                       : "+v"(sums[row][v]), "=&v"(one), "=&v"(two)
+                       : "v"(a0), "v"(a1), "v"(b[v]), "v"(b[kVectors + v]));
+        } else {
+          Dot(sums[row][v], a0, b[v]);
+          Dot(sums[row][v], a1, b[kVectors + v]);
+        }
+      }
+    }
+    b += 2 * kVectors;
+  } while ((a += 2) < end);
+#pragma GCC unroll 8
+  for (size_t row = 0; row < kHeight; ++row) {
+#pragma GCC unroll 4
+    for (size_t v = 0; v < kVectors; ++v) totals[row][v] = sums[row][v];
+  }
+}
+
+struct PairedTiles {
+  static constexpr size_t kHeight = kPairedRows;
+
+  explicit PairedTiles(const WordProduct &with) {
+    const Words *b = reinterpret_cast<const Words *>(with.panel);
+    for (size_t word = 0; word < EvenWords(with.depth); word += 2, b += 2 * kVectors) {
+      for (size_t v = 0; v < kPairedVectors; ++v) Dot(columns[v], b[v], b[kVectors + v]);
+    }
+  }
+
+  template <size_t kRowsUsed>
+  static constexpr auto kTile = PairedTile<kRowsUsed>;
+
+  BRIDGE_INLINE void Correct(Totals &row, int32_t paired) const {
+    for (size_t v = 0; v < kPairedVectors; ++v)
+      row[v] = Integers(Wrapping(row[v]) - Wrapping(columns[v]) - static_cast<unsigned>(paired));
+  }
+
+  Integers columns[kPairedVectors] = {};
+};
+#endif
+
+struct PlainTiles {
+  static constexpr size_t kHeight = kRows;
+  explicit PlainTiles(const WordProduct &) {}
+  template <size_t kRowsUsed>
+  static constexpr auto kTile = Tile<kRowsUsed>;
+  BRIDGE_INLINE void Correct(Totals &, int32_t) const {}
+};
 
 // With kWhole, all the tile's columns are in use.
 template <bool kWhole>
@@ -154,7 +233,7 @@ BRIDGE_INLINE void Finish(const WordProduct &with, size_t top, size_t height, si
     biases[v] = with.bias ? Get(with.bias + at) : Vector{};
   }
   for (size_t row = 0; row < height; ++row) {
-    const float unit = with.units[top + row];
+    const float unit = with.rounded[top + row].unit;
     float *y = with.target + (top + row) * with.target_step + left;
 #pragma GCC unroll 4
     for (size_t v = 0; v < kVectors; ++v, y += kWidth) {
@@ -168,20 +247,22 @@ BRIDGE_INLINE void Finish(const WordProduct &with, size_t top, size_t height, si
   }
 }
 
-template <size_t... kFewer>
+template <class Kind, size_t... kFewer>
 void Tiles(const WordProduct with, size_t left, Lookahead &ahead, std::index_sequence<kFewer...>) {
-  constexpr decltype(&Tile<1>) kTiles[] = {Tile<kFewer + 1>...};
-  const size_t plane = WordsOf(with.depth), words = (with.depth + kGroup - 1) / kGroup;
-  for (size_t top = 0; top < with.rows; top += kRows) {
-    const size_t height = Least(kRows, with.rows - top);
+  constexpr decltype(&Tile<1>) kTiles[] = {Kind::template kTile<kFewer + 1>...};
+  const Kind kind(with);
+  const size_t plane = WordsOf(with.depth), words = EvenWords(with.depth);
+  for (size_t top = 0; top < with.rows; top += Kind::kHeight) {
+    const size_t height = Least(Kind::kHeight, with.rows - top);
     ahead.Fetch(height * kColumns);
     for (size_t row = top; row < top + height; ++row) {
       for (size_t at = left; at < left + kColumns; at += 16)
         __builtin_prefetch(with.target + row * with.target_step + at, 1);
     }
-    Totals totals[kRows];
+    Totals totals[Kind::kHeight];
     kTiles[height - 1](with.words + top * kPlanes * plane, plane, words, reinterpret_cast<const Words *>(with.panel),
                        totals);
+    for (size_t row = 0; row < height; ++row) kind.Correct(totals[row], with.rounded[top + row].paired);
     if (left + kColumns <= with.columns) {
       Finish<true>(with, top, height, left, totals);
     } else {
@@ -193,7 +274,7 @@ void Tiles(const WordProduct with, size_t left, Lookahead &ahead, std::index_seq
 }  // namespace
 
 // Each lane rounds its running sum, so that many small numbers of one sign, such as a softmax's tail, are not lost.
-float Round(const Rounding &given) {
+Rounded Round(const Rounding &given) {
   const Rounding with = given;
   Vector numbers[kMostWordDepth / kWidth];
   Integers sizes = {};  // As bits, among which NaN is the largest.
@@ -205,7 +286,7 @@ float Round(const Rounding &given) {
     sizes = size > sizes ? size : sizes;
   }
   const float largest = Across(Vector(sizes), [](Vector a, Vector b) { return Integers(a) > Integers(b) ? a : b; });
-  if (!(largest < 1e25f)) return 0;
+  if (!(largest < 1e25f)) return {};
   const float unit = (largest > 1e-30f ? largest : 1e-30f) / kMostRounded, inverse = 1 / unit;
   const size_t plane = WordsOf(with.count) * kGroup;
   Digit *digits = reinterpret_cast<Digit *>(with.words);
@@ -220,13 +301,22 @@ float Round(const Rounding &given) {
     if (kPlanes > 1) *reinterpret_cast<Digits *>(digits + at) = __builtin_convertvector((whole + 128) >> 8, Digits);
     *reinterpret_cast<Digits *>(digits + (kPlanes - 1) * plane + at) = __builtin_convertvector(whole, Digits);
   }
-  return unit;
+#if defined(__AVX512F__)
+  if (adds_faster) return {unit, PairedSum(with.words, WordsOf(with.count))};
+#endif
+  return {unit, 0};
 }
 
 void MultiplyWords(const WordProduct &with, Lookahead &ahead) {
   for (size_t left = 0; left < with.columns; left += kColumns) {
     Pack(with, left);
-    Tiles(with, left, ahead, std::make_index_sequence<kRows>());
+#if defined(__AVX512F__)
+    if (adds_faster) {
+      Tiles<PairedTiles>(with, left, ahead, std::make_index_sequence<PairedTiles::kHeight>());
+      continue;
+    }
+#endif
+    Tiles<PlainTiles>(with, left, ahead, std::make_index_sequence<PlainTiles::kHeight>());
   }
 }
 
