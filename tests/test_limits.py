@@ -20,6 +20,8 @@ def peak_of(call):
 
 
 def test_saving_and_resuming_make_no_copy_of_the_state(tmp_path):
+    # A first fit imports modules, and compiling them would count towards the peak.
+    mt.TrainModel(mt.make_trainable(MLP, batch_size=1)).fit(np.ones((1, 4)), [0], checkpoint=tmp_path / "first.ckpt")
     weight, x = np.ones((2048, 2048), np.float32), np.ones((2, 2048))
     model = mt.TrainModel(
         mt.make_trainable(source("float[N, 2048] x", "y = MatMul (x, w)", {"w": weight}), batch_size=2)
