@@ -49,6 +49,12 @@ def test_any_size_on_any_threads(rows, depth, width, turned):
     np.testing.assert_array_equal(two.gradients(x, 0 * y)["gain"], slope)
 
 
+@pytest.mark.parametrize("depth", range(769, 785))
+def test_a_short_last_piece_reads_nothing_left_from_the_piece_before(depth):
+    dense, x = codes(depth, 32), normal(2, depth)
+    assert_rows_near(layer(dense, 2, turned=depth % 2).predict(x), x @ dense + 1)
+
+
 @either_way
 def test_the_largest_sums_do_not_overflow(turned):
     dense, x = np.tile([127.0, -127.0], (1536, 16)), np.tile(np.float32([[1], [-1]]), 1536)

@@ -6,11 +6,11 @@ namespace bridge::BRIDGE_LANES {
 namespace {
 
 #if defined(__AVX512F__)
-constexpr size_t kRows = 6, kVectors = 4;
+constexpr size_t kRows = 6, kVectors = 4, kWordsAtOnce = 2;
 #elif defined(__x86_64__)
-constexpr size_t kRows = 6, kVectors = 2;
+constexpr size_t kRows = 6, kVectors = 2, kWordsAtOnce = 1;
 #else
-constexpr size_t kRows = 3, kVectors = 4;
+constexpr size_t kRows = 3, kVectors = 4, kWordsAtOnce = 1;
 #endif
 
 // A word is two numbers of 16 bits. On Arm it is four of 8, so a row takes two planes there: its high and low bytes.
@@ -89,11 +89,13 @@ BRIDGE_INLINE void Transpose(Integers (&rows)[kWidth]) {
 
 constexpr size_t Least(size_t a, size_t b) { return a < b ? a : b; }
 constexpr size_t WordsOf(size_t depth) { return (depth + 15) / 16 * 16 / kGroup; }
-constexpr size_t EvenWords(size_t depth) { return (depth + 2 * kGroup - 1) / (2 * kGroup) * 2; }
+constexpr size_t kDigitsAtOnce = kWordsAtOnce * kGroup;
+constexpr size_t WordsRead(size_t depth) { return (depth + kDigitsAtOnce - 1) / kDigitsAtOnce * kWordsAtOnce; }
+static_assert(kWidth % kDigitsAtOnce == 0, "A tile would read past the zeros with which Round fills its last vector.");
 
 // The words of kColumns columns lie side by side. Past the edges stand any codes: they meet zeros, or are not stored.
 void Pack(const WordProduct &with, size_t left) {
-  const size_t words = EvenWords(with.depth);
+  const size_t words = WordsRead(with.depth);
   Words *panel = reinterpret_cast<Words *>(with.panel);
   if (!with.turned) {
     for (size_t word = 0; word < words; ++word) {
@@ -198,7 +200,7 @@ struct PairedTiles {
 
   explicit PairedTiles(const WordProduct &with) {
     const Words *b = reinterpret_cast<const Words *>(with.panel);
-    for (size_t word = 0; word < EvenWords(with.depth); word += 2, b += 2 * kVectors) {
+    for (size_t word = 0; word < WordsRead(with.depth); word += 2, b += 2 * kVectors) {
       for (size_t v = 0; v < kPairedVectors; ++v) Dot(columns[v], b[v], b[kVectors + v]);
     }
   }
@@ -251,7 +253,7 @@ template <class Kind, size_t... kFewer>
 void Tiles(const WordProduct with, size_t left, Lookahead &ahead, std::index_sequence<kFewer...>) {
   constexpr decltype(&Tile<1>) kTiles[] = {Kind::template kTile<kFewer + 1>...};
   const Kind kind(with);
-  const size_t plane = WordsOf(with.depth), words = EvenWords(with.depth);
+  const size_t plane = WordsOf(with.depth), words = WordsRead(with.depth);
   for (size_t top = 0; top < with.rows; top += Kind::kHeight) {
     const size_t height = Least(Kind::kHeight, with.rows - top);
     ahead.Fetch(height * kColumns);
