@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from mslite_train.capi.runtime import BUNDLED
+from mslite_train.children import run_child
 from mslite_train.errors import LoadError, ModelError
 from mslite_train.msfile import Graph, read
 
@@ -30,7 +31,9 @@ def run_converter(data: bytes) -> Graph:
         source.write_bytes(data)
         command = [str(PROGRAM), str(source), str(target.with_suffix(""))]
         try:
-            done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, timeout=_SECONDS)
+            done = run_child(
+                "MindSpore Lite's converter", command, seconds=_SECONDS, environment=environment, folder=folder
+            )
         except subprocess.TimeoutExpired:
             raise ModelError(f"MindSpore Lite's converter did not finish in {_SECONDS} seconds") from None
         if done.returncode == 0 and target.exists():
