@@ -1,7 +1,7 @@
 """The one graph that frontends build, passes rewrite and backends write. Not a public interface."""
 
 from mslite_train.ir.bounds import UNBOUNDED, Bounds
-from mslite_train.ir.graph import Graph, Term, ancestors, bounds_of, evaluate, rebuilt, rewrite
+from mslite_train.ir.graph import Graph, Term, ancestors, bounds_of, copied, evaluate, rebuilt, rewrite
 from mslite_train.ir.grid import Grid
 from mslite_train.ir.value import (
     BOOL,
@@ -42,6 +42,7 @@ __all__ = [
     "ancestors",
     "bounds_of",
     "constant",
+    "copied",
     "evaluate",
     "literal",
     "need",

@@ -52,7 +52,7 @@ class Graph:
     `batch_axes` has the inputs and outputs that hold a row for each sample, by name. `rows_apart` says that no row's
     result depends on another row, and is None where the graph alone does not tell. `sized` says that a size
     besides the batch's has gone into a number, where no operator shows it. `activities` are the values that a loss is
-    to penalize, with the factors of their L1 and L2 terms.
+    to penalize, with the factors of their L1 and L2 terms. `masks` says, by output, which steps count in a loss.
     """
 
     inputs: tuple[Value, ...]
@@ -65,6 +65,7 @@ class Graph:
     rows_apart: bool | None = None
     sized: bool = False
     activities: tuple[tuple[Value, float, float], ...] = ()
+    masks: Mapping[str, Value] = field(default_factory=dict)
 
     def values(self) -> list[Value]:
         """All of them, in an order in which they can be computed."""
@@ -110,6 +111,7 @@ def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Va
             new[y] = result = rule(y, inputs) or rebuilt(y, inputs)
         if result.op and not result.name:
             result.name = y.name
+    masks = copied([*graph.masks.values()], new)
     return replace(
         graph,
         inputs=tuple(new[x] for x in graph.inputs),
@@ -118,7 +120,19 @@ def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Va
         terms=tuple(replace(term, **{name: new[x] for name, x in term.parts.items()}) for term in graph.terms),  # type: ignore[arg-type]
         updates=tuple(new[y] for y in graph.updates),
         activities=tuple((new[y], l1, l2) for y, l1, l2 in graph.activities if y in new),
+        masks=dict(zip(graph.masks, masks, strict=True)),
     )
+
+
+def copied(values: Sequence[Value], given: Mapping[Value, Value]) -> list[Value]:
+    """The values computed anew in the present scope, from the graph's inputs and the replacements in `given`."""
+    new: dict[Value, Value] = {}
+    for y in ancestors(values, given):
+        if y in given or not y.op:
+            new[y] = given.get(y, y)
+        else:
+            new[y] = rebuilt(y, [new[x] for x in y.inputs])
+    return [new[y] for y in values]
 
 
 def evaluate(wanted: Sequence[Value], given: Mapping[Value, Array]) -> list[Array]:
