@@ -64,6 +64,16 @@ class Adam:
             raise InputError(f"eps must be at least 1e-30, or a gradient of zero would give NaN. Got {self.eps}.")
 
 
+@dataclass(frozen=True)
+class AtRate:
+    """Stands for the default optimizer of a source, at another learning rate."""
+
+    learning_rate: float
+
+    def __post_init__(self) -> None:
+        non_negative("learning_rate", self.learning_rate)
+
+
 Optimizer: TypeAlias = SGD | Adam
 
 

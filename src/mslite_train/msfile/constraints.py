@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +25,9 @@ class Constraint:
     high: float = 0.0
     rate: float = 1.0
 
-    def apply(self, weight: NDArray[np.float32]) -> None:
-        """Changes the weight in place."""
+    def apply_stored(self, stored: NDArray[np.float32], layout: Sequence[Sequence[int]]) -> None:
+        """Changes a weight in place. `layout` is that of its entry in the manifest."""
+        weight = stored.reshape(layout[0]).transpose(layout[1]) if layout else stored
         if self.axes is None:
             np.maximum(weight, 0, out=weight)
             return
