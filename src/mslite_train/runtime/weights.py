@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 from mslite_train.arguments import listing, suggestion
-from mslite_train.errors import InputError
+from mslite_train.errors import DivergenceError, InputError
 from mslite_train.msfile.manifest import Constant
-from mslite_train.runtime.arrays import Array, as_array, cast, check_finite
+from mslite_train.runtime.arrays import Array, as_array, cast, check_finite, is_finite
 from mslite_train.runtime.trainer import Trainer
 
 _FLOAT32 = np.dtype(np.float32)
@@ -32,6 +32,11 @@ def names_of(trainer: Trainer, *roles: str) -> list[str]:
     return [name for name in chosen if name in known or name in trainer.manifest.scales]
 
 
+def settable_names(trainer: Trainer) -> list[str]:
+    """The weights and the buffers."""
+    return names_of(trainer, "parameter", "statistic", "buffer")
+
+
 def is_trainable(trainer: Trainer, name: str) -> bool:
     return trainer.roles.weights.get(name) in trainer.roles.trainable
 
@@ -47,6 +52,16 @@ def changing_names(trainer: Trainer, statistics: bool = True) -> list[str]:
     """The weights that train, and the running statistics that a step moves."""
     running = statistic_names(trainer) if statistics else []
     return [name for name in names_of(trainer) if is_trainable(trainer, name) or name in running]
+
+
+def check_finite_weights(trainer: Trainer) -> None:
+    """Call before weights are written, so that those of a run that has diverged replace no good file."""
+    for name in changing_names(trainer):
+        if not is_finite(trainer.session.constant(name)):
+            raise DivergenceError(
+                f"The weight {name!r} has become NaN or infinite, so nothing was written. "
+                "Load good weights or open the model again, and train at a lower learning rate."
+            )
 
 
 def stored_parts(trainer: Trainer, name: str) -> list[Array]:
@@ -130,7 +145,7 @@ def _check_is_unchanged(trainer: Trainer, name: str, array: Array) -> None:
 
 
 def set_weights(trainer: Trainer, weights: Mapping[str, object], *, strict: bool) -> None:
-    known, values = names_of(trainer, "parameter", "statistic", "buffer"), {}
+    known, values = settable_names(trainer), {}
     unknown = sorted((name for name in weights.keys() - set(known) if not is_batch_counter(name)), key=str)
     if unknown and (strict or weights.keys().isdisjoint(known)):
         raise InputError(f"The model has no weight {listing(unknown)}. {suggestion(unknown[0], known)}")
