@@ -20,7 +20,7 @@ from mslite_train.files import Bytes, PathLike, path_of
 from mslite_train.frontends.ms.names import manifest_of
 from mslite_train.msfile import Graph, edits, load, write
 from mslite_train.msfile.enums import FLOAT32
-from mslite_train.msfile.manifest import PREFIX, Legend
+from mslite_train.msfile.manifest import PREFIX, Legend, Manifest
 from mslite_train.msfile.repairs import repaired
 from mslite_train.msfile.roles import CONVOLUTIONS, LOSS_NAMES, OPTIMIZERS, find_roles, is_training_graph
 from mslite_train.msfile.sizes import Sized, Sizes
@@ -147,10 +147,13 @@ class Trainer:
             self.weighted = True
             self.restart(self.snapshot(), self.virtual_batch)
 
+    def set_manifest(self, manifest: Manifest) -> None:
+        if manifest != self.manifest:
+            self.manifest = manifest
+            self.graph = manifest.attached_to(self.graph)
+
     def set_legend(self, legend: Legend) -> None:
-        if legend != self.manifest.legend:
-            self.manifest = replace(self.manifest, legend=legend)
-            self.graph = self.manifest.attached_to(self.graph)
+        self.set_manifest(replace(self.manifest, legend=legend))
 
     def drop_helpers(self) -> None:
         while self.helpers:
