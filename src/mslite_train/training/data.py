@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,28 +15,35 @@ from mslite_train.errors import InputError, InputTypeError
 from mslite_train.runtime.arrays import Array, is_group, spread
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training.feeds import Feed, Rows, feeds_of
+from mslite_train.training.feeds import Feed, Rows, blocks_of, feeds_of, rows_of
+from mslite_train.training.splitting import last_rows, split_rows
 from mslite_train.training.weighting import for_each_term, weight_feeds
 
 Weights: TypeAlias = Callable[[object], list[object]]  # From what a batch ends with to the weights of each term.
+_MAPPED_BYTES_TO_CHECK = 64 << 20
 
 
 class Batch(NamedTuple):
-    """A full batch for each input. Rows past the first `count` are filling, from earlier in the epoch."""
+    """A full batch for each input. Rows past the first `count` are filling, from earlier in the epoch.
+
+    `pool` is the number of samples that the rows were drawn from, or None if it is unknown and no row is a repeat.
+    """
 
     arrays: list[Array]
     count: int  # type: ignore[assignment]
     interface: Interface
+    pool: int | None = None
 
 
 @dataclass(frozen=True)
 class Arrays:
-    """The samples `rows` of arrays that may be far larger than memory."""
+    """The samples `rows` of arrays that may be far larger than memory. `split_at` is the share of a split."""
 
     feeds: list[Feed]
     interface: Interface
     arrays: list[Array]
-    rows: range
+    rows: Rows
+    split_at: float = 0.0
 
     @property
     def size(self) -> int:
@@ -46,30 +54,55 @@ class Arrays:
         return math.ceil(len(self.rows) / self.size)
 
     def take(self, rows: Rows) -> list[Array]:
-        index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
         return [
-            feed.convert(array[index], rows) if feed.batched else feed.convert(array, None)
+            feed.convert(rows_of(array, rows), rows) if feed.batched else feed.convert(array, None)
             for feed, array in zip(self.feeds, self.arrays, strict=True)
         ]
 
+    def check(self, *, large_files: bool) -> None:
+        """Raise what the batches would. Without `large_files`, such files' features are left to their batches."""
+        for feed, array in zip(self.feeds, self.arrays, strict=True):
+            if not feed.batched:
+                feed.convert(array, None)
+                continue
+            is_large_file = array.nbytes > _MAPPED_BYTES_TO_CHECK and _is_mapped(array)
+            is_skipped = is_large_file and not (large_files or feed.is_label)
+            is_pixels = array.itemsize == 1 and feed.slot.info.dtype.kind == "f" and not feed.slot.bounds
+            needs_one_row = is_skipped or (is_pixels and type(feed) is Feed and not feed.is_label)
+            for rows in blocks_of(array, self.rows[:1] if needs_one_row else self.rows):
+                feed.convert(rows_of(array, rows), rows)
+
     def batches(self, epoch: int = 0, seed: int | None = None, skip: int = 0) -> Iterator[Batch]:
-        order: Rows = self.rows
+        order = self.rows
         if seed is not None:
-            order = np.arange(self.rows.start, self.rows.stop, dtype=np.min_scalar_type(self.rows.stop))
+            dtype = np.min_scalar_type(self.rows[-1])
+            order = np.arange(order.start, order.stop, dtype=dtype) if isinstance(order, range) else order.astype(dtype)
             # RandomState, unlike Generator, promises the same order in every version of NumPy.
             np.random.RandomState([seed % 2**32, seed >> 32, epoch]).shuffle(order)
         for start in range(skip * self.size, len(order), self.size):
             rows = order[start : start + self.size]
             if (count := len(rows)) < self.size:
                 rows = np.concatenate([rows, np.resize(order[: self.size], self.size - count)])
-            yield Batch(self.take(rows), count, self.interface)
+            yield Batch(self.take(rows), count, self.interface, len(order))
 
     def split(self, share: float) -> tuple[Arrays, Arrays]:
-        """The last `share` of the rows goes to the second part."""
-        at = int(len(self.rows) * (1 - share))
-        if not 0 < at < len(self.rows):
+        """The last `share` of the rows goes to the second part, of each class if the data is grouped by class."""
+        training, held_out = split_rows(self.feeds, self.arrays, len(self.rows), min(share, 1))
+        if not len(training) or not len(held_out):
             raise InputError(f"validation_split={share} of {len(self.rows)} samples leaves one part empty.")
-        return replace(self, rows=self.rows[:at]), replace(self, rows=self.rows[at:])
+        return replace(self, rows=training, split_at=share), replace(self, rows=held_out, split_at=share)
+
+    def split_off_last_rows(self) -> tuple[Arrays, Arrays]:
+        """For a part of a split: the two parts as they would be without regard to classes."""
+        count = next(len(array) for feed, array in zip(self.feeds, self.arrays, strict=True) if feed.batched)
+        training, held_out = last_rows(count, self.split_at)
+        return replace(self, rows=training), replace(self, rows=held_out)
+
+
+def _is_mapped(array: object) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
 
 
 @dataclass(frozen=True)
@@ -99,6 +132,20 @@ class Stream:
     def steps(self) -> int | None:
         """A guess for the progress bar."""
         return self.length if getattr(self.source, "batch_size", None) == self.size else None
+
+    def check(self, *, large_files: bool) -> None:
+        """Raise what the batches of a list would. Reading any other source could use it up or move its random state."""
+        if not isinstance(self.source, list | tuple):
+            return
+        samples = 0
+        for number, piece in enumerate(self.pieces()):
+            samples += len(piece.rows)
+            try:
+                piece.check(large_files=large_files)
+            except InputError as error:
+                raise type(error)(f"Batch {number}: {error}") from None
+        if not samples:
+            raise InputError(f"{self.name} got no samples.")
 
     def pieces(self) -> Iterator[Arrays]:
         """One pass over the source's own batches."""
@@ -130,10 +177,10 @@ class Stream:
         first, held, count, last = None, list[list[Array]](), 0, None
         for number, piece in enumerate(self.pieces()):
             if last and last.interface.sized != piece.interface.sized:
-                yield from [_joined(last, [*held, first] if first else held, count)] if held else ()
+                yield from [_joined(last, held, count, first)] if held else ()
                 first, held, count = None, [], 0
             rows, last = piece.rows, piece
-            while rows:
+            while len(rows):
                 part, rows = rows[: self.size - count], rows[self.size - count :]
                 try:
                     # A copy, because a loader may fill the same memory again.
@@ -141,17 +188,19 @@ class Stream:
                 except InputError as error:
                     raise InputError(f"Batch {number}: {error}") from None
                 if (count := count + len(part)) == self.size:
-                    batch = _joined(piece, held, count)
+                    batch = _joined(piece, held, count, None)
                     first, held, count = first or batch.arrays, [], 0
                     yield batch
         if held and last:
-            yield _joined(last, [*held, first] if first else held, count)
+            yield _joined(last, held, count, first)
 
 
-def _joined(like: Arrays, parts: list[list[Array]], count: int) -> Batch:
+def _joined(like: Arrays, parts: list[list[Array]], count: int, filling: list[Array] | None) -> Batch:
+    """Without `filling`, which is a full batch, the parts are repeated."""
+    parts = [*parts, filling] if filling else parts
     columns = zip(like.feeds, zip(*parts, strict=True), strict=True)
     arrays = [np.resize(np.concatenate(own), feed.slot.info.shape) if feed.batched else own[0] for feed, own in columns]
-    return Batch(arrays, count, like.interface)
+    return Batch(arrays, count, like.interface, None if filling or count == like.size else count)
 
 
 Data: TypeAlias = Arrays | Stream
@@ -200,7 +249,7 @@ def data_of(trainer: Trainer, given: Sequence[object], name: str, sample_weight:
             return Stream([*feeds, *more], trainer, only, name, partial(for_each_term, trainer) if more else None)
         given = only
     data = _arrays(trainer, [*feeds, *more], given, name, for_each_term(trainer, sample_weight) if more else [])
-    if not data.rows:
+    if not len(data.rows):
         raise InputError(f"{name} got no samples. It needs at least one.")
     return data
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from mslite_train.runtime.interface import Interface, rows_back, rows_first
 from mslite_train.runtime.trainer import Trainer
 
 Rows: TypeAlias = "range | Array"
+RowsT = TypeVar("RowsT", bound=Rows)
 
 BINARY_KERNEL = "SigmoidCrossEntropyWithLogits"
 _TAKE_PROBABILITIES = (BINARY_KERNEL, "SoftmaxCrossEntropyWithLogits")
 _ROUNDING = 1e-6
+_BLOCK_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,17 @@ class Feed:
         except InputError as error:
             raise InputError(f"{error} Pass class indices, or {info.shape[-1]} values for each sample.") from None
         return np.equal(indices.reshape(-1, *info.shape[1:-1], 1), np.arange(info.shape[-1])).astype(info.dtype)
+
+
+def blocks_of(array: Array, rows: RowsT) -> Iterator[RowsT]:
+    """The rows in parts that take little memory, so that a memory-mapped array is never copied whole."""
+    step = max(_BLOCK_BYTES // max(array[:1].nbytes, 1), 1)
+    for start in range(0, len(rows), step):
+        yield rows[start : start + step]  # type: ignore[misc]
+
+
+def rows_of(array: Array, rows: Rows) -> Array:
+    return array[rows.start : rows.stop] if isinstance(rows, range) else array[rows]
 
 
 def _rows_first(slot: Slot) -> Slot:

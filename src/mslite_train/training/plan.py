@@ -6,7 +6,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from mslite_train.arguments import non_negative, whole_number
@@ -17,6 +17,7 @@ from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.callbacks import Hooks
 from mslite_train.training.data import Arrays, Data, Stream, data_of
 from mslite_train.training.evaluation import Evaluation, RowLoss, loss_names
+from mslite_train.training.feeds import rows_of
 from mslite_train.training.metrics import Metrics
 from mslite_train.training.progress import Verbosity
 from mslite_train.training.schedules import Schedule
@@ -72,6 +73,13 @@ class Plan:
         if self.checkpoint:
             self.hooks.state()
 
+    def with_last_rows_held_out(self) -> Plan:
+        """The plan of a run that an earlier release began, whose validation_split did not look at classes."""
+        if not isinstance(self.data, Arrays) or isinstance(self.data.rows, range):
+            return self
+        training, validation = self.data.split_off_last_rows()
+        return replace(self, data=training, validation=validation)
+
     def is_weighted(self, trainer: Trainer) -> bool:
         return self.class_weight is not None or len(self.data.feeds) > len(trainer.interface.inputs)
 
@@ -85,7 +93,7 @@ class Plan:
             for start in range(0, len(data.rows), 1 << 16):
                 rows = data.rows[start : start + (1 << 16)]
                 pairs = zip(data.feeds, data.arrays, strict=True)
-                yield [feed.convert(a[rows.start : rows.stop], rows) if feed.is_label else a for feed, a in pairs]
+                yield [feed.convert(rows_of(a, rows), rows) if feed.is_label else a for feed, a in pairs]
 
         return None if self.class_weight is None else class_weigher(trainer, self.class_weight, labels)
 

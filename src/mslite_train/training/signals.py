@@ -1,4 +1,4 @@
-"""Saving on SIGTERM and Ctrl-C."""
+"""Saving on SIGTERM, SIGHUP and Ctrl-C."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Interrupts:
         """Python gives signals to the main thread only, so elsewhere this does nothing."""
         try:
             if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                     if (previous := signal.getsignal(number)) not in (signal.SIG_IGN, None):
                         self._previous[number] = previous
                         signal.signal(number, self._arrived)
