@@ -11,18 +11,18 @@ import mmap
 import os
 import re
 import stat
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from mslite_train.errors import InputTypeError
+from mslite_train.errors import InputError, InputTypeError
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 Bytes: TypeAlias = bytes | bytearray | memoryview
 MODEL_FORMATS = ("ms", "onnx", "tflite", "c", "keras", "h5")
 _LEAST_MAPPED = 2**24
+_RENAME = "Choose a name that says so."
 _TEMPORARY = re.compile(r"\.mslite-[0-9a-f]{16}")
 _FORMULA = re.compile(r"(?![-+]?[\d.,]+([eE][-+]?\d+)?\Z)(\s*[-+=@]|[\t\r])")
 
@@ -224,12 +224,31 @@ def _remove_strays(folder: int) -> None:
                 os.close(descriptor)
 
 
-def model_format(path: str) -> str:
-    suffix = os.path.splitext(path)[1].lower()[1:]
-    return suffix if suffix in MODEL_FORMATS else "ms"
+def suffix_of(path: PathLike) -> str:
+    """In lower case and without its dot. Digits alone, as in run-0.01, are part of the name."""
+    suffix = os.path.splitext(path_of(path))[1][1:].lower()
+    return "" if suffix.isdecimal() else suffix
+
+
+def format_of(path: PathLike, formats: Sequence[str], what: str, advice: str = "") -> str:
+    """The one of `formats` that the suffix names, or the first for a name without a suffix. `what` is written."""
+    suffix = suffix_of(path) or formats[0]
+    if suffix not in formats:
+        expected = " or ".join(f".{name}" for name in formats)
+        raise InputError(f"{path_of(path)} ends in .{suffix}, and {what} is written as {expected}. {advice or _RENAME}")
+    return suffix
+
+
+def check_ms_name(path: PathLike) -> None:
+    advice = {"safetensors": "For the weights alone, use save_weights."}
+    advice |= dict.fromkeys(MODEL_FORMATS, "Only an export writes that format.")
+    format_of(path, ["ms"], "this model", advice.get(suffix_of(path), ""))
 
 
 def write_ms(path: str, chunks: Iterable[Bytes]) -> None:
-    if (kind := model_format(path)) != "ms":
-        warnings.warn(f"{path} is a .ms file in spite of its name. Only an export writes .{kind}.", stacklevel=3)
+    check_ms_name(path)
     write_atomically(path, chunks)
+
+
+def model_format(path: str) -> str:
+    return suffix_of(path) if suffix_of(path) in MODEL_FORMATS else "ms"

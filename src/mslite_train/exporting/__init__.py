@@ -1,40 +1,70 @@
-"""From a training run to a file in any format. The caller holds the lock."""
+"""From a training run to a file in any format."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
-from mslite_train.backends.c.file import BANNER
+import numpy as np
+
 from mslite_train.backends.open_sizes import Closed, merged, with_sizes_checked
 from mslite_train.backends.program import Labels, Program, Sizes
-from mslite_train.errors import InputError, ModelError, UnsupportedError
+from mslite_train.errors import DivergenceError, InputError, ModelError, UnsupportedError
 from mslite_train.exporting import calibration
 from mslite_train.exporting.cleaning import Cleaner
+from mslite_train.exporting.destinations import check_destination, check_is_no_other_header, export_format, paths_of
 from mslite_train.exporting.keras import keras_file
 from mslite_train.exporting.networks import at_rows, network_of, other_batches
 from mslite_train.exporting.options import KERAS_FORMATS, Options, Target, target_of
+from mslite_train.files import PathLike, path_of, write_atomically, write_together
 from mslite_train.frontends.network import Network
-from mslite_train.ir import Graph
+from mslite_train.ir import Graph, Role
 from mslite_train.ops.reductions import with_sizes
 from mslite_train.passes.batch import rows_of
-from mslite_train.runtime.exports import inference_model
+from mslite_train.runtime import weights
+from mslite_train.runtime.exports import inference_model, micro_weights
 from mslite_train.runtime.trainer import Trainer
 
-__all__ = ["Options", "check_is_no_other_header", "exported"]
+__all__ = ["Options", "check_is_no_other_header", "export", "export_micro_weights", "exported"]
 
 
-def check_is_no_other_header(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        if file.read(len(BANNER)) not in (BANNER.encode(), b""):
-            raise InputError(f"The export's header would replace {path}, which is no export's. Choose another name.")
+def export(trainer: Trainer, path: PathLike, format: str | None, **settings: Any) -> None:
+    """Writes the files of `TrainModel.export`. `settings` are fields of Options."""
+    target = path_of(path)
+    kind = export_format(target) if format is None else format
+    options = Options(kind, os.path.basename(os.path.splitext(target)[0]), **settings)
+    check_destination(target, kind)
+    with trainer.held():
+        contents = exported(trainer, options)
+    write_together((name, [data]) for name, data in zip(paths_of(target, kind), contents, strict=False))
+
+
+def export_micro_weights(trainer: Trainer, path: PathLike, *, float16: bool, changeable: Sequence[str]) -> None:
+    target = path_of(path)
+    with trainer.held():
+        weights.check_finite_weights(trainer)
+        if float16:
+            _check_fits_float16(trainer)
+        data = micro_weights(trainer, float16=float16, changeable=changeable)
+    write_atomically(target, [data])
+
+
+def _check_fits_float16(trainer: Trainer) -> None:
+    largest = float(np.finfo(np.float16).max)
+    for name in weights.names_of(trainer):
+        array = weights.view_of(trainer, name)
+        if max(array.max(initial=0), -array.min(initial=0)) > largest:
+            raise InputError(f"{name!r} has values past {largest:g}, which float16 makes infinite. Export as float32.")
 
 
 def exported(trainer: Trainer, options: Options) -> list[bytes]:
-    """The file, and for C also its header."""
+    """The file, and for C also its header. The caller holds the lock."""
+    weights.check_finite_weights(trainer)
     if options.format in KERAS_FORMATS:
         with _explained(options.format):
             return [keras_file(trainer, options.format)]
@@ -45,15 +75,28 @@ def exported(trainer: Trainer, options: Options) -> list[bytes]:
     with _explained(options.format):
         try:
             network = network_of(trainer, options.outputs)
-        except ModelError:
+        except ModelError as error:
             if trainer.manifest.network or not options.suit_the_runtime:
                 raise
-            return exported(trainer, replace(options, optimize=False))
+            clause = str(error).rstrip(".")
+            raise ModelError(f"{clause}. Export it with optimize=False, for the runtime's own export") from None
         program, cautions = program_of(network, target, options)
+        _check_no_weight_is_nan(program)
         files = target.write(program, trainer.manifest.for_inference(), options.name)
     for caution in cautions:
-        warnings.warn(caution, stacklevel=3)
+        warnings.warn(caution, stacklevel=4)
     return files
+
+
+def _check_no_weight_is_nan(program: Program) -> None:
+    """Finite weights can fold into NaN, as with a batch norm whose variance is negative."""
+    for x in program.tensors():
+        is_weight = x.value and x.value.role is Role.PARAMETER
+        if is_weight and x.data is not None and x.data.dtype.kind == "f" and np.isnan(x.data.min(initial=0)):
+            raise DivergenceError(
+                f"The weight {x.name!r} is NaN in the export, so nothing was written. "
+                "Check it, and the statistics of the batch norm that is folded into it."
+            )
 
 
 @contextlib.contextmanager
