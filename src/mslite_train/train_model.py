@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,11 +11,11 @@ from mslite_train import capi
 from mslite_train.arguments import check_flag, names, non_negative, whole_number
 from mslite_train.capi.callbacks import Callback
 from mslite_train.errors import InputTypeError
-from mslite_train.files import Bytes, PathLike, model_format, path_of, write_atomically, write_ms
+from mslite_train.files import Bytes, PathLike, path_of, write_ms
 from mslite_train.msfile import chunks_of
 from mslite_train.msfile.manifest import Manifest
 from mslite_train.msfile.roles import LOSS_NAMES
-from mslite_train.runtime import exports, legends
+from mslite_train.runtime import legends
 from mslite_train.runtime import weights as named
 from mslite_train.runtime.arrays import Array, as_array, check_finite, check_range, converted, is_finite, shaped, spread
 from mslite_train.runtime.base import OpenModel
@@ -58,7 +56,6 @@ class TrainModel(OpenModel):
         options = BuildOptions(threads, bool(tune), names("loss_names", loss_names), optimization_level)
         self._trainer = Trainer(source, options, None if seed is None else whole_number("seed", seed, 0, 2**64 - 1))
         self._lock, self._interface = self._trainer.lock, self._trainer.interface
-        self._written = set[str]()
         self._few: tuple[object, int, SingleRows | None] = None, 0, None
 
     @property
@@ -240,6 +237,7 @@ class TrainModel(OpenModel):
         The virtual batch setting is not part of the file, nor are the gradients of an unfinished one.
         """
         with self._trainer.held():
+            named.check_finite_weights(self._trainer)
             write_ms(path_of(path), chunks_of(self._trainer.snapshot()))
 
     def export(
@@ -253,7 +251,7 @@ class TrainModel(OpenModel):
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
     ) -> None:
-        """Write the inference model as .onnx, .tflite, .keras, .h5 or .c with its header. Other suffixes mean .ms.
+        """Write the inference model as .ms, .onnx, .tflite, .keras, .h5 or .c with its header, as the suffix says.
 
         `quantize=True` stores int8 weights. "full" makes activations int8 too, and needs `calibration`: some hundred
         samples, as `predict` takes them. `batch_size` fixes the number of rows, and in .ms sets the default one.
@@ -261,19 +259,11 @@ class TrainModel(OpenModel):
         """
         from mslite_train import exporting
 
-        target, chosen = path_of(path), None if outputs is None else names("outputs", outputs)
-        stem, kind = os.path.splitext(target)[0], model_format(target) if format is None else format
-        options = exporting.Options(kind, os.path.basename(stem), quantize, calibration, batch_size, chosen, optimize)
-        if format is None and target.endswith((".safetensors", ".h", ".cc", ".cpp", ".pt", ".pb")):
-            warnings.warn(f"{target} is a .ms file in spite of its name. For weights, see save_weights.", stacklevel=2)
-        if kind == "c" and target != f"{stem}.h":
-            exporting.check_is_no_other_header(f"{stem}.h")
-        with self._trainer.held():
-            data, *headers = exporting.exported(self._trainer, options)
-        self._note_written(kind * optimize)
-        write_atomically(target, [data])
-        if headers and target != f"{stem}.h":
-            write_atomically(f"{stem}.h", headers)
+        chosen = None if outputs is None else names("outputs", outputs)
+        exporting.export(
+            self._trainer, path, format,
+            quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=chosen, optimize=optimize,
+        )  # fmt: skip
 
     def export_bytes(
         self,
@@ -300,15 +290,9 @@ class TrainModel(OpenModel):
 
         Each weight in `changeable` is preceded by its shape, as int32.
         """
-        chosen, target = names("changeable", changeable), path_of(path)
-        with self._trainer.held():
-            write_atomically(target, [exports.micro_weights(self._trainer, float16=float16, changeable=chosen)])
-        self._note_written("micro")
+        from mslite_train import exporting
 
-    def _note_written(self, kind: str) -> None:
-        if kind not in self._written and {kind, *self._written} >= {"ms", "micro"} >= {kind}:
-            warnings.warn("Micro weights fit only a .ms file that was exported with optimize=False.", stacklevel=3)
-        self._written.add(kind)
+        exporting.export_micro_weights(self._trainer, path, float16=float16, changeable=names("changeable", changeable))
 
     def fit(
         self,
