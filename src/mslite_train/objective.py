@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import json
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,8 +15,9 @@ from mslite_train import losses, ops
 from mslite_train.arguments import listing, non_negative, suggestion
 from mslite_train.errors import InputError, InputTypeError, ModelError
 from mslite_train.ir import BOOL, FLOAT, INT, Array, Graph, Phase, Role, Term, Value, ancestors, constant, need, scope
-from mslite_train.msfile.manifest import BINARY, Classifier
+from mslite_train.msfile.manifest import BINARY, Classifier, Manifest
 from mslite_train.passes.classes import class_axis
+from mslite_train.passes.step_masks import without_masked_steps
 from mslite_train.runtime.arrays import as_array
 from mslite_train.tracing import follows_the_rows, traced
 
@@ -84,6 +87,27 @@ def _by_output(argument: str, given: object, loss: Mapping[str, object]) -> Mapp
     return given or {}
 
 
+def with_options(manifest: Manifest, goals: Sequence[Goal]) -> Manifest:
+    """Each term gets the options of its loss, by which a checkpoint tells one objective from another."""
+    pairs = zip(manifest.terms, goals, strict=True)
+    return replace(manifest, terms=tuple(replace(term, options=_options_of(goal)) for term, goal in pairs))
+
+
+def _options_of(goal: Goal) -> str | None:
+    if goal.kind == "function":
+        return None
+    changed: dict[str, object] = {}
+    for option in fields(goal.options) if goal.options else ():
+        value = getattr(goal.options, option.name)
+        if value == option.default:
+            continue
+        if option.name in ("weight", "pos_weight"):
+            changed[option.name] = hashlib.sha256(np.asarray(value, FLOAT).tobytes()).hexdigest()
+        else:
+            changed[option.name] = None if value is None else float(value)
+    return json.dumps(changed, sort_keys=True)
+
+
 def with_loss(graph: Graph, goals: Sequence[Goal], trainable: Container[Value] = ()) -> Graph:
     terms, axes = [], dict(graph.batch_axes)
     taken = {*graph.outputs, *(x.name for x in graph.inputs)}
@@ -105,7 +129,7 @@ def with_loss(graph: Graph, goals: Sequence[Goal], trainable: Container[Value] =
     with scope("total", Phase.LOSS):
         total = functools.reduce(ops.add, [*(term.value * term.factor for term in terms), *penalties])
     inputs = (*graph.inputs, *(labels for term in terms for labels in term.labels))
-    return replace(graph, inputs=inputs, loss=total, terms=tuple(terms), batch_axes=axes, activities=())
+    return replace(graph, inputs=inputs, loss=total, terms=tuple(terms), batch_axes=axes, activities=(), masks={})
 
 
 def _penalties(graph: Graph, trainable: Container[Value]) -> Iterator[Value]:
@@ -146,7 +170,7 @@ def _cross_entropy(goal: Goal, graph: Graph, outputs: tuple[str, ...]) -> Term:
     labels = _labels(output.shape[:axis] + output.shape[axis + 1 :], INT, batch_axis)
     return _mean(
         goal,
-        *losses.cross_entropy(loss, output, labels, axis),
+        *without_masked_steps(graph, outputs[0], *losses.cross_entropy(loss, output, labels, axis)),
         outputs=outputs,
         labels=(labels,),
         batch_axis=batch_axis,
@@ -162,7 +186,8 @@ def _by_element(goal: Goal, graph: Graph, outputs: tuple[str, ...]) -> Term:
     each = losses.BY_ELEMENT[goal.kind](goal.options, output, labels)
     each = ops.reduce(ops.reduce_mean, each, [-1], keep=False) if batch_axis < each.rank - 1 else each
     classifier = Classifier(None, losses.before(ops.sigmoid, output) is not None) if goal.kind in BINARY else None
-    return _mean(goal, each, outputs=outputs, labels=(labels,), batch_axis=batch_axis, classifier=classifier)
+    each, counts = without_masked_steps(graph, outputs[0], each, None)
+    return _mean(goal, each, counts, outputs=outputs, labels=(labels,), batch_axis=batch_axis, classifier=classifier)
 
 
 def _function(goal: Goal, graph: Graph, outputs: tuple[str, ...]) -> Term:
@@ -186,6 +211,9 @@ def _function(goal: Goal, graph: Graph, outputs: tuple[str, ...]) -> Term:
             f"The loss must return a value for each of the batch's {rows} rows, got the shape {result.shape}."
         )
     facts: dict[str, Any] = {"outputs": outputs, "labels": tuple(labels)}
+    masked, counts = without_masked_steps(graph, outputs[0], result, None)
+    if counts:
+        return _mean(goal, _row_means(masked, rows), _row_means(counts, rows), **facts)
     each = _shares(result, rows) if result.size < rows else _row_means(result, rows)
     if each and follows_the_rows(each, *arguments):
         return _mean(goal, each, **facts)

@@ -44,6 +44,10 @@ def with_outputs(graph: Graph, wanted: Sequence[str] | None, goals: Sequence[Goa
     return replace(graph, inputs=tuple(x for x in graph.inputs if x in read), outputs=outputs)
 
 
+def kind_of_loss(goals: Sequence[Goal], output: str) -> str:
+    return next(goal.kind for goal in goals if goal.output in (None, output))
+
+
 def new_heads(num_classes: object, graph: Graph, goals: Sequence[Goal]) -> dict[str, int]:
     """The number of classes, by output."""
     if num_classes is None:

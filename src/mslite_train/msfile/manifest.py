@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_FILE_BYTES
+from mslite_train.msfile.constraints import Constraint, constraint_of
 from mslite_train.msfile.structure import Graph, Shape
 
 PREFIX, VERSION = "mslite-train manifest ", 1
@@ -37,7 +38,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Term:
-    """One loss, with the fields of `ir.Term`."""
+    """One loss, with the fields of `ir.Term`. `options` is JSON of those of a built-in loss that are not defaults."""
 
     kind: str
     factor: float
@@ -49,14 +50,26 @@ class Term:
     weights: str | None = None
     batch_axis: int = 0
     ignored: int | None = None
+    options: str | None = None
 
 
 @dataclass(frozen=True)
 class Classifier:
-    """An output with the classes along `axis`, or a yes or a no in each score. Without `chances` it has logits."""
+    """An output with the classes along `axis`, or a yes or a no in each score.
+
+    With `chances` it has probabilities, with `logarithms` their logarithms, and otherwise logits.
+    """
 
     axis: int | None
     chances: bool
+    logarithms: bool = False
+
+    @property
+    def threshold(self) -> float:
+        """The score above which a yes is likelier than a no."""
+        if self.logarithms:
+            return math.log(0.5)
+        return 0.5 if self.chances else 0.0
 
 
 @dataclass(frozen=True)
@@ -70,13 +83,22 @@ class Quantized:
 
 @dataclass(frozen=True)
 class Adapters:
-    """`layers` has the name of each adapted layer's weight, by the layer's. `tied` weights serve two layers."""
+    """`layers` has the name of each adapted layer's weight, by the layer's. The rest is what peft's folder needs."""
 
     rank: int
     alpha: float
     dropout: float
     layers: Mapping[str, str]
-    tied: tuple[str, ...] = ()
+    tied: tuple[str, ...] = ()  # Weights that are an embedding and a dense layer's at once.
+    shared: tuple[str, ...] = ()  # Weights that several modules read.
+    folded: tuple[str, ...] = ()  # Weights into which the exporter has folded a batch norm.
+    bypassed: tuple[str, ...] = ()  # Adapted layers whose weight is used outside of a call of their module.
+    modules: tuple[str, ...] = ()  # The paths of the source's modules, as far as it names them.
+    state_keys: tuple[str, ...] = ()  # Those of the source's state_dict, if it lists them.
+    fan_in_fan_out: bool = False
+    loaded: tuple[str, ...] = ()  # The weights besides adapters that load_adapter has set.
+    modules_to_save: tuple[str, ...] = ()  # As in the config that was loaded.
+    config: Mapping[str, Any] = field(default_factory=dict)  # What that config says of the base and the task.
 
 
 @dataclass(frozen=True)
@@ -92,7 +114,8 @@ class Legend:
     def with_new_head(self, output: str, classes: int, *, keep: bool) -> Legend:
         others, old = {**self.class_names}, self.class_names.get(output, ())
         others.pop(output, None)
-        names = {output: (*old, *map(unnamed, range(len(old), classes)))} if keep and 0 < len(old) <= classes else {}
+        fits = 0 < len(old) <= max(classes, 2)  # A single score stands for two classes.
+        names = {output: (*old, *map(unnamed, range(len(old), classes)))} if keep and fits else {}
         return replace(self, class_names=others | names)
 
 
@@ -128,6 +151,8 @@ class Manifest:
     adapters: Adapters | None = None
     scales: Mapping[str, str] = field(default_factory=dict)
     sizes: str = ""
+    constraints: Mapping[str, Constraint] = field(default_factory=dict)
+    nonlinear_updates: bool = False  # What an optimizer node gets is no linear function of the gradient.
 
     @property
     def has_a_base(self) -> bool:
@@ -142,6 +167,7 @@ class Manifest:
     def for_inference(self) -> Manifest:
         numbers = tuple(term.outputs[0] for term in self.terms if term.kind in ("mse", "l1", "huber"))
         rest = replace(self, predictions=(), loss=None, terms=(), gradients={}, clip_norm=None, network="", origin="")
+        rest = replace(rest, constraints={}, nonlinear_updates=False)
         return replace(rest, regressions=numbers, adapters=None, scales={}, sizes="")
 
     def attached_to(self, graph: Graph) -> Graph:
@@ -188,11 +214,13 @@ def _term(found: Any, ranks: Mapping[str, int]) -> Term:
     if not (term.outputs and axis_fits and {*term.outputs, *term.labels, term.value, *parts} <= ranks.keys()):
         raise ValueError(term)
     _typed(term.kind, str), _typed(term.factor, int, float), _typed(term.ignored, int, None)
+    _typed(term.options, str, None)
     return term
 
 
 def _classifier(found: Any, rank: int) -> Classifier:
-    return Classifier(None if found["axis"] is None else range(rank)[found["axis"]], _typed(found["chances"], bool))
+    axis = None if found["axis"] is None else range(rank)[found["axis"]]
+    return Classifier(axis, _typed(found["chances"], bool), _typed(found.get("logarithms", False), bool))
 
 
 def _constant(found: Any, shape: Shape) -> Constant:
@@ -211,6 +239,10 @@ def _constant(found: Any, shape: Shape) -> Constant:
     return entry
 
 
+def _users_rank(entry: Constant, stored: int) -> int:
+    return len(entry.layout[1]) if entry.layout else stored
+
+
 def _quantized(found: Any) -> Quantized:
     return Quantized(_typed(found["dtype"], str), _typed(found["scale"], int, float), _typed(found["zero"], int))
 
@@ -218,7 +250,11 @@ def _quantized(found: Any) -> Quantized:
 def _adapters(found: Any) -> Adapters:
     alpha, dropout = (_typed(found[key], int, float) for key in ("alpha", "dropout"))
     layers = {layer: _typed(weight, str) for layer, weight in found["layers"].items()}
-    return Adapters(_typed(found["rank"], int), alpha, dropout, layers, _all(found.get("tied", []), str))
+    lists = "tied", "shared", "folded", "bypassed", "modules", "state_keys", "loaded", "modules_to_save"
+    rest: dict[str, Any] = {key: _all(found.get(key, []), str) for key in lists}
+    rest["fan_in_fan_out"] = _typed(found.get("fan_in_fan_out", False), bool)
+    rest["config"] = _typed(found.get("config", {}), dict)
+    return Adapters(_typed(found["rank"], int), alpha, dropout, layers, **rest)
 
 
 def _scales(found: Any, graph: Graph) -> dict[str, str]:
@@ -275,6 +311,12 @@ def stored_manifest(graph: Graph) -> Manifest | None:
             _adapters(found["adapters"]) if found.get("adapters") else None,
             _scales(found.get("scales", {}), graph),
             _typed(found.get("sizes", ""), str),
+            constraints={
+                name: constraint_of(entry, _users_rank(constants[name], ranks[name]))
+                for name, entry in found.get("constraints", {}).items()
+                if name in constants
+            },
+            nonlinear_updates=_typed(found.get("nonlinear_updates", False), bool),
         )
     except ModelError:
         raise

@@ -29,7 +29,7 @@ from mslite_train.passes.parameters import influenced
 _MASKED = -50.0  # A term below this takes a token out of a softmax.
 
 
-def with_new_head(graph: Graph, name: str, classes: int, *, keep: bool) -> tuple[Graph, set[str]]:
+def with_new_head(graph: Graph, name: str, classes: int, *, keep: bool, loss: str = "") -> tuple[Graph, set[str]]:
     """For the output of that name. Also gives the names of the head's parameters."""
     tail = _tail(graph.outputs[name])
     first = tail[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,7 +34,7 @@ class Judge:
     def classes(self, labels: Array, outputs: Array) -> tuple[Array, Array]:
         """The true and the predicted class of each label that counts."""
         if (axis := self.classifier.axis) is None:
-            return (labels > 0.5).ravel(), (outputs > 0.5 * self.classifier.chances).ravel()
+            return (labels > 0.5).ravel(), (outputs > self.classifier.threshold).ravel()
         true = (labels.argmax(axis) if labels.shape == outputs.shape else labels).ravel()
         return true[true != self.ignored], outputs.argmax(axis).ravel()[true != self.ignored]
 
@@ -45,6 +45,17 @@ class Judge:
         _check_two_classes(outputs.shape[axis])
         margins = np.diff(outputs.astype(float), axis=axis).ravel()
         return margins if labels.shape == outputs.shape else margins[labels.ravel() != self.ignored]
+
+
+def probabilities_of(scores: Array, classifier: Classifier) -> Array:
+    """With the classes along the last axis. One yes-or-no score stands for two classes."""
+    if classifier.axis is not None:
+        scores = np.moveaxis(scores, classifier.axis, -1)
+        return scores if classifier.chances else np.exp(scores - np.logaddexp.reduce(scores, -1, keepdims=True))
+    if not classifier.chances:
+        scores = np.exp(scores if classifier.logarithms else -np.logaddexp(0, -scores))
+    yes = scores.reshape(len(scores), 1) if scores.ndim == 1 else scores
+    return np.concatenate([1 - yes, yes], -1) if yes.shape[-1] == 1 else yes
 
 
 def _check_two_classes(count: int) -> None:
@@ -128,7 +139,7 @@ def classifier_of(manifest: Manifest, interface: Interface, output: int) -> Clas
     """For the output with its rows first."""
     found = manifest.classifiers.get(interface.outputs[output].name)
     if found and found.axis is not None:
-        return Classifier(found.axis + (found.axis < interface.output_axes[output]), found.chances)
+        return replace(found, axis=found.axis + (found.axis < interface.output_axes[output]))
     return found
 
 
