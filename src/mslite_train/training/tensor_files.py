@@ -29,7 +29,11 @@ def raw(array: Array) -> memoryview:
 
 
 def write(path: PathLike, tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -> None:
-    """The tensors are float32 or float64."""
+    write_atomically(path, chunks(tensors, metadata))
+
+
+def chunks(tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -> Iterator[bytes | memoryview]:
+    """The file's bytes, a tensor at a time. The tensors are float32 or float64."""
     names, end = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), 0
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     for name in names:
@@ -41,12 +45,8 @@ def write(path: PathLike, tensors: Mapping[str, Array], metadata: dict[str, str]
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-
-    def chunks() -> Iterator[bytes | memoryview]:
-        yield len(text).to_bytes(8, "little") + text
-        yield from (raw(tensors[name]) for name in names)
-
-    write_atomically(path, chunks())
+    yield len(text).to_bytes(8, "little") + text
+    yield from (raw(tensors[name]) for name in names)
 
 
 class TensorFile:
