@@ -14,6 +14,8 @@ from mslite_train.arguments import listing
 from mslite_train.errors import InputError
 from mslite_train.ir import FLOAT, Graph, Role, Value, constant, need, rebuilt, rewrite
 from mslite_train.lora import DOWN, UP, LoRA
+from mslite_train.msfile.manifest import Adapters
+from mslite_train.passes.adapter_targets import layer_name, weight_of
 
 
 def _parameter_in(x: Value) -> Value | None:
@@ -58,7 +60,7 @@ def with_adapters(graph: Graph, lora: LoRA, spared: Container[str]) -> tuple[Gra
     weights = {y: x for y in graph.values() if (x := _weight_of(y)) and x.name not in spared}
     tied = tied_weights(graph)
     layers = {y: _layer_name(y, x, tied) for y, x in weights.items()}
-    chosen, taken = _targeted(layers, tuple(lora.targets)), graph.constants(Role.PARAMETER)
+    chosen, taken = _targeted(layers, tuple(lora.targets or "*")), graph.constants(Role.PARAMETER)
     random, pairs, adapted = np.random.default_rng(0), dict[str, tuple[Value, Value]](), dict[str, str]()
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
@@ -77,6 +79,30 @@ def with_adapters(graph: Graph, lora: LoRA, spared: Container[str]) -> tuple[Gra
         return rebuilt(y, inputs) + ops.product(narrow * (lora.alpha / lora.rank), pairs[name][1], flip_b=True)
 
     return rewrite(graph, rule), adapted
+
+
+def with_lora(graph: Graph, adapters: Adapters) -> Graph:
+    random, pairs = np.random.default_rng(0), dict[str, tuple[Value, Value]]()
+    rank, scale = adapters.rank, adapters.alpha / adapters.rank
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        weight = weight_of(y)
+        if weight is None:
+            return None
+        name = layer_name(y, weight, adapters.tied)
+        if adapters.layers.get(name) != weight.name:
+            return None
+        (flip_x, flip_weights), x = y.attrs["flips"], inputs[0]
+        depth, width = inputs[1].shape[:: -1 if flip_weights else 1]
+        if name not in pairs:
+            drawn = random.uniform(-1, 1, (rank, depth)) / math.sqrt(depth)
+            starts = (DOWN, drawn), (UP, np.zeros((width, rank)))
+            down, up = (constant(name + end, data.astype(FLOAT), Role.PARAMETER) for end, data in starts)
+            pairs[name] = down, up
+        narrow = ops.product(ops.dropout(x, keep=1 - adapters.dropout), pairs[name][0], flip_a=flip_x, flip_b=True)
+        return rebuilt(y, inputs) + ops.product(narrow * scale, pairs[name][1], flip_b=True)
+
+    return rewrite(graph, rule)
 
 
 def with_adapters_merged(graph: Graph) -> Graph:
