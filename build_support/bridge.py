@@ -21,7 +21,7 @@ SOURCES = ROOT / "src" / "bridge"
 DECLARATIONS = ROOT / "src" / "mslite_train" / "capi"
 LOOPS = SOURCES / "tuned"
 WIDE = LOOPS / "wide"
-PROBE = SOURCES / "cpu_probe.cc"
+PROBE = SOURCES / "cpu_probe.cc", SOURCES / "mapping_guard.cc"  # They run on any CPU, and without the wheel.
 CONVERTER = ROOT / "src" / "converter" / "main.cc"
 # The wheel was built with the old std::string.
 FLAGS = ["-std=c++17", "-D_GLIBCXX_USE_CXX11_ABI=0", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
@@ -70,7 +70,7 @@ def _compile(compiler: list[str], sources: list[Path], scratch: Path, machine: s
     includes = ["-I", str(SOURCES), "-I", str(DECLARATIONS), "-I", str(scratch / "generated"), "-isystem", str(scratch)]
     objects, commands = {}, []
     for source in sources:
-        flags = [] if source in (PROBE, CONVERTER) else MACHINE_FLAGS[machine]
+        flags = [] if source in (*PROBE, CONVERTER) else MACHINE_FLAGS[machine]
         command = [*compiler, *flags, *(LOOP_FLAGS if LOOPS in source.parents else ()), *includes, "-c", str(source)]
         objects[source] = scratch / f"{source.stem}-{hashlib.sha256(repr(command).encode()).hexdigest()[:8]}.o"
         if not _is_current(objects[source]):
@@ -97,7 +97,7 @@ def bundle(folder: Path, scratch: Path, machine: str) -> None:
         _run([*compiler, *options, *map(str, inputs), "-o", str(folder / f"{name}.new")])
         (folder / f"{name}.new").replace(folder / name)
 
-    link("libmslite_probe.so", objects.pop(PROBE))
+    link("libmslite_probe.so", *map(objects.pop, PROBE))
     # The wheel's libraries have no search path of their own. The old kind of tag lends them ours.
     wheel = [f"-L{folder}", "-Wl,--disable-new-dtags,-rpath,$ORIGIN", f"-Wl,-rpath-link,{folder}"]
     wheel += [f"-l:{name}" for name in upstream.LIBRARIES[::-1]]

@@ -20,6 +20,14 @@ MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors
   return StatusOf([&] { Deref<ModelHandle>(model).training().SetSizes(TensorsOf(tensors)); });
 }
 
+bool MSBridgeStepWasPartial(MSModelHandle model) {
+  return ValueOr(false, [&] { return Deref<ModelHandle>(model).training().step_was_partial(); });
+}
+
+MSStatus MSBridgeScaleGradients(MSModelHandle model, float factor) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().ScaleGradients(factor); });
+}
+
 MSStatus MSBridgeKeepPredictions(MSModelHandle model, bool keep) {
   return StatusOf([&] { Deref<ModelHandle>(model).training().KeepPredictions(keep); });
 }

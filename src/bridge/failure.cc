@@ -1,7 +1,9 @@
 #include "failure.h"
 
 #include <cstdio>
+#include <exception>
 #include <new>
+#include <system_error>
 
 namespace bridge {
 namespace {
@@ -14,6 +16,11 @@ MSStatus Record(MSStatus status, const char *reason) {
 }
 }  // namespace
 
+void PrepareThreadForFailures() noexcept {
+  thread_local volatile int exceptions = -1;
+  if (exceptions < 0) exceptions = std::uncaught_exceptions();
+}
+
 MSStatus RecordCurrentException() noexcept {
   try {
     throw;
@@ -21,6 +28,9 @@ MSStatus RecordCurrentException() noexcept {
     return Record(failure.status, failure.what());
   } catch (const std::bad_alloc &) {
     return Record(kMSStatusLiteMemoryFailed, "out of memory");
+  } catch (const std::system_error &error) {
+    if (error.code() != std::errc::resource_unavailable_try_again) return Record(kMSStatusLiteError, error.what());
+    return Record(kMSStatusLiteMemoryFailed, "out of memory for a thread, or at the limit on threads");
   } catch (const std::exception &error) {
     return Record(kMSStatusLiteError, error.what());
   } catch (...) {

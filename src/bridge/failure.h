@@ -20,8 +20,13 @@ inline void Require(bool condition, MSStatus status, const char *reason) {
 // Call in a catch block: stores the reason for MSBridgeLastError.
 MSStatus RecordCurrentException() noexcept;
 
+// Allocates the thread-local data that throwing and recording a failure need. glibc would do so at the first failure,
+// and end the process if that is a lack of memory.
+void PrepareThreadForFailures() noexcept;
+
 template <class Body>
 MSStatus StatusOf(Body &&body) noexcept {
+  PrepareThreadForFailures();
   try {
     body();
     return kMSStatusSuccess;

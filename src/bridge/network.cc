@@ -1,5 +1,7 @@
 #include "network.h"
 
+#include "undo.h"
+
 namespace bridge {
 namespace {
 
@@ -26,6 +28,7 @@ Network::Network(const Graph &graph, const Roles &roles, Values &values, Backend
   for (size_t id = 0; id < steps_.size(); ++id) {
     const Node &node = graph.nodes[id];
     if (node.op == "Dropout" && node.outputs.size() == 2) steps_[id].dropout_layer = layers++;
+    if (steps_[id].kernel || steps_[id].optimizer) steps_[id].updates = IsUpdate(node, values);
   }
 }
 
@@ -96,6 +99,12 @@ void Network::SetMode(bool train) {
   }
 }
 
+void Network::BeginStep(bool accumulate) {
+  has_updated_ = false;
+  if (!accumulate) return;
+  for (Optimizer *optimizer : optimizers_) optimizer->ReserveSum();
+}
+
 void Network::Run(uint32_t id, bool accumulate, const Hooks &hooks) {
   const Node &node = graph_.nodes[id];
   const auto notify = [&](const lite::KernelCallBack &hook) {
@@ -103,6 +112,7 @@ void Network::Run(uint32_t id, bool accumulate, const Hooks &hooks) {
   };
   Step &step = steps_[id];
   notify(hooks.before);
+  if (step.updates) NoteUpdate();
   if (step.optimizer) {
     accumulate ? step.optimizer->Accumulate() : step.optimizer->Update();
   } else if (step.dropout_layer && masks_ && train_ && !step.kernel->dynamic()) {

@@ -22,6 +22,11 @@ class Network {
   }
   // With `accumulate`, an optimizer only adds its gradient to its sum.
   void Run(uint32_t node, bool accumulate, const Hooks &hooks);
+  // Whether an update has begun since `BeginStep`. A caller who makes one without `Run` notes it.
+  bool has_updated() const { return has_updated_; }
+  void NoteUpdate() { has_updated_ = true; }
+  // With `accumulate`, it allocates the optimizers' sums.
+  void BeginStep(bool accumulate);
   // Call after changing constants from outside.
   void Reload(const Ids &tensors);
   // Call after training without these kernels: in eval mode, batch norm's works from what it saw last.
@@ -37,7 +42,7 @@ class Network {
   struct Step {
     std::unique_ptr<Kernel> kernel;
     std::unique_ptr<Optimizer> optimizer;
-    bool precomputed = false, copies_trained_input = false;
+    bool precomputed = false, copies_trained_input = false, updates = false;
     std::optional<uint64_t> dropout_layer;
   };
 
@@ -51,7 +56,7 @@ class Network {
   std::vector<Step> steps_;
   std::vector<Optimizer *> optimizers_;
   std::optional<MaskKey> masks_;
-  bool train_ = false;
+  bool train_ = false, has_updated_ = false;
 };
 
 }  // namespace bridge

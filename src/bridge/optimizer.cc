@@ -48,13 +48,19 @@ void Optimizer::Update() {
 void Optimizer::Accumulate() {
   BeginUpdate();
   const lite::Tensor &gradient = *inputs_[positions_.gradient];
-  sum_.Reserve(gradient.Size());
   if (pending_) {
     ElementAdd(sum_.floats(), Floats(gradient), sum_.floats(), gradient.ElementsNum());
   } else {
     memcpy(sum_.data(), gradient.data, gradient.Size());
   }
   pending_ = true;
+}
+
+void Optimizer::Scale(float factor) {
+  if (factor == 0) pending_ = false;
+  if (!pending_) return;
+  float *sum = sum_.floats();
+  for (int i = 0, size = gradient_tensor_->ElementsNum(); i < size; ++i) sum[i] *= factor;
 }
 
 void Optimizer::Flush() {

@@ -23,6 +23,10 @@ class Optimizer {
   void Accumulate();
   // Updates with the sum of the accumulated gradients, if there are any.
   void Flush();
+  // Multiplies the sum. 0 drops it.
+  void Scale(float factor);
+  // Call before `Accumulate`.
+  void ReserveSum() { sum_.Reserve(gradient_tensor_->Size()); }
   void ReleaseSum() { sum_ = {}; }
 
  private:

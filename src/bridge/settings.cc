@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "failure.h"
+#include "headroom.h"
 
 namespace bridge {
 
@@ -21,6 +22,8 @@ std::shared_ptr<mindspore::lite::InnerContext> Context::ForLibrary(int thread_co
       std::find_if(devices.begin(), devices.end(), [](const auto &device) { return device->type == kMSDeviceTypeCPU; });
   Require(cpu != devices.end(), kMSStatusLiteNotSupport,
           "the context needs a CPU device: the bundled runtime has no other");
+  // The library cannot recover if it fails to start one.
+  Require(HasHeadroomForThreads(thread_count - 1), kMSStatusLiteMemoryFailed, "out of memory for the threads' stacks");
   const auto device = std::make_shared<mindspore::CPUDeviceInfo>();
   device->SetEnableFP16(allow_float16 && (*cpu)->float16);
   const LogFlagsKept kept;

@@ -6,6 +6,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "headroom.h"
+
 namespace bridge {
 namespace {
 
@@ -36,6 +38,7 @@ TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfi
       backend_(NewBackend(context, graph_, config.only_predicts)),
       values_(graph_),
       network_(graph_, roles_, values_, backend_),
+      undo_(graph_, values_),
       tuned_(context.Tunes()),
       pool_(context.ThreadCount()),
       task_context_{graph_, values_, pool_} {
@@ -59,23 +62,56 @@ void TrainSession::Bind(const Layout &layout) {
 }
 
 void TrainSession::Run(const Hooks &hooks) {
+  step_was_partial_ = false;
   Require(sized_, kMSStatusLiteError, "the last change of the model's sizes has failed");
   profile_.text.clear();
-  // Callbacks see the file's own nodes.
-  tuned_ && !hooks.before && !hooks.after ? RunTuned() : RunPlain(hooks);
+  if (train_) undo_.Save();
+  try {
+    network_.BeginStep(train_ && multiplier_ > 1);
+    // Callbacks see the file's own nodes.
+    tuned_ && !hooks.before && !hooks.after ? RunTuned() : RunPlain(hooks);
+    if (train_ && multiplier_ > 1 && ++accumulated_ == multiplier_) FlushVirtualBatch();
+  } catch (...) {
+    Recover();
+    throw;
+  }
   if (train_) network_.CountStep();
-  if (train_ && multiplier_ > 1 && ++accumulated_ == multiplier_) FlushVirtualBatch();
+}
+
+void TrainSession::Recover() {
+  step_was_partial_ = network_.has_updated();
+  if (train_) undo_.Restore();
+  kernels_outdated_ |= train_;
+  // A plan may hold filters that were half packed.
+  if (tuned_) DropPlans();
+}
+
+// The bound is generous: no step of a plan needs more than a few times its largest tensor for a workspace.
+bool TrainSession::MayRunOutOfMemory() const {
+  constexpr size_t kForEachThread = 128 << 20;  // glibc reserves that much for a thread's heap.
+  size_t largest = 0;
+  for (size_t id = 0; id < values_.size(); ++id) {
+    if (HasShape(values_[id])) largest = std::max(largest, values_[id].Size());
+  }
+  return !HasHeadroom(4 * graph_.bytes.size() + pool_.size() * (kForEachThread + 16 * largest));
 }
 
 void TrainSession::RunTuned() {
   std::optional<Plan> &plan = plans_[train_];
-  if (!plan) {
+  const bool is_new = !plan;
+  if (is_new) {
     plan.emplace(task_context_, network_, values_, train_ ? roles_.train_nodes : roles_.eval_nodes, train_);
     if (graph_.nodes.size() > kManyNodes) malloc_trim(0);  // glibc would keep what the planning has freed.
   }
   Bind(plan->layout());
   plan->layout().BindViews(values_);
   kernels_outdated_ |= train_;
+  // A plan allocates as it first runs, and updates each weight early. The second rehearsal finds all buffers in place.
+  const int rehearsals = is_new && train_ && MayRunOutOfMemory() ? 2 : 0;
+  for (int turn = 0; turn < rehearsals; ++turn) {
+    plan->Rehearse();
+    undo_.Restore();
+  }
   plan->Run(multiplier_ > 1, feature_cache_, profile_);
 }
 
@@ -158,11 +194,16 @@ void TrainSession::SetupVirtualBatch(int multiplier, float rate) {
   if (multiplier <= 1 || multiplier_ > 1) {
     for (Optimizer *optimizer : network_.optimizers()) {
       optimizer->ResetRate();
-      optimizer->ReleaseSum();
+      if (multiplier <= 1) optimizer->ReleaseSum();
     }
   }
   multiplier_ = std::max(multiplier, 1);
   if (multiplier_ > 1) SetLearningRate(rate < 0 ? LearningRate() / multiplier_ : rate);
+}
+
+void TrainSession::ScaleGradients(float factor) {
+  Require(std::isfinite(factor), kMSStatusLiteParamInvalid, "the factor must be finite");
+  for (Optimizer *optimizer : network_.optimizers()) optimizer->Scale(factor);
 }
 
 Tensors TrainSession::FloatConstants() const {

@@ -3,6 +3,7 @@
 
 #include "settings.h"
 #include "tuned/plan.h"
+#include "undo.h"
 
 namespace bridge {
 
@@ -18,6 +19,9 @@ class TrainSession : public Session {
   void SetSizes(const Tensors &tensors);
   void KeepPredictions(bool keep);
 
+  // What MSBridgeStepWasPartial says.
+  bool step_was_partial() const { return step_was_partial_; }
+
   bool train_mode() const { return train_; }
   // Unlike upstream's, it leaves a virtual batch that is under way as it is.
   void SetTrainMode(bool train);
@@ -25,6 +29,7 @@ class TrainSession : public Session {
   float LearningRate() const;
   void SetLearningRate(float rate);
   void SetupVirtualBatch(int multiplier, float rate);
+  void ScaleGradients(float factor);
 
   void SeedDropout(uint64_t seed, uint64_t steps) { network_.SeedDropout(seed, steps); }
 
@@ -47,6 +52,8 @@ class TrainSession : public Session {
   void Bind(const Layout &layout);
   void DropPlans();
   void RunTuned();
+  bool MayRunOutOfMemory() const;
+  void Recover();
   void RunPlain(const Hooks &hooks);
   void FlushVirtualBatch();
 
@@ -56,6 +63,7 @@ class TrainSession : public Session {
   Buffer arena_;
   Values values_;
   Network network_;
+  Undo undo_;
   const bool tuned_;
   Pool pool_;
   TaskContext task_context_;
@@ -66,7 +74,7 @@ class TrainSession : public Session {
   Profile profile_;
   bool kernels_outdated_ = false;
   const Layout *bound_ = nullptr;
-  bool train_ = false, sized_ = true;
+  bool train_ = false, sized_ = true, step_was_partial_ = false;
   int multiplier_ = 1, accumulated_ = 0;
 };
 

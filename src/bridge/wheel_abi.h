@@ -40,6 +40,8 @@ void RowMajor2Col12Major(const float *from, float *to, int rows, int columns);
 // One row times a plain matrix. row_product.cc stands in front of it.
 void MatVecMulNoPackFp32(const float *a, const float *b, float *c, const float *bias, int activation, int64_t depth,
                          int64_t columns, int64_t b_stride);
+// tanh.cc stands in front of it.
+int Tanh(const float *x, int count, float *y);
 
 #if defined(__x86_64__)
 void Transpose8X8Fp32Avx(const float *from, float *to, int from_stride, int to_stride);

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import errno
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -12,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from mslite_train.errors import OutOfMemoryError
 from mslite_train.files import Bytes
+from mslite_train.memory import means_out_of_memory, says_out_of_memory
 
 # The request to be killed with the parent (PR_SET_PDEATHSIG) has to come from the child, and lasts through exec.
 # A `preexec_fn` could make it too, but that can deadlock where there are threads.
@@ -21,12 +20,6 @@ ctypes.CDLL(None).prctl(1, ctypes.c_ulong(9))
 if os.getppid() == int(sys.argv[1]):
     os.execv(sys.argv[2], sys.argv[2:])
 """
-# The last words of Python, C++, the C library, the dynamic loader, OpenBLAS and HDF5.
-_NO_MEMORY = re.compile(
-    rb"^[\w.]*MemoryError\b|std::bad_alloc|Cannot allocate memory|failed to map segment|cannot map zero-fill pages"
-    rb"|memory allocation (still )?failed|^Fatal Python error: .*memory",
-    re.MULTILINE | re.IGNORECASE,
-)
 
 
 def run_child(
@@ -47,11 +40,11 @@ def run_child(
     try:
         done = subprocess.run(launch, input=stdin, capture_output=True, timeout=seconds, env=environment, cwd=folder)
     except OSError as error:
-        if error.errno != errno.ENOMEM:
+        if not means_out_of_memory(error):
             raise
         raise OutOfMemoryError(f"There is not enough memory to start {what}.") from None
     if done.returncode == -signal.SIGKILL:
         raise OutOfMemoryError(f"Something killed {what}, as Linux does when there is not enough memory.")
-    if done.returncode and _NO_MEMORY.search(done.stderr):
+    if done.returncode and says_out_of_memory(done.stderr.decode(errors="replace")):
         raise OutOfMemoryError(f"There is not enough memory for {what}.")
     return done

@@ -141,6 +141,9 @@ class Translator {
         Set(Code::kClampGradient, {Operand(In(0)), Operand(In(1))}, bounds.low,
             step_->reads_clamped ? std::nextafter(bounds.high, 0.f) : bounds.high);
         return;
+      case Kind::kTanh:
+        Set(Code::kTanh, {Operand(In(0))});
+        return;
       case Kind::kBiasGradient:
         return Sum(Size(In(0)) / Size(Out()), Size(Out()), false);
       case Kind::kLibrary:

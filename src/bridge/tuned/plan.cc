@@ -8,6 +8,7 @@
 #include "tuned/packing.h"
 #include "tuned/rewrite.h"
 #include "tuned/updates.h"
+#include "undo.h"
 
 namespace bridge {
 
@@ -43,7 +44,8 @@ Plan::Plan(TaskContext &context, Network &network, Values &values, const Ids &no
       }
       layout_.Add(values, step.inputs, step.outputs);
       Task task = MakeTask(step, context);
-      steps_.push_back({task ? std::move(task) : NodeTask(step), step.node, step.label});
+      steps_.push_back(
+          {task ? std::move(task) : NodeTask(step), step.node, step.label, IsUpdate(graph_.nodes[step.node], values)});
     }
   };
   add(opening, !train);
@@ -63,9 +65,18 @@ void Plan::RunNode(const Step &step) {
     return;
   if (Optimizer *optimizer = accumulate_ ? nullptr : network_.optimizer(node)) {
     optimizer->BeginUpdate();
+    network_.NoteUpdate();
     if (Update(pool_, graph_.nodes[node], optimizer->inputs(), optimizer->rate())) return;
   }
   network_.Run(node, accumulate_, {});
+}
+
+void Plan::Rehearse() {
+  const FlushToZero flush;
+  pool_.set_least_cost(pace_.least_cost());
+  for (const Ready &step : steps_) {
+    if (!step.updates) step.task();
+  }
 }
 
 void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {

@@ -20,12 +20,15 @@ class Plan {
   void Forget() { prepared_ = false; }
   // The layout must be bound.
   void Run(bool accumulate, FeatureCache &cache, Profile &profile);
+  // Runs all steps but the updates, so that each has allocated what it needs.
+  void Rehearse();
 
  private:
   struct Ready {
     Task task;
     uint32_t node;
     std::string label;
+    bool updates;
   };
 
   Task NodeTask(const Step &step);

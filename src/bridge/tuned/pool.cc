@@ -1,6 +1,9 @@
 #include "tuned/pool.h"
 
+#include <system_error>
 #include <utility>
+
+#include "headroom.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -54,13 +57,24 @@ Pool::~Pool() {
   for (std::thread &thread : threads_) thread.join();
 }
 
+// The threads that there are take the tasks of one that could not be started.
+void Pool::StartHelpers() {
+  try {
+    while (threads_.size() + 1 < seats_.size() && HasHeadroomForThreads(1)) {
+      threads_.emplace_back(&Pool::Serve, this, threads_.size() + 1);
+      // A new thread's first allocation must not find the headroom gone.
+      while (ready_ < threads_.size()) std::this_thread::yield();
+    }
+  } catch (const std::system_error &) {
+  }
+}
+
 void Pool::Dispatch(size_t count, double cost, Call call, void *context) {
   if (count < 2 || !Worthwhile(cost) || Clock::now() < alone_until_) {
     for (size_t task = 0; task < count; ++task) call(context, task, seats_[0].scratch);
     return;
   }
-  // A small model never needs them.
-  while (threads_.size() + 1 < seats_.size()) threads_.emplace_back(&Pool::Serve, this, threads_.size() + 1);
+  if (!std::exchange(started_, true)) StartHelpers();  // A small model never needs them.
   call_ = call;
   context_ = context;
   for (size_t seat = 0; seat < seats_.size(); ++seat) {
@@ -113,6 +127,8 @@ size_t Pool::Work(size_t seat) noexcept {
 }
 
 void Pool::Serve(size_t seat) {
+  PrepareThreadForFailures();
+  ++ready_;
   const FlushToZero flush;
   for (unsigned seen = 0; !stopping_;) {
     const auto called = [&] { return job_ != seen || stopping_; };

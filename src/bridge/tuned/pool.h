@@ -56,6 +56,7 @@ class Pool {
   // Into how many tasks a job of this cost is best cut.
   size_t Shares(double cost) const { return Worthwhile(cost) ? (cost > kLargeJob ? 4 : 1) * seats_.size() : 1; }
   size_t Threads(double cost) const { return Worthwhile(cost) ? seats_.size() : 1; }
+  size_t size() const { return seats_.size(); }
   bool has_helpers() const { return seats_.size() > 1; }
   // Cheaper jobs stay on one thread.
   void set_least_cost(double cost) { least_cost_ = cost; }
@@ -79,6 +80,7 @@ class Pool {
 
   bool Worthwhile(double cost) const { return has_helpers() && cost > least_cost_; }
   void Dispatch(size_t count, double cost, Call call, void *context);
+  void StartHelpers();
   size_t Work(size_t seat) noexcept;
   void Serve(size_t seat);
   void Finish(Clock::duration task_time);
@@ -92,11 +94,12 @@ class Pool {
   std::exception_ptr failure_;
   Clock::time_point alone_until_;
   double least_cost_ = 0;
+  bool started_ = false;
   int patience_ = 4;  // For how many times the length of a stall the first thread then works alone.
   std::mutex mutex_;
   std::condition_variable wake_, done_;
   alignas(kCacheLine) std::atomic<unsigned> state_{0};  // kOpen while helpers may join, plus the number that have.
-  std::atomic<unsigned> job_{0}, sleepers_{0};
+  std::atomic<unsigned> job_{0}, sleepers_{0}, ready_{0};
   std::atomic<bool> stopping_{false}, waiting_{false};
 };
 

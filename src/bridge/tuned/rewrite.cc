@@ -15,7 +15,7 @@ class Rewriter {
       : graph_(graph), values_(values), train_(train), steps_(steps) {}
 
   void Run() {
-    for (auto pass : {&Rewriter::FuseLosses, &Rewriter::UnscalePools, &Rewriter::CancelTransposes,
+    for (auto pass : {&Rewriter::FuseLosses, &Rewriter::UnscalePools, &Rewriter::FuseTanhs, &Rewriter::CancelTransposes,
                       &Rewriter::ReadClampedOutputs, &Rewriter::FuseForward, &Rewriter::FuseNormGradients}) {
       DropUnused(graph_, values_, {}, steps_);
       Index();
@@ -64,6 +64,31 @@ class Rewriter {
     }
   }
 
+  // A frozen weight would not do, since it may be set later.
+  bool IsLiteral(uint32_t id, float number) const {
+    const bool literal = values_.IsFrozen(id) && values_[id].name.rfind("Default/data", 0) == 0;
+    return literal && values_[id].type == kFloat32 && values_[id].ElementsNum() == 1 && *Floats(values_[id]) == number;
+  }
+
+  // Files compute tanh(x) as 2t / (t² + 1) with t = tanh(x / 2), for the library's rough kernel. Ours is accurate.
+  void FuseTanhs() {
+    constexpr int8_t kTanh = 10;
+    const Pattern doubled{"DivFusion", {{"AddFusion", {"t", "t"}}, {"AddFusion", {{"Square", {"t"}}, "one"}}}};
+    const Pattern halved{"Activation", {Pattern{"MulFusion", {"x", "half"}}}};
+    const Matcher matcher(graph_, values_, writer_);
+    for (Step &step : steps_) {
+      Match outer, inner;
+      if (step.label != doubled.op || !matcher.Matches(doubled, step.outputs[0], outer)) continue;
+      if (!matcher.Matches(halved, outer.tensors["t"], inner)) continue;
+      if (!IsLiteral(outer.tensors["one"], 1) || !IsLiteral(inner.tensors["half"], 0.5f)) continue;
+      const Step &tanh = *inner.steps[0];
+      const uint32_t x = inner.steps[1]->inputs[0];
+      const bool fits = values_[x].ElementsNum() > 0 && ShapeOf(values_[x]) == ShapeOf(values_[step.outputs[0]]);
+      if (!fits || graph_.nodes[tanh.node].attributes[attr::Activation::activation_type] != kTanh) continue;
+      step = {Kind::kTanh, tanh.node, {x}, step.outputs, tanh.label};
+    }
+  }
+
   // Files halve and double around a pool for the library's kernel, which stops at the largest numbers. Ours does not.
   void UnscalePools() {
     const Pattern scaled{"MulFusion", {{"MaxPoolFusion", {{"MulFusion", {"x", "half"}}}}, "two"}};
@@ -71,15 +96,9 @@ class Rewriter {
     for (Step &step : steps_) {
       Match match;
       if (step.label != scaled.op || !matcher.Matches(scaled, step.outputs[0], match)) continue;
-      const auto is = [&](const char *name, float number) {
-        const uint32_t id = match.tensors[name];
-        // A frozen weight would not do, since it may be set later.
-        const bool literal = values_.IsFrozen(id) && values_[id].name.rfind("Default/data", 0) == 0;
-        return literal && values_[id].type == kFloat32 && values_[id].ElementsNum() == 1 &&
-               *Floats(values_[id]) == number;
-      };
       Step pool = *match.steps[1];
-      if (pool.kind != Kind::kMaxPool || !is("half", 0.5f) || !is("two", 2)) continue;
+      if (pool.kind != Kind::kMaxPool || !IsLiteral(match.tensors["half"], 0.5f) || !IsLiteral(match.tensors["two"], 2))
+        continue;
       pool.inputs = {match.steps[2]->inputs[0]};
       pool.outputs = step.outputs;
       step = pool;

@@ -27,6 +27,7 @@ enum class Kind {
   kBiasGradient,     // dy
   kClamp,            // x
   kClampGradient,    // dy, x
+  kTanh,             // x
   kElementwise,      // a, b
   kBroadcast,        // x
   kTranspose,        // x

@@ -237,8 +237,9 @@ Task MakeTask(const Step &step, TaskContext &context) {
     case Kind::kLibrary:
     case Kind::kCrossEntropy:
     case Kind::kView:
-    case Kind::kClamp:  // These three always become chains.
+    case Kind::kClamp:  // These four always become chains.
     case Kind::kClampGradient:
+    case Kind::kTanh:
     case Kind::kElementwise:
       break;
   }

@@ -183,6 +183,17 @@ class Model(Handle):
             self._do("set up virtual batches", self._lib.MSModelSetupVirtualBatch, multiplier, *settings)
             self._accumulates = multiplier > 1
 
+    def scale_gradients(self, factor: float) -> None:
+        """Multiply the gradients that a virtual batch has summed so far. 0 drops them, even if they are not finite."""
+        if not runtime().is_bridge:
+            raise UnsupportedError("The official library cannot scale the gradients of a virtual batch.")
+        self._do("scale the gradients", self._lib.MSBridgeScaleGradients, non_negative("The factor", factor))
+
+    @property
+    def step_was_partial(self) -> bool:
+        """After a training step has failed: whether it may have changed weights. The official library does not say."""
+        return not runtime().is_bridge or bool(self._call(self._lib.MSBridgeStepWasPartial))
+
     def set_feature_cache(self, size: int) -> None:
         """Let a tuned train mode keep `size` bytes of what its frozen front computes. No result depends on it."""
         if runtime().is_bridge:

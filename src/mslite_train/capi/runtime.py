@@ -15,7 +15,8 @@ from typing import Any, Literal
 
 from mslite_train.capi import log
 from mslite_train.capi._ffi import ffi
-from mslite_train.errors import LoadError
+from mslite_train.errors import LoadError, OutOfMemoryError
+from mslite_train.memory import means_out_of_memory
 
 libc = ffi.dlopen(None)
 
@@ -85,6 +86,9 @@ def _open(path: Path, advice: str) -> Any:
         # NODELETE: the libraries' threads may outlive every Python reference.
         return ffi.dlopen(str(path), os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE)
     except OSError as error:
+        # The loader has the same words for a file system that forbids running programs.
+        if means_out_of_memory(error) and not os.statvfs(path).f_flag & os.ST_NOEXEC:
+            raise OutOfMemoryError(f"There is not enough memory to load {path}.") from None
         raise LoadError(f"{path} could not be loaded: {str(error).partition(': ')[2]}. {advice}") from None
 
 

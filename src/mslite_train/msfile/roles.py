@@ -103,6 +103,13 @@ def find_roles(graph: Graph, manifest: Manifest) -> Roles:
     )
 
 
+def changing_weights(roles: Roles) -> list[str]:
+    """The names of those that train, and of the running statistics that a step moves."""
+    norms = (node for node in roles.forward if node.op == "FusedBatchNorm" and node.attrs["mode"])
+    changing = roles.trainable.union(*(node.inputs[3:5] for node in norms))
+    return [name for name, index in roles.weights.items() if index in changing]
+
+
 def _index_limit(node: Node, position: int, values: list[Value]) -> int | None:
     first, last = values[node.inputs[0]], values[node.inputs[-1]]
     if node.op in ("SparseSoftmaxCrossEntropyWithLogits", "NLLLoss") and position == 1 and first.shape:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mslite_train import capi
+from mslite_train.mapped import mapping_of
 from mslite_train.runtime.arrays import Array
 
 
@@ -25,11 +26,13 @@ class Direct:
         return [view.copy() for view in self._outputs]
 
     def predict(self, given: Sequence[object]) -> Array | tuple[Array, ...] | None:
-        """None unless each input is a float32 array of the model's own shape, without NaN."""
+        """None unless each input is a float32 array of the model's own shape, without NaN, and of no file."""
         if len(given) != len(self._inputs):
             return None
         for view, x in zip(self._inputs, given):  # noqa: B905 - That argument takes a third of a microsecond.
             if type(x) is not np.ndarray or x.shape != view.shape or x.dtype != view.dtype or x.dtype.kind != "f":
+                return None
+            if x.base is not None and mapping_of(x):
                 return None
             view[...] = x
             if math.isnan(np.vdot(view, view)):

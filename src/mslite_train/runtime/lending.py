@@ -6,11 +6,10 @@ import mmap
 import os
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-import numpy as np
-
+from mslite_train import mapped
 from mslite_train.errors import ModelError
 from mslite_train.msfile import Graph
 from mslite_train.msfile.manifest import Manifest
@@ -19,10 +18,6 @@ from mslite_train.msfile.structure import ELIDED
 
 _LEAST_BYTES, _PART = 1024, 2**20
 _SLACK = 320  # Kernels read that far past a tensor's end.
-
-
-def _address(data: bytes | memoryview) -> int:
-    return int(np.frombuffer(data, np.uint8).ctypes.data)
 
 
 def _version(descriptor: int) -> tuple[int, int]:
@@ -36,12 +31,14 @@ class Base:
     """
 
     def __init__(self, graph: Graph, manifest: Manifest, data: bytes, path: str | None) -> None:
-        self._path, start, trained = path, _address(data), updated_tensors(graph)
+        self.path, start, trained = path, mapped.address_of(data), updated_tensors(graph)
+        self._is_lost = self._is_written = False
         if path:
             self._file = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._file)
             self._memory, self._version = mmap.mmap(self._file, 0, access=mmap.ACCESS_COPY), _version(self._file)
-            self._checksum = zlib.crc32(data)
+            self._checksum, self._guard = zlib.crc32(data), mapped.Guard(self._memory)
+            weakref.finalize(self, self._guard.release).atexit = False
         else:
             self._memory = mmap.mmap(-1, len(data), mmap.MAP_PRIVATE)
         self.weights: dict[str, memoryview] = {}
@@ -50,24 +47,41 @@ class Base:
             if not (entry and entry.role == "parameter" and size >= _LEAST_BYTES) or index in trained:
                 continue
             plain = tensor.name in manifest.scales or not tensor.quantization
-            if plain and 0 <= (at := _address(own) - start) <= len(data) - size - _SLACK:
+            if plain and 0 <= (at := mapped.address_of(own) - start) <= len(data) - size - _SLACK:
                 self.weights[tensor.name] = view = memoryview(self._memory)[at : at + size]
                 if not path:
                     view[:] = own
 
+    def note_writes(self, names: Iterable[str]) -> None:
+        self._is_written |= not self.weights.keys().isdisjoint(names)
+
     def check(self) -> None:
-        """Reading a file that has been cut short would end the process. One that was replaced or removed lives on."""
-        if not self._path or (version := _version(self._file)) == self._version:
+        """Call before the weights are read. The present scope checks again afterwards."""
+        if not self.path:
             return
+        mapped.include(self)
+        self._is_lost = self._is_lost or self._guard.faulted or self._has_changed()
+        if self._is_lost:
+            raise ModelError(
+                f"{self.path} has been written over, and this model reads its frozen weights from there. "
+                "Keep what it has learned with save_weights(trainable=True), and open the model again."
+            ) from None
+
+    def _has_changed(self) -> bool:
+        """A file that was replaced or removed lives on, and one that got the same bytes again will do."""
+        if (version := _version(self._file)) == self._version:
+            return False
+        # Cutting a file short also discards this process's own writes to its pages.
+        if self._is_written:
+            return True
         checksum = 0
         for start in range(0, version[0], _PART):
             checksum = zlib.crc32(os.pread(self._file, _PART, start), checksum)
-        if checksum != self._checksum:
-            raise ModelError(
-                f"{self._path} has been written over, and this model reads its frozen weights from there. "
-                "Keep what it has learned with save_weights(trainable=True), and open the model again."
-            )
         self._version = version
+        return checksum != self._checksum
+
+    def end_watch(self) -> None:
+        """The guard lasts as long as the mapping."""
 
     def release(self) -> None:
         self._memory.madvise(mmap.MADV_DONTNEED)

@@ -8,12 +8,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mslite_train import capi
+from mslite_train import capi, mapped
+from mslite_train.capi.callbacks import Callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.settings import can_tune
-from mslite_train.errors import ModelError
+from mslite_train.errors import ModelError, NativeError
+from mslite_train.msfile.roles import Roles, changing_weights
 from mslite_train.msfile.sizes import Sized, Sizes
 from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.lending import Base
+
+_MOST_BYTES_TO_COPY = 2**24
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class BuildOptions:
     loss_names: Sequence[str]
     optimization_level: capi.OptimizationLevel
     lent: Mapping[str, memoryview] = field(default_factory=dict)
+    base: Base | None = None
 
 
 class Session:
@@ -40,7 +46,9 @@ class Session:
         usual = min(len(os.sched_getaffinity(0)), 2) if self.tuned else 1
         self.threads = usual if options.threads is None else options.threads
         context = capi.Context(threads=self.threads, tune=options.tune)
-        self._lent, self.sized = options.lent, None
+        self._base, self.sized = options.base, None
+        self._unsound: set[str] = set()
+        self._backup: list[tuple[Array, Array]] | None = None
         for name, data in options.lent.items():
             context.lend(name, data)
         self.native = capi.Model(source, context=context, train=config, lock=lock)
@@ -69,7 +77,66 @@ class Session:
     def refresh(self, names: Iterable[str]) -> None:
         """Tells the kernels that those constants have been written to."""
         self.version += 1
-        self.native.update_weights([self._constants[name] for name in names])
+        written = [*names]
+        if self._base:
+            self._base.note_writes(written)
+        self.native.update_weights([self._constants[name] for name in written])
+        self._unsound.difference_update(written)
+
+    @property
+    def is_sound(self) -> bool:
+        """False from a step that failed half-way until each weight that changes has been refreshed."""
+        return not self._unsound
+
+    def check_is_sound(self) -> None:
+        if self._unsound:
+            raise ModelError(
+                "A step of this model failed after it had begun to update the weights. Load all that train with "
+                "load_weights or set_weights, or open the model again."
+            )
+
+    def step(self, roles: Roles, before: Callback | None = None, after: Callback | None = None) -> None:
+        """Trains on `inputs`. After a NativeError, either nothing has changed or the session is not sound."""
+        mapped.check()
+        base = self._base if self._base and self._base.path else None
+        if base:
+            self._back_up(roles)
+        try:
+            if before is None and after is None:
+                self.native.run_step_unlocked()
+            else:
+                self.native.run_step(before=before, after=after)
+        except NativeError as error:
+            if self.native.step_was_partial:
+                self._unsound.update(changing_weights(roles))
+                error.args = (f"{error} The weights may be half updated: load them, or open the model, again.",)
+            raise
+        finally:
+            if base:
+                self._undo_if_overwritten(base, roles)
+
+    def _back_up(self, roles: Roles) -> None:
+        """The base's file may be overwritten during the step. Adapters are small enough to keep a copy for that."""
+        if self._backup is None:
+            arrays = [self.constant(name) for name in changing_weights(roles)]
+            is_small = sum(array.nbytes for array in arrays) <= _MOST_BYTES_TO_COPY
+            self._backup = [(array, np.empty_like(array)) for array in arrays] if is_small else []
+        for array, copy in self._backup:
+            copy[...] = array
+
+    def _undo_if_overwritten(self, base: Base, roles: Roles) -> None:
+        try:
+            base.check()
+        except ModelError:
+            if not self._backup:
+                self._unsound.update(changing_weights(roles))
+                raise ModelError(
+                    f"{base.path} has been written over during a step, and this model reads its frozen weights from "
+                    "there. Open the model again, and load its last saved weights."
+                ) from None
+            for array, copy in self._backup:
+                array[...] = copy
+            raise
 
     def set_mode(self, *, train: bool) -> None:
         self.version += train

@@ -7,6 +7,16 @@ const char *MSBridgeLastError(void);
 // because merely loading the others would end the process.
 const char *MSBridgeMissingInstructions(void);
 
+// Until the guard that this returns is released, reading the mapping of a file that has been cut short gives zeros in
+// place of SIGBUS, and counts as a fault. It returns -1 if there are too many guards. These three are in
+// libmslite_probe.so too.
+int MSBridgeGuardMapping(void *start, size_t size);
+bool MSBridgeMappingFaulted(int guard);
+void MSBridgeReleaseGuard(int guard);
+
+// Whether the last run failed after it had begun to update the weights. Any other run that fails changes nothing.
+bool MSBridgeStepWasPartial(MSModelHandle model);
+
 // Whether a train build from this context rewrites its graph in memory to run faster. It does, unless this says no or
 // the environment has MSLITE_TUNE=0. Results differ by rounding only.
 void MSBridgeSetTuning(MSContextHandle context, bool tune);
@@ -23,6 +33,9 @@ void MSBridgeLendConstant(MSContextHandle context, const char *name, void *data,
 // their values too. None may outgrow its size in the file, and other names are passed over. The model then runs for
 // the new sizes, with the same weights, optimizer state and virtual batch. After a failure it needs another such call.
 MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors);
+
+// Multiplies the gradients that a virtual batch has summed so far. 0 drops them, even if they are not finite.
+MSStatus MSBridgeScaleGradients(MSModelHandle model, float factor);
 
 // Whether the predictions can be read after a training step, as they can until this says no. Otherwise a tuned plan may
 // write the gradient of a large vocabulary's logits over them.
