@@ -47,6 +47,7 @@ class Session:
         self.threads = usual if options.threads is None else options.threads
         context = capi.Context(threads=self.threads, tune=options.tune)
         self._base, self.sized = options.base, None
+        self.steps_taken = 0  # A step counts even if a callback or Ctrl-C raises, since it runs to its end.
         self._unsound: set[str] = set()
         self._backup: list[tuple[Array, Array]] | None = None
         for name, data in options.lent.items():
@@ -101,19 +102,22 @@ class Session:
         base = self._base if self._base and self._base.path else None
         if base:
             self._back_up(roles)
+        taken = self.steps_taken
+        self.steps_taken += 1
         try:
             if before is None and after is None:
                 self.native.run_step_unlocked()
             else:
                 self.native.run_step(before=before, after=after)
         except NativeError as error:
+            self.steps_taken = taken
             if self.native.step_was_partial:
                 self._unsound.update(changing_weights(roles))
                 error.args = (f"{error} The weights may be half updated: load them, or open the model, again.",)
             raise
         finally:
             if base:
-                self._undo_if_overwritten(base, roles)
+                self._undo_if_overwritten(base, roles, taken)
 
     def _back_up(self, roles: Roles) -> None:
         """The base's file may be overwritten during the step. Adapters are small enough to keep a copy for that."""
@@ -124,10 +128,11 @@ class Session:
         for array, copy in self._backup:
             copy[...] = array
 
-    def _undo_if_overwritten(self, base: Base, roles: Roles) -> None:
+    def _undo_if_overwritten(self, base: Base, roles: Roles, taken: int) -> None:
         try:
             base.check()
         except ModelError:
+            self.steps_taken = taken
             if not self._backup:
                 self._unsound.update(changing_weights(roles))
                 raise ModelError(
