@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from mslite_train import capi
+from mslite_train import capi, mapped
 from mslite_train.arguments import check_flag, names, non_negative, whole_number
+from mslite_train.calls import PublicCall
 from mslite_train.capi.callbacks import Callback
 from mslite_train.errors import InputTypeError
 from mslite_train.files import Bytes, PathLike, path_of, write_ms
@@ -54,7 +55,9 @@ class TrainModel(OpenModel):
         seed: int | None = None,
     ) -> None:
         options = BuildOptions(threads, bool(tune), names("loss_names", loss_names), optimization_level)
-        self._trainer = Trainer(source, options, None if seed is None else whole_number("seed", seed, 0, 2**64 - 1))
+        seed = None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
+        with PublicCall([source]):
+            self._trainer = Trainer(source, options, seed)
         self._lock, self._interface = self._trainer.lock, self._trainer.interface
         self._few: tuple[object, int, SingleRows | None] = None, 0, None
 
@@ -101,26 +104,28 @@ class TrainModel(OpenModel):
         `sample_weight` is as in `fit`. `before` and `after` are called with a NodeCall around each node. An exception
         in one is raised when the step has finished.
         """
-        batch, interface = self._batch(inputs, "step")
-        with self._lock:
-            (trainer := self._trainer).check_open()
-            if sample_weight is not None:
-                batch += self._weights(sample_weight, interface)
-            if interface.sizes:
-                trainer.resize(interface.sized)
-            return trainer.step(batch, before, after)
+        with PublicCall(inputs):
+            batch, interface = self._batch(inputs, "step")
+            with self._lock:
+                (trainer := self._trainer).check_open()
+                if sample_weight is not None:
+                    batch += self._weights(sample_weight, interface)
+                if interface.sizes:
+                    trainer.resize(interface.sized)
+                return trainer.step(batch, before, after)
 
     def gradients(self, *inputs: object, sample_weight: object = None) -> dict[str, Array]:
         """The gradient of one batch's loss for each trainable parameter, laid out as in `get_weights`.
 
         It takes what `step` takes, and changes nothing. The gradients are neither clipped nor decayed.
         """
-        from mslite_train.runtime import gradients
+        with PublicCall(inputs):
+            from mslite_train.runtime import gradients
 
-        batch, interface = self._batch(inputs, "gradients")
-        with self._trainer.held():
-            batch += [] if sample_weight is None else self._weights(sample_weight, interface)
-            return gradients.gradients(self._trainer, batch, interface.sized)
+            batch, interface = self._batch(inputs, "gradients")
+            with self._trainer.held():
+                batch += [] if sample_weight is None else self._weights(sample_weight, interface)
+                return gradients.gradients(self._trainer, batch, interface.sized)
 
     def apply_gradients(self, gradients: Mapping[str, object]) -> None:
         """Make one update of the optimizer, with its clipping and decay, from a dict such as `gradients` returns."""
@@ -149,6 +154,8 @@ class TrainModel(OpenModel):
             value = inputs[position]
             if type(value) is np.ndarray and value.shape == slot.info.shape and value.dtype == slot.info.dtype:
                 array = value
+                if array.base is not None:
+                    mapped.watch_array(array)
                 if slot.limit is not None or slot.bounds:
                     check_range(array, slot)
             else:
@@ -162,21 +169,22 @@ class TrainModel(OpenModel):
         self, *inputs: object, before: Callback | None = None, after: Callback | None = None
     ) -> Array | tuple[Array, ...]:
         """The output in eval mode for any number of rows, or a tuple if there are several. It takes no labels."""
-        interface = self._interface
-        given = spread(inputs, [interface.slots[position] for position in interface.features], "predict")
-        interface = interface.at(given)
+        with PublicCall(inputs):
+            interface = self._interface
+            given = spread(inputs, [interface.slots[position] for position in interface.features], "predict")
+            interface = interface.at(given)
 
-        def run(batch: list[Array]) -> list[Array]:
-            for position, array in zip(interface.features, batch, strict=True):
-                session.inputs[position][...] = array
-            session.native.run_step(before=before, after=after)
-            return [tensor.read() for tensor in session.predictions]
+            def run(batch: list[Array]) -> list[Array]:
+                for position, array in zip(interface.features, batch, strict=True):
+                    session.inputs[position][...] = array
+                session.native.run_step(before=before, after=after)
+                return [tensor.read() for tensor in session.predictions]
 
-        with self._trainer.held():
-            if before is None and after is None and not interface.sized and (small := self._for_few_rows(given)):
-                return small.predict(given)
-            with self._trainer.in_eval_mode(interface.sized) as session:
-                return interface.predict(given, run)
+            with self._trainer.held():
+                if before is None and after is None and not interface.sized and (small := self._for_few_rows(given)):
+                    return small.predict(given)
+                with self._trainer.in_eval_mode(interface.sized) as session:
+                    return interface.predict(given, run)
 
     def _for_few_rows(self, given: Sequence[object]) -> SingleRows | None:
         """It takes a moment to build, so it is for those who keep asking."""
@@ -257,13 +265,14 @@ class TrainModel(OpenModel):
         samples, as `predict` takes them. `batch_size` fixes the number of rows, and in .ms sets the default one.
         `outputs` names tensors of the forward pass. Without `optimize`, it is the runtime's own .ms export.
         """
-        from mslite_train import exporting
+        with PublicCall():
+            from mslite_train import exporting
 
-        chosen = None if outputs is None else names("outputs", outputs)
-        exporting.export(
-            self._trainer, path, format,
-            quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=chosen, optimize=optimize,
-        )  # fmt: skip
+            chosen = None if outputs is None else names("outputs", outputs)
+            exporting.export(
+                self._trainer, path, format,
+                quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=chosen, optimize=optimize,
+            )  # fmt: skip
 
     def export_bytes(
         self,
@@ -276,12 +285,13 @@ class TrainModel(OpenModel):
         optimize: bool = True,
     ) -> bytes:
         """What `export` writes in the `format` that is named as its suffix. C is for the name net, and whole."""
-        from mslite_train import exporting
+        with PublicCall():
+            from mslite_train import exporting
 
-        chosen = None if outputs is None else names("outputs", outputs)
-        options = exporting.Options(format, "net", quantize, calibration, batch_size, chosen, optimize)
-        with self._trainer.held():
-            return exporting.exported(self._trainer, options)[0]
+            chosen = None if outputs is None else names("outputs", outputs)
+            options = exporting.Options(format, "net", quantize, calibration, batch_size, chosen, optimize)
+            with self._trainer.held():
+                return exporting.exported(self._trainer, options)[0]
 
     def export_micro_weights(
         self, path: PathLike, *, float16: bool = False, changeable: str | Iterable[str] = ()
@@ -290,9 +300,12 @@ class TrainModel(OpenModel):
 
         Each weight in `changeable` is preceded by its shape, as int32.
         """
-        from mslite_train import exporting
+        with PublicCall():
+            from mslite_train import exporting
 
-        exporting.export_micro_weights(self._trainer, path, float16=float16, changeable=names("changeable", changeable))
+            exporting.export_micro_weights(
+                self._trainer, path, float16=float16, changeable=names("changeable", changeable)
+            )
 
     def fit(
         self,
@@ -337,33 +350,34 @@ class TrainModel(OpenModel):
         What a frozen front of the network computes for each sample is kept for later epochs, in at most
         `feature_cache_mb` MiB.
         """
-        from mslite_train.training import callbacks as hooks
-        from mslite_train.training import data, loop, plan, schedules
-        from mslite_train.training.metrics import Metrics
+        with PublicCall():
+            from mslite_train.training import callbacks as hooks
+            from mslite_train.training import data, loop, plan, schedules
+            from mslite_train.training.metrics import Metrics
 
-        self._check_open()
-        plan.check_batch_size(self._trainer, batch_size)
-        everything = data.data_of(self._trainer, _given(x, y, more), "fit", sample_weight)
-        training, validation = plan.with_validation(self._trainer, everything, validation_data, validation_split)
-        options = plan.Plan(
-            data=training,
-            validation=validation,
-            epochs=epochs,
-            shuffle=shuffle,
-            seed=seed,
-            schedule=None if schedule is None else schedules.as_schedule("schedule", schedule),
-            accumulate=accumulate,
-            hooks=hooks.Hooks(callbacks, schedule),
-            loss=loss,
-            metrics=Metrics(self._trainer, metrics),
-            class_weight=class_weight,
-            checkpoint=None if checkpoint is None else path_of(checkpoint),
-            checkpoint_every=checkpoint_every,
-            resume=resume,
-            verbose=verbose,
-            feature_cache_mb=feature_cache_mb,
-        )
-        return loop.fit(self._trainer, options)
+            self._check_open()
+            plan.check_batch_size(self._trainer, batch_size)
+            everything = data.data_of(self._trainer, _given(x, y, more), "fit", sample_weight)
+            training, validation = plan.with_validation(self._trainer, everything, validation_data, validation_split)
+            options = plan.Plan(
+                data=training,
+                validation=validation,
+                epochs=epochs,
+                shuffle=shuffle,
+                seed=seed,
+                schedule=None if schedule is None else schedules.as_schedule("schedule", schedule),
+                accumulate=accumulate,
+                hooks=hooks.Hooks(callbacks, schedule),
+                loss=loss,
+                metrics=Metrics(self._trainer, metrics),
+                class_weight=class_weight,
+                checkpoint=None if checkpoint is None else path_of(checkpoint),
+                checkpoint_every=checkpoint_every,
+                resume=resume,
+                verbose=verbose,
+                feature_cache_mb=feature_cache_mb,
+            )
+            return loop.fit(self._trainer, options)
 
     def evaluate(
         self,
@@ -381,38 +395,43 @@ class TrainModel(OpenModel):
         `loss(labels, outputs)` returns the loss of each row. It is needed only if the graph's is not recognised.
         `sample_weight` and `metrics` are as in `fit`. The weights apply to the loss alone.
         """
-        from mslite_train.training import data, evaluation, plan
-        from mslite_train.training.metrics import Metrics
+        with PublicCall():
+            from mslite_train.training import data, evaluation, plan
+            from mslite_train.training.metrics import Metrics
 
-        self._check_open()
-        plan.check_batch_size(self._trainer, batch_size)
-        samples = data.data_of(self._trainer, _given(x, y, more), "evaluate", sample_weight)
-        return evaluation.Evaluation(self._trainer, samples, loss, Metrics(self._trainer, metrics)).run(verbose)
+            self._check_open()
+            plan.check_batch_size(self._trainer, batch_size)
+            samples = data.data_of(self._trainer, _given(x, y, more), "evaluate", sample_weight)
+            return evaluation.Evaluation(self._trainer, samples, loss, Metrics(self._trainer, metrics)).run(verbose)
 
     def save_weights(self, path: PathLike, *, trainable: bool = False) -> None:
         """Write what `get_weights` returns, as safetensors. With `trainable`, only what training changes."""
-        from mslite_train.training import weights
+        with PublicCall():
+            from mslite_train.training import weights
 
-        check_flag("trainable", trainable)
-        weights.save_weights(self._trainer, path, trainable=trainable)
+            check_flag("trainable", trainable)
+            weights.save_weights(self._trainer, path, trainable=trainable)
 
     def load_weights(self, path: PathLike) -> None:
         """Set every weight from safetensors or a checkpoint. If a name or a shape does not fit, nothing changes."""
-        from mslite_train.training import weights
+        with PublicCall():
+            from mslite_train.training import weights
 
-        weights.load_weights(self._trainer, path)
+            weights.load_weights(self._trainer, path)
 
     def save_adapter(self, folder: PathLike) -> None:
         """Write the adapters, and any other layer that trains, as peft's `save_pretrained` does."""
-        from mslite_train.training import adapters
+        with PublicCall():
+            from mslite_train.training import adapters
 
-        adapters.save_adapter(self._trainer, folder)
+            adapters.save_adapter(self._trainer, folder)
 
     def load_adapter(self, folder: PathLike) -> None:
         """Read peft's folder. Its rank, alpha and layers have to be the model's, or nothing changes."""
-        from mslite_train.training import adapters
+        with PublicCall():
+            from mslite_train.training import adapters
 
-        adapters.load_adapter(self._trainer, folder)
+            adapters.load_adapter(self._trainer, folder)
 
 
 def trainer_of(model: TrainModel) -> Trainer:

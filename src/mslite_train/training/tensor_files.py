@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import safetensors
 
+from mslite_train import mapped
 from mslite_train.files import PathLike, write_atomically
 from mslite_train.runtime.arrays import Array
 
@@ -49,10 +50,25 @@ def chunks(tensors: Mapping[str, Array], metadata: dict[str, str] | None = None)
     yield from (raw(tensors[name]) for name in names)
 
 
+def _check_header(header: bytes, file_bytes: int) -> None:
+    """The package maps what it checks, and a file that is cut short then ends the process. So it gets a copy."""
+    with open(os.memfd_create("header"), "wb") as copy:
+        copy.write(header)
+        copy.truncate(file_bytes)
+        try:
+            with safetensors.safe_open(f"/proc/self/fd/{copy.fileno()}", "np"):  # type: ignore[no-untyped-call, unused-ignore]
+                pass
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"it is damaged ({error})") from None
+        except OSError as error:  # It gives no error number.
+            raise MemoryError(str(error)) if os.strerror(errno.ENOMEM) in str(error) else error from None
+
+
 class TensorFile:
     """`shapes` has each tensor's, by name."""
 
     def __init__(self, file: BinaryIO) -> None:
+        mapped.watch_file(file)
         self._file, start = file, file.read(9)
         size = int.from_bytes(start[:8], "little")
         if not start:
@@ -63,7 +79,8 @@ class TensorFile:
                 "it is a zip or pickle file, which is never opened" if pickled else f"it starts with {start!r}"
             )
         try:
-            self._entries, self._start = json.loads(b"{" + file.read(size - 1)), 8 + size
+            header = start + file.read(size - 1)
+            self._entries, self._start = json.loads(header[8:]), 8 + size
             self.metadata = dict(self._entries.pop("__metadata__", None) or {})
             expected = 8 + size + max((entry["data_offsets"][1] for entry in self._entries.values()), default=0)
             self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
@@ -71,13 +88,7 @@ class TensorFile:
             raise ValueError("its header is damaged") from None
         if (found := os.fstat(file.fileno()).st_size) != expected:
             raise ValueError(f"it is damaged, with {found} bytes where its header says {expected}")
-        try:
-            with safetensors.safe_open(file.name, "np"):  # type: ignore[no-untyped-call, unused-ignore]
-                pass
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"it is damaged ({error})") from None
-        except OSError as error:  # It maps the file, and gives no error number.
-            raise MemoryError(str(error)) if os.strerror(errno.ENOMEM) in str(error) else error from None
+        _check_header(header, expected)
 
     def _seek(self, name: str) -> int:
         begin, end = self._entries[name]["data_offsets"]
