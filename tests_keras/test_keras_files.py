@@ -147,22 +147,6 @@ def test_dropouts_have_keras_moments_and_do_nothing_in_eval_mode(layer, tmp_path
         np.testing.assert_allclose(model.predict(x), predict(net, [x]), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: layers.RandomFlip(), "RandomFlip layer .* is not applied"),
-        (lambda: layers.GaussianNoise(0.1), "GaussianNoise layer .* is not applied"),
-        (lambda: layers.Dense(3, kernel_constraint="non_neg"), "kernel_constraint, which is not applied"),
-        (lambda: layers.Dense(3, kernel_regularizer="orthogonal_regularizer"), "OrthogonalRegularizer, which is not"),
-        (lambda: layers.Masking(), "masked steps"),
-    ],
-)
-def test_what_is_not_applied_is_warned_of(make, message, tmp_path):
-    keras.Sequential([keras.Input((4, 4, 3)), make(), layers.Dense(2)]).save(tmp_path / "net.keras")
-    with pytest.warns(UserWarning, match=message):
-        mt.make_trainable(tmp_path / "net.keras", loss="mse")
-
-
 class Dense(layers.Dense):
     """It has the name of Keras's own."""
 

@@ -1,4 +1,4 @@
-"""The optimizers' settings, with PyTorch's definitions."""
+"""The optimizers' settings. The public ones have PyTorch's definitions."""
 
 from __future__ import annotations
 
@@ -65,6 +65,28 @@ class Adam:
 
 
 @dataclass(frozen=True)
+class KerasOptimizer:
+    """The one that a Keras file was compiled with. `kind` and the `options` have Keras's names and definitions.
+
+    With `has_plain_epsilon`, RMSprop and Adagrad add epsilon to the square root, and not under it.
+    """
+
+    kind: str
+    learning_rate: float
+    options: Mapping[str, float]
+    has_plain_epsilon: bool = False
+
+    @property
+    def has_a_kernel(self) -> bool:
+        return self.kind in ("SGD", "Adam") and not self.options.get("amsgrad")
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether what its optimizer nodes get is a linear function of the gradient, if no norm of all is clipped."""
+        return self.has_a_kernel and not (self.options["clipnorm"] or self.options["clipvalue"])
+
+
+@dataclass(frozen=True)
 class AtRate:
     """Stands for the default optimizer of a source, at another learning rate."""
 
@@ -74,7 +96,7 @@ class AtRate:
         non_negative("learning_rate", self.learning_rate)
 
 
-Optimizer: TypeAlias = SGD | Adam
+Optimizer: TypeAlias = SGD | Adam | KerasOptimizer
 
 
 def optimizers_of(given: object) -> dict[str, Optimizer]:

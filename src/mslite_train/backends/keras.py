@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import io
 import json
-import zipfile
+import subprocess
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from mslite_train.frontends.keras.archive import CONFIG, METADATA, WEIGHTS, Archive
+from mslite_train.errors import ModelError
+from mslite_train.frontends.keras.archive import CONFIG, METADATA, WEIGHTS, Archive, run_hdf5
 from mslite_train.frontends.keras.importer import flat, references
 from mslite_train.frontends.keras.tree import model_of, weights_of
 from mslite_train.ir import Array, need
+from mslite_train.msfile.manifest import LEGEND_KEY, Legend
 
 _HEAD = {"head.weight": "kernel", "head.bias": "bias"}
 
@@ -36,6 +38,9 @@ def _add_head(archive: Archive, arrays: Mapping[str, Array], rank: int) -> None:
     if rank > 2:
         _append(archive, f"GlobalAveragePooling{rank - 2}D", "head_pool", {})
     name = _append(archive, "Dense", "head", {"units": len(arrays["head.bias"]), "use_bias": True})
+    # The output now has the head's name.
+    if class_names := list(archive.legend.class_names.values()):
+        archive.legend = replace(archive.legend, class_names={name: class_names[0]})
     if archive.kind == "h5":
         archive.groups[f"model_weights/{name}"] = {"weight_names": [f"{name}/{own}" for own in _HEAD.values()]}
         archive.groups["model_weights"]["layer_names"].append(name)
@@ -67,20 +72,20 @@ def _append(archive: Archive, kind: str, name: str, options: Mapping[str, Any]) 
 
 def write(archive: Archive) -> bytes:
     """Without the optimizer, whose state would no longer fit."""
-    import h5py
-
     config = json.dumps({key: item for key, item in archive.config.items() if key != "compile_config"})
-    with io.BytesIO() as weights, io.BytesIO() as whole:
-        with h5py.File(weights, "w") as file:
-            for path, attributes in archive.groups.items():
-                file.require_group(path or "/").attrs.update(attributes)
-            for path, array in archive.arrays.items():
-                file[path] = np.require(array, requirements="C")
-            file.attrs.update({"model_config": config} if archive.kind == "h5" else {})
-        if archive.kind == "h5":
-            return weights.getvalue()
-        with zipfile.ZipFile(whole, "w") as members:
-            members.writestr(zipfile.ZipInfo(METADATA), json.dumps({"keras_version": archive.version}))
-            members.writestr(zipfile.ZipInfo(CONFIG), config)
-            members.writestr(zipfile.ZipInfo(WEIGHTS), weights.getvalue())
-        return whole.getvalue()
+    legend = {LEGEND_KEY: asdict(archive.legend)} if archive.legend != Legend() else {}
+    groups, texts = dict(archive.groups), {}
+    if archive.kind == "h5":
+        groups[""] = groups[""] | {"model_config": config} | {key: json.dumps(item) for key, item in legend.items()}
+    else:
+        texts = {METADATA: json.dumps({"keras_version": archive.version} | legend), CONFIG: config}
+    listed = {path: (array.dtype.str, array.shape) for path, array in archive.arrays.items()}
+    head = json.dumps([groups, listed, texts]).encode() + b"\n"
+    data = b"".join([head, *(np.ascontiguousarray(array).data for array in archive.arrays.values())])
+    try:
+        done = run_hdf5("writer", WEIGHTS, data)
+    except subprocess.TimeoutExpired as error:
+        raise ModelError(f"h5py could not write its weights in {error.timeout:.0f} seconds") from None
+    reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "the HDF5 library crashed"
+    need(not done.returncode, f"h5py could not write its weights ({reason[:200]})")
+    return done.stdout

@@ -25,6 +25,7 @@ def keras_file(trainer: Trainer, kind: str) -> bytes:
     try:
         archive = unpacked(trainer.manifest.origin)
         need(archive.kind == kind, f"it was made from a .{archive.kind} file, so export that. Keras converts it")
+        archive.legend = trainer.manifest.legend
         names = weights.names_of(trainer, "parameter", "statistic", "buffer")
         arrays = {name: weights.view_of(trainer, name) for name in names}
         network = network_of(trainer, None)

@@ -20,10 +20,13 @@ from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.msfile.schema import IDENTIFIER
 
 
-def open_source(source: PathLike | Bytes, outputs: Sequence[str] = (), fed: Container[str] | None = None) -> Source:
+def open_source(
+    source: PathLike | Bytes, outputs: Sequence[str] = (), fed: Container[str] | None = None, *, augment: bool = True
+) -> Source:
     """Raises ModelError with a clause. A frontend may leave out what the `outputs` that are named do not need.
 
     For training, `fed` has the inputs that the user has spoken of. A decoder's cache is empty unless it is among them.
+    Without `augment`, Keras's augmentation layers are left out.
     """
     path = None if isinstance(source, Bytes) else Path(path_of(source))
     if path and (path / "saved_model.pb").is_file():
@@ -35,7 +38,7 @@ def open_source(source: PathLike | Bytes, outputs: Sequence[str] = (), fed: Cont
     data = bytes(source) if isinstance(source, Bytes) else files.read(path_of(source))
     kind = _kind(bytes(data[:32]))
     if kind in ("keras", "h5"):
-        return open_keras(bytes(data), kind)
+        return open_keras(bytes(data), kind, augment=augment)
     if kind == "tflite":
         return open_tflite(bytes(data), outputs)
     if kind != "onnx":

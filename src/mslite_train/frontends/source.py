@@ -11,10 +11,23 @@ from typing import Any
 from mslite_train import msfile
 from mslite_train.errors import Error, ModelError
 from mslite_train.ir import Array, Graph, Shape
+from mslite_train.lora import Modules
+from mslite_train.msfile.constraints import Constraint
 from mslite_train.msfile.manifest import Legend
+from mslite_train.optimizers import KerasOptimizer
 
 RESTORED = "/restored_bias"  # The end of the name of a bias that a converter had dropped.
 PREPROCESSING = re.compile(r"(^|[/;])(normalization|rescaling)(_\d+)*/")  # In the name of a node from Keras.
+
+
+@dataclass(frozen=True)
+class CompiledLoss:
+    """A loss of Keras, under the name of its class or function. Keras's backends differ on some, hence `on_torch`."""
+
+    name: str
+    options: Mapping[str, Any]
+    weight: float = 1.0
+    on_torch: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,11 +42,20 @@ class Source:
     open_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
     legend: Legend = field(default_factory=Legend)
     frozen: frozenset[str] = frozenset()  # The parameters that train only if they are asked to.
+    incomplete: str = ""  # A clause on the weights that cannot train. It is refused unless the user says what trains.
     origin: Callable[[Collection[str]], str] | None = None  # For the manifest, given the names of the file's weights.
     notice: str = ""  # What somebody who only predicts with it should know too.
     has_folded_norms: bool = False
     has_plain_scales: bool = False  # Each quantized dense layer has one scale for all its units.
     release: Callable[[], None] = lambda: None  # Lets go of the pages of its files that have been read so far.
+    # What the file was compiled with. Each raises ModelError with a clause if that cannot be followed.
+    losses: Callable[[], Mapping[str, CompiledLoss]] = dict
+    optimizer: Callable[[], KerasOptimizer | None] = lambda: None
+    # A build fills these two. Each is by the name of a weight, and holds if training changes that weight.
+    constraints: Mapping[str, Constraint] = field(default_factory=dict)
+    obstacles: Mapping[str, str] = field(default_factory=dict)  # Clauses that refuse it. The one at "" always holds.
+    folds_scaling: bool = False  # Its converter folds a scaling of the input into the first convolution.
+    modules: Callable[[], Modules] = Modules  # Only adapters need them, so they are found on demand.
 
     def is_open(self, name: str, axis: int) -> bool:
         return self.shapes[name][axis] == -1 or (name in self.open_axes and self.open_axes[name][axis] is not None)

@@ -53,6 +53,7 @@ class Graph:
     result depends on another row, and is None where the graph alone does not tell. `sized` says that a size
     besides the batch's has gone into a number, where no operator shows it. `activities` are the values that a loss is
     to penalize, with the factors of their L1 and L2 terms. `masks` says, by output, which steps count in a loss.
+    With `divides_by_all_steps`, the others still count in the number by which it is divided.
     """
 
     inputs: tuple[Value, ...]
@@ -66,6 +67,7 @@ class Graph:
     sized: bool = False
     activities: tuple[tuple[Value, float, float], ...] = ()
     masks: Mapping[str, Value] = field(default_factory=dict)
+    divides_by_all_steps: bool = False
 
     def values(self) -> list[Value]:
         """All of them, in an order in which they can be computed."""

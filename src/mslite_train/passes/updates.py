@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TypeAlias
 
@@ -16,7 +16,8 @@ import numpy as np
 
 from mslite_train import ops
 from mslite_train.ir import Phase, Role, Value, constant, scope
-from mslite_train.optimizers import SGD, Adam, Optimizer
+from mslite_train.optimizers import SGD, Adam, KerasOptimizer, Optimizer
+from mslite_train.passes.keras_optimizers import DIRECTIONS, State
 
 Gradients: TypeAlias = dict[Value, Value]  # By weight.
 Groups: TypeAlias = Sequence[tuple[Optimizer, set[Value]]]
@@ -45,11 +46,38 @@ def updates_for(groups: Groups, gradients: Gradients, clip_norm: float | None) -
     for number, (optimizer, weights) in enumerate(groups):
         group = _Group(rate, float(optimizer.learning_rate) / first if number else 1.0, f".{number}" * bool(number))
         if own := {w: dw for w, dw in gradients.items() if w in weights}:
-            with scope(type(optimizer).__name__, Phase.UPDATE):
-                updates += (
-                    _descent(optimizer, own, group) if isinstance(optimizer, SGD) else _adam(optimizer, own, group)
-                )
+            updates += _steps(optimizer, own, group)
     return tuple(updates)
+
+
+def _steps(optimizer: Optimizer, gradients: Gradients, group: _Group) -> list[Value]:
+    if isinstance(optimizer, KerasOptimizer):
+        with scope(optimizer.kind, Phase.UPDATE):
+            return _as_in_keras(optimizer, gradients, group)
+    with scope(type(optimizer).__name__, Phase.UPDATE):
+        if isinstance(optimizer, SGD):
+            return _descent(optimizer, gradients, group)
+        return _adam(optimizer, gradients, group)
+
+
+def _as_in_keras(optimizer: KerasOptimizer, gradients: Gradients, group: _Group) -> list[Value]:
+    """Keras clips each gradient by itself, and every optimizer's weight decay is decoupled."""
+    options, state, updates = optimizer.options, State(), []
+    if limit := options["clipnorm"]:
+        norms = {w: ops.view(ops.sqrt(_sum_of_squares(dw))) for w, dw in gradients.items()}
+        gradients = {w: dw * (limit / ops.maximum(norms[w], limit)) for w, dw in gradients.items()}
+    if limit := options["clipvalue"]:
+        gradients = {w: ops.clip(dw, -limit, limit) for w, dw in gradients.items()}
+    if optimizer.kind == "Adam" and optimizer.has_a_kernel:
+        betas, decay = (options["beta_1"], options["beta_2"]), options["weight_decay"]
+        adam = Adam(betas=betas, eps=options["epsilon"], weight_decay=decay, decoupled=True)
+        return _adam(adam, gradients, group, corrects_eps=False)
+    if options["weight_decay"]:
+        updates += _descent(SGD(), _decay_alone(gradients, options["weight_decay"]), replace(group, suffix=".decay"))
+    directions = {w: DIRECTIONS[optimizer.kind](optimizer, state, w, dw) for w, dw in gradients.items()}
+    momentum = options.get("momentum", 0)
+    sgd = SGD(momentum=momentum, nesterov=bool(momentum and options.get("nesterov")))
+    return [*state.updates, *updates, *_descent(sgd, directions, group)]
 
 
 def _number(name: str, value: float) -> Value:
@@ -96,7 +124,7 @@ def _descent(sgd: SGD, gradients: Gradients, group: _Group) -> list[Value]:
     return list(map(step, gradients, gradients.values()))
 
 
-def _adam(adam: Adam, gradients: Gradients, group: _Group) -> list[Value]:
+def _adam(adam: Adam, gradients: Gradients, group: _Group, *, corrects_eps: bool = True) -> list[Value]:
     betas, decay, updates = [float(beta) for beta in adam.betas], float(adam.weight_decay), []
     if decay and adam.decoupled:
         updates += _descent(SGD(), _decay_alone(gradients, decay), group)
@@ -104,10 +132,13 @@ def _adam(adam: Adam, gradients: Gradients, group: _Group) -> list[Value]:
         gradients = {w: dw + w * decay for w, dw in gradients.items()}
     *powers, eps = (group.number(name, 1) for name in ("beta1_power", "beta2_power", "corrected_eps"))
     values = [power * beta for power, beta in zip(powers, betas, strict=True)]
-    # The kernel adds epsilon before the bias correction, and PyTorch after it.
-    values.append(ops.sqrt(ops.absolute(1 - values[1])) * float(adam.eps))
     # The official library applies a virtual batch after the step, when only constants are still intact.
-    updates += map(ops.assign, (*powers, eps), values)
+    if corrects_eps:  # The kernel and Keras add epsilon before the bias correction, and PyTorch after it.
+        corrected = ops.sqrt(ops.absolute(1 - values[1])) * float(adam.eps)
+        updates += map(ops.assign, (*powers, eps), (*values, corrected))
+    else:
+        eps = group.number("eps", adam.eps)
+        updates += map(ops.assign, powers, values)
     if (multiple := group.multiple) != 1:
         # The kernel multiplies the rate by sqrt(1 - power 2) / (1 - power 1). Lowering a power loses no precision.
         at, stretch = (0, 1 / multiple) if 0 < multiple < 1 else (1, multiple**2)

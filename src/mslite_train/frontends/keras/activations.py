@@ -7,6 +7,7 @@ from typing import Any
 
 from mslite_train import ops
 from mslite_train.frontends.keras.call import Call
+from mslite_train.frontends.keras.tree import is_from_keras
 from mslite_train.ir import Value, need
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
@@ -32,6 +33,8 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     **dict.fromkeys(("silu", "swish"), ops.swish),
     **dict.fromkeys(("hard_silu", "hard_swish"), ops.hard_swish),
 }
+# A Keras 2 file has only the name of a custom activation, and these names do not settle what it computes.
+_UNKNOWN_TO_KERAS_2 = ("celu", "hard_tanh")
 
 
 def rectified(x: Value, options: Any) -> Value:
@@ -47,11 +50,13 @@ def rectified(x: Value, options: Any) -> Value:
 def activation_of(call: Call, option: str = "activation") -> Callable[[Value], Value]:
     name = found = call.get(option, "linear")
     if isinstance(found, dict):
-        name, is_own = found["class_name"], str(found.get("module", "keras")).startswith("keras")
+        name, is_own = found["class_name"], is_from_keras(found)
         if is_own and name in ("ReLU", "LeakyReLU"):
             return lambda x: rectified(x, found["config"])
         name = found["config"] if is_own and name == "function" else found.get("registered_name") or name
         name = name if is_own else f"custom {name}"
+    if call.is_keras_2 and (name in _UNKNOWN_TO_KERAS_2 or (name == "gelu" and not call.is_since(2, 4))):
+        name = f"custom {name}"
     if name == "hard_sigmoid" and call.is_keras_2:
         return lambda x: ops.clip(x * 0.2 + 0.5, 0, 1)
     need(name in ACTIVATIONS, f"its {option} {name!r} is not supported. Export the model as TFLite or ONNX")

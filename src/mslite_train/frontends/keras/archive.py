@@ -13,35 +13,46 @@ import subprocess
 import sys
 import zipfile
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mslite_train.children import run_child
 from mslite_train.errors import ModelError, UnsupportedError
 from mslite_train.ir import Array, need
 from mslite_train.limits import MAX_CONFIG_BYTES, MAX_FILE_BYTES
-from mslite_train.msfile.manifest import squeezed, unsqueezed
+from mslite_train.msfile.manifest import LEGEND_KEY, Legend, legend_from, squeezed, unsqueezed
 
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 VERSION = 1
-_READER = Path(__file__).with_name("hdf5_reader.py")
+_STORED = ("kind", "version", "config", "groups")
 
 
 @dataclass
 class Archive:
-    """`kind` is the suffix. `groups` has each HDF5 group's attributes, and `arrays` each dataset, by path."""
+    """`kind` is the suffix. `groups` has each HDF5 group's attributes, and `arrays` each dataset, by path.
+
+    `compiled` has the arguments of `compile`.
+    """
 
     kind: str
     version: str
     config: Any
     groups: dict[str, dict[str, Any]]
     arrays: dict[str, Array]
+    compiled: dict[str, Any] = field(default_factory=dict)
+    legend: Legend = field(default_factory=Legend)
 
     @property
     def is_keras_2(self) -> bool:
         return self.version.startswith("2.")
+
+    @property
+    def is_standalone(self) -> bool:
+        """Whether it is from the Keras 2 that was no part of TensorFlow."""
+        return not (self.is_since(2, 4) or self.version.endswith("-tf"))
 
     def is_since(self, *version: int) -> bool:
         return tuple(map(int, re.findall(r"\d{1,9}", self.version)[:2])) >= version
@@ -52,14 +63,21 @@ def need_h5py() -> None:
         raise UnsupportedError("Keras files need the extra keras: pip install 'mslite-train[keras]'.")
 
 
-def _read_hdf5(data: bytes) -> tuple[dict[str, dict[str, Any]], dict[str, Array]]:
+def run_hdf5(role: str, argument: str, data: bytes) -> subprocess.CompletedProcess[bytes]:
+    """Runs the "reader" or the "writer". Raises subprocess.TimeoutExpired."""
     need_h5py()
-    command, seconds = [sys.executable, str(_READER), str(MAX_FILE_BYTES)], 30 + len(data) // 2**22
-    environment = os.environ | {"HDF5_PLUGIN_PRELOAD": "::"}  # A file cannot ask for a library to be loaded.
+    command = [sys.executable, str(Path(__file__).with_name(f"hdf5_{role}.py")), argument]
+    # A file cannot ask for a library to be loaded, and OpenBLAS's threads would only take memory.
+    environment = os.environ | {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"}
+    seconds = 30 + len(data) // 2**22
+    return run_child(f"the HDF5 {role}", command, seconds=seconds, environment=environment, stdin=data)
+
+
+def _read_hdf5(data: bytes) -> tuple[dict[str, dict[str, Any]], dict[str, Array]]:
     try:
-        done = subprocess.run(command, input=data, capture_output=True, timeout=seconds, env=environment)
-    except subprocess.TimeoutExpired:
-        raise ModelError(f"it is damaged: its weights could not be read in {seconds} seconds") from None
+        done = run_hdf5("reader", str(MAX_FILE_BYTES), data)
+    except subprocess.TimeoutExpired as error:
+        raise ModelError(f"it is damaged: its weights could not be read in {error.timeout:.0f} seconds") from None
     if done.returncode:
         *trace, reason = done.stderr.decode(errors="replace").splitlines() or ["the HDF5 library crashed"]
         raise ModelError(f"it is cut short or damaged ({reason[:200]})" if trace or done.returncode < 0 else reason)
@@ -93,7 +111,8 @@ def read_keras(data: bytes) -> Archive:
     except Exception as error:  # Each decompressor has errors of its own.
         raise ModelError(f"it is cut short or damaged ({error!r})") from None
     need(version.startswith("3."), f"it is a .keras file of Keras {version}. Save it as .h5, or with Keras 3")
-    return Archive("keras", version, config, *_read_hdf5(weights))
+    compiled, legend = config.pop("compile_config", None) or {}, legend_from(metadata.get(LEGEND_KEY, {}))
+    return Archive("keras", version, config, *_read_hdf5(weights), compiled, legend)
 
 
 def read_h5(data: bytes) -> Archive:
@@ -101,8 +120,8 @@ def read_h5(data: bytes) -> Archive:
     text, version = groups[""].pop("model_config", None), str(groups[""].get("keras_version"))
     need(text, "it has weights but no model. Save it with model.save, and not with save_weights")
     need(version.startswith(("2.", "3.")), f"it is from Keras {version}, and 2 or 3 is needed")
-    groups[""].pop("training_config", None)
-    return Archive("h5", version, json.loads(text), groups, arrays)
+    compiled, legend = (json.loads(groups[""].pop(key, "{}")) for key in ("training_config", LEGEND_KEY))
+    return Archive("h5", version, json.loads(text), groups, arrays, compiled, legend_from(legend))
 
 
 def packed(archive: Archive, left_out: Collection[str]) -> str:
@@ -111,7 +130,7 @@ def packed(archive: Archive, left_out: Collection[str]) -> str:
         path: [x.dtype.str, x.shape, None if path in left_out else base64.b64encode(x.tobytes()).decode()]
         for path, x in archive.arrays.items()
     }
-    table = {"version": VERSION, "archive": vars(archive) | {"arrays": arrays}}
+    table = {"version": VERSION, "archive": {key: getattr(archive, key) for key in _STORED} | {"arrays": arrays}}
     return squeezed(json.dumps(table).encode())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,19 +12,22 @@ from typing import Any
 import numpy as np
 
 from mslite_train.errors import Error, ModelError
-from mslite_train.frontends.keras import layers, sequences, spatial
+from mslite_train.frontends.keras import layers, noise, sequences, spatial
 from mslite_train.frontends.keras.archive import Archive
-from mslite_train.frontends.keras.call import Call, Rule, State, Tensor
+from mslite_train.frontends.keras.call import Call, Findings, Rule, State, Tensor
 from mslite_train.frontends.keras.operations import OPERATIONS
-from mslite_train.frontends.keras.tree import MODELS, RECURRENT, Layer, Weight
-from mslite_train.ir import FLOAT, Value, literal, need, scope
+from mslite_train.frontends.keras.tree import MODELS, RECURRENT, Layer
+from mslite_train.ir import FLOAT, literal, need, scope
 from mslite_train.limits import MAX_NODES
 
-RULES: dict[str, Rule] = layers.RULES | sequences.RULES | spatial.RULES
+RULES: dict[str, Rule] = layers.RULES | noise.RULES | sequences.RULES | spatial.RULES
 _HARMLESS = re.compile(
     r"name|trainable|dtype|seed|autocast|batch_(input_)?shape|.*_(initializer|regularizer|constraint)"
 )
 _WAY_ROUND = "Build it from the layers that docs/reference/operators.md lists, or export the model as TFLite or ONNX"
+_CONVERT = "Export the model as TFLite or ONNX"
+# TensorFlow's other modules have functions of the same names that mean something else, such as image.transpose.
+_MODULES = ("", "math", "nn", "linalg", "dtypes", "__operators__", "compat.v1", "compat.v1.math", "compat.v1.nn")
 Reference = tuple[str, int, int]  # A layer's name, which of its calls, and which output of that.
 
 
@@ -79,29 +83,20 @@ def _values(item: Any) -> Any:
 
 
 class Importer:
-    def __init__(self, archive: Archive, cautions: list[str], constants: dict[Weight, Value]) -> None:
-        self.state, self._start, self._calls = State(archive, self.run, cautions, constants), literal(0).serial, 0
+    def __init__(self, archive: Archive, found: Findings, *, augment: bool) -> None:
+        self.state, self._start, self._calls = State(archive, self.run, found, augment), literal(0).serial, 0
 
-    def run(self, layer: Layer, arguments: Sequence[Any], options: Mapping[str, Any], infers: bool) -> Any:
+    def run(self, layer: Layer, arguments: Sequence[Any], options: Mapping[str, Any], training: bool | None) -> Any:
         self._calls += 1
         fits = self._calls < MAX_NODES and literal(0).serial - self._start < 4 * MAX_NODES
         need(fits, f"it unfolds to more than {MAX_NODES} nodes")
         options = {name: value for name, value in options.items() if value is not None}
-        # Keras 3 has recorded the default of these layers as if it had been passed.
-        by_default = not self.state.archive.is_keras_2 and ("Dropout" in layer.kind or layer.kind in RECURRENT)
-        training = options.pop("training", None)
-        call = Call(layer, self.state, infers or (training is False and not by_default))
-        if training is True and not layer.kind.startswith("Random"):
-            call.caution("is called with training=True, and is in eval mode all the same when the model predicts")
+        recorded = options.pop("training", None)
+        call = Call(layer, self.state, recorded if self._obeys(layer, recorded) else training)
         try:
             with scope(layer.name):
                 results = self._apply(call, arguments, options)
-                if any(penalty := call.penalty("activity_regularizer")) and layer.kind == "MultiHeadAttention":
-                    call.caution(
-                        "has an activity_regularizer, which is applied to its result but not to its projections"
-                    )
-                for y in flat(results) if any(penalty) else ():
-                    self.state.activities.append((y.value, *penalty))
+                _penalize(call, results)
         except ModelError as error:
             raise error if layer.kind in MODELS else ModelError(f"at its {layer}, {error}") from None
         except (Error, MemoryError):
@@ -114,13 +109,19 @@ class Importer:
             results.value.name = results.value.name or layer.name
         return results
 
+    def _obeys(self, layer: Layer, training: object) -> bool:
+        """Whether a call's own `training` holds. From Keras 3.0 to 3.15, `fit` and `predict` overwrite it."""
+        if self.state.archive.is_keras_2:  # It may record True as the default of an augmentation layer.
+            return training is False or (training is True and not layer.kind.startswith("Random"))
+        return isinstance(training, bool) and self.state.archive.is_since(3, 16)
+
     def _apply(self, call: Call, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         layer = call.layer
         if layer.kind in MODELS:
             given = flat([*arguments, *options.pop("inputs", ())])
             masks = [mask and mask.value for mask in flat(options.pop("mask", [None] * len(given)))]
             given = [Tensor(x.value, mask) if mask else x for x, mask in zip(given, masks, strict=True)]
-            return self.model(layer, given, call.infers)
+            return self.model(layer, given, call.training)
         if layer.is_operation or layer.kind in ("TFOpLambda", "SlicingOpLambda"):
             return self._operation(call, arguments, options)
         need(layer.kind != "Lambda", f"there is Python code, which is never run. {_WAY_ROUND}")
@@ -135,26 +136,32 @@ class Importer:
         return results
 
     def _operation(self, call: Call, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        name = call.layer.kind if call.layer.is_operation else call.get("function").rpartition(".")[2]
+        full = call.layer.kind if call.layer.is_operation else call.get("function")
+        module, _, name = full.rpartition(".")
         if name == "split" and len(arguments) > 1:  # TensorFlow's, whose second argument means sizes.
             arguments, options = (
                 arguments[:1],
                 dict(zip(("num_or_size_splits", "axis"), arguments[1:], strict=False)) | options,
             )
         operation = OPERATIONS.get(name.lower().replace("_", ""))
-        need(operation, f"the operation {name} is not supported. Export the model as TFLite or ONNX")
+        need(operation and module in _MODULES, f"the operation {full} is not supported. {_CONVERT}")
         assert operation
         own = {key: references(item) for key, item in call.layer.config.items()} if call.layer.is_operation else {}
         settings = {key: _values(item) for key, item in (own | options).items() if key not in ("name", "trainable")}
         settings |= {"key": settings.pop("slice_spec")} if "slice_spec" in settings else {}
+        if module and name.endswith("softmax") and settings.get("axis", -1) is None:  # TensorFlow's default.
+            del settings["axis"]
+        for key in settings.keys() - inspect.signature(operation).parameters.keys():
+            value = settings.pop(key)
+            need(value is None or value is False, f"the argument {key} of {full} is not supported. {_CONVERT}")
         found = operation(*_values(list(arguments)), **settings)
         return [*map(Tensor, found)] if isinstance(found, list) else Tensor(found)
 
-    def model(self, model: Layer, inputs: Sequence[Tensor], infers: bool) -> Any:
+    def model(self, model: Layer, inputs: Sequence[Tensor], training: bool | None) -> Any:
         if model.kind == "Sequential":
             x = inputs[0] if len(inputs) == 1 else list(inputs)
             for layer in (layer for _, layer in model.entries if layer.kind != "InputLayer"):
-                x = self.run(layer, [x], {}, infers)
+                x = self.run(layer, [x], {}, training)
             return x
         starts = flat(references(model.config["input_layers"]))
         results = {(name, 0): [x] for (name, _, _), x in zip(starts, inputs, strict=True)}
@@ -165,12 +172,25 @@ class Importer:
 
         for key, layer, node in _in_order(model, first):
             arguments, options = _resolved(list(_arguments(node)), look_up)
-            results[key] = flat(self.run(layer, arguments, options, infers))
+            results[key] = flat(self.run(layer, arguments, options, training))
         if not self.state.archive.is_keras_2:  # Here alone, it counts the calls of a functional model from 1.
             first = {_name(entry, layer): 1 for entry, layer in model.entries if layer.kind == "Functional"}
             first = {name: 1 for name in first if (name, 0) in results and _counts_from_one(model, name)}
         outputs = _resolved(model.config["output_layers"], look_up)
         return outputs[0] if isinstance(outputs, list) and len(outputs) == 1 else outputs
+
+
+def _penalize(call: Call, results: Any) -> None:
+    """Adds the penalty of a layer's results. In Keras 3, attention has only those of its parts."""
+    kind = call.layer.kind
+    if not call.layer.has_activity_penalty or (kind == "MultiHeadAttention" and not call.is_keras_2):
+        return
+    if kind == "ActivityRegularization":
+        penalty = float(call.get("l1", 0)), float(call.get("l2", 0))
+    else:
+        penalty = call.penalty("activity_regularizer")
+    for y in flat(results):
+        call.penalize(y.value, *penalty)
 
 
 def _with_masks(given: Any, masks: Any) -> Any:

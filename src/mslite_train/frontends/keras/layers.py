@@ -15,7 +15,6 @@ from mslite_train.frontends.keras.call import Call, Rule, Tensor, plain
 from mslite_train.ir import FLOAT, INT, Value, literal, need
 
 MASKED = -1e9
-_ALPHA_DROPOUT = -1.7580993408473766  # Where SELU saturates.
 
 
 def _dense(call: Call, x: Value) -> Value:
@@ -89,8 +88,11 @@ def _batch_norm(call: Call, given: Tensor, mask: Tensor | None = None) -> Tensor
         for name in ("gamma", "beta", "moving_mean", "moving_variance")
     )
     fixed = call.infers or not (call.layer.trainable or own.keys() & {"gamma", "beta"})
-    if (mask or given.mask) and call.layer.trainable and not fixed:
-        call.caution("gets a mask, and takes its statistics over the masked steps too")
+    if call.layer.trainable:
+        call.check_is_not_forced("uses the statistics of the batch")
+    if (mask or given.mask) and call.is_since(2, 12) and not fixed:
+        why = "gets a mask, and statistics that leave out the masked steps are not supported"
+        call.obstruct(f"{why}. Pass freeze_statistics=True, or use LayerNormalization", "moving_mean")
     biased = not (call.is_keras_2 and x.rank in (4, 5) and axes[0] in (1, x.rank - 1))  # Those are fused in Keras 2.
     options = {"epsilon": call.get("epsilon"), "momentum": 1 - call.get("momentum"), "biased": biased, "fixed": fixed}
     return Tensor(ops.move_axis(ops.batch_normalization(x, *channels, **options), -1, axes[0]), given.mask)
@@ -144,38 +146,9 @@ def _rescaling(call: Call, x: Value) -> Value:
     return x * _numbers(call.get("scale")) + _numbers(call.get("offset", 0))
 
 
-def _noise_shape(call: Call, x: Value) -> tuple[int, ...]:
-    if call.layer.kind.startswith("Spatial"):
-        call.ignore("noise_shape")
-        channels = 1 if call.channels_first else x.rank - 1
-        return tuple(size if axis in (0, channels) else 1 for axis, size in enumerate(x.shape))
-    given = call.get("noise_shape", x.shape)
-    return tuple(size or own for size, own in zip(given, x.shape[-len(given) :], strict=True))
-
-
-def _dropout(call: Call, x: Value) -> Value:
-    return call.dropped(x, call.get("rate"), _noise_shape(call, x))
-
-
-def _alpha_dropout(call: Call, x: Value) -> Value:
-    rate = call.get("rate")
-    draws, factor = call.dropped(ops.full(_noise_shape(call, x), 1, FLOAT), rate), (1 - rate) ** -0.5
-    factor /= math.sqrt(1 + rate * _ALPHA_DROPOUT**2)
-    noisy = (ops.where(draws > 0, x, _ALPHA_DROPOUT) - _ALPHA_DROPOUT * rate) * factor
-    return x if draws.known is not None else ops.where(ops.equal(draws, 1), x, noisy)  # They are 1 only in eval mode.
-
-
-def left_out(call: Call, x: Value) -> Value:
-    """For noise and augmentation, which do nothing in eval mode."""
-    call.ignore(*call.layer.config)
-    if not call.infers:
-        call.caution("is not applied in training. Change the data in that way before you pass it")
-    return x
-
-
 def _penalized(call: Call, x: Value) -> Value:
-    call.ignore("activity_regularizer")
-    call.state.activities.append((x, float(call.get("l1", 0)), float(call.get("l2", 0))))
+    """The importer adds its penalty, as it does any other layer's."""
+    call.ignore("l1", "l2")
     return x
 
 
@@ -242,9 +215,6 @@ _KEEPING_MASKS: dict[str, Callable[[Call, Value], Value]] = {
     "UnitNormalization": lambda call, x: _unit(x, _axes(call, x)),
     "Normalization": _normalization,
     "Rescaling": _rescaling,
-    **dict.fromkeys(("Dropout", "SpatialDropout1D", "SpatialDropout2D", "SpatialDropout3D"), _dropout),
-    "AlphaDropout": _alpha_dropout,
-    **dict.fromkeys(("GaussianNoise", "GaussianDropout"), left_out),
     "ActivityRegularization": _penalized,
 }
 

@@ -63,6 +63,8 @@ def _recurrent(call: Call, x: Any, initial_state: Any = None, mask: Tensor | Non
     if isinstance(x, list):  # Keras 2 lists the states with the input.
         x, *initial_state = x
     need(not call.get("stateful"), "it is stateful, and no state is kept between batches. Pass that as an input")
+    if call.get("cell_activity_regularizer"):
+        call.obstruct("has a cell with an activity_regularizer, which is not supported. Give it to the layer instead")
     (rows, length, _), kept = x.value.shape, truth(mask.value) if mask else x.mask
     nodes = length * _GATES[call.layer.kind] * _NODES_PER_GATE
     need(nodes <= MAX_NODES, f"its {length} steps unroll to {nodes} nodes, and the limit is {MAX_NODES}")
@@ -87,7 +89,7 @@ def _bidirectional(call: Call, x: Any, initial_state: Sequence[Tensor] | None = 
     results, halves = [], (states[: len(states) // 2], states[len(states) // 2 :])
     for layer, half in zip(call.layer.wrapped.values(), halves, strict=True):
         layer.config["zero_output_for_mask"] = layer.config["return_sequences"]
-        found = call.state.run(layer, [x], {"initial_state": half, "mask": mask}, call.infers)
+        found = call.state.run(layer, [x], {"initial_state": half, "mask": mask}, call.training)
         results.append(found if isinstance(found, list) else [found])
     (ahead, *first), (back, *second) = results
     a, b = ahead.value, ops.sliced(back.value, 1, slice(None, None, -1)) if back.value.rank == 3 else back.value
@@ -107,17 +109,23 @@ def _time_distributed(call: Call, x: Tensor) -> Tensor:
     """The steps become rows. Keras 3 calls the layer for each step, which only a batch norm in training can tell."""
     call.ignore("layer")
     layer, (rows, length, *rest) = call.layer.wrapped["layer"], x.value.shape
-    if not (call.is_keras_2 or call.infers) and any(
-        inner.kind == "BatchNormalization" and inner.trainable for inner in layer.family()
-    ):
-        call.caution("has batch norms, which take their statistics over all steps, and not over each apart")
-    inner = x.mask and x.mask.rank > 2 and ops.view(x.mask, rows * length, *x.mask.shape[2:])
-    before = len(call.state.activities)
-    y = call.state.run(layer, [Tensor(ops.view(x.value, rows * length, *rest), inner or None)], {}, call.infers)
-    factor = 1 if call.is_keras_2 else length
-    call.state.activities[before:] = [(v, a * factor, b * factor) for v, a, b in call.state.activities[before:]]
-    mask = ops.view(y.mask, rows, length, *y.mask.shape[1:]) if y.mask else None if inner else x.mask
-    return Tensor(ops.view(y.value, rows, length, *y.value.shape[1:]), None if call.is_since(3, 16) else mask)
+    if not call.is_keras_2:  # It passes by the code that adds the penalty of the layer's own result.
+        layer.has_activity_penalty = False
+    inner = x.mask if x.mask and x.mask.rank > 2 else None
+    has_norms = any(member.kind == "BatchNormalization" and member.trainable for member in layer.family())
+    if has_norms and not (call.is_keras_2 or call.infers):
+        steps = (Tensor(ops.select(x.value, 1, at), inner and ops.select(inner, 1, at)) for at in range(length))
+        results = [call.state.run(layer, [step], {}, call.training) for step in steps]
+        y = ops.stack([result.value for result in results], 1)
+        mask = ops.stack([result.mask for result in results], 1) if results[0].mask else None
+    else:
+        before, merged = len(call.state.activities), inner and ops.view(inner, rows * length, *inner.shape[2:])
+        result = call.state.run(layer, [Tensor(ops.view(x.value, rows * length, *rest), merged)], {}, call.training)
+        factor = length if call.is_since(3, 14) else 1
+        call.state.activities[before:] = [(v, a * factor, b * factor) for v, a, b in call.state.activities[before:]]
+        y = ops.view(result.value, rows, length, *result.value.shape[1:])
+        mask = result.mask and ops.view(result.mask, rows, length, *result.mask.shape[1:])
+    return Tensor(y, None if call.is_since(3, 16) else mask or (None if inner else x.mask))
 
 
 def _allowed(query: Tensor, sources: Sequence[Tensor], given: Tensor | None, causal: bool) -> Value | None:
@@ -154,10 +162,13 @@ def _attention(
         x.mask = None
     need(not masks, f"it is called with {list(masks)}")
 
+    penalty = call.penalty("activity_regularizer")  # Each of its four dense layers has it.
+
     def projected(part: str, x: Value, size: int) -> Value:
         kernel = call.weight(f"{part}/kernel", (x.shape[-1], heads, size))
         y = ops.product(ops.view(ops.real(x), x.shape[0], -1, x.shape[-1]), ops.view(kernel, x.shape[-1], -1))
         y = y + ops.view(call.weight(f"{part}/bias", (heads, size)), -1) if f"{part}/bias" in call.layer.weights else y
+        call.penalize(y, *penalty)
         return ops.move_axis(ops.view(y, *y.shape[:2], heads, size), 2, 1)
 
     q, k = (projected(part, x.value, depth) for part, x in (("query", query), ("key", key)))
@@ -174,6 +185,7 @@ def _attention(
     kernel = call.weight("attention_output/kernel", (heads, v.shape[-1], *sizes))
     y = ops.view(ops.product(mixed, ops.view(kernel, mixed.shape[-1], -1)), *mixed.shape[:-1], *sizes)
     y = y + call.weight("attention_output/bias", sizes) if "attention_output/bias" in call.layer.weights else y
+    call.penalize(y, *penalty)
     steps = (*chances.shape[:2], *query.value.shape[1:-1], *key.value.shape[1:-1])
     return (
         [Tensor(y, query.mask), Tensor(ops.view(chances, *steps))] if return_attention_scores else Tensor(y, query.mask)

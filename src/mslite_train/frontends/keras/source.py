@@ -8,18 +8,20 @@ import numpy as np
 
 from mslite_train import ops
 from mslite_train.frontends.keras.archive import Archive, packed, read_h5, read_keras
-from mslite_train.frontends.keras.call import Tensor
+from mslite_train.frontends.keras.call import Findings, Tensor
+from mslite_train.frontends.keras.compilation import losses_of, optimizer_of
 from mslite_train.frontends.keras.importer import Importer, flat, references
-from mslite_train.frontends.keras.tree import MODELS, Layer, Weight, model_of, weights_of
-from mslite_train.frontends.source import Source, as_damage
+from mslite_train.frontends.keras.tree import MODELS, Layer, model_of, weights_of
+from mslite_train.frontends.source import CompiledLoss, Source, as_damage
 from mslite_train.ir import BOOL, FLOAT, INT, DType, Graph, Role, Shape, Value, need
+from mslite_train.optimizers import KerasOptimizer
 
 _DAMAGED = "its config is damaged"
 
 
-def open_keras(data: bytes, kind: str) -> Source:
+def open_keras(data: bytes, kind: str, *, augment: bool) -> Source:
     with as_damage(_DAMAGED):
-        return source_of(read_keras(data) if kind == "keras" else read_h5(data))
+        return source_of(read_keras(data) if kind == "keras" else read_h5(data), augment=augment)
 
 
 def _declared(layer: Layer) -> tuple[Shape, DType]:
@@ -61,21 +63,22 @@ def _are_tokens(x: Value, graph: Graph) -> bool:
     return x.dtype == FLOAT and readers - {(ops.not_equal, BOOL)} == {(ops.cast, INT)}
 
 
-def source_of(archive: Archive) -> Source:
-    model, cautions, constants = model_of(archive), list[str](), dict[Weight, Value]()
+def source_of(archive: Archive, *, augment: bool = False) -> Source:
+    model, found = model_of(archive), Findings()
     declared, weights = _inputs_of(model), weights_of(model)
 
     def built(inputs: tuple[Value, ...]) -> Graph:
-        importer = Importer(archive, cautions, constants)
-        results = flat(importer.model(model, [Tensor(x) for x in inputs], False))
+        importer = Importer(archive, found, augment=augment)
+        results = flat(importer.model(model, [Tensor(x) for x in inputs], None))
         names = _output_names(model, len(results))
-        for name in (name for name, y in zip(names, results, strict=True) if y.mask):
-            text = (
-                f"Keras leaves the masked steps of {name!r} out of the loss. Give them the label -100 or the weight 0."
-            )
-            cautions.extend([text] * (text not in cautions))
-        outputs = {name: y.value for name, y in zip(names, results, strict=True)}
-        return Graph(inputs, outputs, sized=True, activities=tuple(importer.state.activities))
+        return Graph(
+            inputs,
+            {name: y.value for name, y in zip(names, results, strict=True)},
+            sized=True,
+            activities=tuple(importer.state.activities),
+            masks={name: y.mask for name, y in zip(names, results, strict=True) if y.mask},
+            divides_by_all_steps=not archive.is_since(2, 10) and (archive.is_since(2, 3) or not archive.is_standalone),
+        )
 
     def build(shapes: Mapping[str, Shape]) -> Graph:
         with as_damage(_DAMAGED):
@@ -87,10 +90,30 @@ def source_of(archive: Archive) -> Source:
     def origin(stored: Collection[str]) -> str:
         return packed(archive, {weight.path for weight in weights if weight.name in stored})
 
+    def losses() -> Mapping[str, CompiledLoss]:
+        with as_damage("its compiled loss is damaged, so pass loss="):
+            listed = references(model.config.get("output_layers"))
+            return losses_of(archive, _output_names(model, 1 if listed is None else len(flat(listed))))
+
+    def optimizer() -> KerasOptimizer | None:
+        with as_damage("its compiled optimizer is damaged, so pass optimizer="):
+            return optimizer_of(archive)
+
     shapes = {name: shape for name, (shape, _) in declared.items()}
     open_axes = {
         name: ("batch", *(f"{name}_{axis}" if size == -1 else None for axis, size in enumerate(shape) if axis))
         for name, shape in shapes.items()
     }
     frozen = frozenset(weight.name for weight in weights if not weight.trains)
-    return Source(shapes, build, cautions, open_axes=open_axes, frozen=frozen, origin=origin)
+    return Source(
+        shapes,
+        build,
+        open_axes=open_axes,
+        legend=archive.legend,
+        frozen=frozen,
+        origin=origin,
+        losses=losses,
+        optimizer=optimizer,
+        constraints=found.constraints,
+        obstacles=found.obstacles,
+    )

@@ -9,14 +9,9 @@ import numpy as np
 from mslite_train import ops
 from mslite_train.frontends.keras.activations import activation_of
 from mslite_train.frontends.keras.call import Call, Rule, Tensor, plain
-from mslite_train.frontends.keras.layers import left_out
 from mslite_train.ir import Op, Shape, Value, need
 
 Function = Callable[[Call, Value], Value]
-_AUGMENTATIONS = (
-    "Brightness ColorDegeneration ColorJitter Contrast ElasticTransform Erasing Flip GaussianBlur Grayscale Hue Invert "
-    "Perspective Posterization Rotation Saturation Sharpness Shear Translation Zoom"
-)
 
 
 def _channels_last(function: Function) -> Rule:
@@ -149,8 +144,6 @@ _BY_RANK: dict[str, Rule] = {
 }
 RULES: dict[str, Rule] = {
     **{kind.format(rank): rule for kind, rule in _BY_RANK.items() for rank in (1, 2, 3)},
-    **{f"Random{name}": plain(left_out) for name in _AUGMENTATIONS.split()},
-    **dict.fromkeys(("AugMix", "RandAugment"), plain(left_out)),
     "Resizing": _channels_last(_resizing),
     "CenterCrop": _channels_last(_centre_crop),
 }

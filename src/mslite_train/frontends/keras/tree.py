@@ -40,6 +40,7 @@ class Layer:
     entries: list[tuple[Mapping[str, Any], Layer]] = field(default_factory=list)
     wrapped: dict[str, Layer] = field(default_factory=dict)
     weights: dict[str, Weight] = field(default_factory=dict)
+    has_activity_penalty: bool = True
 
     def __str__(self) -> str:
         return f"{self.kind} layer {self.name!r}"
@@ -48,6 +49,16 @@ class Layer:
         yield self
         for child in (*(layer for _, layer in self.entries), *self.wrapped.values()):
             yield from child.family()
+
+
+def is_from_keras(entry: Mapping[str, Any]) -> bool:
+    """Whether an object of a config is Keras's own. A .h5 file names no modules."""
+    return str(entry.get("module", "keras")).split(".")[0] in ("keras", "tf_keras")
+
+
+def adapter_of(own: str) -> tuple[str, str]:
+    """The names of the two factors that `enable_lora` puts beside a weight."""
+    return f"lora_{own}_a", f"lora_{own}_b"
 
 
 def _variables(kind: str, config: Mapping[str, Any]) -> dict[str, str]:
@@ -97,8 +108,13 @@ class _Parser:
         config = {"layers": config} if isinstance(config, list) else config
         if kind == "RNN" and (cell := config["cell"])["class_name"].removesuffix("Cell") in RECURRENT:
             kind, module = cell["class_name"].removesuffix("Cell"), cell.get("module", "keras")
-            config = cell["config"] | config | {"cell": None}
-        is_own = str(module).split(".")[0] in ("keras", "tf_keras")
+            # Keras 3 asks only the cell whether its weights train.
+            trains = cell["config"].get("trainable", True)
+            trains &= config.get("trainable", True) or not self._archive.is_keras_2
+            per_step = cell["config"].get("activity_regularizer")
+            config = cell["config"] | {"activity_regularizer": None} | config
+            config |= {"cell": None, "trainable": trains, "cell_activity_regularizer": per_step}
+        is_own = is_from_keras({"module": module})
         # In Keras 2, a frozen model freezes its layers whatever they say.
         thawed = not (self._archive.is_keras_2 and parents) or parents[-1].trainable
         name, trainable = str(config.get("name", entry.get("name", kind))), config.get("trainable", True) and thawed
@@ -108,8 +124,13 @@ class _Parser:
         self._add_children(layer, path, (*parents, layer))
         variables = _variables(layer.kind, config) if not layer.is_operation else {}
         label = self._label(prefix + name, parents) if variables else ""
+        # A .keras file has the adapter merged into the weight, and a .h5 file beside it. The weight stays frozen.
+        adapted = next(iter(variables), None) if config.get("lora_rank") else None
+        if adapted and self._archive.kind == "h5":
+            variables |= dict.fromkeys(adapter_of(adapted), "")
         for own, below in variables.items():
-            layer.weights[own] = Weight(own, trainable and own not in _STATISTICS, f"{label}/{own}", path + below)
+            trains = trainable and own not in _STATISTICS and own != adapted
+            layer.weights[own] = Weight(own, trains, f"{label}/{own}", path + below)
         return layer
 
     def _label(self, name: str, parents: tuple[Layer, ...]) -> str:
