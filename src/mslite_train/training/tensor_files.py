@@ -1,12 +1,11 @@
 """safetensors files, which hold both weights and checkpoints. A damaged one raises ValueError with a clause.
 
-The `safetensors` package checks them. It would hold all tensors at once, and abort if that fails, so they are read and
-written here, one at a time.
+They are read and written here, a tensor at a time. The `safetensors` package holds all tensors at once, and ends the
+process if memory runs out, or if the file that it has mapped is cut short.
 """
 
 from __future__ import annotations
 
-import errno
 import json
 import math
 import os
@@ -14,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
-import safetensors
 
 from mslite_train import mapped
 from mslite_train.files import PathLike, write_atomically
@@ -50,18 +48,17 @@ def chunks(tensors: Mapping[str, Array], metadata: dict[str, str] | None = None)
     yield from (raw(tensors[name]) for name in names)
 
 
-def _check_header(header: bytes, file_bytes: int) -> None:
-    """The package maps what it checks, and a file that is cut short then ends the process. So it gets a copy."""
-    with open(os.memfd_create("header"), "wb") as copy:
-        copy.write(header)
-        copy.truncate(file_bytes)
-        try:
-            with safetensors.safe_open(f"/proc/self/fd/{copy.fileno()}", "np"):  # type: ignore[no-untyped-call, unused-ignore]
-                pass
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"it is damaged ({error})") from None
-        except OSError as error:  # It gives no error number.
-            raise MemoryError(str(error)) if os.strerror(errno.ENOMEM) in str(error) else error from None
+def _end_of(entries: Mapping[str, Any]) -> int:
+    """Of the tensors' bytes, which follow each other without a gap."""
+    end = 0
+    for entry in sorted(entries.values(), key=lambda entry: entry["data_offsets"]):
+        (start, stop), shape = entry["data_offsets"], entry["shape"]
+        if start != end or stop < start or not all(type(n) is int and n >= 0 for n in (start, stop, *shape)):
+            raise ValueError(entry)
+        if entry["dtype"] in _DTYPES and stop - start != math.prod(shape) * np.dtype(_DTYPES[entry["dtype"]]).itemsize:
+            raise ValueError(entry)
+        end = stop
+    return end
 
 
 class TensorFile:
@@ -79,16 +76,16 @@ class TensorFile:
                 "it is a zip or pickle file, which is never opened" if pickled else f"it starts with {start!r}"
             )
         try:
-            header = start + file.read(size - 1)
-            self._entries, self._start = json.loads(header[8:]), 8 + size
+            self._entries, self._start = json.loads(b"{" + file.read(size - 1)), 8 + size
             self.metadata = dict(self._entries.pop("__metadata__", None) or {})
-            expected = 8 + size + max((entry["data_offsets"][1] for entry in self._entries.values()), default=0)
+            if not all(isinstance(text, str) for text in self.metadata.values()):
+                raise TypeError(self.metadata)
+            expected = self._start + _end_of(self._entries)
             self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
         except (ValueError, TypeError, LookupError, RecursionError):
             raise ValueError("its header is damaged") from None
         if (found := os.fstat(file.fileno()).st_size) != expected:
             raise ValueError(f"it is damaged, with {found} bytes where its header says {expected}")
-        _check_header(header, expected)
 
     def _seek(self, name: str) -> int:
         begin, end = self._entries[name]["data_offsets"]
