@@ -11,6 +11,7 @@ from dataclasses import replace
 from mslite_train import msfile, ops
 from mslite_train.arguments import check_flag, listing, names, non_negative, whole_number
 from mslite_train.backends.ms import lower, unrepaired, without_groups
+from mslite_train.calls import PublicCall
 from mslite_train.compiled import compiled_goals, compiled_losses, default_optimizer
 from mslite_train.errors import InputError, InputTypeError, ModelError
 from mslite_train.files import Bytes, PathLike, path_of
@@ -67,9 +68,10 @@ def convert(
         graph = sizing.for_inference()
         legend = with_pixel_scaling(opened.legend, graph, folded=opened.folds_scaling)
         file = lower(without_transposes(without_dropout(graph)))
+        data = msfile.write(replace(manifest_of(file), legend=legend).attached_to(file), opened.release)
     if opened.notice:
         warnings.warn(opened.notice, stacklevel=2)
-    return msfile.write(replace(manifest_of(file), legend=legend).attached_to(file), opened.release)
+    return data
 
 
 def resized(graph: msfile.Graph, shapes: Sequence[Shape]) -> msfile.Graph:
@@ -273,11 +275,12 @@ def _explained(source: object, verb: str) -> Iterator[None]:
             f"Expected the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms file, got {type(source).__name__}. "
             "Save a Keras model, or export a PyTorch module with torch.onnx.export, first."
         )
-    try:
-        yield
-    except ModelError as error:
-        label = "The model" if isinstance(source, Bytes) else path_of(source)
-        raise ModelError(f"{label} cannot be {verb}: {error}.") from None
+    with PublicCall([source]):
+        try:
+            yield
+        except ModelError as error:
+            label = "The model" if isinstance(source, Bytes) else path_of(source)
+            raise ModelError(f"{label} cannot be {verb}: {error}.") from None
 
 
 def _cautions(idle: set[str]) -> Iterator[str]:

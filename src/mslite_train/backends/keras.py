@@ -34,6 +34,15 @@ def with_weights(archive: Archive, arrays: Mapping[str, Array], rank: int) -> bo
     return resized or added
 
 
+def swap_last_activation(archive: Archive) -> bool:
+    """A new head may have a softmax where the old one had sigmoids, or the reverse. Says whether there was either."""
+    for layer in reversed([*model_of(archive).family()]):
+        if layer.config.get("activation") in ("sigmoid", "softmax"):
+            layer.config["activation"] = "softmax" if layer.config["activation"] == "sigmoid" else "sigmoid"
+            return True
+    return False
+
+
 def _add_head(archive: Archive, arrays: Mapping[str, Array], rank: int) -> None:
     if rank > 2:
         _append(archive, f"GlobalAveragePooling{rank - 2}D", "head_pool", {})

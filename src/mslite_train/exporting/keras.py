@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mslite_train.backends.keras import with_weights, write
+from mslite_train.backends.keras import swap_last_activation, with_weights, write
 from mslite_train.errors import ModelError
 from mslite_train.exporting.networks import at_rows, network_of
 from mslite_train.frontends.keras.archive import Archive, need_h5py, unpacked
@@ -33,8 +33,9 @@ def keras_file(trainer: Trainer, kind: str) -> bytes:
         if adapters:
             arrays |= _merged(arrays, adapters)
         if with_weights(archive, arrays, _rank_of_features(network.own)) or adapters:
+            graph = at_rows(network, 1) or network.own
             need(
-                _computes(archive, at_rows(network, 1) or network.own),
+                _computes(archive, graph) or (swap_last_activation(archive) and _computes(archive, graph)),
                 "its adapters cannot be merged into Keras's layers. Export it as .tflite or .onnx"
                 if adapters
                 else "its new head cannot be written in Keras's layers. Put the head on in Keras, before training",

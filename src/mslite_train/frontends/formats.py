@@ -10,13 +10,14 @@ from pathlib import Path
 
 from mslite_train import msfile
 from mslite_train.errors import ModelError, UnsupportedError
-from mslite_train.files import Bytes, Mappings, PathLike, path_of
+from mslite_train.files import Bytes, PathLike, path_of
 from mslite_train.frontends.converter import run_converter
 from mslite_train.frontends.keras.source import open_keras
 from mslite_train.frontends.ms.source import source_of
 from mslite_train.frontends.source import Source
 from mslite_train.frontends.tflite.source import open_tflite
 from mslite_train.limits import MAX_FILE_BYTES
+from mslite_train.mapped import Mappings
 from mslite_train.msfile.schema import IDENTIFIER
 
 

@@ -25,6 +25,7 @@ class Term:
 
     That is the sum of `losses` times `weights`, over the sum of `counts` or else over their number. They have the rows
     along `batch_axis`. A loss that is no such mean has none of the three. `ignored` is the label that does not count.
+    The first term's `activity` has the penalty of each row's activities, whose mean the graph's loss also has.
     """
 
     kind: str
@@ -38,11 +39,12 @@ class Term:
     batch_axis: int = 0
     ignored: int | None = None
     classifier: Classifier | None = None
+    activity: Value | None = None
 
     @property
     def parts(self) -> dict[str, Value]:
         found = {"value": self.value, "losses": self.losses, "counts": self.counts, "weights": self.weights}
-        return {name: x for name, x in found.items() if x}
+        return {name: x for name, x in (found | {"activity": self.activity}).items() if x}
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,8 @@ def _attention(
         x.mask = None
     need(not masks, f"it is called with {list(masks)}")
 
-    penalty = call.penalty("activity_regularizer")  # Each of its four dense layers has it.
+    # In Keras 3 each of its four dense layers has the penalty, and in Keras 2 the layer itself.
+    penalty = (0.0, 0.0) if call.is_keras_2 else call.penalty("activity_regularizer")
 
     def projected(part: str, x: Value, size: int) -> Value:
         kernel = call.weight(f"{part}/kernel", (x.shape[-1], heads, size))
