@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from mslite_train import mapped
+from mslite_train.errors import InputError
 from mslite_train.files import PathLike, write_atomically
 from mslite_train.runtime.arrays import Array
 
@@ -61,11 +61,16 @@ def _end_of(entries: Mapping[str, Any]) -> int:
     return end
 
 
+def _version_of(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
 class TensorFile:
     """`shapes` has each tensor's, by name."""
 
     def __init__(self, file: BinaryIO) -> None:
-        mapped.watch_file(file)
+        self._version = _version_of(file)
         self._file, start = file, file.read(9)
         size = int.from_bytes(start[:8], "little")
         if not start:
@@ -98,8 +103,11 @@ class TensorFile:
 
     def read_into(self, name: str, target: Array) -> None:
         """`target` has the tensor's dtype and size, and is contiguous."""
-        if self._seek(name) != target.nbytes or self._file.readinto(raw(target)) != target.nbytes:  # type: ignore[attr-defined]
+        if self._seek(name) != target.nbytes:
             raise ValueError(f"its tensor {name!r} has another type or size than it should")
+        count = self._file.readinto(raw(target))  # type: ignore[attr-defined]
+        if count != target.nbytes or _version_of(self._file) != self._version:
+            raise InputError(f"{self._file.name} was written over while it was being read. Load it again.")
 
     def read(self, name: str) -> Array:
         if (kind := self._entries[name]["dtype"]) not in _DTYPES:
