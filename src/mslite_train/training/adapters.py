@@ -1,35 +1,28 @@
-"""Adapters in peft's folder: a config, and safetensors with the adapters and each other layer that trains."""
+"""Adapters in peft's folder: a config, and safetensors with the adapters and each other weight that has changed."""
 
 from __future__ import annotations
 
 import json
-import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.files import PathLike, path_of, write_atomically
-from mslite_train.lora import DOWN, UP
+from mslite_train.files import PathLike, path_of, write_together
 from mslite_train.msfile.manifest import Adapters
-from mslite_train.runtime import weights
+from mslite_train.msfile.roles import CONVOLUTIONS
+from mslite_train.runtime import legends, weights
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training import tensor_files
+from mslite_train.training import bases, peft_config, peft_loading, peft_saving, tensor_files, weight_metadata
 
-_CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-_NUMBERED = re.compile(r"^(onnx::|val_\d+$|\d+$|Attention_\d+_qkv)")
+_CONFIG, _WEIGHTS, _PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _LONGEST_CONFIG = 2**24
-# Each of these changes what an adapter computes.
-_VARIANTS = (
-    "use_dora",
-    "use_rslora",
-    "use_qalora",
-    "rank_pattern",
-    "alpha_pattern",
-    "lora_bias",
-    "alora_invocation_tokens",
-)
-# These take the adapter's start out of the base's weights.
-_CHANGING_THE_BASE = "pissa", "olora", "corda", "loftq", "lora_ga"
+_KEY, _VERSION = "mslite-train adapter", 1  # The weights' metadata has a copy of the config that was saved with them.
+# Before that copy, the config had just these keys. Such a folder means what it meant here, whatever peft makes of it.
+_FIRST_KEYS = {"peft_type", "r", "lora_alpha", "bias", "lora_dropout", "target_modules", "modules_to_save"}
+_LAYERS = "MatMulFusion", "FullConnection", *CONVOLUTIONS
 
 
 def _adapters_of(trainer: Trainer) -> Adapters:
@@ -38,67 +31,103 @@ def _adapters_of(trainer: Trainer) -> Adapters:
     return trainer.manifest.adapters
 
 
-def _module(name: str) -> str:
-    return name[: max(name.rfind("."), name.rfind("/"))] if "." in name or "/" in name else name
-
-
 def save_adapter(trainer: Trainer, folder: PathLike) -> None:
-    """peft keeps a layer that trains beside the adapters whole."""
-    adapters, path = _adapters_of(trainer), Path(path_of(folder))
+    path = Path(path_of(folder))
     with trainer.held(reads_base=False):
-        own = [layer + end for layer in adapters.layers for end in (DOWN, UP)]
-        others = [name for name in weights.names_of(trainer) if not name.endswith((DOWN, UP))]
-        trained = [name for name in others if weights.is_trainable(trainer, name)]
-        modules = {_module(name) for name in trained}
-        if both := modules & adapters.layers.keys():
-            raise UnsupportedError(
-                f"peft has no place for a layer that has an adapter and trains too, as {listing(sorted(both))} "
-                "does. Use save_weights(trainable=True)."
-            )
-        if tied := [name for name in trained if name in adapters.tied]:
-            raise UnsupportedError(
-                f"{listing(tied)} trains and serves two layers, of which peft would change one. "
-                "Use save_weights(trainable=True)."
-            )
-        if unnamed := [name for name in (*adapters.layers, *trained) if _NUMBERED.search(name)]:
-            raise UnsupportedError(
-                f"peft would pass over {listing(unnamed, 3)}, whose name an exporter has made up. "
-                "Use save_weights(trainable=True), or an export that is not optimized."
-            )
-        saved = [*own, *(name for name in others if _module(name) in modules)]
-        config = {"peft_type": "LORA", "r": adapters.rank, "lora_alpha": adapters.alpha, "bias": "none"}
-        config |= {"lora_dropout": adapters.dropout, "target_modules": [*adapters.layers]}
+        contents = peft_saving.contents_of(trainer, _adapters_of(trainer))
+        weights.check_finite_weights(trainer)
+        metadata = {"format": "pt", _KEY: json.dumps({"version": _VERSION, "config": contents.config})}
+        metadata |= weight_metadata.metadata_for(trainer, contents.names)
+        config = json.dumps(contents.config, indent=2).encode()
         path.mkdir(parents=True, exist_ok=True)
-        tensors = {_PREFIX + name: weights.view_of(trainer, name) for name in saved}
-        tensor_files.write(path / _WEIGHTS, tensors, {"format": "pt"})
-        text = json.dumps(config | {"modules_to_save": sorted(modules) or None}, indent=2)
-        write_atomically(path / _CONFIG, [text.encode()])
-
-
-def _check_config(config: object, adapters: Adapters) -> None:
-    if not isinstance(config, dict) or config.get("peft_type") != "LORA":
-        raise ValueError("it is no LoRA adapter")
-    variants = [key for key in _VARIANTS if config.get(key)]
-    variants += ["init_lora_weights"] * str(config.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE)
-    if variants:
-        raise ValueError(f"it has {listing(variants)}, and only plain LoRA is supported")
-    if (config.get("r"), config.get("lora_alpha")) != (adapters.rank, adapters.alpha):
-        raise ValueError(
-            f"it needs LoRA(rank={config.get('r')}, alpha={config.get('lora_alpha')}), "
-            f"and the model has rank={adapters.rank} and alpha={adapters.alpha:g}"
-        )
+        write_together([(path / _WEIGHTS, tensor_files.chunks(contents.tensors, metadata)), (path / _CONFIG, [config])])
 
 
 def load_adapter(trainer: Trainer, folder: PathLike) -> None:
-    adapters, path = _adapters_of(trainer), Path(path_of(folder))
-    with trainer.held(), open(path / _CONFIG, "rb") as config, open(path / _WEIGHTS, "rb") as stream:
+    path = Path(path_of(folder))
+    with trainer.held():
+        adapters = _adapters_of(trainer)
         try:
-            _check_config(json.loads(config.read(_LONGEST_CONFIG)), adapters)
-            file = tensor_files.TensorFile(stream)
-            names = {name.removeprefix(_PREFIX): name for name in file.shapes}
-            if missing := [layer for layer in adapters.layers if not {layer + DOWN, layer + UP} <= names.keys()]:
-                has = [name.removesuffix(DOWN) for name in names if name.endswith(DOWN)]
-                raise ValueError(f"it lacks the layers {listing(missing, 3)}, and has {listing(has, 3) or 'none'}")
-            weights.set_weights(trainer, {name: file.read(stored) for name, stored in names.items()}, strict=True)
+            if (path / _PICKLED_WEIGHTS).exists() and not (path / _WEIGHTS).exists():
+                raise ValueError(f"its {_PICKLED_WEIGHTS} is a pickle, which is never opened. Save it as safetensors")
+            with open(path / _WEIGHTS, "rb") as stream:
+                file = tensor_files.TensorFile(stream)
+                _load(trainer, adapters, _config_of(path, file, adapters), file)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} cannot be loaded as an adapter: {str(error).rstrip('.')}.") from None
+
+
+def _saved_config(metadata: Mapping[str, str]) -> dict[str, Any] | None:
+    if _KEY not in metadata:
+        return None
+    match json.loads(metadata[_KEY]):
+        case {"version": int(version)} if version > _VERSION:
+            raise ValueError(f"it has the newer version {version}, and this is {_VERSION}. Upgrade mslite-train")
+        case {"version": int(), "config": dict(config)}:
+            return config
+    raise ValueError("its metadata is damaged")
+
+
+def _config_of(folder: Path, file: tensor_files.TensorFile, adapters: Adapters) -> dict[str, Any]:
+    """A save that is killed can leave the weights without a config. Their own copy serves then."""
+    saved = _saved_config(file.metadata)
+    if saved is not None and not (folder / _CONFIG).exists():
+        return peft_config.checked(saved, adapters)
+    with open(folder / _CONFIG, "rb") as stream:
+        config = peft_config.checked(json.loads(stream.read(_LONGEST_CONFIG)), adapters)
+    if saved is not None and peft_config.scaling_of(saved) != peft_config.scaling_of(config):
+        rank, alpha = peft_config.scaling_of(saved)
+        raise ValueError(f"its weights were saved with rank={rank} and alpha={alpha}, so its {_CONFIG} is not theirs")
+    return config
+
+
+def _load(trainer: Trainer, adapters: Adapters, config: dict[str, Any], file: tensor_files.TensorFile) -> None:
+    values = peft_loading.read_weights(trainer, adapters, file)
+    changed = peft_loading.changed_names(trainer, adapters, values)
+    is_first_format = config.keys() == _FIRST_KEYS and _KEY not in file.metadata
+    if not is_first_format:
+        peft_loading.check_means_the_same(trainer, adapters, config, values.keys(), changed)
+    stored = weight_metadata.checked_metadata(trainer, file.metadata)
+    left_over = [name for name in adapters.loaded if name not in values]
+    if left_over and bases.KEY not in file.metadata:
+        raise ValueError(
+            f"it needs the base's {listing(left_over, 3)}, and the model has those of an adapter that was loaded "
+            "before. Load it into a model that has had none"
+        )
+    weights.set_weights(trainer, stored.buffers | values, strict=True)
+
+    _forget_names_of_replaced_heads(trainer, changed)
+    legends.adopt(trainer, stored.legend)
+    adapters = replace(
+        adapters,
+        loaded=tuple(sorted({*adapters.loaded, *changed}.difference(left_over))),
+        modules_to_save=() if is_first_format else tuple(config.get("modules_to_save") or ()),
+        config={key: config[key] for key in peft_config.DESCRIPTIVE_KEYS if config.get(key) is not None},
+    )
+    trainer.set_manifest(replace(trainer.manifest, adapters=adapters))
+
+
+def _forget_names_of_replaced_heads(trainer: Trainer, changed: Collection[str]) -> None:
+    """A head with another matrix may have other classes. One that only gets another bias keeps its own."""
+    legend = trainer.manifest.legend
+    matrices = {trainer.roles.weights.get(name) for name in changed if len(weights.shape_of(trainer, name)) > 1}
+    replaced = {
+        trainer.graph.tensors[output].name
+        for output in trainer.roles.predictions
+        if not matrices.isdisjoint(_tensors_of_head(trainer, output))
+    }
+    kept = {output: names for output, names in legend.class_names.items() if output not in replaced}
+    trainer.set_legend(replace(legend, class_names=kept))
+
+
+def _tensors_of_head(trainer: Trainer, output: int) -> set[int]:
+    """What the output is computed from, back to the last dense layer or convolution and its weights."""
+    varying = set(trainer.graph.inputs)
+    for node in trainer.roles.forward:
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+    found = {output}
+    for node in reversed(trainer.roles.forward):
+        if not found.isdisjoint(node.outputs):
+            found.update(index for index in node.inputs if node.op not in _LAYERS or index not in varying)
+    return found
