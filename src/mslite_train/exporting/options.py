@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +11,7 @@ from mslite_train.backends import c, tflite
 from mslite_train.backends.ms import export as ms
 from mslite_train.backends.open_sizes import Dialect
 from mslite_train.backends.program import Program, Sizes
-from mslite_train.errors import InputError, UnsupportedError
+from mslite_train.errors import InputError
 from mslite_train.files import MODEL_FORMATS
 from mslite_train.ir import Graph
 from mslite_train.msfile.manifest import Manifest
@@ -72,8 +71,6 @@ class Target:
 
 def target_of(options: Options) -> Target:
     if options.format == "onnx":
-        if not importlib.util.find_spec("onnx"):
-            raise UnsupportedError("Writing ONNX files needs the extra onnx: pip install 'mslite-train[onnx]'.")
         from mslite_train.backends import onnx
 
         return Target(onnx.emit, onnx.write, onnx.DIALECT)

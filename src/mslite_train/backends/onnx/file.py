@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from dataclasses import asdict
 
-import onnx
-from onnx import helper, numpy_helper
+import numpy as np
 
+from mslite_train.backends.onnx import records
+from mslite_train.backends.onnx.protobuf import Message
 from mslite_train.backends.program import Program, Tensor, constants_once, unique_names
 from mslite_train.ir import Role, need
 from mslite_train.limits import MAX_FILE_BYTES
@@ -35,27 +36,21 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     names = unique_names((x, _text(x.name) or ("value" if x.data is None else "Constant")) for x in wishes)
     labels = unique_names((node, _text(f"{node.name}/{node.op}".lstrip("/"))) for node in program.nodes)
 
-    def described(x: Tensor) -> onnx.ValueInfoProto:
+    def described(x: Tensor) -> Message:
         shape = [label or size for label, size in zip(x.labels or [None] * len(x.shape), x.shape, strict=True)]
-        return helper.make_tensor_value_info(names[x], helper.np_dtype_to_tensor_dtype(x.dtype), shape)
+        return records.value_info(names[x], x.dtype, shape)
 
     nodes, weights = [], []
     for x in (x for x in tensors if x.data is not None):
         assert x.data is not None
         if _is_weight(x):
-            weights.append(numpy_helper.from_array(x.data, names[x]))
+            weights.append(records.tensor(x.data, names[x]))
         else:
-            nodes.append(helper.make_node("Constant", [], [names[x]], value=numpy_helper.from_array(x.data)))
+            nodes.append(records.node("Constant", [], [names[x]], "", {"value": np.asarray(x.data)}))
     for node in program.nodes:
         read, made = ([names[x] for x in side] for side in (node.inputs, node.outputs))
-        nodes.append(helper.make_node(node.op, read, made, labels[node], **node.attrs))
+        nodes.append(records.node(node.op, read, made, labels[node], node.attrs))
     inputs, outputs = ([*map(described, side)] for side in (program.inputs, program.outputs))
-    model = helper.make_model(
-        helper.make_graph(nodes, "net", inputs, outputs, weights),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
-        producer_name="mslite-train",
-    )
-    if trained.legend != Legend():
-        helper.set_model_props(model, {LEGEND_KEY: json.dumps(asdict(trained.legend))})
-    return [model.SerializeToString()]
+    metadata = {} if trained.legend == Legend() else {LEGEND_KEY: json.dumps(asdict(trained.legend))}
+    graph = records.graph("net", nodes, weights, inputs, outputs)
+    return [b"".join(records.model(graph, _IR_VERSION, _OPSET, "mslite-train", metadata))]

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx.helper import np_dtype_to_tensor_dtype
 
 from mslite_train import ops
 from mslite_train.backends import compositions
 from mslite_train.backends.onnx import forms
+from mslite_train.backends.onnx.records import data_type
 from mslite_train.backends.open_sizes import Dialect
 from mslite_train.backends.program import Builder, Kernel, Node, Program, Sizes, Tensor, compact, holding
 from mslite_train.ir import BOOL, FLOAT, INT, Array, DType, Graph, Grid, Op, Value, literal
@@ -61,7 +61,7 @@ class _Builder(Builder):
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         if x.dtype == dtype or x.data is not None:
             return x if x.dtype == dtype else holding(x.data, dtype)
-        return self.node("Cast", x, like=Tensor(x.shape, dtype), to=np_dtype_to_tensor_dtype(dtype))
+        return self.node("Cast", x, like=Tensor(x.shape, dtype), to=data_type(dtype))
 
     def input(self, x: Value) -> Tensor:
         given = Tensor(x.shape, FLOAT if x.dtype.kind == "f" else x.dtype, x.name)
@@ -267,7 +267,7 @@ DIALECT = Dialect(
         "tile": _sizing("Tile"),
         "cumsum": _sizing("CumSum", _longs(0)),
         "reshape": _sizing("Reshape"),
-        "cast": lambda y, x: [Node("Cast", [x], [y], {"to": np_dtype_to_tensor_dtype(y.dtype)})],
+        "cast": lambda y, x: [Node("Cast", [x], [y], {"to": data_type(y.dtype)})],
         "prefix": _prefix,
     },
 )
