@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mslite_train.backends.c import fixed_point
@@ -14,7 +15,7 @@ from mslite_train.backends.c.text import TYPES, block, loop, number
 from mslite_train.backends.program import Program, Tensor, constants_once, unique_names
 from mslite_train.ir import need
 from mslite_train.limits import MAX_C_NUMBERS
-from mslite_train.msfile.manifest import Manifest
+from mslite_train.msfile.manifest import Legend, Manifest
 
 BANNER = "/* Written by mslite-train. */"
 _CALLS = 200  # In one function. Compilers take quadratic time over longer ones.
@@ -30,8 +31,8 @@ def _string(text: str) -> str:
 
 
 class _Writer:
-    def __init__(self, program: Program, name: str) -> None:
-        self._program, self._blocks = program, blocks_of(program)
+    def __init__(self, program: Program, name: str, legend: Legend) -> None:
+        self._program, self._blocks, self._file_name = program, blocks_of(program), name
         self._name = re.sub("^(?![A-Za-z])", "net_", _identifier(name)).rstrip("_")
         self._macro, self._int8 = self._name.upper(), any(x.grid for x in (*program.inputs, *program.outputs))
         self._ends = {
@@ -48,6 +49,8 @@ class _Writer:
         }
         inner = dict.fromkeys([*(found for found in own.values() if not found.owner), *self._copies.values()])
         self._sizes = {whole: placed([found for found in inner if found.whole == whole]) for whole in (False, True)}
+        self._interface = "\n".join(self._macros(legend))
+        self._interface_id = f"{zlib.crc32((self._interface + self._declarations()).encode()):08x}"
 
     def _in_arena(self, x: Tensor, found: Block) -> str:
         if x.dtype.itemsize == 1:
@@ -65,7 +68,7 @@ class _Writer:
         )
         return f"void {name}({', '.join(parameters)})"
 
-    def _macros(self, class_names: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    def _macros(self, legend: Legend) -> Iterator[str]:
         yield "/* All the RAM that it needs beside the stack. */"
         yield f"#define {self._macro}_ARENA_BYTES {sum(self._sizes.values())}"
         for x, label in self._ends.items():
@@ -74,24 +77,67 @@ class _Writer:
             yield f"{macro}_SIZE {math.prod(x.shape)}"
             if x.grid:
                 yield f"{macro}_SCALE {number(x.grid.scale)}\n{macro}_ZERO_POINT ({x.grid.zero})"
-            if x in self._program.outputs and x.name in class_names:
-                yield f"{macro}_CLASS_NAMES {{{', '.join(map(_string, class_names[x.name]))}}}"
+            if x in self._program.outputs and x.name in legend.class_names:
+                yield f"{macro}_CLASS_NAMES {{{', '.join(map(_string, legend.class_names[x.name]))}}}"
+            if x in self._program.inputs and (legend.mean or legend.std):
+                yield "/* For an image, pass (pixel / 255 - MEAN) / STD. Each has one number, or one a channel. */"
+                yield f"{macro}_MEAN {{{', '.join(f'{value:#.9g}f' for value in legend.mean or [0])}}}"
+                yield f"{macro}_STD {{{', '.join(f'{value:#.9g}f' for value in legend.std or [1])}}}"
 
-    def header(self, class_names: Mapping[str, Sequence[str]]) -> str:
+    def _calls(self) -> dict[str, bool]:
+        """The functions that callers have, and whether each takes real numbers."""
+        name = f"{self._name}_predict"
+        return {name: True, f"{name}_int8": False} if self._int8 else {name: True}
+
+    def _declarations(self) -> str:
         calls = ["/* Runs one sample. The arrays must not overlap, and only one call may run at a time. */"]
         calls.append(self._signature(f"{self._name}_predict", real=True) + ";")
         if self._int8:
             calls.append("/* The same, where a real number is SCALE * (its int8 - ZERO_POINT). */")
             calls.append(self._signature(f"{self._name}_predict_int8", real=False) + ";")
+        return "\n\n".join(
+            ['#ifdef __cplusplus\nextern "C" {\n#endif', "\n".join(calls), "#ifdef __cplusplus\n}\n#endif"]
+        )
+
+    def header(self) -> str:
+        renames = [
+            "/* These names link only with a source file that has the interface above. */",
+            f"#define {self._macro}_INTERFACE_ID 0x{self._interface_id}u",
+            *(f"#define {name} {name}_{self._interface_id}" for name in self._calls()),
+        ]
         parts = [
             f"{BANNER}\n#ifndef {self._macro}_MODEL_H\n#define {self._macro}_MODEL_H",
             "#include <stdint.h>",
-            "\n".join(self._macros(class_names)),
-            '#ifdef __cplusplus\nextern "C" {\n#endif',
-            "\n".join(calls),
-            "#ifdef __cplusplus\n}\n#endif\n\n#endif\n",
+            self._interface,
+            "\n".join(renames),
+            self._declarations(),
+            "#endif\n",
         ]
         return "\n\n".join(parts)
+
+    def _header_check(self) -> list[str]:
+        """Headers of earlier releases call the plain names, so the source looks at the one beside it."""
+        if not re.fullmatch(r"[\w +.,()-]+", self._file_name):  # Other text cannot be quoted in an #include.
+            return []
+        header, guard, interface_id = f'"{self._file_name}.h"', f"{self._macro}_MODEL_H", f"{self._macro}_INTERFACE_ID"
+        lines = [
+            "#if defined(__has_include) && defined(__INCLUDE_LEVEL__)",
+            f"#if __INCLUDE_LEVEL__ == 0 && __has_include({header})",  # Saved as a header, it would include itself.
+            f"#undef {guard}",
+            f"#undef {interface_id}",
+            f"#include {header}",
+            f"#if defined({guard}) && {interface_id} != 0x{self._interface_id}u",
+            '#error "The header is from another export than this file. Export again, or copy both files."',
+            *["#endif"] * 3,
+        ]
+        return ["\n".join(lines)]
+
+    def _plain_names(self) -> Iterator[str]:
+        yield "\n".join(["/* For callers without the header. */", *(f"#undef {name}" for name in self._calls())])
+        yield self._declarations()
+        arguments = ", ".join(self._ends.values())
+        for name, real in self._calls().items():
+            yield block(self._signature(name, real=real), f"{name}_{self._interface_id}({arguments});")
 
     def _data(self) -> Iterator[str]:
         for x, name in self._constants.items():
@@ -159,7 +205,8 @@ class _Writer:
     def source(self) -> str:
         code = "\n\n".join(self._code())
         helpers = (text for name, text in fixed_point.HELPERS.items() if f"{name}(" in code)
-        return "\n\n".join(["\n#include <math.h>", *self._data(), *helpers, code]) + "\n"
+        parts = ["\n#include <math.h>", *self._header_check(), *self._data(), *helpers, code, *self._plain_names()]
+        return "\n\n".join(parts) + "\n"
 
 
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
@@ -167,6 +214,6 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     program = constants_once(program)
     count = sum(x.data.size for x in program.tensors() if x.data is not None)
     need(count <= MAX_C_NUMBERS, f"its constants have {count} numbers, and the limit for C is {MAX_C_NUMBERS}")
-    writer = _Writer(program, name)
-    header = writer.header(trained.legend.class_names)
+    writer = _Writer(program, name, trained.legend)
+    header = writer.header()
     return [(header + writer.source()).encode(), header.encode()]
