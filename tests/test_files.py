@@ -10,7 +10,7 @@ WRITERS = pytest.mark.parametrize("method", ["save", "export", "export_micro_wei
 
 
 @WRITERS
-@pytest.mark.parametrize("name", ["net.bin", "no suffix", "модель 模型.ms", os.fsdecode(b"\xff.ms"), "n" * 255])
+@pytest.mark.parametrize("name", ["run-0.01", "no suffix", "модель 模型.ms", os.fsdecode(b"\xff.ms"), "n" * 255])
 def test_exactly_that_name_with_ordinary_permissions(method, name, tmp_path):
     (tmp_path / "plain").touch()
     getattr(open_model("regressor_mse_adam"), method)(tmp_path / name)

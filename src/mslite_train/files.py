@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from mslite_train import mapped
 from mslite_train.errors import InputError, InputTypeError
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
@@ -51,8 +52,8 @@ class Mappings:
         return memoryview(self._maps[-1])
 
     def release(self) -> None:
-        for mapped in self._maps:
-            mapped.madvise(mmap.MADV_DONTNEED)
+        for mapping in self._maps:
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def csv_bytes(rows: Iterable[Iterable[object]], delimiter: str = ",") -> bytes:
@@ -91,6 +92,7 @@ def write_together(files: Iterable[tuple[PathLike, Iterable[Bytes]]]) -> None:
                 else:  # A pipe or a device cannot be replaced, and a folder gets its usual error.
                     with open(name, "wb") as file:
                         file.writelines(chunks)
+        mapped.check(outer=False)  # What was read from a file that has been overwritten since must replace nothing.
         if len(staged) == 2 and staged[1].is_unchanged():
             staged.pop()
         try:
@@ -248,7 +250,3 @@ def check_ms_name(path: PathLike) -> None:
 def write_ms(path: str, chunks: Iterable[Bytes]) -> None:
     check_ms_name(path)
     write_atomically(path, chunks)
-
-
-def model_format(path: str) -> str:
-    return suffix_of(path) if suffix_of(path) in MODEL_FORMATS else "ms"

@@ -63,7 +63,8 @@ def test_fit_resume_export_and_evaluate(run, data):
 
 
 def test_schedule_options(run):
-    history = report(run, "fit net.ms data.npz --epochs 3 --lr 0.1 --cosine --warmup 2 --validation data.npz")
+    np.savez("val.npz", x=X[:5], y=Y[:5])
+    history = report(run, "fit net.ms data.npz --epochs 3 --lr 0.1 --cosine --warmup 2 --validation val.npz -o out.ms")
     assert history["learning_rate"] == pytest.approx([0.1, 0.0853553, 0.0146447], rel=1e-5)
     assert len(history["val_accuracy"]) == 3
 
@@ -129,7 +130,6 @@ def test_epochs_are_printed_as_they_end(run, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    assert "not kept" in run("fit net.ms data.npz")[1]
     monkeypatch.setattr(mt.TrainModel, "save", interrupt)
     status, out, _ = run("fit net.ms data.npz -o trained.ms")
     assert (status, out[:8]) == (130, "epoch 1:")

@@ -117,7 +117,7 @@ def test_a_table_that_could_be_misread_is_refused(run, command, text, cause):
 def test_numbers_that_are_no_class_numbers_are_names_in_their_order(run):
     Path("odd.csv").write_text(table(kind=[["-1", "2.0", "10"][y] for y in Y]))
     run("fit net.ms odd.csv --label kind --seed 0 --class-weight 2=3 -o out.ms")
-    assert mt.TrainModel("out.ms").class_names == ["-1", "2", "10"]
+    assert mt.TrainModel("out.ms").class_names == ["-1", "2.0", "10"]
     assert_same_weights(mt.TrainModel("out.ms").get_weights(), trained(class_weight={1: 3}).get_weights())
 
 

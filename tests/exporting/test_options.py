@@ -113,19 +113,10 @@ def test_another_header_is_not_replaced(model, tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["int mine;"]
 
 
-def test_a_training_file_under_another_formats_name_is_warned_of(model, tmp_path):
-    with pytest.warns(UserWarning, match="Only an export writes .onnx"):
-        model.save(tmp_path / "net.onnx")
-
-
-def test_micro_weights_beside_an_export_that_they_do_not_fit(tmp_path):
+def test_micro_weights_are_the_constants_of_the_runtimes_export(tmp_path):
     with mt.TrainModel(MODELS / "mobile_bn_momentum.ms") as model:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            model.export(tmp_path / "net.ms", optimize=False)
-            model.export_micro_weights(tmp_path / "net.bin")
-        with pytest.warns(UserWarning, match="optimize=False"):
-            model.export(tmp_path / "folded.ms")
+        model.export(tmp_path / "net.ms", optimize=False)
+        model.export_micro_weights(tmp_path / "net.bin")
     constants = (bytes(x.data) for x in msfile.load(tmp_path / "net.ms")[0].tensors if x.constant)
     assert (tmp_path / "net.bin").read_bytes() == b"".join(constants)
 

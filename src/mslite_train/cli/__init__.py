@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import signal
 import sys
@@ -12,45 +11,23 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mslite_train import __version__
+from mslite_train.calls import PublicCall
 from mslite_train.cli import authoring, export, info, inspection, prediction, profile, training
+from mslite_train.cli.common import PROGRAM, say
 from mslite_train.errors import Error
 
-_PROGRAM = "mslite-train"
 _MODULES = (info, inspection, authoring, training, prediction, export, profile)
-# The library's advice names Python's options.
-_SPELLINGS = {
-    'resume="weights"': "--resume weights",
-    "resume=False": "--resume never",
-    "schedule=": "--learning-rate",
-    "batch_axis=": "--batch-axis",
-    "quantize='full'": "--quantize full",
-    "quantize=True": "--quantize",
-    "calibration=": "--calibration",
-    "optimize=False": "--no-optimize",
-    "batch_size=": "--batch-size ",
-    "keep_head": "--keep-head",
-    "num_classes": "--num-classes",
-    "loss=mt.losses.CrossEntropy(axis=...)": "--class-axis",
-}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        _say("error", f"{message} (see {self.prog} --help)")
+        say("error", f"{message} (see {self.prog} --help)")
         self.exit(2)
 
 
-def _say(kind: str, message: object) -> None:
-    line = " ".join(str(message).splitlines())
-    for python, option in _SPELLINGS.items():
-        line = line.replace(python, option)
-    with contextlib.suppress(OSError):
-        print(f"{_PROGRAM}: {kind}: {line}", file=sys.stderr)
-
-
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog=_PROGRAM, description="Train, inspect and export MindSpore Lite models.")
-    parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
+    parser = _Parser(prog=PROGRAM, description="Train, inspect and export MindSpore Lite models.")
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in _MODULES:
         module.register(commands)
@@ -60,8 +37,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args([*export.spelled_out(sys.argv[1:] if arguments is None else arguments)])
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        with PublicCall(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say("warning", message)
             options.run(options)
         print(end="", flush=True)
     except BrokenPipeError:
@@ -69,12 +46,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        _say("error", "interrupted")
+        say("error", "interrupted")
         return 128 + signal.SIGINT
     except OSError as error:
-        _say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+        say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
         return 1
     except (Error, MemoryError) as error:
-        _say("error", str(error) or "out of memory")
+        say("error", str(error) or "out of memory")
         return 1
     return 0

@@ -7,7 +7,7 @@ import argparse
 from mslite_train.cli import recipes
 from mslite_train.cli.common import Commands, add_command, check_distinct, given
 from mslite_train.errors import InputError
-from mslite_train.files import write_ms
+from mslite_train.files import check_ms_name, check_writable, write_ms
 from mslite_train.lora import LoRA
 
 
@@ -58,6 +58,8 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
 def _target(options: argparse.Namespace) -> str:
     path: str = options.output or options.target or ""
     check_distinct([path], [options.source])
+    check_ms_name(path)
+    check_writable(path)
     return path
 
 

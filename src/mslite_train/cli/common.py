@@ -7,6 +7,7 @@ import contextlib
 import json
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -18,6 +19,33 @@ from mslite_train.msfile.roles import is_training_graph
 from mslite_train.train_model import TrainModel
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
+PROGRAM = "mslite-train"
+# The library's advice names Python's options.
+_SPELLINGS = {
+    'resume="weights"': "--resume weights",
+    "resume=False": "--resume never",
+    "schedule=": "--learning-rate",
+    "batch_axis=": "--batch-axis",
+    "quantize='full'": "--quantize full",
+    "quantize=True": "--quantize",
+    "calibration=": "--calibration",
+    "optimize=False": "--no-optimize",
+    "batch_size=": "--batch-size ",
+    "monitor=": "--monitor",
+    "format=": "export --format",
+    "use save_weights": "use export, to a .safetensors file",
+    "keep_head": "--keep-head",
+    "num_classes": "--num-classes",
+    "loss=mt.losses.CrossEntropy(axis=...)": "--class-axis",
+}
+
+
+def say(kind: str, message: object) -> None:
+    line = " ".join(str(message).splitlines())
+    for python, option in _SPELLINGS.items():
+        line = line.replace(python, option)
+    with contextlib.suppress(OSError):
+        print(f"{PROGRAM}: {kind}: {line}", file=sys.stderr)
 
 
 def add_command(commands: Commands, name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:

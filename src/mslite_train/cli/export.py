@@ -6,14 +6,13 @@ import argparse
 import contextlib
 import itertools
 import logging
-import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from mslite_train.cli import samples
+from mslite_train.cli import samples, splits
 from mslite_train.cli.common import Commands, add_command, add_model, check_distinct, open_for_training
 from mslite_train.errors import InputError
-from mslite_train.files import MODEL_FORMATS, model_format
+from mslite_train.files import MODEL_FORMATS, suffix_of
 from mslite_train.train_model import TrainModel, trainer_of
 
 _OF_MODELS = ("--quantize", "--calibration", "--batch-size", "--outputs", "--no-optimize")
@@ -29,7 +28,7 @@ def register(commands: Commands) -> None:
         "target", nargs="?", metavar="OUTPUT", help="a .ms, .onnx, .tflite, .c, .keras or .safetensors file"
     )
     target.add_argument("-o", "--output", metavar="OUTPUT", help="the same, as an option")
-    add("--format", choices=_FLAGS, help="default: by the suffix, or else ms")
+    add("--format", choices=_FLAGS, help="default: by the suffix, or ms without one")
     add("--quantize", nargs="?", choices=("weights", "full"), help="int8 weights, or with 'full' activations too")
     add("--batch-size", type=int, metavar="N", help="the number of rows, such as 1 for a microcontroller")
     add("--outputs", nargs="+", metavar="TENSOR", help="end the model at these tensors")
@@ -46,12 +45,9 @@ def spelled_out(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def format_of(path: str) -> str:
-    return "safetensors" if path.endswith(".safetensors") else model_format(path)
+    from mslite_train.exporting.destinations import export_format
 
-
-def files_of(path: str | None, kind: str | None = None) -> list[str]:
-    """Those that an export writes."""
-    return [path, *[f"{os.path.splitext(path)[0]}.h"] * ((kind or format_of(path)) == "c")] if path else []
+    return "safetensors" if suffix_of(path) == "safetensors" else export_format(path)
 
 
 @contextlib.contextmanager
@@ -69,8 +65,9 @@ def _printing_the_log() -> Iterator[None]:
 
 def _write_model(options: argparse.Namespace, model: TrainModel, path: str, kind: str) -> None:
     reader = samples.Reader(options, model, labelled=False)
-    calibration = options.data and tuple(reader.read(options.data, samples.TRAINING).arrays)
+    calibration = options.data and tuple(reader.read(options.data, splits.FOR_TRAINING).arrays)
     reader.check_options_were_used()
+    reader.check_keeps_the_order()
     if options.class_names or options.mean or options.std:
         trainer_of(model).set_legend(reader.legend)
     with _printing_the_log():
@@ -87,12 +84,14 @@ def _write_model(options: argparse.Namespace, model: TrainModel, path: str, kind
 
 def _export(options: argparse.Namespace) -> None:
     """Write a training model's inference model, or its weights."""
+    from mslite_train.exporting.destinations import paths_of
+
     path, options.calibration = options.output or options.target or "", options.data
     kind = options.format or format_of(path)
     for flag in (*_OF_MODELS, "--float16"):
         if getattr(options, flag[2:].replace("-", "_")) not in (None, False) and flag not in _FLAGS[kind]:
             raise InputError(f"{flag} does not apply to the format {kind!r}. Leave it out, or choose another --format.")
-    check_distinct(dict.fromkeys(files_of(path, kind)), [options.model, options.weights, *(options.data or ())])
+    check_distinct(paths_of(path, kind), [options.model, options.weights, *(options.data or ())])
     with open_for_training(options) as model:
         if kind == "safetensors":
             model.save_weights(path)

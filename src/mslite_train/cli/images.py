@@ -2,106 +2,129 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import tempfile
-import warnings
 from collections.abc import Sequence
-from types import ModuleType
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from mslite_train.arguments import listing
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.runtime.arrays import Array, TensorInfo
+from mslite_train.runtime.arrays import Array, Slot
 
-_FORMATS = {
+if TYPE_CHECKING:
+    from PIL import Image, ImageFile
+
+FORMATS = {
     ".bmp": "BMP", ".gif": "GIF", ".jfif": "JPEG", ".jpeg": "JPEG", ".jpg": "JPEG", ".pbm": "PPM", ".pgm": "PPM",
-    ".png": "PNG", ".ppm": "PPM", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP",
+    ".png": "PNG", ".pnm": "PPM", ".ppm": "PPM", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP",
 }  # fmt: skip
-_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 _MODES = {1: "L", 3: "RGB"}
+_BYTE_RANGES = ((0, 255), (-128, 127))
+_LEAST_CONTRAST, _NEGLIGIBLE_SHARE = 0.2, 0.02
+_LARGEST_GRAY = {"1": 1, "L;2": 3, "L;4": 15}  # By the name that Pillow has for a PNG's stored pixels.
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # Two tags of TIFF, and a value of the second.
 
 
 def is_image(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in _FORMATS
+    return os.path.splitext(path)[1].lower() in FORMATS
 
 
-def _is_shown(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _CLUTTER
-
-
-def _refuse(error: OSError) -> None:
-    raise error
-
-
-def images_in(folder: str) -> list[str]:
-    """At any depth, in the order of their paths."""
-    files, seen = list[str](), set[str]()
-    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            raise InputError(f"{parent} is a link to {real}, which was read already. Remove the link.")
-        seen.add(real)
-        folders[:] = filter(_is_shown, folders)
-        files += [os.path.join(parent, name) for name in names if _is_shown(name)]
-    if not (images := sorted(filter(is_image, files))):
-        raise InputError(f"{folder} has no images. Their names end in {', '.join(_FORMATS)}.")
-    if others := sorted(set(files) - set(images)):
-        warnings.warn(f"{len(others)} file(s) are left out, as they are no images: {listing(others, 3)}.", stacklevel=1)
-    return images
-
-
-def labelled_images(folder: str) -> tuple[list[str], list[str]]:
-    """The files and their subfolders' names. The order is mixed, so that its last part has every class."""
-    files = images_in(folder)
-    parts = [os.path.relpath(path, folder).split(os.sep) for path in files]
-    if loose := [path for path, part in zip(files, parts, strict=True) if len(part) == 1]:
-        raise InputError(f"{loose[0]} has no class. Put each image of {folder} in a subfolder named for its class.")
-    order = np.random.RandomState(0).permutation(len(files))
-    return [files[at] for at in order], [parts[at][0] for at in order]
-
-
-def _channel_axis(info: TensorInfo) -> int | None:
+def _channel_axis(slot: Slot) -> int | None:
     """Within one sample. None for a gray image without one."""
-    sizes = info.shape[1:]
+    info, sizes = slot.info, slot.info.shape[1:]
     found = [axis for axis in (0, 2) if len(sizes) == 3 and sizes[axis] in _MODES]
-    if info.dtype.kind != "f" or not (len(sizes) == 2 or len(found) == 1):
+    takes_pixels = info.dtype.kind == "f" or slot.bounds in _BYTE_RANGES
+    if not takes_pixels or not (len(sizes) == 2 or len(found) == 1):
         raise InputError(
-            f"The input {info.name!r} is {info.dtype}{list(info.shape)}, and an image needs floats with a height, "
-            "a width, and 1 or 3 channels before or after them. Pass arrays instead."
+            f"The input {info.name!r} is {info.dtype}{list(info.shape)}, and an image needs floats or bytes with a "
+            "height, a width, and 1 or 3 channels before or after them. Pass arrays instead."
         )
     return found[0] if found else None
 
 
-def _pixels(pillow: ModuleType, path: str, size: tuple[int, int], channels: int) -> Array:
+def _background(colors: Array, opacity: Array) -> float:
+    """White, unless the picture's outline would vanish on it. Then it is black, or gray if that would hide some too."""
+    clear = np.pad(opacity < 1, 1)
+    beside_clear = clear[1:-1, 1:-1] | clear[:-2, 1:-1] | clear[2:, 1:-1] | clear[1:-1, :-2] | clear[1:-1, 2:]
+    outline, weights = colors[beside_clear], opacity[beside_clear]
+    negligible = _NEGLIGIBLE_SHARE * weights.sum()
+    if weights[outline.min(1) > 1 - _LEAST_CONTRAST].sum() <= negligible:
+        return 1.0
+    return 0.0 if weights[outline.max(1) < _LEAST_CONTRAST].sum() <= negligible else 0.5
+
+
+def _flattened(colors: Array, opacity: Array) -> Array:
+    """Both are from 0 to 1. `colors` has the channels last."""
+    if not opacity.any() and np.ptp(colors, axis=(0, 1)).any():
+        return colors  # Some programs leave the fourth channel at 0, and mean no transparency.
+    background = _background(colors, opacity)
+    flat: Array = (colors - background) * opacity[..., None] + background
+    return flat
+
+
+def _decoded(file: BinaryIO, mode: str) -> tuple[Image.Image, int]:
+    """Upright and opaque, and the value of white in it."""
+    from PIL import Image, ImageOps
+
+    opened = Image.open(file, formats=sorted(set(FORMATS.values())))
+    _scale_color_key(opened)
+    tags: Any = getattr(opened, "tag_v2", {})
+    is_deep = opened.mode.startswith("I;16") or (opened.mode == "I" and opened.format != "TIFF")
+    if opened.mode in ("I", "F") and not is_deep:
+        raise ValueError("it has signed or 32-bit pixels, whose range is unknown")
+    image = ImageOps.exif_transpose(opened)
+    if is_deep:  # Pillow would clip 16 bits to 8.
+        values = np.asarray(image, np.float32)
+        gray = values / (2 ** tags.get(_BITS_PER_SAMPLE, (16,))[0] - 1)
+        if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+            gray = 1 - gray
+        if "transparency" in image.info:
+            gray = _flattened(gray[..., None], (values != image.info["transparency"]).astype(np.float32))[..., 0]
+        return Image.fromarray(gray), 1
+    if not image.has_transparency_data:
+        return image.convert(mode), 255
+    image = image.convert("RGBA")
+    if image.getchannel("A").getextrema()[0] == 255:
+        return image.convert(mode), 255
+    colors = np.atleast_3d(np.asarray(image.convert(mode), np.float32)) / 255
+    flat = np.rint(255 * _flattened(colors, np.asarray(image.getchannel("A"), np.float32) / 255)).astype(np.uint8)
+    return Image.fromarray(flat if mode == "RGB" else flat[..., 0]), 255
+
+
+def _scale_color_key(image: ImageFile.ImageFile) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but not the color that stands for transparency."""
+    if image.format != "PNG" or "transparency" not in image.info or not image.tile:
+        return
+    key, stored_mode = image.info["transparency"], image.tile[0][3]
+    if stored_mode == "RGB;16B":
+        image.info["transparency"] = tuple(value >> 8 for value in key)
+    elif stored_mode in _LARGEST_GRAY and key <= _LARGEST_GRAY[stored_mode]:
+        image.info["transparency"] = key * 255 // _LARGEST_GRAY[stored_mode]
+
+
+def _pixels(path: str, size: tuple[int, int], channels: int) -> Array:
     """From 0 to 1, with the channels last."""
-    from PIL import ImageOps
+    from PIL import Image, UnidentifiedImageError
 
     if not os.path.isfile(path) and os.path.exists(path):
         raise InputError(f"{path} is not a regular file.")
     with open(path, "rb") as file:
         try:
-            image = ImageOps.exif_transpose(pillow.open(file, formats=sorted(set(_FORMATS.values()))))
-            deep = image.mode.startswith("I;16") or (image.mode == "I" and not path.lower().endswith((".tif", ".tiff")))
-            if image.mode in ("I", "F") and not deep:
-                raise ValueError("it has 32 bits a pixel, whose range is unknown")
-            if deep:  # Pillow would clip 16 bits to 8.
-                image = pillow.fromarray(np.asarray(image, np.float32))
-            else:
-                image = (image.convert("RGBA") if image.mode == "P" else image).convert(_MODES[channels])
-            pixels = np.asarray(image.resize(size[::-1], pillow.Resampling.BILINEAR), np.float32)
-        except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-            why = "it is damaged or of another format" if isinstance(error, pillow.UnidentifiedImageError) else error
+            image, white = _decoded(file, _MODES[channels])
+            pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR), np.float32)
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            why = "it is damaged or of another format" if isinstance(error, UnidentifiedImageError) else error
             raise InputError(f"{path} cannot be read as an image: {why}.") from None
-    return np.broadcast_to(np.atleast_3d(pixels / (65535 if deep else 255)), (*size, channels))
+    return np.broadcast_to(np.atleast_3d(pixels / white), (*size, channels))
 
 
-def read_images(paths: Sequence[str], info: TensorInfo, mean: Sequence[float], std: Sequence[float]) -> Array:
+def read_images(paths: Sequence[str], slot: Slot, mean: Sequence[float], std: Sequence[float]) -> Array:
     """Stretched to the input's size. They are mapped from a temporary file, so they may be larger than memory."""
-    try:
-        from PIL import Image
-    except ImportError:
-        raise UnsupportedError("Reading images needs Pillow: pip install 'mslite-train[images]'.") from None
-    axis, sample = _channel_axis(info), info.shape[1:]
+    if not importlib.util.find_spec("PIL"):
+        raise UnsupportedError("Reading images needs Pillow: pip install 'mslite-train[images]'.")
+    axis, sample = _channel_axis(slot), slot.info.shape[1:]
     height, width = (size for at, size in enumerate(sample) if at != axis)
     channels = 1 if axis is None else sample[axis]
     for flag, numbers in (("--mean", mean), ("--std", std)):
@@ -110,9 +133,14 @@ def read_images(paths: Sequence[str], info: TensorInfo, mean: Sequence[float], s
                 f"{flag} takes one number, or one for each of the {channels} channel(s), and --std must be above 0. "
                 f"Got {list(numbers)}."
             )
+    byte_range = None if slot.info.dtype.kind == "f" else slot.bounds
+    if byte_range and (mean or std):
+        raise InputError(f"The input {slot.info.name!r} takes the pixels' bytes. Leave out --mean and --std.")
+    dtype = np.int32 if byte_range else np.float32
     with tempfile.TemporaryFile() as file:
         for path in paths:
-            pixels = (_pixels(Image, path, (height, width), channels) - (mean or 0)) / (std or 1)
-            file.write(np.moveaxis(pixels, 2, axis or 0).astype(np.float32).tobytes())
+            pixels = _pixels(path, (height, width), channels)
+            values = np.rint(255 * pixels) + byte_range[0] if byte_range else (pixels - (mean or 0)) / (std or 1)
+            file.write(np.moveaxis(values, 2, axis or 0).astype(dtype).tobytes())
         file.flush()
-        return np.memmap(file, np.float32, "r", shape=(len(paths), *sample))
+        return np.memmap(file, dtype, "r", shape=(len(paths), *sample))

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mslite_train.cli import common, samples
+from mslite_train.cli import common, samples, splits
 from mslite_train.errors import InputError
-from mslite_train.files import csv_bytes, write_atomically
+from mslite_train.files import check_writable, csv_bytes, write_atomically
 from mslite_train.model import Model
 from mslite_train.msfile.manifest import Classifier
 from mslite_train.runtime.arrays import Array
@@ -49,19 +49,11 @@ def classifiers_of(model: TrainModel | Model) -> list[Classifier | None]:
     return found
 
 
-def _chances(scores: Array, classifier: Classifier) -> Array:
-    """With the classes along the last axis. One yes-or-no score stands for two classes."""
-    if classifier.axis is None:
-        yes = scores if classifier.chances else np.exp(-np.logaddexp(0, -scores))
-        yes = yes.reshape(len(yes), 1) if yes.ndim == 1 else yes
-        return np.concatenate([1 - yes, yes], -1) if yes.shape[-1] == 1 else yes
-    scores = np.moveaxis(scores, classifier.axis, -1)
-    return scores if classifier.chances else np.exp(scores - np.logaddexp.reduce(scores, -1, keepdims=True))
-
-
 def _fields(scores: Array, classifier: Classifier | None, names: Sequence[str], every: bool) -> dict[str, Array]:
     """What is said of one output that has classes."""
-    chances = _chances(scores, classifier) if classifier else scores
+    from mslite_train.training.metrics import probabilities_of
+
+    chances = probabilities_of(scores, classifier) if classifier else scores
     labels = np.array(names or range(chances.shape[-1]), object)
     each = {f"probability_{label}": chances[..., at] for at, label in enumerate(labels)} if classifier else {}
     if classifier and classifier.axis is None and scores.shape[1:][-1:] not in ((), (1,)):
@@ -105,10 +97,14 @@ def _predict(options: argparse.Namespace) -> None:
     if suffix not in _SUFFIXES or (options.json and suffix != ".json"):
         raise InputError(f"--output must end in {'.json' if options.json else ', '.join(_SUFFIXES)}.")
     common.check_distinct([options.output], [options.model, options.weights, *options.data])
+    if options.output:
+        check_writable(options.output)
     with common.open_either(options) as model:
         reader = samples.Reader(options, model, labelled=False)
-        data = reader.read(options.data, samples.TEST)
+        data = reader.read(options.data, splits.FOR_TESTING)
         reader.check_options_were_used()
+        if options.raw or suffix in (".npy", ".npz"):
+            reader.check_keeps_the_order()
         results, axes = model.predict(*data.arrays), facts_of(model)[1].output_axes
         arrays = results if isinstance(results, tuple) else (results,)
         outputs = {info.name: array for info, array in zip(model.outputs, arrays, strict=True)}

@@ -9,7 +9,7 @@ from typing import Any
 
 from mslite_train.cli.common import given, named_number
 from mslite_train.errors import InputError
-from mslite_train.optimizers import SGD, Adam, Optimizer
+from mslite_train.optimizers import SGD, Adam, AtRate, Optimizer
 
 _OPTIMIZERS = {"adam": Adam, "sgd": SGD}
 # Each flag, and the field that it sets.
@@ -25,7 +25,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("loss").add_argument
     add(
         "--loss", action="append", metavar="[OUTPUT=]NAME",
-        help="cross_entropy (the default), binary_cross_entropy, focal, mse, l1 or huber. Repeat it for each output",
+        help="cross_entropy, binary_cross_entropy, focal, mse, l1 or huber. Repeat it for each output "
+        "(default: what a Keras file was compiled with, else cross_entropy)",
     )  # fmt: skip
     add("--loss-weight", action="append", metavar="OUTPUT=WEIGHT", help="of one output's loss (default: 1)")
     add("--class-axis", type=int, metavar="AXIS", help="of the output, if the graph does not tell")
@@ -37,7 +38,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--gamma", type=float, help="for focal (default: 2)")
     add("--alpha", type=float, help="for focal (default: 0.25)")
     add = parser.add_argument_group("optimizer").add_argument
-    add("--optimizer", choices=_OPTIMIZERS, default="adam", help="default: adam")
+    add("--optimizer", choices=_OPTIMIZERS, help="default: what a Keras file was compiled with, else adam")
     add("--learning-rate", "--lr", type=float, metavar="RATE", help="default: 0.001, or 0.01 for sgd")
     add(
         "--group", action="append", metavar="PATTERN=[OPTIMIZER:]RATE",
@@ -76,6 +77,8 @@ def _by_output(flag: str, texts: Iterable[str]) -> dict[str, str]:
 def loss_of(options: argparse.Namespace) -> Any:
     from mslite_train.losses import KINDS, OPTIONS
 
+    if not options.loss and all(getattr(options, flag) is None for flag in _OF_LOSSES):
+        return None
     names = _by_output("--loss", options.loss or ["cross_entropy"])
     for name in (name for name in names.values() if name not in KINDS):
         raise InputError(f"--loss must be one of {', '.join(KINDS)}. Got {name!r}.")
@@ -113,9 +116,13 @@ def _groups(texts: Sequence[str], default: str) -> dict[str, tuple[str, float | 
     return groups
 
 
-def optimizer_of(options: argparse.Namespace) -> dict[str, Optimizer]:
-    groups = _groups(options.group or (), options.optimizer)
-    groups.setdefault("*", (options.optimizer, options.learning_rate))
+def optimizer_of(options: argparse.Namespace) -> dict[str, Optimizer] | AtRate | None:
+    """Without a flag that says otherwise, the source's own optimizer stays."""
+    if not (options.optimizer or options.group) and all(getattr(options, flag) is None for flag in _OF_OPTIMIZERS):
+        return None if options.learning_rate is None else AtRate(options.learning_rate)
+    default = options.optimizer or "adam"
+    groups = _groups(options.group or (), default)
+    groups.setdefault("*", (default, options.learning_rate))
     _check_all_apply(options, _OF_OPTIMIZERS, {kind: _OPTIMIZERS[kind] for kind, _ in groups.values()}, "--optimizer")
     return {
         pattern: _OPTIMIZERS[kind](**given(learning_rate=rate), **_settings(options, _OF_OPTIMIZERS, _OPTIMIZERS[kind]))

@@ -14,11 +14,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mslite_train.arguments import listing
-from mslite_train.cli import array_files, images
+from mslite_train.cli import array_files, images, splits
 from mslite_train.cli.columns import feature_columns, label_columns
 from mslite_train.cli.common import given
-from mslite_train.cli.labels import Target, class_numbers
-from mslite_train.cli.tables import DELIMITERS, Cells, Dialect, Table
+from mslite_train.cli.image_folders import ImageFolder
+from mslite_train.cli.labels import Classes, Target, check_none_is_missing, class_numbers, merged_names
+from mslite_train.cli.tables import DELIMITERS, Cells, Dialect, Table, number_in, tidy
 from mslite_train.errors import InputError
 from mslite_train.model import Model
 from mslite_train.runtime.arrays import Array, Slot
@@ -28,7 +29,6 @@ from mslite_train.runtime.legends import class_count
 from mslite_train.train_model import TrainModel, trainer_of
 
 HELP = "a .csv or .tsv table, a folder of images, one .npz file, or a .npy file for each input"
-TRAINING, VALIDATION, TEST = ("train",), ("val", "valid", "test"), ("test", "val", "valid")
 T = TypeVar("T")
 _FOR_TABLES = ("label", "ignore", "delimiter", "decimal", "encoding", "header", "skip_rows")
 
@@ -42,7 +42,12 @@ def add_options(parser: argparse.ArgumentParser, *, labelled: bool, flag: str = 
     if labelled:
         add("--label", action="append", metavar="COLUMN", help="the table's label column. Repeat it for several")
         add("--sample-weight", metavar="NAME", help="a column, an array of the .npz, or a .npy file")
-    add("--class-names", nargs="+", metavar="NAME", help="in the order of their numbers (default: the model's)")
+    add(
+        "--class-names",
+        nargs="+",
+        metavar="NAME",
+        help="in the order of the data's numbers (default: the model's)",
+    )
     add("--ignore", action="append", metavar="COLUMN", help="a column that is no feature, such as an id")
     add("--delimiter", type=_delimiter, metavar="CHARACTER", help="between cells (default: by the suffix)")
     add("--decimal", choices=(".", ","), metavar="MARK", help="default: .")
@@ -70,9 +75,13 @@ def _encoding(name: str) -> str:
 
 @dataclass
 class Samples:
-    """`arrays` are in the order of the model's inputs. `notes` has text for each sample, such as its file's name."""
+    """`arrays` are in the order of the model's inputs. `notes` has text for each sample, such as its file's name.
+
+    `sources` says where the features are stored: each image, or the table or the arrays together.
+    """
 
     arrays: list[Array]
+    sources: set[str]
     weights: Array | None = None
     notes: list[tuple[str, Sequence[str]]] = field(default_factory=list)
 
@@ -106,6 +115,8 @@ class Reader:
         self._features = [interface.slots[at] for at in interface.features]
         self._targets = targets_of(model) if labelled else []
         self._kinds = set[str]()
+        # By output, the model's number for each class number of the data, where --class-names makes them differ.
+        self.renumbered: dict[str, list[int]] = {}
         self.legend, self._guessed = manifest.legend, tuple[str, ...]()
         mean, std = tuple(options.mean or self.legend.mean), tuple(options.std or self.legend.std)
         self.legend = replace(self.legend, mean=mean, std=std)
@@ -116,20 +127,43 @@ class Reader:
         manifest = facts_of(model)[0]
         counts = {y.name: class_count(manifest, y) for y in model.outputs}
         counts = {name: count for name, count in counts.items() if name in manifest.classifiers} or counts
-        fitting = [name for name, count in counts.items() if count == len(set(names)) == len(names)]
-        if len(fitting) != 1:
+        fitting = [name for name, count in counts.items() if count == len(names)]
+        own = {name: Classes(classes) for name, classes in self.legend.class_names.items()}
+        having = [name for name, classes in own.items() if None not in map(classes.find, names)]
+        if len(chosen := having or fitting) != 1 or len(set(map(tidy, names))) < len(names):
             raise InputError(
                 f"--class-names needs a different name for each class of one output, got {listing(names)}. "
                 f"The numbers of classes are {counts}."
             )
-        self.legend = replace(self.legend, class_names={**self.legend.class_names, fitting[0]: names})
+        output, known = chosen[0], self.legend.class_names
+        merged = known[output] if having else merged_names(known.get(output, ()), names)
+        self.legend = replace(self.legend, class_names={**known, output: merged})
+        numbers = [number for number in map(Classes(merged).find, names) if number is not None]
+        if numbers != list(range(len(numbers))):
+            self.renumbered[output] = numbers
+
+    def class_called(self, text: str) -> str | int:
+        """A class's name as the model has it, or its number. Text that is neither comes back as it is."""
+        for names in self.legend.class_names.values():
+            if (number := Classes(names).find(text)) is not None:
+                return names[number]
+        if not text.isdecimal() or not all(Classes(names).takes_numbers for names in self.legend.class_names.values()):
+            return text
+        order = next(iter(self.renumbered.values()), [])
+        return order[int(text)] if int(text) < len(order) else int(text)
+
+    def has_validation_folder(self, paths: Sequence[str]) -> bool:
+        return len(paths) == 1 and os.path.isdir(paths[0]) and self._folder(paths[0]).has(splits.VAL)
+
+    def _folder(self, path: str) -> ImageFolder:
+        return ImageFolder(path, {name for names in self.legend.class_names.values() for name in names})
 
     def read(self, paths: Sequence[str], parts: Sequence[str], *, validation: bool = False) -> Samples:
-        """`parts` are the splits to look for in a .npz. Validation data need not have the sample weights."""
+        """`parts` are the splits to look for. Validation data need not have the sample weights."""
         suffix = os.path.splitext(paths[0])[1].lower()
         if all(os.path.isdir(path) or images.is_image(path) for path in paths):
             self._kinds.add("images")
-            return self._images(paths, validation)
+            return self._images(paths, parts, validation)
         if suffix in DELIMITERS or (self._options.delimiter and suffix not in (".npy", ".npz")):
             if len(paths) > 1:
                 raise InputError(f"Data is one table, got {listing(paths)}. Join them first.")
@@ -144,30 +178,71 @@ class Reader:
             ):
                 raise InputError(f"--{name.replace('_', '-')} is for {'a ' * (kind == 'table')}{kind}. Leave it out.")
 
+    def check_keeps_the_order(self) -> None:
+        """For a result that has the classes by number, in the model's order."""
+        if output := next(iter(self.renumbered), None):
+            raise InputError(
+                f"--class-names cannot reorder the output {output!r}, whose classes are "
+                f"{listing(self.legend.class_names[output])}. Leave it out, or list them in that order."
+            )
+
     def _in_order(self, features: Sequence[T], labels: Sequence[T]) -> list[T]:
         by_position, rest = dict(zip(self._positions, features, strict=True)), iter(labels)
         return [by_position[at] if at in by_position else next(rest) for at in range(len(features) + len(labels))]
 
     def _classes(self, cells: Sequence[str], target: Target, place: Callable[[int], str], decimal: str = ".") -> Array:
         known = self.legend.class_names
-        labels, names = class_numbers(cells, target, known.get(target.output, ()), place, decimal)
-        if names and names != known.get(target.output):
-            self.legend, self._guessed = replace(self.legend, class_names={**known, target.output: names}), names
+        own = known.get(target.output, ())
+        labels, names = class_numbers(cells, target, own, place, decimal)
+        classes = Classes(names)
+        if target.output in self.renumbered and all(classes.find(cell, decimal) is None for cell in set(cells)):
+            return self._in_models_order(labels, target)
+        if names and names != own:
+            self.legend = replace(self.legend, class_names={**known, target.output: names})
+            are_class_numbers = all(number_in(name, decimal) == at for at, name in enumerate(names))
+            self._guessed = () if are_class_numbers else names
         return labels
+
+    def _in_models_order(self, labels: Array, target: Target) -> Array:
+        """For labels that are numbers, which count the classes in the order of --class-names."""
+        if not (order := self.renumbered.get(target.output)):
+            return labels
+        is_ignored = labels == target.ignored
+        are_classes = (np.isin(labels, range(len(order))) | is_ignored).all()
+        if not (target.classes and labels.size == len(labels) and are_classes):
+            raise InputError(
+                f"--class-names lists the model's classes in another order, so the labels must be names, or one number "
+                f"from 0 to {len(order) - 1} for each sample. The model's are "
+                f"{listing(self.legend.class_names[target.output])}."
+            )
+        return np.where(is_ignored, labels, np.take(order, labels.astype(int), mode="clip"))
+
+    def _named_classes(
+        self, cells: Sequence[str], target: Target, place: Callable[[int], str], decimal: str = "."
+    ) -> Array:
+        """For cells of a file, which unlike a folder's name may stand for a missing label."""
+        check_none_is_missing(cells, self.legend.class_names.get(target.output, ()), place)
+        return self._classes(cells, target, place, decimal)
 
     def _arrays(self, paths: Sequence[str], parts: Sequence[str], validation: bool) -> Samples:
         features = [slot.info.name for slot in self._features]
         names = self._in_order(features, [target.name for target in self._targets])
         name = self._options.sample_weight
-        arrays, weights = array_files.read_data(paths, names, parts, name)
+        found = array_files.read_data(paths, names, parts, name)
+        arrays, weights = found.arrays, found.weights
         if name and weights is None and not validation:
             if not name.endswith(".npy"):
                 raise InputError(f"{paths[0]} has no array {name!r} for these samples, which --sample-weight names.")
             weights = array_files.read_array(name)
         for target in self._targets:
-            if target.classes and (labels := arrays[at := names.index(target.name)]).dtype.kind == "U":
-                arrays[at] = self._classes(labels.ravel().tolist(), target, lambda row: f"The labels, row {row}")
-        return Samples(arrays, weights)
+            labels = np.atleast_1d(arrays[at := names.index(target.name)])
+            if target.classes and labels.dtype.kind in "US":
+                texts = np.char.decode(labels, errors="surrogateescape") if labels.dtype.kind == "S" else labels
+                arrays[at] = self._named_classes(texts.ravel().tolist(), target, lambda row: f"The labels, row {row}")
+            elif target.output in self.renumbered:
+                arrays[at] = self._in_models_order(labels, target)
+        source = " and ".join(found.sources[names.index(name)] for name in features)
+        return Samples(arrays, {source}, weights)
 
     def _only_input(self, what: str) -> Slot:
         if len(self._features) > 1:
@@ -181,10 +256,11 @@ class Reader:
             )
         return replace(slot, info=replace(slot.info, shape=shape))
 
-    def _images(self, paths: Sequence[str], validation: bool) -> Samples:
+    def _images(self, paths: Sequence[str], parts: Sequence[str], validation: bool) -> Samples:
         slot, labels = self._only_input("Images"), []
         if not self._targets:
-            files = [file for path in paths for file in (images.images_in(path) if os.path.isdir(path) else [path])]
+            found = (self._folder(path).images(parts) if os.path.isdir(path) else [path] for path in paths)
+            files = [file for group in found for file in group]
         elif len(paths) > 1 or not os.path.isdir(paths[0]):
             raise InputError(f"Labelled images are one folder, with a subfolder for each class. Got {listing(paths)}.")
         elif len(self._targets) > 1 or not self._targets[0].classes:
@@ -192,10 +268,11 @@ class Reader:
         elif self._options.sample_weight and not validation:
             raise InputError("A folder of images has no sample weights. Use --class-weight.")
         else:
-            files, classes = images.labelled_images(paths[0])
+            files, classes = self._folder(paths[0]).labelled_images(parts)
             labels = [self._classes(classes, self._targets[0], lambda at: f"{files[at]}, by its folder")]
-        pixels = images.read_images(files, slot.info, self.legend.mean, self.legend.std)
-        return Samples(self._in_order([rows_back(pixels, slot.axis)], labels), notes=[("file", files)])
+        pixels = images.read_images(files, slot, self.legend.mean, self.legend.std)
+        arrays = self._in_order([rows_back(pixels, slot.axis)], labels)
+        return Samples(arrays, set(map(os.path.realpath, files)), notes=[("file", files)])
 
     def _table(self, path: str, validation: bool) -> Samples:
         options, slot = self._options, self._only_input("A table")
@@ -225,6 +302,7 @@ class Reader:
         values = values.astype(np.float32 if slot.info.dtype.kind == "f" else np.int64)
         return Samples(
             self._in_order([rows_back(values.reshape(-1, *slot.info.shape[1:]), slot.axis)], arrays),
+            {os.path.realpath(path)},
             cells.numbers[:, -1] if weights else None,
             [(table.columns[at], cells.texts[at]) for at in others],
         )
@@ -232,9 +310,10 @@ class Reader:
     def _labels(self, table: Table, cells: Cells, columns: Sequence[int], target: Target) -> Array:
         if target.classes and len(columns) == 1:
             column, decimal = columns[0], table.dialect.decimal
-            return self._classes(cells.texts[column], target, lambda at: table.place(cells.rows[at], column), decimal)
+            texts = cells.texts[column]
+            return self._named_classes(texts, target, lambda at: table.place(cells.rows[at], column), decimal)
         numbers = [[table.number(cells.texts[at][n], row, at) for at in columns] for n, row in enumerate(cells.rows)]
-        return rows_back(np.reshape(numbers, (-1, *target.shape)), target.axis)
+        return rows_back(self._in_models_order(np.reshape(numbers, (-1, *target.shape)), target), target.axis)
 
     def warn_of_a_guessed_order(self) -> None:
         if self._guessed:

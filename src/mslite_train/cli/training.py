@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import math
 import os
-import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mslite_train.arguments import listing, whole_number
-from mslite_train.cli import common, samples
-from mslite_train.cli.export import files_of, format_of
+from mslite_train.cli import common, samples, splits
 from mslite_train.errors import InputError
 from mslite_train.model import Model
 from mslite_train.msfile.manifest import Classifier, Legend
@@ -26,7 +24,6 @@ from mslite_train.train_model import TrainModel, trainer_of
 from mslite_train.training import schedules
 
 _RESUME = {"continue": True, "weights": "weights", "never": False}
-_UNSAVED = "Without --output, --export or --checkpoint, the trained weights are not kept."
 
 
 def register(commands: common.Commands) -> None:
@@ -40,12 +37,12 @@ def register(commands: common.Commands) -> None:
         )  # fmt: skip
         common.add_json(parser)
     add = fit.add_argument
-    add("-o", "--output", metavar="FILE", help="save the trained model, which can be trained further")
+    add("-o", "--output", metavar="FILE", help="save the trained model, to train further (default: MODEL.trained.ms)")
     add("--export", metavar="FILE", help="save the inference model as .ms, .onnx, .tflite, .c or .keras")
-    add("--history", metavar="FILE", help="save the history as CSV")
+    add("--history", metavar="FILE", help="save the history as .csv or .tsv")
     add("--epochs", type=int, default=1, metavar="N", help="the total, with those in the checkpoint (default: 1)")
-    add("--validation", nargs="+", metavar="DATA", help="data of the same kinds")
-    add("--validation-split", type=float, default=0.0, metavar="SHARE", help="validate on the last rows")
+    add("--validation", nargs="+", metavar="DATA", help="data of the same kinds (default: the val folder)")
+    add("--validation-split", type=float, default=0.0, metavar="SHARE", help="hold out a share of the rows")
     add("--class-weight", nargs="+", metavar="CLASS=WEIGHT", help="for some classes, or 'balanced'")
     add("--seed", type=int, metavar="N", help="the seed of the shuffle")
     add("--no-shuffle", action="store_true", help="keep the order of the rows")
@@ -61,13 +58,11 @@ def register(commands: common.Commands) -> None:
     add("-q", "--quiet", action="store_true", help="show no progress")
 
 
-def _peak_rate(options: argparse.Namespace, model: TrainModel) -> float | None:
-    """The rate that a schedule rises to and falls from. None leaves the rate to the model or the checkpoint."""
-    scheduled = options.cosine or options.warmup is not None
-    return model.learning_rate if scheduled and options.learning_rate is None else options.learning_rate
-
-
-def _schedule(options: argparse.Namespace, rate: float, size: int, arrays: list[Array]) -> schedules.Schedule | float:
+def _schedule(options: argparse.Namespace, model: TrainModel, arrays: list[Array]) -> schedules.Schedule | float | None:
+    """It rises to the model's rate, and falls from it."""
+    if not options.cosine and options.warmup is None:
+        return None
+    rate, size = model.learning_rate, model.batch_size
     warmup = whole_number("--warmup", options.warmup or 0, 0)
     rows = int(max(len(np.atleast_1d(array)) for array in arrays) * (1 - min(1, max(0, options.validation_split))))
     steps = options.epochs * math.ceil(rows / size) - warmup
@@ -75,26 +70,29 @@ def _schedule(options: argparse.Namespace, rate: float, size: int, arrays: list[
     return schedules.warmup(then, steps=warmup) if warmup else then
 
 
-def _class_weight(given: Sequence[str] | None, legend: Legend) -> Any:
+def _class_weight(given: Sequence[str] | None, reader: samples.Reader) -> Any:
     if not given or given == ["balanced"]:
         return given and "balanced"
-    names, weights = {name for classes in legend.class_names.values() for name in classes}, {}
-    for text in given:
-        name, weight = common.named_number("--class-weight", text, "cat=2.5")
-        weights[int(name) if name.isdecimal() and not any(map(str.isdecimal, names)) else name] = weight
-    return weights
+    return {
+        reader.class_called(name): weight
+        for name, weight in (common.named_number("--class-weight", text, "cat=2.5") for text in given)
+    }
 
 
-def _warn_if_sorted(labels: Array) -> None:
-    if (
-        labels.ndim == 1
-        and 1 < np.count_nonzero(labels[1:] != labels[:-1]) + 1 == len(np.unique(labels)) < len(labels) / 4
-    ):
-        warnings.warn(
-            "The rows are sorted by class, so the last ones, which --validation-split takes, are no fair sample. "
-            "Shuffle the file, or pass --validation.",
-            stacklevel=1,
+def _validation_data(options: argparse.Namespace, reader: samples.Reader, data: samples.Samples) -> Any:
+    """That of --validation, or else the data's own validation folder."""
+    paths = options.validation
+    if not (paths or options.validation_split) and reader.has_validation_folder(options.data):
+        paths = options.data
+    if not paths:
+        return None
+    held_out = reader.read(paths, splits.FOR_VALIDATION, validation=True)
+    if shared := held_out.sources & data.sources:
+        raise InputError(
+            f"{min(shared)} would be both trained and validated on. Pass other data, name its held-out part val, "
+            "as in x_val and y_val, or use --validation-split."
         )
+    return tuple(held_out.arrays) if held_out.weights is None else (*held_out.arrays, held_out.weights)
 
 
 def _reader(options: argparse.Namespace, model: TrainModel) -> samples.Reader:
@@ -115,84 +113,91 @@ def _reader(options: argparse.Namespace, model: TrainModel) -> samples.Reader:
     return reader
 
 
-def _fit(options: argparse.Namespace) -> None:
-    """Train a model."""
+def _early_stopping(options: argparse.Namespace, *, validates: bool) -> list[object]:
     from mslite_train.training.callbacks import EarlyStopping
-    from mslite_train.training.plan import check_writable
-    from mslite_train.training.progress import summary
 
-    data_files = [*options.data, *(options.validation or ())]
-    common.check_distinct(
-        [*files_of(options.export), options.history, options.checkpoint], [options.model, *data_files]
-    )
-    results = [options.output, *files_of(options.export), options.history]
-    common.check_distinct(results, [*data_files, options.checkpoint, options.weights])
-    for path in filter(None, results):
-        check_writable(path)
-    if options.checkpoint is None and (options.checkpoint_every is not None or options.resume == "weights"):
-        raise InputError("--checkpoint-every and --resume need a file. Pass --checkpoint too.")
-    unsaved = not (options.output or options.export or options.checkpoint)
-    if unsaved and sys.stderr.isatty():
-        warnings.warn(_UNSAVED, stacklevel=1)
-    epochs: list[int] = []
+    if options.patience is None:
+        if options.monitor is not None:
+            raise InputError("--monitor is for stopping early. Pass --patience too.")
+        return []
+    if not validates and options.monitor is None:
+        raise InputError("--patience watches the validation loss. Pass --validation or --validation-split.")
+    return [EarlyStopping(patience=options.patience, **common.given(monitor=options.monitor))]
 
-    def report(epoch: int, logs: dict[str, float]) -> None:
-        epochs.append(epoch)
-        if not options.json:
+
+class _Report:
+    """A callback that prints each epoch."""
+
+    def __init__(self, *, quiet: bool) -> None:
+        self._quiet, self.epochs = quiet, 0
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
+        from mslite_train.training.progress import summary
+
+        self.epochs += 1
+        if not self._quiet:
             with contextlib.suppress(OSError):  # A reader that has gone is no reason to lose the run.
                 print(f"epoch {epoch + 1}: {summary(logs)}", flush=True)
 
+
+def _fit(options: argparse.Namespace) -> None:
+    """Train a model."""
+    from mslite_train.cli.results import Results, Stopper
+
+    results, report, stopper = Results(options), _Report(quiet=options.json), Stopper()
+    results.check_paths()
+    if options.checkpoint is None and (options.checkpoint_every is not None or options.resume == "weights"):
+        raise InputError("--checkpoint-every and --resume need a file. Pass --checkpoint too.")
     with common.open_for_training(options) as model:
-        rate, watched = _peak_rate(options, model), common.given(monitor=options.monitor)
-        stopping = [] if options.patience is None else [EarlyStopping(patience=options.patience, **watched)]
-        if stopping and not (options.validation or options.validation_split or watched):
-            raise InputError("--patience watches the validation loss. Pass --validation or --validation-split.")
-        if watched and not stopping:
-            raise InputError("--monitor is for stopping early. Pass --patience too.")
-        if options.export and (kind := format_of(options.export)) not in ("ms", "safetensors"):
-            with warnings.catch_warnings():  # A refusal after the training would lose it.
-                warnings.simplefilter("ignore")
-                model.export_bytes(format=kind)
         reader = _reader(options, model)
-        data = reader.read(options.data, samples.TRAINING)
-        held_out = options.validation and reader.read(options.validation, samples.VALIDATION, validation=True)
+        data = reader.read(options.data, splits.FOR_TRAINING)
+        validation_data = _validation_data(options, reader, data)
         reader.check_options_were_used()
+        stopping = _early_stopping(options, validates=bool(validation_data or options.validation_split))
         trainer_of(model).set_legend(reader.legend)
-        arrays = data.arrays
-        if options.validation_split:
-            _warn_if_sorted(arrays[-1])
-        history = model.fit(
-            *arrays,
-            epochs=options.epochs,
-            validation_data=held_out and (*held_out.arrays, *[held_out.weights] * (held_out.weights is not None)),
+        results.check_model(model)
+        if options.learning_rate is not None:
+            model.learning_rate = options.learning_rate
+        fit = functools.partial(
+            model.fit,
+            *data.arrays,
+            validation_data=validation_data,
             validation_split=options.validation_split,
-            shuffle=not options.no_shuffle,
-            seed=options.seed,
-            schedule=None if rate is None else _schedule(options, rate, model.batch_size, arrays),
-            accumulate=options.accumulate,
-            callbacks=[report, *stopping],
-            checkpoint=options.checkpoint,
-            checkpoint_every=options.checkpoint_every,
-            resume=_RESUME[options.resume],  # type: ignore[arg-type]
-            verbose=0 if options.quiet else "auto",
-            sample_weight=data.weights,
-            class_weight=_class_weight(options.class_weight, reader.legend),
             metrics=options.metrics,
         )
-        trainer_of(model).set_legend(reader.legend)  # A checkpoint has put back its own, which may say less.
-        if rate is not None:
-            model.learning_rate = rate  # The next run on the saved model would hardly move at a cosine's last rate.
-        for path, write in ((options.output, model.save), (options.export, model.export)):
-            if path:
-                (model.save_weights if format_of(path) == "safetensors" else write)(path)
-    if options.history:
-        history.to_csv(options.history)
+        if options.monitor is not None:  # With a callback that might add the figure, fit would find out an epoch later.
+            fit(epochs=0, callbacks=stopping, verbose=0)
+        with stopper.holding_signals():
+            try:
+                history = fit(
+                    epochs=options.epochs,
+                    shuffle=not options.no_shuffle,
+                    seed=options.seed,
+                    schedule=_schedule(options, model, data.arrays),
+                    accumulate=options.accumulate,
+                    callbacks=[report, stopper, *stopping],
+                    checkpoint=options.checkpoint,
+                    checkpoint_every=options.checkpoint_every,
+                    resume=_RESUME[options.resume],  # type: ignore[arg-type]
+                    verbose=0 if options.quiet else "auto",
+                    sample_weight=data.weights,
+                    class_weight=_class_weight(options.class_weight, reader),
+                )
+            except BaseException:
+                if stopper.has_trained:
+                    results.rescue(model, "unfinished")
+                raise
+            trainer_of(model).set_legend(reader.legend)  # A checkpoint has put back its own, which may say less.
+            if not stopper.has_stopped:
+                results.write(model, history)
+                if results.is_unasked:
+                    common.say("note", f"The trained model is in {results.output}. To choose its name, pass -o.")
+            elif not options.checkpoint:
+                results.rescue(model, "unfinished")
     if options.json:
         common.print_json(history)
-    elif not epochs:
+    elif not report.epochs:
         print(f"Nothing was trained: the run is finished, with {len(history['loss'])} epoch(s).")
-    elif unsaved:
-        print(_UNSAVED)
 
 
 def _export_scores(model: Model, arrays: Sequence[Array], metrics: Sequence[str]) -> dict[str, float]:
@@ -230,7 +235,7 @@ def _evaluate(options: argparse.Namespace) -> None:
             if options.sample_weight:
                 raise InputError("--sample-weight weighs the loss, and an inference model has none.")
         reader = samples.Reader(options, model, labelled=True)
-        data = reader.read(options.data, samples.TEST)
+        data = reader.read(options.data, splits.FOR_TESTING)
         reader.check_options_were_used()
         reader.warn_of_a_guessed_order()
         if isinstance(model, Model):

@@ -17,7 +17,7 @@ from mslite_train.backends.program import Labels, Program, Sizes
 from mslite_train.errors import DivergenceError, InputError, ModelError, UnsupportedError
 from mslite_train.exporting import calibration
 from mslite_train.exporting.cleaning import Cleaner
-from mslite_train.exporting.destinations import check_destination, check_is_no_other_header, export_format, paths_of
+from mslite_train.exporting.destinations import check_destination, export_format, paths_of
 from mslite_train.exporting.keras import keras_file
 from mslite_train.exporting.networks import at_rows, network_of, other_batches
 from mslite_train.exporting.options import KERAS_FORMATS, Options, Target, target_of
@@ -30,7 +30,7 @@ from mslite_train.runtime import weights
 from mslite_train.runtime.exports import inference_model, micro_weights
 from mslite_train.runtime.trainer import Trainer
 
-__all__ = ["Options", "check_is_no_other_header", "export", "export_micro_weights", "exported"]
+__all__ = ["Options", "export", "export_micro_weights", "exported"]
 
 
 def export(trainer: Trainer, path: PathLike, format: str | None, **settings: Any) -> None:
@@ -41,7 +41,7 @@ def export(trainer: Trainer, path: PathLike, format: str | None, **settings: Any
     check_destination(target, kind)
     with trainer.held():
         contents = exported(trainer, options)
-    write_together((name, [data]) for name, data in zip(paths_of(target, kind), contents, strict=False))
+        write_together((name, [data]) for name, data in zip(paths_of(target, kind), contents, strict=False))
 
 
 def export_micro_weights(trainer: Trainer, path: PathLike, *, float16: bool, changeable: Sequence[str]) -> None:
@@ -50,8 +50,7 @@ def export_micro_weights(trainer: Trainer, path: PathLike, *, float16: bool, cha
         weights.check_finite_weights(trainer)
         if float16:
             _check_fits_float16(trainer)
-        data = micro_weights(trainer, float16=float16, changeable=changeable)
-    write_atomically(target, [data])
+        write_atomically(target, [micro_weights(trainer, float16=float16, changeable=changeable)])
 
 
 def _check_fits_float16(trainer: Trainer) -> None:

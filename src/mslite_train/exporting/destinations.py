@@ -32,10 +32,10 @@ def check_destination(path: str, kind: str) -> None:
     for name in paths:
         check_writable(name)
     for header in paths[1:]:
-        check_is_no_other_header(header)
+        _check_is_no_other_header(header)
 
 
-def check_is_no_other_header(path: str) -> None:
+def _check_is_no_other_header(path: str) -> None:
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         if file.read(len(BANNER)) not in (BANNER.encode(), b""):
             raise InputError(f"The export's header would replace {path}, which is no export's. Choose another name.")

@@ -10,7 +10,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.files import PathLike, csv_bytes, path_of, write_atomically
+from mslite_train.files import PathLike, csv_bytes, format_of, path_of, write_atomically
+
+
+def delimiter_of(path: PathLike) -> str:
+    return {"csv": ",", "tsv": "\t"}[format_of(path, ["csv", "tsv"], "a history")]
 
 
 class Figures:
@@ -50,9 +54,9 @@ class History(dict[str, list[float]]):
         return self
 
     def to_csv(self, path: PathLike) -> None:
-        """Write a header and a line for each epoch. Epochs count from 1."""
+        """Write a header and a line for each epoch. Epochs count from 1. A .tsv file gets tabs."""
         rows = ([epoch, *values] for epoch, values in enumerate(zip(*self.values(), strict=False), 1))
-        write_atomically(path, [csv_bytes([["epoch", *self], *rows])])
+        write_atomically(path, [csv_bytes([["epoch", *self], *rows], delimiter_of(path))])
 
     def plot(self, path: PathLike | None = None) -> Any:
         """A matplotlib Figure with a panel for each figure. `path`, such as "run.png", also saves it."""
