@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -20,10 +19,6 @@ from mslite_train.msfile.sizes import Sized, Sizes
 from mslite_train.runtime.arrays import Array, Slot, TensorInfo, as_array, converted, shaped
 
 Run = Callable[[list[Array]], list[Array]]
-_UNSHIFTED = (
-    "The labels equal the input's tokens, so the model learns to copy them. To predict the next token, "
-    "pass tokens[:, :-1] as the input and tokens[:, 1:] as the labels."
-)
 _INT32 = -(2**31), 2**31 - 1
 
 
@@ -106,16 +101,6 @@ class Interface:
         other.slots = [replace(slot, info=info) for slot, info in zip(self.slots, other.inputs, strict=True)]
         other.sized = sized
         return other
-
-    def warn_of_unshifted_labels(self, batch: Sequence[Array]) -> None:
-        """Hugging Face's models shift their labels by themselves, and their ONNX files do not."""
-        pairs = [*enumerate(zip(self.slots, batch, strict=False))]
-        texts = [array for at, (slot, array) in pairs if at in self.features and slot.limit and array.ndim == 2]
-        for slot, labels in (pair for at, pair in pairs if at not in self.features and pair[0].limit):
-            kept = labels != slot.ignored
-            same = (text.shape == labels.shape and (text == labels)[kept].all() for text in texts)
-            if len(np.unique(labels[kept])) > 3 and any(same):
-                warnings.warn(_UNSHIFTED, stacklevel=4)
 
     def is_few_rows(self, first: object) -> bool:
         """Whether the rows of that first input would be done sooner one by one than as a batch."""

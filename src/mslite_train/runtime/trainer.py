@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import stat
@@ -15,22 +16,24 @@ from mslite_train.arguments import FLOAT32_MAX, listing
 from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
-from mslite_train.errors import ClosedError, InputError, ModelError, NativeError, UnsupportedError
+from mslite_train.errors import ClosedError, DivergenceError, InputError, ModelError, NativeError, UnsupportedError
 from mslite_train.files import Bytes, PathLike, path_of
 from mslite_train.frontends.ms.names import manifest_of
-from mslite_train.msfile import Graph, edits, load, write
+from mslite_train.msfile import Graph, Tensor, edits, load, write
 from mslite_train.msfile.enums import FLOAT32
 from mslite_train.msfile.manifest import PREFIX, Legend, Manifest
 from mslite_train.msfile.repairs import repaired
 from mslite_train.msfile.roles import CONVOLUTIONS, LOSS_NAMES, OPTIMIZERS, find_roles, is_training_graph
 from mslite_train.msfile.sizes import Sized, Sizes
-from mslite_train.runtime import masks
-from mslite_train.runtime.arrays import Array
+from mslite_train.runtime import batch_norms, masks
+from mslite_train.runtime.arrays import Array, is_finite
+from mslite_train.runtime.counts import Counts
 from mslite_train.runtime.hazards import check_official_library_can_train
 from mslite_train.runtime.interface import Interface, describe
 from mslite_train.runtime.lending import Base, with_data, without_lent
 from mslite_train.runtime.session import BuildOptions, Session
-from mslite_train.runtime.virtual_batch import SCOPE, VirtualBatch, check_can_accumulate, with_averaged_gradients
+from mslite_train.runtime.unshifted import check_labels_are_shifted
+from mslite_train.runtime.virtual_batch import SCOPE, Step, VirtualBatch, check_can_accumulate, has_activity_penalty, with_averaged_gradients
 
 
 class Trainer:
@@ -57,13 +60,22 @@ class Trainer:
         self._steerable = all(OPTIMIZERS[node.op].steerable for node in self.roles.optimizers)
         # None until it is set: a file may have several rates, or compute its own.
         self.chosen_rate: float | None = None
-        self.weighted = False
-        self._biased = {name: entry.biased for name, entry in self.manifest.constants.items() if entry.biased}
+        # It overrides the optimizer's own rate while a schedule runs, and is no part of the model's state.
+        self.scheduled_rate: float | None = None
+        self._own_rates: dict[str, Array] = {}
+        self.weighted = self._keeps_steps = self._has_too_few_samples = False
+        self._cache_bytes = 0
+        self._has_norms = bool(batch_norms.training_norms(self.graph))
+        self._has_norms_of_one_value = self.interface.batch_size == 1 and bool(batch_norms.norms_of_one_value(self.graph))
+        biased = {name: entry.biased for name, entry in self.manifest.constants.items() if entry.biased}
+        self._biased = {name: (left, count) for name, (left, count) in biased.items() if count > 1}
         self.mask_key, self._seeded = masks.MaskKey(seed or 0, 0), False
         self._layers = masks.dropout_layers(self.graph)
         # With one layer and no seed, the library's own sequence will do, and gives the library's own results.
         if seed is not None or len(self._layers) > 1 or self.sizes:
             self.seed_masks(self.mask_key)
+        if self._has_norms_of_one_value:
+            self.restart(self.snapshot(), 1)
 
     def _study(self, source: PathLike | Bytes, *, keep_bytes: bool) -> str | bytes:
         """Check the file and note its structure. Returns what to build from."""
@@ -116,6 +128,10 @@ class Trainer:
 
     def build(self, graph: Graph, *, loss: str | None = None, runs: bool = True) -> Session:
         """For a variant of the model, or for a graph with another `loss`. One that never `runs` needs no repairs."""
+        if runs and self._has_too_few_samples:
+            graph = batch_norms.with_running_statistics(graph, batch_norms.training_norms(graph))
+        elif runs and self._has_norms_of_one_value:
+            graph = batch_norms.with_running_statistics(graph, batch_norms.norms_of_one_value(graph))
         data = write(self._fit_for_the_runtime(graph) if runs else graph)
         return self._opened(data) if loss is None else Session(data, loss, self._options, self.lock)
 
@@ -146,6 +162,23 @@ class Trainer:
                 raise InputError("The model's first sample_weight must come with the first step of a virtual batch.")
             self.weighted = True
             self.restart(self.snapshot(), self.virtual_batch)
+
+    def expect_samples(self, count: int | None) -> None:
+        """Says how many samples the next batches are drawn from. With too few, batch norms keep their statistics."""
+        too_few = self._has_norms and batch_norms.is_too_few(count, self.interface.batch_size)
+        if too_few == self._has_too_few_samples:
+            return
+        self.flush()
+        self._has_too_few_samples = too_few
+        try:
+            self.restart(self.snapshot(), self.virtual_batch)
+        except BaseException:
+            self._has_too_few_samples = not too_few
+            raise
+
+    def set_feature_cache(self, size: int) -> None:
+        self._cache_bytes = size
+        self.session.native.set_feature_cache(size)
 
     def set_manifest(self, manifest: Manifest) -> None:
         if manifest != self.manifest:
@@ -210,12 +243,24 @@ class Trainer:
         if self._seeded:
             self.seed_masks(self.mask_key)
 
+    def _rate_tensors(self) -> list[Tensor]:
+        return [self.graph.tensors[node.inputs[OPTIMIZERS[node.op].rate]] for node in self.roles.optimizers]
+
     def _stored_rates(self) -> list[float]:
-        tensors = (self.graph.tensors[node.inputs[OPTIMIZERS[node.op].rate]] for node in self.roles.optimizers)
-        return [float(str(self.session.constant(t.name).flat[0])) if t.constant else math.nan for t in tensors]
+        """NaN stands for one that the graph computes."""
+        tensors = self._rate_tensors()
+        arrays = {t.name: self._own_rates.get(t.name, self.session.constant(t.name)) for t in tensors if t.constant}
+        return [float(str(arrays[t.name].flat[0])) if t.constant else math.nan for t in tensors]
 
     @property
-    def rate(self) -> float:
+    def _has_one_rate(self) -> bool:
+        """Whether `own_rate` holds for every optimizer node and every step."""
+        rates = [] if self.chosen_rate is not None else self._stored_rates()
+        return all(rate == rates[0] for rate in rates)
+
+    @property
+    def own_rate(self) -> float:
+        """The rate that holds without a schedule."""
         if self.chosen_rate is not None:
             return self.chosen_rate
         if not self.roles.optimizers:
@@ -223,14 +268,46 @@ class Trainer:
         first = self._stored_rates()[0]
         return self.session.native.learning_rate if math.isnan(first) else first
 
+    @property
+    def rate(self) -> float:
+        return self.own_rate if self.scheduled_rate is None else self.scheduled_rate
+
     def set_rate(self, rate: float) -> None:
-        if self.rate == self.chosen_rate == rate:
+        """While a schedule runs, it holds only until the schedule's next rate."""
+        if self.scheduled_rate is not None:
+            self.follow_schedule(rate)
+        elif not self.rate == self.chosen_rate == rate:
+            if self._steerable:
+                self.session.native.learning_rate = rate
+            else:  # The C function would skip this optimizer and report success.
+                self.restart(edits.with_rate(self.snapshot(), rate), 1)
+            self.chosen_rate = rate
+
+    def follow_schedule(self, rate: float) -> None:
+        """Use that rate until `end_schedule`."""
+        if self.rate == self.scheduled_rate == rate:
             return
+        if self.scheduled_rate is None and not self._steerable:
+            self._own_rates = {t.name: self.session.constant(t.name).copy() for t in self._rate_tensors() if t.constant}
+        self.scheduled_rate = rate
         if self._steerable:
             self.session.native.learning_rate = rate
-        else:  # The C function would skip this optimizer and report success.
-            self.restart(edits.with_rate(self.snapshot(), rate), 1)
-        self.chosen_rate = rate
+        else:
+            self.restart(self.snapshot(), 1)
+
+    def end_schedule(self) -> None:
+        if self.scheduled_rate is None:
+            return
+        self.scheduled_rate = None
+        if self._steerable and self._has_one_rate:
+            self.session.native.learning_rate = self.own_rate
+        else:  # Only a new build reads the file's rates again.
+            self.restart(self.snapshot(), self.virtual_batch)
+        self._own_rates = {}
+
+    @functools.cached_property
+    def counts(self) -> Counts:
+        return Counts(self)
 
     @property
     def virtual_batch(self) -> int:
@@ -241,32 +318,83 @@ class Trainer:
         """The steps of a virtual batch whose update is still to come."""
         return self._virtual.pending if self._virtual else 0
 
+    @functools.cached_property
+    def _has_activities(self) -> bool:
+        return has_activity_penalty(self.graph, self.manifest, self.roles)
+
+    def check_can_accumulate(self) -> None:
+        check_can_accumulate(self.graph, self.roles)
+        if not self._has_one_rate:
+            raise UnsupportedError(
+                "This model has several learning rates or computes its own, and a virtual batch has one for all "
+                "parameters. Set learning_rate first."
+            )
+        if self.counts.unknown:
+            raise UnsupportedError(
+                f"The mask of {listing(self.counts.unknown)} depends on what trains, so steps cannot be weighed as one "
+                "batch would. Mask the model's inputs, or use a larger batch_size in place of accumulation."
+            )
+
+    def check_nothing_is_pending(self, call: str) -> None:
+        if self.pending:
+            raise InputError(
+                f"{call} would lose the gradients of {self.pending} of the {self.virtual_batch} steps of a virtual "
+                f"batch. Call it after the last of them, or apply them first with set_virtual_batch({self.virtual_batch})."
+            )
+
     def set_virtual_batch(self, size: int) -> None:
         if size > 1:
-            check_can_accumulate(self.graph, self.roles)
-            rates = self._stored_rates()
-            if self.chosen_rate is None and any(rate != rates[0] for rate in rates):
-                raise UnsupportedError(
-                    "This model has several learning rates or computes its own, and a virtual batch has one for all "
-                    "parameters. Set learning_rate first."
-                )
+            self.check_can_accumulate()
         self.flush()
-        if size != self.virtual_batch:
-            self.restart(self.snapshot(), size)
+        if size == self.virtual_batch:
+            return
+        self._keeps_steps = size > 1 and self.counts.vary and (len(self.manifest.terms) > 1 or self._has_activities)
+        self.weighted |= self._keeps_steps
+        self.restart(self.snapshot(), size)
 
     def flush(self) -> None:
-        if self._virtual:
-            self.session.version += 1
-            self._virtual.flush(self.rate)
+        """Make the update of the virtual batch under way, as one batch of the steps taken so far would."""
+        if not (self._virtual and (self._virtual.pending or self._virtual.steps)):
+            return
+        if corrections := self._virtual.corrections():
+            self._virtual.start_again()
+            self._take_again(corrections)
+        self.session.version += 1
+        self._virtual.apply(self.rate)
+        self.constrain()
+
+    def _take_again(self, corrections: list[tuple[Step, list[float]]]) -> None:
+        """With the same dropout masks, and each term's sample weights multiplied by its factor."""
+        statistics = {name: self.session.constant(name).copy() for name in self.statistics()}
+        inputs = len(self.graph.inputs)
+        self.skip_masks(-len(corrections))
+        for step, factors in corrections:
+            self.resize(step.sized)
+            scaled = [factor for term, factor in zip(self.manifest.terms, factors, strict=False) if term.weights]
+            weights = step.batch[inputs:] or [np.ones((), np.float32)] * len(scaled)
+            self._run([*step.batch[:inputs], *map(np.multiply, weights, scaled)], weight=1)
+        self.update(statistics)
+
+    def drop_pending(self) -> None:
+        """Forget the virtual batch under way."""
+        if self.pending:
+            self.restart(self.snapshot(), self.virtual_batch)
 
     def restart(self, graph: Graph, virtual_batch: int, sized: Sized | None = None) -> None:
         """Go on in a new session, from a snapshot. Gradients that are pending are dropped."""
         self.drop_helpers()
         built = self.at_sizes(graph, sized)
-        built = with_averaged_gradients(built, self.manifest, virtual_batch) if virtual_batch > 1 else built
+        if self.scheduled_rate is not None and not self._steerable:
+            built = edits.with_rate(built, self.scheduled_rate)
+        built = with_averaged_gradients(built, self.manifest) if virtual_batch > 1 else built
         session = self.build(self.with_feeds(built, masked=self._seeded))
         session.sized = sized
-        virtual = VirtualBatch(session, graph, self.roles, virtual_batch, self.rate) if virtual_batch > 1 else None
+        session.native.set_feature_cache(self._cache_bytes)
+        if self.scheduled_rate is not None and self._steerable:
+            session.native.learning_rate = self.scheduled_rate
+        virtual = None
+        if virtual_batch > 1:
+            virtual = VirtualBatch(session, graph, self.manifest, self.roles, virtual_batch, self.rate)
         old, self.session, self._virtual = self.session, session, virtual
         self.graph = self._structure_of(graph, session.constant_names)
         self.roles = find_roles(self.graph, self.manifest)
@@ -278,11 +406,16 @@ class Trainer:
         """Every float32 constant of the file as of the last update. Most are views of the session's memory."""
         names = self.session.constant_names - (self.sizes.originals.keys() if self.sizes else set())
         values = {t.name: self.session.constant(t.name) for t in self.graph.tensors if t.constant and t.name in names}
-        return values | (self._virtual.plain_state() if self._virtual else {})
+        return values | self._own_rates | (self._virtual.plain_state() if self._virtual else {})
 
     def changing(self) -> set[str]:
         """The names of the constants that updates write."""
         return {*self.roles.optimizer_state, *(self.graph.tensors[index].name for index in self.roles.trainable)}
+
+    def statistics(self) -> set[str]:
+        """The names of the running statistics that steps write."""
+        tensors = (self.graph.tensors[at] for node in batch_norms.training_norms(self.graph) for at in node.inputs[3:])
+        return {tensor.name for tensor in tensors if tensor.constant}
 
     def snapshot(self) -> Graph:
         """A plain training graph that goes on from the last update. It views the session's memory."""
@@ -308,36 +441,104 @@ class Trainer:
     def update(self, values: Mapping[str, Array]) -> None:
         self.overwrite(values, lambda name, target: np.copyto(target, values[name].reshape(target.shape)))
 
-    def step(self, batch: Sequence[Array], before: Callback | None = None, after: Callback | None = None) -> float:
-        session, virtual = self.session, self._virtual
+    def constrain(self) -> None:
+        """Call after each update of the weights."""
+        if constraints := self.manifest.constraints:
+            for name, constraint in constraints.items():
+                constraint.apply_stored(self.session.constant(name), self.manifest.constants[name].layout)
+            self.session.refresh(constraints)
+
+    def step(
+        self,
+        batch: Sequence[Array],
+        before: Callback | None = None,
+        after: Callback | None = None,
+        read: Callable[[], None] | None = None,
+    ) -> float:
+        """`read` is called while the session has this step's results."""
         if before is not None or after is not None:
             before, after = _file_nodes(before), _file_nodes(after)
         if self._is_new:
+            check_labels_are_shifted(self, batch)
             self._is_new = False
-            self.interface.warn_of_unshifted_labels(batch)
-        key = self.mask_key
+        try:
+            if self._virtual:
+                self._accumulate(self._virtual, batch, before, after)
+            else:
+                self._run(batch, before, after)
+            loss = self.session.loss()
+            if not math.isfinite(loss):
+                loss = self._checked_loss(loss)
+            if read:
+                read()
+        finally:
+            if self._virtual and self._virtual.pending == self._virtual.size:
+                self.flush()
+        return loss
+
+    def _accumulate(
+        self, virtual: VirtualBatch, batch: Sequence[Array], before: Callback | None, after: Callback | None
+    ) -> None:
+        counts = self.counts.of(batch, self.session.sized)
+        try:
+            self._run(batch, before, after, weight=counts[0])
+        finally:
+            if self._keeps_steps and len(virtual.steps) < virtual.pending:
+                if self._has_activities:  # Their penalty is a mean over the samples.
+                    counts.append(1)
+                virtual.steps.append(Step([np.array(x) for x in batch], self.session.sized, counts))
+
+    def _run(
+        self, batch: Sequence[Array], before: Callback | None = None, after: Callback | None = None, weight: float = 1
+    ) -> None:
+        session, virtual, key = self.session, self._virtual, self.mask_key
         self.feed(session, batch, key)
         session.set_mode(train=True)
         if virtual:
-            virtual.before_step()
-        variances = {name: session.constant(name).copy() for name in self._biased} if self._biased else {}
+            virtual.before_step(weight)
+        variances = {}
+        if self._biased and not self._has_too_few_samples:
+            variances = {name: session.constant(name).copy() for name in self._biased}
+        failed = False
         try:
             if before is None and after is None:
                 session.native.run_step_unlocked()
             else:
                 session.native.run_step(before=before, after=after)
         except NativeError:
-            virtual, variances = None, {}
+            failed = True
             raise
         finally:
             # After a callback's exception, or Ctrl-C, the step has been taken all the same.
             key.steps, key.probes = key.steps + 1, 0
-            if virtual:
-                virtual.after_step()
-            if variances:
-                self._undo_bessels_correction(variances)
-        loss = session.loss()
-        return self._finite_loss() if loss == math.inf and not self.manifest.terms else loss
+            if not failed:
+                if virtual:
+                    virtual.after_step(weight)
+                elif self.manifest.constraints:
+                    self.constrain()
+                if variances:
+                    self._undo_bessels_correction(variances)
+
+    def _checked_loss(self, loss: float) -> float:
+        """For a loss that is not finite. Raises DivergenceError unless the step has done no harm."""
+        if loss == math.inf and not self.manifest.terms:
+            loss = self._finite_loss()
+        if math.isfinite(loss):
+            return loss
+        had_pending = bool(self.pending)
+        self.drop_pending()
+        state = self.state()
+        if not all(is_finite(state[name]) for name in self.changing() | self.statistics() if name in state):
+            raise DivergenceError(
+                f"The loss became {loss}, and this step has spoilt the weights. Open the model again, and lower the "
+                "learning rate or scale the inputs and targets to about 1. fit goes back to good weights by itself."
+            )
+        if had_pending:
+            raise DivergenceError(
+                f"The loss became {loss}. The gradients of this virtual batch were dropped, and the weights are those "
+                "of the last update. Lower the learning rate, or scale the inputs and targets to about 1."
+            )
+        return loss
 
     def _undo_bessels_correction(self, before: Mapping[str, Array]) -> None:
         """The kernel has moved each running variance toward the batch's unbiased one."""

@@ -1,6 +1,6 @@
 """What it takes to make the C API's virtual batch equal one large batch.
 
-The runtime sums the gradients, and `with_averaged_gradients` makes that sum a mean. Two faults are left:
+The runtime sums the gradients, and `with_averaged_gradients` makes that sum a weighted mean. Two faults are left:
 Adam's step counters advance at every small batch, and SGD reads its "first step" flag the wrong way round.
 """
 
@@ -8,19 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from mslite_train.capi.runtime import runtime
 from mslite_train.errors import UnsupportedError
 from mslite_train.msfile import Graph, Node, Tensor
 from mslite_train.msfile.edits import with_input
 from mslite_train.msfile.manifest import Manifest
 from mslite_train.msfile.roles import BACKWARD_NAME, OPTIMIZERS, Roles
+from mslite_train.msfile.sizes import Sized
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.session import Session
 
 SCOPE = f"{BACKWARD_NAME}/optimizer/virtual-batch/"
-_SUM = SCOPE + "sum-"
+_SUM, _SHARE, _KEEP = SCOPE + "sum-", SCOPE + "share", SCOPE + "keep"
 _SGD_FLAG = 5
 
 
@@ -33,15 +36,39 @@ def check_can_accumulate(graph: Graph, roles: Roles) -> None:
         )
 
 
-def with_averaged_gradients(graph: Graph, manifest: Manifest, count: int) -> Graph:
-    """Makes the sum of what each optimizer gets in `count` steps what it would get from their mean gradient.
+def has_activity_penalty(graph: Graph, manifest: Manifest, roles: Roles) -> bool:
+    """Whether the loss depends on the batch in another way than through its terms."""
+    values = {term.value for term in manifest.terms}
+    others = [node for node in graph.nodes if graph.tensors[node.outputs[0]].name not in values]
+    penalties = graph.edited(graph.tensors, others).ancestors([roles.loss])
+    return any(index in graph.inputs for node in penalties for index in node.inputs)
 
-    Clipping is not linear, and has to see that mean. So the graph sums the gradients up too, and each step hands the
-    optimizer the change in its input. The runtime's sum of those changes is the last input.
+
+def can_scale_sums() -> bool:
+    """`model_c.h` has no word for it."""
+    return runtime().is_bridge
+
+
+def _averaged_in_the_graph(graph: Graph, manifest: Manifest) -> set[str]:
+    if manifest.clip_norm or manifest.nonlinear_updates:
+        return set(manifest.gradients.values())
+    if can_scale_sums():
+        return set()
+    optimizers = (node for node in graph.nodes if node.op in OPTIMIZERS)
+    return {graph.tensors[node.inputs[OPTIMIZERS[node.op].gradient]].name for node in optimizers}
+
+
+def with_averaged_gradients(graph: Graph, manifest: Manifest) -> Graph:
+    """Multiplies what each optimizer gets in a step by that step's share, a constant that `VirtualBatch` sets.
+
+    Clipping is not linear, and has to see the mean gradient. So the graph then keeps that mean too, and each step hands
+    the optimizer the change in its input. The runtime's sum of those changes is the last input. The same serves
+    a runtime that cannot scale its sums.
     """
-    tensors = [*graph.tensors, Tensor(SCOPE + "share").holding(np.array([1 / count], np.float32))]
-    share, nodes, means = len(graph.tensors), list[Node](), dict[int, int]()
-    raw = set(manifest.gradients.values() if manifest.clip_norm else ())
+    factors = [Tensor(name).holding(np.ones(1, np.float32)) for name in (_SHARE, _KEEP)]
+    tensors, nodes, means = [*graph.tensors, *factors], list[Node](), dict[int, int]()
+    share, keep = len(graph.tensors), len(graph.tensors) + 1
+    raw = _averaged_in_the_graph(graph, manifest)
 
     def added(op: str, first: int, second: int) -> int:
         tensors.append(Tensor(f"{SCOPE}{op}-{len(tensors)}", tensors[first].shape))
@@ -52,6 +79,8 @@ def with_averaged_gradients(graph: Graph, manifest: Manifest, count: int) -> Gra
         tensors.append(Tensor(f"{_SUM}{len(tensors)}").holding(np.zeros(tensors[like].shape, np.float32)))
         return len(tensors) - 1
 
+    for factor in share, keep:  # A runtime would fold a constant that no node writes.
+        added("Assign", factor, added("Maximum", factor, factor))
     for node in graph.nodes:
         node = replace(node, inputs=tuple(means.get(index, index) for index in node.inputs))
         if node.op in OPTIMIZERS:
@@ -62,52 +91,102 @@ def with_averaged_gradients(graph: Graph, manifest: Manifest, count: int) -> Gra
             node = with_input(node, position, change if raw else added("MulFusion", gradient, share))
         nodes.append(node)
         for index in (index for index in node.outputs if tensors[index].name in raw):
-            means[index] = added("AddFusion", total := zeros(index), added("MulFusion", index, share))
+            total = zeros(index)
+            means[index] = added("AddFusion", added("MulFusion", total, keep), added("MulFusion", index, share))
             added("Assign", total, means[index])
     return graph.edited(tensors, nodes)
 
 
-class VirtualBatch:
-    """Call `before_step` and `after_step` around each step of `session`."""
+class Step(NamedTuple):
+    """A step of the virtual batch under way, with what each mean of its loss was divided by."""
 
-    def __init__(self, session: Session, graph: Graph, roles: Roles, size: int, rate: float) -> None:
+    batch: list[Array]
+    sized: Sized | None
+    counts: list[float]
+
+
+class VirtualBatch:
+    """Call `before_step` and `after_step` around each step of `session`, and `apply` for the update.
+
+    A step weighs as much as its loss was divided by. One weight cannot suit several means whose counts vary in
+    different ways, and their gradients cannot be told apart afterwards. So such a model's `steps` are kept.
+    """
+
+    def __init__(
+        self, session: Session, graph: Graph, manifest: Manifest, roles: Roles, size: int, rate: float
+    ) -> None:
         self.size, self.pending = size, 0
+        self.steps: list[Step] = []
         self._session = session
         known = session.constant_names
         assigned = [graph.tensors[node.inputs[0]] for node in graph.nodes if node.op == "Assign"]
-        self._counters = {t.name: session.constant(t.name) for t in assigned if t.size == 1 and t.name in known}
+        self._counters = {
+            t.name: session.constant(t.name)
+            for t in assigned
+            if t.name in known and (t.size == 1 or manifest.nonlinear_updates)
+        }
         self._counts_at_start: dict[str, Array] = {}
+        self._share, self._keep = session.constant(_SHARE), session.constant(_KEEP)
+        # The weights of the steps so far add up to `_total`. The runtime's sum has them in multiples of `_unit`.
+        self._total = self._unit = 0.0
         flags = {graph.tensors[node.inputs[_SGD_FLAG]].name for node in roles.optimizers if node.op == "SGD"}
         self._flags = {name: session.constant(name).reshape(-1)[:1] for name in flags & known}
         self._sums = [session.constant(name) for name in known if name.startswith(_SUM)]
         self.adopt(self._flags)
-        session.native.setup_virtual_batch(size, learning_rate=rate)
+        self._set_up(rate)
+
+    def _set_up(self, rate: float) -> None:
+        """This applies the runtime's sums. The runtime is told of more steps than can come, so that it never does."""
+        self._session.native.setup_virtual_batch(min(2 * self.size + 1, 2**31 - 1), learning_rate=rate)
 
     def adopt(self, names: Iterable[str]) -> None:
         """Call when those constants have been given their plain values."""
         for flag in (self._flags[name] for name in names if name in self._flags):
             flag[0] = flag[0] <= 0
 
-    def before_step(self) -> None:
+    def before_step(self, weight: float) -> None:
         for name, counter in self._counters.items():
             if self.pending:
                 counter[...] = self._counts_at_start[name]
             else:
                 self._counts_at_start[name] = counter.copy()
+        total = self._total + weight
+        if self._sums:
+            # While no label has counted, each step has the gradient of the penalties alone, and replaces the last.
+            share = weight / total if total else 1
+            self._share[0], self._keep[0] = share, 1 - share
+        elif self._total:
+            self._share[0] = weight / self._unit
+        else:
+            self._session.native.scale_gradients(0)
+            self._share[0], self._unit = 1, weight
 
-    def after_step(self) -> None:
+    def after_step(self, weight: float) -> None:
         self.pending += 1
-        if self.pending == self.size:
-            self._updated()
+        self._total += weight
 
-    def flush(self, rate: float) -> None:
-        """Apply the gradients of an unfinished virtual batch, as a second setup does."""
-        if self.pending:
-            self._session.native.setup_virtual_batch(self.size, learning_rate=rate)
-            self._updated()
+    def corrections(self) -> list[tuple[Step, list[float]]]:
+        """The steps to take again with equal weights, each with a factor for each mean. Empty if the sums are right."""
+        if not self.steps:
+            return []
+        counts = np.array([step.counts for step in self.steps], np.float64)
+        totals = counts.sum(axis=0)
+        factors = len(counts) * counts / np.where(totals > 0, totals, 1)
+        if np.allclose(factors, factors[:, :1], rtol=1e-7, atol=0):
+            return []
+        return list(zip(self.steps, factors.tolist(), strict=True))
 
-    def _updated(self) -> None:
-        self.pending = 0
+    def start_again(self) -> None:
+        """The next step replaces the gradients so far."""
+        for name, counter in self._counters.items():
+            counter[...] = self._counts_at_start[name]
+        self.pending, self._total = 0, 0.0
+
+    def apply(self, rate: float) -> None:
+        if self._total and not self._sums:
+            self._session.native.scale_gradients(self._unit / self._total)
+        self._set_up(rate)
+        self.pending, self._total, self.steps = 0, 0.0, []
         for flag in self._flags.values():
             flag[0] = 1
         for total in self._sums:

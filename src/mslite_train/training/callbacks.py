@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,8 +16,18 @@ from mslite_train.errors import InputError, InputTypeError
 
 # How the names of figures that should rise, or fall, end.
 _RISING, _FALLING = ("accuracy", "acc", "f1", "auc"), ("loss", "error", "mse", "mae")
-_HOOKS = ("on_epoch_end", "on_batch_end")
-_KERAS_HOOKS = ("on_train_", "on_test_", "on_epoch_", "on_batch_")
+# For each moment: the names of its method, of which the first that a callback has is called, and their arguments.
+_HOOKS = {
+    "train_begin": (("on_train_begin",), ("logs",)),
+    "epoch_begin": (("on_epoch_begin",), ("epoch", "logs")),
+    "batch_begin": (("on_train_batch_begin", "on_batch_begin"), ("step", "logs")),
+    "batch_end": (("on_train_batch_end", "on_batch_end"), ("step", "logs")),
+    "test_begin": (("on_test_begin",), ("logs",)),
+    "test_end": (("on_test_end",), ("logs",)),
+    "epoch_end": (("on_epoch_end",), ("epoch", "logs")),
+    "train_end": (("on_train_end",), ("logs",)),
+}
+_NEVER_CALLED = ("on_test_batch_begin", "on_test_batch_end")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,28 +70,21 @@ class Hooks:
         if len(stoppers) > 1:
             raise InputError(f"fit takes one EarlyStopping, got {len(stoppers)}.")
         self.early_stopping = stoppers[0] if stoppers else None
-        self.epoch_end: list[Callable[..., object]] = []
-        self.batch_end: list[Callable[..., object]] = []
+        self.at: dict[str, list[Callable[..., object]]] = {moment: [] for moment in _HOOKS}
         for item in (item for item in given if not isinstance(item, EarlyStopping)):
-            at_epoch, at_batch = getattr(item, "on_epoch_end", item), getattr(item, "on_batch_end", None)
-            if isinstance(item, type) or not (callable(at_epoch) or callable(at_batch)):
-                raise InputTypeError(
-                    "A callback is a function of (epoch, logs), or an object with on_epoch_end or on_batch_end. "
-                    f"Got {item!r}."
-                )
-            if idle := [name for name in dir(item) if name.startswith(_KERAS_HOOKS) and name not in _HOOKS]:
-                warnings.warn(
-                    f"fit never calls {listing(idle)} of {type(item).__name__}, only {' and '.join(_HOOKS)}.",
-                    stacklevel=3,
-                )
-            self.epoch_end += [at_epoch] if callable(at_epoch) else []
-            self.batch_end += [at_batch] if callable(at_batch) else []
+            for moment, function in _functions_of(item).items():
+                self.at[moment].append(function)
+        self.epoch_end, self.batch_end = self.at["epoch_end"], self.at["batch_end"]
         self._stateful: dict[str, Any] = {}
         for item in (schedule, *given):
             if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
                 # By class and not by position, so that adding a callback does not hand it another's state.
                 kind = type(item).__name__
                 self._stateful[f"{kind}/{sum(key.startswith(f'{kind}/') for key in self._stateful)}"] = item
+
+    def call(self, moment: str, *arguments: object) -> None:
+        for function in self.at[moment]:
+            function(*arguments)
 
     def state(self) -> dict[str, Any]:
         states = {}
@@ -97,6 +100,46 @@ class Hooks:
         for key, item in self._stateful.items():
             if key in states:
                 item.load_state_dict(states[key])
+
+
+def _functions_of(callback: object) -> dict[str, Callable[..., object]]:
+    """By moment. A plain function is for the end of an epoch."""
+    found = {"epoch_end": callback} if callable(callback) else {}
+    for moment, (names, _) in _HOOKS.items():
+        methods = [method for name in names if callable(method := getattr(callback, name, None))]
+        if methods:
+            found[moment] = methods[0]
+    if isinstance(callback, type) or not found:
+        raise InputTypeError(
+            "A callback is a function of (epoch, logs), or an object with on_epoch_end or on_batch_end. "
+            f"Got {callback!r}."
+        )
+    # Keras's base class has every hook, as a method that does nothing.
+    never_called = [
+        name
+        for name in _NEVER_CALLED
+        if hasattr(callback, name) and not getattr(getattr(callback, name), "__qualname__", "").startswith("Callback.")
+    ]
+    if never_called:
+        raise InputError(
+            f"fit cannot call {listing(never_called)} of {type(callback).__name__}, since validation runs in one "
+            "piece. Use on_test_end, which gets its figures."
+        )
+    for moment, function in found.items():
+        _check_takes(function, _HOOKS[moment][1])
+    return found
+
+
+def _check_takes(function: Callable[..., object], arguments: tuple[str, ...]) -> None:
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):  # Some built-in functions do not tell.
+        return
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        name = getattr(function, "__qualname__", type(function).__name__)
+        raise InputTypeError(f"The callback {name} must take ({', '.join(arguments)}), and takes {signature}.") from None
 
 
 def _plain(value: object) -> object:

@@ -129,7 +129,7 @@ class Evaluation:
             hits = np.equal(*pair.judge.classes(labels[pair.label], real[pair.output]))
             sums[f"{pair.prefix}accuracy"] = hits.sum(), hits.size
         if self._loss:
-            sums["loss"] = _given_sum(self._loss(together(labels), together(real)), weights, batch.count), batch.count
+            sums["loss"] = given_sum(self._loss(together(labels), together(real)), weights, batch.count), batch.count
         return sums
 
     def _by_terms(self, parts: dict[str, Array], weights: list[Array], count: int) -> Sums:
@@ -165,7 +165,7 @@ def _by_operators(function: LossFunction, size: int, batch: Batch, arrays: list[
     }
 
 
-def _given_sum(result: object, weights: list[Array], count: int) -> float:
+def given_sum(result: object, weights: list[Array], count: int) -> float:
     """What a user's loss returned, summed over the batch's real rows."""
     losses = as_array(result, "The result of loss=")
     if (losses.ndim or weights) and (not losses.size or len(np.atleast_1d(losses)) % count):

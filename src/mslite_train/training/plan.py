@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
@@ -17,10 +16,11 @@ from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.callbacks import Hooks
 from mslite_train.training.data import Arrays, Data, Stream, data_of
 from mslite_train.training.evaluation import Evaluation, RowLoss, loss_names
-from mslite_train.training.feeds import rows_of
+from mslite_train.training.feeds import blocks_of, rows_of
 from mslite_train.training.metrics import Metrics
 from mslite_train.training.progress import Verbosity
 from mslite_train.training.schedules import Schedule
+from mslite_train.training.trial import try_measures, try_schedule
 from mslite_train.training.weighting import Weigher, check_can_be_weighed, class_weigher
 
 Resume: TypeAlias = bool | Literal["weights"]
@@ -64,14 +64,24 @@ class Plan:
         if self.is_weighted(trainer):
             check_can_be_weighed(trainer)
         if self.loss is not None and not self.validation:
-            warnings.warn(
+            raise InputError(
                 "loss= only measures the validation data, and there is none. The loss that is trained on is part of "
-                "the model: to train on your own, pass it to mt.make_trainable(loss=).",
-                stacklevel=4,
+                "the model: to train on your own, pass it to mt.make_trainable(loss=)."
             )
+        if (self.accumulate or 1) > 1:
+            with trainer.held():
+                trainer.check_can_accumulate()
         self._check_monitor(trainer)
         if self.checkpoint:
             self.hooks.state()
+        self.data.check(large_files=False)
+        if self.validation:
+            self.validation.check(large_files=True)
+        try_measures(trainer, self.validation or self.data, self.metrics, self.loss)
+        if self.schedule and self.epochs and isinstance(self.data, Arrays) and not self.hooks.early_stopping:
+            # The schedule is asked only for the first step of each update.
+            steps, size = self.data.steps, self.accumulate or trainer.virtual_batch
+            try_schedule(self.schedule, (self.epochs - 1) * steps + (steps - 1) // size * size)
 
     def with_last_rows_held_out(self) -> Plan:
         """The plan of a run that an earlier release began, whose validation_split did not look at classes."""
@@ -87,15 +97,18 @@ class Plan:
         return Evaluation(trainer, self.validation, self.loss, self.metrics) if self.validation else None
 
     def weigher(self, trainer: Trainer) -> Weigher | None:
-        def labels() -> Iterator[list[Array]]:
-            if not isinstance(data := self.data, Arrays):
-                raise InputError("class_weight='balanced' has to count the labels, and needs arrays. Pass a dict.")
-            for start in range(0, len(data.rows), 1 << 16):
-                rows = data.rows[start : start + (1 << 16)]
-                pairs = zip(data.feeds, data.arrays, strict=True)
-                yield [feed.convert(rows_of(a, rows), rows) if feed.is_label else a for feed, a in pairs]
+        if self.class_weight is None:
+            return None
+        return class_weigher(trainer, self.class_weight, self._labels if isinstance(self.data, Arrays) else None)
 
-        return None if self.class_weight is None else class_weigher(trainer, self.class_weight, labels)
+    def _labels(self) -> Iterator[list[Array]]:
+        """The inputs of the training samples in parts. Only the labels are read."""
+        data = self.data
+        assert isinstance(data, Arrays)
+        pairs = list(zip(data.feeds, data.arrays, strict=True))
+        widest = max((array for feed, array in pairs if feed.is_label and feed.batched), key=lambda array: array.nbytes)
+        for rows in blocks_of(widest, data.rows):
+            yield [feed.convert(rows_of(array, rows), rows) if feed.is_label else array for feed, array in pairs]
 
     def _check_monitor(self, trainer: Trainer) -> None:
         figures = list(dict.fromkeys(["loss", *loss_names(trainer), *self.metrics.functions, "learning_rate"]))
@@ -103,12 +116,12 @@ class Plan:
             figures += [f"val_{name}" for name in evaluation.names]
         # A callback may add figures of its own.
         if (stopping := self.hooks.early_stopping) and stopping.monitor not in figures and not self.hooks.epoch_end:
-            raise unknown_monitor(stopping.monitor, figures)
+            raise InputError(unknown_monitor(stopping.monitor, figures))
 
 
-def unknown_monitor(monitor: str, figures: list[str]) -> InputError:
+def unknown_monitor(monitor: str, figures: list[str]) -> str:
     advice = "Choose one of those" if "val_loss" in figures else "Pass validation_data, or choose one of those"
-    return InputError(f"EarlyStopping watches {monitor!r}, but this run measures {figures}. {advice} with monitor=.")
+    return f"EarlyStopping watches {monitor!r}, but this run measures {figures}. {advice} with monitor=."
 
 
 def check_batch_size(trainer: Trainer, batch_size: int | None) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from mslite_train.arguments import non_negative, whole_number
+from mslite_train.training.callbacks import scalar
 
 __all__ = ["Schedule", "cosine", "step_decay", "warmup"]
 
@@ -29,6 +30,10 @@ def warmup(then: float | Schedule, *, steps: int) -> Schedule:
     """A straight rise in `steps` steps to a rate, or to the start of a schedule, which then begins."""
     after, steps = as_schedule("then", then), whole_number("steps", steps, 1)
     return lambda step: after(0) * (step + 1) / steps if step < steps else after(step - steps)
+
+
+def rate_at(schedule: Schedule, step: int) -> float:
+    return non_negative(f"The schedule's rate at step {step}", scalar(schedule(step)))
 
 
 def as_schedule(name: str, value: float | Schedule) -> Schedule:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -105,11 +106,22 @@ def _classes(term: Term, labels: Array, rank: int) -> Array:
     return np.asarray(labels.argmax(-1))
 
 
-def _table(trainer: Trainer, term: Term, given: object, count: int, seen: Callable[[], Array]) -> dict[int, float]:
+def _class_sizes(parts: Iterable[Array]) -> Counter[int]:
+    sizes = Counter[int]()
+    for part in parts:
+        classes, counts = np.unique(part, return_counts=True)
+        sizes.update(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
+    return sizes
+
+
+def _table(trainer: Trainer, term: Term, given: object, count: int, seen: Counter[int] | None) -> dict[int, float]:
+    """`seen` has the number of labels of each class, if they can be read beforehand."""
     if isinstance(given, str) and given == "balanced":
-        classes, counts = np.unique(seen(), return_counts=True)
-        classes, counts = (x[classes != term.ignored] for x in (classes, counts))
-        return dict(zip(classes.tolist(), (counts.sum() / len(counts) / counts).tolist(), strict=True))
+        if seen is None:
+            raise InputError("class_weight='balanced' has to count the labels, and needs arrays. Pass a dict.")
+        sizes = {number: size for number, size in seen.items() if number != term.ignored}
+        mean = sum(sizes.values()) / max(len(sizes), 1)
+        return {number: mean / size for number, size in sizes.items()}
     if not isinstance(given, Mapping):
         raise InputTypeError(f"class_weight must be a dict such as {{0: 1, 1: 9}}, or 'balanced'. Got {given!r}.")
     names, table = trainer.manifest.legend.class_names.get(term.outputs[0], ()), {}
@@ -121,7 +133,17 @@ def _table(trainer: Trainer, term: Term, given: object, count: int, seen: Callab
             also = f", or {listing(names)}" * bool(names)
             raise InputError(f"class_weight has the key {key!r}, and the classes are 0 to {count - 1}{also}.")
         table[int(float(number))] = non_negative(f"The weight of class {key!r}", weight)
+    if term.kind == "function" and seen is not None:
+        _check_keys_are_classes(trainer, term, table, seen)
     return table
+
+
+def _check_keys_are_classes(trainer: Trainer, term: Term, keys: Iterable[int], seen: Iterable[int]) -> None:
+    """A function does not say how many classes there are. One that the output has a score for may be absent today."""
+    scores = max(max(y.shape[1:], default=1) for y in trainer.interface.outputs if y.name in term.outputs)
+    classes = sorted(seen)
+    if unknown := [key for key in keys if key not in classes and (key >= max(scores, 2) or classes[0] < 0)]:
+        raise InputError(f"class_weight has the key {unknown[0]}, and the labels are {listing(classes)}.")
 
 
 def _class_count(trainer: Trainer, term: Term) -> int | None:
@@ -136,8 +158,8 @@ def _class_count(trainer: Trainer, term: Term) -> int | None:
     return 2**31 if is_class else None
 
 
-def class_weigher(trainer: Trainer, given: object, batches: Callable[[], Iterable[list[Array]]]) -> Weigher:
-    """`batches` gives the real rows of the labels, by input, if 'balanced' needs to count them."""
+def class_weigher(trainer: Trainer, given: object, batches: Callable[[], Iterable[list[Array]]] | None) -> Weigher:
+    """`batches` gives the real rows of the labels, by input, if they can be read beforehand."""
     terms, names = trainer.manifest.terms, [info.name for info in trainer.interface.inputs]
     shapes = [feed.slot.info.shape for feed in weight_feeds(trainer)]
     counts = {term.outputs[0]: count for term in terms if (count := _class_count(trainer, term))}
@@ -152,9 +174,7 @@ def class_weigher(trainer: Trainer, given: object, batches: Callable[[], Iterabl
     def lookup(term: Term, rank: int) -> Callable[[list[Array]], Array]:
         position = names.index(term.labels[0])
 
-        def seen() -> Array:
-            return np.concatenate([_classes(term, arrays[position], rank) for arrays in batches()])
-
+        seen = _class_sizes(_classes(term, arrays[position], rank) for arrays in batches()) if batches else None
         table = _table(trainer, term, wanted[term.outputs[0]], counts[term.outputs[0]], seen)
         keys = np.array([*sorted(table), 2**40])
         values = np.array([*(table[key] for key in sorted(table)), 1], _FLOAT32)

@@ -1,0 +1,104 @@
+"""What each term of a loss divides a batch's sum by, such as the number of labels that are not ignored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
+
+import numpy as np
+
+from mslite_train.errors import ModelError
+from mslite_train.msfile import Graph, Node
+from mslite_train.msfile.edits import with_values
+from mslite_train.msfile.manifest import Term
+from mslite_train.msfile.sizes import Sized
+from mslite_train.runtime.arrays import Array
+
+if TYPE_CHECKING:
+    from mslite_train.runtime.trainer import Trainer
+
+Counter: TypeAlias = Callable[[Sequence[Array], Sized | None], float]
+
+_COMPARES_LABELS = {"NotEqual", "Cast", "Reshape"}
+
+
+class Counts:
+    """They are computed in NumPy, so that they are known before the step. A file without terms has one count, 1.
+
+    `vary` says whether batches can differ in them. `unknown` lists the outputs whose count only a step could tell.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        terms = trainer.manifest.terms
+        self.vary = bool(terms and trainer.sizes) or any(term.counts for term in terms)
+        self.unknown: list[str] = []
+        self._counters = [self._counter(trainer, term) for term in terms] or [_one]
+
+    def of(self, batch: Sequence[Array], sized: Sized | None) -> list[float]:
+        """`batch` starts with the graph's inputs."""
+        return [counter(batch, sized) for counter in self._counters]
+
+    def _counter(self, trainer: Trainer, term: Term) -> Counter:
+        graph = trainer.graph
+        places = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
+        if not term.counts:
+            return _size_of(term.weights, graph.tensors[places[term.weights]].size) if term.weights else _one
+        nodes = graph.ancestors([places[term.counts]])
+        read = {index for node in nodes for index in node.inputs}
+        inputs = [position for position, index in enumerate(graph.inputs) if index in read]
+        labels = [graph.inputs.index(places[name]) for name in term.labels]
+        if term.ignored is not None and inputs == labels and {node.op for node in nodes} <= _COMPARES_LABELS:
+            return lambda batch, sized: int(np.count_nonzero(batch[labels[0]] != term.ignored))
+        if read.isdisjoint(trainer.roles.trainable) and all(node.op != "Dropout" for node in nodes):
+            try:
+                return _Lifted(trainer, nodes, places[term.counts])
+            except ModelError:
+                pass
+        self.unknown.append(term.outputs[0])
+        return _one
+
+
+def _one(batch: Sequence[Array], sized: Sized | None) -> float:
+    return 1
+
+
+def _size_of(name: str, largest: int) -> Counter:
+    return lambda batch, sized: math.prod(sized.shapes[name]) if sized and name in sized.shapes else largest
+
+
+def _no_rule(node: Node, inputs: object) -> NoReturn:
+    raise ModelError(f"it has the {node}")
+
+
+class _Lifted:
+    """The sum of the tensor `result`, by the NumPy definitions of the nodes that compute it."""
+
+    def __init__(self, trainer: Trainer, nodes: Sequence[Node], result: int) -> None:
+        read = {trainer.graph.tensors[index].name for node in nodes for index in node.inputs}
+        read.add(trainer.graph.tensors[result].name)
+        values = {name: array.copy() for name, array in trainer.state().items() if name in read}
+        self._graph: Graph = with_values(trainer.graph, values)
+        self._manifest, self._sizes, self._inputs = trainer.manifest, trainer.sizes, trainer.interface.inputs
+        self._nodes, self._result = nodes, result
+        self._lift(None)
+
+    def _lift(self, sized: Sized | None) -> None:
+        from mslite_train import ir
+        from mslite_train.frontends.ms.lifting import Lifter
+
+        graph = self._sizes.with_constants(self._graph, sized) if self._sizes and sized else self._graph
+        sources = [
+            ir.Value(sized.shapes[info.name] if sized else info.shape, info.dtype, ir.Role.INPUT, info.name)
+            for info in self._inputs
+        ]
+        lifter = Lifter(graph, self._manifest, dict(zip(graph.inputs, sources, strict=True)), _no_rule)
+        lifter.lift(self._nodes)
+        wanted = lifter.values[self._result] if self._nodes else ir.literal(graph.tensors[self._result].array())
+        self._evaluate = lambda batch: ir.evaluate([wanted], dict(zip(sources, batch, strict=False)))[0]
+        self._sized = sized
+
+    def __call__(self, batch: Sequence[Array], sized: Sized | None) -> float:
+        if sized is not self._sized:
+            self._lift(sized)
+        return float(self._evaluate(batch).sum(dtype=np.float64))
