@@ -46,8 +46,8 @@ def loader():
     return ((TOKENS[start : start + 4], LABELS[start : start + 4]) for start in range(0, 12, 4))
 
 
-def fit(model, kind, checkpoint, *, first_part=False):
-    options = {"epochs": 3, "seed": 7, "metrics": ["accuracy"], "checkpoint": checkpoint, "verbose": 0}
+def fit(model, kind, checkpoint, *, first_part=False, epochs=3):
+    options = {"epochs": epochs, "seed": 7, "metrics": ["accuracy"], "checkpoint": checkpoint, "verbose": 0}
     options["callbacks"] = [StopAtStep4()] if first_part else []
     if kind == "loader":
         return model.fit(loader, **options)

@@ -1,5 +1,5 @@
-"""What earlier versions stored goes on as it did with them. `247a7e8` has that release's, and `version_2` has
-checkpoints and client state of version 2, with manifests of version 1.
+"""What earlier versions stored goes on as it did with them. `247a7e8` and `f8f6cd1` have those releases' files, and
+`version_2` has the first checkpoints and client state of version 2, with manifests of version 1.
 """
 
 import json
@@ -14,7 +14,8 @@ from support import assert_same_weights
 
 import mslite_train as mt
 
-pytestmark = pytest.mark.parametrize("folder", [HERE / "247a7e8", HERE / "version_2"], ids=lambda path: path.name)
+FOLDERS = [HERE / name for name in ("247a7e8", "version_2", "f8f6cd1")]
+pytestmark = pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: path.name)
 
 
 def losses(folder, name):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx import numpy_helper, parser
 from safetensors.numpy import load_file, save_file
 from support import assert_same_weights, batch, open_model
 
@@ -33,3 +34,40 @@ def test_a_fault_is_named_and_nothing_changes(fault, tmp_path):
     with pytest.raises(mt.InputError, match="damaged" if fault == "cut" else name):
         model.load_weights(path)
     assert_same_weights(model.get_weights(), before)
+
+
+def scaled(**constants):
+    """Multiplies its input by each of the constants."""
+    steps = "\n".join(f"x{at + 1} = Mul (x{at}, {name})" for at, name in enumerate(constants))
+    net = parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
+        net (float[N, 3] x0) => (float[N, 3] y) {{ {steps} y = MatMul (x{len(constants)}, weight) }}""")
+    arrays = {name: np.float32(values) for name, values in (constants | {"weight": np.eye(3)}).items()}
+    net.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
+    return mt.TrainModel(mt.make_trainable(net.SerializeToString(), loss="mse", batch_size=2, optimizer=mt.SGD(1e9)))
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_buffer_travels_with_the_weights(trainable, tmp_path):
+    model, other, path = scaled(val_3=[1, 1, 1]), scaled(val_3=[1, 1, 1]), tmp_path / "weights.safetensors"
+    model.set_weights({"val_3": [2, 3, 4]})
+    model.save_weights(path, trainable=trainable)
+    other.load_weights(path)
+    assert list(load_file(path)) == ["weight"]
+    np.testing.assert_array_equal(other.predict(np.ones((1, 3))), [[2, 3, 4]])
+
+
+def test_a_parameter_of_one_value_may_not_be_missing(tmp_path):
+    scaled().save_weights(path := tmp_path / "weights.safetensors")
+    with pytest.raises(mt.InputError, match="lacks 'temperature'"):
+        scaled(temperature=[2]).load_weights(path)
+
+
+@pytest.mark.parametrize(("method", "name"), [("save", "net.ms"), ("save_weights", "net.safetensors")])
+def test_weights_that_have_diverged_replace_no_file(method, name, tmp_path):
+    model, path = scaled(), tmp_path / name
+    getattr(model, method)(path)
+    good = path.read_bytes()
+    model.apply_gradients({"weight": np.full((3, 3), 1e35)})
+    with pytest.raises(mt.DivergenceError, match="nothing was written"):
+        getattr(model, method)(path)
+    assert path.read_bytes() == good

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 import flwr.app
+import numpy as np
 from flwr.app import ArrayRecord
 
 from mslite_train.arguments import check_flag, listing
@@ -13,13 +14,22 @@ from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.train_model import TrainModel, trainer_of
+from mslite_train.training import bases
+
+_BASE = "mslite-train base "
+_EMPTY = np.zeros(0, np.float32)
 
 
 def get_arrays(model: TrainModel, *, statistics: bool = True) -> ArrayRecord:
-    """The trainable parameters and, with `statistics`, batch norm's running ones, as `get_weights` gives them."""
+    """The trainable parameters and, with `statistics`, batch norm's running ones, as `get_weights` gives them.
+
+    For a model with frozen weights, an empty array follows, whose name says which those are.
+    """
     check_flag("statistics", statistics)
     trainer = _trainer(model)
-    return to_record(weights_named(trainer, weights.changing_names(trainer, statistics)))
+    marker = _base_marker(trainer)
+    names = [*weights.changing_names(trainer, statistics), *([marker] if marker else [])]
+    return to_record(weights_named(trainer, names))
 
 
 def set_arrays(model: TrainModel, arrays: ArrayRecord) -> None:
@@ -32,9 +42,16 @@ def set_arrays(model: TrainModel, arrays: ArrayRecord) -> None:
     receive(trainer, arrays, statistics=any(name in arrays for name in weights.statistic_names(trainer)))
 
 
+def _base_marker(trainer: Trainer) -> str | None:
+    """Strategies keep only the arrays' names and average their values, so the base has to travel as a name."""
+    with trainer.held():
+        digest = bases.base_digest(trainer)
+    return digest and _BASE + digest
+
+
 def receive(trainer: Trainer, arrays: ArrayRecord, *, statistics: bool) -> None:
-    wanted = weights.changing_names(trainer, statistics)
-    missing, extra = set(wanted) - set(arrays), set(arrays) - set(wanted)
+    wanted, markers = weights.changing_names(trainer, statistics), {name for name in arrays if name.startswith(_BASE)}
+    missing, extra = set(wanted) - set(arrays), set(arrays) - set(wanted) - markers
     if missing or extra:
         faults = [f"lack {listing(sorted(missing))}"] if missing else []
         faults += [f"have {listing(sorted(extra))}, which this model does not share"] if extra else []
@@ -42,7 +59,12 @@ def receive(trainer: Trainer, arrays: ArrayRecord, *, statistics: bool) -> None:
             "statistics= setting" if missing | extra <= set(weights.statistic_names(trainer)) else "training model"
         )
         raise InputError(f"The arrays {', and '.join(faults)}. The server and its clients need the same {setting}.")
-    values = from_record(arrays)
+    if markers and markers != {_base_marker(trainer)}:
+        raise InputError(
+            "The arrays were trained on another base: this model's frozen weights are not those of the server's. "
+            "The server and its clients need the same training model."
+        )
+    values = {name: array for name, array in from_record(arrays).items() if name not in markers}
     for name in weights.statistic_names(trainer, [weights.VARIANCE]) if statistics else []:
         if values[name].dtype.kind in "fi" and (values[name] < 0).any():
             raise InputError(
@@ -56,11 +78,11 @@ def receive(trainer: Trainer, arrays: ArrayRecord, *, statistics: bool) -> None:
 def weights_named(trainer: Trainer, names: Iterable[str]) -> dict[str, Array]:
     """Unlike `get_weights`, it does not copy a frozen backbone."""
     with trainer.held():
-        return {name: weights.view_of(trainer, name).copy() for name in names}
+        return {name: _EMPTY if name.startswith(_BASE) else weights.view_of(trainer, name).copy() for name in names}
 
 
 def to_record(values: Mapping[str, Array]) -> ArrayRecord:
-    return ArrayRecord({name: flwr.app.Array(value) for name, value in values.items()})
+    return ArrayRecord({name: flwr.app.Array(np.asarray(value, order="C")) for name, value in values.items()})
 
 
 def from_record(arrays: ArrayRecord) -> dict[str, Array]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -17,36 +19,12 @@ from mslite_train.runtime import legends
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training import identity, tensor_files
+from mslite_train.training import bases, identity, old_state, state, tensor_files
 from mslite_train.training.history import Figures
+from mslite_train.training.record import Record, record_from
 from mslite_train.training.tensor_files import TensorFile
 
-FORMAT, VERSION = "mslite-train checkpoint", 2
-
-
-@dataclass
-class Record:
-    """Where a run stands."""
-
-    data: str
-    seed: int
-    rate: float | None = None
-    one_rate: bool = False  # Whether the rate was set, and so holds for every parameter.
-    steps: int = 0
-    batch_size: int | None = None
-    masks: list[int] | None = None  # The seed of dropout, and the steps that it has counted.
-    history: Figures = field(default_factory=Figures)
-    # The epoch under way.
-    position: int = 0
-    order_seed: int | None = None
-    loss_sum: float = 0.0
-    term_sums: dict[str, float] = field(default_factory=dict)
-    # What a loader gave in one epoch.
-    sample_sum: int | None = None
-    best_epoch: int | None = None
-    monitor: str | None = None
-    callbacks: dict[str, Any] = field(default_factory=dict)
-    legend: dict[str, Any] = field(default_factory=dict)
+FORMAT, VERSION = "mslite-train checkpoint", 3
 
 
 def _digest(text: str, shapes: Mapping[str, tuple[int, ...]], blocks: Callable[[str], Iterable[Any]]) -> str:
@@ -58,26 +36,21 @@ def _digest(text: str, shapes: Mapping[str, tuple[int, ...]], blocks: Callable[[
     return digest.hexdigest()
 
 
-def write(
-    path: str, trainer: Trainer, model: str, record: Record, best: Mapping[str, Array], seen: Sequence[Array]
-) -> None:
-    """`model` is the trainer's `model_id`, `best` what early stopping keeps, and `seen` what the epoch's metrics need.
+def write(path: str, trainer: Trainer, record: Record, best: Mapping[str, Array], seen: Sequence[Array]) -> None:
+    """`best` is what early stopping keeps, in the model file's layout, and `seen` what the epoch's metrics need.
 
     The caller holds the lock.
     """
-    record.legend = asdict(trainer.manifest.legend)
-    record.one_rate, record.batch_size = trainer.chosen_rate is not None, trainer.interface.batch_size
-    record.masks, state = [trainer.mask_key.seed, trainer.mask_key.steps], trainer.state()
-    tensors = {f"state/{name}": state[name] for name in identity.state_names(trainer)}
-    tensors |= {f"best/{name}": array for name, array in best.items()}
+    record.legend, record.batch_size = asdict(trainer.manifest.legend), trainer.interface.batch_size
+    record.masks, layouts = [trainer.mask_key.seed, trainer.mask_key.steps], state.Layouts(trainer)
+    tensors = {f"state/{name}": array for name, array in state.state_of(trainer, state.state_names(trainer)).items()}
+    tensors |= {f"best/{name}": layouts.user_view(name, array) for name, array in best.items()}
     tensors |= {f"seen/{at}": a if a.dtype.kind == "f" else a.astype(float) for at, a in enumerate(seen)}
     tensors |= {f"history/{name}": np.array(column) for name, column in record.history.columns.items()}
-    run = json.dumps(vars(record) | {"history": list(record.history.columns)})
+    run = json.dumps(record.as_json())
     shapes = {name: array.shape for name, array in tensors.items()}
-    digest = _digest(model + run, shapes, lambda name: [tensor_files.raw(tensors[name])])
-    tensor_files.write(
-        path, tensors, {"format": FORMAT, "version": str(VERSION), "model": model, "run": run, "sha256": digest}
-    )
+    digest = _digest(run, shapes, lambda name: [tensor_files.raw(tensors[name])])
+    tensor_files.write(path, tensors, {"format": FORMAT, "version": str(VERSION), "run": run, "sha256": digest})
 
 
 def _version(metadata: dict[str, Any]) -> int:
@@ -86,70 +59,119 @@ def _version(metadata: dict[str, Any]) -> int:
     version = str(metadata.get("version"))
     if version.isdecimal() and int(version) > VERSION:
         raise ValueError(f"it has the newer format version {version}, and this is {VERSION}. Upgrade mslite-train")
-    if version not in ("1", "2"):
+    if version not in ("1", "2", "3"):
         raise ValueError(f"it is damaged: its version is {version!r}")
     return int(version)
 
 
 class Checkpoint:
-    """A file that is whole and belongs to the trainer's model. Its tensors are read when they are restored."""
+    """A file that is whole and has the weights of the trainer's network. Its tensors are read when they are needed.
+
+    `other_training` has the words for why its optimizer's state is not the model's, if it is not.
+    """
 
     def __init__(self, file: TensorFile, trainer: Trainer) -> None:
         self._file, self._trainer, version = file, trainer, _version(file.metadata)
-        model, run = str(file.metadata.get("model")), str(file.metadata.get("run"))
+        model, run = str(file.metadata.get("model", "")), str(file.metadata.get("run"))
         if file.metadata.get("sha256") != _digest(model + run, file.shapes, file.blocks):
             raise ValueError("it is damaged: its checksum does not match")
-        stored = {
-            name.removeprefix("state/"): shape for name, shape in file.shapes.items() if name.startswith("state/")
-        }
+        fields = json.loads(run)
+        read_record = record_from if version == VERSION else old_state.record_from
+        self.record = read_record(fields, self._history(fields["history"], version))
+        self.legend = legend_from(self.record.legend)
+        shapes = {n.removeprefix("state/"): shape for n, shape in file.shapes.items() if n.startswith("state/")}
+        self._old: old_state.OldState | None = None
+        self.other_training: str | None = None
         with trainer.held():
-            wanted = identity.state_names(trainer)
-            sources = identity.stored_names(trainer, stored, wanted)
-            if sources is None or (version > 1 and model != identity.model_id(trainer)):
-                other = "another base, other adapters" if trainer.manifest.has_a_base else "other parameters"
-                raise ValueError(f"it belongs to another model, with {other} or another kind of optimizer")
-        self._sources, self.record = sources, Record(**(fields := json.loads(run)))
-        self.record.history, self.legend = Figures(), legend_from(self.record.legend)
+            if version == VERSION:
+                self._names = self._checked_names(shapes)
+            else:
+                self._old = old_state.OldState(trainer, version, shapes, self._read_state, state.state_names(trainer))
+                self._names = list(self._old.sources)
+                if trainer.manifest.has_a_base and model != old_state.model_id(trainer):
+                    raise ValueError("it belongs to another model, with another base or other adapters")
+
+    def _history(self, stored: list[Any], version: int) -> Figures:
+        history = Figures()
         if version == 1:
-            for logs in fields["history"]:
-                self.record.history.append(logs)
+            for logs in stored:
+                history.append(logs)
         else:
-            self.record.history.adopt({name: file.read(f"history/{name}") for name in fields["history"]})
+            history.adopt({name: self._file.read(f"history/{name}") for name in stored})
+        return history
+
+    def _checked_names(self, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+        trainer, origin = self._trainer, self.record.origin
+        if difference := identity.first_difference(origin.network, identity.network_identity(trainer)):
+            raise ValueError(f"it belongs to another model, with {difference}")
+        bases.check_base(trainer, origin.base)
+        self.other_training = identity.first_difference(origin.training, identity.training_identity(trainer))
+        misfits = set(state.misfits(trainer, shapes))
+        if unfit := sorted(misfits & trainer.manifest.constants.keys()):
+            raise ValueError(f"it belongs to another model, with other values in {unfit[0]!r}")
+        if not shapes.keys() >= set(state.optimizer_names(trainer)):
+            self.other_training = self.other_training or "another kind of optimizer"
+        return [name for name in shapes if name not in misfits]
+
+    def _read_state(self, stored_name: str) -> Array:
+        return self._file.read(f"state/{stored_name}")
+
+    def _key(self, group: str, name: str) -> str:
+        return f"{group}/{self._old.sources[name] if self._old else name}"
+
+    def _stored_key(self, name: str, *, best: bool) -> str:
+        """With `best`, that of the best epoch if there is one."""
+        has_best = best and self._key("best", name) in self._file.shapes
+        return self._key("best" if has_best else "state", name)
+
+    def _fill(self, name: str, target: Array, *, best: bool = False) -> None:
+        """`target` is in the user's layout."""
+        key = self._stored_key(name, best=best)
+        if self._old:
+            np.copyto(target, self._old.user_array(name, self._file.read(key)))
+        elif target.flags.c_contiguous:
+            self._file.read_into(key, target)
+        else:
+            np.copyto(target, self._file.read(key))
+
+    def _weight_names(self) -> list[str]:
+        return [name for name in self._names if name in self._trainer.manifest.constants]
+
+    def weights_digest(self, *, best: bool) -> str:
+        """As `identity.weights_digest` would give it for a model with these weights."""
+        checksums = dict.fromkeys(self._weight_names(), 0)
+        for name in checksums:
+            for block in self._file.blocks(self._stored_key(name, best=best)):
+                checksums[name] = zlib.crc32(block, checksums[name])
+        return identity.digest_of(checksums)
 
     def best(self) -> dict[str, Array]:
-        """The weights that early stopping keeps, in the file's layout."""
-        return {
-            name: self._file.read(f"best/{old}")
-            for name, old in self._sources.items()
-            if f"best/{old}" in self._file.shapes
-        }
+        """The weights that early stopping keeps, in the model file's layout."""
+        with self._trainer.held():
+            names = (name for name in self._names if self._key("best", name) in self._file.shapes)
+            arrays = {name: np.empty_like(self._trainer.session.constant(name)) for name in names}
+            layouts = state.Layouts(self._trainer)
+            for name, array in arrays.items():
+                self._fill(name, layouts.user_view(name, array), best=True)
+        return arrays
 
     def seen(self) -> list[Array]:
         count = sum(name.startswith("seen/") for name in self._file.shapes)
         return [self._file.read(f"seen/{at}") for at in range(count)]
 
     def restore(self) -> None:
-        """Take over the weights, the optimizer's state, the rate and dropout's state."""
+        """Take over the weights, the optimizer's state and dropout's state."""
         trainer, record = self._trainer, self.record
         with trainer.held():
-            if record.rate is not None and (record.one_rate or record.rate != trainer.rate):
-                trainer.set_rate(record.rate)
             legends.adopt(trainer, self.legend)
             trainer.seed_masks(MaskKey(*(record.masks or (record.seed, record.steps))))
-            trainer.overwrite(
-                self._sources, lambda name, target: self._file.read_into(f"state/{self._sources[name]}", target)
-            )
+            state.restore(trainer, self._names, self._fill)
 
     def restore_weights(self) -> None:
         """Take over only the weights that the run would end with."""
-
-        def fill(name: str, target: Array) -> None:
-            best, last = (f"{group}/{self._sources[name]}" for group in ("best", "state"))
-            self._file.read_into(best if best in self._file.shapes else last, target)
-
         with self._trainer.held():
             legends.adopt(self._trainer, self.legend)
-            self._trainer.overwrite((name for name in self._sources if name in self._trainer.manifest.constants), fill)
+            state.restore(self._trainer, self._weight_names(), functools.partial(self._fill, best=True))
 
 
 @contextlib.contextmanager

@@ -1,69 +1,104 @@
-"""Which model a checkpoint or a client's state belongs to: one with its weights and its kind of optimizer."""
+"""What a checkpoint or a client's state knows of its model and its objective. The caller holds the lock.
+
+None of it depends on the nodes or on the file's layouts, so a better gradient or a fusion strands no run.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import math
-import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from mslite_train.frontends.ms.names import LITERAL
-from mslite_train.frontends.source import RESTORED
-from mslite_train.msfile.structure import Shape
 from mslite_train.runtime import weights
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.training import bases, probes, state
 
-_STATE_OF_A_WEIGHT = re.compile(r"(moment[12]|accum|stat)\.(.*)", re.DOTALL)
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def model_id(trainer: Trainer) -> str:
-    """It does not depend on the nodes, so a better gradient or a fusion strands no checkpoint."""
-    graph, state, updates = trainer.graph, set(trainer.roles.optimizer_state.values()), defaultdict(list)
+def optimizer_kinds(trainer: Trainer) -> defaultdict[str, list[tuple[str, int]]]:
+    """For each weight: the operators that update it, and how many tensors of state each has."""
+    state, kinds = set(trainer.roles.optimizer_state.values()), defaultdict[str, list[tuple[str, int]]](list)
     for node in trainer.roles.optimizers:
-        updates[graph.tensors[node.inputs[0]].name].append([node.op, len(state.intersection(node.inputs))])
-    entries = [
-        [name, weights.shape_of(trainer, name), weights.is_trainable(trainer, name), sorted(updates[name])]
-        for name in sorted(weights.names_of(trainer))
-    ]
-    digest, kept = hashlib.sha256(json.dumps(entries).encode()), set(kept_names(trainer))
-    for name in sorted(set(weights.names_of(trainer)) - kept):
-        for part in weights.stored_parts(trainer, name):
-            digest.update(part.data)
-    return digest.hexdigest()
+        kinds[trainer.graph.tensors[node.inputs[0]].name].append((node.op, len(state.intersection(node.inputs))))
+    return kinds
 
 
-def kept_names(trainer: Trainer, *roles: str) -> list[str]:
-    """The weights that a run stores. The frozen base of a model that has one is part of its identity instead."""
-    return weights.changing_names(trainer) if trainer.manifest.has_a_base else weights.names_of(trainer, *roles)
+def network_identity(trainer: Trainer) -> dict[str, str]:
+    """A digest of each thing that gives the weights their meaning, under the words that say that it differs."""
+    adapters = trainer.manifest.adapters
+    return {
+        "other weights": digest_of({name: weights.shape_of(trainer, name) for name in weights.names_of(trainer)}),
+        "another rank or alpha": digest_of(adapters and [adapters.rank, float(adapters.alpha)]),
+    }
 
 
-def state_names(trainer: Trainer) -> list[str]:
-    """All that training changes, or that a user can set."""
-    optimizer = (name for name in trainer.roles.optimizer_state if name in trainer.session.constant_names)
-    return [*kept_names(trainer, "parameter", "statistic", "buffer"), *optimizer]
+def training_identity(trainer: Trainer) -> dict[str, str]:
+    """The same for what the optimizer's state belongs to."""
+    return {
+        "other frozen weights": digest_of(sorted(weights.changing_names(trainer))),
+        "other int8 weights": digest_of(sorted(trainer.manifest.scales)),
+        "another kind of optimizer": digest_of({name: sorted(own) for name, own in optimizer_kinds(trainer).items()}),
+    }
 
 
-def stored_names(trainer: Trainer, stored: Mapping[str, Shape], needed: list[str]) -> dict[str, str] | None:
-    """For each name of the model's state that was stored, the stored name. None if that was another model.
+def first_difference(stored: Mapping[str, str], present: Mapping[str, str]) -> str | None:
+    return next((words for words, digest in present.items() if stored.get(words, digest) != digest), None)
 
-    Names and shapes decide, which is all that there is for version 1. That held every float32 constant, and a hash of
-    the nodes that no later graph has. A parameter of one value was a literal then, and so may be missing. So may
-    a bias that has been restored since.
-    """
-    own = {name: trainer.session.constant(name).shape for name in trainer.session.constant_names}
-    parts = {name: found.groups() if (found := _STATE_OF_A_WEIGHT.fullmatch(name)) else (None, name) for name in stored}
-    now = weights.present_names({name for _, name in parts.values()}, trainer.manifest.constants)
-    sources = {f"{kind}.{now[name]}" if kind else now[name]: old for old, (kind, name) in parts.items()}
-    state = set(state_names(trainer))
-    for name, old in sources.items():
-        size, found = math.prod(stored[old]), _STATE_OF_A_WEIGHT.fullmatch(name)
-        is_buffers = found and found[2] in trainer.manifest.constants and found[2] not in trainer.roles.weights
-        unimportant = size == 1 or LITERAL.search(name) or name.startswith("scratch.") or is_buffers
-        if own.get(name, stored[old]) != stored[old] if name in state else not (name in own or unimportant):
-            return None
-    required = (name for name in needed if name in trainer.roles.weights or name in trainer.roles.optimizer_state)
-    if any(name not in sources and math.prod(own[name]) > 1 and not name.endswith(RESTORED) for name in required):
-        return None
-    return {name: old for name, old in sources.items() if name in state}
+
+def weights_digest(trainer: Trainer) -> str:
+    """Of the weights and buffers that a checkpoint stores."""
+    names = (name for name in state.state_names(trainer) if name in trainer.manifest.constants)
+    return digest_of({name: bases.checksum_of(weights.view_of(trainer, name)) for name in names})
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Each of `terms` has a loss's kind, factor and options. A file of an earlier release may lack either or both."""
+
+    terms: list[list[Any]]
+    probe: probes.Probe
+    penalties: str
+    class_weight: str
+
+    def difference(self, other: Objective) -> str | None:
+        """The words for what differs."""
+        if _terms_differ(self.terms, other.terms) or probes.differ(self.probe, other.probe, probes.LOSS_TOLERANCE):
+            return "another loss"
+        if self.penalties != other.penalties:
+            return "other regularizers"
+        return "another class_weight" if self.class_weight != other.class_weight else None
+
+
+def _terms_differ(first: list[list[Any]], second: list[list[Any]]) -> bool:
+    if not (first and second):
+        return False
+    if len(first) != len(second):
+        return True
+    facts = (pair for terms in zip(first, second, strict=True) for pair in zip(*terms, strict=True))
+    return any(one != other and None not in (one, other) for one, other in facts)
+
+
+def _plain(class_weight: object) -> object:
+    """Equal for 2 and 2.0, and for NumPy's numbers and Python's."""
+    if isinstance(class_weight, Mapping):
+        return {str(key): _plain(value) for key, value in class_weight.items()}
+    try:
+        return float(class_weight)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return str(class_weight)
+
+
+def objective_of(trainer: Trainer, class_weight: object) -> Objective:
+    constants = trainer.manifest.constants
+    return Objective(
+        terms=[[term.kind, term.factor, term.options] for term in trainer.manifest.terms],
+        probe=probes.loss_probe(trainer),
+        penalties=digest_of({name: [*map(float, entry.penalty)] for name, entry in constants.items() if entry.penalty}),
+        class_weight=digest_of(_plain(class_weight)),
+    )

@@ -1,23 +1,42 @@
-"""Whether a call of `fit` goes on with the run in its checkpoint, or starts another."""
+"""Whether a call of `fit` goes on with the run in its checkpoint, starts another, or is refused."""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
-import warnings
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mslite_train.errors import CheckpointError
+from mslite_train.errors import CheckpointError, Error
+from mslite_train.files import check_writable
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training import checkpoint
-from mslite_train.training.checkpoint import Record
-from mslite_train.training.data import Stream
-from mslite_train.training.fingerprint import epoch_sum, fingerprint, is_complete
-from mslite_train.training.plan import Plan, check_writable
+from mslite_train.training import bases, checkpoint, identity, old_state, probes, state
+from mslite_train.training.checkpoint import Checkpoint
+from mslite_train.training.checkpoint_lock import locked
+from mslite_train.training.data import Data, Stream
+from mslite_train.training.fingerprint import (
+    OtherSamplesError,
+    TalliedStream,
+    Tally,
+    compared,
+    fingerprint,
+    is_loader,
+    is_split,
+    validation_fingerprint,
+)
+from mslite_train.training.plan import Plan
+from mslite_train.training.record import Origin, Record
 
 _NEW_RUN = 'Pass resume="weights" to start a new run from its weights, or resume=False to start over.'
+_MOST_STARTS = 32
+# For each model: the checkpoint that its last call of fit used, and a digest of the weights that the call left it with.
+_last_calls = weakref.WeakKeyDictionary[Trainer, tuple[str, str]]()
 
 
 def is_finished(record: Record, plan: Plan) -> bool:
@@ -28,88 +47,205 @@ def is_finished(record: Record, plan: Plan) -> bool:
     return len(record.history) >= last
 
 
+@dataclass(frozen=True)
+class Start:
+    """A run that is about to begin or to go on. `record` is that of `saved` if it goes on."""
+
+    trainer: Trainer
+    plan: Plan
+    record: Record
+    saved: Checkpoint | None = None
+
+    def apply(self) -> tuple[Record, dict[str, Array], list[Array]]:
+        """Changes the model. Gives the record, the best weights and what the metrics have seen."""
+        trainer, plan, record, saved = self.trainer, self.plan, self.record, self.saved
+        best, seen = dict[str, Array](), list[Array]()
+        if saved and record is saved.record:
+            plan.hooks.restore(record.callbacks)
+            if plan.hooks.early_stopping and plan.hooks.early_stopping.monitor == record.monitor:
+                best = saved.best()
+            else:
+                record.best_epoch = record.monitor = None
+            seen = [] if _has_other_batch_size(record, trainer) else saved.seen()
+            saved.restore()
+            _move_to_batch_size(record, trainer)
+        elif saved:
+            saved.restore_weights()
+        with trainer.held():
+            if record.rate is not None and record.rate != trainer.rate:
+                trainer.set_rate(record.rate)
+            trainer.seed_masks(trainer.mask_key if plan.seed is None else MaskKey(record.seed, record.steps))
+        return record, best, seen
+
+
+def _has_other_batch_size(record: Record, trainer: Trainer) -> bool:
+    return bool(record.position) and record.batch_size not in (None, trainer.interface.batch_size)
+
+
+def _move_to_batch_size(record: Record, trainer: Trainer) -> None:
+    """The epoch goes on at the same sample, or just before it."""
+    if record.batch_size and _has_other_batch_size(record, trainer):
+        position = record.position * record.batch_size // trainer.interface.batch_size
+        record.term_sums = {name: total / record.position * position for name, total in record.term_sums.items()}
+        record.term_counts = record.term_counts if position else {}
+        record.position, record.loss_sum = position, record.loss_sum / record.position * position
+
+
+@contextlib.contextmanager
+def claimed(trainer: Trainer, plan: Plan) -> Iterator[Start]:
+    """Holds the checkpoint for one call of `fit`. Nothing is changed before `Start.apply`."""
+    with trainer.held():
+        rate = trainer.rate if trainer.roles.optimizers else None
+    fresh, path = Record(_seed(trainer, plan), given_rate=rate, rate=rate), plan.checkpoint
+    if path is None:
+        yield Start(trainer, plan, fresh)
+        return
+    with locked(path), contextlib.ExitStack() as files:
+        fresh.origin = _origin(trainer, plan)
+        if plan.resume and os.path.exists(path):
+            start = _decided(Start(trainer, plan, fresh), files.enter_context(checkpoint.opened(path, trainer)), path)
+        else:
+            start = Start(trainer, plan, fresh)
+        if not is_finished(start.record, plan):
+            check_writable(path)
+        try:
+            yield replace(start, plan=_tallied(start.plan, start.record.origin))
+        except OtherSamplesError:
+            raise CheckpointError(
+                f"The checkpoint {path} is of a run on other data: the generator does not begin with the samples "
+                "that the run has had. The model has the run's weights now. To train on, pass resume=False."
+            ) from None
+        finally:
+            with contextlib.suppress(Error), trainer.held():  # A callback may have closed the model.
+                _last_calls[trainer] = os.path.realpath(path), identity.weights_digest(trainer)
+
+
 def _seed(trainer: Trainer, plan: Plan) -> int:
     if plan.seed is None and trainer.seed is not None:  # Each call of fit gets an order of its own.
         return int(np.random.SeedSequence([trainer.seed, trainer.mask_key.steps]).generate_state(1)[0])
     return int(np.random.randint(2**31) if plan.seed is None else plan.seed)
 
 
-def starting_point(trainer: Trainer, plan: Plan) -> tuple[Record, dict[str, Array], list[Array]]:
-    """The record, the best weights and what the metrics have seen. The model is changed only if nothing is refused."""
-    path = plan.checkpoint
-    record = Record(data=fingerprint(plan.data) if path else "", seed=_seed(trainer, plan))
-    best, seen = dict[str, Array](), list[Array]()
-    if path and plan.resume and os.path.exists(path):
-        with checkpoint.opened(path, trainer) as saved:
-            record, best = _resumed(saved, plan, path, record)
-            seen = saved.seen() if record is saved.record else []
-    elif path:
-        check_writable(path)
-    size = trainer.interface.batch_size
-    if record.position and record.batch_size not in (None, size):  # It goes on at the same sample, or just before.
-        position = record.position * (record.batch_size or size) // size
-        record.term_sums = {name: total / record.position * position for name, total in record.term_sums.items()}
-        record.position, record.loss_sum = position, record.loss_sum / record.position * position
-        seen = []
+def _origin(trainer: Trainer, plan: Plan) -> Origin:
+    data, validation = fingerprint(plan.data), validation_fingerprint(plan.data, plan.validation)
     with trainer.held():
-        trainer.seed_masks(trainer.mask_key if plan.seed is None else MaskKey(record.seed, record.steps))
-    return record, best, seen
+        return Origin(
+            data=data,
+            validation=validation,
+            network=identity.network_identity(trainer),
+            training=identity.training_identity(trainer),
+            base=bases.base_record(trainer, set(state.state_names(trainer))),
+            objective=identity.objective_of(trainer, plan.class_weight),
+            starts={identity.weights_digest(trainer): probes.network_probe(trainer)},
+        )
 
 
-def _resumed(saved: checkpoint.Checkpoint, plan: Plan, path: str, fresh: Record) -> tuple[Record, dict[str, Array]]:
-    record, finished = saved.record, is_finished(saved.record, plan)
-    if plan.resume == "weights" and (finished or record.data != fresh.data):
-        check_writable(path)
-        saved.restore_weights()
-        return fresh, {}
-    if record.data != fresh.data:
-        raise _other_data(path, f"{record.data}, and this is {fresh.data}")
-    if finished:
-        _check_nothing_is_new(plan, path, record)
-    else:
-        check_writable(path)
-    plan.hooks.restore(record.callbacks)
-    saved.restore()
-    if plan.seed is not None:
-        record.seed = fresh.seed
-    if plan.hooks.early_stopping and plan.hooks.early_stopping.monitor == record.monitor:
-        return record, saved.best()
-    record.best_epoch = record.monitor = None
-    return record, {}
+def _tallied(plan: Plan, origin: Origin) -> Plan:
+    def tallied(data: Data, tally: Tally) -> Data:
+        return TalliedStream(**vars(data), tally=tally) if is_loader(data) else data
+
+    validation = plan.validation and tallied(plan.validation, origin.validation_tally)
+    return replace(plan, data=tallied(plan.data, origin.tally), validation=validation)
 
 
-def _other_data(path: str, detail: str) -> CheckpointError:
-    return CheckpointError(f"The checkpoint {path} is of a run on other data: that was {detail}. {_NEW_RUN}")
+def _decided(new: Start, saved: Checkpoint, path: str) -> Start:
+    """`new` is the run that the call would be without a checkpoint."""
+    trainer, plan, fresh, record = new.trainer, new.plan, new.record, saved.record
+    is_same_object = _last_calls.get(trainer) == (os.path.realpath(path), *fresh.origin.starts)
+    if not (record.origin.is_old or is_same_object):
+        _check_is_its_model(fresh.origin, saved, path)
+    starts = [*(record.origin.starts | fresh.origin.starts).items()]
+    fresh.origin.starts = dict(starts[:1] + starts[1:][1 - _MOST_STARTS :])
+    finished = is_finished(record, plan)
+    if plan.resume == "weights" and finished:
+        return replace(new, saved=saved)
+    own_plan, origin = _with_its_split(plan, fresh.origin, record.origin)
+    difference = saved.other_training or _other_run(own_plan, origin, record.origin, finished=finished)
+    if difference and plan.resume == "weights":
+        return replace(new, saved=saved)
+    if difference:
+        raise CheckpointError(f"The checkpoint {path} is of a run with {difference}. {_NEW_RUN}")
+    _choose_rate(record, new, path, is_same_object=is_same_object)
+    record.origin = replace(origin, tally=record.origin.tally, validation_tally=record.origin.validation_tally)
+    record.seed = record.seed if plan.seed is None else fresh.seed
+    return Start(trainer, own_plan, record, saved)
 
 
-def _check_nothing_is_new(plan: Plan, path: str, record: Record) -> None:
-    """Nothing is about to be trained, so a fingerprint that may have missed something is not enough."""
-    data = plan.data
-    if is_complete(data):
-        return
-    if isinstance(data, Stream) and record.sample_sum is not None:
-        if (found := epoch_sum(data)) == record.sample_sum:
+def _check_is_its_model(present: Origin, saved: Checkpoint, path: str) -> None:
+    """The model must have weights from which the run began or was resumed, or those that the run has reached."""
+    ((digest, probe),), starts = present.starts.items(), saved.record.origin.starts
+    if digest in starts:
+        if not probes.differ(probe, starts[digest], probes.NETWORK_TOLERANCE):
             return
-        # A loader that augments, or drops a last batch, never gives the same samples twice.
-        if data.one_shot or epoch_sum(data) == found:
-            raise _other_data(path, f"{record.data} too, but with other samples")
-    _warn_of_no_training(path, depth=8)
-
-
-def may_be_new(plan: Plan, record: Record) -> bool:
-    """Whether a loader that has just been read to its end may hold other samples than the run's."""
-    data = plan.data
-    if not isinstance(data, Stream) or is_complete(data):
-        return False
-    if data.one_shot:  # It cannot be read again, to compare or to train.
-        _warn_of_no_training(plan.checkpoint, depth=6)
-        return False
-    return record.sample_sum is None or epoch_sum(data) != record.sample_sum
-
-
-def _warn_of_no_training(path: str | None, *, depth: int) -> None:
-    warnings.warn(
-        f"The run in {path} is finished, so nothing was trained. Whether the data is new could not be checked in "
-        f"full. {_NEW_RUN}",
-        stacklevel=depth,
+        difference = "with the same starting weights and other layers"
+    elif any(digest == saved.weights_digest(best=best) for best in (False, True)):
+        return
+    else:
+        difference = "which started from other weights"
+    raise CheckpointError(
+        f"The checkpoint {path} belongs to another model, {difference}. It is untouched. Name another file, or pass "
+        "resume=False to replace it. To give this model's weights up for the checkpoint's, call load_weights first."
     )
+
+
+def _with_its_split(plan: Plan, present: Origin, stored: Origin) -> tuple[Plan, Origin]:
+    """A run that an earlier release began keeps the rows that it has held out so far."""
+    if not (stored.holds_out_last_rows and is_split(plan.data, plan.validation)):
+        return plan, present
+    plan = plan.with_last_rows_held_out()
+    validation = validation_fingerprint(plan.data, plan.validation)
+    return plan, replace(present, data=fingerprint(plan.data), validation=validation, holds_out_last_rows=True)
+
+
+def _other_run(plan: Plan, present: Origin, stored: Origin, *, finished: bool) -> str | None:
+    """The words for what tells the stored run from the present one."""
+    if stored.objective and present.objective and (difference := stored.objective.difference(present.objective)):
+        return difference
+    data = fingerprint(plan.data, old_state.FINGERPRINT_BYTES) if stored.is_old else present.data
+    if stored.data != data:
+        return f"other data: that was {stored.data}, and this is {data}"
+    if stored.validation not in (None, present.validation):
+        return f"other validation data: that was {stored.validation}, and this is {present.validation}"
+    return _other_samples("data", plan.data, stored.tally, finished=finished) or _other_samples(
+        "validation data", None if stored.is_old else plan.validation, stored.validation_tally, finished=finished
+    )
+
+
+def _other_samples(name: str, data: Data | None, stored: Tally, *, finished: bool) -> str | None:
+    """A finished run would train nothing, so there the samples have to be the same for certain."""
+    if not (isinstance(data, Stream) and is_loader(data)):
+        return None
+    if data.one_shot and not finished:  # It is compared as its batches are skipped.
+        return None
+    is_same = compared(data, stored)
+    if is_same is False:
+        return f"other {name}: this loader gives other samples"
+    if is_same is None and finished:
+        return (
+            f"{name} that cannot be confirmed, since this loader's samples change from one epoch to the next. "
+            "The run is finished, and load_weights takes its result"
+        )
+    return None
+
+
+def _choose_rate(record: Record, new: Start, path: str, *, is_same_object: bool) -> None:
+    """What callbacks have made of the script's learning rate holds, unless the script has changed it since."""
+    rate = new.record.rate
+    if rate is None or _is_same_rate(rate, record.rate):
+        record.rate = rate
+        return
+    # An earlier release stored a schedule's last rate in place of the model's own.
+    was_scheduled = record.origin.is_old and new.plan.schedule is not None
+    if _is_same_rate(rate, record.given_rate) and not (is_same_object or was_scheduled):
+        return
+    if is_finished(record, new.plan) and not record.origin.is_old:
+        raise CheckpointError(
+            f"The run in {path} is finished, at the learning rate {record.given_rate:g}, so nothing would be trained "
+            f"at {rate:g}. Pass more epochs to go on at that rate. {_NEW_RUN}"
+        )
+    record.given_rate = record.rate = rate
+
+
+def _is_same_rate(rate: float, other: float | None) -> bool:
+    """A saved model has its rate as float32."""
+    return other is not None and math.isclose(rate, other, rel_tol=1e-6)

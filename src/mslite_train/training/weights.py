@@ -2,38 +2,34 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict
-
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError
-from mslite_train.files import PathLike, path_of
+from mslite_train.files import PathLike, format_of, path_of
 from mslite_train.frontends.source import RESTORED
-from mslite_train.msfile.manifest import Legend, legend_from
 from mslite_train.runtime import legends, weights
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training import checkpoint, tensor_files
+from mslite_train.training import bases, checkpoint, tensor_files, weight_metadata
+from mslite_train.training.tensor_files import TensorFile
 
-_LEGEND, _PART = "mslite-train legend", "mslite-train part"
+_PART = "mslite-train part"
 
 
 def save_weights(trainer: Trainer, path: PathLike, *, trainable: bool) -> None:
+    format_of(path, ["safetensors"], "a file of weights")
     with trainer.held(reads_base=False):
-        names, legend = (
-            weights.changing_names(trainer) if trainable else weights.names_of(trainer),
-            trainer.manifest.legend,
-        )
-        metadata = {_PART: "trainable"} if trainable else {}
-        metadata |= {} if legend == Legend() else {_LEGEND: json.dumps(asdict(legend))}
+        weights.check_finite_weights(trainer)
+        names = weights.changing_names(trainer) if trainable else weights.names_of(trainer)
+        metadata = weight_metadata.metadata_for(trainer, set(names))
+        if trainable:
+            metadata[_PART] = "trainable"
         tensor_files.write(path_of(path), {name: weights.view_of(trainer, name) for name in names}, metadata)
 
 
-def _check_names(trainer: Trainer, found: set[str], *, partial: bool) -> None:
-    """Files of earlier releases lack restored biases, and some parameters of one value that passed for literals."""
-    wanted = weights.changing_names(trainer) if partial else weights.names_of(trainer)
-    missing = sorted(name for name in set(wanted) - found if not name.endswith(RESTORED))
-    if all(weights.view_of(trainer, name).size == 1 and not name.endswith(("weight", "bias")) for name in missing):
-        missing = []
+def _check_names(trainer: Trainer, found: set[str], file: TensorFile) -> None:
+    wanted = weights.changing_names(trainer) if _PART in file.metadata else weights.names_of(trainer)
+    missing = sorted(set(wanted) - found)
+    if bases.KEY not in file.metadata:
+        missing = _missing_from_an_old_file(trainer, missing)
     extra = sorted(found - trainer.manifest.constants.keys())
     faults = [f"it lacks {listing(missing)}"] if missing else []
     faults += [f"it has {listing(extra)}, which the model has not"] if extra else []
@@ -41,18 +37,30 @@ def _check_names(trainer: Trainer, found: set[str], *, partial: bool) -> None:
         raise ValueError(f"{', and '.join(faults)}. To load a part, pass those arrays to set_weights")
 
 
+def _missing_from_an_old_file(trainer: Trainer, missing: list[str]) -> list[str]:
+    """The first release restored no biases, and took some parameters of one value for literals."""
+    missing = [name for name in missing if not name.endswith(RESTORED)]
+    were_literals = (weights.view_of(trainer, n).size == 1 and not n.endswith(("weight", "bias")) for n in missing)
+    return [] if all(were_literals) else missing
+
+
+def _load(trainer: Trainer, file: TensorFile) -> None:
+    stored = (name for name in file.shapes if not weights.is_batch_counter(name))
+    names = weights.present_names(stored, trainer.manifest.constants)
+    _check_names(trainer, set(names.values()), file)
+    metadata = weight_metadata.checked_metadata(trainer, file.metadata)
+    tensors = {now: file.read(old) for old, now in names.items()}
+    weights.set_weights(trainer, metadata.buffers | tensors, strict=True)
+    legends.adopt(trainer, metadata.legend)
+
+
 def load_weights(trainer: Trainer, path: PathLike) -> None:
     name = path_of(path)
     with trainer.held(), open(name, "rb") as stream:
         try:
-            file = tensor_files.TensorFile(stream)
+            file = TensorFile(stream)
             if file.metadata.get("format") != checkpoint.FORMAT:
-                stored = (name for name in file.shapes if not weights.is_batch_counter(name))
-                names = weights.present_names(stored, trainer.manifest.constants)
-                _check_names(trainer, set(names.values()), partial=_PART in file.metadata)
-                legend = legend_from(json.loads(file.metadata.get(_LEGEND, "{}")))
-                weights.set_weights(trainer, {now: file.read(old) for old, now in names.items()}, strict=True)
-                legends.adopt(trainer, legend)
+                _load(trainer, file)
                 return
         except (ValueError, RecursionError) as error:
             raise InputError(f"{name} cannot be loaded as safetensors weights: {str(error).rstrip('.')}.") from None

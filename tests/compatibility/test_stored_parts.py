@@ -1,0 +1,53 @@
+"""`f8f6cd1` has what `stored_parts` wrote with that release, and `version_3` has today's formats."""
+
+import shutil
+
+import numpy as np
+import pytest
+from stored_parts import CLASSES, KERAS_SOURCE, TOKENS, adapted, fit
+from stored_runs import HERE
+
+import mslite_train as mt
+
+OLD = HERE / "f8f6cd1"
+pytestmark = pytest.mark.parametrize("folder", [OLD], ids=lambda path: path.name)
+ROUNDING = 2e-3  # Some processors round the inputs of an int8 layer to 16 bits, and Adam carries that on.
+
+
+def stored(folder, name):
+    return np.load(folder / "adapted_results.npz")[name]
+
+
+@pytest.mark.parametrize("kind", ["loader", "split"])
+def test_a_run_on_a_frozen_base_goes_on_with_its_own_split_and_class_names(folder, kind, tmp_path):
+    path, model = shutil.copy(folder / f"adapted_{kind}.ckpt", tmp_path), adapted()
+    with pytest.raises(mt.CheckpointError, match="another base"):
+        fit(adapted(seed=1), kind, path)
+    fit(adapted(), kind, path, epochs=2)
+    np.testing.assert_allclose(fit(model, kind, path)["loss"], stored(folder, f"{kind}_loss"), rtol=ROUNDING)
+    assert tuple(model.class_names) == CLASSES
+
+
+def test_a_saved_model_its_trained_weights_and_its_adapter_predict_as_they_did(folder):
+    saved, from_weights, from_adapter = mt.TrainModel(folder / "adapted.ms"), adapted(), adapted()
+    from_weights.load_weights(folder / "adapted.safetensors")
+    from_adapter.load_adapter(folder / "adapter")
+    for model in (saved, from_weights, from_adapter):
+        np.testing.assert_allclose(model.predict(TOKENS), stored(folder, "outputs"), atol=ROUNDING)
+        np.testing.assert_allclose(model.predict(TOKENS[:, :3]), stored(folder, "short_outputs"), atol=ROUNDING)
+    assert tuple(saved.class_names) == tuple(from_weights.class_names) == CLASSES
+
+
+@pytest.mark.parametrize("suffix", ["ms", "onnx", "tflite"])
+def test_an_export_opens_with_its_class_names(folder, suffix):
+    path = folder / f"exported.{suffix}"
+    model = mt.Model(path if suffix == "ms" else mt.convert(path, input_shapes={"x": (1, 6)}))
+    np.testing.assert_allclose(model.predict(TOKENS), stored(folder, "outputs"), atol=ROUNDING)
+    assert tuple(model.class_names) == CLASSES
+
+
+def test_a_model_from_keras_trains_on_and_goes_back(folder):
+    record, model = np.load(KERAS_SOURCE.with_suffix(".npz")), mt.TrainModel(folder / "keras.ms")
+    np.testing.assert_allclose([model.step(record["x"], record["y"]) for _ in range(10)], record["losses"], atol=1e-4)
+    found = mt.Model(mt.convert(model.export_bytes(format="keras"))).predict(record["x"])
+    np.testing.assert_allclose(found, record["after"], atol=1e-4)
