@@ -95,8 +95,8 @@ class Reference:
         )
         self.weight, self.first, self.second, self.steps, self.rate = START.astype(np.float64), 0, 0, 0, RATE
 
-    def step(self, x, y, share=1.0):
-        gradient = share * 2 * (x @ self.weight.T - y).T @ x / y.size + self.decay * self.weight
+    def step(self, x, y):
+        gradient = 2 * (x @ self.weight.T - y).T @ x / y.size + self.decay * self.weight
         self.steps += 1
         if self.op.startswith("Adam"):
             self.first = 0.9 * self.first + 0.1 * gradient

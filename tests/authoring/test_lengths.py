@@ -82,12 +82,15 @@ def test_sizes_that_do_not_fit_are_refused_and_change_nothing(data):
     assert_same_weights(model.get_weights(), WEIGHTS)
 
 
-def test_labels_that_were_not_shifted_get_a_warning(data, recwarn):
+def test_labels_that_were_not_shifted_are_refused(data, recwarn):
     tokens, mask, _ = batch(7)
     mt.TrainModel(data).step(tokens[:, :-1], mask[:, :-1], tokens[:, 1:])
     assert not recwarn
-    with pytest.warns(UserWarning, match=r"labels equal the input.*tokens\[:, 1:\]"):
-        mt.TrainModel(data).step(tokens, mask, np.where(mask, tokens, -100))
+    model = mt.TrainModel(data)
+    for call in model.step, model.fit:
+        with pytest.raises(mt.InputError, match=r"labels equal the input.*tokens\[:, 1:\]"):
+            call(tokens, mask, np.where(mask, tokens, -100))
+    assert_same_weights(model.get_weights(), WEIGHTS)
 
 
 def test_images_of_other_sides():

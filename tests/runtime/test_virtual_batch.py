@@ -50,21 +50,17 @@ def test_looking_at_the_model_in_mid_batch_changes_nothing(optimizer, tmp_path):
         pair.model.predict(data(0)[0])
         pair.model.export_bytes()
         pair.model.export_micro_weights(tmp_path / "weights")
-        pair.model.save(tmp_path / "saved")
         pair.model.set_weights(pair.model.get_weights())
 
     pair.update(4, look)
 
 
 @each_optimizer
-@pytest.mark.parametrize("pending", [0, 2])
-def test_a_saved_model_goes_on_from_the_last_update(optimizer, pending, tmp_path):
+def test_a_saved_model_goes_on_from_the_last_update(optimizer, tmp_path):
     pair = Pair(optimizer)
     pair.model.learning_rate = pair.reference.rate = 0.02
     pair.model.set_virtual_batch(4)
     pair.update(4)
-    for _ in range(pending):
-        pair.model.step(*data(0, 8))
     pair.model.save(tmp_path / "saved")
     pair.model = mt.TrainModel(tmp_path / "saved")
     assert pair.model.learning_rate == 0.02
@@ -77,7 +73,7 @@ def test_switching_off_in_mid_batch_applies_what_is_there(optimizer):
     pair.model.set_virtual_batch(4)
     pair.model.step(*data(0, 8))
     pair.model.set_virtual_batch(1)
-    pair.reference.step(*data(0, 8), share=1 / 4)
+    pair.reference.step(*data(0, 8))
     pair.check()
     pair.update(1)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from linear_net import OPTIMIZERS, Reference, data, linear_graph, linear_model
+from linear_net import OPTIMIZERS, RATE, Reference, data, linear_graph, linear_model
 from support import assert_same_weights, batch, open_model, run_python
 
 import mslite_train as mt
@@ -68,7 +68,8 @@ def test_accumulation_that_does_not_divide_the_epoch(optimizer):
         reference.rate = 0.1 / (1 + first)
         reference.step(x[:32], y[:32])
         reference.rate = 0.1 / (5 + first)
-        reference.step(x[32:], y[32:], share=0.25)
+        reference.step(x[32:], y[32:])
+    reference.rate = RATE
     model.step(x[:8], y[:8])
     reference.step(x[:8], y[:8])
     assert_follows(model, reference)
@@ -240,19 +241,35 @@ def test_arrays_without_axes_count_as_numbers():
     assert (history["score"], history["learning_rate"]) == ([0.5], [0.01])
 
 
-def test_a_rate_of_zero_that_a_cosine_left_warns():
+def test_a_rate_of_zero_is_refused_unless_a_callback_may_raise_it():
     model = mt.TrainModel(linear_model(8))
-    model.fit(data(0), schedule=mt.schedules.cosine(0.1, steps=2))
-    with pytest.warns(UserWarning, match="rate is 0") as caught:
+    model.learning_rate = 0
+    with pytest.raises(mt.InputError, match="rate is 0"):
         model.fit(data(0))
+    with pytest.warns(UserWarning, match="rate is 0") as caught:
+        model.fit(data(0), callbacks=[lambda epoch, logs: None])
     assert caught[0].filename == __file__
 
 
-def test_a_hook_that_is_never_called_warns():
-    class Saver:
-        def on_epoch_end(self, epoch, logs): ...
-        def on_train_end(self, logs): ...
+def test_the_hooks_of_keras_are_called_in_its_order():
+    calls = []
 
-    with pytest.warns(UserWarning, match="never calls 'on_train_end'") as caught:
-        mt.TrainModel(linear_model(8)).fit(data(0), callbacks=[Saver()])
-    assert caught[0].filename == __file__
+    def hook(name):
+        return lambda self, *arguments: calls.append((name, *arguments[:-1]))
+
+    names = [
+        "train_begin",
+        "epoch_begin",
+        "train_batch_begin",
+        "train_batch_end",
+        "test_begin",
+        "test_end",
+        "epoch_end",
+        "train_end",
+    ]
+    callback = type("All", (), {f"on_{name}": hook(name) for name in names})()
+    mt.TrainModel(linear_model(8)).fit(data(0, 8), validation_data=data(1), callbacks=[callback])
+    assert calls == [(name, 0) if "epoch" in name or "batch" in name else (name,) for name in names]
+    callback.on_test_batch_end = lambda step, logs: None
+    with pytest.raises(mt.InputError, match="cannot call 'on_test_batch_end'"):
+        mt.TrainModel(linear_model(8)).fit(data(0), callbacks=[callback])

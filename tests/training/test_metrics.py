@@ -88,8 +88,8 @@ def test_class_names_are_kept_by_every_file(tmp_path):
         assert fresh.class_names == names
 
 
-def test_a_loss_for_fit_that_measures_nothing_warns():
-    with pytest.warns(UserWarning, match="make_trainable"):
+def test_a_loss_for_fit_that_measures_nothing_is_refused():
+    with pytest.raises(mt.InputError, match="make_trainable"):
         opened().fit(X, Y, loss=lambda labels, outputs: outputs[:, 0])
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from mslite_train import mapped
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError, InputTypeError, RangeError
 from mslite_train.msfile.manifest import Quantized
@@ -81,6 +82,7 @@ def as_array(value: object, owner: object) -> Array:
         value = value.detach()  # type: ignore[attr-defined]
     try:
         array = np.asarray(value)
+        mapped.watch_array(value if isinstance(value, np.ndarray) else array)
         if array.dtype == object and array.ndim:  # As from a table with columns of several types.
             array = np.asarray(array.tolist())
     except (ValueError, TypeError, RuntimeError) as error:
@@ -157,9 +159,27 @@ def _layout_hint(got: tuple[int, ...], wanted: tuple[int, ...]) -> str:
     return ""
 
 
+def class_indices(one_hot: Array, slot: Slot, rows: Sequence[int] | Array | None = None) -> Array:
+    """In a sequence, a position of zeros alone is padding, which gets the ignored label."""
+    counts, indices = np.count_nonzero(one_hot, axis=-1), np.asarray(one_hot.argmax(axis=-1))
+    is_valid = (counts == 1) & (one_hot.max(axis=-1) == 1)
+    if slot.ignored is not None and one_hot.ndim > 2:
+        indices[counts == 0] = slot.ignored
+        is_valid |= counts == 0
+    if not is_valid.all():
+        row = int(np.argwhere(~np.atleast_1d(is_valid))[0, 0])
+        raise InputError(
+            f"{slot} takes one class for each sample, but row {row if rows is None else rows[row]} is not "
+            "one-hot. Pass class indices, or use a model whose loss takes probabilities."
+        )
+    return indices
+
+
 def shaped(array: Array, slot: Slot, *, any_rows: bool) -> Array:
     """`array`, if it has the input's shape. A column stands for a vector, and the reverse."""
     wanted = slot.info.shape
+    if slot.alias and slot.limit and array.ndim == len(wanted) + 1 and array.shape[-1] == slot.limit > 1:
+        array = class_indices(array, slot)
     if (array.shape[1:], wanted[1:]) in (((1,), ()), ((), (1,))) and array.ndim and wanted and not slot.axis:
         array = array.reshape(len(array), *wanted[1:])
     open_sizes = tuple(-1 if any_rows and axis == slot.axis else size for axis, size in enumerate(wanted))

@@ -12,11 +12,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from mslite_train import mapped
 from mslite_train.arguments import FLOAT32_MAX, listing
+from mslite_train.calls import PublicCall
 from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
-from mslite_train.errors import ClosedError, DivergenceError, InputError, ModelError, NativeError, UnsupportedError
+from mslite_train.errors import ClosedError, DivergenceError, InputError, ModelError, UnsupportedError
 from mslite_train.files import Bytes, PathLike, path_of
 from mslite_train.frontends.ms.names import manifest_of
 from mslite_train.msfile import Graph, Tensor, edits, load, write
@@ -33,7 +35,14 @@ from mslite_train.runtime.interface import Interface, describe
 from mslite_train.runtime.lending import Base, with_data, without_lent
 from mslite_train.runtime.session import BuildOptions, Session
 from mslite_train.runtime.unshifted import check_labels_are_shifted
-from mslite_train.runtime.virtual_batch import SCOPE, Step, VirtualBatch, check_can_accumulate, has_activity_penalty, with_averaged_gradients
+from mslite_train.runtime.virtual_batch import (
+    SCOPE,
+    Step,
+    VirtualBatch,
+    check_can_accumulate,
+    has_activity_penalty,
+    with_averaged_gradients,
+)
 
 
 class Trainer:
@@ -66,7 +75,9 @@ class Trainer:
         self.weighted = self._keeps_steps = self._has_too_few_samples = False
         self._cache_bytes = 0
         self._has_norms = bool(batch_norms.training_norms(self.graph))
-        self._has_norms_of_one_value = self.interface.batch_size == 1 and bool(batch_norms.norms_of_one_value(self.graph))
+        self._has_norms_of_one_value = self.interface.batch_size == 1 and bool(
+            batch_norms.norms_of_one_value(self.graph)
+        )
         biased = {name: entry.biased for name, entry in self.manifest.constants.items() if entry.biased}
         self._biased = {name: (left, count) for name, (left, count) in biased.items() if count > 1}
         self.mask_key, self._seeded = masks.MaskKey(seed or 0, 0), False
@@ -94,7 +105,7 @@ class Trainer:
         self.roles = find_roles(safe, self.manifest)
         if self.manifest.has_a_base and runtime().is_bridge:
             self._base = Base(safe, self.manifest, data, None if keep_bytes else path_of(source))
-            self._options = replace(self._options, lent=self._base.weights)
+            self._options = replace(self._options, lent=self._base.weights, base=self._base)
         try:
             self.sizes = Sizes(safe, self.manifest) if self.manifest.sizes else None
         except ModelError as error:
@@ -192,14 +203,16 @@ class Trainer:
         while self.helpers:
             self.helpers.popitem()[1].native.close()
 
-    def check_open(self, reads_base: bool = True) -> None:
+    def check_open(self, reads_base: bool = True, reads_weights: bool = True) -> None:
         if self.session.native.closed:
             raise ClosedError("This TrainModel is closed.")
         if self._base and reads_base:
             self._base.check()
+        if reads_weights:
+            self.session.check_is_sound()
 
     def check_can_read(self, name: str) -> None:
-        self.check_open(reads_base=name in self._options.lent)
+        self.check_open(reads_base=name in self._options.lent, reads_weights=False)
 
     def release(self) -> None:
         """Call when the session has been closed."""
@@ -224,10 +237,10 @@ class Trainer:
             self.restart(self.snapshot(), self.virtual_batch, sized)
 
     @contextlib.contextmanager
-    def held(self, *, reads_base: bool = True) -> Iterator[None]:
+    def held(self, *, reads_base: bool = True, reads_weights: bool = True) -> Iterator[None]:
         """The lock of an open model."""
-        with self.lock:
-            self.check_open(reads_base)
+        with self.lock, PublicCall():
+            self.check_open(reads_base, reads_weights)
             yield
 
     def seed_masks(self, key: masks.MaskKey) -> None:
@@ -339,7 +352,7 @@ class Trainer:
         if self.pending:
             raise InputError(
                 f"{call} would lose the gradients of {self.pending} of the {self.virtual_batch} steps of a virtual "
-                f"batch. Call it after the last of them, or apply them first with set_virtual_batch({self.virtual_batch})."
+                f"batch. Call it after the last, or apply them first with set_virtual_batch({self.virtual_batch})."
             )
 
     def set_virtual_batch(self, size: int) -> None:
@@ -404,6 +417,7 @@ class Trainer:
 
     def state(self) -> dict[str, Array]:
         """Every float32 constant of the file as of the last update. Most are views of the session's memory."""
+        self.session.check_is_sound()
         names = self.session.constant_names - (self.sizes.originals.keys() if self.sizes else set())
         values = {t.name: self.session.constant(t.name) for t in self.graph.tensors if t.constant and t.name in names}
         return values | self._own_rates | (self._virtual.plain_state() if self._virtual else {})
@@ -428,7 +442,9 @@ class Trainer:
         """Calls `fill` with the name and the memory of each of those float32 constants, in the file's layout."""
         if not (chosen := list(names)):
             return
-        if not self.roles.optimizer_state.keys().isdisjoint(chosen):
+        mapped.check(outer=False)
+        was_sound = self.session.is_sound
+        if was_sound and not self.roles.optimizer_state.keys().isdisjoint(chosen):
             self.flush()
         if self.helpers and not self.changing().issuperset(chosen):
             self.drop_helpers()
@@ -437,6 +453,8 @@ class Trainer:
         self.session.refresh(chosen)
         if self._virtual:
             self._virtual.adopt(chosen)
+            if self.session.is_sound and not was_sound:  # The failed step may have added half its gradients.
+                self.restart(self.snapshot(), self.virtual_batch)
 
     def update(self, values: Mapping[str, Array]) -> None:
         self.overwrite(values, lambda name, target: np.copyto(target, values[name].reshape(target.shape)))
@@ -499,19 +517,13 @@ class Trainer:
         variances = {}
         if self._biased and not self._has_too_few_samples:
             variances = {name: session.constant(name).copy() for name in self._biased}
-        failed = False
+        taken = session.steps_taken
         try:
-            if before is None and after is None:
-                session.native.run_step_unlocked()
-            else:
-                session.native.run_step(before=before, after=after)
-        except NativeError:
-            failed = True
-            raise
+            session.step(self.roles, before, after)
         finally:
             # After a callback's exception, or Ctrl-C, the step has been taken all the same.
-            key.steps, key.probes = key.steps + 1, 0
-            if not failed:
+            if session.steps_taken > taken:
+                key.steps, key.probes = key.steps + 1, 0
                 if virtual:
                     virtual.after_step(weight)
                 elif self.manifest.constraints:

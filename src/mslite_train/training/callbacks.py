@@ -139,7 +139,9 @@ def _check_takes(function: Callable[..., object], arguments: tuple[str, ...]) ->
         signature.bind(*arguments)
     except TypeError:
         name = getattr(function, "__qualname__", type(function).__name__)
-        raise InputTypeError(f"The callback {name} must take ({', '.join(arguments)}), and takes {signature}.") from None
+        raise InputTypeError(
+            f"The callback {name} must take ({', '.join(arguments)}), and takes {signature}."
+        ) from None
 
 
 def _plain(value: object) -> object:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mslite_train import mapped
 from mslite_train.errors import InputError, InputTypeError
 from mslite_train.runtime.arrays import Array, is_group, spread
 from mslite_train.runtime.interface import Interface
@@ -65,7 +65,7 @@ class Arrays:
             if not feed.batched:
                 feed.convert(array, None)
                 continue
-            is_large_file = array.nbytes > _MAPPED_BYTES_TO_CHECK and _is_mapped(array)
+            is_large_file = array.nbytes > _MAPPED_BYTES_TO_CHECK and mapped.mapping_of(array) is not None
             is_skipped = is_large_file and not (large_files or feed.is_label)
             is_pixels = array.itemsize == 1 and feed.slot.info.dtype.kind == "f" and not feed.slot.bounds
             needs_one_row = is_skipped or (is_pixels and type(feed) is Feed and not feed.is_label)
@@ -97,12 +97,6 @@ class Arrays:
         count = next(len(array) for feed, array in zip(self.feeds, self.arrays, strict=True) if feed.batched)
         training, held_out = last_rows(count, self.split_at)
         return replace(self, rows=training), replace(self, rows=held_out)
-
-
-def _is_mapped(array: object) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)
 
 
 @dataclass(frozen=True)
@@ -155,8 +149,9 @@ class Stream:
         for number, item in enumerate(items):
             given = item if isinstance(item, tuple | list) else [item]
             try:
-                inputs, weights = (given[:-1], self.weights(given[-1])) if self.weights else (given, [])
-                yield _arrays(self.trainer, self.feeds, inputs, self.name, weights)
+                with mapped.one_batch():  # A loader may write its next batch into the same file.
+                    inputs, weights = (given[:-1], self.weights(given[-1])) if self.weights else (given, [])
+                    yield _arrays(self.trainer, self.feeds, inputs, self.name, weights)
             except InputError as error:
                 raise type(error)(f"Batch {number}: {error}") from None
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training.checkpoint import Record
 from mslite_train.training.evaluation import loss_names
+from mslite_train.training.record import Record
 
 
 class EpochLoss:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.msfile.manifest import BINARY
-from mslite_train.runtime.arrays import Array, Slot, as_array, check_finite, converted, shaped
+from mslite_train.runtime.arrays import Array, Slot, as_array, check_finite, class_indices, converted, shaped
 from mslite_train.runtime.interface import Interface, rows_back, rows_first
 from mslite_train.runtime.trainer import Trainer
 
@@ -53,7 +53,7 @@ class Feed:
         """Some rows of an accepted array, ready for the model. Messages call them by the numbers in `rows`."""
         check_finite(array, self.slot, rows)
         if self._is_one_hot(array) or self._is_two_classes(array):
-            array = self._to_indices(array, rows)
+            array = class_indices(array, self.slot, rows).reshape(-1, *self.slot.info.shape[1:])
         elif self._is_indices(array):
             array = self._to_one_hot(array, rows)
         elif self.loss in _TAKE_PROBABILITIES:
@@ -82,16 +82,6 @@ class Feed:
         if not self.is_label or self.exact or self.slot.limit or len(shape) < 2 or shape[-1] < 2 or not array.ndim:
             return False
         return array.shape[1:] in (shape[1:-1], (*shape[1:-1], 1))
-
-    def _to_indices(self, array: Array, rows: Rows | None) -> Array:
-        one_hot = (np.count_nonzero(array, axis=-1) == 1) & (array.max(axis=-1) == 1)
-        if not one_hot.all():
-            row = int(np.argwhere(~one_hot)[0, 0])
-            raise InputError(
-                f"{self.slot} takes one class for each sample, but row {row if rows is None else rows[row]} is not "
-                "one-hot. Pass class indices, or use a model whose loss takes probabilities."
-            )
-        return np.reshape(array.argmax(axis=-1), (-1, *self.slot.info.shape[1:]))
 
     def _to_one_hot(self, array: Array, rows: Rows | None) -> Array:
         info = self.slot.info

@@ -7,95 +7,101 @@ import math
 import numbers
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from mslite_train.arguments import non_negative
-from mslite_train.errors import DivergenceError, InputTypeError
+from mslite_train.errors import DivergenceError, Error, InputError, InputTypeError
 from mslite_train.runtime.arrays import is_finite
+from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import checkpoint
 from mslite_train.training.callbacks import asks_to_stop, scalar
-from mslite_train.training.data import Batch, Stream
+from mslite_train.training.data import Batch
+from mslite_train.training.epoch_loss import EpochLoss
 from mslite_train.training.evaluation import outputs_of
 from mslite_train.training.feeds import in_model_layout
-from mslite_train.training.fingerprint import batch_sum
-from mslite_train.training.history import History
-from mslite_train.training.identity import kept_names, model_id
+from mslite_train.training.history import Figures, History
 from mslite_train.training.metrics import Seen
 from mslite_train.training.plan import Plan, unknown_monitor
 from mslite_train.training.progress import Display
-from mslite_train.training.resuming import is_finished, may_be_new, starting_point
+from mslite_train.training.record import Record
+from mslite_train.training.recovery import Recovery
+from mslite_train.training.resuming import Start, claimed, is_finished
+from mslite_train.training.schedules import rate_at
 from mslite_train.training.signals import Interrupts
-from mslite_train.training.weighting import Weigher, weight_feeds
+from mslite_train.training.state import kept_names
+from mslite_train.training.weighting import weight_feeds
+
+_STEPS_BETWEEN_COPIES = 500
+# A cross-entropy stays finite under weights of any size, so a run can blow up without a NaN.
+_BLOWN_UP = 1e4
 
 
 def fit(trainer: Trainer, plan: Plan) -> History:
     plan.check(trainer)
-    display, weigher = Display(plan.verbose), plan.weigher(trainer)
-    if plan.is_weighted(trainer):
+    with contextlib.closing(Display(plan.verbose)) as display, claimed(trainer, plan) as start:
+        run = Run(trainer, start, display)
+        with _set_up_for(trainer, start.plan):
+            return run.to_the_end()
+
+
+@contextlib.contextmanager
+def _set_up_for(trainer: Trainer, plan: Plan) -> Iterator[None]:
+    """The accumulation, the feature cache and the schedule belong to one call."""
+    virtual_batch = trainer.virtual_batch
+    try:
         with trainer.held():
-            trainer.flush()
-            trainer.take_sample_weights()
-    with _accumulating(trainer, plan.accumulate), contextlib.closing(display):
-        while True:
-            run = Run(trainer, plan, display, weigher)
-            with _caching_features(trainer, plan.feature_cache_mb if plan.epochs > 1 else 0):
-                history = run.to_the_end()
-            # The loader's batches were skipped unseen and may be new, so it meets the checkpoint as a finished one.
-            if not run.skipped_everything():
-                return history
-
-
-@contextlib.contextmanager
-def _caching_features(trainer: Trainer, megabytes: float) -> Iterator[None]:
-    trainer.session.native.set_feature_cache(min(int(megabytes * 2**20), 2**62))
-    try:
+            trainer.set_virtual_batch(plan.accumulate or virtual_batch)
+            if plan.is_weighted(trainer):
+                trainer.take_sample_weights()
+            trainer.set_feature_cache(min(int(plan.feature_cache_mb * 2**20), 2**62) if plan.epochs > 1 else 0)
         yield
     finally:
-        if not trainer.session.native.closed:
-            trainer.session.native.set_feature_cache(0)
+        with trainer.lock:
+            if not trainer.session.native.closed:
+                trainer.set_feature_cache(0)
+                try:
+                    if trainer.session.is_sound:
+                        trainer.set_virtual_batch(virtual_batch)
+                        trainer.expect_samples(None)
+                finally:
+                    trainer.end_schedule()
 
 
-@contextlib.contextmanager
-def _accumulating(trainer: Trainer, steps: int | None) -> Iterator[None]:
-    before = trainer.virtual_batch
-    with trainer.held():
-        trainer.set_virtual_batch(steps or before)
-    try:
-        yield
-    finally:
-        if not trainer.session.native.closed:
-            with trainer.held():
-                trainer.set_virtual_batch(before)
+@dataclass(frozen=True)
+class _Place:
+    """Where a run stood. The record's history goes on growing, and had that many `epochs`."""
+
+    record: Record
+    epochs: int
+    masks: MaskKey
 
 
 class Run:
     """Only between updates do the model and the record agree, so only then is a checkpoint written."""
 
-    def __init__(self, trainer: Trainer, plan: Plan, display: Display, weigher: Weigher | None) -> None:
-        self._trainer, self._plan, self._display, self._weigher = trainer, plan, display, weigher
-        self._record, self._best, seen = starting_point(trainer, plan)
-        self._feeds = (
-            [*plan.data.feeds[: len(trainer.interface.inputs)], *weight_feeds(trainer)] if weigher else plan.data.feeds
-        )
-        self._evaluation = plan.evaluation(trainer)
-        self._terms = trainer.manifest.terms if len(trainer.manifest.terms) > 1 else ()
+    def __init__(self, trainer: Trainer, start: Start, display: Display) -> None:
+        plan = start.plan
+        self._trainer, self._plan, self._display = trainer, plan, display
+        self._weigher, self._evaluation = plan.weigher(trainer), plan.evaluation(trainer)
+        if not (plan.schedule or is_finished(start.record, plan)) and start.record.rate == 0:
+            _check_rate_of_zero(trainer, plan)
+        with trainer.held():
+            trainer.flush()
+        self._record, self._best, seen = start.apply()
+        self._feeds = plan.data.feeds
+        if self._weigher:
+            self._feeds = [*plan.data.feeds[: len(trainer.interface.inputs)], *weight_feeds(trainer)]
+        self._loss = EpochLoss(trainer, self._record)
         # A run that had no metrics has not kept the outputs of its last epoch.
         self._seen = Seen(trainer) if plan.metrics.functions and (seen or not self._record.position) else None
         if self._seen:
             self._seen.adopt(seen)
         with trainer.held():
-            self._model_id = model_id(trainer) if plan.checkpoint else ""
-            # A constant such as a mask may be infinite from the start.
-            trained = {self._trainer.graph.tensors[index].name for index in self._trainer.roles.trainable}
-            self._exempt = self._not_finite() - trained
-        if self._rate == 0 and not (plan.schedule or is_finished(self._record, plan)):
-            warnings.warn(
-                "The learning rate is 0, as a finished cosine leaves it, so nothing will be learnt. Pass schedule=.",
-                stacklevel=4,
-            )
+            self._recovery = Recovery(trainer, self._place)
         self._interrupts = Interrupts(self._save)
         self._saved_at = self._began_at = self._moment
-        self._between_updates, self._stop_asked = True, False
+        self._offered_at = self._record.steps
+        self._between_updates, self._in_step, self._stop_asked = True, False, False
 
     @property
     def _moment(self) -> tuple[int, int]:
@@ -106,102 +112,127 @@ class Run:
         with self._trainer.held():
             return self._trainer.rate if self._trainer.roles.optimizers else None
 
-    def skipped_everything(self) -> bool:
-        """Whether a resumed run came to its end without a step, on data that may be new."""
-        plan, (steps, epochs) = self._plan, self._began_at
-        idle = self._record.steps == steps and len(self._record.history) > epochs
-        return idle and is_finished(self._record, plan) and may_be_new(plan, self._record)
-
     def to_the_end(self) -> History:
         plan = self._plan
-        with self._interrupts.caught() if plan.checkpoint else contextlib.nullcontext():
+        signals = self._interrupts.caught() if plan.checkpoint else contextlib.nullcontext()
+        with signals, contextlib.closing(self._recovery):
             try:
-                while not (self._stop_asked or is_finished(self._record, plan)):
-                    self._epoch()
-            except DivergenceError:
+                self._epochs()
+            except _DivergedError as error:
+                self._interrupts.held = True
+                raise self._recovered_from(str(error)) from None
+            except BaseException as error:
+                self._save_what_there_is()
+                if isinstance(error, InputError) and (steps := self._record.steps - self._began_at[0]):
+                    error.args = (f"{error} This showed only after {steps} step(s), whose training is kept.",)
                 raise
-            except BaseException:
-                if self._between_updates and not self._trainer.session.native.closed:
-                    self._interrupts.held = True
-                    with contextlib.suppress(OSError, DivergenceError):  # The first failure is the one to report.
-                        self._save()
-                raise
-        if self._best and plan.hooks.early_stopping and plan.hooks.early_stopping.restore_best_weights:
-            with self._trainer.lock:
-                self._trainer.update(self._best)
-        return self._record.history.as_history()
+        self._take_best_weights()
+        history = self._record.history.as_history()
+        plan.hooks.call("train_end", {name: column[-1] for name, column in history.items() if column})
+        return history
+
+    def _epochs(self) -> None:
+        self._plan.hooks.call("train_begin", {})
+        if not is_finished(self._record, self._plan):
+            with self._trainer.held():
+                self._recovery.start()
+        while not (self._stop_asked or is_finished(self._record, self._plan)):
+            self._epoch()
 
     def _epoch(self) -> None:
         plan, record, data = self._plan, self._record, self._plan.data
         if not record.position:
             record.order_seed = record.seed if plan.shuffle else None
-        summing = plan.checkpoint and record.sample_sum is None and not record.position and isinstance(data, Stream)
-        sample_sum = 0
+        plan.hooks.call("epoch_begin", len(record.history), {})
         self._display.start(f"Epoch {len(record.history) + 1}/{plan.epochs}", record.position, data.steps)
         for batch in data.batches(len(record.history), record.order_seed, record.position):
-            if summing and isinstance(data, Stream):
-                sample_sum += batch_sum(data, batch)
             self._step(batch)
             if self._stop_asked and self._between_updates:
                 self._save_in_full()
                 return
-        if summing:
-            record.sample_sum = sample_sum
         if not self._between_updates:
-            with self._trainer.held():
-                self._trainer.set_virtual_batch(self._trainer.virtual_batch)
+            self._finish_update()
             self._updated()
         self._end_epoch()
 
     def _step(self, batch: Batch) -> None:
         trainer, plan, record = self._trainer, self._plan, self._record
         if plan.schedule and self._between_updates:
-            rate = scalar(plan.schedule(record.steps))
-            with trainer.held():
-                trainer.set_rate(non_negative(f"The schedule's rate at step {record.steps}", rate))
+            rate = rate_at(plan.schedule, record.steps)
+            with trainer.lock:
+                trainer.check_open()
+                trainer.follow_schedule(rate)
+        plan.hooks.call("batch_begin", record.steps, {})
         arrays = self._weigher(batch.arrays, batch.interface) if self._weigher else batch.arrays
-        self._interrupts.held, self._between_updates = True, False
-        with trainer.lock:
-            trainer.check_open()
-            trainer.resize(batch.interface.sized)
-            trainer.session.keep_predictions(bool(self._seen))
-            loss = trainer.step(in_model_layout(self._feeds, arrays))
-            for term in self._terms:
-                name, value = f"{term.outputs[0]}_loss", trainer.session.results[term.value].read().item()
-                record.term_sums[name] = record.term_sums.get(name, 0) + value
+        inputs = in_model_layout(self._feeds, arrays)
+
+        def read() -> None:
+            self._loss.read_terms()
             if self._seen:
                 self._seen.add(batch.arrays, outputs_of(trainer, trainer.session), batch.count)
+
+        self._interrupts.held, self._in_step = True, True
+        with trainer.lock:
+            trainer.check_open()
+            trainer.expect_samples(batch.pool)
+            trainer.resize(batch.interface.sized)
+            trainer.session.keep_predictions(bool(self._seen))
+            counts = trainer.counts.of(inputs, batch.interface.sized)
+            try:
+                loss = trainer.step(inputs, read=read)
+            except DivergenceError:
+                loss = math.nan
+            except Error:
+                # A step that is refused or fails leaves the model as it was, or one that cannot be saved.
+                self._in_step = False
+                raise
         record.steps += 1
         if not math.isfinite(loss):
-            raise self._diverged(f"The loss became {loss}")
+            raise _DivergedError("The loss became NaN or infinite")
+        self._loss.add(loss, counts)
+        if any(counts):
+            self._recovery.observe(loss)
         record.position += 1
-        record.loss_sum += loss
+        self._between_updates, self._in_step = not trainer.pending, False
         self._display.step(record.loss_sum / record.position)
-        self._between_updates = not self._trainer.pending
         if plan.hooks.batch_end:
             self._stop_asked |= asks_to_stop(plan.hooks.batch_end, record.steps - 1, {"loss": loss})
         if self._between_updates:
             self._updated()
 
+    def _finish_update(self) -> None:
+        self._in_step = True
+        with self._trainer.held():
+            self._trainer.flush()
+        self._between_updates, self._in_step = True, False
+
     def _updated(self) -> None:
-        self._between_updates = True
-        if (every := self._plan.checkpoint_every) and self._record.steps // every > self._saved_at[0] // every:
+        steps, every = self._record.steps, self._plan.checkpoint_every
+        is_due = bool(every and steps // every > self._saved_at[0] // every)
+        if is_due or steps - self._offered_at >= _STEPS_BETWEEN_COPIES:
+            self._offer(ends_epoch=False, is_saved=is_due)
+        if is_due:
             self._save()
         self._interrupts.release()
 
     def _end_epoch(self) -> None:
         plan, record = self._plan, self._record
         self._check_weights()
-        logs = {name: total / record.position for name, total in {"loss": record.loss_sum, **record.term_sums}.items()}
+        logs = self._loss.means()
+        if len(record.history) and logs["loss"] > _BLOWN_UP * max(abs(first := record.history.columns["loss"][0]), 1):
+            raise _DivergedError(f"The epoch's loss had risen from {first:.3g} to {logs['loss']:.3g}")
         logs |= self._seen.measured(plan.metrics) if self._seen else dict.fromkeys(plan.metrics.functions, math.nan)
         if self._evaluation:
-            logs |= {f"val_{name}": score for name, score in self._evaluation.run().items()}
+            plan.hooks.call("test_begin", {})
+            scores = self._evaluation.run()
+            logs |= {f"val_{name}": score for name, score in scores.items()}
+            plan.hooks.call("test_end", scores)
         if (rate := self._rate) is not None:
             logs["learning_rate"] = rate
         self._display.finish(logs)
         self._interrupts.held = True
         record.history.append(measured := dict(logs))
-        record.position, record.loss_sum, record.term_sums = 0, 0.0, {}
+        self._loss.reset()
         self._seen = Seen(self._trainer) if plan.metrics.functions else None
         try:
             self._stop_asked |= asks_to_stop(plan.hooks.epoch_end, len(record.history) - 1, logs)
@@ -210,7 +241,9 @@ class Run:
         finally:
             self._keep_if_best(measured)
         if (stopping := plan.hooks.early_stopping) and stopping.monitor not in measured:
-            raise unknown_monitor(stopping.monitor, list(measured))
+            raise InputError(unknown_monitor(stopping.monitor, list(measured)))
+        if not (self._stop_asked or is_finished(record, plan)):
+            self._offer(ends_epoch=True, is_saved=plan.checkpoint is not None)
         self._save_in_full()
 
     def _keep_if_best(self, logs: dict[str, float]) -> None:
@@ -224,43 +257,113 @@ class Run:
                 names = kept_names(self._trainer) if stopping.restore_best_weights else []
                 self._best = {name: self._trainer.session.constant(name).copy() for name in names}
 
+    def _take_best_weights(self) -> bool:
+        stopping = self._plan.hooks.early_stopping
+        if not (self._best and stopping and stopping.restore_best_weights):
+            return False
+        with self._trainer.lock:
+            self._trainer.update(self._best)
+        return True
+
     def _save_in_full(self) -> None:
         self._interrupts.held = True
         self._save()
         self._interrupts.release()
 
+    def _save_what_there_is(self) -> None:
+        """After an exception, which is the failure to report."""
+        if self._in_step or self._trainer.session.native.closed:
+            return
+        self._interrupts.held = True
+        with contextlib.suppress(OSError, Error):
+            self._finish_update()
+            self._save()
+
     def _save(self) -> None:
         if self._plan.checkpoint is None or self._saved_at == self._moment:
             return
-        record = self._record
-        record.rate, record.callbacks = self._rate, self._plan.hooks.state()
+        self._note_settings(self._record)
         with self._trainer.lock:
             self._check_weights()
             seen = self._seen.arrays() if self._seen else []
-            checkpoint.write(self._plan.checkpoint, self._trainer, self._model_id, record, self._best, seen)
+            checkpoint.write(self._plan.checkpoint, self._trainer, self._record, self._best, seen)
         self._saved_at = self._moment
 
-    def _not_finite(self) -> set[str]:
-        return {name for name, array in self._trainer.state().items() if not is_finite(array)}
+    def _note_settings(self, record: Record) -> None:
+        if self._plan.checkpoint:
+            record.callbacks = self._plan.hooks.state()
+            with self._trainer.held():
+                record.rate = self._trainer.own_rate if self._trainer.roles.optimizers else None
 
     def _check_weights(self) -> None:
         """A step returns the loss before its update, so the last one may have done harm unseen."""
         with self._trainer.held():
-            if ruined := self._not_finite() - self._exempt:
-                raise self._diverged(f"{min(ruined)!r} became NaN or infinite")
+            for name in self._recovery.names:
+                if not is_finite(self._trainer.session.constant(name)):
+                    raise _DivergedError(f"{name!r} became NaN or infinite")
 
-    def _diverged(self, what: str) -> DivergenceError:
-        rate, path = self._rate, self._plan.checkpoint
+    def _offer(self, *, ends_epoch: bool, is_saved: bool) -> None:
+        self._offered_at = self._record.steps
+        with self._trainer.held():
+            if not ends_epoch:
+                self._check_weights()
+            self._recovery.offer(ends_epoch=ends_epoch, is_saved=is_saved)
+
+    def _place(self) -> _Place:
+        record = self._record
+        copy = replace(record, term_sums=dict(record.term_sums), term_counts=dict(record.term_counts))
+        self._note_settings(copy)
+        return _Place(copy, len(record.history), replace(self._trainer.mask_key))
+
+    def _recovered_from(self, what: str) -> DivergenceError:
+        """Puts good weights back into the model and the checkpoint."""
+        trainer, record, rate, path = self._trainer, self._record, self._rate, self._plan.checkpoint
         lower = "Lower the learning rate" + (f" (now {rate:g})" if rate is not None else "")
-        after = "The model's weights are spoilt: open it again."
+        parts = [
+            f"{what} at step {record.steps}, in epoch {len(record.history) + 1}.",
+            f"{lower}, warm it up, or scale the inputs and targets to about 1.",
+        ]
+        with trainer.held():
+            place = self._recovery.go_back()
+            if place:
+                trainer.seed_masks(place.masks)
+                self._take_checkpoint_back(place)
+            if self._take_best_weights():
+                parts.append(f"The model has its best weights, of epoch {(record.best_epoch or 0) + 1}.")
+            elif place:
+                parts.append(f"The model is back at its last good state, that of step {place.record.steps}.")
+            else:
+                parts.append("There was no room for a copy, so the model's weights are spoilt: open it again.")
         if path and self._saved_at[0]:
-            after = f"{path} still holds step {self._saved_at[0]}. Pass schedule= to resume it at another rate."
-        if any(term.kind == "function" for term in self._trainer.manifest.terms):
-            after += " In your own loss, np.sqrt and np.log have no slope at 0: add 1e-12, or use np.linalg.norm."
-        return DivergenceError(
-            f"{what} at step {self._record.steps}, in epoch {len(self._record.history) + 1}. "
-            f"{lower}, warm it up, or scale the inputs and targets to about 1. {after}"
-        )
+            parts.append(f"{path} still holds step {self._saved_at[0]}, and resumes at the rate that you set.")
+        if any(term.kind == "function" for term in trainer.manifest.terms):
+            parts.append("In your own loss, np.sqrt and np.log have no slope at 0: add 1e-12, or use np.linalg.norm.")
+        return DivergenceError(" ".join(parts))
+
+    def _take_checkpoint_back(self, place: _Place) -> None:
+        """A later one may hold weights that were finite and already blown up. One with later best weights stays."""
+        path, now = self._plan.checkpoint, self._record
+        is_later = self._saved_at[0] > place.record.steps
+        if not (path and is_later) or (now.best_epoch is not None and now.best_epoch >= place.epochs):
+            return
+        history = Figures()
+        history.adopt({name: column[: place.epochs] for name, column in now.history.columns.items()})
+        record = replace(place.record, history=history)
+        with contextlib.suppress(OSError):  # The divergence is the failure to report.
+            checkpoint.write(path, self._trainer, record, self._best, [])
+            self._saved_at = record.steps, place.epochs
+
+
+class _DivergedError(DivergenceError):
+    """From this run itself, and not from a callback that trains another model."""
+
+
+def _check_rate_of_zero(trainer: Trainer, plan: Plan) -> None:
+    """A callback may raise it, and batch norms learn their statistics at any rate."""
+    problem = "The learning rate is 0, so no parameter would learn. Set model.learning_rate, or pass schedule=."
+    if not (any(plan.hooks.at.values()) or trainer.statistics()):
+        raise InputError(problem)
+    warnings.warn(problem, stacklevel=5)
 
 
 def _figures(logs: dict[str, float]) -> dict[str, float]:

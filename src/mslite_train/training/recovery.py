@@ -34,7 +34,9 @@ class _Copy:
         self._file: IO[bytes] | None = None
         if size > _MOST_BYTES_IN_MEMORY:
             # On many boards /tmp is in memory.
-            folder = os.environ.get("TMPDIR") or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir())
+            folder = os.environ.get("TMPDIR") or (
+                "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
+            )
             if shutil.disk_usage(folder).free < 3 * size:  # The checkpoint may need the same disk.
                 raise OSError(f"{folder} is too full")
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115

@@ -30,6 +30,7 @@ def try_schedule(schedule: Schedule, last_step: int) -> None:
     if all(isinstance(value, numbers.Number | ModuleType) for value in values):
         cells = tuple(CellType(cell.cell_contents) for cell in schedule.__closure__ or ())
         copy = FunctionType(schedule.__code__, dict(schedule.__globals__), None, schedule.__defaults__, cells)
+        rate_at(copy, 0)
         rate_at(copy, last_step)
 
 
