@@ -22,11 +22,11 @@ class RangeError(InputError, ModelError):
 
 
 class CheckpointError(Error, ValueError):
-    """A checkpoint that is damaged, too new, or of another model or other data. The file is untouched."""
+    """A checkpoint that is damaged, too new, in use, or of another model or run. The file is untouched."""
 
 
 class DivergenceError(Error, FloatingPointError):
-    """The loss or a weight became NaN or infinite during `fit`."""
+    """The loss or a weight became NaN or infinite in training."""
 
 
 class ClosedError(Error, ValueError):

@@ -343,9 +343,10 @@ class TrainModel(OpenModel):
 
         `seed` fixes the order of the samples and the dropout masks.
 
-        `checkpoint` is written after each epoch, every `checkpoint_every` steps, and on SIGTERM and Ctrl-C. If it
-        exists, its run goes on. With `resume="weights"`, a run that is finished or had other data is followed by a
-        new one from its weights. With `resume=False` the file is replaced.
+        `checkpoint` is written after each epoch, every `checkpoint_every` steps, and on SIGTERM, SIGHUP and Ctrl-C.
+        If it exists, its run goes on, and that of another model, loss or data is refused. With `resume="weights"`, a
+        run of this model that is finished or differs is followed by a new one from its weights. With `resume=False`
+        the file is replaced.
 
         What a frozen front of the network computes for each sample is kept for later epochs, in at most
         `feature_cache_mb` MiB.
