@@ -6,7 +6,7 @@ class Error(Exception):
 
 
 class InputError(Error, ValueError):
-    """An array or an argument that cannot be used. Nothing was changed."""
+    """An array or an argument that cannot be used. Nothing was changed, unless `fit` says how many steps it kept."""
 
 
 class InputTypeError(InputError, TypeError):
@@ -26,7 +26,7 @@ class CheckpointError(Error, ValueError):
 
 
 class DivergenceError(Error, FloatingPointError):
-    """The loss or a weight became NaN or infinite in training."""
+    """The loss or a weight became NaN or infinite in training, or the loss blew up."""
 
 
 class ClosedError(Error, ValueError):

@@ -215,7 +215,7 @@ class TrainModel(OpenModel):
     def set_virtual_batch(self, steps: int) -> None:
         """Update once every `steps` steps, as one batch of all their rows would. 1, or 0, switches that off.
 
-        The gradients of a virtual batch that is under way are applied first, with the weight of the steps taken.
+        The gradients of a virtual batch that is under way are applied first, as one batch of the steps taken.
         """
         with self._trainer.held():
             self._trainer.set_virtual_batch(max(whole_number("steps", steps, 0), 1))
@@ -236,15 +236,16 @@ class TrainModel(OpenModel):
         """
         if not isinstance(weights, Mapping):
             raise InputTypeError(f"set_weights takes a dict of arrays by name, got {type(weights).__name__}.")
-        with self._trainer.held():
+        with self._trainer.held(reads_weights=False):
             named.set_weights(self._trainer, weights, strict=strict)
 
     def save(self, path: PathLike) -> None:
         """Write the training graph with its weights, optimizer state and learning rate.
 
-        The virtual batch setting is not part of the file, nor are the gradients of an unfinished one.
+        The virtual batch setting is not part of the file. In the middle of a virtual batch, saving is refused.
         """
         with self._trainer.held():
+            self._trainer.check_nothing_is_pending("save")
             named.check_finite_weights(self._trainer)
             write_ms(path_of(path), chunks_of(self._trainer.snapshot()))
 

@@ -1,4 +1,4 @@
-"""Earlier releases stored weights in the layout of their .ms file, which has changed since. `square_runs` wrote these."""
+"""Earlier releases stored weights in the layout of their .ms file, which has changed. `square_runs` wrote these."""
 
 import shutil
 

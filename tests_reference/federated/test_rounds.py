@@ -2,6 +2,7 @@
 
 import io
 import os
+from functools import partial
 from types import SimpleNamespace
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"  # Flower reads it on import.
@@ -266,7 +267,9 @@ def test_what_travels(partly_frozen, statistics):
     clients = Clients(partly_frozen, LARGE, statistics=statistics, keep_optimizer=True)
     clients.run(arrays, rounds=2)
     content = clients.replies[-1].content
-    assert set(arrays) == set(content["arrays"]) == wanted
+    assert set(arrays) == set(content["arrays"]) == wanted | {base := list(arrays)[-1]}
+    assert (base.startswith("mslite-train base "), arrays[base].numpy().size) == (True, 0)
+    mt.TrainModel(partly_frozen).set_weights(plain(arrays))
     assert set(content) == {"arrays", "metrics"}
     assert set(content["metrics"]) == {"train_loss", "num-examples"}
     with pytest.raises(mt.InputError, match=r"'mean', 'variance'.*statistics="):
@@ -361,3 +364,17 @@ def test_names_and_signatures_are_the_pinned_ones():
         "mt.federated.get_arrays(model, *, statistics=True)",
         "mt.federated.set_arrays(model, arrays)",
     ]
+
+
+@pytest.mark.parametrize("strategy", [FedAvg, FedMedian, partial(FedAvgM, server_momentum=0.5)])
+def test_the_base_travels_through_the_rounds_and_another_is_refused(strategy):
+    text = "net (float[1, 5] x) => (float[1, 3] y) { y = Gemm<transB = 1>(x, w, b) }"
+    own, other = (trainable(text, START | {"w": sign * START["w"]}, trainable="b") for sign in (1, -1))
+    server = mt.TrainModel(own)
+    arrays = Clients(own, SMALL, LARGE).run(federated.get_arrays(server), rounds=2, strategy=strategy).arrays
+    federated.set_arrays(server, arrays)
+    assert not np.allclose(server.get_weights()["b"], START["b"])
+    with pytest.raises(mt.InputError, match="another base"):
+        federated.set_arrays(mt.TrainModel(other), arrays)
+    with pytest.raises(mt.InputError, match="another base"):
+        Clients(other, SMALL).run(arrays)

@@ -16,7 +16,6 @@ from mslite_train.runtime.trainer import Trainer
 from mslite_train.train_model import TrainModel, trainer_of
 from mslite_train.training import bases
 
-_BASE = "mslite-train base "
 _EMPTY = np.zeros(0, np.float32)
 
 
@@ -46,11 +45,12 @@ def _base_marker(trainer: Trainer) -> str | None:
     """Strategies keep only the arrays' names and average their values, so the base has to travel as a name."""
     with trainer.held():
         digest = bases.base_digest(trainer)
-    return digest and _BASE + digest
+    return digest and weights.BASE_PREFIX + digest
 
 
 def receive(trainer: Trainer, arrays: ArrayRecord, *, statistics: bool) -> None:
-    wanted, markers = weights.changing_names(trainer, statistics), {name for name in arrays if name.startswith(_BASE)}
+    wanted = weights.changing_names(trainer, statistics)
+    markers = {name for name in arrays if name.startswith(weights.BASE_PREFIX)}
     missing, extra = set(wanted) - set(arrays), set(arrays) - set(wanted) - markers
     if missing or extra:
         faults = [f"lack {listing(sorted(missing))}"] if missing else []
@@ -78,7 +78,10 @@ def receive(trainer: Trainer, arrays: ArrayRecord, *, statistics: bool) -> None:
 def weights_named(trainer: Trainer, names: Iterable[str]) -> dict[str, Array]:
     """Unlike `get_weights`, it does not copy a frozen backbone."""
     with trainer.held():
-        return {name: _EMPTY if name.startswith(_BASE) else weights.view_of(trainer, name).copy() for name in names}
+        return {
+            name: _EMPTY if name.startswith(weights.BASE_PREFIX) else weights.view_of(trainer, name).copy()
+            for name in names
+        }
 
 
 def to_record(values: Mapping[str, Array]) -> ArrayRecord:

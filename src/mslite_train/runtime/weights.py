@@ -16,6 +16,7 @@ from mslite_train.runtime.trainer import Trainer
 
 _FLOAT32 = np.dtype(np.float32)
 _LAYOUTS = {1: " (OIK)", 2: " (OIHW)", 3: " (OIDHW)"}
+BASE_PREFIX = "mslite-train base "  # Of the empty array by which a federated round names its base.
 MEAN, VARIANCE = 3, 4  # Among a batch norm's inputs.
 _NUMBERED = re.compile(r"(.*)_(\d+)")
 
@@ -146,7 +147,8 @@ def _check_is_unchanged(trainer: Trainer, name: str, array: Array) -> None:
 
 def set_weights(trainer: Trainer, weights: Mapping[str, object], *, strict: bool) -> None:
     known, values = settable_names(trainer), {}
-    unknown = sorted((name for name in weights.keys() - set(known) if not is_batch_counter(name)), key=str)
+    others = weights.keys() - set(known)
+    unknown = sorted((n for n in others if not (is_batch_counter(n) or str(n).startswith(BASE_PREFIX))), key=str)
     if unknown and (strict or weights.keys().isdisjoint(known)):
         raise InputError(f"The model has no weight {listing(unknown)}. {suggestion(unknown[0], known)}")
     for name in (name for name in known if name in weights):

@@ -82,7 +82,7 @@ class Checkpoint:
         shapes = {n.removeprefix("state/"): shape for n, shape in file.shapes.items() if n.startswith("state/")}
         self._old: old_state.OldState | None = None
         self.other_training: str | None = None
-        with trainer.held():
+        with trainer.held(reads_weights=False):
             if version == VERSION:
                 self._names = self._checked_names(shapes)
             else:
@@ -147,7 +147,7 @@ class Checkpoint:
 
     def best(self) -> dict[str, Array]:
         """The weights that early stopping keeps, in the model file's layout."""
-        with self._trainer.held():
+        with self._trainer.held(reads_weights=False):
             names = (name for name in self._names if self._key("best", name) in self._file.shapes)
             arrays = {name: np.empty_like(self._trainer.session.constant(name)) for name in names}
             layouts = state.Layouts(self._trainer)
@@ -162,16 +162,20 @@ class Checkpoint:
     def restore(self) -> None:
         """Take over the weights, the optimizer's state and dropout's state."""
         trainer, record = self._trainer, self.record
-        with trainer.held():
+        with trainer.held(reads_weights=False):
             legends.adopt(trainer, self.legend)
             trainer.seed_masks(MaskKey(*(record.masks or (record.seed, record.steps))))
             state.restore(trainer, self._names, self._fill)
 
     def restore_weights(self) -> None:
         """Take over only the weights that the run would end with."""
-        with self._trainer.held():
+        with self._trainer.held(reads_weights=False):
             legends.adopt(self._trainer, self.legend)
             state.restore(self._trainer, self._weight_names(), functools.partial(self._fill, best=True))
+
+    def close(self) -> None:
+        """An open file keeps its room on the disk after it has been replaced."""
+        self._file.close()
 
 
 @contextlib.contextmanager

@@ -28,6 +28,10 @@ class Origin:
     starts: dict[str, Probe] = field(default_factory=dict)
 
     @property
+    def first_start(self) -> str | None:
+        return next(iter(self.starts), None)
+
+    @property
     def is_old(self) -> bool:
         return self.objective is None
 
@@ -61,7 +65,8 @@ class Record:
 
 
 def record_from(fields: dict[str, Any], history: Figures) -> Record:
-    origin = fields["origin"]
-    tallies = {name: Tally(**origin[name]) for name in ("tally", "validation_tally")}
-    origin = Origin(**origin | tallies | {"objective": Objective(**origin["objective"])})
-    return Record(**fields | {"origin": origin, "history": history})
+    stored = dict(fields["origin"])
+    stored.update({name: Tally(**stored[name]) for name in ("tally", "validation_tally")})
+    stored.update(objective=Objective(**stored["objective"]))
+    fields = fields | {"origin": Origin(**stored), "history": history}
+    return Record(**fields)

@@ -35,8 +35,8 @@ from mslite_train.training.record import Origin, Record
 
 _NEW_RUN = 'Pass resume="weights" to start a new run from its weights, or resume=False to start over.'
 _MOST_STARTS = 32
-# For each model: the checkpoint that its last call of fit used, and a digest of the weights that the call left it with.
-_last_calls = weakref.WeakKeyDictionary[Trainer, tuple[str, str]]()
+# For each model: digests of the weights that its last checkpoint began from, and of those that the call left it with.
+_last_calls = weakref.WeakKeyDictionary[Trainer, tuple[str | None, str]]()
 
 
 def is_finished(record: Record, plan: Plan) -> bool:
@@ -71,6 +71,8 @@ class Start:
             _move_to_batch_size(record, trainer)
         elif saved:
             saved.restore_weights()
+        if saved:
+            saved.close()
         with trainer.held():
             if record.rate is not None and record.rate != trainer.rate:
                 trainer.set_rate(record.rate)
@@ -117,7 +119,7 @@ def claimed(trainer: Trainer, plan: Plan) -> Iterator[Start]:
             ) from None
         finally:
             with contextlib.suppress(Error), trainer.held():  # A callback may have closed the model.
-                _last_calls[trainer] = os.path.realpath(path), identity.weights_digest(trainer)
+                _last_calls[trainer] = start.record.origin.first_start, identity.weights_digest(trainer)
 
 
 def _seed(trainer: Trainer, plan: Plan) -> int:
@@ -151,7 +153,7 @@ def _tallied(plan: Plan, origin: Origin) -> Plan:
 def _decided(new: Start, saved: Checkpoint, path: str) -> Start:
     """`new` is the run that the call would be without a checkpoint."""
     trainer, plan, fresh, record = new.trainer, new.plan, new.record, saved.record
-    is_same_object = _last_calls.get(trainer) == (os.path.realpath(path), *fresh.origin.starts)
+    is_same_object = _last_calls.get(trainer) == (record.origin.first_start, fresh.origin.first_start)
     if not (record.origin.is_old or is_same_object):
         _check_is_its_model(fresh.origin, saved, path)
     starts = [*(record.origin.starts | fresh.origin.starts).items()]

@@ -92,6 +92,9 @@ class TensorFile:
         if (found := os.fstat(file.fileno()).st_size) != expected:
             raise ValueError(f"it is damaged, with {found} bytes where its header says {expected}")
 
+    def close(self) -> None:
+        self._file.close()
+
     def _seek(self, name: str) -> int:
         begin, end = self._entries[name]["data_offsets"]
         self._file.seek(self._start + begin)

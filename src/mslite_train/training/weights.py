@@ -56,7 +56,7 @@ def _load(trainer: Trainer, file: TensorFile) -> None:
 
 def load_weights(trainer: Trainer, path: PathLike) -> None:
     name = path_of(path)
-    with trainer.held(), open(name, "rb") as stream:
+    with trainer.held(reads_weights=False), open(name, "rb") as stream:
         try:
             file = TensorFile(stream)
             if file.metadata.get("format") != checkpoint.FORMAT:
