@@ -15,7 +15,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import IO, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -73,16 +73,21 @@ def _status(path: str) -> os.stat_result | None:
         return None
 
 
-class _FileWatch:
-    """A file that was removed, or replaced under its name, lives on for those who have it open."""
+class _MappingWatch:
+    """The mapping is `shared` if the caller may write to the file through it."""
 
-    def __init__(self, path: str, error: type[Error]) -> None:
-        self._path, self._error = path, error
+    def __init__(self, mapping: mmap.mmap, path: str, error: type[Error], *, shared: bool = False) -> None:
+        self._mapping, self._path, self._error, self._shared = mapping, path, error, shared
         self._full_path = os.path.abspath(path)
-        self._first = _status(self._full_path)
+        self._first, self._size = _status(self._full_path), len(mapping)
+        self._guard = Guard(mapping)
+        self._first_ends = self._ends()
+
+    def _ends(self) -> bytes:
+        return self._mapping[:_SAMPLE_BYTES] + self._mapping[-_SAMPLE_BYTES:]
 
     def check(self) -> None:
-        if self._has_changed():
+        if self._has_changed() or self._guard.faulted:
             raise self._error(
                 f"{self._path} was written over or cut short while it was being read. Open it again. To replace a file "
                 "that is in use, write the new one under another name and rename it."
@@ -90,38 +95,16 @@ class _FileWatch:
 
     def _has_changed(self) -> bool:
         first, now = self._first, _status(self._full_path)
-        if not (first and now and os.path.samestat(first, now)):
+        # A file that was removed, or replaced under its name, lives on in the mapping.
+        if not (first and now and os.path.samestat(first, now) and stat.S_ISREG(now.st_mode)):
             return False
-        is_same = (first.st_size, first.st_mtime_ns) == (now.st_size, now.st_mtime_ns)
-        return not is_same and not self._is_harmless(now.st_size - first.st_size)
-
-    def _is_harmless(self, growth: int) -> bool:
-        return False
-
-    def end_watch(self) -> None:
-        pass
-
-
-class _MappingWatch(_FileWatch):
-    """The caller's own writes to a `shared` mapping change the file on purpose. So does adding to a file's end."""
-
-    def __init__(self, mapping: mmap.mmap, path: str, error: type[Error], *, shared: bool = False) -> None:
-        super().__init__(path, error)
-        self._mapping, self._shared, self._guard = mapping, shared, Guard(mapping)
-        self._size, self._first_ends = len(mapping), self._ends()
-
-    def _ends(self) -> bytes:
-        return self._mapping[:_SAMPLE_BYTES] + self._mapping[-_SAMPLE_BYTES:]
-
-    def _has_changed(self) -> bool:
-        # The rest of a file's last page reads as zeros without a fault.
-        was_short = self._first and stat.S_ISREG(self._first.st_mode) and self._first.st_size < self._size
-        return bool(was_short) or super()._has_changed() or self._guard.faulted
-
-    def _is_harmless(self, growth: int) -> bool:
-        if self._shared or self._mapping.closed:
-            return growth >= 0
-        return growth > 0 and self._ends() == self._first_ends
+        # The rest of a file's last page reads as zeros, without a fault.
+        if now.st_size < max(first.st_size, self._size):
+            return True
+        if self._shared or self._mapping.closed or (first.st_size, first.st_mtime_ns) == (now.st_size, now.st_mtime_ns):
+            return False
+        was_appended_to = now.st_size > first.st_size and self._ends() == self._first_ends
+        return not was_appended_to
 
     def end_watch(self) -> None:
         self._guard.release()
@@ -179,11 +162,6 @@ def check(*, outer: bool = True) -> None:
 def include(watch: Watch) -> None:
     if scope := _scope.get():
         scope.watches[watch] = watch
-
-
-def watch_file(file: IO[bytes]) -> None:
-    """For one that is read in several parts."""
-    include(_FileWatch(os.fsdecode(file.name), InputError))
 
 
 def mapping_of(value: object) -> mmap.mmap | None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from mslite_train import capi
 from mslite_train.arguments import whole_number
+from mslite_train.calls import PublicCall
 from mslite_train.capi.callbacks import Callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.settings import MAX_THREADS
@@ -19,8 +20,8 @@ from mslite_train.files import Bytes, PathLike
 from mslite_train.frontends.ms.names import manifest_of
 from mslite_train.frontends.ms.resizing import with_sizes_folded
 from mslite_train.msfile import Graph, load, write
-from mslite_train.msfile.edits import with_safe_padding
 from mslite_train.msfile.enums import Format, Quantization
+from mslite_train.msfile.faults import WRONG_ON_THREADS
 from mslite_train.msfile.roles import is_training_graph
 from mslite_train.msfile.structure import Shape
 from mslite_train.runtime.arrays import Array, Slot, as_array, shaped, spread
@@ -28,6 +29,7 @@ from mslite_train.runtime.base import OpenModel
 from mslite_train.runtime.direct import Direct
 from mslite_train.runtime.hazards import check_runtime_can_predict
 from mslite_train.runtime.interface import Interface, describe
+from mslite_train.runtime.workarounds import with_workarounds
 
 _TRAINING_ONLY = re.compile("Grad|Backprop|SoftmaxCrossEntropy")
 # The library's scheduler mends layouts, and runs branches and lists, which the tuned plan does not.
@@ -50,6 +52,10 @@ class Model(OpenModel):
     """An inference model, from the path or the bytes of a .ms file."""
 
     def __init__(self, source: PathLike | Bytes, *, threads: int = 1) -> None:
+        with PublicCall([source]):
+            self._open(source, threads)
+
+    def _open(self, source: PathLike | Bytes, threads: int) -> None:
         self._graph, data = load(source)
         if is_training_graph(self._graph):
             raise ModelError("This is a training model. Open it with mt.TrainModel, which can predict and export.")
@@ -58,8 +64,8 @@ class Model(OpenModel):
             raise ModelError(f"The model has {unfit[0]}, which runs only in training.")
         self._manifest = manifest_of(self._graph)  # A resized graph has lost the class names.
         self._lock, self._threads = ModelLock(), whole_number("threads", threads, 1, MAX_THREADS)
-        check_runtime_can_predict(self._graph)
-        safe = with_safe_padding(with_sizes_folded(self._graph))
+        safe = with_workarounds(with_sizes_folded(self._graph))
+        check_runtime_can_predict(safe)
         self._adopt(safe, self._build(safe, data if safe is self._graph else write(safe)), first=True)
         self._declared = self._open_slots()
 
@@ -78,8 +84,7 @@ class Model(OpenModel):
         context = capi.Context(threads=self._threads)
         if _suits_the_tuned_plan(graph):
             context.tune_inference()
-        # That kernel skips rows of a small input when it has threads.
-        if not context.tunes_inference and any(node.op == "LayerNormFusion" for node in graph.nodes):
+        if not context.tunes_inference and any(node.op in WRONG_ON_THREADS for node in graph.nodes):
             context.threads = 1
         return capi.Model(data, context=context, lock=self._lock)
 
@@ -104,11 +109,12 @@ class Model(OpenModel):
             is_plain = before is None and after is None
             if is_plain and self._direct and (found := self._direct.predict(inputs)) is not None:
                 return found
-            given = spread(inputs, self._declared, "predict")
-            if any(-1 in slot.info.shape for slot in self._declared):
-                given = self._fill_open_sizes(given)
-            run = self._direct.run if is_plain and self._direct else partial(self._run, before, after)
-            return self._interface.predict(given, run)
+            with PublicCall():
+                given = spread(inputs, self._declared, "predict")
+                if any(-1 in slot.info.shape for slot in self._declared):
+                    given = self._fill_open_sizes(given)
+                run = self._direct.run if is_plain and self._direct else partial(self._run, before, after)
+                return self._interface.predict(given, run)
 
     def _run(self, before: Callback | None, after: Callback | None, batch: list[Array]) -> list[Array]:
         for tensor, array in zip(self._native.inputs, batch, strict=True):
@@ -134,7 +140,7 @@ class Model(OpenModel):
 
         `predict` takes any number of rows either way, but one row is fastest at a batch size of one.
         """
-        with self._lock:
+        with self._lock, PublicCall():
             self._check_open()
             wanted = self._parse_shapes(shapes)
             self._resize(wanted)
@@ -175,6 +181,8 @@ class Model(OpenModel):
             native = self._build(graph, write(graph))
             if not any(-1 in shape for shape in shapes):
                 native.predict([capi.Tensor("", np.zeros(tensor.shape, tensor.dtype)) for tensor in native.inputs])
+        except MemoryError:
+            raise
         except (ModelError, NativeError) as error:
             raise InputError(f"The model does not fit the input shapes {shapes}: {error}") from None
         self._native.close()

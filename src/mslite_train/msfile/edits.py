@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mslite_train.msfile.enums import FLOAT32, PadMode, Quantization
+from mslite_train.msfile.enums import DTYPES, FLOAT32, PadMode, Quantization
 from mslite_train.msfile.faults import needs_explicit_padding
+from mslite_train.msfile.patches import Patch, patched
 from mslite_train.msfile.roles import OPTIMIZERS
 from mslite_train.msfile.shape_rules.windows import convolution_window
 from mslite_train.msfile.shapes import infer
@@ -126,6 +127,20 @@ def with_safe_padding(graph: Graph) -> Graph:
                 node = replace(with_input(node, 0, len(tensors) - 1), attrs=attrs)
         nodes.append(node)
     return graph if len(nodes) == len(graph.nodes) else graph.edited(tensors, nodes)
+
+
+def with_zeroed_scatters(graph: Graph) -> Graph:
+    """ScatterNd leaves the places that no index names as it finds them in memory, so this adds to zeros instead."""
+    tensors, patches = list(graph.tensors), {}
+    for position, node in enumerate(graph.nodes):
+        if node.op != "ScatterNd" or len(node.inputs) != 3:
+            continue
+        (indices, updates, shape), patch = node.inputs, Patch(node, tensors)
+        dtype = DTYPES.get(tensors[updates].type, np.dtype(np.float32))
+        zeros = patch.add("Fill", (patch.literal(np.zeros((), dtype)), shape), patch.tensor(node.outputs[0]))
+        patch.add("TensorScatterAdd", (zeros, indices, updates), node.outputs[0])
+        patches[position] = patch.nodes
+    return patched(graph, tensors, patches)
 
 
 def with_input_shapes(graph: Graph, shapes: Iterable[Shape]) -> Graph:

@@ -14,6 +14,7 @@ from mslite_train.msfile.structure import Graph, Node
 # MindSpore Lite takes a node with one of these in its name for part of the loss, or of the backward pass.
 LOSS_NAMES = ("loss_fct", "_loss_fn", "SigmoidCrossEntropy")
 BACKWARD_NAME = "Gradients"
+NETWORK_SCOPE = "Default/network/"  # The names of the forward nodes that this package writes begin so.
 
 
 def layer_of(name: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from mslite_train.capi.runtime import runtime
 from mslite_train.errors import UnsupportedError
 from mslite_train.msfile import Graph, Node
+from mslite_train.msfile.enums import Quantization
 from mslite_train.msfile.faults import has_long_row
 from mslite_train.msfile.repairs import missing_workspace
 from mslite_train.msfile.roles import CONVOLUTIONS, updated_tensors
@@ -48,8 +49,18 @@ def _long_rows(nodes: Iterable[Node], shapes: list[Shape]) -> Iterator[str]:
             yield f"may sum the wrong terms of the one long row in {node}"
 
 
+def _rough_layers(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        if node.op in ("LSTM", "GRU") and node.quantization != Quantization.ALL:
+            yield f"has a tanh inside the {node} that is off by up to 1e-4"
+
+
 def check_runtime_can_predict(graph: Graph) -> None:
-    if runtime().is_bridge or len(graph.subgraphs) > 1:
+    if runtime().is_bridge:
+        return
+    if fault := next(_rough_layers(graph), None):
+        raise UnsupportedError(f"The official library {fault}. Unset MSLITE_HOME, or convert the model's source.")
+    if len(graph.subgraphs) > 1:
         return
     computed = (node for node in graph.nodes if node.inputs[1:] and not graph.tensors[node.inputs[1]].constant)
     for fault in _long_rows(computed, [value.shape or () for value in infer(graph)]):
@@ -59,5 +70,5 @@ def check_runtime_can_predict(graph: Graph) -> None:
 def check_official_library_can_train(graph: Graph) -> None:
     shapes = [value.shape or () for value in infer(graph)]
     searches = _convolution_faults(graph, shapes), _stale_copies(graph), _long_rows(graph.nodes, shapes)
-    for fault in itertools.chain(*searches):
+    for fault in itertools.chain(*searches, _rough_layers(graph)):
         raise UnsupportedError(f"The official library {fault}. Unset MSLITE_HOME to train on the bundled runtime.")

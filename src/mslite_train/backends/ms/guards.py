@@ -18,6 +18,7 @@ from mslite_train.backends.ms import scatters
 from mslite_train.ir import FLOAT, Bounds, Graph, Op, Phase, Value, bounds_of, literal, rebuilt, rewrite
 from mslite_train.msfile.faults import has_long_row, needs_explicit_padding
 from mslite_train.passes.pools import keeping_infinity
+from mslite_train.passes.tanh import SATURATION, tanh_by_halving
 
 Guard: TypeAlias = Callable[..., Value | None]
 
@@ -51,9 +52,10 @@ def _sqrt(y: Value, known: Bounds, x: Value) -> Value | None:
     return None if known.low >= 0 else ops.where(x >= 0, ops.sqrt(ops.absolute(x)), math.nan)
 
 
-def _tanh(y: Value, known: Bounds, x: Value) -> Value | None:
-    """The kernel's polynomials overflow."""
-    return None if known.size <= 1e4 else ops.tanh(ops.clip(x, -10, 10))
+def _tanh(y: Value, known: Bounds, x: Value) -> Value:
+    """The kernel's polynomials overflow, and are rough. Rounding to int8 hides the second."""
+    clipped = x if known.size <= 1e4 else ops.clip(x, -SATURATION, SATURATION)
+    return ops.tanh(clipped) if x.op is ops.convert else tanh_by_halving(clipped)
 
 
 def _rint(y: Value, known: Bounds, x: Value) -> Value:

@@ -17,14 +17,14 @@ from mslite_train.limits import MAX_NODES, MAX_RANK
 from mslite_train.msfile.edits import pruned
 from mslite_train.msfile.enums import DTYPES, FLOAT32, TYPE_CODES, Quantization
 from mslite_train.msfile.manifest import Constant, Manifest, Quantized, Term
-from mslite_train.msfile.roles import BACKWARD_NAME, LOSS_NAMES
+from mslite_train.msfile.roles import BACKWARD_NAME, LOSS_NAMES, NETWORK_SCOPE
 from mslite_train.msfile.schema import SCHEMA
 from mslite_train.passes.frozen import Coded
 
 Kernel: TypeAlias = Callable[..., int]  # Takes the writer, the value and its inputs, and gives the result's tensor.
 
 _SCOPES = {
-    Phase.FORWARD: "Default/network/",
+    Phase.FORWARD: NETWORK_SCOPE,
     Phase.LOSS: "Default/_loss_fn-",
     Phase.BACKWARD: f"{BACKWARD_NAME}/Default/",
     Phase.UPDATE: "Default/optimizer-",

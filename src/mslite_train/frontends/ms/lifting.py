@@ -14,6 +14,7 @@ from mslite_train.frontends.ms.rules import RULES, Unusual, activated
 from mslite_train.ir import BOOL, FLOAT, INT, Array, DType, Role, Shape, Value, constant, literal, scope
 from mslite_train.msfile.enums import DTYPES, Quantization
 from mslite_train.msfile.manifest import PREFIX, Manifest
+from mslite_train.msfile.roles import NETWORK_SCOPE
 
 # For a node that has no rule: the shape and dtype of each output, given the inputs as values or else as tensors.
 Measure = Callable[[msfile.Node, Sequence[Value | None]], list[tuple[Shape, DType]]]
@@ -47,7 +48,7 @@ class Lifter:
     def lift(self, nodes: Sequence[msfile.Node]) -> None:
         self._needed.update(index for node in nodes for index in node.inputs)
         for node in nodes:
-            with scope(node.name.removeprefix("Default/network/")):
+            with scope(node.name.removeprefix(NETWORK_SCOPE)):
                 try:
                     results = self._by_rule(node) or self._native(node)
                 except ModelError as error:

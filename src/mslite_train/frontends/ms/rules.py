@@ -66,8 +66,10 @@ def activated(node: Node, x: Value) -> Value:
 
 
 def _exp(node: Node, x: Value) -> Value:
-    _usual((node.attrs["base"], node.attrs["scale"], node.attrs["shift"]) == (-1, 1, 0))
-    return ops.exp(x)
+    """The base -1 stands for e."""
+    base = node.attrs["base"]
+    _usual(base == -1 or base > 0)
+    return ops.exp((x * node.attrs["scale"] + node.attrs["shift"]) * (1.0 if base == -1 else math.log(base)))
 
 
 def _clip(node: Node, x: Value, *bounds: Value) -> Value:
@@ -158,10 +160,10 @@ _REDUCTIONS: dict[int, Callable[[Value, list[int]], Value]] = {
 
 
 def _reduce(node: Node, x: Value, listed: Value | None = None) -> Value:
-    _usual(node.attrs["coeff"] in (0, 1))
     axes = [axis % x.rank for axis in _numbers(listed) if x.rank] or list(range(x.rank))
     axes = list(range(axes[0], x.rank)) if node.attrs["reduce_to_end"] and axes else axes
     y = _REDUCTIONS[node.attrs["mode"]](x, axes)
+    y = y * node.attrs["coeff"] if node.attrs["coeff"] not in (0, 1) and y.dtype.kind == "f" else y
     return y if node.attrs["keep_dims"] else ops.squeeze(y, *axes)
 
 
@@ -268,7 +270,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "Minimum": ops.minimum, "Neg": ops.negative, "Abs": ops.absolute, "Square": ops.square, "Sqrt": ops.sqrt,
     "Log": ops.log, "Log1p": ops.log1p, "Sin": ops.sin, "Cos": ops.cos, "Erf": ops.erf, "Floor": ops.floor,
     "Ceil": ops.ceil, "Equal": ops.equal, "NotEqual": ops.not_equal, "Less": ops.less, "LessEqual": ops.less_equal,
-    "Greater": operator.gt, "GreaterEqual": operator.ge, "PReLUFusion": ops.prelu,
+    "Greater": operator.gt, "GreaterEqual": operator.ge, "PReLUFusion": ops.prelu, "Round": ops.rint,
     "SigmoidCrossEntropyWithLogits": ops.binary_cross_entropy,
 }  # fmt: skip
 

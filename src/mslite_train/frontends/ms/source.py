@@ -25,6 +25,7 @@ from mslite_train.msfile.shapes import infer, infer_node, value_of
 from mslite_train.passes import batch
 from mslite_train.passes.masking import with_safe_masks
 from mslite_train.passes.pools import with_plain_pools
+from mslite_train.passes.tanh import with_plain_tanh
 
 _SIZED_BY_DATA = {"NonMaxSuppression", "NonZero", "Unique", "DetectionPostProcess", "Range", "SparseToDense"}
 
@@ -55,7 +56,7 @@ def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], shapes: Mapping[s
         raise ModelError("it has control flow, which MindSpore Lite cannot train")
     wanted = [shapes[graph.tensors[index].name] for index in graph.inputs]
     wanted, rows = at_own_batch(graph, wanted) if is_own(graph) else (wanted, None)
-    graph = with_other_sizes(graph, wanted)
+    graph = edits.with_zeroed_scatters(with_other_sizes(graph, wanted))
     if not is_own(graph):
         chosen = tuple(index for index in graph.outputs if graph.tensors[index].name in wanted_outputs)
         graph = _from_a_converter(
@@ -67,7 +68,7 @@ def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], shapes: Mapping[s
     lifter.lift(graph.nodes)
     outputs = {graph.tensors[index].name: lifter.values[index] for index in graph.outputs}
     sized = manifest.sized or any(node.op == "Shape" or node.attrs.get("round_mode") for node in graph.nodes)
-    result = with_safe_masks(with_plain_pools(Graph(tuple(inputs.values()), outputs, sized=sized)))
+    result = with_safe_masks(with_plain_tanh(with_plain_pools(Graph(tuple(inputs.values()), outputs, sized=sized))))
     return batch.with_rows(replace(result, batch_axes=manifest.batch_axes), rows) if rows else result
 
 
@@ -128,5 +129,7 @@ class _Measure:
             with capi.Model(msfile.write(graph)) as model:
                 results = model.predict([capi.Tensor("", np.zeros(x.shape, x.dtype)) for x in model.inputs])
                 return {index: (y.shape, y.dtype) for index, y in zip(outputs, results, strict=True)}
+        except MemoryError:
+            raise
         except NativeError as error:
             raise ModelError(f"a trial run failed ({str(error).rstrip('.')})") from None
