@@ -88,7 +88,9 @@ class _Mender:
         inner = patch.tensor(node.outputs[0])
         self._types[inner], self._shapes[inner] = self._types[node.outputs[0]], self._shapes[node.outputs[0]]
         layer = replace(node, outputs=(inner, *node.outputs[1:]), attrs=node.attrs | {"activation_type": 0})
-        activation = Node(f"{node.name}/activation", "Activation", (inner,), node.outputs[:1], {"activation_type": kind})
+        activation = Node(
+            f"{node.name}/activation", "Activation", (inner,), node.outputs[:1], {"activation_type": kind}
+        )
         parts = Patch(layer, self.tensors), Patch(activation, self.tensors)
         for part in parts:
             self._visit(part, part.node)
@@ -121,7 +123,9 @@ class _Mender:
         return tensor.type != FLOAT32 or tensor.size == 1 or bool(LITERAL.search(tensor.name))
 
     def _has_infinity(self, index: int) -> bool:
-        return index in self._infinite or (self._is_literal(index) and bool(np.isinf(self.tensors[index].array()).any()))
+        return index in self._infinite or (
+            self._is_literal(index) and bool(np.isinf(self.tensors[index].array()).any())
+        )
 
     def _follow_numbers(self, node: Node, lifted: _Lifted | None) -> None:
         if node.op in _READ_SHAPES:
@@ -180,7 +184,9 @@ class _Mender:
                 _scale_around(patch, node)
         elif lifted and self._is_faulty(node, lifted, is_real=is_real):
             splice(patch, lifted.inputs, lifted.result, lifted.bounds, sized=lifted.sized)
-        elif not lifted and node.op == "PowFusion" and not self._awaits_sizes and node.outputs[0] not in self._of_shapes:
+        elif (
+            not lifted and node.op == "PowFusion" and not self._awaits_sizes and node.outputs[0] not in self._of_shapes
+        ):
             raise UnsupportedError(
                 f"MindSpore Lite would compute the {node} wrongly, whose shapes only a run tells. "
                 "Convert the model's source with mt.convert."

@@ -38,7 +38,9 @@ class TrainingPatches:
     def __init__(self, graph: Graph, shapes: Mapping[int, Shape | None]) -> None:
         self._shapes, self._producers = shapes, graph.producers()
         self._activations = {
-            (self._origin(node.inputs[0]), _kind(node)): node for node in graph.nodes if node.op in ("Activation", "Elu")
+            (self._origin(node.inputs[0]), _kind(node)): node
+            for node in graph.nodes
+            if node.op in ("Activation", "Elu")
         }
         self._rules: dict[str, Callable[[Patch, Node], None]] = {
             "ActivationGrad": self._activation,
@@ -74,7 +76,9 @@ class TrainingPatches:
         elif kind == Activation.ELU and of_input:
             result = ops.where(x > 0, dy, dy * ops.exp(ops.minimum(x, 0)) * of_input.attrs["alpha"])
         elif kind == Activation.ELU:
-            raise UnsupportedError(f"MindSpore Lite would compute the {node} wrongly, whose ELU is not found. {_ADVICE}")
+            raise UnsupportedError(
+                f"MindSpore Lite would compute the {node} wrongly, whose ELU is not found. {_ADVICE}"
+            )
         elif kind == Activation.RELU6 and of_output and not of_input:
             result = ops.where(ops.minimum(x > 0, x < 6), dy, 0)
         elif kind == Activation.GELU and of_input and of_input.attrs["approximate"]:
@@ -109,7 +113,8 @@ class TrainingPatches:
         if len(image := self._shape(x)) != 4:
             return
         window, layer = pooling_window(node, image), self._producers.get(y)
-        if layer and layer.op.endswith("PoolFusion") and pooling_window(layer, image).pads[::2] != window.pads[::2]:
+        layer = layer if layer and layer.op.endswith("PoolFusion") and self._shape(layer.inputs[0]) == image else None
+        if layer and pooling_window(layer, image).pads[::2] != window.pads[::2]:
             raise UnsupportedError(f"MindSpore Lite would compute the {node} without its layer's pads. {_ADVICE}")
         shares = []
         for axis, size in enumerate(window.size):
