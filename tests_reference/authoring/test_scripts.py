@@ -13,6 +13,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 import mslite_train as mt
 from mslite_train.losses import BinaryCrossEntropy, CrossEntropy, Focal, Huber
+from mslite_train.runtime import virtual_batch
 
 ROWS, STEPS, EPOCHS = 6, 4, 2
 N, RANDOM = ROWS * STEPS, np.random.default_rng(0)
@@ -161,6 +162,24 @@ SCRIPTS = {
     "two outputs": Script(
         TWO, (CLASSES, NUMBERS), lambda o, c, y: entropy(o[1], c) + 5 * F.l1_loss(o[0], y), net=TwoHeads
     ),
+    "two counts": Script(
+        {"loss": {"kind": CrossEntropy(weight=BY_CLASS), "box": "cross_entropy"}, "loss_weights": {"box": 2.0}},
+        (SOME, SOME[::-1].copy()),
+        lambda o, a, b: entropy(o[1], a, weight=TENSOR) + 2 * entropy(o[0], b),
+        net=TwoHeads,
+    ),
+    "two outputs, ignored and clipped": Script(
+        TWO | {"clip_norm": 0.5},
+        (SOME, NUMBERS),
+        lambda o, c, y: entropy(o[1], c) + 5 * F.l1_loss(o[0], y),
+        net=TwoHeads,
+    ),
+    "ignored and decayed": Script(
+        {"optimizer": mt.Adam(0.01, weight_decay=0.3, decoupled=True)},
+        (SOME,),
+        entropy,
+        optimizers=lambda net: [torch.optim.AdamW(net.parameters(), 0.01, weight_decay=0.3)],
+    ),
     "two outputs, weighted": Script(
         TWO,
         (CLASSES, NUMBERS),
@@ -218,25 +237,36 @@ def prepared(script, folder):
     return net.train(not script.making.get("freeze_statistics")), x, folder / "net.ms"
 
 
-def loss_of(script, net, x, step):
-    rows = slice(step * ROWS, (step + 1) * ROWS)
+def loss_of_outputs(script, outputs, first):
+    """The loss of one batch that has the rows of successive steps."""
+    if script.reference is torch_triplet and len(outputs) > 1:  # It looks across a step's rows.
+        return sum(loss_of_outputs(script, [output], step) for step, output in enumerate(outputs, first)) / len(outputs)
+    rows = slice(first * ROWS, (first + len(outputs)) * ROWS)
     weights = [WEIGHTS] * ("sample_weight" in script.fitting)
-    return script.reference(net(x[rows]), *(torch.tensor(array[rows]) for array in (*script.labels, *weights)))
+    joined = [*map(torch.cat, zip(*outputs, strict=True))] if isinstance(outputs[0], tuple) else torch.cat(outputs)
+    return script.reference(joined, *(torch.tensor(array[rows]) for array in (*script.labels, *weights)))
+
+
+def loss_of(script, net, x, step):
+    return loss_of_outputs(script, [net(x[step * ROWS : (step + 1) * ROWS])], step)
 
 
 def train_in_pytorch(script, net, x, accumulate):
+    """Gives each epoch's loss. Only a batch norm sees the rows of each step apart."""
     optimizers = script.optimizers(net) if script.optimizers else [torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)]
     trained = [p for optimizer in optimizers for p in optimizer.param_groups[0]["params"]]
     losses = []
-    for step in range(STEPS * EPOCHS):
-        losses.append(loss_of(script, net, x, step % STEPS))
-        (losses[-1] / accumulate).backward()
-        if (step + 1) % accumulate == 0:
+    for _ in range(EPOCHS):
+        outputs = []
+        for first in range(0, STEPS, accumulate):
+            outputs += [net(rows) for rows in x.split(ROWS)[first : first + accumulate]]
+            loss_of_outputs(script, outputs[first:], first).backward()
             nn.utils.clip_grad_norm_(trained, script.making.get("clip_norm", 1e9))
             for optimizer in optimizers:
                 optimizer.step()
             net.zero_grad()
-    return torch.stack(losses).view(EPOCHS, STEPS).mean(1)
+        losses.append(loss_of_outputs(script, outputs, 0))
+    return torch.stack(losses)
 
 
 def assert_same(model, net):
@@ -264,6 +294,45 @@ def test_fit_follows_pytorch(name, accumulate, resumed, tmp_path):
         history = model.fit(x.numpy(), *script.labels, **options)
         assert_close(np.array(history["loss"]), train_in_pytorch(script, net, x, accumulate), 1e-4)
         assert_same(model, net)
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["scaled", "plain"])
+@pytest.mark.parametrize(
+    "name", ["all of those", "two counts", "two outputs, ignored and clipped", "ignored and decayed"]
+)
+def test_steps_that_are_left_over_make_a_whole_update(name, plain, tmp_path, monkeypatch):
+    if plain:
+        monkeypatch.setattr(virtual_batch, "can_scale_sums", lambda: False)
+    net, x, path = prepared(script := SCRIPTS[name], tmp_path)
+    with mt.TrainModel(path, tune=not plain) as model:
+        for _ in range(EPOCHS):
+            model.set_virtual_batch(3)
+            for rows in np.arange(N).reshape(STEPS, ROWS):
+                model.step(x.numpy()[rows], *(labels[rows] for labels in script.labels))
+        model.set_virtual_batch(1)
+        train_in_pytorch(script, net, x, 3)
+        assert_same(model, net)
+
+
+@pytest.mark.parametrize("tune", [True, False])
+@pytest.mark.parametrize(("samples", "batch_size"), [(1, 8), (2, 8), (4, 8), (3, 1)])
+def test_few_samples_train_as_with_batch_norms_in_eval_mode(samples, batch_size, tune, tmp_path):
+    torch.manual_seed(0)
+    front = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten()
+    net = nn.Sequential(*front, nn.Linear(36, 5), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, 4))
+    for value in statistics(net).values():
+        value += torch.rand_like(value)
+    x, path = torch.randn(samples, 2, 5, 5), export(net, [torch.randn(4, 2, 5, 5)], tmp_path / "net.onnx", dynamic=True)
+    with mt.TrainModel(mt.make_trainable(path, batch_size=batch_size, optimizer=mt.SGD(0.1)), tune=tune) as model:
+        model.set_weights(statistics(net))
+        model.fit(x.numpy(), CLASSES[:samples], epochs=3, shuffle=False)
+        optimizer = torch.optim.SGD(net.eval().parameters(), 0.1)
+        for rows in torch.arange(samples).split(batch_size) * 3:
+            optimizer.zero_grad()
+            F.cross_entropy(net(x[rows]), torch.tensor(CLASSES)[rows]).backward()
+            optimizer.step()
+        assert_same(model, net)
+        assert_close(model.predict(x.numpy()), net(x), 1e-4)
 
 
 @pytest.mark.parametrize("name", [name for name, script in SCRIPTS.items() if "class_weight" not in script.fitting])

@@ -95,6 +95,7 @@ class _Lifted:
         lifter = Lifter(graph, self._manifest, dict(zip(graph.inputs, sources, strict=True)), _no_rule)
         lifter.lift(self._nodes)
         wanted = lifter.values[self._result] if self._nodes else ir.literal(graph.tensors[self._result].array())
+        self._evaluate: Callable[[Sequence[Array]], Array]
         self._evaluate = lambda batch: ir.evaluate([wanted], dict(zip(sources, batch, strict=False)))[0]
         self._sized = sized
 

@@ -104,7 +104,7 @@ class Hooks:
 
 def _functions_of(callback: object) -> dict[str, Callable[..., object]]:
     """By moment. A plain function is for the end of an epoch."""
-    found = {"epoch_end": callback} if callable(callback) else {}
+    found: dict[str, Callable[..., object]] = {"epoch_end": callback} if callable(callback) else {}
     for moment, (names, _) in _HOOKS.items():
         methods = [method for name in names if callable(method := getattr(callback, name, None))]
         if methods:

@@ -122,7 +122,7 @@ class Run:
                 self._interrupts.held = True
                 raise self._recovered_from(str(error)) from None
             except BaseException as error:
-                self._save_what_there_is()
+                self._save_after(error)
                 if isinstance(error, InputError) and (steps := self._record.steps - self._began_at[0]):
                     error.args = (f"{error} This showed only after {steps} step(s), whose training is kept.",)
                 raise
@@ -270,9 +270,14 @@ class Run:
         self._save()
         self._interrupts.release()
 
-    def _save_what_there_is(self) -> None:
-        """After an exception, which is the failure to report."""
-        if self._in_step or self._trainer.session.native.closed:
+    def _save_after(self, error: BaseException) -> None:
+        """`error` is the failure to report.
+
+        Cutting a virtual batch short makes the resumed run differ a little from an unbroken one. That is done only
+        for a signal or a failed write, which is how a callback that prints meets a lost terminal.
+        """
+        can_save = self._between_updates or self._interrupts.is_waiting or isinstance(error, OSError)
+        if not can_save or self._in_step or self._trainer.session.native.closed:
             return
         self._interrupts.held = True
         with contextlib.suppress(OSError, Error):

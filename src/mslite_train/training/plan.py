@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from mslite_train.arguments import non_negative, whole_number
 from mslite_train.errors import InputError
-from mslite_train.files import PathLike, path_of
 from mslite_train.runtime.arrays import Array, is_group
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.callbacks import Hooks
@@ -147,15 +144,3 @@ def _validation_data(trainer: Trainer, given: object) -> Data:
         if count == len(trainer.interface.inputs):
             return data_of(trainer, given[:-1], "validation_data", given[-1])
     return data_of(trainer, [given], "validation_data")
-
-
-def check_writable(path: PathLike) -> None:
-    """Fail now, and not after an hour of training."""
-    name = path_of(path)
-    try:
-        if os.path.isdir(name) or not os.path.basename(name):
-            open(name, "ab").close()
-        elif os.path.isfile(name) or not os.path.exists(name):
-            tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(name))).close()
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, name) from None

@@ -37,6 +37,10 @@ class Interrupts:
             while self._waiting:
                 self._pass_on(self._waiting.pop(), None)
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def release(self) -> None:
         while self._waiting:
             self._save()
