@@ -1,5 +1,6 @@
 """What an adapter's folder records, which folders are refused, and what a kill leaves of one."""
 
+import contextlib
 import json
 import os
 import random
@@ -159,9 +160,10 @@ def test_weights_that_have_diverged_replace_no_adapter(tmp_path):
     model.save_adapter(tmp_path)
     before = (tmp_path / WEIGHTS).read_bytes()
     model.learning_rate = 1e30
-    with pytest.raises(mt.DivergenceError):
+    with contextlib.suppress(mt.DivergenceError):
         for _ in range(5):
             model.step(X, X[:, :3])
+    with pytest.raises(mt.DivergenceError):
         model.save_adapter(tmp_path)
     assert (tmp_path / WEIGHTS).read_bytes() == before
 

@@ -75,6 +75,10 @@ def llama(kind=hf.LlamaForCausalLM, *, tied=True):
     return kind(hf.LlamaConfig(**sizes, num_attention_heads=2, **options))
 
 
+def untied_llama():
+    return llama(tied=False)
+
+
 def gpt2():
     return hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, use_cache=False))
 
@@ -103,7 +107,8 @@ class Pair:
         else:
             self.x = torch.randn((4, 5, 6) if make is Indirect else (4, 6))
         exported = copy.deepcopy(self.net).train(exporter in ("new", "old"))
-        torch.onnx.export(exported, (self.x,), self.path, **EXPORTERS[exporter])
+        dynamic = {"dynamic_shapes": [{0: "batch"}]} if make is untied_llama else {}
+        torch.onnx.export(exported, (self.x,), self.path, **EXPORTERS[exporter], **dynamic)
 
     def ours(self, targets, **options):
         lora = mt.LoRA(2, 4, targets=targets)
@@ -247,10 +252,6 @@ def test_a_folder_that_would_mean_something_else_is_refused(pairs, tmp_path, mak
     pair.theirs(target_modules=[targets], **options).save_pretrained(tmp_path)
     with pytest.raises(mt.InputError, match=cause):
         pair.ours(targets).load_adapter(tmp_path)
-
-
-def untied_llama():
-    return llama(tied=False)
 
 
 @pytest.mark.parametrize("make", [llama, untied_llama, gpt2, roberta, normalized])

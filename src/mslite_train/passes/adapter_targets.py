@@ -81,7 +81,11 @@ class _DenseLayers:
         return is_named_alike and path not in self._modules.not_linear
 
     def is_linear_module(self, layer: str) -> bool:
-        return any(self._is_own_call(layer, y) for y in self.matmuls[layer])
+        """Where the file names the classes, that also holds for a module whose weight has lost its name."""
+        matmuls, modules = self.matmuls[layer], self._modules
+        if modules.model_class and {modules.paths.get(y.layer, "") for y in matmuls} - modules.not_linear - {""}:
+            return True
+        return any(self._is_own_call(layer, y) for y in matmuls)
 
     def is_bypassed(self, layer: str) -> bool:
         """Whether one of its matmuls is out of the reach of an adapter that peft wraps around the module."""

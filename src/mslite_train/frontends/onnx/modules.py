@@ -30,7 +30,8 @@ def _enclosing(node: onnx.NodeProto, key: str) -> list[str]:
 
 
 def _module_path(node: onnx.NodeProto, producer: str) -> str | None:
-    if scopes := _enclosing(node, "name_scopes"):
+    scopes = _enclosing(node, "name_scopes")
+    if scopes[:1] == [""]:  # That is the model. A node that the exporter added by itself has a placeholder there.
         return scopes[-1].partition("@")[0]  # A module's second call is "name@1".
     if producer == "pytorch" and node.name.startswith("/"):
         return module_of_trace(_FUSION_SUFFIX.sub(r"\1", node.name).strip("/"))
