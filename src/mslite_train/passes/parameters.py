@@ -80,7 +80,7 @@ def in_training_mode(graph: Graph, trainable: set[Value], *, freeze_statistics: 
         if y.op is not ops.batch_norm:
             return None
         x, scale, shift, *_ = y.inputs
-        frozen = freeze_statistics or y.attrs.get("fixed", False)
+        frozen = freeze_statistics or y.attrs.get("fixed", False) or y.size == y.shape[3]  # One value has no variance.
         if frozen and (scale in active or shift in active):  # The kernel would keep their first values.
             plain = (ops.full(scale.shape, number, scale.dtype) for number in (1, 0))
             return rebuilt(y, (inputs[0], *plain, *inputs[3:])) * inputs[1] + inputs[2]
@@ -91,11 +91,17 @@ def in_training_mode(graph: Graph, trainable: set[Value], *, freeze_statistics: 
     return rewrite(graph, rule)
 
 
+def _is_nonzero_constant(x: Value) -> bool:
+    while x.op in (ops.reshape, ops.transpose):
+        x = x.inputs[0]
+    return x.data is not None and bool(x.data.any())
+
+
 def looks_untrained(graph: Graph) -> bool:
     """Whether it has convolutions but no batch norms, and most of their biases are still zero."""
     values = graph.values()
     sums = (y.inputs for y in values if y.op is ops.add)
-    moved = {x for inputs in sums if any(x.data is not None and x.data.any() for x in inputs) for x in inputs}
+    moved = {x for inputs in sums if any(map(_is_nonzero_constant, inputs)) for x in inputs}
     moved |= {x for y in values[::-1] if y in moved and y.op in (ops.reshape, ops.transpose) for x in y.inputs}
     layers = [y not in moved for y in values if y.op is ops.conv]
     return all(y.op is not ops.batch_norm for y in values) and sum(layers) > len(layers) / 2
