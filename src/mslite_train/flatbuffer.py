@@ -15,7 +15,7 @@ from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_TABLES
 
 _CACHE_LINE = 64
-_CODES = {"bool": "?", "i8": "b", "u8": "B", "i32": "i", "u32": "I", "i64": "q", "f32": "f", "f64": "d"}
+_CODES = {"bool": "?", "i8": "b", "u8": "B", "u16": "H", "i32": "i", "u32": "I", "i64": "q", "f32": "f", "f64": "d"}
 _SCALARS = {name: struct.Struct("<" + code) for name, code in _CODES.items()}
 _U32, _I32 = _SCALARS["u32"], _SCALARS["i32"]
 _SLOT_WRITERS = {
@@ -61,7 +61,10 @@ class Schema:
 
 @cache
 def layout(text: str) -> tuple[Field, ...]:
-    """Parse `name:type=default ...`. A type is a scalar, `str`, `bytes`, `union` or a table; `[]` makes a vector."""
+    """Parse `name:type=default ...`. A type is a scalar, `str`, `bytes`, `union` or a table; `[]` makes a vector.
+
+    `A|B` is a union of those tables, which is only read. The field before it says which, counting from 1.
+    """
     fields = []
     for item in text.split():
         name, _, rest = item.partition(":")
@@ -145,6 +148,7 @@ class Reader:
                 table[field.name] = number
             else:
                 kind = _member(self._schema, table[before]) if field.type == "union" else field.type
+                kind = _alternative(field, table[before]) if "|" in kind else kind
                 target = place + number if number else self._follow(place)
                 table[field.name] = (self._shared_value if kind in _SHARED else self._value)(target, kind)
         return table
@@ -190,6 +194,13 @@ def _member(schema: Schema, number: int) -> str:
     if not 1 <= number <= len(schema.union):
         raise ModelError(f"it has operator number {number}, which is damaged or newer than MindSpore Lite 2.6")
     return schema.union[number - 1]
+
+
+def _alternative(field: Field, number: int) -> str:
+    tables = field.type.split("|")
+    if not 1 <= number <= len(tables):
+        raise ModelError(f"it has {field.name} of the kind {number}, which is damaged or not supported")
+    return tables[number - 1]
 
 
 class Writer:

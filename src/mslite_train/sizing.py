@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from mslite_train.arguments import suggestion, whole_number
 from mslite_train.errors import InputError, InputTypeError, ModelError, UnsupportedError
@@ -45,11 +46,58 @@ class Sizing:
 
     def _built(self, shapes: Mapping[str, Shape]) -> Graph:
         try:
-            return self._source.build(shapes)
+            return self._with_given_batch(shapes)
         except ModelError:
             for name in (name for name, axes in self._open.items() if axes != [self._axes.get(name, 0)]):
                 raise self._ask_for_shape(name) from None
             raise
+
+    def _static_batch_axis(self, shapes: Mapping[str, Shape]) -> int | None:
+        """The batch axis of the first input, if the source has a static size there and `shapes` has another."""
+        name = next((name for name, shape in shapes.items() if shape), None)
+        if name is None:
+            return None
+        declared = self._source.shapes[name]
+        changed = [
+            at for at, size in enumerate(shapes[name]) if size != declared[at] and not self._source.is_open(name, at)
+        ]
+        if name in self._axes:
+            return self._axes[name] if self._axes[name] in changed else None
+        if len(declared) == 3 and declared[:2] == shapes[name][1:2] * 2 == (1, 1):
+            return None  # This may be one step of a time-first sequence, which is to get more steps.
+        if len(declared) > 2 and changed == [1] and declared[0] > declared[1] == 1:
+            return 1
+        return 0 if 0 in changed else None
+
+    def _with_given_batch(self, shapes: Mapping[str, Shape]) -> Graph:
+        """A source with a static batch may have that size in its slices and reshapes, where it would mix samples."""
+        build, axis = self._source.build, self._static_batch_axis(shapes)
+        if axis is None:
+            return build(shapes)
+        with contextlib.suppress(ModelError):
+            if batch.batched_along(direct := build(shapes), axis, self._axes).rows_apart:
+                return direct
+        first = next(name for name, shape in shapes.items() if shape)
+        old, new = self._source.shapes[first][axis], shapes[first][axis]
+        stored = {
+            name: tuple(
+                old if (own, n) == (old, new) else n for own, n in zip(self._source.shapes[name], shape, strict=True)
+            )
+            for name, shape in shapes.items()
+        }
+        model = batch.batched_along(build(stored), axis, self._axes)
+        if model.rows_apart is not None:
+            grown = batch.with_rows(model, new)
+            if all(x.shape == shapes[x.name] for x in grown.inputs):
+                return grown
+        direct = build(shapes)
+        with contextlib.suppress(UnsupportedError):  # NumPy cannot run native nodes.
+            if old == 1 and not batch.agree_row_by_row(model, replace(direct, batch_axes=model.batch_axes)):
+                raise ModelError(
+                    f"it is made for a batch of 1, and mixes the {new} samples that input_shapes gives {first!r}. "
+                    "Export it with a dynamic batch axis"
+                )
+        return direct
 
     def _batched(self, graph: Graph, rows: int | None) -> Graph:
         """The first axis holds the batch, unless its entries get mixed and those of another do not."""

@@ -11,7 +11,9 @@ TYPES = {
         "float32": 0, "float16": 1, "int32": 2, "uint8": 3, "int64": 4, "bool": 6, "int16": 7, "int8": 9, "float64": 10,
     }.items()
 }  # fmt: skip
-INT4 = 17
+# The types that share their bytes: what they are read as, and their bits.
+PACKED_TYPES = {17: (np.dtype(np.int8), 4), 19: (np.dtype(np.int8), 2), 20: (np.dtype(np.uint8), 4)}
+BLOCKWISE = 2  # A kind of quantization details.
 SAME, VALID = 0, 1
 RELU, RELU6 = 1, 3
 
@@ -43,7 +45,7 @@ OPTIONS = {
     "CONV_2D": (1, f"{_STRIDES} activation:i8 {_GAPS}"),
     "DEPTHWISE_CONV_2D": (2, f"{_STRIDES} multiplier:i32 activation:i8 {_GAPS}"),
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), (5, f"{_STRIDES} width:i32 height:i32 activation:i8")),
-    "FULLY_CONNECTED": (8, "activation:i8 weights_format:i8 keep_axes:bool"),
+    "FULLY_CONNECTED": (8, "activation:i8 weights_format:i8 keep_axes:bool asymmetric:bool bias_type:i8 spec:bytes"),
     "SOFTMAX": (9, "beta:f32"),
     "CONCATENATION": (10, "axis:i32 activation:i8"),
     "ADD": (11, "activation:i8"),
@@ -90,10 +92,16 @@ _TABLES = {
     "Code": "short_number:i8 custom:str version:i32=1 number:i32",
     "Subgraph": "tensors:Tensor[] inputs:i32[] outputs:i32[] operators:Operator[] name:str",
     "Tensor": (
-        "shape:i32[] type:i8 buffer:u32 name:str quantization:Quantization variable:bool sparsity:Empty "
-        "signature:i32[] has_rank:bool"
+        "shape:i32[] type:i8 buffer:u32 name:str quantization:Quantization variable:bool sparsity:Sparsity "
+        "signature:i32[] has_rank:bool variants:Empty[] external_buffer:u32"
     ),
-    "Quantization": "min:f32[] max:f32[] scales:f32[] zeros:i64[] details_kind:u8 details:Empty axis:i32",
+    "Quantization": "min:f32[] max:f32[] scales:f32[] zeros:i64[] details_kind:u8 details:Empty|Blocks|Empty axis:i32",
+    "Blocks": "scales:i32 zeros:i32 block_size:i32 block_shape:i32[]",
+    "Sparsity": "order:i32[] block_axes:i32[] levels:Level[]",
+    "Level": "format:i8 size:i32 segments_kind:u8 segments:I32|U16|U8 indices_kind:u8 indices:I32|U16|U8",
+    "I32": "values:i32[]",
+    "U16": "values:u16[]",
+    "U8": "values:u8[]",
     "Operator": "code:u32 inputs:i32[] outputs:i32[] options_kind:u8 options:union",
     "Buffer": "data:bytes offset:i64 size:i64",
     "Metadata": "name:str buffer:u32",

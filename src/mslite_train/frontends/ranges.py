@@ -8,14 +8,28 @@ import numpy as np
 
 from mslite_train import ops
 from mslite_train.ir import DType, Graph, Value, rebuilt
+from mslite_train.msfile.manifest import Quantized
 
+_BITS = (2, 4, 8, 16, 32, 64)
+_INTEGERS = {f"int{n}": (-(2 ** (n - 1)), 2 ** (n - 1) - 1) for n in _BITS} | {f"uint{n}": (0, 2**n - 1) for n in _BITS}
 NOTICE = "The model is quantized, and becomes a float32 one with the same ranges, which takes and gives real values."
 _WITHIN = (ops.reshape, ops.transpose, ops.crop, ops.take, ops.broadcast, ops.max_pool, ops.reduce_max, ops.pad)
-_BOUNDED = (ops.softmax, ops.log_softmax, ops.sigmoid, ops.tanh)
+_BOUNDED = {ops.softmax: (0, 1), ops.sigmoid: (0, 1), ops.tanh: (-1, 1), ops.relu: (0, np.inf), ops.relu6: (0, 6)}
 
 
-def ends_of(dtype: DType, scale: float, zero: int) -> tuple[float, float]:
-    return float((np.iinfo(dtype).min - zero) * scale), float((np.iinfo(dtype).max - zero) * scale)
+def integer_ends(dtype: DType | str) -> tuple[int, int]:
+    """By the type's name, since NumPy does not know those of fewer than 8 bits. Raises KeyError for other types."""
+    return _INTEGERS[str(dtype)]
+
+
+def ends_of(dtype: DType | str, scale: float, zero: int) -> tuple[float, float]:
+    low, high = integer_ends(dtype)
+    return float((low - zero) * scale), float((high - zero) * scale)
+
+
+def rescaling(old: Quantized, new: Quantized) -> tuple[float, float]:
+    """The factor and the shift for real values whose integers are written with `old`, and read with `new`."""
+    return new.scale / old.scale, (old.zero - new.zero) * new.scale
 
 
 def with_free_outputs(graph: Graph) -> Graph:
@@ -25,7 +39,7 @@ def with_free_outputs(graph: Graph) -> Graph:
         if y.op in (ops.reshape, ops.transpose) and depth and (x := freed(y.inputs[0], depth - 1)) is not y.inputs[0]:
             return rebuilt(y, [x])
         is_relu6 = y.attrs.get("low") == 0 and abs(y.attrs["high"] - 6) < 0.05
-        return y.inputs[0] if y.attrs.get("of_range") and not is_relu6 else y
+        return freed(y.inputs[0], depth) if y.attrs.get("of_range") and not is_relu6 else y
 
     return replace(graph, outputs={name: freed(y) for name, y in graph.outputs.items()})
 
@@ -35,8 +49,16 @@ def in_range(x: Value, low: float, high: float) -> Value:
     source, slack = x, (high - low) / 255
     while source.op in _WITHIN:
         source = source.inputs[0]
-    own = (0, 6) if source.op is ops.relu6 else (source.attrs.get("low", -np.inf), source.attrs.get("high", np.inf))
-    if source.op in _BOUNDED or "quantized" in source.attrs or (low - slack <= own[0] and own[1] <= high + slack):
+    own_low, own_high = _own_range(source)
+    if low - slack <= own_low and own_high <= high + slack:
         return x
-    x = ops.relu(x) if low == 0 and source.op not in (ops.relu, ops.relu6) else x
+    x = ops.relu(x) if low == 0 and own_low < 0 else x
     return ops.clamp(x, low=low, high=high, of_range=True)
+
+
+def _own_range(x: Value) -> tuple[float, float]:
+    if "quantized" in x.attrs:
+        return ends_of(*x.attrs["quantized"])
+    if x.op in _BOUNDED:
+        return _BOUNDED[x.op]
+    return x.attrs.get("low", -np.inf), x.attrs.get("high", np.inf)

@@ -1,34 +1,25 @@
-"""The tensors and operators of a .tflite file, with quantized and half-precision numbers as float32."""
+"""The subgraphs and operators of a .tflite file, each with its constants as its kernel in LiteRT reads them."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mslite_train.flatbuffer import Reader, Table, layout
-from mslite_train.ir import FLOAT, Array, DType, Shape, need
-from mslite_train.msfile.manifest import LEGEND_KEY, Legend, Quantized, legend_from
-from mslite_train.tflite_schema import INT4, OPERATORS, OPTIONS, SCHEMA, TYPES
+from mslite_train.frontends.tflite.tensors import Tensor, has_scales, stored_numbers, tensor_of
+from mslite_train.ir import FLOAT, need
+from mslite_train.limits import MAX_FILE_BYTES
+from mslite_train.msfile.manifest import LEGEND_KEY, Legend, legend_from
+from mslite_train.tflite_schema import OPERATORS, OPTIONS, SCHEMA
 
-_DTYPES, _NAMES = {code: dtype for dtype, code in TYPES.items()}, list(OPERATORS)
-
-
-@dataclass(eq=False)
-class Tensor:
-    """`signature` has -1 for an open size. `dtype` is None for a type that holds no plain numbers."""
-
-    name: str
-    shape: Shape
-    signature: Shape
-    dtype: DType | None
-    data: Array | None
-    quantized: Quantized | None
-    is_variable: bool
-    scales: int = 0  # How many it has.
+BIASES = {"FULLY_CONNECTED": 2, "CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "CONV_3D": 2, "TRANSPOSE_CONV": 3}
+# With quantized weights and a float result, these are hybrid kernels.
+_HYBRID = (*BIASES, "BATCH_MATMUL", "EMBEDDING_LOOKUP", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+_NAMES = list(OPERATORS)
 
 
 @dataclass(eq=False)
@@ -37,6 +28,7 @@ class Operator:
     inputs: list[Tensor | None]
     outputs: list[Tensor]
     options: Table
+    padding_row: int | None = None  # Of the embedding that it reads.
 
     @property
     def name(self) -> str:
@@ -62,41 +54,6 @@ class File:
     legend: Legend
 
 
-def _numbers(table: Table, raw: memoryview, shape: Shape) -> Array:
-    name, count = table["name"], math.prod(shape)
-    need(table["sparsity"] is None, f"its tensor {name!r} is sparse. Convert the model without that optimization")
-    if table["type"] == INT4:
-        halves = np.frombuffer(raw, np.int8)
-        return np.stack([(halves << 4) >> 4, halves >> 4], 1).ravel()[:count].reshape(shape)
-    fits = len(raw) == count * (dtype := _DTYPES[table["type"]]).itemsize
-    need(fits, f"it is damaged: its tensor {name!r} has {len(raw)} bytes for the shape {shape}")
-    return (
-        np.frombuffer(raw, np.uint8).astype(bool).reshape(shape)
-        if dtype.kind == "b"
-        else np.frombuffer(raw, dtype).reshape(shape)
-    )
-
-
-def _tensor(table: Table, raw: memoryview | None) -> Tensor:
-    shape, grid, name = table["shape"] or (), table["quantization"] or {}, table["name"] or ""
-    dtype = np.dtype(np.int8) if table["type"] == INT4 else _DTYPES.get(table["type"])
-    need(min(shape, default=0) >= 0 and "\0" not in name, f"it is damaged: its tensor {name!r} has the shape {shape}")
-    data, quantized = _numbers(table, raw, shape) if raw and dtype else None, None
-    if dtype and dtype.kind in "iu" and (scales := grid.get("scales")):
-        need(all(0 <= scale < math.inf for scale in scales), f"it is damaged: its tensor {name!r} has a bad scale")
-        zeros = grid["zeros"] or (0,)
-        quantized, dtype = Quantized(dtype.name, scales[0], zeros[0]), FLOAT
-        if data is not None:
-            along = [-1 if axis == grid["axis"] or data.ndim == 1 else 1 for axis in range(data.ndim)]
-            data = np.asarray((data - np.reshape(zeros, along)) * np.reshape(scales, along)).reshape(shape)
-    if dtype and dtype.kind == "f":
-        dtype, data = FLOAT, None if data is None else data.astype(FLOAT)
-    signature = table["signature"] if len(table["signature"] or ()) == len(shape) else None
-    return Tensor(
-        name, shape, signature or shape, dtype, data, quantized, table["variable"], len(grid.get("scales") or ())
-    )
-
-
 def _operator(table: Table, codes: list[str], tensors: list[Tensor]) -> Operator:
     kind, inputs = codes[table["code"]], [None if at == -1 else tensors[at] for at in table["inputs"] or ()]
     number, fields = OPTIONS.get(kind, (0, ""))
@@ -105,16 +62,63 @@ def _operator(table: Table, codes: list[str], tensors: list[Tensor]) -> Operator
     return Operator(kind, inputs, [tensors[at] for at in table["outputs"] or ()], options)
 
 
-def _subgraph(table: Table, codes: list[str], buffers: list[memoryview | None]) -> Subgraph:
-    stored = [buffers[tensor["buffer"]] if tensor["buffer"] else None for tensor in table["tensors"]]
+def _tensors(table: Table, codes: list[str], buffers: list[memoryview | None]) -> list[Tensor]:
+    entries = list(table["tensors"])
+    raws = [buffers[entry["buffer"]] if entry["buffer"] else None for entry in entries]
     distinct = sum(len(raw or b"") for raw in buffers)
-    need(sum(len(raw or b"") for raw in stored) <= 64 * distinct + 2**24, "it is damaged: its tensors overlap")
-    tensors, operators = list(map(_tensor, table["tensors"], stored)), []
+    need(sum(len(raw or b"") for raw in raws) <= 64 * distinct + 2**24, "it is damaged: its tensors overlap")
+    stored = list(map(stored_numbers, entries, raws))
+    for operator in table["operators"] or ():
+        if codes[operator["code"]] == "DENSIFY":
+            (source,), (result,) = operator["inputs"], operator["outputs"]
+            need(stored[source] is not None, "it is damaged: a DENSIFY operator reads no constant")
+            # The layer that reads the result goes by that tensor's scales.
+            scaled = entries[result if has_scales(entries[result]) else source]
+            stored[result], entries[result] = stored[source], entries[source] | {"quantization": scaled["quantization"]}
+    return [tensor_of(entry, numbers, stored) for entry, numbers in zip(entries, stored, strict=True)]
+
+
+def _as_hybrid(operator: Operator, signed: dict[Tensor, Tensor]) -> None:
+    """Hybrid kernels read weights as signed and symmetric. Early converters labelled those weights as unsigned."""
+    for at, x in enumerate(operator.inputs):
+        if not (x and x.data is not None) or (at == 0 and operator.kind != "BATCH_MATMUL"):  # Indices, or a shape.
+            continue
+        need(x.dtype == FLOAT, f"at its {operator}, the integer weights {x.name!r} have no scale")
+        if not x.integers:
+            continue
+        need(
+            not x.integers.zeros.any(),
+            f"at its {operator}, the weights {x.name!r} have a zero point, which LiteRT ignores beside float values. "
+            "Convert the model again",
+        )
+        if x.integers.values.dtype == np.uint8 and x not in signed:
+            signed[x] = x.read_as(replace(x.integers, values=x.integers.values.view(np.int8)))
+        operator.inputs[at] = signed.get(x, x)
+
+
+def _scale_bias(layer: Operator) -> None:
+    """An integer kernel adds the bias to its sums as it is stored, so the bias has their scale whatever it states."""
+    at = BIASES[layer.kind]
+    x, weights = layer.inputs[2 if layer.kind == "TRANSPOSE_CONV" else 0], layer.inputs[1]
+    bias = layer.inputs[at] if len(layer.inputs) > at else None
+    if not (x and x.quantized and weights and weights.integers and bias and bias.integers):
+        return
+    scaled = bias.read_as(replace(bias.integers, scales=x.quantized.scale * weights.integers.scales.ravel()))
+    if not np.allclose(np.asarray(scaled.data), np.asarray(bias.data), rtol=1e-3, atol=0):
+        layer.inputs[at] = scaled
+
+
+def _subgraph(table: Table, codes: list[str], buffers: list[memoryview | None]) -> Subgraph:
+    tensors, operators, signed = _tensors(table, codes, buffers), [], dict[Tensor, Tensor]()
     for operator in (_operator(entry, codes, tensors) for entry in table["operators"] or ()):
         if operator.kind == "DEQUANTIZE" and (source := operator.inputs[0]) and source.data is not None:
             operator.outputs[0].data, operator.outputs[0].name = source.data, source.name
-        else:
+        elif operator.kind != "DENSIFY":
             operators.append(operator)
+        if operator.kind in _HYBRID and operator.outputs[0].dtype == FLOAT and not operator.outputs[0].quantized:
+            _as_hybrid(operator, signed)
+        elif operator.kind in BIASES:
+            _scale_bias(operator)
     return Subgraph(
         [tensors[at] for at in table["inputs"] or ()], [tensors[at] for at in table["outputs"] or ()], operators
     )
@@ -132,11 +136,13 @@ def read(data: bytes) -> File:
     model = Reader(view, SCHEMA).root("Model")
     buffers = [view[b["offset"] :][: b["size"]] if b["offset"] > 1 else b["data"] for b in model["buffers"] or ()]
     codes, legend = list(map(_code, model["codes"] or ())), Legend()
+    entries = [entry for table in model["subgraphs"] for entry in table["tensors"]]
+    size = sum(4 * math.prod(entry["shape"] or ()) for entry in entries if entry["sparsity"] is not None)
+    need(size <= MAX_FILE_BYTES, f"its sparse weights unpack to {size} bytes, and the limit is {MAX_FILE_BYTES}")
     with np.errstate(all="ignore"):
         subgraphs = [_subgraph(table, codes, buffers) for table in model["subgraphs"]]
     for entry in (entry for entry in model["metadata"] or () if entry["name"] == LEGEND_KEY):
         with contextlib.suppress(RecursionError):
             legend = legend_from(json.loads(bytes(buffers[entry["buffer"]])))
-    types = (t for table in model["subgraphs"] for t in table["tensors"])
-    narrow = any(t["type"] != 0 and (t["type"] == 1 or (t["quantization"] or {}).get("scales")) for t in types)
+    narrow = any(entry["type"] == 1 or (entry["type"] != 0 and has_scales(entry)) for entry in entries)
     return File(subgraphs, narrow, model["description"] == "mslite-train", legend)

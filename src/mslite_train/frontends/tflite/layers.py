@@ -39,6 +39,7 @@ def _biased(x: Value, bias: Value | None) -> Value:
 
 def _dense(op: Operator, x: Value, weights: Value, bias: Value | None = None) -> Value:
     need(not op.options["weights_format"], "its weights are shuffled")
+    need(not op.options["spec"], "it has a quantization spec, which is not supported. Use the float32 or int8 file")
     rows = x if op.options["keep_axes"] else ops.view(x, -1, weights.shape[1])
     return _biased(ops.product(rows, weights, flip_b=True), bias)
 

@@ -107,9 +107,15 @@ def _gather(op: Operator, x: Value, indices: Value) -> Value:
     axis, batch = ops.axis_of(op.options["axis"], x.rank), op.options["batch_axes"]
     if not batch:
         is_one = indices.known is not None and not indices.rank
-        return ops.select(x, axis, numbers(indices)[0]) if is_one else ops.gather(x, indices, axis)
+        return ops.select(x, axis, numbers(indices)[0]) if is_one else ops.gather(x, indices, axis, op.padding_row)
     need(axis == batch % indices.rank, "it has axes between those of the batch and the one that it indexes")
     return ops.gather_nd(x, ops.unsqueeze(indices, -1), axis)
+
+
+def _gather_nd(op: Operator, x: Value, indices: Value) -> Value:
+    if op.padding_row is not None and indices.shape[-1] == 1:  # Converters from PyTorch write an embedding so.
+        return ops.gather(x, ops.squeeze(indices, -1), 0, op.padding_row)
+    return ops.gather_nd(x, indices)
 
 
 def _scatter(op: Operator, indices: Value, updates: Value, shape: Value) -> Value:
@@ -202,8 +208,8 @@ RULES: dict[str, Rule] = {
     "TILE": lambda op, x, repeats: ops.tile(x, numbers(repeats)),
     "BROADCAST_TO": lambda op, x, shape: ops.expand(x, tuple(numbers(shape))),
     "GATHER": _gather,
-    "GATHER_ND": lambda op, x, indices: ops.gather_nd(x, indices),
-    "EMBEDDING_LOOKUP": lambda op, indices, table: ops.gather(table, indices, 0),
+    "GATHER_ND": _gather_nd,
+    "EMBEDDING_LOOKUP": lambda op, indices, table: ops.gather(table, indices, 0, op.padding_row),
     "SCATTER_ND": _scatter,
     "ONE_HOT": _one_hot,
     "REVERSE_V2": _reverse,

@@ -7,19 +7,20 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from mslite_train import ops
+from mslite_train.frontends.fixed import frozen_by_default, padding_row
 from mslite_train.frontends.source import PREPROCESSING, RESTORED, Use, copies_of_merged
-from mslite_train.frontends.tflite.file import File, Operator, Subgraph, Tensor
+from mslite_train.frontends.tflite.file import BIASES, File, Operator, Subgraph
+from mslite_train.frontends.tflite.tensors import Tensor
 from mslite_train.ir import FLOAT, Role, Value, constant, literal
 
 Place = tuple[Operator, int]
 
-_BIASES = {"FULLY_CONNECTED": 2, "CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "CONV_3D": 2, "TRANSPOSE_CONV": 3}
-_LAYERS = (*_BIASES, "PRELU", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+_LAYERS = (*BIASES, "PRELU", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 # The order in which a filter's axes are kept.
 _FILTERS = {
     "CONV_2D": (0, 1, 2, 3),
@@ -27,6 +28,7 @@ _FILTERS = {
     "TRANSPOSE_CONV": (3, 1, 2, 0),
     "CONV_3D": (4, 0, 1, 2, 3),
 }
+_TABLES = {"GATHER": 0, "GATHER_ND": 0, "EMBEDDING_LOOKUP": 1}
 _ARITHMETIC = ("ADD", "SUB", "MUL", "DIV")
 _VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BATCH_TO_SPACE_ND", "CAST", "QUANTIZE", "DEQUANTIZE")
 _SETTINGS = re.compile(r"SELECT.*|M..IMUM|.*EQUAL|LESS|GREATER|POW|PAD.*|FILL|ONE_HOT|FLOOR_.*|custom Flex.*")
@@ -64,7 +66,7 @@ class _Classifier:
 
     def lacks_a_bias(self, layer: Operator) -> bool:
         """Of two products that are added, as in a recurrent cell, the first has the bias."""
-        weights, at = layer.inputs[1], _BIASES[layer.kind]
+        weights, at = layer.inputs[1], BIASES[layer.kind]
         if any(layer.inputs[at:]) or not weights or weights.data is None or self.has_a_later_bias(layer):
             return False
         found = self._sum_after(layer)
@@ -82,9 +84,7 @@ class _Classifier:
             if position == (2 if kind == "TRANSPOSE_CONV" else 0) or x.is_variable:
                 return Role.LITERAL
             has_none = kind == "DEPTHWISE_CONV_2D" and _SEPARABLE.search(operator.name)
-            is_spare = (
-                position == _BIASES.get(kind) and not data.any() and (has_none or self.has_a_later_bias(operator))
-            )
+            is_spare = position == BIASES.get(kind) and not data.any() and (has_none or self.has_a_later_bias(operator))
             return Role.BUFFER if is_spare else Role.PARAMETER
         is_mask = data.min() <= -1e4 and np.isin(data, (0, data.min())).all()
         if is_mask or (kind in ("WHILE", "IF", "DYNAMIC_UPDATE_SLICE") and not data.any()):
@@ -100,7 +100,7 @@ class _Classifier:
 
 def _is_trained(operator: Operator) -> bool:
     """Fresh biases are zeros, or in an LSTM zeros and ones."""
-    biases = operator.inputs[_BIASES.get(operator.kind, 0) :] if operator.kind in (*_BIASES, "ADD") else ()
+    biases = operator.inputs[BIASES.get(operator.kind, 0) :] if operator.kind in (*BIASES, "ADD") else ()
     return any(x and x.data is not None and x.dtype == FLOAT and len(np.unique(x.data)) > 2 for x in biases)
 
 
@@ -111,10 +111,10 @@ def _restore_biases(file: File, classifier: _Classifier) -> None:
         for layer in reversed(subgraph.operators):
             if _is_trained(layer):
                 break
-            if layer.kind in _BIASES and classifier.lacks_a_bias(layer) and (weights := layer.inputs[1]):
+            if layer.kind in BIASES and classifier.lacks_a_bias(layer) and (weights := layer.inputs[1]):
                 shape = (weights.shape[-1 if layer.kind in ("CONV_3D", "DEPTHWISE_CONV_2D") else 0],)
                 bias = Tensor(weights.name + RESTORED, shape, shape, FLOAT, np.zeros(shape, FLOAT), None, False)
-                layer.inputs[_BIASES[layer.kind] :] = [restored.setdefault(weights, bias)]
+                layer.inputs[BIASES[layer.kind] :] = [restored.setdefault(weights, bias)]
 
 
 def _places(operators: list[Operator]) -> Iterator[tuple[Place, Tensor]]:
@@ -169,6 +169,23 @@ def constants_of(file: File) -> dict[Place, Value]:
             taken.add(values[key].name)
         found[place] = values[key]
     return found
+
+
+def frozen_of(constants: Mapping[Place, Value], *, quantized: bool) -> frozenset[str]:
+    parameters = {x.name: np.asarray(x.data) for x in constants.values() if x.role is Role.PARAMETER}
+    biases = [
+        (constants[operator, 1].name, bias.name)
+        for (operator, at), bias in constants.items()
+        if BIASES.get(operator.kind) == at and (operator, 1) in constants
+    ]
+    return frozen_by_default(parameters, quantized=quantized, biases=biases)
+
+
+def mark_padding_rows(constants: Mapping[Place, Value]) -> None:
+    """On each operator that looks up rows of an embedding."""
+    for (operator, at), table in constants.items():
+        if _TABLES.get(operator.kind) == at and not operator.options.get("axis") and table.role is Role.PARAMETER:
+            operator.padding_row = padding_row(np.asarray(table.data))
 
 
 def as_kept(operator: Operator, filters: Value) -> Value:

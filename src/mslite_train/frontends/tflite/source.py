@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
 
+from mslite_train import ops
 from mslite_train.errors import ModelError
 from mslite_train.frontends import ranges
 from mslite_train.frontends.source import Source, as_damage
 from mslite_train.frontends.tflite import layers, movement
-from mslite_train.frontends.tflite.file import File, Operator, Subgraph, Tensor, read
-from mslite_train.frontends.tflite.parameters import BATCH_NORM, Place, constants_of
+from mslite_train.frontends.tflite.file import File, Operator, Subgraph, read
+from mslite_train.frontends.tflite.parameters import BATCH_NORM, Place, constants_of, frozen_of, mark_padding_rows
+from mslite_train.frontends.tflite.tensors import Tensor
 from mslite_train.ir import FLOAT, Graph, Role, Shape, Value, literal, need, scope
 from mslite_train.limits import MAX_NODES, MAX_RANK
 from mslite_train.passes import batch
@@ -24,6 +26,12 @@ from mslite_train.passes.masking import with_safe_masks
 RULES = layers.RULES | movement.RULES
 CONTROL = ("WHILE", "IF", "CALL_ONCE", "VAR_HANDLE", "ASSIGN_VARIABLE", "READ_VARIABLE")
 _DEEPEST = 32
+# Their kernels copy the integers of the first input, and do not look at its scale or at the result's.
+_COPYING = (
+    "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "GATHER", "GATHER_ND", "SLICE", "STRIDED_SLICE", "TILE",
+    "BROADCAST_TO", "REVERSE_V2", "SPACE_TO_DEPTH", "DEPTH_TO_SPACE", "MAX_POOL_2D", "AVERAGE_POOL_2D",
+    "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "CAST",
+)  # fmt: skip
 
 
 @contextlib.contextmanager
@@ -100,13 +108,28 @@ class _Importer:
 
 def _computed(rules: Mapping[str, layers.Rule], op: Operator, inputs: Sequence[Any]) -> list[Any]:
     need(op.kind in rules, "the operator is not supported. If the model is from Keras, start from its .keras file")
+    if op.kind in _COPYING:
+        inputs = [_with_result_scale(op, inputs[0]), *inputs[1:]]
     found = rules[op.kind](op, *inputs)
     results = [layers.ACTIVATIONS[op.options.get("activation", 0)](found)] if isinstance(found, Value) else list(found)
     for at, (tensor, y) in enumerate(zip(op.outputs, results, strict=True)):
         need(not isinstance(y, Value) or min(y.shape, default=0) >= 0, "it has a negative size")
-        if (grid := tensor.quantized) and y.varies:
+        if (grid := tensor.quantized) and (y.varies or op.kind == "QUANTIZE"):
             results[at] = ranges.in_range(y, *ranges.ends_of(np.dtype(grid.dtype), grid.scale, grid.zero))
     return results
+
+
+def _with_result_scale(op: Operator, x: Value) -> Value:
+    """The real values that the integers of the operator's first input stand for in its result."""
+    source, target = op.inputs[0], op.outputs[0]
+    if not (source and source.scales == 1 and source.quantized and (target.quantized or op.kind == "CAST")):
+        return x
+    old, new = source.quantized, target.quantized or replace(source.quantized, scale=1.0, zero=0)
+    if not old.scale or (old.scale, old.zero) == (new.scale, new.zero):
+        return x
+    factor, shift = ranges.rescaling(old, new)
+    y = x * factor + shift
+    return y if target.dtype == FLOAT else ops.rint(y)
 
 
 def _input(x: Tensor, shape: Shape) -> Value:
@@ -120,6 +143,8 @@ def open_tflite(data: bytes, wanted: Sequence[str] = ()) -> Source:
     with _as_damage("it is damaged"):
         file = read(data)
         main, constants = file.subgraphs[0], constants_of(file)
+        mark_padding_rows(constants)
+        frozen = frozen_of(constants, quantized=file.is_quantized)
     chosen = [y for y in main.outputs if y.name in wanted]
     outputs = chosen if len(chosen) == len(wanted) > 0 else main.outputs
     need(main.inputs and outputs and all(y.name for y in outputs), "it has no inputs or no outputs")
@@ -155,6 +180,8 @@ def open_tflite(data: bytes, wanted: Sequence[str] = ()) -> Source:
         build,
         open_axes=open_axes,
         legend=file.legend,
+        frozen=frozen,
+        folds_scaling=True,
         notice=ranges.NOTICE * file.is_quantized,
         has_folded_norms=any(BATCH_NORM.search(y.name) for op in main.operators for y in op.outputs),
         has_plain_scales=bool(dense) and all(x and x.scales == 1 for x in dense),
