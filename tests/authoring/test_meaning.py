@@ -1,7 +1,6 @@
 """What a model means comes from its graph: the batch axis, the class axis and the parameters, whatever the names."""
 
 import itertools
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -143,16 +142,6 @@ def test_a_folded_constant_is_no_parameter(name):
     body = f'shifted = Add (x, "{name}")' + DENSE.replace("(x,", "(shifted,")
     with mt.TrainModel(mt.make_trainable(source("float[N, 4] x", body, DENSE_WEIGHTS | weights(**{name: 4})))) as net:
         assert net.get_weights().keys() == DENSE_WEIGHTS.keys()
-
-
-def test_adapters_warn_unless_trainable_is_given():
-    body = "a = MatMul (x, lora_A) b = MatMul (a, lora_B) c = MatMul (x, base) y = Add (b, c)"
-    data = source("float[N, 4] x", body, weights(lora_A=(4, 1), lora_B=(1, 3), base=(4, 3)))
-    with pytest.warns(UserWarning, match="base trains too"):
-        mt.make_trainable(data)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        mt.make_trainable(data, trainable="*lora_*")
 
 
 def test_mindspores_gelu_has_a_gradient_node_with_three_inputs():

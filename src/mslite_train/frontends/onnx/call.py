@@ -12,21 +12,45 @@ from onnx import helper, numpy_helper
 
 from mslite_train import ops
 from mslite_train.errors import ModelError
-from mslite_train.ir import FLOAT, Array, DType, Value, evaluate, literal
+from mslite_train.ir import FLOAT, Array, DType, Shape, Value, evaluate, literal
 
 Term: TypeAlias = Value | list[Value]  # A tensor, or a sequence.
 Rule: TypeAlias = Callable[..., Term | tuple[Term, ...]]  # Takes the call and its inputs, with None for one left out.
 
 
 @dataclass(frozen=True)
+class Ends:
+    """The range of a quantized tensor. Several ranges lie along `axis`, each for `block` entries if that is set."""
+
+    low: Array
+    high: Array
+    axis: int = 0
+    block: int = 0
+
+
+@dataclass(frozen=True)
 class Notes:
-    """What an exporter said of a node, outside its attributes."""
+    """What is known of a node, outside its attributes."""
 
     detached: bool = False
-    padding_row: int | None = None
+    padding_rows: Mapping[int, int] | None = None  # By the position of the table among its inputs.
     dropout: float = 0.0
     attention: bool = False
-    ends: tuple[float, float] | None = None  # Of the grid that its result was quantized to.
+    ends: Ends | None = None  # Of the integers that its result was quantized to.
+
+    def padding_row(self, position: int) -> int | None:
+        return (self.padding_rows or {}).get(position)
+
+
+def spread(part: Array, shape: Shape, axis: int, block: int) -> Array:
+    """Scales or zero points, so that they broadcast to a tensor of that shape."""
+    if block and part.ndim == len(shape):
+        return part.take(np.arange(shape[axis]) // block, axis)
+    if part.size == 1:
+        return part.reshape(())
+    if part.ndim == len(shape):
+        return part
+    return part.reshape([-1 if at == axis % len(shape) else 1 for at in range(len(shape))])
 
 
 def dtype_of(code: int) -> DType:

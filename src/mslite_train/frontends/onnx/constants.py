@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,24 @@ PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _LAYERS = (*PRODUCTS[:3], "PRelu", "LSTM", "GRU", "RNN")
 
 
+def kind_of(node: onnx.NodeProto) -> str:
+    """The operator of a layer, whether or not ONNX Runtime has fused it with its neighbours."""
+    return "MatMul" if node.op_type == "TransposeMatMul" else str(node.op_type).removeprefix("Fused")
+
+
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph itself, and then its branches and the bodies of its loops."""
+    yield graph
+    for node in graph.node:
+        if node.op_type in ("If", "Loop", "Scan"):
+            yield from (inner for a in node.attribute if a.HasField("g") for inner in graphs_in(a.g))
+
+
+def is_mask(array: Array) -> bool:
+    """Whether it is one that is added to attention's scores."""
+    return bool(array.min(initial=0) <= -1e4 and np.isin(array, (0, array.min())).all())
+
+
 @dataclass
 class Constants:
     """The initializers by name. Those without a role are literals. The methods edit the graph's nodes."""
@@ -27,9 +46,16 @@ class Constants:
     roles: dict[str, Role] = field(default_factory=dict)
     notes: dict[str, Notes] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
+    origins: dict[str, str] = field(default_factory=dict)  # The parameters that an exporter made a constant from.
 
     def __post_init__(self) -> None:
-        self.producers = {name: node for node in self.graph.node for name in node.output}
+        self.producers = {name: node for node in self.nodes() for name in node.output}
+
+    def nodes(self) -> Iterator[onnx.NodeProto]:
+        return (node for graph in graphs_in(self.graph) for node in graph.node)
+
+    def notes_of(self, node: onnx.NodeProto) -> Notes:
+        return self.notes.get(node.output[0], Notes())
 
     def rename(self, node: onnx.NodeProto, position: int, name: str) -> None:
         old = node.input[position]
@@ -70,15 +96,18 @@ class Constants:
     def of_layers(self) -> set[str]:
         """The constants that stand where a layer has its parameters."""
         found = set()
-        for node in self.graph.node:
-            if node.op_type in _LAYERS or node.op_type.endswith("Normalization"):
-                found.update(node.input[1 : 4 if node.op_type in ("LSTM", "GRU", "RNN") else 3])
-            elif node.op_type in ("MatMul", "Gather"):
-                name = self.source_of(node.input[node.op_type == "MatMul"], "Transpose")
-                found.update([name] * (np.ndim(self.arrays.get(name, 0)) == 2))
-            elif node.op_type in ("Add", "Mul") and self._follows_a_layer(node):
+        for node in self.nodes():
+            kind = kind_of(node)
+            if kind in _LAYERS or kind.endswith("Normalization"):
+                found.update(node.input[1 : 4 if kind in ("LSTM", "GRU", "RNN") else 3])
+            elif kind in ("MatMul", "Gather"):
+                name = self.source_of(node.input[kind == "MatMul"], "Transpose")
+                if np.ndim(self.arrays.get(name, 0)) == 2:
+                    found.add(name)
+            elif kind in ("Add", "Mul") and self._follows_a_layer(node):
+                operands = (self.source_of(name, "Reshape", "Unsqueeze") for name in node.input)
                 found.update(
-                    name for name in node.input if np.ndim(self.arrays.get(name, 0)) and _is_line(self.arrays[name])
+                    name for name in operands if np.ndim(self.arrays.get(name, 0)) and _is_line(self.arrays[name])
                 )
         return found
 
@@ -86,7 +115,7 @@ class Constants:
         """As a bias does, and the scale and shift of a group norm, which PyTorch writes as an instance norm."""
         for name in node.input:
             before = self.producers.get(name)
-            if node.op_type == "Add" and before and before.op_type in PRODUCTS:
+            if node.op_type == "Add" and before and kind_of(before) in PRODUCTS:
                 return any(self.source_of(factor, "Transpose") in self.arrays for factor in before.input)
             norm = self.producers.get(self.source_of(name, "Mul", "Reshape"))
             if before and norm and norm is not before and norm.op_type == "InstanceNormalization":

@@ -9,9 +9,10 @@ import onnx
 
 from mslite_train import ops
 from mslite_train.errors import ModelError
+from mslite_train.frontends.onnx import optimized
 from mslite_train.frontends.onnx.call import Call, Rule, Term
 from mslite_train.frontends.onnx.constants import Constants
-from mslite_train.ir import Value, literal, need
+from mslite_train.ir import Shape, Value, literal, need
 
 DOMAIN, BUILDER = "com.microsoft", "onnxruntime-genai"
 _DENSE = ".MatMul.weight"
@@ -108,8 +109,37 @@ def _check_is_plain(past: Value | None, others: tuple[Value | None, ...]) -> Non
     need(not any(others), "it has optional inputs that are not supported")
 
 
+def _mask_behind(counts: Value, shape: Shape, less: int = 0) -> Value | None:
+    """The mask of that shape whose ones `counts` has counted in each sample, and then taken `less` from.
+
+    A count stands for the mask only if the padding is on the right. The mask itself is right wherever that is.
+    """
+    x = counts
+    while x.op in (ops.cast, ops.reshape) or (x.op in (ops.add, ops.subtract) and x.inputs[1].number is not None):
+        if x.op in (ops.add, ops.subtract):
+            less += int(x.inputs[1].number or 0) * (1 if x.op is ops.add else -1)
+        x = x.inputs[0]
+    is_count = x.op is ops.reduce_sum and x.attrs["axes"] == (1,) and x.inputs[0].shape == shape and not less
+    return x.inputs[0] if is_count else None
+
+
+def _key_mask(mask: Value, shape: Shape) -> Value:
+    """Which keys count, for scores of that shape. `mask` has a number for each, or the ends and starts of the text."""
+    rows, _, queries, keys = shape
+    if mask.shape == (rows,):
+        mask = _mask_behind(mask, (rows, keys)) or literal(np.arange(keys), mask.dtype) < ops.view(mask, -1, 1)
+    elif mask.shape == (2 * rows,):
+        steps = literal(np.arange(keys), mask.dtype)
+        ends, starts = ops.split(ops.view(mask, -1, 1), 0, [rows, rows])
+        mask = ops.minimum(steps < ends, steps >= starts)
+    fits = mask.shape in ((rows, keys), (1, keys), (rows, 1), (1, 1), (rows, queries, keys))
+    need(fits, f"its mask has the shape {mask.shape}, and needs one number for each key")
+    mask = mask if mask.dtype.kind == "b" else mask > 0
+    return ops.unsqueeze(mask, 1) if mask.rank == 3 else ops.unsqueeze(mask, 1, 2)
+
+
 def _grouped_attention(call: Call, query: Value, *others: Value | None) -> tuple[Value, ...]:
-    """It takes a mask only as the number of tokens in each row, so the padding has to be on the right."""
+    """Its mask is the place of each sample's last token."""
     key, value, past, _, last, _, cos, sin, places, bias = (*others, *[None] * 10)[:10]
     _check_is_plain(past, others[10:])
     count, groups, length = call.get("num_heads"), call.get("kv_num_heads"), query.shape[1]
@@ -132,7 +162,10 @@ def _grouped_attention(call: Call, query: Value, *others: Value | None) -> tuple
     scores = ops.tanh(scores / cap) * cap if (cap := call.get("softcap")) else scores
     assert last
     steps = literal(np.arange(length), last.dtype)
-    beyond = steps > ops.minimum(ops.view(steps, -1, 1), ops.view(last, -1, 1, 1, 1))
+    if padding := _mask_behind(last, query.shape[:2], less=1):
+        beyond = ops.maximum(steps > ops.view(steps, -1, 1), ops.unsqueeze(padding, 1, 2) <= 0)
+    else:
+        beyond = steps > ops.minimum(ops.view(steps, -1, 1), ops.view(last, -1, 1, 1, 1))
     mask = _plus(ops.where(beyond, _HIDDEN, literal(0, scores.dtype)), bias)
     return _joined(ops.product(ops.softmax(scores + mask, axes=(3,)), shared(values))), keys, values
 
@@ -146,8 +179,7 @@ def _attention(call: Call, query: Value, key: Value, value: Value, *others: Valu
     queries, keys, values = (x if x.rank == 4 else _heads(x, count) for x in parts)
     scores, hidden = _plus(_scores(call, queries, keys), extra), call.get("mask_filter_value", -10000.0)
     if padding:
-        need(padding.rank == 2, f"its mask has the shape {padding.shape}, and needs one number for each key")
-        scores += ops.where(ops.unsqueeze(padding, 1, 2) > 0, literal(0, scores.dtype), hidden)
+        scores += ops.where(_key_mask(padding, scores.shape), literal(0, scores.dtype), hidden)
     if call.get("unidirectional"):
         need(queries.shape[2] == keys.shape[2], "causal attention needs as many keys as queries")
         scores += literal(np.triu(np.full(scores.shape[2:], _HIDDEN, scores.dtype), 1))
@@ -155,11 +187,8 @@ def _attention(call: Call, query: Value, key: Value, value: Value, *others: Valu
 
 
 def _self_attention(call: Call, x: Value, weights: Value, bias: Value | None = None, *others: Value | None) -> Value:
-    """Its mask may be the number of tokens in each row."""
     padding, past, extra = (*others, None, None, None)[:3]
     _check_is_plain(past, others[3:])
-    if padding and padding.shape == x.shape[:1]:
-        padding = ops.cast(literal(np.arange(x.shape[1]), padding.dtype) < ops.view(padding, -1, 1), dtype=x.dtype)
     sizes = call.get("qkv_hidden_sizes", [weights.shape[1] // 3] * 3)
     query, key, value = ops.split(_plus(ops.product(x, weights), bias), 2, sizes)
     return _attention(call, query, key, value, None, padding, extra)[0]
@@ -178,3 +207,4 @@ RULES: dict[str, Rule] = {
     "FastGelu": lambda call, x, bias=None: ops.tanh_gelu(_plus(x, bias)),
     "QuickGelu": lambda call, x: x * ops.sigmoid(x * call.get("alpha", 1.702)),
 }
+RULES.update(optimized.RULES)

@@ -23,6 +23,7 @@ RULES: dict[str, Rule] = (
 NEWEST_OPSET = 29  # The rules were checked against the standard up to this one.
 _DEEPEST = 32
 _STANDARD = ("", "ai.onnx")
+_FOR_ONE_CPU = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 
 def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int = 0) -> int:
@@ -122,12 +123,15 @@ class Importer:
             body = next(
                 (f for f in self.model.functions if (f.domain, f.name, getattr(f, "overload", "")) == key), None
             )
-            need(body, f"the operator is from the domain {node.domain!r}, and is not supported")
+            advice = ". Optimize it at the level ORT_ENABLE_EXTENDED or below" if node.domain in _FOR_ONE_CPU else ""
+            need(body, f"the operator is from the domain {node.domain!r}, and is not supported{advice}")
             assert body
             return self._inline(body, node, inputs, {a.name: a for a in body.attribute_proto} | given, notes, layer)
-        schema = _schema(node.op_type, self.opset)
+        # ONNX Runtime's optimizers write this operator into files of opsets that lack it.
+        opset = max(self.opset, 17) if node.op_type == "LayerNormalization" else self.opset
+        schema = _schema(node.op_type, opset)
         _check(schema, node, given)
-        defaults = _defaults(node.op_type, self.opset)
+        defaults = _defaults(node.op_type, opset)
         if node.op_type not in RULES:
             return self._inline(
                 self._definition(schema, node, inputs, given), node, inputs, defaults | given, notes, layer

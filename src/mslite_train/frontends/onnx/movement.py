@@ -18,6 +18,7 @@ from mslite_train.frontends.onnx.call import (
     channels_last,
     dtype_of,
     fixed,
+    spread,
 )
 from mslite_train.frontends.ranges import in_range
 from mslite_train.ir import FLOAT, Value, literal, need
@@ -179,7 +180,12 @@ def _concat_from_sequence(call: Call, parts: list[Value]) -> Value:
 
 
 def _identity(call: Call, x: Value) -> Value:
-    return ops.stand_in(x) if call.notes.detached else in_range(x, *call.notes.ends) if call.notes.ends else x
+    if (ends := call.notes.ends) is None:
+        return ops.stand_in(x) if call.notes.detached else x
+    low, high = (spread(end, x.shape, ends.axis, ends.block) for end in (ends.low, ends.high))
+    if low.size == 1:
+        return in_range(x, low.item(), high.item())
+    return ops.minimum(ops.maximum(x, literal(low, x.dtype)), literal(high, x.dtype))
 
 
 RULES: dict[str, Rule] = {
@@ -208,7 +214,7 @@ RULES: dict[str, Rule] = {
     "ReverseSequence": _reverse_sequence,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,
-    "Gather": lambda call, x, indices: ops.gather(x, indices, call.get("axis", 0), call.notes.padding_row),
+    "Gather": lambda call, x, indices: ops.gather(x, indices, call.get("axis", 0), call.notes.padding_row(0)),
     "GatherElements": lambda call, x, indices: ops.gather_elements(x, indices, call.get("axis", 0)),
     "GatherND": lambda call, x, indices: ops.gather_nd(x, indices, call.get("batch_dims", 0)),
     "Scatter": _scatter_elements,

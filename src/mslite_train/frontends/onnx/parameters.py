@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 
 from mslite_train.arguments import listing
-from mslite_train.frontends.onnx import fused, pytorch, tensorflow
+from mslite_train.frontends.onnx import fused, hoisting, pytorch, tensorflow
 from mslite_train.frontends.onnx.call import array_of
-from mslite_train.frontends.onnx.constants import FOLDED, Constants
+from mslite_train.frontends.onnx.constants import FOLDED, Constants, is_mask
 from mslite_train.frontends.source import Use, copies_of_merged
 from mslite_train.ir import Array, Role
 
@@ -28,14 +28,20 @@ _CALL = re.compile(
 
 
 def classify(model: onnx.ModelProto, arrays: dict[str, Array]) -> Constants:
+    signature, hoisted = pytorch.signature_of(model.graph), set[str]()
+    if model.producer_name != "mslite-train":  # Our own exports have their literals in Constant nodes.
+        hoisting.hoist_inner_initializers(model.graph, arrays)
+        declared = {name for _, kind, name in signature if kind == "PARAMETER"} if signature else None
+        hoisted = hoisting.hoist_constant_nodes(model, arrays, declared)
     constants = Constants(model.graph, arrays)
     traced = model.producer_name == "pytorch" and any(node.name.startswith("/") for node in model.graph.node)
     if model.producer_name == fused.BUILDER:
         fused.restore_names(constants)
-    if signature := pytorch.signature_of(model.graph):
+    if signature:
         parameters, folded = pytorch.from_metadata(constants, signature)
     else:
         parameters, folded = _from_names(constants, traced=traced, exported=model.producer_name == "pytorch")
+        parameters |= hoisted & constants.of_layers()
     constants.roles = dict.fromkeys(folded, Role.BUFFER) | dict.fromkeys(
         parameters - fused.tables_of(constants), Role.PARAMETER
     )
@@ -57,17 +63,12 @@ def classify(model: onnx.ModelProto, arrays: dict[str, Array]) -> Constants:
             f"Several layers read {listing(shared, 3)}, which an optimizer may have merged because they were equal. "
             "They train as one. Start from the file as it was exported."
         )
-    quantized = [n.input[0] for n in model.graph.node if n.op_type == "DequantizeLinear" and n.input[0] in arrays]
-    if quantized:
-        constants.cautions.append(
-            f"The quantized weights {listing(quantized, 3)} do not train, since the model also reads integers."
-        )
     return constants
 
 
 def _mark_statistics(constants: Constants) -> None:
     """A training run writes to them, so they must not be literals that other nodes share."""
-    for node in (node for node in constants.graph.node if node.op_type == "BatchNormalization"):
+    for node in (node for node in constants.nodes() if node.op_type == "BatchNormalization"):
         for name in node.input[3:]:
             source = constants.producers.get(name)
             if (
@@ -108,13 +109,9 @@ def _from_names(constants: Constants, *, traced: bool, exported: bool) -> tuple[
     made = {name for name in real if FOLDED.fullmatch(name) or (exported and not traced and _CALL.fullmatch(name))}
     named = {name for name in real - made if (arrays[name].ndim or traced) and not _BUFFER.fullmatch(name)}
     constant_outputs = {name for name in layered if "Constant_" in name}
-    return (layered - constant_outputs) | {name for name in named if not _is_mask(arrays[name])}, {
+    return (layered - constant_outputs) | {name for name in named if not is_mask(arrays[name])}, {
         name for name in made if arrays[name].size > 1
     }
-
-
-def _is_mask(array: Array) -> bool:
-    return bool(array.min(initial=0) <= -1e4 and np.isin(array, (0, array.min())).all())
 
 
 def _separate_merged(constants: Constants) -> None:

@@ -72,6 +72,7 @@ def _sort_folded(constants: Constants, declared: set[str], computed: set[str]) -
         origins = declared.intersection(name for _, name in listed)
         if not origins or value.name not in arrays or value.name not in read:
             continue
+        constants.origins[value.name] = "/".join(sorted(origins))
         if value.name.startswith(("expand", "repeat")) and len(origins) == 1:
             kept.add(_unexpand(constants, value.name, min(origins)))
         elif value.name in layered or (
@@ -109,6 +110,8 @@ def _restore(
 ) -> set[str]:
     """Gives the node's constants their names back. Returns those that are parameters now, and were none."""
     given = [targets.get(argument) for argument in arguments]
+    if function == "addmm":  # It takes the bias first.
+        given = [*given[1:3], *given[:1]]
     if node.op_type.endswith("Normalization"):
         # A norm that has no scale or shift of its own gets ones and zeros, which may be stored as another's.
         for position, argument in enumerate([*arguments, "None", "None"][1 : min(len(node.input), 3)], 1):
@@ -145,10 +148,9 @@ def _number(arguments: str, position: int, keyword: str) -> float | None:
 
 
 def _notes(node: onnx.NodeProto, function: str, arguments: str) -> Notes:
-    if (function, node.op_type) == ("embedding", "Gather") and (
-        row := _number(arguments, 2, "padding_idx")
-    ) is not None:
-        return Notes(padding_row=int(row))
+    if (function, node.op_type) == ("embedding", "Gather"):
+        row = _number(arguments, 2, "padding_idx")
+        return Notes(padding_rows={} if row is None else {0: int(row)})
     if function == "scaled_dot_product_attention" and node.op_type in ("Dropout", "Attention"):
         return Notes(dropout=_number(arguments, 4, "dropout_p") or 0.0)
     if (function, node.op_type) == ("scaled_dot_product_attention", "Where"):

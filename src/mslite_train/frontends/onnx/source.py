@@ -13,18 +13,21 @@ import numpy as np
 import onnx
 
 from mslite_train import ops
+from mslite_train.arguments import listing
 from mslite_train.errors import ModelError
-from mslite_train.files import Mappings
 from mslite_train.frontends.onnx.call import Notes, Term, channels_first, dtype_of
-from mslite_train.frontends.onnx.constants import Constants
+from mslite_train.frontends.onnx.constants import Constants, kind_of
 from mslite_train.frontends.onnx.decoders import without_cache
+from mslite_train.frontends.onnx.frozen import frozen_of, mark_padding_rows
 from mslite_train.frontends.onnx.importer import Importer, opset_of
+from mslite_train.frontends.onnx.modules import modules_of
 from mslite_train.frontends.onnx.parameters import classify
 from mslite_train.frontends.onnx.quantized import dequantized
 from mslite_train.frontends.onnx.weights import parsed, weights_of
 from mslite_train.frontends.ranges import NOTICE
 from mslite_train.frontends.source import Source
 from mslite_train.ir import FLOAT, DType, Graph, Role, Shape, Value, constant, literal, need
+from mslite_train.mapped import Mappings
 from mslite_train.msfile.manifest import LEGEND_KEY, Legend, legend_from
 from mslite_train.passes.cleanup import with_stochastic_depth
 from mslite_train.passes.masking import with_safe_masks
@@ -51,10 +54,12 @@ def open_onnx(
     opset, declared = opset_of(model.opset_import), _declared_inputs(graph)
     try:
         arrays = weights_of(graph, payloads, path, files)
-        if real := dequantized(graph, arrays):
+        if real := dequantized(graph, arrays, opset, for_training=fed is not None):
             del graph.node[:]
             graph.node.extend(real.nodes)
         constants = classify(model, arrays | real.arrays if real else arrays)
+        mark_padding_rows(constants)
+        frozen = frozen_of(constants, quantized=bool(real))
         legend = next((legend_from(json.loads(e.value)) for e in model.metadata_props if e.key == LEGEND_KEY), Legend())
     except (TypeError, ValueError, LookupError, RecursionError) as error:
         raise error if isinstance(error, ModelError) else ModelError(f"it is damaged ({error!r})") from None
@@ -88,8 +93,27 @@ def open_onnx(
     open_axes = {value.name: _open_axes(value) for value in graph.input if value.name in declared}
     # Keras's exporter keeps the norms' names, and PyTorch's older one numbers the filters that it has folded them into.
     folded = any(_FOLDED_NORM.search(name) for name in (*constants.arrays, *(node.name for node in graph.node)))
-    facts: dict[str, Any] = {"notice": NOTICE * bool(real), "has_folded_norms": folded, "release": files.release}
-    return Source(shapes, build, constants.cautions, None, open_axes, legend, **facts)
+    return Source(
+        shapes,
+        build,
+        constants.cautions,
+        open_axes=open_axes,
+        legend=legend,
+        frozen=frozen,
+        incomplete=_left_as_integers(graph, constants),
+        notice=NOTICE * bool(real),
+        has_folded_norms=folded,
+        modules=lambda: modules_of(model),
+        release=files.release,
+    )
+
+
+def _left_as_integers(graph: onnx.GraphProto, constants: Constants) -> str:
+    names = [node.input[0] for node in graph.node if node.op_type == "DequantizeLinear" and node.input]
+    weights = [name for name in names if name in constants.arrays]
+    if not weights:
+        return ""
+    return f"its quantized weights {listing(weights, 3)} cannot train, since it also gives or computes with integers"
 
 
 def _open_axes(value: onnx.ValueInfoProto) -> tuple[str | None, ...]:
@@ -122,7 +146,7 @@ def _terms(graph: onnx.GraphProto, constants: Constants) -> dict[str, Term]:
     first_use: dict[str, tuple[str, int]] = {}
     for node in graph.node:
         for position, name in enumerate(node.input):
-            first_use.setdefault(name, (node.op_type, position))
+            first_use.setdefault(name, (kind_of(node), position))
     terms: dict[str, Term] = {}
     for name, array in constants.arrays.items():
         if (role := constants.roles.get(name)) is None:

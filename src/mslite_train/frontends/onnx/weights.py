@@ -14,10 +14,10 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from mslite_train.errors import ModelError
-from mslite_train.files import Mappings
 from mslite_train.frontends.onnx.call import array_of, widened
 from mslite_train.ir import Array, need
 from mslite_train.limits import MAX_FILE_BYTES, MAX_TABLES
+from mslite_train.mapped import Mappings
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # The numbers of those fields.
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # Protobuf's wire types.
