@@ -91,8 +91,8 @@ class _DenseLayers:
         """Whether one of its matmuls is out of the reach of an adapter that peft wraps around the module."""
         first_call = _LATER_CALL.sub("", layer)
         if first_call != layer and first_call in self.matmuls and self.weight(layer).name.startswith("onnx::"):
-            arrays = (np.asarray(self.weight(name).data) for name in (layer, first_call))
-            if np.array_equal(*arrays):  # The exporter has made a copy of the weight for each call.
+            own, first = (np.asarray(self.weight(name).data) for name in (layer, first_call))
+            if np.array_equal(own, first):  # The exporter has made a copy of the weight for each call.
                 return True
         matmuls = self.matmuls[layer]
         return len(_callers(matmuls, self._modules)) > 1 or not all(self._is_own_call(layer, y) for y in matmuls)
@@ -135,7 +135,8 @@ def _matching(dense: _DenseLayers, pattern: str | None, trained: Container[Value
 
 def _targeted(dense: _DenseLayers, targets: Iterable[str] | None, trained: Container[Value]) -> list[str]:
     chosen = set[str]()
-    for pattern in targets or [None]:
+    patterns: Iterable[str | None] = (None,) if targets is None else targets
+    for pattern in patterns:
         found = _matching(dense, pattern, trained)
         if not found:
             subject = "The default of targets" if pattern is None else f"The pattern {pattern!r} in targets"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,16 @@ from mslite_train.arguments import listing
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.files import PathLike, path_of, write_together
 from mslite_train.msfile.manifest import Adapters
-from mslite_train.msfile.roles import CONVOLUTIONS
 from mslite_train.runtime import legends, weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import bases, peft_config, peft_loading, peft_saving, tensor_files, weight_metadata
+from mslite_train.training.replaced_heads import forget_names_of_replaced_heads
 
 _CONFIG, _WEIGHTS, _PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _LONGEST_CONFIG = 2**24
 _KEY, _VERSION = "mslite-train adapter", 1  # The weights' metadata has a copy of the config that was saved with them.
 # Before that copy, the config had just these keys. Such a folder means what it meant here, whatever peft makes of it.
 _FIRST_KEYS = {"peft_type", "r", "lora_alpha", "bias", "lora_dropout", "target_modules", "modules_to_save"}
-_LAYERS = "MatMulFusion", "FullConnection", *CONVOLUTIONS
 
 
 def _adapters_of(trainer: Trainer) -> Adapters:
@@ -96,7 +95,7 @@ def _load(trainer: Trainer, adapters: Adapters, config: dict[str, Any], file: te
         )
     weights.set_weights(trainer, stored.buffers | values, strict=True)
 
-    _forget_names_of_replaced_heads(trainer, changed)
+    forget_names_of_replaced_heads(trainer, changed)
     legends.adopt(trainer, stored.legend)
     adapters = replace(
         adapters,
@@ -105,29 +104,3 @@ def _load(trainer: Trainer, adapters: Adapters, config: dict[str, Any], file: te
         config={key: config[key] for key in peft_config.DESCRIPTIVE_KEYS if config.get(key) is not None},
     )
     trainer.set_manifest(replace(trainer.manifest, adapters=adapters))
-
-
-def _forget_names_of_replaced_heads(trainer: Trainer, changed: Collection[str]) -> None:
-    """A head with another matrix may have other classes. One that only gets another bias keeps its own."""
-    legend = trainer.manifest.legend
-    matrices = {trainer.roles.weights.get(name) for name in changed if len(weights.shape_of(trainer, name)) > 1}
-    replaced = {
-        trainer.graph.tensors[output].name
-        for output in trainer.roles.predictions
-        if not matrices.isdisjoint(_tensors_of_head(trainer, output))
-    }
-    kept = {output: names for output, names in legend.class_names.items() if output not in replaced}
-    trainer.set_legend(replace(legend, class_names=kept))
-
-
-def _tensors_of_head(trainer: Trainer, output: int) -> set[int]:
-    """What the output is computed from, back to the last dense layer or convolution and its weights."""
-    varying = set(trainer.graph.inputs)
-    for node in trainer.roles.forward:
-        if not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
-    found = {output}
-    for node in reversed(trainer.roles.forward):
-        if not found.isdisjoint(node.outputs):
-            found.update(index for index in node.inputs if node.op not in _LAYERS or index not in varying)
-    return found
