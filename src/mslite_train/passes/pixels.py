@@ -129,4 +129,5 @@ def _has_both_signs(x: Value) -> bool:
 def _filter_norm(filters: Value) -> float:
     if filters.data is None or not filters.size:
         return math.nan
-    return float(np.linalg.norm(filters.data)) / math.sqrt(filters.shape[0])
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(filters.data)) / math.sqrt(filters.shape[0])
