@@ -24,7 +24,6 @@ from mslite_train.frontends.ranges import with_free_outputs
 from mslite_train.frontends.source import Source
 from mslite_train.ir import Graph, Role, Shape, Value
 from mslite_train.lora import DOWN, UP, LoRA
-from mslite_train.msfile import edits
 from mslite_train.msfile.repairs import repaired
 from mslite_train.objective import Goal, Loss, goals_of, with_loss, with_options
 from mslite_train.optimizers import AtRate, KerasOptimizer, Optimizer, optimizers_of
@@ -40,6 +39,7 @@ from mslite_train.passes.layout import without_transposes
 from mslite_train.passes.parameters import grouped, in_training_mode, looks_untrained, select
 from mslite_train.passes.pixels import with_pixel_scaling
 from mslite_train.passes.updates import Groups, updates_for
+from mslite_train.runtime.workarounds import with_workarounds
 from mslite_train.sizing import Sizing
 from mslite_train.trials import network_of, with_sizes
 
@@ -82,7 +82,7 @@ def resized(graph: msfile.Graph, shapes: Sequence[Shape]) -> msfile.Graph:
         inputs = {graph.tensors[index].name for index in graph.inputs}
         axes = {name: axis for name, axis in manifest_of(graph).batch_axes.items() if name in inputs}
         graph = lower(without_dropout(batch.with_rows(Sizing(source_of(graph), None, axes).as_declared(), rows)))
-    graph = edits.with_safe_padding(graph)
+    graph = with_workarounds(graph)
     msfile.check(graph)
     return graph
 
@@ -91,7 +91,7 @@ def make_trainable(
     source: PathLike | Bytes,
     *,
     loss: Loss | Mapping[str, Loss] | None = None,
-    optimizer: Optimizer | Mapping[str, Optimizer] | None = None,
+    optimizer: Optimizer | Mapping[str, Optimizer] | AtRate | None = None,
     batch_size: int = 32,
     trainable: str | Iterable[str] | None = None,
     num_classes: int | Mapping[str, int] | None = None,

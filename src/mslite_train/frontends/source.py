@@ -12,6 +12,7 @@ from mslite_train import msfile
 from mslite_train.errors import Error, ModelError
 from mslite_train.ir import Array, Graph, Shape
 from mslite_train.lora import Modules
+from mslite_train.memory import means_out_of_memory
 from mslite_train.msfile.constraints import Constraint
 from mslite_train.msfile.manifest import Legend
 from mslite_train.optimizers import KerasOptimizer
@@ -77,6 +78,8 @@ def as_damage(what: str) -> Iterator[None]:
     except (Error, MemoryError):
         raise
     except Exception as error:
+        if means_out_of_memory(error):
+            raise
         raise ModelError(f"{what} ({error!r})") from error
 
 

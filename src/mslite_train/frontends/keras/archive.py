@@ -23,6 +23,7 @@ from mslite_train.children import run_child
 from mslite_train.errors import ModelError, UnsupportedError
 from mslite_train.ir import Array, need
 from mslite_train.limits import MAX_CONFIG_BYTES, MAX_FILE_BYTES
+from mslite_train.memory import means_out_of_memory
 from mslite_train.msfile.manifest import LEGEND_KEY, Legend, legend_from, squeezed, unsqueezed
 
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
@@ -109,6 +110,8 @@ def read_keras(data: bytes) -> Archive:
     except (ModelError, MemoryError):
         raise
     except Exception as error:  # Each decompressor has errors of its own.
+        if means_out_of_memory(error):
+            raise
         raise ModelError(f"it is cut short or damaged ({error!r})") from None
     need(version.startswith("3."), f"it is a .keras file of Keras {version}. Save it as .h5, or with Keras 3")
     compiled, legend = config.pop("compile_config", None) or {}, legend_from(metadata.get(LEGEND_KEY, {}))

@@ -19,6 +19,7 @@ from mslite_train.frontends.keras.operations import OPERATIONS
 from mslite_train.frontends.keras.tree import MODELS, RECURRENT, Layer
 from mslite_train.ir import FLOAT, literal, need, scope
 from mslite_train.limits import MAX_NODES
+from mslite_train.memory import means_out_of_memory
 
 RULES: dict[str, Rule] = layers.RULES | noise.RULES | sequences.RULES | spatial.RULES
 _HARMLESS = re.compile(
@@ -102,6 +103,8 @@ class Importer:
         except (Error, MemoryError):
             raise
         except Exception as error:  # A damaged config can fail in any way.
+            if means_out_of_memory(error):
+                raise
             raise ModelError(
                 f"its {layer} is damaged, or is used in a way that is not supported ({error!r})"
             ) from error

@@ -13,7 +13,7 @@ from mslite_train import ops
 from mslite_train.frontends.keras.activations import activation_of
 from mslite_train.frontends.keras.call import Call, Rule, Tensor
 from mslite_train.frontends.keras.layers import MASKED, truth
-from mslite_train.frontends.keras.tree import RECURRENT
+from mslite_train.frontends.keras.tree import MODELS, RECURRENT
 from mslite_train.ir import FLOAT, Value, literal, need
 from mslite_train.limits import MAX_NODES
 
@@ -122,6 +122,8 @@ def _time_distributed(call: Call, x: Tensor) -> Tensor:
         before, merged = len(call.state.activities), inner and ops.view(inner, rows * length, *inner.shape[2:])
         result = call.state.run(layer, [Tensor(ops.view(x.value, rows * length, *rest), merged)], {}, call.training)
         factor = length if call.is_since(3, 14) else 1
+        if call.is_keras_2 and layer.kind in MODELS:  # It runs a model a second time for the mask, with its penalties.
+            factor = 2
         call.state.activities[before:] = [(v, a * factor, b * factor) for v, a, b in call.state.activities[before:]]
         y = ops.view(result.value, rows, length, *result.value.shape[1:])
         mask = result.mask and ops.view(result.mask, rows, length, *result.mask.shape[1:])
