@@ -210,7 +210,7 @@ def test_a_run_that_diverges_goes_back_to_its_last_good_state(rate, accumulate, 
         monkeypatch.setattr(recovery, "_MOST_BYTES_IN_MEMORY", 0)
     model, reference, (x, y), path = linear(), Reference(**OPTIMIZERS["sgd_momentum"]), data(0, 16), tmp_path / "run"
     options = {"shuffle": False, "accumulate": accumulate, "checkpoint": path, "checkpoint_every": 1}
-    with pytest.raises(mt.DivergenceError, match="last good state, that of step 6.*still holds step 6"):
+    with pytest.raises(mt.DivergenceError, match=r"last good state, that of step 6.*still holds step 6"):
         model.fit(x, y, epochs=99, schedule=lambda step: RATE if step < 6 else rate, **options)
     resumed = linear()
     assert len(resumed.fit(x, y, epochs=4, **options)["loss"]) == 4
@@ -229,6 +229,18 @@ def test_a_run_that_diverges_with_early_stopping_has_its_best_weights():
         model.fit(x, y, epochs=9, schedule=lambda step: RATE if step < 3 else 1e30, **options)
     reference.step(x, y)
     np.testing.assert_allclose(model.get_weights()["weight"], reference.weight, atol=1e-5)
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_weights_that_blow_up_without_a_nan_have_diverged_too(validates):
+    """Only validation can tell that the run's very last update has done it."""
+    model, sound, (x, y) = mlp(), mlp(), (X[:4], Y[:4])
+    options = {"epochs": 4, "validation_data": (x, y)} if validates else {"epochs": 9}
+    with pytest.raises(mt.DivergenceError, match=r"loss had gone from.*that of step 3"):
+        model.fit(x, y, schedule=lambda step: 0.1 if step < 3 else 1e9, shuffle=False, **options)
+    for _ in range(3):
+        sound.step(x, y)
+    assert_same_weights(model.get_weights(), sound.get_weights())
 
 
 def test_a_step_says_when_it_has_diverged():
@@ -255,8 +267,9 @@ def test_a_lost_terminal_saves_the_run_even_when_printing_fails(tmp_path):
                     os.close(terminal)
                     os.kill(os.getpid(), signal.SIGHUP)
                 print(step, flush=True)
-        mt.TrainModel(linear_net.linear_model(8)).fit(
-            linear_net.data(0, 64), shuffle=False, accumulate=4, callbacks=[Printer()], checkpoint={str(tmp_path / "run")!r}
+        model, pair = mt.TrainModel(linear_net.linear_model(8)), linear_net.data(0, 64)
+        model.fit(
+            pair, shuffle=False, accumulate=4, callbacks=[Printer()], checkpoint={str(tmp_path / "run")!r}
         )
     """)
     assert result.returncode == -signal.SIGHUP

@@ -43,6 +43,7 @@ from mslite_train.runtime.virtual_batch import (
     has_activity_penalty,
     with_averaged_gradients,
 )
+from mslite_train.runtime.workarounds import with_workarounds
 
 
 class Trainer:
@@ -98,7 +99,7 @@ class Trainer:
             )
         if len(graph.subgraphs) > 1:
             raise ModelError("This model has control flow, which MindSpore Lite cannot train.")
-        safe = edits.with_unique_names(edits.with_safe_padding(graph))
+        safe = edits.with_unique_names(with_workarounds(graph))
         self.manifest = manifest_of(safe, self._options.loss_names)
         if self.manifest.terms:
             self._options = replace(self._options, loss_names=LOSS_NAMES)

@@ -129,6 +129,7 @@ class VirtualBatch:
         self._share, self._keep = session.constant(_SHARE), session.constant(_KEEP)
         # The weights of the steps so far add up to `_total`. The runtime's sum has them in multiples of `_unit`.
         self._total = self._unit = 0.0
+        self._has_summed = False
         flags = {graph.tensors[node.inputs[_SGD_FLAG]].name for node in roles.optimizers if node.op == "SGD"}
         self._flags = {name: session.constant(name).reshape(-1)[:1] for name in flags & known}
         self._sums = [session.constant(name) for name in known if name.startswith(_SUM)]
@@ -158,12 +159,14 @@ class VirtualBatch:
         elif self._total:
             self._share[0] = weight / self._unit
         else:
-            self._session.native.scale_gradients(0)
+            if self._has_summed:
+                self._session.native.scale_gradients(0)
             self._share[0], self._unit = 1, weight
 
     def after_step(self, weight: float) -> None:
         self.pending += 1
         self._total += weight
+        self._has_summed = True
 
     def corrections(self) -> list[tuple[Step, list[float]]]:
         """The steps to take again with equal weights, each with a factor for each mean. Empty if the sums are right."""
@@ -186,7 +189,7 @@ class VirtualBatch:
         if self._total and not self._sums:
             self._session.native.scale_gradients(self._unit / self._total)
         self._set_up(rate)
-        self.pending, self._total, self.steps = 0, 0.0, []
+        self.pending, self._total, self._has_summed, self.steps = 0, 0.0, False, []
         for flag in self._flags.values():
             flag[0] = 1
         for total in self._sums:

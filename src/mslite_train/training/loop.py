@@ -219,13 +219,14 @@ class Run:
         plan, record = self._plan, self._record
         self._check_weights()
         logs = self._loss.means()
-        if len(record.history) and logs["loss"] > _BLOWN_UP * max(abs(first := record.history.columns["loss"][0]), 1):
-            raise _DivergedError(f"The epoch's loss had risen from {first:.3g} to {logs['loss']:.3g}")
+        self._check_has_not_blown_up("loss", logs)
         logs |= self._seen.measured(plan.metrics) if self._seen else dict.fromkeys(plan.metrics.functions, math.nan)
         if self._evaluation:
             plan.hooks.call("test_begin", {})
             scores = self._evaluation.run()
             logs |= {f"val_{name}": score for name, score in scores.items()}
+            if plan.loss is None:
+                self._check_has_not_blown_up("val_loss", logs)
             plan.hooks.call("test_end", scores)
         if (rate := self._rate) is not None:
             logs["learning_rate"] = rate
@@ -306,6 +307,11 @@ class Run:
             for name in self._recovery.names:
                 if not is_finite(self._trainer.session.constant(name)):
                     raise _DivergedError(f"{name!r} became NaN or infinite")
+
+    def _check_has_not_blown_up(self, name: str, logs: dict[str, float]) -> None:
+        column = self._record.history.columns.get(name)
+        if column and math.isfinite(column[0]) and not logs[name] <= _BLOWN_UP * max(abs(column[0]), 1):
+            raise _DivergedError(f"The {name} had gone from {column[0]:.3g} to {logs[name]:.3g}")
 
     def _offer(self, *, ends_epoch: bool, is_saved: bool) -> None:
         self._offered_at = self._record.steps
