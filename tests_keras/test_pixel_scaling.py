@@ -1,0 +1,33 @@
+"""A Keras net gets the pixels that it expects from the command, also after TFLite's converter has folded its scaling."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from PIL import Image
+
+from mslite_train.cli import main
+
+PIXELS = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
+# The first layers, and what a program would divide the pixels by.
+STARTS = {
+    "none": (list, 255),
+    "resized and rescaled": (lambda: [layers.Resizing(6, 6), layers.Rescaling(1 / 127.5, -1)], 1),
+    "normalized bytes": (lambda: [layers.Normalization(mean=[120, 115, 100], variance=[3600] * 3)], 1),
+}
+
+
+@pytest.mark.parametrize("name", STARTS)
+def test_an_image_is_scaled_once(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keras.utils.set_random_seed(0)
+    start, divisor = STARTS[name]
+    rest = [layers.Conv2D(4, 3, activation="relu"), layers.Flatten(), layers.Dense(3)]
+    net = keras.Sequential([keras.Input((8, 8, 3)), *start(), *rest])
+    net.save("net.keras")
+    (tmp_path / "net.tflite").write_bytes(tf.lite.TFLiteConverter.from_keras_model(net).convert())
+    Image.fromarray(PIXELS).save("photo.png")
+    for line in ("prepare net.keras net.ms", "prepare net.tflite net.ms", "convert net.tflite net.ms"):
+        assert main(line.split()) == main(["predict", "net.ms", "photo.png", "-o", "out.npy"]) == 0
+        np.testing.assert_allclose(np.load("out.npy"), net(np.float32(PIXELS[None] / divisor)), atol=1e-5)
