@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike
 from mslite_train import ops
 from mslite_train.arguments import non_negative, whole_number
 from mslite_train.errors import InputError, InputTypeError, ModelError
-from mslite_train.ir import FLOAT, Array, Op, Value, literal, need, rebuilt
+from mslite_train.ir import FLOAT, Array, Value, literal, need
+from mslite_train.passes.log_odds import log_odds, log_probabilities, safe_log, softmax_logits
+from mslite_train.passes.meaning import Kind, Meaning
 
 __all__ = ["BinaryCrossEntropy", "CrossEntropy", "Focal", "Huber"]
 
-# The least that float32 can tell from 0, and from 1.
-TINY, _EPSILON = 1e-37, 2.0**-24
+_EPSILON = 2.0**-24  # The least that float32 can tell from 1.
 
 
 def _weights(name: str, value: object) -> Array:
@@ -101,32 +102,20 @@ class Focal:
 Named: TypeAlias = CrossEntropy | BinaryCrossEntropy | Huber | Focal
 
 
-def before(activation: Op, output: Value, axis: int | None = None) -> Value | None:
-    """What the output would be without its last softmax or sigmoid, if it has one."""
-    if output.op in (ops.reshape, ops.transpose):
-        (x,) = output.inputs
-        inner: Sequence[int | None] = (
-            [None] if axis is None else [at for at, size in enumerate(x.shape) if size == output.shape[axis]]
-        )
-        logits = next(filter(None, (before(activation, x, at) for at in inner)), None)
-        return logits and rebuilt(output, [logits])
-    return output.inputs[0] if output.op is activation and output.attrs.get("axes", (axis,)) == (axis,) else None
-
-
-def _log(chances: Value, least: float = TINY) -> Value:
-    return ops.log(ops.clip(chances, least, 2))
-
-
 def pinned(x: Value) -> Value:
     """The same tensor, which no rewrite looks through. A runtime predicts what its loss reads."""
     return ops.stand_in(x, x)
 
 
-def cross_entropy(loss: CrossEntropy, output: Value, labels: Value, axis: int) -> tuple[Value, Value]:
+def cross_entropy(loss: CrossEntropy, output: Value, meaning: Meaning, labels: Value, axis: int) -> tuple[Value, Value]:
     """For each label: its loss, and what it adds to the number by which their sum is divided."""
-    classes, source = output.shape[axis], before(ops.softmax, output, axis)
-    logits = ops.stand_in(_log(pinned(output)), source) if source else pinned(output)
-    rows = ops.view(ops.move_axis(logits, axis, -1), -1, classes)
+    classes, scores, takes_softmax = output.shape[axis], pinned(output), True
+    if meaning.kind is Kind.PROBABILITIES:
+        logits = softmax_logits(output, meaning)
+        scores = ops.stand_in(safe_log(scores), logits or log_probabilities(output, meaning))
+        # A softmax of the logarithms gives the probabilities back only if these add up to 1.
+        takes_softmax = logits is not None
+    rows = ops.view(ops.move_axis(scores, axis, -1), -1, classes)
     counted = literal(True) if loss.ignore_index is None else ops.not_equal(labels, int(loss.ignore_index))
     known = ops.view(ops.where(counted, labels, 0), -1)
     scale, weight = literal(1, FLOAT), literal(1, FLOAT)
@@ -134,37 +123,44 @@ def cross_entropy(loss: CrossEntropy, output: Value, labels: Value, axis: int) -
         weight = literal(loss.weight, FLOAT)
         need(weight.size == classes, f"its output has {classes} classes, and weight has {weight.size} numbers")
         scale = ops.view(ops.take(weight, known, axes=(0,)), *labels.shape)
-    losses = ops.view(ops.cross_entropy(rows, known), *labels.shape) * scale
+    each = ops.cross_entropy(rows, known) if takes_softmax else -ops.gather_elements(rows, ops.view(known, -1, 1), 1)
+    losses = ops.view(each, *labels.shape) * scale
     if smoothing := float(loss.label_smoothing):
-        spread = ops.reduce_mean(ops.log_softmax(rows, axes=(1,)) * weight, axes=(1,))
+        logarithms = ops.log_softmax(rows, axes=(1,)) if takes_softmax else rows
+        spread = ops.reduce_mean(logarithms * weight, axes=(1,))
         losses = losses * (1 - smoothing) - ops.view(spread, *labels.shape) * smoothing
     return ops.where(counted, losses, 0), ops.expand(ops.real(counted) * scale, labels.shape)
 
 
-def _logits(output: Value) -> Value:
-    source, scores = before(ops.sigmoid, output), pinned(output)
-    return ops.stand_in(_log(scores) - _log(1 - scores, _EPSILON), source) if source else scores
+def logits_of(output: Value, meaning: Meaning) -> Value:
+    """For a yes-or-no loss. Their numbers come from the output alone, which is all that `evaluate` has."""
+    scores = pinned(output)
+    if meaning.kind is Kind.LOGITS:
+        return scores
+    if meaning.kind is Kind.LOG_PROBABILITIES:
+        logits = ops.maximum(scores, -1e30) - safe_log(-ops.expm1(scores))
+    else:
+        logits = safe_log(scores) - safe_log(1 - scores, _EPSILON)
+    return ops.stand_in(logits, log_odds(output, meaning))
 
 
-def _binary_cross_entropy(loss: BinaryCrossEntropy, output: Value, labels: Value) -> Value:
-    logits = _logits(output)
+def _binary_cross_entropy(loss: BinaryCrossEntropy, logits: Value, labels: Value) -> Value:
     if loss.pos_weight is None:
         return ops.binary_cross_entropy(logits, labels)
     weight = literal(loss.pos_weight, FLOAT)
-    sizes = zip(weight.shape[::-1], output.shape[::-1], strict=False)
-    if weight.rank > output.rank or any(own not in (1, whole) for own, whole in sizes):
-        raise ModelError(f"pos_weight has the shape {weight.shape}, which does not fit its output {output.shape}")
+    sizes = zip(weight.shape[::-1], logits.shape[::-1], strict=False)
+    if weight.rank > logits.rank or any(own not in (1, whole) for own, whole in sizes):
+        raise ModelError(f"pos_weight has the shape {weight.shape}, which does not fit its output {logits.shape}")
     return labels * weight * ops.softplus(-logits) + (1 - labels) * ops.softplus(logits)
 
 
 def _huber(loss: Huber, output: Value, labels: Value) -> Value:
-    error, delta = pinned(output) - labels, float(loss.delta)
+    error, delta = output - labels, float(loss.delta)
     slope = ops.stand_in(ops.clip(error, -delta, delta))
     return slope * (error - slope * 0.5)
 
 
-def _focal(loss: Focal, output: Value, labels: Value) -> Value:
-    logits = _logits(output)
+def _focal(loss: Focal, logits: Value, labels: Value) -> Value:
     losses = ops.binary_cross_entropy(logits, labels)
     if loss.gamma:  # At a miss of 0, a gamma below 1 would have an infinite slope.
         miss = labels * ops.sigmoid(-logits) + (1 - labels) * ops.sigmoid(logits)
@@ -172,11 +168,11 @@ def _focal(loss: Focal, output: Value, labels: Value) -> Value:
     return losses if loss.alpha is None else losses * (labels * (2 * float(loss.alpha) - 1) + (1 - float(loss.alpha)))
 
 
-# By kind: the loss of each element, from the options, the output and labels of its shape.
+# By kind: the loss of each element, from the options, the output or its logits, and labels of its shape.
 BY_ELEMENT: dict[str, Callable[[Any, Value, Value], Value]] = {
     "binary_cross_entropy": _binary_cross_entropy,
-    "mse": lambda _, output, labels: ops.square(pinned(output) - labels),
-    "l1": lambda _, output, labels: ops.absolute(pinned(output) - labels),
+    "mse": lambda _, output, labels: ops.square(output - labels),
+    "l1": lambda _, output, labels: ops.absolute(output - labels),
     "huber": _huber,
     "focal": _focal,
 }

@@ -16,7 +16,10 @@ from mslite_train.arguments import listing, non_negative, suggestion
 from mslite_train.errors import InputError, InputTypeError, ModelError
 from mslite_train.ir import BOOL, FLOAT, INT, Array, Graph, Phase, Role, Term, Value, ancestors, constant, need, scope
 from mslite_train.msfile.manifest import BINARY, Classifier, Manifest
+from mslite_train.passes.activities import activity_penalties
 from mslite_train.passes.classes import class_axis
+from mslite_train.passes.log_odds import TINY
+from mslite_train.passes.meaning import Kind, Meaning, meaning_of
 from mslite_train.passes.step_masks import without_masked_steps
 from mslite_train.runtime.arrays import as_array
 from mslite_train.tracing import follows_the_rows, traced
@@ -126,6 +129,9 @@ def with_loss(graph: Graph, goals: Sequence[Goal], trainable: Container[Value] =
     # The runtime would take whatever a loss node reads for an output of the model.
     with scope("penalty", Phase.BACKWARD):
         penalties = list(_penalties(graph, trainable))
+        if activity := activity_penalties(graph):
+            terms[0] = replace(terms[0], activity=activity)
+            penalties.append(_sum(activity) / float(activity.size))
     with scope("total", Phase.LOSS):
         total = functools.reduce(ops.add, [*(term.value * term.factor for term in terms), *penalties])
     inputs = (*graph.inputs, *(labels for term in terms for labels in term.labels))
@@ -133,10 +139,9 @@ def with_loss(graph: Graph, goals: Sequence[Goal], trainable: Container[Value] =
 
 
 def _penalties(graph: Graph, trainable: Container[Value]) -> Iterator[Value]:
-    """As in Keras, that of an activity is divided by the number of its rows."""
     parameters = (x for x in graph.constants(Role.PARAMETER).values() if x in trainable)
     weights = ((x, *x.attrs["penalty"]) for x in parameters if "penalty" in x.attrs)
-    for x, l1, l2 in (*weights, *((y, l1 / y.shape[0], l2 / y.shape[0]) for y, l1, l2 in graph.activities)):
+    for x, l1, l2 in weights:
         yield from (_sum(size(x)) * factor for size, factor in ((ops.absolute, l1), (ops.square, l2)) if factor)
 
 
@@ -152,30 +157,56 @@ def _mean(goal: Goal, each: Value, counts: Value | None = None, **facts: Any) ->
     """The weights are ones in the file. A run that has others makes an input of them."""
     each, weights = losses.pinned(each), constant("sample_weight", np.ones(each.shape), Role.STATE)
     counts = counts and losses.pinned(counts)
-    value = _sum(each * (weights / (ops.maximum(_sum(counts), losses.TINY) if counts else each.size)))
+    value = _sum(each * (weights / (ops.maximum(_sum(counts), TINY) if counts else each.size)))
     return Term(goal.kind, goal.factor, value, losses=each, counts=counts, weights=weights, **facts)
+
+
+def _clear_meaning(goal: Goal, name: str, output: Value) -> Meaning:
+    meaning = meaning_of(output)
+    if meaning.kind is Kind.UNCLEAR:
+        raise ModelError(
+            f"{goal.kind} needs logits or probabilities, and its output {name!r} is neither: it is made of a sigmoid "
+            "or a softmax, but may exceed 1. Pass a NumPy function as loss=, or export the model with its logits"
+        )
+    return meaning
+
+
+def _check_classes_exclude_each_other(name: str, meaning: Meaning, axis: int) -> None:
+    if meaning.axis is None:
+        raise ModelError(
+            f"cross-entropy needs classes that exclude each other, and its output {name!r} has a probability of its "
+            "own in each score, as from a sigmoid. Use loss='binary_cross_entropy', or num_classes= for a softmax"
+        )
+    need(meaning.axis == axis, f"the softmax of its output {name!r} is along axis {meaning.axis}, and not axis {axis}")
 
 
 def _cross_entropy(goal: Goal, graph: Graph, outputs: tuple[str, ...]) -> Term:
     loss, output, batch_axis = goal.options, graph.outputs[outputs[0]], graph.batch_axes.get(outputs[0], 0)
+    meaning = _clear_meaning(goal, outputs[0], output)
+    has_probabilities = meaning.kind is Kind.PROBABILITIES
     if output.rank >= 2:
-        axis = class_axis(output, batch_axis) if loss.axis is None else ops.axis_of(loss.axis, output.rank)
+        if loss.axis is not None:
+            axis = ops.axis_of(loss.axis, output.rank)
+        else:
+            axis = class_axis(output, batch_axis) if meaning.axis is None else meaning.axis
         need(axis != batch_axis, f"axis {axis} of its output holds the batch, and so not the classes")
     if output.rank < 2 or output.shape[axis] < 2:
         raise ModelError(
             f"cross-entropy needs two classes or more for each row, and the output has the shape {output.shape}. "
             "For a single score, use loss='binary_cross_entropy'"
         )
+    if has_probabilities:
+        _check_classes_exclude_each_other(outputs[0], meaning, axis)
     batch_axis -= axis < batch_axis
     labels = _labels(output.shape[:axis] + output.shape[axis + 1 :], INT, batch_axis)
     return _mean(
         goal,
-        *without_masked_steps(graph, outputs[0], *losses.cross_entropy(loss, output, labels, axis)),
+        *without_masked_steps(graph, outputs[0], *losses.cross_entropy(loss, output, meaning, labels, axis)),
         outputs=outputs,
         labels=(labels,),
         batch_axis=batch_axis,
         ignored=None if loss.ignore_index is None else int(loss.ignore_index),
-        classifier=Classifier(axis, losses.before(ops.softmax, output, axis) is not None),
+        classifier=Classifier(axis, has_probabilities),
     )
 
 
@@ -183,9 +214,14 @@ def _by_element(goal: Goal, graph: Graph, outputs: tuple[str, ...]) -> Term:
     """As in Keras, what can be weighted is the mean along the last axis."""
     output, batch_axis = graph.outputs[outputs[0]], graph.batch_axes.get(outputs[0], 0)
     labels = _labels(output.shape, FLOAT, batch_axis)
-    each = losses.BY_ELEMENT[goal.kind](goal.options, output, labels)
+    if goal.kind in BINARY:
+        meaning = _clear_meaning(goal, outputs[0], output)
+        scores = losses.logits_of(output, meaning)
+        classifier = Classifier(None, meaning.kind is Kind.PROBABILITIES, meaning.kind is Kind.LOG_PROBABILITIES)
+    else:
+        scores, classifier = losses.pinned(output), None
+    each = losses.BY_ELEMENT[goal.kind](goal.options, scores, labels)
     each = ops.reduce(ops.reduce_mean, each, [-1], keep=False) if batch_axis < each.rank - 1 else each
-    classifier = Classifier(None, losses.before(ops.sigmoid, output) is not None) if goal.kind in BINARY else None
     each, counts = without_masked_steps(graph, outputs[0], each, None)
     return _mean(goal, each, counts, outputs=outputs, labels=(labels,), batch_axis=batch_axis, classifier=classifier)
 

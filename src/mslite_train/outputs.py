@@ -8,7 +8,9 @@ from dataclasses import replace
 from mslite_train.arguments import listing, names, suggestion, whole_number
 from mslite_train.errors import InputError, ModelError
 from mslite_train.ir import Graph, ancestors
+from mslite_train.msfile.manifest import BINARY
 from mslite_train.objective import Goal
+from mslite_train.passes.meaning import with_plain_ending
 
 
 def wanted_outputs(goals: Sequence[Goal], output: object) -> list[str] | None:
@@ -41,7 +43,11 @@ def with_outputs(graph: Graph, wanted: Sequence[str] | None, goals: Sequence[Goa
     order = wanted if wanted and goals[0].output is None else graph.outputs
     outputs = {name: graph.outputs[name] for name in order if not wanted or name in wanted}
     read = set(ancestors(outputs.values()))
-    return replace(graph, inputs=tuple(x for x in graph.inputs if x in read), outputs=outputs)
+    graph = replace(graph, inputs=tuple(x for x in graph.inputs if x in read), outputs=outputs)
+    for name in outputs:
+        if kind_of_loss(goals, name) in ("cross_entropy", *BINARY):
+            graph = with_plain_ending(graph, name)
+    return graph
 
 
 def kind_of_loss(goals: Sequence[Goal], output: str) -> str:

@@ -51,6 +51,7 @@ class Term:
     batch_axis: int = 0
     ignored: int | None = None
     options: str | None = None
+    activity: str | None = None
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,7 @@ def legend_from(found: Any) -> Legend:
 
 def _term(found: Any, ranks: Mapping[str, int]) -> Term:
     term = Term(**found | {"outputs": _all(found["outputs"], str), "labels": _all(found["labels"], str)})
-    parts = filter(None, (term.losses, term.counts, term.weights))
+    parts = filter(None, (term.losses, term.counts, term.weights, term.activity))
     axis_fits = term.losses is None or _typed(term.batch_axis, int) in range(max(ranks[term.losses], 1))
     if not (term.outputs and axis_fits and {*term.outputs, *term.labels, term.value, *parts} <= ranks.keys()):
         raise ValueError(term)

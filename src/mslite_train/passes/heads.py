@@ -3,97 +3,107 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from mslite_train import ops
 from mslite_train.errors import ModelError
-from mslite_train.ir import (
-    FLOAT,
-    Array,
-    Graph,
-    Role,
-    Value,
-    ancestors,
-    constant,
-    literal,
-    need,
-    rebuilt,
-    rewrite,
-    scope,
-)
+from mslite_train.ir import FLOAT, Graph, Role, Value, ancestors, constant, literal, need, scope
+from mslite_train.msfile.manifest import BINARY
 from mslite_train.passes.classes import SOFTMAXES, feature_axes, own_features
+from mslite_train.passes.last_layers import Head, Replacement, drawn, is_replaceable, width_of
+from mslite_train.passes.meaning import MOVES, POOLS, Kind, meaning_of, with_plain_ending
 from mslite_train.passes.parameters import influenced
 
 _MASKED = -50.0  # A term below this takes a token out of a softmax.
+_JOINS = (ops.add, ops.concat)
+_LINEAR = (*_JOINS, *MOVES, *POOLS, ops.multiply, ops.divide, ops.reduce_sum, ops.pad, ops.dropout)
 
 
-def with_new_head(graph: Graph, name: str, classes: int, *, keep: bool, loss: str = "") -> tuple[Graph, set[str]]:
-    """For the output of that name. Also gives the names of the head's parameters."""
-    tail = _tail(graph.outputs[name])
-    first = tail[0]
-    is_layer = first.op in (ops.matmul, ops.conv) and first.attrs.get("groups", 1) == 1
-    normalizes = any(y.op is ops.batch_norm for y in tail)
-    if is_layer and first.inputs[1].role is Role.PARAMETER and not normalizes:
-        return _replaced(graph, name, tail, classes, keep)
-    if keep or any(y.op in SOFTMAXES for y in tail):
-        last = next((y for y in tail if y.op is ops.batch_norm), first)
+def with_new_head(graph: Graph, name: str, classes: int, *, keep: bool, loss: str) -> tuple[Graph, set[str]]:
+    """For the output of that name, which trains by that kind of loss. Also gives the names of the head's parameters."""
+    graph = with_plain_ending(graph, name)
+    output = graph.outputs[name]
+    meaning = meaning_of(output)
+    has_probabilities = meaning.kind is not Kind.LOGITS
+    is_a_map = _is_upsampled(output, graph.batch_axes.get(name, 0))
+    ends, tail = _last_layers(meaning.sources or [output], is_a_head=has_probabilities or is_a_map)
+    obstacle = _obstacle(ends, tail)
+    if obstacle is None:
+        if loss == "cross_entropy" or loss in BINARY:
+            head = Head(classes, keep, exclusive=loss == "cross_entropy", classifies=True)
+        else:
+            head = Head(classes, keep, exclusive=meaning.axis is not None and classes > 1, classifies=has_probabilities)
+        replacement = Replacement(graph, name, ends, meaning, head)
+        return replacement.graph(), replacement.fresh
+    if keep or has_probabilities or is_a_map:
         option = "keep_head" if keep else "num_classes"
-        raise ModelError(f"{option} needs a dense layer or a convolution at the end, and there is the {last}")
+        raise ModelError(
+            f"{option} needs a dense layer or a convolution at the end, and there is the {obstacle}. "
+            "Put the new head on before exporting the model"
+        )
     with scope("head"):
         return _added(graph, name, classes)
 
 
-def _tail(output: Value) -> list[Value]:
-    """The last layer's product and the values after it, or as many as lie on one path."""
-    tail = [output]
-    while own_features(first := tail[0]) is None or first.op in SOFTMAXES:
-        if len(sources := {x for x in first.inputs if x.varies}) != 1:
-            break
-        tail.insert(0, sources.pop())
-    return tail
+def _is_upsampled(output: Value, batch_axis: int) -> bool:
+    """Whether it has more pixels than a convolution before it, as a segmenter's has and an encoder's has not."""
+    if output.rank < 3:
+        return False
+    rows, features = output.shape[batch_axis], feature_axes(output)[output]
+    pixels = math.prod(size for axis, size in enumerate(output.shape) if axis not in features) // rows
+    for y in ancestors([output]):
+        if y.op in (ops.conv, ops.conv_transpose) and y.varies:
+            image = y.inputs[0]
+            # A gate, as in squeeze-and-excitation, convolves a map that is pooled along one side or both.
+            is_whole = min(image.shape[1:3]) > 1 if output.rank > 3 else image.shape[1] == 1 < image.shape[2]
+            if is_whole and 2 * math.prod(image.shape[:3]) // rows <= pixels:
+                return True
+    return False
 
 
-def _drawn(random: np.random.Generator, like: Value, features: int) -> Array:
-    """As PyTorch draws a new layer. A Value has checked its size."""
-    return random.uniform(-1 / math.sqrt(features), 1 / math.sqrt(features), like.shape)
+def _last_layers(starts: Collection[Value], *, is_a_head: bool) -> tuple[list[Value], set[Value]]:
+    """Where the paths back from those values end, and all that is on them.
 
-
-def _replaced(graph: Graph, name: str, tail: list[Value], classes: int, keep: bool) -> tuple[Graph, set[str]]:
-    """The fresh parameters have the names of the old ones, unless other layers share these."""
-    features, random = feature_axes(graph.outputs[name]), np.random.default_rng(0)
-    product, weight, fresh = tail[0], tail[0].inputs[1], set()
-    axis = weight.rank - 1 if product.op is ops.matmul and not product.attrs["flips"][1] else 0
-    old, others = weight.shape[axis], {x for y in graph.values() if y not in tail for x in y.inputs}
-    need(not keep or classes >= old, f"keep_head keeps its {old} classes, so num_classes cannot be {classes}")
-    others.update(y for other, y in graph.outputs.items() if other != name)
-    need(others.isdisjoint(tail), f"another output is computed from the last layer of {name!r}")
-
-    def renewed(x: Value, axis: int) -> Value:
-        data = _drawn(random, replace(x, shape=ops.with_sizes(x.shape, [axis], [classes])), weight.size // old)
-        if keep:
-            np.moveaxis(data, axis, 0)[:old] = np.moveaxis(np.asarray(x.data), axis, 0)
-        fresh.add(label := x.name + "_head" * (x in others))
-        return constant(label, data, Role.PARAMETER, **x.attrs)
-
-    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if y is product:
-            return rebuilt(y, (inputs[0], renewed(weight, axis)))
+    Unless the values are known to be a head's, a path goes on through several inputs only if they are added or joined.
+    """
+    order = ancestors(starts)
+    learnt = influenced(order, {x for x in order if x.role is Role.PARAMETER})
+    ends, tail = [], {y for y in starts if y.varies and y in learnt} or set(starts)
+    for y in reversed(order):
         if y not in tail:
-            return None
-        if y.attrs.get("of_range"):
-            return inputs[0]
-        along = [at for at in features[y] if y.shape[at] == old] or [y.rank - 1] * (y.shape[-1:] == (old,) == (1,))
-        if len(along) != 1:
-            raise ModelError(f"num_classes cannot tell which axis holds the {old} classes at the {y}")
-        if y.op is ops.add:
-            at = along[0] - y.rank
-            is_bias = [x.role is Role.PARAMETER and x.shape[at:][:1] == (old,) and x.rank >= -at for x in inputs]
-            inputs = tuple(renewed(x, x.rank + at) if bias else x for x, bias in zip(inputs, is_bias, strict=True))
-        return rebuilt(y, inputs, **{"shape": ops.with_sizes(y.shape, along, [classes])} if "shape" in y.attrs else {})
+            continue
+        sources = {x for x in y.inputs if x.varies and (x in learnt or not is_a_head)}
+        is_layer = own_features(y) is not None and y.op not in SOFTMAXES
+        if is_layer or not sources or not (is_a_head or len(sources) == 1 or y.op in _JOINS):
+            ends.insert(0, y)
+        else:
+            tail |= sources
+    if len(ends) > 1 and not is_a_head:
+        # The branches of an encoder's last block meet before an activation, or are such themselves.
+        activation = next((y for y in order if y in tail and y not in ends and not _is_linear(y)), None)
+        return [activation] if activation else ends, tail
+    return ends, tail
 
-    return rewrite(graph, rule), fresh
+
+def _is_linear(y: Value) -> bool:
+    return y.op in _LINEAR or bool(y.attrs.get("of_range"))
+
+
+def _obstacle(ends: Sequence[Value], tail: set[Value]) -> Value | None:
+    """What shows that the paths do not end in layers that give the classes."""
+    for y in sorted(tail, key=lambda y: -y.serial):
+        if y.op is ops.batch_norm:
+            return y
+        if y in ends and not (is_replaceable(y) and width_of(y) == width_of(ends[-1])):
+            return y
+        # Side by side, they are features. One after the other, they are a residual block.
+        if y.op is ops.concat and len(ends) > 1 and y.attrs["axes"][0] in feature_axes(y)[y]:
+            return y
+    before = set(ancestors(x for y in ends for x in y.inputs)) if len(ends) > 1 else set()
+    return next((y for y in ends if y in before), None)
 
 
 def _added(graph: Graph, name: str, classes: int) -> tuple[Graph, set[str]]:
@@ -103,7 +113,7 @@ def _added(graph: Graph, name: str, classes: int) -> tuple[Graph, set[str]]:
         prefix += "_"
     weight, bias = (
         constant(
-            f"{prefix}.{part}", _drawn(random, Value(shape, FLOAT, Role.PARAMETER), pooled.shape[1]), Role.PARAMETER
+            f"{prefix}.{part}", drawn(random, Value(shape, FLOAT, Role.PARAMETER), pooled.shape[1]), Role.PARAMETER
         )
         for part, shape in (("weight", (classes, pooled.shape[1])), ("bias", (classes,)))
     )

@@ -81,5 +81,6 @@ def _compare(got: Array, wanted: Array) -> None:
     if got.shape != wanted.shape or not np.allclose(got, wanted, 1e-3, margin, equal_nan=True):
         raise UnsupportedError(
             f"On real arrays the loss gives {wanted.ravel()[:3]}, and its trace gives {got.ravel()[:3]}. It must not "
-            "draw random numbers, keep state between calls, test its arguments' types, or write to a view."
+            "draw random numbers, keep state between calls, test its arguments' types, write to a view, or rely on "
+            "the order that np.partition leaves."
         )

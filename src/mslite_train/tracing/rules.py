@@ -13,6 +13,7 @@ import numpy as np
 from mslite_train import ops
 from mslite_train.errors import UnsupportedError
 from mslite_train.ir import BOOL, FLOAT, INT, Op, Value, literal
+from mslite_train.tracing.sorting import SORTING
 
 
 def _number(x: Value) -> Value:
@@ -140,6 +141,10 @@ def _norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -
     total = ops.reduce(ops.reduce_sum, ops.to_the(ops.absolute(x), ord), axes)
     empty = ops.equal(total, 0)
     return ops.where(empty, 0, ops.to_the(ops.where(empty, 1, total), 1 / ord))
+
+
+def _ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return ops.reduce(ops.reduce_max, a, _axes(a, axis)) - ops.reduce(ops.reduce_min, a, _axes(a, axis))
 
 
 def _place(largest: bool) -> Callable[..., Value]:
@@ -279,6 +284,7 @@ def _einsum(subscripts: str, *operands: Value, optimize: Any = False) -> Value:
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **SORTING,
     "sum": _reduction(ops.reduce_sum),
     "mean": _reduction(ops.reduce_mean, ops.real),
     "prod": _reduction(ops.reduce_prod),
@@ -302,7 +308,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         for rule in (
             *(_average, _broadcast_to, _clip, _concatenate, _cumsum, _diag, _diagonal, _diff, _dot, _einsum, _flip),
             *(_logsumexp, _moveaxis, _norm, _outer, _repeat, _roll, _stack, _swapaxes, _take, _take_along_axis),
-            *(_trace, _transpose, _where),
+            *(_ptp, _trace, _transpose, _where),
         )
     },
 }

@@ -17,8 +17,8 @@ from mslite_train.ir import BOOL, FLOAT, INT, DType, Shape, Value, literal
 from mslite_train.tracing.rules import FUNCTIONS, UFUNCS, indexed
 
 _METHODS = {
-    "all", "any", "argmax", "argmin", "copy", "cumsum", "diagonal", "dot", "max", "mean", "min", "prod", "ravel",
-    "repeat", "round", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
+    "all", "any", "argmax", "argmin", "argpartition", "argsort", "copy", "cumsum", "diagonal", "dot", "max", "mean",
+    "min", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
 }  # fmt: skip
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "logaddexp": "logsumexp"}
 
@@ -154,6 +154,12 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return np.clip(self, min, max)
+
+    def sort(self, *args: Any, **options: Any) -> None:
+        self.value = value_of(np.sort(self, *args, **options))  # type: ignore[call-overload, unused-ignore]
+
+    def partition(self, *args: Any, **options: Any) -> None:
+        self.value = value_of(np.partition(self, *args, **options))  # type: ignore[call-overload, unused-ignore]
 
     def __getitem__(self, key: Any) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
