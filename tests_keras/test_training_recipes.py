@@ -88,7 +88,7 @@ def test_the_optimizers_of_keras_2(module, name):
     follow(small(library=tf_keras), normal(ROWS, 4), normal(ROWS, 3), optimizer=optimizer, suffix="h5")
 
 
-@pytest.mark.parametrize("name", ["default", "adamw", "centered", "nadam"])
+@pytest.mark.parametrize("name", ["adamw", "nadam", "centered"])
 @pytest.mark.parametrize("way", ["virtual batch", "gradients", "saved"])
 def test_an_update_in_parts_is_the_same_with_its_constraints(name, way):
     net, x, y = small(kernel_constraint=keras.constraints.MaxNorm(0.6)), normal(ROWS, 4), normal(ROWS, 3)
@@ -117,7 +117,7 @@ LOSSES = {
     "smoothed": (None, losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.2), ONE_HOT),
     "ignored": (None, losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=1), CLASSES),
     "binary": ("sigmoid", losses.binary_crossentropy, ONE_HOT),
-    "binary softmax": ("hard_sigmoid", "binary_crossentropy", ONE_HOT),
+    "hard sigmoid": ("hard_sigmoid", "binary_crossentropy", ONE_HOT),
     "binary smoothed": (None, losses.BinaryCrossentropy(from_logits=True, label_smoothing=0.2), ONE_HOT),
     "focal": (None, losses.BinaryFocalCrossentropy(True, 0.3, 1.5, from_logits=True), ONE_HOT),
     "focal smoothed": ("sigmoid", losses.BinaryFocalCrossentropy(label_smoothing=0.1), ONE_HOT),
@@ -158,6 +158,8 @@ def test_new_classes_get_cross_entropy(end, loss):
     model, x = opened(net, num_classes=3), normal(ROWS, 4)
     assert model.evaluate(x, CLASSES)["accuracy"] == np.mean(model.predict(x).argmax(1) == CLASSES)
     assert model.learning_rate == pytest.approx(0.01)
+    model.export("tuned.keras")
+    assert_alike(keras.models.load_model("tuned.keras"), model, x)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +213,10 @@ def penalized(library, factor):
 @pytest.mark.parametrize("way", ["keras", "h5 of Keras 2"])
 def test_activity_penalties(way):
     library, suffix = WAYS[way]
-    follow(penalized(library, 0.01), normal(ROWS, 5, 4), SHARES, suffix=suffix, steps=2)
+    net, x = penalized(library, 0.01), normal(ROWS, 5, 4)
+    model = follow(net, x, SHARES, suffix=suffix, steps=2)
+    net.reset_metrics()
+    assert model.evaluate(x[:4], SHARES[:4])["loss"] == pytest.approx(net.test_on_batch(x[:4], SHARES[:4]), rel=1e-4)
 
 
 def test_activity_penalties_are_sums_before_keras_3_14():

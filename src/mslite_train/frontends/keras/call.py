@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -140,6 +141,7 @@ class Call:
             constraint = Constraint(
                 tuple(axes), float(low), min(float(high), FLOAT32_MAX), float(config.get("rate", 1))
             )
+        need(math.isfinite(constraint.low + constraint.high + constraint.rate), f"its {option} is damaged")
         self.state.found.constraints[self.layer.weights[own].name] = constraint
 
     def weight(
