@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train import losses, ops
+from mslite_train import losses
 from mslite_train.errors import InputError, ModelError
 from mslite_train.frontends.source import CompiledLoss
 from mslite_train.ir import Value, need
 from mslite_train.objective import Loss
+from mslite_train.passes.meaning import Kind, meaning_of
 
 _EPSILON = 1e-7  # Keras's.
 _REDUCTIONS = ("sum_over_batch_size", "mean", "auto", "sum")
@@ -104,11 +105,13 @@ def is_categorical(compiled: CompiledLoss) -> bool:
 
 def _cross_entropy(compiled: CompiledLoss, options: dict[str, Any], output: Value, *, is_new: bool) -> Loss:
     axis, from_logits = options.pop("axis", -1), options.pop("from_logits", False)
-    is_softmax = losses.before(ops.softmax, output, ops.axis_of(axis, output.rank)) is not None
+    meaning = meaning_of(output)
+    is_softmax = meaning.kind is Kind.PROBABILITIES and meaning.axis is not None
     way_round = "Pass loss='cross_entropy', which reads the output as what it is"
     if not (is_new or from_logits or is_softmax):
         raise ModelError(f"it was compiled with {compiled.name} for probabilities, and ends in no softmax. {way_round}")
-    if from_logits and is_softmax and compiled.on_torch:  # On TensorFlow, Keras looks through the softmax as we do.
+    # On TensorFlow, Keras looks through a last softmax as we do, whatever it is told.
+    if from_logits and is_softmax and not is_new and (compiled.on_torch or not meaning.moved):
         raise ModelError(f"it was compiled with {compiled.name} for logits, and ends in a softmax. {way_round}")
     ignored = options.pop("ignore_class", None)
     return losses.CrossEntropy(
@@ -127,11 +130,10 @@ def _binary_loss(compiled: CompiledLoss, options: dict[str, Any], output: Value)
         alpha = alpha if options.pop("apply_class_balancing", False) else None
     if options.get("axis") in (-1, output.rank - 1):
         del options["axis"]
-    is_sigmoid = losses.before(ops.sigmoid, output) is not None
-    if is_sigmoid and not compiled.on_torch:  # On TensorFlow, Keras looks through the sigmoid whatever it is told.
-        from_logits = False
-    is_logit = not is_sigmoid and losses.before(ops.softmax, output, output.rank - 1) is None
-    if smoothing or not (is_logit if from_logits else is_sigmoid):
+    meaning = meaning_of(output)
+    if meaning.kind is Kind.PROBABILITIES and meaning.moved and not compiled.on_torch:
+        from_logits = False  # On TensorFlow, Keras looks through a last sigmoid, whatever it is told.
+    if smoothing or meaning.kind is not (Kind.LOGITS if from_logits else Kind.PROBABILITIES):
         return partial(_binary, from_logits=from_logits, label_smoothing=smoothing, gamma=gamma, alpha=alpha)
     return losses.Focal(gamma=gamma, alpha=alpha) if gamma or alpha is not None else "binary_cross_entropy"
 
@@ -139,8 +141,7 @@ def _binary_loss(compiled: CompiledLoss, options: dict[str, Any], output: Value)
 def _stays(compiled: CompiledLoss, output: Value, classes: int) -> bool:
     """Whether the loss still fits a new head. Several scores that each had a yes or a no stay that way."""
     if _kind(compiled) in _BINARY:
-        is_softmax = losses.before(ops.softmax, output, output.rank - 1) is not None
-        return classes == 1 or (output.shape[-1] > 1 and not is_softmax)
+        return classes == 1 or (output.shape[-1] > 1 and meaning_of(output).axis is None)
     return classes > 1 if is_categorical(compiled) else classes == 1
 
 
