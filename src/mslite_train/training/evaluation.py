@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
+from mslite_train.runtime.activities import in_eval_mode
 from mslite_train.runtime.arrays import Array, as_array
 from mslite_train.runtime.interface import Interface, rows_back, rows_first
 from mslite_train.runtime.loss_function import LossFunction, LossNodes
@@ -82,6 +83,7 @@ class Evaluation:
     def _scores(self, display: Display) -> Scores:
         trainer, data, seen = self._trainer, self._data, Seen(self._trainer)
         totals = defaultdict[str, Array](lambda: np.zeros(2))
+        activity = np.zeros(2)  # The sum of the samples' activity penalties, and their number.
         # A loader may use the model from a thread of its own, so it is never waited for under the lock.
         groups: Iterable[tuple[Interface, Iterable[Batch]]] = (
             [(data.interface, data.batches())]
@@ -89,12 +91,13 @@ class Evaluation:
             else ((batch.interface, [batch]) for batch in data.batches())
         )
         for interface, group in groups:
-            with trainer.held(), trainer.in_eval_mode(interface.sized) as session:
+            with trainer.held(), in_eval_mode(trainer, interface.sized) as (session, penalty_of_rows):
                 for batch in group:
                     inputs = in_model_layout(data.feeds, batch.arrays)[: len(trainer.interface.inputs)]
                     for target, array in zip(session.inputs, inputs, strict=False):
                         target[...] = array
                     session.native.run_step()
+                    activity += penalty_of_rows(batch.count), batch.count
                     outputs = outputs_of(trainer, session)
                     outputs = [*map(np.copy, outputs)] if self._loss else outputs
                     for name, sums in self._sums(batch, inputs, outputs, seen).items():
@@ -104,7 +107,7 @@ class Evaluation:
                     display.step(self._means(totals)["loss"])
         scores = self._means(totals) | seen.measured(self._metrics)
         with trainer.held():
-            scores["loss"] += 0 if self._loss else penalty_of(trainer)
+            scores["loss"] += 0 if self._loss else penalty_of(trainer) + float(activity[0] / max(activity[1], 1))
         return {name: scores[name] for name in self.names}
 
     def _means(self, totals: dict[str, Array]) -> Scores:

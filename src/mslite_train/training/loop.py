@@ -346,7 +346,7 @@ class Run:
             else:
                 parts.append("There was no room for a copy, so the model's weights are spoilt: open it again.")
         if path and self._saved_at[0]:
-            parts.append(f"{path} still holds step {self._saved_at[0]}, and resumes at the rate that you set.")
+            parts.append(f"{path} still holds step {self._saved_at[0]}. Pass schedule= to resume it at another rate.")
         if any(term.kind == "function" for term in trainer.manifest.terms):
             parts.append("In your own loss, np.sqrt and np.log have no slope at 0: add 1e-12, or use np.linalg.norm.")
         return DivergenceError(" ".join(parts))
