@@ -1,4 +1,4 @@
-"""A Keras net gets the pixels that it expects from the command, also after TFLite's converter has folded its scaling."""
+"""A Keras net gets the pixels that it expects, also after the converter to TFLite has folded its scaling."""
 
 import keras
 import numpy as np
