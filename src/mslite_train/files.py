@@ -7,7 +7,6 @@ import csv
 import errno
 import fcntl
 import io
-import mmap
 import os
 import re
 import stat
@@ -22,7 +21,6 @@ from mslite_train.errors import InputError, InputTypeError
 PathLike: TypeAlias = "str | os.PathLike[str]"
 Bytes: TypeAlias = bytes | bytearray | memoryview
 MODEL_FORMATS = ("ms", "onnx", "tflite", "c", "keras", "h5")
-_LEAST_MAPPED = 2**24
 _RENAME = "Choose a name that says so."
 _TEMPORARY = re.compile(r"\.mslite-[0-9a-f]{16}")
 _FORMULA = re.compile(r"(?![-+]?[\d.,]+([eE][-+]?\d+)?\Z)(\s*[-+=@]|[\t\r])")
@@ -36,24 +34,6 @@ def path_of(path: object) -> str:
     if "\0" in name:
         raise InputTypeError("Expected a path, got a string with a null character.")
     return name
-
-
-class Mappings:
-    """Reads large files as views. Their pages count as memory once they are touched, until `release` is called."""
-
-    def __init__(self) -> None:
-        self._maps: list[mmap.mmap] = []
-
-    def read(self, path: PathLike) -> bytes | memoryview:
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size < _LEAST_MAPPED:
-                return file.read()
-            self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        return memoryview(self._maps[-1])
-
-    def release(self) -> None:
-        for mapping in self._maps:
-            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def csv_bytes(rows: Iterable[Iterable[object]], delimiter: str = ",") -> bytes:

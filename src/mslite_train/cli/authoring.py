@@ -26,6 +26,7 @@ def register(commands: Commands) -> None:
     add("--lora", action="append", metavar="PATTERN", help="train adapters beside the dense layers that match")
     add("--lora-rank", type=int, metavar="N", help="with --lora: their rank (default: 8)")
     add("--lora-alpha", type=float, metavar="X", help="with --lora: their scale times their rank (default: 8)")
+    add("--no-augment", action="store_true", help="leave out a Keras model's augmentation layers")
     add("--train-output", metavar="NAME", help="the output to train, if the model has several")
 
 
@@ -88,6 +89,7 @@ def _prepare(options: argparse.Namespace) -> None:
         keep_head=options.keep_head,
         lora=_lora_of(options),
         quantize_frozen=options.quantize_frozen,
+        augment=not options.no_augment,
         output=options.train_output,
         input_shapes=dict(options.input_shape),
         batch_axis=options.batch_axis,

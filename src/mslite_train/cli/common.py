@@ -32,6 +32,7 @@ _SPELLINGS = {
     "optimize=False": "--no-optimize",
     "batch_size=": "--batch-size ",
     "monitor=": "--monitor",
+    "augment=False": "--no-augment",
     "format=": "export --format",
     "use save_weights": "use export, to a .safetensors file",
     "keep_head": "--keep-head",
