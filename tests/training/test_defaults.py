@@ -221,6 +221,15 @@ def test_a_run_that_diverges_goes_back_to_its_last_good_state(rate, accumulate, 
         np.testing.assert_allclose(each.get_weights()["weight"], reference.weight, atol=1e-5)
 
 
+def test_a_long_first_epoch_is_not_lost_to_a_late_divergence():
+    model, reference, (x, y) = linear("sgd"), Reference("SGD"), data(0, 8 * 260)
+    with pytest.raises(mt.DivergenceError, match="that of step 200"):
+        model.fit(x, y, shuffle=False, schedule=lambda step: RATE if step < 250 else 1e30)
+    for rows in np.arange(8 * 200).reshape(-1, 8):
+        reference.step(x[rows], y[rows])
+    np.testing.assert_allclose(model.get_weights()["weight"], reference.weight, atol=1e-5)
+
+
 def test_a_run_that_diverges_with_early_stopping_has_its_best_weights():
     model, (x, y) = linear("sgd"), data(0, 8)
     opposite, reference = (x, 2 * x @ Reference("SGD").weight.T - y), Reference("SGD")

@@ -31,7 +31,7 @@ from mslite_train.training.signals import Interrupts
 from mslite_train.training.state import kept_names
 from mslite_train.training.weighting import weight_feeds
 
-_STEPS_BETWEEN_COPIES = 500
+_STEPS_BETWEEN_COPIES = 100
 # A cross-entropy stays finite under weights of any size, so a run can blow up without a NaN.
 _BLOWN_UP = 1e4
 
