@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <cmath>
+#include <thread>
 #include <unordered_map>
 #include <utility>
 
@@ -18,6 +19,8 @@ Backend NewBackend(const Context &context, const Graph &graph, bool only_predict
   const int threads = context.Tunes() ? 1 : context.ThreadCount();
   Backend backend{context.ForLibrary(threads, false), threads, graph.version, {}, only_predicts, context.Tunes()};
   Require(backend.context->Init() == 0, kMSStatusLiteThreadPoolError, "the library could not start its threads");
+  // The library's new thread allocates as it starts, and a failure there ends the process. So it goes first.
+  std::this_thread::yield();
   return backend;
 }
 

@@ -54,7 +54,7 @@ def test_other_losses_and_several_inputs(steps, wanted):
         assert model.evaluate(*given)["loss"] == pytest.approx(wanted, rel=1e-5)
 
 
-@pytest.mark.parametrize("steps", [("Round", "mean"), ("Abs", "mean", "Square")])
+@pytest.mark.parametrize("steps", [("ZerosLike", "mean"), ("Abs", "mean", "Square")])
 def test_an_unknown_loss_is_asked_for(steps):
     model = with_loss(*steps)
     with pytest.raises(mt.UnsupportedError, match="Pass loss="):

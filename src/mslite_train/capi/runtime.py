@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from mslite_train.capi import log
 from mslite_train.capi._ffi import ffi
 from mslite_train.errors import LoadError, OutOfMemoryError
@@ -60,6 +62,8 @@ def runtime() -> Runtime:
     if _loaded is None:
         with _loading, _floating_point_mode_kept():
             if _loaded is None:
+                # NumPy allocates its thread-local data as it first prints a number, and a failure ends the process.
+                np.format_float_scientific(1.0)
                 home = os.environ.get("MSLITE_HOME")
                 _loaded = _load_official(Path(os.path.expanduser(home)).absolute()) if home else _load_bundled()
     return _loaded

@@ -31,19 +31,23 @@ _EXCEPTIONS: dict[int, type[NativeError]] = {
     ),
     **dict.fromkeys((Status.PARAM_INVALID, Status.INPUT_PARAM_INVALID, Status.INPUT_TENSOR_ERROR), NativeInputError),
 }
-_NO_MEMORY = re.compile(r"(^|; )malloc [^;]*(fail|nullptr)|cannot allocate", re.IGNORECASE)
+_NO_MEMORY = re.compile(
+    r"(\bmalloc|\ballocat(e|ion)|\bposix_memalign)\w* [^;]*(fail|error|nullptr)|(cannot|failed to) (allocate|malloc)",
+    re.IGNORECASE,
+)
 
 
 def failure(status: int, action: str) -> NativeError:
     """The exception for a call that has just failed on this thread."""
     loaded = runtime()
-    reasons = log.take_errors()[:4]
+    logged = log.take_errors()
+    reasons = logged[:4]
     if loaded.is_bridge:
         reasons.insert(0, ffi.string(loaded.lib.MSBridgeLastError()).decode(errors="replace"))
     name = Status(status).name if status in tuple(Status) else f"{status:#x}"
     reason = "; ".join(reason.rstrip(".! ") for reason in reasons) or "MindSpore Lite gave no reason"
     # A kernel that cannot allocate says so in the log alone.
-    kind = OutOfMemoryError if _NO_MEMORY.search(reason) else _EXCEPTIONS.get(status, NativeError)
+    kind = OutOfMemoryError if any(map(_NO_MEMORY.search, logged)) else _EXCEPTIONS.get(status, NativeError)
     error = kind(f"Could not {action}: {reason} (status {name}).")
     error.status = status
     return error

@@ -244,6 +244,11 @@ def _one_hot(node: Node, indices: Value, depth: Value, *values: Value) -> Value:
     return ops.one_hot(indices, _numbers(depth)[0], node.attrs["axis"], off, on)
 
 
+def _top_k(node: Node, x: Value, count: Value | None = None) -> Sequence[Value]:
+    _usual(count is not None and node.attrs["largest"] and node.attrs["sorted"])
+    return ops.top_k(x, _numbers(count)[0], node.attrs["axis"])
+
+
 def _where(node: Node, *inputs: Value) -> Value:
     _usual(len(inputs) == 3)
     return ops.where(*inputs)
@@ -321,6 +326,7 @@ RULES: dict[str, Rule] = {
     "PadFusion": _pad,
     "Gather": lambda node, x, indices, along, frozen=None: ops.gather(x, indices, _numbers(along)[0], frozen),
     "OneHot": _one_hot,
+    "TopKFusion": _top_k,
     "SparseSoftmaxCrossEntropyWithLogits": _sparse_cross_entropy,
     "SoftmaxCrossEntropyWithLogits": _dense_cross_entropy,
     "SmoothL1Loss": _smooth_l1,

@@ -11,12 +11,13 @@ import numpy as np
 from mslite_train import capi, msfile
 from mslite_train.arguments import listing
 from mslite_train.errors import ModelError, NativeError
+from mslite_train.frontends.fixed import frozen_by_default
 from mslite_train.frontends.ms.lifting import Lifter
 from mslite_train.frontends.ms.names import is_own, manifest_of
 from mslite_train.frontends.ms.resizing import at_own_batch, with_other_sizes
 from mslite_train.frontends.ms.rules import RULES
 from mslite_train.frontends.source import Source, Use, copies_of_merged
-from mslite_train.ir import BOOL, FLOAT, INT, DType, Graph, Role, Shape, Value
+from mslite_train.ir import BOOL, FLOAT, INT, Array, DType, Graph, Role, Shape, Value
 from mslite_train.msfile import edits
 from mslite_train.msfile.enums import DTYPES, TYPE_CODES, Quantization
 from mslite_train.msfile.manifest import Manifest
@@ -44,7 +45,14 @@ def source_of(graph: msfile.Graph, wanted_outputs: Sequence[str] = ()) -> Source
     if any(node.quantization not in (Quantization.NONE, Quantization.WEIGHTS) for node in graph.nodes):
         cautions.append("Its layers with int8 activations cannot train, so start from a float32 export.")
     build = functools.partial(_build, graph, wanted_outputs)
-    return Source(shapes, build, cautions, graph if untouchable else None, manifest.open_axes, manifest.legend)
+    as_it_is, frozen = graph if untouchable else None, frozen_by_default(_real_parameters(graph, manifest))
+    return Source(shapes, build, cautions, as_it_is, manifest.open_axes, manifest.legend, frozen)
+
+
+def _real_parameters(graph: msfile.Graph, manifest: Manifest) -> dict[str, Array]:
+    names = {name for name, constant in manifest.constants.items() if constant.role == "parameter"}
+    stored = (tensor for tensor in graph.tensors if tensor.name in names and tensor.constant and not tensor.packed)
+    return {tensor.name: tensor.array() for tensor in stored if DTYPES[tensor.type] == FLOAT}
 
 
 def _is_sized_by_data(node: msfile.Node) -> bool:
