@@ -14,7 +14,7 @@ from mslite_train.ir import FLOAT, Graph, Role, Value, ancestors, constant, lite
 from mslite_train.msfile.manifest import BINARY
 from mslite_train.passes.classes import SOFTMAXES, feature_axes, own_features
 from mslite_train.passes.last_layers import Head, Replacement, drawn, is_replaceable, width_of
-from mslite_train.passes.meaning import MOVES, POOLS, Kind, meaning_of, with_plain_ending
+from mslite_train.passes.meaning import MOVES, POOLS, Kind, in_order, meaning_of, with_plain_ending
 from mslite_train.passes.parameters import influenced
 
 _MASKED = -50.0  # A term below this takes a token out of a softmax.
@@ -71,7 +71,8 @@ def _last_layers(starts: Collection[Value], *, is_a_head: bool) -> tuple[list[Va
     """
     order = ancestors(starts)
     learnt = influenced(order, {x for x in order if x.role is Role.PARAMETER})
-    ends, tail = [], {y for y in starts if y.varies and y in learnt} or set(starts)
+    ends: list[Value] = []
+    tail = {y for y in starts if y.varies and y in learnt} or set(starts)
     for y in reversed(order):
         if y not in tail:
             continue
@@ -94,7 +95,7 @@ def _is_linear(y: Value) -> bool:
 
 def _obstacle(ends: Sequence[Value], tail: set[Value]) -> Value | None:
     """What shows that the paths do not end in layers that give the classes."""
-    for y in sorted(tail, key=lambda y: -y.serial):
+    for y in reversed(in_order(tail)):
         if y.op is ops.batch_norm:
             return y
         if y in ends and not (is_replaceable(y) and width_of(y) == width_of(ends[-1])):

@@ -206,8 +206,9 @@ class Replacement:
             return ops.squeeze(_swapped_with_last(self._with_extra_axis(y, inputs, 1), axis), -1), axis
         has_extra_axis = any(inputs[at].rank > y.inputs[at].rank for at in tracked)
         axes = set() if has_extra_axis else {carried_axis(y, at, axis) for at, axis in tracked.items()}
-        if len(axes) == 1 and (axis := axes.pop()) is not None:
-            return self._resized(y, self._operands(y, inputs, axis - y.rank), axis), axis
+        carried = axes.pop() if len(axes) == 1 else None
+        if carried is not None:
+            return self._resized(y, self._operands(y, inputs, carried - y.rank), carried), carried
         if all(inputs[at].rank > y.inputs[at].rank or y.inputs[at].shape[axis] == 1 for at, axis in tracked.items()):
             return self._on_extra_axis(y, inputs), y.rank
         return self._across_classes(y, inputs)

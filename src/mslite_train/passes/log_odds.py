@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 from mslite_train import ops
 from mslite_train.ir import Phase, Value, ancestors, rebuilt, scope
-from mslite_train.passes.meaning import Meaning, meaning_of
+from mslite_train.passes.meaning import Meaning, in_order, meaning_of
 from mslite_train.passes.spellings import complemented, log_sigmoid_logits
 
 # The least that float32 can tell from 0.
@@ -68,7 +68,7 @@ def _complement(source: Value) -> Value:
 
 def _probabilities(output: Value, meaning: Meaning) -> Value:
     """With each `1 - p` on the way as the complement of p."""
-    given = {x: _above_zero(x) for x in meaning.sources}
+    given = {x: _above_zero(x) for x in in_order(meaning.sources)}
     for y in ancestors([output], given):
         if y not in given and (p := complemented(y)) and (inner := meaning_of(p)).sources and inner.pooled:
             given[y] = _complements(p, inner)
@@ -80,7 +80,7 @@ def _complements(output: Value, meaning: Meaning) -> Value:
         return _probabilities(p, meaning_of(p))
     if not meaning.pooled:
         return 1 - _probabilities(output, meaning)
-    return _with_sources(output, {x: _complement(x) for x in meaning.sources}, _for_complements)
+    return _with_sources(output, {x: _complement(x) for x in in_order(meaning.sources)}, _for_complements)
 
 
 def softmax_logits(output: Value, meaning: Meaning) -> Value | None:
@@ -88,7 +88,7 @@ def softmax_logits(output: Value, meaning: Meaning) -> Value | None:
     if not meaning.moved or any(x.op is not ops.softmax for x in meaning.sources):
         return None
     with scope(output.layer, Phase.BACKWARD):
-        return _with_sources(output, {x: x.inputs[0] for x in meaning.sources})
+        return _with_sources(output, {x: x.inputs[0] for x in in_order(meaning.sources)})
 
 
 def log_probabilities(output: Value, meaning: Meaning) -> Value:
@@ -99,7 +99,7 @@ def log_probabilities(output: Value, meaning: Meaning) -> Value:
 def log_odds(output: Value, meaning: Meaning) -> Value:
     """The logits whose sigmoids are the probabilities that the output has, or has the logarithms of."""
     with scope(output.layer, Phase.BACKWARD):
-        logits = {x: x.inputs[0] if x.op is ops.sigmoid else log_sigmoid_logits(x) for x in meaning.sources}
+        logits = {x: x.inputs[0] if x.op is ops.sigmoid else log_sigmoid_logits(x) for x in in_order(meaning.sources)}
         if meaning.moved and all(logits.values()):
             return _with_sources(output, {x: z for x, z in logits.items() if z})
         if meaning.logarithms:

@@ -7,7 +7,7 @@ softmax an axis of classes. An output that still lies from 0 to 1 has probabilit
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -16,9 +16,11 @@ import numpy as np
 from mslite_train import ops
 from mslite_train.ir import UNBOUNDED, Array, Graph, Op, Role, Value, ancestors, bounds_of, rebuilt, rewrite, scope
 from mslite_train.passes import spellings
+from mslite_train.passes.classes import SOFTMAXES
 from mslite_train.passes.spellings import EPSILON, add_up_to_one, are_same, numbers_of, unconverted, unshaped
 
 _LOWEST = -1e30  # Minus infinity would make NaN of a product with 0.
+_ROUNDING = 0.02  # The shares of a quantized mean do not quite add up to 1.
 MOVES = (ops.reshape, ops.transpose, ops.crop, ops.take, ops.broadcast, ops.cast)
 POOLS = (ops.reduce_mean, ops.reduce_max, ops.reduce_min, ops.average_pool, ops.max_pool)
 PRODUCTS = (ops.matmul, ops.conv, ops.conv_transpose)
@@ -55,9 +57,9 @@ class Meaning:
         if self.logarithms:
             return Kind.LOG_PROBABILITIES if high <= EPSILON else Kind.LOGITS
         # Parameters that do not average are a layer.
-        if not self.sources or low < -EPSILON or (self.shares and not 0.9 <= high <= 1 + EPSILON):
+        if not self.sources or low < -EPSILON or (self.shares and not 0.9 <= high <= 1 + _ROUNDING):
             return Kind.LOGITS
-        return Kind.PROBABILITIES if high <= 1 + EPSILON else Kind.UNCLEAR
+        return Kind.PROBABILITIES if high <= 1 + _ROUNDING else Kind.UNCLEAR
 
     def collapsed(self) -> Meaning:
         """With one range for all elements."""
@@ -67,6 +69,11 @@ class Meaning:
     def changed(self, low: Array | float, high: Array | float) -> Meaning:
         """After a step that is neither a move nor a pool."""
         return replace(self, low=low, high=high, moved=False, pooled=False)
+
+
+def in_order(values: Iterable[Value]) -> list[Value]:
+    """What is built from a set must not depend on its order, since builds for several sizes are compared."""
+    return sorted(values, key=lambda x: x.serial)
 
 
 def carried_axis(y: Value, position: int, axis: int) -> int | None:
@@ -148,10 +155,11 @@ class _Analysis:
 
     def _of_source(self, y: Value) -> Meaning | None:
         own = frozenset([y])
+        axis = y.attrs["axes"][0] if y.op in SOFTMAXES else None
         if y.op in (ops.sigmoid, ops.hard_sigmoid, ops.softmax):
-            return Meaning(own, *y.attrs.get("axes", ()))
+            return Meaning(own, axis)
         if y.op is ops.log_softmax or spellings.log_sigmoid_logits(y):
-            return Meaning(own, *y.attrs.get("axes", ()), low=_LOWEST, high=0.0, logarithms=True)
+            return Meaning(own, axis, low=_LOWEST, high=0.0, logarithms=True)
         if (parts := spellings.quotient(y)) and self._bounds[parts[0]].low >= 0:
             total = spellings.without_epsilon(parts[1])
             if total.op is ops.reduce_sum and are_same(total.inputs[0], parts[0]):
@@ -209,7 +217,7 @@ class _Analysis:
         if not (p := self._input(y)):
             return None
         before = self.found[y.inputs[0]].axis
-        if y.op in (ops.crop, ops.take) and before in y.attrs["axes"]:  # It picks some of the classes.
+        if before is not None and y.op in (ops.crop, ops.take) and before in y.attrs["axes"]:  # It picks some of the classes.
             return replace(p.collapsed(), axis=before if y.shape[before] > 1 else None, moved=False)
         return replace(p.collapsed(), moved=p.moved and y.op in MOVES)
 
@@ -255,7 +263,7 @@ class _Analysis:
         if sums_classes and np.allclose(data.sum(1 - depth[0]), 1):  # It merges them into fewer.
             return replace(p, axis=ops.matmul.axis(y, 1 - at, 1 - depth[0]), pooled=False)
         totals = data.sum(tuple(depth))
-        is_mean = np.allclose(totals, 1, atol=EPSILON)
+        is_mean = np.allclose(totals, 1, atol=_ROUNDING)
         if shares and not is_mean:
             return p.changed(-math.inf, math.inf)
         return p if is_mean else p.changed(p.low * totals.min(), p.high * totals.max())
@@ -286,6 +294,8 @@ class _Analysis:
 
     def of_clip(self, y: Value) -> Meaning | None:
         p = self.found[y.inputs[0]]
+        if y.attrs.get("of_range"):
+            return p.changed(p.low, p.high)
         low, high = y.attrs.get("low", 0), y.attrs.get("high", 6 if y.op is ops.relu6 else math.inf)
         if np.min(p.low) < -EPSILON and not p.logarithms:  # It clips logits, and may be a source itself.
             return None
@@ -439,5 +449,5 @@ def with_plain_ending(graph: Graph, name: str) -> Graph:
         activities = tuple((new.get(y, y), l1, l2) for y, l1, l2 in graph.activities)
         graph = replace(graph, outputs={**graph.outputs, name: new.get(output, output)}, activities=activities)
     if meaning.shares:
-        graph = rewrite(graph, given={x: replace(x, role=Role.BUFFER) for x in meaning.shares})
+        graph = rewrite(graph, given={x: replace(x, role=Role.BUFFER) for x in in_order(meaning.shares)})
     return graph

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from mslite_train import ops
-from mslite_train.ir import Array, Value, ancestors, evaluate
+from mslite_train.ir import Array, Value, ancestors, evaluate, rebuilt
 
 EPSILON = 1e-3  # A constant up to this size only keeps a divisor or a logarithm's argument from 0.
 _LARGEST_COMPUTED = 2**20
@@ -237,17 +237,59 @@ def _from_exp(x: Value) -> Value | None:
 
 
 def _from_log(x: Value) -> Value | None:
+    base, scale, shift = affine(x)
+    if base.op is ops.exp and is_near(scale, 1) and is_near(shift, 1):
+        return ops.softplus(base.inputs[0])
     if x.op is ops.softmax:
         return ops.log_softmax(*x.inputs, **x.attrs)
     return -ops.softplus(negated(x.inputs[0])) if x.op is ops.sigmoid else None
 
 
+def _from_sum(a: Value, b: Value) -> Value | None:
+    """For `max(x, 0) + softplus(-|x|)`, and for a term that only passes NaN on."""
+    spread = b.inputs[0] if b.op is ops.reduce_sum else b
+    if spread.op is ops.where and spread.inputs[2].number == 0:
+        test, x, _ = spread.inputs
+        return a if test.op is ops.not_equal and test.inputs == (x, x) else None
+    is_rectified = a.op is ops.relu or (a.op is ops.maximum and a.inputs[1].number == 0)
+    if not is_rectified or b.op is not ops.softplus:
+        return None
+    size, scale, shift = affine(b.inputs[0])
+    fits = size.op is ops.absolute and (scale, shift) == (-1, 0) and are_same(size.inputs[0], a.inputs[0])
+    return ops.softplus(a.inputs[0]) if fits else None
+
+
+def _without_workaround(y: Value) -> Value | None:
+    """A .ms file that was written here spells some operators so that their kernels stay in range."""
+    if y.op is ops.square and y.inputs[0].op is ops.exp:
+        x, scale, shift = affine(y.inputs[0].inputs[0])
+        return ops.exp(x * (2 * scale) + 2 * shift)
+    if y.op is ops.where and y.inputs[1].op in (ops.log, ops.log1p):
+        usual, logarithm, edge = y.inputs
+        guarded = logarithm.inputs[0]
+        if guarded.op is edge.op is ops.where and are_same(guarded.inputs[0], usual):
+            return rebuilt(logarithm, [edge.inputs[1]]) if edge.inputs[1] is guarded.inputs[1] else None
+    if y.op is ops.multiply:
+        least, outer, shift = affine(y)
+        if least.op is ops.reduce_min and not shift:
+            x, inner, shift = affine(least.inputs[0])
+            if outer * inner == 1 and not shift:
+                return (ops.reduce_max if inner < 0 else ops.reduce_min)(x, **least.attrs)
+    return None
+
+
 def as_one_operator(y: Value) -> Value | None:
-    """The same numbers by a softmax, a sigmoid or their logarithm, which cannot overflow. None if `y` is no such."""
-    found = None
+    """The same numbers by a softmax, a sigmoid or a part of one, which cannot overflow. None if `y` is no such."""
     if y.dtype.kind != "f" or not y.varies:
         return None
-    if y.op is ops.exp:
+    found = _without_workaround(y)
+    if found:
+        found = as_one_operator(found) or found
+    elif y.op is ops.log1p and y.inputs[0].op is ops.exp:
+        found = ops.softplus(*y.inputs[0].inputs)
+    elif y.op is ops.add:
+        found = _from_sum(*y.inputs) or _from_sum(*y.inputs[::-1])
+    elif y.op is ops.exp:
         found = _from_exp(unconverted(y.inputs[0]))
     elif y.op is ops.log:
         found = _from_log(unconverted(y.inputs[0]))
