@@ -15,7 +15,9 @@ from mslite_train.memory import means_out_of_memory, says_out_of_memory
 # The request to be killed with the parent (PR_SET_PDEATHSIG) has to come from the child, and lasts through exec.
 # A `preexec_fn` could make it too, but that can deadlock where there are threads.
 _LAUNCHER = """
-import ctypes, os, sys
+import sys
+sys.path = [folder for folder in sys.path if folder]  # The working folder's files are not to be run.
+import ctypes, os
 ctypes.CDLL(None).prctl(1, ctypes.c_ulong(9))
 if os.getppid() == int(sys.argv[1]):
     os.execv(sys.argv[2], sys.argv[2:])
@@ -36,7 +38,7 @@ def run_child(
     Raises subprocess.TimeoutExpired after `seconds`, and OutOfMemoryError, which names `what`, if the child ran out.
     """
     # Linux kills the child when the thread that started it ends, and this thread waits for it.
-    launch = [sys.executable, "-I", "-S", "-c", _LAUNCHER, str(os.getpid()), *command]
+    launch = [sys.executable, "-S", "-c", _LAUNCHER, str(os.getpid()), *command]
     try:
         done = subprocess.run(launch, input=stdin, capture_output=True, timeout=seconds, env=environment, cwd=folder)
     except OSError as error:

@@ -13,6 +13,7 @@ from mslite_train.msfile import Node
 from mslite_train.msfile.enums import Activation, PadMode, ReduceMode
 from mslite_train.msfile.structure import Subgraph
 from mslite_train.runtime.workarounds import with_workarounds
+from mslite_train.train_model import trainer_of
 
 both_ways = pytest.mark.parametrize("tune", ["0", "1"])
 X = np.array([[-30, -4.97, -2.5, -0.5, 0.5, 1.5, 4.97, 30], [-9.4, -8, -7, -6, -5, -3.8, -2, -1]], np.float32)
@@ -239,7 +240,7 @@ def test_a_gradient_kernel(name, tune, tmp_path):
     model.step(np.zeros_like(start), y)
     nudges = 1e-5 * np.eye(start.size).reshape(-1, *start.shape)
     right = [np.sum((definition(start + nudge) - definition(start - nudge)) * y) / 2e-5 for nudge in nudges]
-    got = start - model._trainer.session.constant("weight")
+    got = start - trainer_of(model).session.constant("weight")
     np.testing.assert_allclose(got.ravel(), right, atol=2e-5)
 
 
@@ -249,7 +250,7 @@ def test_a_pool_whose_gradient_lacks_its_pads_is_refused():
         y = net.node("f", "MaxPoolFusion", x, pad=(1, 0, 1, 0), **attrs)
         return y, net.node("Gradients/f", "MaxPoolGrad", x, y, dy, pad_mode=PadMode.VALID, **attrs)
 
-    with pytest.raises(mt.UnsupportedError, match="Gradients/f.* pads"):
+    with pytest.raises(mt.UnsupportedError, match=r"Gradients/f.* pads"):
         mt.TrainModel(trainable(np.ones((1, 6, 6, 1), np.float32), layer))
 
 

@@ -19,7 +19,9 @@ def fragile(*, late):
     weight, other = net.constant("weight", START), net.constant("other", np.zeros(2))
 
     def one():
-        index = net.node("Gradients/index", "Cast", place, net.constant("data-1", [34], np.int32))
+        index = net.node(
+            "Gradients/index", "Cast", net.node("Gradients/size", "Abs", place), net.constant("data-1", [34], np.int32)
+        )
         ones, axis = net.constant("data-2", np.ones((2, 3))), net.constant("data-3", [0], np.int32)
         return net.node("Gradients/one", "Gather", ones, index, axis)
 

@@ -59,13 +59,13 @@ class Base:
         """Call before the weights are read. The present scope checks again afterwards."""
         if not self.path:
             return
-        mapped.include(self)
         self._is_lost = self._is_lost or self._guard.faulted or self._has_changed()
         if self._is_lost:
             raise ModelError(
                 f"{self.path} has been written over, and this model reads its frozen weights from there. "
                 "Keep what it has learned with save_weights(trainable=True), and open the model again."
             ) from None
+        mapped.include(self)
 
     def _has_changed(self) -> bool:
         """A file that was replaced or removed lives on, and one that got the same bytes again will do."""
