@@ -139,6 +139,7 @@ NUMBERS = weights(w=(8, 4), b=4) | {
     "blocks": RANDOM.uniform(0.001, 0.01, (3, 4)),
     "zero": np.int8(0),
     "zeros": np.zeros(4, np.int8),
+    "five": np.int32(5),
     "nine": np.int8(9),
     "middle": np.uint8(128),
     "pads": [0, 1, 0, 1],
@@ -155,6 +156,8 @@ GRAPHS = {
     "clipped integers": f"q = {Q} (x, step, zero) c = Clip (q, , nine) a = {DQ} (c, step, zero) {WEIGHT} {LAST}",
     "padded integers": f"{WEIGHT} a = MatMul (x, v) q = {Q} (a, wide, nine) p = Pad (q, pads) y = {DQ} (p, wide, nine)",
     "saturated weights": f"q = {Q} (w, fine, nine) v = {DQ} (q, fine, nine) y = MatMul (x, v)",
+    "cast settings": f"z = Cast <to = 3> (five) s = Identity (fine) q = {Q} (w, s, z) v = {DQ} (q, s, z)"
+    " y = MatMul (x, v)",
     "by column": f"q = {Q} (w, columns, zeros) v = {DQ} (q, columns, zeros) y = MatMul (x, v)",
     "by block": f"q = {Q} <axis = 0, block_size = 3, output_dtype = 3> (w, blocks)"
     f" v = {DQ} <axis = 0, block_size = 3> (q, blocks) y = MatMul (x, v)",
@@ -223,3 +226,16 @@ def test_dynamic_quantization_of_sequence_layers(body, shapes, per_channel, tmp_
     assert (
         check(path.read_bytes(), ROUNDING, x=TEXT["words"][TOKENS]).get_weights(trainable=True).keys() == shapes.keys()
     )
+
+
+def test_a_batch_in_input_shapes_does_not_join_the_samples_of_a_static_file():
+    body = "a = MatMul (x, w) r = Reshape (a, shape) y = Softmax <axis = 1> (r)"
+    data = file("float[1, 8] x", body, NUMBERS | {"shape": [1, -1, 2]})
+    wanted = np.concatenate([session(data).run(None, {"x": sample[None]})[0] for sample in X])
+    np.testing.assert_allclose(mt.Model(mt.convert(data, input_shapes={"x": X.shape})).predict(X), wanted, atol=1e-5)
+
+
+def test_a_file_for_one_sample_that_would_mix_several_is_refused():
+    body = "t = Transpose (x) y = MatMul (x, t)"
+    with pytest.raises(mt.ModelError, match="mixes the 16 samples"):
+        mt.convert(file("float[1, 8] x", body, {}), input_shapes={"x": X.shape})

@@ -80,6 +80,9 @@ def test_the_bias_that_a_converter_gives_a_basis_stays_fixed():
     net = Net().tensor("x", (1, 64)).constant("w", np.float32(MEL)).constant("floor", np.full(12, 1e-6, np.float32))
     net.tensor("a", (1, 12)).constant("head", weights(head=(2, 12))["head"]).tensor("y", (1, 2))
     assert trained(net.dense("x w floor", "a").dense("a head -", "y").file()) == {"head", "head/restored_bias"}
+    net = model("float[N, 64] x", "a = MatMul (x, w) y = MatMul (a, head)", {"w": MEL.T} | weights(head=(12, 2)))
+    net.producer_name = "tf2onnx"
+    assert trained(net.SerializeToString()) == {"head", "head/restored_bias"}
 
 
 def test_a_basis_trains_if_it_is_named():

@@ -56,3 +56,19 @@ def test_a_row_of_zeros_trains_where_the_exporter_notes_no_padding(tmp_path):
     net, x = Tagger(), torch.tensor([[1, 2, 2], [5, 6, 0], [3, 4, 2]])
     net.table.padding_idx = None
     check(net, export(net, [x], tmp_path / "net.onnx", dynamo=True), x)
+
+
+class Affine(nn.Module):
+    """As GPT-2's dense layers are."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(4, 3)), nn.Parameter(torch.zeros(3))
+
+    def forward(self, x):
+        return torch.addmm(self.bias, x, self.weight)
+
+
+def test_the_dropped_bias_of_an_addmm_is_restored(tmp_path):
+    net, x = Affine(), torch.randn(3, 4)
+    check(net, export(net, [x], tmp_path / "net.onnx", dynamo=True, keep=False), x)

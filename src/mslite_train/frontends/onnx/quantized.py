@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from mslite_train.frontends.onnx.call import Ends, array_of, spread
+from mslite_train.frontends.onnx.call import Ends, array_of
 from mslite_train.frontends.onnx.constants import graphs_in
+from mslite_train.frontends.onnx.schemes import NeedsIntegers, Scheme
 from mslite_train.frontends.ranges import integer_ends, rescaling
 from mslite_train.ir import FLOAT, Array
 from mslite_train.msfile.manifest import Quantized
@@ -27,11 +28,8 @@ _BY_TRIPLES = {
     "QLinearAveragePool": 1, "QLinearGlobalAveragePool": 1,
 }  # fmt: skip
 _INTEGER_PRODUCTS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
-_SIGNS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QEmbed", "QAttention")
-
-
-class _Unknown(Exception):
-    """The graph computes with the integers themselves, and so has to stay as it is."""
+_MOST_INPUTS = 18
+_PREFIXES = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QEmbed", "QAttention")
 
 
 @dataclass
@@ -42,48 +40,6 @@ class Dequantized:
     arrays: dict[str, Array] = field(default_factory=dict)
     ranges: dict[str, Ends] = field(default_factory=dict)
     inputs: dict[str, Quantized] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
-class _Scheme:
-    """How a node writes or reads integers. Several scales lie along `axis`, each for `block` entries if that is set."""
-
-    scale: Array
-    zero: Array
-    dtype: str = "uint8"
-    axis: int = 0
-    block: int = 0
-
-    @property
-    def is_single(self) -> bool:
-        return self.scale.size == self.zero.size == 1
-
-    def single(self) -> Quantized:
-        if not self.is_single or self.scale.item() <= 0:
-            raise _Unknown
-        return Quantized(self.dtype, self.scale.item(), int(self.zero.item()))
-
-    def equals(self, other: _Scheme) -> bool:
-        if self.is_single and other.is_single:
-            return bool(self.scale.item() == other.scale.item() and self.zero.item() == other.zero.item())
-        same_layout = (self.axis, self.block) == (other.axis, other.block)
-        return same_layout and np.array_equal(self.scale, other.scale) and bool(np.all(self.zero == other.zero))
-
-    def _spread(self, array: Array) -> tuple[Array, Array]:
-        scale, zero = (spread(part, array.shape, self.axis, self.block) for part in (self.scale, self.zero))
-        return scale, zero
-
-    def real(self, integers: Array) -> Array:
-        scale, zero = self._spread(integers)
-        return np.asarray((integers.astype(np.float64) - zero) * scale, FLOAT)
-
-    def integers(self, real: Array) -> Array:
-        scale, zero = self._spread(real)
-        return np.asarray(np.clip(np.rint(real / scale.astype(FLOAT)) + zero, *integer_ends(self.dtype)))
-
-    def ends(self) -> Ends:
-        low, high = ((end - self.zero) * self.scale for end in integer_ends(self.dtype))
-        return Ends(low, high, self.axis, self.block)
 
 
 class _Rewriter:
@@ -97,27 +53,32 @@ class _Rewriter:
         for node in graph.node:
             for name in node.input:
                 self._readers[name].append(node)
-        self._schemes: dict[str, _Scheme] = {}  # Of the values that were integers, and are real now.
+        self._schemes: dict[str, Scheme] = {}  # Of the values that were integers, and are real now.
         self._gone = set[str]()
         self._copies: dict[str, onnx.NodeProto] = {}  # The nodes that stay, by their outputs.
         self._labels: dict[str, str] = {}  # For the integers of float weights, the names of those weights.
 
     def _setting(self, name: str) -> Array:
-        if name and name not in self._arrays:
-            raise _Unknown
-        return self._arrays[name] if name else np.zeros((), np.uint8)
+        """A constant. PyTorch's exporter casts its zero points, and stores equal ones once."""
+        if not name or name in self._arrays:
+            return self._arrays[name] if name else np.zeros((), np.uint8)
+        maker = self._makers.get(name)
+        if maker is None or maker.op_type not in ("Cast", "Identity"):
+            raise NeedsIntegers
+        array, code = self._setting(maker.input[0]), _attribute(maker, "to", 0)
+        return array.astype(helper.tensor_dtype_to_np_dtype(code)) if code else array
 
-    def _scheme(self, names: Sequence[str], axis: int = 0, block: int = 0) -> _Scheme:
+    def _scheme(self, names: Sequence[str], axis: int = 0, block: int = 0) -> Scheme:
         """From the names of a scale and, if there is one, of a zero point."""
         scale, zero = (self._setting(name) for name in [*names, ""][:2])
-        return _Scheme(scale.astype(np.float64), zero.astype(np.float64), zero.dtype.name, axis, block)
+        return Scheme(scale.astype(np.float64), zero.astype(np.float64), zero.dtype.name, axis, block)
 
-    def _scheme_of_cast(self, node: onnx.NodeProto) -> _Scheme:
+    def _scheme_of_cast(self, node: onnx.NodeProto) -> Scheme:
         scheme = self._scheme(node.input[1:], _attribute(node, "axis", 1), _attribute(node, "block_size", 0))
         code = _attribute(node, "output_dtype", 0) if node.op_type == "QuantizeLinear" else 0
         return replace(scheme, dtype=helper.tensor_dtype_to_np_dtype(code).name) if code else scheme
 
-    def _real(self, name: str, scheme: _Scheme) -> str:
+    def _real(self, name: str, scheme: Scheme) -> str:
         """The name under which those integers are real numbers."""
         if name in self._arrays:
             return self._weight(name, scheme.real(self._arrays[name]), float(scheme.scale.max()))
@@ -152,7 +113,7 @@ class _Rewriter:
         self.found.arrays[label] = data
         return label
 
-    def _trace_back(self, name: str, scheme: _Scheme) -> None:
+    def _trace_back(self, name: str, scheme: Scheme) -> None:
         """Integers that no node has quantized are an input's or a constant's, which may have been moved."""
         if name in self._inputs:
             scheme = replace(scheme, dtype=helper.tensor_dtype_to_np_dtype(self._inputs[name]).name)
@@ -160,7 +121,7 @@ class _Rewriter:
             self._schemes[name] = scheme
             return
         if name not in self._copies or self._makers[name].op_type not in _MOVING or not scheme.is_single:
-            raise _Unknown
+            raise NeedsIntegers
         copy = self._copies[name]
         source = copy.input[0]
         if source in self._arrays:
@@ -184,13 +145,13 @@ class _Rewriter:
     def _emit(self, like: onnx.NodeProto, op: str, inputs: Sequence[str], *outputs: str) -> onnx.NodeProto:
         """With the attributes of `like`."""
         if _attribute(like, "channels_last", 0):
-            raise _Unknown
+            raise NeedsIntegers
         node = helper.make_node(op, inputs, outputs, like.name)
         node.attribute.extend(a for a in like.attribute if a.name not in ("channels_last", "opset"))
         self.found.nodes.append(node)
         return node
 
-    def _clipped(self, like: onnx.NodeProto, x: str, scheme: _Scheme) -> None:
+    def _clipped(self, like: onnx.NodeProto, x: str, scheme: Scheme) -> None:
         result = like.output[0]
         self._add_plain("Identity", [x], result, like.name)
         self._schemes[result], self.found.ranges[result] = scheme, scheme.ends()
@@ -224,11 +185,11 @@ class _Rewriter:
         if not any(names[at:][:1]):
             return []
         scale = self._setting(names[1]) * self._setting(names[4])
-        return [self._real(names[at], _Scheme(scale.astype(np.float64), np.zeros(()), axis=-1))]
+        return [self._real(names[at], Scheme(scale.astype(np.float64), np.zeros(()), axis=-1))]
 
     def _only_reader(self, name: str, op: str) -> onnx.NodeProto:
         if [node.op_type for node in self._readers[name]] != [op]:
-            raise _Unknown
+            raise NeedsIntegers
         return self._readers[name][0]
 
     def _before_dynamic(self, x: str, scale: str, zero: str) -> str:
@@ -237,7 +198,7 @@ class _Rewriter:
         if not source or source.op_type != "DynamicQuantizeLinear":
             return self._triple([x, scale, zero])
         if list(source.output) != [x, scale, zero]:
-            raise _Unknown
+            raise NeedsIntegers
         return str(source.input[0])
 
     def _integer_product(self, node: onnx.NodeProto) -> None:
@@ -248,7 +209,7 @@ class _Rewriter:
         scales = self._makers[next(name for name in last.input if name != cast.output[0])]
         x_scale = self._makers[x].output[1]
         if scales.op_type != "Mul" or x_scale not in scales.input:
-            raise _Unknown
+            raise NeedsIntegers
         scale = next(name for name in scales.input if name != x_scale)
         scheme = self._scheme([scale, zero], -1 if node.op_type == "MatMulInteger" else 0)
         real = self._real(weights, replace(scheme, scale=scheme.scale.ravel()))
@@ -277,7 +238,7 @@ class _Rewriter:
         """The node has an opset of its own. Before opset 13, a softmax takes all later axes as one."""
         axis = _attribute(node, "axis", -1)
         if axis != -1 and (_attribute(node, "opset", self._opset) < 13) != (self._opset < 13):
-            raise _Unknown
+            raise NeedsIntegers
         del softmax.attribute[:]
         softmax.attribute.append(helper.make_attribute("axis", axis))
 
@@ -316,7 +277,7 @@ class _Rewriter:
             self._schemes |= dict.fromkeys(_moved(node), scheme)
 
     def add(self, node: onnx.NodeProto) -> None:
-        op, names = node.op_type, [*node.input, *[""] * 18]
+        op, names = node.op_type, [*node.input, *[""] * _MOST_INPUTS]  # An input that is left out has no name.
         if op == "DynamicQuantizeLinear" or node.output[0] in self._gone:
             return
         if op == "QuantizeLinear":
@@ -383,7 +344,7 @@ class _Rewriter:
         """A layer reads its weights directly, as in a float model."""
         found, outputs = self.found, {y.name for y in self._graph.output}
         if any(map(self._reads_integers, self._copies.values())):
-            raise _Unknown
+            raise NeedsIntegers
         stored = {*found.arrays, *self._arrays}
         aliases: dict[str, str] = {}
         for node in found.nodes:
@@ -401,7 +362,7 @@ class _Rewriter:
         has_weights = clips_weights or any(array.ndim > 1 for array in found.arrays.values())
         gives_integers = outputs & (self._schemes.keys() | self._labels.keys()) or left & (read | outputs)
         if not (has_weights or for_training) or gives_integers:
-            raise _Unknown
+            raise NeedsIntegers
         return found
 
 
@@ -418,9 +379,9 @@ def dequantized(
     graph: onnx.GraphProto, arrays: dict[str, Array], opset: int, *, for_training: bool
 ) -> Dequantized | None:
     """None for a graph that gives or reads its integers. One without quantized weights predicts best as it is."""
-    if not any(node.op_type.startswith(_SIGNS) for node in graph.node):
+    if not any(node.op_type.startswith(_PREFIXES) for node in graph.node):
         return None
-    with contextlib.suppress(_Unknown, StopIteration, LookupError):
+    with contextlib.suppress(NeedsIntegers, StopIteration, LookupError):
         rewriter = _Rewriter(graph, arrays, opset)
         for node in graph.node:
             rewriter.add(node)

@@ -55,6 +55,7 @@ def _with_bias(constants: Constants, node: onnx.NodeProto) -> list[onnx.NodeProt
         node.input.append(name)
         return []
     result, node.output[0] = node.output[0], f"{node.output[0]}/product"
+    constants.producers[node.output[0]] = node
     return [helper.make_node("Add", [node.output[0], name], [result], node.name)]
 
 

@@ -88,7 +88,7 @@ def _as_hybrid(operator: Operator, signed: dict[Tensor, Tensor]) -> None:
             continue
         need(
             not x.integers.zeros.any(),
-            f"at its {operator}, the weights {x.name!r} have a zero point, which LiteRT ignores beside float values. "
+            f"at its {operator}, the weights {x.name!r} have a zero point, which LiteRT only takes with integers. "
             "Convert the model again",
         )
         if x.integers.values.dtype == np.uint8 and x not in signed:
