@@ -138,8 +138,9 @@ def test_a_segmenter_without_a_last_layer_is_not_pooled():
     [
         "z = Conv (f, w) g = Conv (f, v) s = Add (z, g) y = Relu (s)",
         "z = Conv (f, w) g = Conv (f, v) y = Concat <axis = 1> (z, g)",
+        "z = Conv (f, w) a = GlobalAveragePool (z) m = GlobalMaxPool (z) y = Concat <axis = 1> (a, m)",
     ],
-    ids=["added", "joined"],
+    ids=["added", "joined", "pooled twice"],
 )
 def test_an_encoder_with_branches_gets_a_dense_layer(ending):
     with opened(source(IMAGE, BODY + ending, used(ending)), num_classes=2) as model:

@@ -37,6 +37,8 @@ YES_OR_NO = {
     "by a product": SIGMOID + "y = MatMul (mixer, p)",
     "attention": SIGMOID + "g = MatMul (x, u) a = Softmax <axis = 1> (g) m = Mul (a, p) y = ReduceSum (m, steps)",
     "linear softmax": SIGMOID + "m = Mul (p, p) t = ReduceSum (m, steps) s = ReduceSum (p, steps) y = Div (t, s)",
+    "masked mean": SIGMOID + "k = Slice (x, front, first, last) c = Less (k, three) m = Where (c, p, zero) "
+    "f = CastLike (c, x) t = ReduceSum (m, steps) s = ReduceSum (f, steps) y = Div (t, s)",
     "noisy or": SIGMOID + "q = Sub (one, p) m = ReduceProd (q, steps) y = Sub (one, m)",
     "two heads": SIGMOID + OTHER + "q = Sigmoid (g) m = Mul (p, quarter) n = Mul (q, rest) y = Add (m, n)",
     "resized": SIGMOID + 'y = Resize <mode = "linear"> (p, , scales)',
@@ -198,3 +200,40 @@ def test_the_shares_of_a_mean_do_not_train():
 def test_a_loss_that_does_not_fit_is_refused(ending, loss, message):
     with pytest.raises(mt.ModelError, match=message):
         opened(net(ending), loss=loss)
+
+
+def int8_tflite(ending):
+    with opened(net(ending), loss="mse") as model:
+        return model.export_bytes(format="tflite", quantize="full", calibration=X)
+
+
+@pytest.mark.parametrize("written", [lambda ending: mt.convert(net(ending)), int8_tflite], ids=["ms", "int8"])
+@pytest.mark.parametrize("name", ["logsumexp", "max", "weighted", "exp of log-sigmoid"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_probabilities_are_still_such_in_an_export(name, written):
+    exclusive = name in EXCLUSIVE
+    data = written(EXCLUSIVE[name] if exclusive else YES_OR_NO[name])
+    with opened(data, loss="cross_entropy" if exclusive else "binary_cross_entropy") as model:
+        p = model.predict(X)
+        labels = p.argmax(-1) if exclusive else np.float32(p > 0.5)
+        wanted = cross_entropy(p, labels) if exclusive else binary_cross_entropy(p, labels)
+        assert model.step(X, labels) == pytest.approx(wanted, abs=1e-4)
+
+
+def test_an_average_of_heads_takes_shorter_sequences():
+    ending = EXCLUSIVE["two heads"]
+    data = source("float[N, T, 5] x", LOGITS + ending, constants(ending))
+    with opened(data, input_shapes={"x": (ROWS, 16, 5)}) as model:
+        labels = np.zeros((ROWS, STEPS), int)
+        assert model.step(X, labels) == pytest.approx(cross_entropy(outputs(ending), labels), abs=1e-4)
+
+
+def test_accuracy_finds_the_classes_of_a_numpy_loss_by_the_labels():
+    ending = "y = Transpose <perm = [0, 2, 1]> (z)"
+    labels = outputs(ending).argmax(1)
+
+    def loss(labels, scores):
+        return -np.take_along_axis(scores, labels[:, None], 1)
+
+    with opened(net(ending), loss=loss, labels=labels) as model:
+        assert model.evaluate(X, labels, metrics=["accuracy"])["accuracy"] == 1

@@ -19,7 +19,7 @@ from mslite_train.passes.parameters import influenced
 
 _MASKED = -50.0  # A term below this takes a token out of a softmax.
 _JOINS = (ops.add, ops.concat)
-_LINEAR = (*_JOINS, *MOVES, *POOLS, ops.multiply, ops.divide, ops.reduce_sum, ops.pad, ops.dropout)
+_LINEAR = (ops.add, *MOVES, *POOLS, ops.multiply, ops.divide, ops.reduce_sum, ops.pad, ops.dropout)
 
 
 def with_new_head(graph: Graph, name: str, classes: int, *, keep: bool, loss: str) -> tuple[Graph, set[str]]:
@@ -82,15 +82,17 @@ def _last_layers(starts: Collection[Value], *, is_a_head: bool) -> tuple[list[Va
             ends.insert(0, y)
         else:
             tail |= sources
-    if len(ends) > 1 and not is_a_head:
-        # The branches of an encoder's last block meet before an activation, or are such themselves.
-        activation = next((y for y in order if y in tail and y not in ends and not _is_linear(y)), None)
-        return [activation] if activation else ends, tail
+    if not is_a_head and any(y.op in _JOINS and all(x.varies for x in y.inputs) for y in tail):
+        of_features = [y for y in order if y in tail and y not in ends and _makes_features(y)]
+        return of_features[-1:] or ends, tail
     return ends, tail
 
 
-def _is_linear(y: Value) -> bool:
-    return y.op in _LINEAR or bool(y.attrs.get("of_range"))
+def _makes_features(y: Value) -> bool:
+    """The branches of a head are only scaled, moved and added. An encoder's have activations, or lie side by side."""
+    if y.op is ops.concat:
+        return y.attrs["axes"][0] in feature_axes(y)[y]
+    return y.op not in _LINEAR and not y.attrs.get("of_range")
 
 
 def _obstacle(ends: Sequence[Value], tail: set[Value]) -> Value | None:
@@ -100,9 +102,7 @@ def _obstacle(ends: Sequence[Value], tail: set[Value]) -> Value | None:
             return y
         if y in ends and not (is_replaceable(y) and width_of(y) == width_of(ends[-1])):
             return y
-        # Side by side, they are features. One after the other, they are a residual block.
-        if y.op is ops.concat and len(ends) > 1 and y.attrs["axes"][0] in feature_axes(y)[y]:
-            return y
+    # In a residual block, one of the layers reads another.
     before = set(ancestors(x for y in ends for x in y.inputs)) if len(ends) > 1 else set()
     return next((y for y in ends if y in before), None)
 

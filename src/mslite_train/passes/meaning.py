@@ -17,7 +17,7 @@ from mslite_train import ops
 from mslite_train.ir import UNBOUNDED, Array, Graph, Op, Role, Value, ancestors, bounds_of, rebuilt, rewrite, scope
 from mslite_train.passes import spellings
 from mslite_train.passes.classes import SOFTMAXES
-from mslite_train.passes.spellings import EPSILON, add_up_to_one, are_same, numbers_of, unconverted, unshaped
+from mslite_train.passes.spellings import EPSILON, add_up_to_one, are_same, numbers_of, uncast, unconverted, unshaped
 
 _LOWEST = -1e30  # Minus infinity would make NaN of a product with 0.
 _ROUNDING = 0.02  # The shares of a quantized mean do not quite add up to 1.
@@ -117,6 +117,19 @@ def _shares_in(x: Value) -> frozenset[Value]:
     return frozenset(y for y in values if y.role is Role.PARAMETER)
 
 
+def _count_of_terms(total: Value) -> int:
+    return total.inputs[0].size // total.size
+
+
+def _factors(y: Value) -> Sequence[Value]:
+    """The two of a product, of which one may be a mask that chooses between the other and 0."""
+    if y.op is ops.square:
+        return y.inputs * 2
+    if y.op is ops.where and y.inputs[2].number == 0:
+        return y.inputs[:2]
+    return y.inputs if y.op is ops.multiply else ()
+
+
 def _together(parts: Sequence[Meaning], low: Array | float, high: Array | float) -> Meaning | None:
     if len({part.logarithms for part in parts}) > 1:
         return None
@@ -187,15 +200,12 @@ class _Analysis:
         if not (parts := spellings.quotient(y)):
             return None
         top, bottom = unshaped(parts[0]), spellings.without_epsilon(parts[1])
-        if (
-            not (top.op is bottom.op is ops.reduce_sum)
-            or top.inputs[0].size * bottom.size != top.size * bottom.inputs[0].size
-        ):
+        if not (top.op is bottom.op is ops.reduce_sum) or _count_of_terms(top) != _count_of_terms(bottom):
             return None
         terms = unconverted(top.inputs[0])
-        factors = terms.inputs * 2 if terms.op is ops.square else terms.inputs if terms.op is ops.multiply else ()
+        factors = _factors(terms)
         for at, x in enumerate(factors):
-            if (p := self.found.get(x)) and are_same(unshaped(factors[1 - at]), unshaped(bottom.inputs[0])):
+            if (p := self.found.get(x)) and are_same(uncast(factors[1 - at]), uncast(bottom.inputs[0])):
                 axis = None if p.axis is None else self._axis_in(parts[0], top, p.axis + terms.rank - x.rank)
                 return replace(self._weighted(p, factors[1 - at]), axis=axis)
         return None
@@ -217,7 +227,9 @@ class _Analysis:
         if not (p := self._input(y)):
             return None
         before = self.found[y.inputs[0]].axis
-        if before is not None and y.op in (ops.crop, ops.take) and before in y.attrs["axes"]:  # It picks some of the classes.
+        if (
+            before is not None and y.op in (ops.crop, ops.take) and before in y.attrs["axes"]
+        ):  # It picks some of the classes.
             return replace(p.collapsed(), axis=before if y.shape[before] > 1 else None, moved=False)
         return replace(p.collapsed(), moved=p.moved and y.op in MOVES)
 
@@ -329,7 +341,7 @@ class _Analysis:
         is_rising = y.op is not ops.power or (spellings.number_of(y.inputs[1]) or 0) > 0
         if not (p and is_rising and p.kind is Kind.PROBABILITIES):
             return None
-        return replace(p.changed(0.0, 1.0), axis=None if y.op is ops.reduce_prod and p.axis is None else p.axis)
+        return p.changed(0.0, 1.0)
 
     def of_addition(self, y: Value) -> Meaning | None:
         a, b = self._input(y, 0), self._input(y, 1)
@@ -380,8 +392,7 @@ class _Analysis:
         if a and b and not b.logarithms and np.min(b.low) >= 0:
             result = _together([a, b], a.low * b.low, a.high * b.high)
             return result and replace(result, axis=b.axis if a.axis is None else a.axis, pooled=False)
-        mask = unshaped(other.inputs[0] if other.op is ops.cast else other)
-        mask = unshaped(mask.inputs[0]) if mask.op is ops.cast else mask
+        mask = uncast(other)
         is_mask = mask.role is Role.INPUT and (mask.size < x.size or mask not in ancestors([x]))
         return p.changed(0.0, p.high) if is_mask else None
 

@@ -49,6 +49,13 @@ def unshaped(x: Value) -> Value:
     return x
 
 
+def uncast(x: Value) -> Value:
+    """Also looks through every cast, such as a mask's."""
+    while (x := unshaped(x)).op is ops.cast:
+        x = x.inputs[0]
+    return x
+
+
 def are_same(a: Value, b: Value, depth: int = 6) -> bool:
     """A source may compute one thing twice."""
     a, b = unconverted(a), unconverted(b)
@@ -260,7 +267,7 @@ def _from_sum(a: Value, b: Value) -> Value | None:
 
 
 def _without_workaround(y: Value) -> Value | None:
-    """A .ms file that was written here spells some operators so that their kernels stay in range."""
+    """An export of ours spells some operators so that their kernels stay in range, or because its format lacks them."""
     if y.op is ops.square and y.inputs[0].op is ops.exp:
         x, scale, shift = affine(y.inputs[0].inputs[0])
         return ops.exp(x * (2 * scale) + 2 * shift)
@@ -269,6 +276,10 @@ def _without_workaround(y: Value) -> Value | None:
         guarded = logarithm.inputs[0]
         if guarded.op is edge.op is ops.where and are_same(guarded.inputs[0], usual):
             return rebuilt(logarithm, [edge.inputs[1]]) if edge.inputs[1] is guarded.inputs[1] else None
+    if y.op is ops.where and y.inputs[0].op is ops.equal and y.inputs[2].op is ops.multiply:
+        (total, one), x, logarithm = y.inputs[0].inputs, y.inputs[1], y.inputs[2].inputs[0]
+        if one.number == 1 and affine(total) == (x, 1, 1) and logarithm.op is ops.log and logarithm.inputs == (total,):
+            return ops.log1p(x)
     if y.op is ops.multiply:
         least, outer, shift = affine(y)
         if least.op is ops.reduce_min and not shift:

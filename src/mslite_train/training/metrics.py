@@ -143,6 +143,12 @@ def classifier_of(manifest: Manifest, interface: Interface, output: int) -> Clas
     return found
 
 
+def _class_axis(output: tuple[int, ...], labels: tuple[int, ...]) -> int:
+    """The axis that the labels lack. The last is the usual one."""
+    lacking = (at for at in range(len(output) - 1, 0, -1) if output[:at] + output[at + 1 :] == labels)
+    return next(lacking, -1)
+
+
 def pairs_of(trainer: Trainer) -> list[Pair]:
     interface, terms = trainer.interface, trainer.manifest.terms
     feeds, outputs = [feed for feed in feeds_of(trainer) if feed.is_label], [y.name for y in interface.outputs]
@@ -157,7 +163,8 @@ def pairs_of(trainer: Trainer) -> list[Pair]:
         counts = by_function and feed.slot.info.shape == interface.outputs[output].shape
         if not classifier and not counts and (feed.loss or feed.slot.info.dtype.kind == "i"):
             is_yes_or_no = feed.loss == BINARY_KERNEL
-            classifier = Classifier(None if is_yes_or_no else -1, chances=False)
+            axis = None if is_yes_or_no else _class_axis(interface.outputs[output].shape, feed.slot.info.shape)
+            classifier = Classifier(axis, chances=False)
             if not is_yes_or_no and interface.outputs[output].shape[1:][-1:] in ((), (1,)):
                 classifier = None
         judge = Judge(classifier, ignored) if classifier else None
