@@ -19,11 +19,12 @@ def fragile(*, late):
     weight, other = net.constant("weight", START), net.constant("other", np.zeros(2))
 
     def one():
-        index = net.node(
-            "Gradients/index", "Cast", net.node("Gradients/size", "Abs", place), net.constant("data-1", [34], np.int32)
-        )
-        ones, axis = net.constant("data-2", np.ones((2, 3))), net.constant("data-3", [0], np.int32)
-        return net.node("Gradients/one", "Gather", ones, index, axis)
+        """The cross-entropy fails for a label that is no class. Otherwise its gradient here is ±0.5."""
+        size = net.node("Gradients/size", "Abs", place)
+        label = net.node("Gradients/label", "Cast", size, net.constant("data-1", [34], np.int32))
+        logits = net.constant("data-2", np.zeros((1, 2)))
+        slope = net.node("Gradients/check", "SparseSoftmaxCrossEntropyWithLogits", logits, label, is_grad=True)
+        return net.node("Gradients/one", "MatMulFusion", slope, net.constant("data-3", [[-1] * 3, [1] * 3]))
 
     error = net.node("_loss_fn/error", "SubFusion", net.node("dense", "MatMulFusion", x, weight, transpose_b=True), y)
     square = net.node("_loss_fn/square", "Square", error)
@@ -42,7 +43,7 @@ def fragile(*, late):
 def test_a_step_that_fails_before_any_update_changes_nothing(late, tune):
     model, reference = mt.TrainModel(fragile(late=late), tune=tune), Reference("Adam")
     for seed in range(3):
-        with pytest.raises(mt.NativeError, match="Gather"):
+        with pytest.raises(mt.NativeError, match="label 1000"):
             model.step(*data(seed, 8), BAD)
         model.step(*data(seed, 8), GOOD)
         reference.step(*data(seed, 8))

@@ -42,7 +42,12 @@ def mended(graph: Graph, positions: Iterable[int]) -> Graph:
     """With the workarounds that the nodes at those rising positions need."""
     mender, patches = _Mender(graph), {}
     for position in positions:
-        if nodes := mender.nodes_for(graph.nodes[position]):
+        node = graph.nodes[position]
+        try:
+            nodes = mender.nodes_for(node)
+        except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise ModelError(f"The model cannot be used: its {node} is not valid ({error}).") from None
+        if nodes:
             patches[position] = nodes
     return patched(graph, mender.tensors, patches)
 
@@ -184,19 +189,20 @@ class _Mender:
                 _scale_around(patch, node)
         elif lifted and self._is_faulty(node, lifted, is_real=is_real):
             splice(patch, lifted.inputs, lifted.result, lifted.bounds, sized=lifted.sized)
-        elif (
-            not lifted and node.op == "PowFusion" and not self._awaits_sizes and node.outputs[0] not in self._of_shapes
-        ):
+        elif not lifted and is_real and node.op == "PowFusion" and self._stays_unsized(node):
             raise UnsupportedError(
                 f"MindSpore Lite would compute the {node} wrongly, whose shapes only a run tells. "
                 "Convert the model's source with mt.convert."
             )
 
+    def _stays_unsized(self, node: Node) -> bool:
+        """A model with open sizes is mended again once it has them. A power of a size has no sign to drop."""
+        return not self._awaits_sizes and node.outputs[0] not in self._of_shapes
+
     def _is_faulty(self, node: Node, lifted: _Lifted, *, is_real: bool) -> bool:
         if node.op == "MatMulFusion" and (self._training or self.tensors[node.inputs[1]].constant):
-            return False  # The first is the bridge's to correct, and the second is right.
-        is_tanh_gelu = node.op == "Activation" and node.attrs["activation_type"] == Activation.GELU
-        is_tanh_gelu = is_tanh_gelu and node.attrs["approximate"]
+            return False  # The bridge corrects the kernel in training, and it is right for a constant.
+        is_tanh_gelu = node.attrs.get("activation_type") == Activation.GELU and node.attrs["approximate"]
         # The operators that these are read as need no workaround, but they are other kernels.
         if is_real and (is_tanh_gelu or node.op == "PowFusion" or node.op in _COMPARISONS):
             return True

@@ -38,9 +38,10 @@ class TrainingPatches:
     def __init__(self, graph: Graph, shapes: Mapping[int, Shape | None]) -> None:
         self._shapes, self._producers = shapes, graph.producers()
         self._activations = {
-            (self._origin(node.inputs[0]), _kind(node)): node
+            (self._origin(index), _kind(node)): node
             for node in graph.nodes
             if node.op in ("Activation", "Elu")
+            for index in node.inputs[:1]
         }
         self._rules: dict[str, Callable[[Patch, Node], None]] = {
             "ActivationGrad": self._activation,
@@ -58,7 +59,7 @@ class TrainingPatches:
             rule(patch, patch.node)
 
     def _origin(self, index: int) -> int:
-        while (node := self._producers.get(index)) and node.op in VIEWS:
+        while (node := self._producers.get(index)) and node.op in VIEWS and node.inputs:
             index = node.inputs[0]
         return index
 
