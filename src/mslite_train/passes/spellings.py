@@ -278,8 +278,9 @@ def _without_workaround(y: Value) -> Value | None:
             return rebuilt(logarithm, [edge.inputs[1]]) if edge.inputs[1] is guarded.inputs[1] else None
     if y.op is ops.where and y.inputs[0].op is ops.equal and y.inputs[2].op is ops.multiply:
         (total, one), x, logarithm = y.inputs[0].inputs, y.inputs[1], y.inputs[2].inputs[0]
-        if one.number == 1 and affine(total) == (x, 1, 1) and logarithm.op is ops.log and logarithm.inputs == (total,):
-            return ops.log1p(x)
+        is_log1p = one.number == 1 and affine(total) == (x, 1, 1)
+        if is_log1p and x.op is ops.exp and logarithm.op is ops.softplus and logarithm.inputs == x.inputs:
+            return logarithm
     if y.op is ops.multiply:
         least, outer, shift = affine(y)
         if least.op is ops.reduce_min and not shift:
