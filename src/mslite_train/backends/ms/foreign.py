@@ -184,7 +184,8 @@ class _Mender:
             return
         is_extreme = node.op == "ReduceFusion" and node.attrs["mode"] in (ReduceMode.MAX, ReduceMode.MIN)
         has_nan = lifted is not None and any(known.nan for known in lifted.bounds.values())
-        if (is_extreme or node.op in _POOLS) and not has_nan:
+        has_eight_axes = lifted is not None and any(x.rank > 7 for x in lifted.inputs)  # Too many for a plain product.
+        if (is_extreme or node.op in _POOLS) and not has_nan and not has_eight_axes:
             if is_real and (is_extreme or node.inputs[0] in self._infinite):
                 _scale_around(patch, node)
         elif lifted and self._is_faulty(node, lifted, is_real=is_real):
