@@ -51,7 +51,9 @@ class Scheme:
 
     def integers(self, real: Array) -> Array:
         scale, zero = self._spread(real)
-        return np.asarray(np.clip(np.rint(real / scale.astype(FLOAT)) + zero, *integer_ends(self.dtype)))
+        with np.errstate(all="ignore"):  # A channel that is all zeros may have a scale of zero.
+            steps = np.nan_to_num(np.rint(real / scale.astype(FLOAT)))
+        return np.asarray(np.clip(steps + zero, *integer_ends(self.dtype)))
 
     def ends(self) -> Ends:
         low, high = ((end - self.zero) * self.scale for end in integer_ends(self.dtype))
