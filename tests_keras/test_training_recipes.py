@@ -238,6 +238,10 @@ def test_masked_steps_are_left_out_of_the_loss(way, loss):
     net.reset_metrics()
     assert model.evaluate(x[:4], y[:4])["loss"] == pytest.approx(net.test_on_batch(x[:4], y[:4]), rel=1e-4)
     model.export("net.tflite")
+    if "sparse" in loss:
+        accuracy = (model.predict(x).argmax(-1) == y)[x > 0].mean()
+        assert model.evaluate(x, y)["accuracy"] == pytest.approx(accuracy)
+        assert model.fit(x, y, metrics=["accuracy"], verbose=0)["accuracy"] == pytest.approx([accuracy])
 
 
 def test_a_batch_norm_for_each_step_has_its_own_statistics():

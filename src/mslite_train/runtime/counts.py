@@ -33,11 +33,19 @@ class Counts:
         terms = trainer.manifest.terms
         self.vary = bool(terms and trainer.sizes) or any(term.counts for term in terms)
         self.unknown: list[str] = []
+        self._masked: list[tuple[int, int, _Lifted]] = []  # The labels' position, the ignored label, and the counts.
         self._counters = [self._counter(trainer, term) for term in terms] or [_one]
 
     def of(self, batch: Sequence[Array], sized: Sized | None) -> list[float]:
         """`batch` starts with the graph's inputs."""
         return [counter(batch, sized) for counter in self._counters]
+
+    def with_masked_labels_ignored(self, batch: Sequence[Array], sized: Sized | None) -> list[Array]:
+        """For metrics, which in Keras leave out the steps that its masks do. Such a model has its rows first."""
+        arrays = list(batch)
+        for position, ignored, counts in self._masked:
+            arrays[position] = np.where(counts.each(batch, sized) > 0, batch[position], np.int32(ignored))
+        return arrays
 
     def _counter(self, trainer: Trainer, term: Term) -> Counter:
         graph = trainer.graph
@@ -52,9 +60,13 @@ class Counts:
             return lambda batch, sized: int(np.count_nonzero(batch[labels[0]] != term.ignored))
         if read.isdisjoint(trainer.roles.trainable) and all(node.op != "Dropout" for node in nodes):
             try:
-                return _Lifted(trainer, nodes, places[term.counts])
+                lifted = _Lifted(trainer, nodes, places[term.counts])
             except ModelError:
                 pass
+            else:
+                if term.ignored is not None and not read.isdisjoint(trainer.roles.features):
+                    self._masked.append((labels[0], term.ignored, lifted))
+                return lifted
         self.unknown.append(term.outputs[0])
         return _one
 
@@ -99,7 +111,10 @@ class _Lifted:
         self._evaluate = lambda batch: ir.evaluate([wanted], dict(zip(sources, batch, strict=False)))[0]
         self._sized = sized
 
-    def __call__(self, batch: Sequence[Array], sized: Sized | None) -> float:
+    def each(self, batch: Sequence[Array], sized: Sized | None) -> Array:
         if sized is not self._sized:
             self._lift(sized)
-        return float(self._evaluate(batch).sum(dtype=np.float64))
+        return self._evaluate(batch)
+
+    def __call__(self, batch: Sequence[Array], sized: Sized | None) -> float:
+        return float(self.each(batch, sized).sum(dtype=np.float64))

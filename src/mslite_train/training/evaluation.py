@@ -100,10 +100,11 @@ class Evaluation:
                     activity += penalty_of_rows(batch.count), batch.count
                     outputs = outputs_of(trainer, session)
                     outputs = [*map(np.copy, outputs)] if self._loss else outputs
-                    for name, sums in self._sums(batch, inputs, outputs, seen).items():
+                    judged = trainer.counts.with_masked_labels_ignored(batch.arrays, interface.sized)
+                    for name, sums in self._sums(batch, inputs, judged, outputs, seen).items():
                         totals[name] += sums
                     if self._metrics.functions:
-                        seen.add(batch.arrays, outputs, batch.count)
+                        seen.add(judged, outputs, batch.count)
                     display.step(self._means(totals)["loss"])
         scores = self._means(totals) | seen.measured(self._metrics)
         with trainer.held():
@@ -118,7 +119,7 @@ class Evaluation:
             return means
         return means | {"loss": sum(t.factor * means[n] for t, n in zip(terms, loss_names(self._trainer), strict=True))}
 
-    def _sums(self, batch: Batch, inputs: list[Array], outputs: list[Array], seen: Seen) -> Sums:
+    def _sums(self, batch: Batch, inputs: list[Array], judged: list[Array], outputs: list[Array], seen: Seen) -> Sums:
         interface, weights = self._trainer.interface, batch.arrays[len(inputs) :]
         labels, real = seen.real(batch.arrays, outputs, batch.count)
         sums: Sums = {}
@@ -127,9 +128,10 @@ class Evaluation:
         elif self._own:
             parts = self._own.parts([*inputs, *map(rows_back, outputs, interface.output_axes)], batch.interface)
             sums = self._by_terms(parts, weights, batch.count)
+        counted, _ = seen.real(judged, outputs, batch.count)
         for pair in self._judged:
             assert pair.judge
-            hits = np.equal(*pair.judge.classes(labels[pair.label], real[pair.output]))
+            hits = np.equal(*pair.judge.classes(counted[pair.label], real[pair.output]))
             sums[f"{pair.prefix}accuracy"] = hits.sum(), hits.size
         if self._loss:
             sums["loss"] = given_sum(self._loss(together(labels), together(real)), weights, batch.count), batch.count

@@ -169,7 +169,8 @@ class Run:
         def read() -> None:
             self._loss.read_terms()
             if self._seen:
-                self._seen.add(batch.arrays, outputs_of(trainer, trainer.session), batch.count)
+                judged = trainer.counts.with_masked_labels_ignored(batch.arrays, batch.interface.sized)
+                self._seen.add(judged, outputs_of(trainer, trainer.session), batch.count)
 
         self._interrupts.held, self._in_step = True, True
         with trainer.lock:
