@@ -74,8 +74,9 @@ Kernel::Parameter Kernel::Populate() const {
   Parameter parameter(populate(node_.primitive.address()));
   if (!parameter) Fail(kMSStatusLiteInvalidOpAttr, "has invalid attributes");
   parameter->quantization = node_.quantization;
-  // Layer norm is wrong for few rows on several threads.
-  parameter->threads = node_.op == "LayerNormFusion" ? 1 : backend_.threads;
+  // On several threads, layer norm is wrong for few rows, and scatters race for a place that is named twice.
+  const bool single = node_.Is({"LayerNormFusion", "ScatterElements", "ScatterNdUpdate", "TensorScatterAdd"});
+  parameter->threads = single ? 1 : backend_.threads;
   // In a train session, some convolution kernels lose their first copy of the bias.
   const bool infers = backend_.only_predicts && node_.op == "Conv2DFusion";
   parameter->in_train_session = !infers && !IsGroupedConvolution(node_, inputs_);
