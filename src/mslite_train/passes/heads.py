@@ -22,7 +22,9 @@ _JOINS = (ops.add, ops.concat)
 _LINEAR = (ops.add, *MOVES, *POOLS, ops.multiply, ops.divide, ops.reduce_sum, ops.pad, ops.dropout)
 
 
-def with_new_head(graph: Graph, name: str, classes: int, *, keep: bool, loss: str) -> tuple[Graph, set[str]]:
+def with_new_head(
+    graph: Graph, name: str, classes: int, *, keep: bool, loss: str, has_class_names: bool = False
+) -> tuple[Graph, set[str]]:
     """For the output of that name, which trains by that kind of loss. Also gives the names of the head's parameters."""
     graph = with_plain_ending(graph, name)
     output = graph.outputs[name]
@@ -35,7 +37,8 @@ def with_new_head(graph: Graph, name: str, classes: int, *, keep: bool, loss: st
         if loss == "cross_entropy" or loss in BINARY:
             head = Head(classes, keep, exclusive=loss == "cross_entropy", classifies=True)
         else:
-            head = Head(classes, keep, exclusive=meaning.axis is not None and classes > 1, classifies=has_probabilities)
+            exclusive = meaning.axis is not None and classes > 1
+            head = Head(classes, keep, exclusive, classifies=has_probabilities or has_class_names)
         replacement = Replacement(graph, name, ends, meaning, head)
         return replacement.graph(), replacement.fresh
     if keep or has_probabilities or is_a_map:
@@ -56,7 +59,7 @@ def _is_upsampled(output: Value, batch_axis: int) -> bool:
     pixels = math.prod(size for axis, size in enumerate(output.shape) if axis not in features) // rows
     for y in ancestors([output]):
         if y.op in (ops.conv, ops.conv_transpose) and y.varies:
-            image = y.inputs[0]
+            image = y if y.op is ops.conv else y.inputs[0]
             # A gate, as in squeeze-and-excitation, convolves a map that is pooled along one side or both.
             is_whole = min(image.shape[1:3]) > 1 if output.rank > 3 else image.shape[1] == 1 < image.shape[2]
             if is_whole and 2 * math.prod(image.shape[:3]) // rows <= pixels:

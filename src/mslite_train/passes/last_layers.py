@@ -185,9 +185,9 @@ class Replacement:
             return rebuilt(y, (inputs[0], weight) if position else (weight, inputs[1]))
         if not any(x in self._axes for x in y.inputs):
             return None
-        result, axis = self._step(y, inputs)
-        if axis is not None:
-            self._axes[y] = axis
+        result, class_axis = self._step(y, inputs)
+        if class_axis is not None:
+            self._axes[y] = class_axis
         return result
 
     def _step(self, y: Value, inputs: tuple[Value, ...]) -> tuple[Value, int | None]:
