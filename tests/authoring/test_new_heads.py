@@ -148,3 +148,11 @@ def test_an_encoder_with_branches_gets_a_dense_layer(ending):
         features = evaluate(IMAGE, BODY + ending, used(ending), IMAGES).mean((2, 3))
         wanted = features @ arrays["head.weight"].T + arrays["head.bias"]
         np.testing.assert_allclose(model.predict(IMAGES), wanted, atol=1e-4)
+
+
+def test_a_named_logit_stays_class_1_under_a_numpy_loss():
+    with opened(net("y = Identity (z)", **ONE_SCORE), loss="binary_cross_entropy") as old:
+        old.set_class_names(["ok", "fault"])
+        data, before = old.export_bytes(), old.predict(X)
+    with opened(data, num_classes=3, keep_head=True, loss=lambda labels, scores: (labels - scores) ** 2) as model:
+        np.testing.assert_allclose(model.predict(X)[..., :2], before * [-1, 1], atol=1e-5)
