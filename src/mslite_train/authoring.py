@@ -163,10 +163,15 @@ def make_trainable(
             goals, heads = compiled_goals(compiled, opened, graph, num_classes, loss_weights, labels)
         else:
             heads = new_heads(num_classes, graph, goals)
+
+        def with_head(network: Graph, name: str, classes: int) -> tuple[Graph, set[str]]:
+            kind, is_named = kind_of_loss(goals, name), name in opened.legend.class_names
+            return with_new_head(network, name, classes, keep=keep_head, loss=kind, has_class_names=is_named)
+
         new = set[str]()
         for name, classes in heads.items():
             legend = legend.with_new_head(name, classes, keep=keep_head)
-            graph, fresh = with_new_head(graph, name, classes, keep=keep_head, loss=kind_of_loss(goals, name))
+            graph, fresh = with_head(graph, name, classes)
             new |= fresh
         adapters = adapters_for(graph, lora, opened.modules(), new, patterns) if lora else None
         patterns += new
@@ -184,7 +189,7 @@ def make_trainable(
         def at_sizes(shapes: Mapping[str, Shape], count: int) -> Graph:
             other = Sizing(opened, shapes, axes).for_training(count)
             for name, classes in heads.items():
-                other, _ = with_new_head(other, name, classes, keep=keep_head, loss=kind_of_loss(goals, name))
+                other, _ = with_head(other, name, classes)
             return with_lora(other, adapters) if adapters else other
 
         def file_of(network: Graph) -> msfile.Graph:

@@ -23,7 +23,7 @@ _LINEAR = (ops.add, *MOVES, *POOLS, ops.multiply, ops.divide, ops.reduce_sum, op
 
 
 def with_new_head(
-    graph: Graph, name: str, classes: int, *, keep: bool, loss: str, has_class_names: bool = False
+    graph: Graph, name: str, classes: int, *, keep: bool, loss: str, has_class_names: bool
 ) -> tuple[Graph, set[str]]:
     """For the output of that name, which trains by that kind of loss. Also gives the names of the head's parameters."""
     graph = with_plain_ending(graph, name)
