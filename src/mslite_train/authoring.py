@@ -27,7 +27,7 @@ from mslite_train.lora import DOWN, UP, LoRA
 from mslite_train.msfile.repairs import repaired
 from mslite_train.objective import Goal, Loss, goals_of, with_loss, with_options
 from mslite_train.optimizers import AtRate, KerasOptimizer, Optimizer, optimizers_of
-from mslite_train.outputs import kind_of_loss, new_heads, wanted_outputs, with_outputs
+from mslite_train.outputs import kind_of_loss, new_heads, wanted_outputs, with_outputs, with_plain_endings
 from mslite_train.passes import batch
 from mslite_train.passes.adapter_targets import adapters_for
 from mslite_train.passes.adapters import with_lora
@@ -163,6 +163,7 @@ def make_trainable(
             goals, heads = compiled_goals(compiled, opened, graph, num_classes, loss_weights, labels)
         else:
             heads = new_heads(num_classes, graph, goals)
+        graph = with_plain_endings(graph, goals)
 
         def with_head(network: Graph, name: str, classes: int) -> tuple[Graph, set[str]]:
             kind, is_named = kind_of_loss(goals, name), name in opened.legend.class_names
@@ -187,7 +188,7 @@ def make_trainable(
             raise InputError("quantize_frozen finds no large weight that is frozen. Pass lora= or trainable= too.")
 
         def at_sizes(shapes: Mapping[str, Shape], count: int) -> Graph:
-            other = Sizing(opened, shapes, axes).for_training(count)
+            other = with_plain_endings(Sizing(opened, shapes, axes).for_training(count), goals)
             for name, classes in heads.items():
                 other, _ = with_head(other, name, classes)
             return with_lora(other, adapters) if adapters else other

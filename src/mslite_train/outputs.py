@@ -43,8 +43,12 @@ def with_outputs(graph: Graph, wanted: Sequence[str] | None, goals: Sequence[Goa
     order = wanted if wanted and goals[0].output is None else graph.outputs
     outputs = {name: graph.outputs[name] for name in order if not wanted or name in wanted}
     read = set(ancestors(outputs.values()))
-    graph = replace(graph, inputs=tuple(x for x in graph.inputs if x in read), outputs=outputs)
-    for name in outputs:
+    return replace(graph, inputs=tuple(x for x in graph.inputs if x in read), outputs=outputs)
+
+
+def with_plain_endings(graph: Graph, goals: Sequence[Goal]) -> Graph:
+    """A loss on probabilities needs their softmax or sigmoid as one operator, to reach the logits."""
+    for name in graph.outputs:
         if kind_of_loss(goals, name) in ("cross_entropy", *BINARY):
             graph = with_plain_ending(graph, name)
     return graph
