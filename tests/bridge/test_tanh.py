@@ -78,7 +78,8 @@ def test_a_nan_that_the_net_makes_stays_one(tune, monkeypatch):
 
 
 @bundled_only
-def test_the_tuned_plan_runs_one_tanh_for_the_workaround():
+def test_the_tuned_plan_runs_one_tanh_for_the_workaround(monkeypatch):
+    monkeypatch.delenv("MSLITE_TUNE", raising=False)
     model = mt.TrainModel(mt.make_trainable(LAYER, loss="mse", batch_size=2))
     steps = native_of(model).profile(lambda: model.predict(np.ones((2, 4))))
     labels = "+".join(label for _, label, _ in steps)
