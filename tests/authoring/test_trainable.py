@@ -134,12 +134,15 @@ def test_an_operator_without_a_rule_is_named_with_the_patterns_that_avoid_it():
     data = write(
         graph.edited(
             graph.tensors,
-            (Node(n.name, "Elu", n.inputs, n.outputs, {"alpha": 1.0}) if n.op == "Neg" else n for n in graph.nodes),
+            (
+                Node(n.name, "L2NormalizeFusion", n.inputs, n.outputs, {"axis": (1,)}) if n.op == "Neg" else n
+                for n in graph.nodes
+            ),
         )
     )
-    with pytest.raises(mt.UnsupportedError, match=r"Elu node.*trainable=\['fc\.\*'\]"):
+    with pytest.raises(mt.UnsupportedError, match=r"L2NormalizeFusion node.*trainable=\['fc\.\*'\]"):
         opened(data)
-    scores = evaluate("float[N, 4] x", body.replace("Tanh", "Elu"), constants, X)
+    scores = evaluate("float[N, 4] x", body.replace("Tanh", "LpNormalization"), constants, X)
     with opened(data, trainable=["fc.*"]) as model:
         assert model.step(X, LABELS) == pytest.approx(-np.log(softmax(scores)[range(4), LABELS]).mean(), rel=1e-4)
 
