@@ -105,7 +105,7 @@ def operators():
         "ONNX": [onnx.RULES],
         "ONNX Runtime's own": [fused.RULES],
         "Keras layers": [keras.RULES],
-        "TFLite": [tflite.RULES, tflite.CONTROL],
+        "TFLite": [tflite.RULES, tflite.CONTROL, ["DENSIFY"]],
         "MindIR and .ms": [ms.RULES],
     }
     for title, tables in kinds.items():

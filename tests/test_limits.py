@@ -33,9 +33,9 @@ def test_saving_and_resuming_make_no_copy_of_the_state(tmp_path):
 
 
 def test_a_checkpoint_grows_by_eight_bytes_for_each_figure(tmp_path):
-    model, path, sizes = mt.TrainModel(mt.make_trainable(MLP, batch_size=1)), tmp_path / "run.ckpt", []
+    data, path, sizes = mt.make_trainable(MLP, batch_size=1), tmp_path / "run.ckpt", []
     for epochs in (1, 41):
-        model.fit(np.ones((1, 4)), [0], epochs=epochs, checkpoint=path)
+        mt.TrainModel(data).fit(np.ones((1, 4)), [0], epochs=epochs, checkpoint=path)
         sizes.append(path.stat().st_size)
     assert sizes[1] - sizes[0] < 40 * 8 * 2 + 64
 

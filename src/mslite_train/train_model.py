@@ -422,14 +422,14 @@ class TrainModel(OpenModel):
             weights.load_weights(self._trainer, path)
 
     def save_adapter(self, folder: PathLike) -> None:
-        """Write the adapters, and any other layer that trains, as peft's `save_pretrained` does."""
+        """Write the adapters, and any other weight that trains or was loaded with them, as peft's folder."""
         with PublicCall():
             from mslite_train.training import adapters
 
             adapters.save_adapter(self._trainer, folder)
 
     def load_adapter(self, folder: PathLike) -> None:
-        """Read peft's folder. Its rank, alpha and layers have to be the model's, or nothing changes."""
+        """Read peft's folder. Its base, rank, alpha and layers have to be the model's, or nothing changes."""
         with PublicCall():
             from mslite_train.training import adapters
 

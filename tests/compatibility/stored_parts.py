@@ -54,7 +54,28 @@ def fit(model, kind, checkpoint, *, first_part=False, epochs=3):
     return model.fit(TOKENS, LABELS, validation_split=0.25, **options)
 
 
+def with_an_inline_weight():
+    """Earlier releases took its first matrix for a literal."""
+    net = parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        net (float[N, 2] x) => (float[N, 2] y) <float[2, 2] head = {1, 2, -3, 1}> {
+            "first.weight" = Constant <value = float[2, 2] {0.5, -1, 2, 0.25}> ()
+            a = MatMul (x, "first.weight")
+            y = MatMul (a, head)
+        }""")
+    return mt.TrainModel(mt.make_trainable(net.SerializeToString(), batch_size=4))
+
+
+def fit_inline(model, checkpoint, epochs):
+    return model.fit(TOKENS[:, :2] / 130, LABELS % 2, epochs=epochs, seed=0, checkpoint=checkpoint, verbose=0)
+
+
+def write_inline(folder):
+    fit_inline(model := with_an_inline_weight(), folder / "inline.ckpt", 1)
+    model.save_weights(folder / "inline.safetensors")
+
+
 def main(folder):
+    write_inline(folder)
     wanted = {}
     for kind in ("loader", "split"):
         first, model = adapted(), adapted()

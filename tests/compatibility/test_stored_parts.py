@@ -4,7 +4,8 @@ import shutil
 
 import numpy as np
 import pytest
-from stored_parts import CLASSES, KERAS_SOURCE, TOKENS, adapted, fit
+from safetensors.numpy import load_file
+from stored_parts import CLASSES, KERAS_SOURCE, TOKENS, adapted, fit, fit_inline, with_an_inline_weight
 from stored_runs import HERE
 
 import mslite_train as mt
@@ -51,3 +52,18 @@ def test_a_model_from_keras_trains_on_and_goes_back(folder):
     np.testing.assert_allclose([model.step(record["x"], record["y"]) for _ in range(10)], record["losses"], atol=1e-4)
     found = mt.Model(mt.convert(model.export_bytes(format="keras"))).predict(record["x"])
     np.testing.assert_allclose(found, record["after"], atol=1e-4)
+
+
+def test_a_weight_that_was_a_literal_keeps_its_value_and_trains_from_then_on(folder, tmp_path):
+    path, loaded, resumed = (
+        shutil.copy(folder / "inline.ckpt", tmp_path),
+        with_an_inline_weight(),
+        with_an_inline_weight(),
+    )
+    loaded.load_weights(folder / "inline.safetensors")
+    fit_inline(resumed, path, epochs=1)
+    wanted = {"first.weight": [[0.5, -1], [2, 0.25]]} | load_file(folder / "inline.safetensors")
+    for model in (loaded, resumed):
+        np.testing.assert_equal(model.get_weights(), {name: np.float32(array) for name, array in wanted.items()})
+    fit_inline(resumed, path, epochs=2)
+    assert not np.array_equal(resumed.get_weights()["first.weight"], wanted["first.weight"])

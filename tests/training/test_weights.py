@@ -71,3 +71,15 @@ def test_weights_that_have_diverged_replace_no_file(method, name, tmp_path):
     with pytest.raises(mt.DivergenceError, match="nothing was written"):
         getattr(model, method)(path)
     assert path.read_bytes() == good
+
+
+def test_another_head_does_not_answer_under_the_old_class_names(tmp_path):
+    named, other, path = scaled(), scaled(), tmp_path / "weights.safetensors"
+    named.set_class_names(["a", "b", "c"])
+    other.save_weights(path)
+    named.load_weights(path)
+    assert list(named.class_names) == ["a", "b", "c"]
+    other.set_weights({"weight": np.eye(3)[::-1]})
+    other.save_weights(path)
+    named.load_weights(path)
+    assert not named.class_names

@@ -67,4 +67,6 @@ def _fitting(trainer: Trainer, version: int, stored: dict[str, Array]) -> dict[s
         old = old_state.OldState(trainer, version, shapes, stored.__getitem__, needed)
     except ValueError:
         return {}
+    if old.has_other_optimizer:
+        return {}
     return {name: old.user_array(name, stored[source]) for name, source in old.sources.items()}

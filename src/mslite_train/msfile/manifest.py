@@ -27,6 +27,7 @@ class Constant:
     part as a shape, with the axes in the order of the second. `penalty` has the factors of the loss's L1 and L2 terms.
 
     A running variance that is to be the `biased` one has what a step leaves of it, and the size of the sample.
+    An `inline` weight stood in a node of its source, where earlier releases took it for a literal.
     """
 
     role: Literal["parameter", "statistic", "buffer"]
@@ -34,6 +35,7 @@ class Constant:
     layout: tuple[Shape, ...] = ()
     penalty: tuple[float, ...] = ()
     biased: tuple[float, ...] = ()
+    inline: bool = False
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,10 @@ class Manifest:
         return replace(rest, regressions=numbers, adapters=None, scales={}, sizes="")
 
     def attached_to(self, graph: Graph) -> Graph:
-        constants = {name: {k: v for k, v in vars(entry).items() if v != ()} for name, entry in self.constants.items()}
+        constants = {
+            name: {k: v for k, v in vars(entry).items() if v != () and v is not False}
+            for name, entry in self.constants.items()
+        }
         table = {"version": VERSION, **asdict(self), "constants": constants}
         return replace(graph, name=PREFIX + json.dumps(table, separators=(",", ":")))
 
@@ -234,6 +239,7 @@ def _constant(found: Any, shape: Shape) -> Constant:
         (first, *sizes), order = layout
         fits &= first == -1 and min(sizes) > 0 and not math.prod(shape) % math.prod(sizes)
         fits &= sorted(order) == list(range(len(sizes) + 1))
+    _typed(entry.inline, bool)
     fits &= {len(entry.penalty), len(entry.biased)} <= {0, 2} and min(entry.biased[1:], default=1) >= 1
     if entry.role not in ("parameter", "statistic", "buffer") or not fits:
         raise TypeError(found)

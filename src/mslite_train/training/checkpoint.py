@@ -88,6 +88,8 @@ class Checkpoint:
             else:
                 self._old = old_state.OldState(trainer, version, shapes, self._read_state, state.state_names(trainer))
                 self._names = list(self._old.sources)
+                if self._old.has_other_optimizer:
+                    self.other_training = "another kind of optimizer, or other frozen weights"
                 if trainer.manifest.has_a_base and model != old_state.model_id(trainer):
                     raise ValueError("it belongs to another model, with another base or other adapters")
 

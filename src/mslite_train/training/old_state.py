@@ -43,12 +43,25 @@ class OldState:
         needed: Collection[str],
     ) -> None:
         self._trainer, self._layouts = trainer, state.Layouts(trainer)
-        self.sources = _sources(trainer, shapes, needed)
+        sources, own = _present_names(trainer, shapes), set(state.state_names(trainer))
+        self.sources = {name: old for name, old in sources.items() if name in own}
+        strays = [old for name, old in sources.items() if _is_stray(trainer, name, shapes[old])]
+        missing = [name for name in needed if name not in sources and not self._may_be_missing(name)]
+        for name in (*strays, *missing):
+            if not (_STATE_OF_A_WEIGHT.fullmatch(name) or name in trainer.roles.optimizer_state):
+                raise ValueError(f"it belongs to another model: only one of the two has {name!r}")
+        self.has_other_optimizer = bool(strays or missing)
         own_shapes = {name: shapes[old] for name, old in self.sources.items()}
         self._last = old_filters.channels_last(trainer, version, own_shapes, lambda name: read(self.sources[name]))
         for name, old in self.sources.items():
             if not self._fits(name, shapes[old]):
                 raise ValueError(f"it belongs to another model: its {old!r} has another shape")
+
+    def _may_be_missing(self, name: str) -> bool:
+        owner = self._layouts.owner_of(name)
+        if self._trainer.session.constant(name).size == 1:
+            return True
+        return owner is not None and owner not in self.sources and could_be_missing(self._trainer, owner)
 
     def _fits(self, name: str, shape: Shape) -> bool:
         owner = self._layouts.owner_of(name)
@@ -64,26 +77,27 @@ class OldState:
         return old_filters.user_filter(stored, self._layouts.user_shape(name), last=self._last[owner])
 
 
-def _sources(trainer: Trainer, stored: Mapping[str, Shape], needed: Collection[str]) -> dict[str, str]:
-    """Version 1 has every float32 constant. It took a parameter of one value for a literal, and restored no bias."""
-    own, constants = trainer.session.constant_names, trainer.manifest.constants
+def _present_names(trainer: Trainer, stored: Collection[str]) -> dict[str, str]:
+    """The stored name for what each tensor is called now."""
     parts = {name: found.groups() if (found := _STATE_OF_A_WEIGHT.fullmatch(name)) else (None, name) for name in stored}
-    now = weights.present_names({name for _, name in parts.values()}, constants)
-    sources = {f"{kind}.{now[name]}" if kind else now[name]: old for old, (kind, name) in parts.items()}
-    for name, old in sources.items():
-        found = _STATE_OF_A_WEIGHT.fullmatch(name)
-        # That version trained some constants that are buffers now, or frozen by default.
-        is_idle = found and found[2] in constants and not weights.is_trainable(trainer, found[2])
-        is_unimportant = math.prod(stored[old]) == 1 or LITERAL.search(name) or name.startswith("scratch.")
-        if not (name in own or is_idle or is_unimportant):
-            raise ValueError(f"it belongs to another model or another kind of optimizer, which has {old!r}")
-    for name in needed:
-        is_required = name in trainer.roles.weights or name in trainer.roles.optimizer_state
-        is_new = trainer.session.constant(name).size == 1 or name.endswith(RESTORED)
-        if is_required and not is_new and name not in sources:
-            raise ValueError(f"it belongs to another model or another kind of optimizer, without {name!r}")
-    present = set(state.state_names(trainer))
-    return {name: old for name, old in sources.items() if name in present}
+    now = weights.present_names({name for _, name in parts.values()}, trainer.manifest.constants)
+    return {f"{kind}.{now[name]}" if kind else now[name]: old for old, (kind, name) in parts.items()}
+
+
+def _is_stray(trainer: Trainer, name: str, shape: Shape) -> bool:
+    """Version 1 has every float32 constant, and both trained some weights that no longer do by default."""
+    if name in trainer.session.constant_names or math.prod(shape) == 1:
+        return False
+    found = _STATE_OF_A_WEIGHT.fullmatch(name)
+    if found and found[2] in trainer.manifest.constants:
+        return weights.is_trainable(trainer, found[2])
+    return not (LITERAL.search(name) or name.startswith("scratch."))
+
+
+def could_be_missing(trainer: Trainer, name: str) -> bool:
+    """Whether an earlier release may have had no such weight: a restored bias, or what it took for a literal."""
+    entry = trainer.manifest.constants[name]
+    return entry.role == "buffer" or entry.inline or name.endswith(RESTORED)
 
 
 def model_id(trainer: Trainer) -> str:

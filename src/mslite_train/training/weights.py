@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError
 from mslite_train.files import PathLike, format_of, path_of
-from mslite_train.frontends.source import RESTORED
 from mslite_train.runtime import legends, weights
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training import bases, checkpoint, tensor_files, weight_metadata
+from mslite_train.training import bases, checkpoint, old_state, tensor_files, weight_metadata
+from mslite_train.training.replaced_heads import forget_names_of_replaced_heads
 from mslite_train.training.tensor_files import TensorFile
 
 _PART = "mslite-train part"
@@ -38,8 +40,8 @@ def _check_names(trainer: Trainer, found: set[str], file: TensorFile) -> None:
 
 
 def _missing_from_an_old_file(trainer: Trainer, missing: list[str]) -> list[str]:
-    """The first release restored no biases, and took some parameters of one value for literals."""
-    missing = [name for name in missing if not name.endswith(RESTORED)]
+    """The first release also took some parameters of one value for literals."""
+    missing = [name for name in missing if not old_state.could_be_missing(trainer, name)]
     were_literals = (weights.view_of(trainer, n).size == 1 and not n.endswith(("weight", "bias")) for n in missing)
     return [] if all(were_literals) else missing
 
@@ -50,7 +52,10 @@ def _load(trainer: Trainer, file: TensorFile) -> None:
     _check_names(trainer, set(names.values()), file)
     metadata = weight_metadata.checked_metadata(trainer, file.metadata)
     tensors = {now: file.read(old) for old, now in names.items()}
+    changed = [name for name, array in tensors.items() if not np.array_equal(weights.view_of(trainer, name), array)]
     weights.set_weights(trainer, metadata.buffers | tensors, strict=True)
+    if bases.KEY in file.metadata:  # Other files could not have said what their classes are called.
+        forget_names_of_replaced_heads(trainer, changed)
     legends.adopt(trainer, metadata.legend)
 
 

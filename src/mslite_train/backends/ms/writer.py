@@ -65,7 +65,7 @@ def _biased_variances(values: Iterable[Value]) -> dict[Value, tuple[float, int]]
 
 
 def _entry(x: Value, biased: Mapping[Value, tuple[float, int]]) -> Constant:
-    own = {key: x.attrs[key] for key in ("filter_rank", "layout", "penalty") if key in x.attrs}
+    own = {key: x.attrs[key] for key in ("filter_rank", "layout", "penalty", "inline") if key in x.attrs}
     return Constant(_ROLES[x.role], **own, biased=biased.get(x, ()))
 
 

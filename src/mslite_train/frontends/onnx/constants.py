@@ -46,6 +46,7 @@ class Constants:
     roles: dict[str, Role] = field(default_factory=dict)
     notes: dict[str, Notes] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
+    inline: set[str] = field(default_factory=set)  # Those that stood in Constant nodes, branches or loops.
     origins: dict[str, str] = field(default_factory=dict)  # The parameters that an exporter made a constant from.
 
     def __post_init__(self) -> None:

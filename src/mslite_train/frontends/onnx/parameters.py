@@ -28,12 +28,12 @@ _CALL = re.compile(
 
 
 def classify(model: onnx.ModelProto, arrays: dict[str, Array]) -> Constants:
-    signature, hoisted = pytorch.signature_of(model.graph), set[str]()
+    signature, hoisted, initializers = pytorch.signature_of(model.graph), set[str](), set(arrays)
     if model.producer_name != "mslite-train":  # Our own exports have their literals in Constant nodes.
         hoisting.hoist_inner_initializers(model.graph, arrays)
         declared = {name for _, kind, name in signature if kind == "PARAMETER"} if signature else None
         hoisted = hoisting.hoist_constant_nodes(model, arrays, declared)
-    constants = Constants(model.graph, arrays)
+    constants = Constants(model.graph, arrays, inline=arrays.keys() - initializers)
     traced = model.producer_name == "pytorch" and any(node.name.startswith("/") for node in model.graph.node)
     if model.producer_name == fused.BUILDER:
         fused.restore_names(constants)

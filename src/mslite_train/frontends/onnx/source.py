@@ -149,12 +149,13 @@ def _terms(graph: onnx.GraphProto, constants: Constants) -> dict[str, Term]:
             first_use.setdefault(name, (kind_of(node), position))
     terms: dict[str, Term] = {}
     for name, array in constants.arrays.items():
+        attrs = {"inline": True} if name in constants.inline else {}
         if (role := constants.roles.get(name)) is None:
             terms[name] = literal(array)
         elif first_use.get(name) not in (("Conv", 1), ("ConvTranspose", 1)) or array.ndim < 3:
-            terms[name] = constant(name, array, role)
+            terms[name] = constant(name, array, role, **attrs)
         else:
             flat, stored = array.ndim == 3, np.moveaxis(array, 1, -1)
-            filters = constant(name, stored[:, None] if flat else stored, role, filter_rank=array.ndim - 2)
+            filters = constant(name, stored[:, None] if flat else stored, role, filter_rank=array.ndim - 2, **attrs)
             terms[name] = channels_first(ops.squeeze(filters, 1) if flat else filters)
     return terms
