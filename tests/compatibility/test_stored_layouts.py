@@ -42,6 +42,12 @@ def test_a_run_of_the_second_release_on_a_file_of_the_first(source, tmp_path):
     assert_resumes(model, SECOND, "square_earlier_file", "mid_epoch", tmp_path)
 
 
+def test_a_checkpoint_of_version_3_resumes(tmp_path):
+    assert_resumes(
+        mt.TrainModel(build("onnx", "adam")), HERE / "version_3", "square_onnx_adam", "early_stopping", tmp_path
+    )
+
+
 @both_releases
 def test_todays_checkpoint_does_not_depend_on_the_file(folder, tmp_path):
     old, new, whole = mt.TrainModel(folder / "square.ms"), *(mt.TrainModel(build("onnx", "adam")) for _ in range(2))

@@ -1,4 +1,6 @@
-"""`f8f6cd1` has what `stored_parts` wrote with that release, and `version_3` has today's formats."""
+"""`f8f6cd1` has what `stored_parts` wrote with that release, and `version_3` has checkpoints of version 3 and
+base records of version 1.
+"""
 
 import shutil
 
@@ -11,7 +13,7 @@ from stored_runs import HERE
 import mslite_train as mt
 
 OLD = HERE / "f8f6cd1"
-pytestmark = pytest.mark.parametrize("folder", [OLD], ids=lambda path: path.name)
+each_folder = pytest.mark.parametrize("folder", [OLD, HERE / "version_3"], ids=lambda path: path.name)
 ROUNDING = 2e-3  # Some processors round the inputs of an int8 layer to 16 bits, and Adam carries that on.
 
 
@@ -19,6 +21,7 @@ def stored(folder, name):
     return np.load(folder / "adapted_results.npz")[name]
 
 
+@each_folder
 @pytest.mark.parametrize("kind", ["loader", "split"])
 def test_a_run_on_a_frozen_base_goes_on_with_its_own_split_and_class_names(folder, kind, tmp_path):
     path, model = shutil.copy(folder / f"adapted_{kind}.ckpt", tmp_path), adapted()
@@ -29,6 +32,7 @@ def test_a_run_on_a_frozen_base_goes_on_with_its_own_split_and_class_names(folde
     assert tuple(model.class_names) == CLASSES
 
 
+@each_folder
 def test_a_saved_model_its_trained_weights_and_its_adapter_predict_as_they_did(folder):
     saved, from_weights, from_adapter = mt.TrainModel(folder / "adapted.ms"), adapted(), adapted()
     from_weights.load_weights(folder / "adapted.safetensors")
@@ -40,29 +44,25 @@ def test_a_saved_model_its_trained_weights_and_its_adapter_predict_as_they_did(f
 
 
 @pytest.mark.parametrize("suffix", ["ms", "onnx", "tflite"])
-def test_an_export_opens_with_its_class_names(folder, suffix):
-    path = folder / f"exported.{suffix}"
+def test_an_export_opens_with_its_class_names(suffix):
+    path = OLD / f"exported.{suffix}"
     model = mt.Model(path if suffix == "ms" else mt.convert(path, input_shapes={"x": (1, 6)}))
-    np.testing.assert_allclose(model.predict(TOKENS), stored(folder, "outputs"), atol=ROUNDING)
+    np.testing.assert_allclose(model.predict(TOKENS), stored(OLD, "outputs"), atol=ROUNDING)
     assert tuple(model.class_names) == CLASSES
 
 
-def test_a_model_from_keras_trains_on_and_goes_back(folder):
-    record, model = np.load(KERAS_SOURCE.with_suffix(".npz")), mt.TrainModel(folder / "keras.ms")
+def test_a_model_from_keras_trains_on_and_goes_back():
+    record, model = np.load(KERAS_SOURCE.with_suffix(".npz")), mt.TrainModel(OLD / "keras.ms")
     np.testing.assert_allclose([model.step(record["x"], record["y"]) for _ in range(10)], record["losses"], atol=1e-4)
     found = mt.Model(mt.convert(model.export_bytes(format="keras"))).predict(record["x"])
     np.testing.assert_allclose(found, record["after"], atol=1e-4)
 
 
-def test_a_weight_that_was_a_literal_keeps_its_value_and_trains_from_then_on(folder, tmp_path):
-    path, loaded, resumed = (
-        shutil.copy(folder / "inline.ckpt", tmp_path),
-        with_an_inline_weight(),
-        with_an_inline_weight(),
-    )
-    loaded.load_weights(folder / "inline.safetensors")
+def test_a_weight_that_was_a_literal_keeps_its_value_and_trains_from_then_on(tmp_path):
+    path, loaded, resumed = shutil.copy(OLD / "inline.ckpt", tmp_path), with_an_inline_weight(), with_an_inline_weight()
+    loaded.load_weights(OLD / "inline.safetensors")
     fit_inline(resumed, path, epochs=1)
-    wanted = {"first.weight": [[0.5, -1], [2, 0.25]]} | load_file(folder / "inline.safetensors")
+    wanted = {"first.weight": [[0.5, -1], [2, 0.25]]} | load_file(OLD / "inline.safetensors")
     for model in (loaded, resumed):
         np.testing.assert_equal(model.get_weights(), {name: np.float32(array) for name, array in wanted.items()})
     fit_inline(resumed, path, epochs=2)

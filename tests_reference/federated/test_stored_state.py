@@ -29,6 +29,6 @@ def test_the_next_round(folder, kind):
     assert_next_round(build(*kind), HERE / folder, "_".join(kind), "results.npz")
 
 
-@pytest.mark.parametrize("folder", ["247a7e8", "f8f6cd1"])
+@pytest.mark.parametrize("folder", ["247a7e8", "f8f6cd1", "version_3"])
 def test_the_moments_of_square_filters_keep_their_order(folder):
     assert_next_round(square_runs.build("onnx", "adam"), HERE / folder, "square", "square_results.npz")

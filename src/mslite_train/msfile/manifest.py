@@ -174,12 +174,13 @@ class Manifest:
         return replace(rest, regressions=numbers, adapters=None, scales={}, sizes="")
 
     def attached_to(self, graph: Graph) -> Graph:
-        constants = {
-            name: {k: v for k, v in vars(entry).items() if v != () and v is not False}
-            for name, entry in self.constants.items()
-        }
+        constants = {name: _set_fields(entry) for name, entry in self.constants.items()}
         table = {"version": VERSION, **asdict(self), "constants": constants}
         return replace(graph, name=PREFIX + json.dumps(table, separators=(",", ":")))
+
+
+def _set_fields(entry: Constant) -> dict[str, Any]:
+    return {key: value for key, value in vars(entry).items() if value != () and value is not False}
 
 
 def squeezed(data: bytes) -> str:
