@@ -1,5 +1,6 @@
 """A checkpoint resumes its own run, and never stands in for another."""
 
+import contextlib
 import os
 import signal
 
@@ -37,6 +38,12 @@ class StopAt:
 
     def on_batch_end(self, step, logs):
         return step == self.step
+
+
+class FailAt(StopAt):
+    def on_batch_end(self, step, logs):
+        if step == self.step:
+            raise InterruptedError
 
 
 @pytest.fixture
@@ -129,6 +136,27 @@ def test_a_rate_that_the_script_changed_applies_and_a_callbacks_lasts(path):
     assert_refused(model_of(), path, "finished.*0.08.*0.05", X, LABELS, epochs=2)
     rates(0.006, 3)
     assert rates(0.006, 4) == pytest.approx([0.08, 0.04, 0.006, 0.003])
+
+
+@pytest.mark.parametrize("factor", [1, 0.5])
+@pytest.mark.parametrize("killed_at", [8, 14, 20, 26, None])
+def test_a_script_whose_stages_have_their_own_rates_runs_again(path, killed_at, factor):
+    def script(*callbacks, **options):
+        def decay(epoch, logs):
+            model.learning_rate *= factor
+
+        model = model_of()
+        for epochs, rate in ((1, 0.08), (3, 0.02), (5, 0.08)):
+            model.learning_rate = rate
+            history = model.fit(X, LABELS, epochs=epochs, seed=0, callbacks=[decay, *callbacks], **options)
+        return history
+
+    with contextlib.suppress(InterruptedError):
+        script(FailAt(killed_at), checkpoint=path)
+    history = script(checkpoint=path)
+    assert history["learning_rate"] == pytest.approx([0.08, 0.02, 0.02 * factor, 0.08, 0.08 * factor])
+    assert history == script(checkpoint=path.with_name("unbroken.ckpt"))
+    assert_refused(model_of(optimizer=mt.SGD(0.3)), path, "finished", X, LABELS, epochs=2)
 
 
 def loader(x=X, y=LABELS, noise=0.0):

@@ -47,6 +47,11 @@ def is_finished(record: Record, plan: Plan) -> bool:
     return len(record.history) >= last
 
 
+def _is_past(record: Record, plan: Plan) -> bool:
+    """Whether the run has gone beyond the call's epochs, as for the first stage of a script that is run again."""
+    return (len(record.history), record.position) > (plan.epochs, 0)
+
+
 @dataclass(frozen=True)
 class Start:
     """A run that is about to begin or to go on. `record` is that of `saved` if it goes on."""
@@ -118,8 +123,16 @@ def claimed(trainer: Trainer, plan: Plan) -> Iterator[Start]:
                 "that the run has had. The model has the run's weights now. To train on, pass resume=False."
             ) from None
         finally:
-            with contextlib.suppress(Error), trainer.held():  # A callback may have closed the model.
-                _last_calls[trainer] = start.record.origin.first_start, identity.weights_digest(trainer)
+            _note_call(start)
+
+
+def _note_call(start: Start) -> None:
+    """After a stage that the run has left behind, the script has not seen the run's last learning rate."""
+    trainer = start.trainer
+    _last_calls.pop(trainer, None)
+    if not _is_past(start.record, start.plan):
+        with contextlib.suppress(Error), trainer.held():  # A callback may have closed the model.
+            _last_calls[trainer] = start.record.origin.first_start, identity.weights_digest(trainer)
 
 
 def _seed(trainer: Trainer, plan: Plan) -> int:
@@ -240,12 +253,18 @@ def _choose_rate(record: Record, new: Start, path: str, *, is_same_object: bool)
     was_scheduled = record.origin.is_old and new.plan.schedule is not None
     if _is_same_rate(rate, record.given_rate) and not (is_same_object or was_scheduled):
         return
-    if is_finished(record, new.plan) and not record.origin.is_old:
+    if is_finished(record, new.plan) and not (record.origin.is_old or _is_earlier_stage(record, new.plan, rate)):
         raise CheckpointError(
             f"The run in {path} is finished, at the learning rate {record.given_rate:g}, so nothing would be trained "
             f"at {rate:g}. Pass more epochs to go on at that rate. {_NEW_RUN}"
         )
     record.given_rate = record.rate = rate
+
+
+def _is_earlier_stage(record: Record, plan: Plan, rate: float) -> bool:
+    """Whether the run has had the call's epochs at this rate, before the script gave it another."""
+    used = record.history.columns.get("learning_rate", ())[: plan.epochs]
+    return _is_past(record, plan) and (plan.schedule is not None or any(_is_same_rate(rate, each) for each in used))
 
 
 def _is_same_rate(rate: float, other: float | None) -> bool:
