@@ -48,4 +48,4 @@ class NativeError(Error, RuntimeError):
 
 
 class OutOfMemoryError(NativeError, MemoryError):
-    """MindSpore Lite could not allocate what the model needs."""
+    """There is not enough memory for the model, a thread, a library or a child process."""
