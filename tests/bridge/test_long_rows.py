@@ -47,9 +47,5 @@ def test_inference_with_a_matrix_that_is_an_input(depth, columns):
     net = Builder()
     inputs = [net.tensor("x", (1, 1, depth)), net.tensor("matrix", (1, depth, columns))]
     source = write(net.graph(inputs, [net.node("product", "MatMulFusion", *inputs)]))
-    if OFFICIAL:
-        with pytest.raises(mt.UnsupportedError, match="one long row"):
-            mt.Model(source)
-        return
     model = mt.Model(source)
     np.testing.assert_allclose(model.predict(x[None], matrix.T[None])[0], x @ matrix.T.astype(float), atol=2e-5)
