@@ -181,6 +181,7 @@ class TrainModel(OpenModel):
                 return [tensor.read() for tensor in session.predictions]
 
             with self._trainer.held():
+                self._trainer.check_has_not_diverged(trains=False)
                 if before is None and after is None and not interface.sized and (small := self._for_few_rows(given)):
                     return small.predict(given)
                 with self._trainer.in_eval_mode(interface.sized) as session:

@@ -252,6 +252,42 @@ def test_weights_that_blow_up_without_a_nan_have_diverged_too(validates):
     assert_same_weights(model.get_weights(), sound.get_weights())
 
 
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_classifier_that_blows_up_in_its_first_epoch_keeps_its_weights(epochs):
+    model = mlp(optimizer=mt.Adam(1e4))
+    with pytest.raises(mt.DivergenceError, match=r"loss had gone from.*that of step 0"):
+        model.fit(X, Y, epochs=epochs)
+    assert_same_weights(model.get_weights(), DENSE_WEIGHTS)
+
+
+@pytest.mark.parametrize("rows", [slice(5, 6), slice(None)], ids=["an outlier", "all targets"])
+@pytest.mark.parametrize("where", ["x", "validation_data"])
+def test_a_loss_that_leaps_with_the_data_is_no_divergence(rows, where):
+    usual = X[:, :3]
+    large = usual.copy()
+    large[rows] = 1e4
+    targets = iter([usual, large, large, usual])
+    options = {"x": [(X, usual)], where: lambda: [(X, next(targets))]}
+    history = mlp(loss="mse", optimizer=mt.Adam(0.01)).fit(epochs=4, **options)
+    losses = history["loss" if where == "x" else "val_loss"]
+    assert len(losses) == 4
+    assert losses[1] > 1e5 * losses[0]
+
+
+def test_a_model_that_a_step_has_spoilt_says_so_from_then_on():
+    model, (x, y), start = linear(), data(0, 8), Reference("SGD").weight
+    with pytest.raises(mt.DivergenceError, match="spoilt the weights"):
+        model.step(x * 1e30, y)
+    for call in lambda: model.predict(x), lambda: model.evaluate(x, y), lambda: model.fit(x, y):
+        with pytest.raises(mt.DivergenceError, match="this model's weights"):
+            call()
+    model.set_weights({"weight": start})
+    for call in model.step, model.fit:
+        with pytest.raises(mt.DivergenceError, match="optimizer's state"):
+            call(x, y)
+    np.testing.assert_allclose(model.predict(x), x @ start.T, atol=1e-5)
+
+
 def test_a_step_says_when_it_has_diverged():
     model, (x, y) = linear(), data(0, 8)
     model.set_virtual_batch(2)

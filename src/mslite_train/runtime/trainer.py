@@ -25,7 +25,14 @@ from mslite_train.msfile import Graph, Tensor, edits, load, write
 from mslite_train.msfile.enums import FLOAT32
 from mslite_train.msfile.manifest import PREFIX, Legend, Manifest
 from mslite_train.msfile.repairs import repaired
-from mslite_train.msfile.roles import CONVOLUTIONS, LOSS_NAMES, OPTIMIZERS, find_roles, is_training_graph
+from mslite_train.msfile.roles import (
+    CONVOLUTIONS,
+    LOSS_NAMES,
+    OPTIMIZERS,
+    changing_weights,
+    find_roles,
+    is_training_graph,
+)
 from mslite_train.msfile.sizes import Sized, Sizes
 from mslite_train.runtime import batch_norms, masks
 from mslite_train.runtime.arrays import Array, is_finite
@@ -56,7 +63,7 @@ class Trainer:
     def __init__(self, source: PathLike | Bytes, options: BuildOptions, seed: int | None) -> None:
         self._options, self.lock, self.seed = options, ModelLock(), seed
         self._base: Base | None = None
-        self._is_new = True
+        self._is_new, self._has_diverged = True, False
         # A large file is read a second time, so that there are never two copies of it in memory.
         stamp = _stamp(source)
         self.session = self._opened(self._study(source, keep_bytes=stamp is None))
@@ -477,6 +484,8 @@ class Trainer:
         """`read` is called while the session has this step's results."""
         if before is not None or after is not None:
             before, after = _file_nodes(before), _file_nodes(after)
+        if self._has_diverged:
+            self.check_has_not_diverged(trains=True)
         if self._is_new:
             check_labels_are_shifted(self, batch)
             self._is_new = False
@@ -540,8 +549,8 @@ class Trainer:
             return loss
         had_pending = bool(self.pending)
         self.drop_pending()
-        state = self.state()
-        if not all(is_finite(state[name]) for name in self.changing() | self.statistics() if name in state):
+        if not self._are_finite(self.changing() | self.statistics()):
+            self._has_diverged = True
             raise DivergenceError(
                 f"The loss became {loss}, and this step has spoilt the weights. Open the model again, and lower the "
                 "learning rate or scale the inputs and targets to about 1. fit goes back to good weights by itself."
@@ -552,6 +561,24 @@ class Trainer:
                 "of the last update. Lower the learning rate, or scale the inputs and targets to about 1."
             )
         return loss
+
+    def _are_finite(self, names: Iterable[str]) -> bool:
+        return all(is_finite(self.session.constant(name)) for name in names if name in self.session.constant_names)
+
+    def check_has_not_diverged(self, *, trains: bool) -> None:
+        """After a step has spoilt the model, good weights let it predict. To train, it needs a good optimizer too."""
+        if not self._has_diverged:
+            return
+        if not self._are_finite(changing_weights(self.roles)):
+            raise DivergenceError(
+                "A step has left NaN or infinity in this model's weights. Open the model again, or load good weights."
+            )
+        self._has_diverged = not self._are_finite(self.changing())
+        if self._has_diverged and trains:
+            raise DivergenceError(
+                "A step has left NaN or infinity in the optimizer's state, which loading weights does not replace. "
+                "Open the model again, and load the weights into that."
+            )
 
     def _undo_bessels_correction(self, before: Mapping[str, Array]) -> None:
         """The kernel has moved each running variance toward the batch's unbiased one."""
@@ -575,6 +602,7 @@ class Trainer:
     @contextlib.contextmanager
     def in_eval_mode(self, sized: Sized | None = None) -> Iterator[Session]:
         """A session in eval mode with the current weights, whose use leaves training as it is."""
+        self.check_has_not_diverged(trains=False)
         if runtime().is_bridge or not (self._virtual or _computes_filters(self.graph)):
             self.resize(sized)
             self.session.set_mode(train=False)

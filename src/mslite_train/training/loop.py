@@ -14,6 +14,7 @@ from mslite_train.runtime.arrays import is_finite
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import checkpoint
+from mslite_train.training.blow_ups import BlowUps
 from mslite_train.training.callbacks import asks_to_stop, scalar
 from mslite_train.training.data import Batch
 from mslite_train.training.epoch_loss import EpochLoss
@@ -32,8 +33,6 @@ from mslite_train.training.state import kept_names
 from mslite_train.training.weighting import weight_feeds
 
 _STEPS_BETWEEN_COPIES = 100
-# A cross-entropy stays finite under weights of any size, so a run can blow up without a NaN.
-_BLOWN_UP = 1e4
 
 
 def fit(trainer: Trainer, plan: Plan) -> History:
@@ -88,6 +87,8 @@ class Run:
         with trainer.held():
             trainer.flush()
         self._record, self._best, seen = start.apply()
+        with trainer.held():
+            trainer.check_has_not_diverged(trains=True)
         self._feeds = plan.data.feeds
         if self._weigher:
             self._feeds = [*plan.data.feeds[: len(trainer.interface.inputs)], *weight_feeds(trainer)]
@@ -98,6 +99,7 @@ class Run:
             self._seen.adopt(seen)
         with trainer.held():
             self._recovery = Recovery(trainer, self._place)
+        self._blow_ups = BlowUps(trainer, self._record.history)
         self._interrupts = Interrupts(self._save)
         self._saved_at = self._began_at = self._moment
         self._offered_at = self._record.steps
@@ -144,6 +146,7 @@ class Run:
         if not record.position:
             record.order_seed = record.seed if plan.shuffle else None
         plan.hooks.call("epoch_begin", len(record.history), {})
+        self._blow_ups.start_epoch()
         self._display.start(f"Epoch {len(record.history) + 1}/{plan.epochs}", record.position, data.steps)
         for batch in data.batches(len(record.history), record.order_seed, record.position):
             self._step(batch)
@@ -193,6 +196,7 @@ class Run:
         self._loss.add(loss, counts)
         if any(counts):
             self._recovery.observe(loss)
+            self._blow_ups.observe(loss)
         record.position += 1
         self._between_updates, self._in_step = not trainer.pending, False
         self._display.step(record.loss_sum / record.position)
@@ -310,9 +314,8 @@ class Run:
                     raise _DivergedError(f"{name!r} became NaN or infinite")
 
     def _check_has_not_blown_up(self, name: str, logs: dict[str, float]) -> None:
-        column = self._record.history.columns.get(name)
-        if column and math.isfinite(column[0]) and not logs[name] <= _BLOWN_UP * max(abs(column[0]), 1):
-            raise _DivergedError(f"The {name} had gone from {column[0]:.3g} to {logs[name]:.3g}")
+        if complaint := self._blow_ups.complaint(name, logs[name]):
+            raise _DivergedError(complaint)
 
     def _offer(self, *, ends_epoch: bool, is_saved: bool) -> None:
         self._offered_at = self._record.steps
