@@ -145,7 +145,7 @@ def apply_gradients(trainer: Trainer, given: Mapping[str, object]) -> None:
     trainer.flush()
     changing = [name for name in trainer.changing() if name in session.constant_names]
     _copy(trainer.state(), session, changing)
-    if trainer.chosen_rate is not None or trainer.scheduled_rate is not None:
+    if trainer.rates.chosen is not None or trainer.rates.scheduled is not None:
         session.native.learning_rate = trainer.rate
     session.native.run_step_unlocked()
     trainer.update({name: session.constant(name) for name in changing})

@@ -21,14 +21,13 @@ from mslite_train.capi.runtime import runtime
 from mslite_train.errors import ClosedError, DivergenceError, InputError, ModelError, UnsupportedError
 from mslite_train.files import Bytes, PathLike, path_of
 from mslite_train.frontends.ms.names import manifest_of
-from mslite_train.msfile import Graph, Tensor, edits, load, write
+from mslite_train.msfile import Graph, edits, load, write
 from mslite_train.msfile.enums import FLOAT32
 from mslite_train.msfile.manifest import PREFIX, Legend, Manifest
 from mslite_train.msfile.repairs import repaired
 from mslite_train.msfile.roles import (
     CONVOLUTIONS,
     LOSS_NAMES,
-    OPTIMIZERS,
     changing_weights,
     find_roles,
     is_training_graph,
@@ -40,6 +39,7 @@ from mslite_train.runtime.counts import Counts
 from mslite_train.runtime.hazards import check_official_library_can_train
 from mslite_train.runtime.interface import Interface, describe
 from mslite_train.runtime.lending import Base, with_data, without_lent
+from mslite_train.runtime.rates import Rates
 from mslite_train.runtime.session import BuildOptions, Session
 from mslite_train.runtime.unshifted import check_labels_are_shifted
 from mslite_train.runtime.virtual_batch import (
@@ -74,12 +74,7 @@ class Trainer:
         self.interface = Interface(self.graph, self.manifest, inputs, outputs, features, self.sizes)
         self.helpers: dict[str, Session] = {}
         self._virtual: VirtualBatch | None = None
-        self._steerable = all(OPTIMIZERS[node.op].steerable for node in self.roles.optimizers)
-        # None until it is set: a file may have several rates, or compute its own.
-        self.chosen_rate: float | None = None
-        # It overrides the optimizer's own rate while a schedule runs, and is no part of the model's state.
-        self.scheduled_rate: float | None = None
-        self._own_rates: dict[str, Array] = {}
+        self.rates = Rates(self)
         self.weighted = self._keeps_steps = self._has_too_few_samples = False
         self._cache_bytes = 0
         self._has_norms = bool(batch_norms.training_norms(self.graph))
@@ -264,67 +259,12 @@ class Trainer:
         if self._seeded:
             self.seed_masks(self.mask_key)
 
-    def _rate_tensors(self) -> list[Tensor]:
-        return [self.graph.tensors[node.inputs[OPTIMIZERS[node.op].rate]] for node in self.roles.optimizers]
-
-    def _stored_rates(self) -> list[float]:
-        """NaN stands for one that the graph computes."""
-        tensors = self._rate_tensors()
-        arrays = {t.name: self._own_rates.get(t.name, self.session.constant(t.name)) for t in tensors if t.constant}
-        return [float(str(arrays[t.name].flat[0])) if t.constant else math.nan for t in tensors]
-
-    @property
-    def _has_one_rate(self) -> bool:
-        """Whether `own_rate` holds for every optimizer node and every step."""
-        rates = [] if self.chosen_rate is not None else self._stored_rates()
-        return all(rate == rates[0] for rate in rates)
-
-    @property
-    def own_rate(self) -> float:
-        """The rate that holds without a schedule."""
-        if self.chosen_rate is not None:
-            return self.chosen_rate
-        if not self.roles.optimizers:
-            raise UnsupportedError("This model updates its weights with plain operators, so it has no learning rate.")
-        first = self._stored_rates()[0]
-        return self.session.native.learning_rate if math.isnan(first) else first
-
     @property
     def rate(self) -> float:
-        return self.own_rate if self.scheduled_rate is None else self.scheduled_rate
+        return self.rates.current
 
     def set_rate(self, rate: float) -> None:
-        """While a schedule runs, it holds only until the schedule's next rate."""
-        if self.scheduled_rate is not None:
-            self.follow_schedule(rate)
-        elif not self.rate == self.chosen_rate == rate:
-            if self._steerable:
-                self.session.native.learning_rate = rate
-            else:  # The C function would skip this optimizer and report success.
-                self.restart(edits.with_rate(self.snapshot(), rate), 1)
-            self.chosen_rate = rate
-
-    def follow_schedule(self, rate: float) -> None:
-        """Use that rate until `end_schedule`."""
-        if self.rate == self.scheduled_rate == rate:
-            return
-        if self.scheduled_rate is None and not self._steerable:
-            self._own_rates = {t.name: self.session.constant(t.name).copy() for t in self._rate_tensors() if t.constant}
-        self.scheduled_rate = rate
-        if self._steerable:
-            self.session.native.learning_rate = rate
-        else:
-            self.restart(self.snapshot(), 1)
-
-    def end_schedule(self) -> None:
-        if self.scheduled_rate is None:
-            return
-        self.scheduled_rate = None
-        if self._steerable and self._has_one_rate:
-            self.session.native.learning_rate = self.own_rate
-        else:  # Only a new build reads the file's rates again.
-            self.restart(self.snapshot(), self.virtual_batch)
-        self._own_rates = {}
+        self.rates.choose(rate)
 
     @functools.cached_property
     def counts(self) -> Counts:
@@ -345,7 +285,7 @@ class Trainer:
 
     def check_can_accumulate(self) -> None:
         check_can_accumulate(self.graph, self.roles)
-        if not self._has_one_rate:
+        if not self.rates.are_one:
             raise UnsupportedError(
                 "This model has several learning rates or computes its own, and a virtual batch has one for all "
                 "parameters. Set learning_rate first."
@@ -405,14 +345,14 @@ class Trainer:
         """Go on in a new session, from a snapshot. Gradients that are pending are dropped."""
         self.drop_helpers()
         built = self.at_sizes(graph, sized)
-        if self.scheduled_rate is not None and not self._steerable:
-            built = edits.with_rate(built, self.scheduled_rate)
+        if self.rates.scheduled is not None and not self.rates.steerable:
+            built = edits.with_rate(built, self.rates.scheduled)
         built = with_averaged_gradients(built, self.manifest) if virtual_batch > 1 else built
         session = self.build(self.with_feeds(built, masked=self._seeded))
         session.sized = sized
         session.native.set_feature_cache(self._cache_bytes)
-        if self.scheduled_rate is not None and self._steerable:
-            session.native.learning_rate = self.scheduled_rate
+        if self.rates.scheduled is not None and self.rates.steerable:
+            session.native.learning_rate = self.rates.scheduled
         virtual = None
         if virtual_batch > 1:
             virtual = VirtualBatch(session, graph, self.manifest, self.roles, virtual_batch, self.rate)
@@ -428,7 +368,7 @@ class Trainer:
         self.session.check_is_sound()
         names = self.session.constant_names - (self.sizes.originals.keys() if self.sizes else set())
         values = {t.name: self.session.constant(t.name) for t in self.graph.tensors if t.constant and t.name in names}
-        return values | self._own_rates | (self._virtual.plain_state() if self._virtual else {})
+        return values | self.rates.displaced | (self._virtual.plain_state() if self._virtual else {})
 
     def changing(self) -> set[str]:
         """The names of the constants that updates write."""
@@ -444,7 +384,7 @@ class Trainer:
         return self._at_chosen_rate(edits.with_values(self.graph, self.state()))
 
     def _at_chosen_rate(self, graph: Graph) -> Graph:
-        return graph if self.chosen_rate is None else edits.with_rate(graph, self.chosen_rate)
+        return graph if self.rates.chosen is None else edits.with_rate(graph, self.rates.chosen)
 
     def overwrite(self, names: Iterable[str], fill: Callable[[str, Array], object]) -> None:
         """Calls `fill` with the name and the memory of each of those float32 constants, in the file's layout."""

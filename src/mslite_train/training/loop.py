@@ -63,7 +63,7 @@ def _set_up_for(trainer: Trainer, plan: Plan) -> Iterator[None]:
                         trainer.set_virtual_batch(virtual_batch)
                         trainer.expect_samples(None)
                 finally:
-                    trainer.end_schedule()
+                    trainer.rates.end_schedule()
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class Run:
             rate = rate_at(plan.schedule, record.steps)
             with trainer.lock:
                 trainer.check_open()
-                trainer.follow_schedule(rate)
+                trainer.rates.follow_schedule(rate)
         plan.hooks.call("batch_begin", record.steps, {})
         arrays = self._weigher(batch.arrays, batch.interface) if self._weigher else batch.arrays
         inputs = in_model_layout(self._feeds, arrays)
@@ -304,7 +304,7 @@ class Run:
         if self._plan.checkpoint:
             record.callbacks = self._plan.hooks.state()
             with self._trainer.held():
-                record.rate = self._trainer.own_rate if self._trainer.roles.optimizers else None
+                record.rate = self._trainer.rates.own if self._trainer.roles.optimizers else None
 
     def _check_weights(self) -> None:
         """A step returns the loss before its update, so the last one may have done harm unseen."""
