@@ -161,7 +161,8 @@ class VirtualBatch:
         else:
             if self._has_summed:
                 self._session.native.scale_gradients(0)
-            self._share[0], self._unit = 1, weight
+            # Steps of equal weight then sum to their mean, and the sums need no scaling.
+            self._share[0], self._unit = 1 / self.size, weight * self.size
 
     def after_step(self, weight: float) -> None:
         self.pending += 1
@@ -186,7 +187,7 @@ class VirtualBatch:
         self.pending, self._total = 0, 0.0
 
     def apply(self, rate: float) -> None:
-        if self._total and not self._sums:
+        if self._total and self._total != self._unit and not self._sums:
             self._session.native.scale_gradients(self._unit / self._total)
         self._set_up(rate)
         self.pending, self._total, self._has_summed, self.steps = 0, 0.0, False, []
