@@ -221,6 +221,16 @@ def test_a_run_that_diverges_goes_back_to_its_last_good_state(rate, accumulate, 
         np.testing.assert_allclose(each.get_weights()["weight"], reference.weight, atol=1e-5)
 
 
+def test_a_copy_in_a_file_brings_back_a_new_optimizers_zeros(monkeypatch):
+    monkeypatch.setattr(recovery, "_MOST_BYTES_IN_MEMORY", 0)
+    model, reference, (x, y) = linear("adam"), Reference(**OPTIMIZERS["adam"]), data(0, 8)
+    with pytest.raises(mt.DivergenceError, match="that of step 0"):
+        model.fit(x, y, epochs=9, schedule=1e30)
+    model.step(x, y)
+    reference.step(x, y)
+    np.testing.assert_allclose(model.get_weights()["weight"], reference.weight, atol=1e-5)
+
+
 def test_a_long_first_epoch_is_not_lost_to_a_late_divergence():
     model, reference, (x, y) = linear("sgd"), Reference("SGD"), data(0, 8 * 260)
     with pytest.raises(mt.DivergenceError, match="that of step 200"):

@@ -21,6 +21,8 @@ Note = TypeVar("Note")
 
 _MOST_BYTES_IN_MEMORY = 4 << 20
 _MOST_TIME_FOR_FILES = 0.05  # As a share of the run's.
+# Writing wears an SD card out. So files are also written no sooner than this share of the run's age apart.
+_PAUSE_SHARE, _LONGEST_PAUSE_SECONDS = 0.25, 600
 _WINDOW, _LEAST_WINDOW = 200, 20  # The steps whose mean loss is the run's level.
 _TOLERANCE = 0.5
 _DRIFT = 0.1  # A lucky low level would otherwise hold every later state back.
@@ -32,6 +34,7 @@ class _Copy:
     def __init__(self, size: int) -> None:
         self._arrays: dict[str, Array] = {}
         self._file: IO[bytes] | None = None
+        self._zeros: set[str] = set()
         if size > _MOST_BYTES_IN_MEMORY:
             # On many boards /tmp is in memory.
             folder = os.environ.get("TMPDIR") or (
@@ -45,19 +48,30 @@ class _Copy:
         if self._file is None:
             self._arrays = {name: array.copy() for name, array in state.items()}
             return
+        # A new optimizer's state is zeros, and up to two thirds of the whole.
+        self._zeros = {name for name, array in state.items() if _is_zeros(array)}
         self._file.seek(0)
-        for array in state.values():
-            self._file.write(array.data)
+        for name, array in state.items():
+            if name not in self._zeros:
+                self._file.write(array.data)
         self._file.flush()
 
     def restore(self, trainer: Trainer, names: list[str]) -> None:
         if (file := self._file) is None:
             trainer.update(self._arrays)
             return
+
+        def fill(name: str, target: Array) -> None:
+            if name in self._zeros:
+                target[...] = 0
+            else:
+                file.readinto(target.data)  # type: ignore[attr-defined]
+
         file.seek(0)
-        trainer.overwrite(names, lambda name, target: file.readinto(target.data))  # type: ignore[attr-defined]
+        trainer.overwrite(names, fill)
 
     def close(self) -> None:
+        self._arrays = {}
         if self._file:
             with contextlib.suppress(OSError):  # What a full disk has refused is written once more.
                 self._file.close()
@@ -80,7 +94,7 @@ class Recovery(Generic[Note]):
         self._spare: _Copy | None = None
         self._losses: deque[float] = deque(maxlen=_WINDOW)
         self._level = self._lowest = math.nan
-        self._next_copy_at = 0.0
+        self._began_at = self._next_copy_at = time.monotonic()
 
     def start(self) -> None:
         """Call before the first step."""
@@ -114,7 +128,8 @@ class Recovery(Generic[Note]):
             self._spare.write({name: np.ascontiguousarray(state[name]) for name in self.names})
             self._candidate, self._spare = (self._spare, note), None
         if self._size > _MOST_BYTES_IN_MEMORY and self._good:
-            self._next_copy_at = began + (time.monotonic() - began) / _MOST_TIME_FOR_FILES
+            pause = min(_PAUSE_SHARE * (began - self._began_at), _LONGEST_PAUSE_SECONDS)
+            self._next_copy_at = began + max(pause, (time.monotonic() - began) / _MOST_TIME_FOR_FILES)
 
     def _discard_candidate(self) -> None:
         if self._candidate:
@@ -139,6 +154,11 @@ class Recovery(Generic[Note]):
         for copy in self._spare, self._good[0] if self._good else None:
             if copy:
                 copy.close()
+
+
+def _is_zeros(array: Array) -> bool:
+    """The first values settle it for most arrays."""
+    return not array.flat[:64].any() and not array.any()
 
 
 def _raised(loss: float, share: float) -> float:
