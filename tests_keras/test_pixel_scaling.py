@@ -10,9 +10,24 @@ from PIL import Image
 from mslite_train.cli import main
 
 PIXELS = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
+
+
+def small_filters():
+    return [layers.Conv2D(4, 1, kernel_initializer=keras.initializers.RandomNormal(stddev=0.01, seed=1))]
+
+
+def normalized_for_faint_images():
+    """The statistics are those of pixels around 120 with a deviation of 15, so the folded filters are large."""
+    start = keras.Sequential([layers.Rescaling(1 / 255), layers.Conv2D(4, 3), layers.BatchNormalization(momentum=0.0)])
+    start(np.float32(np.random.default_rng(0).normal(120, 15, (16, 8, 8, 3))), training=True)
+    return start.layers
+
+
 # The first layers, and what a program would divide the pixels by.
 STARTS = {
     "none": (list, 255),
+    "small filters": (small_filters, 255),
+    "rescaled and normalized": (normalized_for_faint_images, 1),
     "resized and rescaled": (lambda: [layers.Resizing(6, 6), layers.Rescaling(1 / 127.5, -1)], 1),
     "normalized bytes": (lambda: [layers.Normalization(mean=[120, 115, 100], variance=[3600] * 3)], 1),
 }

@@ -93,6 +93,23 @@ def test_the_white_of_a_deep_image_is_1(seen):
         np.testing.assert_allclose(seen(path, channels=1)[..., 0], values / 65535, atol=1e-6)
 
 
+def write_gray_tiff(path, data, bits, photometric):
+    """4 by 4 pixels in one strip, which follows the 8 bytes of the header."""
+    tags = {256: 4, 257: 4, 258: bits, 259: 1, 262: photometric, 273: 8, 277: 1, 278: 4, 279: len(data)}
+    entries = b"".join(struct.pack("<HHIHxx", tag, 3, 1, value) for tag, value in tags.items())
+    directory = struct.pack("<H", len(tags)) + entries + bytes(4)
+    Path(path).write_bytes(b"II*\0" + struct.pack("<I", 8 + len(data)) + data + directory)
+
+
+def test_a_tiff_says_how_deep_it_is_and_whether_0_is_white(seen):
+    shades = np.arange(16).reshape(4, 4)
+    write_gray_tiff("12.tif", bytes.fromhex("".join(f"{273 * shade:03x}" for shade in shades.flat)), 12, 1)
+    write_gray_tiff("16.tif", (65535 - 4369 * shades).astype("<u2").tobytes(), 16, 0)
+    write_gray_tiff("8.tif", np.uint8(255 - 17 * shades).tobytes(), 8, 0)
+    for path in ("12.tif", "16.tif", "8.tif"):
+        np.testing.assert_allclose(seen(path, channels=1)[..., 0], shades / 15, atol=1e-6)
+
+
 def test_an_image_that_cannot_be_read_is_not_left_out(seen, command):
     Path("photos").mkdir()
     Image.fromarray(PIXELS).save("photos/a.png")
@@ -132,6 +149,18 @@ def test_a_quantized_input_takes_the_pixels_as_its_stored_values(seen, scale, ze
     constants = {"scale": np.asarray(scale, np.float32), "zero": np.asarray(zero, np.uint8)}
     found = seen("photo.png", "p = DequantizeLinear (x, scale, zero)", constants, "uint8")
     np.testing.assert_allclose(found, (PIXELS.astype(float) - zero) * scale, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "divisor", "is_image"),
+    [("28, 28", 80, True), ("128, 6", 80, False), ("49, 10, 1", 80, False), ("8, 32", 255, True)],
+)
+def test_a_series_of_large_numbers_is_no_image(tmp_path, shape, divisor, is_image):
+    size = np.prod([int(side) for side in shape.split(",")])
+    constants = {"a": np.asarray(divisor, np.float32), "w": np.ones((size, 2), np.float32)}
+    net = source(f"float[N, {shape}] x", "p = Div (x, a) f = Flatten (p) y = MatMul (f, w)", constants)
+    mt.TrainModel(mt.make_trainable(net, batch_size=1)).export(tmp_path / "net.c")
+    assert ("NET_INPUT_STD" in (tmp_path / "net.h").read_text()) == is_image
 
 
 def test_an_input_of_bytes_takes_the_pixels(seen):

@@ -19,8 +19,11 @@ _MOVES = (
 # An input that is divided by more than this, or quantized for a wider range, does not hold values from 0 to 1.
 _WIDE = 32
 _WIDER_THAN_BYTES = 2**15
-# The norm of a first layer's filters is 0.1 to 3. With 1/255 or 1/127.5 folded in, it is below this.
-_FOLDED_FILTER_NORM = 0.025
+# The norm of a first layer's filters is 0.02 to 1.5. With 1/255 or 1/127.5 folded in, it is below the first of these.
+# A batch norm that is folded in too can raise it up to the second.
+_FOLDED_FILTER_NORM, _NORMALIZED_FILTER_NORM = 0.012, 0.2
+_DARKEST_MEAN = 8  # Of images from 0 to 255.
+_NARROWEST_IMAGE = 16
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,26 @@ def with_pixel_scaling(legend: Legend, graph: Graph, *, folded: bool = False) ->
     if legend != Legend() or len(graph.inputs) != 1 or not _may_be_an_image(x := graph.inputs[0]):
         return legend
     order = graph.values()
+    scaling, layer = _first_layer(x, order)
+    if _is_a_series(x):  # Its numbers may have any range, so only the usual division of bytes tells of pixels.
+        is_rescaled = any(math.isclose(scaling.gain, 1 / divisor, rel_tol=0.01) for divisor in (127.5, 255))
+        return replace(legend, std=(1 / 255,)) if is_rescaled else legend
     low, high = _quantized_range(x, order) or (0, 1)
     if low < -high / _WIDE or 2 < high <= _WIDE:  # The pixels are the quantized values themselves.
         return replace(legend, mean=(-low / (high - low),), std=(1 / (high - low),))
-    largest = 255 if high > _WIDE else _largest_pixel(x, order, folded)
+    takes_bytes = high > _WIDE or (folded and layer is not None and _has_folded_bytes(layer, scaling, order))
+    largest = 255 if takes_bytes else _largest_pixel(scaling)
     return legend if largest == 1 else replace(legend, std=(1 / largest,))
 
 
 def _may_be_an_image(x: Value) -> bool:
     return x.dtype.kind == "f" and (x.rank == 3 or (x.rank == 4 and bool({x.shape[1], x.shape[3]} & {1, 3})))
+
+
+def _is_a_series(x: Value) -> bool:
+    """Whether it is long and narrow, as the steps of a few sensors or a sound's coefficients are."""
+    sides = x.shape[2:] if x.rank == 4 and x.shape[3] not in (1, 3) else x.shape[1:3]
+    return min(sides) < _NARROWEST_IMAGE and max(sides) > 2 * min(sides)
 
 
 def _quantized_range(x: Value, order: list[Value]) -> tuple[float, float] | None:
@@ -68,25 +82,44 @@ def _quantized_range(x: Value, order: list[Value]) -> tuple[float, float] | None
     return None
 
 
-def _largest_pixel(x: Value, order: list[Value], folded: bool) -> int:
-    """Follows the input up to the first layer that does more than move, scale and shift it."""
+def _first_layer(x: Value, order: list[Value]) -> tuple[_Affine, Value | None]:
+    """The first layer that does more than move, scale and shift the input, and what it gets."""
     found, last = {x: _Affine(1, 0)}, _Affine(1, 0)
     for y in order:
         if not (y.op and y.varies):
             continue
-        if affine := _affine_of(y, found):
-            found[y] = last = affine
-            continue
-        last = next((found[source] for source in y.inputs if source in found), last)
-        if folded and y.op is ops.conv and 0 < abs(last.gain) * _filter_norm(y.inputs[1]) < _FOLDED_FILTER_NORM:
-            return 255
-        break
-    if not last.gain or not math.isfinite(last.gain + last.offset):
+        if not (affine := _affine_of(y, found)):
+            return next((found[source] for source in y.inputs if source in found), last), y
+        found[y] = last = affine
+    return last, None
+
+
+def _largest_pixel(scaling: _Affine) -> int:
+    if not scaling.gain or not math.isfinite(scaling.gain + scaling.offset):
         return 1
-    spread, center = 1 / abs(last.gain), -last.offset / last.gain
+    spread, center = 1 / abs(scaling.gain), -scaling.offset / scaling.gain
     if max(spread, center) >= _WIDER_THAN_BYTES - 1:
         return 65535
     return 255 if spread > _WIDE or center > 2 else 1
+
+
+def _has_folded_bytes(layer: Value, scaling: _Affine, order: list[Value]) -> bool:
+    """Whether the layer is a convolution whose filters are small because they take pixels from 0 to 255."""
+    if layer.op is not ops.conv or layer.inputs[1].data is None or not layer.inputs[1].size:
+        return False
+    filters = layer.inputs[1].data.reshape(layer.inputs[1].shape[0], -1)
+    biases = (y.inputs[1].data for y in order if y.op is ops.add and y.inputs[0] is layer)
+    bias = next(biases, None)
+    with np.errstate(all="ignore"):
+        norm = abs(scaling.gain) * np.linalg.norm(filters) / math.sqrt(len(filters))
+        if 0 < norm < _FOLDED_FILTER_NORM:
+            return True
+        if not 0 < norm < _NORMALIZED_FILTER_NORM or bias is None or bias.size != len(filters):
+            return False
+        # A batch norm takes off each filter's mean response, which is the filter's sum times the mean of its input.
+        sums = filters.sum(1)
+        mean = -(bias.ravel() @ sums) / (sums @ sums)
+        return bool(_DARKEST_MEAN < (mean - scaling.offset) / scaling.gain < 255)
 
 
 def _affine_of(y: Value, found: dict[Value, _Affine]) -> _Affine | None:
@@ -124,10 +157,3 @@ def _mean(constant: Value) -> float:
 
 def _has_both_signs(x: Value) -> bool:
     return x.data is not None and x.role is Role.PARAMETER and x.size > 0 and x.data.min() < 0 < x.data.max()
-
-
-def _filter_norm(filters: Value) -> float:
-    if filters.data is None or not filters.size:
-        return math.nan
-    with np.errstate(all="ignore"):
-        return float(np.linalg.norm(filters.data)) / math.sqrt(filters.shape[0])
