@@ -64,6 +64,14 @@ def test_other_commands_refuse_a_suffix_too(run, line):
     assert not os.path.exists(line.split()[-1])
 
 
+@pytest.mark.parametrize(("spare", "flags", "status"), [(-1, "", 1), (0, "", 0), (0, "-o out.ms --export out.onnx", 1)])
+def test_it_starts_only_if_all_its_results_fit_on_the_disk(run, monkeypatch, spare, flags, status):
+    usage = shutil.disk_usage(".")._replace(free=os.path.getsize("net.ms") + spare)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    found, out, err = run(f"fit net.ms data.npz {flags}")
+    assert (found, "No space left" in err, "epoch 1" not in out) == (status, bool(status), bool(status))
+
+
 def test_without_an_output_it_chooses_a_new_name(run):
     for epochs, name in enumerate(["net.trained.ms", "net.trained-2.ms"], 1):
         status, _, err = run(f"fit net.ms data.npz --no-shuffle --epochs {epochs}")

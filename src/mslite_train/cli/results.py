@@ -12,6 +12,7 @@ import signal
 import tempfile
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType
 
@@ -62,10 +63,7 @@ class Results:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The export itself repeats them.
                 sizes[options.export] = len(model.export_bytes(format=self._kind))
-        for path, size in sizes.items():
-            is_file = os.path.isfile(path) or not os.path.exists(path)
-            if is_file and shutil.disk_usage(os.path.dirname(os.path.realpath(path))).free < size:
-                raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} for {size} bytes", path)
+        _check_room(sizes)
 
     def write(self, model: TrainModel, history: History) -> None:
         """Tries every file, and then raises the first failure."""
@@ -104,6 +102,19 @@ class Results:
                 common.say("note", f"The {state} model is in {path}, which fit and export take.")
                 return
         common.say("note", f"The {state} model could not be saved anywhere: {failure}")
+
+
+def _check_room(sizes: dict[str, int]) -> None:
+    """Files on one disk need room together. A pipe or a device needs none."""
+    needed = Counter[int]()
+    for path, size in sizes.items():
+        if os.path.exists(path) and not os.path.isfile(path):
+            continue
+        folder = os.path.dirname(os.path.realpath(path))
+        disk = os.stat(folder).st_dev
+        needed[disk] += size
+        if shutil.disk_usage(folder).free < needed[disk]:
+            raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} for {needed[disk]} bytes", path)
 
 
 def _unused_name(folder: str, stem: str) -> str:
