@@ -12,7 +12,7 @@ from mslite_train import msfile, ops
 from mslite_train.arguments import check_flag, listing, names, non_negative, whole_number
 from mslite_train.backends.ms import lower, unrepaired, without_groups
 from mslite_train.calls import PublicCall
-from mslite_train.compiled import compiled_goals, compiled_losses, default_optimizer
+from mslite_train.compiled import compiled_goals, compiled_losses, default_optimizer, keeps_losses
 from mslite_train.errors import InputError, InputTypeError, ModelError
 from mslite_train.files import Bytes, PathLike, path_of
 from mslite_train.frontends.formats import open_source
@@ -163,6 +163,7 @@ def make_trainable(
             goals, heads = compiled_goals(compiled, opened, graph, num_classes, loss_weights, labels)
         else:
             heads = new_heads(num_classes, graph, goals)
+        has_compiled_losses = keeps_losses(compiled, graph, heads)
         graph = with_plain_endings(graph, goals)
 
         def with_head(network: Graph, name: str, classes: int) -> tuple[Graph, set[str]]:
@@ -211,7 +212,7 @@ def make_trainable(
             with ops.keeping_whole_slices(False):
                 network = network_of(graph, opened, sizing.closed(rows), at_sizes)
             manifest = replace(manifest, network=packed(network, file, list(manifest.constants)))
-        origin = opened.origin(manifest.constants) if opened.origin else ""
+        origin = opened.origin(manifest.constants, has_compiled_losses) if opened.origin else ""
         manifest = replace(manifest, origin=origin, plain_scales=opened.has_plain_scales)
         if adapters:
             manifest = replace(manifest, adapters=adapters)

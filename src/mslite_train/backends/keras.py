@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mslite_train.errors import ModelError
-from mslite_train.frontends.keras.archive import CONFIG, METADATA, WEIGHTS, Archive, run_hdf5
+from mslite_train.frontends.keras.archive import COMPILED_KEY, CONFIG, METADATA, WEIGHTS, Archive, run_hdf5
 from mslite_train.frontends.keras.importer import flat, references
 from mslite_train.frontends.keras.tree import model_of, weights_of
 from mslite_train.ir import Array, need
@@ -80,14 +80,16 @@ def _append(archive: Archive, kind: str, name: str, options: Mapping[str, Any]) 
 
 
 def write(archive: Archive) -> bytes:
-    """Without the optimizer, whose state would no longer fit."""
+    """Keras loads it uncompiled, since the optimizer's state would no longer fit."""
     config = json.dumps({key: item for key, item in archive.config.items() if key != "compile_config"})
-    legend = {LEGEND_KEY: asdict(archive.legend)} if archive.legend != Legend() else {}
+    own = {LEGEND_KEY: asdict(archive.legend)} if archive.legend != Legend() else {}
+    if archive.compiled:
+        own[COMPILED_KEY] = archive.compiled
     groups, texts = dict(archive.groups), {}
     if archive.kind == "h5":
-        groups[""] = groups[""] | {"model_config": config} | {key: json.dumps(item) for key, item in legend.items()}
+        groups[""] = groups[""] | {"model_config": config} | {key: json.dumps(item) for key, item in own.items()}
     else:
-        texts = {METADATA: json.dumps({"keras_version": archive.version} | legend), CONFIG: config}
+        texts = {METADATA: json.dumps({"keras_version": archive.version} | own), CONFIG: config}
     listed = {path: (array.dtype.str, array.shape) for path, array in archive.arrays.items()}
     head = json.dumps([groups, listed, texts]).encode() + b"\n"
     data = b"".join([head, *(np.ascontiguousarray(array).data for array in archive.arrays.values())])

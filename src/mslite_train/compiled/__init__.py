@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mslite_train.compiled.losses import is_categorical, loss_for
+from mslite_train.compiled.losses import is_categorical, loss_for, stays
 from mslite_train.frontends.source import CompiledLoss, Source
 from mslite_train.ir import Graph, need
 from mslite_train.objective import Goal, goals_of
@@ -53,6 +53,11 @@ def compiled_goals(
         if loss.options.get("reduction") == "sum":
             goals[at] = replace(goals[at], factor=goals[at].factor * _count_of_losses(loss, source, graph, name))
     return goals, heads
+
+
+def keeps_losses(compiled: Mapping[str, CompiledLoss], graph: Graph, heads: Mapping[str, int]) -> bool:
+    """Whether the compiled losses are still the ones that train, once the source's graph has those new heads."""
+    return bool(compiled) and all(stays(compiled[name], graph.outputs[name], count) for name, count in heads.items())
 
 
 def _count_of_losses(loss: CompiledLoss, source: Source, graph: Graph, output: str) -> int:

@@ -138,7 +138,7 @@ def _binary_loss(compiled: CompiledLoss, options: dict[str, Any], output: Value)
     return losses.Focal(gamma=gamma, alpha=alpha) if gamma or alpha is not None else "binary_cross_entropy"
 
 
-def _stays(compiled: CompiledLoss, output: Value, classes: int) -> bool:
+def stays(compiled: CompiledLoss, output: Value, classes: int) -> bool:
     """Whether the loss still fits a new head. Several scores that each had a yes or a no stay that way."""
     if _kind(compiled) in _BINARY:
         return classes == 1 or (output.shape[-1] > 1 and meaning_of(output).axis is None)
@@ -147,7 +147,7 @@ def _stays(compiled: CompiledLoss, output: Value, classes: int) -> bool:
 
 def loss_for(compiled: CompiledLoss, output: Value, classes: int | None) -> Loss:
     """For the source's own output, which may get a new head of that many classes. Raises ModelError with a clause."""
-    if classes is not None and not _stays(compiled, output, classes):
+    if classes is not None and not stays(compiled, output, classes):
         return "cross_entropy" if classes > 1 else "binary_cross_entropy"
     options, kind, subject = dict(compiled.options), _kind(compiled), f"it was compiled with the loss {compiled.name}"
     if options.get("reduction") in _REDUCTIONS:

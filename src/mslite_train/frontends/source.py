@@ -44,7 +44,8 @@ class Source:
     legend: Legend = field(default_factory=Legend)
     frozen: frozenset[str] = frozenset()  # The parameters that train only if they are asked to.
     incomplete: str = ""  # A clause on the weights that cannot train. It is refused unless the user says what trains.
-    origin: Callable[[Collection[str]], str] | None = None  # For the manifest, given the names of the file's weights.
+    # For the manifest, given the names of the file's weights, and whether the compiled losses are the ones that train.
+    origin: Callable[[Collection[str], bool], str] | None = None
     notice: str = ""  # What somebody who only predicts with it should know too.
     has_folded_norms: bool = False
     has_plain_scales: bool = False  # Each quantized dense layer has one scale for all its units.

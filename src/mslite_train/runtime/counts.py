@@ -11,6 +11,7 @@ import numpy as np
 from mslite_train.errors import ModelError
 from mslite_train.msfile import Graph, Node
 from mslite_train.msfile.edits import with_values
+from mslite_train.msfile.enums import ReduceMode
 from mslite_train.msfile.manifest import Term
 from mslite_train.msfile.sizes import Sized
 from mslite_train.runtime.arrays import Array
@@ -33,7 +34,8 @@ class Counts:
         terms = trainer.manifest.terms
         self.vary = bool(terms and trainer.sizes) or any(term.counts for term in terms)
         self.unknown: list[str] = []
-        self._masked: list[tuple[int, int, _Lifted]] = []  # The labels' position, the ignored label, and the counts.
+        # The labels' position, what stands for a masked label, and the tensor that is 0 at the masked steps.
+        self._masked: list[tuple[int, np.generic, _Lifted]] = []
         self._counters = [self._counter(trainer, term) for term in terms] or [_one]
 
     def of(self, batch: Sequence[Array], sized: Sized | None) -> list[float]:
@@ -41,10 +43,15 @@ class Counts:
         return [counter(batch, sized) for counter in self._counters]
 
     def with_masked_labels_ignored(self, batch: Sequence[Array], sized: Sized | None) -> list[Array]:
-        """For metrics, which in Keras leave out the steps that its masks do. Such a model has its rows first."""
+        """For metrics, which in Keras leave out the steps that its masks do. Such a model has its rows first.
+
+        A masked class number becomes the ignored one, and a masked real number NaN.
+        """
         arrays = list(batch)
-        for position, ignored, counts in self._masked:
-            arrays[position] = np.where(counts.each(batch, sized) > 0, batch[position], np.int32(ignored))
+        for position, blank, steps in self._masked:
+            labels, kept = batch[position], steps.each(batch, sized).reshape(-1, 1) > 0
+            if labels.size % len(kept) == 0:  # A function's labels need not have an axis of steps.
+                arrays[position] = np.where(kept, labels.reshape(len(kept), -1), blank).reshape(labels.shape)
         return arrays
 
     def _counter(self, trainer: Trainer, term: Term) -> Counter:
@@ -64,11 +71,21 @@ class Counts:
             except ModelError:
                 pass
             else:
-                if term.ignored is not None and not read.isdisjoint(trainer.roles.features):
-                    self._masked.append((labels[0], term.ignored, lifted))
+                if len(labels) == 1 and not read.isdisjoint(trainer.roles.features):
+                    self._add_mask(trainer, term, labels[0], nodes, lifted)
                 return lifted
         self.unknown.append(term.outputs[0])
         return _one
+
+    def _add_mask(self, trainer: Trainer, term: Term, position: int, nodes: Sequence[Node], counts: _Lifted) -> None:
+        if term.ignored is not None:
+            self._masked.append((position, np.int32(term.ignored), counts))
+        elif trainer.interface.inputs[position].dtype.kind == "f":
+            last = next((node for node in reversed(nodes) if node.op != "Reshape"), nodes[-1])
+            if last.op == "ReduceFusion" and last.attrs["mode"] == ReduceMode.MEAN:
+                # A function's counts are each sample's mean over the steps.
+                counts = _Lifted(trainer, trainer.graph.ancestors(last.inputs[:1]), last.inputs[0])
+            self._masked.append((position, np.float32("nan"), counts))
 
 
 def _one(batch: Sequence[Array], sized: Sized | None) -> float:

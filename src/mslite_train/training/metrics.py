@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -34,17 +35,32 @@ class Judge:
     def classes(self, labels: Array, outputs: Array) -> tuple[Array, Array]:
         """The true and the predicted class of each label that counts."""
         if (axis := self.classifier.axis) is None:
-            return (labels > 0.5).ravel(), (outputs > self.classifier.threshold).ravel()
+            labels, outputs = _unmasked(labels, outputs)
+            return labels > 0.5, outputs > self.classifier.threshold
         true = (labels.argmax(axis) if labels.shape == outputs.shape else labels).ravel()
         return true[true != self.ignored], outputs.argmax(axis).ravel()[true != self.ignored]
 
     def margins(self, labels: Array, outputs: Array) -> Array:
         """For two classes: a number that grows with the chance of the second."""
         if (axis := self.classifier.axis) is None:
-            return outputs.ravel()
+            return _unmasked(labels, outputs)[1]
         _check_two_classes(outputs.shape[axis])
         margins = np.diff(outputs.astype(float), axis=axis).ravel()
         return margins if labels.shape == outputs.shape else margins[labels.ravel() != self.ignored]
+
+
+def _unmasked(labels: Array, outputs: Array) -> tuple[Array, Array]:
+    """Both flat, and without the masked steps, whose labels are NaN."""
+    labels, outputs = labels.ravel(), outputs.ravel()
+    kept = ~np.isnan(labels)
+    return (labels[kept], outputs[kept]) if len(labels) == len(outputs) else (labels, outputs)
+
+
+def _as_masked_array(labels: Array) -> Array:
+    """NumPy leaves its masked steps out of what a user's function computes from it."""
+    if labels.dtype.kind != "f" or not np.isnan(labels).any():
+        return labels
+    return np.ma.masked_array(np.nan_to_num(labels), np.isnan(labels))
 
 
 def probabilities_of(scores: Array, classifier: Classifier) -> Array:
@@ -104,6 +120,7 @@ def _errors(labels: Array, outputs: Array) -> Array:
     labels = labels[..., None] if (*labels.shape, 1) == outputs.shape else labels
     if labels.shape != outputs.shape:
         raise InputError(f"An error metric needs labels of the output's shape {outputs.shape}, got {labels.shape}.")
+    labels, outputs = _unmasked(labels, outputs)
     return np.asarray(outputs.astype(float) - labels)
 
 
@@ -177,6 +194,10 @@ def together(arrays: Sequence[Array]) -> Array | tuple[Array, ...]:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
+def _call_users_metric(metric: Metric, labels: Sequence[Array], outputs: Sequence[Array]) -> Any:
+    return metric(together([*map(_as_masked_array, labels)]), together(outputs))
+
+
 class Metrics:
     """What `metrics=` asked for. Each function takes a list of all the labels and one of all the outputs."""
 
@@ -199,7 +220,7 @@ class Metrics:
             if isinstance(metric, str):
                 self._add_built_in(name, metric, trainer)
             else:
-                self.functions[name] = lambda y, out, metric=metric: metric(together(y), together(out))  # type: ignore[misc]
+                self.functions[name] = functools.partial(_call_users_metric, metric)
 
     def _add_built_in(self, name: str, kind: str, trainer: Trainer) -> None:
         if kind not in OF_CLASSES and kind not in _OF_NUMBERS:

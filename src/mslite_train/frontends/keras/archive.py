@@ -27,6 +27,8 @@ from mslite_train.memory import means_out_of_memory
 from mslite_train.msfile.manifest import LEGEND_KEY, Legend, legend_from, squeezed, unsqueezed
 
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
+# An export has the arguments of `compile` under this key, since Keras would expect the optimizer's state with its own.
+COMPILED_KEY = "mslite-train compiled"
 VERSION = 1
 _STORED = ("kind", "version", "config", "groups")
 
@@ -114,7 +116,8 @@ def read_keras(data: bytes) -> Archive:
             raise
         raise ModelError(f"it is cut short or damaged ({error!r})") from None
     need(version.startswith("3."), f"it is a .keras file of Keras {version}. Save it as .h5, or with Keras 3")
-    compiled, legend = config.pop("compile_config", None) or {}, legend_from(metadata.get(LEGEND_KEY, {}))
+    compiled = config.pop("compile_config", None) or metadata.get(COMPILED_KEY, {})
+    legend = legend_from(metadata.get(LEGEND_KEY, {}))
     return Archive("keras", version, config, *_read_hdf5(weights), compiled, legend)
 
 
@@ -123,8 +126,9 @@ def read_h5(data: bytes) -> Archive:
     text, version = groups[""].pop("model_config", None), str(groups[""].get("keras_version"))
     need(text, "it has weights but no model. Save it with model.save, and not with save_weights")
     need(version.startswith(("2.", "3.")), f"it is from Keras {version}, and 2 or 3 is needed")
-    compiled, legend = (json.loads(groups[""].pop(key, "{}")) for key in ("training_config", LEGEND_KEY))
-    return Archive("h5", version, json.loads(text), groups, arrays, compiled, legend_from(legend))
+    keys = "training_config", COMPILED_KEY, LEGEND_KEY
+    compiled, exported, legend = (json.loads(groups[""].pop(key, "{}")) for key in keys)
+    return Archive("h5", version, json.loads(text), groups, arrays, compiled or exported, legend_from(legend))
 
 
 def packed(archive: Archive, left_out: Collection[str]) -> str:
@@ -134,7 +138,7 @@ def packed(archive: Archive, left_out: Collection[str]) -> str:
         for path, x in archive.arrays.items()
     }
     table = {"version": VERSION, "archive": {key: getattr(archive, key) for key in _STORED} | {"arrays": arrays}}
-    return squeezed(json.dumps(table).encode())
+    return squeezed(json.dumps(table | {"compiled": archive.compiled}).encode())
 
 
 def unpacked(text: str) -> Archive:
@@ -147,4 +151,4 @@ def unpacked(text: str) -> Archive:
         else np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
         for path, (dtype, shape, data) in table["archive"]["arrays"].items()
     }
-    return Archive(**table["archive"] | {"arrays": arrays})
+    return Archive(**table["archive"] | {"arrays": arrays, "compiled": table.get("compiled", {})})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from mslite_train.ir import BOOL, FLOAT, INT, DType, Graph, Role, Shape, Value, 
 from mslite_train.optimizers import KerasOptimizer
 
 _DAMAGED = "its config is damaged"
+_OPTIMIZER_KEYS, _LOSS_KEYS = ("optimizer", "optimizer_config"), ("loss", "loss_weights")
 
 
 def open_keras(data: bytes, kind: str, *, augment: bool) -> Source:
@@ -87,8 +89,10 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
                 return built(tuple(Value(x.shape, INT, Role.INPUT, x.name) if x in tokens else x for x in graph.inputs))
             return graph
 
-    def origin(stored: Collection[str]) -> str:
-        return packed(archive, {weight.path for weight in weights if weight.name in stored})
+    def origin(stored: Collection[str], with_losses: bool) -> str:
+        keys = (*_OPTIMIZER_KEYS, *_LOSS_KEYS) if with_losses else _OPTIMIZER_KEYS
+        compiled = {key: item for key, item in archive.compiled.items() if key in keys}
+        return packed(replace(archive, compiled=compiled), {weight.path for weight in weights if weight.name in stored})
 
     def losses() -> Mapping[str, CompiledLoss]:
         with as_damage("its compiled loss is damaged, so pass loss="):
