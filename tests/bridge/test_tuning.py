@@ -120,4 +120,5 @@ def test_the_fused_loss_is_the_composition(classes, positions):
     assert "CrossEntropy+gradient" in steps
     assert "LogSoftmax" not in steps
     fused.set_weights({"w": np.full((2, classes), 3e38)})
-    assert np.isnan(fused.step(np.abs(x) + 1, y))
+    with pytest.raises(mt.DivergenceError, match="became nan"):
+        fused.step(np.abs(x) + 1, y)
