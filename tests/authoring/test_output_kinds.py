@@ -237,3 +237,19 @@ def test_accuracy_finds_the_classes_of_a_numpy_loss_by_the_labels():
 
     with opened(net(ending), loss=loss, labels=labels) as model:
         assert model.evaluate(X, labels, metrics=["accuracy"])["accuracy"] == 1
+
+
+@pytest.mark.parametrize("suffix", ["tflite", "onnx"])
+@pytest.mark.filterwarnings("ignore:The model is quantized")
+def test_a_hard_sigmoid_of_an_int8_export_gives_probabilities(suffix, tmp_path):
+    random = np.random.default_rng(0)
+    x, labels = random.normal(0, 3, (64, 4)).astype(np.float32), random.integers(0, 2, (64, 3))
+    data = source("float[N, 4] x", "z = Gemm (x, w, b) y = HardSigmoid (z)", weights(w=(4, 3), b=3))
+    with opened(data, loss="mse") as model:
+        model.export(tmp_path / f"net.{suffix}", quantize="full", calibration=x)
+    with opened(tmp_path / f"net.{suffix}", loss="binary_cross_entropy") as model:
+        p = model.predict(x)
+        assert (p.min(), p.max()) == (0, 1)
+        unsure = ((p > 0) & (p < 1)).all(1)  # The loss of a sure and wrong answer is capped.
+        wanted = binary_cross_entropy(p[unsure], labels[unsure])
+        assert model.evaluate(x[unsure], labels[unsure])["loss"] == pytest.approx(wanted, abs=1e-4)
