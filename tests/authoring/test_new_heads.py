@@ -156,3 +156,21 @@ def test_a_named_logit_stays_class_1_under_a_numpy_loss():
         data, before = old.export_bytes(), old.predict(X)
     with opened(data, num_classes=3, keep_head=True, loss=lambda labels, scores: (labels - scores) ** 2) as model:
         np.testing.assert_allclose(model.predict(X)[..., :2], before * [-1, 1], atol=1e-5)
+
+
+def test_a_normalized_map_of_the_size_of_its_image_is_not_pooled():
+    body = "c = Conv <pads = [1, 1, 1, 1], strides = [{0}, {0}]> (x, body) f = Relu (c) "
+    ending = "z = Conv (f, w) y = BatchNormalization (z, scale, b, mean, var)"
+    with pytest.raises(mt.ModelError, match=r"convolution at the end.*batch_norm"):
+        opened(source(IMAGE, body.format(1) + ending, used(ending)), num_classes=2)
+    with opened(source(IMAGE, body.format(2) + ending, used(ending)), num_classes=2) as encoder:
+        assert encoder.outputs[0].shape == (ROWS, 2)
+
+
+def test_the_heads_of_a_detector_are_not_pooled():
+    ending = """d = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (f) near = Conv (f, w) far = Conv (d, v)
+        p = Transpose <perm = [0, 2, 3, 1]> (near) q = Transpose <perm = [0, 2, 3, 1]> (far)
+        r = Reshape (p, anchors) s = Reshape (q, anchors) y = Concat <axis = 1> (r, s)"""
+    constants = weights(body=(6, 3, 3, 3), w=(4, 6, 1, 1), v=(6, 6, 1, 1)) | {"anchors": [0, -1, 2]}
+    with pytest.raises(mt.ModelError, match=r"2 last layers.*detector"):
+        opened(source(IMAGE, BODY + ending, constants), num_classes=3)

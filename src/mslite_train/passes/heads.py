@@ -30,7 +30,7 @@ def with_new_head(
     output = graph.outputs[name]
     meaning = meaning_of(output)
     has_probabilities = meaning.kind is not Kind.LOGITS
-    is_a_map = _is_upsampled(output, graph.batch_axes.get(name, 0))
+    is_a_map = _is_upsampled(output, graph.batch_axes.get(name, 0)) or _is_normalized_at_full_size(output, graph)
     ends, tail = _last_layers(meaning.sources or [output], is_a_head=has_probabilities or is_a_map)
     obstacle = _obstacle(ends, tail)
     if obstacle is None:
@@ -41,6 +41,11 @@ def with_new_head(
             head = Head(classes, keep, exclusive, classifies=has_probabilities or has_class_names)
         replacement = Replacement(graph, name, ends, meaning, head)
         return replacement.graph(), replacement.fresh
+    need(
+        not _joins_heads(ends, tail),
+        f"num_classes cannot replace the {len(ends)} last layers of {name!r}, which lie side by side "
+        "as a detector's do. Put the new head on before exporting the model",
+    )
     if keep or has_probabilities or is_a_map:
         option = "keep_head" if keep else "num_classes"
         raise ModelError(
@@ -65,6 +70,22 @@ def _is_upsampled(output: Value, batch_axis: int) -> bool:
             if is_whole and 2 * math.prod(image.shape[:3]) // rows <= pixels:
                 return True
     return False
+
+
+def _is_normalized_at_full_size(output: Value, graph: Graph) -> bool:
+    """Whether it is a batch norm of as many pixels as an input has. An encoder shrinks its image."""
+    y = output
+    while y.op in (ops.transpose, ops.reshape, ops.cast):
+        y = y.inputs[0]
+    if y.op is not ops.batch_norm or output.rank != 4 or min(y.shape[1:3]) == 1:
+        return False
+    return any(y.shape[1:3] in (x.shape[1:3], x.shape[2:]) for x in graph.inputs if x.rank == 4)
+
+
+def _joins_heads(ends: Sequence[Value], tail: set[Value]) -> bool:
+    """Whether it lists the results of several layers, each for its own places. Their mean would be no feature."""
+    is_joined = any(y.op is ops.concat and all(x.varies for x in y.inputs) for y in tail)
+    return is_joined and len(ends) > 1 and all(is_replaceable(y) for y in ends)
 
 
 def _last_layers(starts: Collection[Value], *, is_a_head: bool) -> tuple[list[Value], set[Value]]:
