@@ -172,3 +172,50 @@ def test_the_weights_of_a_branch_train(as_node):
         net.graph.node[0].attribute.append(helper.make_attribute(name, branch))
     (found,) = mt.TrainModel(mt.make_trainable(net.SerializeToString())).get_weights(trainable=True).values()
     np.testing.assert_array_equal(found, matrices["then"])
+
+
+@pytest.mark.parametrize(
+    ("name", "trains"),
+    [
+        ("functional_1/words_1/GatherV2", True),
+        ("model/embedding/embedding_lookup", True),
+        ("model/tf.compat.v1.gather/GatherV2", False),
+        ("Net/torch.nn.modules.sparse.Embedding_table;", False),
+    ],
+)
+def test_a_row_of_zeros_from_keras_trains(name, trains):
+    table = weights(w=(5, 3))["w"]
+    table[0] = 0
+    as_onnx = model("int64[N, 5] x", "y = Gather (w, x)", {"w": table})
+    as_onnx.graph.node[0].name = name
+    as_tflite = Net().tensor("x", (1, 5), "INT32").constant("w", table).tensor(name, (1, 5, 3)).tensor("y", (1, 5, 3))
+    as_tflite.operator("GATHER", "w x", name, "Gather").operator("NEG", name, "y")
+    for data in (as_onnx.SerializeToString(), as_tflite.file()):
+        net = mt.TrainModel(mt.make_trainable(data, loss="mse", optimizer=mt.SGD(1.0), batch_size=1))
+        net.step([range(5)], np.ones((1, 5, 3)))
+        np.testing.assert_allclose(abs(net.get_weights()["w"][0]), 2 / 15 if trains else 0, atol=1e-6)
+
+
+def test_the_weights_of_a_function_train_as_initializers_do():
+    arrays = weights(w=(4, 4), b=4, scale=4, shift=4, mean=4) | {"var": np.full(4, 2.0), "half": 0.5}
+    block = "a{0} = Gemm ({1}, w, b) c{0} = BatchNormalization (a{0}, scale, shift, mean, var) {2} = Mul (c{0}, half) "
+    again = "p = Gemm ({0}, w, b) {1} = Mul (p, half) "
+    for body, calls, plain in [
+        (block.format(0, "x", "y"), "y = own.Block (x)", block.format(0, "x", "y")),
+        (
+            again.format("x", "y"),
+            "h = own.Block (x) y = own.Block (h)",
+            again.format("x", "h") + again.format("h", "y").replace("p", "q"),
+        ),
+    ]:
+        inner = model("float[N, 4] x", body, arrays)
+        with_constant_nodes(inner, arrays)
+        outer = model("float[N, 4] x", calls, {})
+        outer.functions.append(helper.make_function("own", "Block", ["x"], ["y"], inner.graph.node, inner.opset_import))
+        outer.opset_import.append(helper.make_opsetid("own", 1))
+        x, results = RANDOM.normal(size=(4, 4)), []
+        for data in (outer.SerializeToString(), source("float[N, 4] x", plain, arrays)):
+            net = mt.TrainModel(mt.make_trainable(data, optimizer=mt.SGD(0.1), batch_size=4))
+            net.step(x, [0, 1, 3, 0])
+            results.append({name.removeprefix("Block."): array for name, array in net.get_weights().items()})
+        assert_same_weights(*results)

@@ -84,7 +84,93 @@ def test_odd_names_of_submodules(tmp_path):
     check_gradients(Odd("plain"), [torch.randn(2, 4)], tmp_path, dynamo=True)
 
 
-@pytest.mark.parametrize(("how", "keep", "message"), [("masked", False, "has folded"), ("no_grad", True, "no_grad")])
-def test_what_the_file_has_lost_is_warned_of(how, keep, message, tmp_path):
-    with pytest.warns(UserWarning, match=f"(?=.*{message})(?=.*it's.weight)"):
-        mt.make_trainable(export(Odd(how), [torch.randn(2, 4)], tmp_path / "net.onnx", dynamo=True, keep=keep))
+def test_a_block_without_gradients_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="(?=.*no_grad)(?=.*it's.weight)"):
+        mt.make_trainable(export(Odd("no_grad"), [torch.randn(2, 4)], tmp_path / "net.onnx", dynamo=True))
+
+
+def test_a_folded_parameter_is_refused_unless_others_are_chosen(tmp_path):
+    path = export(Odd("masked"), [torch.randn(2, 4)], tmp_path / "net.onnx", dynamo=True, keep=False)
+    with pytest.raises(mt.ModelError, match=r"has folded .*it's.weight.*optimize=False.*trainable="):
+        mt.make_trainable(path)
+    with mt.TrainModel(mt.make_trainable(path, trainable="*")) as model:
+        assert set(model.get_weights()) == {"layers.Detach.weight", "layers.Detach.bias"}
+
+
+class WithSegments(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.segment, self.position, self.fc = nn.Embedding(3, 4), nn.Embedding(9, 4), nn.Linear(4, 4)
+        self.offsets = nn.Parameter(torch.randn(1, 9, 4))
+        self.register_buffer("segments", torch.tensor([[2, 2, 0, 2, 0]]))
+
+    def forward(self, x):
+        x = x + self.segment(self.segments.expand(x.shape[0], 5))
+        return self.fc(x + self.position(torch.arange(5)) + self.offsets[:, :5])
+
+
+def test_embeddings_that_were_read_at_constant_indices_train(tmp_path):
+    net, x, y = WithSegments(), torch.randn(3, 5, 4), torch.randn(3, 5, 4)
+    path = export(net, [x[:2]], tmp_path / "net.onnx", dynamo=True, keep=False)
+    with mt.TrainModel(mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.5), batch_size=3)) as model:
+        assert follow(model, net, optim.SGD(net.parameters(), 0.5), [(x, y)] * 4, "mse") < 1e-5
+
+
+class WithRelativeBias(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.fc = nn.Parameter(torch.randn(5)), nn.Linear(3, 3)
+        self.register_buffer("distances", torch.arange(3)[:, None] - torch.arange(3) + 2)
+
+    def forward(self, x):
+        return self.fc(x) + self.table[self.distances].unsqueeze(0)
+
+
+def test_a_table_that_folding_has_untied_is_refused(tmp_path):
+    path = export(WithRelativeBias(), [torch.randn(2, 3, 3)], tmp_path / "net.onnx", dynamo=True, keep=False)
+    with pytest.raises(mt.ModelError, match="has folded 'table'"):
+        mt.make_trainable(path, loss="mse")
+
+
+class TwoCrossAttentions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.MultiheadAttention(4, 2, batch_first=True) for _ in range(2))
+
+    def forward(self, x):
+        memory = x.flip(2)
+        return self.second(self.first(x, memory, memory)[0], memory, memory)[0]
+
+
+def test_the_biases_of_cross_attentions_train_unless_they_were_merged(tmp_path):
+    net, x, y = TwoCrossAttentions(), torch.randn(2, 3, 4), torch.randn(2, 3, 4)
+    with pytest.raises(mt.ModelError, match=r"has folded 'second\.in_proj_bias'"):
+        mt.make_trainable(export(net, [x], tmp_path / "net.onnx", dynamo=True, keep=False), loss="mse")
+    nn.init.normal_(net.first.in_proj_bias)
+    path = export(net, [x], tmp_path / "net.onnx", dynamo=True, keep=False)
+    with mt.TrainModel(mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.5), batch_size=2)) as model:
+        assert follow(model, net, optim.SGD(net.parameters(), 0.5), [(x, y)] * 4, "mse") < 1e-5
+
+
+class HeldNorm(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+@pytest.mark.parametrize("dynamo", [False, True], ids=["older", "newer"])
+@pytest.mark.parametrize("other", [nn.BatchNorm1d(4), nn.Dropout(1e-9)], ids=["norm", "dropout"])
+def test_a_norm_that_is_held_in_eval_mode_stays_so(other, dynamo, tmp_path):
+    net = nn.Sequential(nn.Linear(4, 4), HeldNorm(4), nn.Tanh(), nn.Linear(4, 4), other, nn.Linear(4, 2)).train()
+    x, y = torch.randn(6, 4), torch.randn(6, 2)
+    path = export(net, [x], tmp_path / "net.onnx", dynamo=dynamo)
+    with mt.TrainModel(mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.1), batch_size=6)) as model:
+        assert follow(model, net, optim.SGD(net.parameters(), 0.1), [(x, y)] * 3, "mse") < 1e-4
+
+
+@pytest.mark.parametrize("dynamo", [False, True], ids=["older", "newer"])
+def test_a_net_that_was_exported_in_eval_mode_trains_its_norms(dynamo, tmp_path):
+    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.BatchNorm1d(4), nn.Dropout(1e-9), nn.Linear(4, 2))
+    x, y = torch.randn(6, 4), torch.randn(6, 2)
+    path = export(net, [x], tmp_path / "net.onnx", dynamo=dynamo, keep=False)
+    with mt.TrainModel(mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.1), batch_size=6)) as model:
+        assert follow(model, net, optim.SGD(net.parameters(), 0.1), [(x, y)] * 3, "mse") < 1e-4

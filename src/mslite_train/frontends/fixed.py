@@ -13,6 +13,8 @@ _LORA = re.compile(r"(^|[./_])lora_(embedding_)?[AB]($|[./_])")
 # The parts of names that peft gives to what it trains.
 _ADAPTER = re.compile(r"(^|[./_])(lora_|(ia3|hada|lokr|b?oft|vera|trainable_tokens)_|modules_to_save[./])")
 _WRAPPED = re.compile(r"(^|[./])base_layer[./]")
+# How TensorFlow names the lookup of a Keras layer. A converter from PyTorch makes a layer of `tf.gather` itself.
+_KERAS_LOOKUP = re.compile(r"(?!.*tf\.(compat\.v1\.)?gather).*/(embedding_lookup|GatherV2)[\d_:;]*(/Identity.*)?")
 
 # The relative errors that float16 and 8-bit integers leave in a basis. Trained weights are off by about 1.
 _TOLERANCE, _QUANTIZED_TOLERANCE = 2e-3, 3e-2
@@ -49,9 +51,12 @@ def frozen_by_default(
     return frozenset(bases | offsets | adapted)
 
 
-def padding_row(table: Array) -> int | None:
-    """An embedding's padding row starts as zeros and gets no gradient, so it is the table's only row of zeros."""
-    if table.ndim != 2 or len(table) < 2 or not table.size:
+def padding_row(table: Array, node_name: str) -> int | None:
+    """An embedding's padding row starts as zeros and gets no gradient, so it is the table's only row of zeros.
+
+    Keras has no such row. It trains the zeros that a table of pretrained word vectors has for padding.
+    """
+    if table.ndim != 2 or len(table) < 2 or not table.size or _KERAS_LOOKUP.fullmatch(node_name):
         return None
     candidates = np.flatnonzero(table[:, 0] == 0)
     rows = [row for row in candidates if not table[row].any()]

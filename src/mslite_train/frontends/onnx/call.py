@@ -36,6 +36,8 @@ class Notes:
     padding_rows: Mapping[int, int] | None = None  # By the position of the table among its inputs.
     dropout: float = 0.0
     attention: bool = False
+    training: bool = False  # It is a batch norm that was exported in training mode.
+    fixed_statistics: bool = False  # It is a batch norm that uses its running statistics in training too.
     ends: Ends | None = None  # Of the integers that its result was quantized to.
 
     def padding_row(self, position: int) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx
@@ -32,6 +33,10 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
             yield from (inner for a in node.attribute if a.HasField("g") for inner in graphs_in(a.g))
 
 
+def metadata_of(item: Any) -> dict[str, str]:
+    return {entry.key.rpartition(".")[2]: entry.value for entry in getattr(item, "metadata_props", ())}
+
+
 def is_mask(array: Array) -> bool:
     """Whether it is one that is added to attention's scores."""
     return bool(array.min(initial=0) <= -1e4 and np.isin(array, (0, array.min())).all())
@@ -46,8 +51,9 @@ class Constants:
     roles: dict[str, Role] = field(default_factory=dict)
     notes: dict[str, Notes] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
-    inline: set[str] = field(default_factory=set)  # Those that stood in Constant nodes, branches or loops.
+    inline: set[str] = field(default_factory=set)  # Those that stood in Constant nodes, branches, loops or functions.
     origins: dict[str, str] = field(default_factory=dict)  # The parameters that an exporter made a constant from.
+    lost: set[str] = field(default_factory=set)  # The parameters that such constants cannot stand in for in training.
 
     def __post_init__(self) -> None:
         self.producers = {name: node for node in self.nodes() for name in node.output}

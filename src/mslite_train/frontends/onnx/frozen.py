@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import onnx
 
 from mslite_train.frontends.fixed import frozen_by_default, padding_row
+from mslite_train.frontends.onnx.call import array_of
 from mslite_train.frontends.onnx.constants import FOLDED, PRODUCTS, Constants, kind_of
 from mslite_train.ir import Array, Role
 
@@ -38,7 +40,8 @@ def mark_padding_rows(constants: Constants) -> None:
         rows = {}
         for position in (at for at in _TABLES[node.op_type] if at < len(node.input)):
             name = constants.source_of(node.input[position], "Identity", "Cast")
-            row = padding_row(constants.arrays[name]) if constants.roles.get(name) is Role.PARAMETER else None
+            is_parameter = constants.roles.get(name) is Role.PARAMETER
+            row = padding_row(constants.arrays[name], node.name) if is_parameter else None
             if row is not None:
                 rows[position] = row
         table = constants.source_of(node.input[0], "Transpose")
@@ -47,6 +50,34 @@ def mark_padding_rows(constants: Constants) -> None:
         if rows:
             by_indices[node.input[1]] = rows
             constants.notes[node.output[0]] = replace(constants.notes_of(node), padding_rows=rows)
+
+
+def mark_held_norms(constants: Constants) -> None:
+    """A batch norm in eval mode was held so on purpose if the rest of its PyTorch net is in training mode.
+
+    A net that is in eval mode throughout was only exported so, and trains as it would after `train()`.
+    """
+    norms = [node for node in constants.nodes() if node.op_type == "BatchNormalization"]
+    held = [node for node in norms if not _uses_batch_statistics(constants, node)]
+    if len(held) < len(norms) or any(_drops_values(constants, node) for node in constants.nodes()):
+        for node in held:
+            constants.notes[node.output[0]] = replace(constants.notes_of(node), fixed_statistics=True)
+
+
+def _uses_batch_statistics(constants: Constants, norm: onnx.NodeProto) -> bool:
+    """Before opset 14, only its further outputs tell. The newer exporter tells only in its notes."""
+    is_set = any(attribute.name == "training_mode" and attribute.i for attribute in norm.attribute)
+    return is_set or len(norm.output) > 1 or constants.notes_of(norm).training
+
+
+def _drops_values(constants: Constants, node: onnx.NodeProto) -> bool:
+    if node.op_type != "Dropout" or len(node.input) < 3:
+        return False
+    mode = constants.source_of(node.input[2], "Identity", "Cast")
+    source = constants.producers.get(mode)
+    if source and source.op_type == "Constant" and source.attribute[0].HasField("t"):
+        return bool(array_of(source.attribute[0].t).any())
+    return bool(np.any(constants.arrays.get(mode, False)))
 
 
 def _biases(constants: Constants) -> Iterator[tuple[str, str]]:

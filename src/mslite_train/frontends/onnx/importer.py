@@ -73,6 +73,7 @@ class Importer:
     notes: Mapping[str, Notes]  # By a node's first output.
     terms: MutableMapping[str, Term]
     opset: int
+    hoisted: Mapping[str, Term]  # Weights that a function's body may read, since they were taken out of it.
     bound: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     layer: str = ""
     depth: int = 0
@@ -178,6 +179,7 @@ class Importer:
     ) -> list[Term]:
         terms = {name: term for name, term in zip(body.input, inputs, strict=False) if term is not None}
         nodes = [_without(inner, set(body.input) - terms.keys()) for inner in body.node]
+        terms = {name: self.hoisted[name] for inner in nodes for name in _reads(inner) if name in self.hoisted} | terms
         # Attention has no attribute for its dropout, which acts on the result of its softmax.
         notes = replace(notes, attention=node.op_type == "Attention")
         inner_notes = {inner.output[0]: notes for inner in nodes if inner.op_type == "Softmax"}

@@ -27,6 +27,8 @@ def _scaled(x: Value, factor: float) -> Value:
 def _batch_norm(call: Call, x: Value, *channels: Value) -> Value:
     call.ignore("training_mode", "is_test")  # That depends on what trains. Its further outputs are refused.
     attrs = {"epsilon": call.get("epsilon", 1e-5), "momentum": 1 - call.get("momentum", 0.9)}
+    if call.notes.fixed_statistics:
+        attrs["fixed"] = True
     need(
         all(value.data is not None for value in channels),
         "its scale, shift and statistics have to be constants, as with track_running_stats=True",

@@ -29,10 +29,13 @@ _CALL = re.compile(
 
 def classify(model: onnx.ModelProto, arrays: dict[str, Array]) -> Constants:
     signature, hoisted, initializers = pytorch.signature_of(model.graph), set[str](), set(arrays)
+    in_functions: dict[str, Role] = {}
     if model.producer_name != "mslite-train":  # Our own exports have their literals in Constant nodes.
         hoisting.hoist_inner_initializers(model.graph, arrays)
         declared = {name for _, kind, name in signature if kind == "PARAMETER"} if signature else None
         hoisted = hoisting.hoist_constant_nodes(model, arrays, declared)
+        if not signature:
+            in_functions = hoisting.hoist_from_functions(model, arrays)
     constants = Constants(model.graph, arrays, inline=arrays.keys() - initializers)
     traced = model.producer_name == "pytorch" and any(node.name.startswith("/") for node in model.graph.node)
     if model.producer_name == fused.BUILDER:
@@ -42,12 +45,16 @@ def classify(model: onnx.ModelProto, arrays: dict[str, Array]) -> Constants:
     else:
         parameters, folded = _from_names(constants, traced=traced, exported=model.producer_name == "pytorch")
         parameters |= hoisted & constants.of_layers()
+        # Stored files of earlier releases lack a numbered bias that its layer reads through a reshape.
+        reshaped = {node.input[0] for node in constants.nodes() if node.op_type in ("Reshape", "Unsqueeze")}
+        constants.inline |= {name for name in reshaped & parameters if FOLDED.fullmatch(name)}
     constants.roles = dict.fromkeys(folded, Role.BUFFER) | dict.fromkeys(
         parameters - fused.tables_of(constants), Role.PARAMETER
     )
     if model.producer_name == "tf2onnx":
         tensorflow.mend(constants)
     _mark_statistics(constants)
+    constants.roles |= in_functions
     constants.roles = {
         name: role
         for name, role in constants.roles.items()

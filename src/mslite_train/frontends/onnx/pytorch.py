@@ -4,31 +4,24 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from mslite_train.arguments import listing
 from mslite_train.frontends.onnx.call import Notes
-from mslite_train.frontends.onnx.constants import PRODUCTS, Constants
+from mslite_train.frontends.onnx.constants import PRODUCTS, Constants, metadata_of
+from mslite_train.frontends.onnx.folded import sort_folded
 
 _SIGNATURE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*)'", re.MULTILINE)
 # An argument that is neither a constant of the module nor a part of one.
 _COMPUTED = re.compile(r"%(?![pbc]_|_?(view|reshape|permute|transpose|t|split|getitem|slice|select|chunk)(_\w+)?$).*")
 _FX_CALL = re.compile(r"target=torch\.ops\.aten\.(\w+).*?args = (.*)", re.DOTALL)
-# A constant that was folded from one parameter under such a name still has that parameter's numbers.
-_VIEW = re.compile(r"_?(val|view|reshape|unsqueeze|squeeze|permute|transpose|t|clone|to_copy|expand|repeat)(_\d+)?")
-
-
-def _metadata(item: Any) -> dict[str, str]:
-    return {entry.key.rpartition(".")[2]: entry.value for entry in getattr(item, "metadata_props", ())}
 
 
 def signature_of(graph: onnx.GraphProto) -> list[tuple[str, str, str]]:
     """For each constant of the module: its argument, its kind and its name."""
-    return _SIGNATURE.findall(_metadata(graph).get("graph_signature", ""))
+    return _SIGNATURE.findall(metadata_of(graph).get("graph_signature", ""))
 
 
 def from_metadata(constants: Constants, signature: list[tuple[str, str, str]]) -> tuple[set[str], set[str]]:
@@ -38,7 +31,7 @@ def from_metadata(constants: Constants, signature: list[tuple[str, str, str]]) -
     parameters, readers = set(declared), Counter(name for node in constants.graph.node for name in node.input)
     computed: set[str] = set()  # A layer's weights that are a function of parameters, such as a masked one.
     for node in constants.graph.node:
-        if call := _FX_CALL.search(_metadata(node).get("fx_node", "")):
+        if call := _FX_CALL.search(metadata_of(node).get("fx_node", "")):
             constants.notes[node.output[0]] = _notes(node, call[1], call[2])
             arguments = re.findall(r"%\w+|None", call[2])
             if (
@@ -49,55 +42,25 @@ def from_metadata(constants: Constants, signature: list[tuple[str, str, str]]) -
             ):
                 computed.update(node.input[1:2])
             parameters |= _restore(constants, node, call[1], arguments, targets, readers)
+    constants.lost |= _merged_split_biases(constants, declared)
     # The body of such a block is traced apart, and so has no line of the user's.
     blocks = (
-        n for n in constants.graph.node if _metadata(n).get("stack_trace", "").startswith('File "<eval_with_key>')
+        n for n in constants.graph.node if metadata_of(n).get("stack_trace", "").startswith('File "<eval_with_key>')
     )
     if inside := sorted(declared.intersection(name for node in blocks for name in node.input)):
         constants.cautions.append(
             f"{listing(inside, 3)} may be read under torch.no_grad(), which the file does not record. "
             "They train unless trainable= leaves them out."
         )
-    kept, folded = _sort_folded(constants, declared, computed)
+    kept, folded = sort_folded(constants, declared, computed)
     return parameters | kept, folded - parameters
 
 
-def _sort_folded(constants: Constants, declared: set[str], computed: set[str]) -> tuple[set[str], set[str]]:
-    graph, arrays, layered = constants.graph, constants.arrays, constants.of_layers() - computed
-    read = {name for node in graph.node for name in node.input}
-    kept, folded, lost = set(), set(), set()
-    values: list[Any] = [*graph.initializer, *graph.value_info]
-    for value in values:
-        listed = re.findall(r"""(['"])(.*?)\1""", _metadata(value).get("folded_from", ""))
-        origins = declared.intersection(name for _, name in listed)
-        if not origins or value.name not in arrays or value.name not in read:
-            continue
-        constants.origins[value.name] = "/".join(sorted(origins))
-        if value.name.startswith(("expand", "repeat")) and len(origins) == 1:
-            kept.add(_unexpand(constants, value.name, min(origins)))
-        elif value.name in layered or (
-            _VIEW.fullmatch(value.name) and len(origins) == 1 and value.name not in computed
-        ):
-            kept.add(value.name)
-        else:
-            folded.add(value.name)
-            lost |= origins
-    if lost:
-        constants.cautions.append(
-            f"The exporter has folded {listing(sorted(lost), 3)} into constants, which do not train. "
-            "Export the model with optimize=False."
-        )
-    return kept, folded
-
-
-def _unexpand(constants: Constants, name: str, origin: str) -> str:
-    """A class token may be stored once for each row of the batch. Returns the name of the one that they share."""
-    arrays, array = constants.arrays, constants.arrays[name]
-    if origin in arrays or not array.ndim or len(array) < 2 or (array != array[0]).any():
-        return name
-    arrays[origin], arrays[f"{name}:shape"] = arrays.pop(name)[:1], np.array(array.shape)
-    constants.graph.node.insert(0, helper.make_node("Expand", [origin, f"{name}:shape"], [name], name))
-    return origin
+def _merged_split_biases(constants: Constants, declared: set[str]) -> set[str]:
+    """Cross-attention splits its weight and its bias at nodes without notes, and equal biases are stored once."""
+    split = {node.input[0] for node in constants.graph.node if node.op_type == "Split" and node.input} & declared
+    biases = {name.removesuffix("weight") + "bias" for name in split if name.endswith("weight")}
+    return (biases & declared) - split
 
 
 def _restore(
@@ -151,6 +114,8 @@ def _notes(node: onnx.NodeProto, function: str, arguments: str) -> Notes:
     if (function, node.op_type) == ("embedding", "Gather"):
         row = _number(arguments, 2, "padding_idx")
         return Notes(padding_rows={} if row is None else {0: int(row)})
+    if node.op_type == "BatchNormalization":
+        return Notes(training="batch_norm" in function and "True" in arguments.split(", "))
     if function == "scaled_dot_product_attention" and node.op_type in ("Dropout", "Attention"):
         return Notes(dropout=_number(arguments, 4, "dropout_p") or 0.0)
     if (function, node.op_type) == ("scaled_dot_product_attention", "Where"):

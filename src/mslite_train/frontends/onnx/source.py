@@ -18,7 +18,7 @@ from mslite_train.errors import ModelError
 from mslite_train.frontends.onnx.call import Notes, Term, channels_first, dtype_of
 from mslite_train.frontends.onnx.constants import Constants, kind_of
 from mslite_train.frontends.onnx.decoders import without_cache
-from mslite_train.frontends.onnx.frozen import frozen_of, mark_padding_rows
+from mslite_train.frontends.onnx.frozen import frozen_of, mark_held_norms, mark_padding_rows
 from mslite_train.frontends.onnx.importer import Importer, opset_of
 from mslite_train.frontends.onnx.modules import modules_of
 from mslite_train.frontends.onnx.parameters import classify
@@ -59,6 +59,8 @@ def open_onnx(
             graph.node.extend(real.nodes)
         constants = classify(model, arrays | real.arrays if real else arrays)
         mark_padding_rows(constants)
+        if model.producer_name == "pytorch":
+            mark_held_norms(constants)
         frozen = frozen_of(constants, quantized=bool(real))
         legend = next((legend_from(json.loads(e.value)) for e in model.metadata_props if e.key == LEGEND_KEY), Legend())
     except (TypeError, ValueError, LookupError, RecursionError) as error:
@@ -68,6 +70,7 @@ def open_onnx(
     declared |= {name: (declared[name][0], FLOAT) for name in quantized}
     constants.notes |= {name: Notes(ends=ends) for name, ends in (real.ranges if real else {}).items()}
     terms = _terms(graph, constants)
+    hoisted = {name: terms[name] for name in constants.inline if name in terms}
     files.release()
 
     def build(shapes: Mapping[str, Shape]) -> Graph:
@@ -78,7 +81,7 @@ def open_onnx(
         outputs = [value.name for value in graph.output]
         rows = next((shape[0] for shape in shapes.values() if shape), 1)
         past = {name: literal(np.empty((rows, *sizes), FLOAT)) for name, sizes in cache.items()}
-        importer = Importer(model, constants.notes, terms | inputs | past, opset)
+        importer = Importer(model, constants.notes, terms | inputs | past, opset, hoisted)
         results = importer.run(graph.node, outputs)
         tensors = {name: y for name, y in zip(outputs, results, strict=True) if isinstance(y, Value)}
         need(
@@ -100,7 +103,7 @@ def open_onnx(
         open_axes=open_axes,
         legend=legend,
         frozen=frozen,
-        incomplete=_left_as_integers(graph, constants),
+        incomplete=_left_as_integers(graph, constants) or _lost_by_folding(constants),
         notice=NOTICE * bool(real),
         has_folded_norms=folded,
         modules=lambda: modules_of(model),
@@ -114,6 +117,15 @@ def _left_as_integers(graph: onnx.GraphProto, constants: Constants) -> str:
     if not weights:
         return ""
     return f"its quantized weights {listing(weights, 3)} cannot train, since it also gives or computes with integers"
+
+
+def _lost_by_folding(constants: Constants) -> str:
+    if not constants.lost:
+        return ""
+    return (
+        f"the exporter has folded {listing(sorted(constants.lost), 3)} into other constants, "
+        "so it would not train as in PyTorch. Export the model with optimize=False"
+    )
 
 
 def _open_axes(value: onnx.ValueInfoProto) -> tuple[str | None, ...]:

@@ -185,7 +185,7 @@ def mark_padding_rows(constants: Mapping[Place, Value]) -> None:
     """On each operator that looks up rows of an embedding."""
     for (operator, at), table in constants.items():
         if _TABLES.get(operator.kind) == at and not operator.options.get("axis") and table.role is Role.PARAMETER:
-            operator.padding_row = padding_row(np.asarray(table.data))
+            operator.padding_row = padding_row(np.asarray(table.data), operator.name)
 
 
 def as_kept(operator: Operator, filters: Value) -> Value:
