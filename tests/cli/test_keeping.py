@@ -102,6 +102,14 @@ def test_a_folder_that_goes_during_the_run_does_not_lose_it(run, monkeypatch, fl
         assert Path("run.tsv").read_text().startswith("epoch\tloss")
 
 
+def test_a_model_that_a_device_did_not_take_is_kept_in_the_working_folder(run):
+    Path("devices").mkdir()
+    Path("devices/full").symlink_to("/dev/full")
+    status, _, err = run("fit net.ms data.npz --no-shuffle --export devices/full")
+    assert (status, "model is in net.trained.ms" in err) == (1, True)
+    assert_is_trained("net.trained.ms")
+
+
 @pytest.mark.usefixtures("run")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
 def test_a_signal_keeps_the_unfinished_model_beside_the_old_result(number):

@@ -18,7 +18,9 @@ def register(commands: Commands) -> None:
     recipes.add_options(parser)
     add = parser.add_argument
     add("--batch-size", type=int, metavar="ROWS", help="default: 32")
-    add("--trainable", nargs="+", action="extend", metavar="PATTERN", help="default: every parameter")
+    add(
+        "--trainable", nargs="+", action="extend", metavar="PATTERN", help="default: all that the source has not frozen"
+    )
     add("--freeze-statistics", action="store_true", help="batch norms use their running statistics, and keep them")
     add("--num-classes", action="append", metavar="[OUTPUT=]N", help="put a fresh last layer on the model")
     add("--keep-head", action="store_true", help="with --num-classes: the old classes keep their weights")

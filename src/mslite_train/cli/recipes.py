@@ -38,8 +38,17 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--gamma", type=float, help="for focal (default: 2)")
     add("--alpha", type=float, help="for focal (default: 0.25)")
     add = parser.add_argument_group("optimizer").add_argument
-    add("--optimizer", choices=_OPTIMIZERS, help="default: what a Keras file was compiled with, else adam")
-    add("--learning-rate", "--lr", type=float, metavar="RATE", help="default: 0.001, or 0.01 for sgd")
+    add(
+        "--optimizer", choices=_OPTIMIZERS,
+        help="default: adam, or what a Keras file was compiled with if only --lr or --clip-norm is set",
+    )  # fmt: skip
+    add(
+        "--learning-rate",
+        "--lr",
+        type=float,
+        metavar="RATE",
+        help="default: a compiled optimizer's, else 0.001, or 0.01 for sgd",
+    )
     add(
         "--group", action="append", metavar="PATTERN=[OPTIMIZER:]RATE",
         help="another rate or optimizer for some parameters, such as 'head.*=0.01'. The first match wins",

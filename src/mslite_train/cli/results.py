@@ -90,7 +90,9 @@ class Results:
 
     def rescue(self, model: TrainModel, state: str) -> None:
         """Saves it under a new name, in the first folder that takes it, and says where."""
-        beside = os.path.dirname(self.output or self._options.export or "")
+        wanted = self.output or self._options.export or ""
+        # The folder of a device, or of a link such as /dev/stdout, is no place to keep a file.
+        beside = "" if _is_special(wanted) or os.path.islink(wanted) else os.path.dirname(wanted)
         failure: BaseException | None = None
         for folder in dict.fromkeys([beside, "", os.path.dirname(self._options.model), tempfile.gettempdir()]):
             path = _unused_name(folder, f"{self._stem}.{state}")
@@ -104,11 +106,15 @@ class Results:
         common.say("note", f"The {state} model could not be saved anywhere: {failure}")
 
 
+def _is_special(path: str) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
 def _check_room(sizes: dict[str, int]) -> None:
     """Files on one disk need room together. A pipe or a device needs none."""
     needed = Counter[int]()
     for path, size in sizes.items():
-        if os.path.exists(path) and not os.path.isfile(path):
+        if _is_special(path):
             continue
         folder = os.path.dirname(os.path.realpath(path))
         disk = os.stat(folder).st_dev
