@@ -132,7 +132,8 @@ def _obstacle(ends: Sequence[Value], tail: set[Value]) -> Value | None:
 
 
 def _added(graph: Graph, name: str, classes: int) -> tuple[Graph, set[str]]:
-    pooled, random = _pooled(graph.outputs[name], graph.batch_axes.get(name, 0)), np.random.default_rng(0)
+    pooled = _pooled(graph.outputs[name], graph.batch_axes.get(name, 0), graph.masks.get(name))
+    random = np.random.default_rng(0)
     taken, prefix = graph.constants(Role.PARAMETER, Role.STATISTIC, Role.BUFFER), "head"
     while f"{prefix}.weight" in taken or f"{prefix}.bias" in taken:
         prefix += "_"
@@ -146,15 +147,20 @@ def _added(graph: Graph, name: str, classes: int) -> tuple[Graph, set[str]]:
     return replace(graph, outputs=outputs, batch_axes={**graph.batch_axes, name: 0}), {weight.name, bias.name}
 
 
-def _pooled(output: Value, batch_axis: int) -> Value:
-    """The features of each row, as their mean over its tokens or pixels."""
+def _pooled(output: Value, batch_axis: int, mask: Value | None) -> Value:
+    """The features of each row, as their mean over its tokens or pixels. `mask` is Keras's, of the steps."""
     need(output.rank >= 2, f"num_classes needs features to put a head on, and the output has the shape {output.shape}")
     others = [axis for axis in range(output.rank) if axis != batch_axis]
     made = [axis for axis in others if axis in feature_axes(output)[output] and output.shape[axis] > 1]
     fitting = made or [axis for axis in others if output.shape[axis] > 1] or others[-1:]
     need(len(fitting) == 1, f"num_classes cannot tell which axis of its output {output.shape} holds the features")
     x = ops.permute(output, [batch_axis, *(axis for axis in others if axis != fitting[0]), *fitting])
-    if x.rank != 3 or not (kept := _kept_tokens(output, *x.shape[:2])):
+    kept = None
+    if x.rank == 3 and mask and mask.shape == x.shape[:2]:
+        kept = ops.unsqueeze(ops.real(mask), 2)
+    elif x.rank == 3:
+        kept = _kept_tokens(output, *x.shape[:2])
+    if not kept:
         return ops.reduce(ops.reduce_mean, x, range(1, x.rank - 1), keep=False)
     total, count = (ops.reduce(ops.reduce_sum, y, [1], keep=False) for y in (ops.where(kept > 0, x, 0), kept))
     return total / ops.maximum(count, 1)
