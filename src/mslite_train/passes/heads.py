@@ -11,6 +11,7 @@ import numpy as np
 from mslite_train import ops
 from mslite_train.errors import ModelError
 from mslite_train.ir import FLOAT, Graph, Role, Value, ancestors, constant, literal, need, scope
+from mslite_train.msfile.enums import Activation
 from mslite_train.msfile.manifest import BINARY
 from mslite_train.passes.classes import SOFTMAXES, feature_axes, own_features
 from mslite_train.passes.last_layers import Head, Replacement, drawn, is_replaceable, width_of
@@ -19,6 +20,7 @@ from mslite_train.passes.parameters import influenced
 
 _MASKED = -50.0  # A term below this takes a token out of a softmax.
 _JOINS = (ops.add, ops.concat)
+_QUANTIZED_MOVES = ("QuantDTypeCast", "Reshape", "Transpose")
 _LINEAR = (ops.add, *MOVES, *POOLS, ops.multiply, ops.divide, ops.reduce_sum, ops.pad, ops.dropout)
 
 
@@ -52,6 +54,10 @@ def with_new_head(
             f"{option} needs a dense layer or a convolution at the end, and there is the {obstacle}. "
             "Put the new head on before exporting the model"
         )
+    need(
+        not _is_quantized_classifier(output),
+        "num_classes cannot replace its last layer, which has int8 activations. Start from a float32 export",
+    )
     with scope("head"):
         return _added(graph, name, classes)
 
@@ -86,6 +92,22 @@ def _joins_heads(ends: Sequence[Value], tail: set[Value]) -> bool:
     """Whether it lists the results of several layers, each for its own places. Their mean would be no feature."""
     is_joined = any(y.op is ops.concat and all(x.varies for x in y.inputs) for y in tail)
     return is_joined and len(ends) > 1 and all(is_replaceable(y) for y in ends)
+
+
+def _is_quantized_classifier(output: Value) -> bool:
+    """A .ms file's int8 nodes stay as they are, so the other rules do not see a head among them."""
+    y, is_quantized = output, False
+    while y.op in MOVES or (y.op is ops.native and y.attrs["node"].op in _QUANTIZED_MOVES):
+        is_quantized |= y.op is ops.native
+        y = y.inputs[0]
+    if y.op is not ops.native:
+        return is_quantized and meaning_of(y).kind is not Kind.LOGITS
+    node = y.attrs["node"]
+    activation = node.attrs.get("activation_type", Activation.NONE)
+    # An exporter drops a ReLU where the range starts at zero.
+    has_negatives = any(entry["zero_point"] > -127 for entry in y.attrs["tensors"][-1].quantization or ())
+    is_dense = node.op in ("MatMulFusion", "FullConnection") and activation == Activation.NONE and has_negatives
+    return is_quantized and (is_dense or node.op == "Softmax" or activation == Activation.SIGMOID)
 
 
 def _last_layers(starts: Collection[Value], *, is_a_head: bool) -> tuple[list[Value], set[Value]]:
