@@ -6,6 +6,7 @@ from linear_net import OPTIMIZERS, Reference, data, linear_model
 from support import OFFICIAL
 
 import mslite_train as mt
+from mslite_train.runtime import virtual_batch
 
 each_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=list(OPTIMIZERS))
 
@@ -39,6 +40,14 @@ def test_virtual_batches_equal_large_ones(optimizer, sizes):
         pair.update(size)
         pair.model.learning_rate = pair.reference.rate = pair.reference.rate / 2
         pair.update(size)
+
+
+def test_the_mean_is_kept_in_a_graph_that_declares_no_shapes(monkeypatch):
+    """This is the official library's way."""
+    monkeypatch.setattr(virtual_batch, "can_scale_sums", lambda: False)
+    pair = Pair(OPTIMIZERS["adam"])
+    pair.model.set_virtual_batch(3)
+    pair.update(3)
 
 
 @each_optimizer

@@ -22,6 +22,7 @@ from mslite_train.msfile.structure import Graph, Node, Shape, Tensor
 
 # The bridge knows the added nodes by these names.
 _FORWARD, _BACKWARD = "Default/repair/", f"{BACKWARD_NAME}/repair/"
+REPAIR_SCOPES = _FORWARD, _BACKWARD
 _WINOGRAD_TILE, _CHANNEL_BLOCK, _GRADIENT_CHUNK = 8 * 8, 16, 32
 _BROADCASTING = {
     "AddFusion", "SubFusion", "MulFusion", "DivFusion", "RealDiv", "Maximum", "Minimum", "SquaredDifference", "Mod",
@@ -80,7 +81,7 @@ def repaired(graph: Graph) -> Graph:
 
 
 def is_repair(node: Node) -> bool:
-    return node.name.startswith((_FORWARD, _BACKWARD))
+    return node.name.startswith(REPAIR_SCOPES)
 
 
 def without_repairs(graph: Graph) -> Graph:

@@ -24,7 +24,7 @@ from mslite_train.frontends.ms.names import manifest_of
 from mslite_train.msfile import Graph, edits, load, write
 from mslite_train.msfile.enums import FLOAT32
 from mslite_train.msfile.manifest import PREFIX, Legend, Manifest
-from mslite_train.msfile.repairs import repaired
+from mslite_train.msfile.repairs import REPAIR_SCOPES, repaired
 from mslite_train.msfile.roles import (
     CONVOLUTIONS,
     LOSS_NAMES,
@@ -574,4 +574,4 @@ def _file_nodes(callback: Callback | None) -> Callback | None:
     if callback is None:
         return None
     check_callback(callback)
-    return lambda node: node.name.startswith(SCOPE) or callback(node)
+    return lambda node: node.name.startswith((SCOPE, *REPAIR_SCOPES)) or callback(node)

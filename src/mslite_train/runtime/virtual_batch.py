@@ -18,6 +18,7 @@ from mslite_train.msfile import Graph, Node, Tensor
 from mslite_train.msfile.edits import with_input
 from mslite_train.msfile.manifest import Manifest
 from mslite_train.msfile.roles import BACKWARD_NAME, OPTIMIZERS, Roles
+from mslite_train.msfile.shapes import infer
 from mslite_train.msfile.sizes import Sized
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.session import Session
@@ -69,6 +70,10 @@ def with_averaged_gradients(graph: Graph, manifest: Manifest) -> Graph:
     tensors, nodes, means = [*graph.tensors, *factors], list[Node](), dict[int, int]()
     share, keep = len(graph.tensors), len(graph.tensors) + 1
     raw = _averaged_in_the_graph(graph, manifest)
+    # A file from elsewhere need not declare the shapes of what it computes.
+    for index, value in enumerate(infer(graph) if raw else ()):
+        if value.shape and not tensors[index].shape:
+            tensors[index] = replace(tensors[index], shape=value.shape)
 
     def added(op: str, first: int, second: int) -> int:
         tensors.append(Tensor(f"{SCOPE}{op}-{len(tensors)}", tensors[first].shape))
