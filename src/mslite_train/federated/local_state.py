@@ -50,7 +50,7 @@ def _migrate(trainer: Trainer, context: Context, key: str) -> None:
     records = context.state.array_records
     if not records:
         return
-    versions = {f"mslite-train.2.{old_state.model_id(trainer)}": 2}
+    versions = {f"mslite-train.2.{model_id}": 2 for model_id in old_state.model_ids(trainer)}
     versions |= dict.fromkeys(filter(_VERSION_1.fullmatch, reversed(list(records))), 1)
     for old_key, version in versions.items():
         if old_key in records and (found := _fitting(trainer, version, from_record(records[old_key]))):

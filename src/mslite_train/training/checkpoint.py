@@ -90,7 +90,7 @@ class Checkpoint:
                 self._names = list(self._old.sources)
                 if self._old.has_other_optimizer:
                     self.other_training = "another kind of optimizer, or other frozen weights"
-                if trainer.manifest.has_a_base and model != old_state.model_id(trainer):
+                if trainer.manifest.has_a_base and model not in old_state.model_ids(trainer):
                     raise ValueError("it belongs to another model, with another base or other adapters")
 
     def _history(self, stored: list[Any], version: int) -> Figures:

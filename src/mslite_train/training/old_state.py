@@ -10,11 +10,12 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from mslite_train.frontends.ms.names import LITERAL
 from mslite_train.frontends.source import RESTORED
+from mslite_train.lora import DOWN, UP
 from mslite_train.msfile.structure import Shape
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
@@ -25,6 +26,7 @@ from mslite_train.training.history import Figures
 from mslite_train.training.record import Origin, Record
 
 FINGERPRINT_BYTES = 256 << 20  # Of a larger array, they read only this much.
+_DEFAULT_ADAM = [("Adam", 5)]  # As identity.optimizer_kinds describes it.
 _STATE_OF_A_WEIGHT = re.compile(r"(moment[12]|accum|stat)\.(.*)", re.DOTALL)
 
 
@@ -61,7 +63,7 @@ class OldState:
         owner = self._layouts.owner_of(name)
         if self._trainer.session.constant(name).size == 1:
             return True
-        return owner is not None and owner not in self.sources and could_be_missing(self._trainer, owner)
+        return owner is not None and could_be_missing(self._trainer, owner)
 
     def _fits(self, name: str, shape: Shape) -> bool:
         owner = self._layouts.owner_of(name)
@@ -96,22 +98,32 @@ def _is_stray(trainer: Trainer, name: str, shape: Shape) -> bool:
 
 def could_be_missing(trainer: Trainer, name: str) -> bool:
     """Whether an earlier release may have had no such weight: a restored bias, or what it took for a literal."""
-    entry = trainer.manifest.constants[name]
-    return entry.role == "buffer" or entry.inline or name.endswith(RESTORED)
+    return trainer.manifest.constants[name].role == "buffer" or _is_new(trainer, name) or name.endswith(RESTORED)
 
 
-def model_id(trainer: Trainer) -> str:
-    """What version 2 knew a model by. It is all that tells one frozen base from another there."""
-    kinds, names = identity.optimizer_kinds(trainer), sorted(weights.names_of(trainer))
-    entries = [
-        [name, weights.shape_of(trainer, name), weights.is_trainable(trainer, name), sorted(kinds[name])]
-        for name in names
-    ]
-    digest, kept = hashlib.sha256(json.dumps(entries).encode()), set(state.kept_names(trainer))
-    for name in (name for name in names if name not in kept):
-        for part in weights.stored_parts(trainer, name):
-            digest.update(part.data)
-    return digest.hexdigest()
+def _is_new(trainer: Trainer, name: str) -> bool:
+    """Whether it is a weight that version 2 took for a literal, or an adapter on one."""
+    adapters = trainer.manifest.adapters
+    if adapters and name.endswith((DOWN, UP)):
+        name = adapters.layers.get(name.removesuffix(DOWN).removesuffix(UP), name)
+    return trainer.manifest.constants[name].inline
+
+
+def model_ids(trainer: Trainer) -> Iterator[str]:
+    """What version 2 may have known the model by. It is all that tells one frozen base from another there.
+
+    The optimizer is a part of it, and the default was Adam even for a Keras file that names another.
+    """
+    names = sorted(name for name in weights.names_of(trainer) if not _is_new(trainer, name))
+    kinds, kept = identity.optimizer_kinds(trainer), set(state.kept_names(trainer))
+    facts = {name: (name, weights.shape_of(trainer, name), weights.is_trainable(trainer, name)) for name in names}
+    for optimizers in (kinds, dict.fromkeys(kinds, _DEFAULT_ADAM)):
+        entries = [[*facts[name], sorted(optimizers.get(name, ()))] for name in names]
+        digest = hashlib.sha256(json.dumps(entries).encode())
+        for name in (name for name in names if name not in kept):
+            for part in weights.stored_parts(trainer, name):
+                digest.update(part.data)
+        yield digest.hexdigest()
 
 
 def record_from(fields: dict[str, Any], history: Figures) -> Record:
