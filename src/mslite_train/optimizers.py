@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -97,6 +97,17 @@ class AtRate:
 
 
 Optimizer: TypeAlias = SGD | Adam | KerasOptimizer
+
+
+def settings_of(optimizers: Iterable[Optimizer]) -> dict[str, tuple[float, ...]]:
+    """The values that the optimizers have for each setting. The first one's learning rate is the model's own."""
+    first, *others = optimizers
+    settings = {"ratio of learning rates": [other.learning_rate / first.learning_rate for other in others]}
+    for optimizer in (first, *others):
+        own = optimizer.options if isinstance(optimizer, KerasOptimizer) else asdict(optimizer)
+        for name in sorted(own.keys() - {"learning_rate"}):
+            settings.setdefault(name, []).extend(np.ravel(own[name]))
+    return {name: tuple(map(float, values)) for name, values in settings.items()}
 
 
 def optimizers_of(given: object) -> dict[str, Optimizer]:
