@@ -90,3 +90,17 @@ def test_a_run_that_stops_within_an_epoch_remembers_the_masked_steps():
         model.fit(TOKENS, ANSWERS, callbacks=[Crash()], **options)
     history = opened("net.keras", rows=4).fit(TOKENS, ANSWERS, **options)
     assert history["mae"] == pytest.approx([np.abs(outputs - labels).mean()], rel=1e-5)
+
+
+def test_a_head_that_is_added_pools_no_masked_step():
+    start = [keras.Input((7,)), layers.Embedding(43, 4, embeddings_initializer="he_normal", mask_zero=True)]
+    net = keras.Sequential([*start, layers.Activation("tanh")])
+    net.save("net.keras")
+    model = opened("net.keras", num_classes=3)
+    weights = model.get_weights()
+    pooled = np.mean(np.asarray(net(TOKENS)), axis=1, where=TOKENS[..., None] > 0)
+    wanted = pooled @ weights["head.weight"].T + weights["head.bias"]
+    np.testing.assert_allclose(model.predict(TOKENS), wanted, atol=1e-5)
+    model.step(TOKENS, np.arange(6) % 3)
+    model.export("tuned.keras")
+    np.testing.assert_allclose(keras.models.load_model("tuned.keras")(TOKENS), model.predict(TOKENS), atol=1e-5)
