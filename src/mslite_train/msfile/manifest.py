@@ -156,6 +156,8 @@ class Manifest:
     sizes: str = ""
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
     nonlinear_updates: bool = False  # What an optimizer node gets is no linear function of the gradient.
+    # Each setting's value for each group of parameters. Only the nodes decide what a step does.
+    optimizer_settings: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
     @property
     def has_a_base(self) -> bool:
@@ -170,7 +172,7 @@ class Manifest:
     def for_inference(self) -> Manifest:
         numbers = tuple(term.outputs[0] for term in self.terms if term.kind in ("mse", "l1", "huber"))
         rest = replace(self, predictions=(), loss=None, terms=(), gradients={}, clip_norm=None, network="", origin="")
-        rest = replace(rest, constraints={}, nonlinear_updates=False)
+        rest = replace(rest, constraints={}, nonlinear_updates=False, optimizer_settings={})
         return replace(rest, regressions=numbers, adapters=None, scales={}, sizes="")
 
     def attached_to(self, graph: Graph) -> Graph:
@@ -325,6 +327,9 @@ def stored_manifest(graph: Graph) -> Manifest | None:
                 if name in constants
             },
             nonlinear_updates=_typed(found.get("nonlinear_updates", False), bool),
+            optimizer_settings={
+                name: _all(values, int, float) for name, values in found.get("optimizer_settings", {}).items()
+            },
         )
     except ModelError:
         raise
