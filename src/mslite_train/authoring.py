@@ -26,7 +26,7 @@ from mslite_train.ir import Graph, Role, Shape, Value
 from mslite_train.lora import DOWN, UP, LoRA
 from mslite_train.msfile.repairs import repaired
 from mslite_train.objective import Goal, Loss, goals_of, with_loss, with_options
-from mslite_train.optimizers import AtRate, KerasOptimizer, Optimizer, optimizers_of
+from mslite_train.optimizers import AtRate, KerasOptimizer, Optimizer, optimizers_of, settings_of
 from mslite_train.outputs import kind_of_loss, new_heads, wanted_outputs, with_outputs, with_plain_endings
 from mslite_train.passes import batch
 from mslite_train.passes.adapter_targets import adapters_for
@@ -205,6 +205,7 @@ def make_trainable(
         constraints = {name: own for name, own in opened.constraints.items() if name in manifest.gradients}
         nonlinear = any(isinstance(own, KerasOptimizer) and not own.is_linear for own in optimizers.values())
         manifest = replace(manifest, constraints=constraints, nonlinear_updates=nonlinear)
+        manifest = replace(manifest, optimizer_settings=settings_of(optimizers.values()))
         idle = {x.name for x in chosen} - manifest.gradients.keys()
         cautions = [opened.notice, *opened.cautions, *_cautions(idle)]
         cautions += [_FOLDED] * (opened.has_folded_norms and looks_untrained(graph))

@@ -138,6 +138,47 @@ def test_a_rate_that_the_script_changed_applies_and_a_callbacks_lasts(path):
     assert rates(0.006, 4) == pytest.approx([0.08, 0.04, 0.006, 0.003])
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (mt.Adam(), mt.Adam(weight_decay=0.1), "weight_decay"),
+        (mt.Adam(), mt.Adam(betas=(0.8, 0.999)), "betas"),
+        (mt.SGD(momentum=0.9), mt.SGD(momentum=0.5), "momentum"),
+        ({"fc.*": mt.SGD(), "*": mt.SGD(0.1)}, {"fc.*": mt.SGD(), "*": mt.SGD(0.2)}, "ratio of learning rates"),
+    ],
+)
+def test_a_finished_run_does_not_pass_for_one_with_other_settings(path, first, second, message):
+    history = model_of(optimizer=first).fit(X, LABELS, checkpoint=path)
+    assert_refused(model_of(optimizer=second), path, f"finished, with another {message}", X, LABELS)
+    assert_refused(model_of(optimizer=first, clip_norm=1), path, "another clip_norm", X, LABELS)
+    longer = model_of(optimizer=second).fit(X, LABELS, epochs=2, checkpoint=path)
+    assert longer["loss"][:1] == history["loss"]
+    assert model_of(optimizer=first).fit(X, LABELS, checkpoint=path) == longer
+    assert model_of(optimizer=second).fit(X, LABELS, epochs=2, checkpoint=path) == longer
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+def test_a_finished_run_does_not_pass_for_one_with_another_schedule(path, accumulate):
+    options = {"accumulate": accumulate, "schedule": mt.schedules.cosine(0.1, steps=6)}
+    history = model_of().fit(X, LABELS, checkpoint=path, **options)
+    for other in (mt.schedules.cosine(0.2, steps=6), 0.1):
+        assert_refused(model_of(), path, "another schedule", X, LABELS, **options | {"schedule": other})
+    assert model_of().fit(X, LABELS, checkpoint=path, **options) == history
+
+
+@pytest.mark.parametrize("resume", [True, "weights"])
+def test_class_names_that_the_script_sets_outrank_the_checkpoints(path, resume):
+    first, unnamed, renamed, last = (model_of() for _ in range(4))
+    first.set_class_names(["a", "b", "c"])
+    renamed.set_class_names(["x", "y", "z"])
+    for model in (first, unnamed):
+        model.fit(X, LABELS, checkpoint=path, resume=resume)
+    renamed.fit(X, LABELS, epochs=1 if resume == "weights" else 2, checkpoint=path, resume=resume)
+    last.load_weights(path)
+    assert unnamed.class_names == ["a", "b", "c"]
+    assert renamed.class_names == last.class_names == ["x", "y", "z"]
+
+
 @pytest.mark.parametrize("factor", [1, 0.5])
 @pytest.mark.parametrize("killed_at", [8, 14, 20, 26, None])
 def test_a_script_whose_stages_have_their_own_rates_runs_again(path, killed_at, factor):
@@ -193,6 +234,13 @@ def test_a_generator_must_begin_as_it_did(path):
             model_of().fit(other(), checkpoint=path)
     assert path.read_bytes() == content
     assert model_of().fit(loader()(), checkpoint=path) == model_of().fit(loader()())
+
+
+def test_a_new_run_from_the_weights_takes_all_of_another_generator(path):
+    stopped = model_of()
+    stopped.fit(loader()(), checkpoint=path, callbacks=[StopAt(3)])
+    history = model_of().fit(loader(X + 1)(), checkpoint=path, resume="weights")
+    assert history == stopped.fit(loader(X + 1)())
 
 
 def test_two_runs_cannot_hold_one_checkpoint(path, tmp_path):

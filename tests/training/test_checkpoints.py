@@ -150,7 +150,7 @@ def test_a_loader_with_no_batch_left_does_not_train_nothing_in_silence(path, row
 @pytest.mark.parametrize(
     ("spoil", "optimizer", "message"),
     [
-        (lambda content: content, "sgd", "another kind of optimizer"),
+        (lambda content: content, "sgd", "only one of the two has 'moment2'"),
         (lambda content: b"", "adam", "empty"),
         (lambda content: content[:-9], "adam", "damaged"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "adam", "checksum"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +12,9 @@ from mslite_train.errors import InputError
 from mslite_train.msfile.manifest import Legend, Manifest
 from mslite_train.runtime.arrays import TensorInfo
 from mslite_train.runtime.trainer import Trainer
+
+# For each model: the outputs whose class names the script has set.
+_named_outputs = weakref.WeakKeyDictionary[Trainer, set[str]]()
 
 
 def class_count(manifest: Manifest, output: TensorInfo) -> int:
@@ -27,7 +31,7 @@ def set_class_names(trainer: Trainer, given: object) -> None:
         if len(fitting) > 1:
             raise InputError(f"The model has the outputs {listing(fitting)}. Pass the class names in a dict by those.")
         given = {fitting[0]: given}
-    found = dict(trainer.manifest.legend.class_names)
+    found = {}
     for output, classes in given.items():
         if output not in outputs:
             raise InputError(f"The model has no output {output!r}. {suggestion(output, outputs)}")
@@ -36,7 +40,21 @@ def set_class_names(trainer: Trainer, given: object) -> None:
             raise InputError(f"The output {output!r} has {count} classes, got the names {listing(found[output])}.")
         if twice := [name for name, uses in Counter(found[output]).items() if uses > 1]:
             raise InputError(f"Two classes cannot both be called {twice[0]!r}.")
-    trainer.set_legend(replace(trainer.manifest.legend, class_names=found))
+    set_names(trainer, found)
+    _named_outputs.setdefault(trainer, set()).update(given)
+
+
+def given_names(trainer: Trainer) -> dict[str, tuple[str, ...]]:
+    """Of the outputs that the script has named. They say what its labels mean, so `fit` keeps them."""
+    named = _named_outputs.get(trainer, ())
+    return {name: own for name, own in trainer.manifest.legend.class_names.items() if name in named}
+
+
+def set_names(trainer: Trainer, by_output: Mapping[str, tuple[str, ...]]) -> None:
+    """The other outputs keep theirs."""
+    legend = trainer.manifest.legend
+    if by_output:
+        trainer.set_legend(replace(legend, class_names={**legend.class_names, **by_output}))
 
 
 def adopt(trainer: Trainer, legend: Legend) -> None:

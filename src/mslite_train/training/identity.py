@@ -47,6 +47,17 @@ def training_identity(trainer: Trainer) -> dict[str, str]:
     }
 
 
+def settings_identity(trainer: Trainer) -> dict[str, str]:
+    """The same for the numbers that steer a step. Those of the optimizer are not in a file of an earlier release."""
+    manifest = trainer.manifest
+    settings = {name: [f"{value:.6g}" for value in values] for name, values in manifest.optimizer_settings.items()}
+    return {
+        **{f"another {name}": digest_of(values) for name, values in settings.items()},
+        "another clip_norm": digest_of(manifest.clip_norm),
+        "another dropout of its adapters": digest_of(manifest.adapters and float(manifest.adapters.dropout)),
+    }
+
+
 def first_difference(stored: Mapping[str, str], present: Mapping[str, str]) -> str | None:
     return next((words for words, digest in present.items() if stored.get(words, digest) != digest), None)
 

@@ -22,6 +22,7 @@ class Origin:
     holds_out_last_rows: bool = False  # As every validation_split of an earlier release did.
     network: dict[str, str] = field(default_factory=dict)
     training: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)  # These may change while the run has steps left.
     base: str | None = None
     objective: Objective | None = None
     # For each call of fit that began or resumed the run: a digest of the model's weights, and what it gave with them.

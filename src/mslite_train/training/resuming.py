@@ -13,6 +13,7 @@ import numpy as np
 
 from mslite_train.errors import CheckpointError, Error
 from mslite_train.files import check_writable
+from mslite_train.runtime import legends
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
@@ -32,6 +33,7 @@ from mslite_train.training.fingerprint import (
 )
 from mslite_train.training.plan import Plan
 from mslite_train.training.record import Origin, Record
+from mslite_train.training.schedules import rate_at
 
 _NEW_RUN = 'Pass resume="weights" to start a new run from its weights, or resume=False to start over.'
 _MOST_STARTS = 32
@@ -39,17 +41,21 @@ _MOST_STARTS = 32
 _last_calls = weakref.WeakKeyDictionary[Trainer, tuple[str | None, str]]()
 
 
-def is_finished(record: Record, plan: Plan) -> bool:
+def _last_epoch(record: Record, plan: Plan) -> int:
     stopping = plan.hooks.early_stopping
     last = plan.epochs
     if stopping and record.best_epoch is not None and record.monitor == stopping.monitor:
         last = min(last, record.best_epoch + 1 + max(stopping.patience, 1))
-    return len(record.history) >= last
+    return last
+
+
+def is_finished(record: Record, plan: Plan) -> bool:
+    return len(record.history) >= _last_epoch(record, plan)
 
 
 def _is_past(record: Record, plan: Plan) -> bool:
     """Whether the run has gone beyond the call's epochs, as for the first stage of a script that is run again."""
-    return (len(record.history), record.position) > (plan.epochs, 0)
+    return (len(record.history), record.position) > (_last_epoch(record, plan), 0)
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,7 @@ class Start:
         """Changes the model. Gives the record, the best weights and what the metrics have seen."""
         trainer, plan, record, saved = self.trainer, self.plan, self.record, self.saved
         best, seen = dict[str, Array](), list[Array]()
+        given_names = legends.given_names(trainer)
         if saved and record is saved.record:
             plan.hooks.restore(record.callbacks)
             if plan.hooks.early_stopping and plan.hooks.early_stopping.monitor == record.monitor:
@@ -79,6 +86,7 @@ class Start:
         if saved:
             saved.close()
         with trainer.held():
+            legends.set_names(trainer, given_names)
             if record.rate is not None and record.rate != trainer.rate:
                 trainer.set_rate(record.rate)
             trainer.seed_masks(trainer.mask_key if plan.seed is None else MaskKey(record.seed, record.steps))
@@ -120,7 +128,7 @@ def claimed(trainer: Trainer, plan: Plan) -> Iterator[Start]:
         except OtherSamplesError:
             raise CheckpointError(
                 f"The checkpoint {path} is of a run on other data: the generator does not begin with the samples "
-                "that the run has had. The model has the run's weights now. To train on, pass resume=False."
+                "that the run has had. The model has the run's weights now. To train on, pass resume='weights'."
             ) from None
         finally:
             _note_call(start)
@@ -149,6 +157,7 @@ def _origin(trainer: Trainer, plan: Plan) -> Origin:
             validation=validation,
             network=identity.network_identity(trainer),
             training=identity.training_identity(trainer),
+            settings=identity.settings_identity(trainer),
             base=bases.base_record(trainer, set(state.state_names(trainer))),
             objective=identity.objective_of(trainer, plan.class_weight),
             starts={identity.weights_digest(trainer): probes.network_probe(trainer)},
@@ -172,7 +181,9 @@ def _decided(new: Start, saved: Checkpoint, path: str) -> Start:
     starts = [*(record.origin.starts | fresh.origin.starts).items()]
     fresh.origin.starts = dict(starts[:1] + starts[1:][1 - _MOST_STARTS :])
     finished = is_finished(record, plan)
-    if plan.resume == "weights" and finished:
+    # A generator would show that it is of another run only when its first samples are gone.
+    is_generator = isinstance(plan.data, Stream) and plan.data.one_shot
+    if plan.resume == "weights" and (finished or is_generator):
         return replace(new, saved=saved)
     own_plan, origin = _with_its_split(plan, fresh.origin, record.origin)
     difference = saved.other_training or _other_run(own_plan, origin, record.origin, finished=finished)
@@ -180,6 +191,8 @@ def _decided(new: Start, saved: Checkpoint, path: str) -> Start:
         return replace(new, saved=saved)
     if difference:
         raise CheckpointError(f"The checkpoint {path} is of a run with {difference}. {_NEW_RUN}")
+    if finished and not _is_past(record, plan):
+        _check_has_its_settings(new, record, path)
     _choose_rate(record, new, path, is_same_object=is_same_object)
     record.origin = replace(origin, tally=record.origin.tally, validation_tally=record.origin.validation_tally)
     record.seed = record.seed if plan.seed is None else fresh.seed
@@ -241,6 +254,27 @@ def _other_samples(name: str, data: Data | None, stored: Tally, *, finished: boo
             "The run is finished, and load_weights takes its result"
         )
     return None
+
+
+def _check_has_its_settings(new: Start, record: Record, path: str) -> None:
+    """A finished run would train nothing, so it must not pass for one with other settings."""
+    difference = identity.first_difference(record.origin.settings, new.record.origin.settings)
+    if not difference and _had_another_schedule(new, record):
+        difference = "another schedule"
+    if difference:
+        raise CheckpointError(
+            f"The run in {path} is finished, with {difference}, so nothing would be trained. "
+            f"Pass more epochs to go on with this call's settings. {_NEW_RUN}"
+        )
+
+
+def _had_another_schedule(new: Start, record: Record) -> bool:
+    """The last rate of the run tells, unless a callback or the schedule's own state may have had a say in it."""
+    plan, used = new.plan, record.history.columns.get("learning_rate")
+    if not (plan.schedule and used) or record.origin.is_old or record.callbacks or any(plan.hooks.at.values()):
+        return False
+    last_update = range(max(record.steps - (plan.accumulate or new.trainer.virtual_batch), 0), record.steps)
+    return not any(_is_same_rate(rate_at(plan.schedule, step), used[-1]) for step in last_update)
 
 
 def _choose_rate(record: Record, new: Start, path: str, *, is_same_object: bool) -> None:
