@@ -287,3 +287,9 @@ def test_trained_weights_refuse_another_base(options, tmp_path):
     with pytest.raises(mt.InputError, match=r"another base.*body\.weight"):
         other.load_weights(file)
     assert_same_weights(other.get_weights(), before)
+
+
+def test_an_epoch_whose_steps_were_all_saved_reports_its_schedules_rate(path):
+    options = {"epochs": 2, "seed": 0, "schedule": lambda step: 0.01 / (step + 1)}
+    model_of().fit(X, LABELS, checkpoint=path, callbacks=[StopAt(5)], **options)
+    assert model_of().fit(X, LABELS, checkpoint=path, **options)["learning_rate"] == [0.01 / 6, 0.01 / 12]

@@ -114,6 +114,14 @@ class Run:
         with self._trainer.held():
             return self._trainer.rate if self._trainer.roles.optimizers else None
 
+    @property
+    def _last_rate(self) -> float | None:
+        """A run may be resumed after an epoch's last step, and the schedule has set no rate in this call then."""
+        has_stepped = self._record.steps > self._began_at[0]
+        if self._plan.schedule and not has_stepped and self._record.last_rate is not None:
+            return self._record.last_rate
+        return self._rate
+
     def to_the_end(self) -> History:
         plan = self._plan
         signals = self._interrupts.caught() if plan.checkpoint else contextlib.nullcontext()
@@ -233,7 +241,7 @@ class Run:
             if plan.loss is None:
                 self._check_has_not_blown_up("val_loss", logs)
             plan.hooks.call("test_end", scores)
-        if (rate := self._rate) is not None:
+        if (rate := self._last_rate) is not None:
             logs["learning_rate"] = rate
         self._display.finish(logs)
         self._interrupts.held = True
@@ -305,6 +313,7 @@ class Run:
             record.callbacks = self._plan.hooks.state()
             with self._trainer.held():
                 record.rate = self._trainer.rates.own if self._trainer.roles.optimizers else None
+            record.last_rate = self._last_rate
 
     def _check_weights(self) -> None:
         """A step returns the loss before its update, so the last one may have done harm unseen."""

@@ -28,6 +28,7 @@ from mslite_train.training.record import Origin, Record
 FINGERPRINT_BYTES = 256 << 20  # Of a larger array, they read only this much.
 _DEFAULT_ADAM = [("Adam", 5)]  # As identity.optimizer_kinds describes it.
 _STATE_OF_A_WEIGHT = re.compile(r"(moment[12]|accum|stat)\.(.*)", re.DOTALL)
+_LOOKUP = re.compile(r"embedding(_\d+)?")
 
 
 class OldState:
@@ -48,6 +49,7 @@ class OldState:
         sources, own = _present_names(trainer, shapes), set(state.state_names(trainer))
         self.sources = {name: old for name, old in sources.items() if name in own}
         strays = [old for name, old in sources.items() if _is_stray(trainer, name, shapes[old])]
+        strays = [name for name in strays if not _was_a_constant_lookup(trainer, name, shapes)]
         missing = [name for name in needed if name not in sources and not self._may_be_missing(name)]
         for name in (*strays, *missing):
             if not (_STATE_OF_A_WEIGHT.fullmatch(name) or name in trainer.roles.optimizer_state):
@@ -96,6 +98,13 @@ def _is_stray(trainer: Trainer, name: str, shape: Shape) -> bool:
     return not (LITERAL.search(name) or name.startswith("scratch."))
 
 
+def _was_a_constant_lookup(trainer: Trainer, name: str, stored: Collection[str]) -> bool:
+    """Whether it was an embedding's result at constant indices, and did not train. The model has its table instead."""
+    has_table = any(own.endswith(":rows") for own in trainer.manifest.constants)
+    trained = any(f"{kind}.{name}" in stored for kind in ("moment1", "stat"))
+    return bool(has_table and _LOOKUP.fullmatch(name) and not trained)
+
+
 def could_be_missing(trainer: Trainer, name: str) -> bool:
     """Whether an earlier release may have had no such weight: a restored bias, or what it took for a literal."""
     return trainer.manifest.constants[name].role == "buffer" or _is_new(trainer, name) or name.endswith(RESTORED)
@@ -134,5 +143,5 @@ def record_from(fields: dict[str, Any], history: Figures) -> Record:
     tally = Tally() if sample_sum is None else Tally(0, sample_sum, None, complete=True)
     origin = Origin(fields.pop("data"), tally, holds_out_last_rows=True)
     given_rate = next(iter(history.columns.get("learning_rate", ())), fields["rate"])
-    fields.update(origin=origin, given_rate=given_rate, history=history)
+    fields.update(origin=origin, given_rate=given_rate, last_rate=fields["rate"], history=history)
     return Record(**fields)

@@ -45,6 +45,7 @@ class Record:
     origin: Origin = field(default_factory=lambda: Origin(""))
     given_rate: float | None = None  # The learning rate that the script gave the model.
     rate: float | None = None  # The same after callbacks, without a schedule.
+    last_rate: float | None = None  # That of the last update, with a schedule.
     steps: int = 0
     batch_size: int | None = None
     masks: list[int] | None = None  # The seed of dropout, and the steps that it has counted.

@@ -72,9 +72,13 @@ def _has_distinct_rows(constants: Constants, name: str) -> bool:
 
 def _restore_lookup(constants: Constants, name: str, origin: str) -> str:
     """Of an embedding that was read at constant indices, only those rows are left. Returns the name of their table."""
-    array, table = constants.arrays.pop(name), f"{origin}:rows"
+    array, table = constants.arrays[name], f"{origin}:rows"
     rows = array.reshape(-1, array.shape[-1])
     _, first, inverse = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    if len(first) == len(rows):  # It trains rightly as it is, under the name that stored files have.
+        constants.inline.add(name)
+        return name
+    del constants.arrays[name]
     kept_rows = np.sort(first)
     indices = np.searchsorted(kept_rows, first[inverse]).reshape(array.shape[:-1])
     constants.arrays[table], constants.arrays[f"{name}:indices"] = rows[kept_rows], indices
