@@ -235,7 +235,9 @@ def _check_options(clip_norm: float | None, lora: object, **flags: object) -> No
 
 def _chosen(parameters: Mapping[str, Value], patterns: list[str], opened: Source, *, everything: bool) -> set[Value]:
     if not parameters:
-        raise ModelError(" ".join(["it has no parameters of real numbers.", *opened.cautions])[:-1])
+        raise ModelError(
+            opened.incomplete or " ".join(["it has no parameters of real numbers.", *opened.cautions])[:-1]
+        )
     if everything and opened.incomplete:
         raise ModelError(f"{opened.incomplete}. To train the others, pass trainable='*'")
     chosen = select(parameters, patterns)

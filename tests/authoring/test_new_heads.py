@@ -176,13 +176,14 @@ def test_the_heads_of_a_detector_are_not_pooled():
         opened(source(IMAGE, BODY + ending, constants), num_classes=3)
 
 
-@pytest.mark.filterwarnings("ignore:Its layers with int8 activations")
 @pytest.mark.parametrize("last", ["Softmax", "Sigmoid", "Identity", "Relu"])
 def test_no_head_is_stacked_on_that_of_an_int8_ms_file(last, tmp_path):
     with opened(source("float[N, 4] x", f"z = Gemm (x, w, b) y = {last} (z)", weights(w=(4, 3), b=3)), loss="mse") as m:
         m.export(tmp_path / "net.ms", quantize="full", calibration=weights(x=(64, 4))["x"])
     if last == "Relu":  # It gives features.
-        with opened(tmp_path / "net.ms", num_classes=2) as model:
+        with pytest.raises(mt.ModelError, match=r"int8 activations cannot train.*trainable='\*'"):
+            opened(tmp_path / "net.ms", num_classes=2)
+        with opened(tmp_path / "net.ms", num_classes=2, trainable="*") as model:
             assert model.outputs[0].shape == (ROWS, 2)
     else:
         with pytest.raises(mt.ModelError, match="last layer, which has int8 activations"):

@@ -117,6 +117,12 @@ def test_a_split_of_grouped_samples_takes_the_last_of_each_class(labels, loss):
     assert held_out(labels, loss=loss) == [6, 7, 11, 21, 22, 23]
 
 
+def test_a_few_stray_labels_leave_sorted_samples_grouped():
+    labels = np.repeat([0, 1, 2], 60)
+    labels[[5, 20, 70, 100, 130, 150]] = 1, 2, 0, 2, 0, 1
+    assert np.bincount(labels[held_out(labels)]).tolist() == [15, 15, 15]
+
+
 def test_a_split_keeps_the_last_rows_of_a_series_but_never_a_whole_class():
     series = np.arange(48) // 3 % 2
     assert held_out(series) == list(range(36, 48))

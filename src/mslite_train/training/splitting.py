@@ -12,6 +12,8 @@ from mslite_train.training.feeds import Feed, Rows, blocks_of, rows_of
 
 # Two sets that are each stored class by class, and were joined, still count as grouped.
 _RUNS_PER_CLASS = 2
+_STRAY_SHARE = 0.1  # Of a class's samples, on each side of its group.
+_LEAST_DENSITY = 0.75  # The share of a group's rows that are of its class.
 
 
 def last_rows(count: int, share: float) -> tuple[range, range]:
@@ -58,6 +60,14 @@ def _classes_of(feed: Feed, labels: Array) -> Array | None:
     return np.unique(np.concatenate(parts), return_inverse=True)[1]
 
 
+def _is_grouped_but_for_strays(classes: Array, sizes: Array) -> bool:
+    """Whether most of each class lies together, as in sorted data where some labels were corrected afterwards."""
+    rows, ends = np.argsort(classes, kind="stable"), np.cumsum(sizes)
+    strays = (sizes * _STRAY_SHARE).astype(int)
+    spans = rows[ends - 1 - strays] - rows[ends - sizes + strays] + 1
+    return bool((sizes - 2 * strays >= _LEAST_DENSITY * spans).all())
+
+
 def _held_out_by_class(classes: Array, training_count: int) -> Array:
     """For each sample, whether it is held out."""
     sizes = np.bincount(classes)
@@ -69,7 +79,7 @@ def _held_out_by_class(classes: Array, training_count: int) -> Array:
     later_in_class[np.argsort(classes, kind="stable")] = np.repeat(np.cumsum(sizes), sizes) - np.arange(len(classes))
     last_of_each_class: Array = later_in_class <= quotas[classes]
     runs = 1 + np.count_nonzero(np.diff(classes))
-    if runs <= _RUNS_PER_CLASS * len(sizes):
+    if runs <= _RUNS_PER_CLASS * len(sizes) or _is_grouped_but_for_strays(classes, sizes):
         return last_of_each_class
     # A class that lies almost wholly in the last rows gives up only its own share.
     is_starved = np.bincount(classes[:training_count], minlength=len(sizes)) < sizes * (1 - share) / 4

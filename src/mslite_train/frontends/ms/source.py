@@ -42,11 +42,13 @@ def source_of(graph: msfile.Graph, wanted_outputs: Sequence[str] = ()) -> Source
     manifest = manifest_of(graph)
     folded = [name for name, constant in manifest.constants.items() if constant.role == "buffer"]
     cautions = [f"The constants {listing(folded, 3)} were folded from others, and do not train."] if folded else []
-    if any(node.quantization not in (Quantization.NONE, Quantization.WEIGHTS) for node in graph.nodes):
-        cautions.append("Its layers with int8 activations cannot train, so start from a float32 export.")
+    has_int8_layers = any(node.quantization not in (Quantization.NONE, Quantization.WEIGHTS) for node in graph.nodes)
+    incomplete = (
+        "its layers with int8 activations cannot train, so start from a float32 export" if has_int8_layers else ""
+    )
     build = functools.partial(_build, graph, wanted_outputs)
     as_it_is, frozen = graph if untouchable else None, frozen_by_default(_real_parameters(graph, manifest))
-    return Source(shapes, build, cautions, as_it_is, manifest.open_axes, manifest.legend, frozen)
+    return Source(shapes, build, cautions, as_it_is, manifest.open_axes, manifest.legend, frozen, incomplete=incomplete)
 
 
 def _real_parameters(graph: msfile.Graph, manifest: Manifest) -> dict[str, Array]:
