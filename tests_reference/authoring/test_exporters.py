@@ -114,6 +114,8 @@ def test_embeddings_that_were_read_at_constant_indices_train(tmp_path):
     path = export(net, [x[:2]], tmp_path / "net.onnx", dynamo=True, keep=False)
     with mt.TrainModel(mt.make_trainable(path, loss="mse", optimizer=mt.SGD(0.5), batch_size=3)) as model:
         assert follow(model, net, optim.SGD(net.parameters(), 0.5), [(x, y)] * 4, "mse") < 1e-5
+        # Stored files have the positions under the exporter's name.
+        assert model.get_weights()["embedding_1"].shape == (5, 4)
 
 
 class WithRelativeBias(nn.Module):
