@@ -5,7 +5,7 @@ from __future__ import annotations
 import runpy
 from pathlib import Path
 
-TABLE = Path(__file__).resolve().parent.parent / "src" / "mslite_train" / "msfile" / "operators.py"
+TABLE = Path(__file__).resolve().parent.parent / "src" / "mslite_train" / "formats" / "msfile" / "operators.py"
 _TYPES = {"bool": "uint8_t", "i8": "int8_t", "i32": "int32_t", "i64": "int64_t", "f32": "float"}
 
 

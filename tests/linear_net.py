@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mslite_train.msfile import Graph, Node, Tensor, write
+from mslite_train.formats.msfile import Graph, Node, Tensor, write
 
 RATE = 0.05
 START = np.random.default_rng(0).normal(size=(3, 5)).astype(np.float32)

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import mslite_train as mt
-from mslite_train import msfile
-from mslite_train.msfile.operators import OPERATORS
+from mslite_train.formats import msfile
+from mslite_train.formats.msfile.operators import OPERATORS
 
 MODELS = Path(__file__).parent / "models"
 SOURCES = ("regressor_mse_adam", "mobile_dropout_adam", "mobile_head_only", "lenet_momentum_onehot", "mlp_sgd")

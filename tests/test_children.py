@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from mslite_train.children import run_child
+from mslite_train.system.children import run_child
 
 
 def run_python(code, **options):
@@ -37,7 +37,7 @@ def test_a_child_ends_with_a_parent_that_is_killed(start, tmp_path):
     child = f"import time; pipe = open({str(pipe)!r}, 'wb', 0); pipe.write(b'x'); time.sleep(120)"
     parent = f"""
 import os, sys, threading
-from mslite_train.children import run_child
+from mslite_train.system.children import run_child
 def run():
     run_child("it", [sys.executable, "-S", "-c", {child!r}], seconds=120, environment=os.environ)
 {start}

@@ -4,7 +4,7 @@ from linear_net import Builder
 from support import open_model
 
 import mslite_train as mt
-from mslite_train.msfile import write
+from mslite_train.formats.msfile import write
 
 WEIGHT = np.random.default_rng(0).normal(size=(6, 2)).astype(np.float32)
 

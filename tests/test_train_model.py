@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from support import RECORDS, assert_matches_record, assert_same_weights, batch, model_path, open_model
 
 import mslite_train as mt
-from mslite_train import msfile
+from mslite_train.formats import msfile
 
 each_model = pytest.mark.parametrize("name", RECORDS)
 

@@ -3,8 +3,8 @@
 import math
 import subprocess
 
-from mslite_train.msfile import load
-from mslite_train.msfile.shapes import infer
+from mslite_train.formats.msfile import load
+from mslite_train.formats.msfile.shapes import infer
 
 PROGRAM = """
 #include <chrono>

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from mslite_train import capi
+from mslite_train.api.train_model import TrainModel
 from mslite_train.capi import NodeCall
 from mslite_train.capi.runtime import RuntimeInfo, runtime_info
 from mslite_train.errors import (
@@ -20,28 +21,27 @@ from mslite_train.errors import (
     RangeError,
     UnsupportedError,
 )
-from mslite_train.model import Model
 from mslite_train.runtime.arrays import TensorInfo
-from mslite_train.train_model import TrainModel
+from mslite_train.runtime.model import Model
 
 # Start-up time counts on a device, so these are imported on first use.
 _LAZY = {
-    "Adam": "optimizers",
-    "SGD": "optimizers",
-    "LoRA": "lora",
-    "convert": "authoring",
-    "make_trainable": "authoring",
+    "Adam": "compiler.optimizers",
+    "SGD": "compiler.optimizers",
+    "LoRA": "compiler.lora",
+    "convert": "api.authoring",
+    "make_trainable": "api.authoring",
     "EarlyStopping": "training.callbacks",
     "History": "training.history",
-    "losses": "losses",
+    "losses": "compiler.losses",
     "schedules": "training.schedules",
 }
 
 if TYPE_CHECKING:
-    from mslite_train import losses
-    from mslite_train.authoring import convert, make_trainable
-    from mslite_train.lora import LoRA
-    from mslite_train.optimizers import SGD, Adam
+    from mslite_train.api.authoring import convert, make_trainable
+    from mslite_train.compiler import losses
+    from mslite_train.compiler.lora import LoRA
+    from mslite_train.compiler.optimizers import SGD, Adam
     from mslite_train.training import schedules
     from mslite_train.training.callbacks import EarlyStopping
     from mslite_train.training.history import History

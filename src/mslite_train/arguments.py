@@ -5,8 +5,13 @@ from __future__ import annotations
 import difflib
 import numbers
 from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from mslite_train.errors import InputError, InputTypeError
+from mslite_train.system import mapped
 
 FLOAT32_MAX = 3.4028234663852886e38
 
@@ -51,3 +56,22 @@ def suggestion(wanted: object, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(str(wanted), choices):
         return f"The closest names are {listing(close)}."
     return f"The names are {listing(choices)}."
+
+
+def as_array(value: object, owner: object) -> NDArray[Any]:
+    """An array of real numbers, not copied if it is one."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InputError(f"{owner} got an array with masked values. Fill them first.")
+    if getattr(value, "requires_grad", False):
+        value = value.detach()  # type: ignore[attr-defined]
+    try:
+        array = np.asarray(value)
+        mapped.watch_array(value if isinstance(value, np.ndarray) else array)
+        if array.dtype == object and array.ndim:  # As from a table with columns of several types.
+            array = np.asarray(array.tolist())
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{owner} got a {type(value).__name__} that is not a regular array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        got = f"an array of {array.dtype}" if array.ndim else type(value).__name__
+        raise InputTypeError(f"{owner} takes an array of real numbers, got {got}.")
+    return array

@@ -8,7 +8,7 @@ import pytest
 from onnx_text import DENSE, DENSE_WEIGHTS, evaluate, model, source, weights
 
 import mslite_train as mt
-from mslite_train import msfile
+from mslite_train.formats import msfile
 
 RANDOM = np.random.default_rng(0)
 MISLEADING = [

@@ -5,7 +5,7 @@ import pytest
 from onnx_text import source, weights
 
 import mslite_train as mt
-from mslite_train import msfile
+from mslite_train.formats import msfile
 
 WIDE = np.array([-3e38, -1e7, -349, -100, -2.5, -1, -0.5, -1e-6, 0, 1e-20, 0.5, 1, 1.5, 2.5, 89, 349, 1e7, 3e38])
 CONSTANTS = {"zero": 0.0, "one": 1.0, "three": 3.0, "third": 1 / 3, "axes": [1], "k": [3], "low": -np.inf}

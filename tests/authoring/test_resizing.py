@@ -5,8 +5,8 @@ import pytest
 from onnx_text import evaluate, source, weights
 
 import mslite_train as mt
-from mslite_train import msfile
-from mslite_train.msfile.enums import PadMode
+from mslite_train.formats import msfile
+from mslite_train.formats.msfile.enums import PadMode
 
 CONSTANTS = weights(w=(3, 2, 3)) | {"pads": [0, 0, 1, 0, 0, 1], "two": [2], "zero": [0], "nine": [9], "end": [-1]}
 CONSTANTS |= {"scales": [1.0, 1.0, 2.0]}

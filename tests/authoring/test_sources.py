@@ -12,7 +12,7 @@ from support import TESTS, batch, open_model, run_python
 
 import mslite_train as mt
 from mslite_train.cli import main
-from mslite_train.frontends import converter
+from mslite_train.compiler.frontends import converter
 
 KERAS = Path(__file__).with_name("keras_classifier.tflite")
 X = np.random.default_rng(0).normal(size=(5, 4))

@@ -7,7 +7,7 @@ import pytest
 from onnx_text import DENSE, DENSE_WEIGHTS, MLP, evaluate, source, weights
 
 import mslite_train as mt
-from mslite_train.msfile import Node, read, write
+from mslite_train.formats.msfile import Node, read, write
 
 X = np.random.default_rng(0).normal(size=(4, 4))
 LABELS = np.array([0, 2, 1, 2])

@@ -8,12 +8,13 @@ import pytest
 from support import OFFICIAL
 
 import mslite_train as mt
-from mslite_train import msfile, ops
-from mslite_train.authoring import training_graph
-from mslite_train.backends.ms import lower
-from mslite_train.ir import FLOAT, Graph, Role, Value, constant, evaluate
-from mslite_train.objective import Goal
-from mslite_train.ops.recurrent import Cell, gru_step, lstm_step, unroll
+from mslite_train.compiler import ops
+from mslite_train.compiler.backends.ms import lower
+from mslite_train.compiler.ir import FLOAT, Graph, Role, Value, constant, evaluate
+from mslite_train.compiler.objective import Goal
+from mslite_train.compiler.ops.recurrent import Cell, gru_step, lstm_step, unroll
+from mslite_train.compiler.pipeline import training_graph
+from mslite_train.formats import msfile
 from mslite_train.runtime.base import native_of
 
 pytestmark = pytest.mark.skipif(OFFICIAL, reason="The official library has no tuned plan.")

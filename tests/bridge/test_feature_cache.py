@@ -10,7 +10,7 @@ from random_net import RandomNet
 from support import OFFICIAL, assert_same_weights, batch, open_model
 
 import mslite_train as mt
-from mslite_train.train_model import trainer_of
+from mslite_train.api.train_model import trainer_of
 
 pytestmark = pytest.mark.skipif(OFFICIAL, reason="Only the bundled runtime has a tuned plan.")
 

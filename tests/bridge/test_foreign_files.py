@@ -8,12 +8,13 @@ from linear_net import Builder
 from numpy.lib.stride_tricks import sliding_window_view
 
 import mslite_train as mt
-from mslite_train import capi, msfile
-from mslite_train.msfile import Node
-from mslite_train.msfile.enums import Activation, PadMode, ReduceMode
-from mslite_train.msfile.structure import Subgraph
-from mslite_train.runtime.workarounds import with_workarounds
-from mslite_train.train_model import trainer_of
+from mslite_train import capi
+from mslite_train.api.train_model import trainer_of
+from mslite_train.compiler.workarounds import with_workarounds
+from mslite_train.formats import msfile
+from mslite_train.formats.msfile import Node
+from mslite_train.formats.msfile.enums import Activation, PadMode, ReduceMode
+from mslite_train.formats.msfile.structure import Subgraph
 
 both_ways = pytest.mark.parametrize("tune", ["0", "1"])
 X = np.array([[-30, -4.97, -2.5, -0.5, 0.5, 1.5, 4.97, 30], [-9.4, -8, -7, -6, -5, -3.8, -2, -1]], np.float32)

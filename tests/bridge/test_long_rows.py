@@ -6,7 +6,7 @@ from linear_net import Builder
 from support import OFFICIAL
 
 import mslite_train as mt
-from mslite_train.msfile import write
+from mslite_train.formats.msfile import write
 
 shapes = pytest.mark.parametrize(("depth", "columns"), [(1500, 10), (2048, 2), (3000, 37), (9216, 128)])
 

@@ -7,8 +7,9 @@ from onnx import TensorProto, helper, load_from_string, numpy_helper
 from support import OFFICIAL, run_python
 
 import mslite_train as mt
-from mslite_train import capi, msfile
-from mslite_train.msfile.enums import Activation
+from mslite_train import capi
+from mslite_train.formats import msfile
+from mslite_train.formats.msfile.enums import Activation
 from mslite_train.runtime.base import native_of
 
 SMALL = np.geomspace(1e-30, 1, 500)

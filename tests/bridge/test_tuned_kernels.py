@@ -9,9 +9,9 @@ from linear_net import Builder
 from support import OFFICIAL
 
 import mslite_train as mt
-from mslite_train.msfile import write
-from mslite_train.msfile.enums import INT32
-from mslite_train.train_model import trainer_of
+from mslite_train.api.train_model import trainer_of
+from mslite_train.formats.msfile import write
+from mslite_train.formats.msfile.enums import INT32
 
 
 class Probe(Builder):

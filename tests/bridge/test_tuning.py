@@ -9,8 +9,8 @@ from random_net import RandomNet
 from support import OFFICIAL, assert_same_weights, batch, model_path, open_model, run_python
 
 import mslite_train as mt
-from mslite_train import msfile
-from mslite_train.train_model import trainer_of
+from mslite_train.api.train_model import trainer_of
+from mslite_train.formats import msfile
 
 pytestmark = pytest.mark.skipif(OFFICIAL, reason="Only the bundled runtime has a tuned plan.")
 
@@ -93,7 +93,7 @@ def test_files_stay_plain(tmp_path):
 @pytest.mark.parametrize(("setting", "fused"), [(None, True), ("0", False)])
 def test_the_environment_switches_tuning_off(setting, fused):
     code = """
-        from mslite_train.train_model import trainer_of
+        from mslite_train.api.train_model import trainer_of
         from support import batch, open_model
         model = open_model("lenet_adam")
         print(trainer_of(model).session.native.profile(lambda: model.step(*batch(model.inputs, 0))))

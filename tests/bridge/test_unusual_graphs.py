@@ -6,7 +6,7 @@ from linear_net import RATE, START, Builder, Reference, add_update, data
 from support import OFFICIAL
 
 import mslite_train as mt
-from mslite_train.msfile import write
+from mslite_train.formats.msfile import write
 
 bundled_only = pytest.mark.skipif(OFFICIAL, reason="The official library plans its memory before shapes are known.")
 both_ways = pytest.mark.parametrize("tune", [True, False])

@@ -9,9 +9,10 @@ import pytest
 from support import OFFICIAL, RECORDS, assert_matches_record, batch, model_path
 
 import mslite_train as mt
-from mslite_train import capi, msfile
+from mslite_train import capi
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.runtime import runtime
+from mslite_train.formats import msfile
 
 each_model = pytest.mark.parametrize("name", RECORDS)
 WEIGHTS = capi.QuantizationType.WEIGHT

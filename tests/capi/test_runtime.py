@@ -89,7 +89,7 @@ def test_a_run_is_silent_and_keeps_tiny_numbers():
 
 def test_reading_graphs_loads_no_runtime():
     done = run_python("""
-        from mslite_train import msfile
+        from mslite_train.formats import msfile
         from support import model_path
         msfile.load(model_path("mlp_sgd"))
         assert "mindspore" not in open("/proc/self/maps").read()

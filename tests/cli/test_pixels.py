@@ -169,8 +169,8 @@ def test_an_input_of_bytes_takes_the_pixels(seen):
 
 
 def test_a_file_that_records_no_scaling_keeps_the_one_that_it_trained_with(seen, command):
-    from mslite_train.msfile.manifest import Legend
-    from mslite_train.train_model import trainer_of
+    from mslite_train.api.train_model import trainer_of
+    from mslite_train.formats.msfile.manifest import Legend
 
     Image.fromarray(PIXELS).save("photo.png")
     seen("photo.png", "p = Div (x, a)", {"a": np.asarray(255, np.float32)})

@@ -15,7 +15,7 @@ from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
 
 import mslite_train as mt
-from mslite_train import msfile
+from mslite_train.formats import msfile
 
 X = np.random.default_rng(0).normal(size=(40, 2, 5, 5)).astype(np.float32)
 (Y,) = ReferenceEvaluator(onnx.load_from_string(onnx_source())).run(None, {"x": X})

@@ -7,14 +7,14 @@ import pytest
 from exporting.runners import RUNNERS
 from ops.random_graphs import MOVES, Builder
 
-from mslite_train import ops
-from mslite_train.exporting import Options, calibration, program_of
-from mslite_train.exporting.cleaning import Cleaner
-from mslite_train.exporting.options import target_of
-from mslite_train.frontends.network import Network
-from mslite_train.ir import Graph, evaluate
-from mslite_train.msfile.manifest import Manifest
-from mslite_train.passes.quantization import simulated
+from mslite_train.compiler import ops
+from mslite_train.compiler.frontends.network import Network
+from mslite_train.compiler.ir import Graph, evaluate
+from mslite_train.compiler.passes.quantization import simulated
+from mslite_train.export import Options, calibration, program_of
+from mslite_train.export.cleaning import Cleaner
+from mslite_train.export.options import target_of
+from mslite_train.formats.msfile.manifest import Manifest
 
 SEEDS = int(os.environ.get("MSLITE_TEST_SEEDS", 3))
 

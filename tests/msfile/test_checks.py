@@ -6,8 +6,8 @@ import pytest
 from support import OFFICIAL, TESTS, model_path, run_python
 
 import mslite_train as mt
-from mslite_train import msfile
-from mslite_train.msfile.shapes import infer
+from mslite_train.formats import msfile
+from mslite_train.formats.msfile.shapes import infer
 
 MOBILE = msfile.load(model_path("mobile_dropout_adam"))[0]
 

@@ -9,10 +9,10 @@ import pytest
 from support import TESTS, batch
 
 import mslite_train as mt
-from mslite_train.flatbuffer import layout
-from mslite_train.msfile import Graph, Node, Tensor, read, write
-from mslite_train.msfile.operators import ATTRIBUTES, OPERATORS
-from mslite_train.msfile.schema import SCHEMA
+from mslite_train.formats.flatbuffer import layout
+from mslite_train.formats.msfile import Graph, Node, Tensor, read, write
+from mslite_train.formats.msfile.operators import ATTRIBUTES, OPERATORS
+from mslite_train.formats.msfile.schema import SCHEMA
 
 MODELS = sorted((TESTS / "models").glob("*.ms"))
 

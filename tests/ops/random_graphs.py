@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from mslite_train import ops
-from mslite_train.ir import FLOAT, INT, Graph, Role, Value, constant
+from mslite_train.compiler import ops
+from mslite_train.compiler.ir import FLOAT, INT, Graph, Role, Value, constant
 
 
 class Builder:

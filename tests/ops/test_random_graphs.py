@@ -7,13 +7,14 @@ import pytest
 from random_graphs import MOVES, Builder
 
 import mslite_train as mt
-from mslite_train import msfile, ops
-from mslite_train.authoring import training_graph
-from mslite_train.backends.ms import lower
-from mslite_train.ir import Op, Role, evaluate
-from mslite_train.objective import Goal
-from mslite_train.passes.layout import without_transposes
-from mslite_train.passes.parameters import in_training_mode
+from mslite_train.compiler import ops
+from mslite_train.compiler.backends.ms import lower
+from mslite_train.compiler.ir import Op, Role, evaluate
+from mslite_train.compiler.objective import Goal
+from mslite_train.compiler.passes.layout import without_transposes
+from mslite_train.compiler.passes.parameters import in_training_mode
+from mslite_train.compiler.pipeline import training_graph
+from mslite_train.formats import msfile
 
 SEEDS = int(os.environ.get("MSLITE_TEST_SEEDS", 4))
 

@@ -10,8 +10,8 @@ from onnx import TensorProto, helper, numpy_helper
 from support import OFFICIAL, assert_same_weights, run_python
 
 import mslite_train as mt
-from mslite_train import mapped
-from mslite_train.files import write_atomically
+from mslite_train.system import mapped
+from mslite_train.system.files import write_atomically
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(64, 128)).astype(np.float32), RANDOM.integers(0, 3, 64).astype(np.int32)
@@ -187,7 +187,7 @@ def test_a_sliding_window_is_known_as_mapped(samples):
 def test_the_users_own_read_still_gets_its_signal(samples):
     done = run_python(f"""
         import os, resource, numpy as np
-        from mslite_train import mapped
+        from mslite_train.system import mapped
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         x = np.load({str(samples)!r}, mmap_mode="r")
         with mapped.Scope([x]):

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 from support import OFFICIAL, assert_same_weights, run_python
 
 import mslite_train as mt
-from mslite_train.msfile import write
-from mslite_train.train_model import trainer_of
+from mslite_train.api.train_model import trainer_of
+from mslite_train.formats.msfile import write
 from mslite_train.training import recovery
 from mslite_train.training.data import data_of
 

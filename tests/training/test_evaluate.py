@@ -4,7 +4,7 @@ from linear_net import START, Builder, add_update, data
 from support import assert_same_weights, batch, open_model
 
 import mslite_train as mt
-from mslite_train.msfile import write
+from mslite_train.formats.msfile import write
 
 
 @pytest.mark.parametrize("name", ["mlp_sgd", "lenet_momentum_onehot", "regressor_mse_adam"])

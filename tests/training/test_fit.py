@@ -10,7 +10,7 @@ from linear_net import OPTIMIZERS, RATE, Reference, data, linear_graph, linear_m
 from support import assert_same_weights, batch, open_model, run_python
 
 import mslite_train as mt
-from mslite_train.msfile import write
+from mslite_train.formats.msfile import write
 
 
 def assert_follows(model, reference):

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch_compare import assert_close
 
 import mslite_train as mt
-from mslite_train.msfile import Graph, Node, Tensor, write
-from mslite_train.msfile.enums import Activation, ReduceMode
+from mslite_train.formats.msfile import Graph, Node, Tensor, write
+from mslite_train.formats.msfile.enums import Activation, ReduceMode
 
 
 def strided(r, shape):

@@ -12,7 +12,7 @@ from torch_compare import assert_close, export, statistics
 from torchvision.ops import sigmoid_focal_loss
 
 import mslite_train as mt
-from mslite_train.losses import BinaryCrossEntropy, CrossEntropy, Focal, Huber
+from mslite_train.compiler.losses import BinaryCrossEntropy, CrossEntropy, Focal, Huber
 from mslite_train.runtime import virtual_batch
 
 ROWS, STEPS, EPOCHS = 6, 4, 2

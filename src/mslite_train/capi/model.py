@@ -18,7 +18,7 @@ from mslite_train.capi.settings import Context, TrainConfig
 from mslite_train.capi.status import check
 from mslite_train.capi.tensor import Borrowed, Tensor, borrowed, checked_shape, handle_array
 from mslite_train.errors import InputError, ModelError, UnsupportedError
-from mslite_train.files import Bytes, PathLike, path_of
+from mslite_train.system.files import Bytes, PathLike, path_of
 
 _MS = ModelType.MINDIR
 

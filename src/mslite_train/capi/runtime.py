@@ -18,7 +18,7 @@ import numpy as np
 from mslite_train.capi import log
 from mslite_train.capi._ffi import ffi
 from mslite_train.errors import LoadError, OutOfMemoryError
-from mslite_train.memory import means_out_of_memory
+from mslite_train.system.memory import means_out_of_memory
 
 libc = ffi.dlopen(None)
 

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mslite_train import __version__
-from mslite_train.calls import PublicCall
 from mslite_train.cli import authoring, export, info, inspection, prediction, profile, training
 from mslite_train.cli.common import PROGRAM, say
 from mslite_train.errors import Error
+from mslite_train.system.calls import PublicCall
 
 _MODULES = (info, inspection, authoring, training, prediction, export, profile)
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mslite_train import mapped
 from mslite_train.arguments import listing
 from mslite_train.cli.splits import SPELLINGS
 from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array
+from mslite_train.system import mapped
 
 # What the arrays of a model with one input and its labels are often called.
 _PAIRS = (("x", "y"), ("X", "y"), ("X", "Y"), ("images", "labels"))

@@ -6,9 +6,9 @@ import argparse
 
 from mslite_train.cli import recipes
 from mslite_train.cli.common import Commands, add_command, check_distinct, given
+from mslite_train.compiler.lora import LoRA
 from mslite_train.errors import InputError
-from mslite_train.files import check_ms_name, check_writable, write_ms
-from mslite_train.lora import LoRA
+from mslite_train.system.files import check_ms_name, check_writable, write_ms
 
 
 def register(commands: Commands) -> None:
@@ -68,7 +68,7 @@ def _target(options: argparse.Namespace) -> str:
 
 def _convert(options: argparse.Namespace) -> None:
     """Convert a model to a .ms inference model."""
-    from mslite_train.authoring import convert
+    from mslite_train.api.authoring import convert
 
     path = _target(options)
     write_ms(path, [convert(options.source, input_shapes=dict(options.input_shape), batch_axis=options.batch_axis)])
@@ -76,7 +76,7 @@ def _convert(options: argparse.Namespace) -> None:
 
 def _prepare(options: argparse.Namespace) -> None:
     """Add a loss, gradients and an optimizer to a model, and write a .ms training model."""
-    from mslite_train.authoring import make_trainable
+    from mslite_train.api.authoring import make_trainable
 
     path = _target(options)
     data = make_trainable(

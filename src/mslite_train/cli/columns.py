@@ -8,7 +8,7 @@ from mslite_train.arguments import listing
 from mslite_train.cli.labels import Target
 from mslite_train.cli.tables import Table, number_in
 from mslite_train.errors import InputError
-from mslite_train.msfile.manifest import Legend
+from mslite_train.formats.msfile.manifest import Legend
 
 _USUAL_LABELS = ("label", "labels", "class", "target")
 

@@ -11,12 +11,12 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from mslite_train.api.train_model import TrainModel
 from mslite_train.errors import InputError
-from mslite_train.files import Bytes, PathLike
-from mslite_train.model import Model
-from mslite_train.msfile import load
-from mslite_train.msfile.roles import is_training_graph
-from mslite_train.train_model import TrainModel
+from mslite_train.formats.msfile import load
+from mslite_train.formats.msfile.roles import is_training_graph
+from mslite_train.runtime.model import Model
+from mslite_train.system.files import Bytes, PathLike
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 PROGRAM = "mslite-train"

@@ -9,11 +9,11 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 
+from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.cli import samples, splits
 from mslite_train.cli.common import Commands, add_command, add_model, check_distinct, open_for_training
 from mslite_train.errors import InputError
-from mslite_train.files import MODEL_FORMATS, suffix_of
-from mslite_train.train_model import TrainModel, trainer_of
+from mslite_train.system.files import MODEL_FORMATS, suffix_of
 
 _OF_MODELS = ("--quantize", "--calibration", "--batch-size", "--outputs", "--no-optimize")
 _FLAGS = {**dict.fromkeys(MODEL_FORMATS, _OF_MODELS), "safetensors": (), "micro": ("--float16",)}
@@ -45,7 +45,7 @@ def spelled_out(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def format_of(path: str) -> str:
-    from mslite_train.exporting.destinations import export_format
+    from mslite_train.export.destinations import export_format
 
     return "safetensors" if suffix_of(path) == "safetensors" else export_format(path)
 
@@ -84,7 +84,7 @@ def _write_model(options: argparse.Namespace, model: TrainModel, path: str, kind
 
 def _export(options: argparse.Namespace) -> None:
     """Write a training model's inference model, or its weights."""
-    from mslite_train.exporting.destinations import paths_of
+    from mslite_train.export.destinations import paths_of
 
     path, options.calibration = options.output or options.target or "", options.data
     kind = options.format or format_of(path)

@@ -12,7 +12,7 @@ from mslite_train.arguments import listing
 from mslite_train.cli.images import FORMATS, is_image
 from mslite_train.cli.splits import FOR_TRAINING, TRAIN, split_mentioned, split_named
 from mslite_train.errors import InputError
-from mslite_train.files import suffix_of
+from mslite_train.system.files import suffix_of
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 _UNREADABLE = ("avif", "dcm", "heic", "heif", "j2k", "jp2", "jxl", "tga")

@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
-from mslite_train.msfile import load
+from mslite_train.formats.msfile import load
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import TensorInfo
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.train_model import TrainModel, trainer_of
 
 _GROUPS = ("trainable", "frozen", "statistics")
 _KINDS = {

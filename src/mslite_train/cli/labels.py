@@ -14,7 +14,7 @@ import numpy as np
 from mslite_train.arguments import listing, suggestion
 from mslite_train.cli.tables import number_in, tidy
 from mslite_train.errors import InputError
-from mslite_train.msfile.manifest import unnamed
+from mslite_train.formats.msfile.manifest import unnamed
 from mslite_train.runtime.arrays import Array
 
 # What spreadsheets, R and pandas write for a value that is missing.

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.cli import common, samples, splits
 from mslite_train.errors import InputError
-from mslite_train.files import check_writable, csv_bytes, write_atomically
-from mslite_train.model import Model
-from mslite_train.msfile.manifest import Classifier
+from mslite_train.formats.msfile.manifest import Classifier
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.base import facts_of
 from mslite_train.runtime.interface import rows_first
-from mslite_train.train_model import TrainModel, trainer_of
+from mslite_train.runtime.model import Model
+from mslite_train.system.files import check_writable, csv_bytes, write_atomically
 
 _SUFFIXES = (".csv", ".tsv", ".json", ".npy", ".npz")
 

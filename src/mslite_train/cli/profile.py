@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from mslite_train.api.train_model import TrainModel
 from mslite_train.arguments import whole_number
 from mslite_train.capi import NodeCall
 from mslite_train.capi.runtime import runtime
 from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
-from mslite_train.msfile.roles import layer_of
+from mslite_train.formats.msfile.roles import layer_of
 from mslite_train.runtime.arrays import Array, TensorInfo
 from mslite_train.runtime.base import native_of
-from mslite_train.train_model import TrainModel
 
 Timings = list[tuple[str, str, float]]
 

@@ -8,8 +8,8 @@ from dataclasses import fields
 from typing import Any
 
 from mslite_train.cli.common import given, named_number
+from mslite_train.compiler.optimizers import SGD, Adam, AtRate, Optimizer
 from mslite_train.errors import InputError
-from mslite_train.optimizers import SGD, Adam, AtRate, Optimizer
 
 _OPTIMIZERS = {"adam": Adam, "sgd": SGD}
 # Each flag, and the field that it sets.
@@ -84,7 +84,7 @@ def _by_output(flag: str, texts: Iterable[str]) -> dict[str, str]:
 
 
 def loss_of(options: argparse.Namespace) -> Any:
-    from mslite_train.losses import KINDS, OPTIONS
+    from mslite_train.compiler.losses import KINDS, OPTIONS
 
     if not options.loss and all(getattr(options, flag) is None for flag in _OF_LOSSES):
         return None

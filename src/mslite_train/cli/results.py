@@ -16,12 +16,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from mslite_train.api.train_model import TrainModel
 from mslite_train.cli import common
 from mslite_train.cli.export import format_of
 from mslite_train.errors import Error
-from mslite_train.exporting.destinations import check_destination, paths_of
-from mslite_train.files import check_ms_name, check_writable, suffix_of
-from mslite_train.train_model import TrainModel
+from mslite_train.export.destinations import check_destination, paths_of
+from mslite_train.system.files import check_ms_name, check_writable, suffix_of
 from mslite_train.training.history import History, delimiter_of
 
 

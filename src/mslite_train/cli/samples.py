@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.arguments import listing
 from mslite_train.cli import array_files, images, splits
 from mslite_train.cli.columns import feature_columns, label_columns
@@ -21,12 +22,11 @@ from mslite_train.cli.image_folders import ImageFolder
 from mslite_train.cli.labels import Classes, Target, check_none_is_missing, class_numbers, merged_names
 from mslite_train.cli.tables import DELIMITERS, Cells, Dialect, Table, number_in, tidy
 from mslite_train.errors import InputError
-from mslite_train.model import Model
 from mslite_train.runtime.arrays import Array, Slot
 from mslite_train.runtime.base import facts_of
 from mslite_train.runtime.interface import rows_back, rows_first
 from mslite_train.runtime.legends import class_count
-from mslite_train.train_model import TrainModel, trainer_of
+from mslite_train.runtime.model import Model
 
 HELP = "a .csv or .tsv table, a folder of images, one .npz file, or a .npy file for each input"
 T = TypeVar("T")

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.arguments import listing, whole_number
 from mslite_train.cli import common, samples, splits
 from mslite_train.errors import InputError
-from mslite_train.model import Model
-from mslite_train.msfile.manifest import Classifier, Legend
+from mslite_train.formats.msfile.manifest import Classifier, Legend
 from mslite_train.runtime import legends
 from mslite_train.runtime.arrays import Array, Slot, TensorInfo
 from mslite_train.runtime.base import facts_of
-from mslite_train.train_model import TrainModel, trainer_of
+from mslite_train.runtime.model import Model
 from mslite_train.training import schedules
 
 _RESUME = {"continue": True, "weights": "weights", "never": False}

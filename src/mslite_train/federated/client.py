@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, TypeAlias
 from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
+from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.arguments import check_flag, whole_number
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 from mslite_train.federated import local_state, records
-from mslite_train.files import Bytes, PathLike, path_of
-from mslite_train.train_model import TrainModel, trainer_of
+from mslite_train.system.files import Bytes, PathLike, path_of
 from mslite_train.training.data import Arrays, data_of, length_of
 
 if TYPE_CHECKING:  # Flower 1.30, the last for Python 3.10, has it elsewhere.

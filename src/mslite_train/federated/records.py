@@ -8,12 +8,12 @@ import flwr.app
 import numpy as np
 from flwr.app import ArrayRecord
 
+from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.arguments import check_flag, listing
 from mslite_train.errors import InputError, InputTypeError
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.train_model import TrainModel, trainer_of
 from mslite_train.training import bases
 
 _EMPTY = np.zeros(0, np.float32)

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from mslite_train.msfile import Graph, Node, Tensor
-from mslite_train.msfile.roles import LOSS_NAMES
-from mslite_train.msfile.sizes import Sized
+from mslite_train.formats.msfile import Graph, Node, Tensor
+from mslite_train.formats.msfile.roles import LOSS_NAMES
+from mslite_train.formats.msfile.sizes import Sized
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
 

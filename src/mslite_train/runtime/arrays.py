@@ -11,10 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mslite_train import mapped
 from mslite_train.arguments import listing
-from mslite_train.errors import InputError, InputTypeError, RangeError
-from mslite_train.msfile.manifest import Quantized
+from mslite_train.errors import InputError, RangeError
+from mslite_train.formats.msfile.manifest import Quantized
 
 Array: TypeAlias = NDArray[Any]
 
@@ -72,25 +71,6 @@ def spread(given: Sequence[Any], slots: Sequence[Slot], call: str) -> Sequence[A
 def is_group(value: object) -> bool:
     """Whether it is several arrays, as opposed to a nested list that is one."""
     return isinstance(value, tuple | list) and bool(value) and all(getattr(item, "shape", ()) for item in value)
-
-
-def as_array(value: object, owner: object) -> Array:
-    """An array of real numbers, not copied if it is one."""
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise InputError(f"{owner} got an array with masked values. Fill them first.")
-    if getattr(value, "requires_grad", False):
-        value = value.detach()  # type: ignore[attr-defined]
-    try:
-        array = np.asarray(value)
-        mapped.watch_array(value if isinstance(value, np.ndarray) else array)
-        if array.dtype == object and array.ndim:  # As from a table with columns of several types.
-            array = np.asarray(array.tolist())
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{owner} got a {type(value).__name__} that is not a regular array: {error}") from None
-    if array.dtype.kind not in "biuf":
-        got = f"an array of {array.dtype}" if array.ndim else type(value).__name__
-        raise InputTypeError(f"{owner} takes an array of real numbers, got {got}.")
-    return array
 
 
 def _refuse(owner: object, array: Array, bad: Array, rows: Sequence[int] | Array | None, what: str) -> InputError:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from mslite_train import capi
 from mslite_train.capi.handle import ModelLock
 from mslite_train.errors import ClosedError, UnsupportedError
-from mslite_train.msfile.manifest import Manifest
+from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.runtime.arrays import TensorInfo
 from mslite_train.runtime.interface import Interface
 

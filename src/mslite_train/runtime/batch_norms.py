@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.msfile import Graph, Node, Tensor
-from mslite_train.msfile.enums import ReduceMode
-from mslite_train.msfile.shapes import infer
-from mslite_train.msfile.structure import Shape
+from mslite_train.formats.msfile import Graph, Node, Tensor
+from mslite_train.formats.msfile.enums import ReduceMode
+from mslite_train.formats.msfile.shapes import infer
+from mslite_train.formats.msfile.structure import Shape
 
 # The variance of fewer samples is typically wrong by more than a third.
 LEAST_SAMPLES = 16

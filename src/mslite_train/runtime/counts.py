@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NoReturn, TypeAlias
 import numpy as np
 
 from mslite_train.errors import ModelError
-from mslite_train.msfile import Graph, Node
-from mslite_train.msfile.edits import with_values
-from mslite_train.msfile.enums import ReduceMode
-from mslite_train.msfile.manifest import Term
-from mslite_train.msfile.sizes import Sized
+from mslite_train.formats.msfile import Graph, Node
+from mslite_train.formats.msfile.edits import with_values
+from mslite_train.formats.msfile.enums import ReduceMode
+from mslite_train.formats.msfile.manifest import Term
+from mslite_train.formats.msfile.sizes import Sized
 from mslite_train.runtime.arrays import Array
 
 if TYPE_CHECKING:
@@ -113,8 +113,8 @@ class _Lifted:
         self._lift(None)
 
     def _lift(self, sized: Sized | None) -> None:
-        from mslite_train import ir
-        from mslite_train.frontends.ms.lifting import Lifter
+        from mslite_train.compiler import ir
+        from mslite_train.compiler.frontends.ms.lifting import Lifter
 
         graph = self._sizes.with_constants(self._graph, sized) if self._sizes and sized else self._graph
         sources = [

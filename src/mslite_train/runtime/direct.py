@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mslite_train import capi
-from mslite_train.mapped import mapping_of
 from mslite_train.runtime.arrays import Array
+from mslite_train.system.mapped import mapping_of
 
 
 class Direct:

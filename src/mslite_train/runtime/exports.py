@@ -10,13 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from mslite_train import capi, msfile
+from mslite_train import capi
 from mslite_train.arguments import listing, suggestion
 from mslite_train.capi.runtime import runtime
 from mslite_train.errors import InputError, ModelError, UnsupportedError
-from mslite_train.msfile.manifest import Constant, Manifest, stored_manifest
-from mslite_train.msfile.repairs import is_repair, without_repairs
-from mslite_train.msfile.roles import VIEWS, find_roles
+from mslite_train.formats import msfile
+from mslite_train.formats.msfile.manifest import Constant, Manifest, stored_manifest
+from mslite_train.formats.msfile.repairs import is_repair, without_repairs
+from mslite_train.formats.msfile.roles import VIEWS, find_roles
 from mslite_train.runtime import weights
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
@@ -66,8 +67,8 @@ def _exporting(trainer: Trainer) -> Iterator[Session]:
 
 def _with_constants_folded(graph: msfile.Graph, manifest: Manifest) -> msfile.Graph:
     """The official exporter folds a class token and the like into memory that it uses again, so it is left none."""
-    from mslite_train import ir
-    from mslite_train.frontends.ms.lifting import Lifter
+    from mslite_train.compiler import ir
+    from mslite_train.compiler.frontends.ms.lifting import Lifter
 
     def no_rule(node: msfile.Node, inputs: object) -> NoReturn:
         raise UnsupportedError(

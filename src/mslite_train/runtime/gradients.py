@@ -12,13 +12,13 @@ import numpy as np
 
 from mslite_train.arguments import listing, suggestion
 from mslite_train.capi.runtime import runtime
+from mslite_train.compiler.frontends.ms.names import gradients_in
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.frontends.ms.names import gradients_in
-from mslite_train.msfile import Graph, Node, Tensor
-from mslite_train.msfile.edits import pruned
-from mslite_train.msfile.repairs import without_repairs
-from mslite_train.msfile.roles import BACKWARD_NAME, is_update
-from mslite_train.msfile.sizes import Sized
+from mslite_train.formats.msfile import Graph, Node, Tensor
+from mslite_train.formats.msfile.edits import pruned
+from mslite_train.formats.msfile.repairs import without_repairs
+from mslite_train.formats.msfile.roles import BACKWARD_NAME, is_update
+from mslite_train.formats.msfile.sizes import Sized
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array, check_finite
 from mslite_train.runtime.masks import MaskKey

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 
 from mslite_train.capi.runtime import runtime
 from mslite_train.errors import UnsupportedError
-from mslite_train.msfile import Graph, Node
-from mslite_train.msfile.enums import Quantization
-from mslite_train.msfile.faults import has_long_row
-from mslite_train.msfile.repairs import missing_workspace
-from mslite_train.msfile.roles import CONVOLUTIONS, updated_tensors
-from mslite_train.msfile.shapes import infer
-from mslite_train.msfile.structure import Shape
+from mslite_train.formats.msfile import Graph, Node
+from mslite_train.formats.msfile.enums import Quantization
+from mslite_train.formats.msfile.faults import has_long_row
+from mslite_train.formats.msfile.repairs import missing_workspace
+from mslite_train.formats.msfile.roles import CONVOLUTIONS, updated_tensors
+from mslite_train.formats.msfile.shapes import infer
+from mslite_train.formats.msfile.structure import Shape
 
 
 def _convolution_faults(graph: Graph, shapes: list[Shape]) -> Iterator[str]:

@@ -10,13 +10,14 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train import capi
+from mslite_train.arguments import as_array
 from mslite_train.errors import InputError, ModelError, RangeError
-from mslite_train.msfile import Graph
-from mslite_train.msfile.faults import node_that_drops_nan
-from mslite_train.msfile.manifest import Manifest
-from mslite_train.msfile.roles import index_limits
-from mslite_train.msfile.sizes import Sized, Sizes
-from mslite_train.runtime.arrays import Array, Slot, TensorInfo, as_array, converted, shaped
+from mslite_train.formats.msfile import Graph
+from mslite_train.formats.msfile.faults import node_that_drops_nan
+from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.msfile.roles import index_limits
+from mslite_train.formats.msfile.sizes import Sized, Sizes
+from mslite_train.runtime.arrays import Array, Slot, TensorInfo, converted, shaped
 
 Run = Callable[[list[Array]], list[Array]]
 _INT32 = -(2**31), 2**31 - 1

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from mslite_train.arguments import listing, names, suggestion
 from mslite_train.errors import InputError
-from mslite_train.msfile.manifest import Legend, Manifest
+from mslite_train.formats.msfile.manifest import Legend, Manifest
 from mslite_train.runtime.arrays import TensorInfo
 from mslite_train.runtime.trainer import Trainer
 

@@ -9,12 +9,12 @@ import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from mslite_train import mapped
 from mslite_train.errors import ModelError
-from mslite_train.msfile import Graph
-from mslite_train.msfile.manifest import Manifest
-from mslite_train.msfile.roles import updated_tensors
-from mslite_train.msfile.structure import ELIDED
+from mslite_train.formats.msfile import Graph
+from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.msfile.roles import updated_tensors
+from mslite_train.formats.msfile.structure import ELIDED
+from mslite_train.system import mapped
 
 _LEAST_BYTES, _PART = 1024, 2**20
 _SLACK = 320  # Kernels read that far past a tensor's end.

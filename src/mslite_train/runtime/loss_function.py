@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mslite_train import ir, ops
+from mslite_train.compiler import ir, ops
+from mslite_train.compiler.frontends.ms.lifting import Lifter
+from mslite_train.compiler.passes.batch import Mixed, Stripe, stripe_of
 from mslite_train.errors import ModelError, UnsupportedError
-from mslite_train.frontends.ms.lifting import Lifter
-from mslite_train.msfile import Graph, Node
-from mslite_train.msfile.edits import without_values
-from mslite_train.msfile.manifest import Manifest
-from mslite_train.msfile.roles import Roles
-from mslite_train.passes.batch import Mixed, Stripe, stripe_of
+from mslite_train.formats.msfile import Graph, Node
+from mslite_train.formats.msfile.edits import without_values
+from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.msfile.roles import Roles
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import Interface
 

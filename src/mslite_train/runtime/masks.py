@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mslite_train.msfile import Graph, Node, Tensor
-from mslite_train.msfile.shapes import infer
+from mslite_train.formats.msfile import Graph, Node, Tensor
+from mslite_train.formats.msfile.shapes import infer
 from mslite_train.runtime.arrays import Array
 
 

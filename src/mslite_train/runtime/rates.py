@@ -7,8 +7,8 @@ import weakref
 from typing import TYPE_CHECKING
 
 from mslite_train.errors import UnsupportedError
-from mslite_train.msfile import Tensor, edits
-from mslite_train.msfile.roles import OPTIMIZERS
+from mslite_train.formats.msfile import Tensor, edits
+from mslite_train.formats.msfile.roles import OPTIMIZERS
 from mslite_train.runtime.arrays import Array
 
 if TYPE_CHECKING:

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mslite_train import capi, mapped
+from mslite_train import capi
 from mslite_train.capi.callbacks import Callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.settings import can_tune
 from mslite_train.errors import ModelError, NativeError
-from mslite_train.msfile.roles import Roles, changing_weights
-from mslite_train.msfile.sizes import Sized, Sizes
+from mslite_train.formats.msfile.roles import Roles, changing_weights
+from mslite_train.formats.msfile.sizes import Sized, Sizes
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.lending import Base
+from mslite_train.system import mapped
 
 _MOST_BYTES_TO_COPY = 2**24
 

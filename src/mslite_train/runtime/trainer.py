@@ -12,27 +12,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from mslite_train import mapped
 from mslite_train.arguments import FLOAT32_MAX, listing
-from mslite_train.calls import PublicCall
 from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
+from mslite_train.compiler.frontends.ms.names import manifest_of
+from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import ClosedError, DivergenceError, InputError, ModelError, UnsupportedError
-from mslite_train.files import Bytes, PathLike, path_of
-from mslite_train.frontends.ms.names import manifest_of
-from mslite_train.msfile import Graph, edits, load, write
-from mslite_train.msfile.enums import FLOAT32
-from mslite_train.msfile.manifest import PREFIX, Legend, Manifest
-from mslite_train.msfile.repairs import REPAIR_SCOPES, repaired
-from mslite_train.msfile.roles import (
+from mslite_train.formats.msfile import Graph, edits, load, write
+from mslite_train.formats.msfile.enums import FLOAT32
+from mslite_train.formats.msfile.manifest import PREFIX, Legend, Manifest
+from mslite_train.formats.msfile.repairs import REPAIR_SCOPES, repaired
+from mslite_train.formats.msfile.roles import (
     CONVOLUTIONS,
     LOSS_NAMES,
     changing_weights,
     find_roles,
     is_training_graph,
 )
-from mslite_train.msfile.sizes import Sized, Sizes
+from mslite_train.formats.msfile.sizes import Sized, Sizes
 from mslite_train.runtime import batch_norms, masks
 from mslite_train.runtime.arrays import Array, is_finite
 from mslite_train.runtime.counts import Counts
@@ -50,7 +48,9 @@ from mslite_train.runtime.virtual_batch import (
     has_activity_penalty,
     with_averaged_gradients,
 )
-from mslite_train.runtime.workarounds import with_workarounds
+from mslite_train.system import mapped
+from mslite_train.system.calls import PublicCall
+from mslite_train.system.files import Bytes, PathLike, path_of
 
 
 class Trainer:

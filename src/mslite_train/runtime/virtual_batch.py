@@ -14,12 +14,12 @@ import numpy as np
 
 from mslite_train.capi.runtime import runtime
 from mslite_train.errors import UnsupportedError
-from mslite_train.msfile import Graph, Node, Tensor
-from mslite_train.msfile.edits import with_input
-from mslite_train.msfile.manifest import Manifest
-from mslite_train.msfile.roles import BACKWARD_NAME, OPTIMIZERS, Roles
-from mslite_train.msfile.shapes import infer
-from mslite_train.msfile.sizes import Sized
+from mslite_train.formats.msfile import Graph, Node, Tensor
+from mslite_train.formats.msfile.edits import with_input
+from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.msfile.roles import BACKWARD_NAME, OPTIMIZERS, Roles
+from mslite_train.formats.msfile.shapes import infer
+from mslite_train.formats.msfile.sizes import Sized
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.session import Session
 

@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from mslite_train.arguments import listing, suggestion
+from mslite_train.arguments import as_array, listing, suggestion
 from mslite_train.errors import DivergenceError, InputError
-from mslite_train.msfile.manifest import Constant
-from mslite_train.runtime.arrays import Array, as_array, cast, check_finite, is_finite
+from mslite_train.formats.msfile.manifest import Constant
+from mslite_train.runtime.arrays import Array, cast, check_finite, is_finite
 from mslite_train.runtime.trainer import Trainer
 
 _FLOAT32 = np.dtype(np.float32)

@@ -10,11 +10,12 @@ from typing import Any
 
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.files import PathLike, path_of, write_together
-from mslite_train.msfile.manifest import Adapters
+from mslite_train.formats import tensor_files
+from mslite_train.formats.msfile.manifest import Adapters
 from mslite_train.runtime import legends, weights
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training import bases, peft_config, peft_loading, peft_saving, tensor_files, weight_metadata
+from mslite_train.system.files import PathLike, path_of, write_together
+from mslite_train.training import bases, peft_config, peft_loading, peft_saving, weight_metadata
 from mslite_train.training.replaced_heads import forget_names_of_replaced_heads
 
 _CONFIG, _WEIGHTS, _PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"

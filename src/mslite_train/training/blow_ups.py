@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from mslite_train.msfile.manifest import BINARY
+from mslite_train.formats.msfile.manifest import BINARY
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.history import Figures
 

@@ -14,15 +14,16 @@ from typing import Any
 import numpy as np
 
 from mslite_train.errors import CheckpointError
-from mslite_train.msfile.manifest import legend_from
+from mslite_train.formats import tensor_files
+from mslite_train.formats.msfile.manifest import legend_from
+from mslite_train.formats.tensor_files import TensorFile
 from mslite_train.runtime import legends
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training import bases, identity, old_state, state, tensor_files
+from mslite_train.training import bases, identity, old_state, state
 from mslite_train.training.history import Figures
 from mslite_train.training.record import Record, record_from
-from mslite_train.training.tensor_files import TensorFile
 
 FORMAT, VERSION = "mslite-train checkpoint", 3
 

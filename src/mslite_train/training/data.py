@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mslite_train import mapped
 from mslite_train.errors import InputError, InputTypeError
 from mslite_train.runtime.arrays import Array, is_group, spread
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.system import mapped
 from mslite_train.training.feeds import Feed, Rows, blocks_of, feeds_of, rows_of
 from mslite_train.training.splitting import last_rows, split_rows
 from mslite_train.training.weighting import for_each_term, weight_feeds

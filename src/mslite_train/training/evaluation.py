@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mslite_train.arguments import as_array
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 from mslite_train.runtime.activities import in_eval_mode
-from mslite_train.runtime.arrays import Array, as_array
+from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import Interface, rows_back, rows_first
 from mslite_train.runtime.loss_function import LossFunction, LossNodes
 from mslite_train.runtime.session import Session

@@ -8,9 +8,10 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
+from mslite_train.arguments import as_array
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.msfile.manifest import BINARY
-from mslite_train.runtime.arrays import Array, Slot, as_array, check_finite, class_indices, converted, shaped
+from mslite_train.formats.msfile.manifest import BINARY
+from mslite_train.runtime.arrays import Array, Slot, check_finite, class_indices, converted, shaped
 from mslite_train.runtime.interface import Interface, rows_back, rows_first
 from mslite_train.runtime.trainer import Trainer
 

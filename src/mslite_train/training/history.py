@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.files import PathLike, csv_bytes, format_of, path_of, write_atomically
+from mslite_train.system.files import PathLike, csv_bytes, format_of, path_of, write_atomically
 
 
 def delimiter_of(path: PathLike) -> str:

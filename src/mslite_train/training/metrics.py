@@ -13,7 +13,7 @@ import numpy as np
 
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError, InputTypeError
-from mslite_train.msfile.manifest import Classifier, Manifest
+from mslite_train.formats.msfile.manifest import Classifier, Manifest
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.legends import class_count

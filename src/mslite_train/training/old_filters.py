@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from mslite_train.frontends.ms.names import OWN_NAME
-from mslite_train.msfile.roles import CONVOLUTIONS, VIEWS
-from mslite_train.msfile.structure import Shape
+from mslite_train.compiler.frontends.ms.names import OWN_NAME
+from mslite_train.formats.msfile.roles import CONVOLUTIONS, VIEWS
+from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer

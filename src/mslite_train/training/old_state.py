@@ -13,10 +13,10 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from mslite_train.frontends.ms.names import LITERAL
-from mslite_train.frontends.source import RESTORED
-from mslite_train.lora import DOWN, UP
-from mslite_train.msfile.structure import Shape
+from mslite_train.compiler.frontends.ms.names import LITERAL
+from mslite_train.compiler.frontends.source import RESTORED
+from mslite_train.compiler.lora import DOWN, UP
+from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from mslite_train.arguments import listing
-from mslite_train.msfile.manifest import Adapters
+from mslite_train.formats.msfile.manifest import Adapters
 
 # peft's Auto classes and other runtimes find the base by these.
 DESCRIPTIVE_KEYS = "base_model_name_or_path", "revision", "task_type", "auto_mapping"

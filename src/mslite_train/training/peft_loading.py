@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from mslite_train.arguments import listing
-from mslite_train.lora import DOWN, UP
-from mslite_train.msfile.manifest import Adapters
+from mslite_train.compiler.lora import DOWN, UP
+from mslite_train.formats.msfile.manifest import Adapters
+from mslite_train.formats.tensor_files import TensorFile
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import peft_config
 from mslite_train.training.peft_saving import PREFIX, bypassed_layers, module_of
-from mslite_train.training.tensor_files import TensorFile
 
 # With bias="all", peft also writes the biases inside of its wrappers for modules_to_save, and reads neither back.
 _INSIDE_A_WRAPPER = re.compile(r"\.(original_module|modules_to_save)\.")

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from mslite_train.arguments import listing
+from mslite_train.compiler.lora import DOWN, UP
+from mslite_train.compiler.passes.adapter_targets import is_in_multihead_attention
 from mslite_train.errors import UnsupportedError
-from mslite_train.lora import DOWN, UP
-from mslite_train.msfile.manifest import Adapters
-from mslite_train.passes.adapter_targets import is_in_multihead_attention
+from mslite_train.formats.msfile.manifest import Adapters
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from mslite_train.msfile.roles import CONVOLUTIONS
+from mslite_train.formats.msfile.roles import CONVOLUTIONS
 from mslite_train.runtime import weights
 from mslite_train.runtime.trainer import Trainer
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mslite_train.errors import CheckpointError, Error
-from mslite_train.files import check_writable
 from mslite_train.runtime import legends
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.system.files import check_writable
 from mslite_train.training import bases, checkpoint, identity, old_state, probes, state
 from mslite_train.training.checkpoint import Checkpoint
 from mslite_train.training.checkpoint_lock import locked

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from mslite_train.msfile.manifest import DAMAGE, LEGEND_KEY, Legend, legend_from
+from mslite_train.formats.msfile.manifest import DAMAGE, LEGEND_KEY, Legend, legend_from
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer

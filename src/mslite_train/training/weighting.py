@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mslite_train.arguments import listing, non_negative, suggestion
+from mslite_train.arguments import as_array, listing, non_negative, suggestion
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
-from mslite_train.msfile.manifest import BINARY, Term
-from mslite_train.runtime.arrays import Array, Slot, TensorInfo, as_array, cast, check_finite
+from mslite_train.formats.msfile.manifest import BINARY, Term
+from mslite_train.runtime.arrays import Array, Slot, TensorInfo, cast, check_finite
 from mslite_train.runtime.interface import Interface, rows_first
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.feeds import Feed, Rows, in_model_layout

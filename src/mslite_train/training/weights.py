@@ -6,12 +6,13 @@ import numpy as np
 
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError
-from mslite_train.files import PathLike, format_of, path_of
+from mslite_train.formats import tensor_files
+from mslite_train.formats.tensor_files import TensorFile
 from mslite_train.runtime import legends, weights
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training import bases, checkpoint, old_state, tensor_files, weight_metadata
+from mslite_train.system.files import PathLike, format_of, path_of
+from mslite_train.training import bases, checkpoint, old_state, weight_metadata
 from mslite_train.training.replaced_heads import forget_names_of_replaced_heads
-from mslite_train.training.tensor_files import TensorFile
 
 _PART = "mslite-train part"
 

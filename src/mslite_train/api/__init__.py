@@ -1,0 +1,1 @@
+"""The entry points: `make_trainable`, `convert` and `TrainModel`."""

@@ -1,0 +1,445 @@
+"""Training. The loop is imported on first use, so that a script that only steps starts sooner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from mslite_train import capi
+from mslite_train.arguments import as_array, check_flag, names, non_negative, whole_number
+from mslite_train.capi.callbacks import Callback
+from mslite_train.errors import InputTypeError
+from mslite_train.formats.msfile import chunks_of
+from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.msfile.roles import LOSS_NAMES
+from mslite_train.runtime import legends
+from mslite_train.runtime import weights as named
+from mslite_train.runtime.arrays import Array, check_finite, check_range, converted, is_finite, shaped, spread
+from mslite_train.runtime.base import OpenModel
+from mslite_train.runtime.interface import Interface
+from mslite_train.runtime.session import BuildOptions
+from mslite_train.runtime.trainer import Trainer
+from mslite_train.system import mapped
+from mslite_train.system.calls import PublicCall
+from mslite_train.system.files import Bytes, PathLike, path_of, write_ms
+
+if TYPE_CHECKING:
+    from mslite_train.export.single_rows import SingleRows
+    from mslite_train.training.evaluation import RowLoss
+    from mslite_train.training.history import History
+    from mslite_train.training.metrics import MetricsLike
+    from mslite_train.training.plan import Resume
+    from mslite_train.training.progress import Verbosity
+    from mslite_train.training.schedules import Schedule
+
+_CALLS_BEFORE_SINGLE_ROWS = 3
+
+
+class TrainModel(OpenModel):
+    """A training model, from the path or the bytes of a .ms file.
+
+    `seed` fixes the dropout masks, and the order in which `fit` shuffles. In a file that MindSpore wrote, a node with
+    one of `loss_names` in its name is part of the loss. Without `tune`, the bundled runtime runs the file's nodes one
+    by one. By default a tuned model has two threads where there are two cores, and any other has one.
+    """
+
+    def __init__(
+        self,
+        source: PathLike | Bytes,
+        *,
+        threads: int | None = None,
+        tune: bool = True,
+        loss_names: str | Iterable[str] = LOSS_NAMES,
+        optimization_level: capi.OptimizationLevel = capi.OptimizationLevel.O0,
+        seed: int | None = None,
+    ) -> None:
+        options = BuildOptions(threads, bool(tune), names("loss_names", loss_names), optimization_level)
+        seed = None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
+        with PublicCall([source]):
+            self._trainer = Trainer(source, options, seed)
+        self._lock, self._interface = self._trainer.lock, self._trainer.interface
+        self._few: tuple[object, int, SingleRows | None] = None, 0, None
+
+    @property
+    def _native(self) -> capi.Model:  # type: ignore[override]
+        return self._trainer.session.native
+
+    @property
+    def _manifest(self) -> Manifest:  # type: ignore[override]
+        return self._trainer.manifest
+
+    def _check_open(self) -> None:
+        self._trainer.check_open()
+
+    def close(self) -> None:
+        """Free the native memory now. Closing twice is fine."""
+        super().close()
+        self._trainer.release()
+        self._few = None, 0, None
+
+    def set_class_names(self, names: Sequence[str] | Mapping[str, Sequence[str]]) -> None:
+        """Name the classes, in the order of their numbers, or those of several outputs in a dict.
+
+        The names are kept by `save`, `export`, `save_weights` and checkpoints, and come back as `class_names`.
+        """
+        with self._trainer.held():
+            legends.set_class_names(self._trainer, names)
+
+    @property
+    def batch_size(self) -> int:
+        """The number of rows that `step` takes."""
+        return self._interface.batch_size
+
+    def step(
+        self,
+        *inputs: object,
+        sample_weight: object = None,
+        before: Callback | None = None,
+        after: Callback | None = None,
+    ) -> float:
+        """Train on one batch, with an array for each of `inputs`, and return the loss before the update.
+
+        Along an axis that the source left open, the arrays may be shorter than `inputs` says, here and in all calls.
+        `sample_weight` is as in `fit`. `before` and `after` are called with a NodeCall around each node. An exception
+        in one is raised when the step has finished.
+        """
+        with PublicCall(inputs):
+            batch, interface = self._batch(inputs, "step")
+            with self._lock:
+                (trainer := self._trainer).check_open()
+                if sample_weight is not None:
+                    batch += self._weights(sample_weight, interface)
+                if interface.sizes:
+                    trainer.resize(interface.sized)
+                return trainer.step(batch, before, after)
+
+    def gradients(self, *inputs: object, sample_weight: object = None) -> dict[str, Array]:
+        """The gradient of one batch's loss for each trainable parameter, laid out as in `get_weights`.
+
+        It takes what `step` takes, and changes nothing. The gradients are neither clipped nor decayed.
+        """
+        with PublicCall(inputs):
+            from mslite_train.runtime import gradients
+
+            batch, interface = self._batch(inputs, "gradients")
+            with self._trainer.held():
+                batch += [] if sample_weight is None else self._weights(sample_weight, interface)
+                return gradients.gradients(self._trainer, batch, interface.sized)
+
+    def apply_gradients(self, gradients: Mapping[str, object]) -> None:
+        """Make one update of the optimizer, with its clipping and decay, from a dict such as `gradients` returns."""
+        from mslite_train.runtime.gradients import apply_gradients
+
+        if not isinstance(gradients, Mapping):
+            raise InputTypeError(f"apply_gradients takes a dict of arrays by name, got {type(gradients).__name__}.")
+        with self._trainer.held():
+            apply_gradients(self._trainer, gradients)
+
+    def _weights(self, sample_weight: object, interface: Interface) -> list[Array]:
+        from mslite_train.training.weighting import weights_for_a_step
+
+        return weights_for_a_step(self._trainer, sample_weight, interface)
+
+    def _batch(self, inputs: tuple[object, ...], call: str) -> tuple[list[Array], Interface]:
+        interface = self._interface
+        slots = interface.slots
+        if len(inputs) != len(slots) or isinstance(inputs[0], dict):
+            inputs = tuple(spread(inputs, slots, call))
+        if interface.sizes:
+            interface = interface.at([inputs[position] for position in interface.features])
+            slots = interface.slots
+        batch = []
+        for position, slot in enumerate(slots):  # Faster than a strict zip, here and in Trainer.feed.
+            value = inputs[position]
+            if type(value) is np.ndarray and value.shape == slot.info.shape and value.dtype == slot.info.dtype:
+                array = value
+                if array.base is not None:
+                    mapped.watch_array(array)
+                if slot.limit is not None or slot.bounds:
+                    check_range(array, slot)
+            else:
+                array = converted(shaped(as_array(value, slot), slot, any_rows=False), slot)
+            if array.dtype.kind == "f" and not is_finite(array):  # Each call counts in a small step.
+                check_finite(array, slot)
+            batch.append(array)
+        return batch, interface
+
+    def predict(
+        self, *inputs: object, before: Callback | None = None, after: Callback | None = None
+    ) -> Array | tuple[Array, ...]:
+        """The output in eval mode for any number of rows, or a tuple if there are several. It takes no labels."""
+        with PublicCall(inputs):
+            interface = self._interface
+            given = spread(inputs, [interface.slots[position] for position in interface.features], "predict")
+            interface = interface.at(given)
+
+            def run(batch: list[Array]) -> list[Array]:
+                for position, array in zip(interface.features, batch, strict=True):
+                    session.inputs[position][...] = array
+                session.native.run_step(before=before, after=after)
+                return [tensor.read() for tensor in session.predictions]
+
+            with self._trainer.held():
+                self._trainer.check_has_not_diverged(trains=False)
+                if before is None and after is None and not interface.sized and (small := self._for_few_rows(given)):
+                    return small.predict(given)
+                with self._trainer.in_eval_mode(interface.sized) as session:
+                    return interface.predict(given, run)
+
+    def _for_few_rows(self, given: Sequence[object]) -> SingleRows | None:
+        """It takes a moment to build, so it is for those who keep asking."""
+        interface, session = self._interface, self._trainer.session
+        if not (session.tuned and given and interface.is_few_rows(given[0])):
+            return None
+        if self._few[0] is not session:
+            self._few = session, 0, None
+        _, calls, small = self._few
+        if calls == _CALLS_BEFORE_SINGLE_ROWS:
+            from mslite_train.export.single_rows import single_rows
+
+            small = single_rows(self._trainer)
+        self._few = session, calls + 1, small
+        return small
+
+    @property
+    def learning_rate(self) -> float:
+        """The nominal rate, with or without virtual batches. It is the first optimizer's, and scales the others'."""
+        with self._trainer.held():
+            return self._trainer.rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        with self._trainer.held():
+            self._trainer.set_rate(non_negative("learning_rate", rate))
+
+    def set_virtual_batch(self, steps: int) -> None:
+        """Update once every `steps` steps, as one batch of all their rows would. 1, or 0, switches that off.
+
+        The gradients of a virtual batch that is under way are applied first, as one batch of the steps taken.
+        """
+        with self._trainer.held():
+            self._trainer.set_virtual_batch(max(whole_number("steps", steps, 0), 1))
+
+    def get_weights(self, *, trainable: bool = False) -> dict[str, Array]:
+        """Copies of the parameters and batch-norm statistics, or of the trainable parameters alone.
+
+        Convolution weights are OIHW, or OIK in one dimension, as in PyTorch and MindSpore.
+        """
+        with (trainer := self._trainer).held(reads_base=False):
+            chosen = (name for name in named.names_of(trainer) if not trainable or named.is_trainable(trainer, name))
+            return {name: named.view_of(trainer, name).copy() for name in chosen}
+
+    def set_weights(self, weights: Mapping[str, object], *, strict: bool = True) -> None:
+        """Set any of the arrays that `get_weights` gives. If one does not fit, nothing changes.
+
+        PyTorch's `num_batches_tracked` is passed over, and without `strict` so is every name that the model lacks.
+        """
+        if not isinstance(weights, Mapping):
+            raise InputTypeError(f"set_weights takes a dict of arrays by name, got {type(weights).__name__}.")
+        with self._trainer.held(reads_weights=False):
+            named.set_weights(self._trainer, weights, strict=strict)
+
+    def save(self, path: PathLike) -> None:
+        """Write the training graph with its weights, optimizer state and learning rate.
+
+        The virtual batch setting is not part of the file. In the middle of a virtual batch, saving is refused.
+        """
+        with self._trainer.held():
+            self._trainer.check_nothing_is_pending("save")
+            named.check_finite_weights(self._trainer)
+            write_ms(path_of(path), chunks_of(self._trainer.snapshot()))
+
+    def export(
+        self,
+        path: PathLike,
+        *,
+        format: str | None = None,
+        quantize: bool | Literal["full"] = False,
+        calibration: object = None,
+        batch_size: int | None = None,
+        outputs: str | Iterable[str] | None = None,
+        optimize: bool = True,
+    ) -> None:
+        """Write the inference model as .ms, .onnx, .tflite, .keras, .h5 or .c with its header, as the suffix says.
+
+        `quantize=True` stores int8 weights. "full" makes activations int8 too, and needs `calibration`: some hundred
+        samples, as `predict` takes them. `batch_size` fixes the number of rows, and in .ms sets the default one.
+        `outputs` names tensors of the forward pass. Without `optimize`, it is the runtime's own .ms export.
+        """
+        with PublicCall():
+            from mslite_train.export import export
+
+            chosen = None if outputs is None else names("outputs", outputs)
+            export(
+                self._trainer, path, format,
+                quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=chosen, optimize=optimize,
+            )  # fmt: skip
+
+    def export_bytes(
+        self,
+        *,
+        format: str = "ms",
+        quantize: bool | Literal["full"] = False,
+        calibration: object = None,
+        batch_size: int | None = None,
+        outputs: str | Iterable[str] | None = None,
+        optimize: bool = True,
+    ) -> bytes:
+        """What `export` writes in the `format` that is named as its suffix. C is for the name net, and whole."""
+        with PublicCall():
+            from mslite_train.export import Options, exported
+
+            chosen = None if outputs is None else names("outputs", outputs)
+            options = Options(format, "net", quantize, calibration, batch_size, chosen, optimize)
+            with self._trainer.held():
+                return exported(self._trainer, options)[0]
+
+    def export_micro_weights(
+        self, path: PathLike, *, float16: bool = False, changeable: str | Iterable[str] = ()
+    ) -> None:
+        """Write the constants of `export(optimize=False)` back to back, for code that Micro generated from that.
+
+        Each weight in `changeable` is preceded by its shape, as int32.
+        """
+        with PublicCall():
+            from mslite_train.export import export_micro_weights
+
+            export_micro_weights(self._trainer, path, float16=float16, changeable=names("changeable", changeable))
+
+    def fit(
+        self,
+        x: object,
+        y: object = None,
+        *more: object,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        validation_data: object = None,
+        validation_split: float = 0.0,
+        shuffle: bool = True,
+        seed: int | None = None,
+        schedule: Schedule | float | None = None,
+        accumulate: int | None = None,
+        callbacks: Iterable[object] | None = None,
+        loss: RowLoss | None = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: int | None = None,
+        resume: Resume = True,
+        verbose: Verbosity = "auto",
+        feature_cache_mb: float = 128,
+        sample_weight: object = None,
+        class_weight: Mapping[Any, Any] | Literal["balanced"] | None = None,
+        metrics: MetricsLike | None = None,
+    ) -> History:
+        """Train on an array for each input, or on an iterable of batches, until the run has `epochs` epochs.
+
+        `schedule` maps the number of steps taken to a learning rate. `accumulate` steps make one update. A callback
+        is a function of (epoch, logs), which may return True to stop, or an EarlyStopping. `loss` is for validation,
+        as in `evaluate`.
+
+        `sample_weight` has a factor for the loss of each sample, and `class_weight` one for each class. With batches,
+        `sample_weight=True` says that each ends with its weights. `metrics` has names such as "f1", or by name
+        functions of all the labels and outputs. They measure each epoch's steps, and the validation data.
+
+        `seed` fixes the order of the samples and the dropout masks.
+
+        `checkpoint` is written after each epoch, every `checkpoint_every` steps, and on SIGTERM, SIGHUP and Ctrl-C.
+        If it exists, its run goes on, and that of another model, loss or data is refused. With `resume="weights"`, a
+        run of this model that is finished or differs is followed by a new one from its weights. With `resume=False`
+        the file is replaced.
+
+        What a frozen front of the network computes for each sample is kept for later epochs, in at most
+        `feature_cache_mb` MiB.
+        """
+        with PublicCall():
+            from mslite_train.training import callbacks as hooks
+            from mslite_train.training import data, loop, plan, schedules
+            from mslite_train.training.metrics import Metrics
+
+            self._check_open()
+            plan.check_batch_size(self._trainer, batch_size)
+            everything = data.data_of(self._trainer, _given(x, y, more), "fit", sample_weight)
+            training, validation = plan.with_validation(self._trainer, everything, validation_data, validation_split)
+            options = plan.Plan(
+                data=training,
+                validation=validation,
+                epochs=epochs,
+                shuffle=shuffle,
+                seed=seed,
+                schedule=None if schedule is None else schedules.as_schedule("schedule", schedule),
+                accumulate=accumulate,
+                hooks=hooks.Hooks(callbacks, schedule),
+                loss=loss,
+                metrics=Metrics(self._trainer, metrics),
+                class_weight=class_weight,
+                checkpoint=None if checkpoint is None else path_of(checkpoint),
+                checkpoint_every=checkpoint_every,
+                resume=resume,
+                verbose=verbose,
+                feature_cache_mb=feature_cache_mb,
+            )
+            return loop.fit(self._trainer, options)
+
+    def evaluate(
+        self,
+        x: object,
+        y: object = None,
+        *more: object,
+        loss: RowLoss | None = None,
+        batch_size: int | None = None,
+        verbose: Verbosity = "auto",
+        sample_weight: object = None,
+        metrics: MetricsLike | None = None,
+    ) -> dict[str, float]:
+        """The model's own "loss" in eval mode, and a classifier's "accuracy", on data in any form that `fit` takes.
+
+        `loss(labels, outputs)` returns the loss of each row. It is needed only if the graph's is not recognised.
+        `sample_weight` and `metrics` are as in `fit`. The weights apply to the loss alone.
+        """
+        with PublicCall():
+            from mslite_train.training import data, evaluation, plan
+            from mslite_train.training.metrics import Metrics
+
+            self._check_open()
+            plan.check_batch_size(self._trainer, batch_size)
+            samples = data.data_of(self._trainer, _given(x, y, more), "evaluate", sample_weight)
+            return evaluation.Evaluation(self._trainer, samples, loss, Metrics(self._trainer, metrics)).run(verbose)
+
+    def save_weights(self, path: PathLike, *, trainable: bool = False) -> None:
+        """Write what `get_weights` returns, as safetensors. With `trainable`, only what training changes."""
+        with PublicCall():
+            from mslite_train.training import weights
+
+            check_flag("trainable", trainable)
+            weights.save_weights(self._trainer, path, trainable=trainable)
+
+    def load_weights(self, path: PathLike) -> None:
+        """Set every weight from safetensors or a checkpoint. If a name or a shape does not fit, nothing changes."""
+        with PublicCall():
+            from mslite_train.training import weights
+
+            weights.load_weights(self._trainer, path)
+
+    def save_adapter(self, folder: PathLike) -> None:
+        """Write the adapters, and any other weight that trains or was loaded with them, as peft's folder."""
+        with PublicCall():
+            from mslite_train.training import adapters
+
+            adapters.save_adapter(self._trainer, folder)
+
+    def load_adapter(self, folder: PathLike) -> None:
+        """Read peft's folder. Its base, rank, alpha and layers have to be the model's, or nothing changes."""
+        with PublicCall():
+            from mslite_train.training import adapters
+
+            adapters.load_adapter(self._trainer, folder)
+
+
+def trainer_of(model: TrainModel) -> Trainer:
+    """For the parts of this package that build on TrainModel."""
+    return model._trainer  # noqa: SLF001
+
+
+def _given(x: object, y: object, more: tuple[object, ...]) -> tuple[object, ...]:
+    return (x,) if y is None and not more else (x, y, *more)

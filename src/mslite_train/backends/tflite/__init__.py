@@ -1,6 +1,0 @@
-"""Writes an inference graph for LiteRT and TensorFlow Lite Micro, in built-in operators."""
-
-from mslite_train.backends.tflite.file import write
-from mslite_train.backends.tflite.kernels import DIALECT, emit
-
-__all__ = ["DIALECT", "emit", "write"]

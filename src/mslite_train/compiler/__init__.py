@@ -1,0 +1,1 @@
+"""From a source to a graph, and from that to a file."""

@@ -1,0 +1,45 @@
+"""Protobuf's wire format, for writing. Its library copies every weight, and ends the process if memory runs out."""
+
+from __future__ import annotations
+
+import struct
+from typing import TypeAlias
+
+from mslite_train.system.files import Bytes
+
+# A message is the pieces that make it up, so that weights are not copied until the file is joined.
+Message: TypeAlias = list[Bytes]
+_VARINT, _DELIMITED, _FIXED_32 = 0, 2, 5
+
+
+def _varint(value: int) -> bytes:
+    value %= 2**64  # A negative number is written as its two's complement.
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
+
+
+def _key(field: int, wire_type: int) -> bytes:
+    return _varint(field << 3 | wire_type)
+
+
+def integers(field: int, *values: int) -> Message:
+    return [_key(field, _VARINT) + _varint(int(value)) for value in values]
+
+
+def floats(field: int, *values: float) -> Message:
+    return [_key(field, _FIXED_32) + struct.pack("<f", value) for value in values]
+
+
+def strings(field: int, *values: str) -> Message:
+    return [piece for value in values for piece in messages(field, [value.encode()])]
+
+
+def messages(field: int, *values: Message) -> Message:
+    pieces: Message = []
+    for value in values:
+        pieces += [_key(field, _DELIMITED) + _varint(sum(map(len, value))), *value]
+    return pieces

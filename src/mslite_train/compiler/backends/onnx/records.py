@@ -1,0 +1,74 @@
+"""The messages of onnx.proto that an export needs. The numbers are those of their fields."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mslite_train.compiler.backends.onnx.protobuf import Message, floats, integers, messages, strings
+from mslite_train.compiler.ir import Array, DType
+
+_DATA_TYPES = {
+    "float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7, "bool": 9, "float16": 10,
+    "float64": 11, "uint32": 12, "uint64": 13,
+}  # fmt: skip
+_FLOAT, _INT, _STRING, _TENSOR, _FLOATS, _INTS = 1, 2, 3, 4, 6, 7
+
+
+def data_type(dtype: DType) -> int:
+    return _DATA_TYPES[np.dtype(dtype).name]
+
+
+def tensor(data: Array, name: str = "") -> Message:
+    raw = np.ascontiguousarray(data, data.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
+    return integers(1, *data.shape) + integers(2, data_type(data.dtype)) + _name(8, name) + messages(9, [raw])
+
+
+def _name(field: int, name: str) -> Message:
+    return strings(field, name) if name else []
+
+
+def _attribute(name: str, value: Any) -> Message:
+    if isinstance(value, np.ndarray):
+        kind, content = _TENSOR, messages(5, tensor(value))
+    elif isinstance(value, str):
+        kind, content = _STRING, strings(4, value)
+    elif isinstance(value, int | np.integer):
+        kind, content = _INT, integers(3, int(value))
+    elif isinstance(value, float | np.floating):
+        kind, content = _FLOAT, floats(2, float(value))
+    elif all(isinstance(item, int | np.integer) for item in value):
+        kind, content = _INTS, integers(8, *value)
+    else:
+        kind, content = _FLOATS, floats(7, *value)
+    return strings(1, name) + content + integers(20, kind)
+
+
+def node(op: str, inputs: Sequence[str], outputs: Sequence[str], name: str, attrs: Mapping[str, Any]) -> Message:
+    attributes = [_attribute(key, attrs[key]) for key in sorted(attrs) if attrs[key] is not None]
+    return strings(1, *inputs) + strings(2, *outputs) + _name(3, name) + strings(4, op) + messages(5, *attributes)
+
+
+def value_info(name: str, dtype: DType, shape: Sequence[int | str]) -> Message:
+    dimensions = [strings(2, size) if isinstance(size, str) else integers(1, size) for size in shape]
+    tensor_type = integers(1, data_type(dtype)) + messages(2, messages(1, *dimensions))
+    return strings(1, name) + messages(2, messages(1, tensor_type))
+
+
+def graph(
+    name: str,
+    nodes: Sequence[Message],
+    initializers: Sequence[Message],
+    inputs: Sequence[Message],
+    outputs: Sequence[Message],
+) -> Message:
+    ends = messages(11, *inputs) + messages(12, *outputs)
+    return messages(1, *nodes) + strings(2, name) + messages(5, *initializers) + ends
+
+
+def model(body: Message, ir_version: int, opset: int, producer: str, metadata: Mapping[str, str]) -> Message:
+    opset_import = messages(8, strings(1, "") + integers(2, opset))
+    entries = messages(14, *(strings(1, key) + strings(2, value) for key, value in metadata.items()))
+    return integers(1, ir_version) + strings(2, producer) + messages(7, body) + opset_import + entries

@@ -1,0 +1,6 @@
+"""Writes an inference graph for LiteRT and TensorFlow Lite Micro, in built-in operators."""
+
+from mslite_train.compiler.backends.tflite.file import write
+from mslite_train.compiler.backends.tflite.kernels import DIALECT, emit
+
+__all__ = ["DIALECT", "emit", "write"]

@@ -1,0 +1,154 @@
+"""What a .keras or .h5 file holds, and the part of it that a training model keeps in order to write one again."""
+
+from __future__ import annotations
+
+import base64
+import importlib.util
+import io
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mslite_train.compiler.ir import Array, need
+from mslite_train.errors import ModelError, UnsupportedError
+from mslite_train.formats.msfile.manifest import LEGEND_KEY, Legend, legend_from, squeezed, unsqueezed
+from mslite_train.limits import MAX_CONFIG_BYTES, MAX_FILE_BYTES
+from mslite_train.system.children import run_child
+from mslite_train.system.memory import means_out_of_memory
+
+CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
+# An export has the arguments of `compile` under this key, since Keras would expect the optimizer's state with its own.
+COMPILED_KEY = "mslite-train compiled"
+VERSION = 1
+_STORED = ("kind", "version", "config", "groups")
+
+
+@dataclass
+class Archive:
+    """`kind` is the suffix. `groups` has each HDF5 group's attributes, and `arrays` each dataset, by path.
+
+    `compiled` has the arguments of `compile`.
+    """
+
+    kind: str
+    version: str
+    config: Any
+    groups: dict[str, dict[str, Any]]
+    arrays: dict[str, Array]
+    compiled: dict[str, Any] = field(default_factory=dict)
+    legend: Legend = field(default_factory=Legend)
+
+    @property
+    def is_keras_2(self) -> bool:
+        return self.version.startswith("2.")
+
+    @property
+    def is_standalone(self) -> bool:
+        """Whether it is from the Keras 2 that was no part of TensorFlow."""
+        return not (self.is_since(2, 4) or self.version.endswith("-tf"))
+
+    def is_since(self, *version: int) -> bool:
+        return tuple(map(int, re.findall(r"\d{1,9}", self.version)[:2])) >= version
+
+
+def need_h5py() -> None:
+    if not importlib.util.find_spec("h5py"):
+        raise UnsupportedError("Keras files need the extra keras: pip install 'mslite-train[keras]'.")
+
+
+def run_hdf5(role: str, argument: str, data: bytes) -> subprocess.CompletedProcess[bytes]:
+    """Runs the "reader" or the "writer". Raises subprocess.TimeoutExpired."""
+    need_h5py()
+    command = [sys.executable, str(Path(__file__).with_name(f"hdf5_{role}.py")), argument]
+    # A file cannot ask for a library to be loaded, and OpenBLAS's threads would only take memory.
+    environment = os.environ | {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"}
+    seconds = 30 + len(data) // 2**22
+    return run_child(f"the HDF5 {role}", command, seconds=seconds, environment=environment, stdin=data)
+
+
+def _read_hdf5(data: bytes) -> tuple[dict[str, dict[str, Any]], dict[str, Array]]:
+    try:
+        done = run_hdf5("reader", str(MAX_FILE_BYTES), data)
+    except subprocess.TimeoutExpired as error:
+        raise ModelError(f"it is damaged: its weights could not be read in {error.timeout:.0f} seconds") from None
+    if done.returncode:
+        *trace, reason = done.stderr.decode(errors="replace").splitlines() or ["the HDF5 library crashed"]
+        raise ModelError(f"it is cut short or damaged ({reason[:200]})" if trace or done.returncode < 0 else reason)
+    start, arrays = done.stdout.index(b"\n") + 1, {}
+    groups, listed = json.loads(done.stdout[:start])
+    for path, (dtype, shape) in listed.items():
+        arrays[path] = np.frombuffer(done.stdout, dtype, math.prod(shape), start).reshape(shape).copy()
+        start += arrays[path].nbytes
+    return groups, arrays
+
+
+def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
+    size = archive.getinfo(name).file_size
+    need(size <= limit, f"its {name} unpacks to {size} bytes, and the limit is {limit}")
+    with archive.open(name) as file:
+        return file.read(size)
+
+
+def read_keras(data: bytes) -> Archive:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            need(
+                CONFIG in archive.namelist(),
+                "it is a zip file but no .keras model. If it is PyTorch's, export the model as ONNX first",
+            )
+            need(WEIGHTS in archive.namelist(), f"it has no {WEIGHTS}. Save it in one piece, with model.save")
+            metadata, config = (json.loads(_member(archive, name, MAX_CONFIG_BYTES)) for name in (METADATA, CONFIG))
+            version, weights = str(metadata["keras_version"]), _member(archive, WEIGHTS, MAX_FILE_BYTES)
+    except (ModelError, MemoryError):
+        raise
+    except Exception as error:  # Each decompressor has errors of its own.
+        if means_out_of_memory(error):
+            raise
+        raise ModelError(f"it is cut short or damaged ({error!r})") from None
+    need(version.startswith("3."), f"it is a .keras file of Keras {version}. Save it as .h5, or with Keras 3")
+    compiled = config.pop("compile_config", None) or metadata.get(COMPILED_KEY, {})
+    legend = legend_from(metadata.get(LEGEND_KEY, {}))
+    return Archive("keras", version, config, *_read_hdf5(weights), compiled, legend)
+
+
+def read_h5(data: bytes) -> Archive:
+    groups, arrays = _read_hdf5(data)
+    text, version = groups[""].pop("model_config", None), str(groups[""].get("keras_version"))
+    need(text, "it has weights but no model. Save it with model.save, and not with save_weights")
+    need(version.startswith(("2.", "3.")), f"it is from Keras {version}, and 2 or 3 is needed")
+    keys = "training_config", COMPILED_KEY, LEGEND_KEY
+    compiled, exported, legend = (json.loads(groups[""].pop(key, "{}")) for key in keys)
+    return Archive("h5", version, json.loads(text), groups, arrays, compiled or exported, legend_from(legend))
+
+
+def packed(archive: Archive, left_out: Collection[str]) -> str:
+    """The arrays that are `left_out` keep only their shapes."""
+    arrays = {
+        path: [x.dtype.str, x.shape, None if path in left_out else base64.b64encode(x.tobytes()).decode()]
+        for path, x in archive.arrays.items()
+    }
+    table = {"version": VERSION, "archive": {key: getattr(archive, key) for key in _STORED} | {"arrays": arrays}}
+    return squeezed(json.dumps(table | {"compiled": archive.compiled}).encode())
+
+
+def unpacked(text: str) -> Archive:
+    """What was left out is NaN, and takes no memory."""
+    table = json.loads(unsqueezed(text))
+    need(table["version"] <= VERSION, f"its Keras model has the newer version {table['version']}. Upgrade mslite-train")
+    arrays: dict[str, Array] = {
+        path: np.broadcast_to(np.float32("nan"), shape)
+        if data is None
+        else np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
+        for path, (dtype, shape, data) in table["archive"]["arrays"].items()
+    }
+    return Archive(**table["archive"] | {"arrays": arrays, "compiled": table.get("compiled", {})})

@@ -1,0 +1,163 @@
+"""Arithmetic between the layers of a functional model: `keras.ops`, and in Keras 2 TensorFlow's functions.
+
+Each gets its arguments as values and plain numbers, and its options as keywords.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mslite_train.compiler import ops
+from mslite_train.compiler.frontends.keras.activations import ACTIVATIONS
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Value, literal, need
+
+
+def _alike(items: Sequence[Any]) -> list[Value]:
+    """Values and plain numbers in one type: the widest of truth values, whole numbers and real numbers."""
+    kinds = {item.dtype.kind if isinstance(item, Value) else np.asarray(item).dtype.kind for item in items}
+    dtype = FLOAT if "f" in kinds else BOOL if kinds == {"b"} else INT
+    return [ops.cast(item, dtype=dtype) if isinstance(item, Value) else literal(item, dtype) for item in items]
+
+
+def _truth(item: Any) -> Value:
+    return ops.cast(_alike([item])[0], dtype=BOOL)
+
+
+def _binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    def operation(x1: Any = None, x2: Any = None, *, x: Any = None, y: Any = None, b: Any = None) -> Value:
+        return function(*_alike([item for item in (x1, x2, x, y, b) if item is not None]))
+
+    return operation
+
+
+def _on_reals(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: function(ops.real(x))
+
+
+def _reduction(op: Op, combine: Op | None = None) -> Callable[..., Value]:
+    """`combine` takes in the number `initial`, which only a maximum and a minimum have."""
+
+    def operation(x: Value, axis: Any = None, keepdims: bool = False, initial: float | None = None) -> Value:
+        y = ops.reduce(op, ops.real(x), range(x.rank) if axis is None else np.ravel(axis).tolist(), keep=keepdims)
+        return combine(y, float(initial)) if combine and initial is not None else y
+
+    return operation
+
+
+def _any(x: Value, axis: Any = None, keepdims: bool = False) -> Value:
+    return _reduction(ops.reduce_max)(_truth(x), axis, keepdims) > 0
+
+
+def _all(x: Value, axis: Any = None, keepdims: bool = False) -> Value:
+    return _reduction(ops.reduce_min)(_truth(x), axis, keepdims) > 0
+
+
+def _along_one_axis(op: Op) -> Callable[..., Value]:
+    def operation(x: Value, axis: Any = -1) -> Value:
+        need(isinstance(axis, int), f"it works along the axes {axis}, and only one is supported")
+        return op(ops.real(x), axes=(ops.axis_of(axis, x.rank),))
+
+    return operation
+
+
+def _clip(x: Value, x_min: Any, x_max: Any) -> Value:
+    if all(isinstance(bound, int | float | None) for bound in (x_min, x_max)):
+        x = _alike([x, x_min or 0, x_max or 0])[0]
+        return ops.clip(x, -math.inf if x_min is None else x_min, math.inf if x_max is None else x_max)
+    x, low, high = _alike([x, x_min, x_max])
+    return ops.minimum(ops.maximum(x, low), high)
+
+
+def _where(condition: Any, x1: Any = None, x2: Any = None, *, x: Any = None, y: Any = None) -> Value:
+    choices = [item for item in (x1, x2, x, y) if item is not None]
+    need(len(choices) == 2, "it gives the places of true values, whose number depends on the data")
+    return ops.where(_truth(condition), *_alike(choices))
+
+
+def _squeeze(x: Value, axis: Any = None) -> Value:
+    ones = [at for at, size in enumerate(x.shape) if size == 1 and at]
+    return ops.squeeze(x, *(ones if axis is None else np.ravel(axis).tolist()))
+
+
+def _cast(x: Value, dtype: str) -> Value:
+    return ops.cast(x, dtype=FLOAT if "float" in dtype else INT if "int" in dtype else np.dtype(dtype))
+
+
+def _split(x: Value, indices_or_sections: Any = None, axis: int = 0, num_or_size_splits: Any = None) -> list[Value]:
+    """Keras lists the places of the cuts, and TensorFlow the sizes of the parts, of which one may be -1."""
+    given, size = indices_or_sections if num_or_size_splits is None else num_or_size_splits, x.shape[axis]
+    if isinstance(given, int):
+        need(given > 0 and not size % given, f"it cannot split {size} into {given} parts")
+        return ops.split(x, axis, [size // given] * given)
+    given = np.ravel(given).tolist()
+    if num_or_size_splits is not None:
+        return ops.split(x, axis, [size - sum(given) - 1 if part == -1 else part for part in given])
+    return [ops.sliced(x, axis, slice(*ends)) for ends in itertools.pairwise([None, *given, None])]
+
+
+def _item(x: Value, key: Any) -> Value:
+    parts = key if isinstance(key, list) else [key]
+    is_basic = all(part is ... or isinstance(part, int | slice | None) for part in parts)
+    need(is_basic, "it takes a list or a tensor as an index, and only numbers and slices are supported")
+    return ops.subscripted(x, parts)
+
+
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "add": ops.add, "subtract": ops.subtract, "multiply": ops.multiply, "power": ops.raised, "pow": ops.raised,
+    "maximum": ops.maximum, "minimum": ops.minimum, "matmul": ops.product, "equal": ops.equal,
+    "notequal": ops.not_equal, "less": ops.less, "lessequal": ops.less_equal, "greater": operator.gt,
+    "greaterequal": operator.ge,
+    "logicaland": lambda a, b: ops.minimum(_truth(a), _truth(b)),
+    "logicalor": lambda a, b: ops.maximum(_truth(a), _truth(b)),
+    "logicalxor": lambda a, b: ops.not_equal(_truth(a), _truth(b)),
+    **dict.fromkeys(("divide", "truedivide", "truediv"), lambda a, b: ops.real(a) / ops.real(b)),
+}  # fmt: skip
+_REDUCTIONS = {
+    "mean": _reduction(ops.reduce_mean),
+    "sum": _reduction(ops.reduce_sum),
+    "max": _reduction(ops.reduce_max, ops.maximum),
+    "min": _reduction(ops.reduce_min, ops.minimum),
+    "any": _any,
+    "all": _all,
+}
+
+# By their names in lower case, without underscores.
+OPERATIONS: dict[str, Callable[..., Value | list[Value]]] = {
+    **{name.replace("_", ""): _on_reals(function) for name, function in ACTIVATIONS.items()},
+    **{name: _binary(function) for name, function in _BINARY.items()},
+    **{prefix + name: function for name, function in _REDUCTIONS.items() for prefix in ("", "reduce")},
+    **{name: _on_reals(getattr(ops, name)) for name in ("square", "sqrt", "exp", "log", "sin", "cos")},
+    "negative": lambda x: -x,
+    **dict.fromkeys(("abs", "absolute"), lambda x: ops.absolute(x)),
+    "logicalnot": lambda x: ops.logical_not(_truth(x)),
+    "gelu": lambda x, approximate=False: (ops.tanh_gelu if approximate else ops.gelu)(ops.real(x)),
+    "leakyrelu": lambda x, negative_slope=0.2, alpha=None: ops.leaky_relu(
+        ops.real(x), alpha=negative_slope if alpha is None else alpha
+    ),
+    "elu": lambda x, alpha=1.0: ops.elu(ops.real(x), alpha=alpha),
+    "celu": lambda x, alpha=1.0: ops.elu(ops.real(x) / float(alpha), alpha=1.0) * float(alpha),
+    "softmax": _along_one_axis(ops.softmax),
+    "logsoftmax": _along_one_axis(ops.log_softmax),
+    "clip": _clip,
+    "clipbyvalue": lambda x, clip_value_min, clip_value_max: _clip(x, clip_value_min, clip_value_max),
+    "split": _split,
+    "where": _where,
+    "cast": _cast,
+    "stopgradient": lambda x: ops.stand_in(x),
+    "converttotensor": lambda x, dtype=None, dtype_hint=None: _cast(x, dtype) if dtype else x,
+    "zeroslike": lambda x, dtype=None: _cast(ops.full(x.shape, 0, x.dtype), dtype or x.dtype.name),
+    "oneslike": lambda x, dtype=None: _cast(ops.full(x.shape, 1, x.dtype), dtype or x.dtype.name),
+    **dict.fromkeys(("concatenate", "concat"), lambda xs, axis=0: ops.join([ops.real(x) for x in _alike(xs)], axis)),
+    "stack": lambda xs, axis=0: ops.stack(_alike(xs), axis),
+    "reshape": lambda x, newshape=None, shape=None: ops.view(x, *(newshape or shape)),
+    "transpose": lambda x, axes=None, perm=None: ops.permute(x, axes or perm or range(x.rank)[::-1]),
+    "expanddims": lambda x, axis: ops.unsqueeze(x, *np.ravel(axis).tolist()),
+    "squeeze": _squeeze,
+    "getitem": _item,
+}

@@ -1,0 +1,53 @@
+"""The one graph that frontends build, passes rewrite and backends write. Not a public interface."""
+
+from mslite_train.compiler.ir.bounds import UNBOUNDED, Bounds
+from mslite_train.compiler.ir.graph import Graph, Term, ancestors, bounds_of, copied, evaluate, rebuilt, rewrite
+from mslite_train.compiler.ir.grid import Grid
+from mslite_train.compiler.ir.value import (
+    BOOL,
+    FLOAT,
+    INT,
+    Array,
+    DType,
+    Op,
+    Operand,
+    Phase,
+    Role,
+    Shape,
+    Value,
+    constant,
+    literal,
+    need,
+    operator_named,
+    scope,
+)
+
+__all__ = [
+    "BOOL",
+    "FLOAT",
+    "INT",
+    "UNBOUNDED",
+    "Array",
+    "Bounds",
+    "DType",
+    "Graph",
+    "Grid",
+    "Op",
+    "Operand",
+    "Phase",
+    "Role",
+    "Shape",
+    "Term",
+    "Value",
+    "ancestors",
+    "bounds_of",
+    "constant",
+    "copied",
+    "evaluate",
+    "literal",
+    "need",
+    "operator_named",
+    "rebuilt",
+    "rewrite",
+    "scope",
+]

@@ -1,0 +1,81 @@
+"""What can be asked of an export, and the backend for each format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from mslite_train.arguments import check_flag, listing, whole_number
+from mslite_train.compiler.backends import c, tflite
+from mslite_train.compiler.backends.ms import export as ms
+from mslite_train.compiler.backends.open_sizes import Dialect
+from mslite_train.compiler.backends.program import Program, Sizes
+from mslite_train.compiler.ir import Graph
+from mslite_train.errors import InputError
+from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.system.files import MODEL_FORMATS
+
+KERAS_FORMATS = ("keras", "h5")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `TrainModel.export`. `name` is the file's, without its folder and its suffix."""
+
+    format: str = "ms"
+    name: str = "net"
+    quantize: bool | Literal["full"] = False
+    calibration: object = None
+    batch_size: int | None = None
+    outputs: Sequence[str] | None = None
+    optimize: bool = True
+    plain_scales: bool = False  # One for each dense layer, as the source had.
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.format, str) or self.format not in MODEL_FORMATS:
+            raise InputError(f"format must be one of {listing(MODEL_FORMATS)}, got {self.format!r}.")
+        if not isinstance(self.quantize, Hashable) or self.quantize not in (None, False, True, "full"):
+            raise InputError(
+                f"quantize must be True for int8 weights, or 'full' for activations too. Got {self.quantize!r}."
+            )
+        if self.quantize == "full" and self.calibration is None:
+            raise InputError("quantize='full' needs calibration= with typical inputs, such as 200 training samples.")
+        if self.calibration is not None and not self.quantize:
+            raise InputError("calibration is for quantizing. Pass quantize='full' too.")
+        if self.batch_size is not None:
+            object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1))
+        if self.format == "c" and self.batch_size not in (None, 1):
+            raise InputError(f"C runs one sample at a time, so leave out batch_size={self.batch_size}.")
+        if self.outputs is not None and (not self.outputs or len(set(self.outputs)) < len(self.outputs)):
+            raise InputError(f"outputs needs at least one name, and each once. Got {self.outputs}.")
+        check_flag("optimize", self.optimize)
+        if self.format in KERAS_FORMATS and (self.quantize or self.batch_size or self.outputs):
+            raise InputError("A Keras file is the whole float model, so leave out quantize, batch_size and outputs.")
+        if not self.optimize and not self.suit_the_runtime:
+            raise InputError("optimize=False gives the runtime's own .ms export, without batch_size or calibration.")
+
+    @property
+    def suit_the_runtime(self) -> bool:
+        return self.format == "ms" and self.batch_size is None and self.calibration is None
+
+
+@dataclass(frozen=True)
+class Target:
+    """`write` also gets the training model's manifest and the file's name."""
+
+    emit: Callable[[Graph, Sizes], Program]
+    write: Callable[[Program, Manifest, str], list[bytes]]
+    dialect: Dialect | None = None
+
+
+def target_of(options: Options) -> Target:
+    if options.format == "onnx":
+        from mslite_train.compiler.backends import onnx
+
+        return Target(onnx.emit, onnx.write, onnx.DIALECT)
+    return {
+        "ms": Target(ms.emit, ms.write, ms.DIALECT),
+        "tflite": Target(tflite.emit, tflite.write, tflite.DIALECT),
+        "c": Target(c.emit, c.write),
+    }[options.format]

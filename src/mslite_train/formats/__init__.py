@@ -1,0 +1,1 @@
+"""Bytes to records and back: .ms, TFLite and safetensors."""
