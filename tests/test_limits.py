@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from authoring.onnx_text import MLP, source, weights
+from compiler.onnx_text import MLP, source, weights
 from support import run_python
 
 import mslite_train as mt
@@ -59,7 +59,7 @@ def test_what_is_too_large_is_refused_before_it_exists(tmp_path):
 def test_a_lack_of_memory_is_an_exception():
     done = run_python("""
         import resource, numpy as np, mslite_train as mt
-        from authoring.onnx_text import source
+        from compiler.onnx_text import source
         net = source("float[N, 1] x", "y = MatMul (x, w)", {"w": np.ones((1, 20_000))})
         data = mt.make_trainable(net, batch_size=20_000)
         mt.runtime_info()

@@ -1,4 +1,4 @@
-"""The pages that need neither PyTorch, Keras nor Flower. tests_reference and tests_keras follow the others."""
+"""The pages that need neither PyTorch, Keras nor Flower. tests/reference and tests/with_keras follow the others."""
 
 import csv
 import re

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from authoring.onnx_text import source, weights
+from compiler.onnx_text import source, weights
 
 import mslite_train as mt
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx.parser
 import pytest
-from authoring.onnx_text import source, weights
+from compiler.onnx_text import source, weights
 from onnx import numpy_helper
 from random_net import RandomNet
 from support import OFFICIAL, assert_same_weights, batch, model_path, open_model, run_python

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from authoring.onnx_text import MLP, source, weights
+from compiler.onnx_text import MLP, source, weights
 from PIL import Image
 from support import assert_same_weights
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from authoring.onnx_text import MLP
+from compiler.onnx_text import MLP
 from support import assert_same_weights
 
 import mslite_train as mt

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from authoring.onnx_text import source
+from compiler.onnx_text import source
 from PIL import Image
 
 import mslite_train as mt

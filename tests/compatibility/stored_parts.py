@@ -13,7 +13,7 @@ from stored_runs import HERE, StopAtStep4
 import mslite_train as mt
 
 CLASSES = ("007", "cat", "dog")
-KERAS_SOURCE = HERE.parent / "authoring" / "keras_tagger.keras"
+KERAS_SOURCE = HERE.parent / "compiler" / "keras_tagger.keras"
 TOKENS = np.arange(72).reshape(12, 6) * 7 % 130
 LABELS = np.arange(12) // 4  # Grouped by class, so the last rows are all of one.
 

@@ -39,8 +39,8 @@ def onnx_source():
 
 SOURCES = {
     "onnx": onnx_source,
-    "tflite": (HERE.parent / "authoring" / "keras_classifier.tflite").read_bytes,
-    "mindir": (HERE.parent / "authoring" / "mindspore_net.mindir").read_bytes,
+    "tflite": (HERE.parent / "compiler" / "keras_classifier.tflite").read_bytes,
+    "mindir": (HERE.parent / "compiler" / "mindspore_net.mindir").read_bytes,
 }
 # The source, the optimizer, and how the first part of the run ends. MindSpore itself wrote the last one's model.
 RUNS = [

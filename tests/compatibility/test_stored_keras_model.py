@@ -7,7 +7,7 @@ import numpy as np
 import mslite_train as mt
 
 PATH = Path(__file__).parent / "origin_1" / "tagger.ms"
-SOURCE = Path(__file__).parents[1] / "authoring" / "keras_tagger.keras"
+SOURCE = Path(__file__).parents[1] / "compiler" / "keras_tagger.keras"
 
 
 def test_it_trains_on_and_goes_back_to_keras():

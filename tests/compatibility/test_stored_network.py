@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from exporting.runners import RUNNERS
+from export.runners import RUNNERS
 from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from authoring.onnx_text import source
+from compiler.onnx_text import source
 from support import assert_same_weights
 
 import mslite_train as mt

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from authoring.onnx_text import DENSE_WEIGHTS, MLP, source, weights
+from compiler.onnx_text import DENSE_WEIGHTS, MLP, source, weights
 from linear_net import OPTIMIZERS, RATE, Reference, data, linear_graph, linear_model
 from safetensors.numpy import load_file
 from support import OFFICIAL, assert_same_weights, run_python

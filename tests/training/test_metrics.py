@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from authoring.onnx_text import MLP
+from compiler.onnx_text import MLP
 from sklearn import metrics
 from support import batch, open_model
 

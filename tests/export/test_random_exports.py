@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 import pytest
-from exporting.runners import RUNNERS
-from ops.random_graphs import MOVES, Builder
+from compiler.ops.random_graphs import MOVES, Builder
+from export.runners import RUNNERS
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.network import Network

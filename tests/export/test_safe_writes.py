@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from authoring.onnx_text import source, weights
-from exporting.runners import STRICT
+from compiler.onnx_text import source, weights
+from export.runners import STRICT
 from support import model_path, run_python
 
 import mslite_train as mt
@@ -203,7 +203,7 @@ def test_an_export_does_not_become_the_runtimes_own_by_itself(monkeypatch):
 def test_an_onnx_export_that_is_short_of_memory_raises():
     done = run_python("""
         import os, resource, mslite_train as mt
-        from authoring.onnx_text import source, weights
+        from compiler.onnx_text import source, weights
         net = source("float[N, 2048] x", "y = MatMul (x, w)", weights(w=(2048, 4608)))
         model = mt.TrainModel(mt.make_trainable(net, batch_size=1, optimizer=mt.SGD()), threads=1)
         model.export_bytes(format="onnx")

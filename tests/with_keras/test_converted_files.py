@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from exporting.runners import in_litert
+from export.runners import in_litert
 from keras import layers
 from keras_nets import CLASSES, ROWS, build, follow, nets, predict, trainable
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from exporting.runners import in_litert
+from export.runners import in_litert
 from guides import follow
 
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 import torch
 import transformers
-from exporting.runners import RUNNERS, Compiled, Micro, in_litert, in_onnx_runtime
+from export.runners import RUNNERS, Compiled, Micro, in_litert, in_onnx_runtime
 from reference_nets import NETS, Bert, UNet
 from torch import nn
 from torch.nn import functional as F

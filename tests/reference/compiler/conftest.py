@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[2] / "examples")]
+sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[3] / "examples")]
 torch.set_num_threads(1)
 
 # PyPI's torchvision cannot load its own operators beside a CPU build of PyTorch. None is used, but it names these two.

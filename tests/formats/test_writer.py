@@ -48,7 +48,7 @@ def filled(fields):
 
 
 def test_the_operators_numbers_fields_and_defaults_are_upstreams():
-    """The digest is of the same listing, made from ops.fbs of MindSpore Lite 2.6.0."""
+    """The digest is of the same listing, made from compiler.ops.fbs of MindSpore Lite 2.6.0."""
     listing = [(op, [(f.name, f.type, f"{f.default or 0:.5g}") for f in layout(ATTRIBUTES[op])]) for op in OPERATORS]
     wanted = "414d05d2ae57b4549b04795d25acab092c1b1de74abca31cf91a8e93cf870c9f"
     assert hashlib.sha256(repr(listing).encode()).hexdigest() == wanted

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from exporting.runners import in_onnx_runtime
+from export.runners import in_onnx_runtime
 from torch.nn import functional
 
 import mslite_train as mt

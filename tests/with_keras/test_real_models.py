@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import pytest
 import tf_keras
-from exporting.runners import Micro, in_litert
+from export.runners import Micro, in_litert
 from keras import layers
 
 import mslite_train as mt
 
-MLPERF = Path(__file__).parents[2] / "shared" / "mlperf-tiny"
+MLPERF = Path(__file__).parents[3] / "shared" / "mlperf-tiny"
 # Each file, and the deployed one whose arena it is held to.
 DEPLOYED = {
     "ad01_int8.tflite": "ad01_int8",

@@ -3,7 +3,7 @@
 import finetune_resnet as recipe
 import numpy as np
 import torch
-from exporting.runners import RUNNERS
+from export.runners import RUNNERS
 from reference_nets import ResNet18
 from resnet_onnx import resnet18
 from sklearn.datasets import load_sample_images

@@ -10,7 +10,7 @@ import pytest
 from compatibility.stored_runs import HERE as STORED
 from compatibility.stored_runs import data as samples
 from compatibility.stored_runs import onnx_source
-from exporting.runners import RUNNERS, STRICT, Compiled, Micro
+from export.runners import RUNNERS, STRICT, Compiled, Micro
 from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from exporting.runners import RUNNERS
+from export.runners import RUNNERS
 from onnx_text import MLP, source, weights
 from support import OFFICIAL, assert_same_weights
 from tiny_decoder import LONGEST, WEIGHTS, batch, decoder, logits_of, loss_of

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from exporting.runners import in_litert
+from export.runners import in_litert
 from tflite_parts import Net, packed, scaled, table
 
 import mslite_train as mt

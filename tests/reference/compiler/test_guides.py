@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from exporting.runners import in_litert
+from export.runners import in_litert
 from guides import follow
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from exporting.runners import RUNNERS
+from export.runners import RUNNERS
 from support import open_model
 from torch import nn
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from exporting.runners import in_litert, in_onnx_runtime
+from export.runners import in_litert, in_onnx_runtime
 from onnx_text import model, weights
 from onnxruntime import quantization
 
