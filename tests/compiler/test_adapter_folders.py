@@ -15,6 +15,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import mslite_train as mt
+from mslite_train.system import files
 
 X, Y = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32), np.arange(8) % 3
 TOKENS = np.arange(24).reshape(8, 3) % 9
@@ -197,7 +198,7 @@ def save_until_killed(path, folder, lines):
 
     def count(frame, event, argument):
         nonlocal lines
-        if not frame.f_code.co_filename.endswith("mslite_train/files.py"):
+        if frame.f_code.co_filename != files.__file__:
             return None
         lines -= 1
         if lines < 0:
@@ -225,6 +226,7 @@ def test_a_hundred_kills_never_leave_a_mixed_pair(tmp_path):
     new.save(tmp_path / "new.ms")
     wanted = {"ours": old.predict(X), "peft": as_peft_writes(tmp_path / "peft")}
     longest = next(n for n in range(20, 2000, 20) if save_until_killed(tmp_path / "new.ms", tmp_path / f"whole{n}", n))
+    assert longest > 20, "No save was killed, and so the loop below would never end."
     moments, folder, outcomes, kills = random.Random(0), tmp_path / "adapter", set(), 0
     while kills < 100:
         start = moments.choice(["ours", "peft"])
