@@ -69,10 +69,10 @@ class Net:
         return ops.join([ops.tanh(b), a * 2], axis) + x
 
     def attention(self, x):
-        joined = ops.view(ops.product(x, self.parameter(x.shape[3], 48, scale=0.1)), *x.shape[:3], 3, 16)
+        joined = ops.view(ops.numpy_matmul(x, self.parameter(x.shape[3], 48, scale=0.1)), *x.shape[:3], 3, 16)
         q, k, v = (ops.permute(ops.select(joined, 3, at), (0, 2, 1, 3)) for at in range(3))
-        weights = ops.softmax(ops.product(q, k, flip_b=True) * 0.25, axes=(3,))
-        return ops.permute(ops.product(weights, v), (0, 2, 1, 3))
+        weights = ops.softmax(ops.numpy_matmul(q, k, flip_b=True) * 0.25, axes=(3,))
+        return ops.permute(ops.numpy_matmul(weights, v), (0, 2, 1, 3))
 
     def softmax(self, x):
         return ops.softmax(x, axes=(3,)) * x.shape[3] ** 0.5
@@ -83,7 +83,7 @@ class Net:
     def recurrent(self, x):
         step, gates, functions = self.pick([(lstm_step, 4, 3), (gru_step, 3, 2)])
         steps, width = ops.permute(ops.view(x, -1, x.shape[2], x.shape[3]), (1, 0, 2)), self.pick([5, 16, 20])
-        fed = ops.product(steps, self.parameter(x.shape[3], gates * width, scale=0.1))
+        fed = ops.numpy_matmul(steps, self.parameter(x.shape[3], gates * width, scale=0.1))
         weights = self.parameter(gates * width, width, scale=0.2), self.parameter(gates * width)
         cell = Cell(*weights, (ops.sigmoid, ops.tanh, ops.tanh)[:functions])
         states = [ops.full((steps.shape[1], width), 0, FLOAT)] * (functions - 1)

@@ -170,13 +170,13 @@ def test_an_input_of_bytes_takes_the_pixels(seen):
 
 def test_a_file_that_records_no_scaling_keeps_the_one_that_it_trained_with(seen, command):
     from mslite_train.api.train_model import trainer_of
-    from mslite_train.formats.msfile.manifest import Legend
+    from mslite_train.formats.msfile.manifest import Metadata
 
     Image.fromarray(PIXELS).save("photo.png")
     seen("photo.png", "p = Div (x, a)", {"a": np.asarray(255, np.float32)})
     with mt.TrainModel("net.ms") as model:
         model.export("net.c")
-        trainer_of(model).set_legend(Legend())
+        trainer_of(model).set_metadata(Metadata())
         model.save("earlier.ms")
     assert "NET_INPUT_STD {0.00392156863f}" in Path("net.h").read_text()
     command("predict earlier.ms photo.png -o out.npy")

@@ -43,7 +43,7 @@ def check_int8(graph, kind, random, seed):
     (wanted,) = evaluate([rounding.outputs["y"]], dict(zip(rounding.inputs, arrays, strict=True)))
     program, _ = program_of(Network(graph), target, options)
     (got,) = RUNNERS[kind](target.write(program, Manifest({}, {}), "net")[0], *arrays)
-    steps = np.abs(got - wanted) / whole.outputs["y"].grid.scale
+    steps = np.abs(got - wanted) / whole.outputs["y"].quant_params.scale
     assert steps.mean() < 2.01, seed
     assert np.mean(steps > 4) < 0.03, seed
 

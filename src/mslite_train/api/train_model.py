@@ -14,7 +14,7 @@ from mslite_train.errors import InputTypeError
 from mslite_train.formats.msfile import chunks_of
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import LOSS_NAMES
-from mslite_train.runtime import legends
+from mslite_train.runtime import class_names
 from mslite_train.runtime import weights as named
 from mslite_train.runtime.arrays import Array, check_finite, check_range, converted, is_finite, shaped, spread
 from mslite_train.runtime.base import OpenModel
@@ -85,7 +85,7 @@ class TrainModel(OpenModel):
         The names are kept by `save`, `export`, `save_weights` and checkpoints, and come back as `class_names`.
         """
         with self._trainer.held():
-            legends.set_class_names(self._trainer, names)
+            class_names.set_class_names(self._trainer, names)
 
     @property
     def batch_size(self) -> int:

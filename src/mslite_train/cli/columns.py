@@ -8,19 +8,19 @@ from mslite_train.arguments import listing
 from mslite_train.cli.labels import Target
 from mslite_train.cli.tables import Table, number_in
 from mslite_train.errors import InputError
-from mslite_train.formats.msfile.manifest import Legend
+from mslite_train.formats.msfile.manifest import Metadata
 
 _USUAL_LABELS = ("label", "labels", "class", "target")
 
 
 def label_columns(
-    table: Table, given: Sequence[str] | None, legend: Legend, targets: Sequence[Target], taken: set[int]
+    table: Table, given: Sequence[str] | None, metadata: Metadata, targets: Sequence[Target], taken: set[int]
 ) -> list[list[int]]:
     """For each target: one with its class, or one for each of its numbers."""
     if given:
         places = table.places(given, "which --label names")
-    elif legend.label_columns and table.has_header:
-        places = table.places(legend.label_columns, "which had the labels in training (see --label)")
+    elif metadata.label_columns and table.has_header:
+        places = table.places(metadata.label_columns, "which had the labels in training (see --label)")
     else:
         usual = {at for name in _USUAL_LABELS for at in table.find(name)} - taken
         words = {at for at, cell in enumerate(table.first) if targets[0].classes and _is_word(cell)} - taken
@@ -43,14 +43,14 @@ def _is_word(cell: str) -> bool:
     return bool(cell.strip()) and number_in(cell) is None and number_in(cell, ",") is None
 
 
-def feature_columns(table: Table, size: int, legend: Legend, taken: set[int]) -> list[int]:
+def feature_columns(table: Table, size: int, metadata: Metadata, taken: set[int]) -> list[int]:
     """Those that the model was trained on, wherever they stand, or else all that are not `taken`."""
-    if table.has_header and len(legend.columns) == size:
-        places = table.places(legend.columns, "which the model was trained on")
+    if table.has_header and len(metadata.columns) == size:
+        places = table.places(metadata.columns, "which the model was trained on")
         for at in taken.intersection(places):
             raise InputError(f"The column {table.columns[at]!r} is one of the features that the model was trained on.")
         return places
-    taken = taken | {at for name in legend.label_columns if table.has_header for at in table.find(name)}
+    taken = taken | {at for name in metadata.label_columns if table.has_header for at in table.find(name)}
     places = [at for at in range(len(table.columns)) if at not in taken]
     names, dialect = [table.columns[at] for at in places], table.dialect
     if dialect.header is None and names and all(number_in(name, dialect.decimal) is not None for name in names):

@@ -18,7 +18,7 @@ from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Classifier
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.base import facts_of
-from mslite_train.runtime.interface import rows_first
+from mslite_train.runtime.interface import batch_first
 from mslite_train.runtime.model import Model
 from mslite_train.system.files import check_writable, csv_bytes, write_atomically
 
@@ -114,7 +114,7 @@ def _predict(options: argparse.Namespace) -> None:
         return
     fields: dict[str, Array] = {}
     for (name, array), axis, classifier in zip(outputs.items(), axes, classifiers, strict=True):
-        scores, names = np.atleast_1d(rows_first(array, axis)), reader.legend.class_names.get(name, ())
+        scores, names = np.atleast_1d(batch_first(array, axis)), reader.metadata.class_names.get(name, ())
         if options.raw or not (classifier or (names and scores.shape[1:][-1:] == (len(names),))):
             fields[name] = scores
         elif not np.isfinite(scores).all():

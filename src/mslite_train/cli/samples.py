@@ -24,8 +24,8 @@ from mslite_train.cli.tables import DELIMITERS, Cells, Dialect, Table, number_in
 from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array, Slot
 from mslite_train.runtime.base import facts_of
-from mslite_train.runtime.interface import rows_back, rows_first
-from mslite_train.runtime.legends import class_count
+from mslite_train.runtime.class_names import class_count
+from mslite_train.runtime.interface import batch_first, batch_restored
 from mslite_train.runtime.model import Model
 
 HELP = "a .csv or .tsv table, a folder of images, one .npz file, or a .npy file for each input"
@@ -107,7 +107,7 @@ def targets_of(model: TrainModel | Model) -> list[Target]:
 
 
 class Reader:
-    """`legend` starts as the model's, and gains what the first data names. Later data has to agree with it."""
+    """`metadata` starts as the model's, and gains what the first data names. Later data has to agree with it."""
 
     def __init__(self, options: argparse.Namespace, model: TrainModel | Model, *, labelled: bool) -> None:
         manifest, interface = facts_of(model)
@@ -117,9 +117,9 @@ class Reader:
         self._kinds = set[str]()
         # By output, the model's number for each class number of the data, where --class-names makes them differ.
         self.renumbered: dict[str, list[int]] = {}
-        self.legend, self._guessed = manifest.legend, tuple[str, ...]()
-        mean, std = tuple(options.mean or self.legend.mean), tuple(options.std or self.legend.std)
-        self.legend = replace(self.legend, mean=mean, std=std)
+        self.metadata, self._guessed = manifest.metadata, tuple[str, ...]()
+        mean, std = tuple(options.mean or self.metadata.mean), tuple(options.std or self.metadata.std)
+        self.metadata = replace(self.metadata, mean=mean, std=std)
         if options.class_names:
             self._name_classes(model, tuple(options.class_names))
 
@@ -128,26 +128,28 @@ class Reader:
         counts = {y.name: class_count(manifest, y) for y in model.outputs}
         counts = {name: count for name, count in counts.items() if name in manifest.classifiers} or counts
         fitting = [name for name, count in counts.items() if count == len(names)]
-        own = {name: Classes(classes) for name, classes in self.legend.class_names.items()}
+        own = {name: Classes(classes) for name, classes in self.metadata.class_names.items()}
         having = [name for name, classes in own.items() if None not in map(classes.find, names)]
         if len(chosen := having or fitting) != 1 or len(set(map(tidy, names))) < len(names):
             raise InputError(
                 f"--class-names needs a different name for each class of one output, got {listing(names)}. "
                 f"The numbers of classes are {counts}."
             )
-        output, known = chosen[0], self.legend.class_names
+        output, known = chosen[0], self.metadata.class_names
         merged = known[output] if having else merged_names(known.get(output, ()), names)
-        self.legend = replace(self.legend, class_names={**known, output: merged})
+        self.metadata = replace(self.metadata, class_names={**known, output: merged})
         numbers = [number for number in map(Classes(merged).find, names) if number is not None]
         if numbers != list(range(len(numbers))):
             self.renumbered[output] = numbers
 
     def class_called(self, text: str) -> str | int:
         """A class's name as the model has it, or its number. Text that is neither comes back as it is."""
-        for names in self.legend.class_names.values():
+        for names in self.metadata.class_names.values():
             if (number := Classes(names).find(text)) is not None:
                 return names[number]
-        if not text.isdecimal() or not all(Classes(names).takes_numbers for names in self.legend.class_names.values()):
+        if not text.isdecimal() or not all(
+            Classes(names).takes_numbers for names in self.metadata.class_names.values()
+        ):
             return text
         order = next(iter(self.renumbered.values()), [])
         return order[int(text)] if int(text) < len(order) else int(text)
@@ -156,7 +158,7 @@ class Reader:
         return len(paths) == 1 and os.path.isdir(paths[0]) and self._folder(paths[0]).has(splits.VAL)
 
     def _folder(self, path: str) -> ImageFolder:
-        return ImageFolder(path, {name for names in self.legend.class_names.values() for name in names})
+        return ImageFolder(path, {name for names in self.metadata.class_names.values() for name in names})
 
     def read(self, paths: Sequence[str], parts: Sequence[str], *, validation: bool = False) -> Samples:
         """`parts` are the splits to look for. Validation data need not have the sample weights."""
@@ -183,7 +185,7 @@ class Reader:
         if output := next(iter(self.renumbered), None):
             raise InputError(
                 f"--class-names cannot reorder the output {output!r}, whose classes are "
-                f"{listing(self.legend.class_names[output])}. Leave it out, or list them in that order."
+                f"{listing(self.metadata.class_names[output])}. Leave it out, or list them in that order."
             )
 
     def _in_order(self, features: Sequence[T], labels: Sequence[T]) -> list[T]:
@@ -191,14 +193,14 @@ class Reader:
         return [by_position[at] if at in by_position else next(rest) for at in range(len(features) + len(labels))]
 
     def _classes(self, cells: Sequence[str], target: Target, place: Callable[[int], str], decimal: str = ".") -> Array:
-        known = self.legend.class_names
+        known = self.metadata.class_names
         own = known.get(target.output, ())
         labels, names = class_numbers(cells, target, own, place, decimal)
         classes = Classes(names)
         if target.output in self.renumbered and all(classes.find(cell, decimal) is None for cell in set(cells)):
             return self._in_models_order(labels, target)
         if names and names != own:
-            self.legend = replace(self.legend, class_names={**known, target.output: names})
+            self.metadata = replace(self.metadata, class_names={**known, target.output: names})
             are_class_numbers = all(number_in(name, decimal) == at for at, name in enumerate(names))
             self._guessed = () if are_class_numbers else names
         return labels
@@ -213,7 +215,7 @@ class Reader:
             raise InputError(
                 f"--class-names lists the model's classes in another order, so the labels must be names, or one number "
                 f"from 0 to {len(order) - 1} for each sample. The model's are "
-                f"{listing(self.legend.class_names[target.output])}."
+                f"{listing(self.metadata.class_names[target.output])}."
             )
         return np.where(is_ignored, labels, np.take(order, labels.astype(int), mode="clip"))
 
@@ -221,7 +223,7 @@ class Reader:
         self, cells: Sequence[str], target: Target, place: Callable[[int], str], decimal: str = "."
     ) -> Array:
         """For cells of a file, which unlike a folder's name may stand for a missing label."""
-        check_none_is_missing(cells, self.legend.class_names.get(target.output, ()), place)
+        check_none_is_missing(cells, self.metadata.class_names.get(target.output, ()), place)
         return self._classes(cells, target, place, decimal)
 
     def _arrays(self, paths: Sequence[str], parts: Sequence[str], validation: bool) -> Samples:
@@ -249,7 +251,7 @@ class Reader:
             names = listing([slot.info.name for slot in self._features])
             raise InputError(f"{what} can fill one input, and the model has {names}. Pass arrays instead.")
         slot = self._features[0]
-        shape = rows_first(np.broadcast_to(0, np.abs(slot.info.shape)), slot.axis).shape
+        shape = batch_first(np.broadcast_to(0, np.abs(slot.info.shape)), slot.axis).shape
         if slot.axis is None or -1 in slot.info.shape[1:]:
             raise InputError(
                 f"{what} cannot fill {slot.info.name!r}, which has no batch or has open sizes. Pass arrays."
@@ -270,8 +272,8 @@ class Reader:
         else:
             files, classes = self._folder(paths[0]).labelled_images(parts)
             labels = [self._classes(classes, self._targets[0], lambda at: f"{files[at]}, by its folder")]
-        pixels = images.read_images(files, slot, self.legend.mean, self.legend.std)
-        arrays = self._in_order([rows_back(pixels, slot.axis)], labels)
+        pixels = images.read_images(files, slot, self.metadata.mean, self.metadata.std)
+        arrays = self._in_order([batch_restored(pixels, slot.axis)], labels)
         return Samples(arrays, set(map(os.path.realpath, files)), notes=[("file", files)])
 
     def _table(self, path: str, validation: bool) -> Samples:
@@ -282,12 +284,12 @@ class Reader:
         if not validation:
             table.places([name for name in options.ignore or () if not table.find(name)], "which --ignore names")
         taken = {*weights, *(at for name in options.ignore or () for at in table.find(name))}
-        groups = label_columns(table, options.label, self.legend, self._targets, taken) if self._targets else []
+        groups = label_columns(table, options.label, self.metadata, self._targets, taken) if self._targets else []
         labels = [at for group in groups for at in group]
-        features = feature_columns(table, math.prod(slot.info.shape[1:]), self.legend, {*taken, *labels})
+        features = feature_columns(table, math.prod(slot.info.shape[1:]), self.metadata, {*taken, *labels})
         if table.has_header:
             names = [tuple(table.columns[at] for at in places) for places in (features, labels)]
-            self.legend = replace(self.legend, columns=names[0], label_columns=names[1])
+            self.metadata = replace(self.metadata, columns=names[0], label_columns=names[1])
         others = [] if self._targets else sorted(set(range(len(table.columns))) - set(features))
         cells = table.cells([*features, *weights], [*labels, *others])
         arrays = [self._labels(table, cells, *pair) for pair in zip(groups, self._targets, strict=True)]
@@ -301,7 +303,7 @@ class Reader:
                 )
         values = values.astype(np.float32 if slot.info.dtype.kind == "f" else np.int64)
         return Samples(
-            self._in_order([rows_back(values.reshape(-1, *slot.info.shape[1:]), slot.axis)], arrays),
+            self._in_order([batch_restored(values.reshape(-1, *slot.info.shape[1:]), slot.axis)], arrays),
             {os.path.realpath(path)},
             cells.numbers[:, -1] if weights else None,
             [(table.columns[at], cells.texts[at]) for at in others],
@@ -313,7 +315,7 @@ class Reader:
             texts = cells.texts[column]
             return self._named_classes(texts, target, lambda at: table.place(cells.rows[at], column), decimal)
         numbers = [[table.number(cells.texts[at][n], row, at) for at in columns] for n, row in enumerate(cells.rows)]
-        return rows_back(self._in_models_order(np.reshape(numbers, (-1, *target.shape)), target), target.axis)
+        return batch_restored(self._in_models_order(np.reshape(numbers, (-1, *target.shape)), target), target.axis)
 
     def warn_of_a_guessed_order(self) -> None:
         if self._guessed:

@@ -16,8 +16,8 @@ from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.arguments import listing, whole_number
 from mslite_train.cli import common, samples, splits
 from mslite_train.errors import InputError
-from mslite_train.formats.msfile.manifest import Classifier, Legend
-from mslite_train.runtime import legends
+from mslite_train.formats.msfile.manifest import Classifier, Metadata
+from mslite_train.runtime import class_names
 from mslite_train.runtime.arrays import Array, Slot, TensorInfo
 from mslite_train.runtime.base import facts_of
 from mslite_train.runtime.model import Model
@@ -99,13 +99,13 @@ def _reader(options: argparse.Namespace, model: TrainModel) -> samples.Reader:
     """The data has to mean what it meant for the weights of a checkpoint."""
     from mslite_train.training import checkpoint
 
-    stored, trainer = Legend(), trainer_of(model)
+    stored, trainer = Metadata(), trainer_of(model)
     if options.checkpoint and options.resume != "never" and os.path.exists(options.checkpoint):
         with checkpoint.opened(options.checkpoint, trainer) as saved:
-            legends.adopt(trainer, stored := saved.legend)
+            class_names.adopt(trainer, stored := saved.metadata)
     reader = samples.Reader(options, model, labelled=True)
-    for name in ("class_names", "mean", "std") if stored != Legend() else ():
-        if getattr(reader.legend, name) != (own := getattr(trainer.manifest.legend, name)):
+    for name in ("class_names", "mean", "std") if stored != Metadata() else ():
+        if getattr(reader.metadata, name) != (own := getattr(trainer.manifest.metadata, name)):
             raise InputError(
                 f"--{name.replace('_', '-')} differs from the checkpoint's, which is {own or 'not set'}. "
                 "Leave it out, or pass --resume never."
@@ -154,7 +154,7 @@ def _fit(options: argparse.Namespace) -> None:
         validation_data = _validation_data(options, reader, data)
         reader.check_options_were_used()
         stopping = _early_stopping(options, validates=bool(validation_data or options.validation_split))
-        trainer_of(model).set_legend(reader.legend)
+        trainer_of(model).set_metadata(reader.metadata)
         results.check_model(model)
         if options.learning_rate is not None:
             model.learning_rate = options.learning_rate
@@ -187,7 +187,7 @@ def _fit(options: argparse.Namespace) -> None:
                 if stopper.has_trained:
                     results.rescue(model, "unfinished")
                 raise
-            trainer_of(model).set_legend(reader.legend)  # A checkpoint has put back its own, which may say less.
+            trainer_of(model).set_metadata(reader.metadata)  # A checkpoint has put back its own, which may say less.
             if not stopper.has_stopped:
                 results.write(model, history)
                 if results.is_unasked:
@@ -208,13 +208,13 @@ def _export_scores(model: Model, arrays: Sequence[Array], metrics: Sequence[str]
     if unknown := [name for name in metrics if name not in OF_CLASSES]:
         raise InputError(f"An exported classifier has the metrics {listing(OF_CLASSES)}, got {unknown[0]!r}.")
     (*features, labels), (output,) = arrays, model.outputs
-    classes = legends.class_count(facts_of(model)[0], output)
+    classes = class_names.class_count(facts_of(model)[0], output)
     feed = Feed(Slot(TensorInfo("labels", output.shape[:1], np.dtype(np.int64)), classes), axis=0, is_label=True)
     labels = feed.accept(labels)
     rows = [len(np.atleast_1d(array)) for array in (*features, labels)]
     if not len(labels) or rows[0] != len(labels):
         raise InputError(f"evaluate needs at least one sample, and a label for each. Got arrays of {rows} rows.")
-    judge = Judge(facts_of(model)[0].classifiers.get(output.name, Classifier(1, chances=False)))
+    judge = Judge(facts_of(model)[0].classifiers.get(output.name, Classifier(1, has_probabilities=False)))
     labels, scores = feed.convert(labels, None), np.asarray(model.predict(*features))
     return {name: OF_CLASSES[name](judge, labels, scores) for name in ("accuracy", *metrics)}
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from mslite_train.arguments import non_negative, whole_number
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import FLOAT, Array, Value, literal, need
+from mslite_train.compiler.ir import FLOAT, Array, Value, literal, require
 from mslite_train.compiler.passes.log_odds import log_odds, log_probabilities, safe_log, softmax_logits
 from mslite_train.compiler.passes.meaning import Kind, Meaning
 from mslite_train.errors import InputError, InputTypeError, ModelError
@@ -104,7 +104,7 @@ Named: TypeAlias = CrossEntropy | BinaryCrossEntropy | Huber | Focal
 
 def pinned(x: Value) -> Value:
     """The same tensor, which no rewrite looks through. A runtime predicts what its loss reads."""
-    return ops.stand_in(x, x)
+    return ops.straight_through(x, x)
 
 
 def cross_entropy(loss: CrossEntropy, output: Value, meaning: Meaning, labels: Value, axis: int) -> tuple[Value, Value]:
@@ -112,7 +112,7 @@ def cross_entropy(loss: CrossEntropy, output: Value, meaning: Meaning, labels: V
     classes, scores, takes_softmax = output.shape[axis], pinned(output), True
     if meaning.kind is Kind.PROBABILITIES:
         logits = softmax_logits(output, meaning)
-        scores = ops.stand_in(safe_log(scores), logits or log_probabilities(output, meaning))
+        scores = ops.straight_through(safe_log(scores), logits or log_probabilities(output, meaning))
         # A softmax of the logarithms gives the probabilities back only if these add up to 1.
         takes_softmax = logits is not None
     rows = ops.view(ops.move_axis(scores, axis, -1), -1, classes)
@@ -121,7 +121,7 @@ def cross_entropy(loss: CrossEntropy, output: Value, meaning: Meaning, labels: V
     scale, weight = literal(1, FLOAT), literal(1, FLOAT)
     if loss.weight is not None:
         weight = literal(loss.weight, FLOAT)
-        need(weight.size == classes, f"its output has {classes} classes, and weight has {weight.size} numbers")
+        require(weight.size == classes, f"its output has {classes} classes, and weight has {weight.size} numbers")
         scale = ops.view(ops.take(weight, known, axes=(0,)), *labels.shape)
     each = ops.cross_entropy(rows, known) if takes_softmax else -ops.gather_elements(rows, ops.view(known, -1, 1), 1)
     losses = ops.view(each, *labels.shape) * scale
@@ -129,7 +129,7 @@ def cross_entropy(loss: CrossEntropy, output: Value, meaning: Meaning, labels: V
         logarithms = ops.log_softmax(rows, axes=(1,)) if takes_softmax else rows
         spread = ops.reduce_mean(logarithms * weight, axes=(1,))
         losses = losses * (1 - smoothing) - ops.view(spread, *labels.shape) * smoothing
-    return ops.where(counted, losses, 0), ops.expand(ops.real(counted) * scale, labels.shape)
+    return ops.where(counted, losses, 0), ops.expand(ops.as_float(counted) * scale, labels.shape)
 
 
 def logits_of(output: Value, meaning: Meaning) -> Value:
@@ -141,7 +141,7 @@ def logits_of(output: Value, meaning: Meaning) -> Value:
         logits = ops.maximum(scores, -1e30) - safe_log(-ops.expm1(scores))
     else:
         logits = safe_log(scores) - safe_log(1 - scores, _EPSILON)
-    return ops.stand_in(logits, log_odds(output, meaning))
+    return ops.straight_through(logits, log_odds(output, meaning))
 
 
 def _binary_cross_entropy(loss: BinaryCrossEntropy, logits: Value, labels: Value) -> Value:
@@ -156,7 +156,7 @@ def _binary_cross_entropy(loss: BinaryCrossEntropy, logits: Value, labels: Value
 
 def _huber(loss: Huber, output: Value, labels: Value) -> Value:
     error, delta = output - labels, float(loss.delta)
-    slope = ops.stand_in(ops.clip(error, -delta, delta))
+    slope = ops.straight_through(ops.clip(error, -delta, delta))
     return slope * (error - slope * 0.5)
 
 
@@ -164,7 +164,7 @@ def _focal(loss: Focal, logits: Value, labels: Value) -> Value:
     losses = ops.binary_cross_entropy(logits, labels)
     if loss.gamma:  # At a miss of 0, a gamma below 1 would have an infinite slope.
         miss = labels * ops.sigmoid(-logits) + (1 - labels) * ops.sigmoid(logits)
-        losses = losses * ops.to_the(ops.clip(miss, 1e-30, 2), float(loss.gamma))
+        losses = losses * ops.constant_power(ops.clip(miss, 1e-30, 2), float(loss.gamma))
     return losses if loss.alpha is None else losses * (labels * (2 * float(loss.alpha) - 1) + (1 - float(loss.alpha)))
 
 

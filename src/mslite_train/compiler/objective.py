@@ -25,7 +25,7 @@ from mslite_train.compiler.ir import (
     Value,
     ancestors,
     constant,
-    need,
+    require,
     scope,
 )
 from mslite_train.compiler.ir.graph import Classifier
@@ -34,7 +34,7 @@ from mslite_train.compiler.passes.classes import class_axis
 from mslite_train.compiler.passes.log_odds import TINY
 from mslite_train.compiler.passes.meaning import Kind, Meaning, meaning_of
 from mslite_train.compiler.passes.step_masks import without_masked_steps
-from mslite_train.compiler.tracing import follows_the_rows, traced
+from mslite_train.compiler.tracing import is_per_sample, traced
 from mslite_train.errors import InputError, InputTypeError, ModelError
 from mslite_train.formats.msfile.manifest import BINARY, Manifest
 
@@ -191,7 +191,9 @@ def _check_classes_exclude_each_other(name: str, meaning: Meaning, axis: int) ->
             f"cross-entropy needs classes that exclude each other, and its output {name!r} has a probability of its "
             "own in each score, as from a sigmoid. Use loss='binary_cross_entropy', or num_classes= for a softmax"
         )
-    need(meaning.axis == axis, f"the softmax of its output {name!r} is along axis {meaning.axis}, and not axis {axis}")
+    require(
+        meaning.axis == axis, f"the softmax of its output {name!r} is along axis {meaning.axis}, and not axis {axis}"
+    )
 
 
 def _cross_entropy(goal: Goal, graph: Graph, outputs: tuple[str, ...]) -> Term:
@@ -203,7 +205,7 @@ def _cross_entropy(goal: Goal, graph: Graph, outputs: tuple[str, ...]) -> Term:
             axis = ops.axis_of(loss.axis, output.rank)
         else:
             axis = class_axis(output, batch_axis) if meaning.axis is None else meaning.axis
-        need(axis != batch_axis, f"axis {axis} of its output holds the batch, and so not the classes")
+        require(axis != batch_axis, f"axis {axis} of its output holds the batch, and so not the classes")
     if output.rank < 2 or output.shape[axis] < 2:
         raise ModelError(
             f"cross-entropy needs two classes or more for each row, and the output has the shape {output.shape}. "
@@ -265,7 +267,7 @@ def _function(goal: Goal, graph: Graph, outputs: tuple[str, ...]) -> Term:
     if counts:
         return _mean(goal, _row_means(masked, rows), _row_means(counts, rows), **facts)
     each = _shares(result, rows) if result.size < rows else _row_means(result, rows)
-    if each and follows_the_rows(each, *arguments):
+    if each and is_per_sample(each, *arguments):
         return _mean(goal, each, **facts)
     return Term(goal.kind, goal.factor, _row_means(result, 1), **facts)
 
@@ -280,7 +282,7 @@ def _row_means(x: Value, rows: int) -> Value:
 
 def _shares(y: Value, rows: int, depth: int = 0) -> Value | None:
     """For one number that is a mean or a sum over the rows, or adds such up: a value for each row, with that mean."""
-    if not y.varies:
+    if not y.depends_on_inputs:
         return ops.expand(ops.view(y, 1), (rows,))
     if depth > 32 or not y.op:
         return None
@@ -288,7 +290,7 @@ def _shares(y: Value, rows: int, depth: int = 0) -> Value | None:
     if y.op in (ops.reduce_mean, ops.reduce_sum) and x.size > 1:
         scale = x.size if y.op is ops.reduce_sum else 1
         return None if x.shape[0] % rows else _row_means(x, rows) * scale
-    varying = [x.varies for x in y.inputs]
+    varying = [x.depends_on_inputs for x in y.inputs]
     scales = (y.op is ops.multiply and not all(varying)) or (y.op is ops.divide and not varying[1])
     if not (scales or y.op in (ops.add, ops.subtract, ops.negative, ops.reshape)):
         return None

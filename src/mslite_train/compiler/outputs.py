@@ -37,7 +37,7 @@ def with_outputs(graph: Graph, wanted: Sequence[str] | None, goals: Sequence[Goa
             raise InputError(f"The model has no output {name!r}. {suggestion(name, graph.outputs)}")
         if y.dtype.kind != "f" or y in graph.inputs:
             raise ModelError(f"its output {name!r} is not float32 scores that a layer computes")
-        if not y.varies:
+        if not y.depends_on_inputs:
             raise ModelError("its output does not depend on its inputs")
     # Losses by name leave the outputs in the model's order. A function gets them in the order that was asked for.
     order = wanted if wanted and goals[0].output is None else graph.outputs

@@ -30,8 +30,8 @@ from mslite_train.compiler.outputs import kind_of_loss, new_heads, with_outputs,
 from mslite_train.compiler.passes import batch
 from mslite_train.compiler.passes.adapter_targets import adapters_for
 from mslite_train.compiler.passes.adapters import with_lora
-from mslite_train.compiler.passes.cleanup import without_dropout, without_repeats
-from mslite_train.compiler.passes.frozen import Coded, frozen_in_int8
+from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
+from mslite_train.compiler.passes.frozen import QuantizedWeight, frozen_in_int8
 from mslite_train.compiler.passes.gradients import gradients_of
 from mslite_train.compiler.passes.heads import with_new_head
 from mslite_train.compiler.passes.layout import without_transposes
@@ -43,7 +43,7 @@ from mslite_train.compiler.trials import network_of, with_sizes
 from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import InputError, ModelError
 from mslite_train.formats import msfile
-from mslite_train.formats.msfile.manifest import Adapters, Legend, Manifest
+from mslite_train.formats.msfile.manifest import Adapters, Manifest, Metadata
 from mslite_train.formats.msfile.repairs import repaired
 from mslite_train.system.files import Bytes, PathLike
 
@@ -61,12 +61,12 @@ def inference_file(
     """The file, and what the user should be warned of."""
     opened = open_source(source, augment=False)
     sizing = Sizing(opened, input_shapes, batch_axis)
-    if opened.as_it_is:
-        return msfile.write(resized(opened.as_it_is, list(sizing.closed(1).values()))), []
+    if opened.verbatim_graph:
+        return msfile.write(resized(opened.verbatim_graph, list(sizing.closed(1).values()))), []
     graph = sizing.for_inference()
-    legend = with_pixel_scaling(opened.legend, graph, folded=opened.folds_scaling)
+    metadata = with_pixel_scaling(opened.metadata, graph, folded=opened.folds_scaling)
     file = lower(without_transposes(without_dropout(graph)))
-    data = msfile.write(replace(manifest_of(file), legend=legend).attached_to(file), opened.release)
+    data = msfile.write(replace(manifest_of(file), metadata=metadata).attached_to(file), opened.release)
     return data, [opened.notice] if opened.notice else []
 
 
@@ -77,7 +77,7 @@ def resized(graph: msfile.Graph, shapes: Sequence[Shape]) -> msfile.Graph:
     if rows:
         inputs = {graph.tensors[index].name for index in graph.inputs}
         axes = {name: axis for name, axis in manifest_of(graph).batch_axes.items() if name in inputs}
-        graph = lower(without_dropout(batch.with_rows(Sizing(source_of(graph), None, axes).as_declared(), rows)))
+        graph = lower(without_dropout(batch.with_batch_size(Sizing(source_of(graph), None, axes).as_declared(), rows)))
     graph = with_workarounds(graph)
     msfile.check(graph)
     return graph
@@ -112,14 +112,14 @@ class Job:
     shapes: Mapping[str, Shape] = field(init=False)
     batch_axes: dict[str, int] = field(init=False)
     graph: Graph = field(init=False)
-    legend: Legend = field(init=False)
+    metadata: Metadata = field(init=False)
     heads: dict[str, int] = field(init=False)  # The number of classes of each new head.
     keeps_compiled_losses: bool = field(init=False)
     new_weights: set[str] = field(init=False)
     adapters: Adapters | None = field(init=False)
     trainable: set[Value] = field(init=False)
     groups: Groups = field(init=False)
-    int8_weights: dict[str, Coded] = field(init=False)
+    int8_weights: dict[str, QuantizedWeight] = field(init=False)
     file: msfile.Graph = field(init=False)
     why_static: str = field(init=False)  # Why the file takes only the sizes in `input_shapes`, if so.
     manifest: Manifest = field(init=False)
@@ -127,7 +127,7 @@ class Job:
 
 def training_file(source: PathLike | Bytes, job: Job) -> tuple[bytes, list[str]]:
     """The file, and what the user should be warned of."""
-    with ops.keeping_whole_slices(bool(job.input_shapes)):
+    with ops.keeping_full_slices(bool(job.input_shapes)):
         fed = job.input_shapes if isinstance(job.input_shapes, Mapping) else ()
         job.source = open_source(source, job.outputs or (), fed, augment=job.augment)
         for run_pass in (
@@ -174,7 +174,7 @@ def _build_network(job: Job) -> None:
     sizing = Sizing(job.source, job.input_shapes, job.batch_axis)
     graph = sizing.for_training(job.batch_size)
     job.graph, job.shapes = graph, sizing.closed(job.batch_size)
-    job.legend = with_pixel_scaling(job.source.legend, graph, folded=job.source.folds_scaling)
+    job.metadata = with_pixel_scaling(job.source.metadata, graph, folded=job.source.folds_scaling)
     job.batch_axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
 
 
@@ -191,14 +191,14 @@ def _choose_losses(job: Job) -> None:
 def _replace_heads(job: Job) -> None:
     job.graph, job.new_weights = _with_heads(job, job.graph)
     for name, classes in job.heads.items():
-        job.legend = job.legend.with_new_head(name, classes, keep=job.keep_head)
+        job.metadata = job.metadata.with_new_head(name, classes, keep=job.keep_head)
 
 
 def _with_heads(job: Job, graph: Graph) -> tuple[Graph, set[str]]:
     """Also gives the names of the new weights."""
     graph, new_weights = with_plain_endings(graph, job.goals), set[str]()
     for name, classes in job.heads.items():
-        kind, is_named = kind_of_loss(job.goals, name), name in job.source.legend.class_names
+        kind, is_named = kind_of_loss(job.goals, name), name in job.source.metadata.class_names
         graph, fresh = with_new_head(graph, name, classes, keep=job.keep_head, loss=kind, has_class_names=is_named)
         new_weights |= fresh
     return graph, new_weights
@@ -281,7 +281,7 @@ def training_graph(
     """With the loss, its gradients, and the updates of each group's parameters."""
     chosen = {x for _, parameters in groups for x in parameters}
     graph = in_training_mode(without_groups(network, training=True), chosen, freeze_statistics=freeze_statistics)
-    graph = without_repeats(without_transposes(with_loss(graph, goals, chosen)))
+    graph = without_common_subexpressions(without_transposes(with_loss(graph, goals, chosen)))
     assert graph.loss
     if not (gradients := gradients_of(graph.loss, chosen)):
         raise ModelError("its loss does not depend on any of the trainable parameters")
@@ -294,7 +294,7 @@ def _describe(job: Job) -> None:
     manifest, optimizers = with_options(manifest_of(job.file), job.goals), job.optimizers.values()
     job.manifest = replace(
         manifest,
-        legend=job.legend,
+        metadata=job.metadata,
         constraints={name: own for name, own in job.source.constraints.items() if name in manifest.gradients},
         nonlinear_updates=any(isinstance(own, KerasOptimizer) and not own.is_linear for own in optimizers),
         optimizer_settings=settings_of(optimizers),
@@ -307,7 +307,7 @@ def _store_network(job: Job) -> None:
     """Exports start from the network as the source had it."""
     constants = job.manifest.constants
     if can_be_stored(job.graph, job.file):
-        with ops.keeping_whole_slices(False):
+        with ops.keeping_full_slices(False):
             network = network_of(job.graph, job.source, job.shapes, partial(_network_at, job))
         job.manifest = replace(job.manifest, network=packed(network, job.file, list(constants)))
     if job.source.origin:

@@ -59,7 +59,7 @@ class Sizing:
             return None
         declared = self._source.shapes[name]
         changed = [
-            at for at, size in enumerate(shapes[name]) if size != declared[at] and not self._source.is_open(name, at)
+            at for at, size in enumerate(shapes[name]) if size != declared[at] and not self._source.is_dynamic(name, at)
         ]
         if name in self._axes:
             return self._axes[name] if self._axes[name] in changed else None
@@ -75,7 +75,7 @@ class Sizing:
         if axis is None:
             return build(shapes)
         with contextlib.suppress(ModelError):
-            if batch.batched_along(direct := build(shapes), axis, self._axes).rows_apart:
+            if batch.batched_along(direct := build(shapes), axis, self._axes).batch_independent:
                 return direct
         first = next(name for name, shape in shapes.items() if shape)
         old, new = self._source.shapes[first][axis], shapes[first][axis]
@@ -86,8 +86,8 @@ class Sizing:
             for name, shape in shapes.items()
         }
         model = batch.batched_along(build(stored), axis, self._axes)
-        if model.rows_apart is not None:
-            grown = batch.with_rows(model, new)
+        if model.batch_independent is not None:
+            grown = batch.with_batch_size(model, new)
             if all(x.shape == shapes[x.name] for x in grown.inputs):
                 return grown
         direct = build(shapes)
@@ -104,9 +104,9 @@ class Sizing:
         first = next((x for x in graph.inputs if x.rank), None)
         found = batch.batched_along(graph, self._axes.get(first.name, 0) if first else 0, self._axes)
         settled = not first or first.name in self._axes or (first.shape[0] == rows and not batch.mixes_rows(found))
-        if first and found.rows_apart is None and not settled:
+        if first and found.batch_independent is None and not settled:
             trials = {axis: batch.batched_along(graph, axis, self._axes) for axis in range(1, first.rank)}
-            others = [axis for axis, trial in trials.items() if trial.rows_apart]
+            others = [axis for axis, trial in trials.items() if trial.batch_independent]
             likely = [
                 axis
                 for axis in range(first.rank)
@@ -142,7 +142,7 @@ class Sizing:
         """Built again, with `rows` along those batch axes of `model` that the source leaves open."""
         shapes = self.closed(rows)
         for name, axis in model.batch_axes.items():
-            if name in shapes and self._source.is_open(name, axis):
+            if name in shapes and self._source.is_dynamic(name, axis):
                 shapes[name] = (*shapes[name][:axis], rows, *shapes[name][axis + 1 :])
         if all(x.shape == shapes[x.name] for x in model.inputs):
             return model
@@ -151,11 +151,11 @@ class Sizing:
 
     def for_training(self, rows: int) -> Graph:
         graph = self._at(self._batched(self._built(self.closed(rows)), rows), rows)
-        old = batch.rows_of(graph)
+        old = batch.batch_size_of(graph)
         if old == rows or not graph.batch_axes:
-            return graph if graph.rows_apart is None else batch.with_rows(graph, old)
+            return graph if graph.batch_independent is None else batch.with_batch_size(graph, old)
         try:
-            return batch.with_rows(graph, rows)
+            return batch.with_batch_size(graph, rows)
         except ModelError as error:
             raise ModelError(
                 f"its batch size of {old} cannot be changed to {rows}: {error}. "
@@ -169,12 +169,12 @@ class Sizing:
             with contextlib.suppress(ModelError):  # A source may leave its batch size open, and fit only one.
                 several = self._source.build(self.closed(3))
         graph = self._one_row_of(self._batched(several, None)) if several else self.as_declared()
-        return graph if graph.rows_apart is None else batch.with_rows(graph, batch.rows_of(graph))
+        return graph if graph.batch_independent is None else batch.with_batch_size(graph, batch.batch_size_of(graph))
 
     def _one_row_of(self, several: Graph) -> Graph:
         one = self._at(several, 1)
         with contextlib.suppress(UnsupportedError):  # Native nodes take the batch first.
-            proven = several.rows_apart and _numbers_in(several) == _numbers_in(self._at(several, 2))
+            proven = several.batch_independent and _numbers_in(several) == _numbers_in(self._at(several, 2))
             if not (proven or batch.agree_row_by_row(one, several)):
                 raise self._open_axis_is_no_batch(next(iter(self._open)))
         return one
@@ -182,7 +182,7 @@ class Sizing:
 
 def _implied(source: Source, given: Mapping[str, Shape]) -> dict[str, Shape]:
     """Such as a mask's shape, whose axes are named as those of its text are."""
-    axes = source.open_axes
+    axes = source.dynamic_axes
     sizes = {label: n for name in axes.keys() & given for label, n in zip(axes[name], given[name], strict=True)}
     return {
         name: tuple(sizes[label] if label else size for label, size in zip(labels, source.shapes[name], strict=True))
@@ -193,7 +193,7 @@ def _implied(source: Source, given: Mapping[str, Shape]) -> dict[str, Shape]:
 
 def _numbers_in(graph: Graph) -> list[str]:
     """They differ between two batch sizes if the graph computes with its batch size."""
-    literals = (x.known for y in graph.values() for x in y.inputs if x.known is not None and x.size)
+    literals = (x.literal_data for y in graph.values() for x in y.inputs if x.literal_data is not None and x.size)
     return [f"{data.min()} {data.max()}" for data in literals]
 
 

@@ -17,6 +17,6 @@ def with_workarounds(graph: Graph) -> Graph:
     suspects = rough_tanh_nodes(graph) if is_own else range(len(graph.nodes))
     if not suspects:
         return graph
-    from mslite_train.compiler.backends.ms.foreign import mended  # Our own files open sooner without it.
+    from mslite_train.compiler.backends.ms.foreign import with_node_workarounds  # Our own files open sooner without it.
 
-    return mended(graph, suspects)
+    return with_node_workarounds(graph, suspects)

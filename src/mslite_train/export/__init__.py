@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.backends.open_sizes import Closed, merged, with_sizes_checked
+from mslite_train.compiler.backends.dynamic_sizes import StaticSizeError, merged, with_sizes_checked
 from mslite_train.compiler.backends.program import Labels, Program, Sizes
 from mslite_train.compiler.frontends.network import Network
 from mslite_train.compiler.ir import Graph, Role
 from mslite_train.compiler.ops.reductions import with_sizes
-from mslite_train.compiler.passes.batch import rows_of
+from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.errors import DivergenceError, InputError, ModelError, UnsupportedError
 from mslite_train.export import calibration
 from mslite_train.export.cleaning import Cleaner
@@ -111,7 +111,7 @@ def _attempts(network: Network, options: Options) -> Iterator[tuple[Sizes, Seque
     rows = 1 if options.format == "c" else options.batch_size
     fixed = at_rows(network, rows) if rows else network.own
     if options.format == "c" and not fixed:
-        raise ModelError(f"it takes only batches of {rows_of(network.own)} rows, and C runs one sample")
+        raise ModelError(f"it takes only batches of {batch_size_of(network.own)} rows, and C runs one sample")
     # Microcontrollers cannot compute with sizes.
     is_static = fixed and rows and options.format in ("c", "tflite")
     if network.sizes and not is_static and (fixed or network.batches):
@@ -119,7 +119,7 @@ def _attempts(network: Network, options: Options) -> Iterator[tuple[Sizes, Seque
     if not (fixed and rows and options.format != "ms") and (batches := other_batches(network)):
         yield Sizes.OPEN_BATCH, batches
     if not fixed:
-        raise ModelError(f"its batch size of {rows_of(network.own)} cannot be changed to {rows}")
+        raise ModelError(f"its batch size of {batch_size_of(network.own)} cannot be changed to {rows}")
     yield Sizes.FIXED, [fixed]
 
 
@@ -138,7 +138,7 @@ def _labels(network: Network, graphs: Sequence[Graph], *, batch: bool) -> list[L
 def program_of(network: Network, target: Target, options: Options) -> tuple[Program, list[str]]:
     """Also gives what the user should be warned of."""
     own, clean, reasons = network.own, Cleaner(options.format, options.quantize), list[str]()
-    rows = options.batch_size or (1 if options.format == "tflite" else rows_of(own))
+    rows = options.batch_size or (1 if options.format == "tflite" else batch_size_of(own))
     for sizes, graphs in _attempts(network, options):
         try:
             cleaned, cautions = calibration.quantized(graphs[0], [*map(clean, graphs)], clean.memo, options)
@@ -146,13 +146,13 @@ def program_of(network: Network, target: Target, options: Options) -> tuple[Prog
             program = programs[0]
             if sizes is not Sizes.FIXED and target.dialect:
                 labels = _labels(network, graphs, batch=options.format == "ms" or not options.batch_size)
-                batch = tuple(map(rows_of, graphs))
+                batch = tuple(map(batch_size_of, graphs))
                 defaults = [
                     with_sizes(x.shape, [own.batch_axes.get(x.name, -1)], [rows if len(set(batch)) > 1 else batch[0]])
                     for x in own.inputs
                 ]
                 program = merged(programs, target.dialect, labels, defaults, batch)
-        except Closed as reason:
+        except StaticSizeError as reason:
             reasons.append(str(reason))
             continue
         if options.format == "c" or (options.batch_size and options.format == "tflite"):

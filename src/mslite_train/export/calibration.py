@@ -10,18 +10,18 @@ import numpy as np
 
 from mslite_train.arguments import as_array
 from mslite_train.compiler import ops
+from mslite_train.compiler.backends.dynamic_sizes import StaticSizeError
 from mslite_train.compiler.backends.ms import lower
-from mslite_train.compiler.backends.open_sizes import Closed
 from mslite_train.compiler.ir import Array, Graph, Op, Value
 from mslite_train.compiler.passes import quantization
-from mslite_train.compiler.passes.batch import rows_of
+from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.folding import Memo
 from mslite_train.errors import InputError
 from mslite_train.export.options import Options
 from mslite_train.formats import msfile
 from mslite_train.runtime.arrays import check_finite, converted, shaped, spread
 from mslite_train.runtime.base import facts_of
-from mslite_train.runtime.interface import rows_back, rows_first
+from mslite_train.runtime.interface import batch_first, batch_restored
 from mslite_train.runtime.model import Model
 
 LOG = logging.getLogger("mslite_train.export")
@@ -38,7 +38,7 @@ def quantized(
     if samples and options.quantize == "full":
         ends, measured = samples.ranges(graphs[0]), [quantization.measured(graph) for graph in graphs]
         if any([x.op for x in values] != [x.op for x in measured[0]] for values in measured):
-            raise Closed("its layers are not the same at every size")
+            raise StaticSizeError("its layers are not the same at every size")
         graphs = [
             quantization.in_int8(graph, dict(zip(values, ends, strict=True)), memo, plain_scales=options.plain_scales)
             for graph, values in zip(graphs, measured, strict=True)
@@ -57,10 +57,10 @@ class _Samples:
         with _opened(graph) as model:
             self._slots = slots = facts_of(model)[1].slots
         listed = spread(given if isinstance(given, tuple) else [given], slots, "calibration")
-        self._arrays, self._rows = list[Array](), rows_of(graph)
+        self._arrays, self._rows = list[Array](), batch_size_of(graph)
         for item, slot in zip(listed, slots, strict=True):
             try:
-                array = rows_first(shaped(as_array(item, slot), slot, any_rows=True), slot.axis)
+                array = batch_first(shaped(as_array(item, slot), slot, any_rows=True), slot.axis)
                 self._arrays.append(array := converted(array, slot))
                 check_finite(array, slot)
             except InputError as error:
@@ -76,7 +76,7 @@ class _Samples:
             for start in range(0, self.count, self._rows):
                 rows = np.arange(start, start + self._rows) % self.count
                 pairs = zip(self._arrays, self._slots, strict=True)
-                found = model.predict(*(a if s.axis is None else rows_back(a[rows], s.axis) for a, s in pairs))
+                found = model.predict(*(a if s.axis is None else batch_restored(a[rows], s.axis) for a, s in pairs))
                 yield found if isinstance(found, tuple) else (found,)
 
     def ranges(self, graph: Graph) -> list[tuple[float, float]]:
@@ -87,7 +87,7 @@ class _Samples:
 
         outputs = {"least": extremes(ops.reduce_min), "greatest": extremes(ops.reduce_max)}
         axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
-        found = np.array([*self.results(replace(graph, outputs=outputs, batch_axes=axes, rows_apart=False))])
+        found = np.array([*self.results(replace(graph, outputs=outputs, batch_axes=axes, batch_independent=False))])
         return list(zip(found[:, 0].min(0).tolist(), found[:, 1].max(0).tolist(), strict=True))
 
 
@@ -96,7 +96,7 @@ def _drift(before: Graph, after: Graph, samples: _Samples) -> Iterator[str]:
     sums = {name: np.zeros(6) for name in before.outputs}
     for wanted, got in zip(samples.results(before), samples.results(quantization.simulated(after)), strict=True):
         for name, a, b in zip(sums, wanted, got, strict=True):
-            old, new = (np.atleast_1d(rows_first(x, before.batch_axes.get(name))).astype(float) for x in (a, b))
+            old, new = (np.atleast_1d(batch_first(x, before.batch_axes.get(name))).astype(float) for x in (a, b))
             changed = old.argmax(1) != new.argmax(1) if old.ndim == 2 and old.shape[1] > 1 else np.zeros(0)
             sums[name] += (
                 np.square(new - old).sum(),

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import compositions
-from mslite_train.compiler.backends.integers import in_32_bits
+from mslite_train.compiler.backends.integers import with_int32
 from mslite_train.compiler.ir import Graph, rewrite
 from mslite_train.compiler.passes import folding, layout
 from mslite_train.compiler.passes.adapters import with_adapters_merged
-from mslite_train.compiler.passes.cleanup import without_dropout, without_repeats
+from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
 from mslite_train.compiler.passes.layers import with_layers_together
 
 
@@ -23,11 +23,11 @@ class Cleaner:
     def __call__(self, graph: Graph) -> Graph:
         graph = with_adapters_merged(without_dropout(graph))
         if self._kind != "ms":  # That one can go on training, and its backend sees to the types.
-            graph, ranges = in_32_bits(folding.as_floats(folding.without_detaches(graph)))
+            graph, ranges = with_int32(folding.as_floats(folding.without_detaches(graph)))
             graph = rewrite(graph, given={x: replace(x, attrs={"range": ends[:2]}) for x, ends in ranges.items()})
         if self._quantize == "full":
             graph = rewrite(graph, lambda y, x: compositions.hard_sigmoid(y, *x) if y.op is ops.hard_sigmoid else None)
-        graph = layout.without_transposes(without_repeats(graph))
+        graph = layout.without_transposes(without_common_subexpressions(graph))
         # The others keep a dense layer's weights as they were, under their names.
         final = self._kind in ("tflite", "c")
         graph = layout.with_dense_rows(layout.with_flattening_in_place(graph)) if final else graph

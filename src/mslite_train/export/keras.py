@@ -10,22 +10,22 @@ import numpy as np
 from mslite_train.compiler.backends.keras import swap_last_activation, with_weights, write
 from mslite_train.compiler.frontends.keras.archive import Archive, need_h5py, unpacked
 from mslite_train.compiler.frontends.keras.source import source_of
-from mslite_train.compiler.ir import Array, Graph, evaluate, need
+from mslite_train.compiler.ir import Array, Graph, evaluate, require
 from mslite_train.compiler.lora import DOWN, UP
 from mslite_train.errors import ModelError
 from mslite_train.export.networks import at_rows, network_of
-from mslite_train.formats.msfile.manifest import DAMAGE, Adapters
+from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, Adapters
 from mslite_train.runtime import weights
 from mslite_train.runtime.trainer import Trainer
 
 
 def keras_file(trainer: Trainer, kind: str) -> bytes:
-    need(trainer.manifest.origin, "it was not made from a Keras file. Export it as .tflite or .onnx")
+    require(trainer.manifest.origin, "it was not made from a Keras file. Export it as .tflite or .onnx")
     need_h5py()
     try:
         archive = unpacked(trainer.manifest.origin)
-        need(archive.kind == kind, f"it was made from a .{archive.kind} file, so export that. Keras converts it")
-        archive.legend = trainer.manifest.legend
+        require(archive.kind == kind, f"it was made from a .{archive.kind} file, so export that. Keras converts it")
+        archive.metadata = trainer.manifest.metadata
         names = weights.names_of(trainer, "parameter", "statistic", "buffer")
         arrays = {name: weights.view_of(trainer, name) for name in names}
         network = network_of(trainer, None)
@@ -34,7 +34,7 @@ def keras_file(trainer: Trainer, kind: str) -> bytes:
             arrays |= _merged(arrays, adapters)
         if with_weights(archive, arrays, _rank_of_features(network.own)) or adapters:
             graph = at_rows(network, 1) or network.own
-            need(
+            require(
                 _computes(archive, graph) or (swap_last_activation(archive) and _computes(archive, graph)),
                 "its adapters cannot be merged into Keras's layers. Export it as .tflite or .onnx"
                 if adapters
@@ -43,7 +43,7 @@ def keras_file(trainer: Trainer, kind: str) -> bytes:
         return write(archive)
     except ModelError:
         raise
-    except DAMAGE:
+    except DAMAGE_ERRORS:
         raise ModelError("the Keras model in its manifest is damaged") from None
 
 
@@ -58,7 +58,7 @@ def _merged(arrays: Mapping[str, Array], adapters: Adapters) -> dict[str, Array]
 
 def _rank_of_features(graph: Graph) -> int:
     """Of what a head that was added pools."""
-    return max((y.rank for y in graph.values() if y.op and y.layer == "head" and y.varies), default=2)
+    return max((y.rank for y in graph.values() if y.op and y.layer == "head" and y.depends_on_inputs), default=2)
 
 
 def _computes(archive: Archive, graph: Graph) -> bool:

@@ -25,7 +25,10 @@ def network_of(trainer: Trainer, outputs: Sequence[str] | None) -> Network:
         network = unpacked(trainer.manifest.network, trainer.snapshot())
         if outputs is None:
             return network
-        own, known = _ending_at(network.own, outputs), [*(y.name for y in network.own.values() if y.op and y.varies)]
+        own, known = (
+            _ending_at(network.own, outputs),
+            [*(y.name for y in network.own.values() if y.op and y.depends_on_inputs)],
+        )
         if own:
             batches, sizes = ([_ending_at(g, outputs) for g in side] for side in (network.batches, network.sizes))
             batches, sizes = (side if all(side) else [] for side in (batches, sizes))
@@ -40,23 +43,23 @@ def network_of(trainer: Trainer, outputs: Sequence[str] | None) -> Network:
 
 def _ending_at(graph: Graph, names: Sequence[str]) -> Graph | None:
     known = {y.name: y for y in graph.values() if y.op} | dict(graph.outputs)
-    if not all(name in known and known[name].varies for name in names):
+    if not all(name in known and known[name].depends_on_inputs for name in names):
         return None
     outputs = {name: known[name] for name in names}
     read = set(ancestors(outputs.values()))
     inputs = tuple(x for x in graph.inputs if x in read)
     axes = {x.name: graph.batch_axes[x.name] for x in inputs if x.name in graph.batch_axes}
     first = next((x.name for x in inputs if x.rank), "")
-    graph = replace(graph, inputs=inputs, outputs=outputs, batch_axes=axes, rows_apart=None)
+    graph = replace(graph, inputs=inputs, outputs=outputs, batch_axes=axes, batch_independent=None)
     return batch.batched_along(graph, axes[first], axes) if first in axes else graph
 
 
 def at_rows(network: Network, rows: int) -> Graph | None:
     for graph in (network.own, *network.batches):
-        if batch.rows_of(graph) == rows:
+        if batch.batch_size_of(graph) == rows:
             return graph
-    with contextlib.suppress(batch.Mixed):
-        return batch.with_rows(network.batches[0] if network.batches else network.own, rows)
+    with contextlib.suppress(batch.MixesSamples):
+        return batch.with_batch_size(network.batches[0] if network.batches else network.own, rows)
     return None
 
 

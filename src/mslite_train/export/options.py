@@ -8,8 +8,8 @@ from typing import Literal
 
 from mslite_train.arguments import check_flag, listing, whole_number
 from mslite_train.compiler.backends import c, tflite
+from mslite_train.compiler.backends.dynamic_sizes import Dialect
 from mslite_train.compiler.backends.ms import export as ms
-from mslite_train.compiler.backends.open_sizes import Dialect
 from mslite_train.compiler.backends.program import Program, Sizes
 from mslite_train.compiler.ir import Graph
 from mslite_train.errors import InputError

@@ -36,7 +36,7 @@ class OpenModel:
     @property
     def class_names(self) -> list[str] | dict[str, list[str]] | None:
         """The names of the classes, if they were set. A model with several outputs has a dict by output name."""
-        found = {name: list(classes) for name, classes in self._manifest.legend.class_names.items()}
+        found = {name: list(classes) for name, classes in self._manifest.metadata.class_names.items()}
         chosen = {info.name: found[info.name] for info in self.outputs if info.name in found}
         return (chosen if len(self.outputs) > 1 else next(iter(chosen.values()))) if chosen else None
 

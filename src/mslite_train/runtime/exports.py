@@ -45,12 +45,14 @@ def inference_model(trainer: Trainer, *, quantize: bool, outputs: Sequence[str] 
         return data
     manifest = trainer.manifest
     # Only the predictions are known to hold the rows one after the other.
-    apart = manifest.rows_apart and set(outputs or ()) <= set(manifest.predictions)
+    apart = manifest.batch_independent and set(outputs or ()) <= set(manifest.predictions)
     constants = {**manifest.constants, **_folded(trainer, graph)}
     order = list(outputs or manifest.predictions)
     if sorted(order) == sorted(places := {graph.tensors[index].name: index for index in graph.outputs}):
         graph = replace(graph, outputs=tuple(places[name] for name in order), subgraphs=())
-    return msfile.write(replace(manifest.for_inference(), constants=constants, rows_apart=apart).attached_to(graph))
+    return msfile.write(
+        replace(manifest.for_inference(), constants=constants, batch_independent=apart).attached_to(graph)
+    )
 
 
 @contextlib.contextmanager

@@ -121,7 +121,7 @@ def gradients(trainer: Trainer, batch: Sequence[Array], sized: Sized | None) -> 
 
     def read(name: str) -> Array:
         stored = session.results[_SCOPE + name].read().reshape(session.constant(name).shape)
-        return np.require(weights.as_users_have_it(stored, trainer.manifest.constants[name]), None, "C")
+        return np.require(weights.in_user_layout(stored, trainer.manifest.constants[name]), None, "C")
 
     return {name: read(name) for name in names}
 
@@ -141,7 +141,7 @@ def apply_gradients(trainer: Trainer, given: Mapping[str, object]) -> None:
         trainer.helpers["updates"] = trainer.build(_second_half(trainer), loss=_IDLE)
     session = trainer.helpers["updates"]
     for name, array, target in zip(names, arrays, session.inputs, strict=False):
-        weights.as_users_have_it(target, trainer.manifest.constants[name])[...] = array
+        weights.in_user_layout(target, trainer.manifest.constants[name])[...] = array
     trainer.flush()
     changing = [name for name in trainer.changing() if name in session.constant_names]
     _copy(trainer.state(), session, changing)

@@ -27,11 +27,11 @@ def describe(tensors: Iterable[capi.Tensor]) -> tuple[TensorInfo, ...]:
     return tuple(TensorInfo(tensor.name, tensor.shape, tensor.dtype) for tensor in tensors)
 
 
-def rows_first(array: Array, axis: int | None) -> Array:
+def batch_first(array: Array, axis: int | None) -> Array:
     return np.moveaxis(array, axis, 0) if axis else array
 
 
-def rows_back(array: Array, axis: int | None) -> Array:
+def batch_restored(array: Array, axis: int | None) -> Array:
     return np.moveaxis(array, 0, axis) if axis else array
 
 
@@ -53,7 +53,7 @@ class Interface:
         self.sizes = sizes
         self.sized: Sized | None = None
         self.inputs, self.outputs, self.features = inputs, outputs, features
-        self._graph, self._rows_apart = graph, manifest.rows_apart
+        self._graph, self._rows_apart = graph, manifest.batch_independent
         axes, limits = manifest.batch_axes, index_limits(graph)
         self.batch_size = next((info.shape[axes[info.name]] for info in inputs if info.name in axes), 1)
         self.output_axes = [axes.get(info.name, 0) for info in outputs]
@@ -114,7 +114,7 @@ class Interface:
         """Call `run` on full batches and join what it returns. Each gets all of an input without a batch axis."""
         size, slots = self.batch_size, [self.slots[position] for position in self.features]
         arrays = [
-            rows_first(shaped(as_array(x, slot), slot, any_rows=True), slot.axis)
+            batch_first(shaped(as_array(x, slot), slot, any_rows=True), slot.axis)
             for x, slot in zip(given, slots, strict=True)
         ]
         counts = [len(array) for array, slot in zip(arrays, slots, strict=True) if slot.axis is not None] or [size]
@@ -133,8 +133,8 @@ class Interface:
 
         def outputs_of(batch: list[Array]) -> list[Array]:
             self._check_for_nan(batch)
-            outputs = run([rows_back(array, slot.axis) for array, slot in zip(batch, slots, strict=True)])
-            return list(map(rows_first, outputs, self.output_axes))
+            outputs = run([batch_restored(array, slot.axis) for array, slot in zip(batch, slots, strict=True)])
+            return list(map(batch_first, outputs, self.output_axes))
 
         results = first = outputs_of(batch := batch_from(0))
         if count != size:
@@ -150,7 +150,7 @@ class Interface:
                 for result, y in zip(results, outputs_of(batch_from(start)) if start else first, strict=True):
                     part = result[len(y) // size * start :][: len(y)]
                     part[...] = y[: len(part)]
-        results = list(map(rows_back, results, self.output_axes))
+        results = list(map(batch_restored, results, self.output_axes))
         return results[0] if len(results) == 1 else tuple(results)
 
     def _check_for_nan(self, batch: list[Array]) -> None:

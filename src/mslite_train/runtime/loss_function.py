@@ -10,7 +10,7 @@ import numpy as np
 
 from mslite_train.compiler import ir, ops
 from mslite_train.compiler.frontends.ms.lifting import Lifter
-from mslite_train.compiler.passes.batch import Mixed, Stripe, stripe_of
+from mslite_train.compiler.passes.batch import BatchLayout, MixesSamples, batch_layout_of
 from mslite_train.errors import ModelError, UnsupportedError
 from mslite_train.formats.msfile import Graph, Node
 from mslite_train.formats.msfile.edits import without_values
@@ -62,7 +62,7 @@ def _in_one_pass(y: ir.Value, inputs: tuple[ir.Value, ...]) -> ir.Value | None:
         return None
     places = places.inputs[0] if places.op is ops.index else places
     starts = np.arange(0, chances.size, chances.shape[1])
-    by_row = places.op is ops.add and np.array_equal(np.asarray(places.inputs[1].known), starts)
+    by_row = places.op is ops.add and np.array_equal(np.asarray(places.inputs[1].literal_data), starts)
     return -ops.cross_entropy(chances.inputs[0], places.inputs[0]) if by_row else None
 
 
@@ -142,7 +142,7 @@ class LossFunction(LossNodes):
         batched = [(x, axis) for x, axis in zip(self._sources, self.axes, strict=True) if axis is not None]
         if any(not x.shape or x.shape[axis] % rows for x, axis in batched):
             raise _unknown("its outputs are not one for each row")
-        stripes = {x: Stripe(axis, x.shape[axis] // rows) for x, axis in batched}
+        stripes = {x: BatchLayout(axis, x.shape[axis] // rows) for x, axis in batched}
         for y in ir.ancestors(self._wanted[:1]) if rows > 1 else ():
             varying = [at for at, x in enumerate(y.inputs) if x in stripes or x in pooled]
             if pooled.intersection(y.inputs):
@@ -152,8 +152,8 @@ class LossFunction(LossNodes):
                 pooled.add(y)
             elif varying:
                 try:
-                    stripes[y] = stripe_of(y, stripes, rows)
-                except Mixed:
+                    stripes[y] = batch_layout_of(y, stripes, rows)
+                except MixesSamples:
                     if y.op not in _LINEAR:
                         raise _unknown(f"the {y} works across the batch") from None
                     pooled.add(y)

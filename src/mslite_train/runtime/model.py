@@ -73,7 +73,7 @@ class Model(OpenModel):
         """With -1 along the axes that an export has left open, but for the batch."""
 
         def opened(slot: Slot) -> Slot:
-            labels = self._manifest.open_axes.get(slot.info.name, ())
+            labels = self._manifest.dynamic_axes.get(slot.info.name, ())
             axes = {axis for axis, label in enumerate(labels) if label and axis != slot.axis}
             shape = tuple(-1 if axis in axes else size for axis, size in enumerate(slot.info.shape))
             return replace(slot, info=replace(slot.info, shape=shape))
@@ -128,7 +128,7 @@ class Model(OpenModel):
         for array, slot, current in zip(arrays, slots, self.inputs, strict=True):
             declared = slot.info.shape
             sizes = [max(got, 1) if size == -1 else size for got, size in zip(array.shape, declared, strict=True)]
-            if declared[:1] == (-1,) and slot.info.name not in self._manifest.open_axes:
+            if declared[:1] == (-1,) and slot.info.name not in self._manifest.dynamic_axes:
                 # Memory grows with the batch, and any batch size serves any number of rows.
                 sizes[0] = max(min(sizes[0], 32), current.shape[0])
             shapes.append(tuple(sizes))

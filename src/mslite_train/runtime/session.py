@@ -16,7 +16,7 @@ from mslite_train.errors import ModelError, NativeError
 from mslite_train.formats.msfile.roles import Roles, changing_weights
 from mslite_train.formats.msfile.sizes import Sized, Sizes
 from mslite_train.runtime.arrays import Array
-from mslite_train.runtime.lending import Base
+from mslite_train.runtime.frozen_base import Base
 from mslite_train.system import mapped
 
 _MOST_BYTES_TO_COPY = 2**24

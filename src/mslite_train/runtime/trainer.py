@@ -21,7 +21,7 @@ from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import ClosedError, DivergenceError, InputError, ModelError, UnsupportedError
 from mslite_train.formats.msfile import Graph, edits, load, write
 from mslite_train.formats.msfile.enums import FLOAT32
-from mslite_train.formats.msfile.manifest import PREFIX, Legend, Manifest
+from mslite_train.formats.msfile.manifest import PREFIX, Manifest, Metadata
 from mslite_train.formats.msfile.repairs import REPAIR_SCOPES, repaired
 from mslite_train.formats.msfile.roles import (
     CONVOLUTIONS,
@@ -34,9 +34,9 @@ from mslite_train.formats.msfile.sizes import Sized, Sizes
 from mslite_train.runtime import batch_norms, masks
 from mslite_train.runtime.arrays import Array, is_finite
 from mslite_train.runtime.counts import Counts
+from mslite_train.runtime.frozen_base import Base, with_data, without_lent
 from mslite_train.runtime.hazards import check_official_library_can_train
 from mslite_train.runtime.interface import Interface, describe
-from mslite_train.runtime.lending import Base, with_data, without_lent
 from mslite_train.runtime.rates import Rates
 from mslite_train.runtime.session import BuildOptions, Session
 from mslite_train.runtime.unshifted import check_labels_are_shifted
@@ -106,7 +106,7 @@ class Trainer:
         if self.manifest.terms:
             self._options = replace(self._options, loss_names=LOSS_NAMES)
         self.roles = find_roles(safe, self.manifest)
-        if self.manifest.has_a_base and runtime().is_bridge:
+        if self.manifest.has_frozen_base and runtime().is_bridge:
             self._base = Base(safe, self.manifest, data, None if keep_bytes else path_of(source))
             self._options = replace(self._options, lent=self._base.weights, base=self._base)
         try:
@@ -199,8 +199,8 @@ class Trainer:
             self.manifest = manifest
             self.graph = manifest.attached_to(self.graph)
 
-    def set_legend(self, legend: Legend) -> None:
-        self.set_manifest(replace(self.manifest, legend=legend))
+    def set_metadata(self, metadata: Metadata) -> None:
+        self.set_manifest(replace(self.manifest, metadata=metadata))
 
     def drop_helpers(self) -> None:
         while self.helpers:

@@ -77,17 +77,15 @@ def stored_parts(trainer: Trainer, name: str) -> list[Array]:
 
 
 def shape_of(trainer: Trainer, name: str) -> tuple[int, ...]:
-    return as_users_have_it(stored_parts(trainer, name)[0], trainer.manifest.constants[name]).shape
+    return in_user_layout(stored_parts(trainer, name)[0], trainer.manifest.constants[name]).shape
 
 
 def view_of(trainer: Trainer, name: str) -> Array:
     """Its own memory, unless it is int8. A convolution's has the layout of Keras if it is from there, or of PyTorch."""
-    return as_users_have_it(
-        functools.reduce(np.multiply, stored_parts(trainer, name)), trainer.manifest.constants[name]
-    )
+    return in_user_layout(functools.reduce(np.multiply, stored_parts(trainer, name)), trainer.manifest.constants[name])
 
 
-def as_users_have_it(array: Array, entry: Constant) -> Array:
+def in_user_layout(array: Array, entry: Constant) -> Array:
     """A view."""
     if entry.layout:
         return array.reshape(entry.layout[0]).transpose(entry.layout[1])
@@ -138,7 +136,7 @@ def shaped_like(trainer: Trainer, name: str, value: object, owner: str) -> Array
 def _check_is_unchanged(trainer: Trainer, name: str, array: Array) -> None:
     """The source's own numbers pass, and so do the rounded ones."""
     codes, scales = stored_parts(trainer, name)
-    step = as_users_have_it(np.broadcast_to(scales, codes.shape), trainer.manifest.constants[name])
+    step = in_user_layout(np.broadcast_to(scales, codes.shape), trainer.manifest.constants[name])
     if not (np.abs(array - view_of(trainer, name)) <= 0.501 * step).all():
         raise InputError(
             f"Weight {name!r} is frozen as int8, and cannot change. Make the model again from the new base."

@@ -12,7 +12,7 @@ from mslite_train.arguments import listing
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.formats import tensor_files
 from mslite_train.formats.msfile.manifest import Adapters
-from mslite_train.runtime import legends, weights
+from mslite_train.runtime import class_names, weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system.files import PathLike, path_of, write_together
 from mslite_train.training import bases, peft_config, peft_loading, peft_saving, weight_metadata
@@ -97,7 +97,7 @@ def _load(trainer: Trainer, adapters: Adapters, config: dict[str, Any], file: te
     weights.set_weights(trainer, stored.buffers | values, strict=True)
 
     forget_names_of_replaced_heads(trainer, changed)
-    legends.adopt(trainer, stored.legend)
+    class_names.adopt(trainer, stored.metadata)
     adapters = replace(
         adapters,
         loaded=tuple(sorted({*adapters.loaded, *changed}.difference(left_over))),

@@ -53,11 +53,11 @@ def checksum_of(array: Array) -> int:
 def _summary(trainer: Trainer, name: str) -> _Summary:
     entry = trainer.manifest.constants[name]
     stored, *scales = weights.stored_parts(trainer, name)
-    array = weights.as_users_have_it(stored, entry)
+    array = weights.in_user_layout(stored, entry)
     places = np.linspace(0, array.size - 1, _SAMPLED_VALUES, dtype=np.int64)
     values, checksum, scale = array.flat[places], checksum_of(array), 0.0
     if scales:
-        each = weights.as_users_have_it(np.broadcast_to(scales[0], stored.shape), entry)
+        each = weights.in_user_layout(np.broadcast_to(scales[0], stored.shape), entry)
         values, scale = values * each.flat[places], float(scales[0].max())
         checksum ^= checksum_of(scales[0])
     return _Summary(list(array.shape), checksum, scale, [float(str(value)) for value in values])

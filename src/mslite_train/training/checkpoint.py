@@ -15,9 +15,9 @@ import numpy as np
 
 from mslite_train.errors import CheckpointError
 from mslite_train.formats import tensor_files
-from mslite_train.formats.msfile.manifest import legend_from
+from mslite_train.formats.msfile.manifest import metadata_from
 from mslite_train.formats.tensor_files import TensorFile
-from mslite_train.runtime import legends
+from mslite_train.runtime import class_names
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
@@ -42,7 +42,7 @@ def write(path: str, trainer: Trainer, record: Record, best: Mapping[str, Array]
 
     The caller holds the lock.
     """
-    record.legend, record.batch_size = asdict(trainer.manifest.legend), trainer.interface.batch_size
+    record.legend, record.batch_size = asdict(trainer.manifest.metadata), trainer.interface.batch_size
     record.masks, layouts = [trainer.mask_key.seed, trainer.mask_key.steps], state.Layouts(trainer)
     tensors = {f"state/{name}": array for name, array in state.state_of(trainer, state.state_names(trainer)).items()}
     tensors |= {f"best/{name}": layouts.user_view(name, array) for name, array in best.items()}
@@ -79,7 +79,7 @@ class Checkpoint:
         fields = json.loads(run)
         read_record = record_from if version == VERSION else old_state.record_from
         self.record = read_record(fields, self._history(fields["history"], version))
-        self.legend = legend_from(self.record.legend)
+        self.metadata = metadata_from(self.record.legend)
         shapes = {n.removeprefix("state/"): shape for n, shape in file.shapes.items() if n.startswith("state/")}
         self._old: old_state.OldState | None = None
         self.other_training: str | None = None
@@ -91,7 +91,7 @@ class Checkpoint:
                 self._names = list(self._old.sources)
                 if self._old.has_other_optimizer:
                     self.other_training = "another kind of optimizer, or other frozen weights"
-                if trainer.manifest.has_a_base and model not in old_state.model_ids(trainer):
+                if trainer.manifest.has_frozen_base and model not in old_state.model_ids(trainer):
                     raise ValueError("it belongs to another model, with another base or other adapters")
 
     def _history(self, stored: list[Any], version: int) -> Figures:
@@ -166,14 +166,14 @@ class Checkpoint:
         """Take over the weights, the optimizer's state and dropout's state."""
         trainer, record = self._trainer, self.record
         with trainer.held(reads_weights=False):
-            legends.adopt(trainer, self.legend)
+            class_names.adopt(trainer, self.metadata)
             trainer.seed_masks(MaskKey(*(record.masks or (record.seed, record.steps))))
             state.restore(trainer, self._names, self._fill)
 
     def restore_weights(self) -> None:
         """Take over only the weights that the run would end with."""
         with self._trainer.held(reads_weights=False):
-            legends.adopt(self._trainer, self.legend)
+            class_names.adopt(self._trainer, self.metadata)
             state.restore(self._trainer, self._weight_names(), functools.partial(self._fill, best=True))
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from mslite_train.arguments import as_array
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 from mslite_train.runtime.activities import in_eval_mode
 from mslite_train.runtime.arrays import Array
-from mslite_train.runtime.interface import Interface, rows_back, rows_first
+from mslite_train.runtime.interface import Interface, batch_first, batch_restored
 from mslite_train.runtime.loss_function import LossFunction, LossNodes
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
@@ -56,7 +56,7 @@ def loss_names(trainer: Trainer) -> list[str]:
 def outputs_of(trainer: Trainer, session: Session) -> list[Array]:
     """Views of those of the last run, with their rows first."""
     pairs = zip(session.predictions, trainer.interface.output_axes, strict=True)
-    return [rows_first(y.view(allocate=False), axis) for y, axis in pairs]
+    return [batch_first(y.view(allocate=False), axis) for y, axis in pairs]
 
 
 class Evaluation:
@@ -127,7 +127,7 @@ class Evaluation:
         if isinstance(self._own, LossFunction):
             sums = _by_operators(self._own, interface.batch_size, batch, [*batch.arrays[: len(inputs)], *outputs])
         elif self._own:
-            parts = self._own.parts([*inputs, *map(rows_back, outputs, interface.output_axes)], batch.interface)
+            parts = self._own.parts([*inputs, *map(batch_restored, outputs, interface.output_axes)], batch.interface)
             sums = self._by_terms(parts, weights, batch.count)
         counted, _ = seen.real(judged, outputs, batch.count)
         for pair in self._judged:
@@ -142,7 +142,7 @@ class Evaluation:
         sums, size = {}, self._trainer.interface.batch_size
 
         def real(name: str, axis: int) -> Array:
-            array = np.atleast_1d(rows_first(parts[name], axis))
+            array = np.atleast_1d(batch_first(parts[name], axis))
             return array[: len(array) * count // size]
 
         for at, (term, name) in enumerate(zip(self._trainer.manifest.terms, loss_names(self._trainer), strict=True)):
@@ -158,7 +158,7 @@ def _by_operators(function: LossFunction, size: int, batch: Batch, arrays: list[
     def means(count: int) -> Scores:
         rows = np.arange(size) * (np.arange(size) < count)
         return function.means([
-            array if axis is None else rows_back(array.reshape(size, -1)[rows].reshape(array.shape), axis)
+            array if axis is None else batch_restored(array.reshape(size, -1)[rows].reshape(array.shape), axis)
             for array, axis in zip(arrays, function.axes, strict=True)
         ])  # fmt: skip
 

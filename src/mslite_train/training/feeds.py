@@ -12,7 +12,7 @@ from mslite_train.arguments import as_array
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.formats.msfile.manifest import BINARY
 from mslite_train.runtime.arrays import Array, Slot, check_finite, class_indices, converted, shaped
-from mslite_train.runtime.interface import Interface, rows_back, rows_first
+from mslite_train.runtime.interface import Interface, batch_first, batch_restored
 from mslite_train.runtime.trainer import Trainer
 
 Rows: TypeAlias = "range | Array"
@@ -45,7 +45,7 @@ class Feed:
     def accept(self, value: object) -> Array:
         """`value` as an array, if its shape will do. Nothing is read or copied yet."""
         array = as_array(value, self.slot)
-        array = rows_first(array, self.axis) if array.ndim > (self.axis or 0) else array
+        array = batch_first(array, self.axis) if array.ndim > (self.axis or 0) else array
         if self._is_one_hot(array) or self._is_indices(array) or self._is_two_classes(array):
             return array
         return shaped(array, self.slot, any_rows=self.batched)
@@ -113,7 +113,7 @@ def _rows_first(slot: Slot) -> Slot:
 
 
 def in_model_layout(feeds: Sequence[Feed], arrays: Sequence[Array]) -> list[Array]:
-    return [rows_back(array, feed.axis) for feed, array in zip(feeds, arrays, strict=True)]
+    return [batch_restored(array, feed.axis) for feed, array in zip(feeds, arrays, strict=True)]
 
 
 def feeds_of(trainer: Trainer, interface: Interface | None = None) -> list[Feed]:

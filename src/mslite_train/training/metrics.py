@@ -15,8 +15,8 @@ from mslite_train.arguments import listing
 from mslite_train.errors import InputError, InputTypeError
 from mslite_train.formats.msfile.manifest import Classifier, Manifest
 from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.class_names import class_count
 from mslite_train.runtime.interface import Interface
-from mslite_train.runtime.legends import class_count
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.callbacks import scalar
 from mslite_train.training.feeds import BINARY_KERNEL, feeds_of
@@ -67,9 +67,11 @@ def probabilities_of(scores: Array, classifier: Classifier) -> Array:
     """With the classes along the last axis. One yes-or-no score stands for two classes."""
     if classifier.axis is not None:
         scores = np.moveaxis(scores, classifier.axis, -1)
-        return scores if classifier.chances else np.exp(scores - np.logaddexp.reduce(scores, -1, keepdims=True))
-    if not classifier.chances:
-        scores = np.exp(scores if classifier.logarithms else -np.logaddexp(0, -scores))
+        return (
+            scores if classifier.has_probabilities else np.exp(scores - np.logaddexp.reduce(scores, -1, keepdims=True))
+        )
+    if not classifier.has_probabilities:
+        scores = np.exp(scores if classifier.has_log_probabilities else -np.logaddexp(0, -scores))
     yes = scores.reshape(len(scores), 1) if scores.ndim == 1 else scores
     return np.concatenate([1 - yes, yes], -1) if yes.shape[-1] == 1 else yes
 
@@ -149,7 +151,9 @@ class Pair:
 
     def judge_for(self, metric: str) -> Judge | None:
         """The area under the curve is the same for logits and for chances."""
-        return self.judge or (Judge(Classifier(None, chances=False)) if self.by_function and metric == "auc" else None)
+        return self.judge or (
+            Judge(Classifier(None, has_probabilities=False)) if self.by_function and metric == "auc" else None
+        )
 
 
 def classifier_of(manifest: Manifest, interface: Interface, output: int) -> Classifier | None:
@@ -181,7 +185,7 @@ def pairs_of(trainer: Trainer) -> list[Pair]:
         if not classifier and not counts and (feed.loss or feed.slot.info.dtype.kind == "i"):
             is_yes_or_no = feed.loss == BINARY_KERNEL
             axis = None if is_yes_or_no else _class_axis(interface.outputs[output].shape, feed.slot.info.shape)
-            classifier = Classifier(axis, chances=False)
+            classifier = Classifier(axis, has_probabilities=False)
             if not is_yes_or_no and interface.outputs[output].shape[1:][-1:] in ((), (1,)):
                 classifier = None
         judge = Judge(classifier, ignored) if classifier else None

@@ -13,7 +13,7 @@ import numpy as np
 
 from mslite_train.errors import Error
 from mslite_train.runtime.arrays import Array, Slot
-from mslite_train.runtime.interface import rows_back, rows_first
+from mslite_train.runtime.interface import batch_first, batch_restored
 from mslite_train.runtime.loss_function import LossFunction, LossNodes
 from mslite_train.runtime.trainer import Trainer
 
@@ -44,18 +44,18 @@ def _sample_shape(slot: Slot) -> tuple[int, ...]:
 
 def _pattern(slot: Slot, low: float, high: float, start: int = 0) -> Array:
     """An array for the slot whose first sample is the same at every batch size."""
-    shape = rows_first(np.broadcast_to(0, slot.info.shape), slot.axis).shape
+    shape = batch_first(np.broadcast_to(0, slot.info.shape), slot.axis).shape
     if slot.info.dtype.kind == "f" and slot.limit is None:
         fractions = (np.arange(start, start + 1021) + 1) * _GOLDEN_RATIO % 1
         values = low + (high - low) * fractions
     else:
         values = np.array([1, 1, 0]) % (slot.limit or 2)
     values = values.clip(*slot.bounds) if slot.bounds else values
-    return rows_back(np.resize(values.astype(slot.info.dtype), shape), slot.axis)
+    return batch_restored(np.resize(values.astype(slot.info.dtype), shape), slot.axis)
 
 
 def _first_sample(array: Array, axis: int | None, batch_size: int) -> list[float]:
-    rows = np.atleast_1d(rows_first(array, axis))
+    rows = np.atleast_1d(batch_first(array, axis))
     sample = rows[: max(len(rows) // batch_size, 1)]
     return [float(value) for value in sample.flat[np.linspace(0, sample.size - 1, _VALUES, dtype=np.int64)]]
 
@@ -64,7 +64,7 @@ def network_probe(trainer: Trainer) -> Probe:
     """Some outputs in eval mode, at the present weights."""
     interface = trainer.interface
     slots = [interface.slots[position] for position in interface.features]
-    shapes = [_sample_shape(slot) for slot in slots], trainer.manifest.rows_apart or interface.batch_size
+    shapes = [_sample_shape(slot) for slot in slots], trainer.manifest.batch_independent or interface.batch_size
     try:
         with trainer.in_eval_mode() as session:
             for position, slot in zip(interface.features, slots, strict=True):

@@ -14,15 +14,15 @@ _LAYERS = "MatMulFusion", "FullConnection", *CONVOLUTIONS
 
 def forget_names_of_replaced_heads(trainer: Trainer, changed: Collection[str]) -> None:
     """A head with another matrix may have other classes. One that only gets another bias keeps its own."""
-    legend = trainer.manifest.legend
+    metadata = trainer.manifest.metadata
     matrices = {trainer.roles.weights.get(name) for name in changed if len(weights.shape_of(trainer, name)) > 1}
     replaced = {
         trainer.graph.tensors[output].name
         for output in trainer.roles.predictions
         if not matrices.isdisjoint(_tensors_of_head(trainer, output))
     }
-    kept = {output: names for output, names in legend.class_names.items() if output not in replaced}
-    trainer.set_legend(replace(legend, class_names=kept))
+    kept = {output: names for output, names in metadata.class_names.items() if output not in replaced}
+    trainer.set_metadata(replace(metadata, class_names=kept))
 
 
 def _tensors_of_head(trainer: Trainer, output: int) -> set[int]:

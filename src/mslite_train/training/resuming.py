@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mslite_train.errors import CheckpointError, Error
-from mslite_train.runtime import legends
+from mslite_train.runtime import class_names
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
@@ -71,7 +71,7 @@ class Start:
         """Changes the model. Gives the record, the best weights and what the metrics have seen."""
         trainer, plan, record, saved = self.trainer, self.plan, self.record, self.saved
         best, seen = dict[str, Array](), list[Array]()
-        given_names = legends.given_names(trainer)
+        given_names = class_names.given_names(trainer)
         if saved and record is saved.record:
             plan.hooks.restore(record.callbacks)
             if plan.hooks.early_stopping and plan.hooks.early_stopping.monitor == record.monitor:
@@ -86,7 +86,7 @@ class Start:
         if saved:
             saved.close()
         with trainer.held():
-            legends.set_names(trainer, given_names)
+            class_names.set_names(trainer, given_names)
             if record.rate is not None and record.rate != trainer.rate:
                 trainer.set_rate(record.rate)
             trainer.seed_masks(trainer.mask_key if plan.seed is None else MaskKey(record.seed, record.steps))

@@ -14,7 +14,7 @@ from mslite_train.runtime.trainer import Trainer
 
 def kept_names(trainer: Trainer) -> list[str]:
     """The weights that a run stores. Of a model with a frozen base, it stores only a record of that."""
-    return weights.changing_names(trainer) if trainer.manifest.has_a_base else weights.names_of(trainer)
+    return weights.changing_names(trainer) if trainer.manifest.has_frozen_base else weights.names_of(trainer)
 
 
 def optimizer_names(trainer: Trainer) -> list[str]:
@@ -23,7 +23,7 @@ def optimizer_names(trainer: Trainer) -> list[str]:
 
 def state_names(trainer: Trainer) -> list[str]:
     """All that training changes, or that a user can set."""
-    buffers = [] if trainer.manifest.has_a_base else weights.names_of(trainer, "buffer")
+    buffers = [] if trainer.manifest.has_frozen_base else weights.names_of(trainer, "buffer")
     return [*kept_names(trainer), *buffers, *optimizer_names(trainer)]
 
 
@@ -54,7 +54,7 @@ class Layouts:
         if (owner := self.owner_of(name)) is None:
             return stored
         shape = self._trainer.session.constant(owner).shape
-        return weights.as_users_have_it(stored.reshape(shape), self._trainer.manifest.constants[owner])
+        return weights.in_user_layout(stored.reshape(shape), self._trainer.manifest.constants[owner])
 
     def user_shape(self, name: str) -> tuple[int, ...]:
         return self.user_view(name, self._trainer.session.constant(name)).shape

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from mslite_train.formats.msfile.manifest import DAMAGE, LEGEND_KEY, Legend, legend_from
+from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, METADATA_KEY, Metadata, metadata_from
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer
@@ -26,13 +26,13 @@ _BUFFER_BYTES = 1 << 18  # For all of them. The rest, such as masks and tables o
 def metadata_for(trainer: Trainer, stored_names: Collection[str]) -> dict[str, str]:
     """For a file whose tensors are the weights `stored_names`."""
     buffers = _small_buffers(trainer, stored_names)
-    metadata = {bases.KEY: bases.base_record(trainer, {*stored_names, *buffers})}
+    header = {bases.KEY: bases.base_record(trainer, {*stored_names, *buffers})}
     if buffers:
         entries = {name: [array.shape, base64.b64encode(array.tobytes()).decode()] for name, array in buffers.items()}
-        metadata[_BUFFERS_KEY] = json.dumps(entries)
-    if trainer.manifest.legend != Legend():
-        metadata[LEGEND_KEY] = json.dumps(asdict(trainer.manifest.legend))
-    return metadata
+        header[_BUFFERS_KEY] = json.dumps(entries)
+    if trainer.manifest.metadata != Metadata():
+        header[METADATA_KEY] = json.dumps(asdict(trainer.manifest.metadata))
+    return header
 
 
 def _small_buffers(trainer: Trainer, stored_names: Collection[str]) -> dict[str, Array]:
@@ -47,22 +47,22 @@ def _small_buffers(trainer: Trainer, stored_names: Collection[str]) -> dict[str,
 
 @dataclass(frozen=True)
 class WeightMetadata:
-    """Set `buffers` together with the file's tensors, and then adopt `legend`."""
+    """Set `buffers` together with the file's tensors, and then adopt `metadata`."""
 
-    legend: Legend
+    metadata: Metadata
     buffers: dict[str, Array]
 
 
-def checked_metadata(trainer: Trainer, metadata: Mapping[str, str]) -> WeightMetadata:
+def checked_metadata(trainer: Trainer, header: Mapping[str, str]) -> WeightMetadata:
     """Raises ValueError with a clause if it is damaged or of another base. Nothing is changed."""
-    bases.check_base(trainer, metadata.get(bases.KEY))
-    legend = legend_from(json.loads(metadata.get(LEGEND_KEY, "{}")))
+    bases.check_base(trainer, header.get(bases.KEY))
+    metadata = metadata_from(json.loads(header.get(METADATA_KEY, "{}")))
     try:
-        entries = json.loads(metadata.get(_BUFFERS_KEY, "{}")).items()
+        entries = json.loads(header.get(_BUFFERS_KEY, "{}")).items()
         stored = {name: np.frombuffer(base64.b64decode(text), "<f4").reshape(shape) for name, (shape, text) in entries}
-    except DAMAGE:
+    except DAMAGE_ERRORS:
         raise ValueError("its buffers are damaged") from None
     own = stored.keys() & set(weights.names_of(trainer, "buffer"))
     return WeightMetadata(
-        legend, {name: stored[name] for name in own if stored[name].shape == weights.shape_of(trainer, name)}
+        metadata, {name: stored[name] for name in own if stored[name].shape == weights.shape_of(trainer, name)}
     )

@@ -14,7 +14,7 @@ from mslite_train.arguments import as_array, listing, non_negative, suggestion
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 from mslite_train.formats.msfile.manifest import BINARY, Term
 from mslite_train.runtime.arrays import Array, Slot, TensorInfo, cast, check_finite
-from mslite_train.runtime.interface import Interface, rows_first
+from mslite_train.runtime.interface import Interface, batch_first
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.feeds import Feed, Rows, in_model_layout
 
@@ -29,7 +29,7 @@ class WeightFeed(Feed):
 
     def accept(self, value: object) -> Array:
         array, shape = as_array(value, "sample_weight"), self.slot.info.shape
-        array = rows_first(array, self.axis) if array.ndim == len(shape) else array
+        array = batch_first(array, self.axis) if array.ndim == len(shape) else array
         sizes = array.shape[1:-1] if array.shape[1:][-1:] == (1,) else array.shape[1:]
         if not array.ndim or sizes != shape[1:][: len(sizes)]:
             each = f", or the shape {str((-1, *shape[1:])).replace('-1', 'N')}" * (len(shape) > 1)
@@ -50,7 +50,7 @@ def weight_feeds(trainer: Trainer, interface: Interface | None = None) -> list[F
     shapes |= interface.sized.shapes if interface and interface.sized else {}
 
     def feed(shape: tuple[int, ...], axis: int) -> Feed:
-        first = rows_first(np.broadcast_to(0, shape), axis).shape
+        first = batch_first(np.broadcast_to(0, shape), axis).shape
         if first[:1] != (size,):
             raise UnsupportedError(f"This model's losses have the shape {shape}, so they cannot be weighed by sample.")
         return WeightFeed(Slot(TensorInfo("sample_weight", first, _FLOAT32)), axis, is_label=False)
@@ -124,7 +124,7 @@ def _table(trainer: Trainer, term: Term, given: object, count: int, seen: Counte
         return {number: mean / size for number, size in sizes.items()}
     if not isinstance(given, Mapping):
         raise InputTypeError(f"class_weight must be a dict such as {{0: 1, 1: 9}}, or 'balanced'. Got {given!r}.")
-    names, table = trainer.manifest.legend.class_names.get(term.outputs[0], ()), {}
+    names, table = trainer.manifest.metadata.class_names.get(term.outputs[0], ()), {}
     for key, weight in given.items():
         number = names.index(key) if isinstance(key, str) and key in names else key
         if not isinstance(number, numbers.Real | np.bool_) or not (

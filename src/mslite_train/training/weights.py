@@ -8,7 +8,7 @@ from mslite_train.arguments import listing
 from mslite_train.errors import InputError
 from mslite_train.formats import tensor_files
 from mslite_train.formats.tensor_files import TensorFile
-from mslite_train.runtime import legends, weights
+from mslite_train.runtime import class_names, weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system.files import PathLike, format_of, path_of
 from mslite_train.training import bases, checkpoint, old_state, weight_metadata
@@ -51,13 +51,13 @@ def _load(trainer: Trainer, file: TensorFile) -> None:
     stored = (name for name in file.shapes if not weights.is_batch_counter(name))
     names = weights.present_names(stored, trainer.manifest.constants)
     _check_names(trainer, set(names.values()), file)
-    metadata = weight_metadata.checked_metadata(trainer, file.metadata)
+    header = weight_metadata.checked_metadata(trainer, file.metadata)
     tensors = {now: file.read(old) for old, now in names.items()}
     changed = [name for name, array in tensors.items() if not np.array_equal(weights.view_of(trainer, name), array)]
-    weights.set_weights(trainer, metadata.buffers | tensors, strict=True)
+    weights.set_weights(trainer, header.buffers | tensors, strict=True)
     if bases.KEY in file.metadata:  # Other files could not have said what their classes are called.
         forget_names_of_replaced_heads(trainer, changed)
-    legends.adopt(trainer, metadata.legend)
+    class_names.adopt(trainer, header.metadata)
 
 
 def load_weights(trainer: Trainer, path: PathLike) -> None:

@@ -173,8 +173,8 @@ _ANY_RANK = {
     ops.elu: _unary(ops.elu, alpha=0.7),
     ops.clamp: lambda b, x: ops.clip(b.untied(x), b.choice(-0.5, -math.inf), 0.7),
     ops.where: lambda b, x: ops.where(b.partner(x) > 0, x, b.partner(x)),
-    ops.cast: lambda b, x: x * ops.real(ops.cast(b.untied(x) * 2, dtype=INT)),
-    ops.stand_in: lambda b, x: ops.stand_in(x, x),
+    ops.cast: lambda b, x: x * ops.as_float(ops.cast(b.untied(x) * 2, dtype=INT)),
+    ops.straight_through: lambda b, x: ops.straight_through(x, x),
     ops.broadcast: lambda b, x: ops.expand(x, tuple(size if size > 1 else b.number(1, 2) for size in x.shape)),
     ops.reshape: lambda b, x: ops.view(x, *b.random.permutation(x.shape).tolist()),
 }
@@ -183,7 +183,7 @@ MOVES = _ANY_RANK | {
     **{op: _along(op, 1) for op in (ops.softmax, ops.log_softmax)},
     ops.reduce_prod: lambda b, x: ops.reduce_prod(ops.tanh(x) * 0.2 + 1, axes=b.axes(x)[:2]),
     ops.cumsum: lambda b, x: ops.cumsum(x, axes=(b.axis(x),), reverse=b.choice(False, True)),
-    ops.ranking: lambda b, x: ops.top_k(
+    ops.top_indices: lambda b, x: ops.top_k(
         b.untied(x), b.number(1, x.shape[axis := b.axis(x)]), axis, largest=b.choice(False, True)
     )[0],
     ops.transpose: lambda b, x: ops.permute(x, b.random.permutation(x.rank).tolist()),
@@ -192,7 +192,7 @@ MOVES = _ANY_RANK | {
     ops.pad: lambda b, x: ops.padded(x, {at: (b.number(0, 3), b.number(0, 1)) for at in b.axes(x)[:2]}, 0.25),
     ops.take: lambda b, x: ops.gather(x, b.indices((b.number(1, 5),), x.shape[axis := b.axis(x)]), axis),
     **dict.fromkeys((ops.take_along, ops.index), _take_along),
-    **dict.fromkeys((ops.segment_sum, ops.last_places), _scatter),
+    **dict.fromkeys((ops.segment_sum, ops.last_positions), _scatter),
     ops.matmul: _matmul,
     ops.conv: _conv,
     ops.conv_transpose: _conv_transpose,

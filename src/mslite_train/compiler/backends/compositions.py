@@ -78,7 +78,7 @@ def through_integers(y: Value) -> Value:
 
 def through_reals(y: Value) -> Value:
     """For one whose kernel takes no integers. The pass for integers has made sure that they are small."""
-    return ops.cast(rebuilt(y, list(map(ops.real, y.inputs))), dtype=y.dtype)
+    return ops.cast(rebuilt(y, list(map(ops.as_float, y.inputs))), dtype=y.dtype)
 
 
 def pool_of_padded(y: Value, x: Value) -> Value:

@@ -51,7 +51,7 @@ def _viewed_input(x: Value) -> Value | None:
 
 
 def _first_ranges(order: list[Value]) -> dict[Value, Bounds]:
-    ranges = {x: _meet(_range(x.dtype), _INT32) for x in order if x.varies and not x.op and _is_integer(x)}
+    ranges = {x: _meet(_range(x.dtype), _INT32) for x in order if x.depends_on_inputs and not x.op and _is_integer(x)}
     ranges |= {x: Bounds(*x.attrs["range"]) for x in order if "range" in x.attrs}
     for y in order:
         if y.op is ops.index and (x := _viewed_input(y.inputs[0])) and x in ranges:
@@ -79,7 +79,7 @@ def _first_overflow(order: list[Value], graph: Graph, found: Mapping[Value, Boun
         wide = [x for x in y.inputs if _is_integer(x) and not fits(x)]
         if y.op is ops.matmul and _is_integer(y) and not all(fits(x, _EXACT_AS_FLOAT) for x in (y, *y.inputs)):
             return y
-        if y.op is ops.ranking and y.inputs[0].dtype == np.float64 and not fits(y.inputs[0], _EXACT_AS_FLOAT):
+        if y.op is ops.top_indices and y.inputs[0].dtype == np.float64 and not fits(y.inputs[0], _EXACT_AS_FLOAT):
             return y.inputs[0]
         if wide and (y.op not in _SATURATING or len(wide) == len(y.inputs) > 1):
             return wide[0]
@@ -92,8 +92,12 @@ def _first_overflow(order: list[Value], graph: Graph, found: Mapping[Value, Boun
 
 def _narrow_an_input(y: Value, ranges: dict[Value, Bounds]) -> None:
     """Halves the widest range among the inputs that `y` grows with."""
-    ends = {x for x in ancestors([y]) if x.dtype.kind == "b" or x.op in (ops.index, ops.ranking)}
-    sizes = {x: ranges.get(x, Bounds()).size for x in ancestors([y], ends) if x.varies and not x.op and x not in ends}
+    ends = {x for x in ancestors([y]) if x.dtype.kind == "b" or x.op in (ops.index, ops.top_indices)}
+    sizes = {
+        x: ranges.get(x, Bounds()).size
+        for x in ancestors([y], ends)
+        if x.depends_on_inputs and not x.op and x not in ends
+    }
     widest = max(sizes, key=sizes.__getitem__, default=None)
     if widest is None or sizes[widest] <= 1:
         raise ModelError(
@@ -109,10 +113,12 @@ def _wrapped(y: Value) -> Value:
     return ops.modulo(ops.cast(y, dtype=INT) - int(low), span) + int(low)
 
 
-def in_32_bits(graph: Graph) -> tuple[Graph, dict[Value, Bounds]]:
+def with_int32(graph: Graph) -> tuple[Graph, dict[Value, Bounds]]:
     """The graph with narrow types wrapping around as they should, and the range that each input has to stay in."""
     order = ancestors(
-        y for y in graph.values() if y.op is ops.ranking or "range" in y.attrs or any(map(_is_integer, (y, *y.inputs)))
+        y
+        for y in graph.values()
+        if y.op is ops.top_indices or "range" in y.attrs or any(map(_is_integer, (y, *y.inputs)))
     )
     ranges = _first_ranges(order)
     found, wrapping = _bounds(order, ranges)
@@ -122,7 +128,7 @@ def in_32_bits(graph: Graph) -> tuple[Graph, dict[Value, Bounds]]:
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         if y.op is ops.index:
-            return inputs[0] if found[y.inputs[0]].low >= 0 else ops.wrapped(inputs[0], y.attrs["size"])
+            return inputs[0] if found[y.inputs[0]].low >= 0 else ops.wrap_negative_indices(inputs[0], y.attrs["size"])
         if y.op is ops.cast and _is_integer(y) and inputs[0].dtype.kind == "f" and found[y.inputs[0]].size >= 2**31:
             inputs = (ops.clip(inputs[0], -_LARGEST_FLOAT, _LARGEST_FLOAT),)
         result = rebuilt(y, inputs)

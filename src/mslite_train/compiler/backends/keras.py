@@ -13,9 +13,9 @@ import numpy as np
 from mslite_train.compiler.frontends.keras.archive import COMPILED_KEY, CONFIG, METADATA, WEIGHTS, Archive, run_hdf5
 from mslite_train.compiler.frontends.keras.importer import flat, references
 from mslite_train.compiler.frontends.keras.tree import model_of, weights_of
-from mslite_train.compiler.ir import Array, need
+from mslite_train.compiler.ir import Array, require
 from mslite_train.errors import ModelError
-from mslite_train.formats.msfile.manifest import LEGEND_KEY, Legend
+from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata
 
 _HEAD = {"head.weight": "kernel", "head.bias": "bias"}
 
@@ -48,8 +48,8 @@ def _add_head(archive: Archive, arrays: Mapping[str, Array], rank: int) -> None:
         _append(archive, f"GlobalAveragePooling{rank - 2}D", "head_pool", {})
     name = _append(archive, "Dense", "head", {"units": len(arrays["head.bias"]), "use_bias": True})
     # The output now has the head's name.
-    if class_names := list(archive.legend.class_names.values()):
-        archive.legend = replace(archive.legend, class_names={name: class_names[0]})
+    if class_names := list(archive.metadata.class_names.values()):
+        archive.metadata = replace(archive.metadata, class_names={name: class_names[0]})
     if archive.kind == "h5":
         archive.groups[f"model_weights/{name}"] = {"weight_names": [f"{name}/{own}" for own in _HEAD.values()]}
         archive.groups["model_weights"]["layer_names"].append(name)
@@ -66,7 +66,7 @@ def _append(archive: Archive, kind: str, name: str, options: Mapping[str, Any]) 
     entry |= {"module": "keras.layers", "registered_name": None} if archive.kind == "keras" else {}
     if "output_layers" in config:
         (last, call, position), *others = flat(references(config["output_layers"]))
-        need(not others, "it has a new head, and several outputs. Put the head on in Keras, before training")
+        require(not others, "it has a new head, and several outputs. Put the head on in Keras, before training")
         if archive.is_keras_2:
             node: Any = [[last, call, position, {}]]
         else:
@@ -82,7 +82,7 @@ def _append(archive: Archive, kind: str, name: str, options: Mapping[str, Any]) 
 def write(archive: Archive) -> bytes:
     """Keras loads it uncompiled, since the optimizer's state would no longer fit."""
     config = json.dumps({key: item for key, item in archive.config.items() if key != "compile_config"})
-    own = {LEGEND_KEY: asdict(archive.legend)} if archive.legend != Legend() else {}
+    own = {METADATA_KEY: asdict(archive.metadata)} if archive.metadata != Metadata() else {}
     if archive.compiled:
         own[COMPILED_KEY] = archive.compiled
     groups, texts = dict(archive.groups), {}
@@ -98,5 +98,5 @@ def write(archive: Archive) -> bytes:
     except subprocess.TimeoutExpired as error:
         raise ModelError(f"h5py could not write its weights in {error.timeout:.0f} seconds") from None
     reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "the HDF5 library crashed"
-    need(not done.returncode, f"h5py could not write its weights ({reason[:200]})")
+    require(not done.returncode, f"h5py could not write its weights ({reason[:200]})")
     return done.stdout

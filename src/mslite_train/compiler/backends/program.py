@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Array, DType, Graph, Grid, Op, Shape, Value, ancestors, evaluate, scope
+from mslite_train.compiler.ir import Array, DType, Graph, Op, QuantParams, Shape, Value, ancestors, evaluate, scope
 from mslite_train.compiler.passes.layers import Layer, layers_of
 from mslite_train.errors import ModelError
 
@@ -28,7 +28,7 @@ class Tensor:
     dtype: DType
     name: str = ""
     data: Array | None = None
-    grid: Grid | None = None
+    quant_params: QuantParams | None = None
     value: Value | None = None
     labels: Labels = ()
     native: Any = None
@@ -74,9 +74,9 @@ class Program:
         return list(dict.fromkeys((*self.inputs, *self.outputs, *inner)))
 
 
-def holding(numbers: Any, dtype: Any = None, grid: Grid | None = None) -> Tensor:
+def holding(numbers: Any, dtype: Any = None, quant_params: QuantParams | None = None) -> Tensor:
     data = np.asarray(numbers, dtype)
-    return Tensor(data.shape, data.dtype, data=data, grid=grid)
+    return Tensor(data.shape, data.dtype, data=data, quant_params=quant_params)
 
 
 def constants_once(program: Program) -> Program:
@@ -84,7 +84,9 @@ def constants_once(program: Program) -> Program:
     seen: dict[object, Tensor] = {}
 
     def first(x: Tensor) -> Tensor:
-        return x if x.data is None or x.name else seen.setdefault((x.dtype, x.shape, x.grid, x.data.tobytes()), x)
+        return (
+            x if x.data is None or x.name else seen.setdefault((x.dtype, x.shape, x.quant_params, x.data.tobytes()), x)
+        )
 
     return replace(program, nodes=[replace(node, inputs=[*map(first, node.inputs)]) for node in program.nodes])
 
@@ -105,13 +107,13 @@ def unique_names(wishes: Iterable[tuple[Any, str]]) -> dict[Any, str]:
 
 def compact(x: Value, y: Value) -> Value:
     """An operand of the element-wise `y`. A literal need not repeat itself along an axis that another operand has."""
-    if (data := x.known) is None:
+    if (data := x.literal_data) is None:
         return x
-    others = np.broadcast_shapes((1,) * y.rank, *(other.shape for other in y.inputs if other.known is None))
+    others = np.broadcast_shapes((1,) * y.rank, *(other.shape for other in y.inputs if other.literal_data is None))
     for axis in range(-x.rank, 0):
         if data.shape[axis] == others[axis] > 1 and (data == (first := data.take([0], axis))).all():
             data = first
-    return x if data is x.known else Value(data.shape, data.dtype, x.role, data=data)
+    return x if data is x.literal_data else Value(data.shape, data.dtype, x.role, data=data)
 
 
 class Builder:
@@ -137,24 +139,28 @@ class Builder:
 
     def input(self, x: Value) -> Tensor:
         """The tensor that the file's users fill."""
-        self.tensors[x] = Tensor(x.shape, self.stored_dtype(x), x.name, grid=x.grid)
+        self.tensors[x] = Tensor(x.shape, self.stored_dtype(x), x.name, quant_params=x.quant_params)
         return self.tensors[x]
 
     def constant(self, x: Value, data: Array) -> Tensor:
         dtype = self.stored_dtype(x)
-        if x.grid:
-            data = x.grid.whole(data)
+        if x.quant_params:
+            data = x.quant_params.quantize(data)
         elif dtype.kind == "i" and data.dtype != dtype:  # The pass for integers has made sure that this does no harm.
             data = data.astype(object).clip(np.iinfo(dtype).min, np.iinfo(dtype).max) if data.itemsize > 2 else data
         with np.errstate(over="ignore"):
-            return Tensor(x.shape, dtype, x.name, np.asarray(data, dtype), x.grid, x)
+            return Tensor(x.shape, dtype, x.name, np.asarray(data, dtype), x.quant_params, x)
 
     def transposed(self, x: Value, order: Shape) -> Value:
         """Weights in a kernel's order. A constant stays one, with its grid."""
         if x.data is None:
             return ops.permute(x, order)
-        grid = x.grid and replace(x.grid, axis=None if x.grid.axis is None else order.index(x.grid.axis))
-        return self.once((x, order), replace(x, shape=(data := x.data.transpose(order)).shape, data=data, grid=grid))
+        quant_params = x.quant_params and replace(
+            x.quant_params, axis=None if x.quant_params.axis is None else order.index(x.quant_params.axis)
+        )
+        return self.once(
+            (x, order), replace(x, shape=(data := x.data.transpose(order)).shape, data=data, quant_params=quant_params)
+        )
 
     def once(self, key: object, made: T) -> T:
         first: T = self.made.setdefault(key, made)
@@ -166,10 +172,10 @@ class Builder:
 
     def __getitem__(self, x: Value) -> Tensor:
         if x not in self.tensors:
-            if not x.varies:
+            if not x.depends_on_inputs:
                 self.tensors[x] = self.constant(x, evaluate([x], {})[0])
             for y in ancestors([x], self.tensors):
-                if y.varies and y not in self.tensors:
+                if y.depends_on_inputs and y not in self.tensors:
                     self._add(y, Layer(y))
         return self.tensors[x]
 
@@ -177,7 +183,11 @@ class Builder:
         """The result is like the value whose kernel runs, unless `like` is given."""
         like, name = like or self.result, self.layer.core.layer
         read = [x if isinstance(x, Tensor) else self[x] for x in inputs]
-        y = Tensor(like.shape, like.dtype if isinstance(like, Tensor) else self.stored_dtype(like), grid=like.grid)
+        y = Tensor(
+            like.shape,
+            like.dtype if isinstance(like, Tensor) else self.stored_dtype(like),
+            quant_params=like.quant_params,
+        )
         self.nodes.append(Node(op, read, [y], attrs, name))
         return y
 

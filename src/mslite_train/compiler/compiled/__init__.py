@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from mslite_train.compiler.compiled.losses import is_categorical, loss_for, stays
 from mslite_train.compiler.frontends.source import CompiledLoss, Source
-from mslite_train.compiler.ir import Graph, need
+from mslite_train.compiler.ir import Graph, require
 from mslite_train.compiler.objective import Goal, goals_of
 from mslite_train.compiler.optimizers import Adam, AtRate, Optimizer
 from mslite_train.compiler.outputs import new_heads
@@ -64,7 +64,7 @@ def _count_of_losses(loss: CompiledLoss, source: Source, graph: Graph, output: s
     """What turns the mean over a batch into a sum."""
     shape = list(graph.outputs[output].shape)
     has_lengths = len(shape) > 2 and any(-1 in declared[1:] for declared in source.shapes.values())
-    need(
+    require(
         not (has_lengths or output in graph.masks or loss.options.get("ignore_class") is not None),
         f"it was compiled with the loss {loss.name} and reduction='sum', which is not supported where the number of "
         "labels that count varies. Pass loss=",

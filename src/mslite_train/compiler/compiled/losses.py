@@ -10,7 +10,7 @@ import numpy as np
 
 from mslite_train.compiler import losses
 from mslite_train.compiler.frontends.source import CompiledLoss
-from mslite_train.compiler.ir import Value, need
+from mslite_train.compiler.ir import Value, require
 from mslite_train.compiler.objective import Loss
 from mslite_train.compiler.passes.meaning import Kind, meaning_of
 from mslite_train.errors import InputError, ModelError
@@ -163,7 +163,7 @@ def loss_for(compiled: CompiledLoss, output: Value, classes: int | None) -> Loss
             loss = partial(_cosine, axis=options.pop("axis", -1))
         else:
             known: Mapping[str, Loss] = {"meansquarederror": "mse", "meanabsoluteerror": "l1", **_FUNCTIONS}
-            need(kind in known, f"{subject}, which is not supported. Pass loss=, which may be a NumPy function")
+            require(kind in known, f"{subject}, which is not supported. Pass loss=, which may be a NumPy function")
             loss = known[kind]
     except (InputError, TypeError) as error:
         raise ModelError(f"{subject}, whose options do not fit ({error}). Pass loss=") from None

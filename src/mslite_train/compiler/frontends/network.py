@@ -17,7 +17,7 @@ from mslite_train.compiler.frontends.ms.names import manifest_of
 from mslite_train.compiler.ir import Array, Graph, Role, Value, constant, literal, operator_named, scope
 from mslite_train.errors import ModelError
 from mslite_train.formats import msfile
-from mslite_train.formats.msfile.manifest import DAMAGE, squeezed, unsqueezed
+from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, compress_field, decompress_field
 
 VERSION = 1
 _SHARED_FROM = 4096  # The bytes of a literal that is worth looking for among the file's tensors.
@@ -82,7 +82,7 @@ class _Packer:
         if x.op:
             return [x.op.name, x.name, dict(x.attrs), [places[other] for other in x.inputs], x.layer]
         entry = [x.role.name, x.name, dict(x.attrs), x.shape, x.dtype.name]
-        if (data := x.known) is None:
+        if (data := x.literal_data) is None:
             return entry
         once = np.asarray(data[tuple(slice(None if stride else 1) for stride in data.strides)])
         return [*entry, once.shape, self._place(once.tobytes())]
@@ -93,7 +93,7 @@ class _Packer:
             "values": [self._value(x, places) for x in places],
             "inputs": [places[x] for x in graph.inputs],
             "outputs": {name: places[y] for name, y in graph.outputs.items()},
-            "facts": [dict(graph.batch_axes), graph.rows_apart, graph.sized],
+            "facts": [dict(graph.batch_axes), graph.batch_independent, graph.sized],
         }
 
 
@@ -109,7 +109,7 @@ def packed(network: Network, file: msfile.Graph, changing: Sequence[str]) -> str
         "closed": network.closed,
     }
     text = json.dumps(table, default=_plain, separators=(",", ":")).encode()
-    return squeezed(b"".join([text, b"\0", *packer.blobs]))
+    return compress_field(b"".join([text, b"\0", *packer.blobs]))
 
 
 class _Unpacker:
@@ -146,13 +146,15 @@ class _Unpacker:
             y.name = y.name or str(name) * bool(y.op)
         axes, apart, sized = table["facts"]
         inputs, outputs = tuple(values[at] for at in table["inputs"]), table["outputs"].items()
-        return Graph(inputs, {n: values[at] for n, at in outputs}, batch_axes=axes, rows_apart=apart, sized=sized)
+        return Graph(
+            inputs, {n: values[at] for n, at in outputs}, batch_axes=axes, batch_independent=apart, sized=sized
+        )
 
 
 def unpacked(text: str, file: msfile.Graph) -> Network:
     """With the weights of the `file`, which are not copied. Raises ModelError with a clause."""
     try:
-        head, _, blobs = unsqueezed(text).partition(b"\0")
+        head, _, blobs = decompress_field(text).partition(b"\0")
         if (version := (table := json.loads(head))["version"]) > VERSION:
             raise ModelError(
                 f"its network has the newer version {version}, and this is {VERSION}. Upgrade mslite-train"
@@ -162,5 +164,5 @@ def unpacked(text: str, file: msfile.Graph) -> Network:
         return Network(read(table["own"]), batches, sizes, labels, str(table["closed"]))
     except ModelError:
         raise
-    except DAMAGE:
+    except DAMAGE_ERRORS:
         raise ModelError("the network in its manifest is damaged. Pass optimize=False") from None

@@ -63,7 +63,7 @@ def _operand_beside(y: Value, op: Op, numbers: Sequence[float]) -> Value | None:
     if y.op is not op:
         return None
     for x, other in (y.inputs, y.inputs[::-1]):
-        if x.number is not None and np.isclose(x.number, numbers, rtol=0.01).any():
+        if x.fill_value is not None and np.isclose(x.fill_value, numbers, rtol=0.01).any():
             return other
     return None
 

@@ -14,7 +14,7 @@ from mslite_train.compiler.optimizers import KerasOptimizer
 from mslite_train.errors import Error, ModelError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.constraints import Constraint
-from mslite_train.formats.msfile.manifest import Legend
+from mslite_train.formats.msfile.manifest import Metadata
 from mslite_train.system.memory import means_out_of_memory
 
 RESTORED = "/restored_bias"  # The end of the name of a bias that a converter had dropped.
@@ -38,10 +38,10 @@ class Source:
     shapes: dict[str, Shape]
     build: Callable[[Mapping[str, Shape]], Graph]
     cautions: list[str] = field(default_factory=list)  # What somebody who trains it should know.
-    as_it_is: msfile.Graph | None = None  # A .ms graph that only predicts right if it is left alone.
+    verbatim_graph: msfile.Graph | None = None  # A .ms graph that only predicts right if it is left alone.
     # By input, a name for each axis that may get another size, and None for the others. Equal names mean equal sizes.
-    open_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
-    legend: Legend = field(default_factory=Legend)
+    dynamic_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
+    metadata: Metadata = field(default_factory=Metadata)
     frozen: frozenset[str] = frozenset()  # The parameters that train only if they are asked to.
     incomplete: str = ""  # A clause on the weights that cannot train. It is refused unless the user says what trains.
     # For the manifest, given the names of the file's weights, and whether the compiled losses are the ones that train.
@@ -59,8 +59,10 @@ class Source:
     folds_scaling: bool = False  # Its converter folds a scaling of the input into the first convolution.
     modules: Callable[[], Modules] = Modules  # Only adapters need them, so they are found on demand.
 
-    def is_open(self, name: str, axis: int) -> bool:
-        return self.shapes[name][axis] == -1 or (name in self.open_axes and self.open_axes[name][axis] is not None)
+    def is_dynamic(self, name: str, axis: int) -> bool:
+        return self.shapes[name][axis] == -1 or (
+            name in self.dynamic_axes and self.dynamic_axes[name][axis] is not None
+        )
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Use:
 
 
 @contextlib.contextmanager
-def as_damage(what: str) -> Iterator[None]:
+def reporting_damage(what: str) -> Iterator[None]:
     """A damaged config, index or option can fail in any way. `what` is the clause that says so."""
     try:
         yield

@@ -2,7 +2,7 @@
 
 from mslite_train.compiler.ir.bounds import UNBOUNDED, Bounds
 from mslite_train.compiler.ir.graph import Graph, Term, ancestors, bounds_of, copied, evaluate, rebuilt, rewrite
-from mslite_train.compiler.ir.grid import Grid
+from mslite_train.compiler.ir.quant_params import QuantParams
 from mslite_train.compiler.ir.value import (
     BOOL,
     FLOAT,
@@ -17,8 +17,8 @@ from mslite_train.compiler.ir.value import (
     Value,
     constant,
     literal,
-    need,
     operator_named,
+    require,
     scope,
 )
 
@@ -31,10 +31,10 @@ __all__ = [
     "Bounds",
     "DType",
     "Graph",
-    "Grid",
     "Op",
     "Operand",
     "Phase",
+    "QuantParams",
     "Role",
     "Shape",
     "Term",
@@ -45,9 +45,9 @@ __all__ = [
     "copied",
     "evaluate",
     "literal",
-    "need",
     "operator_named",
     "rebuilt",
+    "require",
     "rewrite",
     "scope",
 ]

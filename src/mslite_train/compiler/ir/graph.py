@@ -59,8 +59,9 @@ class Term:
 class Graph:
     """What no output, loss or update needs is not part of it.
 
-    `batch_axes` has the inputs and outputs that hold a row for each sample, by name. `rows_apart` says that no row's
-    result depends on another row, and is None where the graph alone does not tell. `sized` says that a size
+    `batch_axes` has the inputs and outputs that hold a row for each sample, by name. `batch_independent` says that
+    no row's result depends on another row, and is None where the graph alone does not tell.
+    `sized` says that a size
     besides the batch's has gone into a number, where no operator shows it. `activities` are the values that a loss is
     to penalize, with the factors of their L1 and L2 terms. `masks` says, by output, which steps count in a loss.
     With `divides_by_all_steps`, the others still count in the number by which it is divided.
@@ -73,7 +74,7 @@ class Graph:
     updates: tuple[Value, ...] = ()
     clip_norm: float | None = None
     batch_axes: Mapping[str, int] = field(default_factory=dict)
-    rows_apart: bool | None = None
+    batch_independent: bool | None = None
     sized: bool = False
     activities: tuple[tuple[Value, float, float], ...] = ()
     masks: Mapping[str, Value] = field(default_factory=dict)
@@ -175,7 +176,7 @@ def bounds_of(order: Iterable[Value], given: Mapping[Value, Bounds] | None = Non
         inputs = [found[x] for x in y.inputs]
         if y.dtype.kind == "b":
             found[y] = Bounds(0, 1)
-        elif (data := y.known) is not None and data.size:
+        elif (data := y.literal_data) is not None and data.size:
             found[y] = Bounds.around((data.min(), data.max()))._replace(nan=bool(np.isnan(data.min())))
         else:
             with np.errstate(all="ignore"):

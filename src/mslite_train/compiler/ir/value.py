@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from mslite_train.compiler.ir.bounds import Bounds
-from mslite_train.compiler.ir.grid import Grid
+from mslite_train.compiler.ir.quant_params import QuantParams
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_TENSOR_BYTES
 
@@ -62,7 +62,7 @@ class scope:
         _scope.reset(self._token)
 
 
-def need(condition: object, otherwise: str) -> None:
+def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise ModelError(otherwise)
 
@@ -79,8 +79,8 @@ class Value:
     op: Op | None = None
     inputs: tuple[Value, ...] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    varies: bool = False  # Whether it depends on the model's inputs.
-    grid: Grid | None = None  # How a quantized export stores it.
+    depends_on_inputs: bool = False  # Whether it depends on the model's inputs.
+    quant_params: QuantParams | None = None  # How a quantized export stores it.
     layer: str = field(default_factory=lambda: _scope.get()[0])
     phase: Phase = field(default_factory=lambda: _scope.get()[1])
     serial: int = field(default_factory=_serials.__next__, init=False)  # Higher than those of its inputs.
@@ -89,7 +89,7 @@ class Value:
 
     def __post_init__(self) -> None:
         if not self.op:
-            self.varies |= self.role in (Role.INPUT, Role.LABEL)
+            self.depends_on_inputs |= self.role in (Role.INPUT, Role.LABEL)
         if 4 * self.size > MAX_TENSOR_BYTES:
             raise ModelError(
                 f"a tensor of shape {self.shape} takes {4 * self.size} bytes, and the limit is {MAX_TENSOR_BYTES}"
@@ -104,14 +104,14 @@ class Value:
         return math.prod(self.shape)
 
     @property
-    def known(self) -> Array | None:
+    def literal_data(self) -> Array | None:
         """A literal's numbers. Those of any other constant may change."""
         return self.data if self.role is Role.LITERAL else None
 
     @property
-    def number(self) -> float | None:
+    def fill_value(self) -> float | None:
         """The one number that fills a literal."""
-        if (data := self.known) is None or not data.size or data.flat[0] != data.flat[-1]:
+        if (data := self.literal_data) is None or not data.size or data.flat[0] != data.flat[-1]:
             return None
         return float(data.flat[0]) if (data == data.flat[0]).all() else None
 
@@ -205,7 +205,7 @@ class Op:
             return literal(np.empty(shape, dtype))
         if self.simplify and (simpler := self.simplify(*inputs, **attrs)) is not None:
             return simpler
-        varies = any(x.varies for x in inputs)
+        varies = any(x.depends_on_inputs for x in inputs)
         y = Value(shape, dtype, Role.COMPUTED, "", None, self, inputs, attrs, varies, None, *_scope.get())
         if self.compute and not self.random and all(x.role is Role.LITERAL or 0 in x.shape for x in inputs):
             with np.errstate(all="ignore"):

@@ -7,7 +7,11 @@ from mslite_train.compiler.ir import Op, Value
 
 def _first_axis(y: Value, position: int, axis: int) -> int | None:
     """MindSpore Lite's operators take the batch first, unless they are told to work along that axis."""
-    return 0 if axis == 0 and y.inputs[position].varies and y.attrs["node"].attrs.get("axis") not in (0, (0,)) else None
+    return (
+        0
+        if axis == 0 and y.inputs[position].depends_on_inputs and y.attrs["node"].attrs.get("axis") not in (0, (0,))
+        else None
+    )
 
 
 # `node` is the file's, and `tensors` are those of its inputs and outputs. The inputs at `positions` are the value's,

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from mslite_train.compiler.ir import FLOAT, INT, Op, Value, literal, need
+from mslite_train.compiler.ir import FLOAT, INT, Op, Value, literal, require
 from mslite_train.compiler.ops.movement import padded, squeeze
 from mslite_train.compiler.ops.pointwise import (
     absolute,
@@ -31,7 +31,7 @@ from mslite_train.compiler.ops.pointwise import (
     sin,
     sqrt,
     square,
-    stand_in,
+    straight_through,
     where,
 )
 from mslite_train.compiler.ops.reductions import axis_of, reduce_max, reduce_mean, reduce_min, reduce_sum
@@ -50,7 +50,7 @@ def ceil(x: Value) -> Value:
 
 
 def sign(x: Value) -> Value:
-    return where(x > 0, literal(1, x.dtype), where(x < 0, literal(np.array(-1).astype(x.dtype)), stand_in(x)))
+    return where(x > 0, literal(1, x.dtype), where(x < 0, literal(np.array(-1).astype(x.dtype)), straight_through(x)))
 
 
 def modulo(a: Value, b: Value) -> Value:
@@ -69,9 +69,9 @@ def clip(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
     return x if (low, high) == (-math.inf, math.inf) else clamp(x, low=low, high=high)
 
 
-def raised(x: Value, exponent: Value) -> Value:
+def exponentiate(x: Value, exponent: Value) -> Value:
     """Whole exponents become products, which are exact and take any sign."""
-    if (n := exponent.number) is None or np.broadcast_shapes(x.shape, exponent.shape) != x.shape:
+    if (n := exponent.fill_value) is None or np.broadcast_shapes(x.shape, exponent.shape) != x.shape:
         return _general_power(x, exponent)
     if abs(n) == 0.5 and x.dtype.kind == "f":
         return sqrt(x) if n > 0 else 1 / sqrt(x)
@@ -84,18 +84,18 @@ def raised(x: Value, exponent: Value) -> Value:
     return result if n > 0 else 1 / result
 
 
-def to_the(x: Value, exponent: float) -> Value:
-    return raised(x, literal(exponent, x.dtype))
+def constant_power(x: Value, exponent: float) -> Value:
+    return exponentiate(x, literal(exponent, x.dtype))
 
 
 def _general_power(x: Value, exponent: Value) -> Value:
     if x.dtype.kind == "f":
         return power(x, cast(exponent, dtype=x.dtype))
-    known = exponent.known
-    if x.known is not None and known is not None:
-        return literal(np.power(x.known, known if known.min(initial=0) >= 0 else known.astype(float)), x.dtype)
+    known = exponent.literal_data
+    if x.literal_data is not None and known is not None:
+        return literal(np.power(x.literal_data, known if known.min(initial=0) >= 0 else known.astype(float)), x.dtype)
     whole = known is not None and (known == known.round()).all() and 0 <= known.min() <= known.max() <= 64
-    need(whole, "a power of integers needs constant whole exponents from 0 to 64")
+    require(whole, "a power of integers needs constant whole exponents from 0 to 64")
     assert known is not None
     result = where(literal(known > 0), x, 1)
     for count in range(1, int(known.max())):
@@ -170,7 +170,7 @@ def mean(x: Value) -> Value:
     return reduce(reduce_mean, x, range(x.rank), keep=False)
 
 
-def length(x: Value, axes: Iterable[int]) -> Value:
+def l2_norm(x: Value, axes: Iterable[int]) -> Value:
     """A vector of zeros gets the gradient zero, as in PyTorch, and not NaN."""
     squares = reduce(reduce_sum, square(x), axes)
     empty = equal(squares, 0)
@@ -179,7 +179,7 @@ def length(x: Value, axes: Iterable[int]) -> Value:
 
 def log_sum_exp(x: Value, axes: Iterable[int]) -> Value:
     listed = list(axes)
-    top = stand_in(reduce(reduce_max, x, listed))
+    top = straight_through(reduce(reduce_max, x, listed))
     top = where(absolute(top) < math.inf, top, 0)
     return log(reduce(reduce_sum, exp(x - top), listed)) + top
 
@@ -191,7 +191,7 @@ def normalized(x: Value, axes: Iterable[int], epsilon: float, *, centre: bool = 
     return x / sqrt(reduce(reduce_mean, square(x), listed) + epsilon)
 
 
-def place_of_extreme(x: Value, axis: int, *, largest: bool, last: bool = False) -> Value:
+def arg_extreme(x: Value, axis: int, *, largest: bool, last: bool = False) -> Value:
     """Argmax or argmin, with the axis kept. NaN counts as the extreme."""
     axis = axis_of(axis, x.rank)
     hits = equal(x, (reduce_max if largest else reduce_min)(x, axes=(axis,)))
@@ -209,5 +209,5 @@ def cumprod(x: Value, axis: int, *, reverse: bool) -> Value:
     return x
 
 
-def real(x: Value) -> Value:
+def as_float(x: Value) -> Value:
     return x if x.dtype.kind == "f" else cast(x, dtype=FLOAT)

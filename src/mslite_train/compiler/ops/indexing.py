@@ -9,13 +9,13 @@ from types import EllipsisType
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mslite_train.compiler.ir import INT, Value, literal, need
+from mslite_train.compiler.ir import INT, Value, literal, require
 from mslite_train.compiler.ops.movement import (
     expand,
     flat_indices,
     index,
     join,
-    last_places,
+    last_positions,
     narrow,
     segment_sum,
     select,
@@ -25,7 +25,7 @@ from mslite_train.compiler.ops.movement import (
     view,
 )
 from mslite_train.compiler.ops.pointwise import add, cast, equal, maximum, minimum, multiply, where
-from mslite_train.compiler.ops.reductions import axis_of, ranking
+from mslite_train.compiler.ops.reductions import axis_of, top_indices
 
 _COMBINE: dict[str, Callable[..., Value]] = {"add": add, "mul": multiply, "max": maximum, "min": minimum}
 
@@ -40,13 +40,13 @@ def gather(x: Value, indices: Value, axis: int, frozen: int | None = None) -> Va
     return view(taken, *x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
 
-def pick(x: Value, axis: int, places: ArrayLike) -> Value:
+def gather_at(x: Value, axis: int, places: ArrayLike) -> Value:
     return gather(x, literal(places, INT), axis)
 
 
 def sliced(x: Value, axis: int, part: slice) -> Value:
     places = range(x.shape[axis_of(axis, x.rank)])[part]
-    return narrow(x, axis, places[0] if places else 0, len(places)) if places.step == 1 else pick(x, axis, places)
+    return narrow(x, axis, places[0] if places else 0, len(places)) if places.step == 1 else gather_at(x, axis, places)
 
 
 def subscripted(x: Value, key: Sequence[int | slice | EllipsisType | None]) -> Value:
@@ -75,7 +75,7 @@ def tile(x: Value, repeats: Iterable[int]) -> Value:
 
 def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     axis = axis_of(axis, x.rank)
-    need(indices.rank == x.rank, "its indices do not fit its data")
+    require(indices.rank == x.rank, "its indices do not fit its data")
     for other in set(range(x.rank)) - {axis}:
         x = narrow(x, other, 0, indices.shape[other])
     return take_along(x, _places(indices, x.shape[axis]), axes=(axis,))
@@ -83,7 +83,7 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
 
 def _row_numbers(indices: Value, sizes: tuple[int, ...]) -> Value:
     """The last axis of `indices` has a place along each of some axes. This gives the place in them all as one axis."""
-    need(indices.rank and indices.shape[-1] == len(sizes) > 0, "its indices do not fit its data")
+    require(indices.rank and indices.shape[-1] == len(sizes) > 0, "its indices do not fit its data")
     rows = _places(select(indices, -1, 0), sizes[0])
     for at, size in enumerate(sizes[1:], 1):
         rows = rows * size + _places(select(indices, -1, at), size)
@@ -93,7 +93,7 @@ def _row_numbers(indices: Value, sizes: tuple[int, ...]) -> Value:
 def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
     end = batch_axes + indices.shape[-1]
     batch, indexed, rest = x.shape[:batch_axes], x.shape[batch_axes:end], x.shape[end:]
-    need(indices.shape[:batch_axes] == batch, "its indices do not fit its data")
+    require(indices.shape[:batch_axes] == batch, "its indices do not fit its data")
     rows = view(_row_numbers(indices, indexed), math.prod(batch), -1)
     rows = rows + np.arange(math.prod(batch), dtype=INT)[:, None] * math.prod(indexed)
     taken = take(view(x, math.prod(x.shape[:end]), *rest), view(rows, -1), axes=(0,))
@@ -108,22 +108,22 @@ def _scatter(x: Value, rows: Value, updates: Value, reduction: str) -> Value:
     if reduction == "add":
         return x + segment_sum(updates, rows, axes=(0,), size=count)
     if reduction == "none":
-        source = last_places(rows, size=count)
+        source = last_positions(rows, size=count)
         return take(join([x, updates], 0), where(source < 0, np.arange(count, dtype=INT), source + count), axes=(0,))
-    need(reduction in _COMBINE, f"its reduction {reduction!r} is unknown")
-    need(rows.known is not None, f"its reduction {reduction!r} needs constant indices")
-    assert rows.known is not None
+    require(reduction in _COMBINE, f"its reduction {reduction!r} is unknown")
+    require(rows.literal_data is not None, f"its reduction {reduction!r} needs constant indices")
+    assert rows.literal_data is not None
     waiting = np.arange(rows.size)
     while waiting.size:  # Each round writes a row once at most.
-        places, firsts = np.unique(rows.known[waiting], return_index=True)
-        combined = _COMBINE[reduction](pick(x, 0, places), pick(updates, 0, waiting[firsts]))
+        places, firsts = np.unique(rows.literal_data[waiting], return_index=True)
+        combined = _COMBINE[reduction](gather_at(x, 0, places), gather_at(updates, 0, waiting[firsts]))
         x, waiting = _scatter(x, literal(places), combined, "none"), np.delete(waiting, firsts)
     return x
 
 
 def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
     indexed, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
-    need(updates.shape == indices.shape[:-1] + rest, "its updates do not fit its indices")
+    require(updates.shape == indices.shape[:-1] + rest, "its updates do not fit its indices")
     rows = view(_row_numbers(indices, indexed), -1)
     return view(
         _scatter(view(x, math.prod(indexed), *rest), rows, view(updates, rows.size, *rest), reduction), *x.shape
@@ -133,7 +133,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str = "none"
 def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, reduction: str = "none") -> Value:
     axis = axis_of(axis, x.rank)
     inside = all(m <= n for at, (m, n) in enumerate(zip(indices.shape, x.shape, strict=False)) if at != axis)
-    need(inside and indices.shape == updates.shape and indices.rank == x.rank, "its indices do not fit its data")
+    require(inside and indices.shape == updates.shape and indices.rank == x.rank, "its indices do not fit its data")
     rows = flat_indices(_places(indices, x.shape[axis]), axis, x.shape)
     return view(_scatter(view(x, -1), rows, view(updates, -1), reduction), *x.shape)
 
@@ -149,5 +149,5 @@ def top_k(x: Value, count: int, axis: int, *, largest: bool = True) -> tuple[Val
     """The values and their places."""
     axes = (axis_of(axis, x.rank),)
     keys = x if x.dtype.kind == "f" else cast(x, dtype=np.dtype(np.float64))
-    places = ranking(keys if largest else -keys, axes=axes, count=count)
+    places = top_indices(keys if largest else -keys, axes=axes, count=count)
     return take_along(x, places, axes=axes), places

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.ir import Array, Bounds, DType, Op, Shape, Value, need
+from mslite_train.compiler.ir import Array, Bounds, DType, Op, Shape, Value, require
 from mslite_train.compiler.ops.movement import sum_to, transpose, view
 from mslite_train.compiler.ops.pointwise import aligned_axis, broadcast_shape, common_dtype, elementwise, sigmoid, sqrt
 
 
 def _infer_matmul(a: Value, b: Value, flips: tuple[bool, bool]) -> tuple[Shape, DType]:
-    need(min(a.rank, b.rank) >= 2, f"it cannot multiply the shapes {a.shape} and {b.shape}")
+    require(min(a.rank, b.rank) >= 2, f"it cannot multiply the shapes {a.shape} and {b.shape}")
     (rows, depth), (other, columns) = (x.shape[-2:][:: -1 if f else 1] for x, f in zip((a, b), flips, strict=True))
-    need(depth == other, f"it cannot multiply the shapes {a.shape} and {b.shape}")
+    require(depth == other, f"it cannot multiply the shapes {a.shape} and {b.shape}")
     return (*broadcast_shape(a.shape[:-2], b.shape[:-2]), rows, columns), common_dtype(a, b)
 
 
@@ -62,7 +62,7 @@ matmul = Op(
 
 
 def _infer_batch_norm(x: Value, *channels: Value, **_: object) -> tuple[Shape, DType]:
-    need(x.rank == 4 and all(c.shape == x.shape[3:] for c in channels), "it needs one value for each channel")
+    require(x.rank == 4 and all(c.shape == x.shape[3:] for c in channels), "it needs one value for each channel")
     return x.shape, x.dtype
 
 
@@ -106,7 +106,7 @@ batch_norm_gradient = Op(
 
 
 def _infer_dropout(x: Value, keep: float) -> tuple[Shape, DType]:
-    need(0 < keep <= 1 and x.dtype.kind == "f", f"it cannot keep a share of {keep} of {x.dtype} values")
+    require(0 < keep <= 1 and x.dtype.kind == "f", f"it cannot keep a share of {keep} of {x.dtype} values")
     return x.shape, x.dtype
 
 
@@ -128,7 +128,7 @@ uniform = Op("uniform", lambda shape, dtype: (shape, dtype), None, random=True)
 
 
 def _infer_cross_entropy(logits: Value, labels: Value) -> tuple[Shape, DType]:
-    need(logits.rank == 2 and labels.shape == logits.shape[:1], "it needs rows of logits, and a label for each")
+    require(logits.rank == 2 and labels.shape == logits.shape[:1], "it needs rows of logits, and a label for each")
     return labels.shape, logits.dtype
 
 

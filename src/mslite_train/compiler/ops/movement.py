@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.ir import Array, Bounds, DType, Op, Shape, Value, literal, need
+from mslite_train.compiler.ir import Array, Bounds, DType, Op, Shape, Value, literal, require
 from mslite_train.compiler.ops.pointwise import aligned_axis, cast, common_dtype, not_equal, union, where
 from mslite_train.compiler.ops.reductions import axis_of, broadcast, other_axes, reduce_sum, with_sizes
 
@@ -19,7 +19,7 @@ _keeping = ContextVar("keeping", default=False)
 
 
 @contextlib.contextmanager
-def keeping_whole_slices(keep: bool) -> Iterator[None]:
+def keeping_full_slices(keep: bool) -> Iterator[None]:
     """A table of positions that is read to its end keeps the slice, and the pad of its gradient, as at other sizes."""
     token = _keeping.set(keep)
     try:
@@ -33,7 +33,7 @@ def _same(y: Value, x: Bounds, *_: Bounds) -> Bounds:
 
 
 def _infer_reshape(x: Value, shape: Shape, **_: object) -> tuple[Shape, DType]:
-    need(min(shape, default=0) >= 0 and math.prod(shape) == x.size, f"it cannot reshape {x.shape} to {shape}")
+    require(min(shape, default=0) >= 0 and math.prod(shape) == x.size, f"it cannot reshape {x.shape} to {shape}")
     return shape, x.dtype
 
 
@@ -48,7 +48,7 @@ def _simplify_reshape(x: Value, shape: Shape, **hints: object) -> Value | None:
     if x.shape == shape:
         return x
     # Two reshapes of a batch stay two, since together they may no longer show where the batch lies.
-    merges = x.op is reshape and (x.inputs[0].shape == shape or not x.varies)
+    merges = x.op is reshape and (x.inputs[0].shape == shape or not x.depends_on_inputs)
     return reshape(x.inputs[0], shape=shape) if merges else None
 
 
@@ -70,20 +70,20 @@ def view(x: Value, *sizes: int) -> Value:
     if -1 not in sizes:
         return reshape(x, shape=sizes)
     rest = x.size // (-math.prod(sizes) or 1)
-    need(sizes.count(-1) == 1, f"it cannot reshape {x.shape} to {sizes}")
+    require(sizes.count(-1) == 1, f"it cannot reshape {x.shape} to {sizes}")
     return reshape(x, shape=tuple(rest if size == -1 else size for size in sizes), inferred=sizes.index(-1))
 
 
 def unsqueeze(x: Value, *axes: int) -> Value:
     rank, sizes = x.rank + len(axes), iter(x.shape)
     new = {axis_of(axis, rank) for axis in axes}
-    need(len(new) == len(axes), "it names an axis twice")
+    require(len(new) == len(axes), "it names an axis twice")
     return reshape(x, shape=tuple(1 if at in new else next(sizes) for at in range(rank)), added=tuple(sorted(new)))
 
 
 def squeeze(x: Value, *axes: int) -> Value:
     gone = {axis_of(axis, x.rank) for axis in axes}
-    need(all(x.shape[axis] == 1 for axis in gone), f"it cannot squeeze the axes {axes} of {x.shape}")
+    require(all(x.shape[axis] == 1 for axis in gone), f"it cannot squeeze the axes {axes} of {x.shape}")
     return reshape(x, shape=tuple(n for at, n in enumerate(x.shape) if at not in gone), removed=tuple(sorted(gone)))
 
 
@@ -96,7 +96,7 @@ def inverse(order: Sequence[int]) -> Shape:
 
 
 def _infer_transpose(x: Value, order: Shape) -> tuple[Shape, DType]:
-    need(sorted(order) == list(range(x.rank)), f"{order} is no order of {x.rank} axes")
+    require(sorted(order) == list(range(x.rank)), f"{order} is no order of {x.rank} axes")
     return tuple(x.shape[axis] for axis in order), x.dtype
 
 
@@ -144,7 +144,7 @@ def full(shape: Shape, number: Any, dtype: DType) -> Value:
 def _infer_concat(*parts: Value, axes: Shape) -> tuple[Shape, DType]:
     (axis,) = axes
     others = {(part.rank, part.shape[:axis], part.shape[axis + 1 :]) for part in parts if part.size}
-    need(len(others) <= 1, f"it cannot join the shapes {', '.join(str(part.shape) for part in parts)}")
+    require(len(others) <= 1, f"it cannot join the shapes {', '.join(str(part.shape) for part in parts)}")
     model = max(parts, key=lambda part: part.size)
     length = sum(part.shape[axis] for part in parts if part.rank == model.rank and (part.size or not model.size))
     return with_sizes(model.shape, axes, [length]), common_dtype(*parts)
@@ -171,7 +171,7 @@ concat = Op(
 
 
 def join(parts: Sequence[Value], axis: int) -> Value:
-    need(parts, "it has nothing to join")
+    require(parts, "it has nothing to join")
     return concat(*parts, axes=(axis_of(axis, max(part.rank for part in parts)),))
 
 
@@ -181,7 +181,7 @@ def stack(parts: Sequence[Value], axis: int) -> Value:
 
 def _infer_crop(x: Value, axes: Shape, starts: Shape, sizes: Shape) -> tuple[Shape, DType]:
     fits = (0 <= start <= start + size <= x.shape[axis] for axis, start, size in zip(axes, starts, sizes, strict=True))
-    need(all(fits), f"it cannot take {sizes} from {starts} on, along the axes {axes} of {x.shape}")
+    require(all(fits), f"it cannot take {sizes} from {starts} on, along the axes {axes} of {x.shape}")
     return with_sizes(x.shape, axes, sizes), x.dtype
 
 
@@ -192,7 +192,7 @@ def _crop(x: Array, axes: Shape, starts: Shape, sizes: Shape) -> Array:
 
 def _simplify_crop(x: Value, axes: Shape, starts: Shape, sizes: Shape) -> Value | None:
     if with_sizes(x.shape, axes, sizes) == x.shape:
-        is_table = not x.varies and x.known is None and min(sizes, default=1) > 1
+        is_table = not x.depends_on_inputs and x.literal_data is None and min(sizes, default=1) > 1
         return None if is_table and _keeping.get() else x
     if x.op is concat and x.attrs["axes"] == axes and len(x.inputs) <= 8:
         start = starts[0]
@@ -220,12 +220,12 @@ def select(x: Value, axis: int, index: int) -> Value:
 
 
 def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-    need(sum(sizes) == x.shape[axis_of(axis, x.rank)], f"it cannot split axis {axis} of {x.shape} into {sizes}")
+    require(sum(sizes) == x.shape[axis_of(axis, x.rank)], f"it cannot split axis {axis} of {x.shape} into {sizes}")
     return [narrow(x, axis, end - size, size) for end, size in zip(accumulate(sizes), sizes, strict=True)]
 
 
 def _infer_pad(x: Value, axes: Shape, before: Shape, after: Shape, fill: float) -> tuple[Shape, DType]:
-    need(min(before + after, default=0) >= 0, "it has a negative pad")
+    require(min(before + after, default=0) >= 0, "it has a negative pad")
     sizes = (x.shape[axis] + m + n for axis, m, n in zip(axes, before, after, strict=True))
     return with_sizes(x.shape, axes, sizes), x.dtype
 
@@ -256,12 +256,12 @@ def padded(x: Value, widths: dict[int, tuple[int, int]], fill: float = 0) -> Val
 
 
 def _infer_take(x: Value, indices: Value, axes: Shape, frozen: int | None = None) -> tuple[Shape, DType]:
-    need(indices.dtype.kind in "iu" and indices.rank == 1, f"it needs whole numbers as indices, not {indices.dtype}")
+    require(indices.dtype.kind in "iu" and indices.rank == 1, f"it needs whole numbers as indices, not {indices.dtype}")
     return with_sizes(x.shape, axes, indices.shape), x.dtype
 
 
 def _simplify_take(x: Value, indices: Value, axes: Shape, frozen: int | None = None) -> Value | None:
-    places = indices.known
+    places = indices.literal_data
     in_a_row = places is not None and frozen is None and (np.diff(places) == 1).all()
     return narrow(x, axes[0], int(places[0]), len(places)) if places is not None and in_a_row else None
 
@@ -312,7 +312,7 @@ def flat_indices(indices: Value, axis: int, shape: Shape) -> Value:
 
 
 def _infer_take_along(x: Value, indices: Value, axes: Shape) -> tuple[Shape, DType]:
-    need(with_sizes(x.shape, axes, indices.shape[axes[0] :][:1]) == indices.shape, "its indices do not fit its data")
+    require(with_sizes(x.shape, axes, indices.shape[axes[0] :][:1]) == indices.shape, "its indices do not fit its data")
     return indices.shape, x.dtype
 
 
@@ -338,7 +338,7 @@ def _last_places(indices: Array, size: int) -> Array:
 
 
 # For each number below `size`, where it last stands in a list, or -1.
-last_places = Op(
+last_positions = Op(
     "last_places",
     lambda indices, size: ((size,), indices.dtype),
     _last_places,
@@ -347,9 +347,12 @@ last_places = Op(
 
 
 def _infer_index(x: Value, size: int) -> tuple[Shape, DType]:
-    need(x.dtype.kind in "iu", f"it needs whole numbers as indices, not {x.dtype}")
-    if x.known is not None and x.size:
-        need(-size <= x.known.min() and x.known.max() < size, f"it has an index past an axis of size {size}")
+    require(x.dtype.kind in "iu", f"it needs whole numbers as indices, not {x.dtype}")
+    if x.literal_data is not None and x.size:
+        require(
+            -size <= x.literal_data.min() and x.literal_data.max() < size,
+            f"it has an index past an axis of size {size}",
+        )
     return x.shape, x.dtype
 
 
@@ -364,6 +367,6 @@ index = Op(
 )
 
 
-def wrapped(x: Value, size: int) -> Value:
+def wrap_negative_indices(x: Value, size: int) -> Value:
     """What `index` computes."""
     return where(x < 0, x + size, x)

@@ -94,7 +94,7 @@ def _neutral(number: int, *positions: int) -> Callable[[Value, Value], Value | N
 
     def simplify(*pair: Value) -> Value | None:
         for other, own in ((pair[1 - at], pair[at]) for at in positions):
-            if own.number == number and broadcast_shape(own.shape, other.shape) == other.shape:
+            if own.fill_value == number and broadcast_shape(own.shape, other.shape) == other.shape:
                 return other
         return None
 
@@ -195,7 +195,7 @@ def _infer_where(condition: Value, a: Value, b: Value) -> tuple[Shape, DType]:
 
 
 def _simplify_where(condition: Value, a: Value, b: Value) -> Value | None:
-    chosen = {1.0: a, 0.0: b, None: None}[condition.number]
+    chosen = {1.0: a, 0.0: b, None: None}[condition.fill_value]
     return chosen if chosen and chosen.shape == _infer_where(condition, a, b)[0] else None
 
 
@@ -220,7 +220,7 @@ cast = Op(
     elementwise=True,
 )
 # It has the numbers of its first input, and hands its gradient to the second. Without a second, the gradient ends here.
-stand_in = Op(
+straight_through = Op(
     "stand_in",
     lambda x, *source: (x.shape, x.dtype),
     lambda x, *source: x,

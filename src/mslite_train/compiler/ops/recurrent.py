@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from mslite_train.compiler.ir import Value, ancestors, need
+from mslite_train.compiler.ir import Value, ancestors, require
+from mslite_train.compiler.ops.contractions import numpy_matmul
 from mslite_train.compiler.ops.movement import narrow, select, split, stack, unsqueeze
 from mslite_train.compiler.ops.pointwise import where
-from mslite_train.compiler.ops.products import product
 from mslite_train.limits import MAX_NODES
 
 Function: TypeAlias = Callable[[Value], Value]
@@ -28,7 +28,7 @@ class Cell:
     def recurred(self, state: Value, start: int = 0, gates: int | None = None) -> Value:
         width = self.loop.shape[1]
         part = start * width, gates * width if gates else self.loop.shape[0]
-        y = product(state, narrow(self.loop, 0, *part), flip_b=True)
+        y = numpy_matmul(state, narrow(self.loop, 0, *part), flip_b=True)
         return y if self.bias is None else y + narrow(self.bias, 0, *part)
 
 
@@ -75,7 +75,7 @@ def unroll(
         if len(outputs) == 1:  # In the first step, a state of zeros saves some.
             before = {fed, cell.loop, *filter(None, (cell.bias, cell.peepholes)), *states}
             nodes = count * len(set(ancestors(new, before)) - before)
-            need(nodes <= MAX_NODES, f"its {count} steps unroll to {nodes} nodes, and the limit is {MAX_NODES}")
+            require(nodes <= MAX_NODES, f"its {count} steps unroll to {nodes} nodes, and the limit is {MAX_NODES}")
         outputs[time] = new[0]
         if lengths:
             going = unsqueeze(lengths > time, 1)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.ir import INT, Array, Bounds, DType, Op, Shape, Value, need
+from mslite_train.compiler.ir import INT, Array, Bounds, DType, Op, Shape, Value, require
 from mslite_train.compiler.ops.pointwise import aligned_axis, broadcast_shape, cast, equal, exp, where
 
 
 def axis_of(axis: int, rank: int) -> int:
-    need(-rank <= axis < rank, f"it has axis {axis} for {rank} axes")
+    require(-rank <= axis < rank, f"it has axis {axis} for {rank} axes")
     return axis % rank
 
 
@@ -37,7 +37,7 @@ def _reduction(
     bounds: Callable[[Value, Bounds], Bounds] = lambda y, x: x,
 ) -> Op:
     def infer(x: Value, axes: Shape) -> tuple[Shape, DType]:
-        need(len(set(axes)) == len(axes), "it names an axis twice")
+        require(len(set(axes)) == len(axes), "it names an axis twice")
         return with_sizes(x.shape, axes, [1] * len(axes)), x.dtype
 
     return Op(
@@ -48,7 +48,7 @@ def _reduction(
         other_axes,
         bounds,
         # One over the data stays, since that axis may get another size.
-        lambda x, axes: x if _count(x, axes) == 1 and not (axes and x.varies) else None,
+        lambda x, axes: x if _count(x, axes) == 1 and not (axes and x.depends_on_inputs) else None,
     )
 
 
@@ -86,7 +86,9 @@ def _product_bounds(y: Value, x: Bounds) -> Bounds:
 
 
 def _infer_broadcast(x: Value, shape: Shape) -> tuple[Shape, DType]:
-    need(x.rank == len(shape) and broadcast_shape(x.shape, shape) == shape, f"it cannot broadcast {x.shape} to {shape}")
+    require(
+        x.rank == len(shape) and broadcast_shape(x.shape, shape) == shape, f"it cannot broadcast {x.shape} to {shape}"
+    )
     return shape, x.dtype
 
 
@@ -116,7 +118,7 @@ reduce_prod = _reduction("prod", np.prod, _product_gradient, _product_bounds)
 
 
 def _infer_real(x: Value, axes: Shape) -> tuple[Shape, DType]:
-    need(x.dtype.kind == "f", f"it needs real numbers, not {x.dtype}")
+    require(x.dtype.kind == "f", f"it needs real numbers, not {x.dtype}")
     return x.shape, x.dtype
 
 
@@ -157,12 +159,12 @@ cumsum: Op = Op(
 
 
 def _infer_ranking(x: Value, axes: Shape, count: int) -> tuple[Shape, DType]:
-    need(0 <= count <= x.shape[axes[0]], f"it cannot take {count} of {x.shape[axes[0]]} values")
+    require(0 <= count <= x.shape[axes[0]], f"it cannot take {count} of {x.shape[axes[0]]} values")
     return with_sizes(x.shape, axes, [count]), INT
 
 
 # The places of the `count` largest entries, from the largest on. Of equal ones, the first comes first.
-ranking = Op(
+top_indices = Op(
     "ranking",
     _infer_ranking,
     lambda x, axes, count: np.argsort(-x.astype(np.float64), axes[0], kind="stable").take(range(count), axes[0]),

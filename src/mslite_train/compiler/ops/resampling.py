@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.ir import INT, Array, Operand, Shape, Value, literal, need
+from mslite_train.compiler.ir import INT, Array, Operand, Shape, Value, literal, require
 from mslite_train.compiler.ops.functions import clip, modulo
-from mslite_train.compiler.ops.indexing import pick
+from mslite_train.compiler.ops.indexing import gather_at
 from mslite_train.compiler.ops.movement import expand, select, take_along, unsqueeze, view
 from mslite_train.compiler.ops.pointwise import absolute, cast, floor, minimum, rint, where
 from mslite_train.limits import MAX_TENSOR_BYTES
@@ -38,7 +38,7 @@ def interpolate(x: Value, axis: int, places: Array, *, cubic: float | None, widt
     weights /= np.where((total := weights.sum(1, keepdims=True)) == 0, 1, total)
     shape = (-1, *[1] * (x.rank - axis - 1))
     terms = [
-        pick(x, axis, column.clip(0, size - 1)) * literal(share.reshape(shape), x.dtype)
+        gather_at(x, axis, column.clip(0, size - 1)) * literal(share.reshape(shape), x.dtype)
         for column, share in zip(taps.T, weights.T, strict=True)
         if share.any()
     ]
@@ -48,14 +48,14 @@ def interpolate(x: Value, axis: int, places: Array, *, cubic: float | None, widt
 def resized(x: Value, sizes: Shape, *, linear: bool, half_pixels: bool, corners: bool = False) -> Value:
     """As TensorFlow resizes an image whose channels are last."""
     for axis, size in enumerate(sizes, 1):
-        need(0 < size <= MAX_TENSOR_BYTES // 64, f"it cannot resize to {sizes}")
+        require(0 < size <= MAX_TENSOR_BYTES // 64, f"it cannot resize to {sizes}")
         length = x.shape[axis]
         scale = np.float32(length - 1) / (size - 1) if corners and size > 1 else np.float32(length) / size
         places = (np.arange(size, dtype=np.float32) + np.float32(0.5 * half_pixels)) * np.float32(scale)
         if linear:
             x = interpolate(x, axis, places - 0.5 * half_pixels, cubic=None, width=1, inside_only=False)
         else:
-            x = pick(x, axis, np.floor(places + 0.5 * corners).clip(0, length - 1))
+            x = gather_at(x, axis, np.floor(places + 0.5 * corners).clip(0, length - 1))
     return x
 
 

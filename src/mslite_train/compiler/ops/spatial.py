@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mslite_train.compiler.ir import Array, Op, Value, literal, need
-from mslite_train.compiler.ops.indexing import pick
+from mslite_train.compiler.ir import Array, Op, Value, literal, require
+from mslite_train.compiler.ops.indexing import gather_at
 from mslite_train.compiler.ops.layers import batch_norm
 from mslite_train.compiler.ops.movement import move_axis, padded, squeeze, unsqueeze, view
 from mslite_train.compiler.ops.windows import Window, average_pool, conv, conv_transpose, max_pool
@@ -31,19 +31,19 @@ def _taps(window: Window, axis: int, length: int) -> Array:
 def convolution(x: Value, filters: Value, window: Window, groups: int = 1) -> Value:
     rank, count, depth = len(window.size), filters.shape[0], filters.shape[-1]
     fits = x.rank == filters.rank == rank + 2 and groups > 0 and x.shape[-1] == groups * depth and not count % groups
-    need(fits, f"its filters {filters.shape} in {groups} group(s) do not fit its input {x.shape}")
+    require(fits, f"its filters {filters.shape} in {groups} group(s) do not fit its input {x.shape}")
     window.output(x.shape[1:-1])
     if rank == 1:
         return squeeze(convolution(unsqueeze(x, 1), unsqueeze(filters, 1), _with_height(window), groups), 1)
     if rank > 2:  # The taps along the first axis become channels, and its outputs rows of the batch.
         x = padded(x, {1: window.pads[0]})
-        slabs = move_axis(pick(x, 1, _taps(window, 0, x.shape[1])), 2, -1)
+        slabs = move_axis(gather_at(x, 1, _taps(window, 0, x.shape[1])), 2, -1)
         rows, slab_filters = slabs.shape[:2], move_axis(filters, 1, -1)
         slabs = view(slabs, math.prod(rows), *x.shape[2:-1], -1)
         y = convolution(slabs, view(slab_filters, *slab_filters.shape[:-2], -1), _part(window, slice(1, None)), groups)
         return view(y, *rows, *y.shape[1:])
     if depth == 1 and groups > 1:
-        x, groups = pick(x, 3, np.arange(count) // (count // groups)), count
+        x, groups = gather_at(x, 3, np.arange(count) // (count // groups)), count
     return conv(x, filters, window=window, groups=groups)
 
 
@@ -52,20 +52,20 @@ def _spread(x: Value, axis: int, gap: int) -> Value:
     if gap == 1:
         return x
     places = np.arange((x.shape[axis] - 1) * gap + 1)
-    return pick(padded(x, {axis: (0, 1)}), axis, np.where(places % gap, x.shape[axis], places // gap))
+    return gather_at(padded(x, {axis: (0, 1)}), axis, np.where(places % gap, x.shape[axis], places // gap))
 
 
 def transposed_convolution(x: Value, filters: Value, window: Window, groups: int = 1) -> Value:
     """The filters are those of the convolution whose gradient this is. Its pads cut the result, or add zeros."""
     rank, count = len(window.size), filters.shape[0]
     fits = x.rank == filters.rank == rank + 2 and groups > 0 and x.shape[-1] == count and not count % groups
-    need(fits, f"its filters {filters.shape} in {groups} group(s) do not fit its input {x.shape}")
+    require(fits, f"its filters {filters.shape} in {groups} group(s) do not fit its input {x.shape}")
     if rank == 1:
         return squeeze(transposed_convolution(unsqueeze(x, 1), unsqueeze(filters, 1), _with_height(window), groups), 1)
     if rank > 2 or groups > 1 or max(window.dilations) > 1:  # As a convolution of the spread input.
         for axis, (stride, span, pads) in enumerate(zip(window.strides, window.spans, window.pads, strict=True), 1):
             x = padded(_spread(x, axis, stride), {axis: (span - 1 - pads[0], span - 1 - pads[1])})
-            filters = pick(filters, axis, np.arange(filters.shape[axis])[::-1])
+            filters = gather_at(filters, axis, np.arange(filters.shape[axis])[::-1])
         grouped = view(filters, groups, count // groups, *filters.shape[1:])
         filters = view(move_axis(move_axis(grouped, -1, 1), 2, -1), -1, *window.size, count // groups)
         return convolution(x, filters, replace(window.unpadded(), strides=(1,) * rank), groups)
@@ -77,7 +77,7 @@ def transposed_convolution(x: Value, filters: Value, window: Window, groups: int
 def pool(op: Op, x: Value, window: Window) -> Value:
     """`op` is `max_pool` or `average_pool`."""
     rank = len(window.size)
-    need(x.rank == rank + 2, f"its window of {window.size} does not fit its input {x.shape}")
+    require(x.rank == rank + 2, f"its window of {window.size} does not fit its input {x.shape}")
     window.output(x.shape[1:-1])
     if rank == 1:
         return squeeze(pool(op, unsqueeze(x, 1), _with_height(window)), 1)
@@ -95,13 +95,13 @@ def pool(op: Op, x: Value, window: Window) -> Value:
 def _pool_of_copies(op: Op, image: Value, window: Window) -> Value:
     """With the windows copied out side by side."""
     for axis in range(2):
-        image = pick(image, axis + 1, _taps(window, axis, image.shape[axis + 1]).ravel())
+        image = gather_at(image, axis + 1, _taps(window, axis, image.shape[axis + 1]).ravel())
     return op(image, window=Window(window.size, window.size, (1, 1), ((0, 0),) * 2))
 
 
 def batch_normalization(x: Value, *channels: Value, epsilon: float, momentum: float, **ways: bool) -> Value:
     """It uses the running statistics, until a pass finds that it trains. `ways` are `biased` and `fixed`."""
-    need(x.rank >= 2 and epsilon >= 0, f"it cannot normalize the shape {x.shape} with the epsilon {epsilon}")
+    require(x.rank >= 2 and epsilon >= 0, f"it cannot normalize the shape {x.shape} with the epsilon {epsilon}")
     extra = range(1, 5 - x.rank)
     images = unsqueeze(x, *extra) if x.rank <= 4 else view(x, x.shape[0], -1, *x.shape[-2:])
     y = batch_norm(images, *channels, epsilon=epsilon, momentum=momentum, training=False, **ways)

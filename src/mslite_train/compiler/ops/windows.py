@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mslite_train.compiler.ir import FLOAT, Array, DType, Op, Shape, Value, literal, need
+from mslite_train.compiler.ir import FLOAT, Array, DType, Op, Shape, Value, literal, require
 from mslite_train.compiler.ops.movement import crop, padded
 
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
@@ -31,7 +31,7 @@ class Window:
 
     def __post_init__(self) -> None:
         fits = len(self.size) == len(self.strides) == len(self.dilations) == len(self.pads)
-        need(fits and min(self.size + self.strides + self.dilations) > 0, f"it has the {self}")
+        require(fits and min(self.size + self.strides + self.dilations) > 0, f"it has the {self}")
 
     @property
     def spans(self) -> Shape:
@@ -42,7 +42,7 @@ class Window:
 
     def output(self, image: Shape) -> Shape:
         rooms = [length - span for length, span in zip(self.padded(image), self.spans, strict=True)]
-        need(min(rooms) >= 0, f"its window of {self.spans} is larger than its padded input of {self.padded(image)}")
+        require(min(rooms) >= 0, f"its window of {self.spans} is larger than its padded input of {self.padded(image)}")
         return tuple(room // stride + 1 for room, stride in zip(rooms, self.strides, strict=True))
 
     def as_same(self, image: Shape) -> Window:
@@ -108,13 +108,13 @@ def _filter_gradient(dy: Array, x: Array, window: Window, groups: int) -> Array:
 
 def _infer_conv(x: Value, filters: Value, window: Window, groups: int) -> tuple[Shape, DType]:
     fits = filters.shape[1:3] == window.size and x.dtype.kind == "f"
-    need(fits, f"its filters {filters.shape} do not fit its window {window.size} or its {x.dtype} input")
+    require(fits, f"its filters {filters.shape} do not fit its window {window.size} or its {x.dtype} input")
     return (x.shape[0], *window.output(x.shape[1:3]), filters.shape[0]), x.dtype
 
 
 def _infer_transpose(dy: Value, filters: Value, window: Window, groups: int, image: Shape) -> tuple[Shape, DType]:
     fits = dy.shape[1:] == (*window.output(image), filters.shape[0])
-    need(fits, f"its filters {filters.shape} do not fit its input {dy.shape}")
+    require(fits, f"its filters {filters.shape} do not fit its input {dy.shape}")
     return (dy.shape[0], *image, groups * filters.shape[3]), dy.dtype
 
 
@@ -149,8 +149,10 @@ filter_gradient: Op = Op(
 
 
 def _infer_pool(x: Value, window: Window) -> tuple[Shape, DType]:
-    need(all(max(pair) < size for pair, size in zip(window.pads, window.size, strict=True)), "it pads past its window")
-    need(x.dtype.kind == "f", f"it needs real numbers, not {x.dtype}")
+    require(
+        all(max(pair) < size for pair, size in zip(window.pads, window.size, strict=True)), "it pads past its window"
+    )
+    require(x.dtype.kind == "f", f"it needs real numbers, not {x.dtype}")
     return (x.shape[0], *window.output(x.shape[1:3]), x.shape[3]), x.dtype
 
 

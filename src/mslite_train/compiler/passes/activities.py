@@ -6,12 +6,12 @@ import functools
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Value
-from mslite_train.compiler.passes.batch import rows_of
+from mslite_train.compiler.passes.batch import batch_size_of
 
 
 def activity_penalties(graph: Graph) -> Value | None:
     """One for each sample, whose mean the loss gets. As in Keras, an activity's is divided by its first size."""
-    rows, parts = rows_of(graph), []
+    rows, parts = batch_size_of(graph), []
     for y, l1, l2 in graph.activities:
         groups = 1 if y.shape[0] % rows else rows
         for size, factor in ((ops.absolute, l1), (ops.square, l2)):

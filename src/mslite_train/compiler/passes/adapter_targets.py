@@ -11,7 +11,7 @@ import numpy as np
 
 from mslite_train.arguments import listing
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Role, Value, need
+from mslite_train.compiler.ir import Graph, Role, Value, require
 from mslite_train.compiler.lora import ALL_LINEAR, DOWN, LoRA, Modules, module_of_trace
 from mslite_train.compiler.passes.parameters import matching
 from mslite_train.errors import InputError
@@ -34,7 +34,7 @@ def _parameter_in(x: Value) -> Value | None:
 
 def weight_of(y: Value) -> Value | None:
     """If it is a dense layer's matmul."""
-    is_dense = y.op is ops.matmul and y.inputs[0].varies and y.inputs[1].rank == 2
+    is_dense = y.op is ops.matmul and y.inputs[0].depends_on_inputs and y.inputs[1].rank == 2
     return _parameter_in(y.inputs[1]) if is_dense else None
 
 
@@ -154,8 +154,10 @@ def adapters_for(
     trained = {x for pattern in trainable for x in matching(dense.parameters, pattern)}
     layers = _targeted(dense, lora.targets, trained)
     for layer in layers:
-        need(layer + DOWN not in dense.parameters, f"its layer {layer!r} has an adapter already")
-        need(len({dense.weights[y].name for y in dense.matmuls[layer]}) == 1, f"two of its layers are named {layer!r}")
+        require(layer + DOWN not in dense.parameters, f"its layer {layer!r} has an adapter already")
+        require(
+            len({dense.weights[y].name for y in dense.matmuls[layer]}) == 1, f"two of its layers are named {layer!r}"
+        )
     return Adapters(
         lora.rank,
         float(lora.alpha),

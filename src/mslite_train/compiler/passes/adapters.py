@@ -31,8 +31,8 @@ def with_lora(graph: Graph, adapters: Adapters) -> Graph:
             starts = (DOWN, drawn), (UP, np.zeros((width, rank)))
             down, up = (constant(name + end, data.astype(FLOAT), Role.PARAMETER) for end, data in starts)
             pairs[name] = down, up
-        narrow = ops.product(ops.dropout(x, keep=1 - adapters.dropout), pairs[name][0], flip_a=flip_x, flip_b=True)
-        return rebuilt(y, inputs) + ops.product(narrow * scale, pairs[name][1], flip_b=True)
+        narrow = ops.numpy_matmul(ops.dropout(x, keep=1 - adapters.dropout), pairs[name][0], flip_a=flip_x, flip_b=True)
+        return rebuilt(y, inputs) + ops.numpy_matmul(narrow * scale, pairs[name][1], flip_b=True)
 
     return rewrite(graph, rule)
 
@@ -47,7 +47,7 @@ def with_adapters_merged(graph: Graph) -> Graph:
         narrow, scale = narrow.inputs if narrow.op is ops.multiply else (narrow, 1)
         if narrow.op is not ops.matmul or narrow.inputs[0] is not base.inputs[0]:
             return None
-        change = ops.product(up * scale, narrow.inputs[1])
+        change = ops.numpy_matmul(up * scale, narrow.inputs[1])
         change = change if base.attrs["flips"][1] else ops.permute(change, (1, 0))
         return rebuilt(base, (base.inputs[0], base.inputs[1] + change))
 

@@ -24,7 +24,7 @@ def _carried(y: Value, position: int, axis: int) -> set[int]:
 
 
 def _has_weights(x: Value) -> bool:
-    return not x.varies and any(source.role is Role.PARAMETER for source in ancestors([x]))
+    return not x.depends_on_inputs and any(source.role is Role.PARAMETER for source in ancestors([x]))
 
 
 def own_features(y: Value) -> set[int] | None:
@@ -45,7 +45,7 @@ def feature_axes(output: Value, *, any_layer: bool = False) -> dict[Value, set[i
     found: dict[Value, set[int]] = {}
     for y in ancestors([output]):
         inputs = enumerate(y.inputs)
-        own = own_features(y) if y.varies else set()
+        own = own_features(y) if y.depends_on_inputs else set()
         carried = {to for at, x in inputs for axis in found[x] for to in _carried(y, at, axis)}
         found[y] = carried.union(own or ()) if any_layer else own or carried
     return found

@@ -21,12 +21,12 @@ def _chance(y: Value, inputs: tuple[Value, ...]) -> tuple[Value | None, float | 
     if y.op is ops.cast and y.dtype.kind == "f" and source.op in (ops.less, ops.less_equal):
         low, high = source.inputs
         if low.op is ops.uniform:
-            chance = high.number
-        elif high.op is ops.uniform and low.number is not None:
-            chance = 1 - low.number
+            chance = high.fill_value
+        elif high.op is ops.uniform and low.fill_value is not None:
+            chance = 1 - low.fill_value
     elif y.op is ops.floor and source.op is ops.add:
         draw, shift = sorted(source.inputs, key=lambda x: x.op is not ops.uniform)
-        chance = shift.number if draw.op is ops.uniform else None
+        chance = shift.fill_value if draw.op is ops.uniform else None
     return next((x for x in source.inputs if x.op is ops.uniform), None), chance
 
 
@@ -36,7 +36,7 @@ def _rescales(y: Value, chance: float, readers: Mapping[Value, list[Value]]) -> 
     for _ in range(3):
         near |= {z for x in near for z in readers[x] if z.op in (*_SCALINGS, ops.reshape, ops.broadcast, ops.cast)}
     near |= {x for z in near for x in z.inputs}
-    factors = ((x.number, z.op) for z in near if z.op in _SCALINGS for x in z.inputs if x.number)
+    factors = ((x.fill_value, z.op) for z in near if z.op in _SCALINGS for x in z.inputs if x.fill_value)
     return any(math.isclose(1 / n if op is ops.multiply else n, chance, rel_tol=1e-4) for n, op in factors)
 
 
@@ -60,15 +60,15 @@ def without_dropout(graph: Graph) -> Graph:
     return rewrite(graph, lambda y, inputs: inputs[0] if y.op is ops.dropout else None)
 
 
-def without_repeats(graph: Graph) -> Graph:
+def without_common_subexpressions(graph: Graph) -> Graph:
     """Computes once what a phase computes twice."""
     seen: dict[object, Value] = {}
 
     @functools.cache
     def identity(x: Value) -> object:
-        if x.known is None or x.size > _LARGEST_COMPARED:
+        if x.literal_data is None or x.size > _LARGEST_COMPARED:
             return x
-        return x.dtype, x.shape, hashlib.sha256(x.known.tobytes()).digest()
+        return x.dtype, x.shape, hashlib.sha256(x.literal_data.tobytes()).digest()
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         if not (y.op and y.op.compute) or y.op.random:

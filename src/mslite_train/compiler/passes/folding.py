@@ -20,7 +20,10 @@ _SUFFIX = "_folded"
 
 
 def remembered(memo: Memo, key: tuple[object, ...], make: Callable[[], Value]) -> Value:
-    small = (x.known.tobytes() if isinstance(x, Value) and x.known is not None and x.size < 99 else x for x in key)
+    small = (
+        x.literal_data.tobytes() if isinstance(x, Value) and x.literal_data is not None and x.size < 99 else x
+        for x in key
+    )
     whole = (*small, *((x.shape, x.dtype) for x in key if isinstance(x, Value)))
     if whole not in memo:
         memo[whole] = make()
@@ -142,7 +145,7 @@ def with_norms_folded(graph: Graph, memo: Memo) -> Graph:
 
 
 def without_detaches(graph: Graph) -> Graph:
-    return rewrite(graph, lambda y, inputs: inputs[0] if y.op is ops.stand_in else None)
+    return rewrite(graph, lambda y, inputs: inputs[0] if y.op is ops.straight_through else None)
 
 
 def as_floats(graph: Graph) -> Graph:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Array, Graph, Role, Value, need
+from mslite_train.compiler.ir import Array, Graph, Role, Value, require
 from mslite_train.compiler.passes.folding import channel_axis
 
 _SMALLEST, _AT_A_TIME = 1024, 2**20
 
 
-class Coded(NamedTuple):
+class QuantizedWeight(NamedTuple):
     """Their product is the weight. The error of a `dense` one hides that of rounding its layer's inputs."""
 
     codes: Array
@@ -49,7 +49,7 @@ class _Inputs:
         return bool(4 * self._exact.max() < self._channels) and len(np.unique(self._sums)) == len(self._sums)
 
 
-def _coded(x: Value, axis: int) -> Coded:
+def _coded(x: Value, axis: int) -> QuantizedWeight:
     assert x.data is not None
     codes, scales = np.empty(x.shape, np.int8), np.empty(ops.with_sizes((1,) * x.rank, [axis], x.shape[axis:]), x.dtype)
     data, whole, each = (np.moveaxis(array, axis, 0) for array in (x.data, codes, scales))
@@ -57,14 +57,16 @@ def _coded(x: Value, axis: int) -> Coded:
     for start in range(0, len(data), step := max(_AT_A_TIME * len(data) // x.size, 1)):
         part = slice(start, start + step)
         largest = np.abs(data[part]).max(tuple(range(1, x.rank)), keepdims=True)
-        need(np.isfinite(largest).all(), f"its weight {x.name!r} is not finite, and so has no int8 form")
+        require(np.isfinite(largest).all(), f"its weight {x.name!r} is not finite, and so has no int8 form")
         each[part] = np.maximum(largest / 127, 1e-30)
         whole[part] = np.rint(steps := data[part] / each[part])
         inputs.add(steps.reshape(len(steps), -1))
-    return Coded(codes, scales, inputs.are_dense())
+    return QuantizedWeight(codes, scales, inputs.are_dense())
 
 
-def frozen_in_int8(graph: Graph, trainable: Container[Value], after_each: Callable[[], None]) -> dict[str, Coded]:
+def frozen_in_int8(
+    graph: Graph, trainable: Container[Value], after_each: Callable[[], None]
+) -> dict[str, QuantizedWeight]:
     """By name."""
     found = {}
     for x, axis in filter(None, map(_channels, graph.values())):

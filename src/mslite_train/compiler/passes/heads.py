@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import FLOAT, Graph, Role, Value, ancestors, constant, literal, need, scope
+from mslite_train.compiler.ir import FLOAT, Graph, Role, Value, ancestors, constant, literal, require, scope
 from mslite_train.compiler.passes.classes import SOFTMAXES, feature_axes, own_features
 from mslite_train.compiler.passes.last_layers import Head, Replacement, drawn, is_replaceable, width_of
 from mslite_train.compiler.passes.meaning import MOVES, POOLS, Kind, in_order, meaning_of, with_plain_ending
@@ -43,7 +43,7 @@ def with_new_head(
             head = Head(classes, keep, exclusive, classifies=has_probabilities or has_class_names)
         replacement = Replacement(graph, name, ends, meaning, head)
         return replacement.graph(), replacement.fresh
-    need(
+    require(
         not _joins_heads(ends, tail),
         f"num_classes cannot replace the {len(ends)} last layers of {name!r}, which lie side by side "
         "as a detector's do. Put the new head on before exporting the model",
@@ -54,7 +54,7 @@ def with_new_head(
             f"{option} needs a dense layer or a convolution at the end, and there is the {obstacle}. "
             "Put the new head on before exporting the model"
         )
-    need(
+    require(
         not _is_quantized_classifier(output),
         "num_classes cannot replace its last layer, which has int8 activations. Start from a float32 export",
     )
@@ -69,7 +69,7 @@ def _is_upsampled(output: Value, batch_axis: int) -> bool:
     rows, features = output.shape[batch_axis], feature_axes(output)[output]
     pixels = math.prod(size for axis, size in enumerate(output.shape) if axis not in features) // rows
     for y in ancestors([output]):
-        if y.op in (ops.conv, ops.conv_transpose) and y.varies:
+        if y.op in (ops.conv, ops.conv_transpose) and y.depends_on_inputs:
             image = y if y.op is ops.conv else y.inputs[0]
             # A gate, as in squeeze-and-excitation, convolves a map that is pooled along one side or both.
             is_whole = min(image.shape[1:3]) > 1 if output.rank > 3 else image.shape[1] == 1 < image.shape[2]
@@ -90,7 +90,7 @@ def _is_normalized_at_full_size(output: Value, graph: Graph) -> bool:
 
 def _joins_heads(ends: Sequence[Value], tail: set[Value]) -> bool:
     """Whether it lists the results of several layers, each for its own places. Their mean would be no feature."""
-    is_joined = any(y.op is ops.concat and all(x.varies for x in y.inputs) for y in tail)
+    is_joined = any(y.op is ops.concat and all(x.depends_on_inputs for x in y.inputs) for y in tail)
     return is_joined and len(ends) > 1 and all(is_replaceable(y) for y in ends)
 
 
@@ -118,17 +118,17 @@ def _last_layers(starts: Collection[Value], *, is_a_head: bool) -> tuple[list[Va
     order = ancestors(starts)
     learnt = influenced(order, {x for x in order if x.role is Role.PARAMETER})
     ends: list[Value] = []
-    tail = {y for y in starts if y.varies and y in learnt} or set(starts)
+    tail = {y for y in starts if y.depends_on_inputs and y in learnt} or set(starts)
     for y in reversed(order):
         if y not in tail:
             continue
-        sources = {x for x in y.inputs if x.varies and (x in learnt or not is_a_head)}
+        sources = {x for x in y.inputs if x.depends_on_inputs and (x in learnt or not is_a_head)}
         is_layer = own_features(y) is not None and y.op not in SOFTMAXES
         if is_layer or not sources or not (is_a_head or len(sources) == 1 or y.op in _JOINS):
             ends.insert(0, y)
         else:
             tail |= sources
-    if not is_a_head and any(y.op in _JOINS and all(x.varies for x in y.inputs) for y in tail):
+    if not is_a_head and any(y.op in _JOINS and all(x.depends_on_inputs for x in y.inputs) for y in tail):
         of_features = [y for y in order if y in tail and y not in ends and _makes_features(y)]
         return of_features[-1:] or ends, tail
     return ends, tail
@@ -165,21 +165,23 @@ def _added(graph: Graph, name: str, classes: int) -> tuple[Graph, set[str]]:
         )
         for part, shape in (("weight", (classes, pooled.shape[1])), ("bias", (classes,)))
     )
-    outputs = {**graph.outputs, name: ops.product(pooled, weight, flip_b=True) + bias}
+    outputs = {**graph.outputs, name: ops.numpy_matmul(pooled, weight, flip_b=True) + bias}
     return replace(graph, outputs=outputs, batch_axes={**graph.batch_axes, name: 0}), {weight.name, bias.name}
 
 
 def _pooled(output: Value, batch_axis: int, mask: Value | None) -> Value:
     """The features of each row, as their mean over its tokens or pixels. `mask` is Keras's, of the steps."""
-    need(output.rank >= 2, f"num_classes needs features to put a head on, and the output has the shape {output.shape}")
+    require(
+        output.rank >= 2, f"num_classes needs features to put a head on, and the output has the shape {output.shape}"
+    )
     others = [axis for axis in range(output.rank) if axis != batch_axis]
     made = [axis for axis in others if axis in feature_axes(output)[output] and output.shape[axis] > 1]
     fitting = made or [axis for axis in others if output.shape[axis] > 1] or others[-1:]
-    need(len(fitting) == 1, f"num_classes cannot tell which axis of its output {output.shape} holds the features")
+    require(len(fitting) == 1, f"num_classes cannot tell which axis of its output {output.shape} holds the features")
     x = ops.permute(output, [batch_axis, *(axis for axis in others if axis != fitting[0]), *fitting])
     kept = None
     if x.rank == 3 and mask and mask.shape == x.shape[:2]:
-        kept = ops.unsqueeze(ops.real(mask), 2)
+        kept = ops.unsqueeze(ops.as_float(mask), 2)
     elif x.rank == 3:
         kept = _kept_tokens(output, *x.shape[:2])
     if not kept:
@@ -199,7 +201,7 @@ def _kept_tokens(output: Value, rows: int, tokens: int) -> Value | None:
         if attention.rank < 3 or shape[-2:] != (tokens, tokens) or shape[0] % rows:
             raise ModelError(f"num_classes cannot tell which of the {tokens} tokens the mask of the {attention} keeps")
         kept = literal(1, FLOAT)
-        for mask in (ops.with_rank(ops.real(mask), attention.rank) for mask in masks):
+        for mask in (ops.with_rank(ops.as_float(mask), attention.rank) for mask in masks):
             mask = ops.reduce(ops.reduce_max, mask, range(1, mask.rank - 2), keep=False)
             mask = mask * np.eye(tokens, dtype=FLOAT) if min(mask.shape[1:]) > 1 else mask
             mask = ops.reduce(ops.reduce_max, mask, [1 if mask.shape[2] > 1 else 2], keep=False)
@@ -214,17 +216,17 @@ def _masks(scores: Value, learnt: set[Value]) -> list[Value]:
     """Where the scores of an attention are let through, for each mask on their way that depends on the inputs."""
     found = []
     while scores.op and scores.op is not ops.matmul:
-        inputs = scores.inputs[1:] if scores.op is ops.stand_in else scores.inputs
-        if not (onward := [x for x in inputs if x in learnt and x.varies]):
+        inputs = scores.inputs[1:] if scores.op is ops.straight_through else scores.inputs
+        if not (onward := [x for x in inputs if x in learnt and x.depends_on_inputs]):
             break
-        given = [x for x in inputs if x.varies and x not in learnt]
+        given = [x for x in inputs if x.depends_on_inputs and x not in learnt]
         if scores.op is ops.add:
             found += [x > _MASKED for x in given]
         elif scores.op is ops.subtract:
             found += [x < -_MASKED for x in given]
-        elif scores.op is ops.where and inputs[0].varies:
+        elif scores.op is ops.where and inputs[0].depends_on_inputs:
             condition, yes, no = inputs
-            if any(x.number is not None and x.number < _MASKED for x in (yes, no)):
+            if any(x.fill_value is not None and x.fill_value < _MASKED for x in (yes, no)):
                 found.append(condition if yes in learnt else ops.logical_not(condition))
         scores = max(onward, key=lambda x: x.size)
     return found

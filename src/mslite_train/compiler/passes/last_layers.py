@@ -18,8 +18,8 @@ from mslite_train.compiler.ir import (
     ancestors,
     constant,
     literal,
-    need,
     rebuilt,
+    require,
     rewrite,
 )
 from mslite_train.compiler.passes.meaning import Meaning, carried_axis
@@ -58,7 +58,7 @@ def _places(layer: Value) -> tuple[int, int, int]:
     """Which input is the weight, its axis of classes, and that of the result."""
     if layer.op is not ops.matmul:
         return 1, 0 if layer.op is ops.conv else 3, 3
-    position = int(layer.inputs[0].varies)
+    position = int(layer.inputs[0].depends_on_inputs)
     is_last = layer.attrs["flips"][position] != bool(position)
     return position, layer.inputs[position].rank - (1 if is_last else 2), layer.rank - 2 + position
 
@@ -91,7 +91,7 @@ def is_replaceable(layer: Value) -> bool:
     if layer.op not in (ops.matmul, ops.conv, ops.conv_transpose) or layer.attrs.get("groups", 1) != 1:
         return False
     position, axis, _ = _places(layer)
-    return not layer.inputs[position].varies and _is_renewable(layer.inputs[position], axis)
+    return not layer.inputs[position].depends_on_inputs and _is_renewable(layer.inputs[position], axis)
 
 
 def _swapped_with_last(x: Value, axis: int) -> Value:
@@ -112,7 +112,7 @@ class Replacement:
         self._tail = descendants(layers, self._output)
         self._sources = meaning.sources & self._tail
         self._probabilities = descendants([*self._sources], self._output)
-        read = [x for y in self._tail for x in y.inputs if x.varies and x not in self._tail]
+        read = [x for y in self._tail for x in y.inputs if x.depends_on_inputs and x not in self._tail]
         self._others = set(ancestors([*read, *(y for other, y in graph.outputs.items() if other != name)]))
         self._splits_a_score = head.keep and head.classifies and self._old == 1 < head.classes
         self._random, self._features = np.random.default_rng(0), 1
@@ -122,14 +122,16 @@ class Replacement:
 
     def graph(self) -> Graph:
         old, classes = self._old, self._head.classes
-        need(
+        require(
             not self._head.keep or classes >= old,
             f"keep_head keeps its {old} classes, so num_classes cannot be {classes}",
         )
-        need(self._others.isdisjoint(self._tail), f"another output is computed from the last layer of {self._name!r}")
+        require(
+            self._others.isdisjoint(self._tail), f"another output is computed from the last layer of {self._name!r}"
+        )
         graph = rewrite(self._graph, self._rule)
         output = graph.outputs[self._name]
-        need(self._output in self._axes, f"num_classes finds that its output {self._name!r} has no axis of classes")
+        require(self._output in self._axes, f"num_classes finds that its output {self._name!r} has no axis of classes")
         if output.rank > self._output.rank:
             batch_axis = graph.batch_axes.get(self._name, 0)
             spare = [axis for axis, size in enumerate(self._output.shape) if size == 1 and axis != batch_axis]
@@ -174,9 +176,9 @@ class Replacement:
         if not x.op:
             return self._parameter(x, axis, fill)
         if x.op in (ops.clamp, ops.maximum, ops.minimum):  # The range of a quantized weight was the old one's.
-            (position,) = (at for at, source in enumerate(x.inputs) if source.known is None)
+            (position,) = (at for at, source in enumerate(x.inputs) if source.literal_data is None)
             return self._constant(x.inputs[position], axis, fill)
-        need(
+        require(
             not self._splits_a_score or x.op in (ops.reshape, ops.transpose),
             f"keep_head cannot make two classes of the {x}",
         )
@@ -259,7 +261,7 @@ class Replacement:
             size, is_shift = x.shape[axis] if x.rank >= -axis else 0, y.op in (ops.add, ops.subtract)
             if old in self._axes:
                 found.append(x)
-            elif y.op is ops.concat or (x.varies and size > 1):
+            elif y.op is ops.concat or (x.depends_on_inputs and size > 1):
                 raise ModelError(f"num_classes finds old classes at the {y} that do not come from the last layer")
             elif size > 1 or (size == self._old and is_shift and _is_renewable(x, x.rank + axis)):
                 found.append(self._constant(x, x.rank + axis, None if is_shift else 1))
@@ -291,5 +293,7 @@ class Replacement:
             return ops.permute(x, (*y.attrs["order"], y.rank))
         if y.op in (ops.max_pool, ops.average_pool) and y.shape[3] == 1:
             return ops.unsqueeze(rebuilt(y, [ops.squeeze(x, 3)]), 3)
-        need("axes" in y.attrs and y.op is not ops.take_along, f"num_classes cannot take more classes through the {y}")
+        require(
+            "axes" in y.attrs and y.op is not ops.take_along, f"num_classes cannot take more classes through the {y}"
+        )
         return rebuilt(y, [x, *inputs[1:]])

@@ -59,7 +59,11 @@ def layers_of(graph: Graph) -> dict[Value, Layer]:
         weighted = bool(before and not before.activation and is_weighted(before.core))
         if before and weighted and pair and pair[1].rank == 1 and not before.bias:
             found[y] = Layer(found.pop(x).core, pair[1])
-        elif before and y.op in _RECTIFIERS and (weighted or (x.op is ops.add and x.rank <= 4 and x.grid is None)):
+        elif (
+            before
+            and y.op in _RECTIFIERS
+            and (weighted or (x.op is ops.add and x.rank <= 4 and x.quant_params is None))
+        ):
             found[y] = Layer(found.pop(x).core, before.bias, y.op)
         else:
             found[y] = Layer(y)

@@ -35,7 +35,7 @@ def with_flattening_in_place(graph: Graph) -> Graph:
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         flat = inputs[0]
-        if y.op is not ops.matmul or y.rank != 2 or y.attrs["flips"][0] or inputs[1].varies:
+        if y.op is not ops.matmul or y.rank != 2 or y.attrs["flips"][0] or inputs[1].depends_on_inputs:
             return None
         if flat.op is not ops.reshape or (image := flat.inputs[0]).op is not ops.transpose:
             return None
@@ -43,7 +43,7 @@ def with_flattening_in_place(graph: Graph) -> Graph:
             return None
         rows = inputs[1] if y.attrs["flips"][1] else ops.permute(inputs[1], (1, 0))
         rows = ops.permute(ops.view(rows, -1, *image.shape[1:]), ops.inverse(image.attrs["order"]))
-        return ops.product(ops.view(image.inputs[0], *flat.shape), ops.view(rows, -1, flat.shape[1]), flip_b=True)
+        return ops.numpy_matmul(ops.view(image.inputs[0], *flat.shape), ops.view(rows, -1, flat.shape[1]), flip_b=True)
 
     return rewrite(graph, rule)
 
@@ -63,7 +63,7 @@ def _before(x: Value, order: Shape, *, broadcast: bool) -> Value:
     """What gives `x` when it is transposed by `order`."""
     whole, back = ops.with_rank(x, len(order)), ops.inverse(order)
     long = [axis for axis in back if whole.shape[axis] > 1]
-    if x.varies or long != sorted(long):
+    if x.depends_on_inputs or long != sorted(long):
         return ops.permute(whole, back)
     shape = tuple(whole.shape[axis] for axis in back)
     return ops.view(x, *shape[next((at for at, n in enumerate(shape) if n > 1), len(shape)) if broadcast else 0 :])
@@ -96,13 +96,13 @@ def _as_tokens(y: Value, x: Value, order: Shape) -> Value | None:
 def _sunk(last_axis_only: Container[Op], y: Value, inputs: tuple[Value, ...]) -> Value | None:
     assert y.op
     data = inputs[:1] if y.op in (ops.take, ops.segment_sum) else inputs
-    leader = max((x for x in data if x.varies), key=lambda x: (x.rank, x.size), default=None)
+    leader = max((x for x in data if x.depends_on_inputs), key=lambda x: (x.rank, x.size), default=None)
     if leader is None or leader.op is not ops.transpose:
         return None
     order: Shape = leader.attrs["order"]
     if y.op is ops.reshape:
         return _reshaped(y, leader.inputs[0], order)
-    detaches = y.op is ops.stand_in and len(inputs) == 1
+    detaches = y.op is ops.straight_through and len(inputs) == 1
     if leader.rank != y.rank or not (y.op.elementwise or "axes" in y.attrs or y.op is ops.broadcast or detaches):
         return None
     attrs = {}

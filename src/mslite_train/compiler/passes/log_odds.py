@@ -46,7 +46,7 @@ def _with_sources(
 
 def _limited(x: Value) -> Value:
     """It passes its gradient also past the limits."""
-    return ops.stand_in(ops.clip(x, -_FAR, _FAR), x)
+    return ops.straight_through(ops.clip(x, -_FAR, _FAR), x)
 
 
 def _above_zero(source: Value) -> Value:

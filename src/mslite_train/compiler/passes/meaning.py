@@ -110,9 +110,9 @@ def carried_axis(y: Value, position: int, axis: int) -> int | None:
 
 def _is_layer(y: Value) -> bool:
     """Weights of both signs, or of none, leave nothing of what their input meant."""
-    if y.op not in PRODUCTS or all(x.varies for x in y.inputs):
+    if y.op not in PRODUCTS or all(x.depends_on_inputs for x in y.inputs):
         return y.op is ops.batch_norm
-    weights = numbers_of(min(y.inputs, key=lambda x: x.varies))
+    weights = numbers_of(min(y.inputs, key=lambda x: x.depends_on_inputs))
     return weights is None or weights.flat[:64].min() < 0 or weights.min() < 0 or not weights.any()
 
 
@@ -122,7 +122,7 @@ def _ending(output: Value) -> tuple[list[Value], set[Value]]:
     while waiting:
         if (y := waiting.pop()) not in found:
             found.add(y)
-            if _is_layer(y) or not (y.varies or y.op is ops.softmax):
+            if _is_layer(y) or not (y.depends_on_inputs or y.op is ops.softmax):
                 layers.add(y)
             else:
                 waiting.extend(y.inputs)
@@ -145,7 +145,7 @@ def _factors(y: Value) -> Sequence[Value]:
     """The two of a product, of which one may be a mask that chooses between the other and 0."""
     if y.op is ops.square:
         return y.inputs * 2
-    if y.op is ops.where and y.inputs[2].number == 0:
+    if y.op is ops.where and y.inputs[2].fill_value == 0:
         return y.inputs[:2]
     return y.inputs if y.op is ops.multiply else ()
 
@@ -171,7 +171,7 @@ class _Analysis:
     def __init__(self, output: Value) -> None:
         order, layers = _ending(output)
         self.found: dict[Value, Meaning] = {}
-        self._bounds = bounds_of(order, {y: UNBOUNDED for y in layers if y.known is None})
+        self._bounds = bounds_of(order, {y: UNBOUNDED for y in layers if y.literal_data is None})
         for y in order:
             if y.op and y not in layers and y.dtype.kind == "f":
                 with np.errstate(all="ignore"):
@@ -271,7 +271,7 @@ class _Analysis:
         """Along a softmax's weights, or along constants that add up to 1, it is a mean."""
         for at in (0, 1):
             weights, p = y.inputs[1 - at], self._input(y, at)
-            if not p or not y.inputs[at].varies:
+            if not p or not y.inputs[at].depends_on_inputs:
                 continue
             depth = (
                 [axis for axis in range(weights.rank) if ops.matmul.axis(y, 1 - at, axis) is None]
@@ -372,7 +372,7 @@ class _Analysis:
             return result and replace(result, axis=None, pooled=False)
         p, other = a or b, y.inputs[1 if a else 0]
         assert p
-        data, shares = numbers_of(other), _shares_in(other) if not other.varies else frozenset()
+        data, shares = numbers_of(other), _shares_in(other) if not other.depends_on_inputs else frozenset()
         if data is None or (shares and (data.size > 1 or not data.any())):  # It is a layer's bias.
             return None
         p = replace(p, shares=p.shares | shares)
@@ -399,7 +399,7 @@ class _Analysis:
         assert p
         if y.op is ops.divide and not a:
             return None
-        if not x.varies and b:
+        if not x.depends_on_inputs and b:
             p, x, other = b, other, x
         if (data := numbers_of(other)) is not None:
             return self._scaled(p, x, 1 / data if y.op is ops.divide else data, _shares_in(other))
@@ -428,7 +428,7 @@ class _Analysis:
 
 
 _RULES: dict[Op, Callable[[_Analysis, Value], Meaning | None]] = {
-    **dict.fromkeys((*MOVES, *POOLS, ops.take_along, ops.stand_in, ops.dropout), _Analysis.of_move),
+    **dict.fromkeys((*MOVES, *POOLS, ops.take_along, ops.straight_through, ops.dropout), _Analysis.of_move),
     **dict.fromkeys((ops.concat, ops.where, ops.maximum, ops.minimum), _Analysis.of_choice),
     **dict.fromkeys((ops.relu, ops.relu6, ops.clamp), _Analysis.of_clip),
     **dict.fromkeys((ops.square, ops.sqrt, ops.power, ops.reduce_prod), _Analysis.of_power),

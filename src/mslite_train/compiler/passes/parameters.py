@@ -66,7 +66,7 @@ def influenced(order: Iterable[Value], parameters: set[Value]) -> set[Value]:
     """The parameters, and the values of real numbers that a gradient could reach them from."""
     found = set(parameters)
     for y in order:
-        if y.dtype.kind == "f" and not found.isdisjoint(y.inputs[1:] if y.op is ops.stand_in else y.inputs):
+        if y.dtype.kind == "f" and not found.isdisjoint(y.inputs[1:] if y.op is ops.straight_through else y.inputs):
             found.add(y)
     return found
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Role, Value, ancestors, evaluate
-from mslite_train.formats.msfile.manifest import Legend
+from mslite_train.formats.msfile.manifest import Metadata
 
 # On an image of one color, these change nothing that tells the range.
 _MOVES = (
     ops.reshape, ops.transpose, ops.crop, ops.take, ops.pad, ops.concat, ops.broadcast, ops.cast, ops.dropout,
-    ops.clamp, ops.relu, ops.max_pool, ops.average_pool, ops.stand_in,
+    ops.clamp, ops.relu, ops.max_pool, ops.average_pool, ops.straight_through,
 )  # fmt: skip
 # An input that is divided by more than this, or quantized for a wider range, does not hold values from 0 to 1.
 _WIDE = 32
@@ -34,25 +34,25 @@ class _Affine:
     offset: float
 
 
-def with_pixel_scaling(legend: Legend, graph: Graph, *, folded: bool = False) -> Legend:
+def with_pixel_scaling(metadata: Metadata, graph: Graph, *, folded: bool = False) -> Metadata:
     """Adds the mean and deviation that turn pixels from 0 to 1 into what the model expects.
 
     A source that has a legend was trained with that one. `folded` says that the source's converter folds a scaling
     into the convolution after it.
     """
-    if legend != Legend() or len(graph.inputs) != 1 or not _may_be_an_image(x := graph.inputs[0]):
-        return legend
+    if metadata != Metadata() or len(graph.inputs) != 1 or not _may_be_an_image(x := graph.inputs[0]):
+        return metadata
     order = graph.values()
     scaling, layer = _first_layer(x, order)
     if _is_a_series(x):  # Its numbers may have any range, so only the usual division of bytes tells of pixels.
         is_rescaled = any(math.isclose(scaling.gain, 1 / divisor, rel_tol=0.01) for divisor in (127.5, 255))
-        return replace(legend, std=(1 / 255,)) if is_rescaled else legend
+        return replace(metadata, std=(1 / 255,)) if is_rescaled else metadata
     low, high = _quantized_range(x, order) or (0, 1)
     if low < -high / _WIDE or 2 < high <= _WIDE:  # The pixels are the quantized values themselves.
-        return replace(legend, mean=(-low / (high - low),), std=(1 / (high - low),))
+        return replace(metadata, mean=(-low / (high - low),), std=(1 / (high - low),))
     takes_bytes = high > _WIDE or (folded and layer is not None and _has_folded_bytes(layer, scaling, order))
     largest = 255 if takes_bytes else _largest_pixel(scaling)
-    return legend if largest == 1 else replace(legend, std=(1 / largest,))
+    return metadata if largest == 1 else replace(metadata, std=(1 / largest,))
 
 
 def _may_be_an_image(x: Value) -> bool:
@@ -86,7 +86,7 @@ def _first_layer(x: Value, order: list[Value]) -> tuple[_Affine, Value | None]:
     """The first layer that does more than move, scale and shift the input, and what it gets."""
     found, last = {x: _Affine(1, 0)}, _Affine(1, 0)
     for y in order:
-        if not (y.op and y.varies):
+        if not (y.op and y.depends_on_inputs):
             continue
         if not (affine := _affine_of(y, found)):
             return next((found[source] for source in y.inputs if source in found), last), y
@@ -123,10 +123,10 @@ def _has_folded_bytes(layer: Value, scaling: _Affine, order: list[Value]) -> boo
 
 
 def _affine_of(y: Value, found: dict[Value, _Affine]) -> _Affine | None:
-    if any(x.varies and x not in found for x in y.inputs):
+    if any(x.depends_on_inputs and x not in found for x in y.inputs):
         return None
     if y.op in _MOVES:
-        return next(found[x] for x in y.inputs if x.varies)
+        return next(found[x] for x in y.inputs if x.depends_on_inputs)
     if y.op not in (ops.add, ops.subtract, ops.multiply, ops.divide, ops.batch_norm):
         return None
     a, b, *others = (found.get(x) or _Affine(0, _mean(x)) for x in y.inputs)

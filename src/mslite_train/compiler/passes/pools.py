@@ -11,7 +11,7 @@ def keeping_infinity(pool: Value, x: Value) -> Value:
 
 
 def _unscaled(y: Value, inputs: tuple[Value, ...], factor: float) -> Value | None:
-    return inputs[0] if y.op is ops.multiply and inputs[1].number == factor and inputs[0].shape == y.shape else None
+    return inputs[0] if y.op is ops.multiply and inputs[1].fill_value == factor and inputs[0].shape == y.shape else None
 
 
 def with_plain_pools(graph: Graph) -> Graph:

@@ -14,7 +14,7 @@ _LARGEST_COMPUTED = 2**20
 
 def numbers_of(x: Value) -> Array | None:
     """The present numbers of a value that no input affects. ONNX does not tell a formula's constant from a weight."""
-    if x.data is not None or x.varies:
+    if x.data is not None or x.depends_on_inputs:
         return x.data
     if any(y.op and (y.size > _LARGEST_COMPUTED or not y.op.compute) for y in ancestors([x])):
         return None
@@ -23,7 +23,7 @@ def numbers_of(x: Value) -> Array | None:
 
 def number_of(x: Value) -> float | None:
     if x.size > 1:
-        return x.number
+        return x.fill_value
     data = numbers_of(x)
     return None if data is None else float(data.flat[0])
 
@@ -59,7 +59,7 @@ def uncast(x: Value) -> Value:
 def are_same(a: Value, b: Value, depth: int = 6) -> bool:
     """A source may compute one thing twice."""
     a, b = unconverted(a), unconverted(b)
-    if a is b or (a.number is not None and a.number == b.number):
+    if a is b or (a.fill_value is not None and a.fill_value == b.fill_value):
         return True
     if not (depth and a.op and a.op is b.op and a.attrs == b.attrs and len(a.inputs) == len(b.inputs)):
         return False
@@ -83,7 +83,7 @@ def affine(y: Value) -> Affine:
             continue
         if y.op not in (ops.add, ops.subtract, ops.multiply, ops.divide):
             return Affine(y, scale, shift)
-        is_first = y.inputs[0].varies
+        is_first = y.inputs[0].depends_on_inputs
         x, other = y.inputs if is_first else y.inputs[::-1]
         number = number_of(other)
         if number is None or x.shape != y.shape or (y.op is ops.divide and not (is_first and number)):
@@ -154,7 +154,7 @@ def without_epsilon(x: Value) -> Value:
         elif x.op is ops.clamp and 0 < x.attrs["low"] <= 1 and x.attrs["high"] > 1e30:
             x = x.inputs[0]
         elif x.op is ops.maximum and any(0 < (number_of(bound) or 0) <= 1 for bound in x.inputs):
-            x = max(x.inputs, key=lambda part: part.varies)
+            x = max(x.inputs, key=lambda part: part.depends_on_inputs)
         else:
             return x
 
@@ -255,10 +255,10 @@ def _from_log(x: Value) -> Value | None:
 def _from_sum(a: Value, b: Value) -> Value | None:
     """For `max(x, 0) + softplus(-|x|)`, and for a term that only passes NaN on."""
     spread = b.inputs[0] if b.op is ops.reduce_sum else b
-    if spread.op is ops.where and spread.inputs[2].number == 0:
+    if spread.op is ops.where and spread.inputs[2].fill_value == 0:
         test, x, _ = spread.inputs
         return a if test.op is ops.not_equal and test.inputs == (x, x) else None
-    is_rectified = a.op is ops.relu or (a.op is ops.maximum and a.inputs[1].number == 0)
+    is_rectified = a.op is ops.relu or (a.op is ops.maximum and a.inputs[1].fill_value == 0)
     if not is_rectified or b.op is not ops.softplus:
         return None
     size, scale, shift = affine(b.inputs[0])
@@ -278,7 +278,7 @@ def _without_workaround(y: Value) -> Value | None:
             return rebuilt(logarithm, [edge.inputs[1]]) if edge.inputs[1] is guarded.inputs[1] else None
     if y.op is ops.where and y.inputs[0].op is ops.equal and y.inputs[2].op is ops.multiply:
         (total, one), x, logarithm = y.inputs[0].inputs, y.inputs[1], y.inputs[2].inputs[0]
-        is_log1p = one.number == 1 and affine(total) == (x, 1, 1)
+        is_log1p = one.fill_value == 1 and affine(total) == (x, 1, 1)
         if is_log1p and x.op is ops.exp and logarithm.op is ops.softplus and logarithm.inputs == x.inputs:
             return logarithm
     if y.op is ops.multiply:
@@ -292,7 +292,7 @@ def _without_workaround(y: Value) -> Value | None:
 
 def as_one_operator(y: Value) -> Value | None:
     """The same numbers by a softmax, a sigmoid or a part of one, which cannot overflow. None if `y` is no such."""
-    if y.dtype.kind != "f" or not y.varies:
+    if y.dtype.kind != "f" or not y.depends_on_inputs:
         return None
     found = _without_workaround(y)
     if found:

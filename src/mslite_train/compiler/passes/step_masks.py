@@ -17,5 +17,5 @@ def without_masked_steps(graph: Graph, output: str, losses: Value, counts: Value
     # The runtime would take a node of the network that the loss reads for an output, so the loss gets its own.
     (kept,) = copied([mask], {})
     kept = ops.unsqueeze(kept, *range(mask.rank, losses.rank))
-    counted = ops.expand(literal(1, FLOAT) if graph.divides_by_all_steps else ops.real(kept), losses.shape)
+    counted = ops.expand(literal(1, FLOAT) if graph.divides_by_all_steps else ops.as_float(kept), losses.shape)
     return ops.where(kept, losses, 0), counted if counts is None else counts * counted

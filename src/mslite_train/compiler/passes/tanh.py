@@ -22,7 +22,7 @@ def _argument(numerator: Value, denominator: Value) -> Value | None:
     if half is not other or half.op is not ops.tanh or square.op is not ops.square or square.inputs[0] is not half:
         return None
     (halved,) = half.inputs
-    if one.number != 1 or halved.op is not ops.multiply or halved.inputs[1].number != 0.5:
+    if one.fill_value != 1 or halved.op is not ops.multiply or halved.inputs[1].fill_value != 0.5:
         return None
     return halved.inputs[0]
 

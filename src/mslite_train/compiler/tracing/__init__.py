@@ -31,7 +31,7 @@ def traced(
         raise InputError(
             f"The loss must return an array that it computes from the outputs, got a {type(result).__name__}."
         )
-    value, random = ops.real(result.value), np.random.default_rng(0)
+    value, random = ops.as_float(result.value), np.random.default_rng(0)
     for draw in (partial(random.normal, 0, 1), partial(random.uniform, 0.05, 0.95)):
         given = _trial(draw, labels, outputs, examples)
         wanted = _called(loss, *([given[x].copy() for x in side] for side in (labels, outputs)))
@@ -46,7 +46,7 @@ def _trial(
     return given | {x: np.resize(a, x.shape).astype(x.dtype) for x, a in zip(labels, examples or (), strict=False)}
 
 
-def follows_the_rows(
+def is_per_sample(
     each: Value, labels: Sequence[Value], outputs: Sequence[Value], examples: Sequence[Array] | None
 ) -> bool:
     """Whether those losses move along with the rows. Those of a list of classes, say, stay where they are."""

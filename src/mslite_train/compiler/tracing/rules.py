@@ -63,7 +63,7 @@ _LOGIC = {"and": ops.minimum, "or": ops.maximum, "xor": ops.not_equal}
 UFUNCS: dict[str, Callable[..., Value]] = {
     **{name: getattr(ops, name) for name in _SAME_NAME},
     **{name: _arithmetic(getattr(ops, name)) for name in ("add", "subtract", "multiply")},
-    **{name: lambda x, name=name: getattr(ops, name)(ops.real(x)) for name in ("floor", "ceil", "rint")},
+    **{name: lambda x, name=name: getattr(ops, name)(ops.as_float(x)) for name in ("floor", "ceil", "rint")},
     **{f"logical_{name}": _logic(op) for name, op in _LOGIC.items()},
     **{f"bitwise_{name}": _logic(op, bitwise=True) for name, op in _LOGIC.items()},
     "logical_not": _logic(ops.logical_not),
@@ -75,17 +75,17 @@ UFUNCS: dict[str, Callable[..., Value]] = {
     "remainder": ops.modulo,
     "positive": lambda x: x,
     "fabs": ops.absolute,
-    "square": _arithmetic(lambda x: ops.to_the(x, 2)),
-    "power": _arithmetic(ops.raised),
+    "square": _arithmetic(lambda x: ops.constant_power(x, 2)),
+    "power": _arithmetic(ops.exponentiate),
     "reciprocal": lambda x: 1 / x,
     "exp2": lambda x: ops.exp(x * math.log(2)),
     "log2": lambda x: ops.log(x) / math.log(2),
     "log10": lambda x: ops.log(x) / math.log(10),
     "logaddexp": _logaddexp,
     "isnan": ops.is_nan,
-    "isinf": lambda x: ops.absolute(ops.real(x)) >= math.inf,
-    "isfinite": lambda x: ops.absolute(ops.real(x)) < math.inf,
-    "matmul": _arithmetic(ops.product),
+    "isinf": lambda x: ops.absolute(ops.as_float(x)) >= math.inf,
+    "isfinite": lambda x: ops.absolute(ops.as_float(x)) < math.inf,
+    "matmul": _arithmetic(ops.numpy_matmul),
     "expit": ops.sigmoid,
     "log_expit": lambda x: -ops.softplus(-x),
     "xlogy": lambda x, y: x * ops.log(ops.where(ops.equal(x, 0), 1, y)),
@@ -109,38 +109,38 @@ def _reduction(op: Op, prepared: Callable[[Value], Value] = _number) -> Callable
 
 
 def _logsumexp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return ops.log_sum_exp(ops.real(a), _axes(a, axis))
+    return ops.log_sum_exp(ops.as_float(a), _axes(a, axis))
 
 
 def _variance(root: bool) -> Callable[..., Value]:
     def rule(a: Value, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
-        x, axes = ops.real(a), _axes(a, axis)
+        x, axes = ops.as_float(a), _axes(a, axis)
         centred, count = x - ops.reduce(ops.reduce_mean, x, axes), math.prod(x.shape[at] for at in axes) - ddof
         if root:
-            return ops.length(centred, axes) / math.sqrt(count)
+            return ops.l2_norm(centred, axes) / math.sqrt(count)
         return ops.reduce(ops.reduce_sum, ops.square(centred), axes) / float(count)
 
     return rule
 
 
 def _average(a: Value, axis: Any = None, weights: Value | None = None, *, keepdims: bool = False) -> Value:
-    shares, axes = ops.real(weights or ops.full(a.shape, 1, FLOAT)), _axes(a, axis)
+    shares, axes = ops.as_float(weights or ops.full(a.shape, 1, FLOAT)), _axes(a, axis)
     if shares.shape != a.shape:
         shares = ops.view(shares, *ops.with_sizes((1,) * a.rank, [ops.axis_of(axis, a.rank)], shares.shape))
-    return ops.reduce(ops.reduce_sum, ops.real(a) * shares, axes) / ops.reduce(ops.reduce_sum, shares, axes)
+    return ops.reduce(ops.reduce_sum, ops.as_float(a) * shares, axes) / ops.reduce(ops.reduce_sum, shares, axes)
 
 
 def _norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
-    x, axes = ops.real(x), _axes(x, axis)
+    x, axes = ops.as_float(x), _axes(x, axis)
     if ord in (None, "fro") or (ord == 2 and len(axes) == 1):
-        return ops.length(x, axes)
+        return ops.l2_norm(x, axes)
     if len(axes) != 1 or ord <= 0:
         raise UnsupportedError(f"there is no rule for np.linalg.norm with ord={ord!r} over {len(axes)} axes.")
     if ord == math.inf:
         return ops.reduce(ops.reduce_max, ops.absolute(x), axes)
-    total = ops.reduce(ops.reduce_sum, ops.to_the(ops.absolute(x), ord), axes)
+    total = ops.reduce(ops.reduce_sum, ops.constant_power(ops.absolute(x), ord), axes)
     empty = ops.equal(total, 0)
-    return ops.where(empty, 0, ops.to_the(ops.where(empty, 1, total), 1 / ord))
+    return ops.where(empty, 0, ops.constant_power(ops.where(empty, 1, total), 1 / ord))
 
 
 def _ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
@@ -149,7 +149,7 @@ def _ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
 
 def _place(largest: bool) -> Callable[..., Value]:
     def rule(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
-        return ops.place_of_extreme(*_flat(_number(a), axis), largest=largest)
+        return ops.arg_extreme(*_flat(_number(a), axis), largest=largest)
 
     return rule
 
@@ -181,7 +181,7 @@ def _clip(
 
 
 def _round(a: Value, decimals: int = 0) -> Value:
-    return ops.rint(ops.real(a) * 10.0**decimals) / 10.0**decimals
+    return ops.rint(ops.as_float(a) * 10.0**decimals) / 10.0**decimals
 
 
 def _unchanged(a: Value) -> Value:
@@ -219,17 +219,17 @@ def _stack(arrays: Sequence[Value], axis: int = 0) -> Value:
 
 
 def _split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
-    return [ops.pick(ary, axis, part) for part in np.array_split(np.arange(ary.shape[axis]), indices_or_sections)]
+    return [ops.gather_at(ary, axis, part) for part in np.array_split(np.arange(ary.shape[axis]), indices_or_sections)]
 
 
 def _repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
     x, along = _flat(a, axis)
-    return ops.pick(x, along, np.repeat(np.arange(x.shape[along]), repeats))
+    return ops.gather_at(x, along, np.repeat(np.arange(x.shape[along]), repeats))
 
 
 def _roll(a: Value, shift: int, axis: int | None = None) -> Value:
     x, along = _flat(a, axis)
-    return ops.pick(x, along, np.roll(np.arange(x.shape[along]), shift))
+    return ops.gather_at(x, along, np.roll(np.arange(x.shape[along]), shift))
 
 
 def _flip(m: Value, axis: Any = None) -> Value:
@@ -250,7 +250,7 @@ def _take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value
 
 def _diagonal(a: Value, offset: int = 0) -> Value:
     places = np.arange(a.shape[0] * a.shape[1]).reshape(a.shape[:2]).diagonal(offset)
-    return ops.move_axis(ops.pick(ops.view(a, -1, *a.shape[2:]), 0, places), 0, -1)
+    return ops.move_axis(ops.gather_at(ops.view(a, -1, *a.shape[2:]), 0, places), 0, -1)
 
 
 def _diag(v: Value) -> Value:
@@ -272,7 +272,7 @@ def _trace(a: Value) -> Value:
 def _dot(a: Value, b: Value) -> Value:
     if b.rank > 2:
         raise UnsupportedError("there is no rule for np.dot past two axes. Use @.")
-    return (ops.product if a.rank and b.rank else ops.multiply)(*_alike(_number(a), b))
+    return (ops.numpy_matmul if a.rank and b.rank else ops.multiply)(*_alike(_number(a), b))
 
 
 def _outer(a: Value, b: Value) -> Value:
@@ -286,13 +286,13 @@ def _einsum(subscripts: str, *operands: Value, optimize: Any = False) -> Value:
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **SORTING,
     "sum": _reduction(ops.reduce_sum),
-    "mean": _reduction(ops.reduce_mean, ops.real),
+    "mean": _reduction(ops.reduce_mean, ops.as_float),
     "prod": _reduction(ops.reduce_prod),
     **dict.fromkeys(("max", "amax"), _reduction(ops.reduce_max)),
     **dict.fromkeys(("min", "amin"), _reduction(ops.reduce_min)),
-    "any": _reduction(ops.reduce_max, lambda x: ops.real(_truth(x))),
-    "all": _reduction(ops.reduce_min, lambda x: ops.real(_truth(x))),
-    "count_nonzero": _reduction(ops.reduce_sum, lambda x: ops.real(_truth(x))),
+    "any": _reduction(ops.reduce_max, lambda x: ops.as_float(_truth(x))),
+    "all": _reduction(ops.reduce_min, lambda x: ops.as_float(_truth(x))),
+    "count_nonzero": _reduction(ops.reduce_sum, lambda x: ops.as_float(_truth(x))),
     "var": _variance(root=False),
     "std": _variance(root=True),
     "triu": _triangle(upper=True),

@@ -24,7 +24,7 @@ _PLACES: dict[str, Callable[[Array], Any]] = {
 def _in_order(a: Value, axis: int | None) -> tuple[Value, Value]:
     """The values from the least on, and their places. Equal ones keep their order."""
     x, along = (ops.view(a, -1), 0) if axis is None else (a, axis)
-    return ops.top_k(ops.real(x) if x.dtype.kind == "b" else x, x.shape[along], along, largest=False)
+    return ops.top_k(ops.as_float(x) if x.dtype.kind == "b" else x, x.shape[along], along, largest=False)
 
 
 def _sort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
@@ -49,12 +49,12 @@ def _quantile(a: Value, q: Any, axis: Any = None, *, method: str = "linear", kee
         raise UnsupportedError(f"there is no rule for a quantile with method={method!r}.")
     axes = range(a.rank) if axis is None else [ops.axis_of(at, a.rank) for at in np.ravel(axis).tolist()]
     others = [at for at in range(a.rank) if at not in axes]
-    rows = ops.view(ops.permute(ops.real(a), [*others, *axes]), *(a.shape[at] for at in others), -1)
+    rows = ops.view(ops.permute(ops.as_float(a), [*others, *axes]), *(a.shape[at] for at in others), -1)
     ordered = _in_order(rows, -1)[0]
     places = _PLACES[method](np.ravel(q).astype(float) * (rows.shape[-1] - 1))
-    result, share = ops.pick(ordered, -1, np.floor(places)), (places % 1).astype(FLOAT)
+    result, share = ops.gather_at(ordered, -1, np.floor(places)), (places % 1).astype(FLOAT)
     if share.any():
-        result = result * (1 - share) + ops.pick(ordered, -1, np.ceil(places)) * share
+        result = result * (1 - share) + ops.gather_at(ordered, -1, np.ceil(places)) * share
     return ops.move_axis(result, -1, 0)
 
 

@@ -39,7 +39,7 @@ class Trials:
 
 
 def computed(graph: Graph) -> list[Value]:
-    return [y for y in graph.values() if y.varies]
+    return [y for y in graph.values() if y.depends_on_inputs]
 
 
 def difference(graph: Graph, other: Graph) -> str:
@@ -52,7 +52,7 @@ def difference(graph: Graph, other: Graph) -> str:
 
 def labels_of(source: Source) -> Labels:
     return {
-        name: source.open_axes.get(name) or tuple(f"{name}_{at}" if n == -1 else None for at, n in enumerate(shape))
+        name: source.dynamic_axes.get(name) or tuple(f"{name}_{at}" if n == -1 else None for at, n in enumerate(shape))
         for name, shape in source.shapes.items()
     }
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from mslite_train.compiler.frontends.network import Network
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import Graph, Shape
-from mslite_train.compiler.passes.batch import rows_of
+from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.cleanup import without_dropout
 from mslite_train.compiler.trials.builds import Build, Trials, by_size, computed, difference, labels_of
 
@@ -92,21 +92,21 @@ class _Search(Trials):
 def _is_light(graph: Graph) -> bool:
     """Whether it could be built for four times the sizes, in little time and space."""
     values = graph.values()
-    stored = sum(x.size for x in values if x.known is not None and x.known.flags.c_contiguous)
-    return stored < 2**14 and max(x.size for x in values if x.varies) < 2**23
+    stored = sum(x.size for x in values if x.literal_data is not None and x.literal_data.flags.c_contiguous)
+    return stored < 2**14 and max(x.size for x in values if x.depends_on_inputs) < 2**23
 
 
 def network_of(own: Graph, source: Source, shapes: Mapping[str, Shape], build: Build) -> Network:
     """`own` is what `build` gave for those `shapes`."""
-    labels, rows = labels_of(source), rows_of(own)
+    labels, rows = labels_of(source), batch_size_of(own)
     trials = _Search(own, shapes, labels, build)
     network = Network(without_dropout(own), labels=labels)
-    if trials.batch and (not own.rows_apart or rows == 1):
+    if trials.batch and (not own.batch_independent or rows == 1):
         batches = [trials.at(count, {}) for count in (*BATCHES, 1)]
         network = replace(network, batches=[*filter(None, batches)] if all(batches[:-1]) else ())
     if not trials.sizes:
         return network
-    counts = _ROWS if network.batches or own.rows_apart else (rows,) * len(_ROWS)
+    counts = _ROWS if network.batches or own.batch_independent else (rows,) * len(_ROWS)
     found = trials.varied(counts)
     if isinstance(found, str) and (joined := by_size(labels, shapes, trials.sizes)) != labels:
         found, labels = _Search(own, shapes, joined, build).varied(counts), joined

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from mslite_train.compiler.backends.dynamic_sizes import StaticSizeError
 from mslite_train.compiler.backends.ms.sizes import Variants
-from mslite_train.compiler.backends.open_sizes import Closed
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import Graph, Shape
-from mslite_train.compiler.passes.batch import rows_of
+from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.trials.builds import Build, Labels, Trials, by_size, difference, labels_of
 from mslite_train.errors import InputError, ModelError
 from mslite_train.formats import msfile
@@ -53,10 +53,10 @@ def with_sizes(
         axes = {x.name: tuple(label if label in trials.sizes else None for label in chosen[x.name]) for x in own.inputs}
         try:
             if any(entry.biased for entry in manifest.constants.values()):
-                raise Closed("its batch norms keep a variance that depends on the sizes")
+                raise StaticSizeError("its batch norms keep a variance that depends on the sizes")
             result, fields = _varied(file, axes, trials, own, finish)
             break
-        except (Closed, ModelError, InputError) as reason:
+        except (StaticSizeError, ModelError, InputError) as reason:
             fields = {"closed": str(reason).rstrip(".")}
     manifest = replace(manifest, sizes=stored.packed(axes=axes, **fields))
     return manifest.attached_to(result), str(fields.get("closed", ""))
@@ -66,14 +66,14 @@ def _varied(
     file: msfile.Graph, axes: Labels, trials: Trials, own: Graph, finish: Callable[[Graph], msfile.Graph]
 ) -> tuple[msfile.Graph, dict[str, object]]:
     """A crop or a window may work otherwise below some size. Then the model takes none below those that were tried."""
-    fault = Closed("its source could not be built for smaller sizes")
+    fault = StaticSizeError("its source could not be built for smaller sizes")
     for unit, share in itertools.product(_UNITS, _SHARES):
         plans, variants, count = _shorter(trials.sizes, unit, share), Variants(file, axes), 0
         for sizes in plans:
-            if not (graph := trials.built(rows_of(own), sizes)):
+            if not (graph := trials.built(batch_size_of(own), sizes)):
                 break
             if reason := difference(graph, own):
-                fault = Closed(reason)
+                fault = StaticSizeError(reason)
                 if not count:
                     raise fault
                 break
@@ -83,7 +83,7 @@ def _varied(
             continue
         try:
             result, fields = variants.merged()
-        except Closed as error:
+        except StaticSizeError as error:
             if share == _SHARES[-1]:
                 raise
             fault = error

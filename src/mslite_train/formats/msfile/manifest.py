@@ -16,9 +16,9 @@ from mslite_train.formats.msfile.structure import Graph, Shape
 from mslite_train.limits import MAX_FILE_BYTES
 
 PREFIX, VERSION = "mslite-train manifest ", 1
-LEGEND_KEY = "mslite-train legend"  # In the metadata of other formats.
+METADATA_KEY = "mslite-train legend"  # In the metadata of other formats.
 BINARY = ("binary_cross_entropy", "focal")  # The kinds of loss for which each score is a yes or a no.
-DAMAGE = ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error
+DAMAGE_ERRORS = ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error
 
 
 @dataclass(frozen=True)
@@ -60,19 +60,19 @@ class Term:
 class Classifier:
     """An output with the classes along `axis`, or a yes or a no in each score.
 
-    With `chances` it has probabilities, with `logarithms` their logarithms, and otherwise logits.
+    With `has_probabilities` it has probabilities, with `has_log_probabilities` their logarithms, and otherwise logits.
     """
 
     axis: int | None
-    chances: bool
-    logarithms: bool = False
+    has_probabilities: bool
+    has_log_probabilities: bool = False
 
     @property
     def threshold(self) -> float:
         """The score above which a yes is likelier than a no."""
-        if self.logarithms:
+        if self.has_log_probabilities:
             return math.log(0.5)
-        return 0.5 if self.chances else 0.0
+        return 0.5 if self.has_probabilities else 0.0
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Adapters:
 
 
 @dataclass(frozen=True)
-class Legend:
+class Metadata:
     """What the numbers stand for: each output's classes, a table's columns, and how images were normalized."""
 
     class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -114,7 +114,7 @@ class Legend:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
 
-    def with_new_head(self, output: str, classes: int, *, keep: bool) -> Legend:
+    def with_new_head(self, output: str, classes: int, *, keep: bool) -> Metadata:
         others, old = {**self.class_names}, self.class_names.get(output, ())
         others.pop(output, None)
         fits = 0 < len(old) <= max(classes, 2)  # A single score stands for two classes.
@@ -133,7 +133,7 @@ class Manifest:
 
     constants: Mapping[str, Constant]
     batch_axes: Mapping[str, int]
-    rows_apart: bool = True
+    batch_independent: bool = True
     sized: bool = False
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     detached: tuple[str, ...] = ()
@@ -144,9 +144,9 @@ class Manifest:
     gradients: Mapping[str, str] = field(default_factory=dict)
     clip_norm: float | None = None
     classifiers: Mapping[str, Classifier] = field(default_factory=dict)
-    legend: Legend = Legend()
+    metadata: Metadata = Metadata()
     regressions: tuple[str, ...] = ()
-    open_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
+    dynamic_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
     network: str = ""
     origin: str = ""
     quantized: Mapping[str, Quantized] = field(default_factory=dict)
@@ -160,7 +160,7 @@ class Manifest:
     optimizer_settings: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
     @property
-    def has_a_base(self) -> bool:
+    def has_frozen_base(self) -> bool:
         """Whether its frozen weights are taken to be many, and to stay as they are."""
         return bool(self.adapters or self.scales)
 
@@ -177,20 +177,33 @@ class Manifest:
 
     def attached_to(self, graph: Graph) -> Graph:
         constants = {name: _set_fields(entry) for name, entry in self.constants.items()}
-        table = {"version": VERSION, **asdict(self), "constants": constants}
+        table = {"version": VERSION, **asdict(self, dict_factory=_with_stored_keys), "constants": constants}
         return replace(graph, name=PREFIX + json.dumps(table, separators=(",", ":")))
+
+
+_STORED_KEYS = {
+    "batch_independent": "rows_apart",
+    "metadata": "legend",
+    "dynamic_axes": "open_axes",
+    "has_probabilities": "chances",
+    "has_log_probabilities": "logarithms",
+}
+
+
+def _with_stored_keys(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {_STORED_KEYS.get(name, name): value for name, value in fields}
 
 
 def _set_fields(entry: Constant) -> dict[str, Any]:
     return {key: value for key, value in vars(entry).items() if value != () and value is not False}
 
 
-def squeezed(data: bytes) -> str:
+def compress_field(data: bytes) -> str:
     """For a large field."""
     return base64.b64encode(zlib.compress(data)).decode()
 
 
-def unsqueezed(text: str) -> bytes:
+def decompress_field(text: str) -> bytes:
     return zlib.decompressobj().decompress(base64.b64decode(text), MAX_FILE_BYTES)
 
 
@@ -204,15 +217,15 @@ def _all(values: Any, *kinds: type | None) -> tuple[Any, ...]:
     return tuple(_typed(value, *kinds) for value in _typed(values, list))
 
 
-def legend_from(found: Any) -> Legend:
+def metadata_from(found: Any) -> Metadata:
     """From its JSON. Raises ValueError."""
     try:
-        return Legend(
+        return Metadata(
             {name: _all(classes, str) for name, classes in found.get("class_names", {}).items()},
             *(_all(found.get(key, []), str) for key in ("columns", "label_columns")),
             *(_all(found.get(key, []), int, float) for key in ("mean", "std")),
         )
-    except DAMAGE:
+    except DAMAGE_ERRORS:
         raise ValueError("its class names are damaged") from None
 
 
@@ -311,7 +324,7 @@ def stored_manifest(graph: Graph) -> Manifest | None:
             {name: _typed(tensor, str) for name, tensor in found.get("gradients", {}).items()},
             _typed(found.get("clip_norm"), int, float, None),
             {name: _classifier(c, ranks[name]) for name, c in found.get("classifiers", {}).items() if ranks.get(name)},
-            legend_from(found.get("legend", {})),
+            metadata_from(found.get("legend", {})),
             _all(found.get("regressions", []), str),
             {name: _labels(labels, ranks[name]) for name, labels in found.get("open_axes", {}).items()},
             _typed(found.get("network", ""), str),
@@ -333,5 +346,5 @@ def stored_manifest(graph: Graph) -> Manifest | None:
         )
     except ModelError:
         raise
-    except DAMAGE:
+    except DAMAGE_ERRORS:
         raise ModelError("its manifest is damaged") from None

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile import edits
 from mslite_train.formats.msfile.enums import INT32
-from mslite_train.formats.msfile.manifest import DAMAGE, Manifest, squeezed, unsqueezed
+from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, Manifest, compress_field, decompress_field
 from mslite_train.formats.msfile.shape_rules import Value
 from mslite_train.formats.msfile.shapes import infer_node, value_of
 from mslite_train.formats.msfile.structure import Graph, Shape
@@ -49,7 +49,7 @@ STEPS: dict[str, Callable[..., Any]] = {
 
 
 def packed(**fields: Any) -> str:
-    return squeezed(json.dumps({"version": VERSION, **fields}, separators=(",", ":")).encode())
+    return compress_field(json.dumps({"version": VERSION, **fields}, separators=(",", ":")).encode())
 
 
 def stored_step(array: Array) -> list[Any]:
@@ -75,7 +75,7 @@ class Sizes:
         self._graph = edits.without_values(graph, {name for name, tensor in whole.items() if tensor.type != INT32})
         self._tensors, self._known = {t.name: t for t in self._graph.tensors}, dict[tuple[int, ...], Sized]()
         try:
-            found = json.loads(unsqueezed(manifest.sizes))
+            found = json.loads(decompress_field(manifest.sizes))
             if (version := found["version"]) > VERSION:
                 raise ModelError(f"its sizes have the newer version {version}. Upgrade mslite-train")
             self.axes = {
@@ -91,7 +91,7 @@ class Sizes:
             self._stored = {at: _unpacked(*step[1:]) for at, step in enumerate(self._steps) if step[0] == "stored"}
             read = (step[2] for step in self._steps if step[0] == "shape")
             self._kept = {*read, *manifest.predictions, *self._roots, *(graph.tensors[at].name for at in graph.inputs)}
-        except DAMAGE as error:
+        except DAMAGE_ERRORS as error:
             raise (
                 error if isinstance(error, ModelError) else ModelError("the sizes in its manifest are damaged")
             ) from None
@@ -125,7 +125,7 @@ class Sizes:
         if key not in self._known:
             try:
                 sized = Sized(key, self._inferred(sizes))
-            except DAMAGE as error:
+            except DAMAGE_ERRORS as error:
                 raise error if isinstance(error, ModelError) else ModelError("its constants do not fit them") from None
             has_convolutions = any(node.op == "Conv2DFusion" for node in self._graph.nodes)
             if has_convolutions and edits.with_safe_padding(graph := self.applied(self._graph, sized)) is not graph:

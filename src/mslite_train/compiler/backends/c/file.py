@@ -13,8 +13,8 @@ from mslite_train.compiler.backends.c.arena import Block, blocks_of, placed
 from mslite_train.compiler.backends.c.kernels import VIEW
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, number
 from mslite_train.compiler.backends.program import Program, Tensor, constants_once, unique_names
-from mslite_train.compiler.ir import need
-from mslite_train.formats.msfile.manifest import Legend, Manifest
+from mslite_train.compiler.ir import require
+from mslite_train.formats.msfile.manifest import Manifest, Metadata
 from mslite_train.limits import MAX_C_NUMBERS
 
 BANNER = "/* Written by mslite-train. */"
@@ -31,10 +31,10 @@ def _string(text: str) -> str:
 
 
 class _Writer:
-    def __init__(self, program: Program, name: str, legend: Legend) -> None:
+    def __init__(self, program: Program, name: str, metadata: Metadata) -> None:
         self._program, self._blocks, self._file_name = program, blocks_of(program), name
         self._name = re.sub("^(?![A-Za-z])", "net_", _identifier(name)).rstrip("_")
-        self._macro, self._int8 = self._name.upper(), any(x.grid for x in (*program.inputs, *program.outputs))
+        self._macro, self._int8 = self._name.upper(), any(x.quant_params for x in (*program.inputs, *program.outputs))
         self._ends = {
             x: kind + f"_{at}" * (len(side) > 1)
             for kind, side in (("input", program.inputs), ("output", program.outputs))
@@ -45,11 +45,13 @@ class _Writer:
         # The call for real numbers keeps the int8 inputs and outputs in the arena.
         own = self._blocks
         self._copies = {
-            x: own[x] if own[x].owner is x else replace(own[x], first=len(program.nodes)) for x in self._ends if x.grid
+            x: own[x] if own[x].owner is x else replace(own[x], first=len(program.nodes))
+            for x in self._ends
+            if x.quant_params
         }
         inner = dict.fromkeys([*(found for found in own.values() if not found.owner), *self._copies.values()])
         self._sizes = {whole: placed([found for found in inner if found.whole == whole]) for whole in (False, True)}
-        self._interface = "\n".join(self._macros(legend))
+        self._interface = "\n".join(self._macros(metadata))
         self._interface_id = f"{zlib.crc32((self._interface + self._declarations()).encode()):08x}"
 
     def _in_arena(self, x: Tensor, found: Block) -> str:
@@ -63,26 +65,26 @@ class _Writer:
 
     def _signature(self, name: str, *, real: bool) -> str:
         parameters = (
-            f"{'const ' * (x in self._program.inputs)}{'float' if real and x.grid else TYPES[x.dtype]} *{label}"
+            f"{'const ' * (x in self._program.inputs)}{'float' if real and x.quant_params else TYPES[x.dtype]} *{label}"
             for x, label in self._ends.items()
         )
         return f"void {name}({', '.join(parameters)})"
 
-    def _macros(self, legend: Legend) -> Iterator[str]:
+    def _macros(self, metadata: Metadata) -> Iterator[str]:
         yield "/* All the RAM that it needs beside the stack. */"
         yield f"#define {self._macro}_ARENA_BYTES {sum(self._sizes.values())}"
         for x, label in self._ends.items():
             macro = f"#define {self._macro}_{label.upper()}"
             yield f"\n/* {label}: {_identifier(x.name)}, of the shape {list(x.shape)} */"
             yield f"{macro}_SIZE {math.prod(x.shape)}"
-            if x.grid:
-                yield f"{macro}_SCALE {number(x.grid.scale)}\n{macro}_ZERO_POINT ({x.grid.zero})"
-            if x in self._program.outputs and x.name in legend.class_names:
-                yield f"{macro}_CLASS_NAMES {{{', '.join(map(_string, legend.class_names[x.name]))}}}"
-            if x in self._program.inputs and (legend.mean or legend.std):
+            if x.quant_params:
+                yield f"{macro}_SCALE {number(x.quant_params.scale)}\n{macro}_ZERO_POINT ({x.quant_params.zero_point})"
+            if x in self._program.outputs and x.name in metadata.class_names:
+                yield f"{macro}_CLASS_NAMES {{{', '.join(map(_string, metadata.class_names[x.name]))}}}"
+            if x in self._program.inputs and (metadata.mean or metadata.std):
                 yield "/* For an image, pass (pixel / 255 - MEAN) / STD. Each has one number, or one a channel. */"
-                yield f"{macro}_MEAN {{{', '.join(f'{value:#.9g}f' for value in legend.mean or [0])}}}"
-                yield f"{macro}_STD {{{', '.join(f'{value:#.9g}f' for value in legend.std or [1])}}}"
+                yield f"{macro}_MEAN {{{', '.join(f'{value:#.9g}f' for value in metadata.mean or [0])}}}"
+                yield f"{macro}_STD {{{', '.join(f'{value:#.9g}f' for value in metadata.std or [1])}}}"
 
     def _calls(self) -> dict[str, bool]:
         """The functions that callers have, and whether each takes real numbers."""
@@ -185,21 +187,25 @@ class _Writer:
     def _through_int8(self, name: str) -> Iterator[str]:
         before, after = [], []
         for x, label in self._ends.items():
-            if x.grid:
+            if x.quant_params:
                 yield f"int8_t *{label}_int8 = {self._in_arena(x, self._copies[x])};"
                 if x in self._program.inputs:
                     before.append(
                         loop(
-                            "i", math.prod(x.shape), f"{label}_int8[i] = {fixed_point.whole_of(f'{label}[i]', x.grid)};"
+                            "i",
+                            math.prod(x.shape),
+                            f"{label}_int8[i] = {fixed_point.whole_of(f'{label}[i]', x.quant_params)};",
                         )
                     )
                 else:
                     after.append(
                         loop(
-                            "i", math.prod(x.shape), f"{label}[i] = {fixed_point.real_of(f'{label}_int8[i]', x.grid)};"
+                            "i",
+                            math.prod(x.shape),
+                            f"{label}[i] = {fixed_point.real_of(f'{label}_int8[i]', x.quant_params)};",
                         )
                     )
-        arguments = (label + "_int8" * bool(x.grid) for x, label in self._ends.items())
+        arguments = (label + "_int8" * bool(x.quant_params) for x, label in self._ends.items())
         yield from (*before, f"{name}_int8({', '.join(arguments)});", *after)
 
     def source(self) -> str:
@@ -213,7 +219,7 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     """The source begins with the header's text, and so compiles under any file name."""
     program = constants_once(program)
     count = sum(x.data.size for x in program.tensors() if x.data is not None)
-    need(count <= MAX_C_NUMBERS, f"its constants have {count} numbers, and the limit for C is {MAX_C_NUMBERS}")
-    writer = _Writer(program, name, trained.legend)
+    require(count <= MAX_C_NUMBERS, f"its constants have {count} numbers, and the limit for C is {MAX_C_NUMBERS}")
+    writer = _Writer(program, name, trained.metadata)
     header = writer.header()
     return [(header + writer.source()).encode(), header.encode()]

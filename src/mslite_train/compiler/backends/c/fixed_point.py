@@ -6,7 +6,7 @@ import math
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.c.text import number
-from mslite_train.compiler.ir import Grid, Op
+from mslite_train.compiler.ir import Op, QuantParams
 
 HELPERS = {
     "rescale": """\
@@ -48,35 +48,38 @@ def rescaled(x: str, real: float) -> str:
     return "rescale({}, {}, {})".format(x, *factor_of(real))
 
 
-def centred(x: str, grid: Grid) -> str:
-    return f"({x} {'-+'[grid.zero < 0]} {abs(grid.zero)})" if grid.zero else x
+def centred(x: str, quant_params: QuantParams) -> str:
+    return f"({x} {'-+'[quant_params.zero_point < 0]} {abs(quant_params.zero_point)})" if quant_params.zero_point else x
 
 
-def stored(steps: str, grid: Grid, activation: Op | None = None) -> str:
+def stored(steps: str, quant_params: QuantParams, activation: Op | None = None) -> str:
     """The int8 for that many steps from zero."""
-    high = min(grid.zero + math.floor(6 / grid.scale + 0.5), 127) if activation is ops.relu6 else 127
-    return f"saturate({steps} + {grid.zero}, {grid.zero if activation else -128}, {high})".replace("+ -", "- ")
+    high = (
+        min(quant_params.zero_point + math.floor(6 / quant_params.scale + 0.5), 127) if activation is ops.relu6 else 127
+    )
+    low = quant_params.zero_point if activation else -128
+    return f"saturate({steps} + {quant_params.zero_point}, {low}, {high})".replace("+ -", "- ")
 
 
-def real_of(x: str, grid: Grid) -> str:
-    return f"{number(grid.scale)} * (float){centred(x, grid)}"
+def real_of(x: str, quant_params: QuantParams) -> str:
+    return f"{number(quant_params.scale)} * (float){centred(x, quant_params)}"
 
 
-def whole_of(x: str, grid: Grid) -> str:
-    return f"quantize({x}, {number(grid.scale)}, {grid.zero})"
+def whole_of(x: str, quant_params: QuantParams) -> str:
+    return f"quantize({x}, {number(quant_params.scale)}, {quant_params.zero_point})"
 
 
-def combined(op: Op, a: Grid, b: Grid, result: Grid) -> str:
+def combined(op: Op, a: QuantParams, b: QuantParams, result: QuantParams) -> str:
     """The steps of a sum, a difference or a product of p and q."""
     p, q = centred("p", a), centred("q", b)
     if op is ops.multiply:
         return rescaled(f"{p} * {q}", a.scale * b.scale / result.scale)
     unit = 2 * max(a.scale, b.scale)
-    p, q = (rescaled(f"{x} * {2**20}", grid.scale / unit) for x, grid in ((p, a), (q, b)))
+    p, q = (rescaled(f"{x} * {2**20}", quant_params.scale / unit) for x, quant_params in ((p, a), (q, b)))
     return rescaled(f"{p} {'+' if op is ops.add else '-'} {q}", unit / (2**20 * result.scale))
 
 
-def mean_of(total: str, count: int, source: Grid, result: Grid) -> str:
+def mean_of(total: str, count: int, source: QuantParams, result: QuantParams) -> str:
     """The steps of a mean, for a sum of the steps."""
     factor, shift = factor_of(source.scale / result.scale)
     room = min(count.bit_length() - 1, 31 + shift)

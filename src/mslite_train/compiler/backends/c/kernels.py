@@ -60,7 +60,7 @@ class _Builder(Builder):
     format_name = "the C backend"
 
     def stored_dtype(self, x: Value) -> DType:
-        return x.grid.dtype if x.grid else {"f": FLOAT, "b": BOOL}.get(x.dtype.kind, INT)
+        return x.quant_params.dtype if x.quant_params else {"f": FLOAT, "b": BOOL}.get(x.dtype.kind, INT)
 
     def type_of(self, x: Value) -> str:
         return TYPES[self.stored_dtype(x)]
@@ -92,7 +92,7 @@ def _each(b: _Builder, y: Value, result: str, *more: Tensor, first: str = "") ->
 
 def _elementwise(b: _Builder, y: Value, *inputs: Value) -> Tensor:
     assert y.op
-    if b.result.grid:
+    if b.result.quant_params:
         return _on_grids(b, y, *inputs)
     text = _formula(y.op, inputs[-1].dtype).format(**{name: number(float(item)) for name, item in y.attrs.items()})
     if activation := b.layer.activation:
@@ -101,7 +101,7 @@ def _elementwise(b: _Builder, y: Value, *inputs: Value) -> Tensor:
 
 
 def _on_grids(b: _Builder, y: Value, *inputs: Value) -> Tensor:
-    result, (own, *others) = b.result.grid, [x.grid for x in inputs if x.grid]
+    result, (own, *others) = b.result.quant_params, [x.quant_params for x in inputs if x.quant_params]
     assert result
     assert y.op
     if others:
@@ -117,15 +117,15 @@ def _on_grids(b: _Builder, y: Value, *inputs: Value) -> Tensor:
         above, below = (fixed_point.rescaled(steps, ratio * slope) for slope in (1, y.attrs["alpha"]))
         return _each(b, y, fixed_point.stored(f"({steps} < 0 ? {below} : {above})", result))
     assert y.op.compute
-    table = result.whole(y.op.compute(own.real(np.arange(-128, 128)).astype(float)))
+    table = result.quantize(y.op.compute(own.dequantize(np.arange(-128, 128)).astype(float)))
     return _each(b, y, "b[p + 128]", holding(table))
 
 
 def _convert(b: _Builder, y: Value, x: Value) -> Tensor:
-    if x.grid and not y.grid:
-        return _each(b, y, fixed_point.real_of("p", x.grid))
-    assert y.grid
-    return _on_grids(b, y, x) if x.grid else _each(b, y, fixed_point.whole_of("p", y.grid))
+    if x.quant_params and not y.quant_params:
+        return _each(b, y, fixed_point.real_of("p", x.quant_params))
+    assert y.quant_params
+    return _on_grids(b, y, x) if x.quant_params else _each(b, y, fixed_point.whole_of("p", y.quant_params))
 
 
 def _cast(b: _Builder, y: Value, x: Value) -> Tensor:
@@ -141,9 +141,9 @@ def _reduce(b: _Builder, y: Value, x: Value) -> Tensor:
     least, most = (-math.inf, math.inf) if kind == "float" else (-(2**31), 2**31 - 1)
     start = {ops.reduce_prod: 1, ops.reduce_max: least, ops.reduce_min: most}.get(y.op, 0)
     step, result = _formula(_REDUCED_BY[y.op], FLOAT if kind == "float" else INT), f"({b.type_of(y)})p"
-    if y.op is ops.reduce_mean and x.grid and y.grid:
-        total, count = f"p - {x.grid.zero} * {math.prod(span)}".replace("- -", "+ "), math.prod(span)
-        result = fixed_point.stored(fixed_point.mean_of(total, count, x.grid, y.grid), y.grid)
+    if y.op is ops.reduce_mean and x.quant_params and y.quant_params:
+        total, count = f"p - {x.quant_params.zero_point} * {math.prod(span)}".replace("- -", "+ "), math.prod(span)
+        result = fixed_point.stored(fixed_point.mean_of(total, count, x.quant_params, y.quant_params), y.quant_params)
     elif y.op is ops.reduce_mean:
         result = f"p / {number(float(math.prod(span)))}"
 
@@ -171,14 +171,14 @@ def _length(x: Value, y: Value) -> int:
 
 
 def _softmax(b: _Builder, y: Value, x: Value) -> Tensor:
-    count, read = _length(x, y), fixed_point.real_of("a[<x:k>]", x.grid) if x.grid else "a[<x:k>]"
+    count, read = _length(x, y), fixed_point.real_of("a[<x:k>]", x.quant_params) if x.quant_params else "a[<x:k>]"
     result = f"expf({read} - top) / sum" if y.op is ops.softmax else f"{read} - top - logf(sum)"
     text = _lines(
         y,
         "float top = -INFINITY, sum = 0.0f;",
         loop("k", count, f"top = {read} > top ? {read} : top;"),
         loop("k", count, f"sum += expf({read} - top);"),
-        loop("k", count, f"y[<y:k>] = {fixed_point.whole_of(result, y.grid) if y.grid else result};"),
+        loop("k", count, f"y[<y:k>] = {fixed_point.whole_of(result, y.quant_params) if y.quant_params else result};"),
     )
     return b.node(text, x, in_place=True)
 
@@ -208,7 +208,7 @@ def _index(text: str, size: int) -> str:
 
 def _take(b: _Builder, y: Value, x: Value, indices: Value) -> Tensor:
     place = _index("b[k]" if y.op is ops.take else "b[<y:k>]", _length(x, y))
-    scales = [holding(x.grid.scales, FLOAT)] if x.grid and not y.grid else []
+    scales = [holding(x.quant_params.scales, FLOAT)] if x.quant_params and not y.quant_params else []
     step = f"y[<y:k>] = {'c[m] * (float)' * len(scales)}a[<x:m>];"
     return b.node(_lines(y, loop("k", _length(y, y), place, step)), x, indices, *scales)
 
@@ -244,7 +244,7 @@ def _crop(b: _Builder, y: Value, x: Value) -> Tensor:
 
 
 def _pad(b: _Builder, y: Value, x: Value) -> Tensor:
-    fill = y.grid.zero if y.grid else np.array(y.attrs["fill"]).astype(b.stored_dtype(y))[()]
+    fill = y.quant_params.zero_point if y.quant_params else np.array(y.attrs["fill"]).astype(b.stored_dtype(y))[()]
     inner = _copy(
         x.shape, strides_of(y.shape), strides_of(x.shape), starts=(_offset(y, y.attrs["axes"], y.attrs["before"]), 0)
     )
@@ -271,9 +271,9 @@ _KERNELS: dict[Op, Kernel] = {
     ops.convert: _convert,
     ops.cast: _cast,
     ops.cumsum: _cumsum,
-    ops.ranking: _ranking,
+    ops.top_indices: _ranking,
     ops.segment_sum: _segment_sum,
-    ops.last_places: _last_places,
+    ops.last_positions: _last_places,
     ops.reshape: lambda b, y, x: b.node(VIEW, x),
     ops.transpose: _transpose,
     ops.pad: _pad,

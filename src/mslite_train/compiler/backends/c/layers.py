@@ -22,22 +22,25 @@ RECTIFIED: dict[Op | None, str] = {
 
 def _weighted(b: Builder, x: Value, weights: Value, loops: Callable[[Callable[..., str]], str]) -> Tensor:
     """`loops` gets a function of the place in y, and of the loops that add to the sum for the channel o."""
-    bias, activation, grid = b.layer.bias, b.layer.activation, b.result.grid
+    bias, activation, quant_params = b.layer.bias, b.layer.activation, b.result.quant_params
     inputs = [b[x], b[weights], *[b[term] for term in filter(None, [bias])]]
     first, second = ("d", "e") if bias else ("c", "d")
-    if x.grid and weights.grid and grid:
+    if x.quant_params and weights.quant_params and quant_params:
         factors, shifts = np.transpose(
-            [fixed_point.factor_of(x.grid.scale * s / grid.scale) for s in weights.grid.scales]
+            [fixed_point.factor_of(x.quant_params.scale * s / quant_params.scale) for s in weights.quant_params.scales]
         )
         inputs += holding(factors, INT), holding(shifts, np.int8)
-        start, term = f"int32_t sum = {'c[o]' if bias else 0};", f"sum += {fixed_point.centred('p[k]', x.grid)} * q[k];"
-        end, result = "", fixed_point.stored(f"rescale(sum, {first}[o], {second}[o])", grid, activation)
+        start, term = (
+            f"int32_t sum = {'c[o]' if bias else 0};",
+            f"sum += {fixed_point.centred('p[k]', x.quant_params)} * q[k];",
+        )
+        end, result = "", fixed_point.stored(f"rescale(sum, {first}[o], {second}[o])", quant_params, activation)
     else:
-        inputs += [holding(weights.grid.scales, FLOAT)] if weights.grid else []
-        start, term = "float sum = 0.0f;", f"sum += p[k] * {'(float)' * bool(weights.grid)}q[k];"
-        steps = f" * {first}[o]" * bool(weights.grid) + " + c[o]" * bool(bias)
+        inputs += [holding(weights.quant_params.scales, FLOAT)] if weights.quant_params else []
+        start, term = "float sum = 0.0f;", f"sum += p[k] * {'(float)' * bool(weights.quant_params)}q[k];"
+        steps = f" * {first}[o]" * bool(weights.quant_params) + " + c[o]" * bool(bias)
         end, result = f"sum = sum{steps};" * bool(steps), RECTIFIED[activation].format("sum")
-    kinds = ["int8_t" if value.grid else "float" for value in (x, weights)]
+    kinds = ["int8_t" if value.quant_params else "float" for value in (x, weights)]
 
     def body(place: str, taps: Callable[[Callable[[str, str, int], str]], str]) -> str:
         def dot(at: str, weight: str, depth: int) -> str:
@@ -91,14 +94,14 @@ def conv(b: Builder, y: Value, x: Value, filters: Value) -> Tensor:
 
 
 def pool(b: Builder, y: Value, x: Value) -> Tensor:
-    kind, read = "int32_t" if x.grid else "float", f"a[{_place(x, 'n', 'row', 'column', 'o')}]"
+    kind, read = "int32_t" if x.quant_params else "float", f"a[{_place(x, 'n', 'row', 'column', 'o')}]"
     if y.op is ops.max_pool:
-        start, result = f"{kind} best = {-128 if x.grid else '-INFINITY'};", "best"
-        step = f"const {kind} p = {read};\nbest = p > best{' || p != p' * (not x.grid)} ? p : best;"
+        start, result = f"{kind} best = {-128 if x.quant_params else '-INFINITY'};", "best"
+        step = f"const {kind} p = {read};\nbest = p > best{' || p != p' * (not x.quant_params)} ? p : best;"
     else:
         start, step = f"{kind} sum = 0, count = 0;", f"sum += {read};\ncount += 1;"
-        result = "(sum + (sum > 0 ? count : -count) / 2) / count" if x.grid else "sum / count"
-    store = f"y[{_place(y, *'nhwo')}] = {f'(int8_t)({result})' if x.grid else result};"
+        result = "(sum + (sum > 0 ? count : -count) / 2) / count" if x.quant_params else "sum / count"
+    store = f"y[{_place(y, *'nhwo')}] = {f'(int8_t)({result})' if x.quant_params else result};"
     return b.node(_pixels(y, start, _taps(y, x, step), store), x)
 
 

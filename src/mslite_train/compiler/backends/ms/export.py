@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from mslite_train.compiler.backends.dynamic_sizes import Dialect
 from mslite_train.compiler.backends.ms import lower
 from mslite_train.compiler.backends.ms.int8 import with_int8_kernels, with_roundings
-from mslite_train.compiler.backends.open_sizes import Dialect
 from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor, holding, unique_names
 from mslite_train.compiler.frontends.ms.resizing import with_sizes_folded
 from mslite_train.compiler.ir import INT, Graph, Role, Value
@@ -24,7 +24,9 @@ def _tensor(stored: msfile.Tensor, value: Value | None) -> Tensor:
     dtype, data = DTYPES.get(stored.type, np.dtype(np.uint8)), None
     if stored.constant or 0 in stored.shape:
         data = np.frombuffer(stored.data or b"", np.uint8) if stored.packed else stored.array()
-    return Tensor(stored.shape, dtype, stored.name, data, value.grid if value else None, value, native=(stored, data))
+    return Tensor(
+        stored.shape, dtype, stored.name, data, value.quant_params if value else None, value, native=(stored, data)
+    )
 
 
 def _node(node: msfile.Node, tensors: list[Tensor]) -> Node:
@@ -37,7 +39,7 @@ def _node(node: msfile.Node, tensors: list[Tensor]) -> Node:
 
 
 def emit(graph: Graph, sizes: Sizes) -> Program:
-    is_int8 = any(x.grid and x.varies for x in graph.values())
+    is_int8 = any(x.quant_params and x.depends_on_inputs for x in graph.values())
     graph = with_roundings(graph) if is_int8 else graph
     file, constants = lower(graph), graph.constants(Role.PARAMETER, Role.BUFFER)
     file = with_int8_kernels(file) if is_int8 else file
@@ -96,11 +98,11 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
         program.notes,
         classifiers={output: found for output, found in trained.classifiers.items() if output in ends},
         regressions=tuple(output for output in trained.regressions if output in ends),
-        legend=trained.legend,
-        open_axes={x.name: x.labels for x in program.inputs if any(x.labels)},
+        metadata=trained.metadata,
+        dynamic_axes={x.name: x.labels for x in program.inputs if any(x.labels)},
     )
     file = manifest.attached_to(file)
-    if manifest.open_axes:
+    if manifest.dynamic_axes:
         file = edits.with_input_shapes(file, [x.shape for x in program.inputs])
         hints = {tensor.name: tensor.shape for tensor in with_sizes_folded(file).tensors}
         file = file.edited(t if t.constant else replace(t, shape=hints.get(t.name, t.shape)) for t in file.tensors)

@@ -38,7 +38,7 @@ _READ_SHAPES = {"Rank", "Shape", "Size"}
 _ANY_SHAPE = (2,)
 
 
-def mended(graph: Graph, positions: Iterable[int]) -> Graph:
+def with_node_workarounds(graph: Graph, positions: Iterable[int]) -> Graph:
     """With the workarounds that the nodes at those rising positions need."""
     mender, patches = _Mender(graph), {}
     for position in positions:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mslite_train.compiler import ir, ops
 from mslite_train.compiler.backends.ms.writer import Writer, entries_of
-from mslite_train.compiler.ir import Grid, Role, Value, rebuilt, rewrite
+from mslite_train.compiler.ir import QuantParams, Role, Value, rebuilt, rewrite
 from mslite_train.formats.msfile import Graph, Node, Tensor
 from mslite_train.formats.msfile.edits import pruned
 from mslite_train.formats.msfile.enums import FLOAT32, TYPE_CODES, Quantization
@@ -22,18 +22,22 @@ _KEEPING = ("Reshape", "Transpose", "MaxPoolFusion", "AvgPoolFusion")
 def with_roundings(graph: ir.Graph) -> ir.Graph:
     """Of the constants, only a layer's weights stay on their grids."""
 
-    def rounded(x: Value, grid: Grid | None) -> Value:
-        return ops.convert(x, onto=grid) if grid else x
+    def rounded(x: Value, quant_params: QuantParams | None) -> Value:
+        return ops.convert(x, onto=quant_params) if quant_params else x
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value:
-        inputs = tuple(rounded(x, x.grid) if x.role is Role.INPUT else x for x in inputs)
+        inputs = tuple(rounded(x, x.quant_params) if x.role is Role.INPUT else x for x in inputs)
         # Such a grid ends where the activation does.
-        clips = y.op in (ops.relu, ops.relu6) and y.grid and y.grid.zero == -128
-        clips = clips and y.grid and (y.op is ops.relu or 254.5 * y.grid.scale <= 6)
-        return rounded(inputs[0] if clips or y.op is ops.convert else rebuilt(y, inputs), y.grid)
+        clips = y.op in (ops.relu, ops.relu6) and y.quant_params and y.quant_params.zero_point == -128
+        clips = clips and y.quant_params and (y.op is ops.relu or 254.5 * y.quant_params.scale <= 6)
+        return rounded(inputs[0] if clips or y.op is ops.convert else rebuilt(y, inputs), y.quant_params)
 
-    others = (x for x in graph.values() if x.data is not None and x.grid and (x.grid.wide or x.grid.axis is None))
-    return rewrite(graph, rule, {x: replace(x, grid=None) for x in others})
+    others = (
+        x
+        for x in graph.values()
+        if x.data is not None and x.quant_params and (x.quant_params.is_int32 or x.quant_params.axis is None)
+    )
+    return rewrite(graph, rule, {x: replace(x, quant_params=None) for x in others})
 
 
 def rounding(w: Writer, y: Value, x: Value) -> int:
@@ -61,9 +65,9 @@ def _whole_bias(x: Tensor, weights: Tensor, bias: Tensor | None, name: str, coun
     assert x.quantization
     assert weights.quantization
     scales = np.array([entry["scale"] for entry in weights.quantization], np.float32) * x.quantization[0]["scale"]
-    grid = Grid(tuple(scales.tolist()), 0, 0, True)
-    whole = grid.whole(bias.array() if bias else np.zeros(count, np.float32))
-    return replace(Tensor(f"{name}/bias").holding(whole), quantization=entries_of(grid))
+    quant_params = QuantParams(tuple(scales.tolist()), 0, 0, True)
+    whole = quant_params.quantize(bias.array() if bias else np.zeros(count, np.float32))
+    return replace(Tensor(f"{name}/bias").holding(whole), quantization=entries_of(quant_params))
 
 
 def with_int8_kernels(graph: Graph) -> Graph:

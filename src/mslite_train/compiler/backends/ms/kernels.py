@@ -83,7 +83,7 @@ def _where(w: Writer, y: Value, condition: Value, *pair: Value) -> int:
     def whole(x: int) -> int:
         return w.reshape(_tile(w, x, shape), result)
 
-    a, b = (whole(w[x]) if x.number is None else w.stored(np.asarray(x.data).ravel()[0]) for x in pair)
+    a, b = (whole(w[x]) if x.fill_value is None else w.stored(np.asarray(x.data).ravel()[0]) for x in pair)
     return w.reshape(w.node("Where", whole(w.truth(condition)), a, b, result=result, dtype=w.dtype(a)), y.shape)
 
 
@@ -338,7 +338,7 @@ KERNELS: dict[Op, Kernel] = {
     ops.where: _where,
     ops.cast: lambda w, y, x: w.cast(w[x], stored_dtype(y.dtype)),
     # A detached value is a tensor of its own, which the manifest can name.
-    ops.stand_in: lambda w, y, x, *source: w[x] if source else w.copy(w[x]),
+    ops.straight_through: lambda w, y, x, *source: w[x] if source else w.copy(w[x]),
     **{forward: _activation(kind) for kind, (forward, _) in _ACTIVATIONS.items()},
     **{backward: _activation_gradient(kind) for kind, (_, backward) in _ACTIVATIONS.items()},
     ops.elu: _activation(Activation.ELU),
@@ -352,7 +352,7 @@ KERNELS: dict[Op, Kernel] = {
     ops.softmax: _along_one_axis(lambda w, y, x, axis, shape: w.node("Softmax", x, result=shape, axis=(axis,))),
     ops.log_softmax: _along_one_axis(lambda w, y, x, axis, shape: w.node("LogSoftmax", x, result=shape, axis=axis)),
     ops.cumsum: _along_one_axis(_cumsum),
-    ops.ranking: _along_one_axis(_ranking),
+    ops.top_indices: _along_one_axis(_ranking),
     ops.broadcast: lambda w, y, x: _tile(w, w[x], y.shape),
     ops.reshape: _reshape,
     ops.transpose: _transpose,
@@ -361,7 +361,7 @@ KERNELS: dict[Op, Kernel] = {
     ops.pad: _pad,
     ops.take: lambda w, y, x, indices: w.node("Gather", w[x], w[indices], w.integers(y.attrs["axes"]), result=y.shape),
     ops.segment_sum: _segment_sum,
-    ops.last_places: _last_places,
+    ops.last_positions: _last_places,
     ops.matmul: _matmul,
     **dict.fromkeys((ops.conv, ops.conv_transpose, ops.filter_gradient), _convolution),
     **dict.fromkeys((ops.max_pool, ops.average_pool, ops.pool_gradient), _pool),

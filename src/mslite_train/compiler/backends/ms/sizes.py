@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mslite_train.compiler.backends.open_sizes import Closed, Dialect, formulas, merged_nodes
+from mslite_train.compiler.backends.dynamic_sizes import Dialect, StaticSizeError, formulas, merged_nodes
 from mslite_train.compiler.backends.program import Labels, Node, Program, Tensor
 from mslite_train.compiler.ir import INT, Array
 from mslite_train.formats import msfile
@@ -57,7 +57,7 @@ class Variants:
         def formula(name: str, size: tuple[int, ...]) -> Any:
             for factor, others, term in formulas(size, [*labels]) if len(set(size)) > 1 else [(0, (), size[0])]:
                 return factor, [labels[other] for other in others], term
-            raise Closed(f"the shape of {name!r} does not follow from those of the other inputs")
+            raise StaticSizeError(f"the shape of {name!r} does not follow from those of the other inputs")
 
         return {name: [formula(name, size) for size in own] for name, own in sizes.items()}
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from mslite_train.compiler import ir
-from mslite_train.compiler.backends.ms.guards import guarded
 from mslite_train.compiler.backends.ms.kernels import KERNELS
+from mslite_train.compiler.backends.ms.workarounds import guarded
 from mslite_train.compiler.backends.ms.writer import Writer
 from mslite_train.compiler.ir import BOOL, Bounds, Value
-from mslite_train.compiler.passes.cleanup import without_repeats
+from mslite_train.compiler.passes.cleanup import without_common_subexpressions
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.patches import Patch
 
@@ -26,7 +26,7 @@ def splice(
 
     Unless the values are `sized` as in the file, the operators must treat each element alone.
     """
-    graph = without_repeats(guarded(ir.Graph(tuple(inputs), {"result": result}), bounds))
+    graph = without_common_subexpressions(guarded(ir.Graph(tuple(inputs), {"result": result}), bounds))
     writer = Writer(graph, {})
     for value in graph.values():
         writer.add(value, KERNELS)

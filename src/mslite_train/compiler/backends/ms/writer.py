@@ -18,15 +18,15 @@ from mslite_train.compiler.ir import (
     Bounds,
     DType,
     Graph,
-    Grid,
     Op,
     Phase,
+    QuantParams,
     Role,
     Shape,
     Value,
-    need,
+    require,
 )
-from mslite_train.compiler.passes.frozen import Coded
+from mslite_train.compiler.passes.frozen import QuantizedWeight
 from mslite_train.errors import ModelError
 from mslite_train.formats import msfile
 from mslite_train.formats.flatbuffer import layout
@@ -61,15 +61,17 @@ def _neutral(layer: str) -> str:
     return layer.replace("\0", "").strip("/")
 
 
-def entries_of(grid: Grid) -> tuple[dict[str, Any], ...]:
-    shared = _GRID | {"zero_point": grid.zero, "bits": 8 * grid.dtype.itemsize}
-    return tuple(shared | {"scale": scale} for scale in grid.scales)
+def entries_of(quant_params: QuantParams) -> tuple[dict[str, Any], ...]:
+    shared = _GRID | {"zero_point": quant_params.zero_point, "bits": 8 * quant_params.dtype.itemsize}
+    return tuple(shared | {"scale": scale} for scale in quant_params.scales)
 
 
 def _named(x: Value, data: Array) -> msfile.Tensor:
-    if not x.grid:
+    if not x.quant_params:
         return msfile.Tensor(x.name).holding(data, lazily=True)
-    return replace(msfile.Tensor(x.name).holding(x.grid.whole(data)), quantization=entries_of(x.grid))
+    return replace(
+        msfile.Tensor(x.name).holding(x.quant_params.quantize(data)), quantization=entries_of(x.quant_params)
+    )
 
 
 def _biased_variances(values: Iterable[Value]) -> dict[Value, tuple[float, int]]:
@@ -88,7 +90,7 @@ def _entry(x: Value, biased: Mapping[Value, tuple[float, int]]) -> Constant:
 class Writer:
     """Tensors are given by their index. Of the constants, only those that a node reads get into the file."""
 
-    def __init__(self, graph: Graph, coded: Mapping[str, Coded]) -> None:
+    def __init__(self, graph: Graph, coded: Mapping[str, QuantizedWeight]) -> None:
         self._coded, self._stored = coded, dict[Value, tuple[int, int]]()  # Where the codes and their scales are.
         self.graph, self.tensors, self.nodes = graph, list[msfile.Tensor](), list[msfile.Node]()
         self.readers = Counter(x for y in graph.values() for x in y.inputs)
@@ -148,7 +150,7 @@ class Writer:
 
     def _decoded(self, x: Value, codes: Array, scales: Array, dense: bool) -> int:
         """The format's own quantized weights would take a table for each scale, and be float32 once they are loaded."""
-        whole = self.tensor(replace(msfile.Tensor(x.name).holding(codes), quantization=entries_of(Grid((1.0,)))))
+        whole = self.tensor(replace(msfile.Tensor(x.name).holding(codes), quantization=entries_of(QuantParams((1.0,)))))
         self._stored[x] = whole, self.tensor(msfile.Tensor(f"{x.name}/{'dense_' * dense}scales").holding(scales))
         kinds = {"src_t": TYPE_CODES[codes.dtype], "dst_t": FLOAT32}
         real = self.several("QuantDTypeCast", [whole], [msfile.Tensor("", x.shape)], **kinds)[0]
@@ -190,8 +192,8 @@ class Writer:
 
     def truth(self, x: Value) -> int:
         """The value as a tensor of bool."""
-        if x.known is not None:
-            return self.literal(x.known)
+        if x.literal_data is not None:
+            return self.literal(x.literal_data)
         return self.truths[x] if x in self.truths else self.cast(self[x], BOOL)
 
     def add(self, y: Value, kernels: Mapping[Op, Kernel]) -> None:
@@ -199,13 +201,13 @@ class Writer:
         self._scope = _SCOPES[y.phase] + _neutral(y.layer or "layer")
         first = len(self.tensors)
         if y.op:
-            need(
+            require(
                 y.op is not ops.uniform, f"its layer {y.layer!r} draws numbers for neither dropout nor stochastic depth"
             )
             self._places[y] = kernels[y.op](self, y, *y.inputs)
             if y.name and y.phase is Phase.FORWARD and self._places[y] >= first and y.dtype != BOOL:
                 self._labels[self._places[y]] = y.name.replace("\0", "")
-        elif y.varies:
+        elif y.depends_on_inputs:
             self._places[y] = index = self.inputs[self.graph.inputs.index(y)]
             if y.dtype == BOOL:
                 self.truths[y], self._places[y] = index, self.cast(index, FLOAT)
@@ -215,7 +217,7 @@ class Writer:
     def _add_output(self, name: str, y: Value) -> None:
         if not y.size:
             raise ModelError(f"its output {name!r} is empty, which MindSpore Lite cannot give")
-        index = self[y] if y.varies else self._tied_to_an_input(self[y])
+        index = self[y] if y.depends_on_inputs else self._tied_to_an_input(self[y])
         index = self.cast(index, BOOL) if y.dtype == BOOL else index
         if index in (*self.inputs, *self._outputs.values()):
             index = self.copy(index, inferred=self.graph.batch_axes.get(name))
@@ -238,7 +240,7 @@ class Writer:
         constants = sorted((x for x in self._places if not x.op and x.name), key=lambda x: x.role is Role.STATE)
         wishes = [
             *((index, self.tensors[index].name) for index in self.inputs),
-            *((self._places[x], x.name) for x in constants if not x.varies),
+            *((self._places[x], x.name) for x in constants if not x.depends_on_inputs),
             *((index, name) for name, index in self._outputs.items()),
             *self._labels.items(),
             *((index, tensor.name) for index, tensor in enumerate(self.tensors)),
@@ -268,10 +270,10 @@ class Writer:
             constants={name_of(x): _entry(x, biased) for x in values if x.role in _ROLES},
             quantized={name_of(x): Quantized(*x.attrs["quantized"]) for x in graph.inputs if "quantized" in x.attrs},
             batch_axes={self.tensors[ends[name]].name: axis for name, axis in graph.batch_axes.items() if name in ends},
-            rows_apart=bool(graph.rows_apart),
+            batch_independent=bool(graph.batch_independent),
             sized=self.sized,
             ranges={self.tensors[ends[x.name]].name: (float(low), float(high)) for x, (low, high, _) in ranges.items()},
-            detached=tuple(name_of(x) for x in values if x.op is ops.stand_in and len(x.inputs) == 1),
+            detached=tuple(name_of(x) for x in values if x.op is ops.straight_through and len(x.inputs) == 1),
             frozen_rows={name_of(x): x.attrs["frozen"] for x in values if x.op and x.attrs.get("frozen") is not None},
             predictions=tuple(self.tensors[self._outputs[name]].name for name in graph.outputs) if graph.loss else (),
             loss=name_of(graph.loss) if graph.loss else None,

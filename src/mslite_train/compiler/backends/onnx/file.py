@@ -10,8 +10,8 @@ import numpy as np
 from mslite_train.compiler.backends.onnx import records
 from mslite_train.compiler.backends.onnx.protobuf import Message
 from mslite_train.compiler.backends.program import Program, Tensor, constants_once, unique_names
-from mslite_train.compiler.ir import Role, need
-from mslite_train.formats.msfile.manifest import LEGEND_KEY, Legend, Manifest
+from mslite_train.compiler.ir import Role, require
+from mslite_train.formats.msfile.manifest import METADATA_KEY, Manifest, Metadata
 from mslite_train.limits import MAX_FILE_BYTES
 
 _OPSET, _IR_VERSION = 18, 8
@@ -30,7 +30,7 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     program = constants_once(program)
     tensors = program.tensors()
     size = sum(x.data.nbytes for x in tensors if x.data is not None) + 256 * len(tensors)
-    need(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and an ONNX file holds {MAX_FILE_BYTES}")
+    require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and an ONNX file holds {MAX_FILE_BYTES}")
     ends = (*program.inputs, *program.outputs)
     wishes = (*ends, *filter(_is_weight, tensors), *tensors)
     names = unique_names((x, _text(x.name) or ("value" if x.data is None else "Constant")) for x in wishes)
@@ -51,6 +51,6 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
         read, made = ([names[x] for x in side] for side in (node.inputs, node.outputs))
         nodes.append(records.node(node.op, read, made, labels[node], node.attrs))
     inputs, outputs = ([*map(described, side)] for side in (program.inputs, program.outputs))
-    metadata = {} if trained.legend == Legend() else {LEGEND_KEY: json.dumps(asdict(trained.legend))}
+    properties = {} if trained.metadata == Metadata() else {METADATA_KEY: json.dumps(asdict(trained.metadata))}
     graph = records.graph("net", nodes, weights, inputs, outputs)
-    return [b"".join(records.model(graph, _IR_VERSION, _OPSET, "mslite-train", metadata))]
+    return [b"".join(records.model(graph, _IR_VERSION, _OPSET, "mslite-train", properties))]

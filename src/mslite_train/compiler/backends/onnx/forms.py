@@ -7,14 +7,14 @@ from typing import Any
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Op, Value, rebuilt, rewrite
 from mslite_train.compiler.ops.pointwise import elementwise
-from mslite_train.compiler.passes.cleanup import without_repeats
+from mslite_train.compiler.passes.cleanup import without_common_subexpressions
 from mslite_train.compiler.passes.folding import is_weighted
 from mslite_train.compiler.passes.layers import Layer, layers_of
 from mslite_train.compiler.passes.layout import with_few_moves, without_transposes
 
 # The attribute `kind` is ONNX's operator, and `settings` has its attributes.
 layer = Op("onnx_layer", lambda x, *_, result, **__: (result, x.dtype), None)
-rounded = elementwise("onnx_rounded", lambda x, grid: grid.real(grid.whole(x)))
+rounded = elementwise("onnx_rounded", lambda x, quant_params: quant_params.dequantize(quant_params.quantize(x)))
 
 _KINDS = {
     ops.conv: "Conv",
@@ -65,7 +65,7 @@ def _rebuilt(y: Value, inputs: list[Value]) -> Value:
 
 def in_onnx_forms(graph: Graph) -> Graph:
     layers = layers_of(graph)
-    made = {x: rounded(x, grid=x.grid) for x in graph.inputs if x.grid}
+    made = {x: rounded(x, quant_params=x.quant_params) for x in graph.inputs if x.quant_params}
 
     def rule(y: Value, _: tuple[Value, ...]) -> Value | None:
         if y not in layers:
@@ -77,12 +77,12 @@ def in_onnx_forms(graph: Graph) -> Graph:
         else:
             result = inputs[0] if core.op is ops.convert else _rebuilt(core, inputs)
         result = _rebuilt(y, [result]) if activation else result
-        made[y] = _rebuilt(rounded(result, grid=y.grid), [result]) if y.grid else result
+        made[y] = _rebuilt(rounded(result, quant_params=y.quant_params), [result]) if y.quant_params else result
         return made[y]
 
     graph = with_few_moves(without_transposes(rewrite(graph, rule), last_axis_only=()))
-    return without_repeats(graph)
+    return without_common_subexpressions(graph)
 
 
 def each_alone(graph: Graph) -> dict[Value, Layer]:
-    return {y: Layer(y) for y in graph.values() if y.op and y.varies}
+    return {y: Layer(y) for y in graph.values() if y.op and y.depends_on_inputs}

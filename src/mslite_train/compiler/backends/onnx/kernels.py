@@ -10,11 +10,11 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import compositions
+from mslite_train.compiler.backends.dynamic_sizes import Dialect
 from mslite_train.compiler.backends.onnx import forms
 from mslite_train.compiler.backends.onnx.records import data_type
-from mslite_train.compiler.backends.open_sizes import Dialect
 from mslite_train.compiler.backends.program import Builder, Kernel, Node, Program, Sizes, Tensor, compact, holding
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Grid, Op, Value, literal
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Op, QuantParams, Value, literal
 from mslite_train.compiler.passes.folding import origin_of
 
 LONG = np.dtype(np.int64)
@@ -31,10 +31,10 @@ def _unsigned(whole: Array) -> Array:
     return np.asarray(whole.view(np.uint8) ^ 128) if whole.dtype == np.int8 else whole
 
 
-def _numbers_of(grid: Grid) -> tuple[Tensor, Tensor]:
-    shape = () if grid.axis is None else (len(grid.scales),)
-    zero = _unsigned(np.full(shape, grid.zero, grid.dtype))
-    return holding(np.reshape(grid.scales, shape), FLOAT), holding(zero, zero.dtype)
+def _numbers_of(quant_params: QuantParams) -> tuple[Tensor, Tensor]:
+    shape = () if quant_params.axis is None else (len(quant_params.scales),)
+    zero = _unsigned(np.full(shape, quant_params.zero_point, quant_params.dtype))
+    return holding(np.reshape(quant_params.scales, shape), FLOAT), holding(zero, zero.dtype)
 
 
 def _source(x: Value) -> Value:
@@ -76,16 +76,20 @@ class _Builder(Builder):
 
     def constant(self, x: Value, data: Array) -> Tensor:
         source = _source(x)
-        grid = x.grid or (source.grid if source.grid and source.grid.axis is None else None)
+        quant_params = x.quant_params or (
+            source.quant_params if source.quant_params and source.quant_params.axis is None else None
+        )
         origin = origin_of(source)
         name = origin.name if origin is not source and _is_whole(data, origin) else source.name
-        stored = super().constant(replace(x, grid=grid, name=name, role=source.role, attrs=source.attrs), data)
-        if not grid:
+        stored = super().constant(
+            replace(x, quant_params=quant_params, name=name, role=source.role, attrs=source.attrs), data
+        )
+        if not quant_params:
             return stored
-        whole = _unsigned(grid.whole(data))
-        stored = replace(stored, dtype=whole.dtype, data=whole, grid=None)
-        axis = {} if grid.axis is None else {"axis": grid.axis}
-        return self.node("DequantizeLinear", stored, *_numbers_of(grid), like=Tensor(x.shape, FLOAT), **axis)
+        whole = _unsigned(quant_params.quantize(data))
+        stored = replace(stored, dtype=whole.dtype, data=whole, quant_params=None)
+        axis = {} if quant_params.axis is None else {"axis": quant_params.axis}
+        return self.node("DequantizeLinear", stored, *_numbers_of(quant_params), like=Tensor(x.shape, FLOAT), **axis)
 
     def composed(self, y: Value) -> Value | None:
         truths = any(x.dtype == BOOL for x in y.inputs[y.op is ops.where :])
@@ -107,7 +111,7 @@ def _clip(b: _Builder, y: Value, x: Value) -> Tensor:
 
 
 def _rounded(b: _Builder, y: Value, x: Value) -> Tensor:
-    numbers = _numbers_of(y.attrs["grid"])
+    numbers = _numbers_of(y.attrs["quant_params"])
     return b.node(
         "DequantizeLinear", b.node("QuantizeLinear", x, *numbers, like=Tensor(y.shape, numbers[1].dtype)), *numbers
     )
@@ -219,7 +223,7 @@ _KERNELS: dict[Op, Kernel] = {
     ops.softmax: lambda b, y, x: b.node("Softmax", x, axis=y.attrs["axes"][0]),
     ops.log_softmax: lambda b, y, x: b.node("LogSoftmax", x, axis=y.attrs["axes"][0]),
     ops.cumsum: lambda b, y, x: b.node("CumSum", x, _longs(y.attrs["axes"][0]), reverse=int(y.attrs["reverse"])),
-    ops.ranking: _ranking,
+    ops.top_indices: _ranking,
     ops.broadcast: _broadcast,
     ops.reshape: _reshape,
     ops.transpose: lambda b, y, x: b.node("Transpose", x, perm=y.attrs["order"]),
@@ -229,7 +233,7 @@ _KERNELS: dict[Op, Kernel] = {
     ops.take: _take,
     ops.take_along: _take,
     ops.segment_sum: _segment_sum,
-    ops.last_places: _last_places,
+    ops.last_positions: _last_places,
     ops.matmul: _matmul,
     forms.layer: _layer,
     forms.rounded: _rounded,

@@ -10,9 +10,9 @@ import numpy as np
 
 from mslite_train.compiler.backends.program import Node, Program, Tensor, constants_once, unique_names
 from mslite_train.compiler.backends.tflite.sharing import safely_shared
-from mslite_train.compiler.ir import INT, need
+from mslite_train.compiler.ir import INT, require
 from mslite_train.formats.flatbuffer import Table, Writer
-from mslite_train.formats.msfile.manifest import LEGEND_KEY, Legend, Manifest
+from mslite_train.formats.msfile.manifest import METADATA_KEY, Manifest, Metadata
 from mslite_train.formats.tflite_schema import IDENTIFIER, OPERATORS, OPTIONS, SCHEMA, TYPES, VERSION
 from mslite_train.limits import MAX_FILE_BYTES
 
@@ -39,9 +39,15 @@ def _tensor(x: Tensor, name: str, buffer: int) -> Table:
     table = {"shape": x.shape, "type": TYPES[x.dtype], "buffer": buffer, "name": name, "has_rank": True}
     if any(x.labels):
         table["signature"] = [-1 if label else size for label, size in zip(x.labels, x.shape, strict=True)]
-    if grid := x.grid:
-        scales = grid.scales if len(set(grid.scales)) > 1 else grid.scales[:1]  # Each takes room in Micro's arena.
-        table["quantization"] = {"scales": scales, "zeros": [grid.zero] * len(scales), "axis": grid.axis or 0}
+    if quant_params := x.quant_params:
+        scales = (
+            quant_params.scales if len(set(quant_params.scales)) > 1 else quant_params.scales[:1]
+        )  # Each takes room in Micro's arena.
+        table["quantization"] = {
+            "scales": scales,
+            "zeros": [quant_params.zero_point] * len(scales),
+            "axis": quant_params.axis or 0,
+        }
     return table
 
 
@@ -54,7 +60,7 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
         tensors.append(_tensor(x, names[x], 0 if x.data is None else len(buffers)))
         buffers += [] if x.data is None else [{"data": np.ascontiguousarray(x.data).reshape(-1).view(np.uint8).data}]
     size = sum(len(buffer.get("data", b"")) for buffer in buffers) + 256 * len(tensors)
-    need(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and a .tflite file holds {MAX_FILE_BYTES}")
+    require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and a .tflite file holds {MAX_FILE_BYTES}")
 
     def listed(side: Iterable[Tensor]) -> list[int]:
         return [places[x] for x in side]
@@ -78,7 +84,7 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
         "buffers": buffers,
         "signatures": [entries | {"key": "serving_default"}],
     }
-    if trained.legend != Legend():
-        model["metadata"] = [{"name": LEGEND_KEY, "buffer": len(buffers)}]
-        buffers.append({"data": json.dumps(asdict(trained.legend)).encode()})
+    if trained.metadata != Metadata():
+        model["metadata"] = [{"name": METADATA_KEY, "buffer": len(buffers)}]
+        buffers.append({"data": json.dumps(asdict(trained.metadata)).encode()})
     return [b"".join(Writer(SCHEMA).root("Model", model, IDENTIFIER))]

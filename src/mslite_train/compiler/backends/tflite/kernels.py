@@ -10,10 +10,10 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import compositions
-from mslite_train.compiler.backends.open_sizes import Dialect
+from mslite_train.compiler.backends.dynamic_sizes import Dialect
 from mslite_train.compiler.backends.program import Builder, Kernel, Node, Program, Sizes, Tensor, compact, holding
 from mslite_train.compiler.backends.tflite import layers
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Graph, Grid, Op, Value, literal
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Graph, Op, QuantParams, Value, literal
 from mslite_train.formats.tflite_schema import TYPES
 
 _LOGIC = {ops.maximum: "LOGICAL_OR", ops.minimum: "LOGICAL_AND"}
@@ -29,7 +29,7 @@ class _Builder(Builder):
     format_name = "LiteRT"
 
     def stored_dtype(self, x: Value) -> DType:
-        return x.grid.dtype if x.grid else {"f": FLOAT, "b": BOOL}.get(x.dtype.kind, INT)
+        return x.quant_params.dtype if x.quant_params else {"f": FLOAT, "b": BOOL}.get(x.dtype.kind, INT)
 
     def copy(self, x: Tensor) -> Tensor:
         return self.node("RESHAPE", x, _ints(x.shape), like=x)
@@ -66,7 +66,7 @@ def _elu(b: _Builder, y: Value, x: Value) -> Tensor | Value:
 
 
 def _convert(b: _Builder, y: Value, x: Value) -> Tensor:
-    return b.node("QUANTIZE" if y.grid else "DEQUANTIZE", x)
+    return b.node("QUANTIZE" if y.quant_params else "DEQUANTIZE", x)
 
 
 def _reduce(op: str) -> Kernel:
@@ -110,10 +110,10 @@ def _pad(b: _Builder, y: Value, x: Value) -> Tensor:
 
 def _take(b: _Builder, y: Value, x: Value, indices: Value) -> Tensor:
     """The rows of an int8 table stay small until they are looked up."""
-    if y.grid or not x.grid:
+    if y.quant_params or not x.quant_params:
         return b.node("GATHER", x, indices, axis=y.attrs["axes"][0])
-    table = b.once((x, "table"), replace(b[x], grid=Grid((1.0,))))
-    scales = b.once((x, "scales"), holding(np.reshape(x.grid.scales, (-1, 1)), FLOAT))
+    table = b.once((x, "table"), replace(b[x], quant_params=QuantParams((1.0,))))
+    scales = b.once((x, "scales"), holding(np.reshape(x.quant_params.scales, (-1, 1)), FLOAT))
     rows = b.node("DEQUANTIZE", b.node("GATHER", table, indices, like=replace(table, shape=y.shape)))
     return b.node("MUL", rows, b.node("GATHER", scales, indices, like=Tensor((indices.size, 1), FLOAT)))
 
@@ -169,7 +169,7 @@ _KERNELS: dict[Op, Kernel] = {
     ops.softmax: _along_the_last_axis(lambda b, y, x: b.node("SOFTMAX", x, beta=1.0)),
     ops.log_softmax: _along_the_last_axis(lambda b, y, x: b.node("LOG_SOFTMAX", x)),
     ops.cumsum: lambda b, y, x: b.node("CUMSUM", x, _ints(y.attrs["axes"][0]), reverse=y.attrs["reverse"]),
-    ops.ranking: _along_the_last_axis(_ranking),
+    ops.top_indices: _along_the_last_axis(_ranking),
     ops.broadcast: _broadcast,
     ops.reshape: lambda b, y, x: b.node("RESHAPE", x, _ints(y.shape)),
     ops.transpose: lambda b, y, x: b.node("TRANSPOSE", x, _ints(y.attrs["order"])),
@@ -178,7 +178,7 @@ _KERNELS: dict[Op, Kernel] = {
     ops.pad: _pad,
     ops.take: _take,
     ops.segment_sum: _segment_sum,
-    ops.last_places: _last_places,
+    ops.last_positions: _last_places,
     ops.matmul: layers.matmul,
     ops.conv: layers.conv,
     ops.conv_transpose: layers.conv_transpose,

@@ -10,9 +10,9 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import compositions
 from mslite_train.compiler.backends.program import Builder, Sizes, Tensor, holding
-from mslite_train.compiler.ir import FLOAT, INT, Grid, Op, Value
+from mslite_train.compiler.ir import FLOAT, INT, Op, QuantParams, Value
 from mslite_train.compiler.passes.folding import channel_axis, is_weighted
-from mslite_train.compiler.passes.quantization import sum_grid
+from mslite_train.compiler.passes.quantization import bias_quant_params
 from mslite_train.formats.tflite_schema import RELU, RELU6, SAME, VALID
 
 _ACTIVATIONS: dict[Op | None, int] = {None: 0, ops.relu: RELU, ops.relu6: RELU6}
@@ -27,8 +27,8 @@ def padded(b: Builder, x: Value, widths: Any, fill: float) -> Tensor:
     like = replace(b[x], shape=tuple(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)))
     if not fill:
         return b.node("PAD", x, holding(widths, INT), like=like)
-    number = x.grid.whole(np.array([fill])) if x.grid else np.array([fill], like.dtype)
-    return b.node("PADV2", x, holding(widths, INT), holding(number, grid=x.grid), like=like)
+    number = x.quant_params.quantize(np.array([fill])) if x.quant_params else np.array([fill], like.dtype)
+    return b.node("PADV2", x, holding(widths, INT), holding(number, quant_params=x.quant_params), like=like)
 
 
 def _slid_over(b: Builder, y: Value, x: Value, fill: float = 0) -> tuple[Tensor, dict[str, int]]:
@@ -45,26 +45,31 @@ def _slid_over(b: Builder, y: Value, x: Value, fill: float = 0) -> tuple[Tensor,
 
 def _weighted(b: Builder, op: str, x: Tensor, weights: Value, *first: Tensor, **options: Any) -> Tensor:
     core, bias = b.layer.core, b.layer.bias
-    grid = sum_grid(core.inputs[0], weights) if x.grid else None
-    zeros = b.once(("zeros", core.shape[-1], grid), holding(np.zeros(core.shape[-1]), INT if grid else FLOAT, grid))
+    quant_params = bias_quant_params(core.inputs[0], weights) if x.quant_params else None
+    zeros = b.once(
+        ("zeros", core.shape[-1], quant_params),
+        holding(np.zeros(core.shape[-1]), INT if quant_params else FLOAT, quant_params),
+    )
 
     def node(filters: Tensor, terms: Tensor, activation: int) -> Tensor:
         return b.node(op, *((*first, filters, x) if first else (x, filters)), terms, activation=activation, **options)
 
-    if grid or not weights.grid:
+    if quant_params or not weights.quant_params:
         return node(b[weights], b[bias] if bias else zeros, activation_of(b))
     if b.sizes is not Sizes.FIXED:
-        return node(_real(b, weights, weights.grid), b[bias] if bias else zeros, activation_of(b))
+        return node(_real(b, weights, weights.quant_params), b[bias] if bias else zeros, activation_of(b))
     # Micro's DEQUANTIZE takes the first scale for all channels, so the scales go after the layer.
-    sums, scales = node(_real(b, weights, Grid((1.0,))), zeros, 0), holding(weights.grid.scales, FLOAT)
+    sums, scales = node(_real(b, weights, QuantParams((1.0,))), zeros, 0), holding(weights.quant_params.scales, FLOAT)
     scaled = b.node("MUL", sums, b.once((weights, "scales"), scales), activation=0 if bias else activation_of(b))
     return b.node("ADD", scaled, bias, activation=activation_of(b)) if bias else scaled
 
 
-def _real(b: Builder, weights: Value, grid: Grid) -> Tensor:
-    if (weights, grid) not in b.made:
-        b.made[weights, grid] = b.node("DEQUANTIZE", replace(b[weights], grid=grid), like=Tensor(weights.shape, FLOAT))
-    real: Tensor = b.made[weights, grid]
+def _real(b: Builder, weights: Value, quant_params: QuantParams) -> Tensor:
+    if (weights, quant_params) not in b.made:
+        b.made[weights, quant_params] = b.node(
+            "DEQUANTIZE", replace(b[weights], quant_params=quant_params), like=Tensor(weights.shape, FLOAT)
+        )
+    real: Tensor = b.made[weights, quant_params]
     return real
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.call import Call
 from mslite_train.compiler.frontends.keras.tree import is_from_keras
-from mslite_train.compiler.ir import Value, need
+from mslite_train.compiler.ir import Value, require
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "linear": lambda x: x,
@@ -59,5 +59,5 @@ def activation_of(call: Call, option: str = "activation") -> Callable[[Value], V
         name = f"custom {name}"
     if name == "hard_sigmoid" and call.is_keras_2:
         return lambda x: ops.clip(x * 0.2 + 0.5, 0, 1)
-    need(name in ACTIVATIONS, f"its {option} {name!r} is not supported. Export the model as TFLite or ONNX")
+    require(name in ACTIVATIONS, f"its {option} {name!r} is not supported. Export the model as TFLite or ONNX")
     return ACTIVATIONS[name]

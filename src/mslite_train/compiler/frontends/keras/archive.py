@@ -19,9 +19,9 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.ir import Array, need
+from mslite_train.compiler.ir import Array, require
 from mslite_train.errors import ModelError, UnsupportedError
-from mslite_train.formats.msfile.manifest import LEGEND_KEY, Legend, legend_from, squeezed, unsqueezed
+from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, compress_field, decompress_field, metadata_from
 from mslite_train.limits import MAX_CONFIG_BYTES, MAX_FILE_BYTES
 from mslite_train.system.children import run_child
 from mslite_train.system.memory import means_out_of_memory
@@ -46,7 +46,7 @@ class Archive:
     groups: dict[str, dict[str, Any]]
     arrays: dict[str, Array]
     compiled: dict[str, Any] = field(default_factory=dict)
-    legend: Legend = field(default_factory=Legend)
+    metadata: Metadata = field(default_factory=Metadata)
 
     @property
     def is_keras_2(self) -> bool:
@@ -94,7 +94,7 @@ def _read_hdf5(data: bytes) -> tuple[dict[str, dict[str, Any]], dict[str, Array]
 
 def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
     size = archive.getinfo(name).file_size
-    need(size <= limit, f"its {name} unpacks to {size} bytes, and the limit is {limit}")
+    require(size <= limit, f"its {name} unpacks to {size} bytes, and the limit is {limit}")
     with archive.open(name) as file:
         return file.read(size)
 
@@ -102,33 +102,33 @@ def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
 def read_keras(data: bytes) -> Archive:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            need(
+            require(
                 CONFIG in archive.namelist(),
                 "it is a zip file but no .keras model. If it is PyTorch's, export the model as ONNX first",
             )
-            need(WEIGHTS in archive.namelist(), f"it has no {WEIGHTS}. Save it in one piece, with model.save")
-            metadata, config = (json.loads(_member(archive, name, MAX_CONFIG_BYTES)) for name in (METADATA, CONFIG))
-            version, weights = str(metadata["keras_version"]), _member(archive, WEIGHTS, MAX_FILE_BYTES)
+            require(WEIGHTS in archive.namelist(), f"it has no {WEIGHTS}. Save it in one piece, with model.save")
+            header, config = (json.loads(_member(archive, name, MAX_CONFIG_BYTES)) for name in (METADATA, CONFIG))
+            version, weights = str(header["keras_version"]), _member(archive, WEIGHTS, MAX_FILE_BYTES)
     except (ModelError, MemoryError):
         raise
     except Exception as error:  # Each decompressor has errors of its own.
         if means_out_of_memory(error):
             raise
         raise ModelError(f"it is cut short or damaged ({error!r})") from None
-    need(version.startswith("3."), f"it is a .keras file of Keras {version}. Save it as .h5, or with Keras 3")
-    compiled = config.pop("compile_config", None) or metadata.get(COMPILED_KEY, {})
-    legend = legend_from(metadata.get(LEGEND_KEY, {}))
-    return Archive("keras", version, config, *_read_hdf5(weights), compiled, legend)
+    require(version.startswith("3."), f"it is a .keras file of Keras {version}. Save it as .h5, or with Keras 3")
+    compiled = config.pop("compile_config", None) or header.get(COMPILED_KEY, {})
+    metadata = metadata_from(header.get(METADATA_KEY, {}))
+    return Archive("keras", version, config, *_read_hdf5(weights), compiled, metadata)
 
 
 def read_h5(data: bytes) -> Archive:
     groups, arrays = _read_hdf5(data)
     text, version = groups[""].pop("model_config", None), str(groups[""].get("keras_version"))
-    need(text, "it has weights but no model. Save it with model.save, and not with save_weights")
-    need(version.startswith(("2.", "3.")), f"it is from Keras {version}, and 2 or 3 is needed")
-    keys = "training_config", COMPILED_KEY, LEGEND_KEY
-    compiled, exported, legend = (json.loads(groups[""].pop(key, "{}")) for key in keys)
-    return Archive("h5", version, json.loads(text), groups, arrays, compiled or exported, legend_from(legend))
+    require(text, "it has weights but no model. Save it with model.save, and not with save_weights")
+    require(version.startswith(("2.", "3.")), f"it is from Keras {version}, and 2 or 3 is needed")
+    keys = "training_config", COMPILED_KEY, METADATA_KEY
+    compiled, exported, metadata = (json.loads(groups[""].pop(key, "{}")) for key in keys)
+    return Archive("h5", version, json.loads(text), groups, arrays, compiled or exported, metadata_from(metadata))
 
 
 def packed(archive: Archive, left_out: Collection[str]) -> str:
@@ -138,13 +138,15 @@ def packed(archive: Archive, left_out: Collection[str]) -> str:
         for path, x in archive.arrays.items()
     }
     table = {"version": VERSION, "archive": {key: getattr(archive, key) for key in _STORED} | {"arrays": arrays}}
-    return squeezed(json.dumps(table | {"compiled": archive.compiled}).encode())
+    return compress_field(json.dumps(table | {"compiled": archive.compiled}).encode())
 
 
 def unpacked(text: str) -> Archive:
     """What was left out is NaN, and takes no memory."""
-    table = json.loads(unsqueezed(text))
-    need(table["version"] <= VERSION, f"its Keras model has the newer version {table['version']}. Upgrade mslite-train")
+    table = json.loads(decompress_field(text))
+    require(
+        table["version"] <= VERSION, f"its Keras model has the newer version {table['version']}. Upgrade mslite-train"
+    )
     arrays: dict[str, Array] = {
         path: np.broadcast_to(np.float32("nan"), shape)
         if data is None

@@ -13,7 +13,7 @@ from mslite_train.arguments import FLOAT32_MAX
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.archive import Archive
 from mslite_train.compiler.frontends.keras.tree import Layer, Weight, adapter_of, is_from_keras
-from mslite_train.compiler.ir import Role, Shape, Value, constant, need
+from mslite_train.compiler.ir import Role, Shape, Value, constant, require
 from mslite_train.formats.msfile.constraints import Constraint
 
 Rule: TypeAlias = Callable[..., Any]  # Takes the call and the layer's arguments, and gives tensors.
@@ -86,7 +86,7 @@ class Call:
         return self.training is False
 
     def check_is_not_forced(self, what: str) -> None:
-        need(
+        require(
             not self.training,
             f"training=True in its call means that it {what} also when the model predicts, which is not supported. "
             "Call it without that argument, and save the model again",
@@ -116,7 +116,7 @@ class Call:
         """The loss divides an activity's penalty by its rows. Keras 3 did not before 3.14."""
         factor = 1 if self.is_keras_2 or self.is_since(3, 14) else y.shape[0]
         if l1 or l2:
-            self.state.activities.append((ops.real(y), l1 * factor, l2 * factor))
+            self.state.activities.append((ops.as_float(y), l1 * factor, l2 * factor))
 
     def _obstruct_option(self, option: str, supported: str, own: str | None) -> None:
         found = self.get(option)
@@ -141,7 +141,7 @@ class Call:
             constraint = Constraint(
                 tuple(axes), float(low), min(float(high), FLOAT32_MAX), float(config.get("rate", 1))
             )
-        need(math.isfinite(constraint.low + constraint.high + constraint.rate), f"its {option} is damaged")
+        require(math.isfinite(constraint.low + constraint.high + constraint.rate), f"its {option} is damaged")
         self.state.found.constraints[self.layer.weights[own].name] = constraint
 
     def weight(
@@ -149,11 +149,11 @@ class Call:
     ) -> Value:
         """With `order`, it is kept with its axes in that order, and then in the shape `stored`."""
         weight, arrays = self.layer.weights[own], self.state.archive.arrays
-        need(weight.path in arrays, f"the file lacks its {own}, or has other weights for it than Keras's own layer")
+        require(weight.path in arrays, f"the file lacks its {own}, or has other weights for it than Keras's own layer")
         array = arrays[weight.path]
         fits = array.ndim == len(shape) and all(n in (None, size) for n, size in zip(shape, array.shape, strict=False))
-        need(fits and array.size, f"its {own} has the shape {array.shape}, and its input needs {tuple(shape)}")
-        need(array.dtype.kind == "f", f"its {own} is quantized. Save the model before it is quantized")
+        require(fits and array.size, f"its {own} has the shape {array.shape}, and its input needs {tuple(shape)}")
+        require(array.dtype.kind == "f", f"its {own} is quantized. Save the model before it is quantized")
         stem = own.rpartition("/")[2].removeprefix("lora_").removesuffix("_a").removesuffix("_b")
         stem = "depthwise" if self.layer.kind.startswith("Depthwise") and stem == "kernel" else stem
         stem = stem.removesuffix("_kernel")
@@ -176,7 +176,7 @@ class Call:
     def _adapter(self, own: str, shape: Shape) -> Value:
         """What `enable_lora` adds to a weight of that shape."""
         rank, (down, up) = self.get("lora_rank"), adapter_of(own)
-        change = ops.product(self.weight(down, (*shape[:-1], rank)), self.weight(up, (rank, shape[-1])))
+        change = ops.numpy_matmul(self.weight(down, (*shape[:-1], rank)), self.weight(up, (rank, shape[-1])))
         return change * float(self.get("lora_alpha", rank) / rank)
 
     def biased(self, x: Value, own: str = "bias") -> Value:
@@ -195,4 +195,4 @@ class Call:
 
 def plain(function: Callable[..., Value], *, masks: bool = False) -> Rule:
     """A rule for a function of the call and real numbers. With `masks`, the result has the input's mask."""
-    return lambda call, x: Tensor(function(call, ops.real(x.value)), x.mask if masks else None)
+    return lambda call, x: Tensor(function(call, ops.as_float(x.value)), x.mask if masks else None)

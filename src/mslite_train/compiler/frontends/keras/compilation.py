@@ -10,7 +10,7 @@ from mslite_train.compiler.frontends.keras.archive import Archive
 from mslite_train.compiler.frontends.keras.importer import flat
 from mslite_train.compiler.frontends.keras.tree import is_from_keras
 from mslite_train.compiler.frontends.source import CompiledLoss
-from mslite_train.compiler.ir import need
+from mslite_train.compiler.ir import require
 from mslite_train.compiler.optimizers import KerasOptimizer
 
 # Each optimizer's own options, and the values that they have where an old file lacks them.
@@ -40,25 +40,25 @@ def optimizer_of(archive: Archive) -> KerasOptimizer | None:
     name = entry["class_name"].removeprefix("Custom>")  # Keras 2.11 and 2.12 list their own under that package.
     kind, config = "Adam" if name == "AdamW" else name, dict(entry["config"])
     subject = f"it was compiled with the optimizer {name}"
-    need(is_from_keras(entry), f"{subject}, which is Python code. Pass optimizer=")
-    need(kind in _OPTIMIZERS, f"{subject}, and only AdamW, {listing(_OPTIMIZERS)} are supported. Pass optimizer=")
+    require(is_from_keras(entry), f"{subject}, which is Python code. Pass optimizer=")
+    require(kind in _OPTIMIZERS, f"{subject}, and only AdamW, {listing(_OPTIMIZERS)} are supported. Pass optimizer=")
     rate = config.pop("learning_rate" if "learning_rate" in config else "lr")
     if isinstance(rate, Mapping):
         schedule = f"{subject} and the schedule {rate['class_name']}, which is not supported"
-        need(False, f"{schedule}. Pass optimizer=, and give fit a schedule")
+        require(False, f"{schedule}. Pass optimizer=, and give fit a schedule")
     has_plain_epsilon = "decay" in config and not config.get("momentum")  # As in Keras 2's first optimizers.
     options = {key: float(config.pop(key, None) or 0) for key in _COMMON}
     for key, default in _OPTIMIZERS[kind].items():
         value = config.pop(key, None)
         options[key] = float(default if value is None else value)
     for key, value in config.items():
-        need(
+        require(
             not value or key in _WITHOUT_EFFECT,
             f"{subject} and {key}={value!r}, which is not supported. Pass optimizer=",
         )
     for key, value in (options | {"learning_rate": float(rate)}).items():
         is_sound = (1e-30 if key == "epsilon" else 0) <= value < (1 if key in _FRACTIONS else 1e30)
-        need(is_sound, f"{subject} and {key}={value}, which is out of range. Pass optimizer=")
+        require(is_sound, f"{subject} and {key}={value}, which is out of range. Pass optimizer=")
     if archive.is_standalone:  # It clips all gradients together.
         options["global_clipnorm"], options["clipnorm"] = options["clipnorm"], 0
     return KerasOptimizer(kind, float(rate), options, has_plain_epsilon)
@@ -80,12 +80,12 @@ def _by_output(given: Any, outputs: Sequence[str], what: str) -> dict[str, Any]:
     given = _plain(given)
     if isinstance(given, list) and len(given) > 1:
         fits = len(given) == len(outputs) == len(flat([None if _is_object(item) else item for item in given]))
-        need(fits, f"its compiled {what} do not match its outputs {listing(outputs)}. Pass loss=")
+        require(fits, f"its compiled {what} do not match its outputs {listing(outputs)}. Pass loss=")
         return dict(zip(outputs, given, strict=True))
     if isinstance(given, Mapping) and not _is_object(given):
         if len(given) == len(outputs) == 1:
             return dict(zip(outputs, given.values(), strict=True))
-        need(given.keys() <= set(outputs), f"its compiled {what} are for {listing(given)}, no outputs. Pass loss=")
+        require(given.keys() <= set(outputs), f"its compiled {what} are for {listing(given)}, no outputs. Pass loss=")
         return dict(given)
     return dict.fromkeys(outputs, given[0] if isinstance(given, list) else given)
 

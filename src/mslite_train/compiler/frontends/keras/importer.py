@@ -16,7 +16,7 @@ from mslite_train.compiler.frontends.keras.archive import Archive
 from mslite_train.compiler.frontends.keras.call import Call, Findings, Rule, State, Tensor
 from mslite_train.compiler.frontends.keras.operations import OPERATIONS
 from mslite_train.compiler.frontends.keras.tree import MODELS, RECURRENT, Layer
-from mslite_train.compiler.ir import FLOAT, literal, need, scope
+from mslite_train.compiler.ir import FLOAT, literal, require, scope
 from mslite_train.errors import Error, ModelError
 from mslite_train.limits import MAX_NODES
 from mslite_train.system.memory import means_out_of_memory
@@ -90,7 +90,7 @@ class Importer:
     def run(self, layer: Layer, arguments: Sequence[Any], options: Mapping[str, Any], training: bool | None) -> Any:
         self._calls += 1
         fits = self._calls < MAX_NODES and literal(0).serial - self._start < 4 * MAX_NODES
-        need(fits, f"it unfolds to more than {MAX_NODES} nodes")
+        require(fits, f"it unfolds to more than {MAX_NODES} nodes")
         options = {name: value for name, value in options.items() if value is not None}
         recorded = options.pop("training", None)
         call = Call(layer, self.state, recorded if self._obeys(layer, recorded) else training)
@@ -127,15 +127,17 @@ class Importer:
             return self.model(layer, given, call.training)
         if layer.is_operation or layer.kind in ("TFOpLambda", "SlicingOpLambda"):
             return self._operation(call, arguments, options)
-        need(layer.kind != "Lambda", f"there is Python code, which is never run. {_WAY_ROUND}")
-        need(layer.kind in RULES, f"the layer is not supported. {_WAY_ROUND}")
+        require(layer.kind != "Lambda", f"there is Python code, which is never run. {_WAY_ROUND}")
+        require(layer.kind in RULES, f"the layer is not supported. {_WAY_ROUND}")
         for name in ("inputs", "sequences"):
             arguments = [options.pop(name), *arguments] if name in options else arguments
         if "mask" in options and layer.kind not in (*RECURRENT, "Bidirectional", "Softmax", "BatchNormalization"):
             arguments = [_with_masks(arguments[0], options.pop("mask")), *arguments[1:]]
         results = RULES[layer.kind](call, *arguments, **options)
         for name, value in layer.config.items():
-            need(not value or name in call.read or _HARMLESS.fullmatch(name), f"its {name}={value!r} is not supported")
+            require(
+                not value or name in call.read or _HARMLESS.fullmatch(name), f"its {name}={value!r} is not supported"
+            )
         return results
 
     def _operation(self, call: Call, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -147,7 +149,7 @@ class Importer:
                 dict(zip(("num_or_size_splits", "axis"), arguments[1:], strict=False)) | options,
             )
         operation = OPERATIONS.get(name.lower().replace("_", ""))
-        need(operation and module in _MODULES, f"the operation {full} is not supported. {_CONVERT}")
+        require(operation and module in _MODULES, f"the operation {full} is not supported. {_CONVERT}")
         assert operation
         own = {key: references(item) for key, item in call.layer.config.items()} if call.layer.is_operation else {}
         settings = {key: _values(item) for key, item in (own | options).items() if key not in ("name", "trainable")}
@@ -156,7 +158,7 @@ class Importer:
             del settings["axis"]
         for key in settings.keys() - inspect.signature(operation).parameters.keys():
             value = settings.pop(key)
-            need(value is None or value is False, f"the argument {key} of {full} is not supported. {_CONVERT}")
+            require(value is None or value is False, f"the argument {key} of {full} is not supported. {_CONVERT}")
         found = operation(*_values(list(arguments)), **settings)
         return [*map(Tensor, found)] if isinstance(found, list) else Tensor(found)
 

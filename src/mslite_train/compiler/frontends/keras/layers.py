@@ -12,13 +12,15 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.activations import activation_of, rectified
 from mslite_train.compiler.frontends.keras.call import Call, Rule, Tensor, plain
-from mslite_train.compiler.ir import FLOAT, INT, Value, literal, need
+from mslite_train.compiler.ir import FLOAT, INT, Value, literal, require
 
 MASKED = -1e9
 
 
 def _dense(call: Call, x: Value) -> Value:
-    return activation_of(call)(call.biased(ops.product(x, call.weight("kernel", (x.shape[-1], call.get("units"))))))
+    return activation_of(call)(
+        call.biased(ops.numpy_matmul(x, call.weight("kernel", (x.shape[-1], call.get("units")))))
+    )
 
 
 def _einsum_dense(call: Call, x: Value) -> Value:
@@ -41,14 +43,14 @@ def _embedding(call: Call, x: Tensor) -> Tensor:
 
 
 def _masking(call: Call, x: Tensor) -> Tensor:
-    value = ops.real(x.value)
+    value = ops.as_float(x.value)
     kept = ops.reduce(ops.reduce_max, ops.not_equal(value, float(call.get("mask_value", 0))), [-1])
     return Tensor(ops.where(kept, value, 0), ops.squeeze(kept, -1))
 
 
 def _softmax(call: Call, x: Tensor, mask: Tensor | None = None) -> Tensor:
     axes, kept = _axes(call, x.value), truth(mask.value) if mask else x.mask
-    need(len(axes) == 1, "it works along several axes")
+    require(len(axes) == 1, "it works along several axes")
     y = ops.softmax(ops.where(kept, x.value, MASKED) if kept else x.value, axes=(axes[0],))
     return Tensor(ops.where(kept, y, 0) if kept and not call.is_keras_2 else y, x.mask)
 
@@ -81,8 +83,8 @@ def _affine(call: Call, x: Value, axes: Sequence[int]) -> Value:
 def _batch_norm(call: Call, given: Tensor, mask: Tensor | None = None) -> Tensor:
     call.ignore("scale", "center", "synchronized", "renorm_momentum", "renorm_clipping", "fused")
     axes, own = _axes(call, given.value), call.layer.weights
-    need(len(axes) == 1, "it works along several axes")
-    x = ops.move_axis(ops.real(given.value), axes[0], -1)
+    require(len(axes) == 1, "it works along several axes")
+    x = ops.move_axis(ops.as_float(given.value), axes[0], -1)
     channels = (
         call.weight(name, x.shape[-1:]) if name in own else ops.full(x.shape[-1:], name == "gamma", FLOAT)
         for name in ("gamma", "beta", "moving_mean", "moving_variance")
@@ -112,9 +114,9 @@ def _rms_norm(call: Call, x: Value) -> Value:
 
 
 def _group_norm(call: Call, given: Tensor) -> Tensor:
-    need(not given.mask, "it gets a mask, which is not supported")
+    require(not given.mask, "it gets a mask, which is not supported")
     (axis,) = _axes(call, given.value)
-    x, groups = ops.move_axis(ops.real(given.value), axis, -1), call.get("groups")
+    x, groups = ops.move_axis(ops.as_float(given.value), axis, -1), call.get("groups")
     grouped = ops.view(x, x.shape[0], -1, groups, x.shape[-1] // groups) if groups > 0 else None
     grouped = grouped or ops.view(x, x.shape[0], -1, x.shape[-1], 1)
     y = ops.view(ops.normalized(grouped, [1, 3], call.get("epsilon")), *x.shape)
@@ -155,7 +157,7 @@ def _penalized(call: Call, x: Value) -> Value:
 def _aligned(parts: Sequence[Tensor]) -> list[Value]:
     """Keras adds the axes that are missing after the batch's."""
     rank = max(x.value.rank for x in parts)
-    return [ops.unsqueeze(ops.real(x.value), *range(1, 1 + rank - x.value.rank)) for x in parts]
+    return [ops.unsqueeze(ops.as_float(x.value), *range(1, 1 + rank - x.value.rank)) for x in parts]
 
 
 def _merge(function: Callable[[Value, Value], Value], neutral: float | None = None) -> Rule:
@@ -165,7 +167,7 @@ def _merge(function: Callable[[Value, Value], Value], neutral: float | None = No
         values, masks = _aligned(parts), [x.mask for x in parts if x.mask]
         either = functools.reduce(ops.maximum, masks) if len(masks) == len(parts) else None
         if masks and neutral is not None and call.is_since(3, 4):
-            need(neutral == 1, "it gets a mask, which is not supported")
+            require(neutral == 1, "it gets a mask, which is not supported")
             pairs = zip(values, parts, strict=True)
             values = [ops.where(ops.unsqueeze(x.mask, -1), v, neutral) if x.mask else v for v, x in pairs]
             values[0] = ops.where(ops.unsqueeze(either, -1), values[0], 0) if either else values[0]
@@ -177,7 +179,7 @@ def _merge(function: Callable[[Value, Value], Value], neutral: float | None = No
 
 
 def _concatenate(call: Call, parts: Sequence[Tensor]) -> Tensor:
-    y = ops.join([ops.real(x.value) for x in parts], axis := ops.axis_of(call.get("axis"), parts[0].value.rank))
+    y = ops.join([ops.as_float(x.value) for x in parts], axis := ops.axis_of(call.get("axis"), parts[0].value.rank))
     if not any(x.mask for x in parts):
         return Tensor(y)
     masks = [x.mask or ops.full(x.value.shape[:-1], True, np.dtype(bool)) for x in parts]
@@ -186,9 +188,11 @@ def _concatenate(call: Call, parts: Sequence[Tensor]) -> Tensor:
 
 
 def _dot(call: Call, parts: Sequence[Tensor]) -> Tensor:
-    a, b = (ops.move_axis(ops.real(x.value), axis, -1) for x, axis in zip(parts, call.sizes("axes", 2), strict=True))
+    a, b = (
+        ops.move_axis(ops.as_float(x.value), axis, -1) for x, axis in zip(parts, call.sizes("axes", 2), strict=True)
+    )
     a, b = (_unit(x, [-1]) for x in (a, b)) if call.get("normalize") else (a, b)
-    y = ops.product(*(ops.view(x, x.shape[0], -1, x.shape[-1]) for x in (a, b)), flip_b=True)
+    y = ops.numpy_matmul(*(ops.view(x, x.shape[0], -1, x.shape[-1]) for x in (a, b)), flip_b=True)
     return Tensor(ops.view(y, y.shape[0], *((*a.shape[1:-1], *b.shape[1:-1]) or (1,))))
 
 

@@ -40,7 +40,9 @@ def _alpha_dropout(call: Call, x: Value) -> Value:
     draws, factor = call.dropped(ops.full(_noise_shape(call, x), 1, FLOAT), rate), (1 - rate) ** -0.5
     factor /= math.sqrt(1 + rate * _ALPHA_DROPOUT**2)
     noisy = (ops.where(draws > 0, x, _ALPHA_DROPOUT) - _ALPHA_DROPOUT * rate) * factor
-    return x if draws.known is not None else ops.where(ops.equal(draws, 1), x, noisy)  # They are 1 only in eval mode.
+    return (
+        x if draws.literal_data is not None else ops.where(ops.equal(draws, 1), x, noisy)
+    )  # They are 1 only in eval mode.
 
 
 def _signs(call: Call, ones: Value) -> Value:

@@ -15,7 +15,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.activations import ACTIVATIONS
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Value, literal, need
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Value, literal, require
 
 
 def _alike(items: Sequence[Any]) -> list[Value]:
@@ -37,14 +37,14 @@ def _binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
 
 
 def _on_reals(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: function(ops.real(x))
+    return lambda x: function(ops.as_float(x))
 
 
 def _reduction(op: Op, combine: Op | None = None) -> Callable[..., Value]:
     """`combine` takes in the number `initial`, which only a maximum and a minimum have."""
 
     def operation(x: Value, axis: Any = None, keepdims: bool = False, initial: float | None = None) -> Value:
-        y = ops.reduce(op, ops.real(x), range(x.rank) if axis is None else np.ravel(axis).tolist(), keep=keepdims)
+        y = ops.reduce(op, ops.as_float(x), range(x.rank) if axis is None else np.ravel(axis).tolist(), keep=keepdims)
         return combine(y, float(initial)) if combine and initial is not None else y
 
     return operation
@@ -60,8 +60,8 @@ def _all(x: Value, axis: Any = None, keepdims: bool = False) -> Value:
 
 def _along_one_axis(op: Op) -> Callable[..., Value]:
     def operation(x: Value, axis: Any = -1) -> Value:
-        need(isinstance(axis, int), f"it works along the axes {axis}, and only one is supported")
-        return op(ops.real(x), axes=(ops.axis_of(axis, x.rank),))
+        require(isinstance(axis, int), f"it works along the axes {axis}, and only one is supported")
+        return op(ops.as_float(x), axes=(ops.axis_of(axis, x.rank),))
 
     return operation
 
@@ -76,7 +76,7 @@ def _clip(x: Value, x_min: Any, x_max: Any) -> Value:
 
 def _where(condition: Any, x1: Any = None, x2: Any = None, *, x: Any = None, y: Any = None) -> Value:
     choices = [item for item in (x1, x2, x, y) if item is not None]
-    need(len(choices) == 2, "it gives the places of true values, whose number depends on the data")
+    require(len(choices) == 2, "it gives the places of true values, whose number depends on the data")
     return ops.where(_truth(condition), *_alike(choices))
 
 
@@ -93,7 +93,7 @@ def _split(x: Value, indices_or_sections: Any = None, axis: int = 0, num_or_size
     """Keras lists the places of the cuts, and TensorFlow the sizes of the parts, of which one may be -1."""
     given, size = indices_or_sections if num_or_size_splits is None else num_or_size_splits, x.shape[axis]
     if isinstance(given, int):
-        need(given > 0 and not size % given, f"it cannot split {size} into {given} parts")
+        require(given > 0 and not size % given, f"it cannot split {size} into {given} parts")
         return ops.split(x, axis, [size // given] * given)
     given = np.ravel(given).tolist()
     if num_or_size_splits is not None:
@@ -104,19 +104,20 @@ def _split(x: Value, indices_or_sections: Any = None, axis: int = 0, num_or_size
 def _item(x: Value, key: Any) -> Value:
     parts = key if isinstance(key, list) else [key]
     is_basic = all(part is ... or isinstance(part, int | slice | None) for part in parts)
-    need(is_basic, "it takes a list or a tensor as an index, and only numbers and slices are supported")
+    require(is_basic, "it takes a list or a tensor as an index, and only numbers and slices are supported")
     return ops.subscripted(x, parts)
 
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    "add": ops.add, "subtract": ops.subtract, "multiply": ops.multiply, "power": ops.raised, "pow": ops.raised,
-    "maximum": ops.maximum, "minimum": ops.minimum, "matmul": ops.product, "equal": ops.equal,
+    "add": ops.add, "subtract": ops.subtract, "multiply": ops.multiply,
+    "power": ops.exponentiate, "pow": ops.exponentiate,
+    "maximum": ops.maximum, "minimum": ops.minimum, "matmul": ops.numpy_matmul, "equal": ops.equal,
     "notequal": ops.not_equal, "less": ops.less, "lessequal": ops.less_equal, "greater": operator.gt,
     "greaterequal": operator.ge,
     "logicaland": lambda a, b: ops.minimum(_truth(a), _truth(b)),
     "logicalor": lambda a, b: ops.maximum(_truth(a), _truth(b)),
     "logicalxor": lambda a, b: ops.not_equal(_truth(a), _truth(b)),
-    **dict.fromkeys(("divide", "truedivide", "truediv"), lambda a, b: ops.real(a) / ops.real(b)),
+    **dict.fromkeys(("divide", "truedivide", "truediv"), lambda a, b: ops.as_float(a) / ops.as_float(b)),
 }  # fmt: skip
 _REDUCTIONS = {
     "mean": _reduction(ops.reduce_mean),
@@ -136,12 +137,12 @@ OPERATIONS: dict[str, Callable[..., Value | list[Value]]] = {
     "negative": lambda x: -x,
     **dict.fromkeys(("abs", "absolute"), lambda x: ops.absolute(x)),
     "logicalnot": lambda x: ops.logical_not(_truth(x)),
-    "gelu": lambda x, approximate=False: (ops.tanh_gelu if approximate else ops.gelu)(ops.real(x)),
+    "gelu": lambda x, approximate=False: (ops.tanh_gelu if approximate else ops.gelu)(ops.as_float(x)),
     "leakyrelu": lambda x, negative_slope=0.2, alpha=None: ops.leaky_relu(
-        ops.real(x), alpha=negative_slope if alpha is None else alpha
+        ops.as_float(x), alpha=negative_slope if alpha is None else alpha
     ),
-    "elu": lambda x, alpha=1.0: ops.elu(ops.real(x), alpha=alpha),
-    "celu": lambda x, alpha=1.0: ops.elu(ops.real(x) / float(alpha), alpha=1.0) * float(alpha),
+    "elu": lambda x, alpha=1.0: ops.elu(ops.as_float(x), alpha=alpha),
+    "celu": lambda x, alpha=1.0: ops.elu(ops.as_float(x) / float(alpha), alpha=1.0) * float(alpha),
     "softmax": _along_one_axis(ops.softmax),
     "logsoftmax": _along_one_axis(ops.log_softmax),
     "clip": _clip,
@@ -149,11 +150,13 @@ OPERATIONS: dict[str, Callable[..., Value | list[Value]]] = {
     "split": _split,
     "where": _where,
     "cast": _cast,
-    "stopgradient": lambda x: ops.stand_in(x),
+    "stopgradient": lambda x: ops.straight_through(x),
     "converttotensor": lambda x, dtype=None, dtype_hint=None: _cast(x, dtype) if dtype else x,
     "zeroslike": lambda x, dtype=None: _cast(ops.full(x.shape, 0, x.dtype), dtype or x.dtype.name),
     "oneslike": lambda x, dtype=None: _cast(ops.full(x.shape, 1, x.dtype), dtype or x.dtype.name),
-    **dict.fromkeys(("concatenate", "concat"), lambda xs, axis=0: ops.join([ops.real(x) for x in _alike(xs)], axis)),
+    **dict.fromkeys(
+        ("concatenate", "concat"), lambda xs, axis=0: ops.join([ops.as_float(x) for x in _alike(xs)], axis)
+    ),
     "stack": lambda xs, axis=0: ops.stack(_alike(xs), axis),
     "reshape": lambda x, newshape=None, shape=None: ops.view(x, *(newshape or shape)),
     "transpose": lambda x, axes=None, perm=None: ops.permute(x, axes or perm or range(x.rank)[::-1]),

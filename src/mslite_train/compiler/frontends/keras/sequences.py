@@ -14,7 +14,7 @@ from mslite_train.compiler.frontends.keras.activations import activation_of
 from mslite_train.compiler.frontends.keras.call import Call, Rule, Tensor
 from mslite_train.compiler.frontends.keras.layers import MASKED, truth
 from mslite_train.compiler.frontends.keras.tree import MODELS, RECURRENT
-from mslite_train.compiler.ir import FLOAT, Value, literal, need
+from mslite_train.compiler.ir import FLOAT, Value, literal, require
 from mslite_train.limits import MAX_NODES
 
 Step = Callable[..., list[Value]]  # Takes a step of the fed inputs and the states, and gives the new states.
@@ -28,7 +28,7 @@ def _cell(call: Call, x: Value) -> tuple[Value, Step]:
     width, reset_after = _GATES[kind] * units, kind == "GRU" and call.get("reset_after")
     x = call.dropped(x, call.get("dropout"), (rows, 1, x.shape[2]))
     fed, loop = (
-        ops.product(x, call.weight("kernel", (x.shape[2], width))),
+        ops.numpy_matmul(x, call.weight("kernel", (x.shape[2], width))),
         call.weight("recurrent_kernel", (units, width)),
     )
     bias = call.weight("bias", (2, width) if reset_after else (width,)) if "bias" in call.layer.weights else None
@@ -38,7 +38,7 @@ def _cell(call: Call, x: Value) -> tuple[Value, Step]:
     parts = ops.split(loop, 1, [2 * units, units]) if kind == "GRU" and not reset_after else [loop]
 
     def recurred(hidden: Value, part: int = 0) -> Value:
-        y = ops.product(hidden if noise.known is not None else hidden * noise, parts[part])
+        y = ops.numpy_matmul(hidden if noise.literal_data is not None else hidden * noise, parts[part])
         return y + second if second else y
 
     def gates(y: Value) -> list[Value]:
@@ -62,13 +62,13 @@ def _cell(call: Call, x: Value) -> tuple[Value, Step]:
 def _recurrent(call: Call, x: Any, initial_state: Any = None, mask: Tensor | None = None) -> Any:
     if isinstance(x, list):  # Keras 2 lists the states with the input.
         x, *initial_state = x
-    need(not call.get("stateful"), "it is stateful, and no state is kept between batches. Pass that as an input")
+    require(not call.get("stateful"), "it is stateful, and no state is kept between batches. Pass that as an input")
     if call.get("cell_activity_regularizer"):
         call.obstruct("has a cell with an activity_regularizer, which is not supported. Give it to the layer instead")
     (rows, length, _), kept = x.value.shape, truth(mask.value) if mask else x.mask
     nodes = length * _GATES[call.layer.kind] * _NODES_PER_GATE
-    need(nodes <= MAX_NODES, f"its {length} steps unroll to {nodes} nodes, and the limit is {MAX_NODES}")
-    fed, step = _cell(call, ops.real(x.value))
+    require(nodes <= MAX_NODES, f"its {length} steps unroll to {nodes} nodes, and the limit is {MAX_NODES}")
+    fed, step = _cell(call, ops.as_float(x.value))
     zeros, outputs = ops.full((rows, call.get("units")), 0, FLOAT), list[Value]()
     given = [initial_state] if isinstance(initial_state, Tensor) else initial_state or ()
     states = [state.value for state in given] or [zeros] * (1 + (call.layer.kind == "LSTM"))
@@ -154,7 +154,7 @@ def _attention(
     call.ignore("use_bias", "flash_attention", "query_shape", "key_shape", "value_shape", "output_shape")
     heads, depth, rank, key = call.get("num_heads"), call.get("key_dim"), query.value.rank, key or value
     axes = [axis % (rank + 1) for axis in np.ravel(call.get("attention_axes", range(1, rank - 1))).tolist()]
-    need(axes == list(range(1, rank - 1)), f"it attends along the axes {axes} alone")
+    require(axes == list(range(1, rank - 1)), f"it attends along the axes {axes} alone")
     given = {"query": query, "value": value, "key": key}
     query, value, key = (
         Tensor(x.value, truth(mask.value) if (mask := masks.pop(f"{name}_mask", None)) else x.mask)
@@ -162,31 +162,31 @@ def _attention(
     )
     for x in given.values() if call.is_since(3, 8) else ():  # Keras takes them off, for the layers that run later too.
         x.mask = None
-    need(not masks, f"it is called with {list(masks)}")
+    require(not masks, f"it is called with {list(masks)}")
 
     # In Keras 3 each of its four dense layers has the penalty, and in Keras 2 the layer itself.
     penalty = (0.0, 0.0) if call.is_keras_2 else call.penalty("activity_regularizer")
 
     def projected(part: str, x: Value, size: int) -> Value:
         kernel = call.weight(f"{part}/kernel", (x.shape[-1], heads, size))
-        y = ops.product(ops.view(ops.real(x), x.shape[0], -1, x.shape[-1]), ops.view(kernel, x.shape[-1], -1))
+        y = ops.numpy_matmul(ops.view(ops.as_float(x), x.shape[0], -1, x.shape[-1]), ops.view(kernel, x.shape[-1], -1))
         y = y + ops.view(call.weight(f"{part}/bias", (heads, size)), -1) if f"{part}/bias" in call.layer.weights else y
         call.penalize(y, *penalty)
         return ops.move_axis(ops.view(y, *y.shape[:2], heads, size), 2, 1)
 
     q, k = (projected(part, x.value, depth) for part, x in (("query", query), ("key", key)))
     v, rate = projected("value", value.value, call.get("value_dim", depth)), call.get("dropout")
-    scores = ops.product(q * (1 / math.sqrt(depth)), k, flip_b=True)
+    scores = ops.numpy_matmul(q * (1 / math.sqrt(depth)), k, flip_b=True)
     if allowed := _allowed(query, [value, key], attention_mask, use_causal_mask):
-        need(rank == 3, "it has a mask, and more than one axis of steps")
+        require(rank == 3, "it has a mask, and more than one axis of steps")
         scores = ops.where(allowed, scores, MASKED)
     chances = ops.softmax(scores, axes=(3,))
     if allowed and (rate or return_attention_scores) and not call.is_keras_2:  # Keras 3's two ways differ here.
         chances = ops.where(allowed, chances, 0)
-    mixed = ops.view(ops.move_axis(ops.product(call.dropped(chances, rate), v), 1, 2), *query.value.shape[:-1], -1)
+    mixed = ops.view(ops.move_axis(ops.numpy_matmul(call.dropped(chances, rate), v), 1, 2), *query.value.shape[:-1], -1)
     sizes = np.ravel(call.layer.config.get("output_shape") or query.value.shape[-1]).tolist()
     kernel = call.weight("attention_output/kernel", (heads, v.shape[-1], *sizes))
-    y = ops.view(ops.product(mixed, ops.view(kernel, mixed.shape[-1], -1)), *mixed.shape[:-1], *sizes)
+    y = ops.view(ops.numpy_matmul(mixed, ops.view(kernel, mixed.shape[-1], -1)), *mixed.shape[:-1], *sizes)
     y = y + call.weight("attention_output/bias", sizes) if "attention_output/bias" in call.layer.weights else y
     call.penalize(y, *penalty)
     steps = (*chances.shape[:2], *query.value.shape[1:-1], *key.value.shape[1:-1])

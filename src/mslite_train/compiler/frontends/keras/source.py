@@ -13,8 +13,8 @@ from mslite_train.compiler.frontends.keras.call import Findings, Tensor
 from mslite_train.compiler.frontends.keras.compilation import losses_of, optimizer_of
 from mslite_train.compiler.frontends.keras.importer import Importer, flat, references
 from mslite_train.compiler.frontends.keras.tree import MODELS, Layer, model_of, weights_of
-from mslite_train.compiler.frontends.source import CompiledLoss, Source, as_damage
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Graph, Role, Shape, Value, need
+from mslite_train.compiler.frontends.source import CompiledLoss, Source, reporting_damage
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Graph, Role, Shape, Value, require
 from mslite_train.compiler.optimizers import KerasOptimizer
 
 _DAMAGED = "its config is damaged"
@@ -22,7 +22,7 @@ _OPTIMIZER_KEYS, _LOSS_KEYS = ("optimizer", "optimizer_config"), ("loss", "loss_
 
 
 def open_keras(data: bytes, kind: str, *, augment: bool) -> Source:
-    with as_damage(_DAMAGED):
+    with reporting_damage(_DAMAGED):
         return source_of(read_keras(data) if kind == "keras" else read_h5(data), augment=augment)
 
 
@@ -32,13 +32,13 @@ def _declared(layer: Layer) -> tuple[Shape, DType]:
     while layer.kind in MODELS:
         config = (layer := layer.entries[0][1]).config
     shape = references(config.get("batch_shape") or config.get("batch_input_shape"))
-    need(shape, "it does not say what shape its input has. Start it with keras.Input, and save it again")
-    need(not (config.get("sparse") or config.get("ragged")), f"its input {layer.name!r} is sparse or ragged")
-    need(
+    require(shape, "it does not say what shape its input has. Start it with keras.Input, and save it again")
+    require(not (config.get("sparse") or config.get("ragged")), f"its input {layer.name!r} is sparse or ragged")
+    require(
         all(size is None or (isinstance(size, int) and size > 0) for size in shape), f"its input has the shape {shape}"
     )
     name = config.get("dtype") if layer.kind == "InputLayer" else "float32"
-    need(name != "string", f"its input {layer.name!r} is text. Turn that into numbers first")
+    require(name != "string", f"its input {layer.name!r} is text. Turn that into numbers first")
     kind = np.dtype("float32" if "float" in str(name or "float") else name).kind
     return (-1, *(size or -1 for size in shape[1:])), {"f": FLOAT, "b": BOOL}.get(kind, INT)
 
@@ -83,7 +83,7 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
         )
 
     def build(shapes: Mapping[str, Shape]) -> Graph:
-        with as_damage(_DAMAGED):
+        with reporting_damage(_DAMAGED):
             graph = built(tuple(Value(shapes[name], dtype, Role.INPUT, name) for name, (_, dtype) in declared.items()))
             if tokens := {x for x in graph.inputs if _are_tokens(x, graph)}:
                 return built(tuple(Value(x.shape, INT, Role.INPUT, x.name) if x in tokens else x for x in graph.inputs))
@@ -95,16 +95,16 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
         return packed(replace(archive, compiled=compiled), {weight.path for weight in weights if weight.name in stored})
 
     def losses() -> Mapping[str, CompiledLoss]:
-        with as_damage("its compiled loss is damaged, so pass loss="):
+        with reporting_damage("its compiled loss is damaged, so pass loss="):
             listed = references(model.config.get("output_layers"))
             return losses_of(archive, _output_names(model, 1 if listed is None else len(flat(listed))))
 
     def optimizer() -> KerasOptimizer | None:
-        with as_damage("its compiled optimizer is damaged, so pass optimizer="):
+        with reporting_damage("its compiled optimizer is damaged, so pass optimizer="):
             return optimizer_of(archive)
 
     shapes = {name: shape for name, (shape, _) in declared.items()}
-    open_axes = {
+    dynamic_axes = {
         name: ("batch", *(f"{name}_{axis}" if size == -1 else None for axis, size in enumerate(shape) if axis))
         for name, shape in shapes.items()
     }
@@ -112,8 +112,8 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
     return Source(
         shapes,
         build,
-        open_axes=open_axes,
-        legend=archive.legend,
+        dynamic_axes=dynamic_axes,
+        metadata=archive.metadata,
         frozen=frozen,
         origin=origin,
         losses=losses,

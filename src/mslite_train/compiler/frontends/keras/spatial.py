@@ -9,7 +9,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.activations import activation_of
 from mslite_train.compiler.frontends.keras.call import Call, Rule, Tensor, plain
-from mslite_train.compiler.ir import Op, Shape, Value, need
+from mslite_train.compiler.ir import Op, Shape, Value, require
 
 Function = Callable[[Call, Value], Value]
 
@@ -28,7 +28,7 @@ def _window(call: Call, x: Value, option: str) -> ops.Window:
     window = ops.Window(size, call.sizes("strides", rank, size), call.sizes("dilation_rate", rank), ((0, 0),) * rank)
     if padding == "causal":
         return ops.Window(size, window.strides, window.dilations, ((window.spans[0] - 1, 0),))
-    need(padding in ("valid", "same"), f"its padding {padding!r} is not supported")
+    require(padding in ("valid", "same"), f"its padding {padding!r} is not supported")
     return window.as_same(x.shape[1:-1]) if padding == "same" else window
 
 
@@ -67,7 +67,7 @@ def _separable(call: Call, x: Value) -> Value:
 
 def _transposed(call: Call, x: Value) -> Value:
     """It is the gradient of a convolution, whose input has the size that Keras works out."""
-    need(call.get("groups", 1) == 1, "it has groups")
+    require(call.get("groups", 1) == 1, "it has groups")
     window, is_same, cuts = _window(call, x, "kernel_size"), call.get("padding") == "same", []
     extras = call.sizes("output_padding", x.rank - 2, -1)
     for span, stride, extra in zip(window.spans, window.strides, extras, strict=True):
@@ -87,12 +87,14 @@ def _pool(op: Op) -> Rule:
 
 def _global_pool(op: Op) -> Rule:
     def rule(call: Call, given: Tensor) -> Tensor:
-        x, keep, first = ops.real(given.value), bool(call.get("keepdims")), call.channels_first
+        x, keep, first = ops.as_float(given.value), bool(call.get("keepdims")), call.channels_first
         axes = range(1 + first, x.rank - 1 + first)
         if not (given.mask and call.layer.kind == "GlobalAveragePooling1D"):
             return Tensor(ops.reduce(op, x, axes, keep=keep))
         kept = ops.unsqueeze(given.mask, 1 if first else 2)
-        total, count = (ops.reduce(ops.reduce_sum, y, axes, keep=keep) for y in (ops.where(kept, x, 0), ops.real(kept)))
+        total, count = (
+            ops.reduce(ops.reduce_sum, y, axes, keep=keep) for y in (ops.where(kept, x, 0), ops.as_float(kept))
+        )
         return Tensor(total / ops.maximum(count, 1))
 
     return rule
@@ -108,7 +110,7 @@ def _padding(option: str, sign: int) -> Rule:
 
 def _resized(call: Call, x: Value, sizes: Shape) -> Value:
     mode = call.get("interpolation", "nearest")
-    need(mode in ("nearest", "bilinear"), f"its interpolation {mode!r} is not supported")
+    require(mode in ("nearest", "bilinear"), f"its interpolation {mode!r} is not supported")
     return ops.resized(x, sizes, linear=mode == "bilinear", half_pixels=True)
 
 
@@ -124,7 +126,7 @@ def _resizing(call: Call, x: Value) -> Value:
 
 def _centre_crop(call: Call, x: Value) -> Value:
     for axis, size in enumerate((call.get("height"), call.get("width")), 1):
-        need(size <= x.shape[axis], "it would have to enlarge the image")
+        require(size <= x.shape[axis], "it would have to enlarge the image")
         x = ops.narrow(x, axis, (x.shape[axis] - size) // 2, size)
     return x
 

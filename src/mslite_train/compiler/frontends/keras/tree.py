@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mslite_train.compiler.frontends.keras.archive import Archive
-from mslite_train.compiler.ir import need
+from mslite_train.compiler.ir import require
 
 MODELS = ("Sequential", "Functional", "Model")
 RECURRENT = ("SimpleRNN", "GRU", "LSTM")
@@ -101,7 +101,7 @@ class _Parser:
 
     def layer(self, entry: Mapping[str, Any], path: str, parents: tuple[Layer, ...], prefix: str = "") -> Layer:
         """`path` is where a .keras file has it, unless it is shared and has come before."""
-        need(len(parents) < _DEEPEST, f"its models are nested more than {_DEEPEST} deep")
+        require(len(parents) < _DEEPEST, f"its models are nested more than {_DEEPEST} deep")
         if (key := entry.get("shared_object_id")) in self._shared:
             return self._shared[key]
         kind, config, module = str(entry["class_name"]), entry["config"], entry.get("module", "keras")
@@ -210,7 +210,7 @@ def _locate_in_h5(layer: Layer, archive: Archive) -> None:
 
 def model_of(archive: Archive) -> Layer:
     model = _Parser(archive).layer(archive.config, "", ())
-    need(
+    require(
         model.kind in MODELS,
         f"it is a {model.kind}, whose structure is Python code. Build it as a Sequential or a functional model, "
         "or export it as TFLite or ONNX",

@@ -58,7 +58,7 @@ class Lifter:
                     raise ModelError(f"its {node} is not valid ({error})") from None
                 for index, y in zip(node.outputs, results, strict=False):
                     name = self.graph.tensors[index].name
-                    self.values[index] = y = ops.stand_in(y) if name in self.manifest.detached else y
+                    self.values[index] = y = ops.straight_through(y) if name in self.manifest.detached else y
                     y.name = y.name or name * bool(y.op)
 
     def _input(self, index: int, node: msfile.Node) -> Value | None:
@@ -87,7 +87,7 @@ class Lifter:
         if node.op not in RULES or node.quantization not in (Quantization.NONE, Quantization.WEIGHTS):
             return None
         inputs = [self._input(index, node) for index in node.inputs]
-        if not all(x and (x.dtype in (FLOAT, INT, BOOL) or x.known is not None) for x in inputs):
+        if not all(x and (x.dtype in (FLOAT, INT, BOOL) or x.literal_data is not None) for x in inputs):
             return None
         frozen = self.manifest.frozen_rows.get(self.graph.tensors[node.outputs[0]].name)
         with contextlib.suppress(Unusual):

@@ -32,7 +32,7 @@ def _depends_on(graph: Graph, node: Node, axes: list[int]) -> bool:
 def at_own_batch(graph: Graph, shapes: Sequence[Shape]) -> tuple[list[Shape], int | None]:
     """Those input shapes with the batch size that the graph is tied to, and theirs if that is another one."""
     manifest, inputs = manifest_of(graph), [graph.tensors[index] for index in graph.inputs]
-    axes = {} if manifest.open_axes else manifest.batch_axes
+    axes = {} if manifest.dynamic_axes else manifest.batch_axes
     own, rows = list(shapes), set()
     for at, x in enumerate(inputs):
         if (axis := axes.get(x.name)) is not None and -1 not in x.shape:
@@ -44,9 +44,9 @@ def at_own_batch(graph: Graph, shapes: Sequence[Shape]) -> tuple[list[Shape], in
 
 
 def _along_open_axes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
-    open_axes, sizes, new = manifest_of(graph).open_axes, dict[str, int](), []
+    dynamic_axes, sizes, new = manifest_of(graph).dynamic_axes, dict[str, int](), []
     for x, shape in zip((graph.tensors[index] for index in graph.inputs), shapes, strict=True):
-        labels = open_axes.get(x.name, [None] * len(shape))
+        labels = dynamic_axes.get(x.name, [None] * len(shape))
         for label, size in zip(labels, shape, strict=True):
             if label is not None and sizes.setdefault(label, size) != size:
                 raise ModelError(f"its inputs share the axis {label!r}, which got the sizes {sizes[label]} and {size}")
@@ -57,7 +57,7 @@ def _along_open_axes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
 def with_sizes_folded(graph: Graph) -> Graph:
     """An export that computes with its inputs' sizes, for the present ones alone. All its shapes are then known."""
     manifest = manifest_of(graph)
-    if not (manifest.open_axes and any(node.op == "Shape" for node in graph.nodes)):
+    if not (manifest.dynamic_axes and any(node.op == "Shape" for node in graph.nodes)):
         return graph
     tensors, nodes, values, folded = list(graph.tensors), [], [*map(value_of, graph.tensors)], set[int]()
     for node in graph.nodes:

@@ -29,8 +29,8 @@ def _usual(condition: object) -> None:
 
 
 def _numbers(x: Value | None) -> list[Any]:
-    _usual(x is None or x.known is not None)
-    return [] if x is None or x.known is None else x.known.ravel().tolist()
+    _usual(x is None or x.literal_data is not None)
+    return [] if x is None or x.literal_data is None else x.literal_data.ravel().tolist()
 
 
 def _plain(function: Callable[..., Value]) -> Rule:
@@ -78,7 +78,7 @@ def _clip(node: Node, x: Value, *bounds: Value) -> Value:
 
 def _cast(node: Node, x: Value, code: Value) -> Value:
     dtype = DTYPES.get(_numbers(code)[0])
-    _usual(dtype in (FLOAT, INT, BOOL) or x.known is not None)
+    _usual(dtype in (FLOAT, INT, BOOL) or x.literal_data is not None)
     return x.inputs[0] if x.op is ops.cast and x.inputs[0].dtype == dtype == BOOL else ops.cast(x, dtype=dtype)
 
 
@@ -93,7 +93,7 @@ def _matmul(node: Node, a: Value, b: Value, *bias: Value) -> Value:
 
 def _dense(node: Node, x: Value, weight: Value, *bias: Value) -> Value:
     rows = x.shape[: node.attrs["axis"]] if node.attrs["use_axis"] else (-1,)
-    return _biased(ops.product(ops.view(x, *rows, weight.shape[1]), weight, flip_b=True), bias)
+    return _biased(ops.numpy_matmul(ops.view(x, *rows, weight.shape[1]), weight, flip_b=True), bias)
 
 
 def _scale(node: Node, x: Value, *terms: Value) -> Value:
@@ -155,7 +155,7 @@ _REDUCTIONS: dict[int, Callable[[Value, list[int]], Value]] = {
     ReduceMode.SUM_OF_SQUARES: lambda x, axes: ops.reduce(ops.reduce_sum, x * x, axes),
     ReduceMode.ABSOLUTE_SUM: lambda x, axes: ops.reduce(ops.reduce_sum, ops.absolute(x), axes),
     ReduceMode.ALL: functools.partial(ops.reduce, ops.reduce_min),
-    ReduceMode.L2: ops.length,
+    ReduceMode.L2: ops.l2_norm,
 }
 
 
@@ -234,7 +234,7 @@ def _pad(node: Node, x: Value, listed: Value | None = None, fill: Value | None =
     if not (mode := node.attrs["padding_mode"]):
         return ops.padded(x, widths, (_numbers(fill) or [node.attrs["constant_value"]])[0])
     for axis, width in widths.items():
-        x = ops.pick(x, axis, np.pad(np.arange(x.shape[axis]), width, "reflect" if mode == 1 else "symmetric"))
+        x = ops.gather_at(x, axis, np.pad(np.arange(x.shape[axis]), width, "reflect" if mode == 1 else "symmetric"))
     return x
 
 
@@ -285,7 +285,7 @@ RULES: dict[str, Rule] = {
     "SquaredDifference": lambda node, a, b: ops.square(a - b),
     "Rsqrt": lambda node, x: 1 / ops.sqrt(x),
     "Reciprocal": lambda node, x: 1 / x,
-    "PowFusion": lambda node, x, exponent: ops.raised(x * node.attrs["scale"] + node.attrs["shift"], exponent),
+    "PowFusion": lambda node, x, exponent: ops.exponentiate(x * node.attrs["scale"] + node.attrs["shift"], exponent),
     "ExpFusion": _exp,
     "Activation": lambda node, x: x,
     "LeakyRelu": lambda node, x: ops.leaky_relu(x, alpha=node.attrs["negative_slope"]),

@@ -48,8 +48,10 @@ def source_of(graph: msfile.Graph, wanted_outputs: Sequence[str] = ()) -> Source
         "its layers with int8 activations cannot train, so start from a float32 export" if has_int8_layers else ""
     )
     build = functools.partial(_build, graph, wanted_outputs)
-    as_it_is, frozen = graph if untouchable else None, frozen_by_default(_real_parameters(graph, manifest))
-    return Source(shapes, build, cautions, as_it_is, manifest.open_axes, manifest.legend, frozen, incomplete=incomplete)
+    verbatim_graph, frozen = graph if untouchable else None, frozen_by_default(_real_parameters(graph, manifest))
+    return Source(
+        shapes, build, cautions, verbatim_graph, manifest.dynamic_axes, manifest.metadata, frozen, incomplete=incomplete
+    )
 
 
 def _real_parameters(graph: msfile.Graph, manifest: Manifest) -> dict[str, Array]:
@@ -80,7 +82,7 @@ def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], shapes: Mapping[s
     outputs = {graph.tensors[index].name: lifter.values[index] for index in graph.outputs}
     sized = manifest.sized or any(node.op == "Shape" or node.attrs.get("round_mode") for node in graph.nodes)
     result = with_safe_masks(with_plain_tanh(with_plain_pools(Graph(tuple(inputs.values()), outputs, sized=sized))))
-    return batch.with_rows(replace(result, batch_axes=manifest.batch_axes), rows) if rows else result
+    return batch.with_batch_size(replace(result, batch_axes=manifest.batch_axes), rows) if rows else result
 
 
 def _input(tensor: msfile.Tensor, manifest: Manifest) -> Value:

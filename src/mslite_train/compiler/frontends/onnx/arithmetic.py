@@ -11,10 +11,10 @@ from onnx import helper
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, as_int64, dtype_of, fixed, widened
-from mslite_train.compiler.ir import BOOL, FLOAT, Array, DType, Op, Value, literal, need
+from mslite_train.compiler.ir import BOOL, FLOAT, Array, DType, Op, Value, literal, require
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "Add": ops.add, "Sub": ops.subtract, "Mul": ops.multiply, "Div": ops.divide, "Pow": ops.raised,
+    "Add": ops.add, "Sub": ops.subtract, "Mul": ops.multiply, "Div": ops.divide, "Pow": ops.exponentiate,
     "Abs": ops.absolute, "Neg": ops.negative, "Sign": ops.sign, "Sqrt": ops.sqrt, "Exp": ops.exp, "Expm1": ops.expm1,
     "Log": ops.log, "Erf": ops.erf, "Floor": ops.floor, "Ceil": ops.ceil, "Round": ops.rint,
     "Sin": ops.sin, "Cos": ops.cos, "Tan": ops.tan, "Asin": ops.arcsin, "Acos": ops.arccos, "Atan": ops.arctan,
@@ -34,7 +34,7 @@ def _chain(op: Op) -> Rule:
 
 
 def _clip(call: Call, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    if all(bound is None or bound.known is not None for bound in (low, high)):
+    if all(bound is None or bound.literal_data is not None for bound in (low, high)):
         return ops.clip(x, *call.numbers(low, "min", [-math.inf]), *call.numbers(high, "max", [math.inf]))
     x = ops.maximum(x, low) if low else x
     return ops.minimum(x, high) if high else x
@@ -50,7 +50,7 @@ def _hard_sigmoid(call: Call, x: Value) -> Value:
 
 
 def _gelu(call: Call, x: Value) -> Value:
-    need((form := call.get("approximate", "none")) in ("none", "tanh"), f"its approximation {form!r} is unknown")
+    require((form := call.get("approximate", "none")) in ("none", "tanh"), f"its approximation {form!r} is unknown")
     return ops.tanh_gelu(x) if form == "tanh" else ops.gelu(x)
 
 
@@ -60,12 +60,15 @@ def _prelu(call: Call, x: Value, slope: Value) -> Value:
 
 def _where(call: Call, condition: Value, a: Value, b: Value) -> Value:
     """PyTorch's exporter masks attention with the least number, and so a row that is masked throughout sees all."""
-    masks = call.notes.attention and b.number == np.finfo(np.float32).min
+    masks = call.notes.attention and b.fill_value == np.finfo(np.float32).min
     return ops.where(condition, a, ops.full(b.shape, -math.inf, b.dtype) if masks else b)
 
 
 def _log1p(call: Call, x: Value) -> Value:
-    need(x.dtype == FLOAT or not x.varies, "float64 cannot be told from -1 as closely as it needs: runs are in float32")
+    require(
+        x.dtype == FLOAT or not x.depends_on_inputs,
+        "float64 cannot be told from -1 as closely as it needs: runs are in float32",
+    )
     return ops.log1p(x)
 
 
@@ -80,10 +83,10 @@ def _is_inf(call: Call, x: Value) -> Value:
 def _cast(call: Call, x: Value) -> Value:
     call.ignore("saturate", "round_mode")  # They are for 8-bit floats.
     dtype = dtype_of(call.get("to"))
-    if x.known is None:
+    if x.literal_data is None:
         return ops.cast(x, dtype=dtype)
     with np.errstate(all="ignore"):
-        return literal(widened(x.known.astype(helper.tensor_dtype_to_np_dtype(call.get("to")))))
+        return literal(widened(x.literal_data.astype(helper.tensor_dtype_to_np_dtype(call.get("to")))))
 
 
 def _cast_like(call: Call, x: Value, like: Value) -> Value:
@@ -93,9 +96,9 @@ def _cast_like(call: Call, x: Value, like: Value) -> Value:
 
 def _bitwise(numpy: Callable[..., Array], logical: Callable[..., Value]) -> Rule:
     def rule(call: Call, *inputs: Value) -> Value:
-        if all(x.known is not None for x in inputs):
-            return literal(numpy(*(x.known for x in inputs)))
-        need(inputs[0].dtype == BOOL, "it is supported on constants only")
+        if all(x.literal_data is not None for x in inputs):
+            return literal(numpy(*(x.literal_data for x in inputs)))
+        require(inputs[0].dtype == BOOL, "it is supported on constants only")
         return logical(*inputs)
 
     return rule
@@ -106,7 +109,7 @@ def _per_axis(call: Call, x: Value, setting: Value) -> Value:
     axis, block = call.get("axis", 1), call.get("block_size", 0)
     setting = call.setting(setting)
     if block:
-        return ops.pick(setting, axis, np.arange(x.shape[axis]) // block)
+        return ops.gather_at(setting, axis, np.arange(x.shape[axis]) // block)
     return (
         ops.view(setting)
         if setting.size == 1
@@ -117,9 +120,15 @@ def _per_axis(call: Call, x: Value, setting: Value) -> Value:
 def _quantize(call: Call, x: Value, scale: Value, zero: Value | None = None) -> Value:
     call.ignore("saturate", "precision")
     dtype: DType = dtype_of(call.get("output_dtype") or (helper.np_dtype_to_tensor_dtype(zero.dtype) if zero else 2))
-    need(dtype.kind in "iu", f"it cannot quantize to {dtype}")
-    steps = ops.rint(ops.real(x) / (scale if scale.varies and scale.size == 1 else _per_axis(call, x, scale)))
-    steps = steps + ops.real(zero if zero.varies and zero.size == 1 else _per_axis(call, x, zero)) if zero else steps
+    require(dtype.kind in "iu", f"it cannot quantize to {dtype}")
+    steps = ops.rint(
+        ops.as_float(x) / (scale if scale.depends_on_inputs and scale.size == 1 else _per_axis(call, x, scale))
+    )
+    steps = (
+        steps + ops.as_float(zero if zero.depends_on_inputs and zero.size == 1 else _per_axis(call, x, zero))
+        if zero
+        else steps
+    )
     return ops.cast(ops.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype=dtype)
 
 
@@ -140,13 +149,13 @@ def _reduction(function: Callable[[Value, list[int]], Value]) -> Rule:
 
 
 def _length(x: Value, axes: list[int]) -> Value:
-    return ops.cast(ops.length(ops.real(x), axes), dtype=x.dtype)
+    return ops.cast(ops.l2_norm(ops.as_float(x), axes), dtype=x.dtype)
 
 
 def _extreme_place(*, largest: bool) -> Rule:
     def rule(call: Call, x: Value) -> Value:
         axis = call.axis(x, 0)
-        places = as_int64(ops.place_of_extreme(x, axis, largest=largest, last=bool(call.get("select_last_index"))))
+        places = as_int64(ops.arg_extreme(x, axis, largest=largest, last=bool(call.get("select_last_index"))))
         return places if call.get("keepdims", 1) else ops.squeeze(places, axis)
 
     return rule
@@ -177,7 +186,7 @@ def _top_k(call: Call, x: Value, count: Value | None = None) -> tuple[Value, Val
 def _hardmax(call: Call, x: Value) -> Value:
     axis = call.axis(x, -1 if call.opset >= 13 else 1)
     rows = x if call.opset >= 13 else ops.view(x, *x.shape[:axis], -1)
-    places = ops.squeeze(ops.place_of_extreme(rows, axis, largest=True), axis)
+    places = ops.squeeze(ops.arg_extreme(rows, axis, largest=True), axis)
     return ops.view(ops.one_hot(places, rows.shape[axis], axis, literal(0, x.dtype), literal(1, x.dtype)), *x.shape)
 
 

@@ -78,7 +78,7 @@ def widened(array: Array) -> Array:
 
 def fixed(x: Value) -> Array:
     """The numbers of an input that is a setting. A parameter counts with the value that it has now."""
-    if x.varies:
+    if x.depends_on_inputs:
         raise ModelError("a size or a setting depends on the data, and it has to be a constant")
     return evaluate([x], {})[0]
 

@@ -8,12 +8,14 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, Term, fixed
-from mslite_train.compiler.ir import Value, literal, need
+from mslite_train.compiler.ir import Value, literal, require
 from mslite_train.limits import MAX_NODES
 
 
 def _truth(condition: Term) -> bool:
-    need(isinstance(condition, Value) and not condition.varies, "it has control flow that depends on the data")
+    require(
+        isinstance(condition, Value) and not condition.depends_on_inputs, "it has control flow that depends on the data"
+    )
     assert isinstance(condition, Value)
     return bool(fixed(condition).item())
 
@@ -25,7 +27,7 @@ def _if(call: Call, condition: Value) -> tuple[Term, ...]:
 
 def _check_length(call: Call, count: int) -> None:
     nodes = count * len(call.get("body").node)
-    need(nodes <= MAX_NODES, f"its {count} steps unroll to {nodes} nodes, and the limit is {MAX_NODES}")
+    require(nodes <= MAX_NODES, f"its {count} steps unroll to {nodes} nodes, and the limit is {MAX_NODES}")
 
 
 def _tensors(terms: Sequence[Term]) -> list[Value]:
@@ -33,7 +35,7 @@ def _tensors(terms: Sequence[Term]) -> list[Value]:
 
 
 def _loop(call: Call, most: Value | None = None, going: Term | None = None, *carried: Term) -> tuple[Term, ...]:
-    need(not (most and most.varies), "it has control flow that depends on the data")
+    require(not (most and most.depends_on_inputs), "it has control flow that depends on the data")
     count, state, steps = call.numbers(most, default=[2**62])[0], list(carried), []
     condition: Term = going or literal(True)
     if going is None:
@@ -49,7 +51,7 @@ def _loop(call: Call, most: Value | None = None, going: Term | None = None, *car
 
 
 def _scan(call: Call, *inputs: Value) -> tuple[Term, ...]:
-    need(call.opset >= 9, "opset 8 has another Scan, which is not supported")
+    require(call.opset >= 9, "opset 8 has another Scan, which is not supported")
     count = call.get("num_scan_inputs")
     state, steps = list[Term](inputs[:-count]), []
     axes, turned = (call.get(f"scan_input_{name}", [0] * count) for name in ("axes", "directions"))

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from mslite_train.compiler.ir import Shape, need
+from mslite_train.compiler.ir import Shape, require
 
 _PAST, _PRESENT = re.compile(r"past(_key_values)?[._]\w*\d.*"), re.compile(r"present([._]\w*\d.*)")
 _SWITCH = "use_cache_branch"
@@ -22,7 +22,7 @@ def without_cache(graph: onnx.GraphProto, wanted: Container[str], fed: Container
     if not (past and present) or any(name in fed or 0 not in sizes for name, sizes in past.items()):
         return {}
     for name in past:
-        need(
+        require(
             any(name.endswith(part) for part in present),
             f"it only goes on from a cache, since nothing in it makes {name!r}. "
             "Use the decoder without a past, or the merged one",

@@ -11,7 +11,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.onnx import optimized
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, Term
 from mslite_train.compiler.frontends.onnx.constants import Constants
-from mslite_train.compiler.ir import Shape, Value, literal, need
+from mslite_train.compiler.ir import Shape, Value, literal, require
 from mslite_train.errors import ModelError
 
 DOMAIN, BUILDER = "com.microsoft", "onnxruntime-genai"
@@ -67,7 +67,7 @@ def _skip_norm(call: Call, x: Value, skip: Value, scale: Value, *others: Value |
 
 def _heads(x: Value, count: int) -> Value:
     """To (batch, head, time, width)."""
-    need(x.rank == 3, f"it has an input of the shape {x.shape}, and needs three axes")
+    require(x.rank == 3, f"it has an input of the shape {x.shape}, and needs three axes")
     return ops.move_axis(ops.view(x, *x.shape[:2], count, -1), 2, 1)
 
 
@@ -78,7 +78,9 @@ def _joined(x: Value) -> Value:
 def _rotated(x: Value, places: Value | None, tables: tuple[Value, Value], interleaved: bool) -> Value:
     """`x` has heads. Without `places`, they count from 0."""
     length, half = x.shape[2], tables[0].shape[1]
-    need(places or length <= tables[0].shape[0], f"it has {tables[0].shape[0]} positions, and the length is {length}")
+    require(
+        places or length <= tables[0].shape[0], f"it has {tables[0].shape[0]} positions, and the length is {length}"
+    )
     cos, sin = (ops.unsqueeze(ops.gather(t, places, 0), 1) if places else ops.narrow(t, 0, 0, length) for t in tables)
     turned = ops.narrow(x, 3, 0, 2 * half)
     if interleaved:
@@ -91,8 +93,10 @@ def _rotated(x: Value, places: Value | None, tables: tuple[Value, Value], interl
 
 
 def _rotary(call: Call, x: Value, places: Value, cos: Value, sin: Value) -> Value:
-    need(call.get("scale", 1) == 1 and not call.get("is_packed_batching"), "scales and packed rows are not supported")
-    need(call.get("rotary_embedding_dim", 0) in (0, 2 * cos.shape[1]), "its tables do not fit rotary_embedding_dim")
+    require(
+        call.get("scale", 1) == 1 and not call.get("is_packed_batching"), "scales and packed rows are not supported"
+    )
+    require(call.get("rotary_embedding_dim", 0) in (0, 2 * cos.shape[1]), "its tables do not fit rotary_embedding_dim")
     if places.rank < 2:  # The first position.
         places = ops.view(places, 1, 1) + literal(np.arange(x.shape[-2])[None], places.dtype)
     count = call.get("num_heads") or x.shape[-1] // (2 * cos.shape[1])
@@ -101,12 +105,12 @@ def _rotary(call: Call, x: Value, places: Value, cos: Value, sin: Value) -> Valu
 
 
 def _scores(call: Call, queries: Value, keys: Value) -> Value:
-    return ops.product(queries * (call.get("scale") or queries.shape[3] ** -0.5), keys, flip_b=True)
+    return ops.numpy_matmul(queries * (call.get("scale") or queries.shape[3] ** -0.5), keys, flip_b=True)
 
 
 def _check_is_plain(past: Value | None, others: tuple[Value | None, ...]) -> None:
-    need(not (past and past.size), "its cache is not empty. Leave the past keys and values out of input_shapes")
-    need(not any(others), "it has optional inputs that are not supported")
+    require(not (past and past.size), "its cache is not empty. Leave the past keys and values out of input_shapes")
+    require(not any(others), "it has optional inputs that are not supported")
 
 
 def _mask_behind(counts: Value, shape: Shape, less: int = 0) -> Value | None:
@@ -115,9 +119,9 @@ def _mask_behind(counts: Value, shape: Shape, less: int = 0) -> Value | None:
     A count stands for the mask only if the padding is on the right. The mask itself is right wherever that is.
     """
     x = counts
-    while x.op in (ops.cast, ops.reshape) or (x.op in (ops.add, ops.subtract) and x.inputs[1].number is not None):
+    while x.op in (ops.cast, ops.reshape) or (x.op in (ops.add, ops.subtract) and x.inputs[1].fill_value is not None):
         if x.op in (ops.add, ops.subtract):
-            less += int(x.inputs[1].number or 0) * (1 if x.op is ops.add else -1)
+            less += int(x.inputs[1].fill_value or 0) * (1 if x.op is ops.add else -1)
         x = x.inputs[0]
     is_count = x.op is ops.reduce_sum and x.attrs["axes"] == (1,) and x.inputs[0].shape == shape and not less
     return x.inputs[0] if is_count else None
@@ -133,7 +137,7 @@ def _key_mask(mask: Value, shape: Shape) -> Value:
         ends, starts = ops.split(ops.view(mask, -1, 1), 0, [rows, rows])
         mask = ops.minimum(steps < ends, steps >= starts)
     fits = mask.shape in ((rows, keys), (1, keys), (rows, 1), (1, 1), (rows, queries, keys))
-    need(fits, f"its mask has the shape {mask.shape}, and needs one number for each key")
+    require(fits, f"its mask has the shape {mask.shape}, and needs one number for each key")
     mask = mask if mask.dtype.kind == "b" else mask > 0
     return ops.unsqueeze(mask, 1) if mask.rank == 3 else ops.unsqueeze(mask, 1, 2)
 
@@ -152,8 +156,10 @@ def _grouped_attention(call: Call, query: Value, *others: Value | None) -> tuple
         if not (cos and sin):
             raise ModelError("it lacks its tables of cosines and sines")
         queries, keys = (_rotated(x, places, (cos, sin), interleaved) for x in (queries, keys))
-    need(window < 0 or length <= window, f"its window of {window} tokens is less than the length, {length}")
-    need(call.get("causal", 1) == 1 and call.get("smooth_softmax", 0) < 1, "only plain causal attention is supported")
+    require(window < 0 or length <= window, f"its window of {window} tokens is less than the length, {length}")
+    require(
+        call.get("causal", 1) == 1 and call.get("smooth_softmax", 0) < 1, "only plain causal attention is supported"
+    )
 
     def shared(x: Value) -> Value:
         return ops.view(ops.tile(ops.unsqueeze(x, 2), (1, 1, count // groups, 1, 1)), *queries.shape)
@@ -167,30 +173,30 @@ def _grouped_attention(call: Call, query: Value, *others: Value | None) -> tuple
     else:
         beyond = steps > ops.minimum(ops.view(steps, -1, 1), ops.view(last, -1, 1, 1, 1))
     mask = _plus(ops.where(beyond, _HIDDEN, literal(0, scores.dtype)), bias)
-    return _joined(ops.product(ops.softmax(scores + mask, axes=(3,)), shared(values))), keys, values
+    return _joined(ops.numpy_matmul(ops.softmax(scores + mask, axes=(3,)), shared(values))), keys, values
 
 
 def _attention(call: Call, query: Value, key: Value, value: Value, *others: Value | None) -> tuple[Value, ...]:
     bias, padding, extra, past, _ = (*others, *[None] * 5)[:5]
     _check_is_plain(past, others[5:])
     parts, count = [query, key, value], call.get("num_heads")
-    need(not bias or key.rank == 3, "a bias for keys that are split into heads is not supported")
+    require(not bias or key.rank == 3, "a bias for keys that are split into heads is not supported")
     parts = [*map(_plus, parts, ops.split(bias, 0, [x.shape[-1] for x in parts]))] if bias else parts
     queries, keys, values = (x if x.rank == 4 else _heads(x, count) for x in parts)
     scores, hidden = _plus(_scores(call, queries, keys), extra), call.get("mask_filter_value", -10000.0)
     if padding:
         scores += ops.where(_key_mask(padding, scores.shape), literal(0, scores.dtype), hidden)
     if call.get("unidirectional"):
-        need(queries.shape[2] == keys.shape[2], "causal attention needs as many keys as queries")
+        require(queries.shape[2] == keys.shape[2], "causal attention needs as many keys as queries")
         scores += literal(np.triu(np.full(scores.shape[2:], _HIDDEN, scores.dtype), 1))
-    return _joined(ops.product(ops.softmax(scores, axes=(3,)), values)), keys, values
+    return _joined(ops.numpy_matmul(ops.softmax(scores, axes=(3,)), values)), keys, values
 
 
 def _self_attention(call: Call, x: Value, weights: Value, bias: Value | None = None, *others: Value | None) -> Value:
     padding, past, extra = (*others, None, None, None)[:3]
     _check_is_plain(past, others[3:])
     sizes = call.get("qkv_hidden_sizes", [weights.shape[1] // 3] * 3)
-    query, key, value = ops.split(_plus(ops.product(x, weights), bias), 2, sizes)
+    query, key, value = ops.split(_plus(ops.numpy_matmul(x, weights), bias), 2, sizes)
     return _attention(call, query, key, value, None, padding, extra)[0]
 
 

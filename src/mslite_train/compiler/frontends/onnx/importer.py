@@ -13,7 +13,7 @@ from onnx import defs, helper
 
 from mslite_train.compiler.frontends.onnx import arithmetic, control, fused, layers, movement, resampling, windows
 from mslite_train.compiler.frontends.onnx.call import Call, Notes, Rule, Term, array_of
-from mslite_train.compiler.ir import Value, literal, need, scope
+from mslite_train.compiler.ir import Value, literal, require, scope
 from mslite_train.errors import Error, ModelError
 from mslite_train.limits import MAX_NODES
 
@@ -28,10 +28,10 @@ _FOR_ONE_CPU = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int = 0) -> int:
     opset = max((entry.version for entry in imports if entry.domain in _STANDARD), default=default)
-    need(opset, "it has none of ONNX's own operators")
+    require(opset, "it has none of ONNX's own operators")
     newest = min(NEWEST_OPSET, defs.onnx_opset_version())
     advice = "" if newest == NEWEST_OPSET else ", or a newer onnx package"
-    need(1 <= opset <= newest, f"it has opset {opset}, and needs one from 1 to {newest}{advice}")
+    require(1 <= opset <= newest, f"it has opset {opset}, and needs one from 1 to {newest}{advice}")
     return opset
 
 
@@ -82,8 +82,8 @@ class Importer:
     sized: list[str] = field(default_factory=list)  # The layers whose numbers hold for these sizes only.
 
     def run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Term]:
-        need(self.depth < _DEEPEST, f"its functions or branches are nested more than {_DEEPEST} deep")
-        need(literal(0).serial - self.start < 4 * MAX_NODES, f"it unfolds to more than {MAX_NODES} nodes")
+        require(self.depth < _DEEPEST, f"its functions or branches are nested more than {_DEEPEST} deep")
+        require(literal(0).serial - self.start < 4 * MAX_NODES, f"it unfolds to more than {MAX_NODES} nodes")
         for node in _needed(nodes, outputs):
             try:
                 with scope(layer := self.layer or node.name.strip("/") or node.op_type):
@@ -125,7 +125,7 @@ class Importer:
                 (f for f in self.model.functions if (f.domain, f.name, getattr(f, "overload", "")) == key), None
             )
             advice = ". Optimize it at the level ORT_ENABLE_EXTENDED or below" if node.domain in _FOR_ONE_CPU else ""
-            need(body, f"the operator is from the domain {node.domain!r}, and is not supported{advice}")
+            require(body, f"the operator is from the domain {node.domain!r}, and is not supported{advice}")
             assert body
             return self._inline(body, node, inputs, {a.name: a for a in body.attribute_proto} | given, notes, layer)
         # ONNX Runtime's optimizers write this operator into files of opsets that lack it.
@@ -148,7 +148,7 @@ class Importer:
         for name in call.attributes.keys() - call.read:
             value = helper.get_attribute_value(call.attributes[name])
             usual = name in defaults and helper.get_attribute_value(defaults[name]) == value
-            need(usual, f"its {name}={value!r} is not supported")
+            require(usual, f"its {name}={value!r} is not supported")
         results = results if isinstance(results, tuple) else (results,)
         if self._follow_sizes(call.node, inputs, results) or call.sized:
             self.sized.append(layer)
@@ -159,8 +159,8 @@ class Importer:
         if node.op_type not in ("Shape", "Size") and not any(isinstance(x, Value) and x in self.sizes for x in inputs):
             return False
         values = [y for y in results if isinstance(y, Value)]
-        self.sizes.update(y for y in values if not y.varies)
-        return node.op_type != "Reshape" and any(y.varies for y in values)
+        self.sizes.update(y for y in values if not y.depends_on_inputs)
+        return node.op_type != "Reshape" and any(y.depends_on_inputs for y in values)
 
     def _branch(self, graph: onnx.GraphProto, inputs: Sequence[Term]) -> list[Term]:
         own: dict[str, Term] = {tensor.name: literal(array_of(tensor)) for tensor in graph.initializer}
@@ -207,7 +207,7 @@ class Importer:
         if schema.has_function:
             body.ParseFromString(schema.get_function_with_opset_version(version(schema.function_opset_versions)))
             return body
-        need(schema.has_context_dependent_function, "the operator is not supported")
+        require(schema.has_context_dependent_function, "the operator is not supported")
         whole = helper.make_node(node.op_type, node.input, node.output)
         for name, attribute in attributes.items():
             whole.attribute.add().CopyFrom(attribute)
@@ -225,7 +225,7 @@ class Importer:
                 [kind.SerializeToString() for kind in types],
             )
         )
-        need(body.node, "the standard does not define it for these inputs")
+        require(body.node, "the standard does not define it for these inputs")
         return body
 
 
@@ -241,10 +241,10 @@ def _without(node: onnx.NodeProto, absent: set[str]) -> onnx.NodeProto:
 
 def _check(schema: Any, node: onnx.NodeProto, attributes: Mapping[str, onnx.AttributeProto]) -> None:
     fits = schema.min_input <= len(node.input) <= schema.max_input and len(node.output) <= schema.max_output
-    need(fits, f"it has {len(node.input)} inputs and {len(node.output)} outputs")
+    require(fits, f"it has {len(node.input)} inputs and {len(node.output)} outputs")
     known = schema.attributes
     for name, attribute in attributes.items():
-        need(name in known, f"it has the unknown attribute {name!r}")
-        need(attribute.type == known[name].type.value, f"its attribute {name!r} has the wrong type")
+        require(name in known, f"it has the unknown attribute {name!r}")
+        require(attribute.type == known[name].type.value, f"its attribute {name!r} has the wrong type")
     for name, attribute_schema in known.items():
-        need(name in attributes or not attribute_schema.required, f"it lacks the attribute {name!r}")
+        require(name in attributes or not attribute_schema.required, f"it lacks the attribute {name!r}")

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, channels_first, channels_last, dtype_of
-from mslite_train.compiler.ir import BOOL, FLOAT, Op, Value, need
+from mslite_train.compiler.ir import BOOL, FLOAT, Op, Value, require
 
 
 def _gemm(call: Call, a: Value, b: Value, bias: Value | None = None) -> Value:
     call.ignore("broadcast")
     y = _scaled(
-        ops.product(a, b, flip_a=bool(call.get("transA")), flip_b=bool(call.get("transB"))), call.get("alpha", 1)
+        ops.numpy_matmul(a, b, flip_a=bool(call.get("transA")), flip_b=bool(call.get("transB"))), call.get("alpha", 1)
     )
     beta = call.get("beta", 1)
     return y + _scaled(bias, beta) if bias and beta else y
@@ -29,7 +29,7 @@ def _batch_norm(call: Call, x: Value, *channels: Value) -> Value:
     attrs = {"epsilon": call.get("epsilon", 1e-5), "momentum": 1 - call.get("momentum", 0.9)}
     if call.notes.fixed_statistics:
         attrs["fixed"] = True
-    need(
+    require(
         all(value.data is not None for value in channels),
         "its scale, shift and statistics have to be constants, as with track_running_stats=True",
     )
@@ -64,8 +64,8 @@ def _group_norm(call: Call, x: Value, *affine: Value) -> Value:
 
 def _lp_normalization(call: Call, x: Value) -> Value:
     axes = [call.axis(x, -1)]
-    need((order := call.get("p", 2)) in (1, 2), f"its p={order} is not supported")
-    size = ops.length(x, axes) if order == 2 else ops.reduce(ops.reduce_sum, ops.absolute(x), axes)
+    require((order := call.get("p", 2)) in (1, 2), f"its p={order} is not supported")
+    size = ops.l2_norm(x, axes) if order == 2 else ops.reduce(ops.reduce_sum, ops.absolute(x), axes)
     return x / ops.where(ops.equal(size, 0), 1, size)
 
 
@@ -112,7 +112,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 def _activations(call: Call, names: list[str]) -> Iterator[ops.Function]:
     settings = [iter(call.get(f"activation_{name}", ())) for name in ("alpha", "beta")]
     for name in names:
-        need(name.lower() in _ACTIVATIONS, f"its activation {name!r} is not supported")
+        require(name.lower() in _ACTIVATIONS, f"its activation {name!r} is not supported")
         function, defaults = _ACTIVATIONS[name.lower()]
         yield functools.partial(function, *map(next, settings, defaults))
 
@@ -124,15 +124,15 @@ def _recurrent(step: Callable[..., list[Value]], usual: list[str], state_count: 
             call.get("direction", "forward")
         ]
         batch_first, (_, size, width) = call.get("layout"), loop.shape
-        need(
+        require(
             call.get("hidden_size", width) == width and loop.shape[0] == len(sides),
             "its weights do not fit its attributes",
         )
         functions, runs = list(_activations(call, call.get("activations", usual * len(sides)))), []
         x = ops.move_axis(x, 1, 0) if batch_first else x
-        lengths = None if lengths and lengths.number == x.shape[0] else lengths
+        lengths = None if lengths and lengths.fill_value == x.shape[0] else lengths
         for side, reverse in enumerate(sides):
-            fed = ops.product(x, ops.select(weights, 0, side), flip_b=True)
+            fed = ops.numpy_matmul(x, ops.select(weights, 0, side), flip_b=True)
             biases = ops.split(ops.select(bias, 0, side), 0, [size] * 2) if bias else None
             cell = ops.Cell(
                 ops.select(loop, 0, side),
@@ -155,7 +155,7 @@ def _recurrent(step: Callable[..., list[Value]], usual: list[str], state_count: 
 
 
 RULES: dict[str, Rule] = {
-    "MatMul": lambda call, a, b: ops.product(a, b),
+    "MatMul": lambda call, a, b: ops.numpy_matmul(a, b),
     "Gemm": _gemm,
     "Einsum": lambda call, *operands: ops.einsum(call.get("equation"), *operands),
     "BatchNormalization": _batch_norm,

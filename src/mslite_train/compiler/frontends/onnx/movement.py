@@ -21,7 +21,7 @@ from mslite_train.compiler.frontends.onnx.call import (
     spread,
 )
 from mslite_train.compiler.frontends.ranges import in_range
-from mslite_train.compiler.ir import FLOAT, Value, literal, need
+from mslite_train.compiler.ir import FLOAT, Value, literal, require
 
 _INT64 = np.dtype(np.int64)
 
@@ -30,7 +30,7 @@ def _constant(call: Call) -> Value:
     if tensor := call.get("value"):
         return literal(array_of(tensor))
     names = [name for name in ("value_float", "value_floats", "value_int", "value_ints") if name in call.attributes]
-    need(names, "its value is sparse, text or missing")
+    require(names, "its value is sparse, text or missing")
     return literal(call.get(names[0]), FLOAT if "float" in names[0] else _INT64)
 
 
@@ -57,7 +57,7 @@ def _reshape(call: Call, x: Value, target: Value | None = None) -> Value:
 
 
 def _flatten(call: Call, x: Value) -> Value:
-    need(abs(axis := call.get("axis", 1)) <= x.rank, f"it has axis {axis} for {x.rank} axes")
+    require(abs(axis := call.get("axis", 1)) <= x.rank, f"it has axis {axis} for {x.rank} axes")
     return ops.view(x, math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
@@ -71,7 +71,7 @@ def _sizes(length: int, size: int, count: int) -> list[int]:
 
 def _split(call: Call, x: Value, listed: Value | None = None) -> tuple[Value, ...]:
     axis, count = call.axis(x, 0), len(call.node.output)
-    need(call.get("num_outputs", count) == count, "it has another number of outputs than it states")
+    require(call.get("num_outputs", count) == count, "it has another number of outputs than it states")
     return tuple(
         ops.split(x, axis, call.numbers(listed, "split") or _sizes(x.shape[axis], -(-x.shape[axis] // count), count))
     )
@@ -90,7 +90,7 @@ def _slice(call: Call, x: Value, *given: Value | None) -> Value:
     axes, strides = call.numbers(along, "axes", range(len(starts))), call.numbers(steps, default=[1] * len(starts))
     for axis, start, stop, step in zip(axes, starts, stops, strides, strict=True):
         whole, x = x, ops.sliced(x, axis, slice(max(start, -x.shape[axis]), stop, step))
-        call.sized |= x is whole and x.varies and (start, step, stop >= 2**31 - 1) != (0, 1, True)
+        call.sized |= x is whole and x.depends_on_inputs and (start, step, stop >= 2**31 - 1) != (0, 1, True)
     return x
 
 
@@ -102,23 +102,23 @@ def _pad(
         call.get("mode", "constant"),
         call.numbers(along, default=range(x.rank)),
     )
-    need(
+    require(
         len(pads) == 2 * len(axes) and mode in ("constant", "reflect", "edge", "wrap"), f"it has the {mode} pads {pads}"
     )
     widths = {ops.axis_of(axis, x.rank): (a, b) for axis, a, b in zip(axes, pads, pads[len(axes) :], strict=False)}
-    if mode == "constant" and fill and fill.known is None:
+    if mode == "constant" and fill and fill.literal_data is None:
         return ops.where(ops.padded(ops.full(x.shape, True, np.dtype(bool)), widths), ops.padded(x, widths), fill)
     if mode == "constant":
         return ops.padded(x, widths, (call.numbers(fill, "value") or [0])[0])
     ops.padded(x, widths)  # It checks the size first.
     for axis, (before, after) in widths.items():
         places = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
-        x = ops.pick(x, axis, np.pad(places, (max(before, 0), max(after, 0)), mode))
+        x = ops.gather_at(x, axis, np.pad(places, (max(before, 0), max(after, 0)), mode))
     return x
 
 
 def _tile(call: Call, x: Value, repeats: Value) -> Value:
-    need(repeats.size == x.rank, "it needs a count for each axis")
+    require(repeats.size == x.rank, "it needs a count for each axis")
     return ops.tile(x, call.numbers(repeats))
 
 
@@ -130,13 +130,13 @@ def _trilu(call: Call, x: Value, offset: Value | None = None) -> Value:
 
 def _one_hot(call: Call, indices: Value, count: Value, values: Value) -> Value:
     depth, places = int(call.numbers(count)[0]), as_int64(indices)
-    places = ops.wrapped(places, depth) if call.opset >= 11 else places
+    places = ops.wrap_negative_indices(places, depth) if call.opset >= 11 else places
     return ops.one_hot(places, depth, call.get("axis", -1), ops.select(values, 0, 0), ops.select(values, 0, 1))
 
 
 def _compress(call: Call, x: Value, condition: Value) -> Value:
     axis = call.get("axis")
-    return ops.pick(ops.view(x, -1) if axis is None else x, axis or 0, np.flatnonzero(fixed(condition)))
+    return ops.gather_at(ops.view(x, -1) if axis is None else x, axis or 0, np.flatnonzero(fixed(condition)))
 
 
 def _reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
@@ -148,7 +148,7 @@ def _reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
 
 def _depth_to_space(call: Call, x: Value) -> Value:
     (rows, depth, height, width), n = x.shape, call.get("blocksize")
-    x = ops.pick(channels_last(x), 3, _block_order(call, depth, n))
+    x = ops.gather_at(channels_last(x), 3, _block_order(call, depth, n))
     x = ops.permute(ops.view(x, rows, height, width, n, depth // n), (0, 1, 3, 2, 4))
     return channels_first(ops.view(x, rows, height * n, width * n, depth // n**2))
 
@@ -157,11 +157,11 @@ def _space_to_depth(call: Call, x: Value) -> Value:
     (rows, depth, height, width), n = x.shape, call.get("blocksize")
     x = ops.permute(ops.view(channels_last(x), rows, height // n, n, width // n, depth * n), (0, 1, 3, 2, 4))
     x = ops.view(x, rows, height // n, width // n, depth * n * n)
-    return channels_first(ops.pick(x, 3, np.argsort(_block_order(call, depth * n * n, n))))
+    return channels_first(ops.gather_at(x, 3, np.argsort(_block_order(call, depth * n * n, n))))
 
 
 def _block_order(call: Call, depth: int, n: int) -> list[int]:
-    need((mode := call.get("mode", "DCR")) in ("DCR", "CRD"), f"its mode {mode!r} is unknown")
+    require((mode := call.get("mode", "DCR")) in ("DCR", "CRD"), f"its mode {mode!r} is unknown")
     return sorted(range(depth), key=lambda at: at % (n * n) if mode == "CRD" else 0)
 
 
@@ -181,7 +181,7 @@ def _concat_from_sequence(call: Call, parts: list[Value]) -> Value:
 
 def _identity(call: Call, x: Value) -> Value:
     if (ends := call.notes.ends) is None:
-        return ops.stand_in(x) if call.notes.detached else x
+        return ops.straight_through(x) if call.notes.detached else x
     low, high = (spread(end, x.shape, ends.axis, ends.block) for end in (ends.low, ends.high))
     if low.size == 1:
         return in_range(x, low.item(), high.item())

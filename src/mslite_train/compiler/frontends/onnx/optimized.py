@@ -10,7 +10,7 @@ from onnx import helper
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.onnx import arithmetic, layers, windows
 from mslite_train.compiler.frontends.onnx.call import Call, Rule
-from mslite_train.compiler.ir import INT, Value, literal, need
+from mslite_train.compiler.ir import INT, Value, literal, require
 from mslite_train.errors import ModelError
 
 # The activations that a layer may take in, with the attributes that its parameters stand for.
@@ -34,7 +34,7 @@ def _activated(call: Call, x: Value, settings: dict[str, float]) -> Value:
         return x / (ops.absolute(x) + 1)
     if name == "ThresholdedRelu":
         return ops.where(x > settings.get("alpha", 1.0), x, 0)
-    need(name in _ACTIVATIONS, f"its activation {name!r} is not supported")
+    require(name in _ACTIVATIONS, f"its activation {name!r} is not supported")
     attributes = {key: helper.make_attribute(key, value) for key, value in settings.items()}
     y = arithmetic.RULES[name](replace(call, attributes=attributes, read=set()), x)
     assert isinstance(y, Value)
@@ -64,7 +64,7 @@ def _matmul(call: Call, a: Value, b: Value) -> Value:
     if call.get("transBatchB"):
         b = ops.move_axis(b, 0, -2)
     flip_a, flip_b = bool(call.get("transA")) and a.rank > 1, bool(call.get("transB")) and b.rank > 1
-    return ops.product(a, b, flip_a=flip_a, flip_b=flip_b) * float(call.get("alpha", 1.0))
+    return ops.numpy_matmul(a, b, flip_a=flip_a, flip_b=flip_b) * float(call.get("alpha", 1.0))
 
 
 def _embeddings(call: Call, tokens: Value, *others: Value | None) -> tuple[Value, ...]:
@@ -74,7 +74,9 @@ def _embeddings(call: Call, tokens: Value, *others: Value | None) -> tuple[Value
         raise ModelError("it lacks a table, its scale or its shift")
     call.ignore("mask_index_type")
     rows, length = tokens.shape
-    need(places or length <= positions.shape[0], f"it has {positions.shape[0]} positions, and the length is {length}")
+    require(
+        places or length <= positions.shape[0], f"it has {positions.shape[0]} positions, and the length is {length}"
+    )
     total = ops.gather(words, tokens, 0, call.notes.padding_row(2))
     if places:
         total += ops.gather(positions, places, 0, call.notes.padding_row(3))

@@ -25,11 +25,11 @@ from mslite_train.compiler.frontends.onnx.quantized import dequantized
 from mslite_train.compiler.frontends.onnx.weights import parsed, weights_of
 from mslite_train.compiler.frontends.ranges import NOTICE
 from mslite_train.compiler.frontends.source import Source
-from mslite_train.compiler.ir import FLOAT, DType, Graph, Role, Shape, Value, constant, literal, need
+from mslite_train.compiler.ir import FLOAT, DType, Graph, Role, Shape, Value, constant, literal, require
 from mslite_train.compiler.passes.cleanup import with_stochastic_depth
 from mslite_train.compiler.passes.masking import with_safe_masks
 from mslite_train.errors import ModelError
-from mslite_train.formats.msfile.manifest import LEGEND_KEY, Legend, legend_from
+from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, metadata_from
 from mslite_train.system.mapped import Mappings
 
 _FOLDED_NORM = re.compile(r"(?i)batch_?norm|^onnx::Conv_")
@@ -41,15 +41,15 @@ def open_onnx(
     """`path` is where the file lies, for its external data. `wanted` and `fed` are as in `open_source`."""
     model, payloads = parsed(data)
     graph = model.graph
-    need(graph.node and graph.output, "it has no nodes or no outputs")
-    need(not graph.sparse_initializer, "it has sparse weights, which are not supported")
+    require(graph.node and graph.output, "it has no nodes or no outputs")
+    require(not graph.sparse_initializer, "it has sparse weights, which are not supported")
     labelled: list[Any] = [*graph.input, *graph.output, *graph.initializer, *graph.node]
     names = (
         *(item.name for item in labelled),
         *(n for node in graph.node for n in (node.op_type, *node.input, *node.output)),
     )
-    need(all(isinstance(name, str) and "\0" not in name for name in names), "it is damaged: a name is not text")
-    need(all(node.output for node in graph.node), "it is damaged: a node has no outputs")
+    require(all(isinstance(name, str) and "\0" not in name for name in names), "it is damaged: a name is not text")
+    require(all(node.output for node in graph.node), "it is damaged: a node has no outputs")
     cache = {} if fed is None else without_cache(graph, wanted, fed)
     opset, declared = opset_of(model.opset_import), _declared_inputs(graph)
     try:
@@ -62,11 +62,15 @@ def open_onnx(
         if model.producer_name == "pytorch":
             mark_held_norms(constants)
         frozen = frozen_of(constants, quantized=bool(real))
-        legend = next((legend_from(json.loads(e.value)) for e in model.metadata_props if e.key == LEGEND_KEY), Legend())
+        metadata = next(
+            (metadata_from(json.loads(e.value)) for e in model.metadata_props if e.key == METADATA_KEY), Metadata()
+        )
     except (TypeError, ValueError, LookupError, RecursionError) as error:
         raise error if isinstance(error, ModelError) else ModelError(f"it is damaged ({error!r})") from None
     del graph.initializer[:]
-    quantized = {name: {"quantized": astuple(grid)} for name, grid in (real.inputs if real else {}).items()}
+    quantized = {
+        name: {"quantized": astuple(quant_params)} for name, quant_params in (real.inputs if real else {}).items()
+    }
     declared |= {name: (declared[name][0], FLOAT) for name in quantized}
     constants.notes |= {name: Notes(ends=ends) for name, ends in (real.ranges if real else {}).items()}
     terms = _terms(graph, constants)
@@ -84,7 +88,7 @@ def open_onnx(
         importer = Importer(model, constants.notes, terms | inputs | past, opset, hoisted)
         results = importer.run(graph.node, outputs)
         tensors = {name: y for name, y in zip(outputs, results, strict=True) if isinstance(y, Value)}
-        need(
+        require(
             all(name in tensors and tensors[name].dtype.kind in "biuf" for name in outputs),
             "an output is not an array of numbers",
         )
@@ -93,15 +97,15 @@ def open_onnx(
         )
 
     shapes = {name: shape for name, (shape, _) in declared.items()}
-    open_axes = {value.name: _open_axes(value) for value in graph.input if value.name in declared}
+    dynamic_axes = {value.name: _open_axes(value) for value in graph.input if value.name in declared}
     # Keras's exporter keeps the norms' names, and PyTorch's older one numbers the filters that it has folded them into.
     folded = any(_FOLDED_NORM.search(name) for name in (*constants.arrays, *(node.name for node in graph.node)))
     return Source(
         shapes,
         build,
         constants.cautions,
-        open_axes=open_axes,
-        legend=legend,
+        dynamic_axes=dynamic_axes,
+        metadata=metadata,
         frozen=frozen,
         incomplete=_left_as_integers(graph, constants) or _lost_by_folding(constants),
         notice=NOTICE * bool(real),
@@ -137,11 +141,11 @@ def _declared_inputs(graph: onnx.GraphProto) -> dict[str, tuple[Shape, DType]]:
     constants, found = {tensor.name for tensor in graph.initializer}, {}
     for value in (value for value in graph.input if value.name not in constants):
         kind = value.type.tensor_type
-        need(
+        require(
             kind.HasField("shape") and value.name,
             f"its input {value.name!r} is not an array with a known number of axes",
         )
-        need(
+        require(
             all(d.dim_value or not d.HasField("dim_value") for d in kind.shape.dim),
             f"its input {value.name!r} is empty",
         )
@@ -149,7 +153,7 @@ def _declared_inputs(graph: onnx.GraphProto) -> dict[str, tuple[Shape, DType]]:
             tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in kind.shape.dim),
             dtype_of(kind.elem_type),
         )
-    need(found, "it has no inputs")
+    require(found, "it has no inputs")
     return found
 
 

@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from mslite_train.compiler.frontends.onnx.call import array_of, widened
-from mslite_train.compiler.ir import Array, need
+from mslite_train.compiler.ir import Array, require
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_FILE_BYTES, MAX_TABLES
 from mslite_train.system.mapped import Mappings
@@ -74,7 +74,7 @@ def weights_of(
 ) -> dict[str, Array]:
     outside = [tensor for tensor in graph.initializer if tensor.data_location == onnx.TensorProto.EXTERNAL]
     size = sum(4 * np.prod(tensor.dims, dtype=float) for tensor in outside)
-    need(size <= MAX_FILE_BYTES, f"its weights take {size:.0f} bytes, and the limit is {MAX_FILE_BYTES}")
+    require(size <= MAX_FILE_BYTES, f"its weights take {size:.0f} bytes, and the limit is {MAX_FILE_BYTES}")
     read = functools.cache(files.read)
 
     def array(tensor: onnx.TensorProto) -> Array:
@@ -94,14 +94,14 @@ def _located(name: str, path: Path | None) -> Path:
         raise ModelError("it keeps its weights in a file beside it, so pass its path and not its bytes")
     location = Path(os.path.realpath(path.parent / name))
     folders = os.path.realpath(path.parent), os.path.dirname(os.path.realpath(path))
-    need(any(map(location.is_relative_to, folders)), f"its external data {name!r} lies outside the model's folder")
-    need(location.is_file(), f"its external data {name!r} is missing")
+    require(any(map(location.is_relative_to, folders)), f"its external data {name!r} lies outside the model's folder")
+    require(location.is_file(), f"its external data {name!r} is missing")
     return location
 
 
 def _external(tensor: onnx.TensorProto, entries: Mapping[str, str], data: memoryview) -> Array:
     fault, dtype = f"its external data {entries['location']!r}", onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     start, size = int(entries.get("offset", 0)), math.prod(tensor.dims) * dtype.itemsize
-    need(int(entries.get("length", size)) == size and min(start, size) >= 0, f"{fault} is packed or damaged")
-    need(start + size <= len(data), f"{fault} is cut short")
+    require(int(entries.get("length", size)) == size and min(start, size) >= 0, f"{fault} is packed or damaged")
+    require(start + size <= len(data), f"{fault} is cut short")
     return widened(np.frombuffer(data[start : start + size], dtype).reshape(tensor.dims))

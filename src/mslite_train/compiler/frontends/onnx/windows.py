@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, channels_first, channels_last
-from mslite_train.compiler.ir import Op, Shape, Value, need
+from mslite_train.compiler.ir import Op, Shape, Value, require
 
 
 def _window(call: Call, size: Shape) -> ops.Window:
     rank, pads = len(size), call.get("pads", [0] * 2 * len(size))
-    need(
+    require(
         tuple(call.get("kernel_shape", size)) == size and len(pads) == 2 * rank > 0,
         "its attributes do not fit its filters",
     )
@@ -22,7 +22,7 @@ def _window(call: Call, size: Shape) -> ops.Window:
 
 def _auto_pad(call: Call) -> str:
     mode: str = call.get("auto_pad") or "NOTSET"
-    need(mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"its auto_pad {mode!r} is unknown")
+    require(mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"its auto_pad {mode!r} is unknown")
     return mode
 
 
@@ -32,7 +32,7 @@ def _halves(total: int, *, upper: bool) -> tuple[int, int]:
 
 def _sliding(call: Call, x: Value, size: Shape) -> ops.Window:
     window, mode = _window(call, size), _auto_pad(call)
-    need(min(map(min, window.pads)) >= 0, "it has a negative pad")
+    require(min(map(min, window.pads)) >= 0, "it has a negative pad")
     call.sized = bool(mode.startswith("SAME") or call.get("ceil_mode")) and max(window.strides) > 1
     if mode == "NOTSET":
         return window
@@ -42,7 +42,7 @@ def _sliding(call: Call, x: Value, size: Shape) -> ops.Window:
 
 
 def _biased(y: Value, bias: Value | None) -> Value:
-    need(bias is None or bias.shape == y.shape[-1:], "it needs one bias for each filter")
+    require(bias is None or bias.shape == y.shape[-1:], "it needs one bias for each filter")
     return channels_first(y + bias if bias else y)
 
 
@@ -79,7 +79,7 @@ def _pooled(call: Call, op: Op, x: Value, *, pads_count: bool) -> Value:
         overhangs.append(last - room if call.get("ceil_mode") and last < length + before else 0)
     x = channels_last(x)
     if pads_count:
-        need(max(window.dilations) == 1 or not any(overhangs), "runtimes differ on what its last window counts")
+        require(max(window.dilations) == 1 or not any(overhangs), "runtimes differ on what its last window counts")
         x, window = window.pad(x), window.unpadded()
     pads = tuple((before, after + more) for (before, after), more in zip(window.pads, overhangs, strict=True))
     return channels_first(ops.pool(op, x, replace(window, pads=pads)))
@@ -88,29 +88,33 @@ def _pooled(call: Call, op: Op, x: Value, *, pads_count: bool) -> Value:
 def _max_pool(call: Call, x: Value) -> Value:
     call.ignore("storage_order")  # It is for the indices, which are refused where they are read.
     return ops.cast(
-        _pooled(call, ops.max_pool, x if x.dtype.kind == "f" else ops.real(x), pads_count=False), dtype=x.dtype
+        _pooled(call, ops.max_pool, x if x.dtype.kind == "f" else ops.as_float(x), pads_count=False), dtype=x.dtype
     )
 
 
 def _lp_pool(call: Call, x: Value) -> Value:
-    need(not call.get("ceil_mode"), "its ceil_mode=1 is not supported")
+    require(not call.get("ceil_mode"), "its ceil_mode=1 is not supported")
     order = float(call.get("p", 2))
-    means = _pooled(call, ops.average_pool, ops.to_the(ops.absolute(x), order), pads_count=True)
-    return ops.to_the(means * math.prod(call.get("kernel_shape")), 1 / order)
+    means = _pooled(call, ops.average_pool, ops.constant_power(ops.absolute(x), order), pads_count=True)
+    return ops.constant_power(means * math.prod(call.get("kernel_shape")), 1 / order)
 
 
 def _global_lp_pool(call: Call, x: Value) -> Value:
     order = float(call.get("p", 2))
-    return ops.to_the(ops.reduce(ops.reduce_sum, ops.to_the(ops.absolute(x), order), range(2, x.rank)), 1 / order)
+    return ops.constant_power(
+        ops.reduce(ops.reduce_sum, ops.constant_power(ops.absolute(x), order), range(2, x.rank)), 1 / order
+    )
 
 
 def _local_response(call: Call, x: Value) -> Value:
     size = call.get("size")
     squares = ops.padded(ops.square(x), {1: ((size - 1) // 2, size // 2)})
     total = ops.reduce(
-        ops.reduce_sum, ops.pick(squares, 1, [range(at, at + size) for at in range(x.shape[1])]), [2], keep=False
+        ops.reduce_sum, ops.gather_at(squares, 1, [range(at, at + size) for at in range(x.shape[1])]), [2], keep=False
     )
-    return x / ops.to_the(total * (call.get("alpha", 1e-4) / size) + call.get("bias", 1.0), call.get("beta", 0.75))
+    return x / ops.constant_power(
+        total * (call.get("alpha", 1e-4) / size) + call.get("bias", 1.0), call.get("beta", 0.75)
+    )
 
 
 RULES: dict[str, Rule] = {

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mslite_train.compiler.frontends.tflite.tensors import Tensor, has_scales, stored_numbers, tensor_of
-from mslite_train.compiler.ir import FLOAT, need
+from mslite_train.compiler.ir import FLOAT, require
 from mslite_train.formats.flatbuffer import Reader, Table, layout
-from mslite_train.formats.msfile.manifest import LEGEND_KEY, Legend, legend_from
+from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, metadata_from
 from mslite_train.formats.tflite_schema import OPERATORS, OPTIONS, SCHEMA
 from mslite_train.limits import MAX_FILE_BYTES
 
@@ -51,7 +51,7 @@ class File:
     subgraphs: list[Subgraph]
     is_quantized: bool
     is_own: bool
-    legend: Legend
+    metadata: Metadata
 
 
 def _operator(table: Table, codes: list[str], tensors: list[Tensor]) -> Operator:
@@ -66,12 +66,12 @@ def _tensors(table: Table, codes: list[str], buffers: list[memoryview | None]) -
     entries = list(table["tensors"])
     raws = [buffers[entry["buffer"]] if entry["buffer"] else None for entry in entries]
     distinct = sum(len(raw or b"") for raw in buffers)
-    need(sum(len(raw or b"") for raw in raws) <= 64 * distinct + 2**24, "it is damaged: its tensors overlap")
+    require(sum(len(raw or b"") for raw in raws) <= 64 * distinct + 2**24, "it is damaged: its tensors overlap")
     stored = list(map(stored_numbers, entries, raws))
     for operator in table["operators"] or ():
         if codes[operator["code"]] == "DENSIFY":
             (source,), (result,) = operator["inputs"], operator["outputs"]
-            need(stored[source] is not None, "it is damaged: a DENSIFY operator reads no constant")
+            require(stored[source] is not None, "it is damaged: a DENSIFY operator reads no constant")
             # The layer that reads the result goes by that tensor's scales.
             scaled = entries[result if has_scales(entries[result]) else source]
             stored[result], entries[result] = stored[source], entries[source] | {"quantization": scaled["quantization"]}
@@ -83,10 +83,10 @@ def _as_hybrid(operator: Operator, signed: dict[Tensor, Tensor]) -> None:
     for at, x in enumerate(operator.inputs):
         if not (x and x.data is not None) or (at == 0 and operator.kind != "BATCH_MATMUL"):  # Indices, or a shape.
             continue
-        need(x.dtype == FLOAT, f"at its {operator}, the integer weights {x.name!r} have no scale")
+        require(x.dtype == FLOAT, f"at its {operator}, the integer weights {x.name!r} have no scale")
         if not x.integers:
             continue
-        need(
+        require(
             not x.integers.zeros.any(),
             f"at its {operator}, the weights {x.name!r} have a zero point, which LiteRT only takes with integers. "
             "Convert the model again",
@@ -135,14 +135,14 @@ def read(data: bytes) -> File:
     view = memoryview(data)
     model = Reader(view, SCHEMA).root("Model")
     buffers = [view[b["offset"] :][: b["size"]] if b["offset"] > 1 else b["data"] for b in model["buffers"] or ()]
-    codes, legend = list(map(_code, model["codes"] or ())), Legend()
+    codes, metadata = list(map(_code, model["codes"] or ())), Metadata()
     entries = [entry for table in model["subgraphs"] for entry in table["tensors"]]
     size = sum(4 * math.prod(entry["shape"] or ()) for entry in entries if entry["sparsity"] is not None)
-    need(size <= MAX_FILE_BYTES, f"its sparse weights unpack to {size} bytes, and the limit is {MAX_FILE_BYTES}")
+    require(size <= MAX_FILE_BYTES, f"its sparse weights unpack to {size} bytes, and the limit is {MAX_FILE_BYTES}")
     with np.errstate(all="ignore"):
         subgraphs = [_subgraph(table, codes, buffers) for table in model["subgraphs"]]
-    for entry in (entry for entry in model["metadata"] or () if entry["name"] == LEGEND_KEY):
+    for entry in (entry for entry in model["metadata"] or () if entry["name"] == METADATA_KEY):
         with contextlib.suppress(RecursionError):
-            legend = legend_from(json.loads(bytes(buffers[entry["buffer"]])))
+            metadata = metadata_from(json.loads(bytes(buffers[entry["buffer"]])))
     narrow = any(entry["type"] == 1 or (entry["type"] != 0 and has_scales(entry)) for entry in entries)
-    return File(subgraphs, narrow, model["description"] == "mslite-train", legend)
+    return File(subgraphs, narrow, model["description"] == "mslite-train", metadata)

@@ -12,7 +12,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.tflite.file import Operator
 from mslite_train.compiler.frontends.tflite.parameters import as_kept
-from mslite_train.compiler.ir import FLOAT, Op, Shape, Value, evaluate, literal, need
+from mslite_train.compiler.ir import FLOAT, Op, Shape, Value, evaluate, literal, require
 from mslite_train.formats.tflite_schema import SAME
 
 Rule: TypeAlias = Callable[..., Any]
@@ -28,8 +28,8 @@ ACTIVATIONS: dict[int, Callable[[Value], Value]] = {
 
 def numbers(x: Value) -> list[Any]:
     """Those of an input that is a setting."""
-    need(not x.varies, "a size or a setting depends on the data, and it has to be a constant")
-    need(x.size <= 2**16, f"a setting has {x.size} numbers")
+    require(not x.depends_on_inputs, "a size or a setting depends on the data, and it has to be a constant")
+    require(x.size <= 2**16, f"a setting has {x.size} numbers")
     return list(evaluate([x], {})[0].ravel().tolist())
 
 
@@ -38,10 +38,10 @@ def _biased(x: Value, bias: Value | None) -> Value:
 
 
 def _dense(op: Operator, x: Value, weights: Value, bias: Value | None = None) -> Value:
-    need(not op.options["weights_format"], "its weights are shuffled")
-    need(not op.options["spec"], "it has a quantization spec, which is not supported. Use the float32 or int8 file")
+    require(not op.options["weights_format"], "its weights are shuffled")
+    require(not op.options["spec"], "it has a quantization spec, which is not supported. Use the float32 or int8 file")
     rows = x if op.options["keep_axes"] else ops.view(x, -1, weights.shape[1])
-    return _biased(ops.product(rows, weights, flip_b=True), bias)
+    return _biased(ops.numpy_matmul(rows, weights, flip_b=True), bias)
 
 
 def _window(op: Operator, size: Shape, image: Shape) -> ops.Window:
@@ -82,7 +82,7 @@ def _reduce(kind: Op) -> Rule:
 def _extreme(largest: bool) -> Rule:
     def rule(op: Operator, x: Value, along: Value) -> Value:
         (axis,) = numbers(along)
-        return ops.cast(ops.squeeze(ops.place_of_extreme(x, axis, largest=largest), axis), dtype=op.outputs[0].dtype)
+        return ops.cast(ops.squeeze(ops.arg_extreme(x, axis, largest=largest), axis), dtype=op.outputs[0].dtype)
 
     return rule
 
@@ -96,8 +96,8 @@ def _cumsum(op: Operator, x: Value, along: Value) -> Value:
 def _local_response(op: Operator, x: Value) -> Value:
     channels = np.arange(x.shape[-1])
     near = literal(abs(channels - channels[:, None]) <= op.options["radius"], FLOAT)
-    sums = ops.product(ops.square(x), near) * op.options["alpha"] + op.options["bias"]
-    return x * ops.to_the(sums, -op.options["beta"])
+    sums = ops.numpy_matmul(ops.square(x), near) * op.options["alpha"] + op.options["bias"]
+    return x * ops.constant_power(sums, -op.options["beta"])
 
 
 def _resize(linear: bool) -> Rule:
@@ -110,8 +110,8 @@ def _resize(linear: bool) -> Rule:
 
 def _lstm(op: Operator, x: Value, *parts: Value | None) -> Value:
     """Each call starts from a state of zeros. The file has the gates in the order input, forget, cell, output."""
-    need(all((*parts[:8], *parts[11:15])), "it lacks a gate")
-    need(not any((*parts[8:11], *parts[15:17], *parts[19:])), "it has peepholes, a projection or layer norms")
+    require(all((*parts[:8], *parts[11:15])), "it lacks a gate")
+    require(not any((*parts[8:11], *parts[15:17], *parts[19:])), "it has peepholes, a projection or layer norms")
 
     def joined(gates: Sequence[Any]) -> Value:
         return ops.join([gates[at] for at in (0, 3, 1, 2)], 0)
@@ -128,7 +128,10 @@ def _lstm(op: Operator, x: Value, *parts: Value | None) -> Value:
         memory = ops.clip(memory, -clip, clip) if clip > 0 else memory
         return [ops.sigmoid(let_out) * ACTIVATIONS[squash](memory), memory]
 
-    fed, cell = ops.product(x, joined(parts), flip_b=True) + joined(parts[11:]), ops.Cell(joined(parts[4:]), None, ())
+    fed, cell = (
+        ops.numpy_matmul(x, joined(parts), flip_b=True) + joined(parts[11:]),
+        ops.Cell(joined(parts[4:]), None, ()),
+    )
     y = ops.unroll(step, cell, fed, [ops.full((x.shape[1], cell.loop.shape[1]), 0, FLOAT)] * 2, None, reverse=False)[0]
     return y if op.options["time_first"] else ops.move_axis(y, 0, 1)
 
@@ -138,7 +141,7 @@ def _floor_divide(a: Value, b: Value) -> Value:
 
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "ADD": ops.add, "SUB": ops.subtract, "MUL": ops.multiply, "DIV": ops.divide, "POW": ops.raised,
+    "ADD": ops.add, "SUB": ops.subtract, "MUL": ops.multiply, "DIV": ops.divide, "POW": ops.exponentiate,
     "MAXIMUM": ops.maximum, "MINIMUM": ops.minimum, "FLOOR_MOD": ops.modulo, "FLOOR_DIV": _floor_divide,
     "NEG": ops.negative, "ABS": ops.absolute, "SIGN": ops.sign,
     "SQUARE": lambda x: x * x if x.dtype.kind != "f" else ops.square(x),
@@ -151,7 +154,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "HARD_SWISH": ops.hard_swish, "PRELU": ops.prelu, "ELU": lambda x: ops.elu(x, alpha=1.0),
     "SQUARED_DIFFERENCE": lambda a, b: ops.square(a - b), "ADD_N": lambda *terms: functools.reduce(ops.add, terms),
     "LOG_SOFTMAX": lambda x: ops.log_softmax(x, axes=(x.rank - 1,)), "QUANTIZE": lambda x: x, "DEQUANTIZE": lambda x: x,
-    "L2_NORMALIZATION": lambda x: x / ops.maximum(ops.length(x, [-1]), 1e-6),
+    "L2_NORMALIZATION": lambda x: x / ops.maximum(ops.l2_norm(x, [-1]), 1e-6),
 }  # fmt: skip
 
 

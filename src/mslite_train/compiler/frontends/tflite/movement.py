@@ -11,7 +11,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.tflite.file import Operator
 from mslite_train.compiler.frontends.tflite.layers import Rule, numbers
-from mslite_train.compiler.ir import INT, Value, literal, need
+from mslite_train.compiler.ir import INT, Value, literal, require
 from mslite_train.limits import MAX_NODES, MAX_TENSOR_BYTES
 
 
@@ -51,7 +51,7 @@ def _part(x: Value, axis: int, start: int, size: int) -> Value:
 
 def _joined(parts: Sequence[Value], axis: int) -> Value:
     is_list = [axis == 0 and x.op is ops.concat and x.attrs["axes"] == (0,) for x in parts]
-    need(sum(len(x.inputs) for x in parts) < MAX_NODES, f"it joins more than {MAX_NODES} parts")
+    require(sum(len(x.inputs) for x in parts) < MAX_NODES, f"it joins more than {MAX_NODES} parts")
     return ops.join([y for x, nested in zip(parts, is_list, strict=True) for y in (x.inputs if nested else [x])], axis)
 
 
@@ -62,7 +62,7 @@ def _slice(op: Operator, x: Value, starts: Value, sizes: Value) -> Value:
 
 
 def _updated(op: Operator, x: Value, update: Value, starts: Value) -> Value:
-    need(update.shape[1:] == x.shape[1:], "it updates a part along another axis than the first")
+    require(update.shape[1:] == x.shape[1:], "it updates a part along another axis than the first")
     start = min(max(numbers(starts)[0], 0), (rest := x.shape[0] - update.shape[0]))
     return _joined([_part(x, 0, 0, start), update, _part(x, 0, start + update.shape[0], rest - start)], 0)
 
@@ -96,8 +96,8 @@ def _pairs(given: Value, first: int = 0) -> dict[int, tuple[int, int]]:
 
 def _mirrored(op: Operator, x: Value, widths: Value) -> Value:
     for axis, pair in _pairs(widths).items():
-        need(max(pair) <= x.shape[axis], f"it mirrors {max(pair)} of {x.shape[axis]} entries")
-        x = ops.pick(
+        require(max(pair) <= x.shape[axis], f"it mirrors {max(pair)} of {x.shape[axis]} entries")
+        x = ops.gather_at(
             x, axis, np.pad(np.arange(x.shape[axis]), pair, "symmetric" if op.options["symmetric"] else "reflect")
         )
     return x
@@ -106,9 +106,9 @@ def _mirrored(op: Operator, x: Value, widths: Value) -> Value:
 def _gather(op: Operator, x: Value, indices: Value) -> Value:
     axis, batch = ops.axis_of(op.options["axis"], x.rank), op.options["batch_axes"]
     if not batch:
-        is_one = indices.known is not None and not indices.rank
+        is_one = indices.literal_data is not None and not indices.rank
         return ops.select(x, axis, numbers(indices)[0]) if is_one else ops.gather(x, indices, axis, op.padding_row)
-    need(axis == batch % indices.rank, "it has axes between those of the batch and the one that it indexes")
+    require(axis == batch % indices.rank, "it has axes between those of the batch and the one that it indexes")
     return ops.gather_nd(x, ops.unsqueeze(indices, -1), axis)
 
 
@@ -167,7 +167,7 @@ def _depth_to_space(op: Operator, x: Value) -> Value:
 
 def _range(op: Operator, *ends: Value) -> Value:
     (start,), (stop,), (step,) = map(numbers, ends)
-    need(math.ceil((stop - start) / step) <= MAX_TENSOR_BYTES // 8, f"its range up to {stop} is too long")
+    require(math.ceil((stop - start) / step) <= MAX_TENSOR_BYTES // 8, f"its range up to {stop} is too long")
     return literal(np.arange(start, stop, step), ends[0].dtype)
 
 

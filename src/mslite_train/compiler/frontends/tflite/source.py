@@ -12,7 +12,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends import ranges
-from mslite_train.compiler.frontends.source import Source, as_damage
+from mslite_train.compiler.frontends.source import Source, reporting_damage
 from mslite_train.compiler.frontends.tflite import layers, movement
 from mslite_train.compiler.frontends.tflite.file import File, Operator, Subgraph, read
 from mslite_train.compiler.frontends.tflite.parameters import (
@@ -23,7 +23,7 @@ from mslite_train.compiler.frontends.tflite.parameters import (
     mark_padding_rows,
 )
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
-from mslite_train.compiler.ir import FLOAT, Graph, Role, Shape, Value, literal, need, scope
+from mslite_train.compiler.ir import FLOAT, Graph, Role, Shape, Value, literal, require, scope
 from mslite_train.compiler.passes import batch
 from mslite_train.compiler.passes.masking import with_safe_masks
 from mslite_train.errors import ModelError
@@ -42,7 +42,7 @@ _COPYING = (
 
 @contextlib.contextmanager
 def _as_damage(what: str) -> Iterator[None]:
-    with as_damage(what), np.errstate(all="ignore"):
+    with reporting_damage(what), np.errstate(all="ignore"):
         yield
 
 
@@ -62,18 +62,18 @@ class _Importer:
         self._steps, self._initializes = 0, False
 
     def run(self, number: int, inputs: Sequence[Any], depth: int, outputs: Sequence[Tensor] = ()) -> list[Any]:
-        need(depth < _DEEPEST, f"its loops or branches are nested more than {_DEEPEST} deep")
+        require(depth < _DEEPEST, f"its loops or branches are nested more than {_DEEPEST} deep")
         subgraph = self._file.subgraphs[number]
         values, self._steps = dict(zip(subgraph.inputs, inputs, strict=True)), self._steps + 1 + len(subgraph.operators)
         fits = max(self._steps, literal(0).serial - self._start) < 4 * MAX_NODES
-        need(fits, f"it unfolds to more than {MAX_NODES} nodes")
+        require(fits, f"it unfolds to more than {MAX_NODES} nodes")
 
         rules = RULES
         if len(self._file.subgraphs) > 1:
             rules = RULES | {"RESHAPE": functools.partial(movement.reshape_of_one_row, in_loop=depth > 0)}
 
         def value(x: Tensor) -> Any:
-            need(x in values or x.data is not None or x.is_variable or 0 in x.shape, f"nothing computes {x.name!r}")
+            require(x in values or x.data is not None or x.is_variable or 0 in x.shape, f"nothing computes {x.name!r}")
             return (
                 values[x]
                 if x in values
@@ -105,7 +105,7 @@ class _Importer:
             self.run(op.options["body"], [], depth)
             self._initializes = False
         elif op.kind == "ASSIGN_VARIABLE":
-            need(self._initializes, "the model keeps a state between its calls. Pass that as an input")
+            require(self._initializes, "the model keeps a state between its calls. Pass that as an input")
             self._variables[inputs[0]] = inputs[1]
         else:
             return [tuple(op.options.values()) if op.kind == "VAR_HANDLE" else self._variables[inputs[0]]]
@@ -113,15 +113,17 @@ class _Importer:
 
 
 def _computed(rules: Mapping[str, layers.Rule], op: Operator, inputs: Sequence[Any]) -> list[Any]:
-    need(op.kind in rules, "the operator is not supported. If the model is from Keras, start from its .keras file")
+    require(op.kind in rules, "the operator is not supported. If the model is from Keras, start from its .keras file")
     if op.kind in _COPYING:
         inputs = [_with_result_scale(op, inputs[0]), *inputs[1:]]
     found = rules[op.kind](op, *inputs)
     results = [layers.ACTIVATIONS[op.options.get("activation", 0)](found)] if isinstance(found, Value) else list(found)
     for at, (tensor, y) in enumerate(zip(op.outputs, results, strict=True)):
-        need(not isinstance(y, Value) or min(y.shape, default=0) >= 0, "it has a negative size")
-        if (grid := tensor.quantized) and (y.varies or op.kind == "QUANTIZE"):
-            results[at] = ranges.in_range(y, *ranges.ends_of(np.dtype(grid.dtype), grid.scale, grid.zero))
+        require(not isinstance(y, Value) or min(y.shape, default=0) >= 0, "it has a negative size")
+        if (quant_params := tensor.quantized) and (y.depends_on_inputs or op.kind == "QUANTIZE"):
+            results[at] = ranges.in_range(
+                y, *ranges.ends_of(np.dtype(quant_params.dtype), quant_params.scale, quant_params.zero)
+            )
     return results
 
 
@@ -140,7 +142,7 @@ def _with_result_scale(op: Operator, x: Value) -> Value:
 
 def _input(x: Tensor, shape: Shape) -> Value:
     fits = x.dtype and x.name and 0 not in shape and len(shape) <= MAX_RANK
-    need(fits, f"its input {x.name!r} is no array of numbers with a name, and with at most {MAX_RANK} axes")
+    require(fits, f"its input {x.name!r} is no array of numbers with a name, and with at most {MAX_RANK} axes")
     attrs = {"quantized": astuple(x.quantized)} if x.quantized else {}
     return Value(shape, x.dtype or FLOAT, Role.INPUT, x.name, attrs=attrs)
 
@@ -153,14 +155,14 @@ def open_tflite(data: bytes, wanted: Sequence[str] = ()) -> Source:
         frozen = frozen_of(constants, quantized=file.is_quantized)
     chosen = [y for y in main.outputs if y.name in wanted]
     outputs = chosen if len(chosen) == len(wanted) > 0 else main.outputs
-    need(main.inputs and outputs and all(y.name for y in outputs), "it has no inputs or no outputs")
-    need(len({x.name for x in main.inputs}) == len(main.inputs), "two of its inputs have one name")
+    require(main.inputs and outputs and all(y.name for y in outputs), "it has no inputs or no outputs")
+    require(len({x.name for x in main.inputs}) == len(main.inputs), "two of its inputs have one name")
 
     def built(shapes: Mapping[str, Shape]) -> Graph:
         inputs = tuple(_input(x, shapes[x.name]) for x in main.inputs)
         with _as_damage("it is damaged"):
             results = _Importer(file, constants).run(0, inputs, 0, outputs)
-        need(all(isinstance(y, Value) for y in results), "an output is not an array of numbers")
+        require(all(isinstance(y, Value) for y in results), "an output is not an array of numbers")
         sized = any(op.kind in ("SHAPE", "WHILE") or op.kind.startswith("RESIZE") for op in main.operators)
         return with_safe_masks(Graph(inputs, {y.name: v for y, v in zip(outputs, results, strict=True)}, sized=sized))
 
@@ -171,12 +173,12 @@ def open_tflite(data: bytes, wanted: Sequence[str] = ()) -> Source:
             own = {x.name: (*x.shape[:1], *shapes[x.name][1:]) for x in main.inputs}
             if own == shapes or not main.inputs[0].shape:
                 raise
-            return batch.with_rows(batch.batched_along(built(own), 0), shapes[main.inputs[0].name][0])
+            return batch.with_batch_size(batch.batched_along(built(own), 0), shapes[main.inputs[0].name][0])
 
     shapes = {
         x.name: tuple(-1 if n < 0 else size for n, size in zip(x.signature, x.shape, strict=True)) for x in main.inputs
     }
-    open_axes = {
+    dynamic_axes = {
         name: tuple(None if size > 0 else f"{name}_{axis}" if axis else "batch" for axis, size in enumerate(shape))
         for name, shape in shapes.items()
     }
@@ -184,8 +186,8 @@ def open_tflite(data: bytes, wanted: Sequence[str] = ()) -> Source:
     return Source(
         shapes,
         build,
-        open_axes=open_axes,
-        legend=file.legend,
+        dynamic_axes=dynamic_axes,
+        metadata=file.metadata,
         frozen=frozen,
         folds_scaling=True,
         notice=ranges.NOTICE * file.is_quantized,

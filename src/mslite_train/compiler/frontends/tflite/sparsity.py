@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from mslite_train.compiler.ir import Array, Shape, need
+from mslite_train.compiler.ir import Array, Shape, require
 from mslite_train.formats.flatbuffer import Table
 from mslite_train.limits import MAX_TENSOR_BYTES
 
@@ -21,16 +21,16 @@ def stored_places(name: str, shape: Shape, sparsity: Table) -> Array:
     """
     damaged = f"it is damaged: the indices of its sparse tensor {name!r} do not fit the shape {shape}"
     size, rank = math.prod(shape), len(shape)
-    need(
+    require(
         4 * size <= MAX_TENSOR_BYTES, f"its tensor {name!r} takes {4 * size} bytes, and the limit is {MAX_TENSOR_BYTES}"
     )
     order, blocked, levels = (sparsity[key] or () for key in ("order", "block_axes", "levels"))
-    need(sorted(order) == [*range(rank + len(blocked))] and len(levels) == len(order), damaged)
+    require(sorted(order) == [*range(rank + len(blocked))] and len(levels) == len(order), damaged)
 
     lengths, strides = list(shape), [math.prod(shape[axis + 1 :]) for axis in range(rank)]
     for number, axis in enumerate(blocked):
         block = levels[order.index(rank + number)]["size"]
-        need(0 <= axis < rank and block > 0 and not lengths[axis] % block, damaged)
+        require(0 <= axis < rank and block > 0 and not lengths[axis] % block, damaged)
         lengths.append(block)
         strides.append(strides[axis])
         lengths[axis] //= block
@@ -38,15 +38,15 @@ def stored_places(name: str, shape: Shape, sparsity: Table) -> Array:
 
     places = np.zeros(1, np.int64)
     for axis, level in zip(order, levels, strict=True):
-        need(len(places) <= size and level["format"] in (_DENSE, _COMPRESSED), damaged)
+        require(len(places) <= size and level["format"] in (_DENSE, _COMPRESSED), damaged)
         if level["format"] == _DENSE:
-            need(level["size"] == lengths[axis] and len(places) * lengths[axis] <= size, damaged)
+            require(level["size"] == lengths[axis] and len(places) * lengths[axis] <= size, damaged)
             places = (places[:, None] + np.arange(lengths[axis]) * strides[axis]).ravel()
             continue
         segments, indices = (_listed(level[key]) for key in ("segments", "indices"))
         counts = np.diff(segments)
-        need(len(segments) == len(places) + 1 and segments[0] == 0 and segments[-1] == len(indices), damaged)
-        need((counts >= 0).all() and ((indices >= 0) & (indices < lengths[axis])).all(), damaged)
+        require(len(segments) == len(places) + 1 and segments[0] == 0 and segments[-1] == len(indices), damaged)
+        require((counts >= 0).all() and ((indices >= 0) & (indices < lengths[axis])).all(), damaged)
         places = places.repeat(counts) + indices * strides[axis]
     return places
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mslite_train.compiler.frontends.tflite.sparsity import stored_places
-from mslite_train.compiler.ir import FLOAT, Array, DType, Shape, need
+from mslite_train.compiler.ir import FLOAT, Array, DType, Shape, require
 from mslite_train.formats.flatbuffer import Table
 from mslite_train.formats.msfile.manifest import Quantized
 from mslite_train.formats.tflite_schema import BLOCKWISE, PACKED_TYPES, TYPES
@@ -54,8 +54,10 @@ class Tensor:
 def stored_numbers(table: Table, raw: memoryview | None) -> Array | None:
     """A constant's numbers in the type that the file has them in, or None for any other tensor."""
     name, shape = table["name"] or "", table["shape"] or ()
-    need(min(shape, default=0) >= 0 and "\0" not in name, f"it is damaged: its tensor {name!r} has the shape {shape}")
-    need(not table["external_buffer"], f"its tensor {name!r} is in another file, which is not supported")
+    require(
+        min(shape, default=0) >= 0 and "\0" not in name, f"it is damaged: its tensor {name!r} has the shape {shape}"
+    )
+    require(not table["external_buffer"], f"its tensor {name!r} is in another file, which is not supported")
     if table["type"] not in _DTYPES:
         return None
     if table["sparsity"] is None:
@@ -72,11 +74,11 @@ def _flat(table: Table, raw: memoryview, count: int) -> Array:
     damaged = f"it is damaged: its tensor {table['name']!r} has {len(raw)} bytes for {count} numbers"
     if table["type"] in PACKED_TYPES:
         bits = PACKED_TYPES[table["type"]][1]
-        need(8 * len(raw) >= count * bits, damaged)
+        require(8 * len(raw) >= count * bits, damaged)
         # The first number has the lowest bits. Shifting it to the top and back extends its sign.
         shifts = np.arange(8 - bits, -1, -bits).astype(dtype)
         return np.ravel((np.frombuffer(raw, dtype)[:, None] << shifts) >> (8 - bits))[:count]
-    need(len(raw) == count * dtype.itemsize, damaged)
+    require(len(raw) == count * dtype.itemsize, damaged)
     return np.frombuffer(raw, np.uint8).astype(bool) if dtype.kind == "b" else np.frombuffer(raw, dtype)
 
 
@@ -94,12 +96,12 @@ def tensor_of(table: Table, stored: Array | None, others: Sequence[Array | None]
         scales, zeros = _by_block(name, quantization, stored, others)
     else:
         scales, zeros = _by_axis(name, quantization, shape)
-    need(np.isfinite(scales).all(), f"it is damaged: its tensor {name!r} has a bad scale")
+    require(np.isfinite(scales).all(), f"it is damaged: its tensor {name!r} has a bad scale")
     tensor = replace(tensor, dtype=FLOAT, quantized=Quantized(dtype.name, float(scales.flat[0]), int(zeros.flat[0])))
     if stored is not None:
         return tensor.read_as(Integers(stored, scales, zeros))
     is_plain = scales.size == 1 and table["type"] not in PACKED_TYPES
-    need(is_plain, f"its activation {name!r} has several scales or fewer than 8 bits, which only weights may have")
+    require(is_plain, f"its activation {name!r} has several scales or fewer than 8 bits, which only weights may have")
     return tensor
 
 
@@ -110,11 +112,11 @@ def has_scales(table: Table) -> bool:
 
 def _by_axis(name: str, quantization: Table, shape: Shape) -> tuple[Array, Array]:
     scales, zeros = np.array(quantization["scales"]), np.array(quantization["zeros"] or (0,))
-    need(scales.min() >= 0, f"it is damaged: its tensor {name!r} has a bad scale")
+    require(scales.min() >= 0, f"it is damaged: its tensor {name!r} has a bad scale")
     # Early converters gave a bias the axis of its filters.
     axis = 0 if len(shape) == 1 else quantization["axis"]
     fits = scales.size == 1 or (0 <= axis < len(shape) and shape[axis] == scales.size)
-    need(
+    require(
         fits and zeros.size in (1, scales.size),
         f"it is damaged: its tensor {name!r} of shape {shape} has {scales.size} scales and {zeros.size} zero points",
     )
@@ -127,19 +129,21 @@ def _by_block(
 ) -> tuple[Array, Array]:
     advice = "Use the float32 or int8 file"
     is_blockwise = quantization["details_kind"] == BLOCKWISE and quantization["details"]
-    need(is_blockwise, f"its tensor {name!r} has a custom or multi-axis quantization, which is not supported. {advice}")
+    require(
+        is_blockwise, f"its tensor {name!r} has a custom or multi-axis quantization, which is not supported. {advice}"
+    )
     details = quantization["details"]
     size = details["block_size"]
-    need(
+    require(
         stored is not None and stored.ndim == 2 and size > 0 and (details["block_shape"] or (1, size)) == (1, size),
         f"its tensor {name!r} has blocks that are not parts of a constant matrix's rows. {advice}",
     )
     assert stored is not None
     scales = others[details["scales"]]
     fits = scales is not None and scales.dtype.kind == "f" and scales.size * size == stored.size > 0
-    need(fits and not stored.shape[1] % size, f"it is damaged: its tensor {name!r} lacks a scale for each block")
+    require(fits and not stored.shape[1] % size, f"it is damaged: its tensor {name!r} lacks a scale for each block")
     assert scales is not None
     # LiteRT's kernels take blocks to be symmetric, whatever the file says.
     zeros = np.zeros(()) if details["zeros"] < 0 else others[details["zeros"]]
-    need(zeros is not None and not zeros.any(), f"the blocks of its tensor {name!r} have zero points. {advice}")
+    require(zeros is not None and not zeros.any(), f"the blocks of its tensor {name!r} have zero points. {advice}")
     return scales.astype(FLOAT).reshape(len(stored), -1).repeat(size, 1), np.zeros((), FLOAT)

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from mslite_train.formats.msfile.enums import INT32, TYPE_CODES, ReduceMode
-from mslite_train.formats.msfile.shape_rules.rule import MANY, Rule, Value, axis_of, need, same_size
+from mslite_train.formats.msfile.shape_rules.rule import MANY, Rule, Value, axis_of, require, same_size
 from mslite_train.formats.msfile.structure import Node, Shape
 
 _BOOL = TYPE_CODES[np.dtype(bool)]
@@ -15,7 +15,7 @@ _BOOL = TYPE_CODES[np.dtype(bool)]
 
 def _broadcast(a: Shape, b: Shape) -> Shape:
     a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
-    need(all(m == n or 1 in (m, n) for m, n in zip(a, b, strict=True)), "cannot broadcast them")
+    require(all(m == n or 1 in (m, n) for m, n in zip(a, b, strict=True)), "cannot broadcast them")
     return tuple(m if n == 1 else n for m, n in zip(a, b, strict=True))
 
 
@@ -39,22 +39,22 @@ def _add_n(node: Node, *terms: Value) -> Value:
 
 
 def _bias_add(node: Node, x: Value, bias: Value) -> Value:
-    need(bias.dims and bias.dims == x.dims[-len(bias.dims) :], "needs one bias for each channel")
+    require(bias.dims and bias.dims == x.dims[-len(bias.dims) :], "needs one bias for each channel")
     return x.shaped(x.dims)
 
 
 def _softmax(node: Node, x: Value) -> Value:
     axes = node.attrs["axis"]
-    need(axes is not None and np.size(axes) == 1, "needs one axis")
+    require(axes is not None and np.size(axes) == 1, "needs one axis")
     axis_of(int(np.ravel(axes)[0]), len(x.dims))
     return x.shaped(x.dims)
 
 
 def _reduce(node: Node, x: Value, listed: Value | None = None) -> Value:
-    need(node.attrs["mode"] in tuple(ReduceMode), "has an unknown mode")
+    require(node.attrs["mode"] in tuple(ReduceMode), "has an unknown mode")
     rank = len(x.dims)
     axes = [axis_of(axis, max(rank, 1)) for axis in listed.integers()] if listed else []
-    need(len(set(axes)) == len(axes), "names an axis twice")
+    require(len(set(axes)) == len(axes), "names an axis twice")
     if node.attrs["reduce_to_end"] and axes:
         axes = list(range(axes[0], rank))
     kept = [1 if axis in axes or not axes else None for axis in range(rank)]
@@ -65,32 +65,32 @@ def _reduce(node: Node, x: Value, listed: Value | None = None) -> Value:
 
 def _matmul(node: Node, a: Value, b: Value, bias: Value | None = None) -> Value:
     if min(len(a.dims), len(b.dims)) < 2:
-        need(a.dims and b.dims, "cannot multiply a scalar")
+        require(a.dims and b.dims, "cannot multiply a scalar")
         return Value(None, a.type)
     rows, depth = a.dims[-2:][:: -1 if node.attrs["transpose_a"] else 1]
     other_depth, columns = b.dims[-2:][:: -1 if node.attrs["transpose_b"] else 1]
-    need(depth == other_depth, "cannot multiply them")
-    need(bias is None or bias.size in (1, columns), "needs one bias for each column")
+    require(depth == other_depth, "cannot multiply them")
+    require(bias is None or bias.size in (1, columns), "needs one bias for each column")
     return a.shaped((*_broadcast(a.dims[:-2], b.dims[:-2]), rows, columns))
 
 
 def _dense(node: Node, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    need(len(weight.dims) == 2 and weight.size and x.size % weight.dims[1] == 0, "cannot multiply them")
+    require(len(weight.dims) == 2 and weight.size and x.size % weight.dims[1] == 0, "cannot multiply them")
     columns, depth = weight.dims
-    need(bias is None or bias.size == columns, "needs one bias for each column")
+    require(bias is None or bias.size == columns, "needs one bias for each column")
     if not node.attrs["use_axis"]:
         return x.shaped((x.size // depth, columns))
     axis = node.attrs["axis"]
-    need(1 <= axis <= len(x.dims) and math.prod(x.dims[axis:]) == depth, "cannot multiply them")
+    require(1 <= axis <= len(x.dims) and math.prod(x.dims[axis:]) == depth, "cannot multiply them")
     return x.shaped((*x.dims[:axis], columns))
 
 
 def _batch_norm(node: Node, x: Value, *channels: Value) -> list[Value]:
-    need(
+    require(
         x.dims and all(value.dims[-1:] == x.dims[-1:] == (value.size,) for value in channels),
         "needs one value for each channel",
     )
-    need(node.attrs["epsilon"] >= 0, "has a negative epsilon")
+    require(node.attrs["epsilon"] >= 0, "has a negative epsilon")
     return [x.shaped(x.dims), *(value.shaped(value.dims) for value in channels)]
 
 
@@ -98,13 +98,13 @@ def _layer_norm(node: Node, x: Value, *affine: Value) -> list[Value]:
     first = axis_of(node.attrs["begin_norm_axis"], len(x.dims))
     first_parameter = axis_of(node.attrs["begin_params_axis"], len(x.dims))
     same_size(x.shaped(x.dims[first_parameter:]), *affine)
-    need(len(node.outputs) != 2 and len(affine) != 1, "needs a scale with its shift, and a mean with its variance")
+    require(len(node.outputs) != 2 and len(affine) != 1, "needs a scale with its shift, and a mean with its variance")
     statistic = x.shaped(x.dims[:first] + (1,) * (len(x.dims) - first))
     return [x.shaped(x.dims), statistic, statistic]
 
 
 def _dropout(node: Node, x: Value) -> list[Value]:
-    need(0 <= node.attrs["keep_prob"] <= 1, "has a probability outside 0 to 1")
+    require(0 <= node.attrs["keep_prob"] <= 1, "has a probability outside 0 to 1")
     return [x.shaped(x.dims)] * 2
 
 
@@ -118,7 +118,7 @@ def _top_k(node: Node, x: Value, *count: Value) -> list[Value]:
     if len(count) != 1 or count[0].size != 1:
         return []
     axis, (kept,) = axis_of(node.attrs["axis"], len(x.dims)), count[0].integers()
-    need(0 <= kept <= x.dims[axis], f"cannot take {kept} of them")
+    require(0 <= kept <= x.dims[axis], f"cannot take {kept} of them")
     shape = (*x.dims[:axis], kept, *x.dims[axis + 1 :])
     return [x.shaped(shape), Value(shape, INT32)]
 

@@ -45,7 +45,7 @@ class Value:
 
     def integers(self) -> list[int]:
         """The value of an input that gives a shape, axes or the like."""
-        need(
+        require(
             self.type is None or (self.type in DTYPES and DTYPES[self.type].kind == "i"),
             "needs integers for axes or sizes",
         )
@@ -53,25 +53,25 @@ class Value:
             return []
         if self.data is None:
             raise _Open
-        need(self.size <= 64, "has too long a list of axes or sizes")
+        require(self.size <= 64, "has too long a list of axes or sizes")
         return [int(number) for number in self.data.flat]
 
     def shaped(self, shape: Shape | list[int]) -> Value:
         return Value(tuple(shape), self.type)
 
 
-def need(condition: object, otherwise: str) -> None:
+def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise Misfit(otherwise)
 
 
 def axis_of(axis: int, rank: int) -> int:
-    need(-rank <= axis < rank, f"has axis {axis} for {rank} axes")
+    require(-rank <= axis < rank, f"has axis {axis} for {rank} axes")
     return axis % rank
 
 
 def same_size(*values: Value) -> None:
-    need(len({value.size for value in values}) == 1, "needs inputs of one size")
+    require(len({value.size for value in values}) == 1, "needs inputs of one size")
 
 
 Shapes: TypeAlias = Callable[..., Value | list[Value]]
@@ -87,12 +87,12 @@ class Rule:
     floats: tuple[int, ...] | range = ()
 
     def apply(self, node: Node, inputs: list[Value]) -> list[Value] | None:
-        need(self.inputs[0] <= len(inputs) <= self.inputs[1], f"has {len(inputs)} inputs")
-        need(self.outputs[0] <= len(node.outputs) <= self.outputs[1], f"has {len(node.outputs)} outputs")
+        require(self.inputs[0] <= len(inputs) <= self.inputs[1], f"has {len(inputs)} inputs")
+        require(self.outputs[0] <= len(node.outputs) <= self.outputs[1], f"has {len(node.outputs)} outputs")
         for position, value in enumerate(inputs):
             # Fully quantized nodes compute on integers.
             if position in self.floats and not node.quantization:
-                need(value.type is None or value.type in _FLOATS, f"needs real numbers as input {position}")
+                require(value.type is None or value.type in _FLOATS, f"needs real numbers as input {position}")
         try:
             found = self.shapes(node, *inputs)
         except _Open:

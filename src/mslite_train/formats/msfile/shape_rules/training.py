@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mslite_train.formats.msfile.enums import INT32
-from mslite_train.formats.msfile.shape_rules.rule import Rule, Value, need, same_size
+from mslite_train.formats.msfile.shape_rules.rule import Rule, Value, require, same_size
 from mslite_train.formats.msfile.structure import Node
 
 _ONE = Value((1,))
@@ -15,25 +15,25 @@ def _elementwise(node: Node, first: Value, *others: Value) -> Value:
 
 
 def _sparse_cross_entropy(node: Node, logits: Value, labels: Value) -> Value:
-    need(len(logits.dims) == 2 and labels.size == logits.dims[0], "needs rows of logits and a label for each")
-    need(labels.type in (None, INT32), "needs int32 labels")
+    require(len(logits.dims) == 2 and labels.size == logits.dims[0], "needs rows of logits and a label for each")
+    require(labels.type in (None, INT32), "needs int32 labels")
     return logits.shaped(logits.dims) if node.attrs["is_grad"] else _ONE
 
 
 def _cross_entropy(node: Node, logits: Value, labels: Value) -> list[Value]:
-    need(len(logits.dims) == 2 and labels.dims == logits.dims, "needs rows of logits and of labels")
+    require(len(logits.dims) == 2 and labels.dims == logits.dims, "needs rows of logits and of labels")
     return [logits.shaped((logits.dims[0], 1)), logits.shaped(logits.dims)]
 
 
 def _bias_gradient(node: Node, dy: Value) -> Value:
-    need(1 <= len(dy.dims) <= 4, "needs one to four axes")
+    require(1 <= len(dy.dims) <= 4, "needs one to four axes")
     return dy.shaped(dy.dims[-1:])
 
 
 def _batch_norm_gradient(node: Node, dy: Value, x: Value, *channels: Value) -> list[Value]:
-    need(len(x.dims) in (2, 4) and dy.dims == x.dims, "needs a gradient of its input's shape, with two or four axes")
+    require(len(x.dims) in (2, 4) and dy.dims == x.dims, "needs a gradient of its input's shape, with two or four axes")
     same_size(x.shaped(x.dims[-1:]), *channels[:3])
-    need(all(value.data is None for value in channels[2:3]), "would overwrite the constant variance that it reads")
+    require(all(value.data is None for value in channels[2:3]), "would overwrite the constant variance that it reads")
     return [x.shaped(x.dims), channels[0].shaped(channels[0].dims), channels[0].shaped(channels[0].dims)]
 
 
@@ -48,9 +48,9 @@ def _optimizer(inputs: int, like_weight: tuple[int, ...], state: tuple[int, ...]
     def shapes(node: Node, *values: Value) -> Value:
         same_size(*(values[position] for position in like_weight))
         settings = (value for position, value in enumerate(values) if position not in like_weight + state)
-        need(all(value.size == 1 for value in settings), "needs single numbers as hyper-parameters")
-        need(all(values[position].size for position in state), "has an empty state")
-        need(
+        require(all(value.size == 1 for value in settings), "needs single numbers as hyper-parameters")
+        require(all(values[position].size for position in state), "has an empty state")
+        require(
             len({node.inputs[position] for position in state}) == len(state),
             "uses one tensor for two parts of its state",
         )

@@ -20,7 +20,7 @@ from mslite_train.compiler.passes.pools import keeping_infinity
 from mslite_train.compiler.passes.tanh import SATURATION, tanh_by_halving
 from mslite_train.formats.msfile.faults import has_long_row, needs_explicit_padding
 
-Guard: TypeAlias = Callable[..., Value | None]
+Workarounds: TypeAlias = Callable[..., Value | None]
 
 _TINY, _LARGEST = 1.1754944e-38, 3.4028234e38
 _WHOLE = 2.0**23  # From here on, every float32 is a whole number.
@@ -81,7 +81,7 @@ def _reduce_max(y: Value, known: Bounds, x: Value) -> Value | None:
     if x.dtype.kind in "iu":
         return None
     factor = -0.5 if y.op is ops.reduce_max else 0.5
-    return ops.cast(ops.reduce_min(ops.real(x) * factor, **y.attrs) * (1 / factor), dtype=y.dtype)
+    return ops.cast(ops.reduce_min(ops.as_float(x) * factor, **y.attrs) * (1 / factor), dtype=y.dtype)
 
 
 def _remainder(y: Value, known: Bounds, a: Value, b: Value) -> Value | None:
@@ -94,9 +94,9 @@ def _divide(y: Value, known: Bounds, a: Value, b: Value) -> Value | None:
     if y.dtype.kind == "f":
         return None
     whole = a - ops.remainder(a, ops.absolute(b))
-    guess = ops.cast(ops.clip(ops.real(whole) / ops.real(b), -2e9, 2e9), dtype=y.dtype)
+    guess = ops.cast(ops.clip(ops.as_float(whole) / ops.as_float(b), -2e9, 2e9), dtype=y.dtype)
     for _ in range(2):
-        guess = guess + ops.cast(ops.floor(ops.real(whole - guess * b) / ops.real(b) + 0.5), dtype=y.dtype)
+        guess = guess + ops.cast(ops.floor(ops.as_float(whole - guess * b) / ops.as_float(b) + 0.5), dtype=y.dtype)
     return guess
 
 
@@ -118,7 +118,7 @@ def _cross_entropy(y: Value, known: Bounds, logits: Value, labels: Value) -> Val
 
 def _matmul(y: Value, known: Bounds, a: Value, b: Value) -> Value | None:
     if y.dtype.kind != "f":
-        return ops.cast(rebuilt(y, [ops.real(a), ops.real(b)]), dtype=y.dtype)
+        return ops.cast(rebuilt(y, [ops.as_float(a), ops.as_float(b)]), dtype=y.dtype)
     rows = a.rank - 1 - (not y.attrs["flips"][0])
     if not has_long_row(a.shape[rows], a.size // math.prod(a.shape[:-2]), y.shape[-1]):
         return None
@@ -126,10 +126,13 @@ def _matmul(y: Value, known: Bounds, a: Value, b: Value) -> Value | None:
 
 
 def _twice(filters: Value) -> Value:
-    if not filters.grid:
+    if not filters.quant_params:
         return ops.join([filters, filters], 3)
-    data, grid = np.repeat(np.asarray(filters.data), 2, 3), replace(filters.grid, scales=filters.grid.scales * 2)
-    return replace(filters, shape=data.shape, data=data, grid=grid)
+    data, quant_params = (
+        np.repeat(np.asarray(filters.data), 2, 3),
+        replace(filters.quant_params, scales=filters.quant_params.scales * 2),
+    )
+    return replace(filters, shape=data.shape, data=data, quant_params=quant_params)
 
 
 def _convolution(y: Value, known: Bounds, *inputs: Value) -> Value | None:
@@ -152,7 +155,7 @@ def _pool(y: Value, known: Bounds, x: Value) -> Value | None:
     return None if known.size < math.inf or x.op is ops.convert else keeping_infinity(y, x)
 
 
-_GUARDS: dict[Op, Guard] = {
+_GUARDS: dict[Op, Workarounds] = {
     ops.exp: _exp,
     ops.log: _log,
     ops.log1p: _log1p,
@@ -172,7 +175,7 @@ _GUARDS: dict[Op, Guard] = {
     ops.crop: lambda y, known, x: compositions.with_few_axes(rebuilt(y, [x])) if x.rank > 7 else None,
     ops.take_along: lambda y, known, *inputs: compositions.take_along(y, *inputs),
     ops.segment_sum: scatters.segment_sum,
-    ops.last_places: scatters.last_places,
+    ops.last_positions: scatters.last_places,
     ops.matmul: _matmul,
     **dict.fromkeys((ops.max_pool, ops.average_pool), _pool),
     ops.cross_entropy: _cross_entropy,

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from mslite_train.arguments import listing, names, suggestion
 from mslite_train.errors import InputError
-from mslite_train.formats.msfile.manifest import Legend, Manifest
+from mslite_train.formats.msfile.manifest import Manifest, Metadata
 from mslite_train.runtime.arrays import TensorInfo
 from mslite_train.runtime.trainer import Trainer
 
@@ -47,19 +47,19 @@ def set_class_names(trainer: Trainer, given: object) -> None:
 def given_names(trainer: Trainer) -> dict[str, tuple[str, ...]]:
     """Of the outputs that the script has named. They say what its labels mean, so `fit` keeps them."""
     named = _named_outputs.get(trainer, ())
-    return {name: own for name, own in trainer.manifest.legend.class_names.items() if name in named}
+    return {name: own for name, own in trainer.manifest.metadata.class_names.items() if name in named}
 
 
 def set_names(trainer: Trainer, by_output: Mapping[str, tuple[str, ...]]) -> None:
     """The other outputs keep theirs."""
-    legend = trainer.manifest.legend
+    metadata = trainer.manifest.metadata
     if by_output:
-        trainer.set_legend(replace(legend, class_names={**legend.class_names, **by_output}))
+        trainer.set_metadata(replace(metadata, class_names={**metadata.class_names, **by_output}))
 
 
-def adopt(trainer: Trainer, legend: Legend) -> None:
+def adopt(trainer: Trainer, metadata: Metadata) -> None:
     """Takes over the one that was stored with weights, since it says what those mean."""
     counts = {info.name: class_count(trainer.manifest, info) for info in trainer.interface.outputs}
-    fitting = {name: classes for name, classes in legend.class_names.items() if counts.get(name) == len(classes)}
-    if legend != Legend():
-        trainer.set_legend(replace(legend, class_names=fitting))
+    fitting = {name: classes for name, classes in metadata.class_names.items() if counts.get(name) == len(classes)}
+    if metadata != Metadata():
+        trainer.set_metadata(replace(metadata, class_names=fitting))

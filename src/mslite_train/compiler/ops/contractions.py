@@ -1,4 +1,4 @@
-"""Products of any rank, as compositions."""
+"""Tensor contractions of any rank, composed of batched matmuls."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections import Counter
 
 import numpy as np
 
-from mslite_train.compiler.ir import Value, need
+from mslite_train.compiler.ir import Value, require
 from mslite_train.compiler.ops.functions import reduce
-from mslite_train.compiler.ops.indexing import pick
+from mslite_train.compiler.ops.indexing import gather_at
 from mslite_train.compiler.ops.layers import matmul
 from mslite_train.compiler.ops.movement import expand, permute, squeeze, unsqueeze, view
 from mslite_train.compiler.ops.reductions import reduce_sum
@@ -18,7 +18,7 @@ from mslite_train.compiler.ops.reductions import reduce_sum
 Term = tuple[Value, str]  # An operand, with a letter for each axis.
 
 
-def product(a: Value, b: Value, *, flip_a: bool = False, flip_b: bool = False) -> Value:
+def numpy_matmul(a: Value, b: Value, *, flip_a: bool = False, flip_b: bool = False) -> Value:
     """NumPy's matmul, which takes vectors too."""
     y = matmul(unsqueeze(a, 0) if a.rank == 1 else a, unsqueeze(b, 1) if b.rank == 1 else b, flips=(flip_a, flip_b))
     return squeeze(y, *[-2] * (a.rank == 1), *[-1] * (b.rank == 1))
@@ -28,14 +28,14 @@ def einsum(equation: str, *operands: Value) -> Value:
     left, arrow, right = equation.replace(" ", "").partition("->")
     parts = left.split(",")
     well_formed = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", part) for part in [*parts, right])
-    need(well_formed and len(parts) == len(operands), f"its equation {equation!r} does not fit its inputs")
+    require(well_formed and len(parts) == len(operands), f"its equation {equation!r} does not fit its inputs")
     counts = [x.rank - len(part) + 3 if "..." in part else 0 for x, part in zip(operands, parts, strict=True)]
     dots = "".join(map(str, range(max(counts))))
     names = [part.replace("...", dots[len(dots) - count :]) for part, count in zip(parts, counts, strict=True)]
     once = sorted(letter for letter, count in Counter("".join(names)).items() if count == 1 and letter.isalpha())
     result = right.replace("...", dots) if arrow else dots + "".join(once)
     fits = all(x.rank == len(name) for x, name in zip(operands, names, strict=True))
-    need(fits and set(result) <= set("".join(names)), f"its equation {equation!r} does not fit its inputs")
+    require(fits and set(result) <= set("".join(names)), f"its equation {equation!r} does not fit its inputs")
     term, *others = map(_diagonals, operands, names)
     for at, other in enumerate(others):
         term = _contracted(term, other, result + "".join(names[at + 2 :]))
@@ -58,8 +58,8 @@ def _diagonals(x: Value, letters: str) -> Term:
             pair = letters.index(letter), letters.rindex(letter)
             rest = [axis for axis in range(x.rank) if axis not in pair]
             x, letters = permute(x, [*rest, *pair]), "".join(letters[axis] for axis in rest) + letter
-            need(x.shape[-1] == x.shape[-2], f"its axes {letter!r} differ in size")
-            x = pick(view(x, *x.shape[:-2], -1), -1, np.arange(x.shape[-1]) * (x.shape[-1] + 1))
+            require(x.shape[-1] == x.shape[-2], f"its axes {letter!r} differ in size")
+            x = gather_at(view(x, *x.shape[:-2], -1), -1, np.arange(x.shape[-1]) * (x.shape[-1] + 1))
     return x, letters
 
 
@@ -75,5 +75,5 @@ def _contracted(first: Term, second: Term, kept: str) -> Term:
         whole = expand(_arranged(term, letters), tuple(sizes[c] for c in letters))
         return view(whole, *whole.shape[: len(batch)], *(math.prod(sizes[c] for c in group) for group in groups))
 
-    y = product(matrices((a, left), rows, depth), matrices((b, right), depth, columns))
+    y = numpy_matmul(matrices((a, left), rows, depth), matrices((b, right), depth, columns))
     return view(y, *(sizes[c] for c in batch + rows + columns)), batch + rows + columns

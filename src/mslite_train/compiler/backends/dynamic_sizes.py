@@ -24,7 +24,7 @@ Formula: TypeAlias = tuple[int, tuple[Size, ...], int]  # A factor, the sizes th
 _LONGEST_LIST, _MOST_AXES = 64, 5
 
 
-class Closed(Exception):
+class StaticSizeError(Exception):
     """The trials follow no rule that is known here. The text is a clause."""
 
 
@@ -52,7 +52,7 @@ def _varies(size: Size) -> bool:
 
 def _sizes(shapes: Sequence[Shape]) -> list[Size]:
     if len({len(shape) for shape in shapes}) > 1:
-        raise Closed("its number of axes depends on the sizes")
+        raise StaticSizeError("its number of axes depends on the sizes")
     return list(zip(*shapes, strict=True))
 
 
@@ -104,7 +104,7 @@ class _Merger:
         key = kind, inputs, dtype
         if key not in self._made:
             own = inputs[0].dtype if dtype is None else dtype
-            self._made[key] = y = Tensor(shapes[0], own, grid=inputs[0].grid if dtype is None else None)
+            self._made[key] = y = Tensor(shapes[0], own, quant_params=inputs[0].quant_params if dtype is None else None)
             self.sizes[y] = _sizes(shapes)
             self.nodes += self._dialect.nodes[kind](y, *inputs)
         return self._made[key]
@@ -121,7 +121,7 @@ class _Merger:
         if not _varies(size):
             return self._numbers(size[:1])
         if not (formula := next(formulas(size, list(self.known)), None)):
-            raise Closed(f"its layer {self._name!r} computes with a size in a way that cannot be followed")
+            raise StaticSizeError(f"its layer {self._name!r} computes with a size in a way that cannot be followed")
         factor, sizes, term = formula
         y, *others = [*map(self._read, sizes), *[self._numbers([factor])] * (factor != 1)]
         for other in others:
@@ -168,10 +168,10 @@ class _Merger:
                 repeats = self._list([size if at == axis else (1,) for at, size in enumerate(sizes)])
                 head = self._table([_head(a, axis) for a in arrays], like, stored=stored)
                 return self._emit("tile", shapes, head, repeats)
-        if not like.value or like.value.known is not None:
-            with np.errstate(invalid="ignore"), contextlib.suppress(Closed):
+        if not like.value or like.value.literal_data is not None:
+            with np.errstate(invalid="ignore"), contextlib.suppress(StaticSizeError):
                 whole = [a.astype(self._dialect.dtype) for a in arrays]
-                if not like.grid and all((a == b).all() for a, b in zip(arrays, whole, strict=True)):
+                if not like.quant_params and all((a == b).all() for a, b in zip(arrays, whole, strict=True)):
                     return self._cast(self._counted(whole, axes), dtype, shapes)
         if self._dialect.trains and all(a.size == 1 for a in arrays):
             return self._quotient(arrays)
@@ -183,7 +183,7 @@ class _Merger:
             if np.allclose(top := numbers * (size := np.prod(factors, 0)), top[0], 1e-6, 0):
                 count = self._cast(self._size(tuple(size.tolist())), FLOAT, shapes)
                 return self._emit("divide", shapes, holding(np.full(shapes[0], top[0], FLOAT)), count)
-        raise Closed(f"its layer {self._name!r} has a number that was computed for one size")
+        raise StaticSizeError(f"its layer {self._name!r} has a number that was computed for one size")
 
     def _counted(self, arrays: Sequence[Array], axes: Sequence[int]) -> Tensor:
         """For whole numbers: a list of sizes, or places that rise in even steps."""
@@ -200,9 +200,9 @@ class _Merger:
             if all(shape[axis] > n and not shape[axis] % n for shape, n in zip(shapes, known, strict=True)):
                 pairs = zip(arrays, known, strict=True)
                 split = [a.reshape(*a.shape[:axis], *(n, -1)[::order], *a.shape[axis + 1 :]) for a, n in pairs]
-                with contextlib.suppress(Closed):
+                with contextlib.suppress(StaticSizeError):
                     return self._reshape(self._table(split, plain, stored=self._dialect.trains), shapes)
-        raise Closed
+        raise StaticSizeError
 
     def _steps(self, shapes: Sequence[Shape], axis: int, step: Size) -> Tensor:
         """Zero and its multiples, along that axis."""
@@ -217,17 +217,17 @@ class _Merger:
         """For the start of a table of positions, or of a mask. The table ends where the model's or the trials' does."""
         shapes, largest = [a.shape for a in arrays], max(arrays, key=lambda a: a.size)
         sizes, tables = _sizes(shapes), [largest]
-        if like.value and not like.grid and (whole := origin_of(like.value).data) is not None:
+        if like.value and not like.quant_params and (whole := origin_of(like.value).data) is not None:
             with contextlib.suppress(ValueError):
                 stretched = [-1 if axis in axes else size for axis, size in enumerate(largest.shape)]
                 tables.insert(0, whole if whole.ndim == largest.ndim else whole.reshape(stretched))
         by_batch = any(self._batch in next(formulas(sizes[axis], list(self.known)), (0, (), 0))[1] for axis in axes)
         for table in tables if axes and not by_batch else ():
             if all(_are_equal([table[tuple(map(slice, a.shape))], a]) for a in arrays):
-                key = table.shape, table.dtype, like.name, like.grid, table.tobytes()
+                key = table.shape, table.dtype, like.name, like.quant_params, table.tobytes()
                 stored = self._made.setdefault(key, replace(like, shape=table.shape, dtype=table.dtype, data=table))
                 return self._emit("prefix", shapes, stored, self._list(sizes))
-        raise Closed(f"its layer {self._name!r} has a constant that was computed for one size")
+        raise StaticSizeError(f"its layer {self._name!r} has a constant that was computed for one size")
 
     def checked(self, x: Tensor) -> Tensor:
         """A copy, whose making fails if `x` has other sizes along its closed axes."""
@@ -245,10 +245,14 @@ class _Merger:
         self._name = first.name
 
         def outline(node: Node, numbers: Mapping[Tensor, int]) -> Any:
-            return node.op, node.attrs, [numbers.get(x, (x.dtype, x.grid)) for x in (*node.inputs, *node.outputs)]
+            return (
+                node.op,
+                node.attrs,
+                [numbers.get(x, (x.dtype, x.quant_params)) for x in (*node.inputs, *node.outputs)],
+            )
 
         if any(outline(node, own) != outline(first, places[0]) for node, own in zip(nodes, places, strict=True)):
-            raise Closed(f"its layer {first.name!r} is not the same at every size")
+            raise StaticSizeError(f"its layer {first.name!r} is not the same at every size")
         inputs = list(first.inputs)
         for position, x in enumerate(first.inputs):
             arrays = [data for node in nodes if (data := node.inputs[position].data) is not None]
@@ -257,7 +261,7 @@ class _Merger:
                 inputs[1] = self._target(_sizes(result), _sizes(own)) if result[0] else x
             elif arrays and not _are_equal(arrays):
                 if not (first.outputs[0].shape or self._dialect.trains):
-                    raise Closed(f"its layer {first.name!r} computes a single number from a size")
+                    raise StaticSizeError(f"its layer {first.name!r} computes a single number from a size")
                 if (key := tuple(node.inputs[position] for node in nodes)) not in self._made:
                     self._made[key] = self._table(arrays, x)
                 inputs[position] = self._made[key]
@@ -270,7 +274,7 @@ def _merger_of(trials: Sequence[Program], dialect: Dialect, batch: Size) -> _Mer
     if len({len(trial.nodes) for trial in trials}) > 1:
         rows = itertools.zip_longest(*(trial.nodes for trial in trials))
         node = next(filter(None, next(row for row in rows if len({node and node.op for node in row}) > 1)))
-        raise Closed(f"its nodes depend on the sizes at the layer {node.name!r}")
+        raise StaticSizeError(f"its nodes depend on the sizes at the layer {node.name!r}")
     merger = _Merger(dialect, batch)
     for inputs in zip(*(trial.inputs for trial in trials), strict=True):
         merger.note(inputs[0], [x.shape for x in inputs])
