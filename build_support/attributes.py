@@ -23,7 +23,7 @@ def _constants(fields: str) -> list[str]:
 
 def write_header(path: Path) -> None:
     """An unchanged file keeps its time, so that nothing is compiled again."""
-    lines = [f"// Generated from {TABLE.name}.", "#pragma once", '#include "flat_table.h"']
+    lines = [f"// Generated from {TABLE.name}.", "#pragma once", '#include "session/flat_table.h"']
     for op, fields in runpy.run_path(str(TABLE))["ATTRIBUTES"].items():
         if constants := _constants(fields):
             lines += [f"namespace bridge::attr::{op} {{", *constants, "}"]

@@ -20,8 +20,8 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "src" / "bridge"
 DECLARATIONS = ROOT / "src" / "mslite_train" / "capi"
 LOOPS = SOURCES / "tuned"
-WIDE = LOOPS / "wide"
-PROBE = SOURCES / "cpu_probe.cc", SOURCES / "mapping_guard.cc"  # They run on any CPU, and without the wheel.
+WIDE = LOOPS / "kernels" / "wide"
+PROBE = sorted((SOURCES / "probe").glob("*.cc"))  # They run on any CPU, and without the wheel.
 CONVERTER = ROOT / "src" / "converter" / "main.cc"
 # The wheel was built with the old std::string.
 FLAGS = ["-std=c++17", "-D_GLIBCXX_USE_CXX11_ABI=0", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]

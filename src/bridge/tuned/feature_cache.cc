@@ -28,7 +28,8 @@ void Hash(const char *bytes, size_t size, std::pair<uint64_t, uint64_t> &key) {
 
 // Calls body(bytes, size) for each stretch that belongs to that row.
 template <class Body>
-void ForRow(const Front &front, const std::vector<Striped> &tensors, const Values &values, size_t row, Body body) {
+void ForRow(const FrozenPrefix &front, const std::vector<Striped> &tensors, const Values &values, size_t row,
+            Body body) {
   for (const auto &[id, run] : tensors) {
     const size_t total = values[id].Size(), size = total / values[id].ElementsNum() * run;
     for (size_t start = row * size; start < total; start += front.rows * size)
@@ -45,7 +46,7 @@ void FeatureCache::Reset(size_t budget) {
   malloc_trim(0);  // glibc would keep such small blocks.
 }
 
-bool FeatureCache::Recall(const Front &front, const Values &values) {
+bool FeatureCache::Recall(const FrozenPrefix &front, const Values &values) {
   keys_.assign(front.rows, {0x243f6a8885a308d3, 0x13198a2e03707344});
   for (size_t row = 0; row < front.rows; ++row) {
     ForRow(front, front.inputs, values, row, [&](const char *bytes, size_t size) { Hash(bytes, size, keys_[row]); });
@@ -61,7 +62,7 @@ bool FeatureCache::Recall(const Front &front, const Values &values) {
   return true;
 }
 
-void FeatureCache::Remember(const Front &front, const Values &values) {
+void FeatureCache::Remember(const FrozenPrefix &front, const Values &values) {
   constexpr size_t kEntryBytes = 96;
   size_t row_size = 0;
   for (const Striped &feature : front.features) row_size += values[feature.id].Size() / front.rows;

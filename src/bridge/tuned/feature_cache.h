@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "tuned/front.h"
+#include "tuned/passes/frozen_prefix.h"
 
 namespace bridge {
 
@@ -16,9 +16,9 @@ class FeatureCache {
   size_t budget() const { return budget_; }
 
   // Fills the features, if every row of the batch is known.
-  bool Recall(const Front &front, const Values &values);
+  bool Recall(const FrozenPrefix &front, const Values &values);
   // Call after a Recall that failed, when the front has run. Rows past the budget are left out.
-  void Remember(const Front &front, const Values &values);
+  void Remember(const FrozenPrefix &front, const Values &values);
 
  private:
   using Key = std::pair<uint64_t, uint64_t>;

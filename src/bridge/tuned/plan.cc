@@ -1,14 +1,14 @@
 #include "tuned/plan.h"
 
-#include "tuned/cross_entropy.h"
-#include "tuned/fusion.h"
-#include "tuned/int8_weights.h"
-#include "tuned/lower.h"
-#include "tuned/masked_loss.h"
-#include "tuned/packing.h"
-#include "tuned/rewrite.h"
-#include "tuned/updates.h"
-#include "undo.h"
+#include "session/undo.h"
+#include "tuned/kernels/cross_entropy.h"
+#include "tuned/kernels/masked_loss.h"
+#include "tuned/kernels/updates.h"
+#include "tuned/passes/fusion.h"
+#include "tuned/passes/int8_weights.h"
+#include "tuned/passes/lower.h"
+#include "tuned/passes/packing.h"
+#include "tuned/passes/rewrite.h"
 
 namespace bridge {
 
@@ -66,12 +66,12 @@ void Plan::RunNode(const Step &step) {
   if (Optimizer *optimizer = accumulate_ ? nullptr : network_.optimizer(node)) {
     optimizer->BeginUpdate();
     network_.NoteUpdate();
-    if (Update(pool_, graph_.nodes[node], optimizer->inputs(), optimizer->rate())) return;
+    if (Update(pool_, graph_.nodes[node], optimizer->inputs(), optimizer->learning_rate())) return;
   }
   network_.Run(node, accumulate_, {});
 }
 
-void Plan::Rehearse() {
+void Plan::DryRun() {
   const FlushToZero flush;
   pool_.set_least_cost(pace_.least_cost());
   for (const Ready &step : steps_) {
@@ -100,6 +100,14 @@ void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
   prepared_ = !front_;
   run(opening_, steps_.size());
   if (pool_.has_helpers()) pace_.Record(Clock::now() - start);
+}
+
+std::unique_ptr<Plan> PlanTraining(TaskContext &context, Network &network, Values &values, const Ids &nodes) {
+  return std::make_unique<Plan>(context, network, values, nodes, true);
+}
+
+std::unique_ptr<Plan> PlanEvaluation(TaskContext &context, Network &network, Values &values, const Ids &nodes) {
+  return std::make_unique<Plan>(context, network, values, nodes, false);
 }
 
 }  // namespace bridge

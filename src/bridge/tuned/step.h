@@ -3,10 +3,10 @@
 
 #include <optional>
 
-#include "tuned/factors.h"
-#include "tuned/wide/loops.h"
-#include "tuned/window.h"
-#include "values.h"
+#include "session/values.h"
+#include "tuned/kernels/matmul_shape.h"
+#include "tuned/kernels/wide/loops.h"
+#include "tuned/kernels/window.h"
 
 namespace bridge {
 

@@ -2,18 +2,18 @@
 
 #include <cmath>
 
-#include "tuned/chain.h"
-#include "tuned/channels.h"
-#include "tuned/coded_product.h"
-#include "tuned/convolution.h"
-#include "tuned/copying.h"
-#include "tuned/depthwise.h"
-#include "tuned/int8_weights.h"
-#include "tuned/lower.h"
-#include "tuned/masked_loss.h"
-#include "tuned/pooling.h"
-#include "tuned/product.h"
-#include "tuned/winograd.h"
+#include "tuned/kernels/chain.h"
+#include "tuned/kernels/channels.h"
+#include "tuned/kernels/convolution.h"
+#include "tuned/kernels/copying.h"
+#include "tuned/kernels/depthwise.h"
+#include "tuned/kernels/int8_matmul.h"
+#include "tuned/kernels/masked_loss.h"
+#include "tuned/kernels/matmul.h"
+#include "tuned/kernels/pooling.h"
+#include "tuned/kernels/winograd.h"
+#include "tuned/passes/int8_weights.h"
+#include "tuned/passes/lower.h"
 
 namespace bridge {
 namespace {
@@ -32,7 +32,7 @@ struct Operands {
   Step step;
   const Node &node;
   Tensors inputs, outputs;
-  Pool &pool;
+  ThreadPool &pool;
 };
 
 // The layer's bias with a folded batch norm applied. The kernels read whole vectors of it.

@@ -4,8 +4,8 @@
 #include <functional>
 #include <map>
 
-#include "tuned/pool.h"
 #include "tuned/step.h"
+#include "tuned/threads/thread_pool.h"
 
 namespace bridge {
 
@@ -14,7 +14,7 @@ using Task = std::function<void()>;
 struct TaskContext {
   const Graph &graph;
   const Values &values;
-  Pool &pool;
+  ThreadPool &pool;
   // The packed filters of frozen convolutions, by the tensor that each computes. Both modes' plans share them,
   // so the way a layer is computed must not depend on the mode.
   std::map<uint32_t, Buffer> frozen_filters = {};

@@ -1,0 +1,49 @@
+// The bridge's own functions.
+#include "api/handles.h"
+#include "session/train_session.h"
+
+using namespace bridge;
+
+void MSBridgeSetTuning(MSContextHandle context, bool tune) {
+  StatusOf([&] { Deref<Context>(context).tune = tune; });
+}
+
+void MSBridgeTuneInference(MSContextHandle context) {
+  StatusOf([&] { Deref<Context>(context).tunes_inference = true; });
+}
+
+void MSBridgeLendConstant(MSContextHandle context, const char *name, void *data, size_t size) {
+  if (name && data) StatusOf([&] { Deref<Context>(context).borrowed[name] = {static_cast<const char *>(data), size}; });
+}
+
+MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().SetSizes(TensorsOf(tensors)); });
+}
+
+bool MSBridgeStepWasPartial(MSModelHandle model) {
+  return ValueOr(false, [&] { return Deref<ModelHandle>(model).training().step_was_partial(); });
+}
+
+MSStatus MSBridgeScaleGradients(MSModelHandle model, float factor) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().ScaleGradients(factor); });
+}
+
+MSStatus MSBridgeKeepPredictions(MSModelHandle model, bool keep) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().KeepPredictions(keep); });
+}
+
+MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().feature_cache().Reset(bytes); });
+}
+
+MSStatus MSBridgeSeedDropout(MSModelHandle model, uint64_t seed, uint64_t steps) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().SeedDropout(seed, steps); });
+}
+
+MSStatus MSBridgeSetProfiling(MSModelHandle model, bool enable) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().profile().enabled = enable; });
+}
+
+const char *MSBridgeGetProfile(MSModelHandle model) {
+  return ValueOr<const char *>("", [&] { return Deref<ModelHandle>(model).training().profile().text.c_str(); });
+}

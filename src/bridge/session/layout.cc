@@ -1,0 +1,48 @@
+#include "session/layout.h"
+
+namespace bridge {
+
+void Layout::Read(const Ids &tensors) {
+  for (uint32_t id : tensors) {
+    if (id < block_of_.size() && block_of_[id] != kNoBlock) blocks_[block_of_[id]].last = steps_;
+  }
+}
+
+void Layout::Add(const Values &values, const Ids &inputs, const Ids &outputs) {
+  block_of_.resize(values.size(), kNoBlock);
+  Read(inputs);
+  for (uint32_t id : outputs) {
+    if (!values.IsTemporary(id) || block_of_[id] != kNoBlock) continue;
+    block_of_[id] = blocks_.size();
+    blocks_.push_back({values[id].Size(), steps_, steps_});
+  }
+  Read(outputs);
+  ++steps_;
+}
+
+void Layout::AddView(const Values &values, uint32_t input, uint32_t output) {
+  block_of_.resize(values.size(), kNoBlock);
+  block_of_[output] = block_of_[input];
+  if (block_of_[input] == kNoBlock) views_.emplace_back(input, output);
+}
+
+void Layout::BindViews(Values &values) const {
+  for (const auto &[input, output] : views_) Borrow(values[output], values[input].data);
+}
+
+void Layout::Finish(const Ids &alive) {
+  Read(alive);
+  size_ = PlaceBlocks(blocks_);
+}
+
+void Layout::Bind(Values &values, Buffer &arena) const {
+  for (size_t id = 0; id < values.size(); ++id) {
+    if (values.IsTemporary(id)) Borrow(values[id], nullptr);
+  }
+  arena.Reserve(size_);
+  for (size_t id = 0; id < block_of_.size(); ++id) {
+    if (block_of_[id] != kNoBlock) Borrow(values[id], arena.data() + blocks_[block_of_[id]].offset);
+  }
+}
+
+}  // namespace bridge
