@@ -1,4 +1,7 @@
-"""The cffi module, out of line and in ABI mode: it compiles nothing, and loads either runtime."""
+"""Declares the C API to cffi, from the headers in `capi/decl`. setup.py writes the result to `capi/_ffi.py`.
+
+The module is out of line and in ABI mode: it compiles nothing, and can load the official library or the bridge.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,8 @@
-"""Adds two products to the ordinary build: the cffi module, and the bundled runtime where there is one."""
+"""Extends setuptools' build with the generated cffi module and the bundled runtime.
+
+The bundled runtime is the bridge (src/bridge) with the libraries of the pinned `mindspore-lite` wheel. It is left out
+on a platform for which there is no such wheel, and with MSLITE_BUNDLE=0.
+"""
 
 import os
 import platform
@@ -16,17 +20,19 @@ sys.path.insert(0, str(Path(__file__).parent))
 import build_ffi
 from build_support import bridge, upstream
 
-# A 32-bit Python on a 64-bit kernel reports the kernel's machine.
-HAS_WHEEL = platform.libc_ver()[0] == "glibc" and struct.calcsize("P") == 8 and platform.machine() in upstream.WHEELS
+# platform.machine() is not enough: a 32-bit Python on a 64-bit kernel reports the kernel's machine.
+IS_64_BIT = struct.calcsize("P") == 8
+HAS_WHEEL = platform.libc_ver()[0] == "glibc" and IS_64_BIT and platform.machine() in upstream.WHEELS
 BUNDLE = HAS_WHEEL and os.environ.get("MSLITE_BUNDLE") != "0"
 
 
 class BuildPackage(build_py):
-    """In an editable install, both products go into the source tree."""
+    """Also builds the cffi module and the bundled runtime. In an editable install, both go into the source tree."""
 
     def run(self):
         super().run()
-        capi = (build_ffi.PACKAGE if self.editable_mode else Path(self.build_lib) / "mslite_train") / "capi"
+        package = build_ffi.PACKAGE if self.editable_mode else Path(self.build_lib) / "mslite_train"
+        capi = package / "capi"
         build_ffi.ffi.emit_python_code(str(capi / "_ffi.py"))
         if BUNDLE:
             bridge.bundle(capi / "bundled", Path("build") / "bridge", platform.machine())
@@ -35,17 +41,18 @@ class BuildPackage(build_py):
 
 
 class NativeDistribution(Distribution):
-    """Makes the wheel specific to a platform."""
+    """Makes our wheel specific to a platform if it has the bundled runtime."""
 
     def has_ext_modules(self):
         return BUNDLE
 
 
 class AnyPythonWheel(bdist_wheel):
-    """Nothing links to Python, so one wheel serves every version."""
+    """Tags our wheel for every version of Python 3, since nothing in it links to Python."""
 
     def get_tag(self):
-        return "py3", "none", super().get_tag()[2]
+        _, _, platform_tag = super().get_tag()
+        return "py3", "none", platform_tag
 
 
 setup(distclass=NativeDistribution, cmdclass={"build_py": BuildPackage, "bdist_wheel": AnyPythonWheel})

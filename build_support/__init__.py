@@ -1,1 +1,1 @@
-"""What the package build runs: it fetches the makers' wheel and compiles the bridge."""
+"""Helpers of setup.py, which fetch the pinned `mindspore-lite` wheel and compile the bridge against it."""

@@ -1,4 +1,4 @@
-"""The pinned `mindspore-lite` wheel: fetching it, checking it and taking out what we need."""
+"""Downloads the pinned `mindspore-lite` wheel, verifies it, and extracts the libraries and headers for the bridge."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 REQUIREMENT = "mindspore-lite==2.0.0"
+# The wheel's shared libraries that are bundled. Each comes after those that it depends on.
 LIBRARIES = (
     "libmindspore_glog.so.0",
     "libmindspore_core.so",
@@ -26,7 +27,7 @@ LIBRARIES = (
 
 @dataclass(frozen=True)
 class Wheel:
-    """One platform's file. src/bridge/wheel_abi.h holds for these bytes and no others."""
+    """The wheel for one platform. The offsets in the bridge's wheel_abi.h are valid for exactly these files."""
 
     platform: str
     filename: str
@@ -47,7 +48,7 @@ WHEELS = {
 }
 
 
-def _digest(path: Path) -> str:
+def _sha256(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):
@@ -55,41 +56,46 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _verified(path: Path, wheel: Wheel) -> Path:
-    if (found := _digest(path)) != wheel.sha256:
-        raise SystemExit(f"{path} has SHA-256 {found}, but {wheel.filename} must have {wheel.sha256}.")
+def _verify(path: Path, wheel: Wheel) -> Path:
+    """Return `path`, or stop the build if the file is not the pinned wheel."""
+    digest = _sha256(path)
+    if digest != wheel.sha256:
+        raise SystemExit(f"{path} has SHA-256 {digest}, but {wheel.filename} must have {wheel.sha256}.")
     return path
 
 
 def _download(wheel: Wheel, folder: Path) -> Path:
     command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "--python-version=3.7"]
-    if subprocess.run([*command, "--platform", wheel.platform, "--dest", folder, REQUIREMENT], check=False).returncode:
+    command += ["--platform", wheel.platform, "--dest", folder, REQUIREMENT]
+    if subprocess.run(command, check=False).returncode != 0:
         raise SystemExit(
             f"pip could not download {REQUIREMENT}. Set MSLITE_WHEEL to a copy of {wheel.filename}, "
             "or MSLITE_BUNDLE=0 to build the binding alone."
         )
-    return _verified(folder / wheel.filename, wheel)
+    return _verify(folder / wheel.filename, wheel)
 
 
 def fetch(wheel: Wheel, scratch: Path) -> Path:
-    """The wheel's file: the one that MSLITE_WHEEL names, a cached one, or a download."""
-    if given := os.environ.get("MSLITE_WHEEL"):
-        return _verified(Path(given), wheel)
+    """Return the path of the verified wheel: the file that MSLITE_WHEEL names, a cached copy, or a new download."""
+    if user_path := os.environ.get("MSLITE_WHEEL"):
+        return _verify(Path(user_path), wheel)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "mslite-train"
     cached = cache / wheel.filename
-    if cached.is_file() and _digest(cached) == wheel.sha256:
+    if cached.is_file() and _sha256(cached) == wheel.sha256:
         return cached
     downloaded = _download(wheel, scratch)
     try:
         cache.mkdir(parents=True, exist_ok=True)
+        # Copy and then rename, so that a concurrent build never sees a partial file.
         with tempfile.TemporaryDirectory(dir=cache) as folder:
-            return Path(shutil.copy(downloaded, folder)).replace(cached)
+            copy = Path(shutil.copy(downloaded, folder))
+            return copy.replace(cached)
     except OSError:  # The cache only saves time.
         return downloaded
 
 
 def unpack(archive: Path, libraries: Path, headers: Path) -> None:
-    """Put the libraries in one folder, and the wheel's `include` folder in the other."""
+    """Extract LIBRARIES into `libraries` and the `include` folder into `headers`, unless they are there already."""
     with zipfile.ZipFile(archive) as contents:
         for member in contents.infolist():
             name = member.filename.removeprefix("mindspore_lite/")

@@ -1,4 +1,7 @@
-"""Checks of plain arguments, with messages that name the argument."""
+"""Validation of the arguments that users pass to the public API, and helpers that word error messages.
+
+In each check, `name` is the argument's name as the user knows it, and appears in the error.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +17,23 @@ from mslite_train.errors import InputError, InputTypeError
 from mslite_train.system import mapped
 
 FLOAT32_MAX = 3.4028234663852886e38
+_INT32_MAX = 2**31 - 1
 
 
-def whole_number(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
+def whole_number(name: str, value: object, low: int, high: int = _INT32_MAX) -> int:
+    """Return `value` as an int, after checking that it is an integer from `low` to `high` inclusive."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise InputTypeError(f"{name} must be a whole number, got {value!r}.")
+        raise InputTypeError(f"{name} must be an integer, got {value!r}.")
     if not low <= int(value) <= high:
         raise InputError(f"{name} must be from {low} to {high}, got {value}.")
     return int(value)
 
 
 def non_negative(name: str, value: object) -> float:
+    """Return `value` as a float, after checking that it is not negative and is finite as a float32."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InputTypeError(f"{name} must be a number, got {value!r}.")
-    if value < 0 or not value <= FLOAT32_MAX:
+    if value < 0 or not value <= FLOAT32_MAX:  # NaN fails the second comparison.
         raise InputError(f"{name} must be finite and not negative, got {value}.")
     return float(value)
 
@@ -38,20 +44,24 @@ def check_flag(name: str, value: object) -> None:
 
 
 def names(name: str, value: object) -> list[str]:
-    """One name or several, as a list."""
-    found = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
-    if not all(isinstance(item, str) and "\0" not in item for item in found):
+    """Return `value`, which must be a string or an iterable of strings, as a list of strings."""
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    if not all(isinstance(item, str) and "\0" not in item for item in items):
         raise InputTypeError(f"{name} must be a name or a list of names, got {value!r}.")
-    return [str(item) for item in found]
+    return [str(item) for item in items]
 
 
-def listing(items: Iterable[object], most: int = 8) -> str:
-    found = [repr(item) for item in items]
-    return ", ".join(found[:most]) + (f" and {len(found) - most} more" if len(found) > most else "")
+def listing(items: Iterable[object], limit: int = 8) -> str:
+    """Return the first `limit` items as text for a message, such as "'a', 'b' and 3 more"."""
+    texts = [repr(item) for item in items]
+    shown = ", ".join(texts[:limit])
+    if len(texts) > limit:
+        return f"{shown} and {len(texts) - limit} more"
+    return shown
 
 
 def suggestion(wanted: object, known: Iterable[str]) -> str:
-    """A sentence that helps someone who asked for a name that is not there."""
+    """Return a sentence for an unknown-name error: the `known` names closest to `wanted`, or else a list of them."""
     choices = list(known)
     if close := difflib.get_close_matches(str(wanted), choices):
         return f"The closest names are {listing(close)}."
@@ -59,15 +69,19 @@ def suggestion(wanted: object, known: Iterable[str]) -> str:
 
 
 def as_array(value: object, owner: object) -> NDArray[Any]:
-    """An array of real numbers, not copied if it is one."""
+    """Return `value` as a NumPy array of booleans, integers or floats, without a copy if it already is one.
+
+    `owner` is the function or tensor that received the value, for error messages. If the array is memory-mapped, its
+    file is watched for changes until the current public call ends.
+    """
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"{owner} got an array with masked values. Fill them first.")
-    if getattr(value, "requires_grad", False):
+    if getattr(value, "requires_grad", False):  # NumPy cannot read a PyTorch tensor that is part of an autograd graph.
         value = value.detach()  # type: ignore[attr-defined]
     try:
         array = np.asarray(value)
         mapped.watch_array(value if isinstance(value, np.ndarray) else array)
-        if array.dtype == object and array.ndim:  # As from a table with columns of several types.
+        if array.dtype == object and array.ndim:  # A data frame with columns of several types gives such an array.
             array = np.asarray(array.tolist())
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{owner} got a {type(value).__name__} that is not a regular array: {error}") from None

@@ -1,8 +1,11 @@
-"""Every exception that the package raises, apart from OSError for files."""
+"""Every exception that the package raises, apart from OSError for files.
+
+Each subclass of `Error` also derives from the matching built-in exception, so callers can catch either.
+"""
 
 
 class Error(Exception):
-    """The base of all of them."""
+    """The base class of the package's exceptions."""
 
 
 class InputError(Error, ValueError):
@@ -18,23 +21,23 @@ class ModelError(Error, ValueError):
 
 
 class RangeError(InputError, ModelError):
-    """An input that the source model may take, and for which this one would give a wrong result."""
+    """An input value that the source model may accept, but for which the converted model would give a wrong result."""
 
 
 class CheckpointError(Error, ValueError):
-    """A checkpoint that is damaged, too new, in use, or of another model or run. The file is untouched."""
+    """A checkpoint that is damaged, too new, in use, or from another model or run. The file is untouched."""
 
 
 class DivergenceError(Error, FloatingPointError):
-    """The loss or a weight became NaN or infinite in training, or the loss blew up."""
+    """The loss or a weight became NaN or infinite in training, or the loss grew so much that the run has diverged."""
 
 
 class ClosedError(Error, ValueError):
-    """Use of a model or a handle that is closed."""
+    """A model or a handle was used after it was closed."""
 
 
 class UnsupportedError(Error, NotImplementedError):
-    """Something that this runtime, or this model, cannot do safely."""
+    """An operation that this runtime, or this model, cannot do safely."""
 
 
 class LoadError(Error, RuntimeError):

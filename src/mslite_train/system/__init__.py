@@ -1,1 +1,1 @@
-"""What the package needs of Linux: safe writes, mapped files, memory and child processes."""
+"""Operating-system services: atomic writes, memory-mapped files, out-of-memory detection and child processes."""

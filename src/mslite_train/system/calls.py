@@ -1,4 +1,4 @@
-"""What holds for every call that a user makes."""
+"""The context manager that wraps every call of the public API."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from mslite_train.system.memory import means_out_of_memory
 
 
 class PublicCall(mapped.Scope):
-    """A `with` block in which mapped files are watched, and from which a lack of memory comes as a MemoryError."""
+    """A `with` block that watches memory-mapped files for changes, and reports every lack of memory in one way.
+
+    An OSError or ImportError that was caused by a lack of memory leaves the block as an OutOfMemoryError.
+    """
 
     __slots__ = ()
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        super().__exit__(kind, error, trace)
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        super().__exit__(error_type, error, traceback)
         if error and means_out_of_memory(error):
             raise OutOfMemoryError(f"There is not enough memory ({error}).") from None

@@ -12,14 +12,16 @@ from mslite_train.errors import OutOfMemoryError
 from mslite_train.system.files import Bytes
 from mslite_train.system.memory import means_out_of_memory, says_out_of_memory
 
-# The request to be killed with the parent (PR_SET_PDEATHSIG) has to come from the child, and lasts through exec.
-# A `preexec_fn` could make it too, but that can deadlock where there are threads.
+# The child starts as this script, with the parent's process id and the real command as arguments. It asks Linux to kill
+# it when the parent ends, and then executes the command. That request has to come from the child, and lasts through
+# exec. A `preexec_fn` could make it too, but can deadlock in a process that has threads.
 _LAUNCHER = """
 import sys
-sys.path = [folder for folder in sys.path if folder]  # The working folder's files are not to be run.
+sys.path = [folder for folder in sys.path if folder]  # Never import from the working folder.
 import ctypes, os
-ctypes.CDLL(None).prctl(1, ctypes.c_ulong(9))
-if os.getppid() == int(sys.argv[1]):
+PR_SET_PDEATHSIG, SIGKILL = 1, 9
+ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(SIGKILL))
+if os.getppid() == int(sys.argv[1]):  # The parent may have ended before the request was made.
     os.execv(sys.argv[2], sys.argv[2:])
 """
 
@@ -33,20 +35,21 @@ def run_child(
     stdin: Bytes = b"",
     folder: str | None = None,
 ) -> subprocess.CompletedProcess[bytes]:
-    """Waits for `command`, which starts with a program's full path, and captures its output.
+    """Run `command`, which starts with a program's full path, in `folder`, wait for it and capture its output.
 
-    Raises subprocess.TimeoutExpired after `seconds`, and OutOfMemoryError, which names `what`, if the child ran out.
+    Raises subprocess.TimeoutExpired after `seconds`, and OutOfMemoryError if the child ran out of memory. `what`
+    describes the program in that error. Any other failure is left to the caller, in the result's `returncode`.
     """
     # Linux kills the child when the thread that started it ends, and this thread waits for it.
     launch = [sys.executable, "-S", "-c", _LAUNCHER, str(os.getpid()), *command]
     try:
-        done = subprocess.run(launch, input=stdin, capture_output=True, timeout=seconds, env=environment, cwd=folder)
+        result = subprocess.run(launch, input=stdin, capture_output=True, timeout=seconds, env=environment, cwd=folder)
     except OSError as error:
         if not means_out_of_memory(error):
             raise
         raise OutOfMemoryError(f"There is not enough memory to start {what}.") from None
-    if done.returncode == -signal.SIGKILL:
+    if result.returncode == -signal.SIGKILL:
         raise OutOfMemoryError(f"Something killed {what}, as Linux does when there is not enough memory.")
-    if done.returncode and says_out_of_memory(done.stderr.decode(errors="replace")):
+    if result.returncode and says_out_of_memory(result.stderr.decode(errors="replace")):
         raise OutOfMemoryError(f"There is not enough memory for {what}.")
-    return done
+    return result

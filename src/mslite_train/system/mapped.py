@@ -1,7 +1,8 @@
-"""Memory-mapped files, which another program may overwrite or cut short while they are read.
+"""Protection against memory-mapped files that another program overwrites or truncates while they are being read.
 
-Reading past a file's new end would end the process, and reading its new bytes would go unnoticed. So inside a `Scope`
-such a read gives zeros, and `check` raises before anything is trained on them or saved.
+Reading past a file's new end would kill the process with SIGBUS, and reading its new bytes would go unnoticed. Every
+public call therefore runs in a `Scope`, which watches the mapped files that the call uses. There a read past the end
+gives zeros, and `check` raises before anything is trained on the changed data or saved.
 """
 
 from __future__ import annotations
@@ -21,17 +22,18 @@ import numpy as np
 
 from mslite_train.errors import Error, InputError, ModelError
 
-_LIBRARY = Path(__file__).parents[1] / "capi" / "bundled" / "libmslite_probe.so"
-_LEAST_MAPPED = 2**24
-_SAMPLE_BYTES = 4096
+_PROBE_LIBRARY = Path(__file__).parents[1] / "capi" / "bundled" / "libmslite_probe.so"
+_MIN_MAPPED_BYTES = 2**24  # Smaller files are read into memory.
+_FINGERPRINT_BYTES = 4096  # This much of each end of a mapping is compared, to tell an append from an overwrite.
+_NO_GUARD = -1
 
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    """None in an installation without the bundled runtime."""
-    if not _LIBRARY.exists():
+    """Load the library that has the SIGBUS handler. Return None in an installation without the bundled runtime."""
+    if not _PROBE_LIBRARY.exists():
         return None
-    library = ctypes.CDLL(str(_LIBRARY))
+    library = ctypes.CDLL(str(_PROBE_LIBRARY))
     library.MSBridgeGuardMapping.argtypes = ctypes.c_void_p, ctypes.c_size_t
     library.MSBridgeMappingFaulted.restype = ctypes.c_bool
     return library
@@ -42,31 +44,39 @@ def address_of(data: bytes | memoryview | mmap.mmap) -> int:
 
 
 class Guard:
-    """Until it is released, which has to be before the mapping ends, a read past the file's end gives zeros."""
+    """Registers a mapping with the SIGBUS handler, so that a read past the file's end gives zeros and is recorded.
+
+    It must be released before the mapping is closed.
+    """
 
     def __init__(self, mapping: mmap.mmap) -> None:
         self._library = _library()
-        self._index = self._library.MSBridgeGuardMapping(address_of(mapping), len(mapping)) if self._library else -1
+        self._slot = _NO_GUARD
+        if self._library:
+            self._slot = self._library.MSBridgeGuardMapping(address_of(mapping), len(mapping))
 
     @property
     def faulted(self) -> bool:
-        """Whether there has been such a read."""
-        return bool(self._library and self._library.MSBridgeMappingFaulted(self._index))
+        """Whether there has been a read past the file's end."""
+        return bool(self._library and self._library.MSBridgeMappingFaulted(self._slot))
 
     def release(self) -> None:
-        index, self._index = self._index, -1
+        slot, self._slot = self._slot, _NO_GUARD
         if self._library:
-            self._library.MSBridgeReleaseGuard(index)
+            self._library.MSBridgeReleaseGuard(slot)
 
 
 class Watch(Protocol):
+    """Detects changes to one file for as long as a `Scope` holds it."""
+
     def check(self) -> None:
-        """Raises an error that names the file, if what was read from it cannot be trusted."""
+        """Raise an error that names the file, if what was read from it cannot be trusted."""
 
-    def end_watch(self) -> None: ...
+    def end_watch(self) -> None:
+        """Release what was held for watching. The scope calls this when it drops the watch."""
 
 
-def _status(path: str) -> os.stat_result | None:
+def _stat_or_none(path: str) -> os.stat_result | None:
     try:
         return os.stat(path)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -74,36 +84,45 @@ def _status(path: str) -> os.stat_result | None:
 
 
 class _MappingWatch:
-    """The mapping is `shared` if the caller may write to the file through it."""
+    """The `Watch` of one mapping. It raises `error_type` if the file has been overwritten or truncated.
 
-    def __init__(self, mapping: mmap.mmap, path: str, error: type[Error], *, shared: bool = False) -> None:
-        self._mapping, self._path, self._error, self._shared = mapping, path, error, shared
+    If the user may write to the file through the mapping (`writable`), changes are expected and only truncation counts.
+    """
+
+    def __init__(self, mapping: mmap.mmap, path: str, error_type: type[Error], *, writable: bool = False) -> None:
+        self._mapping = mapping
+        self._path = path
+        self._error_type = error_type
+        self._writable = writable
         self._full_path = os.path.abspath(path)
-        self._first, self._size = _status(self._full_path), len(mapping)
+        self._initial_stat = _stat_or_none(self._full_path)
+        self._mapped_bytes = len(mapping)
         self._guard = Guard(mapping)
-        self._first_ends = self._ends()
+        self._initial_fingerprint = self._fingerprint()
 
-    def _ends(self) -> bytes:
-        return self._mapping[:_SAMPLE_BYTES] + self._mapping[-_SAMPLE_BYTES:]
+    def _fingerprint(self) -> bytes:
+        return self._mapping[:_FINGERPRINT_BYTES] + self._mapping[-_FINGERPRINT_BYTES:]
 
     def check(self) -> None:
         if self._has_changed() or self._guard.faulted:
-            raise self._error(
+            raise self._error_type(
                 f"{self._path} was written over or cut short while it was being read. Open it again. To replace a file "
                 "that is in use, write the new one under another name and rename it."
             ) from None
 
     def _has_changed(self) -> bool:
-        first, now = self._first, _status(self._full_path)
+        before = self._initial_stat
+        now = _stat_or_none(self._full_path)
         # A file that was removed, or replaced under its name, lives on in the mapping.
-        if not (first and now and os.path.samestat(first, now) and stat.S_ISREG(now.st_mode)):
+        if not (before and now and os.path.samestat(before, now) and stat.S_ISREG(now.st_mode)):
             return False
-        # The rest of a file's last page reads as zeros, without a fault.
-        if now.st_size < max(first.st_size, self._size):
+        # The guard alone can miss a truncation: the rest of a file's last page reads as zeros, without a fault.
+        if now.st_size < max(before.st_size, self._mapped_bytes):
             return True
-        if self._shared or self._mapping.closed or (first.st_size, first.st_mtime_ns) == (now.st_size, now.st_mtime_ns):
+        is_untouched = now.st_size == before.st_size and now.st_mtime_ns == before.st_mtime_ns
+        if is_untouched or self._writable or self._mapping.closed:
             return False
-        was_appended_to = now.st_size > first.st_size and self._ends() == self._first_ends
+        was_appended_to = now.st_size > before.st_size and self._fingerprint() == self._initial_fingerprint
         return not was_appended_to
 
     def end_watch(self) -> None:
@@ -111,9 +130,10 @@ class _MappingWatch:
 
 
 class Scope:
-    """A `with` block that watches the mapped arrays among `values`, and each file that it is told of later.
+    """A `with` block that watches the mapped arrays among `values`, and the files that are added while it runs.
 
-    If one has changed by its end, that error takes the place of its result, or of an error that the new bytes caused.
+    If a file has changed when the block ends, the block raises that file's error. This replaces any exception from the
+    block, which the changed bytes may have caused. Scopes nest, and each thread or task has its own.
     """
 
     __slots__ = ("_token", "_values", "outer", "watches")
@@ -123,8 +143,8 @@ class Scope:
         self.watches: dict[object, Watch] = {}
 
     def __enter__(self) -> None:
-        self.outer = _scope.get()
-        self._token = _scope.set(self)
+        self.outer = _current_scope.get()
+        self._token = _current_scope.set(self)
         try:
             for value in self._values:
                 watch_array(value)
@@ -132,40 +152,46 @@ class Scope:
             self.__exit__(None, None, None)
             raise
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        _scope.reset(self._token)
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        _current_scope.reset(self._token)
         if self.watches:
-            self.end([*self.watches], checked=error is None or isinstance(error, Exception))
+            # KeyboardInterrupt and SystemExit are never replaced.
+            self.end_watches(list(self.watches), check_first=error is None or isinstance(error, Exception))
 
-    def end(self, keys: Iterable[object], *, checked: bool) -> None:
+    def end_watches(self, keys: Iterable[object], *, check_first: bool) -> None:
         ended = [self.watches.pop(key) for key in keys]
         try:
-            for watch in ended if checked else ():
-                watch.check()
+            if check_first:
+                for watch in ended:
+                    watch.check()
         finally:
             for watch in ended:
                 watch.end_watch()
 
 
-_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+_current_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
 def check(*, outer: bool = True) -> None:
-    """Call between reading and using what was read. Without `outer`, only the innermost scope's files count."""
-    scope = _scope.get()
+    """Raise if a watched file has changed. Call this between reading data and using it.
+
+    With `outer=False`, only the files of the innermost scope are checked.
+    """
+    scope = _current_scope.get()
     while scope:
-        for watch in (*scope.watches.values(),):
+        for watch in tuple(scope.watches.values()):
             watch.check()
         scope = scope.outer if outer else None
 
 
 def include(watch: Watch) -> None:
-    if scope := _scope.get():
+    """Add `watch` to the current scope, if there is one."""
+    if scope := _current_scope.get():
         scope.watches[watch] = watch
 
 
 def mapping_of(value: object) -> mmap.mmap | None:
-    """The mapping whose memory an array or a memoryview is."""
+    """Return the mapping that holds the memory of an array or a memoryview, or None if it is not memory-mapped."""
     while value is not None:
         if isinstance(value, np.ndarray):
             value = value.base
@@ -173,14 +199,18 @@ def mapping_of(value: object) -> mmap.mmap | None:
             value = value.obj
         elif isinstance(value, mmap.mmap):
             return value
-        else:  # NumPy's sliding windows have an object of its own between them and their array.
-            value = getattr(value, "base", None) if type(value).__name__ == "DummyArray" else None
+        elif type(value).__name__ == "DummyArray":  # NumPy puts this between a sliding-window view and its array.
+            value = getattr(value, "base", None)
+        else:
+            return None
     return None
 
 
 def _path_of(mapping: mmap.mmap) -> str | None:
+    """Return the path of the mapped file, if Linux tells it."""
     start = address_of(mapping)
-    end = start + len(mapping) + -len(mapping) % mmap.PAGESIZE
+    padding_to_page = -len(mapping) % mmap.PAGESIZE
+    end = start + len(mapping) + padding_to_page
     try:
         return os.readlink(f"/proc/self/map_files/{start:x}-{end:x}")
     except OSError:
@@ -188,42 +218,50 @@ def _path_of(mapping: mmap.mmap) -> str | None:
 
 
 def watch_array(value: object) -> None:
-    """Does nothing unless `value` is the memory of a mapped file."""
+    """If `value` is a view of a memory-mapped file, watch that file until the current scope ends."""
     mapping = mapping_of(value)
-    if mapping is None or not (scope := _scope.get()) or mapping in scope.watches:
+    if mapping is None:
+        return
+    scope = _current_scope.get()
+    if scope is None or mapping in scope.watches:
         return
     path = _path_of(mapping) or getattr(value, "filename", None) or "A mapped file"
-    shared = not memoryview(mapping).readonly and getattr(value, "mode", None) != "c"
-    scope.watches[mapping] = _MappingWatch(mapping, str(path), InputError, shared=shared)
+    is_copy_on_write = getattr(value, "mode", None) == "c"  # A mode of np.memmap, whose writes never reach the file.
+    writable = not memoryview(mapping).readonly and not is_copy_on_write
+    scope.watches[mapping] = _MappingWatch(mapping, str(path), InputError, writable=writable)
 
 
 @contextlib.contextmanager
 def one_batch() -> Iterator[None]:
-    """For a generator of batches, whose source may reuse a file: what is watched inside is let go at the end."""
-    scope = _scope.get() or Scope()
-    known = set(scope.watches)
+    """Check and stop watching, at the end of the block, the files that were first watched inside it.
+
+    This wraps the use of one batch, because a data loader may write its next batch into the same file.
+    """
+    scope = _current_scope.get() or Scope()
+    watched_before = set(scope.watches)
     yield
-    scope.end(scope.watches.keys() - known, checked=True)
+    scope.end_watches(scope.watches.keys() - watched_before, check_first=True)
 
 
 class Mappings:
-    """Reads large files as views. Their pages count as memory once they are touched, until `release` is called.
+    """Reads model files, and memory-maps the large ones. The views may be read until the current scope ends.
 
-    The views may be read until the present scope ends. Where nothing can guard them, the files are read whole.
+    Without a scope, or without the SIGBUS handler, every file is read into memory.
     """
 
     def __init__(self) -> None:
-        self._maps: list[mmap.mmap] = []
+        self._mappings: list[mmap.mmap] = []
 
     def read(self, path: str | os.PathLike[str]) -> bytes | memoryview:
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size < _LEAST_MAPPED or not (_scope.get() and _library()):
+            if os.fstat(file.fileno()).st_size < _MIN_MAPPED_BYTES or not (_current_scope.get() and _library()):
                 return file.read()
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         include(_MappingWatch(mapping, os.fspath(path), ModelError))
-        self._maps.append(mapping)
+        self._mappings.append(mapping)
         return memoryview(mapping)
 
     def release(self) -> None:
-        for mapping in self._maps:
+        """Drop the pages that were read, which count as the process's memory until then. The views stay valid."""
+        for mapping in self._mappings:
             mapping.madvise(mmap.MADV_DONTNEED)

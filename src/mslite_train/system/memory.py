@@ -1,12 +1,12 @@
-"""Recognises a lack of memory that Python or a library reports as something else."""
+"""Recognises out-of-memory failures that Python or a library reports as something other than a MemoryError."""
 
 from __future__ import annotations
 
 import errno
 import re
 
-# The words of Python, C++, the C library, the dynamic loader, OpenBLAS and HDF5.
-_NO_MEMORY = re.compile(
+# What Python, C++, the C library, the dynamic loader, OpenBLAS and HDF5 print when an allocation fails.
+_OUT_OF_MEMORY_MESSAGES = re.compile(
     r"^[\w.]*MemoryError\b|std::bad_alloc|Cannot allocate memory|failed to map segment|cannot map zero-fill pages"
     r"|memory allocation (still )?failed|^Fatal Python error: .*memory",
     re.MULTILINE | re.IGNORECASE,
@@ -14,11 +14,12 @@ _NO_MEMORY = re.compile(
 
 
 def says_out_of_memory(text: str) -> bool:
-    return bool(_NO_MEMORY.search(text))
+    """Whether `text`, an error message or a process's stderr, reports a failed allocation."""
+    return bool(_OUT_OF_MEMORY_MESSAGES.search(text))
 
 
 def means_out_of_memory(error: BaseException) -> bool:
-    """For an error that is no MemoryError."""
+    """Whether `error` is an OSError or an ImportError that was caused by a lack of memory."""
     if isinstance(error, OSError) and error.errno:
         return error.errno == errno.ENOMEM
     return isinstance(error, OSError | ImportError) and says_out_of_memory(str(error))
