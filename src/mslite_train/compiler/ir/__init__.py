@@ -1,4 +1,4 @@
-"""The one graph that frontends build, passes rewrite and backends write. Not a public interface."""
+"""The intermediate representation: the graph that frontends build, passes rewrite and backends write. Not public."""
 
 from mslite_train.compiler.ir.bounds import UNBOUNDED, Bounds
 from mslite_train.compiler.ir.graph import Graph, Term, ancestors, bounds_of, copied, evaluate, rebuilt, rewrite

@@ -1,4 +1,7 @@
-"""What is known of a value's numbers before a run. A backend guards a kernel only where these allow its fault."""
+"""Interval bounds on a value's elements, known at compile time.
+
+Backends use them to leave out a kernel's workaround where the values that trigger its fault cannot occur.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +11,28 @@ from typing import NamedTuple
 
 
 class Bounds(NamedTuple):
-    """`nan` says that an operator may make NaN out of numbers, here or on the way here."""
+    """A closed interval that holds every element of a value."""
 
     low: float = -math.inf
     high: float = math.inf
-    nan: bool = False
+    nan: bool = False  # Whether this value's operator, or an earlier one, can produce NaN from inputs that have none.
 
     @staticmethod
     def around(numbers: Iterable[float]) -> Bounds:
-        found = [float(number) for number in numbers]
-        return UNBOUNDED if any(map(math.isnan, found)) else Bounds(min(found), max(found))
+        """Return the smallest interval that holds the numbers. It is unbounded if one of them is NaN."""
+        floats = [float(number) for number in numbers]
+        if any(map(math.isnan, floats)):
+            return UNBOUNDED
+        return Bounds(min(floats), max(floats))
+
+    @property
+    def magnitude(self) -> float:
+        """The largest absolute value in the interval."""
+        return max(-self.low, self.high)
 
     @property
     def size(self) -> float:
-        return max(-self.low, self.high)
+        return self.magnitude
 
     def within(self, low: float, high: float) -> bool:
         return low <= self.low and self.high <= high

@@ -1,4 +1,8 @@
-"""A model as its ends, and the walks over the values between them."""
+"""The graph, and the traversals that passes are written with.
+
+A graph holds only its roots: inputs, outputs, loss and updates. The values between are found through each value's
+`inputs`. A pass does not edit a graph, but builds a new one with `rewrite`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,26 +18,26 @@ from mslite_train.compiler.ir.bounds import Bounds
 from mslite_train.compiler.ir.value import Array, Role, Value, scope
 from mslite_train.errors import UnsupportedError
 
-# Gets a computed value and what its inputs have become. None keeps its operator and attributes.
+# A rewrite rule gets a computed value and its rewritten inputs, and returns the replacement. If it returns None, the
+# value's own operator and attributes are applied to the rewritten inputs.
 Rule: TypeAlias = Callable[[Value, tuple[Value, ...]], Value | None]
 
 
 @dataclass(frozen=True)
 class Classifier:
-    """An output with the classes along `axis`, or a yes or a no in each score. By default it has logits."""
+    """What a classifier's output holds: logits, unless one of the flags is set."""
 
-    axis: int | None
+    axis: int | None  # The class axis. None means that each score is a binary decision of its own.
     has_probabilities: bool
     has_log_probabilities: bool = False
 
 
 @dataclass(frozen=True)
 class Term:
-    """One loss, of which the graph's has `factor` times the `value`.
+    """One term of the training loss, which adds `factor * value` to the total.
 
-    That is the sum of `losses` times `weights`, over the sum of `counts` or else over their number. They have the rows
-    along `batch_axis`. A loss that is no such mean has none of the three. `ignored` is the label that does not count.
-    The first term's `activity` has the penalty of each row's activities, whose mean the graph's loss also has.
+    Most terms are a mean: `value = sum(losses * weights) / sum(counts)`, or over the number of losses if there are no
+    counts. A term that is no such mean has no `losses`, `weights` or `counts`.
     """
 
     kind: str
@@ -44,28 +48,28 @@ class Term:
     losses: Value | None = None
     counts: Value | None = None
     weights: Value | None = None
-    batch_axis: int = 0
-    ignored: int | None = None
+    batch_axis: int = 0  # Of `losses`, `counts` and `weights`.
+    ignored: int | None = None  # The label that does not count.
     classifier: Classifier | None = None
+    # On the first term only: each sample's activity regularization penalty. The total loss includes their mean.
     activity: Value | None = None
 
     @property
     def parts(self) -> dict[str, Value]:
-        found = {"value": self.value, "losses": self.losses, "counts": self.counts, "weights": self.weights}
-        return {name: x for name, x in (found | {"activity": self.activity}).items() if x}
+        """The term's computed values, by the name of their field."""
+        fields = {
+            "value": self.value,
+            "losses": self.losses,
+            "counts": self.counts,
+            "weights": self.weights,
+            "activity": self.activity,
+        }
+        return {name: x for name, x in fields.items() if x}
 
 
 @dataclass(frozen=True)
 class Graph:
-    """What no output, loss or update needs is not part of it.
-
-    `batch_axes` has the inputs and outputs that hold a row for each sample, by name. `batch_independent` says that
-    no row's result depends on another row, and is None where the graph alone does not tell.
-    `sized` says that a size
-    besides the batch's has gone into a number, where no operator shows it. `activities` are the values that a loss is
-    to penalize, with the factors of their L1 and L2 terms. `masks` says, by output, which steps count in a loss.
-    With `divides_by_all_steps`, the others still count in the number by which it is divided.
-    """
+    """A model. A value that no output, loss or update depends on is not part of it."""
 
     inputs: tuple[Value, ...]
     outputs: Mapping[str, Value]
@@ -73,85 +77,117 @@ class Graph:
     terms: tuple[Term, ...] = ()
     updates: tuple[Value, ...] = ()
     clip_norm: float | None = None
+    # The batch axis of each input and output that has one, by name.
     batch_axes: Mapping[str, int] = field(default_factory=dict)
+    # Whether no sample's result depends on another sample. None if the graph alone does not tell.
     batch_independent: bool | None = None
+    # Whether a dimension other than the batch has been folded into a literal, where resizing would not update it.
     sized: bool = False
+    # Keras's activity regularizers: each value that the loss is to penalize, with its L1 and L2 factors.
     activities: tuple[tuple[Value, float, float], ...] = ()
+    # Keras's masks, by output: which time steps count in the loss.
     masks: Mapping[str, Value] = field(default_factory=dict)
+    # Whether the loss's mean divides by the number of all time steps, masked ones included.
     divides_by_all_steps: bool = False
 
     def values(self) -> list[Value]:
-        """All of them, in an order in which they can be computed."""
-        losses = [*filter(None, [self.loss]), *(x for term in self.terms for x in term.parts.values())]
-        return ancestors([*self.inputs, *self.outputs.values(), *losses, *self.updates])
+        """Return all values, in topological order."""
+        roots = [*self.inputs, *self.outputs.values(), *self.updates]
+        if self.loss:
+            roots.append(self.loss)
+        for term in self.terms:
+            roots.extend(term.parts.values())
+        return ancestors(roots)
 
     def constants(self, *roles: Role) -> dict[str, Value]:
-        """By name, in the order of their first use."""
+        """Return the constants of those roles by name, in the order of their first use."""
         return {x.name: x for y in self.values() for x in y.inputs if x.role in roles}
 
 
 def ancestors(values: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
-    """The values and all that they read, oldest first. What those in `stop` read is left out."""
-    found, waiting = set(), list(values)
-    while waiting:
-        if (value := waiting.pop()) not in found:
-            found.add(value)
-            waiting.extend(() if value in stop else value.inputs)
-    return sorted(found, key=attrgetter("serial"))
+    """Return the values and all that they depend on, in topological order.
+
+    The search includes a value in `stop`, but does not go on to its inputs.
+    """
+    visited = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value in visited:
+            continue
+        visited.add(value)
+        if value not in stop:
+            pending.extend(value.inputs)
+    return sorted(visited, key=attrgetter("serial"))
 
 
-def _infers_alike(new: Value, old: Value) -> bool:
+def _keeps_inferred_type(new: Value, old: Value) -> bool:
+    """Whether replacing the input `old` cannot change what `infer` says. It may check the data of a constant."""
     return new is old or (new.data is None and new.shape == old.shape and new.dtype == old.dtype)
 
 
 def rebuilt(y: Value, inputs: Sequence[Value], **attrs: object) -> Value:
-    """The same operator on other inputs, with any of its attributes changed."""
+    """Apply the operator of `y` to other inputs. Keywords replace its attributes."""
     assert y.op
-    if not attrs and len(inputs) == len(y.inputs) and all(map(_infers_alike, inputs, y.inputs)):
+    if not attrs and len(inputs) == len(y.inputs) and all(map(_keeps_inferred_type, inputs, y.inputs)):
         return y.op.applied(tuple(inputs), y.attrs, y.shape, y.dtype)
     return y.op(*inputs, **{**y.attrs, **attrs})
 
 
 def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Value, Value] | None = None) -> Graph:
-    """The graph with `rule` applied to each computed value in turn, and with the replacements in `given`."""
-    new = dict(given or {})
+    """Return a new graph, built by applying `rule` to each computed value in topological order.
+
+    `given` maps values to replacements that are known in advance. The rule is not called for those.
+    """
+    replacements = dict(given or {})
     for y in graph.values():
-        if y in new or not y.op:
-            new.setdefault(y, y)
+        if y in replacements or not y.op:
+            replacements.setdefault(y, y)
             continue
-        inputs = tuple(map(new.__getitem__, y.inputs))
+        inputs = tuple(map(replacements.__getitem__, y.inputs))
         with scope(y.layer, y.phase):
-            new[y] = result = rule(y, inputs) or rebuilt(y, inputs)
+            result = rule(y, inputs) or rebuilt(y, inputs)
         if result.op and not result.name:
             result.name = y.name
-    masks = copied([*graph.masks.values()], new)
+        replacements[y] = result
+
+    def rewritten_term(term: Term) -> Term:
+        parts: dict[str, Any] = {name: replacements[x] for name, x in term.parts.items()}
+        return replace(term, **parts)
+
+    # Masks are not roots of the graph, so the loop above may not have reached them.
+    masks = copied(list(graph.masks.values()), replacements)
     return replace(
         graph,
-        inputs=tuple(new[x] for x in graph.inputs),
-        outputs={name: new[y] for name, y in graph.outputs.items()},
-        loss=graph.loss and new[graph.loss],
-        terms=tuple(replace(term, **{name: new[x] for name, x in term.parts.items()}) for term in graph.terms),  # type: ignore[arg-type]
-        updates=tuple(new[y] for y in graph.updates),
-        activities=tuple((new[y], l1, l2) for y, l1, l2 in graph.activities if y in new),
+        inputs=tuple(replacements[x] for x in graph.inputs),
+        outputs={name: replacements[y] for name, y in graph.outputs.items()},
+        loss=replacements[graph.loss] if graph.loss else None,
+        terms=tuple(map(rewritten_term, graph.terms)),
+        updates=tuple(replacements[y] for y in graph.updates),
+        activities=tuple((replacements[y], l1, l2) for y, l1, l2 in graph.activities if y in replacements),
         masks=dict(zip(graph.masks, masks, strict=True)),
     )
 
 
 def copied(values: Sequence[Value], given: Mapping[Value, Value]) -> list[Value]:
-    """The values computed anew in the present scope, from the graph's inputs and the replacements in `given`."""
-    new: dict[Value, Value] = {}
-    for y in ancestors(values, given):
+    """Build the computation of the values again, in the current scope, with the replacements in `given`."""
+    copies: dict[Value, Value] = {}
+    for y in ancestors(values, stop=given):
         if y in given or not y.op:
-            new[y] = given.get(y, y)
+            copies[y] = given.get(y, y)
         else:
-            new[y] = rebuilt(y, [new[x] for x in y.inputs])
-    return [new[y] for y in values]
+            copies[y] = rebuilt(y, [copies[x] for x in y.inputs])
+    return [copies[y] for y in values]
 
 
 def evaluate(wanted: Sequence[Value], given: Mapping[Value, Array]) -> list[Array]:
-    """By the operators' NumPy definitions. Real numbers are as precise as those that they are computed from."""
-    order = ancestors(wanted, given)
-    readers = Counter([*wanted, *(x for y in order if y not in given for x in y.inputs)])
+    """Compute values with the operators' NumPy definitions, from the arrays in `given`.
+
+    Floats keep the precision of their inputs, so float64 arrays give float64 results.
+    """
+    order = ancestors(wanted, stop=given)
+    uses_left = Counter(wanted)
+    uses_left.update(x for y in order if y not in given for x in y.inputs)
     arrays = {}
     for y in order:
         if y in given or y.data is not None:
@@ -161,25 +197,34 @@ def evaluate(wanted: Sequence[Value], given: Mapping[Value, Array]) -> list[Arra
             raise UnsupportedError(f"{y} cannot be computed without the runtime.")
         with np.errstate(all="ignore"):
             result = np.asarray(y.op.compute(*(arrays[x] for x in y.inputs), **y.attrs))
-        arrays[y] = result if result.dtype.kind == y.dtype.kind == "f" else result.astype(y.dtype, copy=False)
+        is_float = result.dtype.kind == y.dtype.kind == "f"
+        arrays[y] = result if is_float else result.astype(y.dtype, copy=False)
         for x in y.inputs:
-            readers[x] -= 1
-            if not readers[x]:
+            uses_left[x] -= 1
+            if not uses_left[x]:
                 del arrays[x]
     return [arrays[y] for y in wanted]
 
 
 def bounds_of(order: Iterable[Value], given: Mapping[Value, Bounds] | None = None) -> dict[Value, Bounds]:
-    """For values in the order of `ancestors`. Integers do not overflow here, so that a caller sees if they would."""
-    found = dict(given or {})
-    for y in (y for y in order if y not in found):
-        inputs = [found[x] for x in y.inputs]
-        if y.dtype.kind == "b":
-            found[y] = Bounds(0, 1)
-        elif (data := y.literal_data) is not None and data.size:
-            found[y] = Bounds.around((data.min(), data.max()))._replace(nan=bool(np.isnan(data.min())))
-        else:
-            with np.errstate(all="ignore"):
-                own = y.op.bounds(y, *inputs) if y.op and y.op.bounds else Bounds()
-            found[y] = own._replace(nan=y.dtype.kind == "f" and (own.nan or any(x.nan for x in inputs)))
-    return found
+    """Propagate intervals through values in topological order, starting from those in `given`.
+
+    The bounds of integers do not wrap around, so that a caller can see whether a value would overflow.
+    """
+    bounds = dict(given or {})
+    for y in order:
+        if y not in bounds:
+            bounds[y] = _infer_bounds(y, [bounds[x] for x in y.inputs])
+    return bounds
+
+
+def _infer_bounds(y: Value, inputs: Sequence[Bounds]) -> Bounds:
+    if y.dtype.kind == "b":
+        return Bounds(0, 1)
+    data = y.literal_data
+    if data is not None and data.size:
+        return Bounds.around((data.min(), data.max()))._replace(nan=bool(np.isnan(data.min())))
+    with np.errstate(all="ignore"):
+        bounds = y.op.bounds(y, *inputs) if y.op and y.op.bounds else Bounds()
+    may_be_nan = bounds.nan or any(x.nan for x in inputs)
+    return bounds._replace(nan=y.dtype.kind == "f" and may_be_nan)

@@ -1,4 +1,4 @@
-"""Real numbers as whole ones, by LiteRT's scheme: real = scale * (whole - zero)."""
+"""Affine quantization, as LiteRT defines it: float value = scale * (quantized value - zero point)."""
 
 from __future__ import annotations
 
@@ -8,39 +8,48 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_SMALLEST_SCALE = 1e-12
+
 
 @dataclass(frozen=True)
 class QuantParams:
-    """One float32 scale, or one for each entry along `axis`. A `is_int32` grid is of int32, and others of int8."""
+    """The quantization parameters of one tensor: per tensor, or per channel if `axis` is set."""
 
-    scales: tuple[float, ...]
+    scales: tuple[float, ...]  # One float32 scale, or one for each entry along `axis`.
     zero_point: int = 0
     axis: int | None = None
-    is_int32: bool = False
+    is_int32: bool = False  # Biases are stored as int32, and all other tensors as int8.
 
     @staticmethod
     def for_range(low: float, high: float) -> QuantParams:
-        """It covers those numbers, and has zero exactly."""
-        low, high = min(low, 0), max(high, 0)
-        scale = float(np.float32(max((high - low) / 255 or 1 / 255, 1e-12)))
-        return QuantParams((scale,), min(max(round(-128 - low / scale), -128), 127))
+        """Return int8 parameters that cover the range, widened so that zero has an exact quantized value."""
+        low = min(low, 0)
+        high = max(high, 0)
+        step = (high - low) / 255
+        if not step:
+            step = 1 / 255
+        scale = float(np.float32(max(step, _SMALLEST_SCALE)))
+        zero_point = round(-128 - low / scale)
+        return QuantParams((scale,), min(max(zero_point, -128), 127))
 
     @property
     def scale(self) -> float:
+        """The scale of a tensor that is quantized per tensor."""
         return self.scales[0]
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(np.int32 if self.is_int32 else np.int8)
 
-    def _spread(self, rank: int) -> NDArray[np.float32]:
-        return np.array(self.scales, np.float32).reshape([-1 if axis == self.axis else 1 for axis in range(rank)])
+    def _broadcastable_scales(self, rank: int) -> NDArray[np.float32]:
+        shape = [-1 if axis == self.axis else 1 for axis in range(rank)]
+        return np.array(self.scales, np.float32).reshape(shape)
 
-    def quantize(self, real: NDArray[Any]) -> NDArray[Any]:
-        ends = np.iinfo(self.dtype)
-        return np.asarray(
-            (np.rint(real / self._spread(real.ndim)) + self.zero_point).clip(ends.min, ends.max), self.dtype
-        )
+    def quantize(self, floats: NDArray[Any]) -> NDArray[Any]:
+        limits = np.iinfo(self.dtype)
+        rounded = np.rint(floats / self._broadcastable_scales(floats.ndim)) + self.zero_point
+        return np.asarray(rounded.clip(limits.min, limits.max), self.dtype)
 
-    def dequantize(self, whole: NDArray[Any]) -> NDArray[np.float32]:
-        return np.asarray((whole.astype(np.float32) - self.zero_point) * self._spread(whole.ndim), np.float32)
+    def dequantize(self, integers: NDArray[Any]) -> NDArray[np.float32]:
+        centred = integers.astype(np.float32) - self.zero_point
+        return np.asarray(centred * self._broadcastable_scales(integers.ndim), np.float32)

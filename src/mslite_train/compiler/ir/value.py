@@ -1,4 +1,8 @@
-"""Values, and the operators that compute them. A computed value is its own node: every operator has one result."""
+"""Values (tensors of a static shape), and the operators that compute them.
+
+Every operator has one result, so a computed value is also its node in the graph: it holds its operator, inputs and
+attributes. Calling an operator builds such a value, and simplifies it or folds it to a literal where it can.
+"""
 
 from __future__ import annotations
 
@@ -27,17 +31,21 @@ FLOAT, INT, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(bool)
 
 
 class Role(Enum):
+    """Where a value's data comes from."""
+
     INPUT = auto()
     LABEL = auto()
     PARAMETER = auto()
     STATISTIC = auto()  # A batch norm's running mean or variance.
-    BUFFER = auto()  # It never trains, but keeps its name, so that it can be set.
-    STATE = auto()  # The optimizer's.
-    LITERAL = auto()
+    BUFFER = auto()  # A constant that never trains, but keeps its name, so that users can set it.
+    STATE = auto()  # Optimizer state, such as a momentum.
+    LITERAL = auto()  # A constant that never changes, and so may be folded.
     COMPUTED = auto()
 
 
 class Phase(Enum):
+    """The part of a training step to which a value belongs."""
+
     FORWARD = auto()
     LOSS = auto()
     BACKWARD = auto()
@@ -46,30 +54,34 @@ class Phase(Enum):
 
 _scope: ContextVar[tuple[str, Phase]] = ContextVar("scope", default=("", Phase.FORWARD))
 _serials = itertools.count()
-_OPS: dict[str, Op] = {}
+_OPS: dict[str, Op] = {}  # Every operator by name. Creating an `Op` registers it.
 
 
 class scope:
-    """The values made inside belong to that layer, and to that phase or the present one."""
+    """A context manager that tags the values created inside it with a layer, and with a phase if one is given."""
 
     def __init__(self, layer: str, phase: Phase | None = None) -> None:
-        self._place = layer, phase or _scope.get()[1]
+        self._tags = layer, phase or _scope.get()[1]
 
     def __enter__(self) -> None:
-        self._token = _scope.set(self._place)
+        self._token = _scope.set(self._tags)
 
     def __exit__(self, *_: object) -> None:
         _scope.reset(self._token)
 
 
 def require(condition: object, otherwise: str) -> None:
+    """Raise a ModelError unless the condition holds. The message is a clause, to which a caller adds the node."""
     if not condition:
         raise ModelError(otherwise)
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Value:
-    """`name` and `layer` are labels for people. A constant has `data`, and a computed value an `op`."""
+    """A tensor in the graph. A constant has `data`, and a computed value has an `op`, `inputs` and `attrs`.
+
+    Values compare by identity, and are always true. `name` and `layer` label a value in files and messages.
+    """
 
     shape: Shape
     dtype: DType
@@ -79,13 +91,14 @@ class Value:
     op: Op | None = None
     inputs: tuple[Value, ...] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    depends_on_inputs: bool = False  # Whether it depends on the model's inputs.
-    quant_params: QuantParams | None = None  # How a quantized export stores it.
+    depends_on_inputs: bool = False  # Whether the model's inputs or labels reach this value.
+    quant_params: QuantParams | None = None  # How a quantized export stores this value.
     layer: str = field(default_factory=lambda: _scope.get()[0])
     phase: Phase = field(default_factory=lambda: _scope.get()[1])
-    serial: int = field(default_factory=_serials.__next__, init=False)  # Higher than those of its inputs.
+    # The order of creation. A value is created after its inputs, so sorting by serial is a topological sort.
+    serial: int = field(default_factory=_serials.__next__, init=False)
 
-    __array_ufunc__ = None  # An array on the left leaves the arithmetic to the methods below.
+    __array_ufunc__ = None  # Makes `array + value` call `__radd__` below, and not NumPy's addition.
 
     def __post_init__(self) -> None:
         if not self.op:
@@ -105,13 +118,16 @@ class Value:
 
     @property
     def literal_data(self) -> Array | None:
-        """A literal's numbers. Those of any other constant may change."""
+        """The data of a literal. None for any other value: the data of other constants may change at run time."""
         return self.data if self.role is Role.LITERAL else None
 
     @property
     def fill_value(self) -> float | None:
-        """The one number that fills a literal."""
-        if (data := self.literal_data) is None or not data.size or data.flat[0] != data.flat[-1]:
+        """The number that every element equals, if this is such a literal."""
+        data = self.literal_data
+        if data is None or not data.size:
+            return None
+        if data.flat[0] != data.flat[-1]:  # This spares most large literals the full comparison.
             return None
         return float(data.flat[0]) if (data == data.flat[0]).all() else None
 
@@ -161,25 +177,28 @@ def literal(data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
 
 
 def constant(name: str, data: Array, role: Role, **attrs: Any) -> Value:
-    """A weight, a buffer or optimizer state."""
+    """Return a named float32 constant: a parameter, a statistic, a buffer or optimizer state."""
     return Value(data.shape, FLOAT, role, name, data.astype(FLOAT, copy=False), attrs=attrs)
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """One entry of the operator table. Calling it with inputs and attributes gives the result's Value.
+    """One entry of the operator table. Calling it with inputs and attributes returns the resulting Value.
 
-    Each function but `axis` also gets the attributes, as keywords.
+    In the rules below, `y` is the result and `dy` its gradient. `infer`, `compute`, `gradient` and `simplify` also get
+    the attributes, as keywords.
 
-    - `infer(*inputs)` checks the inputs, and gives the result's shape and dtype.
-    - `compute(*arrays)` is the definition, in NumPy. An operator without one is never folded or merged.
-    - `gradient(dy, y, *inputs)` gives one for each input, or None. An element-wise operator's keep `y`'s shape.
-    - `axis(y, position, axis)` is the axis of `y` whose i-th entry reads only the i-th along that axis of that input.
-    - `bounds(y, *bounds of the inputs)` encloses the result.
-    - `simplify(*inputs)` gives an equal and simpler value, or None.
+    - `infer(*inputs)` checks the inputs, and returns the result's shape and dtype.
+    - `compute(*arrays)` defines the operator in NumPy. An operator without it is never folded or merged.
+    - `gradient(dy, y, *inputs)` returns a gradient, or None, for each input. Those of an element-wise operator have
+      the shape of `y`, and the caller sums them over the broadcast axes.
+    - `axis(y, position, axis)` follows an axis of the input at `position` to the result. It returns the axis of `y`
+      whose i-th entry reads only the input's i-th entry, or None if entries get mixed. This tracks the batch axis.
+    - `bounds(y, *bounds_of_inputs)` returns an interval that holds the result.
+    - `simplify(*inputs)` returns an equal but simpler value, or None.
 
-    The attribute `axes` lists the axes along which an operator works, if it keeps the rank. The attribute `shape` is
-    the result's.
+    Two attributes mean the same for all operators: `axes` lists the axes along which a rank-preserving operator works,
+    and `shape` is the shape of the result.
     """
 
     name: str
@@ -196,20 +215,34 @@ class Op:
         _OPS[self.name] = self
 
     def __call__(self, *operands: Operand, **attrs: Any) -> Value:
-        inputs = _values(operands)
+        inputs = _as_values(operands)
         return self.applied(inputs, attrs, *self.infer(*inputs, **attrs))
 
     def applied(self, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: DType) -> Value:
-        """For a caller who knows what `infer` gives."""
+        """Like calling the operator, but without `infer`: the caller knows the result's shape and dtype."""
         if not math.prod(shape):
             return literal(np.empty(shape, dtype))
-        if self.simplify and (simpler := self.simplify(*inputs, **attrs)) is not None:
-            return simpler
-        varies = any(x.depends_on_inputs for x in inputs)
-        y = Value(shape, dtype, Role.COMPUTED, "", None, self, inputs, attrs, varies, None, *_scope.get())
+        if self.simplify:
+            simpler = self.simplify(*inputs, **attrs)
+            if simpler is not None:
+                return simpler
+        layer, phase = _scope.get()
+        # The value is created even if it is folded below, since that checks its size against the limit.
+        y = Value(
+            shape,
+            dtype,
+            Role.COMPUTED,
+            op=self,
+            inputs=inputs,
+            attrs=attrs,
+            depends_on_inputs=any(x.depends_on_inputs for x in inputs),
+            layer=layer,
+            phase=phase,
+        )
         if self.compute and not self.random and all(x.role is Role.LITERAL or 0 in x.shape for x in inputs):
             with np.errstate(all="ignore"):
-                return literal(np.asarray(self.compute(*(x.data for x in inputs), **attrs)).astype(dtype, copy=False))
+                folded = np.asarray(self.compute(*(x.data for x in inputs), **attrs))
+                return literal(folded.astype(dtype, copy=False))
         return y
 
 
@@ -217,15 +250,18 @@ def operator_named(name: str) -> Op:
     return _OPS[name]
 
 
-def _values(operands: Sequence[Operand]) -> tuple[Value, ...]:
-    """A plain number takes the dtype of the value beside it, and that of a condition only if there is no other."""
-    dtypes = sorted((x.dtype for x in operands if isinstance(x, Value)), key=lambda dtype: dtype.kind == "b")
+def _as_values(operands: Sequence[Operand]) -> tuple[Value, ...]:
+    """Turn the operands that are arrays or Python numbers into literals."""
+    return tuple(x if isinstance(x, Value) else literal(x, _literal_dtype(x, operands)) for x in operands)
 
-    def value(x: Operand) -> Value:
-        if isinstance(x, Value):
-            return x
-        own = BOOL if isinstance(x, bool) else FLOAT if isinstance(x, float) else INT
-        fits = dtypes and dtypes[0].kind in ("f" if own == FLOAT else "fiu")
-        return literal(x, None if isinstance(x, np.ndarray) else dtypes[0] if fits else own)
 
-    return tuple(map(value, operands))
+def _literal_dtype(number: float | Array, operands: Sequence[Operand]) -> DType:
+    """A Python number takes the dtype of the first numeric Value among the operands, unless that would truncate it."""
+    if isinstance(number, np.ndarray):
+        return number.dtype
+    neighbour = next((x.dtype for x in operands if isinstance(x, Value) and x.dtype.kind != "b"), None)
+    if isinstance(number, float):
+        return neighbour if neighbour is not None and neighbour.kind == "f" else FLOAT
+    if neighbour is not None and neighbour.kind in "fiu":
+        return neighbour
+    return BOOL if isinstance(number, bool) else INT

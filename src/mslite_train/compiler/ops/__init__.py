@@ -1,4 +1,8 @@
-"""The operator table. A few operators have an entry, an `Op`, and the others are functions that compose those."""
+"""The operator table.
+
+The primitive operators are `Op`s, each with its shape rule, NumPy definition and gradient. All others are functions
+that compose primitives, and so need no gradient or backend support of their own.
+"""
 
 # ruff: noqa: F403
 from mslite_train.compiler.ops.contractions import *
@@ -6,6 +10,7 @@ from mslite_train.compiler.ops.foreign import *
 from mslite_train.compiler.ops.functions import *
 from mslite_train.compiler.ops.indexing import *
 from mslite_train.compiler.ops.layers import *
+from mslite_train.compiler.ops.lookups import *
 from mslite_train.compiler.ops.movement import *
 from mslite_train.compiler.ops.pointwise import *
 from mslite_train.compiler.ops.recurrent import *

@@ -1,4 +1,4 @@
-"""Functions of numbers that are compositions, and so have every gradient and backend already."""
+"""Mathematical functions composed of primitive operators, which give them their gradients and their exports."""
 
 from __future__ import annotations
 
@@ -34,7 +34,9 @@ from mslite_train.compiler.ops.pointwise import (
     straight_through,
     where,
 )
-from mslite_train.compiler.ops.reductions import axis_of, reduce_max, reduce_mean, reduce_min, reduce_sum
+from mslite_train.compiler.ops.reductions import axis_of, reduce_max, reduce_mean, reduce_min, reduce_sum, shape_along
+
+_MAX_UNROLLED_EXPONENT = 64  # Integer powers up to this one become multiplications.
 
 
 def logical_not(x: Value) -> Value:
@@ -50,37 +52,52 @@ def ceil(x: Value) -> Value:
 
 
 def sign(x: Value) -> Value:
+    """Zero and NaN stay as they are. The gradient is zero everywhere."""
     return where(x > 0, literal(1, x.dtype), where(x < 0, literal(np.array(-1).astype(x.dtype)), straight_through(x)))
 
 
 def modulo(a: Value, b: Value) -> Value:
-    """It has the sign of the divisor."""
+    """Return the remainder with the sign of the divisor, like Python's `%`."""
     rest = remainder(a, b)
-    return rest if a.dtype.kind == "u" else rest + where(minimum(not_equal(rest, 0), not_equal(rest < 0, b < 0)), b, 0)
+    if a.dtype.kind == "u":
+        return rest
+    has_wrong_sign = minimum(not_equal(rest, 0), not_equal(rest < 0, b < 0))
+    return rest + where(has_wrong_sign, b, 0)
 
 
 def clip(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
-    """With `low` above `high`, all is `high`."""
+    """Clip with the cheapest operator that does it. As in NumPy, the result is `high` if `low` is above it."""
     if x.dtype.kind != "f" or not low < high:
-        x = x if low == -math.inf else maximum(x, literal(low, x.dtype))
-        return x if high == math.inf else minimum(x, literal(high, x.dtype))
-    if low == 0 and high in (6, math.inf):
-        return relu6(x) if high == 6 else relu(x)
-    return x if (low, high) == (-math.inf, math.inf) else clamp(x, low=low, high=high)
+        if low != -math.inf:
+            x = maximum(x, literal(low, x.dtype))
+        if high != math.inf:
+            x = minimum(x, literal(high, x.dtype))
+        return x
+    if (low, high) == (-math.inf, math.inf):
+        return x
+    if (low, high) == (0, math.inf):
+        return relu(x)
+    if (low, high) == (0, 6):
+        return relu6(x)
+    return clamp(x, low=low, high=high)
 
 
 def exponentiate(x: Value, exponent: Value) -> Value:
-    """Whole exponents become products, which are exact and take any sign."""
-    if (n := exponent.fill_value) is None or np.broadcast_shapes(x.shape, exponent.shape) != x.shape:
+    """Return `x ** exponent`. A small integer exponent becomes multiplications, which work for a negative base too."""
+    n = exponent.fill_value
+    is_float = x.dtype.kind == "f"
+    if n is None or np.broadcast_shapes(x.shape, exponent.shape) != x.shape:
         return _general_power(x, exponent)
-    if abs(n) == 0.5 and x.dtype.kind == "f":
+    if abs(n) == 0.5 and is_float:
         return sqrt(x) if n > 0 else 1 / sqrt(x)
-    if not n.is_integer() or not 0 < abs(n) <= 64 or (n < 0 and x.dtype.kind != "f"):
+    if not n.is_integer() or not 0 < abs(n) <= _MAX_UNROLLED_EXPONENT or (n < 0 and not is_float):
         return _general_power(x, exponent)
+    # Square and multiply, over the exponent's binary digits after the leading one.
     result = x
     for bit in f"{int(abs(n)):b}"[1:]:
-        result = square(result) if x.dtype.kind == "f" else result * result
-        result = result * x if bit == "1" else result
+        result = square(result) if is_float else result * result
+        if bit == "1":
+            result = result * x
     return result if n > 0 else 1 / result
 
 
@@ -91,21 +108,29 @@ def constant_power(x: Value, exponent: float) -> Value:
 def _general_power(x: Value, exponent: Value) -> Value:
     if x.dtype.kind == "f":
         return power(x, cast(exponent, dtype=x.dtype))
-    known = exponent.literal_data
-    if x.literal_data is not None and known is not None:
-        return literal(np.power(x.literal_data, known if known.min(initial=0) >= 0 else known.astype(float)), x.dtype)
-    whole = known is not None and (known == known.round()).all() and 0 <= known.min() <= known.max() <= 64
-    require(whole, "a power of integers needs constant whole exponents from 0 to 64")
-    assert known is not None
-    result = where(literal(known > 0), x, 1)
-    for count in range(1, int(known.max())):
-        result = result * where(literal(known > count), x, 1)
+    # The `power` operator takes only floats, so integers are folded or multiplied.
+    exponents = exponent.literal_data
+    if x.literal_data is not None and exponents is not None:
+        if not exponents.min(initial=0) >= 0:  # NumPy refuses negative integer exponents.
+            exponents = exponents.astype(float)
+        return literal(np.power(x.literal_data, exponents), x.dtype)
+    can_unroll = (
+        exponents is not None
+        and (exponents == exponents.round()).all()
+        and 0 <= exponents.min() <= exponents.max() <= _MAX_UNROLLED_EXPONENT
+    )
+    require(can_unroll, f"a power of integers needs constant whole exponents from 0 to {_MAX_UNROLLED_EXPONENT}")
+    assert exponents is not None
+    result = where(literal(exponents > 0), x, 1)
+    for count in range(1, int(exponents.max())):
+        result = result * where(literal(exponents > count), x, 1)
     return result
 
 
 def expm1(x: Value) -> Value:
-    near = clip(x, -0.2, 0.2)
-    series = near * (1 + near * (1 / 2 + near * (1 / 6 + near * (1 / 24 + near * (1 / 120)))))
+    """Near zero, where `exp(x) - 1` loses its digits, this is a Taylor series."""
+    small = clip(x, -0.2, 0.2)  # So that the unused branch cannot overflow.
+    series = small * (1 + small * (1 / 2 + small * (1 / 6 + small * (1 / 24 + small * (1 / 120)))))
     return where(absolute(x) < 0.1, series, exp(x) - 1)
 
 
@@ -130,10 +155,11 @@ def cosh(x: Value) -> Value:
 
 
 def arcsinh(x: Value) -> Value:
-    """From 1e4 on it is a logarithm, and the square would overflow later."""
-    side = where(x < 0, -1.0, literal(1, x.dtype))
-    near, far = minimum(x * side, 1e4), maximum(x * side, 1e4)
-    return side * (log1p(near + square(near) / (sqrt(square(near) + 1) + 1)) + log(far / 1e4))
+    """Past 1e4 the function grows as `log(|x|)`. That part is added separately, so that no square overflows."""
+    signs = where(x < 0, -1.0, literal(1, x.dtype))
+    small = minimum(x * signs, 1e4)
+    large = maximum(x * signs, 1e4)
+    return signs * (log1p(small + square(small) / (sqrt(square(small) + 1) + 1)) + log(large / 1e4))
 
 
 def arccosh(x: Value) -> Value:
@@ -149,6 +175,7 @@ def swish(x: Value) -> Value:
 
 
 def tanh_gelu(x: Value) -> Value:
+    """Return GELU's tanh approximation, written with `(1 + tanh(z)) / 2 = sigmoid(2 * z)`."""
     slope = 2 * math.sqrt(2 / math.pi)
     return x * sigmoid(x * (square(x) * (0.044715 * slope) + slope))
 
@@ -158,54 +185,63 @@ def prelu(x: Value, slope: Value) -> Value:
 
 
 def reduce(op: Op, x: Value, axes: Iterable[int], *, keep: bool = True) -> Value:
-    listed = tuple(sorted(axis_of(axis, x.rank) for axis in axes))
+    """Apply a reduction such as `reduce_sum`. Axes may be negative, and `keep` is NumPy's `keepdims`."""
+    sorted_axes = tuple(sorted(axis_of(axis, x.rank) for axis in axes))
     if op is reduce_mean and x.dtype.kind != "f":
-        y = reduce_sum(x, axes=listed) / math.prod(x.shape[axis] for axis in listed)
+        y = reduce_sum(x, axes=sorted_axes) / math.prod(x.shape[axis] for axis in sorted_axes)
     else:
-        y = op(x, axes=listed)
-    return y if keep else squeeze(y, *listed)
+        y = op(x, axes=sorted_axes)
+    return y if keep else squeeze(y, *sorted_axes)
 
 
 def mean(x: Value) -> Value:
+    """Return the mean of all elements, as a scalar."""
     return reduce(reduce_mean, x, range(x.rank), keep=False)
 
 
 def l2_norm(x: Value, axes: Iterable[int]) -> Value:
     """A vector of zeros gets the gradient zero, as in PyTorch, and not NaN."""
-    squares = reduce(reduce_sum, square(x), axes)
-    empty = equal(squares, 0)
-    return where(empty, 0, sqrt(where(empty, 1, squares)))
+    sum_of_squares = reduce(reduce_sum, square(x), axes)
+    is_zero = equal(sum_of_squares, 0)
+    return where(is_zero, 0, sqrt(where(is_zero, 1, sum_of_squares)))
 
 
 def log_sum_exp(x: Value, axes: Iterable[int]) -> Value:
-    listed = list(axes)
-    top = straight_through(reduce(reduce_max, x, listed))
-    top = where(absolute(top) < math.inf, top, 0)
-    return log(reduce(reduce_sum, exp(x - top), listed)) + top
+    """The maximum, if it is finite, is subtracted before `exp` so that nothing overflows."""
+    axes = list(axes)
+    shift = straight_through(reduce(reduce_max, x, axes))
+    shift = where(absolute(shift) < math.inf, shift, 0)
+    return log(reduce(reduce_sum, exp(x - shift), axes)) + shift
 
 
 def normalized(x: Value, axes: Iterable[int], epsilon: float, *, centre: bool = True) -> Value:
-    """Layer norm without its scale and shift. Without `centre`, RMS norm."""
-    listed = list(axes)
-    x = x - reduce(reduce_mean, x, listed) if centre else x
-    return x / sqrt(reduce(reduce_mean, square(x), listed) + epsilon)
+    """Return the layer norm of `x` without scale and shift, or the RMS norm if `centre` is false."""
+    axes = list(axes)
+    if centre:
+        x = x - reduce(reduce_mean, x, axes)
+    return x / sqrt(reduce(reduce_mean, square(x), axes) + epsilon)
 
 
 def arg_extreme(x: Value, axis: int, *, largest: bool, last: bool = False) -> Value:
-    """Argmax or argmin, with the axis kept. NaN counts as the extreme."""
+    """Return argmax or argmin, with the axis kept. NaN counts as the extreme. The first of a tie wins, or the last."""
     axis = axis_of(axis, x.rank)
-    hits = equal(x, (reduce_max if largest else reduce_min)(x, axes=(axis,)))
-    hits = maximum(hits, is_nan(x)) if x.dtype.kind == "f" else hits
-    places = literal(np.arange(x.shape[axis], dtype=INT).reshape(-1, *[1] * (x.rank - axis - 1)))
+    reduction = reduce_max if largest else reduce_min
+    is_extreme = equal(x, reduction(x, axes=(axis,)))
+    if x.dtype.kind == "f":
+        is_extreme = maximum(is_extreme, is_nan(x))
+    indices = literal(np.arange(x.shape[axis], dtype=INT).reshape(shape_along(axis, x.rank)))
     if last:
-        return reduce_max(where(hits, places, 0), axes=(axis,))
-    return reduce_min(where(hits, places, x.shape[axis] - 1), axes=(axis,))
+        return reduce_max(where(is_extreme, indices, 0), axes=(axis,))
+    return reduce_min(where(is_extreme, indices, x.shape[axis] - 1), axes=(axis,))
 
 
 def cumprod(x: Value, axis: int, *, reverse: bool) -> Value:
-    """Each round doubles the stretch that an entry is the product of."""
-    for shift in (2**n for n in range((x.shape[axis] - 1).bit_length())):
-        x = x * padded(x, {axis: (-shift, shift) if reverse else (shift, -shift)}, 1)
+    """A parallel scan: each round multiplies by a shifted copy, which doubles the number of factors in an entry."""
+    shift = 1
+    while shift < x.shape[axis]:
+        widths = (-shift, shift) if reverse else (shift, -shift)
+        x = x * padded(x, {axis: widths}, fill=1)
+        shift *= 2
     return x
 
 

@@ -1,4 +1,4 @@
-"""Look-ups and scatters, as compositions."""
+"""Gathers, scatters and slices as ONNX and NumPy have them, composed of the primitives in `lookups`."""
 
 from __future__ import annotations
 
@@ -10,56 +10,55 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mslite_train.compiler.ir import INT, Value, literal, require
-from mslite_train.compiler.ops.movement import (
-    expand,
-    flat_indices,
-    index,
-    join,
-    last_positions,
-    narrow,
-    segment_sum,
-    select,
-    take,
-    take_along,
-    unsqueeze,
-    view,
-)
+from mslite_train.compiler.ops.lookups import flat_indices, index, last_positions, segment_sum, take, take_along
+from mslite_train.compiler.ops.movement import expand, join, narrow, select, unsqueeze, view
 from mslite_train.compiler.ops.pointwise import add, cast, equal, maximum, minimum, multiply, where
-from mslite_train.compiler.ops.reductions import axis_of, top_indices
+from mslite_train.compiler.ops.reductions import axis_of, shape_along, top_indices
 
-_COMBINE: dict[str, Callable[..., Value]] = {"add": add, "mul": multiply, "max": maximum, "min": minimum}
+_SCATTER_REDUCTIONS: dict[str, Callable[..., Value]] = {"add": add, "mul": multiply, "max": maximum, "min": minimum}
 
 
-def _places(indices: Value, size: int) -> Value:
+def _normalize_indices(indices: Value, size: int) -> Value:
+    """Return indices into an axis of that size as non-negative int32."""
     return cast(index(indices, size=size), dtype=INT)
 
 
 def gather(x: Value, indices: Value, axis: int, frozen: int | None = None) -> Value:
+    """Take entries along an axis, with indices of any shape. The entry at the index `frozen` gets no gradient."""
     axis = axis_of(axis, x.rank)
-    taken = take(x, view(_places(indices, x.shape[axis]), -1), axes=(axis,), frozen=frozen)
+    index_vector = view(_normalize_indices(indices, x.shape[axis]), -1)
+    taken = take(x, index_vector, axes=(axis,), frozen=frozen)
     return view(taken, *x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
 
-def gather_at(x: Value, axis: int, places: ArrayLike) -> Value:
-    return gather(x, literal(places, INT), axis)
+def gather_at(x: Value, axis: int, indices: ArrayLike) -> Value:
+    """Gather with constant indices."""
+    return gather(x, literal(indices, INT), axis)
 
 
 def sliced(x: Value, axis: int, part: slice) -> Value:
-    places = range(x.shape[axis_of(axis, x.rank)])[part]
-    return narrow(x, axis, places[0] if places else 0, len(places)) if places.step == 1 else gather_at(x, axis, places)
+    """Apply a Python slice, with any step, along one axis."""
+    indices = range(x.shape[axis_of(axis, x.rank)])[part]
+    if indices.step != 1:
+        return gather_at(x, axis, indices)
+    return narrow(x, axis, indices[0] if indices else 0, len(indices))
 
 
 def subscripted(x: Value, key: Sequence[int | slice | EllipsisType | None]) -> Value:
-    """NumPy's basic indexing."""
-    axis, spare = 0, x.rank - sum(part is not None and part is not ... for part in key)
+    """Return `x[key]`, by the rules of NumPy's basic indexing."""
+    ellipsis_rank = x.rank - sum(part is not None and part is not ... for part in key)
+    axis = 0
     for part in key:
-        if part is None:
+        if part is ...:
+            axis += ellipsis_rank
+        elif part is None:
             x = unsqueeze(x, axis)
+            axis += 1
         elif isinstance(part, slice):
             x = sliced(x, axis, part)
-        elif part is not ...:
+            axis += 1
+        else:
             x = select(x, axis, range(x.shape[axis])[part])
-        axis += spare if part is ... else part is None or isinstance(part, slice)
     return x
 
 
@@ -69,85 +68,98 @@ def tile(x: Value, repeats: Iterable[int]) -> Value:
         if size == 1:
             x = expand(x, (*before, count, *after))
         elif count != 1:
-            x = view(expand(unsqueeze(x, axis), (*before, count, size, *after)), *before, count * size, *after)
+            copies = expand(unsqueeze(x, axis), (*before, count, size, *after))
+            x = view(copies, *before, count * size, *after)
     return x
 
 
 def gather_elements(x: Value, indices: Value, axis: int) -> Value:
+    """Like `take_along`, but the indices may be negative, and shorter than `x` along the other axes."""
     axis = axis_of(axis, x.rank)
     require(indices.rank == x.rank, "its indices do not fit its data")
     for other in set(range(x.rank)) - {axis}:
         x = narrow(x, other, 0, indices.shape[other])
-    return take_along(x, _places(indices, x.shape[axis]), axes=(axis,))
+    return take_along(x, _normalize_indices(indices, x.shape[axis]), axes=(axis,))
 
 
-def _row_numbers(indices: Value, sizes: tuple[int, ...]) -> Value:
-    """The last axis of `indices` has a place along each of some axes. This gives the place in them all as one axis."""
-    require(indices.rank and indices.shape[-1] == len(sizes) > 0, "its indices do not fit its data")
-    rows = _places(select(indices, -1, 0), sizes[0])
-    for at, size in enumerate(sizes[1:], 1):
-        rows = rows * size + _places(select(indices, -1, at), size)
-    return rows
+def _ravel_coordinates(coordinates: Value, shape: tuple[int, ...]) -> Value:
+    """Turn coordinates, which lie along the last axis, into offsets into the flattened shape."""
+    require(coordinates.rank and coordinates.shape[-1] == len(shape) > 0, "its indices do not fit its data")
+    offsets = _normalize_indices(select(coordinates, -1, 0), shape[0])
+    for axis in range(1, len(shape)):
+        offsets = offsets * shape[axis] + _normalize_indices(select(coordinates, -1, axis), shape[axis])
+    return offsets
 
 
 def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
+    """ONNX's GatherND, as one `take` from `x` with its batch axes and indexed axes flattened."""
     end = batch_axes + indices.shape[-1]
-    batch, indexed, rest = x.shape[:batch_axes], x.shape[batch_axes:end], x.shape[end:]
-    require(indices.shape[:batch_axes] == batch, "its indices do not fit its data")
-    rows = view(_row_numbers(indices, indexed), math.prod(batch), -1)
-    rows = rows + np.arange(math.prod(batch), dtype=INT)[:, None] * math.prod(indexed)
-    taken = take(view(x, math.prod(x.shape[:end]), *rest), view(rows, -1), axes=(0,))
-    return view(taken, *indices.shape[:-1], *rest)
+    batch_shape, indexed_shape, slice_shape = x.shape[:batch_axes], x.shape[batch_axes:end], x.shape[end:]
+    require(indices.shape[:batch_axes] == batch_shape, "its indices do not fit its data")
+    batch_size = math.prod(batch_shape)
+    offsets = view(_ravel_coordinates(indices, indexed_shape), batch_size, -1)
+    offsets = offsets + np.arange(batch_size, dtype=INT)[:, None] * math.prod(indexed_shape)
+    taken = take(view(x, math.prod(x.shape[:end]), *slice_shape), view(offsets, -1), axes=(0,))
+    return view(taken, *indices.shape[:-1], *slice_shape)
 
 
-def _scatter(x: Value, rows: Value, updates: Value, reduction: str) -> Value:
-    """Along the first axis. Where a row is written twice without a reduction, the last one stays."""
-    count = x.shape[0]
-    if not rows.size:
+def _scatter(x: Value, indices: Value, updates: Value, reduction: str) -> Value:
+    """Write `updates[i]` to `x[indices[i]]`. Without a reduction, the last of several writes to one index wins."""
+    size = x.shape[0]
+    if not indices.size:
         return x
     if reduction == "add":
-        return x + segment_sum(updates, rows, axes=(0,), size=count)
+        return x + segment_sum(updates, indices, axes=(0,), size=size)
     if reduction == "none":
-        source = last_positions(rows, size=count)
-        return take(join([x, updates], 0), where(source < 0, np.arange(count, dtype=INT), source + count), axes=(0,))
-    require(reduction in _COMBINE, f"its reduction {reduction!r} is unknown")
-    require(rows.literal_data is not None, f"its reduction {reduction!r} needs constant indices")
-    assert rows.literal_data is not None
-    waiting = np.arange(rows.size)
-    while waiting.size:  # Each round writes a row once at most.
-        places, firsts = np.unique(rows.literal_data[waiting], return_index=True)
-        combined = _COMBINE[reduction](gather_at(x, 0, places), gather_at(updates, 0, waiting[firsts]))
-        x, waiting = _scatter(x, literal(places), combined, "none"), np.delete(waiting, firsts)
+        # Each entry of the result is gathered from `x` or, if it is written, from the updates that are appended to it.
+        writer = last_positions(indices, size=size)
+        candidates = join([x, updates], 0)
+        return take(candidates, where(writer < 0, np.arange(size, dtype=INT), writer + size), axes=(0,))
+    require(reduction in _SCATTER_REDUCTIONS, f"its reduction {reduction!r} is unknown")
+    require(indices.literal_data is not None, f"its reduction {reduction!r} needs constant indices")
+    assert indices.literal_data is not None
+    combine = _SCATTER_REDUCTIONS[reduction]
+    pending = np.arange(indices.size)
+    while pending.size:  # Each round applies one of the pending updates to each index.
+        targets, chosen = np.unique(indices.literal_data[pending], return_index=True)
+        combined = combine(gather_at(x, 0, targets), gather_at(updates, 0, pending[chosen]))
+        x = _scatter(x, literal(targets), combined, "none")
+        pending = np.delete(pending, chosen)
     return x
 
 
 def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
-    indexed, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
-    require(updates.shape == indices.shape[:-1] + rest, "its updates do not fit its indices")
-    rows = view(_row_numbers(indices, indexed), -1)
-    return view(
-        _scatter(view(x, math.prod(indexed), *rest), rows, view(updates, rows.size, *rest), reduction), *x.shape
-    )
+    indexed_shape, slice_shape = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
+    require(updates.shape == indices.shape[:-1] + slice_shape, "its updates do not fit its indices")
+    offsets = view(_ravel_coordinates(indices, indexed_shape), -1)
+    flat_x = view(x, math.prod(indexed_shape), *slice_shape)
+    flat_updates = view(updates, offsets.size, *slice_shape)
+    return view(_scatter(flat_x, offsets, flat_updates, reduction), *x.shape)
 
 
 def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, reduction: str = "none") -> Value:
     axis = axis_of(axis, x.rank)
-    inside = all(m <= n for at, (m, n) in enumerate(zip(indices.shape, x.shape, strict=False)) if at != axis)
-    require(inside and indices.shape == updates.shape and indices.rank == x.rank, "its indices do not fit its data")
-    rows = flat_indices(_places(indices, x.shape[axis]), axis, x.shape)
-    return view(_scatter(view(x, -1), rows, view(updates, -1), reduction), *x.shape)
+    fits = (
+        indices.rank == x.rank
+        and indices.shape == updates.shape
+        and all(indices.shape[other] <= x.shape[other] for other in range(x.rank) if other != axis)
+    )
+    require(fits, "its indices do not fit its data")
+    offsets = flat_indices(_normalize_indices(indices, x.shape[axis]), axis, x.shape)
+    return view(_scatter(view(x, -1), offsets, view(updates, -1), reduction), *x.shape)
 
 
 def one_hot(indices: Value, depth: int, axis: int, off: Value, on: Value) -> Value:
     """An index outside 0 to `depth` - 1 gives `off` throughout."""
-    axis = axis_of(axis, indices.rank + 1)
-    classes = np.arange(depth, dtype=indices.dtype).reshape(-1, *[1] * (indices.rank - axis))
+    rank = indices.rank + 1
+    axis = axis_of(axis, rank)
+    classes = np.arange(depth, dtype=indices.dtype).reshape(shape_along(axis, rank))
     return where(equal(unsqueeze(indices, axis), classes), on, off)
 
 
 def top_k(x: Value, count: int, axis: int, *, largest: bool = True) -> tuple[Value, Value]:
-    """The values and their places."""
+    """Return the `count` largest or smallest values along an axis, sorted, and their indices."""
     axes = (axis_of(axis, x.rank),)
     keys = x if x.dtype.kind == "f" else cast(x, dtype=np.dtype(np.float64))
-    places = top_indices(keys if largest else -keys, axes=axes, count=count)
-    return take_along(x, places, axes=axes), places
+    indices = top_indices(keys if largest else -keys, axes=axes, count=count)
+    return take_along(x, indices, axes=axes), indices

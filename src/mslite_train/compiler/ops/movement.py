@@ -1,4 +1,7 @@
-"""Operators that rearrange numbers and compute none."""
+"""Operators that move elements without arithmetic: reshape, transpose, concat, crop and pad.
+
+Each primitive is followed by the functions that call it in a more convenient way, named as in PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -12,23 +15,29 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler.ir import Array, Bounds, DType, Op, Shape, Value, literal, require
-from mslite_train.compiler.ops.pointwise import aligned_axis, cast, common_dtype, not_equal, union, where
+from mslite_train.compiler.ops.pointwise import common_dtype, union
 from mslite_train.compiler.ops.reductions import axis_of, broadcast, other_axes, reduce_sum, with_sizes
 
-_keeping = ContextVar("keeping", default=False)
+_MAX_CONCAT_PARTS_SEARCHED = 8  # Keeps the slices of a long concat, such as an unrolled RNN's, from quadratic time.
+_keeps_full_slices = ContextVar("keeps_full_slices", default=False)
 
 
 @contextlib.contextmanager
 def keeping_full_slices(keep: bool) -> Iterator[None]:
-    """A table of positions that is read to its end keeps the slice, and the pad of its gradient, as at other sizes."""
-    token = _keeping.set(keep)
+    """Inside this context, a slice that takes all of a weight is not simplified away, nor is its gradient's pad.
+
+    A position embedding is sliced to the sequence's length. At the maximum length the graph would otherwise lose those
+    nodes, and so differ in structure from the graphs for other lengths.
+    """
+    token = _keeps_full_slices.set(keep)
     try:
         yield
     finally:
-        _keeping.reset(token)
+        _keeps_full_slices.reset(token)
 
 
-def _same(y: Value, x: Bounds, *_: Bounds) -> Bounds:
+def first_input_bounds(y: Value, x: Bounds, *_: Bounds) -> Bounds:
+    """The `bounds` rule of an operator whose elements all come from its first input."""
     return x
 
 
@@ -38,60 +47,73 @@ def _infer_reshape(x: Value, shape: Shape, **_: object) -> tuple[Shape, DType]:
 
 
 def _reshape_axis(y: Value, position: int, axis: int) -> int | None:
+    """An axis can be followed only through a reshape that just adds or removes axes of size one."""
     if added := y.attrs.get("added"):
-        return [at for at in range(y.rank) if at not in added][axis]
+        original_axes = [other for other in range(y.rank) if other not in added]
+        return original_axes[axis]
     removed = y.attrs.get("removed")
-    return None if not removed or axis in removed else axis - sum(at < axis for at in removed)
+    if not removed or axis in removed:
+        return None
+    return axis - sum(other < axis for other in removed)
 
 
 def _simplify_reshape(x: Value, shape: Shape, **hints: object) -> Value | None:
     if x.shape == shape:
         return x
-    # Two reshapes of a batch stay two, since together they may no longer show where the batch lies.
-    merges = x.op is reshape and (x.inputs[0].shape == shape or not x.depends_on_inputs)
-    return reshape(x.inputs[0], shape=shape) if merges else None
+    # Two reshapes of data merge only if they cancel out. A merged one might no longer show where the batch axis goes.
+    if x.op is reshape and (x.inputs[0].shape == shape or not x.depends_on_inputs):
+        return reshape(x.inputs[0], shape=shape)
+    return None
 
 
-# Hints: `added` and `removed` list the axes of size one, if that is all that changes. `inferred` is the axis whose size
-# follows from the others, which often is the batch's.
+# Three optional attributes are hints for following the batch axis. `added` and `removed` list axes of size one, if that
+# is all that changes. `inferred` is the axis whose size was given as -1, which often is the batch axis.
 reshape: Op = Op(
     "reshape",
     _infer_reshape,
-    lambda x, shape, **hints: x.reshape(shape),
-    lambda dy, y, x, **_: [reshape(dy, shape=x.shape)],
-    _reshape_axis,
-    _same,
-    _simplify_reshape,
+    compute=lambda x, shape, **hints: x.reshape(shape),
+    gradient=lambda dy, y, x, **_: [reshape(dy, shape=x.shape)],
+    axis=_reshape_axis,
+    bounds=first_input_bounds,
+    simplify=_simplify_reshape,
 )
 
 
 def view(x: Value, *sizes: int) -> Value:
-    """A reshape in which one size may be -1."""
+    """Reshape `x`. One size may be -1, and is then inferred."""
     if -1 not in sizes:
         return reshape(x, shape=sizes)
-    rest = x.size // (-math.prod(sizes) or 1)
     require(sizes.count(-1) == 1, f"it cannot reshape {x.shape} to {sizes}")
-    return reshape(x, shape=tuple(rest if size == -1 else size for size in sizes), inferred=sizes.index(-1))
+    known_size = math.prod(size for size in sizes if size != -1)
+    inferred_size = x.size // known_size if known_size else x.size
+    shape = tuple(inferred_size if size == -1 else size for size in sizes)
+    return reshape(x, shape=shape, inferred=sizes.index(-1))
 
 
 def unsqueeze(x: Value, *axes: int) -> Value:
-    rank, sizes = x.rank + len(axes), iter(x.shape)
-    new = {axis_of(axis, rank) for axis in axes}
-    require(len(new) == len(axes), "it names an axis twice")
-    return reshape(x, shape=tuple(1 if at in new else next(sizes) for at in range(rank)), added=tuple(sorted(new)))
+    """Insert axes of size one. `axes` are their positions in the result."""
+    rank = x.rank + len(axes)
+    added = {axis_of(axis, rank) for axis in axes}
+    require(len(added) == len(axes), "it names an axis twice")
+    old_sizes = iter(x.shape)
+    shape = tuple(1 if axis in added else next(old_sizes) for axis in range(rank))
+    return reshape(x, shape=shape, added=tuple(sorted(added)))
 
 
 def squeeze(x: Value, *axes: int) -> Value:
-    gone = {axis_of(axis, x.rank) for axis in axes}
-    require(all(x.shape[axis] == 1 for axis in gone), f"it cannot squeeze the axes {axes} of {x.shape}")
-    return reshape(x, shape=tuple(n for at, n in enumerate(x.shape) if at not in gone), removed=tuple(sorted(gone)))
+    removed = {axis_of(axis, x.rank) for axis in axes}
+    require(all(x.shape[axis] == 1 for axis in removed), f"it cannot squeeze the axes {axes} of {x.shape}")
+    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in removed)
+    return reshape(x, shape=shape, removed=tuple(sorted(removed)))
 
 
 def with_rank(x: Value, rank: int) -> Value:
+    """Add leading axes of size one, up to that rank."""
     return unsqueeze(x, *range(rank - x.rank))
 
 
 def inverse(order: Sequence[int]) -> Shape:
+    """Return the permutation that undoes `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
@@ -103,17 +125,19 @@ def _infer_transpose(x: Value, order: Shape) -> tuple[Shape, DType]:
 def _simplify_transpose(x: Value, order: Shape) -> Value | None:
     if order == tuple(range(x.rank)):
         return x
-    return permute(x.inputs[0], (x.attrs["order"][axis] for axis in order)) if x.op is transpose else None
+    if x.op is transpose:
+        return permute(x.inputs[0], (x.attrs["order"][axis] for axis in order))
+    return None
 
 
 transpose = Op(
     "transpose",
     _infer_transpose,
-    lambda x, order: x.transpose(order),
-    lambda dy, y, x, order: [permute(dy, inverse(order))],
-    lambda y, position, axis: y.attrs["order"].index(axis),
-    _same,
-    _simplify_transpose,
+    compute=lambda x, order: x.transpose(order),
+    gradient=lambda dy, y, x, order: [permute(dy, inverse(order))],
+    axis=lambda y, position, axis: y.attrs["order"].index(axis),
+    bounds=first_input_bounds,
+    simplify=_simplify_transpose,
 )
 
 
@@ -128,12 +152,14 @@ def move_axis(x: Value, source: int, target: int) -> Value:
 
 
 def sum_to(x: Value, shape: Shape) -> Value:
-    """Undoes broadcasting."""
-    padded = (1,) * (x.rank - len(shape)) + shape
-    return view(reduce_sum(x, axes=tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])), *shape)
+    """Sum `x` over the axes along which `shape` was broadcast to it. This is the gradient of broadcasting."""
+    aligned_shape = (1,) * (x.rank - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(aligned_shape) if size != x.shape[axis])
+    return view(reduce_sum(x, axes=axes), *shape)
 
 
 def expand(x: Value, shape: Shape) -> Value:
+    """Broadcast `x` to a shape of the same or a higher rank."""
     return broadcast(with_rank(x, len(shape)), shape=shape)
 
 
@@ -142,17 +168,23 @@ def full(shape: Shape, number: Any, dtype: DType) -> Value:
 
 
 def _infer_concat(*parts: Value, axes: Shape) -> tuple[Shape, DType]:
+    """An empty part may have any shape, and is ignored unless all parts are empty."""
     (axis,) = axes
-    others = {(part.rank, part.shape[:axis], part.shape[axis + 1 :]) for part in parts if part.size}
-    require(len(others) <= 1, f"it cannot join the shapes {', '.join(str(part.shape) for part in parts)}")
-    model = max(parts, key=lambda part: part.size)
-    length = sum(part.shape[axis] for part in parts if part.rank == model.rank and (part.size or not model.size))
-    return with_sizes(model.shape, axes, [length]), common_dtype(*parts)
+    other_sizes = {(part.rank, part.shape[:axis], part.shape[axis + 1 :]) for part in parts if part.size}
+    require(len(other_sizes) <= 1, f"it cannot join the shapes {', '.join(str(part.shape) for part in parts)}")
+    largest = max(parts, key=lambda part: part.size)
+    counted = [part for part in parts if part.rank == largest.rank and (part.size or not largest.size)]
+    length = sum(part.shape[axis] for part in counted)
+    return with_sizes(largest.shape, axes, [length]), common_dtype(*parts)
 
 
 def _simplify_concat(*parts: Value, axes: Shape) -> Value | None:
-    filled = [part for part in parts if part.size]
-    return filled[0] if len(filled) == 1 else concat(*filled, axes=axes) if len(filled) < len(parts) else None
+    nonempty = [part for part in parts if part.size]
+    if len(nonempty) == 1:
+        return nonempty[0]
+    if len(nonempty) < len(parts):
+        return concat(*nonempty, axes=axes)
+    return None
 
 
 def _concat_gradient(dy: Value, y: Value, *parts: Value, axes: Shape) -> list[Value]:
@@ -162,15 +194,16 @@ def _concat_gradient(dy: Value, y: Value, *parts: Value, axes: Shape) -> list[Va
 concat = Op(
     "concat",
     _infer_concat,
-    lambda *parts, axes: np.concatenate(parts, axes[0]),
-    _concat_gradient,
-    other_axes,
-    union,
-    _simplify_concat,
+    compute=lambda *parts, axes: np.concatenate(parts, axes[0]),
+    gradient=_concat_gradient,
+    axis=other_axes,
+    bounds=union,
+    simplify=_simplify_concat,
 )
 
 
 def join(parts: Sequence[Value], axis: int) -> Value:
+    """Concatenate along an axis, which may be negative."""
     require(parts, "it has nothing to join")
     return concat(*parts, axes=(axis_of(axis, max(part.rank for part in parts)),))
 
@@ -186,15 +219,16 @@ def _infer_crop(x: Value, axes: Shape, starts: Shape, sizes: Shape) -> tuple[Sha
 
 
 def _crop(x: Array, axes: Shape, starts: Shape, sizes: Shape) -> Array:
-    ranges = {axis: slice(start, start + size) for axis, start, size in zip(axes, starts, sizes, strict=True)}
-    return x[tuple(ranges.get(axis, slice(None)) for axis in range(x.ndim))]
+    slices = {axis: slice(start, start + size) for axis, start, size in zip(axes, starts, sizes, strict=True)}
+    return x[tuple(slices.get(axis, slice(None)) for axis in range(x.ndim))]
 
 
 def _simplify_crop(x: Value, axes: Shape, starts: Shape, sizes: Shape) -> Value | None:
+    """Drop a crop that takes everything. A crop that lies within one part of a concat reads that part directly."""
     if with_sizes(x.shape, axes, sizes) == x.shape:
-        is_table = not x.depends_on_inputs and x.literal_data is None and min(sizes, default=1) > 1
-        return None if is_table and _keeping.get() else x
-    if x.op is concat and x.attrs["axes"] == axes and len(x.inputs) <= 8:
+        slices_a_weight = not x.depends_on_inputs and x.literal_data is None and min(sizes, default=1) > 1
+        return None if slices_a_weight and _keeps_full_slices.get() else x
+    if x.op is concat and x.attrs["axes"] == axes and len(x.inputs) <= _MAX_CONCAT_PARTS_SEARCHED:
         start = starts[0]
         for part in x.inputs:
             if 0 <= start <= part.shape[axes[0]] - sizes[0]:
@@ -208,7 +242,16 @@ def _crop_gradient(dy: Value, y: Value, x: Value, axes: Shape, starts: Shape, si
     return [pad(dy, axes=axes, before=starts, after=after, fill=0)]
 
 
-crop = Op("crop", _infer_crop, _crop, _crop_gradient, other_axes, _same, _simplify_crop)
+# A slice with a step of one. `starts` and `sizes` have an entry for each of `axes`.
+crop = Op(
+    "crop",
+    _infer_crop,
+    compute=_crop,
+    gradient=_crop_gradient,
+    axis=other_axes,
+    bounds=first_input_bounds,
+    simplify=_simplify_crop,
+)
 
 
 def narrow(x: Value, axis: int, start: int, size: int) -> Value:
@@ -216,6 +259,7 @@ def narrow(x: Value, axis: int, start: int, size: int) -> Value:
 
 
 def select(x: Value, axis: int, index: int) -> Value:
+    """Take one entry along an axis, and drop the axis."""
     return squeeze(narrow(x, axis, index, 1), axis)
 
 
@@ -231,142 +275,40 @@ def _infer_pad(x: Value, axes: Shape, before: Shape, after: Shape, fill: float) 
 
 
 def _pad(x: Array, axes: Shape, before: Shape, after: Shape, fill: float) -> Array:
-    widths = dict(zip(axes, zip(before, after, strict=True), strict=True))
+    widths = {axis: (m, n) for axis, m, n in zip(axes, before, after, strict=True)}
     return np.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], constant_values=fill)
 
 
+def _pad_gradient(dy: Value, y: Value, x: Value, axes: Shape, before: Shape, **_: object) -> list[Value]:
+    return [crop(dy, axes=axes, starts=before, sizes=tuple(x.shape[axis] for axis in axes))]
+
+
+def _simplify_pad(x: Value, axes: Shape, before: Shape, after: Shape, fill: float) -> Value | None:
+    adds_elements = any(before + after)
+    return None if adds_elements or (axes and _keeps_full_slices.get()) else x
+
+
+# Pads with the constant `fill`. `before` and `after` have a width for each of `axes`.
 pad = Op(
     "pad",
     _infer_pad,
-    _pad,
-    lambda dy, y, x, axes, before, **_: [crop(dy, axes=axes, starts=before, sizes=tuple(x.shape[a] for a in axes))],
-    other_axes,
-    lambda y, x: Bounds.around((x.low, x.high, y.attrs["fill"])),
-    lambda x, before, after, **_: None if any(before + after) or (before and _keeping.get()) else x,
+    compute=_pad,
+    gradient=_pad_gradient,
+    axis=other_axes,
+    bounds=lambda y, x: Bounds.around((x.low, x.high, y.attrs["fill"])),
+    simplify=_simplify_pad,
 )
 
 
 def padded(x: Value, widths: dict[int, tuple[int, int]], fill: float = 0) -> Value:
-    """`widths` has what to add before and after along each axis. A negative width cuts."""
+    """Pad each axis in `widths` by its `(before, after)`. A negative width crops instead."""
     for axis, (before, after) in widths.items():
         x = narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-    axes = tuple(axis for axis, pair in widths.items() if max(pair) > 0)
-    before_each, after_each = (tuple(max(widths[axis][side], 0) for axis in axes) for side in range(2))
-    return pad(x, axes=axes, before=before_each, after=after_each, fill=fill)
-
-
-def _infer_take(x: Value, indices: Value, axes: Shape, frozen: int | None = None) -> tuple[Shape, DType]:
-    require(indices.dtype.kind in "iu" and indices.rank == 1, f"it needs whole numbers as indices, not {indices.dtype}")
-    return with_sizes(x.shape, axes, indices.shape), x.dtype
-
-
-def _simplify_take(x: Value, indices: Value, axes: Shape, frozen: int | None = None) -> Value | None:
-    places = indices.literal_data
-    in_a_row = places is not None and frozen is None and (np.diff(places) == 1).all()
-    return narrow(x, axes[0], int(places[0]), len(places)) if places is not None and in_a_row else None
-
-
-def _take_gradient(dy: Value, y: Value, x: Value, indices: Value, axes: Shape, frozen: int | None = None) -> list[Any]:
-    if frozen is not None:
-        dy = dy * view(cast(not_equal(indices, frozen), dtype=dy.dtype), -1, *[1] * (x.rank - axes[0] - 1))
-    return [segment_sum(dy, indices, axes=axes, size=x.shape[axes[0]]), None]
-
-
-# The indices are a list, and none is negative. The entry `frozen` of `x` gets no gradient.
-take = Op(
-    "take",
-    _infer_take,
-    lambda x, indices, axes, frozen=None: x.take(indices, axes[0]),
-    _take_gradient,
-    lambda y, position, axis: y.attrs["axes"][0] if position else other_axes(y, position, axis),
-    _same,
-    _simplify_take,
-)
-
-
-def _segment_sum(x: Array, indices: Array, axes: Shape, size: int) -> Array:
-    total = np.zeros(with_sizes(x.shape, axes, [size]), x.dtype)
-    np.add.at(np.moveaxis(total, axes[0], 0), indices, np.moveaxis(x, axes[0], 0))
-    return total
-
-
-# Adds each entry of `x` along an axis to the place that its index gives.
-segment_sum = Op(
-    "segment_sum",
-    lambda x, indices, axes, size: (with_sizes(x.shape, axes, [size]), x.dtype),
-    _segment_sum,
-    lambda dy, y, x, indices, axes, size: (take(dy, indices, axes=axes), None),
-    lambda y, position, axis: None if position else other_axes(y, position, axis),
-    lambda y, x, indices: Bounds(min(x.low, 0) * y.inputs[1].size, max(x.high, 0) * y.inputs[1].size),
-)
-
-
-def flat_indices(indices: Value, axis: int, shape: Shape) -> Value:
-    """For `take_along`: the list of the places in a flat array of that shape."""
-    places = indices * math.prod(shape[axis + 1 :])
-    for other, size in enumerate(indices.shape):
-        if other != axis:
-            steps = np.arange(size, dtype=indices.dtype) * math.prod(shape[other + 1 :])
-            places = places + steps.reshape(-1, *[1] * (indices.rank - other - 1))
-    return view(places, -1)
-
-
-def _infer_take_along(x: Value, indices: Value, axes: Shape) -> tuple[Shape, DType]:
-    require(with_sizes(x.shape, axes, indices.shape[axes[0] :][:1]) == indices.shape, "its indices do not fit its data")
-    return indices.shape, x.dtype
-
-
-def _take_along_gradient(dy: Value, y: Value, x: Value, indices: Value, axes: Shape) -> tuple[Value, None]:
-    total = segment_sum(view(dy, -1), flat_indices(indices, axes[0], x.shape), axes=(0,), size=x.size)
-    return view(total, *x.shape), None
-
-
-take_along = Op(
-    "take_along",
-    _infer_take_along,
-    lambda x, indices, axes: np.take_along_axis(x, indices, axes[0]),
-    _take_along_gradient,
-    other_axes,
-    _same,
-)
-
-
-def _last_places(indices: Array, size: int) -> Array:
-    places = np.full(size, -1)
-    np.maximum.at(places, indices, np.arange(len(indices)))
-    return places
-
-
-# For each number below `size`, where it last stands in a list, or -1.
-last_positions = Op(
-    "last_places",
-    lambda indices, size: ((size,), indices.dtype),
-    _last_places,
-    bounds=lambda y, indices: Bounds(-1, y.inputs[0].size - 1),
-)
-
-
-def _infer_index(x: Value, size: int) -> tuple[Shape, DType]:
-    require(x.dtype.kind in "iu", f"it needs whole numbers as indices, not {x.dtype}")
-    if x.literal_data is not None and x.size:
-        require(
-            -size <= x.literal_data.min() and x.literal_data.max() < size,
-            f"it has an index past an axis of size {size}",
-        )
-    return x.shape, x.dtype
-
-
-# Says that its input indexes an axis of that size, and counts negative ones from the end.
-index = Op(
-    "index",
-    _infer_index,
-    lambda x, size: np.where(x < 0, x + size, x),
-    axis=aligned_axis,
-    bounds=lambda y, x: Bounds(0, y.attrs["size"] - 1),
-    elementwise=True,
-)
-
-
-def wrap_negative_indices(x: Value, size: int) -> Value:
-    """What `index` computes."""
-    return where(x < 0, x + size, x)
+    growing = {axis: pair for axis, pair in widths.items() if max(pair) > 0}
+    return pad(
+        x,
+        axes=tuple(growing),
+        before=tuple(max(before, 0) for before, _ in growing.values()),
+        after=tuple(max(after, 0) for _, after in growing.values()),
+        fill=fill,
+    )

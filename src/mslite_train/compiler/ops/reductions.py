@@ -1,4 +1,4 @@
-"""Operators that compute along the axes in their attribute `axes`. All keep the rank."""
+"""Reductions, softmax and other operators that work along the axes in their attribute `axes`. All keep the rank."""
 
 from __future__ import annotations
 
@@ -13,21 +13,40 @@ from mslite_train.compiler.ops.pointwise import aligned_axis, broadcast_shape, c
 
 
 def axis_of(axis: int, rank: int) -> int:
+    """Check an axis that may be negative, and return it counted from the front."""
     require(-rank <= axis < rank, f"it has axis {axis} for {rank} axes")
     return axis % rank
 
 
 def with_sizes(shape: Shape, axes: Iterable[int], sizes: Iterable[int]) -> Shape:
-    new = dict(zip(axes, sizes, strict=False))
-    return tuple(new.get(axis, size) for axis, size in enumerate(shape))
+    """Return the shape with the sizes of those axes replaced."""
+    new_sizes = dict(zip(axes, sizes, strict=False))
+    return tuple(new_sizes.get(axis, size) for axis, size in enumerate(shape))
+
+
+def shape_along(axis: int, rank: int) -> Shape:
+    """Return the shape, with a -1, in which a vector broadcasts along that axis of a tensor of that rank."""
+    return (-1,) + (1,) * (rank - axis - 1)
 
 
 def other_axes(y: Value, position: int, axis: int) -> int | None:
+    """The `axis` rule of an operator that mixes entries along its `axes`, and leaves the other axes in place."""
     return None if axis in y.attrs["axes"] else axis
 
 
-def _count(x: Value, axes: Shape) -> int:
+def _reduced_count(x: Value, axes: Shape) -> int:
     return math.prod(x.shape[axis] for axis in axes)
+
+
+def _infer_reduction(x: Value, axes: Shape) -> tuple[Shape, DType]:
+    require(len(set(axes)) == len(axes), "it names an axis twice")
+    return with_sizes(x.shape, axes, [1] * len(axes)), x.dtype
+
+
+def _simplify_reduction(x: Value, axes: Shape) -> Value | None:
+    """Drop a reduction of a single element, unless it is along an axis of the data, which resizing may lengthen."""
+    may_grow = bool(axes) and x.depends_on_inputs
+    return x if _reduced_count(x, axes) == 1 and not may_grow else None
 
 
 def _reduction(
@@ -36,53 +55,63 @@ def _reduction(
     gradient: Callable[..., Sequence[Value]],
     bounds: Callable[[Value, Bounds], Bounds] = lambda y, x: x,
 ) -> Op:
-    def infer(x: Value, axes: Shape) -> tuple[Shape, DType]:
-        require(len(set(axes)) == len(axes), "it names an axis twice")
-        return with_sizes(x.shape, axes, [1] * len(axes)), x.dtype
-
     return Op(
         name,
-        infer,
-        lambda x, axes: compute(x, axes, keepdims=True),
-        gradient,
-        other_axes,
-        bounds,
-        # One over the data stays, since that axis may get another size.
-        lambda x, axes: x if _count(x, axes) == 1 and not (axes and x.depends_on_inputs) else None,
+        _infer_reduction,
+        compute=lambda x, axes: compute(x, axes, keepdims=True),
+        gradient=gradient,
+        axis=other_axes,
+        bounds=bounds,
+        simplify=_simplify_reduction,
     )
 
 
-def _extreme(function: Callable[..., Any], *, largest: bool) -> Callable[..., Any]:
-    def compute(x: Array, axes: Shape, keepdims: bool) -> Any:
-        ends = (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True) if x.dtype.kind == "b" else None
-        return function(x, axes, keepdims=keepdims, initial=(ends or _integer_ends(x.dtype))[not largest])
-
-    return compute
-
-
-def _integer_ends(dtype: DType) -> tuple[int, int]:
+def _dtype_range(dtype: DType) -> tuple[float, float]:
+    """Return the lowest and the highest value, which are the maximum and the minimum of an empty axis."""
+    if dtype.kind == "f":
+        return -np.inf, np.inf
+    if dtype.kind == "b":
+        return False, True
     return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
+def _max(x: Array, axes: Shape, keepdims: bool) -> Any:
+    lowest, _ = _dtype_range(x.dtype)
+    return np.max(x, axes, keepdims=keepdims, initial=lowest)
+
+
+def _min(x: Array, axes: Shape, keepdims: bool) -> Any:
+    _, highest = _dtype_range(x.dtype)
+    return np.min(x, axes, keepdims=keepdims, initial=highest)
+
+
+def _mean(x: Array, axes: Shape, keepdims: bool) -> Any:
+    return np.sum(x, axes, np.float64, keepdims=keepdims) / math.prod(x.shape[axis] for axis in axes)
+
+
 def _extreme_gradient(dy: Value, y: Value, x: Value, axes: Shape) -> list[Value]:
-    """Equal extremes share it."""
-    hits = cast(equal(x, y), dtype=dy.dtype)
-    return [hits * (dy / reduce_sum(hits, axes=axes))]
+    """The elements that tie for the maximum or minimum share its gradient equally."""
+    is_extreme = cast(equal(x, y), dtype=dy.dtype)
+    return [is_extreme * (dy / reduce_sum(is_extreme, axes=axes))]
 
 
-def _product_gradient(dy: Value, y: Value, x: Value, axes: Shape) -> list[Value]:
-    zeros, others = cast(equal(x, 0), dtype=dy.dtype), where(equal(x, 0), 1, x)
-    return [where(equal(reduce_sum(zeros, axes=axes), zeros), dy * reduce_prod(others, axes=axes) / others, 0)]
+def _prod_gradient(dy: Value, y: Value, x: Value, axes: Shape) -> list[Value]:
+    """Each element gets the product of the others, computed without dividing by a zero."""
+    is_zero = cast(equal(x, 0), dtype=dy.dtype)
+    nonzero = where(equal(x, 0), 1, x)
+    no_other_is_zero = equal(reduce_sum(is_zero, axes=axes), is_zero)
+    return [where(no_other_is_zero, dy * reduce_prod(nonzero, axes=axes) / nonzero, 0)]
 
 
 def _sum_bounds(y: Value, x: Bounds) -> Bounds:
-    count = _count(y.inputs[0], y.attrs["axes"])
+    count = _reduced_count(y.inputs[0], y.attrs["axes"])
     return Bounds(min(x.low, 0) * count, max(x.high, 0) * count)
 
 
-def _product_bounds(y: Value, x: Bounds) -> Bounds:
-    size = float(np.float64(max(x.size, 1)) ** _count(y.inputs[0], y.attrs["axes"]))
-    return Bounds(-size if x.low < 0 else 0, size)
+def _prod_bounds(y: Value, x: Bounds) -> Bounds:
+    count = _reduced_count(y.inputs[0], y.attrs["axes"])
+    magnitude = float(np.float64(max(x.magnitude, 1)) ** count)  # NumPy overflows to infinity, where Python raises.
+    return Bounds(-magnitude if x.low < 0 else 0, magnitude)
 
 
 def _infer_broadcast(x: Value, shape: Shape) -> tuple[Shape, DType]:
@@ -96,28 +125,26 @@ def _repeated_axes(x: Value, shape: Shape) -> Shape:
     return tuple(axis for axis, size in enumerate(shape) if size != x.shape[axis])
 
 
-# The reverse of a sum.
+# Repeats axes of size one. It stands here since it and `reduce_sum` are each other's gradient.
 broadcast = Op(
     "broadcast",
     _infer_broadcast,
-    np.broadcast_to,
-    lambda dy, y, x, shape: [reduce_sum(dy, axes=_repeated_axes(x, shape))],
-    aligned_axis,
-    lambda y, x: x,
-    lambda x, shape: x if x.shape == shape else None,
+    compute=np.broadcast_to,
+    gradient=lambda dy, y, x, shape: [reduce_sum(dy, axes=_repeated_axes(x, shape))],
+    axis=aligned_axis,
+    bounds=lambda y, x: x,
+    simplify=lambda x, shape: x if x.shape == shape else None,
 )
 reduce_sum: Op = _reduction("sum", np.sum, lambda dy, y, x, axes: [broadcast(dy, shape=x.shape)], _sum_bounds)
 reduce_mean = _reduction(
-    "mean",
-    lambda x, axes, keepdims: np.sum(x, axes, np.float64, keepdims=keepdims) / math.prod(x.shape[a] for a in axes),
-    lambda dy, y, x, axes: [broadcast(dy * (1 / _count(x, axes)), shape=x.shape)],
+    "mean", _mean, lambda dy, y, x, axes: [broadcast(dy * (1 / _reduced_count(x, axes)), shape=x.shape)]
 )
-reduce_max = _reduction("max", _extreme(np.max, largest=True), _extreme_gradient)
-reduce_min = _reduction("min", _extreme(np.min, largest=False), _extreme_gradient)
-reduce_prod = _reduction("prod", np.prod, _product_gradient, _product_bounds)
+reduce_max = _reduction("max", _max, _extreme_gradient)
+reduce_min = _reduction("min", _min, _extreme_gradient)
+reduce_prod = _reduction("prod", np.prod, _prod_gradient, _prod_bounds)
 
 
-def _infer_real(x: Value, axes: Shape) -> tuple[Shape, DType]:
+def _infer_softmax(x: Value, axes: Shape) -> tuple[Shape, DType]:
     require(x.dtype.kind == "f", f"it needs real numbers, not {x.dtype}")
     return x.shape, x.dtype
 
@@ -127,47 +154,52 @@ def _log_softmax(x: Array, axes: Shape) -> Any:
     return shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
 
 
-def _softmax_gradient(dy: Value, y: Value, x: Value, axes: Shape) -> list[Value]:
-    return [y * (dy - reduce_sum(dy * y, axes=axes))]
+def _cumsum(x: Array, axes: Shape, reverse: bool) -> Any:
+    if reverse:
+        return np.flip(np.flip(x, axes).cumsum(axes[0]), axes)
+    return x.cumsum(axes[0])
 
 
-# These three take one axis.
-softmax = Op(
-    "softmax",
-    _infer_real,
-    lambda x, axes: np.exp(_log_softmax(x, axes)),
-    _softmax_gradient,
-    other_axes,
-    lambda y, x: Bounds(0, 1),
-)
-log_softmax = Op(
-    "log_softmax",
-    _infer_real,
-    _log_softmax,
-    lambda dy, y, x, axes: [dy - exp(y) * reduce_sum(dy, axes=axes)],
-    other_axes,
-    lambda y, x: Bounds(high=0),
-)
-cumsum: Op = Op(
-    "cumsum",
-    lambda x, axes, reverse: (x.shape, x.dtype),
-    lambda x, axes, reverse: np.flip(np.flip(x, axes).cumsum(axes[0]), axes) if reverse else x.cumsum(axes[0]),
-    lambda dy, y, x, axes, reverse: [cumsum(dy, axes=axes, reverse=not reverse)],
-    other_axes,
-    _sum_bounds,
-)
-
-
-def _infer_ranking(x: Value, axes: Shape, count: int) -> tuple[Shape, DType]:
+def _infer_top_indices(x: Value, axes: Shape, count: int) -> tuple[Shape, DType]:
     require(0 <= count <= x.shape[axes[0]], f"it cannot take {count} of {x.shape[axes[0]]} values")
     return with_sizes(x.shape, axes, [count]), INT
 
 
-# The places of the `count` largest entries, from the largest on. Of equal ones, the first comes first.
+def _top_indices(x: Array, axes: Shape, count: int) -> Any:
+    descending = np.argsort(-x.astype(np.float64), axes[0], kind="stable")
+    return descending.take(range(count), axes[0])
+
+
+# The operators below work along exactly one axis.
+softmax = Op(
+    "softmax",
+    _infer_softmax,
+    compute=lambda x, axes: np.exp(_log_softmax(x, axes)),
+    gradient=lambda dy, y, x, axes: [y * (dy - reduce_sum(dy * y, axes=axes))],
+    axis=other_axes,
+    bounds=lambda y, x: Bounds(0, 1),
+)
+log_softmax = Op(
+    "log_softmax",
+    _infer_softmax,
+    compute=_log_softmax,
+    gradient=lambda dy, y, x, axes: [dy - exp(y) * reduce_sum(dy, axes=axes)],
+    axis=other_axes,
+    bounds=lambda y, x: Bounds(high=0),
+)
+cumsum: Op = Op(
+    "cumsum",
+    lambda x, axes, reverse: (x.shape, x.dtype),
+    compute=_cumsum,
+    gradient=lambda dy, y, x, axes, reverse: [cumsum(dy, axes=axes, reverse=not reverse)],
+    axis=other_axes,
+    bounds=_sum_bounds,
+)
+# The indices of the `count` largest entries, in descending order of value. Equal entries keep their order.
 top_indices = Op(
-    "ranking",
-    _infer_ranking,
-    lambda x, axes, count: np.argsort(-x.astype(np.float64), axes[0], kind="stable").take(range(count), axes[0]),
+    "ranking",  # The name in stored networks.
+    _infer_top_indices,
+    compute=_top_indices,
     axis=other_axes,
     bounds=lambda y, x: Bounds(0, y.inputs[0].shape[y.attrs["axes"][0]] - 1),
 )

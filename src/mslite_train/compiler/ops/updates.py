@@ -1,17 +1,21 @@
-"""Operators that change their first input, and others that are state. Nothing reads the results of those."""
+"""The operators of the optimizer step.
+
+`sgd`, `adam` and `assign` update their first input, and any optimizer state among the others, in place. Their result is
+a placeholder that nothing reads: the graph lists it in `updates`.
+"""
 
 from mslite_train.compiler.ir import FLOAT, Op
 
 
-def _update(name: str) -> Op:
-    return Op(name, lambda *inputs, **attrs: ((1,), FLOAT), None)
+def _in_place_update(name: str) -> Op:
+    return Op(name, lambda *inputs, **attrs: ((1,), FLOAT), compute=None)
 
 
-# It has the numbers of its second input, and says that they are the gradient of the first, before clipping and decay.
-gradient_of = Op("gradient_of", lambda weight, gradient: (weight.shape, FLOAT), None)
-# The weight, its gradient, the rate, the velocity, the momentum, and a flag for a first step that differs.
-sgd = _update("sgd")
-# The weight, its two moments, both betas to the power of the step, the rate, both betas, epsilon and the gradient.
-adam = _update("adam")
-# The state, and its next value.
-assign = _update("assign")
+# A marker that equals its second input, and records it as the first input's gradient before clipping and weight decay.
+gradient_of = Op("gradient_of", lambda weight, gradient: (weight.shape, FLOAT), compute=None)
+# Inputs: weight, gradient, learning rate, velocity, momentum, and a flag that gives the first step a rule of its own.
+sgd = _in_place_update("sgd")
+# Inputs: weight, first and second moment, beta1 ** step, beta2 ** step, learning rate, beta1, beta2, epsilon, gradient.
+adam = _in_place_update("adam")
+# Inputs: a tensor of state, and its next value.
+assign = _in_place_update("assign")

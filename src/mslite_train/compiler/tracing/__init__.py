@@ -1,4 +1,8 @@
-"""Runs a NumPy function once on stand-ins for its arrays, and so finds the operators that it consists of."""
+"""Turns a loss that a user wrote in NumPy into a graph, by tracing.
+
+The function is called once with a `Tracer` in place of each array, which records the operators that it applies. The
+graph is then checked against the function itself on random arrays.
+"""
 
 from __future__ import annotations
 
@@ -19,70 +23,101 @@ from mslite_train.compiler.tracing.tracer import Tracer
 from mslite_train.errors import InputError, UnsupportedError
 
 _PACKAGE = str(Path(__file__).parents[2])
-_LIBRARIES = (_PACKAGE, sysconfig.get_path("purelib"), os.path.dirname(np.__file__))
+_LIBRARY_FOLDERS = (_PACKAGE, sysconfig.get_path("purelib"), os.path.dirname(np.__file__))
 
 
 def traced(
     loss: Callable[..., Any], labels: Sequence[Value], outputs: Sequence[Value], examples: Sequence[Array] | None
 ) -> Value:
-    """What `loss(labels, outputs)` returns. `examples` has some real rows of the labels."""
-    result = _called(with_tables(loss), [*map(Tracer, labels)], [*map(Tracer, outputs)])
+    """Return the graph of `loss(labels, outputs)`. `examples` has real samples of the labels, for the check."""
+    result = _call_loss(with_tables(loss), [Tracer(x) for x in labels], [Tracer(y) for y in outputs])
     if not isinstance(result, Tracer):
         raise InputError(
             f"The loss must return an array that it computes from the outputs, got a {type(result).__name__}."
         )
-    value, random = ops.as_float(result.value), np.random.default_rng(0)
+    value = ops.as_float(result.value)
+    random = np.random.default_rng(0)
+    # The first draw looks like logits. The second looks like probabilities, whose logarithm is not NaN.
     for draw in (partial(random.normal, 0, 1), partial(random.uniform, 0.05, 0.95)):
-        given = _trial(draw, labels, outputs, examples)
-        wanted = _called(loss, *([given[x].copy() for x in side] for side in (labels, outputs)))
-        _compare(evaluate([value], given)[0], np.asarray(wanted, float))
+        arrays = _random_arrays(draw, labels, outputs, examples)
+        expected = _call_loss(loss, [arrays[x].copy() for x in labels], [arrays[y].copy() for y in outputs])
+        (from_graph,) = evaluate([value], arrays)
+        _check_trace(from_graph, np.asarray(expected, float))
     return value
 
 
-def _trial(
+def _random_arrays(
     draw: Callable[[Shape], object], labels: Sequence[Value], outputs: Sequence[Value], examples: Sequence[Array] | None
 ) -> dict[Value, Array]:
-    given = {x: np.asarray(draw(x.shape), np.float32) for x in (*labels, *outputs)}
-    return given | {x: np.resize(a, x.shape).astype(x.dtype) for x, a in zip(labels, examples or (), strict=False)}
+    """Return an array for each label and output. Labels repeat their examples, if there are any."""
+    arrays = {x: np.asarray(draw(x.shape), np.float32) for x in (*labels, *outputs)}
+    for label, example in zip(labels, examples or (), strict=False):
+        arrays[label] = np.resize(example, label.shape).astype(label.dtype)
+    return arrays
 
 
 def is_per_sample(
-    each: Value, labels: Sequence[Value], outputs: Sequence[Value], examples: Sequence[Array] | None
+    losses: Value, labels: Sequence[Value], outputs: Sequence[Value], examples: Sequence[Array] | None
 ) -> bool:
-    """Whether those losses move along with the rows. Those of a list of classes, say, stay where they are."""
-    given = _trial(lambda shape: np.random.default_rng(shape).uniform(0.05, 0.95, shape), labels, outputs, examples)
-    given |= {y: given[y] ** 2 for y in outputs}  # They differ from labels of their shape.
-    moved = {x: np.roll(a, len(a) // each.size, 0) if a.ndim else a for x, a in given.items()}
-    (before,), (after,) = evaluate([each], given), evaluate([each], moved)
-    return np.allclose(np.roll(before, 1), after, 1e-4, 1e-6, equal_nan=True)
+    """Whether a vector has one loss for each sample, and not, say, one for each class.
+
+    It does if rotating the batch by one sample rotates the losses by one.
+    """
+    arrays = _random_arrays(
+        lambda shape: np.random.default_rng(shape).uniform(0.05, 0.95, shape), labels, outputs, examples
+    )
+    for y in outputs:  # The shape is the seed, so an output would otherwise equal a label of its shape.
+        arrays[y] = arrays[y] ** 2
+    rotated = {x: np.roll(array, len(array) // losses.size, 0) if array.ndim else array for x, array in arrays.items()}
+    (before,) = evaluate([losses], arrays)
+    (after,) = evaluate([losses], rotated)
+    return np.allclose(np.roll(before, 1), after, rtol=1e-4, atol=1e-6, equal_nan=True)
 
 
-def _called(loss: Callable[..., Any], *sides: list[Any]) -> Any:
-    """Several labels or outputs come as a tuple."""
+def _call_loss(loss: Callable[..., Any], labels: list[Any], outputs: list[Any]) -> Any:
+    """Call the user's function, and turn what it raises into an error that names the line in their code."""
     try:
         with np.errstate(all="ignore"):
-            return loss(*(side[0] if len(side) == 1 else tuple(side) for side in sides))
+            return loss(_single_or_tuple(labels), _single_or_tuple(outputs))
     except MemoryError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)[1:]
-        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames[:1]
-        place = "".join(f" at line {f.lineno} of {f.filename}" + f", `{f.line}`" * bool(f.line) for f in own[-1:])
-        # NumPy wraps what a conversion raises.
-        if isinstance(cause := error.__cause__ or error, UnsupportedError):
-            raise UnsupportedError(f"The loss cannot be traced{place}: {cause}") from None
-        shapes = ["; ".join(f"{x.dtype}{list(x.shape)}" for x in side) or "none" for side in sides]
+        location = _location_in_user_code(error)
+        cause = error.__cause__ or error  # NumPy wraps what a conversion raises.
+        if isinstance(cause, UnsupportedError):
+            raise UnsupportedError(f"The loss cannot be traced{location}: {cause}") from None
         raise InputError(
-            f"The loss failed{place}: {type(error).__name__}: {str(error).rstrip('. ')}. It is called with NumPy's "
-            f"labels {shapes[0]} and outputs {shapes[1]}. For other labels, pass an example as labels=."
+            f"The loss failed{location}: {type(error).__name__}: {str(error).rstrip('. ')}. It is called with NumPy's "
+            f"labels {_describe(labels)} and outputs {_describe(outputs)}. "
+            "For other labels, pass an example as labels=."
         ) from error
 
 
-def _compare(got: Array, wanted: Array) -> None:
-    margin = 1e-4 * np.abs(wanted[np.isfinite(wanted)]).max(initial=0) + 1e-6
-    if got.shape != wanted.shape or not np.allclose(got, wanted, 1e-3, margin, equal_nan=True):
-        raise UnsupportedError(
-            f"On real arrays the loss gives {wanted.ravel()[:3]}, and its trace gives {got.ravel()[:3]}. It must not "
-            "draw random numbers, keep state between calls, test its arguments' types, write to a view, or rely on "
-            "the order that np.partition leaves."
-        )
+def _single_or_tuple(arrays: list[Any]) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def _describe(arrays: list[Any]) -> str:
+    return "; ".join(f"{x.dtype}{list(x.shape)}" for x in arrays) or "none"
+
+
+def _location_in_user_code(error: Exception) -> str:
+    """Return " at line ..." for the innermost frame outside libraries, or else for the loss function itself."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    if not frames:
+        return ""
+    user_frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_FOLDERS)]
+    frame = user_frames[-1] if user_frames else frames[0]
+    location = f" at line {frame.lineno} of {frame.filename}"
+    return f"{location}, `{frame.line}`" if frame.line else location
+
+
+def _check_trace(from_graph: Array, expected: Array) -> None:
+    margin = 1e-4 * np.abs(expected[np.isfinite(expected)]).max(initial=0) + 1e-6
+    if from_graph.shape == expected.shape and np.allclose(from_graph, expected, rtol=1e-3, atol=margin, equal_nan=True):
+        return
+    raise UnsupportedError(
+        f"On real arrays the loss gives {expected.ravel()[:3]}, and its trace gives {from_graph.ravel()[:3]}. It must "
+        "not draw random numbers, keep state between calls, test its arguments' types, write to a view, or rely on "
+        "the order that np.partition leaves."
+    )

@@ -1,8 +1,12 @@
-"""What NumPy's functions are in the operator table. The caller gives each result the shape and type of NumPy's."""
+"""Tracing rules: how each supported NumPy function is built from the operator table.
+
+A rule has the signature of its NumPy function, and the tracer turns the arguments annotated as `Value` into values.
+A rule only has to return the right elements in the right order. The tracer reshapes and casts the result to match
+NumPy's, which is why the rules ignore `keepdims`.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -16,42 +20,47 @@ from mslite_train.compiler.tracing.sorting import SORTING
 from mslite_train.errors import UnsupportedError
 
 
-def _number(x: Value) -> Value:
+def _bool_to_int(x: Value) -> Value:
     return ops.cast(x, dtype=INT) if x.dtype == BOOL else x
 
 
-def _truth(x: Value) -> Value:
+def _as_bool(x: Value) -> Value:
     return ops.cast(x, dtype=BOOL)
 
 
-def _alike(*values: Value) -> list[Value]:
+def _promote(*values: Value) -> list[Value]:
+    """Cast the values to their widest dtype."""
     dtype = max((x.dtype for x in values), key=(BOOL, INT, FLOAT).index)
     return [ops.cast(x, dtype=dtype) for x in values]
 
 
 def _arithmetic(function: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda *operands: function(*map(_number, operands))
+    """Return a rule that counts booleans as integers."""
+    return lambda *operands: function(*map(_bool_to_int, operands))
 
 
 def _logic(function: Callable[..., Value], *, bitwise: bool = False) -> Callable[..., Value]:
+    """Return a rule that works on truth values. `&`, `|`, `^` and `~` are supported on booleans only."""
+
     def rule(*operands: Value) -> Value:
         if bitwise and operands[0].dtype != BOOL:
             raise UnsupportedError("there is no rule for the bits of whole numbers.")
-        return function(*map(_truth, operands))
+        return function(*map(_as_bool, operands))
 
     return rule
 
 
 def _logaddexp(a: Value, b: Value) -> Value:
-    """Where they are equal, the halves of the maximum's gradient are the right ones."""
+    """For equal operands the maximum already gives each half of the gradient, so the second term must give none."""
     return ops.maximum(a, b) + ops.softplus(ops.where(ops.equal(a, b), 0, -ops.absolute(a - b)))
 
 
 def _floor_divide(a: Value, b: Value) -> Value:
-    whole = (a - ops.modulo(a, b)) / b
-    return ops.rint(whole) if whole.dtype == FLOAT else whole
+    quotient = (a - ops.modulo(a, b)) / b
+    return ops.rint(quotient) if quotient.dtype == FLOAT else quotient
 
 
+# The ufuncs that have an operator of the same name.
 _SAME_NAME = (
     "absolute", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "cos", "cosh", "divide", "equal", "erf",
     "exp", "expm1", "less", "less_equal", "log", "log1p", "maximum", "minimum", "negative", "not_equal", "sign", "sin",
@@ -59,7 +68,7 @@ _SAME_NAME = (
 )  # fmt: skip
 _LOGIC = {"and": ops.minimum, "or": ops.maximum, "xor": ops.not_equal}
 
-# They get operands of one type. Some of SciPy's are among them.
+# The rules for ufuncs, some of SciPy's included. The tracer casts their operands to one dtype.
 UFUNCS: dict[str, Callable[..., Value]] = {
     **{name: getattr(ops, name) for name in _SAME_NAME},
     **{name: _arithmetic(getattr(ops, name)) for name in ("add", "subtract", "multiply")},
@@ -92,30 +101,32 @@ UFUNCS: dict[str, Callable[..., Value]] = {
 }
 
 
-def _axes(x: Value, axis: Any) -> list[int]:
+def _listed_axes(x: Value, axis: Any) -> list[int]:
     return list(range(x.rank)) if axis is None else np.ravel(axis).tolist()
 
 
-def _flat(x: Value, axis: int | None) -> tuple[Value, int]:
-    """For the functions that flatten unless they get an axis."""
+def _flatten_if_no_axis(x: Value, axis: int | None) -> tuple[Value, int]:
+    """Return the value and the axis to work along. Without an axis, NumPy works on the flattened array."""
     return (ops.view(x, -1), 0) if axis is None else (x, ops.axis_of(axis, x.rank))
 
 
-def _reduction(op: Op, prepared: Callable[[Value], Value] = _number) -> Callable[..., Value]:
+def _reduction(op: Op, convert: Callable[[Value], Value] = _bool_to_int) -> Callable[..., Value]:
     def rule(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-        return ops.reduce(op, prepared(a), _axes(a, axis))
+        return ops.reduce(op, convert(a), _listed_axes(a, axis))
 
     return rule
 
 
 def _logsumexp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return ops.log_sum_exp(ops.as_float(a), _axes(a, axis))
+    return ops.log_sum_exp(ops.as_float(a), _listed_axes(a, axis))
 
 
-def _variance(root: bool) -> Callable[..., Value]:
+def _variance(*, root: bool) -> Callable[..., Value]:
     def rule(a: Value, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
-        x, axes = ops.as_float(a), _axes(a, axis)
-        centred, count = x - ops.reduce(ops.reduce_mean, x, axes), math.prod(x.shape[at] for at in axes) - ddof
+        x = ops.as_float(a)
+        axes = _listed_axes(a, axis)
+        centred = x - ops.reduce(ops.reduce_mean, x, axes)
+        count = math.prod(x.shape[each] for each in axes) - ddof
         if root:
             return ops.l2_norm(centred, axes) / math.sqrt(count)
         return ops.reduce(ops.reduce_sum, ops.square(centred), axes) / float(count)
@@ -124,14 +135,16 @@ def _variance(root: bool) -> Callable[..., Value]:
 
 
 def _average(a: Value, axis: Any = None, weights: Value | None = None, *, keepdims: bool = False) -> Value:
-    shares, axes = ops.as_float(weights or ops.full(a.shape, 1, FLOAT)), _axes(a, axis)
-    if shares.shape != a.shape:
-        shares = ops.view(shares, *ops.with_sizes((1,) * a.rank, [ops.axis_of(axis, a.rank)], shares.shape))
-    return ops.reduce(ops.reduce_sum, ops.as_float(a) * shares, axes) / ops.reduce(ops.reduce_sum, shares, axes)
+    axes = _listed_axes(a, axis)
+    weights = ops.as_float(weights or ops.full(a.shape, 1, FLOAT))
+    if weights.shape != a.shape:  # They are a vector along the axis.
+        weights = ops.view(weights, *ops.with_sizes((1,) * a.rank, [ops.axis_of(axis, a.rank)], weights.shape))
+    return ops.reduce(ops.reduce_sum, ops.as_float(a) * weights, axes) / ops.reduce(ops.reduce_sum, weights, axes)
 
 
 def _norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
-    x, axes = ops.as_float(x), _axes(x, axis)
+    x = ops.as_float(x)
+    axes = _listed_axes(x, axis)
     if ord in (None, "fro") or (ord == 2 and len(axes) == 1):
         return ops.l2_norm(x, axes)
     if len(axes) != 1 or ord <= 0:
@@ -139,44 +152,44 @@ def _norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -
     if ord == math.inf:
         return ops.reduce(ops.reduce_max, ops.absolute(x), axes)
     total = ops.reduce(ops.reduce_sum, ops.constant_power(ops.absolute(x), ord), axes)
-    empty = ops.equal(total, 0)
-    return ops.where(empty, 0, ops.constant_power(ops.where(empty, 1, total), 1 / ord))
+    is_zero = ops.equal(total, 0)  # The root's gradient at zero would be NaN.
+    return ops.where(is_zero, 0, ops.constant_power(ops.where(is_zero, 1, total), 1 / ord))
 
 
 def _ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return ops.reduce(ops.reduce_max, a, _axes(a, axis)) - ops.reduce(ops.reduce_min, a, _axes(a, axis))
+    return ops.reduce(ops.reduce_max, a, _listed_axes(a, axis)) - ops.reduce(ops.reduce_min, a, _listed_axes(a, axis))
 
 
-def _place(largest: bool) -> Callable[..., Value]:
+def _arg_extreme(*, largest: bool) -> Callable[..., Value]:
     def rule(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
-        return ops.arg_extreme(*_flat(_number(a), axis), largest=largest)
+        return ops.arg_extreme(*_flatten_if_no_axis(_bool_to_int(a), axis), largest=largest)
 
     return rule
 
 
 def _cumsum(a: Value, axis: int | None = None) -> Value:
-    x, along = _flat(_number(a), axis)
+    x, along = _flatten_if_no_axis(_bool_to_int(a), axis)
     return ops.cumsum(x, axes=(along,), reverse=False)
 
 
 def _diff(a: Value, n: int = 1, axis: int = -1) -> Value:
     for _ in range(n):
-        a = _number(ops.sliced(a, axis, slice(1, None))) - _number(ops.sliced(a, axis, slice(-1)))
+        a = _bool_to_int(ops.sliced(a, axis, slice(1, None))) - _bool_to_int(ops.sliced(a, axis, slice(-1)))
     return a
 
 
 def _where(condition: Value, x: Value, y: Value) -> Value:
-    return ops.where(_truth(condition), *_alike(x, y))
+    return ops.where(_as_bool(condition), *_promote(x, y))
 
 
 def _clip(
     a: Value, a_min: Value | None = None, a_max: Value | None = None, min: Value | None = None, max: Value | None = None
 ) -> Value:
     """As in PyTorch, a value that lies on a bound keeps all of its gradient."""
-    for bound, passes in ((a_min or min, operator.lt), (a_max or max, operator.gt)):
+    for bound, exceeds in ((a_min or min, operator.lt), (a_max or max, operator.gt)):
         if bound:
-            a, limit = _alike(a, bound)
-            a = ops.where(passes(a, limit), limit, a)
+            a, limit = _promote(a, bound)
+            a = ops.where(exceeds(a, limit), limit, a)
     return a
 
 
@@ -188,7 +201,8 @@ def _unchanged(a: Value) -> Value:
     return a
 
 
-def _same_order(a: Value, shape: Any = None, *, newshape: Any = None, axis: Any = None) -> Value:
+def _reshape(a: Value, shape: Any = None, *, newshape: Any = None, axis: Any = None) -> Value:
+    """A change of shape leaves the elements in order, and the tracer reshapes every result anyway."""
     return a
 
 
@@ -203,7 +217,9 @@ def _swapaxes(a: Value, axis1: int, axis2: int) -> Value:
 
 
 def _moveaxis(a: Value, source: Any, destination: Any) -> Value:
-    return ops.permute(a, np.moveaxis(np.empty(range(a.rank)), source, destination).shape)
+    # Axis i of this array has the size i, so its shape after the move is the permutation.
+    numbered_axes = np.empty(range(a.rank))
+    return ops.permute(a, np.moveaxis(numbered_axes, source, destination).shape)
 
 
 def _broadcast_to(array: Value, shape: Any) -> Value:
@@ -211,11 +227,11 @@ def _broadcast_to(array: Value, shape: Any) -> Value:
 
 
 def _concatenate(arrays: Sequence[Value], axis: int | None = 0) -> Value:
-    return ops.join([_flat(x, axis)[0] for x in _alike(*arrays)], axis or 0)
+    return ops.join([_flatten_if_no_axis(x, axis)[0] for x in _promote(*arrays)], axis or 0)
 
 
 def _stack(arrays: Sequence[Value], axis: int = 0) -> Value:
-    return ops.stack(_alike(*arrays), axis)
+    return ops.stack(_promote(*arrays), axis)
 
 
 def _split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
@@ -223,66 +239,72 @@ def _split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
 
 
 def _repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
-    x, along = _flat(a, axis)
+    x, along = _flatten_if_no_axis(a, axis)
     return ops.gather_at(x, along, np.repeat(np.arange(x.shape[along]), repeats))
 
 
 def _roll(a: Value, shift: int, axis: int | None = None) -> Value:
-    x, along = _flat(a, axis)
+    x, along = _flatten_if_no_axis(a, axis)
     return ops.gather_at(x, along, np.roll(np.arange(x.shape[along]), shift))
 
 
 def _flip(m: Value, axis: Any = None) -> Value:
-    return functools.reduce(lambda x, at: ops.sliced(x, at, slice(None, None, -1)), _axes(m, axis), m)
+    for each in _listed_axes(m, axis):
+        m = ops.sliced(m, each, slice(None, None, -1))
+    return m
 
 
 def _take(a: Value, indices: Value, axis: int | None = None) -> Value:
-    x, along = _flat(a, axis)
-    return ops.gather(x, _number(indices), along)
+    x, along = _flatten_if_no_axis(a, axis)
+    return ops.gather(x, _bool_to_int(indices), along)
 
 
 def _take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value:
-    x, along = _flat(arr, axis)
+    x, along = _flatten_if_no_axis(arr, axis)
+    # The array and the indices broadcast along all other axes.
     shape = ops.broadcast_shape(*(ops.with_sizes(y.shape, [along], [1]) for y in (x, indices)))
     x, indices = (ops.expand(y, ops.with_sizes(shape, [along], [y.shape[along]])) for y in (x, indices))
     return ops.gather_elements(x, indices, along)
 
 
 def _diagonal(a: Value, offset: int = 0) -> Value:
-    places = np.arange(a.shape[0] * a.shape[1]).reshape(a.shape[:2]).diagonal(offset)
-    return ops.move_axis(ops.gather_at(ops.view(a, -1, *a.shape[2:]), 0, places), 0, -1)
+    offsets = np.arange(a.shape[0] * a.shape[1]).reshape(a.shape[:2]).diagonal(offset)
+    return ops.move_axis(ops.gather_at(ops.view(a, -1, *a.shape[2:]), 0, offsets), 0, -1)
 
 
 def _diag(v: Value) -> Value:
-    return _diagonal(v) if v.rank == 2 else ops.where(literal(np.eye(v.size, dtype=bool)), _number(v), 0)
+    return _diagonal(v) if v.rank == 2 else ops.where(literal(np.eye(v.size, dtype=bool)), _bool_to_int(v), 0)
 
 
-def _triangle(upper: bool) -> Callable[..., Value]:
+def _triangle(numpy_function: Callable[..., Any]) -> Callable[..., Value]:
     def rule(m: Value, k: int = 0) -> Value:
-        kept = (np.triu if upper else np.tril)(np.ones((m.shape * 2)[-2:], bool), k)
-        return ops.where(literal(kept), _number(m), 0)
+        matrix_shape = (m.size, m.size) if m.rank == 1 else m.shape[-2:]
+        kept = numpy_function(np.ones(matrix_shape, bool), k)
+        return ops.where(literal(kept), _bool_to_int(m), 0)
 
     return rule
 
 
 def _trace(a: Value) -> Value:
-    return ops.reduce(ops.reduce_sum, _number(_diagonal(a)), [-1])
+    return ops.reduce(ops.reduce_sum, _bool_to_int(_diagonal(a)), [-1])
 
 
 def _dot(a: Value, b: Value) -> Value:
     if b.rank > 2:
         raise UnsupportedError("there is no rule for np.dot past two axes. Use @.")
-    return (ops.numpy_matmul if a.rank and b.rank else ops.multiply)(*_alike(_number(a), b))
+    a, b = _promote(_bool_to_int(a), b)
+    return ops.numpy_matmul(a, b) if a.rank and b.rank else a * b
 
 
 def _outer(a: Value, b: Value) -> Value:
-    return ops.multiply(*_alike(ops.view(_number(a), -1, 1), ops.view(b, -1)))
+    return ops.multiply(*_promote(ops.view(_bool_to_int(a), -1, 1), ops.view(b, -1)))
 
 
 def _einsum(subscripts: str, *operands: Value, optimize: Any = False) -> Value:
-    return ops.einsum(subscripts, *_alike(*map(_number, operands)))
+    return ops.einsum(subscripts, *_promote(*map(_bool_to_int, operands)))
 
 
+# The rules for NumPy's other functions, by name.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **SORTING,
     "sum": _reduction(ops.reduce_sum),
@@ -290,55 +312,42 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "prod": _reduction(ops.reduce_prod),
     **dict.fromkeys(("max", "amax"), _reduction(ops.reduce_max)),
     **dict.fromkeys(("min", "amin"), _reduction(ops.reduce_min)),
-    "any": _reduction(ops.reduce_max, lambda x: ops.as_float(_truth(x))),
-    "all": _reduction(ops.reduce_min, lambda x: ops.as_float(_truth(x))),
-    "count_nonzero": _reduction(ops.reduce_sum, lambda x: ops.as_float(_truth(x))),
+    "any": _reduction(ops.reduce_max, lambda x: ops.as_float(_as_bool(x))),
+    "all": _reduction(ops.reduce_min, lambda x: ops.as_float(_as_bool(x))),
+    "count_nonzero": _reduction(ops.reduce_sum, lambda x: ops.as_float(_as_bool(x))),
     "var": _variance(root=False),
     "std": _variance(root=True),
-    "triu": _triangle(upper=True),
-    "tril": _triangle(upper=False),
-    "argmax": _place(largest=True),
-    "argmin": _place(largest=False),
-    **dict.fromkeys(("reshape", "squeeze", "expand_dims"), _same_order),
+    "triu": _triangle(np.triu),
+    "tril": _triangle(np.tril),
+    "argmax": _arg_extreme(largest=True),
+    "argmin": _arg_extreme(largest=False),
+    **dict.fromkeys(("reshape", "squeeze", "expand_dims"), _reshape),
     **dict.fromkeys(("ravel", "copy"), _unchanged),
     **dict.fromkeys(("round", "around"), _round),
     **dict.fromkeys(("split", "array_split"), _split),
-    **{
-        rule.__name__[1:]: rule
-        for rule in (
-            *(_average, _broadcast_to, _clip, _concatenate, _cumsum, _diag, _diagonal, _diff, _dot, _einsum, _flip),
-            *(_logsumexp, _moveaxis, _norm, _outer, _repeat, _roll, _stack, _swapaxes, _take, _take_along_axis),
-            *(_ptp, _trace, _transpose, _where),
-        )
-    },
+    "average": _average,
+    "broadcast_to": _broadcast_to,
+    "clip": _clip,
+    "concatenate": _concatenate,
+    "cumsum": _cumsum,
+    "diag": _diag,
+    "diagonal": _diagonal,
+    "diff": _diff,
+    "dot": _dot,
+    "einsum": _einsum,
+    "flip": _flip,
+    "logsumexp": _logsumexp,
+    "moveaxis": _moveaxis,
+    "norm": _norm,
+    "outer": _outer,
+    "ptp": _ptp,
+    "repeat": _repeat,
+    "roll": _roll,
+    "stack": _stack,
+    "swapaxes": _swapaxes,
+    "take": _take,
+    "take_along_axis": _take_along_axis,
+    "trace": _trace,
+    "transpose": _transpose,
+    "where": _where,
 }
-
-
-def indexed(x: Value, key: Sequence[Any]) -> Value:
-    """`x[key]`, but for the axes of size one that None adds."""
-    parts: list[Any] = []
-    for part in key:
-        if part is None or part is ... or isinstance(part, slice | Value):
-            parts.append(part)
-        else:
-            array = np.asarray(part)
-            parts += [literal(places, INT) for places in (array.nonzero() if array.dtype == bool else [array])]
-    lists = [at for at, part in enumerate(parts) if isinstance(part, Value)]
-    spare = x.rank - sum(part is not None and part is not ... for part in parts)
-    axis, axes = 0, []
-    for part in parts:
-        if isinstance(part, slice):
-            x = ops.sliced(x, axis, part)
-        axes += [axis] * isinstance(part, Value)
-        axis += spare if part is ... else part is not None
-    if not lists:
-        return x
-    # NumPy puts the axes of the indices first, unless those stand side by side.
-    rest, first = [at for at in range(x.rank) if at not in axes], axes[0] * (lists[-1] - lists[0] < len(lists))
-    places = literal(0, INT)
-    for at, axis in zip(lists, axes, strict=True):
-        places = places * x.shape[axis] + ops.index(parts[at], size=x.shape[axis])
-    before, after = rest[:first], rest[first:]
-    table = ops.permute(x, [*before, *axes, *after])
-    table = ops.view(table, *table.shape[:first], -1, *(x.shape[at] for at in after))
-    return ops.take(table, ops.view(places, -1), axes=(first,))

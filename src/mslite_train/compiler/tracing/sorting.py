@@ -1,4 +1,4 @@
-"""NumPy's functions that put values in order. A gradient goes back to where each value came from."""
+"""Tracing rules for NumPy's sorts and quantiles, built on `top_k`. Each has the signature of its NumPy function."""
 
 from __future__ import annotations
 
@@ -11,51 +11,58 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.ir import FLOAT, Array, Value
 from mslite_train.errors import UnsupportedError
 
-# By method: the places in the sorted values that a quantile reads, from its exact one.
-_PLACES: dict[str, Callable[[Array], Any]] = {
-    "linear": lambda place: place,
+# For each method of `np.quantile`: how it adjusts the quantile's fractional index into the sorted values.
+_QUANTILE_METHODS: dict[str, Callable[[Array], Any]] = {
+    "linear": lambda index: index,
     "lower": np.floor,
     "higher": np.ceil,
     "nearest": np.rint,
-    "midpoint": lambda place: (np.floor(place) + np.ceil(place)) / 2,
+    "midpoint": lambda index: (np.floor(index) + np.ceil(index)) / 2,
 }
 
 
-def _in_order(a: Value, axis: int | None) -> tuple[Value, Value]:
-    """The values from the least on, and their places. Equal ones keep their order."""
-    x, along = (ops.view(a, -1), 0) if axis is None else (a, axis)
-    return ops.top_k(ops.as_float(x) if x.dtype.kind == "b" else x, x.shape[along], along, largest=False)
+def _sort_with_indices(x: Value, axis: int | None) -> tuple[Value, Value]:
+    """A stable, ascending sort. Without an axis, `x` is flattened first."""
+    if axis is None:
+        x = ops.view(x, -1)
+        axis = 0
+    if x.dtype.kind == "b":
+        x = ops.as_float(x)
+    return ops.top_k(x, x.shape[axis], axis, largest=False)
 
 
 def _sort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
-    return _in_order(a, axis)[0]
+    values, _ = _sort_with_indices(a, axis)
+    return values
 
 
 def _argsort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
-    return _in_order(a, axis)[1]
+    _, indices = _sort_with_indices(a, axis)
+    return indices
 
 
 def _partition(a: Value, kth: Any, axis: int | None = -1, kind: Any = None) -> Value:
-    """NumPy leaves the order on each side of `kth` open, so sorted values will do."""
-    return _in_order(a, axis)[0]
+    """NumPy does not specify the order on either side of `kth`, so a full sort is a valid partition."""
+    return _sort(a, axis)
 
 
 def _argpartition(a: Value, kth: Any, axis: int | None = -1, kind: Any = None) -> Value:
-    return _in_order(a, axis)[1]
+    return _argsort(a, axis)
 
 
 def _quantile(a: Value, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Value:
-    if method not in _PLACES:
+    if method not in _QUANTILE_METHODS:
         raise UnsupportedError(f"there is no rule for a quantile with method={method!r}.")
-    axes = range(a.rank) if axis is None else [ops.axis_of(at, a.rank) for at in np.ravel(axis).tolist()]
-    others = [at for at in range(a.rank) if at not in axes]
-    rows = ops.view(ops.permute(ops.as_float(a), [*others, *axes]), *(a.shape[at] for at in others), -1)
-    ordered = _in_order(rows, -1)[0]
-    places = _PLACES[method](np.ravel(q).astype(float) * (rows.shape[-1] - 1))
-    result, share = ops.gather_at(ordered, -1, np.floor(places)), (places % 1).astype(FLOAT)
-    if share.any():
-        result = result * (1 - share) + ops.gather_at(ordered, -1, np.ceil(places)) * share
-    return ops.move_axis(result, -1, 0)
+    reduced = range(a.rank) if axis is None else [ops.axis_of(each, a.rank) for each in np.ravel(axis).tolist()]
+    kept = [each for each in range(a.rank) if each not in reduced]
+    rows = ops.view(ops.permute(ops.as_float(a), [*kept, *reduced]), *(a.shape[each] for each in kept), -1)
+    ascending = _sort(rows, -1)
+    indices = _QUANTILE_METHODS[method](np.ravel(q).astype(float) * (rows.shape[-1] - 1))
+    result = ops.gather_at(ascending, -1, np.floor(indices))
+    fraction = (indices % 1).astype(FLOAT)
+    if fraction.any():
+        result = result * (1 - fraction) + ops.gather_at(ascending, -1, np.ceil(indices)) * fraction
+    return ops.move_axis(result, -1, 0)  # NumPy puts the axis of the quantiles first.
 
 
 def _percentile(a: Value, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Value:
@@ -67,5 +74,11 @@ def _median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
 
 
 SORTING: dict[str, Callable[..., Value]] = {
-    rule.__name__[1:]: rule for rule in (_sort, _argsort, _partition, _argpartition, _quantile, _percentile, _median)
+    "sort": _sort,
+    "argsort": _argsort,
+    "partition": _partition,
+    "argpartition": _argpartition,
+    "quantile": _quantile,
+    "percentile": _percentile,
+    "median": _median,
 }

@@ -1,4 +1,8 @@
-"""Lets a traced array index a constant of the function, as in `weights[labels]`. NumPy has no protocol for that."""
+"""Lets a traced array index a lookup table of the user's function, as in `class_weights[labels]`.
+
+NumPy never hands such an indexing to the index's own class. So the function is copied, with the arrays that it can
+reach by name replaced by views of a subclass that knows about tracers.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +18,11 @@ from mslite_train.compiler.tracing.tracer import Tracer, value_of
 
 
 class _Table(np.ndarray):  # type: ignore[type-arg, unused-ignore]
+    """An array that becomes a constant of the graph when a tracer indexes it."""
+
     def __getitem__(self, key: Any) -> Any:
-        if any(isinstance(part, Tracer) for part in (key if isinstance(key, tuple) else [key])):
+        parts = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(part, Tracer) for part in parts):
             return Tracer(value_of(self))[key]
         return super().__getitem__(key)
 
@@ -24,29 +31,29 @@ class _Table(np.ndarray):  # type: ignore[type-arg, unused-ignore]
         return np.take(table, indices, axis) if mode == "raise" else np.take(table, indices, axis, mode=mode)
 
 
-def _table(value: Any) -> Any:
+def _as_table(value: Any) -> Any:
     return value.view(_Table) if type(value) is np.ndarray else value
 
 
-def _cell(cell: types.CellType) -> types.CellType:
-    with contextlib.suppress(ValueError):  # It is still empty.
+def _cell_with_table(cell: types.CellType) -> types.CellType:
+    with contextlib.suppress(ValueError):  # Reading a closure variable that has no value yet raises this.
         if type(cell.cell_contents) is np.ndarray:
-            return types.CellType(_table(cell.cell_contents))
+            return types.CellType(_as_table(cell.cell_contents))
     return cell
 
 
 def with_tables(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy whose global, enclosed and default arrays can be indexed so."""
+    """Return a copy of the function in which tracers can index the global, enclosed and default-argument arrays."""
     if isinstance(function, functools.partial):
-        keywords = {name: _table(value) for name, value in function.keywords.items()}
-        return functools.partial(with_tables(function.func), *map(_table, function.args), **keywords)
+        keywords = {name: _as_table(value) for name, value in function.keywords.items()}
+        return functools.partial(with_tables(function.func), *map(_as_table, function.args), **keywords)
     if not isinstance(function, types.FunctionType):
         return function
     copy = types.FunctionType(
         function.__code__,
-        {name: _table(value) for name, value in function.__globals__.items()},
-        argdefs=tuple(map(_table, function.__defaults__ or ())),
-        closure=tuple(map(_cell, function.__closure__ or ())),
+        {name: _as_table(value) for name, value in function.__globals__.items()},
+        argdefs=tuple(map(_as_table, function.__defaults__ or ())),
+        closure=tuple(map(_cell_with_table, function.__closure__ or ())),
     )
-    copy.__kwdefaults__ = {name: _table(value) for name, value in (function.__kwdefaults__ or {}).items()}
+    copy.__kwdefaults__ = {name: _as_table(value) for name, value in (function.__kwdefaults__ or {}).items()}
     return copy

@@ -1,6 +1,8 @@
-"""The stand-in for an array. NumPy hands it each call through `__array_ufunc__` and `__array_function__`.
+"""The tracer: an object that behaves like a NumPy array, and builds a graph of what is computed from it.
 
-Each call is first made on zeros. So NumPy itself checks the arguments, and says what the result's type is.
+NumPy hands it each call through `__array_ufunc__` and `__array_function__`. The tracer first makes the same call on
+arrays of zeros, so that NumPy itself checks the arguments and gives the result's shape and dtype. Then it applies the
+function's rule.
 """
 
 from __future__ import annotations
@@ -13,67 +15,80 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Shape, Value, literal
-from mslite_train.compiler.tracing.rules import FUNCTIONS, UFUNCS, indexed
+from mslite_train.compiler.tracing.rules import FUNCTIONS, UFUNCS
+from mslite_train.compiler.tracing.subscripts import subscript
 from mslite_train.errors import UnsupportedError
 
+# The methods of an array that only call NumPy's function of the same name.
 _METHODS = {
     "all", "any", "argmax", "argmin", "argpartition", "argsort", "copy", "cumsum", "diagonal", "dot", "max", "mean",
     "min", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
 }  # fmt: skip
+# The function that a ufunc's `reduce` amounts to.
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "logaddexp": "logsumexp"}
+# These read only the shape and dtype of their argument, so their result on zeros is the real one.
+_SHAPE_FUNCTIONS = ("shape", "ndim", "size", "zeros_like", "ones_like", "full_like")
 
 
-def _narrow(dtype: DType) -> DType:
+def _graph_dtype(dtype: DType) -> DType:
+    """A traced graph has only float32, int32 and bool."""
     if dtype.kind not in "biuf":
         raise UnsupportedError(f"it computes with {dtype}, and a graph has only real numbers.")
     return {"f": FLOAT, "b": BOOL}.get(dtype.kind, INT)
 
 
 def value_of(item: Any) -> Value:
+    """Return a tracer's value, or a literal of a plain number or array."""
     if isinstance(item, Tracer):
         return item.value
     array = np.array(item)
-    narrow = array.astype(_narrow(array.dtype))
-    if array.dtype.kind in "iu" and (narrow != array).any():
+    narrowed = array.astype(_graph_dtype(array.dtype))
+    if array.dtype.kind in "iu" and (narrowed != array).any():
         raise UnsupportedError("it has a whole number past 32 bits. Write it as a float.")
-    return literal(narrow)
+    return literal(narrowed)
 
 
-def _mapped(function: Callable[[Tracer], Any], item: Any) -> Any:
-    """With each Tracer in it replaced."""
+def _map_tracers(function: Callable[[Tracer], Any], item: Any) -> Any:
+    """Apply the function to each tracer in nested tuples, lists and dicts."""
     if isinstance(item, tuple | list):
-        return type(item)(_mapped(function, part) for part in item)
+        return type(item)(_map_tracers(function, part) for part in item)
     if isinstance(item, dict):
-        return {name: _mapped(function, part) for name, part in item.items()}
+        return {name: _map_tracers(function, part) for name, part in item.items()}
     return function(item) if isinstance(item, Tracer) else item
 
 
 def _zeros(item: Any) -> Any:
-    return _mapped(lambda x: np.zeros(x.shape, x.dtype), item)
+    """Replace each tracer by an array of zeros."""
+    return _map_tracers(lambda x: np.zeros(x.shape, x.dtype), item)
 
 
-def _values(item: Any) -> Any:
-    return _mapped(lambda x: x.value, item)
+def _wrap_like(result: Any, numpy_result: Any) -> Any:
+    """Wrap a rule's result in tracers, with the nesting, shapes and dtypes of NumPy's result on zeros."""
+    if isinstance(numpy_result, tuple | list):
+        return type(numpy_result)(map(_wrap_like, result, numpy_result))
+    value = ops.cast(result, dtype=_graph_dtype(np.result_type(numpy_result)))
+    return Tracer(ops.view(value, *np.shape(numpy_result)))
 
 
-def _result(found: Any, like: Any) -> Any:
-    """What a rule found, in the form of what NumPy gave."""
-    if isinstance(like, tuple | list):
-        return type(like)(map(_result, found, like))
-    return Tracer(ops.view(ops.cast(found, dtype=_narrow(np.result_type(like))), *np.shape(like)))
+def _refuse(reason: str) -> Callable[..., NoReturn]:
+    """Return a method that always raises."""
 
-
-def _refuse(why: str) -> Callable[..., NoReturn]:
     def refuse(*_: object, **__: object) -> NoReturn:
-        raise UnsupportedError(why)
+        raise UnsupportedError(reason)
 
     return refuse
 
 
 class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
+    """Wraps a Value of the graph.
+
+    An in-place write replaces the value. In NumPy it would also change the array's views, which a graph cannot do. So
+    the write invalidates the tracers that would share its memory, and reading one of them later is an error.
+    """
+
     def __init__(self, value: Value) -> None:
         self._value: Value | None = value
-        self._relatives = [self]  # Those that would share its memory.
+        self._aliases = [self]  # The tracers that would share memory. All of them hold this same list.
 
     @property
     def value(self) -> Value:
@@ -83,14 +98,16 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
 
     @value.setter
     def value(self, new: Value) -> None:
-        for other in self._relatives:
-            other._value = None  # noqa: SLF001
+        for alias in self._aliases:
+            alias._value = None  # noqa: SLF001
         self._value = new
 
-    def _with_views(self, result: Any) -> Any:
-        for view in result if isinstance(result, list | tuple) else [result]:
-            self._relatives.append(view)
-            view._relatives = self._relatives  # noqa: SLF001
+    def _register_views(self, result: Any) -> Any:
+        """Record that the tracers in `result` are views of this one, and return it."""
+        views = result if isinstance(result, list | tuple) else [result]
+        for view in views:
+            self._aliases.append(view)
+            view._aliases = self._aliases  # noqa: SLF001
         return result
 
     __bool__ = _refuse("it branches on the data. Use np.where, np.maximum or np.clip, which compute both sides.")
@@ -141,16 +158,21 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         raise UnsupportedError(f"there is no rule for an array's .{name}.")
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tracer:
-        return Tracer(ops.cast(self.value, dtype=_narrow(np.dtype(dtype)))) if copy or dtype != self.dtype else self
+        if not copy and dtype == self.dtype:
+            return self
+        return Tracer(ops.cast(self.value, dtype=_graph_dtype(np.dtype(dtype))))
 
     def reshape(self, *shape: Any) -> Any:
-        return self._with_views(Tracer(ops.view(self.value, *_zeros(self).reshape(*shape).shape)))
+        new_shape = _zeros(self).reshape(*shape).shape
+        return self._register_views(Tracer(ops.view(self.value, *new_shape)))
 
     def flatten(self) -> Tracer:
         return Tracer(ops.view(self.value, -1))
 
     def transpose(self, *axes: Any) -> Any:
-        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        if len(axes) == 1:  # The permutation came as one tuple.
+            return np.transpose(self, axes[0])
+        return np.transpose(self, axes or None)
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return np.clip(self, min, max)
@@ -165,16 +187,18 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         parts = key if isinstance(key, tuple) else (key,)
         if any(isinstance(part, Tracer) and part.dtype == BOOL for part in parts):
             raise UnsupportedError("a mask selects a number of values that depends on the data. Use np.where.")
-        like = (blank := _zeros(self))[_zeros(key)]
-        result = _result(indexed(self.value, _values(parts)), like)
-        return self._with_views(result) if np.may_share_memory(like, blank) else result
+        zeros = _zeros(self)
+        numpy_result = zeros[_zeros(key)]
+        result = _wrap_like(subscript(self.value, _map_tracers(value_of, parts)), numpy_result)
+        return self._register_views(result) if np.may_share_memory(numpy_result, zeros) else result
 
     def __setitem__(self, key: Any, fill: Any) -> None:
+        """Only a scalar can be assigned. That becomes a `where` with a mask of the selected elements."""
         if np.ndim(_zeros(fill)):
             raise UnsupportedError("it assigns an array to a part of another. Use np.where or np.concatenate.")
         if isinstance(key, Tracer) and key.dtype == BOOL:
-            _zeros(self)[_zeros(key)]
-            mask = key.reshape(*key.shape, *[1] * (self.ndim - key.ndim))
+            _zeros(self)[_zeros(key)]  # NumPy raises if the mask has the wrong shape.
+            mask = key.reshape(key.shape + (1,) * (self.ndim - key.ndim))
         else:
             mask = np.zeros(self.shape, bool)
             mask[key] = True
@@ -182,17 +206,19 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = (), **options: Any) -> Any:
         name = ufunc.__name__
-        like = getattr(ufunc, method)(*_zeros(inputs), **_zeros(options))
+        numpy_result = getattr(ufunc, method)(*_zeros(inputs), **_zeros(options))
         if method == "reduce" and name in _REDUCTIONS and not out:
-            return _applied(_REDUCTIONS[name], inputs, {"axis": 0} | options, like)
+            return _wrap_like(_apply_rule(_REDUCTIONS[name], inputs, {"axis": 0} | options), numpy_result)
         if method != "__call__" or name not in UFUNCS or options:
-            spelling = name + f".{method}" * (method != "__call__") + "".join(f" with {key}=" for key in options)
-            raise UnsupportedError(f"there is no rule for np.{spelling}.")
+            called = name if method == "__call__" else f"{name}.{method}"
+            keywords = "".join(f" with {key}=" for key in options)
+            raise UnsupportedError(f"there is no rule for np.{called}{keywords}.")
         operands = [value_of(item) for item in inputs]
-        common = _narrow(np.result_type(like, *(x.dtype for x in operands)))
-        result = _result(UFUNCS[name](*(ops.cast(x, dtype=common) for x in operands)), like)
+        dtype = _graph_dtype(np.result_type(numpy_result, *(x.dtype for x in operands)))
+        operands = [ops.cast(x, dtype=dtype) for x in operands]
+        result = _wrap_like(UFUNCS[name](*operands), numpy_result)
         if out and isinstance(out[0], Tracer):  # As in `x += y`.
-            ufunc(*_zeros(inputs), out=_zeros(out))
+            ufunc(*_zeros(inputs), out=_zeros(out))  # NumPy raises if the result does not fit `x`.
             out[0].value = result.value
             return out[0]
         return result
@@ -202,34 +228,37 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         if name == "fill_diagonal" and len(args) == 2 and self.ndim == 2:
             self[np.eye(*self.shape, dtype=bool)] = args[1]
             return None
-        if name not in (*FUNCTIONS, "shape", "ndim", "size", "zeros_like", "ones_like", "full_like"):
+        if name not in FUNCTIONS and name not in _SHAPE_FUNCTIONS:
             raise UnsupportedError(f"there is no rule for np.{name}.")
         if name == "full_like" and any(isinstance(item, Tracer) for item in (*args[1:], *options.values())):
             raise UnsupportedError("np.full_like fills with a plain number. Add the array to np.zeros_like.")
-        like = function(*(blanks := _zeros(args)), **_zeros(options))
-        if name in FUNCTIONS:
-            result, first = _applied(name, args, options, like), like[0] if isinstance(like, list) else like
-            views = args and args[0] is self and np.may_share_memory(first, blanks[0])
-            return self._with_views(result) if views else result
-        return Tracer(value_of(like)) if isinstance(like, np.ndarray) else like
+        zero_args = _zeros(args)
+        numpy_result = function(*zero_args, **_zeros(options))
+        if name in _SHAPE_FUNCTIONS:
+            return Tracer(value_of(numpy_result)) if isinstance(numpy_result, np.ndarray) else numpy_result
+        result = _wrap_like(_apply_rule(name, args, options), numpy_result)
+        first_array = numpy_result[0] if isinstance(numpy_result, list) else numpy_result
+        is_view = args and args[0] is self and np.may_share_memory(first_array, zero_args[0])
+        return self._register_views(result) if is_view else result
 
 
-def _applied(name: str, args: Any, options: dict[str, Any], like: Any) -> Any:
-    """A rule's arguments whose annotation says Value are made one."""
+def _apply_rule(name: str, args: Any, options: dict[str, Any]) -> Any:
+    """Call a function's rule. Arguments that it annotates as `Value` are converted, and the rest must be constants."""
     rule = FUNCTIONS[name]
-    if np.dtype(options.get("dtype") or int).kind == "f":  # A graph has one type of real numbers.
+    if np.dtype(options.get("dtype") or int).kind == "f":  # A graph has only one float type, so this changes nothing.
         options = {key: item for key, item in options.items() if key != "dtype"}
+    signature = inspect.signature(rule)
     try:
-        call = inspect.signature(rule).bind(*args, **options)
+        call = signature.bind(*args, **options)
     except TypeError:
-        known = ", ".join(inspect.signature(rule).parameters)
-        raise UnsupportedError(f"the rule for np.{name} takes the arguments ({known}) and no others.") from None
+        accepted = ", ".join(signature.parameters)
+        raise UnsupportedError(f"the rule for np.{name} takes the arguments ({accepted}) and no others.") from None
     for key, item in call.arguments.items():
-        kind = call.signature.parameters[key].annotation
-        if kind == "Sequence[Value]" or key == "operands":
+        parameter = signature.parameters[key]
+        if parameter.annotation == "Sequence[Value]" or parameter.kind is parameter.VAR_POSITIONAL:
             call.arguments[key] = [value_of(part) for part in item]
-        elif kind.startswith("Value") and item is not None:
+        elif parameter.annotation.startswith("Value") and item is not None:
             call.arguments[key] = value_of(item)
         elif isinstance(item, Tracer):
             raise UnsupportedError(f"{key} of np.{name} must not depend on the data.")
-    return _result(rule(*call.args, **call.kwargs), like)
+    return rule(*call.args, **call.kwargs)
