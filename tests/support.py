@@ -15,6 +15,8 @@ TESTS = Path(__file__).parent
 RECORDS = json.loads((TESTS / "models" / "official.json").read_text())
 # The runtimes differ in a few promises. Tests of those check each runtime's own, and skip neither.
 OFFICIAL = bool(os.environ.get("MSLITE_HOME"))
+# Whether the package uses only model_c.h, as it has to on the official library and can be told to on the bridge.
+PLAIN = OFFICIAL or os.environ.get("MSLITE_EXTENSIONS") == "0"
 
 
 def model_path(name):

@@ -176,7 +176,7 @@ def test_a_file_that_records_no_scaling_keeps_the_one_that_it_trained_with(seen,
     seen("photo.png", "p = Div (x, a)", {"a": np.asarray(255, np.float32)})
     with mt.TrainModel("net.ms") as model:
         model.export("net.c")
-        trainer_of(model).set_metadata(Metadata())
+        trainer_of(model).file.set_metadata(Metadata())
         model.save("earlier.ms")
     assert "NET_INPUT_STD {0.00392156863f}" in Path("net.h").read_text()
     command("predict earlier.ms photo.png -o out.npy")

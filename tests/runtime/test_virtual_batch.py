@@ -6,7 +6,7 @@ from linear_net import OPTIMIZERS, Reference, data, linear_model
 from support import OFFICIAL
 
 import mslite_train as mt
-from mslite_train.runtime import virtual_batch
+from mslite_train.capi.runtime import runtime
 
 each_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=list(OPTIMIZERS))
 
@@ -44,7 +44,7 @@ def test_virtual_batches_equal_large_ones(optimizer, sizes):
 
 def test_the_mean_is_kept_in_a_graph_that_declares_no_shapes(monkeypatch):
     """This is the official library's way."""
-    monkeypatch.setattr(virtual_batch, "can_scale_sums", lambda: False)
+    monkeypatch.setattr(runtime().extensions, "can_scale_gradients", False)
     pair = Pair(OPTIMIZERS["adam"])
     pair.model.set_virtual_batch(3)
     pair.update(3)

@@ -16,9 +16,11 @@ from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import LOSS_NAMES
 from mslite_train.runtime import class_names
 from mslite_train.runtime import weights as named
+from mslite_train.runtime.accumulation import set_virtual_batch_size
 from mslite_train.runtime.arrays import Array, check_finite, check_range, converted, is_finite, shaped, spread
 from mslite_train.runtime.base import OpenModel
 from mslite_train.runtime.interface import Interface
+from mslite_train.runtime.learning_rate import current_learning_rate, set_learning_rate
 from mslite_train.runtime.session import BuildOptions
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system import mapped
@@ -26,15 +28,12 @@ from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike, path_of, write_ms
 
 if TYPE_CHECKING:
-    from mslite_train.export.single_rows import SingleRows
     from mslite_train.training.evaluation import RowLoss
     from mslite_train.training.history import History
     from mslite_train.training.metrics import MetricsLike
     from mslite_train.training.plan import Resume
     from mslite_train.training.progress import Verbosity
     from mslite_train.training.schedules import Schedule
-
-_CALLS_BEFORE_SINGLE_ROWS = 3
 
 
 class TrainModel(OpenModel):
@@ -59,8 +58,7 @@ class TrainModel(OpenModel):
         seed = None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
         with PublicCall([source]):
             self._trainer = Trainer(source, options, seed)
-        self._lock, self._interface = self._trainer.lock, self._trainer.interface
-        self._few: tuple[object, int, SingleRows | None] = None, 0, None
+        self._lock, self._interface = self._trainer.lock, self._trainer.file.interface
 
     @property
     def _native(self) -> capi.Model:  # type: ignore[override]
@@ -68,7 +66,7 @@ class TrainModel(OpenModel):
 
     @property
     def _manifest(self) -> Manifest:  # type: ignore[override]
-        return self._trainer.manifest
+        return self._trainer.file.manifest
 
     def _check_open(self) -> None:
         self._trainer.check_open()
@@ -77,14 +75,13 @@ class TrainModel(OpenModel):
         """Free the native memory now. Closing twice is fine."""
         super().close()
         self._trainer.release()
-        self._few = None, 0, None
 
     def set_class_names(self, names: Sequence[str] | Mapping[str, Sequence[str]]) -> None:
         """Name the classes, in the order of their numbers, or those of several outputs in a dict.
 
         The names are kept by `save`, `export`, `save_weights` and checkpoints, and come back as `class_names`.
         """
-        with self._trainer.held():
+        with self._trainer.locked():
             class_names.set_class_names(self._trainer, names)
 
     @property
@@ -124,7 +121,7 @@ class TrainModel(OpenModel):
             from mslite_train.runtime import gradients
 
             batch, interface = self._batch(inputs, "gradients")
-            with self._trainer.held():
+            with self._trainer.locked():
                 batch += [] if sample_weight is None else self._weights(sample_weight, interface)
                 return gradients.gradients(self._trainer, batch, interface.sized)
 
@@ -134,7 +131,7 @@ class TrainModel(OpenModel):
 
         if not isinstance(gradients, Mapping):
             raise InputTypeError(f"apply_gradients takes a dict of arrays by name, got {type(gradients).__name__}.")
-        with self._trainer.held():
+        with self._trainer.locked():
             apply_gradients(self._trainer, gradients)
 
     def _weights(self, sample_weight: object, interface: Interface) -> list[Array]:
@@ -181,53 +178,34 @@ class TrainModel(OpenModel):
                 session.native.run_step(before=before, after=after)
                 return [tensor.read() for tensor in session.predictions]
 
-            with self._trainer.held():
-                self._trainer.check_has_not_diverged(trains=False)
-                if before is None and after is None and not interface.sized and (small := self._for_few_rows(given)):
-                    return small.predict(given)
-                with self._trainer.in_eval_mode(interface.sized) as session:
-                    return interface.predict(given, run)
-
-    def _for_few_rows(self, given: Sequence[object]) -> SingleRows | None:
-        """It takes a moment to build, so it is for those who keep asking."""
-        interface, session = self._interface, self._trainer.session
-        if not (session.tuned and given and interface.is_few_rows(given[0])):
-            return None
-        if self._few[0] is not session:
-            self._few = session, 0, None
-        _, calls, small = self._few
-        if calls == _CALLS_BEFORE_SINGLE_ROWS:
-            from mslite_train.export.single_rows import single_rows
-
-            small = single_rows(self._trainer)
-        self._few = session, calls + 1, small
-        return small
+            with self._trainer.locked(), self._trainer.eval_session(interface.sized) as session:
+                return interface.predict(given, run)
 
     @property
     def learning_rate(self) -> float:
         """The nominal rate, with or without virtual batches. It is the first optimizer's, and scales the others'."""
-        with self._trainer.held():
-            return self._trainer.rate
+        with self._trainer.locked():
+            return current_learning_rate(self._trainer)
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
-        with self._trainer.held():
-            self._trainer.set_rate(non_negative("learning_rate", rate))
+        with self._trainer.locked():
+            set_learning_rate(self._trainer, non_negative("learning_rate", rate))
 
     def set_virtual_batch(self, steps: int) -> None:
         """Update once every `steps` steps, as one batch of all their rows would. 1, or 0, switches that off.
 
         The gradients of a virtual batch that is under way are applied first, as one batch of the steps taken.
         """
-        with self._trainer.held():
-            self._trainer.set_virtual_batch(max(whole_number("steps", steps, 0), 1))
+        with self._trainer.locked():
+            set_virtual_batch_size(self._trainer, max(whole_number("steps", steps, 0), 1))
 
     def get_weights(self, *, trainable: bool = False) -> dict[str, Array]:
         """Copies of the parameters and batch-norm statistics, or of the trainable parameters alone.
 
         Convolution weights are OIHW, or OIK in one dimension, as in PyTorch and MindSpore.
         """
-        with (trainer := self._trainer).held(reads_base=False):
+        with (trainer := self._trainer).locked(reads_base=False):
             chosen = (name for name in named.names_of(trainer) if not trainable or named.is_trainable(trainer, name))
             return {name: named.view_of(trainer, name).copy() for name in chosen}
 
@@ -238,7 +216,7 @@ class TrainModel(OpenModel):
         """
         if not isinstance(weights, Mapping):
             raise InputTypeError(f"set_weights takes a dict of arrays by name, got {type(weights).__name__}.")
-        with self._trainer.held(reads_weights=False):
+        with self._trainer.locked(reads_weights=False):
             named.set_weights(self._trainer, weights, strict=strict)
 
     def save(self, path: PathLike) -> None:
@@ -246,8 +224,8 @@ class TrainModel(OpenModel):
 
         The virtual batch setting is not part of the file. In the middle of a virtual batch, saving is refused.
         """
-        with self._trainer.held():
-            self._trainer.check_nothing_is_pending("save")
+        with self._trainer.locked():
+            self._trainer.state.check_no_steps_are_pending("save")
             named.check_finite_weights(self._trainer)
             write_ms(path_of(path), chunks_of(self._trainer.snapshot()))
 
@@ -293,7 +271,7 @@ class TrainModel(OpenModel):
 
             chosen = None if outputs is None else names("outputs", outputs)
             options = Options(format, "net", quantize, calibration, batch_size, chosen, optimize)
-            with self._trainer.held():
+            with self._trainer.locked():
                 return exported(self._trainer, options)[0]
 
     def export_micro_weights(

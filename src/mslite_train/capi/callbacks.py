@@ -23,7 +23,7 @@ class NodeCall:
         self._inputs, self._outputs, self._visit = inputs, outputs, visit
 
     def _read(self, handles: Any) -> tuple[NDArray[Any] | None, ...]:
-        if not runtime().is_bridge:
+        if runtime().extensions.has_official_faults:
             raise UnsupportedError("The official library gives callbacks invalid tensors: only name and type are safe.")
         with self._visit.lock:
             if self._visit.closed:

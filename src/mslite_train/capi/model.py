@@ -41,6 +41,8 @@ class Model(Handle):
         self._lib = lib = runtime().lib
         self._trains, self._accumulates = train is not None, False
         self.tunes_inference = bool(context and context.tunes_inference and not train)
+        self._extensions = runtime().extensions
+        self.can_profile = self.tunes_inference or (self._trains and self._extensions.can_profile)
         if isinstance(source, Bytes):
             data = ffi.from_buffer(source)
             arguments: tuple[Any, ...] = data, len(data)
@@ -175,7 +177,7 @@ class Model(Handle):
             for value in (learning_rate, momentum)
         ]
         with self.lock:
-            if self._accumulates and multiplier <= 1 and not runtime().is_bridge:
+            if self._accumulates and multiplier <= 1 and self._extensions.has_official_faults:
                 raise UnsupportedError(
                     "The official library crashes after virtual batches are switched off. "
                     "Build a new model from a training export, as mt.TrainModel does."
@@ -185,50 +187,40 @@ class Model(Handle):
 
     def scale_gradients(self, factor: float) -> None:
         """Multiply the gradients that a virtual batch has summed so far. 0 drops them, even if they are not finite."""
-        if not runtime().is_bridge:
-            raise UnsupportedError("The official library cannot scale the gradients of a virtual batch.")
-        self._do("scale the gradients", self._lib.MSBridgeScaleGradients, non_negative("The factor", factor))
+        self._do("scale the gradients", self._extensions.scale_gradients, non_negative("The factor", factor))
 
     @property
     def step_was_partial(self) -> bool:
         """After a training step has failed: whether it may have changed weights. The official library does not say."""
-        return not runtime().is_bridge or bool(self._call(self._lib.MSBridgeStepWasPartial))
+        return bool(self._call(self._extensions.step_was_partial))
 
     def set_feature_cache(self, size: int) -> None:
         """Let a tuned train mode keep `size` bytes of what its frozen front computes. No result depends on it."""
-        if runtime().is_bridge:
-            size = whole_number("The cache's size", size, 0, 2**63)
-            self._do("set the feature cache", self._lib.MSBridgeSetFeatureCache, size)
+        size = whole_number("The cache's size", size, 0, 2**63)
+        self._do("set the feature cache", self._extensions.set_feature_cache, size)
 
     def resize_training(self, tensors: Sequence[Tensor]) -> None:
         """As MSBridgeResizeTraining, for a caller who has checked the graph for those shapes and constants."""
-        if not runtime().is_bridge:
-            raise UnsupportedError("The official library cannot resize a training graph. mt.TrainModel rebuilds it.")
-        self._do("resize the model", self._lib.MSBridgeResizeTraining, handle_array(tensors))
+        self._do("resize the model", self._extensions.resize_training, handle_array(tensors))
 
     def keep_predictions(self, keep: bool) -> None:
         """Whether the outputs of eval mode have to hold the predictions after a training step too."""
-        if runtime().is_bridge:
-            self._do("keep the predictions", self._lib.MSBridgeKeepPredictions, bool(keep))
+        self._do("keep the predictions", self._extensions.keep_predictions, bool(keep))
 
     def seed_dropout(self, seed: int, steps: int = 0) -> None:
         """Give each dropout layer masks of its own, which depend on `seed` and on the steps taken alone."""
-        if not runtime().is_bridge:
-            raise UnsupportedError("The official library cannot seed its dropout. mt.TrainModel draws masks for it.")
         numbers = whole_number("seed", seed, 0, 2**64 - 1), whole_number("steps", steps, 0, 2**64 - 1)
-        self._do("seed dropout", self._lib.MSBridgeSeedDropout, *numbers)
+        self._do("seed dropout", self._extensions.seed_dropout, *numbers)
 
     def profile(self, run: Callable[[], object]) -> list[tuple[str, str, float]]:
         """Call `run`, and return the name, operators and seconds of each step in the last run of a tuned plan."""
-        if not runtime().is_bridge:
-            raise UnsupportedError("The official library has no profile. Time its nodes with callbacks.")
         with self.lock:
-            self._do("profile the model", self._lib.MSBridgeSetProfiling, True)
+            self._do("profile the model", self._extensions.set_profiling, True)
             try:
                 run()
             finally:
-                self._call(self._lib.MSBridgeSetProfiling, False)
-            text = decode(self._call(self._lib.MSBridgeGetProfile))
+                self._call(self._extensions.set_profiling, False)
+            text = decode(self._call(self._extensions.get_profile))
         found = re.findall(r"(\d+)\x1f([^\x1f]*)\x1f([^\x1e]*)\x1e", text)
         return [(name, operators, int(nanoseconds) / 1e9) for nanoseconds, operators, name in found]
 

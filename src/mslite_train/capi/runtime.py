@@ -17,6 +17,7 @@ import numpy as np
 
 from mslite_train.capi import log
 from mslite_train.capi._ffi import ffi
+from mslite_train.capi.extensions import BridgeExtensions, Extensions, PlainExtensions
 from mslite_train.errors import LoadError, OutOfMemoryError
 from mslite_train.system.memory import means_out_of_memory
 
@@ -43,12 +44,8 @@ class RuntimeInfo:
 class Runtime:
     info: RuntimeInfo
     lib: Any
+    extensions: Extensions
     dependencies: list[Any]  # cffi unloads a library that nothing refers to.
-
-    @property
-    def is_bridge(self) -> bool:
-        """It has functions of its own, and lacks the official library's faults: see docs/reference/runtimes.md."""
-        return self.info.kind == "bundled"
 
 
 _loaded: Runtime | None = None
@@ -115,7 +112,9 @@ def _load_bundled() -> Runtime:
         )
     lib, glog = _open(bridge, advice), _open(BUNDLED / _GLOG, advice)
     log.capture(glog)
-    return Runtime(RuntimeInfo("bundled", "2.0.0", bridge), lib, [glog])
+    # MSLITE_EXTENSIONS=0 treats the bridge as the official library, so that its code path can be tested without it.
+    extensions = PlainExtensions() if os.environ.get("MSLITE_EXTENSIONS") == "0" else BridgeExtensions(lib)
+    return Runtime(RuntimeInfo("bundled", "2.0.0", bridge), lib, extensions, [glog])
 
 
 def _find_official(home: Path) -> Path:
@@ -152,7 +151,8 @@ def _load_official(home: Path) -> Runtime:
     )
     for library in glog:
         log.capture(library)
-    return Runtime(RuntimeInfo("official", _version(folder / _LITE), folder / _LITE), lib, glog + others)
+    info = RuntimeInfo("official", _version(folder / _LITE), folder / _LITE)
+    return Runtime(info, lib, PlainExtensions(), glog + others)
 
 
 def _exports(lib: Any, name: str) -> bool:

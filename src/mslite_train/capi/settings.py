@@ -15,10 +15,6 @@ from mslite_train.errors import InputError
 MAX_THREADS = 64
 
 
-def can_tune() -> bool:
-    return runtime().is_bridge and os.environ.get("MSLITE_TUNE") != "0"
-
-
 class DeviceInfo(Handle):
     """MSDeviceInfoHandle."""
 
@@ -74,20 +70,20 @@ class Context(Handle):
         self._lib = runtime().lib
         super().__init__(self._lib.MSContextCreate(), self._lib.MSContextDestroy)
         self.threads, self.tunes_inference = threads, False
-        if runtime().is_bridge:
-            self._call(self._lib.MSBridgeSetTuning, bool(tune))
+        self._extensions = runtime().extensions
+        self._call(self._extensions.set_tuning, bool(tune))
         for device in [DeviceInfo()] if devices is None else devices:
             self.add_device(device)
 
     def tune_inference(self) -> None:
         """Has the bundled runtime use the tuned plan for an inference graph of fixed shapes, which it cannot resize."""
-        if can_tune():
-            self._call(self._lib.MSBridgeTuneInference)
+        if self._extensions.can_tune:
+            self._call(self._extensions.tune_inference)
             self.tunes_inference = True
 
     def lend(self, name: str, data: memoryview) -> None:
         """As MSBridgeLendConstant. The caller keeps the memory for as long as the model is open."""
-        self._call(self._lib.MSBridgeLendConstant, encode(name), ffi.from_buffer(data), len(data))
+        self._call(self._extensions.lend_constant, encode(name), ffi.from_buffer(data), len(data))
 
     def add_device(self, device: DeviceInfo) -> None:
         """The context takes the device over."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 
 from mslite_train.capi import log
-from mslite_train.capi._ffi import ffi
 from mslite_train.capi.enums import Status
 from mslite_train.capi.runtime import runtime
 from mslite_train.errors import InputError, ModelError, NativeError, OutOfMemoryError, UnsupportedError
@@ -39,11 +38,8 @@ _NO_MEMORY = re.compile(
 
 def failure(status: int, action: str) -> NativeError:
     """The exception for a call that has just failed on this thread."""
-    loaded = runtime()
     logged = log.take_errors()
-    reasons = logged[:4]
-    if loaded.is_bridge:
-        reasons.insert(0, ffi.string(loaded.lib.MSBridgeLastError()).decode(errors="replace"))
+    reasons = [*runtime().extensions.last_errors(), *logged[:4]]
     name = Status(status).name if status in tuple(Status) else f"{status:#x}"
     reason = "; ".join(reason.rstrip(".! ") for reason in reasons) or "MindSpore Lite gave no reason"
     # A kernel that cannot allocate says so in the log alone.

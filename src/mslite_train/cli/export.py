@@ -69,7 +69,7 @@ def _write_model(options: argparse.Namespace, model: TrainModel, path: str, kind
     reader.check_options_were_used()
     reader.check_keeps_the_order()
     if options.class_names or options.mean or options.std:
-        trainer_of(model).set_metadata(reader.metadata)
+        trainer_of(model).file.set_metadata(reader.metadata)
     with _printing_the_log():
         model.export(
             path,

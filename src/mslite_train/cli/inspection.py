@@ -40,9 +40,9 @@ def _loss(trainer: Trainer) -> dict[str, Any]:
     from mslite_train.training.evaluation import own_loss
 
     function = own_loss(trainer, lambda labels, outputs: 0)
-    forward = {node.outputs for node in trainer.roles.forward}
-    nodes = [node for node in trainer.graph.ancestors([trainer.roles.loss]) if node.outputs not in forward]
-    kinds = " + ".join(_KINDS.get(term.kind, term.kind) for term in trainer.manifest.terms)
+    forward = {node.outputs for node in trainer.file.roles.forward}
+    nodes = [node for node in trainer.file.graph.ancestors([trainer.file.roles.loss]) if node.outputs not in forward]
+    kinds = " + ".join(_KINDS.get(term.kind, term.kind) for term in trainer.file.manifest.terms)
     kind = kinds or (function.name if isinstance(function, LossFunction) else "not recognised")
     return {
         "kind": kind,
@@ -52,7 +52,7 @@ def _loss(trainer: Trainer) -> dict[str, Any]:
 
 def _training(model: TrainModel) -> dict[str, Any]:
     trainer = trainer_of(model)
-    roles, statistics = trainer.roles, weights.names_of(trainer, "statistic")
+    roles, statistics = trainer.file.roles, weights.names_of(trainer, "statistic")
     groups: dict[str, list[TensorInfo]] = {group: [] for group in _GROUPS}
     for name in weights.names_of(trainer):
         group = "trainable" if weights.is_trainable(trainer, name) else "statistics" if name in statistics else "frozen"
@@ -62,7 +62,7 @@ def _training(model: TrainModel) -> dict[str, Any]:
     return {
         "batch_size": model.batch_size,
         "loss": _loss(trainer),
-        "clip_norm": trainer.manifest.clip_norm,
+        "clip_norm": trainer.file.manifest.clip_norm,
         "optimizer": ", ".join(sorted({node.op for node in roles.optimizers})) or "plain operators",
         "learning_rate": model.learning_rate if roles.optimizers else None,
         **{group: _tensors(infos) for group, infos in groups.items()},

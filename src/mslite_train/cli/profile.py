@@ -14,7 +14,6 @@ import numpy as np
 from mslite_train.api.train_model import TrainModel
 from mslite_train.arguments import whole_number
 from mslite_train.capi import NodeCall
-from mslite_train.capi.runtime import runtime
 from mslite_train.cli.common import Commands, add_command, add_json, add_model, open_either, print_json, print_table
 from mslite_train.formats.msfile.roles import layer_of
 from mslite_train.runtime.arrays import Array, TensorInfo
@@ -92,8 +91,7 @@ def _profile(options: argparse.Namespace) -> None:
         run()
         # Callbacks would see the file's nodes, and not the steps of the tuned plan.
         native = native_of(model)
-        is_tuned = native.tunes_inference or (isinstance(model, TrainModel) and runtime().is_bridge)
-        measure = native.profile if is_tuned else _by_callbacks
+        measure = native.profile if native.can_profile else _by_callbacks
         step_ms, nodes = _step_ms(run, steps), _nodes(lambda: measure(run), steps)
     operators, layers = _totals(nodes, lambda node: node["type"]), _totals(nodes, lambda node: layer_of(node["name"]))
     if options.json:

@@ -105,7 +105,7 @@ def _reader(options: argparse.Namespace, model: TrainModel) -> samples.Reader:
             class_names.adopt(trainer, stored := saved.metadata)
     reader = samples.Reader(options, model, labelled=True)
     for name in ("class_names", "mean", "std") if stored != Metadata() else ():
-        if getattr(reader.metadata, name) != (own := getattr(trainer.manifest.metadata, name)):
+        if getattr(reader.metadata, name) != (own := getattr(trainer.file.manifest.metadata, name)):
             raise InputError(
                 f"--{name.replace('_', '-')} differs from the checkpoint's, which is {own or 'not set'}. "
                 "Leave it out, or pass --resume never."
@@ -154,7 +154,7 @@ def _fit(options: argparse.Namespace) -> None:
         validation_data = _validation_data(options, reader, data)
         reader.check_options_were_used()
         stopping = _early_stopping(options, validates=bool(validation_data or options.validation_split))
-        trainer_of(model).set_metadata(reader.metadata)
+        trainer_of(model).file.set_metadata(reader.metadata)
         results.check_model(model)
         if options.learning_rate is not None:
             model.learning_rate = options.learning_rate
@@ -187,7 +187,9 @@ def _fit(options: argparse.Namespace) -> None:
                 if stopper.has_trained:
                     results.rescue(model, "unfinished")
                 raise
-            trainer_of(model).set_metadata(reader.metadata)  # A checkpoint has put back its own, which may say less.
+            trainer_of(model).file.set_metadata(
+                reader.metadata
+            )  # A checkpoint has put back its own, which may say less.
             if not stopper.has_stopped:
                 results.write(model, history)
                 if results.is_unasked:

@@ -39,14 +39,14 @@ def export(trainer: Trainer, path: PathLike, format: str | None, **settings: Any
     kind = export_format(target) if format is None else format
     options = Options(kind, os.path.basename(os.path.splitext(target)[0]), **settings)
     check_destination(target, kind)
-    with trainer.held():
+    with trainer.locked():
         contents = exported(trainer, options)
         write_together((name, [data]) for name, data in zip(paths_of(target, kind), contents, strict=False))
 
 
 def export_micro_weights(trainer: Trainer, path: PathLike, *, float16: bool, changeable: Sequence[str]) -> None:
     target = path_of(path)
-    with trainer.held():
+    with trainer.locked():
         weights.check_finite_weights(trainer)
         if float16:
             _check_fits_float16(trainer)
@@ -70,18 +70,18 @@ def exported(trainer: Trainer, options: Options) -> list[bytes]:
     if not options.optimize:
         return [inference_model(trainer, quantize=bool(options.quantize), outputs=options.outputs)]
     target = target_of(options)
-    options = replace(options, plain_scales=options.format == "tflite" and trainer.manifest.plain_scales)
+    options = replace(options, plain_scales=options.format == "tflite" and trainer.file.manifest.plain_scales)
     with _explained(options.format):
         try:
             network = network_of(trainer, options.outputs)
         except ModelError as error:
-            if trainer.manifest.network or not options.suit_the_runtime:
+            if trainer.file.manifest.network or not options.suit_the_runtime:
                 raise
             clause = str(error).rstrip(".")
             raise ModelError(f"{clause}. Export it with optimize=False, for the runtime's own export") from None
         program, cautions = program_of(network, target, options)
         _check_no_weight_is_nan(program)
-        files = target.write(program, trainer.manifest.for_inference(), options.name)
+        files = target.write(program, trainer.file.manifest.for_inference(), options.name)
     for caution in cautions:
         warnings.warn(caution, stacklevel=4)
     return files

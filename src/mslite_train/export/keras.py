@@ -20,16 +20,16 @@ from mslite_train.runtime.trainer import Trainer
 
 
 def keras_file(trainer: Trainer, kind: str) -> bytes:
-    require(trainer.manifest.origin, "it was not made from a Keras file. Export it as .tflite or .onnx")
+    require(trainer.file.manifest.origin, "it was not made from a Keras file. Export it as .tflite or .onnx")
     need_h5py()
     try:
-        archive = unpacked(trainer.manifest.origin)
+        archive = unpacked(trainer.file.manifest.origin)
         require(archive.kind == kind, f"it was made from a .{archive.kind} file, so export that. Keras converts it")
-        archive.metadata = trainer.manifest.metadata
+        archive.metadata = trainer.file.manifest.metadata
         names = weights.names_of(trainer, "parameter", "statistic", "buffer")
         arrays = {name: weights.view_of(trainer, name) for name in names}
         network = network_of(trainer, None)
-        adapters = trainer.manifest.adapters
+        adapters = trainer.file.manifest.adapters
         if adapters:
             arrays |= _merged(arrays, adapters)
         if with_weights(archive, arrays, _rank_of_features(network.own)) or adapters:

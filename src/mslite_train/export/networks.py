@@ -21,8 +21,8 @@ from mslite_train.runtime.trainer import Trainer
 
 def network_of(trainer: Trainer, outputs: Sequence[str] | None) -> Network:
     """A file without a stored one, and tensors that only the file has, go through the runtime's own export."""
-    if trainer.manifest.network:
-        network = unpacked(trainer.manifest.network, trainer.snapshot())
+    if trainer.file.manifest.network:
+        network = unpacked(trainer.file.manifest.network, trainer.snapshot())
         if outputs is None:
             return network
         own, known = (
@@ -37,7 +37,7 @@ def network_of(trainer: Trainer, outputs: Sequence[str] | None) -> Network:
             close = suggestion(unknown[0], filter(None, known[::-1]))
             raise InputError(f"The forward pass has no tensor {listing(unknown)}. {close}")
     source = source_of(msfile.read(inference_model(trainer, quantize=False, outputs=outputs)))
-    axes = {name: axis for name, axis in trainer.manifest.batch_axes.items() if name in source.shapes}
+    axes = {name: axis for name, axis in trainer.file.manifest.batch_axes.items() if name in source.shapes}
     return Network(Sizing(source, None, axes).as_declared())
 
 

@@ -18,13 +18,13 @@ _VERSION_1 = re.compile(r"mslite-train\.[0-9a-f]{64}")
 
 def key_of(trainer: Trainer) -> str:
     """A device whose model is replaced must not take over the old one's state."""
-    with trainer.held():
+    with trainer.locked():
         facts = identity.network_identity(trainer), identity.training_identity(trainer), bases.base_digest(trainer)
         return f"mslite-train.3.{identity.digest_of(facts)}"
 
 
 def keep(trainer: Trainer, context: Context, key: str, *, optimizer: bool, statistics: bool) -> None:
-    with trainer.held():
+    with trainer.locked():
         names = [
             *(weights.statistic_names(trainer) if statistics else ()),
             *(state.optimizer_names(trainer) if optimizer else ()),
@@ -34,7 +34,7 @@ def keep(trainer: Trainer, context: Context, key: str, *, optimizer: bool, stati
 
 
 def restore(trainer: Trainer, context: Context, key: str) -> None:
-    with trainer.held():
+    with trainer.locked():
         if key not in context.state:
             _migrate(trainer, context, key)
         if key in context.state:

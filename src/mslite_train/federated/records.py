@@ -43,7 +43,7 @@ def set_arrays(model: TrainModel, arrays: ArrayRecord) -> None:
 
 def _base_marker(trainer: Trainer) -> str | None:
     """Strategies keep only the arrays' names and average their values, so the base has to travel as a name."""
-    with trainer.held():
+    with trainer.locked():
         digest = bases.base_digest(trainer)
     return digest and weights.BASE_PREFIX + digest
 
@@ -71,13 +71,13 @@ def receive(trainer: Trainer, arrays: ArrayRecord, *, statistics: bool) -> None:
                 f"The variance {name!r} is negative. With noise, or a strategy that does more than average, "
                 "pass statistics=False."
             )
-    with trainer.held():
+    with trainer.locked():
         weights.set_weights(trainer, values, strict=True)
 
 
 def weights_named(trainer: Trainer, names: Iterable[str]) -> dict[str, Array]:
     """Unlike `get_weights`, it does not copy a frozen backbone."""
-    with trainer.held():
+    with trainer.locked():
         return {
             name: _EMPTY if name.startswith(weights.BASE_PREFIX) else weights.view_of(trainer, name).copy()
             for name in names

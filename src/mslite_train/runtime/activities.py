@@ -28,14 +28,18 @@ def _predicting(graph: Graph, name: str) -> Graph:
 @contextlib.contextmanager
 def in_eval_mode(trainer: Trainer, sized: Sized | None) -> Iterator[tuple[Session, Callable[[int], float]]]:
     """The trainer's eval mode, and a function that sums the last run's penalties over that many first rows."""
-    name = next((term.activity for term in trainer.manifest.terms if term.activity), None)
+    name = next((term.activity for term in trainer.file.manifest.terms if term.activity), None)
     if name is None:
-        with trainer.in_eval_mode(sized) as session:
+        with trainer.eval_session(sized) as session:
             yield session, lambda count: 0.0
         return
-    session = trainer.build(_predicting(trainer.at_sizes(trainer.snapshot(), sized), name), loss=trainer.manifest.loss)
+    session = trainer.build_session(
+        _predicting(trainer.file.at_sizes(trainer.snapshot(), sized), name),
+        "for the activity penalties",
+        loss=trainer.file.manifest.loss,
+    )
     with session.native:
         found = {tensor.name: tensor for tensor in session.predictions}
-        session.predictions = [found[output] for output in trainer.manifest.predictions]
+        session.predictions = [found[output] for output in trainer.file.manifest.predictions]
         session.set_mode(train=False)
         yield session, lambda count: -float(found[_NEGATED].read()[:count].sum())

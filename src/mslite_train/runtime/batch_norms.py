@@ -4,20 +4,41 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mslite_train.formats.msfile import Graph, Node, Tensor
 from mslite_train.formats.msfile.enums import ReduceMode
+from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.shapes import infer
 from mslite_train.formats.msfile.structure import Shape
+from mslite_train.runtime.arrays import Array
 
 # The variance of fewer samples is typically wrong by more than a third.
 LEAST_SAMPLES = 16
+MEAN_INPUT, VARIANCE_INPUT = 3, 4  # The positions of the running statistics among a batch norm's inputs.
 
 
-def is_too_few(samples: int | None, batch_size: int) -> bool:
+class VarianceBias(NamedTuple):
+    """A step keeps `momentum` of a running variance, and takes the rest from the batch's variance."""
+
+    momentum: float
+    count_per_channel: float
+
+
+def biased_variances(manifest: Manifest) -> dict[str, VarianceBias]:
+    """Return the running variances that follow the batch's biased variance, as in Keras, by name."""
+    biases = {name: VarianceBias(*entry.biased) for name, entry in manifest.constants.items() if entry.biased}
+    return {name: bias for name, bias in biases.items() if bias.count_per_channel > 1}
+
+
+def undo_bessels_correction(variance: Array, before_step: Array, bias: VarianceBias) -> None:
+    """Correct a running variance in place, after the kernel has moved it toward the batch's unbiased variance."""
+    variance -= (variance - bias.momentum * before_step) / bias.count_per_channel
+
+
+def are_too_few_samples(samples: int | None, batch_size: int) -> bool:
     """For batches drawn from that many samples. Full ones of two or more are the size that the user chose."""
     return samples is not None and samples < LEAST_SAMPLES and (samples < batch_size or batch_size == 1)
 
@@ -26,7 +47,7 @@ def training_norms(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "FusedBatchNorm" and node.attrs["mode"]]
 
 
-def norms_of_one_value(graph: Graph) -> list[Node]:
+def single_value_norms(graph: Graph) -> list[Node]:
     """Those that see one value of each channel, which has no variance and lets no gradient through."""
     norms = training_norms(graph)
     values = infer(graph) if norms else []

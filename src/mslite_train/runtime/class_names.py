@@ -25,9 +25,9 @@ def class_count(manifest: Manifest, output: TensorInfo) -> int:
 
 
 def set_class_names(trainer: Trainer, given: object) -> None:
-    outputs = {info.name: info for info in trainer.interface.outputs}
+    outputs = {info.name: info for info in trainer.file.interface.outputs}
     if not isinstance(given, Mapping):
-        fitting = [name for name in outputs if name in trainer.manifest.classifiers] or list(outputs)
+        fitting = [name for name in outputs if name in trainer.file.manifest.classifiers] or list(outputs)
         if len(fitting) > 1:
             raise InputError(f"The model has the outputs {listing(fitting)}. Pass the class names in a dict by those.")
         given = {fitting[0]: given}
@@ -36,7 +36,7 @@ def set_class_names(trainer: Trainer, given: object) -> None:
         if output not in outputs:
             raise InputError(f"The model has no output {output!r}. {suggestion(output, outputs)}")
         found[output] = tuple(names("The class names", classes))
-        if len(found[output]) != (count := class_count(trainer.manifest, outputs[output])):
+        if len(found[output]) != (count := class_count(trainer.file.manifest, outputs[output])):
             raise InputError(f"The output {output!r} has {count} classes, got the names {listing(found[output])}.")
         if twice := [name for name, uses in Counter(found[output]).items() if uses > 1]:
             raise InputError(f"Two classes cannot both be called {twice[0]!r}.")
@@ -47,19 +47,19 @@ def set_class_names(trainer: Trainer, given: object) -> None:
 def given_names(trainer: Trainer) -> dict[str, tuple[str, ...]]:
     """Of the outputs that the script has named. They say what its labels mean, so `fit` keeps them."""
     named = _named_outputs.get(trainer, ())
-    return {name: own for name, own in trainer.manifest.metadata.class_names.items() if name in named}
+    return {name: own for name, own in trainer.file.manifest.metadata.class_names.items() if name in named}
 
 
 def set_names(trainer: Trainer, by_output: Mapping[str, tuple[str, ...]]) -> None:
     """The other outputs keep theirs."""
-    metadata = trainer.manifest.metadata
+    metadata = trainer.file.manifest.metadata
     if by_output:
-        trainer.set_metadata(replace(metadata, class_names={**metadata.class_names, **by_output}))
+        trainer.file.set_metadata(replace(metadata, class_names={**metadata.class_names, **by_output}))
 
 
 def adopt(trainer: Trainer, metadata: Metadata) -> None:
     """Takes over the one that was stored with weights, since it says what those mean."""
-    counts = {info.name: class_count(trainer.manifest, info) for info in trainer.interface.outputs}
+    counts = {info.name: class_count(trainer.file.manifest, info) for info in trainer.file.interface.outputs}
     fitting = {name: classes for name, classes in metadata.class_names.items() if counts.get(name) == len(classes)}
     if metadata != Metadata():
-        trainer.set_metadata(replace(metadata, class_names=fitting))
+        trainer.file.set_metadata(replace(metadata, class_names=fitting))

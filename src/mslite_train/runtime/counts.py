@@ -24,21 +24,21 @@ Counter: TypeAlias = Callable[[Sequence[Array], Sized | None], float]
 _COMPARES_LABELS = {"NotEqual", "Cast", "Reshape"}
 
 
-class Counts:
+class LossCounts:
     """They are computed in NumPy, so that they are known before the step. A file without terms has one count, 1.
 
     `vary` says whether batches can differ in them. `unknown` lists the outputs whose count only a step could tell.
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        terms = trainer.manifest.terms
-        self.vary = bool(terms and trainer.sizes) or any(term.counts for term in terms)
-        self.unknown: list[str] = []
+        terms = trainer.file.manifest.terms
+        self.can_vary = bool(terms and trainer.file.sizes) or any(term.counts for term in terms)
+        self.unknown_outputs: list[str] = []
         # The labels' position, what stands for a masked label, and the tensor that is 0 at the masked steps.
         self._masked: list[tuple[int, np.generic, _Lifted]] = []
         self._counters = [self._counter(trainer, term) for term in terms] or [_one]
 
-    def of(self, batch: Sequence[Array], sized: Sized | None) -> list[float]:
+    def for_batch(self, batch: Sequence[Array], sized: Sized | None) -> list[float]:
         """`batch` starts with the graph's inputs."""
         return [counter(batch, sized) for counter in self._counters]
 
@@ -55,7 +55,7 @@ class Counts:
         return arrays
 
     def _counter(self, trainer: Trainer, term: Term) -> Counter:
-        graph = trainer.graph
+        graph = trainer.file.graph
         places = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
         if not term.counts:
             return _size_of(term.weights, graph.tensors[places[term.weights]].size) if term.weights else _one
@@ -65,26 +65,26 @@ class Counts:
         labels = [graph.inputs.index(places[name]) for name in term.labels]
         if term.ignored is not None and inputs == labels and {node.op for node in nodes} <= _COMPARES_LABELS:
             return lambda batch, sized: int(np.count_nonzero(batch[labels[0]] != term.ignored))
-        if read.isdisjoint(trainer.roles.trainable) and all(node.op != "Dropout" for node in nodes):
+        if read.isdisjoint(trainer.file.roles.trainable) and all(node.op != "Dropout" for node in nodes):
             try:
                 lifted = _Lifted(trainer, nodes, places[term.counts])
             except ModelError:
                 pass
             else:
-                if len(labels) == 1 and not read.isdisjoint(trainer.roles.features):
+                if len(labels) == 1 and not read.isdisjoint(trainer.file.roles.features):
                     self._add_mask(trainer, term, labels[0], nodes, lifted)
                 return lifted
-        self.unknown.append(term.outputs[0])
+        self.unknown_outputs.append(term.outputs[0])
         return _one
 
     def _add_mask(self, trainer: Trainer, term: Term, position: int, nodes: Sequence[Node], counts: _Lifted) -> None:
         if term.ignored is not None:
             self._masked.append((position, np.int32(term.ignored), counts))
-        elif trainer.interface.inputs[position].dtype.kind == "f":
+        elif trainer.file.interface.inputs[position].dtype.kind == "f":
             last = next((node for node in reversed(nodes) if node.op != "Reshape"), nodes[-1])
             if last.op == "ReduceFusion" and last.attrs["mode"] == ReduceMode.MEAN:
                 # A function's counts are each sample's mean over the steps.
-                counts = _Lifted(trainer, trainer.graph.ancestors(last.inputs[:1]), last.inputs[0])
+                counts = _Lifted(trainer, trainer.file.graph.ancestors(last.inputs[:1]), last.inputs[0])
             self._masked.append((position, np.float32("nan"), counts))
 
 
@@ -104,11 +104,15 @@ class _Lifted:
     """The sum of the tensor `result`, by the NumPy definitions of the nodes that compute it."""
 
     def __init__(self, trainer: Trainer, nodes: Sequence[Node], result: int) -> None:
-        read = {trainer.graph.tensors[index].name for node in nodes for index in node.inputs}
-        read.add(trainer.graph.tensors[result].name)
-        values = {name: array.copy() for name, array in trainer.state().items() if name in read}
-        self._graph: Graph = with_values(trainer.graph, values)
-        self._manifest, self._sizes, self._inputs = trainer.manifest, trainer.sizes, trainer.interface.inputs
+        read = {trainer.file.graph.tensors[index].name for node in nodes for index in node.inputs}
+        read.add(trainer.file.graph.tensors[result].name)
+        values = {name: array.copy() for name, array in trainer.constant_values().items() if name in read}
+        self._graph: Graph = with_values(trainer.file.graph, values)
+        self._manifest, self._sizes, self._inputs = (
+            trainer.file.manifest,
+            trainer.file.sizes,
+            trainer.file.interface.inputs,
+        )
         self._nodes, self._result = nodes, result
         self._lift(None)
 

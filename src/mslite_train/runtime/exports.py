@@ -12,7 +12,6 @@ from typing import NoReturn
 
 from mslite_train import capi
 from mslite_train.arguments import listing, suggestion
-from mslite_train.capi.runtime import runtime
 from mslite_train.errors import InputError, ModelError, UnsupportedError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import Constant, Manifest, stored_manifest
@@ -25,7 +24,7 @@ from mslite_train.runtime.trainer import Trainer
 
 def tensor_names(trainer: Trainer) -> list[str]:
     """Of what the forward pass computes."""
-    tensors, forward = trainer.graph.tensors, (node for node in trainer.roles.forward if not is_repair(node))
+    tensors, forward = trainer.file.graph.tensors, (node for node in trainer.file.roles.forward if not is_repair(node))
     return [tensors[index].name for node in forward for index in node.outputs[: None if node.op == "Split" else 1]]
 
 
@@ -41,9 +40,9 @@ def inference_model(trainer: Trainer, *, quantize: bool, outputs: Sequence[str] 
         msfile.check(graph := replace(msfile.read(data), name=""))
     except ModelError as error:
         raise UnsupportedError(f"The runtime cannot make this export. In what it wrote, {error}.") from None
-    if not stored_manifest(trainer.graph):
+    if not stored_manifest(trainer.file.graph):
         return data
-    manifest = trainer.manifest
+    manifest = trainer.file.manifest
     # Only the predictions are known to hold the rows one after the other.
     apart = manifest.batch_independent and set(outputs or ()) <= set(manifest.predictions)
     constants = {**manifest.constants, **_folded(trainer, graph)}
@@ -57,11 +56,13 @@ def inference_model(trainer: Trainer, *, quantize: bool, outputs: Sequence[str] 
 
 @contextlib.contextmanager
 def _exporting(trainer: Trainer) -> Iterator[Session]:
-    if runtime().is_bridge:
-        with trainer.in_eval_mode() as session:
+    if not trainer.extensions.has_official_faults:
+        with trainer.eval_session() as session:
             yield session
         return
-    session = trainer.build(_with_constants_folded(without_repairs(trainer.snapshot()), trainer.manifest), runs=False)
+    session = trainer.build_session(
+        _with_constants_folded(without_repairs(trainer.snapshot()), trainer.file.manifest), "for an export", runs=False
+    )
     with session.native:
         session.set_mode(train=False)
         yield session
@@ -96,14 +97,14 @@ def _with_constants_folded(graph: msfile.Graph, manifest: Manifest) -> msfile.Gr
 
 def _folded(trainer: Trainer, export: msfile.Graph) -> dict[str, Constant]:
     """The export has computed what reads only constants. A part or a view of a parameter can go on training."""
-    graph, constants = trainer.graph, trainer.manifest.constants
+    graph, constants = trainer.file.graph, trainer.file.manifest.constants
     roles = {name: constant.role for name, constant in constants.items()}
-    for node in trainer.roles.forward:
+    for node in trainer.file.roles.forward:
         name = graph.tensors[node.outputs[0]].name
         read = [roles.get(graph.tensors[index].name) for index in node.inputs]
         if any(read):
             is_part = set(filter(None, read)) == {"parameter"} and node.op in (*VIEWS, "SliceFusion", "Concat")
-            roles[name] = "parameter" if is_part and name not in trainer.manifest.detached else "buffer"
+            roles[name] = "parameter" if is_part and name not in trainer.file.manifest.detached else "buffer"
     stored = {tensor.name for tensor in export.tensors if tensor.constant}
     return {name: Constant(role) for name, role in roles.items() if name in stored and name not in constants}
 

@@ -24,7 +24,7 @@ def _version(descriptor: int) -> tuple[int, int]:
     return (status := os.fstat(descriptor)).st_size, status.st_mtime_ns
 
 
-class Base:
+class FrozenBase:
     """`graph` views `data`, which are the bytes of the file at `path`, if there is one. That file is then mapped.
 
     A write to `weights` stays in this process.
@@ -87,11 +87,11 @@ class Base:
         self._memory.madvise(mmap.MADV_DONTNEED)
 
 
-def with_data(graph: Graph, data: Mapping[str, memoryview]) -> Graph:
+def with_borrowed_data(graph: Graph, data: Mapping[str, memoryview]) -> Graph:
     return (
         graph.edited(replace(t, data=data[t.name]) if t.name in data else t for t in graph.tensors) if data else graph
     )
 
 
-def without_lent(graph: Graph, lent: Mapping[str, memoryview]) -> Graph:
-    return with_data(graph, dict.fromkeys(lent, ELIDED))
+def without_borrowed_data(graph: Graph, lent: Mapping[str, memoryview]) -> Graph:
+    return with_borrowed_data(graph, dict.fromkeys(lent, ELIDED))

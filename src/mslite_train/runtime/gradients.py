@@ -11,7 +11,6 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.arguments import listing, suggestion
-from mslite_train.capi.runtime import runtime
 from mslite_train.compiler.frontends.ms.names import gradients_in
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.formats.msfile import Graph, Node, Tensor
@@ -21,6 +20,7 @@ from mslite_train.formats.msfile.roles import BACKWARD_NAME, is_update
 from mslite_train.formats.msfile.sizes import Sized
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array, check_finite
+from mslite_train.runtime.learning_rate import current_learning_rate
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
@@ -35,7 +35,10 @@ def _trainable(trainer: Trainer) -> list[str]:
 
 def _places(trainer: Trainer, graph: Graph) -> dict[str, tuple[int, int]]:
     """Where each trainable weight and its gradient are."""
-    found, places = trainer.manifest.gradients or gradients_in(graph), {t.name: i for i, t in enumerate(graph.tensors)}
+    found, places = (
+        trainer.file.manifest.gradients or gradients_in(graph),
+        {t.name: i for i, t in enumerate(graph.tensors)},
+    )
     for name in (name for name in _trainable(trainer) if found.get(name) not in places):
         raise UnsupportedError(f"This model has no optimizer node for {name!r}, so its gradient cannot be told.")
     return {name: (places[name], places[found[name]]) for name in _trainable(trainer)}
@@ -43,7 +46,7 @@ def _places(trainer: Trainer, graph: Graph) -> dict[str, tuple[int, int]]:
 
 def _first_half(trainer: Trainer, sized: Sized | None) -> Graph:
     """SGD at the rate 0 stands for each update, so that the kernels go on expecting the weights to change."""
-    graph = trainer.at_sizes(without_repairs(trainer.snapshot()), sized)
+    graph = trainer.file.at_sizes(without_repairs(trainer.snapshot()), sized)
     tensors, nodes = list(graph.tensors), [node for node in graph.nodes if not is_update(node)]
     outputs, updates = [], []
 
@@ -58,12 +61,16 @@ def _first_half(trainer: Trainer, sized: Sized | None) -> Graph:
         updates.append(added(Tensor("", (1,))))
         nodes.append(Node(_SCOPE + name, "Reshape", (gradient, size), (outputs[-1],)))
         # The bridge leaves the momentum alone where there is none.
-        momentum = weight if runtime().is_bridge else added(Tensor("").holding(np.zeros_like(tensors[weight].array())))
+        momentum = (
+            weight
+            if not trainer.extensions.has_official_faults
+            else added(Tensor("").holding(np.zeros_like(tensors[weight].array())))
+        )
         inputs = weight, gradient, added(zero), momentum, added(zero), added(zero)
         nodes.append(Node(f"{_SCOPE}{name}/update", "SGD", inputs, (updates[-1],)))
-    loss = next(index for index, tensor in enumerate(tensors) if tensor.name == trainer.manifest.loss)
+    loss = next(index for index, tensor in enumerate(tensors) if tensor.name == trainer.file.manifest.loss)
     whole = replace(graph.edited(tensors, nodes), outputs=(loss, *outputs))
-    return trainer.with_feeds(pruned(whole, updates), masked=True)
+    return trainer.with_extra_inputs(pruned(whole, updates), seeds_dropout=True)
 
 
 def _second_half(trainer: Trainer) -> Graph:
@@ -98,30 +105,32 @@ def _copy(state: Mapping[str, Array], session: Session, names: Iterable[str]) ->
 
 def _gradient_session(trainer: Trainer, sized: Sized | None) -> Session:
     """The bridge resizes one for the file's sizes. For the official library it is built anew."""
-    helpers, built_for = trainer.helpers, None if runtime().is_bridge else sized
-    if not runtime().is_bridge and "gradients" in helpers and helpers["gradients"].sized != sized:
+    helpers, built_for = trainer.gradient_sessions, None if trainer.extensions.can_resize_training else sized
+    if not trainer.extensions.can_resize_training and "gradients" in helpers and helpers["gradients"].sized != sized:
         helpers.pop("gradients").native.close()
     if "gradients" not in helpers:
-        helpers["gradients"] = trainer.build(_first_half(trainer, built_for), loss=trainer.manifest.loss)
+        helpers["gradients"] = trainer.build_session(
+            _first_half(trainer, built_for), "for gradients", loss=trainer.file.manifest.loss
+        )
         helpers["gradients"].sized = built_for
-    if trainer.sizes:
-        helpers["gradients"].resize(trainer.sizes, sized or trainer.sizes.full)
+    if trainer.file.sizes:
+        helpers["gradients"].resize(trainer.file.sizes, sized or trainer.file.sizes.full)
     return helpers["gradients"]
 
 
 def gradients(trainer: Trainer, batch: Sequence[Array], sized: Sized | None) -> dict[str, Array]:
     session, names = _gradient_session(trainer, sized), _trainable(trainer)
     _copy({name: trainer.session.constant(name) for name in names}, session, names)
-    key = MaskKey(trainer.mask_key.seed, trainer.mask_key.steps + trainer.mask_key.probes)
-    if runtime().is_bridge:
+    key = MaskKey(trainer.state.mask_key.seed, trainer.state.mask_key.steps + trainer.state.mask_key.gradient_calls)
+    if trainer.extensions.can_seed_dropout:
         session.native.seed_dropout(key.seed, key.steps)
     trainer.feed(session, batch, key)
     session.native.run_step_unlocked()
-    trainer.mask_key.probes += 1
+    trainer.state.mask_key.gradient_calls += 1
 
     def read(name: str) -> Array:
-        stored = session.results[_SCOPE + name].read().reshape(session.constant(name).shape)
-        return np.require(weights.in_user_layout(stored, trainer.manifest.constants[name]), None, "C")
+        stored = session.train_outputs[_SCOPE + name].read().reshape(session.constant(name).shape)
+        return np.require(weights.in_user_layout(stored, trainer.file.manifest.constants[name]), None, "C")
 
     return {name: read(name) for name in names}
 
@@ -137,17 +146,19 @@ def apply_gradients(trainer: Trainer, given: Mapping[str, object]) -> None:
     arrays = [weights.shaped_like(trainer, name, given[name], f"The gradient of {name!r}") for name in names]
     for name, array in zip(names, arrays, strict=True):
         check_finite(array, f"The gradient of {name!r}")
-    if "updates" not in trainer.helpers:
-        trainer.helpers["updates"] = trainer.build(_second_half(trainer), loss=_IDLE)
-    session = trainer.helpers["updates"]
+    if "updates" not in trainer.gradient_sessions:
+        trainer.gradient_sessions["updates"] = trainer.build_session(
+            _second_half(trainer), "for apply_gradients", loss=_IDLE
+        )
+    session = trainer.gradient_sessions["updates"]
     for name, array, target in zip(names, arrays, session.inputs, strict=False):
-        weights.in_user_layout(target, trainer.manifest.constants[name])[...] = array
-    trainer.flush()
-    changing = [name for name in trainer.changing() if name in session.constant_names]
-    _copy(trainer.state(), session, changing)
-    if trainer.rates.chosen is not None or trainer.rates.scheduled is not None:
-        session.native.learning_rate = trainer.rate
+        weights.in_user_layout(target, trainer.file.manifest.constants[name])[...] = array
+    trainer.finish_virtual_batch()
+    changing = [name for name in trainer.file.updated_names() if name in session.constant_names]
+    _copy(trainer.constant_values(), session, changing)
+    if trainer.state.chosen_learning_rate is not None or trainer.state.scheduled_learning_rate is not None:
+        session.native.learning_rate = current_learning_rate(trainer)
     session.native.run_step_unlocked()
-    trainer.update({name: session.constant(name) for name in changing})
-    trainer.constrain()
-    trainer.skip_masks(max(trainer.mask_key.probes, 1))
+    trainer.set_constants({name: session.constant(name) for name in changing})
+    trainer.apply_constraints()
+    trainer.skip_dropout_masks(max(trainer.state.mask_key.gradient_calls, 1))

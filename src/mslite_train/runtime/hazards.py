@@ -56,7 +56,7 @@ def _rough_layers(graph: Graph) -> Iterator[str]:
 
 
 def check_runtime_can_predict(graph: Graph) -> None:
-    if runtime().is_bridge:
+    if not runtime().extensions.has_official_faults:
         return
     if fault := next(_rough_layers(graph), None):
         raise UnsupportedError(f"The official library {fault}. Unset MSLITE_HOME, or convert the model's source.")

@@ -103,13 +103,6 @@ class Interface:
         other.sized = sized
         return other
 
-    def is_few_rows(self, first: object) -> bool:
-        """Whether the rows of that first input would be done sooner one by one than as a batch."""
-        slot = self.slots[self.features[0]]
-        if not self._rows_apart or slot.axis is None or not isinstance(first, np.ndarray):
-            return False
-        return first.ndim == len(slot.info.shape) and 0 < 4 * first.shape[slot.axis] <= self.batch_size
-
     def predict(self, given: Sequence[object], run: Run) -> Array | tuple[Array, ...]:
         """Call `run` on full batches and join what it returns. Each gets all of an input without a batch axis."""
         size, slots = self.batch_size, [self.slots[position] for position in self.features]

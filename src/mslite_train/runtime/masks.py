@@ -18,7 +18,7 @@ class MaskKey:
 
     seed: int
     steps: int
-    probes: int = 0  # The gradients that were asked for since then, each with the masks of one more step.
+    gradient_calls: int = 0  # The gradients that were asked for since then, each with the masks of one more step.
 
 
 def dropout_layers(graph: Graph) -> list[Node]:
@@ -41,7 +41,7 @@ def with_mask_inputs(graph: Graph) -> Graph:
     return replace(graph.edited(tensors, map(product, graph.nodes)), inputs=(*graph.inputs, *inputs.values()))
 
 
-def draw(key: MaskKey, layers: Sequence[Node], masks: Sequence[Array]) -> None:
+def draw_masks(key: MaskKey, layers: Sequence[Node], masks: Sequence[Array]) -> None:
     random = np.random.default_rng([key.seed, key.steps])
     for node, mask in zip(layers, masks, strict=True):
         keep = node.attrs["keep_prob"]

@@ -1,577 +1,438 @@
-"""The state of a training run, and the moves that change it. The caller holds the lock and has checked the arrays."""
+"""`Trainer`, which joins a model's file, the state of a run and a native session, and takes training steps.
+
+`TrainModel`, `fit` and the exports are built on it. They hold its lock, and have checked the arrays that they pass.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import math
-import os
-import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from mslite_train.arguments import FLOAT32_MAX, listing
+from mslite_train.arguments import listing
 from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
-from mslite_train.compiler.frontends.ms.names import manifest_of
-from mslite_train.compiler.workarounds import with_workarounds
-from mslite_train.errors import ClosedError, DivergenceError, InputError, ModelError, UnsupportedError
-from mslite_train.formats.msfile import Graph, edits, load, write
-from mslite_train.formats.msfile.enums import FLOAT32
-from mslite_train.formats.msfile.manifest import PREFIX, Manifest, Metadata
-from mslite_train.formats.msfile.repairs import REPAIR_SCOPES, repaired
-from mslite_train.formats.msfile.roles import (
-    CONVOLUTIONS,
-    LOSS_NAMES,
-    changing_weights,
-    find_roles,
-    is_training_graph,
-)
-from mslite_train.formats.msfile.sizes import Sized, Sizes
+from mslite_train.errors import ClosedError, InputError, ModelError, UnsupportedError
+from mslite_train.formats.msfile import Graph, edits, write
+from mslite_train.formats.msfile.manifest import PREFIX
+from mslite_train.formats.msfile.repairs import REPAIR_SCOPES
+from mslite_train.formats.msfile.roles import LOSS_NAMES
+from mslite_train.formats.msfile.sizes import Sized
 from mslite_train.runtime import batch_norms, masks
-from mslite_train.runtime.arrays import Array, is_finite
-from mslite_train.runtime.counts import Counts
-from mslite_train.runtime.frozen_base import Base, with_data, without_lent
-from mslite_train.runtime.hazards import check_official_library_can_train
-from mslite_train.runtime.interface import Interface, describe
-from mslite_train.runtime.rates import Rates
+from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.counts import LossCounts
+from mslite_train.runtime.divergence import check_has_not_diverged, handle_non_finite_loss
+from mslite_train.runtime.learning_rate import current_learning_rate
+from mslite_train.runtime.model_file import large_file_version, read_model_file
+from mslite_train.runtime.run_state import RunState
 from mslite_train.runtime.session import BuildOptions, Session
-from mslite_train.runtime.unshifted import check_labels_are_shifted
-from mslite_train.runtime.virtual_batch import (
-    SCOPE,
-    Step,
-    VirtualBatch,
-    check_can_accumulate,
-    has_activity_penalty,
-    with_averaged_gradients,
-)
+from mslite_train.runtime.shifted_labels import check_labels_are_shifted
+from mslite_train.runtime.virtual_batch import VIRTUAL_BATCH_SCOPE, KeptStep, VirtualBatch, with_averaged_gradients
 from mslite_train.system import mapped
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike, path_of
 
+_logger = logging.getLogger("mslite_train.runtime")
+
 
 class Trainer:
-    """`graph` has the file's structure. The values of its float32 constants live in the session alone.
+    """An open training model. `file` has its structure, `session` its values, and `state` the rest of the run.
 
+    Where the C API cannot change something in place, `rebuild` replaces the session with a new one from a snapshot.
     The session's inputs are the graph's, then the sample weights once any were given, then masks if NumPy draws them.
-    `helpers` are further sessions, which hold for as long as the frozen weights and the session stay the same.
+    `gradient_sessions` are those of `gradients.py`. They last while the session and the frozen weights stay the same.
     """
 
     def __init__(self, source: PathLike | Bytes, options: BuildOptions, seed: int | None) -> None:
-        self._options, self.lock, self.seed = options, ModelLock(), seed
-        self._base: Base | None = None
-        self._is_new, self._has_diverged = True, False
-        # A large file is read a second time, so that there are never two copies of it in memory.
-        stamp = _stamp(source)
-        self.session = self._opened(self._study(source, keep_bytes=stamp is None))
-        if stamp and _stamp(source) != stamp:
-            raise ModelError(f"{path_of(source)} changed while it was being opened. Open it again.")
-        inputs, outputs = describe(self.session.native.inputs), describe(self.session.predictions)
-        features = [self.graph.inputs.index(index) for index in self.roles.features]
-        self.interface = Interface(self.graph, self.manifest, inputs, outputs, features, self.sizes)
-        self.helpers: dict[str, Session] = {}
-        self._virtual: VirtualBatch | None = None
-        self.rates = Rates(self)
-        self.weighted = self._keeps_steps = self._has_too_few_samples = False
-        self._cache_bytes = 0
-        self._has_norms = bool(batch_norms.training_norms(self.graph))
-        self._has_norms_of_one_value = self.interface.batch_size == 1 and bool(
-            batch_norms.norms_of_one_value(self.graph)
+        self.lock = ModelLock()
+        self.extensions = runtime().extensions
+        self.state = RunState(seed, masks.MaskKey(seed or 0, 0))
+        self.gradient_sessions: dict[str, Session] = {}
+        self._open(source, options)
+        file = self.file
+        self._has_single_value_norms = file.interface.batch_size == 1 and bool(
+            batch_norms.single_value_norms(file.graph)
         )
-        biased = {name: entry.biased for name, entry in self.manifest.constants.items() if entry.biased}
-        self._biased = {name: (left, count) for name, (left, count) in biased.items() if count > 1}
-        self.mask_key, self._seeded = masks.MaskKey(seed or 0, 0), False
-        self._layers = masks.dropout_layers(self.graph)
+        self._biased_variances = batch_norms.biased_variances(file.manifest)
         # With one layer and no seed, the library's own sequence will do, and gives the library's own results.
-        if seed is not None or len(self._layers) > 1 or self.sizes:
-            self.seed_masks(self.mask_key)
-        if self._has_norms_of_one_value:
-            self.restart(self.snapshot(), 1)
+        if seed is not None or len(file.dropout_layers) > 1 or file.sizes:
+            self.seed_dropout(self.state.mask_key)
+        if self._has_single_value_norms:
+            self.rebuild(self.snapshot(), virtual_batch_size=1)
 
-    def _study(self, source: PathLike | Bytes, *, keep_bytes: bool) -> str | bytes:
-        """Check the file and note its structure. Returns what to build from."""
-        graph, data = load(source)
-        if not is_training_graph(graph):
-            raise ModelError(
-                "This is an inference model: it has no optimizer. Open it with mt.Model to predict, "
-                "or give TrainModel what mt.make_trainable makes of it."
-            )
-        if len(graph.subgraphs) > 1:
-            raise ModelError("This model has control flow, which MindSpore Lite cannot train.")
-        safe = edits.with_unique_names(with_workarounds(graph))
-        self.manifest = manifest_of(safe, self._options.loss_names)
-        if self.manifest.terms:
-            self._options = replace(self._options, loss_names=LOSS_NAMES)
-        self.roles = find_roles(safe, self.manifest)
-        if self.manifest.has_frozen_base and runtime().is_bridge:
-            self._base = Base(safe, self.manifest, data, None if keep_bytes else path_of(source))
-            self._options = replace(self._options, lent=self._base.weights, base=self._base)
-        try:
-            self.sizes = Sizes(safe, self.manifest) if self.manifest.sizes else None
-        except ModelError as error:
-            raise ModelError(f"The model cannot be used: {error}.") from None
-        self.graph = self._structure_of(safe, {tensor.name for tensor in safe.tensors if tensor.type == FLOAT32})
-        if (safe := self._fit_for_the_runtime(safe)) is not graph:
-            return write(safe)
-        return data if keep_bytes else path_of(source)
+    def _open(self, source: PathLike | Bytes, options: BuildOptions) -> None:
+        # The library reads a large file a second time, and has to find the same one.
+        version = large_file_version(source)
+        self.file, native_source = read_model_file(source, options.loss_names, is_large=version is not None)
+        self._options = replace(options, loss_names=LOSS_NAMES) if self.file.manifest.terms else options
+        self.session = self._open_session(native_source)
+        if version and large_file_version(source) != version:
+            raise ModelError(f"{path_of(source)} changed while it was being opened. Open it again.")
+        self.file.set_interface(self.session.native.inputs, self.session.predictions)
 
-    def _structure_of(self, graph: Graph, held: Iterable[str]) -> Graph:
-        """Without the values that the session has `held`. It keeps those that depend on the sizes."""
-        lent, varying = self._options.lent, self.sizes.originals if self.sizes else ()
-        return with_data(edits.without_values(graph, {*held, *lent}.difference(varying)), lent)
+    # Access
 
-    def _fit_for_the_runtime(self, graph: Graph) -> Graph:
-        if not runtime().is_bridge:
-            check_official_library_can_train(graph := repaired(graph))
-        return without_lent(graph, self._options.lent)
+    @contextlib.contextmanager
+    def locked(self, *, reads_base: bool = True, reads_weights: bool = True) -> Iterator[None]:
+        """Hold the model's lock as part of a public call, after `check_open`."""
+        with self.lock, PublicCall():
+            self.check_open(reads_base=reads_base, reads_weights=reads_weights)
+            yield
 
-    def _opened(self, source: str | bytes) -> Session:
-        session = Session(source, self.graph.tensors[self.roles.loss].name, self._options, self.lock)
-        if self.graph.name.startswith(PREFIX):  # The runtime lists them by their depth in the graph.
-            found = {tensor.name: tensor for tensor in session.predictions}
-            if found.keys() != set(self.manifest.predictions):
-                raise ModelError(
-                    f"The runtime takes {listing(found)} for this model's outputs, and they are "
-                    f"{listing(self.manifest.predictions)}. Pass the loss_names= that it was first opened with."
-                )
-            session.predictions = [found[name] for name in self.manifest.predictions]
-        return session
-
-    def build(self, graph: Graph, *, loss: str | None = None, runs: bool = True) -> Session:
-        """For a variant of the model, or for a graph with another `loss`. One that never `runs` needs no repairs."""
-        if runs and self._has_too_few_samples:
-            graph = batch_norms.with_running_statistics(graph, batch_norms.training_norms(graph))
-        elif runs and self._has_norms_of_one_value:
-            graph = batch_norms.with_running_statistics(graph, batch_norms.norms_of_one_value(graph))
-        data = write(self._fit_for_the_runtime(graph) if runs else graph)
-        return self._opened(data) if loss is None else Session(data, loss, self._options, self.lock)
-
-    def with_feeds(self, graph: Graph, *, masked: bool) -> Graph:
-        """With the inputs that `feed` fills."""
-        graph = edits.with_inputs(graph, self.weight_names) if self.weighted else graph
-        return masks.with_mask_inputs(graph) if masked and self._layers and not runtime().is_bridge else graph
-
-    def feed(self, session: Session, arrays: Sequence[Array], key: masks.MaskKey) -> None:
-        """`arrays` are the graph's inputs, which the sample weights of each term may follow."""
-        inputs = session.inputs
-        for position, array in enumerate(arrays):
-            inputs[position][...] = array
-        if len(inputs) > len(arrays):
-            first_mask = len(self.graph.inputs) + len(self.weight_names) * self.weighted
-            for weights in inputs[len(arrays) : first_mask]:
-                weights[...] = 1
-            if inputs[first_mask:]:
-                masks.draw(key, self._layers, inputs[first_mask:])
-
-    @property
-    def weight_names(self) -> list[str]:
-        return [term.weights for term in self.manifest.terms if term.weights]
-
-    def take_sample_weights(self) -> None:
-        if not self.weighted:
-            if self.pending:
-                raise InputError("The model's first sample_weight must come with the first step of a virtual batch.")
-            self.weighted = True
-            self.restart(self.snapshot(), self.virtual_batch)
-
-    def expect_samples(self, count: int | None) -> None:
-        """Says how many samples the next batches are drawn from. With too few, batch norms keep their statistics."""
-        too_few = self._has_norms and batch_norms.is_too_few(count, self.interface.batch_size)
-        if too_few == self._has_too_few_samples:
-            return
-        self.flush()
-        self._has_too_few_samples = too_few
-        try:
-            self.restart(self.snapshot(), self.virtual_batch)
-        except BaseException:
-            self._has_too_few_samples = not too_few
-            raise
-
-    def set_feature_cache(self, size: int) -> None:
-        self._cache_bytes = size
-        self.session.native.set_feature_cache(size)
-
-    def set_manifest(self, manifest: Manifest) -> None:
-        if manifest != self.manifest:
-            self.manifest = manifest
-            self.graph = manifest.attached_to(self.graph)
-
-    def set_metadata(self, metadata: Metadata) -> None:
-        self.set_manifest(replace(self.manifest, metadata=metadata))
-
-    def drop_helpers(self) -> None:
-        while self.helpers:
-            self.helpers.popitem()[1].native.close()
-
-    def check_open(self, reads_base: bool = True, reads_weights: bool = True) -> None:
-        if self.session.native.closed:
+    def check_open(self, *, reads_base: bool = True, reads_weights: bool = True) -> None:
+        """Raise if the model is closed, or if the frozen base or the weights that the caller reads are damaged."""
+        session = self.session
+        if session.native.closed:
             raise ClosedError("This TrainModel is closed.")
-        if self._base and reads_base:
-            self._base.check()
-        if reads_weights:
-            self.session.check_is_sound()
-
-    def check_can_read(self, name: str) -> None:
-        self.check_open(reads_base=name in self._options.lent, reads_weights=False)
+        if reads_base and self.file.frozen_base:
+            self.file.frozen_base.check()
+        if reads_weights and session.damaged_weights:
+            session.check_weights_are_intact()
 
     def release(self) -> None:
-        """Call when the session has been closed."""
-        self.drop_helpers()
-        if self._base:
-            self._base.release()
+        """Free what is left once the session has been closed."""
+        self._close_gradient_sessions()
+        if self.file.frozen_base:
+            self.file.frozen_base.release()
 
-    def at_sizes(self, graph: Graph, sized: Sized | None) -> Graph:
-        return self.sizes.applied(graph, sized) if self.sizes and sized and sized is not self.sizes.full else graph
+    @functools.cached_property
+    def loss_counts(self) -> LossCounts:
+        return LossCounts(self)
+
+    # Sessions
+
+    def _open_session(self, source: str | bytes) -> Session:
+        file = self.file
+        session = Session(source, file.graph.tensors[file.roles.loss].name, self._options, file.frozen_base, self.lock)
+        if file.graph.name.startswith(PREFIX):  # The library lists outputs by their depth, and the manifest in order.
+            by_name = {tensor.name: tensor for tensor in session.predictions}
+            if by_name.keys() != set(file.manifest.predictions):
+                raise ModelError(
+                    f"The runtime takes {listing(by_name)} for this model's outputs, and they are "
+                    f"{listing(file.manifest.predictions)}. Pass the loss_names= that it was first opened with."
+                )
+            session.predictions = [by_name[name] for name in file.manifest.predictions]
+        return session
+
+    def build_session(self, graph: Graph, purpose: str, *, loss: str | None = None, runs: bool = True) -> Session:
+        """Build a variant of the model, or a graph with another `loss`. One that never `runs` needs no repairs.
+
+        Every native model but the first comes from here, and is logged with its purpose.
+        """
+        _logger.debug("Building a native model %s.", purpose)
+        if runs:
+            if self.state.has_too_few_samples:
+                graph = batch_norms.with_running_statistics(graph, batch_norms.training_norms(graph))
+            elif self._has_single_value_norms:
+                graph = batch_norms.with_running_statistics(graph, batch_norms.single_value_norms(graph))
+            graph = self.file.adapt_to_library(graph)
+        data = write(graph)
+        if loss is None:
+            return self._open_session(data)
+        return Session(data, loss, self._options, self.file.frozen_base, self.lock)
+
+    def rebuild(self, snapshot: Graph, virtual_batch_size: int, sized: Sized | None = None) -> None:
+        """Replace the session with a new one that goes on from `snapshot`. Pending gradients are dropped."""
+        file, state = self.file, self.state
+        self._close_gradient_sessions()
+        graph = file.at_sizes(snapshot, sized)
+        if state.scheduled_learning_rate is not None and not file.has_settable_learning_rate:
+            graph = edits.with_rate(graph, state.scheduled_learning_rate)
+        if virtual_batch_size > 1:
+            graph = with_averaged_gradients(graph, file.manifest)
+        graph = self.with_extra_inputs(graph, seeds_dropout=state.is_dropout_seeded)
+        session = self.build_session(graph, "to replace the present one")
+        session.sized = sized
+        session.native.set_feature_cache(state.feature_cache_bytes)
+        if state.scheduled_learning_rate is not None and file.has_settable_learning_rate:
+            session.native.learning_rate = state.scheduled_learning_rate
+        virtual_batch = None
+        if virtual_batch_size > 1:
+            learning_rate = current_learning_rate(self)
+            virtual_batch = VirtualBatch(session, snapshot, file, virtual_batch_size, learning_rate)
+        old_session = self.session
+        self.session, state.virtual_batch = session, virtual_batch
+        file.set_graph(snapshot, session.constant_names)
+        old_session.native.close()
+        if state.is_dropout_seeded:
+            self.seed_dropout(state.mask_key)
+
+    @contextlib.contextmanager
+    def eval_session(self, sized: Sized | None = None) -> Iterator[Session]:
+        """Yield a session in eval mode with the current weights, whose use leaves training as it is."""
+        check_has_not_diverged(self, for_training=False)
+        # A change of mode makes the official library disturb a virtual batch. It also moves computed tensors, while a
+        # convolution keeps the first address of its filter.
+        if self.extensions.has_official_faults and (self.state.virtual_batch or self.file.has_computed_filters):
+            session = self.build_session(self.file.at_sizes(self.snapshot(), sized), "for eval mode")
+            with session.native:
+                session.set_mode(train=False)
+                yield session
+            return
+        self.resize(sized)
+        self.session.set_mode(train=False)
+        for extra_input in self.session.inputs[len(self.file.graph.inputs) :]:
+            extra_input[...] = 1
+        yield self.session
+
+    def _close_gradient_sessions(self) -> None:
+        while self.gradient_sessions:
+            _, session = self.gradient_sessions.popitem()
+            session.native.close()
+
+    # Settings of the run
 
     def resize(self, sized: Sized | None) -> None:
-        """None stands for the file's sizes. The official library has to build the model anew."""
-        if not self.sizes:
+        """Set the sizes of the dynamic dimensions. None stands for the file's own."""
+        sizes = self.file.sizes
+        if not sizes:
             return
-        if runtime().is_bridge:
-            self.session.resize(self.sizes, sized or self.sizes.full)
+        if self.extensions.can_resize_training:
+            self.session.resize(sizes, sized or sizes.full)
         elif self.session.sized != sized:
-            if self.pending:
+            if self.state.pending_steps:
                 raise UnsupportedError(
                     "The official library needs one size for all steps of a virtual batch. Pad them to one."
                 )
-            self.restart(self.snapshot(), self.virtual_batch, sized)
+            self.rebuild(self.snapshot(), self.state.virtual_batch_size, sized)
 
-    @contextlib.contextmanager
-    def held(self, *, reads_base: bool = True, reads_weights: bool = True) -> Iterator[None]:
-        """The lock of an open model."""
-        with self.lock, PublicCall():
-            self.check_open(reads_base, reads_weights)
-            yield
+    def enable_sample_weights(self) -> None:
+        state = self.state
+        if state.uses_sample_weights:
+            return
+        if state.pending_steps:
+            raise InputError("The model's first sample_weight must come with the first step of a virtual batch.")
+        state.uses_sample_weights = True
+        self.rebuild(self.snapshot(), state.virtual_batch_size)
 
-    def seed_masks(self, key: masks.MaskKey) -> None:
-        first, self.mask_key, self._seeded = not self._seeded, replace(key), bool(self._layers)
-        if self._seeded and runtime().is_bridge:
+    def set_sample_count(self, count: int | None) -> None:
+        """Say how many samples the next batches are drawn from. With too few, batch norms keep their statistics."""
+        file, state = self.file, self.state
+        is_too_few = file.has_training_norms and batch_norms.are_too_few_samples(count, file.interface.batch_size)
+        if is_too_few == state.has_too_few_samples:
+            return
+        self.finish_virtual_batch()
+        state.has_too_few_samples = is_too_few
+        try:
+            self.rebuild(self.snapshot(), state.virtual_batch_size)
+        except BaseException:
+            state.has_too_few_samples = not is_too_few
+            raise
+
+    def set_feature_cache(self, size_in_bytes: int) -> None:
+        self.state.feature_cache_bytes = size_in_bytes
+        self.session.native.set_feature_cache(size_in_bytes)
+
+    def seed_dropout(self, key: masks.MaskKey) -> None:
+        state = self.state
+        was_seeded = state.is_dropout_seeded
+        state.mask_key = replace(key)
+        if not self.file.dropout_layers:
+            return
+        state.is_dropout_seeded = True
+        if self.extensions.can_seed_dropout:
             self.session.native.seed_dropout(key.seed, key.steps)
-        elif self._seeded and first:
-            self.flush()
-            self.restart(self.snapshot(), self.virtual_batch)
+        elif not was_seeded:  # The session needs inputs for the masks.
+            self.finish_virtual_batch()
+            self.rebuild(self.snapshot(), state.virtual_batch_size)
 
-    def skip_masks(self, steps: int) -> None:
-        self.mask_key.steps, self.mask_key.probes = self.mask_key.steps + steps, 0
-        if self._seeded:
-            self.seed_masks(self.mask_key)
+    def skip_dropout_masks(self, steps: int) -> None:
+        """Move that many steps on in the sequence of masks, or back for a negative number."""
+        key = self.state.mask_key
+        key.steps += steps
+        key.gradient_calls = 0
+        if self.state.is_dropout_seeded:
+            self.seed_dropout(key)
 
-    @property
-    def rate(self) -> float:
-        return self.rates.current
+    # Weights and optimizer state
 
-    def set_rate(self, rate: float) -> None:
-        self.rates.choose(rate)
-
-    @functools.cached_property
-    def counts(self) -> Counts:
-        return Counts(self)
-
-    @property
-    def virtual_batch(self) -> int:
-        return self._virtual.size if self._virtual else 1
-
-    @property
-    def pending(self) -> int:
-        """The steps of a virtual batch whose update is still to come."""
-        return self._virtual.pending if self._virtual else 0
-
-    @functools.cached_property
-    def _has_activities(self) -> bool:
-        return has_activity_penalty(self.graph, self.manifest, self.roles)
-
-    def check_can_accumulate(self) -> None:
-        check_can_accumulate(self.graph, self.roles)
-        if not self.rates.are_one:
-            raise UnsupportedError(
-                "This model has several learning rates or computes its own, and a virtual batch has one for all "
-                "parameters. Set learning_rate first."
-            )
-        if self.counts.unknown:
-            raise UnsupportedError(
-                f"The mask of {listing(self.counts.unknown)} depends on what trains, so steps cannot be weighed as one "
-                "batch would. Mask the model's inputs, or use a larger batch_size in place of accumulation."
-            )
-
-    def check_nothing_is_pending(self, call: str) -> None:
-        if self.pending:
-            raise InputError(
-                f"{call} would lose the gradients of {self.pending} of the {self.virtual_batch} steps of a virtual "
-                f"batch. Call it after the last, or apply them first with set_virtual_batch({self.virtual_batch})."
-            )
-
-    def set_virtual_batch(self, size: int) -> None:
-        if size > 1:
-            self.check_can_accumulate()
-        self.flush()
-        if size == self.virtual_batch:
-            return
-        self._keeps_steps = size > 1 and self.counts.vary and (len(self.manifest.terms) > 1 or self._has_activities)
-        self.weighted |= self._keeps_steps
-        self.restart(self.snapshot(), size)
-
-    def flush(self) -> None:
-        """Make the update of the virtual batch under way, as one batch of the steps taken so far would."""
-        if not (self._virtual and (self._virtual.pending or self._virtual.steps)):
-            return
-        if corrections := self._virtual.corrections():
-            self._virtual.start_again()
-            self._take_again(corrections)
-        self.session.version += 1
-        self._virtual.apply(self.rate)
-        self.constrain()
-
-    def _take_again(self, corrections: list[tuple[Step, list[float]]]) -> None:
-        """With the same dropout masks, and each term's sample weights multiplied by its factor."""
-        statistics = {name: self.session.constant(name).copy() for name in self.statistics()}
-        inputs = len(self.graph.inputs)
-        self.skip_masks(-len(corrections))
-        for step, factors in corrections:
-            self.resize(step.sized)
-            scaled = [factor for term, factor in zip(self.manifest.terms, factors, strict=False) if term.weights]
-            weights = step.batch[inputs:] or [np.ones((), np.float32)] * len(scaled)
-            self._run([*step.batch[:inputs], *map(np.multiply, weights, scaled)], weight=1)
-        self.update(statistics)
-
-    def drop_pending(self) -> None:
-        """Forget the virtual batch under way."""
-        if self.pending:
-            self.restart(self.snapshot(), self.virtual_batch)
-
-    def restart(self, graph: Graph, virtual_batch: int, sized: Sized | None = None) -> None:
-        """Go on in a new session, from a snapshot. Gradients that are pending are dropped."""
-        self.drop_helpers()
-        built = self.at_sizes(graph, sized)
-        if self.rates.scheduled is not None and not self.rates.steerable:
-            built = edits.with_rate(built, self.rates.scheduled)
-        built = with_averaged_gradients(built, self.manifest) if virtual_batch > 1 else built
-        session = self.build(self.with_feeds(built, masked=self._seeded))
-        session.sized = sized
-        session.native.set_feature_cache(self._cache_bytes)
-        if self.rates.scheduled is not None and self.rates.steerable:
-            session.native.learning_rate = self.rates.scheduled
-        virtual = None
-        if virtual_batch > 1:
-            virtual = VirtualBatch(session, graph, self.manifest, self.roles, virtual_batch, self.rate)
-        old, self.session, self._virtual = self.session, session, virtual
-        self.graph = self._structure_of(graph, session.constant_names)
-        self.roles = find_roles(self.graph, self.manifest)
-        old.native.close()
-        if self._seeded:
-            self.seed_masks(self.mask_key)
-
-    def state(self) -> dict[str, Array]:
-        """Every float32 constant of the file as of the last update. Most are views of the session's memory."""
-        self.session.check_is_sound()
-        names = self.session.constant_names - (self.sizes.originals.keys() if self.sizes else set())
-        values = {t.name: self.session.constant(t.name) for t in self.graph.tensors if t.constant and t.name in names}
-        return values | self.rates.displaced | (self._virtual.plain_state() if self._virtual else {})
-
-    def changing(self) -> set[str]:
-        """The names of the constants that updates write."""
-        return {*self.roles.optimizer_state, *(self.graph.tensors[index].name for index in self.roles.trainable)}
-
-    def statistics(self) -> set[str]:
-        """The names of the running statistics that steps write."""
-        tensors = (self.graph.tensors[at] for node in batch_norms.training_norms(self.graph) for at in node.inputs[3:])
-        return {tensor.name for tensor in tensors if tensor.constant}
+    def constant_values(self) -> dict[str, Array]:
+        """Return every float32 constant of the file as of the last update. Most are views of the session's memory."""
+        file, state, session = self.file, self.state, self.session
+        session.check_weights_are_intact()
+        names = set(session.constant_names).difference(file.sizes.originals if file.sizes else ())
+        tensors = [tensor for tensor in file.graph.tensors if tensor.constant and tensor.name in names]
+        values = {tensor.name: session.constant(tensor.name) for tensor in tensors}
+        values |= state.replaced_learning_rates
+        if state.virtual_batch:
+            values |= state.virtual_batch.unaltered_constants()
+        return values
 
     def snapshot(self) -> Graph:
-        """A plain training graph that goes on from the last update. It views the session's memory."""
-        return self._at_chosen_rate(edits.with_values(self.graph, self.state()))
+        """Return a plain training graph that goes on from the last update. It views the session's memory."""
+        graph = edits.with_values(self.file.graph, self.constant_values())
+        learning_rate = self.state.chosen_learning_rate
+        return graph if learning_rate is None else edits.with_rate(graph, learning_rate)
 
-    def _at_chosen_rate(self, graph: Graph) -> Graph:
-        return graph if self.rates.chosen is None else edits.with_rate(graph, self.rates.chosen)
-
-    def overwrite(self, names: Iterable[str], fill: Callable[[str, Array], object]) -> None:
-        """Calls `fill` with the name and the memory of each of those float32 constants, in the file's layout."""
-        if not (chosen := list(names)):
+    def fill_constants(self, names: Iterable[str], fill: Callable[[str, Array], object]) -> None:
+        """Have `fill` write those float32 constants. It gets each one's name, and its memory in the file's layout."""
+        names = list(names)
+        if not names:
             return
         mapped.check(outer=False)
-        was_sound = self.session.is_sound
-        if was_sound and not self.roles.optimizer_state.keys().isdisjoint(chosen):
-            self.flush()
-        if self.helpers and not self.changing().issuperset(chosen):
-            self.drop_helpers()
-        for name in chosen:
+        was_damaged = bool(self.session.damaged_weights)
+        if not was_damaged and not self.file.roles.optimizer_state.keys().isdisjoint(names):
+            self.finish_virtual_batch()
+        if self.gradient_sessions and not self.file.updated_names().issuperset(names):
+            self._close_gradient_sessions()
+        for name in names:
             fill(name, self.session.constant(name))
-        self.session.refresh(chosen)
-        if self._virtual:
-            self._virtual.adopt(chosen)
-            if self.session.is_sound and not was_sound:  # The failed step may have added half its gradients.
-                self.restart(self.snapshot(), self.virtual_batch)
+        self.session.notify_written(names)
+        if self.state.virtual_batch:
+            self.state.virtual_batch.invert_sgd_flags(names)
+            if was_damaged and not self.session.damaged_weights:  # The failed step may have added half its gradients.
+                self.rebuild(self.snapshot(), self.state.virtual_batch_size)
 
-    def update(self, values: Mapping[str, Array]) -> None:
-        self.overwrite(values, lambda name, target: np.copyto(target, values[name].reshape(target.shape)))
+    def set_constants(self, values: Mapping[str, Array]) -> None:
+        self.fill_constants(values, lambda name, target: np.copyto(target, values[name].reshape(target.shape)))
 
-    def constrain(self) -> None:
-        """Call after each update of the weights."""
-        if constraints := self.manifest.constraints:
-            for name, constraint in constraints.items():
-                constraint.apply_stored(self.session.constant(name), self.manifest.constants[name].layout)
-            self.session.refresh(constraints)
+    def apply_constraints(self) -> None:
+        """Apply Keras's weight constraints, which has to follow each update."""
+        manifest = self.file.manifest
+        if manifest.constraints:
+            for name, constraint in manifest.constraints.items():
+                constraint.apply_stored(self.session.constant(name), manifest.constants[name].layout)
+            self.session.notify_written(manifest.constraints)
+
+    # Steps
+
+    def with_extra_inputs(self, graph: Graph, *, seeds_dropout: bool) -> Graph:
+        """Return `graph` with the inputs for sample weights and dropout masks that `feed` fills."""
+        if self.state.uses_sample_weights:
+            graph = edits.with_inputs(graph, self.file.sample_weight_names)
+        if seeds_dropout and self.file.dropout_layers and not self.extensions.can_seed_dropout:
+            graph = masks.with_mask_inputs(graph)
+        return graph
+
+    def feed(self, session: Session, batch: Sequence[Array], key: masks.MaskKey) -> None:
+        """Fill the session's inputs. `batch` has the graph's, and may go on with each loss term's sample weights."""
+        inputs = session.inputs
+        for position, array in enumerate(batch):  # This is faster than a strict zip.
+            inputs[position][...] = array
+        if len(inputs) > len(batch):
+            first_mask = len(self.file.graph.inputs)
+            if self.state.uses_sample_weights:
+                first_mask += len(self.file.sample_weight_names)
+            for sample_weights in inputs[len(batch) : first_mask]:
+                sample_weights[...] = 1
+            if inputs[first_mask:]:
+                masks.draw_masks(key, self.file.dropout_layers, inputs[first_mask:])
 
     def step(
         self,
         batch: Sequence[Array],
         before: Callback | None = None,
         after: Callback | None = None,
-        read: Callable[[], None] | None = None,
+        read_outputs: Callable[[], None] | None = None,
     ) -> float:
-        """`read` is called while the session has this step's results."""
+        """Train on a batch and return its loss. `read_outputs` is called while the session has this step's outputs."""
+        state = self.state
         if before is not None or after is not None:
-            before, after = _file_nodes(before), _file_nodes(after)
-        if self._has_diverged:
-            self.check_has_not_diverged(trains=True)
-        if self._is_new:
+            before, after = _skipping_added_nodes(before), _skipping_added_nodes(after)
+        if state.has_diverged:
+            check_has_not_diverged(self, for_training=True)
+        if not state.has_checked_labels:
             check_labels_are_shifted(self, batch)
-            self._is_new = False
+            state.has_checked_labels = True
         try:
-            if self._virtual:
-                self._accumulate(self._virtual, batch, before, after)
+            if state.virtual_batch:
+                self._accumulate(state.virtual_batch, batch, before, after)
             else:
                 self._run(batch, before, after)
-            loss = self.session.loss()
+            loss = self.session.read_loss()
             if not math.isfinite(loss):
-                loss = self._checked_loss(loss)
-            if read:
-                read()
+                loss = handle_non_finite_loss(self, loss)
+            if read_outputs:
+                read_outputs()
         finally:
-            if self._virtual and self._virtual.pending == self._virtual.size:
-                self.flush()
+            if state.virtual_batch and state.virtual_batch.pending_steps == state.virtual_batch.size:
+                self.finish_virtual_batch()
         return loss
 
     def _accumulate(
-        self, virtual: VirtualBatch, batch: Sequence[Array], before: Callback | None, after: Callback | None
+        self, virtual_batch: VirtualBatch, batch: Sequence[Array], before: Callback | None, after: Callback | None
     ) -> None:
-        counts = self.counts.of(batch, self.session.sized)
+        counts = self.loss_counts.for_batch(batch, self.session.sized)
         try:
-            self._run(batch, before, after, weight=counts[0])
+            self._run(batch, before, after, step_weight=counts[0])
         finally:
-            if self._keeps_steps and len(virtual.steps) < virtual.pending:
-                if self._has_activities:  # Their penalty is a mean over the samples.
+            if self.state.keeps_steps and len(virtual_batch.kept_steps) < virtual_batch.pending_steps:
+                if self.file.has_activity_penalty:  # That penalty is a mean over the samples.
                     counts.append(1)
-                virtual.steps.append(Step([np.array(x) for x in batch], self.session.sized, counts))
+                virtual_batch.kept_steps.append(KeptStep([np.array(x) for x in batch], self.session.sized, counts))
 
     def _run(
-        self, batch: Sequence[Array], before: Callback | None = None, after: Callback | None = None, weight: float = 1
+        self, batch: Sequence[Array], before: Callback | None, after: Callback | None, step_weight: float = 1
     ) -> None:
-        session, virtual, key = self.session, self._virtual, self.mask_key
+        session, state = self.session, self.state
+        virtual_batch, key = state.virtual_batch, state.mask_key
         self.feed(session, batch, key)
-        session.set_mode(train=True)
-        if virtual:
-            virtual.before_step(weight)
-        variances = {}
-        if self._biased and not self._has_too_few_samples:
-            variances = {name: session.constant(name).copy() for name in self._biased}
-        taken = session.steps_taken
+        if not session.is_in_train_mode:
+            session.set_mode(train=True)
+        if virtual_batch:
+            virtual_batch.before_step(step_weight)
+        old_variances = None
+        if self._biased_variances and not state.has_too_few_samples:
+            old_variances = {name: session.constant(name).copy() for name in self._biased_variances}
+        steps_before = session.steps_taken
         try:
-            session.step(self.roles, before, after)
+            session.step(self.file.roles, before, after)
         finally:
             # After a callback's exception, or Ctrl-C, the step has been taken all the same.
-            if session.steps_taken > taken:
-                key.steps, key.probes = key.steps + 1, 0
-                if virtual:
-                    virtual.after_step(weight)
-                elif self.manifest.constraints:
-                    self.constrain()
-                if variances:
-                    self._undo_bessels_correction(variances)
+            if session.steps_taken > steps_before:
+                key.steps += 1
+                key.gradient_calls = 0
+                if virtual_batch:
+                    virtual_batch.after_step(step_weight)
+                elif self.file.manifest.constraints:
+                    self.apply_constraints()
+                if old_variances:
+                    for name, bias in self._biased_variances.items():
+                        batch_norms.undo_bessels_correction(session.constant(name), old_variances[name], bias)
+                    session.notify_written(old_variances)
 
-    def _checked_loss(self, loss: float) -> float:
-        """For a loss that is not finite. Raises DivergenceError unless the step has done no harm."""
-        if loss == math.inf and not self.manifest.terms:
-            loss = self._finite_loss()
-        if math.isfinite(loss):
-            return loss
-        had_pending = bool(self.pending)
-        self.drop_pending()
-        if not self._are_finite(self.changing() | self.statistics()):
-            self._has_diverged = True
-            raise DivergenceError(
-                f"The loss became {loss}, and this step has spoilt the weights. Open the model again, and lower the "
-                "learning rate or scale the inputs and targets to about 1. fit goes back to good weights by itself."
-            )
-        if had_pending:
-            raise DivergenceError(
-                f"The loss became {loss}. The gradients of this virtual batch were dropped, and the weights are those "
-                "of the last update. Lower the learning rate, or scale the inputs and targets to about 1."
-            )
-        return loss
-
-    def _are_finite(self, names: Iterable[str]) -> bool:
-        return all(is_finite(self.session.constant(name)) for name in names if name in self.session.constant_names)
-
-    def check_has_not_diverged(self, *, trains: bool) -> None:
-        """After a step has spoilt the model, good weights let it predict. To train, it needs a good optimizer too."""
-        if not self._has_diverged:
+    def finish_virtual_batch(self) -> None:
+        """Make the update of the virtual batch under way, as one batch of the steps taken so far would."""
+        virtual_batch = self.state.virtual_batch
+        if not virtual_batch or not (virtual_batch.pending_steps or virtual_batch.kept_steps):
             return
-        if not self._are_finite(changing_weights(self.roles)):
-            raise DivergenceError(
-                "A step has left NaN or infinity in this model's weights. Open the model again, or load good weights."
-            )
-        self._has_diverged = not self._are_finite(self.changing())
-        if self._has_diverged and trains:
-            raise DivergenceError(
-                "A step has left NaN or infinity in the optimizer's state, which loading weights does not replace. "
-                "Open the model again, and load the weights into that."
-            )
+        if virtual_batch.kept_steps and (corrections := virtual_batch.corrections()):
+            virtual_batch.start_again()
+            self._repeat_steps(corrections)
+            # That may have rebuilt the session, which gets a new VirtualBatch.
+            virtual_batch = self.state.virtual_batch or virtual_batch
+        virtual_batch.apply(current_learning_rate(self))
+        self.apply_constraints()
 
-    def _undo_bessels_correction(self, before: Mapping[str, Array]) -> None:
-        """The kernel has moved each running variance toward the batch's unbiased one."""
-        for name, (left, count) in self._biased.items():
-            variance = self.session.constant(name)
-            variance -= (variance - left * before[name]) / count
-        self.session.refresh(before)
+    def _repeat_steps(self, corrections: list[tuple[KeptStep, list[float]]]) -> None:
+        """Run the steps again with the same dropout masks, and each term's sample weights multiplied by its factor."""
+        file = self.file
+        statistics = {name: self.session.constant(name).copy() for name in file.running_statistic_names()}
+        input_count = len(file.graph.inputs)
+        self.skip_dropout_masks(-len(corrections))
+        for step, factors in corrections:
+            self.resize(step.sized)
+            scales = [factor for term, factor in zip(file.manifest.terms, factors, strict=False) if term.weights]
+            sample_weights = step.batch[input_count:] or [np.ones((), np.float32)] * len(scales)
+            scaled_weights = map(np.multiply, sample_weights, scales)
+            self._run([*step.batch[:input_count], *scaled_weights], before=None, after=None)
+        self.set_constants(statistics)
 
-    def _finite_loss(self) -> float:
-        """Sparse cross-entropy takes the log of a probability that may have underflowed, with a sound gradient."""
-        from mslite_train.runtime.loss_function import LossFunction
-
-        try:
-            function = LossFunction(self.snapshot(), self.manifest, self.roles, self.interface)
-        except UnsupportedError:
-            return math.inf
-        outputs = [tensor.read() for tensor in self.session.predictions]
-        loss = function.means([*self.session.inputs[: len(self.graph.inputs)], *outputs])["loss"]
-        return loss if abs(loss) <= FLOAT32_MAX else math.inf
-
-    @contextlib.contextmanager
-    def in_eval_mode(self, sized: Sized | None = None) -> Iterator[Session]:
-        """A session in eval mode with the current weights, whose use leaves training as it is."""
-        self.check_has_not_diverged(trains=False)
-        if runtime().is_bridge or not (self._virtual or _computes_filters(self.graph)):
-            self.resize(sized)
-            self.session.set_mode(train=False)
-            for mask in self.session.inputs[len(self.graph.inputs) :]:
-                mask[...] = 1
-            yield self.session
-            return
-        session = self.build(self.at_sizes(self.snapshot(), sized))
-        with session.native:
-            session.set_mode(train=False)
-            yield session
+    def discard_virtual_batch(self) -> None:
+        """Drop the gradients of the virtual batch under way."""
+        if self.state.pending_steps:
+            self.rebuild(self.snapshot(), self.state.virtual_batch_size)
 
 
-def _computes_filters(graph: Graph) -> bool:
-    """The official library keeps the first address of a filter, and moves computed tensors when the mode changes."""
-    return any(node.op in CONVOLUTIONS and not graph.tensors[node.inputs[1]].constant for node in graph.nodes)
-
-
-def _stamp(source: object) -> tuple[int, ...] | None:
-    """What tells one version of a large regular file from the next."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    status = os.stat(path_of(source))
-    large = stat.S_ISREG(status.st_mode) and status.st_size > 1 << 22
-    return (status.st_ino, status.st_size, status.st_mtime_ns) if large else None
-
-
-def _file_nodes(callback: Callback | None) -> Callback | None:
+def _skipping_added_nodes(callback: Callback | None) -> Callback | None:
+    """Return a node callback that is not called for the nodes of virtual batches and of repairs."""
     if callback is None:
         return None
     check_callback(callback)
-    return lambda node: node.name.startswith((SCOPE, *REPAIR_SCOPES)) or callback(node)
+    return lambda node: node.name.startswith((VIRTUAL_BATCH_SCOPE, *REPAIR_SCOPES)) or callback(node)

@@ -13,47 +13,25 @@ from typing import NamedTuple
 import numpy as np
 
 from mslite_train.capi.runtime import runtime
-from mslite_train.errors import UnsupportedError
 from mslite_train.formats.msfile import Graph, Node, Tensor
 from mslite_train.formats.msfile.edits import with_input
 from mslite_train.formats.msfile.manifest import Manifest
-from mslite_train.formats.msfile.roles import BACKWARD_NAME, OPTIMIZERS, Roles
+from mslite_train.formats.msfile.roles import BACKWARD_NAME, OPTIMIZERS
 from mslite_train.formats.msfile.shapes import infer
 from mslite_train.formats.msfile.sizes import Sized
 from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.session import Session
 
-SCOPE = f"{BACKWARD_NAME}/optimizer/virtual-batch/"
-_SUM, _SHARE, _KEEP = SCOPE + "sum-", SCOPE + "share", SCOPE + "keep"
+VIRTUAL_BATCH_SCOPE = f"{BACKWARD_NAME}/optimizer/virtual-batch/"
+_SUM, _SHARE, _KEEP = VIRTUAL_BATCH_SCOPE + "sum-", VIRTUAL_BATCH_SCOPE + "share", VIRTUAL_BATCH_SCOPE + "keep"
 _SGD_FLAG = 5
-
-
-def check_can_accumulate(graph: Graph, roles: Roles) -> None:
-    steered = {node.inputs[0] for node in roles.optimizers if OPTIMIZERS[node.op].steerable}
-    if others := sorted(roles.trainable - steered):
-        raise UnsupportedError(
-            "MindSpore Lite has virtual batches only for SGD, Momentum and Adam, "
-            f"and {graph.tensors[others[0]].name!r} has another optimizer."
-        )
-
-
-def has_activity_penalty(graph: Graph, manifest: Manifest, roles: Roles) -> bool:
-    """Whether the loss depends on the batch in another way than through its terms."""
-    values = {term.value for term in manifest.terms}
-    others = [node for node in graph.nodes if graph.tensors[node.outputs[0]].name not in values]
-    penalties = graph.edited(graph.tensors, others).ancestors([roles.loss])
-    return any(index in graph.inputs for node in penalties for index in node.inputs)
-
-
-def can_scale_sums() -> bool:
-    """`model_c.h` has no word for it."""
-    return runtime().is_bridge
 
 
 def _averaged_in_the_graph(graph: Graph, manifest: Manifest) -> set[str]:
     if manifest.clip_norm or manifest.nonlinear_updates:
         return set(manifest.gradients.values())
-    if can_scale_sums():
+    if runtime().extensions.can_scale_gradients:
         return set()
     optimizers = (node for node in graph.nodes if node.op in OPTIMIZERS)
     return {graph.tensors[node.inputs[OPTIMIZERS[node.op].gradient]].name for node in optimizers}
@@ -76,7 +54,7 @@ def with_averaged_gradients(graph: Graph, manifest: Manifest) -> Graph:
             tensors[index] = replace(tensors[index], shape=value.shape)
 
     def added(op: str, first: int, second: int) -> int:
-        tensors.append(Tensor(f"{SCOPE}{op}-{len(tensors)}", tensors[first].shape))
+        tensors.append(Tensor(f"{VIRTUAL_BATCH_SCOPE}{op}-{len(tensors)}", tensors[first].shape))
         nodes.append(Node(tensors[-1].name, op, (first, second), (len(tensors) - 1,)))
         return len(tensors) - 1
 
@@ -102,7 +80,7 @@ def with_averaged_gradients(graph: Graph, manifest: Manifest) -> Graph:
     return graph.edited(tensors, nodes)
 
 
-class Step(NamedTuple):
+class KeptStep(NamedTuple):
     """A step of the virtual batch under way, with what each mean of its loss was divided by."""
 
     batch: list[Array]
@@ -117,11 +95,10 @@ class VirtualBatch:
     different ways, and their gradients cannot be told apart afterwards. So such a model's `steps` are kept.
     """
 
-    def __init__(
-        self, session: Session, graph: Graph, manifest: Manifest, roles: Roles, size: int, rate: float
-    ) -> None:
-        self.size, self.pending = size, 0
-        self.steps: list[Step] = []
+    def __init__(self, session: Session, graph: Graph, file: ModelFile, size: int, rate: float) -> None:
+        manifest, roles = file.manifest, file.roles
+        self.size, self.pending_steps = size, 0
+        self.kept_steps: list[KeptStep] = []
         self._session = session
         known = session.constant_names
         assigned = [graph.tensors[node.inputs[0]] for node in graph.nodes if node.op == "Assign"]
@@ -138,21 +115,21 @@ class VirtualBatch:
         flags = {graph.tensors[node.inputs[_SGD_FLAG]].name for node in roles.optimizers if node.op == "SGD"}
         self._flags = {name: session.constant(name).reshape(-1)[:1] for name in flags & known}
         self._sums = [session.constant(name) for name in known if name.startswith(_SUM)]
-        self.adopt(self._flags)
+        self.invert_sgd_flags(self._flags)
         self._set_up(rate)
 
     def _set_up(self, rate: float) -> None:
         """This applies the runtime's sums. The runtime is told of more steps than can come, so that it never does."""
         self._session.native.setup_virtual_batch(min(2 * self.size + 1, 2**31 - 1), learning_rate=rate)
 
-    def adopt(self, names: Iterable[str]) -> None:
+    def invert_sgd_flags(self, names: Iterable[str]) -> None:
         """Call when those constants have been given their plain values."""
         for flag in (self._flags[name] for name in names if name in self._flags):
             flag[0] = flag[0] <= 0
 
     def before_step(self, weight: float) -> None:
         for name, counter in self._counters.items():
-            if self.pending:
+            if self.pending_steps:
                 counter[...] = self._counts_at_start[name]
             else:
                 self._counts_at_start[name] = counter.copy()
@@ -170,40 +147,40 @@ class VirtualBatch:
             self._share[0], self._unit = 1 / self.size, weight * self.size
 
     def after_step(self, weight: float) -> None:
-        self.pending += 1
+        self.pending_steps += 1
         self._total += weight
         self._has_summed = True
 
-    def corrections(self) -> list[tuple[Step, list[float]]]:
+    def corrections(self) -> list[tuple[KeptStep, list[float]]]:
         """The steps to take again with equal weights, each with a factor for each mean. Empty if the sums are right."""
-        if not self.steps:
+        if not self.kept_steps:
             return []
-        counts = np.array([step.counts for step in self.steps], np.float64)
+        counts = np.array([step.counts for step in self.kept_steps], np.float64)
         totals = counts.sum(axis=0)
         factors = len(counts) * counts / np.where(totals > 0, totals, 1)
         if np.allclose(factors, factors[:, :1], rtol=1e-7, atol=0):
             return []
-        return list(zip(self.steps, factors.tolist(), strict=True))
+        return list(zip(self.kept_steps, factors.tolist(), strict=True))
 
     def start_again(self) -> None:
         """The next step replaces the gradients so far."""
         for name, counter in self._counters.items():
             counter[...] = self._counts_at_start[name]
-        self.pending, self._total = 0, 0.0
+        self.pending_steps, self._total = 0, 0.0
 
     def apply(self, rate: float) -> None:
         if self._total and self._total != self._unit and not self._sums:
             self._session.native.scale_gradients(self._unit / self._total)
         self._set_up(rate)
-        self.pending, self._total, self._has_summed, self.steps = 0, 0.0, False, []
+        self.pending_steps, self._total, self._has_summed, self.kept_steps = 0, 0.0, False, []
         for flag in self._flags.values():
             flag[0] = 1
         for total in self._sums:
             total[...] = 0
 
-    def plain_state(self) -> dict[str, Array]:
+    def unaltered_constants(self) -> dict[str, Array]:
         """The constants that this class meddles with, as they would be after the last update without it."""
-        state = dict(self._counts_at_start) if self.pending else {}
+        state = dict(self._counts_at_start) if self.pending_steps else {}
         for name, flag in self._flags.items():
             state[name] = self._session.constant(name).copy()
             state[name].flat[0] = flag[0] <= 0

@@ -28,9 +28,9 @@ def is_batch_counter(name: object) -> bool:
 
 def names_of(trainer: Trainer, *roles: str) -> list[str]:
     """Of the constants with those roles, or of the weights."""
-    constants, known = trainer.manifest.constants, trainer.session.constant_names
-    chosen = (name for name in constants if constants[name].role in roles) if roles else trainer.manifest.weights
-    return [name for name in chosen if name in known or name in trainer.manifest.scales]
+    constants, known = trainer.file.manifest.constants, trainer.session.constant_names
+    chosen = (name for name in constants if constants[name].role in roles) if roles else trainer.file.manifest.weights
+    return [name for name in chosen if name in known or name in trainer.file.manifest.scales]
 
 
 def settable_names(trainer: Trainer) -> list[str]:
@@ -39,14 +39,14 @@ def settable_names(trainer: Trainer) -> list[str]:
 
 
 def is_trainable(trainer: Trainer, name: str) -> bool:
-    return trainer.roles.weights.get(name) in trainer.roles.trainable
+    return trainer.file.roles.weights.get(name) in trainer.file.roles.trainable
 
 
 def statistic_names(trainer: Trainer, positions: Iterable[int] = (MEAN, VARIANCE)) -> list[str]:
     """Those of a frozen batch norm never change, and count as frozen weights."""
-    norms = [node for node in trainer.roles.forward if node.op == "FusedBatchNorm" and node.attrs.get("mode")]
+    norms = [node for node in trainer.file.roles.forward if node.op == "FusedBatchNorm" and node.attrs.get("mode")]
     found = {node.inputs[position] for node in norms for position in positions}
-    return [name for name in names_of(trainer) if trainer.roles.weights[name] in found]
+    return [name for name in names_of(trainer) if trainer.file.roles.weights[name] in found]
 
 
 def changing_names(trainer: Trainer, statistics: bool = True) -> list[str]:
@@ -67,22 +67,24 @@ def check_finite_weights(trainer: Trainer) -> None:
 
 def stored_parts(trainer: Trainer, name: str) -> list[Array]:
     """A weight's own memory, or that of its int8 codes and their scales."""
-    trainer.check_can_read(name)
-    if name not in trainer.manifest.scales:
+    trainer.check_open(reads_base=name in trainer.file.borrowed_weights, reads_weights=False)
+    if name not in trainer.file.manifest.scales:
         return [trainer.session.constant(name)]
     return [
-        trainer.graph.tensors[trainer.roles.weights[name]].array(),
-        trainer.session.constant(trainer.manifest.scales[name]),
+        trainer.file.graph.tensors[trainer.file.roles.weights[name]].array(),
+        trainer.session.constant(trainer.file.manifest.scales[name]),
     ]
 
 
 def shape_of(trainer: Trainer, name: str) -> tuple[int, ...]:
-    return in_user_layout(stored_parts(trainer, name)[0], trainer.manifest.constants[name]).shape
+    return in_user_layout(stored_parts(trainer, name)[0], trainer.file.manifest.constants[name]).shape
 
 
 def view_of(trainer: Trainer, name: str) -> Array:
     """Its own memory, unless it is int8. A convolution's has the layout of Keras if it is from there, or of PyTorch."""
-    return in_user_layout(functools.reduce(np.multiply, stored_parts(trainer, name)), trainer.manifest.constants[name])
+    return in_user_layout(
+        functools.reduce(np.multiply, stored_parts(trainer, name)), trainer.file.manifest.constants[name]
+    )
 
 
 def in_user_layout(array: Array, entry: Constant) -> Array:
@@ -96,7 +98,7 @@ def in_user_layout(array: Array, entry: Constant) -> Array:
 def penalty_of(trainer: Trainer) -> float:
     """What the regularizers of the weights add to the loss."""
     total = 0.0
-    for name, entry in trainer.manifest.constants.items():
+    for name, entry in trainer.file.manifest.constants.items():
         if entry.penalty and is_trainable(trainer, name):
             array = trainer.session.constant(name).astype(float)
             total += entry.penalty[0] * np.abs(array).sum() + entry.penalty[1] * np.vdot(array, array)
@@ -127,7 +129,7 @@ def shaped_like(trainer: Trainer, name: str, value: object, owner: str) -> Array
     """`value` as float32, if it has the shape of that weight."""
     array, shape = cast(as_array(value, owner), _FLOAT32, owner), shape_of(trainer, name)
     if array.shape != shape:
-        entry = trainer.manifest.constants[name]
+        entry = trainer.file.manifest.constants[name]
         layout = "" if entry.layout else _LAYOUTS.get(entry.filter_rank, "")
         raise InputError(f"{owner} has the shape {shape}{layout}, got {array.shape}.")
     return array
@@ -136,7 +138,7 @@ def shaped_like(trainer: Trainer, name: str, value: object, owner: str) -> Array
 def _check_is_unchanged(trainer: Trainer, name: str, array: Array) -> None:
     """The source's own numbers pass, and so do the rounded ones."""
     codes, scales = stored_parts(trainer, name)
-    step = in_user_layout(np.broadcast_to(scales, codes.shape), trainer.manifest.constants[name])
+    step = in_user_layout(np.broadcast_to(scales, codes.shape), trainer.file.manifest.constants[name])
     if not (np.abs(array - view_of(trainer, name)) <= 0.501 * step).all():
         raise InputError(
             f"Weight {name!r} is frozen as int8, and cannot change. Make the model again from the new base."
@@ -151,11 +153,11 @@ def set_weights(trainer: Trainer, weights: Mapping[str, object], *, strict: bool
         raise InputError(f"The model has no weight {listing(unknown)}. {suggestion(unknown[0], known)}")
     for name in (name for name in known if name in weights):
         array = shaped_like(trainer, name, weights[name], owner := f"Weight {name!r}")
-        if name in trainer.manifest.scales:
+        if name in trainer.file.manifest.scales:
             _check_is_unchanged(trainer, name, array)
             continue
         # A frozen constant, such as a mask, may be infinite from the start.
         if is_trainable(trainer, name) or np.isfinite(view_of(trainer, name)).all():
             check_finite(array, owner)
         values[name] = array
-    trainer.overwrite(values, lambda name, _: np.copyto(view_of(trainer, name), values[name]))
+    trainer.fill_constants(values, lambda name, _: np.copyto(view_of(trainer, name), values[name]))

@@ -26,14 +26,14 @@ _FIRST_KEYS = {"peft_type", "r", "lora_alpha", "bias", "lora_dropout", "target_m
 
 
 def _adapters_of(trainer: Trainer) -> Adapters:
-    if not trainer.manifest.adapters:
+    if not trainer.file.manifest.adapters:
         raise UnsupportedError("The model has no adapters. Make it with make_trainable(lora=mt.LoRA(...)).")
-    return trainer.manifest.adapters
+    return trainer.file.manifest.adapters
 
 
 def save_adapter(trainer: Trainer, folder: PathLike) -> None:
     path = Path(path_of(folder))
-    with trainer.held(reads_base=False):
+    with trainer.locked(reads_base=False):
         contents = peft_saving.contents_of(trainer, _adapters_of(trainer))
         weights.check_finite_weights(trainer)
         metadata = {"format": "pt", _KEY: json.dumps({"version": _VERSION, "config": contents.config})}
@@ -45,7 +45,7 @@ def save_adapter(trainer: Trainer, folder: PathLike) -> None:
 
 def load_adapter(trainer: Trainer, folder: PathLike) -> None:
     path = Path(path_of(folder))
-    with trainer.held():
+    with trainer.locked():
         adapters = _adapters_of(trainer)
         try:
             if (path / _PICKLED_WEIGHTS).exists() and not (path / _WEIGHTS).exists():
@@ -104,4 +104,4 @@ def _load(trainer: Trainer, adapters: Adapters, config: dict[str, Any], file: te
         modules_to_save=() if is_first_format else tuple(config.get("modules_to_save") or ()),
         config={key: config[key] for key in peft_config.DESCRIPTIVE_KEYS if config.get(key) is not None},
     )
-    trainer.set_manifest(replace(trainer.manifest, adapters=adapters))
+    trainer.file.set_manifest(replace(trainer.file.manifest, adapters=adapters))

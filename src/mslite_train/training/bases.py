@@ -51,7 +51,7 @@ def checksum_of(array: Array) -> int:
 
 
 def _summary(trainer: Trainer, name: str) -> _Summary:
-    entry = trainer.manifest.constants[name]
+    entry = trainer.file.manifest.constants[name]
     stored, *scales = weights.stored_parts(trainer, name)
     array = weights.in_user_layout(stored, entry)
     places = np.linspace(0, array.size - 1, _SAMPLED_VALUES, dtype=np.int64)
@@ -114,7 +114,7 @@ def _differing(trainer: Trainer, record: dict[str, object]) -> list[str]:
         if summary.shape == recorded[name].shape:
             differs = not summary.matches(recorded[name])
         else:
-            differs = trainer.manifest.constants[name].role != "buffer"
+            differs = trainer.file.manifest.constants[name].role != "buffer"
         if differs:
             differing.append(name)
     return differing

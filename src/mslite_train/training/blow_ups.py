@@ -23,11 +23,11 @@ class BlowUps:
 
     def __init__(self, trainer: Trainer, history: Figures) -> None:
         self._trainer = trainer
-        self._names = [trainer.graph.tensors[index].name for index in trainer.roles.trainable]
+        self._names = [trainer.file.graph.tensors[index].name for index in trainer.file.roles.trainable]
         self._usual_losses = {name: column[0] for name, column in history.columns.items() if column}
         self._usual_norm = self._epoch_norm = math.nan
         # One batch says little about a regression's loss, since its targets may be of any size.
-        kinds = {term.kind for term in trainer.manifest.terms}
+        kinds = {term.kind for term in trainer.file.manifest.terms}
         self._wants_first_loss = bool(kinds) and kinds <= {"cross_entropy", *BINARY}
 
     def start_epoch(self) -> None:

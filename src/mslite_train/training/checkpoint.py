@@ -42,8 +42,8 @@ def write(path: str, trainer: Trainer, record: Record, best: Mapping[str, Array]
 
     The caller holds the lock.
     """
-    record.legend, record.batch_size = asdict(trainer.manifest.metadata), trainer.interface.batch_size
-    record.masks, layouts = [trainer.mask_key.seed, trainer.mask_key.steps], state.Layouts(trainer)
+    record.legend, record.batch_size = asdict(trainer.file.manifest.metadata), trainer.file.interface.batch_size
+    record.masks, layouts = [trainer.state.mask_key.seed, trainer.state.mask_key.steps], state.Layouts(trainer)
     tensors = {f"state/{name}": array for name, array in state.state_of(trainer, state.state_names(trainer)).items()}
     tensors |= {f"best/{name}": layouts.user_view(name, array) for name, array in best.items()}
     tensors |= {f"seen/{at}": a if a.dtype.kind == "f" else a.astype(float) for at, a in enumerate(seen)}
@@ -83,7 +83,7 @@ class Checkpoint:
         shapes = {n.removeprefix("state/"): shape for n, shape in file.shapes.items() if n.startswith("state/")}
         self._old: old_state.OldState | None = None
         self.other_training: str | None = None
-        with trainer.held(reads_weights=False):
+        with trainer.locked(reads_weights=False):
             if version == VERSION:
                 self._names = self._checked_names(shapes)
             else:
@@ -91,7 +91,7 @@ class Checkpoint:
                 self._names = list(self._old.sources)
                 if self._old.has_other_optimizer:
                     self.other_training = "another kind of optimizer, or other frozen weights"
-                if trainer.manifest.has_frozen_base and model not in old_state.model_ids(trainer):
+                if trainer.file.manifest.has_frozen_base and model not in old_state.model_ids(trainer):
                     raise ValueError("it belongs to another model, with another base or other adapters")
 
     def _history(self, stored: list[Any], version: int) -> Figures:
@@ -110,7 +110,7 @@ class Checkpoint:
         bases.check_base(trainer, origin.base)
         self.other_training = identity.first_difference(origin.training, identity.training_identity(trainer))
         misfits = set(state.misfits(trainer, shapes))
-        if unfit := sorted(misfits & trainer.manifest.constants.keys()):
+        if unfit := sorted(misfits & trainer.file.manifest.constants.keys()):
             raise ValueError(f"it belongs to another model, with other values in {unfit[0]!r}")
         if not shapes.keys() >= set(state.optimizer_names(trainer)):
             self.other_training = self.other_training or "another kind of optimizer"
@@ -138,7 +138,7 @@ class Checkpoint:
             np.copyto(target, self._file.read(key))
 
     def _weight_names(self) -> list[str]:
-        return [name for name in self._names if name in self._trainer.manifest.constants]
+        return [name for name in self._names if name in self._trainer.file.manifest.constants]
 
     def weights_digest(self, *, best: bool) -> str:
         """As `identity.weights_digest` would give it for a model with these weights."""
@@ -150,7 +150,7 @@ class Checkpoint:
 
     def best(self) -> dict[str, Array]:
         """The weights that early stopping keeps, in the model file's layout."""
-        with self._trainer.held(reads_weights=False):
+        with self._trainer.locked(reads_weights=False):
             names = (name for name in self._names if self._key("best", name) in self._file.shapes)
             arrays = {name: np.empty_like(self._trainer.session.constant(name)) for name in names}
             layouts = state.Layouts(self._trainer)
@@ -165,14 +165,14 @@ class Checkpoint:
     def restore(self) -> None:
         """Take over the weights, the optimizer's state and dropout's state."""
         trainer, record = self._trainer, self.record
-        with trainer.held(reads_weights=False):
+        with trainer.locked(reads_weights=False):
             class_names.adopt(trainer, self.metadata)
-            trainer.seed_masks(MaskKey(*(record.masks or (record.seed, record.steps))))
+            trainer.seed_dropout(MaskKey(*(record.masks or (record.seed, record.steps))))
             state.restore(trainer, self._names, self._fill)
 
     def restore_weights(self) -> None:
         """Take over only the weights that the run would end with."""
-        with self._trainer.held(reads_weights=False):
+        with self._trainer.locked(reads_weights=False):
             class_names.adopt(self._trainer, self.metadata)
             state.restore(self._trainer, self._weight_names(), functools.partial(self._fill, best=True))
 

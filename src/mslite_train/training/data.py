@@ -111,7 +111,7 @@ class Stream:
 
     @property
     def size(self) -> int:
-        return self.trainer.interface.batch_size
+        return self.trainer.file.interface.batch_size
 
     @property
     def one_shot(self) -> bool:
@@ -212,7 +212,7 @@ def _arrays(
     trainer: Trainer, feeds: list[Feed], given: Sequence[object], name: str, weights: Sequence[object]
 ) -> Arrays:
     values = [*spread(given, [feed.slot for feed in feeds[: len(feeds) - len(weights)]], name), *weights]
-    if (interface := trainer.interface.at([values[at] for at in trainer.interface.features])).sized:
+    if (interface := trainer.file.interface.at([values[at] for at in trainer.file.interface.features])).sized:
         feeds = [*feeds_of(trainer, interface), *(weight_feeds(trainer, interface) if weights else ())]
     arrays = [feed.accept(value) for feed, value in zip(feeds, values, strict=True)]
     counts = [(feed.slot.info.name, len(array)) for feed, array in zip(feeds, arrays, strict=True) if feed.batched]

@@ -15,13 +15,13 @@ class EpochLoss:
     def __init__(self, trainer: Trainer, record: Record) -> None:
         self._trainer, self._record = trainer, record
         self._names = loss_names(trainer) or ["loss"]
-        self._terms = trainer.manifest.terms if len(self._names) > 1 else ()
+        self._terms = trainer.file.manifest.terms if len(self._names) > 1 else ()
         self._values: list[float] = []
 
     def read_terms(self) -> None:
         """Call while the session has a step's results."""
         if self._terms:
-            self._values = [self._trainer.session.results[term.value].read().item() for term in self._terms]
+            self._values = [self._trainer.session.train_outputs[term.value].read().item() for term in self._terms]
 
     def add(self, loss: float, counts: Sequence[float]) -> None:
         """Call before the record's position moves on."""

@@ -34,10 +34,10 @@ def own_loss(trainer: Trainer, given: RowLoss | None) -> LossNodes | None:
     """None if the graph's loss is unknown and `given` stands in for it."""
     if given is not None and not callable(given):
         raise InputTypeError(f"loss must be a function of (labels, outputs), got {given!r}.")
-    with trainer.held():
-        about = trainer.snapshot(), trainer.manifest, trainer.roles, trainer.interface
+    with trainer.locked():
+        about = trainer.snapshot(), trainer.file.manifest, trainer.file.roles, trainer.file.interface
         try:
-            if trainer.manifest.terms:
+            if trainer.file.manifest.terms:
                 return LossNodes(*about)
             (function := LossFunction(*about)).check_is_a_sum_over_rows()
         except UnsupportedError:
@@ -49,13 +49,13 @@ def own_loss(trainer: Trainer, given: RowLoss | None) -> LossNodes | None:
 
 def loss_names(trainer: Trainer) -> list[str]:
     """The figure of each term. A single one is the loss itself."""
-    terms = trainer.manifest.terms
+    terms = trainer.file.manifest.terms
     return [f"{term.outputs[0]}_loss" for term in terms] if len(terms) > 1 else ["loss"] * len(terms)
 
 
 def outputs_of(trainer: Trainer, session: Session) -> list[Array]:
     """Views of those of the last run, with their rows first."""
-    pairs = zip(session.predictions, trainer.interface.output_axes, strict=True)
+    pairs = zip(session.predictions, trainer.file.interface.output_axes, strict=True)
     return [batch_first(y.view(allocate=False), axis) for y, axis in pairs]
 
 
@@ -64,10 +64,10 @@ class Evaluation:
 
     def __init__(self, trainer: Trainer, data: Data, loss: RowLoss | None, metrics: Metrics) -> None:
         self._trainer, self._data, self._loss, self._metrics = trainer, data, loss, metrics
-        self._own, classifiers = own_loss(trainer, loss), trainer.manifest.classifiers
-        if len(data.feeds) > len(trainer.interface.inputs) and not loss:
+        self._own, classifiers = own_loss(trainer, loss), trainer.file.manifest.classifiers
+        if len(data.feeds) > len(trainer.file.interface.inputs) and not loss:
             check_can_be_weighed(trainer)
-        outputs = trainer.interface.outputs
+        outputs = trainer.file.interface.outputs
         self._judged = [pair for pair in pairs_of(trainer) if outputs[pair.output].name in classifiers]
         accuracies = [f"{pair.prefix}accuracy" for pair in self._judged]
         accuracies += ["accuracy"] * (isinstance(self._own, LossFunction) and self._own.has_accuracy)
@@ -92,23 +92,23 @@ class Evaluation:
             else ((batch.interface, [batch]) for batch in data.batches())
         )
         for interface, group in groups:
-            with trainer.held(), in_eval_mode(trainer, interface.sized) as (session, penalty_of_rows):
+            with trainer.locked(), in_eval_mode(trainer, interface.sized) as (session, penalty_of_rows):
                 for batch in group:
-                    inputs = in_model_layout(data.feeds, batch.arrays)[: len(trainer.interface.inputs)]
+                    inputs = in_model_layout(data.feeds, batch.arrays)[: len(trainer.file.interface.inputs)]
                     for target, array in zip(session.inputs, inputs, strict=False):
                         target[...] = array
                     session.native.run_step()
                     activity += penalty_of_rows(batch.count), batch.count
                     outputs = outputs_of(trainer, session)
                     outputs = [*map(np.copy, outputs)] if self._loss else outputs
-                    judged = trainer.counts.with_masked_labels_ignored(batch.arrays, interface.sized)
+                    judged = trainer.loss_counts.with_masked_labels_ignored(batch.arrays, interface.sized)
                     for name, sums in self._sums(batch, inputs, judged, outputs, seen).items():
                         totals[name] += sums
                     if self._metrics.functions:
                         seen.add(judged, outputs, batch.count)
                     display.step(self._means(totals)["loss"])
         scores = self._means(totals) | seen.measured(self._metrics)
-        with trainer.held():
+        with trainer.locked():
             scores["loss"] += 0 if self._loss else penalty_of(trainer) + float(activity[0] / max(activity[1], 1))
         return {name: scores[name] for name in self.names}
 
@@ -116,12 +116,12 @@ class Evaluation:
         """As in a step, the loss is 0 if no label counts."""
         empty = {name: 0.0 if name.endswith("loss") else math.nan for name in totals}
         means = {name: float(total / count) if count else empty[name] for name, (total, count) in totals.items()}
-        if self._loss or not (terms := self._trainer.manifest.terms):
+        if self._loss or not (terms := self._trainer.file.manifest.terms):
             return means
         return means | {"loss": sum(t.factor * means[n] for t, n in zip(terms, loss_names(self._trainer), strict=True))}
 
     def _sums(self, batch: Batch, inputs: list[Array], judged: list[Array], outputs: list[Array], seen: Seen) -> Sums:
-        interface, weights = self._trainer.interface, batch.arrays[len(inputs) :]
+        interface, weights = self._trainer.file.interface, batch.arrays[len(inputs) :]
         labels, real = seen.real(batch.arrays, outputs, batch.count)
         sums: Sums = {}
         if isinstance(self._own, LossFunction):
@@ -139,13 +139,15 @@ class Evaluation:
         return sums
 
     def _by_terms(self, parts: dict[str, Array], weights: list[Array], count: int) -> Sums:
-        sums, size = {}, self._trainer.interface.batch_size
+        sums, size = {}, self._trainer.file.interface.batch_size
 
         def real(name: str, axis: int) -> Array:
             array = np.atleast_1d(batch_first(parts[name], axis))
             return array[: len(array) * count // size]
 
-        for at, (term, name) in enumerate(zip(self._trainer.manifest.terms, loss_names(self._trainer), strict=True)):
+        for at, (term, name) in enumerate(
+            zip(self._trainer.file.manifest.terms, loss_names(self._trainer), strict=True)
+        ):
             if term.losses:
                 each = real(term.losses, term.batch_axis) * (weights[at][:count] if weights else 1)
                 sums[name] = each.sum(), real(term.counts, term.batch_axis).sum() if term.counts else each.size

@@ -117,9 +117,9 @@ def in_model_layout(feeds: Sequence[Feed], arrays: Sequence[Array]) -> list[Arra
 
 
 def feeds_of(trainer: Trainer, interface: Interface | None = None) -> list[Feed]:
-    graph, interface = trainer.graph, interface or trainer.interface
+    graph, interface = trainer.file.graph, interface or trainer.file.interface
     losses = {graph.tensors[node.inputs[1]].name: node.op for node in graph.nodes if node.op in _TAKE_PROBABILITIES}
-    kinds = {name: term.kind for term in trainer.manifest.terms for name in term.labels}
+    kinds = {name: term.kind for term in trainer.file.manifest.terms for name in term.labels}
     losses |= {name: BINARY_KERNEL for name, kind in kinds.items() if kind in BINARY}
     feeds = [
         Feed(
@@ -135,7 +135,7 @@ def feeds_of(trainer: Trainer, interface: Interface | None = None) -> list[Feed]
         if not feed.batched and ((feed.is_label and feed.slot.info.shape) or not any(f.batched for f in feeds)):
             raise UnsupportedError(
                 f"{feed.slot} has the shape {feed.slot.info.shape}, not one row for each of the batch's "
-                f"{trainer.interface.batch_size} samples, so data cannot be split into batches for it. "
+                f"{trainer.file.interface.batch_size} samples, so data cannot be split into batches for it. "
                 "Call step in your own loop."
             )
     return feeds

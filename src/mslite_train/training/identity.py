@@ -23,15 +23,15 @@ def digest_of(value: object) -> str:
 
 def optimizer_kinds(trainer: Trainer) -> defaultdict[str, list[tuple[str, int]]]:
     """For each weight: the operators that update it, and how many tensors of state each has."""
-    state, kinds = set(trainer.roles.optimizer_state.values()), defaultdict[str, list[tuple[str, int]]](list)
-    for node in trainer.roles.optimizers:
-        kinds[trainer.graph.tensors[node.inputs[0]].name].append((node.op, len(state.intersection(node.inputs))))
+    state, kinds = set(trainer.file.roles.optimizer_state.values()), defaultdict[str, list[tuple[str, int]]](list)
+    for node in trainer.file.roles.optimizers:
+        kinds[trainer.file.graph.tensors[node.inputs[0]].name].append((node.op, len(state.intersection(node.inputs))))
     return kinds
 
 
 def network_identity(trainer: Trainer) -> dict[str, str]:
     """A digest of each thing that gives the weights their meaning, under the words that say that it differs."""
-    adapters = trainer.manifest.adapters
+    adapters = trainer.file.manifest.adapters
     return {
         "other weights": digest_of({name: weights.shape_of(trainer, name) for name in weights.names_of(trainer)}),
         "another rank or alpha": digest_of(adapters and [adapters.rank, float(adapters.alpha)]),
@@ -42,14 +42,14 @@ def training_identity(trainer: Trainer) -> dict[str, str]:
     """The same for what the optimizer's state belongs to."""
     return {
         "other frozen weights": digest_of(sorted(weights.changing_names(trainer))),
-        "other int8 weights": digest_of(sorted(trainer.manifest.scales)),
+        "other int8 weights": digest_of(sorted(trainer.file.manifest.scales)),
         "another kind of optimizer": digest_of({name: sorted(own) for name, own in optimizer_kinds(trainer).items()}),
     }
 
 
 def settings_identity(trainer: Trainer) -> dict[str, str]:
     """The same for the numbers that steer a step. Those of the optimizer are not in a file of an earlier release."""
-    manifest = trainer.manifest
+    manifest = trainer.file.manifest
     settings = {name: [f"{value:.6g}" for value in values] for name, values in manifest.optimizer_settings.items()}
     return {
         **{f"another {name}": digest_of(values) for name, values in settings.items()},
@@ -64,7 +64,7 @@ def first_difference(stored: Mapping[str, str], present: Mapping[str, str]) -> s
 
 def weights_digest(trainer: Trainer) -> str:
     """Of the weights and buffers that a checkpoint stores."""
-    names = (name for name in state.state_names(trainer) if name in trainer.manifest.constants)
+    names = (name for name in state.state_names(trainer) if name in trainer.file.manifest.constants)
     return digest_of({name: bases.checksum_of(weights.view_of(trainer, name)) for name in names})
 
 
@@ -106,9 +106,9 @@ def _plain(class_weight: object) -> object:
 
 
 def objective_of(trainer: Trainer, class_weight: object) -> Objective:
-    constants = trainer.manifest.constants
+    constants = trainer.file.manifest.constants
     return Objective(
-        terms=[[term.kind, term.factor, term.options] for term in trainer.manifest.terms],
+        terms=[[term.kind, term.factor, term.options] for term in trainer.file.manifest.terms],
         probe=probes.loss_probe(trainer),
         penalties=digest_of({name: [*map(float, entry.penalty)] for name, entry in constants.items() if entry.penalty}),
         class_weight=digest_of(_plain(class_weight)),

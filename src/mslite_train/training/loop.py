@@ -10,7 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from mslite_train.errors import DivergenceError, Error, InputError, InputTypeError
+from mslite_train.runtime.accumulation import set_virtual_batch_size
 from mslite_train.runtime.arrays import is_finite
+from mslite_train.runtime.divergence import check_has_not_diverged
+from mslite_train.runtime.learning_rate import (
+    current_learning_rate,
+    end_schedule,
+    set_scheduled_learning_rate,
+    unscheduled_learning_rate,
+)
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import checkpoint
@@ -46,12 +54,12 @@ def fit(trainer: Trainer, plan: Plan) -> History:
 @contextlib.contextmanager
 def _set_up_for(trainer: Trainer, plan: Plan) -> Iterator[None]:
     """The accumulation, the feature cache and the schedule belong to one call."""
-    virtual_batch = trainer.virtual_batch
+    virtual_batch = trainer.state.virtual_batch_size
     try:
-        with trainer.held():
-            trainer.set_virtual_batch(plan.accumulate or virtual_batch)
+        with trainer.locked():
+            set_virtual_batch_size(trainer, plan.accumulate or virtual_batch)
             if plan.is_weighted(trainer):
-                trainer.take_sample_weights()
+                trainer.enable_sample_weights()
             trainer.set_feature_cache(min(int(plan.feature_cache_mb * 2**20), 2**62) if plan.epochs > 1 else 0)
         yield
     finally:
@@ -59,11 +67,11 @@ def _set_up_for(trainer: Trainer, plan: Plan) -> Iterator[None]:
             if not trainer.session.native.closed:
                 trainer.set_feature_cache(0)
                 try:
-                    if trainer.session.is_sound:
-                        trainer.set_virtual_batch(virtual_batch)
-                        trainer.expect_samples(None)
+                    if not trainer.session.damaged_weights:
+                        set_virtual_batch_size(trainer, virtual_batch)
+                        trainer.set_sample_count(None)
                 finally:
-                    trainer.rates.end_schedule()
+                    end_schedule(trainer)
 
 
 @dataclass(frozen=True)
@@ -84,20 +92,20 @@ class Run:
         self._weigher, self._evaluation = plan.weigher(trainer), plan.evaluation(trainer)
         if not (plan.schedule or is_finished(start.record, plan)) and start.record.rate == 0:
             _check_rate_of_zero(trainer, plan)
-        with trainer.held():
-            trainer.flush()
+        with trainer.locked():
+            trainer.finish_virtual_batch()
         self._record, self._best, seen = start.apply()
-        with trainer.held():
-            trainer.check_has_not_diverged(trains=True)
+        with trainer.locked():
+            check_has_not_diverged(trainer, for_training=True)
         self._feeds = plan.data.feeds
         if self._weigher:
-            self._feeds = [*plan.data.feeds[: len(trainer.interface.inputs)], *weight_feeds(trainer)]
+            self._feeds = [*plan.data.feeds[: len(trainer.file.interface.inputs)], *weight_feeds(trainer)]
         self._loss = EpochLoss(trainer, self._record)
         # A run that had no metrics has not kept the outputs of its last epoch.
         self._seen = Seen(trainer) if plan.metrics.functions and (seen or not self._record.position) else None
         if self._seen:
             self._seen.adopt(seen)
-        with trainer.held():
+        with trainer.locked():
             self._recovery = Recovery(trainer, self._place)
         self._blow_ups = BlowUps(trainer, self._record.history)
         self._interrupts = Interrupts(self._save)
@@ -111,8 +119,8 @@ class Run:
 
     @property
     def _rate(self) -> float | None:
-        with self._trainer.held():
-            return self._trainer.rate if self._trainer.roles.optimizers else None
+        with self._trainer.locked():
+            return current_learning_rate(self._trainer) if self._trainer.file.roles.optimizers else None
 
     @property
     def _last_rate(self) -> float | None:
@@ -144,7 +152,7 @@ class Run:
     def _epochs(self) -> None:
         self._plan.hooks.call("train_begin", {})
         if not is_finished(self._record, self._plan):
-            with self._trainer.held():
+            with self._trainer.locked():
                 self._recovery.start()
         while not (self._stop_asked or is_finished(self._record, self._plan)):
             self._epoch()
@@ -172,7 +180,7 @@ class Run:
             rate = rate_at(plan.schedule, record.steps)
             with trainer.lock:
                 trainer.check_open()
-                trainer.rates.follow_schedule(rate)
+                set_scheduled_learning_rate(trainer, rate)
         plan.hooks.call("batch_begin", record.steps, {})
         arrays = self._weigher(batch.arrays, batch.interface) if self._weigher else batch.arrays
         inputs = in_model_layout(self._feeds, arrays)
@@ -180,18 +188,18 @@ class Run:
         def read() -> None:
             self._loss.read_terms()
             if self._seen:
-                judged = trainer.counts.with_masked_labels_ignored(batch.arrays, batch.interface.sized)
+                judged = trainer.loss_counts.with_masked_labels_ignored(batch.arrays, batch.interface.sized)
                 self._seen.add(judged, outputs_of(trainer, trainer.session), batch.count)
 
         self._interrupts.held, self._in_step = True, True
         with trainer.lock:
             trainer.check_open()
-            trainer.expect_samples(batch.pool)
+            trainer.set_sample_count(batch.pool)
             trainer.resize(batch.interface.sized)
             trainer.session.keep_predictions(bool(self._seen))
-            counts = trainer.counts.of(inputs, batch.interface.sized)
+            counts = trainer.loss_counts.for_batch(inputs, batch.interface.sized)
             try:
-                loss = trainer.step(inputs, read=read)
+                loss = trainer.step(inputs, read_outputs=read)
             except DivergenceError:
                 loss = math.nan
             except Error:
@@ -206,7 +214,7 @@ class Run:
             self._recovery.observe(loss)
             self._blow_ups.observe(loss)
         record.position += 1
-        self._between_updates, self._in_step = not trainer.pending, False
+        self._between_updates, self._in_step = not trainer.state.pending_steps, False
         self._display.step(record.loss_sum / record.position)
         if plan.hooks.batch_end:
             self._stop_asked |= asks_to_stop(plan.hooks.batch_end, record.steps - 1, {"loss": loss})
@@ -215,8 +223,8 @@ class Run:
 
     def _finish_update(self) -> None:
         self._in_step = True
-        with self._trainer.held():
-            self._trainer.flush()
+        with self._trainer.locked():
+            self._trainer.finish_virtual_batch()
         self._between_updates, self._in_step = True, False
 
     def _updated(self) -> None:
@@ -276,7 +284,7 @@ class Run:
         if not (self._best and stopping and stopping.restore_best_weights):
             return False
         with self._trainer.lock:
-            self._trainer.update(self._best)
+            self._trainer.set_constants(self._best)
         return True
 
     def _save_in_full(self) -> None:
@@ -311,13 +319,13 @@ class Run:
     def _note_settings(self, record: Record) -> None:
         if self._plan.checkpoint:
             record.callbacks = self._plan.hooks.state()
-            with self._trainer.held():
-                record.rate = self._trainer.rates.own if self._trainer.roles.optimizers else None
+            with self._trainer.locked():
+                record.rate = unscheduled_learning_rate(self._trainer) if self._trainer.file.roles.optimizers else None
             record.last_rate = self._last_rate
 
     def _check_weights(self) -> None:
         """A step returns the loss before its update, so the last one may have done harm unseen."""
-        with self._trainer.held():
+        with self._trainer.locked():
             for name in self._recovery.names:
                 if not is_finite(self._trainer.session.constant(name)):
                     raise _DivergedError(f"{name!r} became NaN or infinite")
@@ -328,7 +336,7 @@ class Run:
 
     def _offer(self, *, ends_epoch: bool, is_saved: bool) -> None:
         self._offered_at = self._record.steps
-        with self._trainer.held():
+        with self._trainer.locked():
             if not ends_epoch:
                 self._check_weights()
             self._recovery.offer(ends_epoch=ends_epoch, is_saved=is_saved)
@@ -337,7 +345,7 @@ class Run:
         record = self._record
         copy = replace(record, term_sums=dict(record.term_sums), term_counts=dict(record.term_counts))
         self._note_settings(copy)
-        return _Place(copy, len(record.history), replace(self._trainer.mask_key))
+        return _Place(copy, len(record.history), replace(self._trainer.state.mask_key))
 
     def _recovered_from(self, what: str) -> DivergenceError:
         """Puts good weights back into the model and the checkpoint."""
@@ -347,10 +355,10 @@ class Run:
             f"{what} at step {record.steps}, in epoch {len(record.history) + 1}.",
             f"{lower}, warm it up, or scale the inputs and targets to about 1.",
         ]
-        with trainer.held():
+        with trainer.locked():
             place = self._recovery.go_back()
             if place:
-                trainer.seed_masks(place.masks)
+                trainer.seed_dropout(place.masks)
                 self._take_checkpoint_back(place)
             if self._take_best_weights():
                 parts.append(f"The model has its best weights, of epoch {(record.best_epoch or 0) + 1}.")
@@ -360,7 +368,7 @@ class Run:
                 parts.append("There was no room for a copy, so the model's weights are spoilt: open it again.")
         if path and self._saved_at[0]:
             parts.append(f"{path} still holds step {self._saved_at[0]}. Pass schedule= to resume it at another rate.")
-        if any(term.kind == "function" for term in trainer.manifest.terms):
+        if any(term.kind == "function" for term in trainer.file.manifest.terms):
             parts.append("In your own loss, np.sqrt and np.log have no slope at 0: add 1e-12, or use np.linalg.norm.")
         return DivergenceError(" ".join(parts))
 
@@ -385,7 +393,7 @@ class _DivergedError(DivergenceError):
 def _check_rate_of_zero(trainer: Trainer, plan: Plan) -> None:
     """A callback may raise it, and batch norms learn their statistics at any rate."""
     problem = "The learning rate is 0, so no parameter would learn. Set model.learning_rate, or pass schedule=."
-    if not (any(plan.hooks.at.values()) or trainer.statistics()):
+    if not (any(plan.hooks.at.values()) or trainer.file.running_statistic_names()):
         raise InputError(problem)
     warnings.warn(problem, stacklevel=5)
 

@@ -171,7 +171,7 @@ def _class_axis(output: tuple[int, ...], labels: tuple[int, ...]) -> int:
 
 
 def pairs_of(trainer: Trainer) -> list[Pair]:
-    interface, terms = trainer.interface, trainer.manifest.terms
+    interface, terms = trainer.file.interface, trainer.file.manifest.terms
     feeds, outputs = [feed for feed in feeds_of(trainer) if feed.is_label], [y.name for y in interface.outputs]
     names = [feed.slot.info.name for feed in feeds]
     found = [(t.labels[0], t.outputs[0], t.ignored) for t in terms if len(t.labels) == len(t.outputs) == 1]
@@ -179,7 +179,7 @@ def pairs_of(trainer: Trainer) -> list[Pair]:
     pairs = []
     for label, name, ignored in found:
         feed, output = feeds[names.index(label)], outputs.index(name)
-        classifier = classifier_of(trainer.manifest, interface, output)
+        classifier = classifier_of(trainer.file.manifest, interface, output)
         by_function = any(term.kind == "function" and term.outputs == (name,) for term in terms)
         counts = by_function and feed.slot.info.shape == interface.outputs[output].shape
         if not classifier and not counts and (feed.loss or feed.slot.info.dtype.kind == "i"):
@@ -218,7 +218,7 @@ class Metrics:
                 raise InputTypeError(
                     f"A metric is a name or a function of (labels, outputs), got {name!r}: {metric!r}."
                 )
-            own = {"loss", "learning_rate", *(f"{term.outputs[0]}_loss" for term in trainer.manifest.terms)}
+            own = {"loss", "learning_rate", *(f"{term.outputs[0]}_loss" for term in trainer.file.manifest.terms)}
             if name in own or name.startswith("val_"):
                 raise InputError(f"The name {name!r} is kept for the run's own figures. Give the metric another.")
             if isinstance(metric, str):
@@ -238,7 +238,7 @@ class Metrics:
             )
         for pair in fitting:
             if kind == "auc" and pair.judge and pair.judge.classifier.axis is not None:
-                _check_two_classes(class_count(trainer.manifest, trainer.interface.outputs[pair.output]))
+                _check_two_classes(class_count(trainer.file.manifest, trainer.file.interface.outputs[pair.output]))
 
         def bound(pair: Pair) -> Callable[[Sequence[Array], Sequence[Array]], float]:
             if judge := pair.judge_for(kind):
@@ -273,8 +273,10 @@ class Seen:
     """The labels and then the outputs of the batches so far, with their rows first."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._interface, self._parts = trainer.interface, list[list[Array]]()
-        self._labels = [at for at in range(len(trainer.interface.inputs)) if at not in trainer.interface.features]
+        self._interface, self._parts = trainer.file.interface, list[list[Array]]()
+        self._labels = [
+            at for at in range(len(trainer.file.interface.inputs)) if at not in trainer.file.interface.features
+        ]
 
     def real(self, arrays: Sequence[Array], outputs: Sequence[Array], count: int) -> tuple[list[Array], list[Array]]:
         """The labels and outputs of a batch's first `count` rows. A sequence model may fold its positions into them."""

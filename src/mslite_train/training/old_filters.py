@@ -49,8 +49,8 @@ def channels_last(
 
     transposed = _transposed_at_each_step(trainer)
     found = dict.fromkeys(transposed, version == 1 or is_last(transposed, usually=False))
-    if version > 1 and trainer.graph.name == OWN_NAME:  # The model's file is of the first release.
-        filters = (name for name, entry in trainer.manifest.constants.items() if entry.filter_rank)
+    if version > 1 and trainer.file.graph.name == OWN_NAME:  # The model's file is of the first release.
+        filters = (name for name, entry in trainer.file.manifest.constants.items() if entry.filter_rank)
         found |= {name: is_last([name], usually=True) for name in filters}
     return found
 
@@ -66,10 +66,10 @@ def _resemblance(pairs: list[tuple[Array, Array]], *, last: bool) -> float:
 
 def _transposed_at_each_step(trainer: Trainer) -> list[str]:
     """The weights that the file has as OIHW or OIK, and whose first reader is a convolution."""
-    graph, constants = trainer.graph, trainer.manifest.constants
-    views = {index: (name, _axes(graph.tensors[index].shape)) for name, index in trainer.roles.weights.items()}
+    graph, constants = trainer.file.graph, trainer.file.manifest.constants
+    views = {index: (name, _axes(graph.tensors[index].shape)) for name, index in trainer.file.roles.weights.items()}
     first_readers: dict[str, bool] = {}
-    for node in trainer.roles.forward:
+    for node in trainer.file.roles.forward:
         for position, index in enumerate(node.inputs):
             if index not in views:
                 continue
@@ -80,7 +80,7 @@ def _transposed_at_each_step(trainer: Trainer) -> list[str]:
             elif node.op in (*VIEWS, "SliceFusion") and position == 0:
                 views[node.outputs[0]] = name, axes
             else:
-                shape = graph.tensors[trainer.roles.weights[name]].shape
+                shape = graph.tensors[trainer.file.roles.weights[name]].shape
                 wanted = [axis for axis in (0, *range(2, len(shape)), 1) if axis in axes]
                 first_readers.setdefault(name, node.op in CONVOLUTIONS and position == 1 and axes == wanted)
     plain = (name for name in first_readers if not (constants[name].filter_rank or constants[name].layout))

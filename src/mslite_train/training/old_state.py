@@ -52,7 +52,7 @@ class OldState:
         strays = [name for name in strays if not _was_a_constant_lookup(trainer, name, shapes)]
         missing = [name for name in needed if name not in sources and not self._may_be_missing(name)]
         for name in (*strays, *missing):
-            if not (_STATE_OF_A_WEIGHT.fullmatch(name) or name in trainer.roles.optimizer_state):
+            if not (_STATE_OF_A_WEIGHT.fullmatch(name) or name in trainer.file.roles.optimizer_state):
                 raise ValueError(f"it belongs to another model: only one of the two has {name!r}")
         self.has_other_optimizer = bool(strays or missing)
         own_shapes = {name: shapes[old] for name, old in self.sources.items()}
@@ -84,7 +84,7 @@ class OldState:
 def _present_names(trainer: Trainer, stored: Collection[str]) -> dict[str, str]:
     """The stored name for what each tensor is called now."""
     parts = {name: found.groups() if (found := _STATE_OF_A_WEIGHT.fullmatch(name)) else (None, name) for name in stored}
-    now = weights.present_names({name for _, name in parts.values()}, trainer.manifest.constants)
+    now = weights.present_names({name for _, name in parts.values()}, trainer.file.manifest.constants)
     return {f"{kind}.{now[name]}" if kind else now[name]: old for old, (kind, name) in parts.items()}
 
 
@@ -93,29 +93,29 @@ def _is_stray(trainer: Trainer, name: str, shape: Shape) -> bool:
     if name in trainer.session.constant_names or math.prod(shape) == 1:
         return False
     found = _STATE_OF_A_WEIGHT.fullmatch(name)
-    if found and found[2] in trainer.manifest.constants:
+    if found and found[2] in trainer.file.manifest.constants:
         return weights.is_trainable(trainer, found[2])
     return not (LITERAL.search(name) or name.startswith("scratch."))
 
 
 def _was_a_constant_lookup(trainer: Trainer, name: str, stored: Collection[str]) -> bool:
     """Whether it was an embedding's result at constant indices, and did not train. The model has its table instead."""
-    has_table = any(own.endswith(":rows") for own in trainer.manifest.constants)
+    has_table = any(own.endswith(":rows") for own in trainer.file.manifest.constants)
     trained = any(f"{kind}.{name}" in stored for kind in ("moment1", "stat"))
     return bool(has_table and _LOOKUP.fullmatch(name) and not trained)
 
 
 def could_be_missing(trainer: Trainer, name: str) -> bool:
     """Whether an earlier release may have had no such weight: a restored bias, or what it took for a literal."""
-    return trainer.manifest.constants[name].role == "buffer" or _is_new(trainer, name) or name.endswith(RESTORED)
+    return trainer.file.manifest.constants[name].role == "buffer" or _is_new(trainer, name) or name.endswith(RESTORED)
 
 
 def _is_new(trainer: Trainer, name: str) -> bool:
     """Whether it is a weight that version 2 took for a literal, or an adapter on one."""
-    adapters = trainer.manifest.adapters
+    adapters = trainer.file.manifest.adapters
     if adapters and name.endswith((DOWN, UP)):
         name = adapters.layers.get(name.removesuffix(DOWN).removesuffix(UP), name)
-    return trainer.manifest.constants[name].inline
+    return trainer.file.manifest.constants[name].inline
 
 
 def model_ids(trainer: Trainer) -> Iterator[str]:

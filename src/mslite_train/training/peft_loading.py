@@ -67,7 +67,7 @@ def read_weights(trainer: Trainer, adapters: Adapters, file: TensorFile) -> dict
 def changed_names(trainer: Trainer, adapters: Adapters, values: Mapping[str, Array]) -> list[str]:
     """The weights besides the adapters that would change. `set_weights` sees to it that no int8 weight does."""
     own = {layer + end for layer in adapters.layers for end in (DOWN, UP)}
-    others = (name for name in values if name not in own and name not in trainer.manifest.scales)
+    others = (name for name in values if name not in own and name not in trainer.file.manifest.scales)
     return [name for name in others if not np.array_equal(values[name], weights.view_of(trainer, name))]
 
 

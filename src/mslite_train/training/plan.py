@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from mslite_train.arguments import non_negative, whole_number
 from mslite_train.errors import InputError
+from mslite_train.runtime.accumulation import check_can_accumulate
 from mslite_train.runtime.arrays import Array, is_group
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.callbacks import Hooks
@@ -66,8 +67,8 @@ class Plan:
                 "the model: to train on your own, pass it to mt.make_trainable(loss=)."
             )
         if (self.accumulate or 1) > 1:
-            with trainer.held():
-                trainer.check_can_accumulate()
+            with trainer.locked():
+                check_can_accumulate(trainer)
         self._check_monitor(trainer)
         if self.checkpoint:
             self.hooks.state()
@@ -77,7 +78,7 @@ class Plan:
         try_measures(trainer, self.validation or self.data, self.metrics, self.loss)
         if self.schedule and self.epochs and isinstance(self.data, Arrays) and not self.hooks.early_stopping:
             # The schedule is asked only for the first step of each update.
-            steps, size = self.data.steps, self.accumulate or trainer.virtual_batch
+            steps, size = self.data.steps, self.accumulate or trainer.state.virtual_batch_size
             try_schedule(self.schedule, (self.epochs - 1) * steps + (steps - 1) // size * size)
 
     def with_last_rows_held_out(self) -> Plan:
@@ -88,7 +89,7 @@ class Plan:
         return replace(self, data=training, validation=validation)
 
     def is_weighted(self, trainer: Trainer) -> bool:
-        return self.class_weight is not None or len(self.data.feeds) > len(trainer.interface.inputs)
+        return self.class_weight is not None or len(self.data.feeds) > len(trainer.file.interface.inputs)
 
     def evaluation(self, trainer: Trainer) -> Evaluation | None:
         return Evaluation(trainer, self.validation, self.loss, self.metrics) if self.validation else None
@@ -122,9 +123,9 @@ def unknown_monitor(monitor: str, figures: list[str]) -> str:
 
 
 def check_batch_size(trainer: Trainer, batch_size: int | None) -> None:
-    if batch_size is not None and whole_number("batch_size", batch_size, 1) != trainer.interface.batch_size:
+    if batch_size is not None and whole_number("batch_size", batch_size, 1) != trainer.file.interface.batch_size:
         raise InputError(
-            f"This model has the fixed batch size {trainer.interface.batch_size}, got batch_size={batch_size}. "
+            f"This model has the fixed batch size {trainer.file.interface.batch_size}, got batch_size={batch_size}. "
             "Leave it out. For updates from a multiple of it, pass accumulate=."
         )
 
@@ -141,6 +142,6 @@ def _validation_data(trainer: Trainer, given: object) -> Data:
     """As in Keras, (x, y) may be followed by sample weights."""
     if isinstance(given, tuple) and len(given) > 2 and (hasattr(given[-1], "shape") or isinstance(given[-1], Mapping)):
         count = sum(len(part) if is_group(part) or isinstance(part, Mapping) else 1 for part in given[:-1])
-        if count == len(trainer.interface.inputs):
+        if count == len(trainer.file.interface.inputs):
             return data_of(trainer, given[:-1], "validation_data", given[-1])
     return data_of(trainer, [given], "validation_data")

@@ -62,11 +62,11 @@ def _first_sample(array: Array, axis: int | None, batch_size: int) -> list[float
 
 def network_probe(trainer: Trainer) -> Probe:
     """Some outputs in eval mode, at the present weights."""
-    interface = trainer.interface
+    interface = trainer.file.interface
     slots = [interface.slots[position] for position in interface.features]
-    shapes = [_sample_shape(slot) for slot in slots], trainer.manifest.batch_independent or interface.batch_size
+    shapes = [_sample_shape(slot) for slot in slots], trainer.file.manifest.batch_independent or interface.batch_size
     try:
-        with trainer.in_eval_mode() as session:
+        with trainer.eval_session() as session:
             for position, slot in zip(interface.features, slots, strict=True):
                 session.inputs[position][...] = _pattern(slot, 0.05, 0.95)
             session.native.run_step()
@@ -80,7 +80,7 @@ def network_probe(trainer: Trainer) -> Probe:
 
 def loss_probe(trainer: Trainer) -> Probe:
     """Some values of each loss that the manifest cannot name: a NumPy function, or that of a file from elsewhere."""
-    terms = trainer.manifest.terms
+    terms = trainer.file.manifest.terms
     if terms and all(term.kind != "function" for term in terms):
         return {}
     try:
@@ -93,12 +93,14 @@ def loss_probe(trainer: Trainer) -> Probe:
 
 
 def _losses(trainer: Trainer) -> Iterator[tuple[str, list[float]]]:
-    interface, terms = trainer.interface, trainer.manifest.terms
+    interface, terms = trainer.file.interface, trainer.file.manifest.terms
     outputs = zip(interface.outputs, interface.output_axes, strict=True)
     slots = [*interface.slots, *(Slot(info, axis=axis) for info, axis in outputs)]
     shapes, size = [_sample_shape(slot) for slot in slots], interface.batch_size
-    loss = (LossNodes if terms else LossFunction)(trainer.snapshot(), trainer.manifest, trainer.roles, interface)
-    if any(trainer.roles.trainable.intersection(node.inputs) for node in loss.nodes):
+    loss = (LossNodes if terms else LossFunction)(
+        trainer.snapshot(), trainer.file.manifest, trainer.file.roles, interface
+    )
+    if any(trainer.file.roles.trainable.intersection(node.inputs) for node in loss.nodes):
         return  # Its values would change as it trains.
     for low, high in _LOSS_RANGES:
         arrays = [_pattern(slot, low, high, start=7 * number**2) for number, slot in enumerate(slots)]

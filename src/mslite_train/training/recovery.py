@@ -58,7 +58,7 @@ class _Copy:
 
     def restore(self, trainer: Trainer, names: list[str]) -> None:
         if (file := self._file) is None:
-            trainer.update(self._arrays)
+            trainer.set_constants(self._arrays)
             return
 
         def fill(name: str, target: Array) -> None:
@@ -68,7 +68,7 @@ class _Copy:
                 file.readinto(target.data)  # type: ignore[attr-defined]
 
         file.seek(0)
-        trainer.overwrite(names, fill)
+        trainer.fill_constants(names, fill)
 
     def close(self) -> None:
         self._arrays = {}
@@ -87,7 +87,9 @@ class Recovery(Generic[Note]):
 
     def __init__(self, trainer: Trainer, note: Callable[[], Note]) -> None:
         self._trainer, self._note = trainer, note
-        self.names = sorted((trainer.changing() | trainer.statistics()) & trainer.session.constant_names)
+        self.names = sorted(
+            (trainer.file.updated_names() | trainer.file.running_statistic_names()) & trainer.session.constant_names
+        )
         self._size = sum(trainer.session.constant(name).nbytes for name in self.names)
         self._good: tuple[_Copy, Note] | None = None
         self._candidate: tuple[_Copy, Note] | None = None
@@ -122,7 +124,7 @@ class Recovery(Generic[Note]):
 
     def _copy(self) -> None:
         self._discard_candidate()
-        began, note, state = time.monotonic(), self._note(), self._trainer.state()
+        began, note, state = time.monotonic(), self._note(), self._trainer.constant_values()
         with contextlib.suppress(OSError, MemoryError):  # A run is not given up for want of a copy.
             self._spare = self._spare or _Copy(self._size)
             self._spare.write({name: np.ascontiguousarray(state[name]) for name in self.names})
@@ -142,7 +144,7 @@ class Recovery(Generic[Note]):
 
     def go_back(self) -> Note | None:
         """Put the good state into the model. None if there was no room for a copy."""
-        self._trainer.drop_pending()
+        self._trainer.discard_virtual_batch()
         if self._good is None:
             return None
         copy, note = self._good

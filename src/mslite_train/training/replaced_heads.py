@@ -14,25 +14,25 @@ _LAYERS = "MatMulFusion", "FullConnection", *CONVOLUTIONS
 
 def forget_names_of_replaced_heads(trainer: Trainer, changed: Collection[str]) -> None:
     """A head with another matrix may have other classes. One that only gets another bias keeps its own."""
-    metadata = trainer.manifest.metadata
-    matrices = {trainer.roles.weights.get(name) for name in changed if len(weights.shape_of(trainer, name)) > 1}
+    metadata = trainer.file.manifest.metadata
+    matrices = {trainer.file.roles.weights.get(name) for name in changed if len(weights.shape_of(trainer, name)) > 1}
     replaced = {
-        trainer.graph.tensors[output].name
-        for output in trainer.roles.predictions
+        trainer.file.graph.tensors[output].name
+        for output in trainer.file.roles.predictions
         if not matrices.isdisjoint(_tensors_of_head(trainer, output))
     }
     kept = {output: names for output, names in metadata.class_names.items() if output not in replaced}
-    trainer.set_metadata(replace(metadata, class_names=kept))
+    trainer.file.set_metadata(replace(metadata, class_names=kept))
 
 
 def _tensors_of_head(trainer: Trainer, output: int) -> set[int]:
     """What the output is computed from, back to the last dense layer or convolution and its weights."""
-    varying = set(trainer.graph.inputs)
-    for node in trainer.roles.forward:
+    varying = set(trainer.file.graph.inputs)
+    for node in trainer.file.roles.forward:
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
     found = {output}
-    for node in reversed(trainer.roles.forward):
+    for node in reversed(trainer.file.roles.forward):
         if not found.isdisjoint(node.outputs):
             found.update(index for index in node.inputs if node.op not in _LAYERS or index not in varying)
     return found

@@ -14,6 +14,7 @@ import numpy as np
 from mslite_train.errors import CheckpointError, Error
 from mslite_train.runtime import class_names
 from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.learning_rate import current_learning_rate, set_learning_rate
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system.files import check_writable
@@ -85,22 +86,22 @@ class Start:
             saved.restore_weights()
         if saved:
             saved.close()
-        with trainer.held():
+        with trainer.locked():
             class_names.set_names(trainer, given_names)
-            if record.rate is not None and record.rate != trainer.rate:
-                trainer.set_rate(record.rate)
-            trainer.seed_masks(trainer.mask_key if plan.seed is None else MaskKey(record.seed, record.steps))
+            if record.rate is not None and record.rate != current_learning_rate(trainer):
+                set_learning_rate(trainer, record.rate)
+            trainer.seed_dropout(trainer.state.mask_key if plan.seed is None else MaskKey(record.seed, record.steps))
         return record, best, seen
 
 
 def _has_other_batch_size(record: Record, trainer: Trainer) -> bool:
-    return bool(record.position) and record.batch_size not in (None, trainer.interface.batch_size)
+    return bool(record.position) and record.batch_size not in (None, trainer.file.interface.batch_size)
 
 
 def _move_to_batch_size(record: Record, trainer: Trainer) -> None:
     """The epoch goes on at the same sample, or just before it."""
     if record.batch_size and _has_other_batch_size(record, trainer):
-        position = record.position * record.batch_size // trainer.interface.batch_size
+        position = record.position * record.batch_size // trainer.file.interface.batch_size
         record.term_sums = {name: total / record.position * position for name, total in record.term_sums.items()}
         record.term_counts = record.term_counts if position else {}
         record.position, record.loss_sum = position, record.loss_sum / record.position * position
@@ -109,8 +110,8 @@ def _move_to_batch_size(record: Record, trainer: Trainer) -> None:
 @contextlib.contextmanager
 def claimed(trainer: Trainer, plan: Plan) -> Iterator[Start]:
     """Holds the checkpoint for one call of `fit`. Nothing is changed before `Start.apply`."""
-    with trainer.held():
-        rate = trainer.rate if trainer.roles.optimizers else None
+    with trainer.locked():
+        rate = current_learning_rate(trainer) if trainer.file.roles.optimizers else None
     fresh, path = Record(_seed(trainer, plan), given_rate=rate, rate=rate), plan.checkpoint
     if path is None:
         yield Start(trainer, plan, fresh)
@@ -139,19 +140,19 @@ def _note_call(start: Start) -> None:
     trainer = start.trainer
     _last_calls.pop(trainer, None)
     if not _is_past(start.record, start.plan):
-        with contextlib.suppress(Error), trainer.held():  # A callback may have closed the model.
+        with contextlib.suppress(Error), trainer.locked():  # A callback may have closed the model.
             _last_calls[trainer] = start.record.origin.first_start, identity.weights_digest(trainer)
 
 
 def _seed(trainer: Trainer, plan: Plan) -> int:
-    if plan.seed is None and trainer.seed is not None:  # Each call of fit gets an order of its own.
-        return int(np.random.SeedSequence([trainer.seed, trainer.mask_key.steps]).generate_state(1)[0])
+    if plan.seed is None and trainer.state.seed is not None:  # Each call of fit gets an order of its own.
+        return int(np.random.SeedSequence([trainer.state.seed, trainer.state.mask_key.steps]).generate_state(1)[0])
     return int(np.random.randint(2**31) if plan.seed is None else plan.seed)
 
 
 def _origin(trainer: Trainer, plan: Plan) -> Origin:
     data, validation = fingerprint(plan.data), validation_fingerprint(plan.data, plan.validation)
-    with trainer.held():
+    with trainer.locked():
         return Origin(
             data=data,
             validation=validation,
@@ -273,7 +274,7 @@ def _had_another_schedule(new: Start, record: Record) -> bool:
     plan, used = new.plan, record.history.columns.get("learning_rate")
     if not (plan.schedule and used) or record.origin.is_old or record.callbacks or any(plan.hooks.at.values()):
         return False
-    last_update = range(max(record.steps - (plan.accumulate or new.trainer.virtual_batch), 0), record.steps)
+    last_update = range(max(record.steps - (plan.accumulate or new.trainer.state.virtual_batch_size), 0), record.steps)
     return not any(_is_same_rate(rate_at(plan.schedule, step), used[-1]) for step in last_update)
 
 

@@ -14,16 +14,16 @@ from mslite_train.runtime.trainer import Trainer
 
 def kept_names(trainer: Trainer) -> list[str]:
     """The weights that a run stores. Of a model with a frozen base, it stores only a record of that."""
-    return weights.changing_names(trainer) if trainer.manifest.has_frozen_base else weights.names_of(trainer)
+    return weights.changing_names(trainer) if trainer.file.manifest.has_frozen_base else weights.names_of(trainer)
 
 
 def optimizer_names(trainer: Trainer) -> list[str]:
-    return [name for name in trainer.roles.optimizer_state if name in trainer.session.constant_names]
+    return [name for name in trainer.file.roles.optimizer_state if name in trainer.session.constant_names]
 
 
 def state_names(trainer: Trainer) -> list[str]:
     """All that training changes, or that a user can set."""
-    buffers = [] if trainer.manifest.has_frozen_base else weights.names_of(trainer, "buffer")
+    buffers = [] if trainer.file.manifest.has_frozen_base else weights.names_of(trainer, "buffer")
     return [*kept_names(trainer), *buffers, *optimizer_names(trainer)]
 
 
@@ -31,10 +31,10 @@ class Layouts:
     """Turns the arrays of one model from its file's layouts into the user's, and back."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, graph, constants = trainer, trainer.graph, trainer.manifest.constants
+        self._trainer, graph, constants = trainer, trainer.file.graph, trainer.file.manifest.constants
         # make_trainable names a weight's state after it. Other files show the weight only by the optimizer's node.
         candidates = {name: name.partition(".")[2] for name in optimizer_names(trainer)}
-        for node in trainer.roles.optimizers:
+        for node in trainer.file.roles.optimizers:
             weight, *others = (graph.tensors[index].name for index in node.inputs)
             candidates |= {name: weight for name in others if name in candidates}
         self._owners = {name: name for name in constants}
@@ -54,7 +54,7 @@ class Layouts:
         if (owner := self.owner_of(name)) is None:
             return stored
         shape = self._trainer.session.constant(owner).shape
-        return weights.in_user_layout(stored.reshape(shape), self._trainer.manifest.constants[owner])
+        return weights.in_user_layout(stored.reshape(shape), self._trainer.file.manifest.constants[owner])
 
     def user_shape(self, name: str) -> tuple[int, ...]:
         return self.user_view(name, self._trainer.session.constant(name)).shape
@@ -62,14 +62,14 @@ class Layouts:
 
 def state_of(trainer: Trainer, names: Iterable[str]) -> dict[str, Array]:
     """Views, as of the last update."""
-    layouts, stored = Layouts(trainer), trainer.state()
+    layouts, stored = Layouts(trainer), trainer.constant_values()
     return {name: layouts.user_view(name, stored[name]) for name in names}
 
 
 def restore(trainer: Trainer, names: Iterable[str], fill: Callable[[str, Array], object]) -> None:
     """Calls `fill` with each name, and that constant's memory in the user's layout."""
     layouts = Layouts(trainer)
-    trainer.overwrite(names, lambda name, target: fill(name, layouts.user_view(name, target)))
+    trainer.fill_constants(names, lambda name, target: fill(name, layouts.user_view(name, target)))
 
 
 def misfits(trainer: Trainer, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:

@@ -43,10 +43,10 @@ def try_measures(trainer: Trainer, data: Data, metrics: Metrics, loss: RowLoss |
     batch = next(data.batches())
     outputs = [
         np.moveaxis(np.full(info.shape, 0.5, info.dtype), axis, 0) if info.shape else np.array(0.5, info.dtype)
-        for info, axis in zip(batch.interface.outputs, trainer.interface.output_axes, strict=True)
+        for info, axis in zip(batch.interface.outputs, trainer.file.interface.output_axes, strict=True)
     ]
     labels, outputs = Seen(trainer).real(batch.arrays, outputs, batch.count)
-    weights = batch.arrays[len(trainer.interface.inputs) :]
+    weights = batch.arrays[len(trainer.file.interface.inputs) :]
     _try(lambda: metrics.measure(labels, outputs))
     if loss:
         _try(lambda: given_sum(loss(together([*map(np.copy, labels)]), together(outputs)), weights, batch.count))

@@ -30,8 +30,8 @@ def metadata_for(trainer: Trainer, stored_names: Collection[str]) -> dict[str, s
     if buffers:
         entries = {name: [array.shape, base64.b64encode(array.tobytes()).decode()] for name, array in buffers.items()}
         header[_BUFFERS_KEY] = json.dumps(entries)
-    if trainer.manifest.metadata != Metadata():
-        header[METADATA_KEY] = json.dumps(asdict(trainer.manifest.metadata))
+    if trainer.file.manifest.metadata != Metadata():
+        header[METADATA_KEY] = json.dumps(asdict(trainer.file.manifest.metadata))
     return header
 
 

@@ -46,7 +46,10 @@ class WeightFeed(Feed):
 
 def weight_feeds(trainer: Trainer, interface: Interface | None = None) -> list[Feed]:
     """One for each term of the loss. A model without any gets one, for a `loss=` of the user's."""
-    shapes, size = {tensor.name: tensor.shape for tensor in trainer.graph.tensors}, trainer.interface.batch_size
+    shapes, size = (
+        {tensor.name: tensor.shape for tensor in trainer.file.graph.tensors},
+        trainer.file.interface.batch_size,
+    )
     shapes |= interface.sized.shapes if interface and interface.sized else {}
 
     def feed(shape: tuple[int, ...], axis: int) -> Feed:
@@ -55,13 +58,15 @@ def weight_feeds(trainer: Trainer, interface: Interface | None = None) -> list[F
             raise UnsupportedError(f"This model's losses have the shape {shape}, so they cannot be weighed by sample.")
         return WeightFeed(Slot(TensorInfo("sample_weight", first, _FLOAT32)), axis, is_label=False)
 
-    found = [feed(shapes[t.weights], t.batch_axis) if t.weights else feed((size,), 0) for t in trainer.manifest.terms]
+    found = [
+        feed(shapes[t.weights], t.batch_axis) if t.weights else feed((size,), 0) for t in trainer.file.manifest.terms
+    ]
     return found or [feed((size,), 0)]
 
 
 def for_each_term(trainer: Trainer, given: object) -> list[object]:
     """`given` is the sample weights of all outputs, or a dict with those of some."""
-    terms = trainer.manifest.terms
+    terms = trainer.file.manifest.terms
     if not isinstance(given, Mapping):
         return [given] * max(len(terms), 1)
     outputs = [term.outputs[0] for term in terms]
@@ -72,12 +77,12 @@ def for_each_term(trainer: Trainer, given: object) -> list[object]:
 
 
 def check_can_be_weighed(trainer: Trainer) -> None:
-    if not trainer.manifest.terms:
+    if not trainer.file.manifest.terms:
         raise UnsupportedError(
             "This model's loss has no place for sample or class weights: MindSpore or an earlier release wrote it. "
             "Export it with optimize=False, and give that to mt.make_trainable."
         )
-    if not all(term.weights for term in trainer.manifest.terms):
+    if not all(term.weights for term in trainer.file.manifest.terms):
         raise UnsupportedError(
             "This model's loss is one number for the whole batch. To be weighed, it needs one a row."
         )
@@ -88,9 +93,11 @@ def weights_for_a_step(trainer: Trainer, given: object, interface: Interface) ->
     check_can_be_weighed(trainer)
     feeds = weight_feeds(trainer, interface)
     arrays = [feed.convert(feed.accept(w), None) for feed, w in zip(feeds, for_each_term(trainer, given), strict=True)]
-    if wrong := [len(array) for array in arrays if len(array) != trainer.interface.batch_size]:
-        raise InputError(f"sample_weight needs {trainer.interface.batch_size} rows, as the batch has. Got {wrong[0]}.")
-    trainer.take_sample_weights()
+    if wrong := [len(array) for array in arrays if len(array) != trainer.file.interface.batch_size]:
+        raise InputError(
+            f"sample_weight needs {trainer.file.interface.batch_size} rows, as the batch has. Got {wrong[0]}."
+        )
+    trainer.enable_sample_weights()
     return in_model_layout(feeds, arrays)
 
 
@@ -124,7 +131,7 @@ def _table(trainer: Trainer, term: Term, given: object, count: int, seen: Counte
         return {number: mean / size for number, size in sizes.items()}
     if not isinstance(given, Mapping):
         raise InputTypeError(f"class_weight must be a dict such as {{0: 1, 1: 9}}, or 'balanced'. Got {given!r}.")
-    names, table = trainer.manifest.metadata.class_names.get(term.outputs[0], ()), {}
+    names, table = trainer.file.manifest.metadata.class_names.get(term.outputs[0], ()), {}
     for key, weight in given.items():
         number = names.index(key) if isinstance(key, str) and key in names else key
         if not isinstance(number, numbers.Real | np.bool_) or not (
@@ -140,7 +147,7 @@ def _table(trainer: Trainer, term: Term, given: object, count: int, seen: Counte
 
 def _check_keys_are_classes(trainer: Trainer, term: Term, keys: Iterable[int], seen: Iterable[int]) -> None:
     """A function does not say how many classes there are. One that the output has a score for may be absent today."""
-    scores = max(max(y.shape[1:], default=1) for y in trainer.interface.outputs if y.name in term.outputs)
+    scores = max(max(y.shape[1:], default=1) for y in trainer.file.interface.outputs if y.name in term.outputs)
     classes = sorted(seen)
     if unknown := [key for key in keys if key not in classes and (key >= max(scores, 2) or classes[0] < 0)]:
         raise InputError(f"class_weight has the key {unknown[0]}, and the labels are {listing(classes)}.")
@@ -148,7 +155,7 @@ def _check_keys_are_classes(trainer: Trainer, term: Term, keys: Iterable[int], s
 
 def _class_count(trainer: Trainer, term: Term) -> int | None:
     """None unless the term's labels are classes."""
-    slots = [slot for slot in trainer.interface.slots if term.labels == (slot.info.name,)]
+    slots = [slot for slot in trainer.file.interface.slots if term.labels == (slot.info.name,)]
     if not slots or term.kind == "cross_entropy":
         return slots[0].limit if slots else None
     shape, axis = slots[0].info.shape, slots[0].axis
@@ -160,7 +167,7 @@ def _class_count(trainer: Trainer, term: Term) -> int | None:
 
 def class_weigher(trainer: Trainer, given: object, batches: Callable[[], Iterable[list[Array]]] | None) -> Weigher:
     """`batches` gives the real rows of the labels, by input, if they can be read beforehand."""
-    terms, names = trainer.manifest.terms, [info.name for info in trainer.interface.inputs]
+    terms, names = trainer.file.manifest.terms, [info.name for info in trainer.file.interface.inputs]
     shapes = [feed.slot.info.shape for feed in weight_feeds(trainer)]
     counts = {term.outputs[0]: count for term in terms if (count := _class_count(trainer, term))}
     by_output = len(terms) > 1 and isinstance(given, Mapping) and given and given.keys() <= counts.keys()

@@ -19,7 +19,7 @@ _PART = "mslite-train part"
 
 def save_weights(trainer: Trainer, path: PathLike, *, trainable: bool) -> None:
     format_of(path, ["safetensors"], "a file of weights")
-    with trainer.held(reads_base=False):
+    with trainer.locked(reads_base=False):
         weights.check_finite_weights(trainer)
         names = weights.changing_names(trainer) if trainable else weights.names_of(trainer)
         metadata = weight_metadata.metadata_for(trainer, set(names))
@@ -33,7 +33,7 @@ def _check_names(trainer: Trainer, found: set[str], file: TensorFile) -> None:
     missing = sorted(set(wanted) - found)
     if bases.KEY not in file.metadata:
         missing = _missing_from_an_old_file(trainer, missing)
-    extra = sorted(found - trainer.manifest.constants.keys())
+    extra = sorted(found - trainer.file.manifest.constants.keys())
     faults = [f"it lacks {listing(missing)}"] if missing else []
     faults += [f"it has {listing(extra)}, which the model has not"] if extra else []
     if faults:
@@ -49,7 +49,7 @@ def _missing_from_an_old_file(trainer: Trainer, missing: list[str]) -> list[str]
 
 def _load(trainer: Trainer, file: TensorFile) -> None:
     stored = (name for name in file.shapes if not weights.is_batch_counter(name))
-    names = weights.present_names(stored, trainer.manifest.constants)
+    names = weights.present_names(stored, trainer.file.manifest.constants)
     _check_names(trainer, set(names.values()), file)
     header = weight_metadata.checked_metadata(trainer, file.metadata)
     tensors = {now: file.read(old) for old, now in names.items()}
@@ -62,7 +62,7 @@ def _load(trainer: Trainer, file: TensorFile) -> None:
 
 def load_weights(trainer: Trainer, path: PathLike) -> None:
     name = path_of(path)
-    with trainer.held(reads_weights=False), open(name, "rb") as stream:
+    with trainer.locked(reads_weights=False), open(name, "rb") as stream:
         try:
             file = TensorFile(stream)
             if file.metadata.get("format") != checkpoint.FORMAT:

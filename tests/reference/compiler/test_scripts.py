@@ -12,8 +12,8 @@ from torch_compare import assert_close, export, statistics
 from torchvision.ops import sigmoid_focal_loss
 
 import mslite_train as mt
+from mslite_train.capi.runtime import runtime
 from mslite_train.compiler.losses import BinaryCrossEntropy, CrossEntropy, Focal, Huber
-from mslite_train.runtime import virtual_batch
 
 ROWS, STEPS, EPOCHS = 6, 4, 2
 N, RANDOM = ROWS * STEPS, np.random.default_rng(0)
@@ -302,7 +302,7 @@ def test_fit_follows_pytorch(name, accumulate, resumed, tmp_path):
 )
 def test_steps_that_are_left_over_make_a_whole_update(name, plain, tmp_path, monkeypatch):
     if plain:
-        monkeypatch.setattr(virtual_batch, "can_scale_sums", lambda: False)
+        monkeypatch.setattr(runtime().extensions, "can_scale_gradients", False)
     net, x, path = prepared(script := SCRIPTS[name], tmp_path)
     with mt.TrainModel(path, tune=not plain) as model:
         for _ in range(EPOCHS):

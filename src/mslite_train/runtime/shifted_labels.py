@@ -23,7 +23,7 @@ _UNSHIFTED = (
 
 def check_labels_are_shifted(trainer: Trainer, batch: Sequence[Array]) -> None:
     """A model that looks ahead may be an autoencoder, which is meant to give its input back."""
-    position = _tokens_equal_to_labels(trainer.interface, batch)
+    position = _tokens_equal_to_labels(trainer.file.interface, batch)
     if position is None:
         return
     if _is_causal(trainer, batch, position):
@@ -48,16 +48,16 @@ def _tokens_equal_to_labels(interface: Interface, batch: Sequence[Array]) -> int
 
 def _is_causal(trainer: Trainer, batch: Sequence[Array], position: int) -> bool:
     """Whether other tokens in the second half leave the scores of the first half's last token as they are."""
-    tokens, slot = batch[position], trainer.interface.slots[position]
+    tokens, slot = batch[position], trainer.file.interface.slots[position]
     half = tokens.shape[1] // 2
     if not half or slot.axis != 0 or not slot.limit:
         return False
     changed = tokens.copy()
     changed[:, half:] = (tokens[:, half:] + 1) % slot.limit
     scores = []
-    with trainer.in_eval_mode(trainer.session.sized) as session:
+    with trainer.eval_session(trainer.session.sized) as session:
         for text in tokens, changed:
-            for at in trainer.interface.features:
+            for at in trainer.file.interface.features:
                 session.inputs[at][...] = text if at == position else batch[at]
             session.native.run_step()
             output = session.predictions[0].view(allocate=False)
