@@ -1,45 +1,37 @@
-"""What Keras does to a weight after each update. No optimizer node can do it, so the manifest has it."""
+"""Keras's weight constraints: NonNeg, MaxNorm, UnitNorm and MinMaxNorm.
+
+No optimizer node can apply one, so the manifest stores them and the runtime applies them after each update.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_EPSILON = 1e-7  # Keras's.
+_EPSILON = 1e-7  # The value that Keras uses.
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """The norms along `axes` move by the share `rate` into the range from `low` to `high`.
+    """A limit on a weight's L2 norms or, without `axes`, the rule that none of its values is negative."""
 
-    Without `axes`, no number may be negative. The axes are those of the layout that `get_weights` gives.
-    """
-
-    axes: tuple[int, ...] | None = None
-    low: float = 0.0
-    high: float = 0.0
-    rate: float = 1.0
+    axes: tuple[int, ...] | None = None  # The axes that a norm is taken over, in the layout that `get_weights` gives.
+    low: float = 0.0  # The smallest norm allowed.
+    high: float = 0.0  # The largest norm allowed.
+    rate: float = 1.0  # The share of the way into that range that a norm moves after each update.
 
     def apply_stored(self, stored: NDArray[np.float32], layout: Sequence[Sequence[int]]) -> None:
-        """Changes a weight in place. `layout` is that of its entry in the manifest."""
-        weight = stored.reshape(layout[0]).transpose(layout[1]) if layout else stored
+        """Constrain a weight in place. `stored` is the array as the file has it, and `layout` its `Constant.layout`."""
+        weight = stored
+        if layout:
+            shape, order = layout
+            weight = stored.reshape(shape).transpose(order)
         if self.axes is None:
             np.maximum(weight, 0, out=weight)
             return
         norms = np.sqrt(np.square(weight).sum(self.axes, keepdims=True))
-        wanted = self.rate * norms.clip(self.low, self.high) + (1 - self.rate) * norms
-        weight *= wanted / (norms + _EPSILON)
-
-
-def constraint_of(found: Mapping[str, Any], rank: int) -> Constraint:
-    """From its JSON, for a weight of that rank. Raises ValueError, TypeError or LookupError."""
-    low, high, rate = (float(found[key]) for key in ("low", "high", "rate"))
-    axes = None if found["axes"] is None else tuple(sorted({range(rank)[axis] for axis in found["axes"]}))
-    if not math.isfinite(low + high + rate):
-        raise ValueError(found)
-    return Constraint(axes, low, high, rate)
+        target_norms = self.rate * norms.clip(self.low, self.high) + (1 - self.rate) * norms
+        weight *= target_norms / (norms + _EPSILON)

@@ -1,4 +1,8 @@
-"""What a .ms file cannot say of its model. It is JSON in the graph's name, which MindSpore Lite never reads."""
+"""The manifest: facts about a model that the .ms format has no place for, such as which constants are parameters.
+
+It is stored as JSON in the graph's name, which MindSpore Lite never reads. The records below give its fields and their
+types, which msgspec checks on reading. docs/reference/formats.md describes the stored form.
+"""
 
 from __future__ import annotations
 
@@ -6,64 +10,78 @@ import base64
 import json
 import math
 import zlib
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from mslite_train.errors import ModelError
-from mslite_train.formats.msfile.constraints import Constraint, constraint_of
-from mslite_train.formats.msfile.structure import Graph, Shape
+from mslite_train.formats.msfile.constraints import Constraint
+from mslite_train.formats.msfile.structure import Graph, Shape, Tensor
 from mslite_train.limits import MAX_FILE_BYTES
 
-PREFIX, VERSION = "mslite-train manifest ", 1
-METADATA_KEY = "mslite-train legend"  # In the metadata of other formats.
+PREFIX = "mslite-train manifest "  # The graph's name is this, followed by the JSON.
+VERSION = 1
+METADATA_KEY = "mslite-train legend"  # Files of other formats store a `Metadata` under this key.
 BINARY = ("binary_cross_entropy", "focal")  # The kinds of loss for which each score is a yes or a no.
+_REGRESSION_LOSSES = ("mse", "l1", "huber")
+# What Python raises when code decodes damaged data, or uses JSON that has an unexpected structure.
 DAMAGE_ERRORS = ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error
+
+# The fields whose key in the JSON is not their name.
+_STORED_KEYS = {
+    "batch_independent": "rows_apart",
+    "metadata": "legend",
+    "dynamic_axes": "open_axes",
+    "has_probabilities": "chances",
+    "has_log_probabilities": "logarithms",
+}
+_FIELD_NAMES = {key: name for name, key in _STORED_KEYS.items()}
+# Every release has written these keys, so a manifest without one is damaged, though its field has a default.
+_REQUIRED_KEYS = {"rows_apart", "sized", "ranges", "detached", "frozen_rows", "predictions", "loss"}
+
+# msgspec would read a stored 16 into a `float` field as 16.0, and saving the model would then change its bytes.
+Number: TypeAlias = int | float
+_Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True)
 class Constant:
-    """`filter_rank` is the number of a filter's spatial axes. With a `layout`, users see the constant in its first
-    part as a shape, with the axes in the order of the second. `penalty` has the factors of the loss's L1 and L2 terms.
+    """What a constant tensor is for."""
 
-    A running variance that is to be the `biased` one has what a step leaves of it, and the size of the sample.
-    An `inline` weight stood in a node of its source, where earlier releases took it for a literal.
-    """
-
-    role: Literal["parameter", "statistic", "buffer"]
-    filter_rank: int = 0
+    role: Literal["parameter", "statistic", "buffer"]  # A statistic is a batch norm's running mean or variance.
+    filter_rank: int = 0  # For a convolution's filter, the number of its spatial axes.
+    # Empty, or (shape, axis order): users see the stored array reshaped to the first and transposed by the second.
     layout: tuple[Shape, ...] = ()
-    penalty: tuple[float, ...] = ()
-    biased: tuple[float, ...] = ()
-    inline: bool = False
+    penalty: tuple[Number, ...] = ()  # Empty, or the factors of the regularizer's L1 and L2 terms.
+    # Empty, or for a running variance that must track the biased variance: the share of its old value that a step
+    # keeps, and the number of values that a batch has in each channel.
+    biased: tuple[Number, ...] = ()
+    inline: bool = False  # Whether the source had this weight inside a node. Earlier releases took it for a literal.
 
 
 @dataclass(frozen=True)
 class Term:
-    """One loss, with the fields of `ir.Term`. `options` is JSON of those of a built-in loss that are not defaults."""
+    """One of the losses whose weighted sum is the model's loss. It is `ir.Term`, with tensors given by name."""
 
-    kind: str
-    factor: float
-    outputs: tuple[str, ...]
-    labels: tuple[str, ...]
-    value: str
-    losses: str | None = None
-    counts: str | None = None
-    weights: str | None = None
-    batch_axis: int = 0
-    ignored: int | None = None
-    options: str | None = None
-    activity: str | None = None
+    kind: str  # Which loss it is, such as "mse".
+    factor: Number  # Its weight in the sum.
+    outputs: tuple[str, ...]  # The model's outputs that it reads.
+    labels: tuple[str, ...]  # The label inputs that it reads.
+    value: str  # The scalar: the sum of `losses` times `weights`, over the sum of `counts` or else their number.
+    losses: str | None = None  # The loss of each sample. None if `value` is no such mean.
+    counts: str | None = None  # How much each sample adds to the divisor.
+    weights: str | None = None  # The sample weights.
+    batch_axis: int = 0  # The batch axis of `losses`, `counts` and `weights`.
+    ignored: int | None = None  # The label value that does not count.
+    options: str | None = None  # JSON of the options of a built-in loss that differ from their defaults.
+    activity: str | None = None  # Each sample's activity penalty, whose mean the model's loss also includes.
 
 
 @dataclass(frozen=True)
 class Classifier:
-    """An output with the classes along `axis`, or a yes or a no in each score.
+    """How to read an output that scores classes. Its scores are logits unless one of the flags is set."""
 
-    With `has_probabilities` it has probabilities, with `has_log_probabilities` their logarithms, and otherwise logits.
-    """
-
-    axis: int | None
+    axis: int | None  # The class axis, or None if each score is a yes or a no of its own.
     has_probabilities: bool
     has_log_probabilities: bool = False
 
@@ -77,129 +95,148 @@ class Classifier:
 
 @dataclass(frozen=True)
 class Quantized:
-    """How the source stored an input that now takes real numbers."""
+    """The quantization parameters that the source model had for an input that now takes floats."""
 
-    dtype: str
-    scale: float
-    zero: int
+    dtype: str  # NumPy's name for the integer type.
+    scale: Number
+    zero: int  # The zero point.
 
 
 @dataclass(frozen=True)
 class Adapters:
-    """`layers` has the name of each adapted layer's weight, by the layer's. The rest is what peft's folder needs."""
+    """A model's LoRA adapters. The fields after `layers` are needed only to read and write peft's adapter folder."""
 
     rank: int
-    alpha: float
-    dropout: float
-    layers: Mapping[str, str]
-    tied: tuple[str, ...] = ()  # Weights that are an embedding and a dense layer's at once.
+    alpha: Number  # An adapter's output is scaled by alpha / rank.
+    dropout: Number  # The dropout rate on an adapter's input.
+    layers: Mapping[str, str]  # The name of each adapted layer's weight, by the layer's name.
+    tied: tuple[str, ...] = ()  # Weights that an embedding and a dense layer both use.
     shared: tuple[str, ...] = ()  # Weights that several modules read.
     folded: tuple[str, ...] = ()  # Weights into which the exporter has folded a batch norm.
     bypassed: tuple[str, ...] = ()  # Adapted layers whose weight is used outside of a call of their module.
     modules: tuple[str, ...] = ()  # The paths of the source's modules, as far as it names them.
-    state_keys: tuple[str, ...] = ()  # Those of the source's state_dict, if it lists them.
-    fan_in_fan_out: bool = False
+    state_keys: tuple[str, ...] = ()  # The keys of the source's state_dict, if it lists them.
+    fan_in_fan_out: bool = False  # peft's flag for layers that store their weight as (inputs, outputs).
     loaded: tuple[str, ...] = ()  # The weights besides adapters that load_adapter has set.
-    modules_to_save: tuple[str, ...] = ()  # As in the config that was loaded.
-    config: Mapping[str, Any] = field(default_factory=dict)  # What that config says of the base and the task.
+    modules_to_save: tuple[str, ...] = ()  # The entry of this name in the config that load_adapter read.
+    config: Mapping[str, Any] = field(default_factory=dict)  # What that config says of the base model and the task.
 
 
 @dataclass(frozen=True)
 class Metadata:
-    """What the numbers stand for: each output's classes, a table's columns, and how images were normalized."""
+    """What a model's inputs and outputs stand for. It travels with the model into exports and checkpoints."""
 
-    class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    columns: tuple[str, ...] = ()
-    label_columns: tuple[str, ...] = ()
-    mean: tuple[float, ...] = ()
-    std: tuple[float, ...] = ()
+    class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # By the output's name.
+    columns: tuple[str, ...] = ()  # The feature columns of the table that the model was trained on.
+    label_columns: tuple[str, ...] = ()  # The label columns of that table.
+    mean: tuple[Number, ...] = ()  # What was subtracted from images to normalize them.
+    std: tuple[Number, ...] = ()  # What they were then divided by.
 
     def with_new_head(self, output: str, classes: int, *, keep: bool) -> Metadata:
-        others, old = {**self.class_names}, self.class_names.get(output, ())
-        others.pop(output, None)
-        fits = 0 < len(old) <= max(classes, 2)  # A single score stands for two classes.
-        names = {output: (*old, *map(unnamed, range(len(old), classes)))} if keep and fits else {}
-        return replace(self, class_names=others | names)
+        """Return the metadata after `output` has got a new head with that many classes.
+
+        The output's class names are dropped, unless the old classes are to be kept and fit into the new head.
+        """
+        class_names = dict(self.class_names)
+        old_names = class_names.pop(output, ())
+        capacity = max(classes, 2)  # A single score stands for two classes.
+        if keep and 0 < len(old_names) <= capacity:
+            placeholders = [unnamed(number) for number in range(len(old_names), classes)]
+            class_names[output] = (*old_names, *placeholders)
+        return replace(self, class_names=class_names)
 
 
 def unnamed(number: int) -> str:
-    """What a class that was added to named ones is called, until it gets a name."""
+    """Return the placeholder name of a class that was added to named ones."""
     return f"(class {number})"
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """Tensors are given by name. docs/reference/formats.md has the format."""
+    """Everything that is stored about a model beside its graph. Tensors are given by name, also as keys."""
 
-    constants: Mapping[str, Constant]
-    batch_axes: Mapping[str, int]
-    batch_independent: bool = True
-    sized: bool = False
-    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-    detached: tuple[str, ...] = ()
-    frozen_rows: Mapping[str, int] = field(default_factory=dict)
-    predictions: tuple[str, ...] = ()
-    loss: str | None = None
-    terms: tuple[Term, ...] = ()
-    gradients: Mapping[str, str] = field(default_factory=dict)
-    clip_norm: float | None = None
-    classifiers: Mapping[str, Classifier] = field(default_factory=dict)
+    constants: Mapping[str, Constant]  # The parameters, statistics and buffers. Other constants are literals.
+    batch_axes: Mapping[str, int]  # The batch axis of each input and output that has one.
+    batch_independent: bool = True  # Whether no sample's result depends on another sample of the batch.
+    sized: bool = False  # Whether a dimension besides the batch has gone into a constant, and so cannot change.
+    ranges: Mapping[str, tuple[Number, Number]] = field(default_factory=dict)  # The bounds of an integer input.
+    detached: tuple[str, ...] = ()  # The tensors at which gradients stop.
+    frozen_rows: Mapping[str, int] = field(default_factory=dict)  # For an embedding lookup, the row that never trains.
+    predictions: tuple[str, ...] = ()  # In a training model, the outputs of the network itself.
+    loss: str | None = None  # In a training model, the total loss.
+    terms: tuple[Term, ...] = ()  # The losses that it is the sum of.
+    gradients: Mapping[str, str] = field(default_factory=dict)  # The gradient of each parameter.
+    clip_norm: Number | None = None  # The limit of the gradients' norm.
+    classifiers: Mapping[str, Classifier] = field(default_factory=dict)  # For each output that scores classes.
     metadata: Metadata = Metadata()
-    regressions: tuple[str, ...] = ()
+    regressions: tuple[str, ...] = ()  # In an export, the outputs that were trained with a regression loss.
+    # In an export, for each axis of an input: its name if it is dynamic, or else None.
     dynamic_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
-    network: str = ""
-    origin: str = ""
-    quantized: Mapping[str, Quantized] = field(default_factory=dict)
-    plain_scales: bool = False
+    network: str = ""  # Compressed: the network as the source had it, from which exports start.
+    origin: str = ""  # Compressed: the config and the HDF5 tree of a Keras source, for an export back to Keras.
+    quantized: Mapping[str, Quantized] = field(default_factory=dict)  # For each input that the source had quantized.
+    plain_scales: bool = False  # Whether the source's quantized dense layers had one scale each, not one per unit.
     adapters: Adapters | None = None
-    scales: Mapping[str, str] = field(default_factory=dict)
-    sizes: str = ""
-    constraints: Mapping[str, Constraint] = field(default_factory=dict)
-    nonlinear_updates: bool = False  # What an optimizer node gets is no linear function of the gradient.
-    # Each setting's value for each group of parameters. Only the nodes decide what a step does.
-    optimizer_settings: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    scales: Mapping[str, str] = field(default_factory=dict)  # For each frozen int8 weight, the tensor with its scales.
+    sizes: str = ""  # Compressed: how a training graph changes with its dynamic dimensions. `sizes.py` reads it.
+    constraints: Mapping[str, Constraint] = field(default_factory=dict)  # For each weight that has a Keras constraint.
+    nonlinear_updates: bool = False  # Whether an optimizer node's input is not a linear function of the gradient.
+    # For each setting, such as momentum, its value in each group of parameters. This is only a record: the optimizer
+    # nodes decide what a step does.
+    optimizer_settings: Mapping[str, tuple[Number, ...]] = field(default_factory=dict)
 
     @property
     def has_frozen_base(self) -> bool:
-        """Whether its frozen weights are taken to be many, and to stay as they are."""
+        """Whether the model has adapters or int8 weights, so that its frozen weights count as a large, fixed base."""
         return bool(self.adapters or self.scales)
 
     @property
     def weights(self) -> list[str]:
-        """The parameters and the statistics."""
+        """The names of the parameters and the statistics."""
         return [name for name, constant in self.constants.items() if constant.role != "buffer"]
 
     def for_inference(self) -> Manifest:
-        numbers = tuple(term.outputs[0] for term in self.terms if term.kind in ("mse", "l1", "huber"))
-        rest = replace(self, predictions=(), loss=None, terms=(), gradients={}, clip_norm=None, network="", origin="")
-        rest = replace(rest, constraints={}, nonlinear_updates=False, optimizer_settings={})
-        return replace(rest, regressions=numbers, adapters=None, scales={}, sizes="")
+        """Return the manifest of an inference export, which has nothing that only training needs."""
+        return replace(
+            self,
+            regressions=tuple(term.outputs[0] for term in self.terms if term.kind in _REGRESSION_LOSSES),
+            predictions=(),
+            loss=None,
+            terms=(),
+            gradients={},
+            clip_norm=None,
+            network="",
+            origin="",
+            adapters=None,
+            scales={},
+            sizes="",
+            constraints={},
+            nonlinear_updates=False,
+            optimizer_settings={},
+        )
 
     def attached_to(self, graph: Graph) -> Graph:
-        constants = {name: _set_fields(entry) for name, entry in self.constants.items()}
-        table = {"version": VERSION, **asdict(self, dict_factory=_with_stored_keys), "constants": constants}
-        return replace(graph, name=PREFIX + json.dumps(table, separators=(",", ":")))
+        """Return the graph with this manifest stored in its name."""
+        stored = {"version": VERSION, **asdict(self, dict_factory=_with_stored_keys)}
+        stored["constants"] = {name: _without_empty_fields(constant) for name, constant in self.constants.items()}
+        # Not msgspec's encoder, which would write null for the infinities that `ranges` can hold.
+        return replace(graph, name=PREFIX + json.dumps(stored, separators=(",", ":")))
 
 
-_STORED_KEYS = {
-    "batch_independent": "rows_apart",
-    "metadata": "legend",
-    "dynamic_axes": "open_axes",
-    "has_probabilities": "chances",
-    "has_log_probabilities": "logarithms",
-}
+def _with_stored_keys(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {_STORED_KEYS.get(name, name): value for name, value in items}
 
 
-def _with_stored_keys(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {_STORED_KEYS.get(name, name): value for name, value in fields}
+def _with_field_names(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {_FIELD_NAMES.get(key, key): value for key, value in stored.items()}
 
 
-def _set_fields(entry: Constant) -> dict[str, Any]:
-    return {key: value for key, value in vars(entry).items() if value != () and value is not False}
+def _without_empty_fields(constant: Constant) -> dict[str, Any]:
+    return {name: value for name, value in vars(constant).items() if value != () and value is not False}
 
 
 def compress_field(data: bytes) -> str:
-    """For a large field."""
+    """Return `data` as base64 of zlib, the form in which the manifest holds its large fields."""
     return base64.b64encode(zlib.compress(data)).decode()
 
 
@@ -207,144 +244,144 @@ def decompress_field(text: str) -> bytes:
     return zlib.decompressobj().decompress(base64.b64decode(text), MAX_FILE_BYTES)
 
 
-def _typed(value: Any, *kinds: type | None) -> Any:
-    if (None if value is None else type(value)) not in kinds:
-        raise TypeError(value)
-    return value
+def _convert(parsed_json: Any, record_type: type[_Record]) -> _Record:
+    """Build a record from parsed JSON. Raises ValueError if a field is missing or has the wrong type."""
+    import msgspec  # Start-up time counts on a device, and a file without a manifest never needs it.
 
-
-def _all(values: Any, *kinds: type | None) -> tuple[Any, ...]:
-    return tuple(_typed(value, *kinds) for value in _typed(values, list))
-
-
-def metadata_from(found: Any) -> Metadata:
-    """From its JSON. Raises ValueError."""
     try:
-        return Metadata(
-            {name: _all(classes, str) for name, classes in found.get("class_names", {}).items()},
-            *(_all(found.get(key, []), str) for key in ("columns", "label_columns")),
-            *(_all(found.get(key, []), int, float) for key in ("mean", "std")),
-        )
+        return msgspec.convert(parsed_json, record_type)
+    except msgspec.ValidationError as error:
+        raise ValueError(error) from None
+
+
+def metadata_from(parsed_json: Any) -> Metadata:
+    """Build a `Metadata` from its parsed JSON. Raises ValueError if that is damaged."""
+    try:
+        return _convert(parsed_json, Metadata)
     except DAMAGE_ERRORS:
         raise ValueError("its class names are damaged") from None
 
 
-def _term(found: Any, ranks: Mapping[str, int]) -> Term:
-    term = Term(**found | {"outputs": _all(found["outputs"], str), "labels": _all(found["labels"], str)})
-    parts = filter(None, (term.losses, term.counts, term.weights, term.activity))
-    axis_fits = term.losses is None or _typed(term.batch_axis, int) in range(max(ranks[term.losses], 1))
-    if not (term.outputs and axis_fits and {*term.outputs, *term.labels, term.value, *parts} <= ranks.keys()):
-        raise ValueError(term)
-    _typed(term.kind, str), _typed(term.factor, int, float), _typed(term.ignored, int, None)
-    _typed(term.options, str, None)
-    return term
-
-
-def _classifier(found: Any, rank: int) -> Classifier:
-    axis = None if found["axis"] is None else range(rank)[found["axis"]]
-    return Classifier(axis, _typed(found["chances"], bool), _typed(found.get("logarithms", False), bool))
-
-
-def _constant(found: Any, shape: Shape) -> Constant:
-    layout = tuple(_all(part, int) for part in found.get("layout", []))
-    entry = Constant(
-        **found | {"layout": layout} | {k: _all(found.get(k, []), int, float) for k in ("penalty", "biased")}
-    )
-    fits = _typed(entry.filter_rank, int) == 0 or len(shape) == max(entry.filter_rank, 2) + 2
-    if layout:
-        (first, *sizes), order = layout
-        fits &= first == -1 and min(sizes) > 0 and not math.prod(shape) % math.prod(sizes)
-        fits &= sorted(order) == list(range(len(sizes) + 1))
-    _typed(entry.inline, bool)
-    fits &= {len(entry.penalty), len(entry.biased)} <= {0, 2} and min(entry.biased[1:], default=1) >= 1
-    if entry.role not in ("parameter", "statistic", "buffer") or not fits:
-        raise TypeError(found)
-    return entry
-
-
-def _users_rank(entry: Constant, stored: int) -> int:
-    return len(entry.layout[1]) if entry.layout else stored
-
-
-def _quantized(found: Any) -> Quantized:
-    return Quantized(_typed(found["dtype"], str), _typed(found["scale"], int, float), _typed(found["zero"], int))
-
-
-def _adapters(found: Any) -> Adapters:
-    alpha, dropout = (_typed(found[key], int, float) for key in ("alpha", "dropout"))
-    layers = {layer: _typed(weight, str) for layer, weight in found["layers"].items()}
-    lists = "tied", "shared", "folded", "bypassed", "modules", "state_keys", "loaded", "modules_to_save"
-    rest: dict[str, Any] = {key: _all(found.get(key, []), str) for key in lists}
-    rest["fan_in_fan_out"] = _typed(found.get("fan_in_fan_out", False), bool)
-    rest["config"] = _typed(found.get("config", {}), dict)
-    return Adapters(_typed(found["rank"], int), alpha, dropout, layers, **rest)
-
-
-def _scales(found: Any, graph: Graph) -> dict[str, str]:
-    tensors = {tensor.name: tensor for tensor in graph.tensors if tensor.constant and not tensor.packed}
-    for codes, scales in ((tensors[name], tensors[other]) for name, other in found.items()):
-        if any(own not in (1, whole) for own, whole in zip(scales.shape, codes.shape, strict=True)):
-            raise ValueError(scales)
-    return dict(found)
-
-
-def _labels(found: Any, rank: int) -> tuple[str | None, ...]:
-    if len(labels := _all(found, str, None)) != rank:
-        raise ValueError(found)
-    return labels
-
-
 def stored_manifest(graph: Graph) -> Manifest | None:
-    """It may name tensors that an export has dropped since. Raises ModelError with a clause."""
+    """Return the graph's manifest, or None if it has none. It may name tensors that an export has dropped since.
+
+    Raises ModelError with a clause, which the caller puts into a sentence that names the file.
+    """
     if not graph.name.startswith(PREFIX):
         return None
-    ranks = {tensor.name: len(tensor.shape) for tensor in graph.tensors}
     try:
-        found = json.loads(graph.name.removeprefix(PREFIX))
-        if (version := _typed(found["version"], int)) > VERSION:
-            raise ModelError(
-                f"its manifest has the newer version {version}, and this is {VERSION}. Upgrade mslite-train"
-            )
-        shapes = {tensor.name: tensor.shape for tensor in graph.tensors}
-        constants = {
-            name: _constant(entry, shapes[name]) for name, entry in found["constants"].items() if name in ranks
-        }
-        trains = found["loss"] in ranks
-        return Manifest(
-            constants,
-            {name: range(ranks[name])[axis] for name, axis in found["batch_axes"].items() if ranks.get(name)},
-            _typed(found["rows_apart"], bool),
-            _typed(found["sized"], bool),
-            {name: (_typed(a, int, float), _typed(b, int, float)) for name, (a, b) in found["ranges"].items()},
-            _all(found["detached"], str),
-            {name: _typed(row, int) for name, row in found["frozen_rows"].items()},
-            _all(found["predictions"], str),
-            _typed(found["loss"], str, None),
-            tuple(_term(term, ranks) for term in found.get("terms", ()) if trains),
-            {name: _typed(tensor, str) for name, tensor in found.get("gradients", {}).items()},
-            _typed(found.get("clip_norm"), int, float, None),
-            {name: _classifier(c, ranks[name]) for name, c in found.get("classifiers", {}).items() if ranks.get(name)},
-            metadata_from(found.get("legend", {})),
-            _all(found.get("regressions", []), str),
-            {name: _labels(labels, ranks[name]) for name, labels in found.get("open_axes", {}).items()},
-            _typed(found.get("network", ""), str),
-            _typed(found.get("origin", ""), str),
-            {name: _quantized(entry) for name, entry in found.get("quantized", {}).items()},
-            _typed(found.get("plain_scales", False), bool),
-            _adapters(found["adapters"]) if found.get("adapters") else None,
-            _scales(found.get("scales", {}), graph),
-            _typed(found.get("sizes", ""), str),
-            constraints={
-                name: constraint_of(entry, _users_rank(constants[name], ranks[name]))
-                for name, entry in found.get("constraints", {}).items()
-                if name in constants
-            },
-            nonlinear_updates=_typed(found.get("nonlinear_updates", False), bool),
-            optimizer_settings={
-                name: _all(values, int, float) for name, values in found.get("optimizer_settings", {}).items()
-            },
-        )
+        manifest = _decode(graph.name.removeprefix(PREFIX))
+        return _match_to_graph(manifest, graph)
     except ModelError:
         raise
     except DAMAGE_ERRORS:
         raise ModelError("its manifest is damaged") from None
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError  # `stored_manifest` supplies the message.
+
+
+def _decode(text: str) -> Manifest:
+    """Parse a manifest, and check its keys and the types of its values."""
+    stored = json.loads(text)  # msgspec's parser refuses Infinity.
+    version = _convert(stored["version"], int)
+    if version > VERSION:
+        raise ModelError(f"its manifest has the newer version {version}, and this is {VERSION}. Upgrade mslite-train")
+    _check_keys(stored)
+    renamed = _with_field_names(stored)
+    renamed["classifiers"] = {name: _with_field_names(entry) for name, entry in stored.get("classifiers", {}).items()}
+    return _convert(renamed, Manifest)
+
+
+def _check_keys(stored: Mapping[str, Any]) -> None:
+    """Make the checks that msgspec does not: it fills in any field that has a default, and skips unknown keys."""
+
+    def keys_of(record_type: type[Any]) -> set[str]:
+        return {item.name for item in fields(record_type)}
+
+    _require(_REQUIRED_KEYS.issubset(stored))
+    _require(keys_of(Constant).issuperset(key for entry in stored["constants"].values() for key in entry))
+    _require(keys_of(Term).issuperset(key for entry in stored.get("terms", ()) for key in entry))
+    _require(all(keys_of(Constraint).issubset(entry) for entry in stored.get("constraints", {}).values()))
+
+
+def _match_to_graph(manifest: Manifest, graph: Graph) -> Manifest:
+    """Check the manifest against the graph's tensors, drop entries of absent ones, and make all axes non-negative."""
+    shapes = {tensor.name: tensor.shape for tensor in graph.tensors}
+    ranks = {name: len(shape) for name, shape in shapes.items()}
+    constants = {name: constant for name, constant in manifest.constants.items() if name in shapes}
+    for name, constant in constants.items():
+        _check_constant(constant, shapes[name])
+    terms = manifest.terms if manifest.loss in shapes else ()
+    for term in terms:
+        _check_term(term, ranks)
+    for name, axis_names in manifest.dynamic_axes.items():
+        _require(len(axis_names) == ranks[name])
+    _check_scales(manifest.scales, graph.tensors)
+
+    # `ranks.get` leaves out scalars too, since they have no axes.
+    batch_axes = {
+        name: _normalize_axis(axis, ranks[name]) for name, axis in manifest.batch_axes.items() if ranks.get(name)
+    }
+    classifiers = {name: entry for name, entry in manifest.classifiers.items() if ranks.get(name)}
+    for name, classifier in classifiers.items():
+        if classifier.axis is not None:
+            classifiers[name] = replace(classifier, axis=_normalize_axis(classifier.axis, ranks[name]))
+    constraints = {
+        name: _match_constraint(constraint, constants[name], ranks[name])
+        for name, constraint in manifest.constraints.items()
+        if name in constants
+    }
+    return replace(
+        manifest,
+        constants=constants,
+        terms=terms,
+        batch_axes=batch_axes,
+        classifiers=classifiers,
+        constraints=constraints,
+    )
+
+
+def _normalize_axis(axis: int, rank: int) -> int:
+    _require(-rank <= axis < rank)
+    return axis % rank
+
+
+def _check_constant(constant: Constant, shape: Shape) -> None:
+    if constant.filter_rank:  # A 1-D filter is stored as a 2-D one. Two more axes hold the channels.
+        _require(len(shape) == max(constant.filter_rank, 2) + 2)
+    if constant.layout:
+        (first_size, *other_sizes), order = constant.layout
+        _require(first_size == -1 and min(other_sizes) > 0 and math.prod(shape) % math.prod(other_sizes) == 0)
+        _require(sorted(order) == list(range(len(other_sizes) + 1)))
+    _require(len(constant.penalty) in (0, 2))
+    if constant.biased:
+        _require(len(constant.biased) == 2 and constant.biased[1] >= 1)
+
+
+def _check_term(term: Term, ranks: Mapping[str, int]) -> None:
+    optional_tensors = [name for name in (term.losses, term.counts, term.weights, term.activity) if name]
+    _require(term.outputs)
+    _require(all(name in ranks for name in (*term.outputs, *term.labels, term.value, *optional_tensors)))
+    if term.losses is not None:
+        _require(0 <= term.batch_axis < max(ranks[term.losses], 1))
+
+
+def _check_scales(scales: Mapping[str, str], tensors: Iterable[Tensor]) -> None:
+    """Check that each int8 weight and its scales are plain constants, and that the scales broadcast to the weight."""
+    if not scales:
+        return
+    shapes = {tensor.name: tensor.shape for tensor in tensors if tensor.constant and not tensor.packed}
+    for weight_name, scales_name in scales.items():
+        for weight_size, scales_size in zip(shapes[weight_name], shapes[scales_name], strict=True):
+            _require(scales_size in (1, weight_size))
+
+
+def _match_constraint(constraint: Constraint, constant: Constant, stored_rank: int) -> Constraint:
+    _require(math.isfinite(constraint.low + constraint.high + constraint.rate))
+    if constraint.axes is None:
+        return constraint
+    rank = len(constant.layout[1]) if constant.layout else stored_rank  # The axes are those that users see.
+    return replace(constraint, axes=tuple(sorted({_normalize_axis(axis, rank) for axis in constraint.axes})))
