@@ -1,1 +1,1 @@
-"""Bytes to records and back: .ms, TFLite and safetensors."""
+"""Readers and writers that turn the bytes of .ms, TFLite and safetensors files into plain records, and back."""

@@ -1,7 +1,8 @@
-"""safetensors files, which hold both weights and checkpoints. A damaged one raises ValueError with a clause.
+"""Reads and writes safetensors files, which hold both weights and checkpoints.
 
-They are read and written here, a tensor at a time. The `safetensors` package holds all tensors at once, and ends the
-process if memory runs out, or if the file that it has mapped is cut short.
+Such a file is an 8-byte length, a JSON header of that length, and the tensors' bytes. This module handles one tensor at
+a time. The `safetensors` package holds all tensors at once, and ends the process if memory runs out, or if the file
+that it has mapped is cut short. A damaged file raises ValueError with a clause, such as "it is empty".
 """
 
 from __future__ import annotations
@@ -18,12 +19,16 @@ from numpy.typing import NDArray
 from mslite_train.errors import InputError
 from mslite_train.system.files import PathLike, write_atomically
 
+_LENGTH_BYTES = 8
+_HEADER_ALIGNMENT = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_BLOCK = 1 << 20
+_BLOCK_BYTES = 1 << 20
+_ZIP_AND_PICKLE_SIGNATURES = b"PK\x03\x04", b"\x80"
 
 
 def raw(array: NDArray[Any]) -> memoryview:
+    """Return the array's bytes, without a copy if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
@@ -32,90 +37,113 @@ def write(path: PathLike, tensors: Mapping[str, NDArray[Any]], metadata: dict[st
 
 
 def chunks(tensors: Mapping[str, NDArray[Any]], metadata: dict[str, str] | None = None) -> Iterator[bytes | memoryview]:
-    """The file's bytes, a tensor at a time. The tensors are float32 or float64."""
-    names, end = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), 0
+    """Yield the bytes of a file: the header, and then one tensor at a time. The tensors are float32 or float64."""
+    # With the widest type first, every tensor is aligned.
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    offset = 0
     for name in names:
         array = tensors[name]
         header[name] = {
             "dtype": f"F{8 * array.itemsize}",
             "shape": array.shape,
-            "data_offsets": [end, end := end + array.nbytes],
+            "data_offsets": [offset, offset + array.nbytes],
         }
+        offset += array.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    yield from (raw(tensors[name]) for name in names)
+    text += b" " * (-len(text) % _HEADER_ALIGNMENT)
+    yield len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    for name in names:
+        yield raw(tensors[name])
 
 
-def _end_of(entries: Mapping[str, Any]) -> int:
-    """Of the tensors' bytes, which follow each other without a gap."""
-    end = 0
+def _read_header_size(file: BinaryIO) -> int:
+    """Read the header's length and its opening brace, which together tell a safetensors file from any other."""
+    start = file.read(_LENGTH_BYTES + 1)
+    if not start:
+        raise ValueError("it is empty")
+    size = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if start[_LENGTH_BYTES:] == b"{" and len(b"{}") <= size <= _MAX_HEADER_BYTES:
+        return size
+    if start.startswith(_ZIP_AND_PICKLE_SIGNATURES):
+        raise ValueError("it is a zip or pickle file, which is never opened")
+    raise ValueError(f"it starts with {start!r}")
+
+
+def _checked_data_size(entries: Mapping[str, Any]) -> int:
+    """Return the total size of the tensors, which must follow each other without a gap and fit their shapes."""
+    total = 0
     for entry in sorted(entries.values(), key=lambda entry: entry["data_offsets"]):
-        (start, stop), shape = entry["data_offsets"], entry["shape"]
-        if start != end or stop < start or not all(type(n) is int and n >= 0 for n in (start, stop, *shape)):
+        start, stop = entry["data_offsets"]
+        shape = entry["shape"]
+        are_counts = all(type(number) is int and number >= 0 for number in (start, stop, *shape))
+        if not are_counts or start != total or stop < start:
             raise ValueError(entry)
-        if entry["dtype"] in _DTYPES and stop - start != math.prod(shape) * np.dtype(_DTYPES[entry["dtype"]]).itemsize:
+        dtype = _DTYPES.get(entry["dtype"])
+        if dtype and stop - start != math.prod(shape) * np.dtype(dtype).itemsize:
             raise ValueError(entry)
-        end = stop
-    return end
+        total = stop
+    return total
 
 
-def _version_of(file: BinaryIO) -> tuple[int, int]:
+def _size_and_mtime(file: BinaryIO) -> tuple[int, int]:
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns
 
 
 class TensorFile:
-    """`shapes` has each tensor's, by name."""
+    """An open safetensors file whose header has been checked. Its tensors are read on demand.
+
+    `shapes` has each tensor's shape by its name, and `metadata` the strings of the header.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
-        self._version = _version_of(file)
-        self._file, start = file, file.read(9)
-        size = int.from_bytes(start[:8], "little")
-        if not start:
-            raise ValueError("it is empty")
-        if start[8:] != b"{" or not 2 <= size <= _MAX_HEADER_BYTES:
-            pickled = start.startswith((b"PK\x03\x04", b"\x80"))
-            raise ValueError(
-                "it is a zip or pickle file, which is never opened" if pickled else f"it starts with {start!r}"
-            )
+        self._file = file
+        self._size_and_mtime_at_open = _size_and_mtime(file)
+        header_size = _read_header_size(file)
+        self._data_start = _LENGTH_BYTES + header_size
         try:
-            self._entries, self._start = json.loads(b"{" + file.read(size - 1)), 8 + size
+            self._entries = json.loads(b"{" + file.read(header_size - 1))
             self.metadata = dict(self._entries.pop("__metadata__", None) or {})
             if not all(isinstance(text, str) for text in self.metadata.values()):
                 raise TypeError(self.metadata)
-            expected = self._start + _end_of(self._entries)
+            expected_size = self._data_start + _checked_data_size(self._entries)
             self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
         except (ValueError, TypeError, LookupError, RecursionError):
             raise ValueError("its header is damaged") from None
-        if (found := os.fstat(file.fileno()).st_size) != expected:
-            raise ValueError(f"it is damaged, with {found} bytes where its header says {expected}")
+        file_size = os.fstat(file.fileno()).st_size
+        if file_size != expected_size:
+            raise ValueError(f"it is damaged, with {file_size} bytes where its header says {expected_size}")
 
     def close(self) -> None:
         self._file.close()
 
-    def _seek(self, name: str) -> int:
-        begin, end = self._entries[name]["data_offsets"]
-        self._file.seek(self._start + begin)
-        return int(end - begin)
+    def _seek_tensor(self, name: str) -> int:
+        """Go to the start of a tensor, and return its size in bytes."""
+        start, stop = self._entries[name]["data_offsets"]
+        self._file.seek(self._data_start + start)
+        return int(stop - start)
 
     def blocks(self, name: str) -> Iterator[bytes]:
-        size = self._seek(name)
-        return (self._file.read(min(_BLOCK, size - done)) for done in range(0, size, _BLOCK))
+        """Return a tensor's bytes in blocks. Nothing else may be read until the last block has been taken."""
+        size = self._seek_tensor(name)
+        return (self._file.read(min(_BLOCK_BYTES, size - offset)) for offset in range(0, size, _BLOCK_BYTES))
 
     def read_into(self, name: str, target: NDArray[Any]) -> None:
-        """`target` has the tensor's dtype and size, and is contiguous."""
-        if self._seek(name) != target.nbytes:
+        """Read a tensor into `target`, which is contiguous and has the tensor's dtype and size."""
+        if self._seek_tensor(name) != target.nbytes:
             raise ValueError(f"its tensor {name!r} has another type or size than it should")
-        count = self._file.readinto(raw(target))  # type: ignore[attr-defined]
-        if count != target.nbytes or _version_of(self._file) != self._version:
+        bytes_read = self._file.readinto(raw(target))  # type: ignore[attr-defined]
+        if bytes_read != target.nbytes or _size_and_mtime(self._file) != self._size_and_mtime_at_open:
             raise InputError(f"{self._file.name} was written over while it was being read. Load it again.")
 
     def read(self, name: str) -> NDArray[Any]:
-        if (kind := self._entries[name]["dtype"]) not in _DTYPES:
-            raise ValueError(f"its tensor {name!r} is {kind}, not floating point")
-        self.read_into(name, array := np.empty(math.prod(self.shapes[name]), _DTYPES[kind]))
-        if kind == "BF16":  # NumPy has no such type. It is the upper half of a float32.
+        """Return a floating-point tensor as a new array. bfloat16 becomes float32."""
+        stored_type = self._entries[name]["dtype"]
+        if stored_type not in _DTYPES:
+            raise ValueError(f"its tensor {name!r} is {stored_type}, not floating point")
+        array = np.empty(math.prod(self.shapes[name]), _DTYPES[stored_type])
+        self.read_into(name, array)
+        if stored_type == "BF16":  # NumPy has no such type. It is the upper half of a float32.
             array = (array.astype(np.uint32) << 16).view(np.float32)
         return array.reshape(self.shapes[name])

@@ -1,24 +1,30 @@
-"""The tables and numbers of a .tflite file, as far as this package uses them."""
+"""The FlatBuffers tables and enum values of a .tflite file, as far as the TFLite frontend and backend use them.
+
+Tables are in the notation of `flatbuffer.layout`. A file identifies a field by its position alone, so the names here
+are this package's own, and a field that nothing reads still has to hold its position.
+"""
 
 import numpy as np
 
 from mslite_train.formats.flatbuffer import Schema
 
-IDENTIFIER, VERSION = b"TFL3", 3
+IDENTIFIER = b"TFL3"
+VERSION = 3
+# The number of each tensor type.
 TYPES = {
     np.dtype(name): code
     for name, code in {
         "float32": 0, "float16": 1, "int32": 2, "uint8": 3, "int64": 4, "bool": 6, "int16": 7, "int8": 9, "float64": 10,
     }.items()
 }  # fmt: skip
-# The types that share their bytes: what they are read as, and their bits.
+# The tensor types with several values in a byte, by number: the dtype that they are unpacked to, and bits per value.
 PACKED_TYPES = {17: (np.dtype(np.int8), 4), 19: (np.dtype(np.int8), 2), 20: (np.dtype(np.uint8), 4)}
-BLOCKWISE = 2  # A kind of quantization details.
-SAME, VALID = 0, 1
-RELU, RELU6 = 1, 3
+BLOCKWISE = 2  # The `details_kind` of a Quantization table whose `details` are a Blocks table.
+SAME, VALID = 0, 1  # The values of a `padding` option.
+RELU, RELU6 = 1, 3  # Values of an `activation` option, which is the operator's fused activation.
 
-# In the order of their numbers.
-_NAMES = """
+# The built-in operators, in the order of their numbers.
+_OPERATOR_NAMES = """
     ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE EMBEDDING_LOOKUP FLOOR
     FULLY_CONNECTED HASHTABLE_LOOKUP L2_NORMALIZATION L2_POOL_2D LOCAL_RESPONSE_NORMALIZATION LOGISTIC LSH_PROJECTION
     LSTM MAX_POOL_2D MUL RELU RELU_N1_TO_1 RELU6 RESHAPE RESIZE_BILINEAR RNN SOFTMAX SPACE_TO_DEPTH SVDF TANH
@@ -37,13 +43,14 @@ _NAMES = """
     DYNAMIC_UPDATE_SLICE RELU_0_TO_1 UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_SUM ATAN2
     UNSORTED_SEGMENT_MIN SIGN BITCAST BITWISE_XOR RIGHT_SHIFT
 """
-OPERATORS = {name: number for number, name in enumerate(_NAMES.split())}
+OPERATORS = {name: number for number, name in enumerate(_OPERATOR_NAMES.split())}
 
-_STRIDES, _GAPS = "padding:i8 stride_w:i32 stride_h:i32", "gap_w:i32=1 gap_h:i32=1"
-# For the operators that have options: the number of their table, and its fields.
+_STRIDES = "padding:i8 stride_w:i32 stride_h:i32"
+_DILATIONS = "gap_w:i32=1 gap_h:i32=1"
+# For each operator that has options: the `options_kind` that selects its table of options, and that table's fields.
 OPTIONS = {
-    "CONV_2D": (1, f"{_STRIDES} activation:i8 {_GAPS}"),
-    "DEPTHWISE_CONV_2D": (2, f"{_STRIDES} multiplier:i32 activation:i8 {_GAPS}"),
+    "CONV_2D": (1, f"{_STRIDES} activation:i8 {_DILATIONS}"),
+    "DEPTHWISE_CONV_2D": (2, f"{_STRIDES} multiplier:i32 activation:i8 {_DILATIONS}"),
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), (5, f"{_STRIDES} width:i32 height:i32 activation:i8")),
     "FULLY_CONNECTED": (8, "activation:i8 weights_format:i8 keep_axes:bool asymmetric:bool bias_type:i8 spec:bytes"),
     "SOFTMAX": (9, "beta:f32"),
@@ -80,7 +87,7 @@ OPTIONS = {
     "WHILE": (93, "condition:i32 body:i32"),
     "DEPTH_TO_SPACE": (94, "block:i32"),
     "CALL_ONCE": (103, "body:i32"),
-    "CONV_3D": (106, "padding:i8 stride_d:i32 stride_w:i32 stride_h:i32 activation:i8 gap_d:i32=1 " + _GAPS),
+    "CONV_3D": (106, "padding:i8 stride_d:i32 stride_w:i32 stride_h:i32 activation:i8 gap_d:i32=1 " + _DILATIONS),
     "VAR_HANDLE": (111, "container:str name:str"),
 }
 
@@ -108,6 +115,9 @@ _TABLES = {
     "Signature": "inputs:Entry[] outputs:Entry[] key:str unused:str subgraph:u32",
     "Entry": "name:str tensor:u32",
     "Empty": "",
+    # The tables of options are named by their number.
     **{str(number): fields for number, fields in OPTIONS.values()},
 }
-SCHEMA = Schema(_TABLES, [str(number) if str(number) in _TABLES else "Empty" for number in range(1, 256)])
+# `options_kind` is one byte. Options that are not listed above are read as an empty table.
+_OPTIONS_UNION = [str(number) if str(number) in _TABLES else "Empty" for number in range(1, 256)]
+SCHEMA = Schema(_TABLES, _OPTIONS_UNION)

@@ -1,4 +1,7 @@
-"""The .ms file in pure Python: reading, checking, understanding and writing it. Not a public interface."""
+"""MindSpore Lite's model file, .ms, in pure Python: its records, and code that reads, checks, edits and writes them.
+
+Both the compiler and the runtime build on this package. It is not a public interface.
+"""
 
 from mslite_train.formats.msfile.checks import check
 from mslite_train.formats.msfile.reader import load, read

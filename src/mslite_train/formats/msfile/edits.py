@@ -1,8 +1,11 @@
-"""Small changes to a graph."""
+"""Small edits of a .ms graph, which the runtime and the exporters make before they build or write it.
+
+They change names, values, inputs or shapes, or work around a faulty kernel. Each returns a graph, and leaves its
+argument as it is.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,150 +17,193 @@ from mslite_train.formats.msfile.enums import DTYPES, FLOAT32, PadMode, Quantiza
 from mslite_train.formats.msfile.faults import needs_explicit_padding
 from mslite_train.formats.msfile.patches import Patch, patched
 from mslite_train.formats.msfile.roles import OPTIMIZERS
+from mslite_train.formats.msfile.shape_rules import Value
 from mslite_train.formats.msfile.shape_rules.windows import convolution_window
 from mslite_train.formats.msfile.shapes import infer
 from mslite_train.formats.msfile.structure import ELIDED, Graph, Node, Shape, Tensor
 
 
 def with_input(node: Node, position: int, index: int) -> Node:
+    """Return the node with the tensor `index` as its input number `position`."""
     return replace(node, inputs=(*node.inputs[:position], index, *node.inputs[position + 1 :]))
 
 
 def with_unique_names(graph: Graph) -> Graph:
-    """The C API finds tensors by name. Returns `graph` itself if no two share one and none is without."""
-    counts = Counter(tensor.name for tensor in graph.tensors)
-    if len(counts) == len(graph.tensors) and "" not in counts:
+    """Give every tensor a name of its own, by which the C API can find it. Returns `graph` itself if they have one."""
+    old_names = {tensor.name for tensor in graph.tensors}
+    if len(old_names) == len(graph.tensors) and "" not in old_names:
         return graph
-    names = [tensor.name for tensor in graph.tensors]
+
+    def is_computed(index: int) -> bool:
+        return index not in graph.inputs and not graph.tensors[index].constant
+
+    tensors = list(graph.tensors)
     taken = {""}
-    # Inputs and constants come first: theirs are the names that users know.
-    for index in sorted(range(len(names)), key=lambda i: not (i in graph.inputs or graph.tensors[i].constant)):
-        while names[index] in taken or (names[index] != graph.tensors[index].name and names[index] in counts):
-            names[index] = f"{names[index] or 'tensor'}_{index}"
-        taken.add(names[index])
-    return replace(graph, tensors=tuple(replace(t, name=name) for t, name in zip(graph.tensors, names, strict=True)))
+    # Inputs and constants choose first, because theirs are the names that users know.
+    for index in sorted(range(len(tensors)), key=is_computed):
+        name = old_name = tensors[index].name
+        while name in taken or (name != old_name and name in old_names):
+            name = f"{name or 'tensor'}_{index}"
+        taken.add(name)
+        tensors[index] = tensors[index].named(name)
+    return replace(graph, tensors=tuple(tensors))
 
 
 def without_values(graph: Graph, names: Container[str]) -> Graph:
-    """Lets go of the file's bytes. The constants in `names` cannot be read until `with_values` fills them in."""
+    """Return a graph that no longer views the file's bytes, so that those can be freed.
 
-    def detached(tensor: Tensor) -> Tensor:
-        if not tensor.data:
-            return tensor if tensor.data is None else replace(tensor, data=None)
-        return replace(
-            tensor, data=ELIDED if tensor.name in names and tensor.size > 1 else memoryview(bytes(tensor.data))
-        )
+    The constants in `names` lose their values until `with_values` fills them in. All others, and any with a single
+    element, get a copy of theirs.
+    """
 
-    return replace(graph, tensors=tuple(map(detached, graph.tensors)), obfuscation=None)
+    def detach(tensor: Tensor) -> Tensor:
+        if tensor.data is None:
+            return tensor
+        if not tensor.data:  # Even an empty view keeps the file's bytes alive.
+            return replace(tensor, data=None)
+        if tensor.name in names and tensor.size > 1:
+            return replace(tensor, data=ELIDED)
+        return replace(tensor, data=memoryview(bytes(tensor.data)))
+
+    return replace(graph, tensors=tuple(detach(tensor) for tensor in graph.tensors), obfuscation=None)
 
 
 def with_values(graph: Graph, values: Mapping[str, NDArray[Any]]) -> Graph:
-    """Gives constants new values, by name. Quantized weights among them become plain."""
-    tensors = [
-        t.holding(values[t.name].reshape(t.shape)) if t.constant and t.name in values else t for t in graph.tensors
-    ]
-
-    def plain(node: Node) -> Node:
-        decoded = node.quantization == Quantization.WEIGHTS and not any(tensors[i].quantization for i in node.inputs)
-        return replace(node, quantization=Quantization.NONE) if decoded else node
-
-    return graph.edited(tensors, map(plain, graph.nodes))
+    """Give constants new values, by name. A quantized weight that gets floats is no longer quantized."""
+    tensors = list(graph.tensors)
+    for index, tensor in enumerate(graph.tensors):
+        if tensor.constant and tensor.name in values:
+            tensors[index] = tensor.holding(values[tensor.name].reshape(tensor.shape))
+    nodes = list(graph.nodes)
+    for position, node in enumerate(graph.nodes):
+        if node.quantization == Quantization.WEIGHTS and not any(tensors[index].quantization for index in node.inputs):
+            nodes[position] = replace(node, quantization=Quantization.NONE)
+    return graph.edited(tensors, nodes)
 
 
 def with_rate(graph: Graph, rate: float) -> Graph:
-    """Makes every optimizer read that learning rate."""
+    """Make every optimizer node read that learning rate.
+
+    A constant that serves only as a learning rate gets the new value. Optimizers that read any other tensor, such as
+    the result of a schedule, share one new constant instead.
+    """
     value = np.array(rate, np.float32)
-    tensors, nodes = list(graph.tensors), []
-    other_uses = {
-        index
-        for node in graph.nodes
-        for position, index in enumerate(node.inputs)
-        if node.op not in OPTIMIZERS or position != OPTIMIZERS[node.op].rate
-    }
+    other_uses: set[int] = set()
+    for node in graph.nodes:
+        rate_position = OPTIMIZERS[node.op].rate if node.op in OPTIMIZERS else None
+        other_uses.update(index for position, index in enumerate(node.inputs) if position != rate_position)
+    tensors = list(graph.tensors)
+    new_index = len(tensors)
+    nodes = []
     for node in graph.nodes:
         if node.op in OPTIMIZERS:
-            position = OPTIMIZERS[node.op].rate
-            index = node.inputs[position]
+            rate_position = OPTIMIZERS[node.op].rate
+            index = node.inputs[rate_position]
             if tensors[index].constant and index not in other_uses:
                 tensors[index] = tensors[index].holding(value.reshape(tensors[index].shape))
             else:
-                tensors[len(graph.tensors) :] = [Tensor("learning_rate").holding(value)]
-                node = with_input(node, position, len(graph.tensors))
+                if len(tensors) == new_index:
+                    tensors.append(Tensor("learning_rate").holding(value))
+                node = with_input(node, rate_position, new_index)
         nodes.append(node)
     return with_unique_names(graph.edited(tensors, nodes))
 
 
 def with_inputs(graph: Graph, names: Sequence[str]) -> Graph:
-    """Those constants become further inputs."""
-    places = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
-    tensors = (Tensor(t.name, t.shape) if t.name in names else t for t in graph.tensors)
-    return replace(graph.edited(tensors), inputs=(*graph.inputs, *(places[name] for name in names)))
+    """Turn the named float32 constants into inputs, which follow the graph's own."""
+    indices = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
+    tensors = (Tensor(tensor.name, tensor.shape) if tensor.name in names else tensor for tensor in graph.tensors)
+    return replace(graph.edited(tensors), inputs=(*graph.inputs, *(indices[name] for name in names)))
 
 
 def pruned(graph: Graph, keep: Iterable[int] = ()) -> Graph:
-    """Without the nodes and tensors that neither the outputs nor the tensors in `keep` need."""
+    """Drop the nodes and tensors that neither the outputs nor the tensors in `keep` need. The inputs all stay."""
     nodes = graph.ancestors([*graph.outputs, *keep])
-    used = sorted({*graph.inputs, *graph.outputs, *(i for node in nodes for i in node.inputs + node.outputs)})
+    used_by_nodes = {index for node in nodes for index in node.inputs + node.outputs}
+    used = sorted(used_by_nodes.union(graph.inputs, graph.outputs))
     if len(nodes) == len(graph.nodes) and len(used) == len(graph.tensors):
         return graph.edited(graph.tensors)
-    place = {index: position for position, index in enumerate(used)}
+    new_indices = {old_index: new_index for new_index, old_index in enumerate(used)}
 
-    def moved(indices: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(place[index] for index in indices)
+    def renumber(indices: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(new_indices[index] for index in indices)
 
-    nodes = [replace(node, inputs=moved(node.inputs), outputs=moved(node.outputs)) for node in nodes]
+    nodes = [replace(node, inputs=renumber(node.inputs), outputs=renumber(node.outputs)) for node in nodes]
     smaller = graph.edited((graph.tensors[index] for index in used), nodes)
-    return replace(smaller, inputs=moved(graph.inputs), outputs=moved(graph.outputs))
+    return replace(smaller, inputs=renumber(graph.inputs), outputs=renumber(graph.outputs))
 
 
 def with_safe_padding(graph: Graph) -> Graph:
-    """Pads the input of each convolution whose kernel must not. Returns `graph` itself if there is none."""
+    """Move the padding of each convolution whose kernel would get it wrong into a PadFusion node before it.
+
+    Returns `graph` itself if there is no such convolution, or if the graph has control flow.
+    """
     if len(graph.subgraphs) > 1 or not any(node.op == "Conv2DFusion" for node in graph.nodes):
         return graph
-    values, tensors, nodes = infer(graph), list(graph.tensors), []
+    values = infer(graph)
+    tensors = list(graph.tensors)
+    nodes = []
     for node in graph.nodes:
-        shapes = [values[index].shape or () for index in node.inputs[:2]]
-        if node.op == "Conv2DFusion" and all(shapes) and tensors[node.inputs[0]].type == FLOAT32:
-            window, name = convolution_window(node, *shapes), f"{node.name}/padded"
-            pads = window.pads[:2], window.pads[2:]
-            if any(map(needs_explicit_padding, shapes[0][1:3], window.size, window.stride, window.dilation, pads)):
-                tensors += Tensor(f"{name}-by").holding(np.array([(0, 0), *pads, (0, 0)], np.int32)), Tensor(name)
-                nodes.append(Node(name, "PadFusion", (node.inputs[0], len(tensors) - 2), (len(tensors) - 1,)))
-                attrs = node.attrs | {"pad_mode": PadMode.PAD, "pad_list": (0, 0, 0, 0)}
-                node = replace(with_input(node, 0, len(tensors) - 1), attrs=attrs)
+        is_float_convolution = node.op == "Conv2DFusion" and tensors[node.inputs[0]].type == FLOAT32
+        if is_float_convolution and (pads := _unsafe_pads(node, values)):
+            name = f"{node.name}/padded"
+            pads_index, padded_index = len(tensors), len(tensors) + 1
+            tensors.append(Tensor(f"{name}-by").holding(np.array([(0, 0), *pads, (0, 0)], np.int32)))
+            tensors.append(Tensor(name))
+            nodes.append(Node(name, "PadFusion", (node.inputs[0], pads_index), (padded_index,)))
+            attrs = node.attrs | {"pad_mode": PadMode.PAD, "pad_list": (0, 0, 0, 0)}
+            node = replace(with_input(node, 0, padded_index), attrs=attrs)
         nodes.append(node)
     return graph if len(nodes) == len(graph.nodes) else graph.edited(tensors, nodes)
 
 
+def _unsafe_pads(convolution: Node, values: Sequence[Value]) -> tuple[Shape, Shape] | None:
+    """Return the pads of the height and of the width, if the convolution's kernel cannot be left to apply them."""
+    image_shape, filter_shape = (values[index].shape for index in convolution.inputs[:2])
+    if not image_shape or not filter_shape:
+        return None
+    window = convolution_window(convolution, image_shape, filter_shape)
+    pads = window.pads[:2], window.pads[2:]
+    for axis, length in enumerate(image_shape[1:3]):
+        if needs_explicit_padding(length, window.size[axis], window.stride[axis], window.dilation[axis], pads[axis]):
+            return pads
+    return None
+
+
 def with_zeroed_scatters(graph: Graph) -> Graph:
-    """ScatterNd leaves the places that no index names as it finds them in memory, so this adds to zeros instead."""
-    tensors, patches = list(graph.tensors), {}
+    """Replace each ScatterNd by an addition to zeros. Its kernel does not clear the elements that no index names."""
+    tensors = list(graph.tensors)
+    patches = {}
     for position, node in enumerate(graph.nodes):
         if node.op != "ScatterNd" or len(node.inputs) != 3:
             continue
-        (indices, updates, shape), patch = node.inputs, Patch(node, tensors)
+        indices, updates, shape = node.inputs
+        patch = Patch(node, tensors)
         dtype = DTYPES.get(tensors[updates].type, np.dtype(np.float32))
-        zeros = patch.add("Fill", (patch.literal(np.zeros((), dtype)), shape), patch.tensor(node.outputs[0]))
+        zero = patch.literal(np.zeros((), dtype))
+        zeros = patch.add("Fill", (zero, shape), patch.tensor(node.outputs[0]))
         patch.add("TensorScatterAdd", (zeros, indices, updates), node.outputs[0])
         patches[position] = patch.nodes
     return patched(graph, tensors, patches)
 
 
 def with_input_shapes(graph: Graph, shapes: Iterable[Shape]) -> Graph:
-    """An inference graph for inputs of other shapes. Raises ModelError if a node does not fit them."""
+    """Return the graph for inputs of other shapes. Raises ModelError if a node does not fit them."""
     tensors = list(graph.tensors)
     for index, shape in zip(graph.inputs, shapes, strict=True):
         tensors[index] = replace(tensors[index], shape=shape)
-    return (
-        replace(graph, tensors=tuple(tensors)) if len(graph.subgraphs) > 1 else _with_fresh_hints(graph.edited(tensors))
-    )
+    if len(graph.subgraphs) > 1:  # Shapes cannot be inferred through control flow.
+        return replace(graph, tensors=tuple(tensors))
+    return _with_inferred_shapes(graph.edited(tensors))
 
 
-def _with_fresh_hints(graph: Graph) -> Graph:
+def _with_inferred_shapes(graph: Graph) -> Graph:
+    """Replace the stored shape of every computed tensor by the inferred one, or by () if that is unknown."""
     computed = graph.producers()
-    blank = graph.edited(replace(t, shape=()) if i in computed else t for i, t in enumerate(graph.tensors))
-    values = infer(blank)
-    return blank.edited(
-        replace(tensor, shape=value.shape or ()) if index in computed else tensor
-        for index, (tensor, value) in enumerate(zip(blank.tensors, values, strict=True))
-    )
+    tensors = list(graph.tensors)
+    for index in computed:  # Inference would otherwise fall back on the outdated shapes.
+        tensors[index] = replace(tensors[index], shape=())
+    values = infer(graph.edited(tensors))
+    for index in computed:
+        tensors[index] = replace(tensors[index], shape=values[index].shape or ())
+    return graph.edited(tensors)

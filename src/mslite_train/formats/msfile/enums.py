@@ -1,4 +1,4 @@
-"""The numbers that a .ms file uses for data types and attribute values."""
+"""The numbers that a .ms file uses for data types and attribute values. The enums list only those that we need."""
 
 from enum import IntEnum
 from typing import Any
@@ -17,24 +17,30 @@ INT32, FLOAT32 = 34, 43
 
 
 class TensorKind(IntEnum):
+    """Where a tensor's value comes from. Every tensor with data in the file is a CONSTANT, also one that trains."""
+
     CONSTANT = 0
     PARAMETER = 1
     COMPUTED = 2
 
 
 class Format(IntEnum):
+    """The order of a tensor's axes. K counts a convolution's filters."""
+
     NCHW = 0
     NHWC = 1
     KHWC = 7
 
 
 class PadMode(IntEnum):
-    PAD = 0
+    PAD = 0  # The node lists its pads.
     SAME = 1
     VALID = 2
 
 
 class RoundMode(IntEnum):
+    """How a pooling node rounds the size of its output."""
+
     FLOOR = 0
     CEIL = 1
 
@@ -68,6 +74,8 @@ class ReduceMode(IntEnum):
 
 
 class Quantization(IntEnum):
+    """What is quantized in a node."""
+
     NONE = 0
-    WEIGHTS = 4
-    ALL = 5
+    WEIGHTS = 4  # The weights are stored as integers, and the node computes on floats.
+    ALL = 5  # The activations are quantized too, and the node computes on integers.

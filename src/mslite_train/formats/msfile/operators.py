@@ -1,6 +1,9 @@
-"""The operators of the file format (2.6), and the attributes of each in the notation of `flatbuffer.layout`."""
+"""The operators of a .ms file, as of MindSpore Lite 2.6, and the attributes of each.
 
-# An operator's number is its position here, from 1.
+The build also runs this file, to generate the header by which the bridge reads attributes. So it imports nothing.
+"""
+
+# The number that a file stores for an operator is its position here, counted from 1.
 OPERATORS = """
     Abs Activation ActivationGrad Adam AddFusion AdderFusion AddGrad AddN All ApplyMomentum ArgMaxFusion
     ArgMinFusion Assert Assign AssignAdd AudioSpectrogram AvgPoolFusion AvgPoolGrad BatchNorm BatchNormGrad
@@ -29,6 +32,7 @@ OPERATORS = """
     Tril AdamWeightDecay FillV2
 """.split()  # noqa: SIM905
 
+# A key lists the operators that have the same attributes. The values are in the notation of `flatbuffer.layout`.
 _FIELDS = {
     "Activation": "activation_type:i8 alpha:f32 min_val:f32 max_val:f32 approximate:bool",
     "ActivationGrad": "activation_type:i8 alpha:f32",
@@ -181,4 +185,5 @@ _FIELDS = {
     "TileFusion": "dims:i64[]",
     "TopKFusion": "sorted:bool=1 axis:i64 largest:i64",
 }
-ATTRIBUTES = dict.fromkeys(OPERATORS, "") | {op: fields for ops, fields in _FIELDS.items() for op in ops.split()}
+_FIELDS_BY_OPERATOR = {op: fields for ops, fields in _FIELDS.items() for op in ops.split()}
+ATTRIBUTES = {op: _FIELDS_BY_OPERATOR.get(op, "") for op in OPERATORS}

@@ -1,4 +1,8 @@
-"""Puts other nodes in the place of some of a file's own, also inside branches and loops."""
+"""Replaces single nodes of a .ms graph by several, also inside branches and loops.
+
+This is how a workaround for a faulty kernel gets into a finished file. A `Patch` collects the nodes that replace one
+node, and `patched` puts the patches into the graph.
+"""
 
 from __future__ import annotations
 
@@ -11,65 +15,81 @@ from numpy.typing import NDArray
 
 from mslite_train.formats.msfile.structure import Graph, Node, Subgraph, Tensor
 
-_MARK = "/workaround/"
+_NAME_MARK = "/workaround/"  # Every node and tensor of a patch has this in its name.
 
 
 def is_patched(node: Node) -> bool:
-    return _MARK in node.name
+    """Whether the node belongs to a patch."""
+    return _NAME_MARK in node.name
 
 
 class Patch:
-    """The nodes that stand for `node`. Their names begin with its name, by which the runtime tells loss and gradients.
+    """Collects in `nodes` what is to replace `node`.
 
-    New tensors are added to `tensors`, which the patches of one graph share.
+    Their names begin with that node's name, because the runtime recognizes loss and gradient nodes by name. New tensors
+    are appended to `tensors`, which all patches of a graph share, and the methods return their indices.
     """
 
     def __init__(self, node: Node, tensors: list[Tensor]) -> None:
-        self.node, self.nodes, self._tensors = node, list[Node](), tensors
+        self.node = node
+        self.nodes: list[Node] = []
+        self._tensors = tensors
 
-    def _added(self, tensor: Tensor) -> int:
+    def _append_tensor(self, tensor: Tensor) -> int:
         self._tensors.append(tensor)
         return len(self._tensors) - 1
 
     def literal(self, array: NDArray[Any]) -> int:
-        return self._added(Tensor(f"Default/data{_MARK}data-{len(self._tensors)}").holding(array))
+        """Add a constant."""
+        return self._append_tensor(Tensor(f"Default/data{_NAME_MARK}data-{len(self._tensors)}").holding(array))
 
     def number(self, number: float) -> int:
+        """Add a float32 scalar constant."""
         return self.literal(np.array(number, np.float32))
 
     def integers(self, numbers: Sequence[Any]) -> int:
+        """Add an int32 constant."""
         return self.literal(np.array(numbers, np.int32))
 
     def tensor(self, like: int, **changes: Any) -> int:
-        """A computed one."""
-        other, name = self._tensors[like], f"{self.node.name}{_MARK}{len(self._tensors)}"
-        return self._added(replace(Tensor(name, other.shape, other.type, format=other.format), **changes))
+        """Add a tensor for a node to compute. It has the shape, type and format of `like`, except for `changes`."""
+        template = self._tensors[like]
+        name = f"{self.node.name}{_NAME_MARK}{len(self._tensors)}"
+        tensor = Tensor(name, template.shape, template.type, format=template.format)
+        return self._append_tensor(replace(tensor, **changes))
 
     def add(self, op: str, inputs: Sequence[int], output: int, **attrs: Any) -> int:
+        """Add a new node, and return its output."""
         self.keep(Node("", op, tuple(inputs), (output,), attrs))
         return output
 
     def keep(self, node: Node, **changes: Any) -> None:
-        name = f"{self.node.name}{_MARK}{node.op}-{len(self.nodes)}"
+        """Add a copy of an existing node, with `changes` to its fields."""
+        name = f"{self.node.name}{_NAME_MARK}{node.op}-{len(self.nodes)}"
         self.nodes.append(replace(node, name=name, **changes))
 
 
 def patched(graph: Graph, tensors: Sequence[Tensor], patches: Mapping[int, Sequence[Node]]) -> Graph:
-    """`patches` has the new nodes by the position of the old one. Returns `graph` itself if there are none."""
+    """Return the graph with its patches applied, or `graph` itself if there are none.
+
+    `patches` has the new nodes by the position of the node that they replace. `tensors` is the patches' shared list.
+    """
     if not patches:
         return graph
-    nodes, places = list[Node](), []
+    nodes: list[Node] = []
+    new_positions = []  # For each old node, the positions of the nodes that it has become.
     for position, node in enumerate(graph.nodes):
-        new = patches.get(position, [node])
-        places.append(range(len(nodes), len(nodes) + len(new)))
-        nodes += new
+        replacements = patches.get(position, [node])
+        new_positions.append(range(len(nodes), len(nodes) + len(replacements)))
+        nodes += replacements
     if len(graph.subgraphs) <= 1:
         return graph.edited(tensors, nodes)
 
-    def moved(subgraph: Subgraph) -> Subgraph:
-        own = tuple(place for position in subgraph.nodes for place in places[position])
-        used = {index for place in own for index in nodes[place].inputs + nodes[place].outputs}
-        added = sorted(index for index in used if index >= len(graph.tensors))
-        return replace(subgraph, nodes=own, tensors=(*subgraph.tensors, *added))
+    def update_subgraph(subgraph: Subgraph) -> Subgraph:
+        positions = tuple(position for old_position in subgraph.nodes for position in new_positions[old_position])
+        used_tensors = {index for position in positions for index in nodes[position].inputs + nodes[position].outputs}
+        new_tensors = sorted(index for index in used_tensors if index >= len(graph.tensors))
+        return replace(subgraph, nodes=positions, tensors=(*subgraph.tensors, *new_tensors))
 
-    return replace(graph, tensors=tuple(tensors), nodes=tuple(nodes), subgraphs=tuple(map(moved, graph.subgraphs)))
+    subgraphs = tuple(update_subgraph(subgraph) for subgraph in graph.subgraphs)
+    return replace(graph, tensors=tuple(tensors), nodes=tuple(nodes), subgraphs=subgraphs)

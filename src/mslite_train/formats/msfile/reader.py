@@ -1,9 +1,11 @@
-"""From the bytes of a .ms file to a Graph."""
+"""Reads a .ms file into a `Graph`. `read` only decodes it, and `load` also checks that the runtime can use it safely.
+
+The functions here raise ModelError with a clause, such as "it is empty", which `load` makes into a sentence.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 from mslite_train.errors import InputTypeError, ModelError
@@ -15,75 +17,86 @@ from mslite_train.formats.msfile.structure import Graph, Node, Subgraph, Tensor
 from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.system.files import Bytes, PathLike, path_of
 
-_CONVERT = (
+_HOW_TO_CONVERT = (
     "pass it through mt.make_trainable to train it, or mt.convert to predict (the commands are prepare and convert)"
 )
-# What people bring instead, by the bytes at an offset.
+_SIGNATURE_BYTES = 32  # This much of a file's start is enough to tell its format.
+# The formats that users pass by mistake, as (offset, the signature at that offset, what the message calls the file).
 _OTHER_FORMATS = (
     (4, b"MSL1", "a model for MindSpore Lite 1.1 or older, which has to be converted again"),
-    (4, b"TFL3", f"a TFLite model: {_CONVERT}"),
-    (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch or Keras file. If it is Keras's, {_CONVERT}"),
-    (0, b"\x89HDF", f"an HDF5 file. If it is a Keras model, {_CONVERT}"),
+    (4, b"TFL3", f"a TFLite model: {_HOW_TO_CONVERT}"),
+    (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch or Keras file. If it is Keras's, {_HOW_TO_CONVERT}"),
+    (0, b"\x89HDF", f"an HDF5 file. If it is a Keras model, {_HOW_TO_CONVERT}"),
     (0, b"version https://git-lfs", "a Git LFS pointer: run `git lfs pull`"),
-    (0, b"\x08", f"perhaps an ONNX model: {_CONVERT}"),
+    (0, b"\x08", f"perhaps an ONNX model: {_HOW_TO_CONVERT}"),
 )
 
 
-def _check_start(start: bytes, size: int) -> None:
+def _check_signature_and_size(start: bytes, size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise ModelError(f"it has {size} bytes, and the limit is {MAX_FILE_BYTES}")
     if start[4:8] == IDENTIFIER:
         return
     if not start:
         raise ModelError("it is empty")
-    kinds = (kind for at, magic, kind in _OTHER_FORMATS if start.startswith(magic, at))
-    raise ModelError(f"it is not a .ms file, but {next(kinds, f'starts with {start[:8]!r}')}")
+    raise ModelError(f"it is not a .ms file, but {_describe_other_format(start)}")
 
 
-def _filled(table: Table, **empty: Any) -> Table:
-    return table | {name: value for name, value in empty.items() if table[name] is None}
+def _describe_other_format(start: bytes) -> str:
+    for offset, signature, description in _OTHER_FORMATS:
+        if start.startswith(signature, offset):
+            return description
+    return f"starts with {start[:8]!r}"
 
 
-def _node(table: Table) -> Node:
-    table = _filled(table, name="", inputs=(), outputs=(), primitive={"number": 0})
-    if not 1 <= (number := table["primitive"]["number"]) <= len(OPERATORS):
+def _with_defaults(table: Table, **defaults: Any) -> Table:
+    """Fill in the fields that the file leaves out, which the FlatBuffers reader gives as None."""
+    return table | {name: value for name, value in defaults.items() if table[name] is None}
+
+
+def _to_tensor(table: Table) -> Tensor:
+    return Tensor(**_with_defaults(table, name="", shape=()))
+
+
+def _to_node(table: Table) -> Node:
+    table = _with_defaults(table, name="", inputs=(), outputs=(), primitive={"number": 0})
+    number = table["primitive"]["number"]
+    if not 1 <= number <= len(OPERATORS):
         raise ModelError(f"node {table['name']!r} has no known operator")
     attrs = table["primitive"]["attrs"] or {}
     op = OPERATORS[number - 1]
     return Node(table["name"], op, table["inputs"], table["outputs"], attrs, table["quantization"], table["device"])
 
 
-_MAKERS: dict[str, Callable[[Table], Any]] = {
-    "Tensor": lambda table: Tensor(**_filled(table, name="", shape=())),
-    "Node": _node,
-    "Subgraph": lambda table: Subgraph(**_filled(table, name="", inputs=(), outputs=(), nodes=(), tensors=())),
-}
+def _to_subgraph(table: Table) -> Subgraph:
+    return Subgraph(**_with_defaults(table, name="", inputs=(), outputs=(), nodes=(), tensors=()))
 
 
 def read(data: Bytes) -> Graph:
-    """The graph as it is stored, with no check of its sense. Its constants are views of `data`."""
+    """Decode the graph as it is stored, without checking that it makes sense. Its constants are views of `data`."""
     view = memoryview(data).cast("B").toreadonly()
-    _check_start(bytes(view[:32]), len(view))
-    root = Reader(view, SCHEMA, _MAKERS).root("Graph")
-    return Graph(**_filled(root, name="", version="", inputs=(), outputs=(), nodes=(), tensors=(), subgraphs=()))
+    _check_signature_and_size(bytes(view[:_SIGNATURE_BYTES]), len(view))
+    root = Reader(view, SCHEMA, {"Tensor": _to_tensor, "Node": _to_node, "Subgraph": _to_subgraph}).root("Graph")
+    return Graph(**_with_defaults(root, name="", version="", inputs=(), outputs=(), nodes=(), tensors=(), subgraphs=()))
 
 
-def _file_bytes(path: str) -> bytes:
+def _read_file(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:
-        if file.seekable():
-            _check_start(os.pread(file.fileno(), 32, 0), os.fstat(file.fileno()).st_size)
+        if file.seekable():  # A wrong file is refused before all of it is in memory.
+            start = os.pread(file.fileno(), _SIGNATURE_BYTES, 0)
+            _check_signature_and_size(start, os.fstat(file.fileno()).st_size)
         return file.readall()
 
 
 def load(source: PathLike | Bytes) -> tuple[Graph, bytes]:
-    """The checked graph of a file or of bytes, and the bytes that it views."""
+    """Read and check a model, given as a path or as bytes. Return its graph, and the bytes that its constants view."""
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise InputTypeError(f"Expected the path or the bytes of a .ms file, got {type(source).__name__}.")
-    label = "The model" if isinstance(source, Bytes) else path_of(source)
+    source_name = "The model" if isinstance(source, Bytes) else path_of(source)
     try:
-        data = bytes(source) if isinstance(source, Bytes) else _file_bytes(label)
+        data = bytes(source) if isinstance(source, Bytes) else _read_file(source_name)
         graph = read(data)
         check(graph)
     except ModelError as error:
-        raise ModelError(f"{label} cannot be used: {error}.") from None
+        raise ModelError(f"{source_name} cannot be used: {error}.") from None
     return graph, data

@@ -1,4 +1,8 @@
-"""What the tensors and nodes of a training graph are for, by its operators and its manifest."""
+"""Finds what the tensors and nodes of a .ms training graph are for, from its operators and its manifest.
+
+A training file is one flat list of nodes: the network, the loss, the gradients and the updates. `find_roles` tells them
+apart for the runtime.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +15,30 @@ from mslite_train.formats.msfile.shape_rules import Value
 from mslite_train.formats.msfile.shapes import infer
 from mslite_train.formats.msfile.structure import Graph, Node
 
-# MindSpore Lite takes a node with one of these in its name for part of the loss, or of the backward pass.
+# MindSpore Lite takes a node with one of these in its name for part of the loss.
 LOSS_NAMES = ("loss_fct", "_loss_fn", "SigmoidCrossEntropy")
-BACKWARD_NAME = "Gradients"
-NETWORK_SCOPE = "Default/network/"  # The names of the forward nodes that this package writes begin so.
+BACKWARD_NAME = "Gradients"  # And it takes a node with this in its name for part of the backward pass.
+NETWORK_SCOPE = "Default/network/"  # This package starts the names of forward nodes with this.
 
 
 def layer_of(name: str) -> str:
-    """A node's name has its phase, its layer and then its operator."""
-    return re.sub(f"^({BACKWARD_NAME}/)?Default/(network/)?", "", name).rpartition("/")[0] or name
+    """Return the layer in a node's name, which is what stands between the scope and the operator.
+
+    For example, "Gradients/Default/network/head/MatMul-3" gives "head". A name without a layer is returned whole.
+    """
+    without_scope = re.sub(f"^({BACKWARD_NAME}/)?Default/(network/)?", "", name)
+    layer, _, _ = without_scope.rpartition("/")
+    return layer or name
 
 
 @dataclass(frozen=True)
 class OptimizerInputs:
-    """Positions among an optimizer node's inputs. The weight is at 0."""
+    """The positions of an optimizer node's inputs. The weight is always at position 0."""
 
-    rate: int
+    rate: int  # The learning rate.
     gradient: int
-    state: tuple[int, ...]
-    steerable: bool = True  # Whether the C API's learning rate and virtual batches reach it.
+    state: tuple[int, ...]  # What the optimizer keeps between steps, such as Adam's moments.
+    steerable: bool = True  # Whether the C API's learning rate and virtual batches have an effect on this operator.
 
 
 OPTIMIZERS = {
@@ -38,85 +47,93 @@ OPTIMIZERS = {
     "Adam": OptimizerInputs(rate=5, gradient=9, state=(1, 2)),
     "AdamWeightDecay": OptimizerInputs(rate=3, gradient=8, state=(1, 2), steerable=False),
 }
+_SGD_VELOCITY, _SGD_MOMENTUM = 3, 4  # Positions among the inputs of SGD.
+_RUNNING_STATISTICS = slice(3, 5)  # The mean and the variance among the inputs of FusedBatchNorm.
 CONVOLUTIONS = ("Conv2DFusion", "Conv2dTransposeFusion")
+# The operators that pass on the values of their first input, in another shape, order or type.
 VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "ExpandDims", "Transpose", "Cast"}
 
 
 @dataclass(frozen=True)
 class Roles:
-    """Tensors are given by their index."""
+    """The parts of a training graph. Tensors are given by their index, and the dicts' keys are tensor names."""
 
-    forward: tuple[Node, ...]  # What runs in eval mode.
+    forward: tuple[Node, ...]  # The nodes that compute the predictions, which are all that runs in eval mode.
     optimizers: tuple[Node, ...]
     predictions: tuple[int, ...]
     loss: int
-    features: tuple[int, ...]  # The inputs that the predictions need. The others are labels.
-    weights: dict[str, int]
-    trainable: frozenset[int]
-    optimizer_state: dict[str, int]
+    features: tuple[int, ...]  # The inputs that the predictions need. The other inputs are labels.
+    weights: dict[str, int]  # The parameters and the batch-norm statistics.
+    trainable: frozenset[int]  # The weights that an optimizer or an Assign node updates.
+    optimizer_state: dict[str, int]  # The constants besides weights that a step updates.
 
 
 def is_update(node: Node) -> bool:
+    """Whether the node overwrites its first input."""
     return node.op in OPTIMIZERS or node.op == "Assign"
 
 
 def is_training_graph(graph: Graph) -> bool:
-    return any(map(is_update, graph.nodes))
+    return any(is_update(node) for node in graph.nodes)
 
 
 def updated_tensors(graph: Graph) -> set[int]:
     return {node.inputs[0] for node in graph.nodes if is_update(node)}
 
 
-def _state_of(graph: Graph, node: Node) -> list[int]:
-    """Without a momentum, SGD never reads its velocity."""
-    idle = node.op == "SGD" and (momentum := graph.tensors[node.inputs[4]]).constant and not momentum.array().any()
-    return [node.inputs[at] for at in OPTIMIZERS[node.op].state[idle:]]
+def _state_tensors(graph: Graph, optimizer: Node) -> list[int]:
+    positions = list(OPTIMIZERS[optimizer.op].state)
+    if optimizer.op == "SGD":
+        momentum = graph.tensors[optimizer.inputs[_SGD_MOMENTUM]]
+        if momentum.constant and not momentum.array().any():  # Without momentum, SGD never reads its velocity.
+            positions.remove(_SGD_VELOCITY)
+    return [optimizer.inputs[position] for position in positions]
 
 
 def find_roles(graph: Graph, manifest: Manifest) -> Roles:
-    places = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
-    computed = graph.producers()
-    if not manifest.predictions or not all(
-        places.get(name) in computed for name in (*manifest.predictions, manifest.loss or "")
-    ):
+    indices = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
+    producers = graph.producers()
+    loss_name = manifest.loss or ""
+    are_computed = all(indices.get(name) in producers for name in (*manifest.predictions, loss_name))
+    if not manifest.predictions or not are_computed:
         raise ModelError("The manifest of this model is damaged: it names outputs that no node computes.")
-    predictions = tuple(places[name] for name in manifest.predictions)
+    predictions = tuple(indices[name] for name in manifest.predictions)
     forward = graph.ancestors(predictions)
-    read = {index for node in forward for index in node.inputs}
-    weights = {name: places[name] for name in manifest.weights if graph.tensors[places[name]].constant}
+    forward_inputs = {index for node in forward for index in node.inputs}
+    weights = {name: indices[name] for name in manifest.weights if graph.tensors[indices[name]].constant}
     optimizers = tuple(node for node in graph.nodes if node.op in OPTIMIZERS)
     updated = updated_tensors(graph)
-    state = updated.union(index for node in optimizers for index in _state_of(graph, node))
+    state = updated.union(index for node in optimizers for index in _state_tensors(graph, node))
+    state.difference_update(weights.values())
     return Roles(
         forward=tuple(forward),
         optimizers=optimizers,
         predictions=predictions,
-        loss=places[manifest.loss or ""],
-        features=tuple(index for index in graph.inputs if index in read),
+        loss=indices[loss_name],
+        features=tuple(index for index in graph.inputs if index in forward_inputs),
         weights=weights,
         trainable=frozenset(updated.intersection(weights.values())),
-        optimizer_state={
-            graph.tensors[index].name: index
-            for index in sorted(state.difference(weights.values()))
-            if graph.tensors[index].constant
-        },
+        optimizer_state={graph.tensors[index].name: index for index in sorted(state) if graph.tensors[index].constant},
     )
 
 
 def changing_weights(roles: Roles) -> list[str]:
-    """The names of those that train, and of the running statistics that a step moves."""
-    norms = (node for node in roles.forward if node.op == "FusedBatchNorm" and node.attrs["mode"])
-    changing = roles.trainable.union(*(node.inputs[3:5] for node in norms))
+    """Return the names of the weights that a step changes: those that train, and the running statistics that move."""
+    changing = set(roles.trainable)
+    for node in roles.forward:
+        if node.op == "FusedBatchNorm" and node.attrs["mode"]:  # A mode other than 0 is training mode.
+            changing.update(node.inputs[_RUNNING_STATISTICS])
     return [name for name, index in roles.weights.items() if index in changing]
 
 
 def _index_limit(node: Node, position: int, values: list[Value]) -> int | None:
-    first, last = values[node.inputs[0]], values[node.inputs[-1]]
-    if node.op in ("SparseSoftmaxCrossEntropyWithLogits", "NLLLoss") and position == 1 and first.shape:
-        return first.shape[-1]
-    if node.op == "Gather" and position == 1 and first.shape and last.data is not None:
-        return first.shape[int(last.data.flat[0])]
+    """If the node uses its input at `position` as indices, return how many classes or rows those choose from."""
+    first_shape = values[node.inputs[0]].shape
+    if node.op in ("SparseSoftmaxCrossEntropyWithLogits", "NLLLoss") and position == 1 and first_shape:
+        return first_shape[-1]
+    if node.op == "Gather" and position == 1 and first_shape:
+        axis = values[node.inputs[-1]].data
+        return None if axis is None else first_shape[int(axis.flat[0])]
     if node.op == "OneHot" and position == 0 and len(node.inputs) > 1:
         depth = values[node.inputs[1]].data
         return None if depth is None or depth.size != 1 else int(depth.flat[0])
@@ -124,18 +141,21 @@ def _index_limit(node: Node, position: int, values: list[Value]) -> int | None:
 
 
 def index_limits(graph: Graph) -> dict[int, int]:
-    """For each input that holds class labels or rows of an embedding: how many there are."""
+    """Return, for each input that holds class labels or embedding indices, the number that they must stay below."""
     if len(graph.subgraphs) > 1:
         return {}
     values = infer(graph)
-    origin = {index: index for index in graph.inputs}
+    source_inputs = {index: index for index in graph.inputs}  # The graph input whose values a tensor holds.
     limits: dict[int, int] = {}
     for node in graph.nodes:
         for position, index in enumerate(node.inputs):
-            if index not in origin:
+            if index not in source_inputs:
                 continue
+            source = source_inputs[index]
             if node.op in VIEWS and position == 0:
-                origin[node.outputs[0]] = origin[index]
-            elif (limit := _index_limit(node, position, values)) is not None:
-                limits[origin[index]] = min(limit, limits.get(origin[index], limit))
+                source_inputs[node.outputs[0]] = source
+                continue
+            limit = _index_limit(node, position, values)
+            if limit is not None:
+                limits[source] = min(limit, limits.get(source, limit))
     return limits

@@ -1,4 +1,7 @@
-"""Works out the shape and type of every tensor, and so finds the nodes that do not fit their inputs."""
+"""Shape inference for a .ms graph: works out each tensor's shape and type, and so finds nodes that do not fit.
+
+The rule for each operator is in `shape_rules`.
+"""
 
 from __future__ import annotations
 
@@ -6,49 +9,64 @@ import math
 
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile.enums import DTYPES, FLOAT32, Quantization
-from mslite_train.formats.msfile.shape_rules import RULES, Misfit, Value
+from mslite_train.formats.msfile.shape_rules import RULES, InvalidNode, Value
 from mslite_train.formats.msfile.structure import ELIDED, Graph, Node, Tensor
 from mslite_train.limits import MAX_RANK, MAX_TENSOR_BYTES
 
+_FLOAT32_BYTES = 4
+
 
 def value_of(tensor: Tensor) -> Value:
-    """What the file says of a tensor."""
-    readable = tensor.constant and not tensor.packed and tensor.data is not ELIDED
+    """Return what the file itself says of a tensor, before any inference."""
+    is_readable = tensor.constant and not tensor.packed and tensor.data is not ELIDED
     shape = None if -1 in tensor.shape else tensor.shape
-    return Value(shape, tensor.type, tensor.array() if readable else None, tensor.format)
+    return Value(shape, tensor.type, tensor.array() if is_readable else None, tensor.format)
+
+
+def _dequantized(value: Value) -> Value:
+    """Return an input as a node with quantized weights sees it: a narrow constant has become float32."""
+    is_quantized_weight = value.data is not None and value.data.itemsize < _FLOAT32_BYTES
+    return Value(value.shape, FLOAT32) if is_quantized_weight else value
 
 
 def infer_node(node: Node, inputs: list[Value]) -> list[Value] | None:
-    """The node's first outputs, or None where there is no rule or an input's shape is open."""
-    if (rule := RULES.get(node.op)) is None:
+    """Infer a node's outputs, or raise ModelError if it cannot run on these inputs.
+
+    The list may lack the last outputs. The result is None if the operator has no rule, or the inputs tell too little.
+    """
+    rule = RULES.get(node.op)
+    if rule is None:
         return None
     if node.quantization == Quantization.WEIGHTS:
-        inputs = [Value(x.shape, FLOAT32) if x.data is not None and x.data.itemsize < 4 else x for x in inputs]
+        inputs = [_dequantized(value) for value in inputs]
     try:
         outputs = rule.apply(node, inputs)
-    except Misfit as misfit:
+    except InvalidNode as fault:
         shapes = ", ".join(str(value.shape) for value in inputs)
-        raise ModelError(f"{node}, with inputs of shapes {shapes or 'none'}, {misfit}") from None
-    for shape in (value.shape or () for value in outputs or ()):
-        if len(shape) > MAX_RANK or 4 * math.prod(shape) > MAX_TENSOR_BYTES:
+        raise ModelError(f"{node}, with inputs of shapes {shapes or 'none'}, {fault}") from None
+    for output in outputs or ():
+        shape = output.shape or ()
+        if len(shape) > MAX_RANK or _FLOAT32_BYTES * math.prod(shape) > MAX_TENSOR_BYTES:
             raise ModelError(f"{node} has an output of shape {shape}, past {MAX_RANK} axes or {MAX_TENSOR_BYTES} bytes")
     return outputs
 
 
 def infer(graph: Graph) -> list[Value]:
-    """A Value for each tensor of a graph whose indices and flow are sound."""
-    stored = [value_of(tensor) for tensor in graph.tensors]
-    values = list(stored)
+    """Return what is known of each tensor, by index. The graph's indices and the order of its nodes must be sound."""
+    hints = [value_of(tensor) for tensor in graph.tensors]
+    values = list(hints)
     for node in graph.nodes:
-        inputs = [values[index] for index in node.inputs]
-        outputs = infer_node(node, inputs) or []
-        # Without a rule, the file's hints hold if they were made for these inputs. It gives () for "unknown" too.
-        hints_hold = all(values[index].shape == stored[index].shape is not None for index in node.inputs)
+        outputs = infer_node(node, [values[index] for index in node.inputs]) or []
+        # Where no rule gives an output, the shape in the file holds if it was made for these input shapes.
+        hints_hold = all(
+            hints[index].shape is not None and values[index].shape == hints[index].shape for index in node.inputs
+        )
         for position, index in enumerate(node.outputs):
+            hint = hints[index]
             if position < len(outputs):
                 values[index] = outputs[position]
-            elif not (hints_hold and stored[index].shape and stored[index].type in DTYPES):
-                values[index] = Value(None, None)
+            elif hints_hold and hint.shape and hint.type in DTYPES:  # A file also has () for an unknown shape.
+                values[index] = Value(hint.shape, None)
             else:
-                values[index] = Value(stored[index].shape, None)
+                values[index] = Value(None, None)
     return values

@@ -1,4 +1,7 @@
-"""A .ms file as plain objects. Nodes and graphs refer to tensors by their position in `Graph.tensors`."""
+"""The contents of a .ms file as immutable records, which `reader` builds and `writer` stores.
+
+Nodes and graphs refer to a tensor by its index in `Graph.tensors`.
+"""
 
 from __future__ import annotations
 
@@ -11,35 +14,33 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mslite_train.formats.flatbuffer import Later, Table, layout
+from mslite_train.formats.flatbuffer import DeferredBytes, Table, layout
 from mslite_train.formats.msfile.enums import DTYPES, FLOAT32, TYPE_CODES, Format, TensorKind
 from mslite_train.formats.msfile.operators import ATTRIBUTES
 
 Shape: TypeAlias = tuple[int, ...]
-ELIDED = memoryview(b"\0")  # The data of a constant whose numbers are kept elsewhere.
+ELIDED = memoryview(b"\0")  # The `data` of a constant whose values are kept elsewhere. It is compared by identity.
+_MIN_DEFERRED_BYTES = 2**16
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """For a computed tensor, `shape` and `type` are only hints: the runtime works them out again.
-
-    A constant with `later` has ELIDED data, and gets its bytes only as the file is written.
-    """
+    """An input, a constant or a node's result. For a result, `shape` and `type` are only hints to the runtime."""
 
     name: str
-    shape: Shape = ()
+    shape: Shape = ()  # A dynamic dimension is -1.
     type: int = FLOAT32
-    data: memoryview | None = None
+    data: memoryview | None = None  # Only a constant has any.
     kind: int = TensorKind.COMPUTED
     format: int = Format.NHWC
-    quantization: tuple[Table, ...] | None = None
-    clusters: tuple[float, ...] | None = None
-    huffman: bool = False
-    compression: int = 0
-    external: tuple[Table, ...] | None = None
-    ref_count: int = 0
+    quantization: tuple[Table, ...] | None = None  # The quantization parameters: one set, or one for each channel.
+    clusters: tuple[float, ...] | None = None  # The centroids of a weight that was quantized by clustering.
+    huffman: bool = False  # Whether `data` is Huffman-coded.
+    compression: int = 0  # How else `data` is compressed, or 0.
+    external: tuple[Table, ...] | None = None  # Where the data is, if it is in another file.
+    ref_count: int = 0  # This field and the next are only carried through.
     offset: int = 0
-    later: Later | None = None
+    deferred: DeferredBytes | None = None  # A value that becomes bytes only as the file is written. `data` is ELIDED.
 
     @property
     def constant(self) -> bool:
@@ -47,43 +48,52 @@ class Tensor:
 
     @property
     def packed(self) -> bool:
-        """Whether `data` is something other than one value per element."""
-        odd_width = any(entry["bits"] not in (8, 16, 32) for entry in self.quantization or ())
-        return self.huffman or bool(self.compression) or odd_width or self.type not in DTYPES
+        """Whether `data` is compressed or bit-packed, or of a type that NumPy lacks, so that `array` cannot read it."""
+        is_bit_packed = any(entry["bits"] not in (8, 16, 32) for entry in self.quantization or ())
+        return self.huffman or bool(self.compression) or is_bit_packed or self.type not in DTYPES
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def named(self, name: str) -> Tensor:
-        """Faster than `replace`."""
-        return self if name == self.name else Tensor(name, *[*vars(self).values()][1:])
+        """Return this tensor under another name. This is faster than `dataclasses.replace`."""
+        if name == self.name:
+            return self
+        _, *other_fields = vars(self).values()
+        return Tensor(name, *other_fields)
 
     def array(self) -> NDArray[Any]:
-        """A constant's value, not copied."""
-        if self.later:
-            return self.later.array
+        """Return a constant's value, without copying it."""
+        if self.deferred:
+            return self.deferred.array
         return np.frombuffer(self.data or b"", DTYPES[self.type], self.size).reshape(self.shape)
 
     def holding(self, value: NDArray[Any], *, lazily: bool = False) -> Tensor:
-        """This tensor as a plain constant with that value, which is not copied if it is contiguous."""
-        later = Later(value) if lazily and value.nbytes >= 2**16 and not value.flags.c_contiguous else None
-        data = ELIDED if later else Later(value).data()
-        same_type = self.type == TYPE_CODES[value.dtype]
-        plain = self if same_type else Tensor(self.name, type=TYPE_CODES[value.dtype], format=self.format)
-        return replace(plain, shape=value.shape, data=data, later=later, kind=TensorKind.CONSTANT)
+        """Return this tensor as a constant with that value. If the dtype changes, quantization parameters are dropped.
+
+        A contiguous array is not copied. With `lazily`, a large array that is not contiguous is copied only on writing.
+        """
+        if lazily and value.nbytes >= _MIN_DEFERRED_BYTES and not value.flags.c_contiguous:
+            data, deferred = ELIDED, DeferredBytes(value)
+        else:
+            data, deferred = DeferredBytes(value).data(), None
+        type_code = TYPE_CODES[value.dtype]
+        template = self if type_code == self.type else Tensor(self.name, type=type_code, format=self.format)
+        return replace(template, shape=value.shape, data=data, deferred=deferred, kind=TensorKind.CONSTANT)
 
 
 @cache
-def _defaults(op: str) -> Table:
+def _default_attributes(op: str) -> Table:
     return {item.name: item.default for item in layout(ATTRIBUTES[op])}
 
 
 @dataclass(frozen=True)
 class Node:
-    """`attrs` gets every attribute of the operator: the default of one that is left out, or None for a list.
+    """One use of an operator.
 
-    Nodes may share one such dict.
+    `attrs` always has every attribute of the operator: one that is left out gets its default, or None if it is a list.
+    Nodes may share this dict, so it must not be changed in place.
     """
 
     name: str
@@ -91,11 +101,12 @@ class Node:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     attrs: Table = field(default_factory=dict)
-    quantization: int = 0
-    device: int = -1
+    quantization: int = 0  # A value of `enums.Quantization`.
+    device: int = -1  # The kind of device that the node asks for, or -1 for any.
 
     def __post_init__(self) -> None:
-        if self.attrs.keys() == (defaults := _defaults(self.op)).keys():
+        defaults = _default_attributes(self.op)
+        if self.attrs.keys() == defaults.keys():
             return
         if unknown := self.attrs.keys() - defaults.keys():
             raise TypeError(f"{self.op} has no attribute {sorted(unknown)}")
@@ -107,6 +118,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Subgraph:
+    """The main graph, or the body of a branch or a loop. Nodes and tensors are indices into those of the `Graph`."""
+
     name: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -116,32 +129,35 @@ class Subgraph:
 
 @dataclass(frozen=True)
 class Graph:
-    """Without `subgraphs`, the file gets the one that lists everything."""
+    """A whole model."""
 
     tensors: tuple[Tensor, ...]
     nodes: tuple[Node, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    # Only a model with control flow has several. If there is none, the writer adds one that lists everything.
     subgraphs: tuple[Subgraph, ...] = ()
-    name: str = ""
+    name: str = ""  # The files of this package keep their manifest here.
     version: str = "MindSpore Lite 2.0.0"
-    framework: int = 3
-    pool_size: int = 0
+    framework: int = 3  # The converter's number for the source's format. 3 is MindSpore.
+    pool_size: int = 0  # This field and `obfuscation` are only carried through.
     obfuscated: bool = False
     obfuscation: memoryview | None = None
 
     def producers(self) -> dict[int, Node]:
+        """Return the node that computes each tensor, by the tensor's index."""
         return {output: node for node in self.nodes for output in node.outputs}
 
-    def ancestors(self, wanted: Iterable[int]) -> list[Node]:
-        """The nodes that those tensors depend on, in file order."""
-        needed, found = set(wanted), []
+    def ancestors(self, tensors: Iterable[int]) -> list[Node]:
+        """Return the nodes that those tensors depend on, in file order."""
+        needed = set(tensors)
+        nodes = []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 needed.update(node.inputs)
-                found.append(node)
-        return found[::-1]
+                nodes.append(node)
+        return nodes[::-1]
 
     def edited(self, tensors: Iterable[Tensor], nodes: Iterable[Node] | None = None) -> Graph:
-        """A graph without control flow, with other tensors and perhaps other nodes."""
+        """Return a copy with other tensors, and perhaps other nodes. It drops the subgraphs, and so control flow."""
         return replace(self, tensors=tuple(tensors), nodes=self.nodes if nodes is None else tuple(nodes), subgraphs=())

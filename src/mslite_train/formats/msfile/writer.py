@@ -1,4 +1,4 @@
-"""From a Graph to the bytes of a .ms file."""
+"""Writes a `Graph` as the bytes of a .ms file, from which `reader.read` gives the same graph back."""
 
 from __future__ import annotations
 
@@ -12,37 +12,46 @@ from mslite_train.formats.msfile.schema import IDENTIFIER, SCHEMA
 from mslite_train.formats.msfile.structure import Graph, Node, Subgraph
 from mslite_train.limits import MAX_FILE_BYTES
 
-_NUMBERS = {op: number for number, op in enumerate(OPERATORS, 1)}
-_PART = 2**24
-
-
-def _node(node: Node) -> Table:
-    return vars(node) | {"primitive": {"number": _NUMBERS[node.op], "attrs": node.attrs}}
+_OPERATOR_NUMBERS = {op: number for number, op in enumerate(OPERATORS, 1)}
+_PART_BYTES = 2**24
+_BYTES_PER_TABLE = 512  # An estimate of what a node or a tensor takes in the file, without its data.
 
 
 def write(graph: Graph, after_each_part: Callable[[], None] = lambda: None) -> bytes:
-    """`read` gives the same graph back."""
+    """Return the whole file. It is put together in parts of at most 16 MiB, with a call of the function after each."""
     file = io.BytesIO()
     for chunk in chunks_of(graph):
-        for start in range(0, len(chunk), _PART):
-            file.write(chunk[start : start + _PART])
+        for start in range(0, len(chunk), _PART_BYTES):
+            file.write(chunk[start : start + _PART_BYTES])
             after_each_part()
     return file.getvalue()
 
 
 def chunks_of(graph: Graph) -> Iterator[bytes | memoryview]:
-    """The file in parts. The large constants among them are not copied."""
-    everything = tuple(range(len(graph.nodes))), tuple(range(len(graph.tensors)))
-    subgraphs = graph.subgraphs or (Subgraph("main", graph.inputs, graph.outputs, *everything),)
+    """Return the file as a series of chunks, without copying its large constants."""
+    _check_size(graph)
     root = vars(graph) | {
-        "nodes": [_node(node) for node in graph.nodes],
-        "tensors": [vars(tensor) | {"data": tensor.later or tensor.data} for tensor in graph.tensors],
-        "subgraphs": [vars(subgraph) for subgraph in subgraphs],
+        "nodes": [_node_table(node) for node in graph.nodes],
+        "tensors": [vars(tensor) | {"data": tensor.deferred or tensor.data} for tensor in graph.tensors],
+        "subgraphs": [vars(subgraph) for subgraph in graph.subgraphs or [_main_subgraph(graph)]],
     }
-    constants = sum(len(tensor.later or tensor.data or b"") for tensor in graph.tensors)
-    room = constants + 512 * (len(graph.tensors) + len(graph.nodes) + 2)
-    if room > MAX_FILE_BYTES:
-        raise ModelError(
-            f"The model's constants take {constants} bytes, and a .ms file holds {MAX_FILE_BYTES} at most."
-        )
     return Writer(SCHEMA).root("Graph", root, IDENTIFIER)
+
+
+def _check_size(graph: Graph) -> None:
+    constant_bytes = sum(len(tensor.deferred or tensor.data or b"") for tensor in graph.tensors)
+    table_count = len(graph.tensors) + len(graph.nodes) + 2  # The graph and its main subgraph are tables too.
+    if constant_bytes + _BYTES_PER_TABLE * table_count > MAX_FILE_BYTES:
+        raise ModelError(
+            f"The model's constants take {constant_bytes} bytes, and a .ms file holds {MAX_FILE_BYTES} at most."
+        )
+
+
+def _node_table(node: Node) -> Table:
+    return vars(node) | {"primitive": {"number": _OPERATOR_NUMBERS[node.op], "attrs": node.attrs}}
+
+
+def _main_subgraph(graph: Graph) -> Subgraph:
+    all_nodes = tuple(range(len(graph.nodes)))
+    all_tensors = tuple(range(len(graph.tensors)))
+    return Subgraph("main", graph.inputs, graph.outputs, all_nodes, all_tensors)
