@@ -1,4 +1,4 @@
-"""Draws docs/benchmark.svg from the table of one-thread step times in docs/performance.md. It needs matplotlib."""
+"""Draws docs/benchmark.svg from the training table in docs/performance.md. It needs matplotlib."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ NETS = [
 ]
 PEERS = ["PyTorch", "`torch.compile`", "ONNX Runtime"]
 
-section = (DOCS / "performance.md").read_text().partition("### Step time, one thread")[2].partition("\n#")[0]
+section = (DOCS / "performance.md").read_text().partition("## Training\n")[2].partition("\n#")[0]
 header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if "|" in line)
 times = {row[0]: dict(zip(header, row, strict=True)) for row in rows}
 gains = [min(float(times[net][peer]) for peer in PEERS) / float(times[net]["mslite-train"]) for net in NETS]

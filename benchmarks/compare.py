@@ -13,11 +13,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from comparison import agreement, cache, machine, measure, peak, report
+from comparison import agreement, cache, machine, measure, report
 from comparison.catalog import NETS
 from comparison.engines import ENGINES, OURS
 from comparison.processes import Setup
-from comparison.results import Results, best
+from comparison.results import Results
 
 WORK = Path(__file__).parents[1] / "build" / "benchmark"
 
@@ -49,12 +49,8 @@ def parse():
 
 def run(setup, nets, engines, busy):
     results = Results(nets, engines, installs=machine.installs(setup, engines))
-    results.peak_rate = peak.peak_rate(setup.work)
     for net in nets:
         results.steps += measure.steps(setup, net, engines)
-        if ours := best(results.steps, OURS, net):
-            least = peak.operations(setup.work / f"{net.name}.ms") / results.peak_rate
-            results.shares_of_peak[net.name] = least / ours.seconds
         if net.head_only:
             results.fits += measure.fits(setup, net, results.steps)
         if busy and OURS in engines:

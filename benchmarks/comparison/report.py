@@ -1,11 +1,10 @@
-"""The results as Markdown."""
+"""Prints the results as Markdown: the table that docs/performance.md shows, and then the details."""
 
 from comparison import agreement, machine
 from comparison.catalog import FIT_EPOCHS, FIT_ROWS
-from comparison.engines import BFLOAT16, OURS
+from comparison.engines import OURS, PYTORCH
 from comparison.measure import CHECKED_STEPS
-from comparison.results import best, fastest_peer, matching
-from comparison.targets import AGAINST_PEERS, USUALLY, ratio, targets
+from comparison.results import best, fastest_peer, matching, ratio
 
 MIB = 2**20
 FIT_TITLES = {"fit": "", "fit_cached": ", features cached by hand"}
@@ -26,18 +25,50 @@ def marks(run, runs):
     return (" (no momentum)" if run.lacks_momentum else "") + (" (differs)" if agreement.differs(run, runs) else "")
 
 
-def by_engine(results, title, text, figure, scale, threads=1):
-    def cell(engine, net):
-        run = best(results.steps, engine, net, threads, figure=figure)
-        return digits(getattr(run, figure) * scale) + marks(run, results.steps) if run else "cannot run"
+def figure_cell(results, engine, net, figure, scale, threads=1):
+    run = best(results.steps, engine, net, threads, figure=figure)
+    return digits(getattr(run, figure) * scale) + marks(run, results.steps) if run else "cannot run"
 
+
+def summary(results):
+    def ratio_to_fastest_peer(net, threads):
+        share = ratio(best(results.steps, OURS, net, threads), fastest_peer(results.steps, net, threads))
+        return f"{share:.2f}" if share else ""
+
+    def ours_and_pytorch(net, figure, scale):
+        engines = [engine for engine in (OURS, PYTORCH) if engine in results.engines]
+        return " / ".join(figure_cell(results, engine, net, figure, scale) for engine in engines)
+
+    rows = [
+        [
+            net.title,
+            *(figure_cell(results, engine, net, "seconds", 1e3) for engine in results.engines),
+            ratio_to_fastest_peer(net, threads=1),
+            ratio_to_fastest_peer(net, threads=2),
+            ours_and_pytorch(net, "peak_bytes", 1 / MIB),
+            ours_and_pytorch(net, "start_seconds", 1),
+        ]
+        for net in results.nets
+    ]
+    titles = [engine.title for engine in results.engines]
+    header = ["Net", *titles, "Ratio", "Ratio, two threads", "Peak MiB", "Start, s"]
+    text = (
+        "Median milliseconds of a step on one thread. A ratio is our time over the fastest float32 peer's. "
+        "The last two columns give ours and PyTorch's."
+    )
+    return section("Training", text, header, rows)
+
+
+def by_engine(results, title, text, figure, scale, threads=1):
     engines = [engine for engine in results.engines if threads in engine.threads]
-    rows = [[net.title, *(cell(engine, net) for engine in engines)] for net in results.nets]
+    rows = [
+        [net.title, *(figure_cell(results, engine, net, figure, scale, threads) for engine in engines)]
+        for net in results.nets
+    ]
     return section(title, text, ["Net", *(engine.title for engine in engines)], rows)
 
 
-def figures(results):
-    yield by_engine(results, "Step time, one thread", "Median milliseconds.", "seconds", 1e3)
+def details(results):
     yield by_engine(results, "Step time, two threads", "Median milliseconds.", "seconds", 1e3, threads=2)
     yield by_engine(results, "Peak memory", "Resident MiB of the whole process, one thread.", "peak_bytes", 1 / MIB)
     yield by_engine(results, "Process start to the end of the first step", "Seconds, one thread.", "start_seconds", 1)
@@ -62,36 +93,6 @@ def busy(results):
             rows.append([net.title, *times, f"{ratio(two, one, 'mean_seconds'):.2f}"])
     text = "With a spinning process for each core. Mean milliseconds, since a median would hide the stalls."
     return section("Step time on busy cores", text, ["Net", "One thread", "Two threads", "Two over one"], rows)
-
-
-def against_peers(results):
-    def row(net):
-        cells, limit = [net.title], AGAINST_PEERS.get(net.name, USUALLY)
-        for threads in 1, 2:
-            ours, peer = best(results.steps, OURS, net, threads), fastest_peer(results.steps, net, threads)
-            share, to_half = ratio(ours, peer), ratio(ours, best(results.steps, BFLOAT16, net, threads))
-            missed = "**" if share and limit and share > limit else ""
-            cells += [f"{missed}{share:.2f}{missed}" if share else "", f"{to_half:.2f}" if to_half else ""]
-        return [*cells, str(limit or ""), f"{results.shares_of_peak.get(net.name, 0):.0%}"]
-
-    text = (
-        "Our step time over the fastest float32 peer's, in bold where that misses its target, and over bfloat16's. "
-        f"The last column is our share of the core's peak of {results.peak_rate / 1e9:.0f} GFLOP/s, on one thread."
-    )
-    header = ["Net", "One thread", "bfloat16", "Two threads", "bfloat16", "Target", "Of the peak"]
-    return section("Against the peers", text, header, [row(net) for net in results.nets])
-
-
-def verdicts(results):
-    def row(target):
-        bound = f"at {'least' if target.at_least else 'most'} {target.limit}" if target.limit else "none"
-        if target.ratio is None:
-            return [target.figure, target.net, "", bound, "not measured"]
-        verdict = "" if target.limit is None else "met" if target.met else "**missed**"
-        return [target.figure, target.net, f"{target.ratio:.2f}", bound, verdict]
-
-    header = ["Figure", "Net", "Ratio", "Target", "Result"]
-    return section("Other targets", "", header, [row(target) for target in targets(results)])
 
 
 def losses(results):
@@ -131,5 +132,5 @@ def versions(results):
 
 
 def markdown(results):
-    rest = (part(results) for part in (against_peers, fine_tuning, busy, verdicts, losses, failures, versions))
-    return "\n\n".join(filter(None, [*figures(results), *rest]))
+    others = [part(results) for part in (fine_tuning, busy, losses, failures, versions)]
+    return "\n\n".join(filter(None, [summary(results), *details(results), *others]))

@@ -1,4 +1,4 @@
-"""What a run measured."""
+"""The measurements of a benchmark, and queries on them."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from comparison.engines import PEERS, Engine
 
 @dataclass
 class Run:
-    """`times` are those of steps, or of whole fits if `method` names one."""
+    """One engine on one net. `times` has the seconds of each step, or of each whole fit if `method` is set."""
 
     engine: Engine
     net: Net
@@ -51,8 +51,6 @@ class Results:
     steps: list[Run] = field(default_factory=list)
     fits: list[Run] = field(default_factory=list)
     busy: list[Run] = field(default_factory=list)
-    shares_of_peak: dict[str, float] = field(default_factory=dict)
-    peak_rate: float = 0
     installs: dict[str, dict] = field(default_factory=dict)
 
 
@@ -61,9 +59,13 @@ def matching(runs, engine, net, threads=1, method=None):
 
 
 def best(runs, engine, net, threads=1, method=None, figure="seconds"):
-    """The engine's run with the lowest figure. Each figure is judged apart, so a peer gets its best in all."""
+    """Return the engine's run with the lowest `figure`. A peer's best time and best memory may be of two runs."""
     finished = [run for run in matching(runs, engine, net, threads, method) if not run.failure]
     return min(finished, key=lambda run: getattr(run, figure), default=None)
+
+
+def ratio(run, other, figure="seconds"):
+    return getattr(run, figure) / getattr(other, figure) if run and other else None
 
 
 def fastest_peer(runs, net, threads):
