@@ -43,8 +43,11 @@ def test_predictions_follow_every_change_of_the_weights(rows, trainable, tmp_pat
     )
     for change in changes:
         change()
+        wanted = by_formula(model.get_weights(), X)
+        # An output is a sum of 36 products, each of which may round by a step of float32 at the outputs' size.
+        tolerance = 36 * np.finfo(np.float32).eps * np.abs(wanted).max()
         for _ in range(5):
-            np.testing.assert_allclose(model.predict(X[:rows]), by_formula(model.get_weights(), X[:rows]), atol=1e-3)
+            np.testing.assert_allclose(model.predict(X[:rows]), wanted[:rows], rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("filters", ["filters", "computed"])

@@ -41,7 +41,7 @@ class Probe(Builder):
         with mt.TrainModel(write(self.graph([dy_input], [loss])), **options) as model:
             trainer = trainer_of(model)
             model.step(dy)
-            state = trainer.state()
+            state = trainer.constant_values()
             gradients = {name: start - state[name] for name, start in self.parameters.items()}
             return trainer.session.predictions[0].read(), gradients
 
@@ -112,13 +112,7 @@ def test_convolution(seed, tune):
     for target, op, other in (iw, "Filter", ix), (ix, "Input", iw):
         shape = net.constant(f"{op}.shape", net.tensors[target].shape, np.int32)
         net.update(target, net.node(f"Gradients/{op}", f"Conv2DBackprop{op}Fusion", idy, other, shape, **attrs))
-    try:
-        got, gradients = net.run(y, idy, dy, threads=1 + seed % 3, tune=tune)
-    except mt.ModelError as error:
-        narrow = any(d > 1 and n < span for d, n, span in zip(dilation, image, spans, strict=True))
-        if not (narrow and "dilated over too small" in str(error)):
-            raise
-        return
+    got, gradients = net.run(y, idy, dy, threads=1 + seed % 3, tune=tune)
     y, dx, dw = convolve(x, w, dy, groups, stride, dilation, pads)
     assert_close(got, np.clip(y + bias, 0, 6))
     assert_close(gradients["x"], dx)

@@ -10,6 +10,8 @@ from tiny_decoder import LONGEST, WEIGHTS, batch, decoder, logits_of, loss_of, m
 import mslite_train as mt
 
 RATE = 0.5
+# A logit is a sum of 32 products that reaches 10, where float32 has steps of 1e-6. Each sum may round by one of those.
+ATOL = 32e-6
 
 
 def trainable(net=None, length=LONGEST, **options):
@@ -27,7 +29,7 @@ def test_each_length_has_the_loss_and_the_slope_of_the_source(data, tune):
     model = mt.TrainModel(data, tune=tune)
     for length in 5, LONGEST, 1, 11, 2, 5:
         given, before = batch(length), model.get_weights()
-        np.testing.assert_allclose(model.predict(*given[:2]), logits_of(before, *given[:2]), atol=5e-4)
+        np.testing.assert_allclose(model.predict(*given[:2]), logits_of(before, *given[:2]), atol=ATOL)
         assert model.evaluate(*given)["loss"] == pytest.approx(loss_of(before, *given), abs=1e-4)
         gradients = model.gradients(*given)
         assert model.step(*given) == pytest.approx(loss_of(before, *given), abs=1e-4)
@@ -64,11 +66,11 @@ def test_what_is_saved_after_a_short_step_takes_every_length(data, tmp_path):
     for length in 6, LONGEST:
         tokens, mask, _ = batch(length)
         wanted = logits_of(model.get_weights(), tokens, mask)
-        np.testing.assert_allclose(mt.TrainModel(tmp_path / "saved.ms").predict(tokens, mask), wanted, atol=5e-4)
+        np.testing.assert_allclose(mt.TrainModel(tmp_path / "saved.ms").predict(tokens, mask), wanted, atol=ATOL)
     for optimize in True, False:
         model.predict(*batch(2)[:2])
         exported = mt.Model(model.export_bytes(optimize=optimize))
-        np.testing.assert_allclose(exported.predict(tokens, mask), wanted, atol=5e-4)
+        np.testing.assert_allclose(exported.predict(tokens, mask), wanted, atol=ATOL)
 
 
 def test_sizes_that_do_not_fit_are_refused_and_change_nothing(data):

@@ -35,11 +35,42 @@ class Rows(quantization.CalibrationDataReader):
         return next(self.rows, None)
 
 
-def check(data, theirs):
+def by_formula(store):
+    """Return the output of NET for X, with `store` applied to each activation that a quantized file rounds."""
+    padded = np.pad(store(X), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    a = np.einsum("niyxab,oiab->noyx", windows, WEIGHTS["first"]) + WEIGHTS["first_bias"][:, None, None]
+    b = store(np.maximum(a, 0))
+    c = store(np.einsum("niyx,oi->noyx", b, WEIGHTS["second"][..., 0, 0]))
+    e = store(b + store(1 / (1 + np.exp(-c))))
+    g = e.reshape(-1, 4, 2, 2, 2, 2).max((3, 5)).reshape(-1, 16)
+    i = store(np.maximum(g @ WEIGHTS["third"], 0))
+    return store(i @ WEIGHTS["last"].T + WEIGHTS["last_bias"])
+
+
+def round_to_8_bits(array):
+    scale = (array.max() - min(array.min(), 0)) / 255
+    return np.rint(array / scale) * scale
+
+
+def rms(array):
+    return np.sqrt(np.mean(np.square(array)))
+
+
+# The imported model has the file's weights, and differs from it only in that it does not round its activations.
+ROUNDING_NOISE = rms(by_formula(round_to_8_bits) - by_formula(lambda array: array))
+FLOAT32_NOISE = 1e-6  # Two steps of float32 at the size of the outputs.
+
+
+def check(data, theirs, noise=ROUNDING_NOISE):
     with pytest.warns(UserWarning, match="quantized") as said:
         net = mt.TrainModel(mt.make_trainable(data, optimizer=mt.Adam(0.01)))
     assert len(said) == 1
-    np.testing.assert_allclose(net.predict(X), theirs, atol=0.05 * np.ptp(theirs))
+    error = net.predict(X) - theirs
+    # The root mean square of 192 random errors varies by 5%, and the mean of 64 by an eighth. These are 5 such sigmas.
+    assert rms(error) < 1.25 * noise
+    assert np.abs(error.mean(0)).max() < 5 / 8 * noise
+    assert np.abs(error).max() < 5 * noise
     assert sum(x.size for x in net.get_weights(trainable=True).values()) >= sum(x.size for x in WEIGHTS.values())
     losses = net.fit(X, Y, epochs=30, verbose=0)["loss"]
     assert losses[-1] < losses[0] / 3
@@ -67,4 +98,4 @@ def test_our_own_exports(kind, run, quantize):
     data = mt.TrainModel(mt.make_trainable(NET.SerializeToString())).export_bytes(
         format=kind, quantize=quantize, **options
     )
-    check(data, run(data, X)[0])
+    check(data, run(data, X)[0], ROUNDING_NOISE if quantize == "full" else FLOAT32_NOISE)

@@ -1,10 +1,11 @@
 """Random graphs in each format's own runtime, against the NumPy definitions of the operator table."""
 
+import math
 import os
 
 import numpy as np
 import pytest
-from compiler.ops.random_graphs import MOVES, Builder
+from compiler.ops.random_graphs import MOVES, Builder, evaluate_with_errors, float32_tolerance
 from export.runners import RUNNERS
 
 from mslite_train.compiler import ops
@@ -30,28 +31,54 @@ def test_an_export_computes_its_graph(first, kind):
         program, _ = program_of(Network(graph), target, options)
         (got,) = RUNNERS[kind](target.write(program, Manifest({}, {}), "net")[0], *arrays)
         assert got.shape == wanted.shape, seed
-        np.testing.assert_allclose(got, wanted, 0, 1e-4 * max(np.abs(wanted).max(), 1), err_msg=f"{seed=}")
+        np.testing.assert_allclose(got, wanted, 0, float32_tolerance(graph, arrays), err_msg=f"{seed=}")
+
+
+def errors_from_ties(graph, arrays):
+    """Return how many steps each entry of a quantized graph's output moves, in each of some runs with other rounding.
+
+    Integer kernels round twice as they rescale, so what lies within a quarter of a step of a tie may go either way.
+    Later layers pass that on. The runs round all such ties up, all down, and in random mixtures.
+    """
+    random = np.random.default_rng(0)
+
+    def run(nudges):
+        def quantize(value, array):
+            if not (params := value.quant_params):
+                return array
+            nudge = random.choice(nudges, array.shape) if value.op else 0
+            integers = np.floor(array / params.scale + 0.5 + nudge)
+            return integers.clip(-128 - params.zero_point, 127 - params.zero_point) * params.scale
+
+        return evaluate_with_errors(graph, arrays, quantize)
+
+    exact = run([0])
+    return [steps_between(run(nudges), exact, graph) for nudges in ([-0.25], [0.25], *[[-0.25, 0.25]] * 4)]
+
+
+def steps_between(first, second, graph):
+    return np.rint(np.abs(first - second) / graph.outputs["y"].quant_params.scale)
 
 
 def check_int8(graph, kind, random, seed):
-    """A number that lies between two steps may go either way, and later layers pass that on."""
     arrays = [np.asarray(random.normal(size=x.shape), np.float32) for x in graph.inputs]
     options = Options(kind.split()[0], quantize="full", calibration=tuple(arrays))
     clean, target = Cleaner(options.format, "full"), target_of(options)
-    (whole,), _ = calibration.quantized(graph, [clean(graph)], clean.memo, options)
-    rounding = simulated(whole)
+    (quantized,), _ = calibration.quantized(graph, [clean(graph)], clean.memo, options)
+    rounding = simulated(quantized)
     (wanted,) = evaluate([rounding.outputs["y"]], dict(zip(rounding.inputs, arrays, strict=True)))
     program, _ = program_of(Network(graph), target, options)
     (got,) = RUNNERS[kind](target.write(program, Manifest({}, {}), "net")[0], *arrays)
-    steps = np.abs(got - wanted) / whole.outputs["y"].quant_params.scale
-    assert steps.mean() < 2.01, seed
-    assert np.mean(steps > 4) < 0.03, seed
+    error, allowed = steps_between(got, wanted, quantized), errors_from_ties(quantized, arrays)
+    # The kernels' own mixture of ties may be somewhat worse than the worst of the few that were tried.
+    assert error.max() <= 1.5 * max(errors.max() for errors in allowed), seed
+    assert error.mean() <= 1.5 * max(errors.mean() for errors in allowed), seed
 
 
 @pytest.mark.parametrize("kind", RUNNERS)
 @pytest.mark.parametrize("first", MOVES, ids=lambda op: op.name)
 def test_int8_rounds_where_the_scheme_says(first, kind):
-    for seed in range(SEEDS // 3):
+    for seed in range(math.ceil(SEEDS / 3)):
         builder = Builder([seed, list(MOVES).index(first), 12])
         check_int8(builder.graph(first, 1), kind, builder.random, seed)
 

@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import FLOAT, INT, Graph, Role, Value, constant
+from mslite_train.compiler.ir import FLOAT, INT, Graph, Role, Value, constant, evaluate
+
+EPSILON = float(np.finfo(np.float32).eps)
 
 
 class Builder:
@@ -76,6 +78,36 @@ class Builder:
             x = x + before if x.shape == before.shape and self.choice(0, 0, 1) else x
             x = ops.narrow(ops.view(x, -1), 0, 0, 300) if x.size > 3000 else x
         return Graph(tuple(self.inputs), {"y": x + self.partner(x)})
+
+
+def evaluate_with_errors(graph, arrays, add_error):
+    """Return the output "y" in float64, with `add_error(value, array)` applied to each float input and result."""
+    results = dict(zip(graph.inputs, arrays, strict=True))
+    for value in graph.values():
+        if value not in results:
+            (results[value],) = evaluate([value], {x: results[x] for x in value.inputs})
+        if value.dtype.kind == "f":
+            results[value] = np.asarray(results[value], float)
+            if value.data is None:
+                results[value] = add_error(value, results[value])
+    return results[graph.outputs["y"]]
+
+
+def float32_tolerance(graph, arrays):
+    """Return how far float32 kernels may be from the exact output "y".
+
+    Each tensor gets a random error of one EPSILON of its largest entry, and the graph carries those to the output. So
+    the tolerance shrinks with a small output, and grows where the graph cancels or amplifies. The factor is for long
+    sums and for the polynomials that stand for exp, tanh and erf. The worst kernel, the wheel's power, uses an
+    eighth of it.
+    """
+    random = np.random.default_rng(0)
+
+    def add_noise(value, array):
+        return array + EPSILON * np.abs(array).max() * random.choice((-1, 1), array.shape)
+
+    exact = evaluate_with_errors(graph, arrays, lambda value, array: array)
+    return 32 * max(np.abs(evaluate_with_errors(graph, arrays, add_noise) - exact).max() for _ in range(3))
 
 
 def _positive(x):

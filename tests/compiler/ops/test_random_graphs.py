@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from random_graphs import MOVES, Builder
+from random_graphs import EPSILON, MOVES, Builder, float32_tolerance
 
 import mslite_train as mt
 from mslite_train.compiler import ops
@@ -25,42 +25,43 @@ def test_every_operator_has_a_move():
     assert {op for op in table - MOVES.keys() if not op.name.endswith("_gradient")} == {*losses, ops.convert}
 
 
-def assert_close(got, wanted, what):
-    np.testing.assert_allclose(got, wanted, rtol=0, atol=3e-4 * max(np.abs(wanted).max(), 1), err_msg=what)
-
-
 def check(first, seed):
     builder = Builder([seed, list(MOVES).index(first)])
     graph, random = builder.graph(first, 1 + seed % 4), builder.random
     arrays = [np.asarray(random.normal(size=x.shape), np.float32) for x in graph.inputs]
     parameters = graph.constants(Role.PARAMETER).values()
-    given = {
-        x: a.astype(float) for x, a in (*zip(graph.inputs, arrays, strict=True), *((p, p.data) for p in parameters))
-    }
+    given = {x: array.astype(float) for x, array in zip(graph.inputs, arrays, strict=True)}
+    given |= {p: p.data.astype(float) for p in parameters}
     (wanted,) = evaluate([graph.outputs["y"]], given)
     with mt.Model(msfile.write(lower(without_transposes(graph)))) as model:
-        assert_close(model.predict(*arrays), wanted, "prediction")
+        np.testing.assert_allclose(model.predict(*arrays), wanted, rtol=0, atol=float32_tolerance(graph, arrays))
 
-    in_training = in_training_mode(graph, set(parameters)).outputs["y"]
+    in_training = in_training_mode(graph, set(parameters))
     labels = np.asarray(wanted + random.normal(size=wanted.shape), np.float32)
 
     def loss(changes):
-        return np.square(evaluate([in_training], given | changes)[0] - labels).mean()
+        return np.square(evaluate([in_training.outputs["y"]], given | changes)[0] - labels).mean()
 
     directions = {p: random.normal(size=p.shape) for p in parameters}
     slopes = {
         p: (loss({p: given[p] + 1e-7 * d}) - loss({p: given[p] - 1e-7 * d})) / 2e-7 for p, d in directions.items()
     }
+    # The loss and every gradient are computed from the residuals, and inherit their relative error.
+    precision = float32_tolerance(in_training, arrays) / loss({}) ** 0.5 + 32 * EPSILON
     data = msfile.write(lower(training_graph(graph, [Goal("mse", None)], [(mt.SGD(1), set(parameters))])))
     for tune in (False, True):
         with mt.TrainModel(data, tune=tune, threads=1 + seed % 3) as model:
-            assert_close(model.step(*arrays, labels), loss({}), f"loss, {tune=}")
+            assert model.step(*arrays, labels) == pytest.approx(loss({}), rel=2 * precision, abs=0), f"{tune=}"
             after = model.get_weights()
+        terms = {p: (p.data - after.get(p.name, p.data)) * direction for p, direction in directions.items()}
+        largest = max(np.abs(products).sum() for products in terms.values())
         for p, direction in directions.items():
-            terms = (p.data - after.get(p.name, p.data)) * direction
-            assert abs(terms.sum() - slopes[p]) <= 1e-3 * np.abs(terms).sum() + 1e-4 * (
-                np.abs(wanted).max() + loss({})
-            ), f"{p}, {tune=}"
+            # The wheel's gradient of a power is off by twice `precision`. A gradient that cancels, as that of a bias
+            # before a softmax does, keeps the error of the larger ones that it is computed from.
+            tolerance = precision * (8 * np.abs(terms[p]).sum() + largest)
+            # The gradient is read as the difference of two float32 parameters.
+            tolerance += EPSILON * np.abs(p.data * direction).sum()
+            assert abs(terms[p].sum() - slopes[p]) <= tolerance, f"{p}, {tune=}"
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
