@@ -1,8 +1,11 @@
-// Every private symbol, layout and offset of the mindspore-lite 2.0.0 wheel that the bridge relies on.
+// Declares every private symbol, struct layout and offset of the mindspore-lite 2.0.0 wheel that we rely on. The
+// wheel's libraries export these symbols, but it ships no headers for them. Elsewhere in the bridge, "the library"
+// means those libraries, and "upstream" means MindSpore Lite's official release, whose C API the bridge reimplements.
 //
-// They hold because the wheel is pinned by hash, and are the same on x86-64 and aarch64. To find one again:
-// `nm -DC libmindspore_converter.so` lists the symbols, and `readelf -r` the slots of a vtable. The layouts follow
-// the source file named beside each, at the commit in the wheel's `.commit_id` (below mindspore/lite/).
+// The declarations are valid because the wheel is pinned by hash, and they are the same on x86-64 and aarch64. The
+// order and types of data members must not change, but their names are ours. To find one again,
+// `nm -DC libmindspore_converter.so` lists the symbols, and `readelf -r` the slots of a vtable. Each layout follows
+// the source file named beside it, at the commit in the wheel's `.commit_id` (below mindspore/lite/).
 #pragma once
 
 #include <cstddef>
@@ -17,9 +20,14 @@
 
 #include "include/api/allocator.h"
 #include "include/api/context.h"
+#include "include/api/format.h"
+#include "include/api/status.h"
 #include "include/api/types.h"
 
-// A kernel's attributes: nnacl/op_base.h. Each operator's own fields follow these.
+// The paths of the two largest libraries, libmindspore_core.so and libmindspore_converter.so, contain this.
+constexpr char kLargeLibraryPrefix[] = "/libmindspore_co";
+
+// nnacl/op_base.h: the common start of every kernel's attributes. Each operator's own fields follow these.
 struct OpParameter {
   char name[100];
   int type, threads, quantization;
@@ -27,39 +35,41 @@ struct OpParameter {
   void (*destroy)(OpParameter *);
 };
 
-// Plain C routines of nnacl.
+// Plain C routines of nnacl, the wheel's library of CPU kernels.
 extern "C" {
 int ElementAdd(const float *a, const float *b, float *result, int count);
 void ExpFp32(const float *x, float *y, int count);
 void SoftmaxLastAxis(const float *x, float *y, int rows, int columns);
 
-// C = A B, with A packed in tiles of rows and B in panels of columns. `layout` 1 writes plain rows.
+// Computes C = A B, with A packed in tiles of rows and B in panels of columns. With `layout` 1, C is row-major.
 void MatMulOpt(const float *a, const float *b, float *c, const float *bias, int activation, int depth, int rows,
                int columns, size_t c_stride, int layout);
 void RowMajor2Col12Major(const float *from, float *to, int rows, int columns);
-// One row times a plain matrix. row_product.cc stands in front of it.
+// Multiplies one row by a row-major matrix. session/matvec_workaround.cc overrides this symbol.
 void MatVecMulNoPackFp32(const float *a, const float *b, float *c, const float *bias, int activation, int64_t depth,
                          int64_t columns, int64_t b_stride);
-// tanh.cc stands in front of it.
+// session/tanh_workaround.cc overrides this symbol.
 int Tanh(const float *x, int count, float *y);
 
 #if defined(__x86_64__)
 void Transpose8X8Fp32Avx(const float *from, float *to, int from_stride, int to_stride);
 
-// One tile of C (+)= A B, with A in plain rows. `clamp` is 2 for ReLU and 3 for ReLU6. Bit 0 of `flags` adds to C in
-// place of the bias, and bit 1 applies the clamp. The AVX2 ones take strides in bytes and the depth in eights.
+// The matmul micro-kernels. Each computes one tile of C (+)= A B, of `rows` rows by `vectors` SIMD vectors, with A
+// row-major. `clamp` is 2 for ReLU and 3 for ReLU6. Bit 0 of `flags` adds to C in place of the bias, and bit 1 applies
+// the clamp. An Avx2Tile takes its strides in bytes and its depth in units of eight.
 using Avx2Tile = void(float *c, const float *a, const float *b, const float *bias, size_t clamp, size_t rows,
                       size_t vectors, size_t c_stride, size_t depth, size_t a_stride, size_t flags);
 Avx2Tile Conv1x1SW6x16AVXKernel, Conv1x1SW1x16AVXKernel;
-// A tile of a convolution. With a window of 1 by 1 it is C = A B for any depth, with strides in floats.
+// Computes one tile of a convolution. With a window of 1 by 1 that is C = A B for any depth, with strides in floats.
 using Avx2Window = void(float *c, const float *a, const float *b, const float *bias, size_t window_height,
                         size_t window_width, size_t clamp, size_t rows, size_t vectors, size_t c_stride, size_t depth,
                         size_t across, size_t down, size_t a_stride, size_t b_gap, size_t layout);
 Avx2Window SWConv6x16AVXKernel, SWConv1x16AVXKernel;
-// The masked ones store only the lanes in `mask` of their last vector. The others ignore that argument.
+// The kernels with `_mask_` in their name store only the lanes in `mask` of their last vector. The others ignore it.
 using Avx512Tile = void(float *c, const float *a, const float *b, const float *bias, size_t clamp, size_t rows,
                         size_t vectors, size_t depth, size_t a_stride, size_t c_stride, size_t flags,
                         const uint16_t *mask);
+// WHEEL_TILES_n(columns, kind) lists the AVX-512 kernels of that width for 1 to n rows. `kind` is `_` or `_mask_`.
 #define WHEEL_TILE(rows, columns, kind) nnacl_gemm_avx512_##rows##x##columns##kind##kernel_nhwc_fp32
 #define WHEEL_TILES_6(c, k)                                                                                \
   WHEEL_TILE(1, c, k), WHEEL_TILE(2, c, k), WHEEL_TILE(3, c, k), WHEEL_TILE(4, c, k), WHEEL_TILE(5, c, k), \
@@ -74,7 +84,7 @@ void Transpose8X8Fp32Arm64(const float *from, float *to, int from_stride, int to
 #endif
 }
 
-// glog's two switches for stderr. Every new Context or LiteSession resets them.
+// glog's two flags that control logging to stderr. Every new Context or LiteSession resets them.
 namespace fLB {
 extern bool FLAGS_logtostderr;
 }
@@ -82,7 +92,7 @@ namespace fLI {
 extern int32_t FLAGS_stderrthreshold;
 }
 
-// The thread pools of ended sessions, kept for reuse: the one member of the singleton in
+// The thread pools of ended sessions, which the library keeps for reuse. This is the only member of the singleton in
 // src/litert/thread_pool_reuse_manager.h.
 extern std::map<std::string, std::vector<void *>> idle_thread_pools asm(
     "_ZZN9mindspore4lite22ThreadPoolReuseManager11GetInstanceEvE8instance");
@@ -114,7 +124,8 @@ struct FlatBufferBuilder {
 namespace mindspore {
 enum TypeId : int {};
 
-// The editable form of a .ms file: what flatc's object API makes of schema/model.fbs.
+// schema/model.fbs: the types whose names end in T are the editable form of a .ms file, as flatc's object API
+// generates it. The others are views of the file's bytes.
 namespace schema {
 struct Tensor;
 struct QuantParamT {
@@ -131,6 +142,9 @@ struct ExternalDataT {
   std::string checksum, location;
   int64_t offset, length;
 };
+struct ActivationT {
+  int8_t activation;  // More members follow, so this struct is only for reading through a pointer.
+};
 struct MatMulFusionT {
   bool transpose_a, transpose_b;
   int8_t activation;
@@ -138,7 +152,7 @@ struct MatMulFusionT {
 struct PrimitiveTypeUnion {
   void Reset();
   uint8_t type;
-  void *attributes;
+  void *attributes;  // Points to the struct for `type`, such as MatMulFusionT.
 };
 #pragma GCC visibility push(hidden)  // The library has its own copies of these destructors.
 struct PrimitiveT {
@@ -173,6 +187,8 @@ struct MetaGraph {
   bool Verify(flatbuffers::Verifier &) const;
   void UnPackTo(MetaGraphT *, const std::function<void(void **, unsigned long)> *) const;
 };
+// The members of MetaGraphT. They have a name of their own so that the bridge's constructor and destructor do not
+// collide with the library's.
 struct __attribute__((visibility("hidden"))) MetaGraphFields {
   std::string name, version;
   int32_t framework = 0;
@@ -187,7 +203,8 @@ struct __attribute__((visibility("hidden"))) MetaGraphFields {
 }  // namespace schema
 
 namespace lite {
-constexpr int kInferInvalid = -501;  // "The shape depends on data": include/errorcode.h.
+// include/errorcode.h: shape inference returns this when the shape depends on data.
+constexpr int kInferInvalid = -501;
 constexpr size_t kMaxRank = 8;
 
 enum Category { kConstTensor, kConstScalar, kVariable, kGraphInput, kGraphOutput };
@@ -212,7 +229,7 @@ struct Tensor {
   std::string name;
   Category category;
   int readers_left, readers;  // A kernel frees an input when it is the last reader.
-  // Built and destroyed by the library: quantization parameters, clusters and the allocator.
+  // The quantization parameters, clusters and allocator, which only the library builds and destroys.
   void *opaque[8];
   bool owns_data;
   float loss_scale;
@@ -221,7 +238,7 @@ struct Tensor {
   size_t compressed_size;
 };
 
-// src/litert/inner_context.h: the thread pool and the kernels' allocator.
+// src/litert/inner_context.h: holds the thread pool and the kernels' allocator.
 struct InnerContext {
   int Init();
 };
@@ -249,20 +266,24 @@ struct LiteSession {
   Tensor *GetOutputByTensorName(const std::string &) const;
 };
 
-// src/common/ops/populate/populate_register.h: from a node's attributes in the file to a malloc'd OpParameter.
+// src/common/ops/populate/populate_register.h: has, for each operator, the function that converts a node's attributes
+// in the file to a malloc'd OpParameter.
 struct PopulateRegistry {
+  static constexpr int kCurrentSchema = 0;
   using Populate = OpParameter *(*)(const void *primitive);
   static PopulateRegistry *GetInstance();
   Populate GetParameterCreator(int type, int schema_version);
 };
 
-// src/litert/infer_manager.h. It marks an output that has data as the owner of that data.
+// src/litert/infer_manager.h: infers the shapes of a node's outputs. As a side effect, it marks an output that has data
+// as the owner of that data.
 int KernelInferShape(const std::vector<Tensor *> &, const std::vector<Tensor *> &, OpParameter *,
                      std::shared_ptr<Allocator>);
 
 // src/litert/weight_decoder.h
 struct WeightDecoder {
-  static int DequantNode(const OpParameter *, const std::vector<Tensor *> &, TypeId, const std::string &version, bool);
+  static int DequantNode(const OpParameter *, const std::vector<Tensor *> &, TypeId, const std::string &version,
+                         bool float_mode);
 };
 
 // src/common/prim_util.h
@@ -292,8 +313,9 @@ struct KernelKey {
   std::string architecture, provider = "Builtin";
 };
 
-// src/litert/lite_kernel.h. A kernel frees its OpParameter.
+// src/litert/lite_kernel.h: the base class of all kernels. A kernel frees its OpParameter.
 struct LiteKernel {
+  // The indices of its virtual functions in the vtable, for `Call`.
   enum Slot {
     kDelete = 1,
     kPrepare = 2,
@@ -305,9 +327,9 @@ struct LiteKernel {
   };
   // LiteKernel::AllocWorkspace stores its result here.
   static constexpr size_t kWorkspaceOffset = 0xe0;
-  // The kernel's name, which BatchNormGrad reads, is the first member.
+
   void *const *vtable;
-  std::string name;
+  std::string name;  // The BatchNormGrad kernel reads its own name.
 
   template <class Result, class... Arguments>
   Result Call(Slot slot, Arguments... arguments) {
@@ -326,6 +348,23 @@ struct KernelRegistry {
                                     const kernel::KernelKey &, OpParameter *);
 };
 }  // namespace lite
+
+// The model converter, which src/converter runs.
+// `nm -DC libmindspore_converter.so | grep mindspore::Converter::` lists its functions.
+namespace converter {
+enum FmkType : int { kMindIr = 3 };  // The source's format.
+}  // namespace converter
+
+struct Converter {
+  Converter();
+  void SetInputFormat(Format);
+  void SetSaveType(ModelType);
+  // Converts the file at the path `source`, and writes the result to the path `output` plus ".ms".
+  Status Convert(converter::FmkType, const std::vector<char> &source, const std::vector<char> &output,
+                 const std::vector<char> &caffe_weights);
+
+  std::shared_ptr<void> options;  // Its only data member.
+};
 }  // namespace mindspore
 
 #pragma GCC visibility pop

@@ -1,9 +1,10 @@
-// Runs MindSpore Lite's converter on a MindIR file in a process of its own, because it can abort.
+// The program `mslite_convert`, which converts a MindIR file to a .ms file with MindSpore Lite's converter. Python runs
+// it as a child process, because the converter can abort.
 #include <sys/resource.h>
 
 #include <cstdio>
 
-#include "converter_abi.h"
+#include "wheel_abi.h"
 
 int main(int argc, char **argv) {
   using namespace mindspore;
@@ -17,5 +18,6 @@ int main(int argc, char **argv) {
   tool.SetSaveType(kMindIR_Lite);
   // Otherwise images that the source takes as NCHW would have to be given as NHWC.
   tool.SetInputFormat(NCHW);
-  return tool.Convert(converter::kMindIr, StringToChar(argv[1]), StringToChar(argv[2]), {}).IsOk() ? 0 : 1;
+  const Status status = tool.Convert(converter::kMindIr, StringToChar(argv[1]), StringToChar(argv[2]), {});
+  return status.IsOk() ? 0 : 1;
 }

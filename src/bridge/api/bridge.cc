@@ -1,4 +1,4 @@
-// The bridge's own functions.
+// The C functions that the bridge adds to upstream's API. mslite_train/capi/decl/bridge.h documents each of them.
 #include "api/handles.h"
 #include "session/train_session.h"
 
@@ -13,11 +13,12 @@ void MSBridgeTuneInference(MSContextHandle context) {
 }
 
 void MSBridgeLendConstant(MSContextHandle context, const char *name, void *data, size_t size) {
-  if (name && data) StatusOf([&] { Deref<Context>(context).borrowed[name] = {static_cast<const char *>(data), size}; });
+  if (!name || !data) return;
+  StatusOf([&] { Deref<Context>(context).borrowed[name] = {static_cast<const char *>(data), size}; });
 }
 
 MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors) {
-  return StatusOf([&] { Deref<ModelHandle>(model).training().SetSizes(TensorsOf(tensors)); });
+  return StatusOf([&] { Deref<ModelHandle>(model).training().SetShapes(TensorsOf(tensors)); });
 }
 
 bool MSBridgeStepWasPartial(MSModelHandle model) {

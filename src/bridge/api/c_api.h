@@ -1,4 +1,5 @@
-// The exported functions. The binding reads the same declarations, so the compiler holds the two together.
+// Declares the exported C functions. Python's cffi binding reads the same headers, in mslite_train/capi/decl, so the
+// compiler checks that the two agree.
 #pragma once
 
 #include <cstddef>

@@ -1,15 +1,10 @@
-// context_c.h
+// The C functions of upstream's context_c.h. They only store and return the settings of a `Context` or a `Device`,
+// which take effect when a model is built. Strings and arrays are returned as copies for the caller to free.
 #include "api/failure.h"
 #include "api/settings.h"
 #include "session/buffer.h"
 
 using namespace bridge;
-
-namespace {
-
-const char *MallocString(const std::string &text) { return MallocCopy(text.c_str(), text.size() + 1); }
-
-}  // namespace
 
 MSContextHandle MSContextCreate() { return new (std::nothrow) Context; }
 
@@ -24,7 +19,8 @@ int32_t MSContextGetThreadNum(MSContextHandle context) {
 }
 
 void MSContextSetThreadAffinityMode(MSContextHandle context, int mode) {
-  StatusOf([&] { Deref<Context>(context).affinity = mode >= 0 && mode <= 2 ? mode : 0; });
+  const bool is_valid = mode >= kNoAffinity && mode <= kLittleCoresFirst;
+  StatusOf([&] { Deref<Context>(context).affinity = is_valid ? mode : kNoAffinity; });
 }
 
 int MSContextGetThreadAffinityMode(MSContextHandle context) {
@@ -51,6 +47,7 @@ bool MSContextGetEnableParallel(MSContextHandle context) {
   return ValueOr(false, [&] { return Deref<Context>(context).parallel; });
 }
 
+// The context takes ownership of the device.
 void MSContextAddDeviceInfo(MSContextHandle context, MSDeviceInfoHandle device) {
   StatusOf([&] { Deref<Context>(context).devices.emplace_back(&Deref<Device>(device)); });
 }
@@ -82,7 +79,10 @@ const char *MSDeviceInfoGetProviderDevice(MSDeviceInfoHandle device) {
 }
 
 void MSDeviceInfoSetEnableFP16(MSDeviceInfoHandle device, bool enable) {
-  StatusOf([&] { Deref<Device>(device).float16 = enable && Deref<Device>(device).type != kMSDeviceTypeKirinNPU; });
+  StatusOf([&] {
+    Device &settings = Deref<Device>(device);
+    settings.float16 = enable && settings.type != kMSDeviceTypeKirinNPU;
+  });
 }
 
 bool MSDeviceInfoGetEnableFP16(MSDeviceInfoHandle device) {
@@ -94,6 +94,9 @@ void MSDeviceInfoSetFrequency(MSDeviceInfoHandle device, int frequency) {
 }
 
 int MSDeviceInfoGetFrequency(MSDeviceInfoHandle device) {
-  return ValueOr(
-      -1, [&] { return Deref<Device>(device).type == kMSDeviceTypeKirinNPU ? Deref<Device>(device).frequency : -1; });
+  constexpr int kNoFrequency = -1;
+  return ValueOr(kNoFrequency, [&] {
+    const Device &settings = Deref<Device>(device);
+    return settings.type == kMSDeviceTypeKirinNPU ? settings.frequency : kNoFrequency;
+  });
 }

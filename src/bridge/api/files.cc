@@ -1,3 +1,4 @@
+// Reads model files and writes exports with POSIX calls. Every error becomes a `Failure`.
 #include "api/files.h"
 
 #include <fcntl.h>
@@ -11,18 +12,20 @@
 namespace bridge {
 namespace {
 
-struct Descriptor {
-  ~Descriptor() {
-    if (number >= 0) close(number);
+// Closes a file descriptor at the end of its scope.
+struct ScopedFile {
+  ~ScopedFile() {
+    if (descriptor >= 0) close(descriptor);
   }
-  int number;
+  int descriptor;
 };
 
-void Check(bool succeeded, const std::string &path) {
+// Throws with the path and the text for errno, unless the system call succeeded.
+void RequireSyscall(bool succeeded, const std::string &path) {
   if (!succeeded) throw Failure(kMSStatusLiteFileError, path + ": " + strerror(errno));
 }
 
-Buffer ModelBuffer(size_t size) {
+Buffer AllocateModelBuffer(size_t size) {
   Require(size < INT_MAX, kMSStatusLiteGraphFileError, "a .ms file is smaller than 2 GiB");
   return Buffer(size);
 }
@@ -31,23 +34,24 @@ Buffer ModelBuffer(size_t size) {
 
 Buffer ReadModelFile(const char *path) {
   Require(path, kMSStatusLiteNullptr, "the model's path is null");
-  const Descriptor file{open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+  // Without O_NONBLOCK, opening a pipe would wait for a writer before it could be refused.
+  const ScopedFile file{open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
   struct stat status;
-  Check(file.number >= 0 && fstat(file.number, &status) == 0, path);
+  RequireSyscall(file.descriptor >= 0 && fstat(file.descriptor, &status) == 0, path);
   Require(S_ISREG(status.st_mode), kMSStatusLiteFileError, "the model's path is not a regular file");
-  Buffer bytes = ModelBuffer(status.st_size);
-  for (size_t done = 0; done < bytes.size();) {
-    const ssize_t count = read(file.number, bytes.data() + done, bytes.size() - done);
+  Buffer bytes = AllocateModelBuffer(status.st_size);
+  for (size_t offset = 0; offset < bytes.size();) {
+    const ssize_t count = read(file.descriptor, bytes.data() + offset, bytes.size() - offset);
     Require(count != 0, kMSStatusLiteFileError, "the model's file shrank while it was read");
-    Check(count > 0 || errno == EINTR, path);
-    if (count > 0) done += count;
+    RequireSyscall(count > 0 || errno == EINTR, path);
+    if (count > 0) offset += count;
   }
   return bytes;
 }
 
 Buffer CopyModelBytes(const void *data, size_t size) {
   Require(data, kMSStatusLiteNullptr, "the model's bytes are null");
-  Buffer bytes = ModelBuffer(size);
+  Buffer bytes = AllocateModelBuffer(size);
   memcpy(bytes.data(), data, size);
   return bytes;
 }
@@ -57,17 +61,18 @@ void WriteFile(const std::string &path, std::string_view content) {
   struct stat status;
   Require(stat(path.c_str(), &status) != 0 || S_ISREG(status.st_mode), kMSStatusLiteFileError,
           "the export's path is not a regular file");
-  const std::string temporary =
-      path.substr(0, path.rfind('/') + 1) + ".mslite-" + std::to_string(getpid()) + "-" + std::to_string(serial++);
-  const Descriptor file{open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0666)};
-  Check(file.number >= 0, path);
+  const std::string folder = path.substr(0, path.rfind('/') + 1);  // Empty if the path has no slash.
+  const std::string temporary = folder + ".mslite-" + std::to_string(getpid()) + "-" + std::to_string(serial++);
+  const ScopedFile file{open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0666)};
+  RequireSyscall(file.descriptor >= 0, path);
   try {
     while (!content.empty()) {
-      const ssize_t count = write(file.number, content.data(), content.size());
-      Check(count >= 0 || errno == EINTR, path);
+      const ssize_t count = write(file.descriptor, content.data(), content.size());
+      RequireSyscall(count >= 0 || errno == EINTR, path);
       if (count > 0) content.remove_prefix(count);
     }
-    Check(fsync(file.number) == 0 && rename(temporary.c_str(), path.c_str()) == 0, path);
+    RequireSyscall(fsync(file.descriptor) == 0, path);
+    RequireSyscall(rename(temporary.c_str(), path.c_str()) == 0, path);
   } catch (...) {
     unlink(temporary.c_str());
     throw;

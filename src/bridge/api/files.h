@@ -1,3 +1,4 @@
+// File input and output for the C API: getting a model's bytes into a Buffer, and writing an export.
 #pragma once
 
 #include <string>
@@ -10,7 +11,7 @@ namespace bridge {
 Buffer ReadModelFile(const char *path);
 Buffer CopyModelBytes(const void *data, size_t size);
 
-// Replaces the file in one step.
+// Replaces the file atomically, so that a failure leaves the old one.
 void WriteFile(const std::string &path, std::string_view content);
 
 }  // namespace bridge

@@ -1,3 +1,4 @@
+// The fork handlers. They take the mutex of `ForkLock` around each fork(), and reset the library's state in the child.
 #include "api/fork.h"
 
 #include <pthread.h>
@@ -7,18 +8,23 @@
 namespace bridge {
 namespace {
 
-std::mutex tables;
+std::mutex fork_mutex;
 
-void InChild() {
-  // The pools have no threads here: using one would wait for ever, and so would destroying it.
+void BeforeFork() { fork_mutex.lock(); }
+
+void AfterForkInParent() { fork_mutex.unlock(); }
+
+void AfterForkInChild() {
+  // The library's idle thread pools have no threads in the child. Using one would wait forever, and so would destroying
+  // it. So an empty map is constructed over the old one, which is leaked.
   new (&idle_thread_pools) decltype(idle_thread_pools)();
-  tables.unlock();
+  fork_mutex.unlock();
 }
 
-[[maybe_unused]] const int registered = pthread_atfork([] { tables.lock(); }, [] { tables.unlock(); }, InChild);
+[[maybe_unused]] const int registered = pthread_atfork(BeforeFork, AfterForkInParent, AfterForkInChild);
 
 }  // namespace
 
-NoFork::NoFork() : lock_(tables) {}
+ForkLock::ForkLock() : lock_(fork_mutex) {}
 
 }  // namespace bridge

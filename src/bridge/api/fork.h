@@ -1,14 +1,16 @@
-// Lets a forked child build models of its own. Those of its parent have lost their threads, and stay unusable.
+// Makes fork() safe, so that a child process can build models of its own. The models that it inherits have lost their
+// threads, and stay unusable.
 #pragma once
 
 #include <mutex>
 
 namespace bridge {
 
-// Holds off fork() while the library's process-wide tables change: when a session is built or destroyed.
-class NoFork {
+// While an object of this class exists, fork() waits. Hold one while a session is built or destroyed, since that
+// changes the library's process-wide tables.
+class ForkLock {
  public:
-  NoFork();
+  ForkLock();
 
  private:
   std::lock_guard<std::mutex> lock_;

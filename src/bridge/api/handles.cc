@@ -1,3 +1,4 @@
+// Looks up the session and the tensors behind a handle, and checks the arrays that callers of the C API pass.
 #include "api/handles.h"
 
 #include <climits>
@@ -11,18 +12,20 @@ HandleList::HandleList(const Tensors &tensors) : handles_(tensors.begin(), tenso
 }
 
 Session &ModelHandle::session() const {
-  Require(built != nullptr, kMSStatusLiteUninitializedObj, "the model has not been built");
-  return *built;
+  Require(built_session != nullptr, kMSStatusLiteUninitializedObj, "the model has not been built");
+  return *built_session;
 }
 
 TrainSession &ModelHandle::training() const {
-  auto *found = dynamic_cast<TrainSession *>(&session());
-  Require(found, kMSStatusLiteNotSupport, "the model was built for inference, not for training");
-  return *found;
+  auto *train_session = dynamic_cast<TrainSession *>(&session());
+  Require(train_session, kMSStatusLiteNotSupport, "the model was built for inference, not for training");
+  return *train_session;
 }
 
 MSTensorHandleArray ModelHandle::HandlesFor(const Tensors &tensors) {
-  return lists.try_emplace(tensors, tensors).first->second.array();
+  // The tensors are the key, and also the argument from which a missing list is constructed.
+  const auto entry = handle_lists.try_emplace(tensors, tensors).first;
+  return entry->second.array();
 }
 
 Tensors TensorsOf(MSTensorHandleArray handles) {
@@ -35,7 +38,7 @@ Tensors TensorsOf(MSTensorHandleArray handles) {
 Shape CheckedShape(const int64_t *dims, size_t rank) {
   Require(dims, kMSStatusLiteNullptr, "the shape is null");
   Require(rank <= lite::kMaxRank, kMSStatusLiteInputParamInvalid, "a tensor has at most 8 axes");
-  double count = 1;
+  double count = 1;  // An integer could overflow.
   for (size_t i = 0; i < rank; ++i) {
     count *= dims[i];
     Require(dims[i] >= 0 && dims[i] <= INT_MAX && count <= INT_MAX, kMSStatusLiteInputParamInvalid,
@@ -45,8 +48,8 @@ Shape CheckedShape(const int64_t *dims, size_t rank) {
 }
 
 std::vector<std::string> StringsOf(const char *const *strings, size_t count) {
-  Require(!count || (strings && !std::count(strings, strings + count, nullptr)), kMSStatusLiteNullptr,
-          "a name is null");
+  if (count == 0) return {};
+  Require(strings && std::count(strings, strings + count, nullptr) == 0, kMSStatusLiteNullptr, "a name is null");
   return {strings, strings + count};
 }
 

@@ -1,4 +1,4 @@
-// What lies behind the tensor and model handles.
+// The objects behind the C API's opaque tensor and model handles, and checked conversions of its array arguments.
 #pragma once
 
 #include <map>
@@ -10,13 +10,15 @@ namespace bridge {
 
 class TrainSession;
 
+constexpr MSTensorHandleArray kNoTensors{0, nullptr};
+
 struct TensorHandle {
   explicit TensorHandle(lite::Tensor *borrowed) : tensor(borrowed) {}
-  explicit TensorHandle(std::unique_ptr<lite::Tensor> made) : tensor(made.get()), owned(std::move(made)) {}
+  explicit TensorHandle(std::unique_ptr<lite::Tensor> created) : tensor(created.get()), owned(std::move(created)) {}
 
   lite::Tensor *tensor;
   std::unique_ptr<lite::Tensor> owned;  // Null when the tensor belongs to a model.
-  int64_t shape[lite::kMaxRank] = {};   // What MSTensorGetShape points at.
+  int64_t shape[lite::kMaxRank] = {};   // MSTensorGetShape returns this copy, since the tensor's own dims are int.
 };
 
 // Handles for a model's tensors, as the C array that the API passes around.
@@ -31,18 +33,20 @@ class HandleList {
 };
 
 struct ModelHandle {
-  // Each throws if the model is not built, or not for training.
+  // Throws if the model has not been built.
   Session &session() const;
+  // Also throws if the model's session is not a TrainSession.
   TrainSession &training() const;
 
-  // The same tensors always get the same handles, which last as long as the model.
+  // Returns handles that last as long as the model. The same list of tensors always gets the same handles.
   MSTensorHandleArray HandlesFor(const Tensors &tensors);
 
   std::unique_ptr<Context> context;
-  std::unique_ptr<Session> built;
-  std::map<Tensors, HandleList> lists;
+  std::unique_ptr<Session> built_session;  // Null until the model is built.
+  std::map<Tensors, HandleList> handle_lists;
 };
 
+// These convert a caller's arrays. They throw on a null pointer, or on a shape that the library cannot hold.
 Tensors TensorsOf(MSTensorHandleArray handles);
 Shape CheckedShape(const int64_t *dims, size_t rank);
 std::vector<std::string> StringsOf(const char *const *strings, size_t count);

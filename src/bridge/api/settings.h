@@ -1,4 +1,4 @@
-// What lies behind the context, device and train config handles.
+// The objects behind the C API's context, device and train config handles: the settings that a model is built with.
 #pragma once
 
 #include <map>
@@ -11,29 +11,40 @@
 
 namespace bridge {
 
+// The values of MSContextSetThreadAffinityMode.
+enum AffinityMode { kNoAffinity, kBigCoresFirst, kLittleCoresFirst };
+
+// Only a CPU device is ever used. The settings of other devices are stored so that the getters can return them.
 struct Device {
   MSDeviceType type;
-  std::string provider = {}, provider_device = {};
+  std::string provider = {};
+  std::string provider_device = {};
   bool float16 = false;
-  int frequency = 3;
+  int frequency = 3;  // An NPU's frequency level, with upstream's default.
 };
 
 struct Context {
   int threads = 0;  // 0 leaves the choice to the runtime.
-  int affinity = 0;
-  std::vector<int32_t> cores;
-  bool parallel = false, tune = true, tunes_inference = false;
+  int affinity = kNoAffinity;
+  std::vector<int32_t> cores;  // The cores to pin the threads to, if any.
+  bool parallel = false;       // This is only stored.
+  bool tune = true;  // Whether a training build may use the tuned plan, the bridge's optimized form of a graph.
+  bool tunes_inference = false;  // Whether an inference build may use it too.
   std::vector<std::unique_ptr<Device>> devices;
-  std::map<std::string, std::string_view> borrowed;  // The data of constants, by name.
+  std::map<std::string, std::string_view> borrowed;  // The caller's memory for constants, by tensor name.
 
+  // Returns the number of threads to use, which is at least 1. Throws if `threads` is out of range.
   int ThreadCount() const;
-  bool Tunes() const;
-  std::shared_ptr<mindspore::lite::InnerContext> ForLibrary(int thread_count, bool allow_float16) const;
+  // Whether tuning is on: `tune` is set, and the environment does not have MSLITE_TUNE=0.
+  bool IsTuningEnabled() const;
+  // Creates the library's own form of this context.
+  std::shared_ptr<mindspore::lite::InnerContext> ToLibraryContext(int thread_count, bool allow_float16) const;
 };
 
-// Whoever has turned the library's log away from stderr wants it to stay so.
-struct LogFlagsKept {
-  ~LogFlagsKept() {
+// Restores glog's stderr flags at the end of its scope. The library resets them whenever it creates a context or a
+// session, which would undo a caller's redirection of the log.
+struct ScopedLogFlags {
+  ~ScopedLogFlags() {
     fLB::FLAGS_logtostderr = to_stderr;
     fLI::FLAGS_stderrthreshold = threshold;
   }
@@ -42,10 +53,11 @@ struct LogFlagsKept {
 };
 
 struct TrainConfig {
+  // A node is part of the loss if its name contains one of these.
   std::vector<std::string> loss_names{"loss_fct", "_loss_fn", "SigmoidCrossEntropy"};
-  // Stored only: without float16 training kernels, upstream too computes every level in float32.
+  // This is only stored. Without float16 training kernels, upstream too computes in float32 at every level.
   MSOptimizationLevel level = kMSKO0;
-  bool only_predicts = false;
+  bool inference_only = false;  // The graph has no loss and no optimizer, and is built only to get a tuned plan.
 };
 
 }  // namespace bridge

@@ -1,4 +1,5 @@
-// tensor_c.h
+// The C functions of upstream's tensor_c.h. A handle refers either to a tensor that the caller created, or to one of a
+// model's tensors.
 #include "api/handles.h"
 
 using namespace bridge;
@@ -7,28 +8,29 @@ namespace {
 
 lite::Tensor &TensorOf(MSTensorHandle handle) { return *Deref<TensorHandle>(handle).tensor; }
 
-// Kernels and memory plans are made for a model's tensors as they are, so only the caller's own can change form.
-// Data of the old size is let go.
+// Applies `change` to the tensor's type, shape or format, and drops its data if that is now too small. Only a tensor
+// that the caller created may change, since a model's kernels and memory plans depend on its tensors as they are.
 template <class Change>
-void Reform(MSTensorHandle handle, Change change) noexcept {
+void ChangeDescription(MSTensorHandle handle, Change change) noexcept {
   StatusOf([&] {
     Require(Deref<TensorHandle>(handle).owned != nullptr, kMSStatusLiteNotSupport, "the tensor belongs to a model");
     lite::Tensor &tensor = TensorOf(handle);
-    const size_t size = tensor.Size();
+    const size_t old_size = tensor.Size();
     change(tensor);
-    if (tensor.Size() > size) Borrow(tensor, nullptr);
+    if (tensor.Size() > old_size) Borrow(tensor, nullptr);
   });
 }
 
 }  // namespace
 
+// The tensor borrows `data`, and does not copy it.
 MSTensorHandle MSTensorCreate(const char *name, MSDataType type, const int64_t *shape, size_t rank, const void *data,
                               size_t size) {
   return ValueOr<MSTensorHandle>(nullptr, [&] {
     Require(name, kMSStatusLiteNullptr, "the name is null");
     auto tensor = NewTensor(type, CheckedShape(shape, rank));
-    Require(data ? size == tensor->Size() : size == 0, kMSStatusLiteParamInvalid,
-            "the data's size does not fit the shape and type");
+    const size_t expected_size = data ? tensor->Size() : 0;
+    Require(size == expected_size, kMSStatusLiteParamInvalid, "the data's size does not fit the shape and type");
     tensor->name = name;
     Borrow(*tensor, const_cast<void *>(data));
     return new TensorHandle(std::move(tensor));
@@ -59,7 +61,7 @@ const char *MSTensorGetName(MSTensorHandle tensor) {
 }
 
 void MSTensorSetDataType(MSTensorHandle tensor, MSDataType type) {
-  Reform(tensor, [&](lite::Tensor &own) { own.type = type; });
+  ChangeDescription(tensor, [&](lite::Tensor &target) { target.type = type; });
 }
 
 MSDataType MSTensorGetDataType(MSTensorHandle tensor) {
@@ -67,10 +69,10 @@ MSDataType MSTensorGetDataType(MSTensorHandle tensor) {
 }
 
 void MSTensorSetShape(MSTensorHandle tensor, const int64_t *shape, size_t rank) {
-  Reform(tensor, [&](lite::Tensor &own) {
+  ChangeDescription(tensor, [&](lite::Tensor &target) {
     const Shape dims = CheckedShape(shape, rank);
-    std::copy(dims.begin(), dims.end(), own.dims);
-    own.rank = rank;
+    std::copy(dims.begin(), dims.end(), target.dims);
+    target.rank = rank;
   });
 }
 
@@ -84,13 +86,14 @@ const int64_t *MSTensorGetShape(MSTensorHandle tensor, size_t *rank) {
 }
 
 void MSTensorSetFormat(MSTensorHandle tensor, MSFormat format) {
-  Reform(tensor, [&](lite::Tensor &own) { own.format = format; });
+  ChangeDescription(tensor, [&](lite::Tensor &target) { target.format = format; });
 }
 
 MSFormat MSTensorGetFormat(MSTensorHandle tensor) {
   return ValueOr(kMSFormatNHWC, [&] { return static_cast<MSFormat>(TensorOf(tensor).format); });
 }
 
+// The tensor takes ownership of `data`.
 void MSTensorSetData(MSTensorHandle tensor, void *data) {
   StatusOf([&] {
     lite::Tensor &target = TensorOf(tensor);
@@ -104,9 +107,12 @@ const void *MSTensorGetData(MSTensorHandle tensor) {
   return ValueOr<const void *>(nullptr, [&] { return TensorOf(tensor).data; });
 }
 
+// Allocates the data if there is none yet.
 void *MSTensorGetMutableData(MSTensorHandle tensor) {
-  return ValueOr<void *>(nullptr,
-                         [&] { return HasShape(TensorOf(tensor)) ? TensorOf(tensor).MutableData() : nullptr; });
+  return ValueOr<void *>(nullptr, [&] {
+    lite::Tensor &target = TensorOf(tensor);
+    return HasShape(target) ? target.MutableData() : nullptr;
+  });
 }
 
 int64_t MSTensorGetElementNum(MSTensorHandle tensor) {

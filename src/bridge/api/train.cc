@@ -1,4 +1,5 @@
-// model_c.h: the train config, and steering and exporting a train session.
+// The C functions of upstream's model_c.h that concern training: the train config, train and eval mode, the learning
+// rate, virtual batches (gradient accumulation), access to the weights, and exports.
 #include "api/files.h"
 #include "api/handles.h"
 #include "session/export.h"
@@ -7,11 +8,11 @@ using namespace bridge;
 
 namespace {
 
-TrainSession &Training(MSModelHandle model) { return Deref<ModelHandle>(model).training(); }
+TrainSession &TrainSessionOf(MSModelHandle model) { return Deref<ModelHandle>(model).training(); }
 
-TrainSession &ForExport(MSModelHandle model, MSModelType type) {
+TrainSession &SessionToExport(MSModelHandle model, MSModelType type) {
   Require(type == kMSModelTypeMindIR, kMSStatusLiteParamInvalid, "the model type is invalid");
-  return Training(model);
+  return TrainSessionOf(model);
 }
 
 std::string CheckedPath(const char *path) {
@@ -19,7 +20,8 @@ std::string CheckedPath(const char *path) {
   return path;
 }
 
-// Upstream reports success for the two requests refused here, and writes something else than was asked for.
+// Returns the bytes of the exported .ms file. For the two requests that are refused here, upstream reports success and
+// writes something other than what was asked for.
 std::string Export(TrainSession &session, MSQuantizationType quantization, bool inference, const Names &outputs) {
   Require(quantization == kMSNO_QUANT || quantization == kMSWEIGHT_QUANT, kMSStatusLiteNotSupport,
           "an export can quantize weights only");
@@ -41,7 +43,7 @@ char **MSTrainCfgGetLossName(MSTrainCfgHandle config, size_t *count) {
     const Names &names = Deref<TrainConfig>(config).loss_names;
     Deref<size_t>(count) = names.size();
     std::vector<char *> copies;
-    for (const std::string &name : names) copies.push_back(MallocCopy(name.c_str(), name.size() + 1));
+    for (const std::string &name : names) copies.push_back(MallocString(name));
     return MallocCopy(copies.data(), copies.size());
   });
 }
@@ -59,49 +61,50 @@ void MSTrainCfgSetOptimizationLevel(MSTrainCfgHandle config, MSOptimizationLevel
 }
 
 bool MSModelGetTrainMode(MSModelHandle model) {
-  return ValueOr(false, [&] { return Training(model).train_mode(); });
+  return ValueOr(false, [&] { return TrainSessionOf(model).train_mode(); });
 }
 
 MSStatus MSModelSetTrainMode(MSModelHandle model, bool train) {
   return StatusOf([&] {
-    // An inference model is in eval mode already.
-    if (train || dynamic_cast<TrainSession *>(&Deref<ModelHandle>(model).session()))
-      Training(model).SetTrainMode(train);
+    const bool is_train_session = dynamic_cast<TrainSession *>(&Deref<ModelHandle>(model).session()) != nullptr;
+    if (!is_train_session && !train) return;  // An inference model is in eval mode already.
+    TrainSessionOf(model).SetTrainMode(train);
   });
 }
 
 float MSModelGetLearningRate(MSModelHandle model) {
-  return ValueOr(0.f, [&] { return Training(model).LearningRate(); });
+  return ValueOr(0.f, [&] { return TrainSessionOf(model).LearningRate(); });
 }
 
-MSStatus MSModelSetLearningRate(MSModelHandle model, float rate) {
-  return StatusOf([&] { Training(model).SetLearningRate(rate); });
+MSStatus MSModelSetLearningRate(MSModelHandle model, float learning_rate) {
+  return StatusOf([&] { TrainSessionOf(model).SetLearningRate(learning_rate); });
 }
 
-// The momentum has no effect upstream either.
-MSStatus MSModelSetupVirtualBatch(MSModelHandle model, int multiplier, float rate, float) {
-  return StatusOf([&] { Training(model).SetupVirtualBatch(multiplier, rate); });
+// The last argument is a momentum, which has no effect upstream either.
+MSStatus MSModelSetupVirtualBatch(MSModelHandle model, int multiplier, float learning_rate, float) {
+  return StatusOf([&] { TrainSessionOf(model).SetupVirtualBatch(multiplier, learning_rate); });
 }
 
+// The caller frees the array and the handles. The tensors behind them stay the model's.
 MSTensorHandleArray MSModelGetWeights(MSModelHandle model) {
-  return ValueOr(MSTensorHandleArray{0, nullptr}, [&] {
+  return ValueOr(kNoTensors, [&] {
     std::vector<MSTensorHandle> handles;
-    for (lite::Tensor *weight : Training(model).FloatConstants()) handles.push_back(new TensorHandle(weight));
+    for (lite::Tensor *weight : TrainSessionOf(model).FloatConstants()) handles.push_back(new TensorHandle(weight));
     return MSTensorHandleArray{handles.size(), MallocCopy(handles.data(), handles.size())};
   });
 }
 
 MSStatus MSModelUpdateWeights(MSModelHandle model, MSTensorHandleArray weights) {
-  return StatusOf([&] { Training(model).UpdateConstants(TensorsOf(weights)); });
+  return StatusOf([&] { TrainSessionOf(model).UpdateConstants(TensorsOf(weights)); });
 }
 
 MSStatus MSExportModel(MSModelHandle model, MSModelType type, const char *path, MSQuantizationType quantization,
                        bool inference, char **outputs, size_t count) {
   return StatusOf([&] {
     std::string name = CheckedPath(path);
-    // As upstream does.
+    // Upstream too appends the suffix if it is missing.
     if (name.substr(name.rfind('.') + 1) != "ms") name += ".ms";
-    WriteFile(name, Export(ForExport(model, type), quantization, inference, StringsOf(outputs, count)));
+    WriteFile(name, Export(SessionToExport(model, type), quantization, inference, StringsOf(outputs, count)));
   });
 }
 
@@ -110,16 +113,18 @@ MSStatus MSExportModelBuffer(MSModelHandle model, MSModelType type, char **data,
   return StatusOf([&] {
     Deref<char *>(data) = nullptr;
     Deref<size_t>(size) = 0;
-    const std::string bytes = Export(ForExport(model, type), quantization, inference, StringsOf(outputs, count));
+    const std::string bytes = Export(SessionToExport(model, type), quantization, inference, StringsOf(outputs, count));
     *data = MallocCopy(bytes.data(), bytes.size());
     *size = bytes.size();
   });
 }
 
+// Writes the weights alone, for code that MindSpore Lite Micro has generated for a microcontroller.
 MSStatus MSExportWeightsCollaborateWithMicro(MSModelHandle model, MSModelType type, const char *path, bool inference,
                                              bool float16, char **changeable, size_t count) {
   return StatusOf([&] {
     Require(inference, kMSStatusLiteNotSupport, "Micro takes the weights of an inference model only");
-    WriteFile(CheckedPath(path), ExportMicroWeights(ForExport(model, type), float16, StringsOf(changeable, count)));
+    WriteFile(CheckedPath(path),
+              ExportMicroWeights(SessionToExport(model, type), float16, StringsOf(changeable, count)));
   });
 }

@@ -1,4 +1,4 @@
-// Aligned memory with one owner.
+// Memory allocation: `Buffer` for the bridge's own data, and malloc'd copies for callers of the C API.
 #pragma once
 
 #include <sys/mman.h>
@@ -17,42 +17,54 @@ constexpr size_t kCacheLine = 64;
 
 constexpr size_t RoundUp(size_t size, size_t step) { return (size + step - 1) / step * step; }
 
-// Zeroed. Vector kernels read a little past the end of their data, so there is slack behind it.
+// Owns a block of zero-initialized memory that is aligned to a cache line. There is padding behind it, because vector
+// kernels read a little past the end of their data.
 class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(size_t size) : size_(size) {
-    // Linux would grant more than it has, and kill the process at the first step.
-    static const size_t physical = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-    if (size > physical) {
-      throw Failure(kMSStatusLiteMemoryFailed, "the model needs " + std::to_string(size >> 20) +
-                                                   " MiB in one block, and this machine has " +
-                                                   std::to_string(physical >> 20) + " MiB");
-    }
-    block_.reset(static_cast<char *>(calloc(size + 5 * kCacheLine, 1)));
+    RequirePhysicalMemory(size);
+    block_.reset(static_cast<char *>(calloc(size + kPadding, 1)));
     if (!block_) throw std::bad_alloc();
-    // With small pages, a pass over a large tensor waits for the page tables. Only whole pages inside are asked for.
-    constexpr size_t kLargePage = 2 << 20;
-    const size_t skipped = -reinterpret_cast<uintptr_t>(block_.get()) % kLargePage;
-    if (size >= skipped + kLargePage)
-      madvise(block_.get() + skipped, (size - skipped) / kLargePage * kLargePage, MADV_HUGEPAGE);
+    RequestHugePages();
   }
 
-  char *data() const {
-    char *start = block_.get();
-    return start + (-reinterpret_cast<uintptr_t>(start) % kCacheLine);
-  }
+  char *data() const { return block_.get() + BytesToBoundary(kCacheLine); }
   float *floats() const { return reinterpret_cast<float *>(data()); }
   size_t size() const { return block_ ? size_ : 0; }
 
-  // Growing loses the contents.
+  // Makes the buffer at least `size` bytes long. If it has to grow, its contents are lost.
   void Reserve(size_t size) {
     if (block_ && size <= size_) return;
-    block_.reset();
+    block_.reset();  // Free the old block first, so that the two never exist together.
     *this = Buffer(size);
   }
 
  private:
+  static constexpr size_t kPadding = 5 * kCacheLine;  // One line is for the alignment, and the rest for over-reads.
+
+  // Linux would grant more memory than the machine has, and kill the process when the first step touches it.
+  static void RequirePhysicalMemory(size_t size) {
+    constexpr size_t kMiB = 1 << 20;
+    static const size_t physical = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+    if (size <= physical) return;
+    throw Failure(kMSStatusLiteMemoryFailed, "the model needs " + std::to_string(size / kMiB) +
+                                                 " MiB in one block, and this machine has " +
+                                                 std::to_string(physical / kMiB) + " MiB");
+  }
+
+  // Returns the distance from the start of the block to the next multiple of `alignment`, a power of two.
+  size_t BytesToBoundary(size_t alignment) const { return -reinterpret_cast<uintptr_t>(block_.get()) % alignment; }
+
+  // With small pages, a pass over a large tensor waits for the page tables. The request covers only the huge pages that
+  // lie wholly inside the block.
+  void RequestHugePages() const {
+    constexpr size_t kHugePage = 2 << 20;
+    const size_t skipped = BytesToBoundary(kHugePage);
+    if (size_ < skipped + kHugePage) return;
+    madvise(block_.get() + skipped, (size_ - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+
   struct Free {
     void operator()(char *block) const { free(block); }
   };
@@ -60,7 +72,7 @@ class Buffer {
   size_t size_ = 0;
 };
 
-// A copy for a C caller to free.
+// Returns a copy for a C caller to free. It is never null, even if `count` is 0.
 template <class T>
 T *MallocCopy(const T *items, size_t count) {
   auto *copy = static_cast<T *>(malloc(count * sizeof(T) + 1));
@@ -68,5 +80,7 @@ T *MallocCopy(const T *items, size_t count) {
   if (count) memcpy(copy, items, count * sizeof(T));
   return copy;
 }
+
+inline char *MallocString(const std::string &text) { return MallocCopy(text.c_str(), text.size() + 1); }
 
 }  // namespace bridge

@@ -1,4 +1,5 @@
-// The exporter that the wheel lacks. No export changes the session's training.
+// Exports a train session's current weights, which the wheel has no code for. Each function returns the bytes of a
+// file, and none affects further training. With `quantize`, the weights are stored as int8.
 #pragma once
 
 #include "session/train_session.h"
@@ -7,10 +8,12 @@ namespace bridge {
 
 using Names = std::vector<std::string>;
 
+// Exports the whole training graph, with its optimizer state.
 std::string ExportTraining(const TrainSession &session, bool quantize);
-// With no `outputs`, those of eval mode.
+// Exports the forward pass that computes the tensors named in `outputs`, or eval mode's outputs if there are no names.
 std::string ExportInference(TrainSession &session, bool quantize, const Names &outputs);
-// The constants of the inference export, back to back. Each `changeable` one is preceded by its dims.
+// Exports the constants of the inference export back to back, for MindSpore Lite Micro. Each one that is named in
+// `changeable` is preceded by its dimensions.
 std::string ExportMicroWeights(TrainSession &session, bool float16, const Names &changeable);
 
 }  // namespace bridge

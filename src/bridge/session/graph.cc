@@ -1,3 +1,5 @@
+// Parses a .ms file into a Graph. The library's FlatBuffers verifier checks the file's structure first, and this file
+// then checks what that cannot, such as the tensor indices.
 #include "session/graph.h"
 
 #include <algorithm>
@@ -7,78 +9,92 @@
 namespace bridge {
 namespace {
 
+// The positions of the fields that are read, in the tables of MindSpore Lite's schema/model.fbs.
 enum GraphField { kVersion = 1, kGraphInputs = 3, kGraphOutputs = 4, kNodes = 6, kTensors = 7, kSubgraphs = 8 };
 enum TensorField {
   kDataType = 1,
-  kDims,
-  kFormat,
+  kDims = 2,
+  kFormat = 3,
   kData = 6,
-  kGrids,
+  kQuantParams = 7,
   kTensorName = 9,
-  kHuffman,
-  kCompression,
-  kExternal
+  kHuffman = 10,
+  kCompression = 11,
+  kExternal = 12
 };
-enum GridField { kScale, kZeroPoint };
-enum NodeField { kNodeName, kPrimitive = 2, kInputs, kOutputs, kQuantization };
+enum QuantParamField { kScale = 0, kZeroPoint = 1 };
+enum NodeField { kNodeName = 0, kPrimitive = 2, kInputs = 3, kOutputs = 4, kQuantization = 5 };
+enum PrimitiveField { kOperatorType = 0, kAttributes = 1 };
 
-void RequireSound(bool condition, const char *reason) { Require(condition, kMSStatusLiteGraphFileError, reason); }
+constexpr int kNoOperator = 0;
+
+void RequireValid(bool condition, const char *reason) { Require(condition, kMSStatusLiteGraphFileError, reason); }
+
+// A .ms file starts with the offset of its root table and then its identifier. The root table's start comes after
+// those.
+bool HasMsIdentifier(const Buffer &bytes) {
+  constexpr size_t kMinFileSize = 12;
+  constexpr std::string_view kIdentifier = "MSL2";
+  if (bytes.size() < kMinFileSize) return false;
+  return std::string_view(bytes.data() + sizeof(uint32_t), kIdentifier.size()) == kIdentifier;
+}
 
 FlatTable VerifiedRoot(const Buffer &bytes) {
-  RequireSound(bytes.size() >= 12 && memcmp(bytes.data() + 4, "MSL2", 4) == 0, "this is not a .ms model");
+  RequireValid(HasMsIdentifier(bytes), "this is not a .ms model");
   const FlatTable root = FlatTable::Root(bytes.data());
   flatbuffers::Verifier verifier{reinterpret_cast<const uint8_t *>(bytes.data()), bytes.size()};
-  RequireSound(static_cast<const mindspore::schema::MetaGraph *>(root.address())->Verify(verifier),
+  RequireValid(static_cast<const mindspore::schema::MetaGraph *>(root.address())->Verify(verifier),
                "the model is cut short or damaged");
   return root;
 }
 
-Ids TensorIds(FlatTable table, int field, size_t count) {
+Ids ReadTensorIds(FlatTable table, int field, size_t tensor_count) {
   Ids ids = table.Numbers<uint32_t>(field);
-  for (uint32_t id : ids) RequireSound(id < count, "the model refers to a tensor that it does not have");
+  for (uint32_t id : ids) RequireValid(id < tensor_count, "the model refers to a tensor that it does not have");
   return ids;
 }
 
 TensorSpec ReadTensor(FlatTable table) {
-  TensorSpec tensor{
-      table,
-      std::string(table.Bytes(kTensorName)),
-      table.Scalar<int>(kDataType),
-      table.Scalar<int>(kFormat),
-      table.Numbers<int>(kDims),
-      table.Bytes(kData),
-      table.Scalar<uint8_t>(kHuffman) || table.Scalar<int>(kCompression) || !table.Bytes(kExternal).empty()};
-  RequireSound(tensor.dims.size() <= mindspore::lite::kMaxRank, "a tensor has more than 8 axes");
+  const bool compressed =
+      table.Scalar<uint8_t>(kHuffman) || table.Scalar<int>(kCompression) || !table.Bytes(kExternal).empty();
+  TensorSpec tensor{table,
+                    std::string(table.Bytes(kTensorName)),
+                    table.Scalar<int>(kDataType),
+                    table.Scalar<int>(kFormat),
+                    table.Numbers<int>(kDims),
+                    table.Bytes(kData),
+                    compressed};
+  RequireValid(tensor.dims.size() <= mindspore::lite::kMaxRank, "a tensor has more than 8 axes");
   return tensor;
 }
 
 Node ReadNode(FlatTable table, size_t tensor_count) {
   const FlatTable primitive = table.Table(kPrimitive);
-  const int type = primitive.Scalar<uint8_t>(0);
-  Require(!OperatorName(type).empty() && type != 0, kMSStatusLiteNotFindOp,
+  const int type = primitive.Scalar<uint8_t>(kOperatorType);
+  Require(!OperatorName(type).empty() && type != kNoOperator, kMSStatusLiteNotFindOp,
           "a node has no operator that MindSpore Lite 2.0.0 knows");
   return {std::string(table.Bytes(kNodeName)),
           type,
           OperatorName(type),
           primitive,
-          primitive.Table(1),
-          TensorIds(table, kInputs, tensor_count),
-          TensorIds(table, kOutputs, tensor_count),
+          primitive.Table(kAttributes),
+          ReadTensorIds(table, kInputs, tensor_count),
+          ReadTensorIds(table, kOutputs, tensor_count),
           table.Scalar<int>(kQuantization)};
 }
 
 }  // namespace
 
 std::string_view OperatorName(int type) {
-  return type == mindspore::lite::kAdamWeightDecay ? "AdamWeightDecay"
-                                                   : mindspore::lite::PrimitiveCurVersionTypeName(type);
+  if (type == mindspore::lite::kAdamWeightDecay) return "AdamWeightDecay";
+  return mindspore::lite::PrimitiveCurVersionTypeName(type);
 }
 
 bool Contains(const Ids &ids, uint32_t id) { return std::find(ids.begin(), ids.end(), id) != ids.end(); }
 
 bool TensorSpec::HasUnitScale() const {
-  const std::vector<FlatTable> grids = table.Tables(kGrids);
-  return grids.size() == 1 && grids[0].Scalar<double>(kScale, 1) == 1 && grids[0].Scalar<int>(kZeroPoint) == 0;
+  const std::vector<FlatTable> params = table.Tables(kQuantParams);
+  return params.size() == 1 && params[0].Scalar<double>(kScale, 1) == 1 && params[0].Scalar<int>(kZeroPoint) == 0;
 }
 
 bool Node::Is(std::initializer_list<std::string_view> ops) const {
@@ -88,28 +104,29 @@ bool Node::Is(std::initializer_list<std::string_view> ops) const {
 Graph::Graph(Buffer file) : bytes(std::move(file)) {
   const FlatTable root = VerifiedRoot(bytes);
   version = root.Bytes(kVersion);
-  subgraphs = root.Bytes(kSubgraphs).size();
+  subgraph_count = root.Bytes(kSubgraphs).size();
   for (FlatTable table : root.Tables(kTensors)) tensors.push_back(ReadTensor(table));
   for (FlatTable table : root.Tables(kNodes)) {
     nodes.push_back(ReadNode(table, tensors.size()));
     for (uint32_t id : nodes.back().outputs) tensors[id].producer = nodes.size() - 1;
   }
-  inputs = TensorIds(root, kGraphInputs, tensors.size());
-  outputs = TensorIds(root, kGraphOutputs, tensors.size());
+  inputs = ReadTensorIds(root, kGraphInputs, tensors.size());
+  outputs = ReadTensorIds(root, kGraphOutputs, tensors.size());
 }
 
 Ids Graph::Ancestors(const Ids &wanted, const Ids &order) const {
   std::vector<bool> needed(nodes.size());
-  for (Ids open = wanted; !open.empty();) {
-    const int producer = tensors[open.back()].producer;
-    open.pop_back();
+  Ids to_visit = wanted;
+  while (!to_visit.empty()) {
+    const int producer = tensors[to_visit.back()].producer;
+    to_visit.pop_back();
     if (producer == kNoProducer || needed[producer]) continue;
     needed[producer] = true;
-    open.insert(open.end(), nodes[producer].inputs.begin(), nodes[producer].inputs.end());
+    to_visit.insert(to_visit.end(), nodes[producer].inputs.begin(), nodes[producer].inputs.end());
   }
-  Ids found;
-  std::copy_if(order.begin(), order.end(), std::back_inserter(found), [&](uint32_t id) { return needed[id]; });
-  return found;
+  Ids ancestors;
+  std::copy_if(order.begin(), order.end(), std::back_inserter(ancestors), [&](uint32_t id) { return needed[id]; });
+  return ancestors;
 }
 
 }  // namespace bridge

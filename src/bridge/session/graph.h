@@ -1,4 +1,5 @@
-// A verified .ms file. Constants stay in the file's bytes, and training changes them there.
+// A .ms model file, verified and parsed into tensors and nodes. The constants are not copied: they stay in the file's
+// bytes in memory, and training changes them there.
 #pragma once
 
 #include <string>
@@ -11,38 +12,45 @@
 
 namespace bridge {
 
-using Ids = std::vector<uint32_t>;  // Positions in Graph::tensors or Graph::nodes.
+using Ids = std::vector<uint32_t>;  // Indices into Graph::tensors or Graph::nodes.
 using Shape = std::vector<int>;
 
-constexpr int kFloat32 = kMSDataTypeNumberTypeFloat32, kInt32 = kMSDataTypeNumberTypeInt32;
+constexpr int kFloat32 = kMSDataTypeNumberTypeFloat32;
+constexpr int kInt32 = kMSDataTypeNumberTypeInt32;
 constexpr int kConstantNodeType = 0;  // A tensor's node_type when the file holds its value.
+constexpr int kNotQuantized = 0;      // A node's quantization when it has none.
 constexpr int kWeightQuantized = 4;   // A node's quantization when only its weights are integers.
 constexpr int kNoProducer = -1;
 
+// A tensor as the file describes it. values.h has the tensors that kernels work on.
 struct TensorSpec {
   FlatTable table;
   std::string name;
-  int type, format;
+  int type;    // An MSDataType.
+  int format;  // An MSFormat, such as NHWC.
   Shape dims;
-  std::string_view data;
-  bool compressed;
-  int producer = kNoProducer;
-  bool borrowed = false;  // Its data is the caller's memory, and no part of the file.
+  std::string_view data;       // Empty unless the tensor is a constant.
+  bool compressed;             // Its data is encoded, or is in another file.
+  int producer = kNoProducer;  // The node that computes it.
+  bool borrowed = false;       // Its data is the caller's memory, and not part of the file.
 
   bool constant() const { return !data.empty(); }
-  // Whether it is quantized, and its integers stand for themselves.
+  // Whether it is quantized with a single scale of 1 and a zero point of 0, so that its integers are its values.
   bool HasUnitScale() const;
 };
 
 struct Node {
   std::string name;
-  int type;
+  int type;             // The operator's number in the schema.
   std::string_view op;  // The name of `type`, such as "Conv2DFusion".
-  FlatTable primitive, attributes;
+  FlatTable primitive;  // The file's record of `type` and `attributes`, which the library takes as a whole.
+  FlatTable attributes;
   Ids inputs, outputs;
   int quantization;
 
+  // Whether the node's operator is one of `ops`.
   bool Is(std::initializer_list<std::string_view> ops) const;
+  // Whether it is an element-wise operator that broadcasts its two inputs.
   bool Broadcasts() const {
     return Is({"AddFusion", "SubFusion", "MulFusion", "DivFusion", "RealDiv", "Maximum", "Minimum", "SquaredDifference",
                "Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"});
@@ -51,19 +59,21 @@ struct Node {
 };
 
 struct Graph {
+  // Throws if `file` is not a valid .ms file.
   explicit Graph(Buffer file);
 
-  // The nodes that `wanted` tensors depend on, in the order of `order`.
+  // Returns those nodes of `order` that are needed to compute the `wanted` tensors, in the same order.
   Ids Ancestors(const Ids &wanted, const Ids &order) const;
 
   Buffer bytes;
-  std::string version;
+  std::string version;  // The version of MindSpore Lite that the file names as its writer.
   std::vector<TensorSpec> tensors;
   std::vector<Node> nodes;
   Ids inputs, outputs;
-  size_t subgraphs;
+  size_t subgraph_count;  // More than one means that the graph has control flow.
 };
 
+// Returns an empty name for an unknown operator.
 std::string_view OperatorName(int type);
 bool Contains(const Ids &ids, uint32_t id);
 

@@ -1,3 +1,4 @@
+// Tests the process's memory limits by mapping address space, without touching it, and unmapping it again.
 #include "session/headroom.h"
 
 #include <pthread.h>
@@ -13,13 +14,14 @@ bool HasHeadroom(size_t bytes) {
 }
 
 bool HasHeadroomForThreads(int count) {
-  constexpr size_t kFirstAllocations = 1 << 20;
-  size_t stack = 0;
+  if (count < 1) return true;
+  constexpr size_t kFirstAllocationBytes = 1 << 20;
+  size_t stack_bytes = 0;
   pthread_attr_t defaults;
   pthread_attr_init(&defaults);
-  pthread_attr_getstacksize(&defaults, &stack);
+  pthread_attr_getstacksize(&defaults, &stack_bytes);
   pthread_attr_destroy(&defaults);
-  return count < 1 || HasHeadroom(count * (stack + kFirstAllocations));
+  return HasHeadroom(count * (stack_bytes + kFirstAllocationBytes));
 }
 
 }  // namespace bridge

@@ -1,13 +1,15 @@
+// Forwards each call to the library's LiteSession, and turns its error codes into exceptions.
 #include "session/inference_session.h"
 
 namespace bridge {
 namespace {
 
-void Check(int code, const char *reason) { Require(code == 0, static_cast<MSStatus>(code), reason); }
+// The library's error codes are also valid values of MSStatus.
+void RequireSuccess(int code, const char *reason) { Require(code == 0, static_cast<MSStatus>(code), reason); }
 
 lite::LiteSession *NewSession(const Context &context) {
-  const LogFlagsKept kept;
-  return lite::LiteSession::CreateSession(context.ForLibrary(context.ThreadCount(), true));
+  const ScopedLogFlags log_flags;
+  return lite::LiteSession::CreateSession(context.ToLibraryContext(context.ThreadCount(), /*allow_float16=*/true));
 }
 
 }  // namespace
@@ -21,10 +23,10 @@ void InferenceSession::Deleter::operator()(lite::LiteSession *session) const {
 InferenceSession::InferenceSession(Graph graph, const Context &context) {
   model_.reset(lite::Model::Import(graph.bytes.data(), graph.bytes.size()));
   Require(model_ != nullptr, kMSStatusLiteGraphFileError, "the library could not load the model");
-  graph.bytes = {};
+  graph.bytes = {};  // The library has made its own copy.
   session_.reset(NewSession(context));
   Require(session_ != nullptr, kMSStatusLiteError, "the library could not create a session");
-  Check(session_->CompileGraph(model_.get()), "the library could not compile the model");
+  RequireSuccess(session_->CompileGraph(model_.get()), "the library could not compile the model");
 }
 
 Tensors InferenceSession::Outputs() const {
@@ -35,11 +37,11 @@ Tensors InferenceSession::Outputs() const {
 }
 
 void InferenceSession::Run(const Hooks &hooks) {
-  Check(session_->RunGraph(hooks.before, hooks.after), "the model failed to run");
+  RequireSuccess(session_->RunGraph(hooks.before, hooks.after), "the model failed to run");
 }
 
 void InferenceSession::Resize(const Tensors &inputs, const std::vector<Shape> &shapes) {
-  Check(session_->Resize(inputs, shapes), "the model does not fit these shapes");
+  RequireSuccess(session_->Resize(inputs, shapes), "the model does not fit these shapes");
 }
 
 }  // namespace bridge

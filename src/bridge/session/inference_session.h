@@ -1,4 +1,5 @@
-// An inference model, run by the library's own scheduler.
+// A session for an inference model. It is a thin wrapper around the library's own LiteSession, which schedules the
+// nodes.
 #pragma once
 
 #include "api/settings.h"

@@ -1,3 +1,4 @@
+// Creates and runs the library's kernel for one node, with workarounds for the faults that some kernels have.
 #include "session/kernel.h"
 
 #include <climits>
@@ -8,8 +9,9 @@ namespace {
 
 using mindspore::kernel::LiteKernel;
 
-// Kernels are registered under the type of their first input of a common type.
-int KernelType(const Node &node, const Tensors &inputs) {
+// Returns the data type under which the registry has the node's kernel. That is the type of the first input that has
+// one of the common types below. Quantized weights are decoded, so their nodes take float32 kernels.
+int KernelDataType(const Node &node, const Tensors &inputs) {
   if (node.quantization == kWeightQuantized && inputs[0]->type != kMSDataTypeNumberTypeBool) return kFloat32;
   for (const lite::Tensor *input : inputs) {
     for (int type : {kMSDataTypeNumberTypeFloat32, kMSDataTypeNumberTypeFloat16, kMSDataTypeNumberTypeInt8,
@@ -31,7 +33,9 @@ std::vector<Shape> ShapesOf(const Tensors &tensors) {
 bool IsGroupedConvolution(const Node &node, const Tensors &inputs) {
   if (node.op != "Conv2DFusion" || inputs.size() < 2) return false;
   const int64_t groups = node.attributes[attr::Conv2DFusion::group];
-  return groups > 1 && !(inputs[1]->dims[0] == groups && inputs[1]->dims[3] == 1);
+  const int *filter_dims = inputs[1]->dims;  // Output channels, height, width, and input channels of one group.
+  const bool is_depthwise = filter_dims[0] == groups && filter_dims[3] == 1;
+  return groups > 1 && !is_depthwise;
 }
 
 void Kernel::Deleter::operator()(OpParameter *parameter) const {
@@ -41,21 +45,23 @@ void Kernel::Deleter::operator()(OpParameter *parameter) const {
 
 void Kernel::Deleter::operator()(LiteKernel *kernel) const { kernel->Call<void>(LiteKernel::kDelete); }
 
-Kernel::Kernel(Backend &backend, const Node &node, Tensors inputs, Tensors outputs)
-    : backend_(backend),
+Kernel::Kernel(KernelContext &kernel_context, const Node &node, Tensors inputs, Tensors outputs)
+    : kernel_context_(kernel_context),
       node_(node),
       inputs_(std::move(inputs)),
       outputs_(std::move(outputs)),
       takes_labels_(node.op == "SparseSoftmaxCrossEntropyWithLogits") {
   if (inputs_.empty() || outputs_.empty()) Fail(kMSStatusLiteGraphFileError, "has no inputs or no outputs");
-  const Parameter parameter = Populate();
-  if (lite::WeightDecoder::DequantNode(parameter.get(), inputs_, static_cast<mindspore::TypeId>(kFloat32),
-                                       backend_.model_version, false) != 0) {
-    Fail(kMSStatusLiteGraphFileError, "has quantized weights that cannot be decoded");
-  }
-  const bool shaped = std::all_of(inputs_.begin(), inputs_.end(), [](auto *input) { return HasShape(*input); });
-  dynamic_ = !shaped || !Infer(*parameter);
+  const Parameter parameter = CreateParameter();
+  const int status =
+      lite::WeightDecoder::DequantNode(parameter.get(), inputs_, static_cast<mindspore::TypeId>(kFloat32),
+                                       kernel_context_.model_version, /*float_mode=*/false);
+  if (status != 0) Fail(kMSStatusLiteGraphFileError, "has quantized weights that cannot be decoded");
+  const bool has_input_shapes =
+      std::all_of(inputs_.begin(), inputs_.end(), [](auto *input) { return HasShape(*input); });
+  dynamic_ = !has_input_shapes || !InferShapes(*parameter);
   if (!dynamic_) return;
+  // The shape [-1] marks the outputs as unknown, which makes their readers dynamic too.
   for (lite::Tensor *output : outputs_) {
     output->rank = 1;
     output->dims[0] = -1;
@@ -66,25 +72,30 @@ void Kernel::Fail(MSStatus status, const std::string &what) const {
   throw Failure(status, node_.Describe() + " " + what);
 }
 
-Kernel::Parameter Kernel::Populate() const {
+// Converts the node's attributes to the struct that the library's kernels take.
+Kernel::Parameter Kernel::CreateParameter() const {
   static std::once_flag registered;
   std::call_once(registered, mindspore::kernel::PopulateTrainParameters);
-  const auto populate = lite::PopulateRegistry::GetInstance()->GetParameterCreator(node_.type, 0);
+  const auto populate =
+      lite::PopulateRegistry::GetInstance()->GetParameterCreator(node_.type, lite::PopulateRegistry::kCurrentSchema);
   if (!populate) Fail(kMSStatusLiteNotFindOp, "has an operator that MindSpore Lite 2.0.0 cannot run");
   Parameter parameter(populate(node_.primitive.address()));
   if (!parameter) Fail(kMSStatusLiteInvalidOpAttr, "has invalid attributes");
   parameter->quantization = node_.quantization;
-  // On several threads, layer norm is wrong for few rows, and scatters race for a place that is named twice.
-  const bool single = node_.Is({"LayerNormFusion", "ScatterElements", "ScatterNdUpdate", "TensorScatterAdd"});
-  parameter->threads = single ? 1 : backend_.threads;
-  // In a train session, some convolution kernels lose their first copy of the bias.
-  const bool infers = backend_.only_predicts && node_.op == "Conv2DFusion";
-  parameter->in_train_session = !infers && !IsGroupedConvolution(node_, inputs_);
+  // On several threads, layer norm is wrong for few rows, and scatters race for an index that occurs twice.
+  const bool needs_one_thread = node_.Is({"LayerNormFusion", "ScatterElements", "ScatterNdUpdate", "TensorScatterAdd"});
+  parameter->threads = needs_one_thread ? 1 : kernel_context_.threads;
+  // In a train session, some convolution kernels lose their first copy of the bias. So a convolution that is never
+  // trained is built as for inference.
+  const bool is_inference_convolution = kernel_context_.inference_only && node_.op == "Conv2DFusion";
+  parameter->in_train_session = !is_inference_convolution && !IsGroupedConvolution(node_, inputs_);
   return parameter;
 }
 
-// Also completes `parameter`, for example with the pads that SAME stands for.
-bool Kernel::Infer(OpParameter &parameter) {
+// Sets the shapes of the outputs, and returns false if they depend on data. It also completes `parameter`, for example
+// with the explicit padding for the mode SAME.
+bool Kernel::InferShapes(OpParameter &parameter) {
+  // The library would take ownership of the outputs' data, so that is detached during the call.
   std::vector<void *> borrowed;
   for (lite::Tensor *output : outputs_) {
     borrowed.push_back(output->owns_data ? nullptr : output->data);
@@ -104,15 +115,16 @@ bool Kernel::Infer(OpParameter &parameter) {
 }
 
 void Kernel::Build() {
-  Parameter parameter = Populate();
-  Infer(*parameter);
+  Parameter parameter = CreateParameter();
+  InferShapes(*parameter);
   mindspore::kernel::KernelKey key;
-  key.data_type = KernelType(node_, inputs_);
+  key.data_type = KernelDataType(node_, inputs_);
   key.type = parameter->type;
   auto *registry = lite::KernelRegistry::GetInstance();
   if (!registry->SupportKernel(key))
     Fail(kMSStatusLiteNotFindOp, "has no kernel for data type " + std::to_string(key.data_type));
-  kernel_.reset(registry->GetLiteKernel(inputs_, outputs_, backend_.context.get(), key, parameter.release()));
+  kernel_.reset(
+      registry->GetLiteKernel(inputs_, outputs_, kernel_context_.library_context.get(), key, parameter.release()));
   if (!kernel_) Fail(kMSStatusLiteNotFindOp, "has no kernel");
   kernel_->name = node_.name;
   try {
@@ -123,43 +135,48 @@ void Kernel::Build() {
   }
   kernel_->Call<void>(LiteKernel::kSetTrainable, true);
   SetMode(train_);
-  built_for_ = ShapesOf(inputs_);
+  built_input_shapes_ = ShapesOf(inputs_);
 }
 
 void Kernel::Prepare() {
-  if (kernel_ && kernel_->Call<int>(LiteKernel::kPrepare) != 0) Fail(kMSStatusLiteError, "could not be prepared");
+  if (!kernel_) return;
+  if (kernel_->Call<int>(LiteKernel::kPrepare) != 0) Fail(kMSStatusLiteError, "could not be prepared");
 }
 
 void Kernel::SetMode(bool train) {
   train_ = train;
-  if (kernel_ && kernel_->Call<int>(train ? LiteKernel::kTrain : LiteKernel::kEval) != 0)
+  if (!kernel_) return;
+  if (kernel_->Call<int>(train ? LiteKernel::kTrain : LiteKernel::kEval) != 0)
     Fail(kMSStatusLiteError, "could not change its mode");
 }
 
-void Kernel::FollowInputShapes() {
-  const std::vector<Shape> before = ShapesOf(outputs_);
-  Infer(*Populate());
-  if (built_for_ != ShapesOf(inputs_) || before != ShapesOf(outputs_)) kernel_.reset();
+// Infers a dynamic node's output shapes from its current inputs, and discards a kernel that was built for other shapes.
+void Kernel::UpdateDynamicShapes() {
+  const std::vector<Shape> old_output_shapes = ShapesOf(outputs_);
+  InferShapes(*CreateParameter());
+  if (built_input_shapes_ != ShapesOf(inputs_) || old_output_shapes != ShapesOf(outputs_)) kernel_.reset();
 }
 
-// The kernel lets a label equal to the class count through, and then reads past the row.
+// The library's kernel accepts a label that equals the number of classes, and then reads past that sample's logits.
 void Kernel::CheckLabels() const {
   const int *labels = static_cast<const int *>(inputs_[1]->data);
   const int classes = inputs_[0]->dims[1];
-  for (int64_t row = 0, rows = inputs_[1]->ElementsNum(); row < rows; ++row) {
-    if (labels[row] < 0 || labels[row] >= classes) {
+  const int64_t batch_size = inputs_[1]->ElementsNum();
+  for (int64_t sample = 0; sample < batch_size; ++sample) {
+    const int label = labels[sample];
+    if (label < 0 || label >= classes) {
       Fail(kMSStatusLiteInputParamInvalid,
-           "got label " + std::to_string(labels[row]) + " for " + std::to_string(classes) + " classes");
+           "got label " + std::to_string(label) + " for " + std::to_string(classes) + " classes");
     }
   }
 }
 
 void Kernel::Run() {
-  if (dynamic_) FollowInputShapes();
+  if (dynamic_) UpdateDynamicShapes();
   if (!kernel_) Build();
   if (takes_labels_) CheckLabels();
-  backend_.workspace.Reserve(kernel_->Call<size_t>(LiteKernel::kWorkspaceSize));
-  kernel_->workspace() = backend_.workspace.data();
+  kernel_context_.workspace.Reserve(kernel_->Call<size_t>(LiteKernel::kWorkspaceSize));
+  kernel_->workspace() = kernel_context_.workspace.data();
   if (kernel_->Call<int>(LiteKernel::kExecute) != 0) Fail(kMSStatusLiteOpExecuteFailure, "failed");
 }
 

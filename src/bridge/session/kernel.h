@@ -1,4 +1,6 @@
-// One of the library's kernels, set up for one node.
+// Runs one node of a graph with the library's kernel for it. This does what the library's scheduler would do for the
+// node: it converts the attributes, is_inference_convolution the output shapes, and creates the kernel from the
+// library's registry.
 #pragma once
 
 #include "session/tensors.h"
@@ -6,30 +8,33 @@
 namespace bridge {
 
 // What the kernels of one session share.
-struct Backend {
-  std::shared_ptr<lite::InnerContext> context;
+struct KernelContext {
+  std::shared_ptr<lite::InnerContext> library_context;
   int threads;
   std::string model_version;
-  Buffer workspace;
-  bool only_predicts, tuned;
+  Buffer workspace;     // Scratch memory for whichever kernel is running.
+  bool inference_only;  // See TrainConfig.
+  bool tuned;           // The session has a tuned plan, which replaces most of these kernels.
 };
 
-// A grouped convolution, other than a depthwise one, crashes in a train session: its parts get no workspace. It is
-// built as for inference instead, and so works from a copy of its filters.
+// Whether the node is a grouped convolution other than a depthwise one. Such a kernel crashes in a train session, since
+// its per-group kernels get no workspace. It is built as for inference instead, and so works from a copy of its
+// filters.
 bool IsGroupedConvolution(const Node &node, const Tensors &inputs);
 
 class Kernel {
  public:
-  // Infers the shapes of the outputs, unless they depend on data.
-  Kernel(Backend &backend, const Node &node, Tensors inputs, Tensors outputs);
+  // Infers the shapes of the outputs, unless they depend on data. The library's kernel is not created yet.
+  Kernel(KernelContext &kernel_context, const Node &node, Tensors inputs, Tensors outputs);
 
   // Whether shapes are known only at run time. Such a kernel allocates its own outputs.
   bool dynamic() const { return dynamic_; }
 
   // Many kernels keep private copies of their constant inputs. After this, the next run builds the kernel anew.
   void Discard() { kernel_.reset(); }
+  // Creates and prepares the library's kernel, in place of any earlier one. `Run` does so if there is none.
   void Build();
-  // Has it read its hyper-parameters again.
+  // Makes the kernel read its hyperparameters again.
   void Prepare();
   void SetMode(bool train);
   void Run();
@@ -41,19 +46,20 @@ class Kernel {
   };
   using Parameter = std::unique_ptr<OpParameter, Deleter>;
 
-  Parameter Populate() const;
-  bool Infer(OpParameter &parameter);
-  void FollowInputShapes();
+  Parameter CreateParameter() const;
+  bool InferShapes(OpParameter &parameter);
+  void UpdateDynamicShapes();
   void CheckLabels() const;
   [[noreturn]] void Fail(MSStatus status, const std::string &what) const;
 
-  Backend &backend_;
+  KernelContext &kernel_context_;
   const Node &node_;
   const Tensors inputs_, outputs_;
   std::unique_ptr<mindspore::kernel::LiteKernel, Deleter> kernel_;
-  std::vector<Shape> built_for_;
-  bool dynamic_, train_ = false;
-  const bool takes_labels_;
+  std::vector<Shape> built_input_shapes_;  // The input shapes that `kernel_` was built for.
+  bool dynamic_;
+  bool train_ = false;
+  const bool takes_labels_;  // Its second input holds class indices.
 };
 
 }  // namespace bridge

@@ -1,4 +1,6 @@
-// Where the temporary tensors of one sequence of steps lie in the arena.
+// The memory plan of one sequence of steps: the offset of each temporary tensor in the arena, the one buffer that they
+// all share. Call `Add` or `AddView` for each step in run order, then `Finish`, and then `Bind` before running the
+// steps.
 #pragma once
 
 #include "session/arena.h"
@@ -8,26 +10,29 @@ namespace bridge {
 
 class Layout {
  public:
-  // Call for each step, in run order.
+  // Records the next step, which reads `inputs` and writes `outputs`.
   void Add(const Values &values, const Ids &inputs, const Ids &outputs);
-  // A step whose output is the memory of its input.
+  // Records a step, such as a reshape, whose output shares the memory of its input.
   void AddView(const Values &values, uint32_t input, uint32_t output);
-  // `alive` tensors can still be read after the last step.
+  // Assigns the offsets. The tensors in `alive` can still be read after the last step.
   void Finish(const Ids &alive = {});
 
   // Points the tensors into `arena`, which grows if it must.
   void Bind(Values &values, Buffer &arena) const;
-  // Call before each run: a caller may have given an input or a weight other memory.
+  // Points each view of a tensor outside the arena at that tensor's data. Call it before each run, since a caller may
+  // have given an input or a weight other memory.
   void BindViews(Values &values) const;
 
  private:
-  void Read(const Ids &tensors);
+  // Extends the tensors' lifetimes to the current step.
+  void MarkUsed(const Ids &tensors);
 
   static constexpr int kNoBlock = -1;
-  std::vector<int> block_of_;
+  std::vector<int> block_of_;  // For each tensor, its index in `blocks_`, or kNoBlock.
   std::vector<Block> blocks_;
-  std::vector<std::pair<uint32_t, uint32_t>> views_;
-  size_t steps_ = 0, size_ = 0;
+  std::vector<std::pair<uint32_t, uint32_t>> external_views_;  // The input and output of each view outside the arena.
+  size_t current_step_ = 0;
+  size_t arena_size_ = 0;
 };
 
 }  // namespace bridge

@@ -1,4 +1,4 @@
-// A .ms file in editable form, unpacked and packed by the library's own code.
+// An editable copy of a .ms file, from which exports are made. The library's own code unpacks and serializes it.
 #pragma once
 
 #include "session/tensors.h"
@@ -11,11 +11,13 @@ class ModelFile : public schema::MetaGraphFields {
  public:
   explicit ModelFile(const Graph &graph);
 
-  // Makes the tensor a constant with the value that `source` has now.
-  void Store(uint32_t id, const lite::Tensor &source);
-  // Keeps these nodes, and the tensors that they use in the order of first use.
-  void Keep(const Ids &kept_nodes);
+  // Makes tensor `id` a constant with the value that `source` has now.
+  void StoreConstant(uint32_t id, const lite::Tensor &source);
+  // Drops all other nodes, and the tensors that only those use. The remaining tensors are renumbered in the order of
+  // their first use, so all earlier ids become invalid.
+  void KeepOnly(const Ids &kept_nodes);
 
+  // Returns the bytes of the .ms file.
   std::string Pack() const;
 };
 

@@ -1,3 +1,4 @@
+// Sets up the library's kernel for each node, and keeps the kernels consistent with weights that training changes.
 #include "session/network.h"
 
 #include "session/undo.h"
@@ -5,7 +6,8 @@
 namespace bridge {
 namespace {
 
-// From which input on the node's kernel works from copies that it made when it was built.
+// Some kernels copy their last inputs, such as a bias, when they are built, and never read the originals again. Returns
+// the index of the first such input, or the number of inputs if there is none.
 size_t FirstCopiedInput(const Node &node, const Tensors &inputs) {
   if (IsGroupedConvolution(node, inputs)) return 1;
   if (node.Is({"Conv2DFusion", "Conv2dTransposeFusion", "MatMulFusion", "FullConnection"})) return 2;
@@ -15,87 +17,107 @@ size_t FirstCopiedInput(const Node &node, const Tensors &inputs) {
 
 }  // namespace
 
-Network::Network(const Graph &graph, const Roles &roles, Values &values, Backend &backend)
-    : graph_(graph), values_(values), steps_(graph.nodes.size()) {
+Network::Network(const Graph &graph, const Roles &roles, Values &values, KernelContext &kernel_context)
+    : graph_(graph), values_(values), nodes_(graph.nodes.size()) {
   for (uint32_t id : roles.train_nodes) {
     if (AsOptimizer(graph.nodes[id])) {
-      AddOptimizer(id, backend);
+      AddOptimizer(id, kernel_context);
     } else {
-      AddKernel(id, backend, true);
+      AddKernel(id, kernel_context, /*build_now=*/true);
     }
   }
-  uint64_t layers = 0;
-  for (size_t id = 0; id < steps_.size(); ++id) {
+  uint64_t dropout_count = 0;
+  for (size_t id = 0; id < nodes_.size(); ++id) {
     const Node &node = graph.nodes[id];
-    if (node.op == "Dropout" && node.outputs.size() == 2) steps_[id].dropout_layer = layers++;
-    if (steps_[id].kernel || steps_[id].optimizer) steps_[id].updates = IsUpdate(node, values);
+    if (node.op == "Dropout" && node.outputs.size() == 2) nodes_[id].dropout_layer = dropout_count++;
+    if (nodes_[id].kernel || nodes_[id].optimizer) nodes_[id].is_update = IsUpdate(node, values);
   }
 }
 
-void Network::AddOptimizer(uint32_t id, Backend &backend) {
+void Network::AddOptimizer(uint32_t id, KernelContext &kernel_context) {
   const Node &node = graph_.nodes[id];
-  // A virtual batch is applied after its last step, when temporary tensors are gone.
+  // Accumulated gradients are applied after a run, when temporary tensors are gone. So the other inputs must persist.
   for (size_t i = 0; i < node.inputs.size(); ++i) {
-    if (i != AsOptimizer(node)->gradient) values_.Keep(node.inputs[i]);
+    if (i != AsOptimizer(node)->gradient) values_.MakePersistent(node.inputs[i]);
   }
-  steps_[id].optimizer = std::make_unique<Optimizer>(backend, node, values_.At(node.inputs), values_.At(node.outputs));
-  for (uint32_t output : node.outputs) values_.Keep(output);
-  optimizers_.push_back(steps_[id].optimizer.get());
+  nodes_[id].optimizer =
+      std::make_unique<Optimizer>(kernel_context, node, values_.At(node.inputs), values_.At(node.outputs));
+  for (uint32_t output : node.outputs) values_.MakePersistent(output);
+  optimizers_.push_back(nodes_[id].optimizer.get());
 }
 
-void Network::FollowSizes(const Ids &nodes, Backend &backend) {
+void Network::UpdateShapes(const Ids &nodes, KernelContext &kernel_context) {
   for (uint32_t id : nodes) {
-    if (!steps_[id].optimizer) AddKernel(id, backend, false);
+    if (!nodes_[id].optimizer) AddKernel(id, kernel_context, /*build_now=*/false);
   }
   SetMode(train_);
 }
 
-void Network::AddKernel(uint32_t id, Backend &backend, bool build) {
+void Network::AddKernel(uint32_t id, KernelContext &kernel_context, bool build_now) {
   const Node &node = graph_.nodes[id];
-  Step &step = steps_[id];
-  step.kernel = std::make_unique<Kernel>(backend, node, values_.At(node.inputs), values_.At(node.outputs));
-  for (size_t i = 0; i < node.inputs.size(); ++i) {
-    // A weight that was decoded from int8 or float16 is in the library's memory, which has no slack behind it.
-    if (values_[node.inputs[i]].data && values_[node.inputs[i]].owns_data) values_.Keep(node.inputs[i]);
-    if (!values_.IsWritten(node.inputs[i])) continue;
-    step.copies_trained_input |= i >= FirstCopiedInput(node, values_.At(node.inputs));
-    // Such a kernel would broadcast a constant once and keep the result.
-    if (node.Broadcasts()) values_[node.inputs[i]].category = lite::kGraphInput;
-  }
-  if (step.kernel->dynamic()) {
+  NodeState &state = nodes_[id];
+  state.kernel = std::make_unique<Kernel>(kernel_context, node, values_.At(node.inputs), values_.At(node.outputs));
+  PrepareConstantInputs(id);
+  if (state.kernel->dynamic()) {
     for (uint32_t output : node.outputs) values_.SetDynamic(output);
     return;
   }
-  for (uint32_t output : node.outputs) values_.Refit(output);
-  // The tuned plan seldom needs it, and it would pack the filters once more.
-  if (backend.only_predicts && node.op == "Conv2DFusion") return;
-  step.precomputed = ComputesShapesOnly(node);
-  if (build || step.precomputed) step.kernel->Build();
-  // That has shown that it can run. A tuned plan seldom needs it, and an unrolled layer has thousands.
-  if (backend.tuned && !step.precomputed) step.kernel->Discard();
-  if (!step.precomputed) return;
-  for (uint32_t output : node.outputs) values_.Keep(output);
-  lite::Tensor &first = values_[node.inputs[0]];
-  // Shape reads none of its input's data, but insists that there is some.
-  const bool borrowed = !first.data;
-  if (borrowed) Borrow(first, values_[node.outputs[0]].data);
-  step.kernel->Run();
-  if (borrowed) Borrow(first, nullptr);
+  for (uint32_t output : node.outputs) values_.GrowToFit(output);
+  // The tuned plan seldom needs this kernel, and building it would pack the filters once more.
+  if (kernel_context.inference_only && node.op == "Conv2DFusion") return;
+  state.precomputed = ComputesShapesOnly(node);
+  if (state.precomputed) {
+    Precompute(id);
+    return;
+  }
+  if (build_now) state.kernel->Build();
+  // Building has shown that the node can run. A tuned plan seldom needs the kernel, and an unrolled recurrent layer has
+  // thousands of them.
+  if (kernel_context.tuned) state.kernel->Discard();
+}
+
+// Makes the node's constant inputs safe for its kernel, which assumes that constants never change.
+void Network::PrepareConstantInputs(uint32_t id) {
+  const Node &node = graph_.nodes[id];
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    const uint32_t input = node.inputs[i];
+    // A weight that was decoded from int8 or float16 is in the library's memory, which has no padding for over-reads.
+    if (values_[input].data && values_[input].owns_data) values_.MakePersistent(input);
+    if (!values_.IsWritten(input)) continue;
+    if (i >= FirstCopiedInput(node, values_.At(node.inputs))) nodes_[id].copies_trained_input = true;
+    // An element-wise kernel would broadcast a constant once and keep the result, so the weight poses as an input.
+    if (node.Broadcasts()) values_[input].category = lite::kGraphInput;
+  }
+}
+
+// Runs a node that only computes with shapes, and turns its outputs into constants.
+void Network::Precompute(uint32_t id) {
+  const Node &node = graph_.nodes[id];
+  Kernel &kernel = *nodes_[id].kernel;
+  kernel.Build();
+  for (uint32_t output : node.outputs) values_.MakePersistent(output);
+  // The Shape kernel reads none of its input's data, but insists that there is some.
+  lite::Tensor &input = values_[node.inputs[0]];
+  const bool needs_dummy_data = !input.data;
+  if (needs_dummy_data) Borrow(input, values_[node.outputs[0]].data);
+  kernel.Run();
+  if (needs_dummy_data) Borrow(input, nullptr);
   for (uint32_t output : node.outputs) values_[output].category = lite::kConstTensor;
 }
 
+// Whether the node reads a tensor's shape, or computes integers from constant integers.
 bool Network::ComputesShapesOnly(const Node &node) const {
   if (node.Is({"Shape", "Size", "Rank"})) return true;
-  const auto integral = [&](uint32_t id) { return values_[id].type != kFloat32; };
-  const auto known = [&](uint32_t id) { return integral(id) && values_[id].category <= lite::kConstScalar; };
-  return std::all_of(node.inputs.begin(), node.inputs.end(), known) &&
-         std::all_of(node.outputs.begin(), node.outputs.end(), integral);
+  const auto is_integer = [&](uint32_t id) { return values_[id].type != kFloat32; };
+  const auto is_constant_integer = [&](uint32_t id) { return is_integer(id) && IsConstant(values_[id]); };
+  return std::all_of(node.inputs.begin(), node.inputs.end(), is_constant_integer) &&
+         std::all_of(node.outputs.begin(), node.outputs.end(), is_integer);
 }
 
 void Network::SetMode(bool train) {
   train_ = train;
-  for (Step &step : steps_) {
-    if (step.kernel) step.kernel->SetMode(train);
+  for (NodeState &state : nodes_) {
+    if (state.kernel) state.kernel->SetMode(train);
   }
 }
 
@@ -107,36 +129,38 @@ void Network::BeginStep(bool accumulate) {
 
 void Network::Run(uint32_t id, bool accumulate, const Hooks &hooks) {
   const Node &node = graph_.nodes[id];
-  const auto notify = [&](const lite::KernelCallBack &hook) {
+  const auto call_hook = [&](const lite::KernelCallBack &hook) {
     if (hook) hook(values_.At(node.inputs), values_.At(node.outputs), {node.name, std::string(node.op), 0});
   };
-  Step &step = steps_[id];
-  notify(hooks.before);
-  if (step.updates) NoteUpdate();
-  if (step.optimizer) {
-    accumulate ? step.optimizer->Accumulate() : step.optimizer->Update();
-  } else if (step.dropout_layer && masks_ && train_ && !step.kernel->dynamic()) {
-    SeededDropout({masks_->seed, masks_->step, *step.dropout_layer}, node.attributes[attr::Dropout::keep_prob],
-                  values_[node.inputs[0]], values_.At(node.outputs));
-  } else if (!step.precomputed) {
-    if (step.copies_trained_input) step.kernel->Build();
-    step.kernel->Run();
+  NodeState &state = nodes_[id];
+  call_hook(hooks.before);
+  if (state.is_update) NoteUpdate();
+  if (state.optimizer && accumulate) {
+    state.optimizer->Accumulate();
+  } else if (state.optimizer) {
+    state.optimizer->Update();
+  } else if (state.dropout_layer && mask_key_ && train_ && !state.kernel->dynamic()) {
+    const MaskKey key{mask_key_->seed, mask_key_->step, *state.dropout_layer};
+    SeededDropout(key, node.attributes[attr::Dropout::keep_prob], values_[node.inputs[0]], values_.At(node.outputs));
+  } else if (!state.precomputed) {
+    if (state.copies_trained_input) state.kernel->Build();
+    state.kernel->Run();
   }
-  notify(hooks.after);
+  call_hook(hooks.after);
 }
 
-void Network::ReloadBatchNorms() {
-  for (size_t id = 0; id < steps_.size(); ++id) {
-    if (UsesBatchStatistics(graph_.nodes[id])) steps_[id].kernel->Discard();
+void Network::DiscardBatchNormKernels() {
+  for (size_t id = 0; id < nodes_.size(); ++id) {
+    if (UsesBatchStatistics(graph_.nodes[id])) nodes_[id].kernel->Discard();
   }
 }
 
-void Network::Reload(const Ids &tensors) {
+void Network::DiscardKernelsReading(const Ids &tensors) {
   std::vector<bool> changed(values_.size());
   for (uint32_t id : tensors) changed[id] = true;
-  for (size_t id = 0; id < steps_.size(); ++id) {
+  for (size_t id = 0; id < nodes_.size(); ++id) {
     const Ids &inputs = graph_.nodes[id].inputs;
-    Kernel *kernel = steps_[id].kernel.get();
+    Kernel *kernel = nodes_[id].kernel.get();
     if (kernel && std::any_of(inputs.begin(), inputs.end(), [&](uint32_t input) { return changed[input]; }))
       kernel->Discard();
   }

@@ -1,4 +1,6 @@
-// The nodes of a training graph as they stand in the file, each with the library's kernel for it.
+// Holds the library's kernel for each node of a training graph, and runs one node at a time, exactly as it stands in
+// the file. A session without a tuned plan runs every node this way, and a tuned plan runs those it has no faster code
+// for.
 #pragma once
 
 #include "session/dropout.h"
@@ -10,53 +12,63 @@ namespace bridge {
 
 class Network {
  public:
-  Network(const Graph &graph, const Roles &roles, Values &values, Backend &backend);
+  Network(const Graph &graph, const Roles &roles, Values &values, KernelContext &kernel_context);
 
   void SetMode(bool train);
-  // Call when inputs or constants have other shapes. The optimizers stay as they are.
-  void FollowSizes(const Ids &nodes, Backend &backend);
-  void SeedDropout(uint64_t seed, uint64_t steps) { masks_ = {seed, steps, 0}; }
-  // Call after each run in train mode.
+  // Sets up the kernels of `nodes` again, after inputs or constants have changed shape. The optimizers stay as they
+  // are.
+  void UpdateShapes(const Ids &nodes, KernelContext &kernel_context);
+  // Makes dropout masks depend on `seed` and on the step count, which continues from `steps`.
+  void SeedDropout(uint64_t seed, uint64_t steps) { mask_key_ = {seed, steps, /*layer=*/0}; }
+  // Advances the step count for dropout. Call it after each run in train mode.
   void CountStep() {
-    if (masks_) ++masks_->step;
+    if (mask_key_) ++mask_key_->step;
   }
-  // With `accumulate`, an optimizer only adds its gradient to its sum.
+  // Runs one node. With `accumulate`, an optimizer only adds its gradient to its sum.
   void Run(uint32_t node, bool accumulate, const Hooks &hooks);
-  // Whether an update has begun since `BeginStep`. A caller who makes one without `Run` notes it.
+  // Whether an update of a weight has begun since `BeginStep`.
   bool has_updated() const { return has_updated_; }
+  // Call this before updating a weight other than through `Run`.
   void NoteUpdate() { has_updated_ = true; }
-  // With `accumulate`, it allocates the optimizers' sums.
+  // Call this before each run. With `accumulate`, it allocates the optimizers' gradient sums.
   void BeginStep(bool accumulate);
-  // Call after changing constants from outside.
-  void Reload(const Ids &tensors);
-  // Call after training without these kernels: in eval mode, batch norm's works from what it saw last.
-  void ReloadBatchNorms();
+  // Discards the kernels that read these constants, since they may hold copies. Call it after changing the constants.
+  void DiscardKernelsReading(const Ids &tensors);
+  // Discards the batch-norm kernels, which in eval mode use the statistics that they saw last. Call it after the
+  // statistics have changed without them, as they do under a tuned plan.
+  void DiscardBatchNormKernels();
 
-  // Whether the node only computes with shapes, so that its outputs are constant.
-  bool IsPrecomputed(uint32_t node) const { return steps_[node].precomputed; }
-  // Null for any other node.
-  Optimizer *optimizer(uint32_t node) const { return steps_[node].optimizer.get(); }
+  // Whether the node only computes with shapes, so that its outputs were computed once, during setup.
+  bool IsPrecomputed(uint32_t node) const { return nodes_[node].precomputed; }
+  // Returns null if the node is not an optimizer.
+  Optimizer *optimizer(uint32_t node) const { return nodes_[node].optimizer.get(); }
   const std::vector<Optimizer *> &optimizers() const { return optimizers_; }
 
  private:
-  struct Step {
+  // A node has either a kernel or an optimizer, or neither if it never runs.
+  struct NodeState {
     std::unique_ptr<Kernel> kernel;
     std::unique_ptr<Optimizer> optimizer;
-    bool precomputed = false, copies_trained_input = false, updates = false;
-    std::optional<uint64_t> dropout_layer;
+    bool precomputed = false;
+    bool copies_trained_input = false;  // The kernel copies a weight that training changes, so each run rebuilds it.
+    bool is_update = false;
+    std::optional<uint64_t> dropout_layer;  // The node's index among the dropout nodes.
   };
 
-  void AddOptimizer(uint32_t id, Backend &backend);
-  // Without `build`, the kernel is built when it first runs.
-  void AddKernel(uint32_t id, Backend &backend, bool build);
+  void AddOptimizer(uint32_t id, KernelContext &kernel_context);
+  // Without `build_now`, the kernel is built when it first runs.
+  void AddKernel(uint32_t id, KernelContext &kernel_context, bool build_now);
+  void PrepareConstantInputs(uint32_t id);
+  void Precompute(uint32_t id);
   bool ComputesShapesOnly(const Node &node) const;
 
   const Graph &graph_;
   Values &values_;
-  std::vector<Step> steps_;
+  std::vector<NodeState> nodes_;  // Indexed like Graph::nodes.
   std::vector<Optimizer *> optimizers_;
-  std::optional<MaskKey> masks_;
-  bool train_ = false, has_updated_ = false;
+  std::optional<MaskKey> mask_key_;  // Empty until `SeedDropout`, which leaves dropout to the library's kernel.
+  bool train_ = false;
+  bool has_updated_ = false;
 };
 
 }  // namespace bridge

@@ -1,38 +1,40 @@
+// Drives the library's optimizer kernel with either the current gradient or a sum of accumulated gradients.
 #include "session/optimizer.h"
 
 namespace bridge {
 
-Optimizer::Optimizer(Backend &backend, const Node &node, Tensors inputs, Tensors outputs)
-    : positions_(*AsOptimizer(node)), inputs_(inputs), is_sgd_(node.op == "SGD") {
-  if (inputs.size() != positions_.count)
+Optimizer::Optimizer(KernelContext &kernel_context, const Node &node, Tensors inputs, Tensors outputs)
+    : input_indices_(*AsOptimizer(node)), inputs_(inputs), is_sgd_(node.op == "SGD") {
+  if (inputs.size() != input_indices_.count)
     throw Failure(kMSStatusLiteGraphFileError, node.Describe() + " has the wrong number of inputs");
-  rate_tensor_ = NewTensor(kFloat32, {}, mindspore::NHWC, lite::kConstScalar);
-  Borrow(*rate_tensor_, &rate_);
+  learning_rate_tensor_ = NewTensor(kFloat32, {}, mindspore::NHWC, lite::kConstScalar);
+  Borrow(*learning_rate_tensor_, &learning_rate_);
   gradient_tensor_ = NewTensor(kFloat32, ShapeOf(*inputs[0]), mindspore::NHWC, lite::kGraphInput);
-  // Preparing a kernel must find some data here.
+  // Preparing the kernel needs some data here, so the weight's serves until there is a gradient.
   Borrow(*gradient_tensor_, inputs[0]->data);
-  inputs[positions_.rate] = rate_tensor_.get();
-  inputs[positions_.gradient] = gradient_tensor_.get();
-  kernel_ = std::make_unique<Kernel>(backend, node, inputs, outputs);
+  inputs[input_indices_.learning_rate] = learning_rate_tensor_.get();
+  inputs[input_indices_.gradient] = gradient_tensor_.get();
+  kernel_ = std::make_unique<Kernel>(kernel_context, node, inputs, outputs);
   kernel_->Build();
-  ResetRate();
+  ResetLearningRate();
 }
 
-void Optimizer::SetRate(float rate) {
-  rate_ = rate;
-  rate_is_set_ = true;
+void Optimizer::SetLearningRate(float learning_rate) {
+  learning_rate_ = learning_rate;
+  is_learning_rate_overridden_ = true;
   kernel_->Prepare();
 }
 
-void Optimizer::ResetRate() {
-  if (const float *stored = Floats(*inputs_[positions_.rate])) SetRate(*stored);
-  rate_is_set_ = false;
+void Optimizer::ResetLearningRate() {
+  if (const float *stored = Floats(*inputs_[input_indices_.learning_rate])) SetLearningRate(*stored);
+  is_learning_rate_overridden_ = false;
 }
 
 void Optimizer::BeginUpdate() {
-  Require(inputs_[positions_.gradient]->Size() == gradient_tensor_->Size(), kMSStatusLiteGraphFileError,
+  Require(inputs_[input_indices_.gradient]->Size() == gradient_tensor_->Size(), kMSStatusLiteGraphFileError,
           "a gradient and its weight differ in size");
-  if (!rate_is_set_ && *Floats(*inputs_[positions_.rate]) != rate_) ResetRate();
+  if (!is_learning_rate_overridden_ && *Floats(*inputs_[input_indices_.learning_rate]) != learning_rate_)
+    ResetLearningRate();
 }
 
 void Optimizer::Apply(void *gradient) {
@@ -42,34 +44,38 @@ void Optimizer::Apply(void *gradient) {
 
 void Optimizer::Update() {
   BeginUpdate();
-  Apply(inputs_[positions_.gradient]->data);
+  Apply(inputs_[input_indices_.gradient]->data);
 }
 
 void Optimizer::Accumulate() {
   BeginUpdate();
-  const lite::Tensor &gradient = *inputs_[positions_.gradient];
-  if (pending_) {
+  const lite::Tensor &gradient = *inputs_[input_indices_.gradient];
+  if (has_sum_) {
     ElementAdd(sum_.floats(), Floats(gradient), sum_.floats(), gradient.ElementsNum());
   } else {
     memcpy(sum_.data(), gradient.data, gradient.Size());
   }
-  pending_ = true;
+  has_sum_ = true;
 }
 
-void Optimizer::Scale(float factor) {
-  if (factor == 0) pending_ = false;
-  if (!pending_) return;
+void Optimizer::ScaleSum(float factor) {
+  if (factor == 0) has_sum_ = false;
+  if (!has_sum_) return;
   float *sum = sum_.floats();
-  for (int i = 0, size = gradient_tensor_->ElementsNum(); i < size; ++i) sum[i] *= factor;
+  const int count = gradient_tensor_->ElementsNum();
+  for (int i = 0; i < count; ++i) sum[i] *= factor;
 }
 
-void Optimizer::Flush() {
-  if (!pending_) return;
-  pending_ = false;
-  if (!is_sgd_) return Apply(sum_.data());
+void Optimizer::ApplySum() {
+  if (!has_sum_) return;
+  has_sum_ = false;
+  if (!is_sgd_) {
+    Apply(sum_.data());
+    return;
+  }
   // For a virtual batch, upstream reads SGD's "first step" flag the wrong way round, and leaves it as it is. Doing
   // the same keeps the two runtimes' numbers equal, and lets one correction in the binding serve both.
-  float &first_step = *Floats(*inputs_[5]);
+  float &first_step = *Floats(*inputs_[kSgdFirstStepInput]);
   const float stored = first_step;
   first_step = stored > 0 ? 0 : 1;
   Apply(sum_.data());

@@ -1,4 +1,5 @@
-// An optimizer node, with a learning rate that can be set and a sum of gradients for virtual batches.
+// Runs one SGD, ApplyMomentum or Adam node, which updates one weight. To the library's kernel it adds a learning rate
+// that the caller can override, and gradient accumulation, which upstream calls a virtual batch.
 #pragma once
 
 #include "session/kernel.h"
@@ -8,38 +9,43 @@ namespace bridge {
 
 class Optimizer {
  public:
-  Optimizer(Backend &backend, const Node &node, Tensors inputs, Tensors outputs);
+  Optimizer(KernelContext &kernel_context, const Node &node, Tensors inputs, Tensors outputs);
 
-  float learning_rate() const { return rate_; }
-  void SetRate(float rate);
-  // Back to the rate that the graph holds.
-  void ResetRate();
+  float learning_rate() const { return learning_rate_; }
+  // Overrides the learning rate that the graph holds.
+  void SetLearningRate(float learning_rate);
+  // Goes back to the learning rate that the graph holds.
+  void ResetLearningRate();
 
-  // Follows a rate that the graph computes, and checks the gradient. Call before updating by other means.
+  // Checks the gradient's size, and picks up a learning rate that the graph computes. `Update` and `Accumulate` call
+  // it, and so must a tuned plan that updates the weight with a loop of its own.
   void BeginUpdate();
   const Tensors &inputs() const { return inputs_; }
 
+  // Updates the weight with the current gradient.
   void Update();
+  // Adds the current gradient to the sum, and leaves the weight as it is.
   void Accumulate();
-  // Updates with the sum of the accumulated gradients, if there are any.
-  void Flush();
-  // Multiplies the sum. 0 drops it.
-  void Scale(float factor);
-  // Call before `Accumulate`.
+  // Updates the weight with the sum of the accumulated gradients, if there are any.
+  void ApplySum();
+  // Multiplies the sum by `factor`. A factor of 0 drops the sum, even if it is not finite.
+  void ScaleSum(float factor);
+  // Allocates the sum. Call it before `Accumulate`.
   void ReserveSum() { sum_.Reserve(gradient_tensor_->Size()); }
   void ReleaseSum() { sum_ = {}; }
 
  private:
   void Apply(void *gradient);
 
-  const OptimizerInputs positions_;
+  const OptimizerInputs input_indices_;
   const Tensors inputs_;
   const bool is_sgd_;
-  float rate_ = 0;
-  bool rate_is_set_ = false, pending_ = false;
+  float learning_rate_ = 0;
+  bool is_learning_rate_overridden_ = false;
+  bool has_sum_ = false;  // Whether `sum_` holds gradients that have not been applied.
   Buffer sum_;
-  // The kernel reads these two in place of the graph's.
-  std::unique_ptr<lite::Tensor> rate_tensor_, gradient_tensor_;
+  // The kernel reads these two in place of the graph's tensors, so that either can be substituted.
+  std::unique_ptr<lite::Tensor> learning_rate_tensor_, gradient_tensor_;
   std::unique_ptr<Kernel> kernel_;
 };
 

@@ -1,4 +1,5 @@
-// What the nodes of a training graph are for, and the order in which they run.
+// Works out what the nodes of a training graph are for (forward pass, loss, updates), and the order in which they run.
+// A .ms file does not record this, so it is derived from operators and node names, by upstream's rules.
 #pragma once
 
 #include <optional>
@@ -7,32 +8,43 @@
 
 namespace bridge {
 
-// Which inputs of an optimizer node are its learning rate and its gradient. Input 0 is the weight.
+// The number of an optimizer node's inputs, and the indices of two of them. Input 0 is always the weight.
 struct OptimizerInputs {
-  size_t count, rate, gradient;
+  size_t count;
+  size_t learning_rate;
+  size_t gradient;
 };
 
-// Only the three operators whose rate and virtual batches upstream controls.
+// This input of an SGD node is a flag that is positive until the first update.
+constexpr uint32_t kSgdFirstStepInput = 5;
+
+// Describes the inputs of an SGD, ApplyMomentum or Adam node, and returns nothing for any other. Upstream controls the
+// learning rate and the virtual batches of only these three.
 std::optional<OptimizerInputs> AsOptimizer(const Node &node);
 
-// The constants that the node overwrites in train mode.
+// Returns the ids of the constants that the node overwrites in train mode.
 Ids WrittenInputs(const Node &node);
 
+// Whether the node is a batch norm that, in train mode, normalizes by the batch and updates its running statistics.
 bool UsesBatchStatistics(const Node &node);
 
-// Nodes that the binding adds to a file for the official library's sake. Each copies its first input, or is never read.
+// Whether the node is a repair: one that the Python package added to the file to avoid a bug of the official library.
+// The bridge needs none of them. Each copies its first input, or its result is never read.
 bool IsRepair(const Node &node);
 
-// The graph in which what read such a copy reads the original.
+// Returns the graph with every reader of a repair's copy changed to read the original tensor.
 Graph BypassRepairs(Graph graph);
 
+// The nodes that run in train mode and in eval mode, and each mode's outputs.
 struct Roles {
+  // For a training graph. A node is part of the loss if its name contains one of `loss_names`.
   Roles(const Graph &graph, const std::vector<std::string> &loss_names);
-  // Of an inference graph.
+  // For an inference graph, in which both modes run the same nodes.
   explicit Roles(const Graph &graph);
 
-  Ids train_nodes, eval_nodes;      // In run order.
-  Ids train_outputs, eval_outputs;  // The loss, and what the network hands to the loss.
+  Ids train_nodes, eval_nodes;  // In run order.
+  Ids train_outputs;            // Usually the loss.
+  Ids eval_outputs;             // The predictions: what the network hands to the loss.
 };
 
 }  // namespace bridge

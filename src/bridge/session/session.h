@@ -1,10 +1,11 @@
-// What the C functions need of a built model, whether it trains or only predicts.
+// The interface through which the C API runs a built model. InferenceSession and TrainSession implement it.
 #pragma once
 
 #include "session/tensors.h"
 
 namespace bridge {
 
+// The callbacks that are called before and after each node. Either may be empty.
 struct Hooks {
   lite::KernelCallBack before, after;
 };

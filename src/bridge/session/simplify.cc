@@ -1,24 +1,34 @@
+// Simplifies an inference export in one pass over its nodes: removes dropout, drops batch norm's training outputs, and
+// fuses a bias and a ReLU or ReLU6 into the matmul before them.
 #include "session/simplify.h"
 
 namespace bridge {
 namespace {
 
-constexpr int8_t kNoActivation = 0, kRelu = 1, kRelu6 = 3;
+// Values of the schema's ActivationType.
+constexpr int8_t kNoActivation = 0;
+constexpr int8_t kRelu = 1;
+constexpr int8_t kRelu6 = 3;
 
 class Simplifier {
  public:
-  explicit Simplifier(ModelFile &file) : file_(file), readers_(file.tensors.size()), producer_(file.tensors.size()) {
+  explicit Simplifier(ModelFile &file)
+      : file_(file), reader_count_(file.tensors.size()), producer_(file.tensors.size()) {
     for (const auto &node : file.nodes) {
-      for (uint32_t id : node->inputs) ++readers_[id];
+      for (uint32_t id : node->inputs) ++reader_count_[id];
     }
-    for (uint32_t id : file.outputs) ++readers_[id];
+    for (uint32_t id : file.outputs) ++reader_count_[id];
   }
 
-  // Visit the nodes in order. Returns whether the node stays.
+  // Simplifies one node, and returns whether it stays in the graph. Call it for each node in run order.
   bool Visit(schema::CNodeT &node) {
     const std::string_view op = OperatorOf(node);
-    if (op == "Dropout" && BypassDropout(node)) return false;
-    if ((op == "BiasAdd" && FuseBias(node)) || (op == "Activation" && FuseActivation(node))) return false;
+    if (op == "Dropout") {
+      BypassDropout(node);
+      return false;
+    }
+    if (op == "BiasAdd" && TryFuseBias(node)) return false;
+    if (op == "Activation" && TryFuseActivation(node)) return false;
     if (op == "FusedBatchNorm" && OnlyFirstOutputIsRead(node)) node.outputs.resize(1);
     for (uint32_t id : node.outputs) producer_[id] = &node;
     return true;
@@ -26,61 +36,68 @@ class Simplifier {
 
  private:
   bool OnlyFirstOutputIsRead(const schema::CNodeT &node) const {
-    return std::all_of(node.outputs.begin() + 1, node.outputs.end(), [&](uint32_t id) { return readers_[id] == 0; });
+    return std::all_of(node.outputs.begin() + 1, node.outputs.end(),
+                       [&](uint32_t id) { return reader_count_[id] == 0; });
   }
 
-  bool BypassDropout(const schema::CNodeT &node) {
+  // Makes every reader of the dropout's result read its input instead.
+  void BypassDropout(const schema::CNodeT &node) {
     Require(OnlyFirstOutputIsRead(node), kMSStatusLiteParamInvalid,
             "a dropout mask cannot be part of an inference export");
-    const uint32_t from = node.outputs[0], to = node.inputs[0];
-    for (const auto &other : file_.nodes) std::replace(other->inputs.begin(), other->inputs.end(), from, to);
-    if (Contains(file_.outputs, from) && !Contains(file_.outputs, to) && producer_[to])
-      file_.tensors[to]->name = file_.tensors[from]->name;
-    std::replace(file_.outputs.begin(), file_.outputs.end(), from, to);
-    readers_[to] += readers_[from] - 1;
-    return true;
+    const uint32_t input = node.inputs[0];
+    const uint32_t result = node.outputs[0];
+    for (const auto &other : file_.nodes) std::replace(other->inputs.begin(), other->inputs.end(), result, input);
+    // An output of the model keeps its name, unless that would rename another output, an input or a constant.
+    if (Contains(file_.outputs, result) && !Contains(file_.outputs, input) && producer_[input])
+      file_.tensors[input]->name = file_.tensors[result]->name;
+    std::replace(file_.outputs.begin(), file_.outputs.end(), result, input);
+    reader_count_[input] += reader_count_[result] - 1;  // The dropout itself no longer reads it.
   }
 
-  // The matrix product with no activation that feeds `node` and nothing else.
-  schema::CNodeT *SoleProduct(const schema::CNodeT &node) const {
-    schema::CNodeT *product = producer_[node.inputs[0]];
-    const bool fits = product && readers_[node.inputs[0]] == 1 && OperatorOf(*product) == "MatMulFusion" &&
-                      product->primitive->value.attributes && Activation(*product) == kNoActivation;
-    return fits ? product : nullptr;
+  // Returns the matmul that computes the node's first input, if it has no activation yet and no other reader. Otherwise
+  // returns null.
+  schema::CNodeT *FusableMatmul(const schema::CNodeT &node) const {
+    schema::CNodeT *matmul = producer_[node.inputs[0]];
+    const bool is_fusable = matmul && reader_count_[node.inputs[0]] == 1 && OperatorOf(*matmul) == "MatMulFusion" &&
+                            matmul->primitive->value.attributes && ActivationOf(*matmul) == kNoActivation;
+    return is_fusable ? matmul : nullptr;
   }
 
-  static int8_t &Activation(schema::CNodeT &product) {
-    return static_cast<schema::MatMulFusionT *>(product.primitive->value.attributes)->activation;
+  static int8_t &ActivationOf(schema::CNodeT &matmul) {
+    return static_cast<schema::MatMulFusionT *>(matmul.primitive->value.attributes)->activation;
   }
 
-  bool Absorb(schema::CNodeT &product, const schema::CNodeT &node) {
-    product.outputs = node.outputs;
-    producer_[node.outputs[0]] = &product;
-    return true;
+  // Makes the matmul write the result of `node`, which has been fused into it.
+  void TakeOverOutput(schema::CNodeT &matmul, const schema::CNodeT &node) {
+    matmul.outputs = node.outputs;
+    producer_[node.outputs[0]] = &matmul;
   }
 
-  bool FuseBias(const schema::CNodeT &node) {
-    schema::CNodeT *product = SoleProduct(node);
-    if (!product || product->inputs.size() != 2) return false;
+  bool TryFuseBias(const schema::CNodeT &node) {
+    schema::CNodeT *matmul = FusableMatmul(node);
+    if (!matmul || matmul->inputs.size() != 2) return false;
     const schema::TensorT &bias = *file_.tensors[node.inputs[1]];
-    const Shape &result = file_.tensors[node.inputs[0]]->dims;
-    if (bias.data.empty() || result.empty() || bias.dims != Shape{result.back()}) return false;
-    product->inputs.push_back(node.inputs[1]);
-    return Absorb(*product, node);
+    const Shape &result_dims = file_.tensors[node.inputs[0]]->dims;
+    // The bias must be a constant with one value for each column of the result.
+    if (bias.data.empty() || result_dims.empty() || bias.dims != Shape{result_dims.back()}) return false;
+    matmul->inputs.push_back(node.inputs[1]);
+    TakeOverOutput(*matmul, node);
+    return true;
   }
 
-  bool FuseActivation(const schema::CNodeT &node) {
-    schema::CNodeT *product = SoleProduct(node);
-    // The kind is the first attribute of an Activation.
-    const auto *kind = static_cast<const int8_t *>(node.primitive->value.attributes);
-    if (!product || !kind || (*kind != kRelu && *kind != kRelu6)) return false;
-    Activation(*product) = *kind;
-    return Absorb(*product, node);
+  bool TryFuseActivation(const schema::CNodeT &node) {
+    schema::CNodeT *matmul = FusableMatmul(node);
+    const auto *attributes = static_cast<const schema::ActivationT *>(node.primitive->value.attributes);
+    if (!matmul || !attributes) return false;
+    if (attributes->activation != kRelu && attributes->activation != kRelu6) return false;
+    ActivationOf(*matmul) = attributes->activation;
+    TakeOverOutput(*matmul, node);
+    return true;
   }
 
   ModelFile &file_;
-  std::vector<int> readers_;
-  std::vector<schema::CNodeT *> producer_;
+  std::vector<int> reader_count_;           // For each tensor. Being an output of the model counts as one reader.
+  std::vector<schema::CNodeT *> producer_;  // For each tensor, among the nodes that have been visited and stay.
 };
 
 }  // namespace
@@ -92,7 +109,7 @@ void Simplify(ModelFile &file) {
     if (simplifier.Visit(*file.nodes[id])) kept.push_back(id);
   }
   Require(!kept.empty(), kMSStatusLiteParamInvalid, "the chosen outputs need no computation");
-  file.Keep(kept);
+  file.KeepOnly(kept);
 }
 
 }  // namespace bridge

@@ -1,11 +1,11 @@
-// The clean-ups of an inference export.
+// Graph simplifications for an inference export.
 #pragma once
 
 #include "session/model_file.h"
 
 namespace bridge {
 
-// Removes dropout, drops batch norm's training outputs, and folds a bias and a ReLU into their matrix product.
+// Removes dropout, drops batch norm's training outputs, and fuses a bias and a ReLU into the matmul before them.
 void Simplify(ModelFile &file);
 
 }  // namespace bridge

@@ -1,3 +1,5 @@
+// Runs a training model's steps on the plain or the tuned path, recovers from a failed step, and applies the caller's
+// changes to shapes, weights and the learning rate.
 #include "session/train_session.h"
 
 #include <malloc.h>
@@ -12,23 +14,32 @@
 namespace bridge {
 namespace {
 
+// Planning a larger graph frees enough memory to be worth returning to the system.
 constexpr size_t kManyNodes = 4096;
 
-Backend NewBackend(const Context &context, const Graph &graph, bool only_predicts) {
-  // A tuned plan has threads of its own. The library's spin between jobs, which is costly when cores are scarce.
-  const int threads = context.Tunes() ? 1 : context.ThreadCount();
-  Backend backend{context.ForLibrary(threads, false), threads, graph.version, {}, only_predicts, context.Tunes()};
-  Require(backend.context->Init() == 0, kMSStatusLiteThreadPoolError, "the library could not start its threads");
-  // The library's new thread allocates as it starts, and a failure there ends the process. So it goes first.
+KernelContext NewKernelContext(const Context &context, const Graph &graph, bool inference_only) {
+  // A tuned plan has threads of its own. The library's threads spin between jobs, which is costly when cores are
+  // scarce.
+  const int threads = context.IsTuningEnabled() ? 1 : context.ThreadCount();
+  KernelContext kernel_context{context.ToLibraryContext(threads, /*allow_float16=*/false),
+                               threads,
+                               graph.version,
+                               {},
+                               inference_only,
+                               context.IsTuningEnabled()};
+  Require(kernel_context.library_context->Init() == 0, kMSStatusLiteThreadPoolError,
+          "the library could not start its threads");
+  // The library's new thread allocates as it starts, and a failure there ends the process. So let it run first.
   std::this_thread::yield();
-  return backend;
+  return kernel_context;
 }
 
+// Points each constant for which the context has the caller's memory at that memory.
 Graph WithBorrowedConstants(Graph graph, const Context &context) {
   for (TensorSpec &tensor : graph.tensors) {
-    const auto found = context.borrowed.find(tensor.name);
-    tensor.borrowed = tensor.constant() && found != context.borrowed.end();
-    if (tensor.borrowed) tensor.data = found->second;
+    const auto entry = context.borrowed.find(tensor.name);
+    tensor.borrowed = tensor.constant() && entry != context.borrowed.end();
+    if (tensor.borrowed) tensor.data = entry->second;
   }
   return graph;
 }
@@ -37,70 +48,86 @@ Graph WithBorrowedConstants(Graph graph, const Context &context) {
 
 TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfig &config)
     : graph_(BypassRepairs(WithBorrowedConstants(std::move(graph), context))),
-      roles_(config.only_predicts ? Roles(graph_) : Roles(graph_, config.loss_names)),
-      backend_(NewBackend(context, graph_, config.only_predicts)),
+      roles_(config.inference_only ? Roles(graph_) : Roles(graph_, config.loss_names)),
+      kernel_context_(NewKernelContext(context, graph_, config.inference_only)),
       values_(graph_),
-      network_(graph_, roles_, values_, backend_),
+      network_(graph_, roles_, values_, kernel_context_),
       undo_(graph_, values_),
-      tuned_(context.Tunes()),
+      tuned_(context.IsTuningEnabled()),
       pool_(context.ThreadCount()),
       task_context_{graph_, values_, pool_} {
-  for (uint32_t id : roles_.train_outputs) values_.Keep(id);
-  for (uint32_t id : roles_.eval_outputs) values_.Keep(id);
+  for (uint32_t id : roles_.train_outputs) values_.MakePersistent(id);
+  for (uint32_t id : roles_.eval_outputs) values_.MakePersistent(id);
 }
 
-Layout TrainSession::LayOut(const Ids &nodes, const Ids &alive) const {
+// Plans the memory for running `nodes` in order. The tensors in `alive` can be read afterwards.
+Layout TrainSession::PlanMemory(const Ids &nodes, const Ids &alive) const {
   Layout layout;
   for (uint32_t id : nodes) layout.Add(values_, graph_.nodes[id].inputs, graph_.nodes[id].outputs);
   layout.Finish(alive);
   return layout;
 }
 
+// Points the temporary tensors into the arena as `layout` says. What eval mode's plan kept in the arena is then lost.
 void TrainSession::Bind(const Layout &layout) {
-  if (bound_ == &layout) return;
-  bound_ = nullptr;
-  if (plans_[0]) plans_[0]->InvalidatePrecomputed();
+  if (bound_layout_ == &layout) return;
+  bound_layout_ = nullptr;  // In case binding throws.
+  if (plans_[kEval]) plans_[kEval]->InvalidatePrecomputed();
   layout.Bind(values_, arena_);
-  bound_ = &layout;
+  bound_layout_ = &layout;
 }
 
 void TrainSession::Run(const Hooks &hooks) {
   step_was_partial_ = false;
-  Require(sized_, kMSStatusLiteError, "the last change of the model's sizes has failed");
+  Require(has_valid_shapes_, kMSStatusLiteError, "the last change of the model's sizes has failed");
   profile_.text.clear();
   if (train_) undo_.Save();
   try {
-    network_.BeginStep(train_ && multiplier_ > 1);
-    // Callbacks see the file's own nodes.
-    tuned_ && !hooks.before && !hooks.after ? RunTuned() : RunPlain(hooks);
-    if (train_ && multiplier_ > 1 && ++accumulated_ == multiplier_) FlushVirtualBatch();
+    network_.BeginStep(train_ && accumulates_gradients());
+    // Callbacks must see the file's own nodes, which a tuned plan has rewritten.
+    const bool has_hooks = hooks.before || hooks.after;
+    if (tuned_ && !has_hooks) {
+      RunTuned();
+    } else {
+      RunPlain(hooks);
+    }
+    if (train_ && accumulates_gradients()) {
+      ++accumulated_steps_;
+      if (accumulated_steps_ == steps_per_update_) FlushVirtualBatch();
+    }
   } catch (...) {
-    Recover();
+    RecoverFromFailedRun();
     throw;
   }
   if (train_) network_.CountStep();
 }
 
-void TrainSession::Recover() {
+void TrainSession::RecoverFromFailedRun() {
   step_was_partial_ = network_.has_updated();
-  if (train_) undo_.Restore();
-  kernels_outdated_ |= train_;
+  if (train_) {
+    undo_.Restore();
+    batch_norms_outdated_ = true;
+  }
   // A plan may hold filters that were half packed.
   if (tuned_) DropPlans();
 }
 
-// The bound is generous: no step of a plan needs more than a few times its largest tensor for a workspace.
+// Whether an allocation might fail during a plan's first run. The estimate is generous: no step of a plan needs more
+// than a few times its largest tensor for a workspace.
 bool TrainSession::MayRunOutOfMemory() const {
-  constexpr size_t kForEachThread = 128 << 20;  // glibc reserves that much for a thread's heap.
-  size_t largest = 0;
+  constexpr size_t kHeapPerThread = 128 << 20;  // glibc reserves that much for a thread's heap.
+  constexpr size_t kModelCopies = 4;
+  constexpr size_t kTensorsPerWorkspace = 16;
+  size_t largest_bytes = 0;
   for (size_t id = 0; id < values_.size(); ++id) {
-    if (HasShape(values_[id])) largest = std::max(largest, values_[id].Size());
+    if (HasShape(values_[id])) largest_bytes = std::max(largest_bytes, values_[id].Size());
   }
-  return !HasHeadroom(4 * graph_.bytes.size() + pool_.size() * (kForEachThread + 16 * largest));
+  const size_t bytes_per_thread = kHeapPerThread + kTensorsPerWorkspace * largest_bytes;
+  return !HasHeadroom(kModelCopies * graph_.bytes.size() + pool_.size() * bytes_per_thread);
 }
 
 void TrainSession::RunTuned() {
-  std::unique_ptr<Plan> &plan = plans_[train_];
+  std::unique_ptr<Plan> &plan = plans_[mode()];
   const bool is_new = !plan;
   if (is_new) {
     plan = train_ ? PlanTraining(task_context_, network_, values_, roles_.train_nodes)
@@ -109,25 +136,32 @@ void TrainSession::RunTuned() {
   }
   Bind(plan->layout());
   plan->layout().BindViews(values_);
-  kernels_outdated_ |= train_;
-  // A plan allocates as it first runs, and updates each weight early. The second rehearsal finds all buffers in place.
-  const int rehearsals = is_new && train_ && MayRunOutOfMemory() ? 2 : 0;
-  for (int turn = 0; turn < rehearsals; ++turn) {
-    plan->DryRun();
-    undo_.Restore();
+  if (train_) batch_norms_outdated_ = true;
+  // A plan allocates during its first run, and updates each weight as early as it can. A failed allocation could thus
+  // leave a partial step. So if memory is short, the plan first runs without its updates. It does so twice, since only
+  // the second run finds all buffers in place.
+  if (is_new && train_ && MayRunOutOfMemory()) {
+    constexpr int kDryRuns = 2;
+    for (int run = 0; run < kDryRuns; ++run) {
+      plan->DryRun();
+      undo_.Restore();
+    }
   }
-  plan->Run(multiplier_ > 1, feature_cache_, profile_);
+  plan->Run(accumulates_gradients(), feature_cache_, profile_);
 }
 
 void TrainSession::RunPlain(const Hooks &hooks) {
   const Ids &nodes = train_ ? roles_.train_nodes : roles_.eval_nodes;
-  std::optional<Layout> &layout = layouts_[train_];
-  if (!layout) layout = LayOut(nodes);
+  std::optional<Layout> &layout = layouts_[mode()];
+  if (!layout) layout = PlanMemory(nodes);
   Bind(*layout);
-  if (std::exchange(kernels_outdated_, false)) network_.ReloadBatchNorms();
+  if (batch_norms_outdated_) {
+    network_.DiscardBatchNormKernels();
+    batch_norms_outdated_ = false;
+  }
   for (uint32_t id : nodes) {
     const Profile::Timer timer(profile_, graph_.nodes[id].op, graph_.nodes[id].name);
-    network_.Run(id, multiplier_ > 1, hooks);
+    network_.Run(id, accumulates_gradients(), hooks);
   }
 }
 
@@ -135,8 +169,9 @@ void TrainSession::Resize(const Tensors &, const std::vector<Shape> &) {
   throw Failure(kMSStatusLiteNotSupport, "a training graph has fixed shapes: export it for inference and resize that");
 }
 
+// Drops all plans and layouts, and whatever they have cached. The next run makes them again.
 void TrainSession::DropPlans() {
-  bound_ = nullptr;
+  bound_layout_ = nullptr;
   for (auto &plan : plans_) plan.reset();
   for (auto &layout : layouts_) layout.reset();
   task_context_.frozen_filters.clear();
@@ -144,31 +179,34 @@ void TrainSession::DropPlans() {
   values_.Reset();
 }
 
-void TrainSession::SetSizes(const Tensors &tensors) {
-  std::unordered_map<std::string_view, const lite::Tensor *> given;
-  for (const lite::Tensor *tensor : tensors) given[tensor->name] = tensor;
-  sized_ = false;
+void TrainSession::SetShapes(const Tensors &tensors) {
+  std::unordered_map<std::string_view, const lite::Tensor *> sources_by_name;
+  for (const lite::Tensor *tensor : tensors) sources_by_name[tensor->name] = tensor;
+  has_valid_shapes_ = false;
   DropPlans();
   for (size_t id = 0; id < graph_.tensors.size(); ++id) {
     const TensorSpec &spec = graph_.tensors[id];
-    const auto found = given.find(spec.name);
-    if (found == given.end()) continue;
-    const lite::Tensor &source = *found->second;
+    const auto entry = sources_by_name.find(spec.name);
+    if (entry == sources_by_name.end()) continue;
+    const lite::Tensor &source = *entry->second;
     lite::Tensor &target = values_[id];
     const bool fits = source.data && source.type == spec.type && source.type == target.type && source.Size() &&
                       source.Size() <= NewTensor(spec.type, spec.dims)->Size();
-    if (!fits || !target.data || spec.producer != kNoProducer || spec.borrowed || values_.IsWritten(id))
+    const bool is_resizable = target.data && spec.producer == kNoProducer && !spec.borrowed && !values_.IsWritten(id);
+    if (!fits || !is_resizable)
       throw Failure(kMSStatusLiteParamInvalid, "tensor '" + spec.name + "' cannot take that shape or type");
     target.rank = source.rank;
     std::copy_n(source.dims, source.rank, target.dims);
     memmove(target.data, source.data, source.Size());
   }
-  network_.FollowSizes(roles_.train_nodes, backend_);
-  sized_ = true;
+  network_.UpdateShapes(roles_.train_nodes, kernel_context_);
+  has_valid_shapes_ = true;
 }
 
 void TrainSession::KeepPredictions(bool keep) {
-  if (std::exchange(task_context_.keeps_predictions, keep) != keep && plans_[1]) DropPlans();
+  if (task_context_.keeps_predictions == keep) return;
+  task_context_.keeps_predictions = keep;
+  if (plans_[kTrain]) DropPlans();
 }
 
 void TrainSession::SetTrainMode(bool train) {
@@ -180,34 +218,35 @@ float TrainSession::LearningRate() const {
   return network_.optimizers().empty() ? 0 : network_.optimizers()[0]->learning_rate();
 }
 
-void TrainSession::SetLearningRate(float rate) {
-  Require(rate >= 0 && std::isfinite(rate), kMSStatusLiteParamInvalid,
+void TrainSession::SetLearningRate(float learning_rate) {
+  Require(learning_rate >= 0 && std::isfinite(learning_rate), kMSStatusLiteParamInvalid,
           "the learning rate must be finite and not negative");
-  for (Optimizer *optimizer : network_.optimizers()) optimizer->SetRate(rate);
+  for (Optimizer *optimizer : network_.optimizers()) optimizer->SetLearningRate(learning_rate);
 }
 
 void TrainSession::FlushVirtualBatch() {
-  accumulated_ = 0;
-  for (Optimizer *optimizer : network_.optimizers()) optimizer->Flush();
+  accumulated_steps_ = 0;
+  for (Optimizer *optimizer : network_.optimizers()) optimizer->ApplySum();
 }
 
-// As upstream: gradients are summed, a negative rate divides the current one, and leaving restores the file's.
-void TrainSession::SetupVirtualBatch(int multiplier, float rate) {
-  Require(std::isfinite(rate), kMSStatusLiteParamInvalid, "the learning rate must be finite");
+void TrainSession::SetupVirtualBatch(int multiplier, float learning_rate) {
+  Require(std::isfinite(learning_rate), kMSStatusLiteParamInvalid, "the learning rate must be finite");
   FlushVirtualBatch();
-  if (multiplier <= 1 || multiplier_ > 1) {
+  // The learning rate that was set before is kept only when accumulation starts.
+  const bool stops = multiplier <= 1;
+  if (stops || accumulates_gradients()) {
     for (Optimizer *optimizer : network_.optimizers()) {
-      optimizer->ResetRate();
-      if (multiplier <= 1) optimizer->ReleaseSum();
+      optimizer->ResetLearningRate();
+      if (stops) optimizer->ReleaseSum();
     }
   }
-  multiplier_ = std::max(multiplier, 1);
-  if (multiplier_ > 1) SetLearningRate(rate < 0 ? LearningRate() / multiplier_ : rate);
+  steps_per_update_ = std::max(multiplier, 1);
+  if (accumulates_gradients()) SetLearningRate(learning_rate < 0 ? LearningRate() / steps_per_update_ : learning_rate);
 }
 
 void TrainSession::ScaleGradients(float factor) {
   Require(std::isfinite(factor), kMSStatusLiteParamInvalid, "the factor must be finite");
-  for (Optimizer *optimizer : network_.optimizers()) optimizer->Scale(factor);
+  for (Optimizer *optimizer : network_.optimizers()) optimizer->ScaleSum(factor);
 }
 
 Tensors TrainSession::FloatConstants() const {
@@ -218,8 +257,8 @@ Tensors TrainSession::FloatConstants() const {
   return weights;
 }
 
-void TrainSession::UpdateConstants(const Tensors &weights) {
-  Require(!weights.empty(), kMSStatusLiteInputParamInvalid, "there are no weights to update");
+// Returns the id of the constant that each weight is to be copied into. Throws if one is missing or does not match.
+Ids TrainSession::FindConstantsFor(const Tensors &weights) const {
   std::unordered_map<std::string_view, uint32_t> constants;
   for (size_t id = 0; id < graph_.tensors.size(); ++id) {
     if (graph_.tensors[id].constant()) constants.emplace(graph_.tensors[id].name, id);
@@ -229,28 +268,37 @@ void TrainSession::UpdateConstants(const Tensors &weights) {
     const auto refuse = [&](const char *what) {
       return Failure(kMSStatusLiteParamInvalid, "weight '" + weight->name + "' " + what);
     };
-    const auto found = constants.find(weight->name);
-    if (found == constants.end()) throw refuse("is not in the model");
-    const lite::Tensor &target = values_[targets.emplace_back(found->second)];
+    const auto entry = constants.find(weight->name);
+    if (entry == constants.end()) throw refuse("is not in the model");
+    const lite::Tensor &target = values_[entry->second];
     if (!weight->data) throw refuse("has no data");
     if (weight->type != kFloat32 || target.type != kFloat32) throw refuse("is not float32");
     if (ShapeOf(*weight) != ShapeOf(target)) throw refuse("has another shape in the model");
+    targets.push_back(entry->second);
   }
+  return targets;
+}
+
+void TrainSession::UpdateConstants(const Tensors &weights) {
+  Require(!weights.empty(), kMSStatusLiteInputParamInvalid, "there are no weights to update");
+  const Ids targets = FindConstantsFor(weights);
   for (size_t i = 0; i < weights.size(); ++i) memmove(values_[targets[i]].data, weights[i]->data, weights[i]->Size());
-  network_.Reload(targets);
-  if (plans_[0]) plans_[0]->InvalidatePrecomputed();
-  if (std::all_of(targets.begin(), targets.end(), [&](uint32_t id) { return values_.IsWritten(id); })) return;
+  network_.DiscardKernelsReading(targets);
+  if (plans_[kEval]) plans_[kEval]->InvalidatePrecomputed();
+  const auto is_trained = [&](uint32_t id) { return values_.IsWritten(id); };
+  if (std::all_of(targets.begin(), targets.end(), is_trained)) return;
+  // A frozen weight has changed, so the packed filters and cached features that came from it are out of date.
   for (auto &[output, packed] : task_context_.frozen_filters) packed = {};
   feature_cache_.Reset(feature_cache_.budget());
 }
 
 void TrainSession::Evaluate(const Ids &nodes, const Ids &results) {
   if (nodes.empty()) return;
-  bound_ = nullptr;
-  LayOut(nodes, results).Bind(values_, arena_);
-  network_.SetMode(false);
+  bound_layout_ = nullptr;
+  PlanMemory(nodes, results).Bind(values_, arena_);
+  network_.SetMode(/*train=*/false);
   try {
-    for (uint32_t id : nodes) network_.Run(id, false, {});
+    for (uint32_t id : nodes) network_.Run(id, /*accumulate=*/false, Hooks{});
   } catch (...) {
     network_.SetMode(train_);
     throw;

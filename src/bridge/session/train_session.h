@@ -1,4 +1,8 @@
-// The train session that the wheel lacks.
+// A session for a training model, which the wheel has no code for. It owns the graph, its tensors and its kernels. A
+// run is one training step in train mode, and one forward pass in eval mode.
+//
+// A run takes one of two paths. The plain path runs the file's nodes one by one with the library's kernels. The tuned
+// path runs a Plan, a faster rewrite of the same graph (see tuned/plan.h).
 #pragma once
 
 #include "api/settings.h"
@@ -14,28 +18,34 @@ class TrainSession : public Session {
   Tensors Inputs() const override { return values_.At(graph_.inputs); }
   Tensors Outputs() const override { return values_.At(train_ ? roles_.train_outputs : roles_.eval_outputs); }
   void Run(const Hooks &hooks) override;
+  // Always throws: MSModelResize does not apply to a training graph.
   void Resize(const Tensors &inputs, const std::vector<Shape> &shapes) override;
-  // What MSBridgeResizeTraining does.
-  void SetSizes(const Tensors &tensors);
+  // Gives the inputs and constants that have these tensors' names their shapes and values. None may outgrow its size in
+  // the file. After a failure, the session cannot run until another call succeeds.
+  void SetShapes(const Tensors &tensors);
+  // Sets whether the predictions must stay readable after a training step. If not, a plan may reuse their memory.
   void KeepPredictions(bool keep);
 
-  // What MSBridgeStepWasPartial says.
+  // Whether the last run failed after it had begun to update the weights.
   bool step_was_partial() const { return step_was_partial_; }
 
   bool train_mode() const { return train_; }
-  // Unlike upstream's, it leaves a virtual batch that is under way as it is.
+  // Unlike upstream's function, this leaves a virtual batch that is under way as it is.
   void SetTrainMode(bool train);
 
   float LearningRate() const;
-  void SetLearningRate(float rate);
-  void SetupVirtualBatch(int multiplier, float rate);
+  void SetLearningRate(float learning_rate);
+  // Sums the gradients of `multiplier` steps for each update, or stops doing so if that is at most 1. As upstream does,
+  // a negative `learning_rate` divides the current one by `multiplier`, and stopping restores the file's.
+  void SetupVirtualBatch(int multiplier, float learning_rate);
+  // Multiplies the gradients that the virtual batch has summed so far.
   void ScaleGradients(float factor);
 
   void SeedDropout(uint64_t seed, uint64_t steps) { network_.SeedDropout(seed, steps); }
 
-  // In file order. These are what the C API calls weights.
+  // Returns the float32 constants in file order. These are what the C API calls weights.
   Tensors FloatConstants() const;
-  // All or nothing.
+  // Copies each of `weights` into the constant of the same name. If any does not fit, it throws and changes nothing.
   void UpdateConstants(const Tensors &weights);
 
   // Runs `nodes`, which read constants only, in eval mode. `results` can be read until the next run.
@@ -48,34 +58,42 @@ class TrainSession : public Session {
   Profile &profile() { return profile_; }
 
  private:
-  Layout LayOut(const Ids &nodes, const Ids &alive = {}) const;
+  enum Mode { kEval, kTrain, kModeCount };
+  Mode mode() const { return train_ ? kTrain : kEval; }
+
+  Layout PlanMemory(const Ids &nodes, const Ids &alive = {}) const;
   void Bind(const Layout &layout);
   void DropPlans();
   void RunTuned();
   bool MayRunOutOfMemory() const;
-  void Recover();
+  void RecoverFromFailedRun();
   void RunPlain(const Hooks &hooks);
   void FlushVirtualBatch();
+  Ids FindConstantsFor(const Tensors &weights) const;
+  bool accumulates_gradients() const { return steps_per_update_ > 1; }
 
   const Graph graph_;
   const Roles roles_;
-  Backend backend_;
-  Buffer arena_;
+  KernelContext kernel_context_;
+  Buffer arena_;  // The memory of the temporary tensors, which all layouts share.
   Values values_;
   Network network_;
   Undo undo_;
   const bool tuned_;
   ThreadPool pool_;
   TaskContext task_context_;
-  // For eval mode and for train mode, each made when it is first needed.
-  std::optional<Layout> layouts_[2];
-  std::unique_ptr<Plan> plans_[2];
+  // The plain path's layouts and the tuned path's plans, indexed by `mode()`. Each is made when it is first needed.
+  std::optional<Layout> layouts_[kModeCount];
+  std::unique_ptr<Plan> plans_[kModeCount];
   FeatureCache feature_cache_;
   Profile profile_;
-  bool kernels_outdated_ = false;
-  const Layout *bound_ = nullptr;
-  bool train_ = false, sized_ = true, step_was_partial_ = false;
-  int multiplier_ = 1, accumulated_ = 0;
+  bool batch_norms_outdated_ = false;  // The running statistics have changed without the library's batch-norm kernels.
+  const Layout *bound_layout_ = nullptr;  // The layout that the temporary tensors point into the arena by.
+  bool train_ = false;
+  bool has_valid_shapes_ = true;  // False while the last `SetShapes` has not succeeded.
+  bool step_was_partial_ = false;
+  int steps_per_update_ = 1;  // The size of the virtual batch.
+  int accumulated_steps_ = 0;
 };
 
 }  // namespace bridge

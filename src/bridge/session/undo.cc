@@ -1,3 +1,4 @@
+// Finds the constants that a training step overwrites other than by a weight update, and saves and restores them.
 #include "session/undo.h"
 
 #include "session/roles.h"
@@ -5,6 +6,7 @@
 namespace bridge {
 
 bool IsUpdate(const Node &node, const Values &values) {
+  // An assignment to a single number advances a counter.
   if (node.op == "Assign") return values[node.inputs[0]].ElementsNum() > 1;
   return AsOptimizer(node) || node.op == "AdamWeightDecay";
 }
@@ -22,15 +24,18 @@ Undo::Undo(const Graph &graph, const Values &values) {
 }
 
 void Undo::Save() {
-  char *to = saved_.data();
-  for (const lite::Tensor *tensor : tensors_) to = std::copy_n(static_cast<char *>(tensor->data), tensor->Size(), to);
+  char *cursor = saved_.data();
+  for (const lite::Tensor *tensor : tensors_) {
+    std::copy_n(static_cast<char *>(tensor->data), tensor->Size(), cursor);
+    cursor += tensor->Size();
+  }
 }
 
 void Undo::Restore() const {
-  const char *from = saved_.data();
+  const char *cursor = saved_.data();
   for (lite::Tensor *tensor : tensors_) {
-    memcpy(tensor->data, from, tensor->Size());
-    from += tensor->Size();
+    memcpy(tensor->data, cursor, tensor->Size());
+    cursor += tensor->Size();
   }
 }
 

@@ -1,4 +1,5 @@
-// What a training step changes before its first update: running statistics, and counters such as Adam's.
+// Rolls back a training step that fails before its first weight update. By then the step may have changed batch norm's
+// running statistics, and counters such as Adam's. Those are small, so they are saved before every step.
 #pragma once
 
 #include <vector>
@@ -14,12 +15,14 @@ class Undo {
  public:
   Undo(const Graph &graph, const Values &values);
 
+  // Copies the values of the statistics and counters.
   void Save();
+  // Writes back what `Save` copied last.
   void Restore() const;
 
  private:
   Tensors tensors_;
-  std::vector<char> saved_;
+  std::vector<char> saved_;  // The tensors' bytes, back to back.
 };
 
 }  // namespace bridge

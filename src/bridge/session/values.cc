@@ -1,3 +1,4 @@
+// Creates a session's tensors from the file's descriptions, checks that each can be used, and manages their buffers.
 #include "session/values.h"
 
 #include "session/half.h"
@@ -10,15 +11,8 @@ namespace {
   throw Failure(kMSStatusLiteGraphFileError, "tensor '" + spec.name + "' " + what);
 }
 
-void LoadConstant(const TensorSpec &spec, lite::Tensor &tensor) {
-  if (spec.compressed) Refuse(spec, "is compressed, which training does not support");
-  if (spec.producer != kNoProducer) Refuse(spec, "is both a constant and the output of a node");
-  if (!HasShape(tensor) || tensor.Size() == 0 || tensor.Size() > spec.data.size())
-    Refuse(spec, "has less data than its shape needs");
-  tensor.category = spec.dims.empty() ? lite::kConstScalar : lite::kConstTensor;
-  Borrow(tensor, const_cast<char *>(spec.data.data()));
-  if (tensor.type != kMSDataTypeNumberTypeFloat16) return;
-  // Training is in float32 throughout.
+// Replaces a tensor's borrowed float16 data with a float32 copy that the tensor owns.
+void WidenToFloat32(lite::Tensor &tensor) {
   const auto *halves = static_cast<const uint16_t *>(tensor.data);
   tensor.type = kFloat32;
   Borrow(tensor, nullptr);
@@ -26,12 +20,24 @@ void LoadConstant(const TensorSpec &spec, lite::Tensor &tensor) {
   std::transform(halves, halves + tensor.ElementsNum(), Floats(tensor), FromHalf);
 }
 
+// Points the tensor at the constant's data, without a copy unless that is float16.
+void LoadConstant(const TensorSpec &spec, lite::Tensor &tensor) {
+  if (spec.compressed) Refuse(spec, "is compressed, which training does not support");
+  if (spec.producer != kNoProducer) Refuse(spec, "is both a constant and the output of a node");
+  if (!HasShape(tensor) || tensor.Size() == 0 || tensor.Size() > spec.data.size())
+    Refuse(spec, "has less data than its shape needs");
+  tensor.category = spec.dims.empty() ? lite::kConstScalar : lite::kConstTensor;
+  Borrow(tensor, const_cast<char *>(spec.data.data()));
+  if (tensor.type == kMSDataTypeNumberTypeFloat16) WidenToFloat32(tensor);  // Training is in float32 throughout.
+}
+
 }  // namespace
 
 Values::Values(const Graph &graph)
     : graph_(graph), temporary_(graph.tensors.size()), written_(graph.tensors.size()), dynamic_(graph.tensors.size()) {
   for (const TensorSpec &spec : graph.tensors) {
-    temporary_[tensors_.size()] = spec.producer != kNoProducer;
+    const size_t id = tensors_.size();
+    temporary_[id] = spec.producer != kNoProducer;
     lite::Tensor &tensor = *tensors_.emplace_back(NewTensor(spec.type, spec.dims, spec.format));
     tensor.name = spec.name;
     if (spec.constant()) LoadConstant(spec, tensor);
@@ -39,10 +45,10 @@ Values::Values(const Graph &graph)
                                                 &tensor);
   }
   for (uint32_t id : graph.inputs) {
-    if (!HasShape(*tensors_[id])) Refuse(graph.tensors[id], "has an open size, but training needs fixed shapes");
+    if (!HasShape(*tensors_[id])) Refuse(graph.tensors[id], "has a dynamic dimension, but training needs fixed shapes");
     if (temporary_[id] || tensors_[id]->data) Refuse(graph.tensors[id], "cannot be an input of the model");
     tensors_[id]->category = lite::kGraphInput;
-    Keep(id);
+    MakePersistent(id);
   }
   for (const Node &node : graph.nodes) {
     for (uint32_t id : WrittenInputs(node)) written_[id] = true;
@@ -54,9 +60,9 @@ Values::Values(const Graph &graph)
 }
 
 Tensors Values::At(const Ids &ids) const {
-  Tensors found;
-  for (uint32_t id : ids) found.push_back(tensors_[id].get());
-  return found;
+  Tensors tensors;
+  for (uint32_t id : ids) tensors.push_back(tensors_[id].get());
+  return tensors;
 }
 
 uint32_t Values::Add(const Shape &shape) {
@@ -67,21 +73,25 @@ uint32_t Values::Add(const Shape &shape) {
   return tensors_.size() - 1;
 }
 
-void Values::Keep(uint32_t id) {
+void Values::MakePersistent(uint32_t id) {
   lite::Tensor &tensor = *tensors_[id];
   temporary_[id] = false;
-  if (dynamic_[id] || (tensor.data && !tensor.owns_data)) return;
-  Buffer own(tensor.Size());
-  if (tensor.data) memcpy(own.data(), tensor.data, tensor.Size());
-  Borrow(tensor, own.data());
-  kept_[id] = std::move(own);
+  const bool has_external_data = tensor.data && !tensor.owns_data;
+  if (dynamic_[id] || has_external_data) return;
+  Buffer buffer(tensor.Size());
+  if (tensor.data) memcpy(buffer.data(), tensor.data, tensor.Size());
+  Borrow(tensor, buffer.data());
+  persistent_buffers_[id] = std::move(buffer);
 }
 
-void Values::Refit(uint32_t id) {
-  const auto found = kept_.find(id);
-  if (found == kept_.end() || found->second.size() >= tensors_[id]->Size()) return;
-  found->second.Reserve(tensors_[id]->Size());
-  Borrow(*tensors_[id], found->second.data());
+void Values::GrowToFit(uint32_t id) {
+  const auto entry = persistent_buffers_.find(id);
+  if (entry == persistent_buffers_.end()) return;
+  Buffer &buffer = entry->second;
+  lite::Tensor &tensor = *tensors_[id];
+  if (buffer.size() >= tensor.Size()) return;
+  buffer.Reserve(tensor.Size());
+  Borrow(tensor, buffer.data());
 }
 
 void Values::Reset() {

@@ -1,4 +1,8 @@
-// The tensors of a train session, and where their data lives.
+// The run-time tensors of a train session, indexed like Graph::tensors, and where each one's data lives:
+// - A constant points into the model file's bytes, or into memory that is borrowed from the caller.
+// - A temporary tensor gets a place in the shared arena (see layout.h), and is valid only during a run.
+// - A persistent tensor, such as an input or an output of the model, has a Buffer of its own.
+// - A dynamic tensor has a shape that depends on data, so its kernel allocates it at each run.
 #pragma once
 
 #include <map>
@@ -15,31 +19,30 @@ class Values {
   Tensors At(const Ids &ids) const;
   size_t size() const { return tensors_.size(); }
 
-  // A new temporary float32 tensor.
+  // Adds a temporary float32 tensor that is not in the file, for a tuned plan. Returns its id.
   uint32_t Add(const Shape &shape);
-  // Drops what was added, and takes the temporary tensors' memory away.
+  // Drops the tensors from `Add`, and detaches the other temporary tensors from the arena.
   void Reset();
-  // Gives the tensor a Buffer of its own, so that it can be read after a run. A value that it has stays.
-  void Keep(uint32_t id);
-  // Call when its shape may have grown.
-  void Refit(uint32_t id);
-  // The tensor's shape depends on data, so its kernel allocates it at each run.
+  // Gives the tensor a Buffer of its own, so that it can be read after a run. Its current value is preserved.
+  void MakePersistent(uint32_t id);
+  // Enlarges a persistent tensor's Buffer if its shape has outgrown it. The value is then lost.
+  void GrowToFit(uint32_t id);
   void SetDynamic(uint32_t id) {
     temporary_[id] = false;
     dynamic_[id] = true;
   }
   bool IsDynamic(uint32_t id) const { return dynamic_[id]; }
-  // Whether a plan has to find room for it.
   bool IsTemporary(uint32_t id) const { return temporary_[id]; }
   // Whether a training step changes this constant.
   bool IsWritten(uint32_t id) const { return written_[id]; }
-  bool IsFrozen(uint32_t id) const { return tensors_[id]->category <= lite::kConstScalar && !written_[id]; }
-  // No plan keeps a copy of such a constant.
+  // Whether this is a constant that training does not change.
+  bool IsFrozen(uint32_t id) const { return IsConstant(*tensors_[id]) && !written_[id]; }
+  // Whether this constant's data is the caller's memory. No plan keeps a copy of such a constant.
   bool IsBorrowed(uint32_t id) const { return id < graph_.tensors.size() && graph_.tensors[id].borrowed; }
 
  private:
   const Graph &graph_;
-  std::map<uint32_t, Buffer> kept_;
+  std::map<uint32_t, Buffer> persistent_buffers_;
   std::vector<std::unique_ptr<lite::Tensor>> tensors_;
   std::vector<bool> temporary_, written_, dynamic_;
 };
