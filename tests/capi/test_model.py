@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import onnx.parser
 import pytest
-from support import OFFICIAL, RECORDS, assert_matches_record, batch, model_path
+from support import OFFICIAL, PLAIN, RECORDS, assert_matches_record, batch, model_path
 
 import mslite_train as mt
 from mslite_train import capi
@@ -14,6 +14,8 @@ from mslite_train.capi._ffi import ffi
 from mslite_train.capi.runtime import runtime
 from mslite_train.formats import msfile
 
+# The official library logs why a call failed. The bridge says it through a function of its own.
+GIVES_REASONS = OFFICIAL or not PLAIN
 each_model = pytest.mark.parametrize("name", RECORDS)
 WEIGHTS = capi.QuantizationType.WEIGHT
 
@@ -89,7 +91,7 @@ def test_virtual_batch(name):
 def test_leaving_virtual_batches():
     model = build()
     model.setup_virtual_batch(3)
-    if OFFICIAL:
+    if PLAIN:
         with pytest.raises(mt.UnsupportedError, match="crashes"):
             model.setup_virtual_batch(1)
     else:
@@ -210,7 +212,7 @@ def test_the_two_kinds_of_model_refuse_each_others_calls():
     with pytest.raises(mt.UnsupportedError, match="fixed shapes"):
         model.resize([(8, 784), (8,)])
     data = model.export_buffer()
-    with pytest.raises(mt.Error, match="inference"):
+    with pytest.raises(mt.Error, match="inference" if GIVES_REASONS else "NOT_SUPPORT"):
         build(source=data)
     for call in (
         lambda m: m.export_buffer(),
@@ -225,7 +227,7 @@ def test_the_two_kinds_of_model_refuse_each_others_calls():
 def test_a_failure_carries_its_status_and_the_native_reason(train):
     with pytest.raises(mt.NativeError, match=r"cut short|[Mm]odel|buf") as caught:
         capi.Model(model_path("mlp_sgd").read_bytes()[:5000], train=capi.TrainConfig() if train else None)
-    assert "no reason" not in str(caught.value)
+    assert ("no reason" not in str(caught.value)) == GIVES_REASONS
     assert capi.Status(caught.value.status) != capi.Status.SUCCESS
 
 

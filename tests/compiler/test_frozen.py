@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from export.runners import RUNNERS
 from onnx_text import MLP, source, weights
-from support import OFFICIAL, assert_same_weights
+from support import PLAIN, assert_same_weights
 from tiny_decoder import LONGEST, WEIGHTS, batch, decoder, logits_of, loss_of
 
 import mslite_train as mt
@@ -95,7 +95,7 @@ def test_the_file_of_an_open_model_may_be_replaced_but_not_written_over(tmp_path
     path.write_bytes(path.read_bytes())
     assert other.step(*batch(5)) == pytest.approx(model.step(*batch(5)))
     path.write_bytes(b"")
-    if OFFICIAL:  # It has a copy of its own.
+    if PLAIN:  # It has a copy of its own.
         assert other.step(*batch(5)) == pytest.approx(model.step(*batch(5)))
         return
     for call in other.get_weights, lambda: other.step(*batch(5)):

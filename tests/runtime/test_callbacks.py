@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import OFFICIAL, batch, open_model
+from support import PLAIN, batch, open_model
 
 import mslite_train as mt
 
@@ -43,7 +43,7 @@ def test_tensors_in_a_callback():
     def keep(node):
         seen.append((node, node.inputs, node.outputs))
 
-    if OFFICIAL:
+    if PLAIN:
         with pytest.raises(mt.UnsupportedError, match="name and type"):
             model.step(x, y, after=keep)
         return

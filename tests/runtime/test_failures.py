@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from linear_net import START, Builder, Reference, add_update, data
-from support import OFFICIAL, assert_same_weights, run_python
+from support import PLAIN, assert_same_weights, run_python
 
 import mslite_train as mt
 from mslite_train.formats.msfile import write
 
-pytestmark = pytest.mark.skipif(OFFICIAL, reason="The official library does not say how far a step came.")
+pytestmark = pytest.mark.skipif(PLAIN, reason="The official library does not say how far a step came.")
 GOOD, BAD = np.zeros(1, np.float32), np.full(1, 1000, np.float32)
 
 

@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support import OFFICIAL, assert_same_weights, run_python
+from support import PLAIN, assert_same_weights, run_python
 
 import mslite_train as mt
 from mslite_train.system import mapped
@@ -15,7 +15,7 @@ from mslite_train.system.files import write_atomically
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(64, 128)).astype(np.float32), RANDOM.integers(0, 3, 64).astype(np.int32)
-bundled_only = pytest.mark.skipif(OFFICIAL, reason="The official library has a copy of the base.")
+bundled_only = pytest.mark.skipif(PLAIN, reason="The official library has a copy of the base.")
 
 
 def source(width=64):

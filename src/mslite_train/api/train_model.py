@@ -123,7 +123,7 @@ class TrainModel(OpenModel):
             batch, interface = self._batch(inputs, "gradients")
             with self._trainer.locked():
                 batch += [] if sample_weight is None else self._weights(sample_weight, interface)
-                return gradients.gradients(self._trainer, batch, interface.sized)
+                return gradients.compute_gradients(self._trainer, batch, interface.sized)
 
     def apply_gradients(self, gradients: Mapping[str, object]) -> None:
         """Make one update of the optimizer, with its clipping and decay, from a dict such as `gradients` returns."""

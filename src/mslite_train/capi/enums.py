@@ -1,4 +1,4 @@
-"""The enumerations of the C API."""
+"""The enumerations of the C API, with the values of its headers."""
 
 from enum import IntEnum
 from typing import TypeVar
@@ -9,7 +9,7 @@ E = TypeVar("E", bound=IntEnum)
 
 
 class Status(IntEnum):
-    """MSStatus."""
+    """What a C function returns: MSStatus."""
 
     SUCCESS = 0
     CORE_FAILED = 1
@@ -40,7 +40,7 @@ class Status(IntEnum):
 
 
 class DataType(IntEnum):
-    """MSDataType."""
+    """The type of a tensor's elements: MSDataType. The numeric ones lie between NUMBER_BEGIN and NUMBER_END."""
 
     UNKNOWN = 0
     STRING = 12
@@ -65,7 +65,7 @@ class DataType(IntEnum):
 
 
 class Format(IntEnum):
-    """MSFormat."""
+    """The order of a tensor's axes: MSFormat."""
 
     NCHW = 0
     NHWC = 1
@@ -87,14 +87,14 @@ class Format(IntEnum):
 
 
 class ModelType(IntEnum):
-    """MSModelType. MINDIR stands for .ms files too."""
+    """The format of a model's file: MSModelType. MINDIR stands for .ms files too."""
 
     MINDIR = 0
     INVALID = 0xFFFFFFFF
 
 
 class DeviceType(IntEnum):
-    """MSDeviceType."""
+    """The kind of a device: MSDeviceType."""
 
     CPU = 0
     GPU = 1
@@ -103,7 +103,7 @@ class DeviceType(IntEnum):
 
 
 class OptimizationLevel(IntEnum):
-    """MSOptimizationLevel. On a CPU without float16 training kernels, every level computes in float32."""
+    """How much of training runs in float16: MSOptimizationLevel. On a CPU without such kernels, none does."""
 
     O0 = 0
     O2 = 2
@@ -113,7 +113,7 @@ class OptimizationLevel(IntEnum):
 
 
 class QuantizationType(IntEnum):
-    """MSQuantizationType."""
+    """What an export quantizes: MSQuantizationType."""
 
     NONE = 0
     WEIGHT = 1
@@ -121,7 +121,8 @@ class QuantizationType(IntEnum):
     UNKNOWN = 0xFFFFFFFF
 
 
-def member(kind: type[E], value: int) -> E:
+def as_enum(kind: type[E], value: int) -> E:
+    """Return the member of `kind` with that value, or raise an InputError that lists the choices."""
     try:
         return kind(value)
     except ValueError:

@@ -1,4 +1,8 @@
-"""Finds and loads one of the two runtimes, once for the process."""
+"""Finds and loads the library that has the functions of `model_c.h`, once for the process.
+
+That is the bundled bridge, or the official release of MindSpore Lite that MSLITE_HOME names. This is the one place
+that tells them apart: the rest of the package sees the `Extensions` that are chosen here.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,10 @@ _OFFICIAL_ADVICE = (
 
 @dataclass(frozen=True)
 class RuntimeInfo:
-    """Which MindSpore Lite this process uses. `library` is the file that has the C functions."""
+    """Which MindSpore Lite this process uses.
+
+    `kind` is "bundled" or "official", and `library` is the file that has the C functions.
+    """
 
     kind: Literal["bundled", "official"]
     version: str
@@ -42,6 +49,8 @@ class RuntimeInfo:
 
 @dataclass(frozen=True)
 class Runtime:
+    """The loaded library. The attributes of `lib` are its C functions."""
+
     info: RuntimeInfo
     lib: Any
     extensions: Extensions
@@ -54,10 +63,10 @@ os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, a
 
 
 def runtime() -> Runtime:
-    """MSLITE_HOME, as it is at the first call that succeeds, decides. There is no fallback."""
+    """Return the library, loading it if need be. MSLITE_HOME decides which, until a call has succeeded."""
     global _loaded
     if _loaded is None:
-        with _loading, _floating_point_mode_kept():
+        with _loading, _keep_floating_point_mode():
             if _loaded is None:
                 # NumPy allocates its thread-local data as it first prints a number, and a failure ends the process.
                 np.format_float_scientific(1.0)
@@ -72,17 +81,18 @@ def runtime_info() -> RuntimeInfo:
 
 
 @contextlib.contextmanager
-def _floating_point_mode_kept() -> Iterator[None]:
+def _keep_floating_point_mode() -> Iterator[None]:
     """Loading the official library would make the thread flush tiny numbers to zero, in Python and NumPy too."""
-    libm, saved = ffi.dlopen("libm.so.6"), ffi.new("uint64_t[16]")
-    libm.fegetenv(saved)
+    libm = ffi.dlopen("libm.so.6")
+    environment = ffi.new("uint64_t[16]")  # This is larger than any platform's fenv_t.
+    libm.fegetenv(environment)
     try:
         yield
     finally:
-        libm.fesetenv(saved)
+        libm.fesetenv(environment)
 
 
-def _open(path: Path, advice: str) -> Any:
+def _open_library(path: Path, advice: str) -> Any:
     try:
         # NODELETE: the libraries' threads may outlive every Python reference.
         return ffi.dlopen(str(path), os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE)
@@ -104,13 +114,15 @@ def _load_bundled() -> Runtime:
     advice = "Install the package again."
     if "mindspore" in sys.modules or "mindspore_lite" in sys.modules:
         advice = "The mindspore packages load other libraries of the same names. Use them in a separate process."
-    probe = _open(BUNDLED / "libmslite_probe.so", advice)
+    # The probe is a library of its own, because merely loading the others on too old a CPU ends the process.
+    probe = _open_library(BUNDLED / "libmslite_probe.so", advice)
     if missing := ffi.string(probe.MSBridgeMissingInstructions()).decode():
         raise LoadError(
             f"This CPU lacks {missing}, which the bundled MindSpore Lite needs. "
             "Point MSLITE_HOME at an official release that was built without them."
         )
-    lib, glog = _open(bridge, advice), _open(BUNDLED / _GLOG, advice)
+    lib = _open_library(bridge, advice)
+    glog = _open_library(BUNDLED / _GLOG, advice)
     log.capture(glog)
     # MSLITE_EXTENSIONS=0 treats the bridge as the official library, so that its code path can be tested without it.
     extensions = PlainExtensions() if os.environ.get("MSLITE_EXTENSIONS") == "0" else BridgeExtensions(lib)
@@ -118,6 +130,7 @@ def _load_bundled() -> Runtime:
 
 
 def _find_official(home: Path) -> Path:
+    """Return the folder of the libraries, given the release or its `runtime` or `lib` folder."""
     if not home.is_dir():
         raise LoadError(f"MSLITE_HOME is {home}, which is not a folder. {_OFFICIAL_ADVICE}")
     folders = [home / "runtime" / "lib", home / "lib", home]
@@ -136,36 +149,36 @@ def _load_official(home: Path) -> Runtime:
     folder = _find_official(home)
     third_party = folder.parent / "third_party"
 
-    def present(*paths: Path) -> list[Any]:
-        return [_open(path, _OFFICIAL_ADVICE) for path in paths if path.exists()]
+    def open_existing(*paths: Path) -> list[Any]:
+        return [_open_library(path, _OFFICIAL_ADVICE) for path in paths if path.exists()]
 
     # These libraries have no search path, so what they need must be loaded first.
-    glog = present(third_party / "glog" / _GLOG) or present(folder / _GLOG)
-    lib = _open(folder / _LITE, _OFFICIAL_ADVICE)
-    wanted = [name for name in dir(lib) if name.startswith("MS") and not name.startswith("MSBridge")]
-    if missing := [name for name in wanted if not _exports(lib, name)]:
+    glog = open_existing(third_party / "glog" / _GLOG) or open_existing(folder / _GLOG)
+    lib = _open_library(folder / _LITE, _OFFICIAL_ADVICE)
+    required = [name for name in dir(lib) if name.startswith("MS") and not name.startswith("MSBridge")]
+    if missing := [name for name in required if not _has_function(lib, name)]:
         raise LoadError(f"{folder / _LITE} lacks the functions {', '.join(missing)}. {_OFFICIAL_ADVICE}")
     jpeg = third_party / "libjpeg-turbo" / "lib"
-    others = present(
+    other_libraries = open_existing(
         jpeg / "libjpeg.so.62", jpeg / "libturbojpeg.so.0", folder / "libminddata-lite.so", folder / _TRAIN
     )
     for library in glog:
         log.capture(library)
-    info = RuntimeInfo("official", _version(folder / _LITE), folder / _LITE)
-    return Runtime(info, lib, PlainExtensions(), glog + others)
+    info = RuntimeInfo("official", _read_version(folder / _LITE), folder / _LITE)
+    return Runtime(info, lib, PlainExtensions(), glog + other_libraries)
 
 
-def _exports(lib: Any, name: str) -> bool:
+def _has_function(lib: Any, name: str) -> bool:
     try:
         return bool(getattr(lib, name))
     except (ffi.error, AttributeError):
         return False
 
 
-def _version(library: Path) -> str:
-    """The C API has no function for it, but the library holds it as text."""
+def _read_version(library: Path) -> str:
+    """The C API has no function for the version, but the library holds it as text, or else its path may."""
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        at = content.find(b"\0MindSpore Lite \0")
-        nearby = content[max(at - 32, 0) : at + 48] if at >= 0 else b""
-    found = re.search(rb"(?:\0|mindspore-lite-)(\d+\.\d+\.\d+)", nearby + os.fsencode(library))
-    return found[1].decode() if found else "unknown"
+        offset = content.find(b"\0MindSpore Lite \0")
+        nearby = content[max(offset - 32, 0) : offset + 48] if offset >= 0 else b""
+    match = re.search(rb"(?:\0|mindspore-lite-)(\d+\.\d+\.\d+)", nearby + os.fsencode(library))
+    return match[1].decode() if match else "unknown"

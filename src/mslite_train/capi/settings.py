@@ -1,4 +1,4 @@
-"""What a build is told: the context, its devices and the train config. A build takes them over."""
+"""The settings that a model is built with: a context, its devices and a train config. The build takes them over."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from mslite_train.arguments import whole_number
 from mslite_train.capi._ffi import ffi
-from mslite_train.capi.enums import DeviceType, OptimizationLevel, member
+from mslite_train.capi.enums import DeviceType, OptimizationLevel, as_enum
 from mslite_train.capi.handle import Handle, encode, string_array, take_string
 from mslite_train.capi.runtime import libc, runtime
 from mslite_train.errors import InputError
@@ -16,11 +16,11 @@ MAX_THREADS = 64
 
 
 class DeviceInfo(Handle):
-    """MSDeviceInfoHandle."""
+    """A device that a model may run on: the C API's MSDeviceInfoHandle."""
 
     def __init__(self, type: DeviceType = DeviceType.CPU) -> None:
         self._lib = runtime().lib
-        super().__init__(self._lib.MSDeviceInfoCreate(member(DeviceType, type)), self._lib.MSDeviceInfoDestroy)
+        super().__init__(self._lib.MSDeviceInfoCreate(as_enum(DeviceType, type)), self._lib.MSDeviceInfoDestroy)
 
     @property
     def type(self) -> DeviceType:
@@ -52,7 +52,7 @@ class DeviceInfo(Handle):
 
     @property
     def frequency(self) -> int:
-        """For an NPU. Other devices give -1."""
+        """An NPU's frequency level, from 0 to 4. Other devices give -1."""
         return int(self._call(self._lib.MSDeviceInfoGetFrequency))
 
     @frequency.setter
@@ -61,34 +61,36 @@ class DeviceInfo(Handle):
 
 
 class Context(Handle):
-    """MSContextHandle. It has one CPU device, unless `devices` are given.
+    """The threads and devices of a model: the C API's MSContextHandle.
 
+    It has one CPU device, unless `devices` are given.
     Without `tune`, the bundled runtime trains node by node, as the official one always does.
     """
 
     def __init__(self, *, threads: int = 1, devices: Iterable[DeviceInfo] | None = None, tune: bool = True) -> None:
         self._lib = runtime().lib
         super().__init__(self._lib.MSContextCreate(), self._lib.MSContextDestroy)
-        self.threads, self.tunes_inference = threads, False
+        self.threads = threads
+        self.tunes_inference = False
         self._extensions = runtime().extensions
         self._call(self._extensions.set_tuning, bool(tune))
         for device in [DeviceInfo()] if devices is None else devices:
             self.add_device(device)
 
     def tune_inference(self) -> None:
-        """Has the bundled runtime use the tuned plan for an inference graph of fixed shapes, which it cannot resize."""
+        """Ask for the tuned plan, if there is one, for an inference graph of static shapes. It cannot be resized."""
         if self._extensions.can_tune:
             self._call(self._extensions.tune_inference)
             self.tunes_inference = True
 
-    def lend(self, name: str, data: memoryview) -> None:
-        """As MSBridgeLendConstant. The caller keeps the memory for as long as the model is open."""
+    def lend_constant(self, name: str, data: memoryview) -> None:
+        """Have a train build use `data` as that constant, without a copy. It has to outlast the model."""
         self._call(self._extensions.lend_constant, encode(name), ffi.from_buffer(data), len(data))
 
     def add_device(self, device: DeviceInfo) -> None:
-        """The context takes the device over."""
+        """Add a device, which the context takes over."""
         with self.lock:
-            self._lib.MSContextAddDeviceInfo(self.pointer, device.give_away("a Context"))
+            self._lib.MSContextAddDeviceInfo(self.pointer, device.transfer_ownership("a Context"))
 
     @property
     def threads(self) -> int:
@@ -100,7 +102,7 @@ class Context(Handle):
 
     @property
     def affinity_mode(self) -> int:
-        """0 binds no thread, 1 prefers big cores and 2 little ones."""
+        """How threads are bound to cores: 0 binds none, 1 prefers big cores and 2 little ones."""
         return int(self._call(self._lib.MSContextGetThreadAffinityMode))
 
     @affinity_mode.setter
@@ -111,14 +113,15 @@ class Context(Handle):
     def affinity_cores(self) -> tuple[int, ...]:
         count = ffi.new("size_t *")
         cores = self._call(self._lib.MSContextGetThreadAffinityCoreList, count)
-        found = tuple(cores[index] for index in range(count[0]))
+        numbers = tuple(cores[index] for index in range(count[0]))
         libc.free(cores)
-        return found
+        return numbers
 
     @affinity_cores.setter
     def affinity_cores(self, cores: Iterable[int]) -> None:
         numbers = [whole_number("A core", core, 0, (os.cpu_count() or 1) - 1) for core in cores]
-        self._call(self._lib.MSContextSetThreadAffinityCoreList, ffi.new("int32_t[]", [*numbers, 0]), len(numbers))
+        array = ffi.new("int32_t[]", [*numbers, 0])  # The extra item keeps the array from being empty.
+        self._call(self._lib.MSContextSetThreadAffinityCoreList, array, len(numbers))
 
     @property
     def parallel(self) -> bool:
@@ -131,7 +134,7 @@ class Context(Handle):
 
 
 class TrainConfig(Handle):
-    """MSTrainCfgHandle."""
+    """The settings of a build for training: the C API's MSTrainCfgHandle."""
 
     def __init__(
         self, *, loss_names: Iterable[str] | None = None, optimization_level: OptimizationLevel = OptimizationLevel.O0
@@ -144,16 +147,17 @@ class TrainConfig(Handle):
 
     @property
     def loss_names(self) -> tuple[str, ...]:
-        """A node with one of these in its name is part of the loss."""
+        """The texts that mark loss nodes: a node with one of them in its name is part of the loss."""
         count = ffi.new("size_t *")
         array = self._call(self._lib.MSTrainCfgGetLossName, count)
-        found = tuple(take_string(array[index]) for index in range(count[0]))
+        names = tuple(take_string(array[index]) for index in range(count[0]))
         libc.free(array)
-        return found
+        return names
 
     @loss_names.setter
     def loss_names(self, names: Iterable[str]) -> None:
-        if not (array := string_array(names)):
+        array = string_array(names)
+        if not array:
             raise InputError("loss_names needs at least one name.")
         self._call(self._lib.MSTrainCfgSetLossName, array, len(array))
 
@@ -163,4 +167,4 @@ class TrainConfig(Handle):
 
     @optimization_level.setter
     def optimization_level(self, level: OptimizationLevel) -> None:
-        self._call(self._lib.MSTrainCfgSetOptimizationLevel, member(OptimizationLevel, level))
+        self._call(self._lib.MSTrainCfgSetOptimizationLevel, as_enum(OptimizationLevel, level))

@@ -1,4 +1,4 @@
-"""MSTensorHandle."""
+"""The C API's tensors, MSTensorHandle, and their conversion to and from NumPy arrays."""
 
 from __future__ import annotations
 
@@ -11,65 +11,74 @@ from numpy.typing import ArrayLike, NDArray
 
 from mslite_train.arguments import whole_number
 from mslite_train.capi._ffi import ffi
-from mslite_train.capi.enums import DataType, Format, member
+from mslite_train.capi.enums import DataType, Format, as_enum
 from mslite_train.capi.handle import Handle, ModelLock, decode, encode
 from mslite_train.capi.runtime import libc, runtime
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 
 _DTYPES: dict[int, np.dtype[Any]] = {
-    code: np.dtype(code.name.lower()) for code in DataType if DataType.NUMBER_BEGIN < code < DataType.NUMBER_END
+    data_type: np.dtype(data_type.name.lower())
+    for data_type in DataType
+    if DataType.NUMBER_BEGIN < data_type < DataType.NUMBER_END
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_DATA_TYPES = {dtype: data_type for data_type, dtype in _DTYPES.items()}
+_MAX_RANK = 8
 
 
 def checked_shape(shape: Iterable[int]) -> list[int]:
+    """Return `shape` as a list, if the library can hold a tensor of it."""
     sizes = [whole_number("A size", size, 0) for size in shape]
-    if len(sizes) > 8 or math.prod(sizes) >= 2**31:
+    if len(sizes) > _MAX_RANK or math.prod(sizes) >= 2**31:
         raise InputError(f"A tensor has at most 8 axes and fewer than 2**31 elements, got the shape {tuple(sizes)}.")
     return sizes
 
 
 def _c_shape(shape: Iterable[int]) -> tuple[Any, int]:
+    """Return the two arguments by which C takes a shape: the array of sizes, and the rank."""
     sizes = checked_shape(shape)
-    return ffi.new("int64_t[8]", sizes), len(sizes)
+    return ffi.new(f"int64_t[{_MAX_RANK}]", sizes), len(sizes)
 
 
 class Tensor(Handle):
-    """A tensor with a copy of `value`. One that a model or a callback hands out lasts as long as its source."""
+    """A named tensor that holds a copy of `value`.
 
-    _source: Handle | None = None
+    A tensor that a model or a callback hands out is closed when that model is, or when that callback returns.
+    """
+
+    _owner: Handle | None = None
 
     def __init__(self, name: str, value: ArrayLike) -> None:
         array = np.asarray(value)
-        if array.dtype not in _CODES:
+        if array.dtype not in _DATA_TYPES:
             raise InputTypeError(f"MindSpore Lite has no tensors of {array.dtype}.")
         self._lib = runtime().lib
-        pointer = self._lib.MSTensorCreate(encode(name), _CODES[array.dtype], *_c_shape(array.shape), ffi.NULL, 0)
+        pointer = self._lib.MSTensorCreate(encode(name), _DATA_TYPES[array.dtype], *_c_shape(array.shape), ffi.NULL, 0)
         super().__init__(pointer, self._lib.MSTensorDestroy)
-        self._renew(array)
+        self._reallocate(array)
 
-    def _renew(self, value: NDArray[Any] | None = None) -> None:
-        """Give it memory of its size, with `value` or zeros. The tensor frees it, so NumPy's own would not do."""
-        memory = libc.malloc(self.nbytes + 1)
+    def _reallocate(self, value: NDArray[Any] | None = None) -> None:
+        """Give the tensor new memory that holds `value` or zeros. The library frees it, so NumPy's would not do."""
+        memory = libc.malloc(self.nbytes + 1)  # For no bytes, malloc may give NULL.
         if not memory:
             raise MemoryError
-        old = self._lib.MSTensorGetData(self.pointer)
+        old_memory = self._lib.MSTensorGetData(self.pointer)
         self._lib.MSTensorSetData(self.pointer, memory)
-        libc.free(old)
+        libc.free(old_memory)
         self.view()[...] = 0 if value is None else value
 
-    def _reform(self, change: Callable[..., None], *arguments: object) -> None:
-        if self._source:
+    def _set_attribute(self, setter: Callable[..., None], *arguments: object) -> None:
+        """Call a C function that changes the name, type, shape or format, and keep the memory large enough."""
+        if self._owner:
             raise UnsupportedError("The tensor belongs to a model, so only its values can change.")
         with self.lock:
-            size = self.nbytes
-            change(self.pointer, *arguments)
-            if self.nbytes != size:
-                self._renew()
+            old_size = self.nbytes
+            setter(self.pointer, *arguments)
+            if self.nbytes != old_size:
+                self._reallocate()
 
     @property
     def closed(self) -> bool:
-        return self._address is None or (self._source is not None and self._source.closed)
+        return self._address is None or (self._owner is not None and self._owner.closed)
 
     @property
     def name(self) -> str:
@@ -78,24 +87,25 @@ class Tensor(Handle):
 
     @name.setter
     def name(self, name: str) -> None:
-        self._reform(self._lib.MSTensorSetName, encode(name))
+        self._set_attribute(self._lib.MSTensorSetName, encode(name))
 
     @property
     def data_type(self) -> DataType:
+        """The elements' type. Setting it, or `shape`, keeps the bytes if their number stays, and else zeroes them."""
         return DataType(self._call(self._lib.MSTensorGetDataType))
 
     @data_type.setter
-    def data_type(self, code: DataType) -> None:
-        """Bytes are kept if the size stays the same, and zeroed otherwise. So too for `shape`."""
-        if member(DataType, code) not in _DTYPES:
-            raise InputError(f"A tensor holds numbers, not {code!r}.")
-        self._reform(self._lib.MSTensorSetDataType, code)
+    def data_type(self, data_type: DataType) -> None:
+        if as_enum(DataType, data_type) not in _DTYPES:
+            raise InputError(f"A tensor holds numbers, not {data_type!r}.")
+        self._set_attribute(self._lib.MSTensorSetDataType, data_type)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        if (code := self._call(self._lib.MSTensorGetDataType)) not in _DTYPES:
-            raise UnsupportedError(f"Tensor {self.name!r} has data type {code}, which NumPy cannot hold.")
-        return _DTYPES[code]
+        data_type = self._call(self._lib.MSTensorGetDataType)
+        if data_type not in _DTYPES:
+            raise UnsupportedError(f"Tensor {self.name!r} has data type {data_type}, which NumPy cannot hold.")
+        return _DTYPES[data_type]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -106,7 +116,7 @@ class Tensor(Handle):
 
     @shape.setter
     def shape(self, shape: Sequence[int]) -> None:
-        self._reform(self._lib.MSTensorSetShape, *_c_shape(shape))
+        self._set_attribute(self._lib.MSTensorSetShape, *_c_shape(shape))
 
     @property
     def format(self) -> Format:
@@ -114,7 +124,7 @@ class Tensor(Handle):
 
     @format.setter
     def format(self, format: Format) -> None:
-        self._reform(self._lib.MSTensorSetFormat, member(Format, format))
+        self._set_attribute(self._lib.MSTensorSetFormat, as_enum(Format, format))
 
     @property
     def size(self) -> int:
@@ -125,24 +135,33 @@ class Tensor(Handle):
         return int(self._call(self._lib.MSTensorGetDataSize))
 
     def view(self, *, allocate: bool = True) -> NDArray[Any]:
-        """The native memory itself. Use it only while holding the lock of an open tensor."""
+        """Return the native memory itself, to be used only while holding the lock of the open tensor.
+
+        Without `allocate`, a tensor that has no memory yet is an error.
+        """
         shape, dtype = self.shape, self.dtype
         if 0 in shape:
             return np.empty(shape, dtype)
         getter = self._lib.MSTensorGetMutableData if allocate else self._lib.MSTensorGetData
-        if -1 in shape or not (data := getter(self.pointer)):
+        data = None if -1 in shape else getter(self.pointer)
+        if not data:
             raise UnsupportedError(f"Tensor {self.name!r}, of shape {shape}, has no data at the moment.")
         return np.frombuffer(ffi.buffer(data, self.nbytes), dtype).reshape(shape)
 
     def scalar_reader(self) -> Callable[[], float] | None:
-        """The fastest way to a single float32, which may move between runs. The rule of `view` holds."""
+        """Return a function that quickly reads this tensor, or None unless it is a single float32.
+
+        The number may move between runs, so a view would not do. The function needs the lock, as a view does.
+        """
         if self.data_type != DataType.FLOAT32 or any(size != 1 for size in self.shape):
             return None
-        get, pointer, kind = self._lib.MSTensorGetData, self.pointer, ffi.typeof("float *")
-        return lambda: ffi.cast(kind, get(pointer))[0]
+        get_data = self._lib.MSTensorGetData
+        pointer = self.pointer
+        float_pointer = ffi.typeof("float *")
+        return lambda: ffi.cast(float_pointer, get_data(pointer))[0]
 
     def read(self) -> NDArray[Any]:
-        """A copy of the values."""
+        """Return a copy of the values."""
         with self.lock:
             return self.view(allocate=False).copy()
 
@@ -157,30 +176,31 @@ class Tensor(Handle):
             self.view()[...] = array
 
     def clone(self) -> Tensor:
-        """An independent copy. Its name ends in `_duplicate`."""
-        return Borrowed(self._call(self._lib.MSTensorClone), self._lib.MSTensorDestroy, None)
+        """Return an independent copy, whose name ends in `_duplicate`."""
+        return LibraryTensor(self._call(self._lib.MSTensorClone), self._lib.MSTensorDestroy, owner=None)
 
     def __repr__(self) -> str:
         return "<closed Tensor>" if self.closed else f"<Tensor {self.name!r} {self.data_type.name} {self.shape}>"
 
 
-class Borrowed(Tensor):
-    """A tensor that the library made. `destroy` frees its handle, and it ends with `source`."""
+class LibraryTensor(Tensor):
+    """A tensor that the library made. `destroy` frees its handle, and it is closed when `owner` is."""
 
-    def __init__(self, pointer: Any, destroy: Callable[[Any], None] | None, source: Handle | None) -> None:
-        self._lib, self._source = runtime().lib, source
-        Handle.__init__(self, pointer, destroy, source.lock if source else ModelLock())
-        if source:
+    def __init__(self, pointer: Any, destroy: Callable[[Any], None] | None, owner: Handle | None) -> None:
+        self._lib = runtime().lib
+        self._owner = owner
+        Handle.__init__(self, pointer, destroy, owner.lock if owner else ModelLock())
+        if owner:
             self._closed_because = "is closed, or the model or callback that it came from has ended"
 
 
 def handle_array(tensors: Sequence[Tensor]) -> tuple[int, Any]:
-    """An MSTensorHandleArray for a call."""
+    """Return the fields of an MSTensorHandleArray, which cffi passes as that struct."""
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise InputTypeError("Expected a list of capi.Tensor.")
     return len(tensors), ffi.new("void *[]", [tensor.pointer for tensor in tensors])
 
 
-def borrowed(handles: Any, source: Handle) -> list[Tensor]:
-    """The tensors of an MSTensorHandleArray that `source` owns."""
-    return [Borrowed(handles.handle_list[index], None, source) for index in range(handles.handle_num)]
+def borrow_tensors(handles: Any, owner: Handle) -> list[Tensor]:
+    """Return the tensors of an MSTensorHandleArray that `owner` owns."""
+    return [LibraryTensor(handles.handle_list[index], None, owner) for index in range(handles.handle_num)]

@@ -1,1 +1,4 @@
-"""What lies between the C API and the public model classes. Not a public interface."""
+"""Runs models: native sessions, the state of a training run, and the checks of users' arrays.
+
+It lies between the C API (`capi`) and the public classes. Only `Model` and `TensorInfo` are public, through `mt.`.
+"""

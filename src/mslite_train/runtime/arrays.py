@@ -1,4 +1,8 @@
-"""From what users pass to the arrays that a model takes."""
+"""Checks the values that users pass, and converts them to the arrays that a model's inputs take.
+
+Where a function has `rows`, they are the numbers by which its errors name the array's samples, such as their positions
+in the whole data set.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +20,16 @@ from mslite_train.errors import InputError, RangeError
 from mslite_train.formats.msfile.manifest import Quantized
 
 Array: TypeAlias = NDArray[Any]
+RowNumbers: TypeAlias = Sequence[int] | Array | None
+
+# For one batch of labels, a set is several times as fast as NumPy. These are the limits of that shortcut.
+_MAX_LABELS_FOR_SET = 128
+_MAX_CLASSES_IN_SET = 1024
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output of a model. A size of -1 is open."""
+    """The name, shape and dtype of a model's input or output. A dynamic dimension has the size -1."""
 
     name: str
     shape: tuple[int, ...]
@@ -29,67 +38,92 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Slot:
-    """An input and what may go into it.
-
-    `limit` is the number of classes or embedding rows that it indexes, and `bounds` the numbers for which the model
-    computes right. `axis` holds the batch, if any does. Labels may also be `ignored`, and may be given under `alias`.
-    """
+    """An input of a model, and the values that it accepts."""
 
     info: TensorInfo
+    # For labels or tokens, the number of classes or embedding rows that they index.
     limit: int | None = None
+    # The least and the greatest value for which the model computes correctly.
     bounds: tuple[float, float] | None = None
+    # The batch axis, if the input has one.
     axis: int | None = 0
+    # For labels, the value that marks those which do not count.
     ignored: int | None = None
+    # For labels, the name of their output, under which a dict may hold them too.
     alias: str | None = None
+    # The quantization parameters, if the input was an integer one in the model's source.
     quantized: Quantized | None = None
 
     def __str__(self) -> str:
         return f"Input {self.info.name!r}"
 
 
-def spread(given: Sequence[Any], slots: Sequence[Slot], call: str) -> Sequence[Any]:
-    """One value for each input. Several may come together, in a dict by name or in a tuple or list of arrays."""
-    names = [slot.info.name for slot in slots]
-    if any(isinstance(value, Mapping) for value in given):
-        aliases = {slot.alias: slot.info.name for slot in slots if slot.alias}
-        dicts = (value for value in given if isinstance(value, Mapping))
-        named = {aliases.get(key, key): item for value in dicts for key, item in value.items()}
-        if unknown := [key for key in named if key not in names]:
-            raise InputError(f"{call} has no input {listing(unknown)}. Its inputs are {listing(names)}.")
-        rest = [value for value in given if not isinstance(value, Mapping)]
-        if len(named) + len(rest) == len(names):
-            return [named[name] if name in named else rest.pop(0) for name in names]
-        given = [*named.values(), *rest]
-    elif len(given) < len(names):
-        given = [item for value in given for item in (value if is_group(value) else [value])]
-    if len(given) != len(names):
+def spread(values: Sequence[Any], slots: Sequence[Slot], call: str) -> Sequence[Any]:
+    """Return one value for each input, in order. Several may come in one dict by name, or in one tuple or list."""
+    if any(isinstance(value, Mapping) for value in values):
+        values = _unpack_dicts(values, slots, call)
+    elif len(values) < len(slots):
+        unpacked: list[Any] = []
+        for value in values:
+            unpacked.extend(value if is_group(value) else [value])
+        values = unpacked
+    if len(values) != len(slots):
         expected = ", ".join(f"{slot.info.name} {slot.info.shape}" for slot in slots)
-        raise InputError(f"{call} takes {len(names)} array(s): {expected}. Got {len(given)}.")
-    return given
+        raise InputError(f"{call} takes {len(slots)} array(s): {expected}. Got {len(values)}.")
+    return values
+
+
+def _unpack_dicts(values: Sequence[Any], slots: Sequence[Slot], call: str) -> list[Any]:
+    """Put named values at their inputs' positions, and the others in between. A wrong number is left to the caller."""
+    names = [slot.info.name for slot in slots]
+    aliases = {slot.alias: slot.info.name for slot in slots if slot.alias}
+    named, positional = {}, []
+    for value in values:
+        if isinstance(value, Mapping):
+            named.update({aliases.get(key, key): item for key, item in value.items()})
+        else:
+            positional.append(value)
+    if unknown := [key for key in named if key not in names]:
+        raise InputError(f"{call} has no input {listing(unknown)}. Its inputs are {listing(names)}.")
+    if len(named) + len(positional) != len(names):
+        return [*named.values(), *positional]
+    remaining = iter(positional)
+    return [named[name] if name in named else next(remaining) for name in names]
 
 
 def is_group(value: object) -> bool:
-    """Whether it is several arrays, as opposed to a nested list that is one."""
+    """Whether `value` is a tuple or list of several arrays, as opposed to a nested list that spells out one."""
     return isinstance(value, tuple | list) and bool(value) and all(getattr(item, "shape", ()) for item in value)
 
 
-def _refuse(owner: object, array: Array, bad: Array, rows: Sequence[int] | Array | None, what: str) -> InputError:
-    index = np.unravel_index(int(np.argmax(bad)), array.shape)
-    place = f" in row {index[0] if rows is None else rows[int(index[0])]}" if index else ""
-    return InputError(f"{owner} has {array[index]}{place}, {what}.")
+def _describe_first_bad(subject: object, array: Array, is_bad: Array, rows: RowNumbers) -> str:
+    """Return the start of an error message, such as "Input 'x' has nan in row 3"."""
+    index = np.unravel_index(int(np.argmax(is_bad)), array.shape)
+    text = f"{subject} has {array[index]}"
+    if not index:
+        return text
+    return f"{text} in row {index[0] if rows is None else rows[int(index[0])]}"
 
 
-def cast(array: Array, dtype: np.dtype[Any], owner: object, rows: Sequence[int] | Array | None = None) -> Array:
-    """`array` as `dtype`, if only float precision is lost. `rows` gives the numbers by which messages name rows."""
+def cast(array: Array, dtype: np.dtype[Any], subject: object, rows: RowNumbers = None) -> Array:
+    """Return `array` as `dtype`, if no more than float precision is lost. `subject` names the array in errors."""
     if array.dtype == dtype:
         return array
-    with np.errstate(invalid="ignore", over="ignore"):
+    if array.dtype.kind == "i" and dtype.kind == "i":  # This cannot warn, and errstate is slow beside a small step.
         result = array.astype(dtype)
+    else:
+        with np.errstate(invalid="ignore", over="ignore"):
+            result = array.astype(dtype)
     if dtype.kind == "f":
-        if np.isinf(result).any() and (bad := np.isinf(result) & np.isfinite(array)).any():
-            raise _refuse(owner, array, bad, rows, f"which is too large for {dtype}")
-    elif (bad := result != array).any():
-        raise _refuse(owner, array, bad, rows, f"but takes whole numbers that fit {dtype}")
+        is_bad = np.isinf(result)
+        if is_bad.any():
+            is_bad = is_bad & np.isfinite(array)
+        reason = "which is too large for {}"
+    else:
+        is_bad = result != array
+        reason = "but takes whole numbers that fit {}"
+    if np.count_nonzero(is_bad):
+        raise InputError(f"{_describe_first_bad(subject, array, is_bad, rows)}, {reason.format(dtype)}.")
     return result
 
 
@@ -98,54 +132,66 @@ def is_finite(array: Array) -> bool:
     return array.dtype.kind != "f" or math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
 
 
-def check_finite(array: Array, owner: object, rows: Sequence[int] | Array | None = None) -> None:
+def check_finite(array: Array, subject: object, rows: RowNumbers = None) -> None:
     if not is_finite(array):
-        raise _refuse(owner, array, ~np.isfinite(array), rows, "which would ruin the weights")
+        first_bad = _describe_first_bad(subject, array, ~np.isfinite(array), rows)
+        raise InputError(f"{first_bad}, which would ruin the weights.")
 
 
 @cache
-def _low_indices(limit: int, ignored: int | None) -> frozenset[int | None]:
-    return frozenset((*range(min(limit, 1024)), ignored))
+def _common_labels(class_count: int, ignored: int | None) -> frozenset[int | None]:
+    return frozenset((*range(min(class_count, _MAX_CLASSES_IN_SET)), ignored))
 
 
-def check_range(array: Array, slot: Slot, rows: Sequence[int] | Array | None = None) -> None:
-    if slot.bounds and (bad := (array < slot.bounds[0]) | (array > slot.bounds[1])).any():
-        low, high = map(int, slot.bounds)
-        why = f"but takes numbers from {low} to {high}: others overflow its type, an index or 32-bit integers"
-        raise RangeError(*_refuse(slot, array, bad, rows, why).args)
-    # For one batch of labels, a set is several times as fast as NumPy.
+def check_range(array: Array, slot: Slot, rows: RowNumbers = None) -> None:
+    """Raise unless the values are within the input's bounds, and valid indices if it takes labels or tokens."""
+    if slot.bounds:
+        low, high = slot.bounds
+        is_bad = (array < low) | (array > high)
+        if is_bad.any():
+            raise RangeError(
+                f"{_describe_first_bad(slot, array, is_bad, rows)}, but takes numbers from {int(low)} to {int(high)}: "
+                "others overflow its type, an index or 32-bit integers."
+            )
     limit, ignored = slot.limit, slot.ignored
-    if limit is None or (array.size <= 128 and _low_indices(limit, ignored).issuperset(array.ravel().tolist())):
+    if limit is None:
         return
-    if (array.min() < 0 or array.max() >= limit) and (
-        bad := ((array < 0) | (array >= limit)) & (array != ignored)
-    ).any():
-        also = "" if ignored is None else f", and {ignored} for those that do not count"
-        raise _refuse(slot, array, bad, rows, f"but takes labels or indices from 0 to {limit - 1}{also}")
+    if array.size <= _MAX_LABELS_FOR_SET and _common_labels(limit, ignored).issuperset(array.ravel().tolist()):
+        return
+    if array.min() < 0 or array.max() >= limit:
+        is_bad = ((array < 0) | (array >= limit)) & (array != ignored)
+        if is_bad.any():
+            or_ignored = "" if ignored is None else f", and {ignored} for those that do not count"
+            raise InputError(
+                f"{_describe_first_bad(slot, array, is_bad, rows)}, "
+                f"but takes labels or indices from 0 to {limit - 1}{or_ignored}."
+            )
 
 
-def _layout_hint(got: tuple[int, ...], wanted: tuple[int, ...]) -> str:
-    if len(got) == len(wanted) == 4 and got[1:] != wanted[1:]:
-        if (*got[2:], got[1]) == wanted[1:]:
+def _shape_advice(got: tuple[int, ...], expected: tuple[int, ...]) -> str:
+    """Return a sentence on how to fix a common mistake, with a space in front, or else nothing."""
+    if len(got) == len(expected) == 4 and got[1:] != expected[1:]:
+        if (*got[2:], got[1]) == expected[1:]:
             return " The data looks NCHW, but the model is NHWC (channels last): use x.transpose(0, 2, 3, 1)."
-        if (got[3], *got[1:3]) == wanted[1:]:
+        if (got[3], *got[1:3]) == expected[1:]:
             return " The data looks NHWC, but the model is NCHW (channels first): use x.transpose(0, 3, 1, 2)."
-    if got == wanted[1:]:
+    if got == expected[1:]:
         return " For one sample, add the batch axis: x[None]."
-    if len(got) == 3 and len(wanted) == 4 and 1 in wanted[1:] and got[1:] in (wanted[1:3], wanted[2:]):
-        return f" Add the channel axis: {'x[..., None]' if got[1:] == wanted[1:3] else 'x[:, None]'}."
-    if got[1:] == wanted[1:]:
-        return f" A training graph has one batch size, so step takes exactly {wanted[0]} rows."
+    if len(got) == 3 and len(expected) == 4 and 1 in expected[1:] and got[1:] in (expected[1:3], expected[2:]):
+        return f" Add the channel axis: {'x[..., None]' if got[1:] == expected[1:3] else 'x[:, None]'}."
+    if got[1:] == expected[1:]:
+        return f" A training graph has one batch size, so step takes exactly {expected[0]} rows."
     return ""
 
 
-def class_indices(one_hot: Array, slot: Slot, rows: Sequence[int] | Array | None = None) -> Array:
-    """In a sequence, a position of zeros alone is padding, which gets the ignored label."""
-    counts, indices = np.count_nonzero(one_hot, axis=-1), np.asarray(one_hot.argmax(axis=-1))
-    is_valid = (counts == 1) & (one_hot.max(axis=-1) == 1)
+def class_indices(one_hot: Array, slot: Slot, rows: RowNumbers = None) -> Array:
+    """Convert one-hot labels to indices. In a sequence, a position of zeros is padding and gets the ignored label."""
+    nonzero_counts = np.count_nonzero(one_hot, axis=-1)
+    indices = np.asarray(one_hot.argmax(axis=-1))
+    is_valid = (nonzero_counts == 1) & (one_hot.max(axis=-1) == 1)
     if slot.ignored is not None and one_hot.ndim > 2:
-        indices[counts == 0] = slot.ignored
-        is_valid |= counts == 0
+        indices[nonzero_counts == 0] = slot.ignored
+        is_valid |= nonzero_counts == 0
     if not is_valid.all():
         row = int(np.argwhere(~np.atleast_1d(is_valid))[0, 0])
         raise InputError(
@@ -156,30 +202,36 @@ def class_indices(one_hot: Array, slot: Slot, rows: Sequence[int] | Array | None
 
 
 def shaped(array: Array, slot: Slot, *, any_rows: bool) -> Array:
-    """`array`, if it has the input's shape. A column stands for a vector, and the reverse."""
-    wanted = slot.info.shape
-    if slot.alias and slot.limit and array.ndim == len(wanted) + 1 and array.shape[-1] == slot.limit > 1:
+    """Return `array` in the input's shape, or raise. With `any_rows`, it may have any number of samples.
+
+    One-hot labels become indices, and a column stands for a vector and the reverse.
+    """
+    shape = slot.info.shape
+    if slot.alias and slot.limit and array.ndim == len(shape) + 1 and array.shape[-1] == slot.limit > 1:
         array = class_indices(array, slot)
-    if (array.shape[1:], wanted[1:]) in (((1,), ()), ((), (1,))) and array.ndim and wanted and not slot.axis:
-        array = array.reshape(len(array), *wanted[1:])
-    open_sizes = tuple(-1 if any_rows and axis == slot.axis else size for axis, size in enumerate(wanted))
-    if array.ndim != len(wanted) or any(
-        size not in (-1, got) for size, got in zip(open_sizes, array.shape, strict=True)
-    ):
-        expected = str(open_sizes).replace("-1", "N")
-        raise InputError(f"{slot} takes the shape {expected}, got {array.shape}.{_layout_hint(array.shape, wanted)}")
+    is_column_for_vector = array.shape[1:] == (1,) and len(shape) == 1
+    is_vector_for_column = array.ndim == 1 and shape[1:] == (1,)
+    if (is_column_for_vector or is_vector_for_column) and not slot.axis:
+        array = array.reshape(len(array), *shape[1:])
+    if array.shape == shape:
+        return array
+    accepted = tuple(-1 if any_rows and axis == slot.axis else size for axis, size in enumerate(shape))
+    if array.ndim != len(shape) or any(size not in (-1, got) for size, got in zip(accepted, array.shape, strict=True)):
+        expected = str(accepted).replace("-1", "N")
+        raise InputError(f"{slot} takes the shape {expected}, got {array.shape}.{_shape_advice(array.shape, shape)}")
     return array
 
 
-def converted(array: Array, slot: Slot, rows: Sequence[int] | Array | None = None) -> Array:
-    """An array of the right shape in the input's dtype, with labels in range."""
-    if (stored := slot.quantized) and array.dtype.kind in "iu":
-        if array.dtype.name != stored.dtype:
+def converted(array: Array, slot: Slot, rows: RowNumbers = None) -> Array:
+    """Return `array` in the input's dtype, with its range checked. Integers for a quantized input are dequantized."""
+    quantization = slot.quantized
+    if quantization and array.dtype.kind in "iu":
+        if array.dtype.name != quantization.dtype:
             raise InputError(
-                f"{slot} was {stored.dtype} in its source, and {array.dtype} could mean its steps or real values. "
-                f"Pass {stored.dtype} for the first, or float32."
+                f"{slot} was {quantization.dtype} in its source, and {array.dtype} could mean its steps or real "
+                f"values. Pass {quantization.dtype} for the first, or float32."
             )
-        array = (array.astype(np.float32) - stored.zero) * stored.scale
+        array = (array.astype(np.float32) - quantization.zero) * quantization.scale
     result = cast(array, slot.info.dtype, slot, rows)
     check_range(result, slot, rows)
     return result

@@ -1,4 +1,4 @@
-"""What Model and TrainModel have in common."""
+"""The base class of `Model` and `TrainModel`: their inputs and outputs, and closing them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ M = TypeVar("M", bound="OpenModel")
 
 
 class OpenModel:
-    """Calls from several threads take turns."""
+    """A model that holds native memory until it is closed. Calls from several threads take turns."""
 
     _lock: ModelLock
     _native: capi.Model
@@ -36,9 +36,11 @@ class OpenModel:
     @property
     def class_names(self) -> list[str] | dict[str, list[str]] | None:
         """The names of the classes, if they were set. A model with several outputs has a dict by output name."""
-        found = {name: list(classes) for name, classes in self._manifest.metadata.class_names.items()}
-        chosen = {info.name: found[info.name] for info in self.outputs if info.name in found}
-        return (chosen if len(self.outputs) > 1 else next(iter(chosen.values()))) if chosen else None
+        stored = self._manifest.metadata.class_names
+        by_output = {info.name: list(stored[info.name]) for info in self.outputs if info.name in stored}
+        if not by_output:
+            return None
+        return by_output if len(self.outputs) > 1 else by_output[self.outputs[0].name]
 
     @property
     def closed(self) -> bool:
@@ -51,7 +53,7 @@ class OpenModel:
 
     def close(self) -> None:
         """Free the native memory now. Closing twice is fine."""
-        if self._lock.inherited:
+        if self._lock.is_inherited:  # After a fork, the lock cannot be taken.
             self._native.close()
             return
         with self._lock:
@@ -69,14 +71,19 @@ class OpenModel:
         raise UnsupportedError(f"A {type(self).__name__} cannot be copied or pickled. Pass its file or bytes instead.")
 
     def __repr__(self) -> str:
-        inputs, outputs = (", ".join(f"{t.dtype}{list(t.shape)}" for t in side) for side in (self.inputs, self.outputs))
-        return f"<{'closed ' * self.closed}{type(self).__name__} {inputs} -> {outputs}>"
+        prefix = "closed " if self.closed else ""
+        return f"<{prefix}{type(self).__name__} {_summarize(self.inputs)} -> {_summarize(self.outputs)}>"
+
+
+def _summarize(tensors: tuple[TensorInfo, ...]) -> str:
+    return ", ".join(f"{info.dtype}{list(info.shape)}" for info in tensors)
 
 
 def native_of(model: OpenModel) -> capi.Model:
+    """Return the native model, for the parts of this package that build on a model."""
     return model._native  # noqa: SLF001
 
 
 def facts_of(model: OpenModel) -> tuple[Manifest, Interface]:
-    """For the parts of this package that build on a model."""
+    """Return the manifest and the interface, for the parts of this package that build on a model."""
     return model._manifest, model._interface  # noqa: SLF001

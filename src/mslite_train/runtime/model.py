@@ -13,6 +13,7 @@ from mslite_train import capi
 from mslite_train.arguments import as_array, whole_number
 from mslite_train.capi.callbacks import Callback
 from mslite_train.capi.handle import ModelLock
+from mslite_train.capi.runtime import runtime
 from mslite_train.capi.settings import MAX_THREADS
 from mslite_train.compiler.frontends.ms.names import manifest_of
 from mslite_train.compiler.frontends.ms.resizing import with_sizes_folded
@@ -26,7 +27,7 @@ from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime.arrays import Array, Slot, shaped, spread
 from mslite_train.runtime.base import OpenModel
 from mslite_train.runtime.direct import Direct
-from mslite_train.runtime.hazards import check_runtime_can_predict
+from mslite_train.runtime.hazards import check_official_library_can_predict
 from mslite_train.runtime.interface import Interface, describe
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike
@@ -65,7 +66,8 @@ class Model(OpenModel):
         self._manifest = manifest_of(self._graph)  # A resized graph has lost the class names.
         self._lock, self._threads = ModelLock(), whole_number("threads", threads, 1, MAX_THREADS)
         safe = with_workarounds(with_sizes_folded(self._graph))
-        check_runtime_can_predict(safe)
+        if runtime().extensions.has_official_faults:
+            check_official_library_can_predict(safe)
         self._adopt(safe, self._build(safe, data if safe is self._graph else write(safe)), first=True)
         self._declared = self._open_slots()
 

@@ -42,6 +42,8 @@ class RunState:
     has_checked_labels: bool = False
     # Whether a step has left NaN or infinity in the weights or in the optimizer's state.
     has_diverged: bool = False
+    # The outputs whose class names come from `set_class_names`, and not from a file.
+    outputs_named_by_user: set[str] = field(default_factory=set)
 
     @property
     def virtual_batch_size(self) -> int:

@@ -1,4 +1,7 @@
-"""Labels that equal a language model's tokens. Hugging Face's models shift them, and their ONNX files do not."""
+"""Catches a common mistake before the first step: a language model's labels that equal its input tokens.
+
+Hugging Face's models shift such labels by one position, and their ONNX files do not.
+"""
 
 from __future__ import annotations
 
@@ -15,53 +18,60 @@ from mslite_train.runtime.interface import Interface
 if TYPE_CHECKING:
     from mslite_train.runtime.trainer import Trainer
 
-_UNSHIFTED = (
+_MESSAGE = (
     "The labels equal the input's tokens, so the model would learn to copy them. To predict the next token, "
     "pass tokens[:, :-1] as the input and tokens[:, 1:] as the labels."
 )
+# With fewer different tokens, the labels may equal them by chance.
+_MIN_DISTINCT_TOKENS = 4
 
 
 def check_labels_are_shifted(trainer: Trainer, batch: Sequence[Array]) -> None:
-    """A model that looks ahead may be an autoencoder, which is meant to give its input back."""
-    position = _tokens_equal_to_labels(trainer.file.interface, batch)
+    """Raise for a causal model. Another only gets a warning: it may be an autoencoder, meant to give its input back."""
+    position = _find_tokens_equal_to_labels(trainer.file.interface, batch)
     if position is None:
         return
     if _is_causal(trainer, batch, position):
-        raise InputError(_UNSHIFTED)
-    warnings.warn(_UNSHIFTED, stacklevel=4)
+        raise InputError(_MESSAGE)
+    warnings.warn(_MESSAGE, stacklevel=4)
 
 
-def _tokens_equal_to_labels(interface: Interface, batch: Sequence[Array]) -> int | None:
-    """The position of such an input."""
-    texts = [at for at in interface.features if interface.slots[at].limit and batch[at].ndim == 2]
-    for at, slot in enumerate(interface.slots):
-        if not texts or at in interface.features or not slot.limit:
+def _find_tokens_equal_to_labels(interface: Interface, batch: Sequence[Array]) -> int | None:
+    """Return the position of an input of tokens that equals some labels, wherever those count."""
+    slots = interface.slots
+    token_positions = [index for index in interface.features if slots[index].limit and batch[index].ndim == 2]
+    if not token_positions:
+        return None
+    for label_position, slot in enumerate(slots):
+        if label_position in interface.features or not slot.limit:
             continue
-        labels = batch[at]
-        counted = labels != slot.ignored
-        for text in texts:
-            is_equal = batch[text].shape == labels.shape and (batch[text] == labels)[counted].all()
-            if is_equal and len(np.unique(labels[counted])) > 3:
-                return text
+        labels = batch[label_position]
+        is_counted = labels != slot.ignored
+        for position in token_positions:
+            is_equal = batch[position].shape == labels.shape and (batch[position] == labels)[is_counted].all()
+            if is_equal and len(np.unique(labels[is_counted])) >= _MIN_DISTINCT_TOKENS:
+                return position
     return None
 
 
 def _is_causal(trainer: Trainer, batch: Sequence[Array], position: int) -> bool:
     """Whether other tokens in the second half leave the scores of the first half's last token as they are."""
-    tokens, slot = batch[position], trainer.file.interface.slots[position]
+    interface = trainer.file.interface
+    tokens, slot = batch[position], interface.slots[position]
     half = tokens.shape[1] // 2
     if not half or slot.axis != 0 or not slot.limit:
         return False
-    changed = tokens.copy()
-    changed[:, half:] = (tokens[:, half:] + 1) % slot.limit
+    other_tokens = tokens.copy()
+    other_tokens[:, half:] = (tokens[:, half:] + 1) % slot.limit
     scores = []
     with trainer.eval_session(trainer.session.sized) as session:
-        for text in tokens, changed:
-            for at in trainer.file.interface.features:
-                session.inputs[at][...] = text if at == position else batch[at]
+        for variant in tokens, other_tokens:
+            for index in interface.features:
+                session.inputs[index][...] = variant if index == position else batch[index]
             session.native.run_step()
             output = session.predictions[0].view(allocate=False)
-            if output.shape[:2] != tokens.shape and output.shape[:1] != (tokens.size,):
+            has_scores_per_token = output.shape[:2] == tokens.shape or output.shape[:1] == (tokens.size,)
+            if not has_scores_per_token:
                 return False
             scores.append(output.reshape(*tokens.shape, -1)[:, half - 1].copy())
     return bool(np.allclose(scores[0], scores[1], rtol=1e-6, atol=1e-7))
