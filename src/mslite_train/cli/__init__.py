@@ -1,4 +1,8 @@
-"""The `mslite-train` command. Each module's `register` adds its commands, with the function to call as `run`."""
+"""The `mslite-train` command: parses the arguments, runs a subcommand, and turns errors into one line on stderr.
+
+Each module in `_COMMAND_MODULES` has a `register` function that adds its subcommands to the parser. Slow imports stand
+inside the functions that need them, so that every subcommand starts quickly.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +15,39 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mslite_train import __version__
-from mslite_train.cli import authoring, export, info, inspection, prediction, profile, training
-from mslite_train.cli.common import PROGRAM, say
-from mslite_train.errors import Error
+from mslite_train.cli import authoring, evaluate, export, fit, info, inspection, prediction, profile
+from mslite_train.cli.common import PROGRAM, SIGNAL_EXIT_BASE, print_diagnostic
+from mslite_train.errors import Error, Option, spelling_options
 from mslite_train.system.calls import PublicCall
 
-_MODULES = (info, inspection, authoring, training, prediction, export, profile)
+_COMMAND_MODULES = (info, inspection, authoring, fit, evaluate, prediction, export, profile)
+# How the library's errors and warnings name an option when this command is their caller.
+OPTION_FLAGS = {
+    Option.BATCH_AXIS: "--batch-axis",
+    Option.BATCH_SIZE: "--batch-size ",
+    Option.CALIBRATION: "--calibration",
+    Option.CLASS_AXIS: "--class-axis",
+    Option.FORMAT: "export --format",
+    Option.KEEP_HEAD: "--keep-head",
+    Option.MONITOR: "--monitor",
+    Option.NO_AUGMENT: "--no-augment",
+    Option.NO_OPTIMIZE: "--no-optimize",
+    Option.NUM_CLASSES: "--num-classes",
+    Option.QUANTIZE_FULL: "--quantize full",
+    Option.QUANTIZE_WEIGHTS: "--quantize",
+    Option.RESUME_NEVER: "--resume never",
+    Option.RESUME_WEIGHTS: "--resume weights",
+    Option.SAVE_WEIGHTS: "export, to a .safetensors file",
+    Option.SCHEDULE: "--learning-rate",
+    Option.TRAINABLE: "--trainable",
+}
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that reports wrong arguments in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
-        say("error", f"{message} (see {self.prog} --help)")
+        print_diagnostic("error", f"{message} (see {self.prog} --help)")
         self.exit(2)
 
 
@@ -29,29 +55,32 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog=PROGRAM, description="Train, inspect and export MindSpore Lite models.")
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in _MODULES:
+    for module in _COMMAND_MODULES:
         module.register(commands)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args([*export.spelled_out(sys.argv[1:] if arguments is None else arguments)])
+    """Run the command with these arguments, or else the process's own, and return its exit status."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+    options = _parser().parse_args(export.expand_bare_quantize(arguments))
     try:
-        with PublicCall(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say("warning", message)
+        with PublicCall(), spelling_options(OPTION_FLAGS), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print_diagnostic("warning", message)
             options.run(options)
-        print(end="", flush=True)
+        print(end="", flush=True)  # A closed pipe then fails here, where it is handled.
     except BrokenPipeError:
-        # Python flushes stdout once more as it exits.
+        # Python flushes stdout once more as it exits, which must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return SIGNAL_EXIT_BASE + signal.SIGPIPE
     except KeyboardInterrupt:
-        say("error", "interrupted")
-        return 128 + signal.SIGINT
+        print_diagnostic("error", "interrupted")
+        return SIGNAL_EXIT_BASE + signal.SIGINT
     except OSError as error:
-        say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+        print_diagnostic("error", f"{error.filename}: {error.strerror}" if error.filename else error)
         return 1
     except (Error, MemoryError) as error:
-        say("error", str(error) or "out of memory")
+        print_diagnostic("error", str(error) or "out of memory")
         return 1
     return 0

@@ -1,100 +1,126 @@
-"""`mslite-train convert` and `mslite-train prepare`."""
+"""`mslite-train convert` and `mslite-train prepare`, which write a .ms file for a model of another format.
+
+They are the command-line forms of `mt.convert` and `mt.make_trainable`.
+"""
 
 from __future__ import annotations
 
 import argparse
 
-from mslite_train.cli import recipes
-from mslite_train.cli.common import Commands, add_command, check_distinct, given
+from mslite_train.cli import common, loss_and_optimizer
 from mslite_train.compiler.lora import LoRA
 from mslite_train.errors import InputError
 from mslite_train.system.files import check_ms_name, check_writable, write_ms
 
 
-def register(commands: Commands) -> None:
-    _add_files(add_command(commands, "convert", _convert))
-    parser = add_command(commands, "prepare", _prepare)
-    _add_files(parser)
-    recipes.add_options(parser)
+def register(commands: common.Commands) -> None:
+    _add_source_arguments(common.add_command(commands, "convert", _convert))
+    parser = common.add_command(commands, "prepare", _prepare)
+    _add_source_arguments(parser)
+    loss_and_optimizer.add_arguments(parser)
     add = parser.add_argument
-    add("--batch-size", type=int, metavar="ROWS", help="default: 32")
+    add("--batch-size", type=int, metavar="N", help="the largest number of samples in a batch (default: 32)")
     add(
-        "--trainable", nargs="+", action="extend", metavar="PATTERN", help="default: all that the source has not frozen"
-    )
-    add("--freeze-statistics", action="store_true", help="batch norms use their running statistics, and keep them")
-    add("--num-classes", action="append", metavar="[OUTPUT=]N", help="put a fresh last layer on the model")
-    add("--keep-head", action="store_true", help="with --num-classes: the old classes keep their weights")
-    add("--quantize-frozen", action="store_true", help="keep the large weights that do not train as int8")
-    add("--lora", action="append", metavar="PATTERN", help="train adapters beside the dense layers that match")
-    add("--lora-rank", type=int, metavar="N", help="with --lora: their rank (default: 8)")
-    add("--lora-alpha", type=float, metavar="X", help="with --lora: their scale times their rank (default: 8)")
+        "--trainable", nargs="+", action="extend", metavar="PATTERN",
+        help="train only the parameters whose names match (default: all that the source has not frozen)",
+    )  # fmt: skip
+    add(
+        "--freeze-statistics", action="store_true",
+        help="make batch norms use their running statistics in training too, and never update them",
+    )  # fmt: skip
+    add(
+        "--num-classes", action="append", metavar="[OUTPUT=]N",
+        help="replace the last layer by a new one with N classes",
+    )  # fmt: skip
+    add("--keep-head", action="store_true", help="with --num-classes: keep the weights of the old classes")
+    add("--quantize-frozen", action="store_true", help="store the large frozen weights as int8")
+    add("--lora", action="append", metavar="PATTERN", help="train LoRA adapters on the dense layers whose names match")
+    add("--lora-rank", type=int, metavar="N", help="the rank of the adapters (default: 8)")
+    add("--lora-alpha", type=float, metavar="X", help="scale the adapters' output by X / rank (default: 8)")
     add("--no-augment", action="store_true", help="leave out a Keras model's augmentation layers")
     add("--train-output", metavar="NAME", help="the output to train, if the model has several")
 
 
-def _lora_of(options: argparse.Namespace) -> LoRA | None:
-    settings = given(rank=options.lora_rank, alpha=options.lora_alpha)
-    if settings and not options.lora:
-        raise InputError("--lora-rank and --lora-alpha need --lora, with the layers that get adapters.")
-    return LoRA(targets=options.lora, **settings) if options.lora else None
-
-
-def _add_files(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a Keras, ONNX, TFLite, MindIR or .ms inference model")
-    target = parser.add_mutually_exclusive_group(required=True)
-    target.add_argument("target", nargs="?", metavar="OUTPUT", help="the .ms file to write")
-    target.add_argument("-o", "--output", metavar="OUTPUT", help="the same, as an option")
-    parser.add_argument(
-        "--input-shape", type=_named_shape, action="append", default=[], metavar="NAME=1,3,64,64",
-        help="the shape of an input that has open sizes besides the batch",
+def _add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a Keras, ONNX, TFLite, MindIR or .ms inference model")
+    common.add_output_argument(parser, "the .ms file to write")
+    add(
+        "--input-shape", type=_parse_named_shape, action="append", default=[], metavar="NAME=1,3,64,64",
+        help="the shape of an input that has dynamic dimensions besides the batch",
     )  # fmt: skip
-    parser.add_argument("--batch-axis", type=int, metavar="AXIS", help="of the first input, if the graph does not tell")
+    add(
+        "--batch-axis", type=int, metavar="AXIS",
+        help="the batch axis of the first input, if it cannot be inferred from the graph",
+    )  # fmt: skip
 
 
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    if not name or not all(size.strip().isdecimal() for size in sizes.split(",")):
+def _parse_named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, shape = text.rpartition("=")
+    sizes = shape.split(",")
+    if not name or not all(size.strip().isdecimal() for size in sizes):
         raise argparse.ArgumentTypeError(f"expected a name and sizes, such as image=1,3,64,64, got {text!r}")
-    return name, tuple(map(int, sizes.split(",")))
+    return name, tuple(int(size) for size in sizes)
 
 
-def _target(options: argparse.Namespace) -> str:
-    path: str = options.output or options.target or ""
-    check_distinct([path], [options.source])
+def _checked_output_path(options: argparse.Namespace) -> str:
+    path = common.output_path(options)
+    common.check_distinct_paths([path], [options.source])
     check_ms_name(path)
     check_writable(path)
     return path
+
+
+def _lora_argument(options: argparse.Namespace) -> LoRA | None:
+    settings = common.drop_unset(rank=options.lora_rank, alpha=options.lora_alpha)
+    if options.lora:
+        return LoRA(targets=options.lora, **settings)
+    if settings:
+        raise InputError("--lora-rank and --lora-alpha need --lora, with the layers that get adapters.")
+    return None
+
+
+def _num_classes_argument(options: argparse.Namespace) -> int | dict[str, int] | None:
+    if not options.num_classes:
+        return None
+    texts = common.parse_per_output("--num-classes", options.num_classes)
+    try:
+        counts = {output: int(text) for output, text in texts.items()}
+    except ValueError:
+        raise InputError(f"--num-classes takes an integer, got {', '.join(texts.values())}.") from None
+    return counts.get(common.NO_OUTPUT, counts)
 
 
 def _convert(options: argparse.Namespace) -> None:
     """Convert a model to a .ms inference model."""
     from mslite_train.api.authoring import convert
 
-    path = _target(options)
-    write_ms(path, [convert(options.source, input_shapes=dict(options.input_shape), batch_axis=options.batch_axis)])
+    path = _checked_output_path(options)
+    data = convert(options.source, input_shapes=dict(options.input_shape), batch_axis=options.batch_axis)
+    write_ms(path, [data])
 
 
 def _prepare(options: argparse.Namespace) -> None:
     """Add a loss, gradients and an optimizer to a model, and write a .ms training model."""
     from mslite_train.api.authoring import make_trainable
 
-    path = _target(options)
+    path = _checked_output_path(options)
     data = make_trainable(
         options.source,
-        loss=recipes.loss_of(options),
-        loss_weights=recipes.loss_weights_of(options),
-        optimizer=recipes.optimizer_of(options),
+        loss=loss_and_optimizer.loss_argument(options),
+        loss_weights=loss_and_optimizer.loss_weights_argument(options),
+        optimizer=loss_and_optimizer.optimizer_argument(options),
         clip_norm=options.clip_norm,
         trainable=options.trainable,
         freeze_statistics=options.freeze_statistics,
-        num_classes=recipes.classes_of(options),
+        num_classes=_num_classes_argument(options),
         keep_head=options.keep_head,
-        lora=_lora_of(options),
+        lora=_lora_argument(options),
         quantize_frozen=options.quantize_frozen,
         augment=not options.no_augment,
         output=options.train_output,
         input_shapes=dict(options.input_shape),
         batch_axis=options.batch_axis,
-        **given(batch_size=options.batch_size),
+        **common.drop_unset(batch_size=options.batch_size),
     )
     write_ms(path, [data])

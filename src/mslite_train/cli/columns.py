@@ -1,69 +1,131 @@
-"""Which columns of a table are the labels, and which the features."""
+"""Decides which columns of a table are the features, the labels and the sample weights.
+
+It goes by the command's options, by the column names that the model was trained with, and failing those by the table's
+own header. Columns are given by their position, from 0.
+"""
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from mslite_train.arguments import listing
 from mslite_train.cli.labels import Target
-from mslite_train.cli.tables import Table, number_in
+from mslite_train.cli.tables import Table, parse_number
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Metadata
 
-_USUAL_LABELS = ("label", "labels", "class", "target")
+_USUAL_LABEL_NAMES = ("label", "labels", "class", "target")
 
 
-def label_columns(
-    table: Table, given: Sequence[str] | None, metadata: Metadata, targets: Sequence[Target], taken: set[int]
-) -> list[list[int]]:
-    """For each target: one with its class, or one for each of its numbers."""
-    if given:
-        places = table.places(given, "which --label names")
-    elif metadata.label_columns and table.has_header:
-        places = table.places(metadata.label_columns, "which had the labels in training (see --label)")
-    else:
-        usual = {at for name in _USUAL_LABELS for at in table.find(name)} - taken
-        words = {at for at, cell in enumerate(table.first) if targets[0].classes and _is_word(cell)} - taken
-        if len(places := sorted(usual or words)) != 1:
-            raise InputError(
-                f"Say with --label which column of {table.path} has the labels. "
-                f"Its columns are {listing(table.columns)}.{table.advice}"
-            )
-    for widths in ([t.size for t in targets], [1 if t.classes else t.size for t in targets]):
-        if sum(widths) == len(places) == len(set(places)):
-            rest = iter(places)
-            return [[next(rest) for _ in range(width)] for width in widths]
-    raise InputError(
-        f"The model's labels {listing(t.name for t in targets)} need {sum(widths)} column(s), in that order, "
-        f"got {listing(table.columns[at] for at in places)}. Pass --label for each."
-    )
+@dataclass(frozen=True)
+class ColumnRoles:
+    features: list[int]
+    labels: list[list[int]]  # For each target: one column with its class, or a column for each of its numbers.
+    weights: list[int]  # The column of sample weights, if there is one.
+
+    @property
+    def all_labels(self) -> list[int]:
+        return [column for columns in self.labels for column in columns]
+
+
+def assign_roles(
+    table: Table,
+    options: argparse.Namespace,
+    metadata: Metadata,
+    targets: Sequence[Target],
+    feature_count: int,
+    *,
+    is_validation: bool,
+) -> ColumnRoles:
+    """Find the columns for a model with these targets and that many features.
+
+    A validation table need not have the columns that --sample-weight and --ignore name.
+    """
+    weights = []
+    if options.sample_weight and (not is_validation or table.find(options.sample_weight)):
+        weights = table.require([options.sample_weight], "which --sample-weight names")
+    excluded = set(weights)
+    for name in options.ignore or ():
+        ignored = table.find(name)
+        if not ignored and not is_validation:
+            raise table.missing_column_error(name, "which --ignore names")
+        excluded.update(ignored)
+    labels = []
+    if targets:
+        label_columns = _find_label_columns(table, options.label, metadata, targets, excluded)
+        labels = _divide_among_targets(table, label_columns, targets)
+        excluded.update(label_columns)
+    features = _find_feature_columns(table, feature_count, metadata, excluded)
+    return ColumnRoles(features, labels, weights)
+
+
+def _find_label_columns(
+    table: Table, label_option: Sequence[str] | None, metadata: Metadata, targets: Sequence[Target], excluded: set[int]
+) -> list[int]:
+    if label_option:
+        return table.require(label_option, "which --label names")
+    if metadata.label_columns and table.has_header:
+        return table.require(metadata.label_columns, "which had the labels in training (see --label)")
+    candidates = {column for name in _USUAL_LABEL_NAMES for column in table.find(name)} - excluded
+    if not candidates and targets[0].classes:  # A classifier's labels may be the only column of words.
+        candidates = {column for column, cell in enumerate(table.first_cells) if _is_word(cell)} - excluded
+    if len(candidates) != 1:
+        raise InputError(
+            f"Say with --label which column of {table.path} has the labels. "
+            f"Its columns are {listing(table.columns)}.{table.header_advice}"
+        )
+    return list(candidates)
 
 
 def _is_word(cell: str) -> bool:
-    return bool(cell.strip()) and number_in(cell) is None and number_in(cell, ",") is None
+    """Whether the cell is neither empty nor a number with either decimal mark."""
+    return bool(cell.strip()) and parse_number(cell) is None and parse_number(cell, ",") is None
 
 
-def feature_columns(table: Table, size: int, metadata: Metadata, taken: set[int]) -> list[int]:
-    """Those that the model was trained on, wherever they stand, or else all that are not `taken`."""
-    if table.has_header and len(metadata.columns) == size:
-        places = table.places(metadata.columns, "which the model was trained on")
-        for at in taken.intersection(places):
-            raise InputError(f"The column {table.columns[at]!r} is one of the features that the model was trained on.")
-        return places
-    taken = taken | {at for name in metadata.label_columns if table.has_header for at in table.find(name)}
-    places = [at for at in range(len(table.columns)) if at not in taken]
-    names, dialect = [table.columns[at] for at in places], table.dialect
-    if dialect.header is None and names and all(number_in(name, dialect.decimal) is not None for name in names):
+def _divide_among_targets(table: Table, columns: Sequence[int], targets: Sequence[Target]) -> list[list[int]]:
+    """Give each target a column for each of its numbers or, if there are too few for that, each classifier just one."""
+    widths = [target.size for target in targets]
+    if sum(widths) != len(columns):
+        widths = [1 if target.classes else target.size for target in targets]
+    if sum(widths) != len(columns) or len(set(columns)) != len(columns):
+        fewest = sum(1 if target.classes else target.size for target in targets)
+        raise InputError(
+            f"The model's labels {listing(target.name for target in targets)} need {fewest} column(s), in that order, "
+            f"got {listing(table.names_of(columns))}. Pass --label for each."
+        )
+    remaining = iter(columns)
+    return [[next(remaining) for _ in range(width)] for width in widths]
+
+
+def _find_feature_columns(table: Table, count: int, metadata: Metadata, excluded: set[int]) -> list[int]:
+    """Return the columns that the model was trained on, wherever they stand, or else all that are not `excluded`."""
+    if table.has_header and len(metadata.columns) == count:
+        columns = table.require(metadata.columns, "which the model was trained on")
+        if conflicts := excluded.intersection(columns):
+            name = table.columns[conflicts.pop()]
+            raise InputError(f"The column {name!r} is one of the features that the model was trained on.")
+        return columns
+    if table.has_header:
+        excluded = excluded | {column for name in metadata.label_columns for column in table.find(name)}
+    columns = [column for column in range(len(table.columns)) if column not in excluded]
+    names = table.names_of(columns)
+    are_numbers = all(parse_number(name, table.dialect.decimal) is not None for name in names)
+    if table.dialect.header is None and names and are_numbers:
         raise InputError(
             f"{table.path}, row {table.header_row}, has numbers where the columns' names should be. "
             "Pass --no-header if it is data, or --header if those are the names."
         )
-    if len(places) != size:
-        advice = " Leave the others out with --ignore." * (len(places) > size)
+    if len(columns) != count:
+        advice = table.header_advice
+        if not advice and len(columns) > count:
+            advice = " Leave the others out with --ignore."
         raise InputError(
-            f"The model takes {size} feature(s), and {table.path} has {len(places)} column(s) for them: "
-            f"{listing(names)}.{table.advice or advice}"
+            f"The model takes {count} feature(s), and {table.path} has {len(columns)} column(s) for them: "
+            f"{listing(names)}.{advice}"
         )
     if "" in names:
-        raise InputError(f"{table.place(table.header_row, places[names.index('')])}, has no name. Give it one.")
-    return table.places(names, "")
+        unnamed_column = columns[names.index("")]
+        raise InputError(f"{table.locate(table.header_row, unnamed_column)}, has no name. Give it one.")
+    return table.require(names, "")  # This refuses two columns of one name, which later tables could not tell apart.

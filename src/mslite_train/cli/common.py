@@ -1,4 +1,4 @@
-"""Options and output that several commands share."""
+"""What several subcommands share: common options, opening the model, and printing messages, tables and JSON."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ from mslite_train.errors import InputError
 from mslite_train.formats.msfile import load
 from mslite_train.formats.msfile.roles import is_training_graph
 from mslite_train.runtime.model import Model
-from mslite_train.system.files import Bytes, PathLike
+from mslite_train.system.files import Bytes
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 PROGRAM = "mslite-train"
+NO_OUTPUT = ""  # The key of a per-output value for which the user has named no output.
+SIGNAL_EXIT_BASE = 128  # A process that a signal ends reports this plus the number of the signal.
 # The library's advice names Python's options.
 _SPELLINGS = {
     'resume="weights"': "--resume weights",
@@ -41,7 +43,8 @@ _SPELLINGS = {
 }
 
 
-def say(kind: str, message: object) -> None:
+def print_diagnostic(kind: str, message: object) -> None:
+    """Print an error, a warning or a note as one line on stderr. A closed stderr is no error."""
     line = " ".join(str(message).splitlines())
     for python, option in _SPELLINGS.items():
         line = line.replace(python, option)
@@ -50,80 +53,122 @@ def say(kind: str, message: object) -> None:
 
 
 def add_command(commands: Commands, name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
-    """The docstring of `run` is its help."""
+    """Add a subcommand that calls `run` with the parsed options. The docstring of `run` is its help text."""
     parser: argparse.ArgumentParser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)
     return parser
 
 
-def add_model(parser: argparse.ArgumentParser, *, weights: bool = False, threads: bool = False) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, *, weights: bool = False, threads: bool = False) -> None:
+    """Add the arguments that `open_model` reads. The flags say whether to offer --weights and --threads."""
     parser.set_defaults(weights=None, threads=None)
-    parser.add_argument("model", metavar="MODEL", help="a .ms file")
-    parser.add_argument(
-        "--loss-name", action="append", metavar="TEXT", help="part of the loss nodes' names, if those are unusual"
-    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="the model, as a .ms file")
+    add(
+        "--loss-name", action="append", metavar="TEXT",
+        help="text that marks the loss nodes by their names, for a file in which those are not the usual ones",
+    )  # fmt: skip
     if weights:
-        parser.add_argument("--weights", metavar="FILE", help="take the weights from safetensors or a checkpoint")
+        add("--weights", metavar="FILE", help="load the weights from a safetensors file or a checkpoint")
     if threads:
-        parser.add_argument("--threads", type=int, metavar="N", help="the number of threads")
+        add("--threads", type=int, metavar="N", help="the number of threads")
 
 
-def add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
+def add_output_argument(parser: argparse.ArgumentParser, help_text: str) -> None:
+    """Add a required output file, which is given either as a positional argument or with -o."""
+    group = parser.add_mutually_exclusive_group(required=True)
+    group.add_argument("target", nargs="?", metavar="OUTPUT", help=help_text)
+    group.add_argument("-o", "--output", metavar="OUTPUT", help="another way to give OUTPUT")
 
 
-def given(**options: Any) -> dict[str, Any]:
-    """The options that the user has set, so that the others keep the library's defaults."""
+def output_path(options: argparse.Namespace) -> str:
+    """Return the file that `add_output_argument` asked for."""
+    return options.output or options.target or ""
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def flag_of(attribute: str) -> str:
+    """Return the flag for an attribute of the parsed options, such as --skip-rows for skip_rows."""
+    return "--" + attribute.replace("_", "-")
+
+
+def drop_unset(**options: Any) -> dict[str, Any]:
+    """Return the options that are not None, so that the others keep the library's defaults."""
     return {name: value for name, value in options.items() if value is not None}
 
 
-def named_number(flag: str, text: str, example: str) -> tuple[str, float]:
-    name, sign, number = text.rpartition("=")
-    with contextlib.suppress(ValueError):
-        if sign:
+def parse_named_number(flag: str, text: str, example: str) -> tuple[str, float]:
+    """Parse the NAME=NUMBER that was given for `flag`. `example` is for the error message."""
+    name, equals_sign, number = text.rpartition("=")
+    if equals_sign:
+        with contextlib.suppress(ValueError):
             return name, float(number)
     raise InputError(f"{flag} takes a name and a number, such as {example}. Got {text!r}.")
 
 
-def open_for_training(options: argparse.Namespace, source: PathLike | Bytes | None = None) -> TrainModel:
-    model = TrainModel(source or options.model, **given(threads=options.threads, loss_names=options.loss_name))
+def parse_per_output(flag: str, texts: Iterable[str]) -> dict[str, str]:
+    """Parse the values of a repeated `flag`, which are [OUTPUT=]VALUE. A bare value gets the key NO_OUTPUT."""
+    values = {}
+    for text in texts:
+        output, _, value = text.rpartition("=")
+        values[output] = value
+    if NO_OUTPUT in values and len(values) > 1:
+        raise InputError(f"Each {flag} must name its output, as in {flag} OUTPUT={values[NO_OUTPUT]}.")
+    return values
+
+
+def open_train_model(options: argparse.Namespace, data: Bytes | None = None) -> TrainModel:
+    """Open MODEL for training, and load --weights. `data` has the file's bytes, if they have been read already."""
+    model = TrainModel(data or options.model, **drop_unset(threads=options.threads, loss_names=options.loss_name))
     if options.weights:
         model.load_weights(options.weights)
     return model
 
 
-def open_either(options: argparse.Namespace) -> TrainModel | Model:
+def open_model(options: argparse.Namespace) -> TrainModel | Model:
+    """Open MODEL as what it is: a training model or an inference model. Only the first can take --weights."""
     graph, data = load(options.model)
     if is_training_graph(graph) or options.weights:
-        return open_for_training(options, data)
-    return Model(data, **given(threads=options.threads))
+        return open_train_model(options, data)
+    return Model(data, **drop_unset(threads=options.threads))
 
 
-def check_distinct(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
-    taken = {os.path.realpath(path) for path in inputs if path}
-    for path in filter(None, outputs):
-        if os.path.realpath(path) in taken:
+def check_distinct_paths(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
+    """Refuse an output file that is also an input or another output. None stands for a file that was not asked for."""
+    seen = {os.path.realpath(path) for path in inputs if path}
+    for path in outputs:
+        if not path:
+            continue
+        real_path = os.path.realpath(path)
+        if real_path in seen:
             raise InputError(
                 f"{path} is named twice, and writing it would destroy the other file. Choose another name."
             )
-        taken.add(os.path.realpath(path))
+        seen.add(real_path)
 
 
-def strict(value: Any) -> Any:
-    """JSON has no NaN."""
+def json_safe(value: Any) -> Any:
+    """Return the value with None in place of every NaN and infinity, which JSON does not have."""
     if isinstance(value, Mapping):
-        return {key: strict(item) for key, item in value.items()}
+        return {key: json_safe(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return [json_safe(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def print_json(report: Mapping[str, Any]) -> None:
-    print(json.dumps(strict(report), indent=2))
+    print(json.dumps(json_safe(report), indent=2))
 
 
 def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    """Print the rows in left-aligned columns."""
+    texts = [[str(cell) for cell in row] for row in rows]
+    widths = [max(len(text) for text in column) for column in zip(*texts, strict=True)]
+    for row in texts:
+        line = "  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True))
+        print(indent + line.rstrip())

@@ -1,4 +1,4 @@
-"""`mslite-train export`."""
+"""`mslite-train export`: writes a training model as an inference model in some format, or writes only its weights."""
 
 from __future__ import annotations
 
@@ -10,71 +10,86 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from mslite_train.api.train_model import TrainModel, trainer_of
-from mslite_train.cli import samples, splits
-from mslite_train.cli.common import Commands, add_command, add_model, check_distinct, open_for_training
+from mslite_train.cli import common, data_options, splits
+from mslite_train.cli.samples import SampleReader
 from mslite_train.errors import InputError
 from mslite_train.system.files import MODEL_FORMATS, suffix_of
 
-_OF_MODELS = ("--quantize", "--calibration", "--batch-size", "--outputs", "--no-optimize")
-_FLAGS = {**dict.fromkeys(MODEL_FORMATS, _OF_MODELS), "safetensors": (), "micro": ("--float16",)}
-_SCHEMES = {None: False, "weights": True, "full": "full"}
+# The options that apply to each --format. "micro" is a file of weights for MindSpore Lite Micro.
+_MODEL_OPTIONS = ("quantize", "calibration", "batch_size", "outputs", "no_optimize")
+_OPTIONS_BY_FORMAT = {**dict.fromkeys(MODEL_FORMATS, _MODEL_OPTIONS), "safetensors": (), "micro": ("float16",)}
+# The `quantize` argument of `TrainModel.export` for each value of --quantize.
+_QUANTIZE_ARGUMENTS = {None: False, "weights": True, "full": "full"}
 
 
-def register(commands: Commands) -> None:
-    parser = add_command(commands, "export", _export)
-    add_model(parser, weights=True)
-    target, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
-    target.add_argument(
-        "target", nargs="?", metavar="OUTPUT", help="a .ms, .onnx, .tflite, .c, .keras or .safetensors file"
-    )
-    target.add_argument("-o", "--output", metavar="OUTPUT", help="the same, as an option")
-    add("--format", choices=_FLAGS, help="default: by the suffix, or ms without one")
-    add("--quantize", nargs="?", choices=("weights", "full"), help="int8 weights, or with 'full' activations too")
-    add("--batch-size", type=int, metavar="N", help="the number of rows, such as 1 for a microcontroller")
-    add("--outputs", nargs="+", metavar="TENSOR", help="end the model at these tensors")
-    add("--no-optimize", action="store_true", help="write the runtime's own .ms export")
-    add("--float16", action="store_true", help="store Micro weights as float16")
-    samples.add_options(parser, labelled=False, flag="--calibration")
+def register(commands: common.Commands) -> None:
+    parser = common.add_command(commands, "export", _export)
+    common.add_model_arguments(parser, weights=True)
+    common.add_output_argument(parser, "the file to write: .ms, .onnx, .tflite, .c, .keras or .safetensors")
+    add = parser.add_argument
+    add("--format", choices=_OPTIONS_BY_FORMAT, help="the format (default: by the suffix, or ms if there is none)")
+    add(
+        "--quantize", nargs="?", choices=("weights", "full"),
+        help="store the weights as int8. With 'full', which needs --calibration, the activations are int8 too",
+    )  # fmt: skip
+    add("--batch-size", type=int, metavar="N", help="the batch size of the export, such as 1 for a microcontroller")
+    add("--outputs", nargs="+", metavar="TENSOR", help="cut the model off at these tensors, which become its outputs")
+    add("--no-optimize", action="store_true", help="write the .ms file as the runtime itself exports it")
+    add("--float16", action="store_true", help="with --format micro: store the weights as float16")
+    data_options.add_arguments(parser, labelled=False, flag="--calibration", purpose="typical inputs to quantize with")
 
 
-def spelled_out(arguments: Sequence[str]) -> Iterator[str]:
-    """A bare --quantize may stand before a file's name, which argparse would take for its value."""
-    for argument, following in itertools.zip_longest(arguments, arguments[1:]):
-        is_bare = len(argument) > 2 and "--quantize".startswith(argument) and following not in ("weights", "full")
-        yield "--quantize=weights" if is_bare and arguments[0] == "export" else argument
+def expand_bare_quantize(arguments: Sequence[str]) -> list[str]:
+    """Return the command line with --quantize=weights in place of each --quantize that has no value.
+
+    argparse would otherwise take a file name after it for its value. It also accepts abbreviations, such as --quant.
+    """
+    if not arguments or arguments[0] != "export":
+        return list(arguments)
+    expanded = []
+    for argument, next_argument in itertools.zip_longest(arguments, arguments[1:]):
+        is_quantize = len(argument) > len("--") and "--quantize".startswith(argument)
+        has_value = next_argument in ("weights", "full")
+        expanded.append("--quantize=weights" if is_quantize and not has_value else argument)
+    return expanded
 
 
 def format_of(path: str) -> str:
+    """Return the format that a file's suffix asks for."""
     from mslite_train.export.destinations import export_format
 
     return "safetensors" if suffix_of(path) == "safetensors" else export_format(path)
 
 
 @contextlib.contextmanager
-def _printing_the_log() -> Iterator[None]:
-    log, handler = logging.getLogger("mslite_train.export"), logging.StreamHandler(sys.stdout)
-    level = log.level
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
+def _print_export_log() -> Iterator[None]:
+    """Print to stdout what the library logs about an export."""
+    logger = logging.getLogger("mslite_train.export")
+    handler = logging.StreamHandler(sys.stdout)
+    previous_level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
     try:
         yield
     finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
+        logger.removeHandler(handler)
+        logger.setLevel(previous_level)
 
 
-def _write_model(options: argparse.Namespace, model: TrainModel, path: str, kind: str) -> None:
-    reader = samples.Reader(options, model, labelled=False)
-    calibration = options.data and tuple(reader.read(options.data, splits.FOR_TRAINING).arrays)
+def _export_model(options: argparse.Namespace, model: TrainModel, path: str, file_format: str) -> None:
+    reader = SampleReader(options, model, labelled=False)
+    calibration = None
+    if options.data:
+        calibration = tuple(reader.read(options.data, splits.FOR_TRAINING).arrays)
     reader.check_options_were_used()
-    reader.check_keeps_the_order()
+    reader.classes.check_not_reordered()
     if options.class_names or options.mean or options.std:
         trainer_of(model).file.set_metadata(reader.metadata)
-    with _printing_the_log():
+    with _print_export_log():
         model.export(
             path,
-            format=kind,
-            quantize=_SCHEMES[options.quantize],  # type: ignore[arg-type]
+            format=file_format,
+            quantize=_QUANTIZE_ARGUMENTS[options.quantize],  # type: ignore[arg-type]
             calibration=calibration,
             batch_size=options.batch_size,
             outputs=options.outputs,
@@ -82,20 +97,28 @@ def _write_model(options: argparse.Namespace, model: TrainModel, path: str, kind
         )
 
 
+def _check_options_apply(options: argparse.Namespace, file_format: str) -> None:
+    values = vars(options) | {"calibration": options.data}  # Every subcommand has its data files under `data`.
+    for name in (*_MODEL_OPTIONS, "float16"):
+        if values[name] and name not in _OPTIONS_BY_FORMAT[file_format]:
+            raise InputError(
+                f"{common.flag_of(name)} does not apply to the format {file_format!r}. "
+                "Leave it out, or choose another --format."
+            )
+
+
 def _export(options: argparse.Namespace) -> None:
-    """Write a training model's inference model, or its weights."""
+    """Export a training model for inference, or write only its weights."""
     from mslite_train.export.destinations import paths_of
 
-    path, options.calibration = options.output or options.target or "", options.data
-    kind = options.format or format_of(path)
-    for flag in (*_OF_MODELS, "--float16"):
-        if getattr(options, flag[2:].replace("-", "_")) not in (None, False) and flag not in _FLAGS[kind]:
-            raise InputError(f"{flag} does not apply to the format {kind!r}. Leave it out, or choose another --format.")
-    check_distinct(paths_of(path, kind), [options.model, options.weights, *(options.data or ())])
-    with open_for_training(options) as model:
-        if kind == "safetensors":
+    path = common.output_path(options)
+    file_format = options.format or format_of(path)
+    _check_options_apply(options, file_format)
+    common.check_distinct_paths(paths_of(path, file_format), [options.model, options.weights, *(options.data or ())])
+    with common.open_train_model(options) as model:
+        if file_format == "safetensors":
             model.save_weights(path)
-        elif kind == "micro":
+        elif file_format == "micro":
             model.export_micro_weights(path, float16=options.float16)
         else:
-            _write_model(options, model, path, kind)
+            _export_model(options, model, path, file_format)

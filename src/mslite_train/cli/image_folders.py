@@ -1,4 +1,8 @@
-"""Which files of a folder are the images of a split, and their classes."""
+"""Finds the images in a folder, with the class and the split of each.
+
+Three layouts are recognized: data/cat/1.png without splits, data/train/cat/1.png, and data/cat/train/1.png. The images
+may also lie deeper. `images.py` reads their pixels.
+"""
 
 from __future__ import annotations
 
@@ -14,120 +18,151 @@ from mslite_train.cli.splits import FOR_TRAINING, TRAIN, split_mentioned, split_
 from mslite_train.errors import InputError
 from mslite_train.system.files import suffix_of
 
-_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
-_UNREADABLE = ("avif", "dcm", "heic", "heif", "j2k", "jp2", "jxl", "tga")
-# A file's path below the folder, as its parts.
-_Parts = tuple[str, ...]
+_SYSTEM_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
+_UNSUPPORTED_IMAGE_SUFFIXES = ("avif", "dcm", "heic", "heif", "j2k", "jp2", "jxl", "tga")
+_RelativePath = tuple[str, ...]  # The parts of a file's path below the folder.
+_NO_SUBFOLDER = ""  # Among the subfolders of a folder, this stands for images that lie directly in it.
 
 
 class ImageFolder:
-    """The splits are its subfolders, or the subfolders of each class. `classes` are never taken for splits."""
+    """A folder of images. A subfolder that has one of the `class_names` is never taken for a top-level split."""
 
-    def __init__(self, path: str, classes: Collection[str] = ()) -> None:
-        self._path, self._classes, self._files = path, classes, _files_in(path)
-        self._images = [parts for parts in self._files if is_image(parts[-1])]
-        if not self._images:
+    def __init__(self, path: str, class_names: Collection[str] = ()) -> None:
+        self._path = path
+        self._class_names = class_names
+        self._files = _list_files(path)
+        images = [parts for parts in self._files if is_image(parts[-1])]
+        if not images:
             raise InputError(f"{path} has no images. Their names end in {', '.join(FORMATS)}.")
-        self._depth, self._splits = 0, self._outer_splits()
+        self._subfolders = _subfolders_by_folder(images)
+        # `_splits` has the split of each folder name that stands for one. `_split_level` is where those are in a path.
+        self._splits = self._find_top_level_splits()
+        self._split_level = 0
         if not self._splits:
-            self._depth, self._splits = 1, self._inner_splits()
+            self._splits = self._find_splits_within_classes()
+            self._split_level = 1
 
-    def has(self, split: str) -> bool:
+    def has_split(self, split: str) -> bool:
         return split in self._splits.values()
 
-    def _subfolders(self) -> dict[str, set[str]]:
-        """The folders in each of its own. An empty name stands for images beside them."""
-        found: dict[str, set[str]] = {}
-        for first, *rest in self._images:
-            if rest:
-                found.setdefault(first, set()).add(rest[0] if len(rest) > 1 else "")
-        return found
-
-    def _outer_splits(self) -> dict[str, str]:
-        """A folder called train may also be a class, beside car and plane."""
-        folders = self._subfolders()
-        splits = {name: split for name in folders if (split := split_mentioned(name)) and name not in self._classes}
-        nested = [name for name in splits if "" not in folders[name]]
-        if len(splits) == len(folders) and all(map(split_named, splits)):
+    def _find_top_level_splits(self) -> dict[str, str]:
+        """A name alone does not tell, since a folder called train may also be a class, beside car and plane."""
+        splits = {}
+        for name in self._subfolders:
+            split = split_mentioned(name)
+            if split and name not in self._class_names:
+                splits[name] = split
+        if all(name in splits and split_named(name) for name in self._subfolders):
             return splits
-        if nested and (len(set(splits.values())) > 1 or len(folders) == 1):
+        # If there are other folders, or the names only mention a split, the layout has to confirm it.
+        one_has_only_subfolders = any(_NO_SUBFOLDER not in self._subfolders[name] for name in splits)
+        has_several_splits = len(set(splits.values())) > 1
+        if one_has_only_subfolders and (has_several_splits or len(self._subfolders) == 1):
             return splits
         return {}
 
-    def _inner_splits(self) -> dict[str, str]:
-        names = {name for inside in self._subfolders().values() for name in inside}
-        splits = {name: split for name in names if (split := split_named(name))}
-        return splits if len(splits) == len(names) else {}
+    def _find_splits_within_classes(self) -> dict[str, str]:
+        """The second level has splits only if every folder there is named for one, and no images lie beside them."""
+        splits = {}
+        for name in set[str]().union(*self._subfolders.values()):
+            split = split_named(name)
+            if not split:
+                return {}
+            splits[name] = split
+        return splits
 
     def _check_no_class_is_a_split(self) -> None:
-        folders = self._subfolders()
-        for name, inside in folders.items():
-            elsewhere = {found for other in folders if other != name for found in (other, *folders[other])}
-            if split_mentioned(name) and name not in self._classes and "" not in inside and inside & elsewhere:
+        """Refuse a folder that is named like a split and holds only subfolders, if one's name also occurs elsewhere."""
+        for name, subfolders in self._subfolders.items():
+            if not split_mentioned(name) or name in self._class_names or _NO_SUBFOLDER in subfolders:
+                continue
+            names_elsewhere: set[str] = set()
+            for other_name, other_subfolders in self._subfolders.items():
+                if other_name != name:
+                    names_elsewhere |= {other_name, *other_subfolders}
+            if subfolders & names_elsewhere:
                 raise InputError(
                     f"{os.path.join(self._path, name)} may be a split or a class. Call the splits train, val and test, "
                     "pass one split's folder, or list the classes with --class-names."
                 )
 
-    def _chosen(self, wanted: Sequence[str]) -> list[_Parts]:
-        """The images of the first of those splits that it has, or all if it has none of them."""
-        split = next(filter(self.has, wanted), None)
-        files = self._files
-        if split:
-            names = sorted(name for name, own in self._splits.items() if own == split)
-            if len(names) > 1 and self._depth == 0:
-                raise InputError(f"{self._path} has the split {split!r} twice, as {listing(names)}. Pass one of them.")
-            files = [parts for parts in files if len(parts) > self._depth + 1 and parts[self._depth] in names]
-        others = [self._whole(parts) for parts in files if not is_image(parts[-1])]
-        if unreadable := [path for path in others if suffix_of(path) in _UNREADABLE]:
+    def _files_of_split(self, split: str) -> list[_RelativePath]:
+        level = self._split_level
+        names = sorted(name for name, folder_split in self._splits.items() if folder_split == split)
+        if len(names) > 1 and level == 0:
+            raise InputError(f"{self._path} has the split {split!r} twice, as {listing(names)}. Pass one of them.")
+        return [parts for parts in self._files if len(parts) > level + 1 and parts[level] in names]
+
+    def _select_images(self, wanted_splits: Sequence[str]) -> list[_RelativePath]:
+        """Return the images of the first of those splits that the folder has, or all images if it has none of them."""
+        available_splits = [split for split in wanted_splits if self.has_split(split)]
+        files = self._files_of_split(available_splits[0]) if available_splits else self._files
+        other_files = [self._full_path(parts) for parts in files if not is_image(parts[-1])]
+        if unsupported := [path for path in other_files if suffix_of(path) in _UNSUPPORTED_IMAGE_SUFFIXES]:
             raise InputError(
-                f"{len(unreadable)} image(s) are of a format that cannot be read: {listing(unreadable, 3)}. "
+                f"{len(unsupported)} image(s) are of a format that cannot be read: {listing(unsupported, 3)}. "
                 "Convert them to JPEG or PNG, or move them away."
             )
-        if others:
-            message = f"{len(others)} file(s) are left out, as they are no images: {listing(others, 3)}."
+        if other_files:
+            message = f"{len(other_files)} file(s) are left out, as they are no images: {listing(other_files, 3)}."
             warnings.warn(message, stacklevel=1)
         return [parts for parts in files if is_image(parts[-1])]
 
-    def _whole(self, parts: _Parts) -> str:
+    def _full_path(self, parts: _RelativePath) -> str:
         return os.path.join(self._path, *parts)
 
-    def images(self, wanted: Sequence[str]) -> list[str]:
-        """At any depth, in the order of their paths."""
-        return [self._whole(parts) for parts in self._chosen(wanted)]
+    def images(self, wanted_splits: Sequence[str]) -> list[str]:
+        """Return the sorted paths of the images, at any depth, for use without labels."""
+        return [self._full_path(parts) for parts in self._select_images(wanted_splits)]
 
-    def labelled_images(self, wanted: Sequence[str]) -> tuple[list[str], list[str]]:
-        """The files and their classes. The order is mixed, so that any part of it has every class."""
+    def labelled_images(self, wanted_splits: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Return the images' paths and their classes, in a fixed random order, so that any part has every class."""
         if not self._splits:
             self._check_no_class_is_a_split()
-        elif not any(map(self.has, wanted)):
-            needed = TRAIN if wanted == FOR_TRAINING else "val or test"
+        elif not any(self.has_split(split) for split in wanted_splits):
+            needed = TRAIN if wanted_splits == FOR_TRAINING else "val or test"
             raise InputError(
                 f"{self._path} has the splits {listing(sorted(self._splits))}, and no {needed}. "
                 "To use another all the same, pass its folder."
             )
-        chosen, depth = self._chosen(wanted), 1 if self._splits and self._depth == 0 else 0
-        if loose := [self._whole(parts) for parts in chosen if len(parts) == depth + 1]:
-            folder = os.path.dirname(loose[0])
-            raise InputError(f"{loose[0]} has no class. Put each image of {folder} in a subfolder named for its class.")
-        mixed = [chosen[at] for at in np.random.RandomState(0).permutation(len(chosen))]
-        return [self._whole(parts) for parts in mixed], [parts[depth] for parts in mixed]
+        images = self._select_images(wanted_splits)
+        class_level = 1 if self._split_level == 0 else 0
+        for parts in images:
+            if len(parts) == class_level + 1:  # The file itself stands where its class's folder should.
+                path = self._full_path(parts)
+                folder = os.path.dirname(path)
+                raise InputError(f"{path} has no class. Put each image of {folder} in a subfolder named for its class.")
+        shuffled = [images[index] for index in np.random.RandomState(0).permutation(len(images))]
+        return [self._full_path(parts) for parts in shuffled], [parts[class_level] for parts in shuffled]
 
 
-def _is_shown(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _CLUTTER
+def _subfolders_by_folder(images: Sequence[_RelativePath]) -> dict[str, set[str]]:
+    """Return, for each top-level folder with images, the names of its subfolders that have any."""
+    subfolders: dict[str, set[str]] = {}
+    for parts in images:
+        folders = parts[:-1]
+        if folders:
+            subfolders.setdefault(folders[0], set()).add(folders[1] if len(folders) > 1 else _NO_SUBFOLDER)
+    return subfolders
 
 
-def _refuse(error: OSError) -> None:
-    raise error
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _SYSTEM_CLUTTER
 
 
-def _files_in(folder: str) -> list[_Parts]:
-    files, seen = list[str](), set[str]()
-    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            raise InputError(f"{parent} is a link to {real}, which was read already. Remove the link.")
-        seen.add(real)
-        folders[:] = filter(_is_shown, folders)
-        files += [os.path.join(parent, name) for name in names if _is_shown(name)]
+def _list_files(folder: str) -> list[_RelativePath]:
+    """Return all visible files below the folder, sorted by path. Links are followed, but no folder is read twice."""
+
+    def raise_error(error: OSError) -> None:  # os.walk would otherwise skip a folder that it cannot read.
+        raise error
+
+    files: list[str] = []
+    visited: set[str] = set()
+    for parent, subfolders, names in os.walk(folder, onerror=raise_error, followlinks=True):
+        real_path = os.path.realpath(parent)
+        if real_path in visited:
+            raise InputError(f"{parent} is a link to {real_path}, which was read already. Remove the link.")
+        visited.add(real_path)
+        subfolders[:] = [name for name in subfolders if _is_visible(name)]
+        files += [os.path.join(parent, name) for name in names if _is_visible(name)]
     return [tuple(os.path.relpath(path, folder).split(os.sep)) for path in sorted(files)]

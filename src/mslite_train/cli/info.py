@@ -1,4 +1,4 @@
-"""`mslite-train info`."""
+"""`mslite-train info`: reports which MindSpore Lite library is in use, and the versions that a bug report needs."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ import os
 import platform
 
 from mslite_train import __version__, runtime_info
-from mslite_train.cli.common import Commands, add_command, add_json, print_json, print_table
+from mslite_train.cli.common import Commands, add_command, add_json_flag, print_json, print_table
 
 
 def register(commands: Commands) -> None:
-    add_json(add_command(commands, "info", _info))
+    add_json_flag(add_command(commands, "info", _info))
 
 
 def _info(options: argparse.Namespace) -> None:
     """Say which runtime is used, and why."""
-    runtime, home = runtime_info(), os.environ.get("MSLITE_HOME")
+    runtime = runtime_info()
+    home = os.environ.get("MSLITE_HOME")
     report = {
         "mslite-train": __version__,
         "runtime": runtime.kind,

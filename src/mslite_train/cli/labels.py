@@ -1,8 +1,11 @@
-"""From the class names or numbers in a file to the labels that a model takes."""
+"""Turns labels that are text, from a table, an array or folder names, into the class numbers that a model takes.
+
+A label can be a class's name or its number, and a name can itself look like a number, such as 007. The rules that tell
+these apart are in docs/reference/data-files.md, under "Class names".
+"""
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,145 +15,190 @@ from decimal import Decimal, InvalidOperation
 import numpy as np
 
 from mslite_train.arguments import listing, suggestion
-from mslite_train.cli.tables import number_in, tidy
+from mslite_train.cli.tables import normalize_name, parse_number, to_python_notation
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import unnamed
 from mslite_train.runtime.arrays import Array
 
 # What spreadsheets, R and pandas write for a value that is missing.
-_MISSING = {"", "?", "-", "#n/a", "n/a", "na", "nan", "null", "<na>"}
+_MISSING_MARKERS = {"", "?", "-", "#n/a", "n/a", "na", "nan", "null", "<na>"}
 
 
 @dataclass(frozen=True)
 class Target:
-    """Labels of the shape `shape` for each sample. If one class can stand for them, there are `classes` of those."""
+    """One of the model's label inputs."""
 
     name: str
-    output: str
-    shape: tuple[int, ...] = ()
-    axis: int = 0
-    classes: int | None = None
-    ignored: int | None = None
-    fractions: bool = False
+    output: str  # The name of the output that these labels are for.
+    shape: tuple[int, ...] = ()  # The shape of one sample's label.
+    axis: int = 0  # The input's batch axis.
+    classes: int | None = None  # The number of classes, if a sample's label can be given as one class.
+    ignored: int | None = None  # A label value that the loss skips.
+    is_binary: bool = False  # Whether it is a yes or a no, so that a probability between 0 and 1 is a label too.
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
 
-def check_none_is_missing(cells: Sequence[str], names: Sequence[str], place: Callable[[int], str]) -> None:
-    known = set(map(tidy, names))
+def check_no_missing_labels(cells: Sequence[str], class_names: Sequence[str], locate: Callable[[int], str]) -> None:
+    """Refuse a cell that is empty or says something like NA, unless a class has that name."""
+    known_names = {normalize_name(name) for name in class_names}
     for cell in dict.fromkeys(cells):
-        if (text := tidy(cell)) not in known and text.casefold() in _MISSING:
-            what = f"has {text!r}, which stands for a missing label" if text else "is empty"
-            raise InputError(f"{place(cells.index(cell))}, {what}. Fill it, or remove the row.")
+        text = normalize_name(cell)
+        if text not in known_names and text.casefold() in _MISSING_MARKERS:
+            fault = f"has {text!r}, which stands for a missing label" if text else "is empty"
+            raise InputError(f"{locate(cells.index(cell))}, {fault}. Fill it, or remove the row.")
 
 
-def merged_names(own: Sequence[str], given: Sequence[str]) -> tuple[str, ...]:
-    """A name that the model has keeps its number. The other names go to the other classes, in their order."""
-    known = set(map(tidy, own))
-    wanted, new = set(map(tidy, given)), iter([name for name in given if tidy(name) not in known])
-    return tuple(name if tidy(name) in wanted else next(new, name) for name in own) or tuple(given)
+def merge_class_names(model_names: Sequence[str], listed_names: Sequence[str]) -> tuple[str, ...]:
+    """Return the model's class names, renamed by those that the user has listed.
+
+    A listed name that the model has keeps its class number. The others replace the unlisted names, in order.
+    """
+    if not model_names:
+        return tuple(listed_names)
+    known = {normalize_name(name) for name in model_names}
+    listed = {normalize_name(name) for name in listed_names}
+    new_names = (name for name in listed_names if normalize_name(name) not in known)
+    return tuple(name if normalize_name(name) in listed else next(new_names, name) for name in model_names)
 
 
-def _value_of(text: str, decimal: str = ".") -> Decimal | None:
-    """Exact, so that long article numbers stay apart."""
-    if number_in(text, decimal) is None:
+def _exact_value(text: str, decimal: str = ".") -> Decimal | None:
+    """Return the number that `text` is, if any. It is exact, so that long ids such as article numbers stay apart."""
+    if parse_number(text, decimal) is None:
         return None
-    with contextlib.suppress(InvalidOperation):
-        return Decimal(tidy(text).replace(decimal, ".").replace("\N{MINUS SIGN}", "-"))
-    return None
+    try:
+        return Decimal(to_python_notation(text, decimal))
+    except InvalidOperation:
+        return None
 
 
-class Classes:
-    """Finds a class by its name, or else by the value of a name that is a number: a spreadsheet makes 7 of 007."""
+class ClassLookup:
+    """Finds a class's number by its name. A name that is a number also matches by value: spreadsheets make 7 of 007."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._by_name = {tidy(name): number for number, name in enumerate(names)}
-        values = [_value_of(name) for name in names]
-        uses = Counter(values)
-        self._by_value = {value: at for at, value in enumerate(values) if value is not None and uses[value] == 1}
-        # Where no name is a number other than its own, a number in the data is a class number.
-        self.takes_numbers = all(value in (None, number) for number, value in enumerate(values))
+        self._by_name = {normalize_name(name): number for number, name in enumerate(names)}
+        values = [_exact_value(name) for name in names]
+        counts = Counter(values)
+        self._by_value = {
+            value: number for number, value in enumerate(values) if value is not None and counts[value] == 1
+        }
+        # A number in the data can be a class number only if no class is named for a number other than its own.
+        self.accepts_class_numbers = all(value in (None, number) for number, value in enumerate(values))
 
     def find(self, text: str, decimal: str = ".") -> int | None:
-        if (number := self._by_name.get(tidy(text))) is not None:
+        number = self._by_name.get(normalize_name(text))
+        if number is not None:
             return number
-        value = _value_of(text, decimal)
+        value = _exact_value(text, decimal)
         return None if value is None else self._by_value.get(value)
 
 
-def class_numbers(
-    cells: Sequence[str], target: Target, names: Sequence[str], place: Callable[[int], str], decimal: str = "."
+def encode_labels(
+    cells: Sequence[str], target: Target, names: Sequence[str], locate: Callable[[int], str], decimal: str = "."
 ) -> tuple[Array, tuple[str, ...]]:
-    """The labels, and the classes' names: `names` if there are any, none for class numbers, or else the cells sorted.
+    """Return the class number of each cell, and the class names.
 
-    New names go to the classes that have none, if there are as many of both. `place` says where a cell is.
+    `names` are the names known so far. If there are none, the sorted labels become the names, unless they are plain
+    class numbers. `locate(index)` says for an error message where a cell is.
     """
     assert target.classes
-    texts = {cell: tidy(cell) for cell in dict.fromkeys(cells)}
-    values = {text: _value_of(text, decimal) for text in texts.values()}
-    counted = {text: value for text, value in values.items() if value is None or value != target.ignored}
-    are_numbers = all(_is_class_number(value, target) for value in counted.values())
-    are_names = len(counted) == target.classes > len(set(counted.values()))  # Such as 1, 01 and 001.
-    if are_numbers and Classes(names).takes_numbers and (names or not are_names):
+    texts = {cell: normalize_name(cell) for cell in dict.fromkeys(cells)}
+    values = {text: _exact_value(text, decimal) for text in texts.values()}
+    # These are the distinct labels, without the one that the loss skips, each with its value if it is a number.
+    distinct = {text: value for text, value in values.items() if value is None or value != target.ignored}
+    if _are_class_numbers(distinct, target, names):
         labels = np.array([float(values[texts[cell]] or 0) for cell in cells])
-        return labels, tuple(names) or _spellings(counted, target.classes)
+        return labels, tuple(names) or _names_from_notation(distinct, target.classes)
+
+    def locate_text(text: str) -> str:
+        return locate([texts[cell] for cell in cells].index(text))
+
     if not names:
-        names = _sorted_names(counted, target, lambda text: place([texts[cell] for cell in cells].index(text)))
-    names, found = _with_new_names(names, counted), {}
-    classes = Classes(names)
+        names = _names_from_labels(distinct, target, locate_text)
+    names = _fill_placeholders(names, distinct)
+    lookup = ClassLookup(names)
+    numbers = {}
     for cell, text in texts.items():
-        found[cell] = classes.find(text, decimal)
-        if found[cell] is None and text not in counted:
-            found[cell] = target.ignored
-        if found[cell] is None:
+        number = lookup.find(text, decimal)
+        if number is None and text not in distinct:
+            number = target.ignored
+        if number is None:
             raise InputError(
-                f"{place(cells.index(cell))}, has {text!r}, which is none of the model's classes. "
+                f"{locate(cells.index(cell))}, has {text!r}, which is none of the model's classes. "
                 f"{suggestion(text, names)}"
             )
-    return np.array([found[cell] for cell in cells]), tuple(names)
+        numbers[cell] = number
+    return np.array([numbers[cell] for cell in cells]), tuple(names)
+
+
+def _are_class_numbers(labels: Mapping[str, Decimal | None], target: Target, names: Sequence[str]) -> bool:
+    """Whether these distinct labels are to be read as class numbers, and not as names."""
+    if not all(_is_class_number(value, target) for value in labels.values()):
+        return False
+    if names:
+        return ClassLookup(names).accepts_class_numbers
+    # Labels such as 1, 01 and 001 are names if the model has a class for each.
+    has_equal_values = len(set(labels.values())) < len(labels)
+    return not (has_equal_values and len(labels) == target.classes)
 
 
 def _is_class_number(value: Decimal | None, target: Target) -> bool:
     if value is None or not 0 <= value < (target.classes or 0):
         return False
-    return value == int(value) or (target.fractions and value <= 1)
+    return value == int(value) or (target.is_binary and value <= 1)
 
 
-def _spellings(values: Mapping[str, Decimal | None], count: int) -> tuple[str, ...]:
-    """The names of classes whose numbers are typed as 01 or 1.0. None for plain numbers, and for fractions."""
-    typed = {value: text for text, value in reversed(list(values.items()))}
-    plain = tuple(str(number) for number in range(count))
-    names = tuple(typed.pop(Decimal(name), name) for name in plain)
-    return () if typed or names == plain else names
+def _first_text_by_value(labels: Mapping[str, Decimal | None]) -> dict[Decimal | None, str]:
+    texts: dict[Decimal | None, str] = {}
+    for text, value in labels.items():
+        texts.setdefault(value, text)
+    return texts
 
 
-def _with_new_names(names: Sequence[str], texts: Collection[str]) -> Sequence[str]:
-    free, classes = [number for number, name in enumerate(names) if name == unnamed(number)], Classes(names)
-    new = sorted(text for text in texts if classes.find(text) is None)
-    if len(new) != len(free):
-        new = sorted(set(texts) - set(map(tidy, names)))  # A new class 1.10 is not the old 1.1.
-    if len(new) != len(free):
+def _names_from_notation(labels: Mapping[str, Decimal | None], class_count: int) -> tuple[str, ...]:
+    """Return names that keep how class numbers are written, as in 01 or 1.0. Plain numbers and fractions give none."""
+    texts = _first_text_by_value(labels)
+    plain_names = tuple(str(number) for number in range(class_count))
+    names = tuple(texts.pop(Decimal(name), name) for name in plain_names)
+    has_fractions = bool(texts)  # Every class number has been taken out.
+    return () if has_fractions or names == plain_names else names
+
+
+def _fill_placeholders(names: Sequence[str], labels: Collection[str]) -> Sequence[str]:
+    """Give the labels that are new, in sorted order, to the classes that have no name, if there are as many of both."""
+    unnamed_classes = [number for number, name in enumerate(names) if name == unnamed(number)]
+    lookup = ClassLookup(names)
+    new_names = sorted(label for label in labels if lookup.find(label) is None)
+    if len(new_names) != len(unnamed_classes):
+        # Try again without matching by value: a new class 1.10 is not the old 1.1.
+        new_names = sorted(set(labels) - {normalize_name(name) for name in names})
+    if len(new_names) != len(unnamed_classes):
         return names
-    return [new[free.index(number)] if number in free else name for number, name in enumerate(names)]
+    replacements = dict(zip(unnamed_classes, new_names, strict=True))
+    return [replacements.get(number, name) for number, name in enumerate(names)]
 
 
-def _sorted_names(values: Mapping[str, Decimal | None], target: Target, place: Callable[[str], str]) -> list[str]:
-    """Numbers are sorted by their values. Spellings of one number are one class, unless the model has one for each."""
-    numbers = {text: value for text, value in values.items() if value is not None}
-    if len(numbers) < len(values):
-        names = sorted(values)
+def _names_from_labels(labels: Mapping[str, Decimal | None], target: Target, locate: Callable[[str], str]) -> list[str]:
+    """Return the distinct labels in sorted order, as the class names. There must be one for each class.
+
+    Labels that are all numbers are sorted by value. Different ways to write one number are then one class, unless the
+    model has a class for each.
+    """
+    numbers = {text: value for text, value in labels.items() if value is not None}
+    if len(numbers) < len(labels):
+        names = sorted(labels)
     else:
-        firsts = {value: text for text, value in reversed(list(numbers.items()))}
-        spellings = numbers if len(numbers) == target.classes else firsts.values()
-        names = sorted(spellings, key=lambda text: (numbers[text], text))
+        texts = numbers.keys() if len(numbers) == target.classes else _first_text_by_value(numbers).values()
+        names = sorted(texts, key=lambda text: (numbers[text], text))
     if len(names) == target.classes:
         return names
-    odd = next(text for text, value in values.items() if not _is_class_number(value, target))
+    # If all labels but at most one are numbers, they were probably meant as class numbers.
     if numbers and len(set(numbers.values())) >= len(names) - 1:
+        invalid = next(text for text, value in labels.items() if not _is_class_number(value, target))
         raise InputError(
-            f"{place(odd)}, has {odd!r}, and the model's classes are 0 to {(target.classes or 0) - 1}. "
+            f"{locate(invalid)}, has {invalid!r}, and the model's classes are 0 to {(target.classes or 0) - 1}. "
             "If the labels are names, list them all with --class-names."
         )
     raise InputError(

@@ -1,4 +1,8 @@
-"""`mslite-train predict`."""
+"""`mslite-train predict`: runs a model on data files, and writes a row for each sample or the output arrays.
+
+The rows are built as named fields, each an array with the samples on its first axis. A classifier's output becomes the
+fields `prediction` and `probability`, and any other output is a field itself.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,13 @@ import json
 import os
 import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from mslite_train.api.train_model import TrainModel, trainer_of
-from mslite_train.cli import common, samples, splits
+from mslite_train.cli import common, data_options, splits
+from mslite_train.cli.samples import SampleReader, Samples
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Classifier
 from mslite_train.runtime.arrays import Array
@@ -22,115 +27,48 @@ from mslite_train.runtime.interface import batch_first
 from mslite_train.runtime.model import Model
 from mslite_train.system.files import check_writable, csv_bytes, write_atomically
 
-_SUFFIXES = (".csv", ".tsv", ".json", ".npy", ".npz")
+_ARRAY_SUFFIXES = (".npy", ".npz")
+_SUFFIXES = (".csv", ".tsv", ".json", *_ARRAY_SUFFIXES)
 
 
 def register(commands: common.Commands) -> None:
     parser = common.add_command(commands, "predict", _predict)
-    common.add_model(parser, weights=True, threads=True)
-    samples.add_options(parser, labelled=False)
-    common.add_json(parser)
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", help="write .csv, .tsv or .json, or the outputs as .npy or .npz"
-    )
-    parser.add_argument("--probabilities", action="store_true", help="give that of every class too")
-    parser.add_argument("--raw", action="store_true", help="give a classifier's outputs, and not its classes")
-
-
-def classifiers_of(model: TrainModel | Model) -> list[Classifier | None]:
-    """For each output with its rows first. Only a cross-entropy says what the scores mean."""
-    from mslite_train.training.metrics import classifier_of, pairs_of
-
-    manifest, interface = facts_of(model)
-    found = [classifier_of(manifest, interface, at) for at in range(len(model.outputs))]
-    if isinstance(model, TrainModel) and not manifest.terms:
-        for pair in pairs_of(trainer_of(model)):
-            found[pair.output] = pair.judge.classifier if pair.judge else None
-    return found
-
-
-def _fields(scores: Array, classifier: Classifier | None, names: Sequence[str], every: bool) -> dict[str, Array]:
-    """What is said of one output that has classes."""
-    from mslite_train.training.metrics import probabilities_of
-
-    chances = probabilities_of(scores, classifier) if classifier else scores
-    labels = np.array(names or range(chances.shape[-1]), object)
-    each = {f"probability_{label}": chances[..., at] for at, label in enumerate(labels)} if classifier else {}
-    if classifier and classifier.axis is None and scores.shape[1:][-1:] not in ((), (1,)):
-        return each  # Any number of its classes may apply.
-    best = {"probability": chances.max(-1)} if classifier else {}
-    return {"prediction": labels[chances.argmax(-1)], **best, **(each if every else {})}
-
-
-def _plain(array: Array) -> Array:
-    """Numbers get the fewest digits that tell one float32 from the next."""
-    return array.astype(np.float32).astype(str).astype(float) if array.dtype.kind == "f" else array
-
-
-def _as_table(fields: dict[str, Array], delimiter: str) -> bytes:
-    header = [
-        "_".join(map(str, (name, *place))) if array[0].size > 1 else name
-        for name, array in ((name, array.reshape(*array.shape, 1)) for name, array in fields.items())
-        for place in np.ndindex(array.shape[1:-1])
-    ]
-    columns = [array.reshape(len(array), -1).astype(object) for array in fields.values()]
-    return csv_bytes([header, *np.hstack(columns).tolist()], delimiter)
-
-
-def _as_arrays(outputs: dict[str, Array], suffix: str) -> bytes:
-    if suffix == ".npy" and len(outputs) > 1:
-        raise InputError(f"A .npy file holds one array, and the model has {len(outputs)} outputs. Write a .npz file.")
-    with io.BytesIO() as file:
-        if suffix == ".npy":
-            np.save(file, next(iter(outputs.values())))
-        else:  # np.savez would take an output that is called "file" for its own argument.
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, array in outputs.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-        return file.getvalue()
+    common.add_model_arguments(parser, weights=True, threads=True)
+    data_options.add_arguments(parser, labelled=False)
+    common.add_json_flag(parser)
+    add = parser.add_argument
+    add(
+        "-o", "--output", metavar="FILE",
+        help="write the predictions to a .csv, .tsv or .json file, or the model's outputs to a .npy or .npz file",
+    )  # fmt: skip
+    add("--probabilities", action="store_true", help="also give the probability of every class")
+    add("--raw", action="store_true", help="give a classifier's outputs as they are, in place of classes")
 
 
 def _predict(options: argparse.Namespace) -> None:
     """Print a model's classes or outputs for some data, as CSV."""
-    suffix = os.path.splitext(options.output)[1].lower() if options.output else ".json" if options.json else ".csv"
-    if suffix not in _SUFFIXES or (options.json and suffix != ".json"):
-        raise InputError(f"--output must end in {'.json' if options.json else ', '.join(_SUFFIXES)}.")
-    common.check_distinct([options.output], [options.model, options.weights, *options.data])
+    suffix = _output_suffix(options)
+    common.check_distinct_paths([options.output], [options.model, options.weights, *options.data])
     if options.output:
         check_writable(options.output)
-    with common.open_either(options) as model:
-        reader = samples.Reader(options, model, labelled=False)
+    with common.open_model(options) as model:
+        reader = SampleReader(options, model, labelled=False)
         data = reader.read(options.data, splits.FOR_TESTING)
         reader.check_options_were_used()
-        if options.raw or suffix in (".npy", ".npz"):
-            reader.check_keeps_the_order()
-        results, axes = model.predict(*data.arrays), facts_of(model)[1].output_axes
+        if options.raw or suffix in _ARRAY_SUFFIXES:
+            reader.classes.check_not_reordered()
+        results = model.predict(*data.arrays)
         arrays = results if isinstance(results, tuple) else (results,)
         outputs = {info.name: array for info, array in zip(model.outputs, arrays, strict=True)}
-        classifiers = classifiers_of(model)
-    if suffix in (".npy", ".npz"):
-        write_atomically(options.output, [_as_arrays(outputs, suffix)])
-        return
-    fields: dict[str, Array] = {}
-    for (name, array), axis, classifier in zip(outputs.items(), axes, classifiers, strict=True):
-        scores, names = np.atleast_1d(batch_first(array, axis)), reader.metadata.class_names.get(name, ())
-        if options.raw or not (classifier or (names and scores.shape[1:][-1:] == (len(names),))):
-            fields[name] = scores
-        elif not np.isfinite(scores).all():
-            raise InputError(
-                f"The output {name!r} has NaN or infinite scores, which name no class. See them with --raw."
-            )
-        else:
-            found = _fields(scores.astype(float), classifier, names, options.probabilities)
-            fields |= {f"{name}_" * (len(outputs) > 1) + key: value for key, value in found.items()}
-    fields = _with_notes({name: _plain(array) for name, array in fields.items()}, data)
-    if suffix == ".json":
-        rows = zip(*(array.tolist() for array in fields.values()), strict=True)
-        text = json.dumps([common.strict(dict(zip(fields, row, strict=True))) for row in rows], indent=2)
-        content = f"{text}\n".encode()
+        _, interface = facts_of(model)
+        batch_axes = interface.output_axes
+        classifiers = _find_classifiers(model)
+    if suffix in _ARRAY_SUFFIXES:
+        content = _encode_arrays(outputs, suffix)
     else:
-        content = _as_table(fields, "\t" if suffix == ".tsv" else ",")
+        fields = _output_fields(options, outputs, batch_axes, classifiers, reader.classes.names)
+        fields = _with_extra_columns(fields, data)
+        content = _encode_json(fields) if suffix == ".json" else _encode_table(fields, suffix)
     if options.output:
         write_atomically(options.output, [content])
     else:
@@ -138,14 +76,119 @@ def _predict(options: argparse.Namespace) -> None:
         sys.stdout.buffer.write(content)
 
 
-def _with_notes(fields: dict[str, Array], data: samples.Samples) -> dict[str, Array]:
-    """File names, and the columns that the model does not read, come first."""
-    counts = {len(column) for column in (*fields.values(), *(column for _, column in data.notes))}
-    if len(counts) > 1 or not min(counts):
+def _output_suffix(options: argparse.Namespace) -> str:
+    """Return the suffix of the format to write, also if the result goes to stdout."""
+    if not options.output:
+        return ".json" if options.json else ".csv"
+    allowed = (".json",) if options.json else _SUFFIXES
+    suffix: str = os.path.splitext(options.output)[1].lower()
+    if suffix not in allowed:
+        raise InputError(f"--output must end in {', '.join(allowed)}.")
+    return suffix
+
+
+def _find_classifiers(model: TrainModel | Model) -> list[Classifier | None]:
+    """Return how to read each output as class scores, with the batch axis first. Only a cross-entropy tells that."""
+    from mslite_train.training.metrics import classifier_of, pairs_of
+
+    manifest, interface = facts_of(model)
+    classifiers = [classifier_of(manifest, interface, position) for position in range(len(model.outputs))]
+    if isinstance(model, TrainModel) and not manifest.terms:  # A file from elsewhere is judged by its loss nodes.
+        for pair in pairs_of(trainer_of(model)):
+            classifiers[pair.output] = pair.judge.classifier if pair.judge else None
+    return classifiers
+
+
+def _output_fields(
+    options: argparse.Namespace,
+    outputs: Mapping[str, Array],
+    batch_axes: Sequence[int | None],
+    classifiers: Sequence[Classifier | None],
+    class_names: Mapping[str, Sequence[str]],
+) -> dict[str, Array]:
+    fields: dict[str, Array] = {}
+    for (output, array), batch_axis, classifier in zip(outputs.items(), batch_axes, classifiers, strict=True):
+        scores = np.atleast_1d(batch_first(array, batch_axis))
+        names = class_names.get(output, ())
+        has_score_per_name = names and scores.ndim > 1 and scores.shape[-1] == len(names)
+        if options.raw or not (classifier or has_score_per_name):
+            fields[output] = scores
+            continue
+        if not np.isfinite(scores).all():
+            raise InputError(
+                f"The output {output!r} has NaN or infinite scores, which name no class. See them with --raw."
+            )
+        class_fields = _class_fields(scores.astype(float), classifier, names, all_probabilities=options.probabilities)
+        prefix = f"{output}_" if len(outputs) > 1 else ""
+        fields |= {prefix + name: values for name, values in class_fields.items()}
+    return {name: _shorten_floats(values) for name, values in fields.items()}
+
+
+def _class_fields(
+    scores: Array, classifier: Classifier | None, names: Sequence[str], *, all_probabilities: bool
+) -> dict[str, Array]:
+    """Return the fields for an output that has classes. Without `classifier`, its scores give no probabilities."""
+    from mslite_train.training.metrics import probabilities_of
+
+    if classifier is None:
+        return {"prediction": np.array(names, object)[scores.argmax(-1)]}
+    probabilities = probabilities_of(scores, classifier)
+    labels = np.array(names or range(probabilities.shape[-1]), object)
+    per_class = {f"probability_{label}": probabilities[..., number] for number, label in enumerate(labels)}
+    is_multi_label = classifier.axis is None and scores.ndim > 1 and scores.shape[-1] != 1
+    if is_multi_label:
+        return per_class  # Any number of its classes may apply, so there is no one prediction.
+    fields = {"prediction": labels[probabilities.argmax(-1)], "probability": probabilities.max(-1)}
+    return fields | per_class if all_probabilities else fields
+
+
+def _shorten_floats(array: Array) -> Array:
+    """Round floats so that they print with the fewest digits that still tell one float32 from the next."""
+    return array.astype(np.float32).astype(str).astype(float) if array.dtype.kind == "f" else array
+
+
+def _with_extra_columns(fields: dict[str, Array], data: Samples) -> dict[str, Array]:
+    """Put the file names, or the table's columns that the model does not read, before the fields."""
+    lengths = {len(values) for values in fields.values()} | {len(texts) for _, texts in data.extra_columns}
+    if len(lengths) > 1 or 0 in lengths:
         raise InputError("There are no samples, or the outputs have no row for each. Write them with -o FILE.npz.")
-    notes: dict[str, Array] = {}
-    for name, column in data.notes:
-        while name in fields or name in notes:
+    extra_fields: dict[str, Array] = {}
+    for name, texts in data.extra_columns:
+        while name in fields or name in extra_fields:
             name += "_"
-        notes[name] = np.array(column, object)
-    return notes | fields
+        extra_fields[name] = np.array(texts, object)
+    return extra_fields | fields
+
+
+def _encode_json(fields: dict[str, Array]) -> bytes:
+    rows = zip(*(values.tolist() for values in fields.values()), strict=True)
+    records = [dict(zip(fields, row, strict=True)) for row in rows]
+    return (json.dumps(common.json_safe(records), indent=2) + "\n").encode()
+
+
+def _encode_table(fields: dict[str, Array], suffix: str) -> bytes:
+    """A field with several values for each sample gets a column for each, with its index in the name, as in box_0_3."""
+    header = []
+    for name, values in fields.items():
+        indices = list(np.ndindex(values.shape[1:]))
+        if len(indices) == 1:
+            header.append(name)
+        else:
+            header += ["_".join(str(part) for part in (name, *index)) for index in indices]
+    columns = [values.reshape(len(values), -1).astype(object) for values in fields.values()]
+    return csv_bytes([header, *np.hstack(columns).tolist()], "\t" if suffix == ".tsv" else ",")
+
+
+def _encode_arrays(outputs: dict[str, Array], suffix: str) -> bytes:
+    if suffix == ".npy" and len(outputs) > 1:
+        raise InputError(f"A .npy file holds one array, and the model has {len(outputs)} outputs. Write a .npz file.")
+    with io.BytesIO() as file:
+        if suffix == ".npy":
+            (array,) = outputs.values()
+            np.save(file, array)
+        else:  # np.savez would take an output that is called "file" for its own argument.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in outputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+        return file.getvalue()

@@ -1,25 +1,32 @@
-"""What the parts of a data set are called, and which of them each command reads."""
+"""The names of a data set's training, validation and test splits, and which split each subcommand reads."""
 
 from __future__ import annotations
 
 import re
 
 TRAIN, VAL, TEST = "train", "val", "test"
-SPELLINGS = {
+# What users call each split, in the names of folders and arrays.
+ALIASES = {
     TRAIN: ("train", "training"),
     VAL: ("val", "valid", "validation", "dev", "eval", "holdout"),
     TEST: ("test", "testing"),
 }
-# The splits that serve a purpose, the best first.
-FOR_TRAINING, FOR_VALIDATION, FOR_TESTING = (TRAIN,), (VAL, TEST), (TEST, VAL)
+# The splits that can serve each purpose. The first one that the data has is read.
+FOR_TRAINING = (TRAIN,)
+FOR_VALIDATION = (VAL, TEST)
+FOR_TESTING = (TEST, VAL)
 
 
 def split_named(name: str) -> str | None:
-    """The split that is called exactly that, in any case."""
-    return next((split for split, spellings in SPELLINGS.items() if name.casefold() in spellings), None)
+    """Return the split for which `name` is an alias, ignoring case."""
+    for split, aliases in ALIASES.items():
+        if name.casefold() in aliases:
+            return split
+    return None
 
 
 def split_mentioned(name: str) -> str | None:
-    """The one split that is a word of the name, as in seg_train, test_set or val2017."""
-    found = {split_named(word) for word in re.findall("[a-z]+", name.casefold())} - {None}
-    return found.pop() if len(found) == 1 else None
+    """Return the split that a word in `name` stands for, as in seg_train or val2017, if there is exactly one."""
+    words = re.findall("[a-z]+", name.casefold())
+    splits = {split_named(word) for word in words} - {None}
+    return splits.pop() if len(splits) == 1 else None

@@ -1,8 +1,10 @@
-"""Reading CSV and TSV tables. Rows are numbered as a spreadsheet shows them."""
+"""Reads CSV and TSV tables, with errors that name the row and the column of a bad cell.
+
+Rows are numbered as a spreadsheet shows them, from 1. Columns are given by their position, from 0.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import math
 import os
@@ -11,6 +13,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,73 +22,102 @@ from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array
 
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+_BYTE_ORDER_MARK = "\ufeff"
+_ZERO_WIDTH_SPACE = "\u200b"
+_MAX_MAGNITUDE = 3.4e38  # A number has to stay below this, which is about the largest float32.
+_SAFE_ROW_SUM = 3e38  # If the magnitudes of a row add up to less, each of them is finite and small enough.
+_MAX_QUOTED_LENGTH = 60  # An error message shows this many characters of a cell.
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """Without `delimiter` the file's suffix gives it. Without `header`, a first row of numbers is refused."""
+    """How a table is written. The fields have the names of the command's options."""
 
-    delimiter: str | None = None
+    delimiter: str | None = None  # None leaves it to the file's suffix.
     decimal: str = "."
     encoding: str = "utf-8"
-    header: bool | None = None
+    header: bool | None = None  # None assumes a header too, but then `columns.py` refuses one that is all numbers.
     skip_rows: int = 0
 
 
-def tidy(text: str) -> str:
-    """A name without what cannot be seen: spaces around it, and the way in which its accents are stored."""
-    return unicodedata.normalize("NFC", text.strip("\ufeff\u200b").strip())
+def normalize_name(text: str) -> str:
+    """Remove the differences between names that cannot be seen: surrounding spaces, and how accents are encoded."""
+    return unicodedata.normalize("NFC", text.strip(_BYTE_ORDER_MARK + _ZERO_WIDTH_SPACE).strip())
 
 
-def number_in(cell: str, decimal: str = ".") -> float | None:
+def to_python_notation(number: str, decimal: str) -> str:
+    """Return the text of a number with the decimal point and the minus sign that Python reads."""
+    return normalize_name(number).replace(decimal, ".").replace("\N{MINUS SIGN}", "-")
+
+
+def parse_number(cell: str, decimal: str = ".") -> float | None:
+    """Return the finite number in a cell that has this decimal mark, or None if it holds anything else."""
+    # Python would read 1_000 as a number. Beside a decimal comma, a point may separate thousands.
     if "_" in cell or (decimal != "." and "." in cell):
         return None
     try:
-        value = float(tidy(cell).replace(decimal, ".").replace("\N{MINUS SIGN}", "-"))
+        value = float(to_python_notation(cell, decimal))
     except ValueError:
         return None
     return value if math.isfinite(value) else None
 
 
+def _are_blank(cells: Sequence[str]) -> bool:
+    return not "".join(cells).strip()
+
+
+class _Row(NamedTuple):
+    number: int
+    cells: list[str]
+
+
 @dataclass
 class Cells:
-    """The chosen columns of a table, and the number of each row."""
+    """The contents of the columns that were asked for."""
 
-    numbers: Array
-    texts: dict[int, list[str]]
-    rows: Sequence[int]
+    numbers: Array  # A float64 matrix, with the numeric columns in the order in which they were asked for.
+    texts: dict[int, list[str]]  # The cells of each textual column, by its position in the table.
+    rows: Sequence[int]  # The number that each row has in the file.
 
 
 class Table:
-    """`columns` has the names, or numbers from 1 if there is no header. `first` is the first row of data."""
+    """A table file. Opening it reads the header and the first row of data, and `read_cells` then reads the rest."""
+
+    columns: list[str]  # The names of the columns. Without a header, they are "1", "2" and so on.
+    header_row: int  # The number of the first row that is not blank or skipped.
+    first_cells: list[str]  # The first row of data.
 
     def __init__(self, path: str, dialect: Dialect) -> None:
-        self.path, self.dialect = path, dialect
-        self._delimiter = dialect.delimiter or DELIMITERS[os.path.splitext(path)[1].lower()]
-        self._records = self._read()
-        self.header_row, header = self._next("is empty")
+        self.path = path
+        self.dialect = dialect
         self.has_header = dialect.header is not False
-        if not self.has_header:
-            self.columns, self._first = [str(at + 1) for at in range(len(header))], (self.header_row, header)
+        self._delimiter = dialect.delimiter or DELIMITERS[os.path.splitext(path)[1].lower()]
+        self._unread_rows = self._read_rows()
+        top_row = self._next_filled_row(fault_if_none="is empty")
+        self.header_row = top_row.number
+        if self.has_header:
+            self.columns = [normalize_name(cell) for cell in top_row.cells]
+            self._first_row = self._next_filled_row(fault_if_none="has a header, and no rows")
         else:
-            self.columns, self._first = list(map(tidy, header)), self._next("has a header, and no rows")
-        self.first = self._first[1]
+            self.columns = [str(column + 1) for column in range(len(top_row.cells))]
+            self._first_row = top_row
+        self.first_cells = self._first_row.cells
         # A spreadsheet that was once wider ends each line with delimiters.
-        while not self.columns[-1] and not "".join(self.first[len(self.columns) - 1 :]).strip():
+        while not self.columns[-1] and _are_blank(self.first_cells[len(self.columns) - 1 :]):
             self.columns.pop()
-        self._check_width(*self._first)
+        self._check_width(self._first_row)
 
-    def _read(self) -> Iterator[tuple[int, list[str]]]:
+    def _read_rows(self) -> Iterator[_Row]:
         number = 0
         try:
             with open(self.path, newline="", encoding=self.dialect.encoding) as file:
-                lines = (line.removeprefix("\ufeff") for line in file)
+                lines = (line.removeprefix(_BYTE_ORDER_MARK) for line in file)
                 reader = csv.reader(
                     lines, delimiter=self._delimiter, skipinitialspace=self._delimiter != "\t", strict=True
                 )
                 for number, cells in enumerate(reader, 1):
                     if number > self.dialect.skip_rows:
-                        yield number, cells
+                        yield _Row(number, cells)
         except UnicodeError:
             raise InputError(
                 f"{self.path} is not {self.dialect.encoding} text. Save it as CSV in UTF-8, or pass --encoding, "
@@ -96,84 +128,115 @@ class Table:
                 f"{self.path}, row {number + 1}, cannot be read: {error}. Check its quotes, --delimiter and --encoding."
             ) from None
 
-    def _next(self, otherwise: str) -> tuple[int, list[str]]:
-        if found := next(((number, cells) for number, cells in self._records if "".join(cells).strip()), None):
-            return found
-        raise InputError(f"{self.path} {otherwise}.")
+    def _next_filled_row(self, fault_if_none: str) -> _Row:
+        for row in self._unread_rows:
+            if not _are_blank(row.cells):
+                return row
+        raise InputError(f"{self.path} {fault_if_none}.")
 
     @property
-    def advice(self) -> str:
-        """For a header that may not be what it was taken for."""
-        if sum(map(bool, self.columns)) > 1:
+    def header_advice(self) -> str:
+        """Sentences to append to an error if the header has just one name, and so may have been misread. Or else ""."""
+        if len([name for name in self.columns if name]) > 1:
             return ""
         return (
-            f" If {self._delimiter!r} does not part its cells, pass --delimiter. "
+            f" If {self._delimiter!r} does not separate its cells, pass --delimiter. "
             "If the header is further down, pass --skip-rows."
         )
 
-    def _check_width(self, number: int, cells: list[str]) -> None:
-        if len(cells) < len(self.columns) or "".join(cells[len(self.columns) :]).strip():
+    def _check_width(self, row: _Row) -> None:
+        width = len(self.columns)
+        if len(row.cells) < width or not _are_blank(row.cells[width:]):
             raise InputError(
-                f"{self.path}, row {number}, has {len(cells)} cell(s), and row {self.header_row} has "
-                f"{len(self.columns)}: {listing(self.columns, 4)}.{self.advice}"
+                f"{self.path}, row {row.number}, has {len(row.cells)} cell(s), and row {self.header_row} has "
+                f"{width}: {listing(self.columns, 4)}.{self.header_advice}"
             )
 
+    def names_of(self, columns: Sequence[int]) -> tuple[str, ...]:
+        return tuple(self.columns[column] for column in columns)
+
     def find(self, name: str) -> list[int]:
-        """The columns of that name. Capitals matter only where they tell two apart."""
-        exact = [at for at, own in enumerate(self.columns) if own == tidy(name)]
-        return exact or [at for at, own in enumerate(self.columns) if own.casefold() == tidy(name).casefold()]
+        """Return the columns that have exactly this name or, if there is none, this name in another case."""
+        wanted = normalize_name(name)
+        if exact_matches := [column for column, header in enumerate(self.columns) if header == wanted]:
+            return exact_matches
+        return [column for column, header in enumerate(self.columns) if header.casefold() == wanted.casefold()]
 
-    def places(self, names: Sequence[str], why: str) -> list[int]:
-        counts, exact = Counter(self.columns), {own: at for at, own in enumerate(self.columns)}
-        found = [[exact[name]] if counts[name] == 1 else self.find(name) for name in names]
-        for name, places in zip(names, found, strict=True):
-            if not places:
-                hint = self.advice or f" {suggestion(name, self.columns)}"
-                raise InputError(f"{self.path} has no column {name!r}, {why}.{hint}")
-            if len(places) > 1:
-                raise InputError(f"{self.path} has {len(places)} columns called {name!r}. Rename or remove one.")
-        return [at for (at,) in found]
+    def require(self, names: Sequence[str], reason: str) -> list[int]:
+        """Return the one column of each name. `reason` is a clause for the error, such as "which --label names"."""
+        # A table of pixels has thousands of columns, too many to search once for each name.
+        counts = Counter(self.columns)
+        positions = {name: column for column, name in enumerate(self.columns)}
+        columns = []
+        for name in names:
+            matches = [positions[name]] if counts[name] == 1 else self.find(name)
+            if not matches:
+                raise self.missing_column_error(name, reason)
+            if len(matches) > 1:
+                raise InputError(f"{self.path} has {len(matches)} columns called {name!r}. Rename or remove one.")
+            columns.append(matches[0])
+        return columns
 
-    def place(self, row: int, column: int) -> str:
+    def missing_column_error(self, name: str, reason: str) -> InputError:
+        advice = self.header_advice or f" {suggestion(name, self.columns)}"
+        return InputError(f"{self.path} has no column {name!r}, {reason}.{advice}")
+
+    def locate(self, row: int, column: int) -> str:
+        """Say where a cell is, for the start of an error message."""
         return f"{self.path}, row {row}, column {column + 1} ({self.columns[column]!r})"
 
-    def number(self, cell: str, row: int, column: int) -> float:
-        if (value := number_in(cell, self.dialect.decimal)) is not None and abs(value) < 3.4e38:
+    def parse_cell(self, cell: str, row: int, column: int) -> float:
+        """Return the number in a cell. `row` and `column` are for the error if it has none that a float32 can hold."""
+        value = parse_number(cell, self.dialect.decimal)
+        if value is not None and abs(value) < _MAX_MAGNITUDE:
             return value
         if not cell.strip():
-            raise InputError(f"{self.place(row, column)}, is empty. Fill it, or remove the row.")
-        other = "," if self.dialect.decimal == "." else "."
-        hint = f" If {other!r} is the decimal mark, pass --decimal {other}" * (number_in(cell, other) is not None)
-        what = "not a number" if value is None else "too large for float32"
-        raise InputError(f"{self.place(row, column)}, has {cell[:60]!r}, which is {what}.{hint}")
+            raise InputError(f"{self.locate(row, column)}, is empty. Fill it, or remove the row.")
+        fault = "not a number" if value is None else "too large for float32"
+        message = f"{self.locate(row, column)}, has {cell[:_MAX_QUOTED_LENGTH]!r}, which is {fault}."
+        other_mark = "," if self.dialect.decimal == "." else "."
+        if parse_number(cell, other_mark) is not None:
+            message += f" If {other_mark!r} is the decimal mark, pass --decimal {other_mark}"
+        raise InputError(message)
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        yield self._first
-        gap = None
-        for number, cells in self._records:
-            if not "".join(cells).strip():
-                gap = gap or (number, [""])
+    def _data_rows(self) -> Iterator[_Row]:
+        """Yield the rows of data, and skip blank ones.
+
+        In a table of one column, a blank row with data after it is an empty cell, which the caller gets.
+        """
+        yield self._first_row
+        first_blank_row = None
+        for row in self._unread_rows:
+            if _are_blank(row.cells):
+                if first_blank_row is None:
+                    first_blank_row = _Row(row.number, [""])
                 continue
-            if gap and len(self.columns) == 1:  # There, a blank line is an empty cell.
-                yield gap
-            self._check_width(number, cells)
-            yield number, cells
+            if first_blank_row is not None and len(self.columns) == 1:
+                yield first_blank_row
+            self._check_width(row)
+            yield row
 
-    def cells(self, numbers: Sequence[int], texts: Sequence[int]) -> Cells:
-        """Reads the rest of the file."""
-        values, rows, columns = array("d"), array("q"), {at: list[str]() for at in texts}
-        for row, cells in self._rows():
-            chosen = [cells[at] for at in numbers]
-            values.extend(self._plain(chosen) or [self.number(cells[at], row, at) for at in numbers])
-            rows.append(row)
-            for at, column in columns.items():
-                column.append(cells[at])
-        return Cells(np.frombuffer(values).reshape(len(rows), len(numbers)), columns, rows)
+    def read_cells(self, numeric: Sequence[int], textual: Sequence[int]) -> Cells:
+        """Read all rows of data, and keep those columns as numbers and as text. This can be done only once."""
+        numbers = array("d")
+        row_numbers = array("q")
+        texts: dict[int, list[str]] = {column: [] for column in textual}
+        for row_number, cells in self._data_rows():
+            values = self._parse_quickly([cells[column] for column in numeric])
+            if values is None:
+                values = [self.parse_cell(cells[column], row_number, column) for column in numeric]
+            numbers.extend(values)
+            row_numbers.append(row_number)
+            for column, column_texts in texts.items():
+                column_texts.append(cells[column])
+        return Cells(np.frombuffer(numbers).reshape(len(row_numbers), len(numeric)), texts, row_numbers)
 
-    def _plain(self, cells: list[str]) -> list[float] | None:
-        """What `number` gives for a row of ordinary numbers, ten times as fast."""
-        if self.dialect.decimal == "." and "_" not in "".join(cells):
-            with contextlib.suppress(ValueError):
-                if sum(map(abs, values := list(map(float, cells)))) < 3e38:
-                    return values
-        return None
+    def _parse_quickly(self, cells: list[str]) -> list[float] | None:
+        """Return what `parse_cell` gives for a row of ordinary numbers, ten times as fast, or else None."""
+        if self.dialect.decimal != "." or "_" in "".join(cells):
+            return None
+        try:
+            values = list(map(float, cells))
+        except ValueError:
+            return None
+        return values if sum(map(abs, values)) < _SAFE_ROW_SUM else None

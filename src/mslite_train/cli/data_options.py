@@ -1,0 +1,67 @@
+"""The arguments by which a subcommand is given data files, and told how to read them. `samples.py` does the reading."""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+
+DATA_KINDS = "a .csv or .tsv table, a folder of images, one .npz file, or a .npy file for each input"
+# The options that apply to only one kind of data, by their attributes in the parsed options.
+TABLE_OPTIONS = ("label", "ignore", "delimiter", "decimal", "encoding", "header", "skip_rows")
+IMAGE_OPTIONS = ("mean", "std")
+
+
+def add_arguments(
+    parser: argparse.ArgumentParser, *, labelled: bool, flag: str = "", purpose: str = "the data"
+) -> None:
+    """Add the data files, as `options.data`, and their options. The files are positional unless there is a `flag`."""
+    files_help = f"{purpose}: {DATA_KINDS}"
+    if flag:
+        parser.add_argument(flag, dest="data", nargs="+", metavar="DATA", help=files_help)
+    else:
+        parser.add_argument("data", nargs="+", metavar="DATA", help=files_help)
+    parser.set_defaults(label=None, sample_weight=None)
+    add = parser.add_argument_group("data").add_argument
+    if labelled:
+        add("--label", action="append", metavar="COLUMN", help="the table's label column. Repeat it for several")
+        add(
+            "--sample-weight", metavar="NAME",
+            help="where each sample's weight is: a column of the table, an array of the .npz file, or a .npy file",
+        )  # fmt: skip
+    add(
+        "--class-names", nargs="+", metavar="NAME",
+        help="the names of the classes, in the order of the data's class numbers (default: those in the model)",
+    )  # fmt: skip
+    add("--ignore", action="append", metavar="COLUMN", help="a column that is not a feature, such as an id")
+    add(
+        "--delimiter", type=_parse_delimiter, metavar="CHARACTER",
+        help="the character between a table's cells (default: a comma for .csv, a tab for .tsv)",
+    )  # fmt: skip
+    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: a point or a comma (default: a point)")
+    add("--encoding", type=_parse_encoding, metavar="NAME", help="the table's text encoding (default: utf-8)")
+    add(
+        "--header", action=argparse.BooleanOptionalAction,
+        help="whether the table's first row names its columns. If not, they are called 1, 2, ...",
+    )  # fmt: skip
+    add("--skip-rows", type=int, metavar="N", help="the number of rows to skip above the header")
+    add(
+        "--mean", type=float, nargs="+", metavar="X",
+        help="subtract this from images, whose values are from 0 to 1. Give one number, or one for each channel",
+    )  # fmt: skip
+    add("--std", type=float, nargs="+", metavar="X", help="divide images by this, after --mean is subtracted")
+
+
+def _parse_delimiter(text: str) -> str:
+    if text in ("\\t", "tab"):
+        return "\t"
+    if len(text) != 1 or text in '"\r\n':
+        raise argparse.ArgumentTypeError(f"expected one character, or 'tab', got {text!r}")
+    return text
+
+
+def _parse_encoding(name: str) -> str:
+    try:
+        "".encode(codecs.lookup(name).name)  # This also refuses codecs that are not for text, such as base64.
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"there is no text encoding {name!r}") from None
+    return name
