@@ -1,4 +1,4 @@
-"""The app in examples/federated with 50 clients in Flower's simulation engine: time and bytes for each round.
+"""Run examples/federated with 50 clients in Flower's simulation engine, and print each round's time and bytes.
 
 Needs: pip install '.[flower,examples]' 'flwr[simulation]'
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples" / "federated"))
 
-from fleet import APP, Fleet, settings
+from fleet import APP, Fleet, format_settings
 from task import prepare
 
 import mslite_train as mt
@@ -23,7 +23,7 @@ from mslite_train import federated
 
 def keep_ray_local(folder):
     """By default Ray listens on the network, reports usage, and asks cloud metadata services where it runs."""
-    # Only a cluster file in the home folder stops the last.
+    # Only a cluster file in the home folder stops the requests to metadata services.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(folder), "RAY_TMPDIR": str(folder)}
     os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -33,23 +33,27 @@ def simulate(folder, clients, rounds):
     prepare(folder, clients)
     keep_ray_local(folder)
     with mt.TrainModel(folder / "net_train.ms") as model:
-        size = federated.get_arrays(model).count_bytes()
-    print(f"{clients} clients, {size} bytes of arrays in each message")
+        message_bytes = federated.get_arrays(model).count_bytes()
+    print(f"{clients} clients, {message_bytes} bytes of arrays in each message")
     print("round  seconds  trained  bytes down  bytes up  accuracy")
     config = {"folder": str(folder), "clients": clients, "rounds": rounds}
     federation = {"num-supernodes": clients, "client-resources-num-cpus": 1}
-    start = last = time.monotonic()
+    start = round_start = time.monotonic()
     with Fleet(folder) as fleet:
         fleet.start(0, "--simulation")
-        for line in fleet.run(APP, config, "--federation-config", settings(federation)):
-            if found := re.search(r"configure_train: Sampled (\d+)", line):
-                sent = int(found[1])
-            elif found := re.search(r"aggregate_train: Received (\d+)", line):
-                back = int(found[1])
-            elif found := re.match(r"Round (\d+): accuracy (\S+)", line):
-                seconds, last = time.monotonic() - last, time.monotonic()
-                if number := int(found[1]):
-                    print(f"{number:5} {seconds:8.1f} {back:8} {sent * size:11} {back * size:9} {found[2]:>9}")
+        for line in fleet.run(APP, config, "--federation-config", format_settings(federation)):
+            if match := re.search(r"configure_train: Sampled (\d+)", line):
+                requests = int(match[1])
+            elif match := re.search(r"aggregate_train: Received (\d+)", line):
+                replies = int(match[1])
+            elif match := re.match(r"Round (\d+): accuracy (\S+)", line):
+                seconds = time.monotonic() - round_start
+                round_start = time.monotonic()
+                round_number = int(match[1])
+                if round_number > 0:  # Round 0 only tests the initial weights.
+                    bytes_down = requests * message_bytes
+                    bytes_up = replies * message_bytes
+                    print(f"{round_number:5} {seconds:8.1f} {replies:8} {bytes_down:11} {bytes_up:9} {match[2]:>9}")
     if not (folder / "net.ms").exists():
         sys.exit(f"The run failed:\n{fleet.log('flwr').read_text()}")
     print(f"{time.monotonic() - start:.0f} s in all, with starting and stopping")

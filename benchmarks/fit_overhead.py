@@ -1,4 +1,7 @@
-"""What `fit` costs over a bare loop of `step` on LeNet, and how it grows with the data. In turns in one process."""
+"""Measure what `fit` costs over a bare loop of `step` on LeNet, and how its time and memory grow with the data.
+
+The two take turns in one process.
+"""
 
 import statistics
 import tempfile
@@ -11,17 +14,20 @@ import numpy as np
 import mslite_train as mt
 
 MODEL = Path(__file__).parent.parent / "tests" / "models" / "lenet_adam.ms"
-ROWS, ROUNDS = 1600, 15
+SAMPLES = 1600
+ROUNDS = 15
 
 
-def mapped_data(folder, rows):
+def mapped_data(folder, count):
+    """Return random images, memory-mapped from a file in `folder`, and random labels."""
     rng = np.random.default_rng(0)
-    np.save(path := Path(folder, f"{rows}.npy"), rng.random((rows, 28, 28, 1), np.float32))
-    return np.load(path, mmap_mode="r"), rng.integers(10, size=rows, dtype=np.int32)
+    path = Path(folder, f"{count}.npy")
+    np.save(path, rng.random((count, 28, 28, 1), np.float32))
+    return np.load(path, mmap_mode="r"), rng.integers(10, size=count, dtype=np.int32)
 
 
 def bare_loop(model, x, y):
-    """It does not even shuffle."""
+    """Train for one epoch with the least possible work, which leaves out even the shuffle."""
     for start in range(0, len(x), model.batch_size):
         model.step(x[start : start + model.batch_size], y[start : start + model.batch_size])
 
@@ -30,8 +36,8 @@ def fit(model, x, y):
     model.fit(x, y, seed=0, verbose=0)
 
 
-def seconds(loop, x, y):
-    """CPU time, which other processes disturb less than the clock's."""
+def cpu_seconds(loop, x, y):
+    """Return the CPU time of `loop` on a new model. Other processes disturb that less than wall-clock time."""
     with mt.TrainModel(MODEL, threads=1) as model:
         start = time.process_time()
         loop(model, x, y)
@@ -49,14 +55,19 @@ def peak_bytes(x, y):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        small, large = mapped_data(folder, ROWS), mapped_data(folder, 10 * ROWS)
+        small = mapped_data(folder, SAMPLES)
+        large = mapped_data(folder, 10 * SAMPLES)
         x, y = map(np.array, small)
-        seconds(fit, x, y)
-        rounds = [(seconds(bare_loop, x, y), seconds(fit, x, y)) for _ in range(ROUNDS)]
-        bare, fitted = map(statistics.median, zip(*rounds, strict=True))
-        extra = statistics.median(second / first for first, second in rounds) - 1
-        print(f"{ROWS} samples: step loop {bare:.3f} s, fit {fitted:.3f} s, median difference {extra:+.1%}")
-        growth = statistics.median(seconds(fit, *large) / seconds(fit, *small) for _ in range(3))
+        cpu_seconds(fit, x, y)  # Warm up.
+        rounds = [(cpu_seconds(bare_loop, x, y), cpu_seconds(fit, x, y)) for _ in range(ROUNDS)]
+        bare_median = statistics.median(bare_time for bare_time, _ in rounds)
+        fit_median = statistics.median(fit_time for _, fit_time in rounds)
+        overhead = statistics.median(fit_time / bare_time for bare_time, fit_time in rounds) - 1
+        print(
+            f"{SAMPLES} samples: step loop {bare_median:.3f} s, fit {fit_median:.3f} s, "
+            f"median difference {overhead:+.1%}"
+        )
+        growth = statistics.median(cpu_seconds(fit, *large) / cpu_seconds(fit, *small) for _ in range(3))
         print(f"Ten times the data: {growth:.1f} times the time")
         print(f"Peak allocation in Python and NumPy: {peak_bytes(*small):,} and {peak_bytes(*large):,} bytes")
 

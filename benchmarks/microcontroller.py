@@ -1,4 +1,4 @@
-"""The int8 C export of MLPerf Tiny's image models, beside their published int8 files in TensorFlow Lite Micro.
+"""Compare the int8 C export of MLPerf Tiny's image models with their published int8 files in TensorFlow Lite Micro.
 
 Needs the `test` extra and arm-none-eabi-gcc. The folder has the .tflite files of mlcommons/tiny.
 """
@@ -11,6 +11,7 @@ import tempfile
 import timeit
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from sklearn.datasets import load_sample_images
@@ -18,56 +19,87 @@ from tflite_micro.python.tflite_micro.runtime import Interpreter
 
 import mslite_train as mt
 
-# The float file, the int8 file, and the input for a white pixel.
+
+class TinyModel(NamedTuple):
+    float_file: str
+    int8_file: str
+    white: int  # The float model's input for a white pixel.
+
+
 MODELS = {
-    "ResNet-8": ("pretrainedResnet", "pretrainedResnet_quant", 255),
-    "Person detector": ("vww_96_float", "vww_96_int8", 1),
+    "ResNet-8": TinyModel("pretrainedResnet.tflite", "pretrainedResnet_quant.tflite", white=255),
+    "Person detector": TinyModel("vww_96_float.tflite", "vww_96_int8.tflite", white=1),
 }
+CALIBRATION_SAMPLES = 128
+CHECKED_SAMPLES = 16
+MICRO_ARENA_BYTES = 1 << 20
 CORTEX_M4 = "arm-none-eabi-gcc -std=c99 -O2 -mcpu=cortex-m4 -mfloat-abi=hard -mfpu=fpv4-sp-d16 -fstack-usage -c net.c"
 
 
-def patches(side, count):
-    photos, random = load_sample_images().images, np.random.default_rng(0)
-    corners = random.integers(0, 427 - 2 * side, (count, 2))
-    return np.stack([photos[at % 2][y::2, x::2][:side, :side] for at, (y, x) in enumerate(corners)]) / np.float32(255)
+def photo_patches(side, count):
+    """Return random square crops of scikit-learn's two sample photos, at half resolution and with values up to 1."""
+    photos = load_sample_images().images
+    photo_height = photos[0].shape[0]
+    corners = np.random.default_rng(0).integers(0, photo_height - 2 * side, (count, 2))
+    patches = []
+    for index, (top, left) in enumerate(corners):
+        photo = photos[index % len(photos)]
+        patches.append(photo[top::2, left::2][:side, :side])
+    return np.stack(patches) / np.float32(255)
 
 
-def sizes(folder):
-    """Bytes on a Cortex-M4. The stack is the sum over all functions."""
+def cortex_m4_sizes(folder):
+    """Compile net.c for a Cortex-M4, and return its sizes in bytes. The stack is the sum over all functions."""
     subprocess.run(CORTEX_M4.split(), cwd=folder, check=True)
     listing = subprocess.check_output(["arm-none-eabi-size", "net.o"], cwd=folder, text=True)
-    text, data, zeros = map(int, listing.splitlines()[1].split()[:3])
+    text, data, bss = map(int, listing.splitlines()[1].split()[:3])
     stack = sum(map(int, re.findall(r"\t(\d+)\t", (folder / "net.su").read_text())))
-    return {"flash": text + data, "ram": data + zeros, "stack": stack}
+    return {"flash": text + data, "ram": data + bss, "stack": stack}
 
 
-def measure(models, name, folder):
-    real, whole, white = MODELS[name]
-    with mt.TrainModel(mt.make_trainable(models / f"{real}.tflite")) as model, warnings.catch_warnings():
+def best_milliseconds(function):
+    return round(1000 * min(timeit.repeat(function, number=1, repeat=20)), 2)
+
+
+def measure(models_folder, name, folder):
+    """Export the model `name` as C into `folder`, and return its sizes, its error and its time on the host."""
+    tiny = MODELS[name]
+    with mt.TrainModel(mt.make_trainable(models_folder / tiny.float_file)) as model, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Quantizing moved")
-        options = {"quantize": "full", "calibration": patches(model.inputs[0].shape[1], 128) * white}
-        model.export(folder / "net.c", **options)
-        files = model.export_bytes(format="tflite", batch_size=1, **options), (models / f"{whole}.tflite").read_bytes()
+        calibration = photo_patches(model.inputs[0].shape[1], CALIBRATION_SAMPLES) * tiny.white
+        model.export(folder / "net.c", quantize="full", calibration=calibration)
+        our_tflite = model.export_bytes(format="tflite", batch_size=1, quantize="full", calibration=calibration)
+    published_tflite = (models_folder / tiny.int8_file).read_bytes()
     subprocess.run(["cc", "-std=c99", "-O2", "-shared", "-fPIC", "net.c", "-lm"], cwd=folder, check=True)
-    same, published = (Interpreter.from_bytes(data, arena_size=1 << 20) for data in files)
-    predict, steps = ctypes.CDLL(folder / "a.out").net_predict_int8, 0
-    for patch in options["calibration"][:16, None]:
-        x = (patch / white * 255 - 128).astype(np.int8)
-        same.set_input(x, 0)
-        same.invoke()
-        y = np.zeros_like(wanted := same.get_output(0))
+    predict_in_c = ctypes.CDLL(folder / "a.out").net_predict_int8
+
+    # Our TFLite export has the same quantization as the C code, so Micro's results for it are the reference.
+    reference = Interpreter.from_bytes(our_tflite, arena_size=MICRO_ARENA_BYTES)
+    largest_difference = 0
+    for patch in calibration[:CHECKED_SAMPLES, None]:
+        x = (patch / tiny.white * 255 - 128).astype(np.int8)
+        reference.set_input(x, 0)
+        reference.invoke()
+        expected = reference.get_output(0)
+        y = np.zeros_like(expected)
         pointers = [ctypes.c_void_p(array.ctypes.data) for array in (x, y)]
-        predict(*pointers)
-        steps = max(steps, int(abs(y - wanted.astype(int)).max()))
+        predict_in_c(*pointers)
+        largest_difference = max(largest_difference, int(abs(y - expected.astype(int)).max()))
+
+    published = Interpreter.from_bytes(published_tflite, arena_size=MICRO_ARENA_BYTES)
     published.set_input(x, 0)
-    runs = {"C ms": lambda: predict(*pointers), "Micro ms": published.invoke}
-    times = {key: round(1000 * min(timeit.repeat(run, number=1, repeat=20)), 2) for key, run in runs.items()}
-    return sizes(folder) | {"published file": len(files[1]), "steps from Micro": steps} | times
+    return cortex_m4_sizes(folder) | {
+        "published file": len(published_tflite),
+        "int8 difference from Micro": largest_difference,
+        "C ms": best_milliseconds(lambda: predict_in_c(*pointers)),
+        "Micro ms": best_milliseconds(published.invoke),
+    }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, metavar="FOLDER")
+    options = parser.parse_args()
     for name in MODELS:
         with tempfile.TemporaryDirectory() as folder:
-            print(name, measure(parser.parse_args().models, name, Path(folder)))
+            print(name, measure(options.models, name, Path(folder)))

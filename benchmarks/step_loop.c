@@ -1,4 +1,4 @@
-// The C side of step_overhead.py: copy a batch in, step, read the loss.
+// The C side of step_overhead.py: a training loop through the C API.
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -12,8 +12,10 @@
 #include "decl/model.h"
 // clang-format on
 
+// Trains `steps` times on `batch`, which has the data of each input. Returns the last loss, or -1 after a failure.
 float step_loop(MSModelHandle model, const void *const *batch, int steps) {
-  const MSTensorHandleArray inputs = MSModelGetInputs(model), outputs = MSModelGetOutputs(model);
+  const MSTensorHandleArray inputs = MSModelGetInputs(model);
+  const MSTensorHandleArray outputs = MSModelGetOutputs(model);
   float loss = 0;
   for (int step = 0; step < steps; ++step) {
     for (size_t i = 0; i < inputs.handle_num; ++i) {

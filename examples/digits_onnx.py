@@ -18,7 +18,9 @@ digits (float[N, 1, 8, 8] image) => (float[N, 10] scores) {
 """
 SHAPES = {"conv.weight": (32, 1, 3, 3), "conv.bias": (32,), "fc.weight": (10, 512), "fc.bias": (10,)}
 
-model, random = parser.parse_model(NET), np.random.default_rng(0)
+model = parser.parse_model(NET)
+rng = np.random.default_rng(0)
 for name, shape in SHAPES.items():
-    model.graph.initializer.append(numpy_helper.from_array(random.normal(0, 0.1, shape).astype(np.float32), name))
+    weight = rng.normal(0, 0.1, shape).astype(np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(weight, name))
 onnx.save(model, Path(__file__).with_name("digits.onnx"))

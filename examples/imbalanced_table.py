@@ -1,4 +1,4 @@
-"""Find the rare faults in a table of made-up sensor readings, with class weights and a metric that sees them.
+"""Find the rare faults in a table of made-up sensor readings, with class weights and metrics for rare classes.
 
 It needs the `examples` extra. From a CSV file, the same run is:
 
@@ -14,15 +14,20 @@ import mslite_train as mt
 
 
 def faults_found(labels, outputs):
+    """A custom metric: the share of the faults that the model detects."""
     return recall_score(labels, outputs.argmax(axis=1))
 
 
 def main():
-    readings, states = make_classification(8000, 12, n_informative=6, weights=[0.97], flip_y=0, random_state=0)
+    # 97% of the samples are normal, so a model that never reports a fault already has that accuracy.
+    readings, states = make_classification(
+        n_samples=8000, n_features=12, n_informative=6, weights=[0.97], flip_y=0, random_state=0
+    )
     x, x_test, y, y_test = train_test_split(readings, states, stratify=states, random_state=0)
-    data = mt.make_trainable(dense_net(12, 16, 2), optimizer=mt.Adam(0.003), batch_size=64)
+    source = dense_net(inputs=12, width=16, outputs=2)
+    training_model = mt.make_trainable(source, optimizer=mt.Adam(0.003), batch_size=64)
     for class_weight in (None, "balanced"):
-        with mt.TrainModel(data) as model:
+        with mt.TrainModel(training_model) as model:
             model.set_class_names(["normal", "fault"])
             model.fit(x, y, epochs=5, class_weight=class_weight, seed=0)
             scores = model.evaluate(x_test, y_test, metrics=["balanced_accuracy", faults_found])

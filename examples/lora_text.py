@@ -15,39 +15,70 @@ from tokenizers import Tokenizer
 
 import mslite_train as mt
 
-MODEL, PACKAGES = "Xenova/all-MiniLM-L6-v2", ["asyncio", "email", "importlib", "logging", "tkinter", "unittest"]
-LORA, BATCH, LONGEST, EPOCHS, RATE = mt.LoRA(rank=8, alpha=16, targets=["query", "value"]), 16, 32, 2, 3e-3
+MODEL = "Xenova/all-MiniLM-L6-v2"
+PACKAGES = ["asyncio", "email", "importlib", "logging", "tkinter", "unittest"]  # These are the classes.
+LINES_PER_PACKAGE = 120
+BATCH_SIZE = 16
+MAX_TOKENS = 32
+EPOCHS = 2
+LEARNING_RATE = 3e-3
 
 
-def lines_of(package):
-    files = (path for path in Path(sysconfig.get_path("stdlib"), package).rglob("*.py") if path.parent.name != "test")
-    functions = (n for path in files for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.FunctionDef))
-    return sorted({text.partition("\n")[0] for function in functions if (text := ast.get_docstring(function))})
+def docstring_lines(package):
+    """Return the first line of each function's docstring in a package of the standard library, without repeats."""
+    lines = set()
+    for path in Path(sysconfig.get_path("stdlib"), package).rglob("*.py"):
+        if path.parent.name == "test":
+            continue
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            docstring = ast.get_docstring(node) if isinstance(node, ast.FunctionDef) else None
+            if docstring:
+                lines.add(docstring.partition("\n")[0])
+    return sorted(lines)
 
 
-def batches():
-    """For training, and held out. Each is only as long as its longest line."""
-    random, tokenizer = np.random.default_rng(0), Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+def labelled_lines():
+    """Return (line, class index) pairs in random order."""
+    rng = np.random.default_rng(0)
+    samples = []
+    for label, package in enumerate(PACKAGES):
+        lines = rng.permutation(docstring_lines(package))[:LINES_PER_PACKAGE]
+        samples += [(str(line), label) for line in lines]
+    rng.shuffle(samples)
+    return samples
+
+
+def encode_batch(tokenizer, samples):
+    """Return the model's three inputs and the labels. The inputs are padded to the batch's longest line."""
+    encodings = tokenizer.encode_batch([line for line, _ in samples])
+    input_ids = np.array([encoding.ids for encoding in encodings])
+    attention_mask = np.array([encoding.attention_mask for encoding in encodings])
+    token_type_ids = np.array([encoding.type_ids for encoding in encodings])
+    labels = np.array([label for _, label in samples])
+    return input_ids, attention_mask, token_type_ids, labels
+
+
+def load_batches():
+    """Return a list of training batches, and a list of held-out batches that has a quarter of the data."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.enable_padding()
-    tokenizer.enable_truncation(LONGEST)
-    lines = [(str(line), at) for at, name in enumerate(PACKAGES) for line in random.permutation(lines_of(name))[:120]]
-    random.shuffle(lines)
-    found = []
-    for start in range(0, len(lines) - BATCH + 1, BATCH):
-        texts, labels = zip(*lines[start : start + BATCH], strict=True)
-        rows = [(row.ids, row.attention_mask, row.type_ids) for row in tokenizer.encode_batch(list(texts))]
-        found.append((*np.array(rows).swapaxes(0, 1), np.array(labels)))
-    return found[len(found) // 4 :], found[: len(found) // 4]
+    tokenizer.enable_truncation(MAX_TOKENS)
+    samples = labelled_lines()
+    starts = range(0, len(samples) - BATCH_SIZE + 1, BATCH_SIZE)
+    batches = [encode_batch(tokenizer, samples[start : start + BATCH_SIZE]) for start in starts]
+    held_out_count = len(batches) // 4
+    return batches[held_out_count:], batches[:held_out_count]
 
 
-def prepare():
+def make_training_model():
+    """Return a training model in which only the adapters and a new classification head train."""
     return mt.make_trainable(
         hf_hub_download(MODEL, "onnx/model.onnx"),
-        lora=LORA,
+        lora=mt.LoRA(rank=8, alpha=16, targets=["query", "value"]),
         num_classes=len(PACKAGES),
-        optimizer=mt.Adam(RATE),
-        batch_size=BATCH,
-        input_shapes={"input_ids": (BATCH, LONGEST)},
+        optimizer=mt.Adam(LEARNING_RATE),
+        batch_size=BATCH_SIZE,
+        input_shapes={"input_ids": (BATCH_SIZE, MAX_TOKENS)},  # This is the largest shape. Shorter batches work too.
     )
 
 
@@ -55,12 +86,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--adapter", metavar="FOLDER", help="where to write the adapter and the new head")
     options = parser.parse_args()
-    training, held_out = batches()
-    with mt.TrainModel(prepare()) as model:
+    training, held_out = load_batches()
+    with mt.TrainModel(make_training_model()) as model:
         before = model.evaluate(held_out)
         model.fit(training, epochs=EPOCHS)
-        for name, figures in {"before": before, "after": model.evaluate(held_out)}.items():
-            print(f"Held out, {name}: loss {figures['loss']:.4f}, accuracy {figures['accuracy']:.1%}")
+        after = model.evaluate(held_out)
+        for name, metrics in ("before", before), ("after", after):
+            print(f"Held out, {name}: loss {metrics['loss']:.4f}, accuracy {metrics['accuracy']:.1%}")
         if options.adapter:
             model.save_adapter(options.adapter)
 

@@ -13,13 +13,16 @@ from sklearn.model_selection import train_test_split
 import mslite_train as mt
 
 digits = load_digits()
-x, x_test, y, y_test = train_test_split(digits.images[:, None] / 16, digits.target, test_size=0.2, random_state=0)
+images = digits.images[:, None] / 16  # The model takes (samples, 1, 8, 8), with values from 0 to 1.
+x, x_test, y, y_test = train_test_split(images, digits.target, test_size=0.2, random_state=0)
 source = Path(__file__).with_name("digits.onnx")
+training_model = mt.make_trainable(source, loss="cross_entropy", optimizer=mt.Adam(0.005))
 
 with tempfile.TemporaryDirectory() as folder:
-    with mt.TrainModel(mt.make_trainable(source, loss="cross_entropy", optimizer=mt.Adam(0.005))) as model:
+    exported = Path(folder, "digits.ms")
+    with mt.TrainModel(training_model) as model:
         model.fit(x, y, epochs=12, validation_split=0.1, seed=0)
-        model.export(exported := Path(folder, "digits.ms"))
+        model.export(exported)
 
     with mt.Model(exported) as model:
         accuracy = np.mean(model.predict(x_test).argmax(axis=1) == y_test)

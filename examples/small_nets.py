@@ -23,19 +23,27 @@ net (float[N, 1, {side}, {side}] image) => (float[N, {outputs}] scores) {{
 """
 
 
-def with_weights(text, **layers):
-    model, random = parser.parse_model(text), np.random.default_rng(0)
-    for layer, (rows, *others) in layers.items():
-        for name, shape in ((f"{layer}_weight", (rows, *others)), (f"{layer}_bias", (rows,))):
-            values = random.uniform(-1, 1, shape) / np.sqrt(np.prod(others))
+def with_random_weights(text, **weight_shapes):
+    """Parse an ONNX model's text, give each named layer a random weight and bias, and return the model's bytes."""
+    model = parser.parse_model(text)
+    rng = np.random.default_rng(0)
+    for layer, weight_shape in weight_shapes.items():
+        fan_in = np.prod(weight_shape[1:])
+        for name, shape in (f"{layer}_weight", weight_shape), (f"{layer}_bias", weight_shape[:1]):
+            values = rng.uniform(-1, 1, shape) / np.sqrt(fan_in)
             model.graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), name))
     return model.SerializeToString()
 
 
 def dense_net(inputs, width, outputs):
-    return with_weights(DENSE.format(inputs=inputs, outputs=outputs), body=(width, inputs), head=(outputs, width))
+    """Return a net with one hidden layer of `width` units."""
+    text = DENSE.format(inputs=inputs, outputs=outputs)
+    return with_random_weights(text, body=(width, inputs), head=(outputs, width))
 
 
 def convolutional_net(side, outputs):
+    """Return a net with one convolution, for grey images of `side` by `side` pixels."""
+    filters = 8
+    pooled_features = filters * (side // 2) ** 2
     text = CONVOLUTIONAL.format(side=side, outputs=outputs)
-    return with_weights(text, body=(8, 1, 3, 3), head=(outputs, 8 * (side // 2) ** 2))
+    return with_random_weights(text, body=(filters, 1, 3, 3), head=(outputs, pooled_features))

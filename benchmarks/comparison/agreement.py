@@ -1,4 +1,4 @@
-"""Whether each engine's losses follow PyTorch's."""
+"""Checks that each engine's losses agree with PyTorch's, which shows that the timed work is the same training."""
 
 import math
 
@@ -10,23 +10,30 @@ STEPS_BEFORE_MOMENTUM = 2
 
 
 def difference(run, runs):
-    """The largest relative difference, or None if there is nothing to compare."""
-    references = matching(runs, PYTORCH, run.net, method=run.method and "fit")
+    """Return the largest relative difference from PyTorch's losses in `runs`, or None if either run has failed."""
+    references = matching(runs, PYTORCH, run.net, method="fit" if run.method else None)
     reference = next((other for other in references if not other.failure), None)
     if run.failure or not reference:
         return None
-    pairs = list(zip(run.losses, reference.losses, strict=True))[
-        : STEPS_BEFORE_MOMENTUM if run.lacks_momentum else None
-    ]
-    return max(abs(loss - wanted) / wanted if math.isfinite(loss + wanted) else math.inf for loss, wanted in pairs)
+    pairs = list(zip(run.losses, reference.losses, strict=True))
+    if run.lacks_momentum:
+        pairs = pairs[:STEPS_BEFORE_MOMENTUM]
+    if not all(math.isfinite(loss + expected) for loss, expected in pairs):
+        return math.inf
+    return max(abs(loss - expected) / expected for loss, expected in pairs)
 
 
 def differs(run, runs):
-    return (difference(run, runs) or 0) > run.net.tolerance
+    """Whether the run's losses are further from PyTorch's than its net's tolerance allows."""
+    largest = difference(run, runs)
+    return largest is not None and largest > run.net.tolerance
 
 
 def errors(results):
-    """What makes the command fail. A peer's trouble is only reported, unless it leaves our losses unchecked."""
+    """Yield a message for each problem that fails the benchmark.
+
+    A peer's failure is not one, unless it leaves our losses unchecked.
+    """
     for runs in (results.steps, results.fits, results.busy):
         for run in runs:
             if run.engine.distribution != OURS.distribution:

@@ -10,14 +10,19 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 
-def closure(name):
-    found, pending = {}, [name]
+def with_dependencies(name):
+    """Return the distribution `name` and all that it requires, directly or not, without extras."""
+    distributions = {}
+    pending = [name]
     while pending:
-        if (name := canonicalize_name(pending.pop())) not in found:
-            found[name] = metadata.distribution(name)
-            requirements = map(Requirement, found[name].requires or ())
-            pending += [each.name for each in requirements if not each.marker or each.marker.evaluate({"extra": ""})]
-    return found.values()
+        current = canonicalize_name(pending.pop())
+        if current in distributions:
+            continue
+        distributions[current] = metadata.distribution(current)
+        for requirement in map(Requirement, distributions[current].requires or ()):
+            if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+                pending.append(requirement.name)
+    return distributions.values()
 
 
 def files(distribution):
@@ -30,8 +35,8 @@ def files(distribution):
 
 
 def size(name):
-    """Without bytecode, which depends on the installer and on what has been imported."""
-    paths = {path.resolve() for distribution in closure(name) for path in files(distribution)}
+    """Return the bytes on disk. Bytecode is left out, since it depends on the installer and on what was imported."""
+    paths = {path.resolve() for distribution in with_dependencies(name) for path in files(distribution)}
     return sum(path.stat().st_size for path in paths if path.is_file() and path.suffix != ".pyc")
 
 

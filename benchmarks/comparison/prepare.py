@@ -1,4 +1,7 @@
-"""Writes a net's starting point with the same weights as .pt, .onnx and .ms, and as .row.onnx for inference."""
+"""Writes the files that the engines start from: `python -m comparison.prepare FOLDER NET...`.
+
+Each net gets a .pt, an .onnx and a .ms file with the same weights, and a .row.onnx file that predicts one sample.
+"""
 
 import shutil
 import sys
@@ -10,12 +13,14 @@ import torch
 
 import mslite_train as mt
 from comparison import torch_models, torch_nets
-from comparison.catalog import HEAD, NETS, STOCK, rows
+from comparison.catalog import HEAD, NETS, STOCK, make_samples
 
+# PyTorch's names for the batch-norm weights of a .ms file.
 TORCH_NAMES = {"gamma": "weight", "beta": "bias", "moving_mean": "running_mean", "moving_variance": "running_var"}
 
 
 def copy_weights(path, model):
+    """Load the weights of the .ms file at `path` into the PyTorch model."""
     with mt.TrainModel(path) as stock:
         weights = stock.get_weights()
     state = {}
@@ -26,18 +31,23 @@ def copy_weights(path, model):
     model.load_state_dict(state | counters)
 
 
-def settle_statistics(net, model):
-    """Fresh batch-norm statistics would let the features of a frozen net fade, unlike those of a trained one."""
+def calibrate_batch_norms(net, model):
+    """Set the batch-norm statistics to those of one batch, and leave the model in eval mode.
+
+    With their initial values, the features of a frozen net would fade to zero, unlike those of a trained one.
+    """
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = None
+    inputs, _ = make_samples(net, net.batch, seed=1)
+    model.train()
     with torch.no_grad():
-        model.train()(torch.from_numpy(rows(net, net.batch, seed=1)[0]))
+        model(torch.from_numpy(inputs))
     model.eval()
 
 
-def export(net, model, path):
-    """Folding would merge batch norm into the convolutions, which is right only where both are frozen."""
+def export_for_training(net, model, path):
+    # Constant folding would merge batch norm into the convolutions, which is right only where both are frozen.
     mode = torch.onnx.TrainingMode.EVAL if net.head_only else torch.onnx.TrainingMode.TRAINING
     options = {"training": mode, "do_constant_folding": net.head_only, "opset_version": 17, "dynamo": False}
     with warnings.catch_warnings():
@@ -49,21 +59,29 @@ def export(net, model, path):
     onnx.save(exported, path)
 
 
-def export_for_one_row(net, model, path):
+def export_for_inference(net, model, path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        settle_statistics(net, model)
+        calibrate_batch_norms(net, model)
         torch.onnx.export(model, (torch.zeros(1, *net.shape),), path, input_names=["x"], opset_version=20, dynamo=False)
 
 
 def merge_pads(graph, model):
-    """An ONNX convolution can pad unevenly by itself, as the stock file's does, so no engine need pay for a copy."""
+    """Fold the Pad node before each HalvingConv into the convolution, so that no engine pays for a padded copy.
+
+    An ONNX convolution can pad unevenly by itself, as the one in the ready-made .ms file does.
+    """
     halving = {f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, torch_nets.HalvingConv)}
     producers = {node.output[0]: node for node in graph.node}
     for node in graph.node:
         if node.op_type == "Conv" and node.input[1] in halving:
             node.input[0] = producers[node.input[0]].input[0]
-            next(attribute for attribute in node.attribute if attribute.name == "pads").ints[:] = 0, 0, 1, 1
+            pads = next(attribute for attribute in node.attribute if attribute.name == "pads")
+            pads.ints[:] = 0, 0, 1, 1
+    remove_unused_nodes(graph)
+
+
+def remove_unused_nodes(graph):
     needed = {output.name for output in graph.output}
     for index in reversed(range(len(graph.node))):
         if needed.intersection(graph.node[index].output):
@@ -72,27 +90,30 @@ def merge_pads(graph, model):
             del graph.node[index]
 
 
-def trainable(net, source):
-    wanted = net.optimizer
-    optimizer = mt.Adam(wanted.rate) if wanted.kind == "Adam" else mt.SGD(wanted.rate, momentum=wanted.momentum)
+def make_training_model(net, source):
+    if net.optimizer.kind == "Adam":
+        optimizer = mt.Adam(net.optimizer.learning_rate)
+    else:
+        optimizer = mt.SGD(net.optimizer.learning_rate, momentum=net.optimizer.momentum)
     patterns = [f"{HEAD}*"] if net.head_only else None
     return mt.make_trainable(source, optimizer=optimizer, batch_size=net.batch, trainable=patterns)
 
 
 def prepare(net, work):
     torch.manual_seed(0)
-    model, stem = torch_models.build(net), work / net.name
+    model = torch_models.build(net)
+    stem = work / net.name
     if net.stock:
         copy_weights(STOCK / f"{net.stock}.ms", model)
     if net.head_only:
-        settle_statistics(net, model)
+        calibrate_batch_norms(net, model)
     torch.save(model.state_dict(), stem.with_suffix(".pt"))
-    export(net, model, stem.with_suffix(".onnx"))
-    export_for_one_row(net, model, stem.with_suffix(".row.onnx"))
+    export_for_training(net, model, stem.with_suffix(".onnx"))
+    export_for_inference(net, model, stem.with_suffix(".row.onnx"))
     if net.stock:
         shutil.copyfile(STOCK / f"{net.stock}.ms", stem.with_suffix(".ms"))
     else:
-        stem.with_suffix(".ms").write_bytes(trainable(net, stem.with_suffix(".onnx")))
+        stem.with_suffix(".ms").write_bytes(make_training_model(net, stem.with_suffix(".onnx")))
 
 
 if __name__ == "__main__":

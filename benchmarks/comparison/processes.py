@@ -1,4 +1,4 @@
-"""Starts, asks and stops the processes of a run."""
+"""Starts and stops the benchmark's child processes, and sends them requests. worker.py is the other side."""
 
 import json
 import os
@@ -12,19 +12,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PATIENCE = 600  # For torch.compile.
+TIMEOUT_SECONDS = 600  # The first step of torch.compile can take minutes.
 # These pin NumPy's BLAS, and PyTorch's on some platforms, to older and slower kernels.
 DROPPED_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 class WorkerError(Exception):
-    pass
+    """A worker has ended, or has not answered in time."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    work: Path
-    peer_python: str
+    work: Path  # The folder for prepared files and logs.
+    peer_python: str  # The interpreter of the second environment, which has ONNX Runtime and MNN.
     rounds: int
 
     def python(self, engine):
@@ -37,10 +37,15 @@ def environment(engine, threads):
 
 
 class Worker:
-    """It is suspended between requests, so that threads which spin while idle cannot slow the next engine."""
+    """A process that trains one net with one engine.
+
+    It is suspended between requests, so that threads which spin while idle cannot slow the next engine.
+    """
 
     def __init__(self, setup, engine, net, threads=1, image_format=None):
-        options = engine.options | ({"image_format": image_format} if image_format else {})
+        options = dict(engine.options)
+        if image_format:
+            options["image_format"] = image_format
         settings = {"module": engine.module, "net": net.name, "work": str(setup.work), "threads": threads}
         self.log = setup.work / "logs" / f"{net.name}-{engine.name}-{threads}-{image_format or 'default'}.log"
         self.log.parent.mkdir(exist_ok=True)
@@ -58,14 +63,16 @@ class Worker:
             self.process.kill()
 
     def ask(self, *request):
+        """Call a method of worker.Commands, given as its name and its arguments, and return its result."""
         self.process.send_signal(signal.SIGCONT)
         try:
             self.process.stdin.write(json.dumps(request).encode() + b"\n")
         except BrokenPipeError:
-            raise WorkerError(self._last_words()) from None
-        if not select.select([self.process.stdout], [], [], PATIENCE)[0]:
+            raise WorkerError(self._exit_reason()) from None
+        readable, _, _ = select.select([self.process.stdout], [], [], TIMEOUT_SECONDS)
+        if not readable:
             self.process.kill()
-            raise WorkerError(f"no answer in {PATIENCE} s")
+            raise WorkerError(f"no answer in {TIMEOUT_SECONDS} s")
         reply = self._read_line()
         self.process.send_signal(signal.SIGSTOP)
         return json.loads(reply)
@@ -73,20 +80,23 @@ class Worker:
     def _read_line(self):
         line = b""
         while not line.endswith(b"\n"):
-            if not (chunk := self.process.stdout.read(1 << 16)):
-                raise WorkerError(self._last_words())
+            chunk = self.process.stdout.read(1 << 16)
+            if not chunk:
+                raise WorkerError(self._exit_reason())
             line += chunk
         return line
 
-    def _last_words(self):
+    def _exit_reason(self):
         status = self.process.wait()
         if status < 0:
             return f"killed by {signal.Signals(-status).name}"
-        return self.log.read_text(errors="replace").strip().rpartition("\n")[2] or f"exit status {status}"
+        last_line = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+        return last_line or f"exit status {status}"
 
 
 @contextmanager
 def busy_cores():
+    """Keep every core busy with a spinning process, which also ends if this one does."""
     spin = f"import os\nwhile os.getppid() == {os.getpid()}:\n    sum(range(100_000))"
     with ExitStack() as stack:
         for _ in os.sched_getaffinity(0):

@@ -1,4 +1,7 @@
-"""The nets in PyTorch. The twins of the stock files have the same layer names as those files."""
+"""The benchmark's dense, convolutional and transformer nets in PyTorch. Each builder takes one sample's shape.
+
+`mlp`, `lenet` and `mobile` mirror ready-made .ms files, with the same layer names so that weights can be copied.
+"""
 
 import math
 from collections import OrderedDict
@@ -10,7 +13,7 @@ from torch.nn import functional
 from comparison.catalog import CLASSES
 
 
-def named(**layers):
+def named_sequence(**layers):
     return nn.Sequential(OrderedDict(layers))
 
 
@@ -22,8 +25,10 @@ def relu6():
     return nn.ReLU6(inplace=True)
 
 
-def normed(cin, cout, kernel, stride=1, groups=1):
-    return nn.Conv2d(cin, cout, kernel, stride, kernel // 2, groups=groups, bias=False), nn.BatchNorm2d(cout)
+def conv_norm(in_channels, out_channels, kernel, stride=1, groups=1):
+    return nn.Conv2d(in_channels, out_channels, kernel, stride, kernel // 2, groups=groups, bias=False), nn.BatchNorm2d(
+        out_channels
+    )
 
 
 class Mean(nn.Module):
@@ -35,30 +40,31 @@ class Mean(nn.Module):
         return x.mean(self.axes)
 
 
-def pooled():
+def global_pool():
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
 class Residual(nn.Module):
     def __init__(self, *body, shortcut=()):
         super().__init__()
-        self.body, self.shortcut = nn.Sequential(*body), nn.Sequential(*shortcut)
+        self.body = nn.Sequential(*body)
+        self.shortcut = nn.Sequential(*shortcut)
 
     def forward(self, x):
         return self.shortcut(x) + self.body(x)
 
 
 class HalvingConv(nn.Conv2d):
-    """SAME padding at stride 2 pads only the far edges, which Conv2d cannot express."""
+    """A 3 by 3 convolution of stride 2 with SAME padding, which pads only the far edges. Conv2d cannot express that."""
 
-    def __init__(self, cin, cout):
-        super().__init__(cin, cout, 3, stride=2, bias=False)
+    def __init__(self, in_channels, out_channels):
+        super().__init__(in_channels, out_channels, 3, stride=2, bias=False)
 
     def forward(self, x):
         return super().forward(functional.pad(x, (0, 1, 0, 1)))
 
 
-def attended(q, k, v, width):
+def attend(q, k, v, width):
     if torch.onnx.is_in_onnx_export():
         # The fused function exports with shape arithmetic that the other engines would have to fold.
         return (q @ k.transpose(2, 3) * (1 / math.sqrt(width))).softmax(-1) @ v
@@ -69,11 +75,14 @@ class Attention(nn.Module):
     def __init__(self, tokens, width, heads):
         super().__init__()
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
-        self.joined, self.apart = (-1, tokens, width), (-1, tokens, heads, width // heads)
+        self.merged_shape = (-1, tokens, width)
+        self.per_head_shape = (-1, tokens, heads, width // heads)
 
     def forward(self, x):
-        q, k, v = (layer(x).reshape(self.apart).transpose(1, 2) for layer in (self.query, self.key, self.value))
-        return self.out(attended(q, k, v, self.apart[-1]).transpose(1, 2).reshape(self.joined))
+        q, k, v = (
+            layer(x).reshape(self.per_head_shape).transpose(1, 2) for layer in (self.query, self.key, self.value)
+        )
+        return self.out(attend(q, k, v, self.per_head_shape[-1]).transpose(1, 2).reshape(self.merged_shape))
 
 
 def mlp(shape):
@@ -89,40 +98,49 @@ def lenet(shape):
 
 
 def mobile(shape):
-    def stage(cin, width):
-        separable = Residual(*normed(width, width, 3, groups=width), relu6(), *normed(width, width, 1))
-        return HalvingConv(cin, width), nn.BatchNorm2d(width), relu(), separable
+    def stage(in_channels, width):
+        separable = Residual(*conv_norm(width, width, 3, groups=width), relu6(), *conv_norm(width, width, 1))
+        return HalvingConv(in_channels, width), nn.BatchNorm2d(width), relu(), separable
 
     features = nn.Sequential(*stage(shape[0], 16), *stage(16, 32))
-    return named(features=features, pool=pooled(), head=nn.Sequential(nn.Linear(32, CLASSES)))
+    return named_sequence(features=features, pool=global_pool(), head=nn.Sequential(nn.Linear(32, CLASSES)))
 
 
-def inverted_block(cin, cout, stride, expansion):
-    wide = cin * expansion
-    widen = (*normed(cin, wide, 1), relu6()) if expansion > 1 else ()
-    body = *widen, *normed(wide, wide, 3, stride, groups=wide), relu6(), *normed(wide, cout, 1)
-    return Residual(*body) if stride == 1 and cin == cout else nn.Sequential(*body)
+def inverted_block(in_channels, out_channels, stride, expansion):
+    hidden_channels = in_channels * expansion
+    expand_layers = (*conv_norm(in_channels, hidden_channels, 1), relu6()) if expansion > 1 else ()
+    body = (
+        *expand_layers,
+        *conv_norm(hidden_channels, hidden_channels, 3, stride, groups=hidden_channels),
+        relu6(),
+        *conv_norm(hidden_channels, out_channels, 1),
+    )
+    return Residual(*body) if stride == 1 and in_channels == out_channels else nn.Sequential(*body)
 
 
 def mobilenet_v2(shape):
+    # Each stage is (expansion, output channels, number of blocks, stride of its first block).
     stages = (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)
-    layers, cin = [*normed(shape[0], 32, 3, 2), relu6()], 32
-    for expansion, cout, repeats, stride in stages:
+    layers = [*conv_norm(shape[0], 32, 3, 2), relu6()]
+    in_channels = 32
+    for expansion, out_channels, repeats, stride in stages:
         for index in range(repeats):
-            layers.append(inverted_block(cin, cout, 1 if index else stride, expansion))
-            cin = cout
-    features = nn.Sequential(*layers, *normed(cin, 1280, 1), relu6(), pooled())
-    return named(features=features, fc=nn.Linear(1280, CLASSES))
+            layers.append(inverted_block(in_channels, out_channels, stride if index == 0 else 1, expansion))
+            in_channels = out_channels
+    features = nn.Sequential(*layers, *conv_norm(in_channels, 1280, 1), relu6(), global_pool())
+    return named_sequence(features=features, fc=nn.Linear(1280, CLASSES))
 
 
 def resnet18(shape):
-    layers, cin = [*normed(shape[0], 64, 7, 2), relu(), nn.MaxPool2d(3, 2, 1)], 64
-    for cout in (64, 64, 128, 128, 256, 256, 512, 512):
-        stride = cout // cin
-        body = *normed(cin, cout, 3, stride), relu(), *normed(cout, cout, 3)
-        layers += Residual(*body, shortcut=normed(cin, cout, 1, stride) if stride > 1 else ()), relu()
-        cin = cout
-    return named(features=nn.Sequential(*layers, pooled()), fc=nn.Linear(cin, CLASSES))
+    layers = [*conv_norm(shape[0], 64, 7, 2), relu(), nn.MaxPool2d(3, 2, 1)]
+    in_channels = 64
+    for out_channels in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = out_channels // in_channels
+        body = *conv_norm(in_channels, out_channels, 3, stride), relu(), *conv_norm(out_channels, out_channels, 3)
+        shortcut = conv_norm(in_channels, out_channels, 1, stride) if stride > 1 else ()
+        layers += Residual(*body, shortcut=shortcut), relu()
+        in_channels = out_channels
+    return named_sequence(features=nn.Sequential(*layers, global_pool()), fc=nn.Linear(in_channels, CLASSES))
 
 
 def transformer(shape, width=128, heads=4, depth=2):
@@ -131,4 +149,4 @@ def transformer(shape, width=128, heads=4, depth=2):
     for _ in range(depth):
         layers += Residual(Attention(tokens, width, heads)), nn.LayerNorm(width)
         layers += Residual(nn.Linear(width, 4 * width), relu(), nn.Linear(4 * width, width)), nn.LayerNorm(width)
-    return named(features=nn.Sequential(*layers, Mean(1)), fc=nn.Linear(width, CLASSES))
+    return named_sequence(features=nn.Sequential(*layers, Mean(1)), fc=nn.Linear(width, CLASSES))

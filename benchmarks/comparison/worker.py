@@ -1,4 +1,7 @@
-"""One engine on one net, in a process that imports no other engine. It answers a JSON line for each that it reads."""
+"""The process that trains one net with one engine, and imports no other engine. processes.Worker starts it.
+
+Each line of its input is a JSON list: the name of a method of `Commands`, and arguments. It answers with a JSON line.
+"""
 
 import importlib
 import itertools
@@ -9,12 +12,13 @@ import time
 from functools import cached_property
 from pathlib import Path
 
-from comparison.catalog import FIT_EPOCHS, FIT_ROWS, NETS, rows
+from comparison.catalog import FIT_EPOCHS, FIT_ROWS, NETS, make_samples
 
-BATCHES = 2
+BATCHES = 2  # The steps cycle through this many different batches.
 
 
 def peak_bytes():
+    """Return this process's peak resident memory."""
     # getrusage would report the parent's peak if that is higher.
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["VmHWM"].split()[0]) * 1024
@@ -23,7 +27,10 @@ def peak_bytes():
 class Commands:
     def __init__(self, module, net, work, threads, options):
         self.engine = importlib.import_module(f"comparison.engines.{module}")
-        self.net, self.work, self.threads, self.options = NETS[net], Path(work), threads, options
+        self.net = NETS[net]
+        self.work = Path(work)
+        self.threads = threads
+        self.options = options
 
     @cached_property
     def trainer(self):
@@ -31,7 +38,8 @@ class Commands:
 
     @cached_property
     def batches(self):
-        x, y = rows(self.net, BATCHES * (size := self.net.batch))
+        size = self.net.batch
+        x, y = make_samples(self.net, BATCHES * size)
         parts = [slice(start, start + size) for start in range(0, len(x), size)]
         return itertools.cycle([self.trainer.arrange(x[part], y[part]) for part in parts])
 
@@ -42,7 +50,10 @@ class Commands:
         return [self.trainer.step(*next(self.batches)) for _ in range(count)]
 
     def steps(self, seconds):
-        step, times, end = self.trainer.step, [], time.perf_counter() + seconds
+        """Train for `seconds`, and for at least one step. Return each step's time."""
+        step = self.trainer.step
+        times = []
+        end = time.perf_counter() + seconds
         while not times or time.perf_counter() < end:
             batch = next(self.batches)
             start = time.perf_counter()
@@ -51,8 +62,9 @@ class Commands:
         return times
 
     def fit(self, method):
+        """Return the time and the final loss of a whole fit with that method of the trainer."""
         trainer = self.trainer
-        data = trainer.arrange(*rows(self.net, FIT_ROWS))
+        data = trainer.arrange(*make_samples(self.net, FIT_ROWS))
         start = time.perf_counter()
         loss = getattr(trainer, method)(*data, FIT_EPOCHS)
         return time.perf_counter() - start, loss
@@ -61,13 +73,14 @@ class Commands:
 
 
 def serve(settings):
-    # Some engines print to the standard output.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    # Some engines print to the standard output. So the replies get a copy of it, and all else goes to the log.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     commands = Commands(**settings)
     for line in sys.stdin:
         name, *arguments = json.loads(line)
-        print(json.dumps(getattr(commands, name)(*arguments)), file=replies, flush=True)
+        result = getattr(commands, name)(*arguments)
+        print(json.dumps(result), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What runs on each device."""
+"""The Flower client that runs on each device. It trains the shared model on the device's own samples."""
 
 from pathlib import Path
 
@@ -13,7 +13,8 @@ def open_model(context):
 
 
 def load_samples(context):
-    with np.load(Path(context.run_config["folder"], f"client-{context.node_config['partition-id']}.npz")) as samples:
+    client = context.node_config["partition-id"]
+    with np.load(Path(context.run_config["folder"], f"client-{client}.npz")) as samples:
         return samples["x"], samples["y"]
 
 

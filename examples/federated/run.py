@@ -1,5 +1,6 @@
-"""Train one model on three clients that keep their data, with a real SuperLink and three SuperNodes on loopback.
+"""Train one model on three clients that keep their data, with real Flower processes on this machine.
 
+The server is a Flower SuperLink, and each client a SuperNode. For comparison, each client first trains alone.
 Needs the extras: pip install '.[flower,examples]'
 """
 
@@ -17,7 +18,9 @@ from task import prepare
 
 import mslite_train as mt
 
-CLIENTS, ROUNDS, LOCAL_EPOCHS = 3, 5, 5
+CLIENTS = 3
+ROUNDS = 5
+LOCAL_EPOCHS = 5
 
 
 def accuracy(model, folder):
@@ -26,13 +29,16 @@ def accuracy(model, folder):
 
 
 def train_alone(folder, client):
-    """Report the best test accuracy that a client has after any of as many epochs as the federation trains."""
-    with mt.TrainModel(folder / "net_train.ms") as model, np.load(folder / f"client-{client}.npz") as own:
-        with np.load(folder / "test.npz") as test:
-            options = {"epochs": ROUNDS * LOCAL_EPOCHS, "validation_data": (test["x"], test["y"])}
-        best = max(model.fit(own["x"], own["y"], seed=0, verbose=0, **options)["val_accuracy"])
-        digits = np.bincount(own["y"], minlength=10)
-    print(f"Client {client} alone: accuracy {best:.3f}, from {digits.sum()} samples {digits.tolist()}", flush=True)
+    """Train on one client's samples for as many epochs as the federation does, and print the best test accuracy."""
+    with np.load(folder / "test.npz") as test:
+        test_data = test["x"], test["y"]
+    with np.load(folder / f"client-{client}.npz") as samples:
+        x, y = samples["x"], samples["y"]
+    with mt.TrainModel(folder / "net_train.ms") as model:
+        history = model.fit(x, y, epochs=ROUNDS * LOCAL_EPOCHS, validation_data=test_data, seed=0, verbose=0)
+    best = max(history["val_accuracy"])
+    samples_per_digit = np.bincount(y, minlength=10).tolist()
+    print(f"Client {client} alone: accuracy {best:.3f}, from {len(y)} samples {samples_per_digit}", flush=True)
 
 
 def train_together(folder):
@@ -52,8 +58,9 @@ def main():
     output = parser.parse_args().output
     if output.is_dir() or not output.parent.is_dir():
         parser.error(f"{output} must name a file in a folder that exists")
-    for number in signal.SIGTERM, signal.SIGHUP:  # Unwinding stops the processes.
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    # Turn these signals into SystemExit, so that leaving the `with` blocks stops Flower's processes.
+    for signal_number in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(signal_number, lambda received, _: sys.exit(128 + received))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         prepare(folder, CLIENTS)

@@ -16,6 +16,7 @@ TEST_SAMPLES = 450
 
 
 def make_model(rng):
+    """Return a training model of a small, untrained dense net."""
     net = parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 13]>
         net (float[1, 64] pixels) => (float[1, 10] scores) {
@@ -25,12 +26,16 @@ def make_model(rng):
         }
     """)
     for layer, shape in (("hidden", (128, 64)), ("head", (10, 128))):
-        for kind, values in (("weight", rng.normal(0, shape[1] ** -0.5, shape)), ("bias", np.zeros(shape[0]))):
-            net.graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), f"{layer}_{kind}"))
+        outputs, inputs = shape
+        weight = rng.normal(0, inputs**-0.5, shape).astype(np.float32)
+        bias = np.zeros(outputs, np.float32)
+        net.graph.initializer.append(numpy_helper.from_array(weight, f"{layer}_weight"))
+        net.graph.initializer.append(numpy_helper.from_array(bias, f"{layer}_bias"))
     return mt.make_trainable(net.SerializeToString(), optimizer=mt.SGD(0.05, momentum=0.9), batch_size=16)
 
 
 def prepare(folder, clients=3):
+    """Write net_train.ms, the server's test.npz, and a client-N.npz for each client."""
     rng = np.random.RandomState(0)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "net_train.ms").write_bytes(make_model(rng))
@@ -38,12 +43,12 @@ def prepare(folder, clients=3):
     x = (x / 16).astype(np.float32)
     test, train = np.split(rng.permutation(len(x)), [TEST_SAMPLES])
     np.savez(folder / "test.npz", x=x[test], y=y[test])
-    # Each digit is dealt out in other proportions, so a client has much of some and little or none of others.
+    # Each digit is dealt out in its own proportions, so a client has much of some and little or none of others.
     shares = rng.dirichlet(np.full(clients, 0.3), size=10)
     owners = np.array([rng.choice(clients, p=shares[digit]) for digit in y[train]])
     for client in range(clients):
-        rows = train[owners == client]
-        np.savez(folder / f"client-{client}.npz", x=x[rows], y=y[rows])
+        indices = train[owners == client]
+        np.savez(folder / f"client-{client}.npz", x=x[indices], y=y[indices])
 
 
 if __name__ == "__main__":

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Engine:
-    """`peer_python` is for one that runs in the peers' environment, and `prepares` for one with files of its own."""
+    """A training framework in one configuration."""
 
     name: str
     title: str
-    module: str
-    distribution: str
-    peer_python: bool = False
-    prepares: bool = False
+    module: str  # The module of this package that has its Trainer.
+    distribution: str  # Its name for pip.
+    peer_python: bool = False  # Whether it runs in the second environment, that of --peer-python.
+    prepares: bool = False  # Whether its module has `prepare`, which writes files of its own.
     has_momentum: bool = True
     threads: tuple[int, ...] = (1, 2)
     environment: dict[str, str] = field(default_factory=dict)
-    image_formats: tuple[str, ...] = ()
-    options: dict[str, str] = field(default_factory=dict)
+    image_formats: tuple[str, ...] = ()  # The memory formats to try, for a net that takes images.
+    options: dict[str, str] = field(default_factory=dict)  # More arguments for its Trainer.
 
 
 OURS = Engine("ours", "mslite-train", "mslite", "mslite-train", environment={"MSLITE_TUNE": "1"})
@@ -34,7 +34,7 @@ COMPILED = Engine(
 BFLOAT16 = Engine(
     "bfloat16", "bfloat16", "pytorch", "torch", image_formats=("channels_last",), options={"mode": "bfloat16"}
 )
-# Those that compute in float32.
+# The other frameworks that compute in float32, as this package does.
 PEERS = (
     PYTORCH,
     COMPILED,

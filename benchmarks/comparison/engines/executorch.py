@@ -7,7 +7,7 @@ from torch.export.experimental import _export_forward_backward
 from torch.nn import functional
 
 from comparison import torch_models
-from comparison.catalog import rows
+from comparison.catalog import make_samples
 
 
 class WithLoss(torch.nn.Module):
@@ -24,14 +24,17 @@ def prepare(net, work, folder):
         raise NotImplementedError("it has only SGD, and is run on the small nets only")
     model = torch_models.build(net)
     model.load_state_dict(torch.load(work / f"{net.name}.pt"))
-    exported = torch.export.export(WithLoss(model), tuple(map(torch.from_numpy, rows(net, net.batch))))
+    x, y = make_samples(net, net.batch)
+    exported = torch.export.export(WithLoss(model), (torch.from_numpy(x), torch.from_numpy(y)))
     (folder / "net.pte").write_bytes(to_edge(_export_forward_backward(exported)).to_executorch().buffer)
 
 
 class Trainer:
     def __init__(self, net, work, threads):
-        self.program, self.settings = (work / f"{net.name}.executorch" / "net.pte").read_bytes(), net.optimizer
-        self.module, self.optimizer = _load_for_executorch_for_training_from_buffer(self.program), None
+        self.program = (work / f"{net.name}.executorch" / "net.pte").read_bytes()
+        self.settings = net.optimizer
+        self.module = _load_for_executorch_for_training_from_buffer(self.program)
+        self.optimizer = None
 
     def arrange(self, x, y):
         return torch.from_numpy(x), torch.from_numpy(y)
@@ -40,7 +43,7 @@ class Trainer:
         loss = self.module.forward_backward("forward", (x, y))[0].item()
         if not self.optimizer:  # The parameters are known only after a first run.
             self.optimizer = get_sgd_optimizer(
-                self.module.named_parameters(), self.settings.rate, self.settings.momentum
+                self.module.named_parameters(), self.settings.learning_rate, self.settings.momentum
             )
         self.optimizer.step(self.module.named_gradients())
         return loss

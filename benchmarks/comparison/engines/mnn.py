@@ -9,7 +9,8 @@ from comparison.catalog import CLASSES
 from comparison.engines.mnn_layers import LAYERS, Node
 
 # The executor takes these as numbers, and refuses its own enums.
-CPU_BACKEND, NORMAL_PRECISION = 0, 0
+CPU_BACKEND = 0
+NORMAL_PRECISION = 0
 
 
 def prepare(net, work, folder):
@@ -19,9 +20,12 @@ def prepare(net, work, folder):
 
 
 class Network(nn.Module):
+    """The net that mnn_files has described in `folder`, as a list of (layer, input names, output name)."""
+
     def __init__(self, folder, threads):
         super().__init__()
-        plan, constants = json.loads((folder / "plan.json").read_text()), {}
+        plan = json.loads((folder / "plan.json").read_text())
+        constants = {}
         self.layers = [(frozen_part(folder, name, threads), ["x"], name) for name in plan["features"]]
         with np.load(folder / "weights.npz") as weights:
             for op, inputs, output, attributes in plan["nodes"]:
@@ -47,11 +51,12 @@ class Trainer:
     def __init__(self, net, work, threads):
         expr.set_global_executor_config(CPU_BACKEND, NORMAL_PRECISION, threads)
         expr.lazy_eval(True)
-        self.model, wanted = Network(work / f"{net.name}.mnn", threads), net.optimizer
-        if wanted.kind == "Adam":
-            self.optimizer = optim.ADAM(self.model, wanted.rate)
+        self.model = Network(work / f"{net.name}.mnn", threads)
+        settings = net.optimizer
+        if settings.kind == "Adam":
+            self.optimizer = optim.ADAM(self.model, settings.learning_rate)
         else:
-            self.optimizer = optim.SGD(self.model, wanted.rate, wanted.momentum)
+            self.optimizer = optim.SGD(self.model, settings.learning_rate, settings.momentum)
 
     def arrange(self, x, y):
         return x, np.eye(CLASSES, dtype=np.float32)[y]

@@ -1,4 +1,4 @@
-"""For each ONNX operator of the nets, a function from its node to an MNN layer."""
+"""Builds MNN layers from ONNX nodes. `LAYERS` has a function for each operator that the benchmark's nets use."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,8 @@ from MNN import nn
 
 @dataclass(frozen=True)
 class Node:
+    """An ONNX node, with the net's stored weights and constants, and the module that is to own its parameters."""
+
     owner: nn.Module
     inputs: list
     attributes: dict
@@ -25,11 +27,12 @@ class Node:
         return self.weights[self.inputs[position]]
 
     def parameter(self, position):
-        value = variable(self.array(position), True)
+        value = variable(self.array(position), trainable=True)
         self.owner._add_parameter(value)
         return value
 
     def adopt(self, module, parameters):
+        """Load `parameters` into one of MNN's own modules, register it with the owner, and return it."""
         if not module.load_parameters(parameters):
             raise ValueError(f"MNN refused the weights of {self.inputs[1]}")
         self.owner._register_submodules([module])
@@ -43,14 +46,17 @@ def variable(array, trainable):
     return value
 
 
-def unpacked(x):
+def to_nchw(x):
+    """Convert from the layout of MNN's convolutions, which packs channels in fours, to plain NCHW."""
     return expr.convert(x, expr.data_format.NCHW)
 
 
 def convolution(node):
-    weight, pads, groups = node.array(1), node.attributes["pads"], node.attributes["group"]
+    weight = node.array(1)
+    pads = node.attributes["pads"]
+    groups = node.attributes["group"]
     arrays = [node.array(2), weight] if len(node.inputs) > 2 else [weight]
-    even = pads[:2] == pads[2:]
+    is_symmetric = pads[:2] == pads[2:]
     module = nn.conv(
         weight.shape[1] * groups,
         weight.shape[0],
@@ -59,16 +65,16 @@ def convolution(node):
         pads[:2],
         depthwise=groups > 1,
         bias=len(arrays) > 1,
-        padding_mode=expr.Padding_Mode.CAFFE if even else expr.Padding_Mode.SAME,
+        padding_mode=expr.Padding_Mode.CAFFE if is_symmetric else expr.Padding_Mode.SAME,
     )
-    return node.adopt(module, [variable(array, True) for array in arrays])
+    return node.adopt(module, [variable(array, trainable=True) for array in arrays])
 
 
 def batch_norm(node):
     scale, bias, mean, variance = (node.array(position).reshape(1, -1, 1, 1) for position in range(1, 5))
     module = nn.batch_norm(scale.size, 4, node.attributes["momentum"], node.attributes["epsilon"])
-    statistics = [variable(variance, False), variable(mean, False)]
-    return node.adopt(module, [variable(scale, True), variable(bias, True), *statistics])
+    statistics = [variable(variance, trainable=False), variable(mean, trainable=False)]
+    return node.adopt(module, [variable(scale, trainable=True), variable(bias, trainable=True), *statistics])
 
 
 def dense(node):
@@ -78,7 +84,7 @@ def dense(node):
 
 def layer_norm(node):
     scale, bias = node.parameter(1), node.parameter(2)
-    epsilon = variable(np.float32([node.attributes["epsilon"]]), False)
+    epsilon = variable(np.float32([node.attributes["epsilon"]]), trainable=False)
 
     def layer(x):
         centred = x - expr.reduce_mean(x, [-1], True)
@@ -89,10 +95,10 @@ def layer_norm(node):
 
 
 def zero_padded(x, pads):
-    """By concatenation, because no gradient passes MNN's pad or slice."""
-    x = unpacked(x)
+    """Pad the height and the width by concatenation, because no gradient passes MNN's pad or slice."""
+    x = to_nchw(x)
     for axis, pad in enumerate(pads, 2):
-        zeros = variable(np.zeros([*x.shape[:axis], pad, *x.shape[axis + 1 :]], np.float32), False)
+        zeros = variable(np.zeros([*x.shape[:axis], pad, *x.shape[axis + 1 :]], np.float32), trainable=False)
         x = expr.concat([zeros, x, zeros], axis)
     return expr.convert(x, expr.data_format.NC4HW4)
 
@@ -109,11 +115,12 @@ def max_pool(node):
 
 
 def with_weights(node, function):
+    """Return `function` with the node's stored inputs, if it has any, bound as its first arguments."""
     stored = [node.parameter(position) for position, name in enumerate(node.inputs) if name in node.weights.files]
     return partial(function, *stored)
 
 
-def matrix_product(a, b):
+def matmul(a, b):
     if len(b.shape) == len(a.shape):
         return expr.matmul(a, b, False, False)
     return expr.reshape(expr.matmul(expr.reshape(a, [-1, a.shape[-1]]), b, False, False), [*a.shape[:-1], -1])
@@ -124,11 +131,11 @@ LAYERS = {
     "BatchNormalization": batch_norm,
     "Clip": lambda node: lambda x: expr.relu6(x, *(node.constants[name] for name in node.inputs[1:])),
     "Conv": convolution,
-    "Flatten": lambda node: lambda x: expr.reshape(unpacked(x), [x.shape[0], -1]),
+    "Flatten": lambda node: lambda x: expr.reshape(to_nchw(x), [x.shape[0], -1]),
     "Gemm": dense,
-    "GlobalAveragePool": lambda node: lambda x: expr.reduce_mean(unpacked(x), [2, 3], True),
+    "GlobalAveragePool": lambda node: lambda x: expr.reduce_mean(to_nchw(x), [2, 3], True),
     "LayerNormalization": layer_norm,
-    "MatMul": lambda node: matrix_product,
+    "MatMul": lambda node: matmul,
     "MaxPool": max_pool,
     "Mul": lambda node: lambda x: x * node.constants[node.inputs[1]],
     "ReduceMean": lambda node: (

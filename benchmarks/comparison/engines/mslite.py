@@ -12,7 +12,7 @@ class Trainer:
 
     def arrange(self, x, y):
         inputs, labels = self.model.inputs
-        if x.shape[1:] != inputs.shape[1:]:
+        if x.shape[1:] != inputs.shape[1:]:  # The ready-made .ms files take images with channels last.
             x = np.moveaxis(x, 1, -1)
         return np.ascontiguousarray(x), y.astype(labels.dtype)
 

@@ -9,10 +9,14 @@ import onnxruntime
 
 
 def training_module(name):
-    """Skips the package's __init__, which imports PyTorch: the API has no use for it, and would be charged for it."""
+    """Import a module of onnxruntime.training without running that package's __init__.
+
+    That imports PyTorch, which the training API has no use for, and whose time and memory it would be charged for.
+    """
     package = "onnxruntime.training"
     if package not in sys.modules:
-        if not (spec := PathFinder.find_spec(package, onnxruntime.__path__)):
+        spec = PathFinder.find_spec(package, onnxruntime.__path__)
+        if not spec:
             raise ModuleNotFoundError("This build of ONNX Runtime cannot train. See --peer-python.")
         sys.modules[package] = onnxruntime.training = module_from_spec(spec)
     return importlib.import_module(f"{package}.{name}")
@@ -21,7 +25,8 @@ def training_module(name):
 def prepare(net, work, folder):
     import onnx
 
-    blocks, artifacts = training_module("onnxblock"), training_module("artifacts")
+    blocks = training_module("onnxblock")
+    artifacts = training_module("artifacts")
     model = onnx.load(work / f"{net.name}.onnx")
     for node in model.graph.node:
         if node.op_type == "LayerNormalization":
@@ -41,14 +46,16 @@ def prepare(net, work, folder):
 
 class Trainer:
     def __init__(self, net, work, threads):
-        api, folder = training_module("api"), work / f"{net.name}.onnxruntime"
+        api = training_module("api")
+        folder = work / f"{net.name}.onnxruntime"
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+        options.intra_op_num_threads = threads
+        options.inter_op_num_threads = 1
         options.add_session_config_entry("session.set_denormal_as_zero", "1")
         state = api.CheckpointState.load_checkpoint(folder / "checkpoint")
         self.module = api.Module(folder / "training_model.onnx", state, session_options=options)
         self.optimizer = api.Optimizer(folder / "optimizer_model.onnx", self.module)
-        self.optimizer.set_learning_rate(net.optimizer.rate)
+        self.optimizer.set_learning_rate(net.optimizer.learning_rate)
 
     def arrange(self, x, y):
         return x, y

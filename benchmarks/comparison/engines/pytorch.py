@@ -10,10 +10,10 @@ from comparison import torch_models
 from comparison.catalog import BATCH
 
 
-def fused_optimizer(wanted, parameters):
-    if wanted.kind == "Adam":
-        return torch.optim.Adam(parameters, wanted.rate, fused=True)
-    return torch.optim.SGD(parameters, wanted.rate, momentum=wanted.momentum, fused=True)
+def fused_optimizer(settings, parameters):
+    if settings.kind == "Adam":
+        return torch.optim.Adam(parameters, settings.learning_rate, fused=True)
+    return torch.optim.SGD(parameters, settings.learning_rate, momentum=settings.momentum, fused=True)
 
 
 class Trainer:
@@ -26,7 +26,8 @@ class Trainer:
         self.model.load_state_dict(torch.load(work / f"{net.name}.pt"), assign=True)
         self.model.to(memory_format=self.format)
         self.optimizer = fused_optimizer(net.optimizer, [p for p in self.model.parameters() if p.requires_grad])
-        self.model = torch.compile(self.model) if mode == "compile" else self.model
+        if mode == "compile":
+            self.model = torch.compile(self.model)
         self.precision = torch.autocast("cpu", torch.bfloat16) if mode == "bfloat16" else contextlib.nullcontext()
 
     def arrange(self, x, y):
@@ -39,6 +40,7 @@ class Trainer:
         return self._fit(self.model, x, y, epochs)
 
     def fit_cached(self, x, y, epochs):
+        """Compute the frozen layers' features once, and train only the head on them."""
         with torch.no_grad():
             features = torch.cat([self.model.features(batch) for batch in x.split(BATCH)])
         return self._fit(self.model.fc, features, y, epochs)

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from mslite_train.errors import InputError, InputTypeError
+from mslite_train.errors import InputError, InputTypeError, Option
 from mslite_train.system import mapped
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
@@ -256,7 +256,7 @@ def format_of(path: PathLike, formats: Sequence[str], what: str, advice: str = "
 
 def check_ms_name(path: PathLike) -> None:
     """Refuse a path for a .ms file if it has another suffix."""
-    advice_by_suffix = {"safetensors": "For the weights alone, use save_weights."}
+    advice_by_suffix = {"safetensors": f"For the weights alone, use {Option.SAVE_WEIGHTS}."}
     advice_by_suffix |= dict.fromkeys(MODEL_FORMATS, "Only an export writes that format.")
     format_of(path, ["ms"], "this model", advice_by_suffix.get(suffix_of(path), ""))
 

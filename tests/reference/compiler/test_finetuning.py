@@ -1,6 +1,6 @@
-"""The recipe of examples/finetune_resnet.py, here and in PyTorch, with the same head and the same batches."""
+"""The fine-tuning of examples/finetune_resnet.py, here and in PyTorch, with the same head and the same batches."""
 
-import finetune_resnet as recipe
+import finetune_resnet as example
 import numpy as np
 import torch
 from export.runners import RUNNERS
@@ -14,15 +14,15 @@ import mslite_train as mt
 
 def test_pretrained_resnet_learns_as_in_pytorch():
     torch.manual_seed(0)
-    weights, (x, x_test, y, y_test) = recipe.pretrained_weights(), map(torch.tensor, recipe.digits())
-    with mt.TrainModel(recipe.prepare(weights)) as model:
+    weights, (x, x_test, y, y_test) = example.pretrained_weights(), map(torch.tensor, example.split_digits())
+    with mt.TrainModel(example.make_training_model(weights)) as model:
         head = {name: value for name, value in model.get_weights().items() if name.startswith("fc.")}
         net = ResNet18()
         net.load_state_dict({name: torch.tensor(value) for name, value in (weights | head).items()})
         net.eval().requires_grad_(False)
-        learning = torch.nn.ModuleList([net.get_submodule(recipe.TRAINABLE.rstrip(".")), net.fc])
-        optimizer = torch.optim.Adam(learning.train().requires_grad_().parameters(), recipe.RATE)
-        orders = (torch.randperm(len(x)).split(recipe.BATCH)[:-1] for _ in range(recipe.EPOCHS))
+        learning = torch.nn.ModuleList([net.get_submodule(example.LAST_BLOCK), net.fc])
+        optimizer = torch.optim.Adam(learning.train().requires_grad_().parameters(), example.LEARNING_RATE)
+        orders = (torch.randperm(len(x)).split(example.BATCH_SIZE)[:-1] for _ in range(example.EPOCHS))
         follow(model, net, optimizer, ((x[rows], y[rows]) for order in orders for rows in order))
         ours = (model.predict(x_test).argmax(1) == y_test.numpy()).mean()
     theirs = (net.eval()(x_test).argmax(1) == y_test).float().mean().item()
@@ -32,7 +32,7 @@ def test_pretrained_resnet_learns_as_in_pytorch():
 
 
 def test_int8_weights_are_pytorchs_with_each_channel_rounded():
-    weights, net = recipe.pretrained_weights(), ResNet18(1000).eval().requires_grad_(False)
+    weights, net = example.pretrained_weights(), ResNet18(1000).eval().requires_grad_(False)
     net.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
     photos = torch.tensor(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 64 - 1.8
     x = photos.unfold(2, 128, 96).unfold(3, 128, 160).permute(0, 2, 3, 1, 4, 5).reshape(32, 3, 128, 128)

@@ -67,8 +67,8 @@ def test_it_follows_peft_and_goes_both_ways(name, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_example_gains_as_much_as_peft_does(tmp_path):
-    training, held_out = lora_text.batches()
-    model = mt.TrainModel(lora_text.prepare())
+    training, held_out = lora_text.load_batches()
+    model = mt.TrainModel(lora_text.make_training_model())
     base = hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     base.head = torch.nn.Linear(base.config.hidden_size, len(lora_text.PACKAGES))
     model.save_adapter(tmp_path)
@@ -79,7 +79,7 @@ def test_the_example_gains_as_much_as_peft_does(tmp_path):
         weights = torch.tensor(mask / mask.sum(1, keepdims=True)).float()
         return base.head((hidden * weights[..., None]).sum(1)), torch.tensor(labels)
 
-    optimizer = torch.optim.Adam([p for p in theirs.parameters() if p.requires_grad], lora_text.RATE)
+    optimizer = torch.optim.Adam([p for p in theirs.parameters() if p.requires_grad], lora_text.LEARNING_RATE)
     for batch in training * lora_text.EPOCHS:
         optimizer.zero_grad()
         functional.cross_entropy(*scores(*batch)).backward()
