@@ -24,8 +24,8 @@ from mslite_train.errors import (
 from mslite_train.runtime.arrays import TensorInfo
 from mslite_train.runtime.model import Model
 
-# Start-up time counts on a device, so these are imported on first use.
-_LAZY = {
+# Start-up time counts on a device, so these names are imported on first use, each from its module.
+_LAZY_MODULES = {
     "Adam": "compiler.optimizers",
     "SGD": "compiler.optimizers",
     "LoRA": "compiler.lora",
@@ -48,13 +48,14 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _LAZY:
+        if name not in _LAZY_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
-        return module if _LAZY[name].rpartition(".")[2] == name else getattr(module, name)
+        module = importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}")
+        is_module_itself = _LAZY_MODULES[name].rpartition(".")[2] == name
+        return module if is_module_itself else getattr(module, name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY})
+        return sorted({*globals(), *_LAZY_MODULES})
 
 
 __version__ = "0.1.0"

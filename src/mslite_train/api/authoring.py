@@ -1,4 +1,7 @@
-"""From a model that another framework wrote to one that MindSpore Lite runs or trains."""
+"""`convert` and `make_trainable`, which turn another framework's model into a .ms file that runs or trains.
+
+They check their arguments, and leave the work to `compiler/pipeline.py`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from mslite_train.compiler.lora import LoRA
 from mslite_train.compiler.objective import Loss, goals_of
 from mslite_train.compiler.optimizers import AtRate, Optimizer, optimizers_of
 from mslite_train.compiler.outputs import wanted_outputs
-from mslite_train.errors import InputError, InputTypeError, ModelError
+from mslite_train.errors import InputError, InputTypeError, ModelError, Option
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike, path_of
 
@@ -24,14 +27,15 @@ def convert(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     batch_axis: int | Mapping[str, int] | None = None,
 ) -> bytes:
-    """The bytes of a .ms inference model, from the path or the bytes of a Keras, ONNX, TFLite or MindIR file.
+    """Return the bytes of a .ms inference model, given the path or the bytes of a Keras, ONNX, TFLite or MindIR file.
 
-    An open batch size becomes 1, and `Model.predict` takes any number of rows all the same. Other open sizes must be
-    given in `input_shapes`, by input name. `batch_axis` says where the inputs have the batch, if the graph does not.
+    A dynamic batch size becomes 1, and `Model.predict` takes any number of samples all the same. The sizes of other
+    dynamic dimensions must be given in `input_shapes`, by input name. `batch_axis` says which axis of the inputs is the
+    batch, if the graph does not show it.
     """
-    with _explained(source, "converted"):
-        data, cautions = pipeline.inference_file(source, input_shapes, batch_axis)
-    _warn_of(cautions)
+    with _explain_errors(source, "converted"):
+        data, warning_texts = pipeline.inference_file(source, input_shapes, batch_axis)
+    _warn(warning_texts)
     return data
 
 
@@ -55,40 +59,43 @@ def make_trainable(
     quantize_frozen: bool = False,
     augment: bool = True,
 ) -> bytes:
-    """The bytes of a .ms training model, from the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms model.
+    """Return the bytes of a .ms training model, given the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms model.
+
+    The file holds the network, its loss, the gradients and the optimizer, for batches of `batch_size` samples.
 
     `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1", "huber", "focal", one of `mt.losses`, or a NumPy
-    function of (labels, outputs) that returns each row's loss. Its labels are float32 in the output's shape, unless
+    function of (labels, outputs) that returns each sample's loss. Its labels are float32 in the output's shape, unless
     `labels` has an example, such as y[:1]. A dict has a loss for each output, which `loss_weights` may weigh.
     `output` names the outputs that a single loss reads, if there are several.
 
     `loss` and `optimizer` default to what a Keras file was compiled with, and else to "cross_entropy" and `mt.Adam()`.
 
-    `trainable` has patterns of parameter names, such as "fc.*". The default is all but the source's frozen layers, its
-    fixed bases, and the base under its adapters.
+    `trainable` has patterns of parameter names, such as "fc.*". By default everything trains, except for what the
+    source has frozen, its fixed bases, and the base under its adapters.
+
     `optimizer` may be a dict by such patterns, of which the first that matches wins. `clip_norm` limits the norm of all
     gradients together. With `freeze_statistics`, batch norms use their running statistics and keep them.
 
     `num_classes` replaces the last layer with a fresh one, or adds one to an encoder. It always trains. With
     `keep_head` the old classes keep their weights. `input_shapes` and `batch_axis` are as in `convert`.
 
-    Along an open axis besides the batch, the model then takes any size up to the one in `input_shapes`.
+    Along a dynamic dimension other than the batch, the model takes any size up to the one in `input_shapes`.
 
-    `lora` adds adapters. Only they train then, with a new head and what `trainable` names. With `quantize_frozen`,
+    `lora` adds adapters. Then only they train, and a new head and what `trainable` names. With `quantize_frozen`,
     the large weights that do not train are int8, in the file and in memory.
 
     `augment=False` leaves out a Keras model's augmentation layers.
     """
     goals = goals_of("cross_entropy", None, None) if loss is None else goals_of(loss, loss_weights, labels)
     optimizers = optimizer if isinstance(optimizer, AtRate | None) else optimizers_of(optimizer)
-    rows = whole_number("batch_size", batch_size, 1)
+    batch_size = whole_number("batch_size", batch_size, 1)
     patterns = [] if trainable is None else names("trainable", trainable)
     if trainable is not None and not patterns and num_classes is None and lora is None:
         raise InputError("trainable is empty, so there is nothing to train. Leave it out to train every parameter.")
     flags = {"freeze_statistics": freeze_statistics, "keep_head": keep_head, "quantize_frozen": quantize_frozen}
     _check_options(clip_norm, lora, **flags, augment=augment)
     if keep_head and num_classes is None:
-        raise InputError("keep_head needs num_classes, the number of old and new classes together.")
+        raise InputError(f"{Option.KEEP_HEAD} needs {Option.NUM_CLASSES}, the number of old and new classes together.")
     job = pipeline.Job(
         goals=goals,
         has_own_loss=loss is not None,
@@ -97,7 +104,7 @@ def make_trainable(
         outputs=wanted_outputs(goals, output),
         optimizer=optimizers,
         clip_norm=clip_norm,
-        batch_size=rows,
+        batch_size=batch_size,
         input_shapes=input_shapes,
         batch_axis=batch_axis,
         patterns=patterns,
@@ -107,15 +114,15 @@ def make_trainable(
         augment=augment,
         **flags,
     )
-    with _explained(source, "made trainable"):
-        data, cautions = pipeline.training_file(source, job)
-    _warn_of(cautions)
+    with _explain_errors(source, "made trainable"):
+        data, warning_texts = pipeline.training_file(source, job)
+    _warn(warning_texts)
     return data
 
 
-def _warn_of(cautions: list[str]) -> None:
-    for caution in cautions:
-        warnings.warn(caution, stacklevel=3)
+def _warn(texts: list[str]) -> None:
+    for text in texts:
+        warnings.warn(text, stacklevel=3)
 
 
 def _check_options(clip_norm: float | None, lora: object, **flags: object) -> None:
@@ -128,8 +135,8 @@ def _check_options(clip_norm: float | None, lora: object, **flags: object) -> No
 
 
 @contextlib.contextmanager
-def _explained(source: object, verb: str) -> Iterator[None]:
-    """Makes a sentence of the clause in a ModelError."""
+def _explain_errors(source: object, verb: str) -> Iterator[None]:
+    """Check the type of `source`, and make a sentence of the clause that the compiler raises as a ModelError."""
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise InputTypeError(
             f"Expected the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms file, got {type(source).__name__}. "

@@ -1,4 +1,8 @@
-"""Training. The loop is imported on first use, so that a script that only steps starts sooner."""
+"""`TrainModel`, the public class for training.
+
+Its methods check their arguments and take the model's lock, and leave the work to `runtime`, `training` and `export`.
+The last two are imported on first use, so that a script that only steps starts sooner.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,22 @@ from mslite_train.formats.msfile import chunks_of
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import LOSS_NAMES
 from mslite_train.runtime import class_names
-from mslite_train.runtime import weights as named
+from mslite_train.runtime import weights as named_weights
 from mslite_train.runtime.accumulation import set_virtual_batch_size
-from mslite_train.runtime.arrays import Array, check_finite, check_range, converted, is_finite, shaped, spread
+from mslite_train.runtime.arrays import (
+    Array,
+    check_finite,
+    check_range,
+    converted,
+    is_finite,
+    may_be_mapped,
+    shaped,
+    spread,
+)
 from mslite_train.runtime.base import OpenModel
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.learning_rate import current_learning_rate, set_learning_rate
+from mslite_train.runtime.prediction import predict_in_batches
 from mslite_train.runtime.session import BuildOptions
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system import mapped
@@ -37,11 +51,14 @@ if TYPE_CHECKING:
 
 
 class TrainModel(OpenModel):
-    """A training model, from the path or the bytes of a .ms file.
+    """A training model, from the path or the bytes of a .ms file such as `make_trainable` gives.
 
-    `seed` fixes the dropout masks, and the order in which `fit` shuffles. In a file that MindSpore wrote, a node with
-    one of `loss_names` in its name is part of the loss. Without `tune`, the bundled runtime runs the file's nodes one
-    by one. By default a tuned model has two threads where there are two cores, and any other has one.
+    `seed` fixes the dropout masks, and the order in which `fit` shuffles.
+
+    With `tune`, the bundled runtime fuses the file's nodes into a faster plan. Without it, it runs them one by one.
+    By default a tuned model has two `threads` where there are two cores, and any other has one.
+
+    In a file that MindSpore wrote, a node with one of `loss_names` in its name is part of the loss.
     """
 
     def __init__(
@@ -58,7 +75,8 @@ class TrainModel(OpenModel):
         seed = None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
         with PublicCall([source]):
             self._trainer = Trainer(source, options, seed)
-        self._lock, self._interface = self._trainer.lock, self._trainer.file.interface
+        self._lock = self._trainer.lock
+        self._interface = self._trainer.file.interface
 
     @property
     def _native(self) -> capi.Model:  # type: ignore[override]
@@ -86,7 +104,7 @@ class TrainModel(OpenModel):
 
     @property
     def batch_size(self) -> int:
-        """The number of rows that `step` takes."""
+        """The number of samples that `step` takes."""
         return self._interface.batch_size
 
     def step(
@@ -98,35 +116,53 @@ class TrainModel(OpenModel):
     ) -> float:
         """Train on one batch, with an array for each of `inputs`, and return the loss before the update.
 
-        Along an axis that the source left open, the arrays may be shorter than `inputs` says, here and in all calls.
+        Along a dynamic dimension, the arrays may be shorter than `inputs` says, here and in all other calls.
         `sample_weight` is as in `fit`. `before` and `after` are called with a NodeCall around each node. An exception
         in one is raised when the step has finished.
         """
-        with PublicCall(inputs):
-            batch, interface = self._batch(inputs, "step")
-            with self._lock:
-                (trainer := self._trainer).check_open()
-                if sample_weight is not None:
-                    batch += self._weights(sample_weight, interface)
-                if interface.sizes:
-                    trainer.resize(interface.sized)
-                return trainer.step(batch, before, after)
+        if sample_weight is not None or self._trainer.file.frozen_base or may_be_mapped(inputs):
+            with PublicCall(inputs):
+                return self._step(inputs, sample_weight, before, after)
+        # Without a mapped file to watch, PublicCall would only translate errors, and it costs much of a small step.
+        try:
+            return self._step(inputs, None, before, after)
+        except (OSError, ImportError):
+            with PublicCall():
+                raise
+
+    def _step(
+        self, inputs: Sequence[object], sample_weight: object, before: Callback | None, after: Callback | None
+    ) -> float:
+        batch, interface = self._check_batch(inputs, "step")
+        trainer = self._trainer
+        with self._lock:
+            trainer.check_open()
+            if sample_weight is not None:
+                batch += self._sample_weights(sample_weight, interface)
+            if interface.sizes:
+                trainer.resize(interface.sized)
+            return trainer.step(batch, before, after)
 
     def gradients(self, *inputs: object, sample_weight: object = None) -> dict[str, Array]:
-        """The gradient of one batch's loss for each trainable parameter, laid out as in `get_weights`.
+        """Return the gradient of one batch's loss for each trainable parameter, laid out as in `get_weights`.
 
         It takes what `step` takes, and changes nothing. The gradients are neither clipped nor decayed.
+        The first call builds a second native model, which holds its own activations and a copy of the weights.
         """
         with PublicCall(inputs):
             from mslite_train.runtime import gradients
 
-            batch, interface = self._batch(inputs, "gradients")
+            batch, interface = self._check_batch(inputs, "gradients")
             with self._trainer.locked():
-                batch += [] if sample_weight is None else self._weights(sample_weight, interface)
+                if sample_weight is not None:
+                    batch += self._sample_weights(sample_weight, interface)
                 return gradients.compute_gradients(self._trainer, batch, interface.sized)
 
     def apply_gradients(self, gradients: Mapping[str, object]) -> None:
-        """Make one update of the optimizer, with its clipping and decay, from a dict such as `gradients` returns."""
+        """Make one update of the optimizer, with its clipping and decay, from a dict such as `gradients` returns.
+
+        The first call builds a further native model, which holds a copy of the trainable weights and optimizer state.
+        """
         from mslite_train.runtime.gradients import apply_gradients
 
         if not isinstance(gradients, Mapping):
@@ -134,23 +170,23 @@ class TrainModel(OpenModel):
         with self._trainer.locked():
             apply_gradients(self._trainer, gradients)
 
-    def _weights(self, sample_weight: object, interface: Interface) -> list[Array]:
+    def _sample_weights(self, sample_weight: object, interface: Interface) -> list[Array]:
         from mslite_train.training.weighting import weights_for_a_step
 
         return weights_for_a_step(self._trainer, sample_weight, interface)
 
-    def _batch(self, inputs: tuple[object, ...], call: str) -> tuple[list[Array], Interface]:
+    def _check_batch(self, inputs: Sequence[object], call: str) -> tuple[list[Array], Interface]:
+        """Return a checked array for each input, and the interface for their sizes."""
         interface = self._interface
-        slots = interface.slots
-        if len(inputs) != len(slots) or isinstance(inputs[0], dict):
-            inputs = tuple(spread(inputs, slots, call))
+        if len(inputs) != len(interface.slots) or isinstance(inputs[0], dict):
+            inputs = spread(inputs, interface.slots, call)
         if interface.sizes:
             interface = interface.at([inputs[position] for position in interface.features])
-            slots = interface.slots
         batch = []
-        for position, slot in enumerate(slots):  # Faster than a strict zip, here and in Trainer.feed.
-            value = inputs[position]
-            if type(value) is np.ndarray and value.shape == slot.info.shape and value.dtype == slot.info.dtype:
+        for position, slot in enumerate(interface.slots):  # This is faster than a strict zip.
+            value, info = inputs[position], slot.info
+            # An array that needs no conversion takes as few calls as possible, since each counts in a small step.
+            if type(value) is np.ndarray and value.shape == info.shape and value.dtype == info.dtype:
                 array = value
                 if array.base is not None:
                     mapped.watch_array(array)
@@ -158,7 +194,7 @@ class TrainModel(OpenModel):
                     check_range(array, slot)
             else:
                 array = converted(shaped(as_array(value, slot), slot, any_rows=False), slot)
-            if array.dtype.kind == "f" and not is_finite(array):  # Each call counts in a small step.
+            if not is_finite(array):
                 check_finite(array, slot)
             batch.append(array)
         return batch, interface
@@ -166,34 +202,44 @@ class TrainModel(OpenModel):
     def predict(
         self, *inputs: object, before: Callback | None = None, after: Callback | None = None
     ) -> Array | tuple[Array, ...]:
-        """The output in eval mode for any number of rows, or a tuple if there are several. It takes no labels."""
+        """Return the output in eval mode for any number of samples, or a tuple if there are several outputs.
+
+        It takes no labels. It runs whole batches, so one sample costs as much as `batch_size` of them. To predict many
+        single samples, use `mt.Model(model.export_bytes(batch_size=1))`.
+        """
         with PublicCall(inputs):
             interface = self._interface
-            given = spread(inputs, [interface.slots[position] for position in interface.features], "predict")
-            interface = interface.at(given)
-
-            def run(batch: list[Array]) -> list[Array]:
-                for position, array in zip(interface.features, batch, strict=True):
-                    session.inputs[position][...] = array
-                session.native.run_step(before=before, after=after)
-                return [tensor.read() for tensor in session.predictions]
-
+            features = spread(inputs, [interface.slots[position] for position in interface.features], "predict")
+            interface = interface.at(features)
             with self._trainer.locked(), self._trainer.eval_session(interface.sized) as session:
-                return interface.predict(given, run)
+
+                def run_batch(batch: list[Array]) -> list[Array]:
+                    for position, array in zip(interface.features, batch, strict=True):
+                        session.inputs[position][...] = array
+                    if before is None and after is None:
+                        session.native.run_step_unlocked()
+                    else:
+                        session.native.run_step(before=before, after=after)
+                    return [tensor.read() for tensor in session.predictions]
+
+                return predict_in_batches(interface, features, run_batch)
 
     @property
     def learning_rate(self) -> float:
-        """The nominal rate, with or without virtual batches. It is the first optimizer's, and scales the others'."""
+        """The nominal learning rate, with or without virtual batches.
+
+        With several optimizers it is the first one's, and setting it scales the others' in proportion.
+        """
         with self._trainer.locked():
             return current_learning_rate(self._trainer)
 
     @learning_rate.setter
-    def learning_rate(self, rate: float) -> None:
+    def learning_rate(self, learning_rate: float) -> None:
         with self._trainer.locked():
-            set_learning_rate(self._trainer, non_negative("learning_rate", rate))
+            set_learning_rate(self._trainer, non_negative("learning_rate", learning_rate))
 
     def set_virtual_batch(self, steps: int) -> None:
-        """Update once every `steps` steps, as one batch of all their rows would. 1, or 0, switches that off.
+        """Update once every `steps` steps, as one batch of all their samples would. 1, or 0, switches that off.
 
         The gradients of a virtual batch that is under way are applied first, as one batch of the steps taken.
         """
@@ -201,23 +247,26 @@ class TrainModel(OpenModel):
             set_virtual_batch_size(self._trainer, max(whole_number("steps", steps, 0), 1))
 
     def get_weights(self, *, trainable: bool = False) -> dict[str, Array]:
-        """Copies of the parameters and batch-norm statistics, or of the trainable parameters alone.
+        """Return copies of the parameters and batch-norm statistics by name, or of the trainable parameters alone.
 
         Convolution weights are OIHW, or OIK in one dimension, as in PyTorch and MindSpore.
         """
-        with (trainer := self._trainer).locked(reads_base=False):
-            chosen = (name for name in named.names_of(trainer) if not trainable or named.is_trainable(trainer, name))
-            return {name: named.view_of(trainer, name).copy() for name in chosen}
+        trainer = self._trainer
+        with trainer.locked(reads_base=False):
+            weight_names = named_weights.names_of(trainer)
+            if trainable:
+                weight_names = [name for name in weight_names if named_weights.is_trainable(trainer, name)]
+            return {name: named_weights.view_of(trainer, name).copy() for name in weight_names}
 
     def set_weights(self, weights: Mapping[str, object], *, strict: bool = True) -> None:
         """Set any of the arrays that `get_weights` gives. If one does not fit, nothing changes.
 
-        PyTorch's `num_batches_tracked` is passed over, and without `strict` so is every name that the model lacks.
+        PyTorch's `num_batches_tracked` is ignored, and without `strict` so is every name that the model lacks.
         """
         if not isinstance(weights, Mapping):
             raise InputTypeError(f"set_weights takes a dict of arrays by name, got {type(weights).__name__}.")
         with self._trainer.locked(reads_weights=False):
-            named.set_weights(self._trainer, weights, strict=strict)
+            named_weights.set_weights(self._trainer, weights, strict=strict)
 
     def save(self, path: PathLike) -> None:
         """Write the training graph with its weights, optimizer state and learning rate.
@@ -226,7 +275,7 @@ class TrainModel(OpenModel):
         """
         with self._trainer.locked():
             self._trainer.state.check_no_steps_are_pending("save")
-            named.check_finite_weights(self._trainer)
+            named_weights.check_finite_weights(self._trainer)
             write_ms(path_of(path), chunks_of(self._trainer.snapshot()))
 
     def export(
@@ -243,16 +292,18 @@ class TrainModel(OpenModel):
         """Write the inference model as .ms, .onnx, .tflite, .keras, .h5 or .c with its header, as the suffix says.
 
         `quantize=True` stores int8 weights. "full" makes activations int8 too, and needs `calibration`: some hundred
-        samples, as `predict` takes them. `batch_size` fixes the number of rows, and in .ms sets the default one.
-        `outputs` names tensors of the forward pass. Without `optimize`, it is the runtime's own .ms export.
+        samples, as `predict` takes them. `batch_size` fixes the batch size, and in a .ms file sets the default one.
+        `outputs` names tensors of the forward pass to give in place of the predictions. `optimize=False` gives the
+        runtime's own .ms export, without this package's simplifications.
         """
         with PublicCall():
             from mslite_train.export import export
 
-            chosen = None if outputs is None else names("outputs", outputs)
+            output_names = None if outputs is None else names("outputs", outputs)
             export(
                 self._trainer, path, format,
-                quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=chosen, optimize=optimize,
+                quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
+                optimize=optimize,
             )  # fmt: skip
 
     def export_bytes(
@@ -265,14 +316,17 @@ class TrainModel(OpenModel):
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
     ) -> bytes:
-        """What `export` writes in the `format` that is named as its suffix. C is for the name net, and whole."""
-        with PublicCall():
-            from mslite_train.export import Options, exported
+        """Return the bytes that `export` would write. `format` is the suffix, such as "onnx".
 
-            chosen = None if outputs is None else names("outputs", outputs)
-            options = Options(format, "net", quantize, calibration, batch_size, chosen, optimize)
+        For "c" they are the source of a model named `net`, which needs no header.
+        """
+        with PublicCall():
+            from mslite_train.export import Options, export_contents
+
+            output_names = None if outputs is None else names("outputs", outputs)
+            options = Options(format, "net", quantize, calibration, batch_size, output_names, optimize)
             with self._trainer.locked():
-                return exported(self._trainer, options)[0]
+                return export_contents(self._trainer, options)[0]
 
     def export_micro_weights(
         self, path: PathLike, *, float16: bool = False, changeable: str | Iterable[str] = ()
@@ -317,17 +371,17 @@ class TrainModel(OpenModel):
         as in `evaluate`.
 
         `sample_weight` has a factor for the loss of each sample, and `class_weight` one for each class. With batches,
-        `sample_weight=True` says that each ends with its weights. `metrics` has names such as "f1", or by name
-        functions of all the labels and outputs. They measure each epoch's steps, and the validation data.
+        `sample_weight=True` says that each ends with its weights. `metrics` is a list of names such as "f1", or a
+        dict of functions of all the labels and outputs. They measure each epoch's steps, and the validation data.
 
         `seed` fixes the order of the samples and the dropout masks.
 
         `checkpoint` is written after each epoch, every `checkpoint_every` steps, and on SIGTERM, SIGHUP and Ctrl-C.
-        If it exists, its run goes on, and that of another model, loss or data is refused. With `resume="weights"`, a
-        run of this model that is finished or differs is followed by a new one from its weights. With `resume=False`
-        the file is replaced.
+        If the file exists, its run goes on, unless it has another model, loss or data, which is refused.
+        With `resume="weights"`, a run of this model that is finished or differs is followed by a new one from its
+        weights. With `resume=False` the file is replaced.
 
-        What a frozen front of the network computes for each sample is kept for later epochs, in at most
+        If the network starts with frozen layers, their outputs for each sample are cached for later epochs, in at most
         `feature_cache_mb` MiB.
         """
         with PublicCall():
@@ -337,8 +391,8 @@ class TrainModel(OpenModel):
 
             self._check_open()
             plan.check_batch_size(self._trainer, batch_size)
-            everything = data.data_of(self._trainer, _given(x, y, more), "fit", sample_weight)
-            training, validation = plan.with_validation(self._trainer, everything, validation_data, validation_split)
+            samples = data.data_of(self._trainer, _data_arguments(x, y, more), "fit", sample_weight)
+            training, validation = plan.with_validation(self._trainer, samples, validation_data, validation_split)
             options = plan.Plan(
                 data=training,
                 validation=validation,
@@ -370,10 +424,12 @@ class TrainModel(OpenModel):
         sample_weight: object = None,
         metrics: MetricsLike | None = None,
     ) -> dict[str, float]:
-        """The model's own "loss" in eval mode, and a classifier's "accuracy", on data in any form that `fit` takes.
+        """Return the model's "loss" in eval mode, and a classifier's "accuracy", on data in any form that `fit` takes.
 
-        `loss(labels, outputs)` returns the loss of each row. It is needed only if the graph's is not recognised.
+        `loss(labels, outputs)` returns the loss of each sample. It is needed only if the graph's is not recognised.
         `sample_weight` and `metrics` are as in `fit`. The weights apply to the loss alone.
+
+        A Keras model with activity regularizers is evaluated in a second native model, which lasts for the call.
         """
         with PublicCall():
             from mslite_train.training import data, evaluation, plan
@@ -381,7 +437,7 @@ class TrainModel(OpenModel):
 
             self._check_open()
             plan.check_batch_size(self._trainer, batch_size)
-            samples = data.data_of(self._trainer, _given(x, y, more), "evaluate", sample_weight)
+            samples = data.data_of(self._trainer, _data_arguments(x, y, more), "evaluate", sample_weight)
             return evaluation.Evaluation(self._trainer, samples, loss, Metrics(self._trainer, metrics)).run(verbose)
 
     def save_weights(self, path: PathLike, *, trainable: bool = False) -> None:
@@ -400,14 +456,17 @@ class TrainModel(OpenModel):
             weights.load_weights(self._trainer, path)
 
     def save_adapter(self, folder: PathLike) -> None:
-        """Write the adapters, and any other weight that trains or was loaded with them, as peft's folder."""
+        """Write the LoRA adapters, and any other weight that trains or was loaded with them, as a folder for peft."""
         with PublicCall():
             from mslite_train.training import adapters
 
             adapters.save_adapter(self._trainer, folder)
 
     def load_adapter(self, folder: PathLike) -> None:
-        """Read peft's folder. Its base, rank, alpha and layers have to be the model's, or nothing changes."""
+        """Load adapters from a peft folder.
+
+        Their base, rank, alpha and layers have to be the model's, or nothing changes.
+        """
         with PublicCall():
             from mslite_train.training import adapters
 
@@ -415,9 +474,10 @@ class TrainModel(OpenModel):
 
 
 def trainer_of(model: TrainModel) -> Trainer:
-    """For the parts of this package that build on TrainModel."""
+    """Return the model's trainer, for the parts of this package that build on TrainModel."""
     return model._trainer  # noqa: SLF001
 
 
-def _given(x: object, y: object, more: tuple[object, ...]) -> tuple[object, ...]:
+def _data_arguments(x: object, y: object, more: tuple[object, ...]) -> tuple[object, ...]:
+    """Return the data that `fit` or `evaluate` got. Without `y` it is `x` alone."""
     return (x,) if y is None and not more else (x, y, *more)

@@ -1,10 +1,14 @@
-"""Runs a model on the user's samples, to find its ranges and to see what quantizing does to its outputs."""
+"""Quantizes the graphs of an export.
+
+It runs the model on the user's calibration samples, to find the range of each activation and to measure how far
+quantizing moves the outputs.
+"""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +20,7 @@ from mslite_train.compiler.ir import Array, Graph, Op, Value
 from mslite_train.compiler.passes import quantization
 from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.folding import Memo
-from mslite_train.errors import InputError
+from mslite_train.errors import InputError, Option
 from mslite_train.export.options import Options
 from mslite_train.formats import msfile
 from mslite_train.runtime.arrays import check_finite, converted, shaped, spread
@@ -24,92 +28,145 @@ from mslite_train.runtime.base import facts_of
 from mslite_train.runtime.interface import batch_first, batch_restored
 from mslite_train.runtime.model import Model
 
-LOG = logging.getLogger("mslite_train.export")
-_MOST_DRIFT, _MOST_CHANGED = 0.15, 0.05
+_logger = logging.getLogger("mslite_train.export")
+# The user is warned of an error above this share of an output's standard deviation, or of more changed answers.
+_MAX_RELATIVE_ERROR = 0.15
+_MAX_CHANGED_SHARE = 0.05
 
 
 def quantized(
     source: Graph, graphs: Sequence[Graph], memo: Memo, options: Options
 ) -> tuple[Sequence[Graph], list[str]]:
-    """The `graphs`, of which the first is what `source` was cleaned to. Also gives what to warn of."""
+    """Return `graphs` quantized as the options say, and the texts that the user should be warned of.
+
+    The graphs are one network at several sizes. The first is `source` after cleaning, and is compared with that.
+    """
     if not options.quantize:
         return graphs, []
-    samples = None if options.calibration is None else _Samples(source, options.calibration)
+    samples = None if options.calibration is None else _CalibrationSamples(source, options.calibration)
     if samples and options.quantize == "full":
-        ends, measured = samples.ranges(graphs[0]), [quantization.measured(graph) for graph in graphs]
-        if any([x.op for x in values] != [x.op for x in measured[0]] for values in measured):
+        ranges = samples.measure_ranges(graphs[0])
+        activations = [quantization.measured(graph) for graph in graphs]
+        first_ops = [x.op for x in activations[0]]
+        if any([x.op for x in values] != first_ops for values in activations):
             raise StaticSizeError("its layers are not the same at every size")
         graphs = [
-            quantization.in_int8(graph, dict(zip(values, ends, strict=True)), memo, plain_scales=options.plain_scales)
-            for graph, values in zip(graphs, measured, strict=True)
+            quantization.in_int8(graph, dict(zip(values, ranges, strict=True)), memo, plain_scales=options.plain_scales)
+            for graph, values in zip(graphs, activations, strict=True)
         ]
     else:
         graphs = [quantization.with_int8_weights(graph, memo) for graph in graphs]
-    return graphs, [*_drift(source, graphs[0], samples)] if samples else []
+    warning_texts = _report_errors(source, graphs[0], samples) if samples else []
+    return graphs, warning_texts
 
 
-def _opened(graph: Graph) -> Model:
+def _open_model(graph: Graph) -> Model:
     return Model(msfile.write(lower(graph)))
 
 
-class _Samples:
-    def __init__(self, graph: Graph, given: object) -> None:
-        with _opened(graph) as model:
-            self._slots = slots = facts_of(model)[1].slots
-        listed = spread(given if isinstance(given, tuple) else [given], slots, "calibration")
-        self._arrays, self._rows = list[Array](), batch_size_of(graph)
-        for item, slot in zip(listed, slots, strict=True):
+class _CalibrationSamples:
+    """The user's `calibration=`, checked against the inputs of `graph`."""
+
+    def __init__(self, graph: Graph, calibration: object) -> None:
+        with _open_model(graph) as model:
+            _, interface = facts_of(model)
+        self._slots = interface.slots
+        self._batch_size = batch_size_of(graph)
+        self._arrays: list[Array] = []
+        values = spread(calibration if isinstance(calibration, tuple) else [calibration], self._slots, "calibration")
+        counts = set()
+        for value, slot in zip(values, self._slots, strict=True):
             try:
-                array = batch_first(shaped(as_array(item, slot), slot, any_rows=True), slot.axis)
-                self._arrays.append(array := converted(array, slot))
+                array = shaped(as_array(value, slot), slot, any_rows=True)
+                array = converted(batch_first(array, slot.axis), slot)
                 check_finite(array, slot)
             except InputError as error:
                 raise InputError(f"calibration takes an array of samples for each input. {error}") from None
-        counts = {len(a) for a, slot in zip(self._arrays, slots, strict=True) if slot.axis is not None} or {self._rows}
+            self._arrays.append(array)
+            if slot.axis is not None:
+                counts.add(len(array))
         if len(counts) > 1 or 0 in counts:
             raise InputError(f"calibration needs samples, and as many for each input. Got {sorted(counts)}.")
-        self.count = counts.pop()
+        self.count = counts.pop() if counts else self._batch_size
 
-    def results(self, graph: Graph) -> Iterator[tuple[Array, ...]]:
-        """For each batch. The last is filled from the start."""
-        with _opened(graph) as model:
-            for start in range(0, self.count, self._rows):
-                rows = np.arange(start, start + self._rows) % self.count
-                pairs = zip(self._arrays, self._slots, strict=True)
-                found = model.predict(*(a if s.axis is None else batch_restored(a[rows], s.axis) for a, s in pairs))
-                yield found if isinstance(found, tuple) else (found,)
+    def run(self, graph: Graph) -> Iterator[tuple[Array, ...]]:
+        """Yield the outputs of `graph` for each batch. The last batch is filled up with the first samples."""
+        with _open_model(graph) as model:
+            for start in range(0, self.count, self._batch_size):
+                indices = np.arange(start, start + self._batch_size) % self.count
+                batch = [
+                    array if slot.axis is None else batch_restored(array[indices], slot.axis)
+                    for array, slot in zip(self._arrays, self._slots, strict=True)
+                ]
+                outputs = model.predict(*batch)
+                yield outputs if isinstance(outputs, tuple) else (outputs,)
 
-    def ranges(self, graph: Graph) -> list[tuple[float, float]]:
-        """The least and the greatest number of each value that is measured."""
+    def measure_ranges(self, graph: Graph) -> list[tuple[float, float]]:
+        """Return the minimum and the maximum of each activation that gets quantized, over all samples."""
 
-        def extremes(op: Op) -> Value:
+        def reduce_each(op: Op) -> Value:
             return ops.join([op(ops.view(x, -1), axes=(0,)) for x in quantization.measured(graph)], 0)
 
-        outputs = {"least": extremes(ops.reduce_min), "greatest": extremes(ops.reduce_max)}
-        axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
-        found = np.array([*self.results(replace(graph, outputs=outputs, batch_axes=axes, batch_independent=False))])
-        return list(zip(found[:, 0].min(0).tolist(), found[:, 1].max(0).tolist(), strict=True))
+        outputs = {"least": reduce_each(ops.reduce_min), "greatest": reduce_each(ops.reduce_max)}
+        input_axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
+        range_graph = replace(graph, outputs=outputs, batch_axes=input_axes, batch_independent=False)
+        minima, maxima = zip(*self.run(range_graph), strict=True)
+        return list(zip(np.min(minima, axis=0).tolist(), np.max(maxima, axis=0).tolist(), strict=True))
 
 
-def _drift(before: Graph, after: Graph, samples: _Samples) -> Iterator[str]:
-    """Logs it for each output, and gives a warning for each that moved much."""
-    sums = {name: np.zeros(6) for name in before.outputs}
-    for wanted, got in zip(samples.results(before), samples.results(quantization.simulated(after)), strict=True):
-        for name, a, b in zip(sums, wanted, got, strict=True):
-            old, new = (np.atleast_1d(batch_first(x, before.batch_axes.get(name))).astype(float) for x in (a, b))
-            changed = old.argmax(1) != new.argmax(1) if old.ndim == 2 and old.shape[1] > 1 else np.zeros(0)
-            sums[name] += (
-                np.square(new - old).sum(),
-                np.square(old).sum(),
-                old.sum(),
-                old.size,
-                changed.sum(),
-                changed.size,
+@dataclass
+class _OutputError:
+    """Sums over the batches that compare one output before and after quantizing."""
+
+    squared_error: float = 0.0
+    sum_of_squares: float = 0.0
+    total: float = 0.0
+    value_count: int = 0
+    # These count samples, and stay 0 unless the output has a score for each of several classes.
+    changed_answers: int = 0
+    answers: int = 0
+
+    def add(self, expected: Array, got: Array) -> None:
+        self.squared_error += np.square(got - expected).sum()
+        self.sum_of_squares += np.square(expected).sum()
+        self.total += expected.sum()
+        self.value_count += expected.size
+        if expected.ndim == 2 and expected.shape[1] > 1:
+            self.changed_answers += int(np.count_nonzero(expected.argmax(1) != got.argmax(1)))
+            self.answers += len(expected)
+
+    @property
+    def relative_error(self) -> float:
+        """The root mean square error over the standard deviation, which has a floor for a nearly constant output."""
+        squared_deviations = self.sum_of_squares - self.total**2 / self.value_count
+        return float((self.squared_error / max(squared_deviations, 1e-4 * self.sum_of_squares, 1e-30)) ** 0.5)
+
+
+def _report_errors(float_graph: Graph, quantized_graph: Graph, samples: _CalibrationSamples) -> list[str]:
+    """Log how far quantizing has moved each output, and return a warning for each that moved much."""
+    errors = {name: _OutputError() for name in float_graph.outputs}
+    batches = zip(samples.run(float_graph), samples.run(quantization.simulated(quantized_graph)), strict=True)
+    for float_outputs, quantized_outputs in batches:
+        for name, expected, got in zip(errors, float_outputs, quantized_outputs, strict=True):
+            axis = float_graph.batch_axes.get(name)
+            errors[name].add(_as_float_samples(expected, axis), _as_float_samples(got, axis))
+    warning_texts = []
+    for name, error in errors.items():
+        text = (
+            f"Quantizing moved the output {name!r} by {error.relative_error:.1%} of its spread "
+            f"on {samples.count} samples"
+        )
+        if error.answers:
+            text += f", and changed which score is highest for {error.changed_answers / error.answers:.1%} of them"
+        _logger.info("%s.", text)
+        is_close = error.relative_error <= _MAX_RELATIVE_ERROR  # This is false for NaN.
+        if not is_close or error.changed_answers > _MAX_CHANGED_SHARE * error.answers + 1:
+            warning_texts.append(
+                f"{text}. Measure its accuracy. "
+                f"Typical samples help, and {Option.QUANTIZE_WEIGHTS} moves it less than 'full'."
             )
-    for name, (error, squares, total, count, changes, answers) in sums.items():
-        drift = (error / max(squares - total**2 / count, 1e-4 * squares, 1e-30)) ** 0.5
-        text = f"Quantizing moved the output {name!r} by {drift:.1%} of its spread on {samples.count} samples"
-        text += f", and changed which score is highest for {changes / answers:.1%} of them." if answers else "."
-        LOG.info(text)
-        if not (drift <= _MOST_DRIFT and changes <= _MOST_CHANGED * answers + 1):
-            yield f"{text} Measure its accuracy. Typical samples help, and quantize=True moves it less than 'full'."
+    return warning_texts
+
+
+def _as_float_samples(output: Array, batch_axis: int | None) -> Array:
+    return np.atleast_1d(batch_first(output, batch_axis)).astype(float)

@@ -1,4 +1,4 @@
-"""The graph that every format gets."""
+"""Simplifies a network's graph for inference, before it is quantized and handed to a backend."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import compositions
 from mslite_train.compiler.backends.integers import with_int32
-from mslite_train.compiler.ir import Graph, rewrite
+from mslite_train.compiler.ir import Graph, Value, rewrite
 from mslite_train.compiler.passes import folding, layout
 from mslite_train.compiler.passes.adapters import with_adapters_merged
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
@@ -15,22 +15,39 @@ from mslite_train.compiler.passes.layers import with_layers_together
 
 
 class Cleaner:
-    """The graphs that one of these has cleaned share their constants."""
+    """A function that simplifies graphs for one export. The graphs that it returns share their constants."""
 
-    def __init__(self, kind: str, quantize: object) -> None:
-        self._kind, self._quantize, self.memo = kind, quantize, folding.Memo()
+    def __init__(self, format: str, quantize: object) -> None:
+        self._format = format
+        self._quantize = quantize
+        self.memo = folding.Memo()
 
     def __call__(self, graph: Graph) -> Graph:
         graph = with_adapters_merged(without_dropout(graph))
-        if self._kind != "ms":  # That one can go on training, and its backend sees to the types.
-            graph, ranges = with_int32(folding.as_floats(folding.without_detaches(graph)))
-            graph = rewrite(graph, given={x: replace(x, attrs={"range": ends[:2]}) for x, ends in ranges.items()})
+        if self._format != "ms":  # A .ms export can go on training, and its backend sees to the types.
+            graph = _with_inference_types(graph)
         if self._quantize == "full":
-            graph = rewrite(graph, lambda y, x: compositions.hard_sigmoid(y, *x) if y.op is ops.hard_sigmoid else None)
+            graph = rewrite(graph, _decompose_hard_sigmoid)
         graph = layout.without_transposes(without_common_subexpressions(graph))
-        # The others keep a dense layer's weights as they were, under their names.
-        final = self._kind in ("tflite", "c")
-        graph = layout.with_dense_rows(layout.with_flattening_in_place(graph)) if final else graph
-        graph = folding.with_norms_folded(folding.with_constants_folded(graph, self.memo), self.memo)
-        graph = with_layers_together(folding.with_constants_folded(graph, self.memo))
-        return folding.with_constants_folded(layout.with_few_moves(graph) if final else graph, self.memo)
+        # The other formats keep a dense layer's weights as they were, under their names.
+        may_rearrange_weights = self._format in ("tflite", "c")
+        if may_rearrange_weights:
+            graph = layout.with_dense_rows(layout.with_flattening_in_place(graph))
+        graph = folding.with_constants_folded(graph, self.memo)
+        graph = folding.with_norms_folded(graph, self.memo)
+        graph = folding.with_constants_folded(graph, self.memo)
+        graph = with_layers_together(graph)
+        if may_rearrange_weights:
+            graph = layout.with_few_moves(graph)
+        return folding.with_constants_folded(graph, self.memo)
+
+
+def _with_inference_types(graph: Graph) -> Graph:
+    """Drop what only training needs, and make integers int32. An input whose range that limits is marked with it."""
+    graph, ranges = with_int32(folding.as_floats(folding.without_detaches(graph)))
+    marked_inputs = {x: replace(x, attrs={"range": bounds[:2]}) for x, bounds in ranges.items()}
+    return rewrite(graph, given=marked_inputs)
+
+
+def _decompose_hard_sigmoid(value: Value, inputs: tuple[Value, ...]) -> Value | None:
+    return compositions.hard_sigmoid(value, *inputs) if value.op is ops.hard_sigmoid else None

@@ -1,8 +1,10 @@
-"""The network of a training run, with its present weights."""
+"""Gets the network that an export starts from: the forward pass as the compiler's graphs, with the trained weights.
+
+`make_trainable` stores the network in the training file, as one graph at the training sizes and some at other sizes.
+"""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,54 +17,72 @@ from mslite_train.compiler.sizing import Sizing
 from mslite_train.compiler.trials import BATCHES
 from mslite_train.errors import InputError
 from mslite_train.formats import msfile
-from mslite_train.runtime.exports import inference_model, tensor_names
+from mslite_train.runtime.native_export import export_inference_model, forward_tensor_names
 from mslite_train.runtime.trainer import Trainer
 
 
 def network_of(trainer: Trainer, outputs: Sequence[str] | None) -> Network:
-    """A file without a stored one, and tensors that only the file has, go through the runtime's own export."""
-    if trainer.file.manifest.network:
-        network = unpacked(trainer.file.manifest.network, trainer.snapshot())
+    """Return the network, which ends at the tensors named in `outputs` if there are any.
+
+    If the file has no stored network, or that lacks those tensors, it is read from the library's own export.
+    """
+    manifest = trainer.file.manifest
+    if manifest.network:
+        network = unpacked(manifest.network, trainer.snapshot())
         if outputs is None:
             return network
-        own, known = (
-            _ending_at(network.own, outputs),
-            [*(y.name for y in network.own.values() if y.op and y.depends_on_inputs)],
-        )
-        if own:
-            batches, sizes = ([_ending_at(g, outputs) for g in side] for side in (network.batches, network.sizes))
-            batches, sizes = (side if all(side) else [] for side in (batches, sizes))
-            return replace(network, own=own, batches=[*filter(None, batches)], sizes=[*filter(None, sizes)])
-        if unknown := [name for name in outputs if name not in (*known, *tensor_names(trainer))]:
-            close = suggestion(unknown[0], filter(None, known[::-1]))
-            raise InputError(f"The forward pass has no tensor {listing(unknown)}. {close}")
-    source = source_of(msfile.read(inference_model(trainer, quantize=False, outputs=outputs)))
-    axes = {name: axis for name, axis in trainer.file.manifest.batch_axes.items() if name in source.shapes}
-    return Network(Sizing(source, None, axes).as_declared())
+        if graph := _with_outputs(network.own, outputs):
+            batches = _all_with_outputs(network.batches, outputs)
+            return replace(network, own=graph, batches=batches, sizes=_all_with_outputs(network.sizes, outputs))
+        known = [value.name for value in network.own.values() if value.op and value.depends_on_inputs]
+        known_anywhere = {*known, *forward_tensor_names(trainer.file)}
+        if unknown := [name for name in outputs if name not in known_anywhere]:
+            advice = suggestion(unknown[0], [name for name in reversed(known) if name])
+            raise InputError(f"The forward pass has no tensor {listing(unknown)}. {advice}")
+    source = source_of(msfile.read(export_inference_model(trainer, quantize=False, outputs=outputs)))
+    batch_axes = {name: axis for name, axis in manifest.batch_axes.items() if name in source.shapes}
+    return Network(Sizing(source, None, batch_axes).as_declared())
 
 
-def _ending_at(graph: Graph, names: Sequence[str]) -> Graph | None:
-    known = {y.name: y for y in graph.values() if y.op} | dict(graph.outputs)
-    if not all(name in known and known[name].depends_on_inputs for name in names):
+def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph | None:
+    """Return the part of `graph` that computes those tensors, or None unless it computes them all from its inputs."""
+    by_name = {value.name: value for value in graph.values() if value.op} | dict(graph.outputs)
+    if not all(name in by_name and by_name[name].depends_on_inputs for name in names):
         return None
-    outputs = {name: known[name] for name in names}
-    read = set(ancestors(outputs.values()))
-    inputs = tuple(x for x in graph.inputs if x in read)
-    axes = {x.name: graph.batch_axes[x.name] for x in inputs if x.name in graph.batch_axes}
-    first = next((x.name for x in inputs if x.rank), "")
-    graph = replace(graph, inputs=inputs, outputs=outputs, batch_axes=axes, batch_independent=None)
-    return batch.batched_along(graph, axes[first], axes) if first in axes else graph
+    outputs = {name: by_name[name] for name in names}
+    needed = set(ancestors(outputs.values()))
+    inputs = tuple(x for x in graph.inputs if x in needed)
+    batch_axes = {x.name: graph.batch_axes[x.name] for x in inputs if x.name in graph.batch_axes}
+    graph = replace(graph, inputs=inputs, outputs=outputs, batch_axes=batch_axes, batch_independent=None)
+    first_input = next((x.name for x in inputs if x.rank), "")
+    if first_input not in batch_axes:
+        return graph
+    return batch.batched_along(graph, batch_axes[first_input], batch_axes)
 
 
-def at_rows(network: Network, rows: int) -> Graph | None:
+def _all_with_outputs(graphs: Sequence[Graph], names: Sequence[str]) -> list[Graph]:
+    return _all_or_none([_with_outputs(graph, names) for graph in graphs])
+
+
+def _all_or_none(graphs: Sequence[Graph | None]) -> list[Graph]:
+    """Return the graphs, or an empty list if one is missing."""
+    present = [graph for graph in graphs if graph]
+    return present if len(present) == len(graphs) else []
+
+
+def at_batch_size(network: Network, batch_size: int) -> Graph | None:
+    """Return the network's graph for that batch size, or None if it mixes the samples of a batch."""
     for graph in (network.own, *network.batches):
-        if batch.batch_size_of(graph) == rows:
+        if batch.batch_size_of(graph) == batch_size:
             return graph
-    with contextlib.suppress(batch.MixesSamples):
-        return batch.with_batch_size(network.batches[0] if network.batches else network.own, rows)
-    return None
+    try:
+        return batch.with_batch_size(network.batches[0] if network.batches else network.own, batch_size)
+    except batch.MixesSamples:
+        return None
 
 
-def other_batches(network: Network) -> list[Graph]:
-    found = [at_rows(network, rows) for rows in BATCHES] if network.own.batch_axes else []
-    return [*filter(None, found)] if all(found) else []
+def at_sample_batch_sizes(network: Network) -> list[Graph]:
+    """Return the graphs whose merging makes the batch size dynamic, or none if it cannot change."""
+    if not network.own.batch_axes:
+        return []
+    return _all_or_none([at_batch_size(network, batch_size) for batch_size in BATCHES])

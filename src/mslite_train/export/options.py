@@ -1,4 +1,4 @@
-"""What can be asked of an export, and the backend for each format."""
+"""The checked options of an export, and the compiler's backend for each format."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mslite_train.compiler.backends.dynamic_sizes import Dialect
 from mslite_train.compiler.backends.ms import export as ms
 from mslite_train.compiler.backends.program import Program, Sizes
 from mslite_train.compiler.ir import Graph
-from mslite_train.errors import InputError
+from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.system.files import MODEL_FORMATS
 
@@ -21,7 +21,7 @@ KERAS_FORMATS = ("keras", "h5")
 
 @dataclass(frozen=True)
 class Options:
-    """Those of `TrainModel.export`. `name` is the file's, without its folder and its suffix."""
+    """The arguments of `TrainModel.export`. `name` is the file's name, without its folder and its suffix."""
 
     format: str = "ms"
     name: str = "net"
@@ -30,7 +30,8 @@ class Options:
     batch_size: int | None = None
     outputs: Sequence[str] | None = None
     optimize: bool = True
-    plain_scales: bool = False  # One for each dense layer, as the source had.
+    # Whether a dense layer's weights get one quantization scale, as the source had, and not one for each channel.
+    plain_scales: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in MODEL_FORMATS:
@@ -40,29 +41,38 @@ class Options:
                 f"quantize must be True for int8 weights, or 'full' for activations too. Got {self.quantize!r}."
             )
         if self.quantize == "full" and self.calibration is None:
-            raise InputError("quantize='full' needs calibration= with typical inputs, such as 200 training samples.")
+            raise InputError(
+                f"{Option.QUANTIZE_FULL} needs {Option.CALIBRATION} with typical inputs, such as 200 training samples."
+            )
         if self.calibration is not None and not self.quantize:
-            raise InputError("calibration is for quantizing. Pass quantize='full' too.")
+            raise InputError(f"calibration is for quantizing. Pass {Option.QUANTIZE_FULL} too.")
         if self.batch_size is not None:
             object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1))
         if self.format == "c" and self.batch_size not in (None, 1):
-            raise InputError(f"C runs one sample at a time, so leave out batch_size={self.batch_size}.")
+            raise InputError(f"C runs one sample at a time, so leave out {Option.BATCH_SIZE}{self.batch_size}.")
         if self.outputs is not None and (not self.outputs or len(set(self.outputs)) < len(self.outputs)):
             raise InputError(f"outputs needs at least one name, and each once. Got {self.outputs}.")
         check_flag("optimize", self.optimize)
         if self.format in KERAS_FORMATS and (self.quantize or self.batch_size or self.outputs):
             raise InputError("A Keras file is the whole float model, so leave out quantize, batch_size and outputs.")
-        if not self.optimize and not self.suit_the_runtime:
-            raise InputError("optimize=False gives the runtime's own .ms export, without batch_size or calibration.")
+        if not self.optimize and not self.suit_native_export:
+            raise InputError(
+                f"{Option.NO_OPTIMIZE} gives the runtime's own .ms export, without batch_size or calibration."
+            )
 
     @property
-    def suit_the_runtime(self) -> bool:
+    def suit_native_export(self) -> bool:
+        """Whether the library's own exporter can follow these options."""
         return self.format == "ms" and self.batch_size is None and self.calibration is None
 
 
 @dataclass(frozen=True)
 class Target:
-    """`write` also gets the training model's manifest and the file's name."""
+    """The backend for one format.
+
+    `emit` translates a graph to the format's nodes. `write` makes the files' bytes of those, given also the manifest
+    and the file's name. `dialect` says how the format computes with sizes, and is None if it has only static shapes.
+    """
 
     emit: Callable[[Graph, Sizes], Program]
     write: Callable[[Program, Manifest, str], list[bytes]]
@@ -70,7 +80,7 @@ class Target:
 
 
 def target_of(options: Options) -> Target:
-    if options.format == "onnx":
+    if options.format == "onnx":  # It needs a package that may not be installed.
         from mslite_train.compiler.backends import onnx
 
         return Target(onnx.emit, onnx.write, onnx.DIALECT)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError, RangeError
 from mslite_train.formats.msfile.manifest import Quantized
+from mslite_train.system.mapped import mapping_of
 
 Array: TypeAlias = NDArray[Any]
 RowNumbers: TypeAlias = Sequence[int] | Array | None
@@ -94,6 +95,14 @@ def _unpack_dicts(values: Sequence[Any], slots: Sequence[Slot], call: str) -> li
 def is_group(value: object) -> bool:
     """Whether `value` is a tuple or list of several arrays, as opposed to a nested list that spells out one."""
     return isinstance(value, tuple | list) and bool(value) and all(getattr(item, "shape", ()) for item in value)
+
+
+def may_be_mapped(values: Sequence[object]) -> bool:
+    """Whether any of `values` may read from a memory-mapped file, which has to be watched for changes."""
+    for value in values:  # noqa: SIM110 - A generator would be slower, and this is part of every step.
+        if type(value) is not np.ndarray or (value.base is not None and mapping_of(value)):
+            return True
+    return False
 
 
 def _describe_first_bad(subject: object, array: Array, is_bad: Array, rows: RowNumbers) -> str:

@@ -1,4 +1,7 @@
-"""A training graph's own loss in NumPy. In eval mode the runtime runs no loss node."""
+"""Computes a training graph's own loss in NumPy, for `evaluate`, since in eval mode the library runs no loss node.
+
+The loss nodes are translated ("lifted") to the compiler's operators, which have NumPy definitions.
+"""
 
 from __future__ import annotations
 
@@ -19,112 +22,135 @@ from mslite_train.formats.msfile.roles import Roles
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import Interface
 
-_SPARSE, _DENSE = "SparseSoftmaxCrossEntropyWithLogits", "SoftmaxCrossEntropyWithLogits"
-_BINARY = "SigmoidCrossEntropyWithLogits"
-_LARGE = 2**22
-_NAMES = {
-    _SPARSE: "cross-entropy, class indices",
-    _DENSE: "cross-entropy, one-hot labels",
-    _BINARY: "binary cross-entropy",
+_SPARSE_CROSS_ENTROPY = "SparseSoftmaxCrossEntropyWithLogits"
+_DENSE_CROSS_ENTROPY = "SoftmaxCrossEntropyWithLogits"
+_BINARY_CROSS_ENTROPY = "SigmoidCrossEntropyWithLogits"
+_LOSS_NAMES = {
+    _SPARSE_CROSS_ENTROPY: "cross-entropy, class indices",
+    _DENSE_CROSS_ENTROPY: "cross-entropy, one-hot labels",
+    _BINARY_CROSS_ENTROPY: "binary cross-entropy",
     "SmoothL1Loss": "smooth L1",
     "SquaredDifference": "squared error",
     "Square": "squared error",
     "Abs": "absolute error",
 }
-# For each classification loss, whether each prediction is right.
-_HITS: dict[str, Callable[[Array, Array], Any]] = {
-    _SPARSE: lambda logits, labels: logits.argmax(-1) == labels.reshape(-1),
-    _DENSE: lambda logits, labels: logits.argmax(-1) == labels.argmax(-1),
-    _BINARY: lambda logits, labels: (logits > 0) == (labels > 0.5),
+# For each classification loss, a function that says which predictions are correct.
+_IS_CORRECT: dict[str, Callable[[Array, Array], Any]] = {
+    _SPARSE_CROSS_ENTROPY: lambda logits, labels: logits.argmax(-1) == labels.reshape(-1),
+    _DENSE_CROSS_ENTROPY: lambda logits, labels: logits.argmax(-1) == labels.argmax(-1),
+    _BINARY_CROSS_ENTROPY: lambda logits, labels: (logits > 0) == (labels > 0.5),
 }
-# What may follow a sum over the batch, if the loss is to remain a sum of one term for each sample.
-_LINEAR = {ops.add, ops.subtract, ops.negative, ops.reshape, ops.transpose, ops.cast, ops.reduce_sum, ops.reduce_mean}
-_SCALING = {ops.multiply: (0, 1), ops.divide: (0,)}
+# These may follow a sum over the batch, if the loss is to remain a sum of one term for each sample.
+_LINEAR_OPS = {
+    ops.add, ops.subtract, ops.negative, ops.reshape, ops.transpose, ops.cast, ops.reduce_sum, ops.reduce_mean,
+}  # fmt: skip
+# So may these, if the sum is at one of those positions and the other input does not depend on the samples.
+_SCALING_OPS = {ops.multiply: (0, 1), ops.divide: (0,)}
+# Smaller arrays are widened to float64 for precision.
+_MAX_SIZE_TO_WIDEN = 2**22
 
 
-def _unknown(reason: str) -> UnsupportedError:
+def _cannot_evaluate(reason: str) -> UnsupportedError:
     return UnsupportedError(
         f"This model's loss is not one that can be evaluated here: {reason}. "
         "Pass loss=, a function of (labels, outputs) that returns the loss of each row."
     )
 
 
-def _no_rule(node: Node, inputs: object) -> NoReturn:
-    raise _unknown(f"it has the {node}")
+def _refuse_node(node: Node, inputs: object) -> NoReturn:
+    raise _cannot_evaluate(f"it has the {node}")
 
 
-def _in_one_pass(y: ir.Value, inputs: tuple[ir.Value, ...]) -> ir.Value | None:
-    """Cross-entropy as a file spells it would copy a large vocabulary's logits several times."""
-    if y.op is not ops.take or inputs[0].op is not ops.reshape or inputs[0].rank != 1:
+def _fuse_cross_entropy(value: ir.Value, inputs: tuple[ir.Value, ...]) -> ir.Value | None:
+    """Rewrite `take(flatten(log_softmax(logits)), labels + row_starts)`, a file's cross-entropy, to one operator.
+
+    The decomposition would copy a large vocabulary's logits several times. None means that `value` is something else.
+    """
+    if value.op is not ops.take or inputs[0].op is not ops.reshape or inputs[0].rank != 1:
         return None
-    (chances,), places = inputs[0].inputs, inputs[1]
-    if chances.op is not ops.log_softmax or chances.attrs["axes"] != (1,) or chances.shape[:-1] != places.shape:
+    (log_probabilities,) = inputs[0].inputs
+    indices = inputs[1]
+    if log_probabilities.op is not ops.log_softmax or log_probabilities.attrs["axes"] != (1,):
         return None
-    places = places.inputs[0] if places.op is ops.index else places
-    starts = np.arange(0, chances.size, chances.shape[1])
-    by_row = places.op is ops.add and np.array_equal(np.asarray(places.inputs[1].literal_data), starts)
-    return -ops.cross_entropy(chances.inputs[0], places.inputs[0]) if by_row else None
+    if log_probabilities.shape[:-1] != indices.shape:
+        return None
+    if indices.op is ops.index:
+        indices = indices.inputs[0]
+    row_starts = np.arange(0, log_probabilities.size, log_probabilities.shape[1])
+    if indices.op is not ops.add or not np.array_equal(np.asarray(indices.inputs[1].literal_data), row_starts):
+        return None
+    return -ops.cross_entropy(log_probabilities.inputs[0], indices.inputs[0])
 
 
 class LossNodes:
-    """Raises UnsupportedError unless the loss nodes have NumPy definitions."""
+    """The `nodes` between a model's predictions and its loss. Raises UnsupportedError if NumPy cannot compute one.
+
+    The `arrays` that its methods take are one batch of the model's inputs, followed by its outputs.
+    """
 
     def __init__(self, graph: Graph, manifest: Manifest, roles: Roles, interface: Interface) -> None:
-        self._manifest, places = manifest, {tensor.name: index for index, tensor in enumerate(graph.tensors)}
-        self._ends = [*graph.inputs, *(places.get(info.name, -1) for info in interface.outputs)]
+        self._manifest = manifest
+        indices = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
+        self._argument_indices = [*graph.inputs, *(indices.get(info.name, -1) for info in interface.outputs)]
+        term_names = [name for term in manifest.terms for name in (term.value, term.losses, term.counts)]
+        self._term_indices = {name: indices[name] for name in term_names if name}
         forward = {node.outputs for node in roles.forward}
-        self._parts = {name: places[name] for t in manifest.terms for name in (t.value, t.losses, t.counts) if name}
-        wanted = graph.ancestors([*self._parts.values()] or [roles.loss])
-        self.nodes = [node for node in wanted if node.outputs not in forward]
-        read = {index for node in self.nodes for index in node.inputs}
-        # Its constants are views of the session's memory, which may go.
-        self._graph = without_values(graph, {name for name, index in places.items() if index not in read})
+        ancestors = graph.ancestors(list(self._term_indices.values()) or [roles.loss])
+        self.nodes = [node for node in ancestors if node.outputs not in forward]
+        tensors_read = {index for node in self.nodes for index in node.inputs}
+        # The graph's constants are views of the session's memory, which may go.
+        self._graph = without_values(graph, {name for name, index in indices.items() if index not in tensors_read})
         self._lift(interface)
 
     def _lift(self, interface: Interface) -> None:
-        graph, infos = self._graph, (*interface.inputs, *interface.outputs)
+        graph = self._graph
         if interface.sizes and interface.sized:
             graph = interface.sizes.with_constants(graph, interface.sized)
-        self._sources = [ir.Value(info.shape, info.dtype, ir.Role.INPUT, info.name) for info in infos]
-        lifter = Lifter(graph, self._manifest, dict(zip(self._ends, self._sources, strict=True)), _no_rule)
+        infos = (*interface.inputs, *interface.outputs)
+        self._arguments = [ir.Value(info.shape, info.dtype, ir.Role.INPUT, info.name) for info in infos]
+        by_index = dict(zip(self._argument_indices, self._arguments, strict=True))
+        lifter = Lifter(graph, self._manifest, by_index, _refuse_node)
         try:
             lifter.lift(self.nodes)
         except ModelError as error:
-            raise _unknown(str(error)) from None
-        self._interface, self._values = interface, lifter.values
-        ends = {name: lifter.values[index] for name, index in self._parts.items()}
-        self._wanted = [*ir.rewrite(ir.Graph((), ends), _in_one_pass).outputs.values()]
+            raise _cannot_evaluate(str(error)) from None
+        self._interface = interface
+        self._lifted_values = lifter.values
+        term_values = {name: lifter.values[index] for name, index in self._term_indices.items()}
+        self._results = list(ir.rewrite(ir.Graph((), term_values), _fuse_cross_entropy).outputs.values())
 
-    def _computed(self, wanted: Sequence[ir.Value], arrays: Sequence[Array]) -> list[Array]:
-        wide = (
-            array.astype(np.float64) if array.dtype.kind == "f" and array.size < _LARGE else array for array in arrays
+    def _compute_results(self, arrays: Sequence[Array]) -> list[Array]:
+        widened = (
+            array.astype(np.float64) if array.dtype.kind == "f" and array.size < _MAX_SIZE_TO_WIDEN else array
+            for array in arrays
         )
-        return ir.evaluate(wanted, dict(zip(self._sources, wide, strict=True)))
+        return ir.evaluate(self._results, dict(zip(self._arguments, widened, strict=True)))
 
     def parts(self, arrays: Sequence[Array], interface: Interface) -> dict[str, Array]:
-        """The tensors that the manifest's terms name, for one batch of the inputs and then the outputs."""
+        """Return the tensors that the manifest's terms name, such as each sample's loss, by name."""
         if interface.sized != self._interface.sized:
             self._lift(interface)
-        return dict(zip(self._parts, self._computed(self._wanted, arrays), strict=True))
+        return dict(zip(self._term_indices, self._compute_results(arrays), strict=True))
 
 
 class LossFunction(LossNodes):
-    """For a file whose manifest has no terms, so that its loss is known only by its operators."""
+    """The loss of a file whose manifest has no terms, so that it is known only by its operators."""
 
     def __init__(self, graph: Graph, manifest: Manifest, roles: Roles, interface: Interface) -> None:
         super().__init__(graph, manifest, roles, interface)
-        judges = [node for node in self.nodes if node.op in _HITS]
-        self._judge = judges[0] if len(judges) == 1 else None
-        self._wanted = [self._values[index] for index in (roles.loss, *(self._judge.inputs if self._judge else ()))]
+        classification_losses = [node for node in self.nodes if node.op in _IS_CORRECT]
+        self._classification_loss = classification_losses[0] if len(classification_losses) == 1 else None
+        logits_and_labels = self._classification_loss.inputs if self._classification_loss else ()
+        self._results = [self._lifted_values[index] for index in (roles.loss, *logits_and_labels)]
 
     @property
     def name(self) -> str:
-        found = {node.op for node in self.nodes}
-        return next((name for op, name in _NAMES.items() if op in found), "custom")
+        operators = {node.op for node in self.nodes}
+        return next((name for op, name in _LOSS_NAMES.items() if op in operators), "custom")
 
     @property
     def has_accuracy(self) -> bool:
-        return self._judge is not None
+        return self._classification_loss is not None
 
     @functools.cached_property
     def axes(self) -> list[int | None]:
@@ -132,28 +158,36 @@ class LossFunction(LossNodes):
         return [*(slot.axis for slot in self._interface.slots), *self._interface.output_axes]
 
     def means(self, arrays: Sequence[Array]) -> dict[str, float]:
-        """The loss, and a classifier's accuracy, for one batch of the inputs and then the outputs."""
-        loss, *judged = self._computed(self._wanted, arrays)
-        accuracy = {"accuracy": float(_HITS[self._judge.op](*judged).mean())} if self._judge else {}
-        return {"loss": float(loss.mean()), **accuracy}
+        """Return the batch's "loss", and a classifier's "accuracy"."""
+        loss, *logits_and_labels = self._compute_results(arrays)
+        metrics = {"loss": float(loss.mean())}
+        if self._classification_loss:
+            metrics["accuracy"] = float(_IS_CORRECT[self._classification_loss.op](*logits_and_labels).mean())
+        return metrics
 
     def check_is_a_sum_over_rows(self) -> None:
-        rows, pooled = self._interface.batch_size, set[ir.Value]()
-        batched = [(x, axis) for x, axis in zip(self._sources, self.axes, strict=True) if axis is not None]
-        if any(not x.shape or x.shape[axis] % rows for x, axis in batched):
-            raise _unknown("its outputs are not one for each row")
-        stripes = {x: BatchLayout(axis, x.shape[axis] // rows) for x, axis in batched}
-        for y in ir.ancestors(self._wanted[:1]) if rows > 1 else ():
-            varying = [at for at, x in enumerate(y.inputs) if x in stripes or x in pooled]
-            if pooled.intersection(y.inputs):
-                scales = len(varying) == 1 and y.op in _SCALING and varying[0] in _SCALING[y.op]
-                if not scales and not (y.op in _LINEAR and all(y.inputs[at] in pooled for at in varying)):
-                    raise _unknown(f"the {y} makes one sample's share depend on the others")
-                pooled.add(y)
-            elif varying:
+        """Raise unless the loss is a sum of one term for each sample, so that a padded batch can be evaluated."""
+        batch_size = self._interface.batch_size
+        batched = [(value, axis) for value, axis in zip(self._arguments, self.axes, strict=True) if axis is not None]
+        if any(not value.shape or value.shape[axis] % batch_size for value, axis in batched):
+            raise _cannot_evaluate("its outputs are not one for each row")
+        if batch_size <= 1:
+            return
+        # A value that depends on the samples either still holds them apart in some layout, or has summed over them.
+        layouts = {value: BatchLayout(axis, value.shape[axis] // batch_size) for value, axis in batched}
+        sums: set[ir.Value] = set()
+        for value in ir.ancestors(self._results[:1]):
+            dependent = [position for position, x in enumerate(value.inputs) if x in layouts or x in sums]
+            if sums.intersection(value.inputs):
+                is_scaled = len(dependent) == 1 and value.op in _SCALING_OPS and dependent[0] in _SCALING_OPS[value.op]
+                is_linear = value.op in _LINEAR_OPS and all(value.inputs[position] in sums for position in dependent)
+                if not (is_scaled or is_linear):
+                    raise _cannot_evaluate(f"the {value} makes one sample's share depend on the others")
+                sums.add(value)
+            elif dependent:
                 try:
-                    stripes[y] = batch_layout_of(y, stripes, rows)
+                    layouts[value] = batch_layout_of(value, layouts, batch_size)
                 except MixesSamples:
-                    if y.op not in _LINEAR:
-                        raise _unknown(f"the {y} works across the batch") from None
-                    pooled.add(y)
+                    if value.op not in _LINEAR_OPS:
+                        raise _cannot_evaluate(f"the {value} works across the batch") from None
+                    sums.add(value)

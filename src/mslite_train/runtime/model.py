@@ -1,4 +1,4 @@
-"""Inference."""
+"""`Model`, the public class for inference with a .ms file."""
 
 from __future__ import annotations
 
@@ -22,164 +22,167 @@ from mslite_train.errors import InputError, InputTypeError, ModelError, NativeEr
 from mslite_train.formats.msfile import Graph, load, write
 from mslite_train.formats.msfile.enums import Format, Quantization
 from mslite_train.formats.msfile.faults import WRONG_ON_THREADS
+from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import is_training_graph
 from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime.arrays import Array, Slot, shaped, spread
 from mslite_train.runtime.base import OpenModel
-from mslite_train.runtime.direct import Direct
+from mslite_train.runtime.direct import DirectRunner
 from mslite_train.runtime.hazards import check_official_library_can_predict
 from mslite_train.runtime.interface import Interface, describe
+from mslite_train.runtime.prediction import predict_in_batches
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike
 
-_TRAINING_ONLY = re.compile("Grad|Backprop|SoftmaxCrossEntropy")
-# The library's scheduler mends layouts, and runs branches and lists, which the tuned plan does not.
-_FOR_THE_SCHEDULER = re.compile("Switch.*|Call|PartialFusion|TensorList.*|TensorArray.*|Custom.*|QuantDTypeCast")
-
-
-def _suits_the_tuned_plan(graph: Graph) -> bool:
-    inputs = [graph.tensors[index] for index in graph.inputs]
-    computed = {index for node in graph.nodes for index in node.outputs}
-    return (
-        len(graph.subgraphs) <= 1
-        and computed.issuperset(graph.outputs)
-        and all(min(x.shape, default=1) > 0 and x.format == Format.NHWC for x in inputs)
-        and all(node.quantization in (Quantization.NONE, Quantization.WEIGHTS) for node in graph.nodes)
-        and not any(_FOR_THE_SCHEDULER.fullmatch(node.op) for node in graph.nodes)
-    )
+# The kernels of these operators need a workspace, which only a training session provides.
+_TRAINING_ONLY_OPS = re.compile("Grad|Backprop|SoftmaxCrossEntropy")
+# The library's scheduler fixes layouts, and runs branches and lists, which the tuned plan does not.
+_SCHEDULER_ONLY_OPS = re.compile("Switch.*|Call|PartialFusion|TensorList.*|TensorArray.*|Custom.*|QuantDTypeCast")
+# Memory grows with the batch, and any batch size serves any number of samples. So a dynamic one grows only to this.
+_MAX_AUTOMATIC_BATCH_SIZE = 32
 
 
 class Model(OpenModel):
-    """An inference model, from the path or the bytes of a .ms file."""
+    """An inference model, from the path or the bytes of a .ms file. It computes on `threads` threads."""
 
     def __init__(self, source: PathLike | Bytes, *, threads: int = 1) -> None:
         with PublicCall([source]):
             self._open(source, threads)
 
     def _open(self, source: PathLike | Bytes, threads: int) -> None:
-        self._graph, data = load(source)
-        if is_training_graph(self._graph):
+        self._file_graph, data = load(source)
+        if is_training_graph(self._file_graph):
             raise ModelError("This is a training model. Open it with mt.TrainModel, which can predict and export.")
-        # Their kernels need a workspace, which only a train session provides.
-        if unfit := [node for node in self._graph.nodes if _TRAINING_ONLY.search(node.op)]:
-            raise ModelError(f"The model has {unfit[0]}, which runs only in training.")
-        self._manifest = manifest_of(self._graph)  # A resized graph has lost the class names.
-        self._lock, self._threads = ModelLock(), whole_number("threads", threads, 1, MAX_THREADS)
-        safe = with_workarounds(with_sizes_folded(self._graph))
+        if training_nodes := [node for node in self._file_graph.nodes if _TRAINING_ONLY_OPS.search(node.op)]:
+            raise ModelError(f"The model has {training_nodes[0]}, which runs only in training.")
+        self._manifest = manifest_of(self._file_graph)  # This stays, since a resized graph has lost the class names.
+        self._lock = ModelLock()
+        self._threads = whole_number("threads", threads, 1, MAX_THREADS)
+        graph = with_workarounds(with_sizes_folded(self._file_graph))
         if runtime().extensions.has_official_faults:
-            check_official_library_can_predict(safe)
-        self._adopt(safe, self._build(safe, data if safe is self._graph else write(safe)), first=True)
-        self._declared = self._open_slots()
-
-    def _open_slots(self) -> list[Slot]:
-        """With -1 along the axes that an export has left open, but for the batch."""
-
-        def opened(slot: Slot) -> Slot:
-            labels = self._manifest.dynamic_axes.get(slot.info.name, ())
-            axes = {axis for axis, label in enumerate(labels) if label and axis != slot.axis}
-            shape = tuple(-1 if axis in axes else size for axis, size in enumerate(slot.info.shape))
-            return replace(slot, info=replace(slot.info, shape=shape))
-
-        return list(map(opened, self._interface.slots))
+            check_official_library_can_predict(graph)
+        native = self._build(graph, data if graph is self._file_graph else write(graph))
+        self._set_native(native, graph, self._manifest)
+        self._accepted_inputs = self._inputs_with_dynamic_dimensions()
 
     def _build(self, graph: Graph, data: bytes) -> capi.Model:
+        """Build a native model from `data`, the bytes of `graph`."""
         context = capi.Context(threads=self._threads)
-        if _suits_the_tuned_plan(graph):
+        if _can_use_tuned_plan(graph):
             context.tune_inference()
         if not context.tunes_inference and any(node.op in WRONG_ON_THREADS for node in graph.nodes):
             context.threads = 1
         return capi.Model(data, context=context, lock=self._lock)
 
-    def _adopt(self, graph: Graph, native: capi.Model, *, first: bool = False) -> None:
+    def _set_native(self, native: capi.Model, graph: Graph, manifest: Manifest) -> None:
         inputs, outputs = describe(native.inputs), describe(native.outputs)
-        self._native, self._interface = (
-            native,
-            Interface(graph, self._manifest if first else manifest_of(graph), inputs, outputs, range(len(inputs))),
-        )
-        is_sized = not any(-1 in info.shape for info in outputs)
-        self._direct = Direct(native) if native.tunes_inference and is_sized else None
+        self._interface = Interface(graph, manifest, inputs, outputs, range(len(inputs)))
+        self._native = native
+        has_static_outputs = not any(-1 in info.shape for info in outputs)
+        self._direct = DirectRunner(native) if native.tunes_inference and has_static_outputs else None
+
+    def _inputs_with_dynamic_dimensions(self) -> list[Slot]:
+        """Return the inputs with the size -1 for each dimension that the export left dynamic, but for the batch."""
+        slots = []
+        for slot in self._interface.slots:
+            names = self._manifest.dynamic_axes.get(slot.info.name, ())
+            dynamic_axes = {axis for axis, name in enumerate(names) if name and axis != slot.axis}
+            shape = tuple(-1 if axis in dynamic_axes else size for axis, size in enumerate(slot.info.shape))
+            slots.append(replace(slot, info=replace(slot.info, shape=shape)))
+        return slots
 
     def predict(
         self, *inputs: object, before: Callback | None = None, after: Callback | None = None
     ) -> Array | tuple[Array, ...]:
-        """The output for any number of rows, or a tuple if there are several outputs.
+        """Return the output for any number of samples, or a tuple if there are several outputs.
 
-        `before` and `after` are called with a NodeCall around each node.
+        It takes an array for each of `inputs`, or a dict of them by name. If a dynamic dimension has another size than
+        in the last call, the model is first rebuilt, as by `resize`. `before` and `after` are called with a NodeCall
+        around each node.
         """
         with self._lock:
             self._check_open()
-            is_plain = before is None and after is None
-            if is_plain and self._direct and (found := self._direct.predict(inputs)) is not None:
-                return found
+            direct = self._direct if before is None and after is None else None
+            if direct:
+                outputs = direct.try_predict(inputs)
+                if outputs is not None:
+                    return outputs
             with PublicCall():
-                given = spread(inputs, self._declared, "predict")
-                if any(-1 in slot.info.shape for slot in self._declared):
-                    given = self._fill_open_sizes(given)
-                run = self._direct.run if is_plain and self._direct else partial(self._run, before, after)
-                return self._interface.predict(given, run)
+                return self._predict_with_checks(inputs, before, after)
 
-    def _run(self, before: Callback | None, after: Callback | None, batch: list[Array]) -> list[Array]:
+    def _predict_with_checks(
+        self, inputs: Sequence[object], before: Callback | None, after: Callback | None
+    ) -> Array | tuple[Array, ...]:
+        values = spread(inputs, self._accepted_inputs, "predict")
+        if any(-1 in slot.info.shape for slot in self._accepted_inputs):
+            values = self._resize_for(values)
+        if self._direct and before is None and after is None:
+            return predict_in_batches(self._interface, values, self._direct.run)
+        return predict_in_batches(self._interface, values, partial(self._run_batch, before, after))
+
+    def _run_batch(self, before: Callback | None, after: Callback | None, batch: list[Array]) -> list[Array]:
         for tensor, array in zip(self._native.inputs, batch, strict=True):
             tensor.write(array)
         return [tensor.read() for tensor in self._native.predict(before=before, after=after)]
 
-    def _fill_open_sizes(self, given: Sequence[object]) -> list[Array]:
-        slots = self._declared
-        arrays = [shaped(as_array(value, slot), slot, any_rows=True) for value, slot in zip(given, slots, strict=True)]
+    def _resize_for(self, values: Sequence[object]) -> list[Array]:
+        """Give the dynamic dimensions the sizes that `values` have, and return those as arrays."""
+        slots = self._accepted_inputs
+        arrays = [shaped(as_array(value, slot), slot, any_rows=True) for value, slot in zip(values, slots, strict=True)]
         shapes = []
         for array, slot, current in zip(arrays, slots, self.inputs, strict=True):
-            declared = slot.info.shape
-            sizes = [max(got, 1) if size == -1 else size for got, size in zip(array.shape, declared, strict=True)]
-            if declared[:1] == (-1,) and slot.info.name not in self._manifest.dynamic_axes:
-                # Memory grows with the batch, and any batch size serves any number of rows.
-                sizes[0] = max(min(sizes[0], 32), current.shape[0])
+            accepted = slot.info.shape
+            sizes = [max(got, 1) if size == -1 else size for got, size in zip(array.shape, accepted, strict=True)]
+            has_dynamic_batch = accepted[:1] == (-1,) and slot.info.name not in self._manifest.dynamic_axes
+            if has_dynamic_batch:
+                sizes[0] = max(min(sizes[0], _MAX_AUTOMATIC_BATCH_SIZE), current.shape[0])
             shapes.append(tuple(sizes))
-        self._resize(shapes)
+        self._rebuild(shapes)
         return arrays
 
     def resize(self, *shapes: int | Sequence[int]) -> None:
         """Give each input a new shape, or pass one number for a new batch size. A failure changes nothing.
 
-        `predict` takes any number of rows either way, but one row is fastest at a batch size of one.
+        `predict` takes any number of samples either way, but one sample is fastest at a batch size of one.
         """
         with self._lock, PublicCall():
             self._check_open()
-            wanted = self._parse_shapes(shapes)
-            self._resize(wanted)
-            self._declared = self._open_slots()
+            self._rebuild(self._parse_shapes(shapes))
+            self._accepted_inputs = self._inputs_with_dynamic_dimensions()
 
-    def _parse_shapes(self, given: Sequence[object]) -> list[Shape]:
-        given = [item.tolist() if isinstance(item, np.ndarray) else item for item in given]
-        if len(given) == 1 and not isinstance(given[0], Sequence):
-            rows = whole_number("The batch size", given[0], 1)
-            slots = self._interface.slots
-            return [tuple(rows if axis == slot.axis else n for axis, n in enumerate(slot.info.shape)) for slot in slots]
-        if (
-            len(given) == 1
-            and isinstance(given[0], Sequence)
-            and all(isinstance(item, tuple | list) for item in given[0])
-        ):
-            given = given[0]
-        if len(given) != len(self.inputs):
+    def _parse_shapes(self, arguments: Sequence[object]) -> list[Shape]:
+        """Return a shape for each input from what `resize` got: a batch size, the shapes, or one list of them."""
+        arguments = [item.tolist() if isinstance(item, np.ndarray) else item for item in arguments]
+        if len(arguments) == 1:
+            (argument,) = arguments
+            if not isinstance(argument, Sequence):
+                batch_size = whole_number("The batch size", argument, 1)
+                return [_shape_at_batch_size(slot, batch_size) for slot in self._interface.slots]
+            if all(isinstance(item, tuple | list) for item in argument):
+                arguments = argument
+        if len(arguments) != len(self.inputs):
             raise InputError(
-                f"resize takes a batch size, or a shape for each of {len(self.inputs)} input(s). Got {given}."
+                f"resize takes a batch size, or a shape for each of {len(self.inputs)} input(s). Got {arguments}."
             )
         shapes = []
-        for shape, info in zip(given, self.inputs, strict=True):
+        for shape, info in zip(arguments, self.inputs, strict=True):
             if not isinstance(shape, Sequence) or len(shape) != len(info.shape):
                 raise InputTypeError(f"Input {info.name!r} needs a shape of {len(info.shape)} sizes, got {shape!r}.")
             shapes.append(tuple(whole_number("A size", size, 1) for size in shape))
         return shapes
 
-    def _resize(self, shapes: list[Shape]) -> None:
-        # MSModelResize cannot change a batch size that is written into the graph, and a session that has failed at
-        # a shape is not safe to use again. So the new shapes get a session of their own, which has to pass a run.
+    def _rebuild(self, shapes: list[Shape]) -> None:
+        """Replace the native model with one for those input shapes, once that has passed a run.
+
+        MSModelResize cannot change a batch size that is written into the graph, and a native model that has failed at
+        a shape is not safe to use again.
+        """
         from mslite_train.compiler.pipeline import resized
 
         if shapes == [info.shape for info in self.inputs]:
             return
         try:
-            graph = resized(self._graph, shapes)
+            graph = resized(self._file_graph, shapes)
             native = self._build(graph, write(graph))
             if not any(-1 in shape for shape in shapes):
                 native.predict([capi.Tensor("", np.zeros(tensor.shape, tensor.dtype)) for tensor in native.inputs])
@@ -188,4 +191,20 @@ class Model(OpenModel):
         except (ModelError, NativeError) as error:
             raise InputError(f"The model does not fit the input shapes {shapes}: {error}") from None
         self._native.close()
-        self._adopt(graph, native)
+        self._set_native(native, graph, manifest_of(graph))
+
+
+def _shape_at_batch_size(slot: Slot, batch_size: int) -> Shape:
+    return tuple(batch_size if axis == slot.axis else size for axis, size in enumerate(slot.info.shape))
+
+
+def _can_use_tuned_plan(graph: Graph) -> bool:
+    inputs = [graph.tensors[index] for index in graph.inputs]
+    computed = {index for node in graph.nodes for index in node.outputs}
+    return (
+        len(graph.subgraphs) <= 1
+        and computed.issuperset(graph.outputs)
+        and all(min(x.shape, default=1) > 0 and x.format == Format.NHWC for x in inputs)
+        and all(node.quantization in (Quantization.NONE, Quantization.WEIGHTS) for node in graph.nodes)
+        and not any(_SCHEDULER_ONLY_OPS.fullmatch(node.op) for node in graph.nodes)
+    )

@@ -33,7 +33,7 @@ def check_labels_are_shifted(trainer: Trainer, batch: Sequence[Array]) -> None:
         return
     if _is_causal(trainer, batch, position):
         raise InputError(_MESSAGE)
-    warnings.warn(_MESSAGE, stacklevel=4)
+    warnings.warn(_MESSAGE, stacklevel=5)  # That is the caller of TrainModel.step.
 
 
 def _find_tokens_equal_to_labels(interface: Interface, batch: Sequence[Array]) -> int | None:

@@ -1,8 +1,11 @@
-"""Weights under the names and in the layouts that users know. The caller holds the lock."""
+"""Reads and sets a model's weights under the names and in the layouts that users know.
+
+A weight is a parameter or a batch norm's running statistic, and a buffer is any other named constant. A frozen weight
+may be stored as int8, with its scales in another constant. The caller holds the model's lock.
+"""
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
 
@@ -12,29 +15,34 @@ from mslite_train.arguments import as_array, listing, suggestion
 from mslite_train.errors import DivergenceError, InputError
 from mslite_train.formats.msfile.manifest import Constant
 from mslite_train.runtime.arrays import Array, cast, check_finite, is_finite
+from mslite_train.runtime.batch_norms import MEAN_INPUT, VARIANCE_INPUT
 from mslite_train.runtime.trainer import Trainer
 
+# A federated round names its frozen base by an empty array whose name starts with this.
+BASE_PREFIX = "mslite-train base "
+# These select running statistics in `statistic_names`.
+MEAN, VARIANCE = MEAN_INPUT, VARIANCE_INPUT
+
 _FLOAT32 = np.dtype(np.float32)
-_LAYOUTS = {1: " (OIK)", 2: " (OIHW)", 3: " (OIDHW)"}
-BASE_PREFIX = "mslite-train base "  # Of the empty array by which a federated round names its base.
-MEAN, VARIANCE = 3, 4  # Among a batch norm's inputs.
-_NUMBERED = re.compile(r"(.*)_(\d+)")
+_FILTER_LAYOUTS = {1: " (OIK)", 2: " (OIHW)", 3: " (OIDHW)"}
+_NUMBERED_NAME = re.compile(r"(.*)_(\d+)")
 
 
 def is_batch_counter(name: object) -> bool:
-    """PyTorch keeps one beside each batch norm's statistics. The format has no use for it."""
+    """Whether it names the counter that PyTorch keeps beside a batch norm's statistics, which .ms has no use for."""
     return str(name).rpartition(".")[2] == "num_batches_tracked"
 
 
 def names_of(trainer: Trainer, *roles: str) -> list[str]:
-    """Of the constants with those roles, or of the weights."""
-    constants, known = trainer.file.manifest.constants, trainer.session.constant_names
-    chosen = (name for name in constants if constants[name].role in roles) if roles else trainer.file.manifest.weights
-    return [name for name in chosen if name in known or name in trainer.file.manifest.scales]
+    """Return the names of the constants that have one of those roles, or without any those of the weights."""
+    manifest = trainer.file.manifest
+    names = [name for name, entry in manifest.constants.items() if entry.role in roles] if roles else manifest.weights
+    float_names = trainer.session.constant_names
+    return [name for name in names if name in float_names or name in manifest.scales]
 
 
 def settable_names(trainer: Trainer) -> list[str]:
-    """The weights and the buffers."""
+    """Return the names of the weights and the buffers."""
     return names_of(trainer, "parameter", "statistic", "buffer")
 
 
@@ -43,14 +51,15 @@ def is_trainable(trainer: Trainer, name: str) -> bool:
 
 
 def statistic_names(trainer: Trainer, positions: Iterable[int] = (MEAN, VARIANCE)) -> list[str]:
-    """Those of a frozen batch norm never change, and count as frozen weights."""
-    norms = [node for node in trainer.file.roles.forward if node.op == "FusedBatchNorm" and node.attrs.get("mode")]
-    found = {node.inputs[position] for node in norms for position in positions}
-    return [name for name in names_of(trainer) if trainer.file.roles.weights[name] in found]
+    """Return the names of the running statistics that steps update. A frozen batch norm's count as frozen weights."""
+    roles = trainer.file.roles
+    norms = [node for node in roles.forward if node.op == "FusedBatchNorm" and node.attrs.get("mode")]
+    indices = {node.inputs[position] for node in norms for position in positions}
+    return [name for name in names_of(trainer) if roles.weights[name] in indices]
 
 
 def changing_names(trainer: Trainer, statistics: bool = True) -> list[str]:
-    """The weights that train, and the running statistics that a step moves."""
+    """Return the names of the weights that train, and with `statistics` of the running statistics that steps update."""
     running = statistic_names(trainer) if statistics else []
     return [name for name in names_of(trainer) if is_trainable(trainer, name) or name in running]
 
@@ -66,98 +75,118 @@ def check_finite_weights(trainer: Trainer) -> None:
 
 
 def stored_parts(trainer: Trainer, name: str) -> list[Array]:
-    """A weight's own memory, or that of its int8 codes and their scales."""
-    trainer.check_open(reads_base=name in trainer.file.borrowed_weights, reads_weights=False)
-    if name not in trainer.file.manifest.scales:
+    """Return the memory of a weight in the file's layout: one float32 array, or its int8 values and their scales."""
+    file = trainer.file
+    trainer.check_open(reads_base=name in file.borrowed_weights, reads_weights=False)
+    if name not in file.manifest.scales:
         return [trainer.session.constant(name)]
-    return [
-        trainer.file.graph.tensors[trainer.file.roles.weights[name]].array(),
-        trainer.session.constant(trainer.file.manifest.scales[name]),
-    ]
+    quantized = file.graph.tensors[file.roles.weights[name]].array()
+    return [quantized, trainer.session.constant(file.manifest.scales[name])]
 
 
 def shape_of(trainer: Trainer, name: str) -> tuple[int, ...]:
+    """Return the shape of a weight in the user's layout."""
     return in_user_layout(stored_parts(trainer, name)[0], trainer.file.manifest.constants[name]).shape
 
 
 def view_of(trainer: Trainer, name: str) -> Array:
-    """Its own memory, unless it is int8. A convolution's has the layout of Keras if it is from there, or of PyTorch."""
-    return in_user_layout(
-        functools.reduce(np.multiply, stored_parts(trainer, name)), trainer.file.manifest.constants[name]
-    )
+    """Return a weight in the user's layout: a view of its memory, or a dequantized copy if it is int8."""
+    stored, *scales = stored_parts(trainer, name)
+    values = stored * scales[0] if scales else stored
+    return in_user_layout(values, trainer.file.manifest.constants[name])
 
 
 def in_user_layout(array: Array, entry: Constant) -> Array:
-    """A view."""
+    """Return a view of a stored array in the layout of Keras if the model is from there, and else of PyTorch."""
     if entry.layout:
-        return array.reshape(entry.layout[0]).transpose(entry.layout[1])
-    rank = entry.filter_rank
-    return np.moveaxis(array[:, 0] if rank == 1 else array, -1, 1) if rank else array
+        shape, axis_order = entry.layout
+        return array.reshape(shape).transpose(axis_order)
+    if not entry.filter_rank:
+        return array
+    # Filters are stored with their input channels last, and those of one dimension with a height of 1.
+    filters = array[:, 0] if entry.filter_rank == 1 else array
+    return np.moveaxis(filters, -1, 1)
 
 
 def penalty_of(trainer: Trainer) -> float:
-    """What the regularizers of the weights add to the loss."""
+    """Return what the L1 and L2 regularizers of the weights add to the loss."""
     total = 0.0
     for name, entry in trainer.file.manifest.constants.items():
         if entry.penalty and is_trainable(trainer, name):
+            l1, l2 = entry.penalty
             array = trainer.session.constant(name).astype(float)
-            total += entry.penalty[0] * np.abs(array).sum() + entry.penalty[1] * np.vdot(array, array)
+            total += l1 * np.abs(array).sum() + l2 * np.vdot(array, array)
     return float(total)
 
 
 def present_names(stored: Iterable[str], known: Collection[str]) -> dict[str, str]:
-    """What each stored name is called now.
+    """Map each name in a stored file to the one of the model's `known` names that means the same weight.
 
-    Where a converter merged equal weights, the copies have numbers. Those may differ, but their order does not.
+    Where a converter merged equal weights, the copies are told apart by numbers, as in "bias_12". Those may differ
+    from one conversion to the next, but their order does not.
     """
-    renamed, stored = dict[str, str](), list(stored)
-
-    def strays(names: Iterable[str], others: Collection[str]) -> dict[str, list[str]]:
-        groups: dict[str, list[str]] = {}
-        for found in filter(None, (_NUMBERED.fullmatch(name) for name in names if name not in others)):
-            groups.setdefault(found[1], []).append(found[0])
-        return {stem: sorted(group, key=lambda name: (len(name), name)) for stem, group in groups.items()}
-
-    new = strays(known, set(stored))
-    for stem, old in strays(stored, known).items():
-        if stem in known and len(old) == len(new.get(stem, ())):
-            renamed.update(zip(old, new[stem], strict=True))
+    stored = list(stored)
+    known_copies = _unmatched_copies(known, set(stored))
+    renamed: dict[str, str] = {}
+    for stem, copies in _unmatched_copies(stored, known).items():
+        if stem in known and len(copies) == len(known_copies.get(stem, ())):
+            renamed.update(zip(copies, known_copies[stem], strict=True))
     return {name: renamed.get(name, name) for name in stored}
 
 
-def shaped_like(trainer: Trainer, name: str, value: object, owner: str) -> Array:
-    """`value` as float32, if it has the shape of that weight."""
-    array, shape = cast(as_array(value, owner), _FLOAT32, owner), shape_of(trainer, name)
+def _unmatched_copies(names: Iterable[str], others: Collection[str]) -> dict[str, list[str]]:
+    """Group the numbered names that are not among `others` by their stem, each group in the order of its numbers."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        match = _NUMBERED_NAME.fullmatch(name)
+        if match and name not in others:
+            groups.setdefault(match[1], []).append(name)
+    return {stem: sorted(group, key=lambda name: (len(name), name)) for stem, group in groups.items()}
+
+
+def shaped_like(trainer: Trainer, name: str, value: object, subject: str) -> Array:
+    """Return `value` as float32, or raise unless it has the shape of that weight. `subject` names it in errors."""
+    array = cast(as_array(value, subject), _FLOAT32, subject)
+    shape = shape_of(trainer, name)
     if array.shape != shape:
         entry = trainer.file.manifest.constants[name]
-        layout = "" if entry.layout else _LAYOUTS.get(entry.filter_rank, "")
-        raise InputError(f"{owner} has the shape {shape}{layout}, got {array.shape}.")
+        layout = "" if entry.layout else _FILTER_LAYOUTS.get(entry.filter_rank, "")
+        raise InputError(f"{subject} has the shape {shape}{layout}, got {array.shape}.")
     return array
 
 
-def _check_is_unchanged(trainer: Trainer, name: str, array: Array) -> None:
-    """The source's own numbers pass, and so do the rounded ones."""
-    codes, scales = stored_parts(trainer, name)
-    step = in_user_layout(np.broadcast_to(scales, codes.shape), trainer.file.manifest.constants[name])
-    if not (np.abs(array - view_of(trainer, name)) <= 0.501 * step).all():
+def _check_equals_quantized(trainer: Trainer, name: str, array: Array) -> None:
+    """Raise unless `array` rounds to that int8 weight, as the source's own values and the dequantized ones do."""
+    quantized, scales = stored_parts(trainer, name)
+    scales = in_user_layout(np.broadcast_to(scales, quantized.shape), trainer.file.manifest.constants[name])
+    if not (np.abs(array - view_of(trainer, name)) <= 0.501 * scales).all():
         raise InputError(
             f"Weight {name!r} is frozen as int8, and cannot change. Make the model again from the new base."
         )
 
 
 def set_weights(trainer: Trainer, weights: Mapping[str, object], *, strict: bool) -> None:
-    known, values = settable_names(trainer), {}
+    """Check all of `weights`, and then set them. Without `strict`, unknown names are skipped unless all are unknown."""
+    known = settable_names(trainer)
     others = weights.keys() - set(known)
-    unknown = sorted((n for n in others if not (is_batch_counter(n) or str(n).startswith(BASE_PREFIX))), key=str)
+    unknown = sorted((name for name in others if not _is_ignorable(name)), key=str)
     if unknown and (strict or weights.keys().isdisjoint(known)):
         raise InputError(f"The model has no weight {listing(unknown)}. {suggestion(unknown[0], known)}")
-    for name in (name for name in known if name in weights):
-        array = shaped_like(trainer, name, weights[name], owner := f"Weight {name!r}")
+    arrays = {}
+    for name in known:
+        if name not in weights:
+            continue
+        subject = f"Weight {name!r}"
+        array = shaped_like(trainer, name, weights[name], subject)
         if name in trainer.file.manifest.scales:
-            _check_is_unchanged(trainer, name, array)
+            _check_equals_quantized(trainer, name, array)
             continue
         # A frozen constant, such as a mask, may be infinite from the start.
         if is_trainable(trainer, name) or np.isfinite(view_of(trainer, name)).all():
-            check_finite(array, owner)
-        values[name] = array
-    trainer.fill_constants(values, lambda name, _: np.copyto(view_of(trainer, name), values[name]))
+            check_finite(array, subject)
+        arrays[name] = array
+    trainer.fill_constants(arrays, lambda name, _: np.copyto(view_of(trainer, name), arrays[name]))
+
+
+def _is_ignorable(name: object) -> bool:
+    return is_batch_counter(name) or str(name).startswith(BASE_PREFIX)

@@ -1,0 +1,132 @@
+"""Runs any number of samples through a graph that has one batch size, for the `predict` of both kinds of model.
+
+The samples are split into batches, the last batch is padded, and the outputs are joined. Within this module, arrays
+have their batch axis first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from mslite_train.arguments import as_array
+from mslite_train.errors import InputError, RangeError
+from mslite_train.formats.msfile.faults import node_that_drops_nan
+from mslite_train.runtime.arrays import Array, Slot, converted, shaped
+from mslite_train.runtime.interface import Interface, batch_first, batch_restored
+
+# A function from one full batch of the features to copies of the outputs.
+RunBatch: TypeAlias = Callable[[list[Array]], list[Array]]
+
+
+def predict_in_batches(interface: Interface, features: Sequence[object], run: RunBatch) -> Array | tuple[Array, ...]:
+    """Call `run` on full batches and join what it returns. Each gets all of an input that has no batch axis."""
+    batch_size = interface.batch_size
+    slots = [interface.slots[position] for position in interface.features]
+    arrays = []
+    for value, slot in zip(features, slots, strict=True):
+        array = shaped(as_array(value, slot), slot, any_rows=True)
+        arrays.append(batch_first(array, slot.axis))
+    sample_count = _count_samples(arrays, slots, batch_size)
+
+    def batch_at(start: int) -> list[Array]:
+        rows = range(start, min(start + batch_size, sample_count))
+        batch = []
+        for array, slot in zip(arrays, slots, strict=True):
+            if slot.axis is None:
+                batch.append(converted(array, slot))
+            else:
+                batch.append(_pad(converted(array[start : start + batch_size], slot, rows), batch_size))
+        return batch
+
+    def outputs_for(batch: list[Array]) -> list[Array]:
+        _check_nan_would_show(interface, batch)
+        outputs = run([batch_restored(array, slot.axis) for array, slot in zip(batch, slots, strict=True)])
+        return list(map(batch_first, outputs, interface.output_axes))
+
+    first_batch = batch_at(0)
+    results = outputs_for(first_batch)
+    if sample_count != batch_size:
+        can_split = all(output.ndim and len(output) % batch_size == 0 for output in results)
+        if not can_split or (sample_count and not _is_batch_independent(interface, first_batch, results, outputs_for)):
+            raise InputError(
+                f"The outputs {[output.shape for output in results]} are not one for each row, or depend on the "
+                f"other rows, so the model takes exactly {batch_size} rows, got {sample_count}."
+            )
+        first_outputs = results
+        results = [_allocate(output, sample_count, batch_size) for output in first_outputs]
+        for number, start in enumerate(range(0, sample_count, batch_size)):
+            outputs = outputs_for(batch_at(start)) if start else first_outputs
+            for result, output in zip(results, outputs, strict=True):
+                part = result[number * len(output) : (number + 1) * len(output)]
+                part[...] = output[: len(part)]  # This leaves out the padding.
+    results = list(map(batch_restored, results, interface.output_axes))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _count_samples(arrays: Sequence[Array], slots: Sequence[Slot], batch_size: int) -> int:
+    counts = [len(array) for array, slot in zip(arrays, slots, strict=True) if slot.axis is not None]
+    if len(set(counts)) > 1:
+        raise InputError(f"The inputs have different numbers of rows: {counts}.")
+    return counts[0] if counts else batch_size
+
+
+def _pad(batch: Array, batch_size: int) -> Array:
+    """Fill a batch up by repeating its samples, because zeros need not be valid input."""
+    if len(batch) == batch_size:
+        return batch
+    if len(batch) == 0:
+        return np.zeros((batch_size, *batch.shape[1:]), batch.dtype)
+    return batch[np.arange(batch_size) % len(batch)]
+
+
+def _allocate(batch_output: Array, sample_count: int, batch_size: int) -> Array:
+    """Return room for that output of all samples. A sequence model may fold its positions into the first axis."""
+    rows_per_sample = len(batch_output) // batch_size
+    return np.empty((rows_per_sample * sample_count, *batch_output.shape[1:]), batch_output.dtype)
+
+
+def _check_nan_would_show(interface: Interface, batch: list[Array]) -> None:
+    """Refuse NaN in an input if a kernel would turn it into a number, so that the output would look valid."""
+    for position, array in zip(interface.features, batch, strict=True):
+        if array.dtype.kind != "f" or not math.isnan(np.vdot(array, array)):
+            continue
+        if node := node_that_drops_nan(interface.graph, interface.graph.inputs[position]):
+            raise RangeError(
+                f"{interface.slots[position]} has NaN, of which the {node} would make a number. Fill it first."
+            )
+
+
+def _is_batch_independent(interface: Interface, batch: list[Array], outputs: list[Array], run: RunBatch) -> bool:
+    """Whether each sample's outputs depend on that sample alone. `outputs` are those of `batch`.
+
+    Unless the graph proves it, the first sample is run again at the end of a batch of other samples.
+    """
+    batch_size = interface.batch_size
+    if interface.is_batch_independent or batch_size == 1:
+        return True
+    other_batch = [
+        array if interface.slots[position].axis is None else _with_first_sample_last(array, batch_size)
+        for position, array in zip(interface.features, batch, strict=True)
+    ]
+    for output, other_output in zip(outputs, run(other_batch), strict=True):
+        rows_per_sample = len(output) // batch_size
+        as_first = output[:rows_per_sample].astype(float)
+        as_last = other_output[-rows_per_sample:].astype(float)
+        magnitude = np.abs(as_first[np.isfinite(as_first)]).max(initial=0)
+        if not np.allclose(as_last, as_first, rtol=1e-3, atol=1e-4 * magnitude, equal_nan=True):
+            return False
+    interface.is_batch_independent = True
+    return True
+
+
+def _with_first_sample_last(array: Array, batch_size: int) -> Array:
+    """Return a batch of copies of a made-up sample, which is valid and unlike the others, and then the first sample."""
+    made_up = array[-1:].ravel()[::-1].reshape(1, *array.shape[1:])
+    if array.dtype.kind == "f":
+        made_up = made_up / 2 + 0.25
+    copies = [made_up] * (batch_size - 1)
+    return np.concatenate([*copies, array[:1]], dtype=array.dtype)
