@@ -50,8 +50,12 @@ class LossCounts:
         self.unknown_outputs: list[str] = []
         self._masks: list[_LabelMask] = []
         self._counters = [self._make_counter(trainer, term) for term in terms] or [_count_one]
+        # Counts that cannot vary do not read the batch, and are computed once for the sake of small steps.
+        self._fixed_counts = None if self.can_vary else [counter((), None) for counter in self._counters]
 
     def for_batch(self, batch: Sequence[Array], sized: Sized | None) -> list[float]:
+        if self._fixed_counts:
+            return self._fixed_counts.copy()
         return [counter(batch, sized) for counter in self._counters]
 
     def with_masked_labels_ignored(self, batch: Sequence[Array], sized: Sized | None) -> list[Array]:

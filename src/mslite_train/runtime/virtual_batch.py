@@ -162,11 +162,9 @@ class VirtualBatch:
         flag_names = {graph.tensors[node.inputs[_SGD_FLAG_INPUT]].name for node in sgd_nodes}
         self._sgd_flags = {name: session.constant(name).reshape(-1)[:1] for name in flag_names & constant_names}
         self.invert_sgd_flags(self._sgd_flags)
-        self._restart_native_sums(learning_rate)
-
-    def _restart_native_sums(self, learning_rate: float) -> None:
-        """Have the library apply its sums. It is told of more steps than can come, so that it never does on its own."""
-        self._session.native.setup_virtual_batch(min(2 * self.size + 1, _INT32_MAX), learning_rate=learning_rate)
+        # The library is told of more steps than can come, so that it never makes the update on its own.
+        self._native_size = min(2 * size + 1, _INT32_MAX)
+        session.native.setup_virtual_batch(self._native_size, learning_rate=learning_rate)
 
     def invert_sgd_flags(self, names: Iterable[str]) -> None:
         """Call when those constants have been given the values that they would have without a virtual batch."""
@@ -227,7 +225,8 @@ class VirtualBatch:
         """Update the weights from the steps so far, and begin the next virtual batch."""
         if self._total_weight and self._total_weight != self._expected_weight and not self._accumulators:
             self._session.native.scale_gradients(self._expected_weight / self._total_weight)
-        self._restart_native_sums(learning_rate)
+        # Setting a virtual batch up again makes the library apply its sums.
+        self._session.native.restart_virtual_batch_unlocked(self._native_size, learning_rate)
         self.pending_steps = 0
         self.kept_steps = []
         self._total_weight = 0.0
