@@ -18,6 +18,8 @@ FIRST = ("make_trainable", "TrainModel", "convert", "Model", "Adam", "SGD", "LoR
 
 
 class Shown(str):
+    """Text that a signature prints without quotes."""
+
     __repr__ = str.__str__
 
 
@@ -29,8 +31,8 @@ def table(header, rows):
 def signature(function):
     def plain(parameter):
         default = parameter.default
-        default = Shown(default.name) if isinstance(default, enum.Enum) else default
-        default = Shown("Adam()") if isinstance(default, mt.Adam) else default
+        if isinstance(default, enum.Enum):
+            default = Shown(default.name)
         return parameter.replace(annotation=parameter.empty, default=default)
 
     parameters = inspect.signature(function).parameters.values()
@@ -38,7 +40,7 @@ def signature(function):
 
 
 def entry(level, name, thing):
-    """A heading, the signature and the docstring, and then a class's members."""
+    """Yield a heading, the signature and the docstring, and then a class's members."""
     yield f"{'#' * level} {name}"
     if callable(thing) and thing not in (mt.NodeCall, mt.History):
         yield f"`{name}{signature(thing)}`"
@@ -73,22 +75,26 @@ def api():
 
 
 def command_line():
-    def spelling(action):
-        values = action.metavar or ("|".join(action.choices) if action.choices else action.dest.upper())
-        values = [] if action.nargs == 0 else [values + "..." * (action.nargs in ("+", "*"))]
-        return "`" + " ".join([", ".join(action.option_strings), *values]).strip() + "`"
+    def usage(action):
+        flags = ", ".join(action.option_strings)
+        if action.nargs == 0:
+            return f"`{flags}`"
+        value = action.metavar or "|".join(action.choices or [action.dest.upper()])
+        if action.nargs in ("+", "*"):
+            value += "..."
+        return f"`{flags} {value}`" if flags else f"`{value}`"
 
     yield "# Commands"
     yield "`python -m mslite_train` is the same as `mslite-train`. [Data files](data-files.md) says what `DATA` may be."
     (commands,) = (action for action in cli._parser()._actions if isinstance(action, argparse._SubParsersAction))
-    seen = {}
+    first_command = {}  # An option that several commands share is described under the first.
     for name, parser in commands.choices.items():
-        rows = [(spelling(action), action.help or "") for action in parser._actions if action.dest != "help"]
-        own = [row for row in rows if seen.setdefault(row, name) == name or not row[0].startswith("`-")]
+        rows = [(usage(action), action.help or "") for action in parser._actions if action.dest != "help"]
+        new_rows = [row for row in rows if first_command.setdefault(row, name) == name or not row[0].startswith("`-")]
         yield f"## {name}"
         yield parser.description
-        yield table(["Argument", "Meaning"], own) if own else ""
-        if shared := [row[0].strip("`").split()[0].rstrip(",") for row in rows if row not in own]:
+        yield table(["Argument", "Meaning"], new_rows) if new_rows else ""
+        if shared := [row[0].strip("`").split()[0].rstrip(",") for row in rows if row not in new_rows]:
             yield f"Also, as above: `{'` `'.join(shared)}`."
 
 

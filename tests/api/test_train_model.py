@@ -1,10 +1,11 @@
+import logging
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from linear_net import Reference, data, linear_graph, linear_model
 from numpy.lib.stride_tricks import sliding_window_view
-from support import RECORDS, assert_matches_record, assert_same_weights, batch, model_path, open_model
+from support import RECORDS, TESTS, assert_matches_record, assert_same_weights, batch, model_path, open_model
 
 import mslite_train as mt
 from mslite_train.formats import msfile
@@ -190,3 +191,15 @@ def test_each_class_names_the_other_for_the_wrong_kind_of_model():
         mt.TrainModel(open_model("mlp_sgd").export_bytes())
     with pytest.raises(mt.ModelError, match=r"training model.*mt\.TrainModel"):
         mt.Model(model_path("mlp_sgd"))
+
+
+def test_predict_stays_with_one_native_model_and_gradients_logs_its_second(caplog):
+    model = mt.TrainModel(mt.make_trainable(TESTS.parent / "examples" / "digits.onnx"))
+    x, y = batch(model.inputs, 0)
+    with caplog.at_level(logging.DEBUG, "mslite_train.runtime"):
+        expected = model.predict(x)[:1]
+        for _ in range(6):
+            np.testing.assert_array_equal(model.predict(x[:1]), expected)
+        assert caplog.messages == []
+        model.gradients(x, y)
+    assert caplog.messages == ["Building a native model for gradients."]

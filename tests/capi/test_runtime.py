@@ -95,3 +95,29 @@ def test_reading_graphs_loads_no_runtime():
         assert "mindspore" not in open("/proc/self/maps").read()
     """)
     assert done.returncode == 0, done.stderr
+
+
+def test_without_extensions_training_calls_only_the_functions_of_the_c_api():
+    code = """
+        import mslite_train.capi.runtime as loader
+        from support import batch, open_model
+
+        class OnlyTheCApi:
+            def __init__(self, library):
+                self.library = library
+
+            def __getattr__(self, name):
+                assert not name.startswith("MSBridge") or name == "MSBridgeMissingInstructions", name
+                return getattr(self.library, name)
+
+        open_library = loader._open_library
+        loader._open_library = lambda path, advice: (
+            open_library(path, advice) if "glog" in path.name else OnlyTheCApi(open_library(path, advice))
+        )
+        model = open_model("mlp_sgd", seed=0)
+        model.set_virtual_batch(2)
+        model.fit(*batch(model.inputs, 0), epochs=2, verbose=False)
+        print(len(model.export_bytes(optimize=False)) > 0)
+    """
+    done = run_python(code, MSLITE_EXTENSIONS=0)
+    assert done.stdout == "True\n", done.stderr

@@ -83,7 +83,7 @@ class Context(Handle):
             self._call(self._extensions.tune_inference)
             self.tunes_inference = True
 
-    def lend_constant(self, name: str, data: memoryview) -> None:
+    def lend(self, name: str, data: memoryview) -> None:
         """Have a train build use `data` as that constant, without a copy. It has to outlast the model."""
         self._call(self._extensions.lend_constant, encode(name), ffi.from_buffer(data), len(data))
 

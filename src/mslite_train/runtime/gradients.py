@@ -22,6 +22,7 @@ from mslite_train.formats.msfile.roles import BACKWARD_NAME, is_update
 from mslite_train.formats.msfile.sizes import Sized
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array, check_finite
+from mslite_train.runtime.feeding import feed, with_extra_inputs
 from mslite_train.runtime.learning_rate import current_learning_rate
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.session import Session
@@ -46,7 +47,7 @@ def compute_gradients(trainer: Trainer, batch: Sequence[Array], sized: Sized | N
     key = MaskKey(run_key.seed, run_key.steps + run_key.gradient_calls)
     if trainer.extensions.can_seed_dropout:
         session.native.seed_dropout(key.seed, key.steps)
-    trainer.feed(session, batch, key)
+    feed(trainer, session, batch, key)
     session.native.run_step_unlocked()
     run_key.gradient_calls += 1
     gradients = {}
@@ -163,7 +164,7 @@ def _gradient_graph(trainer: Trainer, sized: Sized | None) -> Graph:
         updates.append(update)
     loss = next(index for index, tensor in enumerate(tensors) if tensor.name == trainer.file.manifest.loss)
     graph = replace(graph.edited(tensors, nodes), outputs=(loss, *outputs))
-    return trainer.with_extra_inputs(pruned(graph, updates), seeds_dropout=True)
+    return with_extra_inputs(trainer, pruned(graph, updates), seeds_dropout=True)
 
 
 def _update_graph(trainer: Trainer) -> Graph:

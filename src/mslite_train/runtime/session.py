@@ -53,7 +53,7 @@ class Session:
         context = capi.Context(threads=options.thread_count(), tune=options.tune)
         if base:
             for name, data in base.weights.items():
-                context.lend_constant(name, data)
+                context.lend(name, data)
         self.native = capi.Model(source, context=context, train=config, lock=lock)
         self.sized: Sized | None = None
         self.steps_taken = 0  # A step counts even if a callback or Ctrl-C raises, since it runs to its end.

@@ -28,6 +28,7 @@ from mslite_train.runtime import batch_norms, masks
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.counts import LossCounts
 from mslite_train.runtime.divergence import check_has_not_diverged, handle_non_finite_loss
+from mslite_train.runtime.feeding import feed, with_extra_inputs
 from mslite_train.runtime.learning_rate import current_learning_rate
 from mslite_train.runtime.model_file import large_file_version, read_model_file
 from mslite_train.runtime.run_state import RunState
@@ -45,7 +46,6 @@ class Trainer:
     """An open training model. `file` has its structure, `session` its values, and `state` the rest of the run.
 
     Where the C API cannot change something in place, `rebuild` replaces the session with a new one from a snapshot.
-    The session's inputs are the graph's, then the sample weights once any were given, then masks if NumPy draws them.
     `gradient_sessions` are those of `gradients.py`. They last while the session and the frozen weights stay the same.
     """
 
@@ -146,7 +146,7 @@ class Trainer:
             graph = edits.with_rate(graph, state.scheduled_learning_rate)
         if virtual_batch_size > 1:
             graph = with_averaged_gradients(graph, file.manifest)
-        graph = self.with_extra_inputs(graph, seeds_dropout=state.is_dropout_seeded)
+        graph = with_extra_inputs(self, graph, seeds_dropout=state.is_dropout_seeded)
         session = self.build_session(graph, "to replace the present one")
         session.sized = sized
         session.native.set_feature_cache(state.feature_cache_bytes)
@@ -302,28 +302,6 @@ class Trainer:
 
     # Steps
 
-    def with_extra_inputs(self, graph: Graph, *, seeds_dropout: bool) -> Graph:
-        """Return `graph` with the inputs for sample weights and dropout masks that `feed` fills."""
-        if self.state.uses_sample_weights:
-            graph = edits.with_inputs(graph, self.file.sample_weight_names)
-        if seeds_dropout and self.file.dropout_layers and not self.extensions.can_seed_dropout:
-            graph = masks.with_mask_inputs(graph)
-        return graph
-
-    def feed(self, session: Session, batch: Sequence[Array], key: masks.MaskKey) -> None:
-        """Fill the session's inputs. `batch` has the graph's, and may go on with each loss term's sample weights."""
-        inputs = session.inputs
-        for position, array in enumerate(batch):  # This is faster than a strict zip.
-            inputs[position][...] = array
-        if len(inputs) > len(batch):
-            first_mask = len(self.file.graph.inputs)
-            if self.state.uses_sample_weights:
-                first_mask += len(self.file.sample_weight_names)
-            for sample_weights in inputs[len(batch) : first_mask]:
-                sample_weights[...] = 1
-            if inputs[first_mask:]:
-                masks.draw_masks(key, self.file.dropout_layers, inputs[first_mask:])
-
     def step(
         self,
         batch: Sequence[Array],
@@ -372,7 +350,7 @@ class Trainer:
     ) -> None:
         session, state = self.session, self.state
         virtual_batch, key = state.virtual_batch, state.mask_key
-        self.feed(session, batch, key)
+        feed(self, session, batch, key)
         if not session.is_in_train_mode:
             session.set_mode(train=True)
         if virtual_batch:
