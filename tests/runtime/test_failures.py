@@ -108,7 +108,7 @@ for spare in {spares}:
 
 @pytest.mark.parametrize(
     ("call", "spares"),
-    [("", [10, 60, 105, 115, 125, 400]), ("step", [0.25, 0.5, 1, 2, 6, 40]), ("gradients", [1, 200])],
+    [("", [10, 60, *range(105, 126), 400]), ("step", [0.25, 0.5, 1, 2, 6, 40]), ("gradients", [1, 200])],
 )
 def test_a_lack_of_memory_is_a_memory_error_and_changes_nothing(call, spares):
     done = run_python(SWEEP.format(call=call, spares=spares))

@@ -29,6 +29,8 @@ libc = ffi.dlopen(None)
 
 BUNDLED = Path(__file__).parent / "bundled"
 _GLOG, _LITE, _TRAIN = "libmindspore_glog.so.0", "libmindspore-lite.so", "libmindspore-lite-train.so"
+# On x86-64 the bundled libraries map 112 MiB, and allocate a few more as they load.
+_BUNDLED_ADDRESS_SPACE = 120 * 2**20
 _OFFICIAL_ADVICE = (
     "Point MSLITE_HOME at an unpacked MindSpore Lite release for Linux, 2.3 or later, with training, "
     "or unset it to use the bundled runtime."
@@ -103,6 +105,15 @@ def _open_library(path: Path, advice: str) -> Any:
         raise LoadError(f"{path} could not be loaded: {str(error).partition(': ')[2]}. {advice}") from None
 
 
+def _check_room_to_load(bridge: Path) -> None:
+    """If the libraries just fit, their static initializers run out of heap, and that ends the process."""
+    try:
+        mmap.mmap(-1, _BUNDLED_ADDRESS_SPACE, flags=mmap.MAP_PRIVATE, prot=0).close()
+    except OSError as error:
+        if means_out_of_memory(error):
+            raise OutOfMemoryError(f"There is not enough memory to load {bridge}.") from None
+
+
 def _load_bundled() -> Runtime:
     bridge = BUNDLED / "libmslite_bridge.so"
     if not bridge.exists():
@@ -121,6 +132,7 @@ def _load_bundled() -> Runtime:
             f"This CPU lacks {missing}, which the bundled MindSpore Lite needs. "
             "Point MSLITE_HOME at an official release that was built without them."
         )
+    _check_room_to_load(bridge)
     lib = _open_library(bridge, advice)
     glog = _open_library(BUNDLED / _GLOG, advice)
     log.capture(glog)
