@@ -1,6 +1,6 @@
 // Holds the library's kernel for each node of a training graph, and runs one node at a time, exactly as it stands in
-// the file. A session without a tuned plan runs every node this way, and a tuned plan runs those it has no faster code
-// for.
+// the file. A session without a tuned plan runs every node this way, and a tuned plan runs only those for which it has
+// no faster code.
 #pragma once
 
 #include "session/dropout.h"
@@ -15,8 +15,7 @@ class Network {
   Network(const Graph &graph, const Roles &roles, Values &values, KernelContext &kernel_context);
 
   void SetMode(bool train);
-  // Sets up the kernels of `nodes` again, after inputs or constants have changed shape. The optimizers stay as they
-  // are.
+  // Sets up the kernels of `nodes` again, apart from the optimizers, after inputs or constants have changed shape.
   void UpdateShapes(const Ids &nodes, KernelContext &kernel_context);
   // Makes dropout masks depend on `seed` and on the step count, which continues from `steps`.
   void SeedDropout(uint64_t seed, uint64_t steps) { mask_key_ = {seed, steps, /*layer=*/0}; }
@@ -66,7 +65,7 @@ class Network {
   Values &values_;
   std::vector<NodeState> nodes_;  // Indexed like Graph::nodes.
   std::vector<Optimizer *> optimizers_;
-  std::optional<MaskKey> mask_key_;  // Empty until `SeedDropout`, which leaves dropout to the library's kernel.
+  std::optional<MaskKey> mask_key_;  // Until `SeedDropout` sets this, the library's kernel does the dropout.
   bool train_ = false;
   bool has_updated_ = false;
 };

@@ -20,8 +20,8 @@ class TrainSession : public Session {
   void Run(const Hooks &hooks) override;
   // Always throws: MSModelResize does not apply to a training graph.
   void Resize(const Tensors &inputs, const std::vector<Shape> &shapes) override;
-  // Gives the inputs and constants that have these tensors' names their shapes and values. None may outgrow its size in
-  // the file. After a failure, the session cannot run until another call succeeds.
+  // Copies the shape and data of each tensor to the input or constant of the same name, which must not outgrow its size
+  // in the file. After a failure, the session cannot run until another call succeeds.
   void SetShapes(const Tensors &tensors);
   // Sets whether the predictions must stay readable after a training step. If not, a plan may reuse their memory.
   void KeepPredictions(bool keep);
@@ -88,11 +88,11 @@ class TrainSession : public Session {
   FeatureCache feature_cache_;
   Profile profile_;
   bool batch_norms_outdated_ = false;  // The running statistics have changed without the library's batch-norm kernels.
-  const Layout *bound_layout_ = nullptr;  // The layout that the temporary tensors point into the arena by.
+  const Layout *bound_layout_ = nullptr;  // The layout that `Bind` last applied to the temporary tensors.
   bool train_ = false;
   bool has_valid_shapes_ = true;  // False while the last `SetShapes` has not succeeded.
   bool step_was_partial_ = false;
-  int steps_per_update_ = 1;  // The size of the virtual batch.
+  int steps_per_update_ = 1;  // The number of steps in a virtual batch.
   int accumulated_steps_ = 0;
 };
 
