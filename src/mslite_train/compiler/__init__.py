@@ -1,1 +1,4 @@
-"""From a source to a graph, and from that to a file."""
+"""The model compiler. It reads a source model into a graph, transforms that graph, and writes it as a file.
+
+Start at `pipeline.py`, which lists the passes that turn a source into a training model.
+"""

@@ -1,4 +1,4 @@
-"""The settings of low-rank adapters, with peft's definitions."""
+"""The public settings of low-rank adapters (LoRA), and the names by which peft knows their matrices and modules."""
 
 from __future__ import annotations
 
@@ -9,17 +9,23 @@ from dataclasses import KW_ONLY, dataclass, field
 from mslite_train.arguments import names, non_negative, whole_number
 from mslite_train.errors import InputError
 
-DOWN, UP = ".lora_A.weight", ".lora_B.weight"  # The ends of the names of an adapter's two matrices.
+# An adapter's two matrices have the name of their layer with these suffixes.
+DOWN = ".lora_A.weight"
+UP = ".lora_B.weight"
 ALL_LINEAR = "all-linear"
+_MAX_RANK = 4096
 
 
 @dataclass(frozen=True)
 class LoRA:
-    """Each dense layer that one of `targets` names gets alpha / rank times B A added to its weights.
+    """Low-rank adapters, as in peft. Pass this as `make_trainable(lora=...)` to fine-tune with few parameters.
 
-    A target is a pattern, such as "*.q_proj", or the end of a layer's name, such as "q_proj". "all-linear" is what
-    peft takes it for: the linear modules, without a language model's head and the layers that train whole. The default
-    is every dense layer except a head that is tied to an embedding, and "*" includes that too.
+    A targeted dense layer keeps its weight W frozen, and computes with `W + alpha / rank * B @ A`. Only the small
+    matrices A and B train. `dropout` is the dropout rate on the adapter's input.
+
+    Each of `targets` is a pattern such as "*.q_proj", or the end of a layer's name such as "q_proj". "all-linear" means
+    what it does in peft: the linear modules, without a language model's head and the layers that train in full. The
+    default is every dense layer except a head that is tied to an embedding, and "*" includes that one too.
     """
 
     rank: int = 8
@@ -29,12 +35,12 @@ class LoRA:
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rank", whole_number("rank", self.rank, 1, 4096))
+        object.__setattr__(self, "rank", whole_number("rank", self.rank, 1, _MAX_RANK))
         if self.targets is not None:
             object.__setattr__(self, "targets", tuple(names("targets", self.targets)))
             if not self.targets:
                 raise InputError("targets is empty, so no layer would get an adapter.")
-        if not non_negative("alpha", self.alpha):
+        if non_negative("alpha", self.alpha) == 0:
             raise InputError("alpha must be above 0, or the adapters would do nothing.")
         if non_negative("dropout", self.dropout) >= 1:
             raise InputError(f"dropout must be less than 1, got {self.dropout}.")
@@ -44,14 +50,15 @@ class LoRA:
 class Modules:
     """What a source says of the PyTorch modules that it was exported from. peft works on those, and not on weights."""
 
-    paths: Mapping[str, str] = field(default_factory=dict)  # The module whose call made a node, by the node's name.
-    not_linear: frozenset[str] = frozenset()  # The modules that are known to be something else than a linear layer.
-    state_keys: tuple[str, ...] = ()  # Those of the model's state_dict.
+    paths: Mapping[str, str] = field(default_factory=dict)  # By node name, the module whose call made the node.
+    not_linear: frozenset[str] = frozenset()  # The modules that are known not to be linear layers.
+    state_keys: tuple[str, ...] = ()  # The keys of the model's state_dict.
     folded: tuple[str, ...] = ()  # The weights into which a batch norm was folded.
-    model_class: str = ""
+    model_class: str = ""  # The qualified name of the model's class, if the file has it.
 
 
 def module_of_trace(node_name: str) -> str:
-    """The module in a name that PyTorch's older exporter gave, such as "block/block.0/fc/MatMul"."""
-    steps = itertools.pairwise([*node_name.split("/")[:-1], ""])
-    return ".".join(step for step, following in steps if not following.startswith(f"{step}."))
+    """Return the module path in a node name of PyTorch's older exporter: "block.0.fc" for "block/block.0/fc/MatMul"."""
+    scopes = node_name.split("/")[:-1]
+    # A scope is left out if the next one repeats it, as "block.0" repeats "block".
+    return ".".join(outer for outer, inner in itertools.pairwise([*scopes, ""]) if not inner.startswith(f"{outer}."))

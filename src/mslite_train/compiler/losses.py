@@ -1,4 +1,8 @@
-"""The losses, with PyTorch's definitions. Each is a forward function: training differentiates it."""
+"""The built-in losses, with PyTorch's definitions.
+
+The classes are public as `mt.losses`, and hold a loss's options. The functions build its forward pass out of operators,
+before any reduction. The compiler derives the gradient from that.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +16,17 @@ from numpy.typing import ArrayLike
 from mslite_train.arguments import non_negative, whole_number
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import FLOAT, Array, Value, literal, require
-from mslite_train.compiler.passes.log_odds import log_odds, log_probabilities, safe_log, softmax_logits
-from mslite_train.compiler.passes.meaning import Kind, Meaning
+from mslite_train.compiler.passes.output_kinds import OutputKind, ScoreInfo
+from mslite_train.compiler.passes.stable_logs import log_probabilities, safe_log, sigmoid_logits, softmax_logits
 from mslite_train.errors import InputError, InputTypeError, ModelError
 
 __all__ = ["BinaryCrossEntropy", "CrossEntropy", "Focal", "Huber"]
 
-_EPSILON = 2.0**-24  # The least that float32 can tell from 1.
+_GAP_BELOW_ONE = 2.0**-24  # The distance from 1 to the next smaller float32.
+_LOWEST_LOG = -1e30  # It replaces the logarithm of 0.
 
 
-def _weights(name: str, value: object) -> Array:
+def _parse_class_weights(name: str, value: object) -> Array:
     try:
         array = np.array(value.tolist() if hasattr(value, "tolist") else value, float)
     except (TypeError, ValueError):
@@ -31,17 +36,19 @@ def _weights(name: str, value: object) -> Array:
     return array.astype(FLOAT)
 
 
-def _share(name: str, value: object) -> None:
+def _check_from_0_to_1(name: str, value: object) -> None:
     if non_negative(name, value) > 1:
         raise InputError(f"{name} must be from 0 to 1, got {value}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy:
-    """Cross-entropy with class numbers as labels, as torch.nn.CrossEntropyLoss.
+    """Cross-entropy for classes that exclude each other, as torch.nn.CrossEntropyLoss. Labels are class indices.
 
-    `axis` is the output's class axis, if the graph does not tell. Labels equal to `ignore_index` do not count. `weight`
-    has a number for each class, and the loss is then divided by the sum of the labels' weights.
+    The model's output may hold logits, or the probabilities or log-probabilities of a softmax. `axis` is its class
+    axis, which is needed only if the graph does not show it. Labels equal to `ignore_index` do not count.
+    `label_smoothing` spreads that fraction of each label evenly over all classes. `weight` has a factor for each class,
+    and the loss is then divided by the sum of the labels' weights.
     """
 
     axis: int | None = None
@@ -54,40 +61,46 @@ class CrossEntropy:
             whole_number("axis", self.axis, -8, 7)
         if self.ignore_index is not None:
             whole_number("ignore_index", self.ignore_index, -(2**31))
-        _share("label_smoothing", self.label_smoothing)
+        _check_from_0_to_1("label_smoothing", self.label_smoothing)
         if self.weight is not None:
-            if (weight := _weights("weight", self.weight)).ndim != 1 or not weight.any():
+            weight = _parse_class_weights("weight", self.weight)
+            if weight.ndim != 1 or not weight.any():
                 raise InputError(f"weight must have a number for each class, and not all 0, got {self.weight!r}.")
             object.__setattr__(self, "weight", tuple(weight.tolist()))
 
 
 @dataclass(frozen=True, kw_only=True)
 class BinaryCrossEntropy:
-    """As torch.nn.BCEWithLogitsLoss. `pos_weight` weighs the labels that are 1, and broadcasts against the output."""
+    """Cross-entropy for scores that are each a yes or a no, as torch.nn.BCEWithLogitsLoss.
+
+    The model's output may hold logits or probabilities, and the labels have its shape. `pos_weight` multiplies the loss
+    of the labels that are 1, and broadcasts against the output.
+    """
 
     pos_weight: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         if self.pos_weight is not None:
-            object.__setattr__(self, "pos_weight", _weights("pos_weight", self.pos_weight).tolist())
+            object.__setattr__(self, "pos_weight", _parse_class_weights("pos_weight", self.pos_weight).tolist())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Huber:
-    """As torch.nn.HuberLoss: half the squared error up to `delta`, and linear from there on."""
+    """A regression loss, as torch.nn.HuberLoss: half the squared error up to `delta`, and linear from there on."""
 
     delta: float = 1.0
 
     def __post_init__(self) -> None:
-        if not np.float32(non_negative("delta", self.delta)):
+        if np.float32(non_negative("delta", self.delta)) == 0:
             raise InputError(f"delta must be above 0, got {self.delta}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Focal:
-    """The mean of torchvision's sigmoid_focal_loss. Labels that are 1 weigh `alpha` and the others 1 - `alpha`.
+    """Binary cross-entropy that gives easy examples less weight, as the mean of torchvision's sigmoid_focal_loss.
 
-    With `alpha=None` they weigh the same.
+    Each loss is multiplied by the probability of the wrong answer, to the power of `gamma`. Labels that are 1 have the
+    weight `alpha`, and the others 1 - `alpha`. With `alpha=None`, both have the weight 1.
     """
 
     gamma: float = 2.0
@@ -96,90 +109,112 @@ class Focal:
     def __post_init__(self) -> None:
         non_negative("gamma", self.gamma)
         if self.alpha is not None:
-            _share("alpha", self.alpha)
+            _check_from_0_to_1("alpha", self.alpha)
 
 
-Named: TypeAlias = CrossEntropy | BinaryCrossEntropy | Huber | Focal
+LossOptions: TypeAlias = CrossEntropy | BinaryCrossEntropy | Huber | Focal
 
 
-def pinned(x: Value) -> Value:
-    """The same tensor, which no rewrite looks through. A runtime predicts what its loss reads."""
+def barrier(x: Value) -> Value:
+    """Return `x` behind an identity node that no rewrite looks through, so that `x` stays a tensor of the file.
+
+    The model's outputs need that, because a runtime predicts whatever tensors its loss reads.
+    """
     return ops.straight_through(x, x)
 
 
-def cross_entropy(loss: CrossEntropy, output: Value, meaning: Meaning, labels: Value, axis: int) -> tuple[Value, Value]:
-    """For each label: its loss, and what it adds to the number by which their sum is divided."""
-    classes, scores, takes_softmax = output.shape[axis], pinned(output), True
-    if meaning.kind is Kind.PROBABILITIES:
-        logits = softmax_logits(output, meaning)
-        scores = ops.straight_through(safe_log(scores), logits or log_probabilities(output, meaning))
-        # A softmax of the logarithms gives the probabilities back only if these add up to 1.
-        takes_softmax = logits is not None
-    rows = ops.view(ops.move_axis(scores, axis, -1), -1, classes)
-    counted = literal(True) if loss.ignore_index is None else ops.not_equal(labels, int(loss.ignore_index))
-    known = ops.view(ops.where(counted, labels, 0), -1)
-    scale, weight = literal(1, FLOAT), literal(1, FLOAT)
+def cross_entropy(loss: CrossEntropy, output: Value, info: ScoreInfo, labels: Value, axis: int) -> tuple[Value, Value]:
+    """Return each label's loss, and its weight in the divisor of their mean. Both are 0 for an ignored label."""
+    classes = output.shape[axis]
+    scores = barrier(output)
+    applies_softmax = True
+    if info.kind is OutputKind.PROBABILITIES:
+        # The loss's numbers come from the output, and its gradient goes through the more stable logits.
+        logits = softmax_logits(output, info)
+        scores = ops.straight_through(safe_log(scores), logits or log_probabilities(output, info))
+        # A softmax of log-probabilities gives the probabilities back only if these add up to 1.
+        applies_softmax = logits is not None
+    flat_scores = ops.view(ops.move_axis(scores, axis, -1), -1, classes)
+    is_counted = literal(True) if loss.ignore_index is None else ops.not_equal(labels, int(loss.ignore_index))
+    flat_labels = ops.view(ops.where(is_counted, labels, 0), -1)
+    label_weights, class_weights = literal(1, FLOAT), literal(1, FLOAT)
     if loss.weight is not None:
-        weight = literal(loss.weight, FLOAT)
-        require(weight.size == classes, f"its output has {classes} classes, and weight has {weight.size} numbers")
-        scale = ops.view(ops.take(weight, known, axes=(0,)), *labels.shape)
-    each = ops.cross_entropy(rows, known) if takes_softmax else -ops.gather_elements(rows, ops.view(known, -1, 1), 1)
-    losses = ops.view(each, *labels.shape) * scale
-    if smoothing := float(loss.label_smoothing):
-        logarithms = ops.log_softmax(rows, axes=(1,)) if takes_softmax else rows
-        spread = ops.reduce_mean(logarithms * weight, axes=(1,))
-        losses = losses * (1 - smoothing) - ops.view(spread, *labels.shape) * smoothing
-    return ops.where(counted, losses, 0), ops.expand(ops.as_float(counted) * scale, labels.shape)
-
-
-def logits_of(output: Value, meaning: Meaning) -> Value:
-    """For a yes-or-no loss. Their numbers come from the output alone, which is all that `evaluate` has."""
-    scores = pinned(output)
-    if meaning.kind is Kind.LOGITS:
-        return scores
-    if meaning.kind is Kind.LOG_PROBABILITIES:
-        logits = ops.maximum(scores, -1e30) - safe_log(-ops.expm1(scores))
+        class_weights = literal(loss.weight, FLOAT)
+        require(
+            class_weights.size == classes,
+            f"its output has {classes} classes, and weight has {class_weights.size} numbers",
+        )
+        label_weights = ops.view(ops.take(class_weights, flat_labels, axes=(0,)), *labels.shape)
+    if applies_softmax:
+        flat_losses = ops.cross_entropy(flat_scores, flat_labels)
     else:
-        logits = safe_log(scores) - safe_log(1 - scores, _EPSILON)
-    return ops.straight_through(logits, log_odds(output, meaning))
+        flat_losses = -ops.gather_elements(flat_scores, ops.view(flat_labels, -1, 1), 1)
+    losses = ops.view(flat_losses, *labels.shape) * label_weights
+    if smoothing := float(loss.label_smoothing):
+        log_p = ops.log_softmax(flat_scores, axes=(1,)) if applies_softmax else flat_scores
+        mean_log_p = ops.reduce_mean(log_p * class_weights, axes=(1,))
+        losses = losses * (1 - smoothing) - ops.view(mean_log_p, *labels.shape) * smoothing
+    return ops.where(is_counted, losses, 0), ops.expand(ops.as_float(is_counted) * label_weights, labels.shape)
+
+
+def binary_logits(output: Value, info: ScoreInfo) -> Value:
+    """Return the logits for a yes-or-no loss, whether `output` holds logits, probabilities or log-probabilities.
+
+    Their numbers come from the output alone, which is all that `evaluate` has. Their gradient takes a stable way.
+    """
+    scores = barrier(output)
+    if info.kind is OutputKind.LOGITS:
+        return scores
+    if info.kind is OutputKind.LOG_PROBABILITIES:
+        logits = ops.maximum(scores, _LOWEST_LOG) - safe_log(-ops.expm1(scores))
+    else:
+        logits = safe_log(scores) - safe_log(1 - scores, _GAP_BELOW_ONE)
+    return ops.straight_through(logits, sigmoid_logits(output, info))
 
 
 def _binary_cross_entropy(loss: BinaryCrossEntropy, logits: Value, labels: Value) -> Value:
     if loss.pos_weight is None:
         return ops.binary_cross_entropy(logits, labels)
     weight = literal(loss.pos_weight, FLOAT)
-    sizes = zip(weight.shape[::-1], logits.shape[::-1], strict=False)
-    if weight.rank > logits.rank or any(own not in (1, whole) for own, whole in sizes):
+    trailing_sizes = zip(weight.shape[::-1], logits.shape[::-1], strict=False)
+    if weight.rank > logits.rank or any(size not in (1, output_size) for size, output_size in trailing_sizes):
         raise ModelError(f"pos_weight has the shape {weight.shape}, which does not fit its output {logits.shape}")
     return labels * weight * ops.softplus(-logits) + (1 - labels) * ops.softplus(logits)
 
 
 def _huber(loss: Huber, output: Value, labels: Value) -> Value:
-    error, delta = output - labels, float(loss.delta)
+    error = output - labels
+    delta = float(loss.delta)
+    # The clipped error is the loss's slope. With no gradient through it, one formula serves both pieces.
     slope = ops.straight_through(ops.clip(error, -delta, delta))
     return slope * (error - slope * 0.5)
 
 
 def _focal(loss: Focal, logits: Value, labels: Value) -> Value:
     losses = ops.binary_cross_entropy(logits, labels)
-    if loss.gamma:  # At a miss of 0, a gamma below 1 would have an infinite slope.
-        miss = labels * ops.sigmoid(-logits) + (1 - labels) * ops.sigmoid(logits)
-        losses = losses * ops.constant_power(ops.clip(miss, 1e-30, 2), float(loss.gamma))
-    return losses if loss.alpha is None else losses * (labels * (2 * float(loss.alpha) - 1) + (1 - float(loss.alpha)))
+    if loss.gamma:
+        p_wrong = labels * ops.sigmoid(-logits) + (1 - labels) * ops.sigmoid(logits)
+        # At a probability of 0, a gamma below 1 would have an infinite slope.
+        losses = losses * ops.constant_power(ops.clip(p_wrong, 1e-30, 2), float(loss.gamma))
+    if loss.alpha is None:
+        return losses
+    alpha = float(loss.alpha)
+    return losses * (labels * (2 * alpha - 1) + (1 - alpha))
 
 
-# By kind: the loss of each element, from the options, the output or its logits, and labels of its shape.
-BY_ELEMENT: dict[str, Callable[[Any, Value, Value], Value]] = {
+# By kind, the function that gives each element's loss from the options, the output or its logits, and the labels.
+ELEMENTWISE_LOSSES: dict[str, Callable[[Any, Value, Value], Value]] = {
     "binary_cross_entropy": _binary_cross_entropy,
     "mse": lambda _, output, labels: ops.square(output - labels),
     "l1": lambda _, output, labels: ops.absolute(output - labels),
     "huber": _huber,
     "focal": _focal,
 }
-OPTIONS: dict[str, type[Named]] = {
+# By kind, the class that holds the options. The other kinds have none.
+OPTIONS: dict[str, type[LossOptions]] = {
     "cross_entropy": CrossEntropy,
     "binary_cross_entropy": BinaryCrossEntropy,
     "huber": Huber,
     "focal": Focal,
 }
-KINDS = ("cross_entropy", *BY_ELEMENT)
+KINDS = ("cross_entropy", *ELEMENTWISE_LOSSES)

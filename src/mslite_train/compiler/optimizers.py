@@ -1,4 +1,7 @@
-"""The optimizers' settings. The public ones have PyTorch's definitions."""
+"""The settings of the optimizers. `passes/updates.py` builds the nodes that carry them out.
+
+`SGD` and `Adam` are public, and have PyTorch's definitions. `KerasOptimizer` is what a Keras file was compiled with.
+"""
 
 from __future__ import annotations
 
@@ -12,19 +15,22 @@ from mslite_train.arguments import non_negative
 from mslite_train.errors import InputError, InputTypeError
 
 
-def _fraction(name: str, value: object) -> None:
+def _check_below_one(name: str, value: object) -> None:
     if np.float32(non_negative(name, value)) >= 1:
         raise InputError(f"{name} must be less than 1, got {value}.")
 
 
-def _flag(name: str, value: object) -> None:
+def _check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool | np.bool_):
         raise InputTypeError(f"{name} must be True or False, got {value!r}.")
 
 
 @dataclass(frozen=True)
 class SGD:
-    """Stochastic gradient descent, as torch.optim.SGD."""
+    """Stochastic gradient descent, as torch.optim.SGD.
+
+    `weight_decay` adds that multiple of each weight to its gradient. `nesterov` needs a `momentum` above 0.
+    """
 
     learning_rate: float = 0.01
     _: KW_ONLY
@@ -35,15 +41,19 @@ class SGD:
     def __post_init__(self) -> None:
         non_negative("learning_rate", self.learning_rate)
         non_negative("weight_decay", self.weight_decay)
-        _fraction("momentum", self.momentum)
-        _flag("nesterov", self.nesterov)
+        _check_below_one("momentum", self.momentum)
+        _check_flag("nesterov", self.nesterov)
         if self.nesterov and not self.momentum:
             raise InputError("nesterov=True needs a momentum above 0.")
 
 
 @dataclass(frozen=True)
 class Adam:
-    """Adam, as torch.optim.Adam. With `decoupled`, the weight decay is that of AdamW."""
+    """The Adam optimizer, as torch.optim.Adam.
+
+    `betas` are the decay rates of the moving averages of the gradient and of its square. `weight_decay` adds that
+    multiple of each weight to its gradient. With `decoupled=True` it shrinks the weights directly, as AdamW does.
+    """
 
     learning_rate: float = 0.001
     _: KW_ONLY
@@ -55,18 +65,18 @@ class Adam:
     def __post_init__(self) -> None:
         non_negative("learning_rate", self.learning_rate)
         non_negative("weight_decay", self.weight_decay)
-        _flag("decoupled", self.decoupled)
+        _check_flag("decoupled", self.decoupled)
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise InputTypeError(f"betas must be two numbers, got {self.betas!r}.")
         for beta in self.betas:
-            _fraction("Each of betas", beta)
+            _check_below_one("Each of betas", beta)
         if non_negative("eps", self.eps) < 1e-30:
             raise InputError(f"eps must be at least 1e-30, or a gradient of zero would give NaN. Got {self.eps}.")
 
 
 @dataclass(frozen=True)
 class KerasOptimizer:
-    """The one that a Keras file was compiled with. `kind` and the `options` have Keras's names and definitions.
+    """The optimizer that a Keras file was compiled with. `kind` and `options` have Keras's names and definitions.
 
     With `has_plain_epsilon`, RMSprop and Adagrad add epsilon to the square root, and not under it.
     """
@@ -77,18 +87,19 @@ class KerasOptimizer:
     has_plain_epsilon: bool = False
 
     @property
-    def has_a_kernel(self) -> bool:
+    def has_kernel(self) -> bool:
+        """Whether MindSpore Lite has a kernel for it. The others are composed of ordinary operators."""
         return self.kind in ("SGD", "Adam") and not self.options.get("amsgrad")
 
     @property
     def is_linear(self) -> bool:
-        """Whether what its optimizer nodes get is a linear function of the gradient, if no norm of all is clipped."""
-        return self.has_a_kernel and not (self.options["clipnorm"] or self.options["clipvalue"])
+        """Whether its SGD or Adam nodes get a linear function of the gradient, but for clipping by the global norm."""
+        return self.has_kernel and not (self.options["clipnorm"] or self.options["clipvalue"])
 
 
 @dataclass(frozen=True)
 class AtRate:
-    """Stands for the default optimizer of a source, at another learning rate."""
+    """Asks for a source's default optimizer, but with this learning rate."""
 
     learning_rate: float
 
@@ -99,28 +110,34 @@ class AtRate:
 Optimizer: TypeAlias = SGD | Adam | KerasOptimizer
 
 
-def settings_of(optimizers: Iterable[Optimizer]) -> dict[str, tuple[float, ...]]:
-    """The values that the optimizers have for each setting. The first one's learning rate is the model's own."""
+def summarize_settings(optimizers: Iterable[Optimizer]) -> dict[str, tuple[float, ...]]:
+    """Return, for the manifest, the values that the optimizers have for each setting.
+
+    The first one's learning rate is left out. It is the model's own, and may change while it trains.
+    """
     first, *others = optimizers
     settings = {"ratio of learning rates": [other.learning_rate / first.learning_rate for other in others]}
     for optimizer in (first, *others):
-        own = optimizer.options if isinstance(optimizer, KerasOptimizer) else asdict(optimizer)
-        for name in sorted(own.keys() - {"learning_rate"}):
-            settings.setdefault(name, []).extend(np.ravel(own[name]))
+        options = optimizer.options if isinstance(optimizer, KerasOptimizer) else asdict(optimizer)
+        for name in sorted(options.keys() - {"learning_rate"}):
+            settings.setdefault(name, []).extend(np.ravel(options[name]))
     return {name: tuple(map(float, values)) for name, values in settings.items()}
 
 
-def optimizers_of(given: object) -> dict[str, Optimizer]:
-    """By the pattern of their parameters' names."""
-    found: dict[Any, Any] = dict(given) if isinstance(given, Mapping) else {"*": given}
-    if not found or not all(isinstance(key, str) and isinstance(item, Optimizer) for key, item in found.items()):
+def optimizers_of(argument: object) -> dict[str, Optimizer]:
+    """Check the `optimizer` of `make_trainable`, and return the optimizers by the pattern of their parameters."""
+    optimizers: dict[Any, Any] = dict(argument) if isinstance(argument, Mapping) else {"*": argument}
+    is_valid = all(isinstance(pattern, str) and isinstance(item, Optimizer) for pattern, item in optimizers.items())
+    if not optimizers or not is_valid:
         raise InputTypeError(
-            f"optimizer must be an mt.SGD(...), an mt.Adam(...), or a dict of those by pattern, got {given!r}."
+            f"optimizer must be an mt.SGD(...), an mt.Adam(...), or a dict of those by pattern, got {argument!r}."
         )
-    first, *others = (float(item.learning_rate) for item in found.values())
-    if any(not first or (rate and not 1e-12 < rate / first < 1e12) for rate in others):
-        raise InputError(
-            "The other optimizers' rates are kept as multiples of the first one's, so that must be above 0 and within "
-            f"a factor of 1e12 of them. Got {[first, *others]}."
-        )
-    return found
+    learning_rates = [float(optimizer.learning_rate) for optimizer in optimizers.values()]
+    base = learning_rates[0]
+    for learning_rate in learning_rates[1:]:
+        if base == 0 or (learning_rate != 0 and not 1e-12 < learning_rate / base < 1e12):
+            raise InputError(
+                "The other optimizers' learning rates are kept as multiples of the first one's, so that must be "
+                f"above 0 and within a factor of 1e12 of them. Got {learning_rates}."
+            )
+    return optimizers

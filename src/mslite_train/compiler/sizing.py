@@ -1,4 +1,8 @@
-"""Builds a source for the sizes that it is to have, and finds out which of its axes holds the batch."""
+"""Builds a source's graph for concrete input shapes, and finds out which axis of each input holds the batch.
+
+A graph has only static shapes, while a source may declare a dimension as dynamic (-1) or be exported for another batch
+size. An input with one dynamic dimension is taken to have its batch there. Any further one must be in `input_shapes`.
+"""
 
 from __future__ import annotations
 
@@ -7,201 +11,226 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mslite_train.arguments import suggestion, whole_number
+from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.source import Source
-from mslite_train.compiler.ir import Graph, Shape
+from mslite_train.compiler.ir import Graph, Shape, Value
 from mslite_train.compiler.passes import batch
 from mslite_train.errors import InputError, InputTypeError, ModelError, UnsupportedError
 
 
 class Sizing:
-    """It takes the `input_shapes` and the `batch_axis` that a user gave."""
+    """Builds one source, given the user's arguments `input_shapes` and `batch_axis`, which it checks."""
 
-    def __init__(self, source: Source, shapes: object, axes: object) -> None:
-        self._source, self._given, self._axes = (
-            source,
-            _parse_shapes(shapes, source.shapes),
-            _parse_axes(axes, source.shapes),
-        )
-        self._given |= _implied(source, self._given)
-        self._open = {
+    def __init__(self, source: Source, input_shapes: object, batch_axis: object) -> None:
+        self._source = source
+        self._given_shapes = _parse_input_shapes(input_shapes, source.shapes)
+        self._given_axes = _parse_batch_axis(batch_axis, source.shapes)
+        self._given_shapes |= _implied_shapes(source, self._given_shapes)
+        # By input, the dynamic axes that the user has given no size.
+        self._unsized_axes = {
             name: [axis for axis, size in enumerate(shape) if size == -1]
             for name, shape in source.shapes.items()
-            if name not in self._given and -1 in shape
+            if name not in self._given_shapes and -1 in shape
         }
 
-    def _ask_for_shape(self, name: str) -> InputError:
-        return InputError(
-            f"Input {name!r} has the shape {self._source.shapes[name]}, with an open size besides the batch. "
-            f"Pass input_shapes={{{name!r}: (...)}} with every size."
-        )
-
-    def closed(self, rows: int) -> dict[str, Shape]:
-        """With that size for each open axis, unless the user gave one for an open batch."""
+    def static_shapes(self, batch_size: int) -> dict[str, Shape]:
+        """Return each input's shape with `batch_size` for its dynamic axis. A batch size in `input_shapes` wins."""
+        for name, axes in self._unsized_axes.items():
+            if len(axes) > 1:
+                raise self._missing_shape_error(name)
         declared = self._source.shapes
-        for name in (name for name, axes in self._open.items() if len(axes) > 1):
-            raise self._ask_for_shape(name)
-        given = ((shape, self._axes.get(name, 0), declared[name]) for name, shape in self._given.items() if shape)
-        rows = next((shape[axis] for shape, axis, own in given if own[axis] == -1), rows)
-        return {name: tuple(rows if n == -1 else n for n in shape) for name, shape in declared.items()} | self._given
-
-    def _built(self, shapes: Mapping[str, Shape]) -> Graph:
-        try:
-            return self._with_given_batch(shapes)
-        except ModelError:
-            for name in (name for name, axes in self._open.items() if axes != [self._axes.get(name, 0)]):
-                raise self._ask_for_shape(name) from None
-            raise
-
-    def _static_batch_axis(self, shapes: Mapping[str, Shape]) -> int | None:
-        """The batch axis of the first input, if the source has a static size there and `shapes` has another."""
-        name = next((name for name, shape in shapes.items() if shape), None)
-        if name is None:
-            return None
-        declared = self._source.shapes[name]
-        changed = [
-            at for at, size in enumerate(shapes[name]) if size != declared[at] and not self._source.is_dynamic(name, at)
-        ]
-        if name in self._axes:
-            return self._axes[name] if self._axes[name] in changed else None
-        if len(declared) == 3 and declared[:2] == shapes[name][1:2] * 2 == (1, 1):
-            return None  # This may be one step of a time-first sequence, which is to get more steps.
-        if len(declared) > 2 and changed == [1] and declared[0] > declared[1] == 1:
-            return 1
-        return 0 if 0 in changed else None
-
-    def _with_given_batch(self, shapes: Mapping[str, Shape]) -> Graph:
-        """A source with a static batch may have that size in its slices and reshapes, where it would mix samples."""
-        build, axis = self._source.build, self._static_batch_axis(shapes)
-        if axis is None:
-            return build(shapes)
-        with contextlib.suppress(ModelError):
-            if batch.batched_along(direct := build(shapes), axis, self._axes).batch_independent:
-                return direct
-        first = next(name for name, shape in shapes.items() if shape)
-        old, new = self._source.shapes[first][axis], shapes[first][axis]
-        stored = {
-            name: tuple(
-                old if (own, n) == (old, new) else n for own, n in zip(self._source.shapes[name], shape, strict=True)
-            )
-            for name, shape in shapes.items()
-        }
-        model = batch.batched_along(build(stored), axis, self._axes)
-        if model.batch_independent is not None:
-            grown = batch.with_batch_size(model, new)
-            if all(x.shape == shapes[x.name] for x in grown.inputs):
-                return grown
-        direct = build(shapes)
-        with contextlib.suppress(UnsupportedError):  # NumPy cannot run native nodes.
-            if old == 1 and not batch.agree_row_by_row(model, replace(direct, batch_axes=model.batch_axes)):
-                raise ModelError(
-                    f"it is made for a batch of 1, and mixes the {new} samples that input_shapes gives {first!r}. "
-                    "Export it with a dynamic batch axis"
-                )
-        return direct
-
-    def _batched(self, graph: Graph, rows: int | None) -> Graph:
-        """The first axis holds the batch, unless its entries get mixed and those of another do not."""
-        first = next((x for x in graph.inputs if x.rank), None)
-        found = batch.batched_along(graph, self._axes.get(first.name, 0) if first else 0, self._axes)
-        settled = not first or first.name in self._axes or (first.shape[0] == rows and not batch.mixes_rows(found))
-        if first and found.batch_independent is None and not settled:
-            trials = {axis: batch.batched_along(graph, axis, self._axes) for axis in range(1, first.rank)}
-            others = [axis for axis, trial in trials.items() if trial.batch_independent]
-            likely = [
-                axis
-                for axis in range(first.rank)
-                if rows in (first.shape[axis], None) or self._is_open(first.name, axis)
-            ]
-            chosen = [axis for axis in others if axis in likely] or ([] if 0 in likely else others)
-            if others and rows and len(chosen) != 1:
-                raise ModelError(
-                    f"it mixes the entries along axis 0 of {first.name!r} and keeps those along axis {others[0]} "
-                    "apart, so either may hold the batch. Pass batch_axis="
-                )
-            found = trials[chosen[0]] if chosen else found
-        for name, (axis,) in self._open.items():
-            if name in found.batch_axes and axis != found.batch_axes[name]:
-                if axis:
-                    raise self._ask_for_shape(name)
-                raise self._open_axis_is_no_batch(name)
-        return found
-
-    def _is_open(self, name: str, axis: int) -> bool:
-        return self._open.get(name) == [axis]
-
-    def _open_axis_is_no_batch(self, name: str) -> ModelError:
-        return ModelError(
-            f"its results depend on how many entries {name!r} has along its open axis, so that is no batch. "
-            f"Pass input_shapes={{{name!r}: (...)}} with every size"
-        )
+        for name, shape in self._given_shapes.items():
+            axis = self._given_axes.get(name, 0)
+            if shape and declared[name][axis] == -1:
+                batch_size = shape[axis]
+                break
+        shapes = {name: tuple(batch_size if size == -1 else size for size in shape) for name, shape in declared.items()}
+        return shapes | self._given_shapes
 
     def as_declared(self) -> Graph:
-        return self._batched(self._built(self.closed(1)), None)
+        """Build the graph with the source's own batch size, or with 1 if that is dynamic."""
+        return self._find_batch_axes(self._build(self.static_shapes(1)), None)
 
-    def _at(self, model: Graph, rows: int) -> Graph:
-        """Built again, with `rows` along those batch axes of `model` that the source leaves open."""
-        shapes = self.closed(rows)
-        for name, axis in model.batch_axes.items():
-            if name in shapes and self._source.is_dynamic(name, axis):
-                shapes[name] = (*shapes[name][:axis], rows, *shapes[name][axis + 1 :])
-        if all(x.shape == shapes[x.name] for x in model.inputs):
-            return model
-        first = next(x.name for x in model.inputs if x.rank)
-        return batch.batched_along(self._built(shapes), model.batch_axes[first], model.batch_axes)
-
-    def for_training(self, rows: int) -> Graph:
-        graph = self._at(self._batched(self._built(self.closed(rows)), rows), rows)
-        old = batch.batch_size_of(graph)
-        if old == rows or not graph.batch_axes:
-            return graph if graph.batch_independent is None else batch.with_batch_size(graph, old)
+    def for_training(self, batch_size: int) -> Graph:
+        """Build the graph for `batch_size`, even if the source was exported for another."""
+        graph = self._find_batch_axes(self._build(self.static_shapes(batch_size)), batch_size)
+        graph = self._rebuild_dynamic_batch(graph, batch_size)
+        old_size = batch.batch_size_of(graph)
+        if old_size == batch_size or not graph.batch_axes:
+            return _with_inferred_batch_size(graph)
         try:
-            return batch.with_batch_size(graph, rows)
+            return batch.with_batch_size(graph, batch_size)
         except ModelError as error:
             raise ModelError(
-                f"its batch size of {old} cannot be changed to {rows}: {error}. "
-                f"Export it with a dynamic batch axis, or with a batch of {rows}"
+                f"its batch size of {old_size} cannot be changed to {batch_size}: {error}. "
+                f"Export it with a dynamic batch axis, or with a batch of {batch_size}"
             ) from None
 
     def for_inference(self) -> Graph:
-        """An open batch size becomes 1, if running the rows one by one gives the same as running them together."""
-        several = None
-        if self.closed(1) != self.closed(3):
-            with contextlib.suppress(ModelError):  # A source may leave its batch size open, and fit only one.
-                several = self._source.build(self.closed(3))
-        graph = self._one_row_of(self._batched(several, None)) if several else self.as_declared()
-        return graph if graph.batch_independent is None else batch.with_batch_size(graph, batch.batch_size_of(graph))
+        """Build the graph with 1 for a dynamic batch size. Running samples one by one must not change their results."""
+        batched = None
+        if self.static_shapes(1) != self.static_shapes(3):
+            with contextlib.suppress(ModelError):  # A source may declare a dynamic batch size, and yet fit only one.
+                batched = self._source.build(self.static_shapes(3))
+        graph = self._for_single_sample(self._find_batch_axes(batched, None)) if batched else self.as_declared()
+        return _with_inferred_batch_size(graph)
 
-    def _one_row_of(self, several: Graph) -> Graph:
-        one = self._at(several, 1)
-        with contextlib.suppress(UnsupportedError):  # Native nodes take the batch first.
-            proven = several.batch_independent and _numbers_in(several) == _numbers_in(self._at(several, 2))
-            if not (proven or batch.agree_row_by_row(one, several)):
-                raise self._open_axis_is_no_batch(next(iter(self._open)))
-        return one
+    def _for_single_sample(self, batched: Graph) -> Graph:
+        single = self._rebuild_dynamic_batch(batched, 1)
+        # NumPy cannot run a .ms file's native nodes, which take the batch first anyway.
+        with contextlib.suppress(UnsupportedError):
+            if batched.batch_independent:
+                pair = self._rebuild_dynamic_batch(batched, 2)
+                if _literal_ranges(batched) == _literal_ranges(pair):
+                    return single
+            if not batch.agree_per_sample(single, batched):
+                raise self._not_a_batch_error(next(iter(self._unsized_axes)))
+        return single
+
+    def _build(self, shapes: Mapping[str, Shape]) -> Graph:
+        """Build the source. If that fails, the likely cause is a dynamic axis that was wrongly taken for the batch."""
+        try:
+            axis = self._changed_static_batch_axis(shapes)
+            return self._source.build(shapes) if axis is None else self._build_with_changed_batch(shapes, axis)
+        except ModelError:
+            for name, axes in self._unsized_axes.items():
+                if axes != [self._given_axes.get(name, 0)]:
+                    raise self._missing_shape_error(name) from None
+            raise
+
+    def _changed_static_batch_axis(self, shapes: Mapping[str, Shape]) -> int | None:
+        """Return the first input's batch axis, if the source has a static size there and `shapes` has another."""
+        name = next((name for name, shape in shapes.items() if shape), None)
+        if name is None:
+            return None
+        shape, declared = shapes[name], self._source.shapes[name]
+        changed = [i for i, size in enumerate(shape) if size != declared[i] and not self._source.is_dynamic(name, i)]
+        if name in self._given_axes:
+            return self._given_axes[name] if self._given_axes[name] in changed else None
+        if len(declared) == 3 and declared[:2] == (1, 1) and shape[1] == 1:
+            return None  # This may be one step of a time-first sequence, which is to get more steps.
+        if len(declared) > 2 and changed == [1] and declared[0] > 1 and declared[1] == 1:
+            return 1  # This is a time-first sequence that was exported for one sample.
+        return 0 if 0 in changed else None
+
+    def _build_with_changed_batch(self, shapes: Mapping[str, Shape], axis: int) -> Graph:
+        """Build a source for another batch size than its static one.
+
+        The old size may stand in its slices and reshapes, where it would mix the samples. So unless a direct build
+        keeps them independent, the source is built for its own size, and that graph is resized.
+        """
+        with contextlib.suppress(ModelError):
+            direct = self._source.build(shapes)
+            if batch.batched_along(direct, axis, self._given_axes).batch_independent:
+                return direct
+        first_input = next(name for name, shape in shapes.items() if shape)
+        old_size = self._source.shapes[first_input][axis]
+        new_size = shapes[first_input][axis]
+        old_shapes = {}
+        for name, shape in shapes.items():
+            sizes = zip(self._source.shapes[name], shape, strict=True)
+            old_shapes[name] = tuple(old if (old, new) == (old_size, new_size) else new for old, new in sizes)
+        original = batch.batched_along(self._source.build(old_shapes), axis, self._given_axes)
+        if original.batch_independent is not None:
+            resized = batch.with_batch_size(original, new_size)
+            if all(x.shape == shapes[x.name] for x in resized.inputs):
+                return resized
+        direct = self._source.build(shapes)
+        with contextlib.suppress(UnsupportedError):  # NumPy cannot run native nodes.
+            if old_size == 1 and not batch.agree_per_sample(original, replace(direct, batch_axes=original.batch_axes)):
+                raise ModelError(
+                    f"it is made for a batch of 1, and mixes the {new_size} samples that input_shapes gives "
+                    f"{first_input!r}. Export it with a dynamic batch axis"
+                )
+        return direct
+
+    def _find_batch_axes(self, graph: Graph, batch_size: int | None) -> Graph:
+        """Return the graph with its `batch_axes`. Axis 0 holds the batch, unless it gets mixed and another does not."""
+        first = next((x for x in graph.inputs if x.rank), None)
+        if first is None:
+            return graph
+        result = batch.batched_along(graph, self._given_axes.get(first.name, 0), self._given_axes)
+        if result.batch_independent is None and first.name not in self._given_axes:
+            axis_0_fits = first.shape[0] == batch_size and not batch.mixes_samples(result)
+            if not axis_0_fits:
+                result = self._try_other_batch_axes(graph, first, batch_size) or result
+        for name, (axis,) in self._unsized_axes.items():
+            if name in result.batch_axes and axis != result.batch_axes[name]:
+                raise self._not_a_batch_error(name) if axis == 0 else self._missing_shape_error(name)
+        return result
+
+    def _try_other_batch_axes(self, graph: Graph, first: Value, batch_size: int | None) -> Graph | None:
+        """Return the graph with the batch along a later axis of its `first` input, or None if none fits."""
+        candidates = {axis: batch.batched_along(graph, axis, self._given_axes) for axis in range(1, first.rank)}
+        independent = [axis for axis, candidate in candidates.items() if candidate.batch_independent]
+
+        def is_plausible(axis: int) -> bool:
+            return batch_size in (None, first.shape[axis]) or self._unsized_axes.get(first.name) == [axis]
+
+        fitting = [axis for axis in independent if is_plausible(axis)]
+        if not fitting and not is_plausible(0):
+            fitting = independent
+        if independent and batch_size and len(fitting) != 1:
+            raise ModelError(
+                f"it mixes the entries along axis 0 of {first.name!r} and keeps those along axis {independent[0]} "
+                "apart, so either may hold the batch. Pass batch_axis="
+            )
+        return candidates[fitting[0]] if fitting else None
+
+    def _rebuild_dynamic_batch(self, graph: Graph, batch_size: int) -> Graph:
+        """Build again, with `batch_size` along those batch axes of `graph` that are dynamic in the source."""
+        shapes = self.static_shapes(batch_size)
+        for name, axis in graph.batch_axes.items():
+            if name in shapes and self._source.is_dynamic(name, axis):
+                shapes[name] = ops.with_sizes(shapes[name], [axis], [batch_size])
+        if all(x.shape == shapes[x.name] for x in graph.inputs):
+            return graph
+        first_input = next(x.name for x in graph.inputs if x.rank)
+        return batch.batched_along(self._build(shapes), graph.batch_axes[first_input], graph.batch_axes)
+
+    def _missing_shape_error(self, name: str) -> InputError:
+        return InputError(
+            f"Input {name!r} has the shape {self._source.shapes[name]}, with a dynamic dimension besides the batch. "
+            f"Pass input_shapes={{{name!r}: (...)}} with every size."
+        )
+
+    def _not_a_batch_error(self, name: str) -> ModelError:
+        return ModelError(
+            f"its results depend on how many entries {name!r} has along its dynamic axis, so that is no batch. "
+            f"Pass input_shapes={{{name!r}: (...)}} with every size"
+        )
 
 
-def _implied(source: Source, given: Mapping[str, Shape]) -> dict[str, Shape]:
-    """Such as a mask's shape, whose axes are named as those of its text are."""
-    axes = source.dynamic_axes
-    sizes = {label: n for name in axes.keys() & given for label, n in zip(axes[name], given[name], strict=True)}
-    return {
-        name: tuple(sizes[label] if label else size for label, size in zip(labels, source.shapes[name], strict=True))
-        for name, labels in axes.items()
-        if name not in given and source.shapes[name].count(-1) > 1 and sizes.keys() >= set(labels) - {None}
-    }
+def _with_inferred_batch_size(graph: Graph) -> Graph:
+    """Let each reshape infer the batch size, if the batch can be followed through the graph."""
+    return graph if graph.batch_independent is None else batch.with_batch_size(graph, batch.batch_size_of(graph))
 
 
-def _numbers_in(graph: Graph) -> list[str]:
-    """They differ between two batch sizes if the graph computes with its batch size."""
-    literals = (x.literal_data for y in graph.values() for x in y.inputs if x.literal_data is not None and x.size)
-    return [f"{data.min()} {data.max()}" for data in literals]
+def _literal_ranges(graph: Graph) -> list[str]:
+    """Summarize the graph's literals. The result differs between batch sizes if the graph computes with that size."""
+    literals = (x.literal_data for y in graph.values() for x in y.inputs)
+    return [f"{data.min()} {data.max()}" for data in literals if data is not None and data.size]
 
 
-def _parse_shapes(given: object, declared: Mapping[str, Shape]) -> dict[str, Shape]:
-    given = {} if given is None else given
-    if not isinstance(given, Mapping) or not all(isinstance(shape, Sequence) for shape in given.values()):
-        raise InputTypeError(f"input_shapes must be a dict of shapes by input name, got {given!r}.")
-    shapes = {name: tuple(whole_number(f"A size of {name!r}", n, 1) for n in shape) for name, shape in given.items()}
+def _implied_shapes(source: Source, given_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Return the shapes that follow from the given ones, such as a mask's, whose axes are named as its text's are."""
+    sizes: dict[str | None, int] = {}
+    for name in source.dynamic_axes.keys() & given_shapes:
+        sizes.update(zip(source.dynamic_axes[name], given_shapes[name], strict=True))
+    implied = {}
+    for name, axis_names in source.dynamic_axes.items():
+        declared = source.shapes[name]
+        if name not in given_shapes and declared.count(-1) > 1 and sizes.keys() >= set(axis_names) - {None}:
+            implied[name] = tuple(sizes[axis] if axis else n for axis, n in zip(axis_names, declared, strict=True))
+    return implied
+
+
+def _parse_input_shapes(argument: object, declared: Mapping[str, Shape]) -> dict[str, Shape]:
+    if argument is None:
+        return {}
+    if not isinstance(argument, Mapping) or not all(isinstance(shape, Sequence) for shape in argument.values()):
+        raise InputTypeError(f"input_shapes must be a dict of shapes by input name, got {argument!r}.")
+    shapes = {name: tuple(whole_number(f"A size of {name!r}", n, 1) for n in shape) for name, shape in argument.items()}
     for name, shape in shapes.items():
         if name not in declared:
             raise InputError(f"input_shapes names {name!r}, which is no input. {suggestion(name, declared)}")
@@ -210,13 +239,15 @@ def _parse_shapes(given: object, declared: Mapping[str, Shape]) -> dict[str, Sha
     return shapes
 
 
-def _parse_axes(given: object, declared: Mapping[str, Shape]) -> dict[str, int]:
-    """One number is for the first input that has axes."""
-    if given is None:
+def _parse_batch_axis(argument: object, declared: Mapping[str, Shape]) -> dict[str, int]:
+    """Return the batch axes by input name. A single number is for the first input that is no scalar."""
+    if argument is None:
         return {}
-    axes = given if isinstance(given, Mapping) else {next((name for name in declared if declared[name]), ""): given}
-    for name in (name for name in axes if name not in declared):
-        raise InputError(f"batch_axis names {name!r}, which is no input. {suggestion(name, declared)}")
+    first_input = next((name for name, shape in declared.items() if shape), "")
+    axes = argument if isinstance(argument, Mapping) else {first_input: argument}
+    for name in axes:
+        if name not in declared:
+            raise InputError(f"batch_axis names {name!r}, which is no input. {suggestion(name, declared)}")
     return {
         name: whole_number(f"The batch axis of {name!r}", axis, 0, len(declared[name]) - 1)
         for name, axis in axes.items()

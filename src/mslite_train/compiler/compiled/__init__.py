@@ -1,4 +1,8 @@
-"""The defaults of `make_trainable`, where a source says how it was trained."""
+"""Turns the settings of Keras's `model.compile()`, which a Keras file stores, into the defaults of `make_trainable`.
+
+They apply where the user passes no `loss` or no `optimizer`. For any other source, the defaults are cross-entropy and
+Adam.
+"""
 
 from __future__ import annotations
 
@@ -6,67 +10,85 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mslite_train.compiler.compiled.losses import is_categorical, loss_for, stays
+from mslite_train.compiler.compiled.losses import fits_new_head, is_categorical, translate_loss
 from mslite_train.compiler.frontends.source import CompiledLoss, Source
 from mslite_train.compiler.ir import Graph, require
 from mslite_train.compiler.objective import Goal, goals_of
 from mslite_train.compiler.optimizers import Adam, AtRate, Optimizer
-from mslite_train.compiler.outputs import new_heads
+from mslite_train.compiler.outputs import parse_num_classes
 
 
-def default_optimizer(source: Source, given: object, clip_norm: float | None) -> tuple[Optimizer, float | None]:
-    """Also gives the limit of the norm of all gradients. A `clip_norm` replaces any clipping that was compiled."""
+def default_optimizer(
+    source: Source, override: AtRate | None, clip_norm: float | None
+) -> tuple[Optimizer, float | None]:
+    """Return the source's optimizer, and the limit on the global gradient norm.
+
+    `override` may change the learning rate. The user's `clip_norm` replaces any clipping that Keras was set to.
+    """
     optimizer: Optimizer = Adam()
-    if compiled := source.optimizer():
+    if keras_optimizer := source.optimizer():
         if clip_norm is None:
-            optimizer, clip_norm = compiled, compiled.options["global_clipnorm"] or None
+            optimizer = keras_optimizer
+            clip_norm = keras_optimizer.options["global_clipnorm"] or None
         else:
-            optimizer = replace(compiled, options={**compiled.options, "clipnorm": 0, "clipvalue": 0})
-    if isinstance(given, AtRate):
-        optimizer = replace(optimizer, learning_rate=given.learning_rate)
+            optimizer = replace(keras_optimizer, options={**keras_optimizer.options, "clipnorm": 0, "clipvalue": 0})
+    if override:
+        optimizer = replace(optimizer, learning_rate=override.learning_rate)
     return optimizer, clip_norm
 
 
-def compiled_losses(source: Source, wanted: Sequence[str] | None) -> dict[str, CompiledLoss]:
-    """Those of the `wanted` outputs, or of all."""
-    return {name: loss for name, loss in source.losses().items() if wanted is None or name in wanted}
+def read_keras_losses(source: Source, output_names: Sequence[str] | None) -> dict[str, CompiledLoss]:
+    """Return the losses that the source has for those outputs, or for all if there are no names."""
+    return {name: loss for name, loss in source.losses().items() if output_names is None or name in output_names}
 
 
-def compiled_goals(
-    compiled: Mapping[str, CompiledLoss],
+def translate_keras_losses(
+    keras_losses: Mapping[str, CompiledLoss],
     source: Source,
     graph: Graph,
     num_classes: object,
     loss_weights: object,
     labels: object,
 ) -> tuple[list[Goal], dict[str, int]]:
-    """Also gives the number of classes of each new head, on which the losses depend."""
-    kinds = {name: "cross_entropy" if is_categorical(loss) else "mse" for name, loss in compiled.items()}
-    heads = new_heads(num_classes, graph, goals_of(kinds, None, None))
-    losses = {name: loss_for(loss, graph.outputs[name], heads.get(name)) for name, loss in compiled.items()}
+    """Return our losses for Keras's, and the number of classes of each new head, on which the losses depend.
+
+    The last three arguments are those of `make_trainable`.
+    """
+    # To find the output that `num_classes` means, it only matters which losses are categorical.
+    rough_losses = {name: "cross_entropy" if is_categorical(loss) else "mse" for name, loss in keras_losses.items()}
+    head_classes = parse_num_classes(num_classes, graph, goals_of(rough_losses, None, None))
+    losses = {
+        name: translate_loss(loss, graph.outputs[name], head_classes.get(name)) for name, loss in keras_losses.items()
+    }
     if loss_weights is None:
-        loss_weights = {name: loss.weight for name, loss in compiled.items()}
+        loss_weights = {name: loss.weight for name, loss in keras_losses.items()}
     if labels is not None and not isinstance(labels, Mapping):
-        labels = dict.fromkeys(compiled, labels)
-    goals = goals_of(losses, loss_weights, labels)
-    for at, (name, loss) in enumerate(compiled.items()):
-        if loss.options.get("reduction") == "sum":
-            goals[at] = replace(goals[at], factor=goals[at].factor * _count_of_losses(loss, source, graph, name))
-    return goals, heads
+        labels = dict.fromkeys(keras_losses, labels)
+    specs = goals_of(losses, loss_weights, labels)
+    for index, (name, loss) in enumerate(keras_losses.items()):
+        if loss.options.get("reduction") == "sum":  # Our losses are means.
+            count = _losses_per_batch(loss, source, graph, name)
+            specs[index] = replace(specs[index], factor=specs[index].factor * count)
+    return specs, head_classes
 
 
-def keeps_losses(compiled: Mapping[str, CompiledLoss], graph: Graph, heads: Mapping[str, int]) -> bool:
-    """Whether the compiled losses are still the ones that train, once the source's graph has those new heads."""
-    return bool(compiled) and all(stays(compiled[name], graph.outputs[name], count) for name, count in heads.items())
+def keeps_keras_losses(keras_losses: Mapping[str, CompiledLoss], graph: Graph, head_classes: Mapping[str, int]) -> bool:
+    """Whether Keras's losses are still the ones that train, once the source's graph has its new heads."""
+    return bool(keras_losses) and all(
+        fits_new_head(keras_losses[name], graph.outputs[name], classes) for name, classes in head_classes.items()
+    )
 
 
-def _count_of_losses(loss: CompiledLoss, source: Source, graph: Graph, output: str) -> int:
-    """What turns the mean over a batch into a sum."""
-    shape = list(graph.outputs[output].shape)
-    has_lengths = len(shape) > 2 and any(-1 in declared[1:] for declared in source.shapes.values())
+def _losses_per_batch(loss: CompiledLoss, source: Source, graph: Graph, output_name: str) -> int:
+    """Return how many losses Keras adds up in one batch with reduction='sum'."""
+    shape = graph.outputs[output_name].shape
+    has_dynamic_length = len(shape) > 2 and any(-1 in declared[1:] for declared in source.shapes.values())
     require(
-        not (has_lengths or output in graph.masks or loss.options.get("ignore_class") is not None),
+        not (has_dynamic_length or output_name in graph.masks or loss.options.get("ignore_class") is not None),
         f"it was compiled with the loss {loss.name} and reduction='sum', which is not supported where the number of "
         "labels that count varies. Pass loss=",
     )
-    return math.prod(shape) // shape[loss.options.get("axis", -1)] if shape[1:] else shape[0]
+    if len(shape) <= 1:
+        return shape[0]
+    reduced_axis: int = loss.options.get("axis", -1)
+    return math.prod(shape) // shape[reduced_axis]

@@ -1,4 +1,8 @@
-"""Puts low-rank adapters beside dense layers, and merges them into those."""
+"""Adds LoRA adapters to dense layers for training, and merges them into the weights for an export.
+
+With an adapter, `x @ W.T` becomes `x @ W.T + (dropout(x) @ A.T * alpha / rank) @ B.T`. `A` is the down projection, and
+`B` the up projection. Merging turns that into `x @ (W + alpha / rank * B @ A).T`.
+"""
 
 from __future__ import annotations
 
@@ -9,46 +13,57 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import FLOAT, Graph, Role, Value, constant, rebuilt, rewrite
 from mslite_train.compiler.lora import DOWN, UP
-from mslite_train.compiler.passes.adapter_targets import layer_name, weight_of
+from mslite_train.compiler.passes.adapter_targets import dense_weight_of, layer_name
 from mslite_train.formats.msfile.manifest import Adapters
 
 
 def with_lora(graph: Graph, adapters: Adapters) -> Graph:
-    random, pairs = np.random.default_rng(0), dict[str, tuple[Value, Value]]()
-    rank, scale = adapters.rank, adapters.alpha / adapters.rank
+    """Add an adapter to each of `adapters.layers`. `B` starts as zeros, so the outputs do not change at first."""
+    random = np.random.default_rng(0)
+    matrices: dict[str, tuple[Value, Value]] = {}  # By layer. One that is called twice has one adapter.
+
+    def new_matrices(layer: str, in_features: int, out_features: int) -> tuple[Value, Value]:
+        down = random.uniform(-1, 1, (adapters.rank, in_features)) / math.sqrt(in_features)
+        up = np.zeros((out_features, adapters.rank), FLOAT)
+        return constant(layer + DOWN, down, Role.PARAMETER), constant(layer + UP, up, Role.PARAMETER)
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        weight = weight_of(y)
-        if weight is None:
+        parameter = dense_weight_of(y)
+        if parameter is None:
             return None
-        name = layer_name(y, weight, adapters.tied)
-        if adapters.layers.get(name) != weight.name:
+        layer = layer_name(y, parameter, adapters.tied)
+        if adapters.layers.get(layer) != parameter.name:
             return None
-        (flip_x, flip_weights), x = y.attrs["flips"], inputs[0]
-        depth, width = inputs[1].shape[:: -1 if flip_weights else 1]
-        if name not in pairs:
-            drawn = random.uniform(-1, 1, (rank, depth)) / math.sqrt(depth)
-            starts = (DOWN, drawn), (UP, np.zeros((width, rank)))
-            down, up = (constant(name + end, data.astype(FLOAT), Role.PARAMETER) for end, data in starts)
-            pairs[name] = down, up
-        narrow = ops.numpy_matmul(ops.dropout(x, keep=1 - adapters.dropout), pairs[name][0], flip_a=flip_x, flip_b=True)
-        return rebuilt(y, inputs) + ops.numpy_matmul(narrow * scale, pairs[name][1], flip_b=True)
+        x, weight = inputs
+        x_is_transposed, weight_is_transposed = y.attrs["flips"]
+        if layer not in matrices:
+            in_features, out_features = weight.shape[::-1] if weight_is_transposed else weight.shape
+            matrices[layer] = new_matrices(layer, in_features, out_features)
+        down, up = matrices[layer]
+        hidden = ops.numpy_matmul(ops.dropout(x, keep=1 - adapters.dropout), down, flip_a=x_is_transposed, flip_b=True)
+        return rebuilt(y, inputs) + ops.numpy_matmul(hidden * (adapters.alpha / adapters.rank), up, flip_b=True)
 
     return rewrite(graph, rule)
 
 
 def with_adapters_merged(graph: Graph) -> Graph:
-    """For a graph without dropout. The sums are left to constant folding."""
+    """Add each adapter to its layer's weight. Dropout must be gone, and the sums are left to constant folding."""
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if y.op is not ops.add or {x.op for x in inputs} != {ops.matmul} or not inputs[1].inputs[1].name.endswith(UP):
+        if y.op is not ops.add or any(x.op is not ops.matmul for x in inputs):
             return None
-        base, (narrow, up) = inputs[0], inputs[1].inputs
-        narrow, scale = narrow.inputs if narrow.op is ops.multiply else (narrow, 1)
-        if narrow.op is not ops.matmul or narrow.inputs[0] is not base.inputs[0]:
+        base, adapter = inputs
+        x, weight = base.inputs
+        hidden, up = adapter.inputs
+        if not up.name.endswith(UP):
             return None
-        change = ops.numpy_matmul(up * scale, narrow.inputs[1])
-        change = change if base.attrs["flips"][1] else ops.permute(change, (1, 0))
-        return rebuilt(base, (base.inputs[0], base.inputs[1] + change))
+        hidden, scale = hidden.inputs if hidden.op is ops.multiply else (hidden, 1)
+        if hidden.op is not ops.matmul or hidden.inputs[0] is not x:
+            return None
+        down = hidden.inputs[1]
+        delta = ops.numpy_matmul(up * scale, down)
+        if not base.attrs["flips"][1]:
+            delta = ops.permute(delta, (1, 0))
+        return rebuilt(base, (x, weight + delta))
 
     return rewrite(graph, rule)

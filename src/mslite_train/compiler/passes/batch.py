@@ -1,8 +1,12 @@
-"""Finds the axis that holds the batch, follows it through the graph, and gives it another size."""
+"""Follows the batch axis through a graph, to prove that samples are independent and to change the batch size.
+
+Each operator says which axis of its result an axis of an input becomes. If that carries the batch from the inputs to
+the outputs, no sample affects another. The graph can then be rebuilt for any batch size, even if its exporter wrote the
+old size into reshapes and constants.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -11,210 +15,252 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Role, Value, ancestors, evaluate, rebuilt, rewrite
+from mslite_train.compiler.ir import Array, Graph, Role, Value, ancestors, evaluate, rebuilt, rewrite
 from mslite_train.errors import ModelError
 
-_MOST_TRIALS = 64
+_MAX_AXIS_COMBINATIONS = 64
 
 
 class MixesSamples(ModelError):
+    """The node `y` combines different samples of a batch, or treats them differently."""
+
     def __init__(self, y: Value) -> None:
         super().__init__(f"its rows get mixed, or are not all treated alike, at the {y}")
 
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """Along `axis`, each row has `width` entries side by side. The rows may then repeat, once for each step."""
+    """Where the samples lie in a tensor: its `axis` is (repeats, batch size, `width`), flattened.
+
+    Reshaping (batch, heads, ...) to (batch * heads, ...) gives a `width` of `heads`. Reshaping (time, batch, ...) to
+    (time * batch, ...) gives a `width` of 1, and one repeat for each time step.
+    """
 
     axis: int
     width: int = 1
 
 
-def batch_layout_of(y: Value, stripes: Mapping[Value, BatchLayout], rows: int) -> BatchLayout:
-    """For a value of which an input has one. Raises Mixed."""
+def batch_size_of(graph: Graph) -> int:
+    """Return the size of the inputs' batch axis, or 1 if they have none."""
+    return next((x.shape[graph.batch_axes[x.name]] for x in graph.inputs if x.name in graph.batch_axes), 1)
+
+
+def batch_layout_of(y: Value, layouts: Mapping[Value, BatchLayout], batch_size: int) -> BatchLayout:
+    """Return the layout of `y` from those of its inputs, of which at least one has one. May raise MixesSamples."""
     assert y.op
-    found = set()
+    candidates = set()
     for position, x in enumerate(y.inputs):
-        if stripe := stripes.get(x):
-            axis = y.op.axis(y, position, stripe.axis)
+        if layout := layouts.get(x):
+            axis = y.op.axis(y, position, layout.axis)
             if axis is None and y.op is ops.reshape:
-                return _reshaped(y, stripe, rows)
-            found.add(
-                None if axis is None or y.shape[axis] != x.shape[stripe.axis] else BatchLayout(axis, stripe.width)
-            )
-    if len(found) > 1 or not (result := found.pop()):
+                return _layout_after_reshape(y, layout, batch_size)
+            if axis is None or y.shape[axis] != x.shape[layout.axis]:
+                raise MixesSamples(y)
+            candidates.add(BatchLayout(axis, layout.width))
+    if len(candidates) > 1:
         raise MixesSamples(y)
-    return result
+    return candidates.pop()
 
 
-def _reshaped(y: Value, stripe: BatchLayout, rows: int) -> BatchLayout:
-    run = stripe.width * math.prod(y.inputs[0].shape[stripe.axis + 1 :])
-    shares = (divmod(run, math.prod(y.shape[axis + 1 :])) for axis in range(y.rank))
-    fits = [
-        BatchLayout(axis, n)
-        for axis, (n, rest) in enumerate(shares)
-        if n and not rest and not y.shape[axis] % (n * rows)
-    ]
-    if not fits:
+def _layout_after_reshape(y: Value, layout: BatchLayout, batch_size: int) -> BatchLayout:
+    """Return the layout of a reshape that splits the batch axis, or merges it with another."""
+    sample_stride = layout.width * math.prod(y.inputs[0].shape[layout.axis + 1 :])
+    candidates = []
+    for axis, size in enumerate(y.shape):
+        width, remainder = divmod(sample_stride, math.prod(y.shape[axis + 1 :]))
+        if width and not remainder and size % (width * batch_size) == 0:
+            candidates.append(BatchLayout(axis, width))
+    if not candidates:
         raise MixesSamples(y)
 
     # A batch of one fits several axes, and any is right if the later nodes agree. Most likely are an axis of its own,
-    # the inferred one, and one of heads or positions.
-    def likelihood(fit: BatchLayout) -> tuple[bool, bool, bool, int]:
-        own = y.shape[fit.axis] == rows
-        return own, fit.axis == y.attrs.get("inferred"), fit.axis < y.rank - 1, -fit.axis if own else fit.axis
+    # the one that the source gave as -1, and one of heads or positions.
+    def likelihood(candidate: BatchLayout) -> tuple[bool, bool, bool, int]:
+        axis = candidate.axis
+        has_own_axis = y.shape[axis] == batch_size
+        return has_own_axis, axis == y.attrs.get("inferred"), axis < y.rank - 1, -axis if has_own_axis else axis
 
-    return max(fits, key=likelihood)
+    return max(candidates, key=likelihood)
 
 
 def _is_random(x: Value) -> bool:
     return any(value.op and value.op.random for value in ancestors([x]))
 
 
-def _companions(y: Value, stripes: Mapping[Value, BatchLayout], rows: int) -> Iterator[tuple[int, BatchLayout]]:
-    """The inputs that depend on no sample and yet have a part for each row, by position."""
+def _batch_sized_operands(
+    y: Value, layouts: Mapping[Value, BatchLayout], batch_size: int
+) -> Iterator[tuple[int, BatchLayout]]:
+    """Yield the position and layout of each input of `y` that depends on no sample, yet has a part for each.
+
+    Examples are a recurrent layer's initial state, a class token that is tiled over the batch, and a random mask.
+    """
     assert y.op
     broadcasts = y.op.elementwise or y.op is ops.matmul
     for position, x in enumerate(y.inputs):
-        for axis in () if x in stripes else range(x.rank):
-            if y.op.axis(y, position, axis) != stripes[y].axis:
+        if x in layouts:
+            continue
+        for axis in range(x.rank):
+            if y.op.axis(y, position, axis) != layouts[y].axis:
                 continue
-            if x.shape[axis] > 1 or not broadcasts or (rows == 1 and not x.depends_on_inputs and _is_random(x)):
-                yield position, BatchLayout(axis, stripes[y].width)
+            is_broadcast = broadcasts and x.shape[axis] <= 1
+            if not is_broadcast or (batch_size == 1 and not x.depends_on_inputs and _is_random(x)):
+                yield position, BatchLayout(axis, layouts[y].width)
 
 
-def _by_row(x: Value, stripe: BatchLayout, rows: int) -> Value:
-    """With the stripe's axis as three: the repeats, the rows and the width."""
-    return ops.view(x, *x.shape[: stripe.axis], -1, rows, stripe.width, *x.shape[stripe.axis + 1 :])
+def _unflatten_batch_axis(x: Value, layout: BatchLayout, batch_size: int) -> Value:
+    """Reshape the layout's axis into three: the repeats, the samples and the width."""
+    return ops.view(x, *x.shape[: layout.axis], -1, batch_size, layout.width, *x.shape[layout.axis + 1 :])
 
 
-def _is_alike_in_each_row(x: Value, stripe: BatchLayout, rows: int) -> bool:
-    """Whatever the parameters become."""
-    if x.depends_on_inputs or rows == 1:
-        return not x.depends_on_inputs
+def _is_same_for_all_samples(x: Value, layout: BatchLayout, batch_size: int) -> bool:
+    """Whether every sample gets the same part of `x`. Random parameters test that this survives training."""
+    if x.depends_on_inputs:
+        return False
+    if batch_size == 1:
+        return True
     sources = ancestors([x])
     if any(value.op and not value.op.compute for value in sources):
         return False
     random = np.random.default_rng(0)
-    given = {value: random.random(value.shape, np.float32) for value in sources if value.role is Role.PARAMETER}
-    (data,) = evaluate([_by_row(x, stripe, rows)], given)
-    return bool(np.allclose(data, data.take([0], stripe.axis + 1), 1e-5, 0, equal_nan=True))
+    parameters = {value: random.random(value.shape, np.float32) for value in sources if value.role is Role.PARAMETER}
+    (data,) = evaluate([_unflatten_batch_axis(x, layout, batch_size)], parameters)
+    first_sample = data.take([0], layout.axis + 1)
+    return bool(np.allclose(data, first_sample, rtol=1e-5, atol=0, equal_nan=True))
 
 
-def batch_size_of(graph: Graph) -> int:
-    return next((x.shape[graph.batch_axes[x.name]] for x in graph.inputs if x.name in graph.batch_axes), 1)
+def _trace_batch_layouts(graph: Graph, *, check_constants: bool = True) -> dict[Value, BatchLayout]:
+    """Return the layout of each value that depends on the samples.
 
-
-def follow(graph: Graph, *, alike: bool = True) -> dict[Value, BatchLayout]:
-    """Where the rows lie in each value. Raises Mixed unless the graph treats each alone, and all `alike`."""
-    stripes = {x: BatchLayout(graph.batch_axes[x.name]) for x in graph.inputs if x.name in graph.batch_axes}
-    rows = batch_size_of(graph)
+    Raise MixesSamples if a node combines samples, or with `check_constants` if a constant differs between them.
+    """
+    layouts = {x: BatchLayout(graph.batch_axes[x.name]) for x in graph.inputs if x.name in graph.batch_axes}
+    batch_size = batch_size_of(graph)
     for y in graph.values():
-        if any(x in stripes for x in y.inputs):
-            stripes[y] = batch_layout_of(y, stripes, rows)
-            companions = _companions(y, stripes, rows) if alike else ()
-            if not all(_is_alike_in_each_row(y.inputs[at], part, rows) for at, part in companions):
-                raise MixesSamples(y)
-    return stripes
+        if not any(x in layouts for x in y.inputs):
+            continue
+        layouts[y] = batch_layout_of(y, layouts, batch_size)
+        if check_constants:
+            for position, layout in _batch_sized_operands(y, layouts, batch_size):
+                if not _is_same_for_all_samples(y.inputs[position], layout, batch_size):
+                    raise MixesSamples(y)
+    return layouts
 
 
-def mixes_rows(graph: Graph) -> bool:
-    """If not, a graph that `follow` refuses only has constants of its own for each row."""
-    with contextlib.suppress(MixesSamples):
-        follow(graph, alike=False)
-        return False
-    return True
+def mixes_samples(graph: Graph) -> bool:
+    """Whether a node combines samples. Constants that differ from sample to sample do not count."""
+    try:
+        _trace_batch_layouts(graph, check_constants=False)
+    except MixesSamples:
+        return True
+    return False
 
 
-def _proven(graph: Graph, axes: Mapping[str, int]) -> Graph | None:
-    graph = replace(graph, batch_axes=axes)
-    with contextlib.suppress(MixesSamples):
-        stripes, rows = follow(graph), batch_size_of(graph)
-        ends = {name: stripes[y] for name, y in graph.outputs.items() if y in stripes}
-        apart = len(ends) == len(graph.outputs) and all(
-            graph.outputs[name].shape[end.axis] == rows * end.width for name, end in ends.items()
-        )
-        return replace(
-            graph, batch_axes={**axes, **{name: end.axis for name, end in ends.items()}}, batch_independent=apart
-        )
-    return None
+def batched_along(graph: Graph, axis: int, known_axes: Mapping[str, int] | None = None) -> Graph:
+    """Return the graph with `batch_axes` and `batch_independent` filled in.
 
-
-def batched_along(graph: Graph, axis: int, others: Mapping[str, int] | None = None) -> Graph:
-    """With the batch along that axis of the first input that has axes. The other inputs' is given, or found."""
-    inputs, others = [x for x in graph.inputs if x.rank], others or {}
+    The batch lies along `axis` of the first input that is no scalar. The batch axes of the other inputs are taken from
+    `known_axes`, or else searched for. If every choice mixes samples, `batch_independent` is None.
+    """
+    inputs = [x for x in graph.inputs if x.rank]
     if not inputs:
         return graph
-    rows = inputs[0].shape[axis]
+    batch_size = inputs[0].shape[axis]
 
-    def choices(x: Value) -> list[int | None]:
-        """An input whose first size is another one may well have no batch."""
-        if x is inputs[0] or x.name in others:
-            return [axis if x is inputs[0] else others[x.name]]
-        found = sorted((at for at, size in enumerate(x.shape) if size == rows), key=lambda at: at != axis)
-        return [*found, None] if axis or x.shape[0] == rows else [None, *found]
+    def candidate_axes(x: Value) -> list[int | None]:
+        """List the likeliest first. None means no batch, which is likely if the first size is not the batch size."""
+        if x is inputs[0]:
+            return [axis]
+        if known_axes and x.name in known_axes:
+            return [known_axes[x.name]]
+        matching = [i for i, size in enumerate(x.shape) if size == batch_size]
+        matching.sort(key=lambda i: i != axis)
+        return [*matching, None] if axis or x.shape[0] == batch_size else [None, *matching]
 
-    trials = (
-        {x.name: at for x, at in zip(inputs, chosen, strict=True) if at is not None}
-        for chosen in itertools.islice(itertools.product(*map(choices, inputs)), _MOST_TRIALS)
+    combinations = itertools.islice(itertools.product(*map(candidate_axes, inputs)), _MAX_AXIS_COMBINATIONS)
+    choices = [{x.name: i for x, i in zip(inputs, axes, strict=True) if i is not None} for axes in combinations]
+    for input_axes in choices:
+        try:
+            return _with_output_batch_axes(replace(graph, batch_axes=input_axes))
+        except MixesSamples:
+            continue
+    return replace(graph, batch_axes=choices[0], batch_independent=None)
+
+
+def _with_output_batch_axes(graph: Graph) -> Graph:
+    """Trace the inputs' batch axes to the outputs. Independence needs each output to hold each sample in one piece."""
+    layouts = _trace_batch_layouts(graph)
+    batch_size = batch_size_of(graph)
+    output_axes = {name: layouts[y].axis for name, y in graph.outputs.items() if y in layouts}
+    is_independent = all(
+        y in layouts and y.shape[layouts[y].axis] == batch_size * layouts[y].width for y in graph.outputs.values()
     )
-    first = next(trials)
-    proofs = (_proven(graph, axes) for axes in itertools.chain([first], trials))
-    return next(filter(None, proofs), replace(graph, batch_axes=first, batch_independent=None))
+    return replace(graph, batch_axes={**graph.batch_axes, **output_axes}, batch_independent=is_independent)
 
 
-def _grown(x: Value, stripe: BatchLayout, old: int, new: int) -> Value:
-    """A companion for `new` rows."""
-    shape = ops.with_sizes(x.shape, [stripe.axis], [x.shape[stripe.axis] // old * new])
-    if _is_random(x):  # Each row draws numbers of its own.
-        if not (x.op and x.op.elementwise):
-            raise MixesSamples(x)
-        inputs = (ops.expand(y, x.shape) for y in x.inputs)
-        return rebuilt(x, [_grown(y, stripe, old, new) for y in inputs])
-    if x.shape[stripe.axis] == old:
-        return ops.expand(ops.narrow(x, stripe.axis, 0, 1), shape)
-    one = ops.narrow(_by_row(x, stripe, old), stripe.axis + 1, 0, 1)
-    return ops.view(ops.expand(one, ops.with_sizes(one.shape, [stripe.axis + 1], [new])), *shape)
+def with_batch_size(graph: Graph, new_size: int) -> Graph:
+    """Rebuild the graph for another batch size, which each reshape then infers. May raise MixesSamples."""
+    layouts = _trace_batch_layouts(graph)
+    old_size = batch_size_of(graph)
 
-
-def with_batch_size(graph: Graph, new: int) -> Graph:
-    """The graph for another batch size, with that size inferred in each reshape. Raises Mixed."""
-    stripes, old = follow(graph), batch_size_of(graph)
-
-    def scaled(y: Value) -> tuple[int, ...]:
-        return ops.with_sizes(y.shape, [stripes[y].axis], [y.shape[stripes[y].axis] // old * new])
+    def new_shape(y: Value) -> tuple[int, ...]:
+        axis = layouts[y].axis
+        return ops.with_sizes(y.shape, [axis], [y.shape[axis] // old_size * new_size])
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if y not in stripes:
+        if y not in layouts:
             return None
-        grown = {at: _grown(inputs[at], part, old, new) for at, part in _companions(y, stripes, old) if new != old}
-        inputs = tuple(grown.get(at, x) for at, x in enumerate(inputs))
-        if y.op is ops.reshape and y.op.axis(y, 0, stripes[y.inputs[0]].axis) is None:
-            return ops.reshape(*inputs, shape=scaled(y), inferred=stripes[y].axis)
-        return rebuilt(y, inputs, **{"shape": scaled(y)} if "shape" in y.attrs else {})
+        operands = list(inputs)
+        if new_size != old_size:
+            for position, layout in _batch_sized_operands(y, layouts, old_size):
+                operands[position] = _resize_operand(inputs[position], layout, old_size, new_size)
+        if y.op is ops.reshape and y.op.axis(y, 0, layouts[y.inputs[0]].axis) is None:
+            return ops.reshape(*operands, shape=new_shape(y), inferred=layouts[y].axis)
+        if "shape" in y.attrs:
+            return rebuilt(y, operands, shape=new_shape(y))
+        return rebuilt(y, operands)
 
-    return rewrite(graph, rule, {x: replace(x, shape=scaled(x)) for x in graph.inputs if x in stripes})
+    return rewrite(graph, rule, {x: replace(x, shape=new_shape(x)) for x in graph.inputs if x in layouts})
 
 
-def agree_row_by_row(one: Graph, several: Graph) -> bool:
-    """Whether a graph for one row gives what each row of a graph for several does, on a trial in NumPy."""
-    random, rows, axes = np.random.default_rng(0), batch_size_of(several), several.batch_axes
+def _resize_operand(x: Value, layout: BatchLayout, old_size: int, new_size: int) -> Value:
+    """Return one of the `_batch_sized_operands` for the new batch size, by repeating the first sample's part."""
+    if _is_random(x):  # Each sample must draw numbers of its own.
+        if not (x.op and x.op.elementwise):
+            raise MixesSamples(x)
+        return rebuilt(x, [_resize_operand(ops.expand(y, x.shape), layout, old_size, new_size) for y in x.inputs])
+    shape = ops.with_sizes(x.shape, [layout.axis], [x.shape[layout.axis] // old_size * new_size])
+    if x.shape[layout.axis] == old_size:
+        return ops.expand(ops.narrow(x, layout.axis, 0, 1), shape)
+    sample_axis = layout.axis + 1
+    first_sample = ops.narrow(_unflatten_batch_axis(x, layout, old_size), sample_axis, 0, 1)
+    return ops.view(ops.expand(first_sample, ops.with_sizes(first_sample.shape, [sample_axis], [new_size])), *shape)
+
+
+def agree_per_sample(single: Graph, batched: Graph) -> bool:
+    """Whether running `single` on each sample gives what `batched` gives for all, on random inputs in NumPy."""
+    random = np.random.default_rng(0)
+    axes = batched.batch_axes
     arrays = [
         np.asarray(random.random(x.shape) if x.dtype.kind == "f" else random.integers(2, size=x.shape), x.dtype)
-        for x in several.inputs
+        for x in batched.inputs
     ]
-    wanted = evaluate([*several.outputs.values()], dict(zip(several.inputs, arrays, strict=True)))
-    parts = []
-    for row in range(rows):
-        given = {
-            x: a.take([row], axes[x.name]) if x.name in axes else a for x, a in zip(one.inputs, arrays, strict=True)
+
+    def run_single(index: int) -> list[Array]:
+        feeds = {
+            x: array.take([index], axes[x.name]) if x.name in axes else array
+            for x, array in zip(single.inputs, arrays, strict=True)
         }
-        parts.append(evaluate([*one.outputs.values()], given))
-    for name, whole, *pieces in zip(several.outputs, wanted, *parts, strict=True):
-        if not (whole.ndim and pieces[0].ndim == whole.ndim):
+        return evaluate(list(single.outputs.values()), feeds)
+
+    batched_results = evaluate(list(batched.outputs.values()), dict(zip(batched.inputs, arrays, strict=True)))
+    single_results = [run_single(index) for index in range(batch_size_of(batched))]
+    for name, expected, *samples in zip(batched.outputs, batched_results, *single_results, strict=True):
+        if not expected.ndim or samples[0].ndim != expected.ndim:
             return False
-        joined = np.concatenate(pieces, axes.get(name, 0))
-        margin = 1e-4 * np.abs(whole[np.isfinite(whole)], dtype=float).max(initial=0)
-        if joined.shape != whole.shape or not np.allclose(joined, whole, 1e-3, margin, equal_nan=True):
+        actual = np.concatenate(samples, axes.get(name, 0))
+        tolerance = 1e-4 * np.abs(expected[np.isfinite(expected)], dtype=float).max(initial=0)
+        if actual.shape != expected.shape:
+            return False
+        if not np.allclose(actual, expected, rtol=1e-3, atol=tolerance, equal_nan=True):
             return False
     return True

@@ -1,4 +1,4 @@
-"""Rewrites that find what a source spelled out, or drop what is not needed."""
+"""Small rewrites that tidy a graph: recognize stochastic depth, remove dropout, and merge repeated computations."""
 
 from __future__ import annotations
 
@@ -11,49 +11,61 @@ from collections.abc import Mapping
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Value, rebuilt, rewrite
 
-_LARGEST_COMPARED = 2**22  # A mask for 2,048 tokens.
-_SCALINGS = (ops.multiply, ops.divide)
-
-
-def _chance(y: Value, inputs: tuple[Value, ...]) -> tuple[Value | None, float | None]:
-    """For a random mask of ones and zeros: the numbers that it draws, and the chance of a one."""
-    source, chance = inputs[0] if inputs else y, None
-    if y.op is ops.cast and y.dtype.kind == "f" and source.op in (ops.less, ops.less_equal):
-        low, high = source.inputs
-        if low.op is ops.uniform:
-            chance = high.fill_value
-        elif high.op is ops.uniform and low.fill_value is not None:
-            chance = 1 - low.fill_value
-    elif y.op is ops.floor and source.op is ops.add:
-        draw, shift = sorted(source.inputs, key=lambda x: x.op is not ops.uniform)
-        chance = shift.fill_value if draw.op is ops.uniform else None
-    return next((x for x in source.inputs if x.op is ops.uniform), None), chance
-
-
-def _rescales(y: Value, chance: float, readers: Mapping[Value, list[Value]]) -> bool:
-    """Whether the mask `y`, or the product that it goes into, is divided by its chance."""
-    near = {y}
-    for _ in range(3):
-        near |= {z for x in near for z in readers[x] if z.op in (*_SCALINGS, ops.reshape, ops.broadcast, ops.cast)}
-    near |= {x for z in near for x in z.inputs}
-    factors = ((x.fill_value, z.op) for z in near if z.op in _SCALINGS for x in z.inputs if x.fill_value)
-    return any(math.isclose(1 / n if op is ops.multiply else n, chance, rel_tol=1e-4) for n, op in factors)
+_MAX_HASHED_SIZE = 2**22  # That of an attention mask for 2,048 tokens.
+_SCALING_OPS = (ops.multiply, ops.divide)
+_MAX_DISTANCE_TO_RESCALING = 3  # In nodes, from a random mask.
 
 
 def with_stochastic_depth(graph: Graph) -> Graph:
-    """It is dropout of a constant. For other random numbers, the file does not say what stands in eval mode."""
+    """Turn each random mask of stochastic depth, as in `x * (uniform() < p) / p`, into dropout of the constant `p`.
+
+    Evaluation then switches it off as it does any dropout. Other random numbers stay, because the file does not say
+    what should replace them in evaluation.
+    """
     readers: defaultdict[Value, list[Value]] = defaultdict(list)
     for y in graph.values():
         for x in y.inputs:
             readers[x].append(y)
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        draws, chance = _chance(y, inputs)
-        if not (draws and chance and 0 < chance <= 1 and (chance == 1 or _rescales(y, chance, readers))):
+        keep = _keep_probability(y, inputs)
+        if not (keep and 0 < keep <= 1 and (keep == 1 or _is_rescaled(y, keep, readers))):
             return None
-        return ops.expand(ops.dropout(ops.full(draws.shape, chance, y.dtype), keep=chance), y.shape)
+        noise = next(x for x in inputs[0].inputs if x.op is ops.uniform)
+        return ops.expand(ops.dropout(ops.full(noise.shape, keep, y.dtype), keep=keep), y.shape)
 
     return rewrite(graph, rule)
+
+
+def _keep_probability(y: Value, inputs: tuple[Value, ...]) -> float | None:
+    """Return the probability of a 1 if `y` is a random mask of ones and zeros, and otherwise None."""
+    if y.op is ops.cast and y.dtype.kind == "f" and inputs[0].op in (ops.less, ops.less_equal):
+        smaller, larger = inputs[0].inputs
+        if smaller.op is ops.uniform:  # uniform() < p
+            return larger.fill_value
+        if larger.op is ops.uniform and smaller.fill_value is not None:  # uniform() > 1 - p
+            return 1 - smaller.fill_value
+    if y.op is ops.floor and inputs[0].op is ops.add:  # floor(uniform() + p)
+        noise, shift = sorted(inputs[0].inputs, key=lambda x: x.op is not ops.uniform)
+        if noise.op is ops.uniform:
+            return shift.fill_value
+    return None
+
+
+def _is_rescaled(mask: Value, keep: float, readers: Mapping[Value, list[Value]]) -> bool:
+    """Whether `mask`, or the element-wise product that it goes into, is divided by the probability `keep`."""
+    followed_ops = (*_SCALING_OPS, ops.reshape, ops.broadcast, ops.cast)
+    nearby = {mask}
+    for _ in range(_MAX_DISTANCE_TO_RESCALING):
+        nearby |= {y for x in nearby for y in readers[x] if y.op in followed_ops}
+    nearby |= {x for y in nearby for x in y.inputs}
+    for y in nearby:
+        if y.op in _SCALING_OPS:
+            numbers = [x.fill_value for x in y.inputs if x.fill_value]
+            divisors = [1 / number for number in numbers] if y.op is ops.multiply else numbers
+            if any(math.isclose(divisor, keep, rel_tol=1e-4) for divisor in divisors):
+                return True
+    return False
 
 
 def without_dropout(graph: Graph) -> Graph:
@@ -61,21 +73,22 @@ def without_dropout(graph: Graph) -> Graph:
 
 
 def without_common_subexpressions(graph: Graph) -> Graph:
-    """Computes once what a phase computes twice."""
-    seen: dict[object, Value] = {}
+    """Merge nodes that have the same operator, attributes and inputs, and belong to the same phase of a step."""
+    nodes: dict[object, Value] = {}
 
     @functools.cache
-    def identity(x: Value) -> object:
-        if x.literal_data is None or x.size > _LARGEST_COMPARED:
+    def input_key(x: Value) -> object:
+        """Literals are compared by their contents, and all other values by identity."""
+        if x.literal_data is None or x.size > _MAX_HASHED_SIZE:
             return x
         return x.dtype, x.shape, hashlib.sha256(x.literal_data.tobytes()).digest()
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         if not (y.op and y.op.compute) or y.op.random:
             return None
-        key = y.op, y.phase, *map(identity, inputs), *y.attrs.items()
-        if key not in seen:
-            seen[key] = rebuilt(y, inputs)
-        return seen[key]
+        key = y.op, y.phase, *map(input_key, inputs), *y.attrs.items()
+        if key not in nodes:
+            nodes[key] = rebuilt(y, inputs)
+        return nodes[key]
 
     return rewrite(graph, rule)

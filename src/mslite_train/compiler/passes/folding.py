@@ -1,8 +1,11 @@
-"""Computes ahead of time what no input changes, for a graph that only predicts."""
+"""Constant folding and batch-norm folding for exports: computes ahead of time whatever no input changes.
+
+For example, `transpose(W)` becomes a constant of its own, and `batch_norm(conv(x, W))` becomes `conv(x, W2) + b2`. The
+predicates that recognize a layer's weights and bias are here too, and other passes and the backends share them.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import TypeAlias
@@ -11,148 +14,178 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Array, Graph, Role, Value, constant, evaluate, literal, rebuilt, rewrite
+from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, count_readers
 
-# The constants that were made so far. The graphs of one model for several sizes share it, and so those constants.
+# A cache of the constants that passes have made. The graphs of one model for several sizes share it, so that they
+# share those constants too.
 Memo: TypeAlias = dict[Hashable, Value]
 
-_PARTS = (ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat)
-_SUFFIX = "_folded"
+_REARRANGING_OPS = (ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat)
+_FOLDED_SUFFIX = "_folded"
+_SMALL_LITERAL_SIZE = 99  # Below this, a literal in a cache key is compared by its contents.
 
 
-def remembered(memo: Memo, key: tuple[object, ...], make: Callable[[], Value]) -> Value:
-    small = (
-        x.literal_data.tobytes() if isinstance(x, Value) and x.literal_data is not None and x.size < 99 else x
-        for x in key
-    )
-    whole = (*small, *((x.shape, x.dtype) for x in key if isinstance(x, Value)))
-    if whole not in memo:
-        memo[whole] = make()
-    return memo[whole]
+def cached_constant(cache: Memo, key: tuple[object, ...], compute: Callable[[], Value]) -> Value:
+    """Return the constant that `cache` has for `key`, and call `compute` for it the first time."""
+
+    def comparable(item: object) -> object:
+        if not isinstance(item, Value):
+            return item
+        data = item.literal_data if item.size < _SMALL_LITERAL_SIZE else None
+        return item if data is None else (data.tobytes(), item.shape, item.dtype)
+
+    full_key = tuple(map(comparable, key))
+    if full_key not in cache:
+        cache[full_key] = compute()
+    return cache[full_key]
 
 
 def origin_of(x: Value) -> Value:
-    """The constant of which `x` is a view or a part, or else `x`."""
-    origin: Value = x.attrs.get("origin", x)
-    return origin
-
-
-def _renamed(x: Value) -> str:
-    return x.name.removesuffix(_SUFFIX) + _SUFFIX
-
-
-def _computed(y: Value) -> Value:
-    (data,) = evaluate([y], {})
-    named = [x for x in y.inputs if x.role is not Role.LITERAL]
-    if data.dtype.kind != "f" or not named:
-        return literal(data)
-    if y.op not in _PARTS or len({x.role for x in named}) > 1:
-        return constant(_renamed(named[0]), data, Role.BUFFER)
-    origin = {} if y.op is ops.concat else {"origin": origin_of(named[0])}
-    return constant(_renamed(named[0]), data, named[0].role, **origin)
-
-
-def with_constants_folded(graph: Graph, memo: Memo) -> Graph:
-    """A part of a parameter is a parameter, and can go on training. Other results are buffers."""
-
-    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if not (y.op and y.op.compute) or any(x.data is None for x in inputs):
-            return None
-        key = y.op, *inputs, *y.attrs.items()
-        return remembered(memo, key, lambda: _computed(z) if (z := rebuilt(y, inputs)).op else z)
-
-    return rewrite(graph, rule)
+    """Return the constant of which `x` is a folded view or slice, or else `x` itself."""
+    unfolded: Value = x.attrs.get("origin", x)
+    return unfolded
 
 
 def is_weighted(y: Value) -> bool:
-    """Whether it is a convolution or a dense layer whose weights are a constant."""
-    if y.op not in (ops.conv, ops.conv_transpose, ops.matmul) or y.dtype.kind != "f" or y.inputs[1].data is None:
+    """Whether `y` is a convolution or a dense layer whose weights, its second input, are a constant."""
+    if y.op not in LINEAR_LAYER_OPS or y.dtype.kind != "f" or y.inputs[1].data is None:
         return False
     return y.op is not ops.matmul or (y.inputs[1].rank == 2 and not y.attrs["flips"][0])
 
 
 def channel_axis(y: Value) -> int:
-    """The axis of a layer's weights along which its output channels lie."""
-    return 3 if y.op is ops.conv_transpose else int(y.op is ops.matmul and not y.attrs["flips"][1])
+    """Return the axis of the layer's weights along which its output channels lie."""
+    if y.op is ops.conv_transpose:
+        return 3
+    return 1 if y.op is ops.matmul and not y.attrs["flips"][1] else 0
 
 
 def keeps_channels(y: Value) -> bool:
-    """Whether it only moves numbers, and leaves each at its place along the last axis."""
+    """Whether `y` is a reshape or a slice that leaves the last axis as it is."""
     return y.op in (ops.reshape, ops.crop) and y.rank > 0 and y.shape[-1:] == y.inputs[0].shape[-1:]
 
 
-def bias_of(y: Value, inputs: tuple[Value, ...]) -> tuple[Value, Value] | None:
-    """For the sum of a computed value and a constant for each channel, those two."""
+def match_bias_add(y: Value, inputs: tuple[Value, ...]) -> tuple[Value, Value] | None:
+    """Return `x` and `bias` if `y` adds `inputs` that are a computed `x` and a constant for each channel."""
     if y.op is not ops.add:
         return None
-    x, bias = sorted(inputs, key=lambda x: x.data is not None)
-    fits = bias.data is not None and x.op and x.shape == y.shape and x.shape[-1:] == bias.shape[-1:] == (bias.size,)
-    return (x, bias) if fits else None
+    x, bias = sorted(inputs, key=lambda operand: operand.data is not None)
+    is_per_channel = x.shape[-1:] == bias.shape[-1:] == (bias.size,)
+    return (x, bias) if bias.data is not None and x.op and x.shape == y.shape and is_per_channel else None
 
 
-def _numbers(x: Value) -> Array:
-    return np.asarray(x.data, np.float64).ravel()
+def with_constants_folded(graph: Graph, cache: Memo) -> Graph:
+    """Replace each node whose inputs are all constants with its result.
 
+    A view or slice of a parameter is a parameter again, and can go on training. Other results of weights are buffers.
+    """
 
-def _into_layer(norm: Value, x: Value, moments: tuple[Value, ...], shared: set[Value], memo: Memo) -> Value | None:
-    """The layer before a batch norm, with weights that do the norm's work. None if others read that layer too."""
-    moves, biases = list[Value](), list[Value]()
-    while x not in shared and not is_weighted(x):
-        if pair := bias_of(x, x.inputs):
-            x, bias = pair
-            biases.append(bias)
-        elif keeps_channels(x):
-            moves.append(x)
-            x = x.inputs[0]
-        else:
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if not (y.op and y.op.compute) or any(x.data is None for x in inputs):
             return None
-    if x in shared:
-        return None
-    weights, (scale, shift, mean, variance) = x.inputs[1], map(_numbers, moments)
-    factor = scale / np.sqrt(variance + norm.attrs["epsilon"])
-    spread = factor.reshape([-1 if axis == channel_axis(x) else 1 for axis in range(weights.rank)])
+        key = y.op, *inputs, *y.attrs.items()
+        return cached_constant(cache, key, lambda: _as_constant(rebuilt(y, inputs)))
 
-    def made(old: Value, data: Callable[[], Array]) -> Value:
-        key = old, *moments, *biases, norm.attrs["epsilon"], channel_axis(x)
-        name, rank = _renamed(old), old.attrs.get("filter_rank", 0)
-        return remembered(memo, key, lambda: constant(name, data(), Role.PARAMETER, filter_rank=rank))
-
-    y = rebuilt(x, [x.inputs[0], made(weights, lambda: spread * weights.data)])
-    y = y + made([*biases, moments[1]][0], lambda: (sum(map(_numbers, biases)) - mean) * factor + shift)
-    for move in reversed(moves):
-        y = rebuilt(move, [y])
-    return y
+    return rewrite(graph, rule)
 
 
-def with_norms_folded(graph: Graph, memo: Memo) -> Graph:
-    """A batch norm that follows no layer becomes a product and a sum."""
-    readers = Counter([*graph.outputs.values(), *(x for y in graph.values() for x in y.inputs)])
-    shared: set[Value] = set()
+def _folded_name(x: Value) -> str:
+    return x.name.removesuffix(_FOLDED_SUFFIX) + _FOLDED_SUFFIX
+
+
+def _as_constant(y: Value) -> Value:
+    if not y.op:
+        return y
+    (data,) = evaluate([y], {})
+    weights = [x for x in y.inputs if x.role is not Role.LITERAL]
+    if data.dtype.kind != "f" or not weights:
+        return literal(data)
+    first = weights[0]
+    if y.op not in _REARRANGING_OPS or len({x.role for x in weights}) > 1:
+        return constant(_folded_name(first), data, Role.BUFFER)
+    if y.op is ops.concat:
+        return constant(_folded_name(first), data, first.role)
+    return constant(_folded_name(first), data, first.role, origin=origin_of(first))
+
+
+def with_norms_folded(graph: Graph, cache: Memo) -> Graph:
+    """Fold each batch norm into the layer before it. Where that is not possible, it becomes a multiply and an add."""
+    readers = count_readers(graph)
+    shared: set[Value] = set()  # The new values that have several readers, and so must keep their numbers.
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value:
-        x, *moments = inputs
-        result = None
-        if y.op is ops.batch_norm and all(moment.data is not None for moment in moments):
-            result = _into_layer(y, x, tuple(moments), shared, memo)
-        if y.op is ops.batch_norm and not result:
-            scale, shift, mean, variance = moments
-            factor = scale / ops.sqrt(variance + y.attrs["epsilon"])
-            result = x * factor + (shift - mean * factor)
-        result = result or rebuilt(y, inputs)
-        shared.update([result] * (readers[y] > 1))
+        if y.op is ops.batch_norm:
+            result = _fold_into_layer(y, inputs, shared, cache) or _as_multiply_add(y, inputs)
+        else:
+            result = rebuilt(y, inputs)
+        if readers[y] > 1:
+            shared.add(result)
         return result
 
     return rewrite(graph, rule)
 
 
+def _as_multiply_add(norm: Value, inputs: tuple[Value, ...]) -> Value:
+    x, scale, shift, mean, variance = inputs
+    factor = scale / ops.sqrt(variance + norm.attrs["epsilon"])
+    return x * factor + (shift - mean * factor)
+
+
+def _as_float64_vector(x: Value) -> Array:
+    return np.asarray(x.data, np.float64).ravel()
+
+
+def _fold_into_layer(norm: Value, inputs: tuple[Value, ...], shared: set[Value], cache: Memo) -> Value | None:
+    """Return the layer before `norm` with weights and a bias that do its work, or None if others read that layer too.
+
+    Biases, reshapes and slices may lie between the two.
+    """
+    layer, *norm_weights = inputs
+    if any(x.data is None for x in norm_weights):
+        return None
+    reshapes: list[Value] = []
+    biases: list[Value] = []
+    while layer not in shared and not is_weighted(layer):
+        if bias_add := match_bias_add(layer, layer.inputs):
+            layer, bias = bias_add
+            biases.append(bias)
+        elif keeps_channels(layer):
+            reshapes.append(layer)
+            layer = layer.inputs[0]
+        else:
+            return None
+    if layer in shared:
+        return None
+
+    x, weights = layer.inputs
+    epsilon, axis = norm.attrs["epsilon"], channel_axis(layer)
+    scale, shift, mean, variance = map(_as_float64_vector, norm_weights)
+    factor = scale / np.sqrt(variance + epsilon)
+    factor_per_weight = factor.reshape([-1 if i == axis else 1 for i in range(weights.rank)])
+
+    def folded_parameter(old: Value, compute: Callable[[], Array]) -> Value:
+        key = old, *norm_weights, *biases, epsilon, axis
+        name, filter_rank = _folded_name(old), old.attrs.get("filter_rank", 0)
+        return cached_constant(cache, key, lambda: constant(name, compute(), Role.PARAMETER, filter_rank=filter_rank))
+
+    y = rebuilt(layer, [x, folded_parameter(weights, lambda: factor_per_weight * weights.data)])
+    old_bias = biases[0] if biases else norm_weights[1]  # The new bias is named after it.
+    y = y + folded_parameter(old_bias, lambda: (sum(map(_as_float64_vector, biases)) - mean) * factor + shift)
+    for reshape in reversed(reshapes):
+        y = rebuilt(reshape, [y])
+    return y
+
+
 def without_detaches(graph: Graph) -> Graph:
+    """Remove the nodes that only stop or redirect a gradient."""
     return rewrite(graph, lambda y, inputs: inputs[0] if y.op is ops.straight_through else None)
 
 
 def as_floats(graph: Graph) -> Graph:
-    """A run has all real numbers as float32, whatever the source said."""
-    real = {x: replace(x, dtype=np.dtype(np.float32)) for x in graph.inputs if x.dtype.kind == "f"}
+    """Make all float inputs float32 and drop casts between float types, as a run does whatever the source said."""
+    float32_inputs = {x: replace(x, dtype=np.dtype(np.float32)) for x in graph.inputs if x.dtype.kind == "f"}
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         return inputs[0] if y.op is ops.cast and y.dtype.kind == inputs[0].dtype.kind == "f" else None
 
-    return rewrite(graph, rule, real)
+    return rewrite(graph, rule, float32_inputs)

@@ -1,4 +1,8 @@
-"""Frozen weights as int8, with a scale for each channel."""
+"""Quantizes the large frozen weights of a training model to int8, for `make_trainable(quantize_frozen=True)`.
+
+Each output channel gets a symmetric scale, so that `weight ≈ values * scales`. The graph is not changed: the `.ms`
+backend stores the results in place of the float weights.
+"""
 
 from __future__ import annotations
 
@@ -11,66 +15,81 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Array, Graph, Role, Value, require
 from mslite_train.compiler.passes.folding import channel_axis
 
-_SMALLEST, _AT_A_TIME = 1024, 2**20
+_MIN_WEIGHT_SIZE = 1024
+_CHUNK_SIZE = 2**20  # Quantizing this many numbers at a time keeps the temporary arrays small.
 
 
 class QuantizedWeight(NamedTuple):
-    """Their product is the weight. The error of a `dense` one hides that of rounding its layer's inputs."""
-
-    codes: Array
+    values: Array
     scales: Array
-    dense: bool
+    # Whether every input of the layer meets a rounding error in the weight. That error then hides the one which a
+    # kernel adds by quantizing the inputs too.
+    is_dense: bool
 
 
-def _channels(y: Value) -> tuple[Value, int] | None:
-    """The weight of a dense layer, an embedding or a convolution, and its axis of channels. Depthwise ones are few."""
+def quantize_frozen_weights(
+    graph: Graph, trainable: Container[Value], after_each: Callable[[], None]
+) -> dict[str, QuantizedWeight]:
+    """Return the quantized weights by name. `after_each` is called between weights, so that memory can be released."""
+    quantized = {}
+    for weight, axis in filter(None, map(_weight_and_channel_axis, graph.values())):
+        is_frozen = weight.role is Role.PARAMETER and weight not in trainable
+        if is_frozen and weight.size >= _MIN_WEIGHT_SIZE and weight.name not in quantized:
+            quantized[weight.name] = _quantize(weight, axis)
+            after_each()
+    return quantized
+
+
+def _weight_and_channel_axis(y: Value) -> tuple[Value, int] | None:
+    """Match an embedding, a dense layer or a convolution. Depthwise convolutions have too few weights to matter."""
     if y.op is ops.take and y.attrs["axes"] == (0,) and y.inputs[0].rank == 2:
         return y.inputs[0], 0
     is_layer = (y.op is ops.matmul and y.inputs[1].rank == 2) or (y.op is ops.conv and y.attrs["groups"] == 1)
     return (y.inputs[1], channel_axis(y)) if is_layer else None
 
 
-class _Inputs:
-    """Looks for an input that the codes treat exactly: one that is ignored, or cancels another, may be huge."""
-
-    def __init__(self, count: int) -> None:
-        self._exact, self._sums, self._channels = np.zeros(count, np.int64), np.zeros(count), 0
-
-    def add(self, steps: Array) -> None:
-        """Each row has a channel's weights, as multiples of its scale."""
-        sizes = np.abs(steps[steps.any(1)])
-        exact = np.abs(sizes - np.rint(sizes)) < 0.01
-        exact[np.arange(len(sizes)), sizes.argmax(1)] = False
-        self._exact += exact.sum(0)
-        self._sums += np.einsum("c,ci", np.sqrt(np.arange(len(sizes)) + 2), sizes)  # Equal only for equal inputs.
-        self._channels += len(sizes)
-
-    def are_dense(self) -> bool:
-        return bool(4 * self._exact.max() < self._channels) and len(np.unique(self._sums)) == len(self._sums)
-
-
-def _coded(x: Value, axis: int) -> QuantizedWeight:
-    assert x.data is not None
-    codes, scales = np.empty(x.shape, np.int8), np.empty(ops.with_sizes((1,) * x.rank, [axis], x.shape[axis:]), x.dtype)
-    data, whole, each = (np.moveaxis(array, axis, 0) for array in (x.data, codes, scales))
-    inputs = _Inputs(x.size // len(data))
-    for start in range(0, len(data), step := max(_AT_A_TIME * len(data) // x.size, 1)):
-        part = slice(start, start + step)
-        largest = np.abs(data[part]).max(tuple(range(1, x.rank)), keepdims=True)
-        require(np.isfinite(largest).all(), f"its weight {x.name!r} is not finite, and so has no int8 form")
-        each[part] = np.maximum(largest / 127, 1e-30)
-        whole[part] = np.rint(steps := data[part] / each[part])
-        inputs.add(steps.reshape(len(steps), -1))
-    return QuantizedWeight(codes, scales, inputs.are_dense())
+def _quantize(weight: Value, axis: int) -> QuantizedWeight:
+    assert weight.data is not None
+    channels = weight.shape[axis]
+    values = np.empty(weight.shape, np.int8)
+    scales = np.empty(ops.with_sizes((1,) * weight.rank, [axis], [channels]), weight.dtype)
+    # These views have the channels first.
+    data_view, values_view, scales_view = (np.moveaxis(array, axis, 0) for array in (weight.data, values, scales))
+    density = _DensityCheck(weight.size // channels)
+    channels_per_chunk = max(_CHUNK_SIZE * channels // weight.size, 1)
+    for start in range(0, channels, channels_per_chunk):
+        chunk = slice(start, start + channels_per_chunk)
+        largest = np.abs(data_view[chunk]).max(tuple(range(1, weight.rank)), keepdims=True)
+        require(np.isfinite(largest).all(), f"its weight {weight.name!r} is not finite, and so has no int8 form")
+        scales_view[chunk] = np.maximum(largest / 127, 1e-30)
+        unrounded = data_view[chunk] / scales_view[chunk]
+        values_view[chunk] = np.rint(unrounded)
+        density.add_channels(unrounded.reshape(len(unrounded), -1))
+    return QuantizedWeight(values, scales, density.is_dense())
 
 
-def frozen_in_int8(
-    graph: Graph, trainable: Container[Value], after_each: Callable[[], None]
-) -> dict[str, QuantizedWeight]:
-    """By name."""
-    found = {}
-    for x, axis in filter(None, map(_channels, graph.values())):
-        if x.role is Role.PARAMETER and x not in trainable and x.size >= _SMALLEST and x.name not in found:
-            found[x.name] = _coded(x, axis)
-            after_each()
-    return found
+class _DensityCheck:
+    """Looks for an input of a layer that the quantized weights treat exactly, which makes the weight not dense.
+
+    That is an input whose weights need no rounding, such as zeros, or one that cancels another. It may be huge without
+    any harm, until a kernel quantizes it together with the other inputs.
+    """
+
+    def __init__(self, input_count: int) -> None:
+        self._exact_counts = np.zeros(input_count, np.int64)
+        self._checksums = np.zeros(input_count)  # Two are equal only if the inputs' weights are, up to their signs.
+        self._channel_count = 0
+
+    def add_channels(self, unrounded: Array) -> None:
+        """Take a matrix with a row for each channel, which holds that channel's weights divided by its scale."""
+        magnitudes = np.abs(unrounded[unrounded.any(1)])
+        channels = np.arange(len(magnitudes))
+        is_exact = np.abs(magnitudes - np.rint(magnitudes)) < 0.01
+        is_exact[channels, magnitudes.argmax(1)] = False  # The scale makes a channel's largest weight exact anyway.
+        self._exact_counts += is_exact.sum(0)
+        self._checksums += np.einsum("c,ci", np.sqrt(channels + 2), magnitudes)
+        self._channel_count += len(magnitudes)
+
+    def is_dense(self) -> bool:
+        is_rarely_exact = bool(4 * self._exact_counts.max() < self._channel_count)
+        return is_rarely_exact and len(np.unique(self._checksums)) == len(self._checksums)

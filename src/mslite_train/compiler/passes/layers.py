@@ -1,70 +1,80 @@
-"""Finds the bias and the ReLU that belong to a layer, for formats whose kernels do all three at once."""
+"""Groups a convolution or matmul with the bias and the ReLU after it, for formats whose kernels do all three at once.
+
+The graph has `relu(conv(x, W) + b)` as three nodes. A backend that calls `layers_of` gets them as one `Layer`.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Op, Value, rebuilt, rewrite
-from mslite_train.compiler.passes.folding import bias_of, is_weighted, keeps_channels
+from mslite_train.compiler.passes.folding import is_weighted, keeps_channels, match_bias_add
+from mslite_train.compiler.passes.patterns import count_readers
 
-_RECTIFIERS = (ops.relu, ops.relu6)
+_RELU_OPS = (ops.relu, ops.relu6)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """Any computed value is one, with nothing after it."""
+    """Stands for `activation(core + bias)`. A node that fuses with no other is a layer with only a `core`."""
 
     core: Value
     bias: Value | None = None
     activation: Op | None = None
 
 
-def _is_layer(x: Value) -> bool:
-    pair = bias_of(x, x.inputs)
-    return is_weighted(pair[0] if pair else x)
-
-
 def with_layers_together(graph: Graph) -> Graph:
-    """Moves a bias and a ReLU in front of the reshapes that follow their layer."""
+    """Move a bias or a ReLU next to its layer: `relu(reshape(conv(x)))` becomes `reshape(relu(conv(x)))`."""
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        pair, moves = bias_of(y, inputs), []
-        if not (pair or y.op in _RECTIFIERS):
+        bias_add = match_bias_add(y, inputs)
+        if not bias_add and y.op not in _RELU_OPS:
             return None
-        x = pair[0] if pair else inputs[0]
-        while keeps_channels(x) and x.size <= 2 * y.size >= x.inputs[0].size:
-            moves.append(x)
+        x, bias = bias_add or (inputs[0], None)
+        reshapes = []
+        # Ahead of a slice that drops more than half of the elements, the node would do too much needless work.
+        while keeps_channels(x) and max(x.size, x.inputs[0].size) <= 2 * y.size:
+            reshapes.append(x)
             x = x.inputs[0]
-        if not _is_layer(x):
+        if not _is_weighted_with_optional_bias(x):
             return None
-        x = x + ops.view(pair[1], -1) if pair else rebuilt(y, [x])
-        for move in reversed(moves):
-            x = rebuilt(move, [x])
+        x = x + ops.view(bias, -1) if bias else rebuilt(y, [x])
+        for reshape in reversed(reshapes):
+            x = rebuilt(reshape, [x])
         return x
 
     return rewrite(graph, rule)
 
 
+def _is_weighted_with_optional_bias(x: Value) -> bool:
+    bias_add = match_bias_add(x, x.inputs)
+    return is_weighted(bias_add[0] if bias_add else x)
+
+
 def layers_of(graph: Graph) -> dict[Value, Layer]:
-    """By their last value, in an order in which they can be computed."""
-    order = [y for y in graph.values() if y.op]
-    readers = Counter([*graph.outputs.values(), *(x for y in order for x in y.inputs)])
-    found: dict[Value, Layer] = {}
-    for y in order:
-        pair = bias_of(y, y.inputs)
-        x = pair[0] if pair else y.inputs[0]
-        before = found.get(x) if readers[x] == 1 else None
-        weighted = bool(before and not before.activation and is_weighted(before.core))
-        if before and weighted and pair and pair[1].rank == 1 and not before.bias:
-            found[y] = Layer(found.pop(x).core, pair[1])
-        elif (
-            before
-            and y.op in _RECTIFIERS
-            and (weighted or (x.op is ops.add and x.rank <= 4 and x.quant_params is None))
-        ):
-            found[y] = Layer(found.pop(x).core, before.bias, y.op)
+    """Return the graph's nodes as layers, each under its last node, in an order in which they can be computed."""
+    readers = count_readers(graph)
+    layers: dict[Value, Layer] = {}
+    for y in graph.values():
+        if not y.op:
+            continue
+        x, bias = match_bias_add(y, y.inputs) or (y.inputs[0], None)
+        previous = layers.get(x) if readers[x] == 1 else None
+        if previous and bias and bias.rank == 1 and _is_unactivated(previous) and not previous.bias:
+            layers[y] = replace(layers.pop(x), bias=bias)
+        elif previous and y.op in _RELU_OPS and (_is_unactivated(previous) or _is_fusable_add(x)):
+            layers[y] = replace(layers.pop(x), activation=y.op)
         else:
-            found[y] = Layer(y)
-    return found
+            layers[y] = Layer(y)
+    return layers
+
+
+def _is_unactivated(layer: Layer) -> bool:
+    """Whether `layer` is a convolution or a dense layer that has no activation yet."""
+    return is_weighted(layer.core) and not layer.activation
+
+
+def _is_fusable_add(x: Value) -> bool:
+    """Whether `x` is a sum whose kernel can apply an activation too, as at the end of a residual block."""
+    return x.op is ops.add and x.rank <= 4 and x.quant_params is None

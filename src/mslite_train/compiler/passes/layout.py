@@ -1,109 +1,40 @@
-"""Moves transposes toward the outputs, where they meet their inverses and vanish.
+"""Rewrites that remove transposes and reshapes, which cost time and compute nothing.
 
-Convolutions have their channels last, so a source that has them first puts two transposes around each.
+Convolutions here have their channels last, so a source that has them first puts two transposes around each. The main
+pass moves transposes toward the outputs: `relu(transpose(x))` becomes `transpose(relu(x))`. They then meet their
+inverses at the next convolution, and vanish.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Container
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Op, Shape, Value, rebuilt, rewrite
 
-_LAST_AXIS_ONLY = (ops.softmax, ops.log_softmax)  # Their kernels are slow along any other.
+_LAST_AXIS_ONLY = (ops.softmax, ops.log_softmax)  # Their kernels are slow along any other axis.
+_MAX_DENSE_RANK = 4
 
 
 def without_transposes(graph: Graph, last_axis_only: Container[Op] = _LAST_AXIS_ONLY) -> Graph:
-    return rewrite(graph, functools.partial(_sunk, last_axis_only))
+    """Move transposes toward the outputs. They pass an operator in `last_axis_only` only if it gets the last axis."""
+    return rewrite(graph, functools.partial(_sink_transpose, last_axis_only))
 
 
-def with_few_moves(graph: Graph) -> Graph:
-    """A transpose that moves only axes of size one is a reshape, and two reshapes are one. This drops their hints."""
-
-    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        x, long = inputs[0], [axis for axis in y.attrs.get("order", ()) if y.inputs[0].shape[axis] > 1]
-        if y.op is not ops.reshape and (y.op is not ops.transpose or long != sorted(long)):
-            return None
-        return ops.reshape(x.inputs[0] if x.op is ops.reshape else x, shape=y.shape)
-
-    return rewrite(graph, rule)
-
-
-def with_flattening_in_place(graph: Graph) -> Graph:
-    """A dense layer that reads a transposed and flattened image gets its weights in the image's order instead."""
-
-    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        flat = inputs[0]
-        if y.op is not ops.matmul or y.rank != 2 or y.attrs["flips"][0] or inputs[1].depends_on_inputs:
-            return None
-        if flat.op is not ops.reshape or (image := flat.inputs[0]).op is not ops.transpose:
-            return None
-        if image.attrs["order"][0] or image.shape[0] != flat.shape[0]:
-            return None
-        rows = inputs[1] if y.attrs["flips"][1] else ops.permute(inputs[1], (1, 0))
-        rows = ops.permute(ops.view(rows, -1, *image.shape[1:]), ops.inverse(image.attrs["order"]))
-        return ops.numpy_matmul(ops.view(image.inputs[0], *flat.shape), ops.view(rows, -1, flat.shape[1]), flip_b=True)
-
-    return rewrite(graph, rule)
-
-
-def with_dense_rows(graph: Graph) -> Graph:
-    """A dense layer gets four axes at most."""
-
-    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if y.op is not ops.matmul or y.rank <= 4 or y.attrs["flips"][0] or inputs[1].rank != 2:
-            return None
-        return ops.view(rebuilt(y, [ops.view(inputs[0], -1, inputs[0].shape[-1]), inputs[1]]), *y.shape)
-
-    return rewrite(graph, rule)
-
-
-def _before(x: Value, order: Shape, *, broadcast: bool) -> Value:
-    """What gives `x` when it is transposed by `order`."""
-    whole, back = ops.with_rank(x, len(order)), ops.inverse(order)
-    long = [axis for axis in back if whole.shape[axis] > 1]
-    if x.depends_on_inputs or long != sorted(long):
-        return ops.permute(whole, back)
-    shape = tuple(whole.shape[axis] for axis in back)
-    return ops.view(x, *shape[next((at for at, n in enumerate(shape) if n > 1), len(shape)) if broadcast else 0 :])
-
-
-def _reshaped(y: Value, x: Value, order: Shape) -> Value | None:
+def _sink_transpose(last_axis_only: Container[Op], y: Value, inputs: tuple[Value, ...]) -> Value | None:
+    """Return `transpose(y(x))` for `y(transpose(x))`, or None if the two cannot swap. The largest input decides."""
     assert y.op
-    stored = [y.op.axis(y, 0, axis) for axis in ops.inverse(order)]  # Where each axis of `x` ends up.
-    if added := y.attrs.get("added"):
-        for axis in added:
-            stored.insert(axis, axis)
-        x = ops.unsqueeze(x, *added)
-    elif removed := y.attrs.get("removed"):
-        x = ops.squeeze(x, *(order[axis] for axis in removed))
-    else:
-        return _as_tokens(y, x, order)
-    return ops.permute(x, ops.inverse([axis for axis in stored if axis is not None]))
-
-
-def _as_tokens(y: Value, x: Value, order: Shape) -> Value | None:
-    """An image whose sides become one axis, as in front of a Transformer."""
-    if order != (0, x.rank - 1, *range(1, x.rank - 1)) or not 3 == y.rank < x.rank:
+    data_inputs = inputs[:1] if y.op in (ops.take, ops.segment_sum) else inputs  # The others are indices.
+    largest = max((x for x in data_inputs if x.depends_on_inputs), key=lambda x: (x.rank, x.size), default=None)
+    if largest is None or largest.op is not ops.transpose:
         return None
-    if y.shape[:2] != (x.shape[0], x.shape[-1]):
-        return None
-    hint = {"inferred": (0, 2, 1)[y.attrs["inferred"]]} if y.attrs.get("inferred") is not None else {}
-    return ops.permute(ops.reshape(x, shape=(y.shape[0], y.shape[2], y.shape[1]), **hint), (0, 2, 1))
-
-
-def _sunk(last_axis_only: Container[Op], y: Value, inputs: tuple[Value, ...]) -> Value | None:
-    assert y.op
-    data = inputs[:1] if y.op in (ops.take, ops.segment_sum) else inputs
-    leader = max((x for x in data if x.depends_on_inputs), key=lambda x: (x.rank, x.size), default=None)
-    if leader is None or leader.op is not ops.transpose:
-        return None
-    order: Shape = leader.attrs["order"]
+    order: Shape = largest.attrs["order"]
     if y.op is ops.reshape:
-        return _reshaped(y, leader.inputs[0], order)
-    detaches = y.op is ops.straight_through and len(inputs) == 1
-    if leader.rank != y.rank or not (y.op.elementwise or "axes" in y.attrs or y.op is ops.broadcast or detaches):
+        return _sink_through_reshape(y, largest.inputs[0], order)
+    is_detach = y.op is ops.straight_through and len(inputs) == 1
+    if largest.rank != y.rank or not (y.op.elementwise or "axes" in y.attrs or y.op is ops.broadcast or is_detach):
         return None
     attrs = {}
     if "axes" in y.attrs:
@@ -112,5 +43,100 @@ def _sunk(last_axis_only: Container[Op], y: Value, inputs: tuple[Value, ...]) ->
         attrs["shape"] = tuple(y.shape[axis] for axis in ops.inverse(order))
     if y.op in last_axis_only and attrs["axes"] != (y.rank - 1,):
         return None
-    moved = [_before(x, order, broadcast=y.op.elementwise) for x in data]
-    return ops.permute(rebuilt(y, [*moved, *inputs[len(data) :]], **attrs), order)
+    untransposed = [_untranspose(x, order, broadcasts=y.op.elementwise) for x in data_inputs]
+    return ops.permute(rebuilt(y, [*untransposed, *inputs[len(data_inputs) :]], **attrs), order)
+
+
+def _moves_only_unit_axes(shape: Shape, order: Shape) -> bool:
+    """Whether transposing by `order` leaves the elements in their sequence, as a reshape does."""
+    long_axes = [axis for axis in order if shape[axis] > 1]
+    return long_axes == sorted(long_axes)
+
+
+def _untranspose(x: Value, order: Shape, *, broadcasts: bool) -> Value:
+    """Return what gives `x` when it is transposed by `order`. A constant that `broadcasts` loses its leading ones."""
+    full_rank = ops.with_rank(x, len(order))
+    inverse = ops.inverse(order)
+    if x.depends_on_inputs or not _moves_only_unit_axes(full_rank.shape, inverse):
+        return ops.permute(full_rank, inverse)
+    shape = [full_rank.shape[axis] for axis in inverse]
+    if broadcasts:
+        shape = list(itertools.dropwhile(lambda size: size <= 1, shape))
+    return ops.view(x, *shape)
+
+
+def _sink_through_reshape(y: Value, x: Value, order: Shape) -> Value | None:
+    """Swap `y = reshape(transpose(x, order))`, if the reshape adds or removes axes of size 1, or flattens an image."""
+    assert y.op
+    destinations = [y.op.axis(y, 0, axis) for axis in ops.inverse(order)]  # For each axis of `x`, its axis in `y`.
+    if added := y.attrs.get("added"):
+        for axis in added:
+            destinations.insert(axis, axis)
+        x = ops.unsqueeze(x, *added)
+    elif removed := y.attrs.get("removed"):
+        x = ops.squeeze(x, *(order[axis] for axis in removed))
+    else:
+        return _sink_through_flattened_pixels(y, x, order)
+    return ops.permute(x, ops.inverse([axis for axis in destinations if axis is not None]))
+
+
+def _sink_through_flattened_pixels(y: Value, x: Value, order: Shape) -> Value | None:
+    """Handle (batch, height, width, channels) that becomes (batch, channels, pixels), as before a Transformer."""
+    channels_first = (0, x.rank - 1, *range(1, x.rank - 1))
+    if order != channels_first or y.rank != 3 or x.rank <= 3:
+        return None
+    batch_size, channels, pixels = y.shape
+    if (batch_size, channels) != (x.shape[0], x.shape[-1]):
+        return None
+    swap = (0, 2, 1)
+    inferred = y.attrs.get("inferred")
+    hint = {} if inferred is None else {"inferred": swap[inferred]}
+    return ops.permute(ops.reshape(x, shape=(batch_size, pixels, channels), **hint), swap)
+
+
+def with_few_moves(graph: Graph) -> Graph:
+    """Turn a transpose that only moves axes of size 1 into a reshape, and merge two reshapes into one.
+
+    The reshapes lose their hints, such as which size is inferred.
+    """
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        acts_as_reshape = y.op is ops.transpose and _moves_only_unit_axes(y.inputs[0].shape, y.attrs["order"])
+        if y.op is not ops.reshape and not acts_as_reshape:
+            return None
+        x = inputs[0]
+        return ops.reshape(x.inputs[0] if x.op is ops.reshape else x, shape=y.shape)
+
+    return rewrite(graph, rule)
+
+
+def with_flattening_in_place(graph: Graph) -> Graph:
+    """Drop the transpose in `dense(flatten(transpose(image)))`, by reordering the dense layer's weights instead."""
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if y.op is not ops.matmul or y.rank != 2 or y.attrs["flips"][0]:
+            return None
+        flat, weights = inputs
+        if weights.depends_on_inputs or flat.op is not ops.reshape or flat.inputs[0].op is not ops.transpose:
+            return None
+        transposed = flat.inputs[0]
+        image, order = transposed.inputs[0], transposed.attrs["order"]
+        if order[0] != 0 or transposed.shape[0] != flat.shape[0]:
+            return None
+        by_unit = weights if y.attrs["flips"][1] else ops.permute(weights, (1, 0))
+        reordered = ops.permute(ops.view(by_unit, -1, *transposed.shape[1:]), ops.inverse(order))
+        return ops.numpy_matmul(ops.view(image, *flat.shape), ops.view(reordered, -1, flat.shape[1]), flip_b=True)
+
+    return rewrite(graph, rule)
+
+
+def with_dense_rows(graph: Graph) -> Graph:
+    """Flatten the input of a dense layer to a matrix if it has more than four axes."""
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if y.op is not ops.matmul or y.rank <= _MAX_DENSE_RANK or y.attrs["flips"][0] or inputs[1].rank != 2:
+            return None
+        x, weights = inputs
+        return ops.view(rebuilt(y, [ops.view(x, -1, x.shape[-1]), weights]), *y.shape)
+
+    return rewrite(graph, rule)

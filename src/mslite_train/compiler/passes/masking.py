@@ -1,4 +1,8 @@
-"""A row that is masked throughout, on which a kernel would fail or be wrong, and a gradient be NaN."""
+"""Makes a softmax safe for a row whose scores are all minus infinity, as in attention for a fully masked token.
+
+A kernel would fail or be wrong on such a row, and its gradient would be NaN. So the softmax gets zeros for that row,
+and its result is then set to what the source computes: NaN, or zeros if the source replaces that NaN with zeros.
+"""
 
 from __future__ import annotations
 
@@ -7,60 +11,82 @@ import math
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Role, Value, literal, rebuilt, rewrite
 
-_KEEP_INFINITY = (
+_OPS_THAT_PASS_INFINITY = (
     *(ops.subtract, ops.multiply, ops.divide, ops.negative, ops.minimum, ops.cast, ops.straight_through),
     *(ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat, ops.take, ops.max_pool),
 )
 
 
-class _Holes:
-    """Where values are minus infinity because of a mask. That is often known from something smaller than they are."""
-
-    def __init__(self) -> None:
-        self._found: dict[Value, Value] = {}
-
-    def __getitem__(self, x: Value) -> Value:
-        is_source = x.dtype.kind == "f" and x.role in (Role.INPUT, Role.LITERAL, Role.BUFFER)
-        if x not in self._found and is_source and (x.data is None or x.data.min(initial=0) == -math.inf):
-            self._found[x] = x <= -math.inf
-        return self._found.get(x) or literal(False)
-
-    def note(self, y: Value) -> None:
-        if y.op is ops.add:
-            self._found[y] = _either(*(self[x] for x in y.inputs))
-        elif y.op is ops.where and any(self[x].fill_value != 0 for x in y.inputs[1:]):
-            self._found[y] = ops.where(y.inputs[0], *(self[x] for x in y.inputs[1:]))
-        elif y.op is ops.log or (y.op in _KEEP_INFINITY and any(self[x].fill_value != 0 for x in y.inputs)):
-            self._found[y] = y <= -math.inf if y.dtype.kind == "f" else literal(False)
-
-
-def _either(a: Value, b: Value) -> Value:
-    return b if a.fill_value == 0 else a if b.fill_value == 0 else ops.maximum(a, b)
-
-
 def with_safe_masks(graph: Graph) -> Graph:
-    """Such a row's softmax is NaN, or zeros where the source turns that NaN into zeros. It passes no gradient."""
-    holes, with_zeros = _Holes(), dict[Value, Value]()
-
-    def softmax(y: Value, x: Value) -> Value:
-        dead = ops.reduce_min(ops.with_rank(holes[x], x.rank), **y.attrs)
-        if dead.fill_value == 0:
-            result = finite = rebuilt(y, [x])
-        else:
-            lifted = ops.maximum(x, ops.where(dead, 0, literal(-math.inf, x.dtype)))
-            finite = rebuilt(y, [ops.straight_through(lifted, x)]) * ops.where(dead, 0, literal(1, x.dtype))
-            result = finite + ops.where(dead, math.nan, literal(0, x.dtype))
-        with_zeros[result] = finite
-        return result
+    """Protect each softmax that a mask may reach. A fully masked row passes no gradient."""
+    masked = _MaskedPositions()
+    zero_filled: dict[Value, Value] = {}  # For each softmax, its variant with zeros in place of NaN.
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value:
         if y.op is ops.softmax:
-            return softmax(y, *inputs)
-        if y.op is ops.where and (chances := inputs[2]) in with_zeros:
-            test, fill, _ = inputs
-            if test.op is ops.not_equal and test.inputs == (chances, chances) and fill.fill_value == 0:
-                return with_zeros[chances]
-        holes.note(result := rebuilt(y, inputs))
+            (scores,) = inputs
+            with_nan, with_zeros = _safe_softmax(y, scores, masked.of(scores))
+            zero_filled[with_nan] = with_zeros
+            return with_nan
+        if y.op is ops.where and inputs[2] in zero_filled:  # It may be where(p != p, 0, p).
+            condition, fill, p = inputs
+            if condition.op is ops.not_equal and condition.inputs == (p, p) and fill.fill_value == 0:
+                return zero_filled[p]
+        result = rebuilt(y, inputs)
+        masked.track(result)
         return result
 
     return rewrite(graph, rule)
+
+
+def _safe_softmax(softmax: Value, scores: Value, is_masked: Value) -> tuple[Value, Value]:
+    """Return the softmax of `scores` with NaN in its fully masked rows, and the same with zeros there."""
+    is_empty_row = ops.reduce_min(ops.with_rank(is_masked, scores.rank), **softmax.attrs)
+    if _is_never(is_empty_row):
+        result = rebuilt(softmax, [scores])
+        return result, result
+    dtype = scores.dtype
+    safe_scores = ops.maximum(scores, ops.where(is_empty_row, 0, literal(-math.inf, dtype)))
+    probabilities = rebuilt(softmax, [ops.straight_through(safe_scores, scores)])
+    with_zeros = probabilities * ops.where(is_empty_row, 0, literal(1, dtype))
+    return with_zeros + ops.where(is_empty_row, math.nan, literal(0, dtype)), with_zeros
+
+
+class _MaskedPositions:
+    """Builds, for each value, a boolean tensor that is true where a mask has made the value minus infinity.
+
+    That tensor is often smaller than the value. For `scores + mask`, only `mask` has to be tested.
+    """
+
+    def __init__(self) -> None:
+        self._positions: dict[Value, Value] = {}
+
+    def of(self, x: Value) -> Value:
+        may_be_mask = x.dtype.kind == "f" and x.role in (Role.INPUT, Role.LITERAL, Role.BUFFER)
+        if x not in self._positions and may_be_mask and (x.data is None or x.data.min(initial=0) == -math.inf):
+            self._positions[x] = x <= -math.inf
+        return self._positions.get(x) or literal(False)
+
+    def track(self, y: Value) -> None:
+        """Derive the positions for the node `y` from those of its inputs."""
+        if y.op is ops.add:
+            left, right = y.inputs
+            self._positions[y] = _logical_or(self.of(left), self.of(right))
+        elif y.op is ops.where and self._any_masked(y.inputs[1:]):
+            condition, if_true, if_false = y.inputs
+            self._positions[y] = ops.where(condition, self.of(if_true), self.of(if_false))
+        elif y.op is ops.log or (y.op in _OPS_THAT_PASS_INFINITY and self._any_masked(y.inputs)):
+            self._positions[y] = y <= -math.inf if y.dtype.kind == "f" else literal(False)
+
+    def _any_masked(self, values: tuple[Value, ...]) -> bool:
+        return any(not _is_never(self.of(x)) for x in values)
+
+
+def _is_never(condition: Value) -> bool:
+    return condition.fill_value == 0
+
+
+def _logical_or(a: Value, b: Value) -> Value:
+    if _is_never(a):
+        return b
+    return a if _is_never(b) else ops.maximum(a, b)

@@ -1,4 +1,7 @@
-"""Kernels for pools stop at the largest numbers. Halving before and doubling after makes those infinite again."""
+"""A workaround for MindSpore Lite's pooling kernels, which clamp infinity to the largest float32, and its inverse.
+
+`pool(x)` is written as `pool(x * 0.5) * 2`, so that a clamped result overflows to infinity again.
+"""
 
 from __future__ import annotations
 
@@ -7,21 +10,24 @@ from mslite_train.compiler.ir import Graph, Value, rebuilt, rewrite
 
 
 def keeping_infinity(pool: Value, x: Value) -> Value:
+    """Return the node `pool` applied to `x`, with the workaround."""
     return rebuilt(pool, [x * 0.5]) * 2
 
 
-def _unscaled(y: Value, inputs: tuple[Value, ...], factor: float) -> Value | None:
-    return inputs[0] if y.op is ops.multiply and inputs[1].fill_value == factor and inputs[0].shape == y.shape else None
-
-
 def with_plain_pools(graph: Graph) -> Graph:
-    """Undoes `keeping_infinity`."""
+    """Remove the workaround from a graph that was read back from a .ms file."""
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        pool = _unscaled(y, inputs, 2)
-        if not (pool and pool.op in (ops.max_pool, ops.average_pool)):
+        pool = _match_scaling(y, inputs, 2)
+        if not pool or pool.op not in (ops.max_pool, ops.average_pool):
             return None
-        whole = _unscaled(pool.inputs[0], pool.inputs[0].inputs, 0.5)
-        return whole and rebuilt(pool, [whole])
+        halved = pool.inputs[0]
+        x = _match_scaling(halved, halved.inputs, 0.5)
+        return rebuilt(pool, [x]) if x else None
 
     return rewrite(graph, rule)
+
+
+def _match_scaling(y: Value, inputs: tuple[Value, ...], factor: float) -> Value | None:
+    """Return `x` if `y`, with those inputs, is `x * factor`."""
+    return inputs[0] if y.op is ops.multiply and inputs[1].fill_value == factor and inputs[0].shape == y.shape else None

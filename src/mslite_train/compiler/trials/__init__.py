@@ -1,6 +1,11 @@
-"""Builds a network for several sizes of its open axes, from which it can be told how it depends on them."""
+"""Builds a network at several sizes of its dynamic dimensions, to find out how it depends on them.
 
-from mslite_train.compiler.trials.exports import BATCHES, network_of
-from mslite_train.compiler.trials.training import with_sizes
+A graph has static shapes only. To get a file that takes any sequence length, say, the source is built for a few
+lengths. A backend then compares those *probe builds*, and fits a formula to each number that differs between them.
+`training` chooses the sizes for a training file, and `exports` those for its exports.
+"""
 
-__all__ = ["BATCHES", "network_of", "with_sizes"]
+from mslite_train.compiler.trials.exports import BATCHES, probe_network
+from mslite_train.compiler.trials.training import with_dynamic_sizes
+
+__all__ = ["BATCHES", "probe_network", "with_dynamic_sizes"]

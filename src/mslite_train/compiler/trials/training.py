@@ -1,93 +1,139 @@
-"""The sizes from which a training file learns to take shorter batches."""
+"""Lets a training file take inputs that are shorter than those it was built for, such as a batch of short texts.
+
+The file is compiled again for three smaller sizes. Comparing the results shows which constants depend on the sizes, and
+by which formulas. Those go into the manifest, so that the runtime can shrink the file without the source.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import TypeAlias
 
 from mslite_train.compiler.backends.dynamic_sizes import StaticSizeError
 from mslite_train.compiler.backends.ms.sizes import Variants
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import Graph, Shape
 from mslite_train.compiler.passes.batch import batch_size_of
-from mslite_train.compiler.trials.builds import Build, Labels, Trials, by_size, difference, labels_of
+from mslite_train.compiler.trials.builds import (
+    AxisNames,
+    BuildNetwork,
+    ProbeBuilder,
+    axis_names_of,
+    structural_difference,
+)
 from mslite_train.errors import InputError, ModelError
 from mslite_train.formats import msfile
-from mslite_train.formats.msfile import sizes as stored
+from mslite_train.formats.msfile import sizes as stored_sizes
 from mslite_train.formats.msfile.manifest import stored_manifest
 
-_SHORTER, _UNITS, _SHARES = 3, (1, 2, 4, 8, 16, 32), (0, 0.3)
+CompileFile: TypeAlias = Callable[[Graph], msfile.Graph]  # Makes a training file of a network.
+
+_PROBE_COUNT = 3
+_UNITS = (1, 2, 4, 8, 16, 32)  # Strides may allow only multiples of one of these.
+# How far down the probes go, as a fraction of the training size. A crop or a window may work differently below some
+# size. The second fraction then applies, and the model takes no size below those that were tried.
+_MIN_FRACTIONS = (0, 0.3)
 
 
-def _shorter(sizes: Mapping[str, int], unit: int, share: float) -> list[dict[str, int]]:
-    """Multiples of `unit` with several remainders, down to that share of each size. No two axes change alike."""
-    plans: list[dict[str, int]] = [{} for _ in range(_SHORTER)]
-    for at, (label, size) in enumerate(sizes.items()):
-        if (count := size // unit) < 3 or size % unit:
-            return []
-        least = max(int(share * count), 3)
-        wanted = count - 1, (count + least - 3) // 8 * 4 + (count + 1) % 4, least, *range(count - 2, 1, -1)
-        picks = [*dict.fromkeys(n for n in wanted if (least if share else 2) <= n < count)][:_SHORTER] or [2]
-        for turn, plan in enumerate(plans):
-            plan[label] = unit * picks[(turn + at) % len(picks)]
-    return plans
-
-
-def with_sizes(
+def with_dynamic_sizes(
     file: msfile.Graph,
-    own: Graph,
+    network: Graph,
     source: Source,
     shapes: Mapping[str, Shape],
-    build: Build,
-    finish: Callable[[Graph], msfile.Graph],
+    build: BuildNetwork,
+    compile_file: CompileFile,
 ) -> tuple[msfile.Graph, str]:
-    """`file` is what `finish` made of `own`. Its manifest gets the way to smaller sizes. The text says why not."""
-    labels, manifest, result = labels_of(source), stored_manifest(file), file
+    """Return `file` with the formulas for smaller sizes in its manifest, and a clause on why not if that fails.
+
+    `network` is what `build` gave for `shapes`, and `file` is what `compile_file` made of that.
+    """
+    manifest = stored_manifest(file)
     assert manifest
-    if not (trials := Trials(own, shapes, labels, build)).sizes:
+    builder = ProbeBuilder(network, shapes, axis_names_of(source), build)
+    if not builder.training_sizes:
         return file, ""
-    joined = by_size(labels, shapes, trials.sizes)
-    for chosen in [labels, *[joined] * (joined != labels)]:
-        trials = Trials(own, shapes, chosen, build)
-        axes = {x.name: tuple(label if label in trials.sizes else None for label in chosen[x.name]) for x in own.inputs}
+    for candidate in filter(None, (builder, builder.with_equal_sizes_tied())):
+        axes = _non_batch_axis_names(candidate)
         try:
             if any(entry.biased for entry in manifest.constants.values()):
                 raise StaticSizeError("its batch norms keep a variance that depends on the sizes")
-            result, fields = _varied(file, axes, trials, own, finish)
-            break
-        except (StaticSizeError, ModelError, InputError) as reason:
-            fields = {"closed": str(reason).rstrip(".")}
-    manifest = replace(manifest, sizes=stored.packed(axes=axes, **fields))
-    return manifest.attached_to(result), str(fields.get("closed", ""))
+            dynamic_file, fields = _find_size_formulas(file, axes, candidate, compile_file)
+        except (StaticSizeError, ModelError, InputError) as error:
+            why_static = str(error).rstrip(".")
+        else:
+            return replace(manifest, sizes=stored_sizes.packed(axes=axes, **fields)).attached_to(dynamic_file), ""
+    return replace(manifest, sizes=stored_sizes.packed(axes=axes, closed=why_static)).attached_to(file), why_static
 
 
-def _varied(
-    file: msfile.Graph, axes: Labels, trials: Trials, own: Graph, finish: Callable[[Graph], msfile.Graph]
+def _non_batch_axis_names(builder: ProbeBuilder) -> AxisNames:
+    return {
+        x.name: tuple(axis if axis in builder.training_sizes else None for axis in builder.axis_names[x.name])
+        for x in builder.network.inputs
+    }
+
+
+def _find_size_formulas(
+    file: msfile.Graph, axes: AxisNames, builder: ProbeBuilder, compile_file: CompileFile
 ) -> tuple[msfile.Graph, dict[str, object]]:
-    """A crop or a window may work otherwise below some size. Then the model takes none below those that were tried."""
-    fault = StaticSizeError("its source could not be built for smaller sizes")
-    for unit, share in itertools.product(_UNITS, _SHARES):
-        plans, variants, count = _shorter(trials.sizes, unit, share), Variants(file, axes), 0
-        for sizes in plans:
-            if not (graph := trials.built(batch_size_of(own), sizes)):
-                break
-            if reason := difference(graph, own):
-                fault = StaticSizeError(reason)
-                if not count:
-                    raise fault
-                break
-            variants.add(finish(graph))
-            count += 1
-        if count < _SHORTER:
+    """Try plans of probes until one works. Return the file that can shrink, and the manifest's fields for its sizes."""
+    failure = StaticSizeError("its source could not be built for smaller sizes")
+    for unit, min_fraction in itertools.product(_UNITS, _MIN_FRACTIONS):
+        plan = _plan_probes(builder.training_sizes, unit, min_fraction)
+        variants = Variants(file, axes)
+        added, difference = _add_probes(variants, plan, builder, compile_file)
+        if difference:
+            failure = StaticSizeError(difference)
+            if not added:  # Even the first probe has other operators, so no other plan will do better.
+                raise failure
+        if added < _PROBE_COUNT:
             continue
         try:
-            result, fields = variants.merged()
+            dynamic_file, fields = variants.merged()
         except StaticSizeError as error:
-            if share == _SHARES[-1]:
+            if min_fraction == _MIN_FRACTIONS[-1]:
                 raise
-            fault = error
+            failure = error
             continue
-        least = {label: min(plan[label] for plan in plans) for label in trials.sizes} if share else {}
-        return result, fields | {"unit": unit, "least": least}
-    raise fault
+        smallest = {dimension: min(sizes[dimension] for sizes in plan) for dimension in builder.training_sizes}
+        return dynamic_file, fields | {"unit": unit, "least": smallest if min_fraction else {}}
+    raise failure
+
+
+def _add_probes(
+    variants: Variants, plan: list[dict[str, int]], builder: ProbeBuilder, compile_file: CompileFile
+) -> tuple[int, str]:
+    """Add the plan's files to `variants` until one fails. Return how many were added, and how that one differs."""
+    batch_size = batch_size_of(builder.network)
+    for added, sizes in enumerate(plan):
+        probe = builder.build(batch_size, sizes)
+        if not probe:
+            return added, ""
+        if difference := structural_difference(probe, builder.network):
+            return added, difference
+        variants.add(compile_file(probe))
+    return len(plan), ""
+
+
+def _plan_probes(training_sizes: Mapping[str, int], unit: int, min_fraction: float) -> list[dict[str, int]]:
+    """Return each probe's sizes, which are multiples of `unit`. There are none if a training size does not allow it."""
+    plan: list[dict[str, int]] = [{} for _ in range(_PROBE_COUNT)]
+    for index, (dimension, size) in enumerate(training_sizes.items()):
+        if size < 3 * unit or size % unit:
+            return []
+        multiples = _smaller_counts(size // unit, min_fraction)
+        # Each dimension takes its sizes in another order, so that no two change alike.
+        for probe_index, sizes in enumerate(plan):
+            sizes[dimension] = unit * multiples[(probe_index + index) % len(multiples)]
+    return plan
+
+
+def _smaller_counts(count: int, min_fraction: float) -> list[int]:
+    """Return up to three numbers below `count`: the next one, one halfway down, and a small one."""
+    small = max(int(min_fraction * count), 3)
+    halfway = (count + small - 3) // 8 * 4 + (count + 1) % 4  # Modulo 4, it differs from `count` and from `count - 1`.
+    lower_limit = small if min_fraction else 2
+    candidates = (count - 1, halfway, small, *range(count - 2, 1, -1))
+    distinct = list(dict.fromkeys(n for n in candidates if lower_limit <= n < count))
+    return distinct[:_PROBE_COUNT] or [2]
