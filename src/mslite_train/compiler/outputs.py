@@ -9,7 +9,7 @@ from mslite_train.arguments import listing, names, suggestion, whole_number
 from mslite_train.compiler.ir import Graph, ancestors
 from mslite_train.compiler.objective import Goal
 from mslite_train.compiler.passes.output_kinds import with_fused_activations
-from mslite_train.errors import InputError, ModelError
+from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.formats.msfile.manifest import BINARY
 
 _MAX_CLASSES = 2**20
@@ -73,9 +73,13 @@ def parse_num_classes(num_classes: object, graph: Graph, specs: Sequence[Goal]) 
         classifiers = [spec.output for spec in specs if spec.kind == "cross_entropy" and spec.output]
         candidates = classifiers or list(graph.outputs)
         if len(candidates) > 1:
-            raise InputError(f"The model has several outputs. Pass num_classes={{{candidates[0]!r}: {num_classes}}}.")
+            raise InputError(
+                f"The model has several outputs. Pass {Option.NUM_CLASSES}={{{candidates[0]!r}: {num_classes}}}."
+            )
         num_classes = {candidates[0]: num_classes}
     for name in num_classes:
         if name not in graph.outputs:
-            raise InputError(f"num_classes names {name!r}, which is no output. {suggestion(name, graph.outputs)}")
-    return {name: whole_number("num_classes", count, 1, _MAX_CLASSES) for name, count in num_classes.items()}
+            raise InputError(
+                f"{Option.NUM_CLASSES} names {name!r}, which is no output. {suggestion(name, graph.outputs)}"
+            )
+    return {name: whole_number(str(Option.NUM_CLASSES), count, 1, _MAX_CLASSES) for name, count in num_classes.items()}

@@ -55,7 +55,7 @@ from mslite_train.compiler.passes.updates import OptimizerGroups, build_updates
 from mslite_train.compiler.sizing import Sizing
 from mslite_train.compiler.trials import probe_network, with_dynamic_sizes
 from mslite_train.compiler.workarounds import with_workarounds
-from mslite_train.errors import InputError, ModelError
+from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import Adapters, Manifest, Metadata
 from mslite_train.formats.msfile.repairs import repaired
@@ -202,7 +202,9 @@ def _choose_trainable_parameters(job: Job) -> None:
     if job.trains_everything:
         job.trainable |= {x for name, x in parameters.items() if name not in source.frozen}
     if not job.trainable:
-        raise ModelError("all its layers are frozen. Pass trainable= with those to train, or num_classes=")
+        raise ModelError(
+            f"all its layers are frozen. Pass {Option.TRAINABLE} with those to train, or {Option.NUM_CLASSES}="
+        )
     _check_weights_may_change(job)
     job.groups = group_by_optimizer(parameters, job.trainable, job.optimizers)
 

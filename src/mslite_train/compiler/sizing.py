@@ -15,7 +15,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import Graph, Shape, Value
 from mslite_train.compiler.passes import batch
-from mslite_train.errors import InputError, InputTypeError, ModelError, UnsupportedError
+from mslite_train.errors import InputError, InputTypeError, ModelError, Option, UnsupportedError
 
 
 class Sizing:
@@ -173,7 +173,7 @@ class Sizing:
         if independent and batch_size and len(fitting) != 1:
             raise ModelError(
                 f"it mixes the entries along axis 0 of {first.name!r} and keeps those along axis {independent[0]} "
-                "apart, so either may hold the batch. Pass batch_axis="
+                f"apart, so either may hold the batch. Pass {Option.BATCH_AXIS}"
             )
         return candidates[fitting[0]] if fitting else None
 

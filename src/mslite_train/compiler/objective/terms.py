@@ -22,7 +22,7 @@ from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.output_kinds import OutputKind, ScoreInfo, analyze_output
 from mslite_train.compiler.passes.stable_logs import TINY
 from mslite_train.compiler.tracing import is_per_sample, traced
-from mslite_train.errors import InputError, ModelError
+from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.formats.msfile.manifest import BINARY
 
 _LABEL_DTYPES = {"f": FLOAT, "b": BOOL}  # By the kind of the example's dtype. Any other gives integers.
@@ -87,7 +87,8 @@ def _check_exclusive_classes(name: str, info: ScoreInfo, axis: int) -> None:
     if info.class_axis is None:
         raise ModelError(
             f"cross-entropy needs classes that exclude each other, and its output {name!r} has a probability of its "
-            "own in each score, as from a sigmoid. Use loss='binary_cross_entropy', or num_classes= for a softmax"
+            "own in each score, as from a sigmoid. "
+            f"Use loss='binary_cross_entropy', or {Option.NUM_CLASSES}= for a softmax"
         )
     if info.class_axis != axis:
         raise ModelError(f"the softmax of its output {name!r} is along axis {info.class_axis}, and not axis {axis}")

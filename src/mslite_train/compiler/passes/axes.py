@@ -11,7 +11,7 @@ import math
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Role, Value, ancestors
 from mslite_train.compiler.passes.patterns import SOFTMAX_OPS
-from mslite_train.errors import ModelError
+from mslite_train.errors import ModelError, Option
 
 
 def corresponding_axis(y: Value, position: int, axis: int) -> int | None:
@@ -98,6 +98,6 @@ def find_class_axis(output: Value, batch_axis: int) -> int:
     if len(candidates) != 1:
         raise ModelError(
             f"its output has the shape {output.shape}, and the graph does not tell which axis holds the classes. "
-            "Pass loss=mt.losses.CrossEntropy(axis=...)"
+            f"Pass {Option.CLASS_AXIS}"
         )
     return candidates[0]

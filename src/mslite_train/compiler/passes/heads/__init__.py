@@ -11,7 +11,7 @@ from mslite_train.compiler.passes.heads import detection
 from mslite_train.compiler.passes.heads.encoders import with_pooled_head
 from mslite_train.compiler.passes.heads.replacement import HeadOptions, HeadReplacer
 from mslite_train.compiler.passes.output_kinds import OutputKind, analyze_output, with_fused_activations
-from mslite_train.errors import ModelError
+from mslite_train.errors import ModelError, Option
 from mslite_train.formats.msfile.manifest import BINARY
 
 
@@ -45,18 +45,18 @@ def with_new_head(
 
     require(
         not detection.concatenates_heads(last_layers, tail),
-        f"num_classes cannot replace the {len(last_layers)} last layers of {output_name!r}, which lie side by side "
-        "as a detector's do. Put the new head on before exporting the model",
+        f"{Option.NUM_CLASSES} cannot replace the {len(last_layers)} last layers of {output_name!r}, "
+        "which lie side by side as a detector's do. Put the new head on before exporting the model",
     )
     if keep_head or is_known_head:
-        option = "keep_head" if keep_head else "num_classes"
+        option = Option.KEEP_HEAD if keep_head else Option.NUM_CLASSES
         raise ModelError(
             f"{option} needs a dense layer or a convolution at the end, and there is the {obstacle}. "
             "Put the new head on before exporting the model"
         )
     require(
         not detection.is_quantized_classifier(output),
-        "num_classes cannot replace its last layer, which has int8 activations. Start from a float32 export",
+        f"{Option.NUM_CLASSES} cannot replace its last layer, which has int8 activations. Start from a float32 export",
     )
     with scope("head"):
         return with_pooled_head(graph, output_name, num_classes)

@@ -15,7 +15,7 @@ from mslite_train.compiler.ir import FLOAT, Graph, Role, Value, ancestors, const
 from mslite_train.compiler.passes.axes import feature_axes
 from mslite_train.compiler.passes.heads.class_layers import initial_weights
 from mslite_train.compiler.passes.parameters import learned_values
-from mslite_train.errors import ModelError
+from mslite_train.errors import ModelError, Option
 
 _MASKED_SCORE = -50.0  # A term below this takes a token out of a softmax.
 
@@ -39,12 +39,16 @@ def with_pooled_head(graph: Graph, output_name: str, num_classes: int) -> tuple[
 def _mean_pool(output: Value, batch_axis: int, keras_mask: Value | None) -> Value:
     """Return each sample's mean over its tokens or pixels, in the shape (batch, features)."""
     require(
-        output.rank >= 2, f"num_classes needs features to put a head on, and the output has the shape {output.shape}"
+        output.rank >= 2,
+        f"{Option.NUM_CLASSES} needs features to put a head on, and the output has the shape {output.shape}",
     )
     other_axes = [axis for axis in range(output.rank) if axis != batch_axis]
     long_axes = [axis for axis in other_axes if output.shape[axis] > 1]
     candidates = sorted(feature_axes(output).intersection(long_axes)) or long_axes or other_axes[-1:]
-    require(len(candidates) == 1, f"num_classes cannot tell which axis of its output {output.shape} holds the features")
+    require(
+        len(candidates) == 1,
+        f"{Option.NUM_CLASSES} cannot tell which axis of its output {output.shape} holds the features",
+    )
     (feature_axis,) = candidates
     x = ops.permute(output, [batch_axis, *(axis for axis in other_axes if axis != feature_axis), feature_axis])
 
@@ -74,7 +78,9 @@ def _token_mask_from_attention(output: Value, batch_size: int, tokens: int) -> V
         if not masks:
             continue
         if attention.rank < 3 or attention.shape[-2:] != (tokens, tokens) or attention.shape[0] % batch_size:
-            raise ModelError(f"num_classes cannot tell which of the {tokens} tokens the mask of the {attention} keeps")
+            raise ModelError(
+                f"{Option.NUM_CLASSES} cannot tell which of the {tokens} tokens the mask of the {attention} keeps"
+            )
         is_real = literal(1, FLOAT)
         for mask in masks:
             is_real = is_real * _diagonal(ops.with_rank(ops.as_float(mask), attention.rank), batch_size, tokens)

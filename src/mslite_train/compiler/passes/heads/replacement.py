@@ -45,7 +45,7 @@ from mslite_train.compiler.passes.patterns import (
     is_range_clamp,
     match_log_sigmoid,
 )
-from mslite_train.errors import ModelError
+from mslite_train.errors import ModelError, Option
 
 _MIN_MAX_OPS = (ops.reduce_max, ops.reduce_min, ops.max_pool)
 _HARD_SIGMOID_OPS = (ops.hard_sigmoid, ops.clamp)
@@ -95,13 +95,16 @@ class HeadReplacer:
         name, num_classes = self._output_name, self._options.num_classes
         require(
             not self._options.keeps_old_classes or num_classes >= self._old_count,
-            f"keep_head keeps its {self._old_count} classes, so num_classes cannot be {num_classes}",
+            f"{Option.KEEP_HEAD} keeps its {self._old_count} classes, so {Option.NUM_CLASSES} cannot be {num_classes}",
         )
         require(
             self._rest_of_graph.isdisjoint(self._tail), f"another output is computed from the last layer of {name!r}"
         )
         graph = rewrite(self._graph, self._rewrite_node)
-        require(self._output in self._class_axes, f"num_classes finds that its output {name!r} has no axis of classes")
+        require(
+            self._output in self._class_axes,
+            f"{Option.NUM_CLASSES} finds that its output {name!r} has no axis of classes",
+        )
         output = graph.outputs[name]
         if output.rank > self._output.rank:  # The extra axis takes the place of an axis of size 1, if there is one.
             batch_axis = graph.batch_axes.get(name, 0)
@@ -142,7 +145,9 @@ class HeadReplacer:
         if not has_parameter_per_class(x, axis):  # It can only stay if it is the same for all classes.
             data = constant_data(x)
             if data is None or (data != data.take([0], axis)).any():
-                raise ModelError(f"num_classes cannot make the {x} anew, which has a fixed number for each old class")
+                raise ModelError(
+                    f"{Option.NUM_CLASSES} cannot make the {x} anew, which has a fixed number for each old class"
+                )
             return literal(data.take([0], axis))
         if not x.op:
             return self._build_parameter(x, axis, fill)
@@ -151,7 +156,7 @@ class HeadReplacer:
             return self._constant_for_new_classes(unclipped, axis, fill)
         require(
             not self._splits_score or x.op in (ops.reshape, ops.transpose),
-            f"keep_head cannot make two classes of the {x}",
+            f"{Option.KEEP_HEAD} cannot make two classes of the {x}",
         )
         operands = list(x.inputs)
         for position, operand in enumerate(x.inputs):
@@ -199,9 +204,9 @@ class HeadReplacer:
         if y in self._activations and (activation := self._activation_for_loss(y, inputs)):
             return activation, self._class_axes[y.inputs[0]]
         if self._splits_score and y.op in _MIN_MAX_OPS and (y in self._probabilities or not self._options.is_exclusive):
-            raise ModelError(f"keep_head cannot make two classes of one score that goes through the {y}")
+            raise ModelError(f"{Option.KEEP_HEAD} cannot make two classes of one score that goes through the {y}")
         if y.op in (ops.less, ops.less_equal) and self._activations:
-            raise ModelError(f"num_classes cannot follow its probabilities through the {y}")
+            raise ModelError(f"{Option.NUM_CLASSES} cannot follow its probabilities through the {y}")
 
         input_axes = {i: self._class_axes[x] for i, x in enumerate(y.inputs) if x in self._class_axes}
         if y.op is ops.concat and len(input_axes) == y.shape[y.attrs["axes"][0]] == 2 and are_complements(*y.inputs):
@@ -248,7 +253,7 @@ class HeadReplacer:
                 picks_positive_class = self._old_count == 2 and y.attrs["starts"] == (1,)
                 if picks_positive_class or not self._options.keeps_old_classes:
                     return inputs[0], axis
-        raise ModelError(f"num_classes cannot tell which axis holds the {self._old_count} classes at the {y}")
+        raise ModelError(f"{Option.NUM_CLASSES} cannot tell which axis holds the {self._old_count} classes at the {y}")
 
     def _operands_for_new_classes(self, y: Value, inputs: Sequence[Value], axis: int) -> list[Value]:
         """Return `inputs` with new biases and scales. `axis` is the class axis, as a negative index."""
@@ -262,7 +267,9 @@ class HeadReplacer:
             if old in self._class_axes:
                 operands.append(x)
             elif y.op is ops.concat or (x.depends_on_inputs and size > 1):
-                raise ModelError(f"num_classes finds old classes at the {y} that do not come from the last layer")
+                raise ModelError(
+                    f"{Option.NUM_CLASSES} finds old classes at the {y} that do not come from the last layer"
+                )
             elif size > 1 or (size == self._old_count and is_bias and has_parameter_per_class(x, x.rank + axis)):
                 operands.append(self._constant_for_new_classes(x, x.rank + axis, fill=None if is_bias else 1))
             elif is_bias and self._is_part_of_split_score(y):
@@ -298,7 +305,8 @@ class HeadReplacer:
         if y.op in (ops.max_pool, ops.average_pool) and y.shape[3] == 1:  # The classes act as its channels.
             return ops.unsqueeze(rebuilt(y, [ops.squeeze(x, 3)]), 3)
         require(
-            "axes" in y.attrs and y.op is not ops.take_along, f"num_classes cannot take more classes through the {y}"
+            "axes" in y.attrs and y.op is not ops.take_along,
+            f"{Option.NUM_CLASSES} cannot take more classes through the {y}",
         )
         return rebuilt(y, [x, *inputs[1:]])
 
