@@ -15,8 +15,8 @@ from support import OFFICIAL, assert_same_weights, run_python
 import mslite_train as mt
 from mslite_train.api.train_model import trainer_of
 from mslite_train.formats.msfile import write
-from mslite_train.training import recovery
 from mslite_train.training.data import data_of
+from mslite_train.training.divergence import recovery
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(48, 4)).astype(np.float32), RANDOM.integers(0, 3, 48)
@@ -101,8 +101,8 @@ def test_save_refuses_to_drop_the_gradients_of_a_virtual_batch(tmp_path):
 def held_out(labels, share=0.25, **options):
     everything = data_of(trainer_of(mlp(**options)), [np.zeros((len(labels), 4)), labels], "fit")
     training, validation = everything.split(share)
-    assert sorted([*training.rows, *validation.rows]) == list(range(len(labels)))
-    return list(validation.rows)
+    assert sorted([*training.indices, *validation.indices]) == list(range(len(labels)))
+    return list(validation.indices)
 
 
 GROUPED = np.repeat([2, 0, 1], [8, 4, 12])
@@ -213,7 +213,7 @@ def test_an_epoch_is_saved_when_no_callback_adds_the_monitor(tmp_path):
 @pytest.mark.parametrize("rate", [1e30, 30], ids=["at once", "over epochs"])
 def test_a_run_that_diverges_goes_back_to_its_last_good_state(rate, accumulate, in_files, tmp_path, monkeypatch):
     if in_files:
-        monkeypatch.setattr(recovery, "_MOST_BYTES_IN_MEMORY", 0)
+        monkeypatch.setattr(recovery, "_MAX_BYTES_IN_MEMORY", 0)
     model, reference, (x, y), path = linear(), Reference(**OPTIMIZERS["sgd_momentum"]), data(0, 16), tmp_path / "run"
     options = {"shuffle": False, "accumulate": accumulate, "checkpoint": path, "checkpoint_every": 1}
     with pytest.raises(mt.DivergenceError, match=r"last good state, that of step 6.*still holds step 6"):
@@ -228,7 +228,7 @@ def test_a_run_that_diverges_goes_back_to_its_last_good_state(rate, accumulate, 
 
 
 def test_a_copy_in_a_file_brings_back_a_new_optimizers_zeros(monkeypatch):
-    monkeypatch.setattr(recovery, "_MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(recovery, "_MAX_BYTES_IN_MEMORY", 0)
     model, reference, (x, y) = linear("adam"), Reference(**OPTIMIZERS["adam"]), data(0, 8)
     with pytest.raises(mt.DivergenceError, match="that of step 0"):
         model.fit(x, y, epochs=9, schedule=1e30)

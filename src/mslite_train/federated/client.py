@@ -1,4 +1,4 @@
-"""The ClientApp: one round of training or evaluation for each message."""
+"""Builds a Flower ClientApp that trains or evaluates a model for each message from the server."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ from mslite_train.training.data import Arrays, data_of, length_of
 if TYPE_CHECKING:  # Flower 1.30, the last for Python 3.10, has it elsewhere.
     from flwr.clientapp.typing import Mod
 
-Opener: TypeAlias = Callable[[Context], TrainModel]
-Loader: TypeAlias = Callable[[Context], object]
+ModelFunction: TypeAlias = Callable[[Context], TrainModel]
+DataFunction: TypeAlias = Callable[[Context], object]
 
-_SEEDS = 2**64
+_SEED_LIMIT = 2**64  # fit takes seeds below this.
 
 
 def client_app(
-    model: PathLike | Bytes | Opener,
-    data: Loader,
+    model: PathLike | Bytes | ModelFunction,
+    data: DataFunction,
     *,
-    validation_data: Loader | None = None,
+    validation_data: DataFunction | None = None,
     epochs: int = 1,
     seed: int | None = None,
     statistics: bool = True,
@@ -52,10 +52,10 @@ def client_app(
             "Pass its file, or a function such as: lambda context: mt.TrainModel('net_train.ms')."
         )
     if not (callable(model) or isinstance(model, Bytes)):
-        path_of(model)
-    for name, loader in (("data", data), ("validation_data", data if validation_data is None else validation_data)):
-        if not callable(loader):
-            raise InputTypeError(f"{name} must be a function of Flower's Context, got {type(loader).__name__}.")
+        path_of(model)  # This raises unless it is a path.
+    _check_data_function("data", data)
+    if validation_data is not None:
+        _check_data_function("validation_data", validation_data)
     if not isinstance(mods, Sequence) or not all(map(callable, mods)):
         raise InputTypeError(f"mods must be a list of Flower mods, got {mods!r}.")
     check_flag("statistics", statistics)
@@ -66,7 +66,7 @@ def client_app(
         data=data,
         validation_data=validation_data,
         epochs=whole_number("epochs", epochs, 1),
-        seed=None if seed is None else whole_number("seed", seed, 0, _SEEDS - 1),
+        seed=None if seed is None else whole_number("seed", seed, 0, _SEED_LIMIT - 1),
         statistics=statistics,
         keep_optimizer=keep_optimizer,
         sit_out=sit_out,
@@ -77,11 +77,18 @@ def client_app(
     return app
 
 
+def _check_data_function(argument: str, function: object) -> None:
+    if not callable(function):
+        raise InputTypeError(f"{argument} must be a function of Flower's Context, got {type(function).__name__}.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Client:
-    source: PathLike | Bytes | Opener
-    data: Loader
-    validation_data: Loader | None
+    """The arguments of `client_app`, and the handlers of its messages. Each message opens the model anew."""
+
+    source: PathLike | Bytes | ModelFunction
+    data: DataFunction
+    validation_data: DataFunction | None
     epochs: int
     seed: int | None
     statistics: bool
@@ -93,79 +100,91 @@ class _Client:
         if config.get("proximal-mu"):
             raise UnsupportedError("FedProx adds a term to the loss, which is fixed in a training graph. Use FedAvg.")
         epochs = whole_number("local-epochs", config.get("local-epochs", self.epochs), 1)
-        number = whole_number("server-round", config.get("server-round", 0), 0)
-        label, arrays = _arrays_of(message)
-        with self._opened(arrays, context) as (model, key):
-            data, count = _counted(model, self.data, context, "data")
-            if not count:
-                return _sitting_out(message, "training") if self.sit_out else _unchanged(message, label, arrays)
+        server_round = whole_number("server-round", config.get("server-round", 0), 0)
+        record_name, arrays = _server_arrays(message)
+        with self._open_model(arrays, context) as (model, state_key):
+            data, sample_count = _load_data(model, self.data, context, "data")
+            if not sample_count and self.sit_out:
+                return _sit_out(message, "training", " Differential privacy needs every client: see sit_out=False.")
+            if not sample_count:
+                return _training_reply(message, record_name, arrays, loss=0.0, sample_count=0)
             if "lr" in config:
                 model.learning_rate = config["lr"]  # type: ignore[assignment]
-            seed = None if self.seed is None else (self.seed + number) % _SEEDS
+            seed = None if self.seed is None else (self.seed + server_round) % _SEED_LIMIT
             history = model.fit(data, epochs=epochs, seed=seed, verbose=0)
-            local_state.keep(
-                trainer_of(model), context, key, optimizer=self.keep_optimizer, statistics=not self.statistics
-            )
-            # In the server's order, since some strategies pair arrays by position.
-            trained = records.to_record(records.weights_named(trainer_of(model), arrays))
-        metrics = MetricRecord({"train_loss": history["loss"][-1], "num-examples": count})
-        return Message(RecordDict({label: trained, "metrics": metrics}), reply_to=message)
+            trainer = trainer_of(model)
+            local_state.save(trainer, context, state_key, optimizer=self.keep_optimizer, statistics=not self.statistics)
+            # The reply keeps the server's order, since some strategies pair arrays by position.
+            trained = records.pack_weights(trainer, arrays)
+        return _training_reply(message, record_name, trained, history["loss"][-1], sample_count)
 
     def evaluate(self, message: Message, context: Context) -> Message:
         if self.validation_data is None:
-            return _sitting_out(message, "validation")
-        with self._opened(_arrays_of(message)[1], context) as (model, _):
-            data, count = _counted(model, self.validation_data, context, "validation_data")
-            if not count:
-                return _sitting_out(message, "validation")
-            metrics = MetricRecord({**model.evaluate(data, verbose=0), "num-examples": count})
+            return _sit_out(message, "validation")
+        _, arrays = _server_arrays(message)
+        with self._open_model(arrays, context) as (model, _):
+            data, sample_count = _load_data(model, self.validation_data, context, "validation_data")
+            if not sample_count:
+                return _sit_out(message, "validation")
+            metrics = MetricRecord({**model.evaluate(data, verbose=0), "num-examples": sample_count})
         return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
     @contextmanager
-    def _opened(self, arrays: ArrayRecord, context: Context) -> Iterator[tuple[TrainModel, str]]:
+    def _open_model(self, arrays: ArrayRecord, context: Context) -> Iterator[tuple[TrainModel, str]]:
+        """Yield the model with the server's weights and the client's own state, and the key of that state."""
         model = self.source(context) if callable(self.source) else TrainModel(self.source)
         if not isinstance(model, TrainModel) or model.closed:
             # The text goes to the server, so it must not quote what may be the model's bytes.
             got = "a closed one" if isinstance(model, TrainModel) else type(model).__name__
             raise InputTypeError(f"The model function must open a new TrainModel each time. It returned {got}.")
         with model:
-            key = local_state.key_of(trainer := trainer_of(model))
-            local_state.restore(trainer, context, key)
-            records.receive(trainer, arrays, statistics=self.statistics)
-            yield model, key
+            trainer = trainer_of(model)
+            base_digest = records.base_digest_of(trainer)
+            state_key = local_state.state_key(trainer, base_digest)
+            local_state.restore(trainer, context, state_key)
+            records.apply_arrays(trainer, arrays, base_digest, statistics=self.statistics)
+            yield model, state_key
 
 
-def _arrays_of(message: Message) -> tuple[str, ArrayRecord]:
-    found = message.content.array_records
-    if len(found) != 1:
-        raise InputError(f"The server must send one ArrayRecord, as Flower's strategies do. It sent {list(found)}.")
-    return next(iter(found.items()))
+def _server_arrays(message: Message) -> tuple[str, ArrayRecord]:
+    """Return the name and the contents of the message's one ArrayRecord."""
+    by_name = message.content.array_records
+    if len(by_name) != 1:
+        raise InputError(f"The server must send one ArrayRecord, as Flower's strategies do. It sent {list(by_name)}.")
+    return next(iter(by_name.items()))
 
 
-def _sitting_out(message: Message, kind: str) -> Message:
-    """Every strategy leaves errors out. A reply of weight 0 would still move a median, or divide a mean by 0."""
-    advice = " Differential privacy needs every client: see sit_out=False." * (kind == "training")
-    return Message(Error(0, f"This client has no {kind} data, and sits the round out.{advice}"), reply_to=message)
+def _training_reply(message: Message, record_name: str, arrays: ArrayRecord, loss: float, sample_count: int) -> Message:
+    metrics = MetricRecord({"train_loss": loss, "num-examples": sample_count})
+    return Message(RecordDict({record_name: arrays, "metrics": metrics}), reply_to=message)
 
 
-def _unchanged(message: Message, label: str, arrays: ArrayRecord) -> Message:
-    metrics = MetricRecord({"train_loss": 0.0, "num-examples": 0})
-    return Message(RecordDict({label: arrays, "metrics": metrics}), reply_to=message)
+def _sit_out(message: Message, kind_of_data: str, advice: str = "") -> Message:
+    """Reply with an error, which every strategy leaves out.
+
+    A reply of weight 0 would still move a median, or make a mean divide by 0.
+    """
+    reason = f"This client has no {kind_of_data} data, and sits the round out.{advice}"
+    return Message(Error(0, reason), reply_to=message)
 
 
-def _counted(model: TrainModel, loader: Loader, context: Context, name: str) -> tuple[object, int]:
-    """The loader's data and its number of samples."""
-    given = loader(context)
-    if _is_empty(given):
-        return given, 0
-    data = data_of(trainer_of(model), [given], name)
+def _load_data(model: TrainModel, function: DataFunction, context: Context, argument: str) -> tuple[object, int]:
+    """Return the client's data in a form that `fit` can read in every epoch, and its number of samples."""
+    loaded = function(context)
+    if _is_empty(loaded):
+        return loaded, 0
+    data = data_of(trainer_of(model), [loaded], argument)
     if isinstance(data, Arrays):
-        return given, len(data.rows)
-    count = sum(len(piece.rows) for piece in data.pieces())
-    return (lambda: loader(context)) if data.one_shot else given, count
+        return loaded, len(data.indices)
+    sample_count = sum(len(batch.indices) for batch in data.source_batches())
+    if data.is_one_shot:  # Counting has used the generator up.
+        return lambda: function(context), sample_count
+    return loaded, sample_count
 
 
 def _is_empty(data: object) -> bool:
-    if isinstance(data, Mapping | tuple | list):
-        return all(map(_is_empty, data.values() if isinstance(data, Mapping) else data))
+    if isinstance(data, Mapping):
+        return all(_is_empty(part) for part in data.values())
+    if isinstance(data, tuple | list):
+        return all(_is_empty(part) for part in data)
     return data is None or length_of(data) == 0

@@ -1,4 +1,8 @@
-"""The weights that travel, to and from Flower's ArrayRecord."""
+"""Converts the weights that a server and its clients exchange to and from Flower's ArrayRecord.
+
+Frozen weights do not travel. Strategies keep only the arrays' names and average their values, so a digest of those
+weights travels as the name of an empty array, the base marker.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +18,9 @@ from mslite_train.errors import InputError, InputTypeError
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training import bases
+from mslite_train.training.storage import frozen_base
 
-_EMPTY = np.zeros(0, np.float32)
+_MARKER_VALUE = np.zeros(0, np.float32)
 
 
 def get_arrays(model: TrainModel, *, statistics: bool = True) -> ArrayRecord:
@@ -25,10 +29,12 @@ def get_arrays(model: TrainModel, *, statistics: bool = True) -> ArrayRecord:
     For a model with frozen weights, an empty array follows, whose name says which those are.
     """
     check_flag("statistics", statistics)
-    trainer = _trainer(model)
-    marker = _base_marker(trainer)
-    names = [*weights.changing_names(trainer, statistics), *([marker] if marker else [])]
-    return to_record(weights_named(trainer, names))
+    trainer = _checked_trainer(model)
+    base_digest = base_digest_of(trainer)
+    names = weights.changing_names(trainer, statistics)
+    if base_digest:
+        names = [*names, weights.BASE_PREFIX + base_digest]
+    return pack_weights(trainer, names)
 
 
 def set_arrays(model: TrainModel, arrays: ArrayRecord) -> None:
@@ -37,51 +43,65 @@ def set_arrays(model: TrainModel, arrays: ArrayRecord) -> None:
         raise InputTypeError(f"set_arrays takes an ArrayRecord, such as result.arrays. Got {type(arrays).__name__}.")
     if not arrays:
         raise InputError("The ArrayRecord is empty, as a strategy's result is when no client trained in any round.")
-    trainer = _trainer(model)
-    receive(trainer, arrays, statistics=any(name in arrays for name in weights.statistic_names(trainer)))
+    trainer = _checked_trainer(model)
+    has_statistics = any(name in arrays for name in weights.statistic_names(trainer))
+    has_marker = any(name.startswith(weights.BASE_PREFIX) for name in arrays)
+    apply_arrays(trainer, arrays, base_digest_of(trainer) if has_marker else None, statistics=has_statistics)
 
 
-def _base_marker(trainer: Trainer) -> str | None:
-    """Strategies keep only the arrays' names and average their values, so the base has to travel as a name."""
+def base_digest_of(trainer: Trainer) -> str | None:
+    """Return the digest of the model's frozen weights, which takes reading them all."""
     with trainer.locked():
-        digest = bases.base_digest(trainer)
-    return digest and weights.BASE_PREFIX + digest
+        return frozen_base.base_digest(trainer)
 
 
-def receive(trainer: Trainer, arrays: ArrayRecord, *, statistics: bool) -> None:
-    wanted = weights.changing_names(trainer, statistics)
+def apply_arrays(trainer: Trainer, arrays: ArrayRecord, base_digest: str | None, *, statistics: bool) -> None:
+    """Check the arrays that have come, and give them to the model, whose frozen weights have `base_digest`."""
     markers = {name for name in arrays if name.startswith(weights.BASE_PREFIX)}
-    missing, extra = set(wanted) - set(arrays), set(arrays) - set(wanted) - markers
-    if missing or extra:
-        faults = [f"lack {listing(sorted(missing))}"] if missing else []
-        faults += [f"have {listing(sorted(extra))}, which this model does not share"] if extra else []
-        setting = (
-            "statistics= setting" if missing | extra <= set(weights.statistic_names(trainer)) else "training model"
-        )
-        raise InputError(f"The arrays {', and '.join(faults)}. The server and its clients need the same {setting}.")
-    if markers and markers != {_base_marker(trainer)}:
+    _check_names(trainer, set(arrays) - markers, statistics=statistics)
+    if markers and (base_digest is None or markers != {weights.BASE_PREFIX + base_digest}):
         raise InputError(
             "The arrays were trained on another base: this model's frozen weights are not those of the server's. "
             "The server and its clients need the same training model."
         )
     values = {name: array for name, array in from_record(arrays).items() if name not in markers}
-    for name in weights.statistic_names(trainer, [weights.VARIANCE]) if statistics else []:
+    if statistics:
+        _check_variances(trainer, values)
+    with trainer.locked():
+        weights.set_weights(trainer, values, strict=True)
+
+
+def _check_names(trainer: Trainer, names: set[str], *, statistics: bool) -> None:
+    expected = set(weights.changing_names(trainer, statistics))
+    missing, unexpected = expected - names, names - expected
+    faults = []
+    if missing:
+        faults.append(f"lack {listing(sorted(missing))}")
+    if unexpected:
+        faults.append(f"have {listing(sorted(unexpected))}, which this model does not share")
+    if faults:
+        only_statistics_differ = missing | unexpected <= set(weights.statistic_names(trainer))
+        setting = "statistics= setting" if only_statistics_differ else "training model"
+        raise InputError(f"The arrays {', and '.join(faults)}. The server and its clients need the same {setting}.")
+
+
+def _check_variances(trainer: Trainer, values: Mapping[str, Array]) -> None:
+    for name in weights.statistic_names(trainer, [weights.VARIANCE]):
         if values[name].dtype.kind in "fi" and (values[name] < 0).any():
             raise InputError(
                 f"The variance {name!r} is negative. With noise, or a strategy that does more than average, "
                 "pass statistics=False."
             )
-    with trainer.locked():
-        weights.set_weights(trainer, values, strict=True)
 
 
-def weights_named(trainer: Trainer, names: Iterable[str]) -> dict[str, Array]:
-    """Unlike `get_weights`, it does not copy a frozen backbone."""
+def pack_weights(trainer: Trainer, names: Iterable[str]) -> ArrayRecord:
+    """Return a record of those weights and markers, in that order. Unlike `get_weights`, this reads no other."""
     with trainer.locked():
-        return {
-            name: _EMPTY if name.startswith(weights.BASE_PREFIX) else weights.view_of(trainer, name).copy()
+        values = {
+            name: _MARKER_VALUE if name.startswith(weights.BASE_PREFIX) else weights.view_of(trainer, name).copy()
             for name in names
         }
+    return to_record(values)
 
 
 def to_record(values: Mapping[str, Array]) -> ArrayRecord:
@@ -98,8 +118,9 @@ def from_record(arrays: ArrayRecord) -> dict[str, Array]:
     return values
 
 
-def _trainer(model: object) -> Trainer:
+def _checked_trainer(model: object) -> Trainer:
     if not isinstance(model, TrainModel):
         raise InputTypeError(f"Expected a TrainModel, got {type(model).__name__}.")
-    (trainer := trainer_of(model)).check_open()
+    trainer = trainer_of(model)
+    trainer.check_open()
     return trainer

@@ -1,1 +1,1 @@
-"""The loop around `step`: batches, losses, schedules, callbacks and checkpoints."""
+"""The code behind `TrainModel.fit` and `evaluate`, and behind its files of weights. `loop.py` is the place to start."""

@@ -1,4 +1,7 @@
-"""Adapters in peft's folder: a config, and safetensors with the adapters and each other weight that has changed."""
+"""`TrainModel.save_adapter` and `load_adapter`, which write and read the folder of Hugging Face's peft library.
+
+That folder has a JSON config, and a safetensors file with the LoRA matrices and each other weight that has changed.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +14,53 @@ from typing import Any
 from mslite_train.arguments import listing
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.formats import tensor_files
+from mslite_train.formats.checkpoint.base_record import BASE_KEY
 from mslite_train.formats.msfile.manifest import Adapters
+from mslite_train.formats.tensor_files import TensorFile
 from mslite_train.runtime import class_names, weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system.files import PathLike, path_of, write_together
-from mslite_train.training import bases, peft_config, peft_loading, peft_saving, weight_metadata
-from mslite_train.training.replaced_heads import forget_names_of_replaced_heads
+from mslite_train.training.peft import config as peft_config
+from mslite_train.training.peft import loading, saving
+from mslite_train.training.storage import weight_metadata
+from mslite_train.training.storage.replaced_heads import forget_names_of_replaced_heads
 
-_CONFIG, _WEIGHTS, _PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
-_LONGEST_CONFIG = 2**24
-_KEY, _VERSION = "mslite-train adapter", 1  # The weights' metadata has a copy of the config that was saved with them.
-# Before that copy, the config had just these keys. Such a folder means what it meant here, whatever peft makes of it.
-_FIRST_KEYS = {"peft_type", "r", "lora_alpha", "bias", "lora_dropout", "target_modules", "modules_to_save"}
+_CONFIG_FILE = "adapter_config.json"
+_WEIGHTS_FILE = "adapter_model.safetensors"
+_PICKLE_FILE = "adapter_model.bin"
+_MAX_CONFIG_BYTES = 2**24
+# The weights' metadata has a copy of the config that was saved with them, under this key and with this version.
+_CONFIG_COPY_KEY = "mslite-train adapter"
+_VERSION = 1
+# Before that copy, our config had just these keys. Such a folder means what it meant here, whatever peft makes of it.
+_OLD_CONFIG_KEYS = {"peft_type", "r", "lora_alpha", "bias", "lora_dropout", "target_modules", "modules_to_save"}
+
+
+def save_adapter(trainer: Trainer, folder: PathLike) -> None:
+    path = Path(path_of(folder))
+    with trainer.locked(reads_base=False):
+        contents = saving.folder_contents(trainer, _adapters_of(trainer))
+        weights.check_finite_weights(trainer)
+        metadata = {"format": "pt", _CONFIG_COPY_KEY: json.dumps({"version": _VERSION, "config": contents.config})}
+        metadata |= weight_metadata.encode_metadata(trainer, contents.weight_names)
+        config_bytes = json.dumps(contents.config, indent=2).encode()
+        path.mkdir(parents=True, exist_ok=True)
+        weights_chunks = tensor_files.chunks(contents.tensors, metadata)
+        write_together([(path / _WEIGHTS_FILE, weights_chunks), (path / _CONFIG_FILE, [config_bytes])])
+
+
+def load_adapter(trainer: Trainer, folder: PathLike) -> None:
+    path = Path(path_of(folder))
+    with trainer.locked():
+        adapters = _adapters_of(trainer)
+        try:
+            if (path / _PICKLE_FILE).exists() and not (path / _WEIGHTS_FILE).exists():
+                raise ValueError(f"its {_PICKLE_FILE} is a pickle, which is never opened. Save it as safetensors")
+            with open(path / _WEIGHTS_FILE, "rb") as stream:
+                file = TensorFile(stream)
+                _apply_adapter(trainer, adapters, _read_config(path, file, adapters), file)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} cannot be loaded as an adapter: {str(error).rstrip('.')}.") from None
 
 
 def _adapters_of(trainer: Trainer) -> Adapters:
@@ -31,36 +69,25 @@ def _adapters_of(trainer: Trainer) -> Adapters:
     return trainer.file.manifest.adapters
 
 
-def save_adapter(trainer: Trainer, folder: PathLike) -> None:
-    path = Path(path_of(folder))
-    with trainer.locked(reads_base=False):
-        contents = peft_saving.contents_of(trainer, _adapters_of(trainer))
-        weights.check_finite_weights(trainer)
-        metadata = {"format": "pt", _KEY: json.dumps({"version": _VERSION, "config": contents.config})}
-        metadata |= weight_metadata.metadata_for(trainer, contents.names)
-        config = json.dumps(contents.config, indent=2).encode()
-        path.mkdir(parents=True, exist_ok=True)
-        write_together([(path / _WEIGHTS, tensor_files.chunks(contents.tensors, metadata)), (path / _CONFIG, [config])])
+def _read_config(folder: Path, file: TensorFile, adapters: Adapters) -> dict[str, Any]:
+    """Return the folder's config. Raises ValueError with a clause unless it fits both the weights and the model."""
+    copy = _config_copy(file.metadata)
+    if copy is not None and not (folder / _CONFIG_FILE).exists():  # A save that is killed can leave it so.
+        return peft_config.checked_config(copy, adapters)
+    with open(folder / _CONFIG_FILE, "rb") as stream:
+        config = peft_config.checked_config(json.loads(stream.read(_MAX_CONFIG_BYTES)), adapters)
+    if copy is not None and peft_config.rank_and_alpha(copy) != peft_config.rank_and_alpha(config):
+        rank, alpha = peft_config.rank_and_alpha(copy)
+        raise ValueError(
+            f"its weights were saved with rank={rank} and alpha={alpha}, so its {_CONFIG_FILE} is not theirs"
+        )
+    return config
 
 
-def load_adapter(trainer: Trainer, folder: PathLike) -> None:
-    path = Path(path_of(folder))
-    with trainer.locked():
-        adapters = _adapters_of(trainer)
-        try:
-            if (path / _PICKLED_WEIGHTS).exists() and not (path / _WEIGHTS).exists():
-                raise ValueError(f"its {_PICKLED_WEIGHTS} is a pickle, which is never opened. Save it as safetensors")
-            with open(path / _WEIGHTS, "rb") as stream:
-                file = tensor_files.TensorFile(stream)
-                _load(trainer, adapters, _config_of(path, file, adapters), file)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} cannot be loaded as an adapter: {str(error).rstrip('.')}.") from None
-
-
-def _saved_config(metadata: Mapping[str, str]) -> dict[str, Any] | None:
-    if _KEY not in metadata:
+def _config_copy(metadata: Mapping[str, str]) -> dict[str, Any] | None:
+    if _CONFIG_COPY_KEY not in metadata:
         return None
-    match json.loads(metadata[_KEY]):
+    match json.loads(metadata[_CONFIG_COPY_KEY]):
         case {"version": int(version)} if version > _VERSION:
             raise ValueError(f"it has the newer version {version}, and this is {_VERSION}. Upgrade mslite-train")
         case {"version": int(), "config": dict(config)}:
@@ -68,40 +95,30 @@ def _saved_config(metadata: Mapping[str, str]) -> dict[str, Any] | None:
     raise ValueError("its metadata is damaged")
 
 
-def _config_of(folder: Path, file: tensor_files.TensorFile, adapters: Adapters) -> dict[str, Any]:
-    """A save that is killed can leave the weights without a config. Their own copy serves then."""
-    saved = _saved_config(file.metadata)
-    if saved is not None and not (folder / _CONFIG).exists():
-        return peft_config.checked(saved, adapters)
-    with open(folder / _CONFIG, "rb") as stream:
-        config = peft_config.checked(json.loads(stream.read(_LONGEST_CONFIG)), adapters)
-    if saved is not None and peft_config.scaling_of(saved) != peft_config.scaling_of(config):
-        rank, alpha = peft_config.scaling_of(saved)
-        raise ValueError(f"its weights were saved with rank={rank} and alpha={alpha}, so its {_CONFIG} is not theirs")
-    return config
-
-
-def _load(trainer: Trainer, adapters: Adapters, config: dict[str, Any], file: tensor_files.TensorFile) -> None:
-    values = peft_loading.read_weights(trainer, adapters, file)
-    changed = peft_loading.changed_names(trainer, adapters, values)
-    is_first_format = config.keys() == _FIRST_KEYS and _KEY not in file.metadata
-    if not is_first_format:
-        peft_loading.check_means_the_same(trainer, adapters, config, values.keys(), changed)
-    stored = weight_metadata.checked_metadata(trainer, file.metadata)
+def _apply_adapter(trainer: Trainer, adapters: Adapters, config: dict[str, Any], file: TensorFile) -> None:
+    """Give the model the folder's weights, or raise ValueError with a clause and change nothing."""
+    values = loading.read_weights(trainer, adapters, file)
+    changed_names = loading.changed_base_names(trainer, adapters, values)
+    is_old_folder = config.keys() == _OLD_CONFIG_KEYS and _CONFIG_COPY_KEY not in file.metadata
+    if not is_old_folder:
+        loading.check_peft_would_agree(trainer, adapters, config, values.keys(), changed_names)
+    header = weight_metadata.decode_metadata(trainer, file.metadata)
+    # An earlier adapter has set these base weights. A record of the base has just shown that they are right again.
     left_over = [name for name in adapters.loaded if name not in values]
-    if left_over and bases.KEY not in file.metadata:
+    if left_over and BASE_KEY not in file.metadata:
         raise ValueError(
             f"it needs the base's {listing(left_over, 3)}, and the model has those of an adapter that was loaded "
             "before. Load it into a model that has had none"
         )
-    weights.set_weights(trainer, stored.buffers | values, strict=True)
+    weights.set_weights(trainer, header.buffers | values, strict=True)
 
-    forget_names_of_replaced_heads(trainer, changed)
-    class_names.adopt(trainer, stored.metadata)
+    forget_names_of_replaced_heads(trainer, changed_names)
+    class_names.adopt(trainer, header.metadata)
+    # `save_adapter` needs these to write the adapter back in full.
     adapters = replace(
         adapters,
-        loaded=tuple(sorted({*adapters.loaded, *changed}.difference(left_over))),
-        modules_to_save=() if is_first_format else tuple(config.get("modules_to_save") or ()),
+        loaded=tuple(sorted({*adapters.loaded, *changed_names}.difference(left_over))),
+        modules_to_save=() if is_old_folder else tuple(config.get("modules_to_save") or ()),
         config={key: config[key] for key in peft_config.DESCRIPTIVE_KEYS if config.get(key) is not None},
     )
     trainer.file.set_manifest(replace(trainer.file.manifest, adapters=adapters))

@@ -1,40 +1,49 @@
-"""Early stopping, and the users' own code in the loop."""
+"""The `callbacks=` of `fit`: `EarlyStopping`, and the user's functions and objects, which follow Keras's protocol."""
 
 from __future__ import annotations
 
 import inspect
 import json
 import math
+import numbers
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from mslite_train.arguments import listing, non_negative, whole_number
 from mslite_train.errors import InputError, InputTypeError
 
-# How the names of figures that should rise, or fall, end.
-_RISING, _FALLING = ("accuracy", "acc", "f1", "auc"), ("loss", "error", "mse", "mae")
-# For each moment: the names of its method, of which the first that a callback has is called, and their arguments.
-_HOOKS = {
-    "train_begin": (("on_train_begin",), ("logs",)),
-    "epoch_begin": (("on_epoch_begin",), ("epoch", "logs")),
-    "batch_begin": (("on_train_batch_begin", "on_batch_begin"), ("step", "logs")),
-    "batch_end": (("on_train_batch_end", "on_batch_end"), ("step", "logs")),
-    "test_begin": (("on_test_begin",), ("logs",)),
-    "test_end": (("on_test_end",), ("logs",)),
-    "epoch_end": (("on_epoch_end",), ("epoch", "logs")),
-    "train_end": (("on_train_end",), ("logs",)),
+# The ends of the names of metrics that should rise, and of those that should fall.
+_RISING = "accuracy", "acc", "f1", "auc"
+_FALLING = "loss", "error", "mse", "mae"
+
+
+class _Event(NamedTuple):
+    methods: tuple[str, ...]  # The first of these that a callback has is called.
+    arguments: tuple[str, ...]
+
+
+_EVENTS = {
+    "train_begin": _Event(("on_train_begin",), ("logs",)),
+    "epoch_begin": _Event(("on_epoch_begin",), ("epoch", "logs")),
+    "batch_begin": _Event(("on_train_batch_begin", "on_batch_begin"), ("step", "logs")),
+    "batch_end": _Event(("on_train_batch_end", "on_batch_end"), ("step", "logs")),
+    "test_begin": _Event(("on_test_begin",), ("logs",)),
+    "test_end": _Event(("on_test_end",), ("logs",)),
+    "epoch_end": _Event(("on_epoch_end",), ("epoch", "logs")),
+    "train_end": _Event(("on_train_end",), ("logs",)),
 }
-_NEVER_CALLED = ("on_test_batch_begin", "on_test_batch_end")
+_UNSUPPORTED_METHODS = "on_test_batch_begin", "on_test_batch_end"
 
 
 @dataclass(frozen=True, kw_only=True)
 class EarlyStopping:
     """A callback that ends the run after `patience` epochs in which `monitor` has not improved by `min_delta`.
 
-    With `mode="auto"`, an accuracy should rise, and a loss or an error should fall. Other figures need a `mode`.
+    With `mode="auto"`, an accuracy should rise, and a loss or an error should fall. Other metrics need a `mode`.
     """
 
     monitor: str = "val_loss"
@@ -55,82 +64,103 @@ class EarlyStopping:
 
     def improves(self, value: float, best: float | None) -> bool:
         """Whether `value` counts as better than the best so far."""
-        if best is None or math.isnan(best):
-            return best is None or not math.isnan(value)
-        rising = self.mode == "max" or (self.mode == "auto" and self.monitor.lower().endswith(_RISING))
-        return (value - best if rising else best - value) > self.min_delta
+        if best is None:
+            return True
+        if math.isnan(best):
+            return not math.isnan(value)
+        should_rise = self.mode == "max" or (self.mode == "auto" and self.monitor.lower().endswith(_RISING))
+        gain = value - best if should_rise else best - value
+        return gain > self.min_delta
 
 
 class Hooks:
-    """The callbacks of one call of `fit`, sorted by when they run."""
+    """The callbacks of one call of `fit`, checked and sorted by the event at which they run.
+
+    The schedule is given too, because a checkpoint stores its `state_dict()` as it does a callback's.
+    """
 
     def __init__(self, callbacks: object, schedule: object) -> None:
-        given = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
-        stoppers = [item for item in given if isinstance(item, EarlyStopping)]
-        if len(stoppers) > 1:
-            raise InputError(f"fit takes one EarlyStopping, got {len(stoppers)}.")
-        self.early_stopping = stoppers[0] if stoppers else None
-        self.at: dict[str, list[Callable[..., object]]] = {moment: [] for moment in _HOOKS}
-        for item in (item for item in given if not isinstance(item, EarlyStopping)):
-            for moment, function in _functions_of(item).items():
-                self.at[moment].append(function)
-        self.epoch_end, self.batch_end = self.at["epoch_end"], self.at["batch_end"]
-        self._stateful: dict[str, Any] = {}
-        for item in (schedule, *given):
-            if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
-                # By class and not by position, so that adding a callback does not hand it another's state.
-                kind = type(item).__name__
-                self._stateful[f"{kind}/{sum(key.startswith(f'{kind}/') for key in self._stateful)}"] = item
+        if callbacks is None:
+            callbacks = []
+        items = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+        early_stoppings = [item for item in items if isinstance(item, EarlyStopping)]
+        if len(early_stoppings) > 1:
+            raise InputError(f"fit takes one EarlyStopping, got {len(early_stoppings)}.")
+        self.early_stopping = early_stoppings[0] if early_stoppings else None
 
-    def call(self, moment: str, *arguments: object) -> None:
-        for function in self.at[moment]:
+        self._functions: dict[str, list[Callable[..., object]]] = {event: [] for event in _EVENTS}
+        for item in items:
+            if not isinstance(item, EarlyStopping):
+                for event, function in _functions_by_event(item).items():
+                    self._functions[event].append(function)
+        self.has_functions = any(self._functions.values())
+        self.batch_begin = self._functions["batch_begin"]
+        self.batch_end = self._functions["batch_end"]
+        self.epoch_end = self._functions["epoch_end"]
+
+        # A state is stored by class and not by position, so that adding a callback does not hand it another's.
+        self._stateful: dict[str, Any] = {}
+        class_counts = Counter[str]()
+        for item in (schedule, *items):
+            if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
+                class_name = type(item).__name__
+                self._stateful[f"{class_name}/{class_counts[class_name]}"] = item
+                class_counts[class_name] += 1
+
+    def call(self, event: str, *arguments: object) -> None:
+        for function in self._functions[event]:
             function(*arguments)
 
-    def state(self) -> dict[str, Any]:
+    def states(self) -> dict[str, Any]:
+        """Return a copy of each `state_dict()`, as a checkpoint's JSON will give it back."""
         states = {}
         for key, item in self._stateful.items():
             state = item.state_dict()
             try:
-                states[key] = json.loads(json.dumps(state, default=_plain))
+                states[key] = json.loads(json.dumps(state, default=_numpy_to_json))
             except (TypeError, ValueError) as error:
                 raise InputTypeError(f"{type(item).__name__}.state_dict() must fit in JSON: {error}.") from None
         return states
 
-    def restore(self, states: dict[str, Any]) -> None:
+    def load_states(self, states: dict[str, Any]) -> None:
         for key, item in self._stateful.items():
             if key in states:
                 item.load_state_dict(states[key])
 
 
-def _functions_of(callback: object) -> dict[str, Callable[..., object]]:
-    """By moment. A plain function is for the end of an epoch."""
-    found: dict[str, Callable[..., object]] = {"epoch_end": callback} if callable(callback) else {}
-    for moment, (names, _) in _HOOKS.items():
-        methods = [method for name in names if callable(method := getattr(callback, name, None))]
-        if methods:
-            found[moment] = methods[0]
-    if isinstance(callback, type) or not found:
+def _functions_by_event(callback: object) -> dict[str, Callable[..., object]]:
+    """Return what to call of one callback. A plain function is for the end of an epoch."""
+    functions: dict[str, Callable[..., object]] = {"epoch_end": callback} if callable(callback) else {}
+    for name, event in _EVENTS.items():
+        for method_name in event.methods:
+            method = getattr(callback, method_name, None)
+            if callable(method):
+                functions[name] = method
+                break
+    if isinstance(callback, type) or not functions:
         raise InputTypeError(
             "A callback is a function of (epoch, logs), or an object with on_epoch_end or on_batch_end. "
             f"Got {callback!r}."
         )
-    # Keras's base class has every hook, as a method that does nothing.
-    never_called = [
-        name
-        for name in _NEVER_CALLED
-        if hasattr(callback, name) and not getattr(getattr(callback, name), "__qualname__", "").startswith("Callback.")
-    ]
-    if never_called:
+    unsupported = [name for name in _UNSUPPORTED_METHODS if _defines_method(callback, name)]
+    if unsupported:
         raise InputError(
-            f"fit cannot call {listing(never_called)} of {type(callback).__name__}, since validation runs in one "
-            "piece. Use on_test_end, which gets its figures."
+            f"fit cannot call {listing(unsupported)} of {type(callback).__name__}, since validation runs in one "
+            "piece. Use on_test_end, which gets its metrics."
         )
-    for moment, function in found.items():
-        _check_takes(function, _HOOKS[moment][1])
-    return found
+    for name, function in functions.items():
+        _check_signature(function, _EVENTS[name].arguments)
+    return functions
 
 
-def _check_takes(function: Callable[..., object], arguments: tuple[str, ...]) -> None:
+def _defines_method(callback: object, name: str) -> bool:
+    """Whether it has that method, other than the empty one that it inherits from Keras's `Callback`."""
+    if not hasattr(callback, name):
+        return False
+    return not getattr(getattr(callback, name), "__qualname__", "").startswith("Callback.")
+
+
+def _check_signature(function: Callable[..., object], arguments: tuple[str, ...]) -> None:
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):  # Some built-in functions do not tell.
@@ -144,18 +174,29 @@ def _check_takes(function: Callable[..., object], arguments: tuple[str, ...]) ->
         ) from None
 
 
-def _plain(value: object) -> object:
+def _numpy_to_json(value: object) -> object:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def scalar(value: Any) -> Any:
-    """The number in an array or a tensor without axes, such as `np.where` and PyTorch give. Else `value` itself."""
+def unwrap_scalar(value: Any) -> Any:
+    """Return the number in an array or a tensor without axes, as `np.where` and PyTorch give. Else return `value`."""
     return value.item() if getattr(value, "shape", None) == () else value
 
 
-def asks_to_stop(functions: list[Callable[..., object]], number: int, logs: dict[str, float]) -> bool:
-    """Calls them all. Only True counts, so that a lambda that returns what `file.write` did stops nothing."""
-    answers = [function(number, logs) for function in functions]
-    return any(scalar(answer) is True for answer in answers)
+def call_and_check_stop(functions: list[Callable[..., object]], epoch_or_step: int, logs: dict[str, float]) -> bool:
+    """Call every function, and return whether any asked to stop the run.
+
+    Only True asks for that, so that a lambda that returns what `file.write` did stops nothing.
+    """
+    results = [function(epoch_or_step, logs) for function in functions]
+    return any(unwrap_scalar(result) is True for result in results)
+
+
+def checked_logs(logs: dict[str, float]) -> dict[str, float]:
+    """Return logs that callbacks may have added to, with every value as a float."""
+    for name, value in logs.items():
+        if not isinstance(name, str) or not isinstance(unwrap_scalar(value), numbers.Real):
+            raise InputTypeError(f"A callback may add numbers to logs, by name. Got {name!r}: {value!r}.")
+    return {name: float(unwrap_scalar(value)) for name, value in logs.items()}

@@ -1,11 +1,14 @@
-"""The two kinds of data, arrays and iterables of batches, cut to the one batch size of a training graph."""
+"""Cuts the user's data into batches of the one size that a training graph takes.
+
+The data is either `Arrays`, which hold all the samples, or a `Stream` of batches of any sizes, such as a DataLoader.
+Both have a feed for each of the model's inputs, and with sample weights one more for each term of the loss.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,190 +18,297 @@ from mslite_train.runtime.arrays import Array, is_group, spread
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system import mapped
-from mslite_train.training.feeds import Feed, Rows, blocks_of, feeds_of, rows_of
-from mslite_train.training.splitting import last_rows, split_rows
-from mslite_train.training.weighting import for_each_term, weight_feeds
+from mslite_train.training.batching.splitting import split_off_last, split_samples
+from mslite_train.training.feeds import Feed, Indices, blocks_of, feeds_of, take_samples
+from mslite_train.training.weighting import sample_weights_by_term, weight_feeds
 
-Weights: TypeAlias = Callable[[object], list[object]]  # From what a batch ends with to the weights of each term.
-_MAPPED_BYTES_TO_CHECK = 64 << 20
+_LARGE_FILE_BYTES = 64 << 20
 
 
 class Batch(NamedTuple):
-    """A full batch for each input. Rows past the first `count` are filling, from earlier in the epoch.
-
-    `pool` is the number of samples that the rows were drawn from, or None if it is unknown and no row is a repeat.
-    """
-
+    # A full batch for each feed, with the batch axis first.
     arrays: list[Array]
-    count: int  # type: ignore[assignment]
+    # The samples after this many are padding, which repeats samples from earlier in the epoch.
+    sample_count: int
+    # The model's inputs and outputs at this batch's sizes of the dynamic dimensions.
     interface: Interface
-    pool: int | None = None
+    # How many samples the batch was drawn from. It is None if that is unknown and the batch repeats none.
+    pool_size: int | None = None
 
 
 @dataclass(frozen=True)
 class Arrays:
-    """The samples `rows` of arrays that may be far larger than memory. `split_at` is the share of a split."""
+    """The samples `indices` of an array for each feed. The arrays may be memory-mapped, and far larger than memory."""
 
     feeds: list[Feed]
     interface: Interface
     arrays: list[Array]
-    rows: Rows
-    split_at: float = 0.0
-
-    @property
-    def size(self) -> int:
-        return self.interface.batch_size
+    indices: Indices
+    # For either part of a split: the share of the samples that was held out.
+    validation_split: float = 0.0
 
     @property
     def steps(self) -> int:
-        return math.ceil(len(self.rows) / self.size)
+        """The number of batches in an epoch."""
+        return math.ceil(len(self.indices) / self.interface.batch_size)
 
-    def take(self, rows: Rows) -> list[Array]:
+    def take(self, indices: Indices) -> list[Array]:
+        """Return those samples of each array, checked and converted."""
         return [
-            feed.convert(rows_of(array, rows), rows) if feed.batched else feed.convert(array, None)
+            feed.convert(take_samples(array, indices), indices) if feed.is_batched else feed.convert(array, None)
             for feed, array in zip(self.feeds, self.arrays, strict=True)
         ]
 
-    def check(self, *, large_files: bool) -> None:
-        """Raise what the batches would. Without `large_files`, such files' features are left to their batches."""
+    def check(self, *, reads_large_files: bool) -> None:
+        """Raise what the batches would. Without `reads_large_files`, features in such files wait for their batches."""
         for feed, array in zip(self.feeds, self.arrays, strict=True):
-            if not feed.batched:
+            if not feed.is_batched:
                 feed.convert(array, None)
                 continue
-            is_large_file = array.nbytes > _MAPPED_BYTES_TO_CHECK and mapped.mapping_of(array) is not None
-            is_skipped = is_large_file and not (large_files or feed.is_label)
-            is_pixels = array.itemsize == 1 and feed.slot.info.dtype.kind == "f" and not feed.slot.bounds
-            needs_one_row = is_skipped or (is_pixels and type(feed) is Feed and not feed.is_label)
-            for rows in blocks_of(array, self.rows[:1] if needs_one_row else self.rows):
-                feed.convert(rows_of(array, rows), rows)
+            is_large_file = array.nbytes > _LARGE_FILE_BYTES and mapped.mapping_of(array) is not None
+            is_deferred = is_large_file and not (reads_large_files or feed.is_label)
+            indices = self.indices[:1] if is_deferred or _is_always_valid(feed, array) else self.indices
+            for block in blocks_of(array, indices):
+                feed.convert(take_samples(array, block), block)
 
     def batches(self, epoch: int = 0, seed: int | None = None, skip: int = 0) -> Iterator[Batch]:
-        order = self.rows
-        if seed is not None:
-            dtype = np.min_scalar_type(self.rows[-1])
-            order = np.arange(order.start, order.stop, dtype=dtype) if isinstance(order, range) else order.astype(dtype)
-            # RandomState, unlike Generator, promises the same order in every version of NumPy.
-            np.random.RandomState([seed % 2**32, seed >> 32, epoch]).shuffle(order)
-        for start in range(skip * self.size, len(order), self.size):
-            rows = order[start : start + self.size]
-            if (count := len(rows)) < self.size:
-                rows = np.concatenate([rows, np.resize(order[: self.size], self.size - count)])
-            yield Batch(self.take(rows), count, self.interface, len(order))
+        """Yield the batches of an epoch after the first `skip`. With a seed they are shuffled, anew in each epoch."""
+        order = self.indices if seed is None else self._shuffled_indices(epoch, seed)
+        batch_size, total = self.interface.batch_size, len(order)
+        for start in range(skip * batch_size, total, batch_size):
+            indices = order[start : start + batch_size]
+            sample_count = len(indices)
+            if sample_count < batch_size:
+                indices = np.concatenate([indices, np.resize(order[:batch_size], batch_size - sample_count)])
+            yield Batch(self.take(indices), sample_count, self.interface, total)
+
+    def _shuffled_indices(self, epoch: int, seed: int) -> Array:
+        dtype = np.min_scalar_type(self.indices[-1])  # With millions of samples, int64 would take much memory.
+        if isinstance(self.indices, range):
+            order = np.arange(self.indices.start, self.indices.stop, dtype=dtype)
+        else:
+            order = self.indices.astype(dtype)
+        # RandomState, unlike Generator, promises the same order in every version of NumPy. It takes 32-bit words.
+        np.random.RandomState([seed % 2**32, seed >> 32, epoch]).shuffle(order)
+        return order
 
     def split(self, share: float) -> tuple[Arrays, Arrays]:
-        """The last `share` of the rows goes to the second part, of each class if the data is grouped by class."""
-        training, held_out = split_rows(self.feeds, self.arrays, len(self.rows), min(share, 1))
+        """Return the samples to train on, and the `share` of them that is held out for validation."""
+        training, held_out = split_samples(self.feeds, self.arrays, len(self.indices), min(share, 1))
         if not len(training) or not len(held_out):
-            raise InputError(f"validation_split={share} of {len(self.rows)} samples leaves one part empty.")
-        return replace(self, rows=training, split_at=share), replace(self, rows=held_out, split_at=share)
+            raise InputError(f"validation_split={share} of {len(self.indices)} samples leaves one part empty.")
+        whole = replace(self, validation_split=share)
+        return replace(whole, indices=training), replace(whole, indices=held_out)
 
-    def split_off_last_rows(self) -> tuple[Arrays, Arrays]:
-        """For a part of a split: the two parts as they would be without regard to classes."""
-        count = next(len(array) for feed, array in zip(self.feeds, self.arrays, strict=True) if feed.batched)
-        training, held_out = last_rows(count, self.split_at)
-        return replace(self, rows=training), replace(self, rows=held_out)
+    def split_off_last_samples(self) -> tuple[Arrays, Arrays]:
+        """Return both parts of the split that this is one part of, as they would be without regard to classes."""
+        total = next(len(array) for feed, array in zip(self.feeds, self.arrays, strict=True) if feed.is_batched)
+        training, held_out = split_off_last(total, self.validation_split)
+        return replace(self, indices=training), replace(self, indices=held_out)
+
+
+def _is_always_valid(feed: Feed, array: Array) -> bool:
+    """Whether the array has bytes, such as pixels, for float features of any value. Only its type can be wrong then."""
+    is_feature = type(feed) is Feed and not feed.is_label  # The subclass is for sample weights.
+    return is_feature and array.itemsize == 1 and feed.slot.info.dtype.kind == "f" and not feed.slot.bounds
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Batches of any sizes from an iterable, or from a function that returns one. They keep their order."""
+    """Batches of any sizes, which keep their order. `source` is an iterable of them, or a function that returns one."""
 
     feeds: list[Feed]
     trainer: Trainer
     source: Any
-    name: str
-    weights: Weights | None = None
+    # What messages call the data, such as "validation_data".
+    argument: str
+    # Whether each of the source's batches ends with its sample weights.
+    has_sample_weights: bool = False
 
     @property
-    def size(self) -> int:
-        return self.trainer.file.interface.batch_size
+    def is_loader(self) -> bool:
+        """Whether its samples are known only as they are read, unlike those of a list of batches."""
+        return not isinstance(self.source, list | tuple)
 
     @property
-    def one_shot(self) -> bool:
+    def is_one_shot(self) -> bool:
+        """Whether it can be read only once, as a generator can."""
         return isinstance(self.source, Iterator)
 
     @property
     def length(self) -> int | None:
-        """The number of the source's own batches."""
+        """The number of the source's own batches, if it tells."""
         return length_of(self.source)
 
     @property
     def steps(self) -> int | None:
-        """A guess for the progress bar."""
-        return self.length if getattr(self.source, "batch_size", None) == self.size else None
+        """A guess at the number of batches in an epoch, for the progress bar."""
+        has_models_batch_size = getattr(self.source, "batch_size", None) == self.trainer.file.interface.batch_size
+        return self.length if has_models_batch_size else None
 
-    def check(self, *, large_files: bool) -> None:
-        """Raise what the batches of a list would. Reading any other source could use it up or move its random state."""
-        if not isinstance(self.source, list | tuple):
+    def check(self, *, reads_large_files: bool) -> None:
+        """Raise what the batches of a list would. Reading a loader could use it up, or move its random state."""
+        if self.is_loader:
             return
-        samples = 0
-        for number, piece in enumerate(self.pieces()):
-            samples += len(piece.rows)
+        sample_count = 0
+        for number, source_batch in enumerate(self.source_batches()):
+            sample_count += len(source_batch.indices)
             try:
-                piece.check(large_files=large_files)
+                source_batch.check(reads_large_files=reads_large_files)
             except InputError as error:
                 raise type(error)(f"Batch {number}: {error}") from None
-        if not samples:
-            raise InputError(f"{self.name} got no samples.")
+        if not sample_count:
+            raise InputError(f"{self.argument} got no samples.")
 
-    def pieces(self) -> Iterator[Arrays]:
-        """One pass over the source's own batches."""
+    def source_batches(self) -> Iterator[Arrays]:
+        """Yield the source's own batches, in one pass."""
         items = self.source if isinstance(self.source, Iterable) else self.source()
         if not isinstance(items, Iterable):
-            raise InputTypeError(f"{self.name} got a function that returns a {type(items).__name__}, not batches.")
+            raise InputTypeError(f"{self.argument} got a function that returns a {type(items).__name__}, not batches.")
         for number, item in enumerate(items):
-            given = item if isinstance(item, tuple | list) else [item]
+            inputs = item if isinstance(item, tuple | list) else [item]
             try:
                 with mapped.one_batch():  # A loader may write its next batch into the same file.
-                    inputs, weights = (given[:-1], self.weights(given[-1])) if self.weights else (given, [])
-                    yield _arrays(self.trainer, self.feeds, inputs, self.name, weights)
+                    sample_weights = []
+                    if self.has_sample_weights:
+                        sample_weights = sample_weights_by_term(self.trainer, inputs[-1])
+                        inputs = inputs[:-1]
+                    yield _accept_arrays(self.trainer, self.feeds, inputs, sample_weights, self.argument)
             except InputError as error:
                 raise type(error)(f"Batch {number}: {error}") from None
 
     def batches(self, epoch: int = 0, seed: int | None = None, skip: int = 0) -> Iterator[Batch]:
+        """Yield the batches of an epoch after the first `skip`. Shuffling is the source's job, so `seed` is unused."""
         for owner in (self.source, getattr(self.source, "sampler", None)):
             if hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)  # type: ignore[union-attr]
-        number = -1
-        for number, batch in enumerate(self._regrouped()):
+        is_empty = True
+        for number, batch in enumerate(self._regroup()):
+            is_empty = False
             if number >= skip:
                 yield batch
-        if number < 0:
-            advice = " It has to start again each time that it is iterated over." if epoch else ""
-            raise InputError(f"{self.name} got no samples{f' in epoch {epoch + 1}' if epoch else ''}.{advice}")
+        if is_empty and epoch:
+            raise InputError(
+                f"{self.argument} got no samples in epoch {epoch + 1}. "
+                "It has to start again each time that it is iterated over."
+            )
+        if is_empty:
+            raise InputError(f"{self.argument} got no samples.")
 
-    def _regrouped(self) -> Iterator[Batch]:
-        """Rows of different lengths never share a batch."""
-        first, held, count, last = None, list[list[Array]](), 0, None
-        for number, piece in enumerate(self.pieces()):
-            if last and last.interface.sized != piece.interface.sized:
-                yield from [_joined(last, held, count, first)] if held else ()
-                first, held, count = None, [], 0
-            rows, last = piece.rows, piece
-            while len(rows):
-                part, rows = rows[: self.size - count], rows[self.size - count :]
+    def _regroup(self) -> Iterator[Batch]:
+        """Yield the source's samples in batches of the model's size. Samples of different shapes never share one."""
+        batch_size = self.trainer.file.interface.batch_size
+        parts: list[list[Array]] = []  # The samples that wait for a batch to fill up.
+        waiting_count = 0
+        first_batch: list[Array] | None = None  # The first full batch of the present shapes pads a short one.
+        previous: Arrays | None = None
+        for number, source_batch in enumerate(self.source_batches()):
+            if previous and previous.interface.sized != source_batch.interface.sized:
+                if parts:
+                    yield _join_parts(previous, parts, waiting_count, padding=first_batch)
+                parts, waiting_count, first_batch = [], 0, None
+            previous = source_batch
+            remaining = source_batch.indices
+            while len(remaining):
+                room = batch_size - waiting_count
+                indices, remaining = remaining[:room], remaining[room:]
                 try:
-                    # A copy, because a loader may fill the same memory again.
-                    held.append([array.copy() for array in piece.take(part)])
+                    # These are copies, because a loader may fill the same memory again.
+                    parts.append([array.copy() for array in source_batch.take(indices)])
                 except InputError as error:
                     raise InputError(f"Batch {number}: {error}") from None
-                if (count := count + len(part)) == self.size:
-                    batch = _joined(piece, held, count, None)
-                    first, held, count = first or batch.arrays, [], 0
+                waiting_count += len(indices)
+                if waiting_count == batch_size:
+                    batch = _join_parts(source_batch, parts, waiting_count, padding=None)
+                    first_batch = first_batch or batch.arrays
+                    parts, waiting_count = [], 0
                     yield batch
-        if held and last:
-            yield _joined(last, held, count, first)
+        if parts and previous:
+            yield _join_parts(previous, parts, waiting_count, padding=first_batch)
 
 
-def _joined(like: Arrays, parts: list[list[Array]], count: int, filling: list[Array] | None) -> Batch:
-    """Without `filling`, which is a full batch, the parts are repeated."""
-    parts = [*parts, filling] if filling else parts
-    columns = zip(like.feeds, zip(*parts, strict=True), strict=True)
-    arrays = [np.resize(np.concatenate(own), feed.slot.info.shape) if feed.batched else own[0] for feed, own in columns]
-    return Batch(arrays, count, like.interface, None if filling or count == like.size else count)
+def _join_parts(like: Arrays, parts: list[list[Array]], sample_count: int, padding: list[Array] | None) -> Batch:
+    """Return a full batch with the shapes of `like`. It is filled up from `padding`, or else by repeating the parts."""
+    if padding:
+        parts = [*parts, padding]
+    arrays = [
+        np.resize(np.concatenate(feed_parts), feed.slot.info.shape) if feed.is_batched else feed_parts[0]
+        for feed, feed_parts in zip(like.feeds, zip(*parts, strict=True), strict=True)
+    ]
+    repeats_samples = not padding and sample_count < like.interface.batch_size
+    return Batch(arrays, sample_count, like.interface, pool_size=sample_count if repeats_samples else None)
 
 
 Data: TypeAlias = Arrays | Stream
+
+
+def data_of(trainer: Trainer, values: Sequence[object], argument: str, sample_weight: object = None) -> Data:
+    """Return the data for `values`: an array for each input, in any form that `step` takes, or one source of batches.
+
+    `argument` is what messages call it.
+    """
+    feeds = feeds_of(trainer)
+    input_count = len(feeds)
+    has_sample_weights = sample_weight is not None
+    if has_sample_weights:
+        feeds += weight_feeds(trainer)
+    if len(values) == 1 and not (hasattr(values[0], "shape") or isinstance(values[0], Mapping)):
+        source = values[0]
+        if isinstance(source, str | bytes) or not (isinstance(source, Iterable) or callable(source)):
+            raise InputTypeError(
+                f"{argument} takes arrays or an iterable of batches, such as a DataLoader. "
+                f"Got a {type(source).__name__}."
+            )
+        if not (isinstance(source, tuple | list) and _is_array_per_input(source, input_count)):
+            if has_sample_weights and sample_weight is not True:
+                raise InputError(
+                    f"{argument} got batches, whose order an array of weights cannot follow. "
+                    "End each batch with its weights, and pass sample_weight=True."
+                )
+            return Stream(feeds, trainer, source, argument, has_sample_weights)
+        values = source
+    sample_weights = sample_weights_by_term(trainer, sample_weight) if has_sample_weights else []
+    data = _accept_arrays(trainer, feeds, values, sample_weights, argument)
+    if not len(data.indices):
+        raise InputError(f"{argument} got no samples. It needs at least one.")
+    return data
+
+
+def _accept_arrays(
+    trainer: Trainer, feeds: list[Feed], inputs: Sequence[object], sample_weights: Sequence[object], argument: str
+) -> Arrays:
+    """Match the user's values with the feeds, and check their shapes."""
+    input_slots = [feed.slot for feed in feeds[: len(feeds) - len(sample_weights)]]
+    values = [*spread(inputs, input_slots, argument), *sample_weights]
+    interface = trainer.file.interface.at([values[position] for position in trainer.file.interface.features])
+    if interface.sized:  # The features have given the dynamic dimensions their sizes.
+        feeds = feeds_of(trainer, interface)
+        if sample_weights:
+            feeds += weight_feeds(trainer, interface)
+    arrays = [feed.accept(value) for feed, value in zip(feeds, values, strict=True)]
+    lengths = [(feed.slot.info.name, len(array)) for feed, array in zip(feeds, arrays, strict=True) if feed.is_batched]
+    distinct_lengths = {length for _, length in lengths}
+    if len(distinct_lengths) > 1:
+        raise InputError(
+            f"{argument} got inputs of different lengths: {dict(lengths)}. Each needs one row for every sample."
+        )
+    return Arrays(feeds, interface, arrays, range(distinct_lengths.pop()))
+
+
+def _is_array_per_input(items: Sequence[object], input_count: int) -> bool:
+    """Whether it is like (x, y) or ([x1, x2], y), as opposed to a list of batches like [(x, y), (x, y)]."""
+    if is_group(items):
+        return input_count > 1 or len(items) == 1
+    if len(items) > 1 and all(is_group(item) or isinstance(item, Mapping) for item in items):
+        return sum(length_of(item) or 0 for item in items) == input_count
+    return not all(isinstance(item, Mapping) or _holds_arrays(item) for item in items)
+
+
+def _holds_arrays(item: object) -> bool:
+    """Whether it is a tuple or a list with arrays in it, as opposed to a nested list of numbers."""
+    return isinstance(item, tuple | list) and any(
+        getattr(part, "shape", ()) or is_group(part) or isinstance(part, Mapping) for part in item
+    )
 
 
 def length_of(value: object) -> int | None:
@@ -206,59 +316,3 @@ def length_of(value: object) -> int | None:
         return len(value) if isinstance(value, Sized) else None
     except TypeError:  # A DataLoader has the method even when its dataset has no length.
         return None
-
-
-def _arrays(
-    trainer: Trainer, feeds: list[Feed], given: Sequence[object], name: str, weights: Sequence[object]
-) -> Arrays:
-    values = [*spread(given, [feed.slot for feed in feeds[: len(feeds) - len(weights)]], name), *weights]
-    if (interface := trainer.file.interface.at([values[at] for at in trainer.file.interface.features])).sized:
-        feeds = [*feeds_of(trainer, interface), *(weight_feeds(trainer, interface) if weights else ())]
-    arrays = [feed.accept(value) for feed, value in zip(feeds, values, strict=True)]
-    counts = [(feed.slot.info.name, len(array)) for feed, array in zip(feeds, arrays, strict=True) if feed.batched]
-    if len({count for _, count in counts}) > 1:
-        raise InputError(
-            f"{name} got inputs of different lengths: {dict(counts)}. Each needs one row for every sample."
-        )
-    return Arrays(feeds, interface, arrays, range(counts[0][1]))
-
-
-def data_of(trainer: Trainer, given: Sequence[object], name: str, sample_weight: object = None) -> Data:
-    """`given` is an array for each input, in any form that `step` takes, or one source of batches.
-
-    With sample weights, a feed and an array for each term of the loss follow those of the inputs.
-    """
-    feeds = feeds_of(trainer)
-    more = [] if sample_weight is None else weight_feeds(trainer)
-    if len(given) == 1 and not (hasattr(only := given[0], "shape") or isinstance(only, Mapping)):
-        if isinstance(only, str | bytes) or not (isinstance(only, Iterable) or callable(only)):
-            raise InputTypeError(
-                f"{name} takes arrays or an iterable of batches, such as a DataLoader. Got a {type(only).__name__}."
-            )
-        if not (isinstance(only, tuple | list) and _is_one_batch(only, len(feeds))):
-            if more and sample_weight is not True:
-                raise InputError(
-                    f"{name} got batches, whose order an array of weights cannot follow. "
-                    "End each batch with its weights, and pass sample_weight=True."
-                )
-            return Stream([*feeds, *more], trainer, only, name, partial(for_each_term, trainer) if more else None)
-        given = only
-    data = _arrays(trainer, [*feeds, *more], given, name, for_each_term(trainer, sample_weight) if more else [])
-    if not len(data.rows):
-        raise InputError(f"{name} got no samples. It needs at least one.")
-    return data
-
-
-def _is_one_batch(items: Sequence[object], inputs: int) -> bool:
-    """Whether it is like (x, y) or ([x1, x2], y), as opposed to [(x, y), (x, y)]."""
-    if is_group(items):
-        return inputs > 1 or len(items) == 1
-    if len(items) > 1 and all(is_group(item) or isinstance(item, Mapping) for item in items):
-        return sum(length_of(item) or 0 for item in items) == inputs
-    return not all(isinstance(item, Mapping) or _holds_arrays(item) for item in items)
-
-
-def _holds_arrays(item: object) -> bool:
-    return isinstance(item, tuple | list) and any(
-        getattr(part, "shape", ()) or is_group(part) or isinstance(part, Mapping) for part in item
-    )

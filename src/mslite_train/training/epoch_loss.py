@@ -1,53 +1,71 @@
-"""The training loss of an epoch: for each term, the mean over all that counted."""
+"""The training loss of an epoch: for each term of the loss, its mean over all the labels that counted."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from mslite_train.formats.checkpoint.records import RunRecord
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training.evaluation import loss_names
-from mslite_train.training.record import Record
+
+
+def loss_names(trainer: Trainer) -> list[str]:
+    """Return the name in the logs of each term of the loss. A single term is the "loss" itself."""
+    terms = trainer.file.manifest.terms
+    return [f"{term.outputs[0]}_loss" if len(terms) > 1 else "loss" for term in terms]
 
 
 class EpochLoss:
-    """The record has each mean so far, multiplied by its position, and what each term has counted so far."""
+    """Keeps running means in the run's record, so that a checkpoint has them.
 
-    def __init__(self, trainer: Trainer, record: Record) -> None:
-        self._trainer, self._record = trainer, record
-        self._names = loss_names(trainer) or ["loss"]
-        self._terms = trainer.file.manifest.terms if len(self._names) > 1 else ()
-        self._values: list[float] = []
+    The record has each mean multiplied by the epoch's steps, and how many labels of each term have counted.
+    """
+
+    def __init__(self, trainer: Trainer, record: RunRecord) -> None:
+        self._trainer = trainer
+        self._record = record
+        self._names = loss_names(trainer)
+        # The terms that are logged beside the loss, which `read_terms` has to read after each step.
+        self.terms = trainer.file.manifest.terms if len(self._names) > 1 else ()
+        self._term_values: list[float] = []
 
     def read_terms(self) -> None:
-        """Call while the session has a step's results."""
-        if self._terms:
-            self._values = [self._trainer.session.train_outputs[term.value].read().item() for term in self._terms]
+        """Read each term's value. Call it while the session has a step's results."""
+        if self.terms:
+            outputs = self._trainer.session.train_outputs
+            self._term_values = [outputs[term.value].read().item() for term in self.terms]
 
-    def add(self, loss: float, counts: Sequence[float]) -> None:
-        """Call before the record's position moves on."""
+    def add_step(self, loss: float, label_counts: Sequence[float]) -> None:
+        """Count one more step of the epoch. `label_counts` has what each term has divided its sum by."""
         record = self._record
-        if not self._terms:
-            record.loss_sum = self._next_sum("loss", record.loss_sum, loss, counts[0])
-            return
-        # Penalties weigh the same in every step, and each term's part of the step's loss is replaced.
-        record.loss_sum += loss
-        for term, name, value, count in zip(self._terms, self._names, self._values, counts, strict=True):
-            before = record.term_sums.get(name, 0.0)
-            record.term_sums[name] = self._next_sum(name, before, value, count)
-            record.loss_sum += term.factor * (record.term_sums[name] - before - value)
+        if self.terms:
+            # Penalties weigh the same in every step. The terms' parts of the loss are then weighted by their counts.
+            record.loss_sum += loss
+            for term, name, value, count in zip(self.terms, self._names, self._term_values, label_counts, strict=True):
+                previous_sum = record.term_sums.get(name, 0.0)
+                record.term_sums[name] = self._next_sum(name, previous_sum, value, count)
+                record.loss_sum += term.factor * (record.term_sums[name] - previous_sum - value)
+        else:
+            record.loss_sum = self._next_sum("loss", record.loss_sum, loss, label_counts[0])
+        record.epoch_steps += 1
 
-    def _next_sum(self, name: str, total: float, value: float, count: float) -> float:
-        steps, counts = self._record.position, self._record.term_counts
+    def _next_sum(self, name: str, previous_sum: float, value: float, count: float) -> float:
+        """Add a step's `value`, which is a mean over `count` labels, and return the new mean times the new steps."""
+        steps, term_counts = self._record.epoch_steps, self._record.term_counts
         # A checkpoint without counts stands for steps that each counted as much as this one.
-        counts[name] = counted = counts.get(name, steps * count) + count
-        mean = total / steps if steps else 0.0
-        share = count / counted if counted else 1 / (steps + 1)
+        total_count = term_counts.get(name, steps * count) + count
+        term_counts[name] = total_count
+        mean = previous_sum / steps if steps else 0.0
+        share = count / total_count if total_count else 1 / (steps + 1)
         return (mean + share * (value - mean)) * (steps + 1)
 
     def means(self) -> dict[str, float]:
         record = self._record
-        return {name: total / record.position for name, total in {"loss": record.loss_sum, **record.term_sums}.items()}
+        sums = {"loss": record.loss_sum, **record.term_sums}
+        return {name: total / record.epoch_steps for name, total in sums.items()}
 
     def reset(self) -> None:
         record = self._record
-        record.position, record.loss_sum, record.term_sums, record.term_counts = 0, 0.0, {}, {}
+        record.epoch_steps = 0
+        record.loss_sum = 0.0
+        record.term_sums = {}
+        record.term_counts = {}

@@ -1,11 +1,15 @@
-"""Losses and metrics in eval mode, with each sample counted once."""
+"""Computes losses and metrics in eval mode, for `TrainModel.evaluate` and for the validation in `fit`.
+
+A short last batch is padded with other samples. The losses are computed in NumPy from the model's outputs, so that
+each sample counts exactly once.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,169 +24,210 @@ from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.runtime.weights import penalty_of
 from mslite_train.training.data import Arrays, Batch, Data
+from mslite_train.training.epoch_loss import loss_names
+from mslite_train.training.epoch_outputs import EpochOutputs, output_views
 from mslite_train.training.feeds import in_model_layout
-from mslite_train.training.metrics import Metrics, Seen, pairs_of, together
+from mslite_train.training.metrics import Metrics, as_user_argument, pairs_of
 from mslite_train.training.progress import Display, Verbosity
-from mslite_train.training.weighting import check_can_be_weighed
+from mslite_train.training.weighting import check_supports_sample_weights
 
+# The user's `loss=`: a function of (labels, outputs) that returns the loss of each sample.
 RowLoss: TypeAlias = Callable[[Any, Any], Any]
 Scores: TypeAlias = dict[str, float]
-Sums: TypeAlias = dict[str, tuple[float, float]]  # For each figure, a sum and what it is to be divided by.
+# For each score: a sum over one batch, and the count that the sum is to be divided by.
+_Sums: TypeAlias = dict[str, tuple[float, float]]
 
 
-def own_loss(trainer: Trainer, given: RowLoss | None) -> LossNodes | None:
-    """None if the graph's loss is unknown and `given` stands in for it."""
-    if given is not None and not callable(given):
-        raise InputTypeError(f"loss must be a function of (labels, outputs), got {given!r}.")
+def own_loss(trainer: Trainer, user_loss: RowLoss | None) -> LossNodes | None:
+    """Return the model's own loss as NumPy code. If it has no such form, return None where `user_loss` replaces it."""
+    if user_loss is not None and not callable(user_loss):
+        raise InputTypeError(f"loss must be a function of (labels, outputs), got {user_loss!r}.")
     with trainer.locked():
-        about = trainer.snapshot(), trainer.file.manifest, trainer.file.roles, trainer.file.interface
+        graph, file = trainer.snapshot(), trainer.file
         try:
-            if trainer.file.manifest.terms:
-                return LossNodes(*about)
-            (function := LossFunction(*about)).check_is_a_sum_over_rows()
+            if file.manifest.terms:
+                return LossNodes(graph, file.manifest, file.roles, file.interface)
+            # The file is from elsewhere, and does not describe its loss.
+            function = LossFunction(graph, file.manifest, file.roles, file.interface)
+            function.check_is_a_sum_over_rows()
         except UnsupportedError:
-            if given is None:
+            if user_loss is None:
                 raise
             return None
     return function
 
 
-def loss_names(trainer: Trainer) -> list[str]:
-    """The figure of each term. A single one is the loss itself."""
-    terms = trainer.file.manifest.terms
-    return [f"{term.outputs[0]}_loss" for term in terms] if len(terms) > 1 else ["loss"] * len(terms)
-
-
-def outputs_of(trainer: Trainer, session: Session) -> list[Array]:
-    """Views of those of the last run, with their rows first."""
-    pairs = zip(session.predictions, trainer.file.interface.output_axes, strict=True)
-    return [batch_first(y.view(allocate=False), axis) for y, axis in pairs]
-
-
 class Evaluation:
-    """`names` are those of the figures that it gives."""
+    """Scores a model on some data, at the weights that it has each time that `run` is called."""
 
-    def __init__(self, trainer: Trainer, data: Data, loss: RowLoss | None, metrics: Metrics) -> None:
-        self._trainer, self._data, self._loss, self._metrics = trainer, data, loss, metrics
-        self._own, classifiers = own_loss(trainer, loss), trainer.file.manifest.classifiers
-        if len(data.feeds) > len(trainer.file.interface.inputs) and not loss:
-            check_can_be_weighed(trainer)
-        outputs = trainer.file.interface.outputs
-        self._judged = [pair for pair in pairs_of(trainer) if outputs[pair.output].name in classifiers]
-        accuracies = [f"{pair.prefix}accuracy" for pair in self._judged]
-        accuracies += ["accuracy"] * (isinstance(self._own, LossFunction) and self._own.has_accuracy)
-        parts = loss_names(trainer) if self._own else []
-        self.names = list(dict.fromkeys(["loss", *parts, *accuracies, *metrics.functions]))
+    def __init__(self, trainer: Trainer, data: Data, user_loss: RowLoss | None, metrics: Metrics) -> None:
+        self._trainer, self._data, self._user_loss, self._metrics = trainer, data, user_loss, metrics
+        self._model_loss = own_loss(trainer, user_loss)
+        interface, manifest = trainer.file.interface, trainer.file.manifest
+        has_sample_weights = len(data.feeds) > len(interface.inputs)
+        if has_sample_weights and not user_loss:
+            check_supports_sample_weights(trainer)
+        self._classifier_pairs = [
+            pair for pair in pairs_of(trainer) if interface.outputs[pair.output].name in manifest.classifiers
+        ]
+        names = ["loss"]
+        if self._model_loss:
+            names += loss_names(trainer)
+        names += [f"{pair.prefix}accuracy" for pair in self._classifier_pairs]
+        if isinstance(self._model_loss, LossFunction) and self._model_loss.has_accuracy:
+            names.append("accuracy")
+        self.score_names = list(dict.fromkeys([*names, *metrics.functions]))
 
     def run(self, verbose: Verbosity = 0) -> Scores:
         with contextlib.closing(Display(verbose)) as display:
             display.start("Evaluation", 0, self._data.steps)
-            scores = self._scores(display)
+            scores = self._compute_scores(display)
             display.finish(scores)
         return scores
 
-    def _scores(self, display: Display) -> Scores:
-        trainer, data, seen = self._trainer, self._data, Seen(self._trainer)
-        totals = defaultdict[str, Array](lambda: np.zeros(2))
-        activity = np.zeros(2)  # The sum of the samples' activity penalties, and their number.
-        # A loader may use the model from a thread of its own, so it is never waited for under the lock.
-        groups: Iterable[tuple[Interface, Iterable[Batch]]] = (
-            [(data.interface, data.batches())]
-            if isinstance(data, Arrays)
-            else ((batch.interface, [batch]) for batch in data.batches())
-        )
-        for interface, group in groups:
-            with trainer.locked(), in_eval_mode(trainer, interface.sized) as (session, penalty_of_rows):
-                for batch in group:
-                    inputs = in_model_layout(data.feeds, batch.arrays)[: len(trainer.file.interface.inputs)]
-                    for target, array in zip(session.inputs, inputs, strict=False):
-                        target[...] = array
-                    session.native.run_step()
-                    activity += penalty_of_rows(batch.count), batch.count
-                    outputs = outputs_of(trainer, session)
-                    outputs = [*map(np.copy, outputs)] if self._loss else outputs
-                    judged = trainer.loss_counts.with_masked_labels_ignored(batch.arrays, interface.sized)
-                    for name, sums in self._sums(batch, inputs, judged, outputs, seen).items():
+    def _compute_scores(self, display: Display) -> Scores:
+        trainer = self._trainer
+        collected = EpochOutputs(trainer)
+        totals = defaultdict[str, Array](lambda: np.zeros(2))  # These add up each batch's `_Sums`.
+        activity_penalty = 0.0
+        sample_count = 0
+        for interface, batches in self._batch_groups():
+            with trainer.locked(), in_eval_mode(trainer, interface.sized) as (session, activity_penalty_of):
+                for batch in batches:
+                    inputs = self._run_batch(session, batch)
+                    activity_penalty += float(activity_penalty_of(batch.sample_count))
+                    sample_count += batch.sample_count
+                    for name, sums in self._score_batch(session, batch, inputs, collected).items():
                         totals[name] += sums
-                    if self._metrics.functions:
-                        seen.add(judged, outputs, batch.count)
-                    display.step(self._means(totals)["loss"])
-        scores = self._means(totals) | seen.measured(self._metrics)
+                    if display.bar is not None:
+                        display.step(self._means(totals)["loss"])
+        scores = self._means(totals) | self._metrics.measure(*collected.labels_and_outputs())
         with trainer.locked():
-            scores["loss"] += 0 if self._loss else penalty_of(trainer) + float(activity[0] / max(activity[1], 1))
-        return {name: scores[name] for name in self.names}
+            if not self._user_loss:
+                scores["loss"] += penalty_of(trainer) + activity_penalty / max(sample_count, 1)
+        return {name: scores[name] for name in self.score_names}
+
+    def _batch_groups(self) -> Iterator[tuple[Interface, Iterable[Batch]]]:
+        """Yield the batches in groups that can be read while the model is locked, each with its shapes."""
+        if isinstance(self._data, Arrays):
+            yield self._data.interface, self._data.batches()
+            return
+        # A loader may use the model from a thread of its own, so it is never waited for under the lock.
+        for batch in self._data.batches():
+            yield batch.interface, [batch]
+
+    def _run_batch(self, session: Session, batch: Batch) -> list[Array]:
+        """Compute the outputs, and return the model's inputs in its own layout, without the sample weights."""
+        inputs = in_model_layout(self._data.feeds, batch.arrays)[: len(self._trainer.file.interface.inputs)]
+        for target, array in zip(session.inputs, inputs, strict=False):
+            target[...] = array
+        session.native.run_step()
+        return inputs
+
+    def _score_batch(self, session: Session, batch: Batch, inputs: list[Array], collected: EpochOutputs) -> _Sums:
+        """Return the sums of the batch that has just been run, and add to `collected` what the metrics need."""
+        trainer, count = self._trainer, batch.sample_count
+        sample_weights = batch.arrays[len(inputs) :]
+        outputs = output_views(trainer, session)
+        if self._user_loss:  # It may write to its arguments.
+            outputs = [np.copy(output) for output in outputs]
+        masked_inputs = trainer.loss_counts.with_masked_labels_ignored(batch.arrays, batch.interface.sized)
+
+        sums: _Sums = {}
+        if isinstance(self._model_loss, LossFunction):
+            arrays = [*batch.arrays[: len(inputs)], *outputs]
+            sums = _sum_foreign_loss(self._model_loss, arrays, trainer.file.interface.batch_size, count)
+        elif self._model_loss:
+            outputs_in_model_layout = map(batch_restored, outputs, trainer.file.interface.output_axes)
+            tensors = self._model_loss.parts([*inputs, *outputs_in_model_layout], batch.interface)
+            sums = self._sum_terms(tensors, sample_weights, count)
+
+        masked_labels, real_outputs = collected.without_padding(masked_inputs, outputs, count)
+        for pair in self._classifier_pairs:
+            assert pair.judge
+            is_correct = np.equal(*pair.judge.classes(masked_labels[pair.label], real_outputs[pair.output]))
+            sums[f"{pair.prefix}accuracy"] = is_correct.sum(), is_correct.size
+        if self._user_loss:
+            labels, _ = collected.without_padding(batch.arrays, outputs, count)
+            losses = self._user_loss(as_user_argument(labels), as_user_argument(real_outputs))
+            sums["loss"] = sum_user_loss(losses, sample_weights, count), count
+        if self._metrics.functions:
+            collected.add_batch(masked_inputs, outputs, count)
+        return sums
+
+    def _sum_terms(self, tensors: dict[str, Array], sample_weights: list[Array], sample_count: int) -> _Sums:
+        """Return the sums of each term of the loss. `tensors` has the values that the manifest's terms name."""
+        file = self._trainer.file
+
+        def without_padding(tensor_name: str, batch_axis: int) -> Array:
+            array = np.atleast_1d(batch_first(tensors[tensor_name], batch_axis))
+            return array[: len(array) * sample_count // file.interface.batch_size]
+
+        sums: _Sums = {}
+        for index, (term, name) in enumerate(zip(file.manifest.terms, loss_names(self._trainer), strict=True)):
+            if not term.losses:  # It is one number for the whole batch.
+                sums[name] = tensors[term.value].item() * sample_count, sample_count
+                continue
+            losses = without_padding(term.losses, term.batch_axis)
+            losses = losses * (sample_weights[index][:sample_count] if sample_weights else 1)
+            label_count = without_padding(term.counts, term.batch_axis).sum() if term.counts else losses.size
+            sums[name] = losses.sum(), label_count
+        return sums
 
     def _means(self, totals: dict[str, Array]) -> Scores:
-        """As in a step, the loss is 0 if no label counts."""
-        empty = {name: 0.0 if name.endswith("loss") else math.nan for name in totals}
-        means = {name: float(total / count) if count else empty[name] for name, (total, count) in totals.items()}
-        if self._loss or not (terms := self._trainer.file.manifest.terms):
-            return means
-        return means | {"loss": sum(t.factor * means[n] for t, n in zip(terms, loss_names(self._trainer), strict=True))}
-
-    def _sums(self, batch: Batch, inputs: list[Array], judged: list[Array], outputs: list[Array], seen: Seen) -> Sums:
-        interface, weights = self._trainer.file.interface, batch.arrays[len(inputs) :]
-        labels, real = seen.real(batch.arrays, outputs, batch.count)
-        sums: Sums = {}
-        if isinstance(self._own, LossFunction):
-            sums = _by_operators(self._own, interface.batch_size, batch, [*batch.arrays[: len(inputs)], *outputs])
-        elif self._own:
-            parts = self._own.parts([*inputs, *map(batch_restored, outputs, interface.output_axes)], batch.interface)
-            sums = self._by_terms(parts, weights, batch.count)
-        counted, _ = seen.real(judged, outputs, batch.count)
-        for pair in self._judged:
-            assert pair.judge
-            hits = np.equal(*pair.judge.classes(counted[pair.label], real[pair.output]))
-            sums[f"{pair.prefix}accuracy"] = hits.sum(), hits.size
-        if self._loss:
-            sums["loss"] = given_sum(self._loss(together(labels), together(real)), weights, batch.count), batch.count
-        return sums
-
-    def _by_terms(self, parts: dict[str, Array], weights: list[Array], count: int) -> Sums:
-        sums, size = {}, self._trainer.file.interface.batch_size
-
-        def real(name: str, axis: int) -> Array:
-            array = np.atleast_1d(batch_first(parts[name], axis))
-            return array[: len(array) * count // size]
-
-        for at, (term, name) in enumerate(
-            zip(self._trainer.file.manifest.terms, loss_names(self._trainer), strict=True)
-        ):
-            if term.losses:
-                each = real(term.losses, term.batch_axis) * (weights[at][:count] if weights else 1)
-                sums[name] = each.sum(), real(term.counts, term.batch_axis).sum() if term.counts else each.size
-            else:
-                sums[name] = parts[term.value].item() * count, count
-        return sums
+        means = {}
+        for name, (total, count) in totals.items():
+            if count:
+                means[name] = float(total / count)
+            else:  # No label has counted. A step's loss is 0 then, too.
+                means[name] = 0.0 if name.endswith("loss") else math.nan
+        terms = self._trainer.file.manifest.terms
+        if terms and not self._user_loss:
+            names = loss_names(self._trainer)
+            means["loss"] = sum(term.factor * means[name] for term, name in zip(terms, names, strict=True))
+        return means
 
 
-def _by_operators(function: LossFunction, size: int, batch: Batch, arrays: list[Array]) -> Sums:
-    def means(count: int) -> Scores:
-        rows = np.arange(size) * (np.arange(size) < count)
-        return function.means([
-            array if axis is None else batch_restored(array.reshape(size, -1)[rows].reshape(array.shape), axis)
-            for array, axis in zip(arrays, function.axes, strict=True)
-        ])  # fmt: skip
+def _sum_foreign_loss(function: LossFunction, arrays: list[Array], batch_size: int, sample_count: int) -> _Sums:
+    """Return the sums of a loss that the file does not describe. `arrays` are a batch's inputs and then its outputs.
 
-    # The nodes take full batches only. Copies of row 0 fill this one, and a batch of those alone gives their share.
-    spare, filled = size - batch.count, means(batch.count)
-    filling = means(0) if spare else filled
-    return {
-        name: (mean * size - (filling[name] * spare if np.isfinite(mean) else 0), batch.count)
-        for name, mean in filled.items()
-    }
+    Its nodes give only the mean of a full batch. So the padding is replaced by copies of the first sample, whose share
+    a batch of such copies alone tells.
+    """
+
+    def means_of_first(count: int) -> Scores:
+        indices = np.arange(batch_size)
+        indices[count:] = 0
+        batch = []
+        for array, axis in zip(arrays, function.axes, strict=True):
+            if axis is not None:
+                array = batch_restored(array.reshape(batch_size, -1)[indices].reshape(array.shape), axis)
+            batch.append(array)
+        return function.means(batch)
+
+    padding_count = batch_size - sample_count
+    means = means_of_first(sample_count)
+    padding_means = means_of_first(0) if padding_count else means
+    sums: _Sums = {}
+    for name, mean in means.items():
+        padding_sum = padding_means[name] * padding_count if np.isfinite(mean) else 0
+        sums[name] = mean * batch_size - padding_sum, sample_count
+    return sums
 
 
-def given_sum(result: object, weights: list[Array], count: int) -> float:
-    """What a user's loss returned, summed over the batch's real rows."""
+def sum_user_loss(result: object, sample_weights: list[Array], sample_count: int) -> float:
+    """Return the weighted sum over a batch's samples of what the user's `loss=` returned for it."""
     losses = as_array(result, "The result of loss=")
-    if (losses.ndim or weights) and (not losses.size or len(np.atleast_1d(losses)) % count):
-        raise InputError(f"loss= must return one value for each of {count} rows, got the shape {losses.shape}.")
-    if not weights:
-        return float(losses.mean(dtype=np.float64)) * count
-    each, factors = losses.reshape(count, -1), weights[0][:count].reshape(count, -1)
-    if (factors == factors[:, :1]).all():
+    needs_value_per_sample = losses.ndim > 0 or bool(sample_weights)
+    if needs_value_per_sample and (not losses.size or len(np.atleast_1d(losses)) % sample_count):
+        raise InputError(f"loss= must return one value for each of {sample_count} rows, got the shape {losses.shape}.")
+    if not sample_weights:
+        return float(losses.mean(dtype=np.float64)) * sample_count
+    losses_by_sample = losses.reshape(sample_count, -1)
+    factors = sample_weights[0][:sample_count].reshape(sample_count, -1)
+    if (factors == factors[:, :1]).all():  # One weight for each sample has been repeated for its positions.
         factors = factors[:, :1]
-    if factors.shape[1] not in (1, each.shape[1]) or not all(np.array_equal(w, weights[0]) for w in weights):
+    is_same_for_all_terms = all(np.array_equal(weights, sample_weights[0]) for weights in sample_weights)
+    if factors.shape[1] not in (1, losses_by_sample.shape[1]) or not is_same_for_all_terms:
         raise InputError(f"loss= returns the shape {losses.shape}, which sample_weight does not fit.")
-    return float((each * factors).mean(dtype=np.float64)) * count
+    return float((losses_by_sample * factors).mean(dtype=np.float64)) * sample_count

@@ -1,9 +1,10 @@
-"""How the arrays that users pass become each input of a training graph, class labels included."""
+"""Checks the arrays that users pass, and converts them for the inputs of a training graph. Each input has a `Feed`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -11,131 +12,158 @@ import numpy as np
 from mslite_train.arguments import as_array
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.formats.msfile.manifest import BINARY
+from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime.arrays import Array, Slot, check_finite, class_indices, converted, shaped
 from mslite_train.runtime.interface import Interface, batch_first, batch_restored
 from mslite_train.runtime.trainer import Trainer
 
-Rows: TypeAlias = "range | Array"
-RowsT = TypeVar("RowsT", bound=Rows)
+# The positions of some samples in the user's arrays.
+Indices: TypeAlias = "range | Array"
+_IndicesT = TypeVar("_IndicesT", bound=Indices)
 
 BINARY_KERNEL = "SigmoidCrossEntropyWithLogits"
-_TAKE_PROBABILITIES = (BINARY_KERNEL, "SoftmaxCrossEntropyWithLogits")
-_ROUNDING = 1e-6
-_BLOCK_BYTES = 1 << 18
+_LOSSES_ON_PROBABILITIES = BINARY_KERNEL, "SoftmaxCrossEntropyWithLogits"
+_PROBABILITY_TOLERANCE = 1e-6
+_BLOCK_BYTES = 1 << 18  # Stored fingerprints of data depend on this.
 
 
 @dataclass(frozen=True)
 class Feed:
-    """Arrays have their rows first from `accept` on, as `slot` has. `axis` is where the model has them.
+    """Prepares the user's array for one input. Class labels may be indices or one-hot, whatever the model takes."""
 
-    An input without one goes to every step in whole. `loss` is the operator that a label is for, or acts as.
-    Labels that are `exact` are never turned from class numbers into one-hot rows, or back.
-    """
-
+    # The input with its batch axis moved first, which is how `accept` and `convert` return arrays.
     slot: Slot
+    # Where the model has the batch axis. An input without one goes to every step whole.
     axis: int | None
     is_label: bool
+    # For labels: the cross-entropy operator that takes them as probabilities, or that the loss acts as.
     loss: str | None = None
-    exact: bool = False
+    # Whether labels are never turned from class indices into one-hot vectors, or back.
+    keeps_label_format: bool = False
 
-    @property
-    def batched(self) -> bool:
+    @cached_property
+    def is_batched(self) -> bool:
         return self.axis is not None
 
+    @cached_property
+    def _one_hot_shapes(self) -> list[Shape]:
+        """The shapes of one sample that mean one-hot labels, where the model takes class indices."""
+        sample_shape = self.slot.info.shape[1:]
+        class_count = self.slot.limit or 0
+        shapes: list[Shape] = []
+        if self.is_label and not self.keeps_label_format and class_count > 1:
+            shapes.append((class_count,) if sample_shape == (1,) else (*sample_shape, class_count))
+        if self.loss == BINARY_KERNEL and sample_shape in ((), (1,)):
+            shapes.append((2,))
+        return shapes
+
+    @cached_property
+    def _index_shapes(self) -> list[Shape]:
+        """The shapes of one sample that mean class indices, where the model takes one-hot labels."""
+        shape = self.slot.info.shape
+        if not self.is_label or self.keeps_label_format or self.slot.limit or len(shape) < 2 or shape[-1] < 2:
+            return []
+        return [shape[1:-1], (*shape[1:-1], 1)]
+
     def accept(self, value: object) -> Array:
-        """`value` as an array, if its shape will do. Nothing is read or copied yet."""
+        """Return all the user's data for this input as an array, if its shape will do. Nothing is read or copied."""
         array = as_array(value, self.slot)
-        array = batch_first(array, self.axis) if array.ndim > (self.axis or 0) else array
-        if self._is_one_hot(array) or self._is_indices(array) or self._is_two_classes(array):
+        if array.ndim > (self.axis or 0):
+            array = batch_first(array, self.axis)
+        if array.ndim and array.shape[1:] in (*self._one_hot_shapes, *self._index_shapes):
             return array
-        return shaped(array, self.slot, any_rows=self.batched)
+        return shaped(array, self.slot, any_rows=self.is_batched)
 
-    def convert(self, array: Array, rows: Rows | None) -> Array:
-        """Some rows of an accepted array, ready for the model. Messages call them by the numbers in `rows`."""
-        check_finite(array, self.slot, rows)
-        if self._is_one_hot(array) or self._is_two_classes(array):
-            array = class_indices(array, self.slot, rows).reshape(-1, *self.slot.info.shape[1:])
-        elif self._is_indices(array):
-            array = self._to_one_hot(array, rows)
-        elif self.loss in _TAKE_PROBABILITIES:
-            self._check_probabilities(array, rows)
-        return converted(array, self.slot, rows)
+    def convert(self, array: Array, indices: Indices | None) -> Array:
+        """Check some samples of an accepted array, and return them as the model takes them.
 
-    def _check_probabilities(self, array: Array, rows: Rows | None) -> None:
-        """Labels such as -1 and 1, or a mask of 0 and 255, would train without a sign of trouble."""
-        if (outside := (array < -_ROUNDING) | (array > 1 + _ROUNDING)).any():
-            at = tuple(np.argwhere(np.atleast_1d(outside))[0])
+        Error messages call the samples by their `indices`.
+        """
+        check_finite(array, self.slot, indices)
+        if array.shape[1:] in self._one_hot_shapes:
+            array = class_indices(array, self.slot, indices).reshape(-1, *self.slot.info.shape[1:])
+        elif array.ndim and array.shape[1:] in self._index_shapes:
+            array = self._to_one_hot(array, indices)
+        elif self.loss in _LOSSES_ON_PROBABILITIES:
+            self._check_probabilities(array, indices)
+        return converted(array, self.slot, indices)
+
+    def _check_probabilities(self, array: Array, indices: Indices | None) -> None:
+        """Refuse labels such as -1 and 1, or a mask of 0 and 255, which would train without a sign of trouble."""
+        is_outside = (array < -_PROBABILITY_TOLERANCE) | (array > 1 + _PROBABILITY_TOLERANCE)
+        if is_outside.any():
+            position = tuple(np.argwhere(np.atleast_1d(is_outside))[0])
+            sample = position[0] if indices is None else indices[position[0]]
             raise InputError(
-                f"{self.slot} has {np.atleast_1d(array)[at]} in row {at[0] if rows is None else rows[at[0]]}, but "
+                f"{self.slot} has {np.atleast_1d(array)[position]} in row {sample}, but "
                 "a cross-entropy takes labels from 0 to 1. Scale them to that range."
             )
 
-    def _is_two_classes(self, array: Array) -> bool:
-        return self.loss == BINARY_KERNEL and self.slot.info.shape[1:] in ((), (1,)) and array.shape[1:] == (2,)
-
-    def _is_one_hot(self, array: Array) -> bool:
-        classes, shape = self.slot.limit or 0, self.slot.info.shape
-        positions = () if shape[1:] == (1,) else shape[1:]
-        return self.is_label and not self.exact and classes > 1 and array.shape[1:] == (*positions, classes)
-
-    def _is_indices(self, array: Array) -> bool:
-        shape = self.slot.info.shape
-        if not self.is_label or self.exact or self.slot.limit or len(shape) < 2 or shape[-1] < 2 or not array.ndim:
-            return False
-        return array.shape[1:] in (shape[1:-1], (*shape[1:-1], 1))
-
-    def _to_one_hot(self, array: Array, rows: Rows | None) -> Array:
+    def _to_one_hot(self, array: Array, indices: Indices | None) -> Array:
         info = self.slot.info
+        class_count = info.shape[-1]
         try:
-            indices = converted(array, Slot(replace(info, dtype=np.dtype(np.int64)), info.shape[-1]), rows)
+            classes = converted(array, Slot(replace(info, dtype=np.dtype(np.int64)), limit=class_count), indices)
         except InputError as error:
-            raise InputError(f"{error} Pass class indices, or {info.shape[-1]} values for each sample.") from None
-        return np.equal(indices.reshape(-1, *info.shape[1:-1], 1), np.arange(info.shape[-1])).astype(info.dtype)
-
-
-def blocks_of(array: Array, rows: RowsT) -> Iterator[RowsT]:
-    """The rows in parts that take little memory, so that a memory-mapped array is never copied whole."""
-    step = max(_BLOCK_BYTES // max(array[:1].nbytes, 1), 1)
-    for start in range(0, len(rows), step):
-        yield rows[start : start + step]  # type: ignore[misc]
-
-
-def rows_of(array: Array, rows: Rows) -> Array:
-    return array[rows.start : rows.stop] if isinstance(rows, range) else array[rows]
-
-
-def _rows_first(slot: Slot) -> Slot:
-    if not slot.axis:
-        return slot
-    rows, others = slot.info.shape[slot.axis], slot.info.shape[: slot.axis] + slot.info.shape[slot.axis + 1 :]
-    info = replace(slot.info, shape=(rows, *others))
-    return replace(slot, info=info, axis=0)
-
-
-def in_model_layout(feeds: Sequence[Feed], arrays: Sequence[Array]) -> list[Array]:
-    return [batch_restored(array, feed.axis) for feed, array in zip(feeds, arrays, strict=True)]
+            raise InputError(f"{error} Pass class indices, or {class_count} values for each sample.") from None
+        return np.equal(classes.reshape(-1, *info.shape[1:-1], 1), np.arange(class_count)).astype(info.dtype)
 
 
 def feeds_of(trainer: Trainer, interface: Interface | None = None) -> list[Feed]:
-    graph, interface = trainer.file.graph, interface or trainer.file.interface
-    losses = {graph.tensors[node.inputs[1]].name: node.op for node in graph.nodes if node.op in _TAKE_PROBABILITIES}
-    kinds = {name: term.kind for term in trainer.file.manifest.terms for name in term.labels}
-    losses |= {name: BINARY_KERNEL for name, kind in kinds.items() if kind in BINARY}
+    """Return a feed for each of the model's inputs. `interface` gives its dynamic dimensions other sizes."""
+    graph = trainer.file.graph
+    interface = interface or trainer.file.interface
+    loss_ops = {
+        graph.tensors[node.inputs[1]].name: node.op for node in graph.nodes if node.op in _LOSSES_ON_PROBABILITIES
+    }
+    loss_kinds = {label: term.kind for term in trainer.file.manifest.terms for label in term.labels}
+    loss_ops |= {label: BINARY_KERNEL for label, kind in loss_kinds.items() if kind in BINARY}
     feeds = [
         Feed(
-            _rows_first(slot),
+            _with_batch_axis_first(slot),
             slot.axis,
-            position not in interface.features,
-            losses.get(slot.info.name),
-            kinds.get(slot.info.name) in ("function", "huber"),
+            is_label=position not in interface.features,
+            loss=loss_ops.get(slot.info.name),
+            keeps_label_format=loss_kinds.get(slot.info.name) in ("function", "huber"),
         )
         for position, slot in enumerate(interface.slots)
     ]
+    has_batched_input = any(feed.is_batched for feed in feeds)
     for feed in feeds:
-        if not feed.batched and ((feed.is_label and feed.slot.info.shape) or not any(f.batched for f in feeds)):
+        needs_batch_axis = not has_batched_input or (feed.is_label and feed.slot.info.shape != ())
+        if needs_batch_axis and not feed.is_batched:
             raise UnsupportedError(
                 f"{feed.slot} has the shape {feed.slot.info.shape}, not one row for each of the batch's "
                 f"{trainer.file.interface.batch_size} samples, so data cannot be split into batches for it. "
                 "Call step in your own loop."
             )
     return feeds
+
+
+def _with_batch_axis_first(slot: Slot) -> Slot:
+    if not slot.axis:
+        return slot
+    shape = slot.info.shape
+    moved_shape = (shape[slot.axis], *shape[: slot.axis], *shape[slot.axis + 1 :])
+    return replace(slot, info=replace(slot.info, shape=moved_shape), axis=0)
+
+
+def in_model_layout(feeds: Sequence[Feed], arrays: Sequence[Array]) -> list[Array]:
+    """Return views of a batch's arrays with each batch axis back where the model has it."""
+    return [batch_restored(array, feed.axis) for feed, array in zip(feeds, arrays, strict=True)]
+
+
+def take_samples(array: Array, indices: Indices) -> Array:
+    return array[indices.start : indices.stop] if isinstance(indices, range) else array[indices]
+
+
+def rows_per_block(array: Array) -> int:
+    """Return how many rows of a large array to handle at a time, so that a memory-mapped one is never copied whole."""
+    return max(_BLOCK_BYTES // max(array[:1].nbytes, 1), 1)
+
+
+def blocks_of(array: Array, indices: _IndicesT) -> Iterator[_IndicesT]:
+    """Yield `indices` in parts whose samples of `array` take little memory."""
+    size = rows_per_block(array)
+    for start in range(0, len(indices), size):
+        yield indices[start : start + size]  # type: ignore[misc]

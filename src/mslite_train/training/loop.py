@@ -1,15 +1,22 @@
-"""The training loop."""
+"""The training loop behind `TrainModel.fit`.
+
+A step trains on one batch. An update changes the weights, and takes several steps if gradients are accumulated.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-import numbers
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from mslite_train.errors import DivergenceError, Error, InputError, InputTypeError
+import msgspec
+
+from mslite_train.errors import DivergenceError, Error, InputError, Option
+from mslite_train.formats.checkpoint.records import EpochLog, RunRecord
 from mslite_train.runtime.accumulation import set_virtual_batch_size
 from mslite_train.runtime.arrays import is_finite
 from mslite_train.runtime.divergence import check_has_not_diverged
@@ -21,46 +28,46 @@ from mslite_train.runtime.learning_rate import (
 )
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training import checkpoint
-from mslite_train.training.blow_ups import BlowUps
-from mslite_train.training.callbacks import asks_to_stop, scalar
+from mslite_train.training.best_weights import BestWeights
+from mslite_train.training.callbacks import call_and_check_stop, checked_logs
+from mslite_train.training.checkpoint import CheckpointWriter
 from mslite_train.training.data import Batch
+from mslite_train.training.divergence.detection import DivergenceDetector, RunDivergedError, explain_divergence
+from mslite_train.training.divergence.recovery import Recovery
 from mslite_train.training.epoch_loss import EpochLoss
-from mslite_train.training.evaluation import outputs_of
+from mslite_train.training.epoch_outputs import EpochOutputs, output_views
 from mslite_train.training.feeds import in_model_layout
-from mslite_train.training.history import Figures, History
-from mslite_train.training.metrics import Seen
-from mslite_train.training.plan import Plan, unknown_monitor
+from mslite_train.training.history import History
+from mslite_train.training.plan import Plan, unknown_monitor_error
 from mslite_train.training.progress import Display
-from mslite_train.training.record import Record
-from mslite_train.training.recovery import Recovery
-from mslite_train.training.resuming import Start, claimed, is_finished
-from mslite_train.training.schedules import rate_at
-from mslite_train.training.signals import Interrupts
-from mslite_train.training.state import kept_names
+from mslite_train.training.resuming.signals import SaveOnSignal
+from mslite_train.training.resuming.start import Start, prepare_run
+from mslite_train.training.schedules import learning_rate_at
 from mslite_train.training.weighting import weight_feeds
 
-_STEPS_BETWEEN_COPIES = 100
+_STEPS_BETWEEN_RECOVERY_POINTS = 100
+_MAX_CACHE_BYTES = 2**62  # The bridge takes the size as a 64-bit integer.
 
 
 def fit(trainer: Trainer, plan: Plan) -> History:
     plan.check(trainer)
-    with contextlib.closing(Display(plan.verbose)) as display, claimed(trainer, plan) as start:
-        run = Run(trainer, start, display)
-        with _set_up_for(trainer, start.plan):
-            return run.to_the_end()
+    with contextlib.closing(Display(plan.verbose)) as display, prepare_run(trainer, plan) as start:
+        run = _Run(trainer, start, display)
+        with _model_settings(trainer, start.plan):
+            return run.train()
 
 
 @contextlib.contextmanager
-def _set_up_for(trainer: Trainer, plan: Plan) -> Iterator[None]:
-    """The accumulation, the feature cache and the schedule belong to one call."""
-    virtual_batch = trainer.state.virtual_batch_size
+def _model_settings(trainer: Trainer, plan: Plan) -> Iterator[None]:
+    """Set up gradient accumulation and the feature cache for one call, and undo those and the schedule afterwards."""
+    virtual_batch_size = trainer.state.virtual_batch_size
     try:
         with trainer.locked():
-            set_virtual_batch_size(trainer, plan.accumulate or virtual_batch)
+            set_virtual_batch_size(trainer, plan.accumulate or virtual_batch_size)
             if plan.is_weighted(trainer):
                 trainer.enable_sample_weights()
-            trainer.set_feature_cache(min(int(plan.feature_cache_mb * 2**20), 2**62) if plan.epochs > 1 else 0)
+            cache_bytes = min(int(plan.feature_cache_mb * 2**20), _MAX_CACHE_BYTES)
+            trainer.set_feature_cache(cache_bytes if plan.epochs > 1 else 0)
         yield
     finally:
         with trainer.lock:
@@ -68,338 +75,344 @@ def _set_up_for(trainer: Trainer, plan: Plan) -> Iterator[None]:
                 trainer.set_feature_cache(0)
                 try:
                     if not trainer.session.damaged_weights:
-                        set_virtual_batch_size(trainer, virtual_batch)
+                        set_virtual_batch_size(trainer, virtual_batch_size)
                         trainer.set_sample_count(None)
                 finally:
                     end_schedule(trainer)
 
 
-@dataclass(frozen=True)
-class _Place:
-    """Where a run stood. The record's history goes on growing, and had that many `epochs`."""
-
-    record: Record
+class _Progress(NamedTuple):
+    steps: int
     epochs: int
-    masks: MaskKey
 
 
-class Run:
-    """Only between updates do the model and the record agree, so only then is a checkpoint written."""
+@dataclass(frozen=True)
+class _RecoveryPoint:
+    """Where a run stood when its state was copied. The record's history goes on growing, and had that many `epochs`."""
+
+    record: RunRecord
+    epochs: int
+    mask_key: MaskKey
+
+
+class _Run:
+    """One call of `fit`. The model and the record agree only between updates, so only then is a checkpoint written."""
 
     def __init__(self, trainer: Trainer, start: Start, display: Display) -> None:
-        plan = start.plan
-        self._trainer, self._plan, self._display = trainer, plan, display
-        self._weigher, self._evaluation = plan.weigher(trainer), plan.evaluation(trainer)
-        if not (plan.schedule or is_finished(start.record, plan)) and start.record.rate == 0:
-            _check_rate_of_zero(trainer, plan)
+        plan, record = start.plan, start.record
+        self._trainer, self._plan, self._record, self._display = trainer, plan, record, display
+        self._class_weigher = plan.class_weigher(trainer)
+        self._evaluation = plan.evaluation(trainer)
+        if record.learning_rate == 0 and not (plan.schedule or plan.is_finished(record)):
+            _report_zero_learning_rate(trainer, plan)
         with trainer.locked():
             trainer.finish_virtual_batch()
-        self._record, self._best, seen = start.apply()
+        restored = start.apply()
         with trainer.locked():
             check_has_not_diverged(trainer, for_training=True)
+            self._recovery = Recovery(trainer, self._recovery_point)
+
         self._feeds = plan.data.feeds
-        if self._weigher:
+        if self._class_weigher:
             self._feeds = [*plan.data.feeds[: len(trainer.file.interface.inputs)], *weight_feeds(trainer)]
-        self._loss = EpochLoss(trainer, self._record)
-        # A run that had no metrics has not kept the outputs of its last epoch.
-        self._seen = Seen(trainer) if plan.metrics.functions and (seen or not self._record.position) else None
-        if self._seen:
-            self._seen.adopt(seen)
-        with trainer.locked():
-            self._recovery = Recovery(trainer, self._place)
-        self._blow_ups = BlowUps(trainer, self._record.history)
-        self._interrupts = Interrupts(self._save)
-        self._saved_at = self._began_at = self._moment
-        self._offered_at = self._record.steps
-        self._between_updates, self._in_step, self._stop_asked = True, False, False
+        self._moves_batch_axes = any(feed.axis for feed in self._feeds)
+        self._epoch_loss = EpochLoss(trainer, record)
+        self._epoch_outputs: EpochOutputs | None = None
+        # An epoch that was begun without metrics has not kept its outputs, so its metrics stay unknown.
+        if plan.metrics.functions and (restored.epoch_outputs or not record.epoch_steps):
+            self._epoch_outputs = EpochOutputs(trainer, restored.epoch_outputs)
+        self._best_weights = BestWeights(trainer, plan.hooks.early_stopping, restored.best_weights)
+        self._detector = DivergenceDetector(trainer, record.history)
+        self._writer = None if plan.checkpoint is None else CheckpointWriter(plan.checkpoint, trainer)
+        self._signals = SaveOnSignal(self._save)
 
-    @property
-    def _moment(self) -> tuple[int, int]:
-        return self._record.steps, len(self._record.history)
+        self._first_step = record.steps
+        self._last_recovery_step = record.steps
+        self._saved_progress = self._progress()
+        self._is_between_updates = True
+        self._is_in_step = False
+        self._should_stop = False
 
-    @property
-    def _rate(self) -> float | None:
-        with self._trainer.locked():
-            return current_learning_rate(self._trainer) if self._trainer.file.roles.optimizers else None
-
-    @property
-    def _last_rate(self) -> float | None:
-        """A run may be resumed after an epoch's last step, and the schedule has set no rate in this call then."""
-        has_stepped = self._record.steps > self._began_at[0]
-        if self._plan.schedule and not has_stepped and self._record.last_rate is not None:
-            return self._record.last_rate
-        return self._rate
-
-    def to_the_end(self) -> History:
-        plan = self._plan
-        signals = self._interrupts.caught() if plan.checkpoint else contextlib.nullcontext()
-        with signals, contextlib.closing(self._recovery):
+    def train(self) -> History:
+        signal_handlers = self._signals.installed() if self._writer else contextlib.nullcontext()
+        with signal_handlers, contextlib.closing(self._recovery):
             try:
-                self._epochs()
-            except _DivergedError as error:
-                self._interrupts.held = True
-                raise self._recovered_from(str(error)) from None
+                self._train_epochs()
+            except RunDivergedError as error:
+                self._signals.is_deferring = True
+                raise self._roll_back(str(error)) from None
             except BaseException as error:
                 self._save_after(error)
-                if isinstance(error, InputError) and (steps := self._record.steps - self._began_at[0]):
+                steps = self._record.steps - self._first_step
+                if isinstance(error, InputError) and steps:
                     error.args = (f"{error} This showed only after {steps} step(s), whose training is kept.",)
                 raise
-        self._take_best_weights()
-        history = self._record.history.as_history()
-        plan.hooks.call("train_end", {name: column[-1] for name, column in history.items() if column})
+        self._best_weights.restore()
+        history = History({name: column.tolist() for name, column in self._record.history.columns.items()})
+        self._plan.hooks.call("train_end", {name: column[-1] for name, column in history.items() if column})
         return history
 
-    def _epochs(self) -> None:
+    def _train_epochs(self) -> None:
         self._plan.hooks.call("train_begin", {})
-        if not is_finished(self._record, self._plan):
+        if not self._plan.is_finished(self._record):
             with self._trainer.locked():
                 self._recovery.start()
-        while not (self._stop_asked or is_finished(self._record, self._plan)):
-            self._epoch()
+        while not (self._should_stop or self._plan.is_finished(self._record)):
+            self._train_epoch()
 
-    def _epoch(self) -> None:
-        plan, record, data = self._plan, self._record, self._plan.data
-        if not record.position:
-            record.order_seed = record.seed if plan.shuffle else None
-        plan.hooks.call("epoch_begin", len(record.history), {})
-        self._blow_ups.start_epoch()
-        self._display.start(f"Epoch {len(record.history) + 1}/{plan.epochs}", record.position, data.steps)
-        for batch in data.batches(len(record.history), record.order_seed, record.position):
-            self._step(batch)
-            if self._stop_asked and self._between_updates:
-                self._save_in_full()
+    def _train_epoch(self) -> None:
+        plan, record = self._plan, self._record
+        epoch = len(record.history)
+        if not record.epoch_steps:
+            record.epoch_shuffle_seed = record.shuffle_seed if plan.shuffle else None
+        plan.hooks.call("epoch_begin", epoch, {})
+        self._detector.start_epoch()
+        self._display.start(f"Epoch {epoch + 1}/{plan.epochs}", record.epoch_steps, plan.data.steps)
+        for batch in plan.data.batches(epoch, record.epoch_shuffle_seed, skip=record.epoch_steps):
+            self._train_step(batch)
+            if self._should_stop and self._is_between_updates:
+                self._save_uninterrupted()
                 return
-        if not self._between_updates:
+        if not self._is_between_updates:
             self._finish_update()
-            self._updated()
+            self._after_update()
         self._end_epoch()
 
-    def _step(self, batch: Batch) -> None:
+    def _train_step(self, batch: Batch) -> None:
+        """Train on one batch. A small network's step takes microseconds, so this skips calls that would do nothing."""
         trainer, plan, record = self._trainer, self._plan, self._record
-        if plan.schedule and self._between_updates:
-            rate = rate_at(plan.schedule, record.steps)
+        if plan.schedule and self._is_between_updates:
+            learning_rate = learning_rate_at(plan.schedule, record.steps)
             with trainer.lock:
                 trainer.check_open()
-                set_scheduled_learning_rate(trainer, rate)
-        plan.hooks.call("batch_begin", record.steps, {})
-        arrays = self._weigher(batch.arrays, batch.interface) if self._weigher else batch.arrays
-        inputs = in_model_layout(self._feeds, arrays)
+                set_scheduled_learning_rate(trainer, learning_rate)
+        if plan.hooks.batch_begin:
+            plan.hooks.call("batch_begin", record.steps, {})
+        inputs = self._class_weigher(batch.arrays, batch.interface) if self._class_weigher else batch.arrays
+        if self._moves_batch_axes:
+            inputs = in_model_layout(self._feeds, inputs)
+        keeps_outputs = self._epoch_outputs is not None
+        read_outputs = functools.partial(self._read_outputs, batch) if keeps_outputs or self._epoch_loss.terms else None
 
-        def read() -> None:
-            self._loss.read_terms()
-            if self._seen:
-                judged = trainer.loss_counts.with_masked_labels_ignored(batch.arrays, batch.interface.sized)
-                self._seen.add(judged, outputs_of(trainer, trainer.session), batch.count)
-
-        self._interrupts.held, self._in_step = True, True
+        self._signals.is_deferring = self._is_in_step = True
         with trainer.lock:
             trainer.check_open()
-            trainer.set_sample_count(batch.pool)
+            trainer.set_sample_count(batch.pool_size)
             trainer.resize(batch.interface.sized)
-            trainer.session.keep_predictions(bool(self._seen))
-            counts = trainer.loss_counts.for_batch(inputs, batch.interface.sized)
+            trainer.session.keep_predictions(keeps_outputs)
+            label_counts = trainer.loss_counts.for_batch(inputs, batch.interface.sized)
             try:
-                loss = trainer.step(inputs, read_outputs=read)
+                loss = trainer.step(inputs, read_outputs=read_outputs)
             except DivergenceError:
                 loss = math.nan
             except Error:
                 # A step that is refused or fails leaves the model as it was, or one that cannot be saved.
-                self._in_step = False
+                self._is_in_step = False
                 raise
         record.steps += 1
         if not math.isfinite(loss):
-            raise _DivergedError("The loss became NaN or infinite")
-        self._loss.add(loss, counts)
-        if any(counts):
+            raise RunDivergedError("The loss became NaN or infinite")
+        self._epoch_loss.add_step(loss, label_counts)
+        if any(label_counts):  # Otherwise the loss is 0, and says nothing about the weights.
             self._recovery.observe(loss)
-            self._blow_ups.observe(loss)
-        record.position += 1
-        self._between_updates, self._in_step = not trainer.state.pending_steps, False
-        self._display.step(record.loss_sum / record.position)
+            self._detector.observe(loss)
+        self._is_between_updates = not trainer.state.pending_steps
+        self._is_in_step = False
+
+        if self._display.bar is not None:
+            self._display.step(record.loss_sum / record.epoch_steps)
         if plan.hooks.batch_end:
-            self._stop_asked |= asks_to_stop(plan.hooks.batch_end, record.steps - 1, {"loss": loss})
-        if self._between_updates:
-            self._updated()
+            self._should_stop |= call_and_check_stop(plan.hooks.batch_end, record.steps - 1, {"loss": loss})
+        if self._is_between_updates:
+            self._after_update()
+
+    def _read_outputs(self, batch: Batch) -> None:
+        """Keep what the epoch's logs need, while the session has the step's results."""
+        trainer = self._trainer
+        self._epoch_loss.read_terms()
+        if self._epoch_outputs is not None:
+            inputs = trainer.loss_counts.with_masked_labels_ignored(batch.arrays, batch.interface.sized)
+            self._epoch_outputs.add_batch(inputs, output_views(trainer, trainer.session), batch.sample_count)
 
     def _finish_update(self) -> None:
-        self._in_step = True
+        """Apply the gradients that have been accumulated so far."""
+        self._is_in_step = True
         with self._trainer.locked():
             self._trainer.finish_virtual_batch()
-        self._between_updates, self._in_step = True, False
+        self._is_between_updates = True
+        self._is_in_step = False
 
-    def _updated(self) -> None:
+    def _after_update(self) -> None:
         steps, every = self._record.steps, self._plan.checkpoint_every
-        is_due = bool(every and steps // every > self._saved_at[0] // every)
-        if is_due or steps - self._offered_at >= _STEPS_BETWEEN_COPIES:
-            self._offer(ends_epoch=False, is_saved=is_due)
-        if is_due:
+        is_save_due = every is not None and steps // every > self._saved_progress.steps // every
+        if is_save_due or steps - self._last_recovery_step >= _STEPS_BETWEEN_RECOVERY_POINTS:
+            self._check_weights_are_finite()
+            self._offer_recovery_point(ends_epoch=False, is_saved=is_save_due)
+        if is_save_due:
             self._save()
-        self._interrupts.release()
+        self._signals.stop_deferring()
 
     def _end_epoch(self) -> None:
         plan, record = self._plan, self._record
-        self._check_weights()
-        logs = self._loss.means()
-        self._check_has_not_blown_up("loss", logs)
-        logs |= self._seen.measured(plan.metrics) if self._seen else dict.fromkeys(plan.metrics.functions, math.nan)
+        logs = self._measure_epoch()
+        self._display.finish(logs)
+        self._signals.is_deferring = True
+        recorded_logs = dict(logs)  # Callbacks may change `logs`, also to what cannot be recorded.
+        record.history.append_epoch(recorded_logs)
+        self._epoch_loss.reset()
+        self._epoch_outputs = EpochOutputs(self._trainer) if plan.metrics.functions else None
+        try:
+            if plan.hooks.epoch_end:
+                self._should_stop |= call_and_check_stop(plan.hooks.epoch_end, len(record.history) - 1, logs)
+                recorded_logs |= checked_logs(logs)
+                record.history.update_last_epoch(recorded_logs)
+        finally:
+            self._best_weights.update(record, recorded_logs)
+        early_stopping = plan.hooks.early_stopping
+        if early_stopping and early_stopping.monitor not in recorded_logs:
+            raise unknown_monitor_error(early_stopping.monitor, list(recorded_logs))
+        if not (self._should_stop or plan.is_finished(record)):
+            self._offer_recovery_point(ends_epoch=True, is_saved=self._writer is not None)
+        self._save_uninterrupted()
+
+    def _measure_epoch(self) -> dict[str, float]:
+        """Validate, and return the epoch's logs. Raises RunDivergedError if they show that the run has diverged."""
+        plan = self._plan
+        self._check_weights_are_finite()
+        logs = self._epoch_loss.means()
+        self._detector.check_epoch_loss("loss", logs["loss"])
+        if self._epoch_outputs is None:
+            logs |= dict.fromkeys(plan.metrics.functions, math.nan)
+        else:
+            logs |= plan.metrics.measure(*self._epoch_outputs.labels_and_outputs())
         if self._evaluation:
             plan.hooks.call("test_begin", {})
             scores = self._evaluation.run()
             logs |= {f"val_{name}": score for name, score in scores.items()}
-            if plan.loss is None:
-                self._check_has_not_blown_up("val_loss", logs)
+            if plan.loss is None:  # A user's function may grow for reasons of its own.
+                self._detector.check_epoch_loss("val_loss", logs["val_loss"])
             plan.hooks.call("test_end", scores)
-        if (rate := self._last_rate) is not None:
-            logs["learning_rate"] = rate
-        self._display.finish(logs)
-        self._interrupts.held = True
-        record.history.append(measured := dict(logs))
-        self._loss.reset()
-        self._seen = Seen(self._trainer) if plan.metrics.functions else None
-        try:
-            self._stop_asked |= asks_to_stop(plan.hooks.epoch_end, len(record.history) - 1, logs)
-            measured |= _figures(logs)
-            record.history.amend(measured)
-        finally:
-            self._keep_if_best(measured)
-        if (stopping := plan.hooks.early_stopping) and stopping.monitor not in measured:
-            raise InputError(unknown_monitor(stopping.monitor, list(measured)))
-        if not (self._stop_asked or is_finished(record, plan)):
-            self._offer(ends_epoch=True, is_saved=plan.checkpoint is not None)
-        self._save_in_full()
+        learning_rate = self._last_learning_rate()
+        if learning_rate is not None:
+            logs["learning_rate"] = learning_rate
+        return logs
 
-    def _keep_if_best(self, logs: dict[str, float]) -> None:
-        stopping, record = self._plan.hooks.early_stopping, self._record
-        if stopping is None or stopping.monitor not in logs:
+    def _learning_rate(self) -> float | None:
+        with self._trainer.locked():
+            return current_learning_rate(self._trainer) if self._trainer.file.roles.optimizers else None
+
+    def _last_learning_rate(self) -> float | None:
+        """Return that of the last update. Until this call has taken a step, its schedule has not set any."""
+        has_stepped = self._record.steps > self._first_step
+        if self._plan.schedule and not has_stepped and self._record.last_learning_rate is not None:
+            return self._record.last_learning_rate
+        return self._learning_rate()
+
+    # Checkpoints
+
+    def _progress(self) -> _Progress:
+        return _Progress(self._record.steps, len(self._record.history))
+
+    def _save(self) -> None:
+        if self._writer is None or self._saved_progress == self._progress():
             return
-        best = None if record.best_epoch is None else record.history.columns[stopping.monitor][record.best_epoch]
-        if stopping.improves(logs[stopping.monitor], best):
-            record.best_epoch, record.monitor = len(record.history) - 1, stopping.monitor
-            with self._trainer.lock:
-                names = kept_names(self._trainer) if stopping.restore_best_weights else []
-                self._best = {name: self._trainer.session.constant(name).copy() for name in names}
-
-    def _take_best_weights(self) -> bool:
-        stopping = self._plan.hooks.early_stopping
-        if not (self._best and stopping and stopping.restore_best_weights):
-            return False
+        self._record_settings(self._record)
         with self._trainer.lock:
-            self._trainer.set_constants(self._best)
-        return True
+            self._check_weights_are_finite()
+            epoch_outputs = [] if self._epoch_outputs is None else self._epoch_outputs.arrays()
+            self._writer.write(self._record, self._best_weights.arrays, epoch_outputs)
+        self._saved_progress = self._progress()
 
-    def _save_in_full(self) -> None:
-        self._interrupts.held = True
+    def _save_uninterrupted(self) -> None:
+        self._signals.is_deferring = True
         self._save()
-        self._interrupts.release()
+        self._signals.stop_deferring()
 
     def _save_after(self, error: BaseException) -> None:
-        """`error` is the failure to report.
+        """Save if the state allows it. `error` ends the run, and is the failure to report.
 
         Cutting a virtual batch short makes the resumed run differ a little from an unbroken one. That is done only
         for a signal or a failed write, which is how a callback that prints meets a lost terminal.
         """
-        can_save = self._between_updates or self._interrupts.is_waiting or isinstance(error, OSError)
-        if not can_save or self._in_step or self._trainer.session.native.closed:
+        can_save = self._is_between_updates or self._signals.has_pending_signal or isinstance(error, OSError)
+        if not can_save or self._is_in_step or self._trainer.session.native.closed:
             return
-        self._interrupts.held = True
+        self._signals.is_deferring = True
         with contextlib.suppress(OSError, Error):
             self._finish_update()
             self._save()
 
-    def _save(self) -> None:
-        if self._plan.checkpoint is None or self._saved_at == self._moment:
-            return
-        self._note_settings(self._record)
-        with self._trainer.lock:
-            self._check_weights()
-            seen = self._seen.arrays() if self._seen else []
-            checkpoint.write(self._plan.checkpoint, self._trainer, self._record, self._best, seen)
-        self._saved_at = self._moment
+    def _record_settings(self, record: RunRecord) -> None:
+        """Put the callbacks' states and the learning rates into a record that is going to be saved."""
+        trainer = self._trainer
+        record.callback_states = self._plan.hooks.states()
+        with trainer.locked():
+            record.learning_rate = unscheduled_learning_rate(trainer) if trainer.file.roles.optimizers else None
+        record.last_learning_rate = self._last_learning_rate()
 
-    def _note_settings(self, record: Record) -> None:
-        if self._plan.checkpoint:
-            record.callbacks = self._plan.hooks.state()
-            with self._trainer.locked():
-                record.rate = unscheduled_learning_rate(self._trainer) if self._trainer.file.roles.optimizers else None
-            record.last_rate = self._last_rate
+    # Divergence
 
-    def _check_weights(self) -> None:
-        """A step returns the loss before its update, so the last one may have done harm unseen."""
+    def _check_weights_are_finite(self) -> None:
+        """Raise if they are not. A step returns the loss before its update, so the last may have done harm unseen."""
         with self._trainer.locked():
             for name in self._recovery.names:
                 if not is_finite(self._trainer.session.constant(name)):
-                    raise _DivergedError(f"{name!r} became NaN or infinite")
+                    raise RunDivergedError(f"{name!r} became NaN or infinite")
 
-    def _check_has_not_blown_up(self, name: str, logs: dict[str, float]) -> None:
-        if complaint := self._blow_ups.complaint(name, logs[name]):
-            raise _DivergedError(complaint)
-
-    def _offer(self, *, ends_epoch: bool, is_saved: bool) -> None:
-        self._offered_at = self._record.steps
+    def _offer_recovery_point(self, *, ends_epoch: bool, is_saved: bool) -> None:
+        self._last_recovery_step = self._record.steps
         with self._trainer.locked():
-            if not ends_epoch:
-                self._check_weights()
-            self._recovery.offer(ends_epoch=ends_epoch, is_saved=is_saved)
+            self._recovery.consider_copy(ends_epoch=ends_epoch, is_saved=is_saved)
 
-    def _place(self) -> _Place:
+    def _recovery_point(self) -> _RecoveryPoint:
         record = self._record
-        copy = replace(record, term_sums=dict(record.term_sums), term_counts=dict(record.term_counts))
-        self._note_settings(copy)
-        return _Place(copy, len(record.history), replace(self._trainer.state.mask_key))
+        copy = msgspec.structs.replace(record, term_sums=dict(record.term_sums), term_counts=dict(record.term_counts))
+        if self._writer:
+            self._record_settings(copy)
+        return _RecoveryPoint(copy, len(record.history), replace(self._trainer.state.mask_key))
 
-    def _recovered_from(self, what: str) -> DivergenceError:
-        """Puts good weights back into the model and the checkpoint."""
-        trainer, record, rate, path = self._trainer, self._record, self._rate, self._plan.checkpoint
-        lower = "Lower the learning rate" + (f" (now {rate:g})" if rate is not None else "")
-        parts = [
-            f"{what} at step {record.steps}, in epoch {len(record.history) + 1}.",
-            f"{lower}, warm it up, or scale the inputs and targets to about 1.",
-        ]
+    def _roll_back(self, symptom: str) -> DivergenceError:
+        """Put good weights back into the model and the checkpoint, and return the error that says so."""
+        trainer, record = self._trainer, self._record
+        learning_rate = self._learning_rate()
         with trainer.locked():
-            place = self._recovery.go_back()
-            if place:
-                trainer.seed_dropout(place.masks)
-                self._take_checkpoint_back(place)
-            if self._take_best_weights():
-                parts.append(f"The model has its best weights, of epoch {(record.best_epoch or 0) + 1}.")
-            elif place:
-                parts.append(f"The model is back at its last good state, that of step {place.record.steps}.")
+            point = self._recovery.restore()
+            if point:
+                trainer.seed_dropout(point.mask_key)
+                self._roll_back_checkpoint(point)
+            if self._best_weights.restore():
+                outcome = f"The model has its best weights, of epoch {(record.best_epoch or 0) + 1}."
+            elif point:
+                outcome = f"The model is back at its last good state, that of step {point.record.steps}."
             else:
-                parts.append("There was no room for a copy, so the model's weights are spoilt: open it again.")
-        if path and self._saved_at[0]:
-            parts.append(f"{path} still holds step {self._saved_at[0]}. Pass schedule= to resume it at another rate.")
-        if any(term.kind == "function" for term in trainer.file.manifest.terms):
-            parts.append("In your own loss, np.sqrt and np.log have no slope at 0: add 1e-12, or use np.linalg.norm.")
-        return DivergenceError(" ".join(parts))
+                outcome = "There was no room for a copy, so the model's weights are spoilt: open it again."
+        if self._writer and self._saved_progress.steps:
+            outcome += (
+                f" {self._writer.path} still holds step {self._saved_progress.steps}."
+                f" Pass {Option.SCHEDULE} to resume it at another rate."
+            )
+        event = f"{symptom} at step {record.steps}, in epoch {len(record.history) + 1}."
+        return DivergenceError(explain_divergence(trainer, event, outcome, learning_rate))
 
-    def _take_checkpoint_back(self, place: _Place) -> None:
-        """A later one may hold weights that were finite and already blown up. One with later best weights stays."""
-        path, now = self._plan.checkpoint, self._record
-        is_later = self._saved_at[0] > place.record.steps
-        if not (path and is_later) or (now.best_epoch is not None and now.best_epoch >= place.epochs):
+    def _roll_back_checkpoint(self, point: _RecoveryPoint) -> None:
+        """Replace a checkpoint from after `point`, whose weights may be finite and yet have begun to diverge."""
+        if self._writer is None or self._saved_progress.steps <= point.record.steps:
             return
-        history = Figures()
-        history.adopt({name: column[: place.epochs] for name, column in now.history.columns.items()})
-        record = replace(place.record, history=history)
+        best_epoch = self._record.best_epoch
+        if best_epoch is not None and best_epoch >= point.epochs:  # It holds better weights than the point's.
+            return
+        columns = {name: column[: point.epochs] for name, column in self._record.history.columns.items()}
+        record = msgspec.structs.replace(point.record, history=EpochLog(columns))
         with contextlib.suppress(OSError):  # The divergence is the failure to report.
-            checkpoint.write(path, self._trainer, record, self._best, [])
-            self._saved_at = record.steps, place.epochs
+            self._writer.write(record, self._best_weights.arrays, epoch_outputs=[])
+            self._saved_progress = _Progress(record.steps, point.epochs)
 
 
-class _DivergedError(DivergenceError):
-    """From this run itself, and not from a callback that trains another model."""
-
-
-def _check_rate_of_zero(trainer: Trainer, plan: Plan) -> None:
-    """A callback may raise it, and batch norms learn their statistics at any rate."""
-    problem = "The learning rate is 0, so no parameter would learn. Set model.learning_rate, or pass schedule=."
-    if not (any(plan.hooks.at.values()) or trainer.file.running_statistic_names()):
+def _report_zero_learning_rate(trainer: Trainer, plan: Plan) -> None:
+    """Raise, or only warn if a callback may raise the learning rate or batch norms learn their statistics anyway."""
+    problem = (
+        f"The learning rate is 0, so no parameter would learn. Set model.learning_rate, or pass {Option.SCHEDULE}."
+    )
+    if not (plan.hooks.has_functions or trainer.file.running_statistic_names()):
         raise InputError(problem)
-    warnings.warn(problem, stacklevel=5)
-
-
-def _figures(logs: dict[str, float]) -> dict[str, float]:
-    for name, value in logs.items():
-        if not isinstance(name, str) or not isinstance(scalar(value), numbers.Real):
-            raise InputTypeError(f"A callback may add numbers to logs, by name. Got {name!r}: {value!r}.")
-    return {name: float(scalar(value)) for name, value in logs.items()}
+    warnings.warn(problem, stacklevel=5)  # That is the user's call of fit.

@@ -1,4 +1,4 @@
-"""The options of one call of `fit`, checked before anything changes."""
+"""The arguments of one call of `fit`, and their checks, which run before anything changes."""
 
 from __future__ import annotations
 
@@ -7,25 +7,33 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from mslite_train.arguments import non_negative, whole_number
-from mslite_train.errors import InputError
+from mslite_train.errors import InputError, Option
+from mslite_train.formats.checkpoint.records import RunRecord
 from mslite_train.runtime.accumulation import check_can_accumulate
 from mslite_train.runtime.arrays import Array, is_group
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.training import dry_run
+from mslite_train.training.batching.class_weights import ClassWeigher
 from mslite_train.training.callbacks import Hooks
 from mslite_train.training.data import Arrays, Data, Stream, data_of
-from mslite_train.training.evaluation import Evaluation, RowLoss, loss_names
-from mslite_train.training.feeds import blocks_of, rows_of
+from mslite_train.training.epoch_loss import loss_names
+from mslite_train.training.evaluation import Evaluation, RowLoss
+from mslite_train.training.feeds import blocks_of, take_samples
 from mslite_train.training.metrics import Metrics
 from mslite_train.training.progress import Verbosity
 from mslite_train.training.schedules import Schedule
-from mslite_train.training.trial import try_measures, try_schedule
-from mslite_train.training.weighting import Weigher, check_can_be_weighed, class_weigher
+from mslite_train.training.weighting import check_supports_sample_weights
 
 Resume: TypeAlias = bool | Literal["weights"]
+
+# The least and the greatest value of each integer argument that may also be None.
+_OPTIONAL_INTEGERS = {"seed": (0, 2**64 - 1), "accumulate": (1, 2**31 - 1), "checkpoint_every": (1, 2**63)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """The arguments of `TrainModel.fit`, which documents them. `hooks` has its callbacks."""
+
     data: Data
     validation: Data | None
     epochs: int
@@ -44,23 +52,10 @@ class Plan:
     feature_cache_mb: float
 
     def check(self, trainer: Trainer) -> None:
-        whole_number("epochs", self.epochs, 0)
-        non_negative("feature_cache_mb", self.feature_cache_mb)
-        for name, low, high in (("seed", 0, 2**64 - 1), ("accumulate", 1, 2**31 - 1), ("checkpoint_every", 1, 2**63)):
-            if getattr(self, name) is not None:
-                whole_number(name, getattr(self, name), low, high)
-        if not isinstance(self.resume, bool) and self.resume != "weights":
-            raise InputError(f"resume must be True, False or 'weights', got {self.resume!r}.")
-        if self.checkpoint is None and (self.checkpoint_every or self.resume == "weights"):
-            raise InputError("checkpoint_every and resume need a file: pass checkpoint= too.")
-        for data in (self.data, self.validation):
-            if isinstance(data, Stream) and data.one_shot and self.epochs > 1:
-                raise InputError(
-                    f"{data.name} got a {type(data.source).__name__}, which can be read only once, for {self.epochs} "
-                    "epochs. Pass a list, a DataLoader, or a function that returns a new generator."
-                )
+        """Raise for each mistake that can be found before the first step."""
+        self._check_options()
         if self.is_weighted(trainer):
-            check_can_be_weighed(trainer)
+            check_supports_sample_weights(trainer)
         if self.loss is not None and not self.validation:
             raise InputError(
                 "loss= only measures the validation data, and there is none. The loss that is trained on is part of "
@@ -71,77 +66,124 @@ class Plan:
                 check_can_accumulate(trainer)
         self._check_monitor(trainer)
         if self.checkpoint:
-            self.hooks.state()
-        self.data.check(large_files=False)
+            self.hooks.states()  # This raises if a state does not fit in JSON.
+        self.data.check(reads_large_files=False)
         if self.validation:
-            self.validation.check(large_files=True)
-        try_measures(trainer, self.validation or self.data, self.metrics, self.loss)
+            self.validation.check(reads_large_files=True)
+        dry_run.try_metrics_and_loss(trainer, self.validation or self.data, self.metrics, self.loss)
         if self.schedule and self.epochs and isinstance(self.data, Arrays) and not self.hooks.early_stopping:
             # The schedule is asked only for the first step of each update.
-            steps, size = self.data.steps, self.accumulate or trainer.state.virtual_batch_size
-            try_schedule(self.schedule, (self.epochs - 1) * steps + (steps - 1) // size * size)
+            steps_per_update = self.accumulate or trainer.state.virtual_batch_size
+            last_update_of_epoch = (self.data.steps - 1) // steps_per_update * steps_per_update
+            dry_run.try_schedule(self.schedule, (self.epochs - 1) * self.data.steps + last_update_of_epoch)
 
-    def with_last_rows_held_out(self) -> Plan:
-        """The plan of a run that an earlier release began, whose validation_split did not look at classes."""
-        if not isinstance(self.data, Arrays) or isinstance(self.data.rows, range):
+    def _check_options(self) -> None:
+        whole_number("epochs", self.epochs, 0)
+        non_negative("feature_cache_mb", self.feature_cache_mb)
+        for name, (least, greatest) in _OPTIONAL_INTEGERS.items():
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), least, greatest)
+        if not isinstance(self.resume, bool) and self.resume != "weights":
+            raise InputError(f"resume must be True, False or 'weights', got {self.resume!r}.")
+        if self.checkpoint is None and (self.checkpoint_every or self.resume == "weights"):
+            raise InputError("checkpoint_every and resume need a file: pass checkpoint= too.")
+        for data in (self.data, self.validation):
+            if isinstance(data, Stream) and data.is_one_shot and self.epochs > 1:
+                raise InputError(
+                    f"{data.argument} got a {type(data.source).__name__}, which can be read only once, for "
+                    f"{self.epochs} epochs. Pass a list, a DataLoader, or a function that returns a new generator."
+                )
+
+    def _check_monitor(self, trainer: Trainer) -> None:
+        log_names = list(dict.fromkeys(["loss", *loss_names(trainer), *self.metrics.functions, "learning_rate"]))
+        if evaluation := self.evaluation(trainer):
+            log_names += [f"val_{name}" for name in evaluation.score_names]
+        early_stopping = self.hooks.early_stopping
+        # A callback for the end of an epoch may add metrics of its own.
+        if early_stopping and early_stopping.monitor not in log_names and not self.hooks.epoch_end:
+            raise unknown_monitor_error(early_stopping.monitor, log_names)
+
+    def is_finished(self, record: RunRecord) -> bool:
+        """Whether that run has had this call's epochs, or has run out of patience."""
+        return len(record.history) >= self._final_epoch_count(record)
+
+    def is_surpassed(self, record: RunRecord) -> bool:
+        """Whether that run has gone beyond this call's end, as for the first stage of a script that is run again."""
+        return (len(record.history), record.epoch_steps) > (self._final_epoch_count(record), 0)
+
+    def _final_epoch_count(self, record: RunRecord) -> int:
+        """Return after how many epochs the run ends, unless the metric that early stopping watches improves."""
+        early_stopping = self.hooks.early_stopping
+        if early_stopping and record.best_epoch is not None and record.monitor == early_stopping.monitor:
+            return min(self.epochs, record.best_epoch + 1 + max(early_stopping.patience, 1))
+        return self.epochs
+
+    def with_last_samples_held_out(self) -> Plan:
+        """Return the plan with a `validation_split` that does not look at classes, as an earlier release made it."""
+        if not isinstance(self.data, Arrays) or isinstance(self.data.indices, range):
             return self
-        training, validation = self.data.split_off_last_rows()
+        training, validation = self.data.split_off_last_samples()
         return replace(self, data=training, validation=validation)
 
     def is_weighted(self, trainer: Trainer) -> bool:
-        return self.class_weight is not None or len(self.data.feeds) > len(trainer.file.interface.inputs)
+        has_sample_weights = len(self.data.feeds) > len(trainer.file.interface.inputs)
+        return self.class_weight is not None or has_sample_weights
 
     def evaluation(self, trainer: Trainer) -> Evaluation | None:
         return Evaluation(trainer, self.validation, self.loss, self.metrics) if self.validation else None
 
-    def weigher(self, trainer: Trainer) -> Weigher | None:
+    def class_weigher(self, trainer: Trainer) -> ClassWeigher | None:
         if self.class_weight is None:
             return None
-        return class_weigher(trainer, self.class_weight, self._labels if isinstance(self.data, Arrays) else None)
+        return ClassWeigher(trainer, self.class_weight, self._read_labels if isinstance(self.data, Arrays) else None)
 
-    def _labels(self) -> Iterator[list[Array]]:
-        """The inputs of the training samples in parts. Only the labels are read."""
+    def _read_labels(self) -> Iterator[list[Array]]:
+        """Yield the training labels in blocks, as a list by input. The other inputs' arrays are there whole, unread."""
         data = self.data
         assert isinstance(data, Arrays)
-        pairs = list(zip(data.feeds, data.arrays, strict=True))
-        widest = max((array for feed, array in pairs if feed.is_label and feed.batched), key=lambda array: array.nbytes)
-        for rows in blocks_of(widest, data.rows):
-            yield [feed.convert(rows_of(array, rows), rows) if feed.is_label else array for feed, array in pairs]
-
-    def _check_monitor(self, trainer: Trainer) -> None:
-        figures = list(dict.fromkeys(["loss", *loss_names(trainer), *self.metrics.functions, "learning_rate"]))
-        if evaluation := self.evaluation(trainer):
-            figures += [f"val_{name}" for name in evaluation.names]
-        # A callback may add figures of its own.
-        if (stopping := self.hooks.early_stopping) and stopping.monitor not in figures and not self.hooks.epoch_end:
-            raise InputError(unknown_monitor(stopping.monitor, figures))
+        inputs = list(zip(data.feeds, data.arrays, strict=True))
+        labels = [array for feed, array in inputs if feed.is_label and feed.is_batched]
+        for indices in blocks_of(max(labels, key=lambda array: array.nbytes), data.indices):
+            yield [
+                feed.convert(take_samples(array, indices), indices) if feed.is_label else array
+                for feed, array in inputs
+            ]
 
 
-def unknown_monitor(monitor: str, figures: list[str]) -> str:
-    advice = "Choose one of those" if "val_loss" in figures else "Pass validation_data, or choose one of those"
-    return f"EarlyStopping watches {monitor!r}, but this run measures {figures}. {advice} with monitor=."
+def unknown_monitor_error(monitor: str, log_names: list[str]) -> InputError:
+    advice = "Choose one of those" if "val_loss" in log_names else "Pass validation_data, or choose one of those"
+    return InputError(
+        f"EarlyStopping watches {monitor!r}, but this run measures {log_names}. {advice} with {Option.MONITOR}."
+    )
 
 
 def check_batch_size(trainer: Trainer, batch_size: int | None) -> None:
-    if batch_size is not None and whole_number("batch_size", batch_size, 1) != trainer.file.interface.batch_size:
+    """Raise unless the `batch_size` argument, which exists for code written for Keras, is the model's."""
+    fixed_size = trainer.file.interface.batch_size
+    if batch_size is not None and whole_number("batch_size", batch_size, 1) != fixed_size:
         raise InputError(
-            f"This model has the fixed batch size {trainer.file.interface.batch_size}, got batch_size={batch_size}. "
+            f"This model has the fixed batch size {fixed_size}, got {Option.BATCH_SIZE}{batch_size}. "
             "Leave it out. For updates from a multiple of it, pass accumulate=."
         )
 
 
-def with_validation(trainer: Trainer, data: Data, given: object, share: float) -> tuple[Data, Data | None]:
-    if not non_negative("validation_split", share):
-        return data, None if given is None else _validation_data(trainer, given)
-    if given is not None or not isinstance(data, Arrays):
+def with_validation(
+    trainer: Trainer, data: Data, validation_data: object, validation_split: float
+) -> tuple[Data, Data | None]:
+    """Return the data to train on and the data to validate on, for those arguments of `fit`."""
+    if not non_negative("validation_split", validation_split):
+        return data, None if validation_data is None else _validation_data(trainer, validation_data)
+    if validation_data is not None or not isinstance(data, Arrays):
         raise InputError("validation_split works on arrays, and not together with validation_data.")
-    return data.split(share)
+    return data.split(validation_split)
 
 
-def _validation_data(trainer: Trainer, given: object) -> Data:
-    """As in Keras, (x, y) may be followed by sample weights."""
-    if isinstance(given, tuple) and len(given) > 2 and (hasattr(given[-1], "shape") or isinstance(given[-1], Mapping)):
-        count = sum(len(part) if is_group(part) or isinstance(part, Mapping) else 1 for part in given[:-1])
-        if count == len(trainer.file.interface.inputs):
-            return data_of(trainer, given[:-1], "validation_data", given[-1])
-    return data_of(trainer, [given], "validation_data")
+def _validation_data(trainer: Trainer, argument: object) -> Data:
+    """Return the `validation_data` argument as data. As in Keras, (x, y) may be followed by sample weights."""
+    if isinstance(argument, tuple) and len(argument) > 2:
+        *inputs, last = argument
+        input_count = sum(len(part) if is_group(part) or isinstance(part, Mapping) else 1 for part in inputs)
+        may_be_weights = hasattr(last, "shape") or isinstance(last, Mapping)
+        if may_be_weights and input_count == len(trainer.file.interface.inputs):
+            return data_of(trainer, inputs, "validation_data", sample_weight=last)
+    return data_of(trainer, [argument], "validation_data")

@@ -1,4 +1,4 @@
-"""What `fit` and `evaluate` show on stderr."""
+"""The progress bar, or the line for each epoch, that `fit` and `evaluate` show on stderr."""
 
 from __future__ import annotations
 
@@ -10,52 +10,59 @@ from typing import Any, Literal, TypeAlias
 from mslite_train.errors import InputError
 
 Verbosity: TypeAlias = Literal["auto", 0, 1, 2] | bool
-_BAR, _LINES = 1, 2
+_SILENT, _BAR, _LINES = 0, 1, 2
 
 
 def summary(logs: Mapping[str, float]) -> str:
+    """Return the logs as one line, such as "loss 0.31  accuracy 0.9"."""
     return "  ".join(f"{name} {value:.4g}" for name, value in logs.items())
 
 
-def _quietly() -> contextlib.suppress:
-    """A terminal that has gone, or a closed pipe, is no reason to lose a run."""
+def _ignoring_write_errors() -> contextlib.suppress:
+    """Suppress what writing to a lost terminal or a closed pipe raises, which is no reason to lose a run."""
     return contextlib.suppress(OSError, ValueError)
 
 
 class Display:
-    def __init__(self, verbose: Verbosity) -> None:
-        if verbose not in ("auto", 0, _BAR, _LINES):
-            raise InputError(f"verbose must be 'auto', 0 (nothing), 1 (a bar) or 2 (a line an epoch), got {verbose!r}.")
-        self._mode, self._title = 0, ""
-        self._bar: Any = None
-        with _quietly():
-            if sys.stderr is not None:
-                self._mode = int(sys.stderr.isatty() if verbose == "auto" else verbose)
+    """Shows one epoch or evaluation at a time. With `verbose="auto"`, it shows a bar on a terminal and else nothing."""
 
-    def start(self, title: str, position: int, steps: int | None) -> None:
+    def __init__(self, verbose: Verbosity) -> None:
+        if verbose not in ("auto", _SILENT, _BAR, _LINES):
+            raise InputError(f"verbose must be 'auto', 0 (nothing), 1 (a bar) or 2 (a line an epoch), got {verbose!r}.")
+        self.bar: Any = None  # A tqdm while one is shown.
+        self._title = ""
+        self._mode = _SILENT
+        with _ignoring_write_errors():
+            if sys.stderr is not None and verbose != "auto":
+                self._mode = verbose
+            elif sys.stderr is not None and sys.stderr.isatty():
+                self._mode = _BAR
+
+    def start(self, title: str, steps_done: int, total_steps: int | None) -> None:
         self._title = title
         if self._mode == _BAR:
             from tqdm import tqdm
 
-            with _quietly():
-                self._bar = tqdm(desc=self._title, total=steps, initial=position, unit="step")
+            with _ignoring_write_errors():
+                self.bar = tqdm(desc=title, total=total_steps, initial=steps_done, unit="step")
 
-    def step(self, loss: float) -> None:
-        if self._bar is not None:
-            with _quietly():
-                self._bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
-                self._bar.update()
+    def step(self, mean_loss: float) -> None:
+        """Advance the bar, of which there has to be one."""
+        with _ignoring_write_errors():
+            self.bar.set_postfix_str(f"loss {mean_loss:.4g}", refresh=False)
+            self.bar.update()
 
     def finish(self, logs: Mapping[str, float]) -> None:
-        with _quietly():
-            if self._bar is not None:
-                self._bar.set_postfix_str(summary(logs), refresh=False)
+        with _ignoring_write_errors():
+            if self.bar is not None:
+                self.bar.set_postfix_str(summary(logs), refresh=False)
             elif self._mode == _LINES:
                 print(f"{self._title}: {summary(logs)}", file=sys.stderr, flush=True)
         self.close()
 
     def close(self) -> None:
-        bar, self._bar = self._bar, None
+        bar = self.bar
+        self.bar = None
         if bar is not None:
-            with _quietly():
+            with _ignoring_write_errors():
                 bar.close()

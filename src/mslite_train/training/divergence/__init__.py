@@ -1,0 +1,1 @@
+"""Notices when a run diverges, and keeps a good state to go back to."""
