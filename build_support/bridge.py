@@ -1,10 +1,12 @@
-"""Compiles the bridge and assembles the bundled runtime. Also a command: `python -m build_support.bridge FOLDER`."""
+"""Compiles the C++ of src/bridge and src/converter, and bundles it with the libraries of MindSpore Lite's wheel.
+
+setup.py calls `bundle`. It also runs as a command: `python -m build_support.bridge FOLDER`.
+"""
 
 from __future__ import annotations
 
 import argparse
 import hashlib
-import itertools
 import os
 import platform
 import shlex
@@ -19,20 +21,22 @@ from build_support import attributes, upstream
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "src" / "bridge"
 DECLARATIONS = ROOT / "src" / "mslite_train" / "capi"
-LOOPS = SOURCES / "tuned"
-WIDE = LOOPS / "kernels" / "wide"
-PROBE = sorted((SOURCES / "probe").glob("*.cc"))  # They run on any CPU, and without the wheel.
+TUNED = SOURCES / "tuned"
+WIDE = TUNED / "kernels" / "wide"
+PROBE = sorted((SOURCES / "probe").glob("*.cc"))  # These must run on any CPU, and without the wheel.
 CONVERTER = ROOT / "src" / "converter" / "main.cc"
 # The wheel was built with the old std::string.
 FLAGS = ["-std=c++17", "-D_GLIBCXX_USE_CXX11_ABI=0", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
 # The loops of the tuned plan are written for the vectoriser. The x86-64 wheel needs AVX2 and FMA anyway.
-LOOP_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"]
+TUNED_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"]
 MACHINE_FLAGS = {"x86_64": ["-mavx2", "-mfma"], "aarch64": []}
-# The loops in WIDE are also built with these, for the CPUs that have them.
-WIDER_FLAGS = {"x86_64": [["-mavx512f", "-mavx512dq", "-mavx512bw", "-mprefer-vector-width=512"]], "aarch64": []}
+# The sources in WIDE are built once more with each of these lists, for the CPUs that have those instructions.
+EXTRA_ISA_FLAGS = {"x86_64": [["-mavx512f", "-mavx512dq", "-mavx512bw", "-mprefer-vector-width=512"]], "aarch64": []}
+MAX_JOBS = 4
 
 
 def _compiler() -> list[str]:
+    """Return the compiler's command with the flags that all sources and the linker get."""
     command = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(command[0]):
         raise SystemExit(
@@ -43,8 +47,8 @@ def _compiler() -> list[str]:
 
 
 def _run(*commands: list[str]) -> None:
-    """Run a few at a time, without threads: under qemu-user, a fork beside another thread can hang."""
-    jobs = min(len(os.sched_getaffinity(0)), 4)
+    """Run the commands a few at a time. It uses no threads, since under qemu-user a fork beside one can hang."""
+    jobs = min(len(os.sched_getaffinity(0)), MAX_JOBS)
     waiting = deque(commands)
     running: deque[tuple[list[str], subprocess.Popen[bytes]]] = deque()
     with ExitStack() as started:
@@ -58,6 +62,7 @@ def _run(*commands: list[str]) -> None:
 
 
 def _is_current(target: Path) -> bool:
+    """Whether the object file is newer than all inputs that the compiler listed in the Make rule beside it."""
     rule = target.with_suffix(".d")
     if not (target.exists() and rule.exists()):
         return False
@@ -65,18 +70,40 @@ def _is_current(target: Path) -> bool:
     return all(path.exists() and path.stat().st_mtime < target.stat().st_mtime for path in inputs)
 
 
+def _flags_for(source: Path, machine: str) -> list[str]:
+    if source in PROBE or source == CONVERTER:
+        return []
+    flags = list(MACHINE_FLAGS[machine])
+    if TUNED in source.parents:
+        flags += TUNED_FLAGS
+    if WIDE in source.parents:
+        flags.append("-DBRIDGE_WIDE")  # See tuned/simd/vector.h.
+    return flags
+
+
 def _compile(compiler: list[str], sources: list[Path], scratch: Path, machine: str) -> dict[Path, Path]:
     """Return the object file of each source, compiling those that are out of date."""
     includes = ["-I", str(SOURCES), "-I", str(DECLARATIONS), "-I", str(scratch / "generated"), "-isystem", str(scratch)]
     objects, commands = {}, []
     for source in sources:
-        flags = [] if source in (*PROBE, CONVERTER) else MACHINE_FLAGS[machine]
-        command = [*compiler, *flags, *(LOOP_FLAGS if LOOPS in source.parents else ()), *includes, "-c", str(source)]
-        objects[source] = scratch / f"{source.stem}-{hashlib.sha256(repr(command).encode()).hexdigest()[:8]}.o"
+        command = [*compiler, *_flags_for(source, machine), *includes, "-c", str(source)]
+        # The digest keeps apart the builds of one source with different flags, and sources of the same name.
+        digest = hashlib.sha256(repr(command).encode()).hexdigest()[:8]
+        objects[source] = scratch / f"{source.stem}-{digest}.o"
         if not _is_current(objects[source]):
             commands.append([*command, "-MMD", "-o", str(objects[source])])
     _run(*commands)
     return objects
+
+
+def _link(compiler: list[str], target: Path, *inputs: str | Path) -> None:
+    """Link a shared library or a program. It replaces `target` by a rename, since a process may have that mapped."""
+    options = ["-pthread"]
+    if target.suffix == ".so":
+        options += ["-shared", "-Wl,-z,defs", f"-Wl,--version-script={SOURCES / 'exports.map'}"]
+    unfinished = target.with_name(f"{target.name}.new")
+    _run([*compiler, *options, *map(str, inputs), "-o", str(unfinished)])
+    unfinished.replace(target)
 
 
 def bundle(folder: Path, scratch: Path, machine: str) -> None:
@@ -88,21 +115,18 @@ def bundle(folder: Path, scratch: Path, machine: str) -> None:
     shutil.copytree(ROOT / "build_support" / "licenses", folder / "licenses", dirs_exist_ok=True)
     attributes.write_header(scratch / "generated" / "attributes.h")
     objects = _compile(compiler, [*sorted(SOURCES.rglob("*.cc")), CONVERTER], scratch, machine)
-    wide = sorted(WIDE.glob("*.cc"))
-    wider = [_compile([*compiler, *flags], wide, scratch, machine).values() for flags in WIDER_FLAGS[machine]]
+    probe_objects = [objects.pop(source) for source in PROBE]
+    converter_object = objects.pop(CONVERTER)
+    bridge_objects = list(objects.values())
+    for flags in EXTRA_ISA_FLAGS[machine]:
+        bridge_objects += _compile([*compiler, *flags], sorted(WIDE.glob("*.cc")), scratch, machine).values()
 
-    def link(name: str, *inputs: str | Path) -> None:
-        shared = ["-shared", "-Wl,-z,defs", f"-Wl,--version-script={SOURCES / 'exports.map'}"]
-        options = ["-pthread", *(shared if name.endswith(".so") else ())]
-        _run([*compiler, *options, *map(str, inputs), "-o", str(folder / f"{name}.new")])
-        (folder / f"{name}.new").replace(folder / name)
-
-    link("libmslite_probe.so", *map(objects.pop, PROBE))
-    # The wheel's libraries have no search path of their own. The old kind of tag lends them ours.
+    # The wheel's libraries have no search path of their own. An RPATH, unlike the newer RUNPATH, serves them too.
     wheel = [f"-L{folder}", "-Wl,--disable-new-dtags,-rpath,$ORIGIN", f"-Wl,-rpath-link,{folder}"]
-    wheel += [f"-l:{name}" for name in upstream.LIBRARIES[::-1]]
-    link("mslite_convert", objects.pop(CONVERTER), *wheel)
-    link("libmslite_bridge.so", *objects.values(), *itertools.chain(*wider), *wheel, "-ldl")
+    wheel += [f"-l:{name}" for name in reversed(upstream.LIBRARIES)]
+    _link(compiler, folder / "libmslite_probe.so", *probe_objects)
+    _link(compiler, folder / "mslite_convert", converter_object, *wheel)
+    _link(compiler, folder / "libmslite_bridge.so", *bridge_objects, *wheel, "-ldl")
 
 
 def main() -> None:

@@ -1,3 +1,4 @@
+// Hashes the samples of a batch, and copies their features between the tensors and the cache.
 #include "tuned/feature_cache.h"
 
 #include <malloc.h>
@@ -10,7 +11,7 @@ uint64_t Mix(uint64_t a, uint64_t b) {
   return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
 }
 
-// Two independent multiply-and-fold chains. It guards against chance, not against an adversary.
+// Folds the bytes into `key`, by two independent multiply-and-fold chains. It resists chance, not an adversary.
 void Hash(const char *bytes, size_t size, std::pair<uint64_t, uint64_t> &key) {
   const auto absorb = [&](const uint64_t (&words)[2]) {
     key = {Mix(words[0] ^ 0x9e3779b97f4a7c15, words[1] ^ key.first) + key.first + 1,
@@ -26,14 +27,15 @@ void Hash(const char *bytes, size_t size, std::pair<uint64_t, uint64_t> &key) {
   absorb(words);
 }
 
-// Calls body(bytes, size) for each stretch that belongs to that row.
+// Calls body(bytes, size) for each contiguous range of those tensors that belongs to the sample.
 template <class Body>
-void ForRow(const FrozenPrefix &front, const std::vector<Striped> &tensors, const Values &values, size_t row,
-            Body body) {
-  for (const auto &[id, run] : tensors) {
-    const size_t total = values[id].Size(), size = total / values[id].ElementsNum() * run;
-    for (size_t start = row * size; start < total; start += front.rows * size)
-      body(static_cast<char *>(values[id].data) + start, size);
+void ForSampleBytes(const std::vector<BatchedTensor> &tensors, const Values &values, size_t batch_size, size_t sample,
+                    Body body) {
+  for (const auto &[id, run_length] : tensors) {
+    const size_t total_bytes = values[id].Size();
+    const size_t run_bytes = total_bytes / values[id].ElementsNum() * run_length;
+    for (size_t start = sample * run_bytes; start < total_bytes; start += batch_size * run_bytes)
+      body(static_cast<char *>(values[id].data) + start, run_bytes);
   }
 }
 
@@ -41,20 +43,24 @@ void ForRow(const FrozenPrefix &front, const std::vector<Striped> &tensors, cons
 
 void FeatureCache::Reset(size_t budget) {
   budget_ = budget;
-  if (rows_.empty()) return;
-  rows_.clear();
-  malloc_trim(0);  // glibc would keep such small blocks.
+  if (entries_.empty()) return;
+  entries_.clear();
+  malloc_trim(0);  // glibc would not return such small blocks to the system.
 }
 
-bool FeatureCache::Recall(const FrozenPrefix &front, const Values &values) {
-  keys_.assign(front.rows, {0x243f6a8885a308d3, 0x13198a2e03707344});
-  for (size_t row = 0; row < front.rows; ++row) {
-    ForRow(front, front.inputs, values, row, [&](const char *bytes, size_t size) { Hash(bytes, size, keys_[row]); });
+bool FeatureCache::Lookup(const FrozenPrefix &prefix, const Values &values) {
+  constexpr Key kSeed = {0x243f6a8885a308d3, 0x13198a2e03707344};
+  batch_keys_.assign(prefix.batch_size, kSeed);
+  for (size_t sample = 0; sample < prefix.batch_size; ++sample) {
+    ForSampleBytes(prefix.inputs, values, prefix.batch_size, sample,
+                   [&](const char *bytes, size_t size) { Hash(bytes, size, batch_keys_[sample]); });
   }
-  if (!std::all_of(keys_.begin(), keys_.end(), [&](const Key &key) { return rows_.count(key); })) return false;
-  for (size_t row = 0; row < front.rows; ++row) {
-    const char *stored = rows_[keys_[row]].data();
-    ForRow(front, front.features, values, row, [&](char *bytes, size_t size) {
+  for (const Key &key : batch_keys_) {
+    if (!entries_.count(key)) return false;
+  }
+  for (size_t sample = 0; sample < prefix.batch_size; ++sample) {
+    const char *stored = entries_[batch_keys_[sample]].data();
+    ForSampleBytes(prefix.features, values, prefix.batch_size, sample, [&](char *bytes, size_t size) {
       memcpy(bytes, stored, size);
       stored += size;
     });
@@ -62,16 +68,17 @@ bool FeatureCache::Recall(const FrozenPrefix &front, const Values &values) {
   return true;
 }
 
-void FeatureCache::Remember(const FrozenPrefix &front, const Values &values) {
-  constexpr size_t kEntryBytes = 96;
-  size_t row_size = 0;
-  for (const Striped &feature : front.features) row_size += values[feature.id].Size() / front.rows;
-  for (size_t row = 0; row < front.rows && (rows_.size() + 1) * (row_size + kEntryBytes) <= budget_; ++row) {
+void FeatureCache::Insert(const FrozenPrefix &prefix, const Values &values) {
+  constexpr size_t kEntryOverhead = 96;  // The bytes of a map's node and the allocator's headers.
+  size_t sample_bytes = 0;
+  for (const BatchedTensor &feature : prefix.features) sample_bytes += values[feature.id].Size() / prefix.batch_size;
+  const size_t max_entries = budget_ / (sample_bytes + kEntryOverhead);
+  for (size_t sample = 0; sample < prefix.batch_size && entries_.size() < max_entries; ++sample) {
     std::vector<char> stored;
-    stored.reserve(row_size);
-    ForRow(front, front.features, values, row,
-           [&](const char *bytes, size_t size) { stored.insert(stored.end(), bytes, bytes + size); });
-    rows_.emplace(keys_[row], std::move(stored));
+    stored.reserve(sample_bytes);
+    ForSampleBytes(prefix.features, values, prefix.batch_size, sample,
+                   [&](const char *bytes, size_t size) { stored.insert(stored.end(), bytes, bytes + size); });
+    entries_.emplace(batch_keys_[sample], std::move(stored));
   }
 }
 

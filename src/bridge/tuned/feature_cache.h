@@ -1,6 +1,6 @@
-// Remembers what the frozen front of a network computed for each row, so that later epochs skip it.
+// Remembers what the frozen prefix of a network computed for each sample, so that later epochs can skip the prefix.
 //
-// Rows are recognised by a 128-bit hash of their bytes. Data that changes between epochs is simply computed again.
+// Samples are recognised by a 128-bit hash of their bytes. Data that changes between epochs is simply computed again.
 #pragma once
 
 #include <map>
@@ -11,19 +11,19 @@ namespace bridge {
 
 class FeatureCache {
  public:
-  // Forgets everything. With 0 bytes it stays empty.
+  // Empties the cache, and sets how many bytes it may hold. A budget of 0 turns it off.
   void Reset(size_t budget);
   size_t budget() const { return budget_; }
 
-  // Fills the features, if every row of the batch is known.
-  bool Recall(const FrozenPrefix &front, const Values &values);
-  // Call after a Recall that failed, when the front has run. Rows past the budget are left out.
-  void Remember(const FrozenPrefix &front, const Values &values);
+  // If every sample of the current batch is cached, fills the prefix's feature tensors and returns true.
+  bool Lookup(const FrozenPrefix &prefix, const Values &values);
+  // Stores the features of the batch that Lookup has just missed, once the prefix has run. It stops at the budget.
+  void Insert(const FrozenPrefix &prefix, const Values &values);
 
  private:
   using Key = std::pair<uint64_t, uint64_t>;
-  std::map<Key, std::vector<char>> rows_;
-  std::vector<Key> keys_;
+  std::map<Key, std::vector<char>> entries_;  // The bytes of each sample's features.
+  std::vector<Key> batch_keys_;               // The hash of each sample of the last Lookup.
   size_t budget_ = 0;
 };
 

@@ -1,113 +1,147 @@
+// Lists the passes that build a training or an evaluation plan, and runs the finished plan.
 #include "tuned/plan.h"
 
 #include "session/undo.h"
 #include "tuned/kernels/cross_entropy.h"
-#include "tuned/kernels/masked_loss.h"
 #include "tuned/kernels/updates.h"
 #include "tuned/passes/fusion.h"
 #include "tuned/passes/int8_weights.h"
+#include "tuned/passes/loss_fusion.h"
 #include "tuned/passes/lower.h"
+#include "tuned/passes/ordering.h"
 #include "tuned/passes/packing.h"
 #include "tuned/passes/rewrite.h"
 
 namespace bridge {
+namespace {
 
-Plan::Plan(TaskContext &context, Network &network, Values &values, const Ids &nodes, bool train)
-    : graph_(context.graph), pool_(context.pool), network_(network), values_(values) {
-  Steps rest = Lower(graph_, network, values, nodes, train), opening;
-  ReadCodes(graph_, values, rest);
-  Rewrite(graph_, values, train, rest);
-  if (!context.keeps_predictions) OverwriteLogits(values, rest);
-  if (train) {
-    opening = front_.emplace(graph_, values, rest).TakeSteps();
-    PackOnce(graph_, values, false, opening);
+// The passes with which both kinds of plan begin.
+Steps LowerAndRewrite(const TaskContext &context, const Network &network, Values &values, const Ids &nodes, Mode mode) {
+  Steps steps = Lower(context.graph, network, values, nodes, mode);
+  UseInt8Weights(context.graph, values, steps);
+  Rewrite(context.graph, values, mode, steps);
+  if (!context.keeps_predictions) OverwriteLogits(values, steps);
+  return steps;
+}
+
+}  // namespace
+
+std::unique_ptr<Plan> PlanTraining(TaskContext &context, Network &network, Values &values, const Ids &nodes) {
+  const Graph &graph = context.graph;
+  Schedule schedule;
+  schedule.body = LowerAndRewrite(context, network, values, nodes, Mode::kTraining);
+  schedule.frozen_prefix = TakeFrozenPrefix(graph, values, schedule.body, schedule.prelude);
+  AddPackSteps(graph, values, Mode::kTraining, schedule.prelude);
+  AddPackSteps(graph, values, Mode::kTraining, schedule.body);
+  FuseChains(graph, values, {}, schedule.body);
+  MoveUpdatesEarly(graph, values, schedule.body);
+
+  std::vector<bool> is_feature(values.size());
+  for (const BatchedTensor &feature : schedule.frozen_prefix->features) is_feature[feature.id] = true;
+  FuseChains(graph, values, is_feature, schedule.prelude);
+  return std::make_unique<Plan>(context, network, values, std::move(schedule));
+}
+
+std::unique_ptr<Plan> PlanEvaluation(TaskContext &context, Network &network, Values &values, const Ids &nodes) {
+  const Graph &graph = context.graph;
+  Schedule schedule;
+  schedule.body = LowerAndRewrite(context, network, values, nodes, Mode::kEvaluation);
+  AddPackSteps(graph, values, Mode::kEvaluation, schedule.body);
+  schedule.prelude = TakeConstantSteps(graph, values, schedule.body);
+  FuseChains(graph, values, {}, schedule.body);
+  MoveUpdatesEarly(graph, values, schedule.body);
+
+  std::vector<bool> body_reads(values.size());
+  for (const Step &step : schedule.body) {
+    for (uint32_t id : step.inputs) body_reads[id] = true;
   }
-  PackOnce(graph_, values, !train, rest);
-  if (!train) opening = TakeConstantSteps(graph_, values, rest);
-  Fuse(graph_, values, {}, rest);
-  UpdateEarly(graph_, values, rest);
-  std::vector<bool> wanted(values.size());
-  for (size_t at = 0; train && at < front_->features.size(); ++at) wanted[front_->features[at].id] = true;
-  for (size_t at = 0; !train && at < rest.size(); ++at) {
-    for (uint32_t id : rest[at].inputs) wanted[id] = true;
-  }
-  Fuse(graph_, values, wanted, opening);
-  Ids lasting;
-  const auto add = [&](Steps &steps, bool lasts) {
-    for (Step &step : steps) {
-      for (uint32_t id : step.outputs) {
-        if (lasts && id < wanted.size() && wanted[id]) lasting.push_back(id);
-      }
-      if (step.kind == Kind::kView) {
-        layout_.AddView(values, step.inputs[0], step.outputs[0]);
-        continue;
-      }
-      layout_.Add(values, step.inputs, step.outputs);
-      Task task = MakeTask(step, context);
-      steps_.push_back(
-          {task ? std::move(task) : NodeTask(step), step.node, step.label, IsUpdate(graph_.nodes[step.node], values)});
+  FuseChains(graph, values, body_reads, schedule.prelude);
+  for (const Step &step : schedule.prelude) {
+    for (uint32_t id : step.outputs) {
+      if (id < body_reads.size() && body_reads[id]) schedule.precomputed.push_back(id);
     }
-  };
-  add(opening, !train);
-  opening_ = steps_.size();
-  add(rest, false);
-  layout_.Finish(lasting);
+  }
+  return std::make_unique<Plan>(context, network, values, std::move(schedule));
 }
 
-Task Plan::NodeTask(const Step &step) {
-  return [this, step] { RunNode(step); };
+Plan::Plan(TaskContext &context, Network &network, const Values &values, Schedule schedule)
+    : graph_(context.graph),
+      pool_(context.pool),
+      network_(network),
+      values_(values),
+      frozen_prefix_(std::move(schedule.frozen_prefix)) {
+  Compile(schedule.prelude, context);
+  prelude_size_ = steps_.size();
+  Compile(schedule.body, context);
+  layout_.Finish(schedule.precomputed);
 }
 
+// Adds the steps to the memory layout, and appends their tasks.
+void Plan::Compile(const Steps &steps, TaskContext &context) {
+  for (const Step &step : steps) {
+    if (step.kind == StepKind::kView) {
+      layout_.AddView(values_, step.inputs[0], step.outputs[0]);
+      continue;
+    }
+    layout_.Add(values_, step.inputs, step.outputs);
+    Task task = MakeTask(step, context);
+    if (!task) task = [this, step] { RunNode(step); };
+    steps_.push_back({std::move(task), step.node, step.label, IsUpdate(graph_.nodes[step.node], values_)});
+  }
+}
+
+// Runs the library's kernel for the node. For cross-entropy and optimizers it first tries ours, which may decline.
 void Plan::RunNode(const Step &step) {
-  const uint32_t node = step.node;
-  if (step.kind == Kind::kCrossEntropy && CrossEntropy(pool_, graph_.nodes[node], values_[step.inputs[0]],
-                                                       values_[step.inputs[1]], values_[step.outputs[0]]))
+  const Node &node = graph_.nodes[step.node];
+  if (step.kind == StepKind::kCrossEntropy &&
+      TryCrossEntropy(pool_, node, values_[step.inputs[0]], values_[step.inputs[1]], values_[step.outputs[0]]))
     return;
-  if (Optimizer *optimizer = accumulate_ ? nullptr : network_.optimizer(node)) {
+  if (Optimizer *optimizer = accumulate_ ? nullptr : network_.optimizer(step.node)) {
     optimizer->BeginUpdate();
     network_.NoteUpdate();
-    if (Update(pool_, graph_.nodes[node], optimizer->inputs(), optimizer->learning_rate())) return;
+    if (TryUpdate(pool_, node, optimizer->inputs(), optimizer->learning_rate())) return;
   }
-  network_.Run(node, accumulate_, {});
+  network_.Run(step.node, accumulate_, {});
+}
+
+void Plan::RunSteps(size_t first, size_t end, Profile &profile) {
+  for (size_t index = first; index < end; ++index) {
+    const CompiledStep &step = steps_[index];
+    std::optional<Profile::Timer> timer;
+    if (profile.enabled) timer.emplace(profile, step.label, graph_.nodes[step.node].name);
+    step.task();
+  }
+}
+
+void Plan::RunPrelude(FeatureCache &cache, Profile &profile) {
+  if (!frozen_prefix_) {
+    if (!has_precomputed_) RunSteps(0, prelude_size_, profile);
+    has_precomputed_ = true;
+    return;
+  }
+  const bool uses_cache = prelude_size_ > 0 && cache.budget() > 0;
+  if (uses_cache && cache.Lookup(*frozen_prefix_, values_)) return;
+  RunSteps(0, prelude_size_, profile);
+  if (uses_cache) cache.Insert(*frozen_prefix_, values_);
+}
+
+void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
+  using Clock = std::chrono::steady_clock;
+  const FlushToZero flush;
+  accumulate_ = accumulate;
+  pool_.set_parallel_threshold(threshold_tuner_.threshold());
+  const auto start = pool_.has_workers() ? Clock::now() : Clock::time_point();
+  RunPrelude(cache, profile);
+  RunSteps(prelude_size_, steps_.size(), profile);
+  if (pool_.has_workers()) threshold_tuner_.Record(Clock::now() - start);
 }
 
 void Plan::DryRun() {
   const FlushToZero flush;
-  pool_.set_least_cost(pace_.least_cost());
-  for (const Ready &step : steps_) {
-    if (!step.updates) step.task();
+  pool_.set_parallel_threshold(threshold_tuner_.threshold());
+  for (const CompiledStep &step : steps_) {
+    if (!step.is_update) step.task();
   }
-}
-
-void Plan::Run(bool accumulate, FeatureCache &cache, Profile &profile) {
-  const FlushToZero flush;
-  accumulate_ = accumulate;
-  pool_.set_least_cost(pace_.least_cost());
-  using Clock = std::chrono::steady_clock;
-  const auto start = pool_.has_helpers() ? Clock::now() : Clock::time_point();
-  const auto run = [&](size_t first, size_t end) {
-    for (size_t index = first; index < end; ++index) {
-      std::optional<Profile::Timer> timer;
-      if (profile.enabled) timer.emplace(profile, steps_[index].label, graph_.nodes[steps_[index].node].name);
-      steps_[index].task();
-    }
-  };
-  const bool caches = front_ && opening_ && cache.budget();
-  if (!(caches ? cache.Recall(*front_, values_) : prepared_)) {
-    run(0, opening_);
-    if (caches) cache.Remember(*front_, values_);
-  }
-  prepared_ = !front_;
-  run(opening_, steps_.size());
-  if (pool_.has_helpers()) pace_.Record(Clock::now() - start);
-}
-
-std::unique_ptr<Plan> PlanTraining(TaskContext &context, Network &network, Values &values, const Ids &nodes) {
-  return std::make_unique<Plan>(context, network, values, nodes, true);
-}
-
-std::unique_ptr<Plan> PlanEvaluation(TaskContext &context, Network &network, Values &values, const Ids &nodes) {
-  return std::make_unique<Plan>(context, network, values, nodes, false);
 }
 
 }  // namespace bridge

@@ -1,4 +1,8 @@
-// The tuned way to run one mode of a graph. It lives in memory only, and computes what the file's nodes compute.
+// The tuned plan: a faster way to run the training or the evaluation nodes of a graph. It lives in memory only, and
+// computes what the file's nodes compute.
+//
+// PlanTraining and PlanEvaluation turn nodes into steps (step.h) and optimize those with the passes in passes/. A Plan
+// then gives each step a task (tasks.h) and each temporary tensor a place in the arena, and runs the tasks in order.
 #pragma once
 
 #include "session/layout.h"
@@ -10,41 +14,51 @@
 
 namespace bridge {
 
+// The optimized steps, in run order. A run skips the prelude if its results are already known.
+struct Schedule {
+  Steps prelude, body;
+  // If set, the prelude is this frozen prefix, and is skipped when the feature cache has the whole batch.
+  std::optional<FrozenPrefix> frozen_prefix;
+  // Otherwise the prelude reads only constants, and these results of it stay in the arena from run to run.
+  Ids precomputed;
+};
+
 class Plan {
  public:
-  Plan(TaskContext &context, Network &network, Values &values, const Ids &nodes, bool train);
+  Plan(TaskContext &context, Network &network, const Values &values, Schedule schedule);
   Plan(const Plan &) = delete;  // Its tasks point to it.
 
   const Layout &layout() const { return layout_; }
-  // Call when a constant has changed, or the arena has served anything else.
-  void InvalidatePrecomputed() { prepared_ = false; }
-  // The layout must be bound.
+  // Makes the next run compute the prelude again. Call it when a constant has changed, or the arena was used otherwise.
+  void InvalidatePrecomputed() { has_precomputed_ = false; }
+  // Runs the steps. The layout must be bound. With `accumulate`, optimizers collect gradients for a virtual batch.
   void Run(bool accumulate, FeatureCache &cache, Profile &profile);
-  // Runs all steps but the updates, so that each has allocated what it needs.
+  // Runs all steps but the weight updates, so that each has allocated what it needs.
   void DryRun();
 
  private:
-  struct Ready {
+  struct CompiledStep {
     Task task;
     uint32_t node;
     std::string label;
-    bool updates;
+    bool is_update;
   };
 
-  Task NodeTask(const Step &step);
+  void Compile(const Steps &steps, TaskContext &context);
+  void RunSteps(size_t first, size_t end, Profile &profile);
+  void RunPrelude(FeatureCache &cache, Profile &profile);
   void RunNode(const Step &step);
 
   const Graph &graph_;
   ThreadPool &pool_;
   Network &network_;
   const Values &values_;
-  // The first `opening_` can often be skipped. In train mode they are the front, and else those that read constants.
-  std::vector<Ready> steps_;
-  size_t opening_ = 0;
-  bool prepared_ = false, accumulate_ = false;
-  std::optional<FrozenPrefix> front_;
+  std::optional<FrozenPrefix> frozen_prefix_;
+  std::vector<CompiledStep> steps_;  // The prelude, then the body.
+  size_t prelude_size_ = 0;
+  bool has_precomputed_ = false, accumulate_ = false;
   Layout layout_;
-  ThresholdTuner pace_;
+  ThresholdTuner threshold_tuner_;
 };
 
 std::unique_ptr<Plan> PlanTraining(TaskContext &context, Network &network, Values &values, const Ids &nodes);

@@ -1,4 +1,5 @@
-// One step of a tuned plan: a node of the file, or what several have become.
+// A step is the unit of work in a tuned plan: one node of the file, part of one, or several that were fused.
+// The passes rewrite a list of steps. Steps name tensors by their ids in Values.
 #pragma once
 
 #include <optional>
@@ -10,72 +11,80 @@
 
 namespace bridge {
 
-enum class Kind {
-  kLibrary,          // The node's own kernel, on the node's own tensors.
-  kView,             // x: the output is the same memory.
+// What a step computes. Each comment lists its inputs, with optional ones in brackets, and `dy` for the gradient of the
+// layer's output. A batch norm's "coefficients" are one tensor: a scale for each channel, then a shift for each.
+enum class StepKind {
+  kLibrary,          // The node's own inputs. MindSpore Lite's kernel runs the node.
+  kView,             // x. The output shares its memory, so nothing runs.
   kConvolution,      // x, filters, [bias], [the coefficients of a batch norm that is folded in]
-  kInputGradient,    // dy, filters
+  kInputGradient,    // dy, filters. It is the gradient of a convolution's input, or a transposed convolution.
   kFilterGradient,   // dy, x
-  kProduct,          // a, b, [bias]
+  kMatmul,           // a, b, [bias]
   kMaxPool,          // x
   kMaxPoolGradient,  // x, dy
   kBatchMoments,     // x, gamma, beta, running mean, running variance -> coefficients, and outputs 1 to 4 of the node
-  kFixedMoments,     // gamma, beta, mean, variance -> coefficients: the scales, then the shifts
+  kFixedMoments,     // gamma, beta, mean, variance -> coefficients
   kScaleAndShift,    // x, coefficients
-  kNormGradient,     // dy, x, gamma, mean, variance, [coefficients, with a clamp]
+  kNormGradient,     // dy, x, gamma, mean, variance, [coefficients, if a clamp's gradient is fused in]
   kBias,             // x, bias
   kBiasGradient,     // dy
-  kClamp,            // x
+  kClamp,            // x. It is ReLU or ReLU6.
   kClampGradient,    // dy, x
   kTanh,             // x
-  kElementwise,      // a, b
+  kElementwise,      // a, b. It is the node's addition, subtraction or multiplication.
   kBroadcast,        // x
   kTranspose,        // x
-  kPad,              // x, its widths
-  kPick,             // x, constant indices, the axis
+  kPad,              // x, the widths of the padding
+  kGather,           // x, constant indices, the axis
   kCrossEntropy,     // logits, labels
-  kMaskedLoss,       // logits, labels, weights, and single numbers -> the loss, [its gradient]
-  kPack,             // A product's b or a convolution's filters, [a batch norm's coefficients]
-  kDecode,           // The int8 codes of a weight, [which of its rows]
-  kChain,
+  kMaskedLoss,       // See MaskedLossInput -> the loss, [its gradient]
+  kPack,             // A matmul's b or a convolution's filters, [coefficients] -> the same in the kernel's layout
+  kDequantize,       // An int8 weight, [the indices of the rows to read]
+  kChain,            // Whatever its formulas read. See kernels/chain.h.
 };
 
-// One operation on `size` elements, or on their rows.
+// A step described as one element-wise operation, softmax or sum, so that it can be fused into a chain.
 struct Formula {
-  Code code;
-  std::vector<Strided> operands;  // One for each input of the step.
-  Strided result;
-  size_t size;
-  float first = 0, second = 0;
+  Opcode opcode;
+  std::vector<StridedView> operands;  // One for each input of the step.
+  StridedView result;
+  size_t size;                // How many elements it visits.
+  float alpha = 0, beta = 0;  // The opcode's scalar parameters.
   Clamp clamp = Clamp::kNone;
-  size_t width = 0, segment = 0;  // Of the rows that it needs, and how many of them go into one column sum.
+  size_t width = 0;    // For a softmax or a sum, the length of the rows that it sees. Otherwise 0.
+  size_t segment = 0;  // For a column sum, how many consecutive rows add up to one row of the result. Otherwise 0.
 };
 
 class Chain;
 
-// A weight is its codes times a scale for each index along its first axis, or along its second and last.
-struct Scales {
+// The scales of an int8 weight. The float weight is the int8 values times these.
+struct Int8Scales {
   uint32_t id;
-  bool by_row;
-  bool dense;  // The file says that the error of its codes hides that of rounding the layer's inputs.
+  bool per_row;  // There is one for each index of the first axis, and otherwise one for each column of a matrix.
+  bool dense;    // The file allows the layer's inputs to be rounded too. See Int8Matrix.
 };
 
 struct Step {
-  Kind kind;
-  uint32_t node;
+  StepKind kind;
+  uint32_t node;  // The node that it came from, which has its attributes and its name.
   Ids inputs, outputs;
-  std::string label;  // The operators that it stands for.
-  Clamp clamp = Clamp::kNone;
-  Window window = {};
-  Factors factors = {};
-  bool has_bias = false, has_norm = false, norm_changes = false;
-  bool reads_clamped = false;         // A gradient that sees the clamp's output in place of its input.
-  bool packed = false;                // Its second input comes from a kPack step.
-  std::optional<Scales> scales = {};  // With them, a product's b is codes.
+  std::string label;           // The operators that it stands for, as a profile shows them.
+  Clamp clamp = Clamp::kNone;  // The fused activation.
+  Window window = {};          // For convolutions and pools.
+  MatmulShape matmul = {};     // For matmuls.
+  bool has_bias = false;
+  bool has_norm = false;                  // A batch norm is folded in.
+  bool norm_changes = false;              // That batch norm is not frozen.
+  bool reads_clamped = false;             // A clamp's gradient reads the clamp's output in place of its input.
+  bool packed = false;                    // The second input comes from a kPack step.
+  std::optional<Int8Scales> scales = {};  // They are set if the weight is int8.
   std::optional<Formula> formula = {};
   std::shared_ptr<const Chain> chain = {};
 };
 
 using Steps = std::vector<Step>;
+
+// Which plan the steps are for. In evaluation no weight changes, dropout is off, and batch norms are fixed.
+enum class Mode { kTraining, kEvaluation };
 
 }  // namespace bridge

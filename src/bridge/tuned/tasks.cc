@@ -1,3 +1,5 @@
+// Chooses the kernel for each kind of step, and binds the step's tensors and attributes to it. See step.h for the
+// order of each kind's inputs.
 #include "tuned/tasks.h"
 
 #include <cmath>
@@ -12,18 +14,17 @@
 #include "tuned/kernels/matmul.h"
 #include "tuned/kernels/pooling.h"
 #include "tuned/kernels/winograd.h"
-#include "tuned/passes/int8_weights.h"
-#include "tuned/passes/lower.h"
+#include "tuned/passes/queries.h"
 
 namespace bridge {
 namespace {
 
-// A step with its tensors.
-struct Operands {
+// A step together with its node, its tensors and the threads that will run it.
+struct BoundStep {
   float *In(size_t position) const { return Floats(*inputs[position]); }
   float *Out(size_t position = 0) const { return Floats(*outputs[position]); }
-  size_t Size() const { return outputs[0]->ElementsNum(); }
-  Columns ColumnsOf(size_t position) const {
+  size_t OutputSize() const { return outputs[0]->ElementsNum(); }
+  ChannelShape ChannelShapeOf(size_t position) const {
     const lite::Tensor &tensor = *inputs[position];
     const size_t channels = tensor.dims[tensor.rank - 1];
     return {tensor.ElementsNum() / channels, channels};
@@ -35,212 +36,244 @@ struct Operands {
   ThreadPool &pool;
 };
 
-// The layer's bias with a folded batch norm applied. The kernels read whole vectors of it.
-const float *EffectiveBias(const Operands &with, size_t channels, std::vector<float> &bias) {
-  const Step &step = with.step;
-  if (!step.has_norm) return step.has_bias ? with.In(2) : nullptr;
-  bias.assign(channels + 16, 0.f);
-  if (step.has_bias) std::copy_n(with.In(2), channels, bias.begin());
-  const float *norm = Floats(*with.inputs.back());
+// Returns a convolution's bias, with a folded batch norm applied to it, or null. `bias` is the storage for that.
+const float *EffectiveBias(const BoundStep &bound, size_t channels, std::vector<float> &bias) {
+  const Step &step = bound.step;
+  if (!step.has_norm) return step.has_bias ? bound.In(2) : nullptr;
+  bias.assign(channels + kMaxLanes, 0.f);  // The kernels read whole vectors.
+  if (step.has_bias) std::copy_n(bound.In(2), channels, bias.begin());
+  const float *norm = Floats(*bound.inputs.back());
   for (size_t channel = 0; channel < channels; ++channel)
     bias[channel] = bias[channel] * norm[channel] + norm[channels + channel];
   return bias.data();
 }
 
-// Calls use(layer) with the way to compute a convolution or its input's gradient.
+// Calls use(algorithm) with the object that computes a convolution or the gradient of its input. The three classes have
+// the same methods: PackedFloats, Pack and Run.
 template <class Use>
-auto WithLayer(const Step &step, const Values &values, Use use) {
-  const bool forward = step.kind != Kind::kInputGradient;
-  if (step.window.depthwise()) return use(Depthwise(step.window, forward));
-  // Filters that train keep the smaller rounding error, which batch norms in training mode amplify.
-  if (const auto layer = forward && HasFrozenFilters(step, values) ? Winograd::For(step.window) : std::nullopt)
-    return use(*layer);
-  return use(Convolution(step.window, forward ? Convolution::kForward : Convolution::kBackward));
+auto WithAlgorithm(const Step &step, const Values &values, Use use) {
+  const Direction direction = step.kind == StepKind::kInputGradient ? Direction::kBackward : Direction::kForward;
+  if (step.window.depthwise()) return use(Depthwise(step.window, direction));
+  // Winograd's method rounds more, which batch norms in training mode amplify, so filters that train avoid it.
+  if (direction == Direction::kForward && HasFrozenFilters(step, values)) {
+    if (const auto winograd = Winograd::For(step.window)) return use(*winograd);
+  }
+  return use(Convolution(step.window, direction));
 }
 
-template <class Layer>
-Task ConvolutionTask(const Operands &with, Layer layer, TaskContext &context) {
-  const auto pack = [with, layer](size_t position, float *packed) {
-    layer.Pack(with.pool, with.In(position), with.step.has_norm ? Floats(*with.inputs.back()) : nullptr, packed);
+// The packed filters come from the cache of frozen filters, or from a kPack step, or are packed anew at each run.
+template <class Algorithm>
+Task ConvolutionTask(const BoundStep &bound, Algorithm algorithm, TaskContext &context) {
+  const auto pack = [bound, algorithm](size_t position, float *packed) {
+    const float *norm_scales = bound.step.has_norm ? Floats(*bound.inputs.back()) : nullptr;
+    algorithm.Pack(bound.pool, bound.In(position), norm_scales, packed);
   };
-  if (with.step.kind == Kind::kPack) return [with, pack] { pack(0, with.Out()); };
-  Buffer *kept = HasFrozenFilters(with.step, context.values) ? &context.frozen_filters[with.step.outputs[0]] : nullptr;
-  return [with, layer, pack, kept, bias = std::vector<float>()]() mutable {
-    const bool ready = with.step.packed || (kept && kept->size());
-    if (kept) kept->Reserve(layer.PackedFloats() * sizeof(float));
-    float *packed = kept ? kept->floats() : with.step.packed ? with.In(1) : with.pool.Shared(layer.PackedFloats());
-    if (!ready) pack(1, packed);
-    layer.Run(with.pool, with.In(0), packed, EffectiveBias(with, with.step.window.outputs, bias), with.step.clamp,
-              with.Out());
-  };
-}
-
-Task PackTask(const Operands &with) {
-  return [with] {
-    const Factors &factors = with.step.factors;
-    const Panels panels{with.Out(), factors.depth, factors.columns};
-    with.pool.Split(
-        factors.columns, Panels::kBlock, MovingCost(2.0 * with.Size()), [&](size_t first, size_t end, Scratch &) {
-          panels.Columns(first, end - first).Pack(factors.b.At(with.In(0), 0).At(0, first), 0, factors.depth);
-        });
+  if (bound.step.kind == StepKind::kPack) return [bound, pack] { pack(0, bound.Out()); };
+  Buffer *cache = nullptr;
+  if (HasFrozenFilters(bound.step, context.values)) cache = &context.frozen_filters[bound.step.outputs[0]];
+  return [bound, algorithm, pack, cache, bias_storage = std::vector<float>()]() mutable {
+    const Step &step = bound.step;
+    const bool is_packed = step.packed || (cache && cache->size());
+    float *filters;
+    if (cache) {
+      cache->Reserve(algorithm.PackedFloats() * sizeof(float));
+      filters = cache->floats();
+    } else {
+      filters = step.packed ? bound.In(1) : bound.pool.Workspace(algorithm.PackedFloats());
+    }
+    if (!is_packed) pack(1, filters);
+    const float *bias = EffectiveBias(bound, step.window.out_channels, bias_storage);
+    algorithm.Run(bound.pool, bound.In(0), filters, bias, step.clamp, bound.Out());
   };
 }
 
-// A recurrent layer has one of these for each step, so it keeps no more than it reads.
-Task ProductTask(const Operands &with) {
-  const Step &step = with.step;
-  return [factors = step.factors, clamp = step.clamp, packed = step.packed, a = with.inputs[0], b = with.inputs[1],
-          bias = step.has_bias ? with.inputs[2] : nullptr, y = with.outputs[0], &pool = with.pool] {
-    const Result result{Floats(*y), factors.columns, bias ? Floats(*bias) : nullptr, clamp};
-    const auto product = [&](size_t index) {
-      return Product{factors.a.At(Floats(*a), index),
-                     factors.b.At(Floats(*b), index),
-                     factors.rows,
-                     factors.depth,
-                     factors.columns,
-                     result.At(index * factors.rows, 0),
-                     packed ? Floats(*b) : nullptr};
-    };
-    if (factors.count == 1) return product(0).Compute(pool);
-    pool.Split(factors.count, 1, factors.count * product(0).cost(), [&](size_t first, size_t end, Scratch &scratch) {
-      for (size_t index = first; index < end; ++index) product(index).Compute(scratch);
+Task PackMatrixTask(const BoundStep &bound) {
+  return [bound] {
+    const MatmulShape &matmul = bound.step.matmul;
+    const Panels panels{bound.Out(), matmul.depth, matmul.columns};
+    const Matrix b = matmul.b.At(bound.In(0), 0);
+    const double cost = MemoryCost(2.0 * bound.OutputSize());
+    bound.pool.ForRanges(matmul.columns, Panels::kBlock, cost, [&](size_t first, size_t end, Scratch &) {
+      panels.ColumnBlock(first, end - first).Pack(b.At(0, first), 0, matmul.depth);
     });
   };
 }
 
-Task CodedProductTask(const Operands &with, const Values &values) {
-  return [with, &values] {
-    const Step &step = with.step;
-    const Factors &factors = step.factors;
-    const Result result{with.Out(), factors.columns, step.has_bias ? with.In(2) : nullptr, step.clamp};
-    for (size_t index = 0; index < factors.count; ++index) {
-      const Product product{factors.a.At(with.In(0), index),   {}, factors.rows, factors.depth, factors.columns,
-                            result.At(index * factors.rows, 0)};
-      MultiplyCodes(with.pool, product, CodesOf(values, step.inputs[1], *step.scales), factors.b.turned);
+// An unrolled recurrent layer has a matmul for each time step, so the task captures only what it reads, not the step.
+Task MatmulTask(const BoundStep &bound) {
+  const Step &step = bound.step;
+  return [shape = step.matmul, clamp = step.clamp, packed = step.packed, a = bound.inputs[0], b = bound.inputs[1],
+          bias = step.has_bias ? bound.inputs[2] : nullptr, y = bound.outputs[0], &pool = bound.pool] {
+    const MatmulOutput result{Floats(*y), shape.columns, bias ? Floats(*bias) : nullptr, clamp};
+    const auto matmul_at = [&](size_t index) {
+      return Matmul{
+          shape.a.At(Floats(*a), index),    shape.b.At(Floats(*b), index), shape.rows, shape.depth, shape.columns,
+          result.At(index * shape.rows, 0), packed ? Floats(*b) : nullptr};
+    };
+    if (shape.count == 1) return matmul_at(0).Compute(pool);
+    pool.ForRanges(shape.count, 1, shape.count * matmul_at(0).cost(), [&](size_t first, size_t end, Scratch &scratch) {
+      for (size_t index = first; index < end; ++index) matmul_at(index).Compute(scratch);
+    });
+  };
+}
+
+// Returns an int8 weight as a matrix, with all axes but the first flattened into columns.
+Int8Matrix Int8MatrixOf(const Values &values, uint32_t id, Int8Scales scales) {
+  const auto *data = static_cast<const int8_t *>(values[id].data);
+  const size_t rows = values[id].dims[0];
+  return {data, rows, values[id].ElementsNum() / rows, Floats(values[scales.id]), scales.per_row, scales.dense};
+}
+
+Task Int8MatmulTask(const BoundStep &bound, const Values &values) {
+  return [bound, &values] {
+    const Step &step = bound.step;
+    const MatmulShape &shape = step.matmul;
+    const Int8Matrix weight = Int8MatrixOf(values, step.inputs[1], *step.scales);
+    const MatmulOutput result{bound.Out(), shape.columns, step.has_bias ? bound.In(2) : nullptr, step.clamp};
+    for (size_t index = 0; index < shape.count; ++index) {
+      const Matrix a = shape.a.At(bound.In(0), index);
+      const Matmul matmul{a, {}, shape.rows, shape.depth, shape.columns, result.At(index * shape.rows, 0)};
+      MultiplyInt8(bound.pool, matmul, weight, shape.b.transposed);
     }
   };
 }
 
-void SetCoefficients(const Operands &with, size_t channels, const float *gamma, const float *beta, const float *mean,
+// Writes a batch norm as y = x * scale + shift: the step's first output gets the scales, then the shifts.
+void SetCoefficients(const BoundStep &bound, size_t channels, const float *gamma, const float *beta, const float *mean,
                      const float *variance) {
-  const float epsilon = with.node.attributes[attr::FusedBatchNorm::epsilon];
-  float *scales = with.Out(), *shifts = scales + channels;
+  const float epsilon = bound.node.attributes[attr::FusedBatchNorm::epsilon];
+  float *scales = bound.Out(), *shifts = scales + channels;
   for (size_t channel = 0; channel < channels; ++channel) {
     scales[channel] = gamma[channel] / std::sqrt(variance[channel] + epsilon);
     shifts[channel] = beta[channel] - mean[channel] * scales[channel];
   }
 }
 
-void BatchMoments(const Operands &with) {
-  const Columns shape = with.ColumnsOf(0);
-  float *mean = with.Out(3), *variance = with.Out(4), *running_mean = with.In(3), *running_variance = with.In(4);
-  ColumnMoments(with.pool, shape, with.In(0), mean, variance);
-  SetCoefficients(with, shape.channels, with.In(1), with.In(2), mean, variance);
-  std::copy_n(with.In(1), shape.channels, with.Out(1));
-  std::copy_n(with.In(2), shape.channels, with.Out(2));
-  const float momentum = with.node.attributes[attr::FusedBatchNorm::momentum];
-  // As in the library, the running variance of a matrix is the biased one.
-  const float correction = with.inputs[0]->rank == 2 ? 1 : shape.rows / std::max(shape.rows - 1.f, 1.f);
+// Computes the statistics of a batch norm in training mode, and updates the running ones in place.
+void RunBatchMoments(const BoundStep &bound) {
+  const ChannelShape shape = bound.ChannelShapeOf(0);
+  float *mean = bound.Out(3), *variance = bound.Out(4);
+  float *running_mean = bound.In(3), *running_variance = bound.In(4);
+  ColumnMoments(bound.pool, shape, bound.In(0), mean, variance);
+  SetCoefficients(bound, shape.channels, bound.In(1), bound.In(2), mean, variance);
+  // The node's outputs 1 and 2 are copies of gamma and beta.
+  std::copy_n(bound.In(1), shape.channels, bound.Out(1));
+  std::copy_n(bound.In(2), shape.channels, bound.Out(2));
+  const float momentum = bound.node.attributes[attr::FusedBatchNorm::momentum];
+  // As in the library, the running variance is the unbiased one, unless the input is a matrix.
+  const float correction = bound.inputs[0]->rank == 2 ? 1 : shape.rows / std::max(shape.rows - 1.f, 1.f);
   for (size_t channel = 0; channel < shape.channels; ++channel) {
     running_mean[channel] += momentum * (mean[channel] - running_mean[channel]);
     running_variance[channel] += momentum * (variance[channel] * correction - running_variance[channel]);
   }
 }
 
-void NormGradientOf(const Operands &with) {
-  const Columns shape = with.ColumnsOf(1);
-  const float *scales = with.step.clamp == Clamp::kNone ? nullptr : with.In(5);
-  const float epsilon = with.node.attributes[attr::BatchNormGrad::epsilon];
-  const NormGradient gradient{with.In(0),      with.In(1),  with.In(2),
-                              with.In(3),      with.In(4),  epsilon,
-                              with.step.clamp, scales,      scales ? scales + shape.channels : nullptr,
-                              with.Out(0),     with.Out(1), with.Out(2)};
-  gradient.Compute(with.pool, shape);
+void RunNormGradient(const BoundStep &bound) {
+  const ChannelShape shape = bound.ChannelShapeOf(1);
+  NormGradient gradient{};
+  gradient.dy = bound.In(0);
+  gradient.x = bound.In(1);
+  gradient.gamma = bound.In(2);
+  gradient.mean = bound.In(3);
+  gradient.variance = bound.In(4);
+  gradient.epsilon = bound.node.attributes[attr::BatchNormGrad::epsilon];
+  gradient.clamp = bound.step.clamp;
+  if (gradient.clamp != Clamp::kNone) {
+    gradient.scale = bound.In(5);
+    gradient.shift = gradient.scale + shape.channels;
+  }
+  gradient.dx = bound.Out(0);
+  gradient.dgamma = bound.Out(1);
+  gradient.dbeta = bound.Out(2);
+  gradient.Compute(bound.pool, shape);
 }
 
 }  // namespace
 
 size_t PackedFloats(const Step &step, const Values &values) {
-  if (step.kind == Kind::kProduct) return Panels::Floats(step.factors.depth, step.factors.columns);
-  return WithLayer(step, values, [](const auto &layer) { return layer.PackedFloats(); });
+  if (step.kind == StepKind::kMatmul) return Panels::Floats(step.matmul.depth, step.matmul.columns);
+  return WithAlgorithm(step, values, [](const auto &algorithm) { return algorithm.PackedFloats(); });
 }
 
 Task MakeTask(const Step &step, TaskContext &context) {
-  const Operands with{step, context.graph.nodes[step.node], context.values.At(step.inputs),
-                      context.values.At(step.outputs), context.pool};
+  const BoundStep bound{step, context.graph.nodes[step.node], context.values.At(step.inputs),
+                        context.values.At(step.outputs), context.pool};
   const Window &window = step.window;
   switch (step.kind) {
-    case Kind::kPack:
-      if (step.factors.count) return PackTask(with);
-      [[fallthrough]];
-    case Kind::kConvolution:
-    case Kind::kInputGradient:
-      return WithLayer(step, context.values, [&](const auto &layer) { return ConvolutionTask(with, layer, context); });
-    case Kind::kChain:
+    case StepKind::kPack:
+      if (step.matmul.count) return PackMatrixTask(bound);
+      [[fallthrough]];  // It packs a convolution's filters.
+    case StepKind::kConvolution:
+    case StepKind::kInputGradient:
+      return WithAlgorithm(step, context.values,
+                           [&](const auto &algorithm) { return ConvolutionTask(bound, algorithm, context); });
+    case StepKind::kChain:
       return [chain = step.chain, &pool = context.pool] { chain->Run(pool); };
-    case Kind::kFilterGradient:
+    case StepKind::kFilterGradient:
       return [=] {
-        (window.depthwise() ? DepthwiseFilterGradient : FilterGradient)(with.pool, window, with.In(0), with.In(1),
-                                                                        with.Out());
+        const auto kernel = window.depthwise() ? DepthwiseFilterGradient : FilterGradient;
+        kernel(bound.pool, window, bound.In(0), bound.In(1), bound.Out());
       };
-    case Kind::kProduct:
-      return step.scales ? CodedProductTask(with, context.values) : ProductTask(with);
-    case Kind::kDecode:
-      return [with, &values = context.values] {
-        const lite::Tensor *rows = with.inputs.size() > 1 ? with.inputs[1] : nullptr;
-        Decode(with.pool, CodesOf(values, with.step.inputs[0], *with.step.scales), rows, *with.outputs[0]);
+    case StepKind::kMatmul:
+      return step.scales ? Int8MatmulTask(bound, context.values) : MatmulTask(bound);
+    case StepKind::kDequantize:
+      return [bound, &values = context.values] {
+        const Int8Matrix weight = Int8MatrixOf(values, bound.step.inputs[0], *bound.step.scales);
+        const lite::Tensor *indices = bound.inputs.size() > 1 ? bound.inputs[1] : nullptr;
+        DequantizeRows(bound.pool, weight, indices, bound.Out());
       };
-    case Kind::kMaxPool:
-      return [=] { MaxPool(with.pool, window, with.In(0), with.Out()); };
-    case Kind::kMaxPoolGradient:
-      return [=] { MaxPoolGradient(with.pool, window, with.In(0), with.In(1), with.Out()); };
-    case Kind::kBatchMoments:
-      return [=] { BatchMoments(with); };
-    case Kind::kFixedMoments:
-      return [=] { SetCoefficients(with, with.Size() / 2, with.In(0), with.In(1), with.In(2), with.In(3)); };
-    case Kind::kScaleAndShift:
-      return [=, shape = with.ColumnsOf(0)] {
-        ScaleAndShift(with.pool, shape, with.In(0), with.In(1), with.In(1) + shape.channels, with.step.clamp,
-                      with.Out());
-      };
-    case Kind::kNormGradient:
-      return [=] { NormGradientOf(with); };
-    case Kind::kBias:
-      return [=] {
-        ScaleAndShift(with.pool, with.ColumnsOf(0), with.In(0), nullptr, with.In(1), with.step.clamp, with.Out());
-      };
-    case Kind::kBiasGradient:
-      return [=, shape = Columns{with.inputs[0]->ElementsNum() / with.Size(), with.Size()}] {
-        ColumnSums(with.pool, shape, with.In(0), with.Out());
-      };
-    case Kind::kBroadcast:
-      return [=, permutation = Permutation::Broadcast(ShapeOf(*with.inputs[0]), ShapeOf(*with.outputs[0]))] {
-        Permute(with.pool, permutation, with.In(0), with.Out());
-      };
-    case Kind::kTranspose:
+    case StepKind::kMaxPool:
+      return [=] { MaxPool(bound.pool, window, bound.In(0), bound.Out()); };
+    case StepKind::kMaxPoolGradient:
+      return [=] { MaxPoolGradient(bound.pool, window, bound.In(0), bound.In(1), bound.Out()); };
+    case StepKind::kBatchMoments:
+      return [=] { RunBatchMoments(bound); };
+    case StepKind::kFixedMoments:
       return
-          [=, permutation = Permutation(ShapeOf(*with.inputs[0]), *IntegersOf(context.values, with.node.inputs[1]))] {
-            Permute(with.pool, permutation, with.In(0), with.Out());
-          };
-    case Kind::kPad:
+          [=] { SetCoefficients(bound, bound.OutputSize() / 2, bound.In(0), bound.In(1), bound.In(2), bound.In(3)); };
+    case StepKind::kScaleAndShift:
+      return [=, shape = bound.ChannelShapeOf(0)] {
+        ScaleAndShift(bound.pool, shape, bound.In(0), bound.In(1), bound.In(1) + shape.channels, bound.step.clamp,
+                      bound.Out());
+      };
+    case StepKind::kNormGradient:
+      return [=] { RunNormGradient(bound); };
+    case StepKind::kBias:
+      return [=] {
+        ScaleAndShift(bound.pool, bound.ChannelShapeOf(0), bound.In(0), nullptr, bound.In(1), bound.step.clamp,
+                      bound.Out());
+      };
+    case StepKind::kBiasGradient:
+      return [=, shape = ChannelShape{bound.inputs[0]->ElementsNum() / bound.OutputSize(), bound.OutputSize()}] {
+        ColumnSums(bound.pool, shape, bound.In(0), bound.Out());
+      };
+    case StepKind::kBroadcast:
+      return [=, permutation = Permutation::Broadcast(ShapeOf(*bound.inputs[0]), ShapeOf(*bound.outputs[0]))] {
+        Permute(bound.pool, permutation, bound.In(0), bound.Out());
+      };
+    case StepKind::kTranspose: {
+      const Permutation permutation(ShapeOf(*bound.inputs[0]), *IntegersOf(context.values, bound.node.inputs[1]));
+      return [=] { Permute(bound.pool, permutation, bound.In(0), bound.Out()); };
+    }
+    case StepKind::kPad:
       return [=, widths = *IntegersOf(context.values, step.inputs[1])] {
-        const float fill = with.node.attributes[attr::PadFusion::constant_value];
-        Pad(with.pool, ShapeOf(*with.inputs[0]), widths, fill, with.In(0), with.Out());
+        const float fill = bound.node.attributes[attr::PadFusion::constant_value];
+        Pad(bound.pool, ShapeOf(*bound.inputs[0]), widths, fill, bound.In(0), bound.Out());
       };
-    case Kind::kPick:
-      return [=, places = *IntegersOf(context.values, step.inputs[1]),
+    case StepKind::kGather:
+      return [=, indices = *IntegersOf(context.values, step.inputs[1]),
               axis = IntegersOf(context.values, step.inputs[2])->front()] {
-        Pick(with.pool, ShapeOf(*with.inputs[0]), axis, places, with.In(0), with.Out());
+        Gather(bound.pool, ShapeOf(*bound.inputs[0]), axis, indices, bound.In(0), bound.Out());
       };
-    case Kind::kMaskedLoss:
-      return [=] { MaskedLoss(with.pool, with.inputs, with.outputs); };
-    case Kind::kLibrary:
-    case Kind::kCrossEntropy:
-    case Kind::kView:
-    case Kind::kClamp:  // These four always become chains.
-    case Kind::kClampGradient:
-    case Kind::kTanh:
-    case Kind::kElementwise:
+    case StepKind::kMaskedLoss:
+      return [=] { MaskedLoss(bound.pool, bound.inputs, bound.outputs); };
+    case StepKind::kLibrary:
+    case StepKind::kCrossEntropy:
+    case StepKind::kView:
+    case StepKind::kClamp:  // These four always become chains.
+    case StepKind::kClampGradient:
+    case StepKind::kTanh:
+    case StepKind::kElementwise:
       break;
   }
   return nullptr;

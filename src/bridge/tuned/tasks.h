@@ -1,4 +1,4 @@
-// From a step to the code that runs it.
+// Turns a step into a task: a closure that calls the step's kernel in kernels/ with the step's tensors.
 #pragma once
 
 #include <functional>
@@ -11,24 +11,28 @@ namespace bridge {
 
 using Task = std::function<void()>;
 
+// What the training and the evaluation plan of a session share.
 struct TaskContext {
   const Graph &graph;
   const Values &values;
   ThreadPool &pool;
-  // The packed filters of frozen convolutions, by the tensor that each computes. Both modes' plans share them,
-  // so the way a layer is computed must not depend on the mode.
+  // The packed filters of frozen convolutions, by the id of each convolution's output. Since both plans use them, the
+  // algorithm chosen for a layer must not depend on the mode.
   std::map<uint32_t, Buffer> frozen_filters = {};
+  // Whether the logits must still be readable after a training step. If not, their gradient may overwrite them.
   bool keeps_predictions = true;
 };
 
-// Of a product's b, or a convolution's filters.
+// Returns the size of a matmul's b, or of a convolution's filters, in the kernel's packed layout.
 size_t PackedFloats(const Step &step, const Values &values);
 
+// Whether a convolution's packed filters stay valid from run to run.
 inline bool HasFrozenFilters(const Step &step, const Values &values) {
-  return step.kind != Kind::kPack && values.IsFrozen(step.inputs[1]) && !step.norm_changes;
+  return step.kind != StepKind::kPack && values.IsFrozen(step.inputs[1]) && !step.norm_changes;
 }
 
-// Empty for a view, and for a step that may need the node's own kernel. A task looks its tensors' memory up as it runs.
+// Returns null for a view, and for a step that may need the library's kernel. A task looks up the addresses of its
+// tensors at each run, because the arena can move.
 Task MakeTask(const Step &step, TaskContext &context);
 
 }  // namespace bridge

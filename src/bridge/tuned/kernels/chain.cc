@@ -1,3 +1,4 @@
+// Compiles formulas into a chain's instructions and locations, and runs those tile by tile.
 #include "tuned/kernels/chain.h"
 
 #include <map>
@@ -5,219 +6,268 @@
 namespace bridge {
 namespace {
 
-constexpr size_t kTileFloats = 1024, kVector = 16, kMostPlaces = 256, kLeastStream = 1 << 16;
+constexpr size_t kTileFloats = 1024;
+constexpr size_t kMaxLocations = 256;
+static_assert(5 * Chain::kMaxFormulas <= kMaxLocations, "A formula adds up to five locations.");
+constexpr size_t kMinStreamFloats = 1 << 16;  // Smaller tensors are likely to be in a cache.
+// These are the costs of an instruction for each element, and the cost that a piece should have.
+constexpr double kCheapElementCost = 0.05, kCostlyElementCost = 0.5, kPieceCost = 20e3;
+constexpr size_t kMaxPieces = 32;
 
 }  // namespace
 
-bool Space::Admit(const Formula &formula) {
+bool IterationSpace::TryAdd(const Formula &formula) {
   if (formula.size != size) {
-    if (!exact || formula.size != rows() || formula.width) return false;
-    return has_row_numbers = true;
+    // Only an element-wise formula with a value for each row may have another size.
+    if (!width_is_fixed || formula.size != rows() || formula.width) return false;
+    needs_whole_rows = true;
+    return true;
   }
+  // A row must not cross the end of any view's innermost axis.
   size_t run = size;
-  for (const Strided &view : formula.operands) run = std::gcd(run, view.axes.Inner().size);
+  for (const StridedView &view : formula.operands) run = std::gcd(run, view.axes.Inner().size);
   if (!formula.width) run = std::gcd(run, formula.result.axes.Inner().size);
-  const size_t wanted = formula.width ? formula.width : std::min(run, width);
-  if (width % wanted || run % wanted || (exact && wanted != width)) return false;
-  if (formula.segment && formula.segment != size / wanted) {
+  const size_t new_width = formula.width ? formula.width : std::min(run, width);
+  if (width % new_width || run % new_width || (width_is_fixed && new_width != width)) return false;
+  if (formula.segment && formula.segment != size / new_width) {
     if (segment && segment != formula.segment) return false;
     segment = formula.segment;
   }
-  width = wanted;
-  exact |= formula.width != 0;
-  has_row_numbers |= formula.code == Code::kRowSum || formula.code == Code::kSoftmax;
+  width = new_width;
+  if (formula.width) width_is_fixed = true;
+  if (formula.opcode == Opcode::kRowSum || formula.opcode == Opcode::kSoftmax) needs_whole_rows = true;
   return true;
 }
 
-Strided Space::Repeated(uint32_t id) const {
-  Strided view{id, 0, {}};
+StridedView IterationSpace::RowBroadcast(uint32_t id) const {
+  StridedView view{id, 0, {}};
   view.axes.Append({rows(), 1});
   view.axes.Append({width, 0});
   return view;
 }
 
+// Fills in a chain's instructions and locations. Throughout, `per_row` says that there is one value for each row.
 class Chain::Builder {
  public:
-  Builder(Chain &chain, const Values &values, const Space &space, const Ids &stored)
+  Builder(Chain &chain, const Values &values, const IterationSpace &space, const Ids &stored)
       : chain_(chain), values_(values), space_(space), stored_(stored) {}
 
-  void Add(const std::vector<Formula> &formulas) {
+  void Compile(const std::vector<Formula> &formulas) {
     std::map<uint32_t, const Formula *> last_reader;
     for (const Formula &formula : formulas) {
-      for (const Strided &view : formula.operands) last_reader[view.id] = &formula;
+      for (const StridedView &view : formula.operands) last_reader[view.id] = &formula;
     }
     for (const Formula &formula : formulas) {
-      Add(formula);
-      for (const Strided &view : formula.operands) {
-        const auto found = results_.find(view.id);
-        if (found == results_.end() || last_reader[view.id] != &formula) continue;
-        Release(found->second);
-        results_.erase(found);
+      CompileFormula(formula);
+      for (const StridedView &view : formula.operands) {
+        const auto result = results_.find(view.id);
+        if (result == results_.end() || last_reader[view.id] != &formula) continue;
+        ReleaseIfRegister(result->second);
+        results_.erase(result);
       }
     }
   }
 
  private:
-  using Index = unsigned short;
+  struct KnownView {
+    StridedView view;
+    bool per_row;
+    LocationIndex location;
+  };
 
-  bool IsBytes(uint32_t id) const { return values_[id].type != kFloat32; }
+  bool IsBool(uint32_t id) const { return values_[id].type != kFloat32; }
+  std::vector<LocationIndex> &FreeRegisters(bool per_row) { return per_row ? free_row_registers_ : free_registers_; }
 
-  Index Push(Place place) {
-    chain_.places_.push_back(place);
-    return chain_.places_.size() - 1;
+  LocationIndex AddLocation(Location location) {
+    chain_.locations_.push_back(location);
+    return chain_.locations_.size() - 1;
   }
 
-  Index Register(bool per_row) {
-    std::vector<Index> &free = free_[per_row];
+  LocationIndex TakeRegister(bool per_row) {
+    std::vector<LocationIndex> &free = FreeRegisters(per_row);
     if (!free.empty()) {
-      const Index index = free.back();
+      const LocationIndex index = free.back();
       free.pop_back();
       return index;
     }
-    const size_t width = per_row ? 1 : chain_.tile_width_, offset = chain_.register_floats_;
-    chain_.register_floats_ += RoundUp(chain_.tile_rows_ * width, kVector);
-    return Push({nullptr, offset * sizeof(float), width * sizeof(float), per_row ? 0 : sizeof(float)});
+    const size_t width = per_row ? 1 : chain_.tile_width_;
+    const size_t offset = chain_.register_floats_;
+    chain_.register_floats_ += RoundUp(chain_.tile_rows_ * width, kMaxLanes);
+    return AddLocation({nullptr, offset * sizeof(float), width * sizeof(float), per_row ? 0 : sizeof(float)});
   }
 
-  void Release(Index index) {
-    const Place &place = chain_.places_[index];
-    if (!place.tensor) free_[!place.column_step].push_back(index);
+  void ReleaseIfRegister(LocationIndex index) {
+    const Location &location = chain_.locations_[index];
+    if (!location.tensor) FreeRegisters(/*per_row=*/location.column_step == 0).push_back(index);
   }
 
-  Index InTensor(const Strided &view, bool per_row) {
-    for (const auto &[other, other_per_row, index] : tensors_) {
-      if (other == view && other_per_row == per_row) return index;
+  LocationIndex LocationOf(const StridedView &view, bool per_row) {
+    for (const KnownView &known : known_views_) {
+      if (known.view == view && known.per_row == per_row) return known.location;
     }
-    const size_t bytes = IsBytes(view.id) ? 1 : sizeof(float);
-    const auto parts =
-        *view.axes.Split({static_cast<int>(chain_.rows_), per_row ? 1 : static_cast<int>(chain_.width_)});
-    Strides rows = parts[0];
-    for (Stride &axis : rows) axis.step *= bytes;
-    Place place{&values_[view.id], view.offset * bytes, rows.Inner().step, parts[1].Inner().step * bytes};
+    const size_t element_bytes = IsBool(view.id) ? 1 : sizeof(float);
+    const Shape matrix{static_cast<int>(chain_.rows_), per_row ? 1 : static_cast<int>(chain_.width_)};
+    const std::vector<Strides> axes = *view.axes.Split(matrix);
+    Strides rows = axes[0];
+    for (Stride &axis : rows) axis.step *= element_bytes;
+    Location location{&values_[view.id], view.offset * element_bytes, rows.Inner().step,
+                      axes[1].Inner().step * element_bytes};
     if (rows.size() > 1) {
-      place.strides = chain_.strides_.size();
-      chain_.strides_.push_back(rows);
-      chain_.run_ = std::gcd(chain_.run_, rows.Inner().size);
+      location.row_strides = chain_.row_strides_.size();
+      chain_.row_strides_.push_back(rows);
+      chain_.even_rows_ = std::gcd(chain_.even_rows_, rows.Inner().size);
     }
-    chain_.cost_ += place.row_step && place.column_step ? MovingCost(space_.size) / 2 : 0;
-    tensors_.push_back({view, per_row, Push(place)});
-    if (!per_row && bytes > 1 && space_.size >= kLeastStream && view.axes == Strided::Whole(values_, view.id).axes)
-      chain_.streams_.push_back(std::get<Index>(tensors_.back()));
-    return std::get<Index>(tensors_.back());
+    if (location.row_step && location.column_step) chain_.cost_ += MemoryCost(space_.size) / 2;
+    const LocationIndex index = AddLocation(location);
+    known_views_.push_back({view, per_row, index});
+    const bool is_contiguous = view.axes == StridedView::Contiguous(values_, view.id).axes;
+    if (is_contiguous && !per_row && !IsBool(view.id) && space_.size >= kMinStreamFloats)
+      chain_.streams_.push_back(index);
+    return index;
   }
 
-  void Emit(Code code, bool per_row, const std::vector<Index> &places, float first = 0, float second = 0) {
-    Instruction instruction{nullptr, {}, per_row ? Instruction::kRowNumbers : Instruction::kFlat, first, second};
-    unsigned repeated = 0;
-    for (size_t position = 0; position < places.size(); ++position) {
-      const Place &place = chain_.places_[instruction.places[position] = places[position]];
-      if (position && !(per_row ? place.row_step : place.column_step)) repeated |= 1 << (position - 1);
-      const bool flat = code < Code::kSoftmax && place.row_step == place.column_step * chain_.tile_width_;
-      if (!per_row && !flat) instruction.form = Instruction::kRows;
+  // Appends an instruction. `locations` has the result, then the operands.
+  void Emit(Opcode opcode, bool per_row, const std::vector<LocationIndex> &locations, float alpha = 0, float beta = 0) {
+    Instruction instruction{nullptr, {}, per_row ? Form::kPerRow : Form::kFlat, alpha, beta};
+    unsigned broadcast = 0;
+    for (size_t position = 0; position < locations.size(); ++position) {
+      instruction.locations[position] = locations[position];
+      const Location &location = chain_.locations_[locations[position]];
+      const size_t inner_step = per_row ? location.row_step : location.column_step;
+      if (position > 0 && inner_step == 0) broadcast |= 1 << (position - 1);
+      const bool is_flat = opcode < Opcode::kSoftmax && location.row_step == location.column_step * chain_.tile_width_;
+      if (!per_row && !is_flat) instruction.form = Form::kRows;
     }
-    instruction.loop = BRIDGE_WIDEST(LoopFor)(code, repeated);
+    instruction.loop = BRIDGE_WIDEST(LoopFor)(opcode, broadcast);
     chain_.instructions_.push_back(instruction);
-    chain_.cost_ += per_row ? 0 : space_.size * (IsCostly(code) ? 0.5 : 0.05);
+    chain_.cost_ += per_row ? 0 : space_.size * (IsCostly(opcode) ? kCostlyElementCost : kCheapElementCost);
   }
 
-  void Add(const Formula &formula) {
+  // Returns where the operand's floats lie. A bool tensor is converted into a register, which joins `temporaries`.
+  LocationIndex ReadOperand(const StridedView &view, bool per_row, std::vector<LocationIndex> &temporaries) {
+    if (const auto result = results_.find(view.id); result != results_.end()) return result->second;
+    const LocationIndex source = LocationOf(view, per_row);
+    if (!IsBool(view.id)) return source;
+    const LocationIndex floats = TakeRegister(per_row);
+    Emit(Opcode::kFromBool, per_row, {floats, source});
+    temporaries.push_back(floats);
+    return floats;
+  }
+
+  void CompileFormula(const Formula &formula) {
     const bool per_row = formula.size != space_.size;
     const uint32_t id = formula.result.id;
-    std::vector<Index> places(1), borrowed;
-    for (const Strided &view : formula.operands) {
-      const auto found = results_.find(view.id);
-      places.push_back(found != results_.end() ? found->second : InTensor(view, per_row));
-      if (found != results_.end() || !IsBytes(view.id)) continue;
-      Emit(Code::kFromBytes, per_row, {borrowed.emplace_back(Register(per_row)), places.back()});
-      places.back() = borrowed.back();
+    std::vector<LocationIndex> locations(1), temporaries;
+    for (const StridedView &view : formula.operands) locations.push_back(ReadOperand(view, per_row, temporaries));
+    if (formula.opcode == Opcode::kColumnSum) {
+      const size_t offset = chain_.BandSumFloats();
+      chain_.sums_.push_back({&values_[id], offset, chain_.rows_ / formula.segment, formula.alpha});
+      Location partial_sums{nullptr, offset * sizeof(float), 0, sizeof(float)};
+      partial_sums.is_sum = true;
+      locations[0] = AddLocation(partial_sums);
+      return Emit(formula.opcode, /*per_row=*/false, locations);
     }
-    if (formula.code == Code::kColumnSum) {
-      const size_t offset = chain_.sums_.size() * RoundUp(chain_.width_, kVector);
-      chain_.sums_.push_back({&values_[id], offset, chain_.rows_ / formula.segment, formula.first});
-      places[0] = Push({nullptr, offset * sizeof(float), 0, sizeof(float), -1, true});
-      return Emit(formula.code, false, places);
-    }
-    const bool gives_row_numbers = per_row || formula.code == Code::kRowSum, stored = Contains(stored_, id);
-    places[0] = stored && !IsBytes(id) ? InTensor(formula.result, gives_row_numbers) : Register(gives_row_numbers);
-    Emit(formula.code, per_row, places, formula.first, formula.second);
-    const Bounds bounds(formula.clamp);
-    if (formula.clamp != Clamp::kNone) Emit(Code::kClamp, per_row, {places[0], places[0]}, bounds.low, bounds.high);
-    if (stored && IsBytes(id)) Emit(Code::kToBytes, per_row, {InTensor(formula.result, per_row), places[0]});
-    results_[id] = places[0];
-    for (Index index : borrowed) Release(index);
+    const bool result_per_row = per_row || formula.opcode == Opcode::kRowSum;
+    const bool is_stored = Contains(stored_, id);
+    const LocationIndex result =
+        is_stored && !IsBool(id) ? LocationOf(formula.result, result_per_row) : TakeRegister(result_per_row);
+    locations[0] = result;
+    Emit(formula.opcode, per_row, locations, formula.alpha, formula.beta);
+    const ClampBounds bounds(formula.clamp);
+    if (formula.clamp != Clamp::kNone) Emit(Opcode::kClamp, per_row, {result, result}, bounds.low, bounds.high);
+    if (is_stored && IsBool(id)) Emit(Opcode::kToBool, per_row, {LocationOf(formula.result, per_row), result});
+    results_[id] = result;
+    for (LocationIndex index : temporaries) ReleaseIfRegister(index);
   }
 
   Chain &chain_;
   const Values &values_;
-  const Space &space_;
+  const IterationSpace &space_;
   const Ids &stored_;
-  std::map<uint32_t, Index> results_;
-  std::vector<std::tuple<Strided, bool, Index>> tensors_;
-  std::vector<Index> free_[2];
+  std::map<uint32_t, LocationIndex> results_;  // The results so far that are still alive, by their tensor's id.
+  std::vector<KnownView> known_views_;
+  std::vector<LocationIndex> free_registers_, free_row_registers_;
 };
 
-Chain::Chain(const Values &values, const Space &space, const std::vector<Formula> &formulas, const Ids &stored)
-    : rows_(space.rows()), width_(space.width), segment_(space.segment ? space.segment : rows_), run_(rows_) {
-  tile_width_ = space.has_row_numbers || width_ < 2 * kTileFloats ? width_ : kTileFloats;
+Chain::Chain(const Values &values, const IterationSpace &space, const std::vector<Formula> &formulas, const Ids &stored)
+    : rows_(space.rows()), width_(space.width), segment_(space.segment ? space.segment : rows_), even_rows_(rows_) {
+  tile_width_ = space.needs_whole_rows || width_ < 2 * kTileFloats ? width_ : kTileFloats;
   tile_rows_ = std::clamp<size_t>(kTileFloats / tile_width_, 1, segment_);
-  Builder(*this, values, space, stored).Add(formulas);
-  // The cut depends on the shapes alone: it decides in which order the column sums add their numbers.
-  const size_t wanted = CeilDiv(std::clamp<size_t>(cost_ / 20e3, cost_ > kSmallJob ? 2 : 1, 32), rows_ / segment_);
-  piece_rows_ = RoundUp(CeilDiv(segment_, wanted), tile_rows_);
-  down_ = CeilDiv(segment_, piece_rows_);
-  piece_width_ = RoundUp(CeilDiv(width_, std::max<size_t>(wanted / down_, 1)), tile_width_);
-  across_ = CeilDiv(width_, piece_width_);
+  Builder(*this, values, space, stored).Compile(formulas);
+  // The cut into pieces must not depend on the threads, because it decides in which order column sums are added.
+  const size_t min_pieces = cost_ > kSmallJobCost ? 2 : 1;
+  const size_t pieces = std::clamp<size_t>(cost_ / kPieceCost, min_pieces, kMaxPieces);
+  const size_t pieces_per_segment = CeilDiv(pieces, rows_ / segment_);
+  piece_rows_ = RoundUp(CeilDiv(segment_, pieces_per_segment), tile_rows_);
+  pieces_down_ = CeilDiv(segment_, piece_rows_);
+  piece_width_ = RoundUp(CeilDiv(width_, std::max<size_t>(pieces_per_segment / pieces_down_, 1)), tile_width_);
+  pieces_across_ = CeilDiv(width_, piece_width_);
 }
 
-void Chain::RunPiece(size_t piece, float *sums, Scratch &scratch) const {
-  const size_t band = piece / across_, left = piece % across_ * piece_width_;
-  const size_t start = band / down_ * segment_, top = start + band % down_ * piece_rows_;
-  const size_t bottom = std::min(top + piece_rows_, start + segment_), right = std::min(left + piece_width_, width_);
+void Chain::RunPiece(size_t piece, float *partial_sums, Scratch &scratch) const {
+  const size_t band = piece / pieces_across_;
+  const size_t segment_top = band / pieces_down_ * segment_;
+  const size_t top = segment_top + band % pieces_down_ * piece_rows_;
+  const size_t bottom = std::min(top + piece_rows_, segment_top + segment_);
+  const size_t left = piece % pieces_across_ * piece_width_;
+  const size_t right = std::min(left + piece_width_, width_);
   char *const registers = reinterpret_cast<char *>(scratch.Floats(Scratch::kTile, register_floats_));
-  sums += band * sums_.size() * RoundUp(width_, kVector);
-  for (const Sum &sum : sums_) std::fill(sums + sum.offset + left, sums + sum.offset + right, 0.f);
-  Rows at[kMostPlaces];
-  for (size_t row = top, height; row < bottom; row += height) {
-    height = std::min({tile_rows_, bottom - row, strides_.empty() ? rows_ : run_ - row % run_});
+  float *const sums = partial_sums + band * BandSumFloats();
+  for (const ColumnSum &sum : sums_) std::fill(sums + sum.offset + left, sums + sum.offset + right, 0.f);
+
+  TileOperand operands[kMaxLocations];
+  for (size_t row = top; row < bottom;) {
+    const size_t height =
+        std::min({tile_rows_, bottom - row, row_strides_.empty() ? rows_ : even_rows_ - row % even_rows_});
     for (size_t column = left; column < right; column += tile_width_) {
       const size_t width = std::min(tile_width_, right - column);
-      for (size_t index = 0; index < places_.size(); ++index) {
-        const Place &place = places_[index];
-        char *data = place.is_sum ? reinterpret_cast<char *>(sums + column) : registers;
-        if (place.tensor) {
-          data = static_cast<char *>(place.tensor->data) + column * place.column_step +
-                 (place.strides < 0 ? row * place.row_step : strides_[place.strides].OffsetOf(row));
+      // Find this tile in each location.
+      for (size_t index = 0; index < locations_.size(); ++index) {
+        const Location &location = locations_[index];
+        char *data = location.is_sum ? reinterpret_cast<char *>(sums + column) : registers;
+        if (location.tensor) {
+          const size_t row_offset =
+              location.row_strides < 0 ? row * location.row_step : row_strides_[location.row_strides].OffsetOf(row);
+          data = static_cast<char *>(location.tensor->data) + column * location.column_step + row_offset;
         }
-        at[index] = {data + place.offset, place.row_step};
+        operands[index] = {data + location.offset, location.row_step};
       }
-      const char *ahead[3];
-      for (size_t n = 0; n < 3 && !streams_.empty(); ++n)
-        ahead[n] = at[streams_[std::min(n, streams_.size() - 1)]].data + height * width * sizeof(float);
-      for (const auto &[loop, places, form, first, second] : instructions_) {
-        const size_t length = form == Instruction::kRows ? width : form == Instruction::kFlat ? height * width : height;
-        loop({at[places[0]], at[places[1]], at[places[2]], at[places[3]], form == Instruction::kRows ? height : 1,
-              length, first, second, streams_.empty() ? nullptr : ahead});
+      const char *next_tiles[kPrefetchStreams];
+      for (size_t n = 0; n < kPrefetchStreams && !streams_.empty(); ++n)
+        next_tiles[n] = operands[streams_[std::min(n, streams_.size() - 1)]].data + height * width * sizeof(float);
+      for (const auto &[loop, locations, form, alpha, beta] : instructions_) {
+        const size_t flat_length = form == Form::kFlat ? height * width : height;
+        const size_t loop_rows = form == Form::kRows ? height : 1;
+        const size_t loop_width = form == Form::kRows ? width : flat_length;
+        loop({operands[locations[0]], operands[locations[1]], operands[locations[2]], operands[locations[3]], loop_rows,
+              loop_width, alpha, beta, streams_.empty() ? nullptr : next_tiles});
       }
     }
+    row += height;
+  }
+}
+
+// Adds up the bands' partial sums for each row of the result.
+void Chain::FinishSum(const ColumnSum &sum, const float *partial_sums, size_t bands) const {
+  const size_t stride = BandSumFloats(), bands_per_segment = bands / sum.segments;
+  for (size_t segment = 0; segment < sum.segments; ++segment) {
+    float *__restrict total = Floats(*sum.result) + segment * width_;
+    const float *__restrict partial = partial_sums + segment * bands_per_segment * stride + sum.offset;
+    std::copy_n(partial, width_, total);
+    for (size_t band = 1; band < bands_per_segment; ++band) {
+      for (size_t column = 0; column < width_; ++column) total[column] += partial[band * stride + column];
+    }
+    if (sum.divisor == 1) continue;
+    for (size_t column = 0; column < width_; ++column) total[column] /= sum.divisor;
   }
 }
 
 void Chain::Run(ThreadPool &pool) const {
-  const size_t bands = rows_ / segment_ * down_, stride = sums_.size() * RoundUp(width_, kVector);
-  float *const partial = sums_.empty() ? nullptr : pool.Shared(bands * stride);
-  pool.Run(bands * across_, cost_, [&](size_t piece, Scratch &scratch) { RunPiece(piece, partial, scratch); });
-  for (const Sum &sum : sums_) {
-    const size_t count = bands / sum.segments;
-    for (size_t segment = 0; segment < sum.segments; ++segment) {
-      float *__restrict total = Floats(*sum.result) + segment * width_;
-      const float *__restrict part = partial + segment * count * stride + sum.offset;
-      std::copy_n(part, width_, total);
-      for (size_t band = 1; band < count; ++band) {
-        for (size_t column = 0; column < width_; ++column) total[column] += part[band * stride + column];
-      }
-      for (size_t column = 0; sum.divisor != 1 && column < width_; ++column) total[column] /= sum.divisor;
-    }
-  }
+  const size_t bands = rows_ / segment_ * pieces_down_;
+  float *const partial_sums = sums_.empty() ? nullptr : pool.Workspace(bands * BandSumFloats());
+  pool.ForEach(bands * pieces_across_, cost_,
+               [&](size_t piece, Scratch &scratch) { RunPiece(piece, partial_sums, scratch); });
+  for (const ColumnSum &sum : sums_) FinishSum(sum, partial_sums, bands);
 }
 
 }  // namespace bridge

@@ -1,6 +1,9 @@
-// Formulas that run together, a tile at a time, so that what passes between them stays in the nearest cache.
+// A chain runs several formulas (see step.h) in one pass over memory, so that what passes between them stays in the
+// L1 cache. It is a small program: its instructions are the loops of wide/instructions.cc.
 //
-// Their elements form rows of one width. A formula has a number for each element, or one for each row.
+// A chain sees its elements as a matrix. It cuts that into *pieces*, which are the tasks for the threads, and each
+// piece into *tiles*. All instructions run on one tile before the next tile begins. Intermediate results live in
+// *registers*: scratch arrays of one tile's size.
 #pragma once
 
 #include "tuned/step.h"
@@ -8,60 +11,76 @@
 
 namespace bridge {
 
-// The rows that a chain's formulas agree on.
-struct Space {
-  explicit Space(const Formula &first) : size(first.size), width(first.size) {}
+// The matrix that a chain's formulas agree on. Each formula has a value for each element, or one for each row.
+struct IterationSpace {
+  explicit IterationSpace(const Formula &first) : size(first.size), width(first.size) {}
 
-  // Changes nothing if the formula does not fit.
-  bool Admit(const Formula &formula);
+  // Narrows the rows as far as the formula needs. If the formula cannot fit, it changes nothing and returns false.
+  bool TryAdd(const Formula &formula);
   size_t rows() const { return size / width; }
-  // How a formula of the full size reads a number for each row.
-  Strided Repeated(uint32_t id) const;
+  // Returns the view that repeats each element of that tensor along one row.
+  StridedView RowBroadcast(uint32_t id) const;
 
   size_t size, width;
-  bool exact = false, has_row_numbers = false;  // An exact width cannot be divided any more.
-  size_t segment = 0;                           // The rows of each column sum, where that is not all.
+  bool width_is_fixed = false;    // A softmax or a sum has set the width.
+  bool needs_whole_rows = false;  // Some value belongs to a whole row, so a tile cannot hold part of one.
+  size_t segment = 0;             // How many rows go into each column sum, or 0 for all of them.
 };
 
 class Chain {
  public:
-  // `stored` are the results that anything else reads.
-  Chain(const Values &values, const Space &space, const std::vector<Formula> &formulas, const Ids &stored);
+  static constexpr size_t kMaxFormulas = 48;
+
+  // `stored` lists the results that must be written to their tensors. The others live in registers only.
+  Chain(const Values &values, const IterationSpace &space, const std::vector<Formula> &formulas, const Ids &stored);
 
   void Run(ThreadPool &pool) const;
 
  private:
-  // A register, a part of a tensor, or the sums of a piece of the rows.
-  struct Place {
-    const lite::Tensor *tensor;
-    size_t offset, row_step, column_step;  // In bytes.
-    int strides = -1;                      // Into `strides_`, if the rows are not evenly spaced throughout.
+  using LocationIndex = unsigned short;
+
+  // Where an operand or a result lies: in a tensor, in a register, or in a piece's partial column sums.
+  struct Location {
+    const lite::Tensor *tensor;            // It is null for the last two.
+    size_t offset, row_step, column_step;  // They count bytes.
+    int row_strides = -1;                  // An index into `row_strides_`, if one step cannot reach all rows.
     bool is_sum = false;
   };
-  struct Instruction {
-    Loop *loop;
-    unsigned short places[4];  // The result, then the operands.
-    enum : unsigned char { kRows, kFlat, kRowNumbers } form;
-    float first, second;
+  // How an instruction's loop sees a tile.
+  enum class Form : unsigned char {
+    kRows,    // It goes row by row.
+    kFlat,    // All its locations are contiguous, so the tile is one long row.
+    kPerRow,  // It computes one value for each of the tile's rows.
   };
-  struct Sum {
+  struct Instruction {
+    TileLoop *loop;
+    LocationIndex locations[4];  // The result, then the operands.
+    Form form;
+    float alpha, beta;
+  };
+  struct ColumnSum {
     const lite::Tensor *result;
-    size_t offset, segments;
+    size_t offset;    // Where it lies among a band's partial sums.
+    size_t segments;  // The rows of the result.
     float divisor;
   };
   class Builder;
 
-  void RunPiece(size_t piece, float *sums, Scratch &scratch) const;
+  // The floats that the partial sums of one band take. A band is a row of pieces.
+  size_t BandSumFloats() const { return sums_.size() * RoundUp(width_, kMaxLanes); }
+  void RunPiece(size_t piece, float *partial_sums, Scratch &scratch) const;
+  void FinishSum(const ColumnSum &sum, const float *partial_sums, size_t bands) const;
 
-  std::vector<Place> places_;
+  std::vector<Location> locations_;
   std::vector<Instruction> instructions_;
-  std::vector<Strides> strides_;
-  std::vector<Sum> sums_;
-  std::vector<unsigned short> streams_;  // The large places whose tiles follow each other in memory.
+  std::vector<Strides> row_strides_;
+  std::vector<ColumnSum> sums_;
+  std::vector<LocationIndex> streams_;  // The large contiguous tensors, whose next tiles are worth prefetching.
   size_t rows_, width_, segment_;
-  size_t run_;  // Within so many rows, each place is evenly spaced.
+  size_t even_rows_;  // Within each block of so many rows, all locations have evenly spaced rows.
   size_t tile_rows_, tile_width_, register_floats_ = 0;
-  size_t piece_rows_, piece_width_, down_, across_;  // The last two count the pieces of a segment.
+  size_t piece_rows_, piece_width_;
+  size_t pieces_down_, pieces_across_;  // They count the pieces of one segment.
   double cost_ = 0;
 };
 

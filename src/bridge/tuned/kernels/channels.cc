@@ -1,69 +1,79 @@
+// The per-channel kernels, as plain loops that the compiler vectorises.
 #include "tuned/kernels/channels.h"
 
 #include <cmath>
 #include <numeric>
 
+#include "tuned/simd/vector.h"
+
 namespace bridge {
 namespace {
 
-// Several short rows count as one line, so that the loops below are long and flat, and the compiler vectorises them.
+// Cuts a matrix into *lines* of one or more whole rows, so that the loops below are long even with few channels. The
+// per-channel parameters are repeated to the length of a line.
 class Lines {
  public:
-  explicit Lines(Columns shape) : channels_(shape.channels), total_(shape.rows * shape.channels) {
-    const size_t whole = channels_ >= 256 ? channels_ : std::lcm(channels_, kLanes);
-    width_ = whole * CeilDiv(128, whole);
-    // Short enough for float sums to stay accurate.
-    part_ = width_ * std::clamp<size_t>(CeilDiv(CeilDiv(total_, width_), 8), 32, 512);
+  explicit Lines(ChannelShape shape) : channels_(shape.channels), total_(shape.rows * shape.channels) {
+    constexpr size_t kManyChannels = 256, kMinWidth = 128;
+    const size_t unit = channels_ >= kManyChannels ? channels_ : std::lcm(channels_, kLanes);
+    width_ = unit * CeilDiv(kMinWidth, unit);
+    // Sums are taken in parts, each of which is short enough for floats to stay accurate.
+    constexpr size_t kParts = 8, kMinPartLines = 32, kMaxPartLines = 512;
+    part_floats_ = width_ * std::clamp(CeilDiv(CeilDiv(total_, width_), kParts), kMinPartLines, kMaxPartLines);
   }
 
-  std::vector<float> Repeated(const float *values) const {
+  // Returns a line of the channels' values, or of ones if `values` is null.
+  std::vector<float> Repeat(const float *values) const {
     std::vector<float> line(width_, 1.f);
-    for (size_t at = 0; values && at < width_; at += channels_) std::copy_n(values, channels_, &line[at]);
+    if (!values) return line;
+    for (size_t offset = 0; offset < width_; offset += channels_) std::copy_n(values, channels_, &line[offset]);
     return line;
   }
 
-  // Calls body(offset, length) for each line.
+  // Calls body(offset, length) for each line. `passes` counts the tensors that it touches, for the cost.
   template <class Body>
-  void Each(ThreadPool &pool, int passes, Body body) const {
-    pool.Split(total_, width_, MovingCost(total_) * passes / 2, [&](size_t first, size_t end, Scratch &) {
-      for (size_t at = first; at < end; at += width_) body(at, std::min(width_, end - at));
+  void ForEachLine(ThreadPool &pool, int passes, Body body) const {
+    pool.ForRanges(total_, width_, MemoryCost(total_) * passes / 2, [&](size_t first, size_t end, Scratch &) {
+      for (size_t offset = first; offset < end; offset += width_) body(offset, std::min(width_, end - offset));
     });
   }
 
-  // Calls body(offset, length, first sums, second sums) for each line, and returns both sums for each channel.
+  // Calls body(offset, length, first_sums, second_sums) for each line, which adds to both arrays. Returns the first
+  // totals of all channels, followed by the second totals.
   template <class Body>
-  std::vector<double> Sum(ThreadPool &pool, int passes, Body body) const {
-    const size_t parts = CeilDiv(total_, part_), stride = RoundUp(width_, 16);
-    float *partial = pool.Shared(2 * parts * stride);
-    pool.Run(parts, MovingCost(total_) * passes / 2, [&](size_t part, Scratch &) {
+  std::vector<double> SumByChannel(ThreadPool &pool, int passes, Body body) const {
+    const size_t parts = CeilDiv(total_, part_floats_), stride = RoundUp(width_, kLineFloats);
+    float *partial = pool.Workspace(2 * parts * stride);
+    pool.ForEach(parts, MemoryCost(total_) * passes / 2, [&](size_t part, Scratch &) {
       float *sums = partial + 2 * part * stride;
       std::fill_n(sums, 2 * stride, 0.f);
-      const size_t end = std::min(total_, (part + 1) * part_);
-      for (size_t at = part * part_; at < end; at += width_) body(at, std::min(width_, end - at), sums, sums + stride);
+      const size_t end = std::min(total_, (part + 1) * part_floats_);
+      for (size_t offset = part * part_floats_; offset < end; offset += width_)
+        body(offset, std::min(width_, end - offset), sums, sums + stride);
     });
     std::vector<double> totals(2 * channels_);
     for (size_t line = 0; line < 2 * parts; ++line) {
-      for (size_t at = 0; at < width_; at += channels_) {
+      for (size_t offset = 0; offset < width_; offset += channels_) {
         for (size_t channel = 0; channel < channels_; ++channel)
-          totals[line % 2 * channels_ + channel] += partial[line * stride + at + channel];
+          totals[line % 2 * channels_ + channel] += partial[line * stride + offset + channel];
       }
     }
     return totals;
   }
 
  private:
-  size_t channels_, total_, width_, part_;
+  size_t channels_, total_, width_, part_floats_;
 };
 
 using In = const float *__restrict;
 using Out = float *__restrict;
 
-// These two round alike, so the gradient passes exactly where the forward pass did not clamp.
-void Affine(size_t count, In x, In scale, In shift, Bounds bounds, Out y) {
+// Affine and MaskedGradient round alike, so the gradient passes exactly where the forward pass did not clamp.
+void Affine(size_t count, In x, In scale, In shift, ClampBounds bounds, Out y) {
   for (size_t i = 0; i < count; ++i) y[i] = bounds.Apply(std::fma(x[i], scale[i], shift[i]));
 }
 
-inline float Passed(float dy, float x, float scale, float shift, Bounds bounds) {
+inline float MaskedGradient(float dy, float x, float scale, float shift, ClampBounds bounds) {
   const float value = std::fma(x, scale, shift);
   return (value > bounds.low) & (value <= bounds.high) ? dy : 0.f;
 }
@@ -75,81 +85,88 @@ void AddMoments(size_t count, In x, In center, Out sums, Out squares) {
   }
 }
 
-void AddGradients(size_t count, In dy, In x, In scale, In shift, Bounds bounds, In mean, Out sums, Out products) {
+void AddGradients(size_t count, In dy, In x, In scale, In shift, ClampBounds bounds, In mean, Out sums, Out products) {
   for (size_t i = 0; i < count; ++i) {
-    const float passed = Passed(dy[i], x[i], scale[i], shift[i], bounds);
-    sums[i] += passed;
-    products[i] += passed * (x[i] - mean[i]);
+    const float gradient = MaskedGradient(dy[i], x[i], scale[i], shift[i], bounds);
+    sums[i] += gradient;
+    products[i] += gradient * (x[i] - mean[i]);
   }
 }
 
-void InputGradient(size_t count, In dy, In x, In scale, In shift, Bounds bounds, In mean, In gain, In slope, In level,
-                   Out dx) {
+void InputGradient(size_t count, In dy, In x, In scale, In shift, ClampBounds bounds, In mean, In gain, In slope,
+                   In intercept, Out dx) {
   for (size_t i = 0; i < count; ++i)
-    dx[i] = Passed(dy[i], x[i], scale[i], shift[i], bounds) * gain[i] + ((x[i] - mean[i]) * slope[i] + level[i]);
+    dx[i] = MaskedGradient(dy[i], x[i], scale[i], shift[i], bounds) * gain[i] +
+            ((x[i] - mean[i]) * slope[i] + intercept[i]);
 }
 
 }  // namespace
 
-void ScaleAndShift(ThreadPool &pool, Columns shape, const float *x, const float *scale, const float *shift, Clamp clamp,
-                   float *y) {
+void ScaleAndShift(ThreadPool &pool, ChannelShape shape, const float *x, const float *scale, const float *shift,
+                   Clamp clamp, float *y) {
   const Lines lines(shape);
-  const std::vector<float> scales = lines.Repeated(scale), shifts = lines.Repeated(shift);
-  lines.Each(pool, 2, [&](size_t at, size_t count) {
-    Affine(count, x + at, scales.data(), shifts.data(), Bounds(clamp), y + at);
+  const std::vector<float> scales = lines.Repeat(scale), shifts = lines.Repeat(shift);
+  lines.ForEachLine(pool, 2, [&](size_t offset, size_t count) {
+    Affine(count, x + offset, scales.data(), shifts.data(), ClampBounds(clamp), y + offset);
   });
 }
 
-void ColumnSums(ThreadPool &pool, Columns shape, const float *x, float *sums) {
-  const std::vector<double> totals = Lines(shape).Sum(pool, 1, [x](size_t at, size_t count, Out line, float *) {
-    for (size_t i = 0; i < count; ++i) line[i] += x[at + i];
-  });
+void ColumnSums(ThreadPool &pool, ChannelShape shape, const float *x, float *sums) {
+  const std::vector<double> totals =
+      Lines(shape).SumByChannel(pool, 1, [x](size_t offset, size_t count, Out line, float *) {
+        for (size_t i = 0; i < count; ++i) line[i] += x[offset + i];
+      });
   std::copy_n(totals.begin(), shape.channels, sums);
 }
 
-void ColumnMoments(ThreadPool &pool, Columns shape, const float *x, float *mean, float *variance) {
+void ColumnMoments(ThreadPool &pool, ChannelShape shape, const float *x, float *mean, float *variance) {
   const auto [rows, channels] = shape;
-  // One pass is accurate if it measures from somewhere near the mean.
-  const size_t samples = std::min<size_t>(rows, 13);
+  // A one-pass variance is accurate if it is measured from near the mean. So first estimate that from a few rows.
+  constexpr size_t kSampleRows = 13;
+  const size_t samples = std::min(rows, kSampleRows);
   std::fill_n(mean, channels, 0.f);
   for (size_t sample = 0; sample < samples; ++sample) {
     const float *row = x + (2 * sample + 1) * rows / (2 * samples) * channels;
     for (size_t channel = 0; channel < channels; ++channel) mean[channel] += row[channel] / samples;
   }
   const Lines lines(shape);
-  const std::vector<float> centers = lines.Repeated(mean);
-  const std::vector<double> totals = lines.Sum(pool, 1, [&](size_t at, size_t count, float *sums, float *squares) {
-    AddMoments(count, x + at, centers.data(), sums, squares);
-  });
+  const std::vector<float> centers = lines.Repeat(mean);
+  const std::vector<double> totals =
+      lines.SumByChannel(pool, 1, [&](size_t offset, size_t count, float *sums, float *squares) {
+        AddMoments(count, x + offset, centers.data(), sums, squares);
+      });
   for (size_t channel = 0; channel < channels; ++channel) {
-    const double offset = totals[channel] / rows;
-    mean[channel] += offset;
-    variance[channel] = std::max(totals[channels + channel] / rows - offset * offset, 0.0);
+    const double shift = totals[channel] / rows;
+    mean[channel] += shift;
+    variance[channel] = std::max(totals[channels + channel] / rows - shift * shift, 0.0);
   }
 }
 
-void NormGradient::Compute(ThreadPool &pool, Columns shape) const {
+void NormGradient::Compute(ThreadPool &pool, ChannelShape shape) const {
   const Lines lines(shape);
-  const Bounds bounds(clamp);
-  const std::vector<float> scales = lines.Repeated(scale), shifts = lines.Repeated(shift), means = lines.Repeated(mean);
-  const std::vector<double> totals = lines.Sum(pool, 2, [&](size_t at, size_t count, float *sums, float *products) {
-    AddGradients(count, dy + at, x + at, scales.data(), shifts.data(), bounds, means.data(), sums, products);
-  });
-  std::vector<float> gains(shape.channels), slopes(shape.channels), levels(shape.channels);
+  const ClampBounds bounds(clamp);
+  const std::vector<float> scales = lines.Repeat(scale), shifts = lines.Repeat(shift), means = lines.Repeat(mean);
+  const std::vector<double> totals =
+      lines.SumByChannel(pool, 2, [&](size_t offset, size_t count, float *sums, float *products) {
+        AddGradients(count, dy + offset, x + offset, scales.data(), shifts.data(), bounds, means.data(), sums,
+                     products);
+      });
+  // For each channel, dx = dy * gain + (x - mean) * slope + intercept.
+  std::vector<float> gains(shape.channels), slopes(shape.channels), intercepts(shape.channels);
   for (size_t channel = 0; channel < shape.channels; ++channel) {
-    const float inverse = 1 / std::sqrt(variance[channel] + epsilon);
+    const float inverse_deviation = 1 / std::sqrt(variance[channel] + epsilon);
     dbeta[channel] = totals[channel];
-    dgamma[channel] = totals[shape.channels + channel] * inverse;
-    gains[channel] = gamma[channel] * inverse;
-    slopes[channel] = -gains[channel] * inverse * dgamma[channel] / shape.rows;
-    levels[channel] = -gains[channel] * dbeta[channel] / shape.rows;
+    dgamma[channel] = totals[shape.channels + channel] * inverse_deviation;
+    gains[channel] = gamma[channel] * inverse_deviation;
+    slopes[channel] = -gains[channel] * inverse_deviation * dgamma[channel] / shape.rows;
+    intercepts[channel] = -gains[channel] * dbeta[channel] / shape.rows;
   }
-  gains = lines.Repeated(gains.data());
-  slopes = lines.Repeated(slopes.data());
-  levels = lines.Repeated(levels.data());
-  lines.Each(pool, 3, [&](size_t at, size_t count) {
-    InputGradient(count, dy + at, x + at, scales.data(), shifts.data(), bounds, means.data(), gains.data(),
-                  slopes.data(), levels.data(), dx + at);
+  gains = lines.Repeat(gains.data());
+  slopes = lines.Repeat(slopes.data());
+  intercepts = lines.Repeat(intercepts.data());
+  lines.ForEachLine(pool, 3, [&](size_t offset, size_t count) {
+    InputGradient(count, dy + offset, x + offset, scales.data(), shifts.data(), bounds, means.data(), gains.data(),
+                  slopes.data(), intercepts.data(), dx + offset);
   });
 }
 

@@ -1,34 +1,36 @@
-// Loops over a matrix with one value for each column: batch norm, biases and their gradients. The library's make
-// several scalar passes each.
+// Kernels that treat each channel alone: batch norm, biases and their gradients. The library's kernels make several
+// scalar passes for each.
 #pragma once
 
-#include "tuned/simd/lanes.h"
+#include "tuned/kernels/clamp.h"
 #include "tuned/threads/thread_pool.h"
 
 namespace bridge {
 
-struct Columns {
+// A tensor seen as a matrix, with its last axis as the columns.
+struct ChannelShape {
   size_t rows, channels;
 };
 
-// y = clamp(x * scale + shift). A null scale stands for ones.
-void ScaleAndShift(ThreadPool &pool, Columns shape, const float *x, const float *scale, const float *shift, Clamp clamp,
-                   float *y);
+// Computes y = clamp(x * scale + shift). A null scale stands for ones.
+void ScaleAndShift(ThreadPool &pool, ChannelShape shape, const float *x, const float *scale, const float *shift,
+                   Clamp clamp, float *y);
 
-void ColumnSums(ThreadPool &pool, Columns shape, const float *x, float *sums);
+void ColumnSums(ThreadPool &pool, ChannelShape shape, const float *x, float *sums);
 
-// The variance is the biased one.
-void ColumnMoments(ThreadPool &pool, Columns shape, const float *x, float *mean, float *variance);
+// Computes each channel's mean and biased variance.
+void ColumnMoments(ThreadPool &pool, ChannelShape shape, const float *x, float *mean, float *variance);
 
+// The gradients of a batch norm in training mode. `mean` and `variance` are those of the batch.
 struct NormGradient {
   const float *dy, *x, *gamma, *mean, *variance;
   float epsilon;
-  // With a clamp, dy is the gradient of clamp(x * scale + shift).
+  // With a clamp, dy is the gradient after clamp(x * scale + shift). Without one, these two are null.
   Clamp clamp;
   const float *scale, *shift;
   float *dx, *dgamma, *dbeta;
 
-  void Compute(ThreadPool &pool, Columns shape) const;
+  void Compute(ThreadPool &pool, ChannelShape shape) const;
 };
 
 }  // namespace bridge

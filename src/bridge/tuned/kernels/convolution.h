@@ -1,7 +1,7 @@
-// Convolution and its gradients as matrix products, by the way that suits the shapes.
+// Convolution and its gradients as matmuls, by the method that suits the shapes.
 //
-// The usual way copies no windows and does no work on padding. The rows of each product are the images of the batch at
-// one position, so a run of taps is a run of memory.
+// The usual method copies no windows and does no work on padding. It computes one output position at a time, and the
+// rows of each matmul are the images of the batch, so neighbouring taps are contiguous in memory.
 #pragma once
 
 #include "tuned/kernels/tiles.h"
@@ -11,37 +11,37 @@ namespace bridge {
 
 class Convolution {
  public:
-  // The gradient of the input is a convolution too: of the output's gradient, with the filters turned round.
-  enum Direction { kForward, kBackward };
+  // The gradient of the input is a convolution too: of the output's gradient, with the filters mirrored.
   Convolution(const Window &window, Direction direction);
 
   size_t PackedFloats() const { return window_.groups * Panels::Floats(depth_, columns_); }
-  // `scales`, if given, multiplies each filter of a forward convolution.
+  // Brings the filters into the layout that Run reads. If `scales` is given, each forward filter is multiplied by one.
   void Pack(ThreadPool &pool, const float *filters, const float *scales, float *packed) const;
   void Run(ThreadPool &pool, const float *from, float *packed, const float *bias, Clamp clamp, float *to) const;
 
  private:
-  // Taps that follow each other both in the image and in the packed filters.
-  struct Stretch {
-    int filter, image, count;
+  // Taps of one filter row that follow each other both in the image and in the packed filters.
+  struct TapRun {
+    int filter, image, count;  // The first tap's column in each, and the number of taps.
   };
 
   Panels PanelsOf(float *packed, size_t group) const {
     return {packed + group * Panels::Floats(depth_, columns_), depth_, columns_};
   }
-  void RunPosition(size_t position, const float *from, size_t images, const Panels &panels, const Result &result,
+  void RunPosition(size_t position, const float *from, size_t images, const Panels &panels, const MatmulOutput &result,
                    Scratch &scratch) const;
-  void RunByPosition(ThreadPool &pool, const float *from, float *packed, const Result &result) const;
-  void RunByWindows(ThreadPool &pool, const float *from, float *packed, const Result &result) const;
-  void RunByImage(ThreadPool &pool, const float *from, float *packed, const Result &result) const;
-  void RunByRow(ThreadPool &pool, const float *from, float *packed, const Result &result) const;
-  double cost() const { return ProductCost(window_.multiplications()) + MovingCost(window_.floats()); }
+  void RunByPosition(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
+  void RunByWindows(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
+  void RunByImage(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
+  void RunByRow(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
+  double cost() const { return MatmulCost(window_.multiplications()) + MemoryCost(window_.floats()); }
 
   Window window_;
   bool forward_;
-  size_t channels_, columns_, depth_;  // Of one group: read at each tap, written, and read in all.
-  Taps rows_;
-  std::vector<std::vector<Stretch>> stretches_;
+  // These are the sizes of one group's matmul: the channels read at each tap, those written, and all that is read.
+  size_t channels_, columns_, depth_;
+  Taps row_taps_;                                 // The taps for each row of the result.
+  std::vector<std::vector<TapRun>> column_runs_;  // The taps for each column of the result.
 };
 
 void FilterGradient(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters);

@@ -1,4 +1,4 @@
-// Sparse cross-entropy on the softmax of a whole matrix. The library's kernel goes row by row, in scalar code.
+// Sparse softmax cross-entropy and its gradient, for a whole matrix at once. The library's kernel is scalar.
 #pragma once
 
 #include "session/tensors.h"
@@ -6,8 +6,9 @@
 
 namespace bridge {
 
-// Does what the node's kernel would. Returns false for a case that is left to that, such as a label out of range.
-bool CrossEntropy(ThreadPool &pool, const Node &node, const lite::Tensor &scores, const lite::Tensor &targets,
-                  const lite::Tensor &output);
+// Computes the mean loss or its gradient, whichever the node asks for. Returns false for a case that it leaves to the
+// library's kernel, such as a label out of range.
+bool TryCrossEntropy(ThreadPool &pool, const Node &node, const lite::Tensor &scores, const lite::Tensor &targets,
+                     const lite::Tensor &output);
 
 }  // namespace bridge

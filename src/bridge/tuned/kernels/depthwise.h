@@ -1,23 +1,23 @@
-// Depthwise convolution and its gradients. They are no matrix products, and the library's gradients are scalar.
+// Depthwise convolution and its gradients. They cannot run as matmuls, and the library's gradients are scalar.
 #pragma once
 
+#include "tuned/kernels/clamp.h"
 #include "tuned/kernels/window.h"
-#include "tuned/simd/lanes.h"
 #include "tuned/threads/thread_pool.h"
 
 namespace bridge {
 
 class Depthwise {
  public:
-  Depthwise(const Window &window, bool forward);
+  Depthwise(const Window &window, Direction direction);
 
-  // The same three as Convolution's.
-  size_t PackedFloats() const { return window_.taps() * window_.inputs; }
+  // These three work as Convolution's do. The packed layout is taps by channels.
+  size_t PackedFloats() const { return window_.taps() * window_.in_channels; }
   void Pack(ThreadPool &pool, const float *filters, const float *scales, float *packed) const;
   void Run(ThreadPool &pool, const float *from, float *packed, const float *bias, Clamp clamp, float *to) const;
 
  private:
-  // Evenly spaced pixels of a row that meet the same taps of the filter. `taps` are those of the first.
+  // Evenly spaced pixels of a result's row that use the same columns of the filter. `taps` are those of the first.
   struct Series {
     size_t first, count;
     std::vector<Tap> taps;
@@ -25,7 +25,7 @@ class Depthwise {
 
   Window window_;
   bool forward_;
-  Taps rows_;
+  Taps row_taps_;  // The taps for each row of the result.
   std::vector<Series> series_;
 };
 

@@ -1,4 +1,4 @@
-// The gradient of a convolution's filters: a product whose depth is every pixel of the batch.
+// The gradient of a convolution's filters. It is a matmul of dy and x whose depth is every pixel of the batch.
 #include "tuned/kernels/convolution.h"
 #include "tuned/kernels/copying.h"
 #include "tuned/kernels/matmul.h"
@@ -6,94 +6,115 @@
 namespace bridge {
 namespace {
 
-// With few channels a tap is too narrow for a product, so the windows are copied out side by side.
-void ByWindows(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters) {
+// With few channels or images, one tap is too little work for a matmul. So the windows are copied out as the rows of a
+// matrix (im2col), which is multiplied by the transposed dy.
+void GradientByWindows(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters) {
+  constexpr size_t kLargeFilters = 1 << 16;
   const WindowCopier copier(window);
-  const size_t size = copier.size, count = window.group_outputs();
-  const size_t parts = std::min<size_t>(window.batch, count * size > 1 << 16 ? 2 : 8);
-  const double cost = ProductCost(window.multiplications()) + MovingCost(window.batch * window.output_pixels() * size);
-  SumOfParts(pool, parts, window.outputs * size, cost, filters, [&](size_t part, float *sum, Scratch &scratch) {
+  const size_t filter_size = copier.size, filter_count = window.group_outputs();
+  // Each part sums over some of the images into its own copy of the filters, so large filters get few parts.
+  const size_t parts = std::min<size_t>(window.batch, filter_count * filter_size > kLargeFilters ? 2 : 8);
+  const double cost =
+      MatmulCost(window.multiplications()) + MemoryCost(window.batch * window.output_pixels() * filter_size);
+  const auto compute_part = [&](size_t part, float *sum, Scratch &scratch) {
     float *padded = scratch.Floats(Scratch::kImage, window.y.padded() * window.x.padded() * window.group_inputs());
     float *windows = scratch.Floats(Scratch::kColumns, copier.band * window.x.output * copier.stride);
-    std::fill_n(sum, window.outputs * size, 0.f);
-    for (size_t item = window.batch * part / parts * window.groups;
-         item < window.batch * (part + 1) / parts * window.groups; ++item) {
-      const size_t image = item / window.groups, group = item % window.groups;
-      PadImage(window, x + image * window.input_pixels() * window.inputs, group, padded);
-      for (size_t top = 0; top < static_cast<size_t>(window.y.output); top += copier.band) {
-        const size_t rows = std::min(copier.band, window.y.output - top);
-        copier.Copy(padded, top, rows, windows);
-        const float *gradient =
-            dy + (image * window.output_pixels() + top * window.x.output) * window.outputs + group * count;
-        const Result result{sum + group * count * size, size, nullptr, Clamp::kNone, true};
-        Product{{gradient, 1, window.outputs}, {windows, copier.stride, 1}, count, rows * window.x.output, size, result}
-            .Compute(scratch);
+    std::fill_n(sum, window.out_channels * filter_size, 0.f);
+    for (size_t image = window.batch * part / parts; image < window.batch * (part + 1) / parts; ++image) {
+      for (size_t group = 0; group < window.groups; ++group) {
+        PadImage(window, x + image * window.input_pixels() * window.in_channels, group, padded);
+        MatmulOutput result{sum + group * filter_count * filter_size, filter_size};
+        result.accumulate = true;
+        for (size_t top = 0; top < static_cast<size_t>(window.y.output); top += copier.band) {
+          const size_t rows = std::min(copier.band, window.y.output - top);
+          copier.Copy(padded, top, rows, windows);
+          const size_t pixel = image * window.output_pixels() + top * window.x.output;
+          const Matrix dy_transposed{dy + pixel * window.out_channels + group * filter_count, 1, window.out_channels};
+          const Matmul matmul{
+              dy_transposed, {windows, copier.stride, 1}, filter_count, rows * window.x.output, filter_size, result};
+          matmul.Compute(scratch);
+        }
       }
     }
-  });
+  };
+  SumOfParts(pool, parts, window.out_channels * filter_size, cost, filters, compute_part);
 }
 
-// Both images are laid out once with the batch innermost. The pixels that a tap pairs in one row are then a run of
-// memory in each, and padding costs nothing.
-void ByTaps(ThreadPool &pool, const Window &window, size_t group, const float *dy, const float *x, float *filters) {
-  const Axis &down = window.y, &across = window.x;
-  const size_t batch = window.batch, channels = window.group_inputs(), count = window.group_outputs();
-  // The columns that a stride skips are stored apart.
-  const size_t phase_width = CeilDiv(across.input, across.stride), width = phase_width * across.stride;
-  const auto place = [&](size_t row, size_t column) {
+// Lays out dy and x once with the batch innermost. The pixels that a tap connects in one row are then contiguous in
+// both, so each tap is one matmul for each row, and padding costs nothing.
+void GradientByTaps(ThreadPool &pool, const Window &window, size_t group, const float *dy, const float *x,
+                    float *filters) {
+  const WindowAxis &down = window.y, &across = window.x;
+  const size_t batch = window.batch, channels = window.group_inputs(), filter_count = window.group_outputs();
+  // The columns of x are sorted by their remainder modulo the stride, so that those of one tap stay contiguous.
+  const size_t phase_width = CeilDiv(across.input, across.stride);
+  const size_t width = phase_width * across.stride;
+  const auto packed_row = [&](size_t row, size_t column) {
     return (row * width + column % across.stride * phase_width + column / across.stride) * batch;
   };
-  const size_t depth = down.input * width * batch, turned_stride = RoundUp(window.output_pixels() * batch, 16) + 16;
-  float *turned = pool.Shared(count * turned_stride + Panels::Floats(depth, channels));
-  const Panels panels{turned + count * turned_stride, depth, channels};
-  pool.Split(window.output_pixels(), 1, MovingCost(2.0 * count * turned_stride),
-             [&](size_t first, size_t end, Scratch &) {
-               for (size_t pixel = first; pixel < end; ++pixel) {
-                 Transpose(dy + pixel * window.outputs + group * count, window.output_pixels() * window.outputs, batch,
-                           count, turned + pixel * batch, turned_stride);
-               }
-             });
-  pool.Split(window.input_pixels(), 1, MovingCost(1.0 * depth * channels), [&](size_t first, size_t end, Scratch &) {
-    for (size_t pixel = first; pixel < end; ++pixel) {
-      panels.Pack({x + pixel * window.inputs + group * channels, window.input_pixels() * window.inputs, 1},
-                  place(pixel / across.input, pixel % across.input), batch);
-    }
-  });
+  const size_t depth = down.input * width * batch;
+  const size_t dy_stride = RoundUp(window.output_pixels() * batch, kLineFloats) + kLineFloats;
+  float *dy_transposed = pool.Workspace(filter_count * dy_stride + Panels::Floats(depth, channels));
+  const Panels x_panels{dy_transposed + filter_count * dy_stride, depth, channels};
 
-  const size_t blocks = CeilDiv(channels, Panels::kBlock), band = count < 96 ? RoundUp(CeilDiv(count, 2), 6) : 48,
-               bands = CeilDiv(count, band);
-  const size_t size = window.taps() * channels;
-  pool.Run(bands * blocks * window.taps(), ProductCost(window.multiplications() / window.groups),
-           [&](size_t task, Scratch &scratch) {
-             const size_t tap = task % window.taps(), left = task / window.taps() % blocks * Panels::kBlock,
-                          top = task / window.taps() / blocks * band;
-             const int tap_y = tap / across.filter, tap_x = tap % across.filter;
-             const Axis::Range rows = down.Reach(tap_y), columns = across.Reach(tap_x);
-             const Panels block = panels.Columns(left, Panels::kBlock);
-             const Result result = Result{filters + group * count * size, size}.At(top, tap * channels + left);
-             const size_t height = std::min(band, count - top);
-             if (rows.first == rows.end || columns.first == columns.end)
-               return MultiplyNothing(height, block.columns, result);
-             for (int row = rows.first; row < rows.end; ++row) {
-               const float *gradient = turned + top * turned_stride + (row * across.output + columns.first) * batch;
-               Multiply(gradient, turned_stride, height, block,
-                        place(down.InputAt(row, tap_y), across.InputAt(columns.first, tap_x)),
-                        (columns.end - columns.first) * batch, result.Term(row == rows.first, false), scratch);
-             }
-           });
+  const auto transpose_dy = [&](size_t first, size_t end, Scratch &) {
+    for (size_t pixel = first; pixel < end; ++pixel) {
+      Transpose(dy + pixel * window.out_channels + group * filter_count, window.output_pixels() * window.out_channels,
+                batch, filter_count, dy_transposed + pixel * batch, dy_stride);
+    }
+  };
+  pool.ForRanges(window.output_pixels(), 1, MemoryCost(2.0 * filter_count * dy_stride), transpose_dy);
+  const auto pack_x = [&](size_t first, size_t end, Scratch &) {
+    for (size_t pixel = first; pixel < end; ++pixel) {
+      const Matrix images{x + pixel * window.in_channels + group * channels, window.input_pixels() * window.in_channels,
+                          1};
+      x_panels.Pack(images, packed_row(pixel / across.input, pixel % across.input), batch);
+    }
+  };
+  pool.ForRanges(window.input_pixels(), 1, MemoryCost(1.0 * depth * channels), pack_x);
+
+  // A task computes one tap, for a band of the filters and a block of the channels. There are two bands if possible.
+  constexpr size_t kMaxBand = 48, kBandGrain = 6;
+  const size_t band = filter_count < 2 * kMaxBand ? RoundUp(CeilDiv(filter_count, 2), kBandGrain) : kMaxBand;
+  const size_t bands = CeilDiv(filter_count, band);
+  const size_t blocks = CeilDiv(channels, Panels::kBlock);
+  const size_t filter_size = window.taps() * channels;
+  const MatmulOutput group_filters{filters + group * filter_count * filter_size, filter_size};
+  const auto multiply = [&](size_t task, Scratch &scratch) {
+    const size_t tap = task % window.taps();
+    const size_t left = task / window.taps() % blocks * Panels::kBlock;
+    const size_t top = task / window.taps() / blocks * band;
+    const int tap_y = tap / across.filter, tap_x = tap % across.filter;
+    const WindowAxis::Range rows = down.ValidOutputs(tap_y), columns = across.ValidOutputs(tap_x);
+    const Panels block = x_panels.ColumnBlock(left, Panels::kBlock);
+    const MatmulOutput result = group_filters.At(top, tap * channels + left);
+    const size_t height = std::min(band, filter_count - top);
+    if (rows.first == rows.end || columns.first == columns.end) return FillWithBias(height, block.columns, result);
+    for (int row = rows.first; row < rows.end; ++row) {
+      const float *gradient = dy_transposed + top * dy_stride + (row * across.output + columns.first) * batch;
+      const size_t first_row = packed_row(down.InputAt(row, tap_y), across.InputAt(columns.first, tap_x));
+      Multiply(gradient, dy_stride, height, block, first_row, (columns.end - columns.first) * batch,
+               result.Term(row == rows.first, /*is_last=*/false), scratch);
+    }
+  };
+  pool.ForEach(bands * blocks * window.taps(), MatmulCost(window.multiplications() / window.groups), multiply);
 }
 
 }  // namespace
 
 void FilterGradient(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters) {
+  constexpr size_t kMinChannelsForTaps = 32, kMinImagesForTaps = 8;
   if (window.pointwise() && window.groups == 1) {
-    const size_t pixels = window.batch * window.input_pixels();
-    return Product{{dy, 1, window.outputs}, {x, window.inputs, 1},   window.outputs, pixels,
-                   window.inputs,           {filters, window.inputs}}
-        .Compute(pool);
+    const Matrix dy_transposed{dy, 1, window.out_channels}, pixels{x, window.in_channels, 1};
+    const size_t depth = window.batch * window.input_pixels();
+    const Matmul matmul{
+        dy_transposed, pixels, window.out_channels, depth, window.in_channels, {filters, window.in_channels}};
+    matmul.Compute(pool);
+  } else if (window.group_inputs() < kMinChannelsForTaps || window.batch < kMinImagesForTaps) {
+    GradientByWindows(pool, window, dy, x, filters);
+  } else {
+    for (size_t group = 0; group < window.groups; ++group) GradientByTaps(pool, window, group, dy, x, filters);
   }
-  if (window.group_inputs() < 32 || window.batch < 8) return ByWindows(pool, window, dy, x, filters);
-  for (size_t group = 0; group < window.groups; ++group) ByTaps(pool, window, group, dy, x, filters);
 }
 
 }  // namespace bridge

@@ -1,55 +1,39 @@
+// Two ways to multiply by int8 weights: in integers, after rounding the other operand to 16 bits, or in floats, after
+// dequantizing a block of the weights. The first is faster, and the second works for every CPU, weight and input.
 #include "tuned/kernels/int8_matmul.h"
 
-#if !defined(__x86_64__)
-#include <sys/auxv.h>
-#endif
-
+#include "api/failure.h"
 #include "tuned/kernels/wide/loops.h"
 
 namespace bridge {
 namespace {
 
-constexpr size_t kWidth = Panels::kBlock;
+// Both ways take so many columns of the weights at a time.
+constexpr size_t kBlockColumns = Panels::kBlock;
 
-// Whether this CPU multiplies whole numbers faster than floats.
-bool HasDots() {
-#if defined(__x86_64__)
-  return !avx512 || __builtin_cpu_supports("avx512vnni");
-#else
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#endif
-}
-
-void MultiplyDecoded(ThreadPool &pool, const Product &product, const Codes &b, bool turned) {
-  constexpr size_t kDepthBlock = 256;
-  const size_t depth = product.depth;
-  pool.Split(product.columns, kWidth, product.cost(), [&](size_t first, size_t end, Scratch &scratch) {
-    for (size_t done = 0; done < depth;) {
-      const size_t piece = depth - done < 3 * kDepthBlock / 2 ? depth - done : kDepthBlock, stride = piece + 16;
-      float *plain = scratch.Floats(Scratch::kImage, kWidth * stride);
-      float *packed = scratch.Floats(Scratch::kRight, Panels::Floats(piece, kWidth));
-      for (size_t left = first; left < end; left += kWidth) {
-        const size_t width = std::min(kWidth, end - left);
-        const Panels panels{packed, piece, width};
-        if (turned) {
-          b.Decode(left, done, width, piece, plain, stride);
-          panels.Pack({plain, 1, stride}, 0, piece);
+void MultiplyAsFloats(ThreadPool &pool, const Matmul &matmul, const Int8Matrix &b, bool transposed) {
+  pool.ForRanges(matmul.columns, kBlockColumns, matmul.cost(), [&](size_t first, size_t end, Scratch &scratch) {
+    for (size_t done = 0; done < matmul.depth;) {
+      const size_t depth = NextDepthBlock(matmul.depth - done);
+      const size_t stride = depth + kLineFloats;
+      float *unpacked = scratch.Floats(Scratch::kImage, kBlockColumns * stride);
+      float *packed = scratch.Floats(Scratch::kRight, Panels::Floats(depth, kBlockColumns));
+      for (size_t left = first; left < end; left += kBlockColumns) {
+        const size_t width = std::min(kBlockColumns, end - left);
+        const Panels panels{packed, depth, width};
+        if (transposed) {
+          b.Dequantize(left, done, width, depth, unpacked, stride);
+          panels.Pack({unpacked, 1, stride}, 0, depth);
         } else if (Panels::IsOnePanel(width, width)) {
-          b.Decode(done, left, piece, width, packed, width);
+          b.Dequantize(done, left, depth, width, packed, width);
         } else {
-          b.Decode(done, left, piece, width, plain, kWidth);
-          panels.Pack({plain, kWidth, 1}, 0, piece);
+          b.Dequantize(done, left, depth, width, unpacked, kBlockColumns);
+          panels.Pack({unpacked, kBlockColumns, 1}, 0, depth);
         }
-        Product{product.a.At(0, done),
-                {},
-                product.rows,
-                piece,
-                width,
-                product.result.At(0, left).Term(done == 0, done + piece == depth),
-                packed}
-            .Compute(scratch);
+        const MatmulOutput result = matmul.result.At(0, left).Term(done == 0, done + depth == matmul.depth);
+        Matmul{matmul.a.At(0, done), {}, matmul.rows, depth, width, result, packed}.Compute(scratch);
       }
-      done += piece;
+      done += depth;
     }
   });
 }
@@ -57,50 +41,63 @@ void MultiplyDecoded(ThreadPool &pool, const Product &product, const Codes &b, b
 struct Range {
   size_t first, end;
   size_t size() const { return end - first; }
-  Range Part(size_t from, size_t most) const { return {from, std::min(end, from + most)}; }
+  // Returns up to `length` indices of this range, from `start` on.
+  Range Part(size_t start, size_t length) const { return {start, std::min(end, start + length)}; }
 };
 
-// The codes that one pass over the rows reads.
-struct Block {
-  Block(const Codes &b, bool turned, Range depth, Range columns)
-      : data(b.data + (turned ? columns.first * b.columns + depth.first : depth.first * b.columns + columns.first)),
-        lines((turned ? columns : depth).size()),
-        length((turned ? depth : columns).size()) {}
+// Where a block of the weights lies in memory: in `rows` rows of `length` bytes.
+struct WeightBlock {
+  WeightBlock(const Int8Matrix &b, bool transposed, Range depth, Range columns) {
+    const Range down = transposed ? columns : depth, across = transposed ? depth : columns;
+    data = b.data + down.first * b.columns + across.first;
+    rows = down.size();
+    length = across.size();
+  }
 
   const int8_t *data;
-  size_t lines, length;
+  size_t rows, length;
 };
 
-// Rounds each piece of a row of `a` to 16 bits, far finer than the codes. Sums of those are exact.
-// It stops, and gives false, at a number that cannot be rounded.
-bool MultiplyRounded(const Product &product, const Codes &b, bool turned, Range rows, Range columns, Scratch &scratch) {
-  const auto round = BRIDGE_WIDEST(Round);
-  const auto multiply = BRIDGE_WIDEST(MultiplyWords);
-  const Range depth{0, product.depth};
-  const size_t longest = RoundUp(CeilDiv(depth.end, CeilDiv(depth.end, kMostWordDepth)), 16);
-  auto *words = reinterpret_cast<int32_t *>(scratch.Floats(Scratch::kLeft, rows.size() * longest / 2));
-  auto *panel = reinterpret_cast<int32_t *>(scratch.Floats(Scratch::kRight, (longest + 32) * kWidth / 2));
-  auto *rounded = reinterpret_cast<Rounded *>(scratch.Floats(Scratch::kTile, 2 * rows.size()));
-  const bool scales_depth = b.by_row != turned;
-  for (Range piece = depth.Part(0, longest); piece.size(); piece = depth.Part(piece.end, longest)) {
-    const float *scales = scales_depth ? b.scales + piece.first : nullptr;
+// Computes those rows and columns of the result in integers. Each piece of a row of `a` is rounded to 16 bits, which is
+// far finer than the weights. Returns false, with the result unfinished, if `a` holds NaN or a huge number.
+bool TryMultiplyAsIntegers(const Matmul &matmul, const Int8Matrix &b, bool transposed, Range rows, Range columns,
+                           Scratch &scratch) {
+  constexpr size_t kSparePanelRows = 32, kPrefetchRows = 3;
+  const auto quantize_row = BRIDGE_WIDEST(QuantizeRow);
+  const auto multiply = BRIDGE_WIDEST(MultiplyIntegers);
+  const Range depth{0, matmul.depth};
+  const size_t piece_length = RoundUp(CeilDiv(depth.end, CeilDiv(depth.end, kMaxIntegerDepth)), kMaxLanes);
+  // Scratch counts floats, each of which has room for two 16-bit numbers.
+  auto *words = reinterpret_cast<int32_t *>(scratch.Floats(Scratch::kLeft, rows.size() * piece_length / 2));
+  auto *panel = reinterpret_cast<int32_t *>(
+      scratch.Floats(Scratch::kRight, (piece_length + kSparePanelRows) * kBlockColumns / 2));
+  auto *row_info = reinterpret_cast<QuantizedRow *>(
+      scratch.Floats(Scratch::kTile, rows.size() * sizeof(QuantizedRow) / sizeof(float)));
+  // Scales that vary along the depth cannot be applied after the sum, so they are applied to `a` before it is rounded.
+  const bool scales_along_depth = b.per_row != transposed;
+
+  for (Range piece = depth.Part(0, piece_length); piece.size(); piece = depth.Part(piece.end, piece_length)) {
+    const float *depth_scales = scales_along_depth ? b.scales + piece.first : nullptr;
+    const size_t row_words = RoundUp(piece.size(), kMaxLanes) / 2;
     for (size_t row = 0; row < rows.size(); ++row) {
-      const float *x = product.a.At(rows.first + row, piece.first).data;
-      rounded[row] =
-          round({x, scales, piece.size(), x + 3 * product.a.row_stride, words + row * RoundUp(piece.size(), 16) / 2});
-      if (!rounded[row].unit) return false;
+      const float *x = matmul.a.At(rows.first + row, piece.first).data;
+      const float *later_row = x + kPrefetchRows * matmul.a.row_stride;
+      row_info[row] = quantize_row({x, depth_scales, piece.size(), later_row, words + row * row_words});
+      if (row_info[row].scale == 0) return false;
     }
-    for (Range part = columns.Part(columns.first, kWidth); part.size(); part = columns.Part(part.end, kWidth)) {
-      const Block next = part.end < columns.end
-                             ? Block(b, turned, piece, columns.Part(part.end, kWidth))
-                             : Block(b, turned, depth.Part(piece.end, longest), columns.Part(columns.first, kWidth));
-      Lookahead ahead(next.data, next.lines, next.length, b.columns, rows.size() * kWidth);
-      const Result y = product.result.At(rows.first, part.first).Term(piece.first == 0, piece.end == depth.end);
-      const Bounds bounds(y.clamp);
-      multiply({words, rounded, Block(b, turned, piece, part).data, scales_depth ? nullptr : b.scales + part.first,
-                y.bias, turned, y.add, rows.size(), piece.size(), part.size(), b.columns, y.stride, bounds.low,
-                bounds.high, panel, y.data},
-               ahead);
+    const Range first_block = columns.Part(columns.first, kBlockColumns);
+    for (Range block = first_block; block.size(); block = columns.Part(block.end, kBlockColumns)) {
+      const WeightBlock next = block.end < columns.end
+                                   ? WeightBlock(b, transposed, piece, columns.Part(block.end, kBlockColumns))
+                                   : WeightBlock(b, transposed, depth.Part(piece.end, piece_length), first_block);
+      Prefetcher prefetcher(next.data, next.rows, next.length, b.columns, rows.size() * kBlockColumns);
+      const int8_t *weights = WeightBlock(b, transposed, piece, block).data;
+      const float *column_scales = scales_along_depth ? nullptr : b.scales + block.first;
+      const MatmulOutput y = matmul.result.At(rows.first, block.first).Term(piece.first == 0, piece.end == depth.end);
+      const ClampBounds bounds(y.clamp);
+      multiply({words, row_info, weights, column_scales, y.bias, transposed, y.accumulate, rows.size(), piece.size(),
+                block.size(), b.columns, y.stride, bounds.low, bounds.high, panel, y.data},
+               prefetcher);
     }
   }
   return true;
@@ -108,23 +105,46 @@ bool MultiplyRounded(const Product &product, const Codes &b, bool turned, Range 
 
 }  // namespace
 
-void MultiplyCodes(ThreadPool &pool, const Product &product, const Codes &b, bool turned) {
-  constexpr size_t kNarrow = 32, kFewRows = 48, kMostRows = 384;
-  const bool pays = HasDots() && product.a.column_stride == 1 && std::min(product.depth, product.columns) >= kNarrow;
-  if (!pays || !b.dense) return MultiplyDecoded(pool, product, b, turned);
-  // Each part rounds its rows and packs its columns. The result does not depend on the cut.
-  const size_t threads = pool.Threads(product.cost() / 2), rows = product.rows, columns = product.columns;
-  const size_t down = rows < threads * kFewRows ? 1 : RoundUp(CeilDiv(rows, kMostRows), threads);
-  const size_t height = RoundUp(CeilDiv(rows, down), 2),
-               width = RoundUp(CeilDiv(columns, CeilDiv(threads, down)), kWidth);
-  const size_t across = CeilDiv(columns, width);
-  std::atomic<bool> rounded = true;
-  pool.Run(CeilDiv(rows, height) * across, product.cost() / 2, [&](size_t part, Scratch &scratch) {
-    if (!MultiplyRounded(product, b, turned, Range{0, rows}.Part(part / across * height, height),
-                         Range{0, columns}.Part(part % across * width, width), scratch))
-      rounded = false;
+void Int8Matrix::Dequantize(size_t top, size_t left, size_t height, size_t width, float *to, size_t stride) const {
+  const auto dequantize = BRIDGE_WIDEST(Dequantize);
+  dequantize(
+      {data + top * columns + left, scales + (per_row ? top : left), per_row, height, width, columns, stride, to});
+}
+
+void MultiplyInt8(ThreadPool &pool, const Matmul &matmul, const Int8Matrix &b, bool transposed) {
+  constexpr size_t kMinSide = 32, kMinTaskRows = 48, kMaxTaskRows = 384;
+  const bool integers_pay =
+      kCpu.fast_integer_matmul && matmul.a.column_stride == 1 && std::min(matmul.depth, matmul.columns) >= kMinSide;
+  if (!integers_pay || !b.dense) return MultiplyAsFloats(pool, matmul, b, transposed);
+
+  // Each task rounds its own rows and packs its own columns. The sums are exact, so the cut may depend on the threads.
+  const Range rows{0, matmul.rows}, columns{0, matmul.columns};
+  const double cost = matmul.cost() / 2;
+  const size_t threads = pool.ThreadsFor(cost);
+  const size_t tasks_down =
+      rows.size() < threads * kMinTaskRows ? 1 : RoundUp(CeilDiv(rows.size(), kMaxTaskRows), threads);
+  const size_t height = RoundUp(CeilDiv(rows.size(), tasks_down), 2);
+  const size_t width = RoundUp(CeilDiv(columns.size(), CeilDiv(threads, tasks_down)), kBlockColumns);
+  const size_t tasks_across = CeilDiv(columns.size(), width);
+  std::atomic<bool> failed = false;
+  pool.ForEach(CeilDiv(rows.size(), height) * tasks_across, cost, [&](size_t task, Scratch &scratch) {
+    const Range task_rows = rows.Part(task / tasks_across * height, height);
+    const Range task_columns = columns.Part(task % tasks_across * width, width);
+    if (!TryMultiplyAsIntegers(matmul, b, transposed, task_rows, task_columns, scratch)) failed = true;
   });
-  if (!rounded) MultiplyDecoded(pool, product, b, turned);
+  if (failed) MultiplyAsFloats(pool, matmul, b, transposed);
+}
+
+void DequantizeRows(ThreadPool &pool, const Int8Matrix &matrix, const lite::Tensor *indices, float *result) {
+  const size_t count = indices ? indices->ElementsNum() : matrix.rows;
+  const int *rows = indices ? static_cast<const int *>(indices->data) : nullptr;
+  const auto is_out_of_range = [&](int row) { return static_cast<size_t>(row) >= matrix.rows; };
+  Require(!rows || std::none_of(rows, rows + count, is_out_of_range), kMSStatusLiteInputParamInvalid,
+          "an index is none of the table's rows");
+  pool.ForRanges(count, 1, MemoryCost(count * matrix.columns), [&](size_t first, size_t end, Scratch &) {
+    for (size_t i = first; i < end; ++i)
+      matrix.Dequantize(rows ? rows[i] : i, 0, 1, matrix.columns, result + i * matrix.columns, 0);
+  });
 }
 
 }  // namespace bridge

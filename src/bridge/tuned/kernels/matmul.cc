@@ -1,3 +1,4 @@
+// Cuts a matmul into tasks for the threads, and each task into blocks for the caches.
 #include "tuned/kernels/matmul.h"
 
 #include "tuned/kernels/copying.h"
@@ -5,56 +6,109 @@
 namespace bridge {
 namespace {
 
-constexpr size_t kDepthBlock = 256, kColumnBlock = 8 * Panels::kBlock, kRowBlock = 48;
+constexpr size_t kColumnBlock = 8 * Panels::kBlock, kRowBlock = 48;
+// Only a result up to this size is computed into extra memory, to be transposed or summed afterwards.
+constexpr size_t kMaxSpareResult = 1 << 18;
 
-// Roughly what it costs to bring the operands into the kernels' form and to feed the kernels, in floats moved.
-double Overhead(const Product &product) {
-  const double a = 1.0 * product.rows * product.depth, b = 1.0 * product.depth * product.columns;
-  const double tiles = a * std::max<size_t>(RoundUp(product.columns, 16), 24) / 16;
-  return tiles + (product.a.column_stride == 1 ? 0 : 2 * a) + (product.b.column_stride == 1 ? b / 2 : 2 * b);
+// Estimates, in floats moved, what it costs to bring the operands into the kernels' layout and to feed the kernels.
+double Overhead(const Matmul &matmul) {
+  const double a_size = 1.0 * matmul.rows * matmul.depth, b_size = 1.0 * matmul.depth * matmul.columns;
+  const double feeding = a_size * std::max<size_t>(RoundUp(matmul.columns, 16), 24) / 16;
+  const double transposing_a = matmul.a.column_stride == 1 ? 0 : 2 * a_size;
+  const double packing_b = matmul.b.column_stride == 1 ? b_size / 2 : 2 * b_size;
+  return feeding + transposing_a + packing_b;
 }
 
-void ComputeBlocks(const Product &product, Scratch &scratch) {
-  const auto &[a, b, rows, depth, columns, result, whole] = product;
-  for (size_t left = 0; left < columns; left += kColumnBlock) {
-    for (size_t done = 0; done < depth;) {
-      const size_t piece = depth - done < 3 * kDepthBlock / 2 ? depth - done : kDepthBlock,
-                   width = std::min(kColumnBlock, columns - left);
-      const bool is_panel = b.column_stride == 1 && Panels::IsOnePanel(columns, b.row_stride);
-      float *packed = whole      ? whole + left * depth
-                      : is_panel ? const_cast<float *>(b.At(done, 0).data)
-                                 : scratch.Floats(Scratch::kRight, Panels::Floats(piece, width));
-      const Panels panels{packed, whole ? depth : piece, width};
-      if (!whole && !is_panel) panels.Pack(b.At(done, left), 0, piece);
-      for (size_t top = 0; top < rows; top += kRowBlock) {
-        const size_t height = std::min(kRowBlock, rows - top);
-        Matrix block = a.At(top, done);
-        if (block.column_stride != 1) {
-          // Turning a few rows too many is faster than turning single numbers.
-          float *turned = scratch.Floats(Scratch::kLeft, kRowBlock * (piece + 16));
-          Transpose(block.data, block.column_stride, piece, std::max<size_t>(height, kLanes), turned, piece + 16);
-          block = {turned, piece + 16, 1};
-        }
-        Multiply(block.data, block.row_stride, height, panels, whole ? done : 0, piece,
-                 result.At(top, left).Term(done == 0, done + piece == depth), scratch);
+// Returns that block of b as panels. It is packed into scratch memory unless it has their layout already.
+Panels PackBlock(const Matmul &matmul, size_t top, size_t left, size_t depth, size_t width, Scratch &scratch) {
+  const Matrix &b = matmul.b;
+  if (b.column_stride == 1 && Panels::IsOnePanel(matmul.columns, b.row_stride))
+    return {const_cast<float *>(b.At(top, 0).data), depth, width};
+  const Panels panels{scratch.Floats(Scratch::kRight, Panels::Floats(depth, width)), depth, width};
+  panels.Pack(b.At(top, left), 0, depth);
+  return panels;
+}
+
+// Returns a block of a with contiguous rows, which the kernels need.
+Matrix RowMajor(Matrix block, size_t height, size_t depth, Scratch &scratch) {
+  if (block.column_stride == 1) return block;
+  constexpr size_t kMinRows = 8;  // Transposing a few rows too many is faster than moving single numbers.
+  const size_t stride = depth + kLineFloats;
+  float *rows = scratch.Floats(Scratch::kLeft, kRowBlock * stride);
+  Transpose(block.data, block.column_stride, depth, std::max(height, kMinRows), rows, stride);
+  return {rows, stride, 1};
+}
+
+void ComputeBlocks(const Matmul &matmul, Scratch &scratch) {
+  for (size_t left = 0; left < matmul.columns; left += kColumnBlock) {
+    const size_t width = std::min(kColumnBlock, matmul.columns - left);
+    for (size_t done = 0; done < matmul.depth;) {
+      const size_t depth = NextDepthBlock(matmul.depth - done);
+      const Panels panels = matmul.packed ? Panels{matmul.packed + left * matmul.depth, matmul.depth, width}
+                                          : PackBlock(matmul, done, left, depth, width, scratch);
+      const size_t first_row = matmul.packed ? done : 0;
+      for (size_t top = 0; top < matmul.rows; top += kRowBlock) {
+        const size_t height = std::min(kRowBlock, matmul.rows - top);
+        const Matrix a = RowMajor(matmul.a.At(top, done), height, depth, scratch);
+        const MatmulOutput result = matmul.result.At(top, left).Term(done == 0, done + depth == matmul.depth);
+        Multiply(a.data, a.row_stride, height, panels, first_row, depth, result, scratch);
       }
-      done += piece;
+      done += depth;
     }
   }
 }
 
+// Each task multiplies a range of the depth, and their results are summed.
+void SplitDepth(ThreadPool &pool, const Matmul &matmul, size_t max_tasks) {
+  const size_t tasks = std::clamp<size_t>(matmul.depth / kDepthBlock, 2, max_tasks);
+  const size_t step = RoundUp(CeilDiv(matmul.depth, tasks), kMaxLanes);
+  const auto compute_part = [&](size_t task, float *sum, Scratch &scratch) {
+    const size_t first = task * step, depth = std::min(step, matmul.depth - first);
+    const MatmulOutput result{sum, matmul.columns};
+    Matmul{matmul.a.At(0, first), matmul.b.At(first, 0), matmul.rows, depth, matmul.columns, result}.Compute(scratch);
+  };
+  SumOfParts(pool, CeilDiv(matmul.depth, step), matmul.rows * matmul.columns, matmul.cost(), matmul.result.data,
+             compute_part);
+}
+
+// Each task computes some rows or some columns. It has to prepare the whole of the operand that is not cut.
+void SplitResult(ThreadPool &pool, const Matmul &matmul, size_t max_tasks) {
+  constexpr size_t kTaskLength = 256, kTileRows = 6, kEnoughRows = 24, kSmallMatrix = 1 << 16;
+  const bool b_is_cheap = matmul.packed && matmul.depth * matmul.columns <= kSmallMatrix;
+  const bool by_rows = matmul.rows >= matmul.columns || (b_is_cheap && matmul.rows >= kEnoughRows);
+  const size_t length = by_rows ? matmul.rows : matmul.columns;
+  const size_t row_grain = matmul.packed ? kTileRows : kRowBlock;
+  const size_t tasks = std::clamp<size_t>(length / kTaskLength, 2, max_tasks);
+  const size_t step = RoundUp(CeilDiv(length, tasks), by_rows ? row_grain : Panels::kBlock);
+  pool.ForEach(CeilDiv(length, step), matmul.cost(), [&](size_t task, Scratch &scratch) {
+    const size_t first = task * step, count = std::min(step, length - first);
+    Matmul part = matmul;
+    if (by_rows) {
+      part.rows = count;
+      part.a = matmul.a.At(first, 0);
+      part.result = matmul.result.At(first, 0);
+    } else {
+      part.columns = count;
+      part.b = matmul.b.At(0, first);
+      part.result = matmul.result.At(0, first);
+      if (part.packed) part.packed += first * matmul.depth;
+    }
+    part.Compute(scratch);
+  });
+}
+
 }  // namespace
 
-void Product::Compute(Scratch &scratch) const {
-  // (A B)' = B' A' may spare the larger operand a transposition, for that of a small result.
-  Product turned{b.Transposed(), a.Transposed(), columns, depth, rows, {nullptr, rows}};
-  if (packed || result.add || rows * columns > 1 << 18 || Overhead(turned) + 4.0 * rows * columns >= Overhead(*this))
-    return ComputeBlocks(*this, scratch);
-  turned.result.data = scratch.Floats(Scratch::kImage, rows * columns);
-  ComputeBlocks(turned, scratch);
-  Transpose(turned.result.data, rows, columns, rows, result.data, result.stride);
+void Matmul::Compute(Scratch &scratch) const {
+  // Computing (a b)ᵀ = bᵀ aᵀ may spare a large operand its transposition, at the price of transposing a small result.
+  Matmul swapped{b.Transposed(), a.Transposed(), columns, depth, rows, {nullptr, rows}};
+  const bool can_swap = !packed && !result.accumulate && rows * columns <= kMaxSpareResult;
+  if (!can_swap || Overhead(swapped) + 4.0 * rows * columns >= Overhead(*this)) return ComputeBlocks(*this, scratch);
+  swapped.result.data = scratch.Floats(Scratch::kImage, rows * columns);
+  ComputeBlocks(swapped, scratch);
+  Transpose(swapped.result.data, rows, columns, rows, result.data, result.stride);
   if (!result.bias && result.clamp == Clamp::kNone) return;
-  const Bounds bounds(result.clamp);
+  const ClampBounds bounds(result.clamp);
   for (size_t row = 0; row < rows; ++row) {
     float *values = result.At(row, 0).data;
     for (size_t column = 0; column < columns; ++column)
@@ -62,35 +116,17 @@ void Product::Compute(Scratch &scratch) const {
   }
 }
 
-// The cut depends on the shapes alone: it decides in which order numbers are added.
-void Product::Compute(ThreadPool &pool) const {
-  // Cutting costs nothing once b is packed.
-  const size_t parts = std::clamp<size_t>(cost() / 50e3, packed && cost() > kSmallJob ? 2 : 1, 8);
-  if (parts < 2) return pool.Run(1, 0, [&](size_t, Scratch &scratch) { Compute(scratch); });
-  const bool plain = !packed && !result.bias && result.clamp == Clamp::kNone && result.stride == columns;
-  if (plain && depth >= 2 * std::max(rows, columns) && rows * columns <= 1 << 18) {
-    const size_t step = RoundUp(CeilDiv(depth, std::clamp<size_t>(depth / kDepthBlock, 2, parts)), 16);
-    return SumOfParts(
-        pool, CeilDiv(depth, step), rows * columns, cost(), result.data,
-        [&](size_t part, float *sum, Scratch &scratch) {
-          const size_t first = part * step;
-          Product{a.At(0, first), b.At(first, 0), rows, std::min(step, depth - first), columns, {sum, columns}}.Compute(
-              scratch);
-        });
-  }
-  // Each part prepares the whole of the operand that is not cut.
-  const bool by_rows = rows >= columns || (packed && rows >= 24 && depth * columns <= 1 << 16);
-  const size_t length = by_rows ? rows : columns, grain = !by_rows ? Panels::kBlock : packed ? 6 : kRowBlock;
-  const size_t step = RoundUp(CeilDiv(length, std::clamp<size_t>(length / 256, 2, parts)), grain);
-  pool.Run(CeilDiv(length, step), cost(), [&](size_t part, Scratch &scratch) {
-    const size_t first = part * step, count = std::min(step, length - first);
-    if (by_rows) {
-      Product{a.At(first, 0), b, count, depth, columns, result.At(first, 0), packed}.Compute(scratch);
-    } else {
-      Product{a, b.At(0, first), rows, depth, count, result.At(0, first), packed ? packed + first * depth : nullptr}
-          .Compute(scratch);
-    }
-  });
+// The cut into tasks must not depend on the threads, because it decides in which order numbers are added.
+void Matmul::Compute(ThreadPool &pool) const {
+  constexpr double kTaskCost = 50e3;
+  constexpr size_t kMaxTasks = 8;
+  const size_t min_tasks = packed && cost() > kSmallJobCost ? 2 : 1;  // Cutting costs nothing once b is packed.
+  const size_t max_tasks = std::clamp<size_t>(cost() / kTaskCost, min_tasks, kMaxTasks);
+  if (max_tasks < 2) return pool.ForEach(1, 0, [&](size_t, Scratch &scratch) { Compute(scratch); });
+  const bool can_sum = !packed && !result.bias && result.clamp == Clamp::kNone && result.stride == columns;
+  const bool is_deep = depth >= 2 * std::max(rows, columns) && rows * columns <= kMaxSpareResult;
+  if (can_sum && is_deep) return SplitDepth(pool, *this, max_tasks);
+  SplitResult(pool, *this, max_tasks);
 }
 
 }  // namespace bridge

@@ -1,32 +1,34 @@
-// Products of plain matrices, in blocks that fit the caches.
+// Matmuls of whole matrices. They are cut into blocks that fit the caches, which tiles.h then multiplies.
 #pragma once
 
 #include "tuned/kernels/tiles.h"
 
 namespace bridge {
 
-struct Product {
+// result = a b, where a is `rows` by `depth` and b is `depth` by `columns`.
+struct Matmul {
   Matrix a, b;
   size_t rows, depth, columns;
-  Result result;
-  float *packed = nullptr;  // b as Panels, in place of `b`.
+  MatmulOutput result;
+  float *packed = nullptr;  // If set, it holds b as Panels, and `b` is not read.
 
   double cost() const {
-    return ProductCost(1.0 * rows * depth * columns) + MovingCost(rows * depth + depth * columns + rows * columns) / 2;
+    return MatmulCost(1.0 * rows * depth * columns) + MemoryCost(rows * depth + depth * columns + rows * columns) / 2;
   }
 
+  // The first runs on the calling thread, and the second shares the work.
   void Compute(Scratch &scratch) const;
   void Compute(ThreadPool &pool) const;
 };
 
-// `result` is the sum of `parts` arrays of `size` floats, each of which part(index, array, scratch) fills. Callers
-// choose `parts` from shapes alone, so the sum does not depend on the threads.
-template <class Part>
-void SumOfParts(ThreadPool &pool, size_t parts, size_t size, double cost, float *result, Part part) {
-  const size_t stride = RoundUp(size, 16);
-  float *others = pool.Shared((parts - 1) * stride);
-  pool.Run(parts, cost, [&](size_t index, Scratch &scratch) {
-    part(index, index ? others + (index - 1) * stride : result, scratch);
+// Sets `result` to the sum of `parts` arrays of `size` floats, each of which fill(index, array, scratch) computes.
+// Callers choose `parts` from shapes alone, so that the sum's rounding does not depend on the threads.
+template <class Fill>
+void SumOfParts(ThreadPool &pool, size_t parts, size_t size, double cost, float *result, Fill fill) {
+  const size_t stride = RoundUp(size, kLineFloats);
+  float *others = pool.Workspace((parts - 1) * stride);
+  pool.ForEach(parts, cost, [&](size_t index, Scratch &scratch) {
+    fill(index, index == 0 ? result : others + (index - 1) * stride, scratch);
   });
   for (size_t index = 1; index < parts; ++index) {
     const float *other = others + (index - 1) * stride;

@@ -1,29 +1,31 @@
+// Computes the strides of a matmul's operand, in its own tensor or in the source of a view.
 #include "tuned/kernels/matmul_shape.h"
 
 namespace bridge {
 
-Factor::Factor(int count, int rows, int columns, bool turned)
+MatmulOperand::MatmulOperand(int count, int rows, int columns, bool transposed)
     : count(count),
       rows(rows),
       columns(columns),
-      turned(turned),
-      row_step(turned ? 1 : columns),
-      column_step(turned ? rows : 1) {
+      transposed(transposed),
+      row_step(transposed ? 1 : columns),
+      column_step(transposed ? rows : 1) {
   matrices.Append({static_cast<size_t>(count), static_cast<size_t>(rows) * columns});
 }
 
-std::optional<Factor> Factor::Through(const Strided &view) const {
-  const auto parts = view.axes.Split(turned ? Shape{count, columns, rows} : Shape{count, rows, columns});
+std::optional<MatmulOperand> MatmulOperand::Through(const StridedView &view) const {
+  const auto parts = view.axes.Split(transposed ? Shape{count, columns, rows} : Shape{count, rows, columns});
   if (!parts) return std::nullopt;
-  const Strides &down = (*parts)[1 + turned], &across = (*parts)[2 - turned];
+  const Strides &down = (*parts)[transposed ? 2 : 1], &across = (*parts)[transposed ? 1 : 2];
+  // The kernels need evenly spaced rows and columns, and one of the two contiguous.
   if (down.size() > 1 || across.size() > 1) return std::nullopt;
-  Factor found = *this;
-  found.offset = view.offset;
-  found.matrices = (*parts)[0];
-  if (!down.empty()) found.row_step = down[0].step;
-  if (!across.empty()) found.column_step = across[0].step;
-  const bool readable = std::min(found.row_step, found.column_step) == 1;
-  return readable ? std::optional(found) : std::nullopt;
+  MatmulOperand operand = *this;
+  operand.offset = view.offset;
+  operand.matrices = (*parts)[0];
+  if (!down.empty()) operand.row_step = down[0].step;
+  if (!across.empty()) operand.column_step = across[0].step;
+  const bool readable = std::min(operand.row_step, operand.column_step) == 1;
+  return readable ? std::optional(operand) : std::nullopt;
 }
 
 }  // namespace bridge

@@ -1,137 +1,145 @@
+// Max pooling with channels along the lanes of a vector. The usual 2×2 pool has a faster path of its own.
 #include "tuned/kernels/pooling.h"
 
-#include "tuned/simd/lanes.h"
+#include "tuned/kernels/clamp.h"
+#include "tuned/simd/vector.h"
 
 namespace bridge {
 namespace {
 
-// Calls body(image, output pixel, offsets of the window's pixels, their count) for every output.
-template <class Begin, class Body>
-void ForWindows(ThreadPool &pool, const Window &window, Begin begin_image, Body body) {
-  const Taps rows = window.y.OfOutputs(), columns = window.x.OfOutputs();
-  pool.Split(window.batch, 1, MovingCost(2.0 * window.floats()), [&](size_t first, size_t end, Scratch &scratch) {
-    std::vector<size_t> offsets(window.taps());
-    for (size_t image = first; image < end; ++image) {
-      const auto state = begin_image(image, scratch);
-      size_t output = image * window.output_pixels() * window.inputs;
-      for (const std::vector<Tap> &down : rows) {
-        for (const std::vector<Tap> &across : columns) {
-          size_t count = 0;
-          for (const Tap &row : down) {
-            for (const Tap &column : across)
-              offsets[count++] = static_cast<size_t>(row.image) * window.x.input + column.image;
-          }
-          body(state, output, offsets.data(), count);
-          output += window.inputs;
-        }
-      }
-      state.Finish();
-    }
-  });
+// Returns the maximum of a vector of channels over `count` pixels, each `stride` floats long.
+inline Vector WindowMaximum(const float *x, size_t stride, const size_t *pixels, size_t count) {
+  Vector maximum = Splat(-ClampBounds::kInfinity);
+  for (size_t tap = 0; tap < count; ++tap) maximum = AtLeast(maximum, Load(x + pixels[tap] * stride));
+  return maximum;
 }
 
-struct Image {
-  const float *x;
-  float *sums = nullptr, *dx = nullptr;
-  size_t pixels = 0, channels = 0, stride = 0;
-
-  void Finish() const {
-    if (sums == dx) return;
-    for (size_t pixel = 0; pixel < pixels; ++pixel) {
-      ForChannels(channels, [&](auto vectors, int channel, int count) {
-        for (int v = 0; v < vectors; ++v)
-          Store(dx + pixel * channels + channel + v * kLanes, Load(sums + pixel * stride + channel + v * kLanes),
-                count);
-      });
-    }
-  }
-};
-
-inline Lanes Largest(const float *x, size_t channels, const size_t *offsets, size_t count) {
-  Lanes best = Lanes{} - Bounds::kInfinity;
-  for (size_t tap = 0; tap < count; ++tap) {
-    const Lanes value = Load(x + offsets[tap] * channels);
-    best = value > best ? value : best;
-  }
-  return best;
-}
-
-// The usual pool. Each pixel is in just one window of two by two.
-bool Halves(const Window &window) {
-  const auto halves = [](const Axis &axis) {
+// Whether the windows are 2×2 and tile the image exactly.
+bool IsTwoByTwo(const Window &window) {
+  const auto halves = [](const WindowAxis &axis) {
     return axis.filter == 2 && axis.stride == 2 && axis.InputAt(0, 0) == 0 && axis.InputAt(0, 1) == 1 &&
            axis.input == 2 * axis.output;
   };
   return halves(window.y) && halves(window.x);
 }
 
-// Calls body(offsets of the four inputs, offset of the output, lanes in use).
+// Calls body(the four inputs' offsets, the output's offset, lanes to store) for each window and vector of channels.
 template <class Body>
-void ForQuarters(ThreadPool &pool, const Window &window, Body body) {
-  const size_t channels = window.inputs, width = window.x.output, line = 2 * width * channels;
-  pool.Split(window.batch * window.y.output, 1, MovingCost(window.floats()), [=](size_t first, size_t end, Scratch &) {
-    for (size_t row = first; row < end; ++row) {
-      for (size_t column = 0; column < width; ++column) {
-        for (size_t channel = 0; channel < channels; channel += kLanes) {
-          const size_t corner = 2 * (row * line + column * channels) + channel;
-          const size_t offsets[] = {corner, corner + channels, corner + line, corner + line + channels};
-          // Spare lanes may spill into the next pixels of the row, which are written later.
-          const bool spills = (width - column - 1) * channels >= kLanes && channels < kLanes;
-          body(offsets, (row * width + column) * channels + channel,
-               spills ? kLanes : std::min<size_t>(kLanes, channels - channel));
+void ForTwoByTwoWindows(ThreadPool &pool, const Window &window, Body body) {
+  const size_t channels = window.in_channels, width = window.x.output;
+  const size_t input_row = 2 * width * channels;
+  pool.ForRanges(
+      window.batch * window.y.output, 1, MemoryCost(window.floats()), [=](size_t first, size_t end, Scratch &) {
+        for (size_t row = first; row < end; ++row) {
+          for (size_t column = 0; column < width; ++column) {
+            for (size_t channel = 0; channel < channels; channel += kLanes) {
+              const size_t corner = 2 * (row * input_row + column * channels) + channel;
+              const size_t offsets[] = {corner, corner + channels, corner + input_row, corner + input_row + channels};
+              // A whole store is faster. It may spill into the row's next pixels, which are written later.
+              const bool may_spill = (width - column - 1) * channels >= kLanes && channels < kLanes;
+              body(offsets, (row * width + column) * channels + channel,
+                   may_spill ? kLanes : std::min(kLanes, channels - channel));
+            }
+          }
         }
+      });
+}
+
+// Lists the input pixels of each window, without those in the padding.
+class WindowWalker {
+ public:
+  explicit WindowWalker(const Window &window)
+      : window_(window), rows_(window.y.TapsOfOutputs()), columns_(window.x.TapsOfOutputs()) {}
+
+  // Calls body(offset of the output, count) for each window of that image, with its pixels' indices in `pixels`.
+  template <class Body>
+  void ForEach(size_t image, size_t *pixels, Body body) const {
+    size_t output = image * window_.output_pixels() * window_.in_channels;
+    for (const std::vector<Tap> &down : rows_) {
+      for (const std::vector<Tap> &across : columns_) {
+        size_t count = 0;
+        for (const Tap &row : down) {
+          for (const Tap &column : across)
+            pixels[count++] = static_cast<size_t>(row.image) * window_.x.input + column.image;
+        }
+        body(output, count);
+        output += window_.in_channels;
       }
     }
-  });
-}
+  }
+
+ private:
+  const Window &window_;
+  const Taps rows_, columns_;
+};
 
 }  // namespace
 
 void MaxPool(ThreadPool &pool, const Window &window, const float *x, float *y) {
-  if (Halves(window)) {
-    return ForQuarters(pool, window, [=](const size_t *offsets, size_t output, int count) {
-      Store(y + output, Largest(x, 1, offsets, 4), count);
+  if (IsTwoByTwo(window)) {
+    return ForTwoByTwoWindows(pool, window, [=](const size_t *offsets, size_t output, size_t lanes) {
+      StoreFirst(y + output, WindowMaximum(x, 1, offsets, 4), lanes);
     });
   }
-  const size_t channels = window.inputs;
-  const auto begin = [&](size_t image, Scratch &) { return Image{x + image * window.input_pixels() * channels}; };
-  ForWindows(pool, window, begin, [=](const Image &image, size_t output, const size_t *offsets, size_t taps) {
-    for (size_t channel = 0; channel < channels; channel += kLanes) {
-      Store(y + output + channel, Largest(image.x + channel, channels, offsets, taps),
-            std::min<size_t>(kLanes, channels - channel));
+  const WindowWalker walker(window);
+  pool.ForRanges(window.batch, 1, MemoryCost(2.0 * window.floats()), [&](size_t first, size_t end, Scratch &) {
+    const size_t channels = window.in_channels;
+    std::vector<size_t> storage(window.taps());
+    size_t *pixels = storage.data();
+    for (size_t image = first; image < end; ++image) {
+      const float *input = x + image * window.input_pixels() * channels;
+      walker.ForEach(image, pixels, [=](size_t output, size_t count) {
+        for (size_t channel = 0; channel < channels; channel += kLanes) {
+          const Vector maximum = WindowMaximum(input + channel, channels, pixels, count);
+          StoreFirst(y + output + channel, maximum, std::min(kLanes, channels - channel));
+        }
+      });
     }
   });
 }
 
+// In both paths, `unclaimed` holds dy in the lanes whose maximum has not been met yet.
 void MaxPoolGradient(ThreadPool &pool, const Window &window, const float *x, const float *dy, float *dx) {
-  if (Halves(window)) {
-    return ForQuarters(pool, window, [=](const size_t *offsets, size_t output, int count) {
-      const Lanes best = Largest(x, 1, offsets, 4);
-      Lanes left = Load(dy + output);
+  if (IsTwoByTwo(window)) {
+    return ForTwoByTwoWindows(pool, window, [=](const size_t *offsets, size_t output, size_t lanes) {
+      const Vector maximum = WindowMaximum(x, 1, offsets, 4);
+      Vector unclaimed = Load(dy + output);
       for (size_t tap = 0; tap < 4; ++tap) {
-        const auto wins = Load(x + offsets[tap]) == best;
-        Store(dx + offsets[tap], wins ? left : Lanes{}, count);
-        left = wins ? Lanes{} : left;
+        const IntVector is_maximum = Load(x + offsets[tap]) == maximum;
+        StoreFirst(dx + offsets[tap], is_maximum ? unclaimed : Vector{}, lanes);
+        unclaimed = is_maximum ? Vector{} : unclaimed;
       }
     });
   }
-  const size_t channels = window.inputs, stride = RoundUp(channels, kLanes), pixels = window.input_pixels();
-  // Sums are kept in whole vectors, apart from the result if its pixels are not.
-  const auto begin = [&](size_t image, Scratch &scratch) {
-    float *result = dx + image * pixels * channels;
-    float *sums = stride == channels ? result : scratch.Floats(Scratch::kImage, pixels * stride);
-    std::fill_n(sums, pixels * stride, 0.f);
-    return Image{x + image * pixels * channels, sums, result, pixels, channels, stride};
-  };
-  ForWindows(pool, window, begin, [=](const Image &image, size_t output, const size_t *offsets, size_t taps) {
-    for (size_t channel = 0; channel < channels; channel += kLanes) {
-      const Lanes best = Largest(image.x + channel, channels, offsets, taps);
-      Lanes left = Load(dy + output + channel);
-      for (size_t tap = 0; tap < taps; ++tap) {
-        const auto wins = Load(image.x + offsets[tap] * channels + channel) == best;
-        float *sum = image.sums + offsets[tap] * stride + channel;
-        Store(sum, Load(sum) + (wins ? left : Lanes{}));
-        left = wins ? Lanes{} : left;
+  const WindowWalker walker(window);
+  pool.ForRanges(window.batch, 1, MemoryCost(2.0 * window.floats()), [&](size_t first, size_t end, Scratch &scratch) {
+    const size_t channels = window.in_channels, image_pixels = window.input_pixels();
+    const size_t stride = RoundUp(channels, kLanes);
+    std::vector<size_t> storage(window.taps());
+    size_t *pixels = storage.data();
+    for (size_t image = first; image < end; ++image) {
+      const float *input = x + image * image_pixels * channels;
+      float *result = dx + image * image_pixels * channels;
+      // Windows may overlap, so gradients are summed. That takes whole vectors, in a padded copy if need be.
+      float *sums = stride == channels ? result : scratch.Floats(Scratch::kImage, image_pixels * stride);
+      std::fill_n(sums, image_pixels * stride, 0.f);
+      walker.ForEach(image, pixels, [=](size_t output, size_t count) {
+        for (size_t channel = 0; channel < channels; channel += kLanes) {
+          const Vector maximum = WindowMaximum(input + channel, channels, pixels, count);
+          Vector unclaimed = Load(dy + output + channel);
+          for (size_t tap = 0; tap < count; ++tap) {
+            const IntVector is_maximum = Load(input + pixels[tap] * channels + channel) == maximum;
+            float *sum = sums + pixels[tap] * stride + channel;
+            Store(sum, Load(sum) + (is_maximum ? unclaimed : Vector{}));
+            unclaimed = is_maximum ? Vector{} : unclaimed;
+          }
+        }
+      });
+      if (sums == result) continue;
+      for (size_t pixel = 0; pixel < image_pixels; ++pixel) {
+        for (size_t channel = 0; channel < channels; channel += kLanes)
+          StoreFirst(result + pixel * channels + channel, Load(sums + pixel * stride + channel),
+                     std::min(kLanes, channels - channel));
       }
     }
   });

@@ -1,4 +1,4 @@
-// Max pooling and its gradient. The library's are scalar, the first for fewer than 8 channels and the second always.
+// Max pooling and its gradient. The library's pooling is scalar below 8 channels, and its gradient always is.
 #pragma once
 
 #include "tuned/kernels/window.h"
@@ -7,7 +7,7 @@
 namespace bridge {
 
 void MaxPool(ThreadPool &pool, const Window &window, const float *x, float *y);
-// Of equal inputs the first gets the gradient, as in the library and in PyTorch.
+// Among equal maxima the first gets the gradient, as in the library and in PyTorch.
 void MaxPoolGradient(ThreadPool &pool, const Window &window, const float *x, const float *dy, float *dx);
 
 }  // namespace bridge

@@ -1,11 +1,15 @@
+// Derives strided views from one another. Each operation splits the strides by axis, edits them, and merges them.
 #include "tuned/kernels/strided.h"
 
 namespace bridge {
 
 void Strides::Append(Stride axis) {
   if (axis.size == 1) return;
-  if (empty() || back().step != axis.size * axis.step) return push_back(axis);
-  back() = {back().size * axis.size, axis.step};
+  if (!empty() && back().step == axis.size * axis.step) {
+    back() = {back().size * axis.size, axis.step};
+  } else {
+    push_back(axis);
+  }
 }
 
 void Strides::Append(const Strides &axes) {
@@ -14,36 +18,37 @@ void Strides::Append(const Strides &axes) {
 
 std::optional<std::vector<Strides>> Strides::Split(const Shape &shape) const {
   std::vector<Strides> parts(shape.size());
-  Strides left = *this;
+  Strides remaining = *this;
+  // From the innermost on, each axis takes whole strides, or the inner part of one, until it has its length.
   for (size_t axis = shape.size(); axis-- > 0;) {
-    for (size_t wanted = shape[axis]; wanted > 1;) {
-      if (left.empty()) return std::nullopt;
-      const auto [size, step] = left.back();
-      const size_t taken = std::min(size, wanted);
-      if (std::max(size, wanted) % taken) return std::nullopt;
+    for (size_t missing = shape[axis]; missing > 1;) {
+      if (remaining.empty()) return std::nullopt;
+      const auto [size, step] = remaining.back();
+      const size_t taken = std::min(size, missing);
+      if (std::max(size, missing) % taken) return std::nullopt;
       parts[axis].insert(parts[axis].begin(), {taken, step});
-      left.pop_back();
-      if (taken < size) left.push_back({size / taken, step * taken});
-      wanted /= taken;
+      remaining.pop_back();
+      if (taken < size) remaining.push_back({size / taken, step * taken});
+      missing /= taken;
     }
   }
-  return left.empty() ? std::optional(parts) : std::nullopt;
+  return remaining.empty() ? std::optional(parts) : std::nullopt;
 }
 
-Strided Strided::Whole(const Values &values, uint32_t id) {
-  Strided whole{id, 0, {}};
-  whole.axes.Append({static_cast<size_t>(values[id].ElementsNum()), 1});
-  return whole;
+StridedView StridedView::Contiguous(const Values &values, uint32_t id) {
+  StridedView view{id, 0, {}};
+  view.axes.Append({static_cast<size_t>(values[id].ElementsNum()), 1});
+  return view;
 }
 
-std::optional<Strided> Strided::Broadcast(const Shape &from, const Shape &to) const {
+std::optional<StridedView> StridedView::Broadcast(const Shape &from, const Shape &to) const {
   if (from.size() > to.size()) return std::nullopt;
   Shape aligned(to.size() - from.size(), 1);
   aligned.insert(aligned.end(), from.begin(), from.end());
   if (aligned == to) return *this;
   const auto parts = axes.Split(aligned);
   if (!parts) return std::nullopt;
-  Strided result{id, offset, {}};
+  StridedView result{id, offset, {}};
   for (size_t axis = 0; axis < to.size(); ++axis) {
     if (aligned[axis] != 1 && aligned[axis] != to[axis]) return std::nullopt;
     result.axes.Append({static_cast<size_t>(to[axis] / aligned[axis]), 0});
@@ -52,18 +57,18 @@ std::optional<Strided> Strided::Broadcast(const Shape &from, const Shape &to) co
   return result;
 }
 
-std::optional<Strided> Strided::Transposed(const Shape &from, const Shape &order) const {
+std::optional<StridedView> StridedView::Transposed(const Shape &from, const Shape &order) const {
   const auto parts = axes.Split(from);
   if (!parts) return std::nullopt;
-  Strided result{id, offset, {}};
+  StridedView result{id, offset, {}};
   for (int axis : order) result.axes.Append((*parts)[axis]);
   return result;
 }
 
-std::optional<Strided> Strided::Sliced(const Shape &from, const Shape &starts, const Shape &to) const {
+std::optional<StridedView> StridedView::Sliced(const Shape &from, const Shape &starts, const Shape &to) const {
   const auto parts = axes.Split(from);
   if (!parts || starts.size() != from.size() || to.size() != from.size()) return std::nullopt;
-  Strided result{id, offset, {}};
+  StridedView result{id, offset, {}};
   for (size_t axis = 0; axis < from.size(); ++axis) {
     const Strides &part = (*parts)[axis];
     if (starts[axis] < 0 || starts[axis] > from[axis] - to[axis]) return std::nullopt;
@@ -71,7 +76,7 @@ std::optional<Strided> Strided::Sliced(const Shape &from, const Shape &starts, c
       result.axes.Append(part);
       continue;
     }
-    if (part.size() > 1 && to[axis] > 1) return std::nullopt;
+    if (part.size() > 1 && to[axis] > 1) return std::nullopt;  // Part of an unevenly spaced axis has no strides.
     result.offset += part.OffsetOf(starts[axis]);
     result.axes.Append({static_cast<size_t>(to[axis]), part.back().step});
   }

@@ -1,4 +1,4 @@
-// Where the elements of a slice, a transpose or a broadcast lie in the tensor that it was made from.
+// Strided views, as in NumPy: they describe a slice, a transpose or a broadcast of a tensor without copying it.
 #pragma once
 
 #include <optional>
@@ -7,39 +7,48 @@
 
 namespace bridge {
 
+// One axis of a view: its length, and the elements from one index to the next. A step of 0 is a broadcast.
 struct Stride {
   size_t size, step;
   bool operator==(const Stride &other) const { return size == other.size && step == other.step; }
 };
 
-// Outermost first. None has the size 1, and no two could be joined.
+// The axes of a view, outermost first. Append keeps them minimal: none has the length 1, and no two could be merged.
+// So they give the order of the elements, but not the shape.
 struct Strides : std::vector<Stride> {
   void Append(Stride axis);
   void Append(const Strides &axes);
   Stride Inner() const { return empty() ? Stride{1, 0} : back(); }
 
+  // Returns where the view's element with that flat index lies in the source.
   size_t OffsetOf(size_t index) const {
+    if (empty()) return 0;
     size_t offset = 0;
-    for (size_t axis = size(); axis-- > 1; index /= (*this)[axis].size)
-      offset += index % (*this)[axis].size * (*this)[axis].step;
-    return empty() ? 0 : offset + index * front().step;
+    for (size_t axis = size() - 1; axis > 0; --axis) {
+      const Stride &stride = (*this)[axis];
+      offset += index % stride.size * stride.step;
+      index /= stride.size;
+    }
+    return offset + index * front().step;
   }
 
-  // Those of each axis of that shape. Nothing if a border between two axes cannot be drawn.
+  // Returns the strides that make up each axis of `shape`, or nothing if the view cannot be reshaped to it.
   std::optional<std::vector<Strides>> Split(const Shape &shape) const;
 };
 
-struct Strided {
-  static Strided Whole(const Values &values, uint32_t id);
+struct StridedView {
+  static StridedView Contiguous(const Values &values, uint32_t id);
 
-  // Each reads it as having the shape `from`.
-  std::optional<Strided> Broadcast(const Shape &from, const Shape &to) const;
-  std::optional<Strided> Transposed(const Shape &from, const Shape &order) const;
-  std::optional<Strided> Sliced(const Shape &from, const Shape &starts, const Shape &to) const;
+  // Each takes this view as having the shape `from`, and returns nothing if strides cannot express the result.
+  std::optional<StridedView> Broadcast(const Shape &from, const Shape &to) const;
+  std::optional<StridedView> Transposed(const Shape &from, const Shape &order) const;
+  std::optional<StridedView> Sliced(const Shape &from, const Shape &starts, const Shape &to) const;
 
-  bool operator==(const Strided &other) const { return id == other.id && offset == other.offset && axes == other.axes; }
+  bool operator==(const StridedView &other) const {
+    return id == other.id && offset == other.offset && axes == other.axes;
+  }
 
-  uint32_t id;
+  uint32_t id;  // The source tensor.
   size_t offset;
   Strides axes;
 };

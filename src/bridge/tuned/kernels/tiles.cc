@@ -1,137 +1,158 @@
+// Calls the library's matmul kernels, whose arguments wheel_abi.h describes. Each computes a tile of a few rows and one
+// panel of columns. This file deals with the edges, and with what the kernels of each instruction set cannot do.
 #include "tuned/kernels/tiles.h"
 
 #include "tuned/kernels/copying.h"
-#include "tuned/kernels/wide/loops.h"
+#include "tuned/simd/vector.h"
 #include "wheel_abi.h"
 
 namespace bridge {
-
-#if defined(__x86_64__)
-const bool avx512 = [] {
-  const char *limit = getenv("MSLITE_AVX512");
-  __builtin_cpu_init();
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512bw") && !(limit && limit == std::string_view("0"));
-}();
-const bool adds_faster = avx512 && __builtin_cpu_is("amd");
-constexpr size_t kTileRows = 6, kTileColumns = 16;
-#else
-const bool avx512 = false;
-constexpr size_t kTileRows = 12, kTileColumns = 8;
-#endif
-
 namespace {
 
-const size_t panel_columns = avx512 ? 64 : kTileColumns;
+// The tile of the AVX2 or the NEON kernel. AVX-512 has tiles of many sizes.
+#if defined(__x86_64__)
+constexpr size_t kTileRows = 6, kTileColumns = 16;
+#else
+constexpr size_t kTileRows = 12, kTileColumns = 8;
+#endif
+constexpr size_t kAvx512PanelColumns = 64;
+
+size_t PanelColumns() { return kCpu.avx512 ? kAvx512PanelColumns : kTileColumns; }
 
 // The last panel is only as wide as it has to be.
-size_t PanelWidth(size_t columns_left) { return std::min(panel_columns, RoundUp(columns_left, kTileColumns)); }
+size_t PanelWidth(size_t columns_left) { return std::min(PanelColumns(), RoundUp(columns_left, kTileColumns)); }
 
-// Finishes a product that a kernel has left in a tile of its own.
-void Merge(const float *tile, size_t rows, size_t columns, const Result &result) {
-  const Bounds bounds(result.clamp);
+// Finishes a tile that a kernel has left in a buffer: adds the bias or the earlier result, clamps and stores it.
+void FinishTile(const float *tile, size_t rows, size_t columns, const MatmulOutput &result) {
+  const ClampBounds bounds(result.clamp);
   for (size_t column = 0; column < columns; column += kLanes) {
     for (size_t row = 0; row < rows; ++row) {
       float *to = result.At(row, column).data;
-      const Lanes base = result.add ? Load(to) : result.bias ? Load(result.bias + column) : Lanes{};
-      Store(to, bounds.Apply(base + Load(tile + row * kTileColumns + column)),
-            std::min<size_t>(kLanes, columns - column));
+      Vector base = {};
+      if (result.accumulate) {
+        base = Load(to);
+      } else if (result.bias) {
+        base = Load(result.bias + column);
+      }
+      StoreFirst(to, bounds.Apply(base + Load(tile + row * kTileColumns + column)), std::min(kLanes, columns - column));
     }
   }
 }
 
 #if defined(__x86_64__)
-size_t ClampCode(Clamp clamp) { return clamp == Clamp::kNone ? 0 : clamp == Clamp::kRelu ? 2 : 3; }
+// These two translate an output's options into the kernels' arguments.
+size_t KernelClamp(Clamp clamp) {
+  constexpr size_t kKernelRelu = 2, kKernelRelu6 = 3;
+  if (clamp == Clamp::kNone) return 0;
+  return clamp == Clamp::kRelu ? kKernelRelu : kKernelRelu6;
+}
+
+size_t KernelFlags(const MatmulOutput &result) {
+  constexpr size_t kAccumulate = 1, kApplyClamp = 2;
+  return result.accumulate ? kApplyClamp | kAccumulate : kApplyClamp;
+}
+
+// Two middling tiles are faster than a full one and a sliver.
+size_t NextTileHeight(size_t rows_left, size_t max_height) {
+  if (rows_left >= 2 * max_height) return max_height;
+  return rows_left > max_height ? (rows_left + 1) / 2 : rows_left;
+}
 
 void MultiplyAvx512(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
-                    const Result &result) {
-  static constexpr size_t kMostRows[] = {12, 12, 8, 6};
-  static constexpr Avx512Tile *kTiles[2][4][12] = {
-      {{WHEEL_TILES_12(16, _)}, {WHEEL_TILES_12(32, _)}, {WHEEL_TILES_8(48, _)}, {WHEEL_TILES_6(64, _)}},
-      {{WHEEL_TILES_12(16, _mask_)},
-       {WHEEL_TILES_12(32, _mask_)},
-       {WHEEL_TILES_8(48, _mask_)},
-       {WHEEL_TILES_6(64, _mask_)}}};
-  const size_t clamp = ClampCode(result.clamp), flags = 2 | result.add;
-  for (size_t left = 0; left < b.columns; left += 64) {
-    const size_t columns = std::min<size_t>(64, b.columns - left), vectors = CeilDiv(columns, 16),
-                 most = kMostRows[vectors - 1];
-    const uint16_t mask = 0xffff >> (16 * vectors - columns);
-    const auto &tiles = kTiles[columns % 16 != 0][vectors - 1];
-    const float *panel = b.data + left * b.depth + first_row * 16 * vectors;
-    const Result first = result.At(0, left);
+                    const MatmulOutput &result) {
+  // There is a kernel for each width in vectors and each height, and each has a version that masks its last vector.
+  static constexpr size_t kMaxHeights[] = {12, 12, 8, 6};
+  static constexpr Avx512Tile *kFullTiles[4][12] = {
+      {WHEEL_TILES_12(16, _)}, {WHEEL_TILES_12(32, _)}, {WHEEL_TILES_8(48, _)}, {WHEEL_TILES_6(64, _)}};
+  static constexpr Avx512Tile *kMaskedTiles[4][12] = {{WHEEL_TILES_12(16, _mask_)},
+                                                      {WHEEL_TILES_12(32, _mask_)},
+                                                      {WHEEL_TILES_8(48, _mask_)},
+                                                      {WHEEL_TILES_6(64, _mask_)}};
+  const size_t clamp = KernelClamp(result.clamp), flags = KernelFlags(result);
+  for (size_t left = 0; left < b.columns; left += kAvx512PanelColumns) {
+    const size_t columns = std::min(kAvx512PanelColumns, b.columns - left);
+    const size_t vectors = CeilDiv(columns, kMaxLanes);
+    const uint16_t mask = 0xffff >> (kMaxLanes * vectors - columns);
+    const auto &tiles = columns % kMaxLanes == 0 ? kFullTiles[vectors - 1] : kMaskedTiles[vectors - 1];
+    const float *panel = b.data + left * b.depth + first_row * kMaxLanes * vectors;
+    const MatmulOutput to = result.At(0, left);
     for (size_t row = 0; row < rows;) {
-      // Two middling tiles are faster than a full one and a sliver.
-      const size_t left_over = rows - row, height = left_over >= 2 * most ? most
-                                                    : left_over > most    ? (left_over + 1) / 2
-                                                                          : left_over;
-      tiles[height - 1](first.data + row * first.stride, a + row * a_stride, panel, first.bias, clamp, height, vectors,
-                        depth, a_stride, first.stride, flags, &mask);
+      const size_t height = NextTileHeight(rows - row, kMaxHeights[vectors - 1]);
+      tiles[height - 1](to.data + row * to.stride, a + row * a_stride, panel, to.bias, clamp, height, vectors, depth,
+                        a_stride, to.stride, flags, &mask);
       row += height;
     }
   }
 }
 
-// One whole tile, of 6 rows or of 1.
-inline __attribute__((always_inline)) void TileAvx2(const float *a, size_t a_stride, size_t rows, const float *panel,
-                                                    size_t depth, const Result &result) {
-  const size_t clamp = ClampCode(result.clamp);
-  if (depth % 8 == 0) {
-    return (rows == 1 ? Conv1x1SW1x16AVXKernel : Conv1x1SW6x16AVXKernel)(
-        result.data, a, panel, result.bias, clamp, rows, 2, result.stride * sizeof(float), depth / 8,
-        a_stride * sizeof(float), 2 | result.add);
+// Computes one whole tile, of 6 rows or of 1.
+BRIDGE_INLINE void TileAvx2(const float *a, size_t a_stride, size_t rows, const float *panel, size_t depth,
+                            const MatmulOutput &result) {
+  constexpr size_t kVectors = kTileColumns / kLanes;
+  const size_t clamp = KernelClamp(result.clamp);
+  if (depth % kLanes == 0) {
+    Avx2Tile *const kernel = rows == 1 ? Conv1x1SW1x16AVXKernel : Conv1x1SW6x16AVXKernel;
+    return kernel(result.data, a, panel, result.bias, clamp, rows, kVectors, result.stride * sizeof(float),
+                  depth / kLanes, a_stride * sizeof(float), KernelFlags(result));
   }
+  // Any other depth runs as a convolution with a window of 1×1, whose kernel cannot accumulate.
   Avx2Window *const kernel = rows == 1 ? SWConv1x16AVXKernel : SWConv6x16AVXKernel;
-  if (!result.add)
-    return kernel(result.data, a, panel, result.bias, 1, 1, clamp, rows, 2, result.stride, depth, 0, 0, a_stride, 0, 0);
+  if (!result.accumulate)
+    return kernel(result.data, a, panel, result.bias, 1, 1, clamp, rows, kVectors, result.stride, depth, 0, 0, a_stride,
+                  0, 0);
   float tile[kTileRows * kTileColumns];
-  kernel(tile, a, panel, nullptr, 1, 1, 0, rows, 2, kTileColumns, depth, 0, 0, a_stride, 0, 0);
-  Merge(tile, rows, kTileColumns, result);
+  kernel(tile, a, panel, nullptr, 1, 1, 0, rows, kVectors, kTileColumns, depth, 0, 0, a_stride, 0, 0);
+  FinishTile(tile, rows, kTileColumns, result);
 }
 
-// Every row's sum is formed in the same order, so its bits do not depend on its place in the batch.
+// Every row's sum is formed in the same order, so its bits do not depend on its position in the batch.
 void MultiplyAvx2(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
-                  const Result &result) {
+                  const MatmulOutput &result) {
   for (size_t left = 0; left < b.columns; left += kTileColumns) {
     const float *panel = b.data + left * b.depth + first_row * kTileColumns;
     const size_t columns = std::min(kTileColumns, b.columns - left);
     for (size_t row = 0; row < rows;) {
-      // One row takes two thirds of the time of six. So the last tile overlaps the one before.
-      const size_t height = rows < kTileRows || row + 1 == rows ? 1 : kTileRows, kept = std::min(height, rows - row);
-      const size_t dropped = height - kept;
-      const float *top = a + (row - dropped) * a_stride;
-      const Result to = result.At(row, left), whole = result.At(row - dropped, left);
-      row += kept;
-      if (columns == kTileColumns && !(dropped && to.add)) {
-        TileAvx2(top, a_stride, height, panel, depth, whole);
+      // One row takes two thirds of the time of six. So the last tile is a full one too, and overlaps the one before.
+      const size_t height = rows < kTileRows || row + 1 == rows ? 1 : kTileRows;
+      const size_t new_rows = std::min(height, rows - row);
+      const size_t overlap = height - new_rows;
+      const float *a_rows = a + (row - overlap) * a_stride;
+      const MatmulOutput to = result.At(row, left), whole_tile = result.At(row - overlap, left);
+      row += new_rows;
+      if (columns == kTileColumns && !(overlap && to.accumulate)) {
+        TileAvx2(a_rows, a_stride, height, panel, depth, whole_tile);
         continue;
       }
+      // A narrow tile, or one that would add to some rows twice, goes through a buffer.
       alignas(kCacheLine) float tile[kTileRows * kTileColumns];
-      for (size_t i = 0; to.add && i < height; ++i) {
-        const float *from = whole.At(i, 0).data;
-        for (size_t column : {0, kLanes}) Store(tile + i * kTileColumns + column, Load(from + column));
+      for (size_t i = 0; to.accumulate && i < height; ++i) {
+        const float *from = whole_tile.At(i, 0).data;
+        for (size_t column : {size_t{0}, kLanes}) Store(tile + i * kTileColumns + column, Load(from + column));
       }
-      TileAvx2(top, a_stride, height, panel, depth, {tile, kTileColumns, to.bias, to.clamp, to.add});
+      TileAvx2(a_rows, a_stride, height, panel, depth, {tile, kTileColumns, to.bias, to.clamp, to.accumulate});
       for (size_t column = 0; column < columns; column += kLanes) {
-        for (size_t i = 0; i < kept; ++i)
-          Store(to.At(i, column).data, Load(tile + (dropped + i) * kTileColumns + column),
-                std::min<size_t>(kLanes, columns - column));
+        for (size_t i = 0; i < new_rows; ++i)
+          StoreFirst(to.At(i, column).data, Load(tile + (overlap + i) * kTileColumns + column),
+                     std::min(kLanes, columns - column));
       }
     }
   }
 }
 
-void MultiplyPiece(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
-                   const Result &result, Scratch &) {
-  (avx512 ? MultiplyAvx512 : MultiplyAvx2)(a, a_stride, rows, b, first_row, depth, result);
+void MultiplyBlock(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
+                   const MatmulOutput &result, Scratch &) {
+  const auto multiply = kCpu.avx512 ? MultiplyAvx512 : MultiplyAvx2;
+  multiply(a, a_stride, rows, b, first_row, depth, result);
 }
 #else
-// The NEON kernel wants A packed too, and cannot add to C.
-void MultiplyPiece(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
-                   const Result &result, Scratch &scratch) {
+// The NEON kernel needs A packed too, in whole tiles, and cannot accumulate.
+void MultiplyBlock(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
+                   const MatmulOutput &result, Scratch &scratch) {
   constexpr size_t kBand = 48;
+  constexpr int kRowMajorOutput = 1;
   float *plain = scratch.Floats(Scratch::kTile, kBand * (2 * depth + kTileColumns));
-  float *packed = plain + kBand * depth, *tile = packed + kBand * depth;
+  float *packed = plain + kBand * depth;
+  float *tile = packed + kBand * depth;
   for (size_t top = 0; top < rows; top += kBand) {
     const size_t height = std::min(kBand, rows - top), padded = RoundUp(height, kTileRows);
     for (size_t row = 0; row < padded; ++row)
@@ -139,8 +160,8 @@ void MultiplyPiece(const float *a, size_t a_stride, size_t rows, const Panels &b
     RowMajor2Col12Major(plain, packed, padded, depth);
     for (size_t left = 0; left < b.columns; left += kTileColumns) {
       MatMulOpt(packed, b.data + left * b.depth + first_row * kTileColumns, tile, nullptr, 0, depth, padded,
-                kTileColumns, kTileColumns, 1);
-      Merge(tile, height, std::min(kTileColumns, b.columns - left), result.At(top, left));
+                kTileColumns, kTileColumns, kRowMajorOutput);
+      FinishTile(tile, height, std::min(kTileColumns, b.columns - left), result.At(top, left));
     }
   }
 }
@@ -148,23 +169,19 @@ void MultiplyPiece(const float *a, size_t a_stride, size_t rows, const Panels &b
 
 }  // namespace
 
-void Codes::Decode(size_t top, size_t left, size_t height, size_t width, float *to, size_t stride) const {
-  const auto decode = BRIDGE_WIDEST(Decode);
-  decode({data + top * columns + left, scales + (by_row ? top : left), by_row, height, width, columns, stride, to});
-}
-
 size_t Panels::Floats(size_t depth, size_t columns) { return depth * RoundUp(columns, kTileColumns); }
 
 bool Panels::IsOnePanel(size_t columns, size_t stride) {
-  return columns <= panel_columns && stride == PanelWidth(columns);
+  return columns <= PanelColumns() && stride == PanelWidth(columns);
 }
 
 void Panels::Pack(Matrix from, size_t first_row, size_t rows) const {
-  // Plain rows go a few at a time, so that memory is read in its order.
-  const size_t band = from.column_stride == 1 ? 4 : rows;
+  // A row-major source goes a few rows at a time, so that it is read nearly in the order of memory.
+  constexpr size_t kRowMajorBand = 4;
+  const size_t band = from.column_stride == 1 ? kRowMajorBand : rows;
   for (size_t top = 0; top < rows; top += band) {
     const size_t height = std::min(band, rows - top);
-    for (size_t left = 0; left < columns; left += panel_columns) {
+    for (size_t left = 0; left < columns; left += PanelColumns()) {
       const size_t width = PanelWidth(columns - left), used = std::min(width, columns - left);
       float *to = data + left * depth + (first_row + top) * width;
       const Matrix source = from.At(top, left);
@@ -172,11 +189,11 @@ void Panels::Pack(Matrix from, size_t first_row, size_t rows) const {
         Transpose(source.data, source.column_stride, used, height, to, width);
         continue;
       }
-      // What the spare lanes hold is never stored, so they may take whatever follows a row.
+      // The results of the spare lanes are never stored, so those may hold whatever follows a row.
       for (size_t row = 0; row < height; ++row) {
         const float *numbers = source.data + row * source.row_stride;
         for (size_t column = 0; column < used; column += kLanes) {
-          if (column % 16 == 0) __builtin_prefetch(numbers + band * source.row_stride + column);
+          if (column % kLineFloats == 0) __builtin_prefetch(numbers + band * source.row_stride + column);
           Store(to + row * width + column, Load(numbers + column));
         }
       }
@@ -185,19 +202,17 @@ void Panels::Pack(Matrix from, size_t first_row, size_t rows) const {
 }
 
 void Multiply(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
-              const Result &result, Scratch &scratch) {
-  // A piece of a panel stays in the nearest cache while the rows go by.
-  constexpr size_t kPiece = 256;
+              const MatmulOutput &result, Scratch &scratch) {
   for (size_t done = 0; done < depth;) {
-    const size_t piece = depth - done < 3 * kPiece / 2 ? depth - done : kPiece;
-    MultiplyPiece(a + done, a_stride, rows, b, first_row + done, piece, result.Term(done == 0, done + piece == depth),
+    const size_t block = NextDepthBlock(depth - done);
+    MultiplyBlock(a + done, a_stride, rows, b, first_row + done, block, result.Term(done == 0, done + block == depth),
                   scratch);
-    done += piece;
+    done += block;
   }
 }
 
-void MultiplyNothing(size_t rows, size_t columns, const Result &result) {
-  const Bounds bounds(result.clamp);
+void FillWithBias(size_t rows, size_t columns, const MatmulOutput &result) {
+  const ClampBounds bounds(result.clamp);
   for (size_t row = 0; row < rows; ++row) {
     float *to = result.At(row, 0).data;
     for (size_t column = 0; column < columns; ++column)

@@ -1,7 +1,8 @@
-// Matrix products by the library's register-tile kernels: the best of them that this CPU can run.
+// The lowest level of all float matmuls: it packs the right operand, and calls the library's register-tile kernels for
+// this CPU (AVX-512, AVX2 or NEON). In C = A B, `depth` is the length of A's rows and of B's columns.
 #pragma once
 
-#include "tuned/simd/lanes.h"
+#include "tuned/kernels/clamp.h"
 #include "tuned/threads/thread_pool.h"
 
 namespace bridge {
@@ -17,57 +18,54 @@ struct Matrix {
   Matrix Transposed() const { return {data, column_stride, row_stride}; }
 };
 
-// A matrix of int8, with a scale for each row or for each column.
-struct Codes {
-  const int8_t *data;
-  size_t rows, columns;
-  const float *scales;
-  bool by_row, dense;
-
-  // The numbers of a block, with rows that are `stride` apart.
-  void Decode(size_t top, size_t left, size_t height, size_t width, float *to, size_t stride) const;
-};
-
-// The right-hand matrix of a product as the kernels read it: in panels of a few columns, each stored row by row.
+// The right operand in the kernels' layout: cut into panels of a few columns, each of which is stored row by row.
 struct Panels {
-  // Every kind of panel divides this many columns.
+  // This is a multiple of the panel's width on every CPU.
   static constexpr size_t kBlock = 64;
   static size_t Floats(size_t depth, size_t columns);
 
-  // Whether plain rows, that far apart, have this form already.
+  // Whether a row-major matrix with that row stride has this layout already.
   static bool IsOnePanel(size_t columns, size_t stride);
 
-  // Fills `rows` rows from `first_row` on.
+  // Copies the first `rows` rows of `from` into the panels, from their row `first_row` on.
   void Pack(Matrix from, size_t first_row, size_t rows) const;
-  // `first` is a multiple of kBlock.
-  Panels Columns(size_t first, size_t most) const {
-    return {data + first * depth, depth, std::min(most, columns - first)};
+  // Returns up to `count` columns from `first` on, which must be a multiple of kBlock.
+  Panels ColumnBlock(size_t first, size_t count) const {
+    return {data + first * depth, depth, std::min(count, columns - first)};
   }
 
   float *data;
   size_t depth, columns;
 };
 
-// Where a product goes, and what happens to it on the way.
-struct Result {
+// Where a matmul's result goes, and what is done to it on the way.
+struct MatmulOutput {
   float *data;
   size_t stride;
-  const float *bias = nullptr;  // Readable to the next multiple of 16.
+  const float *bias = nullptr;  // It must be readable up to the next multiple of kMaxLanes.
   Clamp clamp = Clamp::kNone;
-  bool add = false;  // To what is there, in place of the bias.
+  bool accumulate = false;  // The result is added to what `data` holds, in place of the bias.
 
-  Result At(size_t row, size_t column) const {
-    return {data + row * stride + column, stride, bias ? bias + column : nullptr, clamp, add};
+  MatmulOutput At(size_t row, size_t column) const {
+    return {data + row * stride + column, stride, bias ? bias + column : nullptr, clamp, accumulate};
   }
-  // For one of several products whose sum is the result.
-  Result Term(bool first, bool last) const { return {data, stride, bias, last ? clamp : Clamp::kNone, add || !first}; }
+  // Returns the output for one of several matmuls that add up to the result. Only the last one clamps.
+  MatmulOutput Term(bool is_first, bool is_last) const {
+    return {data, stride, bias, is_last ? clamp : Clamp::kNone, accumulate || !is_first};
+  }
 };
 
-// The product of `rows` rows of `a`, each `depth` long, with the rows of `b` from `first_row` on.
-void Multiply(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
-              const Result &result, Scratch &scratch);
+// So many rows of a panel stay in the L1 cache while the rows of A go by.
+constexpr size_t kDepthBlock = 256;
 
-// The product with nothing: the bias, or zeros.
-void MultiplyNothing(size_t rows, size_t columns, const Result &result);
+// Returns how much of the remaining depth to take next. A short remainder joins the block before it.
+constexpr size_t NextDepthBlock(size_t remaining) { return remaining < 3 * kDepthBlock / 2 ? remaining : kDepthBlock; }
+
+// Multiplies `rows` rows of `a`, each `depth` long, with the rows of `b` from `first_row` on.
+void Multiply(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
+              const MatmulOutput &result, Scratch &scratch);
+
+// Writes the result of a matmul of depth 0: the clamped bias, or zeros.
+void FillWithBias(size_t rows, size_t columns, const MatmulOutput &result);
 
 }  // namespace bridge

@@ -1,3 +1,4 @@
+// The optimizers' loops. They skip blocks that they would not change, such as an embedding's rows for unseen tokens.
 #include "tuned/kernels/updates.h"
 
 #include <cmath>
@@ -8,77 +9,104 @@ namespace {
 using In = const float *__restrict;
 using State = float *__restrict;
 
-// An update passes over a stretch that it would not change, such as the rows of an embedding that no token has used.
-constexpr size_t kStretch = 256, kLeastInStretches = 1 << 17;
+// A weight of at least kMinFloatsForBlocks is updated, or skipped, in blocks of kBlockFloats.
+constexpr size_t kBlockFloats = 256, kMinFloatsForBlocks = 1 << 17;
 
-bool IsZero(const float *x, size_t count) {
+bool IsAllZero(const float *x, size_t count) {
   if (*x != 0) return false;
-  int others = 0;
-  for (size_t i = 0; i < count; ++i) others |= x[i] != 0;
-  return !others;
+  int any_nonzero = 0;
+  for (size_t i = 0; i < count; ++i) any_nonzero |= x[i] != 0;
+  return !any_nonzero;
 }
 
-struct Descent {
-  float rate, momentum, dampening, decay;
-  bool nesterov, has_velocity;
+// Calls body(offset, count) for the blocks of a weight. `passes` is its cost, relative to one pass over memory.
+template <class Body>
+void ForBlocks(ThreadPool &pool, size_t size, double passes, Body body) {
+  const size_t block = size < kMinFloatsForBlocks ? size : kBlockFloats;
+  pool.ForRanges(size, kBlockFloats, MemoryCost(size) * passes, [&](size_t first, size_t end, Scratch &) {
+    for (size_t offset = first; offset < end; offset += block) body(offset, std::min(block, end - offset));
+  });
+}
 
-  void Apply(size_t count, State weight, State velocity, In gradient) const {
-    const Descent with = *this;
-    if (!decay && IsZero(gradient, count) && (!has_velocity || IsZero(velocity, count))) return;
-    if (!with.has_velocity) {
-      for (size_t i = 0; i < count; ++i) weight[i] -= with.rate * (gradient[i] + with.decay * weight[i]);
-      return;
-    }
-    for (size_t i = 0; i < count; ++i) {
-      const float slope = gradient[i] + with.decay * weight[i];
-      velocity[i] = velocity[i] * with.momentum + slope * (1 - with.dampening);
-      weight[i] -= with.rate * (with.nesterov ? velocity[i] * with.momentum + slope : velocity[i]);
-    }
-  }
+struct SgdOptions {
+  float learning_rate, momentum;
+  float dampening = 0, weight_decay = 0;
+  bool nesterov = false, has_velocity = true;
 };
 
-void Adam(size_t count, State weight, State first, State second, In gradient, float rate, float beta1, float beta2,
-          float epsilon) {
-  if (epsilon > 0 && IsZero(second, count) && IsZero(gradient, count) && IsZero(first, count)) return;
-  for (size_t i = 0; i < count; ++i) {
-    first[i] += (gradient[i] - first[i]) * (1 - beta1);
-    second[i] += (gradient[i] * gradient[i] - second[i]) * (1 - beta2);
-    weight[i] -= rate * first[i] / (std::sqrt(second[i]) + epsilon);
+void SgdBlock(SgdOptions options, size_t count, State weight, State velocity, In gradient) {
+  if (!options.weight_decay && IsAllZero(gradient, count) && (!options.has_velocity || IsAllZero(velocity, count)))
+    return;
+  if (!options.has_velocity) {
+    for (size_t i = 0; i < count; ++i)
+      weight[i] -= options.learning_rate * (gradient[i] + options.weight_decay * weight[i]);
+    return;
   }
+  for (size_t i = 0; i < count; ++i) {
+    const float decayed = gradient[i] + options.weight_decay * weight[i];
+    velocity[i] = velocity[i] * options.momentum + decayed * (1 - options.dampening);
+    weight[i] -= options.learning_rate * (options.nesterov ? velocity[i] * options.momentum + decayed : velocity[i]);
+  }
+}
+
+// `m` and `v` are the first and second moments. `step_size` is the learning rate with the bias correction applied.
+void AdamBlock(size_t count, State weight, State m, State v, In gradient, float step_size, float beta1, float beta2,
+               float epsilon) {
+  if (epsilon > 0 && IsAllZero(v, count) && IsAllZero(gradient, count) && IsAllZero(m, count)) return;
+  for (size_t i = 0; i < count; ++i) {
+    m[i] += (gradient[i] - m[i]) * (1 - beta1);
+    v[i] += (gradient[i] * gradient[i] - v[i]) * (1 - beta2);
+    weight[i] -= step_size * m[i] / (std::sqrt(v[i]) + epsilon);
+  }
+}
+
+void RunSgd(ThreadPool &pool, const SgdOptions &options, const lite::Tensor &weight, float *velocity,
+            const float *gradient) {
+  ForBlocks(pool, weight.ElementsNum(), 1, [&](size_t offset, size_t count) {
+    SgdBlock(options, count, Floats(weight) + offset, velocity + offset, gradient + offset);
+  });
+}
+
+// In these three, the enumeration lists the node's inputs.
+bool TryAdam(ThreadPool &pool, const Node &node, const Tensors &inputs, float learning_rate) {
+  enum { kWeight, kM, kV, kBeta1Power, kBeta2Power, kLearningRate, kBeta1, kBeta2, kEpsilon, kGradient };
+  const auto input = [&](size_t position) { return Floats(*inputs[position]); };
+  const float beta1_power = *input(kBeta1Power), beta2_power = *input(kBeta2Power);
+  if (node.attributes[attr::Adam::use_nesterov] || !(beta1_power < 1 && beta2_power <= 1)) return false;
+  const float step_size = learning_rate * std::sqrt(1 - beta2_power) / (1 - beta1_power);
+  ForBlocks(pool, inputs[kWeight]->ElementsNum(), 2, [&](size_t offset, size_t count) {
+    AdamBlock(count, input(kWeight) + offset, input(kM) + offset, input(kV) + offset, input(kGradient) + offset,
+              step_size, *input(kBeta1), *input(kBeta2), *input(kEpsilon));
+  });
+  return true;
+}
+
+bool TrySgd(ThreadPool &pool, const Node &node, const Tensors &inputs, float learning_rate) {
+  enum { kWeight, kGradient, kLearningRate, kVelocity, kMomentum, kIsFirstStep };
+  if (*Floats(*inputs[kIsFirstStep]) > 0) return false;
+  SgdOptions options{learning_rate, *Floats(*inputs[kMomentum])};
+  options.dampening = node.attributes[attr::SGD::dampening];
+  options.weight_decay = std::max(node.attributes[attr::SGD::weight_decay], 0.f);
+  options.nesterov = node.attributes[attr::SGD::nesterov];
+  options.has_velocity = options.momentum > 0;
+  RunSgd(pool, options, *inputs[kWeight], Floats(*inputs[kVelocity]), Floats(*inputs[kGradient]));
+  return true;
+}
+
+void ApplyMomentum(ThreadPool &pool, const Node &node, const Tensors &inputs, float learning_rate) {
+  enum { kWeight, kVelocity, kLearningRate, kGradient, kMomentum };
+  SgdOptions options{learning_rate, *Floats(*inputs[kMomentum])};
+  options.nesterov = node.attributes[attr::ApplyMomentum::use_nesterov];
+  RunSgd(pool, options, *inputs[kWeight], Floats(*inputs[kVelocity]), Floats(*inputs[kGradient]));
 }
 
 }  // namespace
 
-bool Update(ThreadPool &pool, const Node &node, const Tensors &inputs, float rate) {
-  const size_t size = inputs[0]->ElementsNum();
-  const auto at = [&](size_t position) { return Floats(*inputs[position]); };
-  const auto in_parts = [&](double passes, auto body) {
-    pool.Split(size, kStretch, MovingCost(size) * passes, [&](size_t first, size_t end, Scratch &) {
-      const size_t stretch = size < kLeastInStretches ? size : kStretch;
-      for (size_t i = first; i < end; i += stretch) body(i, std::min(stretch, end - i));
-    });
-    return true;
-  };
-  if (node.op == "Adam") {
-    const bool nesterov = node.attributes[attr::Adam::use_nesterov];
-    if (nesterov || !(*at(3) < 1 && *at(4) <= 1)) return false;
-    const float corrected = rate * std::sqrt(1 - *at(4)) / (1 - *at(3));
-    return in_parts(2, [&](size_t i, size_t count) {
-      Adam(count, at(0) + i, at(1) + i, at(2) + i, at(9) + i, corrected, *at(6), *at(7), *at(8));
-    });
-  }
-  const bool sgd = node.op == "SGD";
-  const bool nesterov = node.attributes[sgd ? attr::SGD::nesterov : attr::ApplyMomentum::use_nesterov];
-  if (sgd && *at(5) > 0) return false;  // SGD's first step.
-  const Descent descent = sgd ? Descent{rate,
-                                        *at(4),
-                                        node.attributes[attr::SGD::dampening],
-                                        std::max(node.attributes[attr::SGD::weight_decay], 0.f),
-                                        nesterov,
-                                        *at(4) > 0}
-                              : Descent{rate, *at(4), 0, 0, nesterov, true};
-  return in_parts(
-      1, [&](size_t i, size_t count) { descent.Apply(count, at(0) + i, at(sgd ? 3 : 1) + i, at(sgd ? 1 : 3) + i); });
+bool TryUpdate(ThreadPool &pool, const Node &node, const Tensors &inputs, float learning_rate) {
+  if (node.op == "Adam") return TryAdam(pool, node, inputs, learning_rate);
+  if (node.op == "SGD") return TrySgd(pool, node, inputs, learning_rate);
+  ApplyMomentum(pool, node, inputs, learning_rate);
+  return true;
 }
 
 }  // namespace bridge

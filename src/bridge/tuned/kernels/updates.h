@@ -6,7 +6,7 @@
 
 namespace bridge {
 
-// Does what the optimizer node's kernel would. Returns false, with nothing done, for a case that is left to that.
-bool Update(ThreadPool &pool, const Node &node, const Tensors &inputs, float rate);
+// Updates a weight as the optimizer node's kernel would. In a case left to that kernel, it only returns false.
+bool TryUpdate(ThreadPool &pool, const Node &node, const Tensors &inputs, float learning_rate);
 
 }  // namespace bridge

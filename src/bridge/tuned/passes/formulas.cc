@@ -1,54 +1,63 @@
+// Translates steps into formulas, one at a time and in run order.
+//
+// A step that only moves data (a slice, transpose, broadcast or reshape) is also remembered as a strided view of its
+// source. Later steps read through that view if it suits their kernel, and else read the step's own result.
 #include "tuned/passes/formulas.h"
 
 #include <cmath>
 #include <map>
 
-#include "session/roles.h"
-#include "tuned/passes/lower.h"
+#include "tuned/passes/queries.h"
 
 namespace bridge {
 namespace {
 
+using MaybeView = std::optional<StridedView>;
+
 constexpr int kBool = kMSDataTypeNumberTypeBool;
-// Shorter runs of memory leave most of a vector empty.
-constexpr size_t kLeastRun = 8, kLeastChannels = 16, kLongestRow = 1 << 20;
+// Shorter runs of contiguous memory, or fewer channels, would leave most of a vector empty.
+constexpr size_t kMinRun = 8, kMinChannels = 16;
+constexpr size_t kMaxRowWidth = 1 << 20;
 
-const std::map<std::string_view, Code> kUnary = {{"Neg", Code::kNegative},  {"Abs", Code::kAbsolute},
-                                                 {"Square", Code::kSquare}, {"Sqrt", Code::kSqrt},
-                                                 {"Erf", Code::kErf},       {"ExpFusion", Code::kExp}};
-const std::map<std::string_view, Code> kBinary = {
-    {"AddFusion", Code::kAdd},    {"SubFusion", Code::kSubtract}, {"MulFusion", Code::kMultiply},
-    {"DivFusion", Code::kDivide}, {"RealDiv", Code::kDivide},     {"Maximum", Code::kMaximum},
-    {"Minimum", Code::kMinimum},  {"Greater", Code::kGreater},    {"GreaterEqual", Code::kGreaterEqual}};
-// By the file's activation type: the function and its gradient.
-const std::map<int, std::pair<Code, Code>> kActivations = {{2, {Code::kSigmoid, Code::kSigmoidGradient}},
-                                                           {5, {Code::kLeaky, Code::kLeakyGradient}},
-                                                           {10, {Code::kTanh, Code::kTanhGradient}},
-                                                           {12, {Code::kHardSwish, Code::kHardSwishGradient}},
-                                                           {13, {Code::kHardSigmoid, Code::kHardSigmoidGradient}},
-                                                           {19, {Code::kGelu, Code::kGeluGradient}}};
-constexpr int kHardTanh = 16;
+const std::map<std::string_view, Opcode> kUnary = {{"Neg", Opcode::kNegative},  {"Abs", Opcode::kAbsolute},
+                                                   {"Square", Opcode::kSquare}, {"Sqrt", Opcode::kSqrt},
+                                                   {"Erf", Opcode::kErf},       {"ExpFusion", Opcode::kExp}};
+const std::map<std::string_view, Opcode> kBinary = {
+    {"AddFusion", Opcode::kAdd},    {"SubFusion", Opcode::kSubtract}, {"MulFusion", Opcode::kMultiply},
+    {"DivFusion", Opcode::kDivide}, {"RealDiv", Opcode::kDivide},     {"Maximum", Opcode::kMaximum},
+    {"Minimum", Opcode::kMinimum},  {"Greater", Opcode::kGreater},    {"GreaterEqual", Opcode::kGreaterEqual}};
+// The opcodes of each activation and of its gradient.
+const std::map<int, std::pair<Opcode, Opcode>> kActivations = {
+    {kFileSigmoid, {Opcode::kSigmoid, Opcode::kSigmoidGradient}},
+    {kFileLeakyRelu, {Opcode::kLeakyRelu, Opcode::kLeakyReluGradient}},
+    {kFileTanh, {Opcode::kTanh, Opcode::kTanhGradient}},
+    {kFileHardSwish, {Opcode::kHardSwish, Opcode::kHardSwishGradient}},
+    {kFileHardSigmoid, {Opcode::kHardSigmoid, Opcode::kHardSigmoidGradient}},
+    {kFileGelu, {Opcode::kGelu, Opcode::kGeluGradient}}};
 
-bool IsSmooth(const Strided &view) {
-  return view.axes.Inner().step <= 1 && (view.axes.size() <= 1 || view.axes.Inner().size >= kLeastRun);
+// Whether the view's innermost axis is contiguous or broadcast, and long enough for vectors.
+bool IsVectorizable(const StridedView &view) {
+  return view.axes.Inner().step <= 1 && (view.axes.size() <= 1 || view.axes.Inner().size >= kMinRun);
 }
+
+MaybeView Unchanged(const StridedView &view) { return view; }
 
 class Translator {
  public:
-  Translator(const Graph &graph, Values &values) : graph_(graph), values_(values), roots_(values.size()) {
-    std::iota(roots_.begin(), roots_.end(), 0);
+  Translator(const Graph &graph, Values &values) : graph_(graph), values_(values), owners_(values.size()) {
+    std::iota(owners_.begin(), owners_.end(), 0);
   }
 
+  // Appends the step to `steps`, with a formula if it can have one.
   void Add(Step step) {
     step_ = &step;
     node_ = &graph_.nodes[step.node];
-    if (step.kind == Kind::kView) roots_[Out()] = roots_[In(0)];
-    if (step.kind == Kind::kLibrary || step.kind == Kind::kBatchMoments) {
+    if (step.kind == StepKind::kView) owners_[Out()] = owners_[In(0)];
+    if (ChangesState(graph_, step)) {
       for (uint32_t id : WrittenInputs(*node_)) overwritten_.push_back(id);
     }
-    if (IsPlain()) {
-      if (step.kind == Kind::kProduct || step.kind == Kind::kPack) ReadFactors(step);
-      if (step.kind == Kind::kLibrary && node_->op == "Concat" && AddParts()) return;
+    if (step.outputs.size() == 1 && HaveStaticSizes(values_, step.outputs) && HaveStaticSizes(values_, step.inputs)) {
+      if (step.kind == StepKind::kLibrary && node_->op == "Concat" && TryAddConcatCopies()) return;
       Translate();
     }
     steps.push_back(std::move(step));
@@ -59,54 +68,53 @@ class Translator {
  private:
   uint32_t In(size_t position) const { return step_->inputs[position]; }
   uint32_t Out() const { return step_->outputs[0]; }
-  size_t Count() const { return step_->inputs.size(); }
+  size_t InputCount() const { return step_->inputs.size(); }
   Shape Dims(uint32_t id) const { return ShapeOf(values_[id]); }
   size_t Size(uint32_t id) const { return values_[id].ElementsNum(); }
-  bool Has(int type, size_t first = 0, size_t end = -1) const {
-    return std::all_of(step_->inputs.begin() + first, step_->inputs.begin() + std::min(end, Count()),
-                       [&](uint32_t id) { return values_[id].type == type; });
+  bool InputIs(size_t position, int type) const { return values_[In(position)].type == type; }
+  bool InputsAreFloats() const {
+    return AllOf(step_->inputs, [&](uint32_t id) { return values_[id].type == kFloat32; });
   }
-  Shape Integers(size_t position) const {
-    return position < node_->inputs.size() ? IntegersOf(values_, node_->inputs[position]).value_or(Shape{}) : Shape{};
-  }
+  Shape Integers(size_t position) const { return IntegerInput(values_, *node_, position); }
 
-  bool IsPlain() const {
-    const auto plain = [&](uint32_t id) { return !values_.IsDynamic(id) && Size(id) > 0; };
-    return step_->outputs.size() == 1 && plain(Out()) && std::all_of(step_->inputs.begin(), step_->inputs.end(), plain);
-  }
-
-  // What `derive` makes of the tensor: of what that was made from if the result `suits`, or else of its own memory.
-  template <class Derive, class Suits>
-  std::optional<Strided> Read(uint32_t id, Derive derive, Suits suits) const {
-    const auto known = views_.find(roots_[id]);
-    if (known != views_.end() && !(values_.IsWritten(known->second.id) && Contains(overwritten_, known->second.id))) {
-      if (const std::optional<Strided> view = derive(known->second); view && suits(*view)) return view;
+  // Returns transform(a view of the tensor) if the reader `accepts` that. It first tries the view into the tensor's
+  // source, unless that has been overwritten since, and then the tensor's own memory.
+  template <class Transform, class Accepts>
+  MaybeView Read(uint32_t id, Transform transform, Accepts accepts) const {
+    if (const auto known = views_.find(owners_[id]); known != views_.end() && !IsOverwritten(known->second.id)) {
+      const MaybeView view = transform(known->second);
+      if (view && accepts(*view)) return view;
     }
-    const std::optional<Strided> view = derive(Strided::Whole(values_, roots_[id]));
-    return view && suits(*view) ? view : std::nullopt;
+    const MaybeView view = transform(StridedView::Contiguous(values_, owners_[id]));
+    return view && accepts(*view) ? view : std::nullopt;
   }
 
-  std::optional<Strided> Operand(uint32_t id) const {
-    const auto broadcast = [&](const Strided &view) {
+  bool IsOverwritten(uint32_t id) const { return values_.IsWritten(id) && Contains(overwritten_, id); }
+
+  // Returns a view of the input at `position`, broadcast to the output's shape.
+  MaybeView Operand(size_t position) const {
+    const uint32_t id = In(position);
+    const auto broadcast = [&](const StridedView &view) {
       return Size(id) == Size(Out()) ? view : view.Broadcast(Dims(id), Dims(Out()));
     };
-    return Read(id, broadcast, IsSmooth);
+    return Read(id, broadcast, IsVectorizable);
   }
 
-  // One of several lists of numbers, each with one for every channel.
-  std::optional<Strided> Channels(uint32_t id, int list = 0) const {
-    const int channels = Dims(Out()).back();
-    if (channels < static_cast<int>(kLeastChannels)) return std::nullopt;
-    Strided view{roots_[id], static_cast<size_t>(list * channels), {}};
+  // Returns a view that repeats one row of the second input, which has a number for each channel, over the output.
+  MaybeView PerChannel(size_t row) const {
+    const size_t channels = Dims(Out()).back();
+    if (channels < kMinChannels) return std::nullopt;
+    StridedView view{owners_[In(1)], row * channels, {}};
     view.axes.Append({Size(Out()) / channels, 0});
-    view.axes.Append({static_cast<size_t>(channels), 1});
+    view.axes.Append({channels, 1});
     return view;
   }
 
-  Formula *Set(Code code, const std::vector<std::optional<Strided>> &operands, float first = 0, float second = 0) {
-    Formula formula{code, {}, Strided::Whole(values_, Out()), Size(Out()), first, second};
+  // Gives the step a formula, and makes its inputs the operands' tensors. If an operand is missing, it returns null.
+  Formula *SetFormula(Opcode opcode, const std::vector<MaybeView> &operands, float alpha = 0, float beta = 0) {
+    Formula formula{opcode, {}, StridedView::Contiguous(values_, Out()), Size(Out()), alpha, beta};
     Ids inputs;
-    for (const std::optional<Strided> &operand : operands) {
+    for (const MaybeView &operand : operands) {
       if (!operand) return nullptr;
       formula.operands.push_back(*operand);
       inputs.push_back(operand->id);
@@ -115,194 +123,245 @@ class Translator {
     return &step_->formula.emplace(formula);
   }
 
-  void SetClamped(Code code, const std::vector<std::optional<Strided>> &operands, Clamp clamp) {
-    if (Formula *formula = Set(code, operands)) formula->clamp = clamp;
+  void SetClampedFormula(Opcode opcode, const std::vector<MaybeView> &operands, Clamp clamp) {
+    if (Formula *formula = SetFormula(opcode, operands)) formula->clamp = clamp;
+  }
+
+  // Does the same for a formula that reads its one input in contiguous rows of that width.
+  Formula *SetRowFormula(Opcode opcode, size_t width) {
+    if (width < kMinRun || width > kMaxRowWidth) return nullptr;
+    const size_t size = Size(In(0));
+    const auto has_whole_rows = [&](const StridedView &view) {
+      return view.axes.Inner().step == 1 && view.axes.Inner().size % width == 0;
+    };
+    Formula *formula = SetFormula(opcode, {Read(In(0), Unchanged, has_whole_rows)});
+    if (!formula) return nullptr;
+    formula->size = size;
+    formula->width = width;
+    return formula;
+  }
+
+  // Remembers the output as a view of the input. The step stays as a copy, for readers that cannot use the view.
+  template <class Transform>
+  void SetView(Transform transform) {
+    const MaybeView view = Read(In(0), transform, [](const StridedView &) { return true; });
+    if (view) views_.insert_or_assign(Out(), *view);
+    SetFormula(Opcode::kCopy, {Read(In(0), transform, IsVectorizable)});
+  }
+
+  void SetBroadcastView() {
+    SetView([&](const StridedView &view) { return view.Broadcast(Dims(In(0)), Dims(Out())); });
   }
 
   void Translate() {
     const Clamp clamp = step_->clamp;
-    const Bounds bounds(clamp);
+    const ClampBounds bounds(clamp);
     switch (step_->kind) {
-      case Kind::kTranspose:
-        return Move([&](const Strided &view) { return view.Transposed(Dims(In(0)), Integers(1)); });
-      case Kind::kBroadcast:
-        return Move([&](const Strided &view) { return view.Broadcast(Dims(In(0)), Dims(Out())); });
-      case Kind::kBias:
-        return SetClamped(Code::kAdd, {Operand(In(0)), Channels(In(1))}, clamp);
-      case Kind::kScaleAndShift:
-        return SetClamped(Code::kMultiplyAdd, {Operand(In(0)), Channels(In(1)), Channels(In(1), 1)}, clamp);
-      case Kind::kElementwise:
-        return SetClamped(kBinary.at(node_->op), {Operand(In(0)), Operand(In(1))}, clamp);
-      case Kind::kClamp:
-        Set(Code::kClamp, {Operand(In(0))}, bounds.low, bounds.high);
+      case StepKind::kMatmul:
+        ReadThroughViews(0, step_->matmul.a);
+        if (!step_->packed) ReadThroughViews(1, step_->matmul.b);
         return;
-      case Kind::kClampGradient:
-        // An output of exactly 6 was clamped, unless the input was exactly 6.
-        Set(Code::kClampGradient, {Operand(In(0)), Operand(In(1))}, bounds.low,
-            step_->reads_clamped ? std::nextafter(bounds.high, 0.f) : bounds.high);
+      case StepKind::kPack:
+        if (step_->matmul.count) ReadThroughViews(0, step_->matmul.b);
         return;
-      case Kind::kTanh:
-        Set(Code::kTanh, {Operand(In(0))});
+      case StepKind::kTranspose:
+        return SetView([&](const StridedView &view) { return view.Transposed(Dims(In(0)), Integers(1)); });
+      case StepKind::kBroadcast:
+        return SetBroadcastView();
+      case StepKind::kBias:
+        return SetClampedFormula(Opcode::kAdd, {Operand(0), PerChannel(0)}, clamp);
+      case StepKind::kScaleAndShift:
+        return SetClampedFormula(Opcode::kMultiplyAdd, {Operand(0), PerChannel(0), PerChannel(1)}, clamp);
+      case StepKind::kElementwise:
+        return SetClampedFormula(kBinary.at(node_->op), {Operand(0), Operand(1)}, clamp);
+      case StepKind::kClamp:
+        SetFormula(Opcode::kClamp, {Operand(0)}, bounds.low, bounds.high);
         return;
-      case Kind::kBiasGradient:
-        return Sum(Size(In(0)) / Size(Out()), Size(Out()), false);
-      case Kind::kLibrary:
+      case StepKind::kClampGradient: {
+        // Seen from ReLU6's output, exactly 6 counts as clamped. That is wrong only for an input of exactly 6.
+        const float high = step_->reads_clamped ? std::nextafter(bounds.high, 0.f) : bounds.high;
+        SetFormula(Opcode::kClampGradient, {Operand(0), Operand(1)}, bounds.low, high);
+        return;
+      }
+      case StepKind::kTanh:
+        SetFormula(Opcode::kTanh, {Operand(0)});
+        return;
+      case StepKind::kBiasGradient:
+        return TranslateSum(Size(In(0)) / Size(Out()), Size(Out()), kReduceSum);
+      case StepKind::kLibrary:
         return TranslateNode();
       default:
         return;
     }
   }
 
+  // Lets a matmul read an operand from the source of a slice or transpose, if its kernels can follow those strides.
+  void ReadThroughViews(size_t position, MatmulOperand &operand) {
+    const auto is_readable = [&](const StridedView &view) { return operand.Through(view).has_value(); };
+    const MaybeView view = Read(In(position), Unchanged, is_readable);
+    if (!view) return;
+    operand = *operand.Through(*view);
+    step_->inputs[position] = view->id;
+  }
+
+  // Translates a node that lowering left to the library's kernel.
   void TranslateNode() {
     const std::string_view op = node_->op;
     const int type = values_[Out()].type;
     if (type != kFloat32 && type != kBool) return;
-    if (node_->Is({"Reshape", "Squeeze", "Unsqueeze"}) && Has(type, 0, 1) && Size(In(0)) == Size(Out()))
-      return Move([](const Strided &view) { return std::optional(view); });
-    if (op == "TileFusion" && Has(type, 0, 1))
-      return Move([&](const Strided &view) { return view.Broadcast(Dims(In(0)), Dims(Out())); });
-    if (op == "SliceFusion" && Has(type, 0, 1)) {
-      const Shape axes = node_->attributes[attr::SliceFusion::axes];
-      if (axes.size() == Dims(In(0)).size() && std::is_sorted(axes.begin(), axes.end()) && !axes.empty() && !axes[0])
-        Move([&](const Strided &view) { return view.Sliced(Dims(In(0)), Integers(1), Dims(Out())); });
-    } else if (const auto binary = kBinary.find(op); binary != kBinary.end()) {
-      const bool fuses = op.find("Fusion") != op.npos, compares = binary->second >= Code::kGreater;
-      const auto clamp = static_cast<Clamp>(fuses ? node_->attributes[attr::AddFusion::activation_type] : 0);
-      const bool known = clamp == Clamp::kNone || clamp == Clamp::kRelu || clamp == Clamp::kRelu6;
-      if (Count() == 2 && Has(kFloat32) && known && compares == (type == kBool))
-        SetClamped(binary->second, {Operand(In(0)), Operand(In(1))}, clamp);
-    } else if (type == kFloat32) {
-      TranslateReal();
+    if (node_->Is({"Reshape", "Squeeze", "Unsqueeze"})) {
+      if (InputIs(0, type) && Size(In(0)) == Size(Out())) SetView(Unchanged);
+    } else if (op == "TileFusion") {
+      if (InputIs(0, type)) SetBroadcastView();
+    } else if (op == "SliceFusion") {
+      if (InputIs(0, type)) TranslateSlice();
+    } else if (kBinary.count(op)) {
+      TranslateBinary(kBinary.at(op));
+    } else if (type == kFloat32 && InputCount() > 0) {
+      TranslateFloatNode();
     }
   }
 
-  void TranslateReal() {
+  void TranslateFloatNode() {
     const std::string_view op = node_->op;
-    if (op == "Cast" && Has(kBool, 0, 1)) Set(Code::kCopy, {Operand(In(0))});
-    if (op == "Where" && Count() == 3 && Has(kBool, 0, 1) && Has(kFloat32, 1)) {
-      const auto flat = [&](uint32_t id) { return Size(id) == 1 || Size(id) == Size(Out()); };
-      if (std::all_of(step_->inputs.begin(), step_->inputs.end(), flat))
-        Set(Code::kSelect, {Operand(In(0)), Operand(In(1)), Operand(In(2))});
+    if (op == "Cast" && InputIs(0, kBool)) {
+      SetFormula(Opcode::kCopy, {Operand(0)});
+      return;
     }
-    if (step_->formula || !Has(kFloat32, 0, 1)) return;
-    if (op == "ReduceFusion") return Reduce();
-    if (!Has(kFloat32) || Size(In(0)) != Size(Out())) return;
-    if (op == "Activation" || op == "ActivationGrad") return Activation();
-    if (op == "DropoutGrad" && Count() == 2 && Size(In(1)) == Size(Out())) {
-      const float keep = node_->attributes[attr::DropoutGrad::keep_prob];
-      if (keep > 0 && keep < 1) Set(Code::kScaledProduct, {Operand(In(0)), Operand(In(1))}, 1 / keep);
-    }
-    if (op == "Softmax") {
-      const Shape axes = node_->attributes[attr::Softmax::axis], dims = Dims(Out());
-      const bool last = axes.size() == 1 && !dims.empty() && (axes[0] == -1 || axes[0] + 1U == dims.size());
-      if (Formula *formula = last ? Along(Code::kSoftmax, dims.back()) : nullptr) formula->width = dims.back();
-    }
+    if (op == "Where") return TranslateWhere();
+    if (op == "ReduceFusion" && InputIs(0, kFloat32)) return TranslateReduce();
+    if (!InputsAreFloats() || Size(In(0)) != Size(Out())) return;
+    if (op == "Activation" || op == "ActivationGrad") return TranslateActivation();
+    if (op == "DropoutGrad") return TranslateDropoutGradient();
+    if (op == "Softmax") return TranslateSoftmax();
+    if (op == "ExpFusion" && !IsNaturalExp()) return;
+    if (kUnary.count(op) && InputCount() == 1) SetFormula(kUnary.at(op), {Operand(0)});
+  }
+
+  // The operator computes base ^ (scale * x + shift), where a base of -1 stands for e.
+  bool IsNaturalExp() const {
     namespace exp = attr::ExpFusion;
     const FlatTable &attributes = node_->attributes;
-    if (op == "ExpFusion" && (attributes[exp::base] != -1 || attributes[exp::scale] != 1 || attributes[exp::shift]))
-      return;
-    if (kUnary.count(op) && Count() == 1) Set(kUnary.at(op), {Operand(In(0))});
+    return attributes[exp::base] == -1 && attributes[exp::scale] == 1 && attributes[exp::shift] == 0;
   }
 
-  void Activation() {
-    namespace own = attr::Activation;
+  void TranslateSlice() {
+    const Shape axes = node_->attributes[attr::SliceFusion::axes];
+    const bool lists_all_axes =
+        !axes.empty() && axes[0] == 0 && axes.size() == Dims(In(0)).size() && std::is_sorted(axes.begin(), axes.end());
+    if (lists_all_axes)
+      SetView([&](const StridedView &view) { return view.Sliced(Dims(In(0)), Integers(1), Dims(Out())); });
+  }
+
+  void TranslateBinary(Opcode opcode) {
+    const bool has_activation = node_->Is({"AddFusion", "SubFusion", "MulFusion", "DivFusion"});
+    const Clamp clamp =
+        has_activation ? static_cast<Clamp>(node_->attributes[attr::AddFusion::activation_type]) : Clamp::kNone;
+    const bool compares = opcode == Opcode::kGreater || opcode == Opcode::kGreaterEqual;
+    if (InputCount() == 2 && InputsAreFloats() && IsValid(clamp) &&
+        values_[Out()].type == (compares ? kBool : kFloat32))
+      SetClampedFormula(opcode, {Operand(0), Operand(1)}, clamp);
+  }
+
+  void TranslateWhere() {
+    if (InputCount() != 3 || !InputIs(0, kBool) || !InputIs(1, kFloat32) || !InputIs(2, kFloat32)) return;
+    const auto is_scalar_or_full = [&](uint32_t id) { return Size(id) == 1 || Size(id) == Size(Out()); };
+    if (AllOf(step_->inputs, is_scalar_or_full)) SetFormula(Opcode::kSelect, {Operand(0), Operand(1), Operand(2)});
+  }
+
+  void TranslateDropoutGradient() {
+    if (InputCount() != 2 || Size(In(1)) != Size(Out())) return;
+    const float keep = node_->attributes[attr::DropoutGrad::keep_prob];
+    if (keep > 0 && keep < 1) SetFormula(Opcode::kScaledMultiply, {Operand(0), Operand(1)}, 1 / keep);
+  }
+
+  void TranslateSoftmax() {
+    const Shape axes = node_->attributes[attr::Softmax::axis], dims = Dims(Out());
+    const bool is_last_axis = axes.size() == 1 && !dims.empty() && (axes[0] == -1 || axes[0] + 1U == dims.size());
+    if (is_last_axis) SetRowFormula(Opcode::kSoftmax, dims.back());
+  }
+
+  // The gradient's node has its type and alpha in the same fields as the activation's.
+  void TranslateActivation() {
+    namespace activation = attr::Activation;
     const FlatTable &attributes = node_->attributes;
     const bool forward = node_->op == "Activation";
-    if (Count() != (forward ? 1 : 2) || Size(step_->inputs.back()) != Size(Out())) return;
-    if (forward && attributes[own::activation_type] == kHardTanh) {
-      const float low = attributes[own::min_val], high = attributes[own::max_val];
-      if (low < high && low != std::numeric_limits<float>::min()) Set(Code::kClamp, {Operand(In(0))}, low, high);
+    if (InputCount() != (forward ? 1 : 2) || Size(step_->inputs.back()) != Size(Out())) return;
+    if (forward && attributes[activation::activation_type] == kFileHardTanh) {
+      const float low = attributes[activation::min_val], high = attributes[activation::max_val];
+      if (low < high && low != std::numeric_limits<float>::min()) SetFormula(Opcode::kClamp, {Operand(0)}, low, high);
+      return;
     }
-    const auto found = kActivations.find(attributes[own::activation_type]);
-    if (found == kActivations.end() || (forward && attributes[own::approximate])) return;
-    const auto [function, gradient] = found->second;
-    const bool turned = function == Code::kSigmoid || function == Code::kTanh;
-    forward ? Set(function, {Operand(In(0))}, attributes[own::alpha])
-            : Set(gradient, {Operand(In(turned)), Operand(In(!turned))}, attributes[own::alpha]);
+    const auto opcodes = kActivations.find(attributes[activation::activation_type]);
+    if (opcodes == kActivations.end() || (forward && attributes[activation::approximate])) return;
+    const auto [function, gradient] = opcodes->second;
+    const float alpha = attributes[activation::alpha];
+    if (forward) {
+      SetFormula(function, {Operand(0)}, alpha);
+    } else if (function == Opcode::kSigmoid || function == Opcode::kTanh) {
+      SetFormula(gradient, {Operand(1), Operand(0)}, alpha);  // These two nodes have dy as their second input.
+    } else {
+      SetFormula(gradient, {Operand(0), Operand(1)}, alpha);
+    }
   }
 
-  // A formula that reads its input in rows of that width.
-  Formula *Along(Code code, size_t width) {
-    const size_t size = Size(In(0));
-    const auto in_rows = [&](const Strided &view) {
-      return view.axes.Inner().step == 1 && view.axes.Inner().size % width == 0;
-    };
-    const auto view = Read(In(0), [](const Strided &view) { return std::optional(view); }, in_rows);
-    Formula *formula = width >= kLeastRun && width <= kLongestRow ? Set(code, {view}) : nullptr;
-    if (formula) formula->size = size;
-    return formula;
+  // Handles a sum or a mean over neighbouring axes.
+  void TranslateReduce() {
+    const int8_t mode = node_->attributes[attr::ReduceFusion::mode];
+    const Shape axes = Integers(1), dims = Dims(In(0));
+    if ((mode != kReduceMean && mode != kReduceSum) || node_->attributes[attr::ReduceFusion::reduce_to_end] ||
+        axes.empty())
+      return;
+    size_t count = 1, width = 1;
+    const int rank = dims.size();
+    for (int axis = 0; axis < rank; ++axis) {
+      if (AnyOf(axes, [&](int listed) { return listed == axis || listed == axis - rank; })) {
+        if (dims[axis] > 1 && width > 1) return;  // A kept axis lies between two reduced ones.
+        count *= dims[axis];
+      } else if (count > 1) {
+        width *= dims[axis];
+      }
+    }
+    if (Size(Out()) * count == Size(In(0))) TranslateSum(count, width, mode);
   }
 
-  // Of each `count` rows of that width, or with a width of 1 of each `count` neighbours.
-  void Sum(size_t count, size_t width, bool mean) {
-    if (count == 1 && Size(In(0)) == Size(Out())) return Move([](const Strided &view) { return std::optional(view); });
-    if (step_->kind == Kind::kBiasGradient && width < kLeastChannels) return;
-    Formula *formula = width == 1 ? Along(Code::kRowSum, count) : Along(Code::kColumnSum, width);
+  // Handles a sum or a mean over the middle axis of an input of the shape [any, count, width].
+  void TranslateSum(size_t count, size_t width, int8_t mode) {
+    if (count == 1 && Size(In(0)) == Size(Out())) return SetView(Unchanged);
+    if (step_->kind == StepKind::kBiasGradient && width < kMinChannels) return;
+    Formula *formula = width == 1 ? SetRowFormula(Opcode::kRowSum, count) : SetRowFormula(Opcode::kColumnSum, width);
     if (!formula) return;
-    formula->first = mean ? count : 1;
-    formula->width = width == 1 ? count : width;
+    formula->alpha = mode == kReduceMean ? count : 1;
     formula->segment = width == 1 ? 0 : count;
   }
 
-  void Reduce() {
-    constexpr int8_t kMean = 0, kSum = 4;
-    const int8_t mode = node_->attributes[attr::ReduceFusion::mode];
-    const Shape axes = Integers(1), dims = Dims(In(0));
-    if ((mode != kMean && mode != kSum) || node_->attributes[attr::ReduceFusion::reduce_to_end] || axes.empty()) return;
-    size_t count = 1, width = 1;
-    for (int axis = 0, rank = dims.size(); axis < rank; ++axis) {
-      const bool reduced =
-          std::count(axes.begin(), axes.end(), axis) || std::count(axes.begin(), axes.end(), axis - rank);
-      if (reduced && dims[axis] > 1 && width > 1) return;
-      if (reduced || count > 1) (reduced ? count : width) *= dims[axis];
-    }
-    if (Size(Out()) * count == Size(In(0))) Sum(count, width, mode == kMean);
-  }
-
-  // A step that only moves numbers. It stays for those readers that need its result in memory of its own.
-  template <class Derive>
-  void Move(Derive derive) {
-    const auto any = Read(In(0), derive, [](const Strided &) { return true; });
-    if (any) views_.insert_or_assign(Out(), *any);
-    Set(Code::kCopy, {Read(In(0), derive, IsSmooth)});
-  }
-
-  bool AddParts() {
+  // Appends, in place of a concatenation, a step for each input that copies it into its slice of the output.
+  bool TryAddConcatCopies() {
     const Shape dims = Dims(Out());
-    const int64_t given = node_->attributes[attr::Concat::axis], axis = given < 0 ? given + dims.size() : given;
-    if (!Has(kFloat32) || values_[Out()].type != kFloat32 || axis < 0 || axis >= static_cast<int64_t>(dims.size()))
-      return false;
-    Steps parts;
-    Shape starts(dims.size());
+    const int64_t rank = dims.size();
+    int64_t axis = node_->attributes[attr::Concat::axis];
+    if (axis < 0) axis += rank;
+    if (!InputsAreFloats() || values_[Out()].type != kFloat32 || axis < 0 || axis >= rank) return false;
+    Steps copies;
+    Shape starts(rank);
     for (uint32_t id : step_->inputs) {
-      const auto to = Strided::Whole(values_, Out()).Sliced(dims, starts, Dims(id));
-      const auto from = Read(id, [](const Strided &view) { return std::optional(view); }, IsSmooth);
-      if (!to || !IsSmooth(*to) || !from) return false;
-      Step &part = parts.emplace_back(Step{Kind::kLibrary, step_->node, {from->id}, {Out()}, step_->label});
-      part.formula = {Code::kCopy, {*from}, *to, Size(id)};
+      const MaybeView to = StridedView::Contiguous(values_, Out()).Sliced(dims, starts, Dims(id));
+      const MaybeView from = Read(id, Unchanged, IsVectorizable);
+      if (!to || !IsVectorizable(*to) || !from) return false;
+      Step &copy = copies.emplace_back(Step{StepKind::kLibrary, step_->node, {from->id}, {Out()}, step_->label});
+      copy.formula = {Opcode::kCopy, {*from}, *to, Size(id)};
       starts[axis] += Dims(id)[axis];
     }
-    steps.insert(steps.end(), parts.begin(), parts.end());
+    steps.insert(steps.end(), copies.begin(), copies.end());
     return true;
-  }
-
-  void ReadFactors(Step &step) const {
-    for (size_t position = 0; position < (step.kind == Kind::kPack || step.packed ? 1U : 2U); ++position) {
-      if (step.kind == Kind::kPack && !step.factors.count) return;
-      Factor &factor = position || step.kind == Kind::kPack ? step.factors.b : step.factors.a;
-      const auto as_factor = [&](const Strided &view) { return factor.Through(view); };
-      const auto view = Read(In(position), [](const Strided &view) { return std::optional(view); }, as_factor);
-      if (!view) continue;
-      factor = *as_factor(*view);
-      step.inputs[position] = view->id;
-    }
   }
 
   const Graph &graph_;
   Values &values_;
-  Ids roots_, overwritten_;  // The first has the tensor whose memory each is.
-  std::map<uint32_t, Strided> views_;
-  Step *step_ = nullptr;
+  Ids owners_;       // For each tensor, the one that owns its memory. They differ for the output of a kView step.
+  Ids overwritten_;  // The weights and states that the steps so far have changed.
+  std::map<uint32_t, StridedView> views_;  // Where the elements of each data-moving step's result lie in its source.
+  Step *step_ = nullptr;                   // The step that is being translated.
   const Node *node_ = nullptr;
 };
 

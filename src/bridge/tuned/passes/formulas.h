@@ -1,12 +1,12 @@
-// Steps that treat each element, row or column alone, in a form that lets them share one pass over memory.
+// The first pass of chain fusion: it describes element-wise steps, softmaxes and sums as formulas (see step.h).
 #pragma once
 
 #include "tuned/step.h"
 
 namespace bridge {
 
-// Gives each step that can have one a formula, and has formulas and products read through slices, transposes and
-// broadcasts. A concatenation becomes a copy for each part.
+// Gives a formula to each step that can have one. Formulas and matmuls then read directly from the sources of slices,
+// transposes and broadcasts, which often leaves those steps unused. A concatenation becomes one copy for each input.
 void AddFormulas(const Graph &graph, Values &values, Steps &steps);
 
 }  // namespace bridge

@@ -1,177 +1,201 @@
+// Classifies each step by what its results depend on, and splits off those that depend on one sample at a time.
 #include "tuned/passes/frozen_prefix.h"
 
 #include "tuned/passes/axes.h"
+#include "tuned/passes/queries.h"
 
 namespace bridge {
 namespace {
 
-// What a tensor depends on. A step has the highest of its inputs'.
-enum class Source { kFrozen, kSample, kAnything };
+// Below this many multiplications for each cached number, computing it again costs about as much as caching it.
+constexpr double kMinWorkPerFeature = 32;
+
+// What a tensor depends on: frozen constants alone, also the sample that each element belongs to, or anything else. A
+// step's results have at least the highest dependence of its inputs.
+enum class Dependence { kFrozen, kSample, kAnything };
 
 // Follows the samples of a batch from step to step.
-class Tracer {
+class SampleTracer {
  public:
-  Tracer(const Graph &graph, const Values &values, const Ids &samples, size_t rows)
-      : graph_(graph), values_(values), rows_(rows), sources_(values.size(), Source::kAnything), runs_(values.size()) {
+  SampleTracer(const Graph &graph, const Values &values, const Ids &sample_inputs, size_t batch_size)
+      : graph_(graph),
+        values_(values),
+        batch_size_(batch_size),
+        dependences_(values.size(), Dependence::kAnything),
+        run_lengths_(values.size()) {
     for (size_t id = 0; id < values.size(); ++id) {
-      if (values.IsFrozen(id)) sources_[id] = Source::kFrozen;
+      if (values.IsFrozen(id)) dependences_[id] = Dependence::kFrozen;
     }
-    for (uint32_t id : samples) {
-      if (!StartsWithRows(id)) continue;
-      sources_[id] = Source::kSample;
-      runs_[id] = Size(id) / rows;
+    for (uint32_t id : sample_inputs) {
+      if (!IsBatchFirst(id)) continue;
+      dependences_[id] = Dependence::kSample;
+      run_lengths_[id] = Size(id) / batch_size;
     }
   }
 
-  Source Trace(const Step &step) {
-    const auto unsized = [&](uint32_t id) { return values_.IsDynamic(id) || !Size(id); };
-    if (!IsPure(step, graph_.nodes[step.node]) || std::any_of(step.inputs.begin(), step.inputs.end(), unsized) ||
-        std::any_of(step.outputs.begin(), step.outputs.end(), unsized))
-      return Source::kAnything;
-    Source source = Source::kFrozen;
-    for (uint32_t id : step.inputs) source = std::max(source, sources_[id]);
+  // Returns what the step's results depend on. Call it for each step, in run order.
+  Dependence Trace(const Step &step) {
+    if (!IsPure(step, graph_.nodes[step.node]) || !HaveStaticSizes(values_, step.inputs) ||
+        !HaveStaticSizes(values_, step.outputs))
+      return Dependence::kAnything;
+    Dependence dependence = Dependence::kFrozen;
+    for (uint32_t id : step.inputs) dependence = std::max(dependence, dependences_[id]);
     for (uint32_t id : step.outputs) {
-      runs_[id] = source == Source::kAnything ? 0 : RunOf(step, id);
-      if (!runs_[id] && source == Source::kSample) source = Source::kAnything;
+      run_lengths_[id] = dependence == Dependence::kAnything ? 0 : OutputRunLength(step, id);
+      if (!run_lengths_[id] && dependence == Dependence::kSample) dependence = Dependence::kAnything;
     }
-    for (uint32_t id : step.outputs) sources_[id] = source;
-    return source;
+    for (uint32_t id : step.outputs) dependences_[id] = dependence;
+    return dependence;
   }
 
-  Striped operator[](uint32_t id) const { return {id, runs_[id]}; }
+  BatchedTensor Describe(uint32_t id) const { return {id, run_lengths_[id]}; }
 
  private:
   size_t Size(uint32_t id) const { return values_[id].ElementsNum(); }
-  size_t Stride(uint32_t id, size_t axis) const { return StrideOf(values_[id].dims, values_[id].rank, axis); }
-  bool StartsWithRows(uint32_t id) const {
-    return values_[id].rank && Size(id) && static_cast<size_t>(values_[id].dims[0]) == rows_;
+  size_t AxisStride(uint32_t id, size_t axis) const { return StrideOf(values_[id].dims, values_[id].rank, axis); }
+  bool IsBatchFirst(uint32_t id) const {
+    return values_[id].rank && Size(id) && static_cast<size_t>(values_[id].dims[0]) == batch_size_;
   }
 
-  // The axis along which the samples take turns, unless a reshape has spread them over several.
-  int AxisOf(uint32_t id) const {
+  // Returns the axis that contains the batch, or kNoAxis if a reshape has spread the batch over several.
+  int BatchAxis(uint32_t id) const {
     for (size_t axis = 0; axis < values_[id].rank; ++axis) {
-      const size_t stride = Stride(id, axis);
-      if (runs_[id] % stride == 0 && stride * values_[id].dims[axis] % (runs_[id] * rows_) == 0) return axis;
+      const size_t stride = AxisStride(id, axis), extent = stride * values_[id].dims[axis];
+      if (run_lengths_[id] % stride == 0 && extent % (run_lengths_[id] * batch_size_) == 0) return axis;
     }
     return kNoAxis;
   }
 
-  // 0 if the step may mix samples, or treat them differently.
-  size_t RunOf(const Step &step, uint32_t output) const {
+  // Returns the output's run length (see BatchedTensor), or 0 if the step may mix samples or treat them differently.
+  size_t OutputRunLength(const Step &step, uint32_t output) const {
     const Node &node = graph_.nodes[step.node];
     const lite::Tensor &result = values_[output];
     const uint32_t first = step.inputs[0];
-    if (rows_ == 1) return Size(output);
-    if (step.kind == Kind::kView) return runs_[first];
-    // Such as a class token, of which each sample gets a copy.
-    if (step.kind == Kind::kBroadcast && !runs_[first] && values_[first].dims[0] == 1 && StartsWithRows(output))
-      return Size(output) / rows_;
-    size_t run = 0;
-    int along = kNoAxis;
+    if (batch_size_ == 1) return Size(output);
+    if (step.kind == StepKind::kView) return run_lengths_[first];
+    // Each sample gets its own copy of a constant, such as a class token.
+    if (step.kind == StepKind::kBroadcast && !run_lengths_[first] && values_[first].dims[0] == 1 &&
+        IsBatchFirst(output))
+      return Size(output) / batch_size_;
+
+    // All batched inputs must put their samples in the same places of the output.
+    size_t run_length = 0;
+    int output_axis = kNoAxis;
     for (size_t position = 0; position < step.inputs.size(); ++position) {
       const uint32_t id = step.inputs[position];
-      if (!runs_[id]) continue;
-      const int axis = AxisOf(id), to = axis == kNoAxis ? kNoAxis : OutputAxis(step, node, values_, position, axis);
-      if (to < 0 || static_cast<size_t>(to) >= result.rank || result.dims[to] != values_[id].dims[axis]) return 0;
-      const size_t its_run = runs_[id] / Stride(id, axis) * Stride(output, to);
-      if (run && its_run != run) return 0;
-      run = its_run;
-      along = to;
+      if (!run_lengths_[id]) continue;
+      const int axis = BatchAxis(id);
+      if (axis == kNoAxis) return 0;
+      output_axis = OutputAxis(step, node, values_, position, axis);
+      if (output_axis < 0 || static_cast<size_t>(output_axis) >= result.rank) return 0;
+      if (result.dims[output_axis] != values_[id].dims[axis]) return 0;
+      const size_t length = run_lengths_[id] / AxisStride(id, axis) * AxisStride(output, output_axis);
+      if (run_length && length != run_length) return 0;
+      run_length = length;
     }
-    for (size_t position = 0; run && position < step.inputs.size(); ++position) {
+    return run_length && !HasConstantVaryingAlong(step, output_axis) ? run_length : 0;
+  }
+
+  // Whether an input without samples varies along that output axis. A sample's result would then depend on its index.
+  bool HasConstantVaryingAlong(const Step &step, int output_axis) const {
+    for (size_t position = 0; position < step.inputs.size(); ++position) {
       const uint32_t id = step.inputs[position];
-      for (size_t axis = 0; !runs_[id] && axis < values_[id].rank; ++axis) {
-        if (values_[id].dims[axis] > 1 && OutputAxis(step, node, values_, position, axis) == along) return 0;
+      if (run_lengths_[id]) continue;
+      for (size_t axis = 0; axis < values_[id].rank; ++axis) {
+        if (values_[id].dims[axis] > 1 &&
+            OutputAxis(step, graph_.nodes[step.node], values_, position, axis) == output_axis)
+          return true;
       }
     }
-    return run;
+    return false;
   }
 
   const Graph &graph_;
   const Values &values_;
-  const size_t rows_;
-  std::vector<Source> sources_;
-  std::vector<size_t> runs_;
+  const size_t batch_size_;
+  std::vector<Dependence> dependences_;
+  std::vector<size_t> run_lengths_;  // It is 0 for a tensor that is not divided among the samples.
 };
 
-// The steps of one source, and the frozen ones that they need. Marks what all those read in `needed`.
-Steps Part(const Steps &all, const std::vector<Source> &sources, Source wanted, std::vector<bool> &needed) {
-  Steps part;
-  for (size_t index = all.size(); index-- > 0;) {
-    const Step &step = all[index];
-    const bool serves = sources[index] == Source::kFrozen &&
-                        std::any_of(step.outputs.begin(), step.outputs.end(), [&](uint32_t id) { return needed[id]; });
-    if (sources[index] != wanted && !serves) continue;
+// Returns the steps of the `wanted` dependence, with the frozen steps that feed them. Marks their inputs in `needed`.
+Steps SelectSteps(const Steps &steps, const std::vector<Dependence> &dependences, Dependence wanted,
+                  std::vector<bool> &needed) {
+  Steps reversed;
+  for (size_t index = steps.size(); index-- > 0;) {
+    const Step &step = steps[index];
+    const bool feeds =
+        dependences[index] == Dependence::kFrozen && AnyOf(step.outputs, [&](uint32_t id) { return needed[id]; });
+    if (dependences[index] != wanted && !feeds) continue;
     for (uint32_t id : step.inputs) needed[id] = true;
-    part.push_back(step);
+    reversed.push_back(step);
   }
-  return {part.rbegin(), part.rend()};
+  return {reversed.rbegin(), reversed.rend()};
 }
 
-// Below this many multiplications, computing a number again costs about as much as keeping it.
-constexpr double kLeastWorkPerFeature = 32;
-
+// Returns the multiplications of a convolution or a dense layer, and 0 for any other step.
 double Multiplications(const Step &step, const Node &node, const Values &values) {
-  if (step.kind == Kind::kConvolution) return step.window.multiplications();
+  if (step.kind == StepKind::kConvolution) return step.window.multiplications();
   const lite::Tensor &output = values[step.outputs[0]];
   if (!node.Is({"MatMulFusion", "FullConnection"}) || !output.rank) return 0;
   return 1.0 * values[step.inputs[0]].ElementsNum() * output.dims[output.rank - 1];
 }
 
-// Those that a frozen layer reads. Labels and sample weights are left out, so that they do not tell samples apart.
-Ids InputsOfLayers(const Graph &graph, const Values &values, const Steps &all) {
-  std::vector<bool> needed(values.size()), trained(values.size());
-  std::vector<const Step *> frozen;
-  for (const Step &step : all) {
-    const auto changes = [&](uint32_t id) { return trained[id] || values.IsWritten(id); };
-    if (std::none_of(step.inputs.begin(), step.inputs.end(), changes)) {
-      frozen.push_back(&step);
-      continue;
+// Returns the graph's inputs that reach a frozen layer. That leaves out labels and sample weights, which must not
+// become part of a sample's key in the cache.
+Ids InputsOfFrozenLayers(const Graph &graph, const Values &values, const Steps &steps) {
+  std::vector<bool> changes(values.size());
+  std::vector<const Step *> frozen_steps;
+  for (const Step &step : steps) {
+    if (AnyOf(step.inputs, [&](uint32_t id) { return changes[id] || values.IsWritten(id); })) {
+      for (uint32_t id : step.outputs) changes[id] = true;
+    } else {
+      frozen_steps.push_back(&step);
     }
-    for (uint32_t id : step.outputs) trained[id] = true;
   }
-  for (auto at = frozen.rbegin(); at != frozen.rend(); ++at) {
-    const Step &step = **at;
-    if (Multiplications(step, graph.nodes[step.node], values) ||
-        std::any_of(step.outputs.begin(), step.outputs.end(), [&](uint32_t id) { return needed[id]; })) {
-      for (uint32_t id : step.inputs) needed[id] = true;
-    }
+  std::vector<bool> needed(values.size());
+  const auto is_needed = [&](uint32_t id) { return needed[id]; };
+  std::reverse(frozen_steps.begin(), frozen_steps.end());
+  for (const Step *step : frozen_steps) {
+    if (!Multiplications(*step, graph.nodes[step->node], values) && !AnyOf(step->outputs, is_needed)) continue;
+    for (uint32_t id : step->inputs) needed[id] = true;
   }
   Ids inputs;
-  std::copy_if(graph.inputs.begin(), graph.inputs.end(), std::back_inserter(inputs),
-               [&](uint32_t id) { return needed[id]; });
+  std::copy_if(graph.inputs.begin(), graph.inputs.end(), std::back_inserter(inputs), is_needed);
   return inputs;
 }
 
 }  // namespace
 
-FrozenPrefix::FrozenPrefix(const Graph &graph, const Values &values, Steps &all) {
-  if (graph.inputs.empty() || !values[graph.inputs[0]].rank) return;
-  rows = values[graph.inputs[0]].dims[0];
-  Tracer tracer(graph, values, InputsOfLayers(graph, values, all), rows);
-  std::vector<Source> sources;
-  for (const Step &step : all) sources.push_back(tracer.Trace(step));
+FrozenPrefix TakeFrozenPrefix(const Graph &graph, const Values &values, Steps &steps, Steps &prefix_steps) {
+  FrozenPrefix prefix;
+  if (graph.inputs.empty() || !values[graph.inputs[0]].rank) return prefix;
+  prefix.batch_size = values[graph.inputs[0]].dims[0];
+  SampleTracer tracer(graph, values, InputsOfFrozenLayers(graph, values, steps), prefix.batch_size);
+  std::vector<Dependence> dependences;
+  for (const Step &step : steps) dependences.push_back(tracer.Trace(step));
 
-  std::vector<bool> front_needs(values.size()), rest_needs(values.size());
+  std::vector<bool> prefix_needs(values.size()), rest_needs(values.size());
   for (size_t id = 0; id < values.size(); ++id) rest_needs[id] = !values.IsTemporary(id);
-  const Steps front = Part(all, sources, Source::kSample, front_needs);
-  const Steps rest = Part(all, sources, Source::kAnything, rest_needs);
+  Steps per_sample = SelectSteps(steps, dependences, Dependence::kSample, prefix_needs);
+  Steps rest = SelectSteps(steps, dependences, Dependence::kAnything, rest_needs);
   for (uint32_t id : graph.inputs) {
-    if (front_needs[id]) inputs.push_back(tracer[id]);
+    if (prefix_needs[id]) prefix.inputs.push_back(tracer.Describe(id));
   }
-  double work = 0, kept = 0;
-  for (size_t index = 0; index < all.size(); ++index) {
-    if (sources[index] != Source::kSample) continue;
-    work += Multiplications(all[index], graph.nodes[all[index].node], values);
-    for (uint32_t id : all[index].outputs) {
+  double multiplications = 0, feature_count = 0;
+  for (size_t index = 0; index < steps.size(); ++index) {
+    if (dependences[index] != Dependence::kSample) continue;
+    multiplications += Multiplications(steps[index], graph.nodes[steps[index].node], values);
+    for (uint32_t id : steps[index].outputs) {
       if (!rest_needs[id]) continue;
-      features.push_back(tracer[id]);
-      kept += values[id].ElementsNum();
+      prefix.features.push_back(tracer.Describe(id));
+      feature_count += values[id].ElementsNum();
     }
   }
-  if (work <= kLeastWorkPerFeature * kept) return;
-  steps = front;
-  all = rest;
+  if (multiplications > kMinWorkPerFeature * feature_count) {
+    prefix_steps = std::move(per_sample);
+    steps = std::move(rest);
+  }
+  return prefix;
 }
 
 }  // namespace bridge

@@ -1,25 +1,25 @@
-// The front of a network: the steps that treat each sample alone, read nothing that training changes, and draw no
-// random numbers.
+// Finds the frozen prefix of a training plan: the steps that treat each sample alone, read nothing that training
+// changes, and draw no random numbers. Their results for a sample are the same in each epoch, so they can be cached.
 #pragma once
 
 #include "tuned/step.h"
 
 namespace bridge {
 
-// A tensor whose i-th element belongs to sample i / run % rows. The batch need not be its first axis.
-struct Striped {
+// A tensor whose i-th element belongs to sample `i / run_length % batch_size`. The batch need not be its first axis.
+struct BatchedTensor {
   uint32_t id;
-  size_t run;
+  size_t run_length;
 };
 
+// The tensors at the two borders of the prefix.
 struct FrozenPrefix {
-  // Takes those steps out of `all`. There are none if they would save little.
-  FrozenPrefix(const Graph &graph, const Values &values, Steps &all);
-  Steps TakeSteps() { return std::move(steps); }
-
-  Steps steps;
-  size_t rows = 0;
-  std::vector<Striped> inputs, features;  // What it reads of the batch, and what the other steps read of it.
+  size_t batch_size = 0;
+  std::vector<BatchedTensor> inputs;    // The graph's inputs that the prefix reads.
+  std::vector<BatchedTensor> features;  // The results of the prefix that the other steps read.
 };
+
+// Moves the prefix's steps from `steps` to `prefix_steps`. It moves none if caching their results would save little.
+FrozenPrefix TakeFrozenPrefix(const Graph &graph, const Values &values, Steps &steps, Steps &prefix_steps);
 
 }  // namespace bridge

@@ -1,3 +1,4 @@
+// The first pass of a plan: it turns the file's nodes into steps, and chooses between our kernels and the library's.
 #pragma once
 
 #include "session/network.h"
@@ -5,10 +6,7 @@
 
 namespace bridge {
 
-// One or two steps for each node. A node that is in any way unusual keeps the library's kernel.
-Steps Lower(const Graph &graph, const Network &network, Values &values, const Ids &nodes, bool train);
-
-// The value of a constant list of integers, or nothing.
-std::optional<Shape> IntegersOf(const Values &values, uint32_t id);
+// Returns one step for each node, or two for a batch norm. A node that is unusual in any way becomes a kLibrary step.
+Steps Lower(const Graph &graph, const Network &network, Values &values, const Ids &nodes, Mode mode);
 
 }  // namespace bridge

@@ -1,72 +1,100 @@
+// Decides which weights get a packing step of their own, and which steps depend on constants alone.
 #include "tuned/passes/packing.h"
 
 #include <map>
 
 #include "tuned/passes/axes.h"
+#include "tuned/passes/queries.h"
 #include "tuned/tasks.h"
 
 namespace bridge {
 namespace {
 
-class Constants {
+constexpr size_t kManyReaders = 4, kManyRows = 256;
+// Limits on a packed copy, in floats: if it is made only because a matmul has many rows, and in any case.
+constexpr size_t kMaxFloatsForManyRows = 1 << 20, kMaxPackedFloats = 1 << 28;
+
+// Tracks which tensors stay the same between runs of an evaluation plan. Weights that train count too, since a change
+// invalidates what was precomputed. Borrowed weights do not count, because no plan may keep a copy of them.
+class ConstantTracer {
  public:
-  Constants(const Graph &graph, const Values &values) : graph_(graph), values_(values), known_(values.size()) {
+  ConstantTracer(const Graph &graph, const Values &values)
+      : graph_(graph), values_(values), is_constant_(values.size()) {
     for (size_t id = 0; id < values.size(); ++id)
-      known_[id] = (values.IsFrozen(id) || values.IsWritten(id)) && !values.IsBorrowed(id);
+      is_constant_[id] = (values.IsFrozen(id) || values.IsWritten(id)) && !values.IsBorrowed(id);
   }
 
-  bool operator[](uint32_t id) const { return known_[id]; }
+  bool IsConstant(uint32_t id) const { return is_constant_[id]; }
 
-  // Whether the step gives some more.
+  // Returns whether the step's outputs are constants. Call it for each step, in run order. Steps that read int8 weights
+  // are excluded, so that their floats are never kept.
   bool Trace(const Step &step) {
-    const auto temporary = [&](uint32_t id) { return values_.IsTemporary(id); };
-    const bool constant =
-        !step.scales && (step.kind == Kind::kPack || IsPure(step, graph_.nodes[step.node])) &&
-        std::all_of(step.inputs.begin(), step.inputs.end(), [&](uint32_t id) { return known_[id]; }) &&
-        std::all_of(step.outputs.begin(), step.outputs.end(), temporary);
-    for (uint32_t id : step.outputs) known_[id] = constant;
+    const bool is_pure = step.kind == StepKind::kPack || IsPure(step, graph_.nodes[step.node]);
+    const bool constant = is_pure && !step.scales && AllOf(step.inputs, [&](uint32_t id) { return IsConstant(id); }) &&
+                          AllOf(step.outputs, [&](uint32_t id) { return values_.IsTemporary(id); });
+    for (uint32_t id : step.outputs) is_constant_[id] = constant;
     return constant;
   }
 
  private:
   const Graph &graph_;
   const Values &values_;
-  std::vector<bool> known_;
+  std::vector<bool> is_constant_;
 };
+
+// A matmul's b, and whether it is read transposed. Matmuls with the same key can share one packed copy.
+using WeightKey = std::pair<uint32_t, bool>;
+WeightKey KeyOf(const Step &step) { return {step.inputs[1], step.matmul.b.transposed}; }
+
+bool ShouldPackMatrix(const Step &step, const Values &values, size_t readers, bool packs_constant) {
+  const size_t size = PackedFloats(step, values);
+  if (size > kMaxPackedFloats) return false;
+  if (readers >= kManyReaders) return true;
+  if (step.matmul.rows * step.matmul.count < kManyRows) return packs_constant;
+  // With a transposed a, the kernel may prefer to swap the operands, which it cannot do once b is packed.
+  return size <= kMaxFloatsForManyRows && !step.matmul.a.transposed;
+}
+
+// Frozen filters need no step, because TaskContext keeps them packed.
+bool ShouldPackFilters(const Step &step, const Values &values, bool packs_constant) {
+  return packs_constant && !HasFrozenFilters(step, values) && PackedFloats(step, values) <= kMaxPackedFloats;
+}
+
+// Appends a step that packs the weight of `reader`, and returns the packed tensor.
+uint32_t AppendPackStep(const Step &reader, Values &values, Steps &steps) {
+  Step &pack = steps.emplace_back(reader);
+  pack.kind = StepKind::kPack;
+  pack.label += "(packing)";
+  pack.inputs = {reader.inputs[1]};
+  if (reader.has_norm) pack.inputs.push_back(reader.inputs.back());
+  pack.outputs = {values.Add({static_cast<int>(PackedFloats(reader, values))})};
+  return pack.outputs[0];
+}
 
 }  // namespace
 
-void PackOnce(const Graph &graph, Values &values, bool constants, Steps &steps) {
-  constexpr size_t kManyReaders = 4, kManyRows = 256, kMostForRows = 1 << 20, kMostFloats = 1 << 28;
-  using Key = std::tuple<uint32_t, bool>;
-  std::map<Key, size_t> readers;
-  std::map<Key, uint32_t> packs;
-  const auto key_of = [](const Step &step) { return Key{step.inputs[1], step.factors.b.turned}; };
+void AddPackSteps(const Graph &graph, Values &values, Mode mode, Steps &steps) {
+  std::map<WeightKey, size_t> readers;
   for (const Step &step : steps) {
-    if (step.kind == Kind::kProduct) ++readers[key_of(step)];
+    if (step.kind == StepKind::kMatmul) ++readers[KeyOf(step)];
   }
-  Constants known(graph, values);
+  ConstantTracer constants(graph, values);
+  const auto packs_constant = [&](const Step &step) {
+    return mode == Mode::kEvaluation && constants.IsConstant(step.inputs[1]) &&
+           (!step.has_norm || constants.IsConstant(step.inputs.back()));
+  };
+  std::map<WeightKey, uint32_t> packed_matrices;
   Steps result;
   for (Step &step : steps) {
-    known.Trace(step);
-    const bool multiplies = step.kind == Kind::kProduct && step.factors.b.count == 1 && !step.scales;
-    const size_t size = multiplies || step.kind == Kind::kConvolution ? PackedFloats(step, values) : 0;
-    bool packs_first = constants && size && known[step.inputs[1]] && (!step.has_norm || known[step.inputs.back()]);
-    if (multiplies) {
-      const bool tall = step.factors.rows * step.factors.count >= kManyRows;
-      // A product with a turned left factor may rather turn its right one.
-      const bool spares = size <= kMostForRows && !step.factors.a.turned;
-      packs_first = readers[key_of(step)] >= kManyReaders || (tall ? spares : packs_first);
-    }
-    if (packs_first && size <= kMostFloats && (multiplies || !HasFrozenFilters(step, values))) {
-      if (!multiplies || !packs.count(key_of(step))) {
-        Step &pack = result.emplace_back(step);
-        pack.kind = Kind::kPack;
-        pack.label += "(packing)";
-        pack.inputs = step.has_norm ? Ids{step.inputs[1], step.inputs.back()} : Ids{step.inputs[1]};
-        pack.outputs = {packs[key_of(step)] = values.Add({static_cast<int>(size)})};
-      }
-      step.inputs[1] = packs[key_of(step)];
+    constants.Trace(step);
+    const bool has_one_float_b = step.kind == StepKind::kMatmul && step.matmul.b.count == 1 && !step.scales;
+    if (has_one_float_b && ShouldPackMatrix(step, values, readers[KeyOf(step)], packs_constant(step))) {
+      const WeightKey key = KeyOf(step);
+      if (!packed_matrices.count(key)) packed_matrices[key] = AppendPackStep(step, values, result);
+      step.inputs[1] = packed_matrices[key];
+      step.packed = true;
+    } else if (step.kind == StepKind::kConvolution && ShouldPackFilters(step, values, packs_constant(step))) {
+      step.inputs[1] = AppendPackStep(step, values, result);
       step.packed = true;
     }
     result.push_back(std::move(step));
@@ -75,11 +103,14 @@ void PackOnce(const Graph &graph, Values &values, bool constants, Steps &steps) 
 }
 
 Steps TakeConstantSteps(const Graph &graph, const Values &values, Steps &steps) {
-  Constants known(graph, values);
-  Steps constant, rest;
-  for (Step &step : steps) (known.Trace(step) ? constant : rest).push_back(std::move(step));
+  ConstantTracer constants(graph, values);
+  Steps constant_steps, rest;
+  for (Step &step : steps) {
+    Steps &destination = constants.Trace(step) ? constant_steps : rest;
+    destination.push_back(std::move(step));
+  }
   steps = std::move(rest);
-  return constant;
+  return constant_steps;
 }
 
 }  // namespace bridge

@@ -1,4 +1,4 @@
-// Finding a composition of operators among a plan's steps, whatever their names and the reshapes between them.
+// Matches a tree of operators against a plan's steps, whatever the tensors' names and the reshapes between them.
 #pragma once
 
 #include <map>
@@ -7,7 +7,8 @@
 
 namespace bridge {
 
-// An operator with its first inputs, or any tensor. Tensors that are given one name must be the same.
+// A pattern is an operator with patterns for its first inputs, or a name, which matches any tensor. All uses of one
+// name must match the same tensor.
 struct Pattern {
   Pattern(const char *name) : name(name) {}
   Pattern(std::string_view op, std::vector<Pattern> inputs) : op(op), inputs(std::move(inputs)) {}
@@ -17,16 +18,18 @@ struct Pattern {
 };
 
 struct Match {
-  std::map<std::string_view, uint32_t> tensors;
-  std::vector<const Step *> steps;
+  std::map<std::string_view, uint32_t> tensors;  // The tensor that each name matched.
+  std::vector<const Step *> steps;               // The step that each operator matched, each before its inputs.
 };
 
 class Matcher {
  public:
+  // `writers` has, for each tensor, the step that computes it or null.
   Matcher(const Graph &graph, const Values &values, const std::vector<Step *> &writers)
       : graph_(graph), values_(values), writers_(writers) {}
 
-  // Adds to `match`. Arithmetic matches only without an activation, and only if one operand has the result's size.
+  // Whether tensor `id` is computed by the pattern. It adds what it finds to `match`, even when it fails. Arithmetic
+  // matches only without a fused activation, and only if one operand has the result's size.
   bool Matches(const Pattern &pattern, uint32_t id, Match &match) const;
 
  private:

@@ -1,45 +1,72 @@
+// Chooses the forward results that are not worth keeping, and inserts copies of their steps into the backward pass.
+// The originals then die early, which shrinks the arena. It runs after AddFormulas, so most copies join a chain.
 #include "tuned/passes/recompute.h"
 
 #include <map>
 
+#include "tuned/passes/queries.h"
+
 namespace bridge {
 namespace {
 
-constexpr size_t kLeastFloats = 1 << 15, kLeastForLayers = 1 << 18, kDeepest = 4;
+// Smaller results are kept. A convolution's input must be larger still, since recomputing it takes a pass of its own.
+constexpr size_t kMinFloats = 1 << 15, kMinFloatsForConvolution = 1 << 18;
+
+struct Policy {
+  bool includes_matmuls;  // Attention, softmaxes, copies and the inputs of matmuls are recomputed too.
+  size_t max_depth;       // The most steps that are repeated in a row.
+  size_t min_size_ratio;  // An input may be kept just for this if the result is so many times larger.
+};
+constexpr Policy kUsualPolicy{false, 4, 8};
+// A model with borrowed weights has a frozen base. It is large for its device, and its dense layers dwarf the rest of
+// the work, so more recomputation costs little.
+constexpr Policy kLowMemoryPolicy{true, 8, 2};
+
+Policy PolicyFor(const Values &values) {
+  for (uint32_t id = 0; id < values.size(); ++id) {
+    if (values.IsBorrowed(id)) return kLowMemoryPolicy;
+  }
+  return kUsualPolicy;
+}
 
 class Recomputer {
  public:
+  // Chooses what to recompute.
   Recomputer(const Graph &graph, Values &values, const Steps &steps)
-      : graph_(graph), values_(values), kept_(values.size()), makers_(values.size()), depths_(values.size()) {
-    for (uint32_t id = 0; id < values.size(); ++id) thrifty_ |= values.IsBorrowed(id);
-    std::vector<bool> stored(values.size());
+      : graph_(graph), values_(values), policy_(PolicyFor(values)), producers_(values.size()) {
+    std::vector<bool> backward_reads(values.size()), must_keep(values.size());
     for (const Step &step : steps) {
       if (!IsBackward(step)) continue;
       for (size_t position = 0; position < step.inputs.size(); ++position) {
         const uint32_t id = step.inputs[position];
-        kept_[id] = true;
-        if (!step.formula && !IsLayerInput(step, position)) stored[id] = true;
+        backward_reads[id] = true;
+        if (!MayReadRecomputed(step, position)) must_keep[id] = true;
       }
     }
+    std::vector<size_t> depths(values.size());
     for (const Step &step : steps) {
       if (IsBackward(step) || !IsCheap(step)) continue;
       const uint32_t id = step.outputs[0];
-      if (stored[id] || Size(id) < kLeastFloats || !values.IsTemporary(id) || values[id].type != kFloat32) continue;
-      const auto at_hand = [&](uint32_t input) {
-        depths_[id] = std::max(depths_[id], depths_[input] + 1);
-        return makers_[input] || kept_[input] || (thrifty_ ? 2 : 8) * Size(input) <= Size(id) ||
-               !values.IsTemporary(input);
+      if (must_keep[id] || Size(id) < kMinFloats || !values.IsTemporary(id) || values[id].type != kFloat32) continue;
+      const auto is_available = [&](uint32_t input) {
+        const bool is_small = policy_.min_size_ratio * Size(input) <= Size(id);
+        return producers_[input] || backward_reads[input] || is_small || !values.IsTemporary(input);
       };
-      if (std::all_of(step.inputs.begin(), step.inputs.end(), at_hand) && depths_[id] <= kDeepest * (1 + thrifty_))
-        makers_[id] = &step;
-      if (!makers_[id]) depths_[id] = 0;
+      size_t depth = 0;
+      for (uint32_t input : step.inputs) depth = std::max(depth, depths[input] + 1);
+      if (!AllOf(step.inputs, is_available) || depth > policy_.max_depth) continue;
+      producers_[id] = &step;
+      depths[id] = depth;
     }
   }
 
+  // Appends the step to `steps`, after the steps that recompute its inputs.
   void Add(Step step) {
     if (IsBackward(step)) {
-      for (size_t position = 0; position < step.inputs.size(); ++position) Renew(step, position);
-      if (!step.formula && step.kind != Kind::kView && !(thrifty_ && IsAttention(step))) copies_.clear();
+      for (size_t position = 0; position < step.inputs.size(); ++position) RecomputeInput(step, position);
+      // Copies are shared by neighbouring light steps. Keeping one across a layer would cost the memory again.
+      const bool is_light = step.formula || step.kind == StepKind::kView || IsRecomputableAttention(step);
+      if (!is_light) copies_.clear();
     }
     steps.push_back(std::move(step));
   }
@@ -50,37 +77,42 @@ class Recomputer {
   size_t Size(uint32_t id) const { return values_[id].ElementsNum(); }
   bool IsBackward(const Step &step) const { return graph_.nodes[step.node].name.rfind("Gradients", 0) == 0; }
 
-  // A batch of products, of which neither factor is a weight.
-  bool IsAttention(const Step &step) const {
-    const auto computed = [&](uint32_t id) { return values_.IsTemporary(id); };
-    return step.kind == Kind::kProduct && step.factors.count > 1 && !step.packed &&
-           std::all_of(step.inputs.begin(), step.inputs.end(), computed);
+  // Attention is recognised as a batch of matmuls of which neither operand is a weight.
+  bool IsRecomputableAttention(const Step &step) const {
+    return policy_.includes_matmuls && step.kind == StepKind::kMatmul && step.matmul.count > 1 && !step.packed &&
+           AllOf(step.inputs, [&](uint32_t id) { return values_.IsTemporary(id); });
   }
 
+  // Whether the forward step is cheap enough to run twice.
   bool IsCheap(const Step &step) const {
-    if (!step.formula) return thrifty_ && IsAttention(step) && Size(step.outputs[0]) > Size(step.inputs[0]);
-    const Code code = step.formula->code;
-    if (code == Code::kCopy || code == Code::kSoftmax) return thrifty_ && step.formula->size == Size(step.outputs[0]);
-    // The end of a residual block would bring all the blocks before it along.
-    return code < Code::kSoftmax &&
-           !(code == Code::kAdd && step.kind == Kind::kElementwise && step.clamp != Clamp::kNone);
+    if (!step.formula) return IsRecomputableAttention(step) && Size(step.outputs[0]) > Size(step.inputs[0]);
+    const Opcode opcode = step.formula->opcode;
+    if (opcode == Opcode::kCopy || opcode == Opcode::kSoftmax)
+      return policy_.includes_matmuls && step.formula->size == Size(step.outputs[0]);
+    // Recomputing the end of a residual block would bring all the blocks before it along.
+    const bool ends_residual_block =
+        opcode == Opcode::kAdd && step.kind == StepKind::kElementwise && step.clamp != Clamp::kNone;
+    return opcode < Opcode::kSoftmax && !ends_residual_block;
   }
 
-  // That takes a pass of its own, so it is for the largest only.
-  bool IsLayerInput(const Step &step, size_t position) const {
-    if (step.kind == Kind::kProduct) return thrifty_;
-    return step.kind == Kind::kFilterGradient && position == 1 && Size(step.inputs[1]) >= kLeastForLayers;
+  // Whether it is worth recomputing that input for this backward step.
+  bool MayReadRecomputed(const Step &step, size_t position) const {
+    if (step.formula) return true;
+    if (step.kind == StepKind::kMatmul) return policy_.includes_matmuls;
+    return step.kind == StepKind::kFilterGradient && position == 1 && Size(step.inputs[1]) >= kMinFloatsForConvolution;
   }
 
-  void Renew(Step &step, size_t position) {
+  // If that input was chosen, points the step at a fresh copy of it, and appends the steps that compute the copy.
+  void RecomputeInput(Step &step, size_t position) {
     const uint32_t id = step.inputs[position];
-    if (!makers_[id]) return;
+    if (!producers_[id]) return;
     if (!copies_.count(id)) {
-      Step again = *makers_[id];
-      for (size_t input = 0; input < again.inputs.size(); ++input) Renew(again, input);
-      again.outputs = {copies_[id] = values_.Add(ShapeOf(values_[id]))};
-      if (again.formula) again.formula->result.id = copies_[id];
-      steps.push_back(again);
+      Step repeat = *producers_[id];
+      for (size_t input = 0; input < repeat.inputs.size(); ++input) RecomputeInput(repeat, input);
+      copies_[id] = values_.Add(ShapeOf(values_[id]));
+      repeat.outputs = {copies_[id]};
+      if (repeat.formula) repeat.formula->result.id = copies_[id];
+      steps.push_back(repeat);
     }
     step.inputs[position] = copies_[id];
     if (step.formula) step.formula->operands[position].id = copies_[id];
@@ -88,11 +120,9 @@ class Recomputer {
 
   const Graph &graph_;
   Values &values_;
-  bool thrifty_ = false;  // A model with a frozen base is large for its device, and its dense layers dwarf the rest.
-  std::vector<bool> kept_;
-  std::vector<const Step *> makers_;  // Of what is computed again.
-  std::vector<size_t> depths_;
-  std::map<uint32_t, uint32_t> copies_;
+  const Policy policy_;
+  std::vector<const Step *> producers_;  // For each tensor that is recomputed, its forward step. Null for the others.
+  std::map<uint32_t, uint32_t> copies_;  // The current copy of each such tensor.
 };
 
 }  // namespace

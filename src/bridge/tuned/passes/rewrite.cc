@@ -1,81 +1,83 @@
+// Each rewrite replaces a step in place and leaves the steps that fed it behind, for DropUnused to remove.
 #include "tuned/passes/rewrite.h"
 
-#include <numeric>
-
-#include "session/roles.h"
-#include "tuned/kernels/masked_loss.h"
-#include "tuned/passes/lower.h"
+#include "tuned/passes/loss_fusion.h"
+#include "tuned/passes/ordering.h"
+#include "tuned/passes/queries.h"
 
 namespace bridge {
 namespace {
 
 class Rewriter {
  public:
-  Rewriter(const Graph &graph, Values &values, bool train, Steps &steps)
-      : graph_(graph), values_(values), train_(train), steps_(steps) {}
+  Rewriter(const Graph &graph, Values &values, Mode mode, Steps &steps)
+      : graph_(graph), values_(values), mode_(mode), steps_(steps) {}
 
   void Run() {
-    for (auto pass : {&Rewriter::FuseLosses, &Rewriter::UnscalePools, &Rewriter::FuseTanhs, &Rewriter::CancelTransposes,
-                      &Rewriter::ReadClampedOutputs, &Rewriter::FuseForward, &Rewriter::FuseNormGradients}) {
+    for (auto pass :
+         {&Rewriter::FuseLosses, &Rewriter::RemovePoolScaling, &Rewriter::FuseTanhs, &Rewriter::CancelTransposes,
+          &Rewriter::ReadClampedOutputs, &Rewriter::FuseIntoLayers, &Rewriter::FuseNormGradients}) {
       DropUnused(graph_, values_, {}, steps_);
-      Index();
+      IndexSteps();
       (this->*pass)();
     }
     DropUnused(graph_, values_, {}, steps_);
   }
 
  private:
-  void Index() {
-    writer_.assign(values_.size(), nullptr);
+  void IndexSteps() {
+    writers_.assign(values_.size(), nullptr);
     readers_.assign(values_.size(), {});
     for (Step &step : steps_) {
       for (uint32_t id : step.inputs) readers_[id].push_back(&step);
-      for (uint32_t id : step.outputs) writer_[id] = &step;
+      for (uint32_t id : step.outputs) writers_[id] = &step;
     }
   }
 
-  // The step that computes `id`, if only one step needs it.
-  Step *SoleSource(uint32_t id) const {
-    return readers_[id].size() == 1 && values_.IsTemporary(id) ? writer_[id] : nullptr;
+  // Returns the step that computes `id` if just one step reads that, and otherwise null.
+  Step *ExclusiveWriter(uint32_t id) const {
+    return readers_[id].size() == 1 && values_.IsTemporary(id) ? writers_[id] : nullptr;
   }
 
   Shape Order(const Step &transpose) const { return *IntegersOf(values_, graph_.nodes[transpose.node].inputs[1]); }
 
+  // Replaces the decomposition of a masked cross-entropy and its gradient by one step.
   void FuseLosses() {
-    const Matcher matcher(graph_, values_, writer_);
-    std::vector<Step *> candidates;
+    const Matcher matcher(graph_, values_, writers_);
+    std::vector<Step *> candidates;  // The steps that may be the last of a gradient.
     for (const Step &step : steps_) {
-      if (step.kind != Kind::kCrossEntropy) continue;
+      if (step.kind != StepKind::kCrossEntropy) continue;
       const std::vector<Step *> &readers = readers_[step.outputs[0]];
       candidates.insert(candidates.end(), readers.begin(), readers.end());
     }
-    for (auto step = steps_.begin(); step != steps_.end(); ++step) {
-      const Step *gradient = nullptr;
-      const std::optional<Step> fused = MaskedLossFor(graph_, values_, matcher, *step, candidates, gradient);
+    for (Step &step : steps_) {
+      const std::optional<FusedLoss> fused = MatchMaskedLoss(graph_, values_, matcher, step, candidates);
       if (!fused) continue;
-      // It takes the place of the earlier of the two, and the other is left with nothing to give.
-      const auto found = std::find_if(steps_.begin(), step, [&](const Step &other) { return &other == gradient; });
-      if (gradient) {
-        Step &later = found == step ? *writer_[gradient->outputs[0]] : *step;
-        candidates.erase(std::find(candidates.begin(), candidates.end(), gradient));
-        later.outputs.clear();
+      Step *earlier = &step;
+      if (fused->gradient) {
+        // The fused step replaces the earlier of the two. The later loses its outputs, and so is dropped.
+        const auto candidate = std::find(candidates.begin(), candidates.end(), fused->gradient);
+        Step *later = *candidate;
+        candidates.erase(candidate);
+        if (later < earlier) std::swap(earlier, later);
+        later->outputs.clear();
       }
-      *found = *fused;
+      *earlier = fused->step;
     }
   }
 
-  // A frozen weight would not do, since it may be set later.
+  // Whether the tensor is that number, as a literal of the file. A frozen weight does not count: it may be set later.
   bool IsLiteral(uint32_t id, float number) const {
     const bool literal = values_.IsFrozen(id) && values_[id].name.rfind("Default/data", 0) == 0;
     return literal && values_[id].type == kFloat32 && values_[id].ElementsNum() == 1 && *Floats(values_[id]) == number;
   }
 
-  // Files compute tanh(x) as 2t / (t² + 1) with t = tanh(x / 2), for the library's rough kernel. Ours is accurate.
+  // Since the library's tanh is inaccurate, files compute tanh(x) as 2t / (t² + 1) with t = tanh(x / 2). Ours is
+  // accurate, so this restores the single tanh.
   void FuseTanhs() {
-    constexpr int8_t kTanh = 10;
     const Pattern doubled{"DivFusion", {{"AddFusion", {"t", "t"}}, {"AddFusion", {{"Square", {"t"}}, "one"}}}};
     const Pattern halved{"Activation", {Pattern{"MulFusion", {"x", "half"}}}};
-    const Matcher matcher(graph_, values_, writer_);
+    const Matcher matcher(graph_, values_, writers_);
     for (Step &step : steps_) {
       Match outer, inner;
       if (step.label != doubled.op || !matcher.Matches(doubled, step.outputs[0], outer)) continue;
@@ -84,20 +86,22 @@ class Rewriter {
       const Step &tanh = *inner.steps[0];
       const uint32_t x = inner.steps[1]->inputs[0];
       const bool fits = values_[x].ElementsNum() > 0 && ShapeOf(values_[x]) == ShapeOf(values_[step.outputs[0]]);
-      if (!fits || graph_.nodes[tanh.node].attributes[attr::Activation::activation_type] != kTanh) continue;
-      step = {Kind::kTanh, tanh.node, {x}, step.outputs, tanh.label};
+      if (!fits || graph_.nodes[tanh.node].attributes[attr::Activation::activation_type] != kFileTanh) continue;
+      step = {StepKind::kTanh, tanh.node, {x}, step.outputs, tanh.label};
     }
   }
 
-  // Files halve and double around a pool for the library's kernel, which stops at the largest numbers. Ours does not.
-  void UnscalePools() {
+  // Files halve a max pool's input and double its output, because the library's kernel cuts off at the largest finite
+  // floats. Ours does not, so this removes the scaling.
+  void RemovePoolScaling() {
     const Pattern scaled{"MulFusion", {{"MaxPoolFusion", {{"MulFusion", {"x", "half"}}}}, "two"}};
-    const Matcher matcher(graph_, values_, writer_);
+    const Matcher matcher(graph_, values_, writers_);
     for (Step &step : steps_) {
       Match match;
       if (step.label != scaled.op || !matcher.Matches(scaled, step.outputs[0], match)) continue;
       Step pool = *match.steps[1];
-      if (pool.kind != Kind::kMaxPool || !IsLiteral(match.tensors["half"], 0.5f) || !IsLiteral(match.tensors["two"], 2))
+      if (pool.kind != StepKind::kMaxPool || !IsLiteral(match.tensors["half"], 0.5f) ||
+          !IsLiteral(match.tensors["two"], 2))
         continue;
       pool.inputs = {match.steps[2]->inputs[0]};
       pool.outputs = step.outputs;
@@ -105,149 +109,103 @@ class Rewriter {
     }
   }
 
+  // Turns a transpose that undoes the one before it into a view of the original.
   void CancelTransposes() {
     for (Step &step : steps_) {
-      const Step *first = step.kind == Kind::kTranspose ? writer_[step.inputs[0]] : nullptr;
-      if (!first || first->kind != Kind::kTranspose || !values_.IsTemporary(step.outputs[0])) continue;
-      const Shape there = Order(*first), back = Order(step);
-      Shape both;
-      for (int axis : back) both.push_back(there[axis]);
-      if (!std::is_sorted(both.begin(), both.end())) continue;
-      step.kind = Kind::kView;
+      const Step *first = step.kind == StepKind::kTranspose ? writers_[step.inputs[0]] : nullptr;
+      if (!first || first->kind != StepKind::kTranspose || !values_.IsTemporary(step.outputs[0])) continue;
+      const Shape first_order = Order(*first), second_order = Order(step);
+      Shape combined;
+      for (int axis : second_order) combined.push_back(first_order[axis]);
+      if (!std::is_sorted(combined.begin(), combined.end())) continue;
+      step.kind = StepKind::kView;
       step.inputs = first->inputs;
     }
   }
 
-  // A clamp's gradient can tell from the output where it clamped, which frees the input to be fused away.
+  // Lets a clamp's gradient read the clamp's output, which shows where it clamped. The input can then be fused away.
   void ReadClampedOutputs() {
     std::vector<const Step *> clamp_of(values_.size());
     for (Step &step : steps_) {
-      if (step.kind == Kind::kClamp) clamp_of[step.inputs[0]] = &step;
-      const Step *clamp = step.kind == Kind::kClampGradient ? clamp_of[step.inputs[1]] : nullptr;
+      if (step.kind == StepKind::kClamp) clamp_of[step.inputs[0]] = &step;
+      const Step *clamp = step.kind == StepKind::kClampGradient ? clamp_of[step.inputs[1]] : nullptr;
       if (!clamp || clamp->clamp != step.clamp) continue;
       step.inputs[1] = clamp->outputs[0];
       step.reads_clamped = true;
     }
   }
 
-  bool IsLayer(const Step &step) const { return step.kind == Kind::kConvolution || step.kind == Kind::kProduct; }
+  bool IsLayer(const Step &step) const { return step.kind == StepKind::kConvolution || step.kind == StepKind::kMatmul; }
 
-  bool IsFrozen(const Step &step) const {
-    return std::all_of(step.inputs.begin(), step.inputs.end(), [&](uint32_t id) { return values_.IsFrozen(id); });
+  bool HasFrozenInputs(const Step &step) const {
+    return AllOf(step.inputs, [&](uint32_t id) { return values_.IsFrozen(id); });
   }
 
-  bool CanAbsorb(const Step &source, const Step &step) const {
-    if (source.clamp != Clamp::kNone) return false;
-    if (step.kind == Kind::kBias) return IsLayer(source) && !source.has_bias && !source.has_norm;
-    if (step.kind == Kind::kScaleAndShift) {
-      const Step &moments = *writer_[step.inputs[1]];
-      return source.kind == Kind::kConvolution && !source.has_norm && moments.kind == Kind::kFixedMoments &&
-             (!train_ || IsFrozen(moments));
+  // Whether the kernel of `writer` can also do the work of `step`, which reads its output.
+  bool CanAbsorb(const Step &writer, const Step &step) const {
+    if (writer.clamp != Clamp::kNone) return false;
+    if (step.kind == StepKind::kBias) return IsLayer(writer) && !writer.has_bias && !writer.has_norm;
+    if (step.kind == StepKind::kScaleAndShift) {
+      const Step &moments = *writers_[step.inputs[1]];
+      return writer.kind == StepKind::kConvolution && !writer.has_norm && moments.kind == StepKind::kFixedMoments &&
+             (mode_ == Mode::kEvaluation || HasFrozenInputs(moments));
     }
-    const bool adds = source.kind == Kind::kBias ||
-                      (source.kind == Kind::kElementwise && graph_.nodes[source.node].op == "AddFusion");
-    return step.kind == Kind::kClamp && (IsLayer(source) || adds || source.kind == Kind::kScaleAndShift);
+    const bool adds = writer.kind == StepKind::kBias ||
+                      (writer.kind == StepKind::kElementwise && graph_.nodes[writer.node].op == "AddFusion");
+    return step.kind == StepKind::kClamp && (IsLayer(writer) || adds || writer.kind == StepKind::kScaleAndShift);
   }
 
-  // The joined step takes the later one's place, where all its inputs are ready.
-  void FuseForward() {
+  // Fuses a bias, a batch norm or a clamp into the step before it. The fused step takes the later one's position, where
+  // all its inputs are ready.
+  void FuseIntoLayers() {
     for (Step &step : steps_) {
-      const Step *source = step.kind == Kind::kLibrary ? nullptr : SoleSource(step.inputs[0]);
-      if (!source || !CanAbsorb(*source, step)) continue;
-      Step joined = *source;
-      joined.inputs.insert(joined.inputs.end(), step.inputs.begin() + 1, step.inputs.end());
-      joined.outputs = step.outputs;
-      joined.label += "+" + step.label;
-      joined.clamp = step.clamp;
-      joined.has_bias |= step.kind == Kind::kBias;
-      joined.has_norm |= step.kind == Kind::kScaleAndShift;
-      joined.norm_changes |= step.kind == Kind::kScaleAndShift && !IsFrozen(*writer_[step.inputs[1]]);
-      step = joined;
+      const Step *writer = step.kind == StepKind::kLibrary ? nullptr : ExclusiveWriter(step.inputs[0]);
+      if (!writer || !CanAbsorb(*writer, step)) continue;
+      Step fused = *writer;
+      fused.inputs.insert(fused.inputs.end(), step.inputs.begin() + 1, step.inputs.end());
+      fused.outputs = step.outputs;
+      fused.label += "+" + step.label;
+      fused.clamp = step.clamp;
+      if (step.kind == StepKind::kBias) fused.has_bias = true;
+      if (step.kind == StepKind::kScaleAndShift) {
+        fused.has_norm = true;
+        fused.norm_changes = !HasFrozenInputs(*writers_[step.inputs[1]]);
+      }
+      step = fused;
     }
   }
 
+  // Fuses the gradient of a clamp into that of the batch norm before it. The kernel finds out where the clamp acted by
+  // applying the batch norm's coefficients again.
   void FuseNormGradients() {
     for (Step &step : steps_) {
-      const Step *gate = step.kind == Kind::kNormGradient ? SoleSource(step.inputs[0]) : nullptr;
-      if (!gate || gate->kind != Kind::kClampGradient || (gate->clamp == Clamp::kRelu6 && !gate->reads_clamped))
+      const Step *clamp_gradient = step.kind == StepKind::kNormGradient ? ExclusiveWriter(step.inputs[0]) : nullptr;
+      if (!clamp_gradient || clamp_gradient->kind != StepKind::kClampGradient ||
+          (clamp_gradient->clamp == Clamp::kRelu6 && !clamp_gradient->reads_clamped))
         continue;
-      const Step *norm = writer_[gate->inputs[1]];
-      if (!norm || norm->kind != Kind::kScaleAndShift || norm->clamp != gate->clamp ||
+      const Step *norm = writers_[clamp_gradient->inputs[1]];
+      if (!norm || norm->kind != StepKind::kScaleAndShift || norm->clamp != clamp_gradient->clamp ||
           norm->inputs[0] != step.inputs[1])
         continue;
-      step.inputs[0] = gate->inputs[0];
+      step.inputs[0] = clamp_gradient->inputs[0];
       step.inputs.push_back(norm->inputs[1]);
-      step.clamp = gate->clamp;
-      step.label = gate->label + "+" + step.label;
+      step.clamp = clamp_gradient->clamp;
+      step.label = clamp_gradient->label + "+" + step.label;
     }
   }
 
   const Graph &graph_;
   Values &values_;
-  const bool train_;
+  const Mode mode_;
   Steps &steps_;
-  std::vector<Step *> writer_;
+  std::vector<Step *> writers_;  // IndexSteps fills these two for each tensor.
   std::vector<std::vector<Step *>> readers_;
 };
 
 }  // namespace
 
-void Rewrite(const Graph &graph, Values &values, bool train, Steps &steps) {
-  Rewriter(graph, values, train, steps).Run();
-}
-
-bool ChangesState(const Graph &graph, const Step &step) {
-  return (step.kind == Kind::kLibrary || step.kind == Kind::kBatchMoments) &&
-         !WrittenInputs(graph.nodes[step.node]).empty();
-}
-
-void DropUnused(const Graph &graph, const Values &values, const std::vector<bool> &wanted, Steps &steps) {
-  std::vector<bool> needed = wanted;
-  needed.resize(values.size());
-  const auto is_needed = [&](uint32_t id) { return needed[id] || !values.IsTemporary(id); };
-  auto kept = steps.end();
-  for (auto step = steps.end(); step != steps.begin();) {
-    --step;
-    // LSTMGradData leaves part of its result in an input.
-    if (!ChangesState(graph, *step) && step->label != "LSTMGradData" &&
-        std::none_of(step->outputs.begin(), step->outputs.end(), is_needed))
-      continue;
-    for (uint32_t id : step->inputs) needed[id] = true;
-    if (--kept != step) *kept = std::move(*step);
-  }
-  steps.erase(steps.begin(), kept);
-}
-
-// An update runs as soon as nothing needs the old weight, so that its gradient is freed while it is in the cache.
-void UpdateEarly(const Graph &graph, const Values &values, Steps &steps) {
-  Ids memory(values.size());
-  std::iota(memory.begin(), memory.end(), 0);
-  std::vector<size_t> last_use(values.size()), last_write(values.size());
-  std::vector<Steps> slots(1);
-  for (Step &step : steps) {
-    const Node &node = graph.nodes[step.node];
-    if (step.kind == Kind::kView) memory[step.outputs[0]] = memory[step.inputs[0]];
-    Ids written = ChangesState(graph, step) ? WrittenInputs(node) : Ids{};
-    size_t slot = slots.size();
-    const auto optimizer = AsOptimizer(node);
-    if (optimizer) written.push_back(node.inputs[optimizer->gradient]);  // SGD adds its weight decay there.
-    // Arithmetic on single numbers, such as Adam's step count, must not hold an update back.
-    const auto single = [&](uint32_t id) { return !values.IsDynamic(id) && values[id].ElementsNum() == 1; };
-    if (optimizer || (std::all_of(step.inputs.begin(), step.inputs.end(), single) &&
-                      std::all_of(step.outputs.begin(), step.outputs.end(), single))) {
-      slot = 0;
-      for (uint32_t id : step.inputs)
-        slot = std::max(slot, (Contains(written, id) ? last_use : last_write)[memory[id]]);
-    } else {
-      slots.emplace_back();
-    }
-    written.insert(written.end(), step.outputs.begin(), step.outputs.end());
-    for (uint32_t id : written) last_use[memory[id]] = last_write[memory[id]] = std::max(last_use[memory[id]], slot);
-    for (uint32_t id : step.inputs) last_use[memory[id]] = std::max(last_use[memory[id]], slot);
-    slots[slot].push_back(std::move(step));
-  }
-  steps.clear();
-  for (Steps &slot : slots) std::move(slot.begin(), slot.end(), std::back_inserter(steps));
+void Rewrite(const Graph &graph, Values &values, Mode mode, Steps &steps) {
+  Rewriter(graph, values, mode, steps).Run();
 }
 
 }  // namespace bridge

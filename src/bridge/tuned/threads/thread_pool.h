@@ -1,4 +1,7 @@
-// The threads of a tuned plan. No result depends on how many there are, or on which does what.
+// The thread pool of a tuned plan, and the working memory of its kernels.
+//
+// A kernel cuts its work (a job) into tasks and estimates its cost. The calling thread runs a cheap job alone, and
+// shares a costly one with the workers. No result depends on how many threads there are, or on which runs which task.
 #pragma once
 
 #include <algorithm>
@@ -11,11 +14,14 @@
 #include <vector>
 
 #include "session/buffer.h"
+#include "tuned/simd/cpu.h"
 
 namespace bridge {
 
-// Memory that a task may use until it returns.
+// One thread's working memory, which a task may use until it returns.
 struct Scratch {
+  // A kernel and those that it calls must use different buffers. The names tell the usual contents: a matmul's packed
+  // operands, a small block of results, a whole image or matrix, and a convolution's windows.
   enum Use { kLeft, kRight, kTile, kImage, kColumns, kUses };
   float *Floats(Use use, size_t count) {
     buffers[use].Reserve(count * sizeof(float));
@@ -26,84 +32,91 @@ struct Scratch {
 
 constexpr size_t CeilDiv(size_t count, size_t step) { return (count + step - 1) / step; }
 
-// Rough costs in nanoseconds, to tell whether a job is worth sharing.
-constexpr double kSmallJob = 4e3, kLargeJob = 60e3;
-constexpr double MovingCost(double floats) { return floats / 4; }
-constexpr double ProductCost(double multiplications) { return multiplications / 64; }
+// Costs are rough times in nanoseconds. A job below kSmallJobCost is never worth sharing. One above kLargeJobCost is
+// cut into several tasks for each thread, so that a slow thread can leave some to the others.
+constexpr double kSmallJobCost = 4e3, kLargeJobCost = 60e3;
+constexpr double MemoryCost(double floats) { return floats / 4; }
+constexpr double MatmulCost(double multiplications) { return multiplications / 64; }
 
 class ThreadPool {
  public:
+  // `threads` includes the caller.
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  // Calls body(task, scratch) for each task below `count`.
+  // Calls body(task, scratch) for each task below `count`, and returns when all are done.
   template <class Body>
-  void Run(size_t count, double cost, Body body) {
+  void ForEach(size_t count, double cost, Body body) {
     const auto call = [](void *context, size_t task, Scratch &scratch) {
       (*static_cast<Body *>(context))(task, scratch);
     };
     Dispatch(count, cost, call, &body);
   }
 
-  // Calls body(first, last, scratch) for ranges that cover `count` items, each a multiple of `grain` long.
+  // Calls body(first, end, scratch) for ranges that cover `count` items. Each starts at a multiple of `grain`.
   template <class Body>
-  void Split(size_t count, size_t grain, double cost, Body body) {
-    const size_t step = RoundUp(CeilDiv(std::max<size_t>(count, 1), Shares(cost)), grain);
-    Run(CeilDiv(count, step), cost,
-        [&](size_t task, Scratch &scratch) { body(task * step, std::min(count, (task + 1) * step), scratch); });
+  void ForRanges(size_t count, size_t grain, double cost, Body body) {
+    const size_t step = RoundUp(CeilDiv(std::max<size_t>(count, 1), TasksFor(cost)), grain);
+    ForEach(CeilDiv(count, step), cost,
+            [&](size_t task, Scratch &scratch) { body(task * step, std::min(count, (task + 1) * step), scratch); });
   }
 
-  // Into how many tasks a job of this cost is best cut.
-  size_t Shares(double cost) const { return Worthwhile(cost) ? (cost > kLargeJob ? 4 : 1) * seats_.size() : 1; }
-  size_t Threads(double cost) const { return Worthwhile(cost) ? seats_.size() : 1; }
-  size_t size() const { return seats_.size(); }
-  bool has_helpers() const { return seats_.size() > 1; }
-  // Cheaper jobs stay on one thread.
-  void set_least_cost(double cost) { least_cost_ = cost; }
+  size_t ThreadsFor(double cost) const { return IsWorthSharing(cost) ? slots_.size() : 1; }
+  size_t size() const { return slots_.size(); }
+  bool has_workers() const { return slots_.size() > 1; }
+  // Jobs up to this cost stay on the calling thread.
+  void set_parallel_threshold(double cost) { parallel_threshold_ = cost; }
 
-  // Memory that lasts for one step of the plan, for all its tasks. A step may have two blocks.
-  float *Shared(size_t floats, int block = 0) {
-    shared_[block].Reserve(floats * sizeof(float));
-    return shared_[block].floats();
+  // Returns memory that all tasks share, and that lasts for one step of the plan. A step may use blocks 0 and 1.
+  float *Workspace(size_t floats, int block = 0) {
+    workspace_[block].Reserve(floats * sizeof(float));
+    return workspace_[block].floats();
   }
 
  private:
   using Call = void (*)(void *, size_t, Scratch &);
   using Clock = std::chrono::steady_clock;
 
-  // Each thread starts on its own part of the tasks, which keeps its data in its own cache from step to step.
-  struct alignas(kCacheLine) Seat {
+  // A thread's range of tasks. Each starts with its own range, which keeps its data in its cache from step to step.
+  struct alignas(kCacheLine) Slot {
     std::atomic<size_t> next;
     size_t end;
     Scratch scratch;
   };
 
-  bool Worthwhile(double cost) const { return has_helpers() && cost > least_cost_; }
+  bool IsWorthSharing(double cost) const { return has_workers() && cost > parallel_threshold_; }
+  size_t TasksFor(double cost) const {
+    if (!IsWorthSharing(cost)) return 1;
+    return cost > kLargeJobCost ? kTasksPerThread * slots_.size() : slots_.size();
+  }
   void Dispatch(size_t count, double cost, Call call, void *context);
-  void StartHelpers();
-  size_t Work(size_t seat) noexcept;
-  void Serve(size_t seat);
-  void Finish(Clock::duration task_time);
+  void StartWorkers();
+  size_t RunTasks(size_t slot) noexcept;
+  bool TryJoin();
+  void WorkerLoop(size_t slot);
+  void WaitForWorkers(Clock::duration task_time);
 
+  static constexpr size_t kTasksPerThread = 4;
+  static constexpr int kMinBackoff = 4, kMaxBackoff = 128;
   static constexpr unsigned kOpen = 1u << 31;
-  std::vector<Seat> seats_;
+  std::vector<Slot> slots_;  // The first is the caller's.
   std::vector<std::thread> threads_;
-  Buffer shared_[2];
-  Call call_ = nullptr;
+  Buffer workspace_[2];
+  Call call_ = nullptr;  // With `context_`, it is the current job.
   void *context_ = nullptr;
-  std::exception_ptr failure_;
-  Clock::time_point alone_until_;
-  double least_cost_ = 0;
+  std::exception_ptr failure_;      // What a task threw, for the caller to rethrow.
+  Clock::time_point serial_until_;  // After a stall, the caller works alone until then.
+  double parallel_threshold_ = 0;
   bool started_ = false;
-  int patience_ = 4;  // For how many times the length of a stall the first thread then works alone.
+  int backoff_ = kMinBackoff;  // The caller works alone for so many times the length of the stall.
   std::mutex mutex_;
   std::condition_variable wake_, done_;
-  alignas(kCacheLine) std::atomic<unsigned> state_{0};  // kOpen while helpers may join, plus the number that have.
-  std::atomic<unsigned> job_{0}, sleepers_{0}, ready_{0};
-  std::atomic<bool> stopping_{false}, waiting_{false};
+  alignas(kCacheLine) std::atomic<unsigned> state_{0};  // kOpen while workers may join, plus the number that have.
+  std::atomic<unsigned> job_number_{0}, sleepers_{0}, workers_ready_{0};
+  std::atomic<bool> stopping_{false}, waiting_{false};  // The second says that the caller sleeps on `done_`.
 };
 
-// While it lives, this thread treats subnormal numbers as zero, as the library's own threads do. They are slow.
+// While it exists, this thread treats subnormal numbers as zero, as the library's threads do, because they are slow.
 class FlushToZero {
  public:
   FlushToZero();

@@ -1,20 +1,27 @@
+// The loop that turns int8 weights into floats.
+#include "tuned/kernels/wide/loops.h"
 #include "tuned/simd/vector.h"
 
-namespace bridge::BRIDGE_LANES {
+namespace bridge::BRIDGE_ISA {
 
-void Decode(const Decoding &given) {
-  const Decoding with = given;
-  for (size_t row = 0; row < with.rows; ++row) {
-    const int8_t *codes = with.codes + row * with.source_step;
-    float *y = with.target + row * with.target_step;
-    const Vector own = All(with.by_row ? with.scales[row] : 0);
-    for (size_t at = 0; at < with.columns; at += kWidth) {
-      if (at % 64 == 0) __builtin_prefetch(codes + 4 * with.source_step + at);
-      const Vector real =
-          __builtin_convertvector(Widened(codes + at), Vector) * (with.by_row ? own : Get(with.scales + at));
-      at + kWidth <= with.columns ? Put(y + at, real) : Put(y + at, real, with.columns - at);
+void Dequantize(const DequantizeArgs &arguments) {
+  constexpr size_t kLineBytes = 64, kPrefetchRows = 4;
+  const DequantizeArgs args = arguments;
+  for (size_t row = 0; row < args.rows; ++row) {
+    const int8_t *source = args.source + row * args.source_stride;
+    float *target = args.target + row * args.target_stride;
+    const Vector row_scale = Splat(args.per_row ? args.scales[row] : 0);
+    for (size_t column = 0; column < args.columns; column += kLanes) {
+      if (column % kLineBytes == 0) __builtin_prefetch(source + kPrefetchRows * args.source_stride + column);
+      const Vector unscaled = __builtin_convertvector(LoadInt8(source + column), Vector);
+      const Vector weights = unscaled * (args.per_row ? row_scale : Load(args.scales + column));
+      if (column + kLanes <= args.columns) {
+        Store(target + column, weights);
+      } else {
+        StoreFirst(target + column, weights, args.columns - column);
+      }
     }
   }
 }
 
-}  // namespace bridge::BRIDGE_LANES
+}  // namespace bridge::BRIDGE_ISA

@@ -1,193 +1,215 @@
-// The loop of each instruction of a chain. An element's result does not depend on its place in a tile.
-#include "tuned/simd/vector.h"
+// The loop for each opcode of a chain (see kernels/chain.h). Each loop processes one tile, and an element's result
+// does not depend on its position in the tile.
+#include "tuned/kernels/wide/loops.h"
+#include "tuned/simd/math.h"
 
-namespace bridge::BRIDGE_LANES {
+namespace bridge::BRIDGE_ISA {
 namespace {
 
-BRIDGE_INLINE float *RowOf(Rows rows, size_t row) { return reinterpret_cast<float *>(rows.data + row * rows.step); }
+BRIDGE_INLINE float *RowOf(TileOperand operand, size_t row) {
+  return reinterpret_cast<float *>(operand.data + row * operand.stride);
+}
 
-template <Code kCode>
-BRIDGE_INLINE Vector Compute(Vector a, Vector b, Vector c, float first, float second) {
+template <Opcode kOpcode>
+BRIDGE_INLINE Vector Compute(Vector a, Vector b, Vector c, float alpha, float beta) {
   constexpr float kSixth = 1.f / 6;
   const Vector zero = {};
-  if constexpr (kCode == Code::kCopy) return a;
-  if constexpr (kCode == Code::kNegative) return -a;
-  if constexpr (kCode == Code::kAbsolute) return Absolute(a);
-  if constexpr (kCode == Code::kSquare) return a * a;
-  if constexpr (kCode == Code::kSqrt) return Root(a);
-  if constexpr (kCode == Code::kExp) return Exp(a);
-  if constexpr (kCode == Code::kErf) return Erf(a);
-  if constexpr (kCode == Code::kClamp) return Between(a, first, second);
-  if constexpr (kCode == Code::kLeaky) return a > 0 ? a : a * first;
-  if constexpr (kCode == Code::kSigmoid) return Sigmoid(a);
-  if constexpr (kCode == Code::kTanh) return Tanh(a);
-  if constexpr (kCode == Code::kGelu) return a * Normal(a).below;
-  if constexpr (kCode == Code::kHardSigmoid) return Between(a + 3, 0, 6) * kSixth;
-  if constexpr (kCode == Code::kHardSwish) return a * (Between(a + 3, 0, 6) * kSixth);
-  if constexpr (kCode == Code::kAdd) return a + b;
-  if constexpr (kCode == Code::kSubtract) return a - b;
-  if constexpr (kCode == Code::kMultiply) return a * b;
-  if constexpr (kCode == Code::kDivide) return a / b;
-  if constexpr (kCode == Code::kMaximum) return b != b ? b : AtLeast(a, b);
-  if constexpr (kCode == Code::kMinimum) return b != b ? b : AtMost(a, b);
-  if constexpr (kCode == Code::kGreater) return a > b ? All(1) : zero;
-  if constexpr (kCode == Code::kGreaterEqual) return a >= b ? All(1) : zero;
-  if constexpr (kCode == Code::kScaledProduct) return a * b * first;
-  if constexpr (kCode == Code::kClampGradient) return b > first ? (b <= second ? a : zero) : zero;
-  if constexpr (kCode == Code::kLeakyGradient) return b > 0 ? a : a * first;
-  if constexpr (kCode == Code::kSigmoidGradient) return a * (b * (1 - b));
-  if constexpr (kCode == Code::kTanhGradient) return a * (1 - b * b);
-  if constexpr (kCode == Code::kHardSigmoidGradient) return Absolute(b) > 3 ? zero : a * kSixth;
-  if constexpr (kCode == Code::kHardSwishGradient) return b < -3 ? zero : b > 3 ? a : a * (b * (2 * kSixth) + 0.5f);
-  if constexpr (kCode == Code::kMultiplyAdd) return Fused(a, b, c);
-  if constexpr (kCode == Code::kSelect) return a != 0 ? b : c;
-  if constexpr (kCode == Code::kGeluGradient) {
-    const Normal normal(b);
-    return a * (normal.below + b * normal.density);
+  if constexpr (kOpcode == Opcode::kCopy) return a;
+  if constexpr (kOpcode == Opcode::kNegative) return -a;
+  if constexpr (kOpcode == Opcode::kAbsolute) return Abs(a);
+  if constexpr (kOpcode == Opcode::kSquare) return a * a;
+  if constexpr (kOpcode == Opcode::kSqrt) return Sqrt(a);
+  if constexpr (kOpcode == Opcode::kExp) return Exp(a);
+  if constexpr (kOpcode == Opcode::kErf) return Erf(a);
+  if constexpr (kOpcode == Opcode::kClamp) return Clip(a, alpha, beta);
+  if constexpr (kOpcode == Opcode::kLeakyRelu) return a > 0 ? a : a * alpha;
+  if constexpr (kOpcode == Opcode::kSigmoid) return Sigmoid(a);
+  if constexpr (kOpcode == Opcode::kTanh) return Tanh(a);
+  if constexpr (kOpcode == Opcode::kGelu) return a * NormalDistribution(a).cdf;
+  if constexpr (kOpcode == Opcode::kHardSigmoid) return Clip(a + 3, 0, 6) * kSixth;
+  if constexpr (kOpcode == Opcode::kHardSwish) return a * (Clip(a + 3, 0, 6) * kSixth);
+  if constexpr (kOpcode == Opcode::kAdd) return a + b;
+  if constexpr (kOpcode == Opcode::kSubtract) return a - b;
+  if constexpr (kOpcode == Opcode::kMultiply) return a * b;
+  if constexpr (kOpcode == Opcode::kDivide) return a / b;
+  // `b != b` finds NaN, which a maximum and a minimum pass on from either operand.
+  if constexpr (kOpcode == Opcode::kMaximum) return b != b ? b : AtLeast(a, b);
+  if constexpr (kOpcode == Opcode::kMinimum) return b != b ? b : AtMost(a, b);
+  if constexpr (kOpcode == Opcode::kGreater) return a > b ? Splat(1) : zero;
+  if constexpr (kOpcode == Opcode::kGreaterEqual) return a >= b ? Splat(1) : zero;
+  if constexpr (kOpcode == Opcode::kScaledMultiply) return a * b * alpha;
+  if constexpr (kOpcode == Opcode::kClampGradient) return b > alpha ? (b <= beta ? a : zero) : zero;
+  if constexpr (kOpcode == Opcode::kLeakyReluGradient) return b > 0 ? a : a * alpha;
+  if constexpr (kOpcode == Opcode::kSigmoidGradient) return a * (b * (1 - b));
+  if constexpr (kOpcode == Opcode::kTanhGradient) return a * (1 - b * b);
+  if constexpr (kOpcode == Opcode::kHardSigmoidGradient) return Abs(b) > 3 ? zero : a * kSixth;
+  if constexpr (kOpcode == Opcode::kHardSwishGradient)
+    return b < -3 ? zero : (b > 3 ? a : a * (b * (2 * kSixth) + 0.5f));
+  if constexpr (kOpcode == Opcode::kMultiplyAdd) return MultiplyAdd(a, b, c);
+  if constexpr (kOpcode == Opcode::kSelect) return a != 0 ? b : c;
+  if constexpr (kOpcode == Opcode::kGeluGradient) {
+    const NormalDistribution normal(b);
+    return a * (normal.cdf + b * normal.density);
   }
 }
 
-constexpr unsigned OperandsOf(Code code) { return code < Code::kAdd ? 1 : code < Code::kMultiplyAdd ? 2 : 3; }
+constexpr unsigned OperandCount(Opcode opcode) {
+  if (opcode < Opcode::kAdd) return 1;
+  return opcode < Opcode::kMultiplyAdd ? 2 : 3;
+}
 
-template <bool kUsed, bool kRepeated>
+// Reads one row of an operand. A broadcast operand has one number for the row, and an unused one reads as zeros.
+template <bool kUsed, bool kBroadcast>
 struct Reader {
-  BRIDGE_INLINE Reader(Rows rows, size_t row) : from(kUsed ? RowOf(rows, row) : nullptr) {
-    if constexpr (kRepeated) number = All(*from);
+  BRIDGE_INLINE Reader(TileOperand operand, size_t row) : from(kUsed ? RowOf(operand, row) : nullptr) {
+    if constexpr (kBroadcast) constant = Splat(*from);
   }
-  BRIDGE_INLINE Vector operator[](size_t at) const { return kUsed && !kRepeated ? Get(from + at) : number; }
+  BRIDGE_INLINE Vector operator[](size_t column) const { return kUsed && !kBroadcast ? Load(from + column) : constant; }
 
   const float *from;
-  Vector number = {};
+  Vector constant = {};
 };
 
-template <Code kCode, unsigned kRepeated>
-void Pointwise(const Tile &given) {
-  const Tile tile = given;
-  const size_t whole = tile.width / kWidth * kWidth;
+// Bit n of kBroadcast says that operand n is broadcast. The main loop takes two vectors at once, to hide latency.
+template <Opcode kOpcode, unsigned kBroadcast>
+void Elementwise(const ChainTile &arguments) {
+  const ChainTile tile = arguments;
+  const size_t full_end = tile.width / kLanes * kLanes;
   for (size_t row = 0; row < tile.rows; ++row) {
-    const Reader<true, (kRepeated & 1) != 0> a(tile.a, row);
-    const Reader<(OperandsOf(kCode) > 1), (kRepeated & 2) != 0> b(tile.b, row);
-    const Reader<(OperandsOf(kCode) > 2), (kRepeated & 4) != 0> c(tile.c, row);
+    const Reader<true, (kBroadcast & 1) != 0> a(tile.a, row);
+    const Reader<(OperandCount(kOpcode) > 1), (kBroadcast & 2) != 0> b(tile.b, row);
+    const Reader<(OperandCount(kOpcode) > 2), (kBroadcast & 4) != 0> c(tile.c, row);
     float *y = RowOf(tile.y, row);
-    size_t at = 0;
-    for (; at + 2 * kWidth <= whole; at += 2 * kWidth) {
-      if constexpr (IsCostly(kCode)) {
-        for (size_t line = 0; tile.ahead && line < 2 * sizeof(Vector); line += 64) {
-          for (int place = 0; place < 3; ++place)
-            __builtin_prefetch(tile.ahead[place] + (row * tile.width + at) * sizeof(float) + line, 0, 2);
+    size_t column = 0;
+    for (; column + 2 * kLanes <= full_end; column += 2 * kLanes) {
+      if constexpr (IsCostly(kOpcode)) {
+        for (size_t line = 0; tile.next_tiles && line < 2 * sizeof(Vector); line += kLineFloats * sizeof(float)) {
+          for (int stream = 0; stream < kPrefetchStreams; ++stream)
+            __builtin_prefetch(tile.next_tiles[stream] + (row * tile.width + column) * sizeof(float) + line, 0, 2);
         }
       }
-      const Vector one = Compute<kCode>(a[at], b[at], c[at], tile.first, tile.second);
-      const Vector two = Compute<kCode>(a[at + kWidth], b[at + kWidth], c[at + kWidth], tile.first, tile.second);
-      Put(y + at, one);
-      Put(y + at + kWidth, two);
+      const Vector one = Compute<kOpcode>(a[column], b[column], c[column], tile.alpha, tile.beta);
+      const Vector two =
+          Compute<kOpcode>(a[column + kLanes], b[column + kLanes], c[column + kLanes], tile.alpha, tile.beta);
+      Store(y + column, one);
+      Store(y + column + kLanes, two);
     }
-    for (; at < tile.width; at += kWidth) {
-      const Vector result = Compute<kCode>(a[at], b[at], c[at], tile.first, tile.second);
-      at < whole ? Put(y + at, result) : Put(y + at, result, tile.width - at);
+    for (; column < tile.width; column += kLanes) {
+      const Vector result = Compute<kOpcode>(a[column], b[column], c[column], tile.alpha, tile.beta);
+      if (column < full_end) {
+        Store(y + column, result);
+      } else {
+        StoreFirst(y + column, result, tile.width - column);
+      }
     }
   }
 }
 
-template <bool kRepeated>
-void FromBytes(const Tile &given) {
-  const Tile tile = given;
+template <bool kBroadcast>
+void FromBool(const ChainTile &arguments) {
+  const ChainTile tile = arguments;
   for (size_t row = 0; row < tile.rows; ++row) {
-    const char *__restrict from = tile.a.data + row * tile.a.step;
+    const char *__restrict from = tile.a.data + row * tile.a.stride;
     float *__restrict to = RowOf(tile.y, row);
-    for (size_t at = 0; at < tile.width; ++at) to[at] = from[kRepeated ? 0 : at] != 0;
+    for (size_t column = 0; column < tile.width; ++column) to[column] = from[kBroadcast ? 0 : column] != 0;
   }
 }
 
-void ToBytes(const Tile &given) {
-  const Tile tile = given;
+void ToBool(const ChainTile &arguments) {
+  const ChainTile tile = arguments;
   for (size_t row = 0; row < tile.rows; ++row) {
     const float *__restrict from = RowOf(tile.a, row);
-    char *__restrict to = tile.y.data + row * tile.y.step;
-    for (size_t at = 0; at < tile.width; ++at) to[at] = from[at] != 0;
+    char *__restrict to = tile.y.data + row * tile.y.stride;
+    for (size_t column = 0; column < tile.width; ++column) to[column] = from[column] != 0;
   }
 }
 
-template <class Join>
-BRIDGE_INLINE float Reduced(const float *x, size_t width, Vector start, Join join) {
+// Reduces a row to one number. `start` fills the unused lanes, so it must not change the result.
+template <class Combine>
+BRIDGE_INLINE float ReduceRow(const float *x, size_t width, Vector start, Combine combine) {
   Vector even = start, odd = start;
-  size_t at = 0;
-  for (; at + 2 * kWidth <= width; at += 2 * kWidth) {
-    even = join(even, Get(x + at));
-    odd = join(odd, Get(x + at + kWidth));
+  size_t column = 0;
+  for (; column + 2 * kLanes <= width; column += 2 * kLanes) {
+    even = combine(even, Load(x + column));
+    odd = combine(odd, Load(x + column + kLanes));
   }
-  for (; at < width; at += kWidth) even = join(even, Before(width - at) ? Get(x + at) : start);
-  return Across(join(even, odd), join);
+  for (; column < width; column += kLanes) even = combine(even, FirstLanes(width - column) ? Load(x + column) : start);
+  return ReduceLanes(combine(even, odd), combine);
 }
 
 BRIDGE_INLINE float Sum(const float *x, size_t width) {
-  return Reduced(x, width, Vector{}, [](Vector a, Vector b) { return a + b; });
+  return ReduceRow(x, width, Vector{}, [](Vector a, Vector b) { return a + b; });
 }
 
-void RowSum(const Tile &given) {
-  const Tile tile = given;
-  for (size_t row = 0; row < tile.rows; ++row) *RowOf(tile.y, row) = Sum(RowOf(tile.a, row), tile.width) / tile.first;
+void RowSum(const ChainTile &arguments) {
+  const ChainTile tile = arguments;
+  for (size_t row = 0; row < tile.rows; ++row) *RowOf(tile.y, row) = Sum(RowOf(tile.a, row), tile.width) / tile.alpha;
 }
 
-void Softmax(const Tile &given) {
-  const Tile tile = given;
-  const size_t whole = tile.width / kWidth * kWidth, rest = tile.width - whole;
+void Softmax(const ChainTile &arguments) {
+  const ChainTile tile = arguments;
+  const size_t full_end = tile.width / kLanes * kLanes;
+  const size_t tail_lanes = tile.width - full_end;
   for (size_t row = 0; row < tile.rows; ++row) {
     const float *x = RowOf(tile.a, row);
-    const float largest = Reduced(x, tile.width, All(*x), [](Vector a, Vector b) { return AtLeast(a, b); });
+    const float largest = ReduceRow(x, tile.width, Splat(*x), [](Vector a, Vector b) { return AtLeast(a, b); });
     float *y = RowOf(tile.y, row);
-    const Vector last = rest ? SmallExp(Before(rest) ? Get(x + whole) - largest : All(-100)) : Vector{};
-    Vector sum = last;
-    for (size_t at = 0; at < whole; at += kWidth) {
-      const Vector power = SmallExp(Get(x + at) - largest);
+    // The unused lanes of the last vector get an exponent whose exponential is 0.
+    const Vector tail =
+        tail_lanes ? BoundedExp(FirstLanes(tail_lanes) ? Load(x + full_end) - largest : Splat(-100)) : Vector{};
+    Vector sum = tail;
+    for (size_t column = 0; column < full_end; column += kLanes) {
+      const Vector power = BoundedExp(Load(x + column) - largest);
       sum += power;
-      Put(y + at, power);
+      Store(y + column, power);
     }
-    const float scale = 1 / Across(sum, [](Vector a, Vector b) { return a + b; });
-    for (size_t at = 0; at < whole; at += kWidth) Put(y + at, Get(y + at) * scale);
-    if (rest) Put(y + whole, last * scale, rest);
+    const float scale = 1 / ReduceLanes(sum, [](Vector a, Vector b) { return a + b; });
+    for (size_t column = 0; column < full_end; column += kLanes) Store(y + column, Load(y + column) * scale);
+    if (tail_lanes) StoreFirst(y + full_end, tail * scale, tail_lanes);
   }
 }
 
-// The result has whole vectors.
-void ColumnSum(const Tile &given) {
-  const Tile tile = given;
+// The result must be padded to whole vectors.
+void ColumnSum(const ChainTile &arguments) {
+  const ChainTile tile = arguments;
   float *y = RowOf(tile.y, 0);
-  for (size_t at = 0; at < tile.width; at += kWidth) {
+  for (size_t column = 0; column < tile.width; column += kLanes) {
     Vector sum = {};
-    for (size_t row = 0; row < tile.rows; ++row) sum += Get(RowOf(tile.a, row) + at);
-    Put(y + at, Get(y + at) + sum);
+    for (size_t row = 0; row < tile.rows; ++row) sum += Load(RowOf(tile.a, row) + column);
+    Store(y + column, Load(y + column) + sum);
   }
 }
 
-template <Code kCode = Code::kCopy, unsigned kRepeated = 0>
-Loop *PointwiseFor(Code code, unsigned repeated) {
-  if constexpr (kCode == Code::kFromBytes || kRepeated >> OperandsOf(kCode)) {
+// Finds the instance of Elementwise for run-time arguments, by counting up through the opcodes and then the masks.
+template <Opcode kOpcode = Opcode::kCopy, unsigned kBroadcast = 0>
+TileLoop *ElementwiseFor(Opcode opcode, unsigned broadcast) {
+  if constexpr (kOpcode == Opcode::kFromBool || kBroadcast >> OperandCount(kOpcode)) {
     return nullptr;
-  } else if (code != kCode) {
-    return PointwiseFor<static_cast<Code>(static_cast<int>(kCode) + 1)>(code, repeated);
+  } else if (opcode != kOpcode) {
+    return ElementwiseFor<static_cast<Opcode>(static_cast<int>(kOpcode) + 1)>(opcode, broadcast);
   } else {
-    return repeated == kRepeated ? Pointwise<kCode, kRepeated> : PointwiseFor<kCode, kRepeated + 1>(code, repeated);
+    return broadcast == kBroadcast ? Elementwise<kOpcode, kBroadcast>
+                                   : ElementwiseFor<kOpcode, kBroadcast + 1>(opcode, broadcast);
   }
 }
 
 }  // namespace
 
-Loop *LoopFor(Code code, unsigned repeated) {
-  switch (code) {
-    case Code::kFromBytes:
-      return repeated ? FromBytes<true> : FromBytes<false>;
-    case Code::kToBytes:
-      return ToBytes;
-    case Code::kSoftmax:
+TileLoop *LoopFor(Opcode opcode, unsigned broadcast) {
+  switch (opcode) {
+    case Opcode::kFromBool:
+      return broadcast ? FromBool<true> : FromBool<false>;
+    case Opcode::kToBool:
+      return ToBool;
+    case Opcode::kSoftmax:
       return Softmax;
-    case Code::kRowSum:
+    case Opcode::kRowSum:
       return RowSum;
-    case Code::kColumnSum:
+    case Opcode::kColumnSum:
       return ColumnSum;
     default:
-      return PointwiseFor(code, repeated);
+      return ElementwiseFor(opcode, broadcast);
   }
 }
 
-}  // namespace bridge::BRIDGE_LANES
+}  // namespace bridge::BRIDGE_ISA

@@ -1,325 +1,366 @@
+// The inner loops of a matmul with int8 weights, in integer arithmetic. kernels/int8_matmul.cc calls them.
+//
+// QuantizeRow rounds a row of the float operand to 16-bit integers with one scale. MultiplyIntegers packs a panel of
+// the weights, multiplies tile by tile with exact 32-bit sums, and scales those back to floats.
+//
+// The CPU's dot instructions work on 32-bit *words*, which hold several *digits*: two int16 on x86-64, and four int8 on
+// Arm. On Arm a 16-bit row is therefore stored as two *planes*, first its high bytes and then its low bytes.
 #include <utility>
 
+#include "tuned/kernels/wide/loops.h"
 #include "tuned/simd/vector.h"
 
-namespace bridge::BRIDGE_LANES {
+namespace bridge::BRIDGE_ISA {
 namespace {
 
+// A tile's sums fill the registers. kWordsAtOnce is how many words of a row one pass of a tile's loop may read.
 #if defined(__AVX512F__)
-constexpr size_t kRows = 6, kVectors = 4, kWordsAtOnce = 2;
+constexpr size_t kTileRows = 6, kTileVectors = 4, kWordsAtOnce = 2;
 #elif defined(__x86_64__)
-constexpr size_t kRows = 6, kVectors = 2, kWordsAtOnce = 1;
+constexpr size_t kTileRows = 6, kTileVectors = 2, kWordsAtOnce = 1;
 #else
-constexpr size_t kRows = 3, kVectors = 4, kWordsAtOnce = 1;
+constexpr size_t kTileRows = 3, kTileVectors = 4, kWordsAtOnce = 1;
 #endif
 
-// A word is two numbers of 16 bits. On Arm it is four of 8, so a row takes two planes there: its high and low bytes.
 #if defined(__x86_64__)
 using Digit = int16_t;
-#define BRIDGE_DOTS
+#define BRIDGE_DOT_TARGET
 #else
 using Digit = int8_t;
-#define BRIDGE_DOTS __attribute__((target("arch=armv8.2-a+dotprod")))
+#define BRIDGE_DOT_TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
-constexpr size_t kBits = 8 * sizeof(Digit), kGroup = 32 / kBits, kPlanes = 16 / kBits, kColumns = kVectors * kWidth;
-using Digits = Digit __attribute__((vector_size(kWidth * sizeof(Digit)), aligned(1), may_alias));
-typedef Integers Words __attribute__((may_alias));
+constexpr size_t kDigitBits = 8 * sizeof(Digit), kDigitsPerWord = 32 / kDigitBits, kPlanes = 16 / kDigitBits;
+constexpr size_t kTileColumns = kTileVectors * kLanes;
+using DigitVector = Digit __attribute__((vector_size(kLanes * sizeof(Digit)), aligned(1), may_alias));
+typedef IntVector WordVector __attribute__((may_alias));
 
-// That many products of a little more than it with any codes fit 32 bits.
-constexpr float kMostRounded = (1 << 24) / kMostWordDepth - 2;
+// The largest magnitude of a quantized input. It leaves room for the carried rounding error, so that kMaxIntegerDepth
+// products with any int8 weights fit 32 bits.
+constexpr float kMaxQuantized = (1 << 24) / kMaxIntegerDepth - 2;
 
-// Dot adds the products of the numbers in `a` with those in each lane of `b`. Written with intrinsics, or left free to
-// move, it makes GCC run out of registers.
+// LoadWord loads one word of a row for Dot. Dot multiplies its digits with those in each lane of `b`, and adds the
+// products to `sum`. They use assembly because GCC runs out of registers with intrinsics, or if it may reorder them.
 #if defined(__x86_64__)
-BRIDGE_INLINE Integers WordAt(const int32_t *word) { return *word + Integers{}; }
+BRIDGE_INLINE IntVector LoadWord(const int32_t *word) { return *word + IntVector{}; }
 
-BRIDGE_INLINE void Dot(Integers &sum, Integers a, Integers b) {
+BRIDGE_INLINE void Dot(IntVector &sum, IntVector a, IntVector b) {
 #if defined(__AVX512F__)
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
-  Integers both;
+  IntVector both;
   asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(both) : "x"(a), "x"(b));
 #endif
 }
 #else
-BRIDGE_INLINE Integers WordAt(const int32_t *word) {
-  Integers first;
+BRIDGE_INLINE IntVector LoadWord(const int32_t *word) {
+  IntVector first;
   asm volatile("ldr %s0, %1" : "=w"(first) : "m"(*word));
   return first;
 }
 
-BRIDGE_DOTS BRIDGE_INLINE void Dot(Integers &sum, Integers a, Integers b) {
+BRIDGE_DOT_TARGET BRIDGE_INLINE void Dot(IntVector &sum, IntVector a, IntVector b) {
   asm volatile("sdot %0.4s, %2.16b, %1.4b[0]" : "+w"(sum) : "w"(a), "w"(b));
 }
 #endif
 
-BRIDGE_INLINE Integers WordsAlong(const int8_t *codes) {
+// Loads a vector of words from consecutive weights.
+BRIDGE_INLINE IntVector LoadWords(const int8_t *weights) {
 #if defined(__AVX512F__)
-  return Integers(_mm512_maskz_cvtepi8_epi16(-1, _mm256_loadu_si256(reinterpret_cast<const __m256i *>(codes))));
+  return IntVector(_mm512_maskz_cvtepi8_epi16(-1, _mm256_loadu_si256(reinterpret_cast<const __m256i *>(weights))));
 #elif defined(__x86_64__)
-  return Integers(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i *>(codes))));
+  return IntVector(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i *>(weights))));
 #else
-  return Integers(vld1q_s8(codes));
+  return IntVector(vld1q_s8(weights));
 #endif
 }
 
-// The first or the second halves of two vectors, with their lanes in turns.
-BRIDGE_INLINE Integers Zip(Integers a, Integers b, bool second) {
+// Interleaves the lanes of the first halves, or of the second halves, of two vectors.
+BRIDGE_INLINE IntVector Zip(IntVector a, IntVector b, bool second) {
 #if defined(__AVX512F__)
-  const Integers places = Integers{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * second;
-  return Integers(_mm512_permutex2var_epi32(__m512i(a), __m512i(places), __m512i(b)));
+  const IntVector indices = IntVector{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * second;
+  return IntVector(_mm512_permutex2var_epi32(__m512i(a), __m512i(indices), __m512i(b)));
 #elif defined(__x86_64__)
   const __m256 low = _mm256_unpacklo_ps(Vector(a), Vector(b)), high = _mm256_unpackhi_ps(Vector(a), Vector(b));
-  return Integers(second ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20));
+  return IntVector(second ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20));
 #else
   return second ? vzip2q_s32(a, b) : vzip1q_s32(a, b);
 #endif
 }
 
-BRIDGE_INLINE void Transpose(Integers (&rows)[kWidth]) {
+BRIDGE_INLINE void Transpose(IntVector (&rows)[kLanes]) {
 #pragma GCC unroll 4
-  for (size_t round = 1; round < kWidth; round *= 2) {
-    Integers next[kWidth];
+  for (size_t round = 1; round < kLanes; round *= 2) {
+    IntVector next[kLanes];
 #pragma GCC unroll 16
-    for (size_t row = 0; row < kWidth; ++row) next[row] = Zip(rows[row / 2], rows[(row + kWidth) / 2], row % 2);
+    for (size_t row = 0; row < kLanes; ++row) next[row] = Zip(rows[row / 2], rows[(row + kLanes) / 2], row % 2);
 #pragma GCC unroll 16
-    for (size_t row = 0; row < kWidth; ++row) rows[row] = next[row];
+    for (size_t row = 0; row < kLanes; ++row) rows[row] = next[row];
   }
 }
 
-constexpr size_t Least(size_t a, size_t b) { return a < b ? a : b; }
-constexpr size_t WordsOf(size_t depth) { return (depth + 15) / 16 * 16 / kGroup; }
-constexpr size_t kDigitsAtOnce = kWordsAtOnce * kGroup;
+// std::min could be emitted as a function that both builds of this file share.
+constexpr size_t Min(size_t a, size_t b) { return a < b ? a : b; }
+// These give the words that one plane of a row takes in memory, and how many of them a tile reads.
+constexpr size_t WordsStored(size_t depth) { return (depth + kMaxLanes - 1) / kMaxLanes * kMaxLanes / kDigitsPerWord; }
+constexpr size_t kDigitsAtOnce = kWordsAtOnce * kDigitsPerWord;
 constexpr size_t WordsRead(size_t depth) { return (depth + kDigitsAtOnce - 1) / kDigitsAtOnce * kWordsAtOnce; }
-static_assert(kWidth % kDigitsAtOnce == 0, "A tile would read past the zeros with which Round fills its last vector.");
+static_assert(kLanes % kDigitsAtOnce == 0, "A tile would read past the zeros that pad QuantizeRow's last vector.");
 
-// The words of kColumns columns lie side by side. Past the edges stand any codes: they meet zeros, or are not stored.
-void Pack(const WordProduct &with, size_t left) {
-  const size_t words = WordsRead(with.depth);
-  Words *panel = reinterpret_cast<Words *>(with.panel);
-  if (!with.turned) {
+// Packs kTileColumns columns of the weights, from `left` on, so that their words for one depth lie side by side.
+// Past the matrix's edges it packs arbitrary weights, which are multiplied by zeros or whose results are not stored.
+void PackPanel(const IntegerMatmulArgs &args, size_t left) {
+  const size_t words = WordsRead(args.depth);
+  WordVector *panel = reinterpret_cast<WordVector *>(args.panel);
+  if (!args.transposed) {
     for (size_t word = 0; word < words; ++word) {
-      for (size_t v = 0; v < kVectors; ++v) {
-        Integers joined = {};
-        for (size_t place = 0; place < kGroup; ++place) {
-          const size_t row = Least(word * kGroup + place, with.depth - 1);
-          joined |= (Widened(with.codes + row * with.codes_step + left + v * kWidth) & ((1 << kBits) - 1))
-                    << static_cast<int>(place * kBits);
+      for (size_t v = 0; v < kTileVectors; ++v) {
+        IntVector packed = {};
+        for (size_t digit = 0; digit < kDigitsPerWord; ++digit) {
+          const size_t row = Min(word * kDigitsPerWord + digit, args.depth - 1);
+          const IntVector weights = LoadInt8(args.weights + row * args.weights_stride + left + v * kLanes);
+          packed |= (weights & ((1 << kDigitBits) - 1)) << static_cast<int>(digit * kDigitBits);
         }
-        panel[word * kVectors + v] = joined;
+        panel[word * kTileVectors + v] = packed;
       }
     }
     return;
   }
-  for (size_t v = 0; v < kVectors; ++v) {
-    for (size_t word = 0; word < words; word += kWidth) {
-      Integers block[kWidth];
-      for (size_t lane = 0; lane < kWidth; ++lane) {
-        const size_t column = Least(left + v * kWidth + lane, with.columns - 1);
-        block[lane] = WordsAlong(with.codes + column * with.codes_step + word * kGroup);
+  for (size_t v = 0; v < kTileVectors; ++v) {
+    for (size_t word = 0; word < words; word += kLanes) {
+      IntVector block[kLanes];
+      for (size_t lane = 0; lane < kLanes; ++lane) {
+        const size_t column = Min(left + v * kLanes + lane, args.columns - 1);
+        block[lane] = LoadWords(args.weights + column * args.weights_stride + word * kDigitsPerWord);
       }
       Transpose(block);
-      for (size_t lane = 0; lane < kWidth; ++lane) panel[(word + lane) * kVectors + v] = block[lane];
+      for (size_t lane = 0; lane < kLanes; ++lane) panel[(word + lane) * kTileVectors + v] = block[lane];
     }
   }
 }
 
-using Totals = Integers[kVectors];
-using Wrapping = unsigned __attribute__((vector_size(sizeof(Vector))));
+using TileRow = IntVector[kTileVectors];
+// Intermediate sums may overflow, which is defined only for unsigned integers.
+using WrappingVector = unsigned __attribute__((vector_size(sizeof(Vector))));
 
+// Multiplies kHeight quantized rows with a panel. With two planes, a total is 256 * high + low.
 template <size_t kHeight>
-BRIDGE_DOTS void Tile(const int32_t *a, size_t plane, size_t words, const Words *b, Totals *totals) {
-  Totals sums[kHeight * kPlanes] = {};
+BRIDGE_DOT_TARGET void PlainTile(const int32_t *a, size_t plane_words, size_t words, const WordVector *b,
+                                 TileRow *totals) {
+  TileRow sums[kHeight * kPlanes] = {};
   const int32_t *end = a + words;
   do {
 #pragma GCC unroll 8
     for (size_t row = 0; row < kHeight * kPlanes; ++row) {
-      const Integers word = WordAt(a + row * plane);
+      const IntVector word = LoadWord(a + row * plane_words);
 #pragma GCC unroll 4
-      for (size_t v = 0; v < kVectors; ++v) Dot(sums[row][v], word, b[v]);
+      for (size_t v = 0; v < kTileVectors; ++v) Dot(sums[row][v], word, b[v]);
     }
-    b += kVectors;
+    b += kTileVectors;
   } while (++a < end);
 #pragma GCC unroll 8
   for (size_t row = 0; row < kHeight; ++row) {
 #pragma GCC unroll 4
-    for (size_t v = 0; v < kVectors; ++v)
-      totals[row][v] =
-          kPlanes == 1 ? sums[row][v]
-                       : Integers(Wrapping(sums[row * kPlanes][v]) * 256 + Wrapping(sums[(row + 1) * kPlanes - 1][v]));
+    for (size_t v = 0; v < kTileVectors; ++v)
+      totals[row][v] = kPlanes == 1 ? sums[row][v]
+                                    : IntVector(WrappingVector(sums[row * kPlanes][v]) * 256 +
+                                                WrappingVector(sums[(row + 1) * kPlanes - 1][v]));
   }
 }
 
 #if defined(__AVX512F__)
-// AMD's cores add on four pipes and multiply on two. So most of a tile's vectors take Winograd's inner product there:
-// a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1. In whole numbers that gives the same bits, in 0.7 of the time.
+// AMD's cores add on four pipes and multiply on two. There, most of a tile's vectors use Winograd's inner product:
+//   a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1
+// The last two terms are computed once for each row and each column. That gives the same bits in 0.7 of the time.
 constexpr size_t kPairedRows = 5, kPairedVectors = 3;
 
-int32_t PairedSum(const int32_t *words, size_t count) {
-  Integers sum = {};
-  for (size_t at = 0; at < count; at += kWidth) {
-    const __m512i own = _mm512_maskz_loadu_epi32(at + kWidth <= count ? 0xffff : 0xff, words + at);
-    Dot(sum, Integers(own), Integers(_mm512_maskz_srli_epi64(-1, own, 32)));
+// Returns a row's term: the sum of a0 a1 over all its pairs of words.
+int32_t PairSum(const int32_t *words, size_t count) {
+  IntVector sum = {};
+  for (size_t word = 0; word < count; word += kLanes) {
+    const __m512i pairs = _mm512_maskz_loadu_epi32(word + kLanes <= count ? 0xffff : 0xff, words + word);
+    Dot(sum, IntVector(pairs), IntVector(_mm512_maskz_srli_epi64(-1, pairs, 32)));
   }
-  const float total = Across(Vector(sum), [](Vector a, Vector b) { return Vector(Wrapping(a) + Wrapping(b)); });
-  return Integers(Vector{total})[0];
+  const float total =
+      ReduceLanes(Vector(sum), [](Vector a, Vector b) { return Vector(WrappingVector(a) + WrappingVector(b)); });
+  return IntVector(Vector{total})[0];
 }
 
 template <size_t kHeight>
-void PairedTile(const int32_t *a, size_t plane, size_t words, const Words *b, Totals *totals) {
-  Totals sums[kHeight] = {};
+void PairedTile(const int32_t *a, size_t plane_words, size_t words, const WordVector *b, TileRow *totals) {
+  TileRow sums[kHeight] = {};
   const int32_t *end = a + words;
   do {
 #pragma GCC unroll 8
     for (size_t row = 0; row < kHeight; ++row) {
-      const Integers a0 = WordAt(a + row * plane), a1 = WordAt(a + row * plane + 1);
+      const IntVector a0 = LoadWord(a + row * plane_words), a1 = LoadWord(a + row * plane_words + 1);
 #pragma GCC unroll 4
-      for (size_t v = 0; v < kVectors; ++v) {
+      for (size_t v = 0; v < kTileVectors; ++v) {
         if (v < kPairedVectors) {
-          Integers one, two;
+          IntVector one, two;
           asm volatile("vpaddw %3, %6, %1; vpaddw %4, %5, %2; vpdpwssd %1, %2, %0"
                        : "+v"(sums[row][v]), "=&v"(one), "=&v"(two)
-                       : "v"(a0), "v"(a1), "v"(b[v]), "v"(b[kVectors + v]));
+                       : "v"(a0), "v"(a1), "v"(b[v]), "v"(b[kTileVectors + v]));
         } else {
           Dot(sums[row][v], a0, b[v]);
-          Dot(sums[row][v], a1, b[kVectors + v]);
+          Dot(sums[row][v], a1, b[kTileVectors + v]);
         }
       }
     }
-    b += 2 * kVectors;
+    b += 2 * kTileVectors;
   } while ((a += 2) < end);
 #pragma GCC unroll 8
   for (size_t row = 0; row < kHeight; ++row) {
 #pragma GCC unroll 4
-    for (size_t v = 0; v < kVectors; ++v) totals[row][v] = sums[row][v];
+    for (size_t v = 0; v < kTileVectors; ++v) totals[row][v] = sums[row][v];
   }
 }
 
+// The method for MultiplyPanel that uses Winograd's inner product. Correct subtracts the row's and the columns' terms.
 struct PairedTiles {
   static constexpr size_t kHeight = kPairedRows;
 
-  explicit PairedTiles(const WordProduct &with) {
-    const Words *b = reinterpret_cast<const Words *>(with.panel);
-    for (size_t word = 0; word < WordsRead(with.depth); word += 2, b += 2 * kVectors) {
-      for (size_t v = 0; v < kPairedVectors; ++v) Dot(columns[v], b[v], b[kVectors + v]);
+  explicit PairedTiles(const IntegerMatmulArgs &args) {
+    const WordVector *b = reinterpret_cast<const WordVector *>(args.panel);
+    for (size_t word = 0; word < WordsRead(args.depth); word += 2, b += 2 * kTileVectors) {
+      for (size_t v = 0; v < kPairedVectors; ++v) Dot(column_terms[v], b[v], b[kTileVectors + v]);
     }
   }
 
   template <size_t kRowsUsed>
   static constexpr auto kTile = PairedTile<kRowsUsed>;
 
-  BRIDGE_INLINE void Correct(Totals &row, int32_t paired) const {
+  BRIDGE_INLINE void Correct(TileRow &row, int32_t pair_sum) const {
     for (size_t v = 0; v < kPairedVectors; ++v)
-      row[v] = Integers(Wrapping(row[v]) - Wrapping(columns[v]) - static_cast<unsigned>(paired));
+      row[v] = IntVector(WrappingVector(row[v]) - WrappingVector(column_terms[v]) - static_cast<unsigned>(pair_sum));
   }
 
-  Integers columns[kPairedVectors] = {};
+  IntVector column_terms[kPairedVectors] = {};
 };
 #endif
 
+// The method for MultiplyPanel that uses ordinary dot products, which need no correction.
 struct PlainTiles {
-  static constexpr size_t kHeight = kRows;
-  explicit PlainTiles(const WordProduct &) {}
+  static constexpr size_t kHeight = kTileRows;
+  explicit PlainTiles(const IntegerMatmulArgs &) {}
   template <size_t kRowsUsed>
-  static constexpr auto kTile = Tile<kRowsUsed>;
-  BRIDGE_INLINE void Correct(Totals &, int32_t) const {}
+  static constexpr auto kTile = PlainTile<kRowsUsed>;
+  BRIDGE_INLINE void Correct(TileRow &, int32_t) const {}
 };
 
-// With kWhole, all the tile's columns are in use.
-template <bool kWhole>
-BRIDGE_INLINE void Finish(const WordProduct &with, size_t top, size_t height, size_t left, const Totals *totals) {
-  Vector scales[kVectors], biases[kVectors];
-  for (size_t v = 0; v < kVectors; ++v) {
-    const size_t at = kWhole ? left + v * kWidth : Least(left + v * kWidth, with.columns);
-    scales[v] = with.scales ? Get(with.scales + at) : All(1);
-    biases[v] = with.bias ? Get(with.bias + at) : Vector{};
+// Scales a tile's totals to floats, adds the bias or the earlier result, clamps and stores them.
+template <bool kFullWidth>
+BRIDGE_INLINE void StoreTile(const IntegerMatmulArgs &args, size_t top, size_t height, size_t left,
+                             const TileRow *totals) {
+  Vector scales[kTileVectors], biases[kTileVectors];
+  for (size_t v = 0; v < kTileVectors; ++v) {
+    const size_t column = kFullWidth ? left + v * kLanes : Min(left + v * kLanes, args.columns);
+    scales[v] = args.scales ? Load(args.scales + column) : Splat(1);
+    biases[v] = args.bias ? Load(args.bias + column) : Vector{};
   }
   for (size_t row = 0; row < height; ++row) {
-    const float unit = with.rounded[top + row].unit;
-    float *y = with.target + (top + row) * with.target_step + left;
+    const float row_scale = args.row_info[top + row].scale;
+    float *y = args.target + (top + row) * args.target_stride + left;
 #pragma GCC unroll 4
-    for (size_t v = 0; v < kVectors; ++v, y += kWidth) {
-      const size_t at = left + v * kWidth;
-      if (!kWhole && at >= with.columns) break;
-      Vector result = __builtin_convertvector(totals[row][v], Vector) * unit;
-      result = Fused(result, scales[v], with.add ? Get(y) : biases[v]);
-      result = Between(result, with.low, with.high);
-      kWhole || at + kWidth <= with.columns ? Put(y, result) : Put(y, result, with.columns - at);
+    for (size_t v = 0; v < kTileVectors; ++v, y += kLanes) {
+      const size_t column = left + v * kLanes;
+      if (!kFullWidth && column >= args.columns) break;
+      Vector result = __builtin_convertvector(totals[row][v], Vector) * row_scale;
+      result = MultiplyAdd(result, scales[v], args.accumulate ? Load(y) : biases[v]);
+      result = Clip(result, args.low, args.high);
+      if (kFullWidth || column + kLanes <= args.columns) {
+        Store(y, result);
+      } else {
+        StoreFirst(y, result, args.columns - column);
+      }
     }
   }
 }
 
-template <class Kind, size_t... kFewer>
-void Tiles(const WordProduct with, size_t left, Lookahead &ahead, std::index_sequence<kFewer...>) {
-  constexpr decltype(&Tile<1>) kTiles[] = {Kind::template kTile<kFewer + 1>...};
-  const Kind kind(with);
-  const size_t plane = WordsOf(with.depth), words = WordsRead(with.depth);
-  for (size_t top = 0; top < with.rows; top += Kind::kHeight) {
-    const size_t height = Least(Kind::kHeight, with.rows - top);
-    ahead.Fetch(height * kColumns);
+// Multiplies all rows with the packed panel. kTiles has a tile function for each height, from 1 up.
+template <class Method, size_t... kIndex>
+void MultiplyPanel(const IntegerMatmulArgs args, size_t left, Prefetcher &prefetcher, std::index_sequence<kIndex...>) {
+  constexpr decltype(&PlainTile<1>) kTiles[] = {Method::template kTile<kIndex + 1>...};
+  const Method method(args);
+  const size_t plane_words = WordsStored(args.depth), words = WordsRead(args.depth);
+  for (size_t top = 0; top < args.rows; top += Method::kHeight) {
+    const size_t height = Min(Method::kHeight, args.rows - top);
+    prefetcher.Advance(height * kTileColumns);
     for (size_t row = top; row < top + height; ++row) {
-      for (size_t at = left; at < left + kColumns; at += 16)
-        __builtin_prefetch(with.target + row * with.target_step + at, 1);
+      for (size_t column = left; column < left + kTileColumns; column += kLineFloats)
+        __builtin_prefetch(args.target + row * args.target_stride + column, 1);
     }
-    Totals totals[Kind::kHeight];
-    kTiles[height - 1](with.words + top * kPlanes * plane, plane, words, reinterpret_cast<const Words *>(with.panel),
-                       totals);
-    for (size_t row = 0; row < height; ++row) kind.Correct(totals[row], with.rounded[top + row].paired);
-    if (left + kColumns <= with.columns) {
-      Finish<true>(with, top, height, left, totals);
+    TileRow totals[Method::kHeight];
+    kTiles[height - 1](args.words + top * kPlanes * plane_words, plane_words, words,
+                       reinterpret_cast<const WordVector *>(args.panel), totals);
+    for (size_t row = 0; row < height; ++row) method.Correct(totals[row], args.row_info[top + row].pair_sum);
+    if (left + kTileColumns <= args.columns) {
+      StoreTile<true>(args, top, height, left, totals);
     } else {
-      Finish<false>(with, top, height, left, totals);
+      StoreTile<false>(args, top, height, left, totals);
     }
   }
 }
 
 }  // namespace
 
-// Each lane rounds its running sum, so that many small numbers of one sign, such as a softmax's tail, are not lost.
-Rounded Round(const Rounding &given) {
-  const Rounding with = given;
-  Vector numbers[kMostWordDepth / kWidth];
-  Integers sizes = {};  // As bits, among which NaN is the largest.
-  for (size_t at = 0; at < with.count; at += kWidth) {
-    if (at % 16 == 0) __builtin_prefetch(with.later + at);
-    Vector x = with.scales ? Get(with.x + at) * Get(with.scales + at) : Get(with.x + at);
-    if (at + kWidth > with.count) x = Before(with.count - at) ? x : Vector{};
-    const Integers size = Integers(Absolute(numbers[at / kWidth] = x));
-    sizes = size > sizes ? size : sizes;
+QuantizedRow QuantizeRow(const QuantizeRowArgs &arguments) {
+  constexpr float kMaxMagnitude = 1e25f, kMinMagnitude = 1e-30f;
+  const QuantizeRowArgs args = arguments;
+
+  // Find the largest magnitude. Magnitudes are compared by their bits, among which NaN is the largest.
+  Vector numbers[kMaxIntegerDepth / kLanes];
+  IntVector magnitudes = {};
+  for (size_t i = 0; i < args.count; i += kLanes) {
+    if (i % kLineFloats == 0) __builtin_prefetch(args.prefetch + i);
+    Vector x = args.scales ? Load(args.x + i) * Load(args.scales + i) : Load(args.x + i);
+    if (i + kLanes > args.count) x = FirstLanes(args.count - i) ? x : Vector{};
+    numbers[i / kLanes] = x;
+    const IntVector magnitude = IntVector(Abs(x));
+    magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
   }
-  const float largest = Across(Vector(sizes), [](Vector a, Vector b) { return Integers(a) > Integers(b) ? a : b; });
-  if (!(largest < 1e25f)) return {};
-  const float unit = (largest > 1e-30f ? largest : 1e-30f) / kMostRounded, inverse = 1 / unit;
-  const size_t plane = WordsOf(with.count) * kGroup;
-  Digit *digits = reinterpret_cast<Digit *>(with.words);
-  constexpr float kRounder = 0x1.8p23f;  // The low bits of a sum with it are the nearest whole number.
-  Vector left_over = {};
-  Integers carried = Integers(All(kRounder));
-  for (size_t at = 0; at < with.count; at += kWidth) {
-    const Vector x = numbers[at / kWidth], near = Fused(x, All(inverse), All(kRounder));
-    left_over += Fused(x, All(inverse), kRounder - near);
-    const Integers carry = Integers(left_over + kRounder), whole = Integers(near) + (carry - carried);
+  const float largest =
+      ReduceLanes(Vector(magnitudes), [](Vector a, Vector b) { return IntVector(a) > IntVector(b) ? a : b; });
+  if (!(largest < kMaxMagnitude)) return {};
+  const float scale = (largest > kMinMagnitude ? largest : kMinMagnitude) / kMaxQuantized;
+  const float inverse = 1 / scale;
+
+  // Round with error feedback: each lane sums its rounding errors, and carries whole units of that sum into later
+  // numbers. So many small numbers of one sign, such as the tail of a softmax, are not lost.
+  const size_t plane_digits = WordsStored(args.count) * kDigitsPerWord;
+  Digit *digits = reinterpret_cast<Digit *>(args.words);
+  constexpr float kRounder = 0x1.8p23f;  // Adding it to a float leaves the nearest integer in the low bits.
+  Vector error = {};
+  IntVector carried = IntVector(Splat(kRounder));
+  for (size_t i = 0; i < args.count; i += kLanes) {
+    const Vector x = numbers[i / kLanes];
+    const Vector nearest = MultiplyAdd(x, Splat(inverse), Splat(kRounder));
+    error += MultiplyAdd(x, Splat(inverse), kRounder - nearest);
+    const IntVector carry = IntVector(error + kRounder);
+    const IntVector quantized = IntVector(nearest) + (carry - carried);
     carried = carry;
-    if (kPlanes > 1) *reinterpret_cast<Digits *>(digits + at) = __builtin_convertvector((whole + 128) >> 8, Digits);
-    *reinterpret_cast<Digits *>(digits + (kPlanes - 1) * plane + at) = __builtin_convertvector(whole, Digits);
+    // The low byte is signed, so the high byte is rounded to the nearest.
+    if (kPlanes > 1)
+      *reinterpret_cast<DigitVector *>(digits + i) = __builtin_convertvector((quantized + 128) >> 8, DigitVector);
+    *reinterpret_cast<DigitVector *>(digits + (kPlanes - 1) * plane_digits + i) =
+        __builtin_convertvector(quantized, DigitVector);
   }
 #if defined(__AVX512F__)
-  if (adds_faster) return {unit, PairedSum(with.words, WordsOf(with.count))};
+  if (kCpu.fast_integer_add) return {scale, PairSum(args.words, WordsStored(args.count))};
 #endif
-  return {unit, 0};
+  return {scale, 0};
 }
 
-void MultiplyWords(const WordProduct &with, Lookahead &ahead) {
-  for (size_t left = 0; left < with.columns; left += kColumns) {
-    Pack(with, left);
+void MultiplyIntegers(const IntegerMatmulArgs &args, Prefetcher &prefetcher) {
+  for (size_t left = 0; left < args.columns; left += kTileColumns) {
+    PackPanel(args, left);
 #if defined(__AVX512F__)
-    if (adds_faster) {
-      Tiles<PairedTiles>(with, left, ahead, std::make_index_sequence<PairedTiles::kHeight>());
+    if (kCpu.fast_integer_add) {
+      MultiplyPanel<PairedTiles>(args, left, prefetcher, std::make_index_sequence<PairedTiles::kHeight>());
       continue;
     }
 #endif
-    Tiles<PlainTiles>(with, left, ahead, std::make_index_sequence<PlainTiles::kHeight>());
+    MultiplyPanel<PlainTiles>(args, left, prefetcher, std::make_index_sequence<PlainTiles::kHeight>());
   }
 }
 
-}  // namespace bridge::BRIDGE_LANES
+}  // namespace bridge::BRIDGE_ISA

@@ -1,17 +1,23 @@
-// The loops that gain from the widest vectors. On x86-64 this folder is compiled twice, once for AVX-512.
+// Declares the inner loops that gain from the widest vectors, and their arguments.
 //
-// The linker keeps one copy of what both builds define, so all else in the folder has to be local to its file.
+// This folder is compiled into the namespace `baseline` (AVX2 or NEON), and on x86-64 once more into `avx512`.
+// BRIDGE_WIDEST(Name) picks the version for this CPU. The linker keeps one copy of any function that both builds
+// define, so all else in the folder must be local to its file. The loops copy their arguments first, which tells the
+// compiler that their stores cannot change those. Strides count elements unless a comment says otherwise.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
+#include "tuned/simd/cpu.h"
 #include "tuned/simd/prefetcher.h"
 
 namespace bridge {
 
-// What an instruction computes from its operands a, b and c, and its numbers `first` and `second`.
-enum class Code : unsigned char {
+// What an instruction of a chain computes from its operands a, b and c, and its scalars alpha and beta. Code compares
+// opcodes by their order, so each group must stay together.
+enum class Opcode : unsigned char {
+  // Element-wise, with one operand.
   kCopy,
   kNegative,
   kAbsolute,
@@ -19,79 +25,87 @@ enum class Code : unsigned char {
   kSqrt,
   kExp,
   kErf,
-  kClamp,  // Between the numbers.
-  kLeaky,  // `first` is the slope.
+  kClamp,      // It clips to the range from alpha to beta.
+  kLeakyRelu,  // Alpha is the slope.
   kSigmoid,
   kTanh,
   kGelu,
   kHardSigmoid,
   kHardSwish,
+  // Element-wise, with two operands.
   kAdd,
   kSubtract,
   kMultiply,
   kDivide,
   kMaximum,
   kMinimum,
-  kGreater,  // A truth is 1 or 0.
+  kGreater,  // Comparisons give 1 or 0.
   kGreaterEqual,
-  kScaledProduct,  // Times `first`.
-  kClampGradient,  // Of each gradient, a is dy. b is the output for sigmoid and tanh, and otherwise the input.
-  kLeakyGradient,
+  kScaledMultiply,  // a * b * alpha
+  kClampGradient,   // In each gradient, a is dy. b is the output for sigmoid and tanh, and otherwise the input.
+  kLeakyReluGradient,
   kSigmoidGradient,
   kTanhGradient,
   kGeluGradient,
   kHardSigmoidGradient,
   kHardSwishGradient,
-  kMultiplyAdd,
-  kSelect,
-  kFromBytes,
-  kToBytes,
-  kSoftmax,    // Along each row.
-  kRowSum,     // Divided by `first`.
-  kColumnSum,  // Added to the result's one row.
+  // Element-wise, with three operands.
+  kMultiplyAdd,  // a * b + c
+  kSelect,       // a ? b : c
+  // Conversions between floats and a bool tensor's bytes.
+  kFromBool,
+  kToBool,
+  // Operations that need to know the rows.
+  kSoftmax,
+  kRowSum,     // The sum is divided by alpha.
+  kColumnSum,  // The sums are added to the result's one row.
 };
 
-constexpr bool IsCostly(Code code) {
-  return code == Code::kExp || code == Code::kErf || code == Code::kSigmoid || code == Code::kTanh ||
-         code == Code::kGelu || code == Code::kGeluGradient || code == Code::kSoftmax;
+// Whether the opcode takes an exponential, so that it is bound by arithmetic and not by memory.
+constexpr bool IsCostly(Opcode opcode) {
+  return opcode == Opcode::kExp || opcode == Opcode::kErf || opcode == Opcode::kSigmoid || opcode == Opcode::kTanh ||
+         opcode == Opcode::kGelu || opcode == Opcode::kGeluGradient || opcode == Opcode::kSoftmax;
 }
 
-struct Rows {
+struct TileOperand {
   char *data;
-  size_t step;  // In bytes.
+  size_t stride;  // The bytes from one row to the next.
 };
 
-struct Tile {
-  Rows y, a, b, c;
+constexpr int kPrefetchStreams = 3;
+
+// The arguments of one instruction of a chain, for one tile: y = opcode(a, b, c).
+struct ChainTile {
+  TileOperand y, a, b, c;
   size_t rows, width;
-  float first, second;
-  const char *const *ahead;  // Three places to fetch from while a costly loop computes, or null.
+  float alpha, beta;
+  const char *const *next_tiles;  // kPrefetchStreams addresses that a costly loop prefetches from, or null.
 };
 
-using Loop = void(const Tile &);
+using TileLoop = void(const ChainTile &);
 
-// A tap of a depthwise filter, and the pixel that it meets.
-struct Pair {
+// The channels of one tap of a depthwise filter, and those of the source pixel that it multiplies.
+struct TapPointers {
   const float *image, *filter;
 };
 
-// Evenly spaced pixels of a depthwise convolution's result, which have the same taps.
-struct Pixels {
-  const Pair *begin, *end;
-  size_t count, channels, source_step, target_step;
-  const float *bias;
-  float low, high;
+// `count` evenly spaced output pixels of a depthwise convolution that use the same taps.
+struct DepthwisePixels {
+  const TapPointers *taps, *taps_end;  // They point to the sources of the first pixel.
+  size_t count, channels, source_stride, target_stride;
+  const float *bias;  // It may be null.
+  float low, high;    // The bounds of the clamp.
   float *target;
 };
 
-// The pixels that one tap of a depthwise filter pairs. Their products are added to `total`, which has whole vectors.
-struct Pairing {
+// The rectangle of pixels that one tap of a depthwise filter connects. The sum of dy * x is added to `total`.
+struct TapGradientArgs {
   const float *dy, *x;
-  size_t rows, columns, channels, dy_row, x_row, x_step;
-  float *total;
+  size_t rows, columns, channels, dy_row_stride, x_row_stride, x_column_stride;
+  float *total;  // It has a float for each channel, and is padded to whole vectors.
 };
 
-// SplitMix64. Its n-th number needs no earlier one.
+// Returns the n-th random number of a stream of the SplitMix64 generator, without needing the earlier ones.
 static inline uint64_t SplitMix64(uint64_t stream, uint64_t n) {
   uint64_t bits = stream + (n + 1) * 0x9e3779b97f4a7c15;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
@@ -99,76 +113,83 @@ static inline uint64_t SplitMix64(uint64_t stream, uint64_t n) {
   return bits ^ bits >> 31;
 }
 
-// An element is kept if the upper half of its draw is at most `largest_kept`.
-struct Dropping {
+struct DropoutArgs {
   uint64_t stream;
-  uint32_t largest_kept;
+  uint32_t largest_kept;  // An element is kept if the upper half of its random number is at most this.
   float scale;
   const float *x;
   float *y, *mask;
   size_t count;
 };
 
-// Rows of int8 numbers, each times the scale of its row or of its column.
-struct Decoding {
-  const int8_t *codes;
+// A block of int8 values, each of which is multiplied by the scale of its row or of its column.
+struct DequantizeArgs {
+  const int8_t *source;
   const float *scales;
-  bool by_row;
-  size_t rows, columns, source_step, target_step;
+  bool per_row;
+  size_t rows, columns, source_stride, target_stride;
   float *target;
 };
 
-constexpr size_t kMostWordDepth = 768;
+// The longest row that the integer matmul takes at once.
+constexpr size_t kMaxIntegerDepth = 768;
 
-// A row of numbers that is to be rounded to whole multiples of a unit.
-struct Rounding {
-  const float *x, *scales;  // Those may be null.
+// A row of floats that is to be rounded to 16-bit integers.
+struct QuantizeRowArgs {
+  const float *x;
+  const float *scales;  // If not null, it is x * scales that is rounded.
   size_t count;
-  const float *later;  // A row to fetch meanwhile.
-  int32_t *words;      // Two bytes for each number, up to a multiple of 16 numbers.
+  const float *prefetch;  // A later row, to be fetched meanwhile.
+  int32_t *words;         // The result. It takes two bytes for each number, padded to kMaxLanes numbers.
 };
 
-struct Rounded {
-  float unit;      // 0 if a number is NaN or huge.
-  int32_t paired;  // The sum of the products of its words, two by two.
+struct QuantizedRow {
+  float scale;       // It is 0 if the row holds NaN or a huge number, and so could not be quantized.
+  int32_t pair_sum;  // The row's term in Winograd's inner product, on the CPUs that use that.
 };
 
-// The product of rounded rows with at most 64 columns of int8 codes.
-struct WordProduct {
-  const int32_t *words;
-  const Rounded *rounded;
-  const int8_t *codes;
-  const float *scales, *bias;  // For each column, or null.
-  bool turned, add;
-  size_t rows, depth, columns, codes_step, target_step;
-  float low, high;
-  int32_t *panel;  // Room for the codes, at two bytes each, and 32 rows more.
+// A matmul of quantized rows with at most 64 columns of int8 weights.
+struct IntegerMatmulArgs {
+  const int32_t *words;  // This and `row_info` are what QuantizeRow gave for each row.
+  const QuantizedRow *row_info;
+  const int8_t *weights;
+  const float *scales, *bias;  // Each has a float for each column, or is null.
+  bool transposed;             // The weights are stored as columns by depth.
+  bool accumulate;             // The result is added to the target, in place of the bias.
+  size_t rows, depth, columns, weights_stride, target_stride;
+  float low, high;  // The bounds of the clamp.
+  int32_t *panel;   // Room to pack the weights, at two bytes each, with 32 rows to spare.
   float *target;
 };
 
-#define BRIDGE_WIDE_LOOPS                                                    \
-  /* Bit n of `repeated` says that operand n has one number for each row. */ \
-  Loop *LoopFor(Code code, unsigned repeated);                               \
-  void Convolve(const Pixels &pixels);                                       \
-  void Decode(const Decoding &decoding);                                     \
-  Rounded Round(const Rounding &rounding);                                   \
-  void MultiplyWords(const WordProduct &product, Lookahead &ahead);          \
-  void ApplyDropout(const Dropping &dropping);                               \
-  void Correlate(const Pairing &pairing);
+#define BRIDGE_WIDE_LOOPS                                                          \
+  /* Bit n of `broadcast` says that operand n has just one number for each row. */ \
+  TileLoop *LoopFor(Opcode opcode, unsigned broadcast);                            \
+  void ConvolveDepthwise(const DepthwisePixels &pixels);                           \
+  void AddTapGradient(const TapGradientArgs &args);                                \
+  void ApplyDropout(const DropoutArgs &args);                                      \
+  void Dequantize(const DequantizeArgs &args);                                     \
+  QuantizedRow QuantizeRow(const QuantizeRowArgs &args);                           \
+  void MultiplyIntegers(const IntegerMatmulArgs &args, Prefetcher &prefetcher);
 
-namespace lanes8 {
+namespace baseline {
 BRIDGE_WIDE_LOOPS
 }
-namespace lanes16 {
+namespace avx512 {
 BRIDGE_WIDE_LOOPS
 }
 
-extern const bool avx512, adds_faster;  // The second says that whole numbers are added faster than multiplied.
+// The namespace that the current build of this folder defines.
+#if defined(__AVX512F__)
+#define BRIDGE_ISA avx512
+#else
+#define BRIDGE_ISA baseline
+#endif
 
 #if defined(__x86_64__)
-#define BRIDGE_WIDEST(name) (avx512 ? lanes16::name : lanes8::name)
+#define BRIDGE_WIDEST(name) (kCpu.avx512 ? avx512::name : baseline::name)
 #else
-#define BRIDGE_WIDEST(name) lanes8::name
+#define BRIDGE_WIDEST(name) baseline::name
 #endif
 
 }  // namespace bridge

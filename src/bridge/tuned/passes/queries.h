@@ -1,0 +1,62 @@
+// Small questions about tensors, nodes and steps that several passes ask.
+#pragma once
+
+#include "session/roles.h"
+#include "tuned/step.h"
+
+namespace bridge {
+
+// These are values of the file format's enumerations.
+constexpr int8_t kReduceMean = 0, kReduceSum = 4;
+enum FileActivation : int8_t {
+  kFileSigmoid = 2,
+  kFileLeakyRelu = 5,
+  kFileTanh = 10,
+  kFileHardSwish = 12,
+  kFileHardSigmoid = 13,
+  kFileHardTanh = 16,
+  kFileGelu = 19
+};
+
+template <class Items, class Predicate>
+bool AllOf(const Items &items, Predicate predicate) {
+  return std::all_of(items.begin(), items.end(), predicate);
+}
+
+template <class Items, class Predicate>
+bool AnyOf(const Items &items, Predicate predicate) {
+  return std::any_of(items.begin(), items.end(), predicate);
+}
+
+// Whether each of the tensors has a shape that is known before the run, and is not empty.
+inline bool HaveStaticSizes(const Values &values, const Ids &ids) {
+  return AllOf(ids, [&](uint32_t id) { return !values.IsDynamic(id) && values[id].ElementsNum() != 0; });
+}
+
+// Returns the elements of a constant int32 tensor, or nothing for any other tensor.
+inline std::optional<Shape> IntegersOf(const Values &values, uint32_t id) {
+  const lite::Tensor &tensor = values[id];
+  if (tensor.type != kInt32 || !tensor.data || tensor.category > lite::kConstScalar) return std::nullopt;
+  const int *numbers = static_cast<const int *>(tensor.data);
+  return Shape(numbers, numbers + tensor.ElementsNum());
+}
+
+// Returns the elements of a node's input, or an empty list if it is missing or no constant int32 tensor.
+inline Shape IntegerInput(const Values &values, const Node &node, size_t position) {
+  if (position >= node.inputs.size()) return {};
+  return IntegersOf(values, node.inputs[position]).value_or(Shape{});
+}
+
+// Whether the step overwrites an input, as an optimizer or a batch norm in training mode does.
+inline bool ChangesState(const Graph &graph, const Step &step) {
+  const bool runs_whole_node = step.kind == StepKind::kLibrary || step.kind == StepKind::kBatchMoments;
+  return runs_whole_node && !WrittenInputs(graph.nodes[step.node]).empty();
+}
+
+// Whether the step copies one input of a concatenation into its part of the result.
+inline bool IsConcatCopy(const Step &step, const Values &values) {
+  return step.formula && step.formula->opcode == Opcode::kCopy &&
+         step.formula->size < static_cast<size_t>(values[step.outputs[0]].ElementsNum());
+}
+
+}  // namespace bridge
