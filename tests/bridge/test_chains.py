@@ -28,32 +28,36 @@ def _tuned(monkeypatch):
 
 
 class Net:
-    """Each move takes a tensor of four axes, and gives another."""
+    """Builds a random net. Each method in MOVES takes a tensor of four axes, and returns another."""
 
     def __init__(self, seed):
-        self.pick, self.rng, self.parameters = random.Random(seed).choice, np.random.default_rng(seed), []
+        self.pick = random.Random(seed).choice
+        self.rng = np.random.default_rng(seed)
+        self.parameters = []
 
     def parameter(self, *shape, scale=1.0):
         data = np.asarray(self.rng.normal(0, scale, shape), FLOAT)
         self.parameters.append(constant(f"p{len(self.parameters)}", data, Role.PARAMETER))
         return self.parameters[-1]
 
-    def partner(self, x):
+    def broadcast_parameter(self, x):
         return self.parameter(*(self.pick([1, size]) for size in x.shape[self.pick(range(4)) :]))
 
     def activation(self, x):
         return self.pick(SMOOTH + KINKED)(x)
 
     def arithmetic(self, x):
-        other = self.partner(x)
+        other = self.broadcast_parameter(x)
         return self.pick([x + other, other - x, x * other, x / (ops.square(other) + 1), ops.maximum(x, other)])
 
     def mask(self, x):
-        return ops.where(self.partner(x) > 0, x, ops.clip(x, -0.5, 0.7) * 2)
+        return ops.where(self.broadcast_parameter(x) > 0, x, ops.clip(x, -0.5, 0.7) * 2)
 
     def norm(self, x):
         axes, width = self.pick([[3], [3], [2, 3], [1, 2], [2]]), x.shape[3]
-        return ops.normalized(x, axes, 0.1, centre=self.pick([True, False])) * self.parameter(width) + self.partner(x)
+        return ops.normalized(x, axes, 0.1, centre=self.pick([True, False])) * self.parameter(
+            width
+        ) + self.broadcast_parameter(x)
 
     def batch_norm(self, x):
         moments = (constant(f"s{x.serial}{n}", np.full(x.shape[3], n, FLOAT), Role.STATISTIC) for n in (0, 1))
@@ -65,7 +69,8 @@ class Net:
 
     def halves(self, x):
         axis = self.pick([axis for axis in range(4) if x.shape[axis] > 1])
-        a, b = ops.split(x, axis, [half := x.shape[axis] // 2, x.shape[axis] - half])
+        half = x.shape[axis] // 2
+        a, b = ops.split(x, axis, [half, x.shape[axis] - half])
         return ops.join([ops.tanh(b), a * 2], axis) + x
 
     def attention(self, x):
@@ -91,24 +96,26 @@ class Net:
         return ops.view(ops.permute(hidden, (1, 0, 2)), *x.shape[:3], width)
 
 
-MOVES = [move for name, move in vars(Net).items() if name not in ("parameter", "partner") and name[0] != "_"]
+MOVES = [
+    move for name, move in vars(Net).items() if name not in ("parameter", "broadcast_parameter") and name[0] != "_"
+]
 SHAPES = (2, 3, 5, 8), (1, 9, 12, 19), (3, 17, 4, 40), (4, 20, 10, 100), (1, 2, 3, 2500), (2, 33, 11, 64)
 
 
-def close(got, wanted, share):
-    np.testing.assert_allclose(got, wanted, rtol=0, atol=share * max(np.abs(wanted).max(), 1e-3))
+def assert_close(got, wanted, relative_error):
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=relative_error * max(np.abs(wanted).max(), 1e-3))
 
 
 @pytest.mark.parametrize("seed", range(72))
 def test_random_chains(seed):
     net = Net(seed)
     x = Value(SHAPES[seed // len(MOVES) % len(SHAPES)], FLOAT, Role.INPUT, "x")
-    y = x * net.partner(x)
+    y = x * net.broadcast_parameter(x)
     for move in (MOVES[seed % len(MOVES)], *(net.pick(MOVES[:7]) for _ in range(net.pick(range(4))))):
         y = move(net, y)
     graph, data = Graph((x,), {"y": y}), np.float32(net.rng.normal(size=x.shape))
     (wanted,) = evaluate([y], {value: np.float64(value.data) for value in net.parameters} | {x: np.float64(data)})
-    close(mt.Model(msfile.write(lower(graph))).predict(data), wanted, 2e-5)
+    assert_close(mt.Model(msfile.write(lower(graph))).predict(data), wanted, 2e-5)
 
     file = msfile.write(lower(training_graph(graph, [Goal("mse", None)], [(mt.SGD(0), set(net.parameters))])))
     labels = np.float32(net.rng.normal(size=y.shape))
@@ -123,7 +130,7 @@ def test_random_chains(seed):
     terms = np.concatenate([(tuned[p.name] * d).ravel() for p, d in direction.items() if p.name in tuned])
     assert abs(terms.sum() - (loss(1e-7) - loss(-1e-7)) / 2e-7) < 1e-3 * np.abs(terms).sum() + 1e-7
     for name, gradient in plain.items():
-        close(tuned[name], gradient, 3e-3)
+        assert_close(tuned[name], gradient, 3e-3)
         np.testing.assert_array_equal(shared[name], tuned[name])
 
 

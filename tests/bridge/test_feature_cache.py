@@ -1,4 +1,4 @@
-"""What a frozen front has computed is kept for each sample, and never changes a result."""
+"""What a frozen prefix has computed is kept for each sample, and never changes a result."""
 
 import random
 
@@ -36,7 +36,7 @@ def ran_a_convolution(model, x, y):
     )
 
 
-def test_the_feature_cache_knows_rows_by_their_content(head_only):
+def test_the_feature_cache_knows_samples_by_their_content(head_only):
     model = mt.TrainModel(head_only)
     x, y = batch(model.inputs, 0)
     trainer_of(model).session.native.set_feature_cache(1 << 20)
@@ -54,7 +54,7 @@ def test_the_cache_ends_with_fit(head_only):
     assert [ran_a_convolution(model, x, y) for _ in range(2)] == [True, True]
 
 
-def test_a_front_that_updates_batch_statistics_is_computed_from_there_on():
+def test_a_prefix_that_updates_batch_statistics_is_computed_from_there_on():
     cached, fresh = open_model("mobile_head_only"), open_model("mobile_head_only")
     x, y = batch(cached.inputs, 0, rows=70)
     cached.fit(x, y, epochs=2, seed=0)
@@ -69,15 +69,15 @@ def test_fit_gives_the_same_bits_with_the_cache(head_only):
     assert_same_weights(cached.get_weights(), fresh.get_weights())
 
 
-def with_front(lines):
-    """A frozen layer, those lines from `t0` to `front`, and a trained head. Every axis is as long as the batch."""
+def with_prefix(lines):
+    """Return a frozen layer, those lines from `t0` to `prefix`, and a trained head. Each axis has the batch's size."""
     rng = np.random.default_rng(0)
     shapes = {"first": (256, 4), "head": (16, 10), "square": (4, 4), "cube": (4, 4, 4), "token": (1, 1, 4)}
     integers = {f"at{i}": [i] for i in range(5)} | {"order": [2, 0, 3, 1], "tall": [16, 4], "wide": [4, 16]}
     integers |= {"even": [4, 4, 4], "split": [4, 8, 2], "heads": [8, 4, 2], "tokens": [4, 1, 4], "odd": [2, 4, 8]}
     net = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
         net (float[4, 4, 256] x) => (float[4, 10] y) {{
-            t0 = MatMul(x, first) {" ".join(lines)} flat = Reshape(front, wide) y = MatMul(flat, head)
+            t0 = MatMul(x, first) {" ".join(lines)} flat = Reshape(prefix, wide) y = MatMul(flat, head)
         }}""")
     net.graph.initializer.extend(
         [numpy_helper.from_array((rng.normal(size=s) / s[0] ** 0.5).astype(np.float32), n) for n, s in shapes.items()]
@@ -88,8 +88,8 @@ def with_front(lines):
     )
 
 
-def products_of_a_reordered_batch(data):
-    """Checks that step against a model without the cache, and counts its matrix products and those of a first one."""
+def count_matmuls(data):
+    """Return the matmuls of a step on cached, reordered samples, and those of a first step. Check the weights too."""
     cached, fresh = mt.TrainModel(data), mt.TrainModel(data, tune=False)
     x, y = batch(cached.inputs, 0, rows=8)
     trainer_of(cached).session.native.set_feature_cache(1 << 20)
@@ -102,14 +102,14 @@ def products_of_a_reordered_batch(data):
     return counts[-1], counts[0]
 
 
-def test_the_front_goes_on_through_a_class_token_and_attention():
+def test_the_prefix_goes_on_through_a_class_token_and_attention():
     lines = [
         "copies = Expand(token, tokens) longer = Concat<axis=1>(copies, t0) a = Slice(longer, at0, at4, at1)",
         "b = Transpose<perm=[1, 0, 2]>(a) c = Reshape(b, tall) d = MatMul(c, square) e = Reshape(d, split)",
         "q = Transpose<perm=[1, 0, 2]>(e) k = Transpose<perm=[1, 2, 0]>(e) s = MatMul(q, k) p = Softmax(s)",
-        "v = MatMul(p, q) f = Gather<axis=1>(v, order) front = Reshape(f, even)",
+        "v = MatMul(p, q) f = Gather<axis=1>(v, order) prefix = Reshape(f, even)",
     ]
-    assert products_of_a_reordered_batch(with_front(lines))[0] == 2  # The head, and its gradient.
+    assert count_matmuls(with_prefix(lines))[0] == 2  # The head, and its gradient.
 
 
 def random_operator(pick):
@@ -130,9 +130,9 @@ def random_operator(pick):
 
 
 @pytest.mark.parametrize("seed", range(80))
-def test_a_front_ends_where_samples_are_mixed(seed):
+def test_a_prefix_ends_where_samples_are_mixed(seed):
     pick = random.Random(seed).choice
     lines = [random_operator(pick).replace("X", f"t{i}").replace("Y", f"t{i + 1}") for i in range(3)]
-    data = with_front([*lines, "front = Tanh(t3)"])
-    with_cache, without = products_of_a_reordered_batch(data)
+    data = with_prefix([*lines, "prefix = Tanh(t3)"])
+    with_cache, without = count_matmuls(data)
     assert with_cache < without  # Equal weights would prove nothing of a cache that was not used.

@@ -99,7 +99,7 @@ def test_an_inference_kernel(name, tune, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["cos", "cube", "maximum"])
-def test_with_an_open_size(name):
+def test_with_a_dynamic_dimension(name):
     graph, x, right = foreign(name, (-1, 8))
     assert_right(mt.Model(msfile.write(graph)).predict(x), right)
 
@@ -134,7 +134,7 @@ def test_inside_a_branch(name):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_a_mended_file_needs_nothing_more(name):
+def test_a_file_with_workarounds_needs_nothing_more(name):
     once = with_workarounds(foreign(name)[0])
     assert with_workarounds(once) is once
 

@@ -1,4 +1,4 @@
-"""Products of one long row, which the library's own routine gets wrong, against float64 NumPy."""
+"""Matmuls of one long row, which the library's own routine gets wrong, against float64 NumPy."""
 
 import numpy as np
 import pytest

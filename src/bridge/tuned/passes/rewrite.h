@@ -1,5 +1,4 @@
-// Local rewrites of steps: they undo a file's workarounds, and fuse biases, batch norms and clamps into
-// layers.
+// Local rewrites of steps, which undo workarounds of the file and fuse biases, batch norms and clamps into layers.
 #pragma once
 
 #include "tuned/step.h"
