@@ -11,7 +11,7 @@ from mslite_train.compiler.frontends.keras import importer as keras
 from mslite_train.compiler.frontends.ms import rules as ms
 from mslite_train.compiler.frontends.onnx import fused
 from mslite_train.compiler.frontends.onnx import importer as onnx
-from mslite_train.compiler.frontends.tflite import source as tflite
+from mslite_train.compiler.frontends.tflite import importer as tflite
 
 NOTE = "<!-- Written by docs/generate.py. Change the code, and run that. -->"
 FIRST = ("make_trainable", "TrainModel", "convert", "Model", "Adam", "SGD", "LoRA", "EarlyStopping", "History")

@@ -1,4 +1,4 @@
-"""Opens a model of any format."""
+"""The entry to the frontends: tells a model's format from its first bytes, and hands it to that format's frontend."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mslite_train.compiler.frontends.converter import run_converter
+from mslite_train.compiler.frontends.converter import convert_mindir
 from mslite_train.compiler.frontends.keras.source import open_keras
 from mslite_train.compiler.frontends.ms.source import source_of
 from mslite_train.compiler.frontends.source import Source
@@ -20,14 +20,28 @@ from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.system.files import Bytes, PathLike, path_of
 from mslite_train.system.mapped import Mappings
 
+_HEADER_BYTES = 24
+# The offset and the bytes that mark each format, in the order in which they are tried.
+_MAGIC_BYTES = {
+    "ms": (4, IDENTIFIER),
+    "tflite": (4, b"TFL3"),
+    # These two are protocol buffers that begin with a version: a number in ONNX, and text in MindIR.
+    "onnx": (0, b"\x08"),
+    "mindir": (0, b"\x0a"),
+    "keras": (0, b"PK\x03\x04"),
+    "h5": (0, b"\x89HDF"),
+}
+_PICKLE_MAGIC = b"\x80"
+
 
 def open_source(
     source: PathLike | Bytes, outputs: Sequence[str] = (), fed: Container[str] | None = None, *, augment: bool = True
 ) -> Source:
-    """Raises ModelError with a clause. A frontend may leave out what the `outputs` that are named do not need.
+    """Open a model, given its path or its bytes. A ModelError's text is a clause, for the caller's sentence.
 
-    For training, `fed` has the inputs that the user has spoken of. A decoder's cache is empty unless it is among them.
-    Without `augment`, Keras's augmentation layers are left out.
+    A frontend may leave out whatever the named `outputs` do not need. `fed` is None for inference. For training it has
+    the inputs that the user gave shapes for, and a decoder's key-value cache is empty unless it is among them. Without
+    `augment`, Keras's augmentation layers are left out.
     """
     path = None if isinstance(source, Bytes) else Path(path_of(source))
     if path and (path / "saved_model.pb").is_file():
@@ -37,13 +51,14 @@ def open_source(
         raise ModelError(f"it has {size} bytes, and the limit is {MAX_FILE_BYTES}")
     files = Mappings()
     data = bytes(source) if isinstance(source, Bytes) else files.read(path_of(source))
-    kind = _kind(bytes(data[:32]))
-    if kind in ("keras", "h5"):
-        return open_keras(bytes(data), kind, augment=augment)
-    if kind == "tflite":
+
+    file_format = _detect_format(bytes(data[:_HEADER_BYTES]))
+    if file_format in ("keras", "h5"):
+        return open_keras(bytes(data), file_format, augment=augment)
+    if file_format == "tflite":
         return open_tflite(bytes(data), outputs)
-    if kind != "onnx":
-        graph = msfile.read(data) if kind == "ms" else run_converter(bytes(data))
+    if file_format in ("ms", "mindir"):
+        graph = msfile.read(data) if file_format == "ms" else convert_mindir(bytes(data))
         return replace(source_of(graph, outputs), release=files.release)
     if not importlib.util.find_spec("onnx"):
         raise UnsupportedError("Reading ONNX files needs the onnx package: pip install onnx.")
@@ -52,16 +67,12 @@ def open_source(
     return open_onnx(memoryview(data), path, files, outputs, fed)
 
 
-def _kind(data: bytes) -> str:
-    if kind := {IDENTIFIER: "ms", b"TFL3": "tflite"}.get(data[4:8]):
-        return kind
-    # Both are protocol buffers that begin with a version: a number in ONNX, and text in MindIR.
-    if kind := {b"\x08": "onnx", b"\x0a": "mindir"}.get(data[:1]):
-        return kind
-    if kind := {b"PK\x03\x04": "keras", b"\x89HDF": "h5"}.get(data[:4]):
-        return kind
-    if data.startswith(b"\x80"):
+def _detect_format(header: bytes) -> str:
+    for file_format, (offset, magic) in _MAGIC_BYTES.items():
+        if header.startswith(magic, offset):
+            return file_format
+    if header.startswith(_PICKLE_MAGIC):
         raise ModelError("it looks like a pickled checkpoint, so export the model as ONNX first")
-    raise ModelError(
-        f"it is no Keras, ONNX, TFLite, MindIR or .ms file, but starts with {data[:24]!r}" if data else "it is empty"
-    )
+    if not header:
+        raise ModelError("it is empty")
+    raise ModelError(f"it is no Keras, ONNX, TFLite, MindIR or .ms file, but starts with {header!r}")

@@ -1,4 +1,8 @@
-"""Other sizes for a .ms inference graph, where that does not change what it computes."""
+"""Gives a .ms inference graph other input shapes, where that does not change what it computes.
+
+In the graphs that this package writes, sizes have become slices, indices and pads. Such a graph takes other sizes along
+the axes that it was exported with as dynamic, and along others only if no node was made for the old size.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,13 @@ from typing import NoReturn
 import numpy as np
 
 from mslite_train.compiler.frontends.ms.lifting import Lifter
-from mslite_train.compiler.frontends.ms.names import is_own, manifest_of
+from mslite_train.compiler.frontends.ms.names import is_written_by_us, manifest_of
 from mslite_train.compiler.frontends.ms.rules import RULES
-from mslite_train.compiler.ir import literal
+from mslite_train.compiler.ir import Array, literal
 from mslite_train.errors import ModelError
-from mslite_train.formats.msfile import Graph, Node, edits
+from mslite_train.formats.msfile import Graph, Node, Tensor, edits
 from mslite_train.formats.msfile.enums import DTYPES
+from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.shape_rules import Value
 from mslite_train.formats.msfile.shapes import infer, infer_node, value_of
 from mslite_train.formats.msfile.structure import Shape
@@ -21,86 +26,129 @@ from mslite_train.formats.msfile.structure import Shape
 _ADVICE = "Convert its source again, with input_shapes="
 
 
-def _depends_on(graph: Graph, node: Node, axes: list[int]) -> bool:
-    """Whether the node has numbers that were made for its input's size along those axes."""
-    setting = graph.tensors[node.inputs[-1]]
-    if node.op == "SliceFusion" and setting.constant:
-        return any(size != -1 for size in setting.array()[axes])
-    return node.op == "Reshape" or (node.op == "Gather" and setting.constant and setting.array().item() in axes)
+def _input_shapes(graph: Graph) -> list[Shape]:
+    return [graph.tensors[index].shape for index in graph.inputs]
+
+
+def _reads_shapes(graph: Graph) -> bool:
+    return any(node.op == "Shape" for node in graph.nodes)
 
 
 def at_own_batch(graph: Graph, shapes: Sequence[Shape]) -> tuple[list[Shape], int | None]:
-    """Those input shapes with the batch size that the graph is tied to, and theirs if that is another one."""
-    manifest, inputs = manifest_of(graph), [graph.tensors[index] for index in graph.inputs]
-    axes = {} if manifest.dynamic_axes else manifest.batch_axes
-    own, rows = list(shapes), set()
-    for at, x in enumerate(inputs):
-        if (axis := axes.get(x.name)) is not None and -1 not in x.shape:
-            own[at] = (*shapes[at][:axis], x.shape[axis], *shapes[at][axis + 1 :])
-            rows.add(shapes[at][axis])
-    if len(graph.subgraphs) > 1 or len(rows) != 1 or own == list(shapes) or any(-1 in x.shape for x in inputs):
-        return list(shapes), None
-    return own, rows.pop()
+    """Take a change of the batch size out of the requested input shapes, for a graph that is tied to one batch size.
 
-
-def _along_open_axes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
-    dynamic_axes, sizes, new = manifest_of(graph).dynamic_axes, dict[str, int](), []
-    for x, shape in zip((graph.tensors[index] for index in graph.inputs), shapes, strict=True):
-        labels = dynamic_axes.get(x.name, [None] * len(shape))
-        for label, size in zip(labels, shape, strict=True):
-            if label is not None and sizes.setdefault(label, size) != size:
-                raise ModelError(f"its inputs share the axis {label!r}, which got the sizes {sizes[label]} and {size}")
-        new.append(tuple(own if label is None else sizes[label] for label, own in zip(labels, x.shape, strict=True)))
-    return with_sizes_folded(edits.with_input_shapes(graph, new)) if sizes else graph
-
-
-def with_sizes_folded(graph: Graph) -> Graph:
-    """An export that computes with its inputs' sizes, for the present ones alone. All its shapes are then known."""
+    Return the shapes with the graph's own batch size, and the requested batch size, which the caller has to apply to
+    the lifted graph. If there is no such change, return the shapes as they are and None.
+    """
     manifest = manifest_of(graph)
-    if not (manifest.dynamic_axes and any(node.op == "Shape" for node in graph.nodes)):
-        return graph
-    tensors, nodes, values, folded = list(graph.tensors), [], [*map(value_of, graph.tensors)], set[int]()
-    for node in graph.nodes:
-        read, first = [tensors[index] for index in node.inputs], values[node.inputs[0]]
-        literals = all(t.constant and not t.quantization and t.name not in manifest.constants for t in read)
-        if node.op == "Shape" and first.shape is not None:
-            result = np.array(first.shape, np.int32)
-        elif literals and not folded.isdisjoint(node.inputs) and node.op in RULES:
-            inputs = {index: literal(tensors[index].array()) for index in node.inputs}
-            (lifter := Lifter(graph, manifest, inputs, _no_rule)).lift([node])
-            result = np.asarray(lifter.values[node.outputs[0]].data, DTYPES[tensors[node.outputs[0]].type])
-        else:
-            found = infer_node(node, [values[index] for index in node.inputs]) or []
-            for at, index in enumerate(node.outputs):
-                values[index] = found[at] if at < len(found) else Value(None, None)
-            nodes.append(node)
-            continue
-        folded.add(index := node.outputs[0])
-        tensors[index] = tensors[index].holding(result)
-        values[index] = value_of(tensors[index])
-    plain = edits.pruned(graph.edited(tensors, nodes))
-    return edits.with_input_shapes(plain, [plain.tensors[index].shape for index in plain.inputs])
-
-
-def _no_rule(node: Node, inputs: object) -> NoReturn:
-    raise ModelError("it computes with sizes in an unknown way")
+    inputs = [graph.tensors[index] for index in graph.inputs]
+    if manifest.dynamic_axes or len(graph.subgraphs) > 1 or any(-1 in x.shape for x in inputs):
+        return list(shapes), None
+    adjusted = list(shapes)
+    batch_sizes = set()
+    for position, x in enumerate(inputs):
+        axis = manifest.batch_axes.get(x.name)
+        if axis is not None:
+            shape = shapes[position]
+            adjusted[position] = (*shape[:axis], x.shape[axis], *shape[axis + 1 :])
+            batch_sizes.add(shape[axis])
+    if len(batch_sizes) != 1 or adjusted == list(shapes):
+        return list(shapes), None
+    return adjusted, batch_sizes.pop()
 
 
 def with_other_sizes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
-    """In the graphs that this package writes, sizes have become slices, indices and pads. Raises ModelError."""
-    if [graph.tensors[index].shape for index in graph.inputs] == list(shapes):
+    """Return the graph for those input shapes. Raises ModelError if it would compute something else with them."""
+    if _input_shapes(graph) == list(shapes):
         return with_sizes_folded(graph)
-    if not is_own(graph):
+    if not is_written_by_us(graph):
         return edits.with_input_shapes(graph, shapes)
-    graph = _along_open_axes(graph, shapes)
-    if [graph.tensors[index].shape for index in graph.inputs] == list(shapes):
+    graph = _resize_dynamic_axes(graph, shapes)
+    if _input_shapes(graph) == list(shapes):
         return graph
-    if manifest_of(graph).sized or any(node.op == "Shape" for node in graph.nodes):
+    if manifest_of(graph).sized or _reads_shapes(graph):
         raise ModelError(f"it has computed with the sizes that it was converted for. {_ADVICE}")
-    before, after = infer(graph), infer(other := edits.with_input_shapes(graph, shapes))
+
+    before = infer(graph)
+    resized = edits.with_input_shapes(graph, shapes)
+    after = infer(resized)
     for node in graph.nodes:
-        old, new = before[node.inputs[0]].shape or (), after[node.inputs[0]].shape or ()
-        changed = [axis for axis, (m, n) in enumerate(zip(old, new, strict=False)) if m != n]
-        if changed and _depends_on(graph, node, changed):
-            raise ModelError(f"its {node} was made for the shape {old}. {_ADVICE}")
-    return other
+        old_shape = before[node.inputs[0]].shape or ()
+        new_shape = after[node.inputs[0]].shape or ()
+        changed_axes = [axis for axis, (old, new) in enumerate(zip(old_shape, new_shape, strict=False)) if old != new]
+        if changed_axes and _is_tied_to_sizes(graph, node, changed_axes):
+            raise ModelError(f"its {node} was made for the shape {old_shape}. {_ADVICE}")
+    return resized
+
+
+def _is_tied_to_sizes(graph: Graph, node: Node, axes: list[int]) -> bool:
+    """Whether the node has constants that were made for its input's size along those axes."""
+    last_input = graph.tensors[node.inputs[-1]]  # It is a slice's sizes, or a gather's axis.
+    if node.op == "SliceFusion" and last_input.constant:
+        return any(size != -1 for size in last_input.array()[axes])
+    if node.op == "Gather" and last_input.constant:
+        return last_input.array().item() in axes
+    return node.op == "Reshape"
+
+
+def _resize_dynamic_axes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
+    """Apply the sizes that `shapes` has for the graph's dynamic axes, and leave the static ones."""
+    dynamic_axes = manifest_of(graph).dynamic_axes
+    sizes: dict[str, int] = {}
+    new_shapes = []
+    for index, shape in zip(graph.inputs, shapes, strict=True):
+        x = graph.tensors[index]
+        axis_names = dynamic_axes.get(x.name, [None] * len(shape))
+        for name, size in zip(axis_names, shape, strict=True):
+            if name is not None and sizes.setdefault(name, size) != size:
+                raise ModelError(f"its inputs share the axis {name!r}, which got the sizes {sizes[name]} and {size}")
+        old_sizes = zip(axis_names, x.shape, strict=True)
+        new_shapes.append(tuple(size if name is None else sizes[name] for name, size in old_sizes))
+    return with_sizes_folded(edits.with_input_shapes(graph, new_shapes)) if sizes else graph
+
+
+def with_sizes_folded(graph: Graph) -> Graph:
+    """Replace what a dynamic export computes from its inputs' shapes with constants. All its shapes are then known."""
+    manifest = manifest_of(graph)
+    if not (manifest.dynamic_axes and _reads_shapes(graph)):
+        return graph
+    tensors = list(graph.tensors)
+    inferred = [value_of(tensor) for tensor in graph.tensors]
+    kept_nodes = []
+    folded: set[int] = set()
+    for node in graph.nodes:
+        input_shape = inferred[node.inputs[0]].shape
+        reads_literals = all(_is_literal(tensors[index], manifest) for index in node.inputs)
+        if node.op == "Shape" and input_shape is not None:
+            result = np.array(input_shape, np.int32)
+        elif reads_literals and not folded.isdisjoint(node.inputs) and node.op in RULES:
+            result = _evaluate_node(graph, manifest, tensors, node)
+        else:
+            outputs = infer_node(node, [inferred[index] for index in node.inputs]) or []
+            for position, index in enumerate(node.outputs):
+                inferred[index] = outputs[position] if position < len(outputs) else Value(None, None)
+            kept_nodes.append(node)
+            continue
+        index = node.outputs[0]
+        folded.add(index)
+        tensors[index] = tensors[index].holding(result)
+        inferred[index] = value_of(tensors[index])
+    static = edits.pruned(graph.edited(tensors, kept_nodes))
+    return edits.with_input_shapes(static, _input_shapes(static))
+
+
+def _is_literal(tensor: Tensor, manifest: Manifest) -> bool:
+    return tensor.constant and not tensor.quantization and tensor.name not in manifest.constants
+
+
+def _evaluate_node(graph: Graph, manifest: Manifest, tensors: Sequence[Tensor], node: Node) -> Array:
+    """Return the first output of a node that reads only literals. Lifting such a node computes it."""
+    inputs = {index: literal(tensors[index].array()) for index in node.inputs}
+    lifter = Lifter(graph, manifest, inputs, _refuse_node)
+    lifter.lift([node])
+    output = node.outputs[0]
+    return np.asarray(lifter.values[output].data, DTYPES[tensors[output].type])
+
+
+def _refuse_node(node: Node, inputs: object) -> NoReturn:
+    raise ModelError("it computes with sizes in an unknown way")

@@ -1,1 +1,5 @@
-"""The ONNX format. Every operator is imported by a rule here or by its definition in the standard, or is refused."""
+"""The frontend for ONNX files. It is imported on demand, since the onnx package is optional.
+
+`source.py` runs its steps in order: `file` parses the model, `dequantization` turns a quantized one into a float32 one,
+`parameters` finds its weights, and `importer` builds the graph with the modules that have a table of `RULES`.
+"""

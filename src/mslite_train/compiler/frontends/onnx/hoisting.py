@@ -1,130 +1,160 @@
-"""Finds the weights that a file has outside its initializers: in Constant nodes, branches, loops and functions."""
+"""Finds the weights that an ONNX file has outside its initializers: in Constant nodes, branches, loops and functions.
+
+To hoist one is to take it out of the graph and put it into `arrays`, the initializers by name, where it can train.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 
+from mslite_train.compiler.frontends.common import is_additive_mask
 from mslite_train.compiler.frontends.onnx.call import array_of
-from mslite_train.compiler.frontends.onnx.constants import FOLDED, Constants, graphs_in, is_mask
+from mslite_train.compiler.frontends.onnx.constants import GENERATED_NAME, Constants, graphs_in, nodes_in
 from mslite_train.compiler.ir import FLOAT, Array, Role
 
-_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE)
+_FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE)
 # How PyTorch, Keras and Paddle end the names of parameters.
-_WEIGHT = re.compile(r"(.*[./])?(weight|bias|kernel|gamma|beta)(_\w+|:0)?|.*\.[wb]_\d+.*")
-_GENERATED = re.compile(r"(?i).*const.*|p2o\..*|helper\..*|auto[._].*|full\w*[._]\d+.*")
+_WEIGHT_NAME = re.compile(r"(.*[./])?(weight|bias|kernel|gamma|beta)(_\w+|:0)?|.*\.[wb]_\d+.*")
+# What exporters call the Constant nodes that are no weights.
+_LITERAL_NAME = re.compile(r"(?i).*const.*|p2o\..*|helper\..*|auto[._].*|full\w*[._]\d+.*")
 
 
-def hoist_inner_initializers(graph: onnx.GraphProto, arrays: dict[str, Array]) -> None:
-    """Moves those of branches and loops to `arrays`. Two branches may have one name for different tensors."""
-    _, *inner_graphs = graphs_in(graph)
-    for inner in inner_graphs:
-        for at in reversed(range(len(inner.initializer))):
-            tensor = inner.initializer[at]
-            if not _is_float(tensor) or any(x.name == tensor.name for x in (*inner.input, *inner.output)):
+class _ConstantNode(NamedTuple):
+    graph: onnx.GraphProto  # The graph or subgraph in which it stands.
+    node: onnx.NodeProto
+    array: Array
+
+
+def hoist_subgraph_initializers(graph: onnx.GraphProto, arrays: dict[str, Array]) -> None:
+    """Hoist the float initializers of branches and loops."""
+    _, *subgraphs = graphs_in(graph)
+    for subgraph in subgraphs:
+        for index in reversed(range(len(subgraph.initializer))):
+            tensor = subgraph.initializer[index]
+            name = tensor.name
+            if not _is_inline_float(tensor) or any(x.name == name for x in (*subgraph.input, *subgraph.output)):
                 continue
-            name, array = tensor.name, array_of(tensor)
-            del inner.initializer[at]
-            arrays[_unique_name(graph, inner, name, arrays)] = array
+            array = array_of(tensor)
+            del subgraph.initializer[index]
+            arrays[_make_name_unique(graph, subgraph, name, arrays)] = array
 
 
 def hoist_constant_nodes(model: onnx.ModelProto, arrays: dict[str, Array], declared: Container[str] | None) -> set[str]:
-    """Moves the weights among them to `arrays`, and gives their names. A file may have `declared` its parameters."""
+    """Hoist the Constant nodes that are weights, and return their names.
+
+    `declared` has the parameters if the file lists them. Otherwise they are guessed.
+    """
     graph = model.graph
-    candidates = {node.output[0]: array for _, node, array in _float_constants(graph)}
+    constant_nodes = list(_float_constant_nodes(graph))
+    candidates = {entry.node.output[0]: entry.array for entry in constant_nodes}
     if declared is not None:
-        chosen = {name for name in candidates if name in declared}
+        weights = {name for name in candidates if name in declared}
     else:
-        chosen = _weights_among(graph, model.producer_name, arrays, candidates)
+        weights = _guess_weights(graph, model.producer_name, arrays, candidates)
     hoisted = set()
-    for inner, node, array in [*_float_constants(graph)] if chosen else ():
-        if (name := node.output[0]) in chosen and all(y.name != name for y in inner.output):
-            inner.node.remove(node)
-            name = name if inner is graph else _unique_name(graph, inner, name, arrays)
-            arrays[name] = array
-            hoisted.add(name)
+    for owner, node, array in constant_nodes:
+        name = node.output[0]
+        if name not in weights or any(y.name == name for y in owner.output):
+            continue
+        owner.node.remove(node)
+        if owner is not graph:
+            name = _make_name_unique(graph, owner, name, arrays)
+        arrays[name] = array
+        hoisted.add(name)
     return hoisted
 
 
 def hoist_from_functions(model: onnx.ModelProto, arrays: dict[str, Array]) -> dict[str, Role]:
-    """Moves the weights in the Constant nodes of functions to `arrays`. All calls of a function share them."""
+    """Hoist the weights in the Constant nodes of functions, and return their roles. All calls share them."""
     roles = {}
     for function in model.functions:
         outputs = [onnx.ValueInfoProto(name=name) for name in function.output]
         body = onnx.GraphProto(node=function.node, output=outputs)
-        candidates = {node.output[0]: x for inner, node, x in _float_constants(body) if inner is body}
-        chosen = _weights_among(body, model.producer_name, arrays, candidates) - set(function.output)
-        if not chosen:
+        candidates = {node.output[0]: array for owner, node, array in _float_constant_nodes(body) if owner is body}
+        weights = _guess_weights(body, model.producer_name, arrays, candidates) - set(function.output)
+        if not weights:
             continue
-        statistics = {name for node in body.node if node.op_type == "BatchNormalization" for name in node.input[3:]}
-        for node in [node for node in body.node if node.output and node.output[0] in candidates]:
+        norms = [node for node in body.node if node.op_type == "BatchNormalization"]
+        statistics = {name for node in norms for name in node.input[3:]}
+        constant_nodes = [node for node in body.node if node.output and node.output[0] in candidates]
+        for node in constant_nodes:
             name = node.output[0]
-            if name in chosen or name in statistics:
-                new = _free_name(model.graph, f"{function.name}.{name}", arrays)
-                arrays[new], roles[new] = candidates[name], Role.STATISTIC if name in statistics else Role.PARAMETER
+            if name in weights or name in statistics:
+                new_name = _unused_name(model.graph, f"{function.name}.{name}", arrays)
+                arrays[new_name] = candidates[name]
+                roles[new_name] = Role.STATISTIC if name in statistics else Role.PARAMETER
                 body.node.remove(node)
-                _rename_input(body, name, new)
+                _rename_input(body, name, new_name)
         del function.node[:]
         function.node.extend(body.node)
     return roles
 
 
-def _weights_among(
+def _guess_weights(
     graph: onnx.GraphProto, producer: str, arrays: dict[str, Array], candidates: dict[str, Array]
 ) -> set[str]:
-    candidates = {name: x for name, x in candidates.items() if x.size and np.isfinite(x).all() and not is_mask(x)}
+    """Return the candidates that are weights, by their names, their values and the nodes that read them."""
+    candidates = {
+        name: x for name, x in candidates.items() if x.size and np.isfinite(x).all() and not is_additive_mask(x)
+    }
     if not candidates:
         return set()
-    named = {name for name in candidates if _WEIGHT.fullmatch(name) and candidates[name].ndim}
-    layered = Constants(graph, arrays | candidates).of_layers() & candidates.keys()
-    layered = {name for name in layered if candidates[name].ndim}
+    non_scalars = {name for name, array in candidates.items() if array.ndim}
+    named_as_weights = {name for name in non_scalars if _WEIGHT_NAME.fullmatch(name)}
+    layer_weights = Constants(graph, arrays | candidates).find_layer_weights() & non_scalars
     if producer == "pytorch" or any("Constant_output_" in name for name in candidates):
         # PyTorch's exporters make initializers of all parameters, unless the module was frozen.
         if any(array.dtype.kind == "f" and array.ndim for array in arrays.values()):
-            return named
+            return named_as_weights
         # They give ones and zeros to a norm that has no parameters.
-        return named | {name for name in layered if np.ptp(candidates[name])}
-    if not layered:
-        return named
-    others = {name for name, array in candidates.items() if array.size > 1 and np.ptp(array)}
-    return named | layered | {name for name in others if not (FOLDED.fullmatch(name) or _GENERATED.fullmatch(name))}
+        return named_as_weights | {name for name in layer_weights if np.ptp(candidates[name])}
+    if not layer_weights:
+        return named_as_weights
+    # This exporter keeps weights in Constant nodes, so any varied tensor with a name of the model's is one.
+    varied = {name for name, array in candidates.items() if array.size > 1 and np.ptp(array)}
+    others = {name for name in varied if not (GENERATED_NAME.fullmatch(name) or _LITERAL_NAME.fullmatch(name))}
+    return named_as_weights | layer_weights | others
 
 
-def _is_float(tensor: onnx.TensorProto) -> bool:
-    return tensor.data_type in _FLOATS and tensor.data_location != onnx.TensorProto.EXTERNAL
+def _is_inline_float(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_type in _FLOAT_TYPES and tensor.data_location != onnx.TensorProto.EXTERNAL
 
 
-def _float_constants(graph: onnx.GraphProto) -> Iterator[tuple[onnx.GraphProto, onnx.NodeProto, Array]]:
-    for inner in graphs_in(graph):
-        for node in inner.node:
+def _float_constant_nodes(graph: onnx.GraphProto) -> Iterator[_ConstantNode]:
+    for owner in graphs_in(graph):
+        for node in owner.node:
             if node.op_type != "Constant" or len(node.attribute) != 1:
                 continue
             (attribute,) = node.attribute
-            if attribute.name == "value" and _is_float(attribute.t):
-                yield inner, node, array_of(attribute.t)
+            if attribute.name == "value" and _is_inline_float(attribute.t):
+                yield _ConstantNode(owner, node, array_of(attribute.t))
             elif attribute.name == "value_floats":
-                yield inner, node, np.array(attribute.floats, FLOAT)
+                yield _ConstantNode(owner, node, np.array(attribute.floats, FLOAT))
 
 
-def _unique_name(graph: onnx.GraphProto, inner: onnx.GraphProto, name: str, arrays: Container[str]) -> str:
-    """A name under which the whole graph can have that tensor of `inner`, whose nodes then read it so."""
-    new = _free_name(graph, name, arrays)
-    if new != name:
-        _rename_input(inner, name, new)
-    return new
+def _make_name_unique(graph: onnx.GraphProto, subgraph: onnx.GraphProto, name: str, arrays: Container[str]) -> str:
+    """Return a name for a tensor of `subgraph` that is free in the whole graph, and make the subgraph read it so.
+
+    Two branches may have one name for different tensors.
+    """
+    new_name = _unused_name(graph, name, arrays)
+    if new_name != name:
+        _rename_input(subgraph, name, new_name)
+    return new_name
 
 
-def _free_name(graph: onnx.GraphProto, name: str, arrays: Container[str]) -> str:
-    taken = {output for part in graphs_in(graph) for node in part.node for output in node.output}
+def _unused_name(graph: onnx.GraphProto, name: str, arrays: Container[str]) -> str:
+    taken = {output for node in nodes_in(graph) for output in node.output}
     while name in arrays or name in taken:
         name += "_"
     return name
 
 
-def _rename_input(graph: onnx.GraphProto, old: str, new: str) -> None:
-    for part in graphs_in(graph):
-        for node in part.node:
-            node.input[:] = [new if given == old else given for given in node.input]
+def _rename_input(graph: onnx.GraphProto, old_name: str, new_name: str) -> None:
+    for node in nodes_in(graph):
+        node.input[:] = [new_name if name == old_name else name for name in node.input]

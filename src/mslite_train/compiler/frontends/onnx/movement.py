@@ -1,4 +1,8 @@
-"""Operators that make constants, rearrange data or read its shape."""
+"""The rules for the ONNX operators that make constants, rearrange data or read its shape, and for sequences.
+
+`call.py` says what a rule is. Shapes are static during an import, so Shape gives a literal, and the arithmetic on it is
+folded away. A sequence is a Python list.
+"""
 
 from __future__ import annotations
 
@@ -8,22 +12,25 @@ from collections.abc import Callable
 import numpy as np
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.frontends.common import optional_inputs, shape_along
 from mslite_train.compiler.frontends.onnx.call import (
     Call,
+    OnnxValue,
     Rule,
-    Term,
+    align_quant_param,
     array_of,
     as_int64,
     channels_first,
     channels_last,
+    constant_data,
     dtype_of,
-    fixed,
-    spread,
 )
-from mslite_train.compiler.frontends.ranges import in_range
-from mslite_train.compiler.ir import FLOAT, Value, literal, require
+from mslite_train.compiler.frontends.ranges import clip_to_range
+from mslite_train.compiler.ir import BOOL, FLOAT, Value, literal, require
 
 _INT64 = np.dtype(np.int64)
+_TO_THE_END = 2**31 - 1  # Exporters give a slice without an end a stop of at least this.
+_PAD_MODES = ("constant", "reflect", "edge", "wrap")
 
 
 def _constant(call: Call) -> Value:
@@ -35,85 +42,109 @@ def _constant(call: Call) -> Value:
 
 
 def _constant_of_shape(call: Call, shape: Value) -> Value:
-    fill = array_of(tensor) if (tensor := call.get("value")) else np.zeros(1, FLOAT)
+    tensor = call.get("value")
+    fill = array_of(tensor) if tensor else np.zeros(1, FLOAT)
     return ops.full(tuple(call.numbers(shape)), fill.ravel()[0], fill.dtype)
 
 
-def _range(call: Call, *ends: Value) -> Value:
+def _range(call: Call, *bounds: Value) -> Value:
     call.ignore("stash_type")
-    start, stop, step = (fixed(end).item() for end in ends)
-    blank = ops.full((max(math.ceil((stop - start) / step), 0),), 0, ends[0].dtype)  # It checks the size first.
-    return literal(start + np.arange(blank.size) * step, blank.dtype)
+    start, stop, step = (constant_data(bound).item() for bound in bounds)
+    dtype = bounds[0].dtype
+    count = max(math.ceil((stop - start) / step), 0)
+    ops.full((count,), 0, dtype)  # This refuses a result that is too large, before NumPy allocates it.
+    return literal(start + np.arange(count) * step, dtype)
 
 
 def _eye_like(call: Call, x: Value) -> Value:
     rows, columns = x.shape
-    return literal(np.eye(rows, columns, call.get("k", 0)), dtype_of(code) if (code := call.get("dtype")) else x.dtype)
+    type_code = call.get("dtype")
+    return literal(np.eye(rows, columns, call.get("k", 0)), dtype_of(type_code) if type_code else x.dtype)
+
+
+def _non_zero(call: Call, x: Value) -> Value:
+    indices = np.array(np.nonzero(np.atleast_1d(constant_data(x))), _INT64)
+    return literal(indices[: x.rank])  # A scalar's result has no rows.
 
 
 def _reshape(call: Call, x: Value, target: Value | None = None) -> Value:
-    sizes, zero_stays = call.numbers(target, "shape"), call.get("allowzero")
-    return ops.view(x, *(size if size or zero_stays else x.shape[axis] for axis, size in enumerate(sizes)))
+    sizes = call.numbers(target, "shape")
+    if not call.get("allowzero"):  # A size of 0 copies the input's.
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    return ops.view(x, *sizes)
 
 
 def _flatten(call: Call, x: Value) -> Value:
-    require(abs(axis := call.get("axis", 1)) <= x.rank, f"it has axis {axis} for {x.rank} axes")
+    axis = call.get("axis", 1)
+    require(abs(axis) <= x.rank, f"it has axis {axis} for {x.rank} axes")
     return ops.view(x, math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-def _squeeze(call: Call, x: Value, listed: Value | None = None) -> Value:
-    return ops.squeeze(x, *call.numbers(listed, "axes", (axis for axis, size in enumerate(x.shape) if size == 1)))
+def _squeeze(call: Call, x: Value, axes_input: Value | None = None) -> Value:
+    unit_axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+    return ops.squeeze(x, *call.numbers(axes_input, "axes", unit_axes))
 
 
-def _sizes(length: int, size: int, count: int) -> list[int]:
-    return [max(min(size, length - at * size), 0) for at in range(count)]
+def _chunk_sizes(length: int, chunk_size: int, count: int) -> list[int]:
+    """Return the sizes of `count` chunks of an axis. The last ones are smaller if the axis ends before them."""
+    return [max(min(chunk_size, length - index * chunk_size), 0) for index in range(count)]
 
 
-def _split(call: Call, x: Value, listed: Value | None = None) -> tuple[Value, ...]:
-    axis, count = call.axis(x, 0), len(call.node.output)
+def _split(call: Call, x: Value, sizes_input: Value | None = None) -> tuple[Value, ...]:
+    axis = call.axis(x, default=0)
+    count = len(call.node.output)
     require(call.get("num_outputs", count) == count, "it has another number of outputs than it states")
-    return tuple(
-        ops.split(x, axis, call.numbers(listed, "split") or _sizes(x.shape[axis], -(-x.shape[axis] // count), count))
-    )
+    sizes = call.numbers(sizes_input, "split")
+    if not sizes:
+        sizes = _chunk_sizes(x.shape[axis], math.ceil(x.shape[axis] / count), count)
+    return tuple(ops.split(x, axis, sizes))
 
 
-def _split_to_sequence(call: Call, x: Value, given: Value | None = None) -> Term:
-    axis, keep, sizes = call.axis(x, 0), call.get("keepdims", 1), call.numbers(given, default=[1])
-    length = x.shape[axis]
-    parts = ops.split(x, axis, sizes if given and given.rank else _sizes(length, sizes[0], -(-length // sizes[0])))
-    return parts if given or keep else [ops.squeeze(part, axis) for part in parts]
+def _split_to_sequence(call: Call, x: Value, sizes_input: Value | None = None) -> OnnxValue:
+    axis = call.axis(x, default=0)
+    keeps_axis = call.get("keepdims", 1)
+    sizes = call.numbers(sizes_input, default=[1])
+    if not (sizes_input and sizes_input.rank):  # One number is the size of every chunk.
+        sizes = _chunk_sizes(x.shape[axis], sizes[0], math.ceil(x.shape[axis] / sizes[0]))
+    parts = ops.split(x, axis, sizes)
+    return parts if sizes_input or keeps_axis else [ops.squeeze(part, axis) for part in parts]
 
 
-def _slice(call: Call, x: Value, *given: Value | None) -> Value:
-    first, last, along, steps = (*given, None, None, None, None)[:4]
-    starts, stops = call.numbers(first, "starts"), call.numbers(last, "ends")
-    axes, strides = call.numbers(along, "axes", range(len(starts))), call.numbers(steps, default=[1] * len(starts))
-    for axis, start, stop, step in zip(axes, starts, stops, strides, strict=True):
-        whole, x = x, ops.sliced(x, axis, slice(max(start, -x.shape[axis]), stop, step))
-        call.sized |= x is whole and x.depends_on_inputs and (start, step, stop >= 2**31 - 1) != (0, 1, True)
+def _slice(call: Call, x: Value, *others: Value | None) -> Value:
+    starts_input, stops_input, axes_input, steps_input = optional_inputs(others, 4)
+    starts = call.numbers(starts_input, "starts")
+    stops = call.numbers(stops_input, "ends")
+    axes = call.numbers(axes_input, "axes", range(len(starts)))
+    steps = call.numbers(steps_input, default=[1] * len(starts))
+    for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
+        y = ops.sliced(x, axis, slice(max(start, -x.shape[axis]), stop, step))
+        # A slice that takes everything leaves no operator, though at another size it might cut something off.
+        always_takes_everything = start == 0 and step == 1 and stop >= _TO_THE_END
+        if y is x and y.depends_on_inputs and not always_takes_everything:
+            call.depends_on_sizes = True
+        x = y
     return x
 
 
 def _pad(
-    call: Call, x: Value, listed: Value | None = None, fill: Value | None = None, along: Value | None = None
+    call: Call, x: Value, pads_input: Value | None = None, fill: Value | None = None, axes_input: Value | None = None
 ) -> Value:
-    pads, mode, axes = (
-        call.numbers(listed, "pads"),
-        call.get("mode", "constant"),
-        call.numbers(along, default=range(x.rank)),
-    )
-    require(
-        len(pads) == 2 * len(axes) and mode in ("constant", "reflect", "edge", "wrap"), f"it has the {mode} pads {pads}"
-    )
-    widths = {ops.axis_of(axis, x.rank): (a, b) for axis, a, b in zip(axes, pads, pads[len(axes) :], strict=False)}
+    """The pads are those before all axes, and then those after. A negative one crops."""
+    pads = call.numbers(pads_input, "pads")
+    mode = call.get("mode", "constant")
+    axes = call.numbers(axes_input, default=range(x.rank))
+    require(len(pads) == 2 * len(axes) and mode in _PAD_MODES, f"it has the {mode} pads {pads}")
+    widths = {ops.axis_of(axis, x.rank): (pads[index], pads[len(axes) + index]) for index, axis in enumerate(axes)}
     if mode == "constant" and fill and fill.literal_data is None:
-        return ops.where(ops.padded(ops.full(x.shape, True, np.dtype(bool)), widths), ops.padded(x, widths), fill)
+        is_inside = ops.padded(ops.full(x.shape, True, BOOL), widths)
+        return ops.where(is_inside, ops.padded(x, widths), fill)
     if mode == "constant":
-        return ops.padded(x, widths, (call.numbers(fill, "value") or [0])[0])
-    ops.padded(x, widths)  # It checks the size first.
+        fill_values = call.numbers(fill, "value")
+        return ops.padded(x, widths, fill_values[0] if fill_values else 0)
+    ops.padded(x, widths)  # This refuses a result that is too large, before NumPy allocates its indices.
     for axis, (before, after) in widths.items():
-        places = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
-        x = ops.gather_at(x, axis, np.pad(places, (max(before, 0), max(after, 0)), mode))
+        kept_indices = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
+        x = ops.gather_at(x, axis, np.pad(kept_indices, (max(before, 0), max(after, 0)), mode))
     return x
 
 
@@ -122,56 +153,78 @@ def _tile(call: Call, x: Value, repeats: Value) -> Value:
     return ops.tile(x, call.numbers(repeats))
 
 
-def _trilu(call: Call, x: Value, offset: Value | None = None) -> Value:
-    (k,), upper = call.numbers(offset, default=[0]), call.get("upper", 1)
+def _trilu(call: Call, x: Value, offset_input: Value | None = None) -> Value:
+    (offset,) = call.numbers(offset_input, default=[0])
     diagonals = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
-    return ops.where(literal(diagonals >= k if upper else diagonals <= k), x, literal(0, x.dtype))
+    is_kept = diagonals >= offset if call.get("upper", 1) else diagonals <= offset
+    return ops.where(literal(is_kept), x, literal(0, x.dtype))
 
 
-def _one_hot(call: Call, indices: Value, count: Value, values: Value) -> Value:
-    depth, places = int(call.numbers(count)[0]), as_int64(indices)
-    places = ops.wrap_negative_indices(places, depth) if call.opset >= 11 else places
-    return ops.one_hot(places, depth, call.get("axis", -1), ops.select(values, 0, 0), ops.select(values, 0, 1))
+def _one_hot(call: Call, indices: Value, depth_input: Value, off_and_on: Value) -> Value:
+    depth = int(call.numbers(depth_input)[0])
+    indices = as_int64(indices)
+    if call.opset >= 11:
+        indices = ops.wrap_negative_indices(indices, depth)
+    off = ops.select(off_and_on, 0, 0)
+    on = ops.select(off_and_on, 0, 1)
+    return ops.one_hot(indices, depth, call.get("axis", -1), off, on)
 
 
 def _compress(call: Call, x: Value, condition: Value) -> Value:
     axis = call.get("axis")
-    return ops.gather_at(ops.view(x, -1) if axis is None else x, axis or 0, np.flatnonzero(fixed(condition)))
+    if axis is None:
+        x = ops.view(x, -1)
+        axis = 0
+    return ops.gather_at(x, axis, np.flatnonzero(constant_data(condition)))
 
 
 def _reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
-    time, batch = call.get("time_axis", 0), call.get("batch_axis", 1)
-    steps = literal(np.arange(x.shape[time]).reshape(-1, *[1] * (x.rank - 1 - time)))
-    ends = ops.view(as_int64(lengths), -1, *[1] * (x.rank - 1 - batch))
-    return ops.gather_elements(x, ops.expand(ops.where(steps < ends, ends - 1 - steps, steps), x.shape), time)
+    time_axis = call.get("time_axis", 0)
+    batch_axis = call.get("batch_axis", 1)
+    times = literal(np.arange(x.shape[time_axis]).reshape(shape_along(time_axis, x.rank)))
+    lengths = ops.view(as_int64(lengths), *shape_along(batch_axis, x.rank))
+    indices = ops.where(times < lengths, lengths - 1 - times, times)
+    return ops.gather_elements(x, ops.expand(indices, x.shape), time_axis)
 
 
 def _depth_to_space(call: Call, x: Value) -> Value:
-    (rows, depth, height, width), n = x.shape, call.get("blocksize")
-    x = ops.gather_at(channels_last(x), 3, _block_order(call, depth, n))
-    x = ops.permute(ops.view(x, rows, height, width, n, depth // n), (0, 1, 3, 2, 4))
-    return channels_first(ops.view(x, rows, height * n, width * n, depth // n**2))
+    batch_size, depth, height, width = x.shape
+    block = call.get("blocksize")
+    x = ops.gather_at(channels_last(x), 3, _channels_by_pixel(call, depth, block))
+    x = ops.permute(ops.view(x, batch_size, height, width, block, depth // block), (0, 1, 3, 2, 4))
+    return channels_first(ops.view(x, batch_size, height * block, width * block, depth // block**2))
 
 
 def _space_to_depth(call: Call, x: Value) -> Value:
-    (rows, depth, height, width), n = x.shape, call.get("blocksize")
-    x = ops.permute(ops.view(channels_last(x), rows, height // n, n, width // n, depth * n), (0, 1, 3, 2, 4))
-    x = ops.view(x, rows, height // n, width // n, depth * n * n)
-    return channels_first(ops.gather_at(x, 3, np.argsort(_block_order(call, depth * n * n, n))))
+    batch_size, depth, height, width = x.shape
+    block = call.get("blocksize")
+    new_depth = depth * block**2
+    x = ops.view(channels_last(x), batch_size, height // block, block, width // block, depth * block)
+    x = ops.view(ops.permute(x, (0, 1, 3, 2, 4)), batch_size, height // block, width // block, new_depth)
+    return channels_first(ops.gather_at(x, 3, np.argsort(_channels_by_pixel(call, new_depth, block))))
 
 
-def _block_order(call: Call, depth: int, n: int) -> list[int]:
-    require((mode := call.get("mode", "DCR")) in ("DCR", "CRD"), f"its mode {mode!r} is unknown")
-    return sorted(range(depth), key=lambda at: at % (n * n) if mode == "CRD" else 0)
+def _channels_by_pixel(call: Call, depth: int, block: int) -> list[int]:
+    """Return the deep tensor's channels, sorted by the pixel of a block that they belong to. DCR has them so."""
+    mode = call.get("mode", "DCR")
+    require(mode in ("DCR", "CRD"), f"its mode {mode!r} is unknown")
+    if mode == "DCR":
+        return list(range(depth))
+    return sorted(range(depth), key=lambda channel: channel % block**2)
 
 
 def _scatter_elements(call: Call, x: Value, indices: Value, updates: Value) -> Value:
     return ops.scatter_elements(x, indices, updates, call.get("axis", 0), call.get("reduction", "none"))
 
 
-def _sequence_insert(call: Call, parts: list[Value], x: Value, position: Value | None = None) -> Term:
-    (at,) = call.numbers(position, default=[len(parts)])
-    return [*parts[:at], x, *parts[at:]]
+def _sequence_empty(call: Call) -> OnnxValue:
+    call.ignore("dtype")
+    return []
+
+
+def _sequence_insert(call: Call, parts: list[Value], x: Value, position: Value | None = None) -> OnnxValue:
+    (index,) = call.numbers(position, default=[len(parts)])
+    return [*parts[:index], x, *parts[index:]]
 
 
 def _concat_from_sequence(call: Call, parts: list[Value]) -> Value:
@@ -180,11 +233,14 @@ def _concat_from_sequence(call: Call, parts: list[Value]) -> Value:
 
 
 def _identity(call: Call, x: Value) -> Value:
-    if (ends := call.notes.ends) is None:
-        return ops.straight_through(x) if call.notes.detached else x
-    low, high = (spread(end, x.shape, ends.axis, ends.block) for end in (ends.low, ends.high))
+    """By its hints, an Identity may stand for a detach or for the clipping that quantization does."""
+    bounds = call.hints.quantized_range
+    if bounds is None:
+        return ops.straight_through(x) if call.hints.detached else x
+    low = align_quant_param(bounds.low, x.shape, bounds.axis, bounds.block_size)
+    high = align_quant_param(bounds.high, x.shape, bounds.axis, bounds.block_size)
     if low.size == 1:
-        return in_range(x, low.item(), high.item())
+        return clip_to_range(x, low.item(), high.item())
     return ops.minimum(ops.maximum(x, literal(low, x.dtype)), literal(high, x.dtype))
 
 
@@ -193,14 +249,14 @@ RULES: dict[str, Rule] = {
     "ConstantOfShape": _constant_of_shape,
     "Range": _range,
     "EyeLike": _eye_like,
-    "NonZero": lambda call, x: literal(np.array(np.nonzero(np.atleast_1d(fixed(x))), _INT64)[: x.rank]),
+    "NonZero": _non_zero,
     "Shape": lambda call, x: literal(x.shape[call.get("start") : call.get("end")], _INT64),
     "Size": lambda call, x: literal(x.size, _INT64),
     "Identity": _identity,
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Squeeze": _squeeze,
-    "Unsqueeze": lambda call, x, listed=None: ops.unsqueeze(x, *call.numbers(listed, "axes")),
+    "Unsqueeze": lambda call, x, axes_input=None: ops.unsqueeze(x, *call.numbers(axes_input, "axes")),
     "Transpose": lambda call, x: ops.permute(x, call.get("perm", reversed(range(x.rank)))),
     "Expand": lambda call, x, shape: ops.expand(x, ops.broadcast_shape(x.shape, tuple(call.numbers(shape)))),
     "Tile": _tile,
@@ -214,14 +270,14 @@ RULES: dict[str, Rule] = {
     "ReverseSequence": _reverse_sequence,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,
-    "Gather": lambda call, x, indices: ops.gather(x, indices, call.get("axis", 0), call.notes.padding_row(0)),
+    "Gather": lambda call, x, indices: ops.gather(x, indices, call.get("axis", 0), call.hints.padding_row(0)),
     "GatherElements": lambda call, x, indices: ops.gather_elements(x, indices, call.get("axis", 0)),
     "GatherND": lambda call, x, indices: ops.gather_nd(x, indices, call.get("batch_dims", 0)),
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
-    "ScatterND": lambda call, x, at, updates: ops.scatter_nd(x, at, updates, call.get("reduction", "none")),
+    "ScatterND": lambda call, x, indices, updates: ops.scatter_nd(x, indices, updates, call.get("reduction", "none")),
     "SplitToSequence": _split_to_sequence,
-    "SequenceEmpty": lambda call: call.ignore("dtype") or [],
+    "SequenceEmpty": _sequence_empty,
     "SequenceConstruct": lambda call, *parts: list(parts),
     "SequenceInsert": _sequence_insert,
     "SequenceAt": lambda call, parts, position: parts[call.numbers(position)[0]],

@@ -1,4 +1,7 @@
-"""Resize and GridSample."""
+"""The rules for ONNX's Resize, Upsample and GridSample. `call.py` says what a rule is.
+
+A resize works on one axis at a time, at input coordinates that are computed during the import.
+"""
 
 from __future__ import annotations
 
@@ -8,103 +11,124 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.frontends.common import optional_inputs, shape_along
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, channels_first, channels_last
 from mslite_train.compiler.ir import Array, Value, literal, require
 
+_MODES = ("nearest", "linear", "cubic")
+_CROP_AND_RESIZE = "tf_crop_and_resize"
+_COORDINATE_DECIMALS = 9  # Rounding keeps an error in the last bit from choosing another nearest pixel.
 _ROUNDINGS: dict[str, Callable[[Array], Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "round_prefer_floor": lambda coordinates: np.ceil(coordinates - 0.5),
+    "round_prefer_ceil": lambda coordinates: np.floor(coordinates + 0.5),
 }
 
 
-def _places(call: Call, size: int, count: int, scale: Any, region: tuple[float, float]) -> Array:
-    """Where each of `count` outputs reads an axis of that size. They are as precise as `scale`, as in ONNX Runtime."""
+def _input_coordinates(call: Call, input_size: int, output_size: int, scale: Any, crop: tuple[float, float]) -> Array:
+    """Return where each output along an axis reads the input. `crop` has the region's bounds, from 0 to 1.
+
+    The coordinates are computed in the NumPy type of `scale`, as in ONNX Runtime.
+    """
     mode = call.get("coordinate_transformation_mode", "half_pixel" if call.opset >= 11 else "asymmetric")
-    at, whole = np.arange(count, dtype=type(scale)), float(size * scale)
-    if mode in ("align_corners", "tf_crop_and_resize"):
-        # Runtimes differ in whether the length here is the rounded one. PyTorch means that one.
-        require(
-            call.from_pytorch or abs(whole - count) < 1e-3, f"{mode} is ambiguous for the fractional size {whole:g}"
-        )
-        start, end = region if mode == "tf_crop_and_resize" else (0, 1)
-        alone = np.array([(start + end) / 2 if mode == "tf_crop_and_resize" else 0])
-        return np.asarray((np.linspace(start, end, count) if count > 1 else alone) * (size - 1)).round(9)
-    centres = (at + 0.5) / scale - 0.5
-    known = {
-        "asymmetric": at / scale,
-        "half_pixel": centres,
-        "pytorch_half_pixel": centres * (count > 1),
-        "half_pixel_symmetric": centres + size / 2 * (1 - count / whole),
-        "tf_half_pixel_for_nn": centres + 0.5,
+    exact_size = float(input_size * scale)
+    if mode in ("align_corners", _CROP_AND_RESIZE):
+        # Runtimes differ in whether the size here is the rounded one. PyTorch means that one.
+        is_unambiguous = call.from_pytorch or abs(exact_size - output_size) < 1e-3
+        require(is_unambiguous, f"{mode} is ambiguous for the fractional size {exact_size:g}")
+        start, end = crop if mode == _CROP_AND_RESIZE else (0, 1)
+        if output_size > 1:
+            fractions = np.linspace(start, end, output_size)
+        else:
+            fractions = np.array([(start + end) / 2 if mode == _CROP_AND_RESIZE else 0])
+        return np.asarray(fractions * (input_size - 1)).round(_COORDINATE_DECIMALS)
+    outputs = np.arange(output_size, dtype=type(scale))
+    half_pixel = (outputs + 0.5) / scale - 0.5
+    by_mode = {
+        "asymmetric": outputs / scale,
+        "half_pixel": half_pixel,
+        "pytorch_half_pixel": half_pixel if output_size > 1 else np.zeros(output_size),
+        "half_pixel_symmetric": half_pixel + input_size / 2 * (1 - output_size / exact_size),
+        "tf_half_pixel_for_nn": half_pixel + 0.5,
     }
-    require(mode in known, f"its coordinate_transformation_mode {mode!r} is unknown")
-    return np.asarray(known[mode], float).round(9)
+    require(mode in by_mode, f"its coordinate_transformation_mode {mode!r} is unknown")
+    return np.asarray(by_mode[mode], float).round(_COORDINATE_DECIMALS)
 
 
-def _targets(call: Call, lengths: list[int], scales: list[float], sizes: list[int]) -> tuple[list[int], list[Any]]:
-    """The output's sizes, and the scales."""
-    require(
-        len(scales or sizes) == len(lengths) and min(scales or sizes) > 0, "it needs a scale or a size for each axis"
-    )
+def _sizes_and_scales(
+    call: Call, input_sizes: list[int], scales: list[float], sizes: list[int]
+) -> tuple[list[int], list[Any]]:
+    """Return the output's size and the scale along each resized axis. The node states only one of the two."""
+    stated = scales or sizes
+    require(len(stated) == len(input_sizes) and min(stated) > 0, "it needs a scale or a size for each axis")
     policy = call.get("keep_aspect_ratio_policy", "stretch")
     if scales:
-        return [int(np.float32(n) * np.float32(s)) for n, s in zip(lengths, scales, strict=True)], [
-            *map(np.float32, scales)
-        ]
-    ratios = list(np.divide(sizes, lengths))
+        factors = [np.float32(scale) for scale in scales]
+        return [int(np.float32(size) * factor) for size, factor in zip(input_sizes, factors, strict=True)], factors
+    ratios = list(np.divide(sizes, input_sizes))
     if policy == "stretch":
         return sizes, ratios
     require(policy in ("not_larger", "not_smaller"), f"its keep_aspect_ratio_policy {policy!r} is unknown")
     ratio = min(ratios) if policy == "not_larger" else max(ratios)
-    return [int(ratio * length + 0.5) for length in lengths], [ratio] * len(lengths)
+    return [int(ratio * size + 0.5) for size in input_sizes], [ratio] * len(input_sizes)
 
 
-def _resize(call: Call, x: Value, *given: Value | None) -> Value:
-    roi, factors, wanted = (None, *given, None, None)[:3] if call.opset < 11 else (*given, None, None, None)[:3]
+def _crop_bounds(region: list[float], axis_count: int) -> list[tuple[float, float]]:
+    """Return the start and the end for each axis. `region` lists all starts and then all ends, or is empty."""
+    if not region:
+        return [(0, 1)] * axis_count
+    return [(region[index], region[index + axis_count]) for index in range(axis_count)]
+
+
+def _resize(call: Call, x: Value, *others: Value | None) -> Value:
+    if call.opset < 11:  # It has no region of interest.
+        others = (None, *others)
+    region_input, scales_input, sizes_input = optional_inputs(others, 3)
     axes = [ops.axis_of(axis, x.rank) for axis in call.get("axes", range(x.rank))]
-    counts, scales = _targets(call, [x.shape[at] for at in axes], call.numbers(factors, "scales"), call.numbers(wanted))
-    call.sized = True
-    ops.full(ops.with_sizes(x.shape, axes, counts), 0, x.dtype)  # It checks the size first.
-    mode, antialias, fill = call.get("mode", "nearest"), call.get("antialias"), call.get("extrapolation_value", 0.0)
-    rounding = call.get("nearest_mode", "round_prefer_floor" if call.opset >= 11 else "floor")
-    require(
-        mode in ("nearest", "linear", "cubic") and rounding in _ROUNDINGS,
-        f"its mode {mode!r} or {rounding!r} is unknown",
+    output_sizes, scales = _sizes_and_scales(
+        call, [x.shape[axis] for axis in axes], call.numbers(scales_input, "scales"), call.numbers(sizes_input)
     )
+    call.depends_on_sizes = True
+    ops.full(ops.with_sizes(x.shape, axes, output_sizes), 0, x.dtype)  # This refuses a result that is too large.
+
+    mode = call.get("mode", "nearest")
+    rounding = call.get("nearest_mode", "round_prefer_floor" if call.opset >= 11 else "floor")
+    require(mode in _MODES and rounding in _ROUNDINGS, f"its mode {mode!r} or {rounding!r} is unknown")
     require(mode == "nearest" or x.dtype.kind == "f", f"it cannot interpolate {x.dtype}")
-    cubic, crops = call.get("cubic_coeff_a", -0.75), call.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    # Against aliasing PyTorch leaves out what lies outside, and its exporter does not say so.
+    antialias = call.get("antialias")
+    cubic_coefficient = call.get("cubic_coeff_a", -0.75)
+    cubic = cubic_coefficient if mode == "cubic" else None
+    # When it antialiases, PyTorch leaves out what lies outside the input, and its exporter does not say so.
     inside_only = bool(call.get("exclude_outside") or (antialias and call.from_pytorch))
-    region = (call.numbers(roi) if crops else None) or [0] * len(axes) + [1] * len(axes)
-    outside = np.zeros((1,) * x.rank, bool)
-    for at, (axis, count, scale) in enumerate(zip(axes, counts, scales, strict=True)):
-        size = x.shape[axis]
-        if (count, scale) == (size, 1) and not crops:
+    is_crop = call.get("coordinate_transformation_mode") == _CROP_AND_RESIZE
+    crops = _crop_bounds(call.numbers(region_input) if is_crop else [], len(axes))
+
+    is_outside = np.zeros((1,) * x.rank, bool)
+    for axis, output_size, scale, crop in zip(axes, output_sizes, scales, crops, strict=True):
+        input_size = x.shape[axis]
+        if output_size == input_size and scale == 1 and not is_crop:
             continue
-        places = _places(call, size, count, scale, (region[at], region[at + len(axes)]))
-        outside = outside | (crops & ((places < 0) | (places > size - 1))).reshape(-1, *[1] * (x.rank - 1 - axis))
+        coordinates = _input_coordinates(call, input_size, output_size, scale, crop)
+        is_beyond_input = is_crop & ((coordinates < 0) | (coordinates > input_size - 1))
+        is_outside = is_outside | is_beyond_input.reshape(shape_along(axis, x.rank))
         if mode == "nearest":
-            x = ops.gather_at(x, axis, _ROUNDINGS[rounding](places).clip(0, size - 1))
+            x = ops.gather_at(x, axis, _ROUNDINGS[rounding](coordinates).clip(0, input_size - 1))
         else:
-            width = max(1 / float(scale), 1) if antialias else 1
-            x = ops.interpolate(
-                x, axis, places, cubic=cubic if mode == "cubic" else None, width=width, inside_only=inside_only
-            )
-    return ops.where(literal(outside), literal(fill, x.dtype), x)
+            filter_width = max(1 / float(scale), 1) if antialias else 1
+            x = ops.interpolate(x, axis, coordinates, cubic=cubic, width=filter_width, inside_only=inside_only)
+    return ops.where(literal(is_outside), literal(call.get("extrapolation_value", 0.0), x.dtype), x)
 
 
 def _grid_sample(call: Call, x: Value, grid: Value) -> Value:
-    mode, padding = call.get("mode", "linear").removeprefix("bi"), call.get("padding_mode", "zeros")
-    known = mode in ("nearest", "linear", "cubic") and padding in ("zeros", "border", "reflection")
-    require(known, f"its mode {mode!r} or {padding!r} is unknown")
-    require(
-        grid.rank == x.rank == grid.shape[-1] + 2 and grid.shape[0] == x.shape[0], "its grid does not fit its input"
-    )
-    return channels_first(
-        ops.grid_sample(channels_last(x), grid, mode, padding, corners=bool(call.get("align_corners")))
-    )
+    mode = call.get("mode", "linear").removeprefix("bi")  # Older opsets say "bilinear" and "bicubic".
+    padding = call.get("padding_mode", "zeros")
+    is_known = mode in _MODES and padding in ("zeros", "border", "reflection")
+    require(is_known, f"its mode {mode!r} or {padding!r} is unknown")
+    fits = grid.rank == x.rank == grid.shape[-1] + 2 and grid.shape[0] == x.shape[0]
+    require(fits, "its grid does not fit its input")
+    y = ops.grid_sample(channels_last(x), grid, mode, padding, corners=bool(call.get("align_corners")))
+    return channels_first(y)
 
 
 RULES: dict[str, Rule] = {"Resize": _resize, "Upsample": _resize, "GridSample": _grid_sample}

@@ -1,11 +1,11 @@
-"""An ONNX file as a source."""
+"""Opens an ONNX file as a `Source`. It prepares the ONNX graph and its weights once, and imports it for each build."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Container, Mapping
-from dataclasses import astuple
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,164 +14,208 @@ import onnx
 
 from mslite_train.arguments import listing
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.onnx.call import Notes, Term, channels_first, dtype_of
-from mslite_train.compiler.frontends.onnx.constants import Constants, kind_of
-from mslite_train.compiler.frontends.onnx.decoders import without_cache
-from mslite_train.compiler.frontends.onnx.frozen import frozen_of, mark_held_norms, mark_padding_rows
-from mslite_train.compiler.frontends.onnx.importer import Importer, opset_of
-from mslite_train.compiler.frontends.onnx.modules import modules_of
-from mslite_train.compiler.frontends.onnx.parameters import classify
-from mslite_train.compiler.frontends.onnx.quantized import dequantized
-from mslite_train.compiler.frontends.onnx.weights import parsed, weights_of
-from mslite_train.compiler.frontends.ranges import NOTICE
+from mslite_train.compiler.frontends.onnx.call import Hints, OnnxValue, channels_first, dtype_of
+from mslite_train.compiler.frontends.onnx.constants import Constants, layer_type
+from mslite_train.compiler.frontends.onnx.dequantization import dequantize_graph
+from mslite_train.compiler.frontends.onnx.file import load_initializers, parse_model
+from mslite_train.compiler.frontends.onnx.frozen_weights import (
+    find_frozen_parameters,
+    mark_fixed_statistics,
+    mark_padding_rows,
+)
+from mslite_train.compiler.frontends.onnx.importer import Importer
+from mslite_train.compiler.frontends.onnx.kv_cache import remove_kv_cache
+from mslite_train.compiler.frontends.onnx.parameters import classify_constants
+from mslite_train.compiler.frontends.onnx.pytorch_modules import modules_of
+from mslite_train.compiler.frontends.onnx.standard import opset_of
+from mslite_train.compiler.frontends.ranges import DEQUANTIZED_NOTICE
 from mslite_train.compiler.frontends.source import Source
-from mslite_train.compiler.ir import FLOAT, DType, Graph, Role, Shape, Value, constant, literal, require
+from mslite_train.compiler.ir import FLOAT, Array, DType, Graph, Role, Shape, Value, constant, literal, require
 from mslite_train.compiler.passes.cleanup import with_stochastic_depth
 from mslite_train.compiler.passes.masking import with_safe_masks
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, metadata_from
 from mslite_train.system.mapped import Mappings
 
-_FOLDED_NORM = re.compile(r"(?i)batch_?norm|^onnx::Conv_")
+# Keras's exporter keeps the norms' names, and PyTorch's older one numbers the filters that it has folded them into.
+_FOLDED_NORM_NAME = re.compile(r"(?i)batch_?norm|^onnx::Conv_")
+
+
+@dataclass(frozen=True)
+class _Input:
+    shape: Shape  # It has -1 for a dynamic dimension.
+    dtype: DType
+    attrs: Mapping[str, Any] = field(default_factory=dict)
 
 
 def open_onnx(
-    data: memoryview, path: Path | None, files: Mappings, wanted: Container[str], fed: Container[str] | None
+    data: memoryview,
+    path: Path | None,
+    files: Mappings,
+    wanted_outputs: Container[str],
+    fed_inputs: Container[str] | None,
 ) -> Source:
-    """`path` is where the file lies, for its external data. `wanted` and `fed` are as in `open_source`."""
-    model, payloads = parsed(data)
+    """`path` is where the file lies, for its external data. `fed_inputs` is None unless the model is to train."""
+    model, large_weights = parse_model(data)
     graph = model.graph
-    require(graph.node and graph.output, "it has no nodes or no outputs")
-    require(not graph.sparse_initializer, "it has sparse weights, which are not supported")
-    labelled: list[Any] = [*graph.input, *graph.output, *graph.initializer, *graph.node]
-    names = (
-        *(item.name for item in labelled),
-        *(n for node in graph.node for n in (node.op_type, *node.input, *node.output)),
-    )
-    require(all(isinstance(name, str) and "\0" not in name for name in names), "it is damaged: a name is not text")
-    require(all(node.output for node in graph.node), "it is damaged: a node has no outputs")
-    cache = {} if fed is None else without_cache(graph, wanted, fed)
-    opset, declared = opset_of(model.opset_import), _declared_inputs(graph)
+    _check_graph(graph)
+    cache_shapes = {} if fed_inputs is None else remove_kv_cache(graph, wanted_outputs, fed_inputs)
+    opset = opset_of(model.opset_import)
+    inputs = _declared_inputs(graph)
     try:
-        arrays = weights_of(graph, payloads, path, files)
-        if real := dequantized(graph, arrays, opset, for_training=fed is not None):
+        arrays = load_initializers(graph, large_weights, path, files)
+        float_graph = dequantize_graph(graph, arrays, opset, for_training=fed_inputs is not None)
+        if float_graph:
             del graph.node[:]
-            graph.node.extend(real.nodes)
-        constants = classify(model, arrays | real.arrays if real else arrays)
+            graph.node.extend(float_graph.nodes)
+            arrays |= float_graph.weights
+        constants = classify_constants(model, arrays)
         mark_padding_rows(constants)
         if model.producer_name == "pytorch":
-            mark_held_norms(constants)
-        frozen = frozen_of(constants, quantized=bool(real))
-        metadata = next(
-            (metadata_from(json.loads(e.value)) for e in model.metadata_props if e.key == METADATA_KEY), Metadata()
-        )
+            mark_fixed_statistics(constants)
+        frozen = find_frozen_parameters(constants, quantized=float_graph is not None)
+        metadata = _stored_metadata(model)
+    except ModelError:
+        raise
     except (TypeError, ValueError, LookupError, RecursionError) as error:
-        raise error if isinstance(error, ModelError) else ModelError(f"it is damaged ({error!r})") from None
+        raise ModelError(f"it is damaged ({error!r})") from None
     del graph.initializer[:]
-    quantized = {
-        name: {"quantized": astuple(quant_params)} for name, quant_params in (real.inputs if real else {}).items()
-    }
-    declared |= {name: (declared[name][0], FLOAT) for name in quantized}
-    constants.notes |= {name: Notes(ends=ends) for name, ends in (real.ranges if real else {}).items()}
-    terms = _terms(graph, constants)
-    hoisted = {name: terms[name] for name in constants.inline if name in terms}
+    if float_graph:
+        for name, params in float_graph.quantized_inputs.items():
+            inputs[name] = replace(inputs[name], dtype=FLOAT, attrs={"quantized": astuple(params)})
+        constants.hints |= {name: Hints(quantized_range=bounds) for name, bounds in float_graph.ranges.items()}
+    constant_values = _constant_values(constants)
+    hoisted = {name: constant_values[name] for name in constants.inline if name in constant_values}
     files.release()
 
     def build(shapes: Mapping[str, Shape]) -> Graph:
-        inputs = {
-            name: Value(shapes[name], dtype, Role.INPUT, name, attrs=quantized.get(name, {}))
-            for name, (_, dtype) in declared.items()
+        input_values = {
+            name: Value(shapes[name], x.dtype, Role.INPUT, name, attrs=x.attrs) for name, x in inputs.items()
         }
-        outputs = [value.name for value in graph.output]
-        rows = next((shape[0] for shape in shapes.values() if shape), 1)
-        past = {name: literal(np.empty((rows, *sizes), FLOAT)) for name, sizes in cache.items()}
-        importer = Importer(model, constants.notes, terms | inputs | past, opset, hoisted)
-        results = importer.run(graph.node, outputs)
-        tensors = {name: y for name, y in zip(outputs, results, strict=True) if isinstance(y, Value)}
-        require(
-            all(name in tensors and tensors[name].dtype.kind in "biuf" for name in outputs),
-            "an output is not an array of numbers",
-        )
-        return with_safe_masks(
-            with_stochastic_depth(Graph(tuple(inputs.values()), tensors, sized=bool(importer.sized)))
-        )
+        batch_size = next((shape[0] for shape in shapes.values() if shape), 1)
+        empty_cache = {name: literal(np.empty((batch_size, *shape), FLOAT)) for name, shape in cache_shapes.items()}
+        importer = Importer(model, constants.hints, constant_values | input_values | empty_cache, opset, hoisted)
+        outputs = _import_outputs(importer, graph)
+        network = Graph(tuple(input_values.values()), outputs, sized=bool(importer.size_dependent_layers))
+        return with_safe_masks(with_stochastic_depth(network))
 
-    shapes = {name: shape for name, (shape, _) in declared.items()}
-    dynamic_axes = {value.name: _open_axes(value) for value in graph.input if value.name in declared}
-    # Keras's exporter keeps the norms' names, and PyTorch's older one numbers the filters that it has folded them into.
-    folded = any(_FOLDED_NORM.search(name) for name in (*constants.arrays, *(node.name for node in graph.node)))
+    names = (*constants.arrays, *(node.name for node in graph.node))
     return Source(
-        shapes,
-        build,
-        constants.cautions,
-        dynamic_axes=dynamic_axes,
+        shapes={name: x.shape for name, x in inputs.items()},
+        build=build,
+        cautions=constants.cautions,
+        dynamic_axes={x.name: _dynamic_axis_names(x) for x in graph.input if x.name in inputs},
         metadata=metadata,
         frozen=frozen,
-        incomplete=_left_as_integers(graph, constants) or _lost_by_folding(constants),
-        notice=NOTICE * bool(real),
-        has_folded_norms=folded,
+        incomplete=_why_some_cannot_train(constants),
+        notice=DEQUANTIZED_NOTICE if float_graph else "",
+        has_folded_norms=any(_FOLDED_NORM_NAME.search(name) for name in names),
         modules=lambda: modules_of(model),
         release=files.release,
     )
 
 
-def _left_as_integers(graph: onnx.GraphProto, constants: Constants) -> str:
-    names = [node.input[0] for node in graph.node if node.op_type == "DequantizeLinear" and node.input]
-    weights = [name for name in names if name in constants.arrays]
-    if not weights:
-        return ""
-    return f"its quantized weights {listing(weights, 3)} cannot train, since it also gives or computes with integers"
+def _check_graph(graph: onnx.GraphProto) -> None:
+    require(graph.node and graph.output, "it has no nodes or no outputs")
+    require(not graph.sparse_initializer, "it has sparse weights, which are not supported")
+    named_items: list[Any] = [*graph.input, *graph.output, *graph.initializer, *graph.node]
+    names = [item.name for item in named_items]
+    names += [name for node in graph.node for name in (node.op_type, *node.input, *node.output)]
+    # Protobuf gives bytes for a string that is not UTF-8.
+    require(all(isinstance(name, str) and "\0" not in name for name in names), "it is damaged: a name is not text")
+    require(all(node.output for node in graph.node), "it is damaged: a node has no outputs")
 
 
-def _lost_by_folding(constants: Constants) -> str:
-    if not constants.lost:
-        return ""
-    return (
-        f"the exporter has folded {listing(sorted(constants.lost), 3)} into other constants, "
-        "so it would not train as in PyTorch. Export the model with optimize=False"
-    )
-
-
-def _open_axes(value: onnx.ValueInfoProto) -> tuple[str | None, ...]:
-    dims = enumerate(value.type.tensor_type.shape.dim)
-    return tuple(None if d.dim_value > 0 else str(d.dim_param) or f"{value.name}_{axis}" for axis, d in dims)
-
-
-def _declared_inputs(graph: onnx.GraphProto) -> dict[str, tuple[Shape, DType]]:
-    constants, found = {tensor.name for tensor in graph.initializer}, {}
-    for value in (value for value in graph.input if value.name not in constants):
-        kind = value.type.tensor_type
+def _declared_inputs(graph: onnx.GraphProto) -> dict[str, _Input]:
+    """Return the graph's inputs, but for the initializers that old files list among them."""
+    initializers = {tensor.name for tensor in graph.initializer}
+    inputs = {}
+    for x in graph.input:
+        if x.name in initializers:
+            continue
+        tensor_type = x.type.tensor_type
+        dims = tensor_type.shape.dim
         require(
-            kind.HasField("shape") and value.name,
-            f"its input {value.name!r} is not an array with a known number of axes",
+            tensor_type.HasField("shape") and x.name,
+            f"its input {x.name!r} is not an array with a known number of axes",
         )
-        require(
-            all(d.dim_value or not d.HasField("dim_value") for d in kind.shape.dim),
-            f"its input {value.name!r} is empty",
-        )
-        found[value.name] = (
-            tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in kind.shape.dim),
-            dtype_of(kind.elem_type),
-        )
-    require(found, "it has no inputs")
-    return found
+        is_empty = any(dim.HasField("dim_value") and dim.dim_value == 0 for dim in dims)
+        require(not is_empty, f"its input {x.name!r} is empty")
+        shape = tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in dims)
+        inputs[x.name] = _Input(shape, dtype_of(tensor_type.elem_type))
+    require(inputs, "it has no inputs")
+    return inputs
 
 
-def _terms(graph: onnx.GraphProto, constants: Constants) -> dict[str, Term]:
-    """A weight that a convolution reads first is stored as its kernel takes it, and read through a view."""
-    first_use: dict[str, tuple[str, int]] = {}
-    for node in graph.node:
-        for position, name in enumerate(node.input):
-            first_use.setdefault(name, (kind_of(node), position))
-    terms: dict[str, Term] = {}
-    for name, array in constants.arrays.items():
-        attrs = {"inline": True} if name in constants.inline else {}
-        if (role := constants.roles.get(name)) is None:
-            terms[name] = literal(array)
-        elif first_use.get(name) not in (("Conv", 1), ("ConvTranspose", 1)) or array.ndim < 3:
-            terms[name] = constant(name, array, role, **attrs)
+def _dynamic_axis_names(x: onnx.ValueInfoProto) -> tuple[str | None, ...]:
+    """Return a name for each dynamic dimension of an input, and None for each static one."""
+    names: list[str | None] = []
+    for axis, dim in enumerate(x.type.tensor_type.shape.dim):
+        if dim.dim_value > 0:
+            names.append(None)
         else:
-            flat, stored = array.ndim == 3, np.moveaxis(array, 1, -1)
-            filters = constant(name, stored[:, None] if flat else stored, role, filter_rank=array.ndim - 2, **attrs)
-            terms[name] = channels_first(ops.squeeze(filters, 1) if flat else filters)
-    return terms
+            names.append(str(dim.dim_param) or f"{x.name}_{axis}")
+    return tuple(names)
+
+
+def _stored_metadata(model: onnx.ModelProto) -> Metadata:
+    """Return what an export of this package has stored in the file, such as the names of the classes."""
+    for entry in model.metadata_props:
+        if entry.key == METADATA_KEY:
+            return metadata_from(json.loads(entry.value))
+    return Metadata()
+
+
+def _constant_values(constants: Constants) -> dict[str, OnnxValue]:
+    """Return the value that nodes read for each constant. All builds share these."""
+    first_readers: dict[str, tuple[str, int]] = {}
+    for node in constants.graph.node:
+        for position, name in enumerate(node.input):
+            first_readers.setdefault(name, (layer_type(node), position))
+    values: dict[str, OnnxValue] = {}
+    for name, array in constants.arrays.items():
+        role = constants.roles.get(name)
+        attrs = {"inline": True} if name in constants.inline else {}
+        if role is None:
+            values[name] = literal(array)
+        elif first_readers.get(name) in (("Conv", 1), ("ConvTranspose", 1)) and array.ndim >= 3:
+            values[name] = _filters(name, array, role, attrs)
+        else:
+            values[name] = constant(name, array, role, **attrs)
+    return values
+
+
+def _filters(name: str, array: Array, role: Role, attrs: Mapping[str, Any]) -> Value:
+    """Store a convolution's filters as its kernel takes them, and return a view of them in ONNX's layout."""
+    is_1d = array.ndim == 3
+    stored = np.moveaxis(array, 1, -1)
+    if is_1d:  # The kernel takes them as 2-D filters with a height of 1.
+        stored = stored[:, None]
+    filters = constant(name, stored, role, filter_rank=array.ndim - 2, **attrs)
+    return channels_first(ops.squeeze(filters, 1) if is_1d else filters)
+
+
+def _import_outputs(importer: Importer, graph: onnx.GraphProto) -> dict[str, Value]:
+    names = [y.name for y in graph.output]
+    outputs = {}
+    for name, y in zip(names, importer.import_nodes(graph.node, names), strict=True):
+        if not isinstance(y, Value) or y.dtype.kind not in "biuf":
+            raise ModelError("an output is not an array of numbers")
+        outputs[name] = y
+    return outputs
+
+
+def _why_some_cannot_train(constants: Constants) -> str:
+    """Return the clause for `Source.incomplete`, which is empty if all of the model's weights can train."""
+    dequantized = [node.input[0] for node in constants.graph.node if node.op_type == "DequantizeLinear" and node.input]
+    if integer_weights := [name for name in dequantized if name in constants.arrays]:
+        return (
+            f"its quantized weights {listing(integer_weights, 3)} cannot train, "
+            "since it also gives or computes with integers"
+        )
+    if constants.lost_parameters:
+        return (
+            f"the exporter has folded {listing(sorted(constants.lost_parameters), 3)} into other constants, "
+            "so it would not train as in PyTorch. Export the model with optimize=False"
+        )
+    return ""

@@ -1,4 +1,8 @@
-"""The subgraphs and operators of a .tflite file, each with its constants as its kernel in LiteRT reads them."""
+"""Reads a .tflite file into subgraphs of operators, each with its constants as its kernel in LiteRT reads them.
+
+Quantized and sparse constants become dense floats here, so the operators that only unpack a constant are dropped. A
+`Table` is one record of the flatbuffer, with the fields that `formats/tflite_schema.py` names.
+"""
 
 from __future__ import annotations
 
@@ -6,33 +10,38 @@ import contextlib
 import json
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.frontends.tflite.tensors import Tensor, has_scales, stored_numbers, tensor_of
+from mslite_train.compiler.frontends.tflite.tensors import Tensor, has_scales, read_stored_data, read_tensor
 from mslite_train.compiler.ir import FLOAT, require
 from mslite_train.formats.flatbuffer import Reader, Table, layout
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, metadata_from
-from mslite_train.formats.tflite_schema import OPERATORS, OPTIONS, SCHEMA
+from mslite_train.formats.tflite_schema import OPERATORS, OPTIONS, SCHEMA, TYPES
 from mslite_train.limits import MAX_FILE_BYTES
 
-BIASES = {"FULLY_CONNECTED": 2, "CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "CONV_3D": 2, "TRANSPOSE_CONV": 3}
-# With quantized weights and a float result, these are hybrid kernels.
-_HYBRID = (*BIASES, "BATCH_MATMUL", "EMBEDDING_LOOKUP", "UNIDIRECTIONAL_SEQUENCE_LSTM")
-_NAMES = list(OPERATORS)
+# Where each layer has its bias among its inputs. All have their weights at position 1.
+BIAS_POSITIONS = {"FULLY_CONNECTED": 2, "CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "CONV_3D": 2, "TRANSPOSE_CONV": 3}
+# With quantized weights and a float result, these run as what LiteRT calls hybrid kernels.
+_MAY_BE_HYBRID = (*BIAS_POSITIONS, "BATCH_MATMUL", "EMBEDDING_LOOKUP", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+_OPERATOR_KINDS = list(OPERATORS)
+# Tensors may share a buffer, but a damaged file must not unpack to many times its size.
+_MAX_BUFFER_REUSE = 64
+_FREELY_REUSED_BYTES = 2**24
 
 
 @dataclass(eq=False)
 class Operator:
-    kind: str
-    inputs: list[Tensor | None]
+    kind: str  # Such as "CONV_2D".
+    inputs: list[Tensor | None]  # It has None for an optional input that is left out.
     outputs: list[Tensor]
     options: Table
-    padding_row: int | None = None  # Of the embedding that it reads.
+    padding_row: int | None = None  # Of the embedding table that it reads.
 
     @property
     def name(self) -> str:
-        """A converter lists the nodes that it has fused, the last one first or last."""
+        """The first name in that of its output, where a converter lists the nodes that it has fused."""
         return self.outputs[0].name.partition(";")[0] if self.outputs else ""
 
     def __str__(self) -> str:
@@ -48,101 +57,143 @@ class Subgraph:
 
 @dataclass
 class File:
-    subgraphs: list[Subgraph]
-    is_quantized: bool
-    is_own: bool
+    subgraphs: list[Subgraph]  # The first is the model, and the others are bodies of loops and branches.
+    is_quantized: bool  # It has quantized or float16 tensors.
+    is_written_by_us: bool
     metadata: Metadata
 
 
-def _operator(table: Table, codes: list[str], tensors: list[Tensor]) -> Operator:
-    kind, inputs = codes[table["code"]], [None if at == -1 else tensors[at] for at in table["inputs"] or ()]
-    number, fields = OPTIONS.get(kind, (0, ""))
-    given = table["options"] if table["options_kind"] == number else None
-    options = given or {field.name: field.default for field in layout(fields)}
-    return Operator(kind, inputs, [tensors[at] for at in table["outputs"] or ()], options)
+def data_position(layer: Operator) -> int:
+    """Return which input of a layer is the data that it works on."""
+    return 2 if layer.kind == "TRANSPOSE_CONV" else 0
 
 
-def _tensors(table: Table, codes: list[str], buffers: list[memoryview | None]) -> list[Tensor]:
-    entries = list(table["tensors"])
-    raws = [buffers[entry["buffer"]] if entry["buffer"] else None for entry in entries]
-    distinct = sum(len(raw or b"") for raw in buffers)
-    require(sum(len(raw or b"") for raw in raws) <= 64 * distinct + 2**24, "it is damaged: its tensors overlap")
-    stored = list(map(stored_numbers, entries, raws))
-    for operator in table["operators"] or ():
-        if codes[operator["code"]] == "DENSIFY":
-            (source,), (result,) = operator["inputs"], operator["outputs"]
-            require(stored[source] is not None, "it is damaged: a DENSIFY operator reads no constant")
-            # The layer that reads the result goes by that tensor's scales.
-            scaled = entries[result if has_scales(entries[result]) else source]
-            stored[result], entries[result] = stored[source], entries[source] | {"quantization": scaled["quantization"]}
-    return [tensor_of(entry, numbers, stored) for entry, numbers in zip(entries, stored, strict=True)]
+def read_file(data: bytes) -> File:
+    """Raises ModelError with a clause. A damaged index raises LookupError, TypeError or ValueError."""
+    view = memoryview(data)
+    model = Reader(view, SCHEMA).root("Model")
+    buffers = [_buffer_bytes(table, view) for table in model["buffers"] or ()]
+    kinds = [_operator_kind(table) for table in model["codes"] or ()]
+    tensor_tables = [table for subgraph in model["subgraphs"] for table in subgraph["tensors"]]
+    sparse_tables = [table for table in tensor_tables if table["sparsity"] is not None]
+    size = sum(FLOAT.itemsize * math.prod(table["shape"] or ()) for table in sparse_tables)
+    require(size <= MAX_FILE_BYTES, f"its sparse weights unpack to {size} bytes, and the limit is {MAX_FILE_BYTES}")
+    with np.errstate(all="ignore"):
+        subgraphs = [_read_subgraph(table, kinds, buffers) for table in model["subgraphs"]]
+    metadata = Metadata()
+    for entry in model["metadata"] or ():
+        if entry["name"] == METADATA_KEY:
+            with contextlib.suppress(RecursionError):
+                metadata = metadata_from(json.loads(bytes(buffers[entry["buffer"]])))
+    return File(
+        subgraphs,
+        is_quantized=any(_has_reduced_precision(table) for table in tensor_tables),
+        is_written_by_us=model["description"] == "mslite-train",
+        metadata=metadata,
+    )
 
 
-def _as_hybrid(operator: Operator, signed: dict[Tensor, Tensor]) -> None:
-    """Hybrid kernels read weights as signed and symmetric. Early converters labelled those weights as unsigned."""
-    for at, x in enumerate(operator.inputs):
-        if not (x and x.data is not None) or (at == 0 and operator.kind != "BATCH_MATMUL"):  # Indices, or a shape.
+def _buffer_bytes(table: Table, file: memoryview) -> Any:
+    """Return a buffer's bytes, or None for an empty one. A large file has them behind the flatbuffer, at an offset."""
+    if table["offset"] > 1:
+        return file[table["offset"] : table["offset"] + table["size"]]
+    return table["data"]
+
+
+def _operator_kind(table: Table) -> str:
+    number = max(table["short_number"], table["number"])  # Old files have only the field of one byte.
+    kind = _OPERATOR_KINDS[number] if 0 <= number < len(_OPERATOR_KINDS) else f"number {number}"
+    return f"custom {table['custom']}" if kind == "CUSTOM" else kind
+
+
+def _has_reduced_precision(table: Table) -> bool:
+    if table["type"] == TYPES[np.dtype(np.float16)]:
+        return True
+    return table["type"] != TYPES[FLOAT] and has_scales(table)
+
+
+def _read_subgraph(table: Table, kinds: list[str], buffers: list[memoryview | None]) -> Subgraph:
+    tensors = _read_tensors(table, kinds, buffers)
+    operators = []
+    signed_versions: dict[Tensor, Tensor] = {}
+    for operator_table in table["operators"] or ():
+        operator = _read_operator(operator_table, kinds, tensors)
+        source = operator.inputs[0] if operator.kind == "DEQUANTIZE" else None
+        if source and source.data is not None:  # The constant is floats already.
+            operator.outputs[0].data = source.data
+            operator.outputs[0].name = source.name
+        elif operator.kind != "DENSIFY":
+            operators.append(operator)
+        if operator.kind in _MAY_BE_HYBRID and operator.outputs[0].dtype == FLOAT and not operator.outputs[0].quantized:
+            _read_weights_as_hybrid(operator, signed_versions)
+        elif operator.kind in BIAS_POSITIONS:
+            _correct_bias_scale(operator)
+    inputs = [tensors[index] for index in table["inputs"] or ()]
+    outputs = [tensors[index] for index in table["outputs"] or ()]
+    return Subgraph(inputs, outputs, operators)
+
+
+def _read_tensors(subgraph: Table, kinds: list[str], buffers: list[memoryview | None]) -> list[Tensor]:
+    tables = list(subgraph["tensors"])
+    tensor_bytes = [buffers[table["buffer"]] if table["buffer"] else None for table in tables]
+    limit = _MAX_BUFFER_REUSE * sum(len(buffer or b"") for buffer in buffers) + _FREELY_REUSED_BYTES
+    require(sum(len(buffer or b"") for buffer in tensor_bytes) <= limit, "it is damaged: its tensors overlap")
+    stored = [read_stored_data(table, buffer) for table, buffer in zip(tables, tensor_bytes, strict=True)]
+    for operator in subgraph["operators"] or ():
+        if kinds[operator["code"]] != "DENSIFY":
+            continue
+        # Its result becomes the constant that it reads. The layer behind it goes by the result's scales, if it has any.
+        (source,) = operator["inputs"]
+        (result,) = operator["outputs"]
+        require(stored[source] is not None, "it is damaged: a DENSIFY operator reads no constant")
+        quantization = tables[result if has_scales(tables[result]) else source]["quantization"]
+        stored[result] = stored[source]
+        tables[result] = tables[source] | {"quantization": quantization}
+    return [read_tensor(table, data, stored) for table, data in zip(tables, stored, strict=True)]
+
+
+def _read_operator(table: Table, kinds: list[str], tensors: list[Tensor]) -> Operator:
+    kind = kinds[table["code"]]
+    inputs = [None if index == -1 else tensors[index] for index in table["inputs"] or ()]
+    outputs = [tensors[index] for index in table["outputs"] or ()]
+    options_kind, fields = OPTIONS.get(kind, (0, ""))
+    options = table["options"] if table["options_kind"] == options_kind else None
+    if not options:
+        options = {field.name: field.default for field in layout(fields)}
+    return Operator(kind, inputs, outputs, options)
+
+
+def _read_weights_as_hybrid(operator: Operator, signed_versions: dict[Tensor, Tensor]) -> None:
+    """Make the operator's weights signed and symmetric, as hybrid kernels read them.
+
+    Early converters labelled those weights as unsigned. Operators share the corrected ones through `signed_versions`.
+    """
+    for position, x in enumerate(operator.inputs):
+        if not x or x.data is None:
+            continue
+        if position == 0 and operator.kind != "BATCH_MATMUL":  # A constant there is indices, or a shape.
             continue
         require(x.dtype == FLOAT, f"at its {operator}, the integer weights {x.name!r} have no scale")
         if not x.integers:
             continue
         require(
-            not x.integers.zeros.any(),
+            not x.integers.zero_points.any(),
             f"at its {operator}, the weights {x.name!r} have a zero point, which LiteRT only takes with integers. "
             "Convert the model again",
         )
-        if x.integers.values.dtype == np.uint8 and x not in signed:
-            signed[x] = x.read_as(replace(x.integers, values=x.integers.values.view(np.int8)))
-        operator.inputs[at] = signed.get(x, x)
+        if x.integers.values.dtype == np.uint8 and x not in signed_versions:
+            signed_versions[x] = x.with_integers(replace(x.integers, values=x.integers.values.view(np.int8)))
+        operator.inputs[position] = signed_versions.get(x, x)
 
 
-def _scale_bias(layer: Operator) -> None:
-    """An integer kernel adds the bias to its sums as it is stored, so the bias has their scale whatever it states."""
-    at = BIASES[layer.kind]
-    x, weights = layer.inputs[2 if layer.kind == "TRANSPOSE_CONV" else 0], layer.inputs[1]
-    bias = layer.inputs[at] if len(layer.inputs) > at else None
+def _correct_bias_scale(layer: Operator) -> None:
+    """Give the bias the scale of the layer's sums. An integer kernel adds it to those, whatever scale it states."""
+    position = BIAS_POSITIONS[layer.kind]
+    x = layer.inputs[data_position(layer)]
+    weights = layer.inputs[1]
+    bias = layer.inputs[position] if len(layer.inputs) > position else None
     if not (x and x.quantized and weights and weights.integers and bias and bias.integers):
         return
-    scaled = bias.read_as(replace(bias.integers, scales=x.quantized.scale * weights.integers.scales.ravel()))
-    if not np.allclose(np.asarray(scaled.data), np.asarray(bias.data), rtol=1e-3, atol=0):
-        layer.inputs[at] = scaled
-
-
-def _subgraph(table: Table, codes: list[str], buffers: list[memoryview | None]) -> Subgraph:
-    tensors, operators, signed = _tensors(table, codes, buffers), [], dict[Tensor, Tensor]()
-    for operator in (_operator(entry, codes, tensors) for entry in table["operators"] or ()):
-        if operator.kind == "DEQUANTIZE" and (source := operator.inputs[0]) and source.data is not None:
-            operator.outputs[0].data, operator.outputs[0].name = source.data, source.name
-        elif operator.kind != "DENSIFY":
-            operators.append(operator)
-        if operator.kind in _HYBRID and operator.outputs[0].dtype == FLOAT and not operator.outputs[0].quantized:
-            _as_hybrid(operator, signed)
-        elif operator.kind in BIASES:
-            _scale_bias(operator)
-    return Subgraph(
-        [tensors[at] for at in table["inputs"] or ()], [tensors[at] for at in table["outputs"] or ()], operators
-    )
-
-
-def _code(table: Table) -> str:
-    number = max(table["short_number"], table["number"])
-    kind = _NAMES[number] if 0 <= number < len(_NAMES) else f"number {number}"
-    return f"custom {table['custom']}" if kind == "CUSTOM" else kind
-
-
-def read(data: bytes) -> File:
-    """Raises ModelError with a clause. A damaged index raises LookupError, TypeError or ValueError."""
-    view = memoryview(data)
-    model = Reader(view, SCHEMA).root("Model")
-    buffers = [view[b["offset"] :][: b["size"]] if b["offset"] > 1 else b["data"] for b in model["buffers"] or ()]
-    codes, metadata = list(map(_code, model["codes"] or ())), Metadata()
-    entries = [entry for table in model["subgraphs"] for entry in table["tensors"]]
-    size = sum(4 * math.prod(entry["shape"] or ()) for entry in entries if entry["sparsity"] is not None)
-    require(size <= MAX_FILE_BYTES, f"its sparse weights unpack to {size} bytes, and the limit is {MAX_FILE_BYTES}")
-    with np.errstate(all="ignore"):
-        subgraphs = [_subgraph(table, codes, buffers) for table in model["subgraphs"]]
-    for entry in (entry for entry in model["metadata"] or () if entry["name"] == METADATA_KEY):
-        with contextlib.suppress(RecursionError):
-            metadata = metadata_from(json.loads(bytes(buffers[entry["buffer"]])))
-    narrow = any(entry["type"] == 1 or (entry["type"] != 0 and has_scales(entry)) for entry in entries)
-    return File(subgraphs, narrow, model["description"] == "mslite-train", metadata)
+    corrected = bias.with_integers(replace(bias.integers, scales=x.quantized.scale * weights.integers.scales.ravel()))
+    if not np.allclose(np.asarray(corrected.data), np.asarray(bias.data), rtol=1e-3, atol=0):
+        layer.inputs[position] = corrected

@@ -1,34 +1,45 @@
-"""Rules for the operators that move numbers, or compute with sizes."""
+"""The rules for the TFLite operators that rearrange data or compute with shapes. `layers.py` says what a rule is.
+
+Shapes are static during an import, so SHAPE gives a literal, and the arithmetic on it is folded away.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.frontends.common import resolve_split_sizes, shape_along
 from mslite_train.compiler.frontends.tflite.file import Operator
-from mslite_train.compiler.frontends.tflite.layers import Rule, numbers
+from mslite_train.compiler.frontends.tflite.layers import Rule, constant_list
 from mslite_train.compiler.ir import INT, Value, literal, require
 from mslite_train.limits import MAX_NODES, MAX_TENSOR_BYTES
 
 
-def _reshape(op: Operator, x: Value, shape: Value | None = None) -> Value:
-    return ops.view(x, *(numbers(shape) if shape and shape.rank == 1 else op.options["shape"] or ()))
+def _reshape(op: Operator, x: Value, shape_input: Value | None = None) -> Value:
+    if shape_input and shape_input.rank == 1:
+        return ops.view(x, *constant_list(shape_input))
+    return ops.view(x, *(op.options["shape"] or ()))
 
 
-def reshape_of_one_row(op: Operator, x: Value, shape: Value | None = None, *, in_loop: bool) -> Value:
-    """For one row, the converter writes a loop's transposes and stacks as reshapes, which hide where the row goes."""
-    y = _reshape(op, x, shape)
+def reshape_keeping_batch_axis(op: Operator, x: Value, shape_input: Value | None = None, *, in_loop: bool) -> Value:
+    """The rule for RESHAPE in a model with loops, which turns a reshape back into the transpose or stack that it was.
+
+    For a batch of one sample, the converter writes those as reshapes. That hides which axis is the batch, and the graph
+    could not be given another batch size.
+    """
+    y = _reshape(op, x, shape_input)
     if in_loop and y.shape == (1, *x.shape):
         return ops.unsqueeze(x, 0)
     if x.rank > 2 and 1 in x.shape[:2] and x.shape != y.shape == (x.shape[1], x.shape[0], *x.shape[2:]):
         return ops.move_axis(x, 0, 1)
-    if y.rank > 2 and x.rank and x.shape[0] == y.shape[1] == 1 < y.shape[0]:
+    # The transpose may be merged with a true reshape: from (1, ...) to (time, 1, ...), or back.
+    if y.rank > 2 and x.rank and x.shape[0] == y.shape[1] == 1 and y.shape[0] > 1:
         return ops.move_axis(ops.view(x, 1, y.shape[0], *y.shape[2:]), 0, 1)
-    if x.rank > 2 and y.shape[:1] == x.shape[1:2] == (1,) and x.shape[0] > 1:
+    if x.rank > 2 and y.rank and y.shape[0] == x.shape[1] == 1 and x.shape[0] > 1:
         return ops.view(ops.move_axis(x, 0, 1), *y.shape)
     return y
 
@@ -37,79 +48,106 @@ def _squeeze(op: Operator, x: Value) -> Value:
     return ops.squeeze(x, *(op.options["axes"] or [axis for axis, size in enumerate(x.shape) if size == 1]))
 
 
-def _part(x: Value, axis: int, start: int, size: int) -> Value:
-    """A loop writes a step by joining it to parts of a list. Cutting at the joins keeps that linear in its length."""
-    if x.op is not ops.concat or x.attrs["axes"] != (axis,) or not 0 < size < x.shape[axis] - max(start, 0) + 1:
+def _is_concat_along(x: Value, axis: int) -> bool:
+    return x.op is ops.concat and x.attrs["axes"] == (axis,)
+
+
+def _narrow(x: Value, axis: int, start: int, size: int) -> Value:
+    """Return `size` entries of an axis from `start` on. Of a concat along that axis, it takes the parts themselves.
+
+    A loop stores each step's result by slicing its list of results and joining the slices again. Without this, every
+    step would copy the whole list.
+    """
+    if not _is_concat_along(x, axis) or not 0 < size <= x.shape[axis] - max(start, 0):
         return ops.narrow(x, axis, start, size)
-    parts = []
+    pieces = []
     for part in x.inputs:
-        if (count := min(start + size, part.shape[axis]) - max(start, 0)) > 0:
-            parts.append(part if count == part.shape[axis] else _part(part, axis, max(start, 0), count))
-        start -= part.shape[axis]
-    return _joined(parts, axis)
+        length = part.shape[axis]
+        overlap = min(start + size, length) - max(start, 0)
+        if overlap > 0:
+            pieces.append(part if overlap == length else _narrow(part, axis, max(start, 0), overlap))
+        start -= length
+    return _concat(pieces, axis)
 
 
-def _joined(parts: Sequence[Value], axis: int) -> Value:
-    is_list = [axis == 0 and x.op is ops.concat and x.attrs["axes"] == (0,) for x in parts]
-    require(sum(len(x.inputs) for x in parts) < MAX_NODES, f"it joins more than {MAX_NODES} parts")
-    return ops.join([y for x, nested in zip(parts, is_list, strict=True) for y in (x.inputs if nested else [x])], axis)
+def _concat(parts: Sequence[Value], axis: int) -> Value:
+    """Join the parts. Along the first axis, on which a loop keeps its steps, nested concats become one."""
+    require(sum(len(part.inputs) for part in parts) < MAX_NODES, f"it joins more than {MAX_NODES} parts")
+    flat_parts: list[Value] = []
+    for part in parts:
+        flat_parts += part.inputs if axis == 0 and _is_concat_along(part, 0) else [part]
+    return ops.join(flat_parts, axis)
 
 
 def _slice(op: Operator, x: Value, starts: Value, sizes: Value) -> Value:
-    for axis, (start, size) in enumerate(zip(numbers(starts), numbers(sizes), strict=True)):
-        x = _part(x, axis, start, x.shape[axis] - start if size == -1 else size)
+    for axis, (start, size) in enumerate(zip(constant_list(starts), constant_list(sizes), strict=True)):
+        x = _narrow(x, axis, start, x.shape[axis] - start if size == -1 else size)
     return x
 
 
-def _updated(op: Operator, x: Value, update: Value, starts: Value) -> Value:
+def _dynamic_update_slice(op: Operator, x: Value, update: Value, starts: Value) -> Value:
     require(update.shape[1:] == x.shape[1:], "it updates a part along another axis than the first")
-    start = min(max(numbers(starts)[0], 0), (rest := x.shape[0] - update.shape[0]))
-    return _joined([_part(x, 0, 0, start), update, _part(x, 0, start + update.shape[0], rest - start)], 0)
+    last_start = x.shape[0] - update.shape[0]
+    start = min(max(constant_list(starts)[0], 0), last_start)
+    before = _narrow(x, 0, 0, start)
+    after = _narrow(x, 0, start + update.shape[0], last_start - start)
+    return _concat([before, update, after], 0)
 
 
-def _strided_slice(op: Operator, x: Value, *ends: Value) -> Value:
-    key: list[Any] = []
-    for at, (start, stop, step) in enumerate(zip(*map(numbers, ends), strict=True)):
-        has = {name for name, bits in op.options.items() if name != "offset" and bits >> at & 1}
-        stop += start * op.options["offset"]
-        part = slice(None if "no_start" in has else start, None if "no_stop" in has else stop, step)
-        key.append(
-            ... if "ellipsis" in has else None if "new_axis" in has else part.start or 0 if "single" in has else part
-        )
-    return ops.subscripted(x, key)
+def _strided_slice(op: Operator, x: Value, starts: Value, stops: Value, steps: Value) -> Value:
+    """Rebuild the NumPy subscript that the operator stands for. Each mask has a bit for each of its entries."""
+    subscript: list[Any] = []
+    for index, (start, stop, step) in enumerate(
+        zip(constant_list(starts), constant_list(stops), constant_list(steps), strict=True)
+    ):
+        flags = {name for name, mask in op.options.items() if name != "offset" and mask & (1 << index)}
+        if op.options["offset"]:  # The stop counts from the start.
+            stop += start
+        if "ellipsis" in flags:
+            subscript.append(...)
+        elif "new_axis" in flags:
+            subscript.append(None)
+        elif "single" in flags:
+            subscript.append(0 if "no_start" in flags else start)
+        else:
+            subscript.append(slice(None if "no_start" in flags else start, None if "no_stop" in flags else stop, step))
+    return ops.subscripted(x, subscript)
 
 
-def _split(op: Operator, along: Value, x: Value) -> list[Value]:
-    (axis,) = numbers(along)
+def _split(op: Operator, axis_input: Value, x: Value) -> list[Value]:
+    (axis,) = constant_list(axis_input)
     return ops.split(x, axis, [x.shape[axis] // len(op.outputs)] * len(op.outputs))
 
 
-def _split_into(op: Operator, x: Value, given: Value, along: Value) -> list[Value]:
-    (axis,), sizes = numbers(along), numbers(given)
-    return ops.split(x, axis, [x.shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes])
+def _split_by_sizes(op: Operator, x: Value, sizes: Value, axis_input: Value) -> list[Value]:
+    (axis,) = constant_list(axis_input)
+    return ops.split(x, axis, resolve_split_sizes(constant_list(sizes), x.shape[axis]))
 
 
-def _pairs(given: Value, first: int = 0) -> dict[int, tuple[int, int]]:
-    listed = numbers(given)
-    return dict(enumerate(zip(listed[::2], listed[1::2], strict=True), first))
+def _pad_widths(pads_input: Value, first_axis: int = 0) -> dict[int, tuple[int, int]]:
+    """Return the widths before and after each axis, from a matrix with a row for each axis from `first_axis` on."""
+    pads = constant_list(pads_input)
+    return dict(enumerate(zip(pads[::2], pads[1::2], strict=True), first_axis))
 
 
-def _mirrored(op: Operator, x: Value, widths: Value) -> Value:
-    for axis, pair in _pairs(widths).items():
-        require(max(pair) <= x.shape[axis], f"it mirrors {max(pair)} of {x.shape[axis]} entries")
-        x = ops.gather_at(
-            x, axis, np.pad(np.arange(x.shape[axis]), pair, "symmetric" if op.options["symmetric"] else "reflect")
-        )
+def _mirror_pad(op: Operator, x: Value, pads: Value) -> Value:
+    mode: Literal["symmetric", "reflect"] = "symmetric" if op.options["symmetric"] else "reflect"
+    for axis, widths in _pad_widths(pads).items():
+        require(max(widths) <= x.shape[axis], f"it mirrors {max(widths)} of {x.shape[axis]} entries")
+        x = ops.gather_at(x, axis, np.pad(np.arange(x.shape[axis]), widths, mode))
     return x
 
 
 def _gather(op: Operator, x: Value, indices: Value) -> Value:
-    axis, batch = ops.axis_of(op.options["axis"], x.rank), op.options["batch_axes"]
-    if not batch:
-        is_one = indices.literal_data is not None and not indices.rank
-        return ops.select(x, axis, numbers(indices)[0]) if is_one else ops.gather(x, indices, axis, op.padding_row)
-    require(axis == batch % indices.rank, "it has axes between those of the batch and the one that it indexes")
-    return ops.gather_nd(x, ops.unsqueeze(indices, -1), axis)
+    axis = ops.axis_of(op.options["axis"], x.rank)
+    batch_axis_count = op.options["batch_axes"]
+    if batch_axis_count:
+        follows_batch = axis == batch_axis_count % indices.rank
+        require(follows_batch, "it has axes between those of the batch and the one that it indexes")
+        return ops.gather_nd(x, ops.unsqueeze(indices, -1), axis)
+    if indices.literal_data is not None and indices.rank == 0:
+        return ops.select(x, axis, constant_list(indices)[0])
+    return ops.gather(x, indices, axis, op.padding_row)
 
 
 def _gather_nd(op: Operator, x: Value, indices: Value) -> Value:
@@ -119,94 +157,123 @@ def _gather_nd(op: Operator, x: Value, indices: Value) -> Value:
 
 
 def _scatter(op: Operator, indices: Value, updates: Value, shape: Value) -> Value:
-    return ops.scatter_nd(ops.full(tuple(numbers(shape)), 0, updates.dtype), indices, updates, "add")
+    return ops.scatter_nd(ops.full(tuple(constant_list(shape)), 0, updates.dtype), indices, updates, "add")
 
 
 def _reverse(op: Operator, x: Value, axes: Value) -> Value:
-    for axis in numbers(axes):
+    for axis in constant_list(axes):
         x = ops.sliced(x, axis, slice(None, None, -1))
     return x
 
 
 def _reverse_sequence(op: Operator, x: Value, lengths: Value) -> Value:
-    axis, batch = (ops.axis_of(op.options[key], x.rank) for key in ("axis", "batch_axis"))
-    ends = ops.view(lengths, *(-1 if at == batch else 1 for at in range(x.rank)))
-    places = literal(np.arange(x.shape[axis]).reshape(-1, *[1] * (x.rank - axis - 1)), ends.dtype)
-    return ops.gather_elements(x, ops.expand(ops.where(places < ends, ends - 1 - places, places), x.shape), axis)
+    time_axis = ops.axis_of(op.options["axis"], x.rank)
+    batch_axis = ops.axis_of(op.options["batch_axis"], x.rank)
+    lengths = ops.view(lengths, *(-1 if axis == batch_axis else 1 for axis in range(x.rank)))
+    times = literal(np.arange(x.shape[time_axis]).reshape(shape_along(time_axis, x.rank)), lengths.dtype)
+    indices = ops.where(times < lengths, lengths - 1 - times, times)
+    return ops.gather_elements(x, ops.expand(indices, x.shape), time_axis)
 
 
-def _space_to_batch(op: Operator, x: Value, block: Value, widths: Value) -> Value:
-    x, sides = ops.padded(x, _pairs(widths, 1)), numbers(block)
-    count, rest = len(sides), x.shape[1 + len(sides) :]
-    image = [size // side for size, side in zip(x.shape[1:], sides, strict=False)]
-    x = ops.view(x, x.shape[0], *(n for pair in zip(image, sides, strict=True) for n in pair), *rest)
-    order = (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, x.rank))
-    return ops.view(ops.permute(x, order), -1, *image, *rest)
+def _space_to_batch(op: Operator, x: Value, block_input: Value, pads: Value) -> Value:
+    x = ops.padded(x, _pad_widths(pads, first_axis=1))
+    block = constant_list(block_input)
+    spatial_rank = len(block)
+    channels = x.shape[1 + spatial_rank :]
+    new_image = [length // side for length, side in zip(x.shape[1:], block, strict=False)]
+    # In 2-D, (batch, height, block, width, block, channels) becomes (block, block, batch, height, width, channels).
+    split_image = [size for pair in zip(new_image, block, strict=True) for size in pair]
+    x = ops.view(x, x.shape[0], *split_image, *channels)
+    first_channel_axis = 1 + 2 * spatial_rank
+    image_axes = range(1, first_channel_axis, 2)
+    block_axes = range(2, first_channel_axis, 2)
+    x = ops.permute(x, (*block_axes, 0, *image_axes, *range(first_channel_axis, x.rank)))
+    return ops.view(x, -1, *new_image, *channels)
 
 
-def _batch_to_space(op: Operator, x: Value, block: Value, cuts: Value) -> Value:
-    sides = numbers(block)
-    count, image = len(sides), [size * side for size, side in zip(x.shape[1:], sides, strict=False)]
-    y = ops.view(x, *sides, -1, *x.shape[1:])
-    order = (count, *(n for at in range(count) for n in (count + 1 + at, at)), *range(2 * count + 1, y.rank))
-    y = ops.view(ops.permute(y, order), -1, *image, *x.shape[1 + count :])
-    return ops.padded(y, {axis: (-before, -after) for axis, (before, after) in _pairs(cuts, 1).items()})
+def _batch_to_space(op: Operator, x: Value, block_input: Value, crops_input: Value) -> Value:
+    block = constant_list(block_input)
+    spatial_rank = len(block)
+    channels = x.shape[1 + spatial_rank :]
+    new_image = [length * side for length, side in zip(x.shape[1:], block, strict=False)]
+    # In 2-D, (block, block, batch, height, width, channels) becomes (batch, height, block, width, block, channels).
+    x = ops.view(x, *block, -1, *x.shape[1:])
+    batch_axis = spatial_rank
+    order = [batch_axis]
+    for block_axis in range(spatial_rank):
+        order += [batch_axis + 1 + block_axis, block_axis]
+    order += range(len(order), x.rank)
+    x = ops.view(ops.permute(x, order), -1, *new_image, *channels)
+    crops = _pad_widths(crops_input, first_axis=1)
+    return ops.padded(x, {axis: (-before, -after) for axis, (before, after) in crops.items()})
 
 
 def _space_to_depth(op: Operator, x: Value) -> Value:
-    (rows, height, width, _), side = x.shape, op.options["block"]
-    y = ops.permute(ops.view(x, rows, height // side, side, width // side, -1), (0, 1, 3, 2, 4))
+    batch_size, height, width, _ = x.shape
+    block = op.options["block"]
+    y = ops.permute(ops.view(x, batch_size, height // block, block, width // block, -1), (0, 1, 3, 2, 4))
     return ops.view(y, *y.shape[:3], -1)
 
 
 def _depth_to_space(op: Operator, x: Value) -> Value:
-    (rows, height, width, _), side = x.shape, op.options["block"]
-    y = ops.permute(ops.view(x, rows, height, width, side, -1), (0, 1, 3, 2, 4))
-    return ops.view(y, rows, height * side, width * side, -1)
+    batch_size, height, width, _ = x.shape
+    block = op.options["block"]
+    y = ops.permute(ops.view(x, batch_size, height, width, block, -1), (0, 1, 3, 2, 4))
+    return ops.view(y, batch_size, height * block, width * block, -1)
 
 
-def _range(op: Operator, *ends: Value) -> Value:
-    (start,), (stop,), (step,) = map(numbers, ends)
-    require(math.ceil((stop - start) / step) <= MAX_TENSOR_BYTES // 8, f"its range up to {stop} is too long")
-    return literal(np.arange(start, stop, step), ends[0].dtype)
+def _range(op: Operator, *bounds: Value) -> Value:
+    (start,), (stop,), (step,) = map(constant_list, bounds)
+    max_count = MAX_TENSOR_BYTES // np.dtype(np.int64).itemsize  # NumPy computes it in 64 bits.
+    require(math.ceil((stop - start) / step) <= max_count, f"its range up to {stop} is too long")
+    return literal(np.arange(start, stop, step), bounds[0].dtype)
 
 
 def _one_hot(op: Operator, indices: Value, depth: Value, on: Value, off: Value) -> Value:
-    return ops.one_hot(indices, numbers(depth)[0], op.options["axis"], ops.view(off), ops.view(on))
+    return ops.one_hot(indices, constant_list(depth)[0], op.options["axis"], ops.view(off), ops.view(on))
 
 
-def _set_item(op: Operator, items: dict[int, Value], place: Value, item: Value) -> tuple[dict[int, Value]]:
-    return (items | {numbers(place)[0]: item},)
+def _broadcast_args(op: Operator, a: Value, b: Value) -> Value:
+    return literal(ops.broadcast_shape(tuple(constant_list(a)), tuple(constant_list(b))), a.dtype)
 
 
-# With TensorFlow's own operators, a recurrent loop of an open batch keeps its steps in lists.
-_LISTS: dict[str, Rule] = {
+def _list_from_tensor(op: Operator, x: Value, element_shape: Value) -> tuple[dict[int, Value]]:
+    return ({index: ops.select(x, 0, index) for index in range(min(x.shape[0], MAX_NODES))},)
+
+
+def _set_list_item(op: Operator, items: dict[int, Value], index: Value, item: Value) -> tuple[dict[int, Value]]:
+    return (items | {constant_list(index)[0]: item},)
+
+
+# With TensorFlow's own operators, a recurrent loop with a dynamic batch size keeps its steps in tensor lists.
+# Here such a list is a dict by index. A rule returns it in a tuple, as its only output.
+_TENSOR_LIST_RULES: dict[str, Rule] = {
     "Reserve": lambda op, *_: ({},),
-    "FromTensor": lambda op, x, _: ({at: ops.select(x, 0, at) for at in range(min(x.shape[0], MAX_NODES))},),
-    "GetItem": lambda op, items, place, _: items[numbers(place)[0]],
-    "SetItem": _set_item,
-    "Stack": lambda op, items, _: ops.stack([items[at] for at in range(len(items))], 0),
+    "FromTensor": _list_from_tensor,
+    "GetItem": lambda op, items, index, _: items[constant_list(index)[0]],
+    "SetItem": _set_list_item,
+    "Stack": lambda op, items, _: ops.stack([items[index] for index in range(len(items))], 0),
 }
 
 RULES: dict[str, Rule] = {
-    **{f"custom FlexTensorList{name}": rule for name, rule in _LISTS.items()},
+    **{f"custom FlexTensorList{name}": rule for name, rule in _TENSOR_LIST_RULES.items()},
     "RESHAPE": _reshape,
     "SQUEEZE": _squeeze,
-    "EXPAND_DIMS": lambda op, x, axis: ops.unsqueeze(x, *numbers(axis)),
-    "TRANSPOSE": lambda op, x, order: ops.permute(x, [ops.axis_of(axis, x.rank) for axis in numbers(order)]),
-    "CONCATENATION": lambda op, *parts: _joined(parts, op.options["axis"]),
+    "EXPAND_DIMS": lambda op, x, axis: ops.unsqueeze(x, *constant_list(axis)),
+    "TRANSPOSE": lambda op, x, order: ops.permute(x, [ops.axis_of(axis, x.rank) for axis in constant_list(order)]),
+    "CONCATENATION": lambda op, *parts: _concat(parts, op.options["axis"]),
     "PACK": lambda op, *parts: ops.stack(parts, op.options["axis"]),
-    "UNPACK": lambda op, x: [ops.select(x, op.options["axis"], at) for at in range(len(op.outputs))],
+    "UNPACK": lambda op, x: [ops.select(x, op.options["axis"], index) for index in range(len(op.outputs))],
     "SLICE": _slice,
     "STRIDED_SLICE": _strided_slice,
-    "DYNAMIC_UPDATE_SLICE": _updated,
+    "DYNAMIC_UPDATE_SLICE": _dynamic_update_slice,
     "SPLIT": _split,
-    "SPLIT_V": _split_into,
-    "PAD": lambda op, x, widths: ops.padded(x, _pairs(widths)),
-    "PADV2": lambda op, x, widths, fill: ops.padded(x, _pairs(widths), numbers(fill)[0]),
-    "MIRROR_PAD": _mirrored,
-    "TILE": lambda op, x, repeats: ops.tile(x, numbers(repeats)),
-    "BROADCAST_TO": lambda op, x, shape: ops.expand(x, tuple(numbers(shape))),
+    "SPLIT_V": _split_by_sizes,
+    "PAD": lambda op, x, widths: ops.padded(x, _pad_widths(widths)),
+    "PADV2": lambda op, x, widths, fill: ops.padded(x, _pad_widths(widths), constant_list(fill)[0]),
+    "MIRROR_PAD": _mirror_pad,
+    "TILE": lambda op, x, repeats: ops.tile(x, constant_list(repeats)),
+    "BROADCAST_TO": lambda op, x, shape: ops.expand(x, tuple(constant_list(shape))),
     "GATHER": _gather,
     "GATHER_ND": _gather_nd,
     "EMBEDDING_LOOKUP": lambda op, indices, table: ops.gather(table, indices, 0, op.padding_row),
@@ -220,8 +287,8 @@ RULES: dict[str, Rule] = {
     "DEPTH_TO_SPACE": _depth_to_space,
     "SHAPE": lambda op, x: literal(x.shape, op.outputs[0].dtype),
     "RANK": lambda op, x: literal(x.rank, INT),
-    "BROADCAST_ARGS": lambda op, a, b: literal(ops.broadcast_shape(tuple(numbers(a)), tuple(numbers(b))), a.dtype),
-    "FILL": lambda op, shape, fill: ops.expand(fill, tuple(numbers(shape))),
+    "BROADCAST_ARGS": _broadcast_args,
+    "FILL": lambda op, shape, fill: ops.expand(fill, tuple(constant_list(shape))),
     "ZEROS_LIKE": lambda op, x: ops.full(x.shape, 0, x.dtype),
     "RANGE": _range,
 }

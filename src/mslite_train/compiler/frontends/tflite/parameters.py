@@ -1,194 +1,204 @@
-"""Tells the parameters of a .tflite file from its other constants, and undoes what the converter did to them.
+"""Tells the parameters of a .tflite file from its other constants, and makes the compiler's values of all of them.
 
-The file does not mark them. The converter stores equal constants once, and drops the biases that are zero.
+The file does not mark parameters, so they are guessed from the operators that read them. The converter also stores
+equal constants once, so one tensor may become several values, and the result has a value for each input that reads one.
 """
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.fixed import frozen_by_default, padding_row
-from mslite_train.compiler.frontends.source import PREPROCESSING, RESTORED, Use, copies_of_merged
-from mslite_train.compiler.frontends.tflite.file import BIASES, File, Operator, Subgraph
+from mslite_train.compiler.frontends.common import is_additive_mask
+from mslite_train.compiler.frontends.frozen_weights import find_padding_row, frozen_by_default
+from mslite_train.compiler.frontends.merged_weights import NodeInputs, find_needed_copies
+from mslite_train.compiler.frontends.source import PREPROCESSING_NAME
+from mslite_train.compiler.frontends.tflite.biases import VIEWS, Wiring, restore_biases
+from mslite_train.compiler.frontends.tflite.file import BIAS_POSITIONS, File, Operator, Subgraph, data_position
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
-from mslite_train.compiler.ir import FLOAT, Role, Value, constant, literal
+from mslite_train.compiler.ir import FLOAT, Role, Shape, Value, constant, literal
 
-Place = tuple[Operator, int]
-
-_LAYERS = (*BIASES, "PRELU", "UNIDIRECTIONAL_SEQUENCE_LSTM")
-# The order in which a filter's axes are kept.
-_FILTERS = {
+BATCH_NORM_NAME = re.compile(r"batch_?norm", re.IGNORECASE)
+_LAYERS = (*BIAS_POSITIONS, "PRELU", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+# The permutation from the file's layout of a layer's filters to that of the compiler's operators.
+_FILTER_PERMUTATIONS = {
     "CONV_2D": (0, 1, 2, 3),
     "DEPTHWISE_CONV_2D": (3, 1, 2, 0),
     "TRANSPOSE_CONV": (3, 1, 2, 0),
     "CONV_3D": (4, 0, 1, 2, 3),
 }
-_TABLES = {"GATHER": 0, "GATHER_ND": 0, "EMBEDDING_LOOKUP": 1}
+_TABLE_POSITIONS = {"GATHER": 0, "GATHER_ND": 0, "EMBEDDING_LOOKUP": 1}
 _ARITHMETIC = ("ADD", "SUB", "MUL", "DIV")
-_VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BATCH_TO_SPACE_ND", "CAST", "QUANTIZE", "DEQUANTIZE")
-_SETTINGS = re.compile(r"SELECT.*|M..IMUM|.*EQUAL|LESS|GREATER|POW|PAD.*|FILL|ONE_HOT|FLOOR_.*|custom Flex.*")
-_SEPARABLE = re.compile(r"/separable_conv\w*/depthwise\d*$")
-BATCH_NORM = re.compile(r"batch_?norm", re.IGNORECASE)
+# The constants that these operators read are thresholds, exponents or fills.
+_READS_ONLY_LITERALS = re.compile(
+    r"SELECT.*|MAXIMUM|MINIMUM|.*EQUAL|LESS|GREATER|POW|PAD.*|FILL|ONE_HOT|FLOOR_.*|custom Flex.*"
+)
+_SEPARABLE_DEPTHWISE_NAME = re.compile(r"/separable_conv\w*/depthwise\d*$")
+_VARIABLE_NAME = re.compile("(?i)bias|ReadVariable")
 
 
-class _Classifier:
-    def __init__(self, file: File) -> None:
-        self.operators = [operator for subgraph in file.subgraphs for operator in subgraph.operators]
-        self._readers: defaultdict[Tensor | None, list[Operator]] = defaultdict(list)
-        self.makers = {y: operator for operator in self.operators for y in operator.outputs}
-        self._raw = set(file.subgraphs[0].inputs)  # The inputs, and what preprocessing has made of them.
-        for operator in self.operators:
-            for x in operator.inputs:
-                self._readers[x].append(operator)
-            computed = [x for x in operator.inputs if x and x.data is None]
-            if operator.kind in (*_ARITHMETIC, *_VIEWS) and len(computed) == 1 and computed[0] in self._raw:
-                self._raw.update(operator.outputs)
+class InputSlot(NamedTuple):
+    """One input of one operator."""
 
-    def _sum_after(self, operator: Operator) -> tuple[Operator, Tensor] | None:
-        """The ADD that alone reads its result, with the operand that is not that."""
-        for _ in range(4):
-            y, readers = operator.outputs[0], self._readers[operator.outputs[0]]
-            if len(readers) != 1 or operator.options.get("activation"):
-                return None
-            if (operator := readers[0]).kind not in _VIEWS:
-                other = next((x for x in operator.inputs if x is not y), None)
-                return (operator, other) if operator.kind == "ADD" and other else None
-        return None
-
-    def has_a_later_bias(self, operator: Operator) -> bool:
-        found = self._sum_after(operator)
-        return bool(found and found[1].data is not None and found[1].data.ndim)
-
-    def lacks_a_bias(self, layer: Operator) -> bool:
-        """Of two products that are added, as in a recurrent cell, the first has the bias."""
-        weights, at = layer.inputs[1], BIASES[layer.kind]
-        if any(layer.inputs[at:]) or not weights or weights.data is None or self.has_a_later_bias(layer):
-            return False
-        found = self._sum_after(layer)
-        if not found or found[1] not in self.makers or self.makers[found[1]].kind != "FULLY_CONNECTED":
-            return True
-        twin = self.makers[found[1]]
-        return found[0].inputs[1] is found[1] and not any(twin.inputs[2:]) and not self.has_a_later_bias(found[0])
-
-    def role(self, operator: Operator, position: int, x: Tensor) -> Role:
-        assert x.data is not None
-        kind, data = operator.kind, x.data
-        if data.dtype != FLOAT or not data.size or not np.isfinite(data).all() or _SETTINGS.fullmatch(kind):
-            return Role.LITERAL
-        if kind in _LAYERS:
-            if position == (2 if kind == "TRANSPOSE_CONV" else 0) or x.is_variable:
-                return Role.LITERAL
-            has_none = kind == "DEPTHWISE_CONV_2D" and _SEPARABLE.search(operator.name)
-            is_spare = position == BIASES.get(kind) and not data.any() and (has_none or self.has_a_later_bias(operator))
-            return Role.BUFFER if is_spare else Role.PARAMETER
-        is_mask = data.min() <= -1e4 and np.isin(data, (0, data.min())).all()
-        if is_mask or (kind in ("WHILE", "IF", "DYNAMIC_UPDATE_SLICE") and not data.any()):
-            return Role.LITERAL
-        if data.size == 1 and not (data.ndim and re.search("(?i)bias|ReadVariable", x.name)):
-            return Role.LITERAL
-        names = ";".join([x.name, *(y.name for y in operator.outputs)])
-        is_raw = operator.outputs[:1] and operator.outputs[0] in self._raw and data.size == max(data.shape)
-        if kind in _ARITHMETIC and (PREPROCESSING.search(names) or (is_raw and not BATCH_NORM.search(names))):
-            return Role.BUFFER
-        return Role.PARAMETER
+    operator: Operator
+    position: int
 
 
-def _is_trained(operator: Operator) -> bool:
-    """Fresh biases are zeros, or in an LSTM zeros and ones."""
-    biases = operator.inputs[BIASES.get(operator.kind, 0) :] if operator.kind in (*BIASES, "ADD") else ()
-    return any(x and x.data is not None and x.dtype == FLOAT and len(np.unique(x.data)) > 2 for x in biases)
+def constant_values(file: File) -> dict[InputSlot, Value]:
+    """Return the value for each input that reads a constant. Filters are stored as the kernels take them."""
+    wiring = Wiring(file)
+    operators = wiring.operators
+    first_copy_number = _first_copy_number(file.subgraphs[0])
+    preprocessed = _preprocessed_inputs(file, operators)
+    if not file.is_written_by_us:
+        restore_biases(file, wiring)
+    tensors = dict(_constant_inputs(operators))
+    roles = {slot: _guess_role(slot, x, wiring, preprocessed) for slot, x in tensors.items()}
+    copy_numbers = _find_copies(wiring, tensors, roles)
+
+    taken_names = {x.name for x in file.subgraphs[0].inputs}
+    shared: dict[object, Value] = {}
+    values = {}
+    for slot, x in tensors.items():
+        permutation = _FILTER_PERMUTATIONS.get(slot.operator.kind) if slot.position == 1 else None
+        key = (x, roles[slot], copy_numbers.get(slot), permutation)
+        if key not in shared:
+            name = x.name or "constant"
+            if slot in copy_numbers:
+                name += f"_{first_copy_number + copy_numbers[slot]}"
+            shared[key] = _make_value(x, roles[slot], name, permutation, taken_names)
+            taken_names.add(shared[key].name)
+        values[slot] = shared[key]
+    return values
 
 
-def _restore_biases(file: File, classifier: _Classifier) -> None:
-    """Before a layer that has been trained, one without a bias was built that way. So may one in a loop have been."""
-    restored: dict[Tensor, Tensor] = {}
-    for subgraph in file.subgraphs[: 1 if any(map(_is_trained, classifier.operators)) else None]:
-        for layer in reversed(subgraph.operators):
-            if _is_trained(layer):
-                break
-            if layer.kind in BIASES and classifier.lacks_a_bias(layer) and (weights := layer.inputs[1]):
-                shape = (weights.shape[-1 if layer.kind in ("CONV_3D", "DEPTHWISE_CONV_2D") else 0],)
-                bias = Tensor(weights.name + RESTORED, shape, shape, FLOAT, np.zeros(shape, FLOAT), None, False)
-                layer.inputs[BIASES[layer.kind] :] = [restored.setdefault(weights, bias)]
-
-
-def _places(operators: list[Operator]) -> Iterator[tuple[Place, Tensor]]:
+def _constant_inputs(operators: list[Operator]) -> Iterator[tuple[InputSlot, Tensor]]:
     for operator in operators:
-        yield from (((operator, at), x) for at, x in enumerate(operator.inputs) if x and x.data is not None)
+        for position, x in enumerate(operator.inputs):
+            if x and x.data is not None:
+                yield InputSlot(operator, position), x
+
+
+def _make_value(x: Tensor, role: Role, name: str, permutation: Shape | None, taken_names: set[str]) -> Value:
+    data = np.asarray(x.data)
+    if permutation:
+        data = data.transpose(permutation)
+    if role is Role.LITERAL:
+        return literal(data)
+    while name in taken_names:
+        name += "_0"
+    attrs = {"filter_rank": data.ndim - 2} if permutation else {}
+    return constant(name, data.copy(), role, **attrs)
+
+
+def _preprocessed_inputs(file: File, operators: list[Operator]) -> set[Tensor]:
+    """Return the model's inputs, and what is made of them by views and by arithmetic with constants alone."""
+    tensors = set(file.subgraphs[0].inputs)
+    for operator in operators:
+        computed = [x for x in operator.inputs if x and x.data is None]
+        if operator.kind in (*_ARITHMETIC, *VIEWS) and len(computed) == 1 and computed[0] in tensors:
+            tensors.update(operator.outputs)
+    return tensors
+
+
+def _guess_role(slot: InputSlot, x: Tensor, wiring: Wiring, preprocessed: set[Tensor]) -> Role:
+    operator = slot.operator
+    kind = operator.kind
+    data = x.data
+    assert data is not None
+    if data.dtype != FLOAT or not data.size or not np.isfinite(data).all() or _READS_ONLY_LITERALS.fullmatch(kind):
+        return Role.LITERAL
+    if kind in _LAYERS:
+        if slot.position == data_position(operator) or x.is_variable:
+            return Role.LITERAL
+        is_zero_bias = slot.position == BIAS_POSITIONS.get(kind) and not data.any()
+        return Role.BUFFER if is_zero_bias and _had_no_bias(operator, wiring) else Role.PARAMETER
+    is_initial_state = kind in ("WHILE", "IF", "DYNAMIC_UPDATE_SLICE") and not data.any()
+    if is_additive_mask(data) or is_initial_state:
+        return Role.LITERAL
+    if data.size == 1 and not (data.ndim and _VARIABLE_NAME.search(x.name)):
+        return Role.LITERAL
+    if kind in _ARITHMETIC:
+        names = ";".join([x.name, *(y.name for y in operator.outputs)])
+        is_vector = data.size == max(data.shape)
+        scales_input = is_vector and bool(operator.outputs) and operator.outputs[0] in preprocessed
+        if PREPROCESSING_NAME.search(names) or (scales_input and not BATCH_NORM_NAME.search(names)):
+            return Role.BUFFER
+    return Role.PARAMETER
+
+
+def _had_no_bias(layer: Operator, wiring: Wiring) -> bool:
+    """Whether the layer's bias is one that the converter added, since the source had its bias elsewhere."""
+    is_first_half_of_separable = layer.kind == "DEPTHWISE_CONV_2D" and _SEPARABLE_DEPTHWISE_NAME.search(layer.name)
+    return bool(is_first_half_of_separable) or wiring.is_followed_by_bias(layer)
+
+
+def _find_copies(
+    wiring: Wiring, tensors: Mapping[InputSlot, Tensor], roles: Mapping[InputSlot, Role]
+) -> dict[InputSlot, int]:
+    """Return the inputs that need a copy of a weight which the converter has merged, with the number of that copy."""
+    weights = {x: np.asarray(x.data) for slot, x in tensors.items() if roles[slot] is not Role.LITERAL}
+    readers = []
+    for operator in wiring.operators:
+        inputs = [
+            None if roles.get(InputSlot(operator, position)) is Role.LITERAL else x
+            for position, x in enumerate(operator.inputs)
+        ]
+        layer = operator
+        if operator.kind == "ADD" and operator.inputs[0]:
+            layer = wiring.producers.get(operator.inputs[0], operator)
+        readers.append(NodeInputs(inputs, layer.inputs))
+    return {
+        InputSlot(wiring.operators[copy.node_index], copy.position): copy.number
+        for copy in find_needed_copies(readers, weights)
+    }
 
 
 def _first_copy_number(main: Subgraph) -> int:
-    """Names are part of the interface, and these have the count of tensors in MindSpore Lite's form of the graph.
+    """Return the number at the end of the first copy's name. Names of weights are stored, so it must not change.
 
-    There a gather's axis is a tensor, a padding is part of the convolution after it, and a swish is one operator.
+    It is the count of tensors in the graph that MindSpore Lite's converter makes of the file.
     """
     count = len({x for operator in main.operators for x in (*operator.inputs, *operator.outputs) if x})
-    makers = {y: operator for operator in main.operators for y in operator.outputs}
+    producers = {y: operator for operator in main.operators for y in operator.outputs}
     for operator in main.operators:
-        before = [makers[x] for x in operator.inputs if x in makers]
-        count += operator.kind == "GATHER"
-        count -= 2 * ("CONV_2D" in operator.kind and any(op.kind == "PAD" for op in before))
-        count -= operator.kind == "MUL" and any(
-            op.kind == "LOGISTIC" and op.inputs[0] in operator.inputs for op in before
-        )
+        sources = [producers[x] for x in operator.inputs if x in producers]
+        if operator.kind == "GATHER":
+            count += 1  # Its axis is a tensor there.
+        if "CONV_2D" in operator.kind and any(source.kind == "PAD" for source in sources):
+            count -= 2  # The padding is a part of the convolution there.
+        if operator.kind == "MUL" and any(
+            source.kind == "LOGISTIC" and source.inputs[0] in operator.inputs for source in sources
+        ):
+            count -= 1  # A swish is one operator there.
     return count
 
 
-def constants_of(file: File) -> dict[Place, Value]:
-    """What each operator reads at each position that has a constant. Filters are kept as the kernels take them."""
-    classifier = _Classifier(file)
-    operators, first = classifier.operators, _first_copy_number(file.subgraphs[0])
-    if not file.is_own:
-        _restore_biases(file, classifier)
-    roles = {place: classifier.role(*place, x) for place, x in _places(operators)}
-    weights = {x: np.asarray(x.data) for place, x in _places(operators) if roles[place] is not Role.LITERAL}
-
-    def named(operator: Operator) -> list[Tensor | None]:
-        return [None if roles.get((operator, at)) is Role.LITERAL else x for at, x in enumerate(operator.inputs)]
-
-    layers = (classifier.makers.get(op.inputs[0], op) if op.kind == "ADD" and op.inputs[0] else op for op in operators)
-    uses = [Use(named(operator), layer.inputs) for operator, layer in zip(operators, layers, strict=True)]
-    copies = {(operators[number], at): first + copy for number, at, copy in copies_of_merged(uses, weights)}
-    values: dict[object, Value] = {}
-    found, taken = {}, {x.name for x in file.subgraphs[0].inputs}
-    for place, x in _places(operators):
-        order = _FILTERS.get(place[0].kind) if place[1] == 1 else None
-        if (key := (x, roles[place], copies.get(place), order)) not in values:
-            data = np.asarray(x.data).transpose(order) if order else np.asarray(x.data)
-            name = (x.name or "constant") + (f"_{copies[place]}" if place in copies else "")
-            while name in taken and roles[place] is not Role.LITERAL:
-                name += "_0"
-            attrs = {"filter_rank": data.ndim - 2} if order else {}
-            is_literal = roles[place] is Role.LITERAL
-            values[key] = literal(data) if is_literal else constant(name, data.copy(), roles[place], **attrs)
-            taken.add(values[key].name)
-        found[place] = values[key]
-    return found
-
-
-def frozen_of(constants: Mapping[Place, Value], *, quantized: bool) -> frozenset[str]:
+def find_frozen_parameters(constants: Mapping[InputSlot, Value], *, quantized: bool) -> frozenset[str]:
+    """Return the names of the parameters that train only if the user asks for them."""
     parameters = {x.name: np.asarray(x.data) for x in constants.values() if x.role is Role.PARAMETER}
-    biases = [
-        (constants[operator, 1].name, bias.name)
-        for (operator, at), bias in constants.items()
-        if BIASES.get(operator.kind) == at and (operator, 1) in constants
-    ]
+    biases = []
+    for (operator, position), bias in constants.items():
+        weights = constants.get(InputSlot(operator, 1))
+        if weights and BIAS_POSITIONS.get(operator.kind) == position:
+            biases.append((weights.name, bias.name))
     return frozen_by_default(parameters, quantized=quantized, biases=biases)
 
 
-def mark_padding_rows(constants: Mapping[Place, Value]) -> None:
-    """On each operator that looks up rows of an embedding."""
-    for (operator, at), table in constants.items():
-        if _TABLES.get(operator.kind) == at and not operator.options.get("axis") and table.role is Role.PARAMETER:
-            operator.padding_row = padding_row(np.asarray(table.data), operator.name)
+def mark_padding_rows(constants: Mapping[InputSlot, Value]) -> None:
+    """Set `padding_row` on each operator that looks up rows of an embedding table."""
+    for (operator, position), table in constants.items():
+        looks_up_rows = _TABLE_POSITIONS.get(operator.kind) == position and not operator.options.get("axis")
+        if looks_up_rows and table.role is Role.PARAMETER:
+            operator.padding_row = find_padding_row(np.asarray(table.data), operator.name)
 
 
-def as_kept(operator: Operator, filters: Value) -> Value:
-    """Filters that are computed have the file's layout."""
-    stored = operator.inputs[1]
-    return filters if stored and stored.data is not None else ops.permute(filters, _FILTERS[operator.kind])
+def filters_in_kernel_layout(operator: Operator, filters: Value) -> Value:
+    """Constant filters have that layout already. Those that the model computes still have the file's."""
+    tensor = operator.inputs[1]
+    is_constant = tensor is not None and tensor.data is not None
+    return filters if is_constant else ops.permute(filters, _FILTER_PERMUTATIONS[operator.kind])

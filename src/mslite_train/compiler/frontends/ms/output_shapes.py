@@ -1,0 +1,63 @@
+"""Finds the output shapes and dtypes of the .ms nodes that the compiler has no rule for.
+
+The format's shape inference knows most of them. For the others the graph has to be run once, on zeros.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mslite_train import capi
+from mslite_train.compiler.frontends.ms.rules import RULES
+from mslite_train.compiler.ir import DType, Shape, Value
+from mslite_train.errors import ModelError, NativeError
+from mslite_train.formats import msfile
+from mslite_train.formats.msfile import edits
+from mslite_train.formats.msfile.enums import DTYPES, TYPE_CODES
+from mslite_train.formats.msfile.shapes import infer, infer_node, value_of
+
+
+class OutputShapes:
+    """Answers for the nodes of one graph, which share one probe run where they can."""
+
+    def __init__(self, graph: msfile.Graph) -> None:
+        self._graph = graph
+
+    def of_node(self, node: msfile.Node, inputs: Sequence[Value | None]) -> list[tuple[Shape, DType]]:
+        """Return the shape and dtype of each output. An input that is None is as the file has it."""
+        operands = []
+        for index, x in zip(node.inputs, inputs, strict=True):
+            stored = value_of(self._graph.tensors[index])
+            operands.append(replace(stored, shape=x.shape, type=TYPE_CODES[x.dtype]) if x else stored)
+        inferred = (infer_node(node, operands) or [])[: len(node.outputs)]
+        if len(inferred) == len(node.outputs) and all(y.shape is not None and y.type in DTYPES for y in inferred):
+            return [(y.shape or (), DTYPES[y.type or 0]) for y in inferred]
+        measured = self._shared_run if node.outputs[0] in self._shared_run else self._run(node.outputs)
+        return [measured[index] for index in node.outputs]
+
+    @functools.cached_property
+    def _shared_run(self) -> dict[int, tuple[Shape, DType]]:
+        """The results of one run for all the nodes that neither a rule nor shape inference covers."""
+        inferred = infer(self._graph)
+        outputs: list[int] = []
+        for node in self._graph.nodes:
+            lacks_rule = node.op not in RULES or node.quantization
+            if lacks_rule and any(inferred[index].type is None for index in node.outputs):
+                outputs += node.outputs
+        return self._run(outputs) if outputs else {}
+
+    def _run(self, outputs: Sequence[int]) -> dict[int, tuple[Shape, DType]]:
+        """Run the part of the graph that computes those tensors, and return their shapes and dtypes by index."""
+        graph = edits.with_safe_padding(edits.pruned(replace(self._graph, outputs=tuple(outputs))))
+        try:
+            with capi.Model(msfile.write(graph)) as model:
+                results = model.predict([capi.Tensor("", np.zeros(x.shape, x.dtype)) for x in model.inputs])
+                return {index: (y.shape, y.dtype) for index, y in zip(outputs, results, strict=True)}
+        except MemoryError:
+            raise
+        except NativeError as error:
+            raise ModelError(f"a trial run failed ({str(error).rstrip('.')})") from None
