@@ -1,4 +1,8 @@
-"""Operators in terms of others, for formats that lack them or take only some types and few axes."""
+"""Decompositions of operators into other operators, for a format that lacks one or limits its types or rank.
+
+Each function returns a value that equals the graph's value `y`. Most also take `y`'s inputs. All share that signature,
+whether they read `y` or not, so that the backends can list them in their tables.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +14,9 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Value, literal, rebuilt
 
-# Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
-_ERF_STRETCH, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+# Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7. The highest power comes first.
+_ERF_P = 0.3275911
+_ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
 def cos_by_sine(x: Value) -> Value:
@@ -19,22 +24,24 @@ def cos_by_sine(x: Value) -> Value:
 
 
 def arctan(y: Value, x: Value) -> Value:
-    """A first guess within 0.005, and the tangent of what is missing."""
-    steep = ops.absolute(x) > 1
-    slope = ops.where(steep, -1 / ops.where(steep, x, 1), x)
+    """Refine a rational approximation, which is within 0.005, by adding the tangent of its error."""
+    is_steep = ops.absolute(x) > 1
+    slope = ops.where(is_steep, -1 / ops.where(is_steep, x, 1), x)  # arctan(x) = arctan(-1 / x) ± pi / 2.
     guess = slope / (ops.square(slope) * 0.28 + 1)
-    sine, cosine = ops.sin(guess), cos_by_sine(guess)
+    sine = ops.sin(guess)
+    cosine = cos_by_sine(guess)
     angle = guess + (slope * cosine - sine) / (cosine + slope * sine)
-    return angle + ops.where(steep, ops.where(x < 0, -math.pi / 2, literal(math.pi / 2, FLOAT)), 0)
+    quarter_turn = ops.where(x < 0, -math.pi / 2, literal(math.pi / 2, FLOAT))
+    return angle + ops.where(is_steep, quarter_turn, 0)
 
 
 def erf(y: Value, x: Value) -> Value:
-    t = 1 / (ops.absolute(x) * _ERF_STRETCH + 1)
-    series = t * _ERF_TERMS[0]
-    for term in _ERF_TERMS[1:]:
-        series = (series + term) * t
-    size = 1 - series * ops.exp(-ops.square(x))
-    return ops.where(x < 0, -size, size)
+    t = 1 / (ops.absolute(x) * _ERF_P + 1)
+    series = t * _ERF_COEFFICIENTS[0]
+    for coefficient in _ERF_COEFFICIENTS[1:]:
+        series = (series + coefficient) * t
+    magnitude = 1 - series * ops.exp(-ops.square(x))
+    return ops.where(x < 0, -magnitude, magnitude)
 
 
 def gelu(y: Value, x: Value) -> Value:
@@ -42,7 +49,7 @@ def gelu(y: Value, x: Value) -> Value:
 
 
 def log1p(y: Value, x: Value) -> Value:
-    """The quotient undoes the rounding of the sum."""
+    """For a small `x`, the factor x / ((x + 1) - 1) corrects for the rounding of x + 1."""
     total = x + 1
     return ops.where(ops.equal(total, 1), x, ops.log(total) * ops.where(ops.absolute(x) < 0.5, x / (total - 1), 1))
 
@@ -56,99 +63,113 @@ def hard_sigmoid(y: Value, x: Value) -> Value:
 
 
 def take_along(y: Value, x: Value, indices: Value) -> Value:
-    places = ops.flat_indices(indices, y.attrs["axes"][0], x.shape)
-    return ops.view(ops.take(ops.view(x, -1), places, axes=(0,)), *y.shape)
-
-
-def along_axis(y: Value, axis: int) -> Value:
-    """For an operator that works along one axis: the same along that one, between two transposes."""
-    (own,) = y.attrs["axes"]
-    x, *others = y.inputs
-    return ops.move_axis(rebuilt(y, [ops.move_axis(x, own, axis), *others], axes=(axis % x.rank,)), axis, own)
-
-
-def through_integers(y: Value) -> Value:
-    """For an operator whose kernel takes no truth values."""
-    inputs = [
-        ops.cast(x, dtype=INT) if x.dtype == BOOL and (at or y.op is not ops.where) else x
-        for at, x in enumerate(y.inputs)
-    ]
-    return ops.cast(rebuilt(y, inputs), dtype=y.dtype)
-
-
-def through_reals(y: Value) -> Value:
-    """For one whose kernel takes no integers. The pass for integers has made sure that they are small."""
-    return ops.cast(rebuilt(y, list(map(ops.as_float, y.inputs))), dtype=y.dtype)
+    flat_indices = ops.flat_indices(indices, y.attrs["axes"][0], x.shape)
+    return ops.view(ops.take(ops.view(x, -1), flat_indices, axes=(0,)), *y.shape)
 
 
 def pool_of_padded(y: Value, x: Value) -> Value:
+    """Pad the image with a node of its own, and pool without padding. An average still leaves the padding out."""
     window: ops.Window = y.attrs["window"]
     if y.op is ops.max_pool:
         return ops.max_pool(window.pad(x, -math.inf), window=window.unpadded())
     ones = literal(np.ones((1, *x.shape[1:3], 1), FLOAT))
-    total, share = (ops.average_pool(window.pad(image), window=window.unpadded()) for image in (x, ones))
-    return total / share
+    mean_with_padding = ops.average_pool(window.pad(x), window=window.unpadded())
+    fraction_inside = ops.average_pool(window.pad(ones), window=window.unpadded())
+    return mean_with_padding / fraction_inside
 
 
-def _flat(y: Value) -> Value:
-    inputs = (ops.view(x) if x.size == 1 else ops.view(ops.expand(x, y.shape), -1) for x in y.inputs)
-    return ops.view(rebuilt(y, list(inputs)), *y.shape)
-
-
-def _axis_by_axis(y: Value) -> Value:
-    """Each turn has three axes."""
+def along_axis(y: Value, axis: int) -> Value:
+    """Make an operator that works along one axis work along `axis` instead, between two transposes."""
+    (old_axis,) = y.attrs["axes"]
     x, *others = y.inputs
-    lists = {name: entry for name, entry in y.attrs.items() if isinstance(entry, tuple)}
-    for at, axis in enumerate(y.attrs["axes"]):
-        rows = ops.view(x, math.prod(x.shape[:axis]), x.shape[axis], -1)
-        done = rebuilt(
-            y, [rows, *others], **{name: entry[at : at + 1] for name, entry in lists.items()} | {"axes": (1,)}
-        )
-        x = ops.view(done, *ops.with_sizes(x.shape, [axis], done.shape[1:]))
-    return x
+    result = rebuilt(y, [ops.move_axis(x, old_axis, axis), *others], axes=(axis % x.rank,))
+    return ops.move_axis(result, axis, old_axis)
 
 
-def _transposed_in_turns(y: Value) -> Value:
-    """Each turn brings one axis to its place."""
-    x, axes = y.inputs[0], list(range(y.rank))
-    for place, axis in enumerate(y.attrs["order"]):
-        if (at := axes.index(axis)) != place:
-            sizes = [y.inputs[0].shape[axis] for axis in axes]
-            x = ops.permute(
-                ops.view(x, math.prod(sizes[:place]), math.prod(sizes[place:at]), sizes[at], -1), (0, 2, 1, 3)
-            )
-            axes.insert(place, axes.pop(at))
-    return ops.view(x, *y.shape)
+def _operands(y: Value) -> tuple[Value, ...]:
+    """Return the inputs of `y`, without the condition of a `where`."""
+    return y.inputs[1:] if y.op is ops.where else y.inputs
 
 
-def _broadcast_in_turns(y: Value) -> Value:
-    x = y.inputs[0]
-    for axis in (axis for axis, size in enumerate(y.shape) if size != y.inputs[0].shape[axis]):
-        rows = ops.view(x, math.prod(y.shape[:axis]), 1, -1)
-        x = ops.broadcast(rows, shape=ops.with_sizes(rows.shape, [1], [y.shape[axis]]))
-    return ops.view(x, *y.shape)
+def has_boolean_operand(y: Value) -> bool:
+    return any(x.dtype == BOOL for x in _operands(y))
 
 
-def _concat_of_rows(y: Value) -> Value:
-    count = math.prod(y.shape[: y.attrs["axes"][0]])
-    return ops.view(ops.join([ops.view(x, count, -1) for x in y.inputs], 1), *y.shape)
+def through_integers(y: Value) -> Value:
+    """Compute on integers, for a kernel that takes no booleans."""
+    condition = y.inputs[:1] if y.op is ops.where else ()
+    operands = [ops.cast(x, dtype=INT) if x.dtype == BOOL else x for x in _operands(y)]
+    return ops.cast(rebuilt(y, [*condition, *operands]), dtype=y.dtype)
 
 
-def stacked_product(y: Value) -> Value:
-    """With one axis before the matrices."""
-    stacks = (ops.view(ops.expand(x, y.shape[:-2] + x.shape[-2:]), -1, *x.shape[-2:]) for x in y.inputs)
-    return ops.view(rebuilt(y, list(stacks)), *y.shape)
-
-
-_NARROWER: Mapping[Op | None, Callable[[Value], Value]] = {
-    ops.transpose: _transposed_in_turns,
-    ops.broadcast: _broadcast_in_turns,
-    ops.concat: _concat_of_rows,
-    ops.matmul: stacked_product,
-}
+def through_floats(y: Value) -> Value:
+    """Compute on floats, for a kernel that takes no integers. `integers.py` has made sure that this is exact."""
+    return ops.cast(rebuilt(y, [ops.as_float(x) for x in y.inputs]), dtype=y.dtype)
 
 
 def with_few_axes(y: Value) -> Value:
-    """The same, of operators on four axes at most, and reshapes."""
+    """Compute `y` with reshapes, and otherwise only with operators on four axes at most."""
     assert y.op
-    return _NARROWER.get(y.op, _flat if y.op.elementwise else _axis_by_axis)(y)
+    if y.op in _WITH_FEW_AXES:
+        return _WITH_FEW_AXES[y.op](y)
+    return _elementwise_on_vectors(y) if y.op.elementwise else _axis_by_axis(y)
+
+
+def _elementwise_on_vectors(y: Value) -> Value:
+    inputs = [ops.view(x) if x.size == 1 else ops.view(ops.expand(x, y.shape), -1) for x in y.inputs]
+    return ops.view(rebuilt(y, inputs), *y.shape)
+
+
+def _axis_by_axis(y: Value) -> Value:
+    """Apply an operator to each of its `axes` in turn, on a view of the shape (before, axis, after)."""
+    x, *others = y.inputs
+    per_axis_attrs = {name: entries for name, entries in y.attrs.items() if isinstance(entries, tuple)}
+    for position, axis in enumerate(y.attrs["axes"]):
+        attrs = {name: entries[position : position + 1] for name, entries in per_axis_attrs.items()} | {"axes": (1,)}
+        three_axes = ops.view(x, math.prod(x.shape[:axis]), x.shape[axis], -1)
+        result = rebuilt(y, [three_axes, *others], **attrs)
+        x = ops.view(result, *ops.with_sizes(x.shape, [axis], result.shape[1:]))
+    return x
+
+
+def _transpose_axis_by_axis(y: Value) -> Value:
+    """Move one axis at a time to its target position, by swapping the middle two axes of a view with four."""
+    x = y.inputs[0]
+    input_shape = x.shape
+    order_so_far = list(range(y.rank))
+    for target, axis in enumerate(y.attrs["order"]):
+        current = order_so_far.index(axis)
+        if current != target:
+            sizes = [input_shape[other] for other in order_so_far]
+            four_axes = ops.view(x, math.prod(sizes[:target]), math.prod(sizes[target:current]), sizes[current], -1)
+            x = ops.permute(four_axes, (0, 2, 1, 3))
+            order_so_far.insert(target, order_so_far.pop(current))
+    return ops.view(x, *y.shape)
+
+
+def _broadcast_axis_by_axis(y: Value) -> Value:
+    x = y.inputs[0]
+    input_shape = x.shape
+    for axis, size in enumerate(y.shape):
+        if size != input_shape[axis]:
+            three_axes = ops.view(x, math.prod(y.shape[:axis]), 1, -1)
+            x = ops.broadcast(three_axes, shape=ops.with_sizes(three_axes.shape, [1], [size]))
+    return ops.view(x, *y.shape)
+
+
+def _concat_matrices(y: Value) -> Value:
+    rows = math.prod(y.shape[: y.attrs["axes"][0]])
+    return ops.view(ops.join([ops.view(x, rows, -1) for x in y.inputs], 1), *y.shape)
+
+
+def _matmul_with_one_batch_axis(y: Value) -> Value:
+    stacks = [ops.view(ops.expand(x, y.shape[:-2] + x.shape[-2:]), -1, *x.shape[-2:]) for x in y.inputs]
+    return ops.view(rebuilt(y, stacks), *y.shape)
+
+
+_WITH_FEW_AXES: Mapping[Op, Callable[[Value], Value]] = {
+    ops.transpose: _transpose_axis_by_axis,
+    ops.broadcast: _broadcast_axis_by_axis,
+    ops.concat: _concat_matrices,
+    ops.matmul: _matmul_with_one_batch_axis,
+}

@@ -1,4 +1,8 @@
-"""The kernels have 32-bit integers only. This finds the inputs for which those give the source's results."""
+"""Prepares a graph for kernels that have 32-bit integers only, where its source may use 8, 16 or 64 bits.
+
+Interval arithmetic finds how large each integer can get. Where one could overflow, the range that an input may have
+is halved until it cannot. Types narrower than 32 bits get nodes that make them wrap around as they should.
+"""
 
 from __future__ import annotations
 
@@ -26,112 +30,137 @@ from mslite_train.errors import ModelError
 _INT32 = Bounds(-(2**31), 2**31 - 1)
 _EXACT_AS_FLOAT = Bounds(-(2**24), 2**24)
 _LARGEST_FLOAT = 2**31 - 128  # The largest float32 that is an int32.
-_MOVES = (ops.reshape, ops.transpose, ops.broadcast)
+_LARGEST_NARROWED = 2**30  # The magnitude of an input's range after it was first halved, at most.
+_DATA_MOVEMENTS = (ops.reshape, ops.transpose, ops.broadcast)
 # These give the right result, or an equally extreme one, if a number past 32 bits is replaced by the nearest within.
-_SATURATING = (*_MOVES, ops.maximum, ops.minimum, ops.where, ops.less, ops.less_equal, ops.index)
+_SATURATING = (*_DATA_MOVEMENTS, ops.maximum, ops.minimum, ops.where, ops.less, ops.less_equal, ops.index)
 
 
-def _range(dtype: DType) -> Bounds:
-    return Bounds(np.iinfo(dtype).min, np.iinfo(dtype).max)
+def with_int32(graph: Graph) -> tuple[Graph, dict[Value, Bounds]]:
+    """Return the graph for 32-bit kernels, and the range within which each input gives the source's results."""
+    order = ancestors(y for y in graph.values() if _needs_bounds(y))
+    input_ranges = _initial_input_ranges(order)
+    bounds, wrapping = _propagate_bounds(order, input_ranges)
+    while overflowing := _first_overflow(order, graph, bounds):
+        _narrow_widest_input(overflowing, input_ranges)
+        bounds, wrapping = _propagate_bounds(order, input_ranges)
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if y.op is ops.index:
+            if bounds[y.inputs[0]].low >= 0:
+                return inputs[0]
+            return ops.wrap_negative_indices(inputs[0], y.attrs["size"])
+        if _is_float_to_integer_cast(y) and bounds[y.inputs[0]].size >= 2**31:
+            inputs = (ops.clip(inputs[0], -_LARGEST_FLOAT, _LARGEST_FLOAT),)
+        result = rebuilt(y, inputs)
+        return _wrap_around(result, y.dtype) if y in wrapping and y.dtype != INT else result
+
+    return rewrite(graph, rule), input_ranges
+
+
+def _needs_bounds(y: Value) -> bool:
+    return y.op is ops.top_indices or "range" in y.attrs or any(_is_integer(x) for x in (y, *y.inputs))
 
 
 def _is_integer(x: Value) -> bool:
-    """Those that only native nodes touch keep their own type."""
+    """Whether `x` is an integer that becomes int32. What only a .ms source's opaque nodes touch keeps its own type."""
     return x.dtype.kind in "iu" and x.op is not ops.native and "tensor" not in x.attrs
 
 
-def _meet(a: Bounds, b: Bounds) -> Bounds:
+def _is_float_to_integer_cast(y: Value) -> bool:
+    return y.op is ops.cast and _is_integer(y) and y.inputs[0].dtype.kind == "f"
+
+
+def _is_graph_input(x: Value) -> bool:
+    return x.depends_on_inputs and not x.op
+
+
+def _range_of(dtype: DType) -> Bounds:
+    return Bounds(np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def _intersect(a: Bounds, b: Bounds) -> Bounds:
     return Bounds(max(a.low, b.low), min(a.high, b.high))
 
 
-def _viewed_input(x: Value) -> Value | None:
-    while x.op in _MOVES or (x.op is ops.cast and x.inputs[0].dtype.kind in "iu"):
+def _input_behind(x: Value) -> Value | None:
+    """Return the graph's input of which `x` is only a rearrangement or an integer cast, if there is one."""
+    while x.op in _DATA_MOVEMENTS or (x.op is ops.cast and x.inputs[0].dtype.kind in "iu"):
         x = x.inputs[0]
     return x if x.role in (Role.INPUT, Role.LABEL) else None
 
 
-def _first_ranges(order: list[Value]) -> dict[Value, Bounds]:
-    ranges = {x: _meet(_range(x.dtype), _INT32) for x in order if x.depends_on_inputs and not x.op and _is_integer(x)}
+def _initial_input_ranges(order: list[Value]) -> dict[Value, Bounds]:
+    """Return what limits each input from the start: its type, a declared range, or the axis that it indexes."""
+    ranges = {x: _intersect(_range_of(x.dtype), _INT32) for x in order if _is_graph_input(x) and _is_integer(x)}
     ranges |= {x: Bounds(*x.attrs["range"]) for x in order if "range" in x.attrs}
     for y in order:
-        if y.op is ops.index and (x := _viewed_input(y.inputs[0])) and x in ranges:
-            ranges[x] = _meet(ranges[x], Bounds(0, y.attrs["size"] - 1))
+        indices = _input_behind(y.inputs[0]) if y.op is ops.index else None
+        if indices and indices in ranges:
+            ranges[indices] = _intersect(ranges[indices], Bounds(0, y.attrs["size"] - 1))
     return ranges
 
 
-def _bounds(order: list[Value], ranges: Mapping[Value, Bounds]) -> tuple[dict[Value, Bounds], set[Value]]:
-    """Also gives the values of narrow types that may wrap around."""
-    found, wrapping = dict(ranges), set()
-    for y in (y for y in order if y not in found):
-        found[y] = bounds_of([y], {x: found[x] for x in y.inputs})[y]
-        narrow = _is_integer(y) and (y.dtype.itemsize < 4 or y.dtype == INT)
-        if narrow and not found[y].within(*_range(y.dtype)[:2]):
-            found[y] = _range(y.dtype)
-            wrapping.add(y)
-    return found, wrapping
+def _propagate_bounds(
+    order: list[Value], input_ranges: Mapping[Value, Bounds]
+) -> tuple[dict[Value, Bounds], set[Value]]:
+    """Return the bounds of each value, and the values that may wrap around in the source, too."""
+    bounds = dict(input_ranges)
+    wrapping = set()
+    for y in order:
+        if y in bounds:
+            continue
+        bounds[y] = bounds_of([y], {x: bounds[x] for x in y.inputs})[y]
+        if _is_integer(y) and (y.dtype.itemsize < 4 or y.dtype == INT):
+            type_range = _range_of(y.dtype)
+            if not bounds[y].within(type_range.low, type_range.high):
+                bounds[y] = type_range
+                wrapping.add(y)
+    return bounds, wrapping
 
 
-def _first_overflow(order: list[Value], graph: Graph, found: Mapping[Value, Bounds]) -> Value | None:
-    def fits(x: Value, room: Bounds = _INT32) -> bool:
-        return not x.size or found[x].within(*_meet(room, _range(x.dtype) if _is_integer(x) else room)[:2])
+def _first_overflow(order: list[Value], graph: Graph, bounds: Mapping[Value, Bounds]) -> Value | None:
+    """Return the first value whose bounds are too wide for the kernels, or None."""
+
+    def fits(x: Value, limits: Bounds = _INT32) -> bool:
+        if _is_integer(x):
+            limits = _intersect(limits, _range_of(x.dtype))
+        return not x.size or bounds[x].within(limits.low, limits.high)
 
     for y in order:
-        wide = [x for x in y.inputs if _is_integer(x) and not fits(x)]
+        # The kernels for these two compute in float32.
         if y.op is ops.matmul and _is_integer(y) and not all(fits(x, _EXACT_AS_FLOAT) for x in (y, *y.inputs)):
             return y
         if y.op is ops.top_indices and y.inputs[0].dtype == np.float64 and not fits(y.inputs[0], _EXACT_AS_FLOAT):
             return y.inputs[0]
-        if wide and (y.op not in _SATURATING or len(wide) == len(y.inputs) > 1):
-            return wide[0]
-        if _is_integer(y) and y.op and y.op not in _SATURATING and not fits(y):
-            from_real = y.op is ops.cast and y.inputs[0].dtype.kind == "f"
-            if not from_real:
-                return y
+        too_wide = [x for x in y.inputs if _is_integer(x) and not fits(x)]
+        compares_saturated = len(too_wide) == len(y.inputs) > 1
+        if too_wide and (y.op not in _SATURATING or compares_saturated):
+            return too_wide[0]
+        may_saturate = not y.op or y.op in _SATURATING or _is_float_to_integer_cast(y)
+        if _is_integer(y) and not may_saturate and not fits(y):
+            return y
     return next((y for y in graph.outputs.values() if _is_integer(y) and not fits(y)), None)
 
 
-def _narrow_an_input(y: Value, ranges: dict[Value, Bounds]) -> None:
-    """Halves the widest range among the inputs that `y` grows with."""
-    ends = {x for x in ancestors([y]) if x.dtype.kind == "b" or x.op in (ops.index, ops.top_indices)}
-    sizes = {
-        x: ranges.get(x, Bounds()).size
-        for x in ancestors([y], ends)
-        if x.depends_on_inputs and not x.op and x not in ends
-    }
-    widest = max(sizes, key=sizes.__getitem__, default=None)
-    if widest is None or sizes[widest] <= 1:
+def _narrow_widest_input(y: Value, input_ranges: dict[Value, Bounds]) -> None:
+    """Halve the widest range among the inputs that `y` grows with, down to a power of two."""
+    # Booleans and indices are bounded whatever they are computed from.
+    bounded = {x for x in ancestors([y]) if x.dtype.kind == "b" or x.op in (ops.index, ops.top_indices)}
+    inputs = [x for x in ancestors([y], bounded) if _is_graph_input(x) and x not in bounded]
+    magnitudes = {x: input_ranges.get(x, Bounds()).size for x in inputs}
+    widest = max(inputs, key=lambda x: magnitudes[x], default=None)
+    if widest is None or magnitudes[widest] <= 1:
         raise ModelError(
             f"the {y} may not fit the 32-bit integers that MindSpore Lite computes with. Clip what it is computed from"
         )
-    size = min(2 ** math.ceil(math.log2(min(sizes[widest], 2**40)) - 1), 2**30)
-    ranges[widest] = _meet(ranges.get(widest, Bounds()), Bounds(-size, size))
+    magnitude = min(magnitudes[widest], 2 * _LARGEST_NARROWED)
+    limit = 2 ** math.ceil(math.log2(magnitude) - 1)
+    input_ranges[widest] = _intersect(input_ranges.get(widest, Bounds()), Bounds(-limit, limit))
 
 
-def _wrapped(y: Value) -> Value:
-    low, high, _ = _range(y.dtype)
+def _wrap_around(y: Value, dtype: DType) -> Value:
+    """Reduce `y`, which a kernel computes in 32 bits, to the range of the narrower `dtype`."""
+    low, high, _ = _range_of(dtype)
     span = literal(high - low + 1, INT)
-    return ops.modulo(ops.cast(y, dtype=INT) - int(low), span) + int(low)
-
-
-def with_int32(graph: Graph) -> tuple[Graph, dict[Value, Bounds]]:
-    """The graph with narrow types wrapping around as they should, and the range that each input has to stay in."""
-    order = ancestors(
-        y
-        for y in graph.values()
-        if y.op is ops.top_indices or "range" in y.attrs or any(map(_is_integer, (y, *y.inputs)))
-    )
-    ranges = _first_ranges(order)
-    found, wrapping = _bounds(order, ranges)
-    while y := _first_overflow(order, graph, found):
-        _narrow_an_input(y, ranges)
-        found, wrapping = _bounds(order, ranges)
-
-    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if y.op is ops.index:
-            return inputs[0] if found[y.inputs[0]].low >= 0 else ops.wrap_negative_indices(inputs[0], y.attrs["size"])
-        if y.op is ops.cast and _is_integer(y) and inputs[0].dtype.kind == "f" and found[y.inputs[0]].size >= 2**31:
-            inputs = (ops.clip(inputs[0], -_LARGEST_FLOAT, _LARGEST_FLOAT),)
-        result = rebuilt(y, inputs)
-        return ops.cast(_wrapped(result), dtype=y.dtype) if y in wrapping and y.dtype != INT else result
-
-    return rewrite(graph, rule), ranges
+    return ops.cast(ops.modulo(ops.cast(y, dtype=INT) - int(low), span) + int(low), dtype=dtype)

@@ -1,4 +1,7 @@
-"""Gives each computed tensor a place in one block of memory, which tensors share if they are never needed together."""
+"""Plans the arena: the one static array that holds every intermediate tensor of a C export.
+
+Each tensor gets a block of memory, and blocks that are never needed at the same time may overlap.
+"""
 
 from __future__ import annotations
 
@@ -6,57 +9,76 @@ import math
 from dataclasses import dataclass
 
 from mslite_train.compiler.backends.c.kernels import VIEW
-from mslite_train.compiler.backends.program import Program, Tensor
+from mslite_train.compiler.backends.program import Node, Program, Tensor
 from mslite_train.compiler.ir import INT
+
+_ALIGNMENT = 4
+_SPAN = 64  # Placed blocks are indexed by spans of this many nodes, so that a long model is not searched whole.
 
 
 @dataclass(eq=False)
 class Block:
-    """It is needed from the node `first` to the node `last`. `owner` is the input, output or constant that it is."""
+    """`size` bytes that are needed from the node `first` to the node `last`.
+
+    A block with an `owner` is that input, output or constant. Any other lies in the arena, at `offset`.
+    """
 
     size: int
-    whole: bool  # C forbids int32 to share memory with float.
+    is_int32: bool  # C forbids int32 to share memory with float.
     first: int
     last: int
     owner: Tensor | None = None
-    start: int = 0
+    offset: int = 0
 
 
-def _block(x: Tensor, first: int, owner: Tensor | None = None) -> Block:
-    return Block(-(-math.prod(x.shape) * x.dtype.itemsize // 4) * 4, x.dtype == INT, first, first, owner)
+def _new_block(x: Tensor, first: int, owner: Tensor | None = None) -> Block:
+    size = math.ceil(math.prod(x.shape) * x.dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+    return Block(size, is_int32=x.dtype == INT, first=first, last=first, owner=owner)
 
 
-def blocks_of(program: Program) -> dict[Tensor, Block]:
-    """An output that is a view of another's memory has that one's block, and must be copied at the end."""
-    end, needed = len(program.nodes), dict[Tensor, int]()
-    for at, node in enumerate(program.nodes):
-        needed |= dict.fromkeys(node.inputs, at)
-    needed |= dict.fromkeys(program.outputs, end)
-    blocks = {x: _block(x, 0, x) for x in program.tensors() if x.data is not None or x in program.inputs}
+def _reusable_block(node: Node, position: int, blocks: dict[Tensor, Block]) -> Block | None:
+    """Return the block of an input that the node at `position` may write its result to."""
+    input_blocks = [blocks[x] for x in node.inputs]
+    if node.op == VIEW or node.attrs.get("continues"):  # Such a part of a concatenation fills in the previous part's.
+        return input_blocks[-1]
+    if node.attrs.get("in_place"):
+        (y,) = node.outputs
+        for x, block in zip(node.inputs, input_blocks, strict=True):
+            is_free = block.last == position and not block.owner and input_blocks.count(block) == 1
+            if is_free and (x.shape, x.dtype) == (y.shape, y.dtype):
+                return block
+    return None
+
+
+def assign_blocks(program: Program) -> dict[Tensor, Block]:
+    """Return each tensor's block. An output that is a view of another's memory shares it, and is copied later."""
+    last_use: dict[Tensor, int] = {}
+    for position, node in enumerate(program.nodes):
+        last_use |= dict.fromkeys(node.inputs, position)
+    last_use |= dict.fromkeys(program.outputs, len(program.nodes))
+    blocks = {x: _new_block(x, 0, x) for x in program.tensors() if x.data is not None or x in program.inputs}
     for x, block in blocks.items():
-        block.last = needed.get(x, 0)
-    for at, node in enumerate(program.nodes):
-        (y,), read = node.outputs, [blocks[x] for x in node.inputs]
-        alike = (x for x in node.inputs if (x.shape, x.dtype) == (y.shape, y.dtype) and node.attrs.get("in_place"))
-        free = [blocks[x] for x in alike if blocks[x].last == at and not blocks[x].owner and read.count(blocks[x]) == 1]
-        shared = read[-1:] if node.op == VIEW or node.attrs.get("continues") else free
-        blocks[y] = shared[0] if shared else _block(y, at)
-        blocks[y].last = max(blocks[y].last, needed[y])
+        block.last = last_use.get(x, 0)
+    for position, node in enumerate(program.nodes):
+        (y,) = node.outputs
+        blocks[y] = _reusable_block(node, position, blocks) or _new_block(y, position)
+        blocks[y].last = max(blocks[y].last, last_use[y])
     for y in program.outputs:
         blocks[y].owner = blocks[y].owner or y
     return blocks
 
 
-def placed(blocks: list[Block]) -> int:
-    """Sets each start, the largest first and as low as it goes. Gives the bytes that they take together."""
-    living: dict[int, list[Block]] = {}  # By stretches of nodes, so that a long model is not searched whole.
+def place_blocks(blocks: list[Block]) -> int:
+    """Give each block the lowest free offset, the largest block first. Return the bytes that they take together."""
+    placed_by_span: dict[int, list[Block]] = {}
     for block in sorted(blocks, key=lambda block: -block.size):
-        stretches = [living.setdefault(at, []) for at in range(block.first // 64, block.last // 64 + 1)]
-        others = {b for stretch in stretches for b in stretch if b.first <= block.last and block.first <= b.last}
-        for other in sorted(others, key=lambda other: other.start):
-            if other.start >= block.start + block.size:
+        spans = [placed_by_span.setdefault(n, []) for n in range(block.first // _SPAN, block.last // _SPAN + 1)]
+        nearby = {other for span in spans for other in span}
+        others = [other for other in nearby if other.first <= block.last and block.first <= other.last]
+        for other in sorted(others, key=lambda other: other.offset):
+            if other.offset >= block.offset + block.size:
                 break
-            block.start = max(block.start, other.start + other.size)
-        for stretch in stretches:
-            stretch.append(block)
-    return max((block.start + block.size for block in blocks), default=0)
+            block.offset = max(block.offset, other.offset + other.size)
+        for span in spans:
+            span.append(block)
+    return max((block.offset + block.size for block in blocks), default=0)

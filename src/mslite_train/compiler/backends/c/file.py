@@ -1,4 +1,8 @@
-"""A Program as a C file and its header. Of names, only ASCII letters and digits get into them as they are."""
+"""Assembles a `Program`, whose nodes are pieces of C, into a source file and its header.
+
+The source has the constants, one static arena for the intermediate tensors, a function for each distinct node, and
+`<name>_predict`, which calls those in order. Of the model's names, only ASCII letters and digits get in as they are.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +13,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mslite_train.compiler.backends.c import fixed_point
-from mslite_train.compiler.backends.c.arena import Block, blocks_of, placed
+from mslite_train.compiler.backends.c.arena import Block, assign_blocks, place_blocks
 from mslite_train.compiler.backends.c.kernels import VIEW
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, number
-from mslite_train.compiler.backends.program import Program, Tensor, constants_once, unique_names
+from mslite_train.compiler.backends.program import Program, Tensor, merge_equal_constants, unique_names
 from mslite_train.compiler.ir import require
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
 from mslite_train.limits import MAX_C_NUMBERS
 
 BANNER = "/* Written by mslite-train. */"
-_CALLS = 200  # In one function. Compilers take quadratic time over longer ones.
+_MAX_CALLS = 200  # In one function. Compilers take quadratic time over longer ones.
 
 
 def _identifier(name: str) -> str:
@@ -26,55 +30,72 @@ def _identifier(name: str) -> str:
 
 
 def _string(text: str) -> str:
+    """Return a C string literal, with an octal escape for each byte that is not plainly safe."""
     data = text.encode(errors="backslashreplace")[:1000]
-    return '"' + "".join(chr(n) if re.match(rb"[\w ,.-]", bytes([n])) else f"\\{n:03o}" for n in data) + '"'
+    characters = (chr(byte) if re.match(rb"[\w ,.-]", bytes([byte])) else f"\\{byte:03o}" for byte in data)
+    return '"' + "".join(characters) + '"'
+
+
+def _parameter_names(program: Program) -> dict[Tensor, str]:
+    names = {}
+    for kind, tensors in (("input", program.inputs), ("output", program.outputs)):
+        for position, x in enumerate(tensors):
+            names[x] = f"{kind}_{position}" if len(tensors) > 1 else kind
+    return names
 
 
 class _Writer:
+    """`header` and `source` return the two files' text. `name` is the file's name without its suffix."""
+
     def __init__(self, program: Program, name: str, metadata: Metadata) -> None:
-        self._program, self._blocks, self._file_name = program, blocks_of(program), name
-        self._name = re.sub("^(?![A-Za-z])", "net_", _identifier(name)).rstrip("_")
-        self._macro, self._int8 = self._name.upper(), any(x.quant_params for x in (*program.inputs, *program.outputs))
-        self._ends = {
-            x: kind + f"_{at}" * (len(side) > 1)
-            for kind, side in (("input", program.inputs), ("output", program.outputs))
-            for at, x in enumerate(side)
-        }
+        self._program = program
+        self._blocks = assign_blocks(program)
+        self._file_name = name
+        self._prefix = re.sub("^(?![A-Za-z])", "net_", _identifier(name)).rstrip("_")
+        self._macro_prefix = self._prefix.upper()
+        self._parameters = _parameter_names(program)
+        self._has_int8_interface = any(x.quant_params for x in self._parameters)
         constants = (x for x in program.tensors() if x.data is not None)
         self._constants = unique_names((x, f"k_{_identifier(x.name)}".rstrip("_")) for x in constants)
-        # The call for real numbers keeps the int8 inputs and outputs in the arena.
-        own = self._blocks
-        self._copies = {
-            x: own[x] if own[x].owner is x else replace(own[x], first=len(program.nodes))
-            for x in self._ends
-            if x.quant_params
-        }
-        inner = dict.fromkeys([*(found for found in own.values() if not found.owner), *self._copies.values()])
-        self._sizes = {whole: placed([found for found in inner if found.whole == whole]) for whole in (False, True)}
+        # The entry point for floats keeps the int8 inputs and outputs in the arena.
+        self._int8_blocks: dict[Tensor, Block] = {}
+        for x in self._parameters:
+            if x.quant_params:
+                memory = self._blocks[x]
+                self._int8_blocks[x] = memory if memory.owner is x else replace(memory, first=len(program.nodes))
+        intermediates = [memory for memory in self._blocks.values() if not memory.owner]
+        in_arena = dict.fromkeys([*intermediates, *self._int8_blocks.values()])
+        self._float_bytes = place_blocks([memory for memory in in_arena if not memory.is_int32])
+        self._int32_bytes = place_blocks([memory for memory in in_arena if memory.is_int32])
         self._interface = "\n".join(self._macros(metadata))
+        # This checksum goes into the functions' names, so that a header from another export does not link.
         self._interface_id = f"{zlib.crc32((self._interface + self._declarations()).encode()):08x}"
 
-    def _in_arena(self, x: Tensor, found: Block) -> str:
+    def _in_arena(self, x: Tensor, memory: Block) -> str:
+        """Return a pointer into the arena. Tensors of single bytes lie among the floats, which C allows."""
         if x.dtype.itemsize == 1:
-            return f"({TYPES[x.dtype]} *)arena.reals + {found.start}"
-        return f"arena.{'integers' if found.whole else 'reals'} + {found.start // 4}"
+            return f"({TYPES[x.dtype]} *)arena.reals + {memory.offset}"
+        return f"arena.{'integers' if memory.is_int32 else 'reals'} + {memory.offset // 4}"
 
     def _pointer(self, x: Tensor) -> str:
-        found = self._blocks[x]
-        return self._constants.get(found.owner) or self._ends[found.owner] if found.owner else self._in_arena(x, found)
+        memory = self._blocks[x]
+        if not memory.owner:
+            return self._in_arena(x, memory)
+        return self._constants.get(memory.owner) or self._parameters[memory.owner]
 
-    def _signature(self, name: str, *, real: bool) -> str:
-        parameters = (
-            f"{'const ' * (x in self._program.inputs)}{'float' if real and x.quant_params else TYPES[x.dtype]} *{label}"
-            for x, label in self._ends.items()
-        )
+    def _signature(self, name: str, *, takes_floats: bool) -> str:
+        parameters = []
+        for x, label in self._parameters.items():
+            qualifier = "const " if x in self._program.inputs else ""
+            c_type = "float" if takes_floats and x.quant_params else TYPES[x.dtype]
+            parameters.append(f"{qualifier}{c_type} *{label}")
         return f"void {name}({', '.join(parameters)})"
 
     def _macros(self, metadata: Metadata) -> Iterator[str]:
         yield "/* All the RAM that it needs beside the stack. */"
-        yield f"#define {self._macro}_ARENA_BYTES {sum(self._sizes.values())}"
-        for x, label in self._ends.items():
-            macro = f"#define {self._macro}_{label.upper()}"
+        yield f"#define {self._macro_prefix}_ARENA_BYTES {self._float_bytes + self._int32_bytes}"
+        for x, label in self._parameters.items():
+            macro = f"#define {self._macro_prefix}_{label.upper()}"
             yield f"\n/* {label}: {_identifier(x.name)}, of the shape {list(x.shape)} */"
             yield f"{macro}_SIZE {math.prod(x.shape)}"
             if x.quant_params:
@@ -86,17 +107,17 @@ class _Writer:
                 yield f"{macro}_MEAN {{{', '.join(f'{value:#.9g}f' for value in metadata.mean or [0])}}}"
                 yield f"{macro}_STD {{{', '.join(f'{value:#.9g}f' for value in metadata.std or [1])}}}"
 
-    def _calls(self) -> dict[str, bool]:
-        """The functions that callers have, and whether each takes real numbers."""
-        name = f"{self._name}_predict"
-        return {name: True, f"{name}_int8": False} if self._int8 else {name: True}
+    def _entry_points(self) -> dict[str, bool]:
+        """Return the name of each public function, and whether it takes floats."""
+        name = f"{self._prefix}_predict"
+        return {name: True, f"{name}_int8": False} if self._has_int8_interface else {name: True}
 
     def _declarations(self) -> str:
         calls = ["/* Runs one sample. The arrays must not overlap, and only one call may run at a time. */"]
-        calls.append(self._signature(f"{self._name}_predict", real=True) + ";")
-        if self._int8:
+        calls.append(self._signature(f"{self._prefix}_predict", takes_floats=True) + ";")
+        if self._has_int8_interface:
             calls.append("/* The same, where a real number is SCALE * (its int8 - ZERO_POINT). */")
-            calls.append(self._signature(f"{self._name}_predict_int8", real=False) + ";")
+            calls.append(self._signature(f"{self._prefix}_predict_int8", takes_floats=False) + ";")
         return "\n\n".join(
             ['#ifdef __cplusplus\nextern "C" {\n#endif', "\n".join(calls), "#ifdef __cplusplus\n}\n#endif"]
         )
@@ -104,11 +125,11 @@ class _Writer:
     def header(self) -> str:
         renames = [
             "/* These names link only with a source file that has the interface above. */",
-            f"#define {self._macro}_INTERFACE_ID 0x{self._interface_id}u",
-            *(f"#define {name} {name}_{self._interface_id}" for name in self._calls()),
+            f"#define {self._macro_prefix}_INTERFACE_ID 0x{self._interface_id}u",
+            *(f"#define {name} {name}_{self._interface_id}" for name in self._entry_points()),
         ]
         parts = [
-            f"{BANNER}\n#ifndef {self._macro}_MODEL_H\n#define {self._macro}_MODEL_H",
+            f"{BANNER}\n#ifndef {self._macro_prefix}_MODEL_H\n#define {self._macro_prefix}_MODEL_H",
             "#include <stdint.h>",
             self._interface,
             "\n".join(renames),
@@ -118,10 +139,12 @@ class _Writer:
         return "\n\n".join(parts)
 
     def _header_check(self) -> list[str]:
-        """Headers of earlier releases call the plain names, so the source looks at the one beside it."""
+        """Make the source check the header beside it, since earlier releases' headers have no checksum."""
         if not re.fullmatch(r"[\w +.,()-]+", self._file_name):  # Other text cannot be quoted in an #include.
             return []
-        header, guard, interface_id = f'"{self._file_name}.h"', f"{self._macro}_MODEL_H", f"{self._macro}_INTERFACE_ID"
+        header = f'"{self._file_name}.h"'
+        guard = f"{self._macro_prefix}_MODEL_H"
+        interface_id = f"{self._macro_prefix}_INTERFACE_ID"
         lines = [
             "#if defined(__has_include) && defined(__INCLUDE_LEVEL__)",
             f"#if __INCLUDE_LEVEL__ == 0 && __has_include({header})",  # Saved as a header, it would include itself.
@@ -134,90 +157,106 @@ class _Writer:
         ]
         return ["\n".join(lines)]
 
-    def _plain_names(self) -> Iterator[str]:
-        yield "\n".join(["/* For callers without the header. */", *(f"#undef {name}" for name in self._calls())])
+    def _unsuffixed_entry_points(self) -> Iterator[str]:
+        yield "\n".join(["/* For callers without the header. */", *(f"#undef {name}" for name in self._entry_points())])
         yield self._declarations()
-        arguments = ", ".join(self._ends.values())
-        for name, real in self._calls().items():
-            yield block(self._signature(name, real=real), f"{name}_{self._interface_id}({arguments});")
+        arguments = ", ".join(self._parameters.values())
+        for name, takes_floats in self._entry_points().items():
+            yield block(self._signature(name, takes_floats=takes_floats), f"{name}_{self._interface_id}({arguments});")
 
-    def _data(self) -> Iterator[str]:
+    def _constants_and_arena(self) -> Iterator[str]:
         for x, name in self._constants.items():
             assert x.data is not None
-            flat, width = x.data.ravel(), 8 if x.dtype.itemsize > 1 else 20
-            texts = [*map(number, flat if x.dtype.kind == "f" else flat.tolist())]
-            rows = (", ".join(texts[at : at + width]) + "," for at in range(0, len(texts), width))
+            flat = x.data.ravel()
+            width = 8 if x.dtype.itemsize > 1 else 20  # Numbers on a line.
+            texts = [number(value) for value in (flat if x.dtype.kind == "f" else flat.tolist())]
+            rows = (", ".join(texts[position : position + width]) + "," for position in range(0, len(texts), width))
             yield block(f"static const {TYPES[x.dtype]} {name}[{flat.size}] =", *rows) + ";"
-        members = zip(("float reals", "int32_t integers"), self._sizes.values(), strict=True)
+        members = ("float reals", self._float_bytes), ("int32_t integers", self._int32_bytes)
         if fields := [f"{member}[{size // 4}];" for member, size in members if size]:
             yield block("static struct", *fields) + " arena;"
 
-    def _steps(self) -> tuple[list[str], list[str]]:
-        """The functions, each once, and the calls."""
-        functions, calls = dict[tuple[str, str], str](), []
-        for node in (node for node in self._program.nodes if node.op != VIEW):
-            (y,), inputs = node.outputs, node.inputs[: -1 if node.attrs.get("continues") else None]
-            listed = (f"const {TYPES[x.dtype]} *{name}" for x, name in zip(inputs, "abcde", strict=False))
-            key = ", ".join([*listed, f"{TYPES[y.dtype]} *y"]), node.op
-            name = functions.setdefault(key, f"step_{len(functions) + 1}")
+    def _step_functions(self) -> tuple[list[str], list[str]]:
+        """Return the definitions of the nodes' functions, and the calls in order. Nodes with equal code share one."""
+        functions: dict[tuple[str, str], str] = {}  # The name for each pair of a parameter list and a body.
+        calls = []
+        for node in self._program.nodes:
+            if node.op == VIEW:
+                continue
+            (y,) = node.outputs
+            # The last input of a node that continues a concatenation is the memory of its own result.
+            inputs = node.inputs[:-1] if node.attrs.get("continues") else node.inputs
+            parameters = [f"const {TYPES[x.dtype]} *{name}" for x, name in zip(inputs, "abcde", strict=False)]
+            parameters.append(f"{TYPES[y.dtype]} *y")
+            name = functions.setdefault((", ".join(parameters), node.op), f"step_{len(functions) + 1}")
+            call = f"{name}({', '.join(self._pointer(x) for x in (*inputs, y))});"
             label = _identifier(node.name)
-            calls.append(f"{name}({', '.join(map(self._pointer, (*inputs, y)))});" + f" /* {label} */" * bool(label))
-        for y in (y for y in self._program.outputs if self._blocks[y].owner is not y):
-            calls.append(loop("i", math.prod(y.shape), f"{self._ends[y]}[i] = {self._pointer(y)}[i];"))
+            calls.append(f"{call} /* {label} */" if label else call)
+        for y in self._program.outputs:
+            if self._blocks[y].owner is y:
+                continue
+            calls.append(loop("i", math.prod(y.shape), f"{self._parameters[y]}[i] = {self._pointer(y)}[i];"))
         return [block(f"static void {name}({head})", body) for (head, body), name in functions.items()], calls
 
     def _function(self, head: str, calls: Sequence[str]) -> str:
+        """Return a function that makes those calls. Unused parameters are cast to void, to avoid warnings."""
         text = "\n".join(calls)
-        unread = (f"(void){label};" for label in self._ends.values() if not re.search(rf"[( ]{label}[,)[]", f" {text}"))
+        unread = (
+            f"(void){label};" for label in self._parameters.values() if not re.search(rf"[( ]{label}[,)[]", f" {text}")
+        )
         return block(head, *unread, text)
 
     def _code(self) -> Iterator[str]:
-        functions, calls = self._steps()
+        functions, calls = self._step_functions()
         yield from functions
-        if len(calls) > _CALLS:
-            starts, arguments = range(0, len(calls), _CALLS), ", ".join(self._ends.values())
-            for at in starts:
-                yield self._function(f"static {self._signature(f'from_{at}', real=False)}", calls[at : at + _CALLS])
-            calls = [f"from_{at}({arguments});" for at in starts]
-        name = f"{self._name}_predict"
-        yield self._function(self._signature(name + "_int8" * self._int8, real=False), calls)
-        if self._int8:
-            yield block(self._signature(name, real=True), *self._through_int8(name))
+        if len(calls) > _MAX_CALLS:
+            starts = range(0, len(calls), _MAX_CALLS)
+            arguments = ", ".join(self._parameters.values())
+            for position in starts:
+                signature = self._signature(f"from_{position}", takes_floats=False)
+                yield self._function(f"static {signature}", calls[position : position + _MAX_CALLS])
+            calls = [f"from_{position}({arguments});" for position in starts]
+        name = f"{self._prefix}_predict"
+        yield self._function(
+            self._signature(f"{name}_int8" if self._has_int8_interface else name, takes_floats=False), calls
+        )
+        if self._has_int8_interface:
+            yield block(self._signature(name, takes_floats=True), *self._float_entry_body(name))
 
-    def _through_int8(self, name: str) -> Iterator[str]:
-        before, after = [], []
-        for x, label in self._ends.items():
-            if x.quant_params:
-                yield f"int8_t *{label}_int8 = {self._in_arena(x, self._copies[x])};"
-                if x in self._program.inputs:
-                    before.append(
-                        loop(
-                            "i",
-                            math.prod(x.shape),
-                            f"{label}_int8[i] = {fixed_point.whole_of(f'{label}[i]', x.quant_params)};",
-                        )
-                    )
-                else:
-                    after.append(
-                        loop(
-                            "i",
-                            math.prod(x.shape),
-                            f"{label}[i] = {fixed_point.real_of(f'{label}_int8[i]', x.quant_params)};",
-                        )
-                    )
-        arguments = (label + "_int8" * bool(x.quant_params) for x, label in self._ends.items())
-        yield from (*before, f"{name}_int8({', '.join(arguments)});", *after)
+    def _float_entry_body(self, name: str) -> list[str]:
+        """Return the statements that quantize the inputs, call the int8 function, and dequantize the outputs."""
+        pointers, before, after, arguments = [], [], [], []
+        for x, label in self._parameters.items():
+            if not x.quant_params:
+                arguments.append(label)
+                continue
+            int8 = f"{label}_int8"
+            arguments.append(int8)
+            pointers.append(f"int8_t *{int8} = {self._in_arena(x, self._int8_blocks[x])};")
+            size = math.prod(x.shape)
+            if x in self._program.inputs:
+                before.append(loop("i", size, f"{int8}[i] = {fixed_point.quantized(f'{label}[i]', x.quant_params)};"))
+            else:
+                after.append(loop("i", size, f"{label}[i] = {fixed_point.dequantized(f'{int8}[i]', x.quant_params)};"))
+        return [*pointers, *before, f"{name}_int8({', '.join(arguments)});", *after]
 
     def source(self) -> str:
         code = "\n\n".join(self._code())
         helpers = (text for name, text in fixed_point.HELPERS.items() if f"{name}(" in code)
-        parts = ["\n#include <math.h>", *self._header_check(), *self._data(), *helpers, code, *self._plain_names()]
+        parts = [
+            "\n#include <math.h>",
+            *self._header_check(),
+            *self._constants_and_arena(),
+            *helpers,
+            code,
+            *self._unsuffixed_entry_points(),
+        ]
         return "\n\n".join(parts) + "\n"
 
 
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
-    """The source begins with the header's text, and so compiles under any file name."""
-    program = constants_once(program)
+    """Return the source and the header. The source repeats the header, so that it compiles under any file name."""
+    program = merge_equal_constants(program)
     count = sum(x.data.size for x in program.tensors() if x.data is not None)
     require(count <= MAX_C_NUMBERS, f"its constants have {count} numbers, and the limit for C is {MAX_C_NUMBERS}")
     writer = _Writer(program, name, trained.metadata)

@@ -1,4 +1,7 @@
-"""Arithmetic on int8, which rounds as TensorFlow Lite Micro's reference kernels do."""
+"""C expressions for int8 arithmetic, which round as TensorFlow Lite Micro's reference kernels do.
+
+The functions take and return C source text. A *centred* value is a quantized value minus its zero point.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,9 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends.c.text import number
 from mslite_train.compiler.ir import Op, QuantParams
 
+_HEADROOM = 2**20  # The operands of a sum are scaled up by this, so that rescaling them loses no precision.
+
+# The C functions that the expressions call, by name.
 HELPERS = {
     "rescale": """\
 /* x * factor * 2^(shift - 31) */
@@ -36,51 +42,56 @@ static int8_t quantize(float x, float scale, int32_t zero) {
 }
 
 
-def factor_of(real: float) -> tuple[int, int]:
-    """The arguments of `rescale`."""
-    fraction, shift = math.frexp(real)
+def to_fixed_point(multiplier: float) -> tuple[int, int]:
+    """Return the arguments `factor` and `shift` with which C's `rescale` multiplies by `multiplier`."""
+    fraction, shift = math.frexp(multiplier)
     factor = math.floor(fraction * 2**31 + 0.5)
-    factor, shift = (factor // 2, shift + 1) if factor == 2**31 else (factor, shift)
+    if factor == 2**31:  # Rounding has carried it out of int32.
+        factor //= 2
+        shift += 1
     return (0, 0) if shift < -31 else (factor, min(shift, 30))
 
 
-def rescaled(x: str, real: float) -> str:
-    return "rescale({}, {}, {})".format(x, *factor_of(real))
+def rescaled(x: str, multiplier: float) -> str:
+    return "rescale({}, {}, {})".format(x, *to_fixed_point(multiplier))
 
 
 def centred(x: str, quant_params: QuantParams) -> str:
-    return f"({x} {'-+'[quant_params.zero_point < 0]} {abs(quant_params.zero_point)})" if quant_params.zero_point else x
+    zero_point = quant_params.zero_point
+    if not zero_point:
+        return x
+    return f"({x} - {zero_point})" if zero_point > 0 else f"({x} + {-zero_point})"
 
 
-def stored(steps: str, quant_params: QuantParams, activation: Op | None = None) -> str:
-    """The int8 for that many steps from zero."""
-    high = (
-        min(quant_params.zero_point + math.floor(6 / quant_params.scale + 0.5), 127) if activation is ops.relu6 else 127
-    )
+def saturated(centred_value: str, quant_params: QuantParams, activation: Op | None = None) -> str:
+    """Return the int8 for a centred value, clipped to the range of the type or of a fused ReLU."""
+    high = 127
+    if activation is ops.relu6:
+        high = min(quant_params.zero_point + math.floor(6 / quant_params.scale + 0.5), high)
     low = quant_params.zero_point if activation else -128
-    return f"saturate({steps} + {quant_params.zero_point}, {low}, {high})".replace("+ -", "- ")
+    return f"saturate({centred_value} + {quant_params.zero_point}, {low}, {high})".replace("+ -", "- ")
 
 
-def real_of(x: str, quant_params: QuantParams) -> str:
+def dequantized(x: str, quant_params: QuantParams) -> str:
     return f"{number(quant_params.scale)} * (float){centred(x, quant_params)}"
 
 
-def whole_of(x: str, quant_params: QuantParams) -> str:
+def quantized(x: str, quant_params: QuantParams) -> str:
     return f"quantize({x}, {number(quant_params.scale)}, {quant_params.zero_point})"
 
 
-def combined(op: Op, a: QuantParams, b: QuantParams, result: QuantParams) -> str:
-    """The steps of a sum, a difference or a product of p and q."""
+def binary_operation(op: Op, a: QuantParams, b: QuantParams, result: QuantParams) -> str:
+    """Return the centred sum, difference or product of the C variables p and q, which are quantized by `a` and `b`."""
     p, q = centred("p", a), centred("q", b)
     if op is ops.multiply:
         return rescaled(f"{p} * {q}", a.scale * b.scale / result.scale)
-    unit = 2 * max(a.scale, b.scale)
-    p, q = (rescaled(f"{x} * {2**20}", quant_params.scale / unit) for x, quant_params in ((p, a), (q, b)))
-    return rescaled(f"{p} {'+' if op is ops.add else '-'} {q}", unit / (2**20 * result.scale))
+    common_scale = 2 * max(a.scale, b.scale)
+    p, q = (rescaled(f"{x} * {_HEADROOM}", quant_params.scale / common_scale) for x, quant_params in ((p, a), (q, b)))
+    return rescaled(f"{p} {'+' if op is ops.add else '-'} {q}", common_scale / (_HEADROOM * result.scale))
 
 
 def mean_of(total: str, count: int, source: QuantParams, result: QuantParams) -> str:
-    """The steps of a mean, for a sum of the steps."""
-    factor, shift = factor_of(source.scale / result.scale)
-    room = min(count.bit_length() - 1, 31 + shift)
-    return f"rescale({total}, {(factor << room) // count}, {shift - room})"
+    """Return the centred mean, given the sum of `count` centred values. The division is folded into the rescaling."""
+    factor, shift = to_fixed_point(source.scale / result.scale)
+    extra_bits = min(count.bit_length() - 1, 31 + shift)
+    return f"rescale({total}, {(factor << extra_bits) // count}, {shift - extra_bits})"

@@ -1,128 +1,165 @@
-"""Convolutions, products and pools: for real numbers, for int8 weights, and for int8 throughout."""
+"""The C loops for convolutions, matmuls and pools: in floats, in floats with int8 weights, and in int8 throughout.
+
+The C code calls the inputs a, b, c and so on, and the result y. It counts samples by n, the output's rows, columns and
+channels by h, w and o, a window's rows and columns by i and j, and the terms of a dot product by k.
+"""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 import numpy as np
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.backends.builder import Builder
 from mslite_train.compiler.backends.c import fixed_point
-from mslite_train.compiler.backends.c.text import block, loop, nest, strides_of, total
-from mslite_train.compiler.backends.program import Builder, Tensor, holding
+from mslite_train.compiler.backends.c.text import block, linear_sum, loop, loop_nest, strides_of
+from mslite_train.compiler.backends.program import Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, Op, Value
 from mslite_train.compiler.passes.folding import channel_axis, is_weighted
 
-RECTIFIED: dict[Op | None, str] = {
+ACTIVATION_TEMPLATES: dict[Op | None, str] = {
     None: "{0}",
     ops.relu: "{0} < 0.0f ? 0.0f : {0}",
     ops.relu6: "{0} < 0.0f ? 0.0f : {0} > 6.0f ? 6.0f : {0}",
 }
 
 
-def _weighted(b: Builder, x: Value, weights: Value, loops: Callable[[Callable[..., str]], str]) -> Tensor:
-    """`loops` gets a function of the place in y, and of the loops that add to the sum for the channel o."""
-    bias, activation, quant_params = b.layer.bias, b.layer.activation, b.result.quant_params
-    inputs = [b[x], b[weights], *[b[term] for term in filter(None, [bias])]]
-    first, second = ("d", "e") if bias else ("c", "d")
-    if x.quant_params and weights.quant_params and quant_params:
-        factors, shifts = np.transpose(
-            [fixed_point.factor_of(x.quant_params.scale * s / quant_params.scale) for s in weights.quant_params.scales]
-        )
-        inputs += holding(factors, INT), holding(shifts, np.int8)
-        start, term = (
-            f"int32_t sum = {'c[o]' if bias else 0};",
-            f"sum += {fixed_point.centred('p[k]', x.quant_params)} * q[k];",
-        )
-        end, result = "", fixed_point.stored(f"rescale(sum, {first}[o], {second}[o])", quant_params, activation)
-    else:
-        inputs += [holding(weights.quant_params.scales, FLOAT)] if weights.quant_params else []
-        start, term = "float sum = 0.0f;", f"sum += p[k] * {'(float)' * bool(weights.quant_params)}q[k];"
-        steps = f" * {first}[o]" * bool(weights.quant_params) + " + c[o]" * bool(bias)
-        end, result = f"sum = sum{steps};" * bool(steps), RECTIFIED[activation].format("sum")
-    kinds = ["int8_t" if value.quant_params else "float" for value in (x, weights)]
+class _WeightedLayer:
+    """The pieces of C that sum inputs times weights, and then apply the scales, the bias and the activation."""
 
-    def body(place: str, taps: Callable[[Callable[[str, str, int], str]], str]) -> str:
-        def dot(at: str, weight: str, depth: int) -> str:
-            return "\n".join(
-                [f"const {kinds[0]} *p = a + {at};", f"const {kinds[1]} *q = b + {weight};", loop("k", depth, term)]
-            )
+    def __init__(self, builder: Builder, x: Value, weights: Value) -> None:
+        bias = builder.layer.bias
+        activation = builder.layer.activation
+        output_params = builder.result.quant_params
+        self.inputs = [builder[x], builder[weights]]
+        if bias:
+            self.inputs.append(builder[bias])
+        scales, shifts = ("d", "e") if bias else ("c", "d")  # The names of the inputs that are added below.
+        self._input_type, self._weight_type = ("int8_t" if value.quant_params else "float" for value in (x, weights))
+        self._scale_and_bias = ""
+        if x.quant_params and weights.quant_params and output_params:
+            multipliers = [x.quant_params.scale * scale / output_params.scale for scale in weights.quant_params.scales]
+            factors, exponents = np.transpose([fixed_point.to_fixed_point(multiplier) for multiplier in multipliers])
+            self.inputs += [constant_tensor(factors, INT), constant_tensor(exponents, np.int8)]
+            self._start = "int32_t sum = c[o];" if bias else "int32_t sum = 0;"
+            self._term = f"sum += {fixed_point.centred('p[k]', x.quant_params)} * q[k];"
+            self._result = fixed_point.saturated(f"rescale(sum, {scales}[o], {shifts}[o])", output_params, activation)
+            return
+        self._start = "float sum = 0.0f;"
+        self._term = "sum += p[k] * q[k];"
+        self._result = ACTIVATION_TEMPLATES[activation].format("sum")
+        total = "sum"
+        if weights.quant_params:
+            self.inputs.append(constant_tensor(weights.quant_params.scales, FLOAT))
+            self._term = "sum += p[k] * (float)q[k];"
+            total += f" * {scales}[o]"
+        if bias:
+            total += " + c[o]"
+        if total != "sum":
+            self._scale_and_bias = f"sum = {total};"
 
-        return "\n".join(filter(None, [start, taps(dot), end, f"y[{place}] = {result};"]))
+    def dot(self, input_index: str, weight_index: str, length: int) -> str:
+        """Return the code that adds a dot product to the sum."""
+        lines = [
+            f"const {self._input_type} *p = a + {input_index};",
+            f"const {self._weight_type} *q = b + {weight_index};",
+            loop("k", length, self._term),
+        ]
+        return "\n".join(lines)
 
-    return b.node(loops(body), *inputs)
+    def output(self, index: str, accumulation: str) -> str:
+        """Return the code for `y[index]`, around the `accumulation` of its sum."""
+        lines = [self._start, accumulation, self._scale_and_bias, f"y[{index}] = {self._result};"]
+        return "\n".join(line for line in lines if line)
 
 
-def _pixels(y: Value, *lines: str) -> str:
+def _for_each_output(y: Value, *lines: str) -> str:
     return loop("n", y.shape[0], loop("h", y.shape[1], loop("w", y.shape[2], loop("o", y.shape[3], *lines))))
 
 
-def _place(x: Value, *names: str) -> str:
-    return total(zip(names, strides_of(x.shape), strict=False))
+def _index(x: Value, *names: str) -> str:
+    """Return the index into `x`, given a C variable for each of its leading axes."""
+    return linear_sum(zip(names, strides_of(x.shape), strict=False))
 
 
-def _taps(y: Value, x: Value, inner: str) -> str:
-    """Over the taps i and j that meet the pixels at row and column."""
+def _for_each_tap(y: Value, x: Value, inner: str) -> str:
+    """Loop over the window, and run `inner` for each tap that meets the input, at the pixel `row` and `column`."""
     window: ops.Window = y.attrs["window"]
-    for axis, (tap, place, at) in reversed(list(enumerate([("i", "row", "h"), ("j", "column", "w")]))):
-        stride, gap, length = window.strides[axis], window.dilations[axis], x.shape[axis + 1]
+    for axis, tap, pixel, output in ((1, "j", "column", "w"), (0, "i", "row", "h")):  # From the inner loop outwards.
+        stride = window.strides[axis]
+        length = x.shape[axis + 1]
         if y.op is ops.conv_transpose:
-            found, outside = (
-                f"({at} - {tap}) / {stride}",
-                f"{at} < {tap} || ({at} - {tap}) % {stride} || {place} >= {length}",
-            )
+            position = f"({output} - {tap}) / {stride}"
+            is_outside = f"{output} < {tap} || ({output} - {tap}) % {stride} || {pixel} >= {length}"
         else:
-            found = total([(at, stride), (tap, gap)], -window.pads[axis][0])
-            outside = f"{place} < 0 || {place} >= {length}" * any(window.pads[axis])
-        skip = outside and block(f"if ({outside})", "continue;")
-        inner = loop(
-            tap, window.size[axis], *[f"const int32_t {place} = {found};"] * bool(length > 1 or outside), skip, inner
-        )
+            position = linear_sum([(output, stride), (tap, window.dilations[axis])], -window.pads[axis][0])
+            is_outside = f"{pixel} < 0 || {pixel} >= {length}" if any(window.pads[axis]) else ""
+        lines = []
+        if length > 1 or is_outside:  # Else the variable would be unused.
+            lines.append(f"const int32_t {pixel} = {position};")
+        if is_outside:
+            lines.append(block(f"if ({is_outside})", "continue;"))
+        inner = loop(tap, window.size[axis], *lines, inner)
     return inner
 
 
-def conv(b: Builder, y: Value, x: Value, filters: Value) -> Tensor:
-    filters = b.transposed(filters, (3, 1, 2, 0)) if y.op is ops.conv_transpose else filters
-    depth, groups = filters.shape[3], y.attrs["groups"]
-    group = "o" if groups == y.shape[3] else f"o / {y.shape[3] // groups}"
-    at = total([*zip(("n", "row", "column"), strides_of(x.shape), strict=False), (group, depth * (groups > 1))])
+def conv(builder: Builder, y: Value, x: Value, filters: Value) -> Tensor:
+    if y.op is ops.conv_transpose:
+        filters = builder.transposed(filters, (3, 1, 2, 0))
+    group_channels = filters.shape[3]
+    groups = y.attrs["groups"]
+    terms = list(zip(("n", "row", "column"), strides_of(x.shape), strict=False))
+    if groups > 1:
+        group = "o" if groups == y.shape[3] else f"o / {y.shape[3] // groups}"
+        terms.append((group, group_channels))
+    layer = _WeightedLayer(builder, x, filters)
+    accumulation = _for_each_tap(y, x, layer.dot(linear_sum(terms), _index(filters, *"oij"), group_channels))
+    return builder.node(_for_each_output(y, layer.output(_index(y, *"nhwo"), accumulation)), *layer.inputs)
 
-    def loops(body: Callable[..., str]) -> str:
-        return _pixels(y, body(_place(y, *"nhwo"), lambda dot: _taps(y, x, dot(at, _place(filters, *"oij"), depth))))
 
-    return _weighted(b, x, filters, loops)
-
-
-def pool(b: Builder, y: Value, x: Value) -> Tensor:
-    kind, read = "int32_t" if x.quant_params else "float", f"a[{_place(x, 'n', 'row', 'column', 'o')}]"
+def pool(builder: Builder, y: Value, x: Value) -> Tensor:
+    c_type = "int32_t" if x.quant_params else "float"
+    pixel = f"a[{_index(x, 'n', 'row', 'column', 'o')}]"
     if y.op is ops.max_pool:
-        start, result = f"{kind} best = {-128 if x.quant_params else '-INFINITY'};", "best"
-        step = f"const {kind} p = {read};\nbest = p > best{' || p != p' * (not x.quant_params)} ? p : best;"
+        start = f"{c_type} best = {-128 if x.quant_params else '-INFINITY'};"
+        is_better = "p > best" if x.quant_params else "p > best || p != p"  # A NaN wins.
+        step = f"const {c_type} p = {pixel};\nbest = {is_better} ? p : best;"
+        result = "best"
     else:
-        start, step = f"{kind} sum = 0, count = 0;", f"sum += {read};\ncount += 1;"
+        start = f"{c_type} sum = 0, count = 0;"
+        step = f"sum += {pixel};\ncount += 1;"
         result = "(sum + (sum > 0 ? count : -count) / 2) / count" if x.quant_params else "sum / count"
-    store = f"y[{_place(y, *'nhwo')}] = {f'(int8_t)({result})' if x.quant_params else result};"
-    return b.node(_pixels(y, start, _taps(y, x, step), store), x)
-
-
-def matmul(b: Builder, y: Value, x: Value, other: Value) -> Tensor:
-    if is_weighted(y):
-        depth, count = x.shape[-1], y.shape[-1]
-
-        def loops(body: Callable[..., str]) -> str:
-            inner = body(f"n * {count} + o", lambda dot: dot(f"n * {depth}", f"o * {depth}", depth))
-            return loop("n", y.size // count, loop("o", count, inner))
-
-        return _weighted(b, x, b.transposed(other, (1, 0)) if channel_axis(y) else other, loops)
-    steps = [strides_of(factor.shape, y.rank) for factor in (x, other)]
-    (rows, across), (down, columns) = (s[-2:][:: -1 if f else 1] for s, f in zip(steps, y.attrs["flips"], strict=True))
-
-    def entry(place: str, left: str, right: str) -> str:
-        term = f"sum += a[{left} + k * {across}] * b[{right} + k * {down}];"
-        return "\n".join(
-            ["float sum = 0.0f;", loop("k", x.shape[-2 if y.attrs["flips"][0] else -1], term), f"y[{place}] = sum;"]
-        )
-
-    return b.node(
-        nest(y.shape, [strides_of(y.shape), [*steps[0][:-2], rows, 0], [*steps[1][:-2], 0, columns]], entry), x, other
+    if x.quant_params:
+        result = f"(int8_t)({result})"
+    return builder.node(
+        _for_each_output(y, start, _for_each_tap(y, x, step), f"y[{_index(y, *'nhwo')}] = {result};"), x
     )
+
+
+def _dense(builder: Builder, y: Value, x: Value, weights: Value) -> Tensor:
+    depth = x.shape[-1]
+    units = y.shape[-1]
+    if channel_axis(y):  # Each unit's weights are to be a row.
+        weights = builder.transposed(weights, (1, 0))
+    layer = _WeightedLayer(builder, x, weights)
+    body = layer.output(f"n * {units} + o", layer.dot(f"n * {depth}", f"o * {depth}", depth))
+    return builder.node(loop("n", y.size // units, loop("o", units, body)), *layer.inputs)
+
+
+def matmul(builder: Builder, y: Value, x: Value, other: Value) -> Tensor:
+    if is_weighted(y):
+        return _dense(builder, y, x, other)
+    *a_batch, a_row, a_column = strides_of(x.shape, y.rank)
+    *b_batch, b_row, b_column = strides_of(other.shape, y.rank)
+    transpose_a, transpose_b = y.attrs["flips"]
+    if transpose_a:
+        a_row, a_column = a_column, a_row
+    if transpose_b:
+        b_row, b_column = b_column, b_row
+    depth = x.shape[-2 if transpose_a else -1]
+
+    def entry(y_index: str, a_index: str, b_index: str) -> str:
+        term = f"sum += a[{a_index} + k * {a_column}] * b[{b_index} + k * {b_row}];"
+        return "\n".join(["float sum = 0.0f;", loop("k", depth, term), f"y[{y_index}] = sum;"])
+
+    strides = [strides_of(y.shape), [*a_batch, a_row, 0], [*b_batch, 0, b_column]]
+    return builder.node(loop_nest(y.shape, strides, entry), x, other)

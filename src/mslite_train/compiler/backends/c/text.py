@@ -1,4 +1,4 @@
-"""Pieces of C. A node is the body of a function, whose inputs are a, b, c and so on, and whose result is y."""
+"""Helpers that produce C source text: numbers, blocks, loops and index expressions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ TYPES = {FLOAT: "float", INT: "int32_t", BOOL: "uint8_t", np.dtype(np.int8): "in
 
 
 def number(value: Any) -> str:
-    """It reads back as the same float32 or integer."""
+    """Return a C literal that reads back as the same float32 or integer."""
     if not isinstance(value, float | np.floating):
         return "INT32_MIN" if value == -(2**31) else str(int(value))
     with np.errstate(over="ignore"):
@@ -24,6 +24,7 @@ def number(value: Any) -> str:
 
 
 def block(head: str, *lines: str) -> str:
+    """Return `head { lines }`, indented. Empty lines are left out."""
     body = textwrap.indent("\n".join(filter(None, lines)), "  ")
     return f"{head} {{\n{body}\n}}".lstrip()
 
@@ -32,27 +33,40 @@ def loop(name: str, count: int | str, *lines: str) -> str:
     return block(f"for (int32_t {name} = 0; {name} < {count}; {name}++)", *lines)
 
 
-def total(terms: Iterable[tuple[str, int]], start: int = 0) -> str:
-    """The sum of each name times its factor."""
+def linear_sum(terms: Iterable[tuple[str, int]], start: int = 0) -> str:
+    """Return the sum of each name times its factor, plus `start`."""
     parts = [name if factor == 1 else f"{name} * {factor}" for name, factor in terms if factor]
-    return " + ".join([*parts, *[str(start)] * bool(start or not parts)]).replace("+ -", "- ")
+    if start or not parts:
+        parts.append(str(start))
+    return " + ".join(parts).replace("+ -", "- ")
 
 
 def strides_of(shape: Shape, rank: int | None = None) -> list[int]:
-    """An axis that is missing or of size one gets 0, and so broadcasts."""
-    own = [math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape)]
-    return [0] * ((len(shape) if rank is None else rank) - len(shape)) + own
+    """Return the strides of an array, padded to `rank`. A missing axis, or one of size 1, gets 0, and so broadcasts."""
+    strides = [math.prod(shape[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(shape)]
+    return [0] * ((len(shape) if rank is None else rank) - len(shape)) + strides
 
 
-def nest(shape: Shape, strides: Sequence[Sequence[int]], body: Callable[..., str], name: str = "i") -> str:
-    """Loops over that shape. `body` gets the place in each array, of which `strides` has the steps."""
-    axes: list[tuple[int, Sequence[int]]] = []
-    for size, *steps in zip(shape, *strides, strict=True):
-        if axes and all(outer == step * size for outer, step in zip(axes[-1][1], steps, strict=True)):
-            axes[-1] = axes[-1][0] * size, steps
+def loop_nest(shape: Shape, strides: Sequence[Sequence[int]], body: Callable[..., str], name: str = "i") -> str:
+    """Return nested loops over `shape`, for several arrays with the given strides. `body` gets the index into each.
+
+    Neighbouring axes that are contiguous in every array share one loop.
+    """
+    counts: list[int] = []
+    loop_strides: list[list[int]] = []  # For each loop, the stride in each array.
+    for size, *axis_strides in zip(shape, *strides, strict=True):
+        if counts and loop_strides[-1] == [stride * size for stride in axis_strides]:
+            counts[-1] *= size
+            loop_strides[-1] = axis_strides
         elif size > 1:
-            axes.append((size, steps))
-    text = body(*(total((f"{name}{n}", steps[at]) for n, (_, steps) in enumerate(axes)) for at in range(len(strides))))
-    for n, (size, _) in reversed(list(enumerate(axes))):
-        text = loop(f"{name}{n}", size, text)
+            counts.append(size)
+            loop_strides.append(axis_strides)
+    counters = [f"{name}{depth}" for depth in range(len(counts))]
+    indices = [
+        linear_sum(zip(counters, [per_array[array] for per_array in loop_strides], strict=True))
+        for array in range(len(strides))
+    ]
+    text = body(*indices)
+    for counter, count in zip(reversed(counters), reversed(counts), strict=True):
+        text = loop(counter, count, text)
     return text

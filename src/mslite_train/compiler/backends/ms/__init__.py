@@ -1,4 +1,4 @@
-"""Writes a graph as a plain .ms model, in which MindSpore Lite's kernels meet none of their known faults."""
+"""Lowers the compiler's graph to the nodes of a plain .ms file, avoiding the faults of MindSpore Lite's kernels."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from mslite_train.compiler import ir
 from mslite_train.compiler.backends.integers import with_int32
-from mslite_train.compiler.backends.ms.fusion import fused
-from mslite_train.compiler.backends.ms.kernels import KERNELS
-from mslite_train.compiler.backends.ms.workarounds import guarded, without_groups
+from mslite_train.compiler.backends.ms.fusion import fuse_bias_and_activation
+from mslite_train.compiler.backends.ms.kernels import EMITTERS
+from mslite_train.compiler.backends.ms.workarounds import apply_workarounds, without_groups
 from mslite_train.compiler.backends.ms.writer import Writer
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions
 from mslite_train.compiler.passes.frozen import QuantizedWeight
@@ -19,16 +19,18 @@ __all__ = ["lower", "unrepaired", "without_groups"]
 
 
 def lower(graph: ir.Graph) -> msfile.Graph:
-    return repaired(unrepaired(graph, {})) if graph.loss else unrepaired(graph, {})
+    """Return the .ms graph. One that trains also gets the repairs for faults in MindSpore Lite's training loop."""
+    file = unrepaired(graph, {})
+    return repaired(file) if graph.loss else file
 
 
-def unrepaired(graph: ir.Graph, coded: Mapping[str, QuantizedWeight]) -> msfile.Graph:
-    """The parameters in `coded` are stored as int8."""
-    graph, ranges = with_int32(without_groups(graph, training=False))
-    graph = without_common_subexpressions(guarded(graph, ranges))
-    writer = Writer(graph, coded)
+def unrepaired(graph: ir.Graph, int8_weights: Mapping[str, QuantizedWeight]) -> msfile.Graph:
+    """Return the .ms graph without `lower`'s repairs. The parameters in `int8_weights` are stored as int8."""
+    graph, input_ranges = with_int32(without_groups(graph, training=False))
+    graph = without_common_subexpressions(apply_workarounds(graph, input_ranges))
+    writer = Writer(graph, int8_weights)
     for value in graph.values():
-        writer.add(value, KERNELS)
-    result = fused(writer.finish(ranges), inference=graph.loss is None)
+        writer.add(value, EMITTERS)
+    result = fuse_bias_and_activation(writer.finish(input_ranges), inference=graph.loss is None)
     msfile.check(result)
     return result

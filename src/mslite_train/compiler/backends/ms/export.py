@@ -1,17 +1,19 @@
-"""An inference graph as a Program of .ms nodes, and that as a file."""
+"""The .ms format as the target of an export: `emit` lowers an inference graph to a `Program`, and `write` stores it.
+
+The round trip through a `Program` lets `dynamic_sizes.py` make dimensions dynamic, with the operators of `DIALECT`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.backends.dynamic_sizes import Dialect
 from mslite_train.compiler.backends.ms import lower
-from mslite_train.compiler.backends.ms.int8 import with_int8_kernels, with_roundings
-from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor, holding, unique_names
+from mslite_train.compiler.backends.ms.int8 import with_fake_quantization, with_int8_kernels
+from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor, constant_tensor, unique_names
+from mslite_train.compiler.backends.size_nodes import Dialect, single_node
 from mslite_train.compiler.frontends.ms.resizing import with_sizes_folded
 from mslite_train.compiler.ir import INT, Graph, Role, Value
 from mslite_train.formats import msfile
@@ -20,91 +22,107 @@ from mslite_train.formats.msfile.enums import DTYPES, TYPE_CODES, PadMode
 from mslite_train.formats.msfile.manifest import Manifest, stored_manifest
 
 
-def _tensor(stored: msfile.Tensor, value: Value | None) -> Tensor:
-    dtype, data = DTYPES.get(stored.type, np.dtype(np.uint8)), None
+def _to_program_tensor(stored: msfile.Tensor, value: Value | None) -> Tensor:
+    """The result remembers `stored` and its data, so that `write` can reuse a constant that has not changed."""
+    data = None
     if stored.constant or 0 in stored.shape:
         data = np.frombuffer(stored.data or b"", np.uint8) if stored.packed else stored.array()
-    return Tensor(
-        stored.shape, dtype, stored.name, data, value.quant_params if value else None, value, native=(stored, data)
-    )
+    dtype = DTYPES.get(stored.type, np.dtype(np.uint8))
+    quant_params = value.quant_params if value else None
+    return Tensor(stored.shape, dtype, stored.name, data, quant_params, value, backend_data=(stored, data))
 
 
-def _node(node: msfile.Node, tensors: list[Tensor]) -> Node:
-    """Where the pads follow a rule, the runtime works them out."""
+def _to_program_node(node: msfile.Node, tensors: list[Tensor]) -> Node:
+    """Explicit pads are dropped under "same" padding: they depend on the sizes, and the runtime works them out."""
     attrs = node.attrs | {"quantization": node.quantization}
     if attrs.get("pad_mode") == PadMode.SAME:
         attrs |= {name: (0, 0, 0, 0) for name in ("pad", "pad_list") if name in attrs}
-    inputs, outputs = ([tensors[at] for at in side] for side in (node.inputs, node.outputs))
+    inputs, outputs = ([tensors[index] for index in side] for side in (node.inputs, node.outputs))
     return Node(node.op, inputs, outputs, attrs, node.name)
 
 
 def emit(graph: Graph, sizes: Sizes) -> Program:
     is_int8 = any(x.quant_params and x.depends_on_inputs for x in graph.values())
-    graph = with_roundings(graph) if is_int8 else graph
-    file, constants = lower(graph), graph.constants(Role.PARAMETER, Role.BUFFER)
-    file = with_int8_kernels(file) if is_int8 else file
-    tensors = [_tensor(stored, constants.get(stored.name)) for stored in file.tensors]
-    inputs, outputs = ([tensors[at] for at in side] for side in (file.inputs, file.outputs))
-    return Program(inputs, outputs, [_node(node, tensors) for node in file.nodes], stored_manifest(file))
-
-
-def _plain(op: str, *more: Tensor, **attrs: Any) -> Callable[..., list[Node]]:
-    return lambda y, *inputs: [Node(op, [*inputs, *more], [y], attrs)]
+    if is_int8:
+        graph = with_fake_quantization(graph)
+    file = lower(graph)
+    if is_int8:
+        file = with_int8_kernels(file)
+    constants = graph.constants(Role.PARAMETER, Role.BUFFER)
+    tensors = [_to_program_tensor(stored, constants.get(stored.name)) for stored in file.tensors]
+    inputs, outputs = ([tensors[index] for index in side] for side in (file.inputs, file.outputs))
+    return Program(inputs, outputs, [_to_program_node(node, tensors) for node in file.nodes], stored_manifest(file))
 
 
 DIALECT = Dialect(
-    INT,
-    "Reshape",
-    copies=True,
-    nodes={
-        "shape": _plain("Shape"),
-        "gather": _plain("Gather", holding([0], INT)),
-        "add": _plain("AddFusion"),
-        "multiply": _plain("MulFusion"),
-        "concat": _plain("Concat", axis=0),
-        "tile": _plain("TileFusion"),
-        "cumsum": _plain("CumSum", holding([0], INT)),
-        "reshape": _plain("Reshape"),
-        "cast": lambda y, x: [Node("Cast", [x, holding([TYPE_CODES[y.dtype]], INT)], [y])],
+    dtype=INT,
+    reshape_op="Reshape",
+    zero_copies_size=True,
+    operations={
+        "shape": single_node("Shape"),
+        "gather": single_node("Gather", constant_tensor([0], INT)),
+        "add": single_node("AddFusion"),
+        "multiply": single_node("MulFusion"),
+        "concat": single_node("Concat", axis=0),
+        "tile": single_node("TileFusion"),
+        "cumsum": single_node("CumSum", constant_tensor([0], INT)),
+        "reshape": single_node("Reshape"),
+        "cast": lambda y, x: [Node("Cast", [x, constant_tensor([TYPE_CODES[y.dtype]], INT)], [y])],
         "prefix": lambda y, x, sizes: [
-            Node("SliceFusion", [x, holding([0] * len(x.shape), INT), sizes], [y], {"axes": (*range(len(x.shape)),)})
+            Node(
+                "SliceFusion",
+                [x, constant_tensor([0] * len(x.shape), INT), sizes],
+                [y],
+                {"axes": (*range(len(x.shape)),)},
+            )
         ],
     },
 )
 
 
-def _stored(x: Tensor, name: str) -> msfile.Tensor:
-    stored, data = x.native or (msfile.Tensor("", type=TYPE_CODES[x.dtype]), None)
-    return replace(stored if x.data is None or x.data is data else stored.holding(x.data), name=name, shape=x.shape)
+def _to_file_tensor(x: Tensor, name: str) -> msfile.Tensor:
+    stored, data = x.backend_data or (msfile.Tensor("", type=TYPE_CODES[x.dtype]), None)
+    if x.data is not None and x.data is not data:
+        stored = stored.holding(x.data)
+    return replace(stored, name=name, shape=x.shape)
+
+
+def _with_default_shapes(file: msfile.Graph, program: Program) -> msfile.Graph:
+    """Declare for each computed tensor the shape that it has when the inputs have their default shapes."""
+    file = edits.with_input_shapes(file, [x.shape for x in program.inputs])
+    shapes = {tensor.name: tensor.shape for tensor in with_sizes_folded(file).tensors}
+    return file.edited(x if x.constant else replace(x, shape=shapes.get(x.name, x.shape)) for x in file.tensors)
 
 
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
+    """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
     tensors = program.tensors()
     names = unique_names((x, x.name or f"Default/{'size' if x.data is None else 'data'}-0") for x in tensors)
-    places = {x: at for at, x in enumerate(tensors)}
+    index_of = {x: index for index, x in enumerate(tensors)}
 
-    def listed(side: Any) -> tuple[int, ...]:
-        return tuple(places[x] for x in side)
+    def indices(side: Any) -> tuple[int, ...]:
+        return tuple(index_of[x] for x in side)
 
     nodes = []
     for node in program.nodes:
-        attrs, label = dict(node.attrs), node.name or names[node.outputs[0]]
-        decodes = attrs.pop("quantization", 0)
-        nodes.append(msfile.Node(label, node.op, listed(node.inputs), listed(node.outputs), attrs, decodes))
-    stored = tuple(_stored(x, names[x]) for x in tensors)
-    file = msfile.Graph(stored, tuple(nodes), listed(program.inputs), listed(program.outputs))
-    ends = {y.name for y in program.outputs}
+        attrs = dict(node.attrs)
+        quantization = attrs.pop("quantization", 0)
+        label = node.name or names[node.outputs[0]]
+        nodes.append(msfile.Node(label, node.op, indices(node.inputs), indices(node.outputs), attrs, quantization))
+    stored = tuple(_to_file_tensor(x, names[x]) for x in tensors)
+    file = msfile.Graph(stored, tuple(nodes), indices(program.inputs), indices(program.outputs))
+    output_names = {y.name for y in program.outputs}
     manifest = replace(
-        program.notes,
-        classifiers={output: found for output, found in trained.classifiers.items() if output in ends},
-        regressions=tuple(output for output in trained.regressions if output in ends),
+        program.backend_data,
+        classifiers={
+            output: classifier for output, classifier in trained.classifiers.items() if output in output_names
+        },
+        regressions=tuple(output for output in trained.regressions if output in output_names),
         metadata=trained.metadata,
         dynamic_axes={x.name: x.labels for x in program.inputs if any(x.labels)},
     )
     file = manifest.attached_to(file)
     if manifest.dynamic_axes:
-        file = edits.with_input_shapes(file, [x.shape for x in program.inputs])
-        hints = {tensor.name: tensor.shape for tensor in with_sizes_folded(file).tensors}
-        file = file.edited(t if t.constant else replace(t, shape=hints.get(t.name, t.shape)) for t in file.tensors)
+        file = _with_default_shapes(file, program)
     msfile.check(file)
     return [msfile.write(file)]

@@ -1,4 +1,7 @@
-"""Workarounds for the training kernels in a file from elsewhere. Our own files never use them in these ways."""
+"""Workarounds for the training kernels in a .ms file that MindSpore wrote. Our own files never meet these faults.
+
+`foreign.py` offers each node as an empty `Patch`. A rule here fills it with the nodes that replace a faulty one.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.backends.ms.splicing import splice
+from mslite_train.compiler.backends.ms.patching import write_patch
 from mslite_train.compiler.ir import FLOAT, Role, Shape, Value
 from mslite_train.errors import UnsupportedError
 from mslite_train.formats.msfile import Graph, Node
@@ -21,27 +24,33 @@ from mslite_train.formats.msfile.shape_rules.windows import convolution_window, 
 _ADVICE = "Export the network from MindSpore for inference, and pass that to mt.make_trainable."
 
 
-def _kind(node: Node) -> int:
+def _activation_type(node: Node) -> int:
+    """Return the activation that a forward node applies, whether on its own or fused."""
     if node.op == "Elu":
         return Activation.ELU
     return Activation.NONE if node.op == "ActivationGrad" else int(node.attrs.get("activation_type", Activation.NONE))
 
 
 def _tanh_gelu_gradient(dy: Value, x: Value) -> Value:
-    slope, cubic = 2 * math.sqrt(2 / math.pi), 0.044715
-    x = ops.clip(x, -10, 10)  # The slope is 0 or 1 beyond.
+    """GELU's tanh form is x * sigmoid(slope * (x + cubic * x³))."""
+    slope = 2 * math.sqrt(2 / math.pi)
+    cubic = 0.044715
+    x = ops.clip(x, -10, 10)  # The derivative is 0 or 1 beyond.
     gate = ops.sigmoid(x * (ops.square(x) * (cubic * slope) + slope))
     return dy * (gate + x * gate * (1 - gate) * (ops.square(x) * (3 * cubic * slope) + slope))
 
 
 class TrainingPatches:
+    """Fixes the nodes of one training graph. `shapes` has each tensor's shape, or None where it is not known."""
+
     def __init__(self, graph: Graph, shapes: Mapping[int, Shape | None]) -> None:
-        self._shapes, self._producers = shapes, graph.producers()
+        self._shapes = shapes
+        self._producers = graph.producers()
+        # The forward activations, by their input and their type.
         self._activations = {
-            (self._origin(index), _kind(node)): node
+            (self._behind_views(node.inputs[0]), _activation_type(node)): node
             for node in graph.nodes
-            if node.op in ("Activation", "Elu")
-            for index in node.inputs[:1]
+            if node.op in ("Activation", "Elu") and node.inputs
         }
         self._rules: dict[str, Callable[[Patch, Node], None]] = {
             "ActivationGrad": self._activation,
@@ -53,12 +62,13 @@ class TrainingPatches:
             "MaxPoolGrad": self._pool,
         }
 
-    def mend(self, patch: Patch) -> None:
-        """Leaves the patch empty if its node is right as it is."""
+    def fix(self, patch: Patch) -> None:
+        """Fill the patch, or leave it empty if its node is right as it is."""
         if rule := self._rules.get(patch.node.op):
             rule(patch, patch.node)
 
-    def _origin(self, index: int) -> int:
+    def _behind_views(self, index: int) -> int:
+        """Return the tensor of which the one at `index` is only a reshape or a cast, or else `index`."""
         while (node := self._producers.get(index)) and node.op in VIEWS and node.inputs:
             index = node.inputs[0]
         return index
@@ -68,39 +78,44 @@ class TrainingPatches:
 
     def _activation(self, patch: Patch, node: Node) -> None:
         """The kernel for ELU is wrong below zero, ReLU6's needs the layer's input, and GELU's is for the exact form."""
-        kind, origin = node.attrs["activation_type"], self._origin(node.inputs[1])
-        of_input, source = self._activations.get((origin, kind)), self._producers.get(origin)
-        of_output = source if source and _kind(source) == kind else None
+        kind = node.attrs["activation_type"]
+        # Beside the incoming gradient, the node reads the forward activation's input or its output.
+        saved = self._behind_views(node.inputs[1])
+        layer_of_input = self._activations.get((saved, kind))
+        producer = self._producers.get(saved)
+        layer_of_output = producer if producer and _activation_type(producer) == kind else None
         dy, x = (Value((2,), FLOAT, Role.INPUT) for _ in range(2))
-        if kind == Activation.ELU and of_output:
-            result = ops.where(x > 0, dy, dy * (x + of_output.attrs["alpha"]))
-        elif kind == Activation.ELU and of_input:
-            result = ops.where(x > 0, dy, dy * ops.exp(ops.minimum(x, 0)) * of_input.attrs["alpha"])
+        if kind == Activation.ELU and layer_of_output:
+            result = ops.where(x > 0, dy, dy * (x + layer_of_output.attrs["alpha"]))
+        elif kind == Activation.ELU and layer_of_input:
+            result = ops.where(x > 0, dy, dy * ops.exp(ops.minimum(x, 0)) * layer_of_input.attrs["alpha"])
         elif kind == Activation.ELU:
             raise UnsupportedError(
                 f"MindSpore Lite would compute the {node} wrongly, whose ELU is not found. {_ADVICE}"
             )
-        elif kind == Activation.RELU6 and of_output and not of_input:
+        elif kind == Activation.RELU6 and layer_of_output and not layer_of_input:
             result = ops.where(ops.minimum(x > 0, x < 6), dy, 0)
-        elif kind == Activation.GELU and of_input and of_input.attrs["approximate"]:
+        elif kind == Activation.GELU and layer_of_input and layer_of_input.attrs["approximate"]:
             result = _tanh_gelu_gradient(dy, x)
         else:
             return
-        splice(patch, {dy: node.inputs[0], x: node.inputs[1]}, result, {}, sized=False)
+        write_patch(patch, {dy: node.inputs[0], x: node.inputs[1]}, result, {}, has_real_shapes=False)
 
     def _layer_norm(self, patch: Patch, node: Node) -> None:
         """The kernel adds no epsilon to the variance."""
         x, dy, variance, *others = node.inputs
-        layer = self._producers.get(self._origin(variance))
+        layer = self._producers.get(self._behind_views(variance))
         if layer and layer.op == "LayerNormFusion":
             epsilon = patch.number(layer.attrs["epsilon"])
             variance = patch.add("AddFusion", (variance, epsilon), patch.tensor(variance))
             patch.keep(node, inputs=(x, dy, variance, *others))
 
     def _batch_norm(self, patch: Patch, node: Node) -> None:
-        """For a matrix, the kernel keeps the biased variance."""
-        (x, *others), (y, *statistics) = node.inputs, node.outputs
-        if not node.attrs["mode"] or len(shape := self._shape(x)) != 2:
+        """For a matrix, the kernel keeps the biased variance. So the matrix becomes a batch of 1x1 images."""
+        x, *others = node.inputs
+        y, *statistics = node.outputs
+        shape = self._shape(x)
+        if not node.attrs["mode"] or len(shape) != 2:
             return
         images = shape[0], 1, 1, shape[1]
         x = patch.add("Reshape", (x, patch.integers((-1, *images[1:]))), patch.tensor(x, shape=images))
@@ -111,26 +126,29 @@ class TrainingPatches:
     def _pool(self, patch: Patch, node: Node) -> None:
         """The kernels take no explicit pads. The average's divides by the whole window, padding included."""
         x, y, dy = node.inputs
-        if len(image := self._shape(x)) != 4:
+        image = self._shape(x)
+        if len(image) != 4:
             return
-        window, layer = pooling_window(node, image), self._producers.get(y)
-        layer = layer if layer and layer.op.endswith("PoolFusion") and self._shape(layer.inputs[0]) == image else None
-        if layer and pooling_window(layer, image).pads[::2] != window.pads[::2]:
+        window = pooling_window(node, image)
+        layer = self._producers.get(y)
+        is_forward_pool = layer and layer.op.endswith("PoolFusion") and self._shape(layer.inputs[0]) == image
+        if layer and is_forward_pool and pooling_window(layer, image).pads[::2] != window.pads[::2]:
             raise UnsupportedError(f"MindSpore Lite would compute the {node} without its layer's pads. {_ADVICE}")
-        shares = []
+        fractions_inside = []
         for axis, size in enumerate(window.size):
             starts = np.arange(window.output[axis]) * window.stride[axis] - window.pads[2 * axis]
-            shares.append((np.minimum(starts + size, image[1 + axis]) - np.maximum(starts, 0)) / size)
-        factors = (1 / np.outer(*shares)).astype(FLOAT)[None, :, :, None]
+            fractions_inside.append((np.minimum(starts + size, image[1 + axis]) - np.maximum(starts, 0)) / size)
+        factors = (1 / np.outer(*fractions_inside)).astype(FLOAT)[None, :, :, None]
         if node.op == "AvgPoolGrad" and (factors != 1).any():
             dy = patch.add("MulFusion", (dy, patch.literal(factors)), patch.tensor(dy))
             patch.keep(node, inputs=(x, y, dy))
 
     def _convolution(self, patch: Patch, node: Node) -> None:
-        """The kernels read the list of pads whatever the mode says, and take it that windows meet the input."""
-        (dy, other, sizes), output = node.inputs, node.outputs[0]
-        of_filters = node.op == "Conv2DBackpropFilterFusion"
-        image, filters = map(self._shape, (other, output) if of_filters else (output, other))
+        """The kernels read the list of pads whatever the mode says, and fail on an input narrower than its padding."""
+        dy, other, sizes = node.inputs  # `other` is the image for the filters' gradient, and else the filters.
+        output = node.outputs[0]
+        is_filter_gradient = node.op == "Conv2DBackpropFilterFusion"
+        image, filters = map(self._shape, (other, output) if is_filter_gradient else (output, other))
         if len(image) != 4 or len(filters) != 4:
             return
         window = convolution_window(node, image, filters)
@@ -141,12 +159,12 @@ class TrainingPatches:
             return
         attrs = node.attrs | {"pad_mode": PadMode.PAD, "pad_list": (0, 0, 0, 0)}
         padded = image[0], image[1] + sum(pads[0]), image[2] + sum(pads[1]), image[3]
-        if of_filters:
+        if is_filter_gradient:
             widths = patch.integers([(0, 0), *pads, (0, 0)])
             x = patch.add("PadFusion", (other, widths), patch.tensor(other, shape=padded))
             patch.keep(node, inputs=(dy, x, sizes), attrs=attrs)
         else:
-            whole = patch.tensor(output, shape=padded)
-            patch.keep(node, inputs=(dy, other, patch.integers(padded)), outputs=(whole,), attrs=attrs)
+            padded_gradient = patch.tensor(output, shape=padded)
+            patch.keep(node, inputs=(dy, other, patch.integers(padded)), outputs=(padded_gradient,), attrs=attrs)
             starts = patch.integers((0, pads[0][0], pads[1][0], 0))
-            patch.add("SliceFusion", (whole, starts, patch.integers(image)), output, axes=(0, 1, 2, 3))
+            patch.add("SliceFusion", (padded_gradient, starts, patch.integers(image)), output, axes=(0, 1, 2, 3))

@@ -1,4 +1,9 @@
-"""For each operator, the node that stands for it in a .ms file."""
+"""For each of the compiler's operators, an *emitter* that writes the .ms nodes for it.
+
+An emitter is called as `emitter(writer, y, *y.inputs)`, where `y` is the value to compute, and returns the index of the
+tensor that holds it. `writer[x]` is the tensor of the value `x`. `workarounds.py` has already replaced what the kernels
+would compute wrongly. What is left to handle here is mostly their limits on rank and broadcasting.
+"""
 
 from __future__ import annotations
 
@@ -11,295 +16,375 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.backends.builder import compact_operand
 from mslite_train.compiler.backends.ms import int8
-from mslite_train.compiler.backends.ms.writer import Kernel, Writer, stored_dtype
-from mslite_train.compiler.backends.program import compact
+from mslite_train.compiler.backends.ms.writer import Emitter, Writer, stored_dtype
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Phase, Shape, Value
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.enums import DTYPES, INT32, Activation, Format, PadMode, ReduceMode
 
 _LARGEST = float(np.finfo(np.float32).max)
+_SMALLEST_NORMAL = 1.2e-38  # Rounded up.
+_MAX_RANK = 7  # The most axes that the element-wise kernels and TileFusion take.
 # After these orders the runtime takes a tensor for NCHW, whatever it is, and its kernels for images then refuse it.
 _RETAGGING_ORDERS = ((0, 2, 1), (0, 3, 1, 2))
 
 
-def _plain(op: str, **fixed: Any) -> Kernel:
-    return lambda w, y, *inputs: w.node(op, *(w[x] for x in inputs), result=y.shape, **y.attrs, **fixed)
+def _single_node(op: str, **fixed: Any) -> Emitter:
+    return lambda writer, y, *inputs: writer.node(op, *(writer[x] for x in inputs), result=y.shape, **y.attrs, **fixed)
 
 
-def _tile(w: Writer, x: int, shape: Shape) -> int:
-    x = w.reshape(x, (1,) * (len(shape) - len(w.shape(x))) + w.shape(x))
-    repeats = [whole // own for whole, own in zip(shape, w.shape(x), strict=True)]
-    if w.shape(x) == shape or len(shape) < 8:
-        return x if w.shape(x) == shape else w.node("TileFusion", x, w.integers(repeats), result=shape)
-    own = w.shape(x)  # The kernel takes seven axes at most.
-    for axis in (axis for axis, count in enumerate(repeats) if count > 1):
-        before, after = math.prod(shape[:axis]), math.prod(own[axis + 1 :])
-        x = _tile(w, w.reshape(x, (before, 1, after)), (before, shape[axis], after))
-    return w.reshape(x, shape)
+def _tile(writer: Writer, x: int, shape: Shape) -> int:
+    """Broadcast the tensor `x` to `shape`."""
+    input_shape = (1,) * (len(shape) - len(writer.shape(x))) + writer.shape(x)
+    x = writer.reshape(x, input_shape)
+    if input_shape == shape:
+        return x
+    repeats = [size // input_size for size, input_size in zip(shape, input_shape, strict=True)]
+    if len(shape) <= _MAX_RANK:
+        return writer.node("TileFusion", x, writer.integers(repeats), result=shape)
+    for axis, count in enumerate(repeats):
+        if count > 1:
+            before = math.prod(shape[:axis])
+            after = math.prod(input_shape[axis + 1 :])
+            x = _tile(writer, writer.reshape(x, (before, 1, after)), (before, shape[axis], after))
+    return writer.reshape(x, shape)
 
 
-def _binary(w: Writer, op: str, a: int, b: int, shape: Shape, **attrs: Any) -> int:
-    if len(shape) < 8:
-        return w.node(op, a, b, result=shape, **attrs)
-    flat = (math.prod(shape),)  # The kernels take seven axes at most.
-    a, b = (
-        w.reshape(x, ()) if w.tensors[x].size == 1 < flat[0] else w.reshape(_tile(w, x, shape), flat) for x in (a, b)
+def _binary(writer: Writer, op: str, a: int, b: int, shape: Shape, **attrs: Any) -> int:
+    """Add an element-wise node on two tensors. With too many axes, it works on them as vectors."""
+    if len(shape) <= _MAX_RANK:
+        return writer.node(op, a, b, result=shape, **attrs)
+    flat = (math.prod(shape),)
+
+    def flatten(x: int) -> int:
+        if writer.tensors[x].size == 1 and flat != (1,):
+            return writer.reshape(x, ())
+        return writer.reshape(_tile(writer, x, shape), flat)
+
+    a, b = flatten(a), flatten(b)
+    return writer.reshape(writer.node(op, a, b, result=flat, **attrs), shape)
+
+
+def _arithmetic(op: str) -> Emitter:
+    return lambda writer, y, a, b: _binary(
+        writer, op, writer[compact_operand(a, y)], writer[compact_operand(b, y)], y.shape
     )
-    return w.reshape(w.node(op, a, b, result=flat, **attrs), shape)
 
 
-def _arithmetic(op: str) -> Kernel:
-    return lambda w, y, a, b: _binary(w, op, w[compact(a, y)], w[compact(b, y)], y.shape)
+def _add(writer: Writer, y: Value, *pair: Value) -> int:
+    x, bias = sorted(pair, key=lambda x: x.data is not None)  # A constant comes last.
+    if bias.data is not None and 1 < x.rank <= _MAX_RANK and bias.shape == x.shape[-1:] and y.dtype.kind == "f":
+        return writer.node("BiasAdd", writer[x], writer[bias], result=y.shape)
+    return _arithmetic("AddFusion")(writer, y, *pair)
 
 
-def _add(w: Writer, y: Value, *pair: Value) -> int:
-    x, bias = sorted(pair, key=lambda x: x.data is not None)
-    if bias.data is not None and 1 < x.rank < 8 and bias.shape == x.shape[-1:] and y.dtype.kind == "f":
-        return w.node("BiasAdd", w[x], w[bias], result=y.shape)
-    return _arithmetic("AddFusion")(w, y, *pair)
+def _compare(writer: Writer, op: str, y: Value, a: Value, b: Value) -> int:
+    """Return a comparison's result as floats. The writer keeps the tensor of bool, for a `Where` that reads it."""
+    writer.bool_tensors[y] = _binary(
+        writer, op, writer[compact_operand(a, y)], writer[compact_operand(b, y)], y.shape, dtype=BOOL
+    )
+    return writer.cast(writer.bool_tensors[y], FLOAT)
 
 
-def _compare(w: Writer, op: str, y: Value, a: Value, b: Value) -> int:
-    w.truths[y] = _binary(w, op, w[compact(a, y)], w[compact(b, y)], y.shape, dtype=BOOL)
-    return w.cast(w.truths[y], FLOAT)
-
-
-def _equality(w: Writer, y: Value, a: Value, b: Value) -> int:
-    """Only Greater and GreaterEqual are false for NaN in every build."""
+def _equality(writer: Writer, y: Value, a: Value, b: Value) -> int:
+    """Floats are equal if a >= b and b >= a, since only Greater and GreaterEqual are false for NaN in every build."""
     if a.dtype.kind != "f":
-        return _compare(w, "Equal" if y.op is ops.equal else "NotEqual", y, a, b)
-    both = [_compare(w, "GreaterEqual", y, *pair) for pair in dict.fromkeys([(a, b), (b, a)])]
-    del w.truths[y]
-    same = _binary(w, "MulFusion", both[0], both[1], y.shape) if len(both) > 1 else both[0]
-    return same if y.op is ops.equal else _binary(w, "SubFusion", w.literal(np.ones((), FLOAT)), same, y.shape)
+        return _compare(writer, "Equal" if y.op is ops.equal else "NotEqual", y, a, b)
+    both = [_compare(writer, "GreaterEqual", y, *pair) for pair in dict.fromkeys([(a, b), (b, a)])]
+    del writer.bool_tensors[y]
+    same = _binary(writer, "MulFusion", both[0], both[1], y.shape) if len(both) > 1 else both[0]
+    return (
+        same if y.op is ops.equal else _binary(writer, "SubFusion", writer.literal(np.ones((), FLOAT)), same, y.shape)
+    )
 
 
-def _where(w: Writer, y: Value, condition: Value, *pair: Value) -> int:
+def _where(writer: Writer, y: Value, condition: Value, *pair: Value) -> int:
     """The kernel broadcasts scalars only, and the official library's takes seven axes."""
     shape = y.shape or (1,)
-    result = shape if y.rank < 8 else (y.size,)
+    result = shape if y.rank <= _MAX_RANK else (y.size,)
 
-    def whole(x: int) -> int:
-        return w.reshape(_tile(w, x, shape), result)
+    def broadcast(x: int) -> int:
+        return writer.reshape(_tile(writer, x, shape), result)
 
-    a, b = (whole(w[x]) if x.fill_value is None else w.stored(np.asarray(x.data).ravel()[0]) for x in pair)
-    return w.reshape(w.node("Where", whole(w.truth(condition)), a, b, result=result, dtype=w.dtype(a)), y.shape)
+    def operand(x: Value) -> int:
+        if x.fill_value is None:
+            return broadcast(writer[x])
+        return writer.stored_literal(np.asarray(x.data).ravel()[0])
 
-
-def _activation(kind: Activation) -> Kernel:
-    return lambda w, y, x: w.node("Activation", w[x], result=y.shape, activation_type=kind, **y.attrs)
-
-
-def _activation_gradient(kind: Activation) -> Kernel:
-    def kernel(w: Writer, y: Value, *pair: Value) -> int:
-        inputs = [_tile(w, w[x], y.shape) for x in pair][:: -1 if kind in (Activation.SIGMOID, Activation.TANH) else 1]
-        return w.node("ActivationGrad", *inputs, result=y.shape, activation_type=kind, **y.attrs)
-
-    return kernel
+    a, b = (operand(x) for x in pair)
+    return writer.reshape(
+        writer.node("Where", broadcast(writer.bool_tensor(condition)), a, b, result=result, dtype=writer.dtype(a)),
+        y.shape,
+    )
 
 
-def _clamp(w: Writer, y: Value, x: Value) -> int:
-    """The kernel has no word for infinity, and takes the least positive float32 for it."""
+def _activation(kind: Activation) -> Emitter:
+    return lambda writer, y, x: writer.node("Activation", writer[x], result=y.shape, activation_type=kind, **y.attrs)
+
+
+def _activation_gradient(kind: Activation) -> Emitter:
+    def emitter(writer: Writer, y: Value, *pair: Value) -> int:
+        inputs = [_tile(writer, writer[x], y.shape) for x in pair]
+        if kind in (Activation.SIGMOID, Activation.TANH):  # These two kernels take their inputs in the other order.
+            inputs.reverse()
+        return writer.node("ActivationGrad", *inputs, result=y.shape, activation_type=kind, **y.attrs)
+
+    return emitter
+
+
+def _clamp(writer: Writer, y: Value, x: Value) -> int:
+    """HardTanh needs finite bounds, and takes the least positive float32 for infinity. Else two nodes do the work."""
     low, high = y.attrs["low"], y.attrs["high"]
-    if -_LARGEST < low < high < _LARGEST and not 0 < low < 1.2e-38 and np.float32(low) < np.float32(high):
-        return w.node(
-            "Activation", w[x], result=y.shape, activation_type=Activation.HARD_TANH, min_val=low, max_val=high
+    if -_LARGEST < low < high < _LARGEST and not 0 < low < _SMALLEST_NORMAL and np.float32(low) < np.float32(high):
+        return writer.node(
+            "Activation", writer[x], result=y.shape, activation_type=Activation.HARD_TANH, min_val=low, max_val=high
         )
-    result = w[x]
+    result = writer[x]
     for op, bound in (("Maximum", low), ("Minimum", high)):
-        result = _binary(w, op, w.stored(np.array(bound)), result, y.shape) if math.isfinite(bound) else result
+        if math.isfinite(bound):
+            result = _binary(writer, op, writer.stored_literal(np.array(bound)), result, y.shape)
     return result
 
 
-def _reduce(mode: ReduceMode) -> Kernel:
-    def kernel(w: Writer, y: Value, x: Value) -> int:
-        # With the axes of size one in between, the tuned plan can tell a sum over all rows.
+def _reduce(mode: ReduceMode) -> Emitter:
+    def emitter(writer: Writer, y: Value, x: Value) -> int:
+        # A gradient also lists the axes of size one in between, so that the bridge recognizes a sum over leading axes.
         axes = [
-            at
-            for at in range(max(y.attrs["axes"]) + 1)
-            if at in y.attrs["axes"] or (y.phase is Phase.BACKWARD and x.shape[at] == 1)
+            axis
+            for axis in range(max(y.attrs["axes"]) + 1)
+            if axis in y.attrs["axes"] or (y.phase is Phase.BACKWARD and x.shape[axis] == 1)
         ]
-        return w.node("ReduceFusion", w[x], w.integers(axes), result=y.shape, mode=mode, keep_dims=True, coeff=1.0)
+        return writer.node(
+            "ReduceFusion", writer[x], writer.integers(axes), result=y.shape, mode=mode, keep_dims=True, coeff=1.0
+        )
 
-    return kernel
+    return emitter
 
 
-def _along_one_axis(emit: Callable[..., int]) -> Kernel:
-    """For kernels that take few axes. `emit(writer, value, tensor, axis, shape of the result)` gets three at most."""
+def _along_one_axis(emit: Callable[..., int]) -> Emitter:
+    """Wrap `emit(writer, y, tensor, axis, result shape)`, whose kernel takes few axes, to merge the others."""
 
-    def kernel(w: Writer, y: Value, x: Value) -> int:
+    def emitter(writer: Writer, y: Value, x: Value) -> int:
         (axis,) = y.attrs["axes"]
         if x.rank <= 4:
-            return emit(w, y, w[x], axis, y.shape)
-        before, after = math.prod(x.shape[:axis]), (math.prod(x.shape[axis + 1 :]),) * (axis < x.rank - 1)
-        folded = w.reshape(w[x], (before, x.shape[axis], *after))
-        return w.reshape(emit(w, y, folded, 1, (before, y.shape[axis], *after)), y.shape)
+            return emit(writer, y, writer[x], axis, y.shape)
+        before = math.prod(x.shape[:axis])
+        after = (math.prod(x.shape[axis + 1 :]),) if axis < x.rank - 1 else ()
+        folded = writer.reshape(writer[x], (before, x.shape[axis], *after))
+        return writer.reshape(emit(writer, y, folded, 1, (before, y.shape[axis], *after)), y.shape)
 
-    return kernel
-
-
-def _cumsum(w: Writer, y: Value, x: int, axis: int, shape: Shape) -> int:
-    return w.node("CumSum", x, w.integers([axis]), result=shape, reverse=y.attrs["reverse"])
+    return emitter
 
 
-def _ranking(w: Writer, y: Value, x: int, axis: int, shape: Shape) -> int:
+def _cumsum(writer: Writer, y: Value, x: int, axis: int, shape: Shape) -> int:
+    return writer.node("CumSum", x, writer.integers([axis]), result=shape, reverse=y.attrs["reverse"])
+
+
+def _top_indices(writer: Writer, y: Value, x: int, axis: int, shape: Shape) -> int:
     outputs = msfile.Tensor("", shape), msfile.Tensor("", shape, INT32)
-    return w.several("TopKFusion", (x, w.integers([y.attrs["count"]])), outputs, axis=axis, largest=1)[1]
+    return writer.multi_output_node(
+        "TopKFusion", (x, writer.integers([y.attrs["count"]])), outputs, axis=axis, largest=1
+    )[1]
 
 
-def _reshape(w: Writer, y: Value, x: Value) -> int:
-    """Squeeze, Unsqueeze and a Gather with indices of several axes hold for any sizes, so a model can be resized."""
+def _reshape(writer: Writer, y: Value, x: Value) -> int:
+    """Prefer Squeeze, Unsqueeze, or a Gather whose indices have several axes: with those a model can be resized."""
     if x.op is ops.take and x.inputs[1].op is ops.reshape and x.attrs.get("frozen") is None:
-        table, (indices,), (axis,) = x.inputs[0], x.inputs[1].inputs, x.attrs["axes"]
+        table, flat_indices = x.inputs
+        (indices,) = flat_indices.inputs
+        (axis,) = x.attrs["axes"]
         if indices.rank and y.shape == table.shape[:axis] + indices.shape + table.shape[axis + 1 :] and y.rank <= 4:
-            return w.node("Gather", w[table], w[indices], w.integers([axis]), result=y.shape)
+            return writer.node("Gather", writer[table], writer[indices], writer.integers([axis]), result=y.shape)
     for op, hint in (("Unsqueeze", "added"), ("Squeeze", "removed")):
         if y.attrs.get(hint):
-            return w.node(op, w[x], result=y.shape, axis=y.attrs[hint])
-    return w.reshape(w[x], y.shape, y.attrs.get("inferred"))
+            return writer.node(op, writer[x], result=y.shape, axis=y.attrs[hint])
+    return writer.reshape(writer[x], y.shape, y.attrs.get("inferred"))
 
 
-def _transpose(w: Writer, y: Value, x: Value) -> int:
+def _transpose(writer: Writer, y: Value, x: Value) -> int:
     order = y.attrs["order"]
     if order not in _RETAGGING_ORDERS:
-        return w.node("Transpose", w[x], w.integers(order), result=y.shape)
-    wider = w.node("Unsqueeze", w[x], result=(1, *x.shape), axis=(0,))
-    moved = w.node("Transpose", wider, w.integers([0, *(axis + 1 for axis in order)]), result=(1, *y.shape))
-    return w.node("Squeeze", moved, result=y.shape, axis=(0,))
+        return writer.node("Transpose", writer[x], writer.integers(order), result=y.shape)
+    wider = writer.node("Unsqueeze", writer[x], result=(1, *x.shape), axis=(0,))
+    moved = writer.node("Transpose", wider, writer.integers([0, *(axis + 1 for axis in order)]), result=(1, *y.shape))
+    return writer.node("Squeeze", moved, result=y.shape, axis=(0,))
 
 
-def _crop(w: Writer, y: Value, x: Value) -> int:
+def _crop(writer: Writer, y: Value, x: Value) -> int:
     axes = y.attrs["axes"]
-    starts, sizes = (
-        ops.with_sizes((0,) * x.rank, axes, y.attrs["starts"]),
-        ops.with_sizes((-1,) * x.rank, axes, y.attrs["sizes"]),
+    starts = ops.with_sizes((0,) * x.rank, axes, y.attrs["starts"])
+    sizes = ops.with_sizes((-1,) * x.rank, axes, y.attrs["sizes"])
+    return writer.node(
+        "SliceFusion",
+        writer[x],
+        writer.integers(starts),
+        writer.integers(sizes),
+        result=y.shape,
+        axes=tuple(range(x.rank)),
     )
-    return w.node("SliceFusion", w[x], w.integers(starts), w.integers(sizes), result=y.shape, axes=tuple(range(x.rank)))
 
 
-def _pad(w: Writer, y: Value, x: Value) -> int:
+def _pad(writer: Writer, y: Value, x: Value) -> int:
     sides = (ops.with_sizes((0,) * x.rank, y.attrs["axes"], y.attrs[side]) for side in ("before", "after"))
-    widths = w.integers(zip(*sides, strict=True))
-    return w.node("PadFusion", w[x], widths, result=y.shape, constant_value=float(y.attrs["fill"]))
+    widths = writer.integers(zip(*sides, strict=True))
+    return writer.node("PadFusion", writer[x], widths, result=y.shape, constant_value=float(y.attrs["fill"]))
 
 
-def _segment_sum(w: Writer, y: Value, x: Value, indices: Value) -> int:
-    (axis,), size = y.attrs["axes"], y.attrs["size"]
+def _segment_sum(writer: Writer, y: Value, x: Value, indices: Value) -> int:
+    """The kernel sums the rows of a matrix, so the axis is moved to the front and the others are merged."""
+    (axis,) = y.attrs["axes"]
+    size = y.attrs["size"]
     before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    rows = w.reshape(w[x], (before, indices.size, after))
+    rows = writer.reshape(writer[x], (before, indices.size, after))
     if before > 1:
-        rows = w.node("Transpose", rows, w.integers([1, 0, 2]), result=(indices.size, before, after))
-    rows, shape = w.reshape(rows, (indices.size, before * after)), (size, before * after)
-    total = w.node("UnsortedSegmentSum", rows, w[indices], w.integers([size]), result=shape)
+        rows = writer.node("Transpose", rows, writer.integers([1, 0, 2]), result=(indices.size, before, after))
+    rows = writer.reshape(rows, (indices.size, before * after))
+    total = writer.node(
+        "UnsortedSegmentSum", rows, writer[indices], writer.integers([size]), result=(size, before * after)
+    )
     if before > 1:
-        total = w.node(
-            "Transpose", w.reshape(total, (size, before, after)), w.integers([1, 0, 2]), result=(before, size, after)
+        total = writer.node(
+            "Transpose",
+            writer.reshape(total, (size, before, after)),
+            writer.integers([1, 0, 2]),
+            result=(before, size, after),
         )
-    return w.reshape(total, y.shape)
+    return writer.reshape(total, y.shape)
 
 
-def _last_places(w: Writer, y: Value, indices: Value) -> int:
-    """ScatterNd would leave the other places as it finds them in memory."""
-    blank, places = _tile(w, w.integers([-1]), y.shape), w.reshape(w[indices], (indices.size, 1))
-    return w.node("ScatterNdUpdate", blank, places, w.literal(np.arange(indices.size, dtype=INT)), result=y.shape)
+def _last_positions(writer: Writer, y: Value, indices: Value) -> int:
+    """Update a tensor of -1, since ScatterNd would leave the other entries as it finds them in memory."""
+    blank = _tile(writer, writer.integers([-1]), y.shape)
+    positions = writer.reshape(writer[indices], (indices.size, 1))
+    return writer.node(
+        "ScatterNdUpdate", blank, positions, writer.literal(np.arange(indices.size, dtype=INT)), result=y.shape
+    )
 
 
-def _matmul(w: Writer, y: Value, *factors: Value) -> int:
+def _matmul(writer: Writer, y: Value, *factors: Value) -> int:
     flips = dict(zip(("transpose_a", "transpose_b"), y.attrs["flips"], strict=True))
     if y.rank <= 4:
-        return w.node("MatMulFusion", *(w[x] for x in factors), result=y.shape, **flips)
-    count = math.prod(y.shape[:-2])  # The kernel broadcasts few axes.
-    a, b = (
-        w.reshape(w[x], x.shape[-2:])
-        if position and math.prod(x.shape[:-2]) == 1
-        else w.reshape(_tile(w, w[x], y.shape[:-2] + x.shape[-2:]), (count, *x.shape[-2:]))
-        for position, x in enumerate(factors)
-    )
-    return w.reshape(w.node("MatMulFusion", a, b, result=(count, *y.shape[-2:]), **flips), y.shape)
+        return writer.node("MatMulFusion", *(writer[x] for x in factors), result=y.shape, **flips)
+    count = math.prod(y.shape[:-2])  # The kernel broadcasts few axes, so the leading ones are merged.
+
+    def stack(x: Value) -> int:
+        return writer.reshape(_tile(writer, writer[x], y.shape[:-2] + x.shape[-2:]), (count, *x.shape[-2:]))
+
+    left, right = factors
+    a = stack(left)
+    b = writer.reshape(writer[right], right.shape[-2:]) if math.prod(right.shape[:-2]) == 1 else stack(right)
+    return writer.reshape(writer.node("MatMulFusion", a, b, result=(count, *y.shape[-2:]), **flips), y.shape)
 
 
-def _pad_mode(w: Writer, y: Value, x: Value) -> PadMode:
-    """A model that only predicts keeps the rule for its pads, so that it can be resized."""
+def _pad_mode(writer: Writer, y: Value, x: Value) -> PadMode:
+    """Keep "same" padding in a model that only predicts, so that it can be resized. Explicit pads fix its sizes."""
     same = y.attrs["window"].same and y.phase is Phase.FORWARD
-    keeps = same and not w.graph.loss and x.op is not ops.pad
-    w.sized |= same and not keeps
-    return PadMode.SAME if keeps else PadMode.PAD
+    keeps_same = same and not writer.graph.loss and x.op is not ops.pad
+    writer.sized |= same and not keeps_same
+    return PadMode.SAME if keeps_same else PadMode.PAD
 
 
-def _convolution(w: Writer, y: Value, first: Value, second: Value) -> int:
-    window, groups = y.attrs["window"], y.attrs["groups"]
-    filters, pads = y if y.op is ops.filter_gradient else second, tuple(itertools.chain(*window.pads))
-    count, depth = filters.shape[0], filters.shape[3] * groups
+def _convolution(writer: Writer, y: Value, first: Value, second: Value) -> int:
+    """Emit a convolution, its filters' gradient, or its transpose, which is also its input's gradient."""
+    window = y.attrs["window"]
+    groups = y.attrs["groups"]
+    pads = tuple(itertools.chain(*window.pads))
+    filters = y if y.op is ops.filter_gradient else second
+    out_channels = filters.shape[0]
+    in_channels = filters.shape[3] * groups
     attrs = {"kernel_size": window.size, "stride": window.strides, "dilation": window.dilations, "group": groups}
-    attrs |= {"format": Format.NHWC, "pad_mode": _pad_mode(w, y, first), "pad_list": pads, "mode": 1, "result": y.shape}
-    attrs |= {"in_channel": depth, "out_channel": count}
+    attrs |= {
+        "format": Format.NHWC,
+        "pad_mode": _pad_mode(writer, y, first),
+        "pad_list": pads,
+        "mode": 1,
+        "result": y.shape,
+    }
+    attrs |= {"in_channel": in_channels, "out_channel": out_channels}
     if y.op is ops.conv:
-        return w.node("Conv2DFusion", w[first], w[second], **attrs)
+        return writer.node("Conv2DFusion", writer[first], writer[second], **attrs)
     if y.op is ops.filter_gradient:
-        return w.node("Conv2DBackpropFilterFusion", w[first], w[second], w.integers(y.shape), **attrs)
+        return writer.node(
+            "Conv2DBackpropFilterFusion", writer[first], writer[second], writer.integers(y.shape), **attrs
+        )
     if y.phase is Phase.BACKWARD:
-        return w.node("Conv2DBackpropInputFusion", w[first], w[second], w.integers(y.shape), pad=pads, **attrs)
-    attrs |= {"in_channel": count, "out_channel": depth, "mode": 0, "pad": pads, "output_paddings": (0, 0)}
-    return w.node("Conv2dTransposeFusion", w[first], w[second], **attrs)
+        return writer.node(
+            "Conv2DBackpropInputFusion", writer[first], writer[second], writer.integers(y.shape), pad=pads, **attrs
+        )
+    attrs |= {"in_channel": out_channels, "out_channel": in_channels, "mode": 0, "pad": pads, "output_paddings": (0, 0)}
+    return writer.node("Conv2dTransposeFusion", writer[first], writer[second], **attrs)
 
 
-def _pool(w: Writer, y: Value, *inputs: Value) -> int:
+def _pool(writer: Writer, y: Value, *inputs: Value) -> int:
     window = y.attrs["window"]
     kind = "MaxPool" if y.op is ops.max_pool or y.attrs.get("largest") else "AvgPool"
     attrs = {"kernel_size": window.size, "strides": window.strides, "format": Format.NHWC, "result": y.shape}
     if y.op is ops.pool_gradient:
-        return w.node(f"{kind}Grad", *(w[x] for x in inputs), pad_mode=PadMode.VALID, **attrs)
-    return w.node(
+        return writer.node(f"{kind}Grad", *(writer[x] for x in inputs), pad_mode=PadMode.VALID, **attrs)
+    return writer.node(
         f"{kind}Fusion",
-        w[inputs[0]],
+        writer[inputs[0]],
         pad=tuple(itertools.chain(*window.pads)),
-        pad_mode=_pad_mode(w, y, inputs[0]),
+        pad_mode=_pad_mode(writer, y, inputs[0]),
         **attrs,
     )
 
 
-def _batch_norm(w: Writer, y: Value, *inputs: Value) -> int:
+def _batch_norm(writer: Writer, y: Value, *inputs: Value) -> int:
     training = y.attrs["training"]
-    outputs = [msfile.Tensor("", x.shape) for x in inputs[: 5 if training else 1]]
+    # In training, the kernel has an output for each input: the result, the scale, the shift, the mean and the variance.
+    outputs = [msfile.Tensor("", x.shape) for x in (inputs[:5] if training else inputs[:1])]
     attrs = {"epsilon": y.attrs["epsilon"], "momentum": y.attrs["momentum"], "mode": int(training)}
-    w.extras[y] = w.several("FusedBatchNorm", [w[x] for x in inputs], outputs, **attrs)
-    return w.extras[y][0]
+    writer.outputs_of[y] = writer.multi_output_node("FusedBatchNorm", [writer[x] for x in inputs], outputs, **attrs)
+    return writer.outputs_of[y][0]
 
 
-def _batch_norm_gradient(w: Writer, y: Value, dy: Value, x: Value, scale: Value, norm: Value) -> int:
-    if (dy, norm) not in w.extras:
-        _, _, shift, mean, variance = w.extras[norm]
-        inputs = w[dy], w[x], w[scale], mean, variance, shift
+def _batch_norm_gradient(writer: Writer, y: Value, dy: Value, x: Value, scale: Value, norm: Value) -> int:
+    """One node gives the gradients of the input, the scale and the shift. The attribute `of` says which is `y`."""
+    if (dy, norm) not in writer.outputs_of:
+        _, _, shift, mean, variance = writer.outputs_of[norm]
+        inputs = writer[dy], writer[x], writer[scale], mean, variance, shift
         outputs = [msfile.Tensor("", value.shape) for value in (x, scale, scale)]
-        w.extras[dy, norm] = w.several("BatchNormGrad", inputs, outputs, epsilon=y.attrs["epsilon"], is_training=True)
-    return w.extras[dy, norm][int(y.attrs["of"])]
+        writer.outputs_of[dy, norm] = writer.multi_output_node(
+            "BatchNormGrad", inputs, outputs, epsilon=y.attrs["epsilon"], is_training=True
+        )
+    return writer.outputs_of[dy, norm][int(y.attrs["of"])]
 
 
-def _dropout(w: Writer, y: Value, x: Value) -> int:
-    w.extras[y] = w.several("Dropout", [w[x]], [msfile.Tensor("", y.shape)] * 2, keep_prob=y.attrs["keep"])
-    return w.extras[y][0]
+def _dropout(writer: Writer, y: Value, x: Value) -> int:
+    """The node's second output is the mask, which its gradient reads."""
+    writer.outputs_of[y] = writer.multi_output_node(
+        "Dropout", [writer[x]], [msfile.Tensor("", y.shape)] * 2, keep_prob=y.attrs["keep"]
+    )
+    return writer.outputs_of[y][0]
 
 
-def _gradient_of(w: Writer, y: Value, weight: Value, gradient: Value) -> int:
-    """It gets a tensor of its own, which the manifest names, and to which SGD adds the decay in place."""
-    return w[gradient] if gradient.op and w.readers[gradient] == 1 else w.copy(w[gradient])
+def _gradient_of(writer: Writer, y: Value, weight: Value, gradient: Value) -> int:
+    """Give a weight's gradient a tensor of its own: the manifest names it, and SGD adds the decay to it in place."""
+    return writer[gradient] if gradient.op and writer.reader_counts[gradient] == 1 else writer.copy(writer[gradient])
 
 
-def _native(w: Writer, y: Value, *inputs: Value) -> int:
-    node, tensors = y.attrs["node"], y.attrs["tensors"]
-    if (id(node), inputs) not in w.extras:
-        given, read = dict(zip(y.attrs["positions"], inputs, strict=True)), []
+def _native(writer: Writer, y: Value, *inputs: Value) -> int:
+    """Write a node of a .ms source that the compiler does not understand as it was. `y` is one of its outputs."""
+    node = y.attrs["node"]
+    tensors = y.attrs["tensors"]  # The node's inputs and then its outputs, as the source had them.
+    if (id(node), inputs) not in writer.outputs_of:
+        value_at = dict(zip(y.attrs["positions"], inputs, strict=True))
+        input_indices = []
         for position, tensor in enumerate(tensors[: len(node.inputs)]):
-            if (x := given.get(position)) is None:
-                read.append(w.tensor(tensor))
+            x = value_at.get(position)
+            if x is None:
+                input_indices.append(writer.tensor(tensor))
             else:
-                read.append(w.truth(x) if x.dtype == BOOL else w[x])
-        w.extras[id(node), inputs] = w.several(node.op, read, tensors[len(node.inputs) :], **node.attrs)
-        w.nodes[-1] = replace(w.nodes[-1], quantization=node.quantization)
-    index = w.extras[id(node), inputs][int(y.attrs["output"])]
-    w.tensors[index] = replace(w.tensors[index], shape=y.shape)
-    return w.cast(index, FLOAT) if DTYPES.get(w.tensors[index].type) == BOOL else index
+                input_indices.append(writer.bool_tensor(x) if x.dtype == BOOL else writer[x])
+        writer.outputs_of[id(node), inputs] = writer.multi_output_node(
+            node.op, input_indices, tensors[len(node.inputs) :], **node.attrs
+        )
+        writer.nodes[-1] = replace(writer.nodes[-1], quantization=node.quantization)
+    index = writer.outputs_of[id(node), inputs][int(y.attrs["output"])]
+    writer.tensors[index] = replace(writer.tensors[index], shape=y.shape)
+    return writer.cast(index, FLOAT) if DTYPES.get(writer.tensors[index].type) == BOOL else index
 
 
 _ACTIVATIONS = {
@@ -313,7 +398,7 @@ _ACTIVATIONS = {
     Activation.GELU: (ops.gelu, ops.gelu_gradient),
 }
 
-KERNELS: dict[Op, Kernel] = {
+EMITTERS: dict[Op, Emitter] = {
     ops.add: _add,
     ops.subtract: _arithmetic("SubFusion"),
     ops.multiply: _arithmetic("MulFusion"),
@@ -321,24 +406,24 @@ KERNELS: dict[Op, Kernel] = {
     ops.remainder: _arithmetic("Mod"),
     ops.maximum: _arithmetic("Maximum"),
     ops.minimum: _arithmetic("Minimum"),
-    ops.negative: _plain("Neg"),
-    ops.absolute: _plain("Abs"),
-    ops.square: _plain("Square"),
-    ops.sqrt: _plain("Sqrt"),
-    ops.exp: _plain("ExpFusion"),
-    ops.log: _plain("Log"),
-    ops.log1p: _plain("Log1p"),
-    ops.sin: _plain("Sin"),
-    ops.erf: _plain("Erf"),
-    ops.floor: _plain("Floor"),
+    ops.negative: _single_node("Neg"),
+    ops.absolute: _single_node("Abs"),
+    ops.square: _single_node("Square"),
+    ops.sqrt: _single_node("Sqrt"),
+    ops.exp: _single_node("ExpFusion"),
+    ops.log: _single_node("Log"),
+    ops.log1p: _single_node("Log1p"),
+    ops.sin: _single_node("Sin"),
+    ops.erf: _single_node("Erf"),
+    ops.floor: _single_node("Floor"),
     ops.equal: _equality,
     ops.not_equal: _equality,
-    ops.less: lambda w, y, a, b: _compare(w, "Greater", y, b, a),
-    ops.less_equal: lambda w, y, a, b: _compare(w, "GreaterEqual", y, b, a),
+    ops.less: lambda writer, y, a, b: _compare(writer, "Greater", y, b, a),
+    ops.less_equal: lambda writer, y, a, b: _compare(writer, "GreaterEqual", y, b, a),
     ops.where: _where,
-    ops.cast: lambda w, y, x: w.cast(w[x], stored_dtype(y.dtype)),
+    ops.cast: lambda writer, y, x: writer.cast(writer[x], stored_dtype(y.dtype)),
     # A detached value is a tensor of its own, which the manifest can name.
-    ops.straight_through: lambda w, y, x, *source: w[x] if source else w.copy(w[x]),
+    ops.straight_through: lambda writer, y, x, *source: writer[x] if source else writer.copy(writer[x]),
     **{forward: _activation(kind) for kind, (forward, _) in _ACTIVATIONS.items()},
     **{backward: _activation_gradient(kind) for kind, (_, backward) in _ACTIVATIONS.items()},
     ops.elu: _activation(Activation.ELU),
@@ -349,34 +434,42 @@ KERNELS: dict[Op, Kernel] = {
     ops.reduce_max: _reduce(ReduceMode.MAX),
     ops.reduce_min: _reduce(ReduceMode.MIN),
     ops.reduce_prod: _reduce(ReduceMode.PRODUCT),
-    ops.softmax: _along_one_axis(lambda w, y, x, axis, shape: w.node("Softmax", x, result=shape, axis=(axis,))),
-    ops.log_softmax: _along_one_axis(lambda w, y, x, axis, shape: w.node("LogSoftmax", x, result=shape, axis=axis)),
+    ops.softmax: _along_one_axis(
+        lambda writer, y, x, axis, shape: writer.node("Softmax", x, result=shape, axis=(axis,))
+    ),
+    ops.log_softmax: _along_one_axis(
+        lambda writer, y, x, axis, shape: writer.node("LogSoftmax", x, result=shape, axis=axis)
+    ),
     ops.cumsum: _along_one_axis(_cumsum),
-    ops.top_indices: _along_one_axis(_ranking),
-    ops.broadcast: lambda w, y, x: _tile(w, w[x], y.shape),
+    ops.top_indices: _along_one_axis(_top_indices),
+    ops.broadcast: lambda writer, y, x: _tile(writer, writer[x], y.shape),
     ops.reshape: _reshape,
     ops.transpose: _transpose,
-    ops.concat: lambda w, y, *parts: w.node("Concat", *(w[x] for x in parts), result=y.shape, axis=y.attrs["axes"][0]),
+    ops.concat: lambda writer, y, *parts: writer.node(
+        "Concat", *(writer[x] for x in parts), result=y.shape, axis=y.attrs["axes"][0]
+    ),
     ops.crop: _crop,
     ops.pad: _pad,
-    ops.take: lambda w, y, x, indices: w.node("Gather", w[x], w[indices], w.integers(y.attrs["axes"]), result=y.shape),
+    ops.take: lambda writer, y, x, indices: writer.node(
+        "Gather", writer[x], writer[indices], writer.integers(y.attrs["axes"]), result=y.shape
+    ),
     ops.segment_sum: _segment_sum,
-    ops.last_positions: _last_places,
+    ops.last_positions: _last_positions,
     ops.matmul: _matmul,
     **dict.fromkeys((ops.conv, ops.conv_transpose, ops.filter_gradient), _convolution),
     **dict.fromkeys((ops.max_pool, ops.average_pool, ops.pool_gradient), _pool),
     ops.batch_norm: _batch_norm,
     ops.batch_norm_gradient: _batch_norm_gradient,
     ops.dropout: _dropout,
-    ops.dropout_gradient: lambda w, y, dy, layer: w.node(
-        "DropoutGrad", w[dy], w.extras[layer][1], result=y.shape, keep_prob=y.attrs["keep"]
+    ops.dropout_gradient: lambda writer, y, dy, layer: writer.node(
+        "DropoutGrad", writer[dy], writer.outputs_of[layer][1], result=y.shape, keep_prob=y.attrs["keep"]
     ),
-    ops.cross_entropy_gradient: _plain("SparseSoftmaxCrossEntropyWithLogits", is_grad=True),
-    ops.binary_cross_entropy: _plain("SigmoidCrossEntropyWithLogits"),
+    ops.cross_entropy_gradient: _single_node("SparseSoftmaxCrossEntropyWithLogits", is_grad=True),
+    ops.binary_cross_entropy: _single_node("SigmoidCrossEntropyWithLogits"),
     ops.gradient_of: _gradient_of,
-    ops.sgd: _plain("SGD"),
-    ops.adam: _plain("Adam"),
-    ops.assign: _plain("Assign"),
-    ops.convert: int8.rounding,
+    ops.sgd: _single_node("SGD"),
+    ops.adam: _single_node("Adam"),
+    ops.assign: _single_node("Assign"),
+    ops.convert: int8.emit_fake_quantization,
     ops.native: _native,
 }

@@ -1,6 +1,7 @@
-"""Rewrites each operator whose kernel is missing, or wrong for the numbers that it may get.
+"""Rewrites each operator whose MindSpore Lite kernel is missing, or is wrong for the numbers that it may get.
 
-A guard takes the value, its new inputs and their bounds. It gives None where the kernel will do.
+A workaround is called as `workaround(y, bounds, *inputs)`: the value to replace, the bounds of its first input, and its
+inputs as rewritten so far. It returns an equal value that avoids the fault, or None where the kernel is safe.
 """
 
 from __future__ import annotations
@@ -20,89 +21,108 @@ from mslite_train.compiler.passes.pools import keeping_infinity
 from mslite_train.compiler.passes.tanh import SATURATION, tanh_by_halving
 from mslite_train.formats.msfile.faults import has_long_row, needs_explicit_padding
 
-Workarounds: TypeAlias = Callable[..., Value | None]
+Workaround: TypeAlias = Callable[..., Value | None]
 
-_TINY, _LARGEST = 1.1754944e-38, 3.4028234e38
-_WHOLE = 2.0**23  # From here on, every float32 is a whole number.
+_SMALLEST_NORMAL = 1.1754944e-38
+_LARGEST = 3.4028234e38
+_INTEGRAL_FROM = 2.0**23  # From here on, every float32 is an integer.
+_EXP_LIMIT = 88  # ExpFusion and Softplus clip their input here.
+_TANH_LIMIT = 1e4  # Up to here, Tanh does not overflow.
+_MAX_PAD_RANK = 6
+_MAX_SLICE_RANK = 7
 
 
-def _exp(y: Value, known: Bounds, x: Value) -> Value | None:
-    """The kernel stops at 88."""
-    return ops.square(ops.exp(x * 0.5)) if known.high > 88 else None
+def _exp(y: Value, bounds: Bounds, x: Value) -> Value | None:
+    """ExpFusion clips its input, so it gets half, and its result is squared."""
+    return ops.square(ops.exp(x * 0.5)) if bounds.high > _EXP_LIMIT else None
 
 
-def _log(y: Value, known: Bounds, x: Value) -> Value | None:
-    """The kernel fails, or gives a finite number, at zero, below it and at infinity."""
-    if known.within(_TINY, _LARGEST):
+def _softplus(y: Value, bounds: Bounds, x: Value) -> Value | None:
+    """Softplus clips its input, so it only gets numbers up to zero."""
+    return ops.maximum(x, 0) + ops.softplus(-ops.absolute(x)) if bounds.high > _EXP_LIMIT else None
+
+
+def _log(y: Value, bounds: Bounds, x: Value) -> Value | None:
+    """Log fails, or gives a finite number, at zero, below it and at infinity."""
+    if bounds.within(_SMALLEST_NORMAL, _LARGEST):
         return None
-    usual = ops.minimum(x > 0, x < math.inf)
-    return ops.where(usual, ops.log(ops.where(usual, x, 1)), _at_the_edge(x, 0))
+    is_in_domain = ops.minimum(x > 0, x < math.inf)
+    return ops.where(is_in_domain, ops.log(ops.where(is_in_domain, x, 1)), _log_outside_domain(x, 0))
 
 
-def _at_the_edge(x: Value, pole: float) -> Value:
+def _log_outside_domain(x: Value, pole: float) -> Value:
+    """Return infinity for an infinite `x`, minus infinity at `pole`, and NaN below it."""
     return ops.where(x > pole, x, ops.where(x >= pole, -math.inf, literal(math.nan, FLOAT)))
 
 
-def _log1p(y: Value, known: Bounds, x: Value) -> Value | None:
-    return None if known.low > -1 else ops.where(x > -1, ops.log1p(ops.where(x > -1, x, 0)), _at_the_edge(x, -1))
+def _log1p(y: Value, bounds: Bounds, x: Value) -> Value | None:
+    """Log1p has the faults of Log, at -1 and below."""
+    if bounds.low > -1:
+        return None
+    return ops.where(x > -1, ops.log1p(ops.where(x > -1, x, 0)), _log_outside_domain(x, -1))
 
 
-def _sqrt(y: Value, known: Bounds, x: Value) -> Value | None:
-    """The kernel fails below zero."""
-    return None if known.low >= 0 else ops.where(x >= 0, ops.sqrt(ops.absolute(x)), math.nan)
+def _sqrt(y: Value, bounds: Bounds, x: Value) -> Value | None:
+    """Sqrt fails below zero, where the result should be NaN."""
+    return None if bounds.low >= 0 else ops.where(x >= 0, ops.sqrt(ops.absolute(x)), math.nan)
 
 
-def _tanh(y: Value, known: Bounds, x: Value) -> Value:
-    """The kernel's polynomials overflow, and are rough. Rounding to int8 hides the second."""
-    clipped = x if known.size <= 1e4 else ops.clip(x, -SATURATION, SATURATION)
+def _tanh(y: Value, bounds: Bounds, x: Value) -> Value:
+    """Tanh's polynomials overflow, and are imprecise. The second does not matter for an input that is int8."""
+    clipped = x if bounds.size <= _TANH_LIMIT else ops.clip(x, -SATURATION, SATURATION)
     return ops.tanh(clipped) if x.op is ops.convert else tanh_by_halving(clipped)
 
 
-def _rint(y: Value, known: Bounds, x: Value) -> Value:
-    """The kernel rounds halves away from zero. A sum rounds them to even."""
-    shift = ops.where(x < 0, -_WHOLE, literal(_WHOLE, FLOAT))
-    return ops.where(ops.absolute(x) < _WHOLE, ops.floor((x + shift) - shift), ops.floor(x))
+def _rint(y: Value, bounds: Bounds, x: Value) -> Value:
+    """Round takes halves away from zero. Adding and subtracting a large number rounds them to even."""
+    shift = ops.where(x < 0, -_INTEGRAL_FROM, literal(_INTEGRAL_FROM, FLOAT))
+    return ops.where(ops.absolute(x) < _INTEGRAL_FROM, ops.floor((x + shift) - shift), ops.floor(x))
 
 
-def _power(y: Value, known: Bounds, x: Value, exponent: Value) -> Value:
-    """The kernel drops signs, and takes no exponent that is computed."""
-    size = ops.absolute(x)
-    logarithm = _log(y, Bounds(), size)
+def _power(y: Value, bounds: Bounds, x: Value, exponent: Value) -> Value:
+    """PowFusion drops signs, and takes no computed exponent. This is exp(log|x| * exponent), with the sign restored."""
+    magnitude = ops.absolute(x)
+    logarithm = _log(y, Bounds(), magnitude)
     assert logarithm
     result = ops.square(ops.exp(logarithm * exponent * 0.5))
-    if known.low < 0:
-        whole, even = (ops.equal(ops.floor(part), part) for part in (exponent, exponent * 0.5))
-        result = ops.where(x < 0, ops.where(even, result, ops.where(whole, -result, math.nan)), result)
+    if bounds.low < 0:
+        is_integer, is_even = (ops.equal(ops.floor(part), part) for part in (exponent, exponent * 0.5))
+        result = ops.where(x < 0, ops.where(is_even, result, ops.where(is_integer, -result, math.nan)), result)
     return ops.where(ops.equal(exponent, 0), 1, result)
 
 
-def _reduce_max(y: Value, known: Bounds, x: Value) -> Value | None:
-    """The kernel never finds a negative maximum, and that of the minimum takes infinity for the largest number."""
+def _reduce_max_or_min(y: Value, bounds: Bounds, x: Value) -> Value | None:
+    """ReduceFusion never finds a negative maximum, and its minimum turns infinity into the largest float.
+
+    So a maximum becomes a minimum of the negated input. Halving before and doubling after keeps infinity.
+    """
     if x.dtype.kind in "iu":
         return None
     factor = -0.5 if y.op is ops.reduce_max else 0.5
     return ops.cast(ops.reduce_min(ops.as_float(x) * factor, **y.attrs) * (1 / factor), dtype=y.dtype)
 
 
-def _remainder(y: Value, known: Bounds, a: Value, b: Value) -> Value | None:
-    """The least integer's remainder by -1 would end the process."""
+def _remainder(y: Value, bounds: Bounds, a: Value, b: Value) -> Value | None:
+    """Mod would end the process on the least integer's remainder by -1."""
     return ops.remainder(a, ops.absolute(b)) if y.dtype.kind != "f" else None
 
 
-def _divide(y: Value, known: Bounds, a: Value, b: Value) -> Value | None:
-    """The kernel for integers goes through float32. Doing so again for what is left makes it exact."""
+def _divide(y: Value, bounds: Bounds, a: Value, b: Value) -> Value | None:
+    """DivFusion divides integers in float32, which is inexact. Two corrections by what is left over make it exact."""
     if y.dtype.kind == "f":
         return None
-    whole = a - ops.remainder(a, ops.absolute(b))
-    guess = ops.cast(ops.clip(ops.as_float(whole) / ops.as_float(b), -2e9, 2e9), dtype=y.dtype)
+    multiple = a - ops.remainder(a, ops.absolute(b))
+    quotient = ops.cast(ops.clip(ops.as_float(multiple) / ops.as_float(b), -2e9, 2e9), dtype=y.dtype)
     for _ in range(2):
-        guess = guess + ops.cast(ops.floor(ops.as_float(whole - guess * b) / ops.as_float(b) + 0.5), dtype=y.dtype)
-    return guess
+        quotient = quotient + ops.cast(
+            ops.floor(ops.as_float(multiple - quotient * b) / ops.as_float(b) + 0.5), dtype=y.dtype
+        )
+    return quotient
 
 
-def _pad(y: Value, known: Bounds, x: Value) -> Value | None:
-    """The kernel takes real numbers, with six axes at most."""
-    if x.dtype.kind == "f" and x.rank <= 6:
+def _pad(y: Value, bounds: Bounds, x: Value) -> Value | None:
+    """PadFusion takes only floats, with few axes. Anything else is padded by concatenation."""
+    if x.dtype.kind == "f" and x.rank <= _MAX_PAD_RANK:
         return None
     for axis, *widths in zip(y.attrs["axes"], y.attrs["before"], y.attrs["after"], strict=True):
         before, after = (ops.full(ops.with_sizes(x.shape, [axis], [n]), y.attrs["fill"], x.dtype) for n in widths)
@@ -110,72 +130,80 @@ def _pad(y: Value, known: Bounds, x: Value) -> Value | None:
     return x
 
 
-def _cross_entropy(y: Value, known: Bounds, logits: Value, labels: Value) -> Value:
-    """The kernel gives only the mean, and infinity once a chance underflows."""
-    places = labels + np.arange(0, logits.size, logits.shape[1], dtype=labels.dtype)
-    return -ops.take(ops.view(ops.log_softmax(logits, axes=(1,)), -1), places, axes=(0,))
+def _crop(y: Value, bounds: Bounds, x: Value) -> Value | None:
+    """SliceFusion takes only so many axes."""
+    return compositions.with_few_axes(rebuilt(y, [x])) if x.rank > _MAX_SLICE_RANK else None
 
 
-def _matmul(y: Value, known: Bounds, a: Value, b: Value) -> Value | None:
+def _cross_entropy(y: Value, bounds: Bounds, logits: Value, labels: Value) -> Value:
+    """SparseSoftmaxCrossEntropyWithLogits gives only the mean, and infinity once a probability underflows."""
+    flat_indices = labels + np.arange(0, logits.size, logits.shape[1], dtype=labels.dtype)
+    return -ops.take(ops.view(ops.log_softmax(logits, axes=(1,)), -1), flat_indices, axes=(0,))
+
+
+def _matmul(y: Value, bounds: Bounds, a: Value, b: Value) -> Value | None:
+    """MatMulFusion takes no integers, and sums the wrong terms for a single long row. That row is given twice."""
     if y.dtype.kind != "f":
         return ops.cast(rebuilt(y, [ops.as_float(a), ops.as_float(b)]), dtype=y.dtype)
-    rows = a.rank - 1 - (not y.attrs["flips"][0])
-    if not has_long_row(a.shape[rows], a.size // math.prod(a.shape[:-2]), y.shape[-1]):
+    row_axis = a.rank - 1 if y.attrs["flips"][0] else a.rank - 2
+    if not has_long_row(a.shape[row_axis], a.size // math.prod(a.shape[:-2]), y.shape[-1]):
         return None
-    return ops.narrow(rebuilt(y, [ops.broadcast(a, shape=ops.with_sizes(a.shape, [rows], [2])), b]), -2, 0, 1)
+    return ops.narrow(rebuilt(y, [ops.broadcast(a, shape=ops.with_sizes(a.shape, [row_axis], [2])), b]), -2, 0, 1)
 
 
-def _twice(filters: Value) -> Value:
+def _with_channel_doubled(filters: Value) -> Value:
     if not filters.quant_params:
         return ops.join([filters, filters], 3)
-    data, quant_params = (
-        np.repeat(np.asarray(filters.data), 2, 3),
-        replace(filters.quant_params, scales=filters.quant_params.scales * 2),
-    )
+    data = np.repeat(np.asarray(filters.data), 2, 3)
+    quant_params = replace(filters.quant_params, scales=filters.quant_params.scales * 2)
     return replace(filters, shape=data.shape, data=data, quant_params=quant_params)
 
 
-def _convolution(y: Value, known: Bounds, *inputs: Value) -> Value | None:
+def _convolution(y: Value, bounds: Bounds, *inputs: Value) -> Value | None:
+    """Conv2DFusion and its gradients are wrong, or corrupt memory, on an input narrower than its padding.
+
+    Such an input is padded by a node of its own.
+    """
     window: ops.Window = y.attrs["window"]
-    image = y.attrs.get("image") or inputs[y.op is ops.filter_gradient].shape[1:3]
+    image_position = 1 if y.op is ops.filter_gradient else 0
+    image = y.attrs.get("image") or inputs[image_position].shape[1:3]
     if y.op is ops.conv_transpose and y.phase is Phase.FORWARD and inputs[1].shape[::3] == (1, 1):
         # From one channel to one, the official library picks a kernel that neither trains nor dilates.
-        wider = rebuilt(y, [inputs[0], _twice(inputs[1])])
-        return ops.narrow(_convolution(wider, known, *wider.inputs) or wider, 3, 0, 1)
+        wider = rebuilt(y, [inputs[0], _with_channel_doubled(inputs[1])])
+        return ops.narrow(_convolution(wider, bounds, *wider.inputs) or wider, 3, 0, 1)
     if not any(map(needs_explicit_padding, image, window.size, window.strides, window.dilations, window.pads)):
         return None
     if y.op is ops.conv_transpose:
         return window.unpad(rebuilt(y, inputs, window=window.unpadded(), image=window.padded(image)))
-    padded = [window.pad(x) if at == (y.op is ops.filter_gradient) else x for at, x in enumerate(inputs)]
+    padded = [window.pad(x) if position == image_position else x for position, x in enumerate(inputs)]
     return rebuilt(y, padded, window=window.unpadded())
 
 
-def _pool(y: Value, known: Bounds, x: Value) -> Value | None:
-    """What has been rounded to int8 is finite."""
-    return None if known.size < math.inf or x.op is ops.convert else keeping_infinity(y, x)
+def _pool(y: Value, bounds: Bounds, x: Value) -> Value | None:
+    """The pools' kernels turn infinity into the largest float. An input that is int8 is finite."""
+    return None if bounds.size < math.inf or x.op is ops.convert else keeping_infinity(y, x)
 
 
-_GUARDS: dict[Op, Workarounds] = {
+_WORKAROUNDS: dict[Op, Workaround] = {
     ops.exp: _exp,
     ops.log: _log,
     ops.log1p: _log1p,
     ops.sqrt: _sqrt,
     ops.tanh: _tanh,
     ops.rint: _rint,
-    ops.cos: lambda y, known, x: compositions.cos_by_sine(x),  # The kernel is a rough polynomial.
-    ops.arctan: lambda y, known, x: compositions.arctan(y, x),
+    ops.cos: lambda y, bounds, x: compositions.cos_by_sine(x),  # Cos is an imprecise polynomial.
+    ops.arctan: lambda y, bounds, x: compositions.arctan(y, x),  # There is no kernel.
     ops.power: _power,
-    # The kernel stops at 88.
-    ops.softplus: lambda y, known, x: ops.maximum(x, 0) + ops.softplus(-ops.absolute(x)) if known.high > 88 else None,
-    ops.reduce_max: _reduce_max,
-    ops.reduce_min: _reduce_max,
+    ops.softplus: _softplus,
+    ops.reduce_max: _reduce_max_or_min,
+    ops.reduce_min: _reduce_max_or_min,
     ops.remainder: _remainder,
     ops.divide: _divide,
     ops.pad: _pad,
-    ops.crop: lambda y, known, x: compositions.with_few_axes(rebuilt(y, [x])) if x.rank > 7 else None,
-    ops.take_along: lambda y, known, *inputs: compositions.take_along(y, *inputs),
+    ops.crop: _crop,
+    ops.take_along: lambda y, bounds, *inputs: compositions.take_along(y, *inputs),  # Gather does the work.
     ops.segment_sum: scatters.segment_sum,
-    ops.last_positions: scatters.last_places,
+    ops.last_positions: scatters.last_positions,
     ops.matmul: _matmul,
     **dict.fromkeys((ops.max_pool, ops.average_pool), _pool),
     ops.cross_entropy: _cross_entropy,
@@ -183,24 +211,25 @@ _GUARDS: dict[Op, Workarounds] = {
 }
 
 
-def _along_axes(y: Value, poison: Value) -> Value:
-    return ops.reduce_sum(poison, axes=y.attrs["axes"])
+def _along_axes(y: Value, nans: Value) -> Value:
+    return ops.reduce_sum(nans, axes=y.attrs["axes"])
 
 
-def _through_windows(y: Value, poison: Value) -> Value:
-    """No pool keeps a NaN, so this one counts them."""
-    share = ops.average_pool(ops.cast(ops.is_nan(poison), dtype=y.dtype), **y.attrs)
-    return ops.where(share > 0, math.nan, literal(0, y.dtype))
+def _through_windows(y: Value, nans: Value) -> Value:
+    """Return NaN for each window that has one. No pool's kernel keeps a NaN, so they are counted instead."""
+    nan_fraction = ops.average_pool(ops.cast(ops.is_nan(nans), dtype=y.dtype), **y.attrs)
+    return ops.where(nan_fraction > 0, math.nan, literal(0, y.dtype))
 
 
-# The kernels that may turn NaN into a number, and how it should have spread.
-_NAN_SPREADS: dict[Op, Callable[[Value, Value], Any]] = {
+# The operators whose kernels may turn NaN into a number. Each function gets a tensor that is NaN where an input is, and
+# 0 elsewhere. It returns NaN where the result should be, and is added to the result.
+_NAN_PROPAGATION: dict[Op, Callable[[Value, Value], Any]] = {
     **dict.fromkeys(
         (
             *(ops.relu, ops.relu6, ops.clamp, ops.maximum, ops.minimum, ops.exp, ops.power, ops.sigmoid, ops.tanh),
             *(ops.hard_sigmoid, ops.elu, ops.softplus),
         ),
-        lambda y, poison: poison,
+        lambda y, nans: nans,
     ),
     **dict.fromkeys((ops.reduce_max, ops.reduce_min, ops.softmax, ops.log_softmax), _along_axes),
     **dict.fromkeys((ops.max_pool, ops.average_pool), _through_windows),
@@ -208,30 +237,39 @@ _NAN_SPREADS: dict[Op, Callable[[Value, Value], Any]] = {
 
 
 def without_groups(graph: Graph, *, training: bool) -> Graph:
-    """Unless each group has one channel, their kernel crashes in training, and needs filters that are constants."""
+    """Split each grouped convolution that Conv2DFusion cannot run into one convolution for each group.
+
+    Unless each group has one channel, that kernel crashes in training, and needs filters that are constants.
+    """
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if y.op is not ops.conv or (groups := y.attrs["groups"]) == 1 or inputs[1].shape[3] == 1:
+        if y.op is not ops.conv:
             return None
-        if not (training or inputs[1].op):
+        x, filters = inputs
+        groups = y.attrs["groups"]
+        if groups == 1 or filters.shape[3] == 1 or not (training or filters.op):
             return None
-        x, filters = (
-            ops.split(x, axis, [x.shape[axis] // groups] * groups) for x, axis in zip(inputs, (3, 0), strict=True)
-        )
-        return ops.join([rebuilt(y, pair, groups=1) for pair in zip(x, filters, strict=True)], 3)
+        x_parts = ops.split(x, 3, [x.shape[3] // groups] * groups)
+        filter_parts = ops.split(filters, 0, [filters.shape[0] // groups] * groups)
+        return ops.join([rebuilt(y, pair, groups=1) for pair in zip(x_parts, filter_parts, strict=True)], 3)
 
     return rewrite(graph, rule)
 
 
-def guarded(graph: Graph, ranges: Mapping[Value, Bounds]) -> Graph:
+def apply_workarounds(graph: Graph, ranges: Mapping[Value, Bounds]) -> Graph:
+    """Return the graph with every workaround that it needs, if its inputs stay within `ranges`."""
     bounds = bounds_of(graph.values(), ranges)
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        guard = _GUARDS.get(y.op) if y.op and inputs else None
-        result = (guard and guard(y, bounds[y.inputs[0]], *inputs)) or rebuilt(y, inputs)
-        if y.op in _NAN_SPREADS and y.phase is Phase.FORWARD:
-            for x in (x for x, old in zip(inputs, y.inputs, strict=True) if bounds[old].nan):
-                result = result + _NAN_SPREADS[y.op](y, ops.where(ops.is_nan(x), x, 0))
+        result = None
+        if y.op in _WORKAROUNDS and inputs:
+            result = _WORKAROUNDS[y.op](y, bounds[y.inputs[0]], *inputs)
+        if result is None:
+            result = rebuilt(y, inputs)
+        if y.op in _NAN_PROPAGATION and y.phase is Phase.FORWARD:
+            for x, original in zip(inputs, y.inputs, strict=True):
+                if bounds[original].nan:
+                    result = result + _NAN_PROPAGATION[y.op](y, ops.where(ops.is_nan(x), x, 0))
         return result
 
     return rewrite(graph, rule)

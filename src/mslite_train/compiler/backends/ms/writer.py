@@ -1,4 +1,7 @@
-"""Collects the tensors and nodes of a .ms graph, and names them as MindSpore Lite's rules want."""
+"""Collects the tensors and nodes of a .ms graph while the emitters of `kernels.py` run, and attaches its manifest.
+
+Names matter: the C API finds tensors by name, and MindSpore Lite tells the loss and the gradients by node names.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,7 @@ from mslite_train.formats.msfile.roles import BACKWARD_NAME, LOSS_NAMES, NETWORK
 from mslite_train.formats.msfile.schema import SCHEMA
 from mslite_train.limits import MAX_NODES, MAX_RANK
 
-Kernel: TypeAlias = Callable[..., int]  # Takes the writer, the value and its inputs, and gives the result's tensor.
+Emitter: TypeAlias = Callable[..., int]  # Takes the writer, a value and its inputs, and returns a tensor's index.
 
 _SCOPES = {
     Phase.FORWARD: NETWORK_SCOPE,
@@ -46,70 +49,86 @@ _SCOPES = {
     Phase.UPDATE: "Default/optimizer-",
 }
 _ROLES: dict[Role, Any] = {Role.PARAMETER: "parameter", Role.STATISTIC: "statistic", Role.BUFFER: "buffer"}
-_GRID = {field.name: field.default for field in layout(SCHEMA.tables["Quantization"])} | {"initialized": True}
+_MAX_SHARED_LITERAL = 1024  # Literals with more numbers are not searched for duplicates.
+_QUANTIZATION_DEFAULTS = {field.name: field.default for field in layout(SCHEMA.tables["Quantization"])} | {
+    "initialized": True
+}
 
 
 def stored_dtype(dtype: DType) -> DType:
-    """Truth values are stored as 0.0 and 1.0, since few kernels take bool."""
+    """Return the type in the file. Booleans are stored as 0.0 and 1.0, since few kernels take bool."""
     return INT if dtype.kind in "iu" else FLOAT
 
 
-def _neutral(layer: str) -> str:
-    """The runtime takes a node for part of the loss or the backward pass by its name."""
+def _safe_layer_name(layer: str) -> str:
+    """Disguise the words by which the runtime would take a node for part of the loss or the backward pass."""
     for word in (*LOSS_NAMES, BACKWARD_NAME):
         layer = layer.replace(word, word.swapcase())
     return layer.replace("\0", "").strip("/")
 
 
-def entries_of(quant_params: QuantParams) -> tuple[dict[str, Any], ...]:
-    shared = _GRID | {"zero_point": quant_params.zero_point, "bits": 8 * quant_params.dtype.itemsize}
+def quantization_entries(quant_params: QuantParams) -> tuple[dict[str, Any], ...]:
+    shared = _QUANTIZATION_DEFAULTS | {"zero_point": quant_params.zero_point, "bits": 8 * quant_params.dtype.itemsize}
     return tuple(shared | {"scale": scale} for scale in quant_params.scales)
 
 
-def _named(x: Value, data: Array) -> msfile.Tensor:
+def _weight_tensor(x: Value, data: Array) -> msfile.Tensor:
     if not x.quant_params:
         return msfile.Tensor(x.name).holding(data, lazily=True)
     return replace(
-        msfile.Tensor(x.name).holding(x.quant_params.quantize(data)), quantization=entries_of(x.quant_params)
+        msfile.Tensor(x.name).holding(x.quant_params.quantize(data)), quantization=quantization_entries(x.quant_params)
     )
 
 
 def _biased_variances(values: Iterable[Value]) -> dict[Value, tuple[float, int]]:
-    found: dict[Value, tuple[float, int]] = {}
-    for y in (y for y in values if y.op is ops.batch_norm and y.attrs["training"] and y.attrs.get("biased")):
-        left, count = found.get(y.inputs[4], (1, y.size // y.shape[3]))
-        found[y.inputs[4]] = left * (1 - y.attrs["momentum"]), count
-    return found
+    """Find the running variances that should be biased, as in Keras, although the kernel keeps the unbiased one.
+
+    Each gets the fraction of it that a training step leaves, and the count of numbers that a channel has in a batch.
+    """
+    variances: dict[Value, tuple[float, int]] = {}
+    for y in values:
+        if y.op is ops.batch_norm and y.attrs["training"] and y.attrs.get("biased"):
+            variance = y.inputs[4]
+            fraction, count = variances.get(variance, (1, y.size // y.shape[3]))
+            variances[variance] = fraction * (1 - y.attrs["momentum"]), count
+    return variances
 
 
-def _entry(x: Value, biased: Mapping[Value, tuple[float, int]]) -> Constant:
-    own = {key: x.attrs[key] for key in ("filter_rank", "layout", "penalty", "inline") if key in x.attrs}
-    return Constant(_ROLES[x.role], **own, biased=biased.get(x, ()))
+def _manifest_entry(x: Value, biased: Mapping[Value, tuple[float, int]]) -> Constant:
+    fields = {key: x.attrs[key] for key in ("filter_rank", "layout", "penalty", "inline") if key in x.attrs}
+    return Constant(_ROLES[x.role], **fields, biased=biased.get(x, ()))
 
 
 class Writer:
-    """Tensors are given by their index. Of the constants, only those that a node reads get into the file."""
+    """Call `add` for each value of the graph in order, and then `finish`.
 
-    def __init__(self, graph: Graph, coded: Mapping[str, QuantizedWeight]) -> None:
-        self._coded, self._stored = coded, dict[Value, tuple[int, int]]()  # Where the codes and their scales are.
-        self.graph, self.tensors, self.nodes = graph, list[msfile.Tensor](), list[msfile.Node]()
-        self.readers = Counter(x for y in graph.values() for x in y.inputs)
-        self.extras: dict[object, tuple[int, ...]] = {}  # All outputs of the nodes that have several.
-        self.truths: dict[Value, int] = {}  # The tensors of bool that comparisons gave.
-        self.sized = graph.sized
+    A tensor is an index into `tensors`, and `writer[x]` is that of the value `x`. Only the constants that a node
+    reads get into the file.
+    """
+
+    def __init__(self, graph: Graph, int8_weights: Mapping[str, QuantizedWeight]) -> None:
+        self.graph = graph
+        self.tensors: list[msfile.Tensor] = []
+        self.nodes: list[msfile.Node] = []
+        self._int8_weights = int8_weights
+        self._int8_tensors: dict[Value, tuple[int, int]] = {}  # The int8 values and the scales of each such weight.
+        self.reader_counts = Counter(x for y in graph.values() for x in y.inputs)
+        self.outputs_of: dict[object, tuple[int, ...]] = {}  # All outputs of the nodes that have several.
+        self.bool_tensors: dict[Value, int] = {}  # The tensors of bool that comparisons gave.
+        self.sized = graph.sized  # Whether the file holds for its present input sizes only.
         self.inputs = [self._input(x) for x in graph.inputs]
-        self._places: dict[Value, int] = {}
+        self._indices: dict[Value, int] = {}
         self._literals: dict[object, int] = {}
-        self._labels: dict[int, str] = {}  # The names that computed tensors would like to have.
-        self._scope = _SCOPES[Phase.FORWARD] + "input"
-        self._ends: dict[Value, list[str]] = {}
+        self._preferred_names: dict[int, str] = {}  # The names that computed tensors would like to have.
+        self._scope = _SCOPES[Phase.FORWARD] + "input"  # How the names of new nodes start.
+        self._output_names: dict[Value, list[str]] = {}
         for name, y in graph.outputs.items():
-            self._ends.setdefault(y, []).append(name)
+            self._output_names.setdefault(y, []).append(name)
         self._outputs: dict[str, int] = {}
 
     def _input(self, x: Value) -> int:
-        code = TYPE_CODES[BOOL if x.dtype == BOOL else stored_dtype(x.dtype)]
-        return self.tensor(replace(x.attrs.get("tensor") or msfile.Tensor(x.name, type=code), shape=x.shape))
+        type_code = TYPE_CODES[BOOL if x.dtype == BOOL else stored_dtype(x.dtype)]
+        return self.tensor(replace(x.attrs.get("tensor") or msfile.Tensor(x.name, type=type_code), shape=x.shape))
 
     def tensor(self, tensor: msfile.Tensor) -> int:
         if len(tensor.shape) > MAX_RANK:
@@ -124,7 +143,7 @@ class Writer:
         return DTYPES[self.tensors[index].type]
 
     def literal(self, array: Array) -> int:
-        key = (array.dtype, array.shape, array.tobytes()) if array.size <= 1024 else object()
+        key = (array.dtype, array.shape, array.tobytes()) if array.size <= _MAX_SHARED_LITERAL else object()
         if key not in self._literals:
             self._literals[key] = self.tensor(msfile.Tensor(f"Default/data-{len(self.tensors)}").holding(array))
         return self._literals[key]
@@ -132,121 +151,144 @@ class Writer:
     def integers(self, numbers: Iterable[Any]) -> int:
         return self.literal(np.array(list(numbers), INT))
 
-    def stored(self, data: Array) -> int:
-        """A literal in its stored type. The pass for integers has made sure that saturating them changes nothing."""
+    def stored_literal(self, data: Array) -> int:
+        """Add a literal in its stored type. `integers.py` has made sure that saturating changes no result."""
         if data.dtype.kind in "iu" and data.dtype.itemsize >= 4:
             data = data.clip(max(np.iinfo(data.dtype).min, -(2**31)), 2**31 - 1)
         with np.errstate(over="ignore"):
             return self.literal(np.asarray(data).astype(stored_dtype(data.dtype), copy=False))
 
     def __getitem__(self, x: Value) -> int:
-        if x not in self._places:
+        if x not in self._indices:
             assert x.data is not None
-            if x.role is Role.PARAMETER and x.name in self._coded:
-                self._places[x] = self._decoded(x, *self._coded[x.name])
+            if x.role is Role.PARAMETER and x.name in self._int8_weights:
+                self._indices[x] = self._dequantize(x, *self._int8_weights[x.name])
             else:
-                self._places[x] = self.stored(x.data) if x.role is Role.LITERAL else self.tensor(_named(x, x.data))
-        return self._places[x]
+                self._indices[x] = (
+                    self.stored_literal(x.data) if x.role is Role.LITERAL else self.tensor(_weight_tensor(x, x.data))
+                )
+        return self._indices[x]
 
-    def _decoded(self, x: Value, codes: Array, scales: Array, dense: bool) -> int:
-        """The format's own quantized weights would take a table for each scale, and be float32 once they are loaded."""
-        whole = self.tensor(replace(msfile.Tensor(x.name).holding(codes), quantization=entries_of(QuantParams((1.0,)))))
-        self._stored[x] = whole, self.tensor(msfile.Tensor(f"{x.name}/{'dense_' * dense}scales").holding(scales))
-        kinds = {"src_t": TYPE_CODES[codes.dtype], "dst_t": FLOAT32}
-        real = self.several("QuantDTypeCast", [whole], [msfile.Tensor("", x.shape)], **kinds)[0]
+    def _dequantize(self, x: Value, values: Array, scales: Array, is_dense: bool) -> int:
+        """Store a frozen weight as int8, with nodes that cast it and multiply it by its scales.
+
+        The format's own quantized weights would take a table for each scale, and be float32 once they are loaded.
+        """
+        unit_scale = quantization_entries(QuantParams((1.0,)))
+        values_index = self.tensor(replace(msfile.Tensor(x.name).holding(values), quantization=unit_scale))
+        suffix = "dense_scales" if is_dense else "scales"
+        scales_index = self.tensor(msfile.Tensor(f"{x.name}/{suffix}").holding(scales))
+        self._int8_tensors[x] = values_index, scales_index
+        types = {"src_t": TYPE_CODES[values.dtype], "dst_t": FLOAT32}
+        (floats,) = self.multi_output_node("QuantDTypeCast", [values_index], [msfile.Tensor("", x.shape)], **types)
         self.nodes[-1] = replace(self.nodes[-1], quantization=Quantization.NONE)
-        return self.node("MulFusion", real, self._stored[x][1], result=x.shape)
+        return self.node("MulFusion", floats, scales_index, result=x.shape)
 
-    def several(
+    def multi_output_node(
         self, op: str, inputs: Iterable[int], outputs: Iterable[msfile.Tensor], **attrs: Any
     ) -> tuple[int, ...]:
         if len(self.nodes) >= MAX_NODES:
             raise ModelError(f"it needs more than {MAX_NODES} nodes")
-        read, name = tuple(inputs), f"{self._scope}/{op}-op{len(self.tensors)}"
-        made = tuple(self.tensor(t.named(f"{name}:{n}" if n else name)) for n, t in enumerate(outputs))
-        decodes = any(self.tensors[index].quantization and self.tensors[index].constant for index in read)
-        self.nodes.append(msfile.Node(name, op, read, made, attrs, Quantization.WEIGHTS * decodes))
-        return made
+        inputs = tuple(inputs)
+        name = f"{self._scope}/{op}-op{len(self.tensors)}"
+        indices = tuple(self.tensor(y.named(f"{name}:{n}" if n else name)) for n, y in enumerate(outputs))
+        reads_quantized = any(self.tensors[index].quantization and self.tensors[index].constant for index in inputs)
+        quantization = Quantization.WEIGHTS if reads_quantized else Quantization.NONE
+        self.nodes.append(msfile.Node(name, op, inputs, indices, attrs, int(quantization)))
+        return indices
 
     def node(self, op: str, *inputs: int, result: Shape, dtype: DType | None = None, **attrs: Any) -> int:
-        """The result has the type of the first input, unless `dtype` is given."""
+        """Add a node whose one output has the shape `result`, and the first input's type unless `dtype` is given."""
         first = self.tensors[inputs[0]]
-        code = TYPE_CODES[dtype] if dtype is not None else FLOAT32 if first.quantization and first.data else first.type
-        return self.several(op, inputs, [msfile.Tensor("", result, code)], **attrs)[0]
+        if dtype is not None:
+            type_code = TYPE_CODES[dtype]
+        elif first.quantization and first.data:  # The runtime dequantizes such a weight as it loads it.
+            type_code = FLOAT32
+        else:
+            type_code = first.type
+        return self.multi_output_node(op, inputs, [msfile.Tensor("", result, type_code)], **attrs)[0]
 
     def cast(self, x: int, dtype: DType) -> int:
-        same = self.dtype(x) == dtype
-        return (
-            x if same else self.node("Cast", x, self.integers([TYPE_CODES[dtype]]), result=self.shape(x), dtype=dtype)
-        )
+        if self.dtype(x) == dtype:
+            return x
+        return self.node("Cast", x, self.integers([TYPE_CODES[dtype]]), result=self.shape(x), dtype=dtype)
 
     def reshape(self, x: int, shape: Shape, inferred: int | None = None) -> int:
         return x if self.shape(x) == shape else self.copy(x, shape, inferred)
 
     def copy(self, x: int, shape: Shape | None = None, inferred: int | None = None) -> int:
+        """Add a Reshape, even if the shape stays. The axis `inferred` is written as -1, so that it can be resized."""
         shape = self.shape(x) if shape is None else shape
         if not shape:  # An empty list of sizes cannot be stored.
             return self.node("Squeeze", self.copy(x, (1,)), result=(), axis=(0,))
         sizes = self.integers(-1 if axis == inferred else size for axis, size in enumerate(shape))
         return self.node("Reshape", x, sizes, result=shape)
 
-    def truth(self, x: Value) -> int:
-        """The value as a tensor of bool."""
+    def bool_tensor(self, x: Value) -> int:
+        """Return the boolean value `x` as a tensor of bool, where `writer[x]` has it as floats."""
         if x.literal_data is not None:
             return self.literal(x.literal_data)
-        return self.truths[x] if x in self.truths else self.cast(self[x], BOOL)
+        return self.bool_tensors[x] if x in self.bool_tensors else self.cast(self[x], BOOL)
 
-    def add(self, y: Value, kernels: Mapping[Op, Kernel]) -> None:
-        """Call for each value, in order."""
-        self._scope = _SCOPES[y.phase] + _neutral(y.layer or "layer")
-        first = len(self.tensors)
+    def add(self, y: Value, emitters: Mapping[Op, Emitter]) -> None:
+        """Add the nodes that compute `y`, whose inputs must have been added."""
+        self._scope = _SCOPES[y.phase] + _safe_layer_name(y.layer or "layer")
+        first_new_index = len(self.tensors)
         if y.op:
             require(
                 y.op is not ops.uniform, f"its layer {y.layer!r} draws numbers for neither dropout nor stochastic depth"
             )
-            self._places[y] = kernels[y.op](self, y, *y.inputs)
-            if y.name and y.phase is Phase.FORWARD and self._places[y] >= first and y.dtype != BOOL:
-                self._labels[self._places[y]] = y.name.replace("\0", "")
+            self._indices[y] = emitters[y.op](self, y, *y.inputs)
+            if y.name and y.phase is Phase.FORWARD and self._indices[y] >= first_new_index and y.dtype != BOOL:
+                self._preferred_names[self._indices[y]] = y.name.replace("\0", "")
         elif y.depends_on_inputs:
-            self._places[y] = index = self.inputs[self.graph.inputs.index(y)]
+            index = self.inputs[self.graph.inputs.index(y)]
             if y.dtype == BOOL:
-                self.truths[y], self._places[y] = index, self.cast(index, FLOAT)
-        for name in self._ends.get(y, ()):
+                self.bool_tensors[y] = index
+                index = self.cast(index, FLOAT)
+            self._indices[y] = index
+        for name in self._output_names.get(y, ()):
             self._add_output(name, y)
 
     def _add_output(self, name: str, y: Value) -> None:
         if not y.size:
             raise ModelError(f"its output {name!r} is empty, which MindSpore Lite cannot give")
-        index = self[y] if y.depends_on_inputs else self._tied_to_an_input(self[y])
+        index = self[y] if y.depends_on_inputs else self._tie_to_an_input(self[y])
         index = self.cast(index, BOOL) if y.dtype == BOOL else index
         if index in (*self.inputs, *self._outputs.values()):
             index = self.copy(index, inferred=self.graph.batch_axes.get(name))
         self._outputs[name] = index
         if y.dtype != BOOL:
-            self._places[y] = index
+            self._indices[y] = index
 
-    def _tied_to_an_input(self, x: int) -> int:
-        """A run would wait for ever for an output that no input leads to."""
-        flat, source = self.reshape(x, (self.tensors[x].size,)), self.inputs[0]
+    def _tie_to_an_input(self, x: int) -> int:
+        """Return `x` by way of an input: a run would wait for ever for an output that no input leads to.
+
+        The first input is appended to `x` and sliced off again.
+        """
+        flat = self.reshape(x, (self.tensors[x].size,))
+        source = self.inputs[0]
         source = self.cast(self.cast(self.reshape(source, (self.tensors[source].size,)), FLOAT), self.dtype(x))
         both = self.node("Concat", flat, source, result=(self.shape(flat)[0] + self.shape(source)[0],), axis=0)
-        start, size = self.integers([0]), self.integers(self.shape(flat))
+        start = self.integers([0])
+        size = self.integers(self.shape(flat))
         return self.reshape(
             self.node("SliceFusion", both, start, size, result=self.shape(flat), axes=(0,)), self.shape(x)
         )
 
     def _name_tensors(self) -> None:
-        """The C API finds tensors by name. Of two that want one, the one that users are likelier to ask for gets it."""
-        constants = sorted((x for x in self._places if not x.op and x.name), key=lambda x: x.role is Role.STATE)
-        wishes = [
+        """Make the names unique. Of two tensors that want one, that which users are likelier to ask for gets it."""
+        constants = sorted((x for x in self._indices if not x.op and x.name), key=lambda x: x.role is Role.STATE)
+        requests = [
             *((index, self.tensors[index].name) for index in self.inputs),
-            *((self._places[x], x.name) for x in constants if not x.depends_on_inputs),
+            *((self._indices[x], x.name) for x in constants if not x.depends_on_inputs),
             *((index, name) for name, index in self._outputs.items()),
-            *self._labels.items(),
+            *self._preferred_names.items(),
             *((index, tensor.name) for index, tensor in enumerate(self.tensors)),
         ]
-        named, taken = set(), {""}
-        for index, name in wishes:
+        named = set()
+        taken = {""}
+        for index, name in requests:
             if index not in named:
                 while name in taken:
                     name += "_"
@@ -255,24 +297,41 @@ class Writer:
                 self.tensors[index] = self.tensors[index].named(name)
 
     def finish(self, ranges: Mapping[Value, Bounds]) -> msfile.Graph:
+        """Return the .ms graph with its manifest. `ranges` has the range that each input has to stay in."""
         graph = self.graph
-        parts = [self[x] for term in graph.terms for x in term.parts.values()]
-        self._places |= {x: codes for x, (codes, _) in self._stored.items()}
+        loss_parts = [self[x] for term in graph.terms for x in term.parts.values()]
+        # From here on, an int8 weight stands for its stored tensor, and no longer for the dequantized one.
+        self._indices |= {x: values for x, (values, _) in self._int8_tensors.items()}
         self._name_tensors()
+        manifest = self._manifest(ranges)
+        if graph.loss:  # A training file's outputs are the loss, and its terms if there are several.
+            outputs = [self[graph.loss]]
+            if len(graph.terms) > 1:
+                outputs += [self[term.value] for term in graph.terms]
+        else:
+            outputs = [self._outputs[name] for name in graph.outputs]
+        file = msfile.Graph(tuple(self.tensors), tuple(self.nodes), tuple(self.inputs), tuple(dict.fromkeys(outputs)))
+        updates = [self[y] for y in graph.updates]
+        return manifest.attached_to(pruned(file, [*loss_parts, *updates]))
+
+    def _manifest(self, ranges: Mapping[Value, Bounds]) -> Manifest:
+        """Record, by the tensors' final names, what the graph knows and the format cannot say."""
+        graph = self.graph
 
         def name_of(x: Value) -> str:
-            return self.tensors[self._places[x]].name
+            return self.tensors[self._indices[x]].name
 
-        ends = {x.name: index for x, index in zip(graph.inputs, self.inputs, strict=True)} | self._outputs
-        values = [x for x in self._places if x.phase is Phase.FORWARD]
+        interface = {x.name: index for x, index in zip(graph.inputs, self.inputs, strict=True)} | self._outputs
+        renamed = {name: self.tensors[index].name for name, index in interface.items()}
+        values = [x for x in self._indices if x.phase is Phase.FORWARD]
         biased = _biased_variances(values)
-        manifest = Manifest(
-            constants={name_of(x): _entry(x, biased) for x in values if x.role in _ROLES},
+        return Manifest(
+            constants={name_of(x): _manifest_entry(x, biased) for x in values if x.role in _ROLES},
             quantized={name_of(x): Quantized(*x.attrs["quantized"]) for x in graph.inputs if "quantized" in x.attrs},
-            batch_axes={self.tensors[ends[name]].name: axis for name, axis in graph.batch_axes.items() if name in ends},
+            batch_axes={renamed[name]: axis for name, axis in graph.batch_axes.items() if name in renamed},
             batch_independent=bool(graph.batch_independent),
             sized=self.sized,
-            ranges={self.tensors[ends[x.name]].name: (float(low), float(high)) for x, (low, high, _) in ranges.items()},
+            ranges={renamed[x.name]: (float(low), float(high)) for x, (low, high, _) in ranges.items()},
             detached=tuple(name_of(x) for x in values if x.op is ops.straight_through and len(x.inputs) == 1),
             frozen_rows={name_of(x): x.attrs["frozen"] for x in values if x.op and x.attrs.get("frozen") is not None},
             predictions=tuple(self.tensors[self._outputs[name]].name for name in graph.outputs) if graph.loss else (),
@@ -281,25 +340,20 @@ class Writer:
                 Term(
                     term.kind,
                     term.factor,
-                    tuple(self.tensors[ends[name]].name for name in term.outputs),
-                    tuple(self.tensors[ends[x.name]].name for x in term.labels),
+                    tuple(renamed[name] for name in term.outputs),
+                    tuple(renamed[x.name] for x in term.labels),
                     batch_axis=term.batch_axis,
                     ignored=term.ignored,
                     **{part: name_of(x) for part, x in term.parts.items()},
                 )
                 for term in graph.terms
             ),
-            gradients={name_of(x.inputs[0]): name_of(x) for x in self._places if x.op is ops.gradient_of},
+            gradients={name_of(x.inputs[0]): name_of(x) for x in self._indices if x.op is ops.gradient_of},
             clip_norm=graph.clip_norm,
-            scales={name_of(x): self.tensors[scales].name for x, (_, scales) in self._stored.items()},
+            scales={name_of(x): self.tensors[scales].name for x, (_, scales) in self._int8_tensors.items()},
             classifiers={
-                self.tensors[ends[term.outputs[0]]].name: Classifier(*astuple(term.classifier))
+                renamed[term.outputs[0]]: Classifier(*astuple(term.classifier))
                 for term in graph.terms
                 if term.classifier
             },
         )
-        outputs = tuple(self._outputs[name] for name in graph.outputs)
-        if graph.loss:
-            outputs = (self[graph.loss], *(self[term.value] for term in graph.terms if len(graph.terms) > 1))
-        result = msfile.Graph(tuple(self.tensors), tuple(self.nodes), tuple(self.inputs), tuple(dict.fromkeys(outputs)))
-        return manifest.attached_to(pruned(result, [*parts, *map(self.__getitem__, graph.updates)]))

@@ -1,4 +1,4 @@
-"""Writes an inference graph as ONNX."""
+"""Exports an inference graph as ONNX: `emit` builds the `Program`, and `write` serializes it."""
 
 from mslite_train.compiler.backends.onnx.file import write
 from mslite_train.compiler.backends.onnx.kernels import DIALECT, emit

@@ -1,8 +1,10 @@
-"""For each operator, the nodes that stand for it in opset 18."""
+"""For each of the compiler's operators, an emitter that adds the ONNX nodes for it, in opset 18.
+
+`builder.py` says how an emitter is called. `DIALECT` has the nodes with which an export computes dynamic sizes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,63 +12,78 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import compositions
-from mslite_train.compiler.backends.dynamic_sizes import Dialect
+from mslite_train.compiler.backends.builder import (
+    Builder,
+    Emitter,
+    decomposing_emitter,
+    elementwise_emitter,
+    extremum_emitter,
+)
 from mslite_train.compiler.backends.onnx import forms
 from mslite_train.compiler.backends.onnx.records import data_type
-from mslite_train.compiler.backends.program import Builder, Kernel, Node, Program, Sizes, Tensor, compact, holding
+from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor, constant_tensor
+from mslite_train.compiler.backends.size_nodes import Dialect, single_node
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Op, QuantParams, Value, literal
 from mslite_train.compiler.passes.folding import origin_of
 
-LONG = np.dtype(np.int64)
-_MOVES = (ops.reshape, ops.transpose, ops.concat, ops.crop, ops.take, ops.take_along, ops.broadcast, ops.cast)
-_LOGIC = {ops.maximum: "Or", ops.minimum: "And"}
+INT64 = np.dtype(np.int64)
+_TAKE_BOOLEANS = (
+    ops.reshape, ops.transpose, ops.concat, ops.crop, ops.take, ops.take_along, ops.broadcast, ops.cast,
+    ops.maximum, ops.minimum, ops.equal, ops.not_equal,
+)  # fmt: skip
 
 
-def _longs(numbers: Any) -> Tensor:
-    return holding(numbers, LONG)
+def _int64(values: Any) -> Tensor:
+    return constant_tensor(values, INT64)
 
 
-def _unsigned(whole: Array) -> Array:
-    """On x86 without VNNI, ONNX Runtime's sums of products overflow if the weights are int8, but not if uint8."""
-    return np.asarray(whole.view(np.uint8) ^ 128) if whole.dtype == np.int8 else whole
+def _unsigned(quantized: Array) -> Array:
+    """Shift int8 to uint8. On x86 without VNNI, ONNX Runtime's sums overflow with int8 weights, but not with uint8."""
+    return np.asarray(quantized.view(np.uint8) ^ 128) if quantized.dtype == np.int8 else quantized
 
 
-def _numbers_of(quant_params: QuantParams) -> tuple[Tensor, Tensor]:
+def _scale_and_zero_point(quant_params: QuantParams) -> tuple[Tensor, Tensor]:
     shape = () if quant_params.axis is None else (len(quant_params.scales),)
     zero = _unsigned(np.full(shape, quant_params.zero_point, quant_params.dtype))
-    return holding(np.reshape(quant_params.scales, shape), FLOAT), holding(zero, zero.dtype)
+    return constant_tensor(np.reshape(quant_params.scales, shape), FLOAT), constant_tensor(zero, zero.dtype)
 
 
-def _source(x: Value) -> Value:
+def _behind_moves(x: Value) -> Value:
     while x.op in (ops.reshape, ops.transpose):
         x = x.inputs[0]
     return x
 
 
-def _is_whole(data: Array, origin: Value) -> bool:
-    """Whether it is that constant, as users have it."""
-    own, rank = np.asarray(origin.data), origin.attrs.get("filter_rank", 0)
-    own = np.moveaxis(own[:, 0] if rank == 1 else own, -1, 1) if rank else own
-    return own.shape == data.shape and np.array_equal(own, data)
+def _equals_user_weight(data: Array, weight: Value) -> bool:
+    """Whether `data` is the whole of `weight`, in the layout in which users see it: filters have channels first."""
+    array = np.asarray(weight.data)
+    filter_rank = weight.attrs.get("filter_rank", 0)
+    if filter_rank == 1:
+        array = array[:, 0]
+    if filter_rank:
+        array = np.moveaxis(array, -1, 1)
+    return np.array_equal(array, data)
 
 
 class _Builder(Builder):
-    """Its tensors have no grids: a node turns int8 into real numbers before each use."""
+    """Its tensors have no quantization parameters: a DequantizeLinear node makes floats of each int8 tensor."""
 
     format_name = "ONNX"
 
     def stored_dtype(self, x: Value) -> DType:
-        return {"f": FLOAT, "b": BOOL}.get(x.dtype.kind, LONG if x.dtype.itemsize == 8 else INT)
+        return {"f": FLOAT, "b": BOOL}.get(x.dtype.kind, INT64 if x.dtype.itemsize == 8 else INT)
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
-        if x.dtype == dtype or x.data is not None:
-            return x if x.dtype == dtype else holding(x.data, dtype)
+        if x.dtype == dtype:
+            return x
+        if x.data is not None:
+            return constant_tensor(x.data, dtype)
         return self.node("Cast", x, like=Tensor(x.shape, dtype), to=data_type(dtype))
 
     def input(self, x: Value) -> Tensor:
-        given = Tensor(x.shape, FLOAT if x.dtype.kind == "f" else x.dtype, x.name)
-        self.tensors[x] = self.cast(given, self.stored_dtype(x))
-        return given
+        tensor = Tensor(x.shape, FLOAT if x.dtype.kind == "f" else x.dtype, x.name)
+        self.tensors[x] = self.cast(tensor, self.stored_dtype(x))
+        return tensor
 
     def output(self, y: Value) -> Tensor:
         return self.cast(self[y], FLOAT if y.dtype.kind == "f" else y.dtype)
@@ -75,127 +92,125 @@ class _Builder(Builder):
         return self.node("Identity", x, like=x)
 
     def constant(self, x: Value, data: Array) -> Tensor:
-        source = _source(x)
-        quant_params = x.quant_params or (
-            source.quant_params if source.quant_params and source.quant_params.axis is None else None
-        )
+        source = _behind_moves(x)
+        quant_params = x.quant_params
+        if not quant_params and source.quant_params and source.quant_params.axis is None:
+            quant_params = source.quant_params  # A single scale holds for any rearrangement.
         origin = origin_of(source)
-        name = origin.name if origin is not source and _is_whole(data, origin) else source.name
+        name = origin.name if origin is not source and _equals_user_weight(data, origin) else source.name
         stored = super().constant(
             replace(x, quant_params=quant_params, name=name, role=source.role, attrs=source.attrs), data
         )
         if not quant_params:
             return stored
-        whole = _unsigned(quant_params.quantize(data))
-        stored = replace(stored, dtype=whole.dtype, data=whole, quant_params=None)
+        quantized = _unsigned(quant_params.quantize(data))
+        stored = replace(stored, dtype=quantized.dtype, data=quantized, quant_params=None)
         axis = {} if quant_params.axis is None else {"axis": quant_params.axis}
-        return self.node("DequantizeLinear", stored, *_numbers_of(quant_params), like=Tensor(x.shape, FLOAT), **axis)
+        return self.node(
+            "DequantizeLinear", stored, *_scale_and_zero_point(quant_params), like=Tensor(x.shape, FLOAT), **axis
+        )
 
-    def composed(self, y: Value) -> Value | None:
-        truths = any(x.dtype == BOOL for x in y.inputs[y.op is ops.where :])
-        if truths and y.op not in (*_MOVES, *_LOGIC, ops.equal, ops.not_equal):
+    def decompose(self, y: Value) -> Value | None:
+        if compositions.has_boolean_operand(y) and y.op not in _TAKE_BOOLEANS:
             return compositions.through_integers(y)
-        return compositions.through_reals(y) if y.op is ops.matmul and y.dtype.kind != "f" else None
+        return super().decompose(y)
 
 
-def _plain(op: str, **attrs: Any) -> Kernel:
-    return lambda b, y, *inputs: b.node(op, *(compact(x, y) for x in inputs), **y.attrs, **attrs)
+def _clip(builder: _Builder, y: Value, x: Value) -> Tensor:
+    """Emit a clamp, or a ReLU6, which has no attributes."""
+    return builder.node("Clip", x, literal(y.attrs.get("low", 0), FLOAT), literal(y.attrs.get("high", 6), FLOAT))
 
 
-def _extreme(op: str) -> Kernel:
-    return lambda b, y, *pair: _plain(_LOGIC[y.op] if y.dtype == BOOL else op)(b, y, *pair)
-
-
-def _clip(b: _Builder, y: Value, x: Value) -> Tensor:
-    return b.node("Clip", x, *(literal(y.attrs.get(end, n), FLOAT) for end, n in (("low", 0), ("high", 6))))
-
-
-def _rounded(b: _Builder, y: Value, x: Value) -> Tensor:
-    numbers = _numbers_of(y.attrs["quant_params"])
-    return b.node(
-        "DequantizeLinear", b.node("QuantizeLinear", x, *numbers, like=Tensor(y.shape, numbers[1].dtype)), *numbers
+def _fake_quantize(builder: _Builder, y: Value, x: Value) -> Tensor:
+    parameters = _scale_and_zero_point(y.attrs["quant_params"])
+    return builder.node(
+        "DequantizeLinear",
+        builder.node("QuantizeLinear", x, *parameters, like=Tensor(y.shape, parameters[1].dtype)),
+        *parameters,
     )
 
 
-def _layer(b: _Builder, y: Value, x: Value, *weights: Value) -> Tensor:
+def _layer(builder: _Builder, y: Value, x: Value, *weights: Value) -> Tensor:
     settings = y.attrs["settings"]
     if weights and "kernel_shape" in settings:
-        filters = b.transposed(weights[0], (0, 3, 1, 2))
-        if x.rank == 3:
+        filters = builder.transposed(weights[0], (0, 3, 1, 2))
+        if x.rank == 3:  # A 1D convolution's filters lose their height of 1.
             shape = (*filters.shape[:2], filters.shape[3])
-            data = None if filters.data is None else filters.data[:, :, 0]
-            filters = (
-                ops.view(filters, *shape)
-                if data is None
-                else b.once((filters, 1), replace(filters, shape=shape, data=data))
-            )
+            if filters.data is None:
+                filters = ops.view(filters, *shape)
+            else:
+                filters = builder.shared((filters, 1), replace(filters, shape=shape, data=filters.data[:, :, 0]))
         weights = (filters, *weights[1:])
-    return b.node(y.attrs["kind"], x, *weights, **settings)
+    return builder.node(y.attrs["kind"], x, *weights, **settings)
 
 
-def _matmul(b: _Builder, y: Value, *factors: Value) -> Tensor:
-    def turned(x: Value) -> Value:
+def _matmul(builder: _Builder, y: Value, *factors: Value) -> Tensor:
+    def transposed(x: Value) -> Value:
         order = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
-        return b.transposed(x, order)
+        return builder.transposed(x, order)
 
-    return b.node("MatMul", *(turned(x) if flip else x for x, flip in zip(factors, y.attrs["flips"], strict=True)))
-
-
-def _reduce(op: str) -> Kernel:
-    return lambda b, y, x: b.node(op, x, _longs(y.attrs["axes"]))
-
-
-def _ranking(b: _Builder, y: Value, x: Value) -> Tensor:
-    values, places = Tensor(y.shape, FLOAT), Tensor(y.shape, LONG)
-    b.nodes.append(
-        Node("TopK", [b[x], _longs([y.attrs["count"]])], [values, places], {"axis": y.attrs["axes"][0]}, y.layer)
+    return builder.node(
+        "MatMul", *(transposed(x) if flip else x for x, flip in zip(factors, y.attrs["flips"], strict=True))
     )
-    return b.cast(places, INT)
 
 
-def _crop(b: _Builder, y: Value, x: Value) -> Tensor:
+def _reduce(op: str) -> Emitter:
+    return lambda builder, y, x: builder.node(op, x, _int64(y.attrs["axes"]))
+
+
+def _top_indices(builder: _Builder, y: Value, x: Value) -> Tensor:
+    values, indices = Tensor(y.shape, FLOAT), Tensor(y.shape, INT64)
+    builder.nodes.append(
+        Node("TopK", [builder[x], _int64([y.attrs["count"]])], [values, indices], {"axis": y.attrs["axes"][0]}, y.layer)
+    )
+    return builder.cast(indices, INT)
+
+
+def _crop(builder: _Builder, y: Value, x: Value) -> Tensor:
     axes, starts, sizes = (y.attrs[name] for name in ("axes", "starts", "sizes"))
-    return b.node("Slice", x, _longs(starts), _longs(np.add(starts, sizes)), _longs(axes))
+    return builder.node("Slice", x, _int64(starts), _int64(np.add(starts, sizes)), _int64(axes))
 
 
-def _pad(b: _Builder, y: Value, x: Value) -> Tensor:
+def _pad(builder: _Builder, y: Value, x: Value) -> Tensor:
     sides = [ops.with_sizes((0,) * x.rank, y.attrs["axes"], y.attrs[side]) for side in ("before", "after")]
-    return b.node("Pad", x, _longs(sides[0] + sides[1]), holding(y.attrs["fill"], b.stored_dtype(x)))
+    return builder.node(
+        "Pad", x, _int64(sides[0] + sides[1]), constant_tensor(y.attrs["fill"], builder.stored_dtype(x))
+    )
 
 
-def _reshape(b: _Builder, y: Value, x: Value) -> Tensor:
-    return b.node("Reshape", x, _longs(y.shape))
+def _reshape(builder: _Builder, y: Value, x: Value) -> Tensor:
+    return builder.node("Reshape", x, _int64(y.shape))
 
 
-def _broadcast(b: _Builder, y: Value, x: Value) -> Tensor:
-    return b.node("Expand", x, _longs([n if n != own else 1 for n, own in zip(y.shape, x.shape, strict=True)]))
+def _broadcast(builder: _Builder, y: Value, x: Value) -> Tensor:
+    return builder.node(
+        "Expand",
+        x,
+        _int64([size if size != input_size else 1 for size, input_size in zip(y.shape, x.shape, strict=True)]),
+    )
 
 
-def _take(b: _Builder, y: Value, x: Value, indices: Value) -> Tensor:
+def _take(builder: _Builder, y: Value, x: Value, indices: Value) -> Tensor:
     op = "Gather" if y.op is ops.take else "GatherElements"
-    return b.node(op, x, indices, axis=y.attrs["axes"][0])
+    return builder.node(op, x, indices, axis=y.attrs["axes"][0])
 
 
-def _segment_sum(b: _Builder, y: Value, x: Value, indices: Value) -> Tensor:
+def _segment_sum(builder: _Builder, y: Value, x: Value, indices: Value) -> Tensor:
     (axis,) = y.attrs["axes"]
-    places = ops.expand(ops.view(indices, -1, *[1] * (x.rank - axis - 1)), x.shape)
-    return b.node("ScatterElements", ops.full(y.shape, 0, y.dtype), places, x, axis=axis, reduction="add")
+    positions = ops.expand(ops.view(indices, -1, *[1] * (x.rank - axis - 1)), x.shape)
+    return builder.node("ScatterElements", ops.full(y.shape, 0, y.dtype), positions, x, axis=axis, reduction="add")
 
 
-def _last_places(b: _Builder, y: Value, indices: Value) -> Tensor:
-    places = literal(np.arange(indices.size), y.dtype)
-    return b.node("ScatterElements", ops.full(y.shape, -1, y.dtype), indices, places, reduction="max")
+def _last_positions(builder: _Builder, y: Value, indices: Value) -> Tensor:
+    positions = literal(np.arange(indices.size), y.dtype)
+    return builder.node("ScatterElements", ops.full(y.shape, -1, y.dtype), indices, positions, reduction="max")
 
 
-def _concat(b: Builder, y: Value, *parts: Value) -> Tensor:
-    return b.node("Concat", *parts, axis=y.attrs["axes"][0])
+def _concat(builder: Builder, y: Value, *parts: Value) -> Tensor:
+    return builder.node("Concat", *parts, axis=y.attrs["axes"][0])
 
 
-def _composition(function: Callable[..., Value]) -> Kernel:
-    return lambda b, y, *inputs: function(y, *inputs)
-
-
-_NAMES = {
+_ELEMENTWISE = {
     ops.add: "Add", ops.subtract: "Sub", ops.multiply: "Mul", ops.divide: "Div", ops.power: "Pow",
     ops.negative: "Neg", ops.absolute: "Abs", ops.sqrt: "Sqrt", ops.exp: "Exp", ops.log: "Log", ops.sin: "Sin",
     ops.cos: "Cos", ops.arctan: "Atan", ops.erf: "Erf", ops.floor: "Floor", ops.rint: "Round", ops.equal: "Equal",
@@ -203,74 +218,72 @@ _NAMES = {
     ops.tanh: "Tanh", ops.hard_swish: "HardSwish", ops.leaky_relu: "LeakyRelu", ops.elu: "Elu",
     ops.softplus: "Softplus",
 }  # fmt: skip
-_KERNELS: dict[Op, Kernel] = {
-    ops.remainder: _plain("Mod", fmod=1),
-    ops.maximum: _extreme("Max"),
-    ops.minimum: _extreme("Min"),
-    ops.square: lambda b, y, x: b.node("Pow", x, literal(2, FLOAT)),
-    ops.not_equal: lambda b, y, x, other: b.node("Not", _plain("Equal")(b, y, x, other)),
-    ops.cast: lambda b, y, x: b.cast(b[x], b.stored_dtype(y)),
+_EMITTERS: dict[Op, Emitter] = {
+    ops.remainder: elementwise_emitter("Mod", fmod=1),
+    ops.maximum: extremum_emitter("Max", "Or"),
+    ops.minimum: extremum_emitter("Min", "And"),
+    ops.square: lambda builder, y, x: builder.node("Pow", x, literal(2, FLOAT)),
+    ops.not_equal: lambda builder, y, x, other: builder.node("Not", elementwise_emitter("Equal")(builder, y, x, other)),
+    ops.cast: lambda builder, y, x: builder.cast(builder[x], builder.stored_dtype(y)),
     ops.relu6: _clip,
     ops.clamp: _clip,
-    ops.hard_sigmoid: _plain("HardSigmoid", alpha=1 / 6, beta=0.5),
-    ops.log1p: _composition(compositions.log1p),
-    ops.gelu: _composition(compositions.gelu),
+    ops.hard_sigmoid: elementwise_emitter("HardSigmoid", alpha=1 / 6, beta=0.5),
+    ops.log1p: decomposing_emitter(compositions.log1p),
+    ops.gelu: decomposing_emitter(compositions.gelu),
     ops.reduce_sum: _reduce("ReduceSum"),
     ops.reduce_mean: _reduce("ReduceMean"),
     ops.reduce_max: _reduce("ReduceMax"),
     ops.reduce_min: _reduce("ReduceMin"),
     ops.reduce_prod: _reduce("ReduceProd"),
-    ops.softmax: lambda b, y, x: b.node("Softmax", x, axis=y.attrs["axes"][0]),
-    ops.log_softmax: lambda b, y, x: b.node("LogSoftmax", x, axis=y.attrs["axes"][0]),
-    ops.cumsum: lambda b, y, x: b.node("CumSum", x, _longs(y.attrs["axes"][0]), reverse=int(y.attrs["reverse"])),
-    ops.top_indices: _ranking,
+    ops.softmax: lambda builder, y, x: builder.node("Softmax", x, axis=y.attrs["axes"][0]),
+    ops.log_softmax: lambda builder, y, x: builder.node("LogSoftmax", x, axis=y.attrs["axes"][0]),
+    ops.cumsum: lambda builder, y, x: builder.node(
+        "CumSum", x, _int64(y.attrs["axes"][0]), reverse=int(y.attrs["reverse"])
+    ),
+    ops.top_indices: _top_indices,
     ops.broadcast: _broadcast,
     ops.reshape: _reshape,
-    ops.transpose: lambda b, y, x: b.node("Transpose", x, perm=y.attrs["order"]),
+    ops.transpose: lambda builder, y, x: builder.node("Transpose", x, perm=y.attrs["order"]),
     ops.concat: _concat,
     ops.crop: _crop,
     ops.pad: _pad,
     ops.take: _take,
     ops.take_along: _take,
     ops.segment_sum: _segment_sum,
-    ops.last_positions: _last_places,
+    ops.last_positions: _last_positions,
     ops.matmul: _matmul,
     forms.layer: _layer,
-    forms.rounded: _rounded,
+    forms.fake_quantize: _fake_quantize,
 }
-_KERNELS |= {op: _plain(name) for op, name in _NAMES.items()}
-_Builder.kernels = _KERNELS
+_EMITTERS |= {op: elementwise_emitter(name) for op, name in _ELEMENTWISE.items()}
+_Builder.emitters = _EMITTERS
 
 
 def emit(graph: Graph, sizes: Sizes) -> Program:
-    graph = forms.in_onnx_forms(graph)
-    return _Builder(graph, sizes).build(forms.each_alone(graph))
-
-
-def _sizing(op: str, *more: Tensor, **attrs: Any) -> Callable[..., list[Node]]:
-    return lambda y, *inputs: [Node(op, [*inputs, *more], [y], attrs)]
+    graph = forms.with_onnx_layers(graph)
+    return _Builder(graph, sizes).build(forms.unfused_layers(graph))
 
 
 def _prefix(y: Tensor, table: Tensor, sizes: Tensor) -> list[Node]:
-    """A slice stops at the end of the table without a word. The reshape does not."""
+    """Take the start of `table`. Slice stops silently at the end of a table that is too short, so a Reshape checks."""
     part = Tensor(y.shape, y.dtype)
-    return [Node("Slice", [table, _longs([0] * len(y.shape)), sizes], [part]), Node("Reshape", [part, sizes], [y])]
+    return [Node("Slice", [table, _int64([0] * len(y.shape)), sizes], [part]), Node("Reshape", [part, sizes], [y])]
 
 
 DIALECT = Dialect(
-    LONG,
-    "Reshape",
-    copies=True,
-    wraps=True,
-    nodes={
-        "shape": _sizing("Shape"),
-        "gather": _sizing("Gather"),
-        "add": _sizing("Add"),
-        "multiply": _sizing("Mul"),
-        "concat": _sizing("Concat", axis=0),
-        "tile": _sizing("Tile"),
-        "cumsum": _sizing("CumSum", _longs(0)),
-        "reshape": _sizing("Reshape"),
+    dtype=INT64,
+    reshape_op="Reshape",
+    zero_copies_size=True,
+    wraps_negative_indices=True,
+    operations={
+        "shape": single_node("Shape"),
+        "gather": single_node("Gather"),
+        "add": single_node("Add"),
+        "multiply": single_node("Mul"),
+        "concat": single_node("Concat", axis=0),
+        "tile": single_node("Tile"),
+        "cumsum": single_node("CumSum", _int64(0)),
+        "reshape": single_node("Reshape"),
         "cast": lambda y, x: [Node("Cast", [x], [y], {"to": data_type(y.dtype)})],
         "prefix": _prefix,
     },

@@ -1,4 +1,7 @@
-"""Protobuf's wire format, for writing. Its library copies every weight, and ends the process if memory runs out."""
+"""Encodes fields in Protobuf's wire format. Each public function encodes its values under one field number.
+
+Protobuf's own library is not used, because it copies every weight, and ends the process if memory runs out.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from mslite_train.system.files import Bytes
 
 # A message is the pieces that make it up, so that weights are not copied until the file is joined.
 Message: TypeAlias = list[Bytes]
-_VARINT, _DELIMITED, _FIXED_32 = 0, 2, 5
+_VARINT, _DELIMITED, _FIXED_32 = 0, 2, 5  # Wire types.
 
 
 def _varint(value: int) -> bytes:
@@ -39,6 +42,7 @@ def strings(field: int, *values: str) -> Message:
 
 
 def messages(field: int, *values: Message) -> Message:
+    """Encode nested messages, or any other bytes, each after its length."""
     pieces: Message = []
     for value in values:
         pieces += [_key(field, _DELIMITED) + _varint(sum(map(len, value))), *value]

@@ -1,4 +1,4 @@
-"""The messages of onnx.proto that an export needs. The numbers are those of their fields."""
+"""Encodes the messages of onnx.proto that an export needs. Each bare number is a field's number in that schema."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _DATA_TYPES = {
     "float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7, "bool": 9, "float16": 10,
     "float64": 11, "uint32": 12, "uint64": 13,
 }  # fmt: skip
-_FLOAT, _INT, _STRING, _TENSOR, _FLOATS, _INTS = 1, 2, 3, 4, 6, 7
+_FLOAT, _INT, _STRING, _TENSOR, _FLOATS, _INTS = 1, 2, 3, 4, 6, 7  # The types of an AttributeProto.
 
 
 def data_type(dtype: DType) -> int:
@@ -22,11 +22,14 @@ def data_type(dtype: DType) -> int:
 
 
 def tensor(data: Array, name: str = "") -> Message:
+    """Encode a TensorProto: dims, data_type, name and raw_data."""
     raw = np.ascontiguousarray(data, data.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
-    return integers(1, *data.shape) + integers(2, data_type(data.dtype)) + _name(8, name) + messages(9, [raw])
+    return (
+        integers(1, *data.shape) + integers(2, data_type(data.dtype)) + _optional_string(8, name) + messages(9, [raw])
+    )
 
 
-def _name(field: int, name: str) -> Message:
+def _optional_string(field: int, name: str) -> Message:
     return strings(field, name) if name else []
 
 
@@ -47,11 +50,19 @@ def _attribute(name: str, value: Any) -> Message:
 
 
 def node(op: str, inputs: Sequence[str], outputs: Sequence[str], name: str, attrs: Mapping[str, Any]) -> Message:
+    """Encode a NodeProto: input, output, name, op_type and attribute."""
     attributes = [_attribute(key, attrs[key]) for key in sorted(attrs) if attrs[key] is not None]
-    return strings(1, *inputs) + strings(2, *outputs) + _name(3, name) + strings(4, op) + messages(5, *attributes)
+    return (
+        strings(1, *inputs)
+        + strings(2, *outputs)
+        + _optional_string(3, name)
+        + strings(4, op)
+        + messages(5, *attributes)
+    )
 
 
 def value_info(name: str, dtype: DType, shape: Sequence[int | str]) -> Message:
+    """Encode a ValueInfoProto. A string in `shape` names a dynamic dimension."""
     dimensions = [strings(2, size) if isinstance(size, str) else integers(1, size) for size in shape]
     tensor_type = integers(1, data_type(dtype)) + messages(2, messages(1, *dimensions))
     return strings(1, name) + messages(2, messages(1, tensor_type))
@@ -64,11 +75,13 @@ def graph(
     inputs: Sequence[Message],
     outputs: Sequence[Message],
 ) -> Message:
-    ends = messages(11, *inputs) + messages(12, *outputs)
-    return messages(1, *nodes) + strings(2, name) + messages(5, *initializers) + ends
+    """Encode a GraphProto."""
+    interface = messages(11, *inputs) + messages(12, *outputs)
+    return messages(1, *nodes) + strings(2, name) + messages(5, *initializers) + interface
 
 
 def model(body: Message, ir_version: int, opset: int, producer: str, metadata: Mapping[str, str]) -> Message:
+    """Encode a ModelProto around the graph `body`."""
     opset_import = messages(8, strings(1, "") + integers(2, opset))
     entries = messages(14, *(strings(1, key) + strings(2, value) for key, value in metadata.items()))
     return integers(1, ir_version) + strings(2, producer) + messages(7, body) + opset_import + entries

@@ -1,4 +1,7 @@
-"""Writes an inference graph for LiteRT and TensorFlow Lite Micro, in built-in operators."""
+"""Exports an inference graph for LiteRT and TensorFlow Lite Micro, in built-in operators.
+
+`emit` builds the `Program`, and `write` serializes it.
+"""
 
 from mslite_train.compiler.backends.tflite.file import write
 from mslite_train.compiler.backends.tflite.kernels import DIALECT, emit

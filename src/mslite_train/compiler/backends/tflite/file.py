@@ -1,4 +1,4 @@
-"""A Program as a .tflite file."""
+"""Serializes a `Program` of TFLite nodes as a .tflite flatbuffer."""
 
 from __future__ import annotations
 
@@ -8,31 +8,36 @@ from dataclasses import asdict
 
 import numpy as np
 
-from mslite_train.compiler.backends.program import Node, Program, Tensor, constants_once, unique_names
-from mslite_train.compiler.backends.tflite.sharing import safely_shared
+from mslite_train.compiler.backends.program import Node, Program, Tensor, merge_equal_constants, unique_names
+from mslite_train.compiler.backends.tflite.sharing import with_safe_memory_sharing
 from mslite_train.compiler.ir import INT, require
 from mslite_train.formats.flatbuffer import Table, Writer
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Manifest, Metadata
 from mslite_train.formats.tflite_schema import IDENTIFIER, OPERATORS, OPTIONS, SCHEMA, TYPES, VERSION
 from mslite_train.limits import MAX_FILE_BYTES
 
-# The version of an operator that has all that is used here, for real numbers and for int8. An older runtime then
-# refuses the file, where it would take one scale for all channels.
+# The version of an operator that has every feature used here: (for floats, for int8). An older runtime then refuses the
+# file, rather than take one scale for all channels.
 _VERSIONS = {
     "CONV_2D": (1, 3), "DEPTHWISE_CONV_2D": (2, 3), "TRANSPOSE_CONV": (4, 4), "FULLY_CONNECTED": (5, 12),
     "DEQUANTIZE": (1, 5), "BROADCAST_TO": (2, 3), "QUANTIZE": (2, 2), "RESHAPE": (1, 1), "SHAPE": (1, 1),
     "HARD_SWISH": (1, 1), "CAST": (1, 1),
 }  # fmt: skip
-_GROUPED_CONV, _ABS_OF_INTEGERS = 6, 5
+_DEFAULT_VERSIONS = (1, 2)
+_GROUPED_CONV_VERSION = 6
+_INTEGER_ABS_VERSION = 5
+_BYTES_PER_TENSOR = 256  # An estimate of what a tensor's name, shape and node take.
+_MAX_SHORT_NUMBER = 127  # The schema's older field for an operator's number has one byte.
 
 
 def _version(node: Node) -> int:
     first, *others = node.inputs
     if node.op == "CONV_2D" and first.shape[3] != others[0].shape[3]:
-        return _GROUPED_CONV
+        return _GROUPED_CONV_VERSION
     if node.op == "ABS" and first.dtype == INT:
-        return _ABS_OF_INTEGERS
-    return _VERSIONS.get(node.op, (1, 2))[any(x.dtype == np.int8 for x in node.inputs)]
+        return _INTEGER_ABS_VERSION
+    for_floats, for_int8 = _VERSIONS.get(node.op, _DEFAULT_VERSIONS)
+    return for_int8 if any(x.dtype == np.int8 for x in node.inputs) else for_floats
 
 
 def _tensor(x: Tensor, name: str, buffer: int) -> Table:
@@ -40,9 +45,9 @@ def _tensor(x: Tensor, name: str, buffer: int) -> Table:
     if any(x.labels):
         table["signature"] = [-1 if label else size for label, size in zip(x.labels, x.shape, strict=True)]
     if quant_params := x.quant_params:
-        scales = (
-            quant_params.scales if len(set(quant_params.scales)) > 1 else quant_params.scales[:1]
-        )  # Each takes room in Micro's arena.
+        scales = quant_params.scales
+        if len(set(scales)) == 1:  # Each scale takes room in TFLite Micro's arena.
+            scales = scales[:1]
         table["quantization"] = {
             "scales": scales,
             "zeros": [quant_params.zero_point] * len(scales),
@@ -52,37 +57,44 @@ def _tensor(x: Tensor, name: str, buffer: int) -> Table:
 
 
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
-    program = constants_once(safely_shared(program))
-    places = {x: at for at, x in enumerate(program.tensors())}
-    names = unique_names((x, x.name or "t") for x in places)
-    buffers, tensors, codes, operators = list[Table]([{}]), [], dict[tuple[str, int], int](), []
-    for x in places:
-        tensors.append(_tensor(x, names[x], 0 if x.data is None else len(buffers)))
-        buffers += [] if x.data is None else [{"data": np.ascontiguousarray(x.data).reshape(-1).view(np.uint8).data}]
-    size = sum(len(buffer.get("data", b"")) for buffer in buffers) + 256 * len(tensors)
+    """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
+    program = merge_equal_constants(with_safe_memory_sharing(program))
+    index_of = {x: index for index, x in enumerate(program.tensors())}
+    names = unique_names((x, x.name or "t") for x in index_of)
+    buffers: list[Table] = [{}]  # Every computed tensor refers to this empty one.
+    tensors = []
+    for x in index_of:
+        if x.data is None:
+            tensors.append(_tensor(x, names[x], buffer=0))
+        else:
+            tensors.append(_tensor(x, names[x], buffer=len(buffers)))
+            buffers.append({"data": np.ascontiguousarray(x.data).reshape(-1).view(np.uint8).data})
+    size = sum(len(buffer.get("data", b"")) for buffer in buffers) + _BYTES_PER_TENSOR * len(tensors)
     require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and a .tflite file holds {MAX_FILE_BYTES}")
 
-    def listed(side: Iterable[Tensor]) -> list[int]:
-        return [places[x] for x in side]
+    def indices(side: Iterable[Tensor]) -> list[int]:
+        return [index_of[x] for x in side]
 
+    operator_codes: dict[tuple[str, int], int] = {}  # A number for each pair of an operator and its version.
+    operators = []
     for node in program.nodes:
-        operator = {"code": codes.setdefault((node.op, _version(node)), len(codes))}
-        options = (
-            {"options_kind": OPTIONS[node.op][0], "options": node.attrs}
-            if node.op in OPTIONS.keys() - {"RESHAPE"}
-            else {}
-        )
-        operators.append(operator | options | {"inputs": listed(node.inputs), "outputs": listed(node.outputs)})
-    ends = {"inputs": program.inputs, "outputs": program.outputs}
-    entries = {key: [{"name": names[x], "tensor": places[x]} for x in side] for key, side in ends.items()}
+        operator: Table = {"code": operator_codes.setdefault((node.op, _version(node)), len(operator_codes))}
+        if node.op in OPTIONS and node.op != "RESHAPE":  # A reshape has its shape as an input.
+            operator |= {"options_kind": OPTIONS[node.op][0], "options": node.attrs}
+        operators.append(operator | {"inputs": indices(node.inputs), "outputs": indices(node.outputs)})
+    interface = {"inputs": program.inputs, "outputs": program.outputs}
+    signature = {key: [{"name": names[x], "tensor": index_of[x]} for x in side] for key, side in interface.items()}
     subgraph = {"tensors": tensors, "operators": operators, "name": "main"}
     model = {
         "version": VERSION,
-        "codes": [{"short_number": min(OPERATORS[op], 127), "number": OPERATORS[op], "version": n} for op, n in codes],
-        "subgraphs": [subgraph | {key: listed(side) for key, side in ends.items()}],
+        "codes": [
+            {"short_number": min(OPERATORS[op], _MAX_SHORT_NUMBER), "number": OPERATORS[op], "version": version}
+            for op, version in operator_codes
+        ],
+        "subgraphs": [subgraph | {key: indices(side) for key, side in interface.items()}],
         "description": "mslite-train",
         "buffers": buffers,
-        "signatures": [entries | {"key": "serving_default"}],
+        "signatures": [signature | {"key": "serving_default"}],
     }
     if trained.metadata != Metadata():
         model["metadata"] = [{"name": METADATA_KEY, "buffer": len(buffers)}]

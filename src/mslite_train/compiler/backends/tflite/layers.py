@@ -1,4 +1,4 @@
-"""Convolutions, pools and products. Each applies the bias and the activation of the builder's layer."""
+"""Emits convolutions, pools and matmuls as TFLite nodes, with the bias and activation of `builder.layer` fused in."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import compositions
-from mslite_train.compiler.backends.program import Builder, Sizes, Tensor, holding
+from mslite_train.compiler.backends.builder import Builder
+from mslite_train.compiler.backends.program import Sizes, Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, Op, QuantParams, Value
 from mslite_train.compiler.passes.folding import channel_axis, is_weighted
 from mslite_train.compiler.passes.quantization import bias_quant_params
@@ -18,88 +19,115 @@ from mslite_train.formats.tflite_schema import RELU, RELU6, SAME, VALID
 _ACTIVATIONS: dict[Op | None, int] = {None: 0, ops.relu: RELU, ops.relu6: RELU6}
 
 
-def activation_of(b: Builder) -> int:
-    return _ACTIVATIONS[b.layer.activation]
+def activation_of(builder: Builder) -> int:
+    return _ACTIVATIONS[builder.layer.activation]
 
 
-def padded(b: Builder, x: Value, widths: Any, fill: float) -> Tensor:
-    """`widths` has a pair for each axis."""
-    like = replace(b[x], shape=tuple(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)))
+def padded(builder: Builder, x: Value, widths: Any, fill: float) -> Tensor:
+    """Pad `x` with `fill`. `widths` has the amounts before and after, for each axis."""
+    like = replace(builder[x], shape=tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)))
     if not fill:
-        return b.node("PAD", x, holding(widths, INT), like=like)
-    number = x.quant_params.quantize(np.array([fill])) if x.quant_params else np.array([fill], like.dtype)
-    return b.node("PADV2", x, holding(widths, INT), holding(number, quant_params=x.quant_params), like=like)
-
-
-def _slid_over(b: Builder, y: Value, x: Value, fill: float = 0) -> tuple[Tensor, dict[str, int]]:
-    """The image, with the pads that the format cannot state, and the options for the window."""
-    window: ops.Window = y.attrs["window"]
-    options = {"stride_h": window.strides[0], "stride_w": window.strides[1], "padding": VALID}
-    holds = b.sizes is not Sizes.OPEN or window.same or max(window.strides) == 1 or y.op is ops.average_pool
-    if window.pads == window.unpadded().pads and not (window.same and b.sizes is Sizes.OPEN):
-        return b[x], options
-    if holds and window.pads_as_same(x.shape[1:3]):
-        return b[x], options | {"padding": SAME}
-    return padded(b, x, [(0, 0), *window.pads, (0, 0)], fill), options
-
-
-def _weighted(b: Builder, op: str, x: Tensor, weights: Value, *first: Tensor, **options: Any) -> Tensor:
-    core, bias = b.layer.core, b.layer.bias
-    quant_params = bias_quant_params(core.inputs[0], weights) if x.quant_params else None
-    zeros = b.once(
-        ("zeros", core.shape[-1], quant_params),
-        holding(np.zeros(core.shape[-1]), INT if quant_params else FLOAT, quant_params),
+        return builder.node("PAD", x, constant_tensor(widths, INT), like=like)
+    fill_value = x.quant_params.quantize(np.array([fill])) if x.quant_params else np.array([fill], like.dtype)
+    return builder.node(
+        "PADV2", x, constant_tensor(widths, INT), constant_tensor(fill_value, quant_params=x.quant_params), like=like
     )
 
-    def node(filters: Tensor, terms: Tensor, activation: int) -> Tensor:
-        return b.node(op, *((*first, filters, x) if first else (x, filters)), terms, activation=activation, **options)
+
+def _image_and_options(builder: Builder, y: Value, x: Value, fill: float = 0) -> tuple[Tensor, dict[str, int]]:
+    """Return the input of a convolution or a pool, and the options for its window.
+
+    The format knows only "valid" and "same" padding. Any other is done by a node before the layer.
+    """
+    window: ops.Window = y.attrs["window"]
+    options = {"stride_h": window.strides[0], "stride_w": window.strides[1], "padding": VALID}
+    # With a stride, pads that happen to equal "same" at this size would not at another.
+    same_is_right = (
+        builder.sizes is not Sizes.OPEN or window.same or max(window.strides) == 1 or y.op is ops.average_pool
+    )
+    if window.pads == window.unpadded().pads and not (window.same and builder.sizes is Sizes.OPEN):
+        return builder[x], options
+    if same_is_right and window.pads_as_same(x.shape[1:3]):
+        return builder[x], options | {"padding": SAME}
+    return padded(builder, x, [(0, 0), *window.pads, (0, 0)], fill), options
+
+
+def _weighted_layer(
+    builder: Builder, op: str, x: Tensor, weights: Value, *output_shape: Tensor, **options: Any
+) -> Tensor:
+    """Add a node with weights and a bias: in floats, in int8 throughout, or in floats with weights stored as int8.
+
+    Only TRANSPOSE_CONV has an `output_shape`, and it takes its inputs in another order.
+    """
+    core = builder.layer.core
+    bias = builder.layer.bias
+    quant_params = bias_quant_params(core.inputs[0], weights) if x.quant_params else None
+    zeros = builder.shared(
+        ("zeros", core.shape[-1], quant_params),
+        constant_tensor(np.zeros(core.shape[-1]), INT if quant_params else FLOAT, quant_params),
+    )
+
+    def node(filters: Tensor, bias_tensor: Tensor, activation: int) -> Tensor:
+        inputs = (*output_shape, filters, x) if output_shape else (x, filters)
+        return builder.node(op, *inputs, bias_tensor, activation=activation, **options)
 
     if quant_params or not weights.quant_params:
-        return node(b[weights], b[bias] if bias else zeros, activation_of(b))
-    if b.sizes is not Sizes.FIXED:
-        return node(_real(b, weights, weights.quant_params), b[bias] if bias else zeros, activation_of(b))
-    # Micro's DEQUANTIZE takes the first scale for all channels, so the scales go after the layer.
-    sums, scales = node(_real(b, weights, QuantParams((1.0,))), zeros, 0), holding(weights.quant_params.scales, FLOAT)
-    scaled = b.node("MUL", sums, b.once((weights, "scales"), scales), activation=0 if bias else activation_of(b))
-    return b.node("ADD", scaled, bias, activation=activation_of(b)) if bias else scaled
-
-
-def _real(b: Builder, weights: Value, quant_params: QuantParams) -> Tensor:
-    if (weights, quant_params) not in b.made:
-        b.made[weights, quant_params] = b.node(
-            "DEQUANTIZE", replace(b[weights], quant_params=quant_params), like=Tensor(weights.shape, FLOAT)
+        return node(builder[weights], builder[bias] if bias else zeros, activation_of(builder))
+    if builder.sizes is not Sizes.FIXED:
+        return node(
+            _dequantized(builder, weights, weights.quant_params),
+            builder[bias] if bias else zeros,
+            activation_of(builder),
         )
-    real: Tensor = b.made[weights, quant_params]
-    return real
+    # TFLite Micro's DEQUANTIZE takes the first scale for all channels, so the scales go after the layer.
+    sums = node(_dequantized(builder, weights, QuantParams((1.0,))), zeros, activation=0)
+    scales = constant_tensor(weights.quant_params.scales, FLOAT)
+    scaled = builder.node(
+        "MUL", sums, builder.shared((weights, "scales"), scales), activation=0 if bias else activation_of(builder)
+    )
+    return builder.node("ADD", scaled, bias, activation=activation_of(builder)) if bias else scaled
 
 
-def conv(b: Builder, y: Value, x: Value, filters: Value) -> Tensor:
-    image, options = _slid_over(b, y, x)
+def _dequantized(builder: Builder, weights: Value, quant_params: QuantParams) -> Tensor:
+    if (weights, quant_params) not in builder.cache:
+        builder.cache[weights, quant_params] = builder.node(
+            "DEQUANTIZE", replace(builder[weights], quant_params=quant_params), like=Tensor(weights.shape, FLOAT)
+        )
+    floats: Tensor = builder.cache[weights, quant_params]
+    return floats
+
+
+def conv(builder: Builder, y: Value, x: Value, filters: Value) -> Tensor:
+    image, options = _image_and_options(builder, y, x)
     options |= dict(zip(("gap_h", "gap_w"), y.attrs["window"].dilations, strict=True))
     if y.attrs["groups"] > 1 and filters.shape[3] == 1:
-        filters = b.transposed(filters, (3, 1, 2, 0))
-        return _weighted(b, "DEPTHWISE_CONV_2D", image, filters, multiplier=y.shape[3] // x.shape[3], **options)
-    return _weighted(b, "CONV_2D", image, filters, **options)
+        filters = builder.transposed(filters, (3, 1, 2, 0))
+        return _weighted_layer(
+            builder, "DEPTHWISE_CONV_2D", image, filters, multiplier=y.shape[3] // x.shape[3], **options
+        )
+    return _weighted_layer(builder, "CONV_2D", image, filters, **options)
 
 
-def conv_transpose(b: Builder, y: Value, x: Value, filters: Value) -> Tensor:
-    """The operator table leaves pads, groups and dilation to other nodes."""
-    (height, width), filters = y.attrs["window"].strides, b.transposed(filters, (3, 1, 2, 0))
+def conv_transpose(builder: Builder, y: Value, x: Value, filters: Value) -> Tensor:
+    """By now the operator has no pads, groups or dilation: `ops` composes those from other operators."""
+    height, width = y.attrs["window"].strides
+    filters = builder.transposed(filters, (3, 1, 2, 0))
     options = {"padding": VALID, "stride_h": height, "stride_w": width}
-    return _weighted(b, "TRANSPOSE_CONV", b[x], filters, holding(y.shape, INT), **options)
+    return _weighted_layer(builder, "TRANSPOSE_CONV", builder[x], filters, constant_tensor(y.shape, INT), **options)
 
 
-def pool(b: Builder, y: Value, x: Value) -> Tensor | Value:
+def pool(builder: Builder, y: Value, x: Value) -> Tensor | Value:
     window: ops.Window = y.attrs["window"]
     if y.op is ops.average_pool and not window.pads_implied(x.shape[1:3]):
         return compositions.pool_of_padded(y, x)
-    image, options = _slid_over(b, y, x, -np.inf)
+    image, options = _image_and_options(builder, y, x, -np.inf)
     op = "MAX_POOL_2D" if y.op is ops.max_pool else "AVERAGE_POOL_2D"
-    return b.node(op, image, height=window.size[0], width=window.size[1], like=None, **options)
+    return builder.node(op, image, height=window.size[0], width=window.size[1], like=builder.result, **options)
 
 
-def matmul(b: Builder, y: Value, x: Value, other: Value) -> Tensor:
+def matmul(builder: Builder, y: Value, x: Value, other: Value) -> Tensor:
+    """Emit a dense layer if `other` is a constant matrix, whose rows must be the output channels."""
     if not is_weighted(y):
-        return b.node("BATCH_MATMUL", x, other, **dict(zip(("flip_a", "flip_b"), y.attrs["flips"], strict=True)))
-    rows = b.transposed(other, (1, 0)) if channel_axis(y) else other
-    return _weighted(b, "FULLY_CONNECTED", b[x], rows, keep_axes=True)
+        return builder.node("BATCH_MATMUL", x, other, **dict(zip(("flip_a", "flip_b"), y.attrs["flips"], strict=True)))
+    weights = builder.transposed(other, (1, 0)) if channel_axis(y) else other
+    return _weighted_layer(builder, "FULLY_CONNECTED", builder[x], weights, keep_axes=True)

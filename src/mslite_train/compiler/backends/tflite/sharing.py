@@ -1,7 +1,7 @@
-"""Keeps LiteRT from writing over a tensor that is still needed.
+"""Keeps LiteRT from overwriting a tensor that is still needed.
 
-It lets a reshape share its input's memory, and arithmetic work in place. Before the latter it counts the readers of the
-first and the last tensor that share the memory, but not of those between.
+LiteRT lets a reshape share its input's memory, and lets arithmetic work in place. Before it works in place, it counts
+the readers of the first and the last tensor that share the memory, but not those of the tensors in between.
 """
 
 from __future__ import annotations
@@ -15,27 +15,37 @@ _IN_PLACE = ("ADD", "SUB", "MUL", "DIV", "SOFTMAX")
 
 
 def _with_single_reshapes(program: Program) -> Program:
-    sources, nodes = dict[Tensor, Tensor](), []
+    """Make each reshape of a reshape read the original tensor, so that no chain has one in between."""
+    sources: dict[Tensor, Tensor] = {}
+    nodes = []
     for node in program.nodes:
         if node.op == "RESHAPE":
-            sources[node.outputs[0]] = source = sources.get(node.inputs[0], node.inputs[0])
+            source = sources.get(node.inputs[0], node.inputs[0])
+            sources[node.outputs[0]] = source
             node = replace(node, inputs=[source, node.inputs[1]])
         nodes.append(node)
     return replace(program, nodes=nodes).pruned()
 
 
-def safely_shared(program: Program) -> Program:
+def with_safe_memory_sharing(program: Program) -> Program:
+    """Return the program with a copy before each node that would overwrite what another node still has to read."""
     program = _with_single_reshapes(program)
-    readers = Counter([*program.outputs, *(x for node in program.nodes for x in node.inputs)])
-    makers, nodes = {node.outputs[0]: node for node in program.nodes}, list[Node]()
+    reader_counts = Counter([*program.outputs, *(x for node in program.nodes for x in node.inputs)])
+    producers = {node.outputs[0]: node for node in program.nodes}
 
-    def guarded(x: Tensor) -> Tensor:
-        source = view.inputs[0] if (view := makers.get(x)) and view.op == "RESHAPE" and x.shape else None
-        if not (source and readers[x] == 1 < readers[source] and source in makers and makers[source].op in _IN_PLACE):
-            return x
-        nodes.append(Node("CONCATENATION", [x], [copy := replace(x, name="")]))
-        return copy
+    def is_unsafe_to_overwrite(x: Tensor) -> bool:
+        """Whether `x` is a reshape of a tensor that has other readers, and may itself have been computed in place."""
+        if x not in producers or producers[x].op != "RESHAPE" or not x.shape or reader_counts[x] != 1:
+            return False
+        source = producers[x].inputs[0]
+        return reader_counts[source] > 1 and source in producers and producers[source].op in _IN_PLACE
 
+    nodes = []
     for node in program.nodes:
-        nodes.append(replace(node, inputs=[*map(guarded, node.inputs)]) if node.op in _IN_PLACE else node)
+        inputs = list(node.inputs)
+        for position, x in enumerate(node.inputs):
+            if node.op in _IN_PLACE and is_unsafe_to_overwrite(x):
+                inputs[position] = replace(x, name="")
+                nodes.append(Node("CONCATENATION", [x], [inputs[position]]))  # With one input, it is a copy.
+        nodes.append(replace(node, inputs=inputs))
     return replace(program, nodes=nodes)
