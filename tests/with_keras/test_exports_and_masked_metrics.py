@@ -15,11 +15,7 @@ ANSWERS = np.float32(RANDOM.integers(2, size=(6, 7, 2)))
 pytestmark = pytest.mark.filterwarnings("ignore:.*(legacy|compiled|mask)")
 
 
-@pytest.fixture(autouse=True)
-def in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    keras.utils.set_random_seed(0)
-    tf_keras.utils.set_random_seed(0)
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 
 def opened(path, rows=6, **options):

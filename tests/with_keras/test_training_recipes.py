@@ -16,11 +16,7 @@ WAYS = {"keras": (keras, "keras"), "h5": (keras, "h5"), "h5 of Keras 2": (tf_ker
 pytestmark = pytest.mark.filterwarnings("ignore:.*(legacy|compiled|mask|from_logits)")
 
 
-@pytest.fixture(autouse=True)
-def in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    keras.utils.set_random_seed(0)
-    tf_keras.utils.set_random_seed(0)
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 
 def normal(*shape, seed=0):

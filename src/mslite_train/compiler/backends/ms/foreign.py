@@ -32,14 +32,8 @@ _ELEMENTWISE = {
     "Sqrt", *_COMPARISONS, *_DIVISIONS,
 }  # fmt: skip
 _MAY_BE_FAULTY = {
-    *_ELEMENTWISE,
-    *_POOLS,
-    "Conv2dTransposeFusion",
-    "LogSoftmax",
-    "MatMulFusion",
-    "ReduceFusion",
-    "Softmax",
-}
+    *_ELEMENTWISE, *_POOLS, "Conv2dTransposeFusion", "LogSoftmax", "MatMulFusion", "ReduceFusion", "Softmax",
+}  # fmt: skip
 # These need no workaround. They are lifted only to find the bounds of what reaches the others.
 _ARITHMETIC = {"Abs", "AddFusion", "AddN", "BiasAdd", "MulFusion", "Neg", "Square", "SquaredDifference", "SubFusion"}
 _MAKE_INFINITY = {"DivFusion", "ExpFusion", "Log", "Log1p", "PowFusion", "RealDiv", "Reciprocal", "Rsqrt"}
@@ -171,7 +165,10 @@ class _NodeFixer:
         self._bounds.update(dict.fromkeys(node.outputs, bounds))
 
     def _lift(self, node: Node) -> _Lifted | None:
-        """Return None where no rule covers the node, or where the rule needs shapes that only a run tells."""
+        """Read the node as the compiler's operators. Return None if no rule covers it, or its shapes are unknown.
+
+        An element-wise node with one variable input can do without shapes.
+        """
         variables = [index for index in dict.fromkeys(node.inputs) if not self._is_literal(index)]
         has_real_shapes = all(self._shapes[index] is not None for index in variables)
         literals_are_scalars = all(self.tensors[index].size == 1 for index in node.inputs if index not in variables)
@@ -200,6 +197,7 @@ class _NodeFixer:
         return _Lifted({values[index]: index for index in variables}, bounds, result, has_real_shapes)
 
     def _fix(self, patch: Patch, node: Node, lifted: _Lifted | None) -> None:
+        """Fill the patch if the node's forward kernel would go wrong."""
         is_float = bool(node.inputs) and self._types[node.inputs[0]] == FLOAT32
         if node.outputs[0] in self._from_shapes and not is_float:  # Sizes are small, and have to stay integers.
             return

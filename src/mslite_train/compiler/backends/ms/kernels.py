@@ -7,7 +7,6 @@ would compute wrongly. What is left to handle here is mostly their limits on ran
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,14 +16,15 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.builder import compact_operand
-from mslite_train.compiler.backends.ms import int8
+from mslite_train.compiler.backends.ms import int8, layers
 from mslite_train.compiler.backends.ms.writer import Emitter, Writer, stored_dtype
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Phase, Shape, Value
 from mslite_train.formats import msfile
-from mslite_train.formats.msfile.enums import DTYPES, INT32, Activation, Format, PadMode, ReduceMode
+from mslite_train.formats.msfile.enums import DTYPES, INT32, Activation, ReduceMode
 
 _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST_NORMAL = 1.2e-38  # Rounded up.
+_MAX_LAYER_RANK = 4  # Softmax, MatMulFusion and the like get no more axes.
 _MAX_RANK = 7  # The most axes that the element-wise kernels and TileFusion take.
 # After these orders the runtime takes a tensor for NCHW, whatever it is, and its kernels for images then refuse it.
 _RETAGGING_ORDERS = ((0, 2, 1), (0, 3, 1, 2))
@@ -91,12 +91,16 @@ def _equality(writer: Writer, y: Value, a: Value, b: Value) -> int:
     """Floats are equal if a >= b and b >= a, since only Greater and GreaterEqual are false for NaN in every build."""
     if a.dtype.kind != "f":
         return _compare(writer, "Equal" if y.op is ops.equal else "NotEqual", y, a, b)
-    both = [_compare(writer, "GreaterEqual", y, *pair) for pair in dict.fromkeys([(a, b), (b, a)])]
+    comparisons = [_compare(writer, "GreaterEqual", y, *pair) for pair in dict.fromkeys([(a, b), (b, a)])]
     del writer.bool_tensors[y]
-    same = _binary(writer, "MulFusion", both[0], both[1], y.shape) if len(both) > 1 else both[0]
-    return (
-        same if y.op is ops.equal else _binary(writer, "SubFusion", writer.literal(np.ones((), FLOAT)), same, y.shape)
+    is_equal = (
+        _binary(writer, "MulFusion", comparisons[0], comparisons[1], y.shape)
+        if len(comparisons) > 1
+        else comparisons[0]
     )
+    if y.op is ops.equal:
+        return is_equal
+    return _binary(writer, "SubFusion", writer.literal(np.ones((), FLOAT)), is_equal, y.shape)
 
 
 def _where(writer: Writer, y: Value, condition: Value, *pair: Value) -> int:
@@ -113,10 +117,8 @@ def _where(writer: Writer, y: Value, condition: Value, *pair: Value) -> int:
         return writer.stored_literal(np.asarray(x.data).ravel()[0])
 
     a, b = (operand(x) for x in pair)
-    return writer.reshape(
-        writer.node("Where", broadcast(writer.bool_tensor(condition)), a, b, result=result, dtype=writer.dtype(a)),
-        y.shape,
-    )
+    mask = broadcast(writer.bool_tensor(condition))
+    return writer.reshape(writer.node("Where", mask, a, b, result=result, dtype=writer.dtype(a)), y.shape)
 
 
 def _activation(kind: Activation) -> Emitter:
@@ -167,7 +169,7 @@ def _along_one_axis(emit: Callable[..., int]) -> Emitter:
 
     def emitter(writer: Writer, y: Value, x: Value) -> int:
         (axis,) = y.attrs["axes"]
-        if x.rank <= 4:
+        if x.rank <= _MAX_LAYER_RANK:
             return emit(writer, y, writer[x], axis, y.shape)
         before = math.prod(x.shape[:axis])
         after = (math.prod(x.shape[axis + 1 :]),) if axis < x.rank - 1 else ()
@@ -183,9 +185,9 @@ def _cumsum(writer: Writer, y: Value, x: int, axis: int, shape: Shape) -> int:
 
 def _top_indices(writer: Writer, y: Value, x: int, axis: int, shape: Shape) -> int:
     outputs = msfile.Tensor("", shape), msfile.Tensor("", shape, INT32)
-    return writer.multi_output_node(
-        "TopKFusion", (x, writer.integers([y.attrs["count"]])), outputs, axis=axis, largest=1
-    )[1]
+    count = writer.integers([y.attrs["count"]])
+    _, indices = writer.multi_output_node("TopKFusion", (x, count), outputs, axis=axis, largest=1)
+    return indices
 
 
 def _reshape(writer: Writer, y: Value, x: Value) -> int:
@@ -194,7 +196,11 @@ def _reshape(writer: Writer, y: Value, x: Value) -> int:
         table, flat_indices = x.inputs
         (indices,) = flat_indices.inputs
         (axis,) = x.attrs["axes"]
-        if indices.rank and y.shape == table.shape[:axis] + indices.shape + table.shape[axis + 1 :] and y.rank <= 4:
+        if (
+            indices.rank
+            and y.shape == table.shape[:axis] + indices.shape + table.shape[axis + 1 :]
+            and y.rank <= _MAX_LAYER_RANK
+        ):
             return writer.node("Gather", writer[table], writer[indices], writer.integers([axis]), result=y.shape)
     for op, hint in (("Unsqueeze", "added"), ("Squeeze", "removed")):
         if y.attrs.get(hint):
@@ -206,6 +212,7 @@ def _transpose(writer: Writer, y: Value, x: Value) -> int:
     order = y.attrs["order"]
     if order not in _RETAGGING_ORDERS:
         return writer.node("Transpose", writer[x], writer.integers(order), result=y.shape)
+    # With one more axis, the order is none that the runtime misreads.
     wider = writer.node("Unsqueeze", writer[x], result=(1, *x.shape), axis=(0,))
     moved = writer.node("Transpose", wider, writer.integers([0, *(axis + 1 for axis in order)]), result=(1, *y.shape))
     return writer.node("Squeeze", moved, result=y.shape, axis=(0,))
@@ -264,7 +271,7 @@ def _last_positions(writer: Writer, y: Value, indices: Value) -> int:
 
 def _matmul(writer: Writer, y: Value, *factors: Value) -> int:
     flips = dict(zip(("transpose_a", "transpose_b"), y.attrs["flips"], strict=True))
-    if y.rank <= 4:
+    if y.rank <= _MAX_LAYER_RANK:
         return writer.node("MatMulFusion", *(writer[x] for x in factors), result=y.shape, **flips)
     count = math.prod(y.shape[:-2])  # The kernel broadcasts few axes, so the leading ones are merged.
 
@@ -275,89 +282,6 @@ def _matmul(writer: Writer, y: Value, *factors: Value) -> int:
     a = stack(left)
     b = writer.reshape(writer[right], right.shape[-2:]) if math.prod(right.shape[:-2]) == 1 else stack(right)
     return writer.reshape(writer.node("MatMulFusion", a, b, result=(count, *y.shape[-2:]), **flips), y.shape)
-
-
-def _pad_mode(writer: Writer, y: Value, x: Value) -> PadMode:
-    """Keep "same" padding in a model that only predicts, so that it can be resized. Explicit pads fix its sizes."""
-    same = y.attrs["window"].same and y.phase is Phase.FORWARD
-    keeps_same = same and not writer.graph.loss and x.op is not ops.pad
-    writer.sized |= same and not keeps_same
-    return PadMode.SAME if keeps_same else PadMode.PAD
-
-
-def _convolution(writer: Writer, y: Value, first: Value, second: Value) -> int:
-    """Emit a convolution, its filters' gradient, or its transpose, which is also its input's gradient."""
-    window = y.attrs["window"]
-    groups = y.attrs["groups"]
-    pads = tuple(itertools.chain(*window.pads))
-    filters = y if y.op is ops.filter_gradient else second
-    out_channels = filters.shape[0]
-    in_channels = filters.shape[3] * groups
-    attrs = {"kernel_size": window.size, "stride": window.strides, "dilation": window.dilations, "group": groups}
-    attrs |= {
-        "format": Format.NHWC,
-        "pad_mode": _pad_mode(writer, y, first),
-        "pad_list": pads,
-        "mode": 1,
-        "result": y.shape,
-    }
-    attrs |= {"in_channel": in_channels, "out_channel": out_channels}
-    if y.op is ops.conv:
-        return writer.node("Conv2DFusion", writer[first], writer[second], **attrs)
-    if y.op is ops.filter_gradient:
-        return writer.node(
-            "Conv2DBackpropFilterFusion", writer[first], writer[second], writer.integers(y.shape), **attrs
-        )
-    if y.phase is Phase.BACKWARD:
-        return writer.node(
-            "Conv2DBackpropInputFusion", writer[first], writer[second], writer.integers(y.shape), pad=pads, **attrs
-        )
-    attrs |= {"in_channel": out_channels, "out_channel": in_channels, "mode": 0, "pad": pads, "output_paddings": (0, 0)}
-    return writer.node("Conv2dTransposeFusion", writer[first], writer[second], **attrs)
-
-
-def _pool(writer: Writer, y: Value, *inputs: Value) -> int:
-    window = y.attrs["window"]
-    kind = "MaxPool" if y.op is ops.max_pool or y.attrs.get("largest") else "AvgPool"
-    attrs = {"kernel_size": window.size, "strides": window.strides, "format": Format.NHWC, "result": y.shape}
-    if y.op is ops.pool_gradient:
-        return writer.node(f"{kind}Grad", *(writer[x] for x in inputs), pad_mode=PadMode.VALID, **attrs)
-    return writer.node(
-        f"{kind}Fusion",
-        writer[inputs[0]],
-        pad=tuple(itertools.chain(*window.pads)),
-        pad_mode=_pad_mode(writer, y, inputs[0]),
-        **attrs,
-    )
-
-
-def _batch_norm(writer: Writer, y: Value, *inputs: Value) -> int:
-    training = y.attrs["training"]
-    # In training, the kernel has an output for each input: the result, the scale, the shift, the mean and the variance.
-    outputs = [msfile.Tensor("", x.shape) for x in (inputs[:5] if training else inputs[:1])]
-    attrs = {"epsilon": y.attrs["epsilon"], "momentum": y.attrs["momentum"], "mode": int(training)}
-    writer.outputs_of[y] = writer.multi_output_node("FusedBatchNorm", [writer[x] for x in inputs], outputs, **attrs)
-    return writer.outputs_of[y][0]
-
-
-def _batch_norm_gradient(writer: Writer, y: Value, dy: Value, x: Value, scale: Value, norm: Value) -> int:
-    """One node gives the gradients of the input, the scale and the shift. The attribute `of` says which is `y`."""
-    if (dy, norm) not in writer.outputs_of:
-        _, _, shift, mean, variance = writer.outputs_of[norm]
-        inputs = writer[dy], writer[x], writer[scale], mean, variance, shift
-        outputs = [msfile.Tensor("", value.shape) for value in (x, scale, scale)]
-        writer.outputs_of[dy, norm] = writer.multi_output_node(
-            "BatchNormGrad", inputs, outputs, epsilon=y.attrs["epsilon"], is_training=True
-        )
-    return writer.outputs_of[dy, norm][int(y.attrs["of"])]
-
-
-def _dropout(writer: Writer, y: Value, x: Value) -> int:
-    """The node's second output is the mask, which its gradient reads."""
-    writer.outputs_of[y] = writer.multi_output_node(
-        "Dropout", [writer[x]], [msfile.Tensor("", y.shape)] * 2, keep_prob=y.attrs["keep"]
-    )
-    return writer.outputs_of[y][0]
 
 
 def _gradient_of(writer: Writer, y: Value, weight: Value, gradient: Value) -> int:
@@ -456,14 +380,12 @@ EMITTERS: dict[Op, Emitter] = {
     ops.segment_sum: _segment_sum,
     ops.last_positions: _last_positions,
     ops.matmul: _matmul,
-    **dict.fromkeys((ops.conv, ops.conv_transpose, ops.filter_gradient), _convolution),
-    **dict.fromkeys((ops.max_pool, ops.average_pool, ops.pool_gradient), _pool),
-    ops.batch_norm: _batch_norm,
-    ops.batch_norm_gradient: _batch_norm_gradient,
-    ops.dropout: _dropout,
-    ops.dropout_gradient: lambda writer, y, dy, layer: writer.node(
-        "DropoutGrad", writer[dy], writer.outputs_of[layer][1], result=y.shape, keep_prob=y.attrs["keep"]
-    ),
+    **dict.fromkeys((ops.conv, ops.conv_transpose, ops.filter_gradient), layers.convolution),
+    **dict.fromkeys((ops.max_pool, ops.average_pool, ops.pool_gradient), layers.pool),
+    ops.batch_norm: layers.batch_norm,
+    ops.batch_norm_gradient: layers.batch_norm_gradient,
+    ops.dropout: layers.dropout,
+    ops.dropout_gradient: layers.dropout_gradient,
     ops.cross_entropy_gradient: _single_node("SparseSoftmaxCrossEntropyWithLogits", is_grad=True),
     ops.binary_cross_entropy: _single_node("SigmoidCrossEntropyWithLogits"),
     ops.gradient_of: _gradient_of,

@@ -27,9 +27,8 @@ def _last_positions_of_sorted(sorted_indices: Value, size: int) -> Value:
 
     Each other occurrence is scattered to a spare position of its own past `size`, which is then cut off.
     """
-    is_last = ops.not_equal(
-        sorted_indices, ops.join([ops.narrow(sorted_indices, 0, 1, sorted_indices.size - 1), literal([-1], INT)], 0)
-    )
+    successors = ops.join([ops.narrow(sorted_indices, 0, 1, sorted_indices.size - 1), literal([-1], INT)], 0)
+    is_last = ops.not_equal(sorted_indices, successors)
     positions = ops.where(is_last, sorted_indices, np.arange(size, size + sorted_indices.size, dtype=INT))
     return ops.narrow(ops.last_positions(positions, size=size + sorted_indices.size), 0, 0, size)
 
@@ -57,7 +56,11 @@ def segment_sum(y: Value, bounds: Bounds, x: Value, indices: Value) -> Value | N
     positions = np.arange(count, dtype=INT)
     for shift in (2**n for n in range((count - 1).bit_length())):
         earlier = literal(np.maximum(positions - shift, 0))
-        same = ops.minimum(ops.equal(sorted_indices, ops.take(sorted_indices, earlier, axes=(0,))), positions >= shift)
-        if same.fill_value != 0:
-            x = x + ops.where(ops.view(same, -1, *[1] * (x.rank - axis - 1)), ops.take(x, earlier, axes=(axis,)), 0)
+        in_same_run = ops.minimum(
+            ops.equal(sorted_indices, ops.take(sorted_indices, earlier, axes=(0,))), positions >= shift
+        )
+        if in_same_run.fill_value != 0:
+            x = x + ops.where(
+                ops.view(in_same_run, -1, *[1] * (x.rank - axis - 1)), ops.take(x, earlier, axes=(axis,)), 0
+            )
     return _take_or_fill(x, axis, _last_positions_of_sorted(sorted_indices, size), 0)

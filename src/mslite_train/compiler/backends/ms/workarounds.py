@@ -192,7 +192,8 @@ _WORKAROUNDS: dict[Op, Workaround] = {
     ops.tanh: _tanh,
     ops.rint: _rint,
     ops.cos: lambda y, bounds, x: compositions.cos_by_sine(x),  # Cos is an imprecise polynomial.
-    ops.arctan: lambda y, bounds, x: compositions.arctan(y, x),  # There is no kernel.
+    # kernels.py has no node for arctan and take_along.
+    ops.arctan: lambda y, bounds, x: compositions.arctan(y, x),
     ops.power: _power,
     ops.softplus: _softplus,
     ops.reduce_max: _reduce_max_or_min,
@@ -201,7 +202,7 @@ _WORKAROUNDS: dict[Op, Workaround] = {
     ops.divide: _divide,
     ops.pad: _pad,
     ops.crop: _crop,
-    ops.take_along: lambda y, bounds, *inputs: compositions.take_along(y, *inputs),  # Gather does the work.
+    ops.take_along: lambda y, bounds, *inputs: compositions.take_along(y, *inputs),
     ops.segment_sum: scatters.segment_sum,
     ops.last_positions: scatters.last_positions,
     ops.matmul: _matmul,

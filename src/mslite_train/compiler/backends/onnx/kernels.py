@@ -25,6 +25,7 @@ from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor,
 from mslite_train.compiler.backends.size_nodes import Dialect, single_node
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Op, QuantParams, Value, literal
 from mslite_train.compiler.passes.folding import origin_of
+from mslite_train.compiler.passes.patterns import skip_layout_changes
 
 INT64 = np.dtype(np.int64)
 _TAKE_BOOLEANS = (
@@ -46,12 +47,6 @@ def _scale_and_zero_point(quant_params: QuantParams) -> tuple[Tensor, Tensor]:
     shape = () if quant_params.axis is None else (len(quant_params.scales),)
     zero = _unsigned(np.full(shape, quant_params.zero_point, quant_params.dtype))
     return constant_tensor(np.reshape(quant_params.scales, shape), FLOAT), constant_tensor(zero, zero.dtype)
-
-
-def _behind_moves(x: Value) -> Value:
-    while x.op in (ops.reshape, ops.transpose):
-        x = x.inputs[0]
-    return x
 
 
 def _equals_user_weight(data: Array, weight: Value) -> bool:
@@ -92,7 +87,7 @@ class _Builder(Builder):
         return self.node("Identity", x, like=x)
 
     def constant(self, x: Value, data: Array) -> Tensor:
-        source = _behind_moves(x)
+        source = skip_layout_changes(x)
         quant_params = x.quant_params
         if not quant_params and source.quant_params and source.quant_params.axis is None:
             quant_params = source.quant_params  # A single scale holds for any rearrangement.

@@ -20,6 +20,7 @@ _ACTIVATIONS: dict[Op | None, int] = {None: 0, ops.relu: RELU, ops.relu6: RELU6}
 
 
 def activation_of(builder: Builder) -> int:
+    """Return TFLite's code for the activation that the present node is to apply."""
     return _ACTIVATIONS[builder.layer.activation]
 
 
@@ -74,11 +75,8 @@ def _weighted_layer(
     if quant_params or not weights.quant_params:
         return node(builder[weights], builder[bias] if bias else zeros, activation_of(builder))
     if builder.sizes is not Sizes.FIXED:
-        return node(
-            _dequantized(builder, weights, weights.quant_params),
-            builder[bias] if bias else zeros,
-            activation_of(builder),
-        )
+        floats = _dequantized(builder, weights, weights.quant_params)
+        return node(floats, builder[bias] if bias else zeros, activation_of(builder))
     # TFLite Micro's DEQUANTIZE takes the first scale for all channels, so the scales go after the layer.
     sums = node(_dequantized(builder, weights, QuantParams((1.0,))), zeros, activation=0)
     scales = constant_tensor(weights.quant_params.scales, FLOAT)

@@ -1,1 +1,4 @@
-"""Keras 3 archives and Keras 2 HDF5 files, read without Keras. No code in a file is run."""
+"""Reads Keras's .keras and .h5 files, without Keras. No code in a file is run.
+
+`archive` unpacks a file, `layer_tree` parses its config, `importer` builds each layer, and `source` joins them.
+"""

@@ -1,13 +1,14 @@
-"""Activations, by their names in a config."""
+"""Keras's activation functions in the compiler's operators, by their names in a layer's config."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.call import Call
-from mslite_train.compiler.frontends.keras.tree import is_from_keras
+from mslite_train.compiler.frontends.keras.layer_tree import is_builtin
 from mslite_train.compiler.ir import Value, require
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
@@ -37,27 +38,36 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 _UNKNOWN_TO_KERAS_2 = ("celu", "hard_tanh")
 
 
-def rectified(x: Value, options: Any) -> Value:
-    """The layers ReLU and LeakyReLU. `options` has `get`, as a call or a config does."""
-    slope, top, threshold = (options.get(name) for name in ("negative_slope", "max_value", "threshold"))
-    if slope := slope or options.get("alpha"):
-        y = ops.leaky_relu(x, alpha=slope) if not threshold else ops.where(x > threshold, x, (x - threshold) * slope)
-        return y if top is None else ops.minimum(y, float(top))
+def apply_relu_layer(x: Value, options: Any) -> Value:
+    """Apply the layer ReLU or LeakyReLU. `options` is a `Call` or a config: anything that has `get`."""
+    max_value = options.get("max_value")
+    threshold = options.get("threshold")
+    slope = options.get("negative_slope") or options.get("alpha")
+    if slope:
+        y = ops.where(x > threshold, x, (x - threshold) * slope) if threshold else ops.leaky_relu(x, alpha=slope)
+        return y if max_value is None else ops.minimum(y, float(max_value))
     y = ops.where(x > threshold, x, 0) if threshold else x
-    return ops.clip(y, 0 if not threshold or top is not None else float("-inf"), float("inf" if top is None else top))
+    if max_value is not None:
+        return ops.clip(y, 0, float(max_value))
+    return ops.clip(y, -math.inf if threshold else 0, math.inf)
 
 
 def activation_of(call: Call, option: str = "activation") -> Callable[[Value], Value]:
-    name = found = call.get(option, "linear")
-    if isinstance(found, dict):
-        name, is_own = found["class_name"], is_from_keras(found)
-        if is_own and name in ("ReLU", "LeakyReLU"):
-            return lambda x: rectified(x, found["config"])
-        name = found["config"] if is_own and name == "function" else found.get("registered_name") or name
-        name = name if is_own else f"custom {name}"
+    """Return the function that the layer's `option` names, or serializes as an object."""
+    entry = call.get(option, "linear")
+    if not isinstance(entry, dict):
+        name = entry
+    elif is_builtin(entry) and entry["class_name"] in ("ReLU", "LeakyReLU"):
+        return lambda x: apply_relu_layer(x, entry["config"])
+    elif is_builtin(entry) and entry["class_name"] == "function":
+        name = entry["config"]
+    else:
+        name = entry.get("registered_name") or entry["class_name"]
+        if not is_builtin(entry):
+            name = f"custom {name}"
     if call.is_keras_2 and (name in _UNKNOWN_TO_KERAS_2 or (name == "gelu" and not call.is_since(2, 4))):
         name = f"custom {name}"
-    if name == "hard_sigmoid" and call.is_keras_2:
+    if name == "hard_sigmoid" and call.is_keras_2:  # Keras 3 changed the slope to 1/6.
         return lambda x: ops.clip(x * 0.2 + 0.5, 0, 1)
     require(name in ACTIVATIONS, f"its {option} {name!r} is not supported. Export the model as TFLite or ONNX")
     return ACTIVATIONS[name]

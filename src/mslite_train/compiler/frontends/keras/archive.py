@@ -1,4 +1,7 @@
-"""What a .keras or .h5 file holds, and the part of it that a training model keeps in order to write one again."""
+"""Unpacks a .keras or .h5 file into an `Archive`: the model's config, and its weights as arrays.
+
+A training model keeps the archive in its manifest, as `packed` text, so that it can be exported to Keras again.
+"""
 
 from __future__ import annotations
 
@@ -29,23 +32,22 @@ from mslite_train.system.memory import means_out_of_memory
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 # An export has the arguments of `compile` under this key, since Keras would expect the optimizer's state with its own.
 COMPILED_KEY = "mslite-train compiled"
-VERSION = 1
-_STORED = ("kind", "version", "config", "groups")
+VERSION = 1  # Of the packed form.
+_HDF5_BASE_SECONDS = 30
+_HDF5_BYTES_PER_SECOND = 2**22
+_STORED_FIELDS = ("kind", "version", "config", "groups")
 
 
 @dataclass
 class Archive:
-    """`kind` is the suffix. `groups` has each HDF5 group's attributes, and `arrays` each dataset, by path.
+    """The contents of a Keras file."""
 
-    `compiled` has the arguments of `compile`.
-    """
-
-    kind: str
-    version: str
+    kind: str  # "keras" or "h5".
+    version: str  # Of the Keras that wrote it.
     config: Any
-    groups: dict[str, dict[str, Any]]
-    arrays: dict[str, Array]
-    compiled: dict[str, Any] = field(default_factory=dict)
+    groups: dict[str, dict[str, Any]]  # The attributes of each HDF5 group, by its path.
+    arrays: dict[str, Array]  # Each HDF5 dataset, by its path.
+    compiled: dict[str, Any] = field(default_factory=dict)  # The arguments of `model.compile`.
     metadata: Metadata = field(default_factory=Metadata)
 
     @property
@@ -58,6 +60,7 @@ class Archive:
         return not (self.is_since(2, 4) or self.version.endswith("-tf"))
 
     def is_since(self, *version: int) -> bool:
+        """Whether Keras had at least this major and minor version."""
         return tuple(map(int, re.findall(r"\d{1,9}", self.version)[:2])) >= version
 
 
@@ -66,33 +69,36 @@ def need_h5py() -> None:
         raise UnsupportedError("Keras files need the extra keras: pip install 'mslite-train[keras]'.")
 
 
-def run_hdf5(role: str, argument: str, data: bytes) -> subprocess.CompletedProcess[bytes]:
-    """Runs the "reader" or the "writer". Raises subprocess.TimeoutExpired."""
+def run_hdf5(program: str, argument: str, data: bytes) -> subprocess.CompletedProcess[bytes]:
+    """Run hdf5_reader.py or hdf5_writer.py on `data`: `program` is "reader" or "writer". May raise TimeoutExpired."""
     need_h5py()
-    command = [sys.executable, str(Path(__file__).with_name(f"hdf5_{role}.py")), argument]
+    command = [sys.executable, str(Path(__file__).with_name(f"hdf5_{program}.py")), argument]
     # A file cannot ask for a library to be loaded, and OpenBLAS's threads would only take memory.
     environment = os.environ | {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"}
-    seconds = 30 + len(data) // 2**22
-    return run_child(f"the HDF5 {role}", command, seconds=seconds, environment=environment, stdin=data)
+    seconds = _HDF5_BASE_SECONDS + len(data) // _HDF5_BYTES_PER_SECOND
+    return run_child(f"the HDF5 {program}", command, seconds=seconds, environment=environment, stdin=data)
 
 
 def _read_hdf5(data: bytes) -> tuple[dict[str, dict[str, Any]], dict[str, Array]]:
+    """Return the groups' attributes and the arrays of an HDF5 file."""
     try:
-        done = run_hdf5("reader", str(MAX_FILE_BYTES), data)
+        process = run_hdf5("reader", str(MAX_FILE_BYTES), data)
     except subprocess.TimeoutExpired as error:
         raise ModelError(f"it is damaged: its weights could not be read in {error.timeout:.0f} seconds") from None
-    if done.returncode:
-        *trace, reason = done.stderr.decode(errors="replace").splitlines() or ["the HDF5 library crashed"]
-        raise ModelError(f"it is cut short or damaged ({reason[:200]})" if trace or done.returncode < 0 else reason)
-    start, arrays = done.stdout.index(b"\n") + 1, {}
-    groups, listed = json.loads(done.stdout[:start])
-    for path, (dtype, shape) in listed.items():
-        arrays[path] = np.frombuffer(done.stdout, dtype, math.prod(shape), start).reshape(shape).copy()
+    if process.returncode:
+        *trace, reason = process.stderr.decode(errors="replace").splitlines() or ["the HDF5 library crashed"]
+        has_crashed = trace or process.returncode < 0  # Otherwise the reader has refused the file, in one line.
+        raise ModelError(f"it is cut short or damaged ({reason[:200]})" if has_crashed else reason)
+    start = process.stdout.index(b"\n") + 1
+    arrays = {}
+    groups, layouts = json.loads(process.stdout[:start])
+    for path, (dtype, shape) in layouts.items():
+        arrays[path] = np.frombuffer(process.stdout, dtype, math.prod(shape), start).reshape(shape).copy()
         start += arrays[path].nbytes
     return groups, arrays
 
 
-def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
+def _read_member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
     size = archive.getinfo(name).file_size
     require(size <= limit, f"its {name} unpacks to {size} bytes, and the limit is {limit}")
     with archive.open(name) as file:
@@ -107,8 +113,9 @@ def read_keras(data: bytes) -> Archive:
                 "it is a zip file but no .keras model. If it is PyTorch's, export the model as ONNX first",
             )
             require(WEIGHTS in archive.namelist(), f"it has no {WEIGHTS}. Save it in one piece, with model.save")
-            header, config = (json.loads(_member(archive, name, MAX_CONFIG_BYTES)) for name in (METADATA, CONFIG))
-            version, weights = str(header["keras_version"]), _member(archive, WEIGHTS, MAX_FILE_BYTES)
+            header, config = (json.loads(_read_member(archive, name, MAX_CONFIG_BYTES)) for name in (METADATA, CONFIG))
+            version = str(header["keras_version"])
+            weights = _read_member(archive, WEIGHTS, MAX_FILE_BYTES)
     except (ModelError, MemoryError):
         raise
     except Exception as error:  # Each decompressor has errors of its own.
@@ -123,7 +130,8 @@ def read_keras(data: bytes) -> Archive:
 
 def read_h5(data: bytes) -> Archive:
     groups, arrays = _read_hdf5(data)
-    text, version = groups[""].pop("model_config", None), str(groups[""].get("keras_version"))
+    text = groups[""].pop("model_config", None)
+    version = str(groups[""].get("keras_version"))
     require(text, "it has weights but no model. Save it with model.save, and not with save_weights")
     require(version.startswith(("2.", "3.")), f"it is from Keras {version}, and 2 or 3 is needed")
     keys = "training_config", COMPILED_KEY, METADATA_KEY
@@ -132,25 +140,25 @@ def read_h5(data: bytes) -> Archive:
 
 
 def packed(archive: Archive, left_out: Collection[str]) -> str:
-    """The arrays that are `left_out` keep only their shapes."""
+    """Return the archive as compressed text. The arrays at the paths `left_out` keep only their shapes."""
     arrays = {
         path: [x.dtype.str, x.shape, None if path in left_out else base64.b64encode(x.tobytes()).decode()]
         for path, x in archive.arrays.items()
     }
-    table = {"version": VERSION, "archive": {key: getattr(archive, key) for key in _STORED} | {"arrays": arrays}}
+    table = {"version": VERSION, "archive": {key: getattr(archive, key) for key in _STORED_FIELDS} | {"arrays": arrays}}
     return compress_field(json.dumps(table | {"compiled": archive.compiled}).encode())
 
 
 def unpacked(text: str) -> Archive:
-    """What was left out is NaN, and takes no memory."""
+    """Undo `packed`. An array that was left out is filled with NaN, and takes no memory."""
     table = json.loads(decompress_field(text))
     require(
         table["version"] <= VERSION, f"its Keras model has the newer version {table['version']}. Upgrade mslite-train"
     )
-    arrays: dict[str, Array] = {
-        path: np.broadcast_to(np.float32("nan"), shape)
-        if data is None
-        else np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
-        for path, (dtype, shape, data) in table["archive"]["arrays"].items()
-    }
+    arrays: dict[str, Array] = {}
+    for path, (dtype, shape, data) in table["archive"]["arrays"].items():
+        if data is None:
+            arrays[path] = np.broadcast_to(np.float32("nan"), shape)
+        else:
+            arrays[path] = np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
     return Archive(**table["archive"] | {"arrays": arrays, "compiled": table.get("compiled", {})})

@@ -1,4 +1,8 @@
-"""One call of a layer while it is imported."""
+"""The context that a layer's *rule* gets: a rule is the function that builds one kind of Keras layer from operators.
+
+A `Call` is one call of one layer. It gives the rule the layer's options and weights, and collects what matters for
+training: regularizers, constraints, and reasons why the model cannot train.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +16,12 @@ import numpy as np
 from mslite_train.arguments import FLOAT32_MAX
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.archive import Archive
-from mslite_train.compiler.frontends.keras.tree import Layer, Weight, adapter_of, is_from_keras
+from mslite_train.compiler.frontends.keras.layer_tree import Layer, Weight, is_builtin, lora_factor_names
 from mslite_train.compiler.ir import Role, Shape, Value, constant, require
 from mslite_train.formats.msfile.constraints import Constraint
 
-Rule: TypeAlias = Callable[..., Any]  # Takes the call and the layer's arguments, and gives tensors.
+Rule: TypeAlias = Callable[..., Any]  # Takes the call and the layer's arguments, and returns MaskedValues.
+# Any other weight is a parameter.
 _ROLES = {
     "moving_mean": Role.STATISTIC,
     "moving_variance": Role.STATISTIC,
@@ -26,16 +31,16 @@ _ROLES = {
 
 
 @dataclass(eq=False)
-class Tensor:
-    """`mask` says which of its steps count, and lacks its last axis."""
+class MaskedValue:
+    """A value with its Keras mask, which says which time steps count. The mask lacks the value's last axis."""
 
     value: Value
     mask: Value | None = None
 
 
 @dataclass
-class Findings:
-    """What all builds of one source share. `constraints` and `obstacles` are those of `Source`."""
+class SourceState:
+    """What all builds of one source share. `constraints` and `obstacles` become those of the `Source`."""
 
     constants: dict[Weight, Value] = field(default_factory=dict)
     constraints: dict[str, Constraint] = field(default_factory=dict)
@@ -43,49 +48,53 @@ class Findings:
 
 
 @dataclass
-class State:
-    """What all calls of one build share. `run` calls another layer."""
+class BuildState:
+    """What all calls of one build share."""
 
     archive: Archive
+    # Calls another layer, given its arguments, its keyword arguments and `training`.
     run: Callable[[Layer, Sequence[Any], Mapping[str, Any], bool | None], Any]
-    found: Findings
-    augments: bool
-    activities: list[tuple[Value, float, float]] = field(default_factory=list)
+    source: SourceState
+    augment: bool  # Whether the augmentation layers act in training.
+    activities: list[tuple[Value, float, float]] = field(default_factory=list)  # Each with its L1 and L2 factors.
 
 
 @dataclass
 class Call:
-    """It notes which options a rule has read, so that none is ignored.
+    """One call of `layer`. It records in `read` which options the rule has read, so that none is silently ignored.
 
-    `training` is the argument of that name, and None where the layer follows the model's mode.
+    `training` is Keras's argument of that name, and None where the layer follows the model's mode.
     """
 
     layer: Layer
-    state: State
+    state: BuildState
     training: bool | None
     read: set[str] = field(default_factory=set)
 
     def get(self, name: str, default: Any = None) -> Any:
         self.read.add(name)
-        return default if (found := self.layer.config.get(name)) is None else found
+        value = self.layer.config.get(name)
+        return default if value is None else value
 
     def ignore(self, *names: str) -> None:
-        """For options that cannot change the result, or that the weights' shapes imply."""
+        """Mark options as read that cannot change the result, or that the weights' shapes imply."""
         self.read.update(names)
 
     def sizes(self, name: str, rank: int, default: object = 1) -> Shape:
+        """Return an option that is one number, or one for each of `rank` axes, as a tuple."""
         return tuple(np.broadcast_to(np.array(self.get(name, default), int), rank).tolist())
 
-    def obstruct(self, why: str, own: str | None = None) -> None:
-        """Has training refused, or only one that would change the layer's weight of that name."""
-        name = self.layer.weights[own].name if own else ""
-        self.state.found.obstacles.setdefault(name, f"its {self.layer} {why}")
+    def refuse_training(self, reason: str, weight_name: str | None = None) -> None:
+        """Record why the model cannot train. With `weight_name`, only training that changes that weight is refused."""
+        name = self.layer.weights[weight_name].name if weight_name else ""
+        self.state.source.obstacles.setdefault(name, f"its {self.layer} {reason}")
 
     @property
-    def infers(self) -> bool:
+    def is_inference(self) -> bool:
+        """Whether the layer is called with training=False, and so acts as in prediction in every mode."""
         return self.training is False
 
-    def check_is_not_forced(self, what: str) -> None:
+    def check_training_is_not_forced(self, what: str) -> None:
         require(
             not self.training,
             f"training=True in its call means that it {what} also when the model predicts, which is not supported. "
@@ -97,102 +106,128 @@ class Call:
         return self.state.archive.is_keras_2
 
     def is_since(self, *version: int) -> bool:
-        """Keras has changed several times how masks pass from layer to layer."""
+        """Whether Keras had at least this version. It has changed several times how masks pass between layers."""
         return self.state.archive.is_since(*version)
 
     @property
     def channels_first(self) -> bool:
         return bool(self.get("data_format") == "channels_first")
 
-    def penalty(self, option: str, own: str | None = None) -> tuple[float, float]:
-        """The factors of a regularizer's L1 and L2 terms. `own` is the weight that it is for."""
-        found = self.get(option)
-        if found and not (is_from_keras(found) and found["class_name"] in ("L1", "L2", "L1L2")):
-            self._obstruct_option(option, "Keras's L1, L2 and L1L2", own)
-            found = None
-        return (float(found["config"].get("l1") or 0), float(found["config"].get("l2") or 0)) if found else (0, 0)
+    def penalty(self, option: str, weight_name: str | None = None) -> tuple[float, float]:
+        """Return the L1 and L2 factors of the regularizer in `option`, which may be that of a weight."""
+        regularizer = self.get(option)
+        if not regularizer:
+            return 0, 0
+        if not (is_builtin(regularizer) and regularizer["class_name"] in ("L1", "L2", "L1L2")):
+            self._refuse_option(option, "Keras's L1, L2 and L1L2", weight_name)
+            return 0, 0
+        config = regularizer["config"]
+        return float(config.get("l1") or 0), float(config.get("l2") or 0)
 
     def penalize(self, y: Value, l1: float, l2: float) -> None:
-        """The loss divides an activity's penalty by its rows. Keras 3 did not before 3.14."""
+        """Add an activity penalty on `y`. The loss divides it by the batch size, which Keras 3 did not before 3.14."""
         factor = 1 if self.is_keras_2 or self.is_since(3, 14) else y.shape[0]
         if l1 or l2:
             self.state.activities.append((ops.as_float(y), l1 * factor, l2 * factor))
 
-    def _obstruct_option(self, option: str, supported: str, own: str | None) -> None:
-        found = self.get(option)
-        name = (
-            found if isinstance(found, str) else found["config" if found["class_name"] == "function" else "class_name"]
-        )
-        way_round = "Take it off in Keras" + (", or freeze the weight with trainable=" if own else "")
-        self.obstruct(f"has the {option} {name}, and only {supported} are supported. {way_round}", own)
+    def _refuse_option(self, option: str, supported: str, weight_name: str | None) -> None:
+        entry = self.get(option)
+        if isinstance(entry, str):
+            name = entry
+        else:
+            name = entry["config"] if entry["class_name"] == "function" else entry["class_name"]
+        way_round = "Take it off in Keras"
+        if weight_name:
+            way_round += ", or freeze the weight with trainable="
+        self.refuse_training(f"has the {option} {name}, and only {supported} are supported. {way_round}", weight_name)
 
-    def _constrain(self, option: str, own: str, rank: int) -> None:
-        if not (found := self.get(option)):
+    def _record_constraint(self, option: str, weight_name: str, rank: int) -> None:
+        entry = self.get(option)
+        if not entry:
             return
-        kind = found["class_name"] if isinstance(found, dict) and is_from_keras(found) else None
+        kind = entry["class_name"] if isinstance(entry, dict) and is_builtin(entry) else None
         if kind not in ("NonNeg", "MaxNorm", "UnitNorm", "MinMaxNorm"):
-            self._obstruct_option(option, "Keras's NonNeg, MaxNorm, UnitNorm and MinMaxNorm", own)
+            self._refuse_option(option, "Keras's NonNeg, MaxNorm, UnitNorm and MinMaxNorm", weight_name)
             return
-        config, constraint = found["config"], Constraint()
-        if kind != "NonNeg":
-            given = config["axis"]["config"]["value"] if isinstance(config["axis"], dict) else config["axis"]
-            axes = range(rank) if given is None else sorted({ops.axis_of(at, rank) for at in np.ravel(given).tolist()})
-            low, high = (1, 1) if kind == "UnitNorm" else (config.get("min_value", 0), config["max_value"])
-            constraint = Constraint(
-                tuple(axes), float(low), min(float(high), FLOAT32_MAX), float(config.get("rate", 1))
-            )
+        constraint = Constraint() if kind == "NonNeg" else _norm_constraint(kind, entry["config"], rank)
         require(math.isfinite(constraint.low + constraint.high + constraint.rate), f"its {option} is damaged")
-        self.state.found.constraints[self.layer.weights[own].name] = constraint
+        self.state.source.constraints[self.layer.weights[weight_name].name] = constraint
 
     def weight(
-        self, own: str, shape: Sequence[int | None], stored: Shape = (), order: Shape = (), **attrs: Any
+        self, weight_name: str, shape: Sequence[int | None], stored_shape: Shape = (), order: Shape = (), **attrs: Any
     ) -> Value:
-        """With `order`, it is kept with its axes in that order, and then in the shape `stored`."""
-        weight, arrays = self.layer.weights[own], self.state.archive.arrays
-        require(weight.path in arrays, f"the file lacks its {own}, or has other weights for it than Keras's own layer")
+        """Return the layer's weight of that name, which must have `shape` in the file. None there matches any size.
+
+        With `order`, the constant has its axes in that order, and is then reshaped to `stored_shape`.
+        """
+        weight = self.layer.weights[weight_name]
+        arrays = self.state.archive.arrays
+        require(
+            weight.path in arrays,
+            f"the file lacks its {weight_name}, or has other weights for it than Keras's own layer",
+        )
         array = arrays[weight.path]
         fits = array.ndim == len(shape) and all(n in (None, size) for n, size in zip(shape, array.shape, strict=False))
-        require(fits and array.size, f"its {own} has the shape {array.shape}, and its input needs {tuple(shape)}")
-        require(array.dtype.kind == "f", f"its {own} is quantized. Save the model before it is quantized")
-        stem = own.rpartition("/")[2].removeprefix("lora_").removesuffix("_a").removesuffix("_b")
-        stem = "depthwise" if self.layer.kind.startswith("Depthwise") and stem == "kernel" else stem
-        stem = stem.removesuffix("_kernel")
-        self._constrain(f"{stem}_constraint", own, array.ndim)
-        attrs |= {"penalty": penalty} if any(penalty := self.penalty(f"{stem}_regularizer", own)) else {}
-        constants = self.state.found.constants
+        require(
+            fits and array.size, f"its {weight_name} has the shape {array.shape}, and its input needs {tuple(shape)}"
+        )
+        require(array.dtype.kind == "f", f"its {weight_name} is quantized. Save the model before it is quantized")
+        stem = self._option_stem(weight_name)
+        self._record_constraint(f"{stem}_constraint", weight_name, array.ndim)
+        penalty = self.penalty(f"{stem}_regularizer", weight_name)
+        if any(penalty):
+            attrs["penalty"] = penalty
+        constants = self.state.source.constants
         if weight not in constants:
             ordered = array.transpose(order) if order else array
             if order:
                 attrs["layout"] = (-1, *ordered.shape[1:]), ops.inverse(order)
             with np.errstate(all="ignore"):
-                data = np.ascontiguousarray(ordered, np.float32).reshape(stored or ordered.shape)
-            constants[weight] = constant(weight.name, data, _ROLES.get(own, Role.PARAMETER), **attrs)
+                data = np.ascontiguousarray(ordered, np.float32).reshape(stored_shape or ordered.shape)
+            constants[weight] = constant(weight.name, data, _ROLES.get(weight_name, Role.PARAMETER), **attrs)
         self.ignore("lora_rank", "lora_alpha")
-        if adapter_of(own)[0] not in self.layer.weights:
+        if lora_factor_names(weight_name)[0] not in self.layer.weights:
             return constants[weight]
-        change = self._adapter(own, array.shape)
-        return constants[weight] + ops.view(ops.permute(change, order) if order else change, *constants[weight].shape)
+        update = self._lora_update(weight_name, array.shape)
+        if order:
+            update = ops.permute(update, order)
+        return constants[weight] + ops.view(update, *constants[weight].shape)
 
-    def _adapter(self, own: str, shape: Shape) -> Value:
-        """What `enable_lora` adds to a weight of that shape."""
-        rank, (down, up) = self.get("lora_rank"), adapter_of(own)
+    def _option_stem(self, weight_name: str) -> str:
+        """Return how the options for a weight begin, such as "recurrent" in recurrent_regularizer."""
+        stem = weight_name.rpartition("/")[2].removeprefix("lora_").removesuffix("_a").removesuffix("_b")
+        if self.layer.kind.startswith("Depthwise") and stem == "kernel":
+            return "depthwise"
+        return stem.removesuffix("_kernel")
+
+    def _lora_update(self, weight_name: str, shape: Shape) -> Value:
+        """Return what Keras's `enable_lora` adds to a weight of that shape."""
+        rank = self.get("lora_rank")
+        down, up = lora_factor_names(weight_name)
         change = ops.numpy_matmul(self.weight(down, (*shape[:-1], rank)), self.weight(up, (rank, shape[-1])))
         return change * float(self.get("lora_alpha", rank) / rank)
 
-    def biased(self, x: Value, own: str = "bias") -> Value:
+    def add_bias(self, x: Value, weight_name: str = "bias") -> Value:
         self.ignore("use_bias")
-        return x + self.weight(own, x.shape[-1:]) if own in self.layer.weights else x
+        return x + self.weight(weight_name, x.shape[-1:]) if weight_name in self.layer.weights else x
 
-    def dropped(self, x: Value, rate: float, shape: Shape | None = None) -> Value:
-        """With one draw for each entry of `shape`, which broadcasts."""
-        if self.infers or not rate:
+    def dropout(self, x: Value, rate: float, shape: Shape | None = None) -> Value:
+        """Apply dropout, with one random draw for each entry of `shape`, which broadcasts to that of `x`."""
+        if self.is_inference or not rate:
             return x
-        self.check_is_not_forced("draws random numbers")
+        self.check_training_is_not_forced("draws random numbers")
         if shape in (None, x.shape):
             return ops.dropout(x, keep=1 - rate)
         return x * ops.dropout(ops.full(shape or (), 1, x.dtype), keep=1 - rate)
 
 
-def plain(function: Callable[..., Value], *, masks: bool = False) -> Rule:
-    """A rule for a function of the call and real numbers. With `masks`, the result has the input's mask."""
-    return lambda call, x: Tensor(function(call, ops.as_float(x.value)), x.mask if masks else None)
+def _norm_constraint(kind: str, config: Mapping[str, Any], rank: int) -> Constraint:
+    listed = config["axis"]["config"]["value"] if isinstance(config["axis"], dict) else config["axis"]
+    axes = range(rank) if listed is None else sorted({ops.axis_of(axis, rank) for axis in np.ravel(listed).tolist()})
+    low, high = (1, 1) if kind == "UnitNorm" else (config.get("min_value", 0), config["max_value"])
+    return Constraint(tuple(axes), float(low), min(float(high), FLOAT32_MAX), float(config.get("rate", 1)))
+
+
+def float_rule(function: Callable[..., Value], *, keeps_mask: bool = False) -> Rule:
+    """Return the rule for `function(call, x)`, which takes one value of floats and knows nothing of masks."""
+    return lambda call, x: MaskedValue(function(call, ops.as_float(x.value)), x.mask if keeps_mask else None)

@@ -10,12 +10,13 @@ import math
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.keras.call import Call, Rule, plain
+from mslite_train.compiler.frontends.keras.call import Call, Rule, float_rule
 from mslite_train.compiler.ir import FLOAT, Shape, Value
+from mslite_train.errors import Option
 
-_ALPHA_DROPOUT = -1.7580993408473766  # Where SELU saturates.
-_BITS = 10  # Of each normal number. They reach 3.2 deviations.
-_TUKEY = 0.135  # With this lambda, Tukey's distribution is closest to the normal one.
+_SELU_SATURATION = -1.7580993408473766
+_BITS = 10  # The random bits of each normal number. With ten, it reaches 3.2 standard deviations.
+_TUKEY_LAMBDA = 0.135  # With this lambda, Tukey's distribution is closest to the normal one.
 _AUGMENTATIONS = (
     "Brightness ColorDegeneration ColorJitter Contrast ElasticTransform Erasing GaussianBlur Grayscale Hue Invert "
     "Perspective Posterization Rotation Saturation Sharpness Shear Translation Zoom"
@@ -23,83 +24,96 @@ _AUGMENTATIONS = (
 
 
 def _noise_shape(call: Call, x: Value) -> tuple[int, ...]:
+    """Return the shape of the dropout mask. A spatial dropout draws once for each sample and channel."""
     if call.layer.kind.startswith("Spatial"):
         call.ignore("noise_shape")
-        channels = 1 if call.channels_first else x.rank - 1
-        return tuple(size if axis in (0, channels) else 1 for axis, size in enumerate(x.shape))
-    given = call.get("noise_shape", x.shape)
-    return tuple(size or own for size, own in zip(given, x.shape[-len(given) :], strict=True))
+        channel_axis = 1 if call.channels_first else x.rank - 1
+        return tuple(size if axis in (0, channel_axis) else 1 for axis, size in enumerate(x.shape))
+    noise_shape = call.get("noise_shape", x.shape)
+    return tuple(size or input_size for size, input_size in zip(noise_shape, x.shape[-len(noise_shape) :], strict=True))
 
 
 def _dropout(call: Call, x: Value) -> Value:
-    return call.dropped(x, call.get("rate"), _noise_shape(call, x))
+    return call.dropout(x, call.get("rate"), _noise_shape(call, x))
 
 
 def _alpha_dropout(call: Call, x: Value) -> Value:
     rate = call.get("rate")
-    draws, factor = call.dropped(ops.full(_noise_shape(call, x), 1, FLOAT), rate), (1 - rate) ** -0.5
-    factor /= math.sqrt(1 + rate * _ALPHA_DROPOUT**2)
-    noisy = (ops.where(draws > 0, x, _ALPHA_DROPOUT) - _ALPHA_DROPOUT * rate) * factor
-    return (
-        x if draws.literal_data is not None else ops.where(ops.equal(draws, 1), x, noisy)
-    )  # They are 1 only in eval mode.
+    draws = call.dropout(ops.full(_noise_shape(call, x), 1, FLOAT), rate)
+    factor = (1 - rate) ** -0.5
+    factor /= math.sqrt(1 + rate * _SELU_SATURATION**2)
+    noisy = (ops.where(draws > 0, x, _SELU_SATURATION) - _SELU_SATURATION * rate) * factor
+    if draws.literal_data is not None:  # The layer never drops anything.
+        return x
+    return ops.where(ops.equal(draws, 1), x, noisy)  # The draws are 1 only in eval mode.
 
 
-def _signs(call: Call, ones: Value) -> Value:
-    """1 or -1 with equal probabilities, and 0 in eval mode."""
-    return call.dropped(ones, 0.5) - 1
+def _random_signs(call: Call, ones: Value) -> Value:
+    """Return 1 or -1 with equal probabilities, and 0 in eval mode."""
+    return call.dropout(ones, 0.5) - 1
 
 
-def _normal(call: Call, shape: Shape, deviation: float) -> Value:
-    """Random bits make a uniform number, and a quantile function makes that a normal one. It is 0 in eval mode."""
+def _random_normal(call: Call, shape: Shape, deviation: float) -> Value:
+    """Return normal numbers, and 0 in eval mode.
+
+    Random bits make a uniform number between -1 and 1. The quantile function of Tukey's distribution makes it normal.
+    """
     ones = ops.full(shape, 1, FLOAT)
-    uniform = _signs(call, ones) * 0.5
+    uniform = _random_signs(call, ones) * 0.5
     for bit in range(2, _BITS + 1):
-        uniform = uniform + _signs(call, ones) * 0.5**bit
+        uniform = uniform + _random_signs(call, ones) * 0.5**bit
     levels = (np.arange(2**_BITS) + 0.5) / 2 ** (_BITS - 1)
-    scale = deviation / float(np.std(levels**_TUKEY - (2 - levels) ** _TUKEY))
-    return (ops.exp(ops.log(uniform + 1) * _TUKEY) - ops.exp(ops.log(1 - uniform) * _TUKEY)) * scale
+    scale = deviation / float(np.std(levels**_TUKEY_LAMBDA - (2 - levels) ** _TUKEY_LAMBDA))
+    return (ops.exp(ops.log(uniform + 1) * _TUKEY_LAMBDA) - ops.exp(ops.log(1 - uniform) * _TUKEY_LAMBDA)) * scale
 
 
 def _gaussian_noise(call: Call, x: Value) -> Value:
     deviation = call.get("stddev")
-    return x + _normal(call, x.shape, deviation) if deviation and not call.infers else x
+    return x + _random_normal(call, x.shape, deviation) if deviation and not call.is_inference else x
 
 
 def _gaussian_dropout(call: Call, x: Value) -> Value:
     rate = call.get("rate")
-    return x * (_normal(call, x.shape, math.sqrt(rate / (1 - rate))) + 1) if rate and not call.infers else x
+    return (
+        x * (_random_normal(call, x.shape, math.sqrt(rate / (1 - rate))) + 1) if rate and not call.is_inference else x
+    )
 
 
 def _flip(call: Call, x: Value) -> Value:
     """Keras 3 draws once for both axes, and Keras 2 for each."""
-    mode, height = call.get("mode"), x.rank - (2 if call.channels_first else 3)
-    if call.infers or not call.state.augments:
+    mode = call.get("mode")
+    height_axis = x.rank - (2 if call.channels_first else 3)
+    if call.is_inference or not call.state.augment:
         return x
     ones = ops.full((x.shape[0], *[1] * (x.rank - 1)), 1, FLOAT)
-    flipped = _signs(call, ones) > 0
-    for word, axis in (("horizontal", height + 1), ("vertical", height)):
+    is_flipped = _random_signs(call, ones) > 0
+    for word, axis in (("horizontal", height_axis + 1), ("vertical", height_axis)):
         if word in mode:
-            x = ops.where(flipped, ops.sliced(x, axis, slice(None, None, -1)), x)
-            flipped = _signs(call, ones) > 0 if call.is_keras_2 else flipped
+            x = ops.where(is_flipped, ops.sliced(x, axis, slice(None, None, -1)), x)
+            if call.is_keras_2:
+                is_flipped = _random_signs(call, ones) > 0
     return x
 
 
 def _unsupported_augmentation(call: Call, x: Value) -> Value:
-    """It does nothing in eval mode."""
+    """Pass the input on, which is right in eval mode, and refuse training if the layer would act in it."""
     call.ignore(*call.layer.config)
-    if call.state.augments and not call.infers:
-        call.check_is_not_forced("changes its input at random")
-        call.obstruct("is not supported in training. Pass augment=False, and augment the batches that fit gets")
+    if call.state.augment and not call.is_inference:
+        call.check_training_is_not_forced("changes its input at random")
+        call.refuse_training(
+            f"is not supported in training. Pass {Option.NO_AUGMENT}, and augment the batches that fit gets"
+        )
     return x
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("Dropout", *(f"SpatialDropout{rank}D" for rank in (1, 2, 3))), plain(_dropout, masks=True)),
-    "AlphaDropout": plain(_alpha_dropout, masks=True),
-    "GaussianNoise": plain(_gaussian_noise, masks=True),
-    "GaussianDropout": plain(_gaussian_dropout, masks=True),
-    "RandomFlip": plain(_flip),
-    **{f"Random{name}": plain(_unsupported_augmentation) for name in _AUGMENTATIONS.split()},
-    **dict.fromkeys(("AugMix", "RandAugment"), plain(_unsupported_augmentation)),
+    **dict.fromkeys(
+        ("Dropout", *(f"SpatialDropout{rank}D" for rank in (1, 2, 3))), float_rule(_dropout, keeps_mask=True)
+    ),
+    "AlphaDropout": float_rule(_alpha_dropout, keeps_mask=True),
+    "GaussianNoise": float_rule(_gaussian_noise, keeps_mask=True),
+    "GaussianDropout": float_rule(_gaussian_dropout, keeps_mask=True),
+    "RandomFlip": float_rule(_flip),
+    **{f"Random{name}": float_rule(_unsupported_augmentation) for name in _AUGMENTATIONS.split()},
+    **dict.fromkeys(("AugMix", "RandAugment"), float_rule(_unsupported_augmentation)),
 }

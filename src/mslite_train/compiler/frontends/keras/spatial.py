@@ -1,4 +1,7 @@
-"""Rules for convolutions, pools, padding and resizing."""
+"""The rules for Keras's convolutions, pools, padding, cropping and resizing layers, in one to three dimensions.
+
+A rule takes the `Call` of `call.py` and the layer's input. The compiler's operators have channels last.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +11,28 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.activations import activation_of
-from mslite_train.compiler.frontends.keras.call import Call, Rule, Tensor, plain
+from mslite_train.compiler.frontends.keras.call import Call, MaskedValue, Rule, float_rule
 from mslite_train.compiler.ir import Op, Shape, Value, require
 
-Function = Callable[[Call, Value], Value]
+LayerFunction = Callable[[Call, Value], Value]
 
 
-def _channels_last(function: Function) -> Rule:
+def _channels_last(function: LayerFunction) -> Rule:
+    """Return the rule for a function that needs channels last. Channels that come first are moved there and back."""
+
     def moved(call: Call, x: Value) -> Value:
         if not call.channels_first:
             return function(call, x)
         return ops.move_axis(function(call, ops.move_axis(x, 1, -1)), -1, 1)
 
-    return plain(moved)
+    return float_rule(moved)
 
 
 def _window(call: Call, x: Value, option: str) -> ops.Window:
-    size, padding = call.sizes(option, rank := x.rank - 2), call.get("padding")
+    """Return the layer's sliding window, whose size is in the config's `option`."""
+    rank = x.rank - 2
+    size = call.sizes(option, rank)
+    padding = call.get("padding")
     window = ops.Window(size, call.sizes("strides", rank, size), call.sizes("dilation_rate", rank), ((0, 0),) * rank)
     if padding == "causal":
         return ops.Window(size, window.strides, window.dilations, ((window.spans[0] - 1, 0),))
@@ -32,53 +40,67 @@ def _window(call: Call, x: Value, option: str) -> ops.Window:
     return window.as_same(x.shape[1:-1]) if padding == "same" else window
 
 
-def _filters(call: Call, own: str, size: Shape, channels: tuple[int, int], order: Shape) -> Value:
-    """As the kernels take them. With three spatial axes they are composed from slices, and stay as they are."""
-    rank, count = len(size), channels[1] * (channels[0] if len(order) == 2 else 1)
-    order = (*(rank + axis for axis in order), *range(rank), *[rank] * (len(order) == 1))
-    stored = count, *[1] * (rank == 1), *size, -1
-    filters = call.weight(own, (*size, *channels), stored, order, filter_rank=rank)
+def _filters(call: Call, weight_name: str, size: Shape, channels: tuple[int, int], *, depthwise: bool = False) -> Value:
+    """Return filters that Keras has as (*size, *channels) in the operators' layout, (count, *size, depth).
+
+    Each pair of a channel and a multiplier of `depthwise` filters is a filter of depth 1. The constant of 1D filters
+    has a height of 1, as the kernels take it. 3D filters stay 3D, since that convolution is composed from slices.
+    """
+    rank = len(size)
+    if depthwise:
+        count = channels[0] * channels[1]
+        order = (rank, rank + 1, *range(rank))
+    else:
+        count = channels[1]
+        order = (rank + 1, *range(rank), rank)
+    stored_shape = (count, 1, *size, -1) if rank == 1 else (count, *size, -1)
+    filters = call.weight(weight_name, (*size, *channels), stored_shape, order, filter_rank=rank)
     return ops.squeeze(filters, 1) if rank == 1 else filters
 
 
 def _convolution(call: Call, x: Value) -> Value:
-    window, groups = _window(call, x, "kernel_size"), call.get("groups", 1)
-    filters = _filters(call, "kernel", window.size, (x.shape[-1] // groups, call.get("filters")), (1,))
-    return activation_of(call)(call.biased(ops.convolution(x, filters, window, groups)))
+    window = _window(call, x, "kernel_size")
+    groups = call.get("groups", 1)
+    filters = _filters(call, "kernel", window.size, (x.shape[-1] // groups, call.get("filters")))
+    return activation_of(call)(call.add_bias(ops.convolution(x, filters, window, groups)))
 
 
-def _by_channel(call: Call, x: Value, own: str) -> Value:
+def _depthwise_convolution(call: Call, x: Value, weight_name: str) -> Value:
     call.ignore("groups")
     window = _window(call, x, "kernel_size")
-    filters = _filters(call, own, window.size, (x.shape[-1], call.get("depth_multiplier")), (0, 1))
+    filters = _filters(call, weight_name, window.size, (x.shape[-1], call.get("depth_multiplier")), depthwise=True)
     return ops.convolution(x, filters, window, x.shape[-1])
 
 
 def _depthwise(call: Call, x: Value) -> Value:
-    return activation_of(call)(call.biased(_by_channel(call, x, "kernel")))
+    return activation_of(call)(call.add_bias(_depthwise_convolution(call, x, "kernel")))
 
 
 def _separable(call: Call, x: Value) -> Value:
-    x, ones = _by_channel(call, x, "depthwise_kernel"), (1,) * (x.rank - 2)
-    filters = _filters(call, "pointwise_kernel", ones, (x.shape[-1], call.get("filters")), (1,))
+    x = _depthwise_convolution(call, x, "depthwise_kernel")
+    ones = (1,) * (x.rank - 2)
+    filters = _filters(call, "pointwise_kernel", ones, (x.shape[-1], call.get("filters")))
     y = ops.convolution(x, filters, ops.Window(ones, ones, ones, ((0, 0),) * len(ones)))
-    return activation_of(call)(call.biased(y))
+    return activation_of(call)(call.add_bias(y))
 
 
 def _transposed(call: Call, x: Value) -> Value:
-    """It is the gradient of a convolution, whose input has the size that Keras works out."""
+    """A transposed convolution is the gradient of a convolution, whose pads are chosen to give Keras's output size."""
     require(call.get("groups", 1) == 1, "it has groups")
-    window, is_same, cuts = _window(call, x, "kernel_size"), call.get("padding") == "same", []
-    extras = call.sizes("output_padding", x.rank - 2, -1)
-    for span, stride, extra in zip(window.spans, window.strides, extras, strict=True):
+    window = _window(call, x, "kernel_size")
+    is_same = call.get("padding") == "same"
+    output_paddings = call.sizes("output_padding", x.rank - 2, default=-1)  # -1 stands for None.
+    pads = []
+    for span, stride, output_padding in zip(window.spans, window.strides, output_paddings, strict=True):
         if is_same:
-            total = span - stride if extra < 0 else span // 2 * 2 - extra
+            total = span - stride if output_padding < 0 else span // 2 * 2 - output_padding
         else:
-            total = min(span - stride, 0) if extra < 0 else -extra
-        cuts.append((before := max(total, 0) // 2, total - before))
-    filters = _filters(call, "kernel", window.size, (call.get("filters"), x.shape[-1]), (1,))
-    y = ops.transposed_convolution(x, filters, ops.Window(window.size, window.strides, window.dilations, tuple(cuts)))
-    return activation_of(call)(call.biased(y))
+            total = min(span - stride, 0) if output_padding < 0 else -output_padding
+        before = max(total, 0) // 2
+        pads.append((before, total - before))
+    filters = _filters(call, "kernel", window.size, (call.get("filters"), x.shape[-1]))
+    y = ops.transposed_convolution(x, filters, ops.Window(window.size, window.strides, window.dilations, tuple(pads)))
+    return activation_of(call)(call.add_bias(y))
 
 
 def _pool(op: Op) -> Rule:
@@ -86,21 +108,24 @@ def _pool(op: Op) -> Rule:
 
 
 def _global_pool(op: Op) -> Rule:
-    def rule(call: Call, given: Tensor) -> Tensor:
-        x, keep, first = ops.as_float(given.value), bool(call.get("keepdims")), call.channels_first
-        axes = range(1 + first, x.rank - 1 + first)
-        if not (given.mask and call.layer.kind == "GlobalAveragePooling1D"):
-            return Tensor(ops.reduce(op, x, axes, keep=keep))
-        kept = ops.unsqueeze(given.mask, 1 if first else 2)
+    def rule(call: Call, masked: MaskedValue) -> MaskedValue:
+        x = ops.as_float(masked.value)
+        keep = bool(call.get("keepdims"))
+        axes = range(2, x.rank) if call.channels_first else range(1, x.rank - 1)
+        if not (masked.mask and call.layer.kind == "GlobalAveragePooling1D"):
+            return MaskedValue(ops.reduce(op, x, axes, keep=keep))
+        is_kept = ops.unsqueeze(masked.mask, 1 if call.channels_first else 2)
         total, count = (
-            ops.reduce(ops.reduce_sum, y, axes, keep=keep) for y in (ops.where(kept, x, 0), ops.as_float(kept))
+            ops.reduce(ops.reduce_sum, y, axes, keep=keep) for y in (ops.where(is_kept, x, 0), ops.as_float(is_kept))
         )
-        return Tensor(total / ops.maximum(count, 1))
+        return MaskedValue(total / ops.maximum(count, 1))
 
     return rule
 
 
 def _padding(option: str, sign: int) -> Rule:
+    """Return the rule that pads by the widths in `option`, or crops by them if `sign` is -1."""
+
     def padded(call: Call, x: Value) -> Value:
         widths = np.broadcast_to(call.get(option), (x.rank - 2, 2)) * sign
         return ops.padded(x, {axis: (before, after) for axis, (before, after) in enumerate(widths.tolist(), 1)})
