@@ -15,7 +15,7 @@ from flwr.serverapp.strategy import FedAvg, FedAvgM, FedMedian, FedProx
 from flwr.supercore.task_identity import TaskIdentity
 from onnx import numpy_helper, parser
 from support import assert_same_weights, batch, model_path, open_model, run_python
-from test_public_api import lines
+from test_public_api import signature
 
 import mslite_train as mt
 from mslite_train import federated
@@ -358,7 +358,7 @@ def test_without_flower_the_error_names_the_extra():
 
 
 def test_names_and_signatures_are_the_pinned_ones():
-    assert list(lines(federated, "mt.federated")) == [
+    assert [signature(f"mt.federated.{name}", getattr(federated, name)) for name in sorted(federated.__all__)] == [
         "mt.federated.client_app(model, data, *, validation_data=None, epochs=1, seed=None, statistics=True, "
         "keep_optimizer=False, sit_out=True, mods=())",
         "mt.federated.get_arrays(model, *, statistics=True)",
