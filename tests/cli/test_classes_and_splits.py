@@ -47,7 +47,8 @@ def write_images(folder, names, classes=(0, 1, 2)):
     ],
 )  # fmt: skip
 def test_names_stay_as_typed(run, names):
-    write_table(names := names.split())
+    names = names.split()
+    write_table(names)
     write_images("photos/{}", names)
     for model, data in (("net.ms", "data.csv"), ("pixel.ms", "photos")):
         run(f"fit {model} {data} --export out.ms")

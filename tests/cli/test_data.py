@@ -67,7 +67,8 @@ def test_a_table_trains_as_its_arrays(run, command, name):
     content, flags = FORMS[name]
     Path("form.csv").write_bytes(content)
     run(f"fit net.ms form.csv --seed 0 -o out.ms {flags}")
-    assert_same_weights((model := mt.TrainModel("out.ms")).get_weights(), trained().get_weights())
+    model = mt.TrainModel("out.ms")
+    assert_same_weights(model.get_weights(), trained().get_weights())
     assert model.class_names == NAMES
     if flags:  # Without them it is refused, by the name of one.
         status, _, err = command("fit net.ms form.csv")
@@ -124,18 +125,21 @@ def test_numbers_that_are_no_class_numbers_are_names_in_their_order(run):
 def test_predict_finds_columns_by_name_and_gives_class_names(run):
     run("fit net.ms data.csv --seed 0 --export out.ms")
     Path("new.tsv").write_text(table("id d c b a", "\t"))
-    chances = np.exp(outputs := trained().predict(X))
-    chances /= chances.sum(1, keepdims=True)
+    outputs = trained().predict(X)
+    probabilities = np.exp(outputs)
+    probabilities /= probabilities.sum(1, keepdims=True)
     rows = json.loads(run("predict out.ms new.tsv --json --probabilities"))
     assert [(row["id"], row["prediction"]) for row in rows] == [
-        (str(i), NAMES[y]) for i, y in enumerate(chances.argmax(1))
+        (str(i), NAMES[y]) for i, y in enumerate(probabilities.argmax(1))
     ]
-    np.testing.assert_allclose([[row[f"probability_{name}"] for name in NAMES] for row in rows], chances, atol=1e-6)
+    np.testing.assert_allclose(
+        [[row[f"probability_{name}"] for name in NAMES] for row in rows], probabilities, atol=1e-6
+    )
     run("predict out.ms new.tsv -o out.npy")
     np.testing.assert_allclose(np.load("out.npy"), outputs, atol=1e-6)
     written = list(csv.DictReader(io.StringIO(run("predict out.ms data.csv"))))
     assert [row["kind"] for row in written[:3]] == ["'=1+1", *NAMES[1:]]
-    np.testing.assert_allclose([float(row["probability"]) for row in written], chances.max(1), atol=1e-6)
+    np.testing.assert_allclose([float(row["probability"]) for row in written], probabilities.max(1), atol=1e-6)
 
 
 def test_later_data_keeps_the_numbers_of_the_classes(run, command):
@@ -206,7 +210,8 @@ def test_a_folder_of_images_is_read_in_the_models_layout(run, command, shape):
     for folder in ("cat", "dog/more", ".cache"):
         Path("pets", folder).mkdir(parents=True)
     Path("pets/.DS_Store").touch()
-    (turned := Image.Exif())[0x0112] = 6
+    turned = Image.Exif()
+    turned[0x0112] = 6
     Image.fromarray(pixels[0]).convert("RGBA").save("pets/cat/a.PNG")
     Image.fromarray(np.rot90(pixels[1])).save("pets/cat/b.png", exif=turned)
     Image.fromarray(pixels[2, ..., 0]).save("pets/dog/c.bmp")
@@ -227,7 +232,8 @@ def test_new_data_is_read_as_the_checkpoints_was(run, command):
     order = " ".join(f"'{name}'" for name in NAMES[::-1])
     run(f"fit net.ms data.csv --seed 0 --checkpoint run.ckpt --class-names {order}")
     run("fit net.ms later.csv --seed 0 --checkpoint run.ckpt --resume weights -o out.ms")
-    (wanted := mt.TrainModel("net.ms")).set_weights(trained(X, 2 - Y).get_weights())
+    wanted = mt.TrainModel("net.ms")
+    wanted.set_weights(trained(X, 2 - Y).get_weights())
     wanted.fit(X, 2 - Y, seed=0)
     assert_same_weights(mt.TrainModel("out.ms").get_weights(), wanted.get_weights())
     status, _, err = command("fit net.ms later.csv --checkpoint run.ckpt --resume weights --class-names a b c")
@@ -241,6 +247,8 @@ def test_added_classes_come_after_the_old_ones(run):
     assert mt.TrainModel("wider.ms").class_names == [*NAMES, "(class 3)"]
     Path("more.csv").write_text(table("d c b a kind", kind=[[*NAMES, "0 new"][n % 4] for n in range(12)]))
     run("fit wider.ms more.csv --seed 0 -o out.ms")
-    (wanted := mt.TrainModel("wider.ms")).fit(X, np.arange(12) % 4, seed=0)
-    assert_same_weights((model := mt.TrainModel("out.ms")).get_weights(), wanted.get_weights())
+    wanted = mt.TrainModel("wider.ms")
+    wanted.fit(X, np.arange(12) % 4, seed=0)
+    model = mt.TrainModel("out.ms")
+    assert_same_weights(model.get_weights(), wanted.get_weights())
     assert model.class_names == [*NAMES, "0 new"]

@@ -25,7 +25,8 @@ def run(command):
 
 
 def assert_is_trained(path, epochs=1):
-    (model := mt.TrainModel("net.ms")).fit(X, Y, epochs=epochs, shuffle=False, verbose=0)
+    model = mt.TrainModel("net.ms")
+    model.fit(X, Y, epochs=epochs, shuffle=False, verbose=0)
     assert_same_weights(mt.TrainModel(path).get_weights(), model.get_weights())
 
 

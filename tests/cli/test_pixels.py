@@ -53,7 +53,8 @@ def write_stroke(kind, level):
     elif kind == "LA":
         Image.fromarray(np.dstack([gray, alpha])).save(path)
     elif kind in ("P", "gif"):
-        (image := Image.fromarray(np.uint8(INK))).putpalette([near] * 3 + [level] * 3)
+        image = Image.fromarray(np.uint8(INK))
+        image.putpalette([near] * 3 + [level] * 3)
         image.save(path, transparency=0)
     elif kind in ("L", "RGB"):
         Image.fromarray(keyed).convert(kind).save(path, transparency=near if kind == "L" else (near,) * 3)
@@ -115,7 +116,8 @@ def test_an_image_that_cannot_be_read_is_not_left_out(seen, command):
     Image.fromarray(PIXELS).save("photos/a.png")
     seen("photos")
     Path("photos/b.HEIC").touch()
-    assert "photos/b.HEIC" in (result := command("predict net.ms photos"))[2]
+    result = command("predict net.ms photos")
+    assert "photos/b.HEIC" in result[2]
     assert result[0] == 1
 
 
