@@ -22,32 +22,11 @@ Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 PROGRAM = "mslite-train"
 NO_OUTPUT = ""  # The key of a per-output value for which the user has named no output.
 SIGNAL_EXIT_BASE = 128  # A process that a signal ends reports this plus the number of the signal.
-# The library's advice names Python's options.
-_SPELLINGS = {
-    'resume="weights"': "--resume weights",
-    "resume=False": "--resume never",
-    "schedule=": "--learning-rate",
-    "batch_axis=": "--batch-axis",
-    "quantize='full'": "--quantize full",
-    "quantize=True": "--quantize",
-    "calibration=": "--calibration",
-    "optimize=False": "--no-optimize",
-    "batch_size=": "--batch-size ",
-    "monitor=": "--monitor",
-    "augment=False": "--no-augment",
-    "format=": "export --format",
-    "use save_weights": "use export, to a .safetensors file",
-    "keep_head": "--keep-head",
-    "num_classes": "--num-classes",
-    "loss=mt.losses.CrossEntropy(axis=...)": "--class-axis",
-}
 
 
 def print_diagnostic(kind: str, message: object) -> None:
     """Print an error, a warning or a note as one line on stderr. A closed stderr is no error."""
     line = " ".join(str(message).splitlines())
-    for python, option in _SPELLINGS.items():
-        line = line.replace(python, option)
     with contextlib.suppress(OSError):
         print(f"{PROGRAM}: {kind}: {line}", file=sys.stderr)
 
