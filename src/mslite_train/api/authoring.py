@@ -17,6 +17,7 @@ from mslite_train.compiler.objective import Loss, goals_of
 from mslite_train.compiler.optimizers import AtRate, Optimizer, optimizers_of
 from mslite_train.compiler.outputs import wanted_outputs
 from mslite_train.errors import InputError, InputTypeError, ModelError, Option
+from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike, path_of
 
@@ -34,7 +35,7 @@ def convert(
     batch, if the graph does not show it.
     """
     with _explain_errors(source, "converted"):
-        data, warning_texts = pipeline.inference_file(source, input_shapes, batch_axis)
+        data, warning_texts = pipeline.inference_file(source, input_shapes, batch_axis, probe_output_shapes)
     _warn(warning_texts)
     return data
 
@@ -115,7 +116,7 @@ def make_trainable(
         **flags,
     )
     with _explain_errors(source, "made trainable"):
-        data, warning_texts = pipeline.training_file(source, job)
+        data, warning_texts = pipeline.training_file(source, job, probe_output_shapes)
     _warn(warning_texts)
     return data
 

@@ -21,6 +21,7 @@ from mslite_train.compiler.compiled import (
 )
 from mslite_train.compiler.frontends.formats import open_source
 from mslite_train.compiler.frontends.ms.names import manifest_of
+from mslite_train.compiler.frontends.ms.output_shapes import ShapeProbe
 from mslite_train.compiler.frontends.ms.resizing import at_own_batch, with_other_sizes
 from mslite_train.compiler.frontends.ms.source import source_of
 from mslite_train.compiler.frontends.network import can_be_stored, packed
@@ -106,7 +107,7 @@ class Job:
     manifest: Manifest = field(init=False)
 
 
-def training_file(source: PathLike | Bytes, job: Job) -> tuple[bytes, list[str]]:
+def training_file(source: PathLike | Bytes, job: Job, probe: ShapeProbe) -> tuple[bytes, list[str]]:
     """Compile `source` for training. Return the bytes of the .ms file, and the warnings for the user."""
     passes: tuple[Callable[[Job], None], ...] = (
         _choose_optimizers,
@@ -124,7 +125,7 @@ def training_file(source: PathLike | Bytes, job: Job) -> tuple[bytes, list[str]]
     # A slice that covers a whole axis at one size may not do so at another, so it must stay a node in all builds.
     with ops.keeping_full_slices(bool(job.input_shapes)):
         shaped_inputs = job.input_shapes if isinstance(job.input_shapes, Mapping) else ()
-        job.source = open_source(source, job.outputs or (), shaped_inputs, augment=job.augment)
+        job.source = open_source(source, job.outputs or (), shaped_inputs, probe=probe, augment=job.augment)
         for run_pass in passes:
             run_pass(job)
         data = msfile.write(job.manifest.attached_to(job.file), job.source.release)
@@ -339,13 +340,14 @@ def inference_file(
     source: PathLike | Bytes,
     input_shapes: Mapping[str, Sequence[int]] | None,
     batch_axis: int | Mapping[str, int] | None,
+    probe: ShapeProbe,
 ) -> tuple[bytes, list[str]]:
     """Compile `source` for inference. Return the bytes of the .ms file, and the warnings for the user."""
-    model = open_source(source, augment=False)
+    model = open_source(source, probe=probe, augment=False)
     sizing = Sizing(model, input_shapes, batch_axis)
     if model.verbatim_graph:
         shapes = list(sizing.static_shapes(1).values())
-        return msfile.write(resized(model.verbatim_graph, shapes)), []
+        return msfile.write(resized(model.verbatim_graph, shapes, probe)), []
     graph = sizing.for_inference()
     metadata = with_pixel_scaling(model.metadata, graph, scaling_may_be_folded=model.folds_scaling)
     file = lower(without_transposes(without_dropout(graph)))
@@ -354,14 +356,14 @@ def inference_file(
     return msfile.write(manifest.attached_to(file), model.release), warnings
 
 
-def resized(file: msfile.Graph, shapes: Sequence[Shape]) -> msfile.Graph:
+def resized(file: msfile.Graph, shapes: Sequence[Shape], probe: ShapeProbe) -> msfile.Graph:
     """Return a .ms inference model for inputs of other shapes."""
     shapes, new_batch_size = at_own_batch(file, shapes)
     file = with_other_sizes(file, shapes)
     if new_batch_size:  # Converters write the batch size into reshapes and constants, so this takes a recompilation.
         input_names = {file.tensors[index].name for index in file.inputs}
         batch_axes = {name: axis for name, axis in manifest_of(file).batch_axes.items() if name in input_names}
-        graph = Sizing(source_of(file), None, batch_axes).as_declared()
+        graph = Sizing(source_of(file, probe=probe), None, batch_axes).as_declared()
         file = lower(without_dropout(with_batch_size(graph, new_batch_size)))
     file = with_workarounds(file)
     msfile.check(file)

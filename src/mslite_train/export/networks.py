@@ -18,6 +18,7 @@ from mslite_train.compiler.trials import BATCHES
 from mslite_train.errors import InputError
 from mslite_train.formats import msfile
 from mslite_train.runtime.native_export import export_inference_model, forward_tensor_names
+from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.runtime.trainer import Trainer
 
 
@@ -39,7 +40,8 @@ def network_of(trainer: Trainer, outputs: Sequence[str] | None) -> Network:
         if unknown := [name for name in outputs if name not in known_anywhere]:
             advice = suggestion(unknown[0], [name for name in reversed(known) if name])
             raise InputError(f"The forward pass has no tensor {listing(unknown)}. {advice}")
-    source = source_of(msfile.read(export_inference_model(trainer, quantize=False, outputs=outputs)))
+    file = msfile.read(export_inference_model(trainer, quantize=False, outputs=outputs))
+    source = source_of(file, probe=probe_output_shapes)
     batch_axes = {name: axis for name, axis in manifest.batch_axes.items() if name in source.shapes}
     return Network(Sizing(source, None, batch_axes).as_declared())
 

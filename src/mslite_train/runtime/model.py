@@ -31,6 +31,7 @@ from mslite_train.runtime.direct import DirectRunner
 from mslite_train.runtime.hazards import check_official_library_can_predict
 from mslite_train.runtime.interface import Interface, describe
 from mslite_train.runtime.prediction import predict_in_batches
+from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike
 
@@ -182,7 +183,7 @@ class Model(OpenModel):
         if shapes == [info.shape for info in self.inputs]:
             return
         try:
-            graph = resized(self._file_graph, shapes)
+            graph = resized(self._file_graph, shapes, probe_output_shapes)
             native = self._build(graph, write(graph))
             if not any(-1 in shape for shape in shapes):
                 native.predict([capi.Tensor("", np.zeros(tensor.shape, tensor.dtype)) for tensor in native.inputs])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mslite_train.compiler.frontends.converter import convert_mindir
 from mslite_train.compiler.frontends.keras.source import open_keras
+from mslite_train.compiler.frontends.ms.output_shapes import ShapeProbe
 from mslite_train.compiler.frontends.ms.source import source_of
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.frontends.tflite.source import open_tflite
@@ -35,13 +36,18 @@ _PICKLE_MAGIC = b"\x80"
 
 
 def open_source(
-    source: PathLike | Bytes, outputs: Sequence[str] = (), fed: Container[str] | None = None, *, augment: bool = True
+    source: PathLike | Bytes,
+    outputs: Sequence[str] = (),
+    fed: Container[str] | None = None,
+    *,
+    probe: ShapeProbe,
+    augment: bool = True,
 ) -> Source:
     """Open a model, given its path or its bytes. A ModelError's text is a clause, for the caller's sentence.
 
     A frontend may leave out whatever the named `outputs` do not need. `fed` is None for inference. For training it has
     the inputs that the user gave shapes for, and a decoder's key-value cache is empty unless it is among them. Without
-    `augment`, Keras's augmentation layers are left out.
+    `augment`, Keras's augmentation layers are left out. Only a .ms or MindIR file may need the `probe`.
     """
     path = None if isinstance(source, Bytes) else Path(path_of(source))
     if path and (path / "saved_model.pb").is_file():
@@ -59,7 +65,7 @@ def open_source(
         return open_tflite(bytes(data), outputs)
     if file_format in ("ms", "mindir"):
         graph = msfile.read(data) if file_format == "ms" else convert_mindir(bytes(data))
-        return replace(source_of(graph, outputs), release=files.release)
+        return replace(source_of(graph, outputs, probe=probe), release=files.release)
     if not importlib.util.find_spec("onnx"):
         raise UnsupportedError("Reading ONNX files needs the onnx package: pip install onnx.")
     from mslite_train.compiler.frontends.onnx.source import open_onnx

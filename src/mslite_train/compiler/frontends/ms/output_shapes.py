@@ -6,12 +6,9 @@ The format's shape inference knows most of them. For the others the graph has to
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from mslite_train import capi
 from mslite_train.compiler.frontends.ms.rules import RULES
 from mslite_train.compiler.ir import DType, Shape, Value
 from mslite_train.errors import ModelError, NativeError
@@ -20,12 +17,17 @@ from mslite_train.formats.msfile import edits
 from mslite_train.formats.msfile.enums import DTYPES, TYPE_CODES
 from mslite_train.formats.msfile.shapes import infer, infer_node, value_of
 
+# Runs the bytes of a .ms file on zeros, and returns each output's shape and dtype. The compiler never loads the
+# runtime, so its callers pass this in.
+ShapeProbe = Callable[[bytes], list[tuple[Shape, DType]]]
+
 
 class OutputShapes:
     """Answers for the nodes of one graph, which share one probe run where they can."""
 
-    def __init__(self, graph: msfile.Graph) -> None:
+    def __init__(self, graph: msfile.Graph, probe: ShapeProbe) -> None:
         self._graph = graph
+        self._probe = probe
 
     def of_node(self, node: msfile.Node, inputs: Sequence[Value | None]) -> list[tuple[Shape, DType]]:
         """Return the shape and dtype of each output. An input that is None is as the file has it."""
@@ -54,9 +56,7 @@ class OutputShapes:
         """Run the part of the graph that computes those tensors, and return their shapes and dtypes by index."""
         graph = edits.with_safe_padding(edits.pruned(replace(self._graph, outputs=tuple(outputs))))
         try:
-            with capi.Model(msfile.write(graph)) as model:
-                results = model.predict([capi.Tensor("", np.zeros(x.shape, x.dtype)) for x in model.inputs])
-                return {index: (y.shape, y.dtype) for index, y in zip(outputs, results, strict=True)}
+            return dict(zip(outputs, self._probe(msfile.write(graph)), strict=True))
         except MemoryError:
             raise
         except NativeError as error:

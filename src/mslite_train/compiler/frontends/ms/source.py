@@ -11,7 +11,7 @@ from mslite_train.compiler.frontends.frozen_weights import frozen_by_default
 from mslite_train.compiler.frontends.merged_weights import NodeInputs, find_needed_copies
 from mslite_train.compiler.frontends.ms.lifting import Lifter
 from mslite_train.compiler.frontends.ms.names import is_written_by_us, manifest_of
-from mslite_train.compiler.frontends.ms.output_shapes import OutputShapes
+from mslite_train.compiler.frontends.ms.output_shapes import OutputShapes, ShapeProbe
 from mslite_train.compiler.frontends.ms.resizing import at_own_batch, with_other_sizes
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, Graph, Role, Shape, Value
@@ -30,7 +30,7 @@ _SIZED_BY_DATA = {"NonMaxSuppression", "NonZero", "Unique", "DetectionPostProces
 _INT8_CANNOT_TRAIN = "its layers with int8 activations cannot train, so start from a float32 export"
 
 
-def source_of(graph: msfile.Graph, wanted_outputs: Sequence[str] = ()) -> Source:
+def source_of(graph: msfile.Graph, wanted_outputs: Sequence[str] = (), *, probe: ShapeProbe) -> Source:
     """Return the graph as a source. If it is another tool's, builds leave out what `wanted_outputs` do not need."""
     msfile.check(graph)
     if is_training_graph(graph):
@@ -43,7 +43,7 @@ def source_of(graph: msfile.Graph, wanted_outputs: Sequence[str] = ()) -> Source
     has_int8_layers = any(node.quantization not in (Quantization.NONE, Quantization.WEIGHTS) for node in graph.nodes)
     return Source(
         shapes={graph.tensors[index].name: graph.tensors[index].shape for index in graph.inputs},
-        build=functools.partial(_build, graph, wanted_outputs),
+        build=functools.partial(_build, graph, wanted_outputs, probe),
         cautions=cautions,
         verbatim_graph=graph if _has_to_stay_verbatim(graph) else None,
         dynamic_axes=manifest.dynamic_axes,
@@ -68,7 +68,7 @@ def _float_parameters(graph: msfile.Graph, manifest: Manifest) -> dict[str, Arra
     return {tensor.name: tensor.array() for tensor in stored if DTYPES[tensor.type] == FLOAT}
 
 
-def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], shapes: Mapping[str, Shape]) -> Graph:
+def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], probe: ShapeProbe, shapes: Mapping[str, Shape]) -> Graph:
     if len(graph.subgraphs) > 1:
         raise ModelError("it has control flow, which MindSpore Lite cannot train")
     input_shapes = [shapes[graph.tensors[index].name] for index in graph.inputs]
@@ -79,7 +79,7 @@ def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], shapes: Mapping[s
     if not is_written_by_us(graph):
         graph = _undo_converter_changes(_keep_outputs(graph, wanted_outputs))
     manifest = manifest_of(graph)
-    network = with_safe_masks(with_plain_tanh(with_plain_pools(_lift_graph(graph, manifest))))
+    network = with_safe_masks(with_plain_tanh(with_plain_pools(_lift_graph(graph, manifest, probe))))
     if new_batch_size:
         return batch.with_batch_size(replace(network, batch_axes=manifest.batch_axes), new_batch_size)
     return network
@@ -93,9 +93,9 @@ def _keep_outputs(graph: msfile.Graph, names: Sequence[str]) -> msfile.Graph:
     return edits.pruned(graph)
 
 
-def _lift_graph(graph: msfile.Graph, manifest: Manifest) -> Graph:
+def _lift_graph(graph: msfile.Graph, manifest: Manifest, probe: ShapeProbe) -> Graph:
     inputs = {index: _input_value(graph.tensors[index], manifest) for index in graph.inputs}
-    lifter = Lifter(graph, manifest, dict(inputs), OutputShapes(graph).of_node)
+    lifter = Lifter(graph, manifest, dict(inputs), OutputShapes(graph, probe).of_node)
     lifter.lift(graph.nodes)
     outputs = {graph.tensors[index].name: lifter.values[index] for index in graph.outputs}
     # Lifting turns a Shape node into numbers, and a pool that rounds up into pads. Both hold for these sizes only.
