@@ -1,4 +1,4 @@
-"""Small .tflite files from their tensors and operators, by LiteRT's own schema."""
+"""Builds small .tflite files for tests from their tensors and operators, with LiteRT's own schema."""
 
 import flatbuffers
 import numpy as np
@@ -6,23 +6,26 @@ from ai_edge_litert import schema_py_generated as schema
 
 
 def table(kind, **fields):
+    """Return a record of the schema, such as a "Tensor", with those fields."""
     result = getattr(schema, kind + "T")()
     vars(result).update(fields)
     return result
 
 
 def scaled(scales, zeros=None, axis=0):
+    """Return the quantization parameters for a tensor."""
     scales = np.ravel(scales).tolist()
     return table("QuantizationParameters", scale=scales, zeroPoint=zeros or [0] * len(scales), quantizedDimension=axis)
 
 
 def packed(integers, bits):
+    """Return bytes that each hold several integers of that width, the first in the lowest bits."""
     parts = (integers.astype(np.uint8) & (2**bits - 1)).reshape(-1, 8 // bits)
     return np.bitwise_or.reduce(parts << np.arange(0, 8, bits, np.uint8), axis=1)
 
 
 class Net:
-    """It takes the tensor x and gives y."""
+    """A model with the input "x" and the output "y". The methods that add to it return it, so that calls chain."""
 
     def __init__(self):
         self.tensors, self.buffers, self.codes, self.operators = {}, [table("Buffer")], [], []
@@ -42,6 +45,7 @@ class Net:
         return -1 if name == "-" else list(self.tensors).index(name)
 
     def operator(self, kind, inputs, output, options=None, **fields):
+        """`inputs` has names with spaces between them, and "-" for an input that is left out."""
         number = getattr(schema.BuiltinOperator, kind)
         self.codes.append(table("OperatorCode", builtinCode=number, deprecatedBuiltinCode=min(number, 127)))
         node = table("Operator", opcodeIndex=len(self.operators), outputs=[self.index(output)])
@@ -56,8 +60,8 @@ class Net:
         return self.operator("FULLY_CONNECTED", inputs, output, "FullyConnected")
 
     def file(self):
-        ends = {"inputs": [self.index("x")], "outputs": [self.index("y")]}
-        graph = table("SubGraph", tensors=list(self.tensors.values()), operators=self.operators, **ends)
+        interface = {"inputs": [self.index("x")], "outputs": [self.index("y")]}
+        graph = table("SubGraph", tensors=list(self.tensors.values()), operators=self.operators, **interface)
         model = table("Model", version=3, operatorCodes=self.codes, buffers=self.buffers, subgraphs=[graph])
         builder = flatbuffers.Builder()
         builder.Finish(model.Pack(builder), b"TFL3")
