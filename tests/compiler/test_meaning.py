@@ -120,6 +120,13 @@ def test_a_mean_over_a_batch_of_one_still_mixes_rows():
         mt.make_trainable(data)
 
 
+def test_mixed_samples_are_refused_beside_an_input_that_all_share():
+    body = "a = Add (x, shared) m = ReduceMean (a, zero) y = Sub (a, m)"
+    data = source("float[1, 4] x, float[1, 4] shared", body, {"zero": [0]})
+    with pytest.raises(mt.ModelError, match="mixes the 3 samples"):
+        mt.convert(data, input_shapes={"x": (3, 4)})
+
+
 def test_a_layer_that_mixes_as_many_positions_as_there_are_classes():
     turn = "Transpose <perm = [0, 2, 1]>"
     body = f"a = MatMul (x, w) b = {turn} (a) c = MatMul (b, w) y = {turn} (c)"

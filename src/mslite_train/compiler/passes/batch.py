@@ -246,10 +246,11 @@ def agree_per_sample(single: Graph, batched: Graph) -> bool:
     ]
 
     def run_single(index: int) -> list[Array]:
-        feeds = {
-            x: array.take([index], axes[x.name]) if x.name in axes else array
-            for x, array in zip(single.inputs, arrays, strict=True)
-        }
+        feeds = {}
+        for x, array in zip(single.inputs, arrays, strict=True):
+            # An input that has kept a batch of 1 is broadcast, so all samples share it.
+            is_per_sample = x.name in axes and array.shape[axes[x.name]] > 1
+            feeds[x] = array.take([index], axes[x.name]) if is_per_sample else array
         return evaluate(list(single.outputs.values()), feeds)
 
     batched_results = evaluate(list(batched.outputs.values()), dict(zip(batched.inputs, arrays, strict=True)))
