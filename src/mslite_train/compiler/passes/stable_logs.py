@@ -1,4 +1,4 @@
-"""Numerically stable log-probabilities and logits for an output of probabilities, through which a loss is derived.
+"""Numerically stable log-probabilities and logits, through which a loss on probabilities sends its gradient.
 
 In float32, `sigmoid(20)` is exactly 1, so the gradient of `log(1 - p)` would be lost. These functions rebuild the nodes
 between the output and its softmaxes or sigmoids, starting from the logits: `1 - sigmoid(z)` becomes `sigmoid(-z)`, for
