@@ -1,6 +1,7 @@
 // Runs one node of a graph with the library's kernel for it. This does what the library's scheduler would do for the
-// node: it converts the attributes, is_inference_convolution the output shapes, and creates the kernel from the
-// library's registry.
+// node: it converts the attributes, infers the output shapes, and creates the kernel from the library's registry.
+// Training cannot use the scheduler itself, whose passes assume inference. Nor can the tuned plan, which mixes the
+// library's kernels with steps of its own.
 #pragma once
 
 #include "session/tensors.h"
