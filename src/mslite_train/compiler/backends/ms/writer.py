@@ -50,9 +50,8 @@ _SCOPES = {
 }
 _ROLES: dict[Role, Any] = {Role.PARAMETER: "parameter", Role.STATISTIC: "statistic", Role.BUFFER: "buffer"}
 _MAX_SHARED_LITERAL = 1024  # Literals with more numbers are not searched for duplicates.
-_QUANTIZATION_DEFAULTS = {field.name: field.default for field in layout(SCHEMA.tables["Quantization"])} | {
-    "initialized": True
-}
+_QUANTIZATION_DEFAULTS = {field.name: field.default for field in layout(SCHEMA.tables["Quantization"])}
+_QUANTIZATION_DEFAULTS["initialized"] = True
 
 
 def stored_dtype(dtype: DType) -> DType:
@@ -131,6 +130,7 @@ class Writer:
         return self.tensor(replace(x.attrs.get("tensor") or msfile.Tensor(x.name, type=type_code), shape=x.shape))
 
     def tensor(self, tensor: msfile.Tensor) -> int:
+        """Add a tensor, and return its index."""
         if len(tensor.shape) > MAX_RANK:
             raise ModelError(f"it needs a tensor with {len(tensor.shape)} axes, and the limit is {MAX_RANK}")
         self.tensors.append(tensor)
@@ -143,6 +143,7 @@ class Writer:
         return DTYPES[self.tensors[index].type]
 
     def literal(self, array: Array) -> int:
+        """Return the tensor for a constant without a name. Small ones that are equal share a tensor."""
         key = (array.dtype, array.shape, array.tobytes()) if array.size <= _MAX_SHARED_LITERAL else object()
         if key not in self._literals:
             self._literals[key] = self.tensor(msfile.Tensor(f"Default/data-{len(self.tensors)}").holding(array))
@@ -163,10 +164,10 @@ class Writer:
             assert x.data is not None
             if x.role is Role.PARAMETER and x.name in self._int8_weights:
                 self._indices[x] = self._dequantize(x, *self._int8_weights[x.name])
+            elif x.role is Role.LITERAL:
+                self._indices[x] = self.stored_literal(x.data)
             else:
-                self._indices[x] = (
-                    self.stored_literal(x.data) if x.role is Role.LITERAL else self.tensor(_weight_tensor(x, x.data))
-                )
+                self._indices[x] = self.tensor(_weight_tensor(x, x.data))
         return self._indices[x]
 
     def _dequantize(self, x: Value, values: Array, scales: Array, is_dense: bool) -> int:
@@ -187,6 +188,7 @@ class Writer:
     def multi_output_node(
         self, op: str, inputs: Iterable[int], outputs: Iterable[msfile.Tensor], **attrs: Any
     ) -> tuple[int, ...]:
+        """Add a node and the tensors `outputs`, which are named after it. Return their indices."""
         if len(self.nodes) >= MAX_NODES:
             raise ModelError(f"it needs more than {MAX_NODES} nodes")
         inputs = tuple(inputs)
@@ -255,7 +257,7 @@ class Writer:
             raise ModelError(f"its output {name!r} is empty, which MindSpore Lite cannot give")
         index = self[y] if y.depends_on_inputs else self._tie_to_an_input(self[y])
         index = self.cast(index, BOOL) if y.dtype == BOOL else index
-        if index in (*self.inputs, *self._outputs.values()):
+        if index in (*self.inputs, *self._outputs.values()):  # Each output needs a tensor with its own name.
             index = self.copy(index, inferred=self.graph.batch_axes.get(name))
         self._outputs[name] = index
         if y.dtype != BOOL:
@@ -272,9 +274,8 @@ class Writer:
         both = self.node("Concat", flat, source, result=(self.shape(flat)[0] + self.shape(source)[0],), axis=0)
         start = self.integers([0])
         size = self.integers(self.shape(flat))
-        return self.reshape(
-            self.node("SliceFusion", both, start, size, result=self.shape(flat), axes=(0,)), self.shape(x)
-        )
+        sliced = self.node("SliceFusion", both, start, size, result=self.shape(flat), axes=(0,))
+        return self.reshape(sliced, self.shape(x))
 
     def _name_tensors(self) -> None:
         """Make the names unique. Of two tensors that want one, that which users are likelier to ask for gets it."""

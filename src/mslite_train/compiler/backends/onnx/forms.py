@@ -28,7 +28,7 @@ _ONNX_OPERATORS = {
 }
 
 
-def _onnx_attributes(y: Value, is_1d: bool) -> dict[str, Any]:
+def _onnx_attributes(y: Value, *, is_1d: bool) -> dict[str, Any]:
     window: ops.Window = y.attrs["window"]
     axes = slice(1 if is_1d else 0, None)
     attrs: dict[str, Any] = {"kernel_shape": window.size[axes], "strides": window.strides[axes]}
@@ -51,13 +51,13 @@ def _conv_or_pool(y: Value, x: Value, *weights: Value) -> Value:
     if is_1d:
         x = ops.squeeze(x, 1)
         shape = (shape[0], *shape[2:])
-    result = (shape[0], shape[-1], *shape[1:-1])
+    channels_first_shape = (shape[0], shape[-1], *shape[1:-1])
     y = layer(
         ops.move_axis(x, -1, 1),
         *weights,
         kind=_ONNX_OPERATORS[y.op],
-        settings=_onnx_attributes(y, is_1d),
-        result=result,
+        settings=_onnx_attributes(y, is_1d=is_1d),
+        result=channels_first_shape,
     )
     return ops.unsqueeze(ops.move_axis(y, 1, -1), 1) if is_1d else ops.move_axis(y, 1, -1)
 
@@ -80,6 +80,7 @@ def _rebuilt_before_reshapes(y: Value, inputs: list[Value]) -> Value:
 
 
 def with_onnx_layers(graph: Graph) -> Graph:
+    """Return the graph with ONNX's layers, and without the transposes between them that cancel."""
     layers = layers_of(graph)
     replacements = {x: fake_quantize(x, quant_params=x.quant_params) for x in graph.inputs if x.quant_params}
 

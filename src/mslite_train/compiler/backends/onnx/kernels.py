@@ -87,6 +87,7 @@ class _Builder(Builder):
         return self.node("Identity", x, like=x)
 
     def constant(self, x: Value, data: Array) -> Tensor:
+        """Return a weight under the name that users know. An int8 one is stored as uint8, behind a DequantizeLinear."""
         source = skip_layout_changes(x)
         quant_params = x.quant_params
         if not quant_params and source.quant_params and source.quant_params.axis is None:
@@ -117,12 +118,9 @@ def _clip(builder: _Builder, y: Value, x: Value) -> Tensor:
 
 
 def _fake_quantize(builder: _Builder, y: Value, x: Value) -> Tensor:
-    parameters = _scale_and_zero_point(y.attrs["quant_params"])
-    return builder.node(
-        "DequantizeLinear",
-        builder.node("QuantizeLinear", x, *parameters, like=Tensor(y.shape, parameters[1].dtype)),
-        *parameters,
-    )
+    scale, zero_point = _scale_and_zero_point(y.attrs["quant_params"])
+    quantized = builder.node("QuantizeLinear", x, scale, zero_point, like=Tensor(y.shape, zero_point.dtype))
+    return builder.node("DequantizeLinear", quantized, scale, zero_point)
 
 
 def _layer(builder: _Builder, y: Value, x: Value, *weights: Value) -> Tensor:

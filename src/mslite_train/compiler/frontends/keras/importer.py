@@ -36,16 +36,9 @@ _WAY_ROUND = "Build it from the layers that docs/reference/operators.md lists, o
 _CONVERT = "Export the model as TFLite or ONNX"
 # TensorFlow's other modules have functions of the same names that mean something else, such as image.transpose.
 _TENSORFLOW_MODULES = (
-    "",
-    "math",
-    "nn",
-    "linalg",
-    "dtypes",
-    "__operators__",
-    "compat.v1",
-    "compat.v1.math",
-    "compat.v1.nn",
-)
+    "", "math", "nn", "linalg", "dtypes", "__operators__", "compat.v1", "compat.v1.math", "compat.v1.nn",
+)  # fmt: skip
+_MAX_VALUES = 4 * MAX_NODES  # Many values are literals, or are simplified away, and never become nodes.
 
 
 def _without_masks(item: Any) -> Any:
@@ -70,7 +63,7 @@ class Importer:
     def run(self, layer: Layer, arguments: Sequence[Any], options: Mapping[str, Any], training: bool | None) -> Any:
         """Call one layer or nested model, and return its results. An error gets the layer's name."""
         self._calls += 1
-        fits = self._calls < MAX_NODES and _count_values() - self._values_at_start < 4 * MAX_NODES
+        fits = self._calls < MAX_NODES and _count_values() - self._values_at_start < _MAX_VALUES
         require(fits, f"it unfolds to more than {MAX_NODES} nodes")
         options = {name: value for name, value in options.items() if value is not None}
         recorded = options.pop("training", None)
@@ -100,6 +93,7 @@ class Importer:
         return isinstance(training, bool) and self.state.archive.is_since(3, 16)
 
     def _apply(self, call: Call, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        """Find the layer's rule, bring the arguments into the form that it takes, and call it."""
         layer = call.layer
         if layer.kind in MODELS:
             inputs = flatten([*arguments, *options.pop("inputs", ())])
@@ -142,6 +136,7 @@ class Importer:
             settings["key"] = settings.pop("slice_spec")
         if module and name.endswith("softmax") and settings.get("axis", -1) is None:  # TensorFlow's default.
             del settings["axis"]
+        # An argument that our version of the function lacks is fine only if it is switched off.
         for key in settings.keys() - inspect.signature(operation).parameters.keys():
             value = settings.pop(key)
             require(value is None or value is False, f"the argument {key} of {full_name} is not supported. {_CONVERT}")
@@ -189,6 +184,7 @@ def _add_activity_penalty(call: Call, results: Any) -> None:
 
 
 def _with_masks(inputs: Any, masks: Any) -> Any:
+    """Return one input or a list of them, each with the mask that was passed for it, if any."""
     if isinstance(inputs, list):
         return [_with_masks(x, mask) for x, mask in zip(inputs, masks, strict=True)]
     return MaskedValue(inputs.value, layers.as_boolean(masks.value)) if masks else inputs

@@ -46,6 +46,7 @@ def _declared_input(layer: Layer) -> tuple[Shape, DType]:
 
 
 def _inputs_of(model: Layer) -> dict[str, tuple[Shape, DType]]:
+    """Return each input's shape and type, by its key if the inputs are a dict, and else by its layer's name."""
     if model.kind == "Sequential":
         first = model.entries[0][1]
         return {first.name if first.kind == "InputLayer" else "input": _declared_input(first)}
@@ -99,14 +100,12 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
 
     def build(shapes: Mapping[str, Shape]) -> Graph:
         with reporting_damage(_DAMAGED):
-            graph = build_on(
-                tuple(Value(shapes[name], dtype, Role.INPUT, name) for name, (_, dtype) in declared.items())
-            )
-            if tokens := {x for x in graph.inputs if _holds_tokens(x, graph)}:
-                return build_on(
-                    tuple(Value(x.shape, INT, Role.INPUT, x.name) if x in tokens else x for x in graph.inputs)
-                )
-            return graph
+            inputs = [Value(shapes[name], dtype, Role.INPUT, name) for name, (_, dtype) in declared.items()]
+            graph = build_on(tuple(inputs))
+            tokens = {x for x in inputs if _holds_tokens(x, graph)}
+            if not tokens:
+                return graph
+            return build_on(tuple(Value(x.shape, INT, Role.INPUT, x.name) if x in tokens else x for x in inputs))
 
     def origin(stored: Collection[str], with_losses: bool) -> str:
         """Return the archive for the manifest, without the weights that the training file has `stored` anyway."""
