@@ -308,7 +308,9 @@ def test_operations_mean_what_they_do_in_keras():
 
 
 @pytest.mark.parametrize(
-    "layer", [layers.GaussianNoise(0.7), layers.GaussianDropout(0.3), layers.RandomFlip()], ids=lambda x: x.name
+    "layer",
+    [layers.GaussianNoise(0.7, seed=0), layers.GaussianDropout(0.3, seed=0), layers.RandomFlip(seed=0)],
+    ids=lambda x: x.name,
 )
 def test_noise_has_keras_moments_and_is_gone_in_eval_mode(layer):
     net = keras.Sequential([keras.Input((4, 5, 2)), layers.Dense(2), layer])
