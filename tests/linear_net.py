@@ -26,7 +26,7 @@ class Builder:
         return len(self.tensors) - 1
 
     def constant(self, name, value, dtype=np.float32):
-        self.tensors.append(Tensor(name).holding(np.array(value, dtype)))
+        self.tensors.append(Tensor(name).with_value(np.array(value, dtype)))
         return len(self.tensors) - 1
 
     def node(self, name, op, *inputs, **attrs):

@@ -77,8 +77,8 @@ def changed_node(rng, node, count):
 
 def changed_tensor(rng, tensor):
     move = rng.randrange(5)
-    if move < 2 and tensor.constant and tensor.type == 34:
-        return tensor.holding(np.array(changed(rng, tuple(tensor.array().flat)) or [0], np.int32))
+    if move < 2 and tensor.is_constant and tensor.type == 34:
+        return tensor.with_value(np.array(changed(rng, tuple(tensor.array().flat)) or [0], np.int32))
     if move == 2:
         return replace(tensor, type=rng.choice([30, 32, 34, 35, 37, 42, 43, 44]))
     if move == 3:
@@ -103,7 +103,7 @@ def mutant(seed, sources):
         nodes[at] = changed_node(rng, nodes[at], len(tensors))
     else:
         at = rng.choice(
-            [i for i, tensor in enumerate(tensors) if tensor.constant or i in parsed.inputs or rng.random() < 0.2]
+            [i for i, tensor in enumerate(tensors) if tensor.is_constant or i in parsed.inputs or rng.random() < 0.2]
         )
         tensors[at] = changed_tensor(rng, tensors[at])
     try:

@@ -20,7 +20,7 @@ FLOAT32_MAX = 3.4028234663852886e38
 _INT32_MAX = 2**31 - 1
 
 
-def whole_number(name: str, value: object, low: int, high: int = _INT32_MAX) -> int:
+def check_integer(name: str, value: object, low: int, high: int = _INT32_MAX) -> int:
     """Return `value` as an int, after checking that it is an integer from `low` to `high` inclusive."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise InputTypeError(f"{name} must be an integer, got {value!r}.")
@@ -29,7 +29,7 @@ def whole_number(name: str, value: object, low: int, high: int = _INT32_MAX) -> 
     return int(value)
 
 
-def non_negative(name: str, value: object) -> float:
+def check_non_negative(name: str, value: object) -> float:
     """Return `value` as a float, after checking that it is not negative and is finite as a float32."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InputTypeError(f"{name} must be a number, got {value!r}.")
@@ -43,7 +43,7 @@ def check_flag(name: str, value: object) -> None:
         raise InputTypeError(f"{name} must be True or False, got {value!r}.")
 
 
-def names(name: str, value: object) -> list[str]:
+def check_names(name: str, value: object) -> list[str]:
     """Return `value`, which must be a string or an iterable of strings, as a list of strings."""
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
     if not all(isinstance(item, str) and "\0" not in item for item in items):
@@ -51,7 +51,7 @@ def names(name: str, value: object) -> list[str]:
     return [str(item) for item in items]
 
 
-def listing(items: Iterable[object], limit: int = 8) -> str:
+def format_items(items: Iterable[object], limit: int = 8) -> str:
     """Return the first `limit` items as text for a message, such as "'a', 'b' and 3 more"."""
     texts = [repr(item) for item in items]
     shown = ", ".join(texts[:limit])
@@ -60,12 +60,12 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
     return shown
 
 
-def suggestion(wanted: object, known: Iterable[str]) -> str:
+def suggest_names(wanted: object, known: Iterable[str]) -> str:
     """Return a sentence for an unknown-name error: the `known` names closest to `wanted`, or else a list of them."""
     choices = list(known)
     if close := difflib.get_close_matches(str(wanted), choices):
-        return f"The closest names are {listing(close)}."
-    return f"The names are {listing(choices)}."
+        return f"The closest names are {format_items(close)}."
+    return f"The names are {format_items(choices)}."
 
 
 def as_array(value: object, owner: object) -> NDArray[Any]:

@@ -155,7 +155,7 @@ def test_a_loss_with_another_name():
 
 def test_tensors_that_share_a_name_stay_apart(tmp_path):
     plain, reference = linear_graph(8, op="Adam"), Reference("Adam")
-    source = msfile.write(plain.edited(replace(t, name="weight") if t.constant else t for t in plain.tensors))
+    source = msfile.write(plain.edited(replace(t, name="weight") if t.is_constant else t for t in plain.tensors))
     for seed in range(3):
         model = mt.TrainModel(source)
         model.step(*data(seed, 8))

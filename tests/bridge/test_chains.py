@@ -11,11 +11,11 @@ import mslite_train as mt
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.ms import lower
 from mslite_train.compiler.ir import FLOAT, Graph, Role, Value, constant, evaluate
-from mslite_train.compiler.objective import Goal
+from mslite_train.compiler.objective import LossSpec
 from mslite_train.compiler.ops.recurrent import Cell, gru_step, lstm_step, unroll
 from mslite_train.compiler.pipeline import training_graph
 from mslite_train.formats import msfile
-from mslite_train.runtime.base import native_of
+from mslite_train.runtime.open_model import native_of
 
 pytestmark = pytest.mark.skipif(OFFICIAL, reason="The official library has no tuned plan.")
 SMOOTH = ops.sigmoid, ops.tanh, ops.gelu, ops.swish, ops.tanh_gelu, ops.erf, ops.negative, lambda x: ops.exp(x * 0.1)
@@ -55,7 +55,7 @@ class Net:
 
     def norm(self, x):
         axes, width = self.pick([[3], [3], [2, 3], [1, 2], [2]]), x.shape[3]
-        return ops.normalized(x, axes, 0.1, centre=self.pick([True, False])) * self.parameter(
+        return ops.normalize(x, axes, 0.1, centre=self.pick([True, False])) * self.parameter(
             width
         ) + self.broadcast_parameter(x)
 
@@ -117,7 +117,7 @@ def test_random_chains(seed):
     (wanted,) = evaluate([y], {value: np.float64(value.data) for value in net.parameters} | {x: np.float64(data)})
     assert_close(mt.Model(msfile.write(lower(graph))).predict(data), wanted, 2e-5)
 
-    file = msfile.write(lower(training_graph(graph, [Goal("mse", None)], [(mt.SGD(0), set(net.parameters))])))
+    file = msfile.write(lower(training_graph(graph, [LossSpec("mse", None)], [(mt.SGD(0), set(net.parameters))])))
     labels = np.float32(net.rng.normal(size=y.shape))
     direction = {p: net.rng.normal(size=p.shape) for p in net.parameters}
 
@@ -146,7 +146,7 @@ def test_functions_are_accurate_everywhere(function):
 
 def test_a_layer_norm_and_a_cell_are_each_one_step():
     net, x = Net(0), Value((2, 3, 6, 32), FLOAT, Role.INPUT, "x")
-    y = ops.gelu(ops.normalized(x, [3], 1e-5) * net.parameter(32) + net.parameter(32))
+    y = ops.gelu(ops.normalize(x, [3], 1e-5) * net.parameter(32) + net.parameter(32))
     for result, most in (y, 1), (net.recurrent(x), 3 * 6 + 6):
         model = mt.Model(msfile.write(lower(Graph((x,), {"y": result}))))
         run = partial(model.predict, np.ones(x.shape, FLOAT))

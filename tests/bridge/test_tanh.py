@@ -10,7 +10,7 @@ import mslite_train as mt
 from mslite_train import capi
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.enums import Activation
-from mslite_train.runtime.base import native_of
+from mslite_train.runtime.open_model import native_of
 
 SMALL = np.geomspace(1e-30, 1, 500)
 X = np.concatenate([np.linspace(-12, 12, 3001), SMALL, -SMALL, [0, 3e4, -1e10, 3e38, np.inf, -np.inf]]).astype("f4")[

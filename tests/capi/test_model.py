@@ -160,7 +160,7 @@ def test_micro_weights(float16, tmp_path):
     train(model, range(2))
     model.export_micro_weights(tmp_path / "weights", float16=float16, changeable=["7.weight"])
     expected = b""
-    for tensor in (tensor for tensor in msfile.read(model.export_buffer()).tensors if tensor.constant):
+    for tensor in (tensor for tensor in msfile.read(model.export_buffer()).tensors if tensor.is_constant):
         expected += np.array(tensor.shape, np.int32).tobytes() if tensor.name == "7.weight" else b""
         expected += (
             tensor.array().astype(np.float16 if float16 and tensor.type == 43 else tensor.array().dtype).tobytes()

@@ -117,7 +117,7 @@ def test_micro_weights_are_the_constants_of_the_runtimes_export(tmp_path):
     with mt.TrainModel(MODELS / "mobile_bn_momentum.ms") as model:
         model.export(tmp_path / "net.ms", optimize=False)
         model.export_micro_weights(tmp_path / "net.bin")
-    constants = (bytes(x.data) for x in msfile.load(tmp_path / "net.ms")[0].tensors if x.constant)
+    constants = (bytes(x.data) for x in msfile.load(tmp_path / "net.ms")[0].tensors if x.is_constant)
     assert (tmp_path / "net.bin").read_bytes() == b"".join(constants)
 
 

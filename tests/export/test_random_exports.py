@@ -9,10 +9,10 @@ from compiler.ops.random_graphs import MOVES, Builder, evaluate_with_errors, flo
 from export.runners import RUNNERS
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.network import Network
+from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Graph, evaluate
-from mslite_train.compiler.passes.quantization import simulated
-from mslite_train.export import Options, calibration, program_of
+from mslite_train.compiler.passes.quantization import with_simulated_quantization
+from mslite_train.export import Options, build_program, calibration
 from mslite_train.export.cleaning import Cleaner
 from mslite_train.export.options import target_of
 from mslite_train.formats.msfile.manifest import Manifest
@@ -28,7 +28,7 @@ def test_an_export_computes_its_graph(first, kind):
         graph, target = builder.graph(first, 1 + seed % 4), target_of(options)
         arrays = [np.asarray(builder.random.normal(size=x.shape), np.float32) for x in graph.inputs]
         (wanted,) = evaluate([graph.outputs["y"]], dict(zip(graph.inputs, arrays, strict=True)))
-        program, _ = program_of(Network(graph), target, options)
+        program, _ = build_program(Network(graph), target, options)
         (got,) = RUNNERS[kind](target.write(program, Manifest({}, {}), "net")[0], *arrays)
         assert got.shape == wanted.shape, seed
         np.testing.assert_allclose(got, wanted, 0, float32_tolerance(graph, arrays), err_msg=f"{seed=}")
@@ -64,10 +64,10 @@ def check_int8(graph, kind, random, seed):
     arrays = [np.asarray(random.normal(size=x.shape), np.float32) for x in graph.inputs]
     options = Options(kind.split()[0], quantize="full", calibration=tuple(arrays))
     clean, target = Cleaner(options.format, "full"), target_of(options)
-    (quantized,), _ = calibration.quantized(graph, [clean(graph)], clean.memo, options)
-    rounding = simulated(quantized)
+    (quantized,), _ = calibration.quantize_graphs(graph, [clean(graph)], clean.memo, options)
+    rounding = with_simulated_quantization(quantized)
     (wanted,) = evaluate([rounding.outputs["y"]], dict(zip(rounding.inputs, arrays, strict=True)))
-    program, _ = program_of(Network(graph), target, options)
+    program, _ = build_program(Network(graph), target, options)
     (got,) = RUNNERS[kind](target.write(program, Manifest({}, {}), "net")[0], *arrays)
     error, allowed = steps_between(got, wanted, quantized), errors_from_ties(quantized, arrays)
     # The kernels' own mixture of ties may be somewhat worse than the worst of the few that were tried.

@@ -7,7 +7,7 @@ from support import OFFICIAL, TESTS, model_path, run_python
 
 import mslite_train as mt
 from mslite_train.formats import msfile
-from mslite_train.formats.msfile.shapes import infer
+from mslite_train.formats.msfile.shapes import infer_shapes
 
 MOBILE = msfile.load(model_path("mobile_dropout_adam"))[0]
 
@@ -28,7 +28,7 @@ def with_tensor(name, **fields):
 @pytest.mark.parametrize("path", sorted((TESTS / "models").glob("*.ms")), ids=lambda path: path.stem)
 def test_inferred_sizes_are_those_that_the_converter_wrote(path):
     parsed = msfile.load(path)[0]
-    values = infer(parsed)
+    values = infer_shapes(parsed)
     firsts = [node.outputs[0] for node in parsed.nodes]
     assert [np.prod(values[index].shape) for index in firsts] == [parsed.tensors[index].size for index in firsts]
 

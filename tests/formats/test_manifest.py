@@ -11,15 +11,15 @@ import mslite_train as mt
 from mslite_train.formats.msfile import Graph, Tensor
 from mslite_train.formats.msfile.constraints import Constraint
 from mslite_train.formats.msfile.manifest import (
-    PREFIX,
+    MANIFEST_PREFIX,
     Adapters,
     Classifier,
     Constant,
+    InputQuantization,
     Manifest,
     Metadata,
-    Quantized,
     Term,
-    stored_manifest,
+    read_manifest,
 )
 
 TENSORS = (
@@ -28,8 +28,8 @@ TENSORS = (
     Tensor("labels", (8,)),
     Tensor("losses", (8,)),
     Tensor("loss"),
-    Tensor("w").holding(np.ones((4, 6), np.int8)),
-    Tensor("scales").holding(np.ones((4, 1), np.float32)),
+    Tensor("w").with_value(np.ones((4, 6), np.int8)),
+    Tensor("scales").with_value(np.ones((4, 1), np.float32)),
 )
 MANIFEST = Manifest(
     constants={"w": Constant("parameter", layout=((-1, 2, 3), (1, 2, 0)), penalty=(0, 0.5), biased=(0.9, 8))},
@@ -41,7 +41,7 @@ MANIFEST = Manifest(
     classifiers={"y": Classifier(1, has_probabilities=False, has_log_probabilities=True)},
     metadata=Metadata({"y": ("größe", "not UTF-8: \udcff")}, mean=(0,), std=(0.25,)),
     dynamic_axes={"x": (None, "time")},
-    quantized={"x": Quantized("int8", 0.5, -3)},
+    quantized={"x": InputQuantization("int8", 0.5, -3)},
     adapters=Adapters(2, 16, 0.0, {"dense": "w"}, config={"task_type": None}),
     scales={"w": "scales"},
     constraints={"w": Constraint((2,), 0.0, 2.0)},
@@ -52,7 +52,7 @@ ABSENT = object()
 
 def with_stored(path, value):
     """Return the graph with one value of its manifest's JSON changed. `path` has the keys, separated by dots."""
-    stored = parent = json.loads(GRAPH.name.removeprefix(PREFIX))
+    stored = parent = json.loads(GRAPH.name.removeprefix(MANIFEST_PREFIX))
     *keys, last_key = (int(key) if key.isdigit() else key for key in path.split("."))
     for key in keys:
         parent = parent[key]
@@ -60,12 +60,12 @@ def with_stored(path, value):
         del parent[last_key]
     else:
         parent[last_key] = value
-    return replace(GRAPH, name=PREFIX + json.dumps(stored))
+    return replace(GRAPH, name=MANIFEST_PREFIX + json.dumps(stored))
 
 
 def test_a_manifest_comes_back_equal_and_is_written_to_the_same_text():
-    assert stored_manifest(GRAPH) == MANIFEST
-    assert stored_manifest(GRAPH).attached_to(GRAPH).name == GRAPH.name
+    assert read_manifest(GRAPH) == MANIFEST
+    assert read_manifest(GRAPH).attached_to(GRAPH).name == GRAPH.name
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_manifest_comes_back_equal_and_is_written_to_the_same_text():
     ],
 )
 def test_another_way_to_store_the_same_manifest(path, value):
-    assert stored_manifest(with_stored(path, value)) == MANIFEST
+    assert read_manifest(with_stored(path, value)) == MANIFEST
 
 
 @pytest.mark.parametrize(
@@ -118,9 +118,9 @@ def test_another_way_to_store_the_same_manifest(path, value):
 )
 def test_a_damaged_manifest_is_refused(path, value):
     with pytest.raises(mt.ModelError, match="its manifest is damaged"):
-        stored_manifest(with_stored(path, value))
+        read_manifest(with_stored(path, value))
 
 
 def test_a_newer_manifest_asks_for_an_upgrade():
     with pytest.raises(mt.ModelError, match=r"newer version 2.*Upgrade"):
-        stored_manifest(with_stored("version", 2))
+        read_manifest(with_stored("version", 2))

@@ -83,6 +83,6 @@ def test_another_reader_finds_each_attribute_in_its_slot(op):
 
 def test_every_field_of_every_operator_and_tensor_is_kept():
     nodes = tuple(Node(op, op, (0,), (0,), filled(ATTRIBUTES[op]), 2, 1) for op in OPERATORS)
-    tensors = Tensor(**filled(SCHEMA.tables["Tensor"])), Tensor("scalar").holding(np.array(2.5, np.float16))
+    tensors = Tensor(**filled(SCHEMA.tables["Tensor"])), Tensor("scalar").with_value(np.array(2.5, np.float16))
     graph = Graph(tensors, nodes, (0,), (1,), name="net", pool_size=7, obfuscation=memoryview(b"x"))
     assert replace(read(write(graph)), subgraphs=()) == graph

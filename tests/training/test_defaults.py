@@ -15,7 +15,7 @@ from support import OFFICIAL, assert_same_weights, run_python
 import mslite_train as mt
 from mslite_train.api.train_model import trainer_of
 from mslite_train.formats.msfile import write
-from mslite_train.training.data import data_of
+from mslite_train.training.batching.data import data_of
 from mslite_train.training.divergence import recovery
 
 RANDOM = np.random.default_rng(0)
@@ -57,8 +57,8 @@ def test_a_schedule_ends_with_its_call(op, ending, tmp_path):
 def test_a_files_several_rates_outlast_a_schedule():
     graph = linear_graph(8)
     update, first = graph.nodes[-1], len(graph.tensors)
-    rate = graph.tensors[update.inputs[2]].named("other_rate").holding(np.array(2 * RATE, np.float32))
-    result = graph.tensors[update.outputs[0]].named("other_update")
+    rate = graph.tensors[update.inputs[2]].with_name("other_rate").with_value(np.array(2 * RATE, np.float32))
+    result = graph.tensors[update.outputs[0]].with_name("other_update")
     again = replace(update, name="optimizer/again", inputs=(*update.inputs[:2], first, *update.inputs[3:]))
     graph = graph.edited([*graph.tensors, rate, result], [*graph.nodes, replace(again, outputs=(first + 1,))])
     model, reference = mt.TrainModel(write(graph)), Reference("SGD")

@@ -10,12 +10,12 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from mslite_train.arguments import check_flag, names, non_negative, whole_number
+from mslite_train.arguments import check_flag, check_integer, check_names, check_non_negative
 from mslite_train.compiler import pipeline
 from mslite_train.compiler.lora import LoRA
-from mslite_train.compiler.objective import Loss, goals_of
-from mslite_train.compiler.optimizers import AtRate, Optimizer, optimizers_of
-from mslite_train.compiler.outputs import wanted_outputs
+from mslite_train.compiler.objective import Loss, parse_losses
+from mslite_train.compiler.optimizers import LearningRateOverride, Optimizer, parse_optimizers
+from mslite_train.compiler.outputs import parse_output_names
 from mslite_train.errors import InputError, InputTypeError, ModelError, Option
 from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.system.calls import PublicCall
@@ -35,7 +35,7 @@ def convert(
     batch, if the graph does not show it.
     """
     with _explain_errors(source, "converted"):
-        data, warning_texts = pipeline.inference_file(source, input_shapes, batch_axis, probe_output_shapes)
+        data, warning_texts = pipeline.compile_for_inference(source, input_shapes, batch_axis, probe_output_shapes)
     _warn(warning_texts)
     return data
 
@@ -44,7 +44,7 @@ def make_trainable(
     source: PathLike | Bytes,
     *,
     loss: Loss | Mapping[str, Loss] | None = None,
-    optimizer: Optimizer | Mapping[str, Optimizer] | AtRate | None = None,
+    optimizer: Optimizer | Mapping[str, Optimizer] | LearningRateOverride | None = None,
     batch_size: int = 32,
     trainable: str | Iterable[str] | None = None,
     num_classes: int | Mapping[str, int] | None = None,
@@ -87,10 +87,10 @@ def make_trainable(
 
     `augment=False` leaves out a Keras model's augmentation layers.
     """
-    goals = goals_of("cross_entropy", None, None) if loss is None else goals_of(loss, loss_weights, labels)
-    optimizers = optimizer if isinstance(optimizer, AtRate | None) else optimizers_of(optimizer)
-    batch_size = whole_number("batch_size", batch_size, 1)
-    patterns = [] if trainable is None else names("trainable", trainable)
+    goals = parse_losses("cross_entropy", None, None) if loss is None else parse_losses(loss, loss_weights, labels)
+    optimizers = optimizer if isinstance(optimizer, LearningRateOverride | None) else parse_optimizers(optimizer)
+    batch_size = check_integer("batch_size", batch_size, 1)
+    patterns = [] if trainable is None else check_names("trainable", trainable)
     if trainable is not None and not patterns and num_classes is None and lora is None:
         raise InputError("trainable is empty, so there is nothing to train. Leave it out to train every parameter.")
     flags = {"freeze_statistics": freeze_statistics, "keep_head": keep_head, "quantize_frozen": quantize_frozen}
@@ -98,17 +98,17 @@ def make_trainable(
     if keep_head and num_classes is None:
         raise InputError(f"{Option.KEEP_HEAD} needs {Option.NUM_CLASSES}, the number of old and new classes together.")
     job = pipeline.Job(
-        goals=goals,
-        has_own_loss=loss is not None,
+        loss_specs=goals,
+        has_explicit_loss=loss is not None,
         loss_weights=loss_weights,
         labels=labels,
-        outputs=wanted_outputs(goals, output),
+        outputs=parse_output_names(goals, output),
         optimizer=optimizers,
         clip_norm=clip_norm,
         batch_size=batch_size,
         input_shapes=input_shapes,
         batch_axis=batch_axis,
-        patterns=patterns,
+        trainable_patterns=patterns,
         trains_everything=trainable is None and lora is None,
         num_classes=num_classes,
         lora=lora,
@@ -116,7 +116,7 @@ def make_trainable(
         **flags,
     )
     with _explain_errors(source, "made trainable"):
-        data, warning_texts = pipeline.training_file(source, job, probe_output_shapes)
+        data, warning_texts = pipeline.compile_for_training(source, job, probe_output_shapes)
     _warn(warning_texts)
     return data
 
@@ -127,7 +127,7 @@ def _warn(texts: list[str]) -> None:
 
 
 def _check_options(clip_norm: float | None, lora: object, **flags: object) -> None:
-    if clip_norm is not None and not non_negative("clip_norm", clip_norm):
+    if clip_norm is not None and not check_non_negative("clip_norm", clip_norm):
         raise InputError("clip_norm must be above 0. Leave it out for no clipping.")
     if not isinstance(lora, LoRA | None):
         raise InputTypeError(f"lora must be an mt.LoRA, got {lora!r}.")

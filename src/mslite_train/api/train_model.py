@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from mslite_train import capi
-from mslite_train.arguments import as_array, check_flag, names, non_negative, whole_number
+from mslite_train.arguments import as_array, check_flag, check_integer, check_names, check_non_negative
 from mslite_train.capi.callbacks import Callback
 from mslite_train.errors import InputTypeError
 from mslite_train.formats.msfile import chunks_of
@@ -25,15 +25,15 @@ from mslite_train.runtime.arrays import (
     Array,
     check_finite,
     check_range,
-    converted,
     is_finite,
+    match_to_inputs,
     may_be_mapped,
-    shaped,
-    spread,
+    to_input_dtype,
+    to_input_shape,
 )
-from mslite_train.runtime.base import OpenModel
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.learning_rate import current_learning_rate, set_learning_rate
+from mslite_train.runtime.open_model import OpenModel
 from mslite_train.runtime.prediction import predict_in_batches
 from mslite_train.runtime.session import BuildOptions
 from mslite_train.runtime.trainer import Trainer
@@ -42,7 +42,7 @@ from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike, path_of, write_ms
 
 if TYPE_CHECKING:
-    from mslite_train.training.evaluation import RowLoss
+    from mslite_train.training.evaluation import SampleLoss
     from mslite_train.training.history import History
     from mslite_train.training.metrics import MetricsLike
     from mslite_train.training.plan import Resume
@@ -71,8 +71,8 @@ class TrainModel(OpenModel):
         optimization_level: capi.OptimizationLevel = capi.OptimizationLevel.O0,
         seed: int | None = None,
     ) -> None:
-        options = BuildOptions(threads, bool(tune), names("loss_names", loss_names), optimization_level)
-        seed = None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
+        options = BuildOptions(threads, bool(tune), check_names("loss_names", loss_names), optimization_level)
+        seed = None if seed is None else check_integer("seed", seed, 0, 2**64 - 1)
         with PublicCall([source]):
             self._trainer = Trainer(source, options, seed)
         self._lock = self._trainer.lock
@@ -171,29 +171,29 @@ class TrainModel(OpenModel):
             apply_gradients(self._trainer, gradients)
 
     def _sample_weights(self, sample_weight: object, interface: Interface) -> list[Array]:
-        from mslite_train.training.weighting import weights_for_a_step
+        from mslite_train.training.batching.weighting import prepare_sample_weights
 
-        return weights_for_a_step(self._trainer, sample_weight, interface)
+        return prepare_sample_weights(self._trainer, sample_weight, interface)
 
     def _check_batch(self, inputs: Sequence[object], call: str) -> tuple[list[Array], Interface]:
         """Return a checked array for each input, and the interface for their sizes."""
         interface = self._interface
-        if len(inputs) != len(interface.slots) or isinstance(inputs[0], dict):
-            inputs = spread(inputs, interface.slots, call)
+        if len(inputs) != len(interface.input_specs) or isinstance(inputs[0], dict):
+            inputs = match_to_inputs(inputs, interface.input_specs, call)
         if interface.sizes:
-            interface = interface.at([inputs[position] for position in interface.features])
+            interface = interface.for_data([inputs[position] for position in interface.feature_positions])
         batch = []
-        for position, slot in enumerate(interface.slots):  # This is faster than a strict zip.
+        for position, slot in enumerate(interface.input_specs):  # This is faster than a strict zip.
             value, info = inputs[position], slot.info
             # An array that needs no conversion takes as few calls as possible, since each counts in a small step.
             if type(value) is np.ndarray and value.shape == info.shape and value.dtype == info.dtype:
                 array = value
                 if array.base is not None:
                     mapped.watch_array(array)
-                if slot.limit is not None or slot.bounds:
+                if slot.index_limit is not None or slot.bounds:
                     check_range(array, slot)
             else:
-                array = converted(shaped(as_array(value, slot), slot, any_rows=False), slot)
+                array = to_input_dtype(to_input_shape(as_array(value, slot), slot, any_rows=False), slot)
             if not is_finite(array):
                 check_finite(array, slot)
             batch.append(array)
@@ -209,12 +209,14 @@ class TrainModel(OpenModel):
         """
         with PublicCall(inputs):
             interface = self._interface
-            features = spread(inputs, [interface.slots[position] for position in interface.features], "predict")
-            interface = interface.at(features)
+            features = match_to_inputs(
+                inputs, [interface.input_specs[position] for position in interface.feature_positions], "predict"
+            )
+            interface = interface.for_data(features)
             with self._trainer.locked(), self._trainer.eval_session(interface.sized) as session:
 
                 def run_batch(batch: list[Array]) -> list[Array]:
-                    for position, array in zip(interface.features, batch, strict=True):
+                    for position, array in zip(interface.feature_positions, batch, strict=True):
                         session.inputs[position][...] = array
                     if before is None and after is None:
                         session.native.run_step_unlocked()
@@ -236,7 +238,7 @@ class TrainModel(OpenModel):
     @learning_rate.setter
     def learning_rate(self, learning_rate: float) -> None:
         with self._trainer.locked():
-            set_learning_rate(self._trainer, non_negative("learning_rate", learning_rate))
+            set_learning_rate(self._trainer, check_non_negative("learning_rate", learning_rate))
 
     def set_virtual_batch(self, steps: int) -> None:
         """Update once every `steps` steps, as one batch of all their samples would. 1, or 0, switches that off.
@@ -244,7 +246,7 @@ class TrainModel(OpenModel):
         The gradients of a virtual batch that is under way are applied first, as one batch of the steps taken.
         """
         with self._trainer.locked():
-            set_virtual_batch_size(self._trainer, max(whole_number("steps", steps, 0), 1))
+            set_virtual_batch_size(self._trainer, max(check_integer("steps", steps, 0), 1))
 
     def get_weights(self, *, trainable: bool = False) -> dict[str, Array]:
         """Return copies of the parameters and batch-norm statistics by name, or of the trainable parameters alone.
@@ -299,7 +301,7 @@ class TrainModel(OpenModel):
         with PublicCall():
             from mslite_train.export import export
 
-            output_names = None if outputs is None else names("outputs", outputs)
+            output_names = None if outputs is None else check_names("outputs", outputs)
             export(
                 self._trainer, path, format,
                 quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
@@ -323,7 +325,7 @@ class TrainModel(OpenModel):
         with PublicCall():
             from mslite_train.export import Options, export_contents
 
-            output_names = None if outputs is None else names("outputs", outputs)
+            output_names = None if outputs is None else check_names("outputs", outputs)
             options = Options(format, "net", quantize, calibration, batch_size, output_names, optimize)
             with self._trainer.locked():
                 return export_contents(self._trainer, options)[0]
@@ -338,7 +340,7 @@ class TrainModel(OpenModel):
         with PublicCall():
             from mslite_train.export import export_micro_weights
 
-            export_micro_weights(self._trainer, path, float16=float16, changeable=names("changeable", changeable))
+            export_micro_weights(self._trainer, path, float16=float16, changeable=check_names("changeable", changeable))
 
     def fit(
         self,
@@ -354,7 +356,7 @@ class TrainModel(OpenModel):
         schedule: Schedule | float | None = None,
         accumulate: int | None = None,
         callbacks: Iterable[object] | None = None,
-        loss: RowLoss | None = None,
+        loss: SampleLoss | None = None,
         checkpoint: PathLike | None = None,
         checkpoint_every: int | None = None,
         resume: Resume = True,
@@ -386,13 +388,16 @@ class TrainModel(OpenModel):
         """
         with PublicCall():
             from mslite_train.training import callbacks as hooks
-            from mslite_train.training import data, loop, plan, schedules
+            from mslite_train.training import loop, plan, schedules
+            from mslite_train.training.batching import data
             from mslite_train.training.metrics import Metrics
 
             self._check_open()
             plan.check_batch_size(self._trainer, batch_size)
             samples = data.data_of(self._trainer, _data_arguments(x, y, more), "fit", sample_weight)
-            training, validation = plan.with_validation(self._trainer, samples, validation_data, validation_split)
+            training, validation = plan.split_training_and_validation(
+                self._trainer, samples, validation_data, validation_split
+            )
             options = plan.Plan(
                 data=training,
                 validation=validation,
@@ -418,7 +423,7 @@ class TrainModel(OpenModel):
         x: object,
         y: object = None,
         *more: object,
-        loss: RowLoss | None = None,
+        loss: SampleLoss | None = None,
         batch_size: int | None = None,
         verbose: Verbosity = "auto",
         sample_weight: object = None,
@@ -432,7 +437,8 @@ class TrainModel(OpenModel):
         A Keras model with activity regularizers is evaluated in a second native model, which lasts for the call.
         """
         with PublicCall():
-            from mslite_train.training import data, evaluation, plan
+            from mslite_train.training import evaluation, plan
+            from mslite_train.training.batching import data
             from mslite_train.training.metrics import Metrics
 
             self._check_open()
@@ -443,7 +449,7 @@ class TrainModel(OpenModel):
     def save_weights(self, path: PathLike, *, trainable: bool = False) -> None:
         """Write what `get_weights` returns, as safetensors. With `trainable`, only what training changes."""
         with PublicCall():
-            from mslite_train.training import weights
+            from mslite_train.training.storage import weights
 
             check_flag("trainable", trainable)
             weights.save_weights(self._trainer, path, trainable=trainable)
@@ -451,14 +457,14 @@ class TrainModel(OpenModel):
     def load_weights(self, path: PathLike) -> None:
         """Set every weight from safetensors or a checkpoint. If a name or a shape does not fit, nothing changes."""
         with PublicCall():
-            from mslite_train.training import weights
+            from mslite_train.training.storage import weights
 
             weights.load_weights(self._trainer, path)
 
     def save_adapter(self, folder: PathLike) -> None:
         """Write the LoRA adapters, and any other weight that trains or was loaded with them, as a folder for peft."""
         with PublicCall():
-            from mslite_train.training import adapters
+            from mslite_train.training.peft import adapters
 
             adapters.save_adapter(self._trainer, folder)
 
@@ -468,7 +474,7 @@ class TrainModel(OpenModel):
         Their base, rank, alpha and layers have to be the model's, or nothing changes.
         """
         with PublicCall():
-            from mslite_train.training import adapters
+            from mslite_train.training.peft import adapters
 
             adapters.load_adapter(self._trainer, folder)
 

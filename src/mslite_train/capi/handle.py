@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, TypeVar
 
-from mslite_train.arguments import names
+from mslite_train.arguments import check_names
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.enums import Status
 from mslite_train.capi.runtime import libc
@@ -129,7 +129,7 @@ class Handle:
 
 def encode(text: str) -> bytes:
     """Return `text` as a C string, after checking that it is a valid name."""
-    return names("The name", text)[0].encode("utf-8", "surrogateescape")
+    return check_names("The name", text)[0].encode("utf-8", "surrogateescape")
 
 
 def decode(pointer: Any) -> str:
@@ -145,4 +145,4 @@ def take_string(pointer: Any) -> str:
 
 def string_array(texts: Iterable[str]) -> list[Any]:
     """Return a list of C strings, which cffi passes as `char **`."""
-    return [ffi.new("char[]", encode(text)) for text in names("The names", texts)]
+    return [ffi.new("char[]", encode(text)) for text in check_names("The names", texts)]

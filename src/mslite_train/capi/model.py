@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from mslite_train.arguments import non_negative, suggestion, whole_number
+from mslite_train.arguments import check_integer, check_non_negative, suggest_names
 from mslite_train.capi import log
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.callbacks import Callback, NativeCallbacks
@@ -99,7 +99,7 @@ class Model(Handle):
     def _tensor_named(self, function: Callable[..., Any], name: str, known: list[Tensor]) -> Tensor:
         pointer = self._call(function, encode(name))
         if not pointer:
-            raise InputError(f"There is no tensor {name!r}. {suggestion(name, [tensor.name for tensor in known])}")
+            raise InputError(f"There is no tensor {name!r}. {suggest_names(name, [tensor.name for tensor in known])}")
         return LibraryTensor(pointer, None, self)
 
     def input(self, name: str) -> Tensor:
@@ -171,7 +171,7 @@ class Model(Handle):
     @learning_rate.setter
     def learning_rate(self, learning_rate: float) -> None:
         self._require_training("set the learning rate")
-        learning_rate = non_negative("The learning rate", learning_rate)
+        learning_rate = check_non_negative("The learning rate", learning_rate)
         self._call_checked("set the learning rate", self._lib.MSModelSetLearningRate, learning_rate)
 
     def setup_virtual_batch(
@@ -182,9 +182,9 @@ class Model(Handle):
         Unless a learning rate is given, the present one is divided by `multiplier`.
         """
         self._require_training("set up virtual batches")
-        multiplier = whole_number("The multiplier", multiplier, 0)
+        multiplier = check_integer("The multiplier", multiplier, 0)
         settings = [
-            _NOT_GIVEN if value is None else non_negative("The learning rate or momentum", value)
+            _NOT_GIVEN if value is None else check_non_negative("The learning rate or momentum", value)
             for value in (learning_rate, momentum)
         ]
         with self.lock:
@@ -203,7 +203,9 @@ class Model(Handle):
 
     def scale_gradients(self, factor: float) -> None:
         """Multiply the gradients that a virtual batch has summed so far. 0 drops them, even if they are not finite."""
-        self._call_checked("scale the gradients", self._extensions.scale_gradients, non_negative("The factor", factor))
+        self._call_checked(
+            "scale the gradients", self._extensions.scale_gradients, check_non_negative("The factor", factor)
+        )
 
     @property
     def step_was_partial(self) -> bool:
@@ -212,7 +214,7 @@ class Model(Handle):
 
     def set_feature_cache(self, size: int) -> None:
         """Let a tuned train mode cache `size` bytes of its frozen prefix's outputs. No result depends on it."""
-        size = whole_number("The cache's size", size, 0, 2**63)
+        size = check_integer("The cache's size", size, 0, 2**63)
         self._call_checked("set the feature cache", self._extensions.set_feature_cache, size)
 
     def resize_training(self, tensors: Sequence[Tensor]) -> None:
@@ -225,8 +227,8 @@ class Model(Handle):
 
     def seed_dropout(self, seed: int, steps: int = 0) -> None:
         """Give each dropout layer masks of its own, which depend on `seed` and on the steps taken alone."""
-        seed = whole_number("seed", seed, 0, 2**64 - 1)
-        steps = whole_number("steps", steps, 0, 2**64 - 1)
+        seed = check_integer("seed", seed, 0, 2**64 - 1)
+        steps = check_integer("steps", steps, 0, 2**64 - 1)
         self._call_checked("seed dropout", self._extensions.seed_dropout, seed, steps)
 
     def profile(self, run: Callable[[], object]) -> list[tuple[str, str, float]]:
@@ -261,7 +263,7 @@ class Model(Handle):
                 name = weight.name
                 target = current.get(name)
                 if target is None:
-                    raise InputError(f"The model has no weight {name!r}. {suggestion(name, current)}")
+                    raise InputError(f"The model has no weight {name!r}. {suggest_names(name, current)}")
                 if (weight.shape, weight.dtype) != (target.shape, target.dtype):
                     raise InputError(f"Weight {name!r} is {target!r}, got {weight!r}.")
                 pairs[name] = target, weight

@@ -23,7 +23,7 @@ from mslite_train.capi import log
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.extensions import BridgeExtensions, Extensions, PlainExtensions
 from mslite_train.errors import LoadError, OutOfMemoryError
-from mslite_train.system.memory import means_out_of_memory
+from mslite_train.system.memory import is_out_of_memory
 
 libc = ffi.dlopen(None)
 
@@ -100,7 +100,7 @@ def _open_library(path: Path, advice: str) -> Any:
         return ffi.dlopen(str(path), os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE)
     except OSError as error:
         # The loader has the same words for a file system that forbids running programs.
-        if means_out_of_memory(error) and not os.statvfs(path).f_flag & os.ST_NOEXEC:
+        if is_out_of_memory(error) and not os.statvfs(path).f_flag & os.ST_NOEXEC:
             raise OutOfMemoryError(f"There is not enough memory to load {path}.") from None
         raise LoadError(f"{path} could not be loaded: {str(error).partition(': ')[2]}. {advice}") from None
 
@@ -110,7 +110,7 @@ def _check_room_to_load(bridge: Path) -> None:
     try:
         mmap.mmap(-1, _BUNDLED_ADDRESS_SPACE, flags=mmap.MAP_PRIVATE, prot=0).close()
     except OSError as error:
-        if means_out_of_memory(error):
+        if is_out_of_memory(error):
             raise OutOfMemoryError(f"There is not enough memory to load {bridge}.") from None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
-from mslite_train.arguments import whole_number
+from mslite_train.arguments import check_integer
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.enums import DeviceType, OptimizationLevel, as_enum
 from mslite_train.capi.handle import Handle, encode, string_array, take_string
@@ -57,7 +57,7 @@ class DeviceInfo(Handle):
 
     @frequency.setter
     def frequency(self, level: int) -> None:
-        self._call(self._lib.MSDeviceInfoSetFrequency, whole_number("frequency", level, 0, 4))
+        self._call(self._lib.MSDeviceInfoSetFrequency, check_integer("frequency", level, 0, 4))
 
 
 class Context(Handle):
@@ -98,7 +98,7 @@ class Context(Handle):
 
     @threads.setter
     def threads(self, count: int) -> None:
-        self._call(self._lib.MSContextSetThreadNum, whole_number("threads", count, 1, MAX_THREADS))
+        self._call(self._lib.MSContextSetThreadNum, check_integer("threads", count, 1, MAX_THREADS))
 
     @property
     def affinity_mode(self) -> int:
@@ -107,7 +107,7 @@ class Context(Handle):
 
     @affinity_mode.setter
     def affinity_mode(self, mode: int) -> None:
-        self._call(self._lib.MSContextSetThreadAffinityMode, whole_number("affinity_mode", mode, 0, 2))
+        self._call(self._lib.MSContextSetThreadAffinityMode, check_integer("affinity_mode", mode, 0, 2))
 
     @property
     def affinity_cores(self) -> tuple[int, ...]:
@@ -119,7 +119,7 @@ class Context(Handle):
 
     @affinity_cores.setter
     def affinity_cores(self, cores: Iterable[int]) -> None:
-        numbers = [whole_number("A core", core, 0, (os.cpu_count() or 1) - 1) for core in cores]
+        numbers = [check_integer("A core", core, 0, (os.cpu_count() or 1) - 1) for core in cores]
         array = ffi.new("int32_t[]", [*numbers, 0])  # The extra item keeps the array from being empty.
         self._call(self._lib.MSContextSetThreadAffinityCoreList, array, len(numbers))
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mslite_train.arguments import whole_number
+from mslite_train.arguments import check_integer
 from mslite_train.capi._ffi import ffi
 from mslite_train.capi.enums import DataType, Format, as_enum
 from mslite_train.capi.handle import Handle, ModelLock, decode, encode
@@ -27,7 +27,7 @@ _MAX_RANK = 8
 
 def checked_shape(shape: Iterable[int]) -> list[int]:
     """Return `shape` as a list, if the library can hold a tensor of it."""
-    sizes = [whole_number("A size", size, 0) for size in shape]
+    sizes = [check_integer("A size", size, 0) for size in shape]
     if len(sizes) > _MAX_RANK or math.prod(sizes) >= 2**31:
         raise InputError(f"A tensor has at most 8 axes and fewer than 2**31 elements, got the shape {tuple(sizes)}.")
     return sizes

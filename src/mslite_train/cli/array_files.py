@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.cli.splits import ALIASES
 from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array
@@ -82,7 +82,7 @@ def _find_key(path: str, stored_keys: Sequence[str], name: str, split: str | Non
     loose_candidates = {_without_case_and_separators(key) for key in candidates}
     matches = [key for key in stored_keys if _without_case_and_separators(key) in loose_candidates]
     if len(matches) > 1:
-        raise InputError(f"{path} has {listing(matches)}, which may each be {name!r} of {split}. Rename one.")
+        raise InputError(f"{path} has {format_items(matches)}, which may each be {name!r} of {split}. Rename one.")
     return matches[0] if matches else None
 
 
@@ -107,11 +107,11 @@ def _find_keys(
         leftover_keys = set(stored_keys) - set(input_names[:-1])
         if count > 1 and len(leftover_keys) == 1:
             return [*input_names[:-1], *leftover_keys], None
-    needed = listing(input_names)
+    needed = format_items(input_names)
     if usual_names:
         needed += ", or " + " and ".join(repr(name) for name in usual_names[0])
     raise InputError(
-        f"{path} has the arrays {listing(stored_keys) or '(none)'}. It needs {needed}, "
+        f"{path} has the arrays {format_items(stored_keys) or '(none)'}. It needs {needed}, "
         f"bare or with a split, as in {input_names[0]}_{wanted_splits[0]}."
     )
 
@@ -135,7 +135,7 @@ def read_inputs(
         return _read_npz(paths[0], input_names, wanted_splits, weights_name)
     if any(are_npz) or len(paths) != len(input_names):
         raise InputError(
-            f"Data is one .npz file, or a .npy file for each of {listing(input_names)}. Got {listing(paths)}."
+            f"Data is one .npz file, or a .npy file for each of {format_items(input_names)}. Got {format_items(paths)}."
         )
     return InputArrays([read_npy(path) for path in paths], [os.path.realpath(path) for path in paths])
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.cli.labels import ClassLookup, Target, check_no_missing_labels, encode_labels, merge_class_names
 from mslite_train.cli.tables import normalize_name, parse_number
 from mslite_train.errors import InputError
@@ -45,7 +45,7 @@ class ClassMapping:
         has_duplicates = len({normalize_name(name) for name in listed}) < len(listed)
         if len(candidates) != 1 or has_duplicates:
             raise InputError(
-                f"--class-names needs a different name for each class of one output, got {listing(listed)}. "
+                f"--class-names needs a different name for each class of one output, got {format_items(listed)}. "
                 f"The numbers of classes are {counts}."
             )
         (output,) = candidates
@@ -67,7 +67,7 @@ class ClassMapping:
             (output,) = self._orders
             raise InputError(
                 f"--class-names cannot reorder the output {output!r}, whose classes are "
-                f"{listing(self.names[output])}. Leave it out, or list them in that order."
+                f"{format_items(self.names[output])}. Leave it out, or list them in that order."
             )
 
     def resolve(self, text: str) -> str | int:
@@ -120,15 +120,16 @@ class ClassMapping:
         if not (target.classes and has_one_per_sample and are_in_range):
             raise InputError(
                 f"--class-names lists the model's classes in another order, so the labels must be names, or one number "
-                f"from 0 to {len(order) - 1} for each sample. The model's are {listing(self.names[target.output])}."
+                f"from 0 to {len(order) - 1} for each sample. "
+                f"The model's are {format_items(self.names[target.output])}."
             )
         return np.where(is_ignored, labels, np.take(order, labels.astype(int), mode="clip"))
 
     def warn_if_order_was_guessed(self) -> None:
         if self._guessed_names:
             warnings.warn(
-                f"The model has no class names, so its classes are taken to be {listing(self._guessed_names)}, in that "
-                "order. For another, pass --class-names.",
+                f"The model has no class names, so its classes are taken to be {format_items(self._guessed_names)}, "
+                "in that order. For another, pass --class-names.",
                 stacklevel=1,
             )
 

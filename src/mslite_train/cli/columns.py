@@ -10,7 +10,7 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.cli.labels import Target
 from mslite_train.cli.tables import Table, parse_number
 from mslite_train.errors import InputError
@@ -74,7 +74,7 @@ def _find_label_columns(
     if len(candidates) != 1:
         raise InputError(
             f"Say with --label which column of {table.path} has the labels. "
-            f"Its columns are {listing(table.columns)}.{table.header_advice}"
+            f"Its columns are {format_items(table.columns)}.{table.header_advice}"
         )
     return list(candidates)
 
@@ -92,8 +92,8 @@ def _divide_among_targets(table: Table, columns: Sequence[int], targets: Sequenc
     if sum(widths) != len(columns) or len(set(columns)) != len(columns):
         fewest = sum(1 if target.classes else target.size for target in targets)
         raise InputError(
-            f"The model's labels {listing(target.name for target in targets)} need {fewest} column(s), in that order, "
-            f"got {listing(table.names_of(columns))}. Pass --label for each."
+            f"The model's labels {format_items(target.name for target in targets)} need {fewest} column(s), "
+            f"in that order, got {format_items(table.names_of(columns))}. Pass --label for each."
         )
     remaining = iter(columns)
     return [[next(remaining) for _ in range(width)] for width in widths]
@@ -123,7 +123,7 @@ def _find_feature_columns(table: Table, count: int, metadata: Metadata, excluded
             advice = " Leave the others out with --ignore."
         raise InputError(
             f"The model takes {count} feature(s), and {table.path} has {len(columns)} column(s) for them: "
-            f"{listing(names)}.{advice}"
+            f"{format_items(names)}.{advice}"
         )
     if "" in names:
         unnamed_column = columns[names.index("")]

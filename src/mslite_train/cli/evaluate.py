@@ -11,15 +11,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.cli import common, data_options, splits
 from mslite_train.cli.samples import SampleReader
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Classifier
-from mslite_train.runtime.arrays import Array, Slot, TensorInfo
-from mslite_train.runtime.base import facts_of
+from mslite_train.runtime.arrays import Array, InputSpec, TensorInfo
 from mslite_train.runtime.class_names import class_count
 from mslite_train.runtime.model import Model
+from mslite_train.runtime.open_model import manifest_and_interface_of
 
 
 def register(commands: common.Commands) -> None:
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_is_classifier(model: Model) -> None:
     """Refuse an inference model unless its only output has a score for each class, or a single yes-or-no score."""
-    manifest, _ = facts_of(model)
+    manifest, _ = manifest_and_interface_of(model)
     output = model.outputs[0]
     classifier = manifest.classifiers.get(output.name)
     is_binary = classifier and classifier.axis is None
@@ -52,18 +52,20 @@ def _check_is_classifier(model: Model) -> None:
 
 def _score_classifier(model: Model, arrays: Sequence[Array], metrics: Sequence[str]) -> dict[str, float]:
     """Return the accuracy and those metrics for an inference model. The last of `arrays` has the labels."""
-    from mslite_train.training.feeds import Feed
-    from mslite_train.training.metrics import OF_CLASSES, Judge
+    from mslite_train.training.batching.feeds import Feed
+    from mslite_train.training.metrics import CLASSIFICATION_METRICS, ClassReader
 
     for name in metrics:
-        if name not in OF_CLASSES:
-            raise InputError(f"An exported classifier has the metrics {listing(OF_CLASSES)}, got {name!r}.")
-    manifest, _ = facts_of(model)
+        if name not in CLASSIFICATION_METRICS:
+            raise InputError(
+                f"An exported classifier has the metrics {format_items(CLASSIFICATION_METRICS)}, got {name!r}."
+            )
+    manifest, _ = manifest_and_interface_of(model)
     *features, labels = arrays
     (output,) = model.outputs
     # The labels are checked and converted as for the label input of a training model.
     label_info = TensorInfo("labels", output.shape[:1], np.dtype(np.int64))
-    feed = Feed(Slot(label_info, class_count(manifest, output)), axis=0, is_label=True)
+    feed = Feed(InputSpec(label_info, class_count(manifest, output)), axis=0, is_label=True)
     labels = feed.accept(labels)
     lengths = [len(np.atleast_1d(array)) for array in (*features, labels)]
     if not len(labels) or lengths[0] != len(labels):
@@ -71,7 +73,9 @@ def _score_classifier(model: Model, arrays: Sequence[Array], metrics: Sequence[s
     labels = feed.convert(labels, None)
     scores = np.asarray(model.predict(*features))
     classifier = manifest.classifiers.get(output.name, Classifier(axis=1, has_probabilities=False))
-    return {name: OF_CLASSES[name](Judge(classifier), labels, scores) for name in ("accuracy", *metrics)}
+    return {
+        name: CLASSIFICATION_METRICS[name](ClassReader(classifier), labels, scores) for name in ("accuracy", *metrics)
+    }
 
 
 def _evaluate(options: argparse.Namespace) -> None:

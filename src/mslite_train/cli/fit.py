@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from mslite_train.api.train_model import TrainModel, trainer_of
-from mslite_train.arguments import whole_number
+from mslite_train.arguments import check_integer
 from mslite_train.cli import common, evaluate, splits
 from mslite_train.cli.samples import SampleReader, Samples
 from mslite_train.cli.signals import SignalStopper
@@ -80,13 +80,13 @@ def register(commands: common.Commands) -> None:
 
 def _make_reader(options: argparse.Namespace, model: TrainModel) -> SampleReader:
     """Return a reader for the data. When a checkpoint is resumed, the data must mean what it meant for its weights."""
-    from mslite_train.training import checkpoint
+    from mslite_train.training.storage import checkpoint
 
     trainer = trainer_of(model)
     checkpoint_has_metadata = False
     if options.checkpoint and options.resume != "never" and os.path.exists(options.checkpoint):
-        with checkpoint.opened(options.checkpoint, trainer) as saved:
-            class_names.adopt(trainer, saved.metadata)
+        with checkpoint.open_checkpoint(options.checkpoint, trainer) as saved:
+            class_names.adopt_metadata(trainer, saved.metadata)
             checkpoint_has_metadata = saved.metadata != Metadata()
     reader = SampleReader(options, model, labelled=True)
     if checkpoint_has_metadata:
@@ -125,7 +125,7 @@ def _make_schedule(
     if not options.cosine and options.warmup is None:
         return None
     peak_rate = model.learning_rate
-    warmup_steps = whole_number("--warmup", options.warmup or 0, 0)
+    warmup_steps = check_integer("--warmup", options.warmup or 0, 0)
     sample_count = max(len(np.atleast_1d(array)) for array in arrays)
     validation_share = min(1, max(0, options.validation_split))  # `fit` refuses a value outside this range later.
     steps_per_epoch = math.ceil(int(sample_count * (1 - validation_share)) / model.batch_size)
@@ -163,12 +163,12 @@ class _EpochPrinter:
         self.epochs = 0
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
-        from mslite_train.training.progress import summary
+        from mslite_train.training.progress import format_logs
 
         self.epochs += 1
         if not self._quiet:
             with contextlib.suppress(OSError):  # A closed pipe is no reason to lose the run.
-                print(f"epoch {epoch + 1}: {summary(logs)}", flush=True)
+                print(f"epoch {epoch + 1}: {format_logs(logs)}", flush=True)
 
 
 def _fit(options: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.cli.images import FORMATS, is_image
 from mslite_train.cli.splits import FOR_TRAINING, TRAIN, split_mentioned, split_named
 from mslite_train.errors import InputError
@@ -90,7 +90,7 @@ class ImageFolder:
         level = self._split_level
         names = sorted(name for name, folder_split in self._splits.items() if folder_split == split)
         if len(names) > 1 and level == 0:
-            raise InputError(f"{self._path} has the split {split!r} twice, as {listing(names)}. Pass one of them.")
+            raise InputError(f"{self._path} has the split {split!r} twice, as {format_items(names)}. Pass one of them.")
         return [parts for parts in self._files if len(parts) > level + 1 and parts[level] in names]
 
     def _select_images(self, wanted_splits: Sequence[str]) -> list[_RelativePath]:
@@ -100,11 +100,11 @@ class ImageFolder:
         other_files = [self._full_path(parts) for parts in files if not is_image(parts[-1])]
         if unsupported := [path for path in other_files if suffix_of(path) in _UNSUPPORTED_IMAGE_SUFFIXES]:
             raise InputError(
-                f"{len(unsupported)} image(s) are of a format that cannot be read: {listing(unsupported, 3)}. "
+                f"{len(unsupported)} image(s) are of a format that cannot be read: {format_items(unsupported, 3)}. "
                 "Convert them to JPEG or PNG, or move them away."
             )
         if other_files:
-            message = f"{len(other_files)} file(s) are left out, as they are no images: {listing(other_files, 3)}."
+            message = f"{len(other_files)} file(s) are left out, as they are no images: {format_items(other_files, 3)}."
             warnings.warn(message, stacklevel=1)
         return [parts for parts in files if is_image(parts[-1])]
 
@@ -122,7 +122,7 @@ class ImageFolder:
         elif not any(self.has_split(split) for split in wanted_splits):
             needed = TRAIN if wanted_splits == FOR_TRAINING else "val or test"
             raise InputError(
-                f"{self._path} has the splits {listing(sorted(self._splits))}, and no {needed}. "
+                f"{self._path} has the splits {format_items(sorted(self._splits))}, and no {needed}. "
                 "To use another all the same, pass its folder."
             )
         images = self._select_images(wanted_splits)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.runtime.arrays import Array, Slot
+from mslite_train.runtime.arrays import Array, InputSpec
 
 if TYPE_CHECKING:
     from PIL import Image, ImageFile
@@ -39,7 +39,7 @@ def is_image(path: str) -> bool:
     return os.path.splitext(path)[1].lower() in FORMATS
 
 
-def _channel_axis(slot: Slot) -> int | None:
+def _channel_axis(slot: InputSpec) -> int | None:
     """Return the channel axis within one sample, or None for a gray image that has none. Refuses other inputs."""
     info = slot.info
     sample_shape = info.shape[1:]
@@ -163,7 +163,7 @@ def _check_normalization(mean: Sequence[float], std: Sequence[float], channels: 
             )
 
 
-def read_images(paths: Sequence[str], slot: Slot, mean: Sequence[float], std: Sequence[float]) -> Array:
+def read_images(paths: Sequence[str], slot: InputSpec, mean: Sequence[float], std: Sequence[float]) -> Array:
     """Return the images as one array for the input `slot`, stretched to its size and in its layout.
 
     A float input gets values from 0 to 1, less `mean` and divided by `std`. An integer input gets the pixels' bytes.

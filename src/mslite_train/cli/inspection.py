@@ -39,11 +39,11 @@ def _describe_tensors(infos: Iterable[TensorInfo]) -> list[dict[str, Any]]:
 def _describe_loss(trainer: Trainer) -> dict[str, Any]:
     """Return the kind of the loss, and the operators between the predictions and it."""
     from mslite_train.runtime.loss_function import LossFunction
-    from mslite_train.training.evaluation import own_loss
+    from mslite_train.training.evaluation import model_loss_of
 
     file = trainer.file
     # With a fallback function, which is never called, a loss that is not recognized gives None and not an error.
-    loss_function = own_loss(trainer, lambda labels, outputs: 0)
+    loss_function = model_loss_of(trainer, lambda labels, outputs: 0)
     forward_outputs = {node.outputs for node in file.roles.forward}
     operators = [node.op for node in file.graph.ancestors([file.roles.loss]) if node.outputs not in forward_outputs]
     if file.manifest.terms:

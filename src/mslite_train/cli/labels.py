@@ -14,10 +14,10 @@ from decimal import Decimal, InvalidOperation
 
 import numpy as np
 
-from mslite_train.arguments import listing, suggestion
+from mslite_train.arguments import format_items, suggest_names
 from mslite_train.cli.tables import normalize_name, parse_number, to_python_notation
 from mslite_train.errors import InputError
-from mslite_train.formats.msfile.manifest import unnamed
+from mslite_train.formats.msfile.manifest import placeholder_class_name
 from mslite_train.runtime.arrays import Array
 
 # What spreadsheets, R and pandas write for a value that is missing.
@@ -127,7 +127,7 @@ def encode_labels(
         if number is None:
             raise InputError(
                 f"{locate(cells.index(cell))}, has {text!r}, which is none of the model's classes. "
-                f"{suggestion(text, names)}"
+                f"{suggest_names(text, names)}"
             )
         numbers[cell] = number
     return np.array([numbers[cell] for cell in cells]), tuple(names)
@@ -168,7 +168,7 @@ def _names_from_notation(labels: Mapping[str, Decimal | None], class_count: int)
 
 def _fill_placeholders(names: Sequence[str], labels: Collection[str]) -> Sequence[str]:
     """Give the labels that are new, in sorted order, to the classes that have no name, if there are as many of both."""
-    unnamed_classes = [number for number, name in enumerate(names) if name == unnamed(number)]
+    unnamed_classes = [number for number, name in enumerate(names) if name == placeholder_class_name(number)]
     lookup = ClassLookup(names)
     new_names = sorted(label for label in labels if lookup.find(label) is None)
     if len(new_names) != len(unnamed_classes):
@@ -202,6 +202,7 @@ def _names_from_labels(labels: Mapping[str, Decimal | None], target: Target, loc
             "If the labels are names, list them all with --class-names."
         )
     raise InputError(
-        f"The data has {len(names)} classes, {listing(names)}, and the model has {target.classes}. Correct the labels, "
-        f"list all of the model's with --class-names, or prepare it with --num-classes {len(names)}."
+        f"The data has {len(names)} classes, {format_items(names)}, and the model has {target.classes}. "
+        "Correct the labels, list all of the model's with --class-names, "
+        f"or prepare it with --num-classes {len(names)}."
     )

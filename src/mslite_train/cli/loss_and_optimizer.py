@@ -11,7 +11,7 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from mslite_train.cli.common import NO_OUTPUT, drop_unset, flag_of, parse_named_number, parse_per_output
-from mslite_train.compiler.optimizers import SGD, Adam, AtRate, Optimizer
+from mslite_train.compiler.optimizers import SGD, Adam, LearningRateOverride, Optimizer
 from mslite_train.errors import InputError
 
 _OPTIMIZERS = {"adam": Adam, "sgd": SGD}
@@ -103,18 +103,18 @@ def _check_flags_apply(
 
 def loss_argument(options: argparse.Namespace) -> Any:
     """Return one loss, a dict of losses by output, or None to leave the choice to `make_trainable`."""
-    from mslite_train.compiler.losses import KINDS, OPTIONS
+    from mslite_train.compiler.losses import LOSS_KINDS, OPTION_CLASSES
 
     if not options.loss and not _set_flags(options, _LOSS_FLAGS):
         return None
     loss_names = parse_per_output("--loss", options.loss or ["cross_entropy"])
     for name in loss_names.values():
-        if name not in KINDS:
-            raise InputError(f"--loss must be one of {', '.join(KINDS)}. Got {name!r}.")
-    _check_flags_apply(options, _LOSS_FLAGS, {name: OPTIONS.get(name) for name in loss_names.values()}, "--loss")
+        if name not in LOSS_KINDS:
+            raise InputError(f"--loss must be one of {', '.join(LOSS_KINDS)}. Got {name!r}.")
+    _check_flags_apply(options, _LOSS_FLAGS, {name: OPTION_CLASSES.get(name) for name in loss_names.values()}, "--loss")
     losses: dict[str, Any] = {}
     for output, name in loss_names.items():
-        loss_type = OPTIONS.get(name)
+        loss_type = OPTION_CLASSES.get(name)
         losses[output] = loss_type(**_settings_for(loss_type, options, _LOSS_FLAGS)) if loss_type else name
     return losses.get(NO_OUTPUT, losses)
 
@@ -148,10 +148,10 @@ def _parse_groups(texts: Sequence[str], default_optimizer: str) -> dict[str, _Gr
     return groups
 
 
-def optimizer_argument(options: argparse.Namespace) -> dict[str, Optimizer] | AtRate | None:
+def optimizer_argument(options: argparse.Namespace) -> dict[str, Optimizer] | LearningRateOverride | None:
     """Return an optimizer for each pattern. If no flag but --lr is set, the result keeps the source's optimizer."""
     if not (options.optimizer or options.group or _set_flags(options, _OPTIMIZER_FLAGS)):
-        return None if options.learning_rate is None else AtRate(options.learning_rate)
+        return None if options.learning_rate is None else LearningRateOverride(options.learning_rate)
     default_optimizer = options.optimizer or "adam"
     groups = _parse_groups(options.group or (), default_optimizer)
     groups.setdefault("*", _Group(default_optimizer, options.learning_rate))

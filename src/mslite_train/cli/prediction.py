@@ -22,9 +22,9 @@ from mslite_train.cli.samples import SampleReader, Samples
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Classifier
 from mslite_train.runtime.arrays import Array
-from mslite_train.runtime.base import facts_of
 from mslite_train.runtime.interface import batch_first
 from mslite_train.runtime.model import Model
+from mslite_train.runtime.open_model import manifest_and_interface_of
 from mslite_train.system.files import check_writable, csv_bytes, write_atomically
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
@@ -60,8 +60,8 @@ def _predict(options: argparse.Namespace) -> None:
         results = model.predict(*data.arrays)
         arrays = results if isinstance(results, tuple) else (results,)
         outputs = {info.name: array for info, array in zip(model.outputs, arrays, strict=True)}
-        _, interface = facts_of(model)
-        batch_axes = interface.output_axes
+        _, interface = manifest_and_interface_of(model)
+        batch_axes = interface.output_batch_axes
         classifiers = _find_classifiers(model)
     if suffix in _ARRAY_SUFFIXES:
         content = _encode_arrays(outputs, suffix)
@@ -89,13 +89,13 @@ def _output_suffix(options: argparse.Namespace) -> str:
 
 def _find_classifiers(model: TrainModel | Model) -> list[Classifier | None]:
     """Return how to read each output as class scores, with the batch axis first. Only a cross-entropy tells that."""
-    from mslite_train.training.metrics import classifier_of, pairs_of
+    from mslite_train.training.metrics import classifier_of, labelled_outputs_of
 
-    manifest, interface = facts_of(model)
+    manifest, interface = manifest_and_interface_of(model)
     classifiers = [classifier_of(manifest, interface, position) for position in range(len(model.outputs))]
     if isinstance(model, TrainModel) and not manifest.terms:  # A file from elsewhere is judged by its loss nodes.
-        for pair in pairs_of(trainer_of(model)):
-            classifiers[pair.output] = pair.judge.classifier if pair.judge else None
+        for pair in labelled_outputs_of(trainer_of(model)):
+            classifiers[pair.output] = pair.class_reader.classifier if pair.class_reader else None
     return classifiers
 
 

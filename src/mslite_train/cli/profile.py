@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from mslite_train.api.train_model import TrainModel
-from mslite_train.arguments import whole_number
+from mslite_train.arguments import check_integer
 from mslite_train.capi import NodeCall
 from mslite_train.cli import common
 from mslite_train.formats.msfile.roles import layer_of
 from mslite_train.runtime.arrays import Array, TensorInfo
-from mslite_train.runtime.base import native_of
+from mslite_train.runtime.open_model import native_of
 
 # The name, the operator and the seconds of each node in one run, in the form in which the bridge reports them.
 _Timings = list[tuple[str, str, float]]
@@ -103,7 +103,7 @@ def _print_entries(entries: list[_Entry], headings: dict[str, str]) -> None:
 
 def _profile(options: argparse.Namespace) -> None:
     """Time each node of a training step, or of a prediction, on random data."""
-    repeats = whole_number("--steps", options.steps, 1)
+    repeats = check_integer("--steps", options.steps, 1)
     with common.open_model(options) as model:
         arrays = [_dummy_input(info) for info in model.inputs]
         step = model.step if isinstance(model, TrainModel) else model.predict

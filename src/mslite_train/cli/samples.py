@@ -16,7 +16,7 @@ from typing import TypeVar
 import numpy as np
 
 from mslite_train.api.train_model import TrainModel, trainer_of
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.cli import array_files, columns, data_options, images, splits
 from mslite_train.cli.class_mapping import ClassMapping
 from mslite_train.cli.common import drop_unset, flag_of
@@ -25,11 +25,11 @@ from mslite_train.cli.labels import Target
 from mslite_train.cli.tables import DELIMITERS, Cells, Dialect, Table
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Metadata
-from mslite_train.runtime.arrays import Array, Slot
-from mslite_train.runtime.base import facts_of
+from mslite_train.runtime.arrays import Array, InputSpec
 from mslite_train.runtime.class_names import class_count
 from mslite_train.runtime.interface import batch_first, batch_restored
 from mslite_train.runtime.model import Model
+from mslite_train.runtime.open_model import manifest_and_interface_of
 
 T = TypeVar("T")
 _INT32_BOUNDS = -(2**31), 2**31 - 1
@@ -50,23 +50,25 @@ class Samples:
 
 def _find_targets(model: TrainModel | Model) -> list[Target]:
     """Describe the labels that the model takes. An inference model has no labels, and is taken for a classifier."""
-    from mslite_train.training.feeds import BINARY_KERNEL, feeds_of
-    from mslite_train.training.metrics import pairs_of
+    from mslite_train.training.batching.feeds import BINARY_KERNEL, feeds_of
+    from mslite_train.training.metrics import labelled_outputs_of
 
-    manifest, _ = facts_of(model)
+    manifest, _ = manifest_and_interface_of(model)
     outputs = model.outputs
     if isinstance(model, Model):
         return [Target("labels", outputs[0].name, classes=class_count(manifest, outputs[0]))]
     trainer = trainer_of(model)
-    pairs = {pair.label: pair for pair in pairs_of(trainer)}  # Each tells which output a label input belongs to.
+    pairs = {
+        pair.label: pair for pair in labelled_outputs_of(trainer)
+    }  # Each tells which output a label input belongs to.
     label_feeds = [feed for feed in feeds_of(trainer) if feed.is_label]
     targets = []
     for position, feed in enumerate(label_feeds):
         info = feed.slot.info
         pair = pairs.get(position)
         output = outputs[pair.output if pair else 0]
-        target = Target(info.name, output.name, info.shape[1:], feed.axis or 0, ignored=feed.slot.ignored)
-        is_classifier = pair and pair.judge
+        target = Target(info.name, output.name, info.shape[1:], feed.axis or 0, ignored=feed.slot.ignored_label)
+        is_classifier = pair and pair.class_reader
         # One class can stand for a label that is a single number, or a one-hot vector.
         takes_one_class = target.size == 1 or (feed.loss and len(target.shape) == 1)
         if is_classifier and takes_one_class:
@@ -79,10 +81,10 @@ class SampleReader:
     """Reads data files for one model. With `labelled` it reads labels too, and otherwise only features."""
 
     def __init__(self, options: argparse.Namespace, model: TrainModel | Model, *, labelled: bool) -> None:
-        manifest, interface = facts_of(model)
+        manifest, interface = manifest_and_interface_of(model)
         self._options = options
-        self._feature_positions = list(interface.features)
-        self._features = [interface.slots[position] for position in interface.features]
+        self._feature_positions = list(interface.feature_positions)
+        self._features = [interface.input_specs[position] for position in interface.feature_positions]
         self._targets = _find_targets(model) if labelled else []
         self._has_read_table = False
         self._has_read_images = False
@@ -106,7 +108,7 @@ class SampleReader:
         suffix = os.path.splitext(paths[0])[1].lower()
         if suffix in DELIMITERS or (self._options.delimiter and suffix not in (".npy", ".npz")):
             if len(paths) > 1:
-                raise InputError(f"Data is one table, got {listing(paths)}. Join them first.")
+                raise InputError(f"Data is one table, got {format_items(paths)}. Join them first.")
             self._has_read_table = True
             return self._read_table(paths[0], is_validation=is_validation)
         return self._read_arrays(paths, wanted_splits, is_validation=is_validation)
@@ -132,19 +134,19 @@ class SampleReader:
             for position in range(len(features) + len(labels))
         ]
 
-    def _single_feature_input(self, data_kind: str) -> Slot:
+    def _single_feature_input(self, data_kind: str) -> InputSpec:
         """Return the input that a table or images are to fill, with the batch axis first in its shape."""
         if len(self._features) > 1:
-            names = listing([slot.info.name for slot in self._features])
+            names = format_items([slot.info.name for slot in self._features])
             raise InputError(f"{data_kind} can fill one input, and the model has {names}. Pass arrays instead.")
         slot = self._features[0]
-        if slot.axis is None or -1 in slot.info.shape[1:]:
+        if slot.batch_axis is None or -1 in slot.info.shape[1:]:
             raise InputError(
                 f"{data_kind} cannot fill {slot.info.name!r}, which has no batch axis or has dynamic dimensions. "
                 "Pass arrays."
             )
         placeholder = np.broadcast_to(0, np.abs(slot.info.shape))  # A dynamic batch size, -1, becomes 1.
-        return replace(slot, info=replace(slot.info, shape=batch_first(placeholder, slot.axis).shape))
+        return replace(slot, info=replace(slot.info, shape=batch_first(placeholder, slot.batch_axis).shape))
 
     def _read_arrays(self, paths: Sequence[str], wanted_splits: Sequence[str], *, is_validation: bool) -> Samples:
         feature_names = [slot.info.name for slot in self._features]
@@ -189,12 +191,14 @@ class SampleReader:
             for path in paths:
                 files += self._open_folder(path).images(wanted_splits) if os.path.isdir(path) else [path]
         pixels = images.read_images(files, slot, self._metadata.mean, self._metadata.std)
-        arrays = self._in_input_order([batch_restored(pixels, slot.axis)], labels)
+        arrays = self._in_input_order([batch_restored(pixels, slot.batch_axis)], labels)
         return Samples(arrays, {os.path.realpath(file) for file in files}, extra_columns=[("file", files)])
 
     def _check_folder_gives_labels(self, paths: Sequence[str], *, is_validation: bool) -> None:
         if len(paths) > 1 or not os.path.isdir(paths[0]):
-            raise InputError(f"Labelled images are one folder, with a subfolder for each class. Got {listing(paths)}.")
+            raise InputError(
+                f"Labelled images are one folder, with a subfolder for each class. Got {format_items(paths)}."
+            )
         if len(self._targets) > 1 or not self._targets[0].classes:
             raise InputError("A folder gives one class for each image, and this model takes other labels. Pass arrays.")
         if self._options.sample_weight and not is_validation:
@@ -223,7 +227,7 @@ class SampleReader:
         ]
         features = _features_from_table(table, cells, roles.features, slot).reshape(-1, *sample_shape)
         return Samples(
-            arrays=self._in_input_order([batch_restored(features, slot.axis)], labels),
+            arrays=self._in_input_order([batch_restored(features, slot.batch_axis)], labels),
             sources={os.path.realpath(path)},
             weights=cells.numbers[:, -1] if roles.weights else None,
             extra_columns=[(table.columns[column], cells.texts[column]) for column in extra_columns],
@@ -246,14 +250,14 @@ class SampleReader:
         return batch_restored(labels, target.axis)
 
 
-def _features_from_table(table: Table, cells: Cells, feature_columns: Sequence[int], slot: Slot) -> Array:
+def _features_from_table(table: Table, cells: Cells, feature_columns: Sequence[int], slot: InputSpec) -> Array:
     """Return the features, which are the first numeric columns. For an integer input, their values are checked."""
     values = cells.numbers[:, : len(feature_columns)]
     if slot.info.dtype.kind == "f":
         return values.astype(np.float32)
     low, high = slot.bounds or _INT32_BOUNDS
-    if slot.limit:  # The input indexes an embedding.
-        low, high = 0, slot.limit - 1
+    if slot.index_limit:  # The input indexes an embedding.
+        low, high = 0, slot.index_limit - 1
     is_invalid = (values % 1 != 0) | (values < low) | (values > high)
     if is_invalid.any():
         sample, feature = np.argwhere(is_invalid)[0]

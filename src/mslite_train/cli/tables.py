@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mslite_train.arguments import listing, suggestion
+from mslite_train.arguments import format_items, suggest_names
 from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array
 
@@ -149,7 +149,7 @@ class Table:
         if len(row.cells) < width or not _are_blank(row.cells[width:]):
             raise InputError(
                 f"{self.path}, row {row.number}, has {len(row.cells)} cell(s), and row {self.header_row} has "
-                f"{width}: {listing(self.columns, 4)}.{self.header_advice}"
+                f"{width}: {format_items(self.columns, 4)}.{self.header_advice}"
             )
 
     def names_of(self, columns: Sequence[int]) -> tuple[str, ...]:
@@ -178,7 +178,7 @@ class Table:
         return columns
 
     def missing_column_error(self, name: str, reason: str) -> InputError:
-        advice = self.header_advice or f" {suggestion(name, self.columns)}"
+        advice = self.header_advice or f" {suggest_names(name, self.columns)}"
         return InputError(f"{self.path} has no column {name!r}, {reason}.{advice}")
 
     def locate(self, row: int, column: int) -> str:

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
-from mslite_train.arguments import names, non_negative, whole_number
+from mslite_train.arguments import check_integer, check_names, check_non_negative
 from mslite_train.errors import InputError
 
 # An adapter's two matrices have the name of their layer with these suffixes.
-DOWN = ".lora_A.weight"
-UP = ".lora_B.weight"
+LORA_A_SUFFIX = ".lora_A.weight"
+LORA_B_SUFFIX = ".lora_B.weight"
 ALL_LINEAR = "all-linear"
 _MAX_RANK = 4096
 
@@ -35,19 +35,19 @@ class LoRA:
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rank", whole_number("rank", self.rank, 1, _MAX_RANK))
+        object.__setattr__(self, "rank", check_integer("rank", self.rank, 1, _MAX_RANK))
         if self.targets is not None:
-            object.__setattr__(self, "targets", tuple(names("targets", self.targets)))
+            object.__setattr__(self, "targets", tuple(check_names("targets", self.targets)))
             if not self.targets:
                 raise InputError("targets is empty, so no layer would get an adapter.")
-        if non_negative("alpha", self.alpha) == 0:
+        if check_non_negative("alpha", self.alpha) == 0:
             raise InputError("alpha must be above 0, or the adapters would do nothing.")
-        if non_negative("dropout", self.dropout) >= 1:
+        if check_non_negative("dropout", self.dropout) >= 1:
             raise InputError(f"dropout must be less than 1, got {self.dropout}.")
 
 
 @dataclass(frozen=True)
-class Modules:
+class TorchModules:
     """What a source says of the PyTorch modules that it was exported from. peft works on those, and not on weights."""
 
     paths: Mapping[str, str] = field(default_factory=dict)  # By node name, the module whose call made the node.
@@ -57,7 +57,7 @@ class Modules:
     model_class: str = ""  # The qualified name of the model's class, if the file has it.
 
 
-def module_of_trace(node_name: str) -> str:
+def module_path_of(node_name: str) -> str:
     """Return the module path in a node name of PyTorch's older exporter: "block.0.fc" for "block/block.0/fc/MatMul"."""
     scopes = node_name.split("/")[:-1]
     # A scope is left out if the next one repeats it, as "block.0" repeats "block".

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mslite_train.arguments import non_negative, whole_number
+from mslite_train.arguments import check_integer, check_non_negative
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import FLOAT, Array, Value, literal, require
 from mslite_train.compiler.passes.output_kinds import OutputKind, ScoreInfo
@@ -32,12 +32,12 @@ def _parse_class_weights(name: str, value: object) -> Array:
     except (TypeError, ValueError):
         raise InputTypeError(f"{name} must be a list of numbers, one for each class, got {value!r}.") from None
     for number in (array.min(initial=0), array.max(initial=0)):
-        non_negative(f"Each number in {name}", number)
+        check_non_negative(f"Each number in {name}", number)
     return array.astype(FLOAT)
 
 
 def _check_from_0_to_1(name: str, value: object) -> None:
-    if non_negative(name, value) > 1:
+    if check_non_negative(name, value) > 1:
         raise InputError(f"{name} must be from 0 to 1, got {value}.")
 
 
@@ -58,9 +58,9 @@ class CrossEntropy:
 
     def __post_init__(self) -> None:
         if self.axis is not None:
-            whole_number("axis", self.axis, -8, 7)
+            check_integer("axis", self.axis, -8, 7)
         if self.ignore_index is not None:
-            whole_number("ignore_index", self.ignore_index, -(2**31))
+            check_integer("ignore_index", self.ignore_index, -(2**31))
         _check_from_0_to_1("label_smoothing", self.label_smoothing)
         if self.weight is not None:
             weight = _parse_class_weights("weight", self.weight)
@@ -91,7 +91,7 @@ class Huber:
     delta: float = 1.0
 
     def __post_init__(self) -> None:
-        if np.float32(non_negative("delta", self.delta)) == 0:
+        if np.float32(check_non_negative("delta", self.delta)) == 0:
             raise InputError(f"delta must be above 0, got {self.delta}.")
 
 
@@ -107,7 +107,7 @@ class Focal:
     alpha: float | None = 0.25
 
     def __post_init__(self) -> None:
-        non_negative("gamma", self.gamma)
+        check_non_negative("gamma", self.gamma)
         if self.alpha is not None:
             _check_from_0_to_1("alpha", self.alpha)
 
@@ -211,10 +211,10 @@ ELEMENTWISE_LOSSES: dict[str, Callable[[Any, Value, Value], Value]] = {
     "focal": _focal,
 }
 # By kind, the class that holds the options. The other kinds have none.
-OPTIONS: dict[str, type[LossOptions]] = {
+OPTION_CLASSES: dict[str, type[LossOptions]] = {
     "cross_entropy": CrossEntropy,
     "binary_cross_entropy": BinaryCrossEntropy,
     "huber": Huber,
     "focal": Focal,
 }
-KINDS = ("cross_entropy", *ELEMENTWISE_LOSSES)
+LOSS_KINDS = ("cross_entropy", *ELEMENTWISE_LOSSES)

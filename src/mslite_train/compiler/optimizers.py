@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mslite_train.arguments import non_negative
+from mslite_train.arguments import check_non_negative
 from mslite_train.errors import InputError, InputTypeError
 
 
 def _check_below_one(name: str, value: object) -> None:
-    if np.float32(non_negative(name, value)) >= 1:
+    if np.float32(check_non_negative(name, value)) >= 1:
         raise InputError(f"{name} must be less than 1, got {value}.")
 
 
@@ -39,8 +39,8 @@ class SGD:
     weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
-        non_negative("learning_rate", self.learning_rate)
-        non_negative("weight_decay", self.weight_decay)
+        check_non_negative("learning_rate", self.learning_rate)
+        check_non_negative("weight_decay", self.weight_decay)
         _check_below_one("momentum", self.momentum)
         _check_flag("nesterov", self.nesterov)
         if self.nesterov and not self.momentum:
@@ -63,14 +63,14 @@ class Adam:
     decoupled: bool = False
 
     def __post_init__(self) -> None:
-        non_negative("learning_rate", self.learning_rate)
-        non_negative("weight_decay", self.weight_decay)
+        check_non_negative("learning_rate", self.learning_rate)
+        check_non_negative("weight_decay", self.weight_decay)
         _check_flag("decoupled", self.decoupled)
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise InputTypeError(f"betas must be two numbers, got {self.betas!r}.")
         for beta in self.betas:
             _check_below_one("Each of betas", beta)
-        if non_negative("eps", self.eps) < 1e-30:
+        if check_non_negative("eps", self.eps) < 1e-30:
             raise InputError(f"eps must be at least 1e-30, or a gradient of zero would give NaN. Got {self.eps}.")
 
 
@@ -78,13 +78,13 @@ class Adam:
 class KerasOptimizer:
     """The optimizer that a Keras file was compiled with. `kind` and `options` have Keras's names and definitions.
 
-    With `has_plain_epsilon`, RMSprop and Adagrad add epsilon to the square root, and not under it.
+    With `adds_epsilon_after_sqrt`, RMSprop and Adagrad add epsilon to the square root, and not under it.
     """
 
     kind: str
     learning_rate: float
     options: Mapping[str, float]
-    has_plain_epsilon: bool = False
+    adds_epsilon_after_sqrt: bool = False
 
     @property
     def has_kernel(self) -> bool:
@@ -98,13 +98,13 @@ class KerasOptimizer:
 
 
 @dataclass(frozen=True)
-class AtRate:
+class LearningRateOverride:
     """Asks for a source's default optimizer, but with this learning rate."""
 
     learning_rate: float
 
     def __post_init__(self) -> None:
-        non_negative("learning_rate", self.learning_rate)
+        check_non_negative("learning_rate", self.learning_rate)
 
 
 Optimizer: TypeAlias = SGD | Adam | KerasOptimizer
@@ -124,7 +124,7 @@ def summarize_settings(optimizers: Iterable[Optimizer]) -> dict[str, tuple[float
     return {name: tuple(map(float, values)) for name, values in settings.items()}
 
 
-def optimizers_of(argument: object) -> dict[str, Optimizer]:
+def parse_optimizers(argument: object) -> dict[str, Optimizer]:
     """Check the `optimizer` of `make_trainable`, and return the optimizers by the pattern of their parameters."""
     optimizers: dict[Any, Any] = dict(argument) if isinstance(argument, Mapping) else {"*": argument}
     is_valid = all(isinstance(pattern, str) and isinstance(item, Optimizer) for pattern, item in optimizers.items())

@@ -5,42 +5,42 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mslite_train.arguments import listing, names, suggestion, whole_number
+from mslite_train.arguments import check_integer, check_names, format_items, suggest_names
 from mslite_train.compiler.ir import Graph, ancestors
-from mslite_train.compiler.objective import Goal
+from mslite_train.compiler.objective import LossSpec
 from mslite_train.compiler.passes.output_kinds import with_fused_activations
 from mslite_train.errors import InputError, ModelError, Option
-from mslite_train.formats.msfile.manifest import BINARY
+from mslite_train.formats.msfile.manifest import BINARY_LOSSES
 
 _MAX_CLASSES = 2**20
 
 
-def wanted_outputs(specs: Sequence[Goal], output: object) -> list[str] | None:
+def parse_output_names(specs: Sequence[LossSpec], output: object) -> list[str] | None:
     """Return the output names that the keys of `loss` or the argument `output` give, or None if neither does."""
     if specs[0].output is not None:
         if output is not None:
             raise InputError("loss names its outputs already, so leave out output=.")
-        return names("Each key of loss", [spec.output for spec in specs])
+        return check_names("Each key of loss", [spec.output for spec in specs])
     if output is None:
         return None
-    output_names = list(dict.fromkeys(names("output", output)))
+    output_names = list(dict.fromkeys(check_names("output", output)))
     if not output_names or (len(output_names) > 1 and specs[0].kind != "function"):
         raise InputError(f"This loss reads one output, got output={output!r}. For several, pass a dict of losses.")
     return output_names
 
 
-def with_outputs(graph: Graph, output_names: Sequence[str] | None, specs: Sequence[Goal]) -> Graph:
+def with_outputs(graph: Graph, output_names: Sequence[str] | None, specs: Sequence[LossSpec]) -> Graph:
     """Return the part of the graph that computes those outputs, or all for None. Refuse one that cannot train."""
     if output_names is None and len(graph.outputs) > 1 and specs[0].kind != "function":
         raise InputError(
-            f"The model has the outputs {listing(graph.outputs)}. Pass output= with the one to train, "
+            f"The model has the outputs {format_items(graph.outputs)}. Pass output= with the one to train, "
             "or loss= with a dict that has a loss for each."
         )
     selected = list(output_names or graph.outputs)
     for name in selected:
         y = graph.outputs.get(name)
         if y is None:
-            raise InputError(f"The model has no output {name!r}. {suggestion(name, graph.outputs)}")
+            raise InputError(f"The model has no output {name!r}. {suggest_names(name, graph.outputs)}")
         if y.dtype.kind != "f" or y in graph.inputs:
             raise ModelError(f"its output {name!r} is not float32 scores that a layer computes")
         if not y.depends_on_inputs:
@@ -53,19 +53,19 @@ def with_outputs(graph: Graph, output_names: Sequence[str] | None, specs: Sequen
     return replace(graph, inputs=tuple(x for x in graph.inputs if x in used), outputs=outputs)
 
 
-def with_classifier_activations_fused(graph: Graph, specs: Sequence[Goal]) -> Graph:
+def with_classifier_activations_fused(graph: Graph, specs: Sequence[LossSpec]) -> Graph:
     """Make one operator of the softmax or sigmoid before each classification loss, so that it can reach the logits."""
     for name in graph.outputs:
-        if loss_kind_of(specs, name) in ("cross_entropy", *BINARY):
+        if loss_kind_of(specs, name) in ("cross_entropy", *BINARY_LOSSES):
             graph = with_fused_activations(graph, name)
     return graph
 
 
-def loss_kind_of(specs: Sequence[Goal], output_name: str) -> str:
+def loss_kind_of(specs: Sequence[LossSpec], output_name: str) -> str:
     return next(spec.kind for spec in specs if spec.output in (None, output_name))
 
 
-def parse_num_classes(num_classes: object, graph: Graph, specs: Sequence[Goal]) -> dict[str, int]:
+def parse_num_classes(num_classes: object, graph: Graph, specs: Sequence[LossSpec]) -> dict[str, int]:
     """Return the number of classes for each output that gets a new head. A single number must fit only one output."""
     if num_classes is None:
         return {}
@@ -80,6 +80,6 @@ def parse_num_classes(num_classes: object, graph: Graph, specs: Sequence[Goal]) 
     for name in num_classes:
         if name not in graph.outputs:
             raise InputError(
-                f"{Option.NUM_CLASSES} names {name!r}, which is no output. {suggestion(name, graph.outputs)}"
+                f"{Option.NUM_CLASSES} names {name!r}, which is no output. {suggest_names(name, graph.outputs)}"
             )
-    return {name: whole_number(str(Option.NUM_CLASSES), count, 1, _MAX_CLASSES) for name, count in num_classes.items()}
+    return {name: check_integer(str(Option.NUM_CLASSES), count, 1, _MAX_CLASSES) for name, count in num_classes.items()}

@@ -10,27 +10,27 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
-from mslite_train.compiler.backends.ms import lower, unrepaired, without_groups
-from mslite_train.compiler.compiled import (
+from mslite_train.compiler.backends.ms import lower, lower_without_repairs, split_grouped_convolutions
+from mslite_train.compiler.frontends.formats import open_source
+from mslite_train.compiler.frontends.ms.inferred_manifest import manifest_of
+from mslite_train.compiler.frontends.ms.output_shapes import ShapeProbe
+from mslite_train.compiler.frontends.ms.resizing import split_off_batch_size, with_other_sizes
+from mslite_train.compiler.frontends.ms.source import open_ms_graph
+from mslite_train.compiler.frontends.quantized_ranges import without_output_clamps
+from mslite_train.compiler.frontends.source import CompiledLoss, Source
+from mslite_train.compiler.frontends.stored_network import can_be_stored, encode_network
+from mslite_train.compiler.ir import Graph, Role, Shape, Value
+from mslite_train.compiler.keras_defaults import (
     default_optimizer,
     keeps_keras_losses,
     read_keras_losses,
     translate_keras_losses,
 )
-from mslite_train.compiler.frontends.formats import open_source
-from mslite_train.compiler.frontends.ms.names import manifest_of
-from mslite_train.compiler.frontends.ms.output_shapes import ShapeProbe
-from mslite_train.compiler.frontends.ms.resizing import at_own_batch, with_other_sizes
-from mslite_train.compiler.frontends.ms.source import source_of
-from mslite_train.compiler.frontends.network import can_be_stored, packed
-from mslite_train.compiler.frontends.ranges import with_free_outputs
-from mslite_train.compiler.frontends.source import CompiledLoss, Source
-from mslite_train.compiler.ir import Graph, Role, Shape, Value
-from mslite_train.compiler.lora import DOWN, UP, LoRA
-from mslite_train.compiler.objective import Goal, goals_of, with_loss, with_loss_options
-from mslite_train.compiler.optimizers import AtRate, KerasOptimizer, Optimizer, summarize_settings
+from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX, LoRA
+from mslite_train.compiler.objective import LossSpec, parse_losses, with_loss, with_loss_options
+from mslite_train.compiler.optimizers import KerasOptimizer, LearningRateOverride, Optimizer, summarize_settings
 from mslite_train.compiler.outputs import (
     loss_kind_of,
     parse_num_classes,
@@ -41,7 +41,7 @@ from mslite_train.compiler.passes.adapter_targets import plan_adapters
 from mslite_train.compiler.passes.adapters import with_lora
 from mslite_train.compiler.passes.batch import with_batch_size
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
-from mslite_train.compiler.passes.frozen import QuantizedWeight, quantize_frozen_weights
+from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight, quantize_frozen_weights
 from mslite_train.compiler.passes.gradients import gradients_of
 from mslite_train.compiler.passes.heads import with_new_head
 from mslite_train.compiler.passes.layout import without_transposes
@@ -53,13 +53,13 @@ from mslite_train.compiler.passes.parameters import (
 )
 from mslite_train.compiler.passes.pixel_range import with_pixel_scaling
 from mslite_train.compiler.passes.updates import OptimizerGroups, build_updates
-from mslite_train.compiler.sizing import Sizing
-from mslite_train.compiler.trials import probe_network, with_dynamic_sizes
+from mslite_train.compiler.size_probes import probe_network, with_dynamic_sizes
+from mslite_train.compiler.sizing import NetworkBuilder
 from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import Adapters, Manifest, Metadata
-from mslite_train.formats.msfile.repairs import repaired
+from mslite_train.formats.msfile.repairs import with_repairs
 from mslite_train.system.files import Bytes, PathLike
 
 
@@ -68,17 +68,17 @@ class Job:
     """The state of one call of `make_trainable`, which each pass reads and adds to."""
 
     # The checked arguments. Those without a comment are as `make_trainable` describes them.
-    goals: list[Goal]  # The losses.
-    has_own_loss: bool  # Whether the user passed `loss`. If not, a Keras file may bring one.
+    loss_specs: list[LossSpec]  # The losses.
+    has_explicit_loss: bool  # Whether the user passed `loss`. If not, a Keras file may bring one.
     loss_weights: Mapping[str, float] | None
     labels: object
     outputs: list[str] | None  # The names of the outputs that train, if the user gave any.
-    optimizer: dict[str, Optimizer] | AtRate | None
+    optimizer: dict[str, Optimizer] | LearningRateOverride | None
     clip_norm: float | None
     batch_size: int
     input_shapes: Mapping[str, Sequence[int]] | None
     batch_axis: int | Mapping[str, int] | None
-    patterns: list[str]  # The argument `trainable`.
+    trainable_patterns: list[str]  # The argument `trainable`.
     trains_everything: bool  # Whether the user passed neither `trainable` nor `lora`.
     num_classes: int | Mapping[str, int] | None
     keep_head: bool
@@ -107,7 +107,7 @@ class Job:
     manifest: Manifest = field(init=False)
 
 
-def training_file(source: PathLike | Bytes, job: Job, probe: ShapeProbe) -> tuple[bytes, list[str]]:
+def compile_for_training(source: PathLike | Bytes, job: Job, probe: ShapeProbe) -> tuple[bytes, list[str]]:
     """Compile `source` for training. Return the bytes of the .ms file, and the warnings for the user."""
     passes: tuple[Callable[[Job], None], ...] = (
         _choose_optimizers,
@@ -142,23 +142,23 @@ def _choose_optimizers(job: Job) -> None:
 
 def _choose_outputs(job: Job) -> None:
     """Decide which outputs train. From here on, the source builds only those."""
-    job.keras_losses = {} if job.has_own_loss else read_keras_losses(job.source, job.outputs)
+    job.keras_losses = {} if job.has_explicit_loss else read_keras_losses(job.source, job.outputs)
     if job.keras_losses:
         # Translating a Keras loss takes the built graph. Until `_choose_losses`, these only name the outputs.
-        job.goals = goals_of(dict.fromkeys(job.keras_losses, "mse"), None, None)
+        job.loss_specs = parse_losses(dict.fromkeys(job.keras_losses, "mse"), None, None)
         job.outputs = list(job.keras_losses)
-    elif not job.has_own_loss:
-        job.goals = goals_of("cross_entropy", job.loss_weights, job.labels)
+    elif not job.has_explicit_loss:
+        job.loss_specs = parse_losses("cross_entropy", job.loss_weights, job.labels)
     build_all_outputs = job.source.build
 
     def build(shapes: Mapping[str, Shape]) -> Graph:
-        return with_outputs(with_free_outputs(build_all_outputs(shapes)), job.outputs, job.goals)
+        return with_outputs(without_output_clamps(build_all_outputs(shapes)), job.outputs, job.loss_specs)
 
     job.source = replace(job.source, build=build)
 
 
 def _build_network(job: Job) -> None:
-    sizing = Sizing(job.source, job.input_shapes, job.batch_axis)
+    sizing = NetworkBuilder(job.source, job.input_shapes, job.batch_axis)
     network = job.network = sizing.for_training(job.batch_size)
     job.shapes = sizing.static_shapes(job.batch_size)
     job.batch_axes = {x.name: network.batch_axes[x.name] for x in network.inputs if x.name in network.batch_axes}
@@ -168,11 +168,11 @@ def _build_network(job: Job) -> None:
 def _choose_losses(job: Job) -> None:
     """Settle the losses, and the outputs that get a new head. Each depends on the other."""
     if job.keras_losses:
-        job.goals, job.head_classes = translate_keras_losses(
+        job.loss_specs, job.head_classes = translate_keras_losses(
             job.keras_losses, job.source, job.network, job.num_classes, job.loss_weights, job.labels
         )
     else:
-        job.head_classes = parse_num_classes(job.num_classes, job.network, job.goals)
+        job.head_classes = parse_num_classes(job.num_classes, job.network, job.loss_specs)
     job.keeps_keras_losses = keeps_keras_losses(job.keras_losses, job.network, job.head_classes)
 
 
@@ -185,7 +185,9 @@ def _replace_heads(job: Job) -> None:
 def _add_adapters(job: Job) -> None:
     job.adapters = None
     if job.lora:
-        job.adapters = plan_adapters(job.network, job.lora, job.source.modules(), job.head_weights, job.patterns)
+        job.adapters = plan_adapters(
+            job.network, job.lora, job.source.modules(), job.head_weights, job.trainable_patterns
+        )
         job.network = with_lora(job.network, job.adapters)
 
 
@@ -193,13 +195,13 @@ def _choose_trainable_parameters(job: Job) -> None:
     """New heads and adapters always train. So does what the user names, or by default all that is not frozen."""
     source, parameters = job.source, job.network.constants(Role.PARAMETER)
     if not parameters:
-        explanation = " ".join(["it has no float parameters.", *source.cautions])
-        raise ModelError(source.incomplete or explanation[:-1])  # A clause has no period at its end.
-    if job.trains_everything and source.incomplete:
-        raise ModelError(f"{source.incomplete}. To train the others, pass trainable='*'")
+        explanation = " ".join(["it has no float parameters.", *source.training_warnings])
+        raise ModelError(source.why_some_cannot_train or explanation[:-1])  # A clause has no period at its end.
+    if job.trains_everything and source.why_some_cannot_train:
+        raise ModelError(f"{source.why_some_cannot_train}. To train the others, pass trainable='*'")
     adapted_layers = job.adapters.layers if job.adapters else ()
-    adapter_weights = [layer + suffix for layer in adapted_layers for suffix in (DOWN, UP)]
-    job.trainable = select_parameters(parameters, [*job.patterns, *job.head_weights, *adapter_weights])
+    adapter_weights = [layer + suffix for layer in adapted_layers for suffix in (LORA_A_SUFFIX, LORA_B_SUFFIX)]
+    job.trainable = select_parameters(parameters, [*job.trainable_patterns, *job.head_weights, *adapter_weights])
     if job.trains_everything:
         job.trainable |= {x for name, x in parameters.items() if name not in source.frozen}
     if not job.trainable:
@@ -223,12 +225,12 @@ def _lower_to_file(job: Job) -> None:
     rebuild, compile_file = partial(_rebuild_network, job), partial(_compile_training_step, job)
     file = compile_file(job.network)
     file, job.why_static = with_dynamic_sizes(file, job.network, job.source, job.shapes, rebuild, compile_file)
-    job.file = repaired(file)
+    job.file = with_repairs(file)
 
 
 def _complete_manifest(job: Job) -> None:
     """Add to the file's manifest what its nodes do not say."""
-    manifest = with_loss_options(manifest_of(job.file), job.goals)
+    manifest = with_loss_options(manifest_of(job.file), job.loss_specs)
     optimizers = job.optimizers.values()
     job.manifest = replace(
         manifest,
@@ -236,7 +238,7 @@ def _complete_manifest(job: Job) -> None:
         constraints={name: rule for name, rule in job.source.constraints.items() if name in manifest.gradients},
         nonlinear_updates=any(isinstance(item, KerasOptimizer) and not item.is_linear for item in optimizers),
         optimizer_settings=summarize_settings(optimizers),
-        plain_scales=job.source.has_plain_scales,
+        plain_scales=job.source.has_per_tensor_scales,
         adapters=job.adapters,
     )
 
@@ -247,14 +249,14 @@ def _store_network_for_exports(job: Job) -> None:
     if can_be_stored(job.network, job.file):
         with ops.keeping_full_slices(False):
             network = probe_network(job.network, job.source, job.shapes, partial(_rebuild_network, job))
-        job.manifest = replace(job.manifest, network=packed(network, job.file, list(constants)))
-    if job.source.origin:
-        job.manifest = replace(job.manifest, origin=job.source.origin(constants, job.keeps_keras_losses))
+        job.manifest = replace(job.manifest, network=encode_network(network, job.file, list(constants)))
+    if job.source.encode_keras_file:
+        job.manifest = replace(job.manifest, origin=job.source.encode_keras_file(constants, job.keeps_keras_losses))
 
 
 def _with_new_heads(job: Job, network: Graph) -> tuple[Graph, set[str]]:
     """Return the network with its outputs ready for their losses, and the names of the new heads' parameters."""
-    network = with_classifier_activations_fused(network, job.goals)
+    network = with_classifier_activations_fused(network, job.loss_specs)
     head_weights: set[str] = set()
     for name, classes in job.head_classes.items():
         network, new_weights = with_new_head(
@@ -262,7 +264,7 @@ def _with_new_heads(job: Job, network: Graph) -> tuple[Graph, set[str]]:
             name,
             classes,
             keep_head=job.keep_head,
-            loss_kind=loss_kind_of(job.goals, name),
+            loss_kind=loss_kind_of(job.loss_specs, name),
             has_class_names=name in job.source.metadata.class_names,
         )
         head_weights |= new_weights
@@ -271,19 +273,19 @@ def _with_new_heads(job: Job, network: Graph) -> tuple[Graph, set[str]]:
 
 def _check_weights_may_change(job: Job) -> None:
     """Refuse to train if that would change a weight for which the source has noted an obstacle."""
-    if not job.source.obstacles:
+    if not job.source.refusals:
         return
     values = in_training_mode(job.network, job.trainable, freeze_statistics=job.freeze_statistics).values()
     running_means = {y.inputs[3] for y in values if y.op is ops.batch_norm and y.attrs["training"]}
     changing = {x.name for x in job.trainable | running_means}
-    for name, reason in job.source.obstacles.items():
+    for name, reason in job.source.refusals.items():
         if name == "" or name in changing:  # An obstacle without a name always applies.
             raise ModelError(reason)
 
 
 def _rebuild_network(job: Job, shapes: Mapping[str, Shape], batch_size: int) -> Graph:
     """Return what `job.network` would be for other input shapes."""
-    network = Sizing(job.source, shapes, job.batch_axes).for_training(batch_size)
+    network = NetworkBuilder(job.source, shapes, job.batch_axes).for_training(batch_size)
     network, _ = _with_new_heads(job, network)
     return with_lora(network, job.adapters) if job.adapters else network
 
@@ -292,13 +294,15 @@ def _compile_training_step(job: Job, network: Graph) -> msfile.Graph:
     """`network` may be a rebuilt one, whose parameters are other objects with the same names."""
     parameters = network.constants(Role.PARAMETER)
     groups = [(optimizer, {parameters[x.name] for x in weights}) for optimizer, weights in job.groups]
-    graph = training_graph(network, job.goals, groups, clip_norm=job.clip_norm, freeze_statistics=job.freeze_statistics)
-    return unrepaired(graph, job.int8_weights)
+    graph = training_graph(
+        network, job.loss_specs, groups, clip_norm=job.clip_norm, freeze_statistics=job.freeze_statistics
+    )
+    return lower_without_repairs(graph, job.int8_weights)
 
 
 def training_graph(
     network: Graph,
-    loss_specs: Sequence[Goal],
+    loss_specs: Sequence[LossSpec],
     groups: OptimizerGroups,
     *,
     clip_norm: float | None = None,
@@ -306,7 +310,7 @@ def training_graph(
 ) -> Graph:
     """Return one training step: the network, its loss, the gradients, and the updates of each group's parameters."""
     trainable = {x for _, parameters in groups for x in parameters}
-    graph = without_groups(network, training=True)
+    graph = split_grouped_convolutions(network, training=True)
     graph = in_training_mode(graph, trainable, freeze_statistics=freeze_statistics)
     graph = with_loss(graph, loss_specs, trainable)
     graph = without_transposes(graph)
@@ -320,10 +324,10 @@ def training_graph(
 
 
 def _collect_warnings(job: Job) -> list[str]:
-    warnings = [text for text in (job.source.notice, *job.source.cautions) if text]
+    warnings = [text for text in (job.source.warning, *job.source.training_warnings) if text]
     if unreached := {x.name for x in job.trainable} - job.manifest.gradients.keys():
         warnings.append(
-            f"No gradient reaches {listing(sorted(unreached), 3)}, which so will not train: "
+            f"No gradient reaches {format_items(sorted(unreached), 3)}, which so will not train: "
             "a detach, a rounding or a comparison stands in the way."
         )
     if job.source.has_folded_norms and looks_untrained(job.network):
@@ -336,7 +340,7 @@ def _collect_warnings(job: Job) -> list[str]:
     return warnings
 
 
-def inference_file(
+def compile_for_inference(
     source: PathLike | Bytes,
     input_shapes: Mapping[str, Sequence[int]] | None,
     batch_axis: int | Mapping[str, int] | None,
@@ -344,26 +348,26 @@ def inference_file(
 ) -> tuple[bytes, list[str]]:
     """Compile `source` for inference. Return the bytes of the .ms file, and the warnings for the user."""
     model = open_source(source, probe=probe, augment=False)
-    sizing = Sizing(model, input_shapes, batch_axis)
+    sizing = NetworkBuilder(model, input_shapes, batch_axis)
     if model.verbatim_graph:
         shapes = list(sizing.static_shapes(1).values())
-        return msfile.write(resized(model.verbatim_graph, shapes, probe)), []
+        return msfile.write(resize_inference_model(model.verbatim_graph, shapes, probe)), []
     graph = sizing.for_inference()
     metadata = with_pixel_scaling(model.metadata, graph, scaling_may_be_folded=model.folds_scaling)
     file = lower(without_transposes(without_dropout(graph)))
     manifest = replace(manifest_of(file), metadata=metadata)
-    warnings = [model.notice] if model.notice else []
+    warnings = [model.warning] if model.warning else []
     return msfile.write(manifest.attached_to(file), model.release), warnings
 
 
-def resized(file: msfile.Graph, shapes: Sequence[Shape], probe: ShapeProbe) -> msfile.Graph:
+def resize_inference_model(file: msfile.Graph, shapes: Sequence[Shape], probe: ShapeProbe) -> msfile.Graph:
     """Return a .ms inference model for inputs of other shapes."""
-    shapes, new_batch_size = at_own_batch(file, shapes)
+    shapes, new_batch_size = split_off_batch_size(file, shapes)
     file = with_other_sizes(file, shapes)
     if new_batch_size:  # Converters write the batch size into reshapes and constants, so this takes a recompilation.
         input_names = {file.tensors[index].name for index in file.inputs}
         batch_axes = {name: axis for name, axis in manifest_of(file).batch_axes.items() if name in input_names}
-        graph = Sizing(source_of(file, probe=probe), None, batch_axes).as_declared()
+        graph = NetworkBuilder(open_ms_graph(file, probe=probe), None, batch_axes).as_declared()
         file = lower(without_dropout(with_batch_size(graph, new_batch_size)))
     file = with_workarounds(file)
     msfile.check(file)

@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mslite_train.arguments import suggestion, whole_number
+from mslite_train.arguments import check_integer, suggest_names
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import Graph, Shape, Value
@@ -18,7 +18,7 @@ from mslite_train.compiler.passes import batch
 from mslite_train.errors import InputError, InputTypeError, ModelError, Option, UnsupportedError
 
 
-class Sizing:
+class NetworkBuilder:
     """Builds one source, given the user's arguments `input_shapes` and `batch_axis`, which it checks."""
 
     def __init__(self, source: Source, input_shapes: object, batch_axis: object) -> None:
@@ -121,7 +121,7 @@ class Sizing:
         """
         with contextlib.suppress(ModelError):
             direct = self._source.build(shapes)
-            if batch.batched_along(direct, axis, self._given_axes).batch_independent:
+            if batch.with_batch_axes(direct, axis, self._given_axes).batch_independent:
                 return direct
         first_input = next(name for name, shape in shapes.items() if shape)
         old_size = self._source.shapes[first_input][axis]
@@ -130,7 +130,7 @@ class Sizing:
         for name, shape in shapes.items():
             sizes = zip(self._source.shapes[name], shape, strict=True)
             old_shapes[name] = tuple(old if (old, new) == (old_size, new_size) else new for old, new in sizes)
-        original = batch.batched_along(self._source.build(old_shapes), axis, self._given_axes)
+        original = batch.with_batch_axes(self._source.build(old_shapes), axis, self._given_axes)
         if original.batch_independent is not None:
             resized = batch.with_batch_size(original, new_size)
             if all(x.shape == shapes[x.name] for x in resized.inputs):
@@ -149,7 +149,7 @@ class Sizing:
         first = next((x for x in graph.inputs if x.rank), None)
         if first is None:
             return graph
-        result = batch.batched_along(graph, self._given_axes.get(first.name, 0), self._given_axes)
+        result = batch.with_batch_axes(graph, self._given_axes.get(first.name, 0), self._given_axes)
         if result.batch_independent is None and first.name not in self._given_axes:
             axis_0_fits = first.shape[0] == batch_size and not batch.mixes_samples(result)
             if not axis_0_fits:
@@ -161,7 +161,7 @@ class Sizing:
 
     def _try_other_batch_axes(self, graph: Graph, first: Value, batch_size: int | None) -> Graph | None:
         """Return the graph with the batch along a later axis of its `first` input, or None if none fits."""
-        candidates = {axis: batch.batched_along(graph, axis, self._given_axes) for axis in range(1, first.rank)}
+        candidates = {axis: batch.with_batch_axes(graph, axis, self._given_axes) for axis in range(1, first.rank)}
         independent = [axis for axis, candidate in candidates.items() if candidate.batch_independent]
 
         def is_plausible(axis: int) -> bool:
@@ -186,7 +186,7 @@ class Sizing:
         if all(x.shape == shapes[x.name] for x in graph.inputs):
             return graph
         first_input = next(x.name for x in graph.inputs if x.rank)
-        return batch.batched_along(self._build(shapes), graph.batch_axes[first_input], graph.batch_axes)
+        return batch.with_batch_axes(self._build(shapes), graph.batch_axes[first_input], graph.batch_axes)
 
     def _missing_shape_error(self, name: str) -> InputError:
         return InputError(
@@ -230,10 +230,12 @@ def _parse_input_shapes(argument: object, declared: Mapping[str, Shape]) -> dict
         return {}
     if not isinstance(argument, Mapping) or not all(isinstance(shape, Sequence) for shape in argument.values()):
         raise InputTypeError(f"input_shapes must be a dict of shapes by input name, got {argument!r}.")
-    shapes = {name: tuple(whole_number(f"A size of {name!r}", n, 1) for n in shape) for name, shape in argument.items()}
+    shapes = {
+        name: tuple(check_integer(f"A size of {name!r}", n, 1) for n in shape) for name, shape in argument.items()
+    }
     for name, shape in shapes.items():
         if name not in declared:
-            raise InputError(f"input_shapes names {name!r}, which is no input. {suggestion(name, declared)}")
+            raise InputError(f"input_shapes names {name!r}, which is no input. {suggest_names(name, declared)}")
         if len(shape) != len(declared[name]):
             raise InputError(f"Input {name!r} has the shape {declared[name]}, and input_shapes gives {shape}.")
     return shapes
@@ -247,8 +249,8 @@ def _parse_batch_axis(argument: object, declared: Mapping[str, Shape]) -> dict[s
     axes = argument if isinstance(argument, Mapping) else {first_input: argument}
     for name in axes:
         if name not in declared:
-            raise InputError(f"batch_axis names {name!r}, which is no input. {suggestion(name, declared)}")
+            raise InputError(f"batch_axis names {name!r}, which is no input. {suggest_names(name, declared)}")
     return {
-        name: whole_number(f"The batch axis of {name!r}", axis, 0, len(declared[name]) - 1)
+        name: check_integer(f"The batch axis of {name!r}", axis, 0, len(declared[name]) - 1)
         for name, axis in axes.items()
     }

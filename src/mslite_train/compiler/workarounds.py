@@ -6,8 +6,8 @@ Such a file comes from MindSpore, its converter or an earlier release. Files tha
 from __future__ import annotations
 
 from mslite_train.formats.msfile import Graph, edits
-from mslite_train.formats.msfile.faults import rough_tanh_nodes
-from mslite_train.formats.msfile.manifest import stored_manifest
+from mslite_train.formats.msfile.faults import uncorrected_tanh_nodes
+from mslite_train.formats.msfile.manifest import read_manifest
 from mslite_train.formats.msfile.roles import NETWORK_SCOPE
 
 
@@ -16,7 +16,7 @@ def with_workarounds(graph: Graph) -> Graph:
     # Convolutions go wrong on an input narrower than their padding, and ScatterNd does not clear its output.
     graph = edits.with_zeroed_scatters(edits.with_safe_padding(graph))
     # Those of our earlier files that have a manifest lack only the workaround for the imprecise tanh.
-    positions = rough_tanh_nodes(graph) if _is_from_this_compiler(graph) else range(len(graph.nodes))
+    positions = uncorrected_tanh_nodes(graph) if _is_from_this_compiler(graph) else range(len(graph.nodes))
     if not positions:
         return graph
     # The import is late, so that our own files open sooner.
@@ -27,4 +27,4 @@ def with_workarounds(graph: Graph) -> Graph:
 
 def _is_from_this_compiler(graph: Graph) -> bool:
     # A manifest alone does not tell: a file from elsewhere gets one when it is saved with class names.
-    return bool(stored_manifest(graph)) and any(node.name.startswith(NETWORK_SCOPE) for node in graph.nodes)
+    return bool(read_manifest(graph)) and any(node.name.startswith(NETWORK_SCOPE) for node in graph.nodes)

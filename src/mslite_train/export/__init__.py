@@ -16,19 +16,19 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler.backends.program import Program
-from mslite_train.compiler.frontends.network import Network
+from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Role
 from mslite_train.errors import DivergenceError, InputError, ModelError, Option, UnsupportedError
 from mslite_train.export.destinations import check_destination, export_format, paths_of
 from mslite_train.export.keras import export_keras_file
 from mslite_train.export.networks import network_of
 from mslite_train.export.options import KERAS_FORMATS, Options, target_of
-from mslite_train.export.programs import program_of
+from mslite_train.export.programs import build_program
 from mslite_train.runtime import native_export, weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system.files import PathLike, path_of, write_atomically, write_together
 
-__all__ = ["Options", "export", "export_contents", "export_micro_weights", "program_of"]
+__all__ = ["Options", "build_program", "export", "export_contents", "export_micro_weights"]
 
 
 def export(trainer: Trainer, path: PathLike, format: str | None, **settings: Any) -> None:
@@ -55,7 +55,7 @@ def export_contents(trainer: Trainer, options: Options) -> list[bytes]:
     target = target_of(options)
     options = replace(options, plain_scales=options.format == "tflite" and manifest.plain_scales)
     with _explain_model_errors(options.format):
-        program, warning_texts = program_of(_network_for(trainer, options), target, options)
+        program, warning_texts = build_program(_network_for(trainer, options), target, options)
         _check_no_weight_is_nan(program)
         contents = target.write(program, manifest.for_inference(), options.name)
     for text in warning_texts:

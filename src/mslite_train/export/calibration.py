@@ -19,14 +19,14 @@ from mslite_train.compiler.backends.ms import lower
 from mslite_train.compiler.ir import Array, Graph, Op, Value
 from mslite_train.compiler.passes import quantization
 from mslite_train.compiler.passes.batch import batch_size_of
-from mslite_train.compiler.passes.folding import Memo
+from mslite_train.compiler.passes.folding import ConstantCache
 from mslite_train.errors import InputError, Option
 from mslite_train.export.options import Options
 from mslite_train.formats import msfile
-from mslite_train.runtime.arrays import check_finite, converted, shaped, spread
-from mslite_train.runtime.base import facts_of
+from mslite_train.runtime.arrays import check_finite, match_to_inputs, to_input_dtype, to_input_shape
 from mslite_train.runtime.interface import batch_first, batch_restored
 from mslite_train.runtime.model import Model
+from mslite_train.runtime.open_model import manifest_and_interface_of
 
 _logger = logging.getLogger("mslite_train.export")
 # The user is warned of an error above this share of an output's standard deviation, or of more changed answers.
@@ -34,8 +34,8 @@ _MAX_RELATIVE_ERROR = 0.15
 _MAX_CHANGED_SHARE = 0.05
 
 
-def quantized(
-    source: Graph, graphs: Sequence[Graph], memo: Memo, options: Options
+def quantize_graphs(
+    source: Graph, graphs: Sequence[Graph], memo: ConstantCache, options: Options
 ) -> tuple[Sequence[Graph], list[str]]:
     """Return `graphs` quantized as the options say, and the texts that the user should be warned of.
 
@@ -46,12 +46,14 @@ def quantized(
     samples = None if options.calibration is None else _CalibrationSamples(source, options.calibration)
     if samples and options.quantize == "full":
         ranges = samples.measure_ranges(graphs[0])
-        activations = [quantization.measured(graph) for graph in graphs]
+        activations = [quantization.values_to_calibrate(graph) for graph in graphs]
         first_ops = [x.op for x in activations[0]]
         if any([x.op for x in values] != first_ops for values in activations):
             raise StaticSizeError("its layers are not the same at every size")
         graphs = [
-            quantization.in_int8(graph, dict(zip(values, ranges, strict=True)), memo, plain_scales=options.plain_scales)
+            quantization.with_int8_activations(
+                graph, dict(zip(values, ranges, strict=True)), memo, plain_scales=options.plain_scales
+            )
             for graph, values in zip(graphs, activations, strict=True)
         ]
     else:
@@ -69,21 +71,23 @@ class _CalibrationSamples:
 
     def __init__(self, graph: Graph, calibration: object) -> None:
         with _open_model(graph) as model:
-            _, interface = facts_of(model)
-        self._slots = interface.slots
+            _, interface = manifest_and_interface_of(model)
+        self._slots = interface.input_specs
         self._batch_size = batch_size_of(graph)
         self._arrays: list[Array] = []
-        values = spread(calibration if isinstance(calibration, tuple) else [calibration], self._slots, "calibration")
+        values = match_to_inputs(
+            calibration if isinstance(calibration, tuple) else [calibration], self._slots, "calibration"
+        )
         counts = set()
         for value, slot in zip(values, self._slots, strict=True):
             try:
-                array = shaped(as_array(value, slot), slot, any_rows=True)
-                array = converted(batch_first(array, slot.axis), slot)
+                array = to_input_shape(as_array(value, slot), slot, any_rows=True)
+                array = to_input_dtype(batch_first(array, slot.batch_axis), slot)
                 check_finite(array, slot)
             except InputError as error:
                 raise InputError(f"calibration takes an array of samples for each input. {error}") from None
             self._arrays.append(array)
-            if slot.axis is not None:
+            if slot.batch_axis is not None:
                 counts.add(len(array))
         if len(counts) > 1 or 0 in counts:
             raise InputError(f"calibration needs samples, and as many for each input. Got {sorted(counts)}.")
@@ -95,7 +99,7 @@ class _CalibrationSamples:
             for start in range(0, self.count, self._batch_size):
                 indices = np.arange(start, start + self._batch_size) % self.count
                 batch = [
-                    array if slot.axis is None else batch_restored(array[indices], slot.axis)
+                    array if slot.batch_axis is None else batch_restored(array[indices], slot.batch_axis)
                     for array, slot in zip(self._arrays, self._slots, strict=True)
                 ]
                 outputs = model.predict(*batch)
@@ -105,7 +109,7 @@ class _CalibrationSamples:
         """Return the minimum and the maximum of each activation that gets quantized, over all samples."""
 
         def reduce_each(op: Op) -> Value:
-            return ops.join([op(ops.view(x, -1), axes=(0,)) for x in quantization.measured(graph)], 0)
+            return ops.join([op(ops.view(x, -1), axes=(0,)) for x in quantization.values_to_calibrate(graph)], 0)
 
         outputs = {"least": reduce_each(ops.reduce_min), "greatest": reduce_each(ops.reduce_max)}
         input_axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
@@ -145,7 +149,9 @@ class _OutputError:
 def _report_errors(float_graph: Graph, quantized_graph: Graph, samples: _CalibrationSamples) -> list[str]:
     """Log how far quantizing has moved each output, and return a warning for each that moved much."""
     errors = {name: _OutputError() for name in float_graph.outputs}
-    batches = zip(samples.run(float_graph), samples.run(quantization.simulated(quantized_graph)), strict=True)
+    batches = zip(
+        samples.run(float_graph), samples.run(quantization.with_simulated_quantization(quantized_graph)), strict=True
+    )
     for float_outputs, quantized_outputs in batches:
         for name, expected, got in zip(errors, float_outputs, quantized_outputs, strict=True):
             axis = float_graph.batch_axes.get(name)

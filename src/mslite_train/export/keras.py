@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mslite_train.compiler.backends.keras import swap_last_activation, with_weights, write
-from mslite_train.compiler.frontends.keras.archive import Archive, need_h5py, unpacked
+from mslite_train.compiler.backends.keras import set_archive_weights, swap_last_activation, write
+from mslite_train.compiler.frontends.keras.archive import Archive, require_h5py, unpack_archive
 from mslite_train.compiler.frontends.keras.source import source_of
 from mslite_train.compiler.ir import Array, Graph, evaluate, require
-from mslite_train.compiler.lora import DOWN, UP
+from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX
 from mslite_train.errors import ModelError
 from mslite_train.export.networks import at_batch_size, network_of
 from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, Adapters
@@ -22,9 +22,9 @@ def export_keras_file(trainer: Trainer, format: str) -> bytes:
     """Return the bytes of a .keras or .h5 file. Raises ModelError with a clause that says why there is none."""
     manifest = trainer.file.manifest
     require(manifest.origin, "it was not made from a Keras file. Export it as .tflite or .onnx")
-    need_h5py()
+    require_h5py()
     try:
-        archive = unpacked(manifest.origin)
+        archive = unpack_archive(manifest.origin)
         require(archive.kind == format, f"it was made from a .{archive.kind} file, so export that. Keras converts it")
         archive.metadata = manifest.metadata
         _store_weights(trainer, archive)
@@ -42,10 +42,10 @@ def _store_weights(trainer: Trainer, archive: Archive) -> None:
     adapters = trainer.file.manifest.adapters
     if adapters:
         arrays |= _kernels_with_adapters_merged(arrays, adapters)
-    has_new_head = with_weights(archive, arrays, _rank_of_head_input(network.own))
+    has_new_head = set_archive_weights(archive, arrays, _rank_of_head_input(network.graph))
     if not has_new_head and not adapters:
         return
-    graph = at_batch_size(network, 1) or network.own
+    graph = at_batch_size(network, 1) or network.graph
     if _computes_the_same(archive, graph):
         return
     if swap_last_activation(archive) and _computes_the_same(archive, graph):
@@ -58,7 +58,9 @@ def _store_weights(trainer: Trainer, archive: Archive) -> None:
 def _kernels_with_adapters_merged(arrays: Mapping[str, Array], adapters: Adapters) -> dict[str, Array]:
     kernels = {}
     for layer, name in adapters.layers.items():
-        change = (arrays[layer + UP] @ arrays[layer + DOWN]).T * np.float32(adapters.alpha / adapters.rank)
+        change = (arrays[layer + LORA_B_SUFFIX] @ arrays[layer + LORA_A_SUFFIX]).T * np.float32(
+            adapters.alpha / adapters.rank
+        )
         kernels[name] = arrays[name] + change.reshape(arrays[name].shape)
     return kernels
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mslite_train.arguments import listing, suggestion
-from mslite_train.compiler.frontends.ms.source import source_of
-from mslite_train.compiler.frontends.network import Network, unpacked
+from mslite_train.arguments import format_items, suggest_names
+from mslite_train.compiler.frontends.ms.source import open_ms_graph
+from mslite_train.compiler.frontends.stored_network import Network, decode_network
 from mslite_train.compiler.ir import Graph, ancestors
 from mslite_train.compiler.passes import batch
-from mslite_train.compiler.sizing import Sizing
-from mslite_train.compiler.trials import BATCHES
+from mslite_train.compiler.size_probes import PROBE_BATCH_SIZES
+from mslite_train.compiler.sizing import NetworkBuilder
 from mslite_train.errors import InputError
 from mslite_train.formats import msfile
 from mslite_train.runtime.native_export import export_inference_model, forward_tensor_names
@@ -29,21 +29,26 @@ def network_of(trainer: Trainer, outputs: Sequence[str] | None) -> Network:
     """
     manifest = trainer.file.manifest
     if manifest.network:
-        network = unpacked(manifest.network, trainer.snapshot())
+        network = decode_network(manifest.network, trainer.snapshot())
         if outputs is None:
             return network
-        if graph := _with_outputs(network.own, outputs):
-            batches = _all_with_outputs(network.batches, outputs)
-            return replace(network, own=graph, batches=batches, sizes=_all_with_outputs(network.sizes, outputs))
-        known = [value.name for value in network.own.values() if value.op and value.depends_on_inputs]
+        if graph := _with_outputs(network.graph, outputs):
+            batches = _all_with_outputs(network.batch_variants, outputs)
+            return replace(
+                network,
+                graph=graph,
+                batch_variants=batches,
+                size_variants=_all_with_outputs(network.size_variants, outputs),
+            )
+        known = [value.name for value in network.graph.values() if value.op and value.depends_on_inputs]
         known_anywhere = {*known, *forward_tensor_names(trainer.file)}
         if unknown := [name for name in outputs if name not in known_anywhere]:
-            advice = suggestion(unknown[0], [name for name in reversed(known) if name])
-            raise InputError(f"The forward pass has no tensor {listing(unknown)}. {advice}")
+            advice = suggest_names(unknown[0], [name for name in reversed(known) if name])
+            raise InputError(f"The forward pass has no tensor {format_items(unknown)}. {advice}")
     file = msfile.read(export_inference_model(trainer, quantize=False, outputs=outputs))
-    source = source_of(file, probe=probe_output_shapes)
+    source = open_ms_graph(file, probe=probe_output_shapes)
     batch_axes = {name: axis for name, axis in manifest.batch_axes.items() if name in source.shapes}
-    return Network(Sizing(source, None, batch_axes).as_declared())
+    return Network(NetworkBuilder(source, None, batch_axes).as_declared())
 
 
 def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph | None:
@@ -59,7 +64,7 @@ def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph | None:
     first_input = next((x.name for x in inputs if x.rank), "")
     if first_input not in batch_axes:
         return graph
-    return batch.batched_along(graph, batch_axes[first_input], batch_axes)
+    return batch.with_batch_axes(graph, batch_axes[first_input], batch_axes)
 
 
 def _all_with_outputs(graphs: Sequence[Graph], names: Sequence[str]) -> list[Graph]:
@@ -74,17 +79,17 @@ def _all_or_none(graphs: Sequence[Graph | None]) -> list[Graph]:
 
 def at_batch_size(network: Network, batch_size: int) -> Graph | None:
     """Return the network's graph for that batch size, or None if it mixes the samples of a batch."""
-    for graph in (network.own, *network.batches):
+    for graph in (network.graph, *network.batch_variants):
         if batch.batch_size_of(graph) == batch_size:
             return graph
     try:
-        return batch.with_batch_size(network.batches[0] if network.batches else network.own, batch_size)
-    except batch.MixesSamples:
+        return batch.with_batch_size(network.batch_variants[0] if network.batch_variants else network.graph, batch_size)
+    except batch.SampleMixingError:
         return None
 
 
 def at_sample_batch_sizes(network: Network) -> list[Graph]:
     """Return the graphs whose merging makes the batch size dynamic, or none if it cannot change."""
-    if not network.own.batch_axes:
+    if not network.graph.batch_axes:
         return []
-    return _all_or_none([at_batch_size(network, batch_size) for batch_size in BATCHES])
+    return _all_or_none([at_batch_size(network, batch_size) for batch_size in PROBE_BATCH_SIZES])

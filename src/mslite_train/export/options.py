@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from mslite_train.arguments import check_flag, listing, whole_number
+from mslite_train.arguments import check_flag, check_integer, format_items
 from mslite_train.compiler.backends import c, tflite
 from mslite_train.compiler.backends.dynamic_sizes import Dialect
 from mslite_train.compiler.backends.ms import export as ms
@@ -35,7 +35,7 @@ class Options:
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in MODEL_FORMATS:
-            raise InputError(f"format must be one of {listing(MODEL_FORMATS)}, got {self.format!r}.")
+            raise InputError(f"format must be one of {format_items(MODEL_FORMATS)}, got {self.format!r}.")
         if not isinstance(self.quantize, Hashable) or self.quantize not in (None, False, True, "full"):
             raise InputError(
                 f"quantize must be True for int8 weights, or 'full' for activations too. Got {self.quantize!r}."
@@ -47,7 +47,7 @@ class Options:
         if self.calibration is not None and not self.quantize:
             raise InputError(f"calibration is for quantizing. Pass {Option.QUANTIZE_FULL} too.")
         if self.batch_size is not None:
-            object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1))
+            object.__setattr__(self, "batch_size", check_integer("batch_size", self.batch_size, 1))
         if self.format == "c" and self.batch_size not in (None, 1):
             raise InputError(f"C runs one sample at a time, so leave out {Option.BATCH_SIZE}{self.batch_size}.")
         if self.outputs is not None and (not self.outputs or len(set(self.outputs)) < len(self.outputs)):

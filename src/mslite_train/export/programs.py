@@ -9,9 +9,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from mslite_train.compiler.backends.dynamic_sizes import Dialect, StaticSizeError, merged, with_sizes_checked
+from mslite_train.compiler.backends.dynamic_sizes import (
+    Dialect,
+    StaticSizeError,
+    merge_builds,
+    with_static_dims_checked,
+)
 from mslite_train.compiler.backends.program import Labels, Program, Sizes
-from mslite_train.compiler.frontends.network import Network
+from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Graph
 from mslite_train.compiler.ops.reductions import with_sizes
 from mslite_train.compiler.passes.batch import batch_size_of
@@ -24,16 +29,16 @@ from mslite_train.export.options import Options, Target
 _DEFAULT_REASON = "its source has a fixed batch size, and does not treat all rows alike"
 
 
-def program_of(network: Network, target: Target, options: Options) -> tuple[Program, list[str]]:
+def build_program(network: Network, target: Target, options: Options) -> tuple[Program, list[str]]:
     """Return the program, and the texts that the user should be warned of."""
     clean = Cleaner(options.format, options.quantize)
-    static_reasons = [network.closed]
+    static_reasons = [network.why_static]
     for sizes, graphs in _attempts(network, options):
         try:
             cleaned = [clean(graph) for graph in graphs]
-            quantized, warning_texts = calibration.quantized(graphs[0], cleaned, clean.memo, options)
+            quantized, warning_texts = calibration.quantize_graphs(graphs[0], cleaned, clean.memo, options)
             programs = [target.emit(graph, sizes) for graph in quantized]
-            if sizes is not Sizes.FIXED and target.dialect:
+            if sizes is not Sizes.STATIC and target.dialect:
                 program = _merge(programs, graphs, network, target.dialect, options)
             else:
                 program = programs[0]
@@ -56,26 +61,26 @@ def _wants_static_shapes(options: Options) -> bool:
 def _attempts(network: Network, options: Options) -> Iterator[tuple[Sizes, Sequence[Graph]]]:
     """Yield the sets of graphs to merge, from the export with the most dynamic dimensions to the one with none."""
     batch_size = 1 if options.format == "c" else options.batch_size
-    static_graph = at_batch_size(network, batch_size) if batch_size else network.own
+    static_graph = at_batch_size(network, batch_size) if batch_size else network.graph
     if options.format == "c" and not static_graph:
-        raise ModelError(f"it takes only batches of {batch_size_of(network.own)} rows, and C runs one sample")
+        raise ModelError(f"it takes only batches of {batch_size_of(network.graph)} rows, and C runs one sample")
     is_static = static_graph and _wants_static_shapes(options)
-    if network.sizes and not is_static and (static_graph or network.batches):
-        yield Sizes.OPEN, network.sizes
+    if network.size_variants and not is_static and (static_graph or network.batch_variants):
+        yield Sizes.DYNAMIC, network.size_variants
     # In a .ms file the chosen batch size is only the default.
     has_static_batch = static_graph and batch_size and options.format != "ms"
     if not has_static_batch and (graphs := at_sample_batch_sizes(network)):
-        yield Sizes.OPEN_BATCH, graphs
+        yield Sizes.DYNAMIC_BATCH, graphs
     if not static_graph:
-        raise ModelError(f"its batch size of {batch_size_of(network.own)} cannot be changed to {batch_size}")
-    yield Sizes.FIXED, [static_graph]
+        raise ModelError(f"its batch size of {batch_size_of(network.graph)} cannot be changed to {batch_size}")
+    yield Sizes.STATIC, [static_graph]
 
 
 def _merge(
     programs: list[Program], graphs: Sequence[Graph], network: Network, dialect: Dialect, options: Options
 ) -> Program:
     """Merge the programs of `graphs` into one in which the dimensions that differ between them are dynamic."""
-    graph = network.own
+    graph = network.graph
     names = _dimension_names(network, graphs, names_batch=options.format == "ms" or not options.batch_size)
     batch_sizes = tuple(map(batch_size_of, graphs))
     if len(set(batch_sizes)) == 1:
@@ -87,7 +92,7 @@ def _merge(
     default_shapes = [
         with_sizes(x.shape, [graph.batch_axes.get(x.name, -1)], [default_batch_size]) for x in graph.inputs
     ]
-    return merged(programs, dialect, names, default_shapes, batch_sizes)
+    return merge_builds(programs, dialect, names, default_shapes, batch_sizes)
 
 
 def _dimension_names(network: Network, graphs: Sequence[Graph], *, names_batch: bool) -> list[Labels]:
@@ -98,7 +103,7 @@ def _dimension_names(network: Network, graphs: Sequence[Graph], *, names_batch: 
         is_batch = graphs[0].batch_axes.get(input_name) == axis
         if not varies or (is_batch and not names_batch):
             return None
-        name_in_source = network.labels[input_name][axis] if input_name in network.labels else None
+        name_in_source = network.dynamic_axes[input_name][axis] if input_name in network.dynamic_axes else None
         return name_in_source or "batch"
 
     return [
@@ -111,10 +116,10 @@ def _guard_static_dimensions(
 ) -> tuple[Program, list[str]]:
     """Have the program fail on other sizes where a dimension that should be dynamic is not, and return a warning."""
     descriptions, affected_inputs = [], []
-    for x, tensor in zip(network.own.inputs, program.inputs, strict=True):
-        axes = itertools.zip_longest(range(x.rank), network.labels.get(x.name, ()), tensor.labels)
+    for x, tensor in zip(network.graph.inputs, program.inputs, strict=True):
+        axes = itertools.zip_longest(range(x.rank), network.dynamic_axes.get(x.name, ()), tensor.labels)
         for axis, name_in_source, name_in_export in axes:
-            is_batch = network.own.batch_axes.get(x.name) == axis
+            is_batch = network.graph.batch_axes.get(x.name) == axis
             should_be_dynamic = not options.batch_size if is_batch else bool(name_in_source)
             if should_be_dynamic and not name_in_export:
                 descriptions.append(f"{x.shape[axis]} along axis {axis} of {x.name!r}")
@@ -123,5 +128,5 @@ def _guard_static_dimensions(
     if not descriptions:
         return program, []
     if target.dialect and options.format != "onnx":  # ONNX's runtimes check static dimensions themselves.
-        program = with_sizes_checked(program, target.dialect, affected_inputs)
+        program = with_static_dims_checked(program, target.dialect, affected_inputs)
     return program, [f"The export takes only the size {', and '.join(descriptions)}: {reason}."]

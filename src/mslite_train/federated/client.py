@@ -11,11 +11,11 @@ from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordD
 from flwr.clientapp import ClientApp
 
 from mslite_train.api.train_model import TrainModel, trainer_of
-from mslite_train.arguments import check_flag, whole_number
+from mslite_train.arguments import check_flag, check_integer
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
 from mslite_train.federated import local_state, records
 from mslite_train.system.files import Bytes, PathLike, path_of
-from mslite_train.training.data import Arrays, data_of, length_of
+from mslite_train.training.batching.data import Arrays, data_of, length_of
 
 if TYPE_CHECKING:  # Flower 1.30, the last for Python 3.10, has it elsewhere.
     from flwr.clientapp.typing import Mod
@@ -65,8 +65,8 @@ def client_app(
         source=model,
         data=data,
         validation_data=validation_data,
-        epochs=whole_number("epochs", epochs, 1),
-        seed=None if seed is None else whole_number("seed", seed, 0, _SEED_LIMIT - 1),
+        epochs=check_integer("epochs", epochs, 1),
+        seed=None if seed is None else check_integer("seed", seed, 0, _SEED_LIMIT - 1),
         statistics=statistics,
         keep_optimizer=keep_optimizer,
         sit_out=sit_out,
@@ -99,8 +99,8 @@ class _Client:
         config = {name: value for record in message.content.config_records.values() for name, value in record.items()}
         if config.get("proximal-mu"):
             raise UnsupportedError("FedProx adds a term to the loss, which is fixed in a training graph. Use FedAvg.")
-        epochs = whole_number("local-epochs", config.get("local-epochs", self.epochs), 1)
-        server_round = whole_number("server-round", config.get("server-round", 0), 0)
+        epochs = check_integer("local-epochs", config.get("local-epochs", self.epochs), 1)
+        server_round = check_integer("server-round", config.get("server-round", 0), 0)
         record_name, arrays = _server_arrays(message)
         with self._open_model(arrays, context) as (model, state_key):
             data, sample_count = _load_data(model, self.data, context, "data")

@@ -13,7 +13,7 @@ import numpy as np
 from flwr.app import ArrayRecord
 
 from mslite_train.api.train_model import TrainModel, trainer_of
-from mslite_train.arguments import check_flag, listing
+from mslite_train.arguments import check_flag, format_items
 from mslite_train.errors import InputError, InputTypeError
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
@@ -76,9 +76,9 @@ def _check_names(trainer: Trainer, names: set[str], *, statistics: bool) -> None
     missing, unexpected = expected - names, names - expected
     faults = []
     if missing:
-        faults.append(f"lack {listing(sorted(missing))}")
+        faults.append(f"lack {format_items(sorted(missing))}")
     if unexpected:
-        faults.append(f"have {listing(sorted(unexpected))}, which this model does not share")
+        faults.append(f"have {format_items(sorted(unexpected))}, which this model does not share")
     if faults:
         only_statistics_differ = missing | unexpected <= set(weights.statistic_names(trainer))
         setting = "statistics= setting" if only_statistics_differ else "training model"

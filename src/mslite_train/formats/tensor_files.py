@@ -27,7 +27,7 @@ _BLOCK_BYTES = 1 << 20
 _ZIP_AND_PICKLE_SIGNATURES = b"PK\x03\x04", b"\x80"
 
 
-def raw(array: NDArray[Any]) -> memoryview:
+def array_bytes(array: NDArray[Any]) -> memoryview:
     """Return the array's bytes, without a copy if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
@@ -54,7 +54,7 @@ def chunks(tensors: Mapping[str, NDArray[Any]], metadata: dict[str, str] | None 
     text += b" " * (-len(text) % _HEADER_ALIGNMENT)
     yield len(text).to_bytes(_LENGTH_BYTES, "little") + text
     for name in names:
-        yield raw(tensors[name])
+        yield array_bytes(tensors[name])
 
 
 def _read_header_size(file: BinaryIO) -> int:
@@ -133,7 +133,7 @@ class TensorFile:
         """Read a tensor into `target`, which is contiguous and has the tensor's dtype and size."""
         if self._seek_tensor(name) != target.nbytes:
             raise ValueError(f"its tensor {name!r} has another type or size than it should")
-        bytes_read = self._file.readinto(raw(target))  # type: ignore[attr-defined]
+        bytes_read = self._file.readinto(array_bytes(target))  # type: ignore[attr-defined]
         if bytes_read != target.nbytes or _size_and_mtime(self._file) != self._size_and_mtime_at_open:
             raise InputError(f"{self._file.name} was written over while it was being read. Load it again.")
 

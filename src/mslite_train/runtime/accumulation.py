@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.errors import UnsupportedError
 from mslite_train.formats.msfile.roles import OPTIMIZERS
 from mslite_train.runtime.learning_rate import has_one_learning_rate
@@ -38,13 +38,13 @@ def check_can_accumulate(trainer: Trainer) -> None:
         )
     if outputs := trainer.loss_counts.unknown_outputs:
         raise UnsupportedError(
-            f"The mask of {listing(outputs)} depends on what trains, so steps cannot be weighed as one "
+            f"The mask of {format_items(outputs)} depends on what trains, so steps cannot be weighed as one "
             "batch would. Mask the model's inputs, or use a larger batch_size in place of accumulation."
         )
 
 
 def _check_optimizers_can_accumulate(file: ModelFile) -> None:
-    supported = {node.inputs[0] for node in file.roles.optimizers if OPTIMIZERS[node.op].steerable}
+    supported = {node.inputs[0] for node in file.roles.optimizers if OPTIMIZERS[node.op].obeys_c_api}
     if unsupported := sorted(file.roles.trainable - supported):
         raise UnsupportedError(
             "MindSpore Lite has virtual batches only for SGD, Momentum and Adam, "

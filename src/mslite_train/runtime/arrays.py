@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.errors import InputError, RangeError
-from mslite_train.formats.msfile.manifest import Quantized
+from mslite_train.formats.msfile.manifest import InputQuantization
 from mslite_train.system.mapped import mapping_of
 
 Array: TypeAlias = NDArray[Any]
@@ -38,35 +38,35 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
-class Slot:
+class InputSpec:
     """An input of a model, and the values that it accepts."""
 
     info: TensorInfo
     # For labels or tokens, the number of classes or embedding rows that they index.
-    limit: int | None = None
+    index_limit: int | None = None
     # The least and the greatest value for which the model computes correctly.
     bounds: tuple[float, float] | None = None
     # The batch axis, if the input has one.
-    axis: int | None = 0
+    batch_axis: int | None = 0
     # For labels, the value that marks those which do not count.
-    ignored: int | None = None
+    ignored_label: int | None = None
     # For labels, the name of their output, under which a dict may hold them too.
-    alias: str | None = None
+    output_name: str | None = None
     # The quantization parameters, if the input was an integer one in the model's source.
-    quantized: Quantized | None = None
+    quantized: InputQuantization | None = None
 
     def __str__(self) -> str:
         return f"Input {self.info.name!r}"
 
 
-def spread(values: Sequence[Any], slots: Sequence[Slot], call: str) -> Sequence[Any]:
+def match_to_inputs(values: Sequence[Any], slots: Sequence[InputSpec], call: str) -> Sequence[Any]:
     """Return one value for each input, in order. Several may come in one dict by name, or in one tuple or list."""
     if any(isinstance(value, Mapping) for value in values):
         values = _unpack_dicts(values, slots, call)
     elif len(values) < len(slots):
         unpacked: list[Any] = []
         for value in values:
-            unpacked.extend(value if is_group(value) else [value])
+            unpacked.extend(value if is_array_list(value) else [value])
         values = unpacked
     if len(values) != len(slots):
         expected = ", ".join(f"{slot.info.name} {slot.info.shape}" for slot in slots)
@@ -74,10 +74,10 @@ def spread(values: Sequence[Any], slots: Sequence[Slot], call: str) -> Sequence[
     return values
 
 
-def _unpack_dicts(values: Sequence[Any], slots: Sequence[Slot], call: str) -> list[Any]:
+def _unpack_dicts(values: Sequence[Any], slots: Sequence[InputSpec], call: str) -> list[Any]:
     """Put named values at their inputs' positions, and the others in between. A wrong number is left to the caller."""
     names = [slot.info.name for slot in slots]
-    aliases = {slot.alias: slot.info.name for slot in slots if slot.alias}
+    aliases = {slot.output_name: slot.info.name for slot in slots if slot.output_name}
     named, positional = {}, []
     for value in values:
         if isinstance(value, Mapping):
@@ -85,14 +85,14 @@ def _unpack_dicts(values: Sequence[Any], slots: Sequence[Slot], call: str) -> li
         else:
             positional.append(value)
     if unknown := [key for key in named if key not in names]:
-        raise InputError(f"{call} has no input {listing(unknown)}. Its inputs are {listing(names)}.")
+        raise InputError(f"{call} has no input {format_items(unknown)}. Its inputs are {format_items(names)}.")
     if len(named) + len(positional) != len(names):
         return [*named.values(), *positional]
     remaining = iter(positional)
     return [named[name] if name in named else next(remaining) for name in names]
 
 
-def is_group(value: object) -> bool:
+def is_array_list(value: object) -> bool:
     """Whether `value` is a tuple or list of several arrays, as opposed to a nested list that spells out one."""
     return isinstance(value, tuple | list) and bool(value) and all(getattr(item, "shape", ()) for item in value)
 
@@ -114,7 +114,7 @@ def _describe_first_bad(subject: object, array: Array, is_bad: Array, rows: RowN
     return f"{text} in row {index[0] if rows is None else rows[int(index[0])]}"
 
 
-def cast(array: Array, dtype: np.dtype[Any], subject: object, rows: RowNumbers = None) -> Array:
+def cast_checked(array: Array, dtype: np.dtype[Any], subject: object, rows: RowNumbers = None) -> Array:
     """Return `array` as `dtype`, if no more than float precision is lost. `subject` names the array in errors."""
     if array.dtype == dtype:
         return array
@@ -152,7 +152,7 @@ def _common_labels(class_count: int, ignored: int | None) -> frozenset[int | Non
     return frozenset((*range(min(class_count, _MAX_CLASSES_IN_SET)), ignored))
 
 
-def check_range(array: Array, slot: Slot, rows: RowNumbers = None) -> None:
+def check_range(array: Array, slot: InputSpec, rows: RowNumbers = None) -> None:
     """Raise unless the values are within the input's bounds, and valid indices if it takes labels or tokens."""
     if slot.bounds:
         low, high = slot.bounds
@@ -162,7 +162,7 @@ def check_range(array: Array, slot: Slot, rows: RowNumbers = None) -> None:
                 f"{_describe_first_bad(slot, array, is_bad, rows)}, but takes numbers from {int(low)} to {int(high)}: "
                 "others overflow its type, an index or 32-bit integers."
             )
-    limit, ignored = slot.limit, slot.ignored
+    limit, ignored = slot.index_limit, slot.ignored_label
     if limit is None:
         return
     if array.size <= _MAX_LABELS_FOR_SET and _common_labels(limit, ignored).issuperset(array.ravel().tolist()):
@@ -193,13 +193,13 @@ def _shape_advice(got: tuple[int, ...], expected: tuple[int, ...]) -> str:
     return ""
 
 
-def class_indices(one_hot: Array, slot: Slot, rows: RowNumbers = None) -> Array:
+def class_indices(one_hot: Array, slot: InputSpec, rows: RowNumbers = None) -> Array:
     """Convert one-hot labels to indices. In a sequence, a position of zeros is padding and gets the ignored label."""
     nonzero_counts = np.count_nonzero(one_hot, axis=-1)
     indices = np.asarray(one_hot.argmax(axis=-1))
     is_valid = (nonzero_counts == 1) & (one_hot.max(axis=-1) == 1)
-    if slot.ignored is not None and one_hot.ndim > 2:
-        indices[nonzero_counts == 0] = slot.ignored
+    if slot.ignored_label is not None and one_hot.ndim > 2:
+        indices[nonzero_counts == 0] = slot.ignored_label
         is_valid |= nonzero_counts == 0
     if not is_valid.all():
         row = int(np.argwhere(~np.atleast_1d(is_valid))[0, 0])
@@ -210,28 +210,33 @@ def class_indices(one_hot: Array, slot: Slot, rows: RowNumbers = None) -> Array:
     return indices
 
 
-def shaped(array: Array, slot: Slot, *, any_rows: bool) -> Array:
+def to_input_shape(array: Array, slot: InputSpec, *, any_rows: bool) -> Array:
     """Return `array` in the input's shape, or raise. With `any_rows`, it may have any number of samples.
 
     One-hot labels become indices, and a column stands for a vector and the reverse.
     """
     shape = slot.info.shape
-    if slot.alias and slot.limit and array.ndim == len(shape) + 1 and array.shape[-1] == slot.limit > 1:
+    if (
+        slot.output_name
+        and slot.index_limit
+        and array.ndim == len(shape) + 1
+        and array.shape[-1] == slot.index_limit > 1
+    ):
         array = class_indices(array, slot)
     is_column_for_vector = array.shape[1:] == (1,) and len(shape) == 1
     is_vector_for_column = array.ndim == 1 and shape[1:] == (1,)
-    if (is_column_for_vector or is_vector_for_column) and not slot.axis:
+    if (is_column_for_vector or is_vector_for_column) and not slot.batch_axis:
         array = array.reshape(len(array), *shape[1:])
     if array.shape == shape:
         return array
-    accepted = tuple(-1 if any_rows and axis == slot.axis else size for axis, size in enumerate(shape))
+    accepted = tuple(-1 if any_rows and axis == slot.batch_axis else size for axis, size in enumerate(shape))
     if array.ndim != len(shape) or any(size not in (-1, got) for size, got in zip(accepted, array.shape, strict=True)):
         expected = str(accepted).replace("-1", "N")
         raise InputError(f"{slot} takes the shape {expected}, got {array.shape}.{_shape_advice(array.shape, shape)}")
     return array
 
 
-def converted(array: Array, slot: Slot, rows: RowNumbers = None) -> Array:
+def to_input_dtype(array: Array, slot: InputSpec, rows: RowNumbers = None) -> Array:
     """Return `array` in the input's dtype, with its range checked. Integers for a quantized input are dequantized."""
     quantization = slot.quantized
     if quantization and array.dtype.kind in "iu":
@@ -241,6 +246,6 @@ def converted(array: Array, slot: Slot, rows: RowNumbers = None) -> Array:
                 f"values. Pass {quantization.dtype} for the first, or float32."
             )
         array = (array.astype(np.float32) - quantization.zero) * quantization.scale
-    result = cast(array, slot.info.dtype, slot, rows)
+    result = cast_checked(array, slot.info.dtype, slot, rows)
     check_range(result, slot, rows)
     return result

@@ -15,7 +15,7 @@ import numpy as np
 from mslite_train.formats.msfile import Graph, Node, Tensor
 from mslite_train.formats.msfile.enums import ReduceMode
 from mslite_train.formats.msfile.manifest import Manifest
-from mslite_train.formats.msfile.shapes import infer
+from mslite_train.formats.msfile.shapes import infer_shapes
 from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime.arrays import Array
 
@@ -63,7 +63,7 @@ def single_value_norms(graph: Graph) -> list[Node]:
     norms = training_norms(graph)
     if not norms:
         return []
-    values = infer(graph)
+    values = infer_shapes(graph)
     shapes = [values[norm.inputs[0]].shape for norm in norms]
     return [norm for norm, shape in zip(norms, shapes, strict=True) if shape and math.prod(shape[:-1]) == 1]
 
@@ -73,7 +73,7 @@ def with_running_statistics(graph: Graph, norms: Sequence[Node]) -> Graph:
     if not norms:
         return graph
     builder = _Decomposer(graph)
-    values = infer(graph)
+    values = infer_shapes(graph)
     results = {norm.outputs[0] for norm in norms}
     # A gradient node is tied to its norm by reading the statistics that the norm saved.
     norm_of_saved = {index: norm for norm in norms for index in norm.outputs[1:]}
@@ -124,7 +124,7 @@ class _Decomposer:
         return self._add_node("DivFusion", centred, deviation, shape=shape), deviation
 
     def _add_constant(self, array: Array) -> int:
-        self.tensors.append(Tensor(f"{self.name_prefix}/data-{len(self.tensors)}").holding(array))
+        self.tensors.append(Tensor(f"{self.name_prefix}/data-{len(self.tensors)}").with_value(array))
         return len(self.tensors) - 1
 
     def _add_node(self, op: str, *inputs: int, shape: Shape = (), result: int | None = None, **attrs: Any) -> int:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from mslite_train.arguments import listing, names, suggestion
+from mslite_train.arguments import check_names, format_items, suggest_names
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
 from mslite_train.runtime.arrays import TensorInfo
@@ -28,38 +28,38 @@ def set_class_names(trainer: Trainer, class_names: object) -> None:
         candidates = [name for name in outputs if name in manifest.classifiers] or list(outputs)
         if len(candidates) > 1:
             raise InputError(
-                f"The model has the outputs {listing(candidates)}. Pass the class names in a dict by those."
+                f"The model has the outputs {format_items(candidates)}. Pass the class names in a dict by those."
             )
         class_names = {candidates[0]: class_names}
     by_output = {}
     for output, value in class_names.items():
         if output not in outputs:
-            raise InputError(f"The model has no output {output!r}. {suggestion(output, outputs)}")
-        classes = tuple(names("The class names", value))
+            raise InputError(f"The model has no output {output!r}. {suggest_names(output, outputs)}")
+        classes = tuple(check_names("The class names", value))
         count = class_count(manifest, outputs[output])
         if len(classes) != count:
-            raise InputError(f"The output {output!r} has {count} classes, got the names {listing(classes)}.")
+            raise InputError(f"The output {output!r} has {count} classes, got the names {format_items(classes)}.")
         if repeated := [name for name, uses in Counter(classes).items() if uses > 1]:
             raise InputError(f"Two classes cannot both be called {repeated[0]!r}.")
         by_output[output] = classes
-    set_names(trainer, by_output)
+    store_class_names(trainer, by_output)
     trainer.state.outputs_named_by_user.update(by_output)
 
 
-def given_names(trainer: Trainer) -> dict[str, tuple[str, ...]]:
+def user_class_names(trainer: Trainer) -> dict[str, tuple[str, ...]]:
     """Return the class names of the outputs that the user has named. They define the labels, so `fit` keeps them."""
     class_names = trainer.file.manifest.metadata.class_names
     return {output: classes for output, classes in class_names.items() if output in trainer.state.outputs_named_by_user}
 
 
-def set_names(trainer: Trainer, by_output: Mapping[str, tuple[str, ...]]) -> None:
+def store_class_names(trainer: Trainer, by_output: Mapping[str, tuple[str, ...]]) -> None:
     """Store class names for those outputs, unchecked. The other outputs keep theirs."""
     metadata = trainer.file.manifest.metadata
     if by_output:
         trainer.file.set_metadata(replace(metadata, class_names={**metadata.class_names, **by_output}))
 
 
-def adopt(trainer: Trainer, metadata: Metadata) -> None:
+def adopt_metadata(trainer: Trainer, metadata: Metadata) -> None:
     """Take over the metadata that was stored with loaded weights, since it says what those mean.
 
     Class names that do not fit an output are left out, and empty metadata changes nothing.

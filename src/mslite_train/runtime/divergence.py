@@ -73,5 +73,5 @@ def _recompute_loss(trainer: Trainer) -> float:
     except UnsupportedError:
         return math.inf
     outputs = [tensor.read() for tensor in session.predictions]
-    loss = function.means([*session.inputs[: len(file.graph.inputs)], *outputs])["loss"]
+    loss = function.compute_metrics([*session.inputs[: len(file.graph.inputs)], *outputs])["loss"]
     return loss if abs(loss) <= FLOAT32_MAX else math.inf

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def with_extra_inputs(trainer: Trainer, graph: Graph, *, seeds_dropout: bool) -> Graph:
     """Return `graph` with the inputs for sample weights and dropout masks that the run needs."""
     if trainer.state.uses_sample_weights:
-        graph = edits.with_inputs(graph, trainer.file.sample_weight_names)
+        graph = edits.with_constants_as_inputs(graph, trainer.file.sample_weight_names)
     if seeds_dropout and trainer.file.dropout_layers and not trainer.extensions.can_seed_dropout:
         graph = masks.with_mask_inputs(graph)
     return graph

@@ -41,7 +41,7 @@ class FrozenBase:
             self._memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)
             self._size_and_time = _size_and_time(self._descriptor)
             self._checksum = zlib.crc32(data)
-            self._guard = mapped.Guard(self._memory)
+            self._guard = mapped.SigbusGuard(self._memory)
             weakref.finalize(self, self._guard.release).atexit = False
         else:
             self._memory = mmap.mmap(-1, len(data), mmap.MAP_PRIVATE)
@@ -70,7 +70,7 @@ class FrozenBase:
                 f"{self.path} has been written over, and this model reads its frozen weights from there. "
                 "Keep what it has learned with save_weights(trainable=True), and open the model again."
             ) from None
-        mapped.include(self)
+        mapped.add_watch(self)
 
     def _has_file_changed(self) -> bool:
         """A file that was replaced or removed lives on in the mapping, and one that got the same bytes will do."""

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mslite_train.arguments import listing, suggestion
-from mslite_train.compiler.frontends.ms.names import gradients_in
+from mslite_train.arguments import format_items, suggest_names
+from mslite_train.compiler.frontends.ms.inferred_manifest import find_gradient_names
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.formats.msfile import Graph, Node, Tensor
-from mslite_train.formats.msfile.edits import pruned
+from mslite_train.formats.msfile.edits import prune
 from mslite_train.formats.msfile.repairs import without_repairs
 from mslite_train.formats.msfile.roles import BACKWARD_NAME, is_update
-from mslite_train.formats.msfile.sizes import Sized
+from mslite_train.formats.msfile.sizes import SizeChoice
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array, check_finite
 from mslite_train.runtime.feeding import feed, with_extra_inputs
@@ -37,7 +37,7 @@ class _TensorIndices(NamedTuple):
     gradient: int
 
 
-def compute_gradients(trainer: Trainer, batch: Sequence[Array], sized: Sized | None) -> dict[str, Array]:
+def compute_gradients(trainer: Trainer, batch: Sequence[Array], sized: SizeChoice | None) -> dict[str, Array]:
     """Return the gradient of each trainable weight, in the user's layout."""
     session = _gradient_session(trainer, sized)
     names = _trainable_names(trainer)
@@ -85,10 +85,12 @@ def _checked_gradients(trainer: Trainer, gradients: Mapping[str, object]) -> dic
     """Return the user's gradients as finite float32 arrays, in the order of the weights."""
     names = _trainable_names(trainer)
     if unknown := [name for name in gradients if name not in names]:
-        raise InputError(f"The model has no trainable parameter {listing(unknown)}. {suggestion(unknown[0], names)}")
+        raise InputError(
+            f"The model has no trainable parameter {format_items(unknown)}. {suggest_names(unknown[0], names)}"
+        )
     if missing := [name for name in names if name not in gradients]:
         raise InputError(
-            f"apply_gradients needs a gradient for each trainable parameter, and lacks {listing(missing)}."
+            f"apply_gradients needs a gradient for each trainable parameter, and lacks {format_items(missing)}."
         )
     arrays = {name: weights.shaped_like(trainer, name, gradients[name], f"The gradient of {name!r}") for name in names}
     for name, array in arrays.items():
@@ -102,7 +104,7 @@ def _trainable_names(trainer: Trainer) -> list[str]:
 
 def _find_gradients(trainer: Trainer, graph: Graph) -> dict[str, _TensorIndices]:
     """Return where each trainable weight and its gradient are in `graph`, by the weight's name."""
-    gradient_names = trainer.file.manifest.gradients or gradients_in(graph)
+    gradient_names = trainer.file.manifest.gradients or find_gradient_names(graph)
     indices = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
     names = _trainable_names(trainer)
     if missing := [name for name in names if gradient_names.get(name) not in indices]:
@@ -110,7 +112,7 @@ def _find_gradients(trainer: Trainer, graph: Graph) -> dict[str, _TensorIndices]
     return {name: _TensorIndices(indices[name], indices[gradient_names[name]]) for name in names}
 
 
-def _gradient_session(trainer: Trainer, sized: Sized | None) -> Session:
+def _gradient_session(trainer: Trainer, sized: SizeChoice | None) -> Session:
     """Return the session of `_gradient_graph` at those sizes. If it cannot be resized, it is built anew."""
     sessions, sizes = trainer.gradient_sessions, trainer.file.sizes
     can_resize = trainer.extensions.can_resize_training
@@ -126,7 +128,7 @@ def _gradient_session(trainer: Trainer, sized: Sized | None) -> Session:
     return sessions["gradients"]
 
 
-def _gradient_graph(trainer: Trainer, sized: Sized | None) -> Graph:
+def _gradient_graph(trainer: Trainer, sized: SizeChoice | None) -> Graph:
     """Return the training graph with each gradient as a flat output, and with updates that change nothing.
 
     SGD at a learning rate of 0 replaces each update, so that the kernels go on expecting the weights to change.
@@ -142,7 +144,7 @@ def _gradient_graph(trainer: Trainer, sized: Sized | None) -> Graph:
 
     def add_constant(array: Array) -> int:
         index = add_tensor()
-        tensors[index] = tensors[index].holding(array)
+        tensors[index] = tensors[index].with_value(array)
         return index
 
     zero = np.zeros(1, np.float32)
@@ -164,7 +166,7 @@ def _gradient_graph(trainer: Trainer, sized: Sized | None) -> Graph:
         updates.append(update)
     loss = next(index for index, tensor in enumerate(tensors) if tensor.name == trainer.file.manifest.loss)
     graph = replace(graph.edited(tensors, nodes), outputs=(loss, *outputs))
-    return with_extra_inputs(trainer, pruned(graph, updates), seeds_dropout=True)
+    return with_extra_inputs(trainer, prune(graph, updates), seeds_dropout=True)
 
 
 def _update_graph(trainer: Trainer) -> Graph:
@@ -201,4 +203,4 @@ def _update_graph(trainer: Trainer) -> Graph:
     nodes.append(Node(_DUMMY_LOSS, "Neg", (dummy_input,), (dummy_loss,)))
     inputs = (*weight_of_gradient, dummy_input)
     graph = replace(graph.edited(tensors, nodes), inputs=inputs, outputs=(dummy_loss,), name="")
-    return pruned(graph, (node.outputs[0] for node in updates))
+    return prune(graph, (node.outputs[0] for node in updates))

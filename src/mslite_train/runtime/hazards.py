@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator
 from mslite_train.errors import UnsupportedError
 from mslite_train.formats.msfile import Graph, Node
 from mslite_train.formats.msfile.enums import Quantization
-from mslite_train.formats.msfile.faults import has_long_row
+from mslite_train.formats.msfile.faults import hits_long_row_fault
 from mslite_train.formats.msfile.repairs import missing_workspace
 from mslite_train.formats.msfile.roles import CONVOLUTIONS, updated_tensors
-from mslite_train.formats.msfile.shapes import infer
+from mslite_train.formats.msfile.shapes import infer_shapes
 from mslite_train.formats.msfile.structure import Shape
 
 # A batch norm in train mode also gives the scale, the shift and the two statistics.
@@ -28,7 +28,9 @@ def check_official_library_can_predict(graph: Graph) -> None:
     if len(graph.subgraphs) > 1:
         return
     # In an inference model, a matmul with a constant matrix is correct.
-    candidates = (node for node in graph.nodes if len(node.inputs) > 1 and not graph.tensors[node.inputs[1]].constant)
+    candidates = (
+        node for node in graph.nodes if len(node.inputs) > 1 and not graph.tensors[node.inputs[1]].is_constant
+    )
     if fault := next(_long_row_matmuls(candidates, _shapes_of(graph)), None):
         raise UnsupportedError(f"The official library {fault}. Pass the model through mt.convert.")
 
@@ -46,7 +48,7 @@ def check_official_library_can_train(graph: Graph) -> None:
 
 
 def _shapes_of(graph: Graph) -> list[Shape]:
-    return [value.shape or () for value in infer(graph)]
+    return [value.shape or () for value in infer_shapes(graph)]
 
 
 def _convolution_faults(graph: Graph, shapes: list[Shape]) -> Iterator[str]:
@@ -86,7 +88,7 @@ def _long_row_matmuls(nodes: Iterable[Node], shapes: list[Shape]) -> Iterator[st
         is_dense = node.op == "FullConnection"
         rows = math.prod(result[:-1] if is_dense else result[-2:-1])
         inner_size = right[-1] if is_dense or node.attrs["transpose_b"] else right[-2]
-        if has_long_row(rows, inner_size, result[-1]):
+        if hits_long_row_fault(rows, inner_size, result[-1]):
             yield f"may sum the wrong terms of the one long row in {node}"
 
 

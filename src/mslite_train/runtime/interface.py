@@ -14,8 +14,8 @@ from mslite_train.errors import InputError, ModelError
 from mslite_train.formats.msfile import Graph
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import index_limits
-from mslite_train.formats.msfile.sizes import Sized, Sizes
-from mslite_train.runtime.arrays import Array, Slot, TensorInfo
+from mslite_train.formats.msfile.sizes import DynamicSizes, SizeChoice
+from mslite_train.runtime.arrays import Array, InputSpec, TensorInfo
 
 _INT32_RANGE = -(2**31), 2**31 - 1
 
@@ -44,28 +44,28 @@ class Interface:
         inputs: tuple[TensorInfo, ...],
         outputs: tuple[TensorInfo, ...],
         features: Sequence[int],
-        sizes: Sizes | None = None,
+        sizes: DynamicSizes | None = None,
     ) -> None:
         self.graph = graph
         self.inputs = inputs
         self.outputs = outputs
         # These are the positions of the inputs that the outputs need. The others are labels.
-        self.features = features
+        self.feature_positions = features
         # The first describes a training model's dynamic dimensions. The second is None while they are as in the file.
         self.sizes = sizes
-        self.sized: Sized | None = None
+        self.sized: SizeChoice | None = None
         # Whether each sample's outputs are known not to depend on the rest of its batch.
         self.is_batch_independent = manifest.batch_independent
         axes = manifest.batch_axes
         self.batch_size = next((info.shape[axes[info.name]] for info in inputs if info.name in axes), 1)
-        self.output_axes = [axes.get(info.name, 0) for info in outputs]
+        self.output_batch_axes = [axes.get(info.name, 0) for info in outputs]
         limits = index_limits(graph)
-        self.slots = [
+        self.input_specs = [
             self._describe_input(manifest, info, limits.get(index))
             for info, index in zip(inputs, graph.inputs, strict=True)
         ]
 
-    def _describe_input(self, manifest: Manifest, info: TensorInfo, index_limit: int | None) -> Slot:
+    def _describe_input(self, manifest: Manifest, info: TensorInfo, index_limit: int | None) -> InputSpec:
         batch_axis = manifest.batch_axes.get(info.name)
         if batch_axis is not None and info.shape[batch_axis] != self.batch_size:
             batch_axis = None
@@ -73,7 +73,7 @@ class Interface:
         admits_every_index = index_limit is not None and bounds[0] <= 0 and bounds[1] >= index_limit - 1
         needs_bounds = bounds != _INT32_RANGE and not admits_every_index
         quantized = manifest.quantized.get(info.name)
-        slot = Slot(info, index_limit, bounds if needs_bounds else None, batch_axis, quantized=quantized)
+        slot = InputSpec(info, index_limit, bounds if needs_bounds else None, batch_axis, quantized=quantized)
 
         term = next((term for term in manifest.terms if term.labels == (info.name,)), None)
         if term is None:
@@ -82,10 +82,10 @@ class Interface:
         classifier = manifest.classifiers.get(output_name)
         if classifier and classifier.axis is not None:
             output = next(output for output in self.outputs if output.name == output_name)
-            slot = replace(slot, limit=output.shape[classifier.axis], bounds=None, ignored=term.ignored)
-        return replace(slot, alias=output_name) if len(term.outputs) == 1 else slot
+            slot = replace(slot, index_limit=output.shape[classifier.axis], bounds=None, ignored_label=term.ignored)
+        return replace(slot, output_name=output_name) if len(term.outputs) == 1 else slot
 
-    def at(self, features: Sequence[object]) -> Interface:
+    def for_data(self, features: Sequence[object]) -> Interface:
         """Return the interface for the sizes that these arrays, one for each feature, give the dynamic dimensions."""
         if not self.sizes:
             return self
@@ -93,7 +93,7 @@ class Interface:
         if sizes is None:
             return self
         try:
-            sized = self.sizes.at(self.sizes.largest | sizes)
+            sized = self.sizes.choose(self.sizes.largest | sizes)
         except ModelError as error:
             raise InputError(f"The model cannot take the sizes {sizes}: {error}.") from None
         if sized is self.sizes.full:
@@ -102,15 +102,17 @@ class Interface:
         resized.sized = sized
         resized.inputs = tuple(replace(info, shape=sized.shapes[info.name]) for info in self.inputs)
         resized.outputs = tuple(replace(info, shape=sized.shapes[info.name]) for info in self.outputs)
-        resized.slots = [replace(slot, info=info) for slot, info in zip(self.slots, resized.inputs, strict=True)]
+        resized.input_specs = [
+            replace(slot, info=info) for slot, info in zip(self.input_specs, resized.inputs, strict=True)
+        ]
         return resized
 
-    def _read_sizes(self, dimensions: Sizes, features: Sequence[object]) -> dict[str, int] | None:
+    def _read_sizes(self, dimensions: DynamicSizes, features: Sequence[object]) -> dict[str, int] | None:
         """Return the size of each dynamic dimension by its name, or None for a wrong rank, which is reported later."""
         sizes: dict[str, int] = {}
         first_inputs: dict[str, str] = {}
-        for value, position in zip(features, self.features, strict=True):
-            slot = self.slots[position]
+        for value, position in zip(features, self.feature_positions, strict=True):
+            slot = self.input_specs[position]
             shape = as_array(value, slot).shape
             if len(shape) != len(slot.info.shape):
                 return None
@@ -123,15 +125,15 @@ class Interface:
         return sizes
 
 
-def _check_size(dimensions: Sizes, name: str, size: int, subject: str) -> None:
+def _check_size(dimensions: DynamicSizes, name: str, size: int, subject: str) -> None:
     """Raise unless the dynamic dimension of that name can have that size. `subject` starts the message."""
     largest = dimensions.largest[name]
     if size == largest:
         return
-    if dimensions.closed:
-        raise InputError(f"{subject} takes only {largest}: {dimensions.closed}.")
-    if not dimensions.least[name] <= size <= largest:
+    if dimensions.static_reason:
+        raise InputError(f"{subject} takes only {largest}: {dimensions.static_reason}.")
+    if not dimensions.smallest[name] <= size <= largest:
         advice = "For more, give make_trainable larger input_shapes" if size > largest else "Pad it"
-        raise InputError(f"{subject} takes from {dimensions.least[name]} to {largest}. {advice}.")
+        raise InputError(f"{subject} takes from {dimensions.smallest[name]} to {largest}. {advice}.")
     if size % dimensions.unit:
         raise InputError(f"{subject} takes only multiples of {dimensions.unit}, since its source fits no others.")

@@ -49,7 +49,7 @@ def set_learning_rate(trainer: Trainer, learning_rate: float) -> None:
         if trainer.file.has_settable_learning_rate:
             trainer.session.native.learning_rate = learning_rate
         else:
-            trainer.rebuild(edits.with_rate(trainer.snapshot(), learning_rate), virtual_batch_size=1)
+            trainer.rebuild(edits.with_learning_rate(trainer.snapshot(), learning_rate), virtual_batch_size=1)
         state.chosen_learning_rate = learning_rate
 
 
@@ -61,7 +61,7 @@ def set_scheduled_learning_rate(trainer: Trainer, learning_rate: float) -> None:
     if state.scheduled_learning_rate is None and not file.has_settable_learning_rate:
         tensors = [_learning_rate_tensor(trainer, node) for node in file.roles.optimizers]
         state.replaced_learning_rates = {
-            tensor.name: trainer.session.constant(tensor.name).copy() for tensor in tensors if tensor.constant
+            tensor.name: trainer.session.constant(tensor.name).copy() for tensor in tensors if tensor.is_constant
         }
     state.scheduled_learning_rate = learning_rate
     if file.has_settable_learning_rate:
@@ -83,13 +83,13 @@ def end_schedule(trainer: Trainer) -> None:
 
 
 def _learning_rate_tensor(trainer: Trainer, optimizer: Node) -> Tensor:
-    return trainer.file.graph.tensors[optimizer.inputs[OPTIMIZERS[optimizer.op].rate]]
+    return trainer.file.graph.tensors[optimizer.inputs[OPTIMIZERS[optimizer.op].learning_rate]]
 
 
 def _stored_learning_rate(trainer: Trainer, optimizer: Node) -> float:
     """Return the file's learning rate for that node, or NaN if the graph computes it."""
     tensor = _learning_rate_tensor(trainer, optimizer)
-    if not tensor.constant:
+    if not tensor.is_constant:
         return math.nan
     replaced = trainer.state.replaced_learning_rates.get(tensor.name)
     array = trainer.session.fixed_size_constant(tensor.name) if replaced is None else replaced

@@ -13,7 +13,7 @@ import numpy as np
 
 from mslite_train.compiler import ir, ops
 from mslite_train.compiler.frontends.ms.lifting import Lifter
-from mslite_train.compiler.passes.batch import BatchLayout, MixesSamples, batch_layout_of
+from mslite_train.compiler.passes.batch import BatchLayout, SampleMixingError, batch_layout_of
 from mslite_train.errors import ModelError, UnsupportedError
 from mslite_train.formats.msfile import Graph, Node
 from mslite_train.formats.msfile.edits import without_values
@@ -126,7 +126,7 @@ class LossNodes:
         )
         return ir.evaluate(self._results, dict(zip(self._arguments, widened, strict=True)))
 
-    def parts(self, arrays: Sequence[Array], interface: Interface) -> dict[str, Array]:
+    def compute_terms(self, arrays: Sequence[Array], interface: Interface) -> dict[str, Array]:
         """Return the tensors that the manifest's terms name, such as each sample's loss, by name."""
         if interface.sized != self._interface.sized:
             self._lift(interface)
@@ -153,11 +153,11 @@ class LossFunction(LossNodes):
         return self._classification_loss is not None
 
     @functools.cached_property
-    def axes(self) -> list[int | None]:
+    def batch_axes(self) -> list[int | None]:
         """The batch axis of each input, and then of each output."""
-        return [*(slot.axis for slot in self._interface.slots), *self._interface.output_axes]
+        return [*(slot.batch_axis for slot in self._interface.input_specs), *self._interface.output_batch_axes]
 
-    def means(self, arrays: Sequence[Array]) -> dict[str, float]:
+    def compute_metrics(self, arrays: Sequence[Array]) -> dict[str, float]:
         """Return the batch's "loss", and a classifier's "accuracy"."""
         loss, *logits_and_labels = self._compute_results(arrays)
         metrics = {"loss": float(loss.mean())}
@@ -165,10 +165,12 @@ class LossFunction(LossNodes):
             metrics["accuracy"] = float(_IS_CORRECT[self._classification_loss.op](*logits_and_labels).mean())
         return metrics
 
-    def check_is_a_sum_over_rows(self) -> None:
+    def check_is_a_sum_over_samples(self) -> None:
         """Raise unless the loss is a sum of one term for each sample, so that a padded batch can be evaluated."""
         batch_size = self._interface.batch_size
-        batched = [(value, axis) for value, axis in zip(self._arguments, self.axes, strict=True) if axis is not None]
+        batched = [
+            (value, axis) for value, axis in zip(self._arguments, self.batch_axes, strict=True) if axis is not None
+        ]
         if any(not value.shape or value.shape[axis] % batch_size for value, axis in batched):
             raise _cannot_evaluate("its outputs are not one for each row")
         if batch_size <= 1:
@@ -187,7 +189,7 @@ class LossFunction(LossNodes):
             elif dependent:
                 try:
                     layouts[value] = batch_layout_of(value, layouts, batch_size)
-                except MixesSamples:
+                except SampleMixingError:
                     if value.op not in _LINEAR_OPS:
                         raise _cannot_evaluate(f"the {value} works across the batch") from None
                     sums.add(value)

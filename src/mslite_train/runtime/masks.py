@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mslite_train.formats.msfile import Graph, Node, Tensor
-from mslite_train.formats.msfile.shapes import infer
+from mslite_train.formats.msfile.shapes import infer_shapes
 from mslite_train.runtime.arrays import Array
 
 
@@ -31,7 +31,7 @@ def dropout_layers(graph: Graph) -> list[Node]:
 
 def with_mask_inputs(graph: Graph) -> Graph:
     """Replace each dropout layer and its gradient by a multiplication with a new input, which `draw_masks` fills."""
-    values = infer(graph)
+    values = infer_shapes(graph)
     tensors = list(graph.tensors)
     input_for_mask = {}
     for layer in dropout_layers(graph):

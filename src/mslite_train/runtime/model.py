@@ -10,26 +10,26 @@ from functools import partial
 import numpy as np
 
 from mslite_train import capi
-from mslite_train.arguments import as_array, whole_number
+from mslite_train.arguments import as_array, check_integer
 from mslite_train.capi.callbacks import Callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
 from mslite_train.capi.settings import MAX_THREADS
-from mslite_train.compiler.frontends.ms.names import manifest_of
+from mslite_train.compiler.frontends.ms.inferred_manifest import manifest_of
 from mslite_train.compiler.frontends.ms.resizing import with_sizes_folded
 from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import InputError, InputTypeError, ModelError, NativeError
 from mslite_train.formats.msfile import Graph, load, write
 from mslite_train.formats.msfile.enums import Format, Quantization
-from mslite_train.formats.msfile.faults import WRONG_ON_THREADS
+from mslite_train.formats.msfile.faults import WRONG_WITH_SEVERAL_THREADS
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import is_training_graph
 from mslite_train.formats.msfile.structure import Shape
-from mslite_train.runtime.arrays import Array, Slot, shaped, spread
-from mslite_train.runtime.base import OpenModel
+from mslite_train.runtime.arrays import Array, InputSpec, match_to_inputs, to_input_shape
 from mslite_train.runtime.direct import DirectRunner
 from mslite_train.runtime.hazards import check_official_library_can_predict
 from mslite_train.runtime.interface import Interface, describe
+from mslite_train.runtime.open_model import OpenModel
 from mslite_train.runtime.prediction import predict_in_batches
 from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.system.calls import PublicCall
@@ -58,7 +58,7 @@ class Model(OpenModel):
             raise ModelError(f"The model has {training_nodes[0]}, which runs only in training.")
         self._manifest = manifest_of(self._file_graph)  # This stays, since a resized graph has lost the class names.
         self._lock = ModelLock()
-        self._threads = whole_number("threads", threads, 1, MAX_THREADS)
+        self._threads = check_integer("threads", threads, 1, MAX_THREADS)
         graph = with_workarounds(with_sizes_folded(self._file_graph))
         if runtime().extensions.has_official_faults:
             check_official_library_can_predict(graph)
@@ -71,7 +71,7 @@ class Model(OpenModel):
         context = capi.Context(threads=self._threads)
         if _can_use_tuned_plan(graph):
             context.tune_inference()
-        if not context.tunes_inference and any(node.op in WRONG_ON_THREADS for node in graph.nodes):
+        if not context.tunes_inference and any(node.op in WRONG_WITH_SEVERAL_THREADS for node in graph.nodes):
             context.threads = 1
         return capi.Model(data, context=context, lock=self._lock)
 
@@ -82,12 +82,12 @@ class Model(OpenModel):
         has_static_outputs = not any(-1 in info.shape for info in outputs)
         self._direct = DirectRunner(native) if native.tunes_inference and has_static_outputs else None
 
-    def _inputs_with_dynamic_dimensions(self) -> list[Slot]:
+    def _inputs_with_dynamic_dimensions(self) -> list[InputSpec]:
         """Return the inputs with the size -1 for each dimension that the export left dynamic, but for the batch."""
         slots = []
-        for slot in self._interface.slots:
+        for slot in self._interface.input_specs:
             names = self._manifest.dynamic_axes.get(slot.info.name, ())
-            dynamic_axes = {axis for axis, name in enumerate(names) if name and axis != slot.axis}
+            dynamic_axes = {axis for axis, name in enumerate(names) if name and axis != slot.batch_axis}
             shape = tuple(-1 if axis in dynamic_axes else size for axis, size in enumerate(slot.info.shape))
             slots.append(replace(slot, info=replace(slot.info, shape=shape)))
         return slots
@@ -114,7 +114,7 @@ class Model(OpenModel):
     def _predict_with_checks(
         self, inputs: Sequence[object], before: Callback | None, after: Callback | None
     ) -> Array | tuple[Array, ...]:
-        values = spread(inputs, self._accepted_inputs, "predict")
+        values = match_to_inputs(inputs, self._accepted_inputs, "predict")
         if any(-1 in slot.info.shape for slot in self._accepted_inputs):
             values = self._resize_for(values)
         if self._direct and before is None and after is None:
@@ -129,7 +129,10 @@ class Model(OpenModel):
     def _resize_for(self, values: Sequence[object]) -> list[Array]:
         """Give the dynamic dimensions the sizes that `values` have, and return those as arrays."""
         slots = self._accepted_inputs
-        arrays = [shaped(as_array(value, slot), slot, any_rows=True) for value, slot in zip(values, slots, strict=True)]
+        arrays = [
+            to_input_shape(as_array(value, slot), slot, any_rows=True)
+            for value, slot in zip(values, slots, strict=True)
+        ]
         shapes = []
         for array, slot, current in zip(arrays, slots, self.inputs, strict=True):
             accepted = slot.info.shape
@@ -157,8 +160,8 @@ class Model(OpenModel):
         if len(arguments) == 1:
             (argument,) = arguments
             if not isinstance(argument, Sequence):
-                batch_size = whole_number("The batch size", argument, 1)
-                return [_shape_at_batch_size(slot, batch_size) for slot in self._interface.slots]
+                batch_size = check_integer("The batch size", argument, 1)
+                return [_shape_at_batch_size(slot, batch_size) for slot in self._interface.input_specs]
             if all(isinstance(item, tuple | list) for item in argument):
                 arguments = argument
         if len(arguments) != len(self.inputs):
@@ -169,7 +172,7 @@ class Model(OpenModel):
         for shape, info in zip(arguments, self.inputs, strict=True):
             if not isinstance(shape, Sequence) or len(shape) != len(info.shape):
                 raise InputTypeError(f"Input {info.name!r} needs a shape of {len(info.shape)} sizes, got {shape!r}.")
-            shapes.append(tuple(whole_number("A size", size, 1) for size in shape))
+            shapes.append(tuple(check_integer("A size", size, 1) for size in shape))
         return shapes
 
     def _rebuild(self, shapes: list[Shape]) -> None:
@@ -178,12 +181,12 @@ class Model(OpenModel):
         MSModelResize cannot change a batch size that is written into the graph, and a native model that has failed at
         a shape is not safe to use again.
         """
-        from mslite_train.compiler.pipeline import resized
+        from mslite_train.compiler.pipeline import resize_inference_model
 
         if shapes == [info.shape for info in self.inputs]:
             return
         try:
-            graph = resized(self._file_graph, shapes, probe_output_shapes)
+            graph = resize_inference_model(self._file_graph, shapes, probe_output_shapes)
             native = self._build(graph, write(graph))
             if not any(-1 in shape for shape in shapes):
                 native.predict([capi.Tensor("", np.zeros(tensor.shape, tensor.dtype)) for tensor in native.inputs])
@@ -195,8 +198,8 @@ class Model(OpenModel):
         self._set_native(native, graph, manifest_of(graph))
 
 
-def _shape_at_batch_size(slot: Slot, batch_size: int) -> Shape:
-    return tuple(batch_size if axis == slot.axis else size for axis, size in enumerate(slot.info.shape))
+def _shape_at_batch_size(slot: InputSpec, batch_size: int) -> Shape:
+    return tuple(batch_size if axis == slot.batch_axis else size for axis, size in enumerate(slot.info.shape))
 
 
 def _can_use_tuned_plan(graph: Graph) -> bool:

@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 from mslite_train import capi
 from mslite_train.capi.runtime import runtime
-from mslite_train.compiler.frontends.ms.names import manifest_of
+from mslite_train.compiler.frontends.ms.inferred_manifest import manifest_of
 from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile import Graph, edits, load, write
 from mslite_train.formats.msfile.enums import FLOAT32
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
-from mslite_train.formats.msfile.repairs import repaired
+from mslite_train.formats.msfile.repairs import with_repairs
 from mslite_train.formats.msfile.roles import CONVOLUTIONS, OPTIMIZERS, find_roles, is_training_graph
-from mslite_train.formats.msfile.sizes import Sized, Sizes
+from mslite_train.formats.msfile.sizes import DynamicSizes, SizeChoice
 from mslite_train.runtime import batch_norms, masks
 from mslite_train.runtime.frozen_base import FrozenBase, with_borrowed_data, without_borrowed_data
 from mslite_train.runtime.hazards import check_official_library_can_train
@@ -51,14 +51,14 @@ class ModelFile:
         if self.manifest.has_frozen_base and runtime().extensions.can_borrow_constants:
             self.frozen_base = FrozenBase(graph, self.manifest, data, mapped_path)
         try:
-            self.sizes = Sizes(graph, self.manifest) if self.manifest.sizes else None
+            self.sizes = DynamicSizes(graph, self.manifest) if self.manifest.sizes else None
         except ModelError as error:
             raise ModelError(f"The model cannot be used: {error}.") from None
         self.graph = self._without_values(graph, {tensor.name for tensor in graph.tensors if tensor.type == FLOAT32})
         self.dropout_layers = masks.dropout_layers(self.graph)
         self.has_training_norms = bool(batch_norms.training_norms(self.graph))
         # MSModelSetLearningRate skips some optimizers, and reports success.
-        self.has_settable_learning_rate = all(OPTIMIZERS[node.op].steerable for node in self.roles.optimizers)
+        self.has_settable_learning_rate = all(OPTIMIZERS[node.op].obeys_c_api for node in self.roles.optimizers)
 
     def set_interface(self, inputs: Iterable[capi.Tensor], predictions: Iterable[capi.Tensor]) -> None:
         features = [self.graph.inputs.index(index) for index in self.roles.features]
@@ -91,7 +91,7 @@ class ModelFile:
     @property
     def has_computed_filters(self) -> bool:
         graph = self.graph
-        return any(node.op in CONVOLUTIONS and not graph.tensors[node.inputs[1]].constant for node in graph.nodes)
+        return any(node.op in CONVOLUTIONS and not graph.tensors[node.inputs[1]].is_constant for node in graph.nodes)
 
     @functools.cached_property
     def has_activity_penalty(self) -> bool:
@@ -110,25 +110,25 @@ class ModelFile:
         """Return the names of the batch norms' means and variances that a step writes."""
         norms = batch_norms.training_norms(self.graph)
         tensors = (self.graph.tensors[index] for norm in norms for index in norm.inputs[batch_norms.MEAN_INPUT :])
-        return {tensor.name for tensor in tensors if tensor.constant}
+        return {tensor.name for tensor in tensors if tensor.is_constant}
 
-    def at_sizes(self, graph: Graph, sized: Sized | None) -> Graph:
+    def at_sizes(self, graph: Graph, sized: SizeChoice | None) -> Graph:
         """Return `graph` with its dynamic dimensions set to `sized`. None stands for the file's own sizes."""
         if self.sizes and sized and sized is not self.sizes.full:
-            return self.sizes.applied(graph, sized)
+            return self.sizes.resize_graph(graph, sized)
         return graph
 
     def adapt_to_library(self, graph: Graph) -> Graph:
         """Return `graph` as the loaded library has to get it in order to train it correctly."""
         if runtime().extensions.has_official_faults:
-            graph = repaired(graph)
+            graph = with_repairs(graph)
             check_official_library_can_train(graph)
         return without_borrowed_data(graph, self.borrowed_weights)
 
     def _without_values(self, graph: Graph, names: Iterable[str]) -> Graph:
         """Drop the values of those constants, except for the ones that depend on the dynamic dimensions."""
         borrowed = self.borrowed_weights
-        size_dependent = self.sizes.originals if self.sizes else ()
+        size_dependent = self.sizes.varying_constants if self.sizes else ()
         dropped = {*names, *borrowed}.difference(size_dependent)
         return with_borrowed_data(edits.without_values(graph, dropped), borrowed)
 

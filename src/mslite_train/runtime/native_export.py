@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from mslite_train import capi
-from mslite_train.arguments import listing, suggestion
+from mslite_train.arguments import format_items, suggest_names
 from mslite_train.errors import InputError, ModelError, UnsupportedError
 from mslite_train.formats import msfile
-from mslite_train.formats.msfile.manifest import Constant, Manifest, stored_manifest
+from mslite_train.formats.msfile.manifest import Constant, Manifest, read_manifest
 from mslite_train.formats.msfile.repairs import is_repair, without_repairs
 from mslite_train.formats.msfile.roles import VIEWS, find_roles
 from mslite_train.runtime import weights
@@ -42,7 +42,9 @@ def export_inference_model(trainer: Trainer, *, quantize: bool, outputs: Sequenc
     """Return the bytes of a .ms inference model. `outputs` names tensors to give in place of the predictions."""
     known = forward_tensor_names(trainer.file)
     if unknown := [name for name in outputs or () if name not in known]:
-        raise InputError(f"The forward pass has no tensor {listing(unknown)}. {suggestion(unknown[0], known[::-1])}")
+        raise InputError(
+            f"The forward pass has no tensor {format_items(unknown)}. {suggest_names(unknown[0], known[::-1])}"
+        )
     quantization = capi.QuantizationType.WEIGHT if quantize else capi.QuantizationType.NONE
     with _export_session(trainer) as session:
         data = session.native.export_buffer(quantization=quantization, outputs=outputs or ())
@@ -52,7 +54,7 @@ def export_inference_model(trainer: Trainer, *, quantize: bool, outputs: Sequenc
         msfile.check(graph)
     except ModelError as error:
         raise UnsupportedError(f"The runtime cannot make this export. In what it wrote, {error}.") from None
-    if not stored_manifest(trainer.file.graph):
+    if not read_manifest(trainer.file.graph):
         return data
     return msfile.write(_with_manifest(graph, trainer.file, outputs))
 
@@ -60,7 +62,7 @@ def export_inference_model(trainer: Trainer, *, quantize: bool, outputs: Sequenc
 def export_micro_weights(trainer: Trainer, *, float16: bool, changeable: Sequence[str]) -> bytes:
     known = weights.names_of(trainer)
     if unknown := [name for name in changeable if name not in known]:
-        raise InputError(f"The model has no weight {listing(unknown)}. {suggestion(unknown[0], known)}")
+        raise InputError(f"The model has no weight {format_items(unknown)}. {suggest_names(unknown[0], known)}")
     with tempfile.TemporaryDirectory() as folder, _export_session(trainer) as session:
         path = os.path.join(folder, "weights")
         session.native.export_micro_weights(path, float16=float16, changeable=changeable)
@@ -95,7 +97,7 @@ def _describe_folded_constants(file: ModelFile, export: msfile.Graph) -> dict[st
         if input_roles:
             is_part = input_roles == {"parameter"} and node.op in (*VIEWS, "SliceFusion", "Concat")
             roles[name] = "parameter" if is_part and name not in file.manifest.detached else "buffer"
-    stored = {tensor.name for tensor in export.tensors if tensor.constant}
+    stored = {tensor.name for tensor in export.tensors if tensor.is_constant}
     return {name: Constant(role) for name, role in roles.items() if name in stored and name not in constants}
 
 
@@ -129,7 +131,7 @@ def _with_constants_folded(graph: msfile.Graph, manifest: Manifest) -> msfile.Gr
     from mslite_train.compiler.frontends.ms.lifting import Lifter
 
     forward = find_roles(graph, manifest).forward
-    constant_indices = {index for index, tensor in enumerate(graph.tensors) if tensor.constant}
+    constant_indices = {index for index, tensor in enumerate(graph.tensors) if tensor.is_constant}
     for node in forward:
         if constant_indices.issuperset(node.inputs):
             constant_indices.update(node.outputs)
@@ -146,6 +148,6 @@ def _with_constants_folded(graph: msfile.Graph, manifest: Manifest) -> msfile.Gr
     for index, array in zip(needed, arrays, strict=True):
         tensors[index] = replace(tensors[index], name=f"{tensors[index].name}/unfolded")
         replacements[index] = len(tensors)
-        tensors.append(graph.tensors[index].holding(array.astype(lifter.values[index].dtype)))
+        tensors.append(graph.tensors[index].with_value(array.astype(lifter.values[index].dtype)))
     nodes = [replace(node, inputs=tuple(replacements.get(x, x) for x in node.inputs)) for node in graph.nodes]
     return graph.edited(tensors, nodes)

@@ -15,7 +15,7 @@ import numpy as np
 from mslite_train.arguments import as_array
 from mslite_train.errors import InputError, RangeError
 from mslite_train.formats.msfile.faults import node_that_drops_nan
-from mslite_train.runtime.arrays import Array, Slot, converted, shaped
+from mslite_train.runtime.arrays import Array, InputSpec, to_input_dtype, to_input_shape
 from mslite_train.runtime.interface import Interface, batch_first, batch_restored
 
 # A function from one full batch of the features to copies of the outputs.
@@ -25,27 +25,27 @@ RunBatch: TypeAlias = Callable[[list[Array]], list[Array]]
 def predict_in_batches(interface: Interface, features: Sequence[object], run: RunBatch) -> Array | tuple[Array, ...]:
     """Call `run` on full batches and join what it returns. Each gets all of an input that has no batch axis."""
     batch_size = interface.batch_size
-    slots = [interface.slots[position] for position in interface.features]
+    slots = [interface.input_specs[position] for position in interface.feature_positions]
     arrays = []
     for value, slot in zip(features, slots, strict=True):
-        array = shaped(as_array(value, slot), slot, any_rows=True)
-        arrays.append(batch_first(array, slot.axis))
+        array = to_input_shape(as_array(value, slot), slot, any_rows=True)
+        arrays.append(batch_first(array, slot.batch_axis))
     sample_count = _count_samples(arrays, slots, batch_size)
 
     def batch_at(start: int) -> list[Array]:
         rows = range(start, min(start + batch_size, sample_count))
         batch = []
         for array, slot in zip(arrays, slots, strict=True):
-            if slot.axis is None:
-                batch.append(converted(array, slot))
+            if slot.batch_axis is None:
+                batch.append(to_input_dtype(array, slot))
             else:
-                batch.append(_pad(converted(array[start : start + batch_size], slot, rows), batch_size))
+                batch.append(_pad(to_input_dtype(array[start : start + batch_size], slot, rows), batch_size))
         return batch
 
     def outputs_for(batch: list[Array]) -> list[Array]:
         _check_nan_would_show(interface, batch)
-        outputs = run([batch_restored(array, slot.axis) for array, slot in zip(batch, slots, strict=True)])
-        return list(map(batch_first, outputs, interface.output_axes))
+        outputs = run([batch_restored(array, slot.batch_axis) for array, slot in zip(batch, slots, strict=True)])
+        return list(map(batch_first, outputs, interface.output_batch_axes))
 
     first_batch = batch_at(0)
     results = outputs_for(first_batch)
@@ -63,12 +63,12 @@ def predict_in_batches(interface: Interface, features: Sequence[object], run: Ru
             for result, output in zip(results, outputs, strict=True):
                 part = result[number * len(output) : (number + 1) * len(output)]
                 part[...] = output[: len(part)]  # This leaves out the padding.
-    results = list(map(batch_restored, results, interface.output_axes))
+    results = list(map(batch_restored, results, interface.output_batch_axes))
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _count_samples(arrays: Sequence[Array], slots: Sequence[Slot], batch_size: int) -> int:
-    counts = [len(array) for array, slot in zip(arrays, slots, strict=True) if slot.axis is not None]
+def _count_samples(arrays: Sequence[Array], slots: Sequence[InputSpec], batch_size: int) -> int:
+    counts = [len(array) for array, slot in zip(arrays, slots, strict=True) if slot.batch_axis is not None]
     if len(set(counts)) > 1:
         raise InputError(f"The inputs have different numbers of rows: {counts}.")
     return counts[0] if counts else batch_size
@@ -91,12 +91,12 @@ def _allocate(batch_output: Array, sample_count: int, batch_size: int) -> Array:
 
 def _check_nan_would_show(interface: Interface, batch: list[Array]) -> None:
     """Refuse NaN in an input if a kernel would turn it into a number, so that the output would look valid."""
-    for position, array in zip(interface.features, batch, strict=True):
+    for position, array in zip(interface.feature_positions, batch, strict=True):
         if array.dtype.kind != "f" or not math.isnan(np.vdot(array, array)):
             continue
         if node := node_that_drops_nan(interface.graph, interface.graph.inputs[position]):
             raise RangeError(
-                f"{interface.slots[position]} has NaN, of which the {node} would make a number. Fill it first."
+                f"{interface.input_specs[position]} has NaN, of which the {node} would make a number. Fill it first."
             )
 
 
@@ -109,8 +109,8 @@ def _is_batch_independent(interface: Interface, batch: list[Array], outputs: lis
     if interface.is_batch_independent or batch_size == 1:
         return True
     other_batch = [
-        array if interface.slots[position].axis is None else _with_first_sample_last(array, batch_size)
-        for position, array in zip(interface.features, batch, strict=True)
+        array if interface.input_specs[position].batch_axis is None else _with_first_sample_last(array, batch_size)
+        for position, array in zip(interface.feature_positions, batch, strict=True)
     ]
     for output, other_output in zip(outputs, run(other_batch), strict=True):
         rows_per_sample = len(output) // batch_size

@@ -14,7 +14,7 @@ from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
 from mslite_train.errors import ModelError, NativeError
 from mslite_train.formats.msfile.roles import Roles, changing_weights
-from mslite_train.formats.msfile.sizes import Sized, Sizes
+from mslite_train.formats.msfile.sizes import DynamicSizes, SizeChoice
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.frozen_base import FrozenBase
 from mslite_train.system import mapped
@@ -55,7 +55,7 @@ class Session:
             for name, data in base.weights.items():
                 context.lend(name, data)
         self.native = capi.Model(source, context=context, train=config, lock=lock)
-        self.sized: Sized | None = None
+        self.sized: SizeChoice | None = None
         self.steps_taken = 0  # A step counts even if a callback or Ctrl-C raises, since it runs to its end.
         # The weights that a failed step may have left half updated, and that have not been set since.
         self.damaged_weights: set[str] = set()
@@ -165,11 +165,13 @@ class Session:
             self.native.keep_predictions(keep)
             self._keeps_predictions = keep
 
-    def resize(self, sizes: Sizes, sized: Sized) -> None:
+    def resize(self, sizes: DynamicSizes, sized: SizeChoice) -> None:
         """Give the dynamic dimensions those sizes in place, which needs the bridge."""
         if (self.sized or sizes.full).key == sized.key:
             return
-        self.sized = Sized((), {})  # This equals no real sizes, so that after a failure the next call resizes again.
+        self.sized = SizeChoice(
+            (), {}
+        )  # This equals no real sizes, so that after a failure the next call resizes again.
         inputs = self.native.inputs
         arrays = {tensor.name: np.zeros(sized.shapes[tensor.name], tensor.dtype) for tensor in inputs}
         arrays |= sizes.constants(sized)

@@ -38,15 +38,17 @@ def check_labels_are_shifted(trainer: Trainer, batch: Sequence[Array]) -> None:
 
 def _find_tokens_equal_to_labels(interface: Interface, batch: Sequence[Array]) -> int | None:
     """Return the position of an input of tokens that equals some labels, wherever those count."""
-    slots = interface.slots
-    token_positions = [index for index in interface.features if slots[index].limit and batch[index].ndim == 2]
+    slots = interface.input_specs
+    token_positions = [
+        index for index in interface.feature_positions if slots[index].index_limit and batch[index].ndim == 2
+    ]
     if not token_positions:
         return None
     for label_position, slot in enumerate(slots):
-        if label_position in interface.features or not slot.limit:
+        if label_position in interface.feature_positions or not slot.index_limit:
             continue
         labels = batch[label_position]
-        is_counted = labels != slot.ignored
+        is_counted = labels != slot.ignored_label
         for position in token_positions:
             is_equal = batch[position].shape == labels.shape and (batch[position] == labels)[is_counted].all()
             if is_equal and len(np.unique(labels[is_counted])) >= _MIN_DISTINCT_TOKENS:
@@ -57,16 +59,16 @@ def _find_tokens_equal_to_labels(interface: Interface, batch: Sequence[Array]) -
 def _is_causal(trainer: Trainer, batch: Sequence[Array], position: int) -> bool:
     """Whether other tokens in the second half leave the scores of the first half's last token as they are."""
     interface = trainer.file.interface
-    tokens, slot = batch[position], interface.slots[position]
+    tokens, slot = batch[position], interface.input_specs[position]
     half = tokens.shape[1] // 2
-    if not half or slot.axis != 0 or not slot.limit:
+    if not half or slot.batch_axis != 0 or not slot.index_limit:
         return False
     other_tokens = tokens.copy()
-    other_tokens[:, half:] = (tokens[:, half:] + 1) % slot.limit
+    other_tokens[:, half:] = (tokens[:, half:] + 1) % slot.index_limit
     scores = []
     with trainer.eval_session(trainer.session.sized) as session:
         for variant in tokens, other_tokens:
-            for index in interface.features:
+            for index in interface.feature_positions:
                 session.inputs[index][...] = variant if index == position else batch[index]
             session.native.run_step()
             output = session.predictions[0].view(allocate=False)

@@ -14,22 +14,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
 from mslite_train.errors import ClosedError, InputError, ModelError, UnsupportedError
 from mslite_train.formats.msfile import Graph, edits, write
-from mslite_train.formats.msfile.manifest import PREFIX
+from mslite_train.formats.msfile.manifest import MANIFEST_PREFIX
 from mslite_train.formats.msfile.repairs import REPAIR_SCOPES
 from mslite_train.formats.msfile.roles import LOSS_NAMES
-from mslite_train.formats.msfile.sizes import Sized
+from mslite_train.formats.msfile.sizes import SizeChoice
 from mslite_train.runtime import batch_norms, masks
 from mslite_train.runtime.arrays import Array
-from mslite_train.runtime.counts import LossCounts
 from mslite_train.runtime.divergence import check_has_not_diverged, handle_non_finite_loss
 from mslite_train.runtime.feeding import feed, with_extra_inputs
 from mslite_train.runtime.learning_rate import current_learning_rate
+from mslite_train.runtime.loss_counts import LossCounts
 from mslite_train.runtime.model_file import large_file_version, read_model_file
 from mslite_train.runtime.run_state import RunState
 from mslite_train.runtime.session import BuildOptions, Session
@@ -110,12 +110,14 @@ class Trainer:
     def _open_session(self, source: str | bytes) -> Session:
         file = self.file
         session = Session(source, file.graph.tensors[file.roles.loss].name, self._options, file.frozen_base, self.lock)
-        if file.graph.name.startswith(PREFIX):  # The library lists outputs by their depth, and the manifest in order.
+        if file.graph.name.startswith(
+            MANIFEST_PREFIX
+        ):  # The library lists outputs by their depth, and the manifest in order.
             by_name = {tensor.name: tensor for tensor in session.predictions}
             if by_name.keys() != set(file.manifest.predictions):
                 raise ModelError(
-                    f"The runtime takes {listing(by_name)} for this model's outputs, and they are "
-                    f"{listing(file.manifest.predictions)}. Pass the loss_names= that it was first opened with."
+                    f"The runtime takes {format_items(by_name)} for this model's outputs, and they are "
+                    f"{format_items(file.manifest.predictions)}. Pass the loss_names= that it was first opened with."
                 )
             session.predictions = [by_name[name] for name in file.manifest.predictions]
         return session
@@ -137,13 +139,13 @@ class Trainer:
             return self._open_session(data)
         return Session(data, loss, self._options, self.file.frozen_base, self.lock)
 
-    def rebuild(self, snapshot: Graph, virtual_batch_size: int, sized: Sized | None = None) -> None:
+    def rebuild(self, snapshot: Graph, virtual_batch_size: int, sized: SizeChoice | None = None) -> None:
         """Replace the session with a new one that goes on from `snapshot`. Pending gradients are dropped."""
         file, state = self.file, self.state
         self._close_gradient_sessions()
         graph = file.at_sizes(snapshot, sized)
         if state.scheduled_learning_rate is not None and not file.has_settable_learning_rate:
-            graph = edits.with_rate(graph, state.scheduled_learning_rate)
+            graph = edits.with_learning_rate(graph, state.scheduled_learning_rate)
         if virtual_batch_size > 1:
             graph = with_averaged_gradients(graph, file.manifest)
         graph = with_extra_inputs(self, graph, seeds_dropout=state.is_dropout_seeded)
@@ -164,7 +166,7 @@ class Trainer:
             self.seed_dropout(state.mask_key)
 
     @contextlib.contextmanager
-    def eval_session(self, sized: Sized | None = None) -> Iterator[Session]:
+    def eval_session(self, sized: SizeChoice | None = None) -> Iterator[Session]:
         """Yield a session in eval mode with the current weights, whose use leaves training as it is."""
         check_has_not_diverged(self, for_training=False)
         # A change of mode makes the official library disturb a virtual batch. It also moves computed tensors, while a
@@ -188,7 +190,7 @@ class Trainer:
 
     # Settings of the run
 
-    def resize(self, sized: Sized | None) -> None:
+    def resize(self, sized: SizeChoice | None) -> None:
         """Set the sizes of the dynamic dimensions. None stands for the file's own."""
         sizes = self.file.sizes
         if not sizes:
@@ -256,8 +258,8 @@ class Trainer:
         """Return every float32 constant of the file as of the last update. Most are views of the session's memory."""
         file, state, session = self.file, self.state, self.session
         session.check_weights_are_intact()
-        names = set(session.constant_names).difference(file.sizes.originals if file.sizes else ())
-        tensors = [tensor for tensor in file.graph.tensors if tensor.constant and tensor.name in names]
+        names = set(session.constant_names).difference(file.sizes.varying_constants if file.sizes else ())
+        tensors = [tensor for tensor in file.graph.tensors if tensor.is_constant and tensor.name in names]
         values = {tensor.name: session.constant(tensor.name) for tensor in tensors}
         values |= state.replaced_learning_rates
         if state.virtual_batch:
@@ -268,7 +270,7 @@ class Trainer:
         """Return a plain training graph that goes on from the last update. It views the session's memory."""
         graph = edits.with_values(self.file.graph, self.constant_values())
         learning_rate = self.state.chosen_learning_rate
-        return graph if learning_rate is None else edits.with_rate(graph, learning_rate)
+        return graph if learning_rate is None else edits.with_learning_rate(graph, learning_rate)
 
     def fill_constants(self, names: Iterable[str], fill: Callable[[str, Array], object]) -> None:
         """Have `fill` write those float32 constants. It gets each one's name, and its memory in the file's layout."""

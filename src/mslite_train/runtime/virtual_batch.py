@@ -18,8 +18,8 @@ from mslite_train.formats.msfile import Graph, Node, Tensor
 from mslite_train.formats.msfile.edits import with_input
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import BACKWARD_NAME, OPTIMIZERS
-from mslite_train.formats.msfile.shapes import infer
-from mslite_train.formats.msfile.sizes import Sized
+from mslite_train.formats.msfile.shapes import infer_shapes
+from mslite_train.formats.msfile.sizes import SizeChoice
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.session import Session
@@ -46,7 +46,7 @@ def with_averaged_gradients(graph: Graph, manifest: Manifest) -> Graph:
     averaged_names = _gradients_with_running_means(graph, manifest)
     if averaged_names:
         # A file from elsewhere need not declare the shapes of what it computes.
-        for index, value in enumerate(infer(graph)):
+        for index, value in enumerate(infer_shapes(graph)):
             if value.shape and not builder.tensors[index].shape:
                 builder.tensors[index] = replace(builder.tensors[index], shape=value.shape)
     for share in step_share, kept_share:  # The library would fold a constant that no node writes.
@@ -87,7 +87,7 @@ class _Builder:
         self.nodes: list[Node] = []
 
     def add_constant(self, name: str, array: Array) -> int:
-        self.tensors.append(Tensor(name).holding(array))
+        self.tensors.append(Tensor(name).with_value(array))
         return len(self.tensors) - 1
 
     def add_node(self, op: str, first: int, second: int) -> int:
@@ -121,7 +121,7 @@ class KeptStep(NamedTuple):
     """A step of the virtual batch under way, with what each mean of its loss was divided by."""
 
     batch: list[Array]
-    sized: Sized | None
+    sized: SizeChoice | None
     counts: list[float]
 
 

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from mslite_train.arguments import as_array, listing, suggestion
+from mslite_train.arguments import as_array, format_items, suggest_names
 from mslite_train.errors import DivergenceError, InputError
 from mslite_train.formats.msfile.manifest import Constant
-from mslite_train.runtime.arrays import Array, cast, check_finite, is_finite
+from mslite_train.runtime.arrays import Array, cast_checked, check_finite, is_finite
 from mslite_train.runtime.batch_norms import MEAN_INPUT, VARIANCE_INPUT
 from mslite_train.runtime.trainer import Trainer
 
@@ -108,7 +108,7 @@ def in_user_layout(array: Array, entry: Constant) -> Array:
     return np.moveaxis(filters, -1, 1)
 
 
-def penalty_of(trainer: Trainer) -> float:
+def weight_penalty(trainer: Trainer) -> float:
     """Return what the L1 and L2 regularizers of the weights add to the loss."""
     total = 0.0
     for name, entry in trainer.file.manifest.constants.items():
@@ -119,7 +119,7 @@ def penalty_of(trainer: Trainer) -> float:
     return float(total)
 
 
-def present_names(stored: Iterable[str], known: Collection[str]) -> dict[str, str]:
+def match_stored_names(stored: Iterable[str], known: Collection[str]) -> dict[str, str]:
     """Map each name in a stored file to the one of the model's `known` names that means the same weight.
 
     Where a converter merged equal weights, the copies are told apart by numbers, as in "bias_12". Those may differ
@@ -146,7 +146,7 @@ def _unmatched_copies(names: Iterable[str], others: Collection[str]) -> dict[str
 
 def shaped_like(trainer: Trainer, name: str, value: object, subject: str) -> Array:
     """Return `value` as float32, or raise unless it has the shape of that weight. `subject` names it in errors."""
-    array = cast(as_array(value, subject), _FLOAT32, subject)
+    array = cast_checked(as_array(value, subject), _FLOAT32, subject)
     shape = shape_of(trainer, name)
     if array.shape != shape:
         entry = trainer.file.manifest.constants[name]
@@ -171,7 +171,7 @@ def set_weights(trainer: Trainer, weights: Mapping[str, object], *, strict: bool
     others = weights.keys() - set(known)
     unknown = sorted((name for name in others if not _is_ignorable(name)), key=str)
     if unknown and (strict or weights.keys().isdisjoint(known)):
-        raise InputError(f"The model has no weight {listing(unknown)}. {suggestion(unknown[0], known)}")
+        raise InputError(f"The model has no weight {format_items(unknown)}. {suggest_names(unknown[0], known)}")
     arrays = {}
     for name in known:
         if name not in weights:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mslite_train.errors import OutOfMemoryError
 from mslite_train.system import mapped
-from mslite_train.system.memory import means_out_of_memory
+from mslite_train.system.memory import is_out_of_memory
 
 
 class PublicCall(mapped.Scope):
@@ -17,5 +17,5 @@ class PublicCall(mapped.Scope):
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         super().__exit__(error_type, error, traceback)
-        if error and means_out_of_memory(error):
+        if error and is_out_of_memory(error):
             raise OutOfMemoryError(f"There is not enough memory ({error}).") from None

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from mslite_train.errors import OutOfMemoryError
 from mslite_train.system.files import Bytes
-from mslite_train.system.memory import means_out_of_memory, says_out_of_memory
+from mslite_train.system.memory import is_out_of_memory, reports_out_of_memory
 
 # The child starts as this script, with the parent's process id and the real command as arguments. It asks Linux to kill
 # it when the parent ends, and then executes the command. That request has to come from the child, and lasts through
@@ -45,11 +45,11 @@ def run_child(
     try:
         result = subprocess.run(launch, input=stdin, capture_output=True, timeout=seconds, env=environment, cwd=folder)
     except OSError as error:
-        if not means_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         raise OutOfMemoryError(f"There is not enough memory to start {what}.") from None
     if result.returncode == -signal.SIGKILL:
         raise OutOfMemoryError(f"Something killed {what}, as Linux does when there is not enough memory.")
-    if result.returncode and says_out_of_memory(result.stderr.decode(errors="replace")):
+    if result.returncode and reports_out_of_memory(result.stderr.decode(errors="replace")):
         raise OutOfMemoryError(f"There is not enough memory for {what}.")
     return result

@@ -43,7 +43,7 @@ def address_of(data: bytes | memoryview | mmap.mmap) -> int:
     return int(np.frombuffer(data, np.uint8).ctypes.data)
 
 
-class Guard:
+class SigbusGuard:
     """Registers a mapping with the SIGBUS handler, so that a read past the file's end gives zeros and is recorded.
 
     It must be released before the mapping is closed.
@@ -97,7 +97,7 @@ class _MappingWatch:
         self._full_path = os.path.abspath(path)
         self._initial_stat = _stat_or_none(self._full_path)
         self._mapped_bytes = len(mapping)
-        self._guard = Guard(mapping)
+        self._guard = SigbusGuard(mapping)
         self._initial_fingerprint = self._fingerprint()
 
     def _fingerprint(self) -> bytes:
@@ -184,7 +184,7 @@ def check(*, outer: bool = True) -> None:
         scope = scope.outer if outer else None
 
 
-def include(watch: Watch) -> None:
+def add_watch(watch: Watch) -> None:
     """Add `watch` to the current scope, if there is one."""
     if scope := _current_scope.get():
         scope.watches[watch] = watch
@@ -232,7 +232,7 @@ def watch_array(value: object) -> None:
 
 
 @contextlib.contextmanager
-def one_batch() -> Iterator[None]:
+def watching_one_batch() -> Iterator[None]:
     """Check and stop watching, at the end of the block, the files that were first watched inside it.
 
     This wraps the use of one batch, because a data loader may write its next batch into the same file.
@@ -243,7 +243,7 @@ def one_batch() -> Iterator[None]:
     scope.end_watches(scope.watches.keys() - watched_before, check_first=True)
 
 
-class Mappings:
+class MappedFileReader:
     """Reads model files, and memory-maps the large ones. The views may be read until the current scope ends.
 
     Without a scope, or without the SIGBUS handler, every file is read into memory.
@@ -257,7 +257,7 @@ class Mappings:
             if os.fstat(file.fileno()).st_size < _MIN_MAPPED_BYTES or not (_current_scope.get() and _library()):
                 return file.read()
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        include(_MappingWatch(mapping, os.fspath(path), ModelError))
+        add_watch(_MappingWatch(mapping, os.fspath(path), ModelError))
         self._mappings.append(mapping)
         return memoryview(mapping)
 

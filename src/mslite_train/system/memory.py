@@ -13,13 +13,13 @@ _OUT_OF_MEMORY_MESSAGES = re.compile(
 )
 
 
-def says_out_of_memory(text: str) -> bool:
+def reports_out_of_memory(text: str) -> bool:
     """Whether `text`, an error message or a process's stderr, reports a failed allocation."""
     return bool(_OUT_OF_MEMORY_MESSAGES.search(text))
 
 
-def means_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error` is an OSError or an ImportError that was caused by a lack of memory."""
     if isinstance(error, OSError) and error.errno:
         return error.errno == errno.ENOMEM
-    return isinstance(error, OSError | ImportError) and says_out_of_memory(str(error))
+    return isinstance(error, OSError | ImportError) and reports_out_of_memory(str(error))

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mslite_train.arguments import listing, non_negative, whole_number
+from mslite_train.arguments import check_integer, check_non_negative, format_items
 from mslite_train.errors import InputError, InputTypeError
 
 # The ends of the names of metrics that should rise, and of those that should fall.
@@ -53,8 +53,8 @@ class EarlyStopping:
     restore_best_weights: bool = True
 
     def __post_init__(self) -> None:
-        whole_number("patience", self.patience, 0)
-        non_negative("min_delta", self.min_delta)
+        check_integer("patience", self.patience, 0)
+        check_non_negative("min_delta", self.min_delta)
         if not isinstance(self.monitor, str):
             raise InputTypeError(f"monitor must be a name, such as 'val_loss', got {self.monitor!r}.")
         if self.mode not in ("auto", "min", "max"):
@@ -145,7 +145,7 @@ def _functions_by_event(callback: object) -> dict[str, Callable[..., object]]:
     unsupported = [name for name in _UNSUPPORTED_METHODS if _defines_method(callback, name)]
     if unsupported:
         raise InputError(
-            f"fit cannot call {listing(unsupported)} of {type(callback).__name__}, since validation runs in one "
+            f"fit cannot call {format_items(unsupported)} of {type(callback).__name__}, since validation runs in one "
             "piece. Use on_test_end, which gets its metrics."
         )
     for name, function in functions.items():

@@ -14,9 +14,9 @@ import numpy as np
 from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array, TensorInfo
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training.data import Data, Stream
+from mslite_train.training.batching.data import Data, Stream
 from mslite_train.training.epoch_outputs import EpochOutputs
-from mslite_train.training.evaluation import RowLoss, sum_user_loss
+from mslite_train.training.evaluation import SampleLoss, sum_user_loss
 from mslite_train.training.metrics import Metrics, as_user_argument
 from mslite_train.training.schedules import Schedule, learning_rate_at
 
@@ -41,7 +41,7 @@ def try_schedule(schedule: Schedule, last_step: int) -> None:
         learning_rate_at(copy, last_step)
 
 
-def try_metrics_and_loss(trainer: Trainer, data: Data, metrics: Metrics, loss: RowLoss | None) -> None:
+def try_metrics_and_loss(trainer: Trainer, data: Data, metrics: Metrics, loss: SampleLoss | None) -> None:
     """Call them on the labels of the first batch, with made-up outputs."""
     if not (metrics.functions or loss):
         return
@@ -49,7 +49,9 @@ def try_metrics_and_loss(trainer: Trainer, data: Data, metrics: Metrics, loss: R
         return
     interface = trainer.file.interface
     batch = next(data.batches())
-    made_up = [_made_up_output(*output) for output in zip(batch.interface.outputs, interface.output_axes, strict=True)]
+    made_up = [
+        _made_up_output(*output) for output in zip(batch.interface.outputs, interface.output_batch_axes, strict=True)
+    ]
     labels, outputs = EpochOutputs(trainer).without_padding(batch.arrays, made_up, batch.sample_count)
     with _only_certain_mistakes():
         metrics.measure(labels, outputs)

@@ -15,7 +15,7 @@ from mslite_train.runtime.trainer import Trainer
 
 def output_views(trainer: Trainer, session: Session) -> list[Array]:
     """Return views of the outputs of the session's last step, with the batch axis first."""
-    outputs = zip(session.predictions, trainer.file.interface.output_axes, strict=True)
+    outputs = zip(session.predictions, trainer.file.interface.output_batch_axes, strict=True)
     return [batch_first(output.view(allocate=False), axis) for output, axis in outputs]
 
 
@@ -27,7 +27,9 @@ class EpochOutputs:
 
     def __init__(self, trainer: Trainer, stored: Sequence[Array] = ()) -> None:
         self._interface = interface = trainer.file.interface
-        self._label_positions = [index for index in range(len(interface.inputs)) if index not in interface.features]
+        self._label_positions = [
+            index for index in range(len(interface.inputs)) if index not in interface.feature_positions
+        ]
         # For each batch: an array for each label input, and then one for each output.
         self._batches: list[list[Array]] = []
         if stored:
@@ -53,7 +55,7 @@ class EpochOutputs:
         """Return all the labels and then all the outputs, as one array for each."""
         if not self._batches:
             return []
-        pad_values = [self._interface.slots[position].ignored for position in self._label_positions]
+        pad_values = [self._interface.input_specs[position].ignored_label for position in self._label_positions]
         pad_values += [0] * len(self._interface.outputs)
         parts_by_array = zip(*self._batches, strict=True)
         joined = [_concatenate(parts, value) for parts, value in zip(parts_by_array, pad_values, strict=True)]

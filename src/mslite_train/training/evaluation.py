@@ -16,29 +16,29 @@ import numpy as np
 
 from mslite_train.arguments import as_array
 from mslite_train.errors import InputError, InputTypeError, UnsupportedError
-from mslite_train.runtime.activities import in_eval_mode
+from mslite_train.runtime.activity_penalties import eval_session_with_penalties
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import Interface, batch_first, batch_restored
 from mslite_train.runtime.loss_function import LossFunction, LossNodes
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.runtime.weights import penalty_of
-from mslite_train.training.data import Arrays, Batch, Data
+from mslite_train.runtime.weights import weight_penalty
+from mslite_train.training.batching.data import Arrays, Batch, Data
+from mslite_train.training.batching.feeds import in_model_layout
+from mslite_train.training.batching.weighting import check_supports_sample_weights
 from mslite_train.training.epoch_loss import loss_names
 from mslite_train.training.epoch_outputs import EpochOutputs, output_views
-from mslite_train.training.feeds import in_model_layout
-from mslite_train.training.metrics import Metrics, as_user_argument, pairs_of
+from mslite_train.training.metrics import Metrics, as_user_argument, labelled_outputs_of
 from mslite_train.training.progress import Display, Verbosity
-from mslite_train.training.weighting import check_supports_sample_weights
 
 # The user's `loss=`: a function of (labels, outputs) that returns the loss of each sample.
-RowLoss: TypeAlias = Callable[[Any, Any], Any]
+SampleLoss: TypeAlias = Callable[[Any, Any], Any]
 Scores: TypeAlias = dict[str, float]
 # For each score: a sum over one batch, and the count that the sum is to be divided by.
 _Sums: TypeAlias = dict[str, tuple[float, float]]
 
 
-def own_loss(trainer: Trainer, user_loss: RowLoss | None) -> LossNodes | None:
+def model_loss_of(trainer: Trainer, user_loss: SampleLoss | None) -> LossNodes | None:
     """Return the model's own loss as NumPy code. If it has no such form, return None where `user_loss` replaces it."""
     if user_loss is not None and not callable(user_loss):
         raise InputTypeError(f"loss must be a function of (labels, outputs), got {user_loss!r}.")
@@ -49,7 +49,7 @@ def own_loss(trainer: Trainer, user_loss: RowLoss | None) -> LossNodes | None:
                 return LossNodes(graph, file.manifest, file.roles, file.interface)
             # The file is from elsewhere, and does not describe its loss.
             function = LossFunction(graph, file.manifest, file.roles, file.interface)
-            function.check_is_a_sum_over_rows()
+            function.check_is_a_sum_over_samples()
         except UnsupportedError:
             if user_loss is None:
                 raise
@@ -60,15 +60,15 @@ def own_loss(trainer: Trainer, user_loss: RowLoss | None) -> LossNodes | None:
 class Evaluation:
     """Scores a model on some data, at the weights that it has each time that `run` is called."""
 
-    def __init__(self, trainer: Trainer, data: Data, user_loss: RowLoss | None, metrics: Metrics) -> None:
+    def __init__(self, trainer: Trainer, data: Data, user_loss: SampleLoss | None, metrics: Metrics) -> None:
         self._trainer, self._data, self._user_loss, self._metrics = trainer, data, user_loss, metrics
-        self._model_loss = own_loss(trainer, user_loss)
+        self._model_loss = model_loss_of(trainer, user_loss)
         interface, manifest = trainer.file.interface, trainer.file.manifest
         has_sample_weights = len(data.feeds) > len(interface.inputs)
         if has_sample_weights and not user_loss:
             check_supports_sample_weights(trainer)
         self._classifier_pairs = [
-            pair for pair in pairs_of(trainer) if interface.outputs[pair.output].name in manifest.classifiers
+            pair for pair in labelled_outputs_of(trainer) if interface.outputs[pair.output].name in manifest.classifiers
         ]
         names = ["loss"]
         if self._model_loss:
@@ -92,7 +92,10 @@ class Evaluation:
         activity_penalty = 0.0
         sample_count = 0
         for interface, batches in self._batch_groups():
-            with trainer.locked(), in_eval_mode(trainer, interface.sized) as (session, activity_penalty_of):
+            with (
+                trainer.locked(),
+                eval_session_with_penalties(trainer, interface.sized) as (session, activity_penalty_of),
+            ):
                 for batch in batches:
                     inputs = self._run_batch(session, batch)
                     activity_penalty += float(activity_penalty_of(batch.sample_count))
@@ -104,7 +107,7 @@ class Evaluation:
         scores = self._means(totals) | self._metrics.measure(*collected.labels_and_outputs())
         with trainer.locked():
             if not self._user_loss:
-                scores["loss"] += penalty_of(trainer) + activity_penalty / max(sample_count, 1)
+                scores["loss"] += weight_penalty(trainer) + activity_penalty / max(sample_count, 1)
         return {name: scores[name] for name in self.score_names}
 
     def _batch_groups(self) -> Iterator[tuple[Interface, Iterable[Batch]]]:
@@ -138,14 +141,14 @@ class Evaluation:
             arrays = [*batch.arrays[: len(inputs)], *outputs]
             sums = _sum_foreign_loss(self._model_loss, arrays, trainer.file.interface.batch_size, count)
         elif self._model_loss:
-            outputs_in_model_layout = map(batch_restored, outputs, trainer.file.interface.output_axes)
-            tensors = self._model_loss.parts([*inputs, *outputs_in_model_layout], batch.interface)
+            outputs_in_model_layout = map(batch_restored, outputs, trainer.file.interface.output_batch_axes)
+            tensors = self._model_loss.compute_terms([*inputs, *outputs_in_model_layout], batch.interface)
             sums = self._sum_terms(tensors, sample_weights, count)
 
         masked_labels, real_outputs = collected.without_padding(masked_inputs, outputs, count)
         for pair in self._classifier_pairs:
-            assert pair.judge
-            is_correct = np.equal(*pair.judge.classes(masked_labels[pair.label], real_outputs[pair.output]))
+            assert pair.class_reader
+            is_correct = np.equal(*pair.class_reader.classes(masked_labels[pair.label], real_outputs[pair.output]))
             sums[f"{pair.prefix}accuracy"] = is_correct.sum(), is_correct.size
         if self._user_loss:
             labels, _ = collected.without_padding(batch.arrays, outputs, count)
@@ -199,11 +202,11 @@ def _sum_foreign_loss(function: LossFunction, arrays: list[Array], batch_size: i
         indices = np.arange(batch_size)
         indices[count:] = 0
         batch = []
-        for array, axis in zip(arrays, function.axes, strict=True):
+        for array, axis in zip(arrays, function.batch_axes, strict=True):
             if axis is not None:
                 array = batch_restored(array.reshape(batch_size, -1)[indices].reshape(array.shape), axis)
             batch.append(array)
-        return function.means(batch)
+        return function.compute_metrics(batch)
 
     padding_count = batch_size - sample_count
     means = means_of_first(sample_count)

@@ -28,22 +28,22 @@ from mslite_train.runtime.learning_rate import (
 )
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.training.batching.data import Batch
+from mslite_train.training.batching.feeds import in_model_layout
+from mslite_train.training.batching.weighting import weight_feeds
 from mslite_train.training.best_weights import BestWeights
 from mslite_train.training.callbacks import call_and_check_stop, checked_logs
-from mslite_train.training.checkpoint import CheckpointWriter
-from mslite_train.training.data import Batch
 from mslite_train.training.divergence.detection import DivergenceDetector, RunDivergedError, explain_divergence
 from mslite_train.training.divergence.recovery import Recovery
 from mslite_train.training.epoch_loss import EpochLoss
 from mslite_train.training.epoch_outputs import EpochOutputs, output_views
-from mslite_train.training.feeds import in_model_layout
 from mslite_train.training.history import History
 from mslite_train.training.plan import Plan, unknown_monitor_error
 from mslite_train.training.progress import Display
 from mslite_train.training.resuming.signals import SaveOnSignal
 from mslite_train.training.resuming.start import Start, prepare_run
 from mslite_train.training.schedules import learning_rate_at
-from mslite_train.training.weighting import weight_feeds
+from mslite_train.training.storage.checkpoint import CheckpointWriter
 
 _STEPS_BETWEEN_RECOVERY_POINTS = 100
 _MAX_CACHE_BYTES = 2**62  # The bridge takes the size as a 64-bit integer.

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.errors import InputError, InputTypeError
 from mslite_train.formats.msfile.manifest import Classifier, Manifest
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.class_names import class_count
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.training.batching.feeds import BINARY_KERNEL, Feed, feeds_of
 from mslite_train.training.callbacks import unwrap_scalar
-from mslite_train.training.feeds import BINARY_KERNEL, Feed, feeds_of
 
 Metric: TypeAlias = Callable[[Any, Any], Any]
 MetricsLike: TypeAlias = str | Metric | Iterable[str | Metric] | Mapping[str, str | Metric]
@@ -34,7 +34,7 @@ _BoundMetric: TypeAlias = Callable[[Sequence[Array], Sequence[Array]], Any]
 
 
 @dataclass(frozen=True)
-class Judge:
+class ClassReader:
     """Reads one output's scores and its labels as classes. Labels that equal `ignored` do not count.
 
     A classifier without a class axis has yes-or-no scores, each of which stands for two classes.
@@ -99,7 +99,7 @@ class _ClassCounts(NamedTuple):
     predicted: Array
 
 
-def _count_classes(reader: Judge, labels: Array, outputs: Array) -> _ClassCounts:
+def _count_classes(reader: ClassReader, labels: Array, outputs: Array) -> _ClassCounts:
     true, predicted = reader.classes(labels, outputs)
     size = 2 if reader.classifier.axis is None else outputs.shape[reader.classifier.axis]
 
@@ -113,13 +113,13 @@ def _mean(values: Array) -> float:
     return float(values.mean(dtype=np.float64)) if values.size else math.nan
 
 
-def _balanced_accuracy(reader: Judge, labels: Array, outputs: Array) -> float:
+def _balanced_accuracy(reader: ClassReader, labels: Array, outputs: Array) -> float:
     counts = _count_classes(reader, labels, outputs)
     occurs = counts.true > 0
     return _mean(counts.correct[occurs] / counts.true[occurs])
 
 
-def _f1(reader: Judge, labels: Array, outputs: Array) -> float:
+def _f1(reader: ClassReader, labels: Array, outputs: Array) -> float:
     """Return the F1 score of class 1 if there are two classes, and else the mean over the classes that occur."""
     counts = _count_classes(reader, labels, outputs)
     occurrences = counts.true + counts.predicted
@@ -127,7 +127,7 @@ def _f1(reader: Judge, labels: Array, outputs: Array) -> float:
     return float(scores[1]) if len(scores) == 2 else _mean(scores[occurrences > 0])
 
 
-def _auc(reader: Judge, labels: Array, outputs: Array) -> float:
+def _auc(reader: ClassReader, labels: Array, outputs: Array) -> float:
     """Return the probability that a positive sample scores above a negative one. A tie counts half."""
     margins = reader.margins(labels, outputs)
     true, _ = reader.classes(labels, outputs)
@@ -156,7 +156,7 @@ def _errors(labels: Array, outputs: Array) -> Array:
     return np.asarray(outputs.astype(float) - labels)
 
 
-OF_CLASSES: dict[str, Callable[[Judge, Array, Array], float]] = {
+CLASSIFICATION_METRICS: dict[str, Callable[[ClassReader, Array, Array], float]] = {
     "accuracy": lambda reader, labels, outputs: _mean(np.equal(*reader.classes(labels, outputs))),
     "balanced_accuracy": _balanced_accuracy,
     "f1": _f1,
@@ -173,7 +173,7 @@ _REGRESSION_METRICS: dict[str, Callable[[Array, Array], float]] = {
 
 
 @dataclass(frozen=True)
-class Pair:
+class LabelledOutput:
     """An output and the labels that the loss compares it with."""
 
     # What goes before the names of its metrics, if the model has several losses.
@@ -182,18 +182,18 @@ class Pair:
     label: int
     output: int
     # This is None unless the labels are classes.
-    judge: Judge | None
+    class_reader: ClassReader | None
     # Whether its loss is the user's function, which does not say what the output's numbers mean.
     has_custom_loss: bool = False
 
-    def judge_for(self, metric: str) -> Judge | None:
-        if not self.judge and self.has_custom_loss and metric == "auc":
+    def class_reader_for(self, metric: str) -> ClassReader | None:
+        if not self.class_reader and self.has_custom_loss and metric == "auc":
             # The area under the curve is the same for logits and for probabilities.
-            return Judge(Classifier(None, has_probabilities=False))
-        return self.judge
+            return ClassReader(Classifier(None, has_probabilities=False))
+        return self.class_reader
 
 
-def pairs_of(trainer: Trainer) -> list[Pair]:
+def labelled_outputs_of(trainer: Trainer) -> list[LabelledOutput]:
     """Return a pair for each term of the loss that has one output and one input of labels."""
     manifest, interface = trainer.file.manifest, trainer.file.interface
     terms = manifest.terms
@@ -201,7 +201,7 @@ def pairs_of(trainer: Trainer) -> list[Pair]:
     label_names = [feed.slot.info.name for feed in label_feeds]
     output_names = [output.name for output in interface.outputs]
 
-    def make_pair(label_name: str, output_name: str, ignored: int | None) -> Pair:
+    def make_pair(label_name: str, output_name: str, ignored: int | None) -> LabelledOutput:
         label, output = label_names.index(label_name), output_names.index(output_name)
         feed, output_shape = label_feeds[label], interface.outputs[output].shape
         has_custom_loss = any(term.kind == "function" and term.outputs == (output_name,) for term in terms)
@@ -210,7 +210,9 @@ def pairs_of(trainer: Trainer) -> list[Pair]:
         if not classifier and not (has_custom_loss and feed.slot.info.shape == output_shape):
             classifier = _infer_classifier(feed, output_shape)
         prefix = f"{output_name}_" if len(terms) > 1 else ""
-        return Pair(prefix, label, output, Judge(classifier, ignored) if classifier else None, has_custom_loss)
+        return LabelledOutput(
+            prefix, label, output, ClassReader(classifier, ignored) if classifier else None, has_custom_loss
+        )
 
     if not terms and len(label_names) == len(output_names) == 1:  # The file does not describe its loss.
         return [make_pair(label_names[0], output_names[0], ignored=None)]
@@ -221,7 +223,7 @@ def pairs_of(trainer: Trainer) -> list[Pair]:
 def classifier_of(manifest: Manifest, interface: Interface, output: int) -> Classifier | None:
     """Return what the manifest says of that output's classes, for the output with its batch axis moved first."""
     classifier = manifest.classifiers.get(interface.outputs[output].name)
-    if classifier and classifier.axis is not None and classifier.axis < interface.output_axes[output]:
+    if classifier and classifier.axis is not None and classifier.axis < interface.output_batch_axes[output]:
         return replace(classifier, axis=classifier.axis + 1)
     return classifier
 
@@ -264,18 +266,18 @@ class Metrics:
 
     def _add_built_in(self, trainer: Trainer, name: str, kind: str) -> None:
         """Add the built-in metric `kind` for each output that it applies to."""
-        if kind not in OF_CLASSES and kind not in _REGRESSION_METRICS:
-            known = listing([*OF_CLASSES, *_REGRESSION_METRICS])
+        if kind not in CLASSIFICATION_METRICS and kind not in _REGRESSION_METRICS:
+            known = format_items([*CLASSIFICATION_METRICS, *_REGRESSION_METRICS])
             raise InputError(f"There is no metric {kind!r}. Choose from {known}, or pass a function.")
-        needs_classes = kind in OF_CLASSES
-        pairs = [pair for pair in pairs_of(trainer) if bool(pair.judge_for(kind)) == needs_classes]
+        needs_classes = kind in CLASSIFICATION_METRICS
+        pairs = [pair for pair in labelled_outputs_of(trainer) if bool(pair.class_reader_for(kind)) == needs_classes]
         if not pairs:
             needed = "classes" if needs_classes else "numbers"
             raise InputError(
                 f"The metric {kind!r} is for an output of {needed}, and the model has none. Pass a function."
             )
         for pair in pairs:
-            if kind == "auc" and pair.judge and pair.judge.classifier.axis is not None:
+            if kind == "auc" and pair.class_reader and pair.class_reader.classifier.axis is not None:
                 _check_two_classes(class_count(trainer.file.manifest, trainer.file.interface.outputs[pair.output]))
             self.functions[pair.prefix + name] = functools.partial(_call_built_in, kind, pair)
 
@@ -305,9 +307,9 @@ def _by_name(argument: object) -> Mapping[Any, object]:
     return named
 
 
-def _call_built_in(kind: str, pair: Pair, labels: Sequence[Array], outputs: Sequence[Array]) -> float:
-    if reader := pair.judge_for(kind):
-        return OF_CLASSES[kind](reader, labels[pair.label], outputs[pair.output])
+def _call_built_in(kind: str, pair: LabelledOutput, labels: Sequence[Array], outputs: Sequence[Array]) -> float:
+    if reader := pair.class_reader_for(kind):
+        return CLASSIFICATION_METRICS[kind](reader, labels[pair.label], outputs[pair.output])
     return _REGRESSION_METRICS[kind](labels[pair.label], outputs[pair.output])
 
 

@@ -6,23 +6,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from mslite_train.arguments import non_negative, whole_number
+from mslite_train.arguments import check_integer, check_non_negative
 from mslite_train.errors import InputError, Option
 from mslite_train.formats.checkpoint.records import RunRecord
 from mslite_train.runtime.accumulation import check_can_accumulate
-from mslite_train.runtime.arrays import Array, is_group
+from mslite_train.runtime.arrays import Array, is_array_list
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import dry_run
 from mslite_train.training.batching.class_weights import ClassWeigher
+from mslite_train.training.batching.data import Arrays, Data, Stream, data_of
+from mslite_train.training.batching.feeds import blocks_of, take_samples
+from mslite_train.training.batching.weighting import check_supports_sample_weights
 from mslite_train.training.callbacks import Hooks
-from mslite_train.training.data import Arrays, Data, Stream, data_of
 from mslite_train.training.epoch_loss import loss_names
-from mslite_train.training.evaluation import Evaluation, RowLoss
-from mslite_train.training.feeds import blocks_of, take_samples
+from mslite_train.training.evaluation import Evaluation, SampleLoss
 from mslite_train.training.metrics import Metrics
 from mslite_train.training.progress import Verbosity
 from mslite_train.training.schedules import Schedule
-from mslite_train.training.weighting import check_supports_sample_weights
 
 Resume: TypeAlias = bool | Literal["weights"]
 
@@ -42,7 +42,7 @@ class Plan:
     schedule: Schedule | None
     accumulate: int | None
     hooks: Hooks
-    loss: RowLoss | None
+    loss: SampleLoss | None
     metrics: Metrics
     class_weight: object
     checkpoint: str | None
@@ -78,11 +78,11 @@ class Plan:
             dry_run.try_schedule(self.schedule, (self.epochs - 1) * self.data.steps + last_update_of_epoch)
 
     def _check_options(self) -> None:
-        whole_number("epochs", self.epochs, 0)
-        non_negative("feature_cache_mb", self.feature_cache_mb)
+        check_integer("epochs", self.epochs, 0)
+        check_non_negative("feature_cache_mb", self.feature_cache_mb)
         for name, (least, greatest) in _OPTIONAL_INTEGERS.items():
             if getattr(self, name) is not None:
-                whole_number(name, getattr(self, name), least, greatest)
+                check_integer(name, getattr(self, name), least, greatest)
         if not isinstance(self.resume, bool) and self.resume != "weights":
             raise InputError(f"resume must be True, False or 'weights', got {self.resume!r}.")
         if self.checkpoint is None and (self.checkpoint_every or self.resume == "weights"):
@@ -160,18 +160,18 @@ def unknown_monitor_error(monitor: str, log_names: list[str]) -> InputError:
 def check_batch_size(trainer: Trainer, batch_size: int | None) -> None:
     """Raise unless the `batch_size` argument, which exists for code written for Keras, is the model's."""
     fixed_size = trainer.file.interface.batch_size
-    if batch_size is not None and whole_number("batch_size", batch_size, 1) != fixed_size:
+    if batch_size is not None and check_integer("batch_size", batch_size, 1) != fixed_size:
         raise InputError(
             f"This model has the fixed batch size {fixed_size}, got {Option.BATCH_SIZE}{batch_size}. "
             "Leave it out. For updates from a multiple of it, pass accumulate=."
         )
 
 
-def with_validation(
+def split_training_and_validation(
     trainer: Trainer, data: Data, validation_data: object, validation_split: float
 ) -> tuple[Data, Data | None]:
     """Return the data to train on and the data to validate on, for those arguments of `fit`."""
-    if not non_negative("validation_split", validation_split):
+    if not check_non_negative("validation_split", validation_split):
         return data, None if validation_data is None else _validation_data(trainer, validation_data)
     if validation_data is not None or not isinstance(data, Arrays):
         raise InputError("validation_split works on arrays, and not together with validation_data.")
@@ -182,7 +182,7 @@ def _validation_data(trainer: Trainer, argument: object) -> Data:
     """Return the `validation_data` argument as data. As in Keras, (x, y) may be followed by sample weights."""
     if isinstance(argument, tuple) and len(argument) > 2:
         *inputs, last = argument
-        input_count = sum(len(part) if is_group(part) or isinstance(part, Mapping) else 1 for part in inputs)
+        input_count = sum(len(part) if is_array_list(part) or isinstance(part, Mapping) else 1 for part in inputs)
         may_be_weights = hasattr(last, "shape") or isinstance(last, Mapping)
         if may_be_weights and input_count == len(trainer.file.interface.inputs):
             return data_of(trainer, inputs, "validation_data", sample_weight=last)

@@ -13,7 +13,7 @@ Verbosity: TypeAlias = Literal["auto", 0, 1, 2] | bool
 _SILENT, _BAR, _LINES = 0, 1, 2
 
 
-def summary(logs: Mapping[str, float]) -> str:
+def format_logs(logs: Mapping[str, float]) -> str:
     """Return the logs as one line, such as "loss 0.31  accuracy 0.9"."""
     return "  ".join(f"{name} {value:.4g}" for name, value in logs.items())
 
@@ -55,9 +55,9 @@ class Display:
     def finish(self, logs: Mapping[str, float]) -> None:
         with _ignoring_write_errors():
             if self.bar is not None:
-                self.bar.set_postfix_str(summary(logs), refresh=False)
+                self.bar.set_postfix_str(format_logs(logs), refresh=False)
             elif self._mode == _LINES:
-                print(f"{self._title}: {summary(logs)}", file=sys.stderr, flush=True)
+                print(f"{self._title}: {format_logs(logs)}", file=sys.stderr, flush=True)
         self.close()
 
     def close(self) -> None:

@@ -221,7 +221,7 @@ MOVES = _ANY_RANK | {
     ops.transpose: lambda b, x: ops.permute(x, b.random.permutation(x.rank).tolist()),
     ops.concat: _concat,
     ops.crop: _crop,
-    ops.pad: lambda b, x: ops.padded(x, {at: (b.number(0, 3), b.number(0, 1)) for at in b.axes(x)[:2]}, 0.25),
+    ops.pad: lambda b, x: ops.pad_or_crop(x, {at: (b.number(0, 3), b.number(0, 1)) for at in b.axes(x)[:2]}, 0.25),
     ops.take: lambda b, x: ops.gather(x, b.indices((b.number(1, 5),), x.shape[axis := b.axis(x)]), axis),
     **dict.fromkeys((ops.take_along, ops.index), _take_along),
     **dict.fromkeys((ops.segment_sum, ops.last_positions), _scatter),

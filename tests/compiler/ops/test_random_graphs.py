@@ -10,7 +10,7 @@ import mslite_train as mt
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.ms import lower
 from mslite_train.compiler.ir import Op, Role, evaluate
-from mslite_train.compiler.objective import Goal
+from mslite_train.compiler.objective import LossSpec
 from mslite_train.compiler.passes.layout import without_transposes
 from mslite_train.compiler.passes.parameters import in_training_mode
 from mslite_train.compiler.pipeline import training_graph
@@ -48,7 +48,7 @@ def check(first, seed):
     }
     # The loss and every gradient are computed from the residuals, and inherit their relative error.
     precision = float32_tolerance(in_training, arrays) / loss({}) ** 0.5 + 32 * EPSILON
-    data = msfile.write(lower(training_graph(graph, [Goal("mse", None)], [(mt.SGD(1), set(parameters))])))
+    data = msfile.write(lower(training_graph(graph, [LossSpec("mse", None)], [(mt.SGD(1), set(parameters))])))
     for tune in (False, True):
         with mt.TrainModel(data, tune=tune, threads=1 + seed % 3) as model:
             assert model.step(*arrays, labels) == pytest.approx(loss({}), rel=2 * precision, abs=0), f"{tune=}"

@@ -65,16 +65,16 @@ def test_rule(op, seed):
     given, attrs, function = CASES[op](r, shape)
     x, parameters = torch.randn(shape), {"shift": torch.randn(shape)}
     tensors, inputs = (
-        [Tensor("x", shape), Tensor("shift").holding(parameters["shift"].numpy()), Tensor("sum", shape)],
+        [Tensor("x", shape), Tensor("shift").with_value(parameters["shift"].numpy()), Tensor("sum", shape)],
         [],
     )
     for item in given:
         name = f"w{len(tensors)}"
         inputs.append(2 if item == "x" else len(tensors))
         if isinstance(item, tuple):
-            tensors.append(Tensor(name).holding(parameters.setdefault(name, torch.randn(item)).numpy()))
+            tensors.append(Tensor(name).with_value(parameters.setdefault(name, torch.randn(item)).numpy()))
         elif isinstance(item, list):
-            tensors.append(Tensor(name).holding(np.array(item, np.int32)))
+            tensors.append(Tensor(name).with_value(np.array(item, np.int32)))
     shift, *others = (value.requires_grad_() for value in parameters.values())
     results = function(x + shift, *others)
     results = results if isinstance(results, tuple) else (results,)

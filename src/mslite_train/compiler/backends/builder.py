@@ -14,10 +14,10 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.backends import compositions
+from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Op, Shape, Value, ancestors, evaluate, scope
-from mslite_train.compiler.passes.layers import Layer, layers_of
+from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.errors import ModelError
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Builder:
 
     emitters: ClassVar[Mapping[Op, Emitter]]
     format_name: ClassVar[str]
-    layer: Layer
+    layer: FusedLayer
     result: Value
 
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
@@ -43,13 +43,13 @@ class Builder:
         self.tensors: dict[Value, Tensor] = {}
         self.cache: dict[object, Any] = {}  # What emitters have derived from constants that several nodes may read.
 
-    def build(self, layers: Mapping[Value, Layer] | None = None) -> Program:
+    def build(self, layers: Mapping[Value, FusedLayer] | None = None) -> Program:
         """Emit the whole graph. `layers` says which operators are fused, by their last value."""
         self.result = self.graph.inputs[0]  # A placeholder, for the nodes that are added outside any emitter.
-        self.layer = Layer(self.result)
+        self.layer = FusedLayer(self.result)
         inputs = [self.input(x) for x in self.graph.inputs]
         if layers is None:
-            layers = layers_of(self.graph)
+            layers = fuse_layers(self.graph)
         for y, layer in layers.items():
             self._emit_layer(y, layer)
         outputs: list[Tensor] = []
@@ -74,7 +74,7 @@ class Builder:
     def decompose(self, y: Value) -> Value | None:
         """Return an equal value of other operators, if the format's own does not take `y`'s types or rank."""
         if y.op is ops.matmul and y.dtype.kind != "f":
-            return compositions.through_floats(y)
+            return decompositions.through_floats(y)
         return None
 
     def input(self, x: Value) -> Tensor:
@@ -118,7 +118,7 @@ class Builder:
                 self.tensors[x] = self.constant(x, evaluate([x], {})[0])
             for y in ancestors([x], self.tensors):
                 if y.depends_on_inputs and y not in self.tensors:
-                    self._emit_layer(y, Layer(y))
+                    self._emit_layer(y, FusedLayer(y))
         return self.tensors[x]
 
     def node(self, op: str, *inputs: Tensor | Value, like: Tensor | Value | None = None, **attrs: Any) -> Tensor:
@@ -130,7 +130,7 @@ class Builder:
         self.nodes.append(Node(op, tensors, [output], attrs, self.layer.core.layer))
         return output
 
-    def _emit_layer(self, y: Value, layer: Layer) -> None:
+    def _emit_layer(self, y: Value, layer: FusedLayer) -> None:
         """Emit `layer`, whose last value is `y`. Calls nest, because an emitter may ask for values of its own."""
         core = layer.core
         assert core.op

@@ -25,10 +25,10 @@ from mslite_train.compiler.backends.size_formulas import (
 from mslite_train.compiler.backends.size_nodes import Dialect, SizeNodes, are_equal
 from mslite_train.compiler.ir import Shape
 
-__all__ = ["Dialect", "StaticSizeError", "merged", "merged_nodes", "with_sizes_checked"]
+__all__ = ["Dialect", "StaticSizeError", "merge_builds", "merged_nodes", "with_static_dims_checked"]
 
 
-def merged(
+def merge_builds(
     builds: Sequence[Program], dialect: Dialect, labels: Sequence[Labels], defaults: Sequence[Shape], batch_size: Size
 ) -> Program:
     """Return one program for any size, or raise StaticSizeError.
@@ -135,7 +135,7 @@ def _declare_shapes(
         x.shape = tuple(default_of.get(size, size[0]) for size in sizes)
 
 
-def with_sizes_checked(program: Program, dialect: Dialect, inputs: Sequence[Tensor]) -> Program:
+def with_static_dims_checked(program: Program, dialect: Dialect, inputs: Sequence[Tensor]) -> Program:
     """Return a program that fails at run time if one of `inputs` has another size along a static axis.
 
     MindSpore Lite and LiteRT let an app resize any axis, whatever the file says.

@@ -22,7 +22,7 @@ from mslite_train.compiler.ir import (
     ancestors,
     bounds_of,
     literal,
-    rebuilt,
+    rebuild,
     rewrite,
 )
 from mslite_train.errors import ModelError
@@ -50,9 +50,9 @@ def with_int32(graph: Graph) -> tuple[Graph, dict[Value, Bounds]]:
             if bounds[y.inputs[0]].low >= 0:
                 return inputs[0]
             return ops.wrap_negative_indices(inputs[0], y.attrs["size"])
-        if _is_float_to_integer_cast(y) and bounds[y.inputs[0]].size >= 2**31:
+        if _is_float_to_integer_cast(y) and bounds[y.inputs[0]].magnitude >= 2**31:
             inputs = (ops.clip(inputs[0], -_LARGEST_FLOAT, _LARGEST_FLOAT),)
-        result = rebuilt(y, inputs)
+        result = rebuild(y, inputs)
         return _wrap_around(result, y.dtype) if y in wrapping and y.dtype != INT else result
 
     return rewrite(graph, rule), input_ranges
@@ -148,7 +148,7 @@ def _narrow_widest_input(y: Value, input_ranges: dict[Value, Bounds]) -> None:
     # Booleans and indices are bounded whatever they are computed from.
     bounded = {x for x in ancestors([y]) if x.dtype.kind == "b" or x.op in (ops.index, ops.top_indices)}
     inputs = [x for x in ancestors([y], bounded) if _is_graph_input(x) and x not in bounded]
-    magnitudes = {x: input_ranges.get(x, Bounds()).size for x in inputs}
+    magnitudes = {x: input_ranges.get(x, Bounds()).magnitude for x in inputs}
     widest = max(inputs, key=lambda x: magnitudes[x], default=None)
     if widest is None or magnitudes[widest] <= 1:
         raise ModelError(

@@ -23,7 +23,7 @@ from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata
 _HEAD_WEIGHTS = {"head.weight": "kernel", "head.bias": "bias"}  # Our names, and Keras's.
 
 
-def with_weights(archive: Archive, arrays: Mapping[str, Array], rank: int) -> bool:
+def set_archive_weights(archive: Archive, arrays: Mapping[str, Array], rank: int) -> bool:
     """Put `arrays`, by weight name, into the archive. Return whether a head was resized or added.
 
     `rank` is that of the features that an added head reads.

@@ -46,9 +46,9 @@ class Node:
 class Sizes(Enum):
     """Which dimensions of the inputs are dynamic in the exported file."""
 
-    FIXED = auto()  # None.
-    OPEN_BATCH = auto()  # The batch size alone.
-    OPEN = auto()  # Others too, such as the length of a sequence.
+    STATIC = auto()  # None.
+    DYNAMIC_BATCH = auto()  # The batch size alone.
+    DYNAMIC = auto()  # Others too, such as the length of a sequence.
 
 
 @dataclass(frozen=True)

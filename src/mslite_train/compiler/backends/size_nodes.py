@@ -25,7 +25,7 @@ from mslite_train.compiler.backends.size_formulas import (
     sizes_of,
 )
 from mslite_train.compiler.ir import BOOL, FLOAT, Array, DType, Shape
-from mslite_train.compiler.passes.folding import origin_of
+from mslite_train.compiler.passes.folding import unfolded_constant_of
 
 _MAX_LIST_LENGTH = 64  # A longer array is not computed entry by entry.
 _MAX_RANK = 5  # An array's axes are split up to this rank, in search of a pattern.
@@ -261,7 +261,7 @@ class SizeNodes:
             return None
         largest = max(arrays, key=lambda array: array.size)
         candidates = [largest]
-        weight = origin_of(original.value).data if original.value and not original.quant_params else None
+        weight = unfolded_constant_of(original.value).data if original.value and not original.quant_params else None
         if weight is not None:
             shape = [-1 if axis in dynamic_axes else size for axis, size in enumerate(largest.shape)]
             with contextlib.suppress(ValueError):
@@ -282,7 +282,7 @@ def _static_constant(data: Array, original: Tensor) -> Tensor:
     """Return `data` as a constant. A weight that was tiled over the batch, such as a class token, regains its name."""
     name = original.name
     if original.value and original.name:
-        weight = origin_of(original.value)
+        weight = unfolded_constant_of(original.value)
         if np.array_equal(np.asarray(weight.data), data):
             name = weight.name
     return replace(original, name=name, shape=data.shape, dtype=data.dtype, data=data)

@@ -11,7 +11,7 @@ from pathlib import Path
 from mslite_train.compiler.frontends.converter import convert_mindir
 from mslite_train.compiler.frontends.keras.source import open_keras
 from mslite_train.compiler.frontends.ms.output_shapes import ShapeProbe
-from mslite_train.compiler.frontends.ms.source import source_of
+from mslite_train.compiler.frontends.ms.source import open_ms_graph
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.frontends.tflite.source import open_tflite
 from mslite_train.errors import ModelError, UnsupportedError
@@ -19,7 +19,7 @@ from mslite_train.formats import msfile
 from mslite_train.formats.msfile.schema import IDENTIFIER
 from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.system.files import Bytes, PathLike, path_of
-from mslite_train.system.mapped import Mappings
+from mslite_train.system.mapped import MappedFileReader
 
 _HEADER_BYTES = 24
 # The offset and the bytes that mark each format, in the order in which they are tried.
@@ -55,7 +55,7 @@ def open_source(
     size = len(source) if isinstance(source, Bytes) else os.stat(path_of(source)).st_size
     if size > MAX_FILE_BYTES:
         raise ModelError(f"it has {size} bytes, and the limit is {MAX_FILE_BYTES}")
-    files = Mappings()
+    files = MappedFileReader()
     data = bytes(source) if isinstance(source, Bytes) else files.read(path_of(source))
 
     file_format = _detect_format(bytes(data[:_HEADER_BYTES]))
@@ -65,7 +65,7 @@ def open_source(
         return open_tflite(bytes(data), outputs)
     if file_format in ("ms", "mindir"):
         graph = msfile.read(data) if file_format == "ms" else convert_mindir(bytes(data))
-        return replace(source_of(graph, outputs, probe=probe), release=files.release)
+        return replace(open_ms_graph(graph, outputs, probe=probe), release=files.release)
     if not importlib.util.find_spec("onnx"):
         raise UnsupportedError("Reading ONNX files needs the onnx package: pip install onnx.")
     from mslite_train.compiler.frontends.onnx.source import open_onnx

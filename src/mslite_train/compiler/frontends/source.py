@@ -13,15 +13,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mslite_train.compiler.ir import Graph, Shape
-from mslite_train.compiler.lora import Modules
+from mslite_train.compiler.lora import TorchModules
 from mslite_train.compiler.optimizers import KerasOptimizer
 from mslite_train.errors import Error, ModelError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.constraints import Constraint
 from mslite_train.formats.msfile.manifest import Metadata
-from mslite_train.system.memory import means_out_of_memory
+from mslite_train.system.memory import is_out_of_memory
 
-RESTORED = "/restored_bias"  # The end of the name of a bias that a converter had dropped.
+RESTORED_BIAS_SUFFIX = "/restored_bias"  # The end of the name of a bias that a converter had dropped.
 # It matches the name of a node that was converted from one of Keras's preprocessing layers.
 PREPROCESSING_NAME = re.compile(r"(^|[/;])(normalization|rescaling)(_\d+)*/")
 
@@ -42,7 +42,7 @@ class Source:
 
     shapes: dict[str, Shape]  # The inputs' shapes as the file declares them, with -1 for a dynamic dimension.
     build: Callable[[Mapping[str, Shape]], Graph]
-    cautions: list[str] = field(default_factory=list)  # Warnings for somebody who trains the model.
+    training_warnings: list[str] = field(default_factory=list)  # Warnings for somebody who trains the model.
     verbatim_graph: msfile.Graph | None = None  # A .ms graph that only predicts right if it is left alone.
     # For each input, a name for each axis that may get another size, and None for the others.
     # Equal names mean equal sizes.
@@ -50,13 +50,13 @@ class Source:
     metadata: Metadata = field(default_factory=Metadata)
     frozen: frozenset[str] = frozenset()  # The parameters that train only if the user asks for them.
     # A clause that says why some weights cannot train. The model is then refused unless the user says what trains.
-    incomplete: str = ""
+    why_some_cannot_train: str = ""
     # Returns what the manifest keeps of a Keras file, so that an export can write that file again. It takes the names
     # of the training file's weights, and whether the compiled losses are the ones that train.
-    origin: Callable[[Collection[str], bool], str] | None = None
-    notice: str = ""  # A warning that is also for somebody who only predicts with the model.
+    encode_keras_file: Callable[[Collection[str], bool], str] | None = None
+    warning: str = ""  # A warning that is also for somebody who only predicts with the model.
     has_folded_norms: bool = False  # A converter has folded batch norms into the layers before them.
-    has_plain_scales: bool = False  # Each quantized dense layer has one scale for all its units.
+    has_per_tensor_scales: bool = False  # Each quantized dense layer has one scale for all its units.
     release: Callable[[], None] = lambda: None  # Lets go of the pages of its mapped files that have been read so far.
     # These two return what a Keras file was compiled with. They raise a ModelError clause if that is not supported.
     losses: Callable[[], Mapping[str, CompiledLoss]] = dict
@@ -64,10 +64,10 @@ class Source:
     # `build` fills these two. Their keys are names of weights, and an entry applies if training changes that weight.
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
     # Clauses that say why the model is refused. The one under the key "" always applies.
-    obstacles: Mapping[str, str] = field(default_factory=dict)
+    refusals: Mapping[str, str] = field(default_factory=dict)
     folds_scaling: bool = False  # Its converter folds a scaling of the input into the first convolution.
     # Returns the PyTorch modules behind the nodes. Only adapters need them, so they are found on demand.
-    modules: Callable[[], Modules] = Modules
+    modules: Callable[[], TorchModules] = TorchModules
 
     def is_dynamic(self, name: str, axis: int) -> bool:
         """Whether that axis of the named input may get another size."""
@@ -87,6 +87,6 @@ def reporting_damage(what: str) -> Iterator[None]:
     except (Error, MemoryError):
         raise
     except Exception as error:
-        if means_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         raise ModelError(f"{what} ({error!r})") from error

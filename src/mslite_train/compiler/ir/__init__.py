@@ -1,7 +1,7 @@
 """The intermediate representation: the graph that frontends build, passes rewrite and backends write. Not public."""
 
 from mslite_train.compiler.ir.bounds import UNBOUNDED, Bounds
-from mslite_train.compiler.ir.graph import Graph, Term, ancestors, bounds_of, copied, evaluate, rebuilt, rewrite
+from mslite_train.compiler.ir.graph import Graph, Term, ancestors, bounds_of, copy_values, evaluate, rebuild, rewrite
 from mslite_train.compiler.ir.quant_params import QuantParams
 from mslite_train.compiler.ir.value import (
     BOOL,
@@ -42,11 +42,11 @@ __all__ = [
     "ancestors",
     "bounds_of",
     "constant",
-    "copied",
+    "copy_values",
     "evaluate",
     "literal",
     "operator_named",
-    "rebuilt",
+    "rebuild",
     "require",
     "rewrite",
     "scope",

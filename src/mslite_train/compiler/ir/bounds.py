@@ -18,7 +18,7 @@ class Bounds(NamedTuple):
     nan: bool = False  # Whether this value's operator, or an earlier one, can produce NaN from inputs that have none.
 
     @staticmethod
-    def around(numbers: Iterable[float]) -> Bounds:
+    def enclosing(numbers: Iterable[float]) -> Bounds:
         """Return the smallest interval that holds the numbers. It is unbounded if one of them is NaN."""
         floats = [float(number) for number in numbers]
         if any(map(math.isnan, floats)):
@@ -29,10 +29,6 @@ class Bounds(NamedTuple):
     def magnitude(self) -> float:
         """The largest absolute value in the interval."""
         return max(-self.low, self.high)
-
-    @property
-    def size(self) -> float:
-        return self.magnitude
 
     def within(self, low: float, high: float) -> bool:
         return low <= self.low and self.high <= high

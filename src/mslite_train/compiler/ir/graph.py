@@ -82,9 +82,9 @@ class Graph:
     # Whether no sample's result depends on another sample. None if the graph alone does not tell.
     batch_independent: bool | None = None
     # Whether a dimension other than the batch has been folded into a literal, where resizing would not update it.
-    sized: bool = False
+    has_baked_sizes: bool = False
     # Keras's activity regularizers: each value that the loss is to penalize, with its L1 and L2 factors.
-    activities: tuple[tuple[Value, float, float], ...] = ()
+    activity_regularizers: tuple[tuple[Value, float, float], ...] = ()
     # Keras's masks, by output: which time steps count in the loss.
     masks: Mapping[str, Value] = field(default_factory=dict)
     # Whether the loss's mean divides by the number of all time steps, masked ones included.
@@ -126,11 +126,11 @@ def _keeps_inferred_type(new: Value, old: Value) -> bool:
     return new is old or (new.data is None and new.shape == old.shape and new.dtype == old.dtype)
 
 
-def rebuilt(y: Value, inputs: Sequence[Value], **attrs: object) -> Value:
+def rebuild(y: Value, inputs: Sequence[Value], **attrs: object) -> Value:
     """Apply the operator of `y` to other inputs. Keywords replace its attributes."""
     assert y.op
     if not attrs and len(inputs) == len(y.inputs) and all(map(_keeps_inferred_type, inputs, y.inputs)):
-        return y.op.applied(tuple(inputs), y.attrs, y.shape, y.dtype)
+        return y.op.apply_unchecked(tuple(inputs), y.attrs, y.shape, y.dtype)
     return y.op(*inputs, **{**y.attrs, **attrs})
 
 
@@ -146,7 +146,7 @@ def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Va
             continue
         inputs = tuple(map(replacements.__getitem__, y.inputs))
         with scope(y.layer, y.phase):
-            result = rule(y, inputs) or rebuilt(y, inputs)
+            result = rule(y, inputs) or rebuild(y, inputs)
         if result.op and not result.name:
             result.name = y.name
         replacements[y] = result
@@ -156,7 +156,7 @@ def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Va
         return replace(term, **parts)
 
     # Masks are not roots of the graph, so the loop above may not have reached them.
-    masks = copied(list(graph.masks.values()), replacements)
+    masks = copy_values(list(graph.masks.values()), replacements)
     return replace(
         graph,
         inputs=tuple(replacements[x] for x in graph.inputs),
@@ -164,19 +164,21 @@ def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Va
         loss=replacements[graph.loss] if graph.loss else None,
         terms=tuple(map(rewritten_term, graph.terms)),
         updates=tuple(replacements[y] for y in graph.updates),
-        activities=tuple((replacements[y], l1, l2) for y, l1, l2 in graph.activities if y in replacements),
+        activity_regularizers=tuple(
+            (replacements[y], l1, l2) for y, l1, l2 in graph.activity_regularizers if y in replacements
+        ),
         masks=dict(zip(graph.masks, masks, strict=True)),
     )
 
 
-def copied(values: Sequence[Value], given: Mapping[Value, Value]) -> list[Value]:
+def copy_values(values: Sequence[Value], given: Mapping[Value, Value]) -> list[Value]:
     """Build the computation of the values again, in the current scope, with the replacements in `given`."""
     copies: dict[Value, Value] = {}
     for y in ancestors(values, stop=given):
         if y in given or not y.op:
             copies[y] = given.get(y, y)
         else:
-            copies[y] = rebuilt(y, [copies[x] for x in y.inputs])
+            copies[y] = rebuild(y, [copies[x] for x in y.inputs])
     return [copies[y] for y in values]
 
 
@@ -223,7 +225,7 @@ def _infer_bounds(y: Value, inputs: Sequence[Bounds]) -> Bounds:
         return Bounds(0, 1)
     data = y.literal_data
     if data is not None and data.size:
-        return Bounds.around((data.min(), data.max()))._replace(nan=bool(np.isnan(data.min())))
+        return Bounds.enclosing((data.min(), data.max()))._replace(nan=bool(np.isnan(data.min())))
     with np.errstate(all="ignore"):
         bounds = y.op.bounds(y, *inputs) if y.op and y.op.bounds else Bounds()
     may_be_nan = bounds.nan or any(x.nan for x in inputs)

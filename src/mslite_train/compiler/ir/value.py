@@ -216,9 +216,9 @@ class Op:
 
     def __call__(self, *operands: Operand, **attrs: Any) -> Value:
         inputs = _as_values(operands)
-        return self.applied(inputs, attrs, *self.infer(*inputs, **attrs))
+        return self.apply_unchecked(inputs, attrs, *self.infer(*inputs, **attrs))
 
-    def applied(self, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: DType) -> Value:
+    def apply_unchecked(self, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: DType) -> Value:
         """Like calling the operator, but without `infer`: the caller knows the result's shape and dtype."""
         if not math.prod(shape):
             return literal(np.empty(shape, dtype))

@@ -12,15 +12,15 @@ from dataclasses import replace
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Phase, Value, scope
-from mslite_train.compiler.objective.arguments import Goal, Loss, goals_of, with_loss_options
+from mslite_train.compiler.objective.arguments import Loss, LossSpec, parse_losses, with_loss_options
 from mslite_train.compiler.objective.reduction import sum_all
 from mslite_train.compiler.objective.regularizers import activity_penalties, weight_penalties
 from mslite_train.compiler.objective.terms import build_term
 
-__all__ = ["Goal", "Loss", "goals_of", "with_loss", "with_loss_options"]
+__all__ = ["Loss", "LossSpec", "parse_losses", "with_loss", "with_loss_options"]
 
 
-def with_loss(graph: Graph, specs: Sequence[Goal], trainable: Container[Value] = ()) -> Graph:
+def with_loss(graph: Graph, specs: Sequence[LossSpec], trainable: Container[Value] = ()) -> Graph:
     """Return the graph with its `loss` and `terms`, and with the labels as further inputs."""
     terms = []
     batch_axes = dict(graph.batch_axes)
@@ -46,4 +46,6 @@ def with_loss(graph: Graph, specs: Sequence[Goal], trainable: Container[Value] =
         weighted_terms = [term.value * term.factor for term in terms]
         total = functools.reduce(ops.add, weighted_terms + penalties)
     inputs = (*graph.inputs, *(labels for term in terms for labels in term.labels))
-    return replace(graph, inputs=inputs, loss=total, terms=tuple(terms), batch_axes=batch_axes, activities=(), masks={})
+    return replace(
+        graph, inputs=inputs, loss=total, terms=tuple(terms), batch_axes=batch_axes, activity_regularizers=(), masks={}
+    )

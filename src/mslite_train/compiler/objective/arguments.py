@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mslite_train.arguments import as_array, listing, non_negative, suggestion
+from mslite_train.arguments import as_array, check_non_negative, format_items, suggest_names
 from mslite_train.compiler import losses
 from mslite_train.compiler.ir import FLOAT, Array
 from mslite_train.errors import InputError, InputTypeError
@@ -20,17 +20,17 @@ Loss: TypeAlias = str | losses.LossOptions | Callable[[Any, Any], Any]
 
 
 @dataclass(frozen=True)
-class Goal:
+class LossSpec:
     """One loss that the user has asked for."""
 
-    kind: str  # One of `losses.KINDS`, or "function".
+    kind: str  # One of `losses.LOSS_KINDS`, or "function".
     options: Any  # An object such as `losses.Huber`, the user's function, or None for a loss without options.
     output: str | None = None  # The output that it is for. None means all.
     factor: float = 1.0  # Its weight in the total loss.
     example_labels: tuple[Array, ...] | None = None  # They give a function's labels their shapes and types.
 
 
-def goals_of(loss: object, loss_weights: object, labels: object) -> list[Goal]:
+def parse_losses(loss: object, loss_weights: object, labels: object) -> list[LossSpec]:
     """Parse a single loss, or a dict of losses by output name."""
     if not isinstance(loss, Mapping):
         if loss_weights is not None:
@@ -43,27 +43,27 @@ def goals_of(loss: object, loss_weights: object, labels: object) -> list[Goal]:
     specs = []
     for name, output_loss in loss.items():
         spec = _parse_loss(output_loss, examples.get(name))
-        factor = non_negative(f"The weight of the loss of {name!r}", factors.get(name, 1))
+        factor = check_non_negative(f"The weight of the loss of {name!r}", factors.get(name, 1))
         specs.append(replace(spec, output=name, factor=factor))
     return specs
 
 
-def _parse_loss(loss: object, labels: object) -> Goal:
-    kind_by_class: dict[type, str] = {options: kind for kind, options in losses.OPTIONS.items()}
+def _parse_loss(loss: object, labels: object) -> LossSpec:
+    kind_by_class: dict[type, str] = {options: kind for kind, options in losses.OPTION_CLASSES.items()}
     if isinstance(loss, type) and loss in kind_by_class:
         raise InputTypeError(f"loss got the class {loss.__name__}. Call it: mt.losses.{loss.__name__}().")
     if callable(loss):
-        return Goal("function", loss, example_labels=None if labels is None else _parse_example_labels(labels))
+        return LossSpec("function", loss, example_labels=None if labels is None else _parse_example_labels(labels))
     if labels is not None:
         raise InputError(f"labels= is for a loss that is a function. {loss!r} has labels of its own.")
     if type(loss) in kind_by_class:
-        return Goal(kind_by_class[type(loss)], loss)
-    if not isinstance(loss, str) or loss not in losses.KINDS:
+        return LossSpec(kind_by_class[type(loss)], loss)
+    if not isinstance(loss, str) or loss not in losses.LOSS_KINDS:
         raise InputError(
-            f"loss must be one of {listing(losses.KINDS)}, one of mt.losses, or a function of (labels, outputs). "
-            f"Got {loss!r}."
+            f"loss must be one of {format_items(losses.LOSS_KINDS)}, one of mt.losses, "
+            f"or a function of (labels, outputs). Got {loss!r}."
         )
-    return Goal(loss, losses.OPTIONS[loss]() if loss in losses.OPTIONS else None)
+    return LossSpec(loss, losses.OPTION_CLASSES[loss]() if loss in losses.OPTION_CLASSES else None)
 
 
 def _parse_example_labels(labels: object) -> tuple[Array, ...]:
@@ -82,17 +82,17 @@ def _parse_by_output(argument: str, value: object, loss: Mapping[str, object]) -
         raise InputTypeError(f"With a loss for each output, {argument} must be a dict by output name.")
     for name in value:
         if name not in loss:
-            raise InputError(f"{argument} names {name!r}, which has no loss. {suggestion(name, map(str, loss))}")
+            raise InputError(f"{argument} names {name!r}, which has no loss. {suggest_names(name, map(str, loss))}")
     return value
 
 
-def with_loss_options(manifest: Manifest, specs: Sequence[Goal]) -> Manifest:
+def with_loss_options(manifest: Manifest, specs: Sequence[LossSpec]) -> Manifest:
     """Record each loss's options in the manifest. By those, a checkpoint tells one objective from another."""
     terms = (replace(term, options=_encode_options(spec)) for term, spec in zip(manifest.terms, specs, strict=True))
     return replace(manifest, terms=tuple(terms))
 
 
-def _encode_options(spec: Goal) -> str | None:
+def _encode_options(spec: LossSpec) -> str | None:
     """Return the options that differ from their defaults as JSON, with a hash for each array. A function has none."""
     if spec.kind == "function":
         return None

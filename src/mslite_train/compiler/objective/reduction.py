@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import FLOAT, Graph, Value, copied, literal
+from mslite_train.compiler.ir import FLOAT, Graph, Value, copy_values, literal
 
 _MAX_DEPTH = 32  # How many nodes `split_by_sample` follows back from a loss.
 
@@ -63,7 +63,7 @@ def without_masked_steps(
     if mask is None or losses.shape[: mask.rank] != mask.shape or graph.outputs[output_name].rank <= mask.rank:
         return losses, counts
     # The runtime would take a node of the network that the loss reads for an output, so the loss gets its own copy.
-    (mask,) = copied([mask], {})
+    (mask,) = copy_values([mask], {})
     mask = ops.unsqueeze(mask, *range(mask.rank, losses.rank))
     step_counts = ops.expand(literal(1, FLOAT) if graph.divides_by_all_steps else ops.as_float(mask), losses.shape)
     masked_losses = ops.where(mask, losses, 0)

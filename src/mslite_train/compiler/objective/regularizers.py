@@ -28,7 +28,7 @@ def activity_penalties(graph: Graph) -> Value | None:
     """
     batch_size = batch_size_of(graph)
     penalties = []
-    for y, l1, l2 in graph.activities:
+    for y, l1, l2 in graph.activity_regularizers:
         # If the first axis does not divide into samples, they all get the same share.
         groups = batch_size if y.shape[0] % batch_size == 0 else 1
         for magnitudes, factor in _magnitudes(y, l1, l2):

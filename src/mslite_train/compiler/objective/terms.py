@@ -11,24 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.compiler import losses, ops
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Graph, Role, Term, Value, ancestors, constant, require
 from mslite_train.compiler.ir.graph import Classifier
-from mslite_train.compiler.objective.arguments import Goal
+from mslite_train.compiler.objective.arguments import LossSpec
 from mslite_train.compiler.objective.reduction import sample_means, split_by_sample, sum_all, without_masked_steps
 from mslite_train.compiler.passes.axes import find_class_axis
 from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.output_kinds import OutputKind, ScoreInfo, analyze_output
 from mslite_train.compiler.passes.stable_logs import TINY
-from mslite_train.compiler.tracing import is_per_sample, traced
+from mslite_train.compiler.tracing import is_per_sample, trace_loss
 from mslite_train.errors import InputError, ModelError, Option
-from mslite_train.formats.msfile.manifest import BINARY
+from mslite_train.formats.msfile.manifest import BINARY_LOSSES
 
 _LABEL_DTYPES = {"f": FLOAT, "b": BOOL}  # By the kind of the example's dtype. Any other gives integers.
 
 
-def build_term(spec: Goal, graph: Graph) -> Term:
+def build_term(spec: LossSpec, graph: Graph) -> Term:
     output_names = tuple(graph.outputs) if spec.output is None else (spec.output,)
     if spec.kind == "function":
         return _function_term(spec, graph, output_names)
@@ -41,7 +41,7 @@ def _label_input(shape: Sequence[int], dtype: DType, batch_axis: int) -> Value:
     return Value(tuple(shape), dtype, Role.LABEL, attrs={"batch_axis": batch_axis})
 
 
-def _mean_term(spec: Goal, unreduced: Value, counts: Value | None = None, **term_fields: Any) -> Term:
+def _mean_term(spec: LossSpec, unreduced: Value, counts: Value | None = None, **term_fields: Any) -> Term:
     """Return the term `sum(unreduced * sample_weight) / sum(counts)`. Without `counts`, each loss counts as 1."""
     unreduced = losses.barrier(unreduced)
     # The weights are ones in the file. A run that has others turns this constant into an input.
@@ -54,7 +54,7 @@ def _mean_term(spec: Goal, unreduced: Value, counts: Value | None = None, **term
     return Term(spec.kind, spec.factor, value, losses=unreduced, counts=counts, weights=weights, **term_fields)
 
 
-def _analyze_scores(spec: Goal, name: str, output: Value) -> ScoreInfo:
+def _analyze_scores(spec: LossSpec, name: str, output: Value) -> ScoreInfo:
     """Return what a classifier's output holds, and refuse one that is neither logits nor probabilities."""
     info = analyze_output(output)
     if info.kind is OutputKind.UNCLEAR:
@@ -69,7 +69,7 @@ def _choose_class_axis(loss: losses.CrossEntropy, output: Value, info: ScoreInfo
     """Return the axis that the user gave, or else that of the output's softmax, or else that of its last layer."""
     if output.rank >= 2:
         if loss.axis is not None:
-            axis = ops.axis_of(loss.axis, output.rank)
+            axis = ops.normalize_axis(loss.axis, output.rank)
         elif info.class_axis is not None:
             axis = info.class_axis
         else:
@@ -94,7 +94,7 @@ def _check_exclusive_classes(name: str, info: ScoreInfo, axis: int) -> None:
         raise ModelError(f"the softmax of its output {name!r} is along axis {info.class_axis}, and not axis {axis}")
 
 
-def _cross_entropy_term(spec: Goal, graph: Graph, output_names: tuple[str, ...]) -> Term:
+def _cross_entropy_term(spec: LossSpec, graph: Graph, output_names: tuple[str, ...]) -> Term:
     loss: losses.CrossEntropy = spec.options
     name = output_names[0]
     output, batch_axis = graph.outputs[name], graph.batch_axes.get(name, 0)
@@ -120,12 +120,12 @@ def _cross_entropy_term(spec: Goal, graph: Graph, output_names: tuple[str, ...])
     )
 
 
-def _elementwise_term(spec: Goal, graph: Graph, output_names: tuple[str, ...]) -> Term:
+def _elementwise_term(spec: LossSpec, graph: Graph, output_names: tuple[str, ...]) -> Term:
     name = output_names[0]
     output, batch_axis = graph.outputs[name], graph.batch_axes.get(name, 0)
     labels = _label_input(output.shape, FLOAT, batch_axis)
     classifier = None
-    if spec.kind in BINARY:
+    if spec.kind in BINARY_LOSSES:
         info = _analyze_scores(spec, name, output)
         scores = losses.binary_logits(output, info)
         classifier = Classifier(
@@ -144,7 +144,7 @@ def _elementwise_term(spec: Goal, graph: Graph, output_names: tuple[str, ...]) -
     )
 
 
-def _function_term(spec: Goal, graph: Graph, output_names: tuple[str, ...]) -> Term:
+def _function_term(spec: LossSpec, graph: Graph, output_names: tuple[str, ...]) -> Term:
     """Trace the user's function, which sees the samples along the first axis of each array."""
     outputs = [(graph.outputs[name], graph.batch_axes.get(name, 0)) for name in output_names]
     batch_size, examples = batch_size_of(graph), spec.example_labels
@@ -157,7 +157,7 @@ def _function_term(spec: Goal, graph: Graph, output_names: tuple[str, ...]) -> T
         ]
     output_arguments = [_batch_first(losses.barrier(y), batch_axis) for y, batch_axis in outputs]
     label_arguments = [_batch_first(x, x.attrs["batch_axis"]) for x in labels]
-    result = traced(spec.options, label_arguments, output_arguments, examples)
+    result = trace_loss(spec.options, label_arguments, output_arguments, examples)
     _check_function_result(result, dict(zip(output_names, output_arguments, strict=True)), batch_size)
 
     term_fields: dict[str, Any] = {"outputs": output_names, "labels": tuple(labels)}
@@ -179,7 +179,7 @@ def _check_function_result(result: Value, outputs: dict[str, Value], batch_size:
     used = set(ancestors([result], stop=set(outputs.values())))
     if unused := [name for name, y in outputs.items() if y not in used]:
         advice = " Name the outputs that it does read with output=." if len(unused) < len(outputs) else ""
-        raise InputError(f"The result of the loss does not depend on the output {listing(unused)}.{advice}")
+        raise InputError(f"The result of the loss does not depend on the output {format_items(unused)}.{advice}")
     if result.size > 1 and result.shape[0] % batch_size:
         raise InputError(
             f"The loss must return a value for each of the batch's {batch_size} rows, got the shape {result.shape}."

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from mslite_train.compiler.ir import FLOAT, INT, Op, Value, literal, require
-from mslite_train.compiler.ops.movement import padded, squeeze
+from mslite_train.compiler.ops.movement import pad_or_crop, squeeze
 from mslite_train.compiler.ops.pointwise import (
     absolute,
     arctan,
@@ -34,7 +34,14 @@ from mslite_train.compiler.ops.pointwise import (
     straight_through,
     where,
 )
-from mslite_train.compiler.ops.reductions import axis_of, reduce_max, reduce_mean, reduce_min, reduce_sum, shape_along
+from mslite_train.compiler.ops.reductions import (
+    normalize_axis,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    reduce_sum,
+    shape_along,
+)
 
 _MAX_UNROLLED_EXPONENT = 64  # Integer powers up to this one become multiplications.
 
@@ -186,7 +193,7 @@ def prelu(x: Value, slope: Value) -> Value:
 
 def reduce(op: Op, x: Value, axes: Iterable[int], *, keep: bool = True) -> Value:
     """Apply a reduction such as `reduce_sum`. Axes may be negative, and `keep` is NumPy's `keepdims`."""
-    sorted_axes = tuple(sorted(axis_of(axis, x.rank) for axis in axes))
+    sorted_axes = tuple(sorted(normalize_axis(axis, x.rank) for axis in axes))
     if op is reduce_mean and x.dtype.kind != "f":
         y = reduce_sum(x, axes=sorted_axes) / math.prod(x.shape[axis] for axis in sorted_axes)
     else:
@@ -214,7 +221,7 @@ def log_sum_exp(x: Value, axes: Iterable[int]) -> Value:
     return log(reduce(reduce_sum, exp(x - shift), axes)) + shift
 
 
-def normalized(x: Value, axes: Iterable[int], epsilon: float, *, centre: bool = True) -> Value:
+def normalize(x: Value, axes: Iterable[int], epsilon: float, *, centre: bool = True) -> Value:
     """Return the layer norm of `x` without scale and shift, or the RMS norm if `centre` is false."""
     axes = list(axes)
     if centre:
@@ -224,7 +231,7 @@ def normalized(x: Value, axes: Iterable[int], epsilon: float, *, centre: bool = 
 
 def arg_extreme(x: Value, axis: int, *, largest: bool, last: bool = False) -> Value:
     """Return argmax or argmin, with the axis kept. NaN counts as the extreme. The first of a tie wins, or the last."""
-    axis = axis_of(axis, x.rank)
+    axis = normalize_axis(axis, x.rank)
     reduction = reduce_max if largest else reduce_min
     is_extreme = equal(x, reduction(x, axes=(axis,)))
     if x.dtype.kind == "f":
@@ -240,7 +247,7 @@ def cumprod(x: Value, axis: int, *, reverse: bool) -> Value:
     shift = 1
     while shift < x.shape[axis]:
         widths = (-shift, shift) if reverse else (shift, -shift)
-        x = x * padded(x, {axis: widths}, fill=1)
+        x = x * pad_or_crop(x, {axis: widths}, fill=1)
         shift *= 2
     return x
 

@@ -13,7 +13,7 @@ from mslite_train.compiler.ir import INT, Value, literal, require
 from mslite_train.compiler.ops.lookups import flat_indices, index, last_positions, segment_sum, take, take_along
 from mslite_train.compiler.ops.movement import expand, join, narrow, select, unsqueeze, view
 from mslite_train.compiler.ops.pointwise import add, cast, equal, maximum, minimum, multiply, where
-from mslite_train.compiler.ops.reductions import axis_of, shape_along, top_indices
+from mslite_train.compiler.ops.reductions import normalize_axis, shape_along, top_indices
 
 _SCATTER_REDUCTIONS: dict[str, Callable[..., Value]] = {"add": add, "mul": multiply, "max": maximum, "min": minimum}
 
@@ -25,7 +25,7 @@ def _normalize_indices(indices: Value, size: int) -> Value:
 
 def gather(x: Value, indices: Value, axis: int, frozen: int | None = None) -> Value:
     """Take entries along an axis, with indices of any shape. The entry at the index `frozen` gets no gradient."""
-    axis = axis_of(axis, x.rank)
+    axis = normalize_axis(axis, x.rank)
     index_vector = view(_normalize_indices(indices, x.shape[axis]), -1)
     taken = take(x, index_vector, axes=(axis,), frozen=frozen)
     return view(taken, *x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
@@ -36,15 +36,15 @@ def gather_at(x: Value, axis: int, indices: ArrayLike) -> Value:
     return gather(x, literal(indices, INT), axis)
 
 
-def sliced(x: Value, axis: int, part: slice) -> Value:
+def slice_axis(x: Value, axis: int, part: slice) -> Value:
     """Apply a Python slice, with any step, along one axis."""
-    indices = range(x.shape[axis_of(axis, x.rank)])[part]
+    indices = range(x.shape[normalize_axis(axis, x.rank)])[part]
     if indices.step != 1:
         return gather_at(x, axis, indices)
     return narrow(x, axis, indices[0] if indices else 0, len(indices))
 
 
-def subscripted(x: Value, key: Sequence[int | slice | EllipsisType | None]) -> Value:
+def basic_index(x: Value, key: Sequence[int | slice | EllipsisType | None]) -> Value:
     """Return `x[key]`, by the rules of NumPy's basic indexing."""
     ellipsis_rank = x.rank - sum(part is not None and part is not ... for part in key)
     axis = 0
@@ -55,7 +55,7 @@ def subscripted(x: Value, key: Sequence[int | slice | EllipsisType | None]) -> V
             x = unsqueeze(x, axis)
             axis += 1
         elif isinstance(part, slice):
-            x = sliced(x, axis, part)
+            x = slice_axis(x, axis, part)
             axis += 1
         else:
             x = select(x, axis, range(x.shape[axis])[part])
@@ -75,7 +75,7 @@ def tile(x: Value, repeats: Iterable[int]) -> Value:
 
 def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     """Like `take_along`, but the indices may be negative, and shorter than `x` along the other axes."""
-    axis = axis_of(axis, x.rank)
+    axis = normalize_axis(axis, x.rank)
     require(indices.rank == x.rank, "its indices do not fit its data")
     for other in set(range(x.rank)) - {axis}:
         x = narrow(x, other, 0, indices.shape[other])
@@ -138,7 +138,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str = "none"
 
 
 def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, reduction: str = "none") -> Value:
-    axis = axis_of(axis, x.rank)
+    axis = normalize_axis(axis, x.rank)
     fits = (
         indices.rank == x.rank
         and indices.shape == updates.shape
@@ -152,14 +152,14 @@ def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, reduct
 def one_hot(indices: Value, depth: int, axis: int, off: Value, on: Value) -> Value:
     """An index outside 0 to `depth` - 1 gives `off` throughout."""
     rank = indices.rank + 1
-    axis = axis_of(axis, rank)
+    axis = normalize_axis(axis, rank)
     classes = np.arange(depth, dtype=indices.dtype).reshape(shape_along(axis, rank))
     return where(equal(unsqueeze(indices, axis), classes), on, off)
 
 
 def top_k(x: Value, count: int, axis: int, *, largest: bool = True) -> tuple[Value, Value]:
     """Return the `count` largest or smallest values along an axis, sorted, and their indices."""
-    axes = (axis_of(axis, x.rank),)
+    axes = (normalize_axis(axis, x.rank),)
     keys = x if x.dtype.kind == "f" else cast(x, dtype=np.dtype(np.float64))
     indices = top_indices(keys if largest else -keys, axes=axes, count=count)
     return take_along(x, indices, axes=axes), indices

@@ -16,7 +16,7 @@ import numpy as np
 
 from mslite_train.compiler.ir import Array, Bounds, DType, Op, Shape, Value, literal, require
 from mslite_train.compiler.ops.pointwise import common_dtype, union
-from mslite_train.compiler.ops.reductions import axis_of, broadcast, other_axes, reduce_sum, with_sizes
+from mslite_train.compiler.ops.reductions import broadcast, normalize_axis, other_axes, reduce_sum, with_sizes
 
 _MAX_CONCAT_PARTS_SEARCHED = 8  # Keeps the slices of a long concat, such as an unrolled RNN's, from quadratic time.
 _keeps_full_slices = ContextVar("keeps_full_slices", default=False)
@@ -93,7 +93,7 @@ def view(x: Value, *sizes: int) -> Value:
 def unsqueeze(x: Value, *axes: int) -> Value:
     """Insert axes of size one. `axes` are their positions in the result."""
     rank = x.rank + len(axes)
-    added = {axis_of(axis, rank) for axis in axes}
+    added = {normalize_axis(axis, rank) for axis in axes}
     require(len(added) == len(axes), "it names an axis twice")
     old_sizes = iter(x.shape)
     shape = tuple(1 if axis in added else next(old_sizes) for axis in range(rank))
@@ -101,7 +101,7 @@ def unsqueeze(x: Value, *axes: int) -> Value:
 
 
 def squeeze(x: Value, *axes: int) -> Value:
-    removed = {axis_of(axis, x.rank) for axis in axes}
+    removed = {normalize_axis(axis, x.rank) for axis in axes}
     require(all(x.shape[axis] == 1 for axis in removed), f"it cannot squeeze the axes {axes} of {x.shape}")
     shape = tuple(size for axis, size in enumerate(x.shape) if axis not in removed)
     return reshape(x, shape=shape, removed=tuple(sorted(removed)))
@@ -112,7 +112,7 @@ def with_rank(x: Value, rank: int) -> Value:
     return unsqueeze(x, *range(rank - x.rank))
 
 
-def inverse(order: Sequence[int]) -> Shape:
+def inverse_permutation(order: Sequence[int]) -> Shape:
     """Return the permutation that undoes `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
@@ -134,7 +134,7 @@ transpose = Op(
     "transpose",
     _infer_transpose,
     compute=lambda x, order: x.transpose(order),
-    gradient=lambda dy, y, x, order: [permute(dy, inverse(order))],
+    gradient=lambda dy, y, x, order: [permute(dy, inverse_permutation(order))],
     axis=lambda y, position, axis: y.attrs["order"].index(axis),
     bounds=first_input_bounds,
     simplify=_simplify_transpose,
@@ -146,8 +146,8 @@ def permute(x: Value, order: Iterable[int]) -> Value:
 
 
 def move_axis(x: Value, source: int, target: int) -> Value:
-    order = [axis for axis in range(x.rank) if axis != axis_of(source, x.rank)]
-    order.insert(axis_of(target, x.rank), axis_of(source, x.rank))
+    order = [axis for axis in range(x.rank) if axis != normalize_axis(source, x.rank)]
+    order.insert(normalize_axis(target, x.rank), normalize_axis(source, x.rank))
     return permute(x, order)
 
 
@@ -205,7 +205,7 @@ concat = Op(
 def join(parts: Sequence[Value], axis: int) -> Value:
     """Concatenate along an axis, which may be negative."""
     require(parts, "it has nothing to join")
-    return concat(*parts, axes=(axis_of(axis, max(part.rank for part in parts)),))
+    return concat(*parts, axes=(normalize_axis(axis, max(part.rank for part in parts)),))
 
 
 def stack(parts: Sequence[Value], axis: int) -> Value:
@@ -255,7 +255,7 @@ crop = Op(
 
 
 def narrow(x: Value, axis: int, start: int, size: int) -> Value:
-    return crop(x, axes=(axis_of(axis, x.rank),), starts=(start,), sizes=(size,))
+    return crop(x, axes=(normalize_axis(axis, x.rank),), starts=(start,), sizes=(size,))
 
 
 def select(x: Value, axis: int, index: int) -> Value:
@@ -264,7 +264,9 @@ def select(x: Value, axis: int, index: int) -> Value:
 
 
 def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-    require(sum(sizes) == x.shape[axis_of(axis, x.rank)], f"it cannot split axis {axis} of {x.shape} into {sizes}")
+    require(
+        sum(sizes) == x.shape[normalize_axis(axis, x.rank)], f"it cannot split axis {axis} of {x.shape} into {sizes}"
+    )
     return [narrow(x, axis, end - size, size) for end, size in zip(accumulate(sizes), sizes, strict=True)]
 
 
@@ -295,12 +297,12 @@ pad = Op(
     compute=_pad,
     gradient=_pad_gradient,
     axis=other_axes,
-    bounds=lambda y, x: Bounds.around((x.low, x.high, y.attrs["fill"])),
+    bounds=lambda y, x: Bounds.enclosing((x.low, x.high, y.attrs["fill"])),
     simplify=_simplify_pad,
 )
 
 
-def padded(x: Value, widths: dict[int, tuple[int, int]], fill: float = 0) -> Value:
+def pad_or_crop(x: Value, widths: dict[int, tuple[int, int]], fill: float = 0) -> Value:
     """Pad each axis in `widths` by its `(before, after)`. A negative width crops instead."""
     for axis, (before, after) in widths.items():
         x = narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))

@@ -71,7 +71,7 @@ def _monotonic_bounds(y: Value, *inputs: Bounds) -> Bounds:
         corners: Sequence[Array] = [np.array([inputs[0].low, inputs[0].high], float)]
     else:
         corners = np.meshgrid(*([x.low, x.high] for x in inputs))
-    return Bounds.around(np.ravel(y.op.compute(*corners, **y.attrs)))
+    return Bounds.enclosing(np.ravel(y.op.compute(*corners, **y.attrs)))
 
 
 def _bounds_if_defined_from(least: float) -> Callable[[Value, Bounds], Bounds]:
@@ -93,7 +93,7 @@ def _multiply_bounds(y: Value, a: Bounds, b: Bounds) -> Bounds:
     if y.inputs[0] is y.inputs[1]:
         return Bounds(0, a.magnitude * a.magnitude)
     # Zero times an infinite bound counts as zero, not as NaN.
-    return Bounds.around(m * n if m and n else 0 for m in (a.low, a.high) for n in (b.low, b.high))
+    return Bounds.enclosing(m * n if m and n else 0 for m in (a.low, a.high) for n in (b.low, b.high))
 
 
 def _divide_bounds(y: Value, a: Bounds, b: Bounds) -> Bounds:
@@ -150,7 +150,7 @@ add = elementwise(
     "add",
     np.add,
     gradient=lambda dy, y, a, b: (dy, dy),
-    bounds=lambda y, a, b: Bounds.around((a.low + b.low, a.high + b.high)),
+    bounds=lambda y, a, b: Bounds.enclosing((a.low + b.low, a.high + b.high)),
     kinds=_NUMERIC,
     simplify=_drop_identity(0, commutative=True),
 )
@@ -158,7 +158,7 @@ subtract = elementwise(
     "subtract",
     np.subtract,
     gradient=lambda dy, y, a, b: (dy, -dy),
-    bounds=lambda y, a, b: Bounds.around((a.low - b.high, a.high - b.low)),
+    bounds=lambda y, a, b: Bounds.enclosing((a.low - b.high, a.high - b.low)),
     kinds=_NUMERIC,
     simplify=_drop_identity(0, commutative=False),
 )

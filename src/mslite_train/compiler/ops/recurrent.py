@@ -23,18 +23,18 @@ Function: TypeAlias = Callable[[Value], Value]
 class Cell:
     """The recurrent weights and the activations of one direction of a layer."""
 
-    loop: Value  # Of shape (gates * units, units).
+    recurrent_weights: Value  # Of shape (gates * units, units).
     bias: Value | None  # The recurrent bias, of shape (gates * units,).
     activations: Sequence[Function]
     peepholes: Value | None = None
     reset_after: bool = True  # Whether a GRU applies its reset gate after the recurrent matmul.
 
-    def recurred(self, state: Value, first_gate: int = 0, gates: int | None = None) -> Value:
+    def project_state(self, state: Value, first_gate: int = 0, gates: int | None = None) -> Value:
         """Multiply the state by the recurrent weights of some gates, by default all, and add their bias."""
-        units = self.loop.shape[1]
+        units = self.recurrent_weights.shape[1]
         start = first_gate * units
-        size = gates * units if gates else self.loop.shape[0]
-        y = numpy_matmul(state, narrow(self.loop, 0, start, size), flip_b=True)
+        size = gates * units if gates else self.recurrent_weights.shape[0]
+        y = numpy_matmul(state, narrow(self.recurrent_weights, 0, start, size), flip_b=True)
         return y if self.bias is None else y + narrow(self.bias, 0, start, size)
 
 
@@ -43,26 +43,26 @@ def _split_gates(x: Value, count: int) -> list[Value]:
 
 
 def simple_step(cell: Cell, projected: Value, hidden: Value) -> list[Value]:
-    return [cell.activations[0](projected + cell.recurred(hidden))]
+    return [cell.activations[0](projected + cell.project_state(hidden))]
 
 
 def gru_step(cell: Cell, projected: Value, hidden: Value) -> list[Value]:
     gate_activation, candidate_activation = cell.activations
     from_input = _split_gates(projected, 3)
     if cell.reset_after:
-        from_state = _split_gates(cell.recurred(hidden), 3)
+        from_state = _split_gates(cell.project_state(hidden), 3)
     else:
-        from_state = _split_gates(cell.recurred(hidden, first_gate=0, gates=2), 2)
+        from_state = _split_gates(cell.project_state(hidden, first_gate=0, gates=2), 2)
     update = gate_activation(from_input[0] + from_state[0])
     reset = gate_activation(from_input[1] + from_state[1])
-    recurrent = reset * from_state[2] if cell.reset_after else cell.recurred(reset * hidden, first_gate=2, gates=1)
+    recurrent = reset * from_state[2] if cell.reset_after else cell.project_state(reset * hidden, first_gate=2, gates=1)
     candidate = candidate_activation(from_input[2] + recurrent)
     return [candidate + update * (hidden - candidate)]
 
 
 def lstm_step(cell: Cell, projected: Value, hidden: Value, cell_state: Value) -> list[Value]:
     gate_activation, candidate_activation, output_activation = cell.activations
-    input_gate, output_gate, forget_gate, candidate = _split_gates(projected + cell.recurred(hidden), 4)
+    input_gate, output_gate, forget_gate, candidate = _split_gates(projected + cell.project_state(hidden), 4)
     if cell.peepholes:
         input_peephole, output_peephole, forget_peephole = _split_gates(cell.peepholes, 3)
         input_gate = input_gate + input_peephole * cell_state
@@ -104,6 +104,6 @@ def unroll(
 
 def _check_unrolled_size(cell: Cell, step_inputs: list[Value], step_outputs: list[Value], time_steps: int) -> None:
     """Refuse a sequence that is too long before building it, by counting the nodes of one step."""
-    outside = {*step_inputs, *filter(None, (cell.loop, cell.bias, cell.peepholes))}
+    outside = {*step_inputs, *filter(None, (cell.recurrent_weights, cell.bias, cell.peepholes))}
     nodes = time_steps * len(set(ancestors(step_outputs, stop=outside)) - outside)
     require(nodes <= MAX_NODES, f"its {time_steps} steps unroll to {nodes} nodes, and the limit is {MAX_NODES}")

@@ -12,7 +12,7 @@ from mslite_train.compiler.ir import INT, Array, Bounds, DType, Op, Shape, Value
 from mslite_train.compiler.ops.pointwise import aligned_axis, broadcast_shape, cast, equal, exp, where
 
 
-def axis_of(axis: int, rank: int) -> int:
+def normalize_axis(axis: int, rank: int) -> int:
     """Check an axis that may be negative, and return it counted from the front."""
     require(-rank <= axis < rank, f"it has axis {axis} for {rank} axes")
     return axis % rank

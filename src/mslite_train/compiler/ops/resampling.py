@@ -53,7 +53,7 @@ def interpolate(
     return sum(terms[1:], terms[0])
 
 
-def resized(x: Value, sizes: Shape, *, linear: bool, half_pixels: bool, corners: bool = False) -> Value:
+def resize_images(x: Value, sizes: Shape, *, linear: bool, half_pixels: bool, corners: bool = False) -> Value:
     """Resize channels-last images as TensorFlow does: bilinear or nearest. `corners` is its `align_corners`."""
     centre = 0.5 if half_pixels else 0.0
     for axis, size in enumerate(sizes, 1):

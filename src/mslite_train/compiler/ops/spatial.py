@@ -10,7 +10,7 @@ import numpy as np
 from mslite_train.compiler.ir import Array, Op, Value, literal, require
 from mslite_train.compiler.ops.indexing import gather_at
 from mslite_train.compiler.ops.layers import batch_norm
-from mslite_train.compiler.ops.movement import move_axis, padded, squeeze, unsqueeze, view
+from mslite_train.compiler.ops.movement import move_axis, pad_or_crop, squeeze, unsqueeze, view
 from mslite_train.compiler.ops.windows import Window, conv, conv_transpose, max_pool
 
 
@@ -40,7 +40,7 @@ def convolution(x: Value, filters: Value, window: Window, groups: int = 1) -> Va
     rank = len(window.size)
     out_channels, group_channels = filters.shape[0], filters.shape[-1]
     _check_filters(x, filters, window, groups, channels=groups * group_channels)
-    window.output(x.shape[1:-1])  # Raises if the window does not fit.
+    window.output_size(x.shape[1:-1])  # Raises if the window does not fit.
     if rank == 1:
         return squeeze(convolution(unsqueeze(x, 1), unsqueeze(filters, 1), _as_2d(window), groups), 1)
     if rank > 2:
@@ -54,7 +54,7 @@ def convolution(x: Value, filters: Value, window: Window, groups: int = 1) -> Va
 
 def _convolution_by_lower_rank(x: Value, filters: Value, window: Window, groups: int) -> Value:
     """Remove the first spatial axis: the window's taps along it become channels, and its outputs join the batch."""
-    x = padded(x, {1: window.pads[0]})
+    x = pad_or_crop(x, {1: window.pads[0]})
     windows = move_axis(gather_at(x, 1, _window_indices(window, 0, x.shape[1])), 2, -1)
     outer_shape = windows.shape[:2]
     filters = move_axis(filters, 1, -1)
@@ -69,7 +69,7 @@ def _insert_zeros(x: Value, axis: int, stride: int) -> Value:
         return x
     length = x.shape[axis]
     positions = np.arange((length - 1) * stride + 1)
-    with_trailing_zero = padded(x, {axis: (0, 1)})
+    with_trailing_zero = pad_or_crop(x, {axis: (0, 1)})
     return gather_at(with_trailing_zero, axis, np.where(positions % stride, length, positions // stride))
 
 
@@ -89,13 +89,13 @@ def transposed_convolution(x: Value, filters: Value, window: Window, groups: int
         for length, stride, span in zip(x.shape[1:3], window.strides, window.spans, strict=True)
     )
     y = conv_transpose(x, filters, window=window.unpadded(), groups=1, image=uncropped)
-    return padded(y, {axis: (-before, -after) for axis, (before, after) in enumerate(window.pads, 1)})
+    return pad_or_crop(y, {axis: (-before, -after) for axis, (before, after) in enumerate(window.pads, 1)})
 
 
 def _transposed_by_convolution(x: Value, filters: Value, window: Window, groups: int) -> Value:
     """Insert zeros into the input, and convolve it with filters that are mirrored and have their channels swapped."""
     for axis, (stride, span, pads) in enumerate(zip(window.strides, window.spans, window.pads, strict=True), 1):
-        x = padded(_insert_zeros(x, axis, stride), {axis: (span - 1 - pads[0], span - 1 - pads[1])})
+        x = pad_or_crop(_insert_zeros(x, axis, stride), {axis: (span - 1 - pads[0], span - 1 - pads[1])})
         filters = gather_at(filters, axis, np.arange(filters.shape[axis])[::-1])
     group_channels = filters.shape[0] // groups
     grouped = view(filters, groups, group_channels, *filters.shape[1:])
@@ -108,7 +108,7 @@ def pool(op: Op, x: Value, window: Window) -> Value:
     """`op` is `max_pool` or `average_pool`."""
     rank = len(window.size)
     require(x.rank == rank + 2, f"its window of {window.size} does not fit its input {x.shape}")
-    window.output(x.shape[1:-1])  # Raises if the window does not fit.
+    window.output_size(x.shape[1:-1])  # Raises if the window does not fit.
     if rank == 1:
         return squeeze(pool(op, unsqueeze(x, 1), _as_2d(window)), 1)
     if rank > 2:  # Pooling is separable: first over the other spatial axes, and then over the first one.

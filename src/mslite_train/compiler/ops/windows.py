@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mslite_train.compiler.ir import FLOAT, Array, DType, Op, Shape, Value, literal, require
-from mslite_train.compiler.ops.movement import crop, padded
+from mslite_train.compiler.ops.movement import crop, pad_or_crop
 
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
 _LOWEST_FLOAT = float(np.finfo(np.float32).min)
@@ -38,17 +38,19 @@ class Window:
         """The window's extent with its dilation."""
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilations, strict=True))
 
-    def padded(self, image: Shape) -> Shape:
+    def padded_size(self, image: Shape) -> Shape:
         """Return the spatial size of an image of that size after padding."""
         return tuple(length + sum(pair) for length, pair in zip(image, self.pads, strict=True))
 
-    def output(self, image: Shape) -> Shape:
+    def output_size(self, image: Shape) -> Shape:
         """Return the spatial size of the result for an image of that size, and check that the window fits."""
-        slack = [length - span for length, span in zip(self.padded(image), self.spans, strict=True)]
-        require(min(slack) >= 0, f"its window of {self.spans} is larger than its padded input of {self.padded(image)}")
+        slack = [length - span for length, span in zip(self.padded_size(image), self.spans, strict=True)]
+        require(
+            min(slack) >= 0, f"its window of {self.spans} is larger than its padded input of {self.padded_size(image)}"
+        )
         return tuple(distance // stride + 1 for distance, stride in zip(slack, self.strides, strict=True))
 
-    def as_same(self, image: Shape) -> Window:
+    def with_same_pads(self, image: Shape) -> Window:
         """Return the window with TensorFlow's "same" padding for an image of that size."""
         pads = []
         for length, stride, span in zip(image, self.strides, self.spans, strict=True):
@@ -57,19 +59,19 @@ class Window:
         # With strides of one, the pads are the same for every image.
         return replace(self, pads=tuple(pads), same=max(self.strides) > 1)
 
-    def pads_as_same(self, image: Shape) -> bool:
-        return self.pads == self.as_same(image).pads
+    def has_same_pads(self, image: Shape) -> bool:
+        return self.pads == self.with_same_pads(image).pads
 
-    def pads_implied(self, image: Shape) -> bool:
+    def has_same_or_valid_pads(self, image: Shape) -> bool:
         """Whether the padding is "same" or "valid", which is all that some formats can state."""
-        return self.pads == self.unpadded().pads or self.pads_as_same(image)
+        return self.pads == self.unpadded().pads or self.has_same_pads(image)
 
     def unpadded(self) -> Window:
         return replace(self, pads=((0, 0),) * len(self.pads))
 
     def pad(self, x: Value, fill: float = 0) -> Value:
         """Apply the window's padding to images, as an explicit operator."""
-        return padded(x, dict(enumerate(self.pads, 1)), fill)
+        return pad_or_crop(x, dict(enumerate(self.pads, 1)), fill)
 
     def unpad(self, x: Value) -> Value:
         """Crop the window's padding off images."""
@@ -102,13 +104,13 @@ def _conv(x: Array, filters: Array, window: Window, groups: int) -> Any:
     weights = filters.reshape(groups, -1, *filters.shape[1:])
     y: Any = sum(
         np.einsum("nhwgi,goi->nhwgo", images[pixels], weights[:, :, row, column], optimize=True)
-        for row, column, pixels in _taps(window, window.output(x.shape[1:3]))
+        for row, column, pixels in _taps(window, window.output_size(x.shape[1:3]))
     )
     return y.reshape(*y.shape[:3], -1)
 
 
 def _conv_transpose(dy: Array, filters: Array, window: Window, groups: int, image: Shape) -> Array:
-    dx = np.zeros((len(dy), *window.padded(image), groups, filters.shape[3]), np.result_type(dy, filters))
+    dx = np.zeros((len(dy), *window.padded_size(image), groups, filters.shape[3]), np.result_type(dy, filters))
     grouped_dy = _group_channels(dy, groups)
     weights = filters.reshape(groups, -1, *filters.shape[1:])
     for row, column, pixels in _taps(window, dy.shape[1:3]):
@@ -127,11 +129,11 @@ def _filter_gradient(dy: Array, x: Array, window: Window, groups: int) -> Array:
 def _infer_conv(x: Value, filters: Value, window: Window, groups: int) -> tuple[Shape, DType]:
     fits = filters.shape[1:3] == window.size and x.dtype.kind == "f"
     require(fits, f"its filters {filters.shape} do not fit its window {window.size} or its {x.dtype} input")
-    return (x.shape[0], *window.output(x.shape[1:3]), filters.shape[0]), x.dtype
+    return (x.shape[0], *window.output_size(x.shape[1:3]), filters.shape[0]), x.dtype
 
 
 def _infer_conv_transpose(dy: Value, filters: Value, window: Window, groups: int, image: Shape) -> tuple[Shape, DType]:
-    fits = dy.shape[1:] == (*window.output(image), filters.shape[0])
+    fits = dy.shape[1:] == (*window.output_size(image), filters.shape[0])
     require(fits, f"its filters {filters.shape} do not fit its input {dy.shape}")
     return (dy.shape[0], *image, groups * filters.shape[3]), dy.dtype
 
@@ -168,7 +170,7 @@ def _infer_pool(x: Value, window: Window) -> tuple[Shape, DType]:
     pads_fit = all(max(pair) < size for pair, size in zip(window.pads, window.size, strict=True))
     require(pads_fit, "it pads past its window")
     require(x.dtype.kind == "f", f"it needs real numbers, not {x.dtype}")
-    return (x.shape[0], *window.output(x.shape[1:3]), x.shape[3]), x.dtype
+    return (x.shape[0], *window.output_size(x.shape[1:3]), x.shape[3]), x.dtype
 
 
 def _pool_axis(y: Value, position: int, axis: int) -> int | None:
@@ -179,7 +181,7 @@ def _pool_axis(y: Value, position: int, axis: int) -> int | None:
 def _stack_taps(x: Array, window: Window, fill: float) -> Array:
     """Return what each tap meets, stacked along a new first axis."""
     images = _pad(x, window, fill)
-    return np.stack([images[pixels] for *_, pixels in _taps(window, window.output(x.shape[1:3]))])
+    return np.stack([images[pixels] for *_, pixels in _taps(window, window.output_size(x.shape[1:3]))])
 
 
 def _unpadded_fraction(image: Shape, window: Window) -> Array:

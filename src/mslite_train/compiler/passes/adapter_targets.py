@@ -13,10 +13,10 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Role, Value, require
-from mslite_train.compiler.lora import ALL_LINEAR, DOWN, LoRA, Modules, module_of_trace
+from mslite_train.compiler.lora import ALL_LINEAR, LORA_A_SUFFIX, LoRA, TorchModules, module_path_of
 from mslite_train.compiler.passes.parameters import MAX_LISTED_NAMES, matching_parameters
 from mslite_train.compiler.passes.patterns import skip_layout_changes
 from mslite_train.errors import InputError
@@ -33,14 +33,14 @@ _ATTENTION_WEIGHTS = "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj
 
 
 def plan_adapters(
-    graph: Graph, lora: LoRA, modules: Modules, head_weights: Collection[str], trainable_patterns: Sequence[str]
+    graph: Graph, lora: LoRA, modules: TorchModules, head_weights: Collection[str], trainable_patterns: Sequence[str]
 ) -> Adapters:
     """Return the manifest's record of the adapters. The weights of a new head train in full, and so get none."""
     dense = _DenseLayers(graph, modules, excluded=head_weights)
     trainable = {x for pattern in trainable_patterns for x in matching_parameters(dense.parameters, pattern)}
     layers = _select_layers(dense, lora.targets, trainable)
     for layer in layers:
-        require(layer + DOWN not in dense.parameters, f"its layer {layer!r} has an adapter already")
+        require(layer + LORA_A_SUFFIX not in dense.parameters, f"its layer {layer!r} has an adapter already")
         weight_names = {dense.weights[y].name for y in dense.matmuls[layer]}
         require(len(weight_names) == 1, f"two of its layers are named {layer!r}")
     return Adapters(
@@ -73,7 +73,7 @@ def layer_name(matmul: Value, weight: Value, tied_weights: Container[str]) -> st
     has the module's path.
     """
     if (weight.name.startswith(_UNNAMED_PREFIX) or weight.name in tied_weights) and "/" in matmul.layer:
-        return module_of_trace(matmul.layer)
+        return module_path_of(matmul.layer)
     return weight.name.removesuffix(".weight").removesuffix("/kernel")
 
 
@@ -87,7 +87,7 @@ def is_in_multihead_attention(layer: str, weight_names: Container[str]) -> bool:
 class _DenseLayers:
     """The dense layers of a graph by name, and how each relates to the PyTorch module that it came from."""
 
-    def __init__(self, graph: Graph, modules: Modules, excluded: Container[str]) -> None:
+    def __init__(self, graph: Graph, modules: TorchModules, excluded: Container[str]) -> None:
         self._modules = modules
         self.parameters = graph.constants(Role.PARAMETER)
         self.tied_weights = _tied_weights(graph)
@@ -146,11 +146,11 @@ def _tied_weights(graph: Graph) -> set[str]:
     return {weight.name for weight in map(dense_weight_of, graph.values()) if weight and weight in tables}
 
 
-def _calling_modules(nodes: Iterable[Value], modules: Modules) -> set[str]:
+def _calling_modules(nodes: Iterable[Value], modules: TorchModules) -> set[str]:
     return {_CALL_SUFFIX.sub("", modules.paths[y.layer]) for y in nodes if y.layer in modules.paths}
 
 
-def _shared_weights(graph: Graph, modules: Modules) -> list[str]:
+def _shared_weights(graph: Graph, modules: TorchModules) -> list[str]:
     """Return the names of the weights that several modules read.
 
     A parent that reads its child's weight gets whatever peft has put there, and so does not count.
@@ -177,7 +177,7 @@ def _select_layers(dense: _DenseLayers, targets: Iterable[str] | None, trainable
         matches = _matching_layers(dense, pattern, trainable)
         if not matches:
             subject = "The default of targets" if pattern is None else f"The pattern {pattern!r} in targets"
-            names = listing(dense.matmuls, MAX_LISTED_NAMES) or "none"
+            names = format_items(dense.matmuls, MAX_LISTED_NAMES) or "none"
             raise InputError(f"{subject} matches no dense layer. The layers are {names}.")
         selected.update(matches)
     return [layer for layer in dense.matmuls if layer in selected]

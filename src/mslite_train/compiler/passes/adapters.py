@@ -11,8 +11,8 @@ import math
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import FLOAT, Graph, Role, Value, constant, rebuilt, rewrite
-from mslite_train.compiler.lora import DOWN, UP
+from mslite_train.compiler.ir import FLOAT, Graph, Role, Value, constant, rebuild, rewrite
+from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX
 from mslite_train.compiler.passes.adapter_targets import dense_weight_of, layer_name
 from mslite_train.formats.msfile.manifest import Adapters
 
@@ -25,7 +25,9 @@ def with_lora(graph: Graph, adapters: Adapters) -> Graph:
     def new_matrices(layer: str, in_features: int, out_features: int) -> tuple[Value, Value]:
         down = random.uniform(-1, 1, (adapters.rank, in_features)) / math.sqrt(in_features)
         up = np.zeros((out_features, adapters.rank), FLOAT)
-        return constant(layer + DOWN, down, Role.PARAMETER), constant(layer + UP, up, Role.PARAMETER)
+        return constant(layer + LORA_A_SUFFIX, down, Role.PARAMETER), constant(
+            layer + LORA_B_SUFFIX, up, Role.PARAMETER
+        )
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         parameter = dense_weight_of(y)
@@ -41,7 +43,7 @@ def with_lora(graph: Graph, adapters: Adapters) -> Graph:
             matrices[layer] = new_matrices(layer, in_features, out_features)
         down, up = matrices[layer]
         hidden = ops.numpy_matmul(ops.dropout(x, keep=1 - adapters.dropout), down, flip_a=x_is_transposed, flip_b=True)
-        return rebuilt(y, inputs) + ops.numpy_matmul(hidden * (adapters.alpha / adapters.rank), up, flip_b=True)
+        return rebuild(y, inputs) + ops.numpy_matmul(hidden * (adapters.alpha / adapters.rank), up, flip_b=True)
 
     return rewrite(graph, rule)
 
@@ -55,7 +57,7 @@ def with_adapters_merged(graph: Graph) -> Graph:
         base, adapter = inputs
         x, weight = base.inputs
         hidden, up = adapter.inputs
-        if not up.name.endswith(UP):
+        if not up.name.endswith(LORA_B_SUFFIX):
             return None
         hidden, scale = hidden.inputs if hidden.op is ops.multiply else (hidden, 1)
         if hidden.op is not ops.matmul or hidden.inputs[0] is not x:
@@ -64,6 +66,6 @@ def with_adapters_merged(graph: Graph) -> Graph:
         delta = ops.numpy_matmul(up * scale, down)
         if not base.attrs["flips"][1]:
             delta = ops.permute(delta, (1, 0))
-        return rebuilt(base, (x, weight + delta))
+        return rebuild(base, (x, weight + delta))
 
     return rewrite(graph, rule)

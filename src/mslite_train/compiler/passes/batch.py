@@ -15,13 +15,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Array, Graph, Role, Value, ancestors, evaluate, rebuilt, rewrite
+from mslite_train.compiler.ir import Array, Graph, Role, Value, ancestors, evaluate, rebuild, rewrite
 from mslite_train.errors import ModelError
 
 _MAX_AXIS_COMBINATIONS = 64
 
 
-class MixesSamples(ModelError):
+class SampleMixingError(ModelError):
     """The node `y` combines different samples of a batch, or treats them differently."""
 
     def __init__(self, y: Value) -> None:
@@ -55,10 +55,10 @@ def batch_layout_of(y: Value, layouts: Mapping[Value, BatchLayout], batch_size: 
             if axis is None and y.op is ops.reshape:
                 return _layout_after_reshape(y, layout, batch_size)
             if axis is None or y.shape[axis] != x.shape[layout.axis]:
-                raise MixesSamples(y)
+                raise SampleMixingError(y)
             candidates.add(BatchLayout(axis, layout.width))
     if len(candidates) > 1:
-        raise MixesSamples(y)
+        raise SampleMixingError(y)
     return candidates.pop()
 
 
@@ -71,7 +71,7 @@ def _layout_after_reshape(y: Value, layout: BatchLayout, batch_size: int) -> Bat
         if width and not remainder and size % (width * batch_size) == 0:
             candidates.append(BatchLayout(axis, width))
     if not candidates:
-        raise MixesSamples(y)
+        raise SampleMixingError(y)
 
     # A batch of one fits several axes, and any is right if the later nodes agree. Most likely are an axis of its own,
     # the one that the source gave as -1, and one of heads or positions.
@@ -142,7 +142,7 @@ def _trace_batch_layouts(graph: Graph, *, check_constants: bool = True) -> dict[
         if check_constants:
             for position, layout in _batch_sized_operands(y, layouts, batch_size):
                 if not _is_same_for_all_samples(y.inputs[position], layout, batch_size):
-                    raise MixesSamples(y)
+                    raise SampleMixingError(y)
     return layouts
 
 
@@ -150,12 +150,12 @@ def mixes_samples(graph: Graph) -> bool:
     """Whether a node combines samples. Constants that differ from sample to sample do not count."""
     try:
         _trace_batch_layouts(graph, check_constants=False)
-    except MixesSamples:
+    except SampleMixingError:
         return True
     return False
 
 
-def batched_along(graph: Graph, axis: int, known_axes: Mapping[str, int] | None = None) -> Graph:
+def with_batch_axes(graph: Graph, axis: int, known_axes: Mapping[str, int] | None = None) -> Graph:
     """Return the graph with `batch_axes` and `batch_independent` filled in.
 
     The batch lies along `axis` of the first input that is no scalar. The batch axes of the other inputs are taken from
@@ -181,7 +181,7 @@ def batched_along(graph: Graph, axis: int, known_axes: Mapping[str, int] | None 
     for input_axes in choices:
         try:
             return _with_output_batch_axes(replace(graph, batch_axes=input_axes))
-        except MixesSamples:
+        except SampleMixingError:
             continue
     return replace(graph, batch_axes=choices[0], batch_independent=None)
 
@@ -216,8 +216,8 @@ def with_batch_size(graph: Graph, new_size: int) -> Graph:
         if y.op is ops.reshape and y.op.axis(y, 0, layouts[y.inputs[0]].axis) is None:
             return ops.reshape(*operands, shape=new_shape(y), inferred=layouts[y].axis)
         if "shape" in y.attrs:
-            return rebuilt(y, operands, shape=new_shape(y))
-        return rebuilt(y, operands)
+            return rebuild(y, operands, shape=new_shape(y))
+        return rebuild(y, operands)
 
     return rewrite(graph, rule, {x: replace(x, shape=new_shape(x)) for x in graph.inputs if x in layouts})
 
@@ -226,8 +226,8 @@ def _resize_operand(x: Value, layout: BatchLayout, old_size: int, new_size: int)
     """Return one of the `_batch_sized_operands` for the new batch size, by repeating the first sample's part."""
     if _is_random(x):  # Each sample must draw numbers of its own.
         if not (x.op and x.op.elementwise):
-            raise MixesSamples(x)
-        return rebuilt(x, [_resize_operand(ops.expand(y, x.shape), layout, old_size, new_size) for y in x.inputs])
+            raise SampleMixingError(x)
+        return rebuild(x, [_resize_operand(ops.expand(y, x.shape), layout, old_size, new_size) for y in x.inputs])
     shape = ops.with_sizes(x.shape, [layout.axis], [x.shape[layout.axis] // old_size * new_size])
     if x.shape[layout.axis] == old_size:
         return ops.expand(ops.narrow(x, layout.axis, 0, 1), shape)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Value, rebuilt, rewrite
+from mslite_train.compiler.ir import Graph, Value, rebuild, rewrite
 
 _MAX_HASHED_SIZE = 2**22  # That of an attention mask for 2,048 tokens.
 _SCALING_OPS = (ops.multiply, ops.divide)
@@ -88,7 +88,7 @@ def without_common_subexpressions(graph: Graph) -> Graph:
             return None
         key = y.op, y.phase, *map(input_key, inputs), *y.attrs.items()
         if key not in nodes:
-            nodes[key] = rebuilt(y, inputs)
+            nodes[key] = rebuild(y, inputs)
         return nodes[key]
 
     return rewrite(graph, rule)

@@ -13,19 +13,19 @@ from typing import TypeAlias
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Array, Graph, Role, Value, constant, evaluate, literal, rebuilt, rewrite
+from mslite_train.compiler.ir import Array, Graph, Role, Value, constant, evaluate, literal, rebuild, rewrite
 from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, count_readers
 
 # A cache of the constants that passes have made. The graphs of one model for several sizes share it, so that they
 # share those constants too.
-Memo: TypeAlias = dict[Hashable, Value]
+ConstantCache: TypeAlias = dict[Hashable, Value]
 
 _REARRANGING_OPS = (ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat)
 _FOLDED_SUFFIX = "_folded"
 _SMALL_LITERAL_SIZE = 99  # Below this, a literal in a cache key is compared by its contents.
 
 
-def cached_constant(cache: Memo, key: tuple[object, ...], compute: Callable[[], Value]) -> Value:
+def cached_constant(cache: ConstantCache, key: tuple[object, ...], compute: Callable[[], Value]) -> Value:
     """Return the constant that `cache` has for `key`, and call `compute` for it the first time."""
 
     def comparable(item: object) -> object:
@@ -40,13 +40,13 @@ def cached_constant(cache: Memo, key: tuple[object, ...], compute: Callable[[], 
     return cache[full_key]
 
 
-def origin_of(x: Value) -> Value:
+def unfolded_constant_of(x: Value) -> Value:
     """Return the constant of which `x` is a folded view or slice, or else `x` itself."""
     unfolded: Value = x.attrs.get("origin", x)
     return unfolded
 
 
-def is_weighted(y: Value) -> bool:
+def is_weighted_layer(y: Value) -> bool:
     """Whether `y` is a convolution or a dense layer whose weights, its second input, are a constant."""
     if y.op not in LINEAR_LAYER_OPS or y.dtype.kind != "f" or y.inputs[1].data is None:
         return False
@@ -74,7 +74,7 @@ def match_bias_add(y: Value, inputs: tuple[Value, ...]) -> tuple[Value, Value] |
     return (x, bias) if bias.data is not None and x.op and x.shape == y.shape and is_per_channel else None
 
 
-def with_constants_folded(graph: Graph, cache: Memo) -> Graph:
+def with_constants_folded(graph: Graph, cache: ConstantCache) -> Graph:
     """Replace each node whose inputs are all constants with its result.
 
     A view or slice of a parameter is a parameter again, and can go on training. Other results of weights are buffers.
@@ -84,7 +84,7 @@ def with_constants_folded(graph: Graph, cache: Memo) -> Graph:
         if not (y.op and y.op.compute) or any(x.data is None for x in inputs):
             return None
         key = y.op, *inputs, *y.attrs.items()
-        return cached_constant(cache, key, lambda: _as_constant(rebuilt(y, inputs)))
+        return cached_constant(cache, key, lambda: _as_constant(rebuild(y, inputs)))
 
     return rewrite(graph, rule)
 
@@ -105,10 +105,10 @@ def _as_constant(y: Value) -> Value:
         return constant(_folded_name(first), data, Role.BUFFER)
     if y.op is ops.concat:
         return constant(_folded_name(first), data, first.role)
-    return constant(_folded_name(first), data, first.role, origin=origin_of(first))
+    return constant(_folded_name(first), data, first.role, origin=unfolded_constant_of(first))
 
 
-def with_norms_folded(graph: Graph, cache: Memo) -> Graph:
+def with_norms_folded(graph: Graph, cache: ConstantCache) -> Graph:
     """Fold each batch norm into the layer before it. Where that is not possible, it becomes a multiply and an add."""
     readers = count_readers(graph)
     shared: set[Value] = set()  # The new values that have several readers, and so must keep their numbers.
@@ -117,7 +117,7 @@ def with_norms_folded(graph: Graph, cache: Memo) -> Graph:
         if y.op is ops.batch_norm:
             result = _fold_into_layer(y, inputs, shared, cache) or _as_multiply_add(y, inputs)
         else:
-            result = rebuilt(y, inputs)
+            result = rebuild(y, inputs)
         if readers[y] > 1:
             shared.add(result)
         return result
@@ -135,7 +135,7 @@ def _as_float64_vector(x: Value) -> Array:
     return np.asarray(x.data, np.float64).ravel()
 
 
-def _fold_into_layer(norm: Value, inputs: tuple[Value, ...], shared: set[Value], cache: Memo) -> Value | None:
+def _fold_into_layer(norm: Value, inputs: tuple[Value, ...], shared: set[Value], cache: ConstantCache) -> Value | None:
     """Return the layer before `norm` with weights and a bias that do its work, or None if others read that layer too.
 
     Biases, reshapes and slices may lie between the two.
@@ -145,7 +145,7 @@ def _fold_into_layer(norm: Value, inputs: tuple[Value, ...], shared: set[Value],
         return None
     reshapes: list[Value] = []
     biases: list[Value] = []
-    while layer not in shared and not is_weighted(layer):
+    while layer not in shared and not is_weighted_layer(layer):
         if bias_add := match_bias_add(layer, layer.inputs):
             layer, bias = bias_add
             biases.append(bias)
@@ -168,11 +168,11 @@ def _fold_into_layer(norm: Value, inputs: tuple[Value, ...], shared: set[Value],
         name, filter_rank = _folded_name(old), old.attrs.get("filter_rank", 0)
         return cached_constant(cache, key, lambda: constant(name, compute(), Role.PARAMETER, filter_rank=filter_rank))
 
-    y = rebuilt(layer, [x, folded_parameter(weights, lambda: factor_per_weight * weights.data)])
+    y = rebuild(layer, [x, folded_parameter(weights, lambda: factor_per_weight * weights.data)])
     old_bias = biases[0] if biases else norm_weights[1]  # The new bias is named after it.
     y = y + folded_parameter(old_bias, lambda: (sum(map(_as_float64_vector, biases)) - mean) * factor + shift)
     for reshape in reversed(reshapes):
-        y = rebuilt(reshape, [y])
+        y = rebuild(reshape, [y])
     return y
 
 
@@ -181,7 +181,7 @@ def without_detaches(graph: Graph) -> Graph:
     return rewrite(graph, lambda y, inputs: inputs[0] if y.op is ops.straight_through else None)
 
 
-def as_floats(graph: Graph) -> Graph:
+def with_float32(graph: Graph) -> Graph:
     """Make all float inputs float32 and drop casts between float types, as a run does whatever the source said."""
     float32_inputs = {x: replace(x, dtype=np.dtype(np.float32)) for x in graph.inputs if x.dtype.kind == "f"}
 

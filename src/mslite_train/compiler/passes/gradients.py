@@ -10,9 +10,9 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Phase, Role, Value, ancestors, rebuilt, scope
+from mslite_train.compiler.ir import Phase, Role, Value, ancestors, rebuild, scope
 from mslite_train.compiler.passes.parameters import patterns_for, values_requiring_gradient
 from mslite_train.errors import UnsupportedError
 
@@ -84,7 +84,7 @@ def _batched_sum(terms: list[Value]) -> Value:
     for steps in zip(*(node.inputs for node in nodes), strict=True):
         stacked = ops.join([ops.reshape(x, shape=(1, *x.shape)) for x in steps], 0)
         operands.append(ops.view(stacked, -1, stacked.shape[-1]))
-    return ops.reshape(rebuilt(nodes[0], operands), shape=terms[0].shape)
+    return ops.reshape(rebuild(nodes[0], operands), shape=terms[0].shape)
 
 
 def _concatenate_slice_gradients(terms: list[Value]) -> Value | None:
@@ -105,7 +105,7 @@ def _concatenate_slice_gradients(terms: list[Value]) -> Value | None:
             return None
         slices.append(term.inputs[0])
         offset += term.inputs[0].shape[axis]
-    return ops.padded(ops.join(slices, axis), {axis: (0, first.shape[axis] - offset)})
+    return ops.pad_or_crop(ops.join(slices, axis), {axis: (0, first.shape[axis] - offset)})
 
 
 def _missing_rule_error(nodes: list[Value], parameters: Mapping[str, Value]) -> UnsupportedError:
@@ -118,7 +118,7 @@ def _missing_rule_error(nodes: list[Value], parameters: Mapping[str, Value]) -> 
     else:
         advice = "No parameter comes after it."
     first, *others = map(_operator_name, nodes)
-    also = f" (nor for {listing(dict.fromkeys(others))})" if others else ""
+    also = f" (nor for {format_items(dict.fromkeys(others))})" if others else ""
     return UnsupportedError(f"There is no gradient rule for the {first} node {nodes[0].layer!r}{also}. {advice}")
 
 

@@ -51,7 +51,7 @@ class OptimizerState:
 
 def _sqrt_with_epsilon(optimizer: KerasOptimizer, squares: Value) -> Value:
     epsilon = optimizer.options["epsilon"]
-    return ops.sqrt(squares) + epsilon if optimizer.has_plain_epsilon else ops.sqrt(squares + epsilon)
+    return ops.sqrt(squares) + epsilon if optimizer.adds_epsilon_after_sqrt else ops.sqrt(squares + epsilon)
 
 
 def _rmsprop(optimizer: KerasOptimizer, state: OptimizerState, weight: Value, gradient: Value) -> Value:

@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Container
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Op, Shape, Value, rebuilt, rewrite
+from mslite_train.compiler.ir import Graph, Op, Shape, Value, rebuild, rewrite
 
 _LAST_AXIS_ONLY = (ops.softmax, ops.log_softmax)  # Their kernels are slow along any other axis.
 _MAX_DENSE_RANK = 4
@@ -40,11 +40,11 @@ def _sink_transpose(last_axis_only: Container[Op], y: Value, inputs: tuple[Value
     if "axes" in y.attrs:
         attrs["axes"] = tuple(order[axis] for axis in y.attrs["axes"])
     if "shape" in y.attrs:
-        attrs["shape"] = tuple(y.shape[axis] for axis in ops.inverse(order))
+        attrs["shape"] = tuple(y.shape[axis] for axis in ops.inverse_permutation(order))
     if y.op in last_axis_only and attrs["axes"] != (y.rank - 1,):
         return None
     untransposed = [_untranspose(x, order, broadcasts=y.op.elementwise) for x in data_inputs]
-    return ops.permute(rebuilt(y, [*untransposed, *inputs[len(data_inputs) :]], **attrs), order)
+    return ops.permute(rebuild(y, [*untransposed, *inputs[len(data_inputs) :]], **attrs), order)
 
 
 def _moves_only_unit_axes(shape: Shape, order: Shape) -> bool:
@@ -56,7 +56,7 @@ def _moves_only_unit_axes(shape: Shape, order: Shape) -> bool:
 def _untranspose(x: Value, order: Shape, *, broadcasts: bool) -> Value:
     """Return what gives `x` when it is transposed by `order`. A constant that `broadcasts` loses its leading ones."""
     full_rank = ops.with_rank(x, len(order))
-    inverse = ops.inverse(order)
+    inverse = ops.inverse_permutation(order)
     if x.depends_on_inputs or not _moves_only_unit_axes(full_rank.shape, inverse):
         return ops.permute(full_rank, inverse)
     shape = [full_rank.shape[axis] for axis in inverse]
@@ -68,7 +68,9 @@ def _untranspose(x: Value, order: Shape, *, broadcasts: bool) -> Value:
 def _sink_through_reshape(y: Value, x: Value, order: Shape) -> Value | None:
     """Swap `y = reshape(transpose(x, order))`, if the reshape adds or removes axes of size 1, or flattens an image."""
     assert y.op
-    destinations = [y.op.axis(y, 0, axis) for axis in ops.inverse(order)]  # For each axis of `x`, its axis in `y`.
+    destinations = [
+        y.op.axis(y, 0, axis) for axis in ops.inverse_permutation(order)
+    ]  # For each axis of `x`, its axis in `y`.
     if added := y.attrs.get("added"):
         for axis in added:
             destinations.insert(axis, axis)
@@ -77,7 +79,7 @@ def _sink_through_reshape(y: Value, x: Value, order: Shape) -> Value | None:
         x = ops.squeeze(x, *(order[axis] for axis in removed))
     else:
         return _sink_through_flattened_pixels(y, x, order)
-    return ops.permute(x, ops.inverse([axis for axis in destinations if axis is not None]))
+    return ops.permute(x, ops.inverse_permutation([axis for axis in destinations if axis is not None]))
 
 
 def _sink_through_flattened_pixels(y: Value, x: Value, order: Shape) -> Value | None:
@@ -94,7 +96,7 @@ def _sink_through_flattened_pixels(y: Value, x: Value, order: Shape) -> Value | 
     return ops.permute(ops.reshape(x, shape=(batch_size, pixels, channels), **hint), swap)
 
 
-def with_few_moves(graph: Graph) -> Graph:
+def with_reshapes_merged(graph: Graph) -> Graph:
     """Turn a transpose that only moves axes of size 1 into a reshape, and merge two reshapes into one.
 
     The reshapes lose their hints, such as which size is inferred.
@@ -110,7 +112,7 @@ def with_few_moves(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def with_flattening_in_place(graph: Graph) -> Graph:
+def without_transpose_before_dense(graph: Graph) -> Graph:
     """Drop the transpose in `dense(flatten(transpose(image)))`, by reordering the dense layer's weights instead."""
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
@@ -124,19 +126,19 @@ def with_flattening_in_place(graph: Graph) -> Graph:
         if order[0] != 0 or transposed.shape[0] != flat.shape[0]:
             return None
         by_unit = weights if y.attrs["flips"][1] else ops.permute(weights, (1, 0))
-        reordered = ops.permute(ops.view(by_unit, -1, *transposed.shape[1:]), ops.inverse(order))
+        reordered = ops.permute(ops.view(by_unit, -1, *transposed.shape[1:]), ops.inverse_permutation(order))
         return ops.numpy_matmul(ops.view(image, *flat.shape), ops.view(reordered, -1, flat.shape[1]), flip_b=True)
 
     return rewrite(graph, rule)
 
 
-def with_dense_rows(graph: Graph) -> Graph:
+def with_dense_inputs_flattened(graph: Graph) -> Graph:
     """Flatten the input of a dense layer to a matrix if it has more than four axes."""
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         if y.op is not ops.matmul or y.rank <= _MAX_DENSE_RANK or y.attrs["flips"][0] or inputs[1].rank != 2:
             return None
         x, weights = inputs
-        return ops.view(rebuilt(y, [ops.view(x, -1, x.shape[-1]), weights]), *y.shape)
+        return ops.view(rebuild(y, [ops.view(x, -1, x.shape[-1]), weights]), *y.shape)
 
     return rewrite(graph, rule)

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Role, Value, rebuilt, rewrite
+from mslite_train.compiler.ir import Graph, Role, Value, rebuild, rewrite
 from mslite_train.compiler.optimizers import Optimizer
 from mslite_train.compiler.passes.patterns import skip_layout_changes
 from mslite_train.errors import InputError
@@ -27,7 +27,7 @@ def select_parameters(parameters: Mapping[str, Value], patterns: Iterable[str]) 
     for pattern in patterns:
         matches = matching_parameters(parameters, pattern)
         if not matches:
-            names = listing(parameters, MAX_LISTED_NAMES)
+            names = format_items(parameters, MAX_LISTED_NAMES)
             raise InputError(f"The pattern {pattern!r} in trainable matches no parameter. The names are {names}.")
         selected |= matches
     return selected
@@ -42,7 +42,9 @@ def group_by_optimizer(
     for pattern, optimizer in optimizers.items():
         matches = matching_parameters(parameters, pattern) & unassigned
         if not matches:
-            names = listing((name for name, x in parameters.items() if x in unassigned), MAX_LISTED_NAMES) or "none"
+            names = (
+                format_items((name for name, x in parameters.items() if x in unassigned), MAX_LISTED_NAMES) or "none"
+            )
             raise InputError(
                 f"The pattern {pattern!r} in optimizer matches no trainable parameter that the patterns before it "
                 f"leave. Those are {names}."
@@ -51,7 +53,7 @@ def group_by_optimizer(
         unassigned -= matches
     if unassigned:
         raise InputError(
-            f"No pattern in optimizer matches {listing(sorted(x.name for x in unassigned))}. "
+            f"No pattern in optimizer matches {format_items(sorted(x.name for x in unassigned))}. "
             "Add '*' for the rest, or freeze them with trainable=."
         )
     return groups
@@ -99,10 +101,10 @@ def in_training_mode(graph: Graph, trainable: set[Value], *, freeze_statistics: 
         trains_parameters = scale in requires_gradient or shift in requires_gradient
         has_one_value_per_channel = y.size == y.shape[3]  # It then has no variance.
         if freeze_statistics or y.attrs.get("fixed", False) or has_one_value_per_channel:
-            return _with_separate_affine(y, inputs) if trains_parameters else rebuilt(y, inputs, training=False)
+            return _with_separate_affine(y, inputs) if trains_parameters else rebuild(y, inputs, training=False)
         # A norm without parameters is frozen only if something is, and nothing before it trains.
         trains_without_parameters = scale.role is Role.LITERAL and (trains_everything or x in requires_gradient)
-        return rebuilt(y, inputs, training=trains_parameters or trains_without_parameters)
+        return rebuild(y, inputs, training=trains_parameters or trains_without_parameters)
 
     return rewrite(graph, rule)
 
@@ -112,7 +114,7 @@ def _with_separate_affine(norm: Value, inputs: tuple[Value, ...]) -> Value:
     x, scale, shift, mean, variance = inputs
     ones = ops.full(scale.shape, 1, scale.dtype)
     zeros = ops.full(scale.shape, 0, scale.dtype)
-    return rebuilt(norm, (x, ones, zeros, mean, variance)) * scale + shift
+    return rebuild(norm, (x, ones, zeros, mean, variance)) * scale + shift
 
 
 def looks_untrained(graph: Graph) -> bool:

@@ -14,9 +14,9 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, QuantParams, Role, Value, literal, rebuilt, require, rewrite
-from mslite_train.compiler.passes.folding import Memo, cached_constant, channel_axis, is_weighted
-from mslite_train.compiler.passes.layers import Layer, layers_of
+from mslite_train.compiler.ir import Graph, QuantParams, Role, Value, literal, rebuild, require, rewrite
+from mslite_train.compiler.passes.folding import ConstantCache, cached_constant, channel_axis, is_weighted_layer
+from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.compiler.passes.patterns import count_readers
 
 Ranges = Mapping[Value, tuple[float, float]]  # The least and the greatest number that calibration saw in each value.
@@ -37,17 +37,17 @@ _MASK_MAGNITUDE = 1e4  # A constant this large is a mask, beside which all other
 _MAX_QUANTIZED_BIAS = 2**23  # A layer sums in int32, where its bias has to fit.
 
 
-def with_int8_weights(graph: Graph, cache: Memo) -> Graph:
+def with_int8_weights(graph: Graph, cache: ConstantCache) -> Graph:
     """Quantize the weights of layers and embeddings, and leave the activations as floats."""
-    return rewrite(graph, lambda y, inputs: rebuilt(y, _quantize_weight_inputs(y, inputs, cache)))
+    return rewrite(graph, lambda y, inputs: rebuild(y, _quantize_weight_inputs(y, inputs, cache)))
 
 
-def measured(graph: Graph) -> list[Value]:
-    """Return the values whose ranges calibration has to measure for `in_int8`."""
-    return [x for x in (*graph.inputs, *layers_of(graph)) if x.dtype.kind == "f"]
+def values_to_calibrate(graph: Graph) -> list[Value]:
+    """Return the values whose ranges calibration has to measure for `with_int8_activations`."""
+    return [x for x in (*graph.inputs, *fuse_layers(graph)) if x.dtype.kind == "f"]
 
 
-def in_int8(graph: Graph, ranges: Ranges, cache: Memo, *, plain_scales: bool = False) -> Graph:
+def with_int8_activations(graph: Graph, ranges: Ranges, cache: ConstantCache, *, plain_scales: bool = False) -> Graph:
     """Quantize the layers, inputs and outputs, and all between them that LiteRT has int8 kernels for.
 
     With `plain_scales`, a dense layer has one scale for all its units.
@@ -57,13 +57,13 @@ def in_int8(graph: Graph, ranges: Ranges, cache: Memo, *, plain_scales: bool = F
     clamped = {y.inputs[0]: ranges[y] for y in ranges if y.op is ops.clamp and readers[y.inputs[0]] == 1}
     quantizer = _Quantizer({**ranges, **clamped}, cache, per_tensor_dense=plain_scales)
     inputs = tuple(quantizer.add_input(x) for x in graph.inputs)
-    for y, layer in layers_of(graph).items():
+    for y, layer in fuse_layers(graph).items():
         quantizer.add_layer(y, layer)
     outputs = {name: quantizer.as_quantized(y) for name, y in graph.outputs.items()}
     return replace(graph, inputs=inputs, outputs=outputs)
 
 
-def simulated(graph: Graph) -> Graph:
+def with_simulated_quantization(graph: Graph) -> Graph:
     """Return a float graph that rounds wherever the quantized `graph` does, so that its errors can be measured."""
 
     def fake_quantize(x: Value, params: QuantParams | None) -> Value:
@@ -74,7 +74,7 @@ def simulated(graph: Graph) -> Graph:
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value:
         inputs = tuple(fake_quantize(x, x.quant_params) if x.role is Role.INPUT else x for x in inputs)
-        return fake_quantize(inputs[0] if y.op is ops.convert else rebuilt(y, inputs), y.quant_params)
+        return fake_quantize(inputs[0] if y.op is ops.convert else rebuild(y, inputs), y.quant_params)
 
     constants = {x: replace(x, quant_params=None) for x in graph.values() if x.quant_params and x.data is not None}
     return rewrite(graph, rule, constants)
@@ -96,7 +96,7 @@ def _quantize_constant(x: Value, params: QuantParams) -> Value:
     return replace(x, data=rounded, quant_params=params, role=role, name=x.name or "constant")
 
 
-def _quantize_per_channel(weights: Value, axis: int, cache: Memo, min_scales: tuple[float, ...] = ()) -> Value:
+def _quantize_per_channel(weights: Value, axis: int, cache: ConstantCache, min_scales: tuple[float, ...] = ()) -> Value:
     """Quantize symmetrically, with a scale for each channel along `axis` that is no less than its `min_scales`."""
 
     def quantize() -> Value:
@@ -134,9 +134,9 @@ def _is_embedding(y: Value) -> bool:
     return y.op is ops.take and table.data is not None and table.rank == 2 and y.attrs["axes"] == (0,)
 
 
-def _quantize_weight_inputs(y: Value, inputs: tuple[Value, ...], cache: Memo) -> tuple[Value, ...]:
+def _quantize_weight_inputs(y: Value, inputs: tuple[Value, ...], cache: ConstantCache) -> tuple[Value, ...]:
     """Return `inputs` with the weights quantized, if `y` is a layer or an embedding."""
-    if is_weighted(y):
+    if is_weighted_layer(y):
         x, weights = inputs
         return x, _quantize_per_channel(weights, channel_axis(y), cache)
     if _is_embedding(y) and y.dtype.kind == "f":
@@ -156,7 +156,7 @@ def _makes_clamp_redundant(params: QuantParams, clamp: Value) -> bool:
 class _Quantizer:
     """Builds the quantized graph layer by layer. Its methods take values of the float graph."""
 
-    def __init__(self, ranges: Ranges, cache: Memo, *, per_tensor_dense: bool) -> None:
+    def __init__(self, ranges: Ranges, cache: ConstantCache, *, per_tensor_dense: bool) -> None:
         self._ranges = ranges
         self._cache = cache
         self._per_tensor_dense = per_tensor_dense
@@ -167,7 +167,7 @@ class _Quantizer:
         self._new_values[x] = replace(x, quant_params=self._calibrated_params(x)) if x.dtype.kind == "f" else x
         return self._new_values[x]
 
-    def add_layer(self, y: Value, layer: Layer) -> None:
+    def add_layer(self, y: Value, layer: FusedLayer) -> None:
         """Add the layer whose last node is `y`: in int8 if it has such a kernel, and otherwise in float."""
         core, bias = layer.core, layer.bias
         if core.op is ops.clamp:
@@ -176,7 +176,7 @@ class _Quantizer:
                 self._new_values[y] = x
                 return
         params: QuantParams | None
-        if is_weighted(core):
+        if is_weighted_layer(core):
             params = self._calibrated_params(y)
             x = self.as_quantized(core.inputs[0])
             weights = self._layer_weights(core, x, bias)

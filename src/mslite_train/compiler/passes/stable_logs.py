@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Phase, Value, ancestors, rebuilt, scope
+from mslite_train.compiler.ir import Phase, Value, ancestors, rebuild, scope
 from mslite_train.compiler.passes.output_kinds import ScoreInfo, analyze_output
 from mslite_train.compiler.passes.patterns import in_creation_order, match_complement, match_log_sigmoid
 
@@ -54,7 +54,7 @@ def sigmoid_logits(output: Value, info: ScoreInfo) -> Value:
 
 
 def _substitute(
-    output: Value, replacements: Mapping[Value, Value], rebuild: Callable[[Value, list[Value]], Value] = rebuilt
+    output: Value, replacements: Mapping[Value, Value], rebuild: Callable[[Value, list[Value]], Value] = rebuild
 ) -> Value:
     """Return `output` as computed from the replacements. `rebuild` makes each node in between anew."""
     new_values = dict(replacements)
@@ -89,10 +89,10 @@ def _stable_complement(output: Value, info: ScoreInfo) -> Value:
 def _rebuild_for_complements(y: Value, inputs: list[Value]) -> Value:
     """Swap maxima and minima, since the largest probability has the smallest complement."""
     if y.op is ops.max_pool:
-        return -rebuilt(y, [-inputs[0]])
+        return -rebuild(y, [-inputs[0]])
     if y.op in _OPPOSITE_REDUCTIONS:
         return _OPPOSITE_REDUCTIONS[y.op](*inputs, **y.attrs)
-    return rebuilt(y, inputs)
+    return rebuild(y, inputs)
 
 
 def _clip_logits(logits: Value) -> Value:

@@ -26,7 +26,7 @@ _PACKAGE = str(Path(__file__).parents[2])
 _LIBRARY_FOLDERS = (_PACKAGE, sysconfig.get_path("purelib"), os.path.dirname(np.__file__))
 
 
-def traced(
+def trace_loss(
     loss: Callable[..., Any], labels: Sequence[Value], outputs: Sequence[Value], examples: Sequence[Array] | None
 ) -> Value:
     """Return the graph of `loss(labels, outputs)`. `examples` has real samples of the labels, for the check."""

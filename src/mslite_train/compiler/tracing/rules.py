@@ -107,7 +107,7 @@ def _listed_axes(x: Value, axis: Any) -> list[int]:
 
 def _flatten_if_no_axis(x: Value, axis: int | None) -> tuple[Value, int]:
     """Return the value and the axis to work along. Without an axis, NumPy works on the flattened array."""
-    return (ops.view(x, -1), 0) if axis is None else (x, ops.axis_of(axis, x.rank))
+    return (ops.view(x, -1), 0) if axis is None else (x, ops.normalize_axis(axis, x.rank))
 
 
 def _reduction(op: Op, convert: Callable[[Value], Value] = _bool_to_int) -> Callable[..., Value]:
@@ -138,7 +138,7 @@ def _average(a: Value, axis: Any = None, weights: Value | None = None, *, keepdi
     axes = _listed_axes(a, axis)
     weights = ops.as_float(weights or ops.full(a.shape, 1, FLOAT))
     if weights.shape != a.shape:  # They are a vector along the axis.
-        weights = ops.view(weights, *ops.with_sizes((1,) * a.rank, [ops.axis_of(axis, a.rank)], weights.shape))
+        weights = ops.view(weights, *ops.with_sizes((1,) * a.rank, [ops.normalize_axis(axis, a.rank)], weights.shape))
     return ops.reduce(ops.reduce_sum, ops.as_float(a) * weights, axes) / ops.reduce(ops.reduce_sum, weights, axes)
 
 
@@ -174,7 +174,7 @@ def _cumsum(a: Value, axis: int | None = None) -> Value:
 
 def _diff(a: Value, n: int = 1, axis: int = -1) -> Value:
     for _ in range(n):
-        a = _bool_to_int(ops.sliced(a, axis, slice(1, None))) - _bool_to_int(ops.sliced(a, axis, slice(-1)))
+        a = _bool_to_int(ops.slice_axis(a, axis, slice(1, None))) - _bool_to_int(ops.slice_axis(a, axis, slice(-1)))
     return a
 
 
@@ -250,7 +250,7 @@ def _roll(a: Value, shift: int, axis: int | None = None) -> Value:
 
 def _flip(m: Value, axis: Any = None) -> Value:
     for each in _listed_axes(m, axis):
-        m = ops.sliced(m, each, slice(None, None, -1))
+        m = ops.slice_axis(m, each, slice(None, None, -1))
     return m
 
 

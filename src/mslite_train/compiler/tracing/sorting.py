@@ -53,7 +53,7 @@ def _argpartition(a: Value, kth: Any, axis: int | None = -1, kind: Any = None) -
 def _quantile(a: Value, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Value:
     if method not in _QUANTILE_METHODS:
         raise UnsupportedError(f"there is no rule for a quantile with method={method!r}.")
-    reduced = range(a.rank) if axis is None else [ops.axis_of(each, a.rank) for each in np.ravel(axis).tolist()]
+    reduced = range(a.rank) if axis is None else [ops.normalize_axis(each, a.rank) for each in np.ravel(axis).tolist()]
     kept = [each for each in range(a.rank) if each not in reduced]
     rows = ops.view(ops.permute(ops.as_float(a), [*kept, *reduced]), *(a.shape[each] for each in kept), -1)
     ascending = _sort(rows, -1)

@@ -21,7 +21,7 @@ def subscript(x: Value, key: Sequence[Any]) -> Value:
         if part is ...:
             axis += ellipsis_rank
         elif isinstance(part, slice):
-            x = ops.sliced(x, axis, part)
+            x = ops.slice_axis(x, axis, part)
             axis += 1
         elif part is not None:
             indices_by_axis[axis] = part

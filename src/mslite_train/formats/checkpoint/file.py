@@ -38,7 +38,7 @@ def write_checkpoint(
     tensors |= {f"history/{name}": np.array(column) for name, column in record.history.columns.items()}
     run_json = encode_record(record)
     shapes = {name: array.shape for name, array in tensors.items()}
-    checksum = _checksum(run_json, shapes, lambda name: [tensor_files.raw(tensors[name])])
+    checksum = _checksum(run_json, shapes, lambda name: [tensor_files.array_bytes(tensors[name])])
     metadata = {"format": _FORMAT, "version": str(_VERSION), "run": run_json, "sha256": checksum}
     tensor_files.write(path, tensors, metadata)
 

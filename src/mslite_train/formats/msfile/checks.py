@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile.enums import DTYPES, TensorKind
-from mslite_train.formats.msfile.manifest import stored_manifest
-from mslite_train.formats.msfile.shapes import infer
+from mslite_train.formats.msfile.manifest import read_manifest
+from mslite_train.formats.msfile.shapes import infer_shapes
 from mslite_train.formats.msfile.structure import Graph, Tensor
 from mslite_train.limits import MAX_RANK, MAX_TENSOR_BYTES
 
@@ -33,13 +33,13 @@ def check(graph: Graph) -> None:
         _check_tensor(tensor)
     for index in graph.inputs:
         tensor = graph.tensors[index]
-        if tensor.constant or 0 in tensor.shape or tensor.type not in DTYPES or graph.inputs.count(index) > 1:
+        if tensor.is_constant or 0 in tensor.shape or tensor.type not in DTYPES or graph.inputs.count(index) > 1:
             raise ModelError(f"its input {tensor.name!r} is constant, empty, listed twice or not an array of numbers")
-    stored_manifest(graph)  # This raises if the manifest is damaged.
+    read_manifest(graph)  # This raises if the manifest is damaged.
     # With control flow, file order is not run order and shapes depend on data.
     if len(graph.subgraphs) <= 1:
         _check_data_flow(graph)
-        infer(graph)  # This raises if a node does not fit its inputs.
+        infer_shapes(graph)  # This raises if a node does not fit its inputs.
 
 
 def _check_in_range(owner: object, indices: Sequence[int], count: int, noun: str) -> None:
@@ -76,7 +76,7 @@ def _check_tensor(tensor: Tensor) -> None:
         raise error(f"has an unknown data type ({tensor.type}) or format ({tensor.format})")
     if len(tensor.shape) > MAX_RANK:
         raise error(f"has {len(tensor.shape)} axes, and the limit is {MAX_RANK}")
-    smallest_allowed = 1 if tensor.constant else -1  # -1 is a dynamic dimension.
+    smallest_allowed = 1 if tensor.is_constant else -1  # -1 is a dynamic dimension.
     if min(tensor.shape, default=1) < smallest_allowed:
         raise error(f"has the shape {tensor.shape}")
     if tensor.external:
@@ -90,7 +90,7 @@ def _check_tensor(tensor: Tensor) -> None:
     is_compressed = tensor.huffman or tensor.compression
     if is_compressed and not (tensor.compression in _COMPRESSIONS and tensor.quantization):
         raise error("is marked as compressed in an unknown way, or without being quantized")
-    if tensor.data and not tensor.packed and len(tensor.deferred or tensor.data) != byte_count:
+    if tensor.data and not tensor.is_packed and len(tensor.deferred or tensor.data) != byte_count:
         raise error(f"has {len(tensor.data)} bytes, but its shape {tensor.shape} needs {byte_count}")
     if tensor.data and len(tensor.quantization or ()) not in (0, 1, *tensor.shape):
         raise error("has neither one scale nor one for each channel")
@@ -98,7 +98,7 @@ def _check_tensor(tensor: Tensor) -> None:
 
 def _check_data_flow(graph: Graph) -> None:
     """Check that each tensor gets its value once, and before any node reads it."""
-    has_value = {index for index, tensor in enumerate(graph.tensors) if tensor.constant} | set(graph.inputs)
+    has_value = {index for index, tensor in enumerate(graph.tensors) if tensor.is_constant} | set(graph.inputs)
     for node in graph.nodes:
         for index in node.inputs:
             # The converter writes an empty list, such as "all axes", as a constant with no data.

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from mslite_train.formats.msfile.enums import DTYPES, FLOAT32, PadMode, Quantization
 from mslite_train.formats.msfile.faults import needs_explicit_padding
-from mslite_train.formats.msfile.patches import Patch, patched
+from mslite_train.formats.msfile.patches import Patch, apply_patches
 from mslite_train.formats.msfile.roles import OPTIMIZERS
 from mslite_train.formats.msfile.shape_rules import Value
 from mslite_train.formats.msfile.shape_rules.windows import convolution_window
-from mslite_train.formats.msfile.shapes import infer
+from mslite_train.formats.msfile.shapes import infer_shapes
 from mslite_train.formats.msfile.structure import ELIDED, Graph, Node, Shape, Tensor
 
 
@@ -35,7 +35,7 @@ def with_unique_names(graph: Graph) -> Graph:
         return graph
 
     def is_computed(index: int) -> bool:
-        return index not in graph.inputs and not graph.tensors[index].constant
+        return index not in graph.inputs and not graph.tensors[index].is_constant
 
     tensors = list(graph.tensors)
     taken = {""}
@@ -45,7 +45,7 @@ def with_unique_names(graph: Graph) -> Graph:
         while name in taken or (name != old_name and name in old_names):
             name = f"{name or 'tensor'}_{index}"
         taken.add(name)
-        tensors[index] = tensors[index].named(name)
+        tensors[index] = tensors[index].with_name(name)
     return replace(graph, tensors=tuple(tensors))
 
 
@@ -72,8 +72,8 @@ def with_values(graph: Graph, values: Mapping[str, NDArray[Any]]) -> Graph:
     """Give constants new values, by name. A quantized weight that gets floats is no longer quantized."""
     tensors = list(graph.tensors)
     for index, tensor in enumerate(graph.tensors):
-        if tensor.constant and tensor.name in values:
-            tensors[index] = tensor.holding(values[tensor.name].reshape(tensor.shape))
+        if tensor.is_constant and tensor.name in values:
+            tensors[index] = tensor.with_value(values[tensor.name].reshape(tensor.shape))
     nodes = list(graph.nodes)
     for position, node in enumerate(graph.nodes):
         if node.quantization == Quantization.WEIGHTS and not any(tensors[index].quantization for index in node.inputs):
@@ -81,7 +81,7 @@ def with_values(graph: Graph, values: Mapping[str, NDArray[Any]]) -> Graph:
     return graph.edited(tensors, nodes)
 
 
-def with_rate(graph: Graph, rate: float) -> Graph:
+def with_learning_rate(graph: Graph, rate: float) -> Graph:
     """Make every optimizer node read that learning rate.
 
     A constant that serves only as a learning rate gets the new value. Optimizers that read any other tensor, such as
@@ -90,33 +90,33 @@ def with_rate(graph: Graph, rate: float) -> Graph:
     value = np.array(rate, np.float32)
     other_uses: set[int] = set()
     for node in graph.nodes:
-        rate_position = OPTIMIZERS[node.op].rate if node.op in OPTIMIZERS else None
+        rate_position = OPTIMIZERS[node.op].learning_rate if node.op in OPTIMIZERS else None
         other_uses.update(index for position, index in enumerate(node.inputs) if position != rate_position)
     tensors = list(graph.tensors)
     new_index = len(tensors)
     nodes = []
     for node in graph.nodes:
         if node.op in OPTIMIZERS:
-            rate_position = OPTIMIZERS[node.op].rate
+            rate_position = OPTIMIZERS[node.op].learning_rate
             index = node.inputs[rate_position]
-            if tensors[index].constant and index not in other_uses:
-                tensors[index] = tensors[index].holding(value.reshape(tensors[index].shape))
+            if tensors[index].is_constant and index not in other_uses:
+                tensors[index] = tensors[index].with_value(value.reshape(tensors[index].shape))
             else:
                 if len(tensors) == new_index:
-                    tensors.append(Tensor("learning_rate").holding(value))
+                    tensors.append(Tensor("learning_rate").with_value(value))
                 node = with_input(node, rate_position, new_index)
         nodes.append(node)
     return with_unique_names(graph.edited(tensors, nodes))
 
 
-def with_inputs(graph: Graph, names: Sequence[str]) -> Graph:
+def with_constants_as_inputs(graph: Graph, names: Sequence[str]) -> Graph:
     """Turn the named float32 constants into inputs, which follow the graph's own."""
     indices = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
     tensors = (Tensor(tensor.name, tensor.shape) if tensor.name in names else tensor for tensor in graph.tensors)
     return replace(graph.edited(tensors), inputs=(*graph.inputs, *(indices[name] for name in names)))
 
 
-def pruned(graph: Graph, keep: Iterable[int] = ()) -> Graph:
+def prune(graph: Graph, keep: Iterable[int] = ()) -> Graph:
     """Drop the nodes and tensors that neither the outputs nor the tensors in `keep` need. The inputs all stay."""
     nodes = graph.ancestors([*graph.outputs, *keep])
     used_by_nodes = {index for node in nodes for index in node.inputs + node.outputs}
@@ -140,7 +140,7 @@ def with_safe_padding(graph: Graph) -> Graph:
     """
     if len(graph.subgraphs) > 1 or not any(node.op == "Conv2DFusion" for node in graph.nodes):
         return graph
-    values = infer(graph)
+    values = infer_shapes(graph)
     tensors = list(graph.tensors)
     nodes = []
     for node in graph.nodes:
@@ -148,7 +148,7 @@ def with_safe_padding(graph: Graph) -> Graph:
         if is_float_convolution and (pads := _unsafe_pads(node, values)):
             name = f"{node.name}/padded"
             pads_index, padded_index = len(tensors), len(tensors) + 1
-            tensors.append(Tensor(f"{name}-by").holding(np.array([(0, 0), *pads, (0, 0)], np.int32)))
+            tensors.append(Tensor(f"{name}-by").with_value(np.array([(0, 0), *pads, (0, 0)], np.int32)))
             tensors.append(Tensor(name))
             nodes.append(Node(name, "PadFusion", (node.inputs[0], pads_index), (padded_index,)))
             attrs = node.attrs | {"pad_mode": PadMode.PAD, "pad_list": (0, 0, 0, 0)}
@@ -184,7 +184,7 @@ def with_zeroed_scatters(graph: Graph) -> Graph:
         zeros = patch.add("Fill", (zero, shape), patch.tensor(node.outputs[0]))
         patch.add("TensorScatterAdd", (zeros, indices, updates), node.outputs[0])
         patches[position] = patch.nodes
-    return patched(graph, tensors, patches)
+    return apply_patches(graph, tensors, patches)
 
 
 def with_input_shapes(graph: Graph, shapes: Iterable[Shape]) -> Graph:
@@ -203,7 +203,7 @@ def _with_inferred_shapes(graph: Graph) -> Graph:
     tensors = list(graph.tensors)
     for index in computed:  # Inference would otherwise fall back on the outdated shapes.
         tensors[index] = replace(tensors[index], shape=())
-    values = infer(graph.edited(tensors))
+    values = infer_shapes(graph.edited(tensors))
     for index in computed:
         tensors[index] = replace(tensors[index], shape=values[index].shape or ())
     return graph.edited(tensors)

@@ -11,7 +11,13 @@ from mslite_train.formats.msfile.enums import Activation, Quantization, ReduceMo
 from mslite_train.formats.msfile.structure import Graph, Node
 
 # With several threads, LayerNormFusion skips rows of a small input, and the others race when an index occurs twice.
-WRONG_ON_THREADS = {"LayerNormFusion", "ScatterElements", "ScatterNdUpdate", "TensorScatterAdd", "UnsortedSegmentSum"}
+WRONG_WITH_SEVERAL_THREADS = {
+    "LayerNormFusion",
+    "ScatterElements",
+    "ScatterNdUpdate",
+    "TensorScatterAdd",
+    "UnsortedSegmentSum",
+}
 # A graph uses these operators to test for NaN, so it is meant to end there.
 _TESTS_FOR_NAN = {"Where", "Greater", "GreaterEqual"}
 # The kernels of these operators may turn NaN into a number.
@@ -34,7 +40,7 @@ def needs_explicit_padding(length: int, size: int, stride: int, dilation: int, p
     return max(pads) > min(span - 1, length, output_length) or (dilation > length and max(pads) > 0)
 
 
-def has_long_row(rows: int, depth: int, columns: int) -> bool:
+def hits_long_row_fault(rows: int, depth: int, columns: int) -> bool:
     """Whether a matmul of (rows, depth) by (depth, columns) has the shape for which the kernel sums the wrong terms.
 
     The fault does not occur in inference with a constant right operand.
@@ -42,7 +48,7 @@ def has_long_row(rows: int, depth: int, columns: int) -> bool:
     return rows == 1 and depth >= _LONG_ROW_MIN_DEPTH and 1 < columns <= _LONG_ROW_MAX_COLUMNS
 
 
-def rough_tanh_nodes(graph: Graph) -> list[int]:
+def uncorrected_tanh_nodes(graph: Graph) -> list[int]:
     """Return the positions of the tanh nodes that lack the workaround for the kernel's low accuracy.
 
     The graph is one that this package wrote. A fully quantized one needs no workaround.

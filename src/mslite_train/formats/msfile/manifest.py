@@ -19,10 +19,10 @@ from mslite_train.formats.msfile.constraints import Constraint
 from mslite_train.formats.msfile.structure import Graph, Shape, Tensor
 from mslite_train.limits import MAX_FILE_BYTES
 
-PREFIX = "mslite-train manifest "  # The graph's name is this, followed by the JSON.
+MANIFEST_PREFIX = "mslite-train manifest "  # The graph's name is this, followed by the JSON.
 VERSION = 1
 METADATA_KEY = "mslite-train legend"  # Files of other formats store a `Metadata` under this key.
-BINARY = ("binary_cross_entropy", "focal")  # The kinds of loss for which each score is a yes or a no.
+BINARY_LOSSES = ("binary_cross_entropy", "focal")  # The kinds of loss for which each score is a yes or a no.
 _REGRESSION_LOSSES = ("mse", "l1", "huber")
 # What Python raises when code decodes damaged data, or uses JSON that has an unexpected structure.
 DAMAGE_ERRORS = ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error
@@ -94,7 +94,7 @@ class Classifier:
 
 
 @dataclass(frozen=True)
-class Quantized:
+class InputQuantization:
     """The quantization parameters that the source model had for an input that now takes floats."""
 
     dtype: str  # NumPy's name for the integer type.
@@ -141,12 +141,12 @@ class Metadata:
         old_names = class_names.pop(output, ())
         capacity = max(classes, 2)  # A single score stands for two classes.
         if keep and 0 < len(old_names) <= capacity:
-            placeholders = [unnamed(number) for number in range(len(old_names), classes)]
+            placeholders = [placeholder_class_name(number) for number in range(len(old_names), classes)]
             class_names[output] = (*old_names, *placeholders)
         return replace(self, class_names=class_names)
 
 
-def unnamed(number: int) -> str:
+def placeholder_class_name(number: int) -> str:
     """Return the placeholder name of a class that was added to named ones."""
     return f"(class {number})"
 
@@ -174,7 +174,9 @@ class Manifest:
     dynamic_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
     network: str = ""  # Compressed: the network as the source had it, from which exports start.
     origin: str = ""  # Compressed: the config and the HDF5 tree of a Keras source, for an export back to Keras.
-    quantized: Mapping[str, Quantized] = field(default_factory=dict)  # For each input that the source had quantized.
+    quantized: Mapping[str, InputQuantization] = field(
+        default_factory=dict
+    )  # For each input that the source had quantized.
     plain_scales: bool = False  # Whether the source's quantized dense layers had one scale each, not one per unit.
     adapters: Adapters | None = None
     scales: Mapping[str, str] = field(default_factory=dict)  # For each frozen int8 weight, the tensor with its scales.
@@ -220,7 +222,7 @@ class Manifest:
         stored = {"version": VERSION, **asdict(self, dict_factory=_with_stored_keys)}
         stored["constants"] = {name: _without_empty_fields(constant) for name, constant in self.constants.items()}
         # Not msgspec's encoder, which would write null for the infinities that `ranges` can hold.
-        return replace(graph, name=PREFIX + json.dumps(stored, separators=(",", ":")))
+        return replace(graph, name=MANIFEST_PREFIX + json.dumps(stored, separators=(",", ":")))
 
 
 def _with_stored_keys(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -254,7 +256,7 @@ def _convert(parsed_json: Any, record_type: type[_Record]) -> _Record:
         raise ValueError(error) from None
 
 
-def metadata_from(parsed_json: Any) -> Metadata:
+def decode_metadata(parsed_json: Any) -> Metadata:
     """Build a `Metadata` from its parsed JSON. Raises ValueError if that is damaged."""
     try:
         return _convert(parsed_json, Metadata)
@@ -262,15 +264,15 @@ def metadata_from(parsed_json: Any) -> Metadata:
         raise ValueError("its class names are damaged") from None
 
 
-def stored_manifest(graph: Graph) -> Manifest | None:
+def read_manifest(graph: Graph) -> Manifest | None:
     """Return the graph's manifest, or None if it has none. It may name tensors that an export has dropped since.
 
     Raises ModelError with a clause, which the caller puts into a sentence that names the file.
     """
-    if not graph.name.startswith(PREFIX):
+    if not graph.name.startswith(MANIFEST_PREFIX):
         return None
     try:
-        manifest = _decode(graph.name.removeprefix(PREFIX))
+        manifest = _decode(graph.name.removeprefix(MANIFEST_PREFIX))
         return _match_to_graph(manifest, graph)
     except ModelError:
         raise
@@ -280,7 +282,7 @@ def stored_manifest(graph: Graph) -> Manifest | None:
 
 def _require(condition: object) -> None:
     if not condition:
-        raise ValueError  # `stored_manifest` supplies the message.
+        raise ValueError  # `read_manifest` supplies the message.
 
 
 def _decode(text: str) -> Manifest:
@@ -373,7 +375,7 @@ def _check_scales(scales: Mapping[str, str], tensors: Iterable[Tensor]) -> None:
     """Check that each int8 weight and its scales are plain constants, and that the scales broadcast to the weight."""
     if not scales:
         return
-    shapes = {tensor.name: tensor.shape for tensor in tensors if tensor.constant and not tensor.packed}
+    shapes = {tensor.name: tensor.shape for tensor in tensors if tensor.is_constant and not tensor.is_packed}
     for weight_name, scales_name in scales.items():
         for weight_size, scales_size in zip(shapes[weight_name], shapes[scales_name], strict=True):
             _require(scales_size in (1, weight_size))

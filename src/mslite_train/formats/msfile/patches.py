@@ -1,7 +1,7 @@
 """Replaces single nodes of a .ms graph by several, also inside branches and loops.
 
 This is how a workaround for a faulty kernel gets into a finished file. A `Patch` collects the nodes that replace one
-node, and `patched` puts the patches into the graph.
+node, and `apply_patches` puts the patches into the graph.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Patch:
 
     def literal(self, array: NDArray[Any]) -> int:
         """Add a constant."""
-        return self._append_tensor(Tensor(f"Default/data{_NAME_MARK}data-{len(self._tensors)}").holding(array))
+        return self._append_tensor(Tensor(f"Default/data{_NAME_MARK}data-{len(self._tensors)}").with_value(array))
 
     def number(self, number: float) -> int:
         """Add a float32 scalar constant."""
@@ -60,16 +60,16 @@ class Patch:
 
     def add(self, op: str, inputs: Sequence[int], output: int, **attrs: Any) -> int:
         """Add a new node, and return its output."""
-        self.keep(Node("", op, tuple(inputs), (output,), attrs))
+        self.add_copy(Node("", op, tuple(inputs), (output,), attrs))
         return output
 
-    def keep(self, node: Node, **changes: Any) -> None:
+    def add_copy(self, node: Node, **changes: Any) -> None:
         """Add a copy of an existing node, with `changes` to its fields."""
         name = f"{self.node.name}{_NAME_MARK}{node.op}-{len(self.nodes)}"
         self.nodes.append(replace(node, name=name, **changes))
 
 
-def patched(graph: Graph, tensors: Sequence[Tensor], patches: Mapping[int, Sequence[Node]]) -> Graph:
+def apply_patches(graph: Graph, tensors: Sequence[Tensor], patches: Mapping[int, Sequence[Node]]) -> Graph:
     """Return the graph with its patches applied, or `graph` itself if there are none.
 
     `patches` has the new nodes by the position of the node that they replace. `tensors` is the patches' shared list.

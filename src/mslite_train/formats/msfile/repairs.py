@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mslite_train.formats.msfile.edits import pruned, with_input
+from mslite_train.formats.msfile.edits import prune, with_input
 from mslite_train.formats.msfile.roles import BACKWARD_NAME, CONVOLUTIONS, OPTIMIZERS, is_update, updated_tensors
-from mslite_train.formats.msfile.shapes import infer
+from mslite_train.formats.msfile.shapes import infer_shapes
 from mslite_train.formats.msfile.structure import Graph, Node, Shape, Tensor
 from mslite_train.limits import MAX_TENSOR_BYTES
 
@@ -42,14 +42,14 @@ class _Editor:
         self.graph = graph
         self.tensors = list(graph.tensors)
         self.nodes = list(graph.nodes)
-        self.shapes = [value.shape or () for value in infer(graph)]
-        self.trained = {index for index in updated_tensors(graph) if graph.tensors[index].constant}
+        self.shapes = [value.shape or () for value in infer_shapes(graph)]
+        self.trained = {index for index in updated_tensors(graph) if graph.tensors[index].is_constant}
         self._copies: dict[int, int] = {}  # The index of each constant's copy, by the constant's index.
 
     def add_tensor(self, name: str, shape: Shape = (), data: NDArray[Any] | None = None) -> int:
         tensor = Tensor(f"{name}-{len(self.tensors)}", shape)
         if data is not None:
-            tensor = tensor.holding(data)
+            tensor = tensor.with_value(data)
         self.tensors.append(tensor)
         self.shapes.append(tensor.shape)
         return len(self.tensors) - 1
@@ -85,7 +85,7 @@ class _Editor:
         return self.graph.edited(self.tensors, self.nodes)
 
 
-def repaired(graph: Graph) -> Graph:
+def with_repairs(graph: Graph) -> Graph:
     """Return the graph with all repairs made, or `graph` itself if it needs none."""
     editor = _Editor(graph)
     editor.nodes = [new_node for node in editor.nodes for new_node in _avoid_cached_constants(editor, node)]
@@ -100,7 +100,7 @@ def is_repair(node: Node) -> bool:
 
 
 def without_repairs(graph: Graph) -> Graph:
-    """Remove the copies and the workspace nodes that `repaired` added. A bias keeps its separate node."""
+    """Remove the copies and the workspace nodes that `with_repairs` added. A bias keeps its separate node."""
     originals: dict[int, int] = {}  # The tensor that each copy was made of.
     nodes = []
     for node in graph.nodes:
@@ -109,7 +109,7 @@ def without_repairs(graph: Graph) -> Graph:
             originals[node.outputs[0]] = inputs[0]
         else:
             nodes.append(replace(node, inputs=inputs))
-    return pruned(graph.edited(graph.tensors, nodes), (node.outputs[0] for node in nodes))
+    return prune(graph.edited(graph.tensors, nodes), (node.outputs[0] for node in nodes))
 
 
 def _avoid_cached_constants(editor: _Editor, node: Node) -> list[Node]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.shape_rules import Value
-from mslite_train.formats.msfile.shapes import infer
+from mslite_train.formats.msfile.shapes import infer_shapes
 from mslite_train.formats.msfile.structure import Graph, Node
 
 # MindSpore Lite takes a node with one of these in its name for part of the loss.
@@ -35,17 +35,17 @@ def layer_of(name: str) -> str:
 class OptimizerInputs:
     """The positions of an optimizer node's inputs. The weight is always at position 0."""
 
-    rate: int  # The learning rate.
+    learning_rate: int  # The learning rate.
     gradient: int
     state: tuple[int, ...]  # What the optimizer keeps between steps, such as Adam's moments.
-    steerable: bool = True  # Whether the C API's learning rate and virtual batches have an effect on this operator.
+    obeys_c_api: bool = True  # Whether the C API's learning rate and virtual batches have an effect on this operator.
 
 
 OPTIMIZERS = {
-    "SGD": OptimizerInputs(rate=2, gradient=1, state=(3, 5)),
-    "ApplyMomentum": OptimizerInputs(rate=2, gradient=3, state=(1,)),
-    "Adam": OptimizerInputs(rate=5, gradient=9, state=(1, 2)),
-    "AdamWeightDecay": OptimizerInputs(rate=3, gradient=8, state=(1, 2), steerable=False),
+    "SGD": OptimizerInputs(learning_rate=2, gradient=1, state=(3, 5)),
+    "ApplyMomentum": OptimizerInputs(learning_rate=2, gradient=3, state=(1,)),
+    "Adam": OptimizerInputs(learning_rate=5, gradient=9, state=(1, 2)),
+    "AdamWeightDecay": OptimizerInputs(learning_rate=3, gradient=8, state=(1, 2), obeys_c_api=False),
 }
 _SGD_VELOCITY, _SGD_MOMENTUM = 3, 4  # Positions among the inputs of SGD.
 _RUNNING_STATISTICS = slice(3, 5)  # The mean and the variance among the inputs of FusedBatchNorm.
@@ -85,7 +85,7 @@ def _state_tensors(graph: Graph, optimizer: Node) -> list[int]:
     positions = list(OPTIMIZERS[optimizer.op].state)
     if optimizer.op == "SGD":
         momentum = graph.tensors[optimizer.inputs[_SGD_MOMENTUM]]
-        if momentum.constant and not momentum.array().any():  # Without momentum, SGD never reads its velocity.
+        if momentum.is_constant and not momentum.array().any():  # Without momentum, SGD never reads its velocity.
             positions.remove(_SGD_VELOCITY)
     return [optimizer.inputs[position] for position in positions]
 
@@ -100,7 +100,7 @@ def find_roles(graph: Graph, manifest: Manifest) -> Roles:
     predictions = tuple(indices[name] for name in manifest.predictions)
     forward = graph.ancestors(predictions)
     forward_inputs = {index for node in forward for index in node.inputs}
-    weights = {name: indices[name] for name in manifest.weights if graph.tensors[indices[name]].constant}
+    weights = {name: indices[name] for name in manifest.weights if graph.tensors[indices[name]].is_constant}
     optimizers = tuple(node for node in graph.nodes if node.op in OPTIMIZERS)
     updated = updated_tensors(graph)
     state = updated.union(index for node in optimizers for index in _state_tensors(graph, node))
@@ -113,7 +113,9 @@ def find_roles(graph: Graph, manifest: Manifest) -> Roles:
         features=tuple(index for index in graph.inputs if index in forward_inputs),
         weights=weights,
         trainable=frozenset(updated.intersection(weights.values())),
-        optimizer_state={graph.tensors[index].name: index for index in sorted(state) if graph.tensors[index].constant},
+        optimizer_state={
+            graph.tensors[index].name: index for index in sorted(state) if graph.tensors[index].is_constant
+        },
     )
 
 
@@ -144,7 +146,7 @@ def index_limits(graph: Graph) -> dict[int, int]:
     """Return, for each input that holds class labels or embedding indices, the number that they must stay below."""
     if len(graph.subgraphs) > 1:
         return {}
-    values = infer(graph)
+    values = infer_shapes(graph)
     source_inputs = {index: index for index in graph.inputs}  # The graph input whose values a tensor holds.
     limits: dict[int, int] = {}
     for node in graph.nodes:

@@ -16,9 +16,9 @@ from mslite_train.limits import MAX_RANK, MAX_TENSOR_BYTES
 _FLOAT32_BYTES = 4
 
 
-def value_of(tensor: Tensor) -> Value:
+def stored_value_of(tensor: Tensor) -> Value:
     """Return what the file itself says of a tensor, before any inference."""
-    is_readable = tensor.constant and not tensor.packed and tensor.data is not ELIDED
+    is_readable = tensor.is_constant and not tensor.is_packed and tensor.data is not ELIDED
     shape = None if -1 in tensor.shape else tensor.shape
     return Value(shape, tensor.type, tensor.array() if is_readable else None, tensor.format)
 
@@ -51,9 +51,9 @@ def infer_node(node: Node, inputs: list[Value]) -> list[Value] | None:
     return outputs
 
 
-def infer(graph: Graph) -> list[Value]:
+def infer_shapes(graph: Graph) -> list[Value]:
     """Return what is known of each tensor, by index. The graph's indices and the order of its nodes must be sound."""
-    hints = [value_of(tensor) for tensor in graph.tensors]
+    hints = [stored_value_of(tensor) for tensor in graph.tensors]
     values = list(hints)
     for node in graph.nodes:
         outputs = infer_node(node, [values[index] for index in node.inputs]) or []

@@ -22,7 +22,7 @@ from mslite_train.formats.msfile import edits
 from mslite_train.formats.msfile.enums import INT32
 from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, Manifest, compress_field, decompress_field
 from mslite_train.formats.msfile.shape_rules import Value
-from mslite_train.formats.msfile.shapes import infer_node, value_of
+from mslite_train.formats.msfile.shapes import infer_node, stored_value_of
 from mslite_train.formats.msfile.structure import Graph, Shape, Tensor
 
 Array: TypeAlias = NDArray[Any]
@@ -53,7 +53,7 @@ STEPS: dict[str, Callable[..., Any]] = {
 }
 
 
-def packed(**fields: Any) -> str:
+def encode_sizes(**fields: Any) -> str:
     """Return the text of `Manifest.sizes` for a record with these fields."""
     return compress_field(json.dumps({"version": VERSION, **fields}, separators=(",", ":")).encode())
 
@@ -83,26 +83,26 @@ def _expanded_size(kind: str, arguments: list[Array]) -> int:
 
 
 @dataclass(frozen=True)
-class Sized:
+class SizeChoice:
     """One choice of sizes for the dynamic dimensions, and the shapes that follow from it."""
 
     key: tuple[int, ...]  # The size of each dimension, in the order of `Sizes.largest`.
     shapes: Mapping[str, Shape]  # Of the inputs, the predictions, the varying constants and what the program reads.
 
 
-class Sizes:
-    """The decoded record. `at` checks a choice of sizes, and `applied` resizes the graph to that choice.
+class DynamicSizes:
+    """The decoded record. `at` checks a choice of sizes, and `resize_graph` resizes the graph to that choice.
 
     A dynamic dimension has a name, and several axes may share one. Errors are ModelErrors with a clause.
     """
 
     axes: dict[str, dict[int, str]]  # For each input, the dimension's name at each of its dynamic axes.
     largest: dict[str, int]  # Each dimension's size in the file.
-    least: dict[str, int]  # Each dimension's smallest allowed size.
+    smallest: dict[str, int]  # Each dimension's smallest allowed size.
     unit: int  # Every size must be a multiple of this.
-    closed: str  # Why the dimensions cannot change after all. It is empty if they can.
-    originals: dict[str, Array]  # The constants that vary, with the values that they have in the file.
-    full: Sized  # The largest sizes.
+    static_reason: str  # Why the dimensions cannot change after all. It is empty if they can.
+    varying_constants: dict[str, Array]  # The constants that vary, with the values that they have in the file.
+    full: SizeChoice  # The largest sizes.
 
     def __init__(self, graph: Graph, manifest: Manifest) -> None:
         file_tensors = {tensor.name: tensor for tensor in graph.tensors}
@@ -110,14 +110,14 @@ class Sizes:
         unneeded = {name for name, tensor in file_tensors.items() if tensor.type != INT32}
         self._graph = edits.without_values(graph, unneeded)
         self._full_shapes = {name: tensor.shape for name, tensor in file_tensors.items()}
-        self._cache: dict[tuple[int, ...], Sized] = {}
+        self._cache: dict[tuple[int, ...], SizeChoice] = {}
         try:
             record = json.loads(decompress_field(manifest.sizes))
             if record["version"] > VERSION:
                 raise ModelError(f"its sizes have the newer version {record['version']}. Upgrade mslite-train")
             self._read_dimensions(record)
             self._read_program(record, file_tensors)
-            # These are the tensors whose shapes a `Sized` keeps.
+            # These are the tensors whose shapes a `SizeChoice` keeps.
             read_by_program = [step[2] for step in self._steps if step[0] == "shape"]
             input_names = [graph.tensors[index].name for index in graph.inputs]
             self._tracked_names = {*read_by_program, *manifest.predictions, *self._constant_steps, *input_names}
@@ -126,9 +126,9 @@ class Sizes:
         except DAMAGE_ERRORS:
             raise ModelError("the sizes in its manifest are damaged") from None
         # This limit keeps a damaged program from allocating much more than the file holds.
-        arrays = [*self.originals.values(), *self._stored_results.values()]
+        arrays = [*self.varying_constants.values(), *self._stored_results.values()]
         self._max_result_size = 2 * max((array.size for array in arrays), default=0)
-        self.full = Sized(tuple(self.largest.values()), self._full_shapes)
+        self.full = SizeChoice(tuple(self.largest.values()), self._full_shapes)
 
     def _read_dimensions(self, record: Mapping[str, Any]) -> None:
         self.axes = {}
@@ -137,16 +137,16 @@ class Sizes:
             self.axes[input_name] = {axis: str(dimension) for axis, dimension in enumerate(dimensions) if dimension}
             for axis, dimension in self.axes[input_name].items():
                 self.largest[dimension] = self._full_shapes[input_name][axis]
-        self.closed = str(record.get("closed", ""))
+        self.static_reason = str(record.get("closed", ""))
         self.unit = max(int(record.get("unit", 1)), 1)
-        self.least = {dimension: int(record.get("least", {}).get(dimension, 1)) for dimension in self.largest}
+        self.smallest = {dimension: int(record.get("least", {}).get(dimension, 1)) for dimension in self.largest}
         self._input_formulas = dict(record.get("inputs", {}))
 
     def _read_program(self, record: Mapping[str, Any], file_tensors: Mapping[str, Tensor]) -> None:
         self._steps = list(record.get("steps", ()))
         # For each constant that varies, this has the number of the step that computes it.
         self._constant_steps = {name: int(number) for name, number in record.get("constants", {}).items()}
-        self.originals = {name: file_tensors[name].array().copy() for name in self._constant_steps}
+        self.varying_constants = {name: file_tensors[name].array().copy() for name in self._constant_steps}
         self._stored_results = {
             number: _decode_stored_step(*step[1:]) for number, step in enumerate(self._steps) if step[0] == "stored"
         }
@@ -168,14 +168,14 @@ class Sizes:
 
     def _compute_constant(self, name: str, shape_of: Callable[[str], Shape], results: dict[int, Array]) -> Array:
         array = self._run_step(self._constant_steps[name], shape_of, results)
-        original = self.originals[name]
+        original = self.varying_constants[name]
         if not 0 < array.size <= original.size:
             raise ValueError(array.shape)
         if original.ndim == 0:
             array = array.reshape(())
         return array.astype(original.dtype, copy=False)
 
-    def at(self, sizes: Mapping[str, int]) -> Sized:
+    def choose(self, sizes: Mapping[str, int]) -> SizeChoice:
         """Return the shapes for these sizes, by dimension. Raises ModelError if any node cannot run at them."""
         key = tuple(sizes[dimension] for dimension in self.largest)
         if key == self.full.key:
@@ -183,7 +183,7 @@ class Sizes:
         if key in self._cache:
             return self._cache[key]
         try:
-            sized = Sized(key, self._infer_shapes(sizes))
+            sized = SizeChoice(key, self._infer_shapes(sizes))
         except ModelError:
             raise
         except DAMAGE_ERRORS:
@@ -192,10 +192,10 @@ class Sizes:
         self._cache = {key: sized, **self._cache} if len(self._cache) < _MAX_CACHED_SIZES else {key: sized}
         return sized
 
-    def _check_padding(self, sized: Sized) -> None:
+    def _check_padding(self, sized: SizeChoice) -> None:
         """Refuse sizes at which a convolution would need a separate padding node, since the nodes cannot change."""
         if any(node.op == "Conv2DFusion" for node in self._graph.nodes):
-            resized = self.applied(self._graph, sized)
+            resized = self.resize_graph(self._graph, sized)
             if edits.with_safe_padding(resized) is not resized:
                 raise ModelError("the input of a convolution would be narrower than its padding")
 
@@ -210,7 +210,7 @@ class Sizes:
 
     def _infer_shapes(self, sizes: Mapping[str, int]) -> dict[str, Shape]:
         graph = self._graph
-        values = [value_of(tensor) for tensor in graph.tensors]
+        values = [stored_value_of(tensor) for tensor in graph.tensors]
         indices = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
         results = dict(self._stored_results)
         # A constant may depend on the shapes of earlier tensors, so it is computed only when a node first reads it.
@@ -236,21 +236,21 @@ class Sizes:
                 values[index] = outputs[position] if position < len(outputs) else Value(None, None)
         return {name: shape_of(name) for name in self._tracked_names}
 
-    def constants(self, sized: Sized) -> dict[str, Array]:
+    def constants(self, sized: SizeChoice) -> dict[str, Array]:
         """Return the values that the varying constants have at those sizes."""
         if sized is self.full:
-            return self.originals
+            return self.varying_constants
         results = dict(self._stored_results)
         return {name: self._compute_constant(name, sized.shapes.__getitem__, results) for name in self._constant_steps}
 
-    def with_constants(self, graph: Graph, sized: Sized) -> Graph:
+    def with_constants(self, graph: Graph, sized: SizeChoice) -> Graph:
         """Return the graph with the constants for those sizes. Its inputs stay as they are."""
         arrays = self.constants(sized)
         return graph.edited(
-            tensor.holding(arrays[tensor.name]) if tensor.name in arrays else tensor for tensor in graph.tensors
+            tensor.with_value(arrays[tensor.name]) if tensor.name in arrays else tensor for tensor in graph.tensors
         )
 
-    def applied(self, graph: Graph, sized: Sized) -> Graph:
+    def resize_graph(self, graph: Graph, sized: SizeChoice) -> Graph:
         """Return the graph resized. It is the file's graph, or a variant of it whose inputs are as in the file."""
         shapes = [sized.shapes[graph.tensors[index].name] for index in graph.inputs]
         return edits.with_input_shapes(self.with_constants(graph, sized), shapes)

@@ -43,11 +43,11 @@ class Tensor:
     deferred: DeferredBytes | None = None  # A value that becomes bytes only as the file is written. `data` is ELIDED.
 
     @property
-    def constant(self) -> bool:
+    def is_constant(self) -> bool:
         return bool(self.data)
 
     @property
-    def packed(self) -> bool:
+    def is_packed(self) -> bool:
         """Whether `data` is compressed or bit-packed, or of a type that NumPy lacks, so that `array` cannot read it."""
         is_bit_packed = any(entry["bits"] not in (8, 16, 32) for entry in self.quantization or ())
         return self.huffman or bool(self.compression) or is_bit_packed or self.type not in DTYPES
@@ -56,7 +56,7 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def named(self, name: str) -> Tensor:
+    def with_name(self, name: str) -> Tensor:
         """Return this tensor under another name. This is faster than `dataclasses.replace`."""
         if name == self.name:
             return self
@@ -69,7 +69,7 @@ class Tensor:
             return self.deferred.array
         return np.frombuffer(self.data or b"", DTYPES[self.type], self.size).reshape(self.shape)
 
-    def holding(self, value: NDArray[Any], *, lazily: bool = False) -> Tensor:
+    def with_value(self, value: NDArray[Any], *, lazily: bool = False) -> Tensor:
         """Return this tensor as a constant with that value. If the dtype changes, quantization parameters are dropped.
 
         A contiguous array is not copied. With `lazily`, a large array that is not contiguous is copied only on writing.

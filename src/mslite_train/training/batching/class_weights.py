@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mslite_train.arguments import listing, non_negative
+from mslite_train.arguments import check_non_negative, format_items
 from mslite_train.errors import InputError, InputTypeError
-from mslite_train.formats.msfile.manifest import BINARY, Term
+from mslite_train.formats.msfile.manifest import BINARY_LOSSES, Term
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training.weighting import weight_feeds
+from mslite_train.training.batching.weighting import weight_feeds
 
 # Yields all the training labels in blocks, each as a list by the model's inputs.
 LabelReader: TypeAlias = Callable[[], Iterable[list[Array]]]
@@ -90,7 +90,7 @@ def _settings_by_output(
     if len(class_counts) != 1:
         advice = "Use sample_weight"
         if class_counts:
-            advice = f"Pass a dict by output name, for some of {listing(class_counts)}"
+            advice = f"Pass a dict by output name, for some of {format_items(class_counts)}"
         raise InputError(
             f"class_weight needs one output whose labels are classes, and there are {len(class_counts)}. {advice}."
         )
@@ -99,14 +99,14 @@ def _settings_by_output(
 
 def _class_count(trainer: Trainer, term: Term) -> int:
     """Return how many classes the term's labels have, or 0 if they are not classes."""
-    slot = next((slot for slot in trainer.file.interface.slots if term.labels == (slot.info.name,)), None)
+    slot = next((slot for slot in trainer.file.interface.input_specs if term.labels == (slot.info.name,)), None)
     if slot is None:
         return 0
     if term.kind == "cross_entropy":
-        return slot.limit or 0
+        return slot.index_limit or 0
     shape = slot.info.shape
-    if term.kind in BINARY:
-        return 2 if slot.axis == len(shape) - 1 else max(shape[-1], 2)
+    if term.kind in BINARY_LOSSES:
+        return 2 if slot.batch_axis == len(shape) - 1 else max(shape[-1], 2)
     is_one_integer_per_sample = slot.info.dtype.kind != "f" and shape[1:] in ((), (1,))
     return _ANY_CLASS_COUNT if term.kind == "function" and is_one_integer_per_sample else 0
 
@@ -146,7 +146,9 @@ def _weights_by_class(
     class_names = trainer.file.manifest.metadata.class_names.get(term.outputs[0], ())
     weights = {}
     for key, weight in setting.items():
-        weights[_class_index(key, class_names, class_count)] = non_negative(f"The weight of class {key!r}", weight)
+        weights[_class_index(key, class_names, class_count)] = check_non_negative(
+            f"The weight of class {key!r}", weight
+        )
     if term.kind == "function" and class_sizes is not None:
         _check_keys_are_classes(trainer, term, weights, sorted(class_sizes))
     return weights
@@ -156,7 +158,7 @@ def _class_index(key: object, class_names: tuple[str, ...], class_count: int) ->
     number = class_names.index(key) if isinstance(key, str) and key in class_names else key
     if isinstance(number, numbers.Real | np.bool_) and float(number).is_integer() and 0 <= float(number) < class_count:
         return int(float(number))
-    alternative = f", or {listing(class_names)}" if class_names else ""
+    alternative = f", or {format_items(class_names)}" if class_names else ""
     raise InputError(f"class_weight has the key {key!r}, and the classes are 0 to {class_count - 1}{alternative}.")
 
 
@@ -167,4 +169,4 @@ def _check_keys_are_classes(trainer: Trainer, term: Term, keys: Iterable[int], l
     for key in keys:
         # A class that the output has a score for may be absent from today's data. Labels such as -1 are no indices.
         if key not in labels and (key >= max(score_count, 2) or labels[0] < 0):
-            raise InputError(f"class_weight has the key {key}, and the labels are {listing(labels)}.")
+            raise InputError(f"class_weight has the key {key}, and the labels are {format_items(labels)}.")

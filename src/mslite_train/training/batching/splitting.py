@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mslite_train.runtime.arrays import Array
-from mslite_train.training.feeds import Feed, Indices, blocks_of, take_samples
+from mslite_train.training.batching.feeds import Feed, Indices, blocks_of, take_samples
 
 # Data counts as grouped by class with this many runs of each class, as when two sorted sets were joined.
 _RUNS_PER_CLASS = 2

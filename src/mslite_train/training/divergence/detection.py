@@ -8,7 +8,7 @@ import numpy as np
 
 from mslite_train.errors import DivergenceError
 from mslite_train.formats.checkpoint.records import EpochLog
-from mslite_train.formats.msfile.manifest import BINARY
+from mslite_train.formats.msfile.manifest import BINARY_LOSSES
 from mslite_train.runtime.trainer import Trainer
 
 # A run has diverged when an epoch's loss and the norm of the weights are more than these multiples of their references.
@@ -39,7 +39,7 @@ class DivergenceDetector:
         # A classifier's reference is the loss of its first step. One batch says little about a regression's loss, whose
         # targets may be of any size, so that waits for its first epoch.
         loss_kinds = {term.kind for term in file.manifest.terms}
-        self._awaits_first_step = bool(loss_kinds) and loss_kinds <= {"cross_entropy", *BINARY}
+        self._awaits_first_step = bool(loss_kinds) and loss_kinds <= {"cross_entropy", *BINARY_LOSSES}
 
     def start_epoch(self) -> None:
         self._norm_at_epoch_start = self._weight_norm()

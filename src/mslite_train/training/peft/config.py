@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.formats.msfile.manifest import Adapters
 from mslite_train.training.peft.names import is_named
 
@@ -57,7 +57,7 @@ def _check_is_plain_lora(config: Mapping[str, Any]) -> None:
         unsupported.append(f"bias={config['bias']}")
     if unsupported:
         raise ValueError(
-            f"its config sets {listing(unsupported)}, and only plain LoRA is supported. "
+            f"its config sets {format_items(unsupported)}, and only plain LoRA is supported. "
             "Merge it into its base with peft, and export that"
         )
 

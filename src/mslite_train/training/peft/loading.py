@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.arguments import listing
-from mslite_train.compiler.lora import DOWN, UP
+from mslite_train.arguments import format_items
+from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX
 from mslite_train.formats.msfile.manifest import Adapters
 from mslite_train.formats.tensor_files import TensorFile
 from mslite_train.runtime import weights
@@ -29,13 +29,17 @@ def read_weights(trainer: Trainer, adapters: Adapters, file: TensorFile) -> dict
     """Return the file's tensors under the model's names."""
     if unprefixed := [key for key in file.shapes if not key.startswith(KEY_PREFIX)]:
         raise ValueError(
-            f"peft would pass over its tensors {listing(unprefixed, 3)}, which do not start with {KEY_PREFIX!r}"
+            f"peft would pass over its tensors {format_items(unprefixed, 3)}, which do not start with {KEY_PREFIX!r}"
         )
     model_names = set(weights.settable_names(trainer))
     keys_by_name = {_weight_name(key, adapters, model_names): key for key in file.shapes}
-    if missing := [layer for layer in adapters.layers if not {layer + DOWN, layer + UP} <= keys_by_name.keys()]:
-        present = [name.removesuffix(DOWN) for name in keys_by_name if name.endswith(DOWN)]
-        raise ValueError(f"it lacks the layers {listing(missing, 3)}, and has {listing(present, 3) or 'none'}")
+    if missing := [
+        layer for layer in adapters.layers if not {layer + LORA_A_SUFFIX, layer + LORA_B_SUFFIX} <= keys_by_name.keys()
+    ]:
+        present = [name.removesuffix(LORA_A_SUFFIX) for name in keys_by_name if name.endswith(LORA_A_SUFFIX)]
+        raise ValueError(
+            f"it lacks the layers {format_items(missing, 3)}, and has {format_items(present, 3) or 'none'}"
+        )
     extra_keys = {
         name: key for name, key in keys_by_name.items() if not (name in model_names or _INSIDE_A_WRAPPER.search(name))
     }
@@ -56,17 +60,17 @@ def _weight_name(key: str, adapters: Adapters, model_names: Collection[str]) -> 
 
 def _check_extra_tensors(file: TensorFile, keys_by_name: Mapping[str, str], adapters: Adapters) -> None:
     """Raise unless the tensors that the model has no weight for are without effect."""
-    layers = [name.removesuffix(UP) for name in keys_by_name if name.endswith(UP)]
-    extra_layers = [layer for layer in layers if layer + DOWN in keys_by_name and layer not in adapters.layers]
+    layers = [name.removesuffix(LORA_B_SUFFIX) for name in keys_by_name if name.endswith(LORA_B_SUFFIX)]
+    extra_layers = [layer for layer in layers if layer + LORA_A_SUFFIX in keys_by_name and layer not in adapters.layers]
     # An adapter whose module peft never calls has kept its initial zeros, and adds nothing.
-    if trained := [layer for layer in extra_layers if file.read(keys_by_name[layer + UP]).any()]:
+    if trained := [layer for layer in extra_layers if file.read(keys_by_name[layer + LORA_B_SUFFIX]).any()]:
         raise ValueError(
-            f"it has adapters on {listing(trained, 3)}, and the model has none there. "
+            f"it has adapters on {format_items(trained, 3)}, and the model has none there. "
             'Make the model with targets that include them, as "*" does for every dense layer'
         )
     others = keys_by_name.keys() - set(matrix_names(extra_layers))
     if unknown := sorted(name for name in others if not weights.is_batch_counter(name)):
-        raise ValueError(f"it has {listing(unknown, 3)}, which the model has not")
+        raise ValueError(f"it has {format_items(unknown, 3)}, which the model has not")
 
 
 def changed_base_names(trainer: Trainer, adapters: Adapters, values: Mapping[str, Array]) -> list[str]:
@@ -94,19 +98,19 @@ def check_peft_would_agree(
             raise ValueError(f"its config does not target {layer!r}, so peft would pass over that layer's adapter")
     if bypassed := bypassed_layers(adapters, model_names):
         raise ValueError(
-            f"peft adapts the calls of one linear module, and the weight of {listing(bypassed, 3)} is shared, "
+            f"peft adapts the calls of one linear module, and the weight of {format_items(bypassed, 3)} is shared, "
             "or is read by another kind of module"
         )
     copied_names = {name for name in model_names if is_inside(module_of(name), copied_modules)}
     if lacking := sorted(copied_names.difference(loaded_names)):
-        raise ValueError(f"its modules_to_save include {listing(lacking, 3)}, which it lacks")
+        raise ValueError(f"its modules_to_save include {format_items(lacking, 3)}, which it lacks")
     if shared := sorted(copied_names.intersection(changed_names, {*adapters.tied, *adapters.shared})):
         raise ValueError(
-            f"its modules_to_save give one layer a copy of {listing(shared, 3)}, which serves two layers here. "
+            f"its modules_to_save give one layer a copy of {format_items(shared, 3)}, which serves two layers here. "
             "Export the model with those weights untied"
         )
     if folded := sorted(set(loaded_names).intersection(adapters.folded)):
         raise ValueError(
-            f"it has {listing(folded, 3)}, into which the model's exporter has folded a batch norm. "
+            f"it has {format_items(folded, 3)}, into which the model's exporter has folded a batch norm. "
             "Export the model with optimize=False"
         )

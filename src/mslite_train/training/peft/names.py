@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from mslite_train.compiler.lora import DOWN, UP
+from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX
 from mslite_train.compiler.passes.adapter_targets import is_in_multihead_attention
 from mslite_train.formats.msfile.manifest import Adapters
 
@@ -20,7 +20,7 @@ def module_of(weight_name: str) -> str:
 
 def matrix_names(layers: Iterable[str]) -> list[str]:
     """Return the names of the two LoRA matrices of each layer."""
-    return [layer + suffix for layer in layers for suffix in (DOWN, UP)]
+    return [layer + suffix for layer in layers for suffix in (LORA_A_SUFFIX, LORA_B_SUFFIX)]
 
 
 def is_named(module: str, names: Iterable[str]) -> bool:

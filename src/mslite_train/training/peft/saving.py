@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.errors import UnsupportedError
 from mslite_train.formats.msfile.manifest import Adapters
 from mslite_train.runtime import weights
@@ -122,7 +122,7 @@ def _check_peft_can_apply(trainer: Trainer, adapters: Adapters, changed_names: C
 def _refuse_any(names: Collection[str], cause: str, advice: str = "") -> None:
     if names:
         raise UnsupportedError(
-            f"peft's folder cannot hold {listing(names, 3)}: {cause}. Use save_weights(trainable=True){advice}."
+            f"peft's folder cannot hold {format_items(names, 3)}: {cause}. Use save_weights(trainable=True){advice}."
         )
 
 

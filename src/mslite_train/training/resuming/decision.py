@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from mslite_train.errors import CheckpointError, Option
 from mslite_train.formats.checkpoint.records import LoaderChecksum, RunIdentity, RunRecord
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training.checkpoint import Checkpoint
-from mslite_train.training.data import Data, Stream
+from mslite_train.training.batching.data import Data, Stream
 from mslite_train.training.plan import Plan
 from mslite_train.training.resuming import fingerprint
 from mslite_train.training.schedules import learning_rate_at
 from mslite_train.training.storage import identity, probes
+from mslite_train.training.storage.checkpoint import Checkpoint
 
 _RECENT_STARTS = 31  # A record keeps the starting weights of its first call of fit, and of this many recent ones.
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from mslite_train.formats.checkpoint.records import LoaderChecksum
 from mslite_train.runtime.arrays import Array
-from mslite_train.training.data import Arrays, Batch, Data, Stream, length_of
-from mslite_train.training.feeds import rows_per_block
+from mslite_train.training.batching.data import Arrays, Batch, Data, Stream, length_of
+from mslite_train.training.batching.feeds import rows_per_block
 from mslite_train.training.storage.checksums import crc32_of
 
 

@@ -22,12 +22,11 @@ from mslite_train.runtime.learning_rate import current_learning_rate, set_learni
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system.files import check_writable
-from mslite_train.training import checkpoint
-from mslite_train.training.checkpoint import Checkpoint
 from mslite_train.training.plan import Plan
 from mslite_train.training.resuming import decision, fingerprint
 from mslite_train.training.resuming.lock import lock_checkpoint
-from mslite_train.training.storage import frozen_base, identity, probes, state
+from mslite_train.training.storage import checkpoint, frozen_base, identity, probes, state
+from mslite_train.training.storage.checkpoint import Checkpoint
 
 
 class _LastCall(NamedTuple):
@@ -65,7 +64,7 @@ class Start:
         """Put the model and the callbacks into the state that the run starts from."""
         trainer, record, saved = self.trainer, self.record, self.saved
         restored = RestoredArrays()
-        script_class_names = class_names.given_names(trainer)
+        script_class_names = class_names.user_class_names(trainer)
         if saved:
             if record is saved.record:
                 restored = self._resume(saved)
@@ -73,7 +72,7 @@ class Start:
                 saved.restore_weights()
             saved.close()
         with trainer.locked():
-            class_names.set_names(trainer, script_class_names)
+            class_names.store_class_names(trainer, script_class_names)
             if record.learning_rate is not None and record.learning_rate != current_learning_rate(trainer):
                 set_learning_rate(trainer, record.learning_rate)
             if self.plan.seed is None:
@@ -123,7 +122,7 @@ def prepare_run(trainer: Trainer, plan: Plan) -> Iterator[Start]:
     with lock_checkpoint(path), contextlib.ExitStack() as open_files:
         new_record.identity = _identify_run(trainer, plan)
         if plan.resume and os.path.exists(path):
-            saved = open_files.enter_context(checkpoint.opened(path, trainer, new_record.identity.base))
+            saved = open_files.enter_context(checkpoint.open_checkpoint(path, trainer, new_record.identity.base))
             call = _LastCall(saved.record.identity.first_weights_digest, new_record.identity.first_weights_digest)
             is_same_object = _last_calls.get(trainer) == call
             chosen_plan, record = decision.choose_run(trainer, plan, new_record, saved, is_same_object=is_same_object)

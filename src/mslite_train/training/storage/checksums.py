@@ -12,7 +12,7 @@ import zlib
 import numpy as np
 
 from mslite_train.runtime.arrays import Array
-from mslite_train.training.feeds import rows_per_block
+from mslite_train.training.batching.feeds import rows_per_block
 
 
 def digest_of(value: object) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.errors import ModelError
 from mslite_train.formats.checkpoint.base_record import WeightSummary, decode_base, encode_base
 from mslite_train.runtime import weights
@@ -65,7 +65,7 @@ def check_base(trainer: Trainer, stored_record: str | None, present_record: str 
     known_summaries = decode_base(present_record) if present_record else {}
     differing = _differing_names(trainer, decode_base(stored_record), known_summaries)
     if differing:
-        raise ValueError(f"it was trained on another base, with other values in {listing(differing, 3)}")
+        raise ValueError(f"it was trained on another base, with other values in {format_items(differing, 3)}")
 
 
 def _differing_names(

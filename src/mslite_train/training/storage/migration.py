@@ -10,8 +10,8 @@ import hashlib
 import json
 from collections.abc import Iterator
 
-from mslite_train.compiler.frontends.source import RESTORED
-from mslite_train.compiler.lora import DOWN, UP
+from mslite_train.compiler.frontends.source import RESTORED_BIAS_SUFFIX
+from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX
 from mslite_train.formats.checkpoint.current_model import CurrentModel
 from mslite_train.runtime import weights
 from mslite_train.runtime.trainer import Trainer
@@ -31,21 +31,21 @@ def describe_model(trainer: Trainer) -> CurrentModel:
         weight_of=layouts.weight_of,
         to_user_layout=layouts.to_user_layout,
         may_be_new=functools.partial(may_be_new, trainer),
-        current_names=lambda stored_names: weights.present_names(stored_names, file.manifest.constants),
+        current_names=lambda stored_names: weights.match_stored_names(stored_names, file.manifest.constants),
     )
 
 
 def may_be_new(trainer: Trainer, name: str) -> bool:
     """Whether an earlier release may have had no such weight, as with a bias that its converter had dropped."""
     is_buffer = trainer.file.manifest.constants[name].role == "buffer"
-    return is_buffer or _was_literal(trainer, name) or name.endswith(RESTORED)
+    return is_buffer or _was_literal(trainer, name) or name.endswith(RESTORED_BIAS_SUFFIX)
 
 
 def _was_literal(trainer: Trainer, name: str) -> bool:
     """Whether it is a weight that version 2 took for a literal, or an adapter on one."""
     adapters = trainer.file.manifest.adapters
-    if adapters and name.endswith((DOWN, UP)):
-        name = adapters.layers.get(name.removesuffix(DOWN).removesuffix(UP), name)
+    if adapters and name.endswith((LORA_A_SUFFIX, LORA_B_SUFFIX)):
+        name = adapters.layers.get(name.removesuffix(LORA_A_SUFFIX).removesuffix(LORA_B_SUFFIX), name)
     return trainer.file.manifest.constants[name].inline
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mslite_train.errors import Error
 from mslite_train.formats.checkpoint.records import Probe
-from mslite_train.runtime.arrays import Array, Slot
+from mslite_train.runtime.arrays import Array, InputSpec
 from mslite_train.runtime.interface import batch_first, batch_restored
 from mslite_train.runtime.loss_function import LossFunction, LossNodes
 from mslite_train.runtime.trainer import Trainer
@@ -42,18 +42,18 @@ def differ(first: Probe, second: Probe, tolerance: float) -> bool:
 def probe_network(trainer: Trainer) -> Probe:
     """Return some values of each output in eval mode, at the present weights."""
     interface = trainer.file.interface
-    slots = [interface.slots[position] for position in interface.features]
+    slots = [interface.input_specs[position] for position in interface.feature_positions]
     # The batch size is part of the key only if it can change a sample's outputs.
     batch_key = True if trainer.file.manifest.batch_independent else interface.batch_size
     shapes = [_sample_shape(slot) for slot in slots], batch_key
     try:
         with trainer.eval_session() as session:
-            for position, slot in zip(interface.features, slots, strict=True):
+            for position, slot in zip(interface.feature_positions, slots, strict=True):
                 session.inputs[position][...] = _fixed_input(slot, *_PROBABILITY_RANGE)
             session.native.run_step()
             return {
                 f"{output.name} {shapes}": _values_of_first_sample(output.view(), axis, interface.batch_size)
-                for output, axis in zip(session.predictions, interface.output_axes, strict=True)
+                for output, axis in zip(session.predictions, interface.output_batch_axes, strict=True)
             }
     except MemoryError:  # This is an Error too, but says nothing about the model.
         raise
@@ -78,8 +78,8 @@ def probe_loss(trainer: Trainer) -> Probe:
 def _loss_values(trainer: Trainer) -> Probe:
     file = trainer.file
     interface, terms = file.interface, file.manifest.terms
-    outputs = zip(interface.outputs, interface.output_axes, strict=True)
-    slots = [*interface.slots, *(Slot(info, axis=axis) for info, axis in outputs)]
+    outputs = zip(interface.outputs, interface.output_batch_axes, strict=True)
+    slots = [*interface.input_specs, *(InputSpec(info, batch_axis=axis) for info, axis in outputs)]
     shapes = [_sample_shape(slot) for slot in slots]
     batch_size = interface.batch_size
     loss_class = LossNodes if terms else LossFunction
@@ -91,9 +91,9 @@ def _loss_values(trainer: Trainer) -> Probe:
         # Each array starts elsewhere in the sequence, so that labels and outputs differ.
         arrays = [_fixed_input(slot, low, high, offset=7 * index**2) for index, slot in enumerate(slots)]
         if isinstance(loss, LossFunction):
-            probe[f"{high} {shapes} {batch_size}"] = [loss.means(arrays)["loss"]]
+            probe[f"{high} {shapes} {batch_size}"] = [loss.compute_metrics(arrays)["loss"]]
             continue
-        tensors = loss.parts(arrays, interface)
+        tensors = loss.compute_terms(arrays, interface)
         for index, term in enumerate(terms):
             probe[f"{index} {high} {shapes} {batch_size}"] = [float(tensors[term.value].item())]
             if term.losses:  # One sample's loss also holds at another batch size, unless it looks across the batch.
@@ -102,21 +102,21 @@ def _loss_values(trainer: Trainer) -> Probe:
     return probe
 
 
-def _sample_shape(slot: Slot) -> tuple[int, ...]:
-    return tuple(size for axis, size in enumerate(slot.info.shape) if axis != slot.axis)
+def _sample_shape(slot: InputSpec) -> tuple[int, ...]:
+    return tuple(size for axis, size in enumerate(slot.info.shape) if axis != slot.batch_axis)
 
 
-def _fixed_input(slot: Slot, low: float, high: float, offset: int = 0) -> Array:
+def _fixed_input(slot: InputSpec, low: float, high: float, offset: int = 0) -> Array:
     """Return an array for that input whose first sample is the same at every batch size."""
-    if slot.info.dtype.kind == "f" and slot.limit is None:
+    if slot.info.dtype.kind == "f" and slot.index_limit is None:
         fractions = (np.arange(offset, offset + _PERIOD) + 1) * _GOLDEN_RATIO % 1
         values = low + (high - low) * fractions
     else:  # It takes class labels, indices or a mask.
-        values = np.array([1, 1, 0]) % (slot.limit or 2)
+        values = np.array([1, 1, 0]) % (slot.index_limit or 2)
     if slot.bounds:
         values = values.clip(*slot.bounds)
-    batch_first_shape = batch_first(np.broadcast_to(0, slot.info.shape), slot.axis).shape
-    return batch_restored(np.resize(values.astype(slot.info.dtype), batch_first_shape), slot.axis)
+    batch_first_shape = batch_first(np.broadcast_to(0, slot.info.shape), slot.batch_axis).shape
+    return batch_restored(np.resize(values.astype(slot.info.dtype), batch_first_shape), slot.batch_axis)
 
 
 def _values_of_first_sample(array: Array, batch_axis: int | None, batch_size: int) -> list[float]:

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from mslite_train.formats.checkpoint.base_record import BASE_KEY
-from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, METADATA_KEY, Metadata, metadata_from
+from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, METADATA_KEY, Metadata, decode_metadata
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer
@@ -32,7 +32,7 @@ class WeightMetadata:
     buffers: dict[str, Array]
 
 
-def encode_metadata(trainer: Trainer, stored_names: Collection[str]) -> dict[str, str]:
+def encode_header(trainer: Trainer, stored_names: Collection[str]) -> dict[str, str]:
     """Return the safetensors metadata for a file whose tensors are the weights `stored_names`."""
     buffers = _small_buffers(trainer, stored_names)
     header = {BASE_KEY: frozen_base.describe_base(trainer, {*stored_names, *buffers})}
@@ -56,10 +56,10 @@ def _small_buffers(trainer: Trainer, stored_names: Collection[str]) -> dict[str,
     return buffers
 
 
-def decode_metadata(trainer: Trainer, header: Mapping[str, str]) -> WeightMetadata:
+def decode_header(trainer: Trainer, header: Mapping[str, str]) -> WeightMetadata:
     """Return what a file's metadata has for the model. Raises ValueError if it is damaged or of another base."""
     frozen_base.check_base(trainer, header.get(BASE_KEY))
-    metadata = metadata_from(json.loads(header.get(METADATA_KEY, "{}")))
+    metadata = decode_metadata(json.loads(header.get(METADATA_KEY, "{}")))
     try:
         entries = json.loads(header.get(_BUFFERS_KEY, "{}")).items()
         stored = {name: np.frombuffer(base64.b64decode(text), "<f4").reshape(shape) for name, (shape, text) in entries}

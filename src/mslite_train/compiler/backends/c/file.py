@@ -19,7 +19,7 @@ from mslite_train.compiler.backends.c.text import TYPES, block, loop, number
 from mslite_train.compiler.backends.program import Program, Tensor, merge_equal_constants, unique_names
 from mslite_train.compiler.ir import require
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
-from mslite_train.limits import MAX_C_NUMBERS
+from mslite_train.limits import MAX_C_CONSTANT_ELEMENTS
 
 BANNER = "/* Written by mslite-train. */"
 _MAX_CALLS = 200  # In one function. Compilers take quadratic time over longer ones.
@@ -258,7 +258,10 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     """Return the source and the header. The source repeats the header, so that it compiles under any file name."""
     program = merge_equal_constants(program)
     count = sum(x.data.size for x in program.tensors() if x.data is not None)
-    require(count <= MAX_C_NUMBERS, f"its constants have {count} numbers, and the limit for C is {MAX_C_NUMBERS}")
+    require(
+        count <= MAX_C_CONSTANT_ELEMENTS,
+        f"its constants have {count} numbers, and the limit for C is {MAX_C_CONSTANT_ELEMENTS}",
+    )
     writer = _Writer(program, name, trained.metadata)
     header = writer.header()
     return [(header + writer.source()).encode(), header.encode()]

@@ -14,7 +14,7 @@ from mslite_train.compiler.backends.c import fixed_point
 from mslite_train.compiler.backends.c.text import block, linear_sum, loop, loop_nest, strides_of
 from mslite_train.compiler.backends.program import Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, Op, Value
-from mslite_train.compiler.passes.folding import channel_axis, is_weighted
+from mslite_train.compiler.passes.folding import channel_axis, is_weighted_layer
 
 ACTIVATION_TEMPLATES: dict[Op | None, str] = {
     None: "{0}",
@@ -146,7 +146,7 @@ def _dense(builder: Builder, y: Value, x: Value, weights: Value) -> Tensor:
 
 
 def matmul(builder: Builder, y: Value, x: Value, other: Value) -> Tensor:
-    if is_weighted(y):
+    if is_weighted_layer(y):
         return _dense(builder, y, x, other)
     *a_batch, a_row, a_column = strides_of(x.shape, y.rank)
     *b_batch, b_row, b_column = strides_of(other.shape, y.rank)

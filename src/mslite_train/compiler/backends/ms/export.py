@@ -19,14 +19,14 @@ from mslite_train.compiler.ir import INT, Graph, Role, Value
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile import edits
 from mslite_train.formats.msfile.enums import DTYPES, TYPE_CODES, PadMode
-from mslite_train.formats.msfile.manifest import Manifest, stored_manifest
+from mslite_train.formats.msfile.manifest import Manifest, read_manifest
 
 
 def _to_program_tensor(stored: msfile.Tensor, value: Value | None) -> Tensor:
     """The result remembers `stored` and its data, so that `write` can reuse a constant that has not changed."""
     data = None
-    if stored.constant or 0 in stored.shape:
-        data = np.frombuffer(stored.data or b"", np.uint8) if stored.packed else stored.array()
+    if stored.is_constant or 0 in stored.shape:
+        data = np.frombuffer(stored.data or b"", np.uint8) if stored.is_packed else stored.array()
     dtype = DTYPES.get(stored.type, np.dtype(np.uint8))
     quant_params = value.quant_params if value else None
     return Tensor(stored.shape, dtype, stored.name, data, quant_params, value, backend_data=(stored, data))
@@ -51,7 +51,7 @@ def emit(graph: Graph, sizes: Sizes) -> Program:
     constants = graph.constants(Role.PARAMETER, Role.BUFFER)
     tensors = [_to_program_tensor(stored, constants.get(stored.name)) for stored in file.tensors]
     inputs, outputs = ([tensors[index] for index in side] for side in (file.inputs, file.outputs))
-    return Program(inputs, outputs, [_to_program_node(node, tensors) for node in file.nodes], stored_manifest(file))
+    return Program(inputs, outputs, [_to_program_node(node, tensors) for node in file.nodes], read_manifest(file))
 
 
 DIALECT = Dialect(
@@ -83,7 +83,7 @@ DIALECT = Dialect(
 def _to_file_tensor(x: Tensor, name: str) -> msfile.Tensor:
     stored, data = x.backend_data or (msfile.Tensor("", type=TYPE_CODES[x.dtype]), None)
     if x.data is not None and x.data is not data:
-        stored = stored.holding(x.data)
+        stored = stored.with_value(x.data)
     return replace(stored, name=name, shape=x.shape)
 
 
@@ -91,7 +91,7 @@ def _with_default_shapes(file: msfile.Graph, program: Program) -> msfile.Graph:
     """Declare for each computed tensor the shape that it has when the inputs have their default shapes."""
     file = edits.with_input_shapes(file, [x.shape for x in program.inputs])
     shapes = {tensor.name: tensor.shape for tensor in with_sizes_folded(file).tensors}
-    return file.edited(x if x.constant else replace(x, shape=shapes.get(x.name, x.shape)) for x in file.tensors)
+    return file.edited(x if x.is_constant else replace(x, shape=shapes.get(x.name, x.shape)) for x in file.tensors)
 
 
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:

@@ -13,15 +13,15 @@ import numpy as np
 
 from mslite_train.compiler.backends.ms.foreign_gradients import TrainingPatches
 from mslite_train.compiler.backends.ms.patching import needs_workarounds, write_patch
-from mslite_train.compiler.frontends.ms.names import LITERAL
-from mslite_train.compiler.frontends.ms.rules import RULES, Unusual, activated
+from mslite_train.compiler.frontends.ms.inferred_manifest import LITERAL_NAME
+from mslite_train.compiler.frontends.ms.rules import RULES, UnsupportedVariant, apply_activation
 from mslite_train.compiler.ir import FLOAT, INT, Bounds, Role, Shape, Value, ancestors, bounds_of, literal
 from mslite_train.errors import ModelError, UnsupportedError
 from mslite_train.formats.msfile import Graph, Node
 from mslite_train.formats.msfile.enums import DTYPES, FLOAT32, Activation, Quantization, ReduceMode
-from mslite_train.formats.msfile.patches import Patch, is_patched, patched
+from mslite_train.formats.msfile.patches import Patch, apply_patches, is_patched
 from mslite_train.formats.msfile.roles import BACKWARD_NAME, VIEWS, is_training_graph, updated_tensors
-from mslite_train.formats.msfile.shapes import infer, value_of
+from mslite_train.formats.msfile.shapes import infer_shapes, stored_value_of
 
 _COMPARISONS = {"Equal", "NotEqual", "Less", "LessEqual"}
 _DIVISIONS = {"DivFusion", "RealDiv", "Mod"}
@@ -54,7 +54,7 @@ def with_node_workarounds(graph: Graph, positions: Iterable[int]) -> Graph:
             raise ModelError(f"The model cannot be used: its {node} is not valid ({error}).") from None
         if nodes:
             patches[position] = nodes
-    return patched(graph, fixer.tensors, patches)
+    return apply_patches(graph, fixer.tensors, patches)
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,13 @@ class _NodeFixer:
     def __init__(self, graph: Graph) -> None:
         self.tensors = list(graph.tensors)
         has_branches = len(graph.subgraphs) > 1
-        values = [value_of(tensor) for tensor in graph.tensors] if has_branches else infer(graph)
+        values = [stored_value_of(tensor) for tensor in graph.tensors] if has_branches else infer_shapes(graph)
         self._types: dict[int, int] = {}
         self._shapes: dict[int, Shape | None] = {}
         for index, (tensor, value) in enumerate(zip(graph.tensors, values, strict=True)):
             self._types[index] = value.type or tensor.type
             # A loop's tensors may have other shapes in each turn.
-            self._shapes[index] = None if has_branches and not tensor.constant else value.shape
+            self._shapes[index] = None if has_branches and not tensor.is_constant else value.shape
         self._has_dynamic_inputs = not has_branches and any(-1 in graph.tensors[index].shape for index in graph.inputs)
         self._training = TrainingPatches(graph, self._shapes) if is_training_graph(graph) else None
         self._trained = updated_tensors(graph)
@@ -137,9 +137,9 @@ class _NodeFixer:
     def _is_literal(self, index: int) -> bool:
         """Whether the tensor never changes. Any other constant is a weight, which a step or a user may set."""
         tensor = self.tensors[index]
-        if not tensor.constant or tensor.packed or tensor.quantization or index in self._trained:
+        if not tensor.is_constant or tensor.is_packed or tensor.quantization or index in self._trained:
             return False
-        return tensor.type != FLOAT32 or tensor.size == 1 or bool(LITERAL.search(tensor.name))
+        return tensor.type != FLOAT32 or tensor.size == 1 or bool(LITERAL_NAME.search(tensor.name))
 
     def _has_infinity(self, index: int) -> bool:
         if index in self._may_be_infinite:
@@ -188,8 +188,8 @@ class _NodeFixer:
         try:
             result = RULES[node.op](node, *(values[index] for index in node.inputs))
             assert isinstance(result, Value)
-            result = activated(node, result)
-        except (Unusual, ModelError, TypeError, ValueError, LookupError, ArithmeticError):
+            result = apply_activation(node, result)
+        except (UnsupportedVariant, ModelError, TypeError, ValueError, LookupError, ArithmeticError):
             return None
         bounds = {values[index]: self._bounds.get(index, Bounds()) for index in variables}
         if BACKWARD_NAME in node.name:  # As in our own files, only the forward pass has to keep a NaN.
@@ -220,7 +220,7 @@ class _NodeFixer:
         return not self._has_dynamic_inputs and node.outputs[0] not in self._from_shapes
 
     def _is_faulty(self, node: Node, lifted: _Lifted, *, is_float: bool) -> bool:
-        if node.op == "MatMulFusion" and (self._training or self.tensors[node.inputs[1]].constant):
+        if node.op == "MatMulFusion" and (self._training or self.tensors[node.inputs[1]].is_constant):
             return False  # The bridge corrects the kernel in training, and it is right for a constant.
         is_tanh_gelu = node.attrs.get("activation_type") == Activation.GELU and node.attrs["approximate"]
         # These kernels are faulty, but are lifted as other operators, which need no workaround.
@@ -242,5 +242,5 @@ def _scale_around(patch: Patch, node: Node) -> None:
     scaled = patch.add("MulFusion", (x, patch.number(factor)), patch.tensor(x))
     attrs = node.attrs | {"mode": ReduceMode.MIN} if is_maximum else node.attrs
     result = patch.tensor(output)
-    patch.keep(node, inputs=(scaled, *others), outputs=(result,), attrs=attrs)
+    patch.add_copy(node, inputs=(scaled, *others), outputs=(result,), attrs=attrs)
     patch.add("MulFusion", (result, patch.number(1 / factor)), output)

@@ -108,7 +108,7 @@ class TrainingPatches:
         if layer and layer.op == "LayerNormFusion":
             epsilon = patch.number(layer.attrs["epsilon"])
             variance = patch.add("AddFusion", (variance, epsilon), patch.tensor(variance))
-            patch.keep(node, inputs=(x, dy, variance, *others))
+            patch.add_copy(node, inputs=(x, dy, variance, *others))
 
     def _batch_norm(self, patch: Patch, node: Node) -> None:
         """For a matrix, the kernel keeps the biased variance. So the matrix becomes a batch of 1x1 images."""
@@ -120,7 +120,7 @@ class TrainingPatches:
         images = shape[0], 1, 1, shape[1]
         x = patch.add("Reshape", (x, patch.integers((-1, *images[1:]))), patch.tensor(x, shape=images))
         result = patch.tensor(y, shape=images)
-        patch.keep(node, inputs=(x, *others), outputs=(result, *statistics))
+        patch.add_copy(node, inputs=(x, *others), outputs=(result, *statistics))
         patch.add("Reshape", (result, patch.integers((-1, shape[1]))), y)
 
     def _pool(self, patch: Patch, node: Node) -> None:
@@ -141,7 +141,7 @@ class TrainingPatches:
         factors = (1 / np.outer(*fractions_inside)).astype(FLOAT)[None, :, :, None]
         if node.op == "AvgPoolGrad" and (factors != 1).any():
             dy = patch.add("MulFusion", (dy, patch.literal(factors)), patch.tensor(dy))
-            patch.keep(node, inputs=(x, y, dy))
+            patch.add_copy(node, inputs=(x, y, dy))
 
     def _convolution(self, patch: Patch, node: Node) -> None:
         """The kernels read the list of pads whatever the mode says, and fail on an input narrower than its padding."""
@@ -155,16 +155,16 @@ class TrainingPatches:
         pads = window.pads[:2], window.pads[2:]
         if not any(map(needs_explicit_padding, image[1:3], window.size, window.stride, window.dilation, pads)):
             if tuple(node.attrs["pad_list"]) != window.pads:
-                patch.keep(node, attrs=node.attrs | {"pad_list": window.pads})
+                patch.add_copy(node, attrs=node.attrs | {"pad_list": window.pads})
             return
         attrs = node.attrs | {"pad_mode": PadMode.PAD, "pad_list": (0, 0, 0, 0)}
         padded = image[0], image[1] + sum(pads[0]), image[2] + sum(pads[1]), image[3]
         if is_filter_gradient:
             widths = patch.integers([(0, 0), *pads, (0, 0)])
             x = patch.add("PadFusion", (other, widths), patch.tensor(other, shape=padded))
-            patch.keep(node, inputs=(dy, x, sizes), attrs=attrs)
+            patch.add_copy(node, inputs=(dy, x, sizes), attrs=attrs)
         else:
             padded_gradient = patch.tensor(output, shape=padded)
-            patch.keep(node, inputs=(dy, other, patch.integers(padded)), outputs=(padded_gradient,), attrs=attrs)
+            patch.add_copy(node, inputs=(dy, other, patch.integers(padded)), outputs=(padded_gradient,), attrs=attrs)
             starts = patch.integers((0, pads[0][0], pads[1][0], 0))
             patch.add("SliceFusion", (padded_gradient, starts, patch.integers(image)), output, axes=(0, 1, 2, 3))

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from mslite_train.formats.msfile import Graph, Node
-from mslite_train.formats.msfile.edits import pruned
+from mslite_train.formats.msfile.edits import prune
 from mslite_train.formats.msfile.enums import Activation, Quantization
 from mslite_train.formats.msfile.roles import updated_tensors
 
@@ -41,4 +41,4 @@ def fuse_bias_and_activation(graph: Graph, *, inference: bool) -> Graph:
         if fused:
             del producers[node.inputs[0]]
         producers[node.outputs[0]] = fused or node
-    return pruned(graph.edited(graph.tensors, producers.values()), producers)
+    return prune(graph.edited(graph.tensors, producers.values()), producers)

@@ -13,9 +13,9 @@ import numpy as np
 
 from mslite_train.compiler import ir, ops
 from mslite_train.compiler.backends.ms.writer import Writer, quantization_entries
-from mslite_train.compiler.ir import QuantParams, Role, Value, rebuilt, rewrite
+from mslite_train.compiler.ir import QuantParams, Role, Value, rebuild, rewrite
 from mslite_train.formats.msfile import Graph, Node, Tensor
-from mslite_train.formats.msfile.edits import pruned
+from mslite_train.formats.msfile.edits import prune
 from mslite_train.formats.msfile.enums import FLOAT32, TYPE_CODES, Quantization
 
 _CAST, _INT8 = "QuantDTypeCast", TYPE_CODES[np.dtype(np.int8)]
@@ -32,7 +32,7 @@ def with_fake_quantization(graph: ir.Graph) -> ir.Graph:
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value:
         inputs = tuple(fake_quantize(x, x.quant_params) if x.role is Role.INPUT else x for x in inputs)
         is_only_rounding = y.op is ops.convert or _is_implied_by_quantization(y)
-        return fake_quantize(inputs[0] if is_only_rounding else rebuilt(y, inputs), y.quant_params)
+        return fake_quantize(inputs[0] if is_only_rounding else rebuild(y, inputs), y.quant_params)
 
     as_floats = {}
     for x in graph.values():
@@ -56,13 +56,13 @@ def emit_fake_quantization(writer: Writer, y: Value, x: Value) -> int:
 
 def _has_int8_kernel(node: Node, inputs: list[Tensor], result: Tensor) -> bool:
     x, *others = inputs
-    if x.constant or x.type != _INT8 or not 0 < len(x.shape) <= 4 or not 0 < len(result.shape) <= 4:
+    if x.is_constant or x.type != _INT8 or not 0 < len(x.shape) <= 4 or not 0 < len(result.shape) <= 4:
         return False
     if node.op in _SAME_SCALE_OPS:
         return x.quantization == result.quantization
     if node.op == "AddFusion":
         return others[0].type == _INT8 and others[0].shape == x.shape
-    if node.op not in _LAYERS or others[0].type != _INT8 or not all(other.constant for other in others):
+    if node.op not in _LAYERS or others[0].type != _INT8 or not all(other.is_constant for other in others):
         return False
     if node.op == "MatMulFusion":
         return len(x.shape) == len(others[0].shape) == 2 and not node.attrs["transpose_a"]
@@ -76,7 +76,7 @@ def _int32_bias(x: Tensor, weights: Tensor, bias: Tensor | None, name: str, coun
     scales = np.array([entry["scale"] for entry in weights.quantization], np.float32) * x.quantization[0]["scale"]
     quant_params = QuantParams(tuple(scales.tolist()), axis=0, is_int32=True)
     quantized = quant_params.quantize(bias.array() if bias else np.zeros(count, np.float32))
-    return replace(Tensor(f"{name}/bias").holding(quantized), quantization=quantization_entries(quant_params))
+    return replace(Tensor(f"{name}/bias").with_value(quantized), quantization=quantization_entries(quant_params))
 
 
 def with_int8_kernels(graph: Graph) -> Graph:
@@ -107,4 +107,4 @@ def with_int8_kernels(graph: Graph) -> Graph:
                 inputs[1:] = weights_index, bias_index
             node = replace(node, inputs=tuple(inputs), outputs=(result,), quantization=Quantization.ALL)
         nodes[node.outputs[0]] = node
-    return pruned(graph.edited(tensors, nodes.values()), ())
+    return prune(graph.edited(tensors, nodes.values()), ())

@@ -46,7 +46,7 @@ def write_patch(
         """Return the file's tensor for one of the writer's. It is added on first use."""
         if index not in file_indices:
             tensor = writer.tensors[index]
-            if tensor.constant:
+            if tensor.is_constant:
                 file_indices[index] = patch.literal(tensor.array())
             else:
                 shape = {"shape": tensor.shape} if has_real_shapes else {}
@@ -54,4 +54,6 @@ def write_patch(
         return file_indices[index]
 
     for node in msfile.Graph(tuple(writer.tensors), tuple(writer.nodes), (), ()).ancestors([final_index]):
-        patch.keep(node, inputs=tuple(map(to_file_index, node.inputs)), outputs=tuple(map(to_file_index, node.outputs)))
+        patch.add_copy(
+            node, inputs=tuple(map(to_file_index, node.inputs)), outputs=tuple(map(to_file_index, node.outputs))
+        )

@@ -25,7 +25,7 @@ _DIALECT = Dialect(dtype=INT, operations={step: single_node(step) for step in ("
 _LITERAL_PREFIX = "Default/data-"
 
 
-class Variants:
+class SizeVariants:
     """Collects one training file at several sizes. `file` has the largest, and `axes` names its dynamic input axes."""
 
     def __init__(self, file: msfile.Graph, axes: Mapping[str, Labels]) -> None:
@@ -50,7 +50,7 @@ class Variants:
         return tensors
 
     def _data(self, stored: msfile.Tensor) -> Array | None:
-        if not stored.constant:
+        if not stored.is_constant:
             return None
         if stored.name.startswith(_LITERAL_PREFIX):
             return stored.array()
@@ -94,7 +94,7 @@ class Variants:
                 new_index = index
                 if copies[index]:
                     new_index = len(tensors)
-                    tensors.append(tensors[index].named(f"{_LITERAL_PREFIX}{new_index}-sized"))
+                    tensors.append(tensors[index].with_name(f"{_LITERAL_PREFIX}{new_index}-sized"))
                 copies[index][merged] = new_index
                 if merged not in self._names:
                     constants[tensors[new_index].name] = step_list.index_of(merged)

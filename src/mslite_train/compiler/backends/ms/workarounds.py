@@ -14,12 +14,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.backends import compositions
+from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.ms import scatters
-from mslite_train.compiler.ir import FLOAT, Bounds, Graph, Op, Phase, Value, bounds_of, literal, rebuilt, rewrite
-from mslite_train.compiler.passes.pools import keeping_infinity
-from mslite_train.compiler.passes.tanh import SATURATION, tanh_by_halving
-from mslite_train.formats.msfile.faults import has_long_row, needs_explicit_padding
+from mslite_train.compiler.ir import FLOAT, Bounds, Graph, Op, Phase, Value, bounds_of, literal, rebuild, rewrite
+from mslite_train.compiler.passes.pool_workaround import pool_keeping_infinity
+from mslite_train.compiler.passes.tanh_workaround import TANH_SATURATION, tanh_by_halving
+from mslite_train.formats.msfile.faults import hits_long_row_fault, needs_explicit_padding
 
 Workaround: TypeAlias = Callable[..., Value | None]
 
@@ -69,7 +69,7 @@ def _sqrt(y: Value, bounds: Bounds, x: Value) -> Value | None:
 
 def _tanh(y: Value, bounds: Bounds, x: Value) -> Value:
     """Tanh's polynomials overflow, and are imprecise. The second does not matter for an input that is int8."""
-    clipped = x if bounds.size <= _TANH_LIMIT else ops.clip(x, -SATURATION, SATURATION)
+    clipped = x if bounds.magnitude <= _TANH_LIMIT else ops.clip(x, -TANH_SATURATION, TANH_SATURATION)
     return ops.tanh(clipped) if x.op is ops.convert else tanh_by_halving(clipped)
 
 
@@ -132,7 +132,7 @@ def _pad(y: Value, bounds: Bounds, x: Value) -> Value | None:
 
 def _crop(y: Value, bounds: Bounds, x: Value) -> Value | None:
     """SliceFusion takes only so many axes."""
-    return compositions.with_few_axes(rebuilt(y, [x])) if x.rank > _MAX_SLICE_RANK else None
+    return decompositions.with_few_axes(rebuild(y, [x])) if x.rank > _MAX_SLICE_RANK else None
 
 
 def _cross_entropy(y: Value, bounds: Bounds, logits: Value, labels: Value) -> Value:
@@ -144,11 +144,11 @@ def _cross_entropy(y: Value, bounds: Bounds, logits: Value, labels: Value) -> Va
 def _matmul(y: Value, bounds: Bounds, a: Value, b: Value) -> Value | None:
     """MatMulFusion takes no integers, and sums the wrong terms for a single long row. That row is given twice."""
     if y.dtype.kind != "f":
-        return ops.cast(rebuilt(y, [ops.as_float(a), ops.as_float(b)]), dtype=y.dtype)
+        return ops.cast(rebuild(y, [ops.as_float(a), ops.as_float(b)]), dtype=y.dtype)
     row_axis = a.rank - 1 if y.attrs["flips"][0] else a.rank - 2
-    if not has_long_row(a.shape[row_axis], a.size // math.prod(a.shape[:-2]), y.shape[-1]):
+    if not hits_long_row_fault(a.shape[row_axis], a.size // math.prod(a.shape[:-2]), y.shape[-1]):
         return None
-    return ops.narrow(rebuilt(y, [ops.broadcast(a, shape=ops.with_sizes(a.shape, [row_axis], [2])), b]), -2, 0, 1)
+    return ops.narrow(rebuild(y, [ops.broadcast(a, shape=ops.with_sizes(a.shape, [row_axis], [2])), b]), -2, 0, 1)
 
 
 def _with_channel_doubled(filters: Value) -> Value:
@@ -169,19 +169,19 @@ def _convolution(y: Value, bounds: Bounds, *inputs: Value) -> Value | None:
     image = y.attrs.get("image") or inputs[image_position].shape[1:3]
     if y.op is ops.conv_transpose and y.phase is Phase.FORWARD and inputs[1].shape[::3] == (1, 1):
         # From one channel to one, the official library picks a kernel that neither trains nor dilates.
-        wider = rebuilt(y, [inputs[0], _with_channel_doubled(inputs[1])])
+        wider = rebuild(y, [inputs[0], _with_channel_doubled(inputs[1])])
         return ops.narrow(_convolution(wider, bounds, *wider.inputs) or wider, 3, 0, 1)
     if not any(map(needs_explicit_padding, image, window.size, window.strides, window.dilations, window.pads)):
         return None
     if y.op is ops.conv_transpose:
-        return window.unpad(rebuilt(y, inputs, window=window.unpadded(), image=window.padded(image)))
+        return window.unpad(rebuild(y, inputs, window=window.unpadded(), image=window.padded_size(image)))
     padded = [window.pad(x) if position == image_position else x for position, x in enumerate(inputs)]
-    return rebuilt(y, padded, window=window.unpadded())
+    return rebuild(y, padded, window=window.unpadded())
 
 
 def _pool(y: Value, bounds: Bounds, x: Value) -> Value | None:
     """The pools' kernels turn infinity into the largest float. An input that is int8 is finite."""
-    return None if bounds.size < math.inf or x.op is ops.convert else keeping_infinity(y, x)
+    return None if bounds.magnitude < math.inf or x.op is ops.convert else pool_keeping_infinity(y, x)
 
 
 _WORKAROUNDS: dict[Op, Workaround] = {
@@ -191,9 +191,9 @@ _WORKAROUNDS: dict[Op, Workaround] = {
     ops.sqrt: _sqrt,
     ops.tanh: _tanh,
     ops.rint: _rint,
-    ops.cos: lambda y, bounds, x: compositions.cos_by_sine(x),  # Cos is an imprecise polynomial.
+    ops.cos: lambda y, bounds, x: decompositions.cos_by_sine(x),  # Cos is an imprecise polynomial.
     # kernels.py has no node for arctan and take_along.
-    ops.arctan: lambda y, bounds, x: compositions.arctan(y, x),
+    ops.arctan: lambda y, bounds, x: decompositions.arctan(y, x),
     ops.power: _power,
     ops.softplus: _softplus,
     ops.reduce_max: _reduce_max_or_min,
@@ -202,7 +202,7 @@ _WORKAROUNDS: dict[Op, Workaround] = {
     ops.divide: _divide,
     ops.pad: _pad,
     ops.crop: _crop,
-    ops.take_along: lambda y, bounds, *inputs: compositions.take_along(y, *inputs),
+    ops.take_along: lambda y, bounds, *inputs: decompositions.take_along(y, *inputs),
     ops.segment_sum: scatters.segment_sum,
     ops.last_positions: scatters.last_positions,
     ops.matmul: _matmul,
@@ -237,7 +237,7 @@ _NAN_PROPAGATION: dict[Op, Callable[[Value, Value], Any]] = {
 }
 
 
-def without_groups(graph: Graph, *, training: bool) -> Graph:
+def split_grouped_convolutions(graph: Graph, *, training: bool) -> Graph:
     """Split each grouped convolution that Conv2DFusion cannot run into one convolution for each group.
 
     Unless each group has one channel, that kernel crashes in training, and needs filters that are constants.
@@ -252,7 +252,7 @@ def without_groups(graph: Graph, *, training: bool) -> Graph:
             return None
         x_parts = ops.split(x, 3, [x.shape[3] // groups] * groups)
         filter_parts = ops.split(filters, 0, [filters.shape[0] // groups] * groups)
-        return ops.join([rebuilt(y, pair, groups=1) for pair in zip(x_parts, filter_parts, strict=True)], 3)
+        return ops.join([rebuild(y, pair, groups=1) for pair in zip(x_parts, filter_parts, strict=True)], 3)
 
     return rewrite(graph, rule)
 
@@ -266,7 +266,7 @@ def apply_workarounds(graph: Graph, ranges: Mapping[Value, Bounds]) -> Graph:
         if y.op in _WORKAROUNDS and inputs:
             result = _WORKAROUNDS[y.op](y, bounds[y.inputs[0]], *inputs)
         if result is None:
-            result = rebuilt(y, inputs)
+            result = rebuild(y, inputs)
         if y.op in _NAN_PROPAGATION and y.phase is Phase.FORWARD:
             for x, original in zip(inputs, y.inputs, strict=True):
                 if bounds[original].nan:

@@ -29,13 +29,13 @@ from mslite_train.compiler.ir import (
     Value,
     require,
 )
-from mslite_train.compiler.passes.frozen import QuantizedWeight
+from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight
 from mslite_train.errors import ModelError
 from mslite_train.formats import msfile
 from mslite_train.formats.flatbuffer import layout
-from mslite_train.formats.msfile.edits import pruned
+from mslite_train.formats.msfile.edits import prune
 from mslite_train.formats.msfile.enums import DTYPES, FLOAT32, TYPE_CODES, Quantization
-from mslite_train.formats.msfile.manifest import Classifier, Constant, Manifest, Quantized, Term
+from mslite_train.formats.msfile.manifest import Classifier, Constant, InputQuantization, Manifest, Term
 from mslite_train.formats.msfile.roles import BACKWARD_NAME, LOSS_NAMES, NETWORK_SCOPE
 from mslite_train.formats.msfile.schema import SCHEMA
 from mslite_train.limits import MAX_NODES, MAX_RANK
@@ -73,9 +73,10 @@ def quantization_entries(quant_params: QuantParams) -> tuple[dict[str, Any], ...
 
 def _weight_tensor(x: Value, data: Array) -> msfile.Tensor:
     if not x.quant_params:
-        return msfile.Tensor(x.name).holding(data, lazily=True)
+        return msfile.Tensor(x.name).with_value(data, lazily=True)
     return replace(
-        msfile.Tensor(x.name).holding(x.quant_params.quantize(data)), quantization=quantization_entries(x.quant_params)
+        msfile.Tensor(x.name).with_value(x.quant_params.quantize(data)),
+        quantization=quantization_entries(x.quant_params),
     )
 
 
@@ -114,7 +115,7 @@ class Writer:
         self.reader_counts = Counter(x for y in graph.values() for x in y.inputs)
         self.outputs_of: dict[object, tuple[int, ...]] = {}  # All outputs of the nodes that have several.
         self.bool_tensors: dict[Value, int] = {}  # The tensors of bool that comparisons gave.
-        self.sized = graph.sized  # Whether the file holds for its present input sizes only.
+        self.sized = graph.has_baked_sizes  # Whether the file holds for its present input sizes only.
         self.inputs = [self._input(x) for x in graph.inputs]
         self._indices: dict[Value, int] = {}
         self._literals: dict[object, int] = {}
@@ -146,7 +147,7 @@ class Writer:
         """Return the tensor for a constant without a name. Small ones that are equal share a tensor."""
         key = (array.dtype, array.shape, array.tobytes()) if array.size <= _MAX_SHARED_LITERAL else object()
         if key not in self._literals:
-            self._literals[key] = self.tensor(msfile.Tensor(f"Default/data-{len(self.tensors)}").holding(array))
+            self._literals[key] = self.tensor(msfile.Tensor(f"Default/data-{len(self.tensors)}").with_value(array))
         return self._literals[key]
 
     def integers(self, numbers: Iterable[Any]) -> int:
@@ -176,9 +177,9 @@ class Writer:
         The format's own quantized weights would take a table for each scale, and be float32 once they are loaded.
         """
         unit_scale = quantization_entries(QuantParams((1.0,)))
-        values_index = self.tensor(replace(msfile.Tensor(x.name).holding(values), quantization=unit_scale))
+        values_index = self.tensor(replace(msfile.Tensor(x.name).with_value(values), quantization=unit_scale))
         suffix = "dense_scales" if is_dense else "scales"
-        scales_index = self.tensor(msfile.Tensor(f"{x.name}/{suffix}").holding(scales))
+        scales_index = self.tensor(msfile.Tensor(f"{x.name}/{suffix}").with_value(scales))
         self._int8_tensors[x] = values_index, scales_index
         types = {"src_t": TYPE_CODES[values.dtype], "dst_t": FLOAT32}
         (floats,) = self.multi_output_node("QuantDTypeCast", [values_index], [msfile.Tensor("", x.shape)], **types)
@@ -193,8 +194,8 @@ class Writer:
             raise ModelError(f"it needs more than {MAX_NODES} nodes")
         inputs = tuple(inputs)
         name = f"{self._scope}/{op}-op{len(self.tensors)}"
-        indices = tuple(self.tensor(y.named(f"{name}:{n}" if n else name)) for n, y in enumerate(outputs))
-        reads_quantized = any(self.tensors[index].quantization and self.tensors[index].constant for index in inputs)
+        indices = tuple(self.tensor(y.with_name(f"{name}:{n}" if n else name)) for n, y in enumerate(outputs))
+        reads_quantized = any(self.tensors[index].quantization and self.tensors[index].is_constant for index in inputs)
         quantization = Quantization.WEIGHTS if reads_quantized else Quantization.NONE
         self.nodes.append(msfile.Node(name, op, inputs, indices, attrs, int(quantization)))
         return indices
@@ -295,7 +296,7 @@ class Writer:
                     name += "_"
                 named.add(index)
                 taken.add(name)
-                self.tensors[index] = self.tensors[index].named(name)
+                self.tensors[index] = self.tensors[index].with_name(name)
 
     def finish(self, ranges: Mapping[Value, Bounds]) -> msfile.Graph:
         """Return the .ms graph with its manifest. `ranges` has the range that each input has to stay in."""
@@ -313,7 +314,7 @@ class Writer:
             outputs = [self._outputs[name] for name in graph.outputs]
         file = msfile.Graph(tuple(self.tensors), tuple(self.nodes), tuple(self.inputs), tuple(dict.fromkeys(outputs)))
         updates = [self[y] for y in graph.updates]
-        return manifest.attached_to(pruned(file, [*loss_parts, *updates]))
+        return manifest.attached_to(prune(file, [*loss_parts, *updates]))
 
     def _manifest(self, ranges: Mapping[Value, Bounds]) -> Manifest:
         """Record, by the tensors' final names, what the graph knows and the format cannot say."""
@@ -328,7 +329,9 @@ class Writer:
         biased = _biased_variances(values)
         return Manifest(
             constants={name_of(x): _manifest_entry(x, biased) for x in values if x.role in _ROLES},
-            quantized={name_of(x): Quantized(*x.attrs["quantized"]) for x in graph.inputs if "quantized" in x.attrs},
+            quantized={
+                name_of(x): InputQuantization(*x.attrs["quantized"]) for x in graph.inputs if "quantized" in x.attrs
+            },
             batch_axes={renamed[name]: axis for name, axis in graph.batch_axes.items() if name in renamed},
             batch_independent=bool(graph.batch_independent),
             sized=self.sized,

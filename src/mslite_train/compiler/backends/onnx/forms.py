@@ -9,12 +9,12 @@ from __future__ import annotations
 from typing import Any
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Op, Value, rebuilt, rewrite
+from mslite_train.compiler.ir import Graph, Op, Value, rebuild, rewrite
 from mslite_train.compiler.ops.pointwise import elementwise
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions
-from mslite_train.compiler.passes.folding import is_weighted
-from mslite_train.compiler.passes.layers import Layer, layers_of
-from mslite_train.compiler.passes.layout import with_few_moves, without_transposes
+from mslite_train.compiler.passes.folding import is_weighted_layer
+from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
+from mslite_train.compiler.passes.layout import with_reshapes_merged, without_transposes
 
 # A convolution, a pool or a Gemm. The attribute `kind` is ONNX's operator, and `settings` has its attributes.
 layer = Op("onnx_layer", lambda x, *_, result, **__: (result, x.dtype), None)
@@ -65,7 +65,7 @@ def _conv_or_pool(y: Value, x: Value, *weights: Value) -> Value:
 def _dense(y: Value, x: Value, weights: Value, *bias: Value) -> Value:
     """Prefer Gemm, which takes weights in PyTorch's layout as they are, but only a matrix as its input."""
     if x.rank > 2 and not y.attrs["flips"][1]:
-        return sum(bias, rebuilt(y, [x, weights]))
+        return sum(bias, rebuild(y, [x, weights]))
     rows = ops.view(x, -1, x.shape[-1])
     settings = {"transB": int(y.attrs["flips"][1])}
     result = layer(rows, weights, *bias, kind="Gemm", settings=settings, result=(rows.shape[0], y.shape[-1]))
@@ -75,13 +75,13 @@ def _dense(y: Value, x: Value, weights: Value, *bias: Value) -> Value:
 def _rebuilt_before_reshapes(y: Value, inputs: list[Value]) -> Value:
     """Apply `y`'s operator to `inputs`. A unary one goes before a reshape, which may then cancel with the next."""
     if y.op and y.op.elementwise and len(inputs) == 1 and inputs[0].op is ops.reshape:
-        return rebuilt(inputs[0], [_rebuilt_before_reshapes(y, [inputs[0].inputs[0]])])
-    return rebuilt(y, inputs)
+        return rebuild(inputs[0], [_rebuilt_before_reshapes(y, [inputs[0].inputs[0]])])
+    return rebuild(y, inputs)
 
 
 def with_onnx_layers(graph: Graph) -> Graph:
     """Return the graph with ONNX's layers, and without the transposes between them that cancel."""
-    layers = layers_of(graph)
+    layers = fuse_layers(graph)
     replacements = {x: fake_quantize(x, quant_params=x.quant_params) for x in graph.inputs if x.quant_params}
 
     def rule(y: Value, _: tuple[Value, ...]) -> Value | None:
@@ -93,7 +93,7 @@ def with_onnx_layers(graph: Graph) -> Graph:
             inputs.append(bias)
         if core.op in _ONNX_OPERATORS:
             result = _conv_or_pool(core, *inputs)
-        elif is_weighted(core):
+        elif is_weighted_layer(core):
             result = _dense(core, *inputs)
         elif core.op is ops.convert:
             result = inputs[0]
@@ -106,10 +106,10 @@ def with_onnx_layers(graph: Graph) -> Graph:
         replacements[y] = result
         return result
 
-    graph = with_few_moves(without_transposes(rewrite(graph, rule), last_axis_only=()))
+    graph = with_reshapes_merged(without_transposes(rewrite(graph, rule), last_axis_only=()))
     return without_common_subexpressions(graph)
 
 
-def unfused_layers(graph: Graph) -> dict[Value, Layer]:
+def unfused_layers(graph: Graph) -> dict[Value, FusedLayer]:
     """Return each computed value as a layer of its own, since ONNX fuses no activations."""
-    return {y: Layer(y) for y in graph.values() if y.op and y.depends_on_inputs}
+    return {y: FusedLayer(y) for y in graph.values() if y.op and y.depends_on_inputs}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.backends import compositions
+from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.builder import (
     Builder,
     Emitter,
@@ -24,7 +24,7 @@ from mslite_train.compiler.backends.onnx.records import data_type
 from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor, constant_tensor
 from mslite_train.compiler.backends.size_nodes import Dialect, single_node
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Op, QuantParams, Value, literal
-from mslite_train.compiler.passes.folding import origin_of
+from mslite_train.compiler.passes.folding import unfolded_constant_of
 from mslite_train.compiler.passes.patterns import skip_layout_changes
 
 INT64 = np.dtype(np.int64)
@@ -92,7 +92,7 @@ class _Builder(Builder):
         quant_params = x.quant_params
         if not quant_params and source.quant_params and source.quant_params.axis is None:
             quant_params = source.quant_params  # A single scale holds for any rearrangement.
-        origin = origin_of(source)
+        origin = unfolded_constant_of(source)
         name = origin.name if origin is not source and _equals_user_weight(data, origin) else source.name
         stored = super().constant(
             replace(x, quant_params=quant_params, name=name, role=source.role, attrs=source.attrs), data
@@ -107,8 +107,8 @@ class _Builder(Builder):
         )
 
     def decompose(self, y: Value) -> Value | None:
-        if compositions.has_boolean_operand(y) and y.op not in _TAKE_BOOLEANS:
-            return compositions.through_integers(y)
+        if decompositions.has_boolean_operand(y) and y.op not in _TAKE_BOOLEANS:
+            return decompositions.through_integers(y)
         return super().decompose(y)
 
 
@@ -221,8 +221,8 @@ _EMITTERS: dict[Op, Emitter] = {
     ops.relu6: _clip,
     ops.clamp: _clip,
     ops.hard_sigmoid: elementwise_emitter("HardSigmoid", alpha=1 / 6, beta=0.5),
-    ops.log1p: decomposing_emitter(compositions.log1p),
-    ops.gelu: decomposing_emitter(compositions.gelu),
+    ops.log1p: decomposing_emitter(decompositions.log1p),
+    ops.gelu: decomposing_emitter(decompositions.gelu),
     ops.reduce_sum: _reduce("ReduceSum"),
     ops.reduce_mean: _reduce("ReduceMean"),
     ops.reduce_max: _reduce("ReduceMax"),

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.backends import compositions
+from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.builder import (
     Builder,
     Emitter,
@@ -41,12 +41,12 @@ class _Builder(Builder):
         return self.node("RESHAPE", x, _int32(x.shape), like=x)
 
     def decompose(self, y: Value) -> Value | None:
-        if compositions.has_boolean_operand(y) and y.op not in _TAKE_BOOLEANS:
-            return compositions.through_integers(y)
+        if decompositions.has_boolean_operand(y) and y.op not in _TAKE_BOOLEANS:
+            return decompositions.through_integers(y)
         if decomposed := super().decompose(y):
             return decomposed
         max_rank = 5 if y.op is ops.transpose else 4
-        return compositions.with_few_axes(y) if y.rank > max_rank and y.op not in _ANY_RANK else None
+        return decompositions.with_few_axes(y) if y.rank > max_rank and y.op not in _ANY_RANK else None
 
 
 def _remainder(builder: _Builder, y: Value, x: Value, divisor: Value) -> Tensor | Value:
@@ -72,7 +72,7 @@ def _reduce(op: str) -> Emitter:
 
 def _along_the_last_axis(emitter: Emitter) -> Emitter:
     return lambda builder, y, x: (
-        emitter(builder, y, x) if y.attrs["axes"] == (y.rank - 1,) else compositions.along_axis(y, -1)
+        emitter(builder, y, x) if y.attrs["axes"] == (y.rank - 1,) else decompositions.along_axis(y, -1)
     )
 
 
@@ -126,7 +126,7 @@ def _broadcast(builder: _Builder, y: Value, x: Value) -> Tensor:
 
 def _segment_sum(builder: _Builder, y: Value, x: Value, indices: Value) -> Tensor | Value:
     if y.attrs["axes"] != (0,):
-        return compositions.along_axis(y, 0)
+        return decompositions.along_axis(y, 0)
     return builder.node("UNSORTED_SEGMENT_SUM", x, indices, _int32([y.shape[0]]))
 
 
@@ -137,7 +137,7 @@ def _last_positions(builder: _Builder, y: Value, indices: Value) -> Tensor:
 
 def _gelu(builder: _Builder, y: Value, x: Value) -> Tensor | Value:
     """A file with static shapes may be for TFLite Micro, which has no GELU."""
-    return compositions.gelu(y, x) if builder.sizes is Sizes.FIXED else builder.node("GELU", x)
+    return decompositions.gelu(y, x) if builder.sizes is Sizes.STATIC else builder.node("GELU", x)
 
 
 def _clamp(builder: _Builder, y: Value, x: Value) -> Value:
@@ -154,7 +154,7 @@ _ELEMENTWISE = {
 _DECOMPOSED = (ops.arctan, ops.erf, ops.log1p, ops.softplus, ops.hard_sigmoid, ops.take_along)
 _EMITTERS: dict[Op, Emitter] = {
     **{op: elementwise_emitter(name) for op, name in _ELEMENTWISE.items()},
-    **{op: decomposing_emitter(getattr(compositions, op.name)) for op in _DECOMPOSED},
+    **{op: decomposing_emitter(getattr(decompositions, op.name)) for op in _DECOMPOSED},
     ops.add: lambda builder, y, *pair: elementwise_emitter("ADD", activation=layers.activation_of(builder))(
         builder, y, *pair
     ),

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.backends import compositions
+from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.builder import Builder
 from mslite_train.compiler.backends.program import Sizes, Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, Op, QuantParams, Value
-from mslite_train.compiler.passes.folding import channel_axis, is_weighted
+from mslite_train.compiler.passes.folding import channel_axis, is_weighted_layer
 from mslite_train.compiler.passes.quantization import bias_quant_params
 from mslite_train.formats.tflite_schema import RELU, RELU6, SAME, VALID
 
@@ -44,11 +44,11 @@ def _image_and_options(builder: Builder, y: Value, x: Value, fill: float = 0) ->
     options = {"stride_h": window.strides[0], "stride_w": window.strides[1], "padding": VALID}
     # With a stride, pads that happen to equal "same" at this size would not at another.
     same_is_right = (
-        builder.sizes is not Sizes.OPEN or window.same or max(window.strides) == 1 or y.op is ops.average_pool
+        builder.sizes is not Sizes.DYNAMIC or window.same or max(window.strides) == 1 or y.op is ops.average_pool
     )
-    if window.pads == window.unpadded().pads and not (window.same and builder.sizes is Sizes.OPEN):
+    if window.pads == window.unpadded().pads and not (window.same and builder.sizes is Sizes.DYNAMIC):
         return builder[x], options
-    if same_is_right and window.pads_as_same(x.shape[1:3]):
+    if same_is_right and window.has_same_pads(x.shape[1:3]):
         return builder[x], options | {"padding": SAME}
     return padded(builder, x, [(0, 0), *window.pads, (0, 0)], fill), options
 
@@ -74,7 +74,7 @@ def _weighted_layer(
 
     if quant_params or not weights.quant_params:
         return node(builder[weights], builder[bias] if bias else zeros, activation_of(builder))
-    if builder.sizes is not Sizes.FIXED:
+    if builder.sizes is not Sizes.STATIC:
         floats = _dequantized(builder, weights, weights.quant_params)
         return node(floats, builder[bias] if bias else zeros, activation_of(builder))
     # TFLite Micro's DEQUANTIZE takes the first scale for all channels, so the scales go after the layer.
@@ -116,8 +116,8 @@ def conv_transpose(builder: Builder, y: Value, x: Value, filters: Value) -> Tens
 
 def pool(builder: Builder, y: Value, x: Value) -> Tensor | Value:
     window: ops.Window = y.attrs["window"]
-    if y.op is ops.average_pool and not window.pads_implied(x.shape[1:3]):
-        return compositions.pool_of_padded(y, x)
+    if y.op is ops.average_pool and not window.has_same_or_valid_pads(x.shape[1:3]):
+        return decompositions.pool_of_padded(y, x)
     image, options = _image_and_options(builder, y, x, -np.inf)
     op = "MAX_POOL_2D" if y.op is ops.max_pool else "AVERAGE_POOL_2D"
     return builder.node(op, image, height=window.size[0], width=window.size[1], like=builder.result, **options)
@@ -125,7 +125,7 @@ def pool(builder: Builder, y: Value, x: Value) -> Tensor | Value:
 
 def matmul(builder: Builder, y: Value, x: Value, other: Value) -> Tensor:
     """Emit a dense layer if `other` is a constant matrix, whose rows must be the output channels."""
-    if not is_weighted(y):
+    if not is_weighted_layer(y):
         return builder.node("BATCH_MATMUL", x, other, **dict(zip(("flip_a", "flip_b"), y.attrs["flips"], strict=True)))
     weights = builder.transposed(other, (1, 0)) if channel_axis(y) else other
     return _weighted_layer(builder, "FULLY_CONNECTED", builder[x], weights, keep_axes=True)

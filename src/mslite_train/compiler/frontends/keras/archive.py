@@ -1,6 +1,6 @@
 """Unpacks a .keras or .h5 file into an `Archive`: the model's config, and its weights as arrays.
 
-A training model keeps the archive in its manifest, as `packed` text, so that it can be exported to Keras again.
+A training model keeps the archive in its manifest, as `pack_archive` text, so that it can be exported to Keras again.
 """
 
 from __future__ import annotations
@@ -24,10 +24,16 @@ import numpy as np
 
 from mslite_train.compiler.ir import Array, require
 from mslite_train.errors import ModelError, UnsupportedError
-from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, compress_field, decompress_field, metadata_from
+from mslite_train.formats.msfile.manifest import (
+    METADATA_KEY,
+    Metadata,
+    compress_field,
+    decode_metadata,
+    decompress_field,
+)
 from mslite_train.limits import MAX_CONFIG_BYTES, MAX_FILE_BYTES
 from mslite_train.system.children import run_child
-from mslite_train.system.memory import means_out_of_memory
+from mslite_train.system.memory import is_out_of_memory
 
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 # An export has the arguments of `compile` under this key, since Keras would expect the optimizer's state with its own.
@@ -64,14 +70,14 @@ class Archive:
         return tuple(map(int, re.findall(r"\d{1,9}", self.version)[:2])) >= version
 
 
-def need_h5py() -> None:
+def require_h5py() -> None:
     if not importlib.util.find_spec("h5py"):
         raise UnsupportedError("Keras files need the extra keras: pip install 'mslite-train[keras]'.")
 
 
 def run_hdf5(program: str, argument: str, data: bytes) -> subprocess.CompletedProcess[bytes]:
     """Run hdf5_reader.py or hdf5_writer.py on `data`: `program` is "reader" or "writer". May raise TimeoutExpired."""
-    need_h5py()
+    require_h5py()
     command = [sys.executable, str(Path(__file__).with_name(f"hdf5_{program}.py")), argument]
     # A file cannot ask for a library to be loaded, and OpenBLAS's threads would only take memory.
     environment = os.environ | {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"}
@@ -119,12 +125,12 @@ def read_keras(data: bytes) -> Archive:
     except (ModelError, MemoryError):
         raise
     except Exception as error:  # Each decompressor has errors of its own.
-        if means_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         raise ModelError(f"it is cut short or damaged ({error!r})") from None
     require(version.startswith("3."), f"it is a .keras file of Keras {version}. Save it as .h5, or with Keras 3")
     compiled = config.pop("compile_config", None) or header.get(COMPILED_KEY, {})
-    metadata = metadata_from(header.get(METADATA_KEY, {}))
+    metadata = decode_metadata(header.get(METADATA_KEY, {}))
     return Archive("keras", version, config, *_read_hdf5(weights), compiled, metadata)
 
 
@@ -136,10 +142,10 @@ def read_h5(data: bytes) -> Archive:
     require(version.startswith(("2.", "3.")), f"it is from Keras {version}, and 2 or 3 is needed")
     keys = "training_config", COMPILED_KEY, METADATA_KEY
     compiled, exported, metadata = (json.loads(groups[""].pop(key, "{}")) for key in keys)
-    return Archive("h5", version, json.loads(text), groups, arrays, compiled or exported, metadata_from(metadata))
+    return Archive("h5", version, json.loads(text), groups, arrays, compiled or exported, decode_metadata(metadata))
 
 
-def packed(archive: Archive, left_out: Collection[str]) -> str:
+def pack_archive(archive: Archive, left_out: Collection[str]) -> str:
     """Return the archive as compressed text. The arrays at the paths `left_out` keep only their shapes."""
     arrays = {
         path: [x.dtype.str, x.shape, None if path in left_out else base64.b64encode(x.tobytes()).decode()]
@@ -149,8 +155,8 @@ def packed(archive: Archive, left_out: Collection[str]) -> str:
     return compress_field(json.dumps(table | {"compiled": archive.compiled}).encode())
 
 
-def unpacked(text: str) -> Archive:
-    """Undo `packed`. An array that was left out is filled with NaN, and takes no memory."""
+def unpack_archive(text: str) -> Archive:
+    """Undo `pack_archive`. An array that was left out is filled with NaN, and takes no memory."""
     table = json.loads(decompress_field(text))
     require(
         table["version"] <= VERSION, f"its Keras model has the newer version {table['version']}. Upgrade mslite-train"

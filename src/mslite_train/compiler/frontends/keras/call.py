@@ -181,7 +181,7 @@ class Call:
         if weight not in constants:
             ordered = array.transpose(order) if order else array
             if order:
-                attrs["layout"] = (-1, *ordered.shape[1:]), ops.inverse(order)
+                attrs["layout"] = (-1, *ordered.shape[1:]), ops.inverse_permutation(order)
             with np.errstate(all="ignore"):
                 data = np.ascontiguousarray(ordered, np.float32).reshape(stored_shape or ordered.shape)
             constants[weight] = constant(weight.name, data, _ROLES.get(weight_name, Role.PARAMETER), **attrs)
@@ -223,7 +223,11 @@ class Call:
 
 def _norm_constraint(kind: str, config: Mapping[str, Any], rank: int) -> Constraint:
     listed = config["axis"]["config"]["value"] if isinstance(config["axis"], dict) else config["axis"]
-    axes = range(rank) if listed is None else sorted({ops.axis_of(axis, rank) for axis in np.ravel(listed).tolist()})
+    axes = (
+        range(rank)
+        if listed is None
+        else sorted({ops.normalize_axis(axis, rank) for axis in np.ravel(listed).tolist()})
+    )
     low, high = (1, 1) if kind == "UnitNorm" else (config.get("min_value", 0), config["max_value"])
     return Constraint(tuple(axes), float(low), min(float(high), FLOAT32_MAX), float(config.get("rate", 1)))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.compiler.frontends.keras.archive import Archive
 from mslite_train.compiler.frontends.keras.layer_tree import is_builtin
 from mslite_train.compiler.frontends.keras.references import flatten
@@ -45,7 +45,9 @@ def optimizer_of(archive: Archive) -> KerasOptimizer | None:
     config = dict(entry["config"])
     subject = f"it was compiled with the optimizer {name}"
     require(is_builtin(entry), f"{subject}, which is Python code. Pass optimizer=")
-    require(kind in _OPTIMIZERS, f"{subject}, and only AdamW, {listing(_OPTIMIZERS)} are supported. Pass optimizer=")
+    require(
+        kind in _OPTIMIZERS, f"{subject}, and only AdamW, {format_items(_OPTIMIZERS)} are supported. Pass optimizer="
+    )
     learning_rate = config.pop("learning_rate" if "learning_rate" in config else "lr")
     if isinstance(learning_rate, Mapping):
         schedule = f"{subject} and the schedule {learning_rate['class_name']}, which is not supported"
@@ -95,13 +97,14 @@ def _by_output(setting: Any, outputs: Sequence[str], what: str) -> dict[str, Any
             == len(outputs)
             == len(flatten([None if _is_serialized_object(item) else item for item in setting]))
         )
-        require(fits, f"its compiled {what} do not match its outputs {listing(outputs)}. Pass loss=")
+        require(fits, f"its compiled {what} do not match its outputs {format_items(outputs)}. Pass loss=")
         return dict(zip(outputs, setting, strict=True))
     if isinstance(setting, Mapping) and not _is_serialized_object(setting):
         if len(setting) == len(outputs) == 1:
             return dict(zip(outputs, setting.values(), strict=True))
         require(
-            setting.keys() <= set(outputs), f"its compiled {what} are for {listing(setting)}, no outputs. Pass loss="
+            setting.keys() <= set(outputs),
+            f"its compiled {what} are for {format_items(setting)}, no outputs. Pass loss=",
         )
         return dict(setting)
     return dict.fromkeys(outputs, setting[0] if isinstance(setting, list) else setting)

@@ -25,7 +25,7 @@ from mslite_train.compiler.frontends.keras.references import (
 from mslite_train.compiler.ir import literal, require, scope
 from mslite_train.errors import Error, ModelError
 from mslite_train.limits import MAX_NODES
-from mslite_train.system.memory import means_out_of_memory
+from mslite_train.system.memory import is_out_of_memory
 
 RULES: dict[str, Rule] = layers.RULES | noise.RULES | attention.RULES | recurrent.RULES | spatial.RULES
 # A rule need not read these options. Any other that is set and unread makes the importer refuse the layer.
@@ -77,7 +77,7 @@ class Importer:
         except (Error, MemoryError):
             raise
         except Exception as error:  # A damaged config can fail in any way.
-            if means_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             raise ModelError(
                 f"its {layer} is damaged, or is used in a way that is not supported ({error!r})"

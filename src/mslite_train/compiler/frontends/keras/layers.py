@@ -72,7 +72,7 @@ def _prelu(call: Call, x: Value) -> Value:
 
 def _axes(call: Call, x: Value, default: object = -1) -> list[int]:
     """Return the layer's option `axis` as a sorted list of non-negative axes."""
-    return sorted(ops.axis_of(axis, x.rank) for axis in np.ravel(call.get("axis", default)).tolist())
+    return sorted(ops.normalize_axis(axis, x.rank) for axis in np.ravel(call.get("axis", default)).tolist())
 
 
 def _weight_along(call: Call, name: str, x: Value, axes: Sequence[int]) -> Value:
@@ -116,12 +116,12 @@ def _layer_norm(call: Call, x: Value) -> Value:
     if call.get("rms_scaling"):  # In spite of its name, it divides by the deviation.
         variance = ops.reduce(ops.reduce_mean, ops.square(x - ops.reduce(ops.reduce_mean, x, axes)), axes)
         return _affine(call, x / ops.sqrt(variance + epsilon), axes)
-    return _affine(call, ops.normalized(x, axes, epsilon), axes)
+    return _affine(call, ops.normalize(x, axes, epsilon), axes)
 
 
 def _rms_norm(call: Call, x: Value) -> Value:
     axes = _axes(call, x)
-    return ops.normalized(x, axes, call.get("epsilon"), centre=False) * _weight_along(call, "scale", x, axes)
+    return ops.normalize(x, axes, call.get("epsilon"), centre=False) * _weight_along(call, "scale", x, axes)
 
 
 def _group_norm(call: Call, masked: MaskedValue) -> MaskedValue:
@@ -133,7 +133,7 @@ def _group_norm(call: Call, masked: MaskedValue) -> MaskedValue:
         grouped = ops.view(x, x.shape[0], -1, groups, x.shape[-1] // groups)
     else:  # Each channel is a group.
         grouped = ops.view(x, x.shape[0], -1, x.shape[-1], 1)
-    y = ops.view(ops.normalized(grouped, [1, 3], call.get("epsilon")), *x.shape)
+    y = ops.view(ops.normalize(grouped, [1, 3], call.get("epsilon")), *x.shape)
     return MaskedValue(ops.move_axis(_affine(call, y, [y.rank - 1]), -1, axis))
 
 
@@ -207,7 +207,7 @@ def _merge(function: Callable[[Value, Value], Value], neutral: float | None = No
 
 
 def _concatenate(call: Call, parts: Sequence[MaskedValue]) -> MaskedValue:
-    axis = ops.axis_of(call.get("axis"), parts[0].value.rank)
+    axis = ops.normalize_axis(call.get("axis"), parts[0].value.rank)
     y = ops.join([ops.as_float(x.value) for x in parts], axis)
     if not any(x.mask for x in parts):
         return MaskedValue(y)

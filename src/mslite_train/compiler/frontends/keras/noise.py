@@ -89,7 +89,7 @@ def _flip(call: Call, x: Value) -> Value:
     is_flipped = _random_signs(call, ones) > 0
     for word, axis in (("horizontal", height_axis + 1), ("vertical", height_axis)):
         if word in mode:
-            x = ops.where(is_flipped, ops.sliced(x, axis, slice(None, None, -1)), x)
+            x = ops.where(is_flipped, ops.slice_axis(x, axis, slice(None, None, -1)), x)
             if call.is_keras_2:
                 is_flipped = _random_signs(call, ones) > 0
     return x

@@ -66,7 +66,7 @@ def _all(x: Value, axis: Any = None, keepdims: bool = False) -> Value:
 def _along_one_axis(op: Op) -> Callable[..., Value]:
     def operation(x: Value, axis: Any = -1) -> Value:
         require(isinstance(axis, int), f"it works along the axes {axis}, and only one is supported")
-        return op(ops.as_float(x), axes=(ops.axis_of(axis, x.rank),))
+        return op(ops.as_float(x), axes=(ops.normalize_axis(axis, x.rank),))
 
     return operation
 
@@ -106,14 +106,14 @@ def _split(x: Value, indices_or_sections: Any = None, axis: int = 0, num_or_size
     sections = np.ravel(sections).tolist()
     if num_or_size_splits is not None:
         return ops.split(x, axis, [size - sum(sections) - 1 if part == -1 else part for part in sections])
-    return [ops.sliced(x, axis, slice(*bounds)) for bounds in itertools.pairwise([None, *sections, None])]
+    return [ops.slice_axis(x, axis, slice(*bounds)) for bounds in itertools.pairwise([None, *sections, None])]
 
 
 def _get_item(x: Value, key: Any) -> Value:
     parts = key if isinstance(key, list) else [key]
     is_basic = all(part is ... or isinstance(part, int | slice | None) for part in parts)
     require(is_basic, "it takes a list or a tensor as an index, and only numbers and slices are supported")
-    return ops.subscripted(x, parts)
+    return ops.basic_index(x, parts)
 
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {

@@ -141,7 +141,7 @@ def _bidirectional(call: Call, x: Any, initial_state: Sequence[MaskedValue] | No
     backward, *backward_states = results[1]
     backward_value = backward.value
     if backward_value.rank == 3:  # A sequence is put back in the order of time.
-        backward_value = ops.sliced(backward_value, 1, slice(None, None, -1))
+        backward_value = ops.slice_axis(backward_value, 1, slice(None, None, -1))
     merged = _MERGE_MODES[call.get("merge_mode")](forward.value, backward_value)
     outputs = [*(MaskedValue(y, forward.mask) for y in merged), *forward_states, *backward_states]
     return outputs if len(outputs) > 1 else outputs[0]

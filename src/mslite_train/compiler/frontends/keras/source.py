@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.keras.archive import Archive, packed, read_h5, read_keras
+from mslite_train.compiler.frontends.keras.archive import Archive, pack_archive, read_h5, read_keras
 from mslite_train.compiler.frontends.keras.call import MaskedValue, SourceState
 from mslite_train.compiler.frontends.keras.compilation import losses_of, optimizer_of
 from mslite_train.compiler.frontends.keras.importer import Importer
@@ -91,8 +91,8 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
         return Graph(
             inputs,
             {name: y.value for name, y in zip(names, results, strict=True)},
-            sized=True,
-            activities=tuple(importer.state.activities),
+            has_baked_sizes=True,
+            activity_regularizers=tuple(importer.state.activities),
             masks={name: y.mask for name, y in zip(names, results, strict=True) if y.mask},
             # In these versions, a masked step still counts in the number by which the loss is divided.
             divides_by_all_steps=not archive.is_since(2, 10) and (archive.is_since(2, 3) or not archive.is_standalone),
@@ -111,7 +111,9 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
         """Return the archive for the manifest, without the weights that the training file has `stored` anyway."""
         keys = (*_OPTIMIZER_KEYS, *_LOSS_KEYS) if with_losses else _OPTIMIZER_KEYS
         compiled = {key: item for key, item in archive.compiled.items() if key in keys}
-        return packed(replace(archive, compiled=compiled), {weight.path for weight in weights if weight.name in stored})
+        return pack_archive(
+            replace(archive, compiled=compiled), {weight.path for weight in weights if weight.name in stored}
+        )
 
     def losses() -> Mapping[str, CompiledLoss]:
         with reporting_damage("its compiled loss is damaged, so pass loss="):
@@ -134,9 +136,9 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
         dynamic_axes=dynamic_axes,
         metadata=archive.metadata,
         frozen=frozen,
-        origin=origin,
+        encode_keras_file=origin,
         losses=losses,
         optimizer=optimizer,
         constraints=source_state.constraints,
-        obstacles=source_state.obstacles,
+        refusals=source_state.obstacles,
     )

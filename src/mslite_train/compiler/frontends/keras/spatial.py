@@ -37,7 +37,7 @@ def _window(call: Call, x: Value, option: str) -> ops.Window:
     if padding == "causal":
         return ops.Window(size, window.strides, window.dilations, ((window.spans[0] - 1, 0),))
     require(padding in ("valid", "same"), f"its padding {padding!r} is not supported")
-    return window.as_same(x.shape[1:-1]) if padding == "same" else window
+    return window.with_same_pads(x.shape[1:-1]) if padding == "same" else window
 
 
 def _filters(call: Call, weight_name: str, size: Shape, channels: tuple[int, int], *, depthwise: bool = False) -> Value:
@@ -128,7 +128,7 @@ def _padding(option: str, sign: int) -> Rule:
 
     def padded(call: Call, x: Value) -> Value:
         widths = np.broadcast_to(call.get(option), (x.rank - 2, 2)) * sign
-        return ops.padded(x, {axis: (before, after) for axis, (before, after) in enumerate(widths.tolist(), 1)})
+        return ops.pad_or_crop(x, {axis: (before, after) for axis, (before, after) in enumerate(widths.tolist(), 1)})
 
     return _channels_last(padded)
 
@@ -136,7 +136,7 @@ def _padding(option: str, sign: int) -> Rule:
 def _resized(call: Call, x: Value, sizes: Shape) -> Value:
     mode = call.get("interpolation", "nearest")
     require(mode in ("nearest", "bilinear"), f"its interpolation {mode!r} is not supported")
-    return ops.resized(x, sizes, linear=mode == "bilinear", half_pixels=True)
+    return ops.resize_images(x, sizes, linear=mode == "bilinear", half_pixels=True)
 
 
 def _upsampling(call: Call, x: Value) -> Value:

@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.ms.rules import RULES, Unusual, activated
+from mslite_train.compiler.frontends.ms.rules import RULES, UnsupportedVariant, apply_activation
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Role, Shape, Value, constant, literal, scope
 from mslite_train.errors import ModelError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.enums import DTYPES, TYPE_CODES, Quantization
-from mslite_train.formats.msfile.manifest import PREFIX, Manifest
+from mslite_train.formats.msfile.manifest import MANIFEST_PREFIX, Manifest
 from mslite_train.formats.msfile.roles import NETWORK_SCOPE
 
 # Returns the shape and dtype of each output of a node that has no rule. An input that is None is as the file has it.
@@ -64,7 +64,7 @@ class Lifter:
         tensor = self.graph.tensors[index]
         if index in self.values:
             return self.values[index]
-        if not tensor.constant:
+        if not tensor.is_constant:
             return literal(np.empty(0, INT)) if 0 in tensor.shape else None
         data = self._decode_constant(tensor, node)
         if data is None:
@@ -79,14 +79,14 @@ class Lifter:
         return self.values[index]
 
     def _decode_constant(self, tensor: msfile.Tensor, node: msfile.Node) -> Array | None:
-        if tensor.packed:
+        if tensor.is_packed:
             return None
         data = tensor.array()
         if not tensor.quantization or DTYPES[tensor.type].kind == "f":
             return data
         if node.quantization != Quantization.WEIGHTS:
             return None
-        return _dequantize_weight(tensor, node, has_manifest=self.graph.name.startswith(PREFIX))
+        return _dequantize_weight(tensor, node, has_manifest=self.graph.name.startswith(MANIFEST_PREFIX))
 
     def _lift_by_rule(self, node: msfile.Node) -> Sequence[Value] | None:
         """Return None if there is no rule, or if it does not cover these inputs, attributes or outputs."""
@@ -99,8 +99,8 @@ class Lifter:
         extra_arguments = [padding_row] if node.op == "Gather" else []
         try:
             result = RULES[node.op](node, *inputs, *extra_arguments)
-            results = [activated(node, result)] if isinstance(result, Value) else result
-        except Unusual:
+            results = [apply_activation(node, result)] if isinstance(result, Value) else result
+        except UnsupportedVariant:
             return None
         missing_outputs = node.outputs[len(results) :]
         return results if self._used_tensors.isdisjoint(missing_outputs) else None
@@ -115,7 +115,7 @@ class Lifter:
         if node.op == "Reshape":
             shape, _ = outputs[0]
             if shape:  # With -1 in front, the target holds for another batch size too.
-                tensors[1] = msfile.Tensor(tensors[1].name).holding(np.array([-1, *shape[1:]], INT))
+                tensors[1] = msfile.Tensor(tensors[1].name).with_value(np.array([-1, *shape[1:]], INT))
                 inputs[1] = None
         for position, (shape, dtype) in enumerate(outputs, len(inputs)):
             tensors[position] = replace(tensors[position], shape=shape, type=TYPE_CODES[dtype])
@@ -129,7 +129,7 @@ class Lifter:
 
 def _has_to_be_a_value(tensor: msfile.Tensor) -> bool:
     """Whether a native node's input is computed or may be a weight. Other constants stay as the file has them."""
-    return not tensor.constant or (DTYPES.get(tensor.type) == FLOAT and not tensor.packed)
+    return not tensor.is_constant or (DTYPES.get(tensor.type) == FLOAT and not tensor.is_packed)
 
 
 def _dequantize_weight(tensor: msfile.Tensor, node: msfile.Node, *, has_manifest: bool) -> Array | None:

@@ -15,7 +15,7 @@ from mslite_train.errors import ModelError, NativeError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile import edits
 from mslite_train.formats.msfile.enums import DTYPES, TYPE_CODES
-from mslite_train.formats.msfile.shapes import infer, infer_node, value_of
+from mslite_train.formats.msfile.shapes import infer_node, infer_shapes, stored_value_of
 
 # Runs the bytes of a .ms file on zeros, and returns each output's shape and dtype. The compiler never loads the
 # runtime, so its callers pass this in.
@@ -33,7 +33,7 @@ class OutputShapes:
         """Return the shape and dtype of each output. An input that is None is as the file has it."""
         operands = []
         for index, x in zip(node.inputs, inputs, strict=True):
-            stored = value_of(self._graph.tensors[index])
+            stored = stored_value_of(self._graph.tensors[index])
             operands.append(replace(stored, shape=x.shape, type=TYPE_CODES[x.dtype]) if x else stored)
         inferred = (infer_node(node, operands) or [])[: len(node.outputs)]
         if len(inferred) == len(node.outputs) and all(y.shape is not None and y.type in DTYPES for y in inferred):
@@ -44,7 +44,7 @@ class OutputShapes:
     @functools.cached_property
     def _shared_run(self) -> dict[int, tuple[Shape, DType]]:
         """The results of one run for all the nodes that neither a rule nor shape inference covers."""
-        inferred = infer(self._graph)
+        inferred = infer_shapes(self._graph)
         outputs: list[int] = []
         for node in self._graph.nodes:
             lacks_rule = node.op not in RULES or node.quantization
@@ -54,7 +54,7 @@ class OutputShapes:
 
     def _run(self, outputs: Sequence[int]) -> dict[int, tuple[Shape, DType]]:
         """Run the part of the graph that computes those tensors, and return their shapes and dtypes by index."""
-        graph = edits.with_safe_padding(edits.pruned(replace(self._graph, outputs=tuple(outputs))))
+        graph = edits.with_safe_padding(edits.prune(replace(self._graph, outputs=tuple(outputs))))
         try:
             return dict(zip(outputs, self._probe(msfile.write(graph)), strict=True))
         except MemoryError:

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 import numpy as np
 
+from mslite_train.compiler.frontends.ms.inferred_manifest import is_written_by_us, manifest_of
 from mslite_train.compiler.frontends.ms.lifting import Lifter
-from mslite_train.compiler.frontends.ms.names import is_written_by_us, manifest_of
 from mslite_train.compiler.frontends.ms.rules import RULES
 from mslite_train.compiler.ir import Array, literal
 from mslite_train.errors import ModelError
@@ -20,7 +20,7 @@ from mslite_train.formats.msfile import Graph, Node, Tensor, edits
 from mslite_train.formats.msfile.enums import DTYPES
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.shape_rules import Value
-from mslite_train.formats.msfile.shapes import infer, infer_node, value_of
+from mslite_train.formats.msfile.shapes import infer_node, infer_shapes, stored_value_of
 from mslite_train.formats.msfile.structure import Shape
 
 _ADVICE = "Convert its source again, with input_shapes="
@@ -34,7 +34,7 @@ def _reads_shapes(graph: Graph) -> bool:
     return any(node.op == "Shape" for node in graph.nodes)
 
 
-def at_own_batch(graph: Graph, shapes: Sequence[Shape]) -> tuple[list[Shape], int | None]:
+def split_off_batch_size(graph: Graph, shapes: Sequence[Shape]) -> tuple[list[Shape], int | None]:
     """Take a change of the batch size out of the requested input shapes, for a graph that is tied to one batch size.
 
     Return the shapes with the graph's own batch size, and the requested batch size, which the caller has to apply to
@@ -69,9 +69,9 @@ def with_other_sizes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
     if manifest_of(graph).sized or _reads_shapes(graph):
         raise ModelError(f"it has computed with the sizes that it was converted for. {_ADVICE}")
 
-    before = infer(graph)
+    before = infer_shapes(graph)
     resized = edits.with_input_shapes(graph, shapes)
-    after = infer(resized)
+    after = infer_shapes(resized)
     for node in graph.nodes:
         old_shape = before[node.inputs[0]].shape or ()
         new_shape = after[node.inputs[0]].shape or ()
@@ -84,9 +84,9 @@ def with_other_sizes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
 def _is_tied_to_sizes(graph: Graph, node: Node, axes: list[int]) -> bool:
     """Whether the node has constants that were made for its input's size along those axes."""
     last_input = graph.tensors[node.inputs[-1]]  # It is a slice's sizes, or a gather's axis.
-    if node.op == "SliceFusion" and last_input.constant:
+    if node.op == "SliceFusion" and last_input.is_constant:
         return any(size != -1 for size in last_input.array()[axes])
-    if node.op == "Gather" and last_input.constant:
+    if node.op == "Gather" and last_input.is_constant:
         return last_input.array().item() in axes
     return node.op == "Reshape"
 
@@ -113,7 +113,7 @@ def with_sizes_folded(graph: Graph) -> Graph:
     if not (manifest.dynamic_axes and _reads_shapes(graph)):
         return graph
     tensors = list(graph.tensors)
-    inferred = [value_of(tensor) for tensor in graph.tensors]
+    inferred = [stored_value_of(tensor) for tensor in graph.tensors]
     kept_nodes = []
     folded: set[int] = set()
     for node in graph.nodes:
@@ -131,14 +131,14 @@ def with_sizes_folded(graph: Graph) -> Graph:
             continue
         index = node.outputs[0]
         folded.add(index)
-        tensors[index] = tensors[index].holding(result)
-        inferred[index] = value_of(tensors[index])
-    static = edits.pruned(graph.edited(tensors, kept_nodes))
+        tensors[index] = tensors[index].with_value(result)
+        inferred[index] = stored_value_of(tensors[index])
+    static = edits.prune(graph.edited(tensors, kept_nodes))
     return edits.with_input_shapes(static, _input_shapes(static))
 
 
 def _is_literal(tensor: Tensor, manifest: Manifest) -> bool:
-    return tensor.constant and not tensor.quantization and tensor.name not in manifest.constants
+    return tensor.is_constant and not tensor.quantization and tensor.name not in manifest.constants
 
 
 def _evaluate_node(graph: Graph, manifest: Manifest, tensors: Sequence[Tensor], node: Node) -> Array:

@@ -1,7 +1,7 @@
 """The rules that say what each operator of the .ms format computes, in terms of the compiler's operators.
 
 A rule takes the node and its inputs, and returns its output or outputs. It leaves a fused activation to its caller, and
-raises `Unusual` for a variant that it does not cover. Images have their channels last.
+raises `UnsupportedVariant` for a variant that it does not cover. Images have their channels last.
 """
 
 from __future__ import annotations
@@ -27,14 +27,14 @@ Rule: TypeAlias = Callable[..., Value | Sequence[Value]]
 _REFLECT_PADDING = 1  # Of `padding_mode`, where 0 is constant and 2 is symmetric.
 
 
-class Unusual(Exception):
+class UnsupportedVariant(Exception):
     """The rule does not cover this variant of the operator, so the node is kept as the file has it."""
 
 
 def _only_if(condition: object) -> None:
     """State what a rule covers."""
     if not condition:
-        raise Unusual
+        raise UnsupportedVariant
 
 
 def _literal_list(x: Value | None) -> list[Any]:
@@ -42,7 +42,7 @@ def _literal_list(x: Value | None) -> list[Any]:
     if x is None:
         return []
     if x.literal_data is None:
-        raise Unusual
+        raise UnsupportedVariant
     return list(x.literal_data.ravel().tolist())
 
 
@@ -68,7 +68,7 @@ def _hard_tanh(x: Value, low: float, high: float) -> Value:
     return ops.clip(x, -math.inf if has_no_lower_bound else low, high)
 
 
-def activated(node: Node, x: Value) -> Value:
+def apply_activation(node: Node, x: Value) -> Value:
     """Apply the activation that is fused into the node, or that an Activation node stands for."""
     activation = node.attrs.get("activation_type", Activation.NONE)
     _only_if(activation in _ACTIVATIONS)
@@ -118,7 +118,7 @@ def _scale(node: Node, x: Value, *scale_and_shift: Value) -> Value:
 
 
 def _layer_norm(node: Node, x: Value, *affine: Value) -> Value:
-    y = ops.normalized(x, range(x.rank)[node.attrs["begin_norm_axis"] :], node.attrs["epsilon"])
+    y = ops.normalize(x, range(x.rank)[node.attrs["begin_norm_axis"] :], node.attrs["epsilon"])
     if not affine:
         return y
     shape = x.shape[node.attrs["begin_params_axis"] :]
@@ -191,14 +191,14 @@ def _reduce(node: Node, x: Value, axes_input: Value | None = None) -> Value:
 def _softmax(op: Op) -> Rule:
     def rule(node: Node, x: Value) -> Value:
         axis = int(np.ravel(node.attrs["axis"])[0])  # Softmax has a list here, and LogSoftmax a number.
-        return op(x, axes=(ops.axis_of(axis, x.rank),))
+        return op(x, axes=(ops.normalize_axis(axis, x.rank),))
 
     return rule
 
 
 def _cumsum(node: Node, x: Value, axis_input: Value) -> Value:
     _only_if(not node.attrs["exclusive"])
-    axis = ops.axis_of(_literal_list(axis_input)[0], x.rank)
+    axis = ops.normalize_axis(_literal_list(axis_input)[0], x.rank)
     return ops.cumsum(x, axes=(axis,), reverse=bool(node.attrs["reverse"]))
 
 
@@ -268,7 +268,7 @@ def _strided_slice(node: Node, x: Value, *bounds: Value) -> Value:
             part = slice(
                 None if node.attrs["begin_mask"] & bit else start, None if node.attrs["end_mask"] & bit else stop, step
             )
-        x = ops.sliced(x, axis, part)
+        x = ops.slice_axis(x, axis, part)
     return ops.squeeze(x, *dropped_axes)
 
 
@@ -279,7 +279,7 @@ def _pad(node: Node, x: Value, pads_input: Value | None = None, fill_input: Valu
     mode = node.attrs["padding_mode"]
     if not mode:
         fill = _literal_list(fill_input)
-        return ops.padded(x, widths, fill[0] if fill else node.attrs["constant_value"])
+        return ops.pad_or_crop(x, widths, fill[0] if fill else node.attrs["constant_value"])
     for axis, width in widths.items():
         indices = np.pad(np.arange(x.shape[axis]), width, "reflect" if mode == _REFLECT_PADDING else "symmetric")
         x = ops.gather_at(x, axis, indices)

@@ -6,19 +6,19 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.compiler.frontends.frozen_weights import frozen_by_default
 from mslite_train.compiler.frontends.merged_weights import NodeInputs, find_needed_copies
+from mslite_train.compiler.frontends.ms.inferred_manifest import is_written_by_us, manifest_of
 from mslite_train.compiler.frontends.ms.lifting import Lifter
-from mslite_train.compiler.frontends.ms.names import is_written_by_us, manifest_of
 from mslite_train.compiler.frontends.ms.output_shapes import OutputShapes, ShapeProbe
-from mslite_train.compiler.frontends.ms.resizing import at_own_batch, with_other_sizes
+from mslite_train.compiler.frontends.ms.resizing import split_off_batch_size, with_other_sizes
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, Graph, Role, Shape, Value
 from mslite_train.compiler.passes import batch
-from mslite_train.compiler.passes.masking import with_safe_masks
-from mslite_train.compiler.passes.pools import with_plain_pools
-from mslite_train.compiler.passes.tanh import with_plain_tanh
+from mslite_train.compiler.passes.masked_softmax import with_safe_masked_softmax
+from mslite_train.compiler.passes.pool_workaround import without_pool_workaround
+from mslite_train.compiler.passes.tanh_workaround import without_tanh_workaround
 from mslite_train.errors import ModelError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile import edits
@@ -30,7 +30,7 @@ _SIZED_BY_DATA = {"NonMaxSuppression", "NonZero", "Unique", "DetectionPostProces
 _INT8_CANNOT_TRAIN = "its layers with int8 activations cannot train, so start from a float32 export"
 
 
-def source_of(graph: msfile.Graph, wanted_outputs: Sequence[str] = (), *, probe: ShapeProbe) -> Source:
+def open_ms_graph(graph: msfile.Graph, wanted_outputs: Sequence[str] = (), *, probe: ShapeProbe) -> Source:
     """Return the graph as a source. If it is another tool's, builds leave out what `wanted_outputs` do not need."""
     msfile.check(graph)
     if is_training_graph(graph):
@@ -39,17 +39,17 @@ def source_of(graph: msfile.Graph, wanted_outputs: Sequence[str] = (), *, probe:
     manifest = manifest_of(graph)
     cautions = []
     if buffers := [name for name, constant in manifest.constants.items() if constant.role == "buffer"]:
-        cautions.append(f"The constants {listing(buffers, 3)} were folded from others, and do not train.")
+        cautions.append(f"The constants {format_items(buffers, 3)} were folded from others, and do not train.")
     has_int8_layers = any(node.quantization not in (Quantization.NONE, Quantization.WEIGHTS) for node in graph.nodes)
     return Source(
         shapes={graph.tensors[index].name: graph.tensors[index].shape for index in graph.inputs},
         build=functools.partial(_build, graph, wanted_outputs, probe),
-        cautions=cautions,
+        training_warnings=cautions,
         verbatim_graph=graph if _has_to_stay_verbatim(graph) else None,
         dynamic_axes=manifest.dynamic_axes,
         metadata=manifest.metadata,
         frozen=frozen_by_default(_float_parameters(graph, manifest)),
-        incomplete=_INT8_CANNOT_TRAIN if has_int8_layers else "",
+        why_some_cannot_train=_INT8_CANNOT_TRAIN if has_int8_layers else "",
     )
 
 
@@ -64,7 +64,9 @@ def _is_sized_by_data(node: msfile.Node) -> bool:
 
 def _float_parameters(graph: msfile.Graph, manifest: Manifest) -> dict[str, Array]:
     names = {name for name, constant in manifest.constants.items() if constant.role == "parameter"}
-    stored = (tensor for tensor in graph.tensors if tensor.name in names and tensor.constant and not tensor.packed)
+    stored = (
+        tensor for tensor in graph.tensors if tensor.name in names and tensor.is_constant and not tensor.is_packed
+    )
     return {tensor.name: tensor.array() for tensor in stored if DTYPES[tensor.type] == FLOAT}
 
 
@@ -74,12 +76,14 @@ def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], probe: ShapeProbe
     input_shapes = [shapes[graph.tensors[index].name] for index in graph.inputs]
     new_batch_size = None
     if is_written_by_us(graph):
-        input_shapes, new_batch_size = at_own_batch(graph, input_shapes)
+        input_shapes, new_batch_size = split_off_batch_size(graph, input_shapes)
     graph = edits.with_zeroed_scatters(with_other_sizes(graph, input_shapes))
     if not is_written_by_us(graph):
         graph = _undo_converter_changes(_keep_outputs(graph, wanted_outputs))
     manifest = manifest_of(graph)
-    network = with_safe_masks(with_plain_tanh(with_plain_pools(_lift_graph(graph, manifest, probe))))
+    network = with_safe_masked_softmax(
+        without_tanh_workaround(without_pool_workaround(_lift_graph(graph, manifest, probe)))
+    )
     if new_batch_size:
         return batch.with_batch_size(replace(network, batch_axes=manifest.batch_axes), new_batch_size)
     return network
@@ -90,7 +94,7 @@ def _keep_outputs(graph: msfile.Graph, names: Sequence[str]) -> msfile.Graph:
     chosen = tuple(index for index in graph.outputs if graph.tensors[index].name in names)
     if names and len(chosen) == len(names):
         graph = replace(graph, outputs=chosen)
-    return edits.pruned(graph)
+    return edits.prune(graph)
 
 
 def _lift_graph(graph: msfile.Graph, manifest: Manifest, probe: ShapeProbe) -> Graph:
@@ -100,7 +104,7 @@ def _lift_graph(graph: msfile.Graph, manifest: Manifest, probe: ShapeProbe) -> G
     outputs = {graph.tensors[index].name: lifter.values[index] for index in graph.outputs}
     # Lifting turns a Shape node into numbers, and a pool that rounds up into pads. Both hold for these sizes only.
     sized = manifest.sized or any(node.op == "Shape" or node.attrs.get("round_mode") for node in graph.nodes)
-    return Graph(tuple(inputs.values()), outputs, sized=sized)
+    return Graph(tuple(inputs.values()), outputs, has_baked_sizes=sized)
 
 
 def _input_value(tensor: msfile.Tensor, manifest: Manifest) -> Value:
@@ -125,7 +129,7 @@ def _separate_merged_weights(graph: msfile.Graph) -> tuple[list[msfile.Tensor], 
     weights = {
         index: tensor.array()
         for index, tensor in enumerate(graph.tensors)
-        if tensor.name in weight_names and DTYPES.get(tensor.type) == FLOAT and not tensor.packed
+        if tensor.name in weight_names and DTYPES.get(tensor.type) == FLOAT and not tensor.is_packed
     }
     producers = graph.producers()
     readers = []

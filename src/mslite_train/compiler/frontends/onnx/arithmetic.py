@@ -119,7 +119,7 @@ def _align_quant_param(call: Call, x: Value, param: Value) -> Value:
         return ops.gather_at(param, axis, np.arange(x.shape[axis]) // block_size)
     if param.size == 1:
         return ops.view(param)
-    return ops.view(param, *shape_along(ops.axis_of(axis, x.rank), x.rank))
+    return ops.view(param, *shape_along(ops.normalize_axis(axis, x.rank), x.rank))
 
 
 def _quantize(call: Call, x: Value, scale: Value, zero_point: Value | None = None) -> Value:
@@ -178,16 +178,16 @@ def _shift_if_exclusive(call: Call, x: Value, axis: int, *, neutral: int) -> Val
     """Shift `x` by one entry if its running sum or product is to leave out each entry's own value."""
     if not call.get("exclusive"):
         return x
-    return ops.padded(x, {axis: (-1, 1) if call.get("reverse") else (1, -1)}, neutral)
+    return ops.pad_or_crop(x, {axis: (-1, 1) if call.get("reverse") else (1, -1)}, neutral)
 
 
 def _cumsum(call: Call, x: Value, axis_input: Value) -> Value:
-    axis = ops.axis_of(constant_data(axis_input).item(), x.rank)
+    axis = ops.normalize_axis(constant_data(axis_input).item(), x.rank)
     return ops.cumsum(_shift_if_exclusive(call, x, axis, neutral=0), axes=(axis,), reverse=bool(call.get("reverse")))
 
 
 def _cumprod(call: Call, x: Value, axis_input: Value) -> Value:
-    axis = ops.axis_of(constant_data(axis_input).item(), x.rank)
+    axis = ops.normalize_axis(constant_data(axis_input).item(), x.rank)
     return ops.cumprod(_shift_if_exclusive(call, x, axis, neutral=1), axis, reverse=bool(call.get("reverse")))
 
 

@@ -86,7 +86,7 @@ class Call:
 
     def axis(self, x: Value, default: int) -> int:
         """Return the attribute `axis` as a non-negative axis of `x`."""
-        return ops.axis_of(self.get("axis", default), x.rank)
+        return ops.normalize_axis(self.get("axis", default), x.rank)
 
 
 def constant_data(x: Value) -> Array:

@@ -140,7 +140,7 @@ def _global_lp_pool(call: Call, x: Value) -> Value:
 
 def _local_response_norm(call: Call, x: Value) -> Value:
     size = call.get("size")
-    squares = ops.padded(ops.square(x), {1: ((size - 1) // 2, size // 2)})
+    squares = ops.pad_or_crop(ops.square(x), {1: ((size - 1) // 2, size // 2)})
     neighbourhoods = [range(channel, channel + size) for channel in range(x.shape[1])]
     sums = ops.reduce(ops.reduce_sum, ops.gather_at(squares, 1, neighbourhoods), [2], keep=False)
     base = sums * (call.get("alpha", 1e-4) / size) + call.get("bias", 1.0)

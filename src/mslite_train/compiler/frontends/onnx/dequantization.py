@@ -18,7 +18,7 @@ from onnx import helper
 from mslite_train.compiler.frontends.onnx.call import int_attribute
 from mslite_train.compiler.frontends.onnx.float_graph import FloatGraph, FloatGraphBuilder
 from mslite_train.compiler.frontends.onnx.quant_params import NeedsIntegers, OnnxQuantParams
-from mslite_train.compiler.frontends.ranges import integer_range
+from mslite_train.compiler.frontends.quantized_ranges import integer_range
 from mslite_train.compiler.ir import Array
 
 _QUANTIZED_PREFIXES = (

@@ -21,7 +21,7 @@ from mslite_train.compiler.frontends.onnx.call import array_of, widen_half_float
 from mslite_train.compiler.ir import FLOAT, Array, require
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_FILE_BYTES, MAX_TABLES
-from mslite_train.system.mapped import Mappings
+from mslite_train.system.mapped import MappedFileReader
 
 _GRAPH_FIELD = 7  # Of a ModelProto.
 _INITIALIZER_FIELD = 5  # Of a GraphProto.
@@ -98,7 +98,7 @@ def _read_varint(data: memoryview, offset: int) -> tuple[int, int]:
 
 
 def load_initializers(
-    graph: onnx.GraphProto, large_weights: Mapping[str, memoryview], model_path: Path | None, files: Mappings
+    graph: onnx.GraphProto, large_weights: Mapping[str, memoryview], model_path: Path | None, files: MappedFileReader
 ) -> dict[str, Array]:
     """Return each initializer's array, be it in the graph, among `large_weights` or in an external file."""
     external = [tensor for tensor in graph.initializer if tensor.data_location == onnx.TensorProto.EXTERNAL]

@@ -16,9 +16,9 @@ from onnx import helper, numpy_helper
 from mslite_train.compiler.frontends.onnx.call import QuantizedRange, int_attribute
 from mslite_train.compiler.frontends.onnx.constants import constant_node_data, nodes_in, readers_by_name, subgraphs_of
 from mslite_train.compiler.frontends.onnx.quant_params import NeedsIntegers, OnnxQuantParams
-from mslite_train.compiler.frontends.ranges import rescaling
+from mslite_train.compiler.frontends.quantized_ranges import rescaling
 from mslite_train.compiler.ir import FLOAT, Array
-from mslite_train.formats.msfile.manifest import Quantized
+from mslite_train.formats.msfile.manifest import InputQuantization
 
 # These move or pick the entries of their first input, so they do the same to floats as to integers.
 _DATA_MOVEMENT = {
@@ -32,7 +32,7 @@ class FloatGraph:
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     weights: dict[str, Array] = field(default_factory=dict)  # The dequantized ones.
     ranges: dict[str, QuantizedRange] = field(default_factory=dict)  # By the output of the Identity that is to clip.
-    quantized_inputs: dict[str, Quantized] = field(default_factory=dict)  # The inputs that were integers.
+    quantized_inputs: dict[str, InputQuantization] = field(default_factory=dict)  # The inputs that were integers.
 
 
 class FloatGraphBuilder:

@@ -75,7 +75,7 @@ def _skip_norm(
 ) -> tuple[OnnxValue, ...]:
     """Normalize `x + skip + bias`. The outputs are the result, two statistics that are not computed, and that sum."""
     total = add_bias(x + skip, bias)
-    y = ops.normalized(total, [x.rank - 1], call.get("epsilon", 1e-12), centre=centre) * scale
+    y = ops.normalize(total, [x.rank - 1], call.get("epsilon", 1e-12), centre=centre) * scale
     return add_bias(y, shift), [], [], total
 
 
@@ -109,7 +109,7 @@ def _embed_layer_norm(call: Call, token_ids: Value, *others: Value | None) -> tu
         total += ops.narrow(position_table, 0, 0, length)
     if segment_ids and segment_table:
         total += ops.gather(segment_table, segment_ids, 0, call.hints.padding_row(4))
-    y = ops.normalized(total, [2], call.get("epsilon", 1e-12)) * scale + shift
+    y = ops.normalize(total, [2], call.get("epsilon", 1e-12)) * scale + shift
     if not mask:
         return y, literal(np.zeros(batch_size, INT)), total
     token_counts = ops.reduce(ops.reduce_sum, ops.cast(ops.equal(mask, 1), dtype=INT), [1], keep=False)

@@ -45,7 +45,7 @@ def _norm_settings(call: Call, x: Value) -> tuple[range, float]:
 
 def _layer_norm(call: Call, x: Value, scale: Value, shift: Value | None = None) -> tuple[Value, ...]:
     axes, epsilon = _norm_settings(call, x)
-    y = ops.normalized(x, axes, epsilon) * scale
+    y = ops.normalize(x, axes, epsilon) * scale
     mean = ops.reduce(ops.reduce_mean, x, axes)
     deviation = ops.sqrt(ops.reduce(ops.reduce_mean, ops.square(x - mean), axes) + epsilon)
     return add_bias(y, shift), mean, 1 / deviation
@@ -53,11 +53,11 @@ def _layer_norm(call: Call, x: Value, scale: Value, shift: Value | None = None) 
 
 def rms_norm(call: Call, x: Value, scale: Value) -> Value:
     axes, epsilon = _norm_settings(call, x)
-    return ops.normalized(x, axes, epsilon, centre=False) * scale
+    return ops.normalize(x, axes, epsilon, centre=False) * scale
 
 
 def _instance_norm(call: Call, x: Value, scale: Value, shift: Value) -> Value:
-    y = ops.normalized(channels_last(x), range(1, x.rank - 1), call.get("epsilon", 1e-5))
+    y = ops.normalize(channels_last(x), range(1, x.rank - 1), call.get("epsilon", 1e-5))
     return channels_first(y * scale + shift)
 
 
@@ -66,7 +66,7 @@ def _group_norm(call: Call, x: Value, scale: Value, shift: Value) -> Value:
     group_count = call.get("num_groups")
     image = channels_last(x)
     groups = ops.view(image, x.shape[0], -1, group_count, x.shape[1] // group_count)
-    groups = ops.normalized(groups, (1, 3), call.get("epsilon", 1e-5))
+    groups = ops.normalize(groups, (1, 3), call.get("epsilon", 1e-5))
     # The scale and the shift have an entry for each channel, or before opset 21 for each group.
     scale = ops.view(scale, group_count, -1)
     shift = ops.view(shift, group_count, -1)

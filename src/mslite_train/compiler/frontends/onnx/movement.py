@@ -25,7 +25,7 @@ from mslite_train.compiler.frontends.onnx.call import (
     constant_data,
     dtype_of,
 )
-from mslite_train.compiler.frontends.ranges import clip_to_range
+from mslite_train.compiler.frontends.quantized_ranges import clip_to_range
 from mslite_train.compiler.ir import BOOL, FLOAT, Value, literal, require
 
 _INT64 = np.dtype(np.int64)
@@ -117,7 +117,7 @@ def _slice(call: Call, x: Value, *others: Value | None) -> Value:
     axes = call.numbers(axes_input, "axes", range(len(starts)))
     steps = call.numbers(steps_input, default=[1] * len(starts))
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
-        y = ops.sliced(x, axis, slice(max(start, -x.shape[axis]), stop, step))
+        y = ops.slice_axis(x, axis, slice(max(start, -x.shape[axis]), stop, step))
         # A slice that takes everything leaves no operator, though at another size it might cut something off.
         always_takes_everything = start == 0 and step == 1 and stop >= _TO_THE_END
         if y is x and y.depends_on_inputs and not always_takes_everything:
@@ -134,14 +134,16 @@ def _pad(
     mode = call.get("mode", "constant")
     axes = call.numbers(axes_input, default=range(x.rank))
     require(len(pads) == 2 * len(axes) and mode in _PAD_MODES, f"it has the {mode} pads {pads}")
-    widths = {ops.axis_of(axis, x.rank): (pads[index], pads[len(axes) + index]) for index, axis in enumerate(axes)}
+    widths = {
+        ops.normalize_axis(axis, x.rank): (pads[index], pads[len(axes) + index]) for index, axis in enumerate(axes)
+    }
     if mode == "constant" and fill and fill.literal_data is None:
-        is_inside = ops.padded(ops.full(x.shape, True, BOOL), widths)
-        return ops.where(is_inside, ops.padded(x, widths), fill)
+        is_inside = ops.pad_or_crop(ops.full(x.shape, True, BOOL), widths)
+        return ops.where(is_inside, ops.pad_or_crop(x, widths), fill)
     if mode == "constant":
         fill_values = call.numbers(fill, "value")
-        return ops.padded(x, widths, fill_values[0] if fill_values else 0)
-    ops.padded(x, widths)  # This refuses a result that is too large, before NumPy allocates its indices.
+        return ops.pad_or_crop(x, widths, fill_values[0] if fill_values else 0)
+    ops.pad_or_crop(x, widths)  # This refuses a result that is too large, before NumPy allocates its indices.
     for axis, (before, after) in widths.items():
         kept_indices = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
         x = ops.gather_at(x, axis, np.pad(kept_indices, (max(before, 0), max(after, 0)), mode))

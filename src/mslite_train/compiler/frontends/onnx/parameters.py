@@ -13,7 +13,7 @@ from collections import Counter
 import numpy as np
 import onnx
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.compiler.frontends.common import is_additive_mask
 from mslite_train.compiler.frontends.merged_weights import NodeInputs, find_needed_copies
 from mslite_train.compiler.frontends.onnx import fused, genai_builder, hoisting, pytorch_metadata, tf2onnx
@@ -190,6 +190,6 @@ def _warn_of_shared_parameters(constants: Constants, parameters: set[str]) -> No
     read_counts = Counter(name for node in constants.graph.node for name in node.input)
     if shared := [name for name in sorted(parameters) if read_counts[name] > 1]:
         constants.cautions.append(
-            f"Several layers read {listing(shared, 3)}, which an optimizer may have merged because they were equal. "
-            "They train as one. Start from the file as it was exported."
+            f"Several layers read {format_items(shared, 3)}, which an optimizer may have merged because they were "
+            "equal. They train as one. Start from the file as it was exported."
         )

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.compiler.frontends.onnx.call import Hints, int_attribute
 from mslite_train.compiler.frontends.onnx.constants import (
     LAYERS_WITH_BIAS_INPUT,
@@ -190,6 +190,6 @@ def _warn_of_no_grad_blocks(constants: Constants, declared: set[str]) -> None:
     ]
     if parameters := sorted(declared.intersection(name for node in nodes_in_blocks for name in node.input)):
         constants.cautions.append(
-            f"{listing(parameters, 3)} may be read under torch.no_grad(), which the file does not record. "
+            f"{format_items(parameters, 3)} may be read under torch.no_grad(), which the file does not record. "
             "They train unless trainable= leaves them out."
         )

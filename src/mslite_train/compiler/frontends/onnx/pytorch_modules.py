@@ -10,7 +10,7 @@ import re
 import onnx
 
 from mslite_train.compiler.frontends.onnx.constants import LAYERS_WITH_BIAS_INPUT
-from mslite_train.compiler.lora import Modules, module_of_trace
+from mslite_train.compiler.lora import TorchModules, module_path_of
 
 _STATE_KEY = re.compile(r"^\w+: (?:PARAMETER|BUFFER) target='(.*)'(?: persistent=True)?$", re.MULTILINE)
 _BATCH_NORM = re.compile(r"target=torch\.ops\.aten\.\w*batch_norm")
@@ -40,7 +40,7 @@ def _module_path(node: onnx.NodeProto, producer: str) -> str | None:
     if scopes and scopes[0] == "":
         return scopes[-1].partition("@")[0]  # A module's second call is "name@1".
     if producer == "pytorch" and node.name.startswith("/"):
-        return module_of_trace(_FUSION_SUFFIX.sub(r"\1", node.name).strip("/"))
+        return module_path_of(_FUSION_SUFFIX.sub(r"\1", node.name).strip("/"))
     return None
 
 
@@ -54,7 +54,7 @@ def _could_be_in_a_linear_module(node: onnx.NodeProto) -> bool:
     return node.op_type in _LINEAR_OPERATORS
 
 
-def modules_of(model: onnx.ModelProto) -> Modules:
+def modules_of(model: onnx.ModelProto) -> TorchModules:
     """Return what the file says of its modules. The constants must have got their names back by now."""
     paths = {}
     not_linear = set()
@@ -73,6 +73,6 @@ def modules_of(model: onnx.ModelProto) -> Modules:
             classes = _enclosing_modules(node, "class_hierarchy")
             model_class = classes[0] if classes else ""
     state_keys = _STATE_KEY.findall(_metadata(model.graph, "graph_signature"))
-    return Modules(
+    return TorchModules(
         paths, frozenset(not_linear), tuple(state_keys), tuple(sorted(weights_with_folded_norm)), model_class
     )

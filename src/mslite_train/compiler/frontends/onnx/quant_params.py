@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mslite_train.compiler.frontends.onnx.call import QuantizedRange, align_quant_param
-from mslite_train.compiler.frontends.ranges import integer_range
+from mslite_train.compiler.frontends.quantized_ranges import integer_range
 from mslite_train.compiler.ir import FLOAT, Array
-from mslite_train.formats.msfile.manifest import Quantized
+from mslite_train.formats.msfile.manifest import InputQuantization
 
 
 class NeedsIntegers(Exception):
@@ -33,11 +33,11 @@ class OnnxQuantParams:
     def is_per_tensor(self) -> bool:
         return self.scale.size == self.zero_point.size == 1
 
-    def per_tensor(self) -> Quantized:
+    def per_tensor(self) -> InputQuantization:
         """Return the one scale and zero point. Raises NeedsIntegers if there are several, or if the scale is void."""
         if not self.is_per_tensor or self.scale.item() <= 0:
             raise NeedsIntegers
-        return Quantized(self.dtype, self.scale.item(), int(self.zero_point.item()))
+        return InputQuantization(self.dtype, self.scale.item(), int(self.zero_point.item()))
 
     def equals(self, other: OnnxQuantParams) -> bool:
         """Whether both read the same integers as the same floats, whatever their types."""

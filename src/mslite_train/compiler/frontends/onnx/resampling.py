@@ -85,7 +85,7 @@ def _resize(call: Call, x: Value, *others: Value | None) -> Value:
     if call.opset < 11:  # It has no region of interest.
         others = (None, *others)
     region_input, scales_input, sizes_input = optional_inputs(others, 3)
-    axes = [ops.axis_of(axis, x.rank) for axis in call.get("axes", range(x.rank))]
+    axes = [ops.normalize_axis(axis, x.rank) for axis in call.get("axes", range(x.rank))]
     output_sizes, scales = _sizes_and_scales(
         call, [x.shape[axis] for axis in axes], call.numbers(scales_input, "scales"), call.numbers(sizes_input)
     )

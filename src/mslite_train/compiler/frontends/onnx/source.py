@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.onnx.call import Hints, OnnxValue, channels_first, dtype_of
 from mslite_train.compiler.frontends.onnx.constants import Constants, layer_type
@@ -28,14 +28,14 @@ from mslite_train.compiler.frontends.onnx.kv_cache import remove_kv_cache
 from mslite_train.compiler.frontends.onnx.parameters import classify_constants
 from mslite_train.compiler.frontends.onnx.pytorch_modules import modules_of
 from mslite_train.compiler.frontends.onnx.standard import opset_of
-from mslite_train.compiler.frontends.ranges import DEQUANTIZED_NOTICE
+from mslite_train.compiler.frontends.quantized_ranges import DEQUANTIZED_NOTICE
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import FLOAT, Array, DType, Graph, Role, Shape, Value, constant, literal, require
 from mslite_train.compiler.passes.cleanup import with_stochastic_depth
-from mslite_train.compiler.passes.masking import with_safe_masks
+from mslite_train.compiler.passes.masked_softmax import with_safe_masked_softmax
 from mslite_train.errors import ModelError
-from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, metadata_from
-from mslite_train.system.mapped import Mappings
+from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, decode_metadata
+from mslite_train.system.mapped import MappedFileReader
 
 # Keras's exporter keeps the norms' names, and PyTorch's older one numbers the filters that it has folded them into.
 _FOLDED_NORM_NAME = re.compile(r"(?i)batch_?norm|^onnx::Conv_")
@@ -51,7 +51,7 @@ class _Input:
 def open_onnx(
     data: memoryview,
     path: Path | None,
-    files: Mappings,
+    files: MappedFileReader,
     wanted_outputs: Container[str],
     fed_inputs: Container[str] | None,
 ) -> Source:
@@ -96,19 +96,19 @@ def open_onnx(
         empty_cache = {name: literal(np.empty((batch_size, *shape), FLOAT)) for name, shape in cache_shapes.items()}
         importer = Importer(model, constants.hints, constant_values | input_values | empty_cache, opset, hoisted)
         outputs = _import_outputs(importer, graph)
-        network = Graph(tuple(input_values.values()), outputs, sized=bool(importer.size_dependent_layers))
-        return with_safe_masks(with_stochastic_depth(network))
+        network = Graph(tuple(input_values.values()), outputs, has_baked_sizes=bool(importer.size_dependent_layers))
+        return with_safe_masked_softmax(with_stochastic_depth(network))
 
     names = (*constants.arrays, *(node.name for node in graph.node))
     return Source(
         shapes={name: x.shape for name, x in inputs.items()},
         build=build,
-        cautions=constants.cautions,
+        training_warnings=constants.cautions,
         dynamic_axes={x.name: _dynamic_axis_names(x) for x in graph.input if x.name in inputs},
         metadata=metadata,
         frozen=frozen,
-        incomplete=_why_some_cannot_train(constants),
-        notice=DEQUANTIZED_NOTICE if float_graph else "",
+        why_some_cannot_train=_why_some_cannot_train(constants),
+        warning=DEQUANTIZED_NOTICE if float_graph else "",
         has_folded_norms=any(_FOLDED_NORM_NAME.search(name) for name in names),
         modules=lambda: modules_of(model),
         release=files.release,
@@ -162,7 +162,7 @@ def _stored_metadata(model: onnx.ModelProto) -> Metadata:
     """Return what an export of this package has stored in the file, such as the names of the classes."""
     for entry in model.metadata_props:
         if entry.key == METADATA_KEY:
-            return metadata_from(json.loads(entry.value))
+            return decode_metadata(json.loads(entry.value))
     return Metadata()
 
 
@@ -206,16 +206,16 @@ def _import_outputs(importer: Importer, graph: onnx.GraphProto) -> dict[str, Val
 
 
 def _why_some_cannot_train(constants: Constants) -> str:
-    """Return the clause for `Source.incomplete`, which is empty if all of the model's weights can train."""
+    """Return the clause for `Source.why_some_cannot_train`, which is empty if all of the model's weights can train."""
     dequantized = [node.input[0] for node in constants.graph.node if node.op_type == "DequantizeLinear" and node.input]
     if integer_weights := [name for name in dequantized if name in constants.arrays]:
         return (
-            f"its quantized weights {listing(integer_weights, 3)} cannot train, "
+            f"its quantized weights {format_items(integer_weights, 3)} cannot train, "
             "since it also gives or computes with integers"
         )
     if constants.lost_parameters:
         return (
-            f"the exporter has folded {listing(sorted(constants.lost_parameters), 3)} into other constants, "
+            f"the exporter has folded {format_items(sorted(constants.lost_parameters), 3)} into other constants, "
             "so it would not train as in PyTorch. Export the model with optimize=False"
         )
     return ""

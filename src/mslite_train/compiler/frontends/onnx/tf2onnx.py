@@ -15,7 +15,7 @@ from onnx import helper
 from mslite_train.compiler.frontends.common import MASK_MAGNITUDE
 from mslite_train.compiler.frontends.onnx.call import Hints, int_attribute
 from mslite_train.compiler.frontends.onnx.constants import GENERATED_NAME, LINEAR_LAYERS, RECURRENT_LAYERS, Constants
-from mslite_train.compiler.frontends.source import PREPROCESSING_NAME, RESTORED
+from mslite_train.compiler.frontends.source import PREPROCESSING_NAME, RESTORED_BIAS_SUFFIX
 from mslite_train.compiler.ir import FLOAT, Role
 
 _BETWEEN_LAYER_AND_BIAS = ("Squeeze", "Transpose", "Reshape", "Mul")
@@ -82,7 +82,7 @@ def _output_channels(layer: onnx.NodeProto, weight_shape: Sequence[int]) -> int:
 def _restore_bias(constants: Constants, layer: onnx.NodeProto) -> list[onnx.NodeProto]:
     """Give the layer a bias of zeros. Return the nodes that have to follow it, which for a MatMul is an Add."""
     weight = layer.input[1]
-    bias = weight + RESTORED
+    bias = weight + RESTORED_BIAS_SUFFIX
     constants.arrays[bias] = np.zeros(_output_channels(layer, constants.arrays[weight].shape), FLOAT)
     constants.roles[bias] = Role.PARAMETER
     if layer.op_type != "MatMul":

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mslite_train.compiler.frontends.source import RESTORED
+from mslite_train.compiler.frontends.source import RESTORED_BIAS_SUFFIX
 from mslite_train.compiler.frontends.tflite.file import BIAS_POSITIONS, File, Operator
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
 from mslite_train.compiler.ir import FLOAT
@@ -105,4 +105,4 @@ def _lacks_bias(layer: Operator, wiring: Wiring) -> bool:
 def _zero_bias(layer: Operator, weights: Tensor) -> Tensor:
     output_axis = -1 if layer.kind in ("CONV_3D", "DEPTHWISE_CONV_2D") else 0
     shape = (weights.shape[output_axis],)
-    return Tensor(weights.name + RESTORED, shape, shape, FLOAT, np.zeros(shape, FLOAT))
+    return Tensor(weights.name + RESTORED_BIAS_SUFFIX, shape, shape, FLOAT, np.zeros(shape, FLOAT))

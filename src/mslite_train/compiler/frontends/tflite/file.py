@@ -17,7 +17,7 @@ import numpy as np
 from mslite_train.compiler.frontends.tflite.tensors import Tensor, has_scales, read_stored_data, read_tensor
 from mslite_train.compiler.ir import FLOAT, require
 from mslite_train.formats.flatbuffer import Reader, Table, layout
-from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, metadata_from
+from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, decode_metadata
 from mslite_train.formats.tflite_schema import OPERATORS, OPTIONS, SCHEMA, TYPES
 from mslite_train.limits import MAX_FILE_BYTES
 
@@ -84,7 +84,7 @@ def read_file(data: bytes) -> File:
     for entry in model["metadata"] or ():
         if entry["name"] == METADATA_KEY:
             with contextlib.suppress(RecursionError):
-                metadata = metadata_from(json.loads(bytes(buffers[entry["buffer"]])))
+                metadata = decode_metadata(json.loads(bytes(buffers[entry["buffer"]])))
     return File(
         subgraphs,
         is_quantized=any(_has_reduced_precision(table) for table in tensor_tables),

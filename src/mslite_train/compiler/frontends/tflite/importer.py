@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends import ranges
+from mslite_train.compiler.frontends import quantized_ranges
 from mslite_train.compiler.frontends.common import MAX_CREATED_VALUES, count_created_values
 from mslite_train.compiler.frontends.source import reporting_damage
 from mslite_train.compiler.frontends.tflite import layers, movement
@@ -157,8 +157,8 @@ def _apply_rule(rules: Mapping[str, layers.Rule], op: Operator, inputs: Sequence
         require(not isinstance(y, Value) or min(y.shape, default=0) >= 0, "it has a negative size")
         params = tensor.quantized
         if params and (y.depends_on_inputs or op.kind == "QUANTIZE"):
-            low, high = ranges.float_range(np.dtype(params.dtype), params.scale, params.zero)
-            results[position] = ranges.clip_to_range(y, low, high)
+            low, high = quantized_ranges.float_range(np.dtype(params.dtype), params.scale, params.zero)
+            results[position] = quantized_ranges.clip_to_range(y, low, high)
     return results
 
 
@@ -172,6 +172,6 @@ def _rescale_to_result(op: Operator, x: Value) -> Value:
     read = target.quantized or replace(written, scale=1.0, zero=0)  # A cast gives the integers themselves.
     if not written.scale or (written.scale, written.zero) == (read.scale, read.zero):
         return x
-    factor, shift = ranges.rescaling(written, read)
+    factor, shift = quantized_ranges.rescaling(written, read)
     y = x * factor + shift
     return y if target.dtype == FLOAT else ops.rint(y)

@@ -54,7 +54,7 @@ def _window(op: Operator, size: Shape, image_size: Shape) -> ops.Window:
     strides = tuple(op.options.get(f"stride_{letter}", 1) for letter in axis_letters)
     dilations = tuple(op.options.get(f"gap_{letter}", 1) for letter in axis_letters)
     window = ops.Window(size, strides, dilations, ((0, 0),) * len(size))
-    return window.as_same(image_size) if op.options["padding"] == SAME else window
+    return window.with_same_pads(image_size) if op.options["padding"] == SAME else window
 
 
 def _convolution(op: Operator, x: Value, filters: Value, bias: Value | None = None) -> Value:
@@ -90,7 +90,7 @@ def _pool(pool_op: Op) -> Rule:
 
 def _reduce(reduction: Op) -> Rule:
     def rule(op: Operator, x: Value, axes_input: Value) -> Value:
-        axes = {ops.axis_of(axis, x.rank) for axis in constant_list(axes_input)}
+        axes = {ops.normalize_axis(axis, x.rank) for axis in constant_list(axes_input)}
         return ops.reduce(reduction, x, axes, keep=op.options["keep_axes"])
 
     return rule
@@ -106,10 +106,10 @@ def _arg_extreme(*, largest: bool) -> Rule:
 
 
 def _cumsum(op: Operator, x: Value, axis_input: Value) -> Value:
-    axis = ops.axis_of(constant_list(axis_input)[0], x.rank)
+    axis = ops.normalize_axis(constant_list(axis_input)[0], x.rank)
     reverse = op.options["reverse"]
     if op.options["exclusive"]:  # Shifting by one leaves each entry's own value out of its sum.
-        x = ops.padded(x, {axis: (-1, 1) if reverse else (1, -1)})
+        x = ops.pad_or_crop(x, {axis: (-1, 1) if reverse else (1, -1)})
     return ops.cumsum(x, axes=(axis,), reverse=reverse)
 
 
@@ -123,7 +123,9 @@ def _local_response_norm(op: Operator, x: Value) -> Value:
 def _resize(*, linear: bool) -> Rule:
     def rule(op: Operator, x: Value, size_input: Value) -> Value:
         size = tuple(constant_list(size_input))
-        return ops.resized(x, size, linear=linear, half_pixels=op.options["half_pixels"], corners=op.options["corners"])
+        return ops.resize_images(
+            x, size, linear=linear, half_pixels=op.options["half_pixels"], corners=op.options["corners"]
+        )
 
     return rule
 
@@ -149,7 +151,7 @@ def _lstm(op: Operator, x: Value, *others: Value | None) -> Value:
     time_first = op.options["time_first"]
 
     def step(cell: ops.Cell, projected: Value, hidden: Value, memory: Value) -> list[Value]:
-        gates = ops.split(projected + cell.recurred(hidden), 1, [hidden.shape[1]] * 4)
+        gates = ops.split(projected + cell.project_state(hidden), 1, [hidden.shape[1]] * 4)
         input_gate, output_gate, forget_gate, candidate = gates
         memory = ops.sigmoid(forget_gate) * memory + ops.sigmoid(input_gate) * activation(candidate)
         if cell_clip > 0:

@@ -111,7 +111,7 @@ def _strided_slice(op: Operator, x: Value, starts: Value, stops: Value, steps: V
             subscript.append(0 if "no_start" in flags else start)
         else:
             subscript.append(slice(None if "no_start" in flags else start, None if "no_stop" in flags else stop, step))
-    return ops.subscripted(x, subscript)
+    return ops.basic_index(x, subscript)
 
 
 def _split(op: Operator, axis_input: Value, x: Value) -> list[Value]:
@@ -139,7 +139,7 @@ def _mirror_pad(op: Operator, x: Value, pads: Value) -> Value:
 
 
 def _gather(op: Operator, x: Value, indices: Value) -> Value:
-    axis = ops.axis_of(op.options["axis"], x.rank)
+    axis = ops.normalize_axis(op.options["axis"], x.rank)
     batch_axis_count = op.options["batch_axes"]
     if batch_axis_count:
         follows_batch = axis == batch_axis_count % indices.rank
@@ -162,13 +162,13 @@ def _scatter(op: Operator, indices: Value, updates: Value, shape: Value) -> Valu
 
 def _reverse(op: Operator, x: Value, axes: Value) -> Value:
     for axis in constant_list(axes):
-        x = ops.sliced(x, axis, slice(None, None, -1))
+        x = ops.slice_axis(x, axis, slice(None, None, -1))
     return x
 
 
 def _reverse_sequence(op: Operator, x: Value, lengths: Value) -> Value:
-    time_axis = ops.axis_of(op.options["axis"], x.rank)
-    batch_axis = ops.axis_of(op.options["batch_axis"], x.rank)
+    time_axis = ops.normalize_axis(op.options["axis"], x.rank)
+    batch_axis = ops.normalize_axis(op.options["batch_axis"], x.rank)
     lengths = ops.view(lengths, *(-1 if axis == batch_axis else 1 for axis in range(x.rank)))
     times = literal(np.arange(x.shape[time_axis]).reshape(shape_along(time_axis, x.rank)), lengths.dtype)
     indices = ops.where(times < lengths, lengths - 1 - times, times)
@@ -176,7 +176,7 @@ def _reverse_sequence(op: Operator, x: Value, lengths: Value) -> Value:
 
 
 def _space_to_batch(op: Operator, x: Value, block_input: Value, pads: Value) -> Value:
-    x = ops.padded(x, _pad_widths(pads, first_axis=1))
+    x = ops.pad_or_crop(x, _pad_widths(pads, first_axis=1))
     block = constant_list(block_input)
     spatial_rank = len(block)
     channels = x.shape[1 + spatial_rank :]
@@ -205,7 +205,7 @@ def _batch_to_space(op: Operator, x: Value, block_input: Value, crops_input: Val
     order += range(len(order), x.rank)
     x = ops.view(ops.permute(x, order), -1, *new_image, *channels)
     crops = _pad_widths(crops_input, first_axis=1)
-    return ops.padded(x, {axis: (-before, -after) for axis, (before, after) in crops.items()})
+    return ops.pad_or_crop(x, {axis: (-before, -after) for axis, (before, after) in crops.items()})
 
 
 def _space_to_depth(op: Operator, x: Value) -> Value:
@@ -260,7 +260,9 @@ RULES: dict[str, Rule] = {
     "RESHAPE": _reshape,
     "SQUEEZE": _squeeze,
     "EXPAND_DIMS": lambda op, x, axis: ops.unsqueeze(x, *constant_list(axis)),
-    "TRANSPOSE": lambda op, x, order: ops.permute(x, [ops.axis_of(axis, x.rank) for axis in constant_list(order)]),
+    "TRANSPOSE": lambda op, x, order: ops.permute(
+        x, [ops.normalize_axis(axis, x.rank) for axis in constant_list(order)]
+    ),
     "CONCATENATION": lambda op, *parts: _concat(parts, op.options["axis"]),
     "PACK": lambda op, *parts: ops.stack(parts, op.options["axis"]),
     "UNPACK": lambda op, x: [ops.select(x, op.options["axis"], index) for index in range(len(op.outputs))],
@@ -269,8 +271,8 @@ RULES: dict[str, Rule] = {
     "DYNAMIC_UPDATE_SLICE": _dynamic_update_slice,
     "SPLIT": _split,
     "SPLIT_V": _split_by_sizes,
-    "PAD": lambda op, x, widths: ops.padded(x, _pad_widths(widths)),
-    "PADV2": lambda op, x, widths, fill: ops.padded(x, _pad_widths(widths), constant_list(fill)[0]),
+    "PAD": lambda op, x, widths: ops.pad_or_crop(x, _pad_widths(widths)),
+    "PADV2": lambda op, x, widths, fill: ops.pad_or_crop(x, _pad_widths(widths), constant_list(fill)[0]),
     "MIRROR_PAD": _mirror_pad,
     "TILE": lambda op, x, repeats: ops.tile(x, constant_list(repeats)),
     "BROADCAST_TO": lambda op, x, shape: ops.expand(x, tuple(constant_list(shape))),

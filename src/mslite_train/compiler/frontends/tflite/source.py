@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 
-from mslite_train.compiler.frontends.ranges import DEQUANTIZED_NOTICE
+from mslite_train.compiler.frontends.quantized_ranges import DEQUANTIZED_NOTICE
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.frontends.tflite.file import File, Subgraph, read_file
 from mslite_train.compiler.frontends.tflite.importer import Importer, reporting_file_damage
@@ -20,7 +20,7 @@ from mslite_train.compiler.frontends.tflite.parameters import (
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
 from mslite_train.compiler.ir import FLOAT, Graph, Role, Shape, Value, require
 from mslite_train.compiler.passes import batch
-from mslite_train.compiler.passes.masking import with_safe_masks
+from mslite_train.compiler.passes.masked_softmax import with_safe_masked_softmax
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_RANK
 
@@ -46,9 +46,9 @@ def open_tflite(data: bytes, wanted_outputs: Sequence[str] = ()) -> Source:
         metadata=file.metadata,
         frozen=frozen,
         folds_scaling=True,
-        notice=DEQUANTIZED_NOTICE if file.is_quantized else "",
+        warning=DEQUANTIZED_NOTICE if file.is_quantized else "",
         has_folded_norms=any(BATCH_NORM_NAME.search(y.name) for op in main.operators for y in op.outputs),
-        has_plain_scales=_has_per_tensor_dense_scales(main),
+        has_per_tensor_scales=_has_per_tensor_dense_scales(main),
     )
 
 
@@ -85,7 +85,7 @@ def _build(
         if stored_batch_shapes == shapes or not inputs[0].shape:
             raise
         graph = _import_model(file, constants, outputs, stored_batch_shapes)
-        return batch.with_batch_size(batch.batched_along(graph, 0), shapes[inputs[0].name][0])
+        return batch.with_batch_size(batch.with_batch_axes(graph, 0), shapes[inputs[0].name][0])
 
 
 def _import_model(
@@ -99,7 +99,7 @@ def _import_model(
     # What these operators become holds for these input sizes only.
     sized = any(op.kind in ("SHAPE", "WHILE") or op.kind.startswith("RESIZE") for op in main.operators)
     named_results = {tensor.name: y for tensor, y in zip(outputs, results, strict=True)}
-    return with_safe_masks(Graph(inputs, named_results, sized=sized))
+    return with_safe_masked_softmax(Graph(inputs, named_results, has_baked_sizes=sized))
 
 
 def _input_value(x: Tensor, shape: Shape) -> Value:

@@ -12,7 +12,7 @@ from mslite_train.compiler.frontends.tflite.sparsity import dense_indices
 from mslite_train.compiler.ir import FLOAT, Array, DType, Shape, require
 from mslite_train.errors import ModelError
 from mslite_train.formats.flatbuffer import Table
-from mslite_train.formats.msfile.manifest import Quantized
+from mslite_train.formats.msfile.manifest import InputQuantization
 from mslite_train.formats.tflite_schema import BLOCKWISE, PACKED_TYPES, TYPES
 
 # A packed type has several numbers in a byte, and is unpacked to a whole byte for each.
@@ -39,7 +39,9 @@ class Tensor:
     shape_signature: Shape  # The same, with -1 for a dynamic dimension.
     dtype: DType | None  # It is float32 for a quantized tensor, and None for a type that holds no plain numbers.
     data: Array | None  # Only a constant has it.
-    quantized: Quantized | None = None  # The stored type of a quantized tensor, with its first scale and zero point.
+    quantized: InputQuantization | None = (
+        None  # The stored type of a quantized tensor, with its first scale and zero point.
+    )
     is_variable: bool = False
     integers: QuantizedData | None = None  # What the data of a quantized constant was computed from.
 
@@ -108,7 +110,7 @@ def read_tensor(table: Table, stored: Array | None, all_stored: Sequence[Array |
     else:
         scales, zero_points = _per_axis_params(name, quantization, shape)
     require(np.isfinite(scales).all(), f"it is damaged: its tensor {name!r} has a bad scale")
-    first_params = Quantized(dtype.name, float(scales.flat[0]), int(zero_points.flat[0]))
+    first_params = InputQuantization(dtype.name, float(scales.flat[0]), int(zero_points.flat[0]))
     tensor = replace(tensor, dtype=FLOAT, quantized=first_params)
     if stored is not None:
         return tensor.with_integers(QuantizedData(stored, scales, zero_points))

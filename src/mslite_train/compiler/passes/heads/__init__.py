@@ -12,7 +12,7 @@ from mslite_train.compiler.passes.heads.encoders import with_pooled_head
 from mslite_train.compiler.passes.heads.replacement import HeadOptions, HeadReplacer
 from mslite_train.compiler.passes.output_kinds import OutputKind, analyze_output, with_fused_activations
 from mslite_train.errors import ModelError, Option
-from mslite_train.formats.msfile.manifest import BINARY
+from mslite_train.formats.msfile.manifest import BINARY_LOSSES
 
 
 def with_new_head(
@@ -33,7 +33,7 @@ def with_new_head(
     obstacle = detection.find_obstacle(last_layers, tail)
 
     if obstacle is None:
-        if loss_kind == "cross_entropy" or loss_kind in BINARY:
+        if loss_kind == "cross_entropy" or loss_kind in BINARY_LOSSES:
             is_exclusive = loss_kind == "cross_entropy"
             is_classifier = True
         else:

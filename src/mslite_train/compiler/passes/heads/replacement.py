@@ -25,7 +25,7 @@ from mslite_train.compiler.ir import (
     ancestors,
     constant,
     literal,
-    rebuilt,
+    rebuild,
     require,
     rewrite,
 )
@@ -130,7 +130,7 @@ class HeadReplacer:
         self._fan_in = old_weight.size // self._old_count
         new_inputs = list(inputs)
         new_inputs[axes.weight_position] = self._constant_for_new_classes(old_weight, axes.in_weight)
-        return rebuilt(y, new_inputs)
+        return rebuild(y, new_inputs)
 
     def _constant_for_new_classes(self, x: Value, axis: int, fill: float | None = None) -> Value:
         """Return a weight, or an expression of weights, with the new classes along `axis`.
@@ -194,8 +194,8 @@ class HeadReplacer:
 
     def _rebuild_resized(self, y: Value, inputs: Sequence[Value], class_axis: int) -> Value:
         if "shape" not in y.attrs:
-            return rebuilt(y, inputs)
-        return rebuilt(y, inputs, shape=ops.with_sizes(y.shape, [class_axis], [self._options.num_classes]))
+            return rebuild(y, inputs)
+        return rebuild(y, inputs, shape=ops.with_sizes(y.shape, [class_axis], [self._options.num_classes]))
 
     def _rebuild_tail_node(self, y: Value, inputs: tuple[Value, ...]) -> tuple[Value, int | None]:
         """Return what a node after the last layers becomes, and its class axis if it still has one."""
@@ -234,7 +234,7 @@ class HeadReplacer:
         if y.attrs.get("axes", axes) != axes:
             return None
         is_exclusive = self._options.is_exclusive
-        logits = inputs[0] if y.op is ops.log_softmax else match_log_sigmoid(rebuilt(y, inputs))
+        logits = inputs[0] if y.op is ops.log_softmax else match_log_sigmoid(rebuild(y, inputs))
         if logits:
             return ops.log_softmax(logits, axes=axes) if is_exclusive else -ops.softplus(-logits)
         if y.op in (ops.sigmoid, ops.softmax, *_HARD_SIGMOID_OPS) and is_exclusive:
@@ -246,9 +246,9 @@ class HeadReplacer:
         axis = self._class_axes.get(y.inputs[0])
         if axis is not None and axis in y.attrs.get("axes", ()):
             if y.op in SOFTMAX_OPS:
-                return rebuilt(y, inputs), axis
+                return rebuild(y, inputs), axis
             if y.op in (ops.reduce_max, ops.reduce_sum, ops.reduce_mean) and self._options.num_classes > 1:
-                return rebuilt(y, inputs), None
+                return rebuild(y, inputs), None
             if y.op is ops.crop and y.attrs["sizes"] == (1,) and y in self._probabilities:
                 picks_positive_class = self._old_count == 2 and y.attrs["starts"] == (1,)
                 if picks_positive_class or not self._options.keeps_old_classes:
@@ -296,19 +296,19 @@ class HeadReplacer:
         assert y.op
         if y.op.elementwise or y.op is ops.concat:
             operands = [self._input_with_extra_axis(y, inputs, position) for position in range(len(inputs))]
-            return rebuilt(y, self._operands_for_new_classes(y, operands, -1))
+            return rebuild(y, self._operands_for_new_classes(y, operands, -1))
         x = self._input_with_extra_axis(y, inputs, 0)
         if "shape" in y.attrs:
-            return rebuilt(y, [x], shape=(*y.shape, self._options.num_classes))
+            return rebuild(y, [x], shape=(*y.shape, self._options.num_classes))
         if y.op is ops.transpose:
             return ops.permute(x, (*y.attrs["order"], y.rank))
         if y.op in (ops.max_pool, ops.average_pool) and y.shape[3] == 1:  # The classes act as its channels.
-            return ops.unsqueeze(rebuilt(y, [ops.squeeze(x, 3)]), 3)
+            return ops.unsqueeze(rebuild(y, [ops.squeeze(x, 3)]), 3)
         require(
             "axes" in y.attrs and y.op is not ops.take_along,
             f"{Option.NUM_CLASSES} cannot take more classes through the {y}",
         )
-        return rebuilt(y, [x, *inputs[1:]])
+        return rebuild(y, [x, *inputs[1:]])
 
 
 def _between(starts: Iterable[Value], output: Value) -> set[Value]:

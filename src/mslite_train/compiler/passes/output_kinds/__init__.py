@@ -40,8 +40,10 @@ def with_fused_activations(graph: Graph, output_name: str) -> Graph:
     if info.kind not in (OutputKind.PROBABILITIES, OutputKind.LOG_PROBABILITIES):
         return graph
     if fused := fuse_tail(output):
-        activities = tuple((fused.get(y, y), l1, l2) for y, l1, l2 in graph.activities)
-        graph = replace(graph, outputs={**graph.outputs, output_name: fused.get(output, output)}, activities=activities)
+        activities = tuple((fused.get(y, y), l1, l2) for y, l1, l2 in graph.activity_regularizers)
+        graph = replace(
+            graph, outputs={**graph.outputs, output_name: fused.get(output, output)}, activity_regularizers=activities
+        )
     if info.mixing_weights:
         buffers = {x: replace(x, role=Role.BUFFER) for x in in_creation_order(info.mixing_weights)}
         graph = rewrite(graph, given=buffers)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Value, rebuilt
+from mslite_train.compiler.ir import Value, rebuild
 from mslite_train.compiler.passes.patterns import (
     ARITHMETIC_OPS,
     are_equivalent,
@@ -178,7 +178,7 @@ def _undo_safe_log(y: Value) -> Value | None:
     if not (argument.op is edge_case.op is ops.where and are_equivalent(argument.inputs[0], in_range)):
         return None
     x = argument.inputs[1]
-    return rebuilt(logarithm, [x]) if edge_case.inputs[1] is x else None
+    return rebuild(logarithm, [x]) if edge_case.inputs[1] is x else None
 
 
 def _undo_decomposed_log1p(y: Value) -> Value | None:

@@ -6,7 +6,7 @@ In `softmax(dense(features)).mean(axis=1)`, the tail is the dense layer's bias, 
 from __future__ import annotations
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Value, ancestors, rebuilt, scope
+from mslite_train.compiler.ir import Value, ancestors, rebuild, scope
 from mslite_train.compiler.passes.output_kinds.fusion import fuse_activation
 from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, constant_data
 
@@ -52,7 +52,7 @@ def fuse_tail(output: Value) -> dict[Value, Value]:
         result = y
         with scope(y.layer, y.phase):
             if any(x in replacements for x in y.inputs):
-                result = rebuilt(y, [replacements.get(x, x) for x in y.inputs])
+                result = rebuild(y, [replacements.get(x, x) for x in y.inputs])
             result = fuse_activation(result) or result
         if result is not y:
             result.name = result.name or y.name

@@ -14,7 +14,7 @@ from mslite_train.errors import CheckpointError
 from mslite_train.formats.checkpoint.file import CheckpointFile, write_checkpoint
 from mslite_train.formats.checkpoint.old_state import OldState
 from mslite_train.formats.checkpoint.records import RunRecord
-from mslite_train.formats.msfile.manifest import metadata_from
+from mslite_train.formats.msfile.manifest import decode_metadata
 from mslite_train.formats.tensor_files import TensorFile
 from mslite_train.runtime import class_names
 from mslite_train.runtime.arrays import Array
@@ -65,7 +65,7 @@ class Checkpoint:
         self._file = file
         self._trainer = trainer
         self.record = file.record
-        self.metadata = metadata_from(self.record.metadata)
+        self.metadata = decode_metadata(self.record.metadata)
         # If the stored optimizer state does not fit the model, this has the words for why. The weights still do.
         self.optimizer_difference: str | None = None
         self._old_state: OldState | None = None
@@ -138,14 +138,14 @@ class Checkpoint:
         trainer, record = self._trainer, self.record
         seed, steps = record.dropout_key or (record.shuffle_seed, record.steps)
         with trainer.locked(reads_weights=False):
-            class_names.adopt(trainer, self.metadata)
+            class_names.adopt_metadata(trainer, self.metadata)
             trainer.seed_dropout(MaskKey(seed, steps))
             state.write_state(trainer, self._stored_names, self._read_into)
 
     def restore_weights(self) -> None:
         """Give the model only the weights that the run would end with: the best ones if it kept any."""
         with self._trainer.locked(reads_weights=False):
-            class_names.adopt(self._trainer, self.metadata)
+            class_names.adopt_metadata(self._trainer, self.metadata)
             read_into = functools.partial(self._read_into, prefer_best=True)
             state.write_state(self._trainer, self._weight_names(), read_into)
 
@@ -155,7 +155,7 @@ class Checkpoint:
 
 
 @contextlib.contextmanager
-def opened(path: str, trainer: Trainer, present_base: str | None = None) -> Iterator[Checkpoint]:
+def open_checkpoint(path: str, trainer: Trainer, present_base: str | None = None) -> Iterator[Checkpoint]:
     """Open a checkpoint for that model, or raise CheckpointError."""
     with open(path, "rb") as stream:
         try:

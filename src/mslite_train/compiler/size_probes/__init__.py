@@ -5,7 +5,7 @@ lengths. A backend then compares those *probe builds*, and fits a formula to eac
 `training` chooses the sizes for a training file, and `exports` those for its exports.
 """
 
-from mslite_train.compiler.trials.exports import BATCHES, probe_network
-from mslite_train.compiler.trials.training import with_dynamic_sizes
+from mslite_train.compiler.size_probes.exports import PROBE_BATCH_SIZES, probe_network
+from mslite_train.compiler.size_probes.training import with_dynamic_sizes
 
-__all__ = ["BATCHES", "probe_network", "with_dynamic_sizes"]
+__all__ = ["PROBE_BATCH_SIZES", "probe_network", "with_dynamic_sizes"]

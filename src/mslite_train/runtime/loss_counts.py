@@ -17,14 +17,14 @@ from mslite_train.formats.msfile import Node
 from mslite_train.formats.msfile.edits import with_values
 from mslite_train.formats.msfile.enums import ReduceMode
 from mslite_train.formats.msfile.manifest import Term
-from mslite_train.formats.msfile.sizes import Sized
+from mslite_train.formats.msfile.sizes import SizeChoice
 from mslite_train.runtime.arrays import Array
 
 if TYPE_CHECKING:
     from mslite_train.runtime.trainer import Trainer
 
 # A function of a batch, which starts with the graph's inputs, and of the sizes of its dynamic dimensions.
-Counter: TypeAlias = Callable[[Sequence[Array], Sized | None], float]
+Counter: TypeAlias = Callable[[Sequence[Array], SizeChoice | None], float]
 
 _LABEL_COMPARISON_OPS = {"NotEqual", "Cast", "Reshape"}
 
@@ -53,12 +53,12 @@ class LossCounts:
         # Counts that cannot vary do not read the batch, and are computed once for the sake of small steps.
         self._fixed_counts = None if self.can_vary else [counter((), None) for counter in self._counters]
 
-    def for_batch(self, batch: Sequence[Array], sized: Sized | None) -> list[float]:
+    def for_batch(self, batch: Sequence[Array], sized: SizeChoice | None) -> list[float]:
         if self._fixed_counts:
             return self._fixed_counts.copy()
         return [counter(batch, sized) for counter in self._counters]
 
-    def with_masked_labels_ignored(self, batch: Sequence[Array], sized: Sized | None) -> list[Array]:
+    def with_masked_labels_ignored(self, batch: Sequence[Array], sized: SizeChoice | None) -> list[Array]:
         """Return the batch for metrics, which as in Keras leave out the time steps that the model masks.
 
         A masked class index becomes the ignored label, and a masked float NaN. Such a model has its batch axis first.
@@ -115,7 +115,7 @@ class LossCounts:
             self._masks.append(_LabelMask(position, np.float32("nan"), counts))
 
 
-def _count_one(batch: Sequence[Array], sized: Sized | None) -> float:
+def _count_one(batch: Sequence[Array], sized: SizeChoice | None) -> float:
     return 1
 
 
@@ -144,7 +144,7 @@ class _NumpyTensor:
         self._index = index
         self._lift(None)
 
-    def _lift(self, sized: Sized | None) -> None:
+    def _lift(self, sized: SizeChoice | None) -> None:
         """Translate the nodes to the compiler's operators, which have NumPy definitions, for those sizes."""
         from mslite_train.compiler import ir
         from mslite_train.compiler.frontends.ms.lifting import Lifter
@@ -161,10 +161,10 @@ class _NumpyTensor:
         self._evaluate = lambda batch: ir.evaluate([result], dict(zip(inputs, batch, strict=False)))[0]
         self._sized = sized
 
-    def evaluate(self, batch: Sequence[Array], sized: Sized | None) -> Array:
+    def evaluate(self, batch: Sequence[Array], sized: SizeChoice | None) -> Array:
         if sized is not self._sized:
             self._lift(sized)
         return self._evaluate(batch)
 
-    def total(self, batch: Sequence[Array], sized: Sized | None) -> float:
+    def total(self, batch: Sequence[Array], sized: SizeChoice | None) -> float:
         return float(self.evaluate(batch, sized).sum(dtype=np.float64))

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mslite_train.arguments import as_array, suggestion
+from mslite_train.arguments import as_array, suggest_names
 from mslite_train.errors import InputError, Option, UnsupportedError
-from mslite_train.runtime.arrays import Array, Slot, TensorInfo, cast, check_finite
+from mslite_train.runtime.arrays import Array, InputSpec, TensorInfo, cast_checked, check_finite
 from mslite_train.runtime.interface import Interface, batch_first
 from mslite_train.runtime.trainer import Trainer
-from mslite_train.training.feeds import Feed, Indices, in_model_layout
+from mslite_train.training.batching.feeds import Feed, Indices, in_model_layout
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -43,7 +43,7 @@ class WeightFeed(Feed):
 
     def convert(self, array: Array, indices: Indices | None) -> Array:
         check_finite(array, "sample_weight", indices)
-        weights = cast(array, _FLOAT32, "sample_weight", indices)
+        weights = cast_checked(array, _FLOAT32, "sample_weight", indices)
         if weights.min(initial=0) < 0:
             raise InputError(f"sample_weight has {weights.min():g}, and a weight cannot be negative.")
         return np.broadcast_to(weights, (len(weights), *self.slot.info.shape[1:])).copy()
@@ -60,7 +60,9 @@ def weight_feeds(trainer: Trainer, interface: Interface | None = None) -> list[F
         batch_first_shape = batch_first(np.broadcast_to(0, shape), batch_axis).shape
         if batch_first_shape[:1] != (batch_size,):
             raise UnsupportedError(f"This model's losses have the shape {shape}, so they cannot be weighed by sample.")
-        return WeightFeed(Slot(TensorInfo("sample_weight", batch_first_shape, _FLOAT32)), batch_axis, is_label=False)
+        return WeightFeed(
+            InputSpec(TensorInfo("sample_weight", batch_first_shape, _FLOAT32)), batch_axis, is_label=False
+        )
 
     terms = trainer.file.manifest.terms
     if not terms:
@@ -77,7 +79,7 @@ def sample_weights_by_term(trainer: Trainer, sample_weight: object) -> list[obje
     unknown = [name for name in sample_weight if name not in outputs]
     if unknown or not sample_weight:
         name = unknown[0] if unknown else None
-        raise InputError(f"sample_weight names {name!r}, which has no loss. {suggestion(name, outputs)}")
+        raise InputError(f"sample_weight names {name!r}, which has no loss. {suggest_names(name, outputs)}")
     first_weights = as_array(next(iter(sample_weight.values())), "sample_weight")
     ones = np.ones(len(np.atleast_1d(first_weights)), _FLOAT32)
     return [sample_weight.get(name, ones) for name in outputs]
@@ -96,7 +98,7 @@ def check_supports_sample_weights(trainer: Trainer) -> None:
         )
 
 
-def weights_for_a_step(trainer: Trainer, sample_weight: object, interface: Interface) -> list[Array]:
+def prepare_sample_weights(trainer: Trainer, sample_weight: object, interface: Interface) -> list[Array]:
     """Make the model take sample weights, and return one batch's as its extra inputs. The caller holds the lock."""
     check_supports_sample_weights(trainer)
     feeds = weight_feeds(trainer, interface)

@@ -12,11 +12,11 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from mslite_train.compiler.backends.dynamic_sizes import StaticSizeError
-from mslite_train.compiler.backends.ms.sizes import Variants
+from mslite_train.compiler.backends.ms.sizes import SizeVariants
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import Graph, Shape
 from mslite_train.compiler.passes.batch import batch_size_of
-from mslite_train.compiler.trials.builds import (
+from mslite_train.compiler.size_probes.builds import (
     AxisNames,
     BuildNetwork,
     ProbeBuilder,
@@ -26,7 +26,7 @@ from mslite_train.compiler.trials.builds import (
 from mslite_train.errors import InputError, ModelError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile import sizes as stored_sizes
-from mslite_train.formats.msfile.manifest import stored_manifest
+from mslite_train.formats.msfile.manifest import read_manifest
 
 CompileFile: TypeAlias = Callable[[Graph], msfile.Graph]  # Makes a training file of a network.
 
@@ -49,7 +49,7 @@ def with_dynamic_sizes(
 
     `network` is what `build` gave for `shapes`, and `file` is what `compile_file` made of that.
     """
-    manifest = stored_manifest(file)
+    manifest = read_manifest(file)
     assert manifest
     builder = ProbeBuilder(network, shapes, axis_names_of(source), build)
     if not builder.training_sizes:
@@ -63,8 +63,10 @@ def with_dynamic_sizes(
         except (StaticSizeError, ModelError, InputError) as error:
             why_static = str(error).rstrip(".")
         else:
-            return replace(manifest, sizes=stored_sizes.packed(axes=axes, **fields)).attached_to(dynamic_file), ""
-    return replace(manifest, sizes=stored_sizes.packed(axes=axes, closed=why_static)).attached_to(file), why_static
+            return replace(manifest, sizes=stored_sizes.encode_sizes(axes=axes, **fields)).attached_to(dynamic_file), ""
+    return replace(manifest, sizes=stored_sizes.encode_sizes(axes=axes, closed=why_static)).attached_to(
+        file
+    ), why_static
 
 
 def _non_batch_axis_names(builder: ProbeBuilder) -> AxisNames:
@@ -81,7 +83,7 @@ def _find_size_formulas(
     failure = StaticSizeError("its source could not be built for smaller sizes")
     for unit, min_fraction in itertools.product(_UNITS, _MIN_FRACTIONS):
         plan = _plan_probes(builder.training_sizes, unit, min_fraction)
-        variants = Variants(file, axes)
+        variants = SizeVariants(file, axes)
         added, difference = _add_probes(variants, plan, builder, compile_file)
         if difference:
             failure = StaticSizeError(difference)
@@ -102,7 +104,7 @@ def _find_size_formulas(
 
 
 def _add_probes(
-    variants: Variants, plan: list[dict[str, int]], builder: ProbeBuilder, compile_file: CompileFile
+    variants: SizeVariants, plan: list[dict[str, int]], builder: ProbeBuilder, compile_file: CompileFile
 ) -> tuple[int, str]:
     """Add the plan's files to `variants` until one fails. Return how many were added, and how that one differs."""
     batch_size = batch_size_of(builder.network)

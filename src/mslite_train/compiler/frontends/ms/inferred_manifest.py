@@ -13,7 +13,7 @@ from dataclasses import replace
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile import Graph, Node
 from mslite_train.formats.msfile.enums import FLOAT32, Quantization
-from mslite_train.formats.msfile.manifest import Constant, Manifest, stored_manifest
+from mslite_train.formats.msfile.manifest import Constant, Manifest, read_manifest
 from mslite_train.formats.msfile.roles import (
     BACKWARD_NAME,
     CONVOLUTIONS,
@@ -23,9 +23,9 @@ from mslite_train.formats.msfile.roles import (
     is_update,
 )
 
-LITERAL = re.compile(r"(^|/)data-\d+$")  # It matches the name of a constant that is no weight.
+LITERAL_NAME = re.compile(r"(^|/)data-\d+$")  # It matches the name of a constant that is no weight.
 # The graphs that this package wrote before it had manifests have this name, and these marks in their nodes' names.
-OWN_NAME = "mslite-train"
+LEGACY_GRAPH_NAME = "mslite-train"
 _CONVOLUTION_1D_MARK = "/Conv1D/"
 _DETACHED_MARK = "/Detach/"
 _PADDING_ROW_MARK = re.compile(r"/PaddingRow-(\d+)/")
@@ -40,7 +40,7 @@ _STATISTIC_INPUTS = {"FusedBatchNorm": slice(3, 5), "BatchNorm": slice(1, 3)}
 
 def is_written_by_us(graph: Graph) -> bool:
     """Whether any release of this package wrote `graph`."""
-    return graph.name == OWN_NAME or stored_manifest(graph) is not None
+    return graph.name == LEGACY_GRAPH_NAME or read_manifest(graph) is not None
 
 
 def manifest_of(graph: Graph, loss_names: Sequence[str] = LOSS_NAMES) -> Manifest:
@@ -49,7 +49,7 @@ def manifest_of(graph: Graph, loss_names: Sequence[str] = LOSS_NAMES) -> Manifes
     A node belongs to the loss if its name contains one of `loss_names`. Raises ModelError for a training graph whose
     loss cannot be found.
     """
-    if manifest := stored_manifest(graph):
+    if manifest := read_manifest(graph):
         return manifest
     if not is_training_graph(graph):
         return _describe_network(graph, graph.nodes)
@@ -66,7 +66,7 @@ def _describe_network(graph: Graph, forward_nodes: Sequence[Node]) -> Manifest:
     batch_size = next((shape[0] for shape in input_shapes.values() if shape), None)
     detached = []
     padding_rows = {}
-    if graph.name == OWN_NAME:
+    if graph.name == LEGACY_GRAPH_NAME:
         for node in forward_nodes:
             output_name = graph.tensors[node.outputs[0]].name
             if _DETACHED_MARK in node.name:
@@ -116,9 +116,9 @@ def _network_outputs_read_by(loss_nodes: list[Node], producers: dict[int, Node])
 def _is_weight(graph: Graph, reader: Node, index: int) -> bool:
     tensor = graph.tensors[index]
     holds_floats = tensor.type == FLOAT32 or (reader.quantization == Quantization.WEIGHTS and tensor.quantization)
-    if not (tensor.constant and holds_floats) or LITERAL.search(tensor.name):
+    if not (tensor.is_constant and holds_floats) or LITERAL_NAME.search(tensor.name):
         return False
-    return reader.op in _LAYERS_WITH_WEIGHTS or tensor.size > 1 or graph.name == OWN_NAME
+    return reader.op in _LAYERS_WITH_WEIGHTS or tensor.size > 1 or graph.name == LEGACY_GRAPH_NAME
 
 
 def _describe_weights(graph: Graph, forward_nodes: Sequence[Node]) -> dict[str, Constant]:
@@ -139,7 +139,7 @@ def _describe_weights(graph: Graph, forward_nodes: Sequence[Node]) -> dict[str, 
             "statistic" if index in statistics else "parameter", filter_ranks.get(index, 0)
         )
         for index in sorted(weights)
-        if graph.tensors[index].constant
+        if graph.tensors[index].is_constant
     }
 
 
@@ -156,12 +156,12 @@ def _filter_ranks(graph: Graph, forward_nodes: Sequence[Node]) -> dict[int, int]
             index = producer.inputs[0]
         shape = graph.tensors[index].shape
         if len(shape) == 4:
-            is_1d = graph.name == OWN_NAME and _CONVOLUTION_1D_MARK in node.name and shape[1] == 1
+            is_1d = graph.name == LEGACY_GRAPH_NAME and _CONVOLUTION_1D_MARK in node.name and shape[1] == 1
             ranks[index] = 1 if is_1d else 2
     return ranks
 
 
-def gradients_in(graph: Graph) -> dict[str, str]:
+def find_gradient_names(graph: Graph) -> dict[str, str]:
     """Map each weight's name to that of its gradient: what its optimizer reads, before a weight decay was added."""
     producers = graph.producers()
     data_dependent = set(graph.inputs)

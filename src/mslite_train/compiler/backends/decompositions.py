@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Value, literal, rebuilt
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Value, literal, rebuild
 
 # Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7. The highest power comes first.
 _ERF_P = 0.3275911
@@ -82,7 +82,7 @@ def along_axis(y: Value, axis: int) -> Value:
     """Make an operator that works along one axis work along `axis` instead, between two transposes."""
     (old_axis,) = y.attrs["axes"]
     x, *others = y.inputs
-    result = rebuilt(y, [ops.move_axis(x, old_axis, axis), *others], axes=(axis % x.rank,))
+    result = rebuild(y, [ops.move_axis(x, old_axis, axis), *others], axes=(axis % x.rank,))
     return ops.move_axis(result, axis, old_axis)
 
 
@@ -99,12 +99,12 @@ def through_integers(y: Value) -> Value:
     """Compute on integers, for a kernel that takes no booleans."""
     condition = y.inputs[:1] if y.op is ops.where else ()
     operands = [ops.cast(x, dtype=INT) if x.dtype == BOOL else x for x in _operands(y)]
-    return ops.cast(rebuilt(y, [*condition, *operands]), dtype=y.dtype)
+    return ops.cast(rebuild(y, [*condition, *operands]), dtype=y.dtype)
 
 
 def through_floats(y: Value) -> Value:
     """Compute on floats, for a kernel that takes no integers. `integers.py` has made sure that this is exact."""
-    return ops.cast(rebuilt(y, [ops.as_float(x) for x in y.inputs]), dtype=y.dtype)
+    return ops.cast(rebuild(y, [ops.as_float(x) for x in y.inputs]), dtype=y.dtype)
 
 
 def with_few_axes(y: Value) -> Value:
@@ -117,7 +117,7 @@ def with_few_axes(y: Value) -> Value:
 
 def _elementwise_on_vectors(y: Value) -> Value:
     inputs = [ops.view(x) if x.size == 1 else ops.view(ops.expand(x, y.shape), -1) for x in y.inputs]
-    return ops.view(rebuilt(y, inputs), *y.shape)
+    return ops.view(rebuild(y, inputs), *y.shape)
 
 
 def _axis_by_axis(y: Value) -> Value:
@@ -127,7 +127,7 @@ def _axis_by_axis(y: Value) -> Value:
     for position, axis in enumerate(y.attrs["axes"]):
         attrs = {name: entries[position : position + 1] for name, entries in per_axis_attrs.items()} | {"axes": (1,)}
         three_axes = ops.view(x, math.prod(x.shape[:axis]), x.shape[axis], -1)
-        result = rebuilt(y, [three_axes, *others], **attrs)
+        result = rebuild(y, [three_axes, *others], **attrs)
         x = ops.view(result, *ops.with_sizes(x.shape, [axis], result.shape[1:]))
     return x
 
@@ -164,7 +164,7 @@ def _concat_matrices(y: Value) -> Value:
 
 def _matmul_with_one_batch_axis(y: Value) -> Value:
     stacks = [ops.view(ops.expand(x, y.shape[:-2] + x.shape[-2:]), -1, *x.shape[-2:]) for x in y.inputs]
-    return ops.view(rebuilt(y, stacks), *y.shape)
+    return ops.view(rebuild(y, stacks), *y.shape)
 
 
 _WITH_FEW_AXES: Mapping[Op, Callable[[Value], Value]] = {

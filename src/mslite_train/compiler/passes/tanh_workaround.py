@@ -9,7 +9,7 @@ from __future__ import annotations
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Value, rewrite
 
-SATURATION = 10  # From here on, tanh is 1 in float32.
+TANH_SATURATION = 10  # From here on, tanh is 1 in float32.
 
 
 def tanh_by_halving(x: Value) -> Value:
@@ -18,14 +18,14 @@ def tanh_by_halving(x: Value) -> Value:
     return (t + t) / (ops.square(t) + 1)
 
 
-def with_plain_tanh(graph: Graph) -> Graph:
+def without_tanh_workaround(graph: Graph) -> Graph:
     """Remove the workaround from a graph that was read from a .ms file, and the clip that prevents an overflow."""
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         x = _match_workaround(*inputs) if y.op is ops.divide else None
         if x is None or x.shape != y.shape:
             return None
-        is_clipped = x.op is ops.clamp and (x.attrs["low"], x.attrs["high"]) == (-SATURATION, SATURATION)
+        is_clipped = x.op is ops.clamp and (x.attrs["low"], x.attrs["high"]) == (-TANH_SATURATION, TANH_SATURATION)
         return ops.tanh(x.inputs[0] if is_clipped else x)
 
     return rewrite(graph, rule)

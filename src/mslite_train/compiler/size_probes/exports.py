@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from mslite_train.compiler.frontends.network import Network
 from mslite_train.compiler.frontends.source import Source
+from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Graph, Shape
 from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.cleanup import without_dropout
-from mslite_train.compiler.trials.builds import (
+from mslite_train.compiler.size_probes.builds import (
     BuildNetwork,
     ProbeBuilder,
     axis_names_of,
@@ -23,7 +23,7 @@ from mslite_train.compiler.trials.builds import (
     structural_difference,
 )
 
-BATCHES = (3, 5, 11)  # The batch sizes of the probes in which nothing else varies.
+PROBE_BATCH_SIZES = (3, 5, 11)  # The batch sizes of the probes in which nothing else varies.
 _MIXED_BATCH_SIZES = (3, 2, 7, 4)  # Those of the probes in which the other dimensions vary too.
 # How far the nearby probes lie from the base size. A table of positions may end at the training size, so if larger
 # sizes fail, smaller ones are tried.
@@ -40,21 +40,21 @@ def probe_network(graph: Graph, source: Source, shapes: Mapping[str, Shape], bui
     """Return `graph` together with its probe builds, all without dropout. It is what `build` gave for `shapes`."""
     builder = ProbeBuilder(graph, shapes, axis_names_of(source), build)
     batch_size = batch_size_of(graph)
-    network = Network(without_dropout(graph), labels=builder.axis_names)
+    network = Network(without_dropout(graph), dynamic_axes=builder.axis_names)
     # Otherwise the graph for another batch size follows from this one, without the source.
     if builder.batch_dimensions and (not graph.batch_independent or batch_size == 1):
-        network = replace(network, batches=_batch_probes(builder))
+        network = replace(network, batch_variants=_batch_probes(builder))
     if not builder.training_sizes:
         return network
-    batch_may_vary = network.batches or graph.batch_independent
+    batch_may_vary = network.batch_variants or graph.batch_independent
     batch_sizes = _MIXED_BATCH_SIZES if batch_may_vary else (batch_size,) * len(_MIXED_BATCH_SIZES)
     probes = _SizeSearch(builder, batch_sizes).run()
     if isinstance(probes, str) and (tied := builder.with_equal_sizes_tied()):
         builder = tied
         probes = _SizeSearch(builder, batch_sizes).run()
     if isinstance(probes, str):
-        return replace(network, closed=probes)
-    return replace(network, sizes=probes, labels=builder.axis_names)
+        return replace(network, why_static=probes)
+    return replace(network, size_variants=probes, dynamic_axes=builder.axis_names)
 
 
 def _build_for_export(builder: ProbeBuilder, batch_size: int, sizes: Mapping[str, int]) -> Graph | None:
@@ -63,8 +63,8 @@ def _build_for_export(builder: ProbeBuilder, batch_size: int, sizes: Mapping[str
 
 
 def _batch_probes(builder: ProbeBuilder) -> Sequence[Graph]:
-    """Return the builds for all of `BATCHES`, or none if one fails. One for a single sample follows if it works."""
-    probes = [_build_for_export(builder, batch_size, {}) for batch_size in BATCHES]
+    """Return a build for each probe batch size, or none if one fails. One for a single sample follows if it works."""
+    probes = [_build_for_export(builder, batch_size, {}) for batch_size in PROBE_BATCH_SIZES]
     single = _build_for_export(builder, 1, {})
     return [probe for probe in (*probes, single) if probe] if all(probes) else ()
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from mslite_train.formats.msfile import Graph, Node, Tensor
 from mslite_train.formats.msfile.roles import LOSS_NAMES
-from mslite_train.formats.msfile.sizes import Sized
+from mslite_train.formats.msfile.sizes import SizeChoice
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
 
@@ -21,7 +21,9 @@ _LOSS_NODE = f"Default/{LOSS_NAMES[1]}-activity"
 
 
 @contextlib.contextmanager
-def in_eval_mode(trainer: Trainer, sized: Sized | None) -> Iterator[tuple[Session, Callable[[int], float]]]:
+def eval_session_with_penalties(
+    trainer: Trainer, sized: SizeChoice | None
+) -> Iterator[tuple[Session, Callable[[int], float]]]:
     """Yield a session in eval mode, and a function that sums the last run's penalties over its first n samples."""
     manifest = trainer.file.manifest
     penalties = next((term.activity for term in manifest.terms if term.activity), None)

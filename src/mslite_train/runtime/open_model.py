@@ -84,6 +84,6 @@ def native_of(model: OpenModel) -> capi.Model:
     return model._native  # noqa: SLF001
 
 
-def facts_of(model: OpenModel) -> tuple[Manifest, Interface]:
+def manifest_and_interface_of(model: OpenModel) -> tuple[Manifest, Interface]:
     """Return the manifest and the interface, for the parts of this package that build on a model."""
     return model._manifest, model._interface  # noqa: SLF001

@@ -10,16 +10,16 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mslite_train.compiler.compiled.losses import fits_new_head, is_categorical, translate_loss
 from mslite_train.compiler.frontends.source import CompiledLoss, Source
 from mslite_train.compiler.ir import Graph, require
-from mslite_train.compiler.objective import Goal, goals_of
-from mslite_train.compiler.optimizers import Adam, AtRate, Optimizer
+from mslite_train.compiler.keras_defaults.losses import fits_new_head, is_categorical, translate_loss
+from mslite_train.compiler.objective import LossSpec, parse_losses
+from mslite_train.compiler.optimizers import Adam, LearningRateOverride, Optimizer
 from mslite_train.compiler.outputs import parse_num_classes
 
 
 def default_optimizer(
-    source: Source, override: AtRate | None, clip_norm: float | None
+    source: Source, override: LearningRateOverride | None, clip_norm: float | None
 ) -> tuple[Optimizer, float | None]:
     """Return the source's optimizer, and the limit on the global gradient norm.
 
@@ -49,14 +49,14 @@ def translate_keras_losses(
     num_classes: object,
     loss_weights: object,
     labels: object,
-) -> tuple[list[Goal], dict[str, int]]:
+) -> tuple[list[LossSpec], dict[str, int]]:
     """Return our losses for Keras's, and the number of classes of each new head, on which the losses depend.
 
     The last three arguments are those of `make_trainable`.
     """
     # To find the output that `num_classes` means, it only matters which losses are categorical.
     rough_losses = {name: "cross_entropy" if is_categorical(loss) else "mse" for name, loss in keras_losses.items()}
-    head_classes = parse_num_classes(num_classes, graph, goals_of(rough_losses, None, None))
+    head_classes = parse_num_classes(num_classes, graph, parse_losses(rough_losses, None, None))
     losses = {
         name: translate_loss(loss, graph.outputs[name], head_classes.get(name)) for name, loss in keras_losses.items()
     }
@@ -64,7 +64,7 @@ def translate_keras_losses(
         loss_weights = {name: loss.weight for name, loss in keras_losses.items()}
     if labels is not None and not isinstance(labels, Mapping):
         labels = dict.fromkeys(keras_losses, labels)
-    specs = goals_of(losses, loss_weights, labels)
+    specs = parse_losses(losses, loss_weights, labels)
     for index, (name, loss) in enumerate(keras_losses.items()):
         if loss.options.get("reduction") == "sum":  # Our losses are means.
             count = _losses_per_batch(loss, source, graph, name)

@@ -1,6 +1,6 @@
 """Groups a convolution or matmul with the bias and the ReLU after it, for formats whose kernels do all three at once.
 
-The graph has `relu(conv(x, W) + b)` as three nodes. A backend that calls `layers_of` gets them as one `Layer`.
+The graph has `relu(conv(x, W) + b)` as three nodes. A backend that calls `fuse_layers` gets them as one `FusedLayer`.
 """
 
 from __future__ import annotations
@@ -8,15 +8,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Op, Value, rebuilt, rewrite
-from mslite_train.compiler.passes.folding import is_weighted, keeps_channels, match_bias_add
+from mslite_train.compiler.ir import Graph, Op, Value, rebuild, rewrite
+from mslite_train.compiler.passes.folding import is_weighted_layer, keeps_channels, match_bias_add
 from mslite_train.compiler.passes.patterns import count_readers
 
 _RELU_OPS = (ops.relu, ops.relu6)
 
 
 @dataclass(frozen=True)
-class Layer:
+class FusedLayer:
     """Stands for `activation(core + bias)`. A node that fuses with no other is a layer with only a `core`."""
 
     core: Value
@@ -24,7 +24,7 @@ class Layer:
     activation: Op | None = None
 
 
-def with_layers_together(graph: Graph) -> Graph:
+def with_fusable_nodes_adjacent(graph: Graph) -> Graph:
     """Move a bias or a ReLU next to its layer: `relu(reshape(conv(x)))` becomes `reshape(relu(conv(x)))`."""
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
@@ -39,9 +39,9 @@ def with_layers_together(graph: Graph) -> Graph:
             x = x.inputs[0]
         if not _is_weighted_with_optional_bias(x):
             return None
-        x = x + ops.view(bias, -1) if bias else rebuilt(y, [x])
+        x = x + ops.view(bias, -1) if bias else rebuild(y, [x])
         for reshape in reversed(reshapes):
-            x = rebuilt(reshape, [x])
+            x = rebuild(reshape, [x])
         return x
 
     return rewrite(graph, rule)
@@ -49,13 +49,13 @@ def with_layers_together(graph: Graph) -> Graph:
 
 def _is_weighted_with_optional_bias(x: Value) -> bool:
     bias_add = match_bias_add(x, x.inputs)
-    return is_weighted(bias_add[0] if bias_add else x)
+    return is_weighted_layer(bias_add[0] if bias_add else x)
 
 
-def layers_of(graph: Graph) -> dict[Value, Layer]:
+def fuse_layers(graph: Graph) -> dict[Value, FusedLayer]:
     """Return the graph's nodes as layers, each under its last node, in an order in which they can be computed."""
     readers = count_readers(graph)
-    layers: dict[Value, Layer] = {}
+    layers: dict[Value, FusedLayer] = {}
     for y in graph.values():
         if not y.op:
             continue
@@ -66,13 +66,13 @@ def layers_of(graph: Graph) -> dict[Value, Layer]:
         elif previous and y.op in _RELU_OPS and (_is_unactivated(previous) or _is_fusable_add(x)):
             layers[y] = replace(layers.pop(x), activation=y.op)
         else:
-            layers[y] = Layer(y)
+            layers[y] = FusedLayer(y)
     return layers
 
 
-def _is_unactivated(layer: Layer) -> bool:
+def _is_unactivated(layer: FusedLayer) -> bool:
     """Whether `layer` is a convolution or a dense layer that has no activation yet."""
-    return is_weighted(layer.core) and not layer.activation
+    return is_weighted_layer(layer.core) and not layer.activation
 
 
 def _is_fusable_add(x: Value) -> bool:

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mslite_train.errors import InputError, InputTypeError
-from mslite_train.runtime.arrays import Array, is_group, spread
+from mslite_train.runtime.arrays import Array, is_array_list, match_to_inputs
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system import mapped
+from mslite_train.training.batching.feeds import Feed, Indices, blocks_of, feeds_of, take_samples
 from mslite_train.training.batching.splitting import split_off_last, split_samples
-from mslite_train.training.feeds import Feed, Indices, blocks_of, feeds_of, take_samples
-from mslite_train.training.weighting import sample_weights_by_term, weight_feeds
+from mslite_train.training.batching.weighting import sample_weights_by_term, weight_feeds
 
 _LARGE_FILE_BYTES = 64 << 20
 
@@ -168,7 +168,7 @@ class Stream:
         for number, item in enumerate(items):
             inputs = item if isinstance(item, tuple | list) else [item]
             try:
-                with mapped.one_batch():  # A loader may write its next batch into the same file.
+                with mapped.watching_one_batch():  # A loader may write its next batch into the same file.
                     sample_weights = []
                     if self.has_sample_weights:
                         sample_weights = sample_weights_by_term(self.trainer, inputs[-1])
@@ -279,8 +279,10 @@ def _accept_arrays(
 ) -> Arrays:
     """Match the user's values with the feeds, and check their shapes."""
     input_slots = [feed.slot for feed in feeds[: len(feeds) - len(sample_weights)]]
-    values = [*spread(inputs, input_slots, argument), *sample_weights]
-    interface = trainer.file.interface.at([values[position] for position in trainer.file.interface.features])
+    values = [*match_to_inputs(inputs, input_slots, argument), *sample_weights]
+    interface = trainer.file.interface.for_data(
+        [values[position] for position in trainer.file.interface.feature_positions]
+    )
     if interface.sized:  # The features have given the dynamic dimensions their sizes.
         feeds = feeds_of(trainer, interface)
         if sample_weights:
@@ -297,9 +299,9 @@ def _accept_arrays(
 
 def _is_array_per_input(items: Sequence[object], input_count: int) -> bool:
     """Whether it is like (x, y) or ([x1, x2], y), as opposed to a list of batches like [(x, y), (x, y)]."""
-    if is_group(items):
+    if is_array_list(items):
         return input_count > 1 or len(items) == 1
-    if len(items) > 1 and all(is_group(item) or isinstance(item, Mapping) for item in items):
+    if len(items) > 1 and all(is_array_list(item) or isinstance(item, Mapping) for item in items):
         return sum(length_of(item) or 0 for item in items) == input_count
     return not all(isinstance(item, Mapping) or _holds_arrays(item) for item in items)
 
@@ -307,7 +309,7 @@ def _is_array_per_input(items: Sequence[object], input_count: int) -> bool:
 def _holds_arrays(item: object) -> bool:
     """Whether it is a tuple or a list with arrays in it, as opposed to a nested list of numbers."""
     return isinstance(item, tuple | list) and any(
-        getattr(part, "shape", ()) or is_group(part) or isinstance(part, Mapping) for part in item
+        getattr(part, "shape", ()) or is_array_list(part) or isinstance(part, Mapping) for part in item
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.errors import InputError
 from mslite_train.formats import tensor_files
 from mslite_train.formats.checkpoint.base_record import BASE_KEY
@@ -13,8 +13,7 @@ from mslite_train.formats.tensor_files import TensorFile
 from mslite_train.runtime import class_names, weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system.files import PathLike, format_of, path_of
-from mslite_train.training import checkpoint
-from mslite_train.training.storage import migration, weight_metadata
+from mslite_train.training.storage import checkpoint, migration, weight_metadata
 from mslite_train.training.storage.replaced_heads import forget_names_of_replaced_heads
 
 _PART_KEY = "mslite-train part"  # A file has this in its metadata if it holds only what training changes.
@@ -25,7 +24,7 @@ def save_weights(trainer: Trainer, path: PathLike, *, trainable: bool) -> None:
     with trainer.locked(reads_base=False):
         weights.check_finite_weights(trainer)
         names = weights.changing_names(trainer) if trainable else weights.names_of(trainer)
-        metadata = weight_metadata.encode_metadata(trainer, set(names))
+        metadata = weight_metadata.encode_header(trainer, set(names))
         if trainable:
             metadata[_PART_KEY] = "trainable"
         tensor_files.write(path_of(path), {name: weights.view_of(trainer, name) for name in names}, metadata)
@@ -42,16 +41,16 @@ def load_weights(trainer: Trainer, path: PathLike) -> None:
                 return
         except (ValueError, RecursionError) as error:
             raise InputError(f"{filename} cannot be loaded as safetensors weights: {str(error).rstrip('.')}.") from None
-        with checkpoint.opened(filename, trainer) as saved:
+        with checkpoint.open_checkpoint(filename, trainer) as saved:
             saved.restore_weights()
 
 
 def _load_weight_file(trainer: Trainer, file: TensorFile) -> None:
     """Set the weights, or raise ValueError with a clause and change nothing."""
     stored_names = [name for name in file.shapes if not weights.is_batch_counter(name)]
-    current_names = weights.present_names(stored_names, trainer.file.manifest.constants)
+    current_names = weights.match_stored_names(stored_names, trainer.file.manifest.constants)
     _check_names(trainer, set(current_names.values()), file)
-    header = weight_metadata.decode_metadata(trainer, file.metadata)
+    header = weight_metadata.decode_header(trainer, file.metadata)
     tensors = {name: file.read(stored) for stored, name in current_names.items()}
     # A file from elsewhere could not have said what its classes are called, so it leaves the model's names alone.
     changed_names = []
@@ -60,7 +59,7 @@ def _load_weight_file(trainer: Trainer, file: TensorFile) -> None:
     weights.set_weights(trainer, header.buffers | tensors, strict=True)
     if changed_names:
         forget_names_of_replaced_heads(trainer, changed_names)
-    class_names.adopt(trainer, header.metadata)
+    class_names.adopt_metadata(trainer, header.metadata)
 
 
 def _check_names(trainer: Trainer, names_in_file: set[str], file: TensorFile) -> None:
@@ -73,9 +72,9 @@ def _check_names(trainer: Trainer, names_in_file: set[str], file: TensorFile) ->
     unknown = sorted(names_in_file - trainer.file.manifest.constants.keys())
     faults = []
     if missing:
-        faults.append(f"it lacks {listing(missing)}")
+        faults.append(f"it lacks {format_items(missing)}")
     if unknown:
-        faults.append(f"it has {listing(unknown)}, which the model has not")
+        faults.append(f"it has {format_items(unknown)}, which the model has not")
     if faults:
         raise ValueError(f"{', and '.join(faults)}. To load a part, pass those arrays to set_weights")
 

@@ -6,15 +6,15 @@
 from __future__ import annotations
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Value, rebuilt, rewrite
+from mslite_train.compiler.ir import Graph, Value, rebuild, rewrite
 
 
-def keeping_infinity(pool: Value, x: Value) -> Value:
+def pool_keeping_infinity(pool: Value, x: Value) -> Value:
     """Return the node `pool` applied to `x`, with the workaround."""
-    return rebuilt(pool, [x * 0.5]) * 2
+    return rebuild(pool, [x * 0.5]) * 2
 
 
-def with_plain_pools(graph: Graph) -> Graph:
+def without_pool_workaround(graph: Graph) -> Graph:
     """Remove the workaround from a graph that was read back from a .ms file."""
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
@@ -23,7 +23,7 @@ def with_plain_pools(graph: Graph) -> Graph:
             return None
         halved = pool.inputs[0]
         x = _match_scaling(halved, halved.inputs, 0.5)
-        return rebuilt(pool, [x]) if x else None
+        return rebuild(pool, [x]) if x else None
 
     return rewrite(graph, rule)
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from mslite_train.arguments import as_array
 from mslite_train.errors import InputError, UnsupportedError
-from mslite_train.formats.msfile.manifest import BINARY
+from mslite_train.formats.msfile.manifest import BINARY_LOSSES
 from mslite_train.formats.msfile.structure import Shape
-from mslite_train.runtime.arrays import Array, Slot, check_finite, class_indices, converted, shaped
+from mslite_train.runtime.arrays import Array, InputSpec, check_finite, class_indices, to_input_dtype, to_input_shape
 from mslite_train.runtime.interface import Interface, batch_first, batch_restored
 from mslite_train.runtime.trainer import Trainer
 
@@ -32,7 +32,7 @@ class Feed:
     """Prepares the user's array for one input. Class labels may be indices or one-hot, whatever the model takes."""
 
     # The input with its batch axis moved first, which is how `accept` and `convert` return arrays.
-    slot: Slot
+    slot: InputSpec
     # Where the model has the batch axis. An input without one goes to every step whole.
     axis: int | None
     is_label: bool
@@ -49,7 +49,7 @@ class Feed:
     def _one_hot_shapes(self) -> list[Shape]:
         """The shapes of one sample that mean one-hot labels, where the model takes class indices."""
         sample_shape = self.slot.info.shape[1:]
-        class_count = self.slot.limit or 0
+        class_count = self.slot.index_limit or 0
         shapes: list[Shape] = []
         if self.is_label and not self.keeps_label_format and class_count > 1:
             shapes.append((class_count,) if sample_shape == (1,) else (*sample_shape, class_count))
@@ -61,7 +61,7 @@ class Feed:
     def _index_shapes(self) -> list[Shape]:
         """The shapes of one sample that mean class indices, where the model takes one-hot labels."""
         shape = self.slot.info.shape
-        if not self.is_label or self.keeps_label_format or self.slot.limit or len(shape) < 2 or shape[-1] < 2:
+        if not self.is_label or self.keeps_label_format or self.slot.index_limit or len(shape) < 2 or shape[-1] < 2:
             return []
         return [shape[1:-1], (*shape[1:-1], 1)]
 
@@ -72,7 +72,7 @@ class Feed:
             array = batch_first(array, self.axis)
         if array.ndim and array.shape[1:] in (*self._one_hot_shapes, *self._index_shapes):
             return array
-        return shaped(array, self.slot, any_rows=self.is_batched)
+        return to_input_shape(array, self.slot, any_rows=self.is_batched)
 
     def convert(self, array: Array, indices: Indices | None) -> Array:
         """Check some samples of an accepted array, and return them as the model takes them.
@@ -86,7 +86,7 @@ class Feed:
             array = self._to_one_hot(array, indices)
         elif self.loss in _LOSSES_ON_PROBABILITIES:
             self._check_probabilities(array, indices)
-        return converted(array, self.slot, indices)
+        return to_input_dtype(array, self.slot, indices)
 
     def _check_probabilities(self, array: Array, indices: Indices | None) -> None:
         """Refuse labels such as -1 and 1, or a mask of 0 and 255, which would train without a sign of trouble."""
@@ -103,7 +103,9 @@ class Feed:
         info = self.slot.info
         class_count = info.shape[-1]
         try:
-            classes = converted(array, Slot(replace(info, dtype=np.dtype(np.int64)), limit=class_count), indices)
+            classes = to_input_dtype(
+                array, InputSpec(replace(info, dtype=np.dtype(np.int64)), index_limit=class_count), indices
+            )
         except InputError as error:
             raise InputError(f"{error} Pass class indices, or {class_count} values for each sample.") from None
         return np.equal(classes.reshape(-1, *info.shape[1:-1], 1), np.arange(class_count)).astype(info.dtype)
@@ -117,16 +119,16 @@ def feeds_of(trainer: Trainer, interface: Interface | None = None) -> list[Feed]
         graph.tensors[node.inputs[1]].name: node.op for node in graph.nodes if node.op in _LOSSES_ON_PROBABILITIES
     }
     loss_kinds = {label: term.kind for term in trainer.file.manifest.terms for label in term.labels}
-    loss_ops |= {label: BINARY_KERNEL for label, kind in loss_kinds.items() if kind in BINARY}
+    loss_ops |= {label: BINARY_KERNEL for label, kind in loss_kinds.items() if kind in BINARY_LOSSES}
     feeds = [
         Feed(
             _with_batch_axis_first(slot),
-            slot.axis,
-            is_label=position not in interface.features,
+            slot.batch_axis,
+            is_label=position not in interface.feature_positions,
             loss=loss_ops.get(slot.info.name),
             keeps_label_format=loss_kinds.get(slot.info.name) in ("function", "huber"),
         )
-        for position, slot in enumerate(interface.slots)
+        for position, slot in enumerate(interface.input_specs)
     ]
     has_batched_input = any(feed.is_batched for feed in feeds)
     for feed in feeds:
@@ -140,12 +142,12 @@ def feeds_of(trainer: Trainer, interface: Interface | None = None) -> list[Feed]
     return feeds
 
 
-def _with_batch_axis_first(slot: Slot) -> Slot:
-    if not slot.axis:
+def _with_batch_axis_first(slot: InputSpec) -> InputSpec:
+    if not slot.batch_axis:
         return slot
     shape = slot.info.shape
-    moved_shape = (shape[slot.axis], *shape[: slot.axis], *shape[slot.axis + 1 :])
-    return replace(slot, info=replace(slot.info, shape=moved_shape), axis=0)
+    moved_shape = (shape[slot.batch_axis], *shape[: slot.batch_axis], *shape[slot.batch_axis + 1 :])
+    return replace(slot, info=replace(slot.info, shape=moved_shape), batch_axis=0)
 
 
 def in_model_layout(feeds: Sequence[Feed], arrays: Sequence[Array]) -> list[Array]:

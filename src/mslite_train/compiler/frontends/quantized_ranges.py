@@ -12,8 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import DType, Graph, Op, Value, rebuilt
-from mslite_train.formats.msfile.manifest import Quantized
+from mslite_train.compiler.ir import DType, Graph, Op, Value, rebuild
+from mslite_train.formats.msfile.manifest import InputQuantization
 
 DEQUANTIZED_NOTICE = (
     "The model is quantized, and becomes a float32 one with the same ranges, which takes and gives real values."
@@ -45,7 +45,7 @@ def float_range(dtype: DType | str, scale: float, zero_point: int) -> tuple[floa
     return float((low - zero_point) * scale), float((high - zero_point) * scale)
 
 
-def rescaling(written: Quantized, read: Quantized) -> tuple[float, float]:
+def rescaling(written: InputQuantization, read: InputQuantization) -> tuple[float, float]:
     """Return the factor and the shift that floats undergo if they are quantized one way and dequantized another."""
     return read.scale / written.scale, (written.zero - read.zero) * read.scale
 
@@ -71,7 +71,7 @@ def _known_range(x: Value) -> tuple[float, float]:
     return x.attrs.get("low", -np.inf), x.attrs.get("high", np.inf)
 
 
-def with_free_outputs(graph: Graph) -> Graph:
+def without_output_clamps(graph: Graph) -> Graph:
     """Remove the range clamps from the outputs, since training has to reach targets that the old model never gave."""
     outputs = {name: _without_range_clamp(y, _MAX_VIEWS_AFTER_CLAMP) for name, y in graph.outputs.items()}
     return replace(graph, outputs=outputs)
@@ -82,7 +82,7 @@ def _without_range_clamp(y: Value, max_views: int) -> Value:
     if y.op in (ops.reshape, ops.transpose) and max_views:
         x = _without_range_clamp(y.inputs[0], max_views - 1)
         if x is not y.inputs[0]:
-            return rebuilt(y, [x])
+            return rebuild(y, [x])
     if not y.attrs.get("of_range"):
         return y
     x = y.inputs[0]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Role, Value, literal, rebuilt, rewrite
+from mslite_train.compiler.ir import Graph, Role, Value, literal, rebuild, rewrite
 
 _OPS_THAT_PASS_INFINITY = (
     *(ops.subtract, ops.multiply, ops.divide, ops.negative, ops.minimum, ops.cast, ops.straight_through),
@@ -17,7 +17,7 @@ _OPS_THAT_PASS_INFINITY = (
 )
 
 
-def with_safe_masks(graph: Graph) -> Graph:
+def with_safe_masked_softmax(graph: Graph) -> Graph:
     """Protect each softmax that a mask may reach. A fully masked row passes no gradient."""
     masked = _MaskedPositions()
     zero_filled: dict[Value, Value] = {}  # For each softmax, its variant with zeros in place of NaN.
@@ -32,7 +32,7 @@ def with_safe_masks(graph: Graph) -> Graph:
             condition, fill, p = inputs
             if condition.op is ops.not_equal and condition.inputs == (p, p) and fill.fill_value == 0:
                 return zero_filled[p]
-        result = rebuilt(y, inputs)
+        result = rebuild(y, inputs)
         masked.track(result)
         return result
 
@@ -43,11 +43,11 @@ def _safe_softmax(softmax: Value, scores: Value, is_masked: Value) -> tuple[Valu
     """Return the softmax of `scores` with NaN in its fully masked rows, and the same with zeros there."""
     is_empty_row = ops.reduce_min(ops.with_rank(is_masked, scores.rank), **softmax.attrs)
     if _is_never(is_empty_row):
-        result = rebuilt(softmax, [scores])
+        result = rebuild(softmax, [scores])
         return result, result
     dtype = scores.dtype
     safe_scores = ops.maximum(scores, ops.where(is_empty_row, 0, literal(-math.inf, dtype)))
-    probabilities = rebuilt(softmax, [ops.straight_through(safe_scores, scores)])
+    probabilities = rebuild(softmax, [ops.straight_through(safe_scores, scores)])
     with_zeros = probabilities * ops.where(is_empty_row, 0, literal(1, dtype))
     return with_zeros + ops.where(is_empty_row, math.nan, literal(0, dtype)), with_zeros
 

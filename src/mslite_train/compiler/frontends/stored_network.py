@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.ms.names import manifest_of
+from mslite_train.compiler.frontends.ms.inferred_manifest import manifest_of
 from mslite_train.compiler.ir import Array, DType, Graph, Role, Value, constant, literal, operator_named, scope
 from mslite_train.errors import ModelError, Option
 from mslite_train.formats import msfile
@@ -28,12 +28,12 @@ _MIN_SHARED_BYTES = 4096  # A literal of this size is worth looking for among th
 class Network:
     """One network, built for several input sizes. An export compares the builds to see what depends on a size."""
 
-    own: Graph  # The build for the sizes that it trains with.
-    batches: Sequence[Graph] = ()  # Builds for other batch sizes, unless those follow from the first.
-    sizes: Sequence[Graph] = ()  # Builds in which all dynamic dimensions vary.
+    graph: Graph  # The build for the sizes that it trains with.
+    batch_variants: Sequence[Graph] = ()  # Builds for other batch sizes, unless those follow from the first.
+    size_variants: Sequence[Graph] = ()  # Builds in which all dynamic dimensions vary.
     # The names of each input's dynamic dimensions, with None for a static one.
-    labels: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
-    closed: str = ""  # Why some dimensions that the source calls dynamic cannot vary.
+    dynamic_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
+    why_static: str = ""  # Why some dimensions that the source calls dynamic cannot vary.
 
 
 def can_be_stored(graph: Graph, file: msfile.Graph) -> bool:
@@ -41,14 +41,14 @@ def can_be_stored(graph: Graph, file: msfile.Graph) -> bool:
     values = graph.values()
     if any(x.op is ops.native or "tensor" in x.attrs for x in values):
         return False
-    stored_shapes = {tensor.name: tensor.shape for tensor in file.tensors if tensor.constant}
+    stored_shapes = {tensor.name: tensor.shape for tensor in file.tensors if tensor.is_constant}
     constants = [x for x in values if x.data is not None and x.role is not Role.LITERAL]
     # Counting names also catches two constants that have one name.
     stored_names = {x.name for x in constants if stored_shapes.get(x.name) == x.shape}
     return len(stored_names) == len(constants)
 
 
-def packed(network: Network, file: msfile.Graph, changing: Sequence[str]) -> str:
+def encode_network(network: Network, file: msfile.Graph, changing: Sequence[str]) -> str:
     """Return `network` as text for the manifest of `file`. Weights are stored by name alone.
 
     `changing` names the tensors of `file` whose values may change, so that no literal refers to their bytes.
@@ -56,17 +56,17 @@ def packed(network: Network, file: msfile.Graph, changing: Sequence[str]) -> str
     writer = _Writer(file, changing)
     record = {
         "version": VERSION,
-        "own": writer.encode_graph(network.own),
-        "batches": [writer.encode_graph(graph) for graph in network.batches],
-        "sizes": [writer.encode_graph(graph) for graph in network.sizes],
-        "labels": network.labels,
-        "closed": network.closed,
+        "own": writer.encode_graph(network.graph),
+        "batches": [writer.encode_graph(graph) for graph in network.batch_variants],
+        "sizes": [writer.encode_graph(graph) for graph in network.size_variants],
+        "labels": network.dynamic_axes,
+        "closed": network.why_static,
     }
     text = json.dumps(record, default=_encode_attribute, separators=(",", ":")).encode()
     return compress_field(b"".join([text, b"\0", *writer.blob_offsets]))
 
 
-def unpacked(text: str, file: msfile.Graph) -> Network:
+def decode_network(text: str, file: msfile.Graph) -> Network:
     """Return the network that `text` stores, with the weights of `file`, which are not copied.
 
     A ModelError's text is a clause.
@@ -132,7 +132,7 @@ class _Writer:
             "values": [self._encode_value(x, indices) for x in indices],
             "inputs": [indices[x] for x in graph.inputs],
             "outputs": {name: indices[y] for name, y in graph.outputs.items()},
-            "facts": [dict(graph.batch_axes), graph.batch_independent, graph.sized],
+            "facts": [dict(graph.batch_axes), graph.batch_independent, graph.has_baked_sizes],
         }
 
     def _encode_value(self, x: Value, indices: Mapping[Value, int]) -> list[Any]:
@@ -184,7 +184,7 @@ class _Reader:
         batch_axes, batch_independent, sized = record["facts"]
         inputs = tuple(values[index] for index in record["inputs"])
         outputs = {name: values[index] for name, index in record["outputs"].items()}
-        return Graph(inputs, outputs, batch_axes=batch_axes, batch_independent=batch_independent, sized=sized)
+        return Graph(inputs, outputs, batch_axes=batch_axes, batch_independent=batch_independent, has_baked_sizes=sized)
 
     def _decode_leaf(
         self, role: Role, name: str, attrs: dict[str, Any], shape: Any, dtype_name: str, *storage: Any

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mslite_train.arguments import listing
+from mslite_train.arguments import format_items
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.formats import tensor_files
 from mslite_train.formats.checkpoint.base_record import BASE_KEY
@@ -42,7 +42,7 @@ def save_adapter(trainer: Trainer, folder: PathLike) -> None:
         contents = saving.folder_contents(trainer, _adapters_of(trainer))
         weights.check_finite_weights(trainer)
         metadata = {"format": "pt", _CONFIG_COPY_KEY: json.dumps({"version": _VERSION, "config": contents.config})}
-        metadata |= weight_metadata.encode_metadata(trainer, contents.weight_names)
+        metadata |= weight_metadata.encode_header(trainer, contents.weight_names)
         config_bytes = json.dumps(contents.config, indent=2).encode()
         path.mkdir(parents=True, exist_ok=True)
         weights_chunks = tensor_files.chunks(contents.tensors, metadata)
@@ -102,18 +102,18 @@ def _apply_adapter(trainer: Trainer, adapters: Adapters, config: dict[str, Any],
     is_old_folder = config.keys() == _OLD_CONFIG_KEYS and _CONFIG_COPY_KEY not in file.metadata
     if not is_old_folder:
         loading.check_peft_would_agree(trainer, adapters, config, values.keys(), changed_names)
-    header = weight_metadata.decode_metadata(trainer, file.metadata)
+    header = weight_metadata.decode_header(trainer, file.metadata)
     # An earlier adapter has set these base weights. A record of the base has just shown that they are right again.
     left_over = [name for name in adapters.loaded if name not in values]
     if left_over and BASE_KEY not in file.metadata:
         raise ValueError(
-            f"it needs the base's {listing(left_over, 3)}, and the model has those of an adapter that was loaded "
+            f"it needs the base's {format_items(left_over, 3)}, and the model has those of an adapter that was loaded "
             "before. Load it into a model that has had none"
         )
     weights.set_weights(trainer, header.buffers | values, strict=True)
 
     forget_names_of_replaced_heads(trainer, changed_names)
-    class_names.adopt(trainer, header.metadata)
+    class_names.adopt_metadata(trainer, header.metadata)
     # `save_adapter` needs these to write the adapter back in full.
     adapters = replace(
         adapters,
