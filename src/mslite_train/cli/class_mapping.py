@@ -29,7 +29,7 @@ class ClassMapping:
     def __init__(self, manifest: Manifest, outputs: Sequence[TensorInfo], listed_names: Sequence[str] | None) -> None:
         """`listed_names` is the value of --class-names."""
         self.names = dict(manifest.metadata.class_names)
-        # For the output that --class-names reorders, if any: the model's number for each class number of the data.
+        # At most one entry, for the output that --class-names reorders: the model's number for each of the data's.
         self._orders: dict[str, list[int]] = {}
         self._guessed_names: tuple[str, ...] = ()  # Names that were taken from the data, in sorted order.
         if listed_names:
@@ -83,7 +83,7 @@ class ClassMapping:
         if not text.isdecimal() or not all(lookup.accepts_class_numbers for lookup in lookups.values()):
             return text
         number = int(text)
-        order = next(iter(self._orders.values()), [])
+        order = next(iter(self._orders.values()), [])  # It is empty unless --class-names reorders an output.
         return order[number] if number < len(order) else number
 
     def encode(self, texts: Sequence[str], target: Target, locate: Callable[[int], str], decimal: str = ".") -> Array:

@@ -12,7 +12,11 @@ from mslite_train.training.storage.state import stored_weight_names
 
 
 class BestWeights:
-    """`arrays` are copies in the model file's layout. A resumed run begins with those of its checkpoint."""
+    """Tracks which epoch is the best and, with `restore_best_weights`, keeps a copy of its weights.
+
+    `arrays` has that copy by name, in the model file's layout: every weight but those of a frozen base. A resumed run
+    begins with the arrays of its checkpoint.
+    """
 
     def __init__(self, trainer: Trainer, early_stopping: EarlyStopping | None, arrays: dict[str, Array]) -> None:
         self._trainer = trainer
@@ -20,7 +24,7 @@ class BestWeights:
         self.arrays = arrays
 
     def update(self, record: RunRecord, logs: Mapping[str, float]) -> None:
-        """If the epoch that has just ended with these logs is the best so far, record that and copy its weights."""
+        """If the last epoch of `record.history`, with these logs, is the best so far, record it and its weights."""
         early_stopping, trainer = self._early_stopping, self._trainer
         if early_stopping is None or early_stopping.monitor not in logs:
             return

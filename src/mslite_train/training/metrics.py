@@ -51,8 +51,8 @@ class ClassReader:
             return labels > 0.5, outputs > self.classifier.threshold
         is_one_hot = labels.shape == outputs.shape
         true = (labels.argmax(axis) if is_one_hot else labels).ravel()
-        counts = true != self.ignored
-        return true[counts], outputs.argmax(axis).ravel()[counts]
+        is_kept = true != self.ignored
+        return true[is_kept], outputs.argmax(axis).ravel()[is_kept]
 
     def margins(self, labels: Array, outputs: Array) -> Array:
         """Return for each label that counts a number that grows with the probability of the second of two classes."""
@@ -66,7 +66,7 @@ class ClassReader:
 
 
 def _drop_masked(labels: Array, outputs: Array) -> tuple[Array, Array]:
-    """Return both flat, and without the time steps whose labels are NaN."""
+    """Return both flat. If there is a label for each output, leave out the time steps whose labels are NaN."""
     labels, outputs = labels.ravel(), outputs.ravel()
     if len(labels) != len(outputs):
         return labels, outputs
@@ -194,7 +194,7 @@ class LabelledOutput:
 
 
 def labelled_outputs_of(trainer: Trainer) -> list[LabelledOutput]:
-    """Return a pair for each term of the loss that has one output and one input of labels."""
+    """Pair an output with its labels, for each term of the loss that has one output and one input of labels."""
     manifest, interface = trainer.file.manifest, trainer.file.interface
     terms = manifest.terms
     label_feeds = [feed for feed in feeds_of(trainer) if feed.is_label]
@@ -206,7 +206,7 @@ def labelled_outputs_of(trainer: Trainer) -> list[LabelledOutput]:
         feed, output_shape = label_feeds[label], interface.outputs[output].shape
         has_custom_loss = any(term.kind == "function" and term.outputs == (output_name,) for term in terms)
         classifier = classifier_of(manifest, interface, output)
-        # Integer labels of the output's own shape are counts to a user's function, and not classes.
+        # With a custom loss, integer labels of the output's own shape are quantities to predict, and not classes.
         if not classifier and not (has_custom_loss and feed.slot.info.shape == output_shape):
             classifier = _infer_classifier(feed, output_shape)
         prefix = f"{output_name}_" if len(terms) > 1 else ""
@@ -232,7 +232,8 @@ def _infer_classifier(labels: Feed, output_shape: tuple[int, ...]) -> Classifier
     """Return how to read an output that the manifest says nothing of, if its labels are classes."""
     if labels.loss == BINARY_KERNEL:
         return Classifier(None, has_probabilities=False)
-    takes_classes = bool(labels.loss) or labels.slot.info.dtype.kind == "i"
+    has_cross_entropy = bool(labels.loss)  # A feed names no other kind of loss.
+    takes_classes = has_cross_entropy or labels.slot.info.dtype.kind == "i"
     if not takes_classes or len(output_shape) < 2 or output_shape[-1] == 1:
         return None
     # The class axis is the one that the labels lack. The last is the usual one.

@@ -1,4 +1,5 @@
-// Decides which weights get a packing step of their own, and which steps depend on constants alone.
+// Decides which weights get a packing step of their own, and which steps depend on constants alone. To pack a weight
+// is to copy it into the layout that its kernel reads. The weight is a step's second input: b, in the product a * b.
 #include "tuned/passes/packing.h"
 
 #include <map>
@@ -46,18 +47,19 @@ class ConstantTracer {
 using WeightKey = std::pair<uint32_t, bool>;
 WeightKey KeyOf(const Step &step) { return {step.inputs[1], step.matmul.b.transposed}; }
 
-bool ShouldPackMatrix(const Step &step, const Values &values, size_t readers, bool packs_constant) {
+// `can_precompute` says whether the packing step would run once for many runs, see TakeConstantSteps.
+bool ShouldPackMatrix(const Step &step, const Values &values, size_t readers, bool can_precompute) {
   const size_t size = PackedFloats(step, values);
   if (size > kMaxPackedFloats) return false;
   if (readers >= kManyReaders) return true;
-  if (step.matmul.rows * step.matmul.count < kManyRows) return packs_constant;
+  if (step.matmul.rows * step.matmul.count < kManyRows) return can_precompute;
   // With a transposed a, the kernel may prefer to swap the operands, which it cannot do once b is packed.
   return size <= kMaxFloatsForManyRows && !step.matmul.a.transposed;
 }
 
 // Frozen filters need no step, because TaskContext keeps them packed.
-bool ShouldPackFilters(const Step &step, const Values &values, bool packs_constant) {
-  return packs_constant && !HasFrozenFilters(step, values) && PackedFloats(step, values) <= kMaxPackedFloats;
+bool ShouldPackFilters(const Step &step, const Values &values, bool can_precompute) {
+  return can_precompute && !HasFrozenFilters(step, values) && PackedFloats(step, values) <= kMaxPackedFloats;
 }
 
 // Appends a step that packs the weight of `reader`, and returns the packed tensor.
@@ -66,6 +68,7 @@ uint32_t AppendPackStep(const Step &reader, Values &values, Steps &steps) {
   pack.kind = StepKind::kPack;
   pack.label += "(packing)";
   pack.inputs = {reader.inputs[1]};
+  // The last input holds the scales of the folded batch norm, which packing multiplies into the filters.
   if (reader.has_norm) pack.inputs.push_back(reader.inputs.back());
   pack.outputs = {values.Add({static_cast<int>(PackedFloats(reader, values))})};
   return pack.outputs[0];
@@ -79,7 +82,7 @@ void AddPackSteps(const Graph &graph, Values &values, Mode mode, Steps &steps) {
     if (step.kind == StepKind::kMatmul) ++readers[KeyOf(step)];
   }
   ConstantTracer constants(graph, values);
-  const auto packs_constant = [&](const Step &step) {
+  const auto can_precompute = [&](const Step &step) {
     return mode == Mode::kEvaluation && constants.IsConstant(step.inputs[1]) &&
            (!step.has_norm || constants.IsConstant(step.inputs.back()));
   };
@@ -88,12 +91,12 @@ void AddPackSteps(const Graph &graph, Values &values, Mode mode, Steps &steps) {
   for (Step &step : steps) {
     constants.Trace(step);
     const bool has_one_float_b = step.kind == StepKind::kMatmul && step.matmul.b.count == 1 && !step.scales;
-    if (has_one_float_b && ShouldPackMatrix(step, values, readers[KeyOf(step)], packs_constant(step))) {
+    if (has_one_float_b && ShouldPackMatrix(step, values, readers[KeyOf(step)], can_precompute(step))) {
       const WeightKey key = KeyOf(step);
       if (!packed_matrices.count(key)) packed_matrices[key] = AppendPackStep(step, values, result);
       step.inputs[1] = packed_matrices[key];
       step.packed = true;
-    } else if (step.kind == StepKind::kConvolution && ShouldPackFilters(step, values, packs_constant(step))) {
+    } else if (step.kind == StepKind::kConvolution && ShouldPackFilters(step, values, can_precompute(step))) {
       step.inputs[1] = AppendPackStep(step, values, result);
       step.packed = true;
     }

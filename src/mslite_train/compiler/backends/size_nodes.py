@@ -2,7 +2,8 @@
 
 `dynamic_sizes.py` compares the programs of a few sample builds, and comes here with each constant that differs between
 them, such as a reshape's target, a range of positions or a causal mask. Throughout, `shapes` and `arrays` have an entry
-for each build, and so does a `Size`. The new tensors have the shapes of the first build.
+for each build, and so does a `Size`. A single entry, as in the size `(1,)`, stands for all builds. The new tensors have
+the shapes of the first build.
 """
 
 from __future__ import annotations
@@ -44,7 +45,8 @@ class Dialect:
     operations: Mapping[str, Callable[..., Sequence[Node]]]
     reshape_op: str | None = None  # The operator whose second input is a target shape, which may have a -1.
     zero_copies_size: bool = False  # Whether a 0 in such a target stands for the input's size along that axis.
-    wraps_negative_indices: bool = False  # Whether they count from the end, where a short input should be an error.
+    # Whether a negative index counts from the end. If so, a size that turns negative for a short input needs a check.
+    wraps_negative_indices: bool = False
     is_training: bool = False  # A training file also has the operation divide, for numbers such as one over a count.
 
 
@@ -57,6 +59,11 @@ def are_equal(arrays: Sequence[Array]) -> bool:
     first = arrays[0]
     equal_nan = first.dtype.kind == "f"
     return all(array is first or np.array_equal(array, first, equal_nan=equal_nan) for array in arrays[1:])
+
+
+def _no_original() -> Tensor:
+    """Return the `original` for arrays that replace no constant of the model: it has no name or quantization."""
+    return constant_tensor(0)
 
 
 def _first_slice(array: Array, axis: int) -> Array:
@@ -72,7 +79,7 @@ def _split_axis(array: Array, axis: int, sizes: tuple[int, int]) -> Array:
 
 
 class SizeNodes:
-    """Appends the nodes to `nodes`. With `batch_size`, a constant that grows with that size is never stored."""
+    """Appends the nodes to `nodes`. A constant that grows with `batch_size` is never cut from a stored table."""
 
     def __init__(self, dialect: Dialect, batch_size: Size | None = None) -> None:
         self.nodes: list[Node] = []
@@ -175,13 +182,14 @@ class SizeNodes:
         if not dynamic_axes and are_equal(arrays):
             return _static_constant(arrays[0], original)
         if dtype == BOOL:
-            floats = self.compute_constant([array.astype(FLOAT) for array in arrays], constant_tensor(0))
+            floats = self.compute_constant([array.astype(FLOAT) for array in arrays], _no_original())
             return self._cast(floats, BOOL, shapes)
         for axis in dynamic_axes:
             if all(_repeats_along(array, axis) for array in arrays):
                 repeats = self.size_list([size if other == axis else (1,) for other, size in enumerate(sizes)])
                 slices = [_first_slice(array, axis) for array in arrays]
                 return self.emit("tile", shapes, self.compute_constant(slices, original, may_store=may_store), repeats)
+        # Only a literal may be computed from its numbers, since those of a weight can change.
         is_weight = original.value and original.value.literal_data is None
         if not is_weight and not original.quant_params:
             with np.errstate(invalid="ignore"), contextlib.suppress(StaticSizeError):
@@ -215,13 +223,14 @@ class SizeNodes:
         shapes = [array.shape for array in arrays]
         rank = len(shapes[0])
         if not dynamic_axes and arrays[0].size <= _MAX_LIST_LENGTH:
+            # Each array is read as a shape, so that each of its entries becomes a `Size`.
             entries = self.size_list(sizes_of([tuple(array.ravel().tolist()) for array in arrays]))
             return entries if rank <= 1 else self._reshape(entries, shapes)
         for axis in dynamic_axes:
             differences = [np.unique(np.diff(array, axis=axis)) for array in arrays]
             if all(len(distinct) == 1 for distinct in differences):
                 ramp = self._compute_ramp(shapes, axis, step=tuple(int(distinct[0]) for distinct in differences))
-                start = self.compute_constant([_first_slice(array, axis) for array in arrays], constant_tensor(0))
+                start = self.compute_constant([_first_slice(array, axis) for array in arrays], _no_original())
                 return self.emit("add", shapes, ramp, start)
         if rank < _MAX_RANK:
             return self._compute_unflattened(arrays, dynamic_axes)
@@ -236,7 +245,7 @@ class SizeNodes:
             for splits in ([(n, -1) for n in size], [(-1, n) for n in size]):
                 unflattened = [_split_axis(array, axis, split) for array, split in zip(arrays, splits, strict=True)]
                 with contextlib.suppress(StaticSizeError):
-                    result = self.compute_constant(unflattened, constant_tensor(0), may_store=self._dialect.is_training)
+                    result = self.compute_constant(unflattened, _no_original(), may_store=self._dialect.is_training)
                     return self._reshape(result, shapes)
         raise StaticSizeError
 

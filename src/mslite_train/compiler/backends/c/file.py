@@ -37,6 +37,7 @@ def _string(text: str) -> str:
 
 
 def _parameter_names(program: Program) -> dict[Tensor, str]:
+    """Name the parameters of the public C functions, which are the model's inputs and outputs."""
     names = {}
     for kind, tensors in (("input", program.inputs), ("output", program.outputs)):
         for position, x in enumerate(tensors):
@@ -62,14 +63,17 @@ class _Writer:
         for x in self._parameters:
             if x.quant_params:
                 memory = self._blocks[x]
-                self._int8_blocks[x] = memory if memory.owner is x else replace(memory, first=len(program.nodes))
+                if memory.owner is not x:
+                    # An output that is a view of another tensor is copied after the last node, to a block of its own.
+                    memory = replace(memory, first=len(program.nodes))
+                self._int8_blocks[x] = memory
         intermediates = [memory for memory in self._blocks.values() if not memory.owner]
         in_arena = dict.fromkeys([*intermediates, *self._int8_blocks.values()])
         self._float_bytes = place_blocks([memory for memory in in_arena if not memory.is_int32])
         self._int32_bytes = place_blocks([memory for memory in in_arena if memory.is_int32])
-        self._interface = "\n".join(self._macros(metadata))
+        self._macro_text = "\n".join(self._macros(metadata))
         # This checksum goes into the functions' names, so that a header from another export does not link.
-        self._interface_id = f"{zlib.crc32((self._interface + self._declarations()).encode()):08x}"
+        self._interface_id = f"{zlib.crc32((self._macro_text + self._declarations()).encode()):08x}"
 
     def _in_arena(self, x: Tensor, memory: Block) -> str:
         """Return a pointer into the arena. Tensors of single bytes lie among the floats, which C allows."""
@@ -131,7 +135,7 @@ class _Writer:
         parts = [
             f"{BANNER}\n#ifndef {self._macro_prefix}_MODEL_H\n#define {self._macro_prefix}_MODEL_H",
             "#include <stdint.h>",
-            self._interface,
+            self._macro_text,
             "\n".join(renames),
             self._declarations(),
             "#endif\n",
@@ -188,11 +192,12 @@ class _Writer:
             inputs = node.inputs[:-1] if node.attrs.get("continues") else node.inputs
             parameters = [f"const {TYPES[x.dtype]} *{name}" for x, name in zip(inputs, "abcde", strict=False)]
             parameters.append(f"{TYPES[y.dtype]} *y")
-            name = functions.setdefault((", ".join(parameters), node.op), f"step_{len(functions) + 1}")
+            body = node.op  # C statements, which call the inputs a, b, c and so on, and the result y.
+            name = functions.setdefault((", ".join(parameters), body), f"step_{len(functions) + 1}")
             call = f"{name}({', '.join(self._pointer(x) for x in (*inputs, y))});"
             label = _identifier(node.name)
             calls.append(f"{call} /* {label} */" if label else call)
-        for y in self._program.outputs:
+        for y in self._program.outputs:  # Copy the outputs that are views of other tensors.
             if self._blocks[y].owner is y:
                 continue
             calls.append(loop("i", math.prod(y.shape), f"{self._parameters[y]}[i] = {self._pointer(y)}[i];"))

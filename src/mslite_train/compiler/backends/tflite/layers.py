@@ -42,13 +42,16 @@ def _image_and_options(builder: Builder, y: Value, x: Value, fill: float = 0) ->
     """
     window: ops.Window = y.attrs["window"]
     options = {"stride_h": window.strides[0], "stride_w": window.strides[1], "padding": VALID}
-    # With a stride, pads that happen to equal "same" at this size would not at another.
-    same_is_right = (
-        builder.sizes is not Sizes.DYNAMIC or window.same or max(window.strides) == 1 or y.op is ops.average_pool
-    )
-    if window.pads == window.unpadded().pads and not (window.same and builder.sizes is Sizes.DYNAMIC):
+    image_size_varies = builder.sizes is Sizes.DYNAMIC
+    has_no_pads = window.pads == window.unpadded().pads
+    # A "same" window that needs no pads at this size may need some at another.
+    if has_no_pads and not (window.same and image_size_varies):
         return builder[x], options
-    if same_is_right and window.has_same_pads(x.shape[1:3]):
+    # With a stride, fixed pads that happen to equal "same" at this size would not at another.
+    is_same_at_every_size = not image_size_varies or window.same or max(window.strides) == 1
+    # An average leaves its padding out, so a node before it cannot do the padding.
+    may_use_same = is_same_at_every_size or y.op is ops.average_pool
+    if may_use_same and window.has_same_pads(x.shape[1:3]):
         return builder[x], options | {"padding": SAME}
     return padded(builder, x, [(0, 0), *window.pads, (0, 0)], fill), options
 
@@ -77,7 +80,8 @@ def _weighted_layer(
     if builder.sizes is not Sizes.STATIC:
         floats = _dequantized(builder, weights, weights.quant_params)
         return node(floats, builder[bias] if bias else zeros, activation_of(builder))
-    # TFLite Micro's DEQUANTIZE takes the first scale for all channels, so the scales go after the layer.
+    # A file with static sizes may run on TFLite Micro, whose DEQUANTIZE takes the first scale for all channels. So the
+    # scales go after the layer.
     sums = node(_dequantized(builder, weights, QuantParams((1.0,))), zeros, activation=0)
     scales = constant_tensor(weights.quant_params.scales, FLOAT)
     scaled = builder.node(
@@ -118,14 +122,15 @@ def pool(builder: Builder, y: Value, x: Value) -> Tensor | Value:
     window: ops.Window = y.attrs["window"]
     if y.op is ops.average_pool and not window.has_same_or_valid_pads(x.shape[1:3]):
         return decompositions.pool_of_padded(y, x)
-    image, options = _image_and_options(builder, y, x, -np.inf)
+    image, options = _image_and_options(builder, y, x, fill=-np.inf)  # Only a max pool gets a padding node.
     op = "MAX_POOL_2D" if y.op is ops.max_pool else "AVERAGE_POOL_2D"
     return builder.node(op, image, height=window.size[0], width=window.size[1], like=builder.result, **options)
 
 
 def matmul(builder: Builder, y: Value, x: Value, other: Value) -> Tensor:
-    """Emit a dense layer if `other` is a constant matrix, whose rows must be the output channels."""
+    """Emit a dense layer if `other` is a constant matrix, and else a general product."""
     if not is_weighted_layer(y):
         return builder.node("BATCH_MATMUL", x, other, **dict(zip(("flip_a", "flip_b"), y.attrs["flips"], strict=True)))
-    weights = builder.transposed(other, (1, 0)) if channel_axis(y) else other
+    # FULLY_CONNECTED takes a row of weights for each output channel.
+    weights = builder.transposed(other, (1, 0)) if channel_axis(y) == 1 else other
     return _weighted_layer(builder, "FULLY_CONNECTED", builder[x], weights, keep_axes=True)

@@ -40,11 +40,14 @@ class MaskedValue:
 
 @dataclass
 class SourceState:
-    """What all builds of one source share. `constraints` and `obstacles` become those of the `Source`."""
+    """What all builds of one model file share. A build makes the graph for one set of input shapes.
+
+    `constraints` and `refusals` become those of the `Source`, which describes them.
+    """
 
     constants: dict[Weight, Value] = field(default_factory=dict)
     constraints: dict[str, Constraint] = field(default_factory=dict)
-    obstacles: dict[str, str] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -87,7 +90,7 @@ class Call:
     def refuse_training(self, reason: str, weight_name: str | None = None) -> None:
         """Record why the model cannot train. With `weight_name`, only training that changes that weight is refused."""
         name = self.layer.weights[weight_name].name if weight_name else ""
-        self.state.source.obstacles.setdefault(name, f"its {self.layer} {reason}")
+        self.state.source.refusals.setdefault(name, f"its {self.layer} {reason}")
 
     @property
     def is_inference(self) -> bool:
@@ -158,7 +161,7 @@ class Call:
     ) -> Value:
         """Return the layer's weight of that name, which must have `shape` in the file. None there matches any size.
 
-        With `order`, the constant has its axes in that order, and is then reshaped to `stored_shape`.
+        The constant gets its axes in `order`, and is then reshaped to `stored_shape`. Either may be left empty.
         """
         weight = self.layer.weights[weight_name]
         arrays = self.state.archive.arrays
@@ -180,7 +183,7 @@ class Call:
         constants = self.state.source.constants
         if weight not in constants:
             ordered = array.transpose(order) if order else array
-            if order:
+            if order:  # Record the way back to the array as Keras has it: a reshape, and then a transpose.
                 attrs["layout"] = (-1, *ordered.shape[1:]), ops.inverse_permutation(order)
             with np.errstate(all="ignore"):
                 data = np.ascontiguousarray(ordered, np.float32).reshape(stored_shape or ordered.shape)
@@ -195,6 +198,7 @@ class Call:
 
     def _option_stem(self, weight_name: str) -> str:
         """Return how the options for a weight begin, such as "recurrent" in recurrent_regularizer."""
+        # The LoRA factors lora_kernel_a and lora_kernel_b take the options of the kernel.
         stem = weight_name.rpartition("/")[2].removeprefix("lora_").removesuffix("_a").removesuffix("_b")
         if self.layer.kind.startswith("Depthwise") and stem == "kernel":
             return "depthwise"
@@ -222,7 +226,9 @@ class Call:
 
 
 def _norm_constraint(kind: str, config: Mapping[str, Any], rank: int) -> Constraint:
-    listed = config["axis"]["config"]["value"] if isinstance(config["axis"], dict) else config["axis"]
+    listed = config["axis"]  # None for all axes, one axis, or several.
+    if isinstance(listed, dict):  # Keras saves a tuple as a dict.
+        listed = listed["config"]["value"]
     axes = (
         range(rank)
         if listed is None

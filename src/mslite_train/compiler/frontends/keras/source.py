@@ -140,5 +140,5 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
         losses=losses,
         optimizer=optimizer,
         constraints=source_state.constraints,
-        refusals=source_state.obstacles,
+        refusals=source_state.refusals,
     )

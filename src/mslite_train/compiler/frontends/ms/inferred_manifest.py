@@ -95,6 +95,7 @@ def _find_predictions_and_loss(graph: Graph, loss_names: Sequence[str]) -> tuple
         )
     loss_outputs = {index for node in loss_nodes if not _is_backward(node) for index in node.outputs}
     loss = next((index for index in candidates if index in loss_outputs), candidates[0])
+    # A cross-entropy node may output its gradient too. The loss is its first output.
     return predictions, producers[loss].outputs[0]
 
 
@@ -103,13 +104,18 @@ def _is_backward(node: Node) -> bool:
 
 
 def _network_outputs_read_by(loss_nodes: list[Node], producers: dict[int, Node]) -> Iterator[int]:
+    """Yield the tensors that the loss's forward nodes read from the network."""
     loss_outputs = {index for node in loss_nodes for index in node.outputs}
     for node in loss_nodes:
         if _is_backward(node):
             continue
         for index in node.inputs:
             producer = producers.get(index)
-            if producer and not _is_backward(producer) and loss_outputs.isdisjoint((index, *producer.inputs)):
+            if not producer or _is_backward(producer):
+                continue
+            # A node that reads from a loss node is inside the loss, whatever its name.
+            is_inside_loss = index in loss_outputs or not loss_outputs.isdisjoint(producer.inputs)
+            if not is_inside_loss:
                 yield index
 
 
@@ -118,6 +124,7 @@ def _is_weight(graph: Graph, reader: Node, index: int) -> bool:
     holds_floats = tensor.type == FLOAT32 or (reader.quantization == Quantization.WEIGHTS and tensor.quantization)
     if not (tensor.is_constant and holds_floats) or LITERAL_NAME.search(tensor.name):
         return False
+    # In MindSpore's files, a single number outside such a layer is taken for a literal, such as an epsilon.
     return reader.op in _LAYERS_WITH_WEIGHTS or tensor.size > 1 or graph.name == LEGACY_GRAPH_NAME
 
 

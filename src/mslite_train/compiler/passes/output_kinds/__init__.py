@@ -1,4 +1,6 @@
-"""Finds what kind of values an output holds: logits, probabilities or log-probabilities. Losses and new heads ask.
+"""Finds what kind of values an output holds: logits, probabilities or log-probabilities.
+
+The passes that add a loss or a new head depend on that.
 
 Probabilities arise at an activation such as a softmax or a sigmoid. From there to the output, each value gets bounds,
 and after a softmax a class axis. An output that still lies between 0 and 1 holds probabilities:
@@ -21,11 +23,16 @@ __all__ = ["OutputKind", "ScoreInfo", "analyze_output", "with_fused_activations"
 
 
 def analyze_output(output: Value) -> ScoreInfo:
-    """Return what `output` holds. Its `activations` are values of the graph only after `with_fused_activations`."""
+    """Return what `output` holds.
+
+    It analyzes a copy in which each decomposed softmax or sigmoid is one operator. So the result's `activations` may be
+    missing from the graph, unless that comes from `with_fused_activations`.
+    """
     output = fuse_tail(output).get(output, output)
     info = propagate_score_info(output)
     if info is None or info.kind is OutputKind.LOGITS:
         return ScoreInfo()
+    # `is_pooled` promises that the same steps on `1 - p` give `1 - output`. A sum does so if its weights add up to 1.
     return replace(info, is_pooled=info.is_pooled and np.allclose(info.high, 1, atol=EPSILON))
 
 
