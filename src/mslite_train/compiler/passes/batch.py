@@ -46,7 +46,7 @@ def batch_size_of(graph: Graph) -> int:
 
 
 def batch_layout_of(y: Value, layouts: Mapping[Value, BatchLayout], batch_size: int) -> BatchLayout:
-    """Return the layout of `y` from those of its inputs, of which at least one has one. May raise MixesSamples."""
+    """Return the layout of `y` from those of its inputs, of which at least one has one. May raise SampleMixingError."""
     assert y.op
     candidates = set()
     for position, x in enumerate(y.inputs):
@@ -131,7 +131,7 @@ def _is_same_for_all_samples(x: Value, layout: BatchLayout, batch_size: int) -> 
 def _trace_batch_layouts(graph: Graph, *, check_constants: bool = True) -> dict[Value, BatchLayout]:
     """Return the layout of each value that depends on the samples.
 
-    Raise MixesSamples if a node combines samples, or with `check_constants` if a constant differs between them.
+    Raise SampleMixingError if a node combines samples, or with `check_constants` if a constant differs between them.
     """
     layouts = {x: BatchLayout(graph.batch_axes[x.name]) for x in graph.inputs if x.name in graph.batch_axes}
     batch_size = batch_size_of(graph)
@@ -198,7 +198,7 @@ def _with_output_batch_axes(graph: Graph) -> Graph:
 
 
 def with_batch_size(graph: Graph, new_size: int) -> Graph:
-    """Rebuild the graph for another batch size, which each reshape then infers. May raise MixesSamples."""
+    """Rebuild the graph for another batch size, which each reshape then infers. May raise SampleMixingError."""
     layouts = _trace_batch_layouts(graph)
     old_size = batch_size_of(graph)
 

@@ -230,7 +230,9 @@ class _Quantizer:
         if not input_params or not all(input_params) or max(x.rank for x in (y, *data_inputs)) > _MAX_KERNEL_RANK:
             return None
         pads_with_zeros = core.op is ops.pad and not core.attrs["fill"]
-        is_plain_pool = core.op is ops.average_pool and core.attrs["window"].pads_implied(core.inputs[0].shape[1:3])
+        is_plain_pool = core.op is ops.average_pool and core.attrs["window"].has_same_or_valid_pads(
+            core.inputs[0].shape[1:3]
+        )
         if core.op in _SAME_PARAMS_OPS or pads_with_zeros or is_plain_pool:
             return input_params[0]
         last_axis = (y.rank - 1,)

@@ -86,12 +86,12 @@ def _expanded_size(kind: str, arguments: list[Array]) -> int:
 class SizeChoice:
     """One choice of sizes for the dynamic dimensions, and the shapes that follow from it."""
 
-    key: tuple[int, ...]  # The size of each dimension, in the order of `Sizes.largest`.
+    key: tuple[int, ...]  # The size of each dimension, in the order of `DynamicSizes.largest`.
     shapes: Mapping[str, Shape]  # Of the inputs, the predictions, the varying constants and what the program reads.
 
 
 class DynamicSizes:
-    """The decoded record. `at` checks a choice of sizes, and `resize_graph` resizes the graph to that choice.
+    """The decoded record. `choose` checks a choice of sizes, and `resize_graph` resizes the graph to that choice.
 
     A dynamic dimension has a name, and several axes may share one. Errors are ModelErrors with a clause.
     """
