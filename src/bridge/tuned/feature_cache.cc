@@ -27,7 +27,8 @@ void Hash(const char *bytes, size_t size, std::pair<uint64_t, uint64_t> &key) {
   absorb(words);
 }
 
-// Calls body(bytes, size) for each contiguous range of those tensors that belongs to the sample.
+// Calls body(bytes, size) for each contiguous range of those tensors that belongs to the sample. The samples take
+// turns in a tensor's memory, `run_length` elements at a time, since the batch need not be its first axis.
 template <class Body>
 void ForSampleBytes(const std::vector<BatchedTensor> &tensors, const Values &values, size_t batch_size, size_t sample,
                     Body body) {

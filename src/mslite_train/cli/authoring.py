@@ -88,7 +88,9 @@ def _num_classes_argument(options: argparse.Namespace) -> int | dict[str, int] |
         counts = {output: int(text) for output, text in texts.items()}
     except ValueError:
         raise InputError(f"--num-classes takes an integer, got {', '.join(texts.values())}.") from None
-    return counts.get(common.NO_OUTPUT, counts)
+    if common.NO_OUTPUT in counts:  # A bare N, which is then the only entry.
+        return counts[common.NO_OUTPUT]
+    return counts
 
 
 def _convert(options: argparse.Namespace) -> None:

@@ -16,7 +16,7 @@ class SignalStopper:
 
     def __init__(self) -> None:
         self._received_signal: int | None = None
-        self.has_trained = False  # Whether at least one step has ended.
+        self.has_trained = False  # Whether at least one step has ended, so that there is something to save.
         self.has_stopped = False  # Whether this callback has told `fit` to stop.
 
     def on_batch_end(self, step: int, logs: dict[str, float]) -> bool:

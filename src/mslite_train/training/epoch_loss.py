@@ -38,12 +38,14 @@ class EpochLoss:
         """Count one more step of the epoch. `label_counts` has what each term has divided its sum by."""
         record = self._record
         if self.terms:
-            # Penalties weigh the same in every step. The terms' parts of the loss are then weighted by their counts.
+            # `loss` is the regularizers' penalties, which weigh the same in every step, plus each term times its
+            # factor. Add all of it, and then exchange each term's plain value for its count-weighted share.
             record.loss_sum += loss
             for term, name, value, count in zip(self.terms, self._names, self._term_values, label_counts, strict=True):
                 previous_sum = record.term_sums.get(name, 0.0)
                 record.term_sums[name] = self._next_sum(name, previous_sum, value, count)
-                record.loss_sum += term.factor * (record.term_sums[name] - previous_sum - value)
+                weighted_value = record.term_sums[name] - previous_sum
+                record.loss_sum += term.factor * (weighted_value - value)
         else:
             record.loss_sum = self._next_sum("loss", record.loss_sum, loss, label_counts[0])
         record.epoch_steps += 1

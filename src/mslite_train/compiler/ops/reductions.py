@@ -30,7 +30,7 @@ def shape_along(axis: int, rank: int) -> Shape:
 
 
 def other_axes(y: Value, position: int, axis: int) -> int | None:
-    """The `axis` rule of an operator that mixes entries along its `axes`, and leaves the other axes in place."""
+    """An `Op.axis` rule, which follows an input's axis to `y`: entries mix along `axes`, and other axes stay."""
     return None if axis in y.attrs["axes"] else axis
 
 

@@ -1,5 +1,7 @@
 """Chooses the probe builds that a training file stores, so that its exports can take any batch size and length.
 
+A probe build is the network's graph, built again from its source for other input sizes.
+
 The sizes must expose every way in which the network depends on them. So they differ between dimensions, leave different
 remainders, and lie both near the training size and far from it.
 """
@@ -37,24 +39,24 @@ _MAX_CHEAP_ACTIVATION = 2**23
 
 
 def probe_network(graph: Graph, source: Source, shapes: Mapping[str, Shape], build: BuildNetwork) -> Network:
-    """Return `graph` together with its probe builds, all without dropout. It is what `build` gave for `shapes`."""
+    """Return `graph`, which `build` gave for `shapes`, together with its probe builds, all without dropout."""
     builder = ProbeBuilder(graph, shapes, axis_names_of(source), build)
     batch_size = batch_size_of(graph)
     network = Network(without_dropout(graph), dynamic_axes=builder.axis_names)
-    # Otherwise the graph for another batch size follows from this one, without the source.
+    # A batch-independent graph with several samples needs no batch probes: it can be resized without the source.
     if builder.batch_dimensions and (not graph.batch_independent or batch_size == 1):
         network = replace(network, batch_variants=_batch_probes(builder))
     if not builder.training_sizes:
         return network
     batch_may_vary = network.batch_variants or graph.batch_independent
     batch_sizes = _MIXED_BATCH_SIZES if batch_may_vary else (batch_size,) * len(_MIXED_BATCH_SIZES)
-    probes = _SizeSearch(builder, batch_sizes).run()
-    if isinstance(probes, str) and (tied := builder.with_equal_sizes_tied()):
+    probes_or_reason = _SizeSearch(builder, batch_sizes).run()
+    if isinstance(probes_or_reason, str) and (tied := builder.with_equal_sizes_tied()):
         builder = tied
-        probes = _SizeSearch(builder, batch_sizes).run()
-    if isinstance(probes, str):
-        return replace(network, why_static=probes)
-    return replace(network, size_variants=probes, dynamic_axes=builder.axis_names)
+        probes_or_reason = _SizeSearch(builder, batch_sizes).run()
+    if isinstance(probes_or_reason, str):
+        return replace(network, why_static=probes_or_reason)
+    return replace(network, size_variants=probes_or_reason, dynamic_axes=builder.axis_names)
 
 
 def _build_for_export(builder: ProbeBuilder, batch_size: int, sizes: Mapping[str, int]) -> Graph | None:

@@ -58,7 +58,10 @@ class CheckpointWriter:
 class Checkpoint:
     """An open checkpoint that is intact and has weights for this model. Its tensors are read when they are needed.
 
-    Raises ValueError with a clause for any other. `present_base` is as in `frozen_base.check_base`.
+    Any other file raises ValueError, with a clause for the message of `open_checkpoint`. `present_base` is the model's
+    record from `frozen_base.describe_base`, if the caller has one. It only spares reading the frozen weights again.
+
+    Locking with `reads_weights=False` skips the check for damaged weights, so that a checkpoint can replace them.
     """
 
     def __init__(self, file: CheckpointFile, trainer: Trainer, present_base: str | None) -> None:

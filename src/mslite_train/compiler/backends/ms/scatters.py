@@ -15,7 +15,7 @@ _MAX_SIZE = 2**24  # Indices are sorted as float32, which is exact up to here.
 
 
 def _sort_indices(indices: Value, size: int) -> tuple[Value, Value]:
-    """Return the permutation that sorts the indices, and the sorted indices."""
+    """Return the permutation that sorts the indices in descending order, and the sorted indices."""
     fits = size <= _MAX_SIZE or indices.literal_data is not None
     require(fits, f"it scatters into {size} positions, and the limit is {_MAX_SIZE}")
     order = ops.top_indices(ops.cast(indices, dtype=np.dtype(float)), axes=(0,), count=indices.size)
@@ -56,10 +56,9 @@ def segment_sum(y: Value, bounds: Bounds, x: Value, indices: Value) -> Value | N
     positions = np.arange(count, dtype=INT)
     for shift in (2**n for n in range((count - 1).bit_length())):
         earlier = literal(np.maximum(positions - shift, 0))
-        in_same_run = ops.minimum(
-            ops.equal(sorted_indices, ops.take(sorted_indices, earlier, axes=(0,))), positions >= shift
-        )
-        if in_same_run.fill_value != 0:
+        has_same_index = ops.equal(sorted_indices, ops.take(sorted_indices, earlier, axes=(0,)))
+        in_same_run = ops.minimum(has_same_index, positions >= shift)  # A logical and.
+        if in_same_run.fill_value != 0:  # Skip a round whose mask is a literal that is false everywhere.
             x = x + ops.where(
                 ops.view(in_same_run, -1, *[1] * (x.rank - axis - 1)), ops.take(x, earlier, axes=(axis,)), 0
             )

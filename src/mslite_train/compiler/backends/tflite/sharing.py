@@ -34,8 +34,12 @@ def with_safe_memory_sharing(program: Program) -> Program:
     producers = {node.outputs[0]: node for node in program.nodes}
 
     def is_unsafe_to_overwrite(x: Tensor) -> bool:
-        """Whether `x` is a reshape of a tensor that has other readers, and may itself have been computed in place."""
-        if x not in producers or producers[x].op != "RESHAPE" or not x.shape or reader_counts[x] != 1:
+        """Whether `x` is a reshape of a tensor that has other readers and may have been computed in place."""
+        if x not in producers or producers[x].op != "RESHAPE":
+            return False
+        if not x.shape:  # CONCATENATION cannot copy a scalar.
+            return False
+        if reader_counts[x] != 1:  # LiteRT counts these readers itself.
             return False
         source = producers[x].inputs[0]
         return reader_counts[source] > 1 and source in producers and producers[source].op in _IN_PLACE

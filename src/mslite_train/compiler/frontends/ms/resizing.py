@@ -66,7 +66,8 @@ def with_other_sizes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
     graph = _resize_dynamic_axes(graph, shapes)
     if _input_shapes(graph) == list(shapes):
         return graph
-    if manifest_of(graph).sized or _reads_shapes(graph):
+    has_sizes_in_constants = manifest_of(graph).sized
+    if has_sizes_in_constants or _reads_shapes(graph):
         raise ModelError(f"it has computed with the sizes that it was converted for. {_ADVICE}")
 
     before = infer_shapes(graph)
@@ -134,7 +135,7 @@ def with_sizes_folded(graph: Graph) -> Graph:
         tensors[index] = tensors[index].with_value(result)
         inferred[index] = stored_value_of(tensors[index])
     static = edits.prune(graph.edited(tensors, kept_nodes))
-    return edits.with_input_shapes(static, _input_shapes(static))
+    return edits.with_input_shapes(static, _input_shapes(static))  # This infers and stores the other shapes anew.
 
 
 def _is_literal(tensor: Tensor, manifest: Manifest) -> bool:
@@ -144,11 +145,12 @@ def _is_literal(tensor: Tensor, manifest: Manifest) -> bool:
 def _evaluate_node(graph: Graph, manifest: Manifest, tensors: Sequence[Tensor], node: Node) -> Array:
     """Return the first output of a node that reads only literals. Lifting such a node computes it."""
     inputs = {index: literal(tensors[index].array()) for index in node.inputs}
-    lifter = Lifter(graph, manifest, inputs, _refuse_node)
+    lifter = Lifter(graph, manifest, inputs, infer_outputs=_refuse_node)
     lifter.lift([node])
     output = node.outputs[0]
     return np.asarray(lifter.values[output].data, DTYPES[tensors[output].type])
 
 
 def _refuse_node(node: Node, inputs: object) -> NoReturn:
+    """The lifter asks for the output shapes of a node that no rule could lift. Such a node cannot be computed."""
     raise ModelError("it computes with sizes in an unknown way")
