@@ -59,3 +59,16 @@ def test_python_gets_its_own_spelling_after_the_command_has_failed(run):
 
 def test_a_file_that_is_named_like_an_option_keeps_its_name(run):
     assert "num_classes.ms: No such file" in run("inspect num_classes.ms")[2]
+
+
+def test_a_finished_run_is_refused_under_another_schedule(run):
+    line = "fit net.ms data.npz --epochs 2 --checkpoint"
+    assert run(f"{line} constant.ckpt")[0] == 0
+    status, _, err = run(f"{line} constant.ckpt --cosine")
+    assert status == 1
+    assert "is finished, with another schedule" in err
+
+    assert run(f"{line} cosine.ckpt --cosine --warmup 1")[0] == 0
+    status, out, _ = run(f"{line} cosine.ckpt --cosine --warmup 1")
+    assert status == 0
+    assert "Nothing was trained" in out

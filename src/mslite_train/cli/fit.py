@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import math
 import os
 from collections.abc import Sequence
@@ -144,7 +143,7 @@ def _class_weight_argument(texts: Sequence[str] | None, reader: SampleReader) ->
 
 
 def _early_stopping_callbacks(options: argparse.Namespace, *, has_validation: bool) -> list[object]:
-    from mslite_train.training.callbacks import EarlyStopping
+    from mslite_train.training.callbacks import EarlyStopping, has_known_direction
 
     if options.patience is None:
         if options.monitor is not None:
@@ -152,6 +151,11 @@ def _early_stopping_callbacks(options: argparse.Namespace, *, has_validation: bo
         return []
     if not has_validation and options.monitor is None:
         raise InputError("--patience watches the validation loss. Pass --validation or --validation-split.")
+    if options.monitor is not None and not has_known_direction(options.monitor):
+        raise InputError(
+            "--monitor takes a loss or a metric, such as val_loss, val_accuracy or, with --metrics f1, val_f1. "
+            f"Got {options.monitor!r}."
+        )
     return [EarlyStopping(patience=options.patience, **common.drop_unset(monitor=options.monitor))]
 
 
@@ -174,6 +178,7 @@ class _EpochPrinter:
 def _fit(options: argparse.Namespace) -> None:
     """Train a model."""
     from mslite_train.cli.fit_outputs import FitOutputs
+    from mslite_train.training.callbacks import Observer
 
     outputs = FitOutputs(options)
     outputs.check_paths()
@@ -193,27 +198,20 @@ def _fit(options: argparse.Namespace) -> None:
         outputs.check_export_and_disk_space(model)
         if options.learning_rate is not None:
             model.learning_rate = options.learning_rate
-        fit_on_data = functools.partial(
-            model.fit,
-            *data.arrays,
-            validation_data=validation_data,
-            validation_split=options.validation_split,
-            metrics=options.metrics,
-        )
-        if options.monitor is not None:
-            # A run of no epochs checks the metric's name. The real run has callbacks that might supply the metric, so
-            # it would notice a wrong name only after an epoch.
-            fit_on_data(epochs=0, callbacks=early_stopping, verbose=0)
 
         with stopper.defer_signals():
             try:
-                history = fit_on_data(
+                history = model.fit(
+                    *data.arrays,
+                    validation_data=validation_data,
+                    validation_split=options.validation_split,
+                    metrics=options.metrics,
                     epochs=options.epochs,
                     shuffle=not options.no_shuffle,
                     seed=options.seed,
                     schedule=_make_schedule(options, model, data.arrays),
                     accumulate=options.accumulate,
-                    callbacks=[printer, stopper, *early_stopping],
+                    callbacks=[Observer(printer), Observer(stopper), *early_stopping],
                     checkpoint=options.checkpoint,
                     checkpoint_every=options.checkpoint_every,
                     resume=_RESUME_ARGUMENTS[options.resume],  # type: ignore[arg-type]

@@ -59,7 +59,7 @@ class EarlyStopping:
             raise InputTypeError(f"monitor must be a name, such as 'val_loss', got {self.monitor!r}.")
         if self.mode not in ("auto", "min", "max"):
             raise InputError(f"mode must be 'auto', 'min' or 'max', got {self.mode!r}.")
-        if self.mode == "auto" and not self.monitor.lower().endswith(_RISING + _FALLING):
+        if self.mode == "auto" and not has_known_direction(self.monitor):
             raise InputError(f"EarlyStopping cannot tell if {self.monitor!r} should rise. Pass mode='max' or 'min'.")
 
     def improves(self, value: float, best: float | None) -> bool:
@@ -71,6 +71,21 @@ class EarlyStopping:
         should_rise = self.mode == "max" or (self.mode == "auto" and self.monitor.lower().endswith(_RISING))
         gain = value - best if should_rise else best - value
         return gain > self.min_delta
+
+
+def has_known_direction(metric: str) -> bool:
+    """Whether a metric's name tells if it should rise or fall."""
+    return metric.lower().endswith(_RISING + _FALLING)
+
+
+@dataclass(frozen=True)
+class Observer:
+    """Wraps a callback that may stop the run, but changes neither the model nor the logs.
+
+    So `fit` keeps the checks that it skips when a callback might set the learning rate or add a metric.
+    """
+
+    callback: object
 
 
 class Hooks:
@@ -89,11 +104,19 @@ class Hooks:
         self.early_stopping = early_stoppings[0] if early_stoppings else None
 
         self._functions: dict[str, list[Callable[..., object]]] = {event: [] for event in _EVENTS}
+        self.may_change_model = False
+        self.may_add_metrics = False
         for item in items:
-            if not isinstance(item, EarlyStopping):
-                for event, function in _functions_by_event(item).items():
-                    self._functions[event].append(function)
-        self.has_functions = any(self._functions.values())
+            if isinstance(item, EarlyStopping):
+                continue
+            if isinstance(item, Observer):
+                functions = _functions_by_event(item.callback)
+            else:
+                functions = _functions_by_event(item)
+                self.may_change_model = True
+                self.may_add_metrics |= "epoch_end" in functions
+            for event, function in functions.items():
+                self._functions[event].append(function)
         self.batch_begin = self._functions["batch_begin"]
         self.batch_end = self._functions["batch_end"]
         self.epoch_end = self._functions["epoch_end"]

@@ -413,6 +413,6 @@ def _report_zero_learning_rate(trainer: Trainer, plan: Plan) -> None:
     problem = (
         f"The learning rate is 0, so no parameter would learn. Set model.learning_rate, or pass {Option.SCHEDULE}."
     )
-    if not (plan.hooks.has_functions or trainer.file.running_statistic_names()):
+    if not (plan.hooks.may_change_model or trainer.file.running_statistic_names()):
         raise InputError(problem)
     warnings.warn(problem, stacklevel=5)  # That is the user's call of fit.

@@ -100,7 +100,7 @@ class Plan:
             log_names += [f"val_{name}" for name in evaluation.score_names]
         early_stopping = self.hooks.early_stopping
         # A callback for the end of an epoch may add metrics of its own.
-        if early_stopping and early_stopping.monitor not in log_names and not self.hooks.epoch_end:
+        if early_stopping and early_stopping.monitor not in log_names and not self.hooks.may_add_metrics:
             raise unknown_monitor_error(early_stopping.monitor, log_names)
 
     def is_finished(self, record: RunRecord) -> bool:

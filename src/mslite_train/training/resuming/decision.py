@@ -159,7 +159,7 @@ def _had_another_schedule(trainer: Trainer, plan: Plan, record: RunRecord) -> bo
     learning_rates = record.history.columns.get("learning_rate")
     if not (plan.schedule and learning_rates) or record.identity.is_migrated:
         return False
-    if record.callback_states or plan.hooks.has_functions:  # A callback or the schedule's state may have changed it.
+    if record.callback_states or plan.hooks.may_change_model:  # These may have changed the learning rate.
         return False
     steps_per_update = plan.accumulate or trainer.state.virtual_batch_size
     last_update = range(max(record.steps - steps_per_update, 0), record.steps)
