@@ -62,36 +62,73 @@ class OutOfMemoryError(NativeError, MemoryError):
 
 
 class Option(Enum):
-    """An option that an error or a warning advises, and that the command line spells otherwise than Python does.
+    """An option or a call that a message advises, and that the command line spells otherwise than Python does.
 
     A message has it as `f"Pass {Option.BATCH_AXIS}"`. That gives the value below, or inside `spelling_options` the
     caller's own spelling. So such a message must be built when it is needed, and not when its module is imported.
     """
 
+    ACCUMULATE = "accumulate="
     BATCH_AXIS = "batch_axis="
     BATCH_SIZE = "batch_size="  # The message puts a number after it.
     CALIBRATION = "calibration="
     CLASS_AXIS = "loss=mt.losses.CrossEntropy(axis=...)"
+    CLASS_WEIGHT = "class_weight"
     FORMAT = "format="
+    FREEZE_STATISTICS = "freeze_statistics=True"
+    INPUT_SHAPES = "input_shapes="
+    INPUT_SHAPE_OF = "input_shapes={{{0!r}: (...)}}"
     KEEP_HEAD = "keep_head"
+    LOAD_WEIGHTS = "load_weights"
+    LORA = "lora="
+    LORA_TARGETS = "LoRA's targets"
+    LOSS = "loss="
+    LOSS_CALLED = "loss={0!r}"
+    LOSS_NAMES = "loss_names="
+    LOSS_PER_OUTPUT = "loss={{{0!r}: ..., {1!r}: ...}}"
+    LOSS_WEIGHTS = "loss_weights"
+    MAKE_TRAINABLE = "mt.make_trainable"
+    METRIC_CALLED = "metrics=[{0!r}]"
     MONITOR = "monitor="
+    NESTEROV = "nesterov=True"
     NO_AUGMENT = "augment=False"
     NO_OPTIMIZE = "optimize=False"
     NUM_CLASSES = "num_classes"
+    NUM_CLASSES_OF = "num_classes={{{0!r}: {1}}}"
+    OPTIMIZER = "optimizer="
+    POS_WEIGHT = "BinaryCrossEntropy's pos_weight"
+    PREDICT = "mt.Model"
+    QUANTIZE_FROZEN = "quantize_frozen"
     QUANTIZE_FULL = "quantize='full'"
     QUANTIZE_WEIGHTS = "quantize=True"
     RESUME_NEVER = "resume=False"
     RESUME_WEIGHTS = 'resume="weights"'
+    SAMPLE_WEIGHT = "sample_weight"
     SAVE_WEIGHTS = "save_weights"
     SCHEDULE = "schedule="
+    SET_LEARNING_RATE = "model.learning_rate"
     TRAINABLE = "trainable="
+    TRAINABLE_ALL = "trainable='*'"
+    TRAINABLE_PATTERNS = "trainable={0!r}"  # Its values are the patterns as a list, and as words for a shell.
+    TRAIN_OUTPUT = "output="
+    VALIDATION_DATA = "validation_data"
+    VALIDATION_SPLIT = "validation_split"
 
     def __str__(self) -> str:
         spellings = _spellings.get()
         return self.value if spellings is None else spellings[self]
 
+    def spell(self, *values: object) -> str:
+        """Return the spelling of an option that has fields, such as `{0}`, with those values in them."""
+        return str(self).format(*values)
+
 
 _spellings: ContextVar[Mapping[Option, str] | None] = ContextVar("spellings", default=None)
+
+
+def python_only(advice: str) -> str:
+    """Return advice that only a Python program can follow, or "" inside `spelling_options`."""
+    return advice if _spellings.get() is None else ""
 
 
 @contextlib.contextmanager

@@ -78,7 +78,9 @@ def test_a_checkpoint_has_no_base_and_refuses_another(tmp_path):
 
 
 def test_what_does_not_fit_is_refused(tmp_path):
-    with pytest.raises(mt.InputError, match=r"'q_proj' in targets matches no dense layer.*body_weight.*fc_weight"):
+    with pytest.raises(
+        mt.InputError, match=r"'q_proj' in LoRA's targets matches no dense layer.*body_weight.*fc_weight"
+    ):
         adapted(targets="q_proj")
     with pytest.raises(mt.UnsupportedError, match="no adapters"):
         mt.TrainModel(mt.make_trainable(MLP)).save_adapter(tmp_path)

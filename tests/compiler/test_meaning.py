@@ -140,7 +140,7 @@ def test_rows_that_depend_on_each_other_are_not_run_apart():
         mt.convert(source("float[N] x", body, {"zero": [0]}))
     with mt.Model(mt.convert(source("float[4] x", body, {"zero": [0]}))) as net:
         np.testing.assert_allclose(net.predict(x[:, 0]), x[:, 0] - x.mean(), atol=1e-6)
-        with pytest.raises(mt.InputError, match="exactly 4 rows"):
+        with pytest.raises(mt.InputError, match="exactly 4 samples"):
             net.predict(x[:3, 0])
 
 

@@ -56,7 +56,7 @@ def test_labels_take_the_dtype_and_shape_of_an_example():
     with mt.TrainModel(mt.make_trainable(MLP, loss=hinge, labels=CLASSES[:1], batch_size=4)) as model:
         assert (model.inputs[1].shape, model.inputs[1].dtype) == ((4,), np.int32)
         assert model.step(X, CLASSES) == pytest.approx(hinge(CLASSES, outputs_of(DENSE_WEIGHTS)).mean(), rel=1e-5)
-        with pytest.raises(mt.InputError, match="has 3 in row 0"):
+        with pytest.raises(mt.InputError, match="has 3 in sample 0"):
             model.step(X, CLASSES + 1)
 
 

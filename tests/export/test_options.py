@@ -92,7 +92,7 @@ def test_drift_is_logged_and_much_of_it_warned_of(model, caplog):
         ({"calibration": X}, "calibration is for quantizing"),
         ({"quantize": "full", "calibration": X[:0]}, "calibration needs samples"),
         ({"quantize": "full", "calibration": X[:, :1]}, "calibration takes an array"),
-        ({"quantize": "full", "calibration": X * np.nan}, "has nan in row 0"),
+        ({"quantize": "full", "calibration": X * np.nan}, "has nan in sample 0"),
         ({"batch_size": 0}, "batch_size"),
         ({"batch_size": 2}, "one sample at a time"),
         ({"outputs": ["nothing"]}, "no tensor 'nothing'"),

@@ -58,7 +58,7 @@ def test_several_inputs_and_outputs():
     total, scaled = model.predict(x, -2 * x, factors)
     np.testing.assert_array_equal(total, -x)
     np.testing.assert_array_equal(scaled, x * factors)
-    with pytest.raises(mt.InputError, match=r"different numbers of rows: \[6, 5\]"):
+    with pytest.raises(mt.InputError, match=r"different numbers of samples: \[6, 5\]"):
         model.predict(x, x[:5], factors)
 
 
@@ -68,5 +68,5 @@ def test_an_index_outside_an_embedding_names_its_row():
     rows = net.node("embed", "Gather", net.constant("table", WEIGHT), tokens, net.constant("axis", [0], np.int32))
     model = mt.Model(write(net.graph([tokens], [rows])))
     np.testing.assert_array_equal(model.predict([5, 0, 3]), WEIGHT[[5, 0, 3]])
-    with pytest.raises(mt.InputError, match=r"6 in row 2.*0 to 5"):
+    with pytest.raises(mt.InputError, match=r"6 in sample 2.*0 to 5"):
         model.predict([5, 0, 6])

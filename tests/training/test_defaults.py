@@ -173,12 +173,12 @@ def by_class(labels, outputs):
 @pytest.mark.parametrize(
     ("given", "options", "message"),
     [
-        ((with_last(X, np.nan), Y), {}, "nan in row 47"),
-        ((X, with_last(Y, 3)), {}, "3 in row 47"),
-        ((X, with_last(Y, 3)), {"validation_split": 0.1}, "3 in row 47"),
-        (([(X, Y), (X, with_last(Y, 3))],), {}, "Batch 1.*row 47"),
+        ((with_last(X, np.nan), Y), {}, "nan in sample 47"),
+        ((X, with_last(Y, 3)), {}, "3 in sample 47"),
+        ((X, with_last(Y, 3)), {"validation_split": 0.1}, "3 in sample 47"),
+        (([(X, Y), (X, with_last(Y, 3))],), {}, "Batch 1.*sample 47"),
         ((X, Y), {"sample_weight": with_last(np.ones(48), -1)}, "negative"),
-        ((X, Y), {"validation_data": (with_last(X, np.inf), Y)}, "inf in row 47"),
+        ((X, Y), {"validation_data": (with_last(X, np.inf), Y)}, "inf in sample 47"),
         ((X, Y), {"validation_data": [(X, Y), (X[:, :3], Y)]}, "Batch 1"),
         ((X, Y), {"metrics": {"each": lambda labels, outputs: labels}}, "one number"),
         ((X, Y), {"validation_data": (X, Y), "loss": lambda labels, outputs: np.ones(3)}, "each of 4 rows"),

@@ -87,12 +87,12 @@ def test_class_indices_and_one_hot_labels_train_alike(name):
     x, labels = batch(first.inputs, 0, 20)[0], np.arange(20) % 10
     assert first.fit(x, labels, seed=0) == second.fit(x, np.eye(10)[labels], seed=0)
     assert_same_weights(first.get_weights(), second.get_weights())
-    with pytest.raises(mt.InputError, match="10 in row 9"):
+    with pytest.raises(mt.InputError, match="10 in sample 9"):
         first.fit(x, labels + 1, shuffle=False)
 
 
 def test_soft_labels_are_not_rounded_in_silence():
-    with pytest.raises(mt.InputError, match="row 0 is not one-hot"):
+    with pytest.raises(mt.InputError, match="sample 0 is not one-hot"):
         open_model("mlp_sgd").fit(np.zeros((3, 784)), np.full((3, 10), 0.1), shuffle=False)
 
 
@@ -111,7 +111,8 @@ X, Y = data(0, 20)
         ((X, Y), {"epochs": 1.5}, "epochs"),
         ((X, Y), {"batch_size": 64}, "fixed batch size 8"),
         ((X, Y), {"validation_data": (X, Y[:3])}, "validation_data got inputs of different"),
-        ((X, Y), {"validation_split": 1}, "empty"),
+        ((X, Y), {"validation_split": 1}, "must be less than 1"),
+        ((X[:1], Y[:1]), {"validation_split": 0.5}, "leaves none of the 1 samples"),
         ((X, Y), {"callbacks": [mt.EarlyStopping()]}, "Pass validation_data"),
         ((X, Y), {"callbacks": [3]}, "A callback is"),
         ((X, Y), {"checkpoint_every": 2}, "checkpoint="),
@@ -132,7 +133,7 @@ def test_a_mapped_array_is_read_a_batch_at_a_time_and_nan_names_its_row(tmp_path
     model.fit(x[:1], labels[:1])
     tracemalloc.start()
     try:
-        with pytest.raises(mt.InputError, match="nan in row 3777"):
+        with pytest.raises(mt.InputError, match="nan in sample 3777"):
             model.fit(x, labels, seed=0, checkpoint=tmp_path / "run.ckpt")
         assert tracemalloc.get_traced_memory()[1] < x.nbytes / 5
     finally:
@@ -212,7 +213,7 @@ def test_a_cross_entropy_refuses_labels_that_are_no_probabilities(build, wrong):
     x, y = batch(model.inputs, 0, 5)
     y[3, 1] = wrong
     for call in (model.fit, model.evaluate):
-        with pytest.raises(mt.InputError, match=r"in row 3.*from 0 to 1"):
+        with pytest.raises(mt.InputError, match=r"in sample 3.*from 0 to 1"):
             call(x, y)
 
 

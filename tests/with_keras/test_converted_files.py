@@ -167,5 +167,5 @@ def test_integers_are_the_files_steps_in_every_call(dtype, classifier, tmp_path)
 
     for ours, wanted in zip(results(steps), results(np.float32((steps - np.float32(zero)) * scale)), strict=True):
         np.testing.assert_allclose(ours, wanted, atol=1e-5)
-    with pytest.raises(mt.InputError, match="could mean its steps or real values"):
+    with pytest.raises(mt.InputError, match="could mean quantized or real values"):
         trainable(data).fit(steps.astype(np.int64), y)

@@ -80,7 +80,7 @@ class TrainModel(OpenModel):
 
     @property
     def _native(self) -> capi.Model:  # type: ignore[override]
-        return self._trainer.session.native
+        return self._trainer.native_model
 
     @property
     def _manifest(self) -> Manifest:  # type: ignore[override]
@@ -193,7 +193,7 @@ class TrainModel(OpenModel):
                 if slot.index_limit is not None or slot.bounds:
                     check_range(array, slot)
             else:
-                array = to_input_dtype(to_input_shape(as_array(value, slot), slot, any_rows=False), slot)
+                array = to_input_dtype(to_input_shape(as_array(value, slot), slot, any_batch_size=False), slot)
             if not is_finite(array):
                 check_finite(array, slot)
             batch.append(array)
@@ -218,10 +218,7 @@ class TrainModel(OpenModel):
                 def run_batch(batch: list[Array]) -> list[Array]:
                     for position, array in zip(interface.feature_positions, batch, strict=True):
                         session.inputs[position][...] = array
-                    if before is None and after is None:
-                        session.native.run_step_unlocked()
-                    else:
-                        session.native.run_step(before=before, after=after)
+                    session.compute_predictions(before, after)
                     return [tensor.read() for tensor in session.predictions]
 
                 return predict_in_batches(interface, features, run_batch)
@@ -393,7 +390,7 @@ class TrainModel(OpenModel):
             from mslite_train.training.metrics import Metrics
 
             self._check_open()
-            plan.check_batch_size(self._trainer, batch_size)
+            plan.check_batch_size(self._trainer.file, batch_size)
             samples = data.data_of(self._trainer, _data_arguments(x, y, more), "fit", sample_weight)
             training, validation = plan.split_training_and_validation(
                 self._trainer, samples, validation_data, validation_split
@@ -442,7 +439,7 @@ class TrainModel(OpenModel):
             from mslite_train.training.metrics import Metrics
 
             self._check_open()
-            plan.check_batch_size(self._trainer, batch_size)
+            plan.check_batch_size(self._trainer.file, batch_size)
             samples = data.data_of(self._trainer, _data_arguments(x, y, more), "evaluate", sample_weight)
             return evaluation.Evaluation(self._trainer, samples, loss, Metrics(self._trainer, metrics)).run(verbose)
 

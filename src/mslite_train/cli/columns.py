@@ -121,10 +121,8 @@ def _find_feature_columns(table: Table, count: int, metadata: Metadata, excluded
         advice = table.header_advice
         if not advice and len(columns) > count:
             advice = " Leave the others out with --ignore."
-        raise InputError(
-            f"The model takes {count} feature(s), and {table.path} has {len(columns)} column(s) for them: "
-            f"{format_items(names)}.{advice}"
-        )
+        available = f"{len(columns)} column(s) for them: {format_items(names)}" if columns else "no column for them"
+        raise InputError(f"The model takes {count} feature(s), and {table.path} has {available}.{advice}")
     if "" in names:
         unnamed_column = columns[names.index("")]
         raise InputError(f"{table.locate(table.header_row, unnamed_column)}, has no name. Give it one.")

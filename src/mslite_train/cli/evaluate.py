@@ -69,7 +69,7 @@ def _score_classifier(model: Model, arrays: Sequence[Array], metrics: Sequence[s
     labels = feed.accept(labels)
     lengths = [len(np.atleast_1d(array)) for array in (*features, labels)]
     if not len(labels) or lengths[0] != len(labels):
-        raise InputError(f"evaluate needs at least one sample, and a label for each. Got arrays of {lengths} rows.")
+        raise InputError(f"evaluate needs at least one sample, and a label for each. Got arrays of {lengths} samples.")
     labels = feed.convert(labels, None)
     scores = np.asarray(model.predict(*features))
     classifier = manifest.classifiers.get(output.name, Classifier(axis=1, has_probabilities=False))

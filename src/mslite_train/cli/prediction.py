@@ -94,7 +94,7 @@ def _find_classifiers(model: TrainModel | Model) -> list[Classifier | None]:
     manifest, interface = manifest_and_interface_of(model)
     classifiers = [classifier_of(manifest, interface, position) for position in range(len(model.outputs))]
     if isinstance(model, TrainModel) and not manifest.terms:  # A file from elsewhere is judged by its loss nodes.
-        for pair in labelled_outputs_of(trainer_of(model)):
+        for pair in labelled_outputs_of(trainer_of(model).file):
             classifiers[pair.output] = pair.class_reader.classifier if pair.class_reader else None
     return classifiers
 

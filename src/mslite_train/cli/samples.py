@@ -59,9 +59,9 @@ def _find_targets(model: TrainModel | Model) -> list[Target]:
         return [Target("labels", outputs[0].name, classes=class_count(manifest, outputs[0]))]
     trainer = trainer_of(model)
     pairs = {
-        pair.label: pair for pair in labelled_outputs_of(trainer)
+        pair.label: pair for pair in labelled_outputs_of(trainer.file)
     }  # Each tells which output a label input belongs to.
-    label_feeds = [feed for feed in feeds_of(trainer) if feed.is_label]
+    label_feeds = [feed for feed in feeds_of(trainer.file) if feed.is_label]
     targets = []
     for position, feed in enumerate(label_feeds):
         info = feed.slot.info

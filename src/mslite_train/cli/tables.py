@@ -22,6 +22,8 @@ from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array
 
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+# The delimiters that a misread header is searched for, each as it is typed after --delimiter.
+_OTHER_DELIMITERS = {";": "';'", "\t": "tab", "|": "'|'", ",": ","}
 _BYTE_ORDER_MARK = "\ufeff"
 _ZERO_WIDTH_SPACE = "\u200b"
 _MAX_MAGNITUDE = 3.4e38  # A number has to stay below this, which is about the largest float32.
@@ -139,6 +141,12 @@ class Table:
         """Sentences to append to an error if the header has just one name, and so may have been misread. Or else ""."""
         if len([name for name in self.columns if name]) > 1:
             return ""
+        for delimiter, argument in _OTHER_DELIMITERS.items():
+            if delimiter != self._delimiter and delimiter in "".join(self.columns):
+                return (
+                    f" Its cells seem to be separated by {delimiter!r}, and not by {self._delimiter!r}. "
+                    f"Pass --delimiter {argument}."
+                )
         return (
             f" If {self._delimiter!r} does not separate its cells, pass --delimiter. "
             "If the header is further down, pass --skip-rows."

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mslite_train.arguments import check_non_negative
-from mslite_train.errors import InputError, InputTypeError
+from mslite_train.errors import InputError, InputTypeError, Option
 
 
 def _check_below_one(name: str, value: object) -> None:
@@ -44,7 +44,7 @@ class SGD:
         _check_below_one("momentum", self.momentum)
         _check_flag("nesterov", self.nesterov)
         if self.nesterov and not self.momentum:
-            raise InputError("nesterov=True needs a momentum above 0.")
+            raise InputError(f"{Option.NESTEROV} needs a momentum above 0.")
 
 
 @dataclass(frozen=True)

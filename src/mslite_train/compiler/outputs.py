@@ -19,7 +19,7 @@ def parse_output_names(specs: Sequence[LossSpec], output: object) -> list[str] |
     """Return the output names that the keys of `loss` or the argument `output` give, or None if neither does."""
     if specs[0].output is not None:
         if output is not None:
-            raise InputError("loss names its outputs already, so leave out output=.")
+            raise InputError(f"The loss names its outputs already, so leave out {Option.TRAIN_OUTPUT}.")
         return check_names("Each key of loss", [spec.output for spec in specs])
     if output is None:
         return None
@@ -33,8 +33,8 @@ def with_outputs(graph: Graph, output_names: Sequence[str] | None, specs: Sequen
     """Return the part of the graph that computes those outputs, or all for None. Refuse one that cannot train."""
     if output_names is None and len(graph.outputs) > 1 and specs[0].kind != "function":
         raise InputError(
-            f"The model has the outputs {format_items(graph.outputs)}. Pass output= with the one to train, "
-            "or loss= with a dict that has a loss for each."
+            f"The model has the outputs {format_items(graph.outputs)}. Pass {Option.TRAIN_OUTPUT} with the one to "
+            f"train, or a loss for each, as in {Option.LOSS_PER_OUTPUT.spell(*graph.outputs)}."
         )
     selected = list(output_names or graph.outputs)
     for name in selected:
@@ -74,7 +74,7 @@ def parse_num_classes(num_classes: object, graph: Graph, specs: Sequence[LossSpe
         candidates = classifiers or list(graph.outputs)
         if len(candidates) > 1:
             raise InputError(
-                f"The model has several outputs. Pass {Option.NUM_CLASSES}={{{candidates[0]!r}: {num_classes}}}."
+                f"The model has several outputs. Pass {Option.NUM_CLASSES_OF.spell(candidates[0], num_classes)}."
             )
         num_classes = {candidates[0]: num_classes}
     for name in num_classes:

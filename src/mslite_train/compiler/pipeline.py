@@ -198,7 +198,7 @@ def _choose_trainable_parameters(job: Job) -> None:
         explanation = " ".join(["it has no float parameters.", *source.training_warnings])
         raise ModelError(source.why_some_cannot_train or explanation[:-1])  # A clause has no period at its end.
     if job.trains_everything and source.why_some_cannot_train:
-        raise ModelError(f"{source.why_some_cannot_train}. To train the others, pass trainable='*'")
+        raise ModelError(f"{source.why_some_cannot_train}. To train the others, pass {Option.TRAINABLE_ALL}")
     adapted_layers = job.adapters.layers if job.adapters else ()
     adapter_weights = [layer + suffix for layer in adapted_layers for suffix in (LORA_A_SUFFIX, LORA_B_SUFFIX)]
     job.trainable = select_parameters(parameters, [*job.trainable_patterns, *job.head_weights, *adapter_weights])
@@ -206,7 +206,7 @@ def _choose_trainable_parameters(job: Job) -> None:
         job.trainable |= {x for name, x in parameters.items() if name not in source.frozen}
     if not job.trainable:
         raise ModelError(
-            f"all its layers are frozen. Pass {Option.TRAINABLE} with those to train, or {Option.NUM_CLASSES}="
+            f"all its layers are frozen. Pass {Option.TRAINABLE} with those to train, or {Option.NUM_CLASSES}"
         )
     _check_weights_may_change(job)
     job.groups = group_by_optimizer(parameters, job.trainable, job.optimizers)
@@ -217,7 +217,10 @@ def _quantize_frozen_weights(job: Job) -> None:
     if job.quantize_frozen:
         job.int8_weights = quantize_frozen_weights(job.network, job.trainable, after_each=job.source.release)
         if not job.int8_weights:
-            raise InputError("quantize_frozen finds no large weight that is frozen. Pass lora= or trainable= too.")
+            raise InputError(
+                f"{Option.QUANTIZE_FROZEN} finds no large weight that is frozen. "
+                f"Pass {Option.LORA} or {Option.TRAINABLE} too."
+            )
 
 
 def _lower_to_file(job: Job) -> None:
@@ -336,7 +339,7 @@ def _collect_warnings(job: Job) -> list[str]:
             "Start from the .keras file, or export it from PyTorch with the batch norms kept."
         )
     if job.adapters and job.why_static:
-        warnings.append(f"The model takes only the sizes in input_shapes: {job.why_static}.")
+        warnings.append(f"The model takes only the sizes in {Option.INPUT_SHAPES}: {job.why_static}.")
     return warnings
 
 

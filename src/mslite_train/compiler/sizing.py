@@ -139,7 +139,7 @@ class NetworkBuilder:
         with contextlib.suppress(UnsupportedError):  # NumPy cannot run native nodes.
             if old_size == 1 and not batch.agree_per_sample(original, replace(direct, batch_axes=original.batch_axes)):
                 raise ModelError(
-                    f"it is made for a batch of 1, and mixes the {new_size} samples that input_shapes gives "
+                    f"it is made for a batch of 1, and mixes the {new_size} samples that {Option.INPUT_SHAPES} gives "
                     f"{first_input!r}. Export it with a dynamic batch axis"
                 )
         return direct
@@ -191,13 +191,13 @@ class NetworkBuilder:
     def _missing_shape_error(self, name: str) -> InputError:
         return InputError(
             f"Input {name!r} has the shape {self._source.shapes[name]}, with a dynamic dimension besides the batch. "
-            f"Pass input_shapes={{{name!r}: (...)}} with every size."
+            f"Pass {Option.INPUT_SHAPE_OF.spell(name)} with every size."
         )
 
     def _not_a_batch_error(self, name: str) -> ModelError:
         return ModelError(
             f"its results depend on how many entries {name!r} has along its dynamic axis, so that is no batch. "
-            f"Pass input_shapes={{{name!r}: (...)}} with every size"
+            f"Pass {Option.INPUT_SHAPE_OF.spell(name)} with every size"
         )
 
 
@@ -235,9 +235,11 @@ def _parse_input_shapes(argument: object, declared: Mapping[str, Shape]) -> dict
     }
     for name, shape in shapes.items():
         if name not in declared:
-            raise InputError(f"input_shapes names {name!r}, which is no input. {suggest_names(name, declared)}")
+            raise InputError(
+                f"{Option.INPUT_SHAPES} names {name!r}, which is no input. {suggest_names(name, declared)}"
+            )
         if len(shape) != len(declared[name]):
-            raise InputError(f"Input {name!r} has the shape {declared[name]}, and input_shapes gives {shape}.")
+            raise InputError(f"Input {name!r} has the shape {declared[name]}, and {Option.INPUT_SHAPES} gives {shape}.")
     return shapes
 
 

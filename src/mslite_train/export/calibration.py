@@ -81,7 +81,7 @@ class _CalibrationSamples:
         counts = set()
         for value, slot in zip(values, self._slots, strict=True):
             try:
-                array = to_input_shape(as_array(value, slot), slot, any_rows=True)
+                array = to_input_shape(as_array(value, slot), slot, any_batch_size=True)
                 array = to_input_dtype(batch_first(array, slot.batch_axis), slot)
                 check_finite(array, slot)
             except InputError as error:
@@ -159,7 +159,7 @@ def _report_errors(float_graph: Graph, quantized_graph: Graph, samples: _Calibra
     warning_texts = []
     for name, error in errors.items():
         text = (
-            f"Quantizing moved the output {name!r} by {error.relative_error:.1%} of its spread "
+            f"Quantizing moved the output {name!r} by {error.relative_error:.1%} of its standard deviation "
             f"on {samples.count} samples"
         )
         if error.answers:

@@ -54,10 +54,13 @@ class Options:
             raise InputError(f"outputs needs at least one name, and each once. Got {self.outputs}.")
         check_flag("optimize", self.optimize)
         if self.format in KERAS_FORMATS and (self.quantize or self.batch_size or self.outputs):
-            raise InputError("A Keras file is the whole float model, so leave out quantize, batch_size and outputs.")
+            raise InputError(
+                "A Keras file is the whole float model, so it cannot be quantized, be cut off "
+                "at other outputs or get another batch size."
+            )
         if not self.optimize and not self.suit_native_export:
             raise InputError(
-                f"{Option.NO_OPTIMIZE} gives the runtime's own .ms export, without batch_size or calibration."
+                f"{Option.NO_OPTIMIZE} gives the runtime's own .ms export, without another batch size or calibration."
             )
 
     @property

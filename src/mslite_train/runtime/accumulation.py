@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from mslite_train.arguments import format_items
-from mslite_train.errors import UnsupportedError
+from mslite_train.errors import Option, UnsupportedError
 from mslite_train.formats.msfile.roles import OPTIMIZERS
 from mslite_train.runtime.learning_rate import has_one_learning_rate
 from mslite_train.runtime.model_file import ModelFile
@@ -34,12 +34,12 @@ def check_can_accumulate(trainer: Trainer) -> None:
     if not has_one_learning_rate(trainer):
         raise UnsupportedError(
             "This model has several learning rates or computes its own, and a virtual batch has one for all "
-            "parameters. Set learning_rate first."
+            f"parameters. Set {Option.SET_LEARNING_RATE} first."
         )
     if outputs := trainer.loss_counts.unknown_outputs:
         raise UnsupportedError(
             f"The mask of {format_items(outputs)} depends on what trains, so steps cannot be weighed as one "
-            "batch would. Mask the model's inputs, or use a larger batch_size in place of accumulation."
+            "batch would. Mask the model's inputs, or use a larger batch size in place of accumulation."
         )
 
 

@@ -1,6 +1,6 @@
 """Checks the values that users pass, and converts them to the arrays that a model's inputs take.
 
-Where a function has `rows`, they are the numbers by which its errors name the array's samples, such as their positions
+Where a function has `sample_ids`, its errors name the array's samples by those, such as by their positions
 in the whole data set.
 """
 
@@ -21,7 +21,7 @@ from mslite_train.formats.msfile.manifest import InputQuantization
 from mslite_train.system.mapped import mapping_of
 
 Array: TypeAlias = NDArray[Any]
-RowNumbers: TypeAlias = Sequence[int] | Array | None
+SampleIds: TypeAlias = Sequence[int] | Array | None
 
 # For one batch of labels, a set is several times as fast as NumPy. These are the limits of that shortcut.
 _MAX_LABELS_FOR_SET = 128
@@ -105,16 +105,16 @@ def may_be_mapped(values: Sequence[object]) -> bool:
     return False
 
 
-def _describe_first_bad(subject: object, array: Array, is_bad: Array, rows: RowNumbers) -> str:
-    """Return the start of an error message, such as "Input 'x' has nan in row 3"."""
+def _describe_first_bad(subject: object, array: Array, is_bad: Array, sample_ids: SampleIds) -> str:
+    """Return the start of an error message, such as "Input 'x' has nan in sample 3"."""
     index = np.unravel_index(int(np.argmax(is_bad)), array.shape)
     text = f"{subject} has {array[index]}"
     if not index:
         return text
-    return f"{text} in row {index[0] if rows is None else rows[int(index[0])]}"
+    return f"{text} in sample {index[0] if sample_ids is None else sample_ids[int(index[0])]}"
 
 
-def cast_checked(array: Array, dtype: np.dtype[Any], subject: object, rows: RowNumbers = None) -> Array:
+def cast_checked(array: Array, dtype: np.dtype[Any], subject: object, sample_ids: SampleIds = None) -> Array:
     """Return `array` as `dtype`, if no more than float precision is lost. `subject` names the array in errors."""
     if array.dtype == dtype:
         return array
@@ -130,9 +130,9 @@ def cast_checked(array: Array, dtype: np.dtype[Any], subject: object, rows: RowN
         reason = "which is too large for {}"
     else:
         is_bad = result != array
-        reason = "but takes whole numbers that fit {}"
+        reason = "but takes integers that fit {}"
     if np.count_nonzero(is_bad):
-        raise InputError(f"{_describe_first_bad(subject, array, is_bad, rows)}, {reason.format(dtype)}.")
+        raise InputError(f"{_describe_first_bad(subject, array, is_bad, sample_ids)}, {reason.format(dtype)}.")
     return result
 
 
@@ -141,10 +141,10 @@ def is_finite(array: Array) -> bool:
     return array.dtype.kind != "f" or math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
 
 
-def check_finite(array: Array, subject: object, rows: RowNumbers = None) -> None:
+def check_finite(array: Array, subject: object, sample_ids: SampleIds = None) -> None:
     if not is_finite(array):
-        first_bad = _describe_first_bad(subject, array, ~np.isfinite(array), rows)
-        raise InputError(f"{first_bad}, which would ruin the weights.")
+        first_bad = _describe_first_bad(subject, array, ~np.isfinite(array), sample_ids)
+        raise InputError(f"{first_bad}, and must have only finite numbers.")
 
 
 @cache
@@ -152,14 +152,15 @@ def _common_labels(class_count: int, ignored: int | None) -> frozenset[int | Non
     return frozenset((*range(min(class_count, _MAX_CLASSES_IN_SET)), ignored))
 
 
-def check_range(array: Array, slot: InputSpec, rows: RowNumbers = None) -> None:
+def check_range(array: Array, slot: InputSpec, sample_ids: SampleIds = None) -> None:
     """Raise unless the values are within the input's bounds, and valid indices if it takes labels or tokens."""
     if slot.bounds:
         low, high = slot.bounds
         is_bad = (array < low) | (array > high)
         if is_bad.any():
             raise RangeError(
-                f"{_describe_first_bad(slot, array, is_bad, rows)}, but takes numbers from {int(low)} to {int(high)}: "
+                f"{_describe_first_bad(slot, array, is_bad, sample_ids)}, "
+                f"but takes numbers from {int(low)} to {int(high)}: "
                 "others overflow its type, an index or 32-bit integers."
             )
     limit, ignored = slot.index_limit, slot.ignored_label
@@ -172,7 +173,7 @@ def check_range(array: Array, slot: InputSpec, rows: RowNumbers = None) -> None:
         if is_bad.any():
             or_ignored = "" if ignored is None else f", and {ignored} for those that do not count"
             raise InputError(
-                f"{_describe_first_bad(slot, array, is_bad, rows)}, "
+                f"{_describe_first_bad(slot, array, is_bad, sample_ids)}, "
                 f"but takes labels or indices from 0 to {limit - 1}{or_ignored}."
             )
 
@@ -189,11 +190,11 @@ def _shape_advice(got: tuple[int, ...], expected: tuple[int, ...]) -> str:
     if len(got) == 3 and len(expected) == 4 and 1 in expected[1:] and got[1:] in (expected[1:3], expected[2:]):
         return f" Add the channel axis: {'x[..., None]' if got[1:] == expected[1:3] else 'x[:, None]'}."
     if got[1:] == expected[1:]:
-        return f" A training graph has one batch size, so step takes exactly {expected[0]} rows."
+        return f" A training graph has one batch size, so step takes exactly {expected[0]} samples."
     return ""
 
 
-def class_indices(one_hot: Array, slot: InputSpec, rows: RowNumbers = None) -> Array:
+def class_indices(one_hot: Array, slot: InputSpec, sample_ids: SampleIds = None) -> Array:
     """Convert one-hot labels to indices. In a sequence, a position of zeros is padding and gets the ignored label."""
     nonzero_counts = np.count_nonzero(one_hot, axis=-1)
     indices = np.asarray(one_hot.argmax(axis=-1))
@@ -202,16 +203,17 @@ def class_indices(one_hot: Array, slot: InputSpec, rows: RowNumbers = None) -> A
         indices[nonzero_counts == 0] = slot.ignored_label
         is_valid |= nonzero_counts == 0
     if not is_valid.all():
-        row = int(np.argwhere(~np.atleast_1d(is_valid))[0, 0])
+        index = int(np.argwhere(~np.atleast_1d(is_valid))[0, 0])
+        sample_id = index if sample_ids is None else sample_ids[index]
         raise InputError(
-            f"{slot} takes one class for each sample, but row {row if rows is None else rows[row]} is not "
+            f"{slot} takes one class for each sample, but sample {sample_id} is not "
             "one-hot. Pass class indices, or use a model whose loss takes probabilities."
         )
     return indices
 
 
-def to_input_shape(array: Array, slot: InputSpec, *, any_rows: bool) -> Array:
-    """Return `array` in the input's shape, or raise. With `any_rows`, it may have any number of samples.
+def to_input_shape(array: Array, slot: InputSpec, *, any_batch_size: bool) -> Array:
+    """Return `array` in the input's shape, or raise. With `any_batch_size`, it may have any number of samples.
 
     One-hot labels become indices, and a column stands for a vector and the reverse.
     """
@@ -229,23 +231,23 @@ def to_input_shape(array: Array, slot: InputSpec, *, any_rows: bool) -> Array:
         array = array.reshape(len(array), *shape[1:])
     if array.shape == shape:
         return array
-    accepted = tuple(-1 if any_rows and axis == slot.batch_axis else size for axis, size in enumerate(shape))
+    accepted = tuple(-1 if any_batch_size and axis == slot.batch_axis else size for axis, size in enumerate(shape))
     if array.ndim != len(shape) or any(size not in (-1, got) for size, got in zip(accepted, array.shape, strict=True)):
         expected = str(accepted).replace("-1", "N")
         raise InputError(f"{slot} takes the shape {expected}, got {array.shape}.{_shape_advice(array.shape, shape)}")
     return array
 
 
-def to_input_dtype(array: Array, slot: InputSpec, rows: RowNumbers = None) -> Array:
+def to_input_dtype(array: Array, slot: InputSpec, sample_ids: SampleIds = None) -> Array:
     """Return `array` in the input's dtype, with its range checked. Integers for a quantized input are dequantized."""
     quantization = slot.quantized
     if quantization and array.dtype.kind in "iu":
         if array.dtype.name != quantization.dtype:
             raise InputError(
-                f"{slot} was {quantization.dtype} in its source, and {array.dtype} could mean its steps or real "
+                f"{slot} was {quantization.dtype} in its source, and {array.dtype} could mean quantized or real "
                 f"values. Pass {quantization.dtype} for the first, or float32."
             )
         array = (array.astype(np.float32) - quantization.zero) * quantization.scale
-    result = cast_checked(array, slot.info.dtype, slot, rows)
-    check_range(result, slot, rows)
+    result = cast_checked(array, slot.info.dtype, slot, sample_ids)
+    check_range(result, slot, sample_ids)
     return result

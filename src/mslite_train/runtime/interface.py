@@ -10,7 +10,7 @@ import numpy as np
 
 from mslite_train import capi
 from mslite_train.arguments import as_array
-from mslite_train.errors import InputError, ModelError
+from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.formats.msfile import Graph
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import index_limits
@@ -133,7 +133,9 @@ def _check_size(dimensions: DynamicSizes, name: str, size: int, subject: str) ->
     if dimensions.static_reason:
         raise InputError(f"{subject} takes only {largest}: {dimensions.static_reason}.")
     if not dimensions.smallest[name] <= size <= largest:
-        advice = "For more, give make_trainable larger input_shapes" if size > largest else "Pad it"
+        advice = "Pad it"
+        if size > largest:
+            advice = f"For more, give {Option.MAKE_TRAINABLE} larger sizes in {Option.INPUT_SHAPES}"
         raise InputError(f"{subject} takes from {dimensions.smallest[name]} to {largest}. {advice}.")
     if size % dimensions.unit:
         raise InputError(f"{subject} takes only multiples of {dimensions.unit}, since its source fits no others.")

@@ -14,7 +14,7 @@ import numpy as np
 from mslite_train.compiler import ir, ops
 from mslite_train.compiler.frontends.ms.lifting import Lifter
 from mslite_train.compiler.passes.batch import BatchLayout, SampleMixingError, batch_layout_of
-from mslite_train.errors import ModelError, UnsupportedError
+from mslite_train.errors import ModelError, UnsupportedError, python_only
 from mslite_train.formats.msfile import Graph, Node
 from mslite_train.formats.msfile.edits import without_values
 from mslite_train.formats.msfile.manifest import Manifest
@@ -52,8 +52,8 @@ _MAX_SIZE_TO_WIDEN = 2**22
 
 def _cannot_evaluate(reason: str) -> UnsupportedError:
     return UnsupportedError(
-        f"This model's loss is not one that can be evaluated here: {reason}. "
-        "Pass loss=, a function of (labels, outputs) that returns the loss of each row."
+        f"This model's loss is not one that can be evaluated here: {reason}."
+        + python_only(" Pass loss=, a function of (labels, outputs) that returns the loss of each sample.")
     )
 
 

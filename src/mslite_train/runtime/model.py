@@ -130,7 +130,7 @@ class Model(OpenModel):
         """Give the dynamic dimensions the sizes that `values` have, and return those as arrays."""
         slots = self._accepted_inputs
         arrays = [
-            to_input_shape(as_array(value, slot), slot, any_rows=True)
+            to_input_shape(as_array(value, slot), slot, any_batch_size=True)
             for value, slot in zip(values, slots, strict=True)
         ]
         shapes = []

@@ -17,7 +17,7 @@ from mslite_train import capi
 from mslite_train.capi.runtime import runtime
 from mslite_train.compiler.frontends.ms.inferred_manifest import manifest_of
 from mslite_train.compiler.workarounds import with_workarounds
-from mslite_train.errors import ModelError
+from mslite_train.errors import ModelError, Option
 from mslite_train.formats.msfile import Graph, edits, load, write
 from mslite_train.formats.msfile.enums import FLOAT32
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
@@ -143,8 +143,8 @@ def read_model_file(
     stored_graph, data = load(source)
     if not is_training_graph(stored_graph):
         raise ModelError(
-            "This is an inference model: it has no optimizer. Open it with mt.Model to predict, "
-            "or give TrainModel what mt.make_trainable makes of it."
+            f"This is an inference model: it has no optimizer. Run it with {Option.PREDICT}, "
+            f"or make a training model of it with {Option.MAKE_TRAINABLE}."
         )
     if len(stored_graph.subgraphs) > 1:
         raise ModelError("This model has control flow, which MindSpore Lite cannot train.")

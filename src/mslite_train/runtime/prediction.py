@@ -28,7 +28,7 @@ def predict_in_batches(interface: Interface, features: Sequence[object], run: Ru
     slots = [interface.input_specs[position] for position in interface.feature_positions]
     arrays = []
     for value, slot in zip(features, slots, strict=True):
-        array = to_input_shape(as_array(value, slot), slot, any_rows=True)
+        array = to_input_shape(as_array(value, slot), slot, any_batch_size=True)
         arrays.append(batch_first(array, slot.batch_axis))
     sample_count = _count_samples(arrays, slots, batch_size)
 
@@ -53,8 +53,8 @@ def predict_in_batches(interface: Interface, features: Sequence[object], run: Ru
         can_split = all(output.ndim and len(output) % batch_size == 0 for output in results)
         if not can_split or (sample_count and not _is_batch_independent(interface, first_batch, results, outputs_for)):
             raise InputError(
-                f"The outputs {[output.shape for output in results]} are not one for each row, or depend on the "
-                f"other rows, so the model takes exactly {batch_size} rows, got {sample_count}."
+                f"The outputs {[output.shape for output in results]} are not one for each sample, or depend on the "
+                f"other samples, so the model takes exactly {batch_size} samples, got {sample_count}."
             )
         first_outputs = results
         results = [_allocate(output, sample_count, batch_size) for output in first_outputs]
@@ -70,7 +70,7 @@ def predict_in_batches(interface: Interface, features: Sequence[object], run: Ru
 def _count_samples(arrays: Sequence[Array], slots: Sequence[InputSpec], batch_size: int) -> int:
     counts = [len(array) for array, slot in zip(arrays, slots, strict=True) if slot.batch_axis is not None]
     if len(set(counts)) > 1:
-        raise InputError(f"The inputs have different numbers of rows: {counts}.")
+        raise InputError(f"The inputs have different numbers of samples: {counts}.")
     return counts[0] if counts else batch_size
 
 

@@ -108,6 +108,13 @@ class Session:
                 "load_weights or set_weights, or open the model again."
             )
 
+    def compute_predictions(self, before: Callback | None = None, after: Callback | None = None) -> None:
+        """Run on `inputs` in eval mode, which the caller has set. The results are in `predictions`."""
+        if before is None and after is None:
+            self.native.run_step_unlocked()
+        else:
+            self.native.run_step(before=before, after=after)
+
     def step(self, roles: Roles, before: Callback | None = None, after: Callback | None = None) -> None:
         """Train on `inputs`. After a NativeError, either nothing has changed or there are `damaged_weights`."""
         mapped.check()

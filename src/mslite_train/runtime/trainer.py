@@ -14,11 +14,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from mslite_train import capi
 from mslite_train.arguments import format_items
 from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
-from mslite_train.errors import ClosedError, InputError, ModelError, UnsupportedError
+from mslite_train.errors import ClosedError, InputError, ModelError, Option, UnsupportedError
 from mslite_train.formats.msfile import Graph, edits, write
 from mslite_train.formats.msfile.manifest import MANIFEST_PREFIX
 from mslite_train.formats.msfile.repairs import REPAIR_SCOPES
@@ -85,6 +86,15 @@ class Trainer:
             self.check_open(reads_base=reads_base, reads_weights=reads_weights)
             yield
 
+    @property
+    def closed(self) -> bool:
+        return self.session.native.closed
+
+    @property
+    def native_model(self) -> capi.Model:
+        """The present session's native model, for the methods that `TrainModel` shares with `Model`."""
+        return self.session.native
+
     def check_open(self, *, reads_base: bool = True, reads_weights: bool = True) -> None:
         """Raise if the model is closed, or if the frozen base or the weights that the caller reads are damaged."""
         session = self.session
@@ -117,7 +127,8 @@ class Trainer:
             if by_name.keys() != set(file.manifest.predictions):
                 raise ModelError(
                     f"The runtime takes {format_items(by_name)} for this model's outputs, and they are "
-                    f"{format_items(file.manifest.predictions)}. Pass the loss_names= that it was first opened with."
+                    f"{format_items(file.manifest.predictions)}. "
+                    f"Pass the {Option.LOSS_NAMES} that it was first opened with."
                 )
             session.predictions = [by_name[name] for name in file.manifest.predictions]
         return session

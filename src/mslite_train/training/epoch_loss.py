@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mslite_train.formats.checkpoint.records import RunRecord
+from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.runtime.trainer import Trainer
 
 
-def loss_names(trainer: Trainer) -> list[str]:
+def loss_names(manifest: Manifest) -> list[str]:
     """Return the name in the logs of each term of the loss. A single term is the "loss" itself."""
-    terms = trainer.file.manifest.terms
+    terms = manifest.terms
     return [f"{term.outputs[0]}_loss" if len(terms) > 1 else "loss" for term in terms]
 
 
@@ -23,7 +24,7 @@ class EpochLoss:
     def __init__(self, trainer: Trainer, record: RunRecord) -> None:
         self._trainer = trainer
         self._record = record
-        self._names = loss_names(trainer)
+        self._names = loss_names(trainer.file.manifest)
         # The terms that are logged beside the loss, which `read_terms` has to read after each step.
         self.terms = trainer.file.manifest.terms if len(self._names) > 1 else ()
         self._term_values: list[float] = []

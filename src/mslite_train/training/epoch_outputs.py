@@ -9,13 +9,14 @@ import numpy as np
 from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import batch_first
+from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
 
 
-def output_views(trainer: Trainer, session: Session) -> list[Array]:
+def output_views(file: ModelFile, session: Session) -> list[Array]:
     """Return views of the outputs of the session's last step, with the batch axis first."""
-    outputs = zip(session.predictions, trainer.file.interface.output_batch_axes, strict=True)
+    outputs = zip(session.predictions, file.interface.output_batch_axes, strict=True)
     return [batch_first(output.view(allocate=False), axis) for output, axis in outputs]
 
 

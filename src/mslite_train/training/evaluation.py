@@ -66,13 +66,15 @@ class Evaluation:
         interface, manifest = trainer.file.interface, trainer.file.manifest
         has_sample_weights = len(data.feeds) > len(interface.inputs)
         if has_sample_weights and not user_loss:
-            check_supports_sample_weights(trainer)
+            check_supports_sample_weights(trainer.file.manifest)
         self._classifier_pairs = [
-            pair for pair in labelled_outputs_of(trainer) if interface.outputs[pair.output].name in manifest.classifiers
+            pair
+            for pair in labelled_outputs_of(trainer.file)
+            if interface.outputs[pair.output].name in manifest.classifiers
         ]
         names = ["loss"]
         if self._model_loss:
-            names += loss_names(trainer)
+            names += loss_names(trainer.file.manifest)
         names += [f"{pair.prefix}accuracy" for pair in self._classifier_pairs]
         if isinstance(self._model_loss, LossFunction) and self._model_loss.has_accuracy:
             names.append("accuracy")
@@ -124,14 +126,14 @@ class Evaluation:
         inputs = in_model_layout(self._data.feeds, batch.arrays)[: len(self._trainer.file.interface.inputs)]
         for target, array in zip(session.inputs, inputs, strict=False):
             target[...] = array
-        session.native.run_step()
+        session.compute_predictions()
         return inputs
 
     def _score_batch(self, session: Session, batch: Batch, inputs: list[Array], collected: EpochOutputs) -> _Sums:
         """Return the sums of the batch that has just been run, and add to `collected` what the metrics need."""
         trainer, count = self._trainer, batch.sample_count
         sample_weights = batch.arrays[len(inputs) :]
-        outputs = output_views(trainer, session)
+        outputs = output_views(trainer.file, session)
         if self._user_loss:  # It may write to its arguments.
             outputs = [np.copy(output) for output in outputs]
         masked_inputs = trainer.loss_counts.with_masked_labels_ignored(batch.arrays, batch.interface.sized)
@@ -167,7 +169,9 @@ class Evaluation:
             return array[: len(array) * sample_count // file.interface.batch_size]
 
         sums: _Sums = {}
-        for index, (term, name) in enumerate(zip(file.manifest.terms, loss_names(self._trainer), strict=True)):
+        for index, (term, name) in enumerate(
+            zip(file.manifest.terms, loss_names(self._trainer.file.manifest), strict=True)
+        ):
             if not term.losses:  # It is one number for the whole batch.
                 sums[name] = tensors[term.value].item() * sample_count, sample_count
                 continue
@@ -186,7 +190,7 @@ class Evaluation:
                 means[name] = 0.0 if name.endswith("loss") else math.nan
         terms = self._trainer.file.manifest.terms
         if terms and not self._user_loss:
-            names = loss_names(self._trainer)
+            names = loss_names(self._trainer.file.manifest)
             means["loss"] = sum(term.factor * means[name] for term, name in zip(terms, names, strict=True))
         return means
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from mslite_train.errors import DivergenceError, Error, InputError, Option
+from mslite_train.errors import DivergenceError, Error, InputError, Option, python_only
 from mslite_train.formats.checkpoint.records import EpochLog, RunRecord
 from mslite_train.runtime.accumulation import set_virtual_batch_size
 from mslite_train.runtime.arrays import is_finite
@@ -27,6 +27,7 @@ from mslite_train.runtime.learning_rate import (
     unscheduled_learning_rate,
 )
 from mslite_train.runtime.masks import MaskKey
+from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.batching.data import Batch
 from mslite_train.training.batching.feeds import in_model_layout
@@ -64,14 +65,14 @@ def _model_settings(trainer: Trainer, plan: Plan) -> Iterator[None]:
     try:
         with trainer.locked():
             set_virtual_batch_size(trainer, plan.accumulate or virtual_batch_size)
-            if plan.is_weighted(trainer):
+            if plan.is_weighted(trainer.file):
                 trainer.enable_sample_weights()
             cache_bytes = min(int(plan.feature_cache_mb * 2**20), _MAX_CACHE_BYTES)
             trainer.set_feature_cache(cache_bytes if plan.epochs > 1 else 0)
         yield
     finally:
         with trainer.lock:
-            if not trainer.session.native.closed:
+            if not trainer.closed:
                 trainer.set_feature_cache(0)
                 try:
                     if not trainer.session.damaged_weights:
@@ -104,7 +105,7 @@ class _Run:
         self._class_weigher = plan.class_weigher(trainer)
         self._evaluation = plan.evaluation(trainer)
         if record.learning_rate == 0 and not (plan.schedule or plan.is_finished(record)):
-            _report_zero_learning_rate(trainer, plan)
+            _report_zero_learning_rate(trainer.file, plan)
         with trainer.locked():
             trainer.finish_virtual_batch()
         restored = start.apply()
@@ -114,7 +115,7 @@ class _Run:
 
         self._feeds = plan.data.feeds
         if self._class_weigher:
-            self._feeds = [*plan.data.feeds[: len(trainer.file.interface.inputs)], *weight_feeds(trainer)]
+            self._feeds = [*plan.data.feeds[: len(trainer.file.interface.inputs)], *weight_feeds(trainer.file)]
         self._moves_batch_axes = any(feed.axis for feed in self._feeds)
         self._epoch_loss = EpochLoss(trainer, record)
         self._epoch_outputs: EpochOutputs | None = None
@@ -232,7 +233,7 @@ class _Run:
         self._epoch_loss.read_terms()
         if self._epoch_outputs is not None:
             inputs = trainer.loss_counts.with_masked_labels_ignored(batch.arrays, batch.interface.sized)
-            self._epoch_outputs.add_batch(inputs, output_views(trainer, trainer.session), batch.sample_count)
+            self._epoch_outputs.add_batch(inputs, output_views(trainer.file, trainer.session), batch.sample_count)
 
     def _finish_update(self) -> None:
         """Apply the gradients that have been accumulated so far."""
@@ -335,7 +336,7 @@ class _Run:
         for a signal or a failed write, which is how a callback that prints meets a lost terminal.
         """
         can_save = self._is_between_updates or self._signals.has_pending_signal or isinstance(error, OSError)
-        if not can_save or self._is_in_step or self._trainer.session.native.closed:
+        if not can_save or self._is_in_step or self._trainer.closed:
             return
         self._signals.is_deferring = True
         with contextlib.suppress(OSError, Error):
@@ -392,7 +393,7 @@ class _Run:
                 f" Pass {Option.SCHEDULE} to resume it at another rate."
             )
         event = f"{symptom} at step {record.steps}, in epoch {len(record.history) + 1}."
-        return DivergenceError(explain_divergence(trainer, event, outcome, learning_rate))
+        return DivergenceError(explain_divergence(trainer.file.manifest, event, outcome, learning_rate))
 
     def _roll_back_checkpoint(self, point: _RecoveryPoint) -> None:
         """Replace a checkpoint from after `point`, whose weights may be finite and yet have begun to diverge."""
@@ -408,11 +409,10 @@ class _Run:
             self._saved_progress = _Progress(record.steps, point.epochs)
 
 
-def _report_zero_learning_rate(trainer: Trainer, plan: Plan) -> None:
+def _report_zero_learning_rate(file: ModelFile, plan: Plan) -> None:
     """Raise, or only warn if a callback may raise the learning rate or batch norms learn their statistics anyway."""
-    problem = (
-        f"The learning rate is 0, so no parameter would learn. Set model.learning_rate, or pass {Option.SCHEDULE}."
-    )
-    if not (plan.hooks.may_change_model or trainer.file.running_statistic_names()):
+    alternative = python_only(", or pass schedule=")
+    problem = f"The learning rate is 0, so no parameter would learn. Set {Option.SET_LEARNING_RATE}{alternative}."
+    if not (plan.hooks.may_change_model or file.running_statistic_names()):
         raise InputError(problem)
     warnings.warn(problem, stacklevel=5)  # That is the user's call of fit.

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mslite_train.arguments import format_items
-from mslite_train.errors import InputError, InputTypeError
+from mslite_train.errors import InputError, InputTypeError, python_only
 from mslite_train.formats.msfile.manifest import Classifier, Manifest
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.class_names import class_count
 from mslite_train.runtime.interface import Interface
+from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.batching.feeds import BINARY_KERNEL, Feed, feeds_of
 from mslite_train.training.callbacks import unwrap_scalar
@@ -167,6 +168,7 @@ _REGRESSION_METRICS: dict[str, Callable[[Array, Array], float]] = {
     "mse": lambda labels, outputs: _mean(_errors(labels, outputs) ** 2),
     "rmse": lambda labels, outputs: math.sqrt(_mean(_errors(labels, outputs) ** 2)),
 }
+BUILT_IN_METRICS = (*CLASSIFICATION_METRICS, *_REGRESSION_METRICS)
 
 
 # Which labels belong to which output
@@ -193,11 +195,11 @@ class LabelledOutput:
         return self.class_reader
 
 
-def labelled_outputs_of(trainer: Trainer) -> list[LabelledOutput]:
+def labelled_outputs_of(file: ModelFile) -> list[LabelledOutput]:
     """Pair an output with its labels, for each term of the loss that has one output and one input of labels."""
-    manifest, interface = trainer.file.manifest, trainer.file.interface
+    manifest, interface = file.manifest, file.interface
     terms = manifest.terms
-    label_feeds = [feed for feed in feeds_of(trainer) if feed.is_label]
+    label_feeds = [feed for feed in feeds_of(file) if feed.is_label]
     label_names = [feed.slot.info.name for feed in label_feeds]
     output_names = [output.name for output in interface.outputs]
 
@@ -261,25 +263,27 @@ class Metrics:
             if name in reserved_names or name.startswith("val_"):
                 raise InputError(f"The name {name!r} is kept for the run's own logs. Give the metric another.")
             if isinstance(metric, str):
-                self._add_built_in(trainer, name, metric)
+                self._add_built_in(trainer.file, name, metric)
             else:
                 self.functions[name] = functools.partial(_call_user_metric, metric)
 
-    def _add_built_in(self, trainer: Trainer, name: str, kind: str) -> None:
+    def _add_built_in(self, file: ModelFile, name: str, kind: str) -> None:
         """Add the built-in metric `kind` for each output that it applies to."""
-        if kind not in CLASSIFICATION_METRICS and kind not in _REGRESSION_METRICS:
-            known = format_items([*CLASSIFICATION_METRICS, *_REGRESSION_METRICS])
-            raise InputError(f"There is no metric {kind!r}. Choose from {known}, or pass a function.")
+        if kind not in BUILT_IN_METRICS:
+            known = format_items(BUILT_IN_METRICS)
+            raise InputError(f"There is no metric {kind!r}. Choose from {known}{python_only(', or pass a function')}.")
         needs_classes = kind in CLASSIFICATION_METRICS
-        pairs = [pair for pair in labelled_outputs_of(trainer) if bool(pair.class_reader_for(kind)) == needs_classes]
+        pairs = [pair for pair in labelled_outputs_of(file) if bool(pair.class_reader_for(kind)) == needs_classes]
         if not pairs:
             needed = "classes" if needs_classes else "numbers"
+            others = _REGRESSION_METRICS if needs_classes else CLASSIFICATION_METRICS
             raise InputError(
-                f"The metric {kind!r} is for an output of {needed}, and the model has none. Pass a function."
+                f"The metric {kind!r} is for an output of {needed}, and the model has none. "
+                f"Choose from {format_items(others)}{python_only(', or pass a function')}."
             )
         for pair in pairs:
             if kind == "auc" and pair.class_reader and pair.class_reader.classifier.axis is not None:
-                _check_two_classes(class_count(trainer.file.manifest, trainer.file.interface.outputs[pair.output]))
+                _check_two_classes(class_count(file.manifest, file.interface.outputs[pair.output]))
             self.functions[pair.prefix + name] = functools.partial(_call_built_in, kind, pair)
 
     def measure(self, labels: Sequence[Array], outputs: Sequence[Array]) -> dict[str, float]:

@@ -11,6 +11,7 @@ from mslite_train.errors import InputError, Option
 from mslite_train.formats.checkpoint.records import RunRecord
 from mslite_train.runtime.accumulation import check_can_accumulate
 from mslite_train.runtime.arrays import Array, is_array_list
+from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import dry_run
 from mslite_train.training.batching.class_weights import ClassWeigher
@@ -20,7 +21,7 @@ from mslite_train.training.batching.weighting import check_supports_sample_weigh
 from mslite_train.training.callbacks import Hooks
 from mslite_train.training.epoch_loss import loss_names
 from mslite_train.training.evaluation import Evaluation, SampleLoss
-from mslite_train.training.metrics import Metrics
+from mslite_train.training.metrics import BUILT_IN_METRICS, Metrics
 from mslite_train.training.progress import Verbosity
 from mslite_train.training.schedules import Schedule
 
@@ -54,8 +55,8 @@ class Plan:
     def check(self, trainer: Trainer) -> None:
         """Raise for each mistake that can be found before the first step."""
         self._check_options()
-        if self.is_weighted(trainer):
-            check_supports_sample_weights(trainer)
+        if self.is_weighted(trainer.file):
+            check_supports_sample_weights(trainer.file.manifest)
         if self.loss is not None and not self.validation:
             raise InputError(
                 "loss= only measures the validation data, and there is none. The loss that is trained on is part of "
@@ -95,7 +96,9 @@ class Plan:
                 )
 
     def _check_monitor(self, trainer: Trainer) -> None:
-        log_names = list(dict.fromkeys(["loss", *loss_names(trainer), *self.metrics.functions, "learning_rate"]))
+        log_names = list(
+            dict.fromkeys(["loss", *loss_names(trainer.file.manifest), *self.metrics.functions, "learning_rate"])
+        )
         if evaluation := self.evaluation(trainer):
             log_names += [f"val_{name}" for name in evaluation.score_names]
         early_stopping = self.hooks.early_stopping
@@ -125,8 +128,8 @@ class Plan:
         training, validation = self.data.split_off_last_samples()
         return replace(self, data=training, validation=validation)
 
-    def is_weighted(self, trainer: Trainer) -> bool:
-        has_sample_weights = len(self.data.feeds) > len(trainer.file.interface.inputs)
+    def is_weighted(self, file: ModelFile) -> bool:
+        has_sample_weights = len(self.data.feeds) > len(file.interface.inputs)
         return self.class_weight is not None or has_sample_weights
 
     def evaluation(self, trainer: Trainer) -> Evaluation | None:
@@ -151,19 +154,26 @@ class Plan:
 
 
 def unknown_monitor_error(monitor: str, log_names: list[str]) -> InputError:
-    advice = "Choose one of those" if "val_loss" in log_names else "Pass validation_data, or choose one of those"
+    missing_options = []
+    if monitor.startswith("val_") and "val_loss" not in log_names:
+        missing_options.append(str(Option.VALIDATION_DATA))
+    metric = monitor.removeprefix("val_")
+    if metric in BUILT_IN_METRICS and metric not in log_names:
+        missing_options.append(Option.METRIC_CALLED.spell(metric))
+    advice = f"Pass {' and '.join(missing_options)}, or choose" if missing_options else "Choose"
     return InputError(
-        f"EarlyStopping watches {monitor!r}, but this run measures {log_names}. {advice} with {Option.MONITOR}."
+        f"Early stopping watches {monitor!r}, but this run measures {log_names}. "
+        f"{advice} one of those with {Option.MONITOR}."
     )
 
 
-def check_batch_size(trainer: Trainer, batch_size: int | None) -> None:
+def check_batch_size(file: ModelFile, batch_size: int | None) -> None:
     """Raise unless the `batch_size` argument, which exists for code written for Keras, is the model's."""
-    fixed_size = trainer.file.interface.batch_size
+    fixed_size = file.interface.batch_size
     if batch_size is not None and check_integer("batch_size", batch_size, 1) != fixed_size:
         raise InputError(
             f"This model has the fixed batch size {fixed_size}, got {Option.BATCH_SIZE}{batch_size}. "
-            "Leave it out. For updates from a multiple of it, pass accumulate=."
+            f"Leave it out. For updates from a multiple of it, pass {Option.ACCUMULATE}."
         )
 
 
@@ -171,10 +181,15 @@ def split_training_and_validation(
     trainer: Trainer, data: Data, validation_data: object, validation_split: float
 ) -> tuple[Data, Data | None]:
     """Return the data to train on and the data to validate on, for those arguments of `fit`."""
-    if not check_non_negative("validation_split", validation_split):
+    if check_non_negative(str(Option.VALIDATION_SPLIT), validation_split) >= 1:
+        raise InputError(
+            f"{Option.VALIDATION_SPLIT} is the share of the samples to validate on, and must be less than 1. "
+            f"Got {validation_split:g}."
+        )
+    if not validation_split:
         return data, None if validation_data is None else _validation_data(trainer, validation_data)
     if validation_data is not None or not isinstance(data, Arrays):
-        raise InputError("validation_split works on arrays, and not together with validation_data.")
+        raise InputError(f"{Option.VALIDATION_SPLIT} works on arrays, and not together with {Option.VALIDATION_DATA}.")
     return data.split(validation_split)
 
 

@@ -16,6 +16,7 @@ from mslite_train.compiler.keras_defaults.losses import fits_new_head, is_catego
 from mslite_train.compiler.objective import LossSpec, parse_losses
 from mslite_train.compiler.optimizers import Adam, LearningRateOverride, Optimizer
 from mslite_train.compiler.outputs import parse_num_classes
+from mslite_train.errors import Option
 
 
 def default_optimizer(
@@ -86,7 +87,7 @@ def _losses_per_batch(loss: CompiledLoss, source: Source, graph: Graph, output_n
     require(
         not (has_dynamic_length or output_name in graph.masks or loss.options.get("ignore_class") is not None),
         f"it was compiled with the loss {loss.name} and reduction='sum', which is not supported where the number of "
-        "labels that count varies. Pass loss=",
+        f"labels that count varies. Pass {Option.LOSS}",
     )
     if len(shape) <= 1:
         return shape[0]

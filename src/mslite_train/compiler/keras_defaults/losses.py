@@ -17,7 +17,7 @@ from mslite_train.compiler.frontends.source import CompiledLoss
 from mslite_train.compiler.ir import Value, require
 from mslite_train.compiler.objective import Loss
 from mslite_train.compiler.passes.output_kinds import OutputKind, analyze_output
-from mslite_train.errors import InputError, ModelError
+from mslite_train.errors import InputError, ModelError, Option, python_only
 
 _EPSILON = 1e-7  # The default of keras.backend.epsilon().
 _SUPPORTED_REDUCTIONS = ("sum_over_batch_size", "mean", "auto", "sum")
@@ -123,7 +123,7 @@ def translate_loss(keras_loss: CompiledLoss, output: Value, num_classes: int | N
     if options.get("reduction") in _SUPPORTED_REDUCTIONS:
         del options["reduction"]
     subject = f"it was compiled with the loss {keras_loss.name}"
-    refusal = "which is not supported. Pass loss=, which may be a NumPy function"
+    refusal = f"which is not supported. Pass {Option.LOSS}" + python_only(", which may be a NumPy function")
     try:
         if name in _CATEGORICAL:
             loss = _translate_categorical(keras_loss, options, output, has_new_head=num_classes is not None)
@@ -154,7 +154,7 @@ def _translate_categorical(
         info = analyze_output(output)
         is_softmax = info.kind is OutputKind.PROBABILITIES and info.class_axis is not None
         subject = f"it was compiled with {keras_loss.name}"
-        advice = "Pass loss='cross_entropy', which reads the output as what it is"
+        advice = f"Pass {Option.LOSS_CALLED.spell('cross_entropy')}, which reads the output as what it is"
         if not from_logits and not is_softmax:
             raise ModelError(f"{subject} for probabilities, and ends in no softmax. {advice}")
         # On TensorFlow, Keras looks through a last softmax as we do, whatever it is told.

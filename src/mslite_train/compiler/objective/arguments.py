@@ -13,7 +13,7 @@ import numpy as np
 from mslite_train.arguments import as_array, check_non_negative, format_items, suggest_names
 from mslite_train.compiler import losses
 from mslite_train.compiler.ir import FLOAT, Array
-from mslite_train.errors import InputError, InputTypeError
+from mslite_train.errors import InputError, InputTypeError, Option
 from mslite_train.formats.msfile.manifest import Manifest
 
 Loss: TypeAlias = str | losses.LossOptions | Callable[[Any, Any], Any]
@@ -34,11 +34,14 @@ def parse_losses(loss: object, loss_weights: object, labels: object) -> list[Los
     """Parse a single loss, or a dict of losses by output name."""
     if not isinstance(loss, Mapping):
         if loss_weights is not None:
-            raise InputError("loss_weights needs a loss for each output, as in loss={'box': 'l1', 'kind': ...}.")
+            raise InputError(
+                f"{Option.LOSS_WEIGHTS} needs a loss for each output, "
+                f"as in {Option.LOSS_PER_OUTPUT.spell('box', 'kind')}."
+            )
         return [_parse_loss(loss, labels)]
     if not loss:
         raise InputError("loss is empty. It needs a loss for at least one output, by name.")
-    factors = _parse_by_output("loss_weights", loss_weights, loss)
+    factors = _parse_by_output(str(Option.LOSS_WEIGHTS), loss_weights, loss)
     examples = _parse_by_output("labels", labels, loss)
     specs = []
     for name, output_loss in loss.items():

@@ -22,7 +22,7 @@ from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.output_kinds import OutputKind, ScoreInfo, analyze_output
 from mslite_train.compiler.passes.stable_logs import TINY
 from mslite_train.compiler.tracing import is_per_sample, trace_loss
-from mslite_train.errors import InputError, ModelError, Option
+from mslite_train.errors import InputError, ModelError, Option, python_only
 from mslite_train.formats.msfile.manifest import BINARY_LOSSES
 
 _LABEL_DTYPES = {"f": FLOAT, "b": BOOL}  # By the kind of the example's dtype. Any other gives integers.
@@ -60,7 +60,8 @@ def _analyze_scores(spec: LossSpec, name: str, output: Value) -> ScoreInfo:
     if info.kind is OutputKind.UNCLEAR:
         raise ModelError(
             f"{spec.kind} needs logits or probabilities, and its output {name!r} is neither: it is made of a sigmoid "
-            "or a softmax, but may exceed 1. Pass a NumPy function as loss=, or export the model with its logits"
+            "or a softmax, but may exceed 1. Export the model with its logits"
+            + python_only(", or pass a NumPy function as loss=")
         )
     return info
 
@@ -69,6 +70,10 @@ def _choose_class_axis(loss: losses.CrossEntropy, output: Value, info: ScoreInfo
     """Return the axis that the user gave, or else that of the output's softmax, or else that of its last layer."""
     if output.rank >= 2:
         if loss.axis is not None:
+            require(
+                -output.rank <= loss.axis < output.rank,
+                f"the class axis is given as {loss.axis}, and its output has only the axes 0 to {output.rank - 1}",
+            )
             axis = ops.normalize_axis(loss.axis, output.rank)
         elif info.class_axis is not None:
             axis = info.class_axis
@@ -78,8 +83,8 @@ def _choose_class_axis(loss: losses.CrossEntropy, output: Value, info: ScoreInfo
         if output.shape[axis] >= 2:
             return axis
     raise ModelError(
-        f"cross-entropy needs two classes or more for each row, and the output has the shape {output.shape}. "
-        "For a single score, use loss='binary_cross_entropy'"
+        f"cross-entropy needs two classes or more for each sample, and the output has the shape {output.shape}. "
+        f"For a single score, use {Option.LOSS_CALLED.spell('binary_cross_entropy')}"
     )
 
 
@@ -88,7 +93,7 @@ def _check_exclusive_classes(name: str, info: ScoreInfo, axis: int) -> None:
         raise ModelError(
             f"cross-entropy needs classes that exclude each other, and its output {name!r} has a probability of its "
             "own in each score, as from a sigmoid. "
-            f"Use loss='binary_cross_entropy', or {Option.NUM_CLASSES}= for a softmax"
+            f"Use {Option.LOSS_CALLED.spell('binary_cross_entropy')}, or {Option.NUM_CLASSES} for a softmax"
         )
     if info.class_axis != axis:
         raise ModelError(f"the softmax of its output {name!r} is along axis {info.class_axis}, and not axis {axis}")

@@ -14,7 +14,7 @@ from mslite_train.compiler.ops.pointwise import aligned_axis, broadcast_shape, c
 
 def normalize_axis(axis: int, rank: int) -> int:
     """Check an axis that may be negative, and return it counted from the front."""
-    require(-rank <= axis < rank, f"it has axis {axis} for {rank} axes")
+    require(-rank <= axis < rank, f"its axis {axis} is out of range for a tensor of rank {rank}")
     return axis % rank
 
 

@@ -19,7 +19,7 @@ from mslite_train.compiler.ir import Graph, Role, Value, require
 from mslite_train.compiler.lora import ALL_LINEAR, LORA_A_SUFFIX, LoRA, TorchModules, module_path_of
 from mslite_train.compiler.passes.parameters import MAX_LISTED_NAMES, matching_parameters
 from mslite_train.compiler.passes.patterns import skip_layout_changes
-from mslite_train.errors import InputError
+from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Adapters
 
 _CALL_SUFFIX = re.compile(r"_\d+$")  # PyTorch's older exporter names the second call of the module "fc" as "fc_1".
@@ -176,7 +176,9 @@ def _select_layers(dense: _DenseLayers, targets: Iterable[str] | None, trainable
     for pattern in patterns:
         matches = _matching_layers(dense, pattern, trainable)
         if not matches:
-            subject = "The default of targets" if pattern is None else f"The pattern {pattern!r} in targets"
+            subject = (
+                "The default of targets" if pattern is None else f"The pattern {pattern!r} in {Option.LORA_TARGETS}"
+            )
             names = format_items(dense.matmuls, MAX_LISTED_NAMES) or "none"
             raise InputError(f"{subject} matches no dense layer. The layers are {names}.")
         selected.update(matches)

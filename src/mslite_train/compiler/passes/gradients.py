@@ -14,7 +14,7 @@ from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Phase, Role, Value, ancestors, rebuild, scope
 from mslite_train.compiler.passes.parameters import patterns_for, values_requiring_gradient
-from mslite_train.errors import UnsupportedError
+from mslite_train.errors import Option, UnsupportedError
 
 _MIN_BATCHED_TERMS = 4
 
@@ -114,7 +114,8 @@ def _missing_rule_error(nodes: list[Value], parameters: Mapping[str, Value]) -> 
     reachable = [name for name, x in parameters.items() if x not in upstream]
     if reachable:
         patterns = patterns_for(reachable, parameters.keys() - set(reachable))
-        advice = f"Freeze what comes before it: trainable={patterns!r}."
+        quoted = [repr(pattern) for pattern in patterns]
+        advice = f"Freeze what comes before it: {Option.TRAINABLE_PATTERNS.spell(patterns, ' '.join(quoted))}."
     else:
         advice = "No parameter comes after it."
     first, *others = map(_operator_name, nodes)

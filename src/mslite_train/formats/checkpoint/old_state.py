@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
 
 from mslite_train.formats.checkpoint import old_filters
 from mslite_train.formats.checkpoint.current_model import CurrentModel
+from mslite_train.formats.checkpoint.file import CheckpointFile
 from mslite_train.formats.msfile.structure import Shape
 
 # What an optimizer keeps for each value of a weight is named after that weight.
@@ -78,6 +79,14 @@ class OldState:
         if self._is_channels_last[weight]:
             return old_filters.to_channels_first(stored, self._model.user_view(name).shape)
         return stored
+
+
+def match_checkpoint(model: CurrentModel, file: CheckpointFile, version_2_hashes: Iterable[str]) -> OldState:
+    """Match an old checkpoint with the model, whose hashes are read only if it has a frozen base."""
+    old_state = OldState(model, file.version, file.state_shapes, file.read_state, required=model.state)
+    if model.manifest.has_frozen_base and file.model_hash not in version_2_hashes:
+        raise ValueError("it belongs to another model, with another base or other adapters")
+    return old_state
 
 
 def _match_names(model: CurrentModel, stored_names: Collection[str]) -> dict[str, str]:

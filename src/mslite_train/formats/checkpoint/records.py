@@ -105,6 +105,11 @@ class RunIdentity(Struct, forbid_unknown_fields=True):
         return self.objective is None
 
     @property
+    def knows_own_learning_rate(self) -> bool:
+        """Whether the run's learning rate is kept apart from a schedule's. Versions 1 and 2 had only the last one."""
+        return not self.is_migrated
+
+    @property
     def fingerprint_limit(self) -> int | None:
         """How many bytes of each array `data_fingerprint` covers, or None if it covers all."""
         return _OLD_FINGERPRINT_BYTES if self.is_migrated else None

@@ -10,10 +10,11 @@ from typing import TypeAlias
 import numpy as np
 
 from mslite_train.arguments import check_non_negative, format_items
-from mslite_train.errors import InputError, InputTypeError
+from mslite_train.errors import InputError, InputTypeError, Option, python_only
 from mslite_train.formats.msfile.manifest import BINARY_LOSSES, Term
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import Interface
+from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.batching.weighting import weight_feeds
 
@@ -32,8 +33,8 @@ class ClassWeigher:
         terms = trainer.file.manifest.terms
         input_names = [info.name for info in trainer.file.interface.inputs]
         self._input_count = len(input_names)
-        self._weight_shapes = [feed.slot.info.shape for feed in weight_feeds(trainer)]
-        class_counts = {term.outputs[0]: _class_count(trainer, term) for term in terms}
+        self._weight_shapes = [feed.slot.info.shape for feed in weight_feeds(trainer.file)]
+        class_counts = {term.outputs[0]: _class_count(trainer.file, term) for term in terms}
         class_counts = {output: count for output, count in class_counts.items() if count}
         settings = _settings_by_output(class_weight, class_counts, has_several_terms=len(terms) > 1)
 
@@ -48,7 +49,7 @@ class ClassWeigher:
             if read_labels:
                 blocks = (_classes_of(term, arrays[label_position], loss_rank) for arrays in read_labels())
                 class_sizes = _count_classes(blocks)
-            weights = _weights_by_class(trainer, term, settings[output], class_counts[output], class_sizes)
+            weights = _weights_by_class(trainer.file, term, settings[output], class_counts[output], class_sizes)
             self._tables[index] = _WeightTable(term, label_position, loss_rank, weights)
 
     def __call__(self, arrays: list[Array], interface: Interface) -> list[Array]:
@@ -57,7 +58,7 @@ class ClassWeigher:
         if not weights:
             shapes = self._weight_shapes
             if interface.sized:
-                shapes = [feed.slot.info.shape for feed in weight_feeds(self._trainer, interface)]
+                shapes = [feed.slot.info.shape for feed in weight_feeds(self._trainer.file, interface)]
             weights = [np.ones(shape, np.float32) for shape in shapes]
         for index, table in self._tables.items():
             weights[index] = weights[index] * table.look_up(inputs)
@@ -88,18 +89,19 @@ def _settings_by_output(
     if by_output and by_output.keys() <= class_counts.keys():
         return by_output
     if len(class_counts) != 1:
-        advice = "Use sample_weight"
+        advice = f" Use {Option.SAMPLE_WEIGHT}."
         if class_counts:
-            advice = f"Pass a dict by output name, for some of {format_items(class_counts)}"
+            advice = python_only(f" Pass a dict by output name, for some of {format_items(class_counts)}.")
         raise InputError(
-            f"class_weight needs one output whose labels are classes, and there are {len(class_counts)}. {advice}."
+            f"{Option.CLASS_WEIGHT} needs one output whose labels are classes, and there are {len(class_counts)}."
+            + advice
         )
     return dict.fromkeys(class_counts, class_weight)
 
 
-def _class_count(trainer: Trainer, term: Term) -> int:
+def _class_count(file: ModelFile, term: Term) -> int:
     """Return how many classes the term's labels have, or 0 if they are not classes."""
-    slot = next((slot for slot in trainer.file.interface.input_specs if term.labels == (slot.info.name,)), None)
+    slot = next((slot for slot in file.interface.input_specs if term.labels == (slot.info.name,)), None)
     if slot is None:
         return 0
     if term.kind == "cross_entropy":
@@ -117,8 +119,8 @@ def _classes_of(term: Term, labels: Array, loss_rank: int) -> Array:
         return np.rint(labels).astype(np.int64).reshape(labels.shape[:loss_rank])
     if not (np.count_nonzero(labels, axis=-1) == 1).all():
         raise InputError(
-            f"class_weight needs one class for each sample, and a row of {term.labels[0]!r} has none or several. "
-            "Use sample_weight, or BinaryCrossEntropy(pos_weight=)."
+            f"{Option.CLASS_WEIGHT} needs one class for each sample, and one in {term.labels[0]!r} has none or "
+            f"several. Use {Option.SAMPLE_WEIGHT}, or {Option.POS_WEIGHT}."
         )
     return np.asarray(labels.argmax(-1))
 
@@ -132,7 +134,7 @@ def _count_classes(blocks: Iterable[Array]) -> Counter[int]:
 
 
 def _weights_by_class(
-    trainer: Trainer, term: Term, setting: object, class_count: int, class_sizes: Counter[int] | None
+    file: ModelFile, term: Term, setting: object, class_count: int, class_sizes: Counter[int] | None
 ) -> dict[int, float]:
     """Check one output's `class_weight`, and return it by class index. `class_sizes` counts the labels, if known."""
     if isinstance(setting, str) and setting == "balanced":
@@ -143,14 +145,14 @@ def _weights_by_class(
         return {number: mean_size / size for number, size in sizes.items()}
     if not isinstance(setting, Mapping):
         raise InputTypeError(f"class_weight must be a dict such as {{0: 1, 1: 9}}, or 'balanced'. Got {setting!r}.")
-    class_names = trainer.file.manifest.metadata.class_names.get(term.outputs[0], ())
+    class_names = file.manifest.metadata.class_names.get(term.outputs[0], ())
     weights = {}
     for key, weight in setting.items():
         weights[_class_index(key, class_names, class_count)] = check_non_negative(
             f"The weight of class {key!r}", weight
         )
     if term.kind == "function" and class_sizes is not None:
-        _check_keys_are_classes(trainer, term, weights, sorted(class_sizes))
+        _check_keys_are_classes(file, term, weights, sorted(class_sizes))
     return weights
 
 
@@ -159,14 +161,16 @@ def _class_index(key: object, class_names: tuple[str, ...], class_count: int) ->
     if isinstance(number, numbers.Real | np.bool_) and float(number).is_integer() and 0 <= float(number) < class_count:
         return int(float(number))
     alternative = f", or {format_items(class_names)}" if class_names else ""
-    raise InputError(f"class_weight has the key {key!r}, and the classes are 0 to {class_count - 1}{alternative}.")
+    raise InputError(
+        f"{Option.CLASS_WEIGHT} has the key {key!r}, and the classes are 0 to {class_count - 1}{alternative}."
+    )
 
 
-def _check_keys_are_classes(trainer: Trainer, term: Term, keys: Iterable[int], labels: list[int]) -> None:
+def _check_keys_are_classes(file: ModelFile, term: Term, keys: Iterable[int], labels: list[int]) -> None:
     """Check the keys for a user's loss against its sorted `labels`, which are all that is known of its classes."""
-    outputs = [output for output in trainer.file.interface.outputs if output.name in term.outputs]
+    outputs = [output for output in file.interface.outputs if output.name in term.outputs]
     score_count = max(max(output.shape[1:], default=1) for output in outputs)
     for key in keys:
         # A class that the output has a score for may be absent from today's data. Labels such as -1 are no indices.
         if key not in labels and (key >= max(score_count, 2) or labels[0] < 0):
-            raise InputError(f"class_weight has the key {key}, and the labels are {format_items(labels)}.")
+            raise InputError(f"{Option.CLASS_WEIGHT} has the key {key}, and the labels are {format_items(labels)}.")

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mslite_train.errors import InputError, InputTypeError
+from mslite_train.errors import InputError, InputTypeError, Option
 from mslite_train.runtime.arrays import Array, is_array_list, match_to_inputs
 from mslite_train.runtime.interface import Interface
+from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system import mapped
 from mslite_train.training.batching.feeds import Feed, Indices, blocks_of, feeds_of, take_samples
@@ -94,9 +95,13 @@ class Arrays:
 
     def split(self, share: float) -> tuple[Arrays, Arrays]:
         """Return the samples to train on, and the `share` of them that is held out for validation."""
-        training, held_out = split_samples(self.feeds, self.arrays, len(self.indices), min(share, 1))
+        training, held_out = split_samples(self.feeds, self.arrays, len(self.indices), share)
         if not len(training) or not len(held_out):
-            raise InputError(f"validation_split={share} of {len(self.indices)} samples leaves one part empty.")
+            purpose = "validate" if len(training) else "train"
+            raise InputError(
+                f"{Option.VALIDATION_SPLIT} is {share}, which leaves none of the {len(self.indices)} samples "
+                f"to {purpose} on."
+            )
         whole = replace(self, validation_split=share)
         return replace(whole, indices=training), replace(whole, indices=held_out)
 
@@ -171,9 +176,9 @@ class Stream:
                 with mapped.watching_one_batch():  # A loader may write its next batch into the same file.
                     sample_weights = []
                     if self.has_sample_weights:
-                        sample_weights = sample_weights_by_term(self.trainer, inputs[-1])
+                        sample_weights = sample_weights_by_term(self.trainer.file.manifest, inputs[-1])
                         inputs = inputs[:-1]
-                    yield _accept_arrays(self.trainer, self.feeds, inputs, sample_weights, self.argument)
+                    yield _accept_arrays(self.trainer.file, self.feeds, inputs, sample_weights, self.argument)
             except InputError as error:
                 raise type(error)(f"Batch {number}: {error}") from None
 
@@ -247,11 +252,11 @@ def data_of(trainer: Trainer, values: Sequence[object], argument: str, sample_we
 
     `argument` is what messages call it.
     """
-    feeds = feeds_of(trainer)
+    feeds = feeds_of(trainer.file)
     input_count = len(feeds)
     has_sample_weights = sample_weight is not None
     if has_sample_weights:
-        feeds += weight_feeds(trainer)
+        feeds += weight_feeds(trainer.file)
     if len(values) == 1 and not (hasattr(values[0], "shape") or isinstance(values[0], Mapping)):
         source = values[0]
         if isinstance(source, str | bytes) or not (isinstance(source, Iterable) or callable(source)):
@@ -267,26 +272,24 @@ def data_of(trainer: Trainer, values: Sequence[object], argument: str, sample_we
                 )
             return Stream(feeds, trainer, source, argument, has_sample_weights)
         values = source
-    sample_weights = sample_weights_by_term(trainer, sample_weight) if has_sample_weights else []
-    data = _accept_arrays(trainer, feeds, values, sample_weights, argument)
+    sample_weights = sample_weights_by_term(trainer.file.manifest, sample_weight) if has_sample_weights else []
+    data = _accept_arrays(trainer.file, feeds, values, sample_weights, argument)
     if not len(data.indices):
         raise InputError(f"{argument} got no samples. It needs at least one.")
     return data
 
 
 def _accept_arrays(
-    trainer: Trainer, feeds: list[Feed], inputs: Sequence[object], sample_weights: Sequence[object], argument: str
+    file: ModelFile, feeds: list[Feed], inputs: Sequence[object], sample_weights: Sequence[object], argument: str
 ) -> Arrays:
     """Match the user's values with the feeds, and check their shapes."""
     input_slots = [feed.slot for feed in feeds[: len(feeds) - len(sample_weights)]]
     values = [*match_to_inputs(inputs, input_slots, argument), *sample_weights]
-    interface = trainer.file.interface.for_data(
-        [values[position] for position in trainer.file.interface.feature_positions]
-    )
+    interface = file.interface.for_data([values[position] for position in file.interface.feature_positions])
     if interface.sized:  # The features have given the dynamic dimensions their sizes.
-        feeds = feeds_of(trainer, interface)
+        feeds = feeds_of(file, interface)
         if sample_weights:
-            feeds += weight_feeds(trainer, interface)
+            feeds += weight_feeds(file, interface)
     arrays = [feed.accept(value) for feed, value in zip(feeds, values, strict=True)]
     lengths = [(feed.slot.info.name, len(array)) for feed, array in zip(feeds, arrays, strict=True) if feed.is_batched]
     distinct_lengths = {length for _, length in lengths}

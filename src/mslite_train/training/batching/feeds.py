@@ -10,12 +10,12 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from mslite_train.arguments import as_array
-from mslite_train.errors import InputError, UnsupportedError
+from mslite_train.errors import InputError, UnsupportedError, python_only
 from mslite_train.formats.msfile.manifest import BINARY_LOSSES
 from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime.arrays import Array, InputSpec, check_finite, class_indices, to_input_dtype, to_input_shape
 from mslite_train.runtime.interface import Interface, batch_first, batch_restored
-from mslite_train.runtime.trainer import Trainer
+from mslite_train.runtime.model_file import ModelFile
 
 # The positions of some samples in the user's arrays.
 Indices: TypeAlias = "range | Array"
@@ -36,9 +36,11 @@ class Feed:
     # Where the model has the batch axis. An input without one goes to every step whole.
     axis: int | None
     is_label: bool
-    # For labels: the cross-entropy operator that takes them as probabilities, or that the loss acts as.
+    # For labels that are probabilities: the name of the runtime's cross-entropy operator for that kind of loss, binary
+    # or softmax. The graph may compute the same loss from other operators.
     loss: str | None = None
-    # Whether labels are never turned from class indices into one-hot vectors, or back.
+    # Whether the loss gets the labels as the user gave them. Otherwise `convert` turns class indices into one-hot
+    # vectors, or the reverse, to match the input.
     keeps_label_format: bool = False
 
     @cached_property
@@ -72,7 +74,7 @@ class Feed:
             array = batch_first(array, self.axis)
         if array.ndim and array.shape[1:] in (*self._one_hot_shapes, *self._index_shapes):
             return array
-        return to_input_shape(array, self.slot, any_rows=self.is_batched)
+        return to_input_shape(array, self.slot, any_batch_size=self.is_batched)
 
     def convert(self, array: Array, indices: Indices | None) -> Array:
         """Check some samples of an accepted array, and return them as the model takes them.
@@ -95,7 +97,7 @@ class Feed:
             position = tuple(np.argwhere(np.atleast_1d(is_outside))[0])
             sample = position[0] if indices is None else indices[position[0]]
             raise InputError(
-                f"{self.slot} has {np.atleast_1d(array)[position]} in row {sample}, but "
+                f"{self.slot} has {np.atleast_1d(array)[position]} in sample {sample}, but "
                 "a cross-entropy takes labels from 0 to 1. Scale them to that range."
             )
 
@@ -111,14 +113,14 @@ class Feed:
         return np.equal(classes.reshape(-1, *info.shape[1:-1], 1), np.arange(class_count)).astype(info.dtype)
 
 
-def feeds_of(trainer: Trainer, interface: Interface | None = None) -> list[Feed]:
+def feeds_of(file: ModelFile, interface: Interface | None = None) -> list[Feed]:
     """Return a feed for each of the model's inputs. `interface` gives its dynamic dimensions other sizes."""
-    graph = trainer.file.graph
-    interface = interface or trainer.file.interface
+    graph = file.graph
+    interface = interface or file.interface
     loss_ops = {
         graph.tensors[node.inputs[1]].name: node.op for node in graph.nodes if node.op in _LOSSES_ON_PROBABILITIES
     }
-    loss_kinds = {label: term.kind for term in trainer.file.manifest.terms for label in term.labels}
+    loss_kinds = {label: term.kind for term in file.manifest.terms for label in term.labels}
     loss_ops |= {label: BINARY_KERNEL for label, kind in loss_kinds.items() if kind in BINARY_LOSSES}
     feeds = [
         Feed(
@@ -135,9 +137,9 @@ def feeds_of(trainer: Trainer, interface: Interface | None = None) -> list[Feed]
         needs_batch_axis = not has_batched_input or (feed.is_label and feed.slot.info.shape != ())
         if needs_batch_axis and not feed.is_batched:
             raise UnsupportedError(
-                f"{feed.slot} has the shape {feed.slot.info.shape}, not one row for each of the batch's "
-                f"{trainer.file.interface.batch_size} samples, so data cannot be split into batches for it. "
-                "Call step in your own loop."
+                f"{feed.slot} has the shape {feed.slot.info.shape}, not one entry for each of the batch's "
+                f"{file.interface.batch_size} samples, so data cannot be split into batches for it."
+                + python_only(" Call step in your own loop.")
             )
     return feeds
 

@@ -12,8 +12,10 @@ import numpy as np
 
 from mslite_train.arguments import as_array, suggest_names
 from mslite_train.errors import InputError, Option, UnsupportedError
+from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.runtime.arrays import Array, InputSpec, TensorInfo, cast_checked, check_finite
 from mslite_train.runtime.interface import Interface, batch_first
+from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.batching.feeds import Feed, Indices, in_model_layout
 
@@ -49,10 +51,10 @@ class WeightFeed(Feed):
         return np.broadcast_to(weights, (len(weights), *self.slot.info.shape[1:])).copy()
 
 
-def weight_feeds(trainer: Trainer, interface: Interface | None = None) -> list[Feed]:
+def weight_feeds(file: ModelFile, interface: Interface | None = None) -> list[Feed]:
     """Return a feed for each term of the loss. A model that describes no terms gets one, for the user's `loss=`."""
-    batch_size = trainer.file.interface.batch_size
-    shapes = {tensor.name: tensor.shape for tensor in trainer.file.graph.tensors}
+    batch_size = file.interface.batch_size
+    shapes = {tensor.name: tensor.shape for tensor in file.graph.tensors}
     if interface and interface.sized:
         shapes |= interface.sized.shapes
 
@@ -64,15 +66,15 @@ def weight_feeds(trainer: Trainer, interface: Interface | None = None) -> list[F
             InputSpec(TensorInfo("sample_weight", batch_first_shape, _FLOAT32)), batch_axis, is_label=False
         )
 
-    terms = trainer.file.manifest.terms
+    terms = file.manifest.terms
     if not terms:
         return [make_feed()]
     return [make_feed(shapes[term.weights], term.batch_axis) if term.weights else make_feed() for term in terms]
 
 
-def sample_weights_by_term(trainer: Trainer, sample_weight: object) -> list[object]:
+def sample_weights_by_term(manifest: Manifest, sample_weight: object) -> list[object]:
     """Return the user's weights for each of `weight_feeds`. They are the same for all, or a dict by output name."""
-    terms = trainer.file.manifest.terms
+    terms = manifest.terms
     if not isinstance(sample_weight, Mapping):
         return [sample_weight] * max(len(terms), 1)
     outputs = [term.outputs[0] for term in terms]
@@ -85,12 +87,12 @@ def sample_weights_by_term(trainer: Trainer, sample_weight: object) -> list[obje
     return [sample_weight.get(name, ones) for name in outputs]
 
 
-def check_supports_sample_weights(trainer: Trainer) -> None:
-    terms = trainer.file.manifest.terms
+def check_supports_sample_weights(manifest: Manifest) -> None:
+    terms = manifest.terms
     if not terms:
         raise UnsupportedError(
             "This model's loss has no place for sample or class weights: MindSpore or an earlier release wrote it. "
-            f"Export it with {Option.NO_OPTIMIZE}, and give that to mt.make_trainable."
+            f"Export it with {Option.NO_OPTIMIZE}, and give that to {Option.MAKE_TRAINABLE}."
         )
     if not all(term.weights for term in terms):
         raise UnsupportedError(
@@ -100,13 +102,13 @@ def check_supports_sample_weights(trainer: Trainer) -> None:
 
 def prepare_sample_weights(trainer: Trainer, sample_weight: object, interface: Interface) -> list[Array]:
     """Make the model take sample weights, and return one batch's as its extra inputs. The caller holds the lock."""
-    check_supports_sample_weights(trainer)
-    feeds = weight_feeds(trainer, interface)
-    values = sample_weights_by_term(trainer, sample_weight)
+    check_supports_sample_weights(trainer.file.manifest)
+    feeds = weight_feeds(trainer.file, interface)
+    values = sample_weights_by_term(trainer.file.manifest, sample_weight)
     arrays = [feed.convert(feed.accept(value), None) for feed, value in zip(feeds, values, strict=True)]
     batch_size = trainer.file.interface.batch_size
     for array in arrays:
         if len(array) != batch_size:
-            raise InputError(f"sample_weight needs {batch_size} rows, as the batch has. Got {len(array)}.")
+            raise InputError(f"sample_weight needs {batch_size} samples, as the batch has. Got {len(array)}.")
     trainer.enable_sample_weights()
     return in_model_layout(feeds, arrays)

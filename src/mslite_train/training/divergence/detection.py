@@ -8,7 +8,7 @@ import numpy as np
 
 from mslite_train.errors import DivergenceError
 from mslite_train.formats.checkpoint.records import EpochLog
-from mslite_train.formats.msfile.manifest import BINARY_LOSSES
+from mslite_train.formats.msfile.manifest import BINARY_LOSSES, Manifest
 from mslite_train.runtime.trainer import Trainer
 
 # A run has diverged when an epoch's loss and the norm of the weights are more than these multiples of their references.
@@ -77,11 +77,11 @@ class DivergenceDetector:
             return math.sqrt(sum(float(np.vdot(array, array)) for array in weights))
 
 
-def explain_divergence(trainer: Trainer, event: str, outcome: str, learning_rate: float | None) -> str:
+def explain_divergence(manifest: Manifest, event: str, outcome: str, learning_rate: float | None) -> str:
     """Return the message for a run that has diverged: what happened, what to try, and what became of the model."""
     present = "" if learning_rate is None else f" (now {learning_rate:g})"
     advice = f"Lower the learning rate{present}, warm it up, or scale the inputs and targets to about 1."
     sentences = [event, advice, outcome]
-    if any(term.kind == "function" for term in trainer.file.manifest.terms):
+    if any(term.kind == "function" for term in manifest.terms):
         sentences.append("In your own loss, np.sqrt and np.log have no slope at 0: add 1e-12, or use np.linalg.norm.")
     return " ".join(sentences)

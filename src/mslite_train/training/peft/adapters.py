@@ -6,7 +6,6 @@ That folder has a JSON config, and a safetensors file with the LoRA matrices and
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,9 @@ from typing import Any
 from mslite_train.arguments import format_items
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.formats import tensor_files
+from mslite_train.formats.checkpoint import adapter_record
 from mslite_train.formats.checkpoint.base_record import BASE_KEY
-from mslite_train.formats.msfile.manifest import Adapters
+from mslite_train.formats.msfile.manifest import Adapters, Manifest
 from mslite_train.formats.tensor_files import TensorFile
 from mslite_train.runtime import class_names, weights
 from mslite_train.runtime.trainer import Trainer
@@ -29,19 +29,14 @@ _CONFIG_FILE = "adapter_config.json"
 _WEIGHTS_FILE = "adapter_model.safetensors"
 _PICKLE_FILE = "adapter_model.bin"
 _MAX_CONFIG_BYTES = 2**24
-# The weights' metadata has a copy of the config that was saved with them, under this key and with this version.
-_CONFIG_COPY_KEY = "mslite-train adapter"
-_VERSION = 1
-# Before that copy, our config had just these keys. Such a folder means what it meant here, whatever peft makes of it.
-_OLD_CONFIG_KEYS = {"peft_type", "r", "lora_alpha", "bias", "lora_dropout", "target_modules", "modules_to_save"}
 
 
 def save_adapter(trainer: Trainer, folder: PathLike) -> None:
     path = Path(path_of(folder))
     with trainer.locked(reads_base=False):
-        contents = saving.folder_contents(trainer, _adapters_of(trainer))
+        contents = saving.folder_contents(trainer, _adapters_of(trainer.file.manifest))
         weights.check_finite_weights(trainer)
-        metadata = {"format": "pt", _CONFIG_COPY_KEY: json.dumps({"version": _VERSION, "config": contents.config})}
+        metadata = {"format": "pt"} | adapter_record.encode_config_copy(contents.config)
         metadata |= weight_metadata.encode_header(trainer, contents.weight_names)
         config_bytes = json.dumps(contents.config, indent=2).encode()
         path.mkdir(parents=True, exist_ok=True)
@@ -52,7 +47,7 @@ def save_adapter(trainer: Trainer, folder: PathLike) -> None:
 def load_adapter(trainer: Trainer, folder: PathLike) -> None:
     path = Path(path_of(folder))
     with trainer.locked():
-        adapters = _adapters_of(trainer)
+        adapters = _adapters_of(trainer.file.manifest)
         try:
             if (path / _PICKLE_FILE).exists() and not (path / _WEIGHTS_FILE).exists():
                 raise ValueError(f"its {_PICKLE_FILE} is a pickle, which is never opened. Save it as safetensors")
@@ -63,15 +58,15 @@ def load_adapter(trainer: Trainer, folder: PathLike) -> None:
             raise InputError(f"{path} cannot be loaded as an adapter: {str(error).rstrip('.')}.") from None
 
 
-def _adapters_of(trainer: Trainer) -> Adapters:
-    if not trainer.file.manifest.adapters:
+def _adapters_of(manifest: Manifest) -> Adapters:
+    if not manifest.adapters:
         raise UnsupportedError("The model has no adapters. Make it with make_trainable(lora=mt.LoRA(...)).")
-    return trainer.file.manifest.adapters
+    return manifest.adapters
 
 
 def _read_config(folder: Path, file: TensorFile, adapters: Adapters) -> dict[str, Any]:
     """Return the folder's config. Raises ValueError with a clause unless it fits both the weights and the model."""
-    copy = _config_copy(file.metadata)
+    copy = adapter_record.decode_config_copy(file.metadata)
     if copy is not None and not (folder / _CONFIG_FILE).exists():  # A save that is killed can leave it so.
         return peft_config.checked_config(copy, adapters)
     with open(folder / _CONFIG_FILE, "rb") as stream:
@@ -84,23 +79,12 @@ def _read_config(folder: Path, file: TensorFile, adapters: Adapters) -> dict[str
     return config
 
 
-def _config_copy(metadata: Mapping[str, str]) -> dict[str, Any] | None:
-    if _CONFIG_COPY_KEY not in metadata:
-        return None
-    match json.loads(metadata[_CONFIG_COPY_KEY]):
-        case {"version": int(version)} if version > _VERSION:
-            raise ValueError(f"it has the newer version {version}, and this is {_VERSION}. Upgrade mslite-train")
-        case {"version": int(), "config": dict(config)}:
-            return config
-    raise ValueError("its metadata is damaged")
-
-
 def _apply_adapter(trainer: Trainer, adapters: Adapters, config: dict[str, Any], file: TensorFile) -> None:
     """Give the model the folder's weights, or raise ValueError with a clause and change nothing."""
     values = loading.read_weights(trainer, adapters, file)
     changed_names = loading.changed_base_names(trainer, adapters, values)
-    is_old_folder = config.keys() == _OLD_CONFIG_KEYS and _CONFIG_COPY_KEY not in file.metadata
-    if not is_old_folder:
+    follows_peft = adapter_record.follows_peft(config, file.metadata)
+    if follows_peft:
         loading.check_peft_would_agree(trainer, adapters, config, values.keys(), changed_names)
     header = weight_metadata.decode_header(trainer, file.metadata)
     # An earlier adapter has set these base weights. A record of the base has just shown that they are right again.
@@ -118,7 +102,7 @@ def _apply_adapter(trainer: Trainer, adapters: Adapters, config: dict[str, Any],
     adapters = replace(
         adapters,
         loaded=tuple(sorted({*adapters.loaded, *changed_names}.difference(left_over))),
-        modules_to_save=() if is_old_folder else tuple(config.get("modules_to_save") or ()),
+        modules_to_save=tuple(config.get("modules_to_save") or ()) if follows_peft else (),
         config={key: config[key] for key in peft_config.DESCRIPTIVE_KEYS if config.get(key) is not None},
     )
     trainer.file.set_manifest(replace(trainer.file.manifest, adapters=adapters))

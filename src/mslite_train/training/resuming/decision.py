@@ -82,7 +82,7 @@ def _check_starting_weights(plan: Plan, present: RunIdentity, saved: Checkpoint)
     raise CheckpointError(
         f"The checkpoint {plan.checkpoint} belongs to another model, {difference}. It is untouched. "
         f"Name another file, or pass {Option.RESUME_NEVER} to replace it. "
-        "To give this model's weights up for the checkpoint's, call load_weights first."
+        f"To give this model's weights up for the checkpoint's, load it with {Option.LOAD_WEIGHTS} first."
     )
 
 
@@ -157,7 +157,7 @@ def _check_settings_of_finished_run(trainer: Trainer, plan: Plan, record: RunRec
 def _had_another_schedule(trainer: Trainer, plan: Plan, record: RunRecord) -> bool:
     """Whether the call's schedule would not have given the run's last learning rate."""
     learning_rates = record.history.columns.get("learning_rate")
-    if not (plan.schedule and learning_rates) or record.identity.is_migrated:
+    if not (plan.schedule and learning_rates) or not record.identity.knows_own_learning_rate:
         return False
     if record.callback_states or plan.hooks.may_change_model:  # These may have changed the learning rate.
         return False
@@ -174,12 +174,12 @@ def _choose_learning_rate(plan: Plan, record: RunRecord, model_rate: float | Non
     if model_rate is None or _is_close(model_rate, record.learning_rate):
         record.learning_rate = model_rate
         return
-    # A migrated record has a schedule's last learning rate in place of the run's own.
-    has_own_rate = not (record.identity.is_migrated and plan.schedule is not None)
+    knows_own_rate = record.identity.knows_own_learning_rate
+    has_own_rate = knows_own_rate or plan.schedule is None  # Without a schedule, the last one was the run's own.
     is_script_run_again = not is_same_object and _is_close(model_rate, record.script_learning_rate)
     if is_script_run_again and has_own_rate:
         return
-    if plan.is_finished(record) and not (record.identity.is_migrated or _is_earlier_stage(plan, record, model_rate)):
+    if plan.is_finished(record) and knows_own_rate and not _is_earlier_stage(plan, record, model_rate):
         raise CheckpointError(
             f"The run in {plan.checkpoint} is finished, at the learning rate {record.script_learning_rate:g}, so "
             f"nothing would be trained at {model_rate:g}. Pass more epochs to go on at that rate. {_new_run_advice()}"

@@ -170,7 +170,7 @@ def _identify_run(trainer: Trainer, plan: Plan) -> RunIdentity:
             validation_fingerprint=validation_fingerprint,
             network=identity.network_digests(trainer),
             training=identity.training_digests(trainer),
-            settings=identity.settings_digests(trainer),
+            settings=identity.settings_digests(trainer.file.manifest),
             base=frozen_base.describe_base(trainer, set(state.state_names(trainer))),
             objective=identity.objective_of(trainer, plan.class_weight),
             starts={identity.weights_digest(trainer): probes.probe_network(trainer)},

@@ -12,7 +12,7 @@ import numpy as np
 
 from mslite_train.errors import CheckpointError
 from mslite_train.formats.checkpoint.file import CheckpointFile, write_checkpoint
-from mslite_train.formats.checkpoint.old_state import OldState
+from mslite_train.formats.checkpoint.old_state import OldState, match_checkpoint
 from mslite_train.formats.checkpoint.records import RunRecord
 from mslite_train.formats.msfile.manifest import decode_metadata
 from mslite_train.formats.tensor_files import TensorFile
@@ -92,11 +92,9 @@ class Checkpoint:
     def _match_old_state(self) -> dict[str, str]:
         trainer, file = self._trainer, self._file
         model = migration.describe_model(trainer)
-        self._old_state = OldState(model, file.version, file.state_shapes, file.read_state, required=model.state)
+        self._old_state = match_checkpoint(model, file, migration.version_2_model_hashes(trainer))
         if self._old_state.has_other_optimizer:
             self.optimizer_difference = "another kind of optimizer, or other frozen weights"
-        if model.manifest.has_frozen_base and file.model_hash not in migration.version_2_model_hashes(trainer):
-            raise ValueError("it belongs to another model, with another base or other adapters")
         return self._old_state.stored_names
 
     def _read_into(self, name: str, target: Array, *, prefer_best: bool = False) -> None:

@@ -12,19 +12,21 @@ from collections.abc import Mapping
 from msgspec.structs import astuple
 
 from mslite_train.formats.checkpoint.records import LossTerm, Objective
+from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.runtime import weights
+from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.storage import probes, state
 from mslite_train.training.storage.checksums import crc32_of, digest_of
 
 
-def optimizer_kinds(trainer: Trainer) -> dict[str, list[tuple[str, int]]]:
+def optimizer_kinds(file: ModelFile) -> dict[str, list[tuple[str, int]]]:
     """Return for each weight the operators that update it, each with its number of state tensors."""
-    roles = trainer.file.roles
+    roles = file.roles
     state_tensors = set(roles.optimizer_state.values())
     kinds: dict[str, list[tuple[str, int]]] = {}
     for node in roles.optimizers:
-        weight = trainer.file.graph.tensors[node.inputs[0]].name
+        weight = file.graph.tensors[node.inputs[0]].name
         kinds.setdefault(weight, []).append((node.op, len(state_tensors.intersection(node.inputs))))
     return kinds
 
@@ -40,7 +42,7 @@ def network_digests(trainer: Trainer) -> dict[str, str]:
 
 def training_digests(trainer: Trainer) -> dict[str, str]:
     """Return digests of what gives the optimizer's state its meaning."""
-    optimizers = {name: sorted(kinds) for name, kinds in optimizer_kinds(trainer).items()}
+    optimizers = {name: sorted(kinds) for name, kinds in optimizer_kinds(trainer.file).items()}
     return {
         "other frozen weights": digest_of(sorted(weights.changing_names(trainer))),
         "other int8 weights": digest_of(sorted(trainer.file.manifest.scales)),
@@ -48,9 +50,8 @@ def training_digests(trainer: Trainer) -> dict[str, str]:
     }
 
 
-def settings_digests(trainer: Trainer) -> dict[str, str]:
+def settings_digests(manifest: Manifest) -> dict[str, str]:
     """Return digests of the hyperparameters. A model file of an earlier release does not list its optimizer's."""
-    manifest = trainer.file.manifest
     digests = {
         f"another {name}": digest_of([f"{value:.6g}" for value in values])
         for name, values in manifest.optimizer_settings.items()

@@ -50,7 +50,7 @@ def probe_network(trainer: Trainer) -> Probe:
         with trainer.eval_session() as session:
             for position, slot in zip(interface.feature_positions, slots, strict=True):
                 session.inputs[position][...] = _fixed_input(slot, *_PROBABILITY_RANGE)
-            session.native.run_step()
+            session.compute_predictions()
             return {
                 f"{output.name} {shapes}": _values_of_first_sample(output.view(), axis, interface.batch_size)
                 for output, axis in zip(session.predictions, interface.output_batch_axes, strict=True)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from mslite_train.formats.msfile.roles import CONVOLUTIONS
 from mslite_train.runtime import weights
+from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
 
 _LAYER_OPS = "MatMulFusion", "FullConnection", *CONVOLUTIONS
@@ -22,17 +23,17 @@ def forget_names_of_replaced_heads(trainer: Trainer, changed_names: Collection[s
     replaced_outputs = {
         file.graph.tensors[output].name
         for output in file.roles.predictions
-        if not matrices.isdisjoint(_tensors_of_head(trainer, output))
+        if not matrices.isdisjoint(_tensors_of_head(trainer.file, output))
     }
     metadata = file.manifest.metadata
     class_names = {output: names for output, names in metadata.class_names.items() if output not in replaced_outputs}
     file.set_metadata(replace(metadata, class_names=class_names))
 
 
-def _tensors_of_head(trainer: Trainer, output: int) -> set[int]:
+def _tensors_of_head(file: ModelFile, output: int) -> set[int]:
     """Return the tensors that an output depends on, back to the weights of the last dense layer or convolution."""
-    forward_nodes = trainer.file.roles.forward
-    activations = set(trainer.file.graph.inputs)
+    forward_nodes = file.roles.forward
+    activations = set(file.graph.inputs)
     for node in forward_nodes:
         if not activations.isdisjoint(node.inputs):
             activations.update(node.outputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mslite_train.arguments import format_items
-from mslite_train.errors import InputError
+from mslite_train.errors import InputError, python_only
 from mslite_train.formats import tensor_files
 from mslite_train.formats.checkpoint.base_record import BASE_KEY
 from mslite_train.formats.checkpoint.file import is_checkpoint
@@ -66,7 +66,7 @@ def _check_names(trainer: Trainer, names_in_file: set[str], file: TensorFile) ->
     required = weights.changing_names(trainer) if _PART_KEY in file.metadata else weights.names_of(trainer)
     missing = sorted(set(required) - names_in_file)
     if BASE_KEY not in file.metadata:  # An earlier release may have written it, which knew fewer weights.
-        missing = [name for name in missing if not migration.may_be_new(trainer, name)]
+        missing = [name for name in missing if not migration.may_be_new(trainer.file.manifest, name)]
         if all(_is_scalar_parameter(trainer, name) for name in missing):
             missing = []
     unknown = sorted(names_in_file - trainer.file.manifest.constants.keys())
@@ -76,7 +76,7 @@ def _check_names(trainer: Trainer, names_in_file: set[str], file: TensorFile) ->
     if unknown:
         faults.append(f"it has {format_items(unknown)}, which the model has not")
     if faults:
-        raise ValueError(f"{', and '.join(faults)}. To load a part, pass those arrays to set_weights")
+        raise ValueError(", and ".join(faults) + python_only(". To load a part, pass those arrays to set_weights"))
 
 
 def _is_scalar_parameter(trainer: Trainer, name: str) -> bool:

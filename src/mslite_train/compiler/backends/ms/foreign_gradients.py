@@ -13,7 +13,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.ms.patching import write_patch
 from mslite_train.compiler.ir import FLOAT, Role, Shape, Value
-from mslite_train.errors import UnsupportedError
+from mslite_train.errors import Option, UnsupportedError
 from mslite_train.formats.msfile import Graph, Node
 from mslite_train.formats.msfile.enums import Activation, PadMode
 from mslite_train.formats.msfile.faults import needs_explicit_padding
@@ -21,7 +21,9 @@ from mslite_train.formats.msfile.patches import Patch
 from mslite_train.formats.msfile.roles import VIEWS
 from mslite_train.formats.msfile.shape_rules.windows import convolution_window, pooling_window
 
-_ADVICE = "Export the network from MindSpore for inference, and pass that to mt.make_trainable."
+
+def _advice() -> str:
+    return f"Export the network from MindSpore for inference, and pass that to {Option.MAKE_TRAINABLE}."
 
 
 def _activation_type(node: Node) -> int:
@@ -91,7 +93,7 @@ class TrainingPatches:
             result = ops.where(x > 0, dy, dy * ops.exp(ops.minimum(x, 0)) * layer_of_input.attrs["alpha"])
         elif kind == Activation.ELU:
             raise UnsupportedError(
-                f"MindSpore Lite would compute the {node} wrongly, whose ELU is not found. {_ADVICE}"
+                f"MindSpore Lite would compute the {node} wrongly, whose ELU is not found. {_advice()}"
             )
         elif kind == Activation.RELU6 and layer_of_output and not layer_of_input:
             result = ops.where(ops.minimum(x > 0, x < 6), dy, 0)
@@ -133,7 +135,7 @@ class TrainingPatches:
         layer = self._producers.get(y)
         is_forward_pool = layer and layer.op.endswith("PoolFusion") and self._shape(layer.inputs[0]) == image
         if layer and is_forward_pool and pooling_window(layer, image).pads[::2] != window.pads[::2]:
-            raise UnsupportedError(f"MindSpore Lite would compute the {node} without its layer's pads. {_ADVICE}")
+            raise UnsupportedError(f"MindSpore Lite would compute the {node} without its layer's pads. {_advice()}")
         fractions_inside = []
         for axis, size in enumerate(window.size):
             starts = np.arange(window.output[axis]) * window.stride[axis] - window.pads[2 * axis]

@@ -15,6 +15,7 @@ from mslite_train.compiler.frontends.keras.references import flatten
 from mslite_train.compiler.frontends.source import CompiledLoss
 from mslite_train.compiler.ir import require
 from mslite_train.compiler.optimizers import KerasOptimizer
+from mslite_train.errors import Option
 
 # Each optimizer's own options, and the values that they have where an old file lacks them.
 _OPTIMIZERS: dict[str, dict[str, float]] = {
@@ -51,7 +52,7 @@ def optimizer_of(archive: Archive) -> KerasOptimizer | None:
     learning_rate = config.pop("learning_rate" if "learning_rate" in config else "lr")
     if isinstance(learning_rate, Mapping):
         schedule = f"{subject} and the schedule {learning_rate['class_name']}, which is not supported"
-        require(False, f"{schedule}. Pass optimizer=, and give fit a schedule")
+        require(False, f"{schedule}. Pass {Option.OPTIMIZER}, and give fit a schedule")
     has_plain_epsilon = "decay" in config and not config.get("momentum")  # As in Keras 2's first optimizers.
     options = _optimizer_options(kind, config, subject)
     for key, value in (options | {"learning_rate": float(learning_rate)}).items():

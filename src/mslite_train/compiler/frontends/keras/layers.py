@@ -16,6 +16,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.activations import activation_of, apply_relu_layer
 from mslite_train.compiler.frontends.keras.call import Call, MaskedValue, Rule, float_rule
 from mslite_train.compiler.ir import FLOAT, INT, Value, literal, require
+from mslite_train.errors import Option
 
 MASKED_LOGIT = -1e9  # What Keras puts in the place of a masked logit, before a softmax.
 
@@ -98,7 +99,7 @@ def _batch_norm(call: Call, masked: MaskedValue, mask: MaskedValue | None = None
         call.check_training_is_not_forced("uses the statistics of the batch")
     if (mask or masked.mask) and call.is_since(2, 12) and not fixed:
         reason = "gets a mask, and statistics that leave out the masked steps are not supported"
-        call.refuse_training(f"{reason}. Pass freeze_statistics=True, or use LayerNormalization", "moving_mean")
+        call.refuse_training(f"{reason}. Pass {Option.FREEZE_STATISTICS}, or use LayerNormalization", "moving_mean")
     defaults = {"gamma": 1, "beta": 0, "moving_mean": 0, "moving_variance": 0}
     weights = [
         call.weight(name, x.shape[-1:]) if name in call.layer.weights else ops.full(x.shape[-1:], default, FLOAT)

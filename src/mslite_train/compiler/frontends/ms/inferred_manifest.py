@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from mslite_train.errors import ModelError
+from mslite_train.errors import ModelError, Option
 from mslite_train.formats.msfile import Graph, Node
 from mslite_train.formats.msfile.enums import FLOAT32, Quantization
 from mslite_train.formats.msfile.manifest import Constant, Manifest, read_manifest
@@ -91,7 +91,8 @@ def _find_predictions_and_loss(graph: Graph, loss_names: Sequence[str]) -> tuple
         hint = f" The loss seems to come from {producers[candidates[0]].name!r}." if candidates else ""
         raise ModelError(
             f"No node of this model has one of {list(loss_names)} in its name and reads the network's output, so the "
-            f"loss cannot be told from the network.{hint} Pass loss_names= with a part of the loss nodes' names."
+            f"loss cannot be told from the network.{hint} "
+            f"Pass {Option.LOSS_NAMES} with a part of the loss nodes' names."
         )
     loss_outputs = {index for node in loss_nodes if not _is_backward(node) for index in node.outputs}
     loss = next((index for index in candidates if index in loss_outputs), candidates[0])

@@ -15,7 +15,7 @@ from mslite_train.compiler.frontends.ms.inferred_manifest import is_written_by_u
 from mslite_train.compiler.frontends.ms.lifting import Lifter
 from mslite_train.compiler.frontends.ms.rules import RULES
 from mslite_train.compiler.ir import Array, literal
-from mslite_train.errors import ModelError
+from mslite_train.errors import ModelError, Option
 from mslite_train.formats.msfile import Graph, Node, Tensor, edits
 from mslite_train.formats.msfile.enums import DTYPES
 from mslite_train.formats.msfile.manifest import Manifest
@@ -23,7 +23,9 @@ from mslite_train.formats.msfile.shape_rules import Value
 from mslite_train.formats.msfile.shapes import infer_node, infer_shapes, stored_value_of
 from mslite_train.formats.msfile.structure import Shape
 
-_ADVICE = "Convert its source again, with input_shapes="
+
+def _advice() -> str:
+    return f"Convert its source again, with {Option.INPUT_SHAPES}"
 
 
 def _input_shapes(graph: Graph) -> list[Shape]:
@@ -68,7 +70,7 @@ def with_other_sizes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
         return graph
     has_sizes_in_constants = manifest_of(graph).sized
     if has_sizes_in_constants or _reads_shapes(graph):
-        raise ModelError(f"it has computed with the sizes that it was converted for. {_ADVICE}")
+        raise ModelError(f"it has computed with the sizes that it was converted for. {_advice()}")
 
     before = infer_shapes(graph)
     resized = edits.with_input_shapes(graph, shapes)
@@ -78,7 +80,7 @@ def with_other_sizes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
         new_shape = after[node.inputs[0]].shape or ()
         changed_axes = [axis for axis, (old, new) in enumerate(zip(old_shape, new_shape, strict=False)) if old != new]
         if changed_axes and _is_tied_to_sizes(graph, node, changed_axes):
-            raise ModelError(f"its {node} was made for the shape {old_shape}. {_ADVICE}")
+            raise ModelError(f"its {node} was made for the shape {old_shape}. {_advice()}")
     return resized
 
 

@@ -15,7 +15,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.common import add_bias, optional_inputs
 from mslite_train.compiler.frontends.onnx.call import Call, Rule
 from mslite_train.compiler.ir import Shape, Value, literal, require
-from mslite_train.errors import ModelError
+from mslite_train.errors import ModelError, Option
 
 _MASKED_SCORE = -1e30  # It is finite, so that a query whose keys are all masked gets no NaN.
 _ROTARY_TABLE_INPUTS = {"RotaryEmbedding": slice(2, 4), "GroupQueryAttention": slice(7, 9)}
@@ -82,7 +82,9 @@ def _scores(call: Call, queries: Value, keys: Value) -> Value:
 
 
 def _check_supported(past: Value | None, further_inputs: Sequence[Value | None]) -> None:
-    require(not (past and past.size), "its cache is not empty. Leave the past keys and values out of input_shapes")
+    require(
+        not (past and past.size), f"its cache is not empty. Leave the past keys and values out of {Option.INPUT_SHAPES}"
+    )
     require(not any(further_inputs), "it has optional inputs that are not supported")
 
 

@@ -76,7 +76,7 @@ def _reshape(call: Call, x: Value, target: Value | None = None) -> Value:
 
 def _flatten(call: Call, x: Value) -> Value:
     axis = call.get("axis", 1)
-    require(abs(axis) <= x.rank, f"it has axis {axis} for {x.rank} axes")
+    require(abs(axis) <= x.rank, f"its axis {axis} is out of range for a tensor of rank {x.rank}")
     return ops.view(x, math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 

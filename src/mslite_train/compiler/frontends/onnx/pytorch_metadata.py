@@ -22,6 +22,7 @@ from mslite_train.compiler.frontends.onnx.constants import (
     metadata_of,
 )
 from mslite_train.compiler.frontends.onnx.pytorch_folding import classify_folded
+from mslite_train.errors import Option
 
 _SIGNATURE_LINE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*)'", re.MULTILINE)
 # An argument that is neither a constant of the module nor a part of one.
@@ -191,5 +192,5 @@ def _warn_of_no_grad_blocks(constants: Constants, declared: set[str]) -> None:
     if parameters := sorted(declared.intersection(name for node in nodes_in_blocks for name in node.input)):
         constants.cautions.append(
             f"{format_items(parameters, 3)} may be read under torch.no_grad(), which the file does not record. "
-            "They train unless trainable= leaves them out."
+            f"They train unless {Option.TRAINABLE} leaves them out."
         )

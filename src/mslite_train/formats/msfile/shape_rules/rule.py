@@ -74,7 +74,7 @@ def require(condition: object, fault: str) -> None:
 
 def normalize_axis(axis: int, rank: int) -> int:
     """Check an axis that may count from the end, and return it counted from the start."""
-    require(-rank <= axis < rank, f"has axis {axis} for {rank} axes")
+    require(-rank <= axis < rank, f"has the axis {axis}, which is out of range for a tensor of rank {rank}")
     return axis % rank
 
 
