@@ -6,13 +6,15 @@ a sentence of it that names the file.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
-from mslite_train.compiler.backends.ms import lower, lower_without_repairs, split_grouped_convolutions
+from mslite_train.compiler.backends.ms import LoweredFile, lower, lower_with_sizes, split_grouped_convolutions
+from mslite_train.compiler.backends.ms.sizes import with_size_record
+from mslite_train.compiler.dynamic_network import dynamic_network
 from mslite_train.compiler.frontends.formats import open_source
 from mslite_train.compiler.frontends.ms.inferred_manifest import manifest_of
 from mslite_train.compiler.frontends.ms.output_shapes import ShapeProbe
@@ -20,8 +22,10 @@ from mslite_train.compiler.frontends.ms.resizing import split_off_batch_size, wi
 from mslite_train.compiler.frontends.ms.source import open_ms_graph
 from mslite_train.compiler.frontends.quantized_ranges import without_output_clamps
 from mslite_train.compiler.frontends.source import CompiledLoss, Source
-from mslite_train.compiler.frontends.stored_network import can_be_stored, encode_network
+from mslite_train.compiler.frontends.stored_network import Network, can_be_stored, encode_network
 from mslite_train.compiler.ir import Graph, Role, Shape, Value
+from mslite_train.compiler.ir.sizes import Dimensions
+from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_sizes
 from mslite_train.compiler.keras_defaults import (
     default_optimizer,
     keeps_keras_losses,
@@ -53,7 +57,6 @@ from mslite_train.compiler.passes.parameters import (
 )
 from mslite_train.compiler.passes.pixel_range import with_pixel_scaling
 from mslite_train.compiler.passes.updates import OptimizerGroups, build_updates
-from mslite_train.compiler.size_probes import probe_network, with_dynamic_sizes
 from mslite_train.compiler.sizing import NetworkBuilder
 from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import InputError, ModelError, Option
@@ -91,9 +94,8 @@ class Job:
     source: Source = field(init=False)
     optimizers: dict[str, Optimizer] = field(init=False)  # By the pattern of their parameters.
     keras_losses: dict[str, CompiledLoss] = field(init=False)  # By output. It is empty unless they apply.
-    network: Graph = field(init=False)  # The forward pass alone.
-    shapes: Mapping[str, Shape] = field(init=False)  # By input.
-    batch_axes: dict[str, int] = field(init=False)  # By input.
+    network: Graph = field(init=False)  # The forward pass alone, at the largest sizes.
+    batch_axes: Mapping[str, int] = field(init=False)  # By input and output, before any new head.
     metadata: Metadata = field(init=False)
     head_classes: dict[str, int] = field(init=False)  # By output, the number of classes of its new head.
     keeps_keras_losses: bool = field(init=False)
@@ -102,8 +104,9 @@ class Job:
     trainable: set[Value] = field(init=False)
     groups: OptimizerGroups = field(init=False)
     int8_weights: dict[str, QuantizedWeight] = field(init=False)
+    dynamic: Network = field(init=False)  # The forward pass again, with symbols for its dynamic dimensions.
     file: msfile.Graph = field(init=False)
-    why_static: str = field(init=False)  # Why the file takes only the sizes in `input_shapes`, if so.
+    why_static: dict[str, str] = field(init=False)  # By dimension, why the file takes only its largest size.
     manifest: Manifest = field(init=False)
 
 
@@ -118,18 +121,17 @@ def compile_for_training(source: PathLike | Bytes, job: Job, probe: ShapeProbe) 
         _add_adapters,
         _choose_trainable_parameters,
         _quantize_frozen_weights,
+        _make_sizes_dynamic,
         _lower_to_file,
         _complete_manifest,
         _store_network_for_exports,
     )
-    # A slice that covers a whole axis at one size may not do so at another, so it must stay a node in all builds.
-    with ops.keeping_full_slices(bool(job.input_shapes)):
-        shaped_inputs = job.input_shapes if isinstance(job.input_shapes, Mapping) else ()
-        job.source = open_source(source, job.outputs or (), shaped_inputs, probe=probe, augment=job.augment)
-        for run_pass in passes:
-            run_pass(job)
-        data = msfile.write(job.manifest.attached_to(job.file), job.source.release)
-        return data, _collect_warnings(job)
+    shaped_inputs = job.input_shapes if isinstance(job.input_shapes, Mapping) else ()
+    job.source = open_source(source, job.outputs or (), shaped_inputs, probe=probe, augment=job.augment)
+    for run_pass in passes:
+        run_pass(job)
+    data = msfile.write(job.manifest.attached_to(job.file), job.source.release)
+    return data, _collect_warnings(job)
 
 
 def _choose_optimizers(job: Job) -> None:
@@ -160,8 +162,7 @@ def _choose_outputs(job: Job) -> None:
 def _build_network(job: Job) -> None:
     sizing = NetworkBuilder(job.source, job.input_shapes, job.batch_axis)
     network = job.network = sizing.for_training(job.batch_size)
-    job.shapes = sizing.static_shapes(job.batch_size)
-    job.batch_axes = {x.name: network.batch_axes[x.name] for x in network.inputs if x.name in network.batch_axes}
+    job.batch_axes = network.batch_axes
     job.metadata = with_pixel_scaling(job.source.metadata, network, scaling_may_be_folded=job.source.folds_scaling)
 
 
@@ -223,12 +224,24 @@ def _quantize_frozen_weights(job: Job) -> None:
             )
 
 
+def _make_sizes_dynamic(job: Job) -> None:
+    job.dynamic = dynamic_network(job.network, job.source, partial(_rebuild_network, job))
+
+
 def _lower_to_file(job: Job) -> None:
-    """Add the loss, gradients and updates, write them as .ms nodes, and find how those depend on dynamic sizes."""
-    rebuild, compile_file = partial(_rebuild_network, job), partial(_compile_training_step, job)
-    file = compile_file(job.network)
-    file, job.why_static = with_dynamic_sizes(file, job.network, job.source, job.shapes, rebuild, compile_file)
-    job.file = with_repairs(file)
+    """Add the loss, gradients and updates, and write them as .ms nodes for the largest sizes."""
+    network = job.dynamic
+    largest = network.graph.dimensions.examples
+
+    def compile_step(static: Collection[str]) -> LoweredFile:
+        sizes = {name: size for name, size in largest.items() if size == 1 or name in static}
+        # This copy collects the guards that only training needs, so that exports do not get them.
+        return _compile_training_step(job, with_static_sizes(network.graph, sizes))
+
+    names = [name for name, size in largest.items() if size > 1]
+    lowered, why_static = as_dynamic_as_possible(compile_step, names, network.batch)
+    job.why_static = {**network.why_static, **why_static}
+    job.file = with_repairs(with_size_record(lowered, replace(network, why_static=job.why_static)))
 
 
 def _complete_manifest(job: Job) -> None:
@@ -247,11 +260,10 @@ def _complete_manifest(job: Job) -> None:
 
 
 def _store_network_for_exports(job: Job) -> None:
-    """Keep the network as the source had it, since the file's own nodes have one size and kernel workarounds."""
+    """Keep the network as the source had it, since the file's own nodes have kernel workarounds and a loss."""
     constants = job.manifest.constants
-    if can_be_stored(job.network, job.file):
-        with ops.keeping_full_slices(False):
-            network = probe_network(job.network, job.source, job.shapes, partial(_rebuild_network, job))
+    if can_be_stored(job.dynamic.graph, job.file):
+        network = replace(job.dynamic, graph=without_dropout(job.dynamic.graph))
         job.manifest = replace(job.manifest, network=encode_network(network, job.file, list(constants)))
     if job.source.encode_keras_file:
         job.manifest = replace(job.manifest, origin=job.source.encode_keras_file(constants, job.keeps_keras_losses))
@@ -286,21 +298,22 @@ def _check_weights_may_change(job: Job) -> None:
             raise ModelError(reason)
 
 
-def _rebuild_network(job: Job, shapes: Mapping[str, Shape], batch_size: int) -> Graph:
-    """Return what `job.network` would be for other input shapes."""
-    network = NetworkBuilder(job.source, shapes, job.batch_axes).for_training(batch_size)
+def _rebuild_network(job: Job, shapes: Mapping[str, Shape], dimensions: Dimensions) -> Graph:
+    """Return what `job.network` would be for input shapes that have those dynamic dimensions."""
+    network = replace(job.source.build(shapes), dimensions=dimensions)
+    network = replace(network, batch_axes=job.batch_axes, batch_independent=job.network.batch_independent)
     network, _ = _with_new_heads(job, network)
     return with_lora(network, job.adapters) if job.adapters else network
 
 
-def _compile_training_step(job: Job, network: Graph) -> msfile.Graph:
+def _compile_training_step(job: Job, network: Graph) -> LoweredFile:
     """`network` may be a rebuilt one, whose parameters are other objects with the same names."""
     parameters = network.constants(Role.PARAMETER)
     groups = [(optimizer, {parameters[x.name] for x in weights}) for optimizer, weights in job.groups]
     graph = training_graph(
         network, job.loss_specs, groups, clip_norm=job.clip_norm, freeze_statistics=job.freeze_statistics
     )
-    return lower_without_repairs(graph, job.int8_weights)
+    return lower_with_sizes(graph, job.int8_weights)
 
 
 def training_graph(
@@ -338,8 +351,9 @@ def _collect_warnings(job: Job) -> list[str]:
             "The model looks untrained, and its converter has folded its batch norms away, so it will learn badly. "
             "Start from the .keras file, or export it from PyTorch with the batch norms kept."
         )
-    if job.adapters and job.why_static:
-        warnings.append(f"The model takes only the sizes in {Option.INPUT_SHAPES}: {job.why_static}.")
+    reasons = [reason for name, reason in job.why_static.items() if name != job.dynamic.batch]
+    if job.adapters and reasons:
+        warnings.append(f"The model takes only the sizes in {Option.INPUT_SHAPES}: {reasons[0]}.")
     return warnings
 
 

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from mslite_train.arguments import format_items, suggest_names
 from mslite_train.compiler.frontends.ms.source import open_ms_graph
-from mslite_train.compiler.frontends.stored_network import Network, decode_network
+from mslite_train.compiler.frontends.stored_network import Network, decode_network, with_dynamic_batch
 from mslite_train.compiler.ir import Graph, ancestors
+from mslite_train.compiler.ir.static import with_static_sizes
 from mslite_train.compiler.passes import batch
-from mslite_train.compiler.size_probes import PROBE_BATCH_SIZES
 from mslite_train.compiler.sizing import NetworkBuilder
-from mslite_train.errors import InputError
+from mslite_train.errors import InputError, ModelError
 from mslite_train.formats import msfile
 from mslite_train.runtime.native_export import export_inference_model, forward_tensor_names
 from mslite_train.runtime.shape_probe import probe_output_shapes
@@ -33,13 +33,7 @@ def network_of(trainer: Trainer, outputs: Sequence[str] | None) -> Network:
         if outputs is None:
             return network
         if graph := _with_outputs(network.graph, outputs):
-            batches = _all_with_outputs(network.batch_variants, outputs)
-            return replace(
-                network,
-                graph=graph,
-                batch_variants=batches,
-                size_variants=_all_with_outputs(network.size_variants, outputs),
-            )
+            return replace(network, graph=graph)
         known = [value.name for value in network.graph.values() if value.op and value.depends_on_inputs]
         known_anywhere = {*known, *forward_tensor_names(trainer.file)}
         if unknown := [name for name in outputs if name not in known_anywhere]:
@@ -48,7 +42,7 @@ def network_of(trainer: Trainer, outputs: Sequence[str] | None) -> Network:
     file = msfile.read(export_inference_model(trainer, quantize=False, outputs=outputs))
     source = open_ms_graph(file, probe=probe_output_shapes)
     batch_axes = {name: axis for name, axis in manifest.batch_axes.items() if name in source.shapes}
-    return Network(NetworkBuilder(source, None, batch_axes).as_declared())
+    return with_dynamic_batch(NetworkBuilder(source, None, batch_axes).as_declared(), {})
 
 
 def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph | None:
@@ -67,10 +61,6 @@ def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph | None:
     return batch.with_batch_axes(graph, batch_axes[first_input], batch_axes)
 
 
-def _all_with_outputs(graphs: Sequence[Graph], names: Sequence[str]) -> list[Graph]:
-    return _all_or_none([_with_outputs(graph, names) for graph in graphs])
-
-
 def _all_or_none(graphs: Sequence[Graph | None]) -> list[Graph]:
     """Return the graphs, or an empty list if one is missing."""
     present = [graph for graph in graphs if graph]
@@ -79,12 +69,12 @@ def _all_or_none(graphs: Sequence[Graph | None]) -> list[Graph]:
 
 def at_batch_size(network: Network, batch_size: int) -> Graph | None:
     """Return the network's graph for that batch size, or None if it mixes the samples of a batch."""
-    for graph in (network.graph, *network.batch_variants):
-        if batch.batch_size_of(graph) == batch_size:
-            return graph
+    sizes = dict(network.graph.dimensions.examples)
+    if network.batch not in sizes and batch_size != batch.batch_size_of(network.graph):
+        return None
     try:
-        return batch.with_batch_size(network.batch_variants[0] if network.batch_variants else network.graph, batch_size)
-    except batch.SampleMixingError:
+        return with_static_sizes(network.graph, sizes | {str(network.batch): batch_size})
+    except ModelError:
         return None
 
 
@@ -92,4 +82,4 @@ def at_sample_batch_sizes(network: Network) -> list[Graph]:
     """Return the graphs whose merging makes the batch size dynamic, or none if it cannot change."""
     if not network.graph.batch_axes:
         return []
-    return _all_or_none([at_batch_size(network, batch_size) for batch_size in PROBE_BATCH_SIZES])
+    return _all_or_none([at_batch_size(network, batch_size) for batch_size in (3, 5, 7, 11)])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from mslite_train.compiler.backends.dynamic_sizes import (
     Dialect,
@@ -18,6 +19,7 @@ from mslite_train.compiler.backends.dynamic_sizes import (
 from mslite_train.compiler.backends.program import Labels, Program, Sizes
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Graph
+from mslite_train.compiler.ir.static import with_static_sizes
 from mslite_train.compiler.ops.reductions import with_sizes
 from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.errors import ModelError
@@ -32,8 +34,10 @@ _DEFAULT_REASON = "its source has a fixed batch size, and does not treat all row
 def build_program(network: Network, target: Target, options: Options) -> tuple[Program, list[str]]:
     """Return the program, and the texts that the user should be warned of."""
     clean = Cleaner(options.format, options.quantize)
-    static_reasons = [network.why_static]
-    for sizes, graphs in _attempts(network, options):
+    static_reasons = [*network.why_static.values()]
+    dynamic = network
+    network = replace(network, graph=with_static_sizes(network.graph, network.graph.dimensions.examples))
+    for sizes, graphs in _attempts(dynamic, options):
         try:
             cleaned = [clean(graph) for graph in graphs]
             quantized, warning_texts = calibration.quantize_graphs(graphs[0], cleaned, clean.memo, options)
@@ -61,12 +65,13 @@ def _wants_static_shapes(options: Options) -> bool:
 def _attempts(network: Network, options: Options) -> Iterator[tuple[Sizes, Sequence[Graph]]]:
     """Yield the sets of graphs to merge, from the export with the most dynamic dimensions to the one with none."""
     batch_size = 1 if options.format == "c" else options.batch_size
-    static_graph = at_batch_size(network, batch_size) if batch_size else network.graph
+    static_graph = (
+        at_batch_size(network, batch_size)
+        if batch_size
+        else with_static_sizes(network.graph, network.graph.dimensions.examples)
+    )
     if options.format == "c" and not static_graph:
         raise ModelError(f"it takes only batches of {batch_size_of(network.graph)} rows, and C runs one sample")
-    is_static = static_graph and _wants_static_shapes(options)
-    if network.size_variants and not is_static and (static_graph or network.batch_variants):
-        yield Sizes.DYNAMIC, network.size_variants
     # In a .ms file the chosen batch size is only the default.
     has_static_batch = static_graph and batch_size and options.format != "ms"
     if not has_static_batch and (graphs := at_sample_batch_sizes(network)):

@@ -117,6 +117,8 @@ class Interface:
             if len(shape) != len(slot.info.shape):
                 return None
             for axis, name in dimensions.axes.get(slot.info.name, {}).items():
+                if name == dimensions.batch:
+                    continue
                 _check_size(dimensions, name, shape[axis], f"{slot} got the shape {shape}, and along axis {axis} it")
                 size = sizes.setdefault(name, shape[axis])
                 first_input = first_inputs.setdefault(name, slot.info.name)
@@ -130,12 +132,10 @@ def _check_size(dimensions: DynamicSizes, name: str, size: int, subject: str) ->
     largest = dimensions.largest[name]
     if size == largest:
         return
-    if dimensions.static_reason:
-        raise InputError(f"{subject} takes only {largest}: {dimensions.static_reason}.")
-    if not dimensions.smallest[name] <= size <= largest:
+    if name in dimensions.why_static:
+        raise InputError(f"{subject} takes only {largest}: {dimensions.why_static[name]}.")
+    if not 1 <= size <= largest:
         advice = "Pad it"
         if size > largest:
             advice = f"For more, give {Option.MAKE_TRAINABLE} larger sizes in {Option.INPUT_SHAPES}"
-        raise InputError(f"{subject} takes from {dimensions.smallest[name]} to {largest}. {advice}.")
-    if size % dimensions.unit:
-        raise InputError(f"{subject} takes only multiples of {dimensions.unit}, since its source fits no others.")
+        raise InputError(f"{subject} takes from 1 to {largest}. {advice}.")

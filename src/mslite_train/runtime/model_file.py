@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from mslite_train import capi
 from mslite_train.capi.runtime import runtime
+from mslite_train.compiler.backends.ms.sizes import read_sizes
 from mslite_train.compiler.frontends.ms.inferred_manifest import manifest_of
 from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import ModelError, Option
@@ -23,7 +24,7 @@ from mslite_train.formats.msfile.enums import FLOAT32
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
 from mslite_train.formats.msfile.repairs import with_repairs
 from mslite_train.formats.msfile.roles import CONVOLUTIONS, OPTIMIZERS, find_roles, is_training_graph
-from mslite_train.formats.msfile.sizes import DynamicSizes, SizeChoice
+from mslite_train.formats.msfile.sizes import SizeChoice
 from mslite_train.runtime import batch_norms, masks
 from mslite_train.runtime.frozen_base import FrozenBase, with_borrowed_data, without_borrowed_data
 from mslite_train.runtime.hazards import check_official_library_can_train
@@ -51,7 +52,7 @@ class ModelFile:
         if self.manifest.has_frozen_base and runtime().extensions.can_borrow_constants:
             self.frozen_base = FrozenBase(graph, self.manifest, data, mapped_path)
         try:
-            self.sizes = DynamicSizes(graph, self.manifest) if self.manifest.sizes else None
+            self.sizes = read_sizes(graph, self.manifest)
         except ModelError as error:
             raise ModelError(f"The model cannot be used: {error}.") from None
         self.graph = self._without_values(graph, {tensor.name for tensor in graph.tensors if tensor.type == FLOAT32})

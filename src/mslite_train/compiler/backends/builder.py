@@ -16,7 +16,21 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Op, Shape, Value, ancestors, evaluate, scope
+from mslite_train.compiler.ir import (
+    BOOL,
+    FLOAT,
+    INT,
+    Array,
+    DType,
+    Graph,
+    Op,
+    Shape,
+    Value,
+    ancestors,
+    evaluate,
+    literal,
+    scope,
+)
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.errors import ModelError
 
@@ -159,12 +173,18 @@ def compact_operand(x: Value, y: Value) -> Value:
     An axis is only cut if an operand that is no literal has its full size, so that broadcasting restores it.
     """
     data = x.literal_data
-    if data is None:
+    if data is None and not x.is_size_constant:
         return x
-    other_shapes = (other.shape for other in y.inputs if other.literal_data is None)
-    shape_of_others = np.broadcast_shapes((1,) * y.rank, *other_shapes)
+    other_shapes = (other.shape for other in y.inputs if other.literal_data is None and not other.is_size_constant)
+    shape_of_others = ops.broadcast_shape((1,) * y.rank, *other_shapes)
+    if data is None:
+        fill = x.fill_value
+        if fill is not None and ops.broadcast_shape(shape_of_others, x.shape) == shape_of_others:
+            return literal(np.full((1,) * x.rank, fill), x.dtype)
+        is_covered = x.op is ops.broadcast and ops.broadcast_shape(shape_of_others, x.inputs[0].shape) == y.shape
+        return x.inputs[0] if is_covered else x
     for axis in range(-x.rank, 0):
-        if data.shape[axis] == shape_of_others[axis] > 1:
+        if data.shape[axis] > 1 and data.shape[axis] == shape_of_others[axis]:
             first = data.take([0], axis)
             if (data == first).all():
                 data = first

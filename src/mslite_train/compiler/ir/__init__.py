@@ -3,6 +3,7 @@
 from mslite_train.compiler.ir.bounds import UNBOUNDED, Bounds
 from mslite_train.compiler.ir.graph import Graph, Term, ancestors, bounds_of, copy_values, evaluate, rebuild, rewrite
 from mslite_train.compiler.ir.quant_params import QuantParams
+from mslite_train.compiler.ir.scopes import Phase, scope
 from mslite_train.compiler.ir.value import (
     BOOL,
     FLOAT,
@@ -11,15 +12,14 @@ from mslite_train.compiler.ir.value import (
     DType,
     Op,
     Operand,
-    Phase,
     Role,
     Shape,
     Value,
     constant,
+    empty,
     literal,
     operator_named,
     require,
-    scope,
 )
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "bounds_of",
     "constant",
     "copy_values",
+    "empty",
     "evaluate",
     "literal",
     "operator_named",

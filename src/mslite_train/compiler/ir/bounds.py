@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from mslite_train.compiler.ir.sizes import example_of
+
 
 class Bounds(NamedTuple):
     """A closed interval that holds every element of a value."""
@@ -35,3 +37,11 @@ class Bounds(NamedTuple):
 
 
 UNBOUNDED = Bounds()
+
+
+def largest_count(size: int) -> int:
+    """Return what the bounds of a sum or an index take a dynamic size to be at most: its value in this build.
+
+    No training step is larger. An export may be, and only its 32-bit integers could then overflow.
+    """
+    return example_of(size)

@@ -15,7 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mslite_train.compiler.ir.bounds import Bounds
-from mslite_train.compiler.ir.value import Array, Role, Value, scope
+from mslite_train.compiler.ir.scopes import scope
+from mslite_train.compiler.ir.sizes import Binding, Dimensions, bind, is_dynamic, map_sizes
+from mslite_train.compiler.ir.value import Array, Role, Value
 from mslite_train.errors import UnsupportedError
 
 # A rewrite rule gets a computed value and its rewritten inputs, and returns the replacement. If it returns None, the
@@ -89,6 +91,8 @@ class Graph:
     masks: Mapping[str, Value] = field(default_factory=dict)
     # Whether the loss's mean divides by the number of all time steps, masked ones included.
     divides_by_all_steps: bool = False
+    # The dynamic dimensions that the shapes are expressions of, with the guards under which the graph is right.
+    dimensions: Dimensions = field(default_factory=Dimensions)
 
     def values(self) -> list[Value]:
         """Return all values, in topological order."""
@@ -134,13 +138,20 @@ def rebuild(y: Value, inputs: Sequence[Value], **attrs: object) -> Value:
     return y.op(*inputs, **{**y.attrs, **attrs})
 
 
-def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Value, Value] | None = None) -> Graph:
+def rewrite(
+    graph: Graph,
+    rule: Rule = lambda y, inputs: None,
+    given: Mapping[Value, Value] | None = None,
+    *,
+    rewrites_masks: bool = False,
+) -> Graph:
     """Return a new graph, built by applying `rule` to each computed value in topological order.
 
-    `given` maps values to replacements that are known in advance. The rule is not called for those.
+    `given` maps values to replacements that are known in advance. The rule is not called for those. Keras's masks
+    are no roots of the graph, so it is called for their own nodes only with `rewrites_masks`.
     """
     replacements = dict(given or {})
-    for y in graph.values():
+    for y in ancestors([*graph.values(), *graph.masks.values()]) if rewrites_masks else graph.values():
         if y in replacements or not y.op:
             replacements.setdefault(y, y)
             continue
@@ -155,7 +166,6 @@ def rewrite(graph: Graph, rule: Rule = lambda y, inputs: None, given: Mapping[Va
         parts: dict[str, Any] = {name: replacements[x] for name, x in term.parts.items()}
         return replace(term, **parts)
 
-    # Masks are not roots of the graph, so the loop above may not have reached them.
     masks = copy_values(list(graph.masks.values()), replacements)
     return replace(
         graph,
@@ -182,23 +192,32 @@ def copy_values(values: Sequence[Value], given: Mapping[Value, Value]) -> list[V
     return [copies[y] for y in values]
 
 
-def evaluate(wanted: Sequence[Value], given: Mapping[Value, Array]) -> list[Array]:
+def evaluate(wanted: Sequence[Value], given: Mapping[Value, Array], sizes: Binding | None = None) -> list[Array]:
     """Compute values with the operators' NumPy definitions, from the arrays in `given`.
 
-    Floats keep the precision of their inputs, so float64 arrays give float64 results.
+    Floats keep the precision of their inputs, so float64 arrays give float64 results. `sizes` has the dynamic
+    dimensions. Without it, the results are taken to hold at all sizes, and so those that they read become static.
     """
+
+    def to_int(size: int) -> int:
+        return int(size if sizes is None else bind(size, sizes))
+
     order = ancestors(wanted, stop=given)
     uses_left = Counter(wanted)
     uses_left.update(x for y in order if y not in given for x in y.inputs)
     arrays = {}
     for y in order:
         if y in given or y.data is not None:
-            arrays[y] = np.asarray(given.get(y, y.data))
+            array = np.asarray(given.get(y, y.data))
+            arrays[y] = array if array.size or y in given else np.empty(map_sizes(to_int, y.shape), y.dtype)
             continue
         if not (y.op and y.op.compute):
             raise UnsupportedError(f"{y} cannot be computed without the runtime.")
+        attrs = y.attrs
+        if is_dynamic(list(attrs.values())):
+            attrs = {name: map_sizes(to_int, item) for name, item in attrs.items()}
         with np.errstate(all="ignore"):
-            result = np.asarray(y.op.compute(*(arrays[x] for x in y.inputs), **y.attrs))
+            result = np.asarray(y.op.compute(*(arrays[x] for x in y.inputs), **attrs))
         is_float = result.dtype.kind == y.dtype.kind == "f"
         arrays[y] = result if is_float else result.astype(y.dtype, copy=False)
         for x in y.inputs:

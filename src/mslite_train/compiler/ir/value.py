@@ -1,7 +1,10 @@
-"""Values (tensors of a static shape), and the operators that compute them.
+"""Values (the tensors of a graph), and the operators that compute them.
 
 Every operator has one result, so a computed value is also its node in the graph: it holds its operator, inputs and
 attributes. Calling an operator builds such a value, and simplifies it or folds it to a literal where it can.
+
+A shape may have dynamic sizes. What is computed from those and from literals alone, such as a causal mask, cannot be
+folded: it is a *size constant*, which is known as soon as the sizes are.
 """
 
 from __future__ import annotations
@@ -9,7 +12,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, TypeAlias
@@ -19,6 +21,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from mslite_train.compiler.ir.bounds import Bounds
 from mslite_train.compiler.ir.quant_params import QuantParams
+from mslite_train.compiler.ir.scopes import Phase, current_layer, current_phase
+from mslite_train.compiler.ir.sizes import Size, example_of, examples_of, is_dynamic, is_equal
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_TENSOR_BYTES
 
@@ -43,31 +47,9 @@ class Role(Enum):
     COMPUTED = auto()
 
 
-class Phase(Enum):
-    """The part of a training step to which a value belongs."""
-
-    FORWARD = auto()
-    LOSS = auto()
-    BACKWARD = auto()
-    UPDATE = auto()
-
-
-_scope: ContextVar[tuple[str, Phase]] = ContextVar("scope", default=("", Phase.FORWARD))
 _serials = itertools.count()
 _OPS: dict[str, Op] = {}  # Every operator by name. Creating an `Op` registers it.
-
-
-class scope:
-    """A context manager that tags the values created inside it with a layer, and with a phase if one is given."""
-
-    def __init__(self, layer: str, phase: Phase | None = None) -> None:
-        self._tags = layer, phase or _scope.get()[1]
-
-    def __enter__(self) -> None:
-        self._token = _scope.set(self._tags)
-
-    def __exit__(self, *_: object) -> None:
-        _scope.reset(self._token)
+_MAX_SIZE_LIST = 64  # A longer array is never taken for a list of sizes.
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -93,8 +75,9 @@ class Value:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     depends_on_inputs: bool = False  # Whether the model's inputs or labels reach this value.
     quant_params: QuantParams | None = None  # How a quantized export stores this value.
-    layer: str = field(default_factory=lambda: _scope.get()[0])
-    phase: Phase = field(default_factory=lambda: _scope.get()[1])
+    layer: str = field(default_factory=current_layer)
+    phase: Phase = field(default_factory=current_phase)
+    is_size_constant: bool = False
     # The order of creation. A value is created after its inputs, so sorting by serial is a topological sort.
     serial: int = field(default_factory=_serials.__next__, init=False)
 
@@ -103,9 +86,10 @@ class Value:
     def __post_init__(self) -> None:
         if not self.op:
             self.depends_on_inputs |= self.role in (Role.INPUT, Role.LABEL)
-        if 4 * self.size > MAX_TENSOR_BYTES:
+        size_in_bytes = 4 * example_of(self.size)
+        if size_in_bytes > MAX_TENSOR_BYTES:
             raise ModelError(
-                f"a tensor of shape {self.shape} takes {4 * self.size} bytes, and the limit is {MAX_TENSOR_BYTES}"
+                f"a tensor of shape {self.shape} takes {size_in_bytes} bytes, and the limit is {MAX_TENSOR_BYTES}"
             )
 
     @property
@@ -123,13 +107,42 @@ class Value:
 
     @property
     def fill_value(self) -> float | None:
-        """The number that every element equals, if this is such a literal."""
+        """The number that every element equals, if this is such a literal, or a size constant made of such."""
+        if self.is_size_constant:
+            return self._fill_of_size_constant()
         data = self.literal_data
         if data is None or not data.size:
             return None
         if data.flat[0] != data.flat[-1]:  # This spares most large literals the full comparison.
             return None
         return float(data.flat[0]) if (data == data.flat[0]).all() else None
+
+    def _fill_of_size_constant(self) -> float | None:
+        assert self.op
+        assert self.op.compute
+        if "shape" in self.attrs or "order" in self.attrs or "starts" in self.attrs:  # It only rearranges its input.
+            return self.inputs[0].fill_value if self.inputs else None
+        if not self.op.elementwise or is_dynamic(list(self.attrs.values())):
+            return None
+        fills = []
+        for x in self.inputs:
+            if (fill := x.fill_value) is None:
+                return None
+            fills.append(np.array(fill).astype(x.dtype))
+        with np.errstate(all="ignore"):
+            fill = float(np.asarray(self.op.compute(*fills, **self.attrs)).astype(self.dtype))
+        return None if math.isnan(fill) else fill
+
+    @property
+    def size_entries(self) -> Array | None:
+        """The elements as an array of Python objects, if this is a short list of integers or of dynamic sizes."""
+        if self.op is _OPS["sizes"]:
+            entries = np.empty(len(self.attrs["entries"]), object)
+            entries[:] = self.attrs["entries"]
+            return entries.reshape(self.shape)
+        data = self.literal_data
+        is_short = data is not None and data.dtype.kind in "iu" and data.size <= _MAX_SIZE_LIST
+        return np.asarray(data).astype(object) if is_short else None
 
     def __repr__(self) -> str:
         what = f"{self.op.name} in {self.layer!r}" if self.op else f"{self.role.name.lower()} {self.name!r}"
@@ -172,8 +185,23 @@ class Value:
 
 
 def literal(data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+    """Return a constant that never changes. If `data` has dynamic sizes, the result is a size constant instead."""
+    if isinstance(data, np.ndarray) and data.dtype == object:
+        data = data.tolist()
+    if is_dynamic(data):
+        entries = np.array(data, object)
+        dtype = np.dtype(dtype or np.int64)
+        sizes = _OPS["sizes"](
+            entries=tuple(entries.flat), shape=entries.shape, dtype=dtype if dtype.kind == "i" else INT
+        )
+        return _OPS["cast"](sizes, dtype=dtype)
     array = np.asarray(data, dtype)
     return Value(array.shape, array.dtype, Role.LITERAL, data=array)
+
+
+def empty(shape: Shape, dtype: DType) -> Value:
+    """Return a literal without elements. Unlike any other literal, it may have dynamic sizes besides its 0."""
+    return Value(shape, dtype, Role.LITERAL, data=np.empty(examples_of(shape), dtype))
 
 
 def constant(name: str, data: Array, role: Role, **attrs: Any) -> Value:
@@ -196,6 +224,8 @@ class Op:
       whose i-th entry reads only the input's i-th entry, or None if entries get mixed. This tracks the batch axis.
     - `bounds(y, *bounds_of_inputs)` returns an interval that holds the result.
     - `simplify(*inputs)` returns an equal but simpler value, or None.
+    - `on_sizes(*arrays)` is `compute` for object arrays of integers and dynamic sizes. It lets arithmetic on a shape
+      fold to a list of sizes, whose static entries are literals again.
 
     Two attributes mean the same for all operators: `axes` lists the axes along which a rank-preserving operator works,
     and `shape` is the shape of the result.
@@ -210,6 +240,7 @@ class Op:
     simplify: Callable[..., Value | None] | None = None
     elementwise: bool = False
     random: bool = False
+    on_sizes: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         _OPS[self.name] = self
@@ -220,30 +251,38 @@ class Op:
 
     def apply_unchecked(self, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: DType) -> Value:
         """Like calling the operator, but without `infer`: the caller knows the result's shape and dtype."""
-        if not math.prod(shape):
-            return literal(np.empty(shape, dtype))
+        size = math.prod(shape)
+        if isinstance(size, Size) and size.low < 1:  # This adds a guard for each size that could be zero or less.
+            shape = tuple(n if n > 0 or not is_equal(n, 0) else 0 for n in shape)
+            size = math.prod(shape)
+        if size == 0:
+            return empty(shape, dtype)
         if self.simplify:
             simpler = self.simplify(*inputs, **attrs)
             if simpler is not None:
                 return simpler
-        layer, phase = _scope.get()
         # The value is created even if it is folded below, since that checks its size against the limit.
-        y = Value(
-            shape,
-            dtype,
-            Role.COMPUTED,
-            op=self,
-            inputs=inputs,
-            attrs=attrs,
-            depends_on_inputs=any(x.depends_on_inputs for x in inputs),
-            layer=layer,
-            phase=phase,
-        )
-        if self.compute and not self.random and all(x.role is Role.LITERAL or 0 in x.shape for x in inputs):
-            with np.errstate(all="ignore"):
-                folded = np.asarray(self.compute(*(x.data for x in inputs), **attrs))
-                return literal(folded.astype(dtype, copy=False))
-        return y
+        depends_on_inputs = any(x.depends_on_inputs for x in inputs)
+        y = Value(shape, dtype, Role.COMPUTED, op=self, inputs=inputs, attrs=attrs, depends_on_inputs=depends_on_inputs)
+        if depends_on_inputs or not self.compute or self.random:
+            return y
+        if not all(x.role is Role.LITERAL or x.is_size_constant or 0 in x.shape for x in inputs):
+            return y
+        if any(x.is_size_constant for x in inputs) or is_dynamic([shape, *attrs.values()]):
+            y.is_size_constant = True
+            return self._fold_sizes(y) or y
+        with np.errstate(all="ignore"):
+            folded = np.asarray(self.compute(*(x.data for x in inputs), **attrs))
+            return literal(folded.astype(dtype, copy=False))
+
+    def _fold_sizes(self, y: Value) -> Value | None:
+        """Return the size constant `y` as a list of sizes, if it is a short one that is computed from such lists."""
+        if not self.on_sizes or y.dtype.kind != "i" or is_dynamic([y.shape, *y.attrs.values()]):
+            return None
+        operands = [x.size_entries for x in y.inputs]
+        if y.size > _MAX_SIZE_LIST or any(operand is None for operand in operands):
+            return None
+        return literal(np.asarray(self.on_sizes(*operands, **y.attrs), object), y.dtype)
 
 
 def operator_named(name: str) -> Op:

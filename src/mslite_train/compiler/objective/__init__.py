@@ -41,7 +41,7 @@ def with_loss(graph: Graph, specs: Sequence[LossSpec], trainable: Container[Valu
         penalties = weight_penalties(graph, trainable)
         if per_sample := activity_penalties(graph):
             terms[0] = replace(terms[0], activity=per_sample)
-            penalties.append(sum_all(per_sample) / float(per_sample.size))
+            penalties.append(sum_all(per_sample) / per_sample.size)
     with scope("total", Phase.LOSS):
         weighted_terms = [term.value * term.factor for term in terms]
         total = functools.reduce(ops.add, weighted_terms + penalties)

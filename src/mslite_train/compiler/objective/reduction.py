@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import FLOAT, Graph, Value, copy_values, literal
+from mslite_train.compiler.ir.sizes import exact_quotient
 
 _MAX_DEPTH = 32  # How many nodes `split_by_sample` follows back from a loss.
 
@@ -14,7 +15,7 @@ def sum_all(x: Value) -> Value:
 
 def sample_means(x: Value, batch_size: int) -> Value:
     """Return the mean of each sample's elements. The samples lie along the first axis."""
-    if x.size > batch_size:
+    if x.size != batch_size:
         x = ops.reduce_mean(ops.view(x, batch_size, -1), axes=(1,))
     return ops.view(x, batch_size)
 
@@ -29,9 +30,9 @@ def split_by_sample(loss: Value, batch_size: int, depth: int = 0) -> Value | Non
         return ops.expand(ops.view(loss, 1), (batch_size,))
     if depth > _MAX_DEPTH or not loss.op:
         return None
-    if loss.op in (ops.reduce_mean, ops.reduce_sum) and loss.inputs[0].size > 1:
+    if loss.op in (ops.reduce_mean, ops.reduce_sum) and loss.inputs[0].size != 1:
         (x,) = loss.inputs
-        if x.shape[0] % batch_size:
+        if exact_quotient(x.shape[0], batch_size) is None:
             return None
         return sample_means(x, batch_size) * (x.size if loss.op is ops.reduce_sum else 1)
     if not _is_linear(loss):

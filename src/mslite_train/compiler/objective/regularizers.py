@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Role, Value
+from mslite_train.compiler.ir.sizes import exact_quotient
 from mslite_train.compiler.objective.reduction import sum_all
 from mslite_train.compiler.passes.batch import batch_size_of
 
@@ -30,10 +31,12 @@ def activity_penalties(graph: Graph) -> Value | None:
     penalties = []
     for y, l1, l2 in graph.activity_regularizers:
         # If the first axis does not divide into samples, they all get the same share.
-        groups = batch_size if y.shape[0] % batch_size == 0 else 1
+        groups = batch_size if exact_quotient(y.shape[0], batch_size) is not None else 1
         for magnitudes, factor in _magnitudes(y, l1, l2):
             sums = ops.view(ops.reduce_sum(ops.view(magnitudes, groups, -1), axes=(1,)), groups)
-            penalties.append(ops.expand(sums * (factor * groups / y.shape[0]), (batch_size,)))
+            penalties.append(
+                ops.expand(sums * (factor * ops.reciprocal_of(y.shape[0] // groups, y.dtype)), (batch_size,))
+            )
     return functools.reduce(ops.add, penalties) if penalties else None
 
 

@@ -13,8 +13,9 @@ import numpy as np
 
 from mslite_train.arguments import format_items
 from mslite_train.compiler import losses, ops
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Graph, Role, Term, Value, ancestors, constant, require
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Graph, Role, Term, Value, ancestors, require
 from mslite_train.compiler.ir.graph import Classifier
+from mslite_train.compiler.ir.sizes import exact_quotient, examples_of
 from mslite_train.compiler.objective.arguments import LossSpec
 from mslite_train.compiler.objective.reduction import sample_means, split_by_sample, sum_all, without_masked_steps
 from mslite_train.compiler.passes.axes import find_class_axis
@@ -45,7 +46,7 @@ def _mean_term(spec: LossSpec, unreduced: Value, counts: Value | None = None, **
     """Return the term `sum(unreduced * sample_weight) / sum(counts)`. Without `counts`, each loss counts as 1."""
     unreduced = losses.barrier(unreduced)
     # The weights are ones in the file. A run that has others turns this constant into an input.
-    weights = constant("sample_weight", np.ones(unreduced.shape), Role.STATE)
+    weights = Value(unreduced.shape, FLOAT, Role.STATE, "sample_weight", np.ones(examples_of(unreduced.shape), FLOAT))
     divisor: Value | int = unreduced.size
     if counts:
         counts = losses.barrier(counts)
@@ -169,7 +170,11 @@ def _function_term(spec: LossSpec, graph: Graph, output_names: tuple[str, ...]) 
     masked, counts = without_masked_steps(graph, output_names[0], result, None)
     if counts:
         return _mean_term(spec, sample_means(masked, batch_size), sample_means(counts, batch_size), **term_fields)
-    per_sample = split_by_sample(result, batch_size) if result.size < batch_size else sample_means(result, batch_size)
+    per_sample = (
+        split_by_sample(result, batch_size)
+        if result.size == 1 and batch_size != 1
+        else sample_means(result, batch_size)
+    )
     if per_sample and is_per_sample(per_sample, label_arguments, output_arguments, examples):
         return _mean_term(spec, per_sample, **term_fields)
     # The loss is one of the whole batch, so it has no part for each sample that could be weighted.
@@ -185,7 +190,7 @@ def _check_function_result(result: Value, outputs: dict[str, Value], batch_size:
     if unused := [name for name, y in outputs.items() if y not in used]:
         advice = " Name the outputs that it does read with output=." if len(unused) < len(outputs) else ""
         raise InputError(f"The result of the loss does not depend on the output {format_items(unused)}.{advice}")
-    if result.size > 1 and result.shape[0] % batch_size:
+    if result.size != 1 and exact_quotient(result.shape[0], batch_size) is None:
         raise InputError(
             f"The loss must return a value for each of the batch's {batch_size} rows, got the shape {result.shape}."
         )

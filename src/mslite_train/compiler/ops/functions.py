@@ -7,11 +7,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from mslite_train.compiler.ir import FLOAT, INT, Op, Value, literal, require
-from mslite_train.compiler.ops.movement import pad_or_crop, squeeze
+from mslite_train.compiler.ir import FLOAT, Op, Value, literal, require
+from mslite_train.compiler.ops.movement import pad_or_crop, squeeze, view
 from mslite_train.compiler.ops.pointwise import (
     absolute,
     arctan,
+    broadcast_shape,
     cast,
     clamp,
     cos,
@@ -42,6 +43,7 @@ from mslite_train.compiler.ops.reductions import (
     reduce_sum,
     shape_along,
 )
+from mslite_train.compiler.ops.sizes import arange
 
 _MAX_UNROLLED_EXPONENT = 64  # Integer powers up to this one become multiplications.
 
@@ -93,7 +95,7 @@ def exponentiate(x: Value, exponent: Value) -> Value:
     """Return `x ** exponent`. A small integer exponent becomes multiplications, which work for a negative base too."""
     n = exponent.fill_value
     is_float = x.dtype.kind == "f"
-    if n is None or np.broadcast_shapes(x.shape, exponent.shape) != x.shape:
+    if n is None or broadcast_shape(x.shape, exponent.shape) != x.shape:
         return _general_power(x, exponent)
     if abs(n) == 0.5 and is_float:
         return sqrt(x) if n > 0 else 1 / sqrt(x)
@@ -236,7 +238,7 @@ def arg_extreme(x: Value, axis: int, *, largest: bool, last: bool = False) -> Va
     is_extreme = equal(x, reduction(x, axes=(axis,)))
     if x.dtype.kind == "f":
         is_extreme = maximum(is_extreme, is_nan(x))
-    indices = literal(np.arange(x.shape[axis], dtype=INT).reshape(shape_along(axis, x.rank)))
+    indices = view(arange(x.shape[axis]), *shape_along(axis, x.rank))
     if last:
         return reduce_max(where(is_extreme, indices, 0), axes=(axis,))
     return reduce_min(where(is_extreme, indices, x.shape[axis] - 1), axes=(axis,))

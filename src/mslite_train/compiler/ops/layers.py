@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler.ir import Array, Bounds, DType, Op, Shape, Value, require
+from mslite_train.compiler.ir.bounds import largest_count
+from mslite_train.compiler.ir.sizes import are_equal
 from mslite_train.compiler.ops.movement import sum_to, transpose, view
 from mslite_train.compiler.ops.pointwise import aligned_axis, broadcast_shape, common_dtype, elementwise, sigmoid, sqrt
+from mslite_train.errors import ModelError
 
 _CROSS_ENTROPY_BLOCK = 2**18  # How many logits the NumPy definition copies to float64 at a time.
 
@@ -22,12 +25,12 @@ def _matrix_shape(x: Value, transposed: bool) -> tuple[int, int]:
 
 
 def _infer_matmul(a: Value, b: Value, flips: tuple[bool, bool]) -> tuple[Shape, DType]:
-    mismatch = f"it cannot multiply the shapes {a.shape} and {b.shape}"
-    require(min(a.rank, b.rank) >= 2, mismatch)
-    rows, depth_of_a = _matrix_shape(a, flips[0])
-    depth_of_b, columns = _matrix_shape(b, flips[1])
-    require(depth_of_a == depth_of_b, mismatch)
-    return (*broadcast_shape(a.shape[:-2], b.shape[:-2]), rows, columns), common_dtype(a, b)
+    if min(a.rank, b.rank) >= 2:
+        rows, depth_of_a = _matrix_shape(a, flips[0])
+        depth_of_b, columns = _matrix_shape(b, flips[1])
+        if are_equal([depth_of_a], [depth_of_b]):
+            return (*broadcast_shape(a.shape[:-2], b.shape[:-2]), rows, columns), common_dtype(a, b)
+    raise ModelError(f"it cannot multiply the shapes {a.shape} and {b.shape}")
 
 
 def _is_matrix_transpose(x: Value) -> bool:
@@ -73,7 +76,7 @@ def _matmul_axis(y: Value, position: int, axis: int) -> int | None:
 
 def _matmul_bounds(y: Value, a: Bounds, b: Bounds) -> Bounds:
     _, depth = _matrix_shape(y.inputs[0], y.attrs["flips"][0])
-    magnitude = a.magnitude * b.magnitude * depth if a.magnitude and b.magnitude else 0
+    magnitude = a.magnitude * b.magnitude * largest_count(depth) if a.magnitude and b.magnitude else 0
     return Bounds(0 if min(a.low, b.low) >= 0 else -magnitude, magnitude)
 
 

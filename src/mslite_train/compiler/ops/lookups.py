@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler.ir import Array, Bounds, DType, Op, Shape, Value, require
-from mslite_train.compiler.ops.movement import first_input_bounds, narrow, view
-from mslite_train.compiler.ops.pointwise import aligned_axis, cast, not_equal, where
-from mslite_train.compiler.ops.reductions import other_axes, shape_along, with_sizes
+from mslite_train.compiler.ir.bounds import largest_count
+from mslite_train.compiler.ir.sizes import are_equal, is_dynamic
+from mslite_train.compiler.ops.movement import first_input_bounds, narrow, reshape, view
+from mslite_train.compiler.ops.pointwise import add, aligned_axis, cast, not_equal, where
+from mslite_train.compiler.ops.reductions import broadcast, other_axes, shape_along, with_sizes
+from mslite_train.compiler.ops.sizes import arange, iota
 
 
 def _infer_take(x: Value, indices: Value, axes: Shape, frozen: int | None = None) -> tuple[Shape, DType]:
@@ -20,6 +23,8 @@ def _infer_take(x: Value, indices: Value, axes: Shape, frozen: int | None = None
 
 def _simplify_take(x: Value, indices: Value, axes: Shape, frozen: int | None = None) -> Value | None:
     """Constant, consecutive indices are a slice."""
+    if indices.op is iota and frozen is None:
+        return narrow(x, axes[0], 0, indices.size)
     data = indices.literal_data
     if data is not None and frozen is None and (np.diff(data) == 1).all():
         return narrow(x, axes[0], int(data[0]), len(data))
@@ -48,6 +53,7 @@ take = Op(
     axis=_take_axis,
     bounds=first_input_bounds,
     simplify=_simplify_take,
+    on_sizes=lambda x, indices, axes, frozen=None: x.take(indices.astype(int), axes[0]),
 )
 
 
@@ -58,7 +64,7 @@ def _segment_sum(x: Array, indices: Array, axes: Shape, size: int) -> Array:
 
 
 def _segment_sum_bounds(y: Value, x: Bounds, indices: Bounds) -> Bounds:
-    count = y.inputs[1].size
+    count = largest_count(y.inputs[1].size)
     return Bounds(min(x.low, 0) * count, max(x.high, 0) * count)
 
 
@@ -78,8 +84,8 @@ def flat_indices(indices: Value, axis: int, shape: Shape) -> Value:
     offsets = indices * math.prod(shape[axis + 1 :])
     for other, size in enumerate(indices.shape):
         if other != axis:
-            starts = np.arange(size, dtype=indices.dtype) * math.prod(shape[other + 1 :])
-            offsets = offsets + starts.reshape(shape_along(other, indices.rank))
+            starts = arange(size, indices.dtype) * math.prod(shape[other + 1 :])
+            offsets = offsets + view(starts, *shape_along(other, indices.rank))
     return view(offsets, -1)
 
 
@@ -87,7 +93,7 @@ def _infer_take_along(x: Value, indices: Value, axes: Shape) -> tuple[Shape, DTy
     """The indices have the shape of `x`, except along the axis."""
     (axis,) = axes
     expected = with_sizes(x.shape, axes, indices.shape[axis : axis + 1])
-    require(indices.shape == expected, "its indices do not fit its data")
+    require(are_equal(indices.shape, expected), "its indices do not fit its data")
     return indices.shape, x.dtype
 
 
@@ -118,7 +124,7 @@ last_positions = Op(
     "last_places",  # The name in stored networks.
     lambda indices, size: ((size,), indices.dtype),
     compute=_last_positions,
-    bounds=lambda y, indices: Bounds(-1, y.inputs[0].size - 1),
+    bounds=lambda y, indices: Bounds(-1, largest_count(y.inputs[0].size) - 1),
 )
 
 
@@ -126,8 +132,30 @@ def _infer_index(x: Value, size: int) -> tuple[Shape, DType]:
     require(x.dtype.kind in "iu", f"it needs whole numbers as indices, not {x.dtype}")
     data = x.literal_data
     if data is not None and x.size:
-        require(-size <= data.min() and data.max() < size, f"it has an index past an axis of size {size}")
+        require(-size <= int(data.min()) and int(data.max()) < size, f"it has an index past an axis of size {size}")
+    elif x.is_size_constant and (last := _last_of_range(x)) is not None:
+        require(last < size, f"it has an index past an axis of size {size}")
     return x.shape, x.dtype
+
+
+def _last_of_range(x: Value) -> int | None:
+    """Return the largest element of `x`, if it is a range of positions that may be shifted and rearranged."""
+    shift = 0
+    while x.op in (reshape, broadcast, cast, add):
+        if x.op is add:
+            fill = x.inputs[1].fill_value
+            if fill is None:
+                return None
+            shift += int(fill)
+        x = x.inputs[0]
+    return x.size - 1 + shift if x.op is iota else None
+
+
+def _simplify_index(x: Value, size: int) -> Value | None:
+    """Indices that are known not to be negative need no wrapping, and no input's range follows from them."""
+    data = x.literal_data
+    is_plain_literal = data is not None and is_dynamic(size) and data.min() >= 0
+    return x if is_plain_literal or x.op is iota else None
 
 
 # Marks its input as indices into an axis of that `size`, and makes negative indices count from the end. The mark tells
@@ -137,7 +165,9 @@ index = Op(
     _infer_index,
     compute=lambda x, size: np.where(x < 0, x + size, x),
     axis=aligned_axis,
-    bounds=lambda y, x: Bounds(0, y.attrs["size"] - 1),
+    bounds=lambda y, x: Bounds(0, largest_count(y.attrs["size"]) - 1),
+    simplify=_simplify_index,
+    on_sizes=lambda x, size: np.frompyfunc(lambda i: i + size if i < 0 else i, 1, 1)(x),
     elementwise=True,
 )
 

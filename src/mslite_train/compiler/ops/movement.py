@@ -5,35 +5,20 @@ Each primitive is followed by the functions that call it in a more convenient wa
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from mslite_train.compiler.ir import Array, Bounds, DType, Op, Shape, Value, literal, require
+from mslite_train.compiler.ir.sizes import are_equal, example_of, larger, lower_bound, smaller
 from mslite_train.compiler.ops.pointwise import common_dtype, union
 from mslite_train.compiler.ops.reductions import broadcast, normalize_axis, other_axes, reduce_sum, with_sizes
+from mslite_train.errors import ModelError
 
 _MAX_CONCAT_PARTS_SEARCHED = 8  # Keeps the slices of a long concat, such as an unrolled RNN's, from quadratic time.
-_keeps_full_slices = ContextVar("keeps_full_slices", default=False)
-
-
-@contextlib.contextmanager
-def keeping_full_slices(keep: bool) -> Iterator[None]:
-    """Inside this context, a slice that takes all of a weight is not simplified away, nor is its gradient's pad.
-
-    A position embedding is sliced to the sequence's length. At the maximum length the graph would otherwise lose those
-    nodes, and so differ in structure from the graphs for other lengths.
-    """
-    token = _keeps_full_slices.set(keep)
-    try:
-        yield
-    finally:
-        _keeps_full_slices.reset(token)
 
 
 def first_input_bounds(y: Value, x: Bounds, *_: Bounds) -> Bounds:
@@ -42,7 +27,9 @@ def first_input_bounds(y: Value, x: Bounds, *_: Bounds) -> Bounds:
 
 
 def _infer_reshape(x: Value, shape: Shape, **_: object) -> tuple[Shape, DType]:
-    require(min(shape, default=0) >= 0 and math.prod(shape) == x.size, f"it cannot reshape {x.shape} to {shape}")
+    fits = all(size >= 0 for size in shape) and are_equal([math.prod(shape)], [x.size])
+    if not fits:
+        raise ModelError(f"it cannot reshape {x.shape} to {shape}")
     return shape, x.dtype
 
 
@@ -76,6 +63,7 @@ reshape: Op = Op(
     axis=_reshape_axis,
     bounds=first_input_bounds,
     simplify=_simplify_reshape,
+    on_sizes=lambda x, shape, **hints: x.reshape(shape),
 )
 
 
@@ -85,7 +73,7 @@ def view(x: Value, *sizes: int) -> Value:
         return reshape(x, shape=sizes)
     require(sizes.count(-1) == 1, f"it cannot reshape {x.shape} to {sizes}")
     known_size = math.prod(size for size in sizes if size != -1)
-    inferred_size = x.size // known_size if known_size else x.size
+    inferred_size = x.size if known_size == 0 else x.size // known_size
     shape = tuple(inferred_size if size == -1 else size for size in sizes)
     return reshape(x, shape=shape, inferred=sizes.index(-1))
 
@@ -102,7 +90,8 @@ def unsqueeze(x: Value, *axes: int) -> Value:
 
 def squeeze(x: Value, *axes: int) -> Value:
     removed = {normalize_axis(axis, x.rank) for axis in axes}
-    require(all(x.shape[axis] == 1 for axis in removed), f"it cannot squeeze the axes {axes} of {x.shape}")
+    if not all(are_equal([x.shape[axis]], [1]) for axis in removed):
+        raise ModelError(f"it cannot squeeze the axes {axes} of {x.shape}")
     shape = tuple(size for axis, size in enumerate(x.shape) if axis not in removed)
     return reshape(x, shape=shape, removed=tuple(sorted(removed)))
 
@@ -138,6 +127,7 @@ transpose = Op(
     axis=lambda y, position, axis: y.attrs["order"].index(axis),
     bounds=first_input_bounds,
     simplify=_simplify_transpose,
+    on_sizes=lambda x, order: x.transpose(order),
 )
 
 
@@ -154,7 +144,7 @@ def move_axis(x: Value, source: int, target: int) -> Value:
 def sum_to(x: Value, shape: Shape) -> Value:
     """Sum `x` over the axes along which `shape` was broadcast to it. This is the gradient of broadcasting."""
     aligned_shape = (1,) * (x.rank - len(shape)) + shape
-    axes = tuple(axis for axis, size in enumerate(aligned_shape) if size != x.shape[axis])
+    axes = tuple(axis for axis, size in enumerate(aligned_shape) if size == 1 and x.shape[axis] != 1)
     return view(reduce_sum(x, axes=axes), *shape)
 
 
@@ -170,9 +160,10 @@ def full(shape: Shape, number: Any, dtype: DType) -> Value:
 def _infer_concat(*parts: Value, axes: Shape) -> tuple[Shape, DType]:
     """An empty part may have any shape, and is ignored unless all parts are empty."""
     (axis,) = axes
-    other_sizes = {(part.rank, part.shape[:axis], part.shape[axis + 1 :]) for part in parts if part.size}
-    require(len(other_sizes) <= 1, f"it cannot join the shapes {', '.join(str(part.shape) for part in parts)}")
-    largest = max(parts, key=lambda part: part.size)
+    largest = max(parts, key=lambda part: example_of(part.size))
+    for shape in dict.fromkeys(part.shape for part in parts if part.size):
+        if not are_equal(with_sizes(shape, axes, [0]), with_sizes(largest.shape, axes, [0])):
+            raise ModelError(f"it cannot join the shapes {', '.join(str(part.shape) for part in parts)}")
     counted = [part for part in parts if part.rank == largest.rank and (part.size or not largest.size)]
     length = sum(part.shape[axis] for part in counted)
     return with_sizes(largest.shape, axes, [length]), common_dtype(*parts)
@@ -199,6 +190,7 @@ concat = Op(
     axis=other_axes,
     bounds=union,
     simplify=_simplify_concat,
+    on_sizes=lambda *parts, axes: np.concatenate(parts, axes[0]),
 )
 
 
@@ -214,7 +206,8 @@ def stack(parts: Sequence[Value], axis: int) -> Value:
 
 def _infer_crop(x: Value, axes: Shape, starts: Shape, sizes: Shape) -> tuple[Shape, DType]:
     fits = (0 <= start <= start + size <= x.shape[axis] for axis, start, size in zip(axes, starts, sizes, strict=True))
-    require(all(fits), f"it cannot take {sizes} from {starts} on, along the axes {axes} of {x.shape}")
+    if not all(fits):
+        raise ModelError(f"it cannot take {sizes} from {starts} on, along the axes {axes} of {x.shape}")
     return with_sizes(x.shape, axes, sizes), x.dtype
 
 
@@ -226,12 +219,11 @@ def _crop(x: Array, axes: Shape, starts: Shape, sizes: Shape) -> Array:
 def _simplify_crop(x: Value, axes: Shape, starts: Shape, sizes: Shape) -> Value | None:
     """Drop a crop that takes everything. A crop that lies within one part of a concat reads that part directly."""
     if with_sizes(x.shape, axes, sizes) == x.shape:
-        slices_a_weight = not x.depends_on_inputs and x.literal_data is None and min(sizes, default=1) > 1
-        return None if slices_a_weight and _keeps_full_slices.get() else x
+        return x
     if x.op is concat and x.attrs["axes"] == axes and len(x.inputs) <= _MAX_CONCAT_PARTS_SEARCHED:
         start = starts[0]
         for part in x.inputs:
-            if 0 <= start <= part.shape[axes[0]] - sizes[0]:
+            if lower_bound(start) >= 0 and lower_bound(part.shape[axes[0]] - sizes[0] - start) >= 0:
                 return narrow(part, axes[0], start, sizes[0])
             start -= part.shape[axes[0]]
     return None
@@ -251,6 +243,7 @@ crop = Op(
     axis=other_axes,
     bounds=first_input_bounds,
     simplify=_simplify_crop,
+    on_sizes=_crop,
 )
 
 
@@ -265,13 +258,14 @@ def select(x: Value, axis: int, index: int) -> Value:
 
 def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
     require(
-        sum(sizes) == x.shape[normalize_axis(axis, x.rank)], f"it cannot split axis {axis} of {x.shape} into {sizes}"
+        are_equal([sum(sizes)], [x.shape[normalize_axis(axis, x.rank)]]),
+        f"it cannot split axis {axis} of {x.shape} into {sizes}",
     )
     return [narrow(x, axis, end - size, size) for end, size in zip(accumulate(sizes), sizes, strict=True)]
 
 
 def _infer_pad(x: Value, axes: Shape, before: Shape, after: Shape, fill: float) -> tuple[Shape, DType]:
-    require(min(before + after, default=0) >= 0, "it has a negative pad")
+    require(all(width >= 0 for width in before + after), "it has a negative pad")
     sizes = (x.shape[axis] + m + n for axis, m, n in zip(axes, before, after, strict=True))
     return with_sizes(x.shape, axes, sizes), x.dtype
 
@@ -286,8 +280,7 @@ def _pad_gradient(dy: Value, y: Value, x: Value, axes: Shape, before: Shape, **_
 
 
 def _simplify_pad(x: Value, axes: Shape, before: Shape, after: Shape, fill: float) -> Value | None:
-    adds_elements = any(before + after)
-    return None if adds_elements or (axes and _keeps_full_slices.get()) else x
+    return x if all(width == 0 for width in before + after) else None
 
 
 # Pads with the constant `fill`. `before` and `after` have a width for each of `axes`.
@@ -305,12 +298,12 @@ pad = Op(
 def pad_or_crop(x: Value, widths: dict[int, tuple[int, int]], fill: float = 0) -> Value:
     """Pad each axis in `widths` by its `(before, after)`. A negative width crops instead."""
     for axis, (before, after) in widths.items():
-        x = narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-    growing = {axis: pair for axis, pair in widths.items() if max(pair) > 0}
+        x = narrow(x, axis, larger(-before, 0), x.shape[axis] + smaller(before, 0) + smaller(after, 0))
+    growing = {axis: pair for axis, pair in widths.items() if larger(larger(*pair), 0) != 0}
     return pad(
         x,
         axes=tuple(growing),
-        before=tuple(max(before, 0) for before, _ in growing.values()),
-        after=tuple(max(after, 0) for _, after in growing.values()),
+        before=tuple(larger(before, 0) for before, _ in growing.values()),
+        after=tuple(larger(after, 0) for _, after in growing.values()),
         fill=fill,
     )

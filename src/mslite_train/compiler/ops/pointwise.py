@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,15 +12,32 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler.ir import BOOL, UNBOUNDED, Array, Bounds, DType, Op, Shape, Value
+from mslite_train.compiler.ir.sizes import Size, are_equal, larger, smaller
 from mslite_train.errors import ModelError
 
 
-@functools.lru_cache(1024)
 def broadcast_shape(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ModelError(f"it cannot broadcast the shapes {', '.join(map(str, shapes))}") from None
+    """Return the shape of a result. A dynamic size never broadcasts: the size that it meets has to be equal to it."""
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape != result and shape:
+            rank = max(len(result), len(shape))
+            pairs = zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True)
+            sizes = [_broadcast_size(a, b) for a, b in pairs]
+            if None in sizes:
+                raise ModelError(f"it cannot broadcast the shapes {', '.join(map(str, shapes))}")
+            result = tuple(size for size in sizes if size is not None)
+    return result
+
+
+def _broadcast_size(a: int, b: int) -> int | None:
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if not are_equal([a], [b]):
+        return None
+    return a if not isinstance(a, Size) or (isinstance(b, Size) and a.length <= b.length) else b
 
 
 def common_dtype(*inputs: Value) -> DType:
@@ -51,6 +67,7 @@ def elementwise(
     kinds: str = "f",
     result: DType | None = None,
     simplify: Callable[..., Value | None] | None = None,
+    on_sizes: Callable[..., Any] | None = None,
 ) -> Op:
     """Define an element-wise operator. `kinds` are the dtype kinds that it takes, and `result` overrides its dtype."""
 
@@ -60,7 +77,17 @@ def elementwise(
             raise ModelError(f"{name} does not take {dtype}")
         return broadcast_shape(*(x.shape for x in inputs)), dtype if result is None else result
 
-    return Op(name, infer, compute, gradient, axis=aligned_axis, bounds=bounds, simplify=simplify, elementwise=True)
+    return Op(
+        name,
+        infer,
+        compute,
+        gradient,
+        axis=aligned_axis,
+        bounds=bounds,
+        simplify=simplify,
+        elementwise=True,
+        on_sizes=on_sizes,
+    )
 
 
 def _monotonic_bounds(y: Value, *inputs: Bounds) -> Bounds:
@@ -131,6 +158,15 @@ def _divide(a: Array, b: Array) -> Array:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _divide_sizes(a: int, b: int) -> int:
+    magnitude = (a if a >= 0 else -a) // (b if b >= 0 else -b)
+    return magnitude if (a >= 0) == (b >= 0) else -magnitude
+
+
+def _remainder_of_sizes(a: int, b: int) -> int:
+    return a % abs(b) if a >= 0 else -(-a % abs(b))
+
+
 def _gradient_if_greater(dy: Value, a: Value, b: Value) -> Value:
     """Return `dy` where `a > b`, zero where `a < b`, and half of `dy` for a tie."""
     return where(a > b, dy, where(a < b, 0, dy * 0.5))
@@ -149,6 +185,7 @@ _erf = np.vectorize(math.erf, otypes=[float])
 add = elementwise(
     "add",
     np.add,
+    on_sizes=np.add,
     gradient=lambda dy, y, a, b: (dy, dy),
     bounds=lambda y, a, b: Bounds.enclosing((a.low + b.low, a.high + b.high)),
     kinds=_NUMERIC,
@@ -157,6 +194,7 @@ add = elementwise(
 subtract = elementwise(
     "subtract",
     np.subtract,
+    on_sizes=np.subtract,
     gradient=lambda dy, y, a, b: (dy, -dy),
     bounds=lambda y, a, b: Bounds.enclosing((a.low - b.high, a.high - b.low)),
     kinds=_NUMERIC,
@@ -165,6 +203,7 @@ subtract = elementwise(
 multiply = elementwise(
     "multiply",
     np.multiply,
+    on_sizes=np.multiply,
     gradient=lambda dy, y, a, b: (dy * b, dy * a),
     bounds=_multiply_bounds,
     kinds=_NUMERIC,
@@ -173,6 +212,7 @@ multiply = elementwise(
 divide = elementwise(
     "divide",
     _divide,
+    on_sizes=np.frompyfunc(_divide_sizes, 2, 1),
     gradient=lambda dy, y, a, b: (dy / b, -(dy / b * y)),
     bounds=_divide_bounds,
     kinds=_NUMERIC,
@@ -182,6 +222,7 @@ divide = elementwise(
 remainder = elementwise(
     "remainder",
     np.fmod,
+    on_sizes=np.frompyfunc(_remainder_of_sizes, 2, 1),
     gradient=lambda dy, y, a, b: (dy, dy * rint((y - a) / b)),
     bounds=_remainder_bounds,
     kinds=_NUMERIC,
@@ -196,6 +237,7 @@ power = elementwise(
 maximum = elementwise(
     "maximum",
     np.maximum,
+    on_sizes=np.frompyfunc(larger, 2, 1),
     gradient=lambda dy, y, a, b: (_gradient_if_greater(dy, a, b), _gradient_if_greater(dy, b, a)),
     bounds=_monotonic_bounds,
     kinds=_NUMERIC_OR_BOOL,
@@ -203,6 +245,7 @@ maximum = elementwise(
 minimum = elementwise(
     "minimum",
     np.minimum,
+    on_sizes=np.frompyfunc(smaller, 2, 1),
     gradient=lambda dy, y, a, b: (_gradient_if_greater(dy, b, a), _gradient_if_greater(dy, a, b)),
     bounds=_monotonic_bounds,
     kinds=_NUMERIC_OR_BOOL,
@@ -210,13 +253,16 @@ minimum = elementwise(
 absolute = elementwise(
     "absolute",
     np.abs,
+    on_sizes=np.abs,
     gradient=lambda dy, y, x: [relu_gradient(dy, x) - relu_gradient(dy, -x)],
     bounds=_even_function_bounds,
     kinds=_NUMERIC,
 )
 
 # Each line has the name, the NumPy definition, the gradient and the bounds.
-negative = elementwise("negative", np.negative, lambda dy, y, x: [-dy], _monotonic_bounds, kinds=_NUMERIC)
+negative = elementwise(
+    "negative", np.negative, lambda dy, y, x: [-dy], _monotonic_bounds, kinds=_NUMERIC, on_sizes=np.negative
+)
 square = elementwise("square", np.square, lambda dy, y, x: [dy * 2 * x], _even_function_bounds)
 sqrt = elementwise("sqrt", np.sqrt, lambda dy, y, x: [dy * 0.5 / y], _bounds_if_defined_from(0))
 exp = elementwise("exp", np.exp, lambda dy, y, x: [dy * y], _monotonic_bounds)
@@ -275,6 +321,7 @@ cast = Op(
     axis=aligned_axis,
     bounds=lambda y, x: x if y.dtype.kind == "f" else Bounds(np.trunc(x.low), np.trunc(x.high)),
     simplify=_simplify_cast,
+    on_sizes=lambda x, dtype: x,
     elementwise=True,
 )
 # `straight_through(x, source)` equals `x`, but sends its gradient to `source`. With one input it is a stop-gradient.

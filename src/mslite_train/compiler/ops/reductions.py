@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.ir import INT, Array, Bounds, DType, Op, Shape, Value, require
+from mslite_train.compiler.ir import INT, Array, Bounds, DType, Op, Shape, Value, literal, require
+from mslite_train.compiler.ir.bounds import largest_count
+from mslite_train.compiler.ir.sizes import Size
 from mslite_train.compiler.ops.pointwise import aligned_axis, broadcast_shape, cast, equal, exp, where
 
 
@@ -38,6 +40,11 @@ def _reduced_count(x: Value, axes: Shape) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
+def reciprocal_of(count: int, dtype: DType) -> Value:
+    """Return one over a size, as a scalar."""
+    return 1 / literal(count, dtype) if isinstance(count, Size) else literal(1 / count, dtype)
+
+
 def _infer_reduction(x: Value, axes: Shape) -> tuple[Shape, DType]:
     require(len(set(axes)) == len(axes), "it names an axis twice")
     return with_sizes(x.shape, axes, [1] * len(axes)), x.dtype
@@ -63,6 +70,7 @@ def _reduction(
         axis=other_axes,
         bounds=bounds,
         simplify=_simplify_reduction,
+        on_sizes=(lambda x, axes: compute(x, axes, keepdims=True)) if compute in (np.sum, np.prod) else None,
     )
 
 
@@ -104,12 +112,12 @@ def _prod_gradient(dy: Value, y: Value, x: Value, axes: Shape) -> list[Value]:
 
 
 def _sum_bounds(y: Value, x: Bounds) -> Bounds:
-    count = _reduced_count(y.inputs[0], y.attrs["axes"])
+    count = largest_count(_reduced_count(y.inputs[0], y.attrs["axes"]))
     return Bounds(min(x.low, 0) * count, max(x.high, 0) * count)
 
 
 def _prod_bounds(y: Value, x: Bounds) -> Bounds:
-    count = _reduced_count(y.inputs[0], y.attrs["axes"])
+    count = largest_count(_reduced_count(y.inputs[0], y.attrs["axes"]))
     magnitude = float(np.float64(max(x.magnitude, 1)) ** count)  # NumPy overflows to infinity, where Python raises.
     return Bounds(-magnitude if x.low < 0 else 0, magnitude)
 
@@ -122,7 +130,7 @@ def _infer_broadcast(x: Value, shape: Shape) -> tuple[Shape, DType]:
 
 
 def _repeated_axes(x: Value, shape: Shape) -> Shape:
-    return tuple(axis for axis, size in enumerate(shape) if size != x.shape[axis])
+    return tuple(axis for axis, size in enumerate(shape) if x.shape[axis] == 1 and size != 1)
 
 
 # Repeats axes of size one. It stands here since it and `reduce_sum` are each other's gradient.
@@ -134,10 +142,13 @@ broadcast = Op(
     axis=aligned_axis,
     bounds=lambda y, x: x,
     simplify=lambda x, shape: x if x.shape == shape else None,
+    on_sizes=np.broadcast_to,
 )
 reduce_sum: Op = _reduction("sum", np.sum, lambda dy, y, x, axes: [broadcast(dy, shape=x.shape)], _sum_bounds)
 reduce_mean = _reduction(
-    "mean", _mean, lambda dy, y, x, axes: [broadcast(dy * (1 / _reduced_count(x, axes)), shape=x.shape)]
+    "mean",
+    _mean,
+    lambda dy, y, x, axes: [broadcast(dy * reciprocal_of(_reduced_count(x, axes), dy.dtype), shape=x.shape)],
 )
 reduce_max = _reduction("max", _max, _extreme_gradient)
 reduce_min = _reduction("min", _min, _extreme_gradient)
@@ -201,5 +212,5 @@ top_indices = Op(
     _infer_top_indices,
     compute=_top_indices,
     axis=other_axes,
-    bounds=lambda y, x: Bounds(0, y.inputs[0].shape[y.attrs["axes"][0]] - 1),
+    bounds=lambda y, x: Bounds(0, largest_count(y.inputs[0].shape[y.attrs["axes"][0]]) - 1),
 )

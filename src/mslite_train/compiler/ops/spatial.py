@@ -7,10 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from mslite_train.compiler.ir import Array, Op, Value, literal, require
-from mslite_train.compiler.ops.indexing import gather_at
+from mslite_train.compiler.ir import Op, Value, require
+from mslite_train.compiler.ir.sizes import larger
+from mslite_train.compiler.ops.indexing import gather, gather_at
 from mslite_train.compiler.ops.layers import batch_norm
-from mslite_train.compiler.ops.movement import move_axis, pad_or_crop, squeeze, unsqueeze, view
+from mslite_train.compiler.ops.movement import full, move_axis, pad_or_crop, squeeze, unsqueeze, view
+from mslite_train.compiler.ops.pointwise import equal, remainder, where
+from mslite_train.compiler.ops.sizes import arange
 from mslite_train.compiler.ops.windows import Window, conv, conv_transpose, max_pool
 
 
@@ -23,10 +26,10 @@ def _as_2d(window: Window) -> Window:
     return Window((1, *window.size), (1, *window.strides), (1, *window.dilations), ((0, 0), *window.pads))
 
 
-def _window_indices(window: Window, axis: int, length: int) -> Array:
+def _window_indices(window: Window, axis: int, length: int) -> Value:
     """Return a row of the indices that each output reads, along a padded axis of that length."""
-    starts = np.arange(0, length - window.spans[axis] + 1, window.strides[axis])
-    return starts[:, None] + np.arange(window.size[axis]) * window.dilations[axis]
+    starts = arange((length - window.spans[axis]) // window.strides[axis] + 1) * window.strides[axis]
+    return unsqueeze(starts, 1) + arange(window.size[axis]) * window.dilations[axis]
 
 
 def _check_filters(x: Value, filters: Value, window: Window, groups: int, channels: int) -> None:
@@ -55,7 +58,7 @@ def convolution(x: Value, filters: Value, window: Window, groups: int = 1) -> Va
 def _convolution_by_lower_rank(x: Value, filters: Value, window: Window, groups: int) -> Value:
     """Remove the first spatial axis: the window's taps along it become channels, and its outputs join the batch."""
     x = pad_or_crop(x, {1: window.pads[0]})
-    windows = move_axis(gather_at(x, 1, _window_indices(window, 0, x.shape[1])), 2, -1)
+    windows = move_axis(gather(x, _window_indices(window, 0, x.shape[1]), 1), 2, -1)
     outer_shape = windows.shape[:2]
     filters = move_axis(filters, 1, -1)
     images = view(windows, math.prod(outer_shape), *x.shape[2:-1], -1)
@@ -68,9 +71,9 @@ def _insert_zeros(x: Value, axis: int, stride: int) -> Value:
     if stride == 1:
         return x
     length = x.shape[axis]
-    positions = np.arange((length - 1) * stride + 1)
+    positions = arange((length - 1) * stride + 1)
     with_trailing_zero = pad_or_crop(x, {axis: (0, 1)})
-    return gather_at(with_trailing_zero, axis, np.where(positions % stride, length, positions // stride))
+    return gather(with_trailing_zero, where(equal(remainder(positions, stride), 0), positions / stride, length), axis)
 
 
 def transposed_convolution(x: Value, filters: Value, window: Window, groups: int = 1) -> Value:
@@ -116,20 +119,20 @@ def pool(op: Op, x: Value, window: Window) -> Value:
         inner = pool(op, view(x, batch_size * depth, *x.shape[2:]), _subwindow(window, slice(1, None)))
         y = pool(op, view(inner, batch_size, depth, -1), _subwindow(window, slice(1)))
         return view(y, batch_size, -1, *inner.shape[1:])
-    pads_fit = all(max(pair) < size for pair, size in zip(window.pads, window.size, strict=True))
+    pads_fit = all(larger(*pair) < size for pair, size in zip(window.pads, window.size, strict=True))
     if pads_fit and max(window.dilations) == 1:
         return op(x, window=window)
     if op is max_pool:
         return _pool_gathered_windows(op, window.pad(x, -math.inf), window)
     with_padding = _pool_gathered_windows(op, window.pad(x, 0), window)
-    ones = literal(np.ones((1, *x.shape[1:3], 1), x.dtype))
+    ones = full((1, *x.shape[1:3], 1), 1, x.dtype)
     return with_padding / _pool_gathered_windows(op, window.pad(ones), window)
 
 
 def _pool_gathered_windows(op: Op, images: Value, window: Window) -> Value:
     """Pool padded images with any window, by first copying the windows out so that they lie side by side."""
     for axis in range(2):
-        images = gather_at(images, axis + 1, _window_indices(window, axis, images.shape[axis + 1]).ravel())
+        images = gather(images, view(_window_indices(window, axis, images.shape[axis + 1]), -1), axis + 1)
     return op(images, window=Window(window.size, strides=window.size, dilations=(1, 1), pads=((0, 0), (0, 0))))
 
 

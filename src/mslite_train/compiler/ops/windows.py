@@ -13,14 +13,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mslite_train.compiler.ir import FLOAT, Array, DType, Op, Shape, Value, literal, require
-from mslite_train.compiler.ops.movement import crop, pad_or_crop
+from mslite_train.compiler.ir.sizes import HasSizes, are_equal, ceil_divide, is_dynamic, larger
+from mslite_train.compiler.ops.movement import crop, full, pad_or_crop
 
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
 _LOWEST_FLOAT = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)
-class Window:
+class Window(HasSizes):
     """The geometry of a sliding window. Each tuple has an entry for each spatial axis."""
 
     size: Shape
@@ -31,7 +32,7 @@ class Window:
 
     def __post_init__(self) -> None:
         ranks_agree = len(self.size) == len(self.strides) == len(self.dilations) == len(self.pads)
-        require(ranks_agree and min(self.size + self.strides + self.dilations) > 0, f"it has the {self}")
+        require(ranks_agree and all(n > 0 for n in self.size + self.strides + self.dilations), f"it has the {self}")
 
     @property
     def spans(self) -> Shape:
@@ -44,9 +45,12 @@ class Window:
 
     def output_size(self, image: Shape) -> Shape:
         """Return the spatial size of the result for an image of that size, and check that the window fits."""
+        if self.same and is_dynamic(image) and self.has_same_pads(image):
+            return tuple(map(ceil_divide, image, self.strides))
         slack = [length - span for length, span in zip(self.padded_size(image), self.spans, strict=True)]
         require(
-            min(slack) >= 0, f"its window of {self.spans} is larger than its padded input of {self.padded_size(image)}"
+            all(distance >= 0 for distance in slack),
+            f"its window of {self.spans} is larger than its padded input of {self.padded_size(image)}",
         )
         return tuple(distance // stride + 1 for distance, stride in zip(slack, self.strides, strict=True))
 
@@ -54,7 +58,7 @@ class Window:
         """Return the window with TensorFlow's "same" padding for an image of that size."""
         pads = []
         for length, stride, span in zip(image, self.strides, self.spans, strict=True):
-            total = max((length - 1) // stride * stride + span - length, 0)
+            total = larger(span - 1 - (length - 1) % stride, 0)
             pads.append((total // 2, total - total // 2))
         # With strides of one, the pads are the same for every image.
         return replace(self, pads=tuple(pads), same=max(self.strides) > 1)
@@ -133,7 +137,7 @@ def _infer_conv(x: Value, filters: Value, window: Window, groups: int) -> tuple[
 
 
 def _infer_conv_transpose(dy: Value, filters: Value, window: Window, groups: int, image: Shape) -> tuple[Shape, DType]:
-    fits = dy.shape[1:] == (*window.output_size(image), filters.shape[0])
+    fits = are_equal(dy.shape[1:], (*window.output_size(image), filters.shape[0]))
     require(fits, f"its filters {filters.shape} do not fit its input {dy.shape}")
     return (dy.shape[0], *image, groups * filters.shape[3]), dy.dtype
 
@@ -167,7 +171,7 @@ filter_gradient: Op = Op(
 
 
 def _infer_pool(x: Value, window: Window) -> tuple[Shape, DType]:
-    pads_fit = all(max(pair) < size for pair, size in zip(window.pads, window.size, strict=True))
+    pads_fit = all(larger(*pair) < size for pair, size in zip(window.pads, window.size, strict=True))
     require(pads_fit, "it pads past its window")
     require(x.dtype.kind == "f", f"it needs real numbers, not {x.dtype}")
     return (x.shape[0], *window.output_size(x.shape[1:3]), x.shape[3]), x.dtype
@@ -189,6 +193,15 @@ def _unpadded_fraction(image: Shape, window: Window) -> Array:
     return np.asarray(_stack_taps(np.ones((1, *image, 1), FLOAT), window, 0).mean(0))
 
 
+def unpadded_fraction(image: Shape, window: Window) -> Value:
+    """Return `_unpadded_fraction` as a constant of the graph, for an image whose size may be dynamic."""
+    if not is_dynamic([image, window]):
+        return literal(_unpadded_fraction(image, window))
+    if window.pads == window.unpadded().pads:
+        return literal(1, FLOAT)
+    return average_pool(window.pad(full((1, *image, 1), 1, FLOAT)), window=window.unpadded())
+
+
 def _pool_gradient(x: Array, y: Array, dy: Array, window: Window, largest: bool) -> Array:
     dx = np.zeros(x.shape, dy.dtype)
     winning_tap = _stack_taps(x, window, 0).argmax(0)
@@ -201,7 +214,7 @@ def _differentiate_pool(dy: Value, y: Value, x: Value, window: Window) -> list[V
     """`pool_gradient` takes no padding, so the input is padded explicitly and the gradient is cropped."""
     is_max_pool = y.op is max_pool
     if not is_max_pool:
-        dy = dy / literal(_unpadded_fraction(x.shape[1:3], window))
+        dy = dy / unpadded_fraction(x.shape[1:3], window)
     images = window.pad(x, _LOWEST_FLOAT if is_max_pool else 0)
     return [window.unpad(pool_gradient(images, y, dy, window=window.unpadded(), largest=is_max_pool))]
 
@@ -215,7 +228,7 @@ max_pool = Op(
     axis=_pool_axis,
     bounds=lambda y, x: x,
 )
-average_pool = Op(
+average_pool: Op = Op(
     "average_pool",
     _infer_pool,
     compute=lambda x, window: _stack_taps(x, window, 0).mean(0) / _unpadded_fraction(x.shape[1:3], window),

@@ -10,6 +10,7 @@ import math
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Role, Value, ancestors
+from mslite_train.compiler.ir.sizes import analysis
 from mslite_train.compiler.passes.patterns import SOFTMAX_OPS
 from mslite_train.errors import ModelError, Option
 
@@ -64,6 +65,7 @@ def created_feature_axes(y: Value) -> set[int] | None:
     return None
 
 
+@analysis()
 def feature_axes(output: Value, *, any_layer: bool = False) -> set[int]:
     """Return the axes of `output` that its last layer created, as opposed to those of the batch, time or space.
 
@@ -80,6 +82,7 @@ def feature_axes(output: Value, *, any_layer: bool = False) -> set[int]:
     return axes_of[output]
 
 
+@analysis()
 def find_class_axis(output: Value, batch_axis: int) -> int:
     """Return the axis of `output` that holds the classes. Raise ModelError if the graph leaves that in doubt."""
     other_axes = [axis for axis in range(output.rank) if axis != batch_axis]

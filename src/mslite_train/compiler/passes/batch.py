@@ -16,6 +16,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Array, Graph, Role, Value, ancestors, evaluate, rebuild, rewrite
+from mslite_train.compiler.ir.sizes import Binding, exact_quotient
 from mslite_train.errors import ModelError
 
 _MAX_AXIS_COMBINATIONS = 64
@@ -67,8 +68,8 @@ def _layout_after_reshape(y: Value, layout: BatchLayout, batch_size: int) -> Bat
     sample_stride = layout.width * math.prod(y.inputs[0].shape[layout.axis + 1 :])
     candidates = []
     for axis, size in enumerate(y.shape):
-        width, remainder = divmod(sample_stride, math.prod(y.shape[axis + 1 :]))
-        if width and not remainder and size % (width * batch_size) == 0:
+        width = exact_quotient(sample_stride, math.prod(y.shape[axis + 1 :]))
+        if width is not None and width != 0 and exact_quotient(size, width * batch_size) is not None:
             candidates.append(BatchLayout(axis, width))
     if not candidates:
         raise SampleMixingError(y)
@@ -102,7 +103,7 @@ def _batch_sized_operands(
         for axis in range(x.rank):
             if y.op.axis(y, position, axis) != layouts[y].axis:
                 continue
-            is_broadcast = broadcasts and x.shape[axis] <= 1
+            is_broadcast = broadcasts and x.shape[axis] in (0, 1)
             if not is_broadcast or (batch_size == 1 and not x.depends_on_inputs and _is_random(x)):
                 yield position, BatchLayout(axis, layouts[y].width)
 
@@ -112,18 +113,18 @@ def _unflatten_batch_axis(x: Value, layout: BatchLayout, batch_size: int) -> Val
     return ops.view(x, *x.shape[: layout.axis], -1, batch_size, layout.width, *x.shape[layout.axis + 1 :])
 
 
-def _is_same_for_all_samples(x: Value, layout: BatchLayout, batch_size: int) -> bool:
+def _is_same_for_all_samples(x: Value, layout: BatchLayout, batch_size: int, graph_sizes: Binding) -> bool:
     """Whether every sample gets the same part of `x`. Random parameters test that this survives training."""
     if x.depends_on_inputs:
         return False
-    if batch_size == 1:
+    if batch_size == 1 or x.fill_value is not None:
         return True
     sources = ancestors([x])
     if any(value.op and not value.op.compute for value in sources):
         return False
     random = np.random.default_rng(0)
     parameters = {value: random.random(value.shape, np.float32) for value in sources if value.role is Role.PARAMETER}
-    (data,) = evaluate([_unflatten_batch_axis(x, layout, batch_size)], parameters)
+    (data,) = evaluate([_unflatten_batch_axis(x, layout, batch_size)], parameters, graph_sizes)
     first_sample = data.take([0], layout.axis + 1)
     return bool(np.allclose(data, first_sample, rtol=1e-5, atol=0, equal_nan=True))
 
@@ -141,7 +142,7 @@ def _trace_batch_layouts(graph: Graph, *, check_constants: bool = True) -> dict[
         layouts[y] = batch_layout_of(y, layouts, batch_size)
         if check_constants:
             for position, layout in _batch_sized_operands(y, layouts, batch_size):
-                if not _is_same_for_all_samples(y.inputs[position], layout, batch_size):
+                if not _is_same_for_all_samples(y.inputs[position], layout, batch_size, graph.dimensions.examples):
                     raise SampleMixingError(y)
     return layouts
 

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Mapping
 from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Phase, Role, Value, ancestors, rebuild, scope
+from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.passes.parameters import patterns_for, values_requiring_gradient
 from mslite_train.errors import Option, UnsupportedError
 
@@ -100,7 +101,7 @@ def _concatenate_slice_gradients(terms: list[Value]) -> Value | None:
     (axis,) = first.attrs["axes"]
     slices = []
     offset = 0
-    for term in sorted(terms, key=lambda term: term.attrs["before"]):
+    for term in sorted(terms, key=lambda term: examples_of(term.attrs["before"])):
         if term.attrs["before"] != (offset,) or term.attrs["fill"]:
             return None
         slices.append(term.inputs[0])

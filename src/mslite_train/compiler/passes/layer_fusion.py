@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Op, Value, rebuild, rewrite
+from mslite_train.compiler.ir.sizes import example_of, examples_of
 from mslite_train.compiler.passes.folding import is_weighted_layer, keeps_channels, match_bias_add
 from mslite_train.compiler.passes.patterns import count_readers
 
@@ -34,7 +35,7 @@ def with_fusable_nodes_adjacent(graph: Graph) -> Graph:
         x, bias = bias_add or (inputs[0], None)
         reshapes = []
         # Ahead of a slice that drops more than half of the elements, the node would do too much needless work.
-        while keeps_channels(x) and max(x.size, x.inputs[0].size) <= 2 * y.size:
+        while keeps_channels(x) and max(examples_of([x.size, x.inputs[0].size])) <= 2 * example_of(y.size):
             reshapes.append(x)
             x = x.inputs[0]
         if not _is_weighted_with_optional_bias(x):

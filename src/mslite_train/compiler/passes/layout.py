@@ -13,6 +13,7 @@ from collections.abc import Container
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Op, Shape, Value, rebuild, rewrite
+from mslite_train.compiler.ir.sizes import example_of
 
 _LAST_AXIS_ONLY = (ops.softmax, ops.log_softmax)  # Their kernels are slow along any other axis.
 _MAX_DENSE_RANK = 4
@@ -27,7 +28,9 @@ def _sink_transpose(last_axis_only: Container[Op], y: Value, inputs: tuple[Value
     """Return `transpose(y(x))` for `y(transpose(x))`, or None if the two cannot swap. The largest input decides."""
     assert y.op
     data_inputs = inputs[:1] if y.op in (ops.take, ops.segment_sum) else inputs  # The others are indices.
-    largest = max((x for x in data_inputs if x.depends_on_inputs), key=lambda x: (x.rank, x.size), default=None)
+    largest = max(
+        (x for x in data_inputs if x.depends_on_inputs), key=lambda x: (x.rank, example_of(x.size)), default=None
+    )
     if largest is None or largest.op is not ops.transpose:
         return None
     order: Shape = largest.attrs["order"]
@@ -49,7 +52,7 @@ def _sink_transpose(last_axis_only: Container[Op], y: Value, inputs: tuple[Value
 
 def _moves_only_unit_axes(shape: Shape, order: Shape) -> bool:
     """Whether transposing by `order` leaves the elements in their sequence, as a reshape does."""
-    long_axes = [axis for axis in order if shape[axis] > 1]
+    long_axes = [axis for axis in order if shape[axis] not in (0, 1)]
     return long_axes == sorted(long_axes)
 
 
@@ -61,7 +64,7 @@ def _untranspose(x: Value, order: Shape, *, broadcasts: bool) -> Value:
         return ops.permute(full_rank, inverse)
     shape = [full_rank.shape[axis] for axis in inverse]
     if broadcasts:
-        shape = list(itertools.dropwhile(lambda size: size <= 1, shape))
+        shape = list(itertools.dropwhile(lambda size: size in (0, 1), shape))
     return ops.view(x, *shape)
 
 

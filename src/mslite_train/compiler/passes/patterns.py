@@ -51,7 +51,7 @@ def constant_data(x: Value) -> Array | None:
 
 def constant_scalar(x: Value) -> float | None:
     """Return the number of a constant scalar, or of a literal that is filled with one number."""
-    if x.size > 1:
+    if x.size != 1:
         return x.fill_value
     data = constant_data(x)
     return None if data is None else float(data.flat[0])
@@ -216,7 +216,7 @@ def normalized_axis(total: Value, operand: Value, terms: Value) -> int | None:
     """
     if total.op is not ops.reduce_sum or not are_equivalent(total.inputs[0], terms):
         return None
-    long_axes = [axis for axis in total.attrs["axes"] if terms.shape[axis] > 1]
+    long_axes = [axis for axis in total.attrs["axes"] if terms.shape[axis] != 1]
     axes = long_axes or total.attrs["axes"]
     return axes[0] if len(axes) == 1 and shape_before_broadcast(operand, terms.rank) == total.shape else None
 

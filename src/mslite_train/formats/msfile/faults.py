@@ -37,7 +37,9 @@ def needs_explicit_padding(length: int, size: int, stride: int, dilation: int, p
     """
     span = (size - 1) * dilation + 1
     output_length = (length + sum(pads) - span) // stride + 1
-    return max(pads) > min(span - 1, length, output_length) or (dilation > length and max(pads) > 0)
+    return any(
+        pad > span - 1 or pad > length or pad > output_length or (pad != 0 and dilation > length) for pad in pads
+    )
 
 
 def hits_long_row_fault(rows: int, depth: int, columns: int) -> bool:

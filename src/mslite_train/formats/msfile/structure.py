@@ -63,6 +63,11 @@ class Tensor:
         _, *other_fields = vars(self).values()
         return Tensor(name, *other_fields)
 
+    def with_shape(self, shape: Shape) -> Tensor:
+        """Return this tensor with another shape. This is faster than `dataclasses.replace`."""
+        name, _, *other_fields = vars(self).values()
+        return Tensor(name, shape, *other_fields)
+
     def array(self) -> NDArray[Any]:
         """Return a constant's value, without copying it."""
         if self.deferred:

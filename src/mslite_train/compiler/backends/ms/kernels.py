@@ -18,7 +18,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends.builder import compact_operand
 from mslite_train.compiler.backends.ms import int8, layers
 from mslite_train.compiler.backends.ms.writer import Emitter, Writer, stored_dtype
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Phase, Shape, Value
+from mslite_train.compiler.ir import BOOL, FLOAT, Op, Phase, Shape, Value
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.enums import DTYPES, INT32, Activation, ReduceMode
 
@@ -44,7 +44,7 @@ def _tile(writer: Writer, x: int, shape: Shape) -> int:
     if len(shape) <= _MAX_RANK:
         return writer.node("TileFusion", x, writer.integers(repeats), result=shape)
     for axis, count in enumerate(repeats):
-        if count > 1:
+        if count != 1:
             before = math.prod(shape[:axis])
             after = math.prod(input_shape[axis + 1 :])
             x = _tile(writer, writer.reshape(x, (before, 1, after)), (before, shape[axis], after))
@@ -114,7 +114,7 @@ def _where(writer: Writer, y: Value, condition: Value, *pair: Value) -> int:
     def operand(x: Value) -> int:
         if x.fill_value is None:
             return broadcast(writer[x])
-        return writer.stored_literal(np.asarray(x.data).ravel()[0])
+        return writer.stored_literal(np.array(x.fill_value).astype(x.dtype) if x.data is None else x.data.ravel()[0])
 
     a, b = (operand(x) for x in pair)
     mask = broadcast(writer.bool_tensor(condition))
@@ -244,13 +244,13 @@ def _segment_sum(writer: Writer, y: Value, x: Value, indices: Value) -> int:
     size = y.attrs["size"]
     before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     rows = writer.reshape(writer[x], (before, indices.size, after))
-    if before > 1:
+    if before != 1:
         rows = writer.node("Transpose", rows, writer.integers([1, 0, 2]), result=(indices.size, before, after))
     rows = writer.reshape(rows, (indices.size, before * after))
     total = writer.node(
         "UnsortedSegmentSum", rows, writer[indices], writer.integers([size]), result=(size, before * after)
     )
-    if before > 1:
+    if before != 1:
         total = writer.node(
             "Transpose",
             writer.reshape(total, (size, before, after)),
@@ -264,9 +264,7 @@ def _last_positions(writer: Writer, y: Value, indices: Value) -> int:
     """Update a tensor of -1, since ScatterNd would leave the other entries as it finds them in memory."""
     blank = _tile(writer, writer.integers([-1]), y.shape)
     positions = writer.reshape(writer[indices], (indices.size, 1))
-    return writer.node(
-        "ScatterNdUpdate", blank, positions, writer.literal(np.arange(indices.size, dtype=INT)), result=y.shape
-    )
+    return writer.node("ScatterNdUpdate", blank, positions, writer[ops.arange(indices.size)], result=y.shape)
 
 
 def _matmul(writer: Writer, y: Value, *factors: Value) -> int:

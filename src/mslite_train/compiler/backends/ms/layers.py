@@ -6,10 +6,12 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.ms.writer import Writer
 from mslite_train.compiler.ir import Phase, Value
+from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.enums import Format, PadMode
 
@@ -22,18 +24,30 @@ def _pad_mode(writer: Writer, y: Value, x: Value) -> PadMode:
     return PadMode.SAME if keeps_same else PadMode.PAD
 
 
+def _stated_pads(window: ops.Window, pad_mode: PadMode) -> tuple[int, ...]:
+    """An attribute cannot change with the sizes, so explicit pads that depend on them add a guard."""
+    pads = itertools.chain(*window.pads)
+    return examples_of(pads) if pad_mode == PadMode.SAME else tuple(map(int, pads))
+
+
 def convolution(writer: Writer, y: Value, first: Value, second: Value) -> int:
     """Emit a convolution, its filters' gradient, or its transpose, which is also its input's gradient."""
     window = y.attrs["window"]
     groups = y.attrs["groups"]
-    pads = tuple(itertools.chain(*window.pads))
+    pad_mode = _pad_mode(writer, y, first)
+    pads = _stated_pads(window, pad_mode)
     filters = y if y.op is ops.filter_gradient else second
-    out_channels = filters.shape[0]
-    in_channels = filters.shape[3] * groups
-    attrs = {"kernel_size": window.size, "stride": window.strides, "dilation": window.dilations, "group": groups}
+    out_channels = int(filters.shape[0])
+    in_channels = int(filters.shape[3]) * groups
+    attrs = {
+        "kernel_size": tuple(map(int, window.size)),
+        "stride": window.strides,
+        "dilation": window.dilations,
+        "group": groups,
+    }
     attrs |= {
         "format": Format.NHWC,
-        "pad_mode": _pad_mode(writer, y, first),
+        "pad_mode": pad_mode,
         "pad_list": pads,
         "mode": 1,
         "result": y.shape,
@@ -56,15 +70,13 @@ def convolution(writer: Writer, y: Value, first: Value, second: Value) -> int:
 def pool(writer: Writer, y: Value, *inputs: Value) -> int:
     window = y.attrs["window"]
     kind = "MaxPool" if y.op is ops.max_pool or y.attrs.get("largest") else "AvgPool"
-    attrs = {"kernel_size": window.size, "strides": window.strides, "format": Format.NHWC, "result": y.shape}
+    size, strides = (tuple(map(int, sizes)) for sizes in (window.size, window.strides))
+    attrs: dict[str, Any] = {"kernel_size": size, "strides": strides, "format": Format.NHWC, "result": y.shape}
     if y.op is ops.pool_gradient:
         return writer.node(f"{kind}Grad", *(writer[x] for x in inputs), pad_mode=PadMode.VALID, **attrs)
+    pad_mode = _pad_mode(writer, y, inputs[0])
     return writer.node(
-        f"{kind}Fusion",
-        writer[inputs[0]],
-        pad=tuple(itertools.chain(*window.pads)),
-        pad_mode=_pad_mode(writer, y, inputs[0]),
-        **attrs,
+        f"{kind}Fusion", writer[inputs[0]], pad=_stated_pads(window, pad_mode), pad_mode=pad_mode, **attrs
     )
 
 

@@ -1,130 +1,116 @@
-"""Finds how a training file depends on the batch size and other dynamic sizes, so that it can take shorter batches.
+"""Records in a training file's manifest how the file depends on its dynamic dimensions, and reads that record.
 
-The file is compared with the same file built for a few smaller sizes. The result is a list of *steps*, small NumPy
-operations that compute each constant that varies. The manifest stores them, and `formats/msfile/sizes.py` runs them.
+The file is written for the largest sizes. At smaller ones its nodes stay the same. Only its inputs' shapes change, and
+some constants: lists of sizes, masks, or one over a count. The record has an expression for each of those shapes, the
+operators that compute those constants, and the guards. docs/reference/formats.md describes it.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
 
-from mslite_train.compiler.backends.dynamic_sizes import merged_nodes
-from mslite_train.compiler.backends.program import Labels, Node, Program, Tensor
-from mslite_train.compiler.backends.size_formulas import Size, StaticSizeError, fit_formula, is_dynamic, sizes_of
-from mslite_train.compiler.backends.size_nodes import Dialect, single_node
-from mslite_train.compiler.ir import INT, Array
+import numpy as np
+
+from mslite_train.compiler.backends.ms.writer import LoweredFile, stored_array
+from mslite_train.compiler.frontends.stored_network import Network
+from mslite_train.compiler.frontends.stored_values import Decoder, Encoder
+from mslite_train.compiler.ir import Array, Value, ancestors, evaluate
+from mslite_train.compiler.ir.sizes import StaticSizeError, TiedSizesError, bind, examples_of
+from mslite_train.compiler.ir.static import describe_guard
+from mslite_train.errors import ModelError
 from mslite_train.formats import msfile
-from mslite_train.formats.msfile.enums import DTYPES
-from mslite_train.formats.msfile.roles import layer_of
-from mslite_train.formats.msfile.sizes import STEPS, stored_step
+from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, Manifest, read_manifest
+from mslite_train.formats.msfile.sizes import DynamicSizes, FittedSizes, SizeChoice, record_version
 
-_DIALECT = Dialect(dtype=INT, operations={step: single_node(step) for step in ("shape", *STEPS)}, is_training=True)
-_LITERAL_PREFIX = "Default/data-"
-
-
-class SizeVariants:
-    """Collects one training file at several sizes. `file` has the largest, and `axes` names its dynamic input axes."""
-
-    def __init__(self, file: msfile.Graph, axes: Mapping[str, Labels]) -> None:
-        self._file = file
-        self._axes = axes
-        self._weights: dict[object, Array] = {}
-        self._programs: list[Program] = []
-        tensors = self._add_program(file)
-        self._names = {x: stored.name for x, stored in zip(tensors, file.tensors, strict=True)}
-
-    def add(self, file: msfile.Graph) -> None:
-        """Add the same file for smaller sizes."""
-        self._add_program(file)
-
-    def _add_program(self, file: msfile.Graph) -> list[Tensor]:
-        tensors = [Tensor(stored.shape, DTYPES[stored.type], data=self._data(stored)) for stored in file.tensors]
-        nodes = []
-        for node in file.nodes:
-            inputs, outputs = ([tensors[index] for index in side] for side in (node.inputs, node.outputs))
-            nodes.append(Node(node.op, inputs, outputs, node.attrs, layer_of(node.name)))
-        self._programs.append(Program([tensors[index] for index in file.inputs], [], nodes))
-        return tensors
-
-    def _data(self, stored: msfile.Tensor) -> Array | None:
-        if not stored.is_constant:
-            return None
-        if stored.name.startswith(_LITERAL_PREFIX):
-            return stored.array()
-        # All variants share each weight's array, so that its numbers are never compared.
-        return self._weights.setdefault((stored.name, stored.shape), stored.array())
-
-    def _input_formulas(self) -> dict[str, Any]:
-        """Return for each axis of each input its size, as a coefficient, the names of its factors, and an offset."""
-        sizes = {
-            self._file.tensors[index].name: sizes_of([program.inputs[position].shape for program in self._programs])
-            for position, index in enumerate(self._file.inputs)
-        }
-        label_of: dict[Size, str] = {}
-        for name, labels in self._axes.items():
-            label_of |= {sizes[name][axis]: label for axis, label in enumerate(labels) if label}
-
-        def stored_formula(name: str, size: Size) -> Any:
-            if not is_dynamic(size):
-                return 0, [], size[0]
-            formula = fit_formula(size, list(label_of))
-            if not formula:
-                raise StaticSizeError(f"the shape of {name!r} does not follow from those of the other inputs")
-            return formula.coefficient, [label_of[factor] for factor in formula.factors], formula.offset
-
-        return {name: [stored_formula(name, size) for size in sizes[name]] for name in sizes}
-
-    def merged(self) -> tuple[msfile.Graph, dict[str, Any]]:
-        """Return the file, in which each constant that varies is a tensor of its own, and the manifest's fields."""
-        nodes = merged_nodes(self._programs, _DIALECT)
-        step_list = _StepList(nodes, self._names)
-        tensors = list(self._file.tensors)
-        constants: dict[str, int] = {}  # The step that computes each constant that varies.
-        copies = defaultdict[int, dict[Tensor, int]](dict)
-
-        def rewire(index: int, merged: Tensor) -> int:
-            """Return the index for a reader of the file's tensor `index`, which has become `merged`.
-
-            Literals that are equal in the file may differ at other sizes, and then each gets a copy.
-            """
-            if merged not in copies[index]:
-                new_index = index
-                if copies[index]:
-                    new_index = len(tensors)
-                    tensors.append(tensors[index].with_name(f"{_LITERAL_PREFIX}{new_index}-sized"))
-                copies[index][merged] = new_index
-                if merged not in self._names:
-                    constants[tensors[new_index].name] = step_list.index_of(merged)
-            return copies[index][merged]
-
-        model_nodes = [node for node in nodes if node.op not in _DIALECT.operations]
-        pairs = zip(self._file.nodes, model_nodes, strict=True)
-        rewired = [replace(old, inputs=tuple(map(rewire, old.inputs, new.inputs))) for old, new in pairs]
-        fields = {"inputs": self._input_formulas(), "steps": step_list.steps, "constants": constants}
-        return self._file.edited(tensors, rewired), fields
+VERSION = 2
+_DAMAGE_ERRORS = (*DAMAGE_ERRORS, ArithmeticError, StaticSizeError, TiedSizesError)
+_DAMAGED = "the sizes in its manifest are damaged"
 
 
-class _StepList:
-    """Lists the steps in the manifest's form. `names` has the name of each of the file's own tensors."""
+def with_size_record(lowered: LoweredFile, network: Network) -> msfile.Graph:
+    """Return the training file with the record. `network` names the dimensions, and says why some are static."""
+    file = lowered.file
+    manifest = read_manifest(file)
+    assert manifest
+    if not lowered.dimensions.examples and not network.why_static:
+        return file
+    stored_names = {tensor.name for tensor in file.tensors}
+    constants = {name: x for name, x in lowered.size_constants.items() if name in stored_names}
+    encoder = Encoder(file, changing=stored_names)
+    indices, values = encoder.encode_values(ancestors(constants.values()))
+    listed = [*(file.tensors[index].name for index in file.inputs), *manifest.predictions, *constants]
+    text = encoder.finish(
+        lowered.dimensions,
+        version=VERSION,
+        axes=network.dynamic_axes,
+        batch=network.batch,
+        static=network.why_static,
+        shapes={name: lowered.shapes[name] for name in listed if name in lowered.shapes},
+        counts=lowered.norm_counts,
+        values=values,
+        constants={name: indices[x] for name, x in constants.items()},
+    )
+    return replace(manifest, sizes=text).attached_to(file)
 
-    def __init__(self, nodes: Sequence[Node], names: Mapping[Tensor, str]) -> None:
-        self.steps: list[Any] = []
-        self._producers = {node.outputs[0]: node for node in nodes}
-        self._names = names
-        self._indices: dict[Tensor, int] = {}
 
-    def index_of(self, x: Tensor) -> int:
-        """Return the index of the step that computes `x`. It is added if need be, after the steps that it reads."""
-        if x not in self._indices:
-            if x.data is not None:
-                step = stored_step(x.data)
-            elif (node := self._producers[x]).op == "shape":
-                step = [node.op, x.dtype.name, self._names[node.inputs[0]]]
-            else:
-                step = [node.op, x.dtype.name, *map(self.index_of, node.inputs)]
-            self._indices[x] = len(self.steps)
-            self.steps.append(step)
-        return self._indices[x]
+def read_sizes(file: msfile.Graph, manifest: Manifest) -> DynamicSizes | None:
+    """Return how a training file takes other sizes, or None if it says nothing of that. Raises a ModelError clause."""
+    if not manifest.sizes:
+        return None
+    try:
+        return FittedSizes(file, manifest) if record_version(manifest) == 1 else DerivedSizes(file, manifest)
+    except ModelError:
+        raise
+    except _DAMAGE_ERRORS:
+        raise ModelError(_DAMAGED) from None
+
+
+class DerivedSizes(DynamicSizes):
+    """The record that `with_size_record` writes."""
+
+    def __init__(self, file: msfile.Graph, manifest: Manifest) -> None:
+        tensors = {tensor.name: tensor for tensor in file.tensors}
+        self._decoder = decoder = Decoder(manifest.sizes, msfile.Graph((), (), (), ()), "record of sizes", VERSION)
+        record = decoder.record
+        super().__init__(file, record["axes"], record["constants"], record["batch"])
+        self.why_static = {name: str(reason) for name, reason in record["static"].items()}
+        for name in self.largest.keys() - decoder.dimensions.examples.keys():
+            self.why_static.setdefault(name, "it was built for that size")
+        self._shapes = {name: decoder.decode_shape(shape) for name, shape in record["shapes"].items()}
+        self._counts = dict(zip(record["counts"], decoder.decode_shape([*record["counts"].values()]), strict=True))
+        shapes_agree = all(examples_of(shape) == tensors[name].shape for name, shape in self._shapes.items())
+        if not shapes_agree or not decoder.dimensions.examples.items() <= self.largest.items():
+            raise ModelError(_DAMAGED)
+        self._static_shapes = {name: tensors[name].shape for name in (*self._input_names, *manifest.predictions)}
+
+    @cached_property
+    def _constants(self) -> dict[str, Value]:
+        record = self._decoder.record
+        values = self._decoder.decode_values(record["values"])
+        return {name: values[index] for name, index in record["constants"].items()}
+
+    def _choose(self, sizes: Mapping[str, int]) -> SizeChoice:
+        for guard, layer in self._decoder.dimensions.guards.items():
+            if not guard.holds(sizes):
+                raise ModelError(describe_guard(guard, layer))
+        shapes = dict(self._static_shapes)
+        for name, expressions in self._shapes.items():
+            shapes[name] = shape = tuple(bind(size, sizes) for size in expressions)
+            if min(shape) < 1 or math.prod(shape) > math.prod(self.full.shapes[name]):
+                raise ModelError(f"{name!r} would have the shape {shape}")
+        counts = {name: bind(count, sizes) for name, count in self._counts.items()}
+        return SizeChoice(tuple(sizes[name] for name in self.largest), shapes, counts)
+
+    def _compute_constants(self, sized: SizeChoice) -> dict[str, Array]:
+        try:
+            arrays = evaluate(list(self._constants.values()), {}, dict(zip(self.largest, sized.key, strict=True)))
+            constants = {}
+            for (name, original), array in zip(self.varying_constants.items(), arrays, strict=True):
+                stored = array if original.dtype == bool else stored_array(array)
+                constants[name] = np.asarray(stored, original.dtype).reshape(sized.shapes.get(name, original.shape))
+        except _DAMAGE_ERRORS:
+            raise ModelError(_DAMAGED) from None
+        return constants

@@ -17,6 +17,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.ms import scatters
 from mslite_train.compiler.ir import FLOAT, Bounds, Graph, Op, Phase, Value, bounds_of, literal, rebuild, rewrite
+from mslite_train.compiler.ir.sizes import example_of, is_equal
 from mslite_train.compiler.passes.pool_workaround import pool_keeping_infinity
 from mslite_train.compiler.passes.tanh_workaround import TANH_SATURATION, tanh_by_halving
 from mslite_train.formats.msfile.faults import hits_long_row_fault, needs_explicit_padding
@@ -137,7 +138,7 @@ def _crop(y: Value, bounds: Bounds, x: Value) -> Value | None:
 
 def _cross_entropy(y: Value, bounds: Bounds, logits: Value, labels: Value) -> Value:
     """SparseSoftmaxCrossEntropyWithLogits gives only the mean, and infinity once a probability underflows."""
-    flat_indices = labels + np.arange(0, logits.size, logits.shape[1], dtype=labels.dtype)
+    flat_indices = labels + ops.arange(logits.shape[0], labels.dtype) * logits.shape[1]
     return -ops.take(ops.view(ops.log_softmax(logits, axes=(1,)), -1), flat_indices, axes=(0,))
 
 
@@ -146,7 +147,8 @@ def _matmul(y: Value, bounds: Bounds, a: Value, b: Value) -> Value | None:
     if y.dtype.kind != "f":
         return ops.cast(rebuild(y, [ops.as_float(a), ops.as_float(b)]), dtype=y.dtype)
     row_axis = a.rank - 1 if y.attrs["flips"][0] else a.rank - 2
-    if not hits_long_row_fault(a.shape[row_axis], a.size // math.prod(a.shape[:-2]), y.shape[-1]):
+    depth = a.shape[-2 if y.attrs["flips"][0] else -1]
+    if not hits_long_row_fault(1, example_of(depth), example_of(y.shape[-1])) or not is_equal(a.shape[row_axis], 1):
         return None
     return ops.narrow(rebuild(y, [ops.broadcast(a, shape=ops.with_sizes(a.shape, [row_axis], [2])), b]), -2, 0, 1)
 
@@ -262,6 +264,8 @@ def apply_workarounds(graph: Graph, ranges: Mapping[Value, Bounds]) -> Graph:
     bounds = bounds_of(graph.values(), ranges)
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if y.is_size_constant:  # No kernel computes it.
+            return None
         result = None
         if y.op in _WORKAROUNDS and inputs:
             result = _WORKAROUNDS[y.op](y, bounds[y.inputs[0]], *inputs)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,8 +27,11 @@ from mslite_train.compiler.ir import (
     Role,
     Shape,
     Value,
+    evaluate,
+    literal,
     require,
 )
+from mslite_train.compiler.ir.sizes import Dimensions, example_of, examples_of, is_dynamic
 from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight
 from mslite_train.errors import ModelError
 from mslite_train.formats import msfile
@@ -52,6 +55,25 @@ _ROLES: dict[Role, Any] = {Role.PARAMETER: "parameter", Role.STATISTIC: "statist
 _MAX_SHARED_LITERAL = 1024  # Literals with more numbers are not searched for duplicates.
 _QUANTIZATION_DEFAULTS = {field.name: field.default for field in layout(SCHEMA.tables["Quantization"])}
 _QUANTIZATION_DEFAULTS["initialized"] = True
+
+
+@dataclass(frozen=True)
+class LoweredFile:
+    """A .ms graph at the example sizes of `dimensions`, and what is needed to give it others. Tensors go by name."""
+
+    file: msfile.Graph
+    dimensions: Dimensions
+    shapes: Mapping[str, Shape]  # The dynamic shapes.
+    size_constants: Mapping[str, Value]  # What computes each constant that depends on the sizes.
+    norm_counts: Mapping[str, int]  # For each biased running variance, how many numbers a channel has in a batch.
+
+
+def stored_array(data: Array) -> Array:
+    """Return a constant's data in its stored type. `integers.py` has made sure that saturating changes no result."""
+    if data.dtype.kind in "iu" and data.dtype.itemsize >= 4:
+        data = data.clip(max(np.iinfo(data.dtype).min, -(2**31)), 2**31 - 1)
+    with np.errstate(over="ignore"):
+        return np.asarray(data).astype(stored_dtype(data.dtype), copy=False)
 
 
 def stored_dtype(dtype: DType) -> DType:
@@ -96,7 +118,10 @@ def _biased_variances(values: Iterable[Value]) -> dict[Value, tuple[float, int]]
 
 def _manifest_entry(x: Value, biased: Mapping[Value, tuple[float, int]]) -> Constant:
     fields = {key: x.attrs[key] for key in ("filter_rank", "layout", "penalty", "inline") if key in x.attrs}
-    return Constant(_ROLES[x.role], **fields, biased=biased.get(x, ()))
+    if x in biased:
+        fraction, count = biased[x]
+        fields["biased"] = fraction, example_of(count)
+    return Constant(_ROLES[x.role], **fields)
 
 
 class Writer:
@@ -119,6 +144,7 @@ class Writer:
         self.inputs = [self._input(x) for x in graph.inputs]
         self._indices: dict[Value, int] = {}
         self._literals: dict[object, int] = {}
+        self._size_constants: dict[int, Value] = {}
         self._preferred_names: dict[int, str] = {}  # The names that computed tensors would like to have.
         self._scope = _SCOPES[Phase.FORWARD] + "input"  # How the names of new nodes start.
         self._output_names: dict[Value, list[str]] = {}
@@ -151,19 +177,34 @@ class Writer:
         return self._literals[key]
 
     def integers(self, numbers: Iterable[Any]) -> int:
-        return self.literal(np.array(list(numbers), INT))
+        listed = list(numbers)
+        return self[literal(listed, INT)] if is_dynamic(listed) else self.literal(np.array(listed, INT))
 
     def stored_literal(self, data: Array) -> int:
-        """Add a literal in its stored type. `integers.py` has made sure that saturating changes no result."""
-        if data.dtype.kind in "iu" and data.dtype.itemsize >= 4:
-            data = data.clip(max(np.iinfo(data.dtype).min, -(2**31)), 2**31 - 1)
-        with np.errstate(over="ignore"):
-            return self.literal(np.asarray(data).astype(stored_dtype(data.dtype), copy=False))
+        return self.literal(stored_array(data))
+
+    def _size_constant(self, x: Value, *, as_bool: bool = False) -> int:
+        """Return a tensor that has the size constant's numbers at the example sizes."""
+        key = as_bool, *((x.shape, x.attrs["entries"]) if x.op is ops.size_list else (x,))
+        if key not in self._literals:
+            (data,) = evaluate([x], {}, self.graph.dimensions.examples)
+            tensor = msfile.Tensor(f"Default/data-{len(self.tensors)}").with_value(
+                data if as_bool else stored_array(data)
+            )
+            self._literals[key] = self.tensor(replace(tensor, shape=x.shape))
+            self._size_constants[self._literals[key]] = x
+        return self._literals[key]
 
     def __getitem__(self, x: Value) -> int:
         if x not in self._indices:
+            if x.is_size_constant:
+                self._indices[x] = self._size_constant(x)
+                return self._indices[x]
             assert x.data is not None
-            if x.role is Role.PARAMETER and x.name in self._int8_weights:
+            if x.role is Role.STATE and is_dynamic(x.shape):  # Sample weights are ones until a run has others.
+                self._indices[x] = self.tensor(replace(_weight_tensor(x, x.data), shape=x.shape))
+                self._size_constants[self._indices[x]] = ops.full(x.shape, 1, x.dtype)
+            elif x.role is Role.PARAMETER and x.name in self._int8_weights:
                 self._indices[x] = self._dequantize(x, *self._int8_weights[x.name])
             elif x.role is Role.LITERAL:
                 self._indices[x] = self.stored_literal(x.data)
@@ -231,13 +272,15 @@ class Writer:
         """Return the boolean value `x` as a tensor of bool, where `writer[x]` has it as floats."""
         if x.literal_data is not None:
             return self.literal(x.literal_data)
+        if x.is_size_constant:
+            return self._size_constant(x, as_bool=True)
         return self.bool_tensors[x] if x in self.bool_tensors else self.cast(self[x], BOOL)
 
     def add(self, y: Value, emitters: Mapping[Op, Emitter]) -> None:
         """Add the nodes that compute `y`, whose inputs must have been added."""
         self._scope = _SCOPES[y.phase] + _safe_layer_name(y.layer or "layer")
         first_new_index = len(self.tensors)
-        if y.op:
+        if y.op and not y.is_size_constant:
             require(
                 y.op is not ops.uniform, f"its layer {y.layer!r} draws numbers for neither dropout nor stochastic depth"
             )
@@ -298,7 +341,7 @@ class Writer:
                 taken.add(name)
                 self.tensors[index] = self.tensors[index].with_name(name)
 
-    def finish(self, ranges: Mapping[Value, Bounds]) -> msfile.Graph:
+    def finish(self, ranges: Mapping[Value, Bounds]) -> LoweredFile:
         """Return the .ms graph with its manifest. `ranges` has the range that each input has to stay in."""
         graph = self.graph
         loss_parts = [self[x] for term in graph.terms for x in term.parts.values()]
@@ -312,9 +355,18 @@ class Writer:
                 outputs += [self[term.value] for term in graph.terms]
         else:
             outputs = [self._outputs[name] for name in graph.outputs]
-        file = msfile.Graph(tuple(self.tensors), tuple(self.nodes), tuple(self.inputs), tuple(dict.fromkeys(outputs)))
         updates = [self[y] for y in graph.updates]
-        return manifest.attached_to(prune(file, [*loss_parts, *updates]))
+        shapes = {tensor.name: tensor.shape for tensor in self.tensors if is_dynamic(tensor.shape)}
+        tensors = tuple(x.with_shape(examples_of(x.shape)) if x.name in shapes else x for x in self.tensors)
+        file = msfile.Graph(tensors, tuple(self.nodes), tuple(self.inputs), tuple(dict.fromkeys(outputs)))
+        variances = _biased_variances(x for x in self._indices if x.phase is Phase.FORWARD)
+        return LoweredFile(
+            manifest.attached_to(prune(file, [*loss_parts, *updates])),
+            graph.dimensions,
+            shapes,
+            {self.tensors[index].name: x for index, x in self._size_constants.items()},
+            {self.tensors[self[x]].name: count for x, (_, count) in variances.items()},
+        )
 
     def _manifest(self, ranges: Mapping[Value, Bounds]) -> Manifest:
         """Record, by the tensors' final names, what the graph knows and the format cannot say."""

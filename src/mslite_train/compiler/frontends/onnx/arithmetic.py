@@ -88,7 +88,7 @@ def _cast(call: Call, x: Value) -> Value:
     call.ignore("saturate", "round_mode")  # They are for 8-bit floats.
     type_code = call.get("to")
     dtype = dtype_of(type_code)
-    if x.literal_data is None:
+    if x.literal_data is None or not x.size:
         return ops.cast(x, dtype=dtype)
     # A literal is rounded to the type that the node names, even if that is computed as float32.
     with np.errstate(all="ignore"):

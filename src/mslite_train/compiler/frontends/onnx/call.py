@@ -15,7 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import FLOAT, Array, DType, Shape, Value, evaluate
+from mslite_train.compiler.ir import FLOAT, Array, DType, Shape, Value
 from mslite_train.errors import ModelError
 
 OnnxValue: TypeAlias = Value | list[Value]  # A tensor, or a sequence of tensors.
@@ -90,10 +90,13 @@ class Call:
 
 
 def constant_data(x: Value) -> Array:
-    """Return the numbers of an input that has to be known before a run. A parameter counts with its present value."""
+    """Return the numbers of an input that has to be known before a run. A parameter counts with its present value.
+
+    What is computed from dynamic sizes is an array of Python objects, which may be sizes.
+    """
     if x.depends_on_inputs:
         raise ModelError("a size or a setting depends on the data, and it has to be a constant")
-    return evaluate([x], {})[0]
+    return ops.sizes_in(x)
 
 
 def int_attribute(node: onnx.NodeProto, name: str, default: int = 0) -> int:

@@ -13,6 +13,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.common import add_bias
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, channels_first, channels_last
 from mslite_train.compiler.ir import Op, Shape, Value, require
+from mslite_train.compiler.ir.sizes import is_dynamic, larger
 
 
 def _stated_window(call: Call, size: Shape) -> ops.Window:
@@ -34,9 +35,8 @@ def _auto_pad(call: Call) -> str:
 
 def _split_padding(total: int, auto_pad: str) -> tuple[int, int]:
     """Return the pads before and after. With SAME_UPPER an odd one goes after, and otherwise before."""
-    smaller = total // 2
-    larger = total - smaller
-    return (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
+    half = total // 2
+    return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
 
 
 def _window_over(call: Call, x: Value, size: Shape) -> ops.Window:
@@ -50,10 +50,9 @@ def _window_over(call: Call, x: Value, size: Shape) -> ops.Window:
         return window
     pads = []
     for length, stride, span in zip(x.shape[2:], window.strides, window.spans, strict=True):
-        last_start = (length - 1) // stride * stride
-        total = 0 if auto_pad == "VALID" else max(last_start + span - length, 0)
+        total = 0 if auto_pad == "VALID" else larger(span - 1 - (length - 1) % stride, 0)
         pads.append(_split_padding(total, auto_pad))
-    return replace(window, pads=tuple(pads))
+    return replace(window, pads=tuple(pads), same=auto_pad == "SAME_UPPER" and is_dynamic(pads))
 
 
 def _add_filter_bias(y: Value, bias: Value | None) -> Value:
@@ -95,11 +94,9 @@ def _ceil_mode_pads(call: Call, x: Value, window: ops.Window) -> list[int]:
     for length, stride, span, (before, after) in zip(
         x.shape[2:], window.strides, window.spans, window.pads, strict=True
     ):
-        last_fitting_start = length + before + after - span
-        last_start = math.ceil(last_fitting_start / stride) * stride
+        extra = -(length + before + after - span) % stride if call.get("ceil_mode") else 0
         # Rounding up adds a window, unless it would start beyond the data.
-        adds_window = call.get("ceil_mode") and last_start < length + before
-        pads.append(last_start - last_fitting_start if adds_window else 0)
+        pads.append(extra if extra + after < span else 0)
     return pads
 
 
@@ -108,7 +105,10 @@ def _pool(call: Call, op: Op, x: Value, *, count_include_pad: bool) -> Value:
     ceil_pads = _ceil_mode_pads(call, x, window)
     x = channels_last(x)
     if count_include_pad:  # The compiler's pools leave their padding out, so it is added to the input.
-        require(max(window.dilations) == 1 or not any(ceil_pads), "runtimes differ on what its last window counts")
+        require(
+            max(window.dilations) == 1 or all(pad == 0 for pad in ceil_pads),
+            "runtimes differ on what its last window counts",
+        )
         x = window.pad(x)
         window = window.unpadded()
     pads = tuple((before, after + extra) for (before, after), extra in zip(window.pads, ceil_pads, strict=True))

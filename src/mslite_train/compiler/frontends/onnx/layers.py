@@ -85,7 +85,7 @@ def _softmax(op: Op) -> Rule:
     def rule(call: Call, x: Value) -> Value:
         axis = call.axis(x, default=-1 if call.opset >= 13 else 1)
         logits = x
-        if call.opset < 13 and math.prod(x.shape[axis + 1 :]) > 1:  # The older opsets take all later axes as one.
+        if call.opset < 13 and math.prod(x.shape[axis + 1 :]) != 1:  # The older opsets take all later axes as one.
             logits = ops.view(x, *x.shape[:axis], -1)
         y = op(logits, axes=(axis,))
         if call.hints.in_attention:  # A query whose keys are all masked gets zeros.

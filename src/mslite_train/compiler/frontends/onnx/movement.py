@@ -1,6 +1,6 @@
 """The rules for the ONNX operators that make constants, rearrange data or read its shape, and for sequences.
 
-`call.py` says what a rule is. Shapes are static during an import, so Shape gives a literal, and the arithmetic on it is
+`call.py` says what a rule is. Shape gives a list of sizes, static or dynamic, and the arithmetic on it is
 folded away. A sequence is a Python list.
 """
 
@@ -27,6 +27,7 @@ from mslite_train.compiler.frontends.onnx.call import (
 )
 from mslite_train.compiler.frontends.quantized_ranges import clip_to_range
 from mslite_train.compiler.ir import BOOL, FLOAT, Value, literal, require
+from mslite_train.compiler.ir.sizes import Size, ceil_divide, example_of, is_dynamic, is_equal, larger, smaller
 
 _INT64 = np.dtype(np.int64)
 _TO_THE_END = 2**31 - 1  # Exporters give a slice without an end a stop of at least this.
@@ -51,15 +52,27 @@ def _range(call: Call, *bounds: Value) -> Value:
     call.ignore("stash_type")
     start, stop, step = (constant_data(bound).item() for bound in bounds)
     dtype = bounds[0].dtype
+    if is_dynamic([start, stop]) and all(
+        isinstance(bound, int | Size) or bound.is_integer() for bound in (start, stop, step)
+    ):
+        start, stop, step = (bound if isinstance(bound, Size) else int(bound) for bound in (start, stop, step))
+        count = ceil_divide(stop - start, step) if step > 0 else ceil_divide(start - stop, -step)
+        return ops.cast(ops.arange(count if count > 0 else 0, _INT64) * step + start, dtype=dtype)
     count = max(math.ceil((stop - start) / step), 0)
     ops.full((count,), 0, dtype)  # This refuses a result that is too large, before NumPy allocates it.
     return literal(start + np.arange(count) * step, dtype)
 
 
+def _diagonal_numbers(rows: int, columns: int) -> Value:
+    """Return a matrix that has, for each element, its column minus its row."""
+    return ops.arange(columns) - ops.unsqueeze(ops.arange(rows), 1)
+
+
 def _eye_like(call: Call, x: Value) -> Value:
     rows, columns = x.shape
     type_code = call.get("dtype")
-    return literal(np.eye(rows, columns, call.get("k", 0)), dtype_of(type_code) if type_code else x.dtype)
+    is_diagonal = ops.equal(_diagonal_numbers(rows, columns), call.get("k", 0))
+    return ops.cast(is_diagonal, dtype=dtype_of(type_code) if type_code else x.dtype)
 
 
 def _non_zero(call: Call, x: Value) -> Value:
@@ -81,13 +94,14 @@ def _flatten(call: Call, x: Value) -> Value:
 
 
 def _squeeze(call: Call, x: Value, axes_input: Value | None = None) -> Value:
-    unit_axes = [axis for axis, size in enumerate(x.shape) if size == 1]
-    return ops.squeeze(x, *call.numbers(axes_input, "axes", unit_axes))
+    if axes_input is None and "axes" not in call.attributes:
+        return ops.squeeze(x, *(axis for axis, size in enumerate(x.shape) if is_equal(size, 1)))
+    return ops.squeeze(x, *call.numbers(axes_input, "axes"))
 
 
 def _chunk_sizes(length: int, chunk_size: int, count: int) -> list[int]:
     """Return the sizes of `count` chunks of an axis. The last ones are smaller if the axis ends before them."""
-    return [max(min(chunk_size, length - index * chunk_size), 0) for index in range(count)]
+    return [larger(smaller(chunk_size, length - index * chunk_size), 0) for index in range(count)]
 
 
 def _split(call: Call, x: Value, sizes_input: Value | None = None) -> tuple[Value, ...]:
@@ -96,7 +110,7 @@ def _split(call: Call, x: Value, sizes_input: Value | None = None) -> tuple[Valu
     require(call.get("num_outputs", count) == count, "it has another number of outputs than it states")
     sizes = call.numbers(sizes_input, "split")
     if not sizes:
-        sizes = _chunk_sizes(x.shape[axis], math.ceil(x.shape[axis] / count), count)
+        sizes = _chunk_sizes(x.shape[axis], ceil_divide(x.shape[axis], count), count)
     return tuple(ops.split(x, axis, sizes))
 
 
@@ -105,7 +119,7 @@ def _split_to_sequence(call: Call, x: Value, sizes_input: Value | None = None) -
     keeps_axis = call.get("keepdims", 1)
     sizes = call.numbers(sizes_input, default=[1])
     if not (sizes_input and sizes_input.rank):  # One number is the size of every chunk.
-        sizes = _chunk_sizes(x.shape[axis], sizes[0], math.ceil(x.shape[axis] / sizes[0]))
+        sizes = _chunk_sizes(x.shape[axis], sizes[0], ceil_divide(x.shape[axis], sizes[0]))
     parts = ops.split(x, axis, sizes)
     return parts if sizes_input or keeps_axis else [ops.squeeze(part, axis) for part in parts]
 
@@ -117,9 +131,12 @@ def _slice(call: Call, x: Value, *others: Value | None) -> Value:
     axes = call.numbers(axes_input, "axes", range(len(starts)))
     steps = call.numbers(steps_input, default=[1] * len(starts))
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
-        y = ops.slice_axis(x, axis, slice(max(start, -x.shape[axis]), stop, step))
+        # Going backwards, ONNX begins at the first entry if the start lies before it, where Python takes nothing.
+        y = ops.slice_axis(
+            x, axis, slice(start if step > 0 or start >= 0 else larger(start, -x.shape[axis]), stop, step)
+        )
         # A slice that takes everything leaves no operator, though at another size it might cut something off.
-        always_takes_everything = start == 0 and step == 1 and stop >= _TO_THE_END
+        always_takes_everything = start == 0 and step == 1 and example_of(stop) >= _TO_THE_END
         if y is x and y.depends_on_inputs and not always_takes_everything:
             call.depends_on_sizes = True
         x = y
@@ -145,9 +162,30 @@ def _pad(
         return ops.pad_or_crop(x, widths, fill_values[0] if fill_values else 0)
     ops.pad_or_crop(x, widths)  # This refuses a result that is too large, before NumPy allocates its indices.
     for axis, (before, after) in widths.items():
+        if is_dynamic([x.shape[axis], before, after]):
+            x = _pad_dynamic_axis(x, axis, before, after, mode)
+            continue
         kept_indices = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
         x = ops.gather_at(x, axis, np.pad(kept_indices, (max(before, 0), max(after, 0)), mode))
     return x
+
+
+def _pad_dynamic_axis(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
+    """Pad with the axis's own entries. A reflection or a wrap may go around once, which adds a guard."""
+    if before == 0 and after == 0:
+        return x
+    x = ops.pad_or_crop(x, {axis: (smaller(before, 0), smaller(after, 0))})
+    before, after, length = larger(before, 0), larger(after, 0), x.shape[axis]
+    widest = larger(before, after)
+    require(mode == "edge" or widest < length + (mode == "wrap"), f"its pads are wider than its input of {length}")
+    positions = ops.arange(before + length + after) - before
+    if mode == "edge":
+        indices = ops.minimum(ops.maximum(positions, 0), length - 1)
+    elif mode == "reflect":
+        indices = (length - 1) - ops.absolute(ops.absolute(positions) - (length - 1))
+    else:
+        indices = ops.remainder(positions + length, length)
+    return ops.take(x, indices, axes=(axis,), frozen=None)
 
 
 def _tile(call: Call, x: Value, repeats: Value) -> Value:
@@ -157,9 +195,9 @@ def _tile(call: Call, x: Value, repeats: Value) -> Value:
 
 def _trilu(call: Call, x: Value, offset_input: Value | None = None) -> Value:
     (offset,) = call.numbers(offset_input, default=[0])
-    diagonals = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+    diagonals = _diagonal_numbers(*x.shape[-2:])
     is_kept = diagonals >= offset if call.get("upper", 1) else diagonals <= offset
-    return ops.where(literal(is_kept), x, literal(0, x.dtype))
+    return ops.where(is_kept, x, literal(0, x.dtype))
 
 
 def _one_hot(call: Call, indices: Value, depth_input: Value, off_and_on: Value) -> Value:
@@ -183,7 +221,7 @@ def _compress(call: Call, x: Value, condition: Value) -> Value:
 def _reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
     time_axis = call.get("time_axis", 0)
     batch_axis = call.get("batch_axis", 1)
-    times = literal(np.arange(x.shape[time_axis]).reshape(shape_along(time_axis, x.rank)))
+    times = ops.view(ops.arange(x.shape[time_axis], _INT64), *shape_along(time_axis, x.rank))
     lengths = ops.view(as_int64(lengths), *shape_along(batch_axis, x.rank))
     indices = ops.where(times < lengths, lengths - 1 - times, times)
     return ops.gather_elements(x, ops.expand(indices, x.shape), time_axis)

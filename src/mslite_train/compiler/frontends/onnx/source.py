@@ -30,7 +30,7 @@ from mslite_train.compiler.frontends.onnx.pytorch_modules import modules_of
 from mslite_train.compiler.frontends.onnx.standard import opset_of
 from mslite_train.compiler.frontends.quantized_ranges import DEQUANTIZED_NOTICE
 from mslite_train.compiler.frontends.source import Source
-from mslite_train.compiler.ir import FLOAT, Array, DType, Graph, Role, Shape, Value, constant, literal, require
+from mslite_train.compiler.ir import FLOAT, Array, DType, Graph, Role, Shape, Value, constant, empty, literal, require
 from mslite_train.compiler.passes.cleanup import with_stochastic_depth
 from mslite_train.compiler.passes.masked_softmax import with_safe_masked_softmax
 from mslite_train.errors import ModelError
@@ -93,7 +93,7 @@ def open_onnx(
             name: Value(shapes[name], x.dtype, Role.INPUT, name, attrs=x.attrs) for name, x in inputs.items()
         }
         batch_size = next((shape[0] for shape in shapes.values() if shape), 1)
-        empty_cache = {name: literal(np.empty((batch_size, *shape), FLOAT)) for name, shape in cache_shapes.items()}
+        empty_cache = {name: empty((batch_size, *shape), FLOAT) for name, shape in cache_shapes.items()}
         importer = Importer(model, constants.hints, constant_values | input_values | empty_cache, opset, hoisted)
         outputs = _import_outputs(importer, graph)
         network = Graph(tuple(input_values.values()), outputs, has_baked_sizes=bool(importer.size_dependent_layers))
@@ -154,7 +154,8 @@ def _dynamic_axis_names(x: onnx.ValueInfoProto) -> tuple[str | None, ...]:
         if dim.dim_value > 0:
             names.append(None)
         else:
-            names.append(str(dim.dim_param) or f"{x.name}_{axis}")
+            is_named = dim.dim_param not in ("", "?")  # Paddle's exporter gives every unknown size a question mark.
+            names.append(str(dim.dim_param) if is_named else f"{x.name}_{axis}")
     return tuple(names)
 
 

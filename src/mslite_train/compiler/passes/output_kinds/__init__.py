@@ -14,6 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.compiler.ir import Graph, Role, Value, rewrite
+from mslite_train.compiler.ir.sizes import analysis
 from mslite_train.compiler.passes.output_kinds.propagation import propagate_score_info
 from mslite_train.compiler.passes.output_kinds.score_info import OutputKind, ScoreInfo
 from mslite_train.compiler.passes.output_kinds.tail import fuse_tail
@@ -22,6 +23,7 @@ from mslite_train.compiler.passes.patterns import EPSILON, in_creation_order
 __all__ = ["OutputKind", "ScoreInfo", "analyze_output", "with_fused_activations"]
 
 
+@analysis()
 def analyze_output(output: Value) -> ScoreInfo:
     """Return what `output` holds.
 
