@@ -12,7 +12,13 @@ from functools import partial
 
 from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
-from mslite_train.compiler.backends.ms import LoweredFile, lower, lower_with_sizes, split_grouped_convolutions
+from mslite_train.compiler.backends.ms import (
+    LoweredFile,
+    lower,
+    lower_with_sizes,
+    split_grouped_convolutions,
+    with_dynamic_padding_apart,
+)
 from mslite_train.compiler.backends.ms.sizes import with_size_record
 from mslite_train.compiler.dynamic_network import dynamic_network
 from mslite_train.compiler.frontends.formats import open_source
@@ -24,7 +30,7 @@ from mslite_train.compiler.frontends.quantized_ranges import without_output_clam
 from mslite_train.compiler.frontends.source import CompiledLoss, Source
 from mslite_train.compiler.frontends.stored_network import Network, can_be_stored, encode_network
 from mslite_train.compiler.ir import Graph, Role, Shape, Value
-from mslite_train.compiler.ir.sizes import Dimensions
+from mslite_train.compiler.ir.sizes import Dimensions, StaticSizeError
 from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_sizes
 from mslite_train.compiler.keras_defaults import (
     default_optimizer,
@@ -49,6 +55,7 @@ from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight, quantize_f
 from mslite_train.compiler.passes.gradients import gradients_of
 from mslite_train.compiler.passes.heads import with_new_head
 from mslite_train.compiler.passes.layout import without_transposes
+from mslite_train.compiler.passes.output_kinds import analyze_output
 from mslite_train.compiler.passes.parameters import (
     group_by_optimizer,
     in_training_mode,
@@ -303,6 +310,9 @@ def _rebuild_network(job: Job, shapes: Mapping[str, Shape], dimensions: Dimensio
     network = replace(job.source.build(shapes), dimensions=dimensions)
     network = replace(network, batch_axes=job.batch_axes, batch_independent=job.network.batch_independent)
     network, _ = _with_new_heads(job, network)
+    for name, output in network.outputs.items():
+        if analyze_output(output).kind is not analyze_output(job.network.outputs[name]).kind:
+            raise StaticSizeError(dimensions.examples, f"what its output {name!r} holds shows only at fixed sizes")
     return with_lora(network, job.adapters) if job.adapters else network
 
 
@@ -326,7 +336,7 @@ def training_graph(
 ) -> Graph:
     """Return one training step: the network, its loss, the gradients, and the updates of each group's parameters."""
     trainable = {x for _, parameters in groups for x in parameters}
-    graph = split_grouped_convolutions(network, training=True)
+    graph = split_grouped_convolutions(with_dynamic_padding_apart(network), training=True)
     graph = in_training_mode(graph, trainable, freeze_statistics=freeze_statistics)
     graph = with_loss(graph, loss_specs, trainable)
     graph = without_transposes(graph)

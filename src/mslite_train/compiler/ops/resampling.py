@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mslite_train.compiler.ir import INT, Array, Operand, Shape, Value, literal, require
+from mslite_train.compiler.ir.sizes import exact_quotient, example_of, is_dynamic, larger
 from mslite_train.compiler.ops.functions import clip, modulo
 from mslite_train.compiler.ops.indexing import gather_at
-from mslite_train.compiler.ops.lookups import take_along
+from mslite_train.compiler.ops.lookups import take, take_along
 from mslite_train.compiler.ops.movement import expand, select, unsqueeze, view
-from mslite_train.compiler.ops.pointwise import absolute, cast, floor, minimum, rint, where
+from mslite_train.compiler.ops.pointwise import absolute, cast, floor, maximum, minimum, rint, where
 from mslite_train.compiler.ops.reductions import shape_along
+from mslite_train.compiler.ops.sizes import arange
 from mslite_train.limits import MAX_TENSOR_BYTES
 
 _PYTORCH_CUBIC_COEFFICIENT = -0.75
@@ -53,12 +55,87 @@ def interpolate(
     return sum(terms[1:], terms[0])
 
 
+class Positions(NamedTuple):
+    """Where each of `count` outputs reads an axis: output i at `(slope * i + offset) / denominator`.
+
+    All four may be dynamic sizes. Integer arithmetic finds the same pixels at every size, in every runtime.
+    """
+
+    count: int  # type: ignore[assignment]
+    slope: int
+    offset: int
+    denominator: int
+
+    @staticmethod
+    def for_scale(count: int, outputs: int, inputs: int, *, half_pixels: bool) -> Positions:
+        """The scale is `outputs / inputs`. With `half_pixels`, it applies to the pixels' centres."""
+        if (factor := exact_quotient(outputs, inputs)) is not None:
+            outputs, inputs = factor, 1
+        elif (factor := exact_quotient(inputs, outputs)) is not None:
+            outputs, inputs = 1, factor
+        if half_pixels:
+            return Positions(count, 2 * inputs, inputs - outputs, 2 * outputs)
+        return Positions(count, inputs, 0, outputs)
+
+    @staticmethod
+    def for_corners(count: int, length: int) -> Positions:
+        """The first and the last output lie on the first and the last pixel."""
+        return Positions(count, length - 1, 0, larger(count - 1, 1))
+
+    def shifted(self, halves: int, *, exclusive: bool = False) -> Positions:
+        """Return the positions plus `halves / 2`. With `exclusive`, one that is then an integer lies just below it."""
+        offset = 2 * self.offset + halves * self.denominator - int(exclusive)
+        return Positions(self.count, 2 * self.slope, offset, 2 * self.denominator)
+
+    def numerators(self) -> Value:
+        if is_dynamic(self.slope):
+            require(self.slope * self.count < 2**30, "its positions do not fit 32-bit integers")
+        return arange(self.count) * self.slope + self.offset
+
+
+def sample_nearest(x: Value, axis: int, positions: Positions) -> Value:
+    """Read `x` along an axis at the positions, rounded down. One outside the axis reads the nearest end."""
+    indices = minimum(maximum(positions.numerators(), 0) / positions.denominator, x.shape[axis] - 1)
+    return take(x, indices, axes=(axis,), frozen=None)
+
+
+def sample_smoothly(x: Value, axis: int, positions: Positions, *, cubic: float | None) -> Value:
+    """Like `interpolate`, without antialiasing, for positions that depend on dynamic sizes. None is below -1."""
+    numerators = positions.numerators() + positions.denominator  # Now they are positive, and division rounds down.
+    above = numerators / positions.denominator
+    fraction = cast(numerators - above * positions.denominator, dtype=x.dtype) / positions.denominator
+    if cubic is None:
+        weights = {-1: 1 - fraction, 0: fraction}
+    else:
+        second, first = _cubic_weights(fraction, fraction + 1, cubic)
+        third, fourth = _cubic_weights(1 - fraction, 2 - fraction, cubic)
+        weights = {-2: first, -1: second, 0: third, 1: fourth}
+    terms = []
+    for shift, weight in weights.items():
+        indices = minimum(maximum(above + shift, 0), x.shape[axis] - 1)
+        terms.append(take(x, indices, axes=(axis,), frozen=None) * view(weight, *shape_along(axis, x.rank)))
+    return sum(terms[1:], terms[0])
+
+
+def _resize_dynamic_axis(x: Value, axis: int, size: int, *, linear: bool, half_pixels: bool, corners: bool) -> Value:
+    if corners:
+        positions = Positions.for_corners(size, x.shape[axis])
+    else:
+        positions = Positions.for_scale(size, size, x.shape[axis], half_pixels=half_pixels)
+    if linear:
+        return sample_smoothly(x, axis, positions, cubic=None)
+    return sample_nearest(x, axis, positions.shifted(1) if corners or half_pixels else positions)
+
+
 def resize_images(x: Value, sizes: Shape, *, linear: bool, half_pixels: bool, corners: bool = False) -> Value:
     """Resize channels-last images as TensorFlow does: bilinear or nearest. `corners` is its `align_corners`."""
     centre = 0.5 if half_pixels else 0.0
     for axis, size in enumerate(sizes, 1):
-        require(0 < size <= MAX_TENSOR_BYTES // 64, f"it cannot resize to {sizes}")
+        require(0 < example_of(size) <= MAX_TENSOR_BYTES // 64, f"it cannot resize to {sizes}")
         length = x.shape[axis]
+        if is_dynamic([length, size]) and not (corners and half_pixels):
+            x = _resize_dynamic_axis(x, axis, size, linear=linear, half_pixels=half_pixels, corners=corners)
+            continue
         # The positions are computed in float32, so that they round to the same pixels as TensorFlow's.
         scale = np.float32(length - 1) / (size - 1) if corners and size > 1 else np.float32(length) / size
         positions = (np.arange(size, dtype=np.float32) + np.float32(centre)) * np.float32(scale)

@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.compiler.ir import Op, Value, require
-from mslite_train.compiler.ir.sizes import larger
+from mslite_train.compiler.ir.sizes import is_dynamic, larger
 from mslite_train.compiler.ops.indexing import gather, gather_at
 from mslite_train.compiler.ops.layers import batch_norm
 from mslite_train.compiler.ops.movement import full, move_axis, pad_or_crop, squeeze, unsqueeze, view
 from mslite_train.compiler.ops.pointwise import equal, remainder, where
 from mslite_train.compiler.ops.sizes import arange
-from mslite_train.compiler.ops.windows import Window, conv, conv_transpose, max_pool
+from mslite_train.compiler.ops.windows import Window, conv, conv_transpose, max_pool, unpadded_fraction
 
 
 def _subwindow(window: Window, axes: slice) -> Window:
@@ -119,6 +119,8 @@ def pool(op: Op, x: Value, window: Window) -> Value:
         inner = pool(op, view(x, batch_size * depth, *x.shape[2:]), _subwindow(window, slice(1, None)))
         y = pool(op, view(inner, batch_size, depth, -1), _subwindow(window, slice(1)))
         return view(y, batch_size, -1, *inner.shape[1:])
+    if is_dynamic(window.pads) and not window.same and max(window.dilations) == 1:
+        return pool_of_padded(op, x, window)
     pads_fit = all(larger(*pair) < size for pair, size in zip(window.pads, window.size, strict=True))
     if pads_fit and max(window.dilations) == 1:
         return op(x, window=window)
@@ -127,6 +129,13 @@ def pool(op: Op, x: Value, window: Window) -> Value:
     with_padding = _pool_gathered_windows(op, window.pad(x, 0), window)
     ones = full((1, *x.shape[1:3], 1), 1, x.dtype)
     return with_padding / _pool_gathered_windows(op, window.pad(ones), window)
+
+
+def pool_of_padded(op: Op, x: Value, window: Window) -> Value:
+    """Pad images with a node of its own, and pool them without padding. An average still leaves the padding out."""
+    if op is max_pool:
+        return op(window.pad(x, -math.inf), window=window.unpadded())
+    return op(window.pad(x), window=window.unpadded()) / unpadded_fraction(x.shape[1:3], window)
 
 
 def _pool_gathered_windows(op: Op, images: Value, window: Window) -> Value:

@@ -71,7 +71,7 @@ class Window(HasSizes):
         return self.pads == self.unpadded().pads or self.has_same_pads(image)
 
     def unpadded(self) -> Window:
-        return replace(self, pads=((0, 0),) * len(self.pads))
+        return replace(self, pads=((0, 0),) * len(self.pads), same=self.same and not is_dynamic(self.pads))
 
     def pad(self, x: Value, fill: float = 0) -> Value:
         """Apply the window's padding to images, as an explicit operator."""

@@ -9,14 +9,18 @@ from mslite_train.compiler import ir
 from mslite_train.compiler.backends.integers import with_int32
 from mslite_train.compiler.backends.ms.fusion import fuse_bias_and_activation
 from mslite_train.compiler.backends.ms.kernels import EMITTERS
-from mslite_train.compiler.backends.ms.workarounds import apply_workarounds, split_grouped_convolutions
+from mslite_train.compiler.backends.ms.workarounds import (
+    apply_workarounds,
+    split_grouped_convolutions,
+    with_dynamic_padding_apart,
+)
 from mslite_train.compiler.backends.ms.writer import LoweredFile, Writer
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions
 from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.repairs import with_repairs
 
-__all__ = ["LoweredFile", "lower", "lower_with_sizes", "split_grouped_convolutions"]
+__all__ = ["LoweredFile", "lower", "lower_with_sizes", "split_grouped_convolutions", "with_dynamic_padding_apart"]
 
 
 def lower(graph: ir.Graph) -> msfile.Graph:

@@ -17,7 +17,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.ms import scatters
 from mslite_train.compiler.ir import FLOAT, Bounds, Graph, Op, Phase, Value, bounds_of, literal, rebuild, rewrite
-from mslite_train.compiler.ir.sizes import example_of, is_equal
+from mslite_train.compiler.ir.sizes import example_of, is_dynamic, is_equal
 from mslite_train.compiler.passes.pool_workaround import pool_keeping_infinity
 from mslite_train.compiler.passes.tanh_workaround import TANH_SATURATION, tanh_by_halving
 from mslite_train.formats.msfile.faults import hits_long_row_fault, needs_explicit_padding
@@ -257,6 +257,32 @@ def split_grouped_convolutions(graph: Graph, *, training: bool) -> Graph:
         return ops.join([rebuild(y, pair, groups=1) for pair in zip(x_parts, filter_parts, strict=True)], 3)
 
     return rewrite(graph, rule)
+
+
+def with_dynamic_padding_apart(graph: Graph) -> Graph:
+    """Give padding a node of its own where it would otherwise keep a training file from taking some sizes.
+
+    A node's pads are attributes, and cannot follow a dynamic size. A dilated convolution's are often wider than a short
+    input, for which its kernel is wrong.
+    """
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if y.op not in (ops.conv, ops.max_pool, ops.average_pool):
+            return None
+        window: ops.Window = y.attrs["window"]
+        x, *filters = inputs
+        axes = zip(x.shape[1:3], window.dilations, window.pads, strict=True)
+        pads_dilated_axis = any(
+            is_dynamic(length) and dilation > 1 and pads != (0, 0) for length, dilation, pads in axes
+        )
+        if not (is_dynamic(window.pads) or pads_dilated_axis):
+            return None
+        if y.op is ops.conv:
+            return rebuild(y, [window.pad(x), *filters], window=window.unpadded())
+        return ops.pool_of_padded(y.op, x, window)
+
+    has_dynamic_images = any(is_dynamic(y.shape[1:3]) for y in graph.values() if "window" in y.attrs)
+    return rewrite(graph, rule) if has_dynamic_images else graph
 
 
 def apply_workarounds(graph: Graph, ranges: Mapping[Value, Bounds]) -> Graph:

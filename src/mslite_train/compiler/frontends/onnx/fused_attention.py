@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import onnx
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.common import add_bias, optional_inputs
 from mslite_train.compiler.frontends.onnx.call import Call, Rule
 from mslite_train.compiler.ir import Shape, Value, literal, require
+from mslite_train.compiler.ir.sizes import are_equal
 from mslite_train.errors import ModelError, Option
 
 _MASKED_SCORE = -1e30  # It is finite, so that a query whose keys are all masked gets no NaN.
@@ -68,7 +68,7 @@ def _rotary_embedding(call: Call, x: Value, positions: Value, cos: Value, sin: V
     rotated_size = 2 * cos.shape[1]
     require(call.get("rotary_embedding_dim", 0) in (0, rotated_size), "its tables do not fit rotary_embedding_dim")
     if positions.rank < 2:  # It is only the first position.
-        positions = ops.view(positions, 1, 1) + literal(np.arange(x.shape[-2])[None], positions.dtype)
+        positions = ops.view(positions, 1, 1) + ops.unsqueeze(ops.arange(x.shape[-2], positions.dtype), 0)
     head_count = call.get("num_heads") or x.shape[-1] // rotated_size
     has_heads = x.rank == 4
     heads = x if has_heads else _split_heads(x, head_count)
@@ -102,7 +102,7 @@ def _find_counted_mask(counts: Value, mask_shape: Shape, minus: int = 0) -> Valu
         elif x.op not in (ops.cast, ops.reshape):
             break
         x = x.inputs[0]
-    is_count = x.op is ops.reduce_sum and x.attrs["axes"] == (1,) and x.inputs[0].shape == mask_shape
+    is_count = x.op is ops.reduce_sum and x.attrs["axes"] == (1,) and are_equal(x.inputs[0].shape, mask_shape)
     return x.inputs[0] if is_count and added == -minus else None
 
 
@@ -112,17 +112,20 @@ def _key_mask(mask: Value, scores_shape: Shape) -> Value:
     `mask` has a number for each key, or each sample's length, or the ends of all samples and then their starts.
     """
     batch_size, _, query_count, key_count = scores_shape
-    if mask.shape == (batch_size,):
+    if are_equal(mask.shape, [batch_size]):
         if counted_mask := _find_counted_mask(mask, (batch_size, key_count)):
             mask = counted_mask
         else:
-            mask = literal(np.arange(key_count), mask.dtype) < ops.view(mask, -1, 1)
-    elif mask.shape == (2 * batch_size,):
-        positions = literal(np.arange(key_count), mask.dtype)
+            mask = ops.arange(key_count, mask.dtype) < ops.view(mask, -1, 1)
+    elif are_equal(mask.shape, [2 * batch_size]):
+        positions = ops.arange(key_count, mask.dtype)
         ends, starts = ops.split(ops.view(mask, -1, 1), 0, [batch_size, batch_size])
         mask = ops.minimum(positions < ends, positions >= starts)
     shapes = ((batch_size, key_count), (1, key_count), (batch_size, 1), (1, 1), (batch_size, query_count, key_count))
-    require(mask.shape in shapes, f"its mask has the shape {mask.shape}, and needs one number for each key")
+    require(
+        mask.shape in shapes or any(are_equal(mask.shape, shape) for shape in shapes),
+        f"its mask has the shape {mask.shape}, and needs one number for each key",
+    )
     if mask.dtype.kind != "b":
         mask = mask > 0
     return ops.unsqueeze(mask, 1) if mask.rank == 3 else ops.unsqueeze(mask, 1, 2)
@@ -130,7 +133,7 @@ def _key_mask(mask: Value, scores_shape: Shape) -> Value:
 
 def _future_or_padding(last_positions: Value, batch_size: int, length: int) -> Value:
     """Return booleans that are true for the keys that lie after their query, or that are padding."""
-    positions = literal(np.arange(length), last_positions.dtype)
+    positions = ops.arange(length, last_positions.dtype)
     if padding_mask := _find_counted_mask(last_positions, (batch_size, length), minus=1):
         return ops.maximum(positions > ops.view(positions, -1, 1), ops.unsqueeze(padding_mask, 1, 2) <= 0)
     return positions > ops.minimum(ops.view(positions, -1, 1), ops.view(last_positions, -1, 1, 1, 1))
@@ -196,8 +199,9 @@ def _multi_head_attention(
     if padding_mask:
         scores += ops.where(_key_mask(padding_mask, scores.shape), literal(0, scores.dtype), padding_score)
     if call.get("unidirectional"):
-        require(queries.shape[2] == keys.shape[2], "causal attention needs as many keys as queries")
-        scores += literal(np.triu(np.full(scores.shape[2:], _MASKED_SCORE, scores.dtype), 1))
+        require(are_equal(queries.shape[2:3], keys.shape[2:3]), "causal attention needs as many keys as queries")
+        positions = ops.arange(keys.shape[2])
+        scores += ops.where(positions > ops.unsqueeze(positions, 1), _MASKED_SCORE, literal(0, scores.dtype))
     return _merge_heads(ops.numpy_matmul(ops.softmax(scores, axes=(3,)), values)), keys, values
 
 

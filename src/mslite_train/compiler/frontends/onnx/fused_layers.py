@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
 from onnx import helper
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.common import add_bias, optional_inputs
 from mslite_train.compiler.frontends.onnx import arithmetic, convolutions, layers
 from mslite_train.compiler.frontends.onnx.call import Call, OnnxValue, Rule
-from mslite_train.compiler.ir import INT, Value, literal, require
+from mslite_train.compiler.ir import INT, Value, require
 from mslite_train.errors import ModelError
 
 # The activations that can be fused into a layer, each with the attributes that its `activation_params` stand for.
@@ -111,7 +110,7 @@ def _embed_layer_norm(call: Call, token_ids: Value, *others: Value | None) -> tu
         total += ops.gather(segment_table, segment_ids, 0, call.hints.padding_row(4))
     y = ops.normalize(total, [2], call.get("epsilon", 1e-12)) * scale + shift
     if not mask:
-        return y, literal(np.zeros(batch_size, INT)), total
+        return y, ops.full((batch_size,), 0, INT), total
     token_counts = ops.reduce(ops.reduce_sum, ops.cast(ops.equal(mask, 1), dtype=INT), [1], keep=False)
     return y, token_counts, total
 

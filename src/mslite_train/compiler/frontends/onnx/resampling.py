@@ -1,11 +1,13 @@
 """The rules for ONNX's Resize, Upsample and GridSample. `call.py` says what a rule is.
 
-A resize works on one axis at a time, at input coordinates that are computed during the import.
+A resize works on one axis at a time, at input coordinates that are computed during the import. For a dynamic axis
+the graph computes them, in integers.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,14 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.common import optional_inputs, shape_along
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, channels_first, channels_last
 from mslite_train.compiler.ir import Array, Value, literal, require
+from mslite_train.compiler.ir.sizes import are_equal, is_dynamic, larger, smaller
 
 _MODES = ("nearest", "linear", "cubic")
 _CROP_AND_RESIZE = "tf_crop_and_resize"
 _COORDINATE_DECIMALS = 9  # Rounding keeps an error in the last bit from choosing another nearest pixel.
+_MAX_DENOMINATOR = 1024  # A float32 scale with a larger one is inexact, so its products may round either way.
+# What to add to a position before it is rounded down: so many halves, and whether a tie goes down.
+_SHIFTS = {"floor": (0, False), "ceil": (2, True), "round_prefer_floor": (1, True), "round_prefer_ceil": (1, False)}
 _ROUNDINGS: dict[str, Callable[[Array], Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
@@ -26,12 +32,16 @@ _ROUNDINGS: dict[str, Callable[[Array], Any]] = {
 }
 
 
+def _coordinate_mode(call: Call) -> str:
+    return str(call.get("coordinate_transformation_mode", "half_pixel" if call.opset >= 11 else "asymmetric"))
+
+
 def _input_coordinates(call: Call, input_size: int, output_size: int, scale: Any, crop: tuple[float, float]) -> Array:
     """Return where each output along an axis reads the input. `crop` has the region's bounds, from 0 to 1.
 
     The coordinates are computed in the NumPy type of `scale`, as in ONNX Runtime.
     """
-    mode = call.get("coordinate_transformation_mode", "half_pixel" if call.opset >= 11 else "asymmetric")
+    mode = _coordinate_mode(call)
     exact_size = float(input_size * scale)
     if mode in ("align_corners", _CROP_AND_RESIZE):
         # Runtimes differ in whether the size here is the rounded one. PyTorch means that one.
@@ -81,16 +91,43 @@ def _crop_bounds(region: list[float], axis_count: int) -> list[tuple[float, floa
     return [(region[index], region[index + axis_count]) for index in range(axis_count)]
 
 
+def _resize_dynamic_axis(
+    call: Call, x: Value, axis: int, scale: float | None, size: int | None, rounding: str | None, cubic: float | None
+) -> Value:
+    """Resize by `scale`, or else to `size`. With a `rounding` the nearest pixel is taken."""
+    length = x.shape[axis]
+    if scale == 1 or size == length:
+        return x
+    if size is None:
+        ratio = Fraction(scale or 0)
+        require(ratio > 0 and ratio.denominator <= _MAX_DENOMINATOR, f"its scale {scale:g} is inexact")
+        outputs, inputs = ratio.as_integer_ratio()
+        size = length * outputs // inputs
+    else:
+        outputs, inputs = size, length
+    mode = _coordinate_mode(call)
+    if mode == "align_corners":
+        require(call.from_pytorch or size * inputs == length * outputs, f"{mode} is ambiguous for a fractional size")
+        positions = ops.Positions.for_corners(size, length)
+    else:
+        require(mode in ("asymmetric", "half_pixel", "pytorch_half_pixel"), f"its mode {mode!r} needs static sizes")
+        positions = ops.Positions.for_scale(size, outputs, inputs, half_pixels=mode != "asymmetric")
+        if mode == "pytorch_half_pixel":  # A single output reads the first pixel.
+            positions = positions._replace(offset=positions.offset * smaller(larger(size - 1, 0), 1))
+    if rounding is None:
+        return ops.sample_smoothly(x, axis, positions, cubic=cubic)
+    halves, tie_goes_down = _SHIFTS[rounding]
+    return ops.sample_nearest(x, axis, positions.shifted(halves, exclusive=tie_goes_down) if halves else positions)
+
+
 def _resize(call: Call, x: Value, *others: Value | None) -> Value:
     if call.opset < 11:  # It has no region of interest.
         others = (None, *others)
     region_input, scales_input, sizes_input = optional_inputs(others, 3)
     axes = [ops.normalize_axis(axis, x.rank) for axis in call.get("axes", range(x.rank))]
-    output_sizes, scales = _sizes_and_scales(
-        call, [x.shape[axis] for axis in axes], call.numbers(scales_input, "scales"), call.numbers(sizes_input)
-    )
+    stated_scales = call.numbers(scales_input, "scales")
+    stated_sizes = call.numbers(sizes_input)
     call.depends_on_sizes = True
-    ops.full(ops.with_sizes(x.shape, axes, output_sizes), 0, x.dtype)  # This refuses a result that is too large.
 
     mode = call.get("mode", "nearest")
     rounding = call.get("nearest_mode", "round_prefer_floor" if call.opset >= 11 else "floor")
@@ -104,9 +141,26 @@ def _resize(call: Call, x: Value, *others: Value | None) -> Value:
     is_crop = call.get("coordinate_transformation_mode") == _CROP_AND_RESIZE
     crops = _crop_bounds(call.numbers(region_input) if is_crop else [], len(axes))
 
+    input_sizes = [x.shape[axis] for axis in axes]
+    is_plain = not (is_crop or antialias or (inside_only and cubic is not None))
+    if (
+        is_plain
+        and is_dynamic([input_sizes, stated_sizes])
+        and call.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    ):
+        # The dynamic axes are resized here, and so keep their sizes below.
+        for index, axis in enumerate(axes):
+            scale = stated_scales[index] if stated_scales else None
+            size = None if stated_scales else stated_sizes[index]
+            if is_dynamic([x.shape[axis], size]):
+                x = _resize_dynamic_axis(call, x, axis, scale, size, None if mode != "nearest" else rounding, cubic)
+                input_sizes[index] = 1
+                (stated_scales or stated_sizes)[index] = 1
+    output_sizes, scales = _sizes_and_scales(call, input_sizes, stated_scales, stated_sizes)
+    ops.full(tuple(output_sizes), 0, x.dtype)  # This refuses a result that is too large.
+
     is_outside = np.zeros((1,) * x.rank, bool)
-    for axis, output_size, scale, crop in zip(axes, output_sizes, scales, crops, strict=True):
-        input_size = x.shape[axis]
+    for axis, input_size, output_size, scale, crop in zip(axes, input_sizes, output_sizes, scales, crops, strict=True):
         if output_size == input_size and scale == 1 and not is_crop:
             continue
         coordinates = _input_coordinates(call, input_size, output_size, scale, crop)
@@ -125,7 +179,7 @@ def _grid_sample(call: Call, x: Value, grid: Value) -> Value:
     padding = call.get("padding_mode", "zeros")
     is_known = mode in _MODES and padding in ("zeros", "border", "reflection")
     require(is_known, f"its mode {mode!r} or {padding!r} is unknown")
-    fits = grid.rank == x.rank == grid.shape[-1] + 2 and grid.shape[0] == x.shape[0]
+    fits = grid.rank == x.rank == grid.shape[-1] + 2 and are_equal(grid.shape[:1], x.shape[:1])
     require(fits, "its grid does not fit its input")
     y = ops.grid_sample(channels_last(x), grid, mode, padding, corners=bool(call.get("align_corners")))
     return channels_first(y)

@@ -11,6 +11,7 @@ from onnx import defs, helper
 
 from mslite_train.compiler.frontends.onnx.call import Call, OnnxValue
 from mslite_train.compiler.ir import Value, require
+from mslite_train.compiler.ir.sizes import is_dynamic
 from mslite_train.errors import ModelError
 
 Attributes: TypeAlias = Mapping[str, onnx.AttributeProto]
@@ -83,5 +84,6 @@ def _closest_version(versions: Sequence[int], opset: int) -> int:
 
 def _type_proto(x: OnnxValue | None) -> onnx.TypeProto:
     if isinstance(x, Value):
-        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        shape = [None if is_dynamic(size) else size for size in x.shape]
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)
     return onnx.TypeProto()
