@@ -28,9 +28,13 @@ def source():
 
 
 @pytest.mark.parametrize("kind", ["ms", "onnx", "tflite"])
-def test_it_exports_with_its_open_axes(kind):
-    x = np.random.default_rng(0).normal(size=(3, 2, 21)).astype(np.float32)
-    found = RUNNERS[kind](mt.TrainModel(PATH).export_bytes(format=kind), x)
+def test_it_exports_with_a_dynamic_batch_and_the_stored_length(kind):
+    with pytest.warns(UserWarning, match="only the size 10 along axis 2 of 'x': an earlier release"):
+        data = mt.TrainModel(PATH).export_bytes(format=kind)
+    with pytest.raises(Exception, match=r"(?i)reshape|invalid dimensions|could not (run|resize)"):
+        RUNNERS[kind](data, np.zeros((3, 2, 21), np.float32), **{"strict": False} if kind == "tflite" else {})
+    x = np.random.default_rng(0).normal(size=(3, 2, 10)).astype(np.float32)
+    found = RUNNERS[kind](data, x)
     for got, wanted in zip(found, ReferenceEvaluator(source()).run(None, {"x": x}), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-4)
 

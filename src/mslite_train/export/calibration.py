@@ -1,25 +1,25 @@
-"""Quantizes the graphs of an export.
+"""Quantizes the graph of an export.
 
 It runs the model on the user's calibration samples, to find the range of each activation and to measure how far
-quantizing moves the outputs.
+quantizing moves the outputs. Those runs have the training sizes, and use static copies of the graph, so that they leave
+no guards on it.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mslite_train.arguments import as_array
 from mslite_train.compiler import ops
-from mslite_train.compiler.backends.dynamic_sizes import StaticSizeError
 from mslite_train.compiler.backends.ms import lower
 from mslite_train.compiler.ir import Array, Graph, Op, Value
+from mslite_train.compiler.ir.static import with_static_sizes
 from mslite_train.compiler.passes import quantization
 from mslite_train.compiler.passes.batch import batch_size_of
-from mslite_train.compiler.passes.folding import ConstantCache
 from mslite_train.errors import InputError, Option
 from mslite_train.export.options import Options
 from mslite_train.formats import msfile
@@ -34,32 +34,28 @@ _MAX_RELATIVE_ERROR = 0.15
 _MAX_CHANGED_SHARE = 0.05
 
 
-def quantize_graphs(
-    source: Graph, graphs: Sequence[Graph], memo: ConstantCache, options: Options
-) -> tuple[Sequence[Graph], list[str]]:
-    """Return `graphs` quantized as the options say, and the texts that the user should be warned of.
+def quantize_graph(source: Graph, cleaned: Graph, options: Options) -> tuple[Graph, list[str]]:
+    """Return `cleaned` quantized as the options say, and the texts that the user should be warned of.
 
-    The graphs are one network at several sizes. The first is `source` after cleaning, and is compared with that.
+    `source` is the graph before cleaning, with which the result is compared.
     """
     if not options.quantize:
-        return graphs, []
-    samples = None if options.calibration is None else _CalibrationSamples(source, options.calibration)
-    if samples and options.quantize == "full":
-        ranges = samples.measure_ranges(graphs[0])
-        activations = [quantization.values_to_calibrate(graph) for graph in graphs]
-        first_ops = [x.op for x in activations[0]]
-        if any([x.op for x in values] != first_ops for values in activations):
-            raise StaticSizeError("its layers are not the same at every size")
-        graphs = [
-            quantization.with_int8_activations(
-                graph, dict(zip(values, ranges, strict=True)), memo, plain_scales=options.plain_scales
-            )
-            for graph, values in zip(graphs, activations, strict=True)
-        ]
+        return cleaned, []
+    if options.calibration is None:
+        return quantization.with_int8_weights(cleaned), []
+    source = _at_example_sizes(source)
+    samples = _CalibrationSamples(source, options.calibration)
+    if options.quantize == "full":
+        ranges = samples.measure_ranges(cleaned)
+        quantized = quantization.with_int8_activations(cleaned, ranges, plain_scales=options.plain_scales)
     else:
-        graphs = [quantization.with_int8_weights(graph, memo) for graph in graphs]
-    warning_texts = _report_errors(source, graphs[0], samples) if samples else []
-    return graphs, warning_texts
+        quantized = quantization.with_int8_weights(cleaned)
+    simulated = _at_example_sizes(quantization.with_simulated_quantization(quantized))
+    return quantized, _report_errors(source, simulated, samples)
+
+
+def _at_example_sizes(graph: Graph) -> Graph:
+    return with_static_sizes(graph, graph.dimensions.examples)
 
 
 def _open_model(graph: Graph) -> Model:
@@ -105,17 +101,20 @@ class _CalibrationSamples:
                 outputs = model.predict(*batch)
                 yield outputs if isinstance(outputs, tuple) else (outputs,)
 
-    def measure_ranges(self, graph: Graph) -> list[tuple[float, float]]:
+    def measure_ranges(self, graph: Graph) -> quantization.Ranges:
         """Return the minimum and the maximum of each activation that gets quantized, over all samples."""
+        activations = quantization.values_to_calibrate(graph)
+        graph = _at_example_sizes(replace(graph, outputs={str(index): x for index, x in enumerate(activations)}))
 
         def reduce_each(op: Op) -> Value:
-            return ops.join([op(ops.view(x, -1), axes=(0,)) for x in quantization.values_to_calibrate(graph)], 0)
+            return ops.join([op(ops.view(x, -1), axes=(0,)) for x in graph.outputs.values()], 0)
 
         outputs = {"least": reduce_each(ops.reduce_min), "greatest": reduce_each(ops.reduce_max)}
         input_axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
         range_graph = replace(graph, outputs=outputs, batch_axes=input_axes, batch_independent=False)
         minima, maxima = zip(*self.run(range_graph), strict=True)
-        return list(zip(np.min(minima, axis=0).tolist(), np.max(maxima, axis=0).tolist(), strict=True))
+        ranges = zip(np.min(minima, axis=0).tolist(), np.max(maxima, axis=0).tolist(), strict=True)
+        return dict(zip(activations, ranges, strict=True))
 
 
 @dataclass
@@ -146,12 +145,10 @@ class _OutputError:
         return float((self.squared_error / max(squared_deviations, 1e-4 * self.sum_of_squares, 1e-30)) ** 0.5)
 
 
-def _report_errors(float_graph: Graph, quantized_graph: Graph, samples: _CalibrationSamples) -> list[str]:
+def _report_errors(float_graph: Graph, simulated_graph: Graph, samples: _CalibrationSamples) -> list[str]:
     """Log how far quantizing has moved each output, and return a warning for each that moved much."""
     errors = {name: _OutputError() for name in float_graph.outputs}
-    batches = zip(
-        samples.run(float_graph), samples.run(quantization.with_simulated_quantization(quantized_graph)), strict=True
-    )
+    batches = zip(samples.run(float_graph), samples.run(simulated_graph), strict=True)
     for float_outputs, quantized_outputs in batches:
         for name, expected, got in zip(errors, float_outputs, quantized_outputs, strict=True):
             axis = float_graph.batch_axes.get(name)

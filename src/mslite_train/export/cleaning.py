@@ -2,44 +2,57 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import replace
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.integers import with_int32
-from mslite_train.compiler.ir import Graph, Value, rewrite
+from mslite_train.compiler.ir import Graph, Value, rebuild, rewrite
+from mslite_train.compiler.ir.sizes import is_dynamic
 from mslite_train.compiler.passes import folding, layout
 from mslite_train.compiler.passes.adapters import with_adapters_merged
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
 from mslite_train.compiler.passes.layer_fusion import with_fusable_nodes_adjacent
 
 
-class Cleaner:
-    """A function that simplifies graphs for one export. The graphs that it returns share their constants."""
+def clean(graph: Graph, format: str, quantize: object) -> Graph:
+    """Return the graph that an export in that format starts from. `quantize` is the export's option."""
+    graph = with_adapters_merged(without_dropout(graph))
+    if format != "ms":  # A .ms export can go on training, and its backend sees to the types.
+        graph = _with_inference_types(graph)
+    if quantize == "full":
+        graph = rewrite(graph, _decompose_hard_sigmoid)
+    graph = layout.without_transposes(without_common_subexpressions(graph))
+    # The other formats keep a dense layer's weights as they were, under their names.
+    may_rearrange_weights = format in ("tflite", "c")
+    if may_rearrange_weights:
+        graph = layout.with_dense_inputs_flattened(layout.without_transpose_before_dense(graph))
+    graph = folding.with_norms_folded(folding.with_constants_folded(graph))
+    graph = with_fusable_nodes_adjacent(folding.with_constants_folded(graph))
+    if may_rearrange_weights:
+        graph = layout.with_reshapes_merged(graph)
+    return rewrite(folding.with_constants_folded(graph), _state_padding)
 
-    def __init__(self, format: str, quantize: object) -> None:
-        self._format = format
-        self._quantize = quantize
-        self.memo = folding.ConstantCache()
 
-    def __call__(self, graph: Graph) -> Graph:
-        graph = with_adapters_merged(without_dropout(graph))
-        if self._format != "ms":  # A .ms export can go on training, and its backend sees to the types.
-            graph = _with_inference_types(graph)
-        if self._quantize == "full":
-            graph = rewrite(graph, _decompose_hard_sigmoid)
-        graph = layout.without_transposes(without_common_subexpressions(graph))
-        # The other formats keep a dense layer's weights as they were, under their names.
-        may_rearrange_weights = self._format in ("tflite", "c")
-        if may_rearrange_weights:
-            graph = layout.with_dense_inputs_flattened(layout.without_transpose_before_dense(graph))
-        graph = folding.with_constants_folded(graph, self.memo)
-        graph = folding.with_norms_folded(graph, self.memo)
-        graph = folding.with_constants_folded(graph, self.memo)
-        graph = with_fusable_nodes_adjacent(graph)
-        if may_rearrange_weights:
-            graph = layout.with_reshapes_merged(graph)
-        return folding.with_constants_folded(graph, self.memo)
+def _state_padding(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+    """Give a window on an image of dynamic size a padding that every format can state: fixed widths, or "same".
+
+    Any other is done by a node before the layer. So is "same" with a dilation or with gaps between the windows, on
+    which the runtimes disagree.
+    """
+    if y.op not in (ops.conv, ops.max_pool, ops.average_pool):
+        return None
+    x, *weights = inputs
+    window: ops.Window = y.attrs["window"]
+    if not is_dynamic(window.pads):
+        return rebuild(y, inputs, window=replace(window, same=False)) if is_dynamic(x.shape[1:3]) else None
+    has_no_gaps = max(window.dilations) == 1 and all(map(operator.ge, window.size, window.strides))
+    if has_no_gaps and window.has_same_pads(x.shape[1:3]):
+        return rebuild(y, inputs, window=replace(window, same=True))
+    if y.op is ops.conv:
+        return rebuild(y, [window.pad(x), *weights], window=window.unpadded())
+    return decompositions.pool_of_padded(y, x)
 
 
 def _with_inference_types(graph: Graph) -> Graph:

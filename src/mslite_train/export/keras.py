@@ -10,9 +10,10 @@ from mslite_train.compiler.backends.keras import set_archive_weights, swap_last_
 from mslite_train.compiler.frontends.keras.archive import Archive, require_h5py, unpack_archive
 from mslite_train.compiler.frontends.keras.source import source_of
 from mslite_train.compiler.ir import Array, Graph, evaluate, require
+from mslite_train.compiler.ir.static import with_static_sizes
 from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX
 from mslite_train.errors import ModelError
-from mslite_train.export.networks import at_batch_size, network_of
+from mslite_train.export.networks import network_of, sizes_at_batch_size
 from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, Adapters
 from mslite_train.runtime import weights
 from mslite_train.runtime.trainer import Trainer
@@ -45,7 +46,7 @@ def _store_weights(trainer: Trainer, archive: Archive) -> None:
     has_new_head = set_archive_weights(archive, arrays, _rank_of_head_input(network.graph))
     if not has_new_head and not adapters:
         return
-    graph = at_batch_size(network, 1) or network.graph
+    graph = with_static_sizes(network.graph, sizes_at_batch_size(network, 1) or network.graph.dimensions.examples)
     if _computes_the_same(archive, graph):
         return
     if swap_last_activation(archive) and _computes_the_same(archive, graph):

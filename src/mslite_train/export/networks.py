@@ -1,6 +1,6 @@
-"""Gets the network that an export starts from: the forward pass as the compiler's graphs, with the trained weights.
+"""Gets the network that an export starts from: the forward pass as the compiler's graph, with the trained weights.
 
-`make_trainable` stores the network in the training file, as one graph at the training sizes and some at other sizes.
+`make_trainable` stores the network in the training file, as a graph with dynamic sizes and the guards on them.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ from mslite_train.arguments import format_items, suggest_names
 from mslite_train.compiler.frontends.ms.source import open_ms_graph
 from mslite_train.compiler.frontends.stored_network import Network, decode_network, with_dynamic_batch
 from mslite_train.compiler.ir import Graph, ancestors
-from mslite_train.compiler.ir.static import with_static_sizes
+from mslite_train.compiler.ir.sizes import Binding
 from mslite_train.compiler.passes import batch
 from mslite_train.compiler.sizing import NetworkBuilder
-from mslite_train.errors import InputError, ModelError
+from mslite_train.errors import InputError
 from mslite_train.formats import msfile
 from mslite_train.runtime.native_export import export_inference_model, forward_tensor_names
 from mslite_train.runtime.shape_probe import probe_output_shapes
@@ -61,25 +61,10 @@ def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph | None:
     return batch.with_batch_axes(graph, batch_axes[first_input], batch_axes)
 
 
-def _all_or_none(graphs: Sequence[Graph | None]) -> list[Graph]:
-    """Return the graphs, or an empty list if one is missing."""
-    present = [graph for graph in graphs if graph]
-    return present if len(present) == len(graphs) else []
-
-
-def at_batch_size(network: Network, batch_size: int) -> Graph | None:
-    """Return the network's graph for that batch size, or None if it mixes the samples of a batch."""
-    sizes = dict(network.graph.dimensions.examples)
-    if network.batch not in sizes and batch_size != batch.batch_size_of(network.graph):
-        return None
-    try:
-        return with_static_sizes(network.graph, sizes | {str(network.batch): batch_size})
-    except ModelError:
-        return None
-
-
-def at_sample_batch_sizes(network: Network) -> list[Graph]:
-    """Return the graphs whose merging makes the batch size dynamic, or none if it cannot change."""
-    if not network.graph.batch_axes:
-        return []
-    return _all_or_none([at_batch_size(network, batch_size) for batch_size in (3, 5, 7, 11)])
+def sizes_at_batch_size(network: Network, batch_size: int) -> Binding | None:
+    """Return the training sizes with that batch size, or None if the network does not take them."""
+    dimensions = network.graph.dimensions
+    if network.batch not in dimensions.examples:
+        return dimensions.examples if batch_size == batch.batch_size_of(network.graph) else None
+    sizes = dimensions.examples | {network.batch: batch_size}
+    return sizes if all(guard.holds(sizes) for guard in dimensions.guards) else None

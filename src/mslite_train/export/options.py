@@ -8,9 +8,9 @@ from typing import Literal
 
 from mslite_train.arguments import check_flag, check_integer, format_items
 from mslite_train.compiler.backends import c, tflite
-from mslite_train.compiler.backends.dynamic_sizes import Dialect
 from mslite_train.compiler.backends.ms import export as ms
-from mslite_train.compiler.backends.program import Program, Sizes
+from mslite_train.compiler.backends.program import Program
+from mslite_train.compiler.backends.runtime_sizes import Dialect
 from mslite_train.compiler.ir import Graph
 from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Manifest
@@ -77,7 +77,7 @@ class Target:
     and the file's name. `dialect` says how the format computes with sizes, and is None if it has only static shapes.
     """
 
-    emit: Callable[[Graph, Sizes], Program]
+    emit: Callable[[Graph], Program]
     write: Callable[[Program, Manifest, str], list[bytes]]
     dialect: Dialect | None = None
 

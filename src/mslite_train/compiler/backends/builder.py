@@ -15,7 +15,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import decompositions
-from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor
+from mslite_train.compiler.backends.program import Node, Program, Tensor
 from mslite_train.compiler.ir import (
     BOOL,
     FLOAT,
@@ -31,6 +31,7 @@ from mslite_train.compiler.ir import (
     literal,
     scope,
 )
+from mslite_train.compiler.ir.sizes import is_dynamic
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.errors import ModelError
 
@@ -50,9 +51,9 @@ class Builder:
     layer: FusedLayer
     result: Value
 
-    def __init__(self, graph: Graph, sizes: Sizes) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.sizes = sizes
+        self.has_static_sizes = not graph.dimensions.examples
         self.nodes: list[Node] = []
         self.tensors: dict[Value, Tensor] = {}
         self.cache: dict[object, Any] = {}  # What emitters have derived from constants that several nodes may read.
@@ -69,7 +70,7 @@ class Builder:
         outputs: list[Tensor] = []
         for name, y in self.graph.outputs.items():
             tensor = self.output(y)
-            if tensor.data is not None or tensor in inputs or tensor in outputs:
+            if tensor.data is not None or tensor.size_constant or tensor in inputs or tensor in outputs:
                 tensor = self.copy(tensor)  # Each output must be a computed tensor with a name of its own.
             tensor.name = name
             outputs.append(tensor)
@@ -128,10 +129,10 @@ class Builder:
 
     def __getitem__(self, x: Value) -> Tensor:
         if x not in self.tensors:
-            if not x.depends_on_inputs:
+            if not _is_computed(x):
                 self.tensors[x] = self.constant(x, evaluate([x], {})[0])
             for y in ancestors([x], self.tensors):
-                if y.depends_on_inputs and y not in self.tensors:
+                if y not in self.tensors and _is_computed(y):
                     self._emit_layer(y, FusedLayer(y))
         return self.tensors[x]
 
@@ -148,6 +149,9 @@ class Builder:
         """Emit `layer`, whose last value is `y`. Calls nest, because an emitter may ask for values of its own."""
         core = layer.core
         assert core.op
+        if core.op in (ops.size_list, ops.iota):
+            self.tensors[y] = Tensor(y.shape, self.stored_dtype(y), size_constant=y)
+            return
         if core.op not in self.emitters:
             unsupported = core.attrs.get("node", core)
             raise ModelError(f"it has the {unsupported}, for which {self.format_name} has no form")
@@ -165,6 +169,13 @@ class Builder:
         emitted.name = emitted.name or y.name
         self.tensors[y] = emitted
         self.layer, self.result = outer
+
+
+def _is_computed(x: Value) -> bool:
+    """Whether the file has to compute `x`, since it depends on the inputs or on their sizes."""
+    if x.depends_on_inputs or x.is_size_constant:
+        return True
+    return any(y.op and is_dynamic([y.shape, *y.attrs.values()]) for y in ancestors([x]))
 
 
 def compact_operand(x: Value, y: Value) -> Value:
@@ -189,6 +200,13 @@ def compact_operand(x: Value, y: Value) -> Value:
             if (data == first).all():
                 data = first
     return x if data is x.literal_data else Value(data.shape, data.dtype, x.role, data=data)
+
+
+def slice_sizes(crop: Value) -> list[int]:
+    """Return the sizes of a crop, with -1 for a dynamic one that reaches the end of its axis and so needs no nodes."""
+    lengths = [crop.inputs[0].shape[axis] for axis in crop.attrs["axes"]]
+    parts = zip(crop.attrs["starts"], crop.attrs["sizes"], lengths, strict=True)
+    return [-1 if is_dynamic(size) and start + size == length else size for start, size, length in parts]
 
 
 def elementwise_emitter(op: str, **attrs: Any) -> Emitter:

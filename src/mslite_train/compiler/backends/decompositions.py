@@ -9,8 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 
-import numpy as np
-
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Value, literal, rebuild
 
@@ -68,14 +66,8 @@ def take_along(y: Value, x: Value, indices: Value) -> Value:
 
 
 def pool_of_padded(y: Value, x: Value) -> Value:
-    """Pad the image with a node of its own, and pool without padding. An average still leaves the padding out."""
-    window: ops.Window = y.attrs["window"]
-    if y.op is ops.max_pool:
-        return ops.max_pool(window.pad(x, -math.inf), window=window.unpadded())
-    ones = literal(np.ones((1, *x.shape[1:3], 1), FLOAT))
-    mean_with_padding = ops.average_pool(window.pad(x), window=window.unpadded())
-    fraction_inside = ops.average_pool(window.pad(ones), window=window.unpadded())
-    return mean_with_padding / fraction_inside
+    assert y.op
+    return ops.pool_of_padded(y.op, x, y.attrs["window"])
 
 
 def along_axis(y: Value, axis: int) -> Value:

@@ -25,6 +25,7 @@ from mslite_train.compiler.ir import (
     rebuild,
     rewrite,
 )
+from mslite_train.compiler.ir.sizes import example_of, is_dynamic
 from mslite_train.errors import ModelError
 
 _INT32 = Bounds(-(2**31), 2**31 - 1)
@@ -39,7 +40,7 @@ _SATURATING = (*_DATA_MOVEMENTS, ops.maximum, ops.minimum, ops.where, ops.less, 
 def with_int32(graph: Graph) -> tuple[Graph, dict[Value, Bounds]]:
     """Return the graph for 32-bit kernels, and the range within which each input gives the source's results."""
     order = ancestors(y for y in graph.values() if _needs_bounds(y))
-    input_ranges = _initial_input_ranges(order)
+    input_ranges = _initial_input_ranges(order, is_training=graph.loss is not None)
     bounds, wrapping = _propagate_bounds(order, input_ranges)
     while overflowing := _first_overflow(order, graph, bounds):
         _narrow_widest_input(overflowing, input_ranges)
@@ -90,14 +91,16 @@ def _input_behind(x: Value) -> Value | None:
     return x if x.role in (Role.INPUT, Role.LABEL) else None
 
 
-def _initial_input_ranges(order: list[Value]) -> dict[Value, Bounds]:
+def _initial_input_ranges(order: list[Value], *, is_training: bool) -> dict[Value, Bounds]:
     """Return what limits each input from the start: its type, a declared range, or the axis that it indexes."""
     ranges = {x: _intersect(_range_of(x.dtype), _INT32) for x in order if _is_graph_input(x) and _is_integer(x)}
     ranges |= {x: Bounds(*x.attrs["range"]) for x in order if "range" in x.attrs}
     for y in order:
         indices = _input_behind(y.inputs[0]) if y.op is ops.index else None
         if indices and indices in ranges:
-            ranges[indices] = _intersect(ranges[indices], Bounds(0, y.attrs["size"] - 1))
+            size = y.attrs["size"]
+            last = _INT32.high if is_dynamic(size) and not is_training else example_of(size) - 1  # An export may grow.
+            ranges[indices] = _intersect(ranges[indices], Bounds(0, last))
     return ranges
 
 

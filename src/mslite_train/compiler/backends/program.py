@@ -1,19 +1,19 @@
 """A `Program` is a model in the operators of one file format, before it is serialized.
 
 Each backend's `emit` turns the compiler's graph into a program, and its `write` turns the program into bytes.
-In between, `dynamic_sizes.py` may merge the programs for several input sizes into one.
+In between, `runtime_sizes.py` adds the nodes that compute dynamic sizes, and takes those sizes out of the shapes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from mslite_train.compiler.ir import Array, DType, QuantParams, Shape, Value
+from mslite_train.compiler.ir import INT, Array, DType, QuantParams, Shape, Value, literal
+from mslite_train.compiler.ir.sizes import is_dynamic
 
 Labels: TypeAlias = tuple[str | None, ...]  # A name for each dynamic axis, and None for each static one.
 
@@ -28,6 +28,7 @@ class Tensor:
     data: Array | None = None
     quant_params: QuantParams | None = None
     value: Value | None = None  # The graph's constant that this tensor stores, if any.
+    size_constant: Value | None = None  # The list of sizes or the range that it stands for, until nodes compute it.
     labels: Labels = ()
     backend_data: Any = None  # What a backend's `emit` passes on to its `write`.
 
@@ -41,14 +42,6 @@ class Node:
     outputs: Sequence[Tensor]
     attrs: Mapping[str, Any] = field(default_factory=dict)
     name: str = ""
-
-
-class Sizes(Enum):
-    """Which dimensions of the inputs are dynamic in the exported file."""
-
-    STATIC = auto()  # None.
-    DYNAMIC_BATCH = auto()  # The batch size alone.
-    DYNAMIC = auto()  # Others too, such as the length of a sequence.
 
 
 @dataclass(frozen=True)
@@ -77,6 +70,10 @@ class Program:
 
 
 def constant_tensor(numbers: Any, dtype: Any = None, quant_params: QuantParams | None = None) -> Tensor:
+    """Return a tensor with those numbers, which may be dynamic sizes."""
+    if is_dynamic(numbers):
+        sizes = literal(numbers, INT)
+        return Tensor(sizes.shape, np.dtype(dtype), size_constant=sizes)
     data = np.asarray(numbers, dtype)
     return Tensor(data.shape, data.dtype, data=data, quant_params=quant_params)
 

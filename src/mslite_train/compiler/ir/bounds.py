@@ -5,11 +5,16 @@ Backends use them to leave out a kernel's workaround where the values that trigg
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import NamedTuple
 
-from mslite_train.compiler.ir.sizes import example_of
+from mslite_train.compiler.ir.sizes import example_of, is_dynamic
+
+_LARGEST_SIZE = 2**31 - 1
+_has_no_size_limit = ContextVar("has_no_size_limit", default=False)
 
 
 class Bounds(NamedTuple):
@@ -44,4 +49,14 @@ def largest_count(size: int) -> int:
 
     No training step is larger. An export may be, and only its 32-bit integers could then overflow.
     """
-    return example_of(size)
+    return _LARGEST_SIZE if _has_no_size_limit.get() and is_dynamic(size) else example_of(size)
+
+
+@contextlib.contextmanager
+def sizes_without_limit() -> Iterator[None]:
+    """Have bounds hold at all sizes, and not only up to the examples."""
+    token = _has_no_size_limit.set(True)
+    try:
+        yield
+    finally:
+        _has_no_size_limit.reset(token)

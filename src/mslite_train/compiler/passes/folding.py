@@ -14,10 +14,10 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Array, Graph, Role, Value, constant, evaluate, literal, rebuild, rewrite
+from mslite_train.compiler.ir.sizes import is_dynamic
 from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, count_readers
 
-# A cache of the constants that passes have made. The graphs of one model for several sizes share it, so that they
-# share those constants too.
+# The constants that a pass has made, so that layers which share weights also share what is made of those.
 ConstantCache: TypeAlias = dict[Hashable, Value]
 
 _REARRANGING_OPS = (ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat)
@@ -74,14 +74,17 @@ def match_bias_add(y: Value, inputs: tuple[Value, ...]) -> tuple[Value, Value] |
     return (x, bias) if bias.data is not None and x.op and x.shape == y.shape and is_per_channel else None
 
 
-def with_constants_folded(graph: Graph, cache: ConstantCache) -> Graph:
+def with_constants_folded(graph: Graph) -> Graph:
     """Replace each node whose inputs are all constants with its result.
 
     A view or slice of a parameter is a parameter again, and can go on training. Other results of weights are buffers.
     """
+    cache: ConstantCache = {}
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         if not (y.op and y.op.compute) or any(x.data is None for x in inputs):
+            return None
+        if is_dynamic([y.shape, *y.attrs.values()]):
             return None
         key = y.op, *inputs, *y.attrs.items()
         return cached_constant(cache, key, lambda: _as_constant(rebuild(y, inputs)))
@@ -108,8 +111,9 @@ def _as_constant(y: Value) -> Value:
     return constant(_folded_name(first), data, first.role, origin=unfolded_constant_of(first))
 
 
-def with_norms_folded(graph: Graph, cache: ConstantCache) -> Graph:
+def with_norms_folded(graph: Graph) -> Graph:
     """Fold each batch norm into the layer before it. Where that is not possible, it becomes a multiply and an add."""
+    cache: ConstantCache = {}
     readers = count_readers(graph)
     shared: set[Value] = set()  # The new values that have several readers, and so must keep their numbers.
 

@@ -60,6 +60,9 @@ def fuse_layers(graph: Graph) -> dict[Value, FusedLayer]:
     for y in graph.values():
         if not y.op:
             continue
+        if not y.inputs:
+            layers[y] = FusedLayer(y)
+            continue
         x, bias = match_bias_add(y, y.inputs) or (y.inputs[0], None)
         previous = layers.get(x) if readers[x] == 1 else None
         if previous and bias and bias.rank == 1 and _is_unactivated(previous) and not previous.bias:

@@ -37,8 +37,9 @@ _MASK_MAGNITUDE = 1e4  # A constant this large is a mask, beside which all other
 _MAX_QUANTIZED_BIAS = 2**23  # A layer sums in int32, where its bias has to fit.
 
 
-def with_int8_weights(graph: Graph, cache: ConstantCache) -> Graph:
+def with_int8_weights(graph: Graph) -> Graph:
     """Quantize the weights of layers and embeddings, and leave the activations as floats."""
+    cache: ConstantCache = {}
     return rewrite(graph, lambda y, inputs: rebuild(y, _quantize_weight_inputs(y, inputs, cache)))
 
 
@@ -47,7 +48,7 @@ def values_to_calibrate(graph: Graph) -> list[Value]:
     return [x for x in (*graph.inputs, *fuse_layers(graph)) if x.dtype.kind == "f"]
 
 
-def with_int8_activations(graph: Graph, ranges: Ranges, cache: ConstantCache, *, plain_scales: bool = False) -> Graph:
+def with_int8_activations(graph: Graph, ranges: Ranges, *, plain_scales: bool = False) -> Graph:
     """Quantize the layers, inputs and outputs, and all between them that LiteRT has int8 kernels for.
 
     With `plain_scales`, a dense layer has one scale for all its units.
@@ -55,7 +56,7 @@ def with_int8_activations(graph: Graph, ranges: Ranges, cache: ConstantCache, *,
     # A value that only goes into a clamp takes the clamp's range, so that quantizing does the clamping.
     readers = count_readers(graph)
     clamped = {y.inputs[0]: ranges[y] for y in ranges if y.op is ops.clamp and readers[y.inputs[0]] == 1}
-    quantizer = _Quantizer({**ranges, **clamped}, cache, per_tensor_dense=plain_scales)
+    quantizer = _Quantizer({**ranges, **clamped}, per_tensor_dense=plain_scales)
     inputs = tuple(quantizer.add_input(x) for x in graph.inputs)
     for y, layer in fuse_layers(graph).items():
         quantizer.add_layer(y, layer)
@@ -130,8 +131,7 @@ def _quantize_keeping_sums(weights: Value, params: QuantParams) -> Value:
 
 
 def _is_embedding(y: Value) -> bool:
-    table = y.inputs[0]
-    return y.op is ops.take and table.data is not None and table.rank == 2 and y.attrs["axes"] == (0,)
+    return y.op is ops.take and y.inputs[0].data is not None and y.inputs[0].rank == 2 and y.attrs["axes"] == (0,)
 
 
 def _quantize_weight_inputs(y: Value, inputs: tuple[Value, ...], cache: ConstantCache) -> tuple[Value, ...]:
@@ -156,9 +156,9 @@ def _makes_clamp_redundant(params: QuantParams, clamp: Value) -> bool:
 class _Quantizer:
     """Builds the quantized graph layer by layer. Its methods take values of the float graph."""
 
-    def __init__(self, ranges: Ranges, cache: ConstantCache, *, per_tensor_dense: bool) -> None:
+    def __init__(self, ranges: Ranges, *, per_tensor_dense: bool) -> None:
         self._ranges = ranges
-        self._cache = cache
+        self._cache: ConstantCache = {}
         self._per_tensor_dense = per_tensor_dense
         self._new_values: dict[Value, Value] = {}
         self._conversions: dict[tuple[Value, QuantParams | None], Value] = {}

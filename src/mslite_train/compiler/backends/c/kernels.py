@@ -16,7 +16,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends.builder import Builder, Emitter, compact_operand
 from mslite_train.compiler.backends.c import fixed_point, layers
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, loop_nest, number, strides_of
-from mslite_train.compiler.backends.program import Program, Sizes, Tensor, constant_tensor
+from mslite_train.compiler.backends.program import Program, Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, DType, Graph, Op, Shape, Value
 
 VIEW = "view"  # The node whose result is its input's memory.
@@ -337,5 +337,5 @@ _EMITTERS: dict[Op, Emitter] = {
 _Builder.emitters = _EMITTERS
 
 
-def emit(graph: Graph, sizes: Sizes) -> Program:
-    return _Builder(graph, sizes).build()
+def emit(graph: Graph) -> Program:
+    return _Builder(graph).build()

@@ -29,14 +29,17 @@ def lower(graph: ir.Graph) -> msfile.Graph:
     return with_repairs(file) if graph.loss else file
 
 
-def lower_with_sizes(graph: ir.Graph, int8_weights: Mapping[str, QuantizedWeight]) -> LoweredFile:
+def lower_with_sizes(
+    graph: ir.Graph, int8_weights: Mapping[str, QuantizedWeight], *, computes_sizes: bool = False
+) -> LoweredFile:
     """Return the .ms graph without `lower`'s repairs, and what in it depends on the dynamic dimensions.
 
-    The parameters in `int8_weights` are stored as int8.
+    The parameters in `int8_weights` are stored as int8. With `computes_sizes`, the file is an export, which has to
+    work at any size: of its size constants, only lists of sizes and ranges are left to the caller.
     """
     graph, input_ranges = with_int32(split_grouped_convolutions(graph, training=False))
-    graph = without_common_subexpressions(apply_workarounds(graph, input_ranges))
-    writer = Writer(graph, int8_weights)
+    graph = without_common_subexpressions(apply_workarounds(graph, input_ranges, any_size=computes_sizes))
+    writer = Writer(graph, int8_weights, computes_sizes=computes_sizes)
     for value in graph.values():
         writer.add(value, EMITTERS)
     lowered = writer.finish(input_ranges)

@@ -1,6 +1,6 @@
 """The .ms format as the target of an export: `emit` lowers an inference graph to a `Program`, and `write` stores it.
 
-The round trip through a `Program` lets `dynamic_sizes.py` make dimensions dynamic, with the operators of `DIALECT`.
+The round trip through a `Program` lets `runtime_sizes.py` compute dynamic sizes, with the operators of `DIALECT`.
 """
 
 from __future__ import annotations
@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.backends.ms import lower
+from mslite_train.compiler.backends.ms import lower_with_sizes
 from mslite_train.compiler.backends.ms.int8 import with_fake_quantization, with_int8_kernels
-from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor, constant_tensor, unique_names
-from mslite_train.compiler.backends.size_nodes import Dialect, single_node
-from mslite_train.compiler.frontends.ms.resizing import with_sizes_folded
+from mslite_train.compiler.backends.program import Node, Program, Tensor, constant_tensor, unique_names
+from mslite_train.compiler.backends.runtime_sizes import Dialect, single_node
 from mslite_train.compiler.ir import INT, Graph, Role, Value
 from mslite_train.formats import msfile
-from mslite_train.formats.msfile import edits
 from mslite_train.formats.msfile.enums import DTYPES, TYPE_CODES, PadMode
 from mslite_train.formats.msfile.manifest import Manifest, read_manifest
 
@@ -41,17 +39,40 @@ def _to_program_node(node: msfile.Node, tensors: list[Tensor]) -> Node:
     return Node(node.op, inputs, outputs, attrs, node.name)
 
 
-def emit(graph: Graph, sizes: Sizes) -> Program:
+def emit(graph: Graph) -> Program:
     is_int8 = any(x.quant_params and x.depends_on_inputs for x in graph.values())
     if is_int8:
         graph = with_fake_quantization(graph)
-    file = lower(graph)
+    lowered = lower_with_sizes(graph, {}, computes_sizes=True)
+    shapes = lowered.shapes
+    file = lowered.file.edited(
+        replace(x, shape=shapes[x.name]) if x.name in shapes else x for x in lowered.file.tensors
+    )
     if is_int8:
         file = with_int8_kernels(file)
     constants = graph.constants(Role.PARAMETER, Role.BUFFER)
-    tensors = [_to_program_tensor(stored, constants.get(stored.name)) for stored in file.tensors]
+    tensors = []
+    for stored in file.tensors:
+        if size_constant := lowered.size_constants.get(stored.name):
+            tensors.append(Tensor(stored.shape, DTYPES[stored.type], size_constant=size_constant))
+        else:
+            tensors.append(_to_program_tensor(stored, constants.get(stored.name)))
     inputs, outputs = ([tensors[index] for index in side] for side in (file.inputs, file.outputs))
     return Program(inputs, outputs, [_to_program_node(node, tensors) for node in file.nodes], read_manifest(file))
+
+
+def _divide(y: Tensor, a: Tensor, b: Tensor) -> list[Node]:
+    """DivFusion divides integers in float32. So it gets a multiple of `b`, and then what its result has left over."""
+    nodes: list[Node] = []
+
+    def node(op: str, *inputs: Tensor) -> Tensor:
+        nodes.append(Node(op, inputs, [replace(y)]))
+        return nodes[-1].outputs[0]
+
+    multiple = node("SubFusion", a, node("Mod", a, b))
+    estimate = node("DivFusion", multiple, b)
+    correction = node("DivFusion", node("SubFusion", multiple, node("MulFusion", estimate, b)), b)
+    return [*nodes, Node("AddFusion", [estimate, correction], [y])]
 
 
 DIALECT = Dialect(
@@ -62,20 +83,19 @@ DIALECT = Dialect(
         "shape": single_node("Shape"),
         "gather": single_node("Gather", constant_tensor([0], INT)),
         "add": single_node("AddFusion"),
+        "subtract": single_node("SubFusion"),
         "multiply": single_node("MulFusion"),
+        "divide": _divide,
+        "remainder": single_node("Mod"),
+        "min": single_node("Minimum"),
+        "max": single_node("Maximum"),
         "concat": single_node("Concat", axis=0),
         "tile": single_node("TileFusion"),
         "cumsum": single_node("CumSum", constant_tensor([0], INT)),
         "reshape": single_node("Reshape"),
         "cast": lambda y, x: [Node("Cast", [x, constant_tensor([TYPE_CODES[y.dtype]], INT)], [y])],
-        "prefix": lambda y, x, sizes: [
-            Node(
-                "SliceFusion",
-                [x, constant_tensor([0] * len(x.shape), INT), sizes],
-                [y],
-                {"axes": (*range(len(x.shape)),)},
-            )
-        ],
+        "squeeze": single_node("Squeeze", axis=(0,)),
+        "check": single_node("Reshape"),
     },
 )
 
@@ -85,13 +105,6 @@ def _to_file_tensor(x: Tensor, name: str) -> msfile.Tensor:
     if x.data is not None and x.data is not data:
         stored = stored.with_value(x.data)
     return replace(stored, name=name, shape=x.shape)
-
-
-def _with_default_shapes(file: msfile.Graph, program: Program) -> msfile.Graph:
-    """Declare for each computed tensor the shape that it has when the inputs have their default shapes."""
-    file = edits.with_input_shapes(file, [x.shape for x in program.inputs])
-    shapes = {tensor.name: tensor.shape for tensor in with_sizes_folded(file).tensors}
-    return file.edited(x if x.is_constant else replace(x, shape=shapes.get(x.name, x.shape)) for x in file.tensors)
 
 
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
@@ -122,7 +135,5 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
         dynamic_axes={x.name: x.labels for x in program.inputs if any(x.labels)},
     )
     file = manifest.attached_to(file)
-    if manifest.dynamic_axes:
-        file = _with_default_shapes(file, program)
     msfile.check(file)
     return [msfile.write(file)]

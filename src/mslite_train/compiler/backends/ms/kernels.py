@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.backends.builder import compact_operand
+from mslite_train.compiler.backends.builder import compact_operand, slice_sizes
 from mslite_train.compiler.backends.ms import int8, layers
 from mslite_train.compiler.backends.ms.writer import Emitter, Writer, stored_dtype
 from mslite_train.compiler.ir import BOOL, FLOAT, Op, Phase, Shape, Value
@@ -221,7 +221,7 @@ def _transpose(writer: Writer, y: Value, x: Value) -> int:
 def _crop(writer: Writer, y: Value, x: Value) -> int:
     axes = y.attrs["axes"]
     starts = ops.with_sizes((0,) * x.rank, axes, y.attrs["starts"])
-    sizes = ops.with_sizes((-1,) * x.rank, axes, y.attrs["sizes"])
+    sizes = ops.with_sizes((-1,) * x.rank, axes, slice_sizes(y))
     return writer.node(
         "SliceFusion",
         writer[x],

@@ -11,7 +11,7 @@ from typing import Any
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.ms.writer import Writer
 from mslite_train.compiler.ir import Phase, Value
-from mslite_train.compiler.ir.sizes import examples_of
+from mslite_train.compiler.ir.sizes import examples_of, is_dynamic
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.enums import Format, PadMode
 
@@ -19,7 +19,7 @@ from mslite_train.formats.msfile.enums import Format, PadMode
 def _pad_mode(writer: Writer, y: Value, x: Value) -> PadMode:
     """Keep "same" padding in a model that only predicts, so that it can be resized. Explicit pads fix its sizes."""
     same = y.attrs["window"].same and y.phase is Phase.FORWARD
-    keeps_same = same and not writer.graph.loss and x.op is not ops.pad
+    keeps_same = same and not writer.graph.loss and (x.op is not ops.pad or is_dynamic(y.attrs["window"].pads))
     writer.sized |= same and not keeps_same
     return PadMode.SAME if keeps_same else PadMode.PAD
 

@@ -6,6 +6,7 @@ inputs as rewritten so far. It returns an equal value that avoids the fault, or 
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,7 +18,8 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.ms import scatters
 from mslite_train.compiler.ir import FLOAT, Bounds, Graph, Op, Phase, Value, bounds_of, literal, rebuild, rewrite
-from mslite_train.compiler.ir.sizes import example_of, is_dynamic, is_equal
+from mslite_train.compiler.ir.bounds import sizes_without_limit
+from mslite_train.compiler.ir.sizes import example_of, is_dynamic, is_equal, lower_bound
 from mslite_train.compiler.passes.pool_workaround import pool_keeping_infinity
 from mslite_train.compiler.passes.tanh_workaround import TANH_SATURATION, tanh_by_halving
 from mslite_train.formats.msfile.faults import hits_long_row_fault, needs_explicit_padding
@@ -181,6 +183,33 @@ def _convolution(y: Value, bounds: Bounds, *inputs: Value) -> Value | None:
     return rebuild(y, padded, window=window.unpadded())
 
 
+def _convolution_at_any_size(y: Value, bounds: Bounds, x: Value, filters: Value) -> Value | None:
+    """Pad by a node of its own if any size needs that, where `_convolution` would add a guard against such sizes."""
+    window: ops.Window = y.attrs["window"]
+    if not is_dynamic(x.shape[1:3]):
+        return _convolution(y, bounds, x, filters)
+    for axis, length in enumerate(x.shape[1:3]):
+        stride, span = window.strides[axis], window.spans[axis]
+        safe_length = span * (stride + 2)  # From here on, pads that fit the window also fit the input and result.
+        for n in range(1, safe_length + 1) if is_dynamic(length) else [length]:
+            pads = (window.with_same_pads((n, n)) if is_dynamic(window.pads) else window).pads[axis]
+            is_possible = n >= lower_bound(length) and n + sum(pads) >= span
+            if is_possible and needs_explicit_padding(n, window.size[axis], stride, window.dilations[axis], pads):
+                return rebuild(y, [window.pad(x), filters], window=replace(window.unpadded(), same=False))
+    return None
+
+
+def _matmul_at_any_size(y: Value, bounds: Bounds, a: Value, b: Value) -> Value | None:
+    """Give the first row twice if it may be the only one, where `_matmul` would add a guard against that."""
+    row_axis = a.rank - 1 if y.attrs["flips"][0] else a.rank - 2
+    rows, depth = a.shape[row_axis], a.shape[-2 if y.attrs["flips"][0] else -1]
+    if y.dtype.kind != "f" or not is_dynamic(rows):
+        return _matmul(y, bounds, a, b)
+    if b.data is not None or not hits_long_row_fault(1, example_of(depth), example_of(y.shape[-1])):
+        return None
+    return ops.narrow(rebuild(y, [ops.join([ops.narrow(a, row_axis, 0, 1), a], row_axis), b]), -2, 1, rows)
+
+
 def _pool(y: Value, bounds: Bounds, x: Value) -> Value | None:
     """The pools' kernels turn infinity into the largest float. An input that is int8 is finite."""
     return None if bounds.magnitude < math.inf or x.op is ops.convert else pool_keeping_infinity(y, x)
@@ -212,6 +241,7 @@ _WORKAROUNDS: dict[Op, Workaround] = {
     ops.cross_entropy: _cross_entropy,
     **dict.fromkeys((ops.conv, ops.conv_transpose, ops.filter_gradient), _convolution),
 }
+_ANY_SIZE_WORKAROUNDS = _WORKAROUNDS | {ops.conv: _convolution_at_any_size, ops.matmul: _matmul_at_any_size}
 
 
 def _along_axes(y: Value, nans: Value) -> Value:
@@ -285,16 +315,21 @@ def with_dynamic_padding_apart(graph: Graph) -> Graph:
     return rewrite(graph, rule) if has_dynamic_images else graph
 
 
-def apply_workarounds(graph: Graph, ranges: Mapping[Value, Bounds]) -> Graph:
-    """Return the graph with every workaround that it needs, if its inputs stay within `ranges`."""
-    bounds = bounds_of(graph.values(), ranges)
+def apply_workarounds(graph: Graph, ranges: Mapping[Value, Bounds], *, any_size: bool = False) -> Graph:
+    """Return the graph with every workaround that it needs, if its inputs stay within `ranges`.
+
+    With `any_size`, it is an export: its dimensions may pass their examples, and kernels compute its size constants.
+    """
+    workarounds = _ANY_SIZE_WORKAROUNDS if any_size else _WORKAROUNDS
+    with sizes_without_limit() if any_size else contextlib.nullcontext():
+        bounds = bounds_of(graph.values(), ranges)
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if y.is_size_constant:  # No kernel computes it.
+        if y.is_size_constant and not any_size:  # No kernel computes it.
             return None
         result = None
-        if y.op in _WORKAROUNDS and inputs:
-            result = _WORKAROUNDS[y.op](y, bounds[y.inputs[0]], *inputs)
+        if y.op and y.op in workarounds and inputs:
+            result = workarounds[y.op](y, bounds[y.inputs[0]], *inputs)
         if result is None:
             result = rebuild(y, inputs)
         if y.op in _NAN_PROPAGATION and y.phase is Phase.FORWARD:

@@ -131,8 +131,11 @@ class Writer:
     reads get into the file.
     """
 
-    def __init__(self, graph: Graph, int8_weights: Mapping[str, QuantizedWeight]) -> None:
+    def __init__(
+        self, graph: Graph, int8_weights: Mapping[str, QuantizedWeight], *, computes_sizes: bool = False
+    ) -> None:
         self.graph = graph
+        self._computes_sizes = computes_sizes
         self.tensors: list[msfile.Tensor] = []
         self.nodes: list[msfile.Node] = []
         self._int8_weights = int8_weights
@@ -182,6 +185,10 @@ class Writer:
 
     def stored_literal(self, data: Array) -> int:
         return self.literal(stored_array(data))
+
+    def _is_stored_size_constant(self, x: Value) -> bool:
+        """Whether `x` is a size constant that no node computes. An export has nodes for all that have inputs."""
+        return x.is_size_constant and not (self._computes_sizes and x.inputs)
 
     def _size_constant(self, x: Value, *, as_bool: bool = False) -> int:
         """Return a tensor that has the size constant's numbers at the example sizes."""
@@ -272,7 +279,7 @@ class Writer:
         """Return the boolean value `x` as a tensor of bool, where `writer[x]` has it as floats."""
         if x.literal_data is not None:
             return self.literal(x.literal_data)
-        if x.is_size_constant:
+        if self._is_stored_size_constant(x):
             return self._size_constant(x, as_bool=True)
         return self.bool_tensors[x] if x in self.bool_tensors else self.cast(self[x], BOOL)
 
@@ -280,7 +287,7 @@ class Writer:
         """Add the nodes that compute `y`, whose inputs must have been added."""
         self._scope = _SCOPES[y.phase] + _safe_layer_name(y.layer or "layer")
         first_new_index = len(self.tensors)
-        if y.op and not y.is_size_constant:
+        if y.op and not self._is_stored_size_constant(y):
             require(
                 y.op is not ops.uniform, f"its layer {y.layer!r} draws numbers for neither dropout nor stochastic depth"
             )

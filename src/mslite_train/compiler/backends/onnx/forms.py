@@ -35,7 +35,7 @@ def _onnx_attributes(y: Value, *, is_1d: bool) -> dict[str, Any]:
     if "groups" in y.attrs:
         attrs |= {"dilations": window.dilations[axes], "group": y.attrs["groups"]}
     # ONNX Runtime takes auto_pad only without dilation. With strides of 1, explicit pads hold for any size.
-    has_pads = any(any(pair) for pair in window.pads)
+    has_pads = window.pads != window.unpadded().pads
     if window.same and has_pads and max(window.dilations) == 1 and max(window.strides) > 1:
         return attrs | {"auto_pad": "SAME_UPPER"}
     return attrs | {"pads": tuple(pair[side] for side in range(2) for pair in window.pads[axes])}
@@ -46,7 +46,7 @@ def _conv_or_pool(y: Value, x: Value, *weights: Value) -> Value:
     assert y.op
     window: ops.Window = y.attrs["window"]
     may_be_1d = not weights or weights[0].attrs.get("filter_rank") != 2
-    is_1d = may_be_1d and x.shape[1] == y.shape[1] == window.size[0] == 1 and not any(window.pads[0])
+    is_1d = may_be_1d and x.shape[1] == y.shape[1] == window.size[0] == 1 and window.pads[0] == (0, 0)
     shape = y.shape
     if is_1d:
         x = ops.squeeze(x, 1)

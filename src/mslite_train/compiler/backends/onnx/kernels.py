@@ -21,13 +21,15 @@ from mslite_train.compiler.backends.builder import (
 )
 from mslite_train.compiler.backends.onnx import forms
 from mslite_train.compiler.backends.onnx.records import data_type
-from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor, constant_tensor
-from mslite_train.compiler.backends.size_nodes import Dialect, single_node
+from mslite_train.compiler.backends.program import Node, Program, Tensor, constant_tensor
+from mslite_train.compiler.backends.runtime_sizes import Dialect, single_node
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Op, QuantParams, Value, literal
+from mslite_train.compiler.ir.sizes import is_dynamic
 from mslite_train.compiler.passes.folding import unfolded_constant_of
 from mslite_train.compiler.passes.patterns import skip_layout_changes
 
 INT64 = np.dtype(np.int64)
+_NO_END = 2**63 - 1  # A Slice with this end goes to the end of its axis.
 _TAKE_BOOLEANS = (
     ops.reshape, ops.transpose, ops.concat, ops.crop, ops.take, ops.take_along, ops.broadcast, ops.cast,
     ops.maximum, ops.minimum, ops.equal, ops.not_equal,
@@ -161,7 +163,9 @@ def _top_indices(builder: _Builder, y: Value, x: Value) -> Tensor:
 
 def _crop(builder: _Builder, y: Value, x: Value) -> Tensor:
     axes, starts, sizes = (y.attrs[name] for name in ("axes", "starts", "sizes"))
-    return builder.node("Slice", x, _int64(starts), _int64(np.add(starts, sizes)), _int64(axes))
+    ends = [start + size for start, size in zip(starts, sizes, strict=True)]
+    ends = [_NO_END if is_dynamic(end) and end == x.shape[axis] else end for axis, end in zip(axes, ends, strict=True)]
+    return builder.node("Slice", x, _int64(starts), _int64(ends), _int64(axes))
 
 
 def _pad(builder: _Builder, y: Value, x: Value) -> Tensor:
@@ -195,7 +199,7 @@ def _segment_sum(builder: _Builder, y: Value, x: Value, indices: Value) -> Tenso
 
 
 def _last_positions(builder: _Builder, y: Value, indices: Value) -> Tensor:
-    positions = literal(np.arange(indices.size), y.dtype)
+    positions = ops.arange(indices.size, y.dtype)
     return builder.node("ScatterElements", ops.full(y.shape, -1, y.dtype), indices, positions, reduction="max")
 
 
@@ -252,32 +256,42 @@ _EMITTERS |= {op: elementwise_emitter(name) for op, name in _ELEMENTWISE.items()
 _Builder.emitters = _EMITTERS
 
 
-def emit(graph: Graph, sizes: Sizes) -> Program:
+def emit(graph: Graph) -> Program:
     graph = forms.with_onnx_layers(graph)
-    return _Builder(graph, sizes).build(forms.unfused_layers(graph))
+    return _Builder(graph).build(forms.unfused_layers(graph))
 
 
-def _prefix(y: Tensor, table: Tensor, sizes: Tensor) -> list[Node]:
-    """Take the start of `table`. Slice stops silently at the end of a table that is too short, so a Reshape checks."""
-    part = Tensor(y.shape, y.dtype)
-    return [Node("Slice", [table, _int64([0] * len(y.shape)), sizes], [part]), Node("Reshape", [part, sizes], [y])]
+def _check(y: Tensor, x: Tensor, target: Tensor) -> list[Node]:
+    """Use only the shape of the Reshape that checks: ONNX Runtime would merge it with a Reshape that reads it."""
+    reshaped, shape = Tensor(y.shape, y.dtype), Tensor(target.shape, INT64)
+    return [
+        Node("Reshape", [x, target], [reshaped]),
+        Node("Shape", [reshaped], [shape]),
+        Node("Expand", [x, shape], [y]),
+    ]
 
 
 DIALECT = Dialect(
     dtype=INT64,
     reshape_op="Reshape",
     zero_copies_size=True,
-    wraps_negative_indices=True,
+    checks_static_axes=True,
     operations={
         "shape": single_node("Shape"),
         "gather": single_node("Gather"),
         "add": single_node("Add"),
+        "subtract": single_node("Sub"),
         "multiply": single_node("Mul"),
+        "divide": single_node("Div"),
+        "remainder": single_node("Mod"),
+        "min": single_node("Min"),
+        "max": single_node("Max"),
         "concat": single_node("Concat", axis=0),
         "tile": single_node("Tile"),
         "cumsum": single_node("CumSum", _int64(0)),
         "reshape": single_node("Reshape"),
         "cast": lambda y, x: [Node("Cast", [x], [y], {"to": data_type(y.dtype)})],
-        "prefix": _prefix,
+        "squeeze": single_node("Squeeze", _int64([0])),
+        "check": _check,
     },
 )

@@ -18,9 +18,10 @@ from mslite_train.compiler.backends.builder import (
     decomposing_emitter,
     elementwise_emitter,
     extremum_emitter,
+    slice_sizes,
 )
-from mslite_train.compiler.backends.program import Node, Program, Sizes, Tensor, constant_tensor
-from mslite_train.compiler.backends.size_nodes import Dialect, single_node
+from mslite_train.compiler.backends.program import Node, Program, Tensor, constant_tensor
+from mslite_train.compiler.backends.runtime_sizes import Dialect, single_node
 from mslite_train.compiler.backends.tflite import layers
 from mslite_train.compiler.ir import FLOAT, INT, Graph, Op, QuantParams, Value, literal
 from mslite_train.formats.tflite_schema import TYPES
@@ -96,12 +97,12 @@ def _concat(builder: _Builder, y: Value, *inputs: Value) -> Tensor:
 
 
 def _crop(builder: _Builder, y: Value, x: Value) -> Tensor:
-    axes, starts, sizes = (y.attrs[name] for name in ("axes", "starts", "sizes"))
+    axes, starts = y.attrs["axes"], y.attrs["starts"]
     return builder.node(
         "SLICE",
         x,
         _int32(ops.with_sizes((0,) * x.rank, axes, starts)),
-        _int32(ops.with_sizes((-1,) * x.rank, axes, sizes)),
+        _int32(ops.with_sizes((-1,) * x.rank, axes, slice_sizes(y))),
     )
 
 
@@ -131,13 +132,13 @@ def _segment_sum(builder: _Builder, y: Value, x: Value, indices: Value) -> Tenso
 
 
 def _last_positions(builder: _Builder, y: Value, indices: Value) -> Tensor:
-    last = builder.node("UNSORTED_SEGMENT_MAX", _int32(np.arange(indices.size)), indices, _int32(y.shape))
+    last = builder.node("UNSORTED_SEGMENT_MAX", ops.arange(indices.size), indices, _int32(y.shape))
     return builder.node("MAXIMUM", last, _int32(-1))
 
 
 def _gelu(builder: _Builder, y: Value, x: Value) -> Tensor | Value:
     """A file with static shapes may be for TFLite Micro, which has no GELU."""
-    return decompositions.gelu(y, x) if builder.sizes is Sizes.STATIC else builder.node("GELU", x)
+    return decompositions.gelu(y, x) if builder.has_static_sizes else builder.node("GELU", x)
 
 
 def _clamp(builder: _Builder, y: Value, x: Value) -> Value:
@@ -195,12 +196,14 @@ _EMITTERS: dict[Op, Emitter] = {
 _Builder.emitters = _EMITTERS
 
 
-def emit(graph: Graph, sizes: Sizes) -> Program:
-    return _Builder(graph, sizes).build()
+def emit(graph: Graph) -> Program:
+    return _Builder(graph).build()
 
 
-def _prefix(y: Tensor, table: Tensor, sizes: Tensor) -> list[Node]:
-    return [Node("SLICE", [table, _int32([0] * len(y.shape)), sizes], [y])]
+def _check(y: Tensor, x: Tensor, target: Tensor) -> list[Node]:
+    """A copy follows the reshape that checks, which would otherwise be merged with a reshape that reads it."""
+    reshaped = replace(y)
+    return [Node("RESHAPE", [x, target], [reshaped]), Node("CONCATENATION", [reshaped], [y])]
 
 
 DIALECT = Dialect(
@@ -210,12 +213,18 @@ DIALECT = Dialect(
         "shape": single_node("SHAPE", type=TYPES[INT]),
         "gather": single_node("GATHER"),
         "add": single_node("ADD"),
+        "subtract": single_node("SUB"),
         "multiply": single_node("MUL"),
+        "divide": single_node("FLOOR_DIV"),
+        "remainder": single_node("FLOOR_MOD"),
+        "min": single_node("MINIMUM"),
+        "max": single_node("MAXIMUM"),
         "concat": single_node("CONCATENATION"),
         "tile": single_node("TILE"),
         "cumsum": single_node("CUMSUM", _int32(0)),
         "reshape": single_node("RESHAPE"),
         "cast": single_node("CAST"),
-        "prefix": _prefix,
+        "squeeze": single_node("RESHAPE", _int32([])),
+        "check": _check,
     },
 )

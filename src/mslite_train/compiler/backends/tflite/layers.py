@@ -10,7 +10,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.builder import Builder
-from mslite_train.compiler.backends.program import Sizes, Tensor, constant_tensor
+from mslite_train.compiler.backends.program import Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, Op, QuantParams, Value
 from mslite_train.compiler.passes.folding import channel_axis, is_weighted_layer
 from mslite_train.compiler.passes.quantization import bias_quant_params
@@ -42,16 +42,9 @@ def _image_and_options(builder: Builder, y: Value, x: Value, fill: float = 0) ->
     """
     window: ops.Window = y.attrs["window"]
     options = {"stride_h": window.strides[0], "stride_w": window.strides[1], "padding": VALID}
-    image_size_varies = builder.sizes is Sizes.DYNAMIC
-    has_no_pads = window.pads == window.unpadded().pads
-    # A "same" window that needs no pads at this size may need some at another.
-    if has_no_pads and not (window.same and image_size_varies):
+    if window.pads == window.unpadded().pads:
         return builder[x], options
-    # With a stride, fixed pads that happen to equal "same" at this size would not at another.
-    is_same_at_every_size = not image_size_varies or window.same or max(window.strides) == 1
-    # An average leaves its padding out, so a node before it cannot do the padding.
-    may_use_same = is_same_at_every_size or y.op is ops.average_pool
-    if may_use_same and window.has_same_pads(x.shape[1:3]):
+    if window.has_same_pads(x.shape[1:3]):
         return builder[x], options | {"padding": SAME}
     return padded(builder, x, [(0, 0), *window.pads, (0, 0)], fill), options
 
@@ -77,7 +70,7 @@ def _weighted_layer(
 
     if quant_params or not weights.quant_params:
         return node(builder[weights], builder[bias] if bias else zeros, activation_of(builder))
-    if builder.sizes is not Sizes.STATIC:
+    if not builder.has_static_sizes:
         floats = _dequantized(builder, weights, weights.quant_params)
         return node(floats, builder[bias] if bias else zeros, activation_of(builder))
     # A file with static sizes may run on TFLite Micro, whose DEQUANTIZE takes the first scale for all channels. So the

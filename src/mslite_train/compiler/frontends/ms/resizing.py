@@ -124,7 +124,7 @@ def with_sizes_folded(graph: Graph) -> Graph:
         reads_literals = all(_is_literal(tensors[index], manifest) for index in node.inputs)
         if node.op == "Shape" and input_shape is not None:
             result = np.array(input_shape, np.int32)
-        elif reads_literals and not folded.isdisjoint(node.inputs) and node.op in RULES:
+        elif reads_literals and not folded.isdisjoint(node.inputs) and node.op in RULES and len(node.outputs) == 1:
             result = _evaluate_node(graph, manifest, tensors, node)
         else:
             outputs = infer_node(node, [inferred[index] for index in node.inputs]) or []
