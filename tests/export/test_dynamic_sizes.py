@@ -170,11 +170,14 @@ def test_a_mask_is_not_stored():
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_plain_net_computes_no_sizes(kind):
-    def head(x, random):
-        return ops.numpy_matmul(ops.view(ops.reduce_mean(x, axes=(1,)), -1, CHANNELS), weight(random, CHANNELS, 3))
-
-    options = Options(kind)
-    program, _ = build_program(network_of([LAYERS["same conv"], head]), target_of(options), options)
+    dimensions, random, options = Dimensions(), np.random.default_rng(0), Options(kind)
+    axes = ("batch", "height", "width")
+    x = Value((*(dimensions.add(name, 8) for name in axes), CHANNELS), FLOAT, Role.INPUT, "x")
+    same = ops.Window((3, 3), (2, 2), (1, 1), ((0, 0), (0, 0))).with_same_pads(x.shape[1:3])
+    features = ops.reduce_mean(ops.convolution(x, weight(random, 5, 3, 3, CHANNELS), same), axes=(1, 2))
+    y = ops.numpy_matmul(ops.view(features, x.shape[0], 5), weight(random, 5, 3))
+    graph = Graph((x,), {"y": y}, batch_axes={"x": 0}, dimensions=dimensions)
+    program, _ = build_program(Network(graph, {"x": (*axes, None)}, "batch"), target_of(options), options)
     assert "shape" not in {node.op.lower() for node in program.nodes}
 
 

@@ -51,7 +51,7 @@ def _state_padding(y: Value, inputs: tuple[Value, ...]) -> Value | None:
     if has_no_gaps and window.has_same_pads(x.shape[1:3]):
         return rebuild(y, inputs, window=replace(window, same=True))
     if y.op is ops.conv:
-        return rebuild(y, [window.pad(x), *weights], window=window.unpadded())
+        return decompositions.conv_of_padded(y, x, *weights)
     return decompositions.pool_of_padded(y, x)
 
 

@@ -65,6 +65,13 @@ def take_along(y: Value, x: Value, indices: Value) -> Value:
     return ops.view(ops.take(ops.view(x, -1), flat_indices, axes=(0,)), *y.shape)
 
 
+def conv_of_padded(y: Value, x: Value, filters: Value) -> Value:
+    """Pad with a node of its own. The result keeps the shape of `y`, which `infer` would give in a longer form."""
+    window: ops.Window = y.attrs["window"]
+    attrs = {**y.attrs, "window": window.unpadded()}
+    return ops.conv.apply_unchecked((window.pad(x), filters), attrs, y.shape, y.dtype)
+
+
 def pool_of_padded(y: Value, x: Value) -> Value:
     assert y.op
     return ops.pool_of_padded(y.op, x, y.attrs["window"])

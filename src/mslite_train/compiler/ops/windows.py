@@ -45,7 +45,7 @@ class Window(HasSizes):
 
     def output_size(self, image: Shape) -> Shape:
         """Return the spatial size of the result for an image of that size, and check that the window fits."""
-        if self.same and is_dynamic(image) and self.has_same_pads(image):
+        if is_dynamic(image) and self.has_same_pads(image):
             return tuple(map(ceil_divide, image, self.strides))
         slack = [length - span for length, span in zip(self.padded_size(image), self.spans, strict=True)]
         require(

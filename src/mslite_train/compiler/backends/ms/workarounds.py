@@ -195,7 +195,7 @@ def _convolution_at_any_size(y: Value, bounds: Bounds, x: Value, filters: Value)
             pads = (window.with_same_pads((n, n)) if is_dynamic(window.pads) else window).pads[axis]
             is_possible = n >= lower_bound(length) and n + sum(pads) >= span
             if is_possible and needs_explicit_padding(n, window.size[axis], stride, window.dilations[axis], pads):
-                return rebuild(y, [window.pad(x), filters], window=replace(window.unpadded(), same=False))
+                return decompositions.conv_of_padded(y, x, filters)
     return None
 
 

@@ -304,7 +304,7 @@ class Writer:
             self._add_output(name, y)
 
     def _add_output(self, name: str, y: Value) -> None:
-        if not y.size:
+        if y.size == 0:
             raise ModelError(f"its output {name!r} is empty, which MindSpore Lite cannot give")
         index = self[y] if y.depends_on_inputs else self._tie_to_an_input(self[y])
         index = self.cast(index, BOOL) if y.dtype == BOOL else index
