@@ -6,6 +6,7 @@ The last two are imported on first use, so that a script that only steps starts 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,15 +15,16 @@ import numpy as np
 from mslite_train import capi
 from mslite_train.arguments import as_array, check_flag, check_integer, check_names, check_non_negative
 from mslite_train.capi.callbacks import Callback
-from mslite_train.errors import InputTypeError
+from mslite_train.errors import InputError, InputTypeError
 from mslite_train.formats.msfile import chunks_of
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import LOSS_NAMES
-from mslite_train.runtime import class_names
+from mslite_train.runtime import class_names, short_batches
 from mslite_train.runtime import weights as named_weights
 from mslite_train.runtime.accumulation import set_virtual_batch_size
 from mslite_train.runtime.arrays import (
     Array,
+    InputSpec,
     check_finite,
     check_range,
     is_finite,
@@ -104,7 +106,7 @@ class TrainModel(OpenModel):
 
     @property
     def batch_size(self) -> int:
-        """The number of samples that `step` takes."""
+        """The number of samples in a full batch, which is the most that `step` takes."""
         return self._interface.batch_size
 
     def step(
@@ -116,7 +118,8 @@ class TrainModel(OpenModel):
     ) -> float:
         """Train on one batch, with an array for each of `inputs`, and return the loss before the update.
 
-        Along a dynamic dimension, the arrays may be shorter than `inputs` says, here and in all other calls.
+        Along a dynamic dimension, the arrays may be shorter than `inputs` says, here and in all other calls. The batch
+        is such a dimension, unless MindSpore or an earlier release wrote the file, or its source fixes the batch size.
         `sample_weight` is as in `fit`. `before` and `after` are called with a NodeCall around each node. An exception
         in one is raised when the step has finished.
         """
@@ -133,13 +136,17 @@ class TrainModel(OpenModel):
     def _step(
         self, inputs: Sequence[object], sample_weight: object, before: Callback | None, after: Callback | None
     ) -> float:
-        batch, interface = self._check_batch(inputs, "step")
+        batch, interface, sample_count = self._check_batch(inputs, "step")
         trainer = self._trainer
         with self._lock:
             trainer.check_open()
             if sample_weight is not None:
-                batch += self._sample_weights(sample_weight, interface)
-            if interface.sizes:
+                batch += self._sample_weights(sample_weight, interface, sample_count)
+            if sample_count < interface.batch_size:
+                with short_batches.ready_for_step(trainer, batch, interface, sample_count) as ready:
+                    trainer.resize(ready.interface.sized)
+                    return trainer.step(ready.arrays, before, after, weighed_count=ready.weighed_count)
+            if interface.sized is not trainer.session.sized:
                 trainer.resize(interface.sized)
             return trainer.step(batch, before, after)
 
@@ -152,11 +159,15 @@ class TrainModel(OpenModel):
         with PublicCall(inputs):
             from mslite_train.runtime import gradients
 
-            batch, interface = self._check_batch(inputs, "gradients")
-            with self._trainer.locked():
+            batch, interface, sample_count = self._check_batch(inputs, "gradients")
+            trainer = self._trainer
+            with trainer.locked():
                 if sample_weight is not None:
-                    batch += self._sample_weights(sample_weight, interface)
-                return gradients.compute_gradients(self._trainer, batch, interface.sized)
+                    batch += self._sample_weights(sample_weight, interface, sample_count)
+                if sample_count < interface.batch_size:
+                    with short_batches.ready_for_step(trainer, batch, interface, sample_count) as ready:
+                        return gradients.compute_gradients(trainer, ready.arrays, ready.interface.sized)
+                return gradients.compute_gradients(trainer, batch, interface.sized)
 
     def apply_gradients(self, gradients: Mapping[str, object]) -> None:
         """Make one update of the optimizer, with its clipping and decay, from a dict such as `gradients` returns.
@@ -170,17 +181,17 @@ class TrainModel(OpenModel):
         with self._trainer.locked():
             apply_gradients(self._trainer, gradients)
 
-    def _sample_weights(self, sample_weight: object, interface: Interface) -> list[Array]:
+    def _sample_weights(self, sample_weight: object, interface: Interface, sample_count: int) -> list[Array]:
         from mslite_train.training.batching.weighting import prepare_sample_weights
 
-        return prepare_sample_weights(self._trainer, sample_weight, interface)
+        return prepare_sample_weights(self._trainer, sample_weight, interface, sample_count)
 
-    def _check_batch(self, inputs: Sequence[object], call: str) -> tuple[list[Array], Interface]:
-        """Return a checked array for each input, and the interface for their sizes."""
+    def _check_batch(self, inputs: Sequence[object], call: str) -> tuple[list[Array], Interface, int]:
+        """Return a checked array for each input, the interface for a full batch of such samples, and their number."""
         interface = self._interface
         if len(inputs) != len(interface.input_specs) or isinstance(inputs[0], dict):
             inputs = match_to_inputs(inputs, interface.input_specs, call)
-        if interface.sizes:
+        if interface.has_lengths:
             interface = interface.for_data([inputs[position] for position in interface.feature_positions])
         batch = []
         for position, slot in enumerate(interface.input_specs):  # This is faster than a strict zip.
@@ -193,27 +204,37 @@ class TrainModel(OpenModel):
                 if slot.index_limit is not None or slot.bounds:
                     check_range(array, slot)
             else:
-                array = to_input_dtype(to_input_shape(as_array(value, slot), slot, any_batch_size=False), slot)
+                array = as_array(value, slot)
+                if position <= interface.counted_input and array.shape != info.shape:
+                    sample_count = _count_step_samples(interface, inputs[interface.counted_input])
+                    if sample_count < interface.batch_size:
+                        slots = interface.for_samples(sample_count).input_specs_for(sample_count)
+                        return list(map(_check_array, inputs, slots)), interface, sample_count
+                array = to_input_dtype(to_input_shape(array, slot, any_batch_size=False), slot)
             if not is_finite(array):
                 check_finite(array, slot)
             batch.append(array)
-        return batch, interface
+        return batch, interface, interface.batch_size
 
     def predict(
         self, *inputs: object, before: Callback | None = None, after: Callback | None = None
     ) -> Array | tuple[Array, ...]:
         """Return the output in eval mode for any number of samples, or a tuple if there are several outputs.
 
-        It takes no labels. It runs whole batches, so one sample costs as much as `batch_size` of them. To predict many
-        single samples, use `mt.Model(model.export_bytes(batch_size=1))`.
+        It takes no labels. A model that has only one batch size pads its batches, as does the official library.
         """
         with PublicCall(inputs):
-            interface = self._interface
-            features = match_to_inputs(
-                inputs, [interface.input_specs[position] for position in interface.feature_positions], "predict"
-            )
-            interface = interface.for_data(features)
-            with self._trainer.locked(), self._trainer.eval_session(interface.sized) as session:
+            interface, trainer = self._interface, self._trainer
+            slots = [interface.input_specs[position] for position in interface.feature_positions]
+            features = match_to_inputs(inputs, slots, "predict")
+            if interface.has_lengths:
+                interface = interface.for_data(features)
+            if interface.counted_input >= 0:
+                value = features[interface.feature_positions.index(interface.counted_input)]
+                is_full = type(value) is np.ndarray and value.shape == interface.inputs[interface.counted_input].shape
+                if not is_full and 0 < (sample_count := interface.count_samples(value)) < interface.batch_size:
+                    interface = short_batches.interface_for_eval(trainer, interface, sample_count)
+            with trainer.locked(), trainer.eval_session(interface.sized) as session:
 
                 def run_batch(batch: list[Array]) -> list[Array]:
                     for position, array in zip(interface.feature_positions, batch, strict=True):
@@ -221,7 +242,8 @@ class TrainModel(OpenModel):
                     session.compute_predictions(before, after)
                     return [tensor.read() for tensor in session.predictions]
 
-                return predict_in_batches(interface, features, run_batch)
+                shorten = functools.partial(short_batches.shorten_last_prediction, trainer, interface)
+                return predict_in_batches(interface, features, run_batch, shorten)
 
     @property
     def learning_rate(self) -> float:
@@ -479,6 +501,23 @@ class TrainModel(OpenModel):
 def trainer_of(model: TrainModel) -> Trainer:
     """Return the model's trainer, for the parts of this package that build on TrainModel."""
     return model._trainer  # noqa: SLF001
+
+
+def _count_step_samples(interface: Interface, value: object) -> int:
+    """Return the number of samples in the value for the interface's `counted_input`, if a step can take that many."""
+    sample_count = interface.count_samples(value)
+    if not 1 <= sample_count <= interface.batch_size:
+        raise InputError(
+            f"{interface.input_specs[interface.counted_input]} has {sample_count} samples, and a step takes from 1 to "
+            f"{interface.batch_size}. For more, use fit, or make the model with a larger batch size."
+        )
+    return sample_count
+
+
+def _check_array(value: object, slot: InputSpec) -> Array:
+    array = to_input_dtype(to_input_shape(as_array(value, slot), slot, any_batch_size=False), slot)
+    check_finite(array, slot)
+    return array
 
 
 def _data_arguments(x: object, y: object, more: tuple[object, ...]) -> tuple[object, ...]:

@@ -25,8 +25,16 @@ def set_virtual_batch_size(trainer: Trainer, size: int) -> None:
     state.keeps_steps = (
         size > 1 and trainer.loss_counts.can_vary and (len(file.manifest.terms) > 1 or file.has_activity_penalty)
     )
-    state.uses_sample_weights |= state.keeps_steps
+    state.uses_sample_weights |= state.keeps_steps or (size > 1 and _may_need_weightless_filling(trainer))
     trainer.rebuild(trainer.snapshot(), size)
+
+
+def _may_need_weightless_filling(trainer: Trainer) -> bool:
+    """Whether a short step may have to be filled up. Within a virtual batch it is too late to add weights."""
+    interface = trainer.file.interface
+    if not (interface.has_dynamic_batch and trainer.file.takes_sample_weights):
+        return False
+    return not trainer.extensions.can_resize_training or interface.for_samples(1).batch_size > 1
 
 
 def check_can_accumulate(trainer: Trainer) -> None:

@@ -190,7 +190,7 @@ def _shape_advice(got: tuple[int, ...], expected: tuple[int, ...]) -> str:
     if len(got) == 3 and len(expected) == 4 and 1 in expected[1:] and got[1:] in (expected[1:3], expected[2:]):
         return f" Add the channel axis: {'x[..., None]' if got[1:] == expected[1:3] else 'x[:, None]'}."
     if got[1:] == expected[1:]:
-        return f" A training graph has one batch size, so step takes exactly {expected[0]} samples."
+        return f" This batch takes exactly {expected[0]} samples."
     return ""
 
 

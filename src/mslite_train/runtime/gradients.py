@@ -124,7 +124,7 @@ def _gradient_session(trainer: Trainer, sized: SizeChoice | None) -> Session:
         sessions["gradients"] = trainer.build_session(graph, "for gradients", loss=trainer.file.manifest.loss)
         sessions["gradients"].sized = build_sizes
     if sizes:
-        sessions["gradients"].resize(sizes, sized or sizes.full)
+        sessions["gradients"].resize(sizes, sized)
     return sessions["gradients"]
 
 

@@ -15,9 +15,10 @@ from mslite_train.formats.msfile import Graph
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import index_limits
 from mslite_train.formats.msfile.sizes import DynamicSizes, SizeChoice
-from mslite_train.runtime.arrays import Array, InputSpec, TensorInfo
+from mslite_train.runtime.arrays import Array, InputSpec, TensorInfo, to_input_shape
 
 _INT32_RANGE = -(2**31), 2**31 - 1
+_MAX_CACHED_INTERFACES = 16
 
 
 def describe(tensors: Iterable[capi.Tensor]) -> tuple[TensorInfo, ...]:
@@ -59,11 +60,24 @@ class Interface:
         axes = manifest.batch_axes
         self.batch_size = next((info.shape[axes[info.name]] for info in inputs if info.name in axes), 1)
         self.output_batch_axes = [axes.get(info.name, 0) for info in outputs]
+        # For each input of class labels, by name: the position of its output, and that output's class axis.
+        self._class_axes: dict[str, tuple[int, int]] = {}
         limits = index_limits(graph)
         self.input_specs = [
             self._describe_input(manifest, info, limits.get(index))
             for info, index in zip(inputs, graph.inputs, strict=True)
         ]
+        # Whether the file names other dimensions than the batch, such as a length, whose sizes `for_data` reads.
+        self.has_lengths = sizes is not None and any(name != sizes.batch for name in sizes.largest)
+        # The position of the input that tells how many samples a batch has. It is -1 if the batch size cannot change.
+        self.counted_input = -1
+        if sizes and sizes.batch in sizes.largest and sizes.batch not in sizes.why_static and self.batch_size > 1:
+            self.counted_input = next((i for i in features if self.input_specs[i].batch_axis is not None), -1)
+        self._resized: dict[tuple[int, ...], Interface] = {}
+
+    @property
+    def has_dynamic_batch(self) -> bool:
+        return self.counted_input >= 0
 
     def _describe_input(self, manifest: Manifest, info: TensorInfo, index_limit: int | None) -> InputSpec:
         batch_axis = manifest.batch_axes.get(info.name)
@@ -81,13 +95,18 @@ class Interface:
         output_name = term.outputs[0]
         classifier = manifest.classifiers.get(output_name)
         if classifier and classifier.axis is not None:
-            output = next(output for output in self.outputs if output.name == output_name)
-            slot = replace(slot, index_limit=output.shape[classifier.axis], bounds=None, ignored_label=term.ignored)
+            position = [output.name for output in self.outputs].index(output_name)
+            self._class_axes[info.name] = position, classifier.axis
+            class_count = self.outputs[position].shape[classifier.axis]
+            slot = replace(slot, index_limit=class_count, bounds=None, ignored_label=term.ignored)
         return replace(slot, output_name=output_name) if len(term.outputs) == 1 else slot
 
     def for_data(self, features: Sequence[object]) -> Interface:
-        """Return the interface for the sizes that these arrays, one for each feature, give the dynamic dimensions."""
-        if not self.sizes:
+        """Return the interface for the sizes that these arrays, one for each feature, give the dynamic dimensions.
+
+        The batch size stays the largest. `for_samples` changes it.
+        """
+        if not self.sizes or not self.has_lengths:
             return self
         sizes = self._read_sizes(self.sizes, features)
         if sizes is None:
@@ -96,15 +115,57 @@ class Interface:
             sized = self.sizes.choose(self.sizes.largest | sizes)
         except ModelError as error:
             raise InputError(f"The model cannot take the sizes {sizes}: {error}.") from None
-        if sized is self.sizes.full:
+        return self if sized is self.sizes.full else self._at_sizes(sized, self.batch_size)
+
+    def for_samples(self, sample_count: int) -> Interface:
+        """Return the interface for the smallest batch size that holds that many samples, and that the model takes."""
+        if not self.sizes or not self.has_dynamic_batch:
             return self
+        sizes = dict(zip(self.sizes.largest, (self.sized or self.sizes.full).key, strict=True))
+        for batch_size in range(sample_count, self.batch_size):
+            try:
+                sized = self.sizes.choose(sizes | {str(self.sizes.batch): batch_size})
+            except ModelError:
+                continue
+            return self._at_sizes(sized, batch_size)
+        return self
+
+    def count_samples(self, value: object) -> int:
+        """Return how many samples the value for `counted_input` has. Raises if it does not fit that input otherwise."""
+        slot = self.input_specs[self.counted_input]
+        return int(to_input_shape(as_array(value, slot), slot, any_batch_size=True).shape[slot.batch_axis or 0])
+
+    def takes_same_samples(self, other: Interface) -> bool:
+        """Whether the inputs differ from those of `other` only along their batch axes."""
+        return self.input_specs == other.input_specs_for(self.batch_size)
+
+    def input_specs_for(self, sample_count: int) -> list[InputSpec]:
+        """Return the inputs with that size along their batch axes, whether or not the model takes it."""
+        if sample_count == self.batch_size:
+            return self.input_specs
+        slots = []
+        for slot in self.input_specs:
+            shape = tuple(sample_count if i == slot.batch_axis else size for i, size in enumerate(slot.info.shape))
+            slots.append(replace(slot, info=replace(slot.info, shape=shape)))
+        return slots
+
+    def _at_sizes(self, sized: SizeChoice, batch_size: int) -> Interface:
+        if cached := self._resized.get(sized.key):
+            return cached
         resized = copy.copy(self)
         resized.sized = sized
+        resized.batch_size = batch_size
         resized.inputs = tuple(replace(info, shape=sized.shapes[info.name]) for info in self.inputs)
         resized.outputs = tuple(replace(info, shape=sized.shapes[info.name]) for info in self.outputs)
+        class_counts = {name: resized.outputs[i].shape[axis] for name, (i, axis) in self._class_axes.items()}
         resized.input_specs = [
-            replace(slot, info=info) for slot, info in zip(self.input_specs, resized.inputs, strict=True)
+            replace(slot, info=info, index_limit=class_counts.get(info.name, slot.index_limit))
+            for slot, info in zip(self.input_specs, resized.inputs, strict=True)
         ]
+        resized._resized = {}  # noqa: SLF001 - A shared cache would be a reference cycle, which keeps the graph alive.
+        if len(self._resized) >= _MAX_CACHED_INTERFACES:
+            self._resized.clear()
+        self._resized[sized.key] = resized
         return resized
 
     def _read_sizes(self, dimensions: DynamicSizes, features: Sequence[object]) -> dict[str, int] | None:

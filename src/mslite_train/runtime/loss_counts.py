@@ -19,12 +19,15 @@ from mslite_train.formats.msfile.enums import ReduceMode
 from mslite_train.formats.msfile.manifest import Term
 from mslite_train.formats.msfile.sizes import SizeChoice
 from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.interface import batch_first
+from mslite_train.runtime.model_file import ModelFile
 
 if TYPE_CHECKING:
     from mslite_train.runtime.trainer import Trainer
 
-# A function of a batch, which starts with the graph's inputs, and of the sizes of its dynamic dimensions.
-Counter: TypeAlias = Callable[[Sequence[Array], SizeChoice | None], float]
+# A function of a batch, which starts with the graph's inputs, of the sizes of its dynamic dimensions, and of how many
+# of its first samples to count. None stands for all.
+Counter: TypeAlias = Callable[[Sequence[Array], SizeChoice | None, int | None], float]
 
 _LABEL_COMPARISON_OPS = {"NotEqual", "Cast", "Reshape"}
 
@@ -38,25 +41,31 @@ class _LabelMask(NamedTuple):
 
 
 class LossCounts:
-    """Computes the count of each term of a model's loss. A file without terms has one count, which is 1.
+    """Computes the count of each term of a model's loss.
 
-    `can_vary` says whether batches can differ in their counts. `unknown_outputs` lists the outputs whose count only a
-    step could tell, because it depends on trainable weights or on dropout. They count as 1.
+    `can_vary` says whether batches of one size can differ in their counts. `unknown_outputs` lists the outputs whose
+    count only a step could tell, because it depends on trainable weights or on dropout. For those, for a loss of the
+    whole batch and for a file without terms, a full batch counts as 1, and a short one as its share of that.
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        terms = trainer.file.manifest.terms
-        self.can_vary = bool(terms and trainer.file.sizes) or any(term.counts for term in terms)
+        file = trainer.file
+        terms = file.manifest.terms
+        reads_batch = any(term.counts for term in terms)
+        self.can_vary = reads_batch or (bool(terms) and file.interface.has_lengths)
         self.unknown_outputs: list[str] = []
         self._masks: list[_LabelMask] = []
-        self._counters = [self._make_counter(trainer, term) for term in terms] or [_count_one]
-        # Counts that cannot vary do not read the batch, and are computed once for the sake of small steps.
-        self._fixed_counts = None if self.can_vary else [counter((), None) for counter in self._counters]
+        self._counters = [self._make_counter(trainer, term) for term in terms] or [_share_counter(file)]
+        # Counts that do not read the batch are computed once for the file's own sizes, for the sake of small steps.
+        self._fixed_counts: list[float] | None = None
+        if not reads_batch:
+            self._fixed_counts = self.for_batch((), None)
 
-    def for_batch(self, batch: Sequence[Array], sized: SizeChoice | None) -> list[float]:
-        if self._fixed_counts:
+    def for_batch(self, batch: Sequence[Array], sized: SizeChoice | None, first: int | None = None) -> list[float]:
+        """Return each term's count for the batch, or for only that many of its `first` samples."""
+        if self._fixed_counts and sized is None and first is None:
             return self._fixed_counts.copy()
-        return [counter(batch, sized) for counter in self._counters]
+        return [counter(batch, sized, first) for counter in self._counters]
 
     def with_masked_labels_ignored(self, batch: Sequence[Array], sized: SizeChoice | None) -> list[Array]:
         """Return the batch for metrics, which as in Keras leave out the time steps that the model masks.
@@ -77,8 +86,8 @@ class LossCounts:
         indices = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
         if not term.counts:
             if not term.weights:
-                return _count_one
-            return _element_counter(term.weights, graph.tensors[indices[term.weights]].size)
+                return _share_counter(trainer.file)
+            return _element_counter(trainer.file, term.weights, graph.tensors[indices[term.weights]].size)
 
         nodes = graph.ancestors([indices[term.counts]])
         tensors_read = {index for node in nodes for index in node.inputs}
@@ -88,7 +97,7 @@ class LossCounts:
             node.op in _LABEL_COMPARISON_OPS for node in nodes
         )
         if term.ignored is not None and only_compares_labels:
-            return lambda batch, sized: int(np.count_nonzero(batch[label_positions[0]] != term.ignored))
+            return _label_counter(trainer.file, term, label_positions[0])
 
         if tensors_read.isdisjoint(roles.trainable) and all(node.op != "Dropout" for node in nodes):
             try:
@@ -98,9 +107,9 @@ class LossCounts:
             else:
                 if len(label_positions) == 1 and not tensors_read.isdisjoint(roles.features):
                     self._add_mask(trainer, term, label_positions[0], nodes, counts)
-                return counts.total
+                return _tensor_counter(trainer.file, term, counts)
         self.unknown_outputs.append(term.outputs[0])
-        return _count_one
+        return _share_counter(trainer.file)
 
     def _add_mask(
         self, trainer: Trainer, term: Term, position: int, nodes: Sequence[Node], counts: _NumpyTensor
@@ -115,13 +124,45 @@ class LossCounts:
             self._masks.append(_LabelMask(position, np.float32("nan"), counts))
 
 
-def _count_one(batch: Sequence[Array], sized: SizeChoice | None) -> float:
-    return 1
+def _share_counter(file: ModelFile) -> Counter:
+    return lambda batch, sized, first: (first or file.batch_size_at(sized)) / file.interface.batch_size
 
 
-def _element_counter(name: str, size_in_file: int) -> Counter:
+def _element_counter(file: ModelFile, name: str, size_in_file: int) -> Counter:
     """Return a counter of that tensor's elements."""
-    return lambda batch, sized: math.prod(sized.shapes[name]) if sized and name in sized.shapes else size_in_file
+
+    def count(batch: Sequence[Array], sized: SizeChoice | None, first: int | None) -> float:
+        size = math.prod(sized.shapes[name]) if sized and name in sized.shapes else size_in_file
+        return size if first is None else size * first / file.batch_size_at(sized)
+
+    return count
+
+
+def _label_counter(file: ModelFile, term: Term, position: int) -> Counter:
+    """Return a counter of the labels at that position which are not the ignored one."""
+
+    def count(batch: Sequence[Array], sized: SizeChoice | None, first: int | None) -> float:
+        labels = batch[position]
+        if first is not None:
+            labels = _first_samples(labels, term, first, file.batch_size_at(sized))
+        return int(np.count_nonzero(labels != term.ignored))
+
+    return count
+
+
+def _tensor_counter(file: ModelFile, term: Term, counts: _NumpyTensor) -> Counter:
+    def count(batch: Sequence[Array], sized: SizeChoice | None, first: int | None) -> float:
+        values = counts.evaluate(batch, sized)
+        if first is not None:
+            values = _first_samples(values, term, first, file.batch_size_at(sized))
+        return float(values.sum(dtype=np.float64))
+
+    return count
+
+
+def _first_samples(array: Array, term: Term, count: int, batch_size: int) -> Array:
+    rows = batch_first(array, term.batch_axis)
+    return rows[: len(rows) * count // batch_size]
 
 
 def _refuse_node(node: Node, inputs: object) -> NoReturn:
@@ -165,6 +206,3 @@ class _NumpyTensor:
         if sized is not self._sized:
             self._lift(sized)
         return self._evaluate(batch)
-
-    def total(self, batch: Sequence[Array], sized: SizeChoice | None) -> float:
-        return float(self.evaluate(batch, sized).sum(dtype=np.float64))

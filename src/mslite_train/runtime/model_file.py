@@ -25,6 +25,7 @@ from mslite_train.formats.msfile.manifest import Manifest, Metadata
 from mslite_train.formats.msfile.repairs import with_repairs
 from mslite_train.formats.msfile.roles import CONVOLUTIONS, OPTIMIZERS, find_roles, is_training_graph
 from mslite_train.formats.msfile.sizes import SizeChoice
+from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime import batch_norms, masks
 from mslite_train.runtime.frozen_base import FrozenBase, with_borrowed_data, without_borrowed_data
 from mslite_train.runtime.hazards import check_official_library_can_train
@@ -58,6 +59,7 @@ class ModelFile:
         self.graph = self._without_values(graph, {tensor.name for tensor in graph.tensors if tensor.type == FLOAT32})
         self.dropout_layers = masks.dropout_layers(self.graph)
         self.has_training_norms = bool(batch_norms.training_norms(self.graph))
+        self._has_single_value_norms: dict[tuple[int, ...], bool] = {}  # By the key of a choice of sizes.
         # MSModelSetLearningRate skips some optimizers, and reports success.
         self.has_settable_learning_rate = all(OPTIMIZERS[node.op].obeys_c_api for node in self.roles.optimizers)
 
@@ -88,6 +90,28 @@ class ModelFile:
     def sample_weight_names(self) -> list[str]:
         """The names of the constants that become inputs once the model is given sample weights."""
         return [term.weights for term in self.manifest.terms if term.weights]
+
+    @property
+    def takes_sample_weights(self) -> bool:
+        return bool(self.manifest.terms) and all(term.weights for term in self.manifest.terms)
+
+    def sample_weight_shapes(self, sized: SizeChoice | None) -> list[Shape]:
+        shapes = {tensor.name: tensor.shape for tensor in self.graph.tensors} | dict(sized.shapes if sized else {})
+        return [shapes[name] for name in self.sample_weight_names]
+
+    def batch_size_at(self, sized: SizeChoice | None) -> int:
+        if not (self.sizes and sized and self.interface.has_dynamic_batch):
+            return self.interface.batch_size
+        return sized.key[list(self.sizes.largest).index(str(self.sizes.batch))]
+
+    def has_single_value_norms(self, sized: SizeChoice | None) -> bool:
+        """Whether a batch of one sample leaves a training batch norm one value per channel at those sizes."""
+        if self.batch_size_at(sized) > 1:
+            return False
+        key = sized.key if sized else ()
+        if key not in self._has_single_value_norms:
+            self._has_single_value_norms[key] = bool(batch_norms.single_value_norms(self.at_sizes(self.graph, sized)))
+        return self._has_single_value_norms[key]
 
     @property
     def has_computed_filters(self) -> bool:

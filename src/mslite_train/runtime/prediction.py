@@ -1,7 +1,7 @@
-"""Runs any number of samples through a graph that has one batch size, for the `predict` of both kinds of model.
+"""Runs any number of samples through a graph of some batch size, for the `predict` of both kinds of model.
 
-The samples are split into batches, the last batch is padded, and the outputs are joined. Within this module, arrays
-have their batch axis first.
+The samples are split into batches, the last batch is shortened or padded, and the outputs are joined. Within this
+module, arrays have their batch axis first.
 """
 
 from __future__ import annotations
@@ -22,8 +22,13 @@ from mslite_train.runtime.interface import Interface, batch_first, batch_restore
 RunBatch: TypeAlias = Callable[[list[Array]], list[Array]]
 
 
-def predict_in_batches(interface: Interface, features: Sequence[object], run: RunBatch) -> Array | tuple[Array, ...]:
-    """Call `run` on full batches and join what it returns. Each gets all of an input that has no batch axis."""
+def predict_in_batches(
+    interface: Interface, features: Sequence[object], run: RunBatch, shorten: Callable[[int], int] | None = None
+) -> Array | tuple[Array, ...]:
+    """Call `run` on full batches and join what it returns. Each gets all of an input that has no batch axis.
+
+    `shorten` resizes the model for a last batch of that many samples after full ones, and returns its new batch size.
+    """
     batch_size = interface.batch_size
     slots = [interface.input_specs[position] for position in interface.feature_positions]
     arrays = []
@@ -34,12 +39,13 @@ def predict_in_batches(interface: Interface, features: Sequence[object], run: Ru
 
     def batch_at(start: int) -> list[Array]:
         rows = range(start, min(start + batch_size, sample_count))
+        size = shorten(len(rows)) if shorten and start and len(rows) < batch_size else batch_size
         batch = []
         for array, slot in zip(arrays, slots, strict=True):
             if slot.batch_axis is None:
                 batch.append(to_input_dtype(array, slot))
             else:
-                batch.append(_pad(to_input_dtype(array[start : start + batch_size], slot, rows), batch_size))
+                batch.append(_pad(to_input_dtype(array[start : start + batch_size], slot, rows), size))
         return batch
 
     def outputs_for(batch: list[Array]) -> list[Array]:
@@ -60,8 +66,8 @@ def predict_in_batches(interface: Interface, features: Sequence[object], run: Ru
         results = [_allocate(output, sample_count, batch_size) for output in first_outputs]
         for number, start in enumerate(range(0, sample_count, batch_size)):
             outputs = outputs_for(batch_at(start)) if start else first_outputs
-            for result, output in zip(results, outputs, strict=True):
-                part = result[number * len(output) : (number + 1) * len(output)]
+            for result, output, full in zip(results, outputs, first_outputs, strict=True):
+                part = result[number * len(full) : (number + 1) * len(full)]
                 part[...] = output[: len(part)]  # This leaves out the padding.
     results = list(map(batch_restored, results, interface.output_batch_axes))
     return results[0] if len(results) == 1 else tuple(results)

@@ -20,6 +20,9 @@ from mslite_train.runtime.frozen_base import FrozenBase
 from mslite_train.system import mapped
 
 _MAX_BACKUP_BYTES = 2**24
+# A session keeps the size-dependent constants of this many recent choices of sizes, if they are small.
+_MAX_CACHED_SIZES = 4
+_MAX_CACHED_CONSTANT_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Session:
     """A native training model, and NumPy views of its inputs and constants.
 
     `predictions` are the outputs of eval mode, and `train_outputs` those of train mode, by name.
-    `sized` has the present sizes of the dynamic dimensions, once they have been others than the file's.
+    `sized` has the present sizes of the dynamic dimensions, or is None while they are the file's.
     """
 
     def __init__(
@@ -68,6 +71,7 @@ class Session:
             array[...] = 0
         self._constants = {tensor.name: tensor for tensor in self.native.get_weights()}
         self._fixed_size_views: dict[str, Array] = {}
+        self._size_constants: dict[tuple[int, ...], dict[str, capi.Tensor]] = {}  # The most recently used come last.
         self.is_in_train_mode = False
         self._keeps_predictions = False
         self.native.keep_predictions(False)
@@ -172,16 +176,30 @@ class Session:
             self.native.keep_predictions(keep)
             self._keeps_predictions = keep
 
-    def resize(self, sizes: DynamicSizes, sized: SizeChoice) -> None:
-        """Give the dynamic dimensions those sizes in place, which needs the bridge."""
-        if (self.sized or sizes.full).key == sized.key:
+    def resize(self, sizes: DynamicSizes, sized: SizeChoice | None) -> None:
+        """Give the dynamic dimensions those sizes in place, which needs the bridge. None stands for the file's own."""
+        choice = sized or sizes.full
+        if (self.sized or sizes.full).key == choice.key:
+            self.sized = sized
             return
-        self.sized = SizeChoice(
-            (), {}
-        )  # This equals no real sizes, so that after a failure the next call resizes again.
+        constants = self._constants_for(sizes, choice)
+        # This equals no real sizes, so that after a failure the next call resizes again.
+        self.sized = SizeChoice((), {})
         inputs = self.native.inputs
-        arrays = {tensor.name: np.zeros(sized.shapes[tensor.name], tensor.dtype) for tensor in inputs}
-        arrays |= sizes.constants(sized)
-        self.native.resize_training([capi.Tensor(name, array) for name, array in arrays.items()])
+        tensors = {x.name: capi.Tensor(x.name, np.zeros(choice.shapes[x.name], x.dtype)) for x in inputs}
+        self.native.resize_training(list((tensors | constants).values()))
         self.inputs = [tensor.view() for tensor in inputs]
         self.sized = sized
+
+    def _constants_for(self, sizes: DynamicSizes, choice: SizeChoice) -> dict[str, capi.Tensor]:
+        cache = self._size_constants
+        if choice.key in cache:
+            cache[choice.key] = cache.pop(choice.key)
+            return cache[choice.key]
+        arrays = sizes.constants(choice)
+        tensors = {name: capi.Tensor(name, array) for name, array in arrays.items()}
+        if sum(array.nbytes for array in arrays.values()) <= _MAX_CACHED_CONSTANT_BYTES:
+            if len(cache) == _MAX_CACHED_SIZES:
+                del cache[next(iter(cache))]
+            cache[choice.key] = tensors
+        return tensors

@@ -57,12 +57,10 @@ class Trainer:
         self.gradient_sessions: dict[str, Session] = {}
         self._open(source, options)
         file = self.file
-        self._has_single_value_norms = file.interface.batch_size == 1 and bool(
-            batch_norms.single_value_norms(file.graph)
-        )
+        self._has_single_value_norms = file.has_single_value_norms(None)
         self._biased_variances = batch_norms.biased_variances(file.manifest)
         # With one layer and no seed, the library's own sequence will do, and gives the library's own results.
-        if seed is not None or len(file.dropout_layers) > 1 or file.sizes:
+        if seed is not None or len(file.dropout_layers) > 1 or file.interface.has_lengths:
             self.seed_dropout(self.state.mask_key)
         if self._has_single_value_norms:
             self.rebuild(self.snapshot(), virtual_batch_size=1)
@@ -207,12 +205,14 @@ class Trainer:
         if not sizes:
             return
         if self.extensions.can_resize_training:
-            self.session.resize(sizes, sized or sizes.full)
+            self.session.resize(sizes, sized)
         elif self.session.sized != sized:
             if self.state.pending_steps:
                 raise UnsupportedError(
                     "The official library needs one size for all steps of a virtual batch. Pad them to one."
                 )
+            # Each new session would start the library's own sequence of dropout masks again.
+            self.state.is_dropout_seeded = bool(self.file.dropout_layers)
             self.rebuild(self.snapshot(), self.state.virtual_batch_size, sized)
 
     def enable_sample_weights(self) -> None:
@@ -321,8 +321,12 @@ class Trainer:
         before: Callback | None = None,
         after: Callback | None = None,
         read_outputs: Callable[[], None] | None = None,
+        weighed_count: int | None = None,
     ) -> float:
-        """Train on a batch and return its loss. `read_outputs` is called while the session has this step's outputs."""
+        """Train on a batch and return its loss. `read_outputs` is called while the session has this step's outputs.
+
+        With `weighed_count`, the samples after that many are filling whose sample weights are 0.
+        """
         state = self.state
         if before is not None or after is not None:
             before, after = _skipping_added_nodes(before), _skipping_added_nodes(after)
@@ -333,7 +337,7 @@ class Trainer:
             state.has_checked_labels = True
         try:
             if state.virtual_batch:
-                self._accumulate(state.virtual_batch, batch, before, after)
+                self._accumulate(state.virtual_batch, batch, before, after, weighed_count)
             else:
                 self._run(batch, before, after)
             loss = self.session.read_loss()
@@ -347,16 +351,23 @@ class Trainer:
         return loss
 
     def _accumulate(
-        self, virtual_batch: VirtualBatch, batch: Sequence[Array], before: Callback | None, after: Callback | None
+        self,
+        virtual_batch: VirtualBatch,
+        batch: Sequence[Array],
+        before: Callback | None,
+        after: Callback | None,
+        weighed_count: int | None,
     ) -> None:
-        counts = self.loss_counts.for_batch(batch, self.session.sized)
+        sized = self.session.sized
+        counts = self.loss_counts.for_batch(batch, sized, weighed_count)
         try:
             self._run(batch, before, after, step_weight=counts[0])
         finally:
             if self.state.keeps_steps and len(virtual_batch.kept_steps) < virtual_batch.pending_steps:
+                share = (weighed_count or self.file.batch_size_at(sized)) / self.file.interface.batch_size
                 if self.file.has_activity_penalty:  # That penalty is a mean over the samples.
-                    counts.append(1)
-                virtual_batch.kept_steps.append(KeptStep([np.array(x) for x in batch], self.session.sized, counts))
+                    counts.append(share)
+                virtual_batch.kept_steps.append(KeptStep([np.array(x) for x in batch], sized, counts, share))
 
     def _run(
         self, batch: Sequence[Array], before: Callback | None, after: Callback | None, step_weight: float = 1
@@ -385,6 +396,8 @@ class Trainer:
                     self.apply_constraints()
                 if old_variances:
                     for name, bias in self._biased_variances.items():
+                        if session.sized and name in session.sized.norm_counts:
+                            bias = bias._replace(count_per_channel=session.sized.norm_counts[name])
                         batch_norms.undo_bessels_correction(session.constant(name), old_variances[name], bias)
                     session.notify_written(old_variances)
 
@@ -412,7 +425,7 @@ class Trainer:
             scales = [factor for term, factor in zip(file.manifest.terms, factors, strict=False) if term.weights]
             sample_weights = step.batch[input_count:] or [np.ones((), np.float32)] * len(scales)
             scaled_weights = map(np.multiply, sample_weights, scales)
-            self._run([*step.batch[:input_count], *scaled_weights], before=None, after=None)
+            self._run([*step.batch[:input_count], *scaled_weights], before=None, after=None, step_weight=step.share)
         self.set_constants(statistics)
 
     def discard_virtual_batch(self) -> None:

@@ -123,6 +123,7 @@ class KeptStep(NamedTuple):
     batch: list[Array]
     sized: SizeChoice | None
     counts: list[float]
+    share: float  # Its number of samples, over that of a full batch.
 
 
 class VirtualBatch:
@@ -200,13 +201,14 @@ class VirtualBatch:
         self._has_summed = True
 
     def corrections(self) -> list[tuple[KeptStep, list[float]]]:
-        """Return the kept steps, to be run again with equal weights, each with a factor for each mean of its loss.
+        """Return the kept steps, to be run again weighted by their shares, with a factor for each mean of the loss.
 
         The list is empty if the sums are right as they are.
         """
         counts = np.array([step.counts for step in self.kept_steps], np.float64)
         totals = counts.sum(axis=0)
-        factors = len(counts) * counts / np.where(totals > 0, totals, 1)
+        shares = np.array([[step.share] for step in self.kept_steps])
+        factors = shares.sum() / shares * counts / np.where(totals > 0, totals, 1)
         if np.allclose(factors, factors[:, :1], rtol=1e-7, atol=0):
             return []
         return list(zip(self.kept_steps, factors.tolist(), strict=True))

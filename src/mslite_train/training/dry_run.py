@@ -14,6 +14,7 @@ import numpy as np
 from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array, TensorInfo
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.training.batching import filling
 from mslite_train.training.batching.data import Data, Stream
 from mslite_train.training.epoch_outputs import EpochOutputs
 from mslite_train.training.evaluation import SampleLoss, sum_user_loss
@@ -48,11 +49,11 @@ def try_metrics_and_loss(trainer: Trainer, data: Data, metrics: Metrics, loss: S
     if isinstance(data, Stream) and data.is_loader:  # Reading it could use it up, or move its random state.
         return
     interface = trainer.file.interface
-    batch = next(data.batches())
+    batch = filling.for_evaluation(trainer, next(data.batches()))
     made_up = [
         _made_up_output(*output) for output in zip(batch.interface.outputs, interface.output_batch_axes, strict=True)
     ]
-    labels, outputs = EpochOutputs(trainer).without_padding(batch.arrays, made_up, batch.sample_count)
+    labels, outputs = EpochOutputs(trainer).without_padding(batch.arrays, made_up, batch)
     with _only_certain_mistakes():
         metrics.measure(labels, outputs)
     if loss:

@@ -12,6 +12,7 @@ from mslite_train.runtime.interface import batch_first
 from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.training.batching.data import Batch
 
 
 def output_views(file: ModelFile, session: Session) -> list[Array]:
@@ -38,18 +39,18 @@ class EpochOutputs:
             self._batches.append([array.astype(info.dtype) for array, info in zip(stored, infos, strict=True)])
 
     def without_padding(
-        self, inputs: Sequence[Array], outputs: Sequence[Array], sample_count: int
+        self, inputs: Sequence[Array], outputs: Sequence[Array], batch: Batch
     ) -> tuple[list[Array], list[Array]]:
-        """Return the labels and the outputs of a batch's first `sample_count` samples."""
+        """Return the labels and the outputs of that batch without its filling."""
 
         def trim(array: Array) -> Array:
             # A sequence model may fold its time steps into the batch axis, so that a sample has several rows.
-            return array[: len(array) * sample_count // self._interface.batch_size] if array.ndim else array
+            return array[: len(array) * batch.sample_count // batch.interface.batch_size] if array.ndim else array
 
         return [trim(inputs[position]) for position in self._label_positions], [trim(output) for output in outputs]
 
-    def add_batch(self, inputs: Sequence[Array], outputs: Sequence[Array], sample_count: int) -> None:
-        labels, outputs = self.without_padding(inputs, outputs, sample_count)
+    def add_batch(self, inputs: Sequence[Array], outputs: Sequence[Array], batch: Batch) -> None:
+        labels, outputs = self.without_padding(inputs, outputs, batch)
         self._batches.append([np.array(array, ndmin=1) for array in (*labels, *outputs)])
 
     def arrays(self) -> list[Array]:

@@ -1,12 +1,14 @@
 """Computes losses and metrics in eval mode, for `TrainModel.evaluate` and for the validation in `fit`.
 
-A short last batch is padded with other samples. The losses are computed in NumPy from the model's outputs, so that
-each sample counts exactly once.
+The losses are computed in NumPy from the model's outputs, so that each sample counts exactly once, even where a short
+batch has to be padded with other samples.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +25,7 @@ from mslite_train.runtime.loss_function import LossFunction, LossNodes
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.runtime.weights import weight_penalty
+from mslite_train.training.batching import filling
 from mslite_train.training.batching.data import Arrays, Batch, Data
 from mslite_train.training.batching.feeds import in_model_layout
 from mslite_train.training.batching.weighting import check_supports_sample_weights
@@ -114,11 +117,12 @@ class Evaluation:
 
     def _batch_groups(self) -> Iterator[tuple[Interface, Iterable[Batch]]]:
         """Yield the batches in groups that can be read while the model is locked, each with its shapes."""
+        batches = map(functools.partial(filling.for_evaluation, self._trainer), self._data.batches())
         if isinstance(self._data, Arrays):
-            yield self._data.interface, self._data.batches()
+            yield from itertools.groupby(batches, key=lambda batch: batch.interface)
             return
         # A loader may use the model from a thread of its own, so it is never waited for under the lock.
-        for batch in self._data.batches():
+        for batch in batches:
             yield batch.interface, [batch]
 
     def _run_batch(self, session: Session, batch: Batch) -> list[Array]:
@@ -141,32 +145,32 @@ class Evaluation:
         sums: _Sums = {}
         if isinstance(self._model_loss, LossFunction):
             arrays = [*batch.arrays[: len(inputs)], *outputs]
-            sums = _sum_foreign_loss(self._model_loss, arrays, trainer.file.interface.batch_size, count)
+            sums = _sum_foreign_loss(self._model_loss, arrays, batch.interface.batch_size, count)
         elif self._model_loss:
             outputs_in_model_layout = map(batch_restored, outputs, trainer.file.interface.output_batch_axes)
             tensors = self._model_loss.compute_terms([*inputs, *outputs_in_model_layout], batch.interface)
-            sums = self._sum_terms(tensors, sample_weights, count)
+            sums = self._sum_terms(tensors, sample_weights, batch)
 
-        masked_labels, real_outputs = collected.without_padding(masked_inputs, outputs, count)
+        masked_labels, real_outputs = collected.without_padding(masked_inputs, outputs, batch)
         for pair in self._classifier_pairs:
             assert pair.class_reader
             is_correct = np.equal(*pair.class_reader.classes(masked_labels[pair.label], real_outputs[pair.output]))
             sums[f"{pair.prefix}accuracy"] = is_correct.sum(), is_correct.size
         if self._user_loss:
-            labels, _ = collected.without_padding(batch.arrays, outputs, count)
+            labels, _ = collected.without_padding(batch.arrays, outputs, batch)
             losses = self._user_loss(as_user_argument(labels), as_user_argument(real_outputs))
             sums["loss"] = sum_user_loss(losses, sample_weights, count), count
         if self._metrics.functions:
-            collected.add_batch(masked_inputs, outputs, count)
+            collected.add_batch(masked_inputs, outputs, batch)
         return sums
 
-    def _sum_terms(self, tensors: dict[str, Array], sample_weights: list[Array], sample_count: int) -> _Sums:
+    def _sum_terms(self, tensors: dict[str, Array], sample_weights: list[Array], batch: Batch) -> _Sums:
         """Return the sums of each term of the loss. `tensors` has the values that the manifest's terms name."""
-        file = self._trainer.file
+        file, sample_count = self._trainer.file, batch.sample_count
 
         def without_padding(tensor_name: str, batch_axis: int) -> Array:
             array = np.atleast_1d(batch_first(tensors[tensor_name], batch_axis))
-            return array[: len(array) * sample_count // file.interface.batch_size]
+            return array[: len(array) * sample_count // batch.interface.batch_size]
 
         sums: _Sums = {}
         for index, (term, name) in enumerate(

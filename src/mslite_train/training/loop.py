@@ -17,6 +17,7 @@ import msgspec
 
 from mslite_train.errors import DivergenceError, Error, InputError, Option, python_only
 from mslite_train.formats.checkpoint.records import EpochLog, RunRecord
+from mslite_train.runtime import short_batches
 from mslite_train.runtime.accumulation import set_virtual_batch_size
 from mslite_train.runtime.arrays import is_finite
 from mslite_train.runtime.divergence import check_has_not_diverged
@@ -29,6 +30,7 @@ from mslite_train.runtime.learning_rate import (
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.training.batching import filling
 from mslite_train.training.batching.data import Batch
 from mslite_train.training.batching.feeds import in_model_layout
 from mslite_train.training.batching.weighting import weight_feeds
@@ -65,7 +67,7 @@ def _model_settings(trainer: Trainer, plan: Plan) -> Iterator[None]:
     try:
         with trainer.locked():
             set_virtual_batch_size(trainer, plan.accumulate or virtual_batch_size)
-            if plan.is_weighted(trainer.file):
+            if plan.is_weighted(trainer.file) or filling.needs_weights_from_the_start(trainer, plan.data):
                 trainer.enable_sample_weights()
             cache_bytes = min(int(plan.feature_cache_mb * 2**20), _MAX_CACHE_BYTES)
             trainer.set_feature_cache(cache_bytes if plan.epochs > 1 else 0)
@@ -189,6 +191,11 @@ class _Run:
                 set_scheduled_learning_rate(trainer, learning_rate)
         if plan.hooks.batch_begin:
             plan.hooks.call("batch_begin", record.steps, {})
+        if batch.pool:
+            with trainer.lock:
+                trainer.check_open()
+                trainer.set_sample_count(batch.pool_size)
+                batch = filling.for_training(trainer, batch)
         inputs = self._class_weigher(batch.arrays, batch.interface) if self._class_weigher else batch.arrays
         if self._moves_batch_axes:
             inputs = in_model_layout(self._feeds, inputs)
@@ -199,11 +206,16 @@ class _Run:
         with trainer.lock:
             trainer.check_open()
             trainer.set_sample_count(batch.pool_size)
-            trainer.resize(batch.interface.sized)
+            weighed_count = None
+            if batch.sample_count < batch.interface.batch_size and short_batches.can_weigh_filling(trainer):
+                weighed_count = batch.sample_count
+                inputs = short_batches.with_weightless_filling(trainer, inputs, batch.interface, weighed_count)
+            if batch.interface.sized is not trainer.session.sized:
+                trainer.resize(batch.interface.sized)
             trainer.session.keep_predictions(keeps_outputs)
-            label_counts = trainer.loss_counts.for_batch(inputs, batch.interface.sized)
+            label_counts = trainer.loss_counts.for_batch(inputs, batch.interface.sized, weighed_count)
             try:
-                loss = trainer.step(inputs, read_outputs=read_outputs)
+                loss = trainer.step(inputs, read_outputs=read_outputs, weighed_count=weighed_count)
             except DivergenceError:
                 loss = math.nan
             except Error:
@@ -233,7 +245,7 @@ class _Run:
         self._epoch_loss.read_terms()
         if self._epoch_outputs is not None:
             inputs = trainer.loss_counts.with_masked_labels_ignored(batch.arrays, batch.interface.sized)
-            self._epoch_outputs.add_batch(inputs, output_views(trainer.file, trainer.session), batch.sample_count)
+            self._epoch_outputs.add_batch(inputs, output_views(trainer.file, trainer.session), batch)
 
     def _finish_update(self) -> None:
         """Apply the gradients that have been accumulated so far."""

@@ -1,4 +1,4 @@
-"""Cuts the user's data into batches of the one size that a training graph takes.
+"""Cuts the user's data into batches of the model's size. `filling.py` deals with those that come out shorter.
 
 The data is either `Arrays`, which hold all the samples, or a `Stream` of batches of any sizes, such as a DataLoader.
 Both have a feed for each of the model's inputs, and with sample weights one more for each term of the loss.
@@ -7,8 +7,10 @@ Both have a feed for each of the model's inputs, and with sample weights one mor
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,15 +28,24 @@ from mslite_train.training.batching.weighting import sample_weights_by_term, wei
 _LARGE_FILE_BYTES = 64 << 20
 
 
+class Pool(NamedTuple):
+    """The samples that came before a short batch, and that can fill it up."""
+
+    size: int
+    # Returns an array for each feed, with the samples at those positions or random ones in their place.
+    take: Callable[[list[int], random.Random], list[Array]]
+
+
 class Batch(NamedTuple):
-    # A full batch for each feed, with the batch axis first.
+    # An array for each feed, with the batch axis first.
     arrays: list[Array]
-    # The samples after this many are padding, which repeats samples from earlier in the epoch.
+    # The data's own samples. Once `filling.py` has filled a short batch up, the arrays go on with others.
     sample_count: int
-    # The model's inputs and outputs at this batch's sizes of the dynamic dimensions.
+    # The model's inputs and outputs at this batch's sizes. Its batch size is the largest until `filling.py` sets it.
     interface: Interface
-    # How many samples the batch was drawn from. It is None if that is unknown and the batch repeats none.
+    # How many samples the batch was drawn from. It is None if that is unknown, but at least a full batch.
     pool_size: int | None = None
+    pool: Pool | None = None  # Only a short batch has one.
 
 
 @dataclass(frozen=True)
@@ -79,9 +90,11 @@ class Arrays:
         for start in range(skip * batch_size, total, batch_size):
             indices = order[start : start + batch_size]
             sample_count = len(indices)
-            if sample_count < batch_size:
-                indices = np.concatenate([indices, np.resize(order[:batch_size], batch_size - sample_count)])
-            yield Batch(self.take(indices), sample_count, self.interface, total)
+            pool = self._pool(order[:start]) if sample_count < batch_size else None
+            yield Batch(self.take(indices), sample_count, self.interface, total, pool)
+
+    def _pool(self, indices: Indices) -> Pool:
+        return Pool(len(indices), lambda positions, _: self.take(np.array([indices[i] for i in positions])))
 
     def _shuffled_indices(self, epoch: int, seed: int) -> Array:
         dtype = np.min_scalar_type(self.indices[-1])  # With millions of samples, int64 would take much memory.
@@ -184,14 +197,18 @@ class Stream:
 
     def batches(self, epoch: int = 0, seed: int | None = None, skip: int = 0) -> Iterator[Batch]:
         """Yield the batches of an epoch after the first `skip`. Shuffling is the source's job, so `seed` is unused."""
+        return islice(self.whole_epoch(epoch, steps_taken=skip), skip, None)
+
+    def whole_epoch(self, epoch: int, steps_taken: int) -> Iterator[Batch]:
+        """Yield all the batches of an epoch, of which the model has already trained on `steps_taken`."""
         for owner in (self.source, getattr(self.source, "sampler", None)):
             if hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)  # type: ignore[union-attr]
         is_empty = True
-        for number, batch in enumerate(self._regroup()):
+        key = self.trainer.state.mask_key
+        for batch in self._regroup(random.Random(f"{key.seed} {key.steps - steps_taken} pool")):
             is_empty = False
-            if number >= skip:
-                yield batch
+            yield batch
         if is_empty and epoch:
             raise InputError(
                 f"{self.argument} got no samples in epoch {epoch + 1}. "
@@ -200,18 +217,18 @@ class Stream:
         if is_empty:
             raise InputError(f"{self.argument} got no samples.")
 
-    def _regroup(self) -> Iterator[Batch]:
+    def _regroup(self, generator: random.Random) -> Iterator[Batch]:
         """Yield the source's samples in batches of the model's size. Samples of different shapes never share one."""
         batch_size = self.trainer.file.interface.batch_size
         parts: list[list[Array]] = []  # The samples that wait for a batch to fill up.
         waiting_count = 0
-        first_batch: list[Array] | None = None  # The first full batch of the present shapes pads a short one.
+        reservoir = _Reservoir(generator)  # It has the full batches of the present shapes.
         previous: Arrays | None = None
         for number, source_batch in enumerate(self.source_batches()):
             if previous and previous.interface.sized != source_batch.interface.sized:
                 if parts:
-                    yield _join_parts(previous, parts, waiting_count, padding=first_batch)
-                parts, waiting_count, first_batch = [], 0, None
+                    yield reservoir.short_batch(previous, parts, waiting_count)
+                parts, waiting_count, reservoir = [], 0, _Reservoir(generator)
             previous = source_batch
             remaining = source_batch.indices
             while len(remaining):
@@ -224,24 +241,48 @@ class Stream:
                     raise InputError(f"Batch {number}: {error}") from None
                 waiting_count += len(indices)
                 if waiting_count == batch_size:
-                    batch = _join_parts(source_batch, parts, waiting_count, padding=None)
-                    first_batch = first_batch or batch.arrays
+                    arrays = _join_parts(source_batch, parts)
+                    reservoir.add(arrays)
                     parts, waiting_count = [], 0
-                    yield batch
+                    yield Batch(arrays, batch_size, source_batch.interface)
         if parts and previous:
-            yield _join_parts(previous, parts, waiting_count, padding=first_batch)
+            yield reservoir.short_batch(previous, parts, waiting_count)
 
 
-def _join_parts(like: Arrays, parts: list[list[Array]], sample_count: int, padding: list[Array] | None) -> Batch:
-    """Return a full batch with the shapes of `like`. It is filled up from `padding`, or else by repeating the parts."""
-    if padding:
-        parts = [*parts, padding]
-    arrays = [
-        np.resize(np.concatenate(feed_parts), feed.slot.info.shape) if feed.is_batched else feed_parts[0]
+def _join_parts(like: Arrays, parts: list[list[Array]]) -> list[Array]:
+    if len(parts) == 1:
+        return parts[0]
+    return [
+        np.concatenate(feed_parts) if feed.is_batched else feed_parts[0]
         for feed, feed_parts in zip(like.feeds, zip(*parts, strict=True), strict=True)
     ]
-    repeats_samples = not padding and sample_count < like.interface.batch_size
-    return Batch(arrays, sample_count, like.interface, pool_size=sample_count if repeats_samples else None)
+
+
+class _Reservoir:
+    """Keeps one of a stream's full batches, each with the same probability, to stand for them all in a `Pool`."""
+
+    def __init__(self, generator: random.Random) -> None:
+        self._generator = generator
+        self._kept: list[Array] = []
+        self._batch_count = 0
+        self._next_to_keep = 1
+
+    def add(self, arrays: list[Array]) -> None:
+        self._batch_count += 1
+        if self._batch_count == self._next_to_keep:
+            self._kept = arrays
+            # Batch n replaces the kept one with the probability 1/n. This draws the next that does.
+            self._next_to_keep = int(self._batch_count / (1 - self._generator.random())) + 1
+
+    def short_batch(self, like: Arrays, parts: list[list[Array]], sample_count: int) -> Batch:
+        batch_size, kept = like.interface.batch_size, self._kept
+
+        def take(positions: list[int], generator: random.Random) -> list[Array]:
+            rows = generator.sample(range(batch_size), len(positions))
+            return [array[rows] if feed.is_batched else array for feed, array in zip(like.feeds, kept, strict=True)]
+
+        pool = Pool(self._batch_count * batch_size, take)
+        return Batch(_join_parts(like, parts), sample_count, like.interface, None if kept else sample_count, pool)
 
 
 Data: TypeAlias = Arrays | Stream

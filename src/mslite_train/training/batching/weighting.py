@@ -53,7 +53,7 @@ class WeightFeed(Feed):
 
 def weight_feeds(file: ModelFile, interface: Interface | None = None) -> list[Feed]:
     """Return a feed for each term of the loss. A model that describes no terms gets one, for the user's `loss=`."""
-    batch_size = file.interface.batch_size
+    batch_size = (interface or file.interface).batch_size
     shapes = {tensor.name: tensor.shape for tensor in file.graph.tensors}
     if interface and interface.sized:
         shapes |= interface.sized.shapes
@@ -100,15 +100,16 @@ def check_supports_sample_weights(manifest: Manifest) -> None:
         )
 
 
-def prepare_sample_weights(trainer: Trainer, sample_weight: object, interface: Interface) -> list[Array]:
+def prepare_sample_weights(
+    trainer: Trainer, sample_weight: object, interface: Interface, sample_count: int
+) -> list[Array]:
     """Make the model take sample weights, and return one batch's as its extra inputs. The caller holds the lock."""
     check_supports_sample_weights(trainer.file.manifest)
     feeds = weight_feeds(trainer.file, interface)
     values = sample_weights_by_term(trainer.file.manifest, sample_weight)
     arrays = [feed.convert(feed.accept(value), None) for feed, value in zip(feeds, values, strict=True)]
-    batch_size = trainer.file.interface.batch_size
     for array in arrays:
-        if len(array) != batch_size:
-            raise InputError(f"sample_weight needs {batch_size} samples, as the batch has. Got {len(array)}.")
+        if len(array) != sample_count:
+            raise InputError(f"sample_weight needs {sample_count} samples, as the batch has. Got {len(array)}.")
     trainer.enable_sample_weights()
     return in_model_layout(feeds, arrays)

@@ -141,7 +141,7 @@ class _ChecksummedStream(Stream):
             yield from super().batches(epoch, seed, skip)
             return
         so_far = LoaderChecksum()
-        for number, batch in enumerate(super().batches(epoch, seed)):
+        for number, batch in enumerate(self.whole_epoch(epoch, steps_taken=skip)):
             if self.is_one_shot:
                 self._check_resumed_generator(so_far, batch)
             if number >= skip:
