@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import FLOAT, Graph, Value, copy_values, literal
-from mslite_train.compiler.ir.sizes import exact_quotient
+from mslite_train.compiler.ir.sizes import are_equal, exact_quotient
 
 _MAX_DEPTH = 32  # How many nodes `split_by_sample` follows back from a loss.
 
@@ -61,7 +61,11 @@ def without_masked_steps(
     steps, as after a head that pools the steps, are returned as they are.
     """
     mask = graph.masks.get(output_name)
-    if mask is None or losses.shape[: mask.rank] != mask.shape or graph.outputs[output_name].rank <= mask.rank:
+    if (
+        mask is None
+        or graph.outputs[output_name].rank <= mask.rank
+        or not are_equal(losses.shape[: mask.rank], mask.shape)
+    ):
         return losses, counts
     # The runtime would take a node of the network that the loss reads for an output, so the loss gets its own copy.
     (mask,) = copy_values([mask], {})

@@ -13,9 +13,16 @@ import numpy as np
 
 from mslite_train.arguments import format_items
 from mslite_train.compiler import losses, ops
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Graph, Role, Term, Value, ancestors, require
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Role, Shape, Term, Value, ancestors, require
 from mslite_train.compiler.ir.graph import Classifier
-from mslite_train.compiler.ir.sizes import exact_quotient, examples_of
+from mslite_train.compiler.ir.sizes import (
+    StaticSizeError,
+    TiedSizesError,
+    exact_quotient,
+    example_of,
+    examples_of,
+    is_dynamic,
+)
 from mslite_train.compiler.objective.arguments import LossSpec
 from mslite_train.compiler.objective.reduction import sample_means, split_by_sample, sum_all, without_masked_steps
 from mslite_train.compiler.passes.axes import find_class_axis
@@ -154,14 +161,11 @@ def _function_term(spec: LossSpec, graph: Graph, output_names: tuple[str, ...]) 
     """Trace the user's function, which sees the samples along the first axis of each array."""
     outputs = [(graph.outputs[name], graph.batch_axes.get(name, 0)) for name in output_names]
     batch_size, examples = batch_size_of(graph), spec.example_labels
+    output_arguments = [_batch_first(losses.barrier(y), batch_axis) for y, batch_axis in outputs]
     if examples is None:
         labels = [_label_input(y.shape, FLOAT, batch_axis) for y, batch_axis in outputs]
     else:
-        labels = [
-            _label_input((batch_size, *example.shape[1:]), _LABEL_DTYPES.get(example.dtype.kind, INT), batch_axis=0)
-            for example in examples
-        ]
-    output_arguments = [_batch_first(losses.barrier(y), batch_axis) for y, batch_axis in outputs]
+        labels = _labels_like(examples, spec, graph, output_arguments)
     label_arguments = [_batch_first(x, x.attrs["batch_axis"]) for x in labels]
     result = trace_loss(spec.options, label_arguments, output_arguments, examples)
     _check_function_result(result, dict(zip(output_names, output_arguments, strict=True)), batch_size)
@@ -170,15 +174,58 @@ def _function_term(spec: LossSpec, graph: Graph, output_names: tuple[str, ...]) 
     masked, counts = without_masked_steps(graph, output_names[0], result, None)
     if counts:
         return _mean_term(spec, sample_means(masked, batch_size), sample_means(counts, batch_size), **term_fields)
-    per_sample = (
-        split_by_sample(result, batch_size)
-        if result.size == 1 and batch_size != 1
-        else sample_means(result, batch_size)
-    )
-    if per_sample and is_per_sample(per_sample, label_arguments, output_arguments, examples):
+    per_sample = None
+    if result.size == 1 and batch_size != 1:
+        per_sample = split_by_sample(result, batch_size)
+    elif exact_quotient(result.size, batch_size) is not None:
+        per_sample = sample_means(result, batch_size)
+    sizes = graph.dimensions.examples
+    if per_sample and is_per_sample(per_sample, label_arguments, output_arguments, examples, sizes):
         return _mean_term(spec, per_sample, **term_fields)
     # The loss is one of the whole batch, so it has no part for each sample that could be weighted.
     return Term(spec.kind, spec.factor, sample_means(result, 1), **term_fields)
+
+
+def _labels_like(examples: Sequence[Array], spec: LossSpec, graph: Graph, outputs: Sequence[Value]) -> list[Value]:
+    """Return a label input for each example. Its axes follow the outputs' dynamic sizes, if the loss ties them."""
+
+    def labels_of(shapes: Sequence[Shape]) -> list[Value]:
+        return [
+            _label_input((batch_size_of(graph), *shape), _LABEL_DTYPES.get(example.dtype.kind, INT), batch_axis=0)
+            for shape, example in zip(shapes, examples, strict=True)
+        ]
+
+    static_labels = labels_of([example.shape[1:] for example in examples])
+    shapes = [_follow_outputs(example.shape[1:], outputs) for example in examples]
+    if not is_dynamic(shapes):
+        return static_labels
+    # A size may equal an output's by chance. Then the loss can be traced with static labels, and assumes no equality.
+    dimensions = graph.dimensions
+    guards, equal_pairs = dict(dimensions.guards), set(dimensions.equal_pairs)
+    try:
+        trace_loss(spec.options, static_labels, outputs, examples)
+        is_tied = dimensions.equal_pairs != equal_pairs
+    except (StaticSizeError, TiedSizesError):
+        is_tied = True
+    dimensions.guards, dimensions.equal_pairs = guards, equal_pairs
+    return labels_of(shapes) if is_tied else static_labels
+
+
+def _follow_outputs(sample_shape: Shape, outputs: Sequence[Value]) -> Shape:
+    """Return the shape of one sample's labels, with an output's size for each axis that can stand for no other.
+
+    If an output has a size on as many axes as the labels have, as a square image does, they correspond in order.
+    """
+    shape = []
+    for axis, size in enumerate(sample_shape):
+        candidates = set()
+        for y in outputs:
+            matches = [other for other in y.shape[1:] if example_of(other) == size]
+            if len(matches) == sample_shape.count(size):
+                matches = [matches[sample_shape[:axis].count(size)]]
+            candidates.update(matches)
+        shape.append(candidates.pop() if len(candidates) == 1 else size)
+    return tuple(shape)
 
 
 def _batch_first(x: Value, batch_axis: int) -> Value:
@@ -190,7 +237,8 @@ def _check_function_result(result: Value, outputs: dict[str, Value], batch_size:
     if unused := [name for name, y in outputs.items() if y not in used]:
         advice = " Name the outputs that it does read with output=." if len(unused) < len(outputs) else ""
         raise InputError(f"The result of the loss does not depend on the output {format_items(unused)}.{advice}")
-    if result.size != 1 and exact_quotient(result.shape[0], batch_size) is None:
+    batch_size, shape = example_of(batch_size), examples_of(result.shape)
+    if example_of(result.size) != 1 and shape[0] % batch_size:
         raise InputError(
-            f"The loss must return a value for each of the batch's {batch_size} rows, got the shape {result.shape}."
+            f"The loss must return a value for each of the batch's {batch_size} rows, got the shape {shape}."
         )

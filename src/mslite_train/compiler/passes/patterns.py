@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Array, Graph, Value, ancestors, evaluate
+from mslite_train.compiler.ir.sizes import example_of
 
 ARITHMETIC_OPS = (ops.add, ops.subtract, ops.multiply, ops.divide)
 MOVEMENT_OPS = (ops.reshape, ops.transpose, ops.crop, ops.take, ops.broadcast, ops.cast)
@@ -26,7 +27,7 @@ _NO_UPPER_BOUND = 1e30  # A clip with a bound above this only limits from below.
 
 
 def in_creation_order(values: Iterable[Value]) -> list[Value]:
-    """Sort a set of values. Builds for several sizes are compared node by node, so none may depend on a set's order."""
+    """Sort a set of values. The bytes of a file must not depend on a set's order."""
     return sorted(values, key=lambda x: x.serial)
 
 
@@ -40,18 +41,24 @@ def count_readers(graph: Graph) -> Counter[Value]:
 def constant_data(x: Value) -> Array | None:
     """Return the present numbers of `x`, or None if they depend on an input or cannot be computed cheaply.
 
-    Parameters count as constants, because ONNX does not tell a formula's constant from a weight.
+    Parameters count as constants, because ONNX does not tell a formula's constant from a weight. Outside `analysis`,
+    the dynamic dimensions that `x` is computed from become static.
     """
     if x.data is not None or x.depends_on_inputs:
         return x.data
-    if any(y.op and (y.size > _MAX_EVALUATED_SIZE or not y.op.compute) for y in ancestors([x])):
+    if any(y.op and (example_of(y.size) > _MAX_EVALUATED_SIZE or not y.op.compute) for y in ancestors([x])):
         return None
     return evaluate([x], {})[0]
 
 
+def is_computed_from_sizes(x: Value) -> bool:
+    """Whether `x` depends on no input, but changes with the dynamic dimensions."""
+    return not x.depends_on_inputs and any(y.is_size_constant for y in ancestors([x]))
+
+
 def constant_scalar(x: Value) -> float | None:
-    """Return the number of a constant scalar, or of a literal that is filled with one number."""
-    if x.size != 1:
+    """Return the number of a constant scalar, or of a literal that is filled with one number. It holds at all sizes."""
+    if x.size != 1 or is_computed_from_sizes(x):
         return x.fill_value
     data = constant_data(x)
     return None if data is None else float(data.flat[0])

@@ -1,12 +1,13 @@
 """Tracing rules: how each supported NumPy function is built from the operator table.
 
 A rule has the signature of its NumPy function, and the tracer turns the arguments annotated as `Value` into values.
-A rule only has to return the right elements in the right order. The tracer reshapes and casts the result to match
-NumPy's, which is why the rules ignore `keepdims`.
+A rule's result may have another dtype than NumPy's, and more or fewer axes of size one. The tracer reshapes and casts
+it to match, which is why the rules ignore `keepdims`.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -15,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Value, literal
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Shape, Value, literal
+from mslite_train.compiler.ir.sizes import Size, larger, smaller
 from mslite_train.compiler.tracing.sorting import SORTING
 from mslite_train.errors import UnsupportedError
 
@@ -105,6 +107,16 @@ def _listed_axes(x: Value, axis: Any) -> list[int]:
     return list(range(x.rank)) if axis is None else np.ravel(axis).tolist()
 
 
+def as_shape(sizes: Any) -> Shape:
+    """Return one size, or a sequence of sizes, as a shape."""
+    return tuple(np.ravel(sizes).tolist())
+
+
+def diagonal_offsets(rows: int, columns: int) -> Value:
+    """Return the matrix that numbers the diagonals: 0 on the main one, and positive above it."""
+    return ops.arange(columns) - ops.view(ops.arange(rows), -1, 1)
+
+
 def _flatten_if_no_axis(x: Value, axis: int | None) -> tuple[Value, int]:
     """Return the value and the axis to work along. Without an axis, NumPy works on the flattened array."""
     return (ops.view(x, -1), 0) if axis is None else (x, ops.normalize_axis(axis, x.rank))
@@ -126,10 +138,15 @@ def _variance(*, root: bool) -> Callable[..., Value]:
         x = ops.as_float(a)
         axes = _listed_axes(a, axis)
         centred = x - ops.reduce(ops.reduce_mean, x, axes)
-        count = math.prod(x.shape[each] for each in axes) - ddof
+        count = math.prod(x.shape[each] for each in axes)
+        if isinstance(count, Size):
+            divisor = literal(count, FLOAT) - float(ddof)
+            if root:
+                return ops.l2_norm(centred, axes) / ops.sqrt(divisor)
+            return ops.reduce(ops.reduce_sum, ops.square(centred), axes) / divisor
         if root:
-            return ops.l2_norm(centred, axes) / math.sqrt(count)
-        return ops.reduce(ops.reduce_sum, ops.square(centred), axes) / float(count)
+            return ops.l2_norm(centred, axes) / math.sqrt(count - ddof)
+        return ops.reduce(ops.reduce_sum, ops.square(centred), axes) / float(count - ddof)
 
     return rule
 
@@ -137,7 +154,7 @@ def _variance(*, root: bool) -> Callable[..., Value]:
 def _average(a: Value, axis: Any = None, weights: Value | None = None, *, keepdims: bool = False) -> Value:
     axes = _listed_axes(a, axis)
     weights = ops.as_float(weights or ops.full(a.shape, 1, FLOAT))
-    if weights.shape != a.shape:  # They are a vector along the axis.
+    if weights.rank != a.rank:  # They are a vector along the axis.
         weights = ops.view(weights, *ops.with_sizes((1,) * a.rank, [ops.normalize_axis(axis, a.rank)], weights.shape))
     return ops.reduce(ops.reduce_sum, ops.as_float(a) * weights, axes) / ops.reduce(ops.reduce_sum, weights, axes)
 
@@ -197,12 +214,22 @@ def _round(a: Value, decimals: int = 0) -> Value:
     return ops.rint(ops.as_float(a) * 10.0**decimals) / 10.0**decimals
 
 
+def _ravel(a: Value) -> Value:
+    return ops.view(a, -1)
+
+
 def _unchanged(a: Value) -> Value:
     return a
 
 
-def _reshape(a: Value, shape: Any = None, *, newshape: Any = None, axis: Any = None) -> Value:
-    """A change of shape leaves the elements in order, and the tracer reshapes every result anyway."""
+def _reshape(a: Value, shape: Any = None, *, newshape: Any = None) -> Value:
+    """NumPy infers the size that is negative, whatever its value."""
+    sizes = as_shape(newshape if shape is None else shape)
+    return ops.view(a, *(-1 if size < 0 else size for size in sizes))
+
+
+def _change_unit_axes(a: Value, axis: Any = None) -> Value:
+    """The tracer adds and removes axes of size one anyway."""
     return a
 
 
@@ -223,7 +250,7 @@ def _moveaxis(a: Value, source: Any, destination: Any) -> Value:
 
 
 def _broadcast_to(array: Value, shape: Any) -> Value:
-    return ops.expand(array, tuple(np.ravel(shape).tolist()))
+    return ops.expand(array, as_shape(shape))
 
 
 def _concatenate(arrays: Sequence[Value], axis: int | None = 0) -> Value:
@@ -235,17 +262,29 @@ def _stack(arrays: Sequence[Value], axis: int = 0) -> Value:
 
 
 def _split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+    length = ary.shape[axis]
+    if isinstance(length, Size):
+        cuts = indices_or_sections
+        if not np.ndim(cuts):  # The first parts are one longer than the others.
+            cuts = [length // cuts * part + smaller(length % cuts, part) for part in range(1, cuts)]
+        return [ops.slice_axis(ary, axis, slice(*bounds)) for bounds in itertools.pairwise([None, *cuts, None])]
     return [ops.gather_at(ary, axis, part) for part in np.array_split(np.arange(ary.shape[axis]), indices_or_sections)]
 
 
 def _repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
     x, along = _flatten_if_no_axis(a, axis)
-    return ops.gather_at(x, along, np.repeat(np.arange(x.shape[along]), repeats))
+    length = x.shape[along]
+    if isinstance(length, Size) and not np.ndim(repeats):
+        indices = ops.expand(ops.view(ops.arange(length), -1, 1), (length, int(repeats)))
+        return ops.gather(x, ops.view(indices, -1), along)
+    return ops.gather_at(x, along, np.repeat(np.arange(int(length)), repeats))
 
 
 def _roll(a: Value, shift: int, axis: int | None = None) -> Value:
     x, along = _flatten_if_no_axis(a, axis)
-    return ops.gather_at(x, along, np.roll(np.arange(x.shape[along]), shift))
+    length = literal(x.shape[along], INT)
+    indices = ops.modulo(ops.arange(x.shape[along]) - int(np.sum(shift)), length)
+    return ops.view(ops.gather(x, indices, along), *a.shape)
 
 
 def _flip(m: Value, axis: Any = None) -> Value:
@@ -268,19 +307,23 @@ def _take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value
 
 
 def _diagonal(a: Value, offset: int = 0) -> Value:
-    offsets = np.arange(a.shape[0] * a.shape[1]).reshape(a.shape[:2]).diagonal(offset)
-    return ops.move_axis(ops.gather_at(ops.view(a, -1, *a.shape[2:]), 0, offsets), 0, -1)
+    rows, columns = a.shape[:2]
+    first_row, first_column = max(-offset, 0), max(offset, 0)
+    length = larger(smaller(rows - first_row, columns - first_column), 0)
+    offsets = ops.arange(length) * (columns + 1) + (first_row * columns + first_column)
+    return ops.move_axis(ops.gather(ops.view(a, -1, *a.shape[2:]), offsets, 0), 0, -1)
 
 
 def _diag(v: Value) -> Value:
-    return _diagonal(v) if v.rank == 2 else ops.where(literal(np.eye(v.size, dtype=bool)), _bool_to_int(v), 0)
+    if v.rank == 2:
+        return _diagonal(v)
+    return ops.where(ops.equal(diagonal_offsets(v.size, v.size), 0), _bool_to_int(v), 0)
 
 
-def _triangle(numpy_function: Callable[..., Any]) -> Callable[..., Value]:
+def _triangle(keeps: Callable[[Value, int], Value]) -> Callable[..., Value]:
     def rule(m: Value, k: int = 0) -> Value:
         matrix_shape = (m.size, m.size) if m.rank == 1 else m.shape[-2:]
-        kept = numpy_function(np.ones(matrix_shape, bool), k)
-        return ops.where(literal(kept), _bool_to_int(m), 0)
+        return ops.where(keeps(diagonal_offsets(*matrix_shape), k), _bool_to_int(m), 0)
 
     return rule
 
@@ -317,12 +360,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "count_nonzero": _reduction(ops.reduce_sum, lambda x: ops.as_float(_as_bool(x))),
     "var": _variance(root=False),
     "std": _variance(root=True),
-    "triu": _triangle(np.triu),
-    "tril": _triangle(np.tril),
+    "triu": _triangle(operator.ge),
+    "tril": _triangle(operator.le),
     "argmax": _arg_extreme(largest=True),
     "argmin": _arg_extreme(largest=False),
-    **dict.fromkeys(("reshape", "squeeze", "expand_dims"), _reshape),
-    **dict.fromkeys(("ravel", "copy"), _unchanged),
+    **dict.fromkeys(("squeeze", "expand_dims"), _change_unit_axes),
+    "reshape": _reshape,
+    "ravel": _ravel,
+    "copy": _unchanged,
     **dict.fromkeys(("round", "around"), _round),
     **dict.fromkeys(("split", "array_split"), _split),
     "average": _average,

@@ -57,12 +57,13 @@ def _quantile(a: Value, q: Any, axis: Any = None, *, method: str = "linear", kee
     kept = [each for each in range(a.rank) if each not in reduced]
     rows = ops.view(ops.permute(ops.as_float(a), [*kept, *reduced]), *(a.shape[each] for each in kept), -1)
     ascending = _sort(rows, -1)
-    indices = _QUANTILE_METHODS[method](np.ravel(q).astype(float) * (rows.shape[-1] - 1))
+    indices = _QUANTILE_METHODS[method](np.ravel(q).astype(float) * (int(rows.shape[-1]) - 1))
     result = ops.gather_at(ascending, -1, np.floor(indices))
     fraction = (indices % 1).astype(FLOAT)
     if fraction.any():
         result = result * (1 - fraction) + ops.gather_at(ascending, -1, np.ceil(indices)) * fraction
-    return ops.move_axis(result, -1, 0)  # NumPy puts the axis of the quantiles first.
+    result = ops.move_axis(result, -1, 0)  # NumPy puts the axes of the quantiles first.
+    return ops.view(result, *np.shape(q), *result.shape[1:]) if np.ndim(q) > 1 else result
 
 
 def _percentile(a: Value, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Value:

@@ -9,6 +9,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import INT, Value, literal
+from mslite_train.compiler.ir.sizes import Size, is_dynamic
 
 
 def subscript(x: Value, key: Sequence[Any]) -> Value:
@@ -41,6 +42,9 @@ def _with_literal_indices(key: Sequence[Any]) -> list[Any]:
         if part is None or part is ... or isinstance(part, slice | Value):
             parts.append(part)
             continue
+        if isinstance(part, Size):
+            parts.append(literal(part, INT))
+            continue
         array = np.asarray(part)
         index_arrays = array.nonzero() if array.dtype == bool else [array]
         parts += [literal(indices, INT) for indices in index_arrays]
@@ -49,6 +53,9 @@ def _with_literal_indices(key: Sequence[Any]) -> list[Any]:
 
 def _gather(x: Value, indices_by_axis: dict[int, Value], result_axis: int) -> Value:
     """Merge the indexed axes into one at `result_axis`, and take from it with the combined indices."""
+    if len(indices_by_axis) == 1 and is_dynamic(x.shape):
+        ((axis, indices),) = indices_by_axis.items()
+        return ops.gather(x, indices, axis)
     offsets = literal(0, INT)
     for axis, indices in indices_by_axis.items():
         offsets = offsets * x.shape[axis] + ops.index(indices, size=x.shape[axis])
@@ -56,4 +63,5 @@ def _gather(x: Value, indices_by_axis: dict[int, Value], result_axis: int) -> Va
     before, after = other_axes[:result_axis], other_axes[result_axis:]
     table = ops.permute(x, [*before, *indices_by_axis, *after])
     table = ops.view(table, *table.shape[:result_axis], -1, *(x.shape[axis] for axis in after))
-    return ops.take(table, ops.view(offsets, -1), axes=(result_axis,))
+    taken = ops.take(table, ops.view(offsets, -1), axes=(result_axis,))
+    return ops.view(taken, *taken.shape[:result_axis], *offsets.shape, *taken.shape[result_axis + 1 :])

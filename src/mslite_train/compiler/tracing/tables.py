@@ -1,7 +1,8 @@
 """Lets a traced array index a lookup table of the user's function, as in `class_weights[labels]`.
 
 NumPy never hands such an indexing to the index's own class. So the function is copied, with the arrays that it can
-reach by name replaced by views of a subclass that knows about tracers.
+reach by name replaced by views of a subclass that knows about tracers. The copy also gets the `len` and the
+`numpy` of `creation.py`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from mslite_train.compiler.tracing.creation import TracedNumPy, traced_len
 from mslite_train.compiler.tracing.tracer import Tracer, value_of
 
 
@@ -32,12 +34,14 @@ class _Table(np.ndarray):  # type: ignore[type-arg, unused-ignore]
 
 
 def _as_table(value: Any) -> Any:
+    if value is np:
+        return TracedNumPy()
     return value.view(_Table) if type(value) is np.ndarray else value
 
 
 def _cell_with_table(cell: types.CellType) -> types.CellType:
     with contextlib.suppress(ValueError):  # Reading a closure variable that has no value yet raises this.
-        if type(cell.cell_contents) is np.ndarray:
+        if type(cell.cell_contents) is np.ndarray or cell.cell_contents is np:
             return types.CellType(_as_table(cell.cell_contents))
     return cell
 
@@ -51,7 +55,7 @@ def with_tables(function: Callable[..., Any]) -> Callable[..., Any]:
         return function
     copy = types.FunctionType(
         function.__code__,
-        {name: _as_table(value) for name, value in function.__globals__.items()},
+        {"len": traced_len} | {name: _as_table(value) for name, value in function.__globals__.items()},
         argdefs=tuple(map(_as_table, function.__defaults__ or ())),
         closure=tuple(map(_cell_with_table, function.__closure__ or ())),
     )

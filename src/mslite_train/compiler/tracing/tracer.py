@@ -2,12 +2,13 @@
 
 NumPy hands it each call through `__array_ufunc__` and `__array_function__`. The tracer first makes the same call on
 arrays of zeros, so that NumPy itself checks the arguments and gives the result's shape and dtype. Then it applies the
-function's rule.
+function's rule. The zeros have the examples of any dynamic sizes, and the result takes those sizes from the rule.
 """
 
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -15,8 +16,10 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Shape, Value, literal
-from mslite_train.compiler.tracing.rules import FUNCTIONS, UFUNCS
+from mslite_train.compiler.ir.sizes import Size, example_of, examples_of, is_dynamic, is_equal
+from mslite_train.compiler.tracing.rules import FUNCTIONS, UFUNCS, as_shape, diagonal_offsets
 from mslite_train.compiler.tracing.subscripts import subscript
+from mslite_train.compiler.tracing.traced_size import TracedSize
 from mslite_train.errors import UnsupportedError
 
 # The methods of an array that only call NumPy's function of the same name.
@@ -26,8 +29,9 @@ _METHODS = {
 }  # fmt: skip
 # The function that a ufunc's `reduce` amounts to.
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "logaddexp": "logsumexp"}
-# These read only the shape and dtype of their argument, so their result on zeros is the real one.
+# These read only the shape and dtype of their argument.
 _SHAPE_FUNCTIONS = ("shape", "ndim", "size", "zeros_like", "ones_like", "full_like")
+_SIZE_PARAMETERS = ("shape", "newshape", "k", "kth")  # The rules take dynamic sizes for these, and for no others.
 
 
 def _graph_dtype(dtype: DType) -> DType:
@@ -41,6 +45,8 @@ def value_of(item: Any) -> Value:
     """Return a tracer's value, or a literal of a plain number or array."""
     if isinstance(item, Tracer):
         return item.value
+    if isinstance(item, TracedSize):
+        return literal(item.size, INT)
     array = np.array(item)
     narrowed = array.astype(_graph_dtype(array.dtype))
     if array.dtype.kind in "iu" and (narrowed != array).any():
@@ -48,18 +54,35 @@ def value_of(item: Any) -> Value:
     return literal(narrowed)
 
 
-def _map_tracers(function: Callable[[Tracer], Any], item: Any) -> Any:
-    """Apply the function to each tracer in nested tuples, lists and dicts."""
+def _map_instances(kind: type, function: Callable[[Any], Any], item: Any) -> Any:
+    """Apply the function to each instance of `kind` in nested tuples, lists, dicts and slices."""
     if isinstance(item, tuple | list):
-        return type(item)(_map_tracers(function, part) for part in item)
+        return type(item)(_map_instances(kind, function, part) for part in item)
     if isinstance(item, dict):
-        return {name: _map_tracers(function, part) for name, part in item.items()}
-    return function(item) if isinstance(item, Tracer) else item
+        return {name: _map_instances(kind, function, part) for name, part in item.items()}
+    if isinstance(item, slice):
+        return slice(*_map_instances(kind, function, (item.start, item.stop, item.step)))
+    return function(item) if isinstance(item, kind) else item
+
+
+def _wrap_sizes(item: Any) -> Any:
+    return _map_instances(Size, lambda size: TracedSize(size, lambda number: Tracer(literal(number, INT))), item)
+
+
+def unwrap_sizes(item: Any) -> Any:
+    return _map_instances(TracedSize, lambda traced: traced.size, item)
 
 
 def _zeros(item: Any) -> Any:
-    """Replace each tracer by an array of zeros."""
-    return _map_tracers(lambda x: np.zeros(x.shape, x.dtype), item)
+    """Replace each tracer by an array of zeros, and each dynamic size by its example."""
+    item = _map_instances(TracedSize, lambda traced: example_of(traced.size), item)
+    return _map_instances(Tracer, lambda x: np.zeros(examples_of(x.value.shape), x.dtype), item)
+
+
+def filled(shape: Any, fill: Any, dtype: Any) -> Tracer:
+    """Return `np.full` as a tracer."""
+    value = ops.cast(value_of(_wrap_sizes(fill)), dtype=_graph_dtype(np.dtype(dtype)))
+    return Tracer(ops.expand(value, as_shape(shape)))
 
 
 def _wrap_like(result: Any, numpy_result: Any) -> Any:
@@ -67,7 +90,17 @@ def _wrap_like(result: Any, numpy_result: Any) -> Any:
     if isinstance(numpy_result, tuple | list):
         return type(numpy_result)(map(_wrap_like, result, numpy_result))
     value = ops.cast(result, dtype=_graph_dtype(np.result_type(numpy_result)))
-    return Tracer(ops.view(value, *np.shape(numpy_result)))
+    return Tracer(ops.view(value, *_with_dynamic_sizes(np.shape(numpy_result), value.shape)))
+
+
+def _with_dynamic_sizes(numpy_shape: Shape, rule_shape: Shape) -> Shape:
+    """Return NumPy's shape with the dynamic sizes of the rule's, which may differ from it only in axes of size one."""
+    if not is_dynamic(rule_shape):
+        return numpy_shape
+    long_sizes = [size for size in rule_shape if example_of(size) != 1 or not is_equal(size, 1)]
+    assert examples_of(long_sizes) == tuple(size for size in numpy_shape if size != 1)
+    remaining = iter(long_sizes)
+    return tuple(1 if size == 1 else next(remaining) for size in numpy_shape)
 
 
 def _refuse(reason: str) -> Callable[..., NoReturn]:
@@ -125,8 +158,8 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         return f"<traced array {self.dtype}{list(self.shape)}>"
 
     @property
-    def shape(self) -> Shape:
-        return self.value.shape
+    def shape(self) -> Any:
+        return _wrap_sizes(self.value.shape)
 
     @property
     def dtype(self) -> DType:
@@ -137,15 +170,15 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         return self.value.rank
 
     @property
-    def size(self) -> int:
-        return self.value.size
+    def size(self) -> Any:
+        return _wrap_sizes(self.value.size)
 
     @property
     def T(self) -> Any:
         return self.transpose()
 
     def __len__(self) -> int:
-        return len(_zeros(self))
+        return int(self.shape[0]) if self.ndim else len(_zeros(self))  # NumPy raises for a scalar.
 
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
@@ -163,8 +196,9 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         return Tracer(ops.cast(self.value, dtype=_graph_dtype(np.dtype(dtype))))
 
     def reshape(self, *shape: Any) -> Any:
-        new_shape = _zeros(self).reshape(*shape).shape
-        return self._register_views(Tracer(ops.view(self.value, *new_shape)))
+        _zeros(self).reshape(*_zeros(shape))  # NumPy raises if the shape does not fit.
+        sizes = unwrap_sizes(shape[0] if len(shape) == 1 else shape)
+        return self._register_views(Tracer(FUNCTIONS["reshape"](self.value, sizes)))
 
     def flatten(self) -> Tracer:
         return Tracer(ops.view(self.value, -1))
@@ -189,7 +223,7 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
             raise UnsupportedError("a mask selects a number of values that depends on the data. Use np.where.")
         zeros = _zeros(self)
         numpy_result = zeros[_zeros(key)]
-        result = _wrap_like(subscript(self.value, _map_tracers(value_of, parts)), numpy_result)
+        result = _wrap_like(subscript(self.value, _map_instances(Tracer, value_of, unwrap_sizes(parts))), numpy_result)
         return self._register_views(result) if np.may_share_memory(numpy_result, zeros) else result
 
     def __setitem__(self, key: Any, fill: Any) -> None:
@@ -200,9 +234,21 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
             _zeros(self)[_zeros(key)]  # NumPy raises if the mask has the wrong shape.
             mask = key.reshape(key.shape + (1,) * (self.ndim - key.ndim))
         else:
-            mask = np.zeros(self.shape, bool)
-            mask[key] = True
+            mask = self._mask_of(key)
         self.value = np.where(mask, fill, self).astype(self.dtype).value  # type: ignore[attr-defined]
+
+    def _mask_of(self, key: Any) -> Any:
+        """Return which elements a constant key selects. The axes that it takes whole stay dynamic."""
+        parts = list(key) if isinstance(key, tuple) else [key]
+        shape = list(self.value.shape)
+        if is_dynamic(shape) and all(part is ... or isinstance(part, int | slice) for part in parts):
+            split = parts.index(...) if ... in parts else len(parts)
+            before, after = parts[:split], parts[split + 1 :]
+            parts = [*before, *[slice(None)] * (self.ndim - len(before) - len(after)), *after]
+            shape = [1 if part == slice(None) else size for part, size in zip(parts, shape, strict=False)]
+        mask = np.zeros([int(size) for size in shape], bool)
+        mask[key] = True
+        return mask
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = (), **options: Any) -> Any:
         name = ufunc.__name__
@@ -226,7 +272,7 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: object, args: Any, options: Any) -> Any:
         name = function.__name__
         if name == "fill_diagonal" and len(args) == 2 and self.ndim == 2:
-            self[np.eye(*self.shape, dtype=bool)] = args[1]
+            self[Tracer(ops.equal(diagonal_offsets(*self.value.shape), 0))] = args[1]
             return None
         if name not in FUNCTIONS and name not in _SHAPE_FUNCTIONS:
             raise UnsupportedError(f"there is no rule for np.{name}.")
@@ -235,11 +281,26 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         zero_args = _zeros(args)
         numpy_result = function(*zero_args, **_zeros(options))
         if name in _SHAPE_FUNCTIONS:
-            return Tracer(value_of(numpy_result)) if isinstance(numpy_result, np.ndarray) else numpy_result
+            return _apply_shape_function(name, args, options, numpy_result)
         result = _wrap_like(_apply_rule(name, args, options), numpy_result)
         first_array = numpy_result[0] if isinstance(numpy_result, list) else numpy_result
         is_view = args and args[0] is self and np.may_share_memory(first_array, zero_args[0])
         return self._register_views(result) if is_view else result
+
+
+def _apply_shape_function(name: str, args: Any, options: dict[str, Any], numpy_result: Any) -> Any:
+    """Return the result of one of `_SHAPE_FUNCTIONS`. Without dynamic sizes, that is NumPy's result on zeros."""
+    arguments = dict(zip(("a", "fill_value" if name == "full_like" else "axis"), args, strict=False)) | options
+    array = arguments["a"]
+    shape = array.value.shape if arguments.get("shape") is None else unwrap_sizes(arguments["shape"])
+    if name == "ndim" or not is_dynamic([shape, *unwrap_sizes(args)]):
+        return Tracer(value_of(numpy_result)) if isinstance(numpy_result, np.ndarray) else numpy_result
+    if name == "shape":
+        return array.shape
+    if name == "size":
+        axis = arguments.get("axis")
+        return array.size if axis is None else math.prod(array.shape[each] for each in np.ravel(axis))
+    return filled(shape, arguments.get("fill_value", int(name == "ones_like")), numpy_result.dtype)
 
 
 def _apply_rule(name: str, args: Any, options: dict[str, Any]) -> Any:
@@ -261,4 +322,8 @@ def _apply_rule(name: str, args: Any, options: dict[str, Any]) -> Any:
             call.arguments[key] = value_of(item)
         elif isinstance(item, Tracer):
             raise UnsupportedError(f"{key} of np.{name} must not depend on the data.")
+        else:
+            call.arguments[key] = (
+                unwrap_sizes(item) if key in _SIZE_PARAMETERS else _map_instances(TracedSize, int, item)
+            )
     return rule(*call.args, **call.kwargs)

@@ -12,7 +12,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.call import Call, MaskedValue, Rule
 from mslite_train.compiler.frontends.keras.layers import MASKED_LOGIT, as_boolean
-from mslite_train.compiler.ir import Value, literal, require
+from mslite_train.compiler.ir import Value, require
 
 
 def _attention(
@@ -81,7 +81,8 @@ def _combine_masks(
     if query.mask:
         masks.append(ops.unsqueeze(query.mask, 2))
     if is_causal:
-        masks.append(literal(np.tri(query.value.shape[1], value.value.shape[1], dtype=bool)[None]))
+        query_positions = ops.view(ops.arange(query.value.shape[1]), 1, -1, 1)
+        masks.append(ops.arange(value.value.shape[1]) <= query_positions)
     if attention_mask:
         masks.append(as_boolean(attention_mask.value))
     masks = [ops.unsqueeze(mask, -3) if mask.rank == 3 else mask for mask in dict.fromkeys(masks)]

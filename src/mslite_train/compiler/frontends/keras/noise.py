@@ -43,7 +43,7 @@ def _alpha_dropout(call: Call, x: Value) -> Value:
     factor = (1 - rate) ** -0.5
     factor /= math.sqrt(1 + rate * _SELU_SATURATION**2)
     noisy = (ops.where(draws > 0, x, _SELU_SATURATION) - _SELU_SATURATION * rate) * factor
-    if draws.literal_data is not None:  # The layer never drops anything.
+    if draws.fill_value == 1:  # The layer never drops anything.
         return x
     return ops.where(ops.equal(draws, 1), x, noisy)  # The draws are 1 only in eval mode.
 

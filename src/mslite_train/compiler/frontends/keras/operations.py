@@ -17,6 +17,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.activations import ACTIVATIONS
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Op, Value, literal, require
+from mslite_train.compiler.ir.sizes import examples_of
 
 
 def _promote(items: Sequence[Any]) -> list[Value]:
@@ -86,7 +87,8 @@ def _where(condition: Any, x1: Any = None, x2: Any = None, *, x: Any = None, y: 
 
 
 def _squeeze(x: Value, axis: Any = None) -> Value:
-    unit_axes = [position for position, size in enumerate(x.shape) if size == 1 and position > 0]  # Never the batch.
+    shape = examples_of(x.shape)
+    unit_axes = [position for position, size in enumerate(shape) if size == 1 and position > 0]  # Never the batch.
     return ops.squeeze(x, *(unit_axes if axis is None else np.ravel(axis).tolist()))
 
 

@@ -49,7 +49,7 @@ def _cell(call: Call, x: Value) -> tuple[Value, Step]:
         kernels = ops.split(recurrent_kernel, 1, [2 * units, units])
 
     def project_state(hidden: Value, kernel: Value = kernels[0]) -> Value:
-        if dropout_mask.literal_data is None:
+        if dropout_mask.fill_value != 1:
             hidden = hidden * dropout_mask
         y = ops.numpy_matmul(hidden, kernel)
         return y + recurrent_bias if recurrent_bias else y
@@ -86,7 +86,8 @@ def _recurrent(call: Call, x: Any, initial_state: Any = None, mask: MaskedValue 
         call.refuse_training(
             "has a cell with an activity_regularizer, which is not supported. Give it to the layer instead"
         )
-    batch_size, length, _ = x.value.shape
+    batch_size, steps, _ = x.value.shape
+    length = int(steps)  # Unrolling makes a dynamic length static.
     step_mask = as_boolean(mask.value) if mask else x.mask
     nodes = length * _GATES[call.layer.kind] * _NODES_PER_GATE
     require(nodes <= MAX_NODES, f"its {length} steps unroll to {nodes} nodes, and the limit is {MAX_NODES}")

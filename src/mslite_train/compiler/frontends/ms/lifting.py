@@ -12,7 +12,21 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.ms.rules import RULES, UnsupportedVariant, apply_activation
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Role, Shape, Value, constant, literal, scope
+from mslite_train.compiler.ir import (
+    BOOL,
+    FLOAT,
+    INT,
+    Array,
+    DType,
+    Role,
+    Shape,
+    Value,
+    constant,
+    evaluate,
+    literal,
+    scope,
+)
+from mslite_train.compiler.ir.sizes import Size, StaticSizeError
 from mslite_train.errors import ModelError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.enums import DTYPES, TYPE_CODES, Quantization
@@ -111,6 +125,11 @@ class Lifter:
             self._lift_input(index, node) if _has_to_be_a_value(tensor) else None
             for index, tensor in zip(node.inputs, tensors, strict=False)
         ]
+        dynamic_sizes = [size for x in inputs if x for size in x.shape if isinstance(size, Size)]
+        if dynamic_sizes:
+            names = [name for size in dynamic_sizes for name in size.names]
+            raise StaticSizeError(names, f"its {node} is not known to hold for other sizes")
+        inputs = [literal(evaluate([x], {})[0]) if x and x.is_size_constant else x for x in inputs]
         outputs = self._infer_outputs(node, inputs)
         if node.op == "Reshape":
             shape, _ = outputs[0]

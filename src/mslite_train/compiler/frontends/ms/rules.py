@@ -10,15 +10,17 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.common import add_bias, as_rule, resolve_split_sizes
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Value, literal
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Shape, Value, evaluate, literal
+from mslite_train.compiler.ir.sizes import ceil_divide, examples_of, is_dynamic, larger
 from mslite_train.formats.msfile import Node
-from mslite_train.formats.msfile.enums import DTYPES, Activation, PadMode, ReduceMode
+from mslite_train.formats.msfile.enums import DTYPES, Activation, PadMode, ReduceMode, RoundMode
 from mslite_train.formats.msfile.shape_rules import windows
 
 Rule: TypeAlias = Callable[..., Value | Sequence[Value]]
@@ -38,9 +40,15 @@ def _only_if(condition: object) -> None:
 
 
 def _literal_list(x: Value | None) -> list[Any]:
-    """Return the numbers of an input that has to be a literal, such as a list of axes. An absent input has none."""
+    """Return the numbers of an input that has to be a literal, such as a list of axes. An absent input has none.
+
+    Integers may be dynamic sizes.
+    """
     if x is None:
         return []
+    if x.is_size_constant:
+        numbers = evaluate([x], {})[0] if x.dtype.kind == "f" else ops.sizes_in(x)
+        return list(numbers.ravel().tolist())
     if x.literal_data is None:
         raise UnsupportedVariant
     return list(x.literal_data.ravel().tolist())
@@ -126,7 +134,12 @@ def _layer_norm(node: Node, x: Value, *affine: Value) -> Value:
 
 
 def _convert_window(node: Node, window: windows.Window, image_size: Sequence[int]) -> ops.Window:
-    """Return the format's window as the compiler's. If its output size is rounded up, that becomes more padding."""
+    """Return the format's window as the compiler's. If its output size is rounded up, that becomes more padding.
+
+    `window` has been worked out for the examples of any dynamic sizes.
+    """
+    if is_dynamic(image_size):
+        return _convert_dynamic_window(node, window, tuple(image_size))
     pads = []
     for axis, length in enumerate(image_size):
         span = (window.size[axis] - 1) * window.dilation[axis] + 1
@@ -137,8 +150,24 @@ def _convert_window(node: Node, window: windows.Window, image_size: Sequence[int
     return ops.Window(window.size, window.stride, window.dilation, tuple(pads), pads_depend_on_size)
 
 
+def _convert_dynamic_window(node: Node, window: windows.Window, image_size: Shape) -> ops.Window:
+    top, bottom, left, right = window.pads
+    listed = ops.Window(window.size, window.stride, window.dilation, ((top, bottom), (left, right)))
+    if node.attrs["pad_mode"] == PadMode.SAME:
+        return listed.with_same_pads(image_size)
+    if node.attrs.get("round_mode") != RoundMode.CEIL:
+        return listed
+    pads = []
+    for length, span, stride, (before, after) in zip(
+        image_size, listed.spans, listed.strides, listed.pads, strict=True
+    ):
+        travel = length + before + after - span
+        pads.append((before, after + larger(ceil_divide(travel, stride), 0) * stride - travel))
+    return replace(listed, pads=tuple(pads))
+
+
 def _convolution(node: Node, x: Value, filters: Value, bias: Value | None = None, *_: Value) -> Value:
-    window = _convert_window(node, windows.convolution_window(node, x.shape, filters.shape), x.shape[1:3])
+    window = _convert_window(node, windows.convolution_window(node, examples_of(x.shape), filters.shape), x.shape[1:3])
     return add_bias(ops.convolution(x, filters, window, node.attrs["group"]), bias)
 
 
@@ -159,7 +188,9 @@ def _pool(pool_op: Op, global_op: Op) -> Rule:
         _only_if(x.rank == 4)
         if node.attrs["global"]:
             return global_op(x, axes=(1, 2))
-        return ops.pool(pool_op, x, _convert_window(node, windows.pooling_window(node, x.shape), x.shape[1:3]))
+        return ops.pool(
+            pool_op, x, _convert_window(node, windows.pooling_window(node, examples_of(x.shape)), x.shape[1:3])
+        )
 
     return rule
 
@@ -217,7 +248,7 @@ def _axes_of(node: Node, axes_input: Value | None) -> Sequence[int]:
 def _squeeze(node: Node, x: Value, axes_input: Value | None = None) -> Value:
     axes = _axes_of(node, axes_input)
     if not axes:
-        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+        axes = [axis for axis, size in enumerate(examples_of(x.shape)) if size == 1]
     return ops.squeeze(x, *axes)
 
 

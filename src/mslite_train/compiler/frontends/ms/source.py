@@ -15,6 +15,7 @@ from mslite_train.compiler.frontends.ms.output_shapes import OutputShapes, Shape
 from mslite_train.compiler.frontends.ms.resizing import split_off_batch_size, with_other_sizes
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, Graph, Role, Shape, Value
+from mslite_train.compiler.ir.sizes import examples_of, is_dynamic
 from mslite_train.compiler.passes import batch
 from mslite_train.compiler.passes.masked_softmax import with_safe_masked_softmax
 from mslite_train.compiler.passes.pool_workaround import without_pool_workaround
@@ -73,17 +74,23 @@ def _float_parameters(graph: msfile.Graph, manifest: Manifest) -> dict[str, Arra
 def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], probe: ShapeProbe, shapes: Mapping[str, Shape]) -> Graph:
     if len(graph.subgraphs) > 1:
         raise ModelError("it has control flow, which MindSpore Lite cannot train")
-    input_shapes = [shapes[graph.tensors[index].name] for index in graph.inputs]
+    input_shapes = [examples_of(shapes[graph.tensors[index].name]) for index in graph.inputs]
+    reads_shapes = any(node.op == "Shape" for node in graph.nodes)
     new_batch_size = None
     if is_written_by_us(graph):
         input_shapes, new_batch_size = split_off_batch_size(graph, input_shapes)
-    graph = edits.with_zeroed_scatters(with_other_sizes(graph, input_shapes))
+    resized = with_other_sizes(graph, input_shapes)
+    dynamic_shapes = {name: shape for name, shape in shapes.items() if is_dynamic(shape)}
+    if dynamic_shapes and reads_shapes:  # Resizing may have folded what the graph computes from its shapes.
+        resized = edits.with_input_shapes(graph, input_shapes)
+    graph = edits.with_zeroed_scatters(resized)
     if not is_written_by_us(graph):
         graph = _undo_converter_changes(_keep_outputs(graph, wanted_outputs))
     manifest = manifest_of(graph)
-    network = with_safe_masked_softmax(
-        without_tanh_workaround(without_pool_workaround(_lift_graph(graph, manifest, probe)))
-    )
+    network = _lift_graph(graph, manifest, probe, dynamic_shapes)
+    network = with_safe_masked_softmax(without_tanh_workaround(without_pool_workaround(network)))
+    if reads_shapes and manifest.dynamic_axes:
+        network = replace(network, has_baked_sizes=True)
     if new_batch_size:
         return batch.with_batch_size(replace(network, batch_axes=manifest.batch_axes), new_batch_size)
     return network
@@ -97,8 +104,12 @@ def _keep_outputs(graph: msfile.Graph, names: Sequence[str]) -> msfile.Graph:
     return edits.prune(graph)
 
 
-def _lift_graph(graph: msfile.Graph, manifest: Manifest, probe: ShapeProbe) -> Graph:
+def _lift_graph(
+    graph: msfile.Graph, manifest: Manifest, probe: ShapeProbe, dynamic_shapes: Mapping[str, Shape]
+) -> Graph:
+    """`graph` is sized for the examples of `dynamic_shapes`, which has the inputs with dynamic sizes by name."""
     inputs = {index: _input_value(graph.tensors[index], manifest) for index in graph.inputs}
+    inputs = {index: replace(x, shape=dynamic_shapes.get(x.name, x.shape)) for index, x in inputs.items()}
     lifter = Lifter(graph, manifest, dict(inputs), OutputShapes(graph, probe).of_node)
     lifter.lift(graph.nodes)
     outputs = {graph.tensors[index].name: lifter.values[index] for index in graph.outputs}

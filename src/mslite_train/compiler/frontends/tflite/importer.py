@@ -22,7 +22,7 @@ from mslite_train.compiler.frontends.tflite import layers, movement
 from mslite_train.compiler.frontends.tflite.file import File, Operator, Subgraph
 from mslite_train.compiler.frontends.tflite.parameters import InputSlot
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
-from mslite_train.compiler.ir import FLOAT, Value, literal, require, scope
+from mslite_train.compiler.ir import FLOAT, Value, evaluate, literal, require, scope
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_NODES
 
@@ -98,7 +98,7 @@ class Importer:
     def _import_control(self, op: Operator, inputs: list[Any], depth: int) -> list[Any]:
         if op.kind == "WHILE":
             state = inputs
-            while _is_true(self.import_subgraph(op.options["condition"], state, depth=depth)[0]):
+            while _continues(self.import_subgraph(op.options["condition"], state, depth=depth)[0]):
                 state = self.import_subgraph(op.options["body"], state, depth=depth)
             return state
         if op.kind == "IF":
@@ -120,6 +120,11 @@ class Importer:
 
 def _is_true(condition: Value) -> bool:
     return bool(layers.constant_list(condition)[0])
+
+
+def _continues(condition: Value) -> bool:
+    """Whether a loop takes another step. It is unrolled, so the dimensions that count its steps become static."""
+    return _is_true(literal(evaluate([condition], {})[0]) if condition.is_size_constant else condition)
 
 
 def _needed_operators(subgraph: Subgraph, outputs: Sequence[Tensor]) -> list[Operator]:
@@ -154,7 +159,7 @@ def _apply_rule(rules: Mapping[str, layers.Rule], op: Operator, inputs: Sequence
     else:
         results = list(result)
     for position, (tensor, y) in enumerate(zip(op.outputs, results, strict=True)):
-        require(not isinstance(y, Value) or min(y.shape, default=0) >= 0, "it has a negative size")
+        require(not isinstance(y, Value) or all(size >= 0 for size in y.shape), "it has a negative size")
         params = tensor.quantized
         if params and (y.depends_on_inputs or op.kind == "QUANTIZE"):
             low, high = quantized_ranges.float_range(np.dtype(params.dtype), params.scale, params.zero)

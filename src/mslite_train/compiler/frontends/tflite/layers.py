@@ -17,7 +17,8 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.common import add_bias, as_rule
 from mslite_train.compiler.frontends.tflite.file import Operator
 from mslite_train.compiler.frontends.tflite.parameters import filters_in_kernel_layout
-from mslite_train.compiler.ir import FLOAT, Op, Shape, Value, evaluate, literal, require
+from mslite_train.compiler.ir import FLOAT, Op, Shape, Value, literal, require
+from mslite_train.compiler.ir.sizes import example_of
 from mslite_train.formats.tflite_schema import SAME
 
 Rule: TypeAlias = Callable[..., Any]
@@ -35,10 +36,13 @@ ACTIVATIONS: dict[int, Callable[[Value], Value]] = {
 
 
 def constant_list(x: Value) -> list[Any]:
-    """Return the numbers of an input that has to be known before a run, such as a shape or a list of axes."""
+    """Return the numbers of an input that has to be known before a run, such as a shape or a list of axes.
+
+    They may be dynamic sizes.
+    """
     require(not x.depends_on_inputs, "a size or a setting depends on the data, and it has to be a constant")
-    require(x.size <= _MAX_SETTING_SIZE, f"a setting has {x.size} numbers")
-    return list(evaluate([x], {})[0].ravel().tolist())
+    require(example_of(x.size) <= _MAX_SETTING_SIZE, f"a setting has {x.size} numbers")
+    return list(ops.sizes_in(x).ravel().tolist())
 
 
 def _dense(op: Operator, x: Value, weights: Value, bias: Value | None = None) -> Value:
@@ -172,6 +176,18 @@ def _select(op: Operator, condition: Value, a: Value, b: Value) -> Value:
     return ops.where(ops.unsqueeze(condition, *range(condition.rank, a.rank)), a, b)
 
 
+def _on_sizes(function: Callable[[Any, Any], Any], otherwise: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    """Return a division that folds to dynamic sizes if its operands are such. Its general form would need guards."""
+
+    def divide(a: Value, b: Value) -> Value:
+        is_list = a.size_entries is not None and b.size_entries is not None
+        if is_list and (a.is_size_constant or b.is_size_constant):
+            return literal(np.asarray(function(a.size_entries, b.size_entries), object), a.dtype)
+        return otherwise(a, b)
+
+    return divide
+
+
 def _floor_divide(a: Value, b: Value) -> Value:
     return ops.floor(a / b) if a.dtype.kind == "f" else (a - ops.modulo(a, b)) / b
 
@@ -179,7 +195,8 @@ def _floor_divide(a: Value, b: Value) -> Value:
 # The operators that have no options besides a fused activation.
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "ADD": ops.add, "SUB": ops.subtract, "MUL": ops.multiply, "DIV": ops.divide, "POW": ops.exponentiate,
-    "MAXIMUM": ops.maximum, "MINIMUM": ops.minimum, "FLOOR_MOD": ops.modulo, "FLOOR_DIV": _floor_divide,
+    "MAXIMUM": ops.maximum, "MINIMUM": ops.minimum,
+    "FLOOR_MOD": _on_sizes(operator.mod, ops.modulo), "FLOOR_DIV": _on_sizes(operator.floordiv, _floor_divide),
     "NEG": ops.negative, "ABS": ops.absolute, "SIGN": ops.sign, "SQRT": ops.sqrt, "EXP": ops.exp, "LOG": ops.log,
     "SIN": ops.sin, "COS": ops.cos, "FLOOR": ops.floor, "CEIL": ops.ceil, "ROUND": ops.rint,
     "EQUAL": ops.equal, "NOT_EQUAL": ops.not_equal, "LESS": ops.less, "LESS_EQUAL": ops.less_equal,

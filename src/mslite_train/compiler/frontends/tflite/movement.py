@@ -1,6 +1,6 @@
 """The rules for the TFLite operators that rearrange data or compute with shapes. `layers.py` says what a rule is.
 
-Shapes are static during an import, so SHAPE gives a literal, and the arithmetic on it is folded away.
+SHAPE gives a literal or a list of dynamic sizes, and the arithmetic on either is folded away.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from mslite_train.compiler.frontends.common import resolve_split_sizes, shape_al
 from mslite_train.compiler.frontends.tflite.file import Operator
 from mslite_train.compiler.frontends.tflite.layers import Rule, constant_list
 from mslite_train.compiler.ir import INT, Value, literal, require
+from mslite_train.compiler.ir.sizes import are_equal, ceil_divide, example_of, examples_of, is_dynamic, larger, smaller
 from mslite_train.limits import MAX_NODES, MAX_TENSOR_BYTES
 
 
@@ -37,15 +38,16 @@ def reshape_keeping_batch_axis(op: Operator, x: Value, shape_input: Value | None
     if x.rank > 2 and 1 in x.shape[:2] and x.shape != y.shape == (x.shape[1], x.shape[0], *x.shape[2:]):
         return ops.move_axis(x, 0, 1)
     # The transpose may be merged with a true reshape: from (1, ...) to (time, 1, ...), or back.
-    if y.rank > 2 and x.rank and x.shape[0] == y.shape[1] == 1 and y.shape[0] > 1:
+    if y.rank > 2 and x.rank and x.shape[0] == y.shape[1] == 1 and y.shape[0] != 1:
         return ops.move_axis(ops.view(x, 1, y.shape[0], *y.shape[2:]), 0, 1)
-    if x.rank > 2 and y.rank and y.shape[0] == x.shape[1] == 1 and x.shape[0] > 1:
+    if x.rank > 2 and y.rank and y.shape[0] == x.shape[1] == 1 and x.shape[0] != 1:
         return ops.view(ops.move_axis(x, 0, 1), *y.shape)
     return y
 
 
 def _squeeze(op: Operator, x: Value) -> Value:
-    return ops.squeeze(x, *(op.options["axes"] or [axis for axis, size in enumerate(x.shape) if size == 1]))
+    unit_axes = [axis for axis, size in enumerate(examples_of(x.shape)) if size == 1]
+    return ops.squeeze(x, *(op.options["axes"] or unit_axes))
 
 
 def _is_concat_along(x: Value, axis: int) -> bool:
@@ -58,7 +60,11 @@ def _narrow(x: Value, axis: int, start: int, size: int) -> Value:
     A loop stores each step's result by slicing its list of results and joining the slices again. Without this, every
     step would copy the whole list.
     """
-    if not _is_concat_along(x, axis) or not 0 < size <= x.shape[axis] - max(start, 0):
+    if (
+        not _is_concat_along(x, axis)
+        or is_dynamic([x.shape[axis], start, size])
+        or not 0 < size <= x.shape[axis] - max(start, 0)
+    ):
         return ops.narrow(x, axis, start, size)
     pieces = []
     for part in x.inputs:
@@ -86,9 +92,9 @@ def _slice(op: Operator, x: Value, starts: Value, sizes: Value) -> Value:
 
 
 def _dynamic_update_slice(op: Operator, x: Value, update: Value, starts: Value) -> Value:
-    require(update.shape[1:] == x.shape[1:], "it updates a part along another axis than the first")
+    require(are_equal(update.shape[1:], x.shape[1:]), "it updates a part along another axis than the first")
     last_start = x.shape[0] - update.shape[0]
-    start = min(max(constant_list(starts)[0], 0), last_start)
+    start = smaller(larger(constant_list(starts)[0], 0), last_start)
     before = _narrow(x, 0, 0, start)
     after = _narrow(x, 0, start + update.shape[0], last_start - start)
     return _concat([before, update, after], 0)
@@ -134,8 +140,21 @@ def _mirror_pad(op: Operator, x: Value, pads: Value) -> Value:
     mode: Literal["symmetric", "reflect"] = "symmetric" if op.options["symmetric"] else "reflect"
     for axis, widths in _pad_widths(pads).items():
         require(max(widths) <= x.shape[axis], f"it mirrors {max(widths)} of {x.shape[axis]} entries")
-        x = ops.gather_at(x, axis, np.pad(np.arange(x.shape[axis]), widths, mode))
+        if is_dynamic([x.shape[axis], widths]):
+            x = _mirror_dynamic_axis(x, axis, *widths, skipped=int(mode == "reflect"))
+        else:
+            x = ops.gather_at(x, axis, np.pad(np.arange(x.shape[axis]), widths, mode))
     return x
+
+
+def _mirror_dynamic_axis(x: Value, axis: int, before: int, after: int, skipped: int) -> Value:
+    """`skipped` is 1 if the entry at the edge is not repeated, and otherwise 0."""
+    if before == after == 0:
+        return x
+    head = ops.narrow(x, axis, skipped, before)
+    tail = ops.narrow(x, axis, x.shape[axis] - skipped - after, after)
+    head, tail = (ops.slice_axis(part, axis, slice(None, None, -1)) for part in (head, tail))
+    return ops.join([head, x, tail], axis)
 
 
 def _gather(op: Operator, x: Value, indices: Value) -> Value:
@@ -170,7 +189,7 @@ def _reverse_sequence(op: Operator, x: Value, lengths: Value) -> Value:
     time_axis = ops.normalize_axis(op.options["axis"], x.rank)
     batch_axis = ops.normalize_axis(op.options["batch_axis"], x.rank)
     lengths = ops.view(lengths, *(-1 if axis == batch_axis else 1 for axis in range(x.rank)))
-    times = literal(np.arange(x.shape[time_axis]).reshape(shape_along(time_axis, x.rank)), lengths.dtype)
+    times = ops.view(ops.arange(x.shape[time_axis], lengths.dtype), *shape_along(time_axis, x.rank))
     indices = ops.where(times < lengths, lengths - 1 - times, times)
     return ops.gather_elements(x, ops.expand(indices, x.shape), time_axis)
 
@@ -225,8 +244,14 @@ def _depth_to_space(op: Operator, x: Value) -> Value:
 def _range(op: Operator, *bounds: Value) -> Value:
     (start,), (stop,), (step,) = map(constant_list, bounds)
     max_count = MAX_TENSOR_BYTES // np.dtype(np.int64).itemsize  # NumPy computes it in 64 bits.
+    dtype = bounds[0].dtype
+    if is_dynamic([start, stop, step]):
+        if all(isinstance(example_of(bound), int) for bound in (start, stop, step)):
+            count = ceil_divide(stop - start, step) if step > 0 else ceil_divide(start - stop, -step)
+            return ops.cast(ops.arange(larger(count, 0)) * step + start, dtype=dtype)
+        start, stop, step = float(start), float(stop), float(step)
     require(math.ceil((stop - start) / step) <= max_count, f"its range up to {stop} is too long")
-    return literal(np.arange(start, stop, step), bounds[0].dtype)
+    return literal(np.arange(start, stop, step), dtype)
 
 
 def _one_hot(op: Operator, indices: Value, depth: Value, on: Value, off: Value) -> Value:
@@ -238,11 +263,11 @@ def _broadcast_args(op: Operator, a: Value, b: Value) -> Value:
 
 
 def _list_from_tensor(op: Operator, x: Value, element_shape: Value) -> tuple[dict[int, Value]]:
-    return ({index: ops.select(x, 0, index) for index in range(min(x.shape[0], MAX_NODES))},)
+    return ({index: ops.select(x, 0, index) for index in range(min(int(x.shape[0]), MAX_NODES))},)
 
 
 def _set_list_item(op: Operator, items: dict[int, Value], index: Value, item: Value) -> tuple[dict[int, Value]]:
-    return (items | {constant_list(index)[0]: item},)
+    return (items | {int(constant_list(index)[0]): item},)
 
 
 # With TensorFlow's own operators, a recurrent loop with a dynamic batch size keeps its steps in tensor lists.
@@ -250,7 +275,7 @@ def _set_list_item(op: Operator, items: dict[int, Value], index: Value, item: Va
 _TENSOR_LIST_RULES: dict[str, Rule] = {
     "Reserve": lambda op, *_: ({},),
     "FromTensor": _list_from_tensor,
-    "GetItem": lambda op, items, index, _: items[constant_list(index)[0]],
+    "GetItem": lambda op, items, index, _: items[int(constant_list(index)[0])],
     "SetItem": _set_list_item,
     "Stack": lambda op, items, _: ops.stack([items[index] for index in range(len(items))], 0),
 }

@@ -19,6 +19,7 @@ from mslite_train.compiler.frontends.tflite.parameters import (
 )
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
 from mslite_train.compiler.ir import FLOAT, Graph, Role, Shape, Value, require
+from mslite_train.compiler.ir.sizes import examples_of, is_dynamic
 from mslite_train.compiler.passes import batch
 from mslite_train.compiler.passes.masked_softmax import with_safe_masked_softmax
 from mslite_train.errors import ModelError
@@ -84,8 +85,21 @@ def _build(
         stored_batch_shapes = {x.name: (*x.shape[:1], *shapes[x.name][1:]) for x in inputs}
         if stored_batch_shapes == shapes or not inputs[0].shape:
             raise
+        if is_dynamic(list(shapes.values())) and _fits_examples(file, constants, outputs, shapes):
+            raise
         graph = _import_model(file, constants, outputs, stored_batch_shapes)
         return batch.with_batch_size(batch.with_batch_axes(graph, 0), shapes[inputs[0].name][0])
+
+
+def _fits_examples(
+    file: File, constants: Mapping[InputSlot, Value], outputs: Sequence[Tensor], shapes: Mapping[str, Shape]
+) -> bool:
+    """Whether the model can be imported with the examples in place of the dynamic sizes."""
+    try:
+        _import_model(file, constants, outputs, {name: examples_of(shape) for name, shape in shapes.items()})
+    except ModelError:
+        return False
+    return True
 
 
 def _import_model(
@@ -97,7 +111,8 @@ def _import_model(
         results = Importer(file, constants).import_subgraph(0, inputs, outputs=outputs)
     require(all(isinstance(y, Value) for y in results), "an output is not an array of numbers")
     # What these operators become holds for these input sizes only.
-    sized = any(op.kind in ("SHAPE", "WHILE") or op.kind.startswith("RESIZE") for op in main.operators)
+    kinds = {op.kind for subgraph in file.subgraphs for op in subgraph.operators}
+    sized = any(kind in ("SHAPE", "WHILE") or kind.startswith("RESIZE") for kind in kinds)
     named_results = {tensor.name: y for tensor, y in zip(outputs, results, strict=True)}
     return with_safe_masked_softmax(Graph(inputs, named_results, has_baked_sizes=sized))
 

@@ -3,6 +3,8 @@
 A model file does not say which, so this walks back from the output. A head ends in dense layers or convolutions of one
 width, whose results are only scaled, moved, pooled or added. An encoder ends in a norm, an activation or a residual
 block. A `tail` here is the set of values from the last layers to the output.
+
+A dynamic size counts as its example, so that a model gets the same head as with static sizes.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ from collections.abc import Collection, Sequence
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Value, ancestors
+from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.passes.axes import created_feature_axes, feature_axes
 from mslite_train.compiler.passes.heads.class_layers import class_count, is_replaceable
 from mslite_train.compiler.passes.output_kinds import OutputKind, analyze_output
@@ -103,16 +106,17 @@ def _is_upsampled(output: Value, batch_axis: int) -> bool:
     """Whether `output` has at least twice as many pixels as some convolution before it."""
     if output.rank < 3:
         return False
-    batch_size = output.shape[batch_axis]
+    shape = examples_of(output.shape)
+    batch_size = shape[batch_axis]
     features = feature_axes(output)
-    pixels = math.prod(size for axis, size in enumerate(output.shape) if axis not in features) // batch_size
+    pixels = math.prod(size for axis, size in enumerate(shape) if axis not in features) // batch_size
     for y in ancestors([output]):
         if y.op in (ops.conv, ops.conv_transpose) and y.depends_on_inputs:
             image = y if y.op is ops.conv else y.inputs[0]
-            height, width = image.shape[1:3]
+            count, height, width, _ = examples_of(image.shape)
             # A gate, as in squeeze-and-excitation, convolves a map that is pooled along one side or both.
             is_unpooled = min(height, width) > 1 if output.rank > 3 else height == 1 < width
-            if is_unpooled and 2 * math.prod(image.shape[:3]) // batch_size <= pixels:
+            if is_unpooled and 2 * count * height * width // batch_size <= pixels:
                 return True
     return False
 
@@ -122,9 +126,11 @@ def _is_full_size_batch_norm(output: Value, graph: Graph) -> bool:
     y = output
     while y.op in (ops.transpose, ops.reshape, ops.cast):
         y = y.inputs[0]
-    if y.op is not ops.batch_norm or output.rank != 4 or min(y.shape[1:3]) == 1:
+    image_size = examples_of(y.shape[1:3])
+    if y.op is not ops.batch_norm or output.rank != 4 or min(image_size) == 1:
         return False
-    return any(y.shape[1:3] in (x.shape[1:3], x.shape[2:]) for x in graph.inputs if x.rank == 4)
+    input_shapes = [examples_of(x.shape) for x in graph.inputs if x.rank == 4]
+    return any(image_size in (shape[1:3], shape[2:]) for shape in input_shapes)
 
 
 def is_quantized_classifier(output: Value) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import FLOAT, Graph, Role, Value, ancestors, constant, literal, require
+from mslite_train.compiler.ir.sizes import are_equal, exact_quotient, example_of
 from mslite_train.compiler.passes.axes import feature_axes
 from mslite_train.compiler.passes.heads.class_layers import initial_weights
 from mslite_train.compiler.passes.parameters import learned_values
@@ -43,7 +44,7 @@ def _mean_pool(output: Value, batch_axis: int, keras_mask: Value | None) -> Valu
         f"{Option.NUM_CLASSES} needs features to put a head on, and the output has the shape {output.shape}",
     )
     other_axes = [axis for axis in range(output.rank) if axis != batch_axis]
-    long_axes = [axis for axis in other_axes if output.shape[axis] > 1]
+    long_axes = [axis for axis in other_axes if example_of(output.shape[axis]) > 1]
     candidates = sorted(feature_axes(output).intersection(long_axes)) or long_axes or other_axes[-1:]
     require(
         len(candidates) == 1,
@@ -53,7 +54,7 @@ def _mean_pool(output: Value, batch_axis: int, keras_mask: Value | None) -> Valu
     x = ops.permute(output, [batch_axis, *(axis for axis in other_axes if axis != feature_axis), feature_axis])
 
     token_mask = None
-    if x.rank == 3 and keras_mask and keras_mask.shape == x.shape[:2]:
+    if x.rank == 3 and keras_mask and are_equal(keras_mask.shape, x.shape[:2]):
         token_mask = ops.unsqueeze(ops.as_float(keras_mask), 2)
     elif x.rank == 3:
         token_mask = _token_mask_from_attention(output, *x.shape[:2])
@@ -77,7 +78,8 @@ def _token_mask_from_attention(output: Value, batch_size: int, tokens: int) -> V
         masks = _attention_masks(attention.inputs[0], learned)
         if not masks:
             continue
-        if attention.rank < 3 or attention.shape[-2:] != (tokens, tokens) or attention.shape[0] % batch_size:
+        is_square = attention.rank >= 3 and are_equal(attention.shape[-2:], (tokens, tokens))
+        if not is_square or exact_quotient(attention.shape[0], batch_size) is None:
             raise ModelError(
                 f"{Option.NUM_CLASSES} cannot tell which of the {tokens} tokens the mask of the {attention} keeps"
             )
@@ -91,10 +93,11 @@ def _token_mask_from_attention(output: Value, batch_size: int, tokens: int) -> V
 def _diagonal(mask: Value, batch_size: int, tokens: int) -> Value:
     """Reduce a mask that broadcasts to (batch, heads..., queries, keys) to its diagonal, for any of the heads."""
     mask = ops.reduce(ops.reduce_max, mask, range(1, mask.rank - 2), keep=False)
-    if min(mask.shape[1:]) > 1:
-        mask = mask * np.eye(tokens, dtype=FLOAT)
-    mask = ops.reduce(ops.reduce_max, mask, [1 if mask.shape[2] > 1 else 2], keep=False)
-    if mask.shape[0] > batch_size:  # The heads lie along the first axis too.
+    if 1 not in mask.shape[1:]:
+        positions = ops.arange(tokens)
+        mask = mask * ops.as_float(ops.equal(ops.view(positions, -1, 1), positions))
+    mask = ops.reduce(ops.reduce_max, mask, [1 if mask.shape[2] != 1 else 2], keep=False)
+    if mask.shape[0] not in (1, batch_size):  # The heads lie along the first axis too.
         mask = ops.reduce(ops.reduce_max, ops.view(mask, batch_size, -1, mask.shape[1]), [1], keep=False)
     return mask
 
@@ -119,5 +122,5 @@ def _attention_masks(scores: Value, learned: set[Value]) -> list[Value]:
             condition, if_true, if_false = inputs
             if any(x.fill_value is not None and x.fill_value < _MASKED_SCORE for x in (if_true, if_false)):
                 masks.append(condition if if_true in learned else ops.logical_not(condition))
-        scores = max(earlier_scores, key=lambda x: x.size)
+        scores = max(earlier_scores, key=lambda x: example_of(x.size))
     return masks

@@ -29,6 +29,7 @@ from mslite_train.compiler.ir import (
     require,
     rewrite,
 )
+from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.passes.axes import corresponding_axis
 from mslite_train.compiler.passes.heads.class_layers import (
     class_axes_of,
@@ -108,7 +109,8 @@ class HeadReplacer:
         output = graph.outputs[name]
         if output.rank > self._output.rank:  # The extra axis takes the place of an axis of size 1, if there is one.
             batch_axis = graph.batch_axes.get(name, 0)
-            unit_axes = [axis for axis, size in enumerate(self._output.shape) if size == 1 and axis != batch_axis]
+            shape = examples_of(self._output.shape)
+            unit_axes = [axis for axis, size in enumerate(shape) if size == 1 and axis != batch_axis]
             if unit_axes or num_classes == 1:
                 output = ops.squeeze(_swap_with_last(output, unit_axes[-1] if unit_axes else -1), -1)
         return replace(graph, outputs={**graph.outputs, name: output})

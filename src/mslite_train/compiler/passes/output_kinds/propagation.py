@@ -15,6 +15,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import UNBOUNDED, Array, Op, Role, Value, ancestors, bounds_of
+from mslite_train.compiler.ir.sizes import is_dynamic
 from mslite_train.compiler.passes import patterns
 from mslite_train.compiler.passes.axes import corresponding_axis
 from mslite_train.compiler.passes.output_kinds.score_info import SUM_TOLERANCE, OutputKind, ScoreInfo, combine
@@ -296,6 +297,10 @@ class _Propagation:
             info = right
             x, other = other, x
         if (data := constant_data(other)) is not None:
+            total = skip_reshapes(x)
+            has_dynamic_count = total.op is ops.reduce_sum and is_dynamic(_term_count(total))
+            if has_dynamic_count and not patterns.is_computed_from_sizes(other):  # It is a mean at one size only.
+                info = replace(info, is_pooled=False)
             return _scaled(info, x, 1 / data if y.op is ops.divide else data, _mixing_weights_in(other))
         if info.is_log or np.min(info.low) < 0:
             return None

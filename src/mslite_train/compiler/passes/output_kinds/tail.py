@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Value, ancestors, rebuild, scope
+from mslite_train.compiler.ir.sizes import analysis
 from mslite_train.compiler.passes.output_kinds.fusion import fuse_activation
 from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, constant_data
 
@@ -24,6 +25,7 @@ def _is_layer(y: Value) -> bool:
     return weights is None or weights.flat[:64].min() < 0 or weights.min() < 0 or not weights.any()
 
 
+@analysis()
 def find_tail(output: Value) -> tuple[list[Value], set[Value]]:
     """Return the values from the last layers to `output`, in order, and the layers and constants where they start."""
     visited: set[Value] = set()
