@@ -13,7 +13,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.common import add_bias
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, channels_first, channels_last
 from mslite_train.compiler.ir import Op, Shape, Value, require
-from mslite_train.compiler.ir.sizes import is_dynamic, larger
+from mslite_train.compiler.ir.sizes import is_dynamic, larger, smaller
 
 
 def _stated_window(call: Call, size: Shape) -> ops.Window:
@@ -96,7 +96,8 @@ def _ceil_mode_pads(call: Call, x: Value, window: ops.Window) -> list[int]:
     ):
         extra = -(length + before + after - span) % stride if call.get("ceil_mode") else 0
         # Rounding up adds a window, unless it would start beyond the data.
-        pads.append(extra if extra + after < span else 0)
+        starts_in_data = smaller(larger(span - after - extra, 0), 1)  # This is 1 or 0, also for a dynamic length.
+        pads.append(extra * starts_in_data)
     return pads
 
 
