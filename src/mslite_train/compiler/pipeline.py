@@ -6,7 +6,7 @@ a sentence of it that names the file.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -240,15 +240,17 @@ def _lower_to_file(job: Job) -> None:
     network = job.dynamic
     largest = network.graph.dimensions.examples
 
-    def compile_step(static: Collection[str]) -> LoweredFile:
-        sizes = {name: size for name, size in largest.items() if size == 1 or name in static}
-        # This copy collects the guards that only training needs, so that exports do not get them.
-        return _compile_training_step(job, with_static_sizes(network.graph, sizes))
+    def compile_step(why_static: Mapping[str, str]) -> msfile.Graph:
+        job.why_static = {**network.why_static, **why_static}
+        sizes = {name: size for name, size in largest.items() if size == 1 or name in why_static}
+        graph = with_static_sizes(network.graph, sizes) if sizes else network.graph
+        with graph.dimensions.temporary_guards():  # Exports must not get the guards that only training needs.
+            lowered = _compile_training_step(job, graph)
+            return with_size_record(lowered, replace(network, why_static=job.why_static))
 
     names = [name for name, size in largest.items() if size > 1]
-    lowered, why_static = as_dynamic_as_possible(compile_step, names, network.batch)
-    job.why_static = {**network.why_static, **why_static}
-    job.file = with_repairs(with_size_record(lowered, replace(network, why_static=job.why_static)))
+    file, _ = as_dynamic_as_possible(compile_step, names, network.batch)
+    job.file = with_repairs(file)
 
 
 def _complete_manifest(job: Job) -> None:

@@ -159,6 +159,15 @@ class Dimensions:
             self._sizes[key] = Size(self, dict(sorted(terms.items(), key=lambda term: _order(term[0]), reverse=True)))
         return self._sizes[key]
 
+    @contextlib.contextmanager
+    def temporary_guards(self) -> Iterator[None]:
+        """Forget, at the end, the guards that are added inside. Only the values created there may rely on them."""
+        guards, equal_pairs = dict(self.guards), set(self.equal_pairs)
+        try:
+            yield
+        finally:
+            self.guards, self.equal_pairs = guards, equal_pairs
+
     def assume(self, size: Size, relation: Relation) -> None:
         if _is_analysis.get():
             return
@@ -236,7 +245,7 @@ class Size(_Integer):
         return float(self.__index__())
 
     def __bool__(self) -> bool:
-        return not is_equal(self, 0)
+        return self.low > 0 or not is_equal(self, 0)
 
     def __neg__(self) -> int:
         return self * -1

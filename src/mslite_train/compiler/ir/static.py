@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -67,11 +67,12 @@ def describe_guard(guard: Guard, layer: str) -> str:
 
 
 def as_dynamic_as_possible(
-    action: Callable[[Collection[str]], T], names: Collection[str], batch: str | None
+    action: Callable[[Mapping[str, str]], T], names: Collection[str], batch: str | None
 ) -> tuple[T, dict[str, str]]:
     """Call `action` with the dimensions that have to be static, which are more each time that it fails.
 
-    Return its result, and a clause for each static dimension that says why. The dimension `batch` is given up last.
+    Each comes with a clause that says why. Return the action's result, and those clauses.
+    The dimension `batch` is given up last.
     """
     static: dict[str, str] = {}
     while dynamic := [name for name in names if name not in static]:

@@ -15,11 +15,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Array, Graph, Role, Value, ancestors, evaluate, rebuild, rewrite
+from mslite_train.compiler.ir import Array, Graph, Role, Shape, Value, ancestors, evaluate, rebuild, rewrite, scope
 from mslite_train.compiler.ir.sizes import Binding, exact_quotient
 from mslite_train.errors import ModelError
 
 _MAX_AXIS_COMBINATIONS = 64
+_MAX_REBUILT_VALUES = 100  # This bounds the depth of a recursion.
 
 
 class SampleMixingError(ModelError):
@@ -203,6 +204,8 @@ def with_batch_size(graph: Graph, new_size: int) -> Graph:
     layouts = _trace_batch_layouts(graph)
     old_size = batch_size_of(graph)
 
+    resize_operand = _OperandResizer(old_size, new_size).resize
+
     def new_shape(y: Value) -> tuple[int, ...]:
         axis = layouts[y].axis
         return ops.with_sizes(y.shape, [axis], [y.shape[axis] // old_size * new_size])
@@ -213,7 +216,7 @@ def with_batch_size(graph: Graph, new_size: int) -> Graph:
         operands = list(inputs)
         if new_size != old_size:
             for position, layout in _batch_sized_operands(y, layouts, old_size):
-                operands[position] = _resize_operand(inputs[position], layout, old_size, new_size)
+                operands[position] = resize_operand(inputs[position], layout)
         if y.op is ops.reshape and y.op.axis(y, 0, layouts[y.inputs[0]].axis) is None:
             return ops.reshape(*operands, shape=new_shape(y), inferred=layouts[y].axis)
         if "shape" in y.attrs:
@@ -223,18 +226,48 @@ def with_batch_size(graph: Graph, new_size: int) -> Graph:
     return rewrite(graph, rule, {x: replace(x, shape=new_shape(x)) for x in graph.inputs if x in layouts})
 
 
-def _resize_operand(x: Value, layout: BatchLayout, old_size: int, new_size: int) -> Value:
-    """Return one of the `_batch_sized_operands` for the new batch size, by repeating the first sample's part."""
-    if _is_random(x):  # Each sample must draw numbers of its own.
-        if not (x.op and x.op.elementwise):
-            raise SampleMixingError(x)
-        return rebuild(x, [_resize_operand(ops.expand(y, x.shape), layout, old_size, new_size) for y in x.inputs])
-    shape = ops.with_sizes(x.shape, [layout.axis], [x.shape[layout.axis] // old_size * new_size])
-    if x.shape[layout.axis] == old_size:
-        return ops.expand(ops.narrow(x, layout.axis, 0, 1), shape)
-    sample_axis = layout.axis + 1
-    first_sample = ops.narrow(_unflatten_batch_axis(x, layout, old_size), sample_axis, 0, 1)
-    return ops.view(ops.expand(first_sample, ops.with_sizes(first_sample.shape, [sample_axis], [new_size])), *shape)
+class _OperandResizer:
+    """Gives the `_batch_sized_operands` the new batch size. Each sample gets what the first one had."""
+
+    def __init__(self, old_size: int, new_size: int) -> None:
+        self._old_size = old_size
+        self._new_size = new_size
+        self._resized: dict[tuple[Value, BatchLayout], Value] = {}
+
+    def resize(self, x: Value, layout: BatchLayout) -> Value:
+        if (x, layout) not in self._resized:
+            with scope(x.layer, x.phase):
+                self._resized[x, layout] = self._resize(x, layout)
+        return self._resized[x, layout]
+
+    def _resize(self, x: Value, layout: BatchLayout) -> Value:
+        axis, old_size = layout.axis, self._old_size
+        if _is_random(x):  # Each sample must draw numbers of its own.
+            if not (x.op and x.op.elementwise):
+                raise SampleMixingError(x)
+            return rebuild(x, [self.resize(ops.expand(y, x.shape), layout) for y in x.inputs])
+        shape = ops.with_sizes(x.shape, [axis], [x.shape[axis] // old_size * self._new_size])
+        if x.shape[axis] != old_size:
+            first_sample = ops.narrow(_unflatten_batch_axis(x, layout, old_size), axis + 1, 0, 1)
+            return ops.view(
+                ops.expand(first_sample, ops.with_sizes(first_sample.shape, [axis + 1], [self._new_size])), *shape
+            )
+        if x.op is ops.broadcast and x.inputs[0].shape[axis] == 1:
+            return ops.broadcast(x.inputs[0], shape=shape)
+        return self._with_resized_inputs(x, axis, shape) or ops.expand(ops.narrow(x, axis, 0, 1), shape)
+
+    def _with_resized_inputs(self, y: Value, axis: int, shape: Shape) -> Value | None:
+        """Compute `y` for the new size from its own inputs, which adds no node. None unless the axis leads to them."""
+        if not y.op or y.is_size_constant or self._old_size == 1 or len(ancestors([y])) > _MAX_REBUILT_VALUES:
+            return None
+        inputs = list(y.inputs)
+        for position, x in enumerate(y.inputs):
+            for input_axis, size in enumerate(x.shape):
+                if size == self._old_size and y.op.axis(y, position, input_axis) == axis:
+                    inputs[position] = self.resize(x, BatchLayout(input_axis))
+        if inputs == list(y.inputs):
+            return None
+        return rebuild(y, inputs, shape=shape) if "shape" in y.attrs else rebuild(y, inputs)
 
 
 def agree_per_sample(single: Graph, batched: Graph) -> bool:
