@@ -29,19 +29,30 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("count", [5, 64, 70])
-def test_a_short_batch_is_filled_by_wrapping_around(form, count):
-    x, y = data(0, count)
+def test_each_form_of_data_trains_in_order(form):
+    x, y = data(0, 64)
     model, reference = mt.TrainModel(linear_model(32)), Reference("SGD")
     history = model.fit(*FORMS[form](x, y), epochs=2, shuffle=False)
     for _ in range(2):
         losses = []
-        for start in range(0, count, 32):
-            rows = np.arange(start, start + 32) % count
+        for rows in slice(32), slice(32, 64):
             losses.append(np.mean((x[rows] @ reference.weight.T - y[rows]) ** 2))
             reference.step(x[rows], y[rows])
     assert_follows(model, reference)
     assert history["loss"][1] == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+@pytest.mark.parametrize("form", ["arrays", "short batches"])
+@pytest.mark.parametrize("count", [3, 9])
+def test_filling_that_has_a_weight_favours_no_sample(form, count):
+    """The squared errors are the powers of 4, so the digits of a step's loss tell how often it had each sample."""
+    x, y = np.zeros((count, 5)), np.sqrt(4.0 ** np.arange(count))[:, None].repeat(3, axis=1)
+    model, losses, epochs = mt.TrainModel(linear_model(4)), [], 300
+    watcher = type("Watcher", (), {"on_batch_end": lambda _, step, logs: losses.append(logs["loss"])})()
+    model.fit(*FORMS[form](x, y), epochs=epochs, shuffle=False, callbacks=[watcher])
+    digits = np.rint(4 * np.array(losses))[:, None] // 4 ** np.arange(count) % 4
+    uses = digits.sum(axis=0) / epochs
+    np.testing.assert_allclose(uses, 4 / 3, atol=0.1)
 
 
 def test_shuffling_is_seeded_and_takes_each_sample_once():

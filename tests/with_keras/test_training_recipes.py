@@ -245,6 +245,12 @@ def test_a_batch_norm_for_each_step_has_its_own_statistics():
     follow(net, normal(ROWS, 3, 4) + np.float32([[0], [2], [5]]), normal(ROWS, 3, 4, seed=1))
 
 
+def test_short_batches_keep_the_biased_variance():
+    net = keras.Sequential([keras.Input((4,)), layers.Dense(3), layers.BatchNormalization(momentum=0.5)])
+    model = follow(net, normal(3, 4), normal(3, 3, seed=1))
+    np.testing.assert_allclose(model.predict(normal(1, 4)), net(normal(1, 4)), atol=2e-5)
+
+
 def test_masked_statistics_are_refused_unless_they_are_frozen():
     net = keras.Sequential([keras.Input((3, 4)), layers.Masking(), layers.BatchNormalization()])
     with pytest.raises(mt.ModelError, match=r"gets a mask.*freeze_statistics=True"):

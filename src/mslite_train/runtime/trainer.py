@@ -59,8 +59,12 @@ class Trainer:
         file = self.file
         self._has_single_value_norms = file.has_single_value_norms(None)
         self._biased_variances = batch_norms.biased_variances(file.manifest)
-        # With one layer and no seed, the library's own sequence will do, and gives the library's own results.
-        if seed is not None or len(file.dropout_layers) > 1 or file.interface.has_lengths:
+        # With one layer and no seed, the library's own sequence will do, and gives the library's own results. But each
+        # change of size starts it again. Masks from NumPy are slower, so they wait for a short batch to need them.
+        may_resize = file.interface.has_lengths or (
+            file.interface.has_dynamic_batch and self.extensions.can_seed_dropout
+        )
+        if seed is not None or len(file.dropout_layers) > 1 or may_resize:
             self.seed_dropout(self.state.mask_key)
         if self._has_single_value_norms:
             self.rebuild(self.snapshot(), virtual_batch_size=1)

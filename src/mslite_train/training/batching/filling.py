@@ -47,7 +47,7 @@ def for_evaluation(trainer: Trainer, batch: Batch) -> Batch:
     interface, terms = batch.interface, trainer.file.manifest.terms
     if batch.sample_count == interface.batch_size:
         return batch
-    if not all(term.losses for term in terms):  # The filling would be part of a loss of the whole batch.
+    if any(term.kind == "function" for term in terms):  # It may look across the batch, and would see the filling.
         interface = interface.for_samples(batch.sample_count)
     elif not (interface.is_batch_independent and any(term.activity for term in terms)):
         # With activity penalties, each size would take a native model of its own.
