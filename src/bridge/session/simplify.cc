@@ -1,5 +1,5 @@
-// Simplifies an inference export in one pass over its nodes: removes dropout, drops batch norm's training outputs, and
-// fuses a bias and a ReLU or ReLU6 into the matmul before them.
+// Simplifies an inference export in one pass over its nodes: removes dropout and the reshapes around an embedding,
+// drops batch norm's training outputs, and fuses a bias and a ReLU or ReLU6 into the matmul before them.
 #include "session/simplify.h"
 
 namespace bridge {
@@ -29,6 +29,7 @@ class Simplifier {
     }
     if (op == "BiasAdd" && TryFuseBias(node)) return false;
     if (op == "Activation" && TryFuseActivation(node)) return false;
+    if (op == "Reshape" && TryFuseEmbedding(node)) return false;
     if (op == "FusedBatchNorm" && OnlyFirstOutputIsRead(node)) node.outputs.resize(1);
     for (uint32_t id : node.outputs) producer_[id] = &node;
     return true;
@@ -67,10 +68,42 @@ class Simplifier {
     return static_cast<schema::MatMulFusionT *>(matmul.primitive->value.attributes)->activation;
   }
 
-  // Makes the matmul write the result of `node`, which has been fused into it.
-  void TakeOverOutput(schema::CNodeT &matmul, const schema::CNodeT &node) {
-    matmul.outputs = node.outputs;
-    producer_[node.outputs[0]] = &matmul;
+  // Makes `writer` write the result of `node`, which has been fused into it.
+  void TakeOverOutput(schema::CNodeT &writer, const schema::CNodeT &node) {
+    writer.outputs = node.outputs;
+    producer_[node.outputs[0]] = &writer;
+  }
+
+  // Returns the shape that the gather would give with those indices, or an empty one if its axis is not known.
+  Shape GatheredShape(const schema::CNodeT &gather, uint32_t indices) const {
+    const schema::TensorT &axis_tensor = *file_.tensors[gather.inputs[2]];
+    if (axis_tensor.data_type != kInt32 || axis_tensor.data.size() != sizeof(int)) return {};
+    int axis;
+    memcpy(&axis, axis_tensor.data.data(), sizeof axis);
+    Shape dims = file_.tensors[gather.inputs[0]]->dims;
+    const int rank = dims.size();
+    if (axis < 0) axis += rank;
+    const Shape &index_dims = file_.tensors[indices]->dims;
+    if (axis < 0 || axis >= rank || index_dims.empty()) return {};
+    dims.insert(dims.erase(dims.begin() + axis), index_dims.begin(), index_dims.end());
+    return dims;
+  }
+
+  // MindSpore writes an embedding as a gather at flattened indices, and a reshape that holds the batch size. A gather
+  // at the original indices gives the same, and lets the export be resized.
+  bool TryFuseEmbedding(const schema::CNodeT &reshape) {
+    schema::CNodeT *gather = producer_[reshape.inputs[0]];
+    if (!gather || OperatorOf(*gather) != "Gather" || gather->inputs.size() != 3) return false;
+    const schema::CNodeT *flatten = producer_[gather->inputs[1]];
+    if (reader_count_[reshape.inputs[0]] != 1 || !flatten || OperatorOf(*flatten) != "Reshape") return false;
+    const uint32_t indices = flatten->inputs[0];
+    const Shape dims = GatheredShape(*gather, indices);
+    if (dims.empty() || dims != file_.tensors[reshape.outputs[0]]->dims) return false;
+    --reader_count_[gather->inputs[1]];
+    ++reader_count_[indices];
+    gather->inputs[1] = indices;
+    TakeOverOutput(*gather, reshape);
+    return true;
   }
 
   bool TryFuseBias(const schema::CNodeT &node) {
@@ -100,6 +133,21 @@ class Simplifier {
   std::vector<schema::CNodeT *> producer_;  // For each tensor, among the nodes that have been visited and stay.
 };
 
+// Returns those of `nodes` that the file's outputs depend on.
+Ids NeededNodes(const ModelFile &file, const Ids &nodes) {
+  std::vector<bool> is_needed(file.tensors.size());
+  for (uint32_t id : file.outputs) is_needed[id] = true;
+  Ids reversed;
+  for (auto id = nodes.rbegin(); id != nodes.rend(); ++id) {
+    const schema::CNodeT &node = *file.nodes[*id];
+    if (std::none_of(node.outputs.begin(), node.outputs.end(), [&](uint32_t output) { return is_needed[output]; }))
+      continue;
+    for (uint32_t input : node.inputs) is_needed[input] = true;
+    reversed.push_back(*id);
+  }
+  return {reversed.rbegin(), reversed.rend()};
+}
+
 }  // namespace
 
 void Simplify(ModelFile &file) {
@@ -109,7 +157,7 @@ void Simplify(ModelFile &file) {
     if (simplifier.Visit(*file.nodes[id])) kept.push_back(id);
   }
   Require(!kept.empty(), kMSStatusLiteParamInvalid, "the chosen outputs need no computation");
-  file.KeepOnly(kept);
+  file.KeepOnly(NeededNodes(file, kept));
 }
 
 }  // namespace bridge

@@ -5,7 +5,8 @@
 
 namespace bridge {
 
-// Removes dropout, drops batch norm's training outputs, and fuses a bias and a ReLU into the matmul before them.
+// Removes dropout and the reshapes around an embedding, drops batch norm's training outputs, and fuses a bias and a
+// ReLU into the matmul before them.
 void Simplify(ModelFile &file);
 
 }  // namespace bridge

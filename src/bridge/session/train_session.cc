@@ -58,6 +58,8 @@ TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfi
       task_context_{graph_, values_, pool_} {
   for (uint32_t id : roles_.train_outputs) values_.MakePersistent(id);
   for (uint32_t id : roles_.eval_outputs) values_.MakePersistent(id);
+  values_.RecordFullShapes();
+  sizes_ = values_.DigestOfSizes();
 }
 
 // Plans the memory for running `nodes` in order. The tensors in `alive` can be read afterwards.
@@ -108,8 +110,9 @@ void TrainSession::RecoverFromFailedRun() {
     undo_.Restore();
     batch_norms_outdated_ = true;
   }
-  // A plan may hold filters that were half packed.
-  if (tuned_) DropPlans();
+  if (!tuned_) return;
+  DropPlans();
+  ForgetPackedFilters();  // Some may be half packed.
 }
 
 // Whether an allocation might fail during a plan's first run. The estimate is generous: no step of a plan needs more
@@ -169,43 +172,99 @@ void TrainSession::Resize(const Tensors &, const std::vector<Shape> &) {
   throw Failure(kMSStatusLiteNotSupport, "a training graph has fixed shapes: export it for inference and resize that");
 }
 
-// Drops all plans and layouts, and whatever they have cached. The next run makes them again.
+// Drops all plans and layouts. The next run makes them again.
 void TrainSession::DropPlans() {
   bound_layout_ = nullptr;
   for (auto &plan : plans_) plan.reset();
   for (auto &layout : layouts_) layout.reset();
-  task_context_.frozen_filters.clear();
-  feature_cache_.Reset(feature_cache_.budget());
+  saved_plans_.clear();
   values_.Reset();
 }
 
-void TrainSession::SetShapes(const Tensors &tensors) {
+// Frees the packed filters, and the features that were computed with them.
+void TrainSession::ForgetPackedFilters() {
+  for (auto &[output, packed] : task_context_.frozen_filters) packed = {};  // Tasks point to these entries.
+  feature_cache_.Reset(feature_cache_.budget());
+}
+
+// Sets the present plans and layouts aside, which leaves the session with none.
+void TrainSession::SavePlans() {
+  const auto exists = [](const auto &item) { return static_cast<bool>(item); };
+  if (std::none_of(plans_, plans_ + kModeCount, exists) && std::none_of(layouts_, layouts_ + kModeCount, exists))
+    return;
+  bound_layout_ = nullptr;
+  SavedPlans &saved = saved_plans_.emplace_front();
+  saved.sizes = sizes_;
+  std::swap(saved.layouts, layouts_);
+  std::swap(saved.plans, plans_);
+  saved.added_tensors = values_.TakeAdded();
+}
+
+// Takes up the saved plans for the present sizes, if there are any, and drops those that are the longest unused.
+void TrainSession::RestorePlans() {
+  // Beside the full batch, there are the last batches of training and of validation, and a single sample.
+  constexpr size_t kMaxSavedSizes = 3;
+  const auto saved = std::find_if(saved_plans_.begin(), saved_plans_.end(),
+                                  [&](const SavedPlans &candidate) { return candidate.sizes == sizes_; });
+  if (saved != saved_plans_.end()) {
+    values_.RestoreAdded(std::move(saved->added_tensors));
+    std::swap(saved->layouts, layouts_);
+    std::swap(saved->plans, plans_);
+    saved_plans_.erase(saved);
+  }
+  while (saved_plans_.size() > kMaxSavedSizes) saved_plans_.pop_back();
+}
+
+// Whether that constant may be a convolution's filters, or belong to a batch norm that is folded into filters.
+bool TrainSession::IsPackedIntoFilters(uint32_t id) const {
+  return std::any_of(graph_.nodes.begin(), graph_.nodes.end(), [&](const Node &node) {
+    if (node.inputs.size() < 2 || std::find(node.inputs.begin() + 1, node.inputs.end(), id) == node.inputs.end())
+      return false;
+    return node.Is({"Conv2DFusion", "Conv2DBackpropInputFusion", "Conv2dTransposeFusion", "FusedBatchNorm"});
+  });
+}
+
+void TrainSession::ResizeTensors(const Tensors &tensors) {
   std::unordered_map<std::string_view, const lite::Tensor *> sources_by_name;
   for (const lite::Tensor *tensor : tensors) sources_by_name[tensor->name] = tensor;
-  has_valid_shapes_ = false;
-  DropPlans();
   for (size_t id = 0; id < graph_.tensors.size(); ++id) {
     const TensorSpec &spec = graph_.tensors[id];
     const auto entry = sources_by_name.find(spec.name);
     if (entry == sources_by_name.end()) continue;
     const lite::Tensor &source = *entry->second;
-    lite::Tensor &target = values_[id];
+    const lite::Tensor &target = values_[id];
     const bool fits = source.data && source.type == spec.type && source.type == target.type && source.Size() &&
                       source.Size() <= NewTensor(spec.type, spec.dims)->Size();
     const bool is_resizable = target.data && spec.producer == kNoProducer && !spec.borrowed && !values_.IsWritten(id);
     if (!fits || !is_resizable)
       throw Failure(kMSStatusLiteParamInvalid, "tensor '" + spec.name + "' cannot take that shape or type");
-    target.rank = source.rank;
-    std::copy_n(source.dims, source.rank, target.dims);
-    memmove(target.data, source.data, source.Size());
+    if (spec.constant() && spec.type == kFloat32 && !task_context_.frozen_filters.empty()) {
+      const bool changes = ShapeOf(source) != ShapeOf(target) || memcmp(source.data, target.data, source.Size()) != 0;
+      if (changes && IsPackedIntoFilters(id)) ForgetPackedFilters();
+    }
+    values_.Resize(id, source);
   }
-  network_.UpdateShapes(roles_.train_nodes, kernel_context_);
+}
+
+void TrainSession::SetShapes(const Tensors &tensors) {
+  has_valid_shapes_ = false;
+  try {
+    SavePlans();
+    ResizeTensors(tensors);
+    network_.UpdateShapes(roles_.train_nodes, kernel_context_);
+    sizes_ = values_.DigestOfSizes();
+    RestorePlans();
+  } catch (...) {
+    DropPlans();
+    throw;
+  }
   has_valid_shapes_ = true;
 }
 
 void TrainSession::KeepPredictions(bool keep) {
   if (task_context_.keeps_predictions == keep) return;
   task_context_.keeps_predictions = keep;
+  saved_plans_.clear();
   if (plans_[kTrain]) DropPlans();
 }
 
@@ -286,10 +345,7 @@ void TrainSession::UpdateConstants(const Tensors &weights) {
   network_.DiscardKernelsReading(targets);
   if (plans_[kEval]) plans_[kEval]->InvalidatePrecomputed();
   const auto is_trained = [&](uint32_t id) { return values_.IsWritten(id); };
-  if (std::all_of(targets.begin(), targets.end(), is_trained)) return;
-  // A frozen weight has changed, so the packed filters and cached features that came from it are out of date.
-  for (auto &[output, packed] : task_context_.frozen_filters) packed = {};
-  feature_cache_.Reset(feature_cache_.budget());
+  if (!std::all_of(targets.begin(), targets.end(), is_trained)) ForgetPackedFilters();
 }
 
 void TrainSession::Evaluate(const Ids &nodes, const Ids &results) {

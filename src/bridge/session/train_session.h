@@ -5,6 +5,8 @@
 // path runs a Plan, a faster rewrite of the same graph (see tuned/plan.h).
 #pragma once
 
+#include <list>
+
 #include "api/settings.h"
 #include "session/undo.h"
 #include "tuned/plan.h"
@@ -61,9 +63,22 @@ class TrainSession : public Session {
   enum Mode { kEval, kTrain, kModeCount };
   Mode mode() const { return train_ ? kTrain : kEval; }
 
+  // What was planned for other sizes of the dynamic dimensions. An epoch's last batch is often shorter, so sizes recur.
+  struct SavedPlans {
+    Digest sizes;  // See Values::DigestOfSizes.
+    Values::OwnedTensors added_tensors;
+    std::optional<Layout> layouts[kModeCount];
+    std::unique_ptr<Plan> plans[kModeCount];
+  };
+
   Layout PlanMemory(const Ids &nodes, const Ids &alive = {}) const;
   void Bind(const Layout &layout);
   void DropPlans();
+  void SavePlans();
+  void RestorePlans();
+  void ResizeTensors(const Tensors &tensors);
+  bool IsPackedIntoFilters(uint32_t id) const;
+  void ForgetPackedFilters();
   void RunTuned();
   bool MayRunOutOfMemory() const;
   void RecoverFromFailedRun();
@@ -85,6 +100,8 @@ class TrainSession : public Session {
   // The plain path's layouts and the tuned path's plans, indexed by `mode()`. Each is made when it is first needed.
   std::optional<Layout> layouts_[kModeCount];
   std::unique_ptr<Plan> plans_[kModeCount];
+  Digest sizes_;                       // The sizes that those layouts and plans are for.
+  std::list<SavedPlans> saved_plans_;  // The most recently used come first.
   FeatureCache feature_cache_;
   Profile profile_;
   bool batch_norms_outdated_ = false;  // The running statistics have changed without the library's batch-norm kernels.

@@ -102,4 +102,53 @@ void Values::Reset() {
   }
 }
 
+Values::OwnedTensors Values::TakeAdded() {
+  const auto first_added = tensors_.begin() + graph_.tensors.size();
+  OwnedTensors added(std::make_move_iterator(first_added), std::make_move_iterator(tensors_.end()));
+  Reset();
+  return added;
+}
+
+void Values::RestoreAdded(OwnedTensors added) {
+  std::move(added.begin(), added.end(), std::back_inserter(tensors_));
+  temporary_.resize(size(), true);
+  written_.resize(size(), false);
+  dynamic_.resize(size(), false);
+}
+
+void Values::RecordFullShapes() {
+  full_sizes_.resize(size());
+  for (size_t id = 0; id < size(); ++id) {
+    const lite::Tensor &tensor = *tensors_[id];
+    if (!HasShape(tensor)) continue;
+    full_sizes_[id].length = tensor.rank ? tensor.dims[0] : 1;
+    full_sizes_[id].elements = tensor.ElementsNum();
+  }
+}
+
+void Values::Resize(uint32_t id, const lite::Tensor &source) {
+  lite::Tensor &target = *tensors_[id];
+  if (graph_.tensors[id].constant() && !original_digests_.count(id)) original_digests_[id].AddTensor(target);
+  target.rank = source.rank;
+  std::copy_n(source.dims, source.rank, target.dims);
+  memmove(target.data, source.data, source.Size());
+}
+
+void Values::AddIfResized(uint32_t id, Digest &digest) const {
+  const auto original = original_digests_.find(id);
+  if (original == original_digests_.end()) return;
+  Digest present;
+  present.AddTensor(*tensors_[id]);
+  if (present == original->second) return;
+  digest.AddNumber(id);
+  digest.AddDigest(present);
+}
+
+Digest Values::DigestOfSizes() const {
+  Digest digest;
+  for (uint32_t id : graph_.inputs) digest.AddShape(ShapeOf(*tensors_[id]));
+  for (const auto &[id, original] : original_digests_) AddIfResized(id, digest);
+  return digest;
+}
+
 }  // namespace bridge

@@ -7,12 +7,14 @@
 
 #include <map>
 
-#include "session/tensors.h"
+#include "session/digest.h"
 
 namespace bridge {
 
 class Values {
  public:
+  using OwnedTensors = std::vector<std::unique_ptr<lite::Tensor>>;
+
   explicit Values(const Graph &graph);
 
   lite::Tensor &operator[](uint32_t id) const { return *tensors_[id]; }
@@ -23,6 +25,23 @@ class Values {
   uint32_t Add(const Shape &shape);
   // Drops the tensors from `Add`, and detaches the other temporary tensors from the arena.
   void Reset();
+  // Does the same, but returns the tensors.
+  OwnedTensors TakeAdded();
+  // Puts back what `TakeAdded` has returned, under the same ids. No other tensor may have been added since.
+  void RestoreAdded(OwnedTensors added);
+
+  // Records the present shapes as the *full* ones, which the file was built for. Call it once, when all are inferred.
+  void RecordFullShapes();
+  // These two return the first dimension and the number of elements of a tensor's full shape.
+  size_t FullLength(uint32_t id) const { return full_sizes_[id].length; }
+  size_t FullSize(uint32_t id) const { return full_sizes_[id].elements; }
+  // Gives an input or a constant the shape and the data of `source`, which must fit in its memory.
+  void Resize(uint32_t id, const lite::Tensor &source);
+  // Adds a constant to the digest if it differs from what it was before `Resize` first set it.
+  void AddIfResized(uint32_t id, Digest &digest) const;
+  // Returns a digest of all that `Resize` can change, apart from the inputs' data.
+  Digest DigestOfSizes() const;
+
   // Gives the tensor a Buffer of its own, so that it can be read after a run. Its current value is preserved.
   void MakePersistent(uint32_t id);
   // Enlarges a persistent tensor's Buffer if its shape has outgrown it. The value is then lost.
@@ -41,9 +60,15 @@ class Values {
   bool IsBorrowed(uint32_t id) const { return id < graph_.tensors.size() && graph_.tensors[id].borrowed; }
 
  private:
+  struct FullSizes {
+    uint32_t length, elements;
+  };
+
   const Graph &graph_;
   std::map<uint32_t, Buffer> persistent_buffers_;
-  std::vector<std::unique_ptr<lite::Tensor>> tensors_;
+  OwnedTensors tensors_;
+  std::vector<FullSizes> full_sizes_;            // For each tensor of the file. They are 0 for a dynamic one.
+  std::map<uint32_t, Digest> original_digests_;  // For each constant that `Resize` has set.
   std::vector<bool> temporary_, written_, dynamic_;
 };
 

@@ -1,6 +1,7 @@
 // Remembers what the frozen prefix of a network computed for each sample, so that later epochs can skip the prefix.
 //
 // Samples are recognised by a 128-bit hash of their bytes. Data that changes between epochs is simply computed again.
+// The hash also covers what the prefix computes, so an entry serves every batch size at which that is the same.
 #pragma once
 
 #include <map>
@@ -21,10 +22,10 @@ class FeatureCache {
   void Insert(const FrozenPrefix &prefix, const Values &values);
 
  private:
-  using Key = std::pair<uint64_t, uint64_t>;
-  std::map<Key, std::vector<char>> entries_;  // The bytes of each sample's features.
-  std::vector<Key> batch_keys_;               // The hash of each sample of the last Lookup.
-  size_t budget_ = 0;
+  std::map<Digest, std::vector<char>> entries_;  // The bytes of each sample's features.
+  std::vector<Digest> batch_keys_;               // The hash of each sample of the last Lookup.
+  Digest sample_shapes_;                         // Those of the entries. See FrozenPrefix.
+  size_t budget_ = 0, used_bytes_ = 0;
 };
 
 }  // namespace bridge

@@ -77,6 +77,7 @@ struct Step {
   bool norm_changes = false;              // That batch norm is not frozen.
   bool reads_clamped = false;             // A clamp's gradient reads the clamp's output in place of its input.
   bool packed = false;                    // The second input comes from a kPack step.
+  bool batch_invariant = false;           // A sample's result must have the same bits at any batch size.
   std::optional<Int8Scales> scales = {};  // They are set if the weight is int8.
   std::optional<Formula> formula = {};
   std::shared_ptr<const Chain> chain = {};

@@ -58,7 +58,7 @@ auto WithAlgorithm(const Step &step, const Values &values, Use use) {
   if (direction == Direction::kForward && HasFrozenFilters(step, values)) {
     if (const auto winograd = Winograd::For(step.window)) return use(*winograd);
   }
-  return use(Convolution(step.window, direction));
+  return use(Convolution(step.window, direction, step.batch_invariant));
 }
 
 // The packed filters come from the cache of frozen filters, or from a kPack step, or are packed anew at each run.
@@ -73,10 +73,12 @@ Task ConvolutionTask(const BoundStep &bound, Algorithm algorithm, TaskContext &c
   if (HasFrozenFilters(bound.step, context.values)) cache = &context.frozen_filters[bound.step.outputs[0]];
   return [bound, algorithm, pack, cache, bias_storage = std::vector<float>()]() mutable {
     const Step &step = bound.step;
-    const bool is_packed = step.packed || (cache && cache->size());
+    const size_t packed_bytes = algorithm.PackedFloats() * sizeof(float);
+    const bool is_packed = step.packed || (cache && cache->size() == packed_bytes);
     float *filters;
     if (cache) {
-      cache->Reserve(algorithm.PackedFloats() * sizeof(float));
+      if (cache->size() != packed_bytes) *cache = {};
+      cache->Reserve(packed_bytes);
       filters = cache->floats();
     } else {
       filters = step.packed ? bound.In(1) : bound.pool.Workspace(algorithm.PackedFloats());
@@ -102,13 +104,14 @@ Task PackMatrixTask(const BoundStep &bound) {
 // An unrolled recurrent layer has a matmul for each time step, so the task captures only what it reads, not the step.
 Task MatmulTask(const BoundStep &bound) {
   const Step &step = bound.step;
-  return [shape = step.matmul, clamp = step.clamp, packed = step.packed, a = bound.inputs[0], b = bound.inputs[1],
-          bias = step.has_bias ? bound.inputs[2] : nullptr, y = bound.outputs[0], &pool = bound.pool] {
+  return [shape = step.matmul, clamp = step.clamp, packed = step.packed, batch_invariant = step.batch_invariant,
+          a = bound.inputs[0], b = bound.inputs[1], bias = step.has_bias ? bound.inputs[2] : nullptr,
+          y = bound.outputs[0], &pool = bound.pool] {
     const MatmulOutput result{Floats(*y), shape.columns, bias ? Floats(*bias) : nullptr, clamp};
     const auto matmul_at = [&](size_t index) {
       return Matmul{
-          shape.a.At(Floats(*a), index),    shape.b.At(Floats(*b), index), shape.rows, shape.depth, shape.columns,
-          result.At(index * shape.rows, 0), packed ? Floats(*b) : nullptr};
+          shape.a.At(Floats(*a), index),    shape.b.At(Floats(*b), index), shape.rows,     shape.depth, shape.columns,
+          result.At(index * shape.rows, 0), packed ? Floats(*b) : nullptr, batch_invariant};
     };
     if (shape.count == 1) return matmul_at(0).Compute(pool);
     pool.ForRanges(shape.count, 1, shape.count * matmul_at(0).cost(), [&](size_t first, size_t end, Scratch &scratch) {

@@ -17,7 +17,8 @@ struct TaskContext {
   const Values &values;
   ThreadPool &pool;
   // The packed filters of frozen convolutions, by the id of each convolution's output. Since both plans use them, the
-  // algorithm chosen for a layer must not depend on the mode.
+  // algorithm chosen for a layer must not depend on the mode. They outlast a change of sizes. If that changes the
+  // algorithm, the buffer's size shows it.
   std::map<uint32_t, Buffer> frozen_filters = {};
   // Whether the logits must still be readable after a training step. If not, their gradient may overwrite them.
   bool keeps_predictions = true;

@@ -189,7 +189,8 @@ class Chain::Builder {
   std::vector<LocationIndex> free_registers_, free_row_registers_;
 };
 
-Chain::Chain(const Values &values, const IterationSpace &space, const std::vector<Formula> &formulas, const Ids &stored)
+Chain::Chain(const Values &values, const IterationSpace &space, const std::vector<Formula> &formulas, const Ids &stored,
+             bool batch_invariant)
     : rows_(space.rows()), width_(space.width), segment_(space.segment ? space.segment : rows_), even_rows_(rows_) {
   tile_width_ = space.needs_whole_rows || width_ < 2 * kTileFloats ? width_ : kTileFloats;
   tile_rows_ = std::clamp<size_t>(kTileFloats / tile_width_, 1, segment_);
@@ -198,7 +199,8 @@ Chain::Chain(const Values &values, const IterationSpace &space, const std::vecto
   const size_t min_pieces = cost_ > kSmallJobCost ? 2 : 1;
   const size_t pieces = std::clamp<size_t>(cost_ / kPieceCost, min_pieces, kMaxPieces);
   const size_t pieces_per_segment = CeilDiv(pieces, rows_ / segment_);
-  piece_rows_ = RoundUp(CeilDiv(segment_, pieces_per_segment), tile_rows_);
+  const size_t max_pieces_down = batch_invariant && !sums_.empty() ? 1 : pieces_per_segment;
+  piece_rows_ = RoundUp(CeilDiv(segment_, max_pieces_down), tile_rows_);
   pieces_down_ = CeilDiv(segment_, piece_rows_);
   piece_width_ = RoundUp(CeilDiv(width_, std::max<size_t>(pieces_per_segment / pieces_down_, 1)), tile_width_);
   pieces_across_ = CeilDiv(width_, piece_width_);

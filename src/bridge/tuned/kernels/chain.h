@@ -31,8 +31,10 @@ class Chain {
  public:
   static constexpr size_t kMaxFormulas = 48;
 
-  // `stored` lists the results that must be written to their tensors. The others live in registers only.
-  Chain(const Values &values, const IterationSpace &space, const std::vector<Formula> &formulas, const Ids &stored);
+  // `stored` lists the results that must be written to their tensors. The others live in registers only. With
+  // `batch_invariant`, a column sum adds its rows in one order, however many segments there are.
+  Chain(const Values &values, const IterationSpace &space, const std::vector<Formula> &formulas, const Ids &stored,
+        bool batch_invariant);
 
   void Run(ThreadPool &pool) const;
 

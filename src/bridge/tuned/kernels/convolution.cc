@@ -8,15 +8,17 @@ namespace {
 Window Simplified(Window window) {
   if (!window.pointwise()) return window;
   window.batch *= window.input_pixels();
+  window.full_batch *= window.input_pixels();
   window.y = window.x = {1, 1, 1, 1, 1, 0};
   return window;
 }
 
 }  // namespace
 
-Convolution::Convolution(const Window &window, Direction direction)
+Convolution::Convolution(const Window &window, Direction direction, bool batch_invariant)
     : window_(Simplified(window)),
       forward_(direction == Direction::kForward),
+      batch_invariant_(batch_invariant),
       channels_(forward_ ? window.group_inputs() : window.group_outputs()),
       columns_(forward_ ? window.group_outputs() : window.group_inputs()),
       depth_(window.taps() * channels_),
@@ -69,7 +71,7 @@ void Convolution::Run(ThreadPool &pool, const float *from, float *packed, const 
   constexpr size_t kMinRows = 6, kMinChannels = 8, kMinDepth = 32, kMinSmallPixels = 4, kMaxSmallPixels = 100;
   const MatmulOutput output{to, 0, bias, clamp};
   if (!forward_) return RunByPosition(pool, from, packed, output);
-  const bool few_images = window_.batch < kMinRows;
+  const bool few_images = (batch_invariant_ ? window_.full_batch : window_.batch) < kMinRows;
   const bool small_image = window_.output_pixels() >= kMinSmallPixels && window_.output_pixels() <= kMaxSmallPixels;
   if (few_images && small_image && window_.groups == 1) return RunByImage(pool, from, packed, output);
   const bool short_filter_rows = channels_ * window_.x.filter < kMinDepth;

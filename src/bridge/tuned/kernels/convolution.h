@@ -12,7 +12,8 @@ namespace bridge {
 class Convolution {
  public:
   // The gradient of the input is a convolution too: of the output's gradient, with the filters mirrored.
-  Convolution(const Window &window, Direction direction);
+  // With `batch_invariant`, the method is the one for the full batch, since each adds in an order of its own.
+  Convolution(const Window &window, Direction direction, bool batch_invariant);
 
   size_t PackedFloats() const { return window_.groups * Panels::Floats(depth_, columns_); }
   // Brings the filters into the layout that Run reads. If `scales` is given, each forward filter is multiplied by one.
@@ -37,7 +38,7 @@ class Convolution {
   double cost() const { return MatmulCost(window_.multiplications()) + MemoryCost(window_.floats()); }
 
   Window window_;
-  bool forward_;
+  bool forward_, batch_invariant_;
   // These are the sizes of one group's matmul: the channels read at each tap, those written, and all that is read.
   size_t channels_, columns_, depth_;
   Taps row_taps_;                                 // The taps for each row of the result.

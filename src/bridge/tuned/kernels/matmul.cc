@@ -102,17 +102,24 @@ void SplitResult(ThreadPool &pool, const Matmul &matmul, size_t max_tasks) {
 void Matmul::Compute(Scratch &scratch) const {
   // Computing (a b)ᵀ = bᵀ aᵀ may spare a large operand its transposition, at the price of transposing a small result.
   Matmul swapped{b.Transposed(), a.Transposed(), columns, depth, rows, {nullptr, rows}};
-  const bool can_swap = !packed && !result.accumulate && rows * columns <= kMaxSpareResult;
+  // Without a swap, each sum starts from its bias. A swap can do the same only with a kernel that accumulates.
+  const bool starts_from_bias = batch_invariant && result.bias;
+  const bool keeps_order = !starts_from_bias || NextDepthBlock(depth) % kMaxLanes == 0;
+  const bool can_swap = !packed && !result.accumulate && rows * columns <= kMaxSpareResult && keeps_order;
   if (!can_swap || Overhead(swapped) + 4.0 * rows * columns >= Overhead(*this)) return ComputeBlocks(*this, scratch);
   swapped.result.data = scratch.Floats(Scratch::kImage, rows * columns);
+  swapped.result.accumulate = starts_from_bias;
+  for (size_t column = 0; starts_from_bias && column < columns; ++column)
+    std::fill_n(swapped.result.data + column * rows, rows, result.bias[column]);
   ComputeBlocks(swapped, scratch);
   Transpose(swapped.result.data, rows, columns, rows, result.data, result.stride);
-  if (!result.bias && result.clamp == Clamp::kNone) return;
+  const float *bias = starts_from_bias ? nullptr : result.bias;
+  if (!bias && result.clamp == Clamp::kNone) return;
   const ClampBounds bounds(result.clamp);
   for (size_t row = 0; row < rows; ++row) {
     float *values = result.At(row, 0).data;
     for (size_t column = 0; column < columns; ++column)
-      values[column] = bounds.Apply(values[column] + (result.bias ? result.bias[column] : 0));
+      values[column] = bounds.Apply(values[column] + (bias ? bias[column] : 0));
   }
 }
 
@@ -125,7 +132,7 @@ void Matmul::Compute(ThreadPool &pool) const {
   if (max_tasks < 2) return pool.ForEach(1, 0, [&](size_t, Scratch &scratch) { Compute(scratch); });
   const bool can_sum = !packed && !result.bias && result.clamp == Clamp::kNone && result.stride == columns;
   const bool is_deep = depth >= 2 * std::max(rows, columns) && rows * columns <= kMaxSpareResult;
-  if (can_sum && is_deep) return SplitDepth(pool, *this, max_tasks);
+  if (can_sum && is_deep && !batch_invariant) return SplitDepth(pool, *this, max_tasks);
   SplitResult(pool, *this, max_tasks);
 }
 

@@ -10,7 +10,8 @@ struct Matmul {
   Matrix a, b;
   size_t rows, depth, columns;
   MatmulOutput result;
-  float *packed = nullptr;  // If set, it holds b as Panels, and `b` is not read.
+  float *packed = nullptr;       // If set, it holds b as Panels, and `b` is not read.
+  bool batch_invariant = false;  // Each sum is formed in one order, however many rows and columns there are.
 
   double cost() const {
     return MatmulCost(1.0 * rows * depth * columns) + MemoryCost(rows * depth + depth * columns + rows * columns) / 2;

@@ -61,6 +61,7 @@ struct WindowAxis {
 struct Window {
   size_t batch, in_channels, out_channels, groups;
   WindowAxis y, x;
+  size_t full_batch;  // The batch size that the file was built for. A choice made by it holds at every batch size.
 
   size_t taps() const { return static_cast<size_t>(y.filter) * x.filter; }
   size_t input_pixels() const { return static_cast<size_t>(y.input) * x.input; }

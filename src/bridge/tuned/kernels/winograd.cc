@@ -153,17 +153,19 @@ std::optional<Winograd> Winograd::For(const Window &window) {
     return axis.filter == 3 && axis.stride == 1 && axis.dilation == 1;
   };
   if (window.groups != 1 || !is_supported(window.y) || !is_supported(window.x)) return std::nullopt;
-  const double plain =
-      TapsInside(window.y) * TapsInside(window.x) * window.batch * window.in_channels * window.out_channels;
+  // The choice is made for the full batch, so that a shorter one needs no other packed filters and gets the same bits.
+  Window full = window;
+  full.batch = window.full_batch;
+  const double plain = TapsInside(full.y) * TapsInside(full.x) * full.batch * full.in_channels * full.out_channels;
   constexpr double kMaxCostRatio = 0.8;  // A smaller gain is not worth the extra rounding.
   double best_cost = kMaxCostRatio * MatmulCost(plain);
   std::optional<Winograd> best;
   for (int side : {2, 4}) {
-    const Winograd layer(window, side);
+    const Winograd layer(full, side);
     if (layer.PackedFloats() > kMaxPackedFloats || layer.squares() < kSquaresAtOnce / 2 || layer.cost() >= best_cost)
       continue;
     best_cost = layer.cost();
-    best = layer;
+    best = Winograd(window, side);
   }
   return best;
 }

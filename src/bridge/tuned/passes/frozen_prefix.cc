@@ -1,6 +1,8 @@
 // Classifies each step by what its results depend on, and splits off those that depend on one sample at a time.
 #include "tuned/passes/frozen_prefix.h"
 
+#include <set>
+
 #include "tuned/passes/axes.h"
 #include "tuned/passes/queries.h"
 
@@ -49,6 +51,16 @@ class SampleTracer {
   }
 
   BatchedTensor Describe(uint32_t id) const { return {id, run_lengths_[id]}; }
+
+  // Returns the shape of one sample's part of the tensor. Axes of length 1 are left out, since with one sample any of
+  // them could be the batch.
+  Shape SampleShape(uint32_t id) const {
+    Shape dims = ShapeOf(values_[id]);
+    const int axis = run_lengths_[id] ? BatchAxis(id) : kNoAxis;
+    if (axis != kNoAxis) dims[axis] /= batch_size_;
+    dims.erase(std::remove(dims.begin(), dims.end(), 1), dims.end());
+    return dims;
+  }
 
  private:
   size_t Size(uint32_t id) const { return values_[id].ElementsNum(); }
@@ -164,6 +176,42 @@ Ids InputsOfFrozenLayers(const Graph &graph, const Values &values, const Steps &
   return inputs;
 }
 
+// Whether that input of the node does no more than give the output its shape.
+bool GivesOnlyShape(const Node &node, size_t position) {
+  if (position == 1) return node.Is({"Reshape", "TileFusion"});
+  return position == 2 && node.Is({"SliceFusion", "StridedSlice"});
+}
+
+// Fills in what tells this prefix from one that computes something else at other sizes.
+void Identify(const Graph &graph, const Values &values, const SampleTracer &tracer, const Steps &steps,
+              FrozenPrefix &prefix) {
+  for (uint32_t id : graph.inputs) {
+    const Shape dims = ShapeOf(values[id]);
+    const auto is_that_input = [&](const BatchedTensor &input) { return input.id == id; };
+    if (AnyOf(prefix.inputs, is_that_input) && !dims.empty())
+      prefix.sample_shapes.AddShape({dims.begin() + 1, dims.end()});
+  }
+  for (const BatchedTensor &feature : prefix.features) prefix.structure.AddNumber(feature.id);
+  std::set<uint32_t> constants;
+  for (const Step &step : steps) {
+    const Node &node = graph.nodes[step.node];
+    Ids inputs = step.kind == StepKind::kLibrary ? Ids{} : step.inputs;  // A fused step reads those of several nodes.
+    for (size_t position = 0; position < node.inputs.size(); ++position) {
+      if (!GivesOnlyShape(node, position)) inputs.push_back(node.inputs[position]);
+    }
+    for (uint32_t id : inputs) {
+      if (!values.IsFrozen(id)) continue;
+      if (graph.tensors[id].constant()) {
+        constants.insert(id);
+      } else {
+        prefix.structure.AddTensor(values[id]);  // It was computed from shapes.
+      }
+    }
+    for (uint32_t id : step.outputs) prefix.structure.AddShape(tracer.SampleShape(id));
+  }
+  prefix.constants.assign(constants.begin(), constants.end());
+}
+
 }  // namespace
 
 FrozenPrefix TakeFrozenPrefix(const Graph &graph, const Values &values, Steps &steps, Steps &prefix_steps) {
@@ -192,6 +240,9 @@ FrozenPrefix TakeFrozenPrefix(const Graph &graph, const Values &values, Steps &s
     }
   }
   if (multiplications > kMinWorkPerFeature * feature_count) {
+    Identify(graph, values, tracer, per_sample, prefix);
+    // Features that were cached at one batch size serve every other, and must not change a run's bits.
+    for (Step &step : per_sample) step.batch_invariant = true;
     prefix_steps = std::move(per_sample);
     steps = std::move(rest);
   }

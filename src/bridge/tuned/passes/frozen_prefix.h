@@ -17,6 +17,10 @@ struct FrozenPrefix {
   size_t batch_size = 0;
   std::vector<BatchedTensor> inputs;    // The graph's inputs that the prefix reads.
   std::vector<BatchedTensor> features;  // The results of the prefix that the other steps read.
+  // Prefixes for two batch sizes compute the same function of a sample if they agree in these three.
+  Digest sample_shapes;  // Of the inputs, without the batch axis.
+  Digest structure;      // Of the features' ids, and of the shapes that a sample goes through.
+  Ids constants;         // Those whose values matter, beyond the shapes that they give.
 };
 
 // Moves the prefix's steps from `steps` to `prefix_steps`. It moves none if caching their results would save little.

@@ -74,7 +74,7 @@ class Group {
       const size_t reads_inside = std::count(reads.begin(), reads.end(), id);
       if (reads_inside < read_counts[id]) fused.outputs.push_back(id);
     }
-    fused.chain = std::make_shared<Chain>(values_, space_, formulas, fused.outputs);
+    fused.chain = std::make_shared<Chain>(values_, space_, formulas, fused.outputs, members_[0]->batch_invariant);
     return fused;
   }
 

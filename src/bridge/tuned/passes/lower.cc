@@ -108,15 +108,18 @@ class Lowering {
 
   // It runs as the gradient of a convolution's input. That kernel needs several images, and whole vectors of channels.
   Steps TransposedConvolution() {
-    constexpr int kMinImages = 4, kMinChannels = 16;
+    constexpr size_t kMinImages = 4;
+    constexpr int kMinChannels = 16;
     namespace conv = attr::Conv2dTransposeFusion;
     Step step = MakeStep(StepKind::kInputGradient, node_.inputs);
     const WindowAttributes window{Attribute(conv::stride), Attribute(conv::dilation), Attribute(conv::pad_list)};
     const Shape output_paddings = Attribute(conv::output_paddings), dims = Dims(Out());
     if (Attribute(conv::group) != 1 || Attribute(conv::pad_mode) || window.stride.size() != 2) return {};
     if (AnyOf(output_paddings, [](int padding) { return padding != 0; })) return {};
-    if (!HasFloatInputs(node_.inputs.size()) || dims.size() != 4 || dims[0] < kMinImages || dims[3] < kMinChannels)
-      return {};
+    if (node_.inputs.size() < 2 || !HasFloatInputs(node_.inputs.size()) || dims.size() != 4) return {};
+    // A frozen layer may be in the frozen prefix, whose kernels must not change with the batch size.
+    const size_t images = train_ && values_.IsFrozen(In(1)) ? FullBatch(Out()) : dims[0];
+    if (images < kMinImages || dims[3] < kMinChannels) return {};
     if (!ReadClamp(conv::activation_type, step) || !ReadBias(dims[3], step)) return {};
     return WithFilters(step, Out(), In(1), In(0), window);
   }
@@ -215,8 +218,10 @@ class Lowering {
         !ReadClamp(attr::AddFusion::activation_type, step))
       return {};
     const bool adds = node_.op == "AddFusion";
-    const bool is_bias = adds && Size(In(1)) != Size(Out()) && HaveChannelCount(In(0), {In(1)}) &&
-                         !Dims(In(1)).empty() && Dims(In(1)).back() == Dims(Out()).back();
+    // With one sample, a bias is as large as the result. The full sizes tell it from an input of the same shape.
+    const bool is_broadcast = Size(In(1)) != Size(Out()) || values_.FullSize(In(1)) != values_.FullSize(Out());
+    const bool is_bias = adds && is_broadcast && HaveChannelCount(In(0), {In(1)}) && !Dims(In(1)).empty() &&
+                         Dims(In(1)).back() == Dims(Out()).back();
     if (is_bias) step.kind = StepKind::kBias;
     const bool same_sizes = Size(In(1)) == Size(Out());
     return StepIf(is_bias || (same_sizes && (adds || step.clamp == Clamp::kNone)), step);
@@ -241,6 +246,7 @@ class Lowering {
   uint32_t Out(size_t position = 0) const { return node_.outputs[position]; }
   Shape Dims(uint32_t id) const { return ShapeOf(values_[id]); }
   size_t Size(uint32_t id) const { return values_[id].ElementsNum(); }
+  size_t FullBatch(uint32_t images) const { return std::max<size_t>(values_.FullLength(images), Dims(images)[0]); }
   Shape Attribute(ListField field) const { return node_.attributes[field]; }
   template <class T>
   T Attribute(ScalarField<T> field) const {
@@ -282,7 +288,8 @@ class Lowering {
     const Shape pads = attributes.pads.empty() ? Shape(4) : attributes.pads;
     if (x.size() != 4 || y.size() != 4 || x[0] != y[0] || pads.size() != 4 || attributes.dilation.size() < 2)
       return false;
-    step.window = {static_cast<size_t>(x[0]), static_cast<size_t>(x[3]), static_cast<size_t>(y[3]), 1, {}, {}};
+    step.window = {static_cast<size_t>(x[0]), static_cast<size_t>(x[3]), static_cast<size_t>(y[3]), 1, {}, {},
+                   FullBatch(output)};
     for (int i = 0; i < 2; ++i) {
       const int length = x[1 + i], stride = attributes.stride[i], dilation = attributes.dilation[i];
       const int64_t span = (y[1 + i] - 1L) * stride + (size[i] - 1L) * dilation + 1;

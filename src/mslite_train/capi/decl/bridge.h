@@ -32,6 +32,7 @@ void MSBridgeLendConstant(MSContextHandle context, const char *name, void *data,
 // Gives the inputs and constants of a training model that have these tensors' names their shapes, and the constants
 // their values too. None may outgrow its size in the file, and other names are passed over. The model then runs for
 // the new sizes, with the same weights, optimizer state and virtual batch. After a failure it needs another such call.
+// It keeps the plans of the last few sizes, its packed frozen filters and its feature cache.
 MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors);
 
 // Multiplies the gradients that a virtual batch has summed so far. 0 drops them, even if they are not finite.
