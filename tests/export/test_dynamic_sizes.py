@@ -9,7 +9,7 @@ import mslite_train as mt
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import FLOAT, INT, Graph, Role, Value, constant, evaluate, literal
-from mslite_train.compiler.ir.sizes import Dimensions, is_equal, larger, smaller
+from mslite_train.compiler.ir.sizes import Dimensions, ceil_divide, example_of, is_equal, larger, smaller
 from mslite_train.export import Options, build_program
 from mslite_train.export.options import target_of
 from mslite_train.formats.msfile.manifest import Manifest
@@ -61,6 +61,12 @@ def rounded_sizes(x, random):
     return x + literal(sizes, FLOAT) / 64
 
 
+def every_other_overwritten(x, random):
+    indices = ops.view(ops.arange(ceil_divide(x.shape[1], 2)) * 2, 1, -1, 1)
+    updates = ops.slice_axis(x, 1, slice(None, None, 2)) * 3
+    return ops.scatter_elements(x, ops.expand(indices, updates.shape), updates, 1)
+
+
 def only_if(condition):
     def layer(x, random):
         assert condition(x.shape[1])
@@ -99,6 +105,8 @@ LAYERS = {
     "mean of at least eight": lambda x, random: ops.reduce_sum(x, axes=(1,)) / literal(larger(x.shape[1], 8), FLOAT),
     "causal attention": causal_attention,
     "class token": class_token,
+    "every other overwritten": every_other_overwritten,
+    "largest half": lambda x, random: ops.top_k(x, ceil_divide(x.shape[1], 2), 1)[0],
     "rounded sizes": rounded_sizes,
     "even length": only_if(lambda length: is_equal(length % 2, 0)),
     "not nine": only_if(lambda length: not is_equal(length, 9)),
@@ -110,7 +118,8 @@ def network_of(layers, seed=0):
     dimensions, random = Dimensions(), np.random.default_rng(seed)
     y = x = Value((dimensions.add("batch", 2), dimensions.add("time", 16), CHANNELS), FLOAT, Role.INPUT, "x")
     for layer in layers:
-        y = layer(y, random)
+        if example_of(y.shape[1]) >= 3:  # A shorter input would not fit every window.
+            y = layer(y, random)
     graph = Graph((x,), {"y": y}, batch_axes={"x": 0}, dimensions=dimensions)
     return Network(graph, {"x": ("batch", "time", None)}, "batch")
 

@@ -6,6 +6,7 @@ such sizes or for a range of positions. Here each of those tensors becomes integ
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -63,7 +64,7 @@ def with_sizes_computed(
     """
     nodes = [_with_static_attributes(node) for node in program.nodes]  # This may add guards.
     writer = _SizeWriter(dialect)
-    replacements = writer.check_inputs(program.inputs, [*dimensions.guards], pinned_inputs)
+    replacements = writer.check_inputs(program.inputs, _with_minimums_merged(dimensions), pinned_inputs)
     for node in nodes:
         inputs = [replacements.get(x, x) for x in node.inputs]
         if node.op == dialect.reshape_op and is_dynamic(node.outputs[0].shape):
@@ -88,6 +89,36 @@ def _with_static_attributes(node: Node) -> Node:
                 x.shape = map_sizes(int, x.shape)
         dynamic = {name: map_sizes(int, item) for name, item in node.attrs.items() if is_dynamic(item)}
     return replace(node, attrs={**node.attrs, **dynamic})
+
+
+def _with_minimums_merged(dimensions: Dimensions) -> list[Guard]:
+    """Return the guards, with `height >= 14` for all those that only ask for a large enough height, and so on."""
+    minimums: dict[str, int] = {}
+    others = []
+    for guard in dimensions.guards:
+        name, *other_names = guard.size.names
+        if guard.relation == ">=" and not other_names and _never_shrinks(guard.size):
+            minimums[name] = max(minimums.get(name, 1), _least_size(guard, name, dimensions.examples[name]))
+        else:
+            others.append(guard)
+    excesses = [dimensions[name] - minimum for name, minimum in minimums.items() if minimum > 1]
+    return [*(Guard(excess, ">=") for excess in excesses if isinstance(excess, Size)), *others]
+
+
+def _never_shrinks(size: int) -> bool:
+    """Whether the size consists only of sums and quotients that grow with their dimensions."""
+    if not isinstance(size, Size):
+        return True
+
+    def grows(factor: Factor) -> bool:
+        is_quotient = factor.function == "//" and not is_dynamic(factor.operands[1])
+        return bool(factor.name) or (is_quotient and _never_shrinks(factor.operands[0]))
+
+    return all(len(monomial) == 1 and n > 0 and grows(monomial[0]) for monomial, n in size.terms.items() if monomial)
+
+
+def _least_size(guard: Guard, name: str, example: int) -> int:
+    return bisect.bisect_left(range(example), True, lo=1, key=lambda size: guard.holds({name: size}))
 
 
 def _violation(guard: Guard) -> int:

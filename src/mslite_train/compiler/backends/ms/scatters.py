@@ -29,7 +29,7 @@ def _last_positions_of_sorted(sorted_indices: Value, size: int) -> Value:
     """
     successors = ops.join([ops.narrow(sorted_indices, 0, 1, sorted_indices.size - 1), literal([-1], INT)], 0)
     is_last = ops.not_equal(sorted_indices, successors)
-    positions = ops.where(is_last, sorted_indices, np.arange(size, size + sorted_indices.size, dtype=INT))
+    positions = ops.where(is_last, sorted_indices, ops.arange(sorted_indices.size) + size)
     return ops.narrow(ops.last_positions(positions, size=size + sorted_indices.size), 0, 0, size)
 
 
@@ -50,7 +50,7 @@ def segment_sum(y: Value, bounds: Bounds, x: Value, indices: Value) -> Value | N
         return None  # A library that trains has a correct kernel.
     (axis,) = y.attrs["axes"]
     size = y.attrs["size"]
-    count = indices.size
+    count = int(indices.size)  # The number of rounds depends on it.
     order, sorted_indices = _sort_indices(indices, size)
     x = ops.take(x, order, axes=(axis,))
     positions = np.arange(count, dtype=INT)
