@@ -1,4 +1,4 @@
-"""`network_1` has a training model whose stored network has version 1. Run as a program, this writes it."""
+"""`network_N` has a model whose stored network has version N. Run as a program, this writes the last."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 import mslite_train as mt
 
-PATH = Path(__file__).parent / "network_1" / "open_length.ms"
+FIRST, SECOND = (Path(__file__).parent / f"network_{version}" / "open_length.ms" for version in (1, 2))
 
 
 def source():
@@ -28,9 +28,9 @@ def source():
 
 
 @pytest.mark.parametrize("kind", ["ms", "onnx", "tflite"])
-def test_it_exports_with_a_dynamic_batch_and_the_stored_length(kind):
+def test_version_1_exports_with_a_dynamic_batch_and_the_stored_length(kind):
     with pytest.warns(UserWarning, match="only the size 10 along axis 2 of 'x': an earlier release"):
-        data = mt.TrainModel(PATH).export_bytes(format=kind)
+        data = mt.TrainModel(FIRST).export_bytes(format=kind)
     with pytest.raises(Exception, match=r"(?i)reshape|invalid dimensions|could not (run|resize)"):
         RUNNERS[kind](data, np.zeros((3, 2, 21), np.float32), **{"strict": False} if kind == "tflite" else {})
     x = np.random.default_rng(0).normal(size=(3, 2, 10)).astype(np.float32)
@@ -39,6 +39,14 @@ def test_it_exports_with_a_dynamic_batch_and_the_stored_length(kind):
         np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["ms", "onnx", "tflite"])
+def test_version_2_exports_with_every_dynamic_dimension(kind):
+    x = np.random.default_rng(0).normal(size=(3, 2, 21)).astype(np.float32)
+    found = RUNNERS[kind](mt.TrainModel(SECOND).export_bytes(format=kind), x)
+    for got, wanted in zip(found, ReferenceEvaluator(source()).run(None, {"x": x}), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
 if __name__ == "__main__":
     losses = {"y": "cross_entropy", "z": "mse"}
-    PATH.write_bytes(mt.make_trainable(source().SerializeToString(), loss=losses, input_shapes={"x": (4, 2, 10)}))
+    SECOND.write_bytes(mt.make_trainable(source().SerializeToString(), loss=losses, input_shapes={"x": (4, 2, 10)}))

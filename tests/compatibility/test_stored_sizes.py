@@ -1,4 +1,4 @@
-"""`sizes_1` has a training model with int8 weights, whose sizes have version 1. Run as a program, this writes it."""
+"""`sizes_N` has a model with int8 weights, whose sizes have version N. Run as a program, this writes the last."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from onnx import numpy_helper, parser
 
 import mslite_train as mt
 
-PATH = Path(__file__).parent / "sizes_1" / "open_length.ms"
+PATHS = [Path(__file__).parent / f"sizes_{version}" / "open_length.ms" for version in (1, 2)]
 TABLE, PLACES = np.float32(np.sin(range(1280))).reshape(160, 8), np.float32(np.cos(range(96))).reshape(12, 8)
 
 
@@ -26,8 +26,9 @@ def source():
 
 
 @pytest.mark.parametrize("length", [1, 7, 12])
-def test_it_trains_at_each_length(length):
-    model, x = mt.TrainModel(PATH), np.arange(2 * length).reshape(2, length) * 5
+@pytest.mark.parametrize(("path", "samples"), [(PATHS[0], 2), (PATHS[1], 2), (PATHS[1], 1)])
+def test_it_trains_at_each_length(path, samples, length):
+    model, x = mt.TrainModel(path), np.arange(samples * length).reshape(samples, length) * 5
     step = np.abs(TABLE).max(1, keepdims=True) / 127
     words = (np.rint(TABLE / step) * step)[x]
     y = words * PLACES[:length]
@@ -38,4 +39,6 @@ def test_it_trains_at_each_length(length):
 
 if __name__ == "__main__":
     options = {"loss": "mse", "optimizer": mt.SGD(1), "trainable": "places", "input_shapes": {"x": (2, 12)}}
-    PATH.write_bytes(mt.make_trainable(source().SerializeToString(), batch_size=2, quantize_frozen=True, **options))
+    PATHS[-1].write_bytes(
+        mt.make_trainable(source().SerializeToString(), batch_size=2, quantize_frozen=True, **options)
+    )

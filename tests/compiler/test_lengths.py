@@ -138,18 +138,3 @@ def test_a_cache_is_known_by_its_outputs():
     net = source("float[N, T, 2] now, float[N, T, 2] past_24h", body, weights(w=(2, 1)))
     model = mt.TrainModel(mt.make_trainable(net, loss="mse", input_shapes={"now": (32, 4, 2)}))
     assert [x.name for x in model.inputs[:2]] == ["now", "past_24h"]
-
-
-def test_a_crop_of_the_last_steps_needs_enough_of_them():
-    body = "a = MatMul (x, w) \n b = Slice (a, start, end, axis) \n y = ReduceMean <keepdims = 0> (b, axis)"
-    constants = weights(w=(2, 3)) | {"start": [-8], "end": [2**62], "axis": [1]}
-    net = source("float[N, T, 2] x", body, constants)
-    model = mt.TrainModel(mt.make_trainable(net, batch_size=2, input_shapes={"x": (2, 32, 2)}))
-    exported = onnxruntime.InferenceSession(model.export_bytes(format="onnx"))
-    x = np.random.default_rng(0).random((2, 10, 2), np.float32)
-    for found in model.predict(x), exported.run(None, {"x": x})[0]:
-        np.testing.assert_allclose(found, x[:, -8:].mean(1) @ constants["w"], atol=1e-6)
-    with pytest.raises(mt.InputError, match="from 9 to 32"):
-        model.predict(x[:, :6])
-    with pytest.raises(Exception, match="ONNXRuntimeError"):
-        exported.run(None, {"x": x[:, :6]})

@@ -6,6 +6,7 @@ MindSpore Lite's kernels. docs/reference/formats.md describes the stored form.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -78,10 +79,13 @@ def decode_network(text: str, file: msfile.Graph) -> Network:
         decoder = Decoder(text, file, "network", VERSION)
         record = decoder.record
         graph = _decode_graph(record["own"], decoder)
-        axis_names = {name: tuple(axes) for name, axes in record["labels"].items()}
+        axis_names = {
+            name: tuple(str(axis) if axis else None for axis in axes) for name, axes in record["labels"].items()
+        }
         if record["version"] == 1:
             return with_dynamic_batch(graph, axis_names)
-        return Network(graph, axis_names, record["batch"], {name: str(why) for name, why in record["static"].items()})
+        batch = str(record["batch"]) if record["batch"] else None
+        return Network(graph, axis_names, batch, {name: str(why) for name, why in record["static"].items()})
     except ModelError:
         raise
     except (*DAMAGE_ERRORS, ArithmeticError, StaticSizeError, TiedSizesError):
@@ -94,7 +98,7 @@ def _decode_graph(record: Mapping[str, Any], decoder: Decoder) -> Graph:
     return Graph(
         tuple(values[index] for index in record["inputs"]),
         {name: values[index] for name, index in record["outputs"].items()},
-        batch_axes=batch_axes,
+        batch_axes={name: operator.index(axis) for name, axis in batch_axes.items()},
         batch_independent=batch_independent,
         has_baked_sizes=has_baked_sizes,
         dimensions=decoder.dimensions,

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from mslite_train.compiler.ir import Value, ancestors, require
+from mslite_train.compiler.ir.scopes import current_layer
+from mslite_train.compiler.ir.sizes import Size, StaticSizeError
 from mslite_train.compiler.ops.contractions import numpy_matmul
 from mslite_train.compiler.ops.movement import narrow, select, split, stack, unsqueeze
 from mslite_train.compiler.ops.pointwise import where
@@ -88,6 +90,8 @@ def unroll(
     Past its entry in `lengths`, a sample keeps its states and outputs zeros.
     """
     time_steps = projected.shape[0]
+    if isinstance(time_steps, Size):
+        raise StaticSizeError(time_steps.names, f"its recurrent layer {current_layer()!r} is unrolled for one length")
     outputs: dict[int, Value] = {}
     for time in reversed(range(time_steps)) if reverse else range(time_steps):
         new_states = step(cell, select(projected, 0, time), *states)

@@ -32,6 +32,7 @@ class Window(HasSizes):
 
     def __post_init__(self) -> None:
         ranks_agree = len(self.size) == len(self.strides) == len(self.dilations) == len(self.pads)
+        ranks_agree = ranks_agree and all(len(pair) == 2 for pair in self.pads)
         require(ranks_agree and all(n > 0 for n in self.size + self.strides + self.dilations), f"it has the {self}")
 
     @property

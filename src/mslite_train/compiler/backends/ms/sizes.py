@@ -18,7 +18,7 @@ from mslite_train.compiler.backends.ms.writer import LoweredFile, stored_array
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.frontends.stored_values import Decoder, Encoder
 from mslite_train.compiler.ir import Array, Value, ancestors, evaluate
-from mslite_train.compiler.ir.sizes import StaticSizeError, TiedSizesError, bind, examples_of
+from mslite_train.compiler.ir.sizes import StaticSizeError, TiedSizesError, bind, example_of, examples_of
 from mslite_train.compiler.ir.static import describe_guard
 from mslite_train.errors import ModelError
 from mslite_train.formats import msfile
@@ -27,6 +27,7 @@ from mslite_train.formats.msfile.sizes import DynamicSizes, FittedSizes, SizeCho
 
 VERSION = 2
 _DAMAGE_ERRORS = (*DAMAGE_ERRORS, ArithmeticError, StaticSizeError, TiedSizesError)
+_MIN_SIZE_LIMIT = 2**24
 _DAMAGED = "the sizes in its manifest are damaged"
 
 
@@ -75,7 +76,7 @@ class DerivedSizes(DynamicSizes):
         tensors = {tensor.name: tensor for tensor in file.tensors}
         self._decoder = decoder = Decoder(manifest.sizes, msfile.Graph((), (), (), ()), "record of sizes", VERSION)
         record = decoder.record
-        super().__init__(file, record["axes"], record["constants"], record["batch"])
+        super().__init__(file, record["axes"], record["constants"], str(record["batch"]) if record["batch"] else None)
         self.why_static = {name: str(reason) for name, reason in record["static"].items()}
         for name in self.largest.keys() - decoder.dimensions.examples.keys():
             self.why_static.setdefault(name, "it was built for that size")
@@ -90,6 +91,10 @@ class DerivedSizes(DynamicSizes):
     def _constants(self) -> dict[str, Value]:
         record = self._decoder.record
         values = self._decoder.decode_values(record["values"])
+        # This keeps a damaged record from allocating much more than the model does.
+        limit = max(2 * max(map(math.prod, self.full.shapes.values())), _MIN_SIZE_LIMIT)
+        if any(example_of(x.size) > limit for x in values):
+            raise ModelError(_DAMAGED)
         return {name: values[index] for name, index in record["constants"].items()}
 
     def _choose(self, sizes: Mapping[str, int]) -> SizeChoice:

@@ -60,7 +60,7 @@ def _recurrent(step: Callable[..., list[Value]], default_activations: list[str],
         if batch_first:
             x = ops.move_axis(x, 1, 0)
         step_count, batch_size = x.shape[:2]
-        if lengths and lengths.fill_value == int(step_count):  # No sample is padded.
+        if lengths and lengths.fill_value == step_count:  # No sample is padded.
             lengths = None
 
         results_by_direction = []
