@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.common import add_bias, as_rule, resolve_split_sizes
+from mslite_train.compiler.frontends.common import add_bias, as_rule, is_checked_shape, mirror_pad, resolve_split_sizes
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Op, Shape, Value, evaluate, literal
 from mslite_train.compiler.ir.sizes import ceil_divide, examples_of, is_dynamic, larger
 from mslite_train.formats.msfile import Node
@@ -235,7 +235,8 @@ def _cumsum(node: Node, x: Value, axis_input: Value) -> Value:
 
 def _reshape(node: Node, x: Value, target: Value) -> Value:
     """A size of 0 copies the input's."""
-    return ops.view(x, *(x.shape[axis] if size == 0 else size for axis, size in enumerate(_literal_list(target))))
+    shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(_literal_list(target))]
+    return x if is_checked_shape(x.shape, shape) else ops.view(x, *shape)
 
 
 def _axes_of(node: Node, axes_input: Value | None) -> Sequence[int]:
@@ -311,9 +312,8 @@ def _pad(node: Node, x: Value, pads_input: Value | None = None, fill_input: Valu
     if not mode:
         fill = _literal_list(fill_input)
         return ops.pad_or_crop(x, widths, fill[0] if fill else node.attrs["constant_value"])
-    for axis, width in widths.items():
-        indices = np.pad(np.arange(x.shape[axis]), width, "reflect" if mode == _REFLECT_PADDING else "symmetric")
-        x = ops.gather_at(x, axis, indices)
+    for axis, (before, after) in widths.items():
+        x = mirror_pad(x, axis, before, after, "reflect" if mode == _REFLECT_PADDING else "symmetric")
     return x
 
 

@@ -12,17 +12,18 @@ from typing import Any, Literal
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.common import resolve_split_sizes, shape_along
+from mslite_train.compiler.frontends.common import is_checked_shape, mirror_pad, resolve_split_sizes, shape_along
 from mslite_train.compiler.frontends.tflite.file import Operator
 from mslite_train.compiler.frontends.tflite.layers import Rule, constant_list
 from mslite_train.compiler.ir import INT, Value, literal, require
 from mslite_train.compiler.ir.sizes import are_equal, ceil_divide, example_of, examples_of, is_dynamic, larger, smaller
-from mslite_train.limits import MAX_NODES, MAX_TENSOR_BYTES
+from mslite_train.limits import MAX_NODES, MAX_RANK, MAX_TENSOR_BYTES
 
 
 def _reshape(op: Operator, x: Value, shape_input: Value | None = None) -> Value:
     if shape_input and shape_input.rank == 1:
-        return ops.view(x, *constant_list(shape_input))
+        shape = constant_list(shape_input)
+        return x if is_checked_shape(x.shape, shape) else ops.view(x, *shape)
     return ops.view(x, *(op.options["shape"] or ()))
 
 
@@ -140,21 +141,8 @@ def _mirror_pad(op: Operator, x: Value, pads: Value) -> Value:
     mode: Literal["symmetric", "reflect"] = "symmetric" if op.options["symmetric"] else "reflect"
     for axis, widths in _pad_widths(pads).items():
         require(max(widths) <= x.shape[axis], f"it mirrors {max(widths)} of {x.shape[axis]} entries")
-        if is_dynamic([x.shape[axis], widths]):
-            x = _mirror_dynamic_axis(x, axis, *widths, skipped=int(mode == "reflect"))
-        else:
-            x = ops.gather_at(x, axis, np.pad(np.arange(x.shape[axis]), widths, mode))
+        x = mirror_pad(x, axis, *widths, mode)
     return x
-
-
-def _mirror_dynamic_axis(x: Value, axis: int, before: int, after: int, skipped: int) -> Value:
-    """`skipped` is 1 if the entry at the edge is not repeated, and otherwise 0."""
-    if before == after == 0:
-        return x
-    head = ops.narrow(x, axis, skipped, before)
-    tail = ops.narrow(x, axis, x.shape[axis] - skipped - after, after)
-    head, tail = (ops.slice_axis(part, axis, slice(None, None, -1)) for part in (head, tail))
-    return ops.join([head, x, tail], axis)
 
 
 def _gather(op: Operator, x: Value, indices: Value) -> Value:
@@ -262,6 +250,18 @@ def _broadcast_args(op: Operator, a: Value, b: Value) -> Value:
     return literal(ops.broadcast_shape(tuple(constant_list(a)), tuple(constant_list(b))), a.dtype)
 
 
+def _segment_product(op: Operator, x: Value, segments: Value, count: Value) -> Value:
+    """The converter computes the shapes of an einsum with it, so only a vector with constant segments is supported."""
+    require(x.rank == segments.rank == 1, "it is supported only for a vector")
+    segment_count = constant_list(count)[0]
+    require(segment_count <= MAX_RANK, f"it has {segment_count} segments, and only {MAX_RANK} are supported")
+    products = [ops.full((1,), 1, x.dtype)] * segment_count
+    for position, segment in enumerate(constant_list(segments)):
+        if segment >= 0:
+            products[segment] = products[segment] * ops.narrow(x, 0, position, 1)
+    return ops.join(products, 0)
+
+
 def _list_from_tensor(op: Operator, x: Value, element_shape: Value) -> tuple[dict[int, Value]]:
     return ({index: ops.select(x, 0, index) for index in range(min(int(x.shape[0]), MAX_NODES))},)
 
@@ -314,6 +314,7 @@ RULES: dict[str, Rule] = {
     "DEPTH_TO_SPACE": _depth_to_space,
     "SHAPE": lambda op, x: literal(x.shape, op.outputs[0].dtype),
     "RANK": lambda op, x: literal(x.rank, INT),
+    "UNSORTED_SEGMENT_PROD": _segment_product,
     "BROADCAST_ARGS": _broadcast_args,
     "FILL": lambda op, shape, fill: ops.expand(fill, tuple(constant_list(shape))),
     "ZEROS_LIKE": lambda op, x: ops.full(x.shape, 0, x.dtype),

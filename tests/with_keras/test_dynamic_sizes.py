@@ -1,0 +1,75 @@
+"""Nets with a dynamic length or image size, as Keras files and as TFLite, against Keras at smaller sizes."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import mslite_train as mt
+
+pytestmark = [
+    pytest.mark.usefixtures("in_a_new_folder"),
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning"),
+]
+
+
+def images(x):
+    x = layers.Conv2D(4, 3, 2, "same", activation="tanh")(layers.ZeroPadding2D(1)(x))
+    x = layers.SpatialDropout2D(0)(layers.GroupNormalization(2)(layers.Conv2DTranspose(4, 3, 2, "same")(x)))
+    x = layers.UpSampling2D(2, interpolation="bilinear")(layers.AveragePooling2D(3, 2, "same")(x))
+    return layers.Dense(2)(layers.MaxPooling2D(2)(layers.UpSampling2D(2)(x)))
+
+
+def signal(x):
+    x = layers.Conv1D(4, 3, padding="causal", dilation_rate=2)(x)
+    x = layers.Conv1D(4, 3, padding="same", dilation_rate=3)(layers.MaxPooling1D(2, padding="same")(x))
+    return layers.Dense(2)(layers.Reshape((-1, 2))(x[:, ::-1]))
+
+
+def tokens(x):
+    x = layers.Embedding(9, 4, mask_zero=True)(x)
+    attended = layers.MultiHeadAttention(2, 3)(x, x, use_causal_mask=True)
+    return layers.Dense(2)(layers.LayerNormalization()(attended))
+
+
+def recurrent(x):
+    return layers.Dense(2)(layers.Bidirectional(layers.GRU(3))(layers.AlphaDropout(0)(x)))
+
+
+# Each with its input's declared shape, its largest one, and smaller ones.
+NETS = {
+    "images": (images, (None, None, 3), (4, 12, 12, 3), [(3, 7, 10, 3), (1, 2, 1, 3)]),
+    "signal": (signal, (None, 3), (4, 16, 3), [(3, 9, 3), (2, 12, 3), (1, 1, 3)]),
+    "tokens": (tokens, (None,), (4, 8), [(3, 5), (1, 1)]),
+    "recurrent": (recurrent, (None, 3), (4, 5, 3), [(3, 5, 3), (1, 5, 3)]),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [(name, "keras") for name in NETS] + [(name, "tflite") for name in NETS if name != "recurrent"]
+)
+def test_smaller_sizes_follow_keras(name, kind):
+    apply, declared, largest, smaller = NETS[name]
+    start = keras.Input(declared, name="x", dtype="int32" if name == "tokens" else "float32")
+    net = keras.Model(start, apply(start))
+    if kind == "keras":
+        net.save(source := "net.keras")
+        input_name = "x"
+    else:
+        source = tf.lite.TFLiteConverter.from_keras_model(net).convert()
+        input_name = tf.lite.Interpreter(model_content=source).get_input_details()[0]["name"]
+    data = mt.make_trainable(source, loss="mse", batch_size=4, input_shapes={input_name: largest})
+    random = np.random.default_rng(0)
+    for shape in smaller:
+        x = random.normal(size=shape).astype(np.float32)
+        if name == "tokens":
+            x = random.integers(1, 9, shape, np.int32)
+            x[1:, -2:] = 0
+        expected = np.asarray(net(x))
+        errors = (expected**2).mean(-1)
+        if name == "tokens" and kind == "keras":  # Only a Keras file masks its loss.
+            errors = errors[x > 0]
+        with mt.TrainModel(data) as model:
+            np.testing.assert_allclose(model.predict(x), expected, atol=1e-4)
+            assert model.step(x, np.zeros_like(expected)) == pytest.approx(errors.mean(), rel=1e-4)
