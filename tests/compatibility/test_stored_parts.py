@@ -11,6 +11,7 @@ from stored_parts import CLASSES, KERAS_SOURCE, TOKENS, adapted, fit, fit_inline
 from stored_runs import HERE
 
 import mslite_train as mt
+from mslite_train.training.batching import filling
 
 OLD = HERE / "f8f6cd1"
 each_folder = pytest.mark.parametrize("folder", [OLD, HERE / "version_3"], ids=lambda path: path.name)
@@ -21,9 +22,17 @@ def stored(folder, name):
     return np.load(folder / "adapted_results.npz")[name]
 
 
+def filled_as_those_releases_did(trainer, batch):
+    """They trained a short batch with the epoch's first samples, and the stored losses are those of such runs."""
+    size = batch.interface.batch_size
+    first = batch.pool.take([*range(size - batch.sample_count)], None)
+    return batch._replace(arrays=[*map(np.concatenate, zip(batch.arrays, first, strict=True))], sample_count=size)
+
+
 @each_folder
 @pytest.mark.parametrize("kind", ["loader", "split"])
-def test_a_run_on_a_frozen_base_goes_on_with_its_own_split_and_class_names(folder, kind, tmp_path):
+def test_a_run_on_a_frozen_base_goes_on_with_its_own_split_and_class_names(folder, kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(filling, "for_training", filled_as_those_releases_did)
     path, model = shutil.copy(folder / f"adapted_{kind}.ckpt", tmp_path), adapted()
     with pytest.raises(mt.CheckpointError, match="another base"):
         fit(adapted(seed=1), kind, path)

@@ -231,8 +231,18 @@ def test_one_sample_is_predicted_alone_and_without_a_rebuild(caplog):
     with caplog.at_level(logging.DEBUG, "mslite_train.runtime"):
         np.testing.assert_allclose(model.predict(x[:1], after=note_size), x[:1] @ START["w"], atol=1e-6)
         np.testing.assert_allclose(model.predict(x, after=note_size), x @ START["w"], atol=1e-6)
-    assert sizes == ([None] * 3 if PLAIN else [1, 8, 1])
+    assert sizes == ([None] * 3 if PLAIN else [1, 8, 8])  # For so small a model, padding a last batch is cheapest.
     assert not caplog.records
+
+
+def test_a_larger_model_shortens_the_last_batch_of_a_prediction():
+    wide = weights(w=(4, 32768))
+    model, (x, _) = opened(source("float[N, 4] x", "y = MatMul (x, w)", wide)), samples(18)
+    sizes = []
+    scores = model.predict(x, after=lambda node: sizes.append(None if PLAIN else node.outputs[0].shape[0]))
+    np.testing.assert_allclose(scores, x @ wide["w"], atol=1e-5)
+    assert sizes == ([None] * 3 if PLAIN else [8, 8, 2])
+    assert model.evaluate(x, 0 * scores)["loss"] == pytest.approx(np.mean(scores**2), rel=1e-5)
 
 
 def test_other_sizes_neither_repeat_nor_disturb_the_dropout_masks():

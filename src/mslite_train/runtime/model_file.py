@@ -127,6 +127,11 @@ class ModelFile:
         penalty_nodes = graph.edited(graph.tensors, other_nodes).ancestors([self.roles.loss])
         return any(index in graph.inputs for node in penalty_nodes for index in node.inputs)
 
+    @functools.cached_property
+    def forward_size(self) -> int:
+        """How many numbers the forward pass computes for a full batch."""
+        return sum(self.graph.tensors[node.outputs[0]].size for node in self.roles.forward)
+
     def updated_names(self) -> set[str]:
         """Return the names of the constants that an update writes: trainable parameters and optimizer state."""
         return {*self.roles.optimizer_state, *(self.graph.tensors[index].name for index in self.roles.trainable)}

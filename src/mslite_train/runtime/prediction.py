@@ -39,7 +39,8 @@ def predict_in_batches(
 
     def batch_at(start: int) -> list[Array]:
         rows = range(start, min(start + batch_size, sample_count))
-        size = shorten(len(rows)) if shorten and start and len(rows) < batch_size else batch_size
+        is_short_tail = start > 0 and start + batch_size > sample_count
+        size = shorten(len(rows)) if shorten and is_short_tail else batch_size
         batch = []
         for array, slot in zip(arrays, slots, strict=True):
             if slot.batch_axis is None:

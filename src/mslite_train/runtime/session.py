@@ -20,9 +20,9 @@ from mslite_train.runtime.frozen_base import FrozenBase
 from mslite_train.system import mapped
 
 _MAX_BACKUP_BYTES = 2**24
-# A session keeps the size-dependent constants of this many recent choices of sizes, if they are small.
+# A session keeps the tensors for `resize_training` of this many recent choices of sizes, if they are small.
 _MAX_CACHED_SIZES = 4
-_MAX_CACHED_CONSTANT_BYTES = 2**20
+_MAX_CACHED_BYTES_PER_SIZE = 2**20
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Session:
             array[...] = 0
         self._constants = {tensor.name: tensor for tensor in self.native.get_weights()}
         self._fixed_size_views: dict[str, Array] = {}
-        self._size_constants: dict[tuple[int, ...], dict[str, capi.Tensor]] = {}  # The most recently used come last.
+        self._resize_arguments: dict[tuple[int, ...], list[capi.Tensor]] = {}  # The most recently used come last.
         self.is_in_train_mode = False
         self._keeps_predictions = False
         self.native.keep_predictions(False)
@@ -182,23 +182,26 @@ class Session:
         if (self.sized or sizes.full).key == choice.key:
             self.sized = sized
             return
-        constants = self._constants_for(sizes, choice)
+        inputs = self.native.inputs
+        arguments = self._arguments_for(sizes, choice, inputs)
         # This equals no real sizes, so that after a failure the next call resizes again.
         self.sized = SizeChoice((), {})
-        inputs = self.native.inputs
-        tensors = {x.name: capi.Tensor(x.name, np.zeros(choice.shapes[x.name], x.dtype)) for x in inputs}
-        self.native.resize_training(list((tensors | constants).values()))
+        self.native.resize_training(arguments)
         self.inputs = [tensor.view() for tensor in inputs]
         self.sized = sized
 
-    def _constants_for(self, sizes: DynamicSizes, choice: SizeChoice) -> dict[str, capi.Tensor]:
-        cache = self._size_constants
+    def _arguments_for(
+        self, sizes: DynamicSizes, choice: SizeChoice, inputs: Iterable[capi.Tensor]
+    ) -> list[capi.Tensor]:
+        """Return each input and each size-dependent constant at those sizes."""
+        cache = self._resize_arguments
         if choice.key in cache:
             cache[choice.key] = cache.pop(choice.key)
             return cache[choice.key]
-        arrays = sizes.constants(choice)
-        tensors = {name: capi.Tensor(name, array) for name, array in arrays.items()}
-        if sum(array.nbytes for array in arrays.values()) <= _MAX_CACHED_CONSTANT_BYTES:
+        arrays = {tensor.name: np.zeros(choice.shapes[tensor.name], tensor.dtype) for tensor in inputs}
+        arrays |= sizes.constants(choice)
+        tensors = [capi.Tensor(name, array) for name, array in arrays.items()]
+        if sum(array.nbytes for array in arrays.values()) <= _MAX_CACHED_BYTES_PER_SIZE:
             if len(cache) == _MAX_CACHED_SIZES:
                 del cache[next(iter(cache))]
             cache[choice.key] = tensors

@@ -18,6 +18,9 @@ from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import Interface, batch_first
 from mslite_train.runtime.trainer import Trainer
 
+# Resizing a node and back takes about as long as computing this many numbers of a forward pass.
+_RESIZE_COST_PER_NODE = 4096
+
 
 def interface_for_training(trainer: Trainer, interface: Interface, sample_count: int) -> Interface:
     """Return `interface` at the smallest batch size at which the next step can train that many samples."""
@@ -35,9 +38,17 @@ def interface_for_eval(trainer: Trainer, interface: Interface, sample_count: int
     return interface.for_samples(sample_count)
 
 
+def is_padding_cheaper(trainer: Trainer, interface: Interface, sample_count: int) -> bool:
+    """Whether eval mode should pad a last batch after full ones, since two resizes would cost more than they save."""
+    file = trainer.file
+    saved_numbers = file.forward_size * (interface.batch_size - sample_count) / interface.batch_size
+    return interface.is_batch_independent and saved_numbers < _RESIZE_COST_PER_NODE * len(file.graph.nodes)
+
+
 def shorten_last_prediction(trainer: Trainer, interface: Interface, sample_count: int) -> int:
-    """Resize a model that has predicted full batches for a last one, if that is cheap. Return its batch size."""
-    if not (trainer.extensions.can_resize_training and trainer.file.manifest.batch_independent):
+    """Resize a model that has predicted full batches for a last one, if that pays. Return its batch size."""
+    can_shorten = trainer.extensions.can_resize_training and trainer.file.manifest.batch_independent
+    if not can_shorten or is_padding_cheaper(trainer, interface, sample_count):
         return interface.batch_size
     last = interface.for_samples(sample_count)
     if not last.takes_same_samples(interface):

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -119,7 +120,7 @@ class Evaluation:
         """Yield the batches in groups that can be read while the model is locked, each with its shapes."""
         batches = map(functools.partial(filling.for_evaluation, self._trainer), self._data.batches())
         if isinstance(self._data, Arrays):
-            yield from itertools.groupby(batches, key=lambda batch: batch.interface)
+            yield from itertools.groupby(batches, key=operator.attrgetter("interface"))
             return
         # A loader may use the model from a thread of its own, so it is never waited for under the lock.
         for batch in batches:

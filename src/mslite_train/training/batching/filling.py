@@ -44,17 +44,25 @@ def for_training(trainer: Trainer, batch: Batch) -> Batch:
 
 def for_evaluation(trainer: Trainer, batch: Batch) -> Batch:
     """Return a batch as eval mode takes it. The caller leaves the filling out of the scores."""
-    interface, terms = batch.interface, trainer.file.manifest.terms
-    if batch.sample_count == interface.batch_size:
+    if not batch.pool:
         return batch
-    if any(term.kind == "function" for term in terms):  # It may look across the batch, and would see the filling.
-        interface = interface.for_samples(batch.sample_count)
-    elif not (interface.is_batch_independent and any(term.activity for term in terms)):
-        # With activity penalties, each size would take a native model of its own.
-        interface = short_batches.interface_for_eval(trainer, interface, batch.sample_count)
+    interface = _evaluation_interface(trainer, batch.interface, batch.sample_count, follows_others=batch.pool.size > 0)
     if not interface.takes_same_samples(batch.interface):
         interface = batch.interface
     return _filled(batch, interface, random.Random(0), avoids_copies=True)
+
+
+def _evaluation_interface(
+    trainer: Trainer, interface: Interface, sample_count: int, *, follows_others: bool
+) -> Interface:
+    terms = trainer.file.manifest.terms
+    if any(term.kind == "function" for term in terms):  # It may look across the batch, and would see the filling.
+        return interface.for_samples(sample_count)
+    if follows_others and short_batches.is_padding_cheaper(trainer, interface, sample_count):
+        return interface
+    if follows_others and interface.is_batch_independent and any(term.activity for term in terms):
+        return interface  # With activity penalties, each size takes a native model of its own.
+    return short_batches.interface_for_eval(trainer, interface, sample_count)
 
 
 def _filled(batch: Batch, interface: Interface, generator: random.Random, *, avoids_copies: bool) -> Batch:
