@@ -53,6 +53,19 @@ void Network::UpdateShapes(const Ids &nodes, KernelContext &kernel_context) {
   SetMode(train_);
 }
 
+void Network::AdoptShapes(const Ids &nodes, KernelContext &kernel_context) {
+  for (uint32_t id : nodes) {
+    NodeState &state = nodes_[id];
+    if (state.optimizer) continue;
+    if (state.precomputed || state.kernel->dynamic()) {
+      AddKernel(id, kernel_context, /*build_now=*/false);
+    } else {
+      state.kernel->Discard();
+    }
+  }
+  SetMode(train_);
+}
+
 void Network::AddKernel(uint32_t id, KernelContext &kernel_context, bool build_now) {
   const Node &node = graph_.nodes[id];
   NodeState &state = nodes_[id];

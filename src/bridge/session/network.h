@@ -17,6 +17,8 @@ class Network {
   void SetMode(bool train);
   // Sets up the kernels of `nodes` again, apart from the optimizers, after inputs or constants have changed shape.
   void UpdateShapes(const Ids &nodes, KernelContext &kernel_context);
+  // Does the same, faster, if the caller has given every tensor a shape that was inferred for these sizes before.
+  void AdoptShapes(const Ids &nodes, KernelContext &kernel_context);
   // Makes dropout masks depend on `seed` and on the step count, which continues from `steps`.
   void SeedDropout(uint64_t seed, uint64_t steps) { mask_key_ = {seed, steps, /*layer=*/0}; }
   // Advances the step count for dropout. Call it after each run in train mode.

@@ -16,6 +16,8 @@ namespace {
 
 // Planning a larger graph frees enough memory to be worth returning to the system.
 constexpr size_t kManyNodes = 4096;
+// Beside the full batch, there are the last batches of training and of validation, and a single sample.
+constexpr size_t kMaxSavedSizes = 3;
 
 KernelContext NewKernelContext(const Context &context, const Graph &graph, bool inference_only) {
   // A tuned plan has threads of its own. The library's threads spin between jobs, which is costly when cores are
@@ -195,24 +197,24 @@ void TrainSession::SavePlans() {
   bound_layout_ = nullptr;
   SavedPlans &saved = saved_plans_.emplace_front();
   saved.sizes = sizes_;
+  saved.shapes = values_.AllShapes();
   std::swap(saved.layouts, layouts_);
   std::swap(saved.plans, plans_);
   saved.added_tensors = values_.TakeAdded();
 }
 
-// Takes up the saved plans for the present sizes, if there are any, and drops those that are the longest unused.
-void TrainSession::RestorePlans() {
-  // Beside the full batch, there are the last batches of training and of validation, and a single sample.
-  constexpr size_t kMaxSavedSizes = 3;
+// Takes up the saved plans for the present sizes, and the shapes that they were made for, if there are any.
+bool TrainSession::TryRestorePlans() {
   const auto saved = std::find_if(saved_plans_.begin(), saved_plans_.end(),
                                   [&](const SavedPlans &candidate) { return candidate.sizes == sizes_; });
-  if (saved != saved_plans_.end()) {
-    values_.RestoreAdded(std::move(saved->added_tensors));
-    std::swap(saved->layouts, layouts_);
-    std::swap(saved->plans, plans_);
-    saved_plans_.erase(saved);
-  }
-  while (saved_plans_.size() > kMaxSavedSizes) saved_plans_.pop_back();
+  if (saved == saved_plans_.end()) return false;
+  values_.RestoreShapes(saved->shapes);
+  network_.AdoptShapes(roles_.train_nodes, kernel_context_);
+  values_.RestoreAdded(std::move(saved->added_tensors));
+  std::swap(saved->layouts, layouts_);
+  std::swap(saved->plans, plans_);
+  saved_plans_.erase(saved);
+  return true;
 }
 
 // Whether that constant may be a convolution's filters, or belong to a batch norm that is folded into filters.
@@ -251,9 +253,9 @@ void TrainSession::SetShapes(const Tensors &tensors) {
   try {
     SavePlans();
     ResizeTensors(tensors);
-    network_.UpdateShapes(roles_.train_nodes, kernel_context_);
     sizes_ = values_.DigestOfSizes();
-    RestorePlans();
+    if (!TryRestorePlans()) network_.UpdateShapes(roles_.train_nodes, kernel_context_);
+    if (saved_plans_.size() > kMaxSavedSizes) saved_plans_.pop_back();
   } catch (...) {
     DropPlans();
     throw;

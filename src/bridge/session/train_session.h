@@ -65,7 +65,8 @@ class TrainSession : public Session {
 
   // What was planned for other sizes of the dynamic dimensions. An epoch's last batch is often shorter, so sizes recur.
   struct SavedPlans {
-    Digest sizes;  // See Values::DigestOfSizes.
+    Digest sizes;             // See Values::DigestOfSizes.
+    std::vector<int> shapes;  // See Values::AllShapes.
     Values::OwnedTensors added_tensors;
     std::optional<Layout> layouts[kModeCount];
     std::unique_ptr<Plan> plans[kModeCount];
@@ -75,7 +76,7 @@ class TrainSession : public Session {
   void Bind(const Layout &layout);
   void DropPlans();
   void SavePlans();
-  void RestorePlans();
+  bool TryRestorePlans();
   void ResizeTensors(const Tensors &tensors);
   bool IsPackedIntoFilters(uint32_t id) const;
   void ForgetPackedFilters();

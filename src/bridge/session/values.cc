@@ -116,6 +116,26 @@ void Values::RestoreAdded(OwnedTensors added) {
   dynamic_.resize(size(), false);
 }
 
+std::vector<int> Values::AllShapes() const {
+  std::vector<int> shapes;
+  for (size_t id = 0; id < graph_.tensors.size(); ++id) {
+    const lite::Tensor &tensor = *tensors_[id];
+    shapes.push_back(tensor.rank);
+    shapes.insert(shapes.end(), tensor.dims, tensor.dims + tensor.rank);
+  }
+  return shapes;
+}
+
+void Values::RestoreShapes(const std::vector<int> &shapes) {
+  const int *cursor = shapes.data();
+  for (size_t id = 0; id < graph_.tensors.size(); ++id) {
+    lite::Tensor &tensor = *tensors_[id];
+    tensor.rank = *cursor;
+    std::copy_n(cursor + 1, tensor.rank, tensor.dims);
+    cursor += 1 + tensor.rank;
+  }
+}
+
 void Values::RecordFullShapes() {
   full_sizes_.resize(size());
   for (size_t id = 0; id < size(); ++id) {

@@ -30,6 +30,10 @@ class Values {
   // Puts back what `TakeAdded` has returned, under the same ids. No other tensor may have been added since.
   void RestoreAdded(OwnedTensors added);
 
+  // Returns the shapes of the file's tensors in one list: for each its rank, and then its dimensions.
+  std::vector<int> AllShapes() const;
+  void RestoreShapes(const std::vector<int> &shapes);
+
   // Records the present shapes as the *full* ones, which the file was built for. Call it once, when all are inferred.
   void RecordFullShapes();
   // These two return the first dimension and the number of elements of a tensor's full shape.
