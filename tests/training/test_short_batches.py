@@ -165,6 +165,17 @@ def test_a_loss_of_the_whole_batch_sees_no_copies():
     assert model.fit(x, y, shuffle=False, schedule=0)["loss"] == pytest.approx([wanted], rel=1e-5)
 
 
+def test_a_model_that_needs_three_samples_gets_weightless_ones():
+    net = source("float[N, 4] x", "a = Gather (x, third) b = Add (x, a) y = MatMul (b, w)", START | {"third": [2]})
+    model, (x, y) = opened(net, input_shapes={"x": (8, 4)}), samples(4)
+    w = START["w"]
+    for count, third in (4, 2), (1, 0):  # Copies of one sample fill its batch.
+        total, slope, divisor = loss_and_slope(w, x[:count] + x[third], y[:count], np.ones(count))
+        assert model.step(x[:count], y[:count]) == pytest.approx(total / divisor, rel=1e-5)
+        w = w - RATE * slope / divisor
+    np.testing.assert_allclose(model.get_weights()["w"], w, atol=1e-5)
+
+
 def test_a_batch_norm_takes_the_statistics_of_a_short_batch():
     model, (x, y) = opened(NORMED), samples(19)
     model.fit(x, y, shuffle=False)
