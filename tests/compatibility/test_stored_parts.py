@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from stored_parts import CLASSES, KERAS_SOURCE, TOKENS, adapted, fit, fit_inline, with_an_inline_weight
+from stored_parts import CLASSES, KERAS_SOURCE, LABELS, TOKENS, adapted, fit, fit_inline, with_an_inline_weight
 from stored_runs import HERE
 
 import mslite_train as mt
@@ -76,3 +76,12 @@ def test_a_weight_that_was_a_literal_keeps_its_value_and_trains_from_then_on(tmp
         np.testing.assert_equal(model.get_weights(), {name: np.float32(array) for name, array in wanted.items()})
     fit_inline(resumed, path, epochs=2)
     assert not np.array_equal(resumed.get_weights()["first.weight"], wanted["first.weight"])
+
+
+@pytest.mark.parametrize("length", [6, 3])
+def test_the_filling_of_a_saved_models_short_batch_weighs_nothing(length):
+    saved, new = mt.TrainModel(OLD / "adapted.ms"), adapted()
+    new.load_weights(OLD / "adapted.safetensors")
+    x, y = TOKENS[:7, :length], LABELS[-7:]
+    wanted = new.fit(x, y, shuffle=False, schedule=0)["loss"]
+    np.testing.assert_allclose(saved.fit(x, y, shuffle=False, schedule=0)["loss"], wanted, rtol=ROUNDING)

@@ -198,7 +198,8 @@ class Session:
         if choice.key in cache:
             cache[choice.key] = cache.pop(choice.key)
             return cache[choice.key]
-        arrays = {tensor.name: np.zeros(choice.shapes[tensor.name], tensor.dtype) for tensor in inputs}
+        # A choice need not list sample weights whose shape is the same at all sizes.
+        arrays = {x.name: np.zeros(choice.shapes.get(x.name, x.shape), x.dtype) for x in inputs}
         arrays |= sizes.constants(choice)
         tensors = [capi.Tensor(name, array) for name, array in arrays.items()]
         if sum(array.nbytes for array in arrays.values()) <= _MAX_CACHED_BYTES_PER_SIZE:
