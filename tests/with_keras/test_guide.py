@@ -16,8 +16,8 @@ def test_its_code_runs_and_the_exports_have_learned(tmp_path, monkeypatch, capfd
         names = follow("docs/from-keras.md")
     x, y, tuned = np.float32(names["x"]), names["y"], keras.models.load_model("tuned.keras")
     assert np.mean(np.argmax(tuned(x), 1) == y) > 0.9
-    chance = float(capfd.readouterr().out.partition("the chance ")[2][:4])
-    assert chance == pytest.approx(float(tuned(0 * x[:1])[0, 0]), abs=0.03)
+    probability = float(capfd.readouterr().out.partition("the probability ")[2][:4])
+    assert probability == pytest.approx(float(tuned(0 * x[:1])[0, 0]), abs=0.03)
     for name, labels in ("deployed.tflite", y), ("tuned.tflite", y % 3):
         scores = [in_litert(Path(name).read_bytes(), row[None])[0][0] for row in x[:40]]
         assert np.mean(np.argmax(scores, 1) == labels[:40]) > 0.85
