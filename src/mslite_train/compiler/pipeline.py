@@ -51,6 +51,7 @@ from mslite_train.compiler.passes.adapter_targets import plan_adapters
 from mslite_train.compiler.passes.adapters import with_lora
 from mslite_train.compiler.passes.batch import with_batch_size
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
+from mslite_train.compiler.passes.composites import with_composites_listed, with_cross_entropy_listed
 from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight, quantize_frozen_weights
 from mslite_train.compiler.passes.gradients import gradients_of
 from mslite_train.compiler.passes.heads import with_new_head
@@ -343,6 +344,7 @@ def training_graph(
     graph = with_loss(graph, loss_specs, trainable)
     graph = without_transposes(graph)
     graph = without_common_subexpressions(graph)
+    graph = with_composites_listed(with_cross_entropy_listed(graph))
     assert graph.loss
     gradients = gradients_of(graph.loss, trainable)
     if not gradients:

@@ -172,6 +172,33 @@ def _take_along(b, x):
     return ops.gather_elements(x, b.indices(ops.with_sizes(x.shape, [axis], [b.number(1, 4)]), x.shape[axis]), axis)
 
 
+def _recurrent(b, x):
+    x = ops.with_rank(x, 3) if x.rank <= 3 else ops.view(x, *x.shape[:2], -1)
+    steps, batch, features = x.shape
+    kind, units = b.choice(*ops.GATE_COUNTS), b.choice(1, 3, 9, 17)
+    gate = b.choice(("sigmoid",), ("sigmoid",), ("hard_sigmoid", 0.2, 0.5))
+    squash = b.choice(("tanh",), ("tanh",), ("tanh",), ("softsign",))
+    activations = {"rnn": (squash,), "gru": (gate, squash), "lstm": (gate, squash, squash)}[kind]
+    cell = ops.Cell(kind, activations, b.choice(False, True), b.choice("iofc", "ifco"), b.choice(False, True))
+    width = ops.GATE_COUNTS[kind] * units
+    optional = {
+        "bias": lambda: b.parameter(width),
+        "recurrent_bias": lambda: b.parameter(width),
+        "hidden": lambda: b.parameter(batch, units),
+        "mask": lambda: b.input_like((steps, batch)) > -0.5,
+        "dropout_mask": lambda: ops.as_float(b.input_like((batch, units)) > -1),
+    }
+    if kind == "lstm":
+        optional["cell_state"] = lambda: b.parameter(1, units)
+    if b.number(0, 5) == 0:
+        optional |= {"lengths": lambda: ops.absolute(b.indices((batch,), steps))}
+        optional |= {"peepholes": lambda: b.parameter(3 * units)} if kind == "lstm" else {}
+    weights = b.parameter(width, features) * features**-0.5, b.parameter(width, units) * units**-0.5
+    inputs = ops.RecurrentInputs(x, *weights, **{name: make() for name, make in optional.items() if b.choice(0, 1)})
+    results = ops.recurrent_layer(cell, inputs)
+    return b.choice(*results, sum(results[1:], results[0]))
+
+
 def _unary(op, **attrs):
     return lambda b, x: op(b.untied(x), **attrs)
 
@@ -231,4 +258,5 @@ MOVES = _ANY_RANK | {
     ops.max_pool: _pool(ops.max_pool),
     ops.average_pool: _pool(ops.average_pool),
     ops.batch_norm: _batch_norm,
+    ops.recurrent: _recurrent,
 }

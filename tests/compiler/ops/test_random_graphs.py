@@ -23,7 +23,8 @@ def test_every_operator_has_a_move():
     table = {op for op in vars(ops).values() if isinstance(op, Op) and op.compute and not op.random}
     losses = {ops.cross_entropy, ops.binary_cross_entropy}  # They cannot stand in a network, and have their own tests.
     sizes = {ops.size_list, ops.iota}  # They have no inputs. tests/compiler/test_dynamic_sizes.py covers them.
-    assert {op for op in table - MOVES.keys() if not op.name.endswith("_gradient")} == {*losses, *sizes, ops.convert}
+    markers = {ops.convert, ops.boundary, ops.unfolded}  # Each equals its input.
+    assert {op for op in table - MOVES.keys() if not op.name.endswith("_gradient")} == {*losses, *sizes, *markers}
 
 
 def check(first, seed):

@@ -1,7 +1,8 @@
 """Values (the tensors of a graph), and the operators that compute them.
 
-Every operator has one result, so a computed value is also its node in the graph: it holds its operator, inputs and
-attributes. Calling an operator builds such a value, and simplifies it or folds it to a literal where it can.
+A computed value is also its node in the graph: it holds its operator, inputs and attributes. A node with several
+results is one value for each, and those differ only in the attribute `of`. Calling an operator builds such a value, and
+simplifies it or folds it to a literal where it can.
 
 A shape may have dynamic sizes. What is computed from those and from literals alone, such as a causal mask, cannot be
 folded: it is a *size constant*, which is known as soon as the sizes are.
@@ -226,6 +227,9 @@ class Op:
     - `simplify(*inputs)` returns an equal but simpler value, or None.
     - `on_sizes(*arrays)` is `compute` for object arrays of integers and dynamic sizes. It lets arithmetic on a shape
       fold to a list of sizes, whose static entries are literals again.
+    - `decompose(*inputs)` makes the operator a composite, and builds its results of others. See `ops/composites.py`.
+
+    An `opaque` operator is never folded, even if its inputs are constants.
 
     Two attributes mean the same for all operators: `axes` lists the axes along which a rank-preserving operator works,
     and `shape` is the shape of the result.
@@ -241,6 +245,8 @@ class Op:
     elementwise: bool = False
     random: bool = False
     on_sizes: Callable[..., Any] | None = None
+    decompose: Callable[..., Sequence[Value]] | None = None
+    opaque: bool = False
 
     def __post_init__(self) -> None:
         _OPS[self.name] = self
@@ -264,7 +270,7 @@ class Op:
         # The value is created even if it is folded below, since that checks its size against the limit.
         depends_on_inputs = any(x.depends_on_inputs for x in inputs)
         y = Value(shape, dtype, Role.COMPUTED, op=self, inputs=inputs, attrs=attrs, depends_on_inputs=depends_on_inputs)
-        if depends_on_inputs or not self.compute or self.random:
+        if depends_on_inputs or not self.compute or self.random or self.opaque:
             return y
         if not all(x.role is Role.LITERAL or x.is_size_constant or 0 in x.shape for x in inputs):
             return y

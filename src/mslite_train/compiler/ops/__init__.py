@@ -1,10 +1,12 @@
 """The operator table.
 
-The primitive operators are `Op`s, each with its shape rule, NumPy definition and gradient. All others are functions
-that compose primitives, and so need no gradient or backend support of their own.
+The primitive operators are `Op`s, each with its shape rule, NumPy definition and gradient. So are the composites, which
+stay whole for the backends that have an operator for them. All others are functions that compose those, and so need no
+gradient or backend support of their own.
 """
 
 # ruff: noqa: F403
+from mslite_train.compiler.ops.composites import *
 from mslite_train.compiler.ops.contractions import *
 from mslite_train.compiler.ops.foreign import *
 from mslite_train.compiler.ops.functions import *

@@ -17,6 +17,7 @@ from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Role, Value, require
 from mslite_train.compiler.lora import ALL_LINEAR, LORA_A_SUFFIX, LoRA, TorchModules, module_path_of
+from mslite_train.compiler.passes.composites import expand_composites
 from mslite_train.compiler.passes.parameters import MAX_LISTED_NAMES, matching_parameters
 from mslite_train.compiler.passes.patterns import skip_layout_changes
 from mslite_train.errors import InputError, Option
@@ -36,7 +37,7 @@ def plan_adapters(
     graph: Graph, lora: LoRA, modules: TorchModules, head_weights: Collection[str], trainable_patterns: Sequence[str]
 ) -> Adapters:
     """Return the manifest's record of the adapters. The weights of a new head train in full, and so get none."""
-    dense = _DenseLayers(graph, modules, excluded=head_weights)
+    dense = _DenseLayers(with_recurrent_matmuls(graph), modules, excluded=head_weights)
     trainable = {x for pattern in trainable_patterns for x in matching_parameters(dense.parameters, pattern)}
     layers = _select_layers(dense, lora.targets, trainable)
     for layer in layers:
@@ -56,6 +57,20 @@ def plan_adapters(
         state_keys=modules.state_keys,
         fan_in_fan_out=any(_is_stored_transposed(dense.matmuls[layer][0], layer) for layer in layers),
     )
+
+
+def with_recurrent_matmuls(graph: Graph, weight_names: Container[str] | None = None) -> Graph:
+    """Unroll each recurrent layer that has one of those weights, by default any, so that its matmuls can be adapted."""
+
+    def unroll(y: Value, inputs: Sequence[Value]) -> list[Value] | None:
+        if y.op is not ops.recurrent:
+            return None
+        weights = [skip_layout_changes(x) for x in inputs[1:3]]
+        if not any(x.role is Role.PARAMETER and (weight_names is None or x.name in weight_names) for x in weights):
+            return None
+        return ops.unrolled_for_one_length(ops.cell_of(y), ops.RecurrentInputs.of(inputs), "for its adapters")
+
+    return expand_composites(graph, unroll)
 
 
 def dense_weight_of(y: Value) -> Value | None:

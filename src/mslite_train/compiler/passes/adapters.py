@@ -13,7 +13,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import FLOAT, Graph, Role, Value, constant, rebuild, rewrite
 from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX
-from mslite_train.compiler.passes.adapter_targets import dense_weight_of, layer_name
+from mslite_train.compiler.passes.adapter_targets import dense_weight_of, layer_name, with_recurrent_matmuls
 from mslite_train.formats.msfile.manifest import Adapters
 
 
@@ -45,7 +45,7 @@ def with_lora(graph: Graph, adapters: Adapters) -> Graph:
         hidden = ops.numpy_matmul(ops.dropout(x, keep=1 - adapters.dropout), down, flip_a=x_is_transposed, flip_b=True)
         return rebuild(y, inputs) + ops.numpy_matmul(hidden * (adapters.alpha / adapters.rank), up, flip_b=True)
 
-    return rewrite(graph, rule)
+    return rewrite(with_recurrent_matmuls(graph, set(adapters.layers.values())), rule)
 
 
 def with_adapters_merged(graph: Graph) -> Graph:

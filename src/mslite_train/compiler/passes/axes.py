@@ -51,12 +51,12 @@ def _is_weight(x: Value) -> bool:
 
 
 def created_feature_axes(y: Value) -> set[int] | None:
-    """Return the feature axes of a convolution, softmax, embedding or dense layer, and None for any other node."""
+    """Return the feature axes of a convolution, softmax, embedding, dense or recurrent layer, or else None."""
     if y.op in (ops.conv, ops.conv_transpose):
         return {3}
     if y.op in SOFTMAX_OPS:
         return set(y.attrs["axes"])
-    if y.op is ops.take and _is_weight(y.inputs[0]):
+    if y.op is ops.recurrent or (y.op is ops.take and _is_weight(y.inputs[0])):
         return {y.rank - 1}
     if y.op is ops.matmul and _is_weight(y.inputs[1]):
         return {y.rank - 1}

@@ -6,6 +6,7 @@ backend stores the results in place of the float weights.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ def quantize_frozen_weights(
 ) -> dict[str, QuantizedWeight]:
     """Return the quantized weights by name. `after_each` is called between weights, so that memory can be released."""
     quantized = {}
-    for weight, axis in filter(None, map(_weight_and_channel_axis, graph.values())):
+    for weight, axis in itertools.chain.from_iterable(map(_weights_and_channel_axes, graph.values())):
         is_frozen = weight.role is Role.PARAMETER and weight not in trainable
         if is_frozen and weight.size >= _MIN_WEIGHT_SIZE and weight.name not in quantized:
             quantized[weight.name] = _quantize(weight, axis)
@@ -40,12 +41,14 @@ def quantize_frozen_weights(
     return quantized
 
 
-def _weight_and_channel_axis(y: Value) -> tuple[Value, int] | None:
-    """Match an embedding, a dense layer or a convolution. Depthwise convolutions have too few weights to matter."""
+def _weights_and_channel_axes(y: Value) -> list[tuple[Value, int]]:
+    """Match an embedding, a convolution, or a dense or recurrent layer. Depthwise filters are too small to matter."""
     if y.op is ops.take and y.attrs["axes"] == (0,) and y.inputs[0].rank == 2:
-        return y.inputs[0], 0
+        return [(y.inputs[0], 0)]
+    if y.op is ops.recurrent:
+        return [(x.inputs[0], 1) if x.op is ops.transpose else (x, 0) for x in y.inputs[1:3]]
     is_layer = (y.op is ops.matmul and y.inputs[1].rank == 2) or (y.op is ops.conv and y.attrs["groups"] == 1)
-    return (y.inputs[1], channel_axis(y)) if is_layer else None
+    return [(y.inputs[1], channel_axis(y))] if is_layer else []
 
 
 def _quantize(weight: Value, axis: int) -> QuantizedWeight:

@@ -10,8 +10,14 @@ from mslite_train.compiler.ir import Graph, Value, rebuild, rewrite
 
 
 def pool_keeping_infinity(pool: Value, x: Value) -> Value:
-    """Return the node `pool` applied to `x`, with the workaround."""
-    return rebuild(pool, [x * 0.5]) * 2
+    """Return the node `pool` applied to `x`, with the workaround. The bridge's max pool needs none, and is told."""
+
+    def decompose(images: Value) -> list[Value]:
+        return [rebuild(pool, [images * 0.5]) * 2]
+
+    if pool.op is not ops.max_pool:
+        return decompose(x)[0]
+    return ops.with_boundaries(ops.ListedComposite("max_pool"), decompose, [x])[0]
 
 
 def without_pool_workaround(graph: Graph) -> Graph:

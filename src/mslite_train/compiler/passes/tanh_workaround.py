@@ -13,9 +13,13 @@ TANH_SATURATION = 10  # From here on, tanh is 1 in float32.
 
 
 def tanh_by_halving(x: Value) -> Value:
-    """Return `tanh(x)` with the workaround. The bridge's tuned plan knows these nodes, and runs its own tanh."""
-    t = ops.tanh(x * 0.5)
-    return (t + t) / (ops.square(t) + 1)
+    """Return `tanh(x)` with the workaround. It is listed as a composite, so that the bridge can run its own tanh."""
+
+    def decompose(marked: Value) -> list[Value]:
+        t = ops.tanh(marked * 0.5)
+        return [(t + t) / (ops.square(t) + 1)]
+
+    return ops.with_boundaries(ops.ListedComposite("tanh"), decompose, [x])[0]
 
 
 def without_tanh_workaround(graph: Graph) -> Graph:

@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from mslite_train.errors import ModelError
+from mslite_train.formats.msfile.composites import CompositeTable, matched_to_tensors
 from mslite_train.formats.msfile.constraints import Constraint
 from mslite_train.formats.msfile.structure import Graph, Shape, Tensor
 from mslite_train.limits import MAX_FILE_BYTES
@@ -186,6 +187,7 @@ class Manifest:
     # For each setting, such as momentum, its value in each group of parameters. This is only a record: the optimizer
     # nodes decide what a step does.
     optimizer_settings: Mapping[str, tuple[Number, ...]] = field(default_factory=dict)
+    composites: CompositeTable | None = None  # None in a file of an earlier release, which had no such table.
 
     @property
     def has_frozen_base(self) -> bool:
@@ -343,6 +345,7 @@ def _match_to_graph(manifest: Manifest, graph: Graph) -> Manifest:
         batch_axes=batch_axes,
         classifiers=classifiers,
         constraints=constraints,
+        composites=manifest.composites and matched_to_tensors(manifest.composites, shapes),
     )
 
 

@@ -16,6 +16,7 @@ from mslite_train.compiler.backends.ms.workarounds import (
 )
 from mslite_train.compiler.backends.ms.writer import LoweredFile, Writer
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions
+from mslite_train.compiler.passes.composites import with_composites_listed
 from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.repairs import with_repairs
@@ -37,7 +38,7 @@ def lower_with_sizes(
     The parameters in `int8_weights` are stored as int8. With `computes_sizes`, the file is an export, which has to
     work at any size: of its size constants, only lists of sizes and ranges are left to the caller.
     """
-    graph, input_ranges = with_int32(split_grouped_convolutions(graph, training=False))
+    graph, input_ranges = with_int32(split_grouped_convolutions(with_composites_listed(graph), training=False))
     graph = without_common_subexpressions(apply_workarounds(graph, input_ranges, any_size=computes_sizes))
     writer = Writer(graph, int8_weights, computes_sizes=computes_sizes)
     for value in graph.values():

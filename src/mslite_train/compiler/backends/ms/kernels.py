@@ -387,6 +387,8 @@ EMITTERS: dict[Op, Emitter] = {
     ops.cross_entropy_gradient: _single_node("SparseSoftmaxCrossEntropyWithLogits", is_grad=True),
     ops.binary_cross_entropy: _single_node("SigmoidCrossEntropyWithLogits"),
     ops.gradient_of: _gradient_of,
+    ops.boundary: Writer.boundary,
+    ops.unfolded: lambda writer, y, x: writer[x],
     ops.sgd: _single_node("SGD"),
     ops.adam: _single_node("Adam"),
     ops.assign: _single_node("Assign"),

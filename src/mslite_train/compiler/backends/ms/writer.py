@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.backends.ms.composites import CompositeList
 from mslite_train.compiler.ir import (
     BOOL,
     FLOAT,
@@ -143,6 +144,7 @@ class Writer:
         self.reader_counts = Counter(x for y in graph.values() for x in y.inputs)
         self.outputs_of: dict[object, tuple[int, ...]] = {}  # All outputs of the nodes that have several.
         self.bool_tensors: dict[Value, int] = {}  # The tensors of bool that comparisons gave.
+        self._composites = CompositeList()
         self.sized = graph.has_baked_sizes  # Whether the file holds for its present input sizes only.
         self.inputs = [self._input(x) for x in graph.inputs]
         self._indices: dict[Value, int] = {}
@@ -232,7 +234,20 @@ class Writer:
         types = {"src_t": TYPE_CODES[values.dtype], "dst_t": FLOAT32}
         (floats,) = self.multi_output_node("QuantDTypeCast", [values_index], [msfile.Tensor("", x.shape)], **types)
         self.nodes[-1] = replace(self.nodes[-1], quantization=Quantization.NONE)
-        return self.node("MulFusion", floats, scales_index, result=x.shape)
+        weight = self.node("MulFusion", floats, scales_index, result=x.shape)
+        listed = ops.ListedComposite("int8_weight", {"is_dense": is_dense})
+        self._composites.add_whole(listed, [values_index, scales_index], weight)
+        return weight
+
+    def boundary(self, y: Value, x: Value) -> int:
+        """Emit a `boundary`. What a composite computes must be a tensor of its own, so that a kernel can write it."""
+        index = self[x]
+        is_computed = y.attrs["side"] in ("results", "operand_gradients")
+        is_latest_result = bool(self.nodes) and self.nodes[-1].outputs == (index,)
+        if is_computed and not (is_latest_result and self.reader_counts[x] == 1 and x.op is not ops.boundary):
+            index = self.copy(index)
+        self._composites.add(y.attrs["listed"], y.attrs["side"], y.attrs["position"], index)
+        return index
 
     def multi_output_node(
         self, op: str, inputs: Iterable[int], outputs: Iterable[msfile.Tensor], **attrs: Any
@@ -292,7 +307,8 @@ class Writer:
                 y.op is not ops.uniform, f"its layer {y.layer!r} draws numbers for neither dropout nor stochastic depth"
             )
             self._indices[y] = emitters[y.op](self, y, *y.inputs)
-            if y.name and y.phase is Phase.FORWARD and self._indices[y] >= first_new_index and y.dtype != BOOL:
+            has_own_tensor = self._indices[y] >= first_new_index or y.attrs.get("side") == "results"
+            if y.name and y.phase is Phase.FORWARD and has_own_tensor and y.dtype != BOOL:
                 self._preferred_names[self._indices[y]] = y.name.replace("\0", "")
         elif y.depends_on_inputs:
             index = self.inputs[self.graph.inputs.index(y)]
@@ -413,6 +429,7 @@ class Writer:
             ),
             gradients={name_of(x.inputs[0]): name_of(x) for x in self._indices if x.op is ops.gradient_of},
             clip_norm=graph.clip_norm,
+            composites=self._composites.table(lambda index: self.tensors[index].name),
             scales={name_of(x): self.tensors[scales].name for x, (_, scales) in self._int8_tensors.items()},
             classifiers={
                 renamed[term.outputs[0]]: Classifier(*astuple(term.classifier))

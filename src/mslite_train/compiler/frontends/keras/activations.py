@@ -34,6 +34,15 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     **dict.fromkeys(("silu", "swish"), ops.swish),
     **dict.fromkeys(("hard_silu", "hard_swish"), ops.hard_swish),
 }
+_RECURRENT_ACTIVATIONS: dict[str, ops.NamedActivation] = {
+    **{name: (name,) for name in ("sigmoid", "tanh", "relu", "softplus", "softsign", "gelu", "swish")},
+    "silu": ("swish",),
+    "linear": ("affine", 1.0, 0.0),
+    "relu6": ("clip", 0.0, 6.0),
+    "hard_tanh": ("clip", -1.0, 1.0),
+    "leaky_relu": ("leaky_relu", 0.2),
+    "elu": ("elu", 1.0),
+}
 # A Keras 2 file has only the name of a custom activation, and these names do not settle what it computes.
 _UNKNOWN_TO_KERAS_2 = ("celu", "hard_tanh")
 
@@ -55,10 +64,26 @@ def apply_relu_layer(x: Value, options: Any) -> Value:
 def activation_of(call: Call, option: str = "activation") -> Callable[[Value], Value]:
     """Return the function that the layer's `option` names, or serializes as an object."""
     entry = call.get(option, "linear")
+    if isinstance(entry, dict) and is_builtin(entry) and entry["class_name"] in ("ReLU", "LeakyReLU"):
+        return lambda x: apply_relu_layer(x, entry["config"])
+    name = _activation_name(call, entry)
+    if name == "hard_sigmoid" and call.is_keras_2:  # Keras 3 changed the slope to 1/6.
+        return lambda x: ops.clip(x * 0.2 + 0.5, 0, 1)
+    require(name in ACTIVATIONS, f"its {option} {name!r} is not supported. Export the model as TFLite or ONNX")
+    return ACTIVATIONS[name]
+
+
+def recurrent_activation_of(call: Call, option: str) -> ops.NamedActivation | Callable[[Value], Value]:
+    """Return the same by the name under which a loop can hold it, if it has one."""
+    name = _activation_name(call, call.get(option, "linear"))
+    if name == "hard_sigmoid":
+        return "hard_sigmoid", 0.2 if call.is_keras_2 else 1 / 6, 0.5
+    return _RECURRENT_ACTIVATIONS.get(name) or activation_of(call, option)
+
+
+def _activation_name(call: Call, entry: Any) -> str:
     if not isinstance(entry, dict):
         name = entry
-    elif is_builtin(entry) and entry["class_name"] in ("ReLU", "LeakyReLU"):
-        return lambda x: apply_relu_layer(x, entry["config"])
     elif is_builtin(entry) and entry["class_name"] == "function":
         name = entry["config"]
     else:
@@ -67,7 +92,4 @@ def activation_of(call: Call, option: str = "activation") -> Callable[[Value], V
             name = f"custom {name}"
     if call.is_keras_2 and (name in _UNKNOWN_TO_KERAS_2 or (name == "gelu" and not call.is_since(2, 4))):
         name = f"custom {name}"
-    if name == "hard_sigmoid" and call.is_keras_2:  # Keras 3 changed the slope to 1/6.
-        return lambda x: ops.clip(x * 0.2 + 0.5, 0, 1)
-    require(name in ACTIVATIONS, f"its {option} {name!r} is not supported. Export the model as TFLite or ONNX")
-    return ACTIVATIONS[name]
+    return str(name)

@@ -1,4 +1,4 @@
-"""The rules for Keras's recurrent layers, which are unrolled over time, and for Bidirectional and TimeDistributed.
+"""The rules for Keras's recurrent layers, and for Bidirectional and TimeDistributed.
 
 A rule takes the `Call` of `call.py` and the layer's arguments, and builds the layer from the compiler's operators.
 """
@@ -9,76 +9,57 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.keras.activations import activation_of
+from mslite_train.compiler.frontends.keras.activations import recurrent_activation_of
 from mslite_train.compiler.frontends.keras.call import Call, MaskedValue, Rule
 from mslite_train.compiler.frontends.keras.layer_tree import MODELS, RECURRENT, Layer
 from mslite_train.compiler.frontends.keras.layers import as_boolean
 from mslite_train.compiler.ir import FLOAT, Value, require
-from mslite_train.limits import MAX_NODES
 
-Step = Callable[..., list[Value]]  # Takes one time step of the projected input and the states, and returns new states.
-_GATES = {"SimpleRNN": 1, "GRU": 3, "LSTM": 4}
-_NODES_PER_GATE = 5  # An estimate for one time step, to refuse a long sequence before it is unrolled.
+_KINDS = {"SimpleRNN": "rnn", "GRU": "gru", "LSTM": "lstm"}
 
 
-def _cell(call: Call, x: Value) -> tuple[Value, Step]:
-    """Return the input's projection onto the gates at all time steps, and the function for one step.
-
-    Each sample has one dropout mask for all time steps.
-    """
+def _cell(call: Call) -> ops.Cell:
     call.ignore("unroll", "implementation", "unit_forget_bias", "use_bias", "use_cudnn")
-    kind = call.layer.kind
+    kind = _KINDS[call.layer.kind]
+    activation = recurrent_activation_of(call, "activation")
+    gate_activation = recurrent_activation_of(call, "recurrent_activation")
+    activations = {
+        "rnn": (activation,),
+        "gru": (gate_activation, activation),
+        "lstm": (gate_activation, activation, activation),
+    }
+    return ops.Cell(
+        kind,
+        activations[kind],
+        reverse=bool(call.get("go_backwards")),
+        gate_order="ifco",
+        reset_after=kind == "gru" and bool(call.get("reset_after")),
+    )
+
+
+def _inputs(call: Call, cell: ops.Cell, x: Value) -> ops.RecurrentInputs:
+    """Return the layer's input and weights. Each sample has one dropout mask for all time steps."""
     units = call.get("units")
     batch_size, _, features = x.shape
-    width = _GATES[kind] * units
-    # Such a GRU applies its reset gate after the recurrent matmul, which then has a bias of its own.
-    reset_after = kind == "GRU" and call.get("reset_after")
+    width = ops.GATE_COUNTS[cell.kind] * units
     x = call.dropout(x, call.get("dropout"), (batch_size, 1, features))
-    projected = ops.numpy_matmul(x, call.weight("kernel", (features, width)))
-    recurrent_kernel = call.weight("recurrent_kernel", (units, width))
-    input_bias = recurrent_bias = None
+    kernel = ops.permute(call.weight("kernel", (features, width)), (1, 0))
+    recurrent_kernel = ops.permute(call.weight("recurrent_kernel", (units, width)), (1, 0))
+    bias = recurrent_bias = None
     if "bias" in call.layer.weights:
-        input_bias = call.weight("bias", (2, width) if reset_after else (width,))
-        if reset_after:
-            input_bias, recurrent_bias = (ops.select(input_bias, 0, row) for row in (0, 1))
+        # A GRU that resets after the recurrent matmul has a second bias for that.
+        bias = call.weight("bias", (2, width) if cell.reset_after else (width,))
+        if cell.reset_after:
+            bias, recurrent_bias = (ops.select(bias, 0, row) for row in (0, 1))
     dropout_mask = call.dropout(ops.full((batch_size, units), 1, FLOAT), call.get("recurrent_dropout"))
-    activation = activation_of(call)
-    gate_activation = activation_of(call, "recurrent_activation")
-    kernels = [recurrent_kernel]
-    if kind == "GRU" and not reset_after:  # The candidate's part multiplies the state only after the reset.
-        kernels = ops.split(recurrent_kernel, 1, [2 * units, units])
-
-    def project_state(hidden: Value, kernel: Value = kernels[0]) -> Value:
-        if dropout_mask.fill_value != 1:
-            hidden = hidden * dropout_mask
-        y = ops.numpy_matmul(hidden, kernel)
-        return y + recurrent_bias if recurrent_bias else y
-
-    def split_gates(y: Value) -> list[Value]:
-        return ops.split(y, 1, [units] * (y.shape[1] // units))
-
-    def simple_rnn(step: Value, hidden: Value) -> list[Value]:
-        return [activation(step + project_state(hidden))]
-
-    def gru(step: Value, hidden: Value) -> list[Value]:
-        from_input = split_gates(step)
-        from_state = split_gates(project_state(hidden))
-        update = gate_activation(from_input[0] + from_state[0])
-        reset = gate_activation(from_input[1] + from_state[1])
-        after_reset = reset * from_state[2] if reset_after else project_state(reset * hidden, kernels[1])
-        candidate = activation(from_input[2] + after_reset)
-        return [candidate + update * (hidden - candidate)]
-
-    def lstm(step: Value, hidden: Value, cell: Value) -> list[Value]:
-        input_gate, forget_gate, candidate, output_gate = split_gates(step + project_state(hidden))
-        cell = gate_activation(forget_gate) * cell + gate_activation(input_gate) * activation(candidate)
-        return [gate_activation(output_gate) * activation(cell), cell]
-
-    steps: dict[str, Step] = {"SimpleRNN": simple_rnn, "GRU": gru, "LSTM": lstm}
-    return projected + input_bias if input_bias else projected, steps[kind]
+    time_first = ops.move_axis(x, 1, 0)
+    return ops.RecurrentInputs(time_first, kernel, recurrent_kernel, bias, recurrent_bias, dropout_mask=dropout_mask)
 
 
-def _recurrent(call: Call, x: Any, initial_state: Any = None, mask: MaskedValue | None = None) -> Any:
+def _recurrent(
+    call: Call, x: Any, initial_state: Any = None, mask: MaskedValue | None = None, keeps_time_order: bool = False
+) -> Any:
+    """A layer that goes backwards lists its outputs as it computes them, unless it is to keep the order of time."""
     if isinstance(x, list):  # Keras 2 lists the states with the input.
         x, *initial_state = x
     require(not call.get("stateful"), "it is stateful, and no state is kept between batches. Pass that as an input")
@@ -86,36 +67,42 @@ def _recurrent(call: Call, x: Any, initial_state: Any = None, mask: MaskedValue 
         call.refuse_training(
             "has a cell with an activity_regularizer, which is not supported. Give it to the layer instead"
         )
-    batch_size, steps, _ = x.value.shape
-    length = int(steps)  # Unrolling makes a dynamic length static.
     step_mask = as_boolean(mask.value) if mask else x.mask
-    nodes = length * _GATES[call.layer.kind] * _NODES_PER_GATE
-    require(nodes <= MAX_NODES, f"its {length} steps unroll to {nodes} nodes, and the limit is {MAX_NODES}")
-    projected, step = _cell(call, ops.as_float(x.value))
-    zeros = ops.full((batch_size, call.get("units")), 0, FLOAT)
+    cell = _cell(call)
+    inputs = _inputs(call, cell, ops.as_float(x.value))._replace(mask=step_mask and ops.move_axis(step_mask, 1, 0))
     if isinstance(initial_state, MaskedValue):
         initial_state = [initial_state]
     if initial_state:
-        states = [state.value for state in initial_state]
-    else:
-        states = [zeros, zeros] if call.layer.kind == "LSTM" else [zeros]
-    repeats_output = not call.get("zero_output_for_mask")
-    outputs: list[Value] = []
-    for time in reversed(range(length)) if call.get("go_backwards") else range(length):
-        new_states = step(ops.select(projected, 1, time), *states)
-        if step_mask:  # A masked step keeps the states, and gives the last output again or zeros.
-            is_kept = ops.narrow(step_mask, 1, time, 1)
-            outputs.append(ops.where(is_kept, new_states[0], outputs[-1] if outputs and repeats_output else zeros))
-            states = [ops.where(is_kept, new, old) for new, old in zip(new_states, states, strict=True)]
-        else:
-            outputs.append(new_states[0])
-            states = new_states
+        require(len(initial_state) == cell.state_count, f"it needs {cell.state_count} initial states")
+        cell_state = initial_state[1].value if cell.kind == "lstm" else None
+        inputs = inputs._replace(hidden=initial_state[0].value, cell_state=cell_state)
+    sequence, *states = ops.recurrent_layer(cell, inputs)
+    has_output = _steps_with_output(call, cell, inputs)
     if call.get("return_sequences"):
+        if has_output:
+            sequence = ops.where(has_output, sequence, 0)
+        if cell.reverse and not keeps_time_order:
+            sequence = ops.slice_axis(sequence, 0, slice(None, None, -1))
         # From Keras 3.16 on, the next layer gets no mask.
-        y = MaskedValue(ops.stack(outputs, 1), None if call.is_since(3, 16) else step_mask)
+        y = MaskedValue(ops.move_axis(sequence, 0, 1), None if call.is_since(3, 16) else step_mask)
+    elif has_output:
+        last_step = 0 if cell.reverse else sequence.shape[0] - 1
+        y = MaskedValue(ops.where(ops.select(has_output, 0, last_step), states[0], 0))
     else:
-        y = MaskedValue(outputs[-1])
+        y = MaskedValue(states[0])
     return [y, *(MaskedValue(state) for state in states)] if call.get("return_state") else y
+
+
+def _steps_with_output(call: Call, cell: ops.Cell, inputs: ops.RecurrentInputs) -> Value | None:
+    """Return where the output is the hidden state and not zero, in the shape (time, batch, 1). None means everywhere.
+
+    A masked step gives zeros, or the last output again, which before the first unmasked step is zeros too.
+    """
+    zeroes_masked_steps = call.get("zero_output_for_mask")
+    if not inputs.mask or not (zeroes_masked_steps or inputs.hidden):
+        return None
+    mask = ops.unsqueeze(inputs.mask, 2)
+    return mask if zeroes_masked_steps else ops.cumsum(ops.as_float(mask), axes=(0,), reverse=cell.reverse) > 0
 
 
 _MERGE_MODES: dict[str | None, Callable[[Value, Value], list[Value]]] = {
@@ -133,15 +120,18 @@ def _bidirectional(call: Call, x: Any, initial_state: Sequence[MaskedValue] | No
         x, *initial_state = x
     states = list(initial_state or ())
     half = len(states) // 2
+    forward_layer, backward_layer = call.layer.wrapped.values()
+    goes_backwards = bool(backward_layer.config.get("go_backwards"))
     results = []
-    for layer, layer_states in zip(call.layer.wrapped.values(), (states[:half], states[half:]), strict=True):
+    for layer, layer_states in (forward_layer, states[:half]), (backward_layer, states[half:]):
         layer.config["zero_output_for_mask"] = layer.config["return_sequences"]
-        result = call.state.run(layer, [x], {"initial_state": layer_states, "mask": mask}, call.training)
+        options = {"initial_state": layer_states, "mask": mask, "keeps_time_order": layer is backward_layer}
+        result = call.state.run(layer, [x], options, call.training)
         results.append(result if isinstance(result, list) else [result])
     forward, *forward_states = results[0]
     backward, *backward_states = results[1]
     backward_value = backward.value
-    if backward_value.rank == 3:  # A sequence is put back in the order of time.
+    if backward_value.rank == 3 and not goes_backwards:  # Keras reverses that layer's sequence, whichever way it ran.
         backward_value = ops.slice_axis(backward_value, 1, slice(None, None, -1))
     merged = _MERGE_MODES[call.get("merge_mode")](forward.value, backward_value)
     outputs = [*(MaskedValue(y, forward.mask) for y in merged), *forward_states, *backward_states]

@@ -32,6 +32,7 @@ from mslite_train.compiler.frontends.quantized_ranges import DEQUANTIZED_NOTICE
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import FLOAT, Array, DType, Graph, Role, Shape, Value, constant, empty, literal, require
 from mslite_train.compiler.passes.cleanup import with_stochastic_depth
+from mslite_train.compiler.passes.last_steps import with_last_steps_as_states
 from mslite_train.compiler.passes.masked_softmax import with_safe_masked_softmax
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, decode_metadata
@@ -97,7 +98,7 @@ def open_onnx(
         importer = Importer(model, constants.hints, constant_values | input_values | empty_cache, opset, hoisted)
         outputs = _import_outputs(importer, graph)
         network = Graph(tuple(input_values.values()), outputs, has_baked_sizes=bool(importer.size_dependent_layers))
-        return with_safe_masked_softmax(with_stochastic_depth(network))
+        return with_safe_masked_softmax(with_stochastic_depth(with_last_steps_as_states(network)))
 
     names = (*constants.arrays, *(node.name for node in graph.node))
     return Source(

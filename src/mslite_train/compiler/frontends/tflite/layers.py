@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +32,13 @@ ACTIVATIONS: dict[int, Callable[[Value], Value]] = {
     _RELU_N1_TO_1: lambda x: ops.clip(x, -1, 1),
     _RELU6: lambda x: ops.clip(x, 0, 6),
     _TANH: ops.tanh,
+}
+_LSTM_ACTIVATIONS: dict[int, ops.NamedActivation] = {
+    NO_ACTIVATION: ("affine", 1.0, 0.0),
+    _RELU: ("relu",),
+    _RELU_N1_TO_1: ("clip", -1.0, 1.0),
+    _RELU6: ("clip", 0.0, 6.0),
+    _TANH: ("tanh",),
 }
 
 
@@ -134,14 +141,8 @@ def _resize(*, linear: bool) -> Rule:
     return rule
 
 
-def _join_gates(gates: Sequence[Any]) -> Value:
-    """Join the weights of an LSTM's four gates, from the file's order into ONNX's."""
-    input_gate, forget_gate, cell_gate, output_gate = gates
-    return ops.join([input_gate, output_gate, forget_gate, cell_gate], 0)
-
-
 def _lstm(op: Operator, x: Value, *others: Value | None) -> Value:
-    """Unroll a whole LSTM layer. Each call starts from a state of zeros, so its two state inputs are not read."""
+    """Each call of the layer starts from a state of zeros, so its two state inputs are not read."""
     input_weights = others[0:4]
     recurrent_weights = others[4:8]
     peepholes = others[8:11]
@@ -150,24 +151,15 @@ def _lstm(op: Operator, x: Value, *others: Value | None) -> Value:
     layer_norms = others[19:]
     require(all((*input_weights, *recurrent_weights, *biases)), "it lacks a gate")
     require(not any((*peepholes, *projection, *layer_norms)), "it has peepholes, a projection or layer norms")
-    cell_clip = op.options["clip"]
-    activation = ACTIVATIONS[op.options["squash"]]
+    activation = _LSTM_ACTIVATIONS[op.options["squash"]]
+    cell = ops.Cell(
+        "lstm", (("sigmoid",), activation, activation), gate_order="ifco", cell_clip=max(op.options["clip"], 0.0)
+    )
     time_first = op.options["time_first"]
-
-    def step(cell: ops.Cell, projected: Value, hidden: Value, memory: Value) -> list[Value]:
-        gates = ops.split(projected + cell.project_state(hidden), 1, [hidden.shape[1]] * 4)
-        input_gate, output_gate, forget_gate, candidate = gates
-        memory = ops.sigmoid(forget_gate) * memory + ops.sigmoid(input_gate) * activation(candidate)
-        if cell_clip > 0:
-            memory = ops.clip(memory, -cell_clip, cell_clip)
-        return [ops.sigmoid(output_gate) * activation(memory), memory]
-
     if not time_first:
         x = ops.move_axis(x, 0, 1)
-    projected = ops.numpy_matmul(x, _join_gates(input_weights), flip_b=True) + _join_gates(biases)
-    recurrent_matrix = _join_gates(recurrent_weights)
-    zeros = ops.full((x.shape[1], recurrent_matrix.shape[1]), 0, FLOAT)
-    y, *_ = ops.unroll(step, ops.Cell(recurrent_matrix, None, ()), projected, [zeros, zeros], None, reverse=False)
+    weights = (ops.join([gate for gate in gates if gate], 0) for gates in (input_weights, recurrent_weights, biases))
+    y, *_ = ops.recurrent_layer(cell, ops.RecurrentInputs(x, *weights))
     return y if time_first else ops.move_axis(y, 0, 1)
 
 

@@ -15,11 +15,11 @@ from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, constant_dat
 def _is_layer(y: Value) -> bool:
     """Whether `y` is a layer whose result is no probability, whatever its input is.
 
-    That holds for a batch norm, and for weights that are unknown, all zero, or negative in places. Other weights may
-    just average their input.
+    That holds for a batch norm, a recurrent layer, and for weights that are unknown, all zero, or negative in places.
+    Other weights may just average their input.
     """
     if y.op not in LINEAR_LAYER_OPS or all(x.depends_on_inputs for x in y.inputs):
-        return y.op is ops.batch_norm
+        return y.op in (ops.batch_norm, ops.recurrent)
     weights = constant_data(min(y.inputs, key=lambda x: x.depends_on_inputs))
     # The first few weights nearly always settle it, which saves reading a large matrix.
     return weights is None or weights.flat[:64].min() < 0 or weights.min() < 0 or not weights.any()
