@@ -157,7 +157,7 @@ def difference(data, sources):
     )
     for old, new in zip((*parsed.nodes, *parsed.tensors), (*mutated.nodes, *mutated.tensors), strict=False):
         if old != new and type(old) is type(new):
-            fields = {name: value for name, value in vars(new).items() if value != vars(old)[name]}
+            fields = {name: getattr(new, name) for name in new.__slots__ if getattr(new, name) != getattr(old, name)}
             if "attrs" in fields:
                 fields["attrs"] = {k: v for k, v in new.attrs.items() if old.attrs.get(k) != v}
             if fields.get("data"):

@@ -81,3 +81,25 @@ def test_mutants_that_pass_do_not_crash():
     # The checks are tuned to the bundled runtime, which checks much again. The official one gets fewer mutants.
     done = run_python(f"import mutants, sys; sys.exit(bool(mutants.main(0, {40 if OFFICIAL else 200})))")
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_nodes_that_differ_in_one_thing_get_their_own_shapes():
+    sizes = [msfile.Tensor("sizes").with_value(np.array(shape, np.int32)) for shape in ((6, 1), (1, 6))]
+    tensors = (msfile.Tensor("x", (2, 3)), *sizes, *[msfile.Tensor("result")] * 5)
+    nodes = (
+        msfile.Node("rows", "Concat", (0, 0), (3,), {"axis": 0}),
+        msfile.Node("columns", "Concat", (0, 0), (4,), {"axis": 1}),
+        msfile.Node("more columns", "Concat", (0, 4), (5,), {"axis": 1}),
+        msfile.Node("tall", "Reshape", (0, 1), (6,)),
+        msfile.Node("wide", "Reshape", (0, 2), (7,)),
+    )
+    values = infer_shapes(msfile.Graph(tensors, nodes, (0,), (7,)))
+    assert [value.shape for value in values[3:]] == [(4, 3), (2, 6), (2, 9), (6, 1), (1, 6)]
+
+
+def test_an_optimizer_with_shared_state_is_refused_after_a_sound_one_of_the_same_shapes():
+    sound = msfile.Node("sound", "ApplyMomentum", (0, 1, 2, 3, 4), (5,))
+    shared = msfile.Node("shared", "ApplyMomentum", (0, 0, 2, 3, 4), (6,))
+    graph = msfile.Graph((msfile.Tensor("x", (1,)),) * 7, (sound, shared), (0, 1, 2, 3, 4), (6,))
+    with pytest.raises(mt.ModelError, match=r"'shared'.*two parts of its state"):
+        infer_shapes(graph)

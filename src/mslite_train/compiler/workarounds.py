@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from mslite_train.formats.msfile import Graph, edits
 from mslite_train.formats.msfile.faults import uncorrected_tanh_nodes
-from mslite_train.formats.msfile.manifest import read_manifest
+from mslite_train.formats.msfile.manifest import MANIFEST_PREFIX
 from mslite_train.formats.msfile.roles import NETWORK_SCOPE
 
 
@@ -27,4 +27,4 @@ def with_workarounds(graph: Graph) -> Graph:
 
 def _is_from_this_compiler(graph: Graph) -> bool:
     # A manifest alone does not tell: a file from elsewhere gets one when it is saved with class names.
-    return bool(read_manifest(graph)) and any(node.name.startswith(NETWORK_SCOPE) for node in graph.nodes)
+    return graph.name.startswith(MANIFEST_PREFIX) and any(node.name.startswith(NETWORK_SCOPE) for node in graph.nodes)

@@ -12,7 +12,7 @@ from mslite_train import capi
 from mslite_train.arguments import as_array
 from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.formats.msfile import Graph
-from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.msfile.manifest import Manifest, Term
 from mslite_train.formats.msfile.roles import index_limits
 from mslite_train.formats.msfile.sizes import DynamicSizes, SizeChoice
 from mslite_train.runtime.arrays import Array, InputSpec, TensorInfo, to_input_shape
@@ -61,8 +61,10 @@ class Interface:
         self.batch_size = next((info.shape[axes[info.name]] for info in inputs if info.name in axes), 1)
         self.output_batch_axes = [axes.get(info.name, 0) for info in outputs]
         # For each input of class labels, by name: the position of its output, and that output's class axis.
-        self._class_axes: dict[str, tuple[int, int]] = {}
-        limits = index_limits(graph)
+        self._class_axes = _find_class_axes(manifest, inputs, outputs)
+        # The limit of those labels is the size of that axis. The limits of other indices take a search of the graph.
+        other_inputs = [i for i, info in zip(graph.inputs, inputs, strict=True) if info.name not in self._class_axes]
+        limits = index_limits(graph, other_inputs)
         self.input_specs = [
             self._describe_input(manifest, info, limits.get(index))
             for info, index in zip(inputs, graph.inputs, strict=True)
@@ -89,17 +91,14 @@ class Interface:
         quantized = manifest.quantized.get(info.name)
         slot = InputSpec(info, index_limit, bounds if needs_bounds else None, batch_axis, quantized=quantized)
 
-        term = next((term for term in manifest.terms if term.labels == (info.name,)), None)
+        term = _term_with_labels(manifest, info.name)
         if term is None:
             return slot
-        output_name = term.outputs[0]
-        classifier = manifest.classifiers.get(output_name)
-        if classifier and classifier.axis is not None:
-            position = [output.name for output in self.outputs].index(output_name)
-            self._class_axes[info.name] = position, classifier.axis
-            class_count = self.outputs[position].shape[classifier.axis]
+        if info.name in self._class_axes:
+            position, axis = self._class_axes[info.name]
+            class_count = self.outputs[position].shape[axis]
             slot = replace(slot, index_limit=class_count, bounds=None, ignored_label=term.ignored)
-        return replace(slot, output_name=output_name) if len(term.outputs) == 1 else slot
+        return replace(slot, output_name=term.outputs[0]) if len(term.outputs) == 1 else slot
 
     def for_data(self, features: Sequence[object]) -> Interface:
         """Return the interface for the sizes that these arrays, one for each feature, give the dynamic dimensions.
@@ -186,6 +185,23 @@ class Interface:
                 if size != shape[axis]:
                     raise InputError(f"{slot} has {shape[axis]} along axis {axis}, and {first_input!r} has {size}.")
         return sizes
+
+
+def _term_with_labels(manifest: Manifest, input_name: str) -> Term | None:
+    return next((term for term in manifest.terms if term.labels == (input_name,)), None)
+
+
+def _find_class_axes(
+    manifest: Manifest, inputs: Iterable[TensorInfo], outputs: Iterable[TensorInfo]
+) -> dict[str, tuple[int, int]]:
+    output_names = [output.name for output in outputs]
+    class_axes = {}
+    for info in inputs:
+        term = _term_with_labels(manifest, info.name)
+        classifier = manifest.classifiers.get(term.outputs[0]) if term else None
+        if term and classifier and classifier.axis is not None:
+            class_axes[info.name] = output_names.index(term.outputs[0]), classifier.axis
+    return class_axes
 
 
 def _check_size(dimensions: DynamicSizes, name: str, size: int, subject: str) -> None:

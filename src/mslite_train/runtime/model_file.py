@@ -56,7 +56,8 @@ class ModelFile:
             self.sizes = read_sizes(graph, self.manifest)
         except ModelError as error:
             raise ModelError(f"The model cannot be used: {error}.") from None
-        self.graph = self._without_values(graph, {tensor.name for tensor in graph.tensors if tensor.type == FLOAT32})
+        float_constants = {tensor.name for tensor in graph.tensors if tensor.data and tensor.type == FLOAT32}
+        self.graph = self._without_values(graph, float_constants)
         self.dropout_layers = masks.dropout_layers(self.graph)
         self.has_training_norms = bool(batch_norms.training_norms(self.graph))
         self._has_single_value_norms: dict[tuple[int, ...], bool] = {}  # By the key of a choice of sizes.

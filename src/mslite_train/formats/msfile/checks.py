@@ -5,13 +5,15 @@ The checks cover indices, each tensor by itself, the manifest, the order of the 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile.enums import DTYPES, TensorKind
 from mslite_train.formats.msfile.manifest import read_manifest
 from mslite_train.formats.msfile.shapes import infer_shapes
-from mslite_train.formats.msfile.structure import Graph, Tensor
+from mslite_train.formats.msfile.structure import Graph, Shape, Tensor
 from mslite_train.limits import MAX_RANK, MAX_TENSOR_BYTES
 
 # The valid type codes besides DTYPES: strings, lists of tensors and the like, unsized numbers, and complex numbers.
@@ -30,7 +32,8 @@ def check(graph: Graph) -> None:
         raise ModelError("it has no nodes, no inputs or no outputs")
     _check_indices(graph)
     for tensor in graph.tensors:
-        _check_tensor(tensor)
+        if fault := _tensor_fault(tensor):
+            raise ModelError(f"tensor {tensor.name!r} {fault}")
     for index in graph.inputs:
         tensor = graph.tensors[index]
         if tensor.is_constant or 0 in tensor.shape or tensor.type not in DTYPES or graph.inputs.count(index) > 1:
@@ -66,49 +69,64 @@ def _check_indices(graph: Graph) -> None:
             raise ModelError("its subgraph lists other inputs, outputs or nodes than the graph")
 
 
-def _check_tensor(tensor: Tensor) -> None:
-    def error(fault: str) -> ModelError:
-        return ModelError(f"tensor {tensor.name!r} {fault}")
-
+def _tensor_fault(tensor: Tensor) -> str | None:
+    """Return what is wrong with the tensor, if anything, as the end of a sentence about it."""
     if "\0" in tensor.name:
-        raise error("has a null character in its name")
-    if (tensor.type not in DTYPES and tensor.type not in _OTHER_TYPES) or tensor.format not in _FORMATS:
-        raise error(f"has an unknown data type ({tensor.type}) or format ({tensor.format})")
+        return "has a null character in its name"
     if len(tensor.shape) > MAX_RANK:
-        raise error(f"has {len(tensor.shape)} axes, and the limit is {MAX_RANK}")
-    smallest_allowed = 1 if tensor.is_constant else -1  # -1 is a dynamic dimension.
-    if min(tensor.shape, default=1) < smallest_allowed:
-        raise error(f"has the shape {tensor.shape}")
+        return f"has {len(tensor.shape)} axes, and the limit is {MAX_RANK}"
+    if fault := _layout_fault(tensor.shape, tensor.type, tensor.format):
+        return fault
     if tensor.external:
-        raise error("keeps its data in another file")
-    item_bytes = DTYPES[tensor.type].itemsize if tensor.type in DTYPES else 1
-    byte_count = abs(tensor.size) * item_bytes
-    if byte_count > MAX_TENSOR_BYTES:
-        raise error(f"of shape {tensor.shape} takes {byte_count} bytes, and the limit is {MAX_TENSOR_BYTES}")
-    if tensor.data and tensor.kind != TensorKind.CONSTANT:
-        raise error("has data but is not marked as a constant")
+        return "keeps its data in another file"
     is_compressed = tensor.huffman or tensor.compression
     if is_compressed and not (tensor.compression in _COMPRESSIONS and tensor.quantization):
-        raise error("is marked as compressed in an unknown way, or without being quantized")
-    if tensor.data and not tensor.is_packed and len(tensor.deferred or tensor.data) != byte_count:
-        raise error(f"has {len(tensor.data)} bytes, but its shape {tensor.shape} needs {byte_count}")
-    if tensor.data and len(tensor.quantization or ()) not in (0, 1, *tensor.shape):
-        raise error("has neither one scale nor one for each channel")
+        return "is marked as compressed in an unknown way, or without being quantized"
+    if not tensor.data:
+        return None
+    if min(tensor.shape, default=1) < 1:
+        return f"has the shape {tensor.shape}"
+    if tensor.kind != TensorKind.CONSTANT:
+        return "has data but is not marked as a constant"
+    byte_count = _byte_count(tensor.shape, tensor.type)
+    if not tensor.is_packed and len(tensor.deferred or tensor.data) != byte_count:
+        return f"has {len(tensor.data)} bytes, but its shape {tensor.shape} needs {byte_count}"
+    if len(tensor.quantization or ()) not in (0, 1, *tensor.shape):
+        return "has neither one scale nor one for each channel"
+    return None
+
+
+@lru_cache(maxsize=256)
+def _layout_fault(shape: Shape, type_code: int, format_code: int) -> str | None:
+    if (type_code not in DTYPES and type_code not in _OTHER_TYPES) or format_code not in _FORMATS:
+        return f"has an unknown data type ({type_code}) or format ({format_code})"
+    if min(shape, default=1) < -1:  # -1 is a dynamic dimension.
+        return f"has the shape {shape}"
+    byte_count = _byte_count(shape, type_code)
+    if byte_count > MAX_TENSOR_BYTES:
+        return f"of shape {shape} takes {byte_count} bytes, and the limit is {MAX_TENSOR_BYTES}"
+    return None
+
+
+def _byte_count(shape: Shape, type_code: int) -> int:
+    item_bytes = DTYPES[type_code].itemsize if type_code in DTYPES else 1
+    return abs(math.prod(shape)) * item_bytes
 
 
 def _check_data_flow(graph: Graph) -> None:
     """Check that each tensor gets its value once, and before any node reads it."""
-    has_value = {index for index, tensor in enumerate(graph.tensors) if tensor.is_constant} | set(graph.inputs)
+    has_value = [bool(tensor.data) for tensor in graph.tensors]
+    for index in graph.inputs:
+        has_value[index] = True
     for node in graph.nodes:
         for index in node.inputs:
             # The converter writes an empty list, such as "all axes", as a constant with no data.
-            if index not in has_value and 0 not in graph.tensors[index].shape:
+            if not has_value[index] and 0 not in graph.tensors[index].shape:
                 raise ModelError(f"{node} reads tensor {graph.tensors[index].name!r} before anything computes it")
         for index in node.outputs:
-            if index in has_value:
+            if has_value[index]:
                 raise ModelError(f"{node} writes tensor {graph.tensors[index].name!r}, which has a value already")
-            has_value.add(index)
-    producers = graph.producers()
+            has_value[index] = True
     for index in graph.outputs:
-        if index not in producers and index not in graph.inputs:
+        if not has_value[index] or graph.tensors[index].is_constant:
             raise ModelError(f"nothing computes its output {graph.tensors[index].name!r}")

@@ -126,9 +126,9 @@ def prune(graph: Graph, keep: Iterable[int] = ()) -> Graph:
     new_indices = {old_index: new_index for new_index, old_index in enumerate(used)}
 
     def renumber(indices: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(new_indices[index] for index in indices)
+        return tuple(map(new_indices.__getitem__, indices))
 
-    nodes = [replace(node, inputs=renumber(node.inputs), outputs=renumber(node.outputs)) for node in nodes]
+    nodes = [node.with_tensors(renumber(node.inputs), renumber(node.outputs)) for node in nodes]
     smaller = graph.edited((graph.tensors[index] for index in used), nodes)
     return replace(smaller, inputs=renumber(graph.inputs), outputs=renumber(graph.outputs))
 
@@ -202,8 +202,8 @@ def _with_inferred_shapes(graph: Graph) -> Graph:
     computed = graph.producers()
     tensors = list(graph.tensors)
     for index in computed:  # Inference would otherwise fall back on the outdated shapes.
-        tensors[index] = replace(tensors[index], shape=())
+        tensors[index] = tensors[index].with_shape(())
     values = infer_shapes(graph.edited(tensors))
     for index in computed:
-        tensors[index] = replace(tensors[index], shape=values[index].shape or ())
+        tensors[index] = tensors[index].with_shape(values[index].shape or ())
     return graph.edited(tensors)

@@ -6,10 +6,11 @@ The functions here raise ModelError with a clause, such as "it is empty", which 
 from __future__ import annotations
 
 import os
+from dataclasses import fields
 from typing import Any
 
 from mslite_train.errors import InputTypeError, ModelError
-from mslite_train.formats.flatbuffer import Reader, Table
+from mslite_train.formats.flatbuffer import ColumnReader, Columns, Table
 from mslite_train.formats.msfile.checks import check
 from mslite_train.formats.msfile.operators import OPERATORS
 from mslite_train.formats.msfile.schema import IDENTIFIER, SCHEMA
@@ -17,6 +18,7 @@ from mslite_train.formats.msfile.structure import Graph, Node, Subgraph, Tensor
 from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.system.files import Bytes, PathLike, path_of
 
+_OPERATORS_BY_NUMBER = dict(enumerate(OPERATORS, 1))
 _HOW_TO_CONVERT = (
     "pass it through mt.make_trainable to train it, or mt.convert to predict (the commands are prepare and convert)"
 )
@@ -54,18 +56,25 @@ def _with_defaults(table: Table, **defaults: Any) -> Table:
     return table | {name: value for name, value in defaults.items() if table[name] is None}
 
 
-def _to_tensor(table: Table) -> Tensor:
-    return Tensor(**_with_defaults(table, name="", shape=()))
+def _fill_columns(columns: Columns, **defaults: Any) -> None:
+    for name, default in defaults.items():
+        columns[name] = [value or default for value in columns[name]]
 
 
-def _to_node(table: Table) -> Node:
-    table = _with_defaults(table, name="", inputs=(), outputs=(), primitive={"number": 0})
-    number = table["primitive"]["number"]
-    if not 1 <= number <= len(OPERATORS):
-        raise ModelError(f"node {table['name']!r} has no known operator")
-    attrs = table["primitive"]["attrs"] or {}
-    op = OPERATORS[number - 1]
-    return Node(table["name"], op, table["inputs"], table["outputs"], attrs, table["quantization"], table["device"])
+def _to_tensors(columns: Columns) -> tuple[Tensor, ...]:
+    _fill_columns(columns, name="", shape=())
+    arguments = [columns[field.name] for field in fields(Tensor) if field.name != "deferred"]
+    return tuple(map(Tensor, *arguments))
+
+
+def _to_nodes(columns: Columns) -> tuple[Node, ...]:
+    _fill_columns(columns, name="", inputs=(), outputs=(), primitive={"number": 0})
+    columns["op"] = [_OPERATORS_BY_NUMBER.get(primitive["number"]) for primitive in columns["primitive"]]
+    if None in columns["op"]:
+        raise ModelError(f"node {columns['name'][columns['op'].index(None)]!r} has no known operator")
+    columns["attrs"] = [primitive["attrs"] for primitive in columns["primitive"]]
+    _fill_columns(columns, attrs={})
+    return tuple(map(Node, *(columns[field.name] for field in fields(Node))))
 
 
 def _to_subgraph(table: Table) -> Subgraph:
@@ -76,8 +85,11 @@ def read(data: Bytes) -> Graph:
     """Decode the graph as it is stored, without checking that it makes sense. Its constants are views of `data`."""
     view = memoryview(data).cast("B").toreadonly()
     _check_signature_and_size(bytes(view[:_SIGNATURE_BYTES]), len(view))
-    root = Reader(view, SCHEMA, {"Tensor": _to_tensor, "Node": _to_node, "Subgraph": _to_subgraph}).root("Graph")
-    return Graph(**_with_defaults(root, name="", version="", inputs=(), outputs=(), nodes=(), tensors=(), subgraphs=()))
+    root = ColumnReader(view, SCHEMA, {"Node[]", "Tensor[]"}).root("Graph")
+    root["nodes"] = _to_nodes(root["nodes"]) if root["nodes"] else ()
+    root["tensors"] = _to_tensors(root["tensors"]) if root["tensors"] else ()
+    root["subgraphs"] = tuple(_to_subgraph(table) for table in root["subgraphs"] or ())
+    return Graph(**_with_defaults(root, name="", version="", inputs=(), outputs=()))
 
 
 def _read_file(path: str) -> bytes:

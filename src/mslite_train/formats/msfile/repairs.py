@@ -108,7 +108,7 @@ def without_repairs(graph: Graph) -> Graph:
         if is_repair(node) and inputs:
             originals[node.outputs[0]] = inputs[0]
         else:
-            nodes.append(replace(node, inputs=inputs))
+            nodes.append(node.with_tensors(inputs, node.outputs))
     return prune(graph.edited(graph.tensors, nodes), (node.outputs[0] for node in nodes))
 
 
@@ -122,7 +122,7 @@ def _avoid_cached_constants(editor: _Editor, node: Node) -> list[Node]:
     if node.op in _BROADCASTING and len(output_shape) != 1:
         trained_inputs = editor.trained.intersection(node.inputs)
         broadcast = {index for index in trained_inputs if math.prod(editor.shapes[index]) != math.prod(output_shape)}
-        return editor.redirect_to_copies(node, broadcast)
+        return editor.redirect_to_copies(node, broadcast) if broadcast else [node]
     if node.op in _TAKES_BIAS and editor.trained.intersection(node.inputs[2:]):
         return _split_off_bias(editor, node)
     return [node]
@@ -160,8 +160,9 @@ class _RunOrder:
 def _find_run_order(nodes: list[Node]) -> _RunOrder:
     order = _RunOrder()
     for node in nodes:
-        depth = 1 + max((order.depths.get(index, 0) for index in node.inputs), default=0)
-        order.depths |= dict.fromkeys(node.outputs, depth)
+        depth = 1 + max([order.depths.get(index, 0) for index in node.inputs], default=0)
+        for index in node.outputs:
+            order.depths[index] = depth
         if is_update(node) or not order.after_updates.isdisjoint(node.inputs):
             order.after_updates.update(node.outputs)
         if node.op in OPTIMIZERS:
@@ -203,7 +204,7 @@ def _delay_optimizer(editor: _Editor, node: Node, order: _RunOrder) -> list[Node
 
 def _read_weights_early(editor: _Editor, node: Node, order: _RunOrder) -> list[Node] | None:
     """If a node could run after the update of a weight that it reads, give it a copy that is made before the update."""
-    if node.outputs[0] in order.after_updates or is_repair(node):
+    if editor.trained.isdisjoint(node.inputs) or node.outputs[0] in order.after_updates or is_repair(node):
         return None
     depth = order.depths[node.outputs[0]]
     weights = (index for index in node.inputs if index in editor.trained and index in order.update_depths)

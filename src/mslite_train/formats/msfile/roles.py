@@ -7,6 +7,7 @@ apart for the runtime.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mslite_train.errors import ModelError
@@ -52,6 +53,8 @@ _RUNNING_STATISTICS = slice(3, 5)  # The mean and the variance among the inputs 
 CONVOLUTIONS = ("Conv2DFusion", "Conv2dTransposeFusion")
 # The operators that pass on the values of their first input, in another shape, order or type.
 VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "ExpandDims", "Transpose", "Cast"}
+# The operators that read class labels or indices, and the position of that input.
+_INDEX_POSITIONS = {"SparseSoftmaxCrossEntropyWithLogits": 1, "NLLLoss": 1, "Gather": 1, "OneHot": 0}
 
 
 @dataclass(frozen=True)
@@ -128,36 +131,40 @@ def changing_weights(roles: Roles) -> list[str]:
     return [name for name, index in roles.weights.items() if index in changing]
 
 
-def _index_limit(node: Node, position: int, values: list[Value]) -> int | None:
-    """If the node uses its input at `position` as indices, return how many classes or rows those choose from."""
+def _index_limit(node: Node, values: list[Value]) -> int | None:
+    """Return how many classes or rows the indices that the node reads choose from, if that is known."""
+    if node.op == "OneHot":
+        depth = values[node.inputs[1]].data if len(node.inputs) > 1 else None
+        return None if depth is None or depth.size != 1 else int(depth.flat[0])
     first_shape = values[node.inputs[0]].shape
-    if node.op in ("SparseSoftmaxCrossEntropyWithLogits", "NLLLoss") and position == 1 and first_shape:
-        return first_shape[-1]
-    if node.op == "Gather" and position == 1 and first_shape:
+    if not first_shape:
+        return None
+    if node.op == "Gather":
         axis = values[node.inputs[-1]].data
         return None if axis is None else first_shape[int(axis.flat[0])]
-    if node.op == "OneHot" and position == 0 and len(node.inputs) > 1:
-        depth = values[node.inputs[1]].data
-        return None if depth is None or depth.size != 1 else int(depth.flat[0])
-    return None
+    return first_shape[-1]
 
 
-def index_limits(graph: Graph) -> dict[int, int]:
-    """Return, for each input that holds class labels or embedding indices, the number that they must stay below."""
+def index_limits(graph: Graph, inputs: Iterable[int]) -> dict[int, int]:
+    """Return, for each of `inputs` that holds class labels or embedding indices, the number that they stay below."""
     if len(graph.subgraphs) > 1:
         return {}
-    values = infer_shapes(graph)
-    source_inputs = {index: index for index in graph.inputs}  # The graph input whose values a tensor holds.
-    limits: dict[int, int] = {}
+    source_inputs = {index: index for index in inputs}  # The graph input whose values a tensor holds.
+    uses = []  # Each node that reads such values as indices, with their source.
     for node in graph.nodes:
-        for position, index in enumerate(node.inputs):
-            if index not in source_inputs:
-                continue
-            source = source_inputs[index]
-            if node.op in VIEWS and position == 0:
-                source_inputs[node.outputs[0]] = source
-                continue
-            limit = _index_limit(node, position, values)
-            if limit is not None:
-                limits[source] = min(limit, limits.get(source, limit))
+        if node.op in VIEWS and node.inputs and node.inputs[0] in source_inputs:
+            source_inputs[node.outputs[0]] = source_inputs[node.inputs[0]]
+        elif node.op in _INDEX_POSITIONS and len(node.inputs) > _INDEX_POSITIONS[node.op]:
+            index = node.inputs[_INDEX_POSITIONS[node.op]]
+            if index in source_inputs:
+                uses.append((node, source_inputs[index]))
+    if not uses:
+        return {}
+    needed_nodes = graph.ancestors(index for node, _ in uses for index in node.inputs)
+    values = infer_shapes(graph.edited(graph.tensors, needed_nodes))
+    limits: dict[int, int] = {}
+    for node, source in uses:
+        limit = _index_limit(node, values)
+        if limit is not None:
+            limits[source] = min(limit, limits.get(source, limit))
     return limits

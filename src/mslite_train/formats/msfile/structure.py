@@ -6,8 +6,9 @@ Nodes and graphs refer to a tensor by its index in `Graph.tensors`.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -23,7 +24,7 @@ ELIDED = memoryview(b"\0")  # The `data` of a constant whose values are kept els
 _MIN_DEFERRED_BYTES = 2**16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Tensor:
     """An input, a constant or a node's result. For a result, `shape` and `type` are only hints to the runtime."""
 
@@ -60,12 +61,14 @@ class Tensor:
         """Return this tensor under another name. This is faster than `dataclasses.replace`."""
         if name == self.name:
             return self
-        _, *other_fields = vars(self).values()
+        _, *other_fields = tensor_fields(self)
         return Tensor(name, *other_fields)
 
     def with_shape(self, shape: Shape) -> Tensor:
         """Return this tensor with another shape. This is faster than `dataclasses.replace`."""
-        name, _, *other_fields = vars(self).values()
+        if shape == self.shape:
+            return self
+        name, _, *other_fields = tensor_fields(self)
         return Tensor(name, shape, *other_fields)
 
     def array(self) -> NDArray[Any]:
@@ -88,12 +91,15 @@ class Tensor:
         return replace(template, shape=value.shape, data=data, deferred=deferred, kind=TensorKind.CONSTANT)
 
 
+tensor_fields = operator.attrgetter(*(item.name for item in fields(Tensor)))  # Returns all their values, in order.
+
+
 @cache
 def _default_attributes(op: str) -> Table:
     return {item.name: item.default for item in layout(ATTRIBUTES[op])}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Node:
     """One use of an operator.
 
@@ -116,6 +122,10 @@ class Node:
         if unknown := self.attrs.keys() - defaults.keys():
             raise TypeError(f"{self.op} has no attribute {sorted(unknown)}")
         object.__setattr__(self, "attrs", defaults | self.attrs)
+
+    def with_tensors(self, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Node:
+        """Return this node with other inputs and outputs. This is faster than `dataclasses.replace`."""
+        return Node(self.name, self.op, inputs, outputs, self.attrs, self.quantization, self.device)
 
     def __str__(self) -> str:
         return f"{self.op} node {self.name!r}"
@@ -158,7 +168,7 @@ class Graph:
         needed = set(tensors)
         nodes = []
         for node in reversed(self.nodes):
-            if needed.intersection(node.outputs):
+            if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
                 nodes.append(node)
         return nodes[::-1]

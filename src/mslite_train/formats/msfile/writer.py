@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Iterator
+from dataclasses import fields
 
 from mslite_train.errors import ModelError
 from mslite_train.formats.flatbuffer import Table, Writer
 from mslite_train.formats.msfile.operators import OPERATORS
 from mslite_train.formats.msfile.schema import IDENTIFIER, SCHEMA
-from mslite_train.formats.msfile.structure import Graph, Node, Subgraph
+from mslite_train.formats.msfile.structure import Graph, Node, Subgraph, Tensor, tensor_fields
 from mslite_train.limits import MAX_FILE_BYTES
 
 _OPERATOR_NUMBERS = {op: number for number, op in enumerate(OPERATORS, 1)}
+_TENSOR_FIELDS = [field.name for field in fields(Tensor)]
 _PART_BYTES = 2**24
 _BYTES_PER_TABLE = 512  # An estimate of what a node or a tensor takes in the file, without its data.
 
@@ -31,8 +33,8 @@ def chunks_of(graph: Graph) -> Iterator[bytes | memoryview]:
     """Return the file as a series of chunks, without copying its large constants."""
     _check_size(graph)
     root = vars(graph) | {
-        "nodes": [_node_table(node) for node in graph.nodes],
-        "tensors": [vars(tensor) | {"data": tensor.deferred or tensor.data} for tensor in graph.tensors],
+        "nodes": (_node_table(node) for node in graph.nodes),
+        "tensors": (_tensor_table(tensor) for tensor in graph.tensors),
         "subgraphs": [vars(subgraph) for subgraph in graph.subgraphs or [_main_subgraph(graph)]],
     }
     return Writer(SCHEMA).root("Graph", root, IDENTIFIER)
@@ -48,7 +50,18 @@ def _check_size(graph: Graph) -> None:
 
 
 def _node_table(node: Node) -> Table:
-    return vars(node) | {"primitive": {"number": _OPERATOR_NUMBERS[node.op], "attrs": node.attrs}}
+    return {
+        "name": node.name,
+        "primitive": {"number": _OPERATOR_NUMBERS[node.op], "attrs": node.attrs},
+        "inputs": node.inputs,
+        "outputs": node.outputs,
+        "quantization": node.quantization,
+        "device": node.device,
+    }
+
+
+def _tensor_table(tensor: Tensor) -> Table:
+    return dict(zip(_TENSOR_FIELDS, tensor_fields(tensor), strict=True), data=tensor.deferred or tensor.data)
 
 
 def _main_subgraph(graph: Graph) -> Subgraph:

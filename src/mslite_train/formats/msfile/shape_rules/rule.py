@@ -30,9 +30,9 @@ class _UnknownUntilRun(Exception):
     """A rule needs a shape or a value that is known only when the model runs."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Value:
-    """What is known of a tensor before a run. None stands for unknown."""
+    """What is known of a tensor before a run. None stands for unknown. Values are compared by identity."""
 
     shape: Shape | None
     type: int | None = FLOAT32
@@ -90,6 +90,7 @@ class Rule:
     inputs: tuple[int, int] = (1, 1)  # The smallest and the largest number of inputs.
     outputs: tuple[int, int] = (1, 1)  # The smallest and the largest number of outputs.
     floats: tuple[int, ...] | range = ()  # The positions of the inputs that the kernel reads as floats.
+    reads_indices: bool = False  # Whether `infer` looks at which tensors the node has, and not only at their values.
 
     def apply(self, node: Node, inputs: list[Value]) -> list[Value] | None:
         """Return the node's outputs, or None if they depend on something unknown. Raises InvalidNode."""

@@ -69,7 +69,7 @@ def _optimizer_rule(inputs: int, weight_sized: tuple[int, ...], updated: tuple[i
         require(len(updated_tensors) == len(updated), "uses one tensor for two parts of its state")
         return _SINGLE_FLOAT
 
-    return Rule(infer, inputs=(inputs, inputs), outputs=(1, 3), floats=range(inputs))
+    return Rule(infer, inputs=(inputs, inputs), outputs=(1, 3), floats=range(inputs), reads_indices=True)
 
 
 def _assign(node: Node, target: Value, source: Value) -> Value:
