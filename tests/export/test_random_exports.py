@@ -64,7 +64,7 @@ def check_int8(graph, kind, random, seed):
     arrays = [np.asarray(random.normal(size=x.shape), np.float32) for x in graph.inputs]
     options = Options(kind.split()[0], quantize="full", calibration=tuple(arrays))
     target = target_of(options)
-    quantized, _ = calibration.quantize_graph(graph, clean(graph, options.format, "full"), options)
+    quantized, _ = calibration.quantize_graph(graph, clean(graph, options), options)
     rounding = with_simulated_quantization(quantized)
     (wanted,) = evaluate([rounding.outputs["y"]], dict(zip(rounding.inputs, arrays, strict=True)))
     program, _ = build_program(Network(graph), target, options)

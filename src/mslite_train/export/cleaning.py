@@ -15,13 +15,15 @@ from mslite_train.compiler.passes.adapters import with_adapters_merged
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
 from mslite_train.compiler.passes.composites import with_composites_expanded
 from mslite_train.compiler.passes.layer_fusion import with_fusable_nodes_adjacent
+from mslite_train.export.options import Options, target_of
 
 
-def clean(graph: Graph, format: str, quantize: object) -> Graph:
-    """Return the graph that an export in that format starts from. `quantize` is the export's option."""
+def clean(graph: Graph, options: Options) -> Graph:
+    """Return the graph that an export with those options starts from."""
+    format, quantize = options.format, options.quantize
+    target = target_of(options)
     graph = with_adapters_merged(without_dropout(graph))
-    if format != "ms" or quantize:
-        graph = with_composites_expanded(graph)
+    graph = with_composites_expanded(graph, lambda y: target.keeps(y, quantize))
     if format != "ms":  # A .ms export can go on training, and its backend sees to the types.
         graph = _with_inference_types(graph)
     if quantize == "full":

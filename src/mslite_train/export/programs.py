@@ -41,7 +41,7 @@ def build_program(network: Network, target: Target, options: Options) -> tuple[P
     def translate(static: Collection[str]) -> tuple[Graph, Program, list[str]]:
         static_sizes = {name: size for name, size in sizes.items() if name in static or name not in dynamic}
         graph = with_static_sizes(network.graph, static_sizes)
-        quantized, warning_texts = quantize_graph(graph, clean(graph, options.format, options.quantize), options)
+        quantized, warning_texts = quantize_graph(graph, clean(graph, options), options)
         program = target.emit(quantized)
         if target.dialect:
             pinned = [program.inputs[axis.position] for axis in _pinned_axes(network, graph, options)]

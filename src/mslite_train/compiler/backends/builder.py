@@ -7,7 +7,7 @@ that holds `y`, or it returns an equal value made of other operators, which is t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
@@ -138,12 +138,27 @@ class Builder:
 
     def node(self, op: str, *inputs: Tensor | Value, like: Tensor | Value | None = None, **attrs: Any) -> Tensor:
         """Add a node, and return its output. That has the shape, type and quantization of `like`, or of `result`."""
-        like = like or self.result
+        return self.multi_output_node(op, inputs, [like or self.result], **attrs)[0]
+
+    def multi_output_node(
+        self, op: str, inputs: Sequence[Tensor | Value], likes: Sequence[Tensor | Value], **attrs: Any
+    ) -> list[Tensor]:
+        """Add a node, and return its outputs, which have the shapes, types and quantization of `likes`."""
         tensors = [x if isinstance(x, Tensor) else self[x] for x in inputs]
-        dtype = like.dtype if isinstance(like, Tensor) else self.stored_dtype(like)
-        output = Tensor(like.shape, dtype, quant_params=like.quant_params)
-        self.nodes.append(Node(op, tensors, [output], attrs, self.layer.core.layer))
-        return output
+        outputs = []
+        for like in likes:
+            dtype = like.dtype if isinstance(like, Tensor) else self.stored_dtype(like)
+            outputs.append(Tensor(like.shape, dtype, quant_params=like.quant_params))
+        self.nodes.append(Node(op, tensors, outputs, attrs, self.layer.core.layer))
+        return outputs
+
+    def result_of_node(self, y: Value, emit_node: Callable[[], Sequence[Tensor]]) -> Tensor:
+        """Return the tensor of `y`, one of several results. `emit_node` gives them all, and runs once for the node."""
+        key = ops.node_key(y, y.inputs)
+        if key not in self.cache:
+            self.cache[key] = emit_node()
+        result: Tensor = self.cache[key][y.attrs["of"]]
+        return result
 
     def _emit_layer(self, y: Value, layer: FusedLayer) -> None:
         """Emit `layer`, whose last value is `y`. Calls nest, because an emitter may ask for values of its own."""

@@ -39,6 +39,11 @@ def _to_program_node(node: msfile.Node, tensors: list[Tensor]) -> Node:
     return Node(node.op, inputs, outputs, attrs, node.name)
 
 
+def keeps(y: Value, quantize: object) -> bool:
+    """A float export keeps its composites until it is lowered, so that its manifest lists them."""
+    return not quantize
+
+
 def emit(graph: Graph) -> Program:
     is_int8 = any(x.quant_params and x.depends_on_inputs for x in graph.values())
     if is_int8:

@@ -1,6 +1,7 @@
 """Exports an inference graph as ONNX: `emit` builds the `Program`, and `write` serializes it."""
 
+from mslite_train.compiler.backends.onnx.composites import keeps
 from mslite_train.compiler.backends.onnx.file import write
 from mslite_train.compiler.backends.onnx.kernels import DIALECT, emit
 
-__all__ = ["DIALECT", "emit", "write"]
+__all__ = ["DIALECT", "emit", "keeps", "write"]
