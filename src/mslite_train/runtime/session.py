@@ -13,6 +13,7 @@ from mslite_train.capi.callbacks import Callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
 from mslite_train.errors import ModelError, NativeError
+from mslite_train.formats.msfile.composites import Composite
 from mslite_train.formats.msfile.roles import Roles, changing_weights
 from mslite_train.formats.msfile.sizes import DynamicSizes, SizeChoice
 from mslite_train.runtime.arrays import Array
@@ -50,7 +51,13 @@ class Session:
     """
 
     def __init__(
-        self, source: str | bytes, loss_name: str, options: BuildOptions, base: FrozenBase | None, lock: ModelLock
+        self,
+        source: str | bytes,
+        loss_name: str,
+        options: BuildOptions,
+        base: FrozenBase | None,
+        lock: ModelLock,
+        composites: Iterable[Composite] = (),
     ) -> None:
         config = capi.TrainConfig(loss_names=options.loss_names, optimization_level=options.optimization_level)
         context = capi.Context(threads=options.thread_count(), tune=options.tune)
