@@ -110,14 +110,18 @@ def test_images_of_other_sides():
         assert model.step(x, np.zeros((2, 5))) == pytest.approx(np.mean(wanted[0] ** 2), abs=1e-5)
 
 
-def test_a_recurrent_layer_keeps_its_length():
+def test_a_recurrent_layer_takes_each_length():
     body = """t = Transpose <perm = [1, 0, 2]> (x)
         all, last = RNN <hidden_size = 3> (t, w, r)
         y = Squeeze (last, axis)"""
     net = source("float[N, T, 2] x", body, weights(w=(1, 3, 2), r=(1, 3, 3)) | {"axis": [0]})
-    model = mt.TrainModel(mt.make_trainable(net, batch_size=2, input_shapes={"x": (2, 8, 2)}))
-    with pytest.raises(mt.InputError, match=r"takes only 8.*recurrent"):
-        model.step(np.zeros((2, 5, 2)), [0, 1])
+    model = mt.TrainModel(
+        mt.make_trainable(net, loss="mse", optimizer=mt.SGD(0), batch_size=2, input_shapes={"x": (2, 8, 2)})
+    )
+    for length in 5, 8, 1:
+        x = np.random.default_rng(0).normal(size=(2, length, 2)).astype(np.float32)
+        (wanted,) = onnxruntime.InferenceSession(net).run(None, {"x": x})
+        assert model.step(x, np.zeros((2, 3))) == pytest.approx(np.mean(wanted**2), abs=1e-5)
 
 
 @pytest.mark.parametrize("net", [decoder(cache=True), merged_decoder()], ids=["cache", "merged"])

@@ -37,21 +37,35 @@ def recurrent(x):
     return layers.Dense(2)(layers.Bidirectional(layers.GRU(3))(layers.AlphaDropout(0)(x)))
 
 
+def masked_recurrent(x):
+    is_token = x > 0
+    x = layers.Embedding(9, 4, mask_zero=True)(x)
+    first, *states = layers.LSTM(3, activation="elu", recurrent_activation="hard_sigmoid", return_state=True)(x)
+    backwards = layers.LSTM(3, go_backwards=True, return_sequences=True)(x, initial_state=states, mask=is_token)
+    unmasked = layers.Bidirectional(layers.GRU(3))(x, initial_state=states)  # With states, Keras ignores x's mask.
+    both = layers.Bidirectional(layers.GRU(2, reset_after=False, return_sequences=True))(x)
+    return layers.Concatenate()(
+        [first, unmasked, layers.SimpleRNN(2)(backwards), layers.GRU(2, zero_output_for_mask=True)(both)]
+    )
+
+
 # Each with its input's declared shape, its largest one, and smaller ones.
 NETS = {
     "images": (images, (None, None, 3), (4, 12, 12, 3), [(3, 7, 10, 3), (1, 2, 1, 3)]),
     "signal": (signal, (None, 3), (4, 16, 3), [(3, 9, 3), (2, 12, 3), (1, 1, 3)]),
     "tokens": (tokens, (None,), (4, 8), [(3, 5), (1, 1)]),
-    "recurrent": (recurrent, (None, 3), (4, 5, 3), [(3, 5, 3), (1, 5, 3)]),
+    "recurrent": (recurrent, (None, 3), (4, 5, 3), [(3, 5, 3), (2, 3, 3), (1, 1, 3)]),
+    "masked recurrent": (masked_recurrent, (None,), (4, 8), [(4, 8), (3, 5), (1, 1)]),
 }
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [(name, "keras") for name in NETS] + [(name, "tflite") for name in NETS if name != "recurrent"]
+    ("name", "kind"),
+    [(name, "keras") for name in NETS] + [(name, "tflite") for name in NETS if "recurrent" not in name],
 )
 def test_smaller_sizes_follow_keras(name, kind):
     apply, declared, largest, smaller = NETS[name]
-    start = keras.Input(declared, name="x", dtype="int32" if name == "tokens" else "float32")
+    start = keras.Input(declared, name="x", dtype="int32" if len(declared) == 1 else "float32")
     net = keras.Model(start, apply(start))
     if kind == "keras":
         net.save(source := "net.keras")
@@ -63,7 +77,7 @@ def test_smaller_sizes_follow_keras(name, kind):
     random = np.random.default_rng(0)
     for shape in smaller:
         x = random.normal(size=shape).astype(np.float32)
-        if name == "tokens":
+        if len(declared) == 1:
             x = random.integers(1, 9, shape, np.int32)
             x[1:, -2:] = 0
         expected = np.asarray(net(x))
@@ -73,3 +87,23 @@ def test_smaller_sizes_follow_keras(name, kind):
         with mt.TrainModel(data) as model:
             np.testing.assert_allclose(model.predict(x), expected, atol=1e-4)
             assert model.step(x, np.zeros_like(expected)) == pytest.approx(errors.mean(), rel=1e-4)
+
+
+def test_a_recurrent_layer_that_ends_in_a_sigmoid_gives_probabilities():
+    net = keras.Sequential([keras.Input((5, 3)), layers.SimpleRNN(1, activation="sigmoid")])
+    net.save("net.keras")
+    x, y = np.random.default_rng(0).normal(size=(4, 5, 3)).astype(np.float32), np.float32([[0], [1], [1], [0]])
+    expected = float(keras.losses.BinaryCrossentropy()(y, net(x)))
+    with mt.TrainModel(mt.make_trainable("net.keras", loss="binary_cross_entropy", batch_size=4)) as model:
+        assert model.step(x, y) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"lora": mt.LoRA(rank=2)}, {"quantize_frozen": True, "trainable": "head/*"}])
+def test_a_recurrent_layers_weights_take_adapters_and_int8(options):
+    net = keras.Sequential([keras.Input((5, 32)), layers.LSTM(16, name="lstm"), layers.Dense(2, name="head")])
+    net.save("net.keras")
+    x = np.random.default_rng(0).normal(size=(4, 5, 32)).astype(np.float32)
+    with mt.TrainModel(mt.make_trainable("net.keras", batch_size=4, **options)) as model:
+        # Rounding each weight to int8 moves the outputs by up to a hundredth.
+        np.testing.assert_allclose(model.predict(x), net(x), atol=1e-5 if "lora" in options else 1e-2)
+        assert any(name.startswith("lstm") for name in model.get_weights(trainable=True)) == ("lora" in options)

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from mslite_train.compiler.ir import BOOL, DType, Shape, Value, ancestors, require
+from mslite_train.compiler.ir import FLOAT, DType, Shape, Value, ancestors, require
 from mslite_train.compiler.ir.scopes import current_layer
 from mslite_train.compiler.ir.sizes import Size, StaticSizeError, are_equal, example_of
 from mslite_train.compiler.ops.composites import composite, if_given, node_attributes, or_empty, unfolded
 from mslite_train.compiler.ops.contractions import numpy_matmul
-from mslite_train.compiler.ops.functions import clip, swish
+from mslite_train.compiler.ops.functions import as_float, clip, swish
 from mslite_train.compiler.ops.movement import expand, full, narrow, pad_or_crop, select, split, stack, unsqueeze
 from mslite_train.compiler.ops.pointwise import (
     absolute,
@@ -292,7 +292,7 @@ def _unrolled(cell: Cell, inputs: RecurrentInputs) -> list[Value]:
         require(length <= time_steps, f"it takes at most {time_steps} steps")
         x = pad_or_crop(x, padding)
         # As a constant, each step's part of the mask would have to be computed again for each length.
-        mask = pad_or_crop(unfolded(mask or full(inputs.x.shape[:2], True, BOOL)), padding)
+        mask = pad_or_crop(unfolded(as_float(mask) if mask else full(inputs.x.shape[:2], 1, FLOAT)), padding) > 0
     projected = project_input(inputs, x)
     states = initial_states(cell, inputs)
     hidden_states: dict[int, Value] = {}

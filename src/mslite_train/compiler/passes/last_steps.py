@@ -6,7 +6,7 @@ The layer then need not keep its whole sequence, nor get a gradient for it.
 from __future__ import annotations
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Value, rebuild, rewrite
+from mslite_train.compiler.ir import Graph, Value, rebuild, rewrite, scope
 from mslite_train.compiler.passes.axes import corresponding_axis
 
 
@@ -43,7 +43,8 @@ def _state_at(x: Value, axis: int, position: int) -> Value | None:
         is_last_step = x.attrs["of"] == 0 and axis == 0 and position == last
         if not is_last_step or ops.RecurrentInputs.of(x.inputs).lengths:
             return None
-        return ops.unsqueeze(rebuild(x, x.inputs, of=1), 0)
+        with scope(x.layer):
+            return ops.unsqueeze(rebuild(x, x.inputs, of=1), 0)
     if x.op not in (ops.transpose, ops.reshape):
         return None
     (source,) = x.inputs

@@ -69,7 +69,10 @@ def _recurrent(
         )
     step_mask = as_boolean(mask.value) if mask else x.mask
     cell = _cell(call)
-    inputs = _inputs(call, cell, ops.as_float(x.value))._replace(mask=step_mask and ops.move_axis(step_mask, 1, 0))
+    inputs = _inputs(call, cell, ops.as_float(x.value))
+    # Keras 3 hands its input's mask only to a layer that gets one tensor. The mask still goes on to the next layer.
+    if step_mask and (mask or call.is_keras_2 or not initial_state):
+        inputs = inputs._replace(mask=ops.move_axis(step_mask, 1, 0))
     if isinstance(initial_state, MaskedValue):
         initial_state = [initial_state]
     if initial_state:
