@@ -15,7 +15,7 @@ Undo::Undo(const Graph &graph, const Values &values) {
   size_t size = 0;
   for (const Node &node : graph.nodes) {
     for (uint32_t id : WrittenInputs(node)) {
-      if (IsUpdate(node, values) || !graph.tensors[id].constant()) continue;
+      if (IsUpdate(node, values) || graph.tensors[id].producer != kNoProducer) continue;
       tensors_.push_back(&values[id]);
       size += values[id].Size();
     }

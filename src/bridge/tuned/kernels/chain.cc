@@ -148,8 +148,9 @@ class Chain::Builder {
     if (const auto result = results_.find(view.id); result != results_.end()) return result->second;
     const LocationIndex source = LocationOf(view, per_row);
     if (!IsBool(view.id)) return source;
-    const LocationIndex floats = TakeRegister(per_row);
-    Emit(Opcode::kFromBool, per_row, {floats, source});
+    const bool once_per_row = per_row || values_[view.id].ElementsNum() == 1;
+    const LocationIndex floats = TakeRegister(once_per_row);
+    Emit(Opcode::kFromBool, once_per_row, {floats, source});
     temporaries.push_back(floats);
     return floats;
   }
@@ -204,6 +205,26 @@ Chain::Chain(const Values &values, const IterationSpace &space, const std::vecto
   pieces_down_ = CeilDiv(segment_, piece_rows_);
   piece_width_ = RoundUp(CeilDiv(width_, std::max<size_t>(pieces_per_segment / pieces_down_, 1)), tile_width_);
   pieces_across_ = CeilDiv(width_, piece_width_);
+}
+
+bool Chain::CanOverwrite(const lite::Tensor &operand, const lite::Tensor &result) const {
+  std::vector<LocationIndex> reads, writes;
+  for (LocationIndex index = 0; index < locations_.size(); ++index) {
+    if (locations_[index].tensor == &operand) reads.push_back(index);
+    if (locations_[index].tensor == &result) writes.push_back(index);
+  }
+  if (reads.size() != 1 || writes.size() != 1 || operand.Size() != result.Size()) return false;
+  const Location &from = locations_[reads[0]], &to = locations_[writes[0]];
+  const bool same_elements = from.offset == to.offset && from.row_step == to.row_step &&
+                             from.column_step == to.column_step && from.row_strides < 0 && to.row_strides < 0;
+  if (!same_elements) return false;
+  bool has_written = false;
+  for (const Instruction &instruction : instructions_) {
+    const LocationIndex *used = instruction.locations;
+    if (has_written && std::count(used + 1, used + 4, reads[0])) return false;
+    has_written |= used[0] == writes[0];
+  }
+  return true;
 }
 
 void Chain::RunPiece(size_t piece, float *partial_sums, Scratch &scratch) const {

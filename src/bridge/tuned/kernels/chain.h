@@ -37,6 +37,8 @@ class Chain {
         bool batch_invariant);
 
   void Run(ThreadPool &pool) const;
+  // Whether `result` may share the memory of `operand`: each element is read for the last time before it is written.
+  bool CanOverwrite(const lite::Tensor &operand, const lite::Tensor &result) const;
 
  private:
   using LocationIndex = unsigned short;

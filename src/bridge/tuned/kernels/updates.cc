@@ -74,6 +74,7 @@ bool TryAdam(ThreadPool &pool, const Node &node, const Tensors &inputs, float le
   const float beta1_power = *input(kBeta1Power), beta2_power = *input(kBeta2Power);
   if (node.attributes[attr::Adam::use_nesterov] || !(beta1_power < 1 && beta2_power <= 1)) return false;
   const float step_size = learning_rate * std::sqrt(1 - beta2_power) / (1 - beta1_power);
+  if (step_size == 0 && *input(kBeta1) == 1 && *input(kBeta2) == 1) return true;  // A virtual batch is not at its end.
   ForBlocks(pool, inputs[kWeight]->ElementsNum(), 2, [&](size_t offset, size_t count) {
     AdamBlock(count, input(kWeight) + offset, input(kM) + offset, input(kV) + offset, input(kGradient) + offset,
               step_size, *input(kBeta1), *input(kBeta2), *input(kEpsilon));
