@@ -21,7 +21,9 @@ from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
 from mslite_train.errors import ClosedError, InputError, ModelError, Option, UnsupportedError
 from mslite_train.formats.msfile import Graph, edits, write
+from mslite_train.formats.msfile.composites import Composite
 from mslite_train.formats.msfile.manifest import MANIFEST_PREFIX
+from mslite_train.formats.msfile.old_composites import composites_of
 from mslite_train.formats.msfile.repairs import REPAIR_SCOPES
 from mslite_train.formats.msfile.roles import LOSS_NAMES
 from mslite_train.formats.msfile.sizes import SizeChoice
@@ -119,12 +121,17 @@ class Trainer:
 
     # Sessions
 
+    @functools.cached_property
+    def _composites(self) -> Sequence[Composite]:
+        """The table goes by the names of tensors, so it holds for every variant of the graph."""
+        return composites_of(self.file.graph, self.file.manifest)
+
     def _open_session(self, source: str | bytes) -> Session:
         file = self.file
-        session = Session(source, file.graph.tensors[file.roles.loss].name, self._options, file.frozen_base, self.lock)
-        if file.graph.name.startswith(
-            MANIFEST_PREFIX
-        ):  # The library lists outputs by their depth, and the manifest in order.
+        loss = file.graph.tensors[file.roles.loss].name
+        session = Session(source, loss, self._options, file.frozen_base, self.lock, self._composites)
+        if file.graph.name.startswith(MANIFEST_PREFIX):
+            # The library lists outputs by their depth, and the manifest in order.
             by_name = {tensor.name: tensor for tensor in session.predictions}
             if by_name.keys() != set(file.manifest.predictions):
                 raise ModelError(
@@ -150,7 +157,7 @@ class Trainer:
         data = write(graph)
         if loss is None:
             return self._open_session(data)
-        return Session(data, loss, self._options, self.file.frozen_base, self.lock)
+        return Session(data, loss, self._options, self.file.frozen_base, self.lock, self._composites)
 
     def rebuild(self, snapshot: Graph, virtual_batch_size: int, sized: SizeChoice | None = None) -> None:
         """Replace the session with a new one that goes on from `snapshot`. Pending gradients are dropped."""
