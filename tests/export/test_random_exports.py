@@ -11,6 +11,7 @@ from export.runners import RUNNERS
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Graph, evaluate
+from mslite_train.compiler.passes.loops import with_loops_unrolled
 from mslite_train.compiler.passes.quantization import with_simulated_quantization
 from mslite_train.export import Options, build_program, calibration
 from mslite_train.export.cleaning import clean
@@ -65,6 +66,7 @@ def check_int8(graph, kind, random, seed):
     options = Options(kind.split()[0], quantize="full", calibration=tuple(arrays))
     target = target_of(options)
     quantized, _ = calibration.quantize_graph(graph, clean(graph, options), options)
+    quantized = with_loops_unrolled(quantized)
     rounding = with_simulated_quantization(quantized)
     (wanted,) = evaluate([rounding.outputs["y"]], dict(zip(rounding.inputs, arrays, strict=True)))
     program, _ = build_program(Network(graph), target, options)

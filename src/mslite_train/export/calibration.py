@@ -20,6 +20,7 @@ from mslite_train.compiler.ir import Array, Graph, Op, Value
 from mslite_train.compiler.ir.static import with_static_sizes
 from mslite_train.compiler.passes import quantization
 from mslite_train.compiler.passes.batch import batch_size_of
+from mslite_train.compiler.passes.loops import with_loops_unrolled
 from mslite_train.errors import InputError, Option
 from mslite_train.export.options import Options
 from mslite_train.formats import msfile
@@ -55,7 +56,8 @@ def quantize_graph(source: Graph, cleaned: Graph, options: Options) -> tuple[Gra
 
 
 def _at_example_sizes(graph: Graph) -> Graph:
-    return with_static_sizes(graph, graph.dimensions.examples)
+    """Return the graph in a form that the runtime can run: with static sizes, and without loops."""
+    return with_loops_unrolled(with_static_sizes(graph, graph.dimensions.examples))
 
 
 def _open_model(graph: Graph) -> Model:
@@ -102,7 +104,7 @@ class _CalibrationSamples:
                 yield outputs if isinstance(outputs, tuple) else (outputs,)
 
     def measure_ranges(self, graph: Graph) -> quantization.Ranges:
-        """Return the minimum and the maximum of each activation that gets quantized, over all samples."""
+        """Return the minimum and the maximum of each activation that gets quantized, over all samples and steps."""
         activations = quantization.values_to_calibrate(graph)
         graph = _at_example_sizes(replace(graph, outputs={str(index): x for index, x in enumerate(activations)}))
 

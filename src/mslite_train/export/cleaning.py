@@ -15,7 +15,7 @@ from mslite_train.compiler.passes.adapters import with_adapters_merged
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
 from mslite_train.compiler.passes.composites import with_composites_expanded
 from mslite_train.compiler.passes.layer_fusion import with_fusable_nodes_adjacent
-from mslite_train.export.options import Options, target_of
+from mslite_train.export.options import Options, Target, target_of
 
 
 def clean(graph: Graph, options: Options) -> Graph:
@@ -23,7 +23,7 @@ def clean(graph: Graph, options: Options) -> Graph:
     format, quantize = options.format, options.quantize
     target = target_of(options)
     graph = with_adapters_merged(without_dropout(graph))
-    graph = with_composites_expanded(graph, lambda y: target.keeps(y, quantize))
+    graph = _in_operators_of(target, graph, quantize)
     if format != "ms":  # A .ms export can go on training, and its backend sees to the types.
         graph = _with_inference_types(graph)
     if quantize == "full":
@@ -38,6 +38,14 @@ def clean(graph: Graph, options: Options) -> Graph:
     if may_rearrange_weights:
         graph = layout.with_reshapes_merged(graph)
     return rewrite(folding.with_constants_folded(graph), _state_padding)
+
+
+def _in_operators_of(target: Target, graph: Graph, quantize: object) -> Graph:
+    """Expand the composites that the target does not keep, and give recurrent layers the form that it has for them."""
+    if not target.with_recurrent_layers:
+        return with_composites_expanded(graph, lambda y: target.keeps(y, quantize))
+    graph = with_composites_expanded(graph, lambda y: y.op is ops.recurrent or target.keeps(y, quantize))
+    return target.with_recurrent_layers(graph)
 
 
 def _state_padding(y: Value, inputs: tuple[Value, ...]) -> Value | None:

@@ -12,6 +12,7 @@ from mslite_train.compiler.backends.ms import export as ms
 from mslite_train.compiler.backends.program import Program
 from mslite_train.compiler.backends.runtime_sizes import Dialect
 from mslite_train.compiler.ir import Graph, Value
+from mslite_train.compiler.passes.loops import with_recurrent_loops
 from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.system.files import MODEL_FORMATS
@@ -76,21 +77,24 @@ class Target:
     `emit` translates a graph to the format's nodes. `write` makes the files' bytes of those, given also the manifest
     and the file's name. `dialect` says how the format computes with sizes, and is None if it has only static shapes.
     `keeps(y, quantize)` says whether the composite `y` stays whole, given the option `quantize`.
+    `with_recurrent_layers` is the pass that makes loops or the format's own layers of those. Without it they are
+    composites like any other.
     """
 
     emit: Callable[[Graph], Program]
     write: Callable[[Program, Manifest, str], list[bytes]]
     dialect: Dialect | None = None
     keeps: Callable[[Value, object], bool] = lambda y, quantize: False
+    with_recurrent_layers: Callable[[Graph], Graph] | None = None
 
 
 def target_of(options: Options) -> Target:
     if options.format == "onnx":  # It needs a package that may not be installed.
         from mslite_train.compiler.backends import onnx
 
-        return Target(onnx.emit, onnx.write, onnx.DIALECT, onnx.keeps)
+        return Target(onnx.emit, onnx.write, onnx.DIALECT, onnx.keeps, onnx.with_recurrent_layers)
     return {
         "ms": Target(ms.emit, ms.write, ms.DIALECT, ms.keeps),
-        "tflite": Target(tflite.emit, tflite.write, tflite.DIALECT, tflite.keeps),
-        "c": Target(c.emit, c.write),
+        "tflite": Target(tflite.emit, tflite.write, tflite.DIALECT, tflite.keeps, with_recurrent_loops),
+        "c": Target(c.emit, c.write, with_recurrent_layers=with_recurrent_loops),
     }[options.format]

@@ -7,7 +7,7 @@ that holds `y`, or it returns an equal value made of other operators, which is t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
@@ -152,9 +152,12 @@ class Builder:
         self.nodes.append(Node(op, tensors, outputs, attrs, self.layer.core.layer))
         return outputs
 
-    def result_of_node(self, y: Value, emit_node: Callable[[], Sequence[Tensor]]) -> Tensor:
-        """Return the tensor of `y`, one of several results. `emit_node` gives them all, and runs once for the node."""
-        key = ops.node_key(y, y.inputs)
+    def result_of_node(self, y: Value, emit_node: Callable[[], Sequence[Tensor]], key: Hashable = None) -> Tensor:
+        """Return the tensor of `y`, one of several results. `emit_node` gives them all, and runs once for the node.
+
+        The node is known by `key`, or else by its operator, inputs and attributes.
+        """
+        key = key or ops.node_key(y, y.inputs)
         if key not in self.cache:
             self.cache[key] = emit_node()
         result: Tensor = self.cache[key][y.attrs["of"]]

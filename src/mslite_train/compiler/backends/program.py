@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mslite_train.compiler.ir import INT, Array, DType, QuantParams, Shape, Value, literal
+from mslite_train.compiler.ir import FLOAT, INT, Array, DType, QuantParams, Shape, Value, literal
 from mslite_train.compiler.ir.sizes import is_dynamic
 
 Labels: TypeAlias = tuple[str | None, ...]  # A name for each dynamic axis, and None for each static one.
@@ -31,6 +31,9 @@ class Tensor:
     size_constant: Value | None = None  # The list of sizes or the range that it stands for, until nodes compute it.
     labels: Labels = ()
     backend_data: Any = None  # What a backend's `emit` passes on to its `write`.
+
+
+ABSENT = Tensor((0,), FLOAT)  # It stands for an optional input that an ONNX node leaves out.
 
 
 @dataclass(eq=False)

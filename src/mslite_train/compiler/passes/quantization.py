@@ -3,6 +3,8 @@
 Values stay floats in the graph. A quantized one has `Value.quant_params`, which says how a file stores it, and a
 quantized constant holds its rounded numbers. Only a `convert` node joins quantized values to float operators. `rewrite`
 drops the parameters of computed values, so this must be the last pass.
+
+A loop's body is quantized like any other nodes. Its states stay floats, so that no rounding adds up over the steps.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, QuantParams, Role, Value, literal, rebuild, require, rewrite
 from mslite_train.compiler.passes.folding import ConstantCache, cached_constant, channel_axis, is_weighted_layer
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
+from mslite_train.compiler.passes.loops import is_state, loop_begin, loop_end
 from mslite_train.compiler.passes.patterns import count_readers
 
 Ranges = Mapping[Value, tuple[float, float]]  # The least and the greatest number that calibration saw in each value.
@@ -56,12 +59,27 @@ def with_int8_activations(graph: Graph, ranges: Ranges, *, plain_scales: bool = 
     # A value that only goes into a clamp takes the clamp's range, so that quantizing does the clamping.
     readers = count_readers(graph)
     clamped = {y.inputs[0]: ranges[y] for y in ranges if y.op is ops.clamp and readers[y.inputs[0]] == 1}
-    quantizer = _Quantizer({**ranges, **clamped}, per_tensor_dense=plain_scales)
+    quantizer = _Quantizer({**ranges, **_state_ranges(ranges), **clamped}, per_tensor_dense=plain_scales)
     inputs = tuple(quantizer.add_input(x) for x in graph.inputs)
     for y, layer in fuse_layers(graph).items():
         quantizer.add_layer(y, layer)
     outputs = {name: quantizer.as_quantized(y) for name, y in graph.outputs.items()}
     return replace(graph, inputs=inputs, outputs=outputs)
+
+
+def _state_ranges(ranges: Ranges) -> Ranges:
+    """Return one range for each state of a loop, before and after a step, so that it is not rounded in two ways."""
+    ends = {y.attrs["loop"]: y for y in ranges if y.op is loop_end}
+    merged = {}
+    for state in ranges:
+        if state.op is not loop_begin or not is_state(state):
+            continue
+        new_state = ends[state.attrs["loop"]].inputs[state.attrs["of"]]
+        bounds = [*ranges[state], *ranges[new_state]]
+        if new_state.op is ops.tanh and max(map(abs, bounds)) <= 1:
+            bounds = [-1, 127 / 128]  # This gives the parameters that a tanh has.
+        merged[state] = merged[new_state] = min(bounds), max(bounds)
+    return merged
 
 
 def with_simulated_quantization(graph: Graph) -> Graph:
@@ -139,6 +157,9 @@ def _quantize_weight_inputs(y: Value, inputs: tuple[Value, ...], cache: Constant
     if is_weighted_layer(y):
         x, weights = inputs
         return x, _quantize_per_channel(weights, channel_axis(y), cache)
+    if y.op is ops.recurrent:
+        matrices = (x if x.data is None else _quantize_per_channel(x, 0, cache) for x in inputs[1:3])
+        return inputs[0], *matrices, *inputs[3:]
     if _is_embedding(y) and y.dtype.kind == "f":
         table, indices = inputs
         if np.abs(np.asarray(table.data)).max() < _MASK_MAGNITUDE:
@@ -182,6 +203,9 @@ class _Quantizer:
             weights = self._layer_weights(core, x, bias)
             inputs: tuple[Value, ...] = (x, weights)
             bias = _quantize_constant(bias, bias_quant_params(x, weights)) if bias else None
+        elif core.op in (loop_begin, loop_end):
+            inputs = self._loop_inputs(core)
+            params = inputs[core.attrs["of"]].quant_params
         elif params := self._result_params(y, core):
             input_params = params if core.op is ops.concat else None  # A concatenation does not rescale its inputs.
             inputs = tuple(self.as_quantized(x, input_params) for x in core.inputs)
@@ -200,6 +224,14 @@ class _Quantizer:
         if x.dtype.kind != "f":
             return new
         return self._convert(x, params or new.quant_params or self._calibrated_params(x))
+
+    def _loop_inputs(self, y: Value) -> tuple[Value, ...]:
+        """Return the new inputs of a loop's begin or end. Sequences go in as they are, and come out in int8."""
+        count = y.attrs["loop"].state_count
+        states = [self._convert(x, None) for x in y.inputs[:count]]
+        if y.op is loop_begin:
+            return *states, *(self._new_values.get(x, x) for x in y.inputs[count:])
+        return *states, *map(self.as_quantized, y.inputs[count:])
 
     def _convert(self, x: Value, params: QuantParams | None) -> Value:
         """Return the new `x` with exactly those parameters, or as a float for None. Each conversion is made once."""
@@ -238,8 +270,10 @@ class _Quantizer:
         last_axis = (y.rank - 1,)
         if core.op in _FIXED_PARAMS and core.attrs.get("axes", last_axis) == last_axis:
             return _FIXED_PARAMS[core.op]
+        if core.op not in _REQUANTIZING_OPS:
+            return None
         has_no_mask = all(self._is_below(x, _MASK_MAGNITUDE) for x in data_inputs if x.data is not None)
-        return self._calibrated_params(y) if core.op in _REQUANTIZING_OPS and has_no_mask else None
+        return self._calibrated_params(y) if has_no_mask else None
 
     def _layer_weights(self, core: Value, quantized_input: Value, bias: Value | None) -> Value:
         """Quantize a layer's weights, with scales that are coarse enough for its bias to fit."""

@@ -60,9 +60,9 @@ def assign_blocks(program: Program) -> dict[Tensor, Block]:
     for x, block in blocks.items():
         block.last = last_use.get(x, 0)
     for position, node in enumerate(program.nodes):
-        (y,) = node.outputs
-        blocks[y] = _reusable_block(node, position, blocks) or _new_block(y, position)
-        blocks[y].last = max(blocks[y].last, last_use[y])
+        for y in node.outputs:
+            blocks[y] = _reusable_block(node, position, blocks) or _new_block(y, position)
+            blocks[y].last = max(blocks[y].last, last_use[y])
     for y in program.outputs:
         blocks[y].owner = blocks[y].owner or y
     return blocks

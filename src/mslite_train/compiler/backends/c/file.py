@@ -15,8 +15,9 @@ from dataclasses import replace
 from mslite_train.compiler.backends.c import fixed_point
 from mslite_train.compiler.backends.c.arena import Block, assign_blocks, place_blocks
 from mslite_train.compiler.backends.c.kernels import VIEW
+from mslite_train.compiler.backends.c.loops import END_FOR, FOR, with_for_nodes
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, number
-from mslite_train.compiler.backends.program import Program, Tensor, merge_equal_constants, unique_names
+from mslite_train.compiler.backends.program import Node, Program, Tensor, merge_equal_constants, unique_names
 from mslite_train.compiler.ir import require
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
 from mslite_train.limits import MAX_C_CONSTANT_ELEMENTS
@@ -180,23 +181,39 @@ class _Writer:
         if fields := [f"{member}[{size // 4}];" for member, size in members if size]:
             yield block("static struct", *fields) + " arena;"
 
+    def _call(self, node: Node, functions: dict[tuple[str, str], str]) -> str:
+        """Return the call of the node's function. `functions` has a name for each parameter list and body."""
+        (y,) = node.outputs
+        # The last input of a node that continues to fill a tensor, as in a concatenation, is its result's memory.
+        inputs = node.inputs[:-1] if node.attrs.get("continues") else node.inputs
+        parameters = [f"const {TYPES[x.dtype]} *{name}" for x, name in zip(inputs, "abcde", strict=False)]
+        parameters.append(f"{TYPES[y.dtype]} *y")
+        body = node.op  # C statements, which call the inputs a, b, c and so on, and the result y.
+        name = functions.setdefault((", ".join(parameters), body), f"step_{len(functions) + 1}")
+        pointers = [self._pointer(x) for x in (*inputs, y)]
+        for position, stride in enumerate(node.attrs.get("time_strides", ())):
+            if stride:
+                pointers[position] += f" + t * {stride}"
+        call = f"{name}({', '.join(pointers)});"
+        label = _identifier(node.name)
+        return f"{call} /* {label} */" if label else call
+
     def _step_functions(self) -> tuple[list[str], list[str]]:
-        """Return the definitions of the nodes' functions, and the calls in order. Nodes with equal code share one."""
-        functions: dict[tuple[str, str], str] = {}  # The name for each pair of a parameter list and a body.
-        calls = []
+        """Return the definitions of the nodes' functions, and the calls in order. Nodes with equal code share one.
+
+        A loop with the calls in it counts as one call.
+        """
+        functions: dict[tuple[str, str], str] = {}
+        calls: list[str] = []
+        loop_start = 0
         for node in self._program.nodes:
-            if node.op == VIEW:
-                continue
-            (y,) = node.outputs
-            # The last input of a node that continues a concatenation is the memory of its own result.
-            inputs = node.inputs[:-1] if node.attrs.get("continues") else node.inputs
-            parameters = [f"const {TYPES[x.dtype]} *{name}" for x, name in zip(inputs, "abcde", strict=False)]
-            parameters.append(f"{TYPES[y.dtype]} *y")
-            body = node.op  # C statements, which call the inputs a, b, c and so on, and the result y.
-            name = functions.setdefault((", ".join(parameters), body), f"step_{len(functions) + 1}")
-            call = f"{name}({', '.join(self._pointer(x) for x in (*inputs, y))});"
-            label = _identifier(node.name)
-            calls.append(f"{call} /* {label} */" if label else call)
+            if node.op == FOR:
+                loop_start = len(calls)
+                calls.append(node.attrs["head"])
+            elif node.op == END_FOR:
+                calls[loop_start:] = [block(*calls[loop_start:])]
+            elif node.op != VIEW:
+                calls.append(self._call(node, functions))
         for y in self._program.outputs:  # Copy the outputs that are views of other tensors.
             if self._blocks[y].owner is y:
                 continue
@@ -207,7 +224,9 @@ class _Writer:
         """Return a function that makes those calls. Unused parameters are cast to void, to avoid warnings."""
         text = "\n".join(calls)
         unread = (
-            f"(void){label};" for label in self._parameters.values() if not re.search(rf"[( ]{label}[,)[]", f" {text}")
+            f"(void){label};"
+            for label in self._parameters.values()
+            if not re.search(rf"[( ]{label}([,)[]| \+)", f" {text}")
         )
         return block(head, *unread, text)
 
@@ -261,7 +280,7 @@ class _Writer:
 
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     """Return the source and the header. The source repeats the header, so that it compiles under any file name."""
-    program = merge_equal_constants(program)
+    program = merge_equal_constants(with_for_nodes(program))
     count = sum(x.data.size for x in program.tensors() if x.data is not None)
     require(
         count <= MAX_C_CONSTANT_ELEMENTS,

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.backends import loops
 from mslite_train.compiler.backends.builder import Builder, Emitter, compact_operand
 from mslite_train.compiler.backends.c import fixed_point, layers
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, loop_nest, number, strides_of
@@ -334,7 +335,7 @@ _EMITTERS: dict[Op, Emitter] = {
     ops.concat: _concat,
     ops.matmul: layers.matmul,
 }
-_Builder.emitters = _EMITTERS
+_Builder.emitters = _EMITTERS | loops.EMITTERS
 
 
 def emit(graph: Graph) -> Program:

@@ -3,5 +3,6 @@
 from mslite_train.compiler.backends.onnx.composites import keeps
 from mslite_train.compiler.backends.onnx.file import write
 from mslite_train.compiler.backends.onnx.kernels import DIALECT, emit
+from mslite_train.compiler.backends.onnx.recurrent import with_recurrent_layers
 
-__all__ = ["DIALECT", "emit", "keeps", "write"]
+__all__ = ["DIALECT", "emit", "keeps", "with_recurrent_layers", "write"]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict
 
 import numpy as np
 
-from mslite_train.compiler.backends.onnx import records
+from mslite_train.compiler.backends.onnx import records, recurrent
 from mslite_train.compiler.backends.onnx.protobuf import Message
-from mslite_train.compiler.backends.program import Program, Tensor, merge_equal_constants, unique_names
+from mslite_train.compiler.backends.program import ABSENT, Node, Program, Tensor, merge_equal_constants, unique_names
 from mslite_train.compiler.ir import Role, require
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Manifest, Metadata
 from mslite_train.limits import MAX_FILE_BYTES
@@ -28,32 +29,55 @@ def _valid_utf8(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
+def _value_info(x: Tensor, name: str) -> Message:
+    shape = [label or size for label, size in zip(x.labels or [None] * len(x.shape), x.shape, strict=True)]
+    return records.value_info(name, x.dtype, shape)
+
+
+class _Encoder:
+    """Encodes the model's graph, and the bodies of its Scan nodes. Names are unique across all of them."""
+
+    def __init__(self, program: Program) -> None:
+        programs = [program, *(node.attrs["body"] for node in program.nodes if node.op == "Scan")]
+        nodes = [node for part in programs for node in part.nodes]
+        self.tensors = [*dict.fromkeys(x for part in programs for x in part.tensors() if x is not ABSENT)]
+        by_priority = (*program.inputs, *program.outputs, *filter(_is_weight, self.tensors), *self.tensors)
+        self._names = unique_names(
+            (x, _valid_utf8(x.name) or ("value" if x.data is None else "Constant")) for x in by_priority
+        )
+        self._node_names = unique_names((node, _valid_utf8(f"{node.name}/{node.op}".lstrip("/"))) for node in nodes)
+        # An optional input or output is left out by an empty name. A runtime then need not store a layer's sequence.
+        read = {*program.outputs, *(x for node in nodes for x in node.inputs)}
+        unread = [y for node in nodes if node.op in recurrent.OPERATORS for y in node.outputs if y not in read]
+        self._names |= dict.fromkeys([ABSENT, *unread], "")
+
+    def graph(self, program: Program, name: str, constants: Iterable[Tensor] = ()) -> Message:
+        nodes, weights = [], []
+        for x in constants:
+            assert x.data is not None
+            if _is_weight(x):
+                weights.append(records.tensor(x.data, self._names[x]))
+            else:
+                nodes.append(records.node("Constant", [], [self._names[x]], "", {"value": np.asarray(x.data)}))
+        nodes += map(self._node, program.nodes)
+        inputs, outputs = ([_value_info(x, self._names[x]) for x in side] for side in (program.inputs, program.outputs))
+        return records.graph(name, nodes, weights, inputs, outputs)
+
+    def _node(self, node: Node) -> Message:
+        name = self._node_names[node]
+        attrs = dict(node.attrs)
+        if node.op == "Scan":
+            attrs["body"] = records.Subgraph(self.graph(attrs["body"], f"{name}/body"))
+        input_names, output_names = ([self._names[x] for x in side] for side in (node.inputs, node.outputs))
+        return records.node(node.op, input_names, output_names, name, attrs)
+
+
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
-    program = merge_equal_constants(program)
-    tensors = program.tensors()
-    size = sum(x.data.nbytes for x in tensors if x.data is not None) + _BYTES_PER_TENSOR * len(tensors)
+    program = recurrent.with_scans(merge_equal_constants(program))
+    encoder = _Encoder(program)
+    size = sum(x.data.nbytes for x in encoder.tensors if x.data is not None) + _BYTES_PER_TENSOR * len(encoder.tensors)
     require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and an ONNX file holds {MAX_FILE_BYTES}")
-    by_priority = (*program.inputs, *program.outputs, *filter(_is_weight, tensors), *tensors)
-    names = unique_names((x, _valid_utf8(x.name) or ("value" if x.data is None else "Constant")) for x in by_priority)
-    node_names = unique_names((node, _valid_utf8(f"{node.name}/{node.op}".lstrip("/"))) for node in program.nodes)
-
-    def value_info_of(x: Tensor) -> Message:
-        shape = [label or size for label, size in zip(x.labels or [None] * len(x.shape), x.shape, strict=True)]
-        return records.value_info(names[x], x.dtype, shape)
-
-    nodes, weights = [], []
-    for x in tensors:
-        if x.data is None:
-            continue
-        if _is_weight(x):
-            weights.append(records.tensor(x.data, names[x]))
-        else:
-            nodes.append(records.node("Constant", [], [names[x]], "", {"value": np.asarray(x.data)}))
-    for node in program.nodes:
-        input_names, output_names = ([names[x] for x in side] for side in (node.inputs, node.outputs))
-        nodes.append(records.node(node.op, input_names, output_names, node_names[node], node.attrs))
-    inputs, outputs = ([value_info_of(x) for x in side] for side in (program.inputs, program.outputs))
+    graph = encoder.graph(program, "net", [x for x in encoder.tensors if x.data is not None])
     properties = {} if trained.metadata == Metadata() else {METADATA_KEY: json.dumps(asdict(trained.metadata))}
-    graph = records.graph("net", nodes, weights, inputs, outputs)
     return [b"".join(records.model(graph, _IR_VERSION, _OPSET, "mslite-train", properties))]

@@ -6,9 +6,11 @@ and take the bias as an input. A quantized value becomes a float that is explici
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.backends.onnx import recurrent
 from mslite_train.compiler.ir import Graph, Op, Value, rebuild, rewrite
 from mslite_train.compiler.ops.pointwise import elementwise
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions
@@ -83,6 +85,7 @@ def with_onnx_layers(graph: Graph) -> Graph:
     """Return the graph with ONNX's layers, and without the transposes between them that cancel."""
     layers = fuse_layers(graph)
     replacements = {x: fake_quantize(x, quant_params=x.quant_params) for x in graph.inputs if x.quant_params}
+    recurrent_results: dict[Hashable, list[Value]] = {}
 
     def rule(y: Value, _: tuple[Value, ...]) -> Value | None:
         if y not in layers:
@@ -95,6 +98,11 @@ def with_onnx_layers(graph: Graph) -> Graph:
             result = _conv_or_pool(core, *inputs)
         elif is_weighted_layer(core):
             result = _dense(core, *inputs)
+        elif core.op is ops.recurrent:
+            key = ops.node_key(core, inputs)
+            if key not in recurrent_results:
+                recurrent_results[key] = recurrent.in_onnx_layout(ops.cell_of(core), ops.RecurrentInputs.of(inputs))
+            result = recurrent_results[key][core.attrs["of"]]
         elif core.op is ops.convert:
             result = inputs[0]
         else:

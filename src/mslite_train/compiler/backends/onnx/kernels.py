@@ -19,7 +19,7 @@ from mslite_train.compiler.backends.builder import (
     elementwise_emitter,
     extremum_emitter,
 )
-from mslite_train.compiler.backends.onnx import forms
+from mslite_train.compiler.backends.onnx import forms, recurrent
 from mslite_train.compiler.backends.onnx.records import data_type
 from mslite_train.compiler.backends.program import Node, Program, Tensor, constant_tensor
 from mslite_train.compiler.backends.runtime_sizes import Dialect, single_node
@@ -253,7 +253,7 @@ _EMITTERS: dict[Op, Emitter] = {
     forms.fake_quantize: _fake_quantize,
 }
 _EMITTERS |= {op: elementwise_emitter(name) for op, name in _ELEMENTWISE.items()}
-_Builder.emitters = _EMITTERS
+_Builder.emitters = _EMITTERS | recurrent.EMITTERS
 
 
 def emit(graph: Graph) -> Program:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,14 @@ _DATA_TYPES = {
     "float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7, "bool": 9, "float16": 10,
     "float64": 11, "uint32": 12, "uint64": 13,
 }  # fmt: skip
-_FLOAT, _INT, _STRING, _TENSOR, _FLOATS, _INTS = 1, 2, 3, 4, 6, 7  # The types of an AttributeProto.
+_FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS = range(1, 9)  # The types of an AttributeProto.
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """An encoded GraphProto, as the value of an attribute."""
+
+    message: Message
 
 
 def data_type(dtype: DType) -> int:
@@ -36,6 +44,8 @@ def _optional_string(field: int, name: str) -> Message:
 def _attribute(name: str, value: Any) -> Message:
     if isinstance(value, np.ndarray):
         kind, content = _TENSOR, messages(5, tensor(value))
+    elif isinstance(value, Subgraph):
+        kind, content = _GRAPH, messages(6, value.message)
     elif isinstance(value, str):
         kind, content = _STRING, strings(4, value)
     elif isinstance(value, int | np.integer):
@@ -44,6 +54,8 @@ def _attribute(name: str, value: Any) -> Message:
         kind, content = _FLOAT, floats(2, float(value))
     elif all(isinstance(item, int | np.integer) for item in value):
         kind, content = _INTS, integers(8, *value)
+    elif all(isinstance(item, str) for item in value):
+        kind, content = _STRINGS, strings(9, *value)
     else:
         kind, content = _FLOATS, floats(7, *value)
     return strings(1, name) + content + integers(20, kind)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import asdict
 
 import numpy as np
 
 from mslite_train.compiler.backends.program import Node, Program, Tensor, merge_equal_constants, unique_names
+from mslite_train.compiler.backends.tflite.recurrent import subgraphs_of
 from mslite_train.compiler.backends.tflite.sharing import with_safe_memory_sharing
 from mslite_train.compiler.ir import INT, require
 from mslite_train.formats.flatbuffer import Table, Writer
@@ -21,7 +22,7 @@ from mslite_train.limits import MAX_FILE_BYTES
 _VERSIONS = {
     "CONV_2D": (1, 3), "DEPTHWISE_CONV_2D": (2, 3), "TRANSPOSE_CONV": (4, 4), "FULLY_CONNECTED": (5, 12),
     "DEQUANTIZE": (1, 5), "BROADCAST_TO": (2, 3), "QUANTIZE": (2, 2), "RESHAPE": (1, 1), "SHAPE": (1, 1),
-    "HARD_SWISH": (1, 1), "CAST": (1, 1),
+    "HARD_SWISH": (1, 1), "CAST": (1, 1), "WHILE": (1, 1), "DYNAMIC_UPDATE_SLICE": (1, 1),
 }  # fmt: skip
 _DEFAULT_VERSIONS = (1, 2)
 _GROUPED_CONV_VERSION = 6
@@ -56,42 +57,55 @@ def _tensor(x: Tensor, name: str, buffer: int) -> Table:
     return table
 
 
-def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
-    """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
-    program = merge_equal_constants(with_safe_memory_sharing(program))
+def _subgraph(
+    program: Program, tensors: Mapping[Tensor, Table], operator_codes: dict[tuple[str, int], int], name: str
+) -> Table:
+    """Return the table of a subgraph. `operator_codes` numbers each pair of an operator and its version."""
     index_of = {x: index for index, x in enumerate(program.tensors())}
-    names = unique_names((x, x.name or "t") for x in index_of)
-    buffers: list[Table] = [{}]  # Every computed tensor refers to this empty one.
-    tensors = []
-    for x in index_of:
-        if x.data is None:
-            tensors.append(_tensor(x, names[x], buffer=0))
-        else:
-            tensors.append(_tensor(x, names[x], buffer=len(buffers)))
-            buffers.append({"data": np.ascontiguousarray(x.data).reshape(-1).view(np.uint8).data})
-    size = sum(len(buffer.get("data", b"")) for buffer in buffers) + _BYTES_PER_TENSOR * len(tensors)
-    require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and a .tflite file holds {MAX_FILE_BYTES}")
 
-    def indices(side: Iterable[Tensor]) -> list[int]:
-        return [index_of[x] for x in side]
+    def indices(item: Program | Node) -> Table:
+        return {"inputs": [index_of[x] for x in item.inputs], "outputs": [index_of[x] for x in item.outputs]}
 
-    operator_codes: dict[tuple[str, int], int] = {}  # A number for each pair of an operator and its version.
     operators = []
     for node in program.nodes:
         operator: Table = {"code": operator_codes.setdefault((node.op, _version(node)), len(operator_codes))}
         if node.op in OPTIONS and node.op != "RESHAPE":  # A reshape has its shape as an input.
             operator |= {"options_kind": OPTIONS[node.op][0], "options": node.attrs}
-        operators.append(operator | {"inputs": indices(node.inputs), "outputs": indices(node.outputs)})
-    interface = {"inputs": program.inputs, "outputs": program.outputs}
-    signature = {key: [{"name": names[x], "tensor": index_of[x]} for x in side] for key, side in interface.items()}
-    subgraph = {"tensors": tensors, "operators": operators, "name": "main"}
+        operators.append(operator | indices(node))
+    return {"tensors": [tensors[x] for x in index_of], "operators": operators, "name": name} | indices(program)
+
+
+def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
+    """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
+    programs = subgraphs_of(merge_equal_constants(with_safe_memory_sharing(program)))
+    names = unique_names((x, x.name or "t") for part in programs for x in part.tensors())
+    buffers: list[Table] = [{}]  # Every computed tensor refers to this empty one.
+    tensors = {}
+    for x, tensor_name in names.items():
+        if x.data is None:
+            tensors[x] = _tensor(x, tensor_name, buffer=0)
+        else:
+            tensors[x] = _tensor(x, tensor_name, buffer=len(buffers))
+            buffers.append({"data": np.ascontiguousarray(x.data).reshape(-1).view(np.uint8).data})
+    size = sum(len(buffer.get("data", b"")) for buffer in buffers) + _BYTES_PER_TENSOR * len(tensors)
+    require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and a .tflite file holds {MAX_FILE_BYTES}")
+
+    operator_codes: dict[tuple[str, int], int] = {}
+    subgraphs = [
+        _subgraph(part, tensors, operator_codes, f"subgraph_{index}" if index else "main")
+        for index, part in enumerate(programs)
+    ]
+    signature = {
+        key: [{"name": names[x], "tensor": index} for x, index in zip(side, subgraphs[0][key], strict=True)]
+        for key, side in (("inputs", program.inputs), ("outputs", program.outputs))
+    }
     model = {
         "version": VERSION,
         "codes": [
             {"short_number": min(OPERATORS[op], _MAX_SHORT_NUMBER), "number": OPERATORS[op], "version": version}
             for op, version in operator_codes
         ],
-        "subgraphs": [subgraph | {key: indices(side) for key, side in interface.items()}],
+        "subgraphs": subgraphs,
         "description": "mslite-train",
         "buffers": buffers,
         "signatures": [signature | {"key": "serving_default"}],
