@@ -53,18 +53,19 @@ def test_rmsprop_and_a_constraint_follow_their_formulas(tune, parts, tmp_path):
     np.testing.assert_allclose(model.get_weights()["conv/kernel"], weight, atol=1e-5)
 
 
-@pytest.mark.parametrize(("version", "rows"), [("3.14.0", 1), ("3.13.2", len(X))])
-def test_an_activity_penalty_has_the_strength_of_its_version(version, rows, tmp_path):
+@pytest.mark.parametrize(("version", "reduce"), [("3.14.0", np.mean), ("3.13.2", np.sum)])
+def test_an_activity_penalty_has_the_strength_of_its_version(version, reduce, tmp_path):
     def with_penalty(config):
         options_of(config, "dense")["activity_regularizer"] = {"class_name": "L2", "config": {"l2": 0.5}}
 
     plain, model = (
-        mt.TrainModel(mt.make_trainable(path, batch_size=len(X)))
+        mt.TrainModel(mt.make_trainable(path, batch_size=len(X), freeze_statistics=True))
         for path in (PATH, edited(tmp_path, with_penalty, version))
     )
-    wanted = 0.5 * rows * (RECORD["before"][:5] ** 2).sum(1).mean()
-    found = model.evaluate(X[:5], Y[:5])["loss"] - plain.evaluate(X[:5], Y[:5])["loss"]
-    assert found == pytest.approx(wanted, rel=1e-4)
+    penalties = 0.5 * (RECORD["before"] ** 2).sum(1)
+    found = model.evaluate(X, Y)["loss"] - plain.evaluate(X, Y)["loss"]
+    assert found == pytest.approx(reduce(penalties), rel=1e-4)
+    assert model.step(X[:5], Y[:5]) - plain.step(X[:5], Y[:5]) == pytest.approx(reduce(penalties[:5]), rel=1e-4)
 
 
 def test_an_export_that_lacks_memory_raises_a_memory_error(tmp_path):

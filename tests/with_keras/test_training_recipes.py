@@ -215,6 +215,17 @@ def test_activity_penalties(way):
     assert model.evaluate(x[:4], SHARES[:4])["loss"] == pytest.approx(net.test_on_batch(x[:4], SHARES[:4]), rel=1e-4)
 
 
+def test_an_activity_penalty_over_time_follows_the_length():
+    k = keras.layers
+    net = keras.Sequential([keras.Input((None, 4), name="x"), k.TimeDistributed(k.Dense(3, activity_regularizer="l2"))])
+    net.add(k.TimeDistributed(keras.Sequential([keras.Input((3,)), k.Dense(3, activity_regularizer="l2")])))
+    net.compile("sgd", "mse", run_eagerly=True)
+    net.save("net.keras")
+    model = mt.TrainModel(mt.make_trainable("net.keras", batch_size=ROWS, input_shapes={"x": (ROWS, 9, 4)}))
+    x, y = normal(3, 5, 4), normal(3, 5, 3)
+    assert model.step(x, y) == pytest.approx(net.train_on_batch(x, y), rel=1e-4)
+
+
 def test_activity_penalties_are_sums_before_keras_3_14():
     old, new, x = penalized(keras, 0.01), penalized(keras, 0.01 * ROWS), normal(ROWS, 5, 4)
     new.set_weights(old.get_weights())

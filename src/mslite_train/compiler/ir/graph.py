@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -69,6 +69,15 @@ class Term:
         return {name: x for name, x in fields.items() if x}
 
 
+class ActivityPenalty(NamedTuple):
+    """An activity regularizer of Keras. It adds `(l1 * sum(abs(value)) + l2 * sum(value ** 2)) / divisor` to a loss."""
+
+    value: Value
+    l1: float
+    l2: float
+    divisor: int  # A size, which may be dynamic.
+
+
 @dataclass(frozen=True)
 class Graph:
     """A model. A value that no output, loss or update depends on is not part of it."""
@@ -85,8 +94,7 @@ class Graph:
     batch_independent: bool | None = None
     # Whether a dimension other than the batch has been folded into a literal, where resizing would not update it.
     has_baked_sizes: bool = False
-    # Keras's activity regularizers: each value that the loss is to penalize, with its L1 and L2 factors.
-    activity_regularizers: tuple[tuple[Value, float, float], ...] = ()
+    activity_regularizers: tuple[ActivityPenalty, ...] = ()
     # Keras's masks, by output: which time steps count in the loss.
     masks: Mapping[str, Value] = field(default_factory=dict)
     # Whether the loss's mean divides by the number of all time steps, masked ones included.
@@ -175,7 +183,9 @@ def rewrite(
         terms=tuple(map(rewritten_term, graph.terms)),
         updates=tuple(replacements[y] for y in graph.updates),
         activity_regularizers=tuple(
-            (replacements[y], l1, l2) for y, l1, l2 in graph.activity_regularizers if y in replacements
+            penalty._replace(value=replacements[penalty.value])
+            for penalty in graph.activity_regularizers
+            if penalty.value in replacements
         ),
         masks=dict(zip(graph.masks, masks, strict=True)),
     )

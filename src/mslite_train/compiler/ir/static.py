@@ -53,7 +53,9 @@ def with_static_sizes(graph: Graph, sizes: Binding) -> Graph:
         for x in graph.values()
         if not x.op and is_dynamic(x.shape)
     }
-    return replace(rewrite(graph, rule, leaves, rewrites_masks=True), dimensions=new)
+    graph = rewrite(graph, rule, leaves, rewrites_masks=True)
+    penalties = tuple(penalty._replace(divisor=bound(penalty.divisor)) for penalty in graph.activity_regularizers)
+    return replace(graph, activity_regularizers=penalties, dimensions=new)
 
 
 def _assume(guard: Guard, binding: Binding) -> bool:

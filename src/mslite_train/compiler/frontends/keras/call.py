@@ -18,6 +18,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.archive import Archive
 from mslite_train.compiler.frontends.keras.layer_tree import Layer, Weight, is_builtin, lora_factor_names
 from mslite_train.compiler.ir import Role, Shape, Value, constant, require
+from mslite_train.compiler.ir.graph import ActivityPenalty
 from mslite_train.formats.msfile.constraints import Constraint
 
 Rule: TypeAlias = Callable[..., Any]  # Takes the call and the layer's arguments, and returns MaskedValues.
@@ -59,7 +60,7 @@ class BuildState:
     run: Callable[[Layer, Sequence[Any], Mapping[str, Any], bool | None], Any]
     source: SourceState
     augment: bool  # Whether the augmentation layers act in training.
-    activities: list[tuple[Value, float, float]] = field(default_factory=list)  # Each with its L1 and L2 factors.
+    activities: list[ActivityPenalty] = field(default_factory=list)
 
 
 @dataclass
@@ -129,9 +130,9 @@ class Call:
 
     def penalize(self, y: Value, l1: float, l2: float) -> None:
         """Add an activity penalty on `y`. The loss divides it by the batch size, which Keras 3 did not before 3.14."""
-        factor = 1 if self.is_keras_2 or self.is_since(3, 14) else y.shape[0]
+        divisor = y.shape[0] if self.is_keras_2 or self.is_since(3, 14) else 1
         if l1 or l2:
-            self.state.activities.append((ops.as_float(y), l1 * factor, l2 * factor))
+            self.state.activities.append(ActivityPenalty(ops.as_float(y), l1, l2, divisor))
 
     def _refuse_option(self, option: str, supported: str, weight_name: str | None) -> None:
         entry = self.get(option)

@@ -184,11 +184,11 @@ def _steps_as_samples(call: Call, layer: Layer, x: MaskedValue) -> MaskedValue:
     first_new = len(activities)
     mask = merge_axes(x.mask) if x.mask else None
     result = call.state.run(layer, [MaskedValue(merge_axes(x.value), mask)], {}, call.training)
-    # The loss divides these penalties by the merged batch size, where Keras since 3.14 divides by the real one.
-    factor = length if call.is_since(3, 14) else 1
-    if call.is_keras_2 and layer.kind in MODELS:  # It runs a model a second time for the mask, with its penalties.
-        factor = 2
-    activities[first_new:] = [(value, l1 * factor, l2 * factor) for value, l1, l2 in activities[first_new:]]
+    for position, penalty in enumerate(activities[first_new:], first_new):
+        if call.is_since(3, 14):  # It divides by the real batch size, and not by the merged one.
+            activities[position] = penalty._replace(divisor=penalty.divisor // length)
+        elif call.is_keras_2 and layer.kind in MODELS:  # It runs a model again for the mask, with its penalties.
+            activities[position] = penalty._replace(l1=2 * penalty.l1, l2=2 * penalty.l2)
     return MaskedValue(split_axes(result.value), split_axes(result.mask) if result.mask else None)
 
 

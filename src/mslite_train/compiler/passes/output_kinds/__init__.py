@@ -49,7 +49,7 @@ def with_fused_activations(graph: Graph, output_name: str) -> Graph:
     if info.kind not in (OutputKind.PROBABILITIES, OutputKind.LOG_PROBABILITIES):
         return graph
     if fused := fuse_tail(output):
-        activities = tuple((fused.get(y, y), l1, l2) for y, l1, l2 in graph.activity_regularizers)
+        activities = tuple(x._replace(value=fused.get(x.value, x.value)) for x in graph.activity_regularizers)
         graph = replace(
             graph, outputs={**graph.outputs, output_name: fused.get(output, output)}, activity_regularizers=activities
         )
