@@ -26,6 +26,14 @@ def writes(y, p):
     return errors.sum((1, 2)) + scores.sum(1)
 
 
+def mean_square(errors):
+    return (errors**2).sum() / len(errors) + halves(errors, len(errors.shape))
+
+
+def halves(errors, depth):
+    return halves(errors / 2, depth - 1) if depth else (errors[:, 0, 0] * np.arange(len(errors))).sum()
+
+
 # Each with the dimensions that it makes static.
 LOSSES = {
     "plain": (lambda y, p: ((p - y) ** 2).mean((1, 2)), ""),
@@ -40,6 +48,8 @@ LOSSES = {
     "for each class": (lambda y, p: np.concatenate([p, p * y], 2).mean((0, 1)) ** 2, ""),
     "contrastive": (contrastive, ""),
     "writes": (writes, ""),
+    "helpers": (lambda y, p: mean_square(p - y), ""),
+    "diagonal": (lambda y, p: np.einsum("btt->b", p @ y.swapaxes(1, 2)), ""),
     "loops": (lambda y, p: sum((p[i] * y[i]).sum() * i for i in range(len(p))), "n"),
     "needs a float": (lambda y, p: (p * y).sum((1, 2)) / math.sqrt(p.shape[1]), "t"),
     "looks up": (lambda y, p: (p * y).sum() * {2: 5}.get(p.shape[0], 1), "n"),

@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from mslite_train.compiler.ir import Value, require
+from mslite_train.compiler.ir import INT, Value, literal, require
+from mslite_train.compiler.ir.sizes import are_equal
 from mslite_train.compiler.ops.functions import reduce
-from mslite_train.compiler.ops.indexing import gather_at
+from mslite_train.compiler.ops.indexing import gather
 from mslite_train.compiler.ops.layers import matmul
 from mslite_train.compiler.ops.movement import expand, permute, squeeze, unsqueeze, view
 from mslite_train.compiler.ops.reductions import reduce_sum
+from mslite_train.compiler.ops.sizes import arange
 
 
 class _Subscripted(NamedTuple):
@@ -91,8 +91,8 @@ def _take_diagonals(x: Value, letters: str) -> _Subscripted:
             others = [axis for axis in range(x.rank) if axis not in pair]
             x = permute(x, [*others, *pair])
             size = x.shape[-1]
-            require(size == x.shape[-2], f"its axes {letter!r} differ in size")
-            x = gather_at(view(x, *x.shape[:-2], -1), -1, np.arange(size) * (size + 1))
+            require(are_equal([size], [x.shape[-2]]), f"its axes {letter!r} differ in size")
+            x = gather(view(x, *x.shape[:-2], -1), arange(size) * literal(size + 1, INT), -1)
             letters = "".join(letters[axis] for axis in others) + letter
     return _Subscripted(x, letters)
 

@@ -6,12 +6,9 @@ graph is then checked against the function itself on random arrays.
 
 from __future__ import annotations
 
-import os
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,12 +16,9 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Array, Shape, Value, evaluate
 from mslite_train.compiler.ir.sizes import Binding, Dimensions, Size, StaticSizeError, bind
-from mslite_train.compiler.tracing.tables import with_tables
+from mslite_train.compiler.tracing.tables import LIBRARY_FOLDERS, with_tables
 from mslite_train.compiler.tracing.tracer import Tracer
 from mslite_train.errors import Error, InputError, UnsupportedError
-
-_PACKAGE = str(Path(__file__).parents[2])
-_LIBRARY_FOLDERS = (_PACKAGE, sysconfig.get_path("purelib"), os.path.dirname(np.__file__))
 
 
 def trace_loss(
@@ -146,7 +140,7 @@ def _location_in_user_code(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:]
     if not frames:
         return ""
-    user_frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_FOLDERS)]
+    user_frames = [frame for frame in frames if not frame.filename.startswith(LIBRARY_FOLDERS)]
     frame = user_frames[-1] if user_frames else frames[0]
     location = f" at line {frame.lineno} of {frame.filename}"
     return f"{location}, `{frame.line}`" if frame.line else location
@@ -155,7 +149,7 @@ def _location_in_user_code(error: Exception) -> str:
 def _line_in_user_code(error: BaseException) -> str:
     """Return " in `code`" for the innermost frame outside libraries. It goes into the file, and so has no path."""
     frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.line for frame in frames if frame.line and not frame.filename.startswith(_LIBRARY_FOLDERS)]
+    lines = [frame.line for frame in frames if frame.line and not frame.filename.startswith(LIBRARY_FOLDERS)]
     return f" in `{lines[-1]}`" if lines else ""
 
 
