@@ -14,6 +14,7 @@ from mslite_train.compiler.ir.sizes import (
     analysis,
     bind,
     exact_quotient,
+    interval_of,
     is_equal,
     larger,
     lower_bound,
@@ -57,6 +58,8 @@ def test_expressions_and_their_bounds_hold_at_every_size(depth):
             expected = expression(binding, symbolic=False)
             assert bind(size, binding) == expected, size
             assert lower_bound(size) <= expected <= upper_bound(size), size
+            low, high = interval_of(size, {"a": 33, "b": 33})
+            assert low <= expected <= high, size
 
 
 @pytest.mark.parametrize("question", [operator.lt, operator.le, operator.gt, operator.ge, is_equal])

@@ -10,9 +10,12 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import FLOAT, INT, Graph, Role, Value, constant, evaluate, literal
 from mslite_train.compiler.ir.sizes import Dimensions, ceil_divide, example_of, is_equal, larger, smaller
+from mslite_train.compiler.pipeline import resize_inference_model
 from mslite_train.export import Options, build_program
 from mslite_train.export.options import target_of
+from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.runtime.hazards import check_official_library_can_predict
 
 CHANNELS, LARGE = 4, 601
 FORMATS = ("ms", "onnx", "tflite")
@@ -49,6 +52,16 @@ def causal_attention(x, random):
     scores = ops.numpy_matmul(x, ops.numpy_matmul(x, weight(random, CHANNELS, CHANNELS)), flip_b=True)
     mask = ops.where(ops.arange(x.shape[1]) <= positions(x), literal(0, FLOAT), -np.inf)
     return ops.numpy_matmul(ops.softmax(scores + mask, axes=(2,)), x)
+
+
+def attention_pooling(x, random):
+    """Its matmul has one row, which is as long as the input."""
+    scores = ops.numpy_matmul(weight(random, 1, CHANNELS), x, flip_b=True)
+    return ops.numpy_matmul(ops.softmax(scores, axes=(2,)), x)
+
+
+def grouped_conv(x, random):
+    return ops.convolution(x, weight(random, CHANNELS, 3, CHANNELS // 2), window(x, 3, 1, (1, 1)), groups=2)
 
 
 def class_token(x, random):
@@ -162,6 +175,21 @@ def test_each_size_is_right_or_breaks_a_guard(name, kind):
 def test_layers_in_a_row(seed, kind):
     names = np.random.default_rng(seed).choice([name for name in LAYERS if name not in GUARDING], 3)
     check_each_size(network_of([LAYERS[name] for name in names], seed), kind, [*range(1, 21), LARGE])
+
+
+@pytest.mark.parametrize("quantize", [False, True, "full"])
+def test_an_app_can_enlarge_a_grouped_convolution(quantize):
+    samples = np.random.default_rng(1).uniform(-1, 1, (200, 16, CHANNELS)).astype(np.float32)
+    options = {"quantize": quantize, "calibration": samples} if quantize else {}
+    # The outputs reach about 2, so a step of int8 is 0.02, and a rare value is clipped.
+    check_each_size(network_of([grouped_conv]), "ms", [1, 16, 17, 200], 0.25 if quantize else 1e-4, **options)
+
+
+def test_one_row_may_grow_long():
+    network = network_of([attention_pooling])
+    check_each_size(network, "ms", [1, 16, 1601])
+    data, _ = exported(network, "ms")
+    check_official_library_can_predict(resize_inference_model(msfile.read(data), [(1, 1601, CHANNELS)], None))
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.integers import with_int32
+from mslite_train.compiler.backends.size_limits import guard_against_overflow
 from mslite_train.compiler.ir import Graph, Value, rebuild, rewrite
 from mslite_train.compiler.ir.sizes import is_dynamic
 from mslite_train.compiler.passes import folding, layout
@@ -24,6 +25,7 @@ def clean(graph: Graph, options: Options) -> Graph:
     target = target_of(options)
     graph = with_adapters_merged(without_dropout(graph))
     graph = _in_operators_of(target, graph, quantize)
+    guard_against_overflow(graph)
     if format != "ms":  # A .ms export can go on training, and its backend sees to the types.
         graph = _with_inference_types(graph)
     if quantize == "full":

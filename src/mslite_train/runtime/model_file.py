@@ -21,6 +21,7 @@ from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import ModelError, Option
 from mslite_train.formats.msfile import Graph, edits, load, write
 from mslite_train.formats.msfile.enums import FLOAT32
+from mslite_train.formats.msfile.long_rows import with_long_rows_doubled
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
 from mslite_train.formats.msfile.repairs import with_repairs
 from mslite_train.formats.msfile.roles import CONVOLUTIONS, OPTIMIZERS, find_roles, is_training_graph
@@ -152,7 +153,7 @@ class ModelFile:
     def adapt_to_library(self, graph: Graph) -> Graph:
         """Return `graph` as the loaded library has to get it in order to train it correctly."""
         if runtime().extensions.has_official_faults:
-            graph = with_repairs(graph)
+            graph = with_repairs(with_long_rows_doubled(graph) if self.sizes else graph)
             check_official_library_can_train(graph)
         return without_borrowed_data(graph, self.borrowed_weights)
 

@@ -9,12 +9,13 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from types import MappingProxyType
 from typing import NamedTuple
 
-from mslite_train.compiler.ir.sizes import example_of, is_dynamic
+from mslite_train.compiler.ir.sizes import Binding, interval_of, is_dynamic, upper_bound
 
 _LARGEST_SIZE = 2**31 - 1
-_has_no_size_limit = ContextVar("has_no_size_limit", default=False)
+_largest_sizes: ContextVar[Binding | None] = ContextVar("largest_sizes", default=MappingProxyType({}))
 
 
 class Bounds(NamedTuple):
@@ -45,18 +46,22 @@ UNBOUNDED = Bounds()
 
 
 def largest_count(size: int) -> int:
-    """Return what the bounds of a sum or an index take a dynamic size to be at most: its value in this build.
+    """Return what the bounds of a sum or an index take a dynamic size to be at most.
 
-    No training step is larger. An export may be, and only its 32-bit integers could then overflow.
+    By default each dimension is at most its example, as in every training step.
     """
-    return _LARGEST_SIZE if _has_no_size_limit.get() and is_dynamic(size) else example_of(size)
+    largest = _largest_sizes.get()
+    if largest is None and is_dynamic(size):
+        return int(min(upper_bound(size), _LARGEST_SIZE))
+    _, high = interval_of(size, largest)
+    return high
 
 
 @contextlib.contextmanager
-def sizes_without_limit() -> Iterator[None]:
-    """Have bounds hold at all sizes, and not only up to the examples."""
-    token = _has_no_size_limit.set(True)
+def sizes_up_to(largest: Binding | None) -> Iterator[None]:
+    """Have bounds hold up to those sizes of the dimensions, and not only up to the examples. None sets no limit."""
+    token = _largest_sizes.set(largest)
     try:
         yield
     finally:
-        _has_no_size_limit.reset(token)
+        _largest_sizes.reset(token)

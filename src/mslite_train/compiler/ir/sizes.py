@@ -357,6 +357,32 @@ def upper_bound(size: int) -> float:
     return -lower_bound(-size)
 
 
+def interval_of(size: int, largest: Binding | None = None) -> tuple[int, int]:
+    """Return bounds on the size, while each dimension goes from 1 to its entry in `largest`, or else to its example."""
+    if not isinstance(size, Size):
+        return size, size
+    low = high = 0
+    for monomial, coefficient in size.terms.items():
+        corners = [coefficient]
+        for factor in monomial:
+            corners = [m * n for m in (min(corners), max(corners)) for n in _interval_of_factor(factor, largest)]
+        low += min(corners)
+        high += max(corners)
+    return int(max(low, size.low)), int(min(high, upper_bound(size)))
+
+
+def _interval_of_factor(factor: Factor, largest: Binding | None) -> tuple[int, int]:
+    if factor.name:
+        return 1, (largest or {}).get(factor.name, factor.example)
+    a, b = (interval_of(x, largest) for x in factor.operands)
+    if factor.function in ("//", "%"):  # A divisor is positive.
+        b = max(b[0], 1), max(b[1], 1)
+    if factor.function == "%":
+        return 0, b[1] - 1
+    corners = [FUNCTIONS[factor.function](m, n) for m in a for n in b]
+    return min(corners), max(corners)
+
+
 def is_equal(a: int, b: int) -> bool:
     """Whether two sizes are equal in this build. It adds a guard, unless the answer is the same at all sizes."""
     if a == b:

@@ -18,9 +18,7 @@ from mslite_train.compiler.ir.sizes import (
     is_dynamic,
     is_equal,
     larger,
-    lower_bound,
     smaller,
-    upper_bound,
 )
 from mslite_train.compiler.ops import pointwise
 
@@ -30,10 +28,7 @@ _MAX_DENOMINATOR = 1024  # A float32 factor with a larger one is inexact, so its
 
 def _size_list_bounds(y: Value) -> Bounds:
     entries = y.attrs["entries"]
-    magnitude = max(abs(largest_count(size)) for size in entries)
-    low = max(min(map(lower_bound, entries)), -magnitude)
-    high = min(max(map(upper_bound, entries)), magnitude)
-    return Bounds(low, high)
+    return Bounds(-max(largest_count(-size) for size in entries), max(map(largest_count, entries)))
 
 
 # A short list of sizes, some of them dynamic. `literal` makes it, and arithmetic on it folds to another.

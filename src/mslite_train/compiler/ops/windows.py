@@ -75,13 +75,21 @@ class Window(HasSizes):
         return replace(self, pads=((0, 0),) * len(self.pads), same=self.same and not is_dynamic(self.pads))
 
     def pad(self, x: Value, fill: float = 0) -> Value:
-        """Apply the window's padding to images, as an explicit operator."""
-        return pad_or_crop(x, dict(enumerate(self.pads, 1)), fill)
+        """Apply the window's padding to images, as an explicit operator.
 
-    def unpad(self, x: Value) -> Value:
-        """Crop the window's padding off images."""
-        sizes = tuple(length - sum(pair) for length, pair in zip(x.shape[1:3], self.pads, strict=True))
-        return crop(x, axes=(1, 2), starts=tuple(before for before, _ in self.pads), sizes=sizes)
+        Where "same" pads depend on a dynamic size, the far side gets a few more entries, which no window reaches. The
+        result is then longer by a fixed number, which keeps the expressions of all later sizes short.
+        """
+        pads = dict(enumerate(self.pads, 1))
+        if is_dynamic(self.pads) and self.has_same_pads(x.shape[1:-1]):
+            for axis, ((before, after), span) in enumerate(zip(self.pads, self.spans, strict=True), 1):
+                if is_dynamic([before, after]):
+                    pads[axis] = before, span - 1 - before
+        return pad_or_crop(x, pads, fill)
+
+    def unpad(self, x: Value, image: Shape) -> Value:
+        """Crop padded images to the size `image` that they had before."""
+        return crop(x, axes=(1, 2), starts=tuple(before for before, _ in self.pads), sizes=image)
 
 
 def _taps(window: Window, output: Shape) -> Iterator[tuple[int, int, tuple[slice, ...]]]:
@@ -217,7 +225,7 @@ def _differentiate_pool(dy: Value, y: Value, x: Value, window: Window) -> list[V
     if not is_max_pool:
         dy = dy / unpadded_fraction(x.shape[1:3], window)
     images = window.pad(x, _LOWEST_FLOAT if is_max_pool else 0)
-    return [window.unpad(pool_gradient(images, y, dy, window=window.unpadded(), largest=is_max_pool))]
+    return [window.unpad(pool_gradient(images, y, dy, window=window.unpadded(), largest=is_max_pool), x.shape[1:3])]
 
 
 # A pool's window is not dilated, and its padding does not count. Of equal maxima, the first gets the gradient.

@@ -7,6 +7,7 @@ inputs as rewritten so far. It returns an equal value that avoids the fault, or 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,9 +18,16 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import decompositions
 from mslite_train.compiler.backends.ms import scatters
-from mslite_train.compiler.ir import FLOAT, Bounds, Graph, Op, Phase, Value, bounds_of, literal, rebuild, rewrite
-from mslite_train.compiler.ir.bounds import sizes_without_limit
-from mslite_train.compiler.ir.sizes import example_of, is_dynamic, is_equal, lower_bound
+from mslite_train.compiler.ir import FLOAT, Bounds, Graph, Op, Phase, Shape, Value, bounds_of, literal, rebuild, rewrite
+from mslite_train.compiler.ir.bounds import sizes_up_to
+from mslite_train.compiler.ir.sizes import (
+    exact_quotient,
+    examples_of,
+    is_dynamic,
+    is_equal,
+    lower_bound,
+    upper_bound,
+)
 from mslite_train.compiler.passes.pool_workaround import pool_keeping_infinity
 from mslite_train.compiler.passes.tanh_workaround import TANH_SATURATION, tanh_by_halving
 from mslite_train.formats.msfile.faults import hits_long_row_fault, needs_explicit_padding
@@ -31,6 +39,7 @@ _LARGEST = 3.4028234e38
 _INTEGRAL_FROM = 2.0**23  # From here on, every float32 is an integer.
 _EXP_LIMIT = 88  # ExpFusion and Softplus clip their input here.
 _TANH_LIMIT = 1e4  # Up to here, Tanh does not overflow.
+_LONGEST_AXIS = 2**31 - 1
 _MAX_PAD_RANK = 6
 _MAX_SLICE_RANK = 7
 
@@ -145,14 +154,28 @@ def _cross_entropy(y: Value, bounds: Bounds, logits: Value, labels: Value) -> Va
 
 
 def _matmul(y: Value, bounds: Bounds, a: Value, b: Value) -> Value | None:
-    """MatMulFusion takes no integers, and sums the wrong terms for a single long row. That row is given twice."""
+    """MatMulFusion takes no integers, and sums the wrong terms for a single long row. That row is given twice.
+
+    This covers the file's own sizes. For smaller ones, there is `formats/msfile/long_rows.py`.
+    """
     if y.dtype.kind != "f":
         return ops.cast(rebuild(y, [ops.as_float(a), ops.as_float(b)]), dtype=y.dtype)
-    row_axis = a.rank - 1 if y.attrs["flips"][0] else a.rank - 2
-    depth = a.shape[-2 if y.attrs["flips"][0] else -1]
-    if not hits_long_row_fault(1, example_of(depth), example_of(y.shape[-1])) or not is_equal(a.shape[row_axis], 1):
+    rows, columns = y.shape[-2:]
+    if not hits_long_row_fault(*examples_of((rows, _depth_of(y), columns))) or not is_equal(rows, 1):
         return None
-    return ops.narrow(rebuild(y, [ops.broadcast(a, shape=ops.with_sizes(a.shape, [row_axis], [2])), b]), -2, 0, 1)
+    return _with_first_row_twice(y, a, b)
+
+
+def _depth_of(matmul: Value) -> int:
+    return matmul.inputs[0].shape[-2 if matmul.attrs["flips"][0] else -1]
+
+
+def _with_first_row_twice(y: Value, a: Value, b: Value) -> Value:
+    row_axis = a.rank - 1 if y.attrs["flips"][0] else a.rank - 2
+    rows = a.shape[row_axis]
+    if rows == 1:
+        return ops.narrow(rebuild(y, [ops.broadcast(a, shape=ops.with_sizes(a.shape, [row_axis], [2])), b]), -2, 0, 1)
+    return ops.narrow(rebuild(y, [ops.join([ops.narrow(a, row_axis, 0, 1), a], row_axis), b]), -2, 1, rows)
 
 
 def _with_channel_doubled(filters: Value) -> Value:
@@ -178,36 +201,46 @@ def _convolution(y: Value, bounds: Bounds, *inputs: Value) -> Value | None:
     if not any(map(needs_explicit_padding, image, window.size, window.strides, window.dilations, window.pads)):
         return None
     if y.op is ops.conv_transpose:
-        return window.unpad(rebuild(y, inputs, window=window.unpadded(), image=window.padded_size(image)))
+        return window.unpad(rebuild(y, inputs, window=window.unpadded(), image=window.padded_size(image)), image)
     padded = [window.pad(x) if position == image_position else x for position, x in enumerate(inputs)]
     return rebuild(y, padded, window=window.unpadded())
 
 
-def _convolution_at_any_size(y: Value, bounds: Bounds, x: Value, filters: Value) -> Value | None:
-    """Pad by a node of its own if any size needs that, where `_convolution` would add a guard against such sizes."""
-    window: ops.Window = y.attrs["window"]
-    if not is_dynamic(x.shape[1:3]):
-        return _convolution(y, bounds, x, filters)
-    for axis, length in enumerate(x.shape[1:3]):
+def _may_need_explicit_padding(window: ops.Window, image: Shape) -> bool:
+    """Whether `_convolution` would pad an image by a node of its own, at any of the sizes that it may have."""
+    for axis, length in enumerate(image):
         stride, span = window.strides[axis], window.spans[axis]
         safe_length = span * (stride + 2)  # From here on, pads that fit the window also fit the input and result.
         for n in range(1, safe_length + 1) if is_dynamic(length) else [length]:
             pads = (window.with_same_pads((n, n)) if is_dynamic(window.pads) else window).pads[axis]
             is_possible = n >= lower_bound(length) and n + sum(pads) >= span
             if is_possible and needs_explicit_padding(n, window.size[axis], stride, window.dilations[axis], pads):
-                return decompositions.conv_of_padded(y, x, filters)
-    return None
+                return True
+    return False
+
+
+def _convolution_at_any_size(y: Value, bounds: Bounds, x: Value, filters: Value) -> Value | None:
+    """Pad by a node of its own if any size needs that, where `_convolution` would add a guard against such sizes."""
+    if not is_dynamic(x.shape[1:3]):
+        return _convolution(y, bounds, x, filters)
+    needs_node = _may_need_explicit_padding(y.attrs["window"], x.shape[1:3])
+    return decompositions.conv_of_padded(y, x, filters) if needs_node else None
 
 
 def _matmul_at_any_size(y: Value, bounds: Bounds, a: Value, b: Value) -> Value | None:
-    """Give the first row twice if it may be the only one, where `_matmul` would add a guard against that."""
-    row_axis = a.rank - 1 if y.attrs["flips"][0] else a.rank - 2
-    rows, depth = a.shape[row_axis], a.shape[-2 if y.attrs["flips"][0] else -1]
-    if y.dtype.kind != "f" or not is_dynamic(rows):
+    """Give the first row twice if it is the only one, and long, at any size. A constant matrix is safe here."""
+    rows, columns = y.shape[-2:]
+    depth = _depth_of(y)
+    if y.dtype.kind != "f" or not is_dynamic([rows, depth, columns]):
         return _matmul(y, bounds, a, b)
-    if b.data is not None or not hits_long_row_fault(1, example_of(depth), example_of(y.shape[-1])):
+    # In self-attention the depth is the number of rows, and so one row is short.
+    ratio = exact_quotient(depth, rows)
+    depth_of_one_row = depth if ratio is None else ratio
+    fewest_columns = int(max(lower_bound(columns), 2)) if is_dynamic(columns) else columns
+    longest = int(min(upper_bound(depth_of_one_row), _LONGEST_AXIS))
+    if b.data is not None or not hits_long_row_fault(int(max(lower_bound(rows), 1)), longest, fewest_columns):
         return None
-    return ops.narrow(rebuild(y, [ops.join([ops.narrow(a, row_axis, 0, 1), a], row_axis), b]), -2, 1, rows)
+    return _with_first_row_twice(y, a, b)
 
 
 def _pool(y: Value, bounds: Bounds, x: Value) -> Value | None:
@@ -272,27 +305,45 @@ _NAN_PROPAGATION: dict[Op, Callable[[Value, Value], Any]] = {
 def split_grouped_convolutions(graph: Graph, *, training: bool) -> Graph:
     """Split each grouped convolution that Conv2DFusion cannot run into one convolution for each group.
 
-    Unless each group has one channel, that kernel crashes in training, and needs filters that are constants.
+    Unless each group has one channel, that kernel crashes in training, needs filters that are constants, and corrupts
+    memory once its input has been resized.
     """
+    split_filters = functools.cache(_split_filters)  # Layers may share their filters.
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         if y.op is not ops.conv:
             return None
         x, filters = inputs
         groups = y.attrs["groups"]
-        if groups == 1 or filters.shape[3] == 1 or not (training or filters.op):
+        if groups == 1 or filters.shape[3] == 1 or not (training or filters.op or is_dynamic(x.shape)):
             return None
         x_parts = ops.split(x, 3, [x.shape[3] // groups] * groups)
-        filter_parts = ops.split(filters, 0, [filters.shape[0] // groups] * groups)
+        filter_parts = split_filters(filters, groups)
         return ops.join([rebuild(y, pair, groups=1) for pair in zip(x_parts, filter_parts, strict=True)], 3)
 
     return rewrite(graph, rule)
 
 
+def _split_filters(filters: Value, groups: int) -> list[Value]:
+    """Nodes split float filters, which so keep their name. Only a layer can read int8 ones, so those are cut up."""
+    count = filters.shape[0] // groups
+    quant_params = filters.quant_params
+    if not quant_params or filters.data is None:
+        return ops.split(filters, 0, [count] * groups)
+    parts = []
+    for group, data in enumerate(np.split(filters.data, groups)):
+        scales = quant_params.scales if quant_params.axis is None else quant_params.scales[group * count :][:count]
+        name = f"{filters.name}/group_{group}"
+        parts.append(
+            replace(filters, name=name, shape=data.shape, data=data, quant_params=replace(quant_params, scales=scales))
+        )
+    return parts
+
+
 def with_dynamic_padding_apart(graph: Graph) -> Graph:
     """Give padding a node of its own where it would otherwise keep a training file from taking some sizes.
 
-    A node's pads are attributes, and cannot follow a dynamic size. A dilated convolution's are often wider than a short
+    A node's pads are attributes, and cannot follow a dynamic size. A convolution's may also be wider than a short
     input, for which its kernel is wrong.
     """
 
@@ -301,11 +352,9 @@ def with_dynamic_padding_apart(graph: Graph) -> Graph:
             return None
         window: ops.Window = y.attrs["window"]
         x, *filters = inputs
-        axes = zip(x.shape[1:3], window.dilations, window.pads, strict=True)
-        pads_dilated_axis = any(
-            is_dynamic(length) and dilation > 1 and pads != (0, 0) for length, dilation, pads in axes
-        )
-        if not (is_dynamic(window.pads) or pads_dilated_axis):
+        image = x.shape[1:3]
+        may_be_too_short = y.op is ops.conv and is_dynamic(image) and _may_need_explicit_padding(window, image)
+        if not (is_dynamic(window.pads) or may_be_too_short):
             return None
         if y.op is ops.conv:
             return rebuild(y, [window.pad(x), *filters], window=window.unpadded())
@@ -321,7 +370,7 @@ def apply_workarounds(graph: Graph, ranges: Mapping[Value, Bounds], *, any_size:
     With `any_size`, it is an export: its dimensions may pass their examples, and kernels compute its size constants.
     """
     workarounds = _ANY_SIZE_WORKAROUNDS if any_size else _WORKAROUNDS
-    with sizes_without_limit() if any_size else contextlib.nullcontext():
+    with sizes_up_to(None) if any_size else contextlib.nullcontext():
         bounds = bounds_of(graph.values(), ranges)
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
