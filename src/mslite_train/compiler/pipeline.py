@@ -6,14 +6,12 @@ a sentence of it that names the file.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.ms import (
-    LoweredFile,
     lower,
     lower_with_sizes,
     split_grouped_convolutions,
@@ -30,7 +28,7 @@ from mslite_train.compiler.frontends.quantized_ranges import without_output_clam
 from mslite_train.compiler.frontends.source import CompiledLoss, Source
 from mslite_train.compiler.frontends.stored_network import Network, can_be_stored, encode_network
 from mslite_train.compiler.ir import Graph, Role, Shape, Value
-from mslite_train.compiler.ir.sizes import Dimensions, StaticSizeError
+from mslite_train.compiler.ir.sizes import analysis
 from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_sizes
 from mslite_train.compiler.keras_defaults import (
     default_optimizer,
@@ -56,7 +54,6 @@ from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight, quantize_f
 from mslite_train.compiler.passes.gradients import gradients_of
 from mslite_train.compiler.passes.heads import with_new_head
 from mslite_train.compiler.passes.layout import without_transposes
-from mslite_train.compiler.passes.output_kinds import analyze_output
 from mslite_train.compiler.passes.parameters import (
     group_by_optimizer,
     in_training_mode,
@@ -102,8 +99,7 @@ class Job:
     source: Source = field(init=False)
     optimizers: dict[str, Optimizer] = field(init=False)  # By the pattern of their parameters.
     keras_losses: dict[str, CompiledLoss] = field(init=False)  # By output. It is empty unless they apply.
-    network: Graph = field(init=False)  # The forward pass alone, at the largest sizes.
-    batch_axes: Mapping[str, int] = field(init=False)  # By input and output, before any new head.
+    network: Network = field(init=False)  # The forward pass alone, with symbols for its dynamic dimensions.
     metadata: Metadata = field(init=False)
     head_classes: dict[str, int] = field(init=False)  # By output, the number of classes of its new head.
     keeps_keras_losses: bool = field(init=False)
@@ -112,7 +108,6 @@ class Job:
     trainable: set[Value] = field(init=False)
     groups: OptimizerGroups = field(init=False)
     int8_weights: dict[str, QuantizedWeight] = field(init=False)
-    dynamic: Network = field(init=False)  # The forward pass again, with symbols for its dynamic dimensions.
     file: msfile.Graph = field(init=False)
     why_static: dict[str, str] = field(init=False)  # By dimension, why the file takes only its largest size.
     manifest: Manifest = field(init=False)
@@ -129,7 +124,6 @@ def compile_for_training(source: PathLike | Bytes, job: Job, probe: ShapeProbe) 
         _add_adapters,
         _choose_trainable_parameters,
         _quantize_frozen_weights,
-        _make_sizes_dynamic,
         _lower_to_file,
         _complete_manifest,
         _store_network_for_exports,
@@ -168,25 +162,37 @@ def _choose_outputs(job: Job) -> None:
 
 
 def _build_network(job: Job) -> None:
-    sizing = NetworkBuilder(job.source, job.input_shapes, job.batch_axis)
-    network = job.network = sizing.for_training(job.batch_size)
-    job.batch_axes = network.batch_axes
-    job.metadata = with_pixel_scaling(job.source.metadata, network, scaling_may_be_folded=job.source.folds_scaling)
+    builder = NetworkBuilder(job.source, job.input_shapes, job.batch_axis)
+    job.network = dynamic_network(job.source, builder, job.batch_size)
+    with analysis():
+        job.metadata = with_pixel_scaling(
+            job.source.metadata, job.network.graph, scaling_may_be_folded=job.source.folds_scaling
+        )
 
 
+@analysis()
 def _choose_losses(job: Job) -> None:
     """Settle the losses, and the outputs that get a new head. Each depends on the other."""
+    graph = job.network.graph
     if job.keras_losses:
         job.loss_specs, job.head_classes = translate_keras_losses(
-            job.keras_losses, job.source, job.network, job.num_classes, job.loss_weights, job.labels
+            job.keras_losses, job.source, graph, job.num_classes, job.loss_weights, job.labels
         )
     else:
-        job.head_classes = parse_num_classes(job.num_classes, job.network, job.loss_specs)
-    job.keeps_keras_losses = keeps_keras_losses(job.keras_losses, job.network, job.head_classes)
+        job.head_classes = parse_num_classes(job.num_classes, graph, job.loss_specs)
+    job.keeps_keras_losses = keeps_keras_losses(job.keras_losses, graph, job.head_classes)
 
 
 def _replace_heads(job: Job) -> None:
-    job.network, job.head_weights = _with_new_heads(job, job.network)
+    network = job.network
+    largest = network.graph.dimensions.examples
+
+    def replace_heads(static: Collection[str]) -> tuple[Graph, set[str]]:
+        sizes = {name: largest[name] for name in static}
+        return _with_new_heads(job, with_static_sizes(network.graph, sizes) if sizes else network.graph)
+
+    (graph, job.head_weights), why_static = as_dynamic_as_possible(replace_heads, list(largest), network.batch)
+    job.network = replace(network, graph=graph, why_static={**network.why_static, **why_static})
     for name, classes in job.head_classes.items():
         job.metadata = job.metadata.with_new_head(name, classes, keep=job.keep_head)
 
@@ -194,15 +200,14 @@ def _replace_heads(job: Job) -> None:
 def _add_adapters(job: Job) -> None:
     job.adapters = None
     if job.lora:
-        job.adapters = plan_adapters(
-            job.network, job.lora, job.source.modules(), job.head_weights, job.trainable_patterns
-        )
-        job.network = with_lora(job.network, job.adapters)
+        graph = job.network.graph
+        job.adapters = plan_adapters(graph, job.lora, job.source.modules(), job.head_weights, job.trainable_patterns)
+        job.network = replace(job.network, graph=with_lora(graph, job.adapters))
 
 
 def _choose_trainable_parameters(job: Job) -> None:
     """New heads and adapters always train. So does what the user names, or by default all that is not frozen."""
-    source, parameters = job.source, job.network.constants(Role.PARAMETER)
+    source, parameters = job.source, job.network.graph.constants(Role.PARAMETER)
     if not parameters:
         explanation = " ".join(["it has no float parameters.", *source.training_warnings])
         raise ModelError(source.why_some_cannot_train or explanation[:-1])  # A clause has no period at its end.
@@ -224,7 +229,7 @@ def _choose_trainable_parameters(job: Job) -> None:
 def _quantize_frozen_weights(job: Job) -> None:
     job.int8_weights = {}
     if job.quantize_frozen:
-        job.int8_weights = quantize_frozen_weights(job.network, job.trainable, after_each=job.source.release)
+        job.int8_weights = quantize_frozen_weights(job.network.graph, job.trainable, after_each=job.source.release)
         if not job.int8_weights:
             raise InputError(
                 f"{Option.QUANTIZE_FROZEN} finds no large weight that is frozen. "
@@ -232,13 +237,9 @@ def _quantize_frozen_weights(job: Job) -> None:
             )
 
 
-def _make_sizes_dynamic(job: Job) -> None:
-    job.dynamic = dynamic_network(job.network, job.source, partial(_rebuild_network, job))
-
-
 def _lower_to_file(job: Job) -> None:
     """Add the loss, gradients and updates, and write them as .ms nodes for the largest sizes."""
-    network = job.dynamic
+    network = job.network
     largest = network.graph.dimensions.examples
 
     def compile_step(why_static: Mapping[str, str]) -> msfile.Graph:
@@ -246,7 +247,10 @@ def _lower_to_file(job: Job) -> None:
         sizes = {name: size for name, size in largest.items() if size == 1 or name in why_static}
         graph = with_static_sizes(network.graph, sizes) if sizes else network.graph
         with graph.dimensions.temporary_guards():  # Exports must not get the guards that only training needs.
-            lowered = _compile_training_step(job, graph)
+            step = training_graph(
+                graph, job.loss_specs, job.groups, clip_norm=job.clip_norm, freeze_statistics=job.freeze_statistics
+            )
+            lowered = lower_with_sizes(step, job.int8_weights)
             return with_size_record(lowered, replace(network, why_static=job.why_static))
 
     names = [name for name, size in largest.items() if size > 1]
@@ -272,8 +276,8 @@ def _complete_manifest(job: Job) -> None:
 def _store_network_for_exports(job: Job) -> None:
     """Keep the network as the source had it, since the file's own nodes have kernel workarounds and a loss."""
     constants = job.manifest.constants
-    if can_be_stored(job.dynamic.graph, job.file):
-        network = replace(job.dynamic, graph=without_dropout(job.dynamic.graph))
+    if can_be_stored(job.network.graph, job.file):
+        network = replace(job.network, graph=without_dropout(job.network.graph))
         job.manifest = replace(job.manifest, network=encode_network(network, job.file, list(constants)))
     if job.source.encode_keras_file:
         job.manifest = replace(job.manifest, origin=job.source.encode_keras_file(constants, job.keeps_keras_losses))
@@ -300,33 +304,12 @@ def _check_weights_may_change(job: Job) -> None:
     """Refuse to train if that would change a weight for which the source has noted an obstacle."""
     if not job.source.refusals:
         return
-    values = in_training_mode(job.network, job.trainable, freeze_statistics=job.freeze_statistics).values()
+    values = in_training_mode(job.network.graph, job.trainable, freeze_statistics=job.freeze_statistics).values()
     running_means = {y.inputs[3] for y in values if y.op is ops.batch_norm and y.attrs["training"]}
     changing = {x.name for x in job.trainable | running_means}
     for name, reason in job.source.refusals.items():
         if name == "" or name in changing:  # An obstacle without a name always applies.
             raise ModelError(reason)
-
-
-def _rebuild_network(job: Job, shapes: Mapping[str, Shape], dimensions: Dimensions) -> Graph:
-    """Return what `job.network` would be for input shapes that have those dynamic dimensions."""
-    network = replace(job.source.build(shapes), dimensions=dimensions)
-    network = replace(network, batch_axes=job.batch_axes, batch_independent=job.network.batch_independent)
-    network, _ = _with_new_heads(job, network)
-    for name, output in network.outputs.items():
-        if analyze_output(output).kind is not analyze_output(job.network.outputs[name]).kind:
-            raise StaticSizeError(dimensions.examples, f"what its output {name!r} holds shows only at fixed sizes")
-    return with_lora(network, job.adapters) if job.adapters else network
-
-
-def _compile_training_step(job: Job, network: Graph) -> LoweredFile:
-    """`network` may be a rebuilt one, whose parameters are other objects with the same names."""
-    parameters = network.constants(Role.PARAMETER)
-    groups = [(optimizer, {parameters[x.name] for x in weights}) for optimizer, weights in job.groups]
-    graph = training_graph(
-        network, job.loss_specs, groups, clip_norm=job.clip_norm, freeze_statistics=job.freeze_statistics
-    )
-    return lower_with_sizes(graph, job.int8_weights)
 
 
 def training_graph(
@@ -360,12 +343,12 @@ def _collect_warnings(job: Job) -> list[str]:
             f"No gradient reaches {format_items(sorted(unreached), 3)}, which so will not train: "
             "a detach, a rounding or a comparison stands in the way."
         )
-    if job.source.has_folded_norms and looks_untrained(job.network):
+    if job.source.has_folded_norms and looks_untrained(job.network.graph):
         warnings.append(
             "The model looks untrained, and its converter has folded its batch norms away, so it will learn badly. "
             "Start from the .keras file, or export it from PyTorch with the batch norms kept."
         )
-    reasons = [reason for name, reason in job.why_static.items() if name != job.dynamic.batch]
+    reasons = [reason for name, reason in job.why_static.items() if name != job.network.batch]
     if job.adapters and reasons:
         warnings.append(f"The model takes only the sizes in {Option.INPUT_SHAPES}: {reasons[0]}.")
     return warnings

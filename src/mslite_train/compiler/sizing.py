@@ -1,7 +1,7 @@
 """Builds a source's graph for concrete input shapes, and finds out which axis of each input holds the batch.
 
-A graph has only static shapes, while a source may declare a dimension as dynamic (-1) or be exported for another batch
-size. An input with one dynamic dimension is taken to have its batch there. Any further one must be in `input_shapes`.
+A source may declare a dimension as dynamic (-1), or be exported for another batch size. An input with one dynamic
+dimension is taken to have its batch there. Any further one must be in `input_shapes`.
 """
 
 from __future__ import annotations
@@ -46,6 +46,22 @@ class NetworkBuilder:
                 break
         shapes = {name: tuple(batch_size if size == -1 else size for size in shape) for name, shape in declared.items()}
         return shapes | self._given_shapes
+
+    def with_dynamic_batch(self, batch_size: int) -> tuple[dict[str, Shape], dict[str, int]] | None:
+        """Return the inputs' shapes and batch axes, if each input is dynamic along the axis that likely has the batch.
+
+        That is axis 0, or the one in `batch_axis`. Only a build can confirm it.
+        """
+        shapes = self.static_shapes(batch_size)
+        names = [name for name, shape in shapes.items() if shape]
+        axes = {name: self._given_axes.get(name, self._given_axes.get(names[0], 0)) for name in names}
+        for name, axis in axes.items():
+            is_dynamic = axis < len(shapes[name]) and self._source.is_dynamic(name, axis)
+            if not is_dynamic or self._unsized_axes.get(name, [axis]) != [axis]:
+                return None
+        if len({shapes[name][axis] for name, axis in axes.items()}) != 1:
+            return None
+        return shapes | {name: ops.with_sizes(shapes[name], [axis], [batch_size]) for name, axis in axes.items()}, axes
 
     def as_declared(self) -> Graph:
         """Build the graph with the source's own batch size, or with 1 if that is dynamic."""

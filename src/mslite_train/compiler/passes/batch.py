@@ -11,12 +11,14 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Array, Graph, Role, Shape, Value, ancestors, evaluate, rebuild, rewrite, scope
-from mslite_train.compiler.ir.sizes import Binding, exact_quotient
+from mslite_train.compiler.ir.sizes import exact_quotient, is_dynamic
+from mslite_train.compiler.passes.patterns import are_equivalent
 from mslite_train.errors import ModelError
 
 _MAX_AXIS_COMBINATIONS = 64
@@ -64,14 +66,20 @@ def batch_layout_of(y: Value, layouts: Mapping[Value, BatchLayout], batch_size: 
     return candidates.pop()
 
 
-def _layout_after_reshape(y: Value, layout: BatchLayout, batch_size: int) -> BatchLayout:
-    """Return the layout of a reshape that splits the batch axis, or merges it with another."""
-    sample_stride = layout.width * math.prod(y.inputs[0].shape[layout.axis + 1 :])
+def _layouts_after_reshape(shape: Shape, layout: BatchLayout, new_shape: Shape, batch_size: int) -> list[BatchLayout]:
+    """Return the layouts that a tensor may have once it is reshaped. Only a batch of one has several."""
+    sample_stride = layout.width * math.prod(shape[layout.axis + 1 :])
     candidates = []
-    for axis, size in enumerate(y.shape):
-        width = exact_quotient(sample_stride, math.prod(y.shape[axis + 1 :]))
+    for axis, size in enumerate(new_shape):
+        width = exact_quotient(sample_stride, math.prod(new_shape[axis + 1 :]))
         if width is not None and width != 0 and exact_quotient(size, width * batch_size) is not None:
             candidates.append(BatchLayout(axis, width))
+    return candidates
+
+
+def _layout_after_reshape(y: Value, layout: BatchLayout, batch_size: int) -> BatchLayout:
+    """Return the layout of a reshape that splits the batch axis, or merges it with another."""
+    candidates = _layouts_after_reshape(y.inputs[0].shape, layout, y.shape, batch_size)
     if not candidates:
         raise SampleMixingError(y)
 
@@ -114,20 +122,84 @@ def _unflatten_batch_axis(x: Value, layout: BatchLayout, batch_size: int) -> Val
     return ops.view(x, *x.shape[: layout.axis], -1, batch_size, layout.width, *x.shape[layout.axis + 1 :])
 
 
-def _is_same_for_all_samples(x: Value, layout: BatchLayout, batch_size: int, graph_sizes: Binding) -> bool:
-    """Whether every sample gets the same part of `x`. Random parameters test that this survives training."""
+class _Parts(NamedTuple):
+    """A value that has a `number` of parts, which lie in it as the samples of a batch would."""
+
+    value: Value
+    layout: BatchLayout
+    number: int
+
+
+def _is_same_for_all_samples(x: Value, layout: BatchLayout, batch_size: int) -> bool:
+    """Whether every sample gets the same part of `x`, whatever the parameters and the dynamic sizes are.
+
+    The axis is followed backwards. Each path has to end at a broadcast, or at a constant whose parts are equal.
+    """
     if x.depends_on_inputs:
         return False
-    if batch_size == 1 or x.fill_value is not None:
-        return True
-    sources = ancestors([x])
-    if any(value.op and not value.op.compute for value in sources):
+    pending = [_Parts(x, layout, batch_size)]
+    visited = set()
+    while pending:
+        parts = pending.pop()
+        is_trivial = parts.number == 1 or 0 in parts.value.shape or parts.value.fill_value is not None
+        if is_trivial or parts in visited:
+            continue
+        visited.add(parts)
+        conditions = _conditions_for_equal_parts(parts)
+        if conditions is None:
+            return False
+        pending += conditions
+    return True
+
+
+def _conditions_for_equal_parts(parts: _Parts) -> list[_Parts] | None:
+    """Return what has to have equal parts among the value's inputs for its own to be equal. None if nothing will do."""
+    y, layout, count = parts
+    axis = layout.axis
+    if not y.op or y.op is ops.size_list:
+        return [] if _has_equal_parts(parts) else None
+    if y.op is ops.reshape:
+        (x,) = y.inputs
+        layouts = _layouts_after_reshape(y.shape, layout, x.shape, count)
+        return [_Parts(x, layouts[0], count)] if layouts else None
+    if y.op is ops.broadcast and y.inputs[0].shape[axis] == 1:
+        return []
+    if y.op in (ops.concat, ops.crop) and axis in y.attrs["axes"]:
+        return _conditions_along_cut_axis(parts)
+    conditions = [
+        _Parts(x, BatchLayout(input_axis, layout.width), count)
+        for position, x in enumerate(y.inputs)
+        for input_axis, size in enumerate(x.shape)
+        if size == y.shape[axis] and y.op.axis(y, position, input_axis) == axis
+    ]
+    return conditions or None
+
+
+def _conditions_along_cut_axis(parts: _Parts) -> list[_Parts] | None:
+    """Return `_conditions_for_equal_parts` for a concat or a crop that works along the axis of the parts."""
+    y, layout, count = parts
+    axis, first = layout.axis, y.inputs[0]
+    cuts = [x.shape[axis] for x in y.inputs]
+    if y.op is ops.crop:
+        cuts.append(y.attrs["starts"][y.attrs["axes"].index(axis)])
+    if all(exact_quotient(cut, count * layout.width) is not None for cut in cuts):  # They lie between repeats.
+        return [_Parts(x, layout, count) for x in y.inputs]
+    if not all(are_equivalent(x, first) for x in y.inputs):
+        return None
+    is_one_part_each = y.op is ops.concat and first.shape[axis] == layout.width
+    return [] if is_one_part_each else [_Parts(first, BatchLayout(axis), first.shape[axis])]
+
+
+def _has_equal_parts(parts: _Parts) -> bool:
+    """Whether the stored numbers of a constant are the same in each part. Training would change a parameter's."""
+    x, layout, count = parts
+    data = x.size_entries if x.op else x.data
+    if data is None or x.role is Role.PARAMETER or is_dynamic([count, layout.width]):
         return False
-    random = np.random.default_rng(0)
-    parameters = {value: random.random(value.shape, np.float32) for value in sources if value.role is Role.PARAMETER}
-    (data,) = evaluate([_unflatten_batch_axis(x, layout, batch_size)], parameters, graph_sizes)
-    first_sample = data.take([0], layout.axis + 1)
-    return bool(np.allclose(data, first_sample, rtol=1e-5, atol=0, equal_nan=True))
+    by_part = data.reshape(-1, count, layout.width * math.prod(data.shape[layout.axis + 1 :]))
+    if x.op:
+        return bool((by_part == by_part[:, :1]).all())
+    return bool(np.allclose(by_part, by_part[:, :1], rtol=1e-5, atol=0, equal_nan=True))
 
 
 def _trace_batch_layouts(graph: Graph, *, check_constants: bool = True) -> dict[Value, BatchLayout]:
@@ -143,7 +215,7 @@ def _trace_batch_layouts(graph: Graph, *, check_constants: bool = True) -> dict[
         layouts[y] = batch_layout_of(y, layouts, batch_size)
         if check_constants:
             for position, layout in _batch_sized_operands(y, layouts, batch_size):
-                if not _is_same_for_all_samples(y.inputs[position], layout, batch_size, graph.dimensions.examples):
+                if not _is_same_for_all_samples(y.inputs[position], layout, batch_size):
                     raise SampleMixingError(y)
     return layouts
 
@@ -271,7 +343,10 @@ class _OperandResizer:
 
 
 def agree_per_sample(single: Graph, batched: Graph) -> bool:
-    """Whether running `single` on each sample gives what `batched` gives for all, on random inputs in NumPy."""
+    """Whether running `single` on each sample gives what `batched` gives for all, on random inputs in NumPy.
+
+    This is the last resort where the batch axis cannot be followed, as through a gather with computed offsets.
+    """
     random = np.random.default_rng(0)
     axes = batched.batch_axes
     arrays = [
