@@ -1,18 +1,24 @@
-"""Random small graphs. A move takes the builder and a value, and applies one entry of the operator table to it."""
+"""Random small graphs. A move takes the builder and a value, and applies one entry of the operator table to it.
+
+With `dimensions`, a graph has dynamic sizes, and each move is valid at all of them.
+"""
 
 import math
 
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import FLOAT, INT, Graph, Role, Value, constant, evaluate
+from mslite_train.compiler.ir import FLOAT, INT, Graph, Role, Value, constant, evaluate, literal
+from mslite_train.compiler.ir.sizes import Dimensions, example_of, is_dynamic, lower_bound, smaller
 
 EPSILON = float(np.finfo(np.float32).eps)
+PRIME = 10007
 
 
 class Builder:
-    def __init__(self, seed):
+    def __init__(self, seed, dimensions=None):
         self.random, self.parameters = np.random.default_rng(seed), []
+        self.dimensions = dimensions or Dimensions()
 
     def number(self, low, high):
         return int(self.random.integers(low, high + 1))
@@ -26,7 +32,21 @@ class Builder:
             sizes[self.number(0, rank - 1)] = self.choice(1, 2)
         return tuple(sizes)
 
+    def dynamic_shape(self):
+        """It has the first dimension, and half of the time the second too."""
+        first, second = self.dimensions.examples
+        sizes = [self.dimensions[first], self.choice(self.dimensions[second], 2), self.choice(1, 3, 4), 1, 2]
+        rank = self.choice(2, 3, 4, 4, 5)
+        return tuple(sizes[axis] for axis in self.random.permutation(rank))
+
+    def scattered(self, shape):
+        """Integers below PRIME that look random. They are computed from the sizes, and seldom equal."""
+        return ops.view(ops.remainder(ops.arange(math.prod(shape)) * 6007 + self.number(0, PRIME), PRIME), *shape)
+
     def parameter(self, *shape):
+        if is_dynamic(shape):
+            static = self.parameter(*(1 if is_dynamic(size) else size for size in shape))
+            return static * (ops.as_float(self.scattered(shape)) / PRIME + 0.5)
         data = np.asarray(self.random.normal(0, 0.7, shape), FLOAT)
         self.parameters.append(constant(f"p{len(self.parameters)}", data, Role.PARAMETER))
         return self.parameters[-1]
@@ -46,6 +66,9 @@ class Builder:
         return tuple(axis for axis in range(x.rank) if self.choice(0, 1)) or (self.axis(x),)
 
     def image(self, x):
+        if is_dynamic(x.shape):  # The channels have to be static.
+            x = ops.with_rank(ops.unsqueeze(x, -1) if is_dynamic(x.shape[-1]) else x, 4)
+            return ops.view(x, -1, *x.shape[-3:])
         return ops.with_rank(x, 4) if x.rank <= 4 else ops.view(x, *x.shape[:3], -1)
 
     def window(self, image, *, pool=False):
@@ -56,14 +79,23 @@ class Builder:
         for length, taps, gap in zip(image, size, gaps, strict=True):
             span = (taps - 1) * gap + 1
             before, after = (self.number(0, span - 1 if pool else span) for _ in range(2))
-            lack = max(span - length - before - after, 0)
+            lack = max(span - int(max(lower_bound(length), 1)) - before - after, 0)
             pads.append((min(before + lack, span - 1), min(after + lack, span - 1)) if lack else (before, after))
-        return ops.Window(size, (self.number(1, 3), self.number(1, 3)), gaps, tuple(pads))
+        window = ops.Window(size, (self.number(1, 3), self.number(1, 3)), gaps, tuple(pads))
+        return window.with_same_pads(image) if is_dynamic(image) and self.choice(0, 1) else window
 
     def indices(self, shape, size):
         """They are computed in the run."""
-        noise = ops.absolute(self.input_like(shape)) * 97
-        return ops.remainder(ops.cast(noise, dtype=INT), 2 * size) - size
+        noise = ops.cast(ops.absolute(self.input_like((1,) if is_dynamic(shape) else shape)) * 97, dtype=INT)
+        if is_dynamic(shape):
+            noise = noise + self.scattered(shape)
+        return ops.remainder(noise, literal(2 * size, INT)) - literal(size, INT)
+
+    def noise(self, shape):
+        """Floats around zero that come from an input. Only the first input may have dynamic sizes."""
+        if is_dynamic(shape):
+            return ops.as_float(self.indices(shape, 100)) / 64 + 1 / 128
+        return self.input_like(shape)
 
     def input_like(self, shape):
         self.inputs.append(Value(shape, FLOAT, Role.INPUT, f"x{len(self.inputs)}"))
@@ -73,19 +105,27 @@ class Builder:
         self.inputs = []
         x = self.input_like(self.shape(self.choice(0, 1, 2, 3, 4, 4, 5, 6, 8, 8)))
         x = x * self.partner(x)
-        for move in (first, *(self.choice(*MOVES) for _ in range(length - 1))):
+        return self.chain(x, (first, *(self.choice(*MOVES) for _ in range(length - 1))))
+
+    def dynamic_graph(self, moves):
+        self.inputs = []
+        x = self.input_like(self.dynamic_shape())
+        return self.chain(x * self.partner(x), moves)
+
+    def chain(self, x, moves):
+        for move in moves:
             before, x = x, MOVES[move](self, x if x.rank or move in _ANY_RANK else ops.unsqueeze(x, 0))
             x = x + before if x.shape == before.shape and self.choice(0, 0, 1) else x
-            x = ops.narrow(ops.view(x, -1), 0, 0, 300) if x.size > 3000 else x
-        return Graph(tuple(self.inputs), {"y": x + self.partner(x)})
+            x = ops.narrow(ops.view(x, -1), 0, 0, smaller(x.size, 300)) if example_of(x.size) > 3000 else x
+        return Graph(tuple(self.inputs), {"y": x + self.partner(x)}, dimensions=self.dimensions)
 
 
-def evaluate_with_errors(graph, arrays, add_error):
+def evaluate_with_errors(graph, arrays, add_error, sizes=None):
     """Return the output "y" in float64, with `add_error(value, array)` applied to each float input and result."""
     results = dict(zip(graph.inputs, arrays, strict=True))
     for value in graph.values():
         if value not in results:
-            (results[value],) = evaluate([value], {x: results[x] for x in value.inputs})
+            (results[value],) = evaluate([value], {x: results[x] for x in value.inputs}, sizes)
         if value.dtype.kind == "f":
             results[value] = np.asarray(results[value], float)
             if value.data is None:
@@ -93,7 +133,7 @@ def evaluate_with_errors(graph, arrays, add_error):
     return results[graph.outputs["y"]]
 
 
-def float32_tolerance(graph, arrays):
+def float32_tolerance(graph, arrays, sizes=None):
     """Return how far float32 kernels may be from the exact output "y".
 
     Each tensor gets a random error of one EPSILON of its largest entry, and the graph carries those to the output. So
@@ -106,8 +146,8 @@ def float32_tolerance(graph, arrays):
     def add_noise(value, array):
         return array + EPSILON * np.abs(array).max() * random.choice((-1, 1), array.shape)
 
-    exact = evaluate_with_errors(graph, arrays, lambda value, array: array)
-    return 32 * max(np.abs(evaluate_with_errors(graph, arrays, add_noise) - exact).max() for _ in range(3))
+    exact = evaluate_with_errors(graph, arrays, lambda value, array: array, sizes)
+    return 32 * max(np.abs(evaluate_with_errors(graph, arrays, add_noise, sizes) - exact).max() for _ in range(3))
 
 
 def _positive(x):
@@ -142,6 +182,8 @@ def _pool(op):
 
 
 def _batch_norm(b, x):
+    if is_dynamic(x.shape):  # A single value for each channel would have no variance.
+        x = ops.stack([x, ops.tanh(x)], 0)
     x = b.image(b.untied(x))
     moments = (
         constant(f"{name}{len(b.parameters)}", np.full(x.shape[3], 0.8), Role.STATISTIC) for name in ("mean", "var")
@@ -157,7 +199,9 @@ def _concat(b, x):
 
 
 def _crop(b, x):
-    start = b.number(0, x.shape[axis := b.axis(x)] - 1)
+    if is_dynamic(length := x.shape[axis := b.axis(x)]):
+        return ops.narrow(x, axis, b.choice(0, length // 2), b.choice(1, (length + 1) // 2))
+    start = b.number(0, length - 1)
     return ops.narrow(x, axis, start, b.number(1, x.shape[axis] - start))
 
 
@@ -173,6 +217,9 @@ def _take_along(b, x):
 
 
 def _recurrent(b, x):
+    if is_dynamic(x.shape):  # The features have to be static.
+        x = ops.with_rank(ops.unsqueeze(x, -1) if is_dynamic(x.shape[-1]) else x, 3)
+        x = ops.view(x, x.shape[0], -1, x.shape[-1])
     x = ops.with_rank(x, 3) if x.rank <= 3 else ops.view(x, *x.shape[:2], -1)
     steps, batch, features = x.shape
     kind, units = b.choice(*ops.GATE_COUNTS), b.choice(1, 3, 9, 17)
@@ -185,8 +232,8 @@ def _recurrent(b, x):
         "bias": lambda: b.parameter(width),
         "recurrent_bias": lambda: b.parameter(width),
         "hidden": lambda: b.parameter(batch, units),
-        "mask": lambda: b.input_like((steps, batch)) > -0.5,
-        "dropout_mask": lambda: ops.as_float(b.input_like((batch, units)) > -1),
+        "mask": lambda: b.noise((steps, batch)) > -0.5,
+        "dropout_mask": lambda: ops.as_float(b.noise((batch, units)) > -1),
     }
     if kind == "lstm":
         optional["cell_state"] = lambda: b.parameter(1, units)
@@ -197,6 +244,19 @@ def _recurrent(b, x):
     inputs = ops.RecurrentInputs(x, *weights, **{name: make() for name, make in optional.items() if b.choice(0, 1)})
     results = ops.recurrent_layer(cell, inputs)
     return b.choice(*results, sum(results[1:], results[0]))
+
+
+def _top(b, x):
+    x = b.untied(x)
+    length = x.shape[axis := b.axis(x)]
+    count = b.choice(1, (length + 1) // 2) if is_dynamic(length) else b.number(1, length)
+    return ops.top_k(x, count, axis, largest=b.choice(False, True))[0]
+
+
+def _product(b, x):
+    """The factors lie so near to 1 that no number of them overflows."""
+    spread = 0.2 / literal(x.size, FLOAT) if is_dynamic(x.shape) else 0.2
+    return ops.reduce_prod(ops.tanh(x) * spread + 1, axes=b.axes(x)[:2])
 
 
 def _unary(op, **attrs):
@@ -234,17 +294,15 @@ _ANY_RANK = {
     ops.where: lambda b, x: ops.where(b.partner(x) > 0, x, b.partner(x)),
     ops.cast: lambda b, x: x * ops.as_float(ops.cast(b.untied(x) * 2, dtype=INT)),
     ops.straight_through: lambda b, x: ops.straight_through(x, x),
-    ops.broadcast: lambda b, x: ops.expand(x, tuple(size if size > 1 else b.number(1, 2) for size in x.shape)),
-    ops.reshape: lambda b, x: ops.view(x, *b.random.permutation(x.shape).tolist()),
+    ops.broadcast: lambda b, x: ops.expand(x, tuple(size if size != 1 else b.number(1, 2) for size in x.shape)),
+    ops.reshape: lambda b, x: ops.view(x, *(x.shape[axis] for axis in b.random.permutation(x.rank))),
 }
 MOVES = _ANY_RANK | {
     **{op: _along(op) for op in (ops.reduce_sum, ops.reduce_mean, ops.reduce_max, ops.reduce_min)},
     **{op: _along(op, 1) for op in (ops.softmax, ops.log_softmax)},
-    ops.reduce_prod: lambda b, x: ops.reduce_prod(ops.tanh(x) * 0.2 + 1, axes=b.axes(x)[:2]),
+    ops.reduce_prod: _product,
     ops.cumsum: lambda b, x: ops.cumsum(x, axes=(b.axis(x),), reverse=b.choice(False, True)),
-    ops.top_indices: lambda b, x: ops.top_k(
-        b.untied(x), b.number(1, x.shape[axis := b.axis(x)]), axis, largest=b.choice(False, True)
-    )[0],
+    ops.top_indices: _top,
     ops.transpose: lambda b, x: ops.permute(x, b.random.permutation(x.rank).tolist()),
     ops.concat: _concat,
     ops.crop: _crop,
