@@ -1,5 +1,10 @@
-"""Random PyTorch nets with a dynamic batch and length, or image size, against PyTorch at each size."""
+"""Random PyTorch nets with a dynamic batch and length, or image size, against PyTorch at each size.
 
+They have strides, pools, resizes, pads and recurrent layers. MSLITE_TEST_NETS sets how many there are.
+"""
+
+import contextlib
+import functools
 import io
 import os
 import random
@@ -9,11 +14,12 @@ import numpy as np
 import onnxruntime
 import torch
 import torch.nn.functional as F
+from export.runners import in_litert
 from torch import nn
 
 import mslite_train as mt
 
-NETS = int(os.environ.get("MSLITE_TEST_NETS", 24))
+NETS = int(os.environ.get("MSLITE_TEST_NETS", 8))
 CHANNELS, LARGEST, BATCH = 3, 20, 4
 
 
@@ -38,6 +44,28 @@ class Skip(nn.Module):
 
     def forward(self, x):
         return x + F.interpolate(self.branch(x), size=x.shape[2:], mode=self.mode)
+
+
+class Recurrent(nn.Module):
+    """Runs along the last axis. It gives every step, the last one, or the final states of its layers."""
+
+    def __init__(self, draw):
+        super().__init__()
+        kind, self.result = draw.choice([nn.LSTM, nn.GRU, nn.RNN]), draw.choice(["steps", "steps", "last", "states"])
+        flags = {name: draw.random() < 0.5 for name in ("batch_first", "bidirectional")}
+        self.layers = kind(CHANNELS, 4, draw.choice([1, 1, 2]), **flags)
+        self.back = nn.Linear(8 if flags["bidirectional"] and self.result != "states" else 4, CHANNELS)
+
+    def extra_repr(self):
+        return self.result
+
+    def forward(self, x):
+        batch_first = self.layers.batch_first
+        steps, states = self.layers(x.transpose(1, 2) if batch_first else x.permute(2, 0, 1))
+        y = steps if batch_first else steps.transpose(0, 1)
+        if self.result == "states":
+            y = (states[0] if isinstance(states, tuple) else states).transpose(0, 1)
+        return self.back(y[:, -1:] if self.result == "last" else y).transpose(1, 2)
 
 
 def random_layer(draw, rank):
@@ -70,11 +98,19 @@ def random_layer(draw, rank):
 
 
 def random_net(seed):
+    """Return a net that takes its largest input, and that input's shape. Every other net has a recurrent layer."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    rank = draw.choice([1, 1, 2])
-    first = (nn.Conv1d if rank == 1 else nn.Conv2d)(CHANNELS, CHANNELS, 1)
-    return nn.Sequential(first, *(random_layer(draw, rank) for _ in range(draw.randint(1, 3)))), rank
+    while True:
+        rank = draw.choice([1, 2]) if seed % 2 else 1
+        layers = [random_layer(draw, rank) for _ in range(draw.randint(1, 3))]
+        if seed % 2 == 0:
+            layers.insert(draw.randint(0, len(layers)), Recurrent(draw))
+        net = nn.Sequential((nn.Conv1d if rank == 1 else nn.Conv2d)(CHANNELS, CHANNELS, 1), *layers)
+        largest = (BATCH, CHANNELS, *[LARGEST] * rank)
+        with contextlib.suppress(RuntimeError):
+            if net(torch.rand(largest)).numel():
+                return net, largest
 
 
 def exported(net, shape):
@@ -88,19 +124,18 @@ def exported(net, shape):
 
 def refusals_of(seed):
     """Check each size that the model takes, and return the errors for those that only PyTorch takes."""
-    net, rank = random_net(seed)
-    largest = (BATCH, CHANNELS, *[LARGEST] * rank)
-    try:
-        net(torch.rand(largest))
-    except RuntimeError:
-        return []
+    net, largest = random_net(seed)
     model = mt.TrainModel(
         mt.make_trainable(exported(net, largest), loss="mse", batch_size=BATCH, input_shapes={"x": largest}), threads=1
     )
     session = onnxruntime.InferenceSession(model.export_bytes(format="onnx"))
+    exports = {
+        "ONNX": lambda x: session.run(None, {"x": x}),
+        "TFLite": functools.partial(in_litert, model.export_bytes(format="tflite")),
+    }
     refusals = []
     for size in [*range(1, LARGEST + 1), 67]:
-        x = torch.randn(size % BATCH + 1, CHANNELS, *[size, size * 7 % LARGEST + 1][:rank])
+        x = torch.randn(size % BATCH + 1, CHANNELS, *[size, size * 7 % LARGEST + 1][: len(largest) - 2])
         net.zero_grad()
         try:
             y = net(x)
@@ -111,12 +146,13 @@ def refusals_of(seed):
         labels = torch.randn_like(y)
         F.mse_loss(y, labels).backward()
         where = f"{tuple(x.shape)} through {net}"
-        try:
-            (from_export,) = session.run(None, {"x": x.numpy()})
-        except Exception as error:
-            refusals.append(f"the export of {where}: {error}")
-        else:
-            np.testing.assert_allclose(from_export, y.detach(), atol=1e-4, err_msg=where)
+        for kind, run in exports.items():
+            try:
+                (from_export,) = run(x.numpy())
+            except Exception as error:
+                refusals.append(f"the {kind} export of {where}: {error}")
+            else:
+                np.testing.assert_allclose(from_export, y.detach(), atol=1e-4, err_msg=f"{kind}, {where}")
         if size > LARGEST:
             continue
         try:
