@@ -59,12 +59,12 @@ void Transpose8X8Fp32Avx(const float *from, float *to, int from_stride, int to_s
 // the clamp. An Avx2Tile takes its strides in bytes and its depth in units of eight.
 using Avx2Tile = void(float *c, const float *a, const float *b, const float *bias, size_t clamp, size_t rows,
                       size_t vectors, size_t c_stride, size_t depth, size_t a_stride, size_t flags);
-Avx2Tile Conv1x1SW6x16AVXKernel, Conv1x1SW1x16AVXKernel;
+Avx2Tile Conv1x1SW6x16AVXKernel;
 // Computes one tile of a convolution. With a window of 1 by 1 that is C = A B for any depth, with strides in floats.
 using Avx2Window = void(float *c, const float *a, const float *b, const float *bias, size_t window_height,
                         size_t window_width, size_t clamp, size_t rows, size_t vectors, size_t c_stride, size_t depth,
                         size_t across, size_t down, size_t a_stride, size_t b_gap, size_t layout);
-Avx2Window SWConv6x16AVXKernel, SWConv1x16AVXKernel;
+Avx2Window SWConv6x16AVXKernel;
 // The kernels with `_mask_` in their name store only the lanes in `mask` of their last vector. The others ignore it.
 using Avx512Tile = void(float *c, const float *a, const float *b, const float *bias, size_t clamp, size_t rows,
                         size_t vectors, size_t depth, size_t a_stride, size_t c_stride, size_t flags,

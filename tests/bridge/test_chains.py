@@ -12,7 +12,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends.ms import lower
 from mslite_train.compiler.ir import FLOAT, Graph, Role, Value, constant, evaluate
 from mslite_train.compiler.objective import LossSpec
-from mslite_train.compiler.ops.recurrent import Cell, gru_step, lstm_step, unroll
+from mslite_train.compiler.ops.recurrent import unrolled_for_one_length
 from mslite_train.compiler.pipeline import training_graph
 from mslite_train.formats import msfile
 from mslite_train.runtime.open_model import native_of
@@ -86,13 +86,14 @@ class Net:
         return ops.permute(x, self.pick([(0, 2, 1, 3), (1, 0, 2, 3), (0, 1, 3, 2)]))
 
     def recurrent(self, x):
-        step, gates, functions = self.pick([(lstm_step, 4, 3), (gru_step, 3, 2)])
+        """The layer is unrolled here, so that chains run it, as they do one that the bridge has no kernel for."""
+        kind, gates, functions = self.pick([("lstm", 4, 3), ("gru", 3, 2)])
         steps, width = ops.permute(ops.view(x, -1, x.shape[2], x.shape[3]), (1, 0, 2)), self.pick([5, 16, 20])
-        fed = ops.numpy_matmul(steps, self.parameter(x.shape[3], gates * width, scale=0.1))
-        weights = self.parameter(gates * width, width, scale=0.2), self.parameter(gates * width)
-        cell = Cell(*weights, (ops.sigmoid, ops.tanh, ops.tanh)[:functions])
-        states = [ops.full((steps.shape[1], width), 0, FLOAT)] * (functions - 1)
-        hidden = unroll(step, cell, fed, states, None, reverse=self.pick([True, False]))[0]
+        weights = self.parameter(gates * width, x.shape[3], scale=0.1), self.parameter(gates * width, width, scale=0.2)
+        inputs = ops.RecurrentInputs(steps, *weights, recurrent_bias=self.parameter(gates * width))
+        activations = (("sigmoid",), ("tanh",), ("tanh",))[:functions]
+        cell = ops.Cell(kind, activations, reverse=self.pick([True, False]), reset_after=True)
+        hidden = unrolled_for_one_length(cell, inputs, "in a test")[0]
         return ops.view(ops.permute(hidden, (1, 0, 2)), *x.shape[:3], width)
 
 

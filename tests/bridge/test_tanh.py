@@ -84,7 +84,7 @@ def test_the_tuned_plan_runs_one_tanh_for_the_workaround(monkeypatch):
     model = mt.TrainModel(mt.make_trainable(LAYER, loss="mse", batch_size=2))
     steps = native_of(model).profile(lambda: model.predict(np.ones((2, 4))))
     labels = "+".join(label for _, label, _ in steps)
-    assert "Activation" in labels
+    assert "Tanh" in labels
     assert "DivFusion" not in labels
 
 

@@ -117,8 +117,8 @@ def test_the_fused_loss_is_the_composition(classes, positions):
         assert got == pytest.approx(wanted, rel=1e-4)
         assert_same_weights(fused.get_weights(), plain.get_weights(), 2e-4)
     steps = [label for _, label, _ in trainer_of(fused).session.native.profile(lambda: fused.step(x, y))]
-    assert "CrossEntropy+gradient" in steps
-    assert "LogSoftmax" not in steps
+    assert {"CrossEntropy", "CrossEntropyGrad"} <= set(steps)
+    assert not any("Softmax" in label for label in steps)
     fused.set_weights({"w": np.full((2, classes), 3e38)})
     with pytest.raises(mt.DivergenceError, match="became nan"):
         fused.step(np.abs(x) + 1, y)

@@ -17,6 +17,20 @@ void MSBridgeLendConstant(MSContextHandle context, const char *name, void *data,
   StatusOf([&] { Deref<Context>(context).borrowed[name] = {static_cast<const char *>(data), size}; });
 }
 
+void MSBridgeListComposite(MSContextHandle context, const MSBridgeComposite *composite) {
+  if (!composite) return;
+  const auto copy = [](const auto &names) {
+    std::vector<std::string> copies;
+    for (const char *name : names) copies.push_back(name ? name : "");
+    return copies;
+  };
+  StatusOf([&] {
+    Deref<Context>(context).composites.push_back(
+        {composite->kind, composite->is_dense, composite->cell, copy(composite->operands), copy(composite->results),
+         copy(composite->result_gradients), copy(composite->operand_gradients)});
+  });
+}
+
 MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors) {
   return StatusOf([&] { Deref<ModelHandle>(model).training().SetShapes(TensorsOf(tensors)); });
 }

@@ -23,6 +23,14 @@ struct Device {
   int frequency = 3;  // An NPU's frequency level, with upstream's default.
 };
 
+// A copy of an MSBridgeComposite that owns its names. An absent tensor's name is empty.
+struct NamedComposite {
+  MSBridgeCompositeKind kind;
+  bool is_dense;
+  MSBridgeCell cell;
+  std::vector<std::string> operands, results, result_gradients, operand_gradients;
+};
+
 struct Context {
   int threads = 0;  // 0 leaves the choice to the runtime.
   int affinity = kNoAffinity;
@@ -31,7 +39,8 @@ struct Context {
   bool tune = true;  // Whether a training build may use the tuned plan, the bridge's optimized form of a graph.
   bool tunes_inference = false;  // Whether an inference build may use it too.
   std::vector<std::unique_ptr<Device>> devices;
-  std::map<std::string, std::string_view> borrowed;  // The caller's memory for constants, by tensor name.
+  std::map<std::string, std::string_view, std::less<>> borrowed;  // The caller's memory for constants, by tensor name.
+  std::vector<NamedComposite> composites;
 
   // Returns the number of threads to use, which is at least 1. Throws if `threads` is out of range.
   int ThreadCount() const;

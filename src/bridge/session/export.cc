@@ -80,6 +80,7 @@ Ids FoldConstants(TrainSession &session, ModelFile &file, const Ids &nodes) {
 }
 
 ModelFile InferenceFile(TrainSession &session, const Names &outputs) {
+  session.SetUpAllNodes();
   ModelFile file = CurrentFile(session);
   file.outputs = FindOutputs(session, outputs);
   const Ids nodes = session.graph().Ancestors(file.outputs, session.roles().eval_nodes);

@@ -16,13 +16,11 @@ enum TensorField {
   kDims = 2,
   kFormat = 3,
   kData = 6,
-  kQuantParams = 7,
   kTensorName = 9,
   kHuffman = 10,
   kCompression = 11,
   kExternal = 12
 };
-enum QuantParamField { kScale = 0, kZeroPoint = 1 };
 enum NodeField { kNodeName = 0, kPrimitive = 2, kInputs = 3, kOutputs = 4, kQuantization = 5 };
 enum PrimitiveField { kOperatorType = 0, kAttributes = 1 };
 
@@ -58,7 +56,7 @@ TensorSpec ReadTensor(FlatTable table) {
   const bool compressed =
       table.Scalar<uint8_t>(kHuffman) || table.Scalar<int>(kCompression) || !table.Bytes(kExternal).empty();
   TensorSpec tensor{table,
-                    std::string(table.Bytes(kTensorName)),
+                    table.Bytes(kTensorName),
                     table.Scalar<int>(kDataType),
                     table.Scalar<int>(kFormat),
                     table.Numbers<int>(kDims),
@@ -73,7 +71,7 @@ Node ReadNode(FlatTable table, size_t tensor_count) {
   const int type = primitive.Scalar<uint8_t>(kOperatorType);
   Require(!OperatorName(type).empty() && type != kNoOperator, kMSStatusLiteNotFindOp,
           "a node has no operator that MindSpore Lite 2.0.0 knows");
-  return {std::string(table.Bytes(kNodeName)),
+  return {table.Bytes(kNodeName),
           type,
           OperatorName(type),
           primitive,
@@ -92,11 +90,6 @@ std::string_view OperatorName(int type) {
 
 bool Contains(const Ids &ids, uint32_t id) { return std::find(ids.begin(), ids.end(), id) != ids.end(); }
 
-bool TensorSpec::HasUnitScale() const {
-  const std::vector<FlatTable> params = table.Tables(kQuantParams);
-  return params.size() == 1 && params[0].Scalar<double>(kScale, 1) == 1 && params[0].Scalar<int>(kZeroPoint) == 0;
-}
-
 bool Node::Is(std::initializer_list<std::string_view> ops) const {
   return std::find(ops.begin(), ops.end(), op) != ops.end();
 }
@@ -105,6 +98,8 @@ Graph::Graph(Buffer file) : bytes(std::move(file)) {
   const FlatTable root = VerifiedRoot(bytes);
   version = root.Bytes(kVersion);
   subgraph_count = root.Bytes(kSubgraphs).size();
+  tensors.reserve(root.Bytes(kTensors).size());
+  nodes.reserve(root.Bytes(kNodes).size());
   for (FlatTable table : root.Tables(kTensors)) tensors.push_back(ReadTensor(table));
   for (FlatTable table : root.Tables(kNodes)) {
     nodes.push_back(ReadNode(table, tensors.size()));

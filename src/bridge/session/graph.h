@@ -1,5 +1,5 @@
-// A .ms model file, verified and parsed into tensors and nodes. The constants are not copied: they stay in the file's
-// bytes in memory, and training changes them there.
+// A .ms model file, verified and parsed into tensors and nodes. Names and constants are not copied: they stay in the
+// file's bytes in memory, and training changes the constants there.
 #pragma once
 
 #include <string>
@@ -25,7 +25,7 @@ constexpr int kNoProducer = -1;
 // A tensor as the file describes it. values.h has the tensors that kernels work on.
 struct TensorSpec {
   FlatTable table;
-  std::string name;
+  std::string_view name;
   int type;    // An MSDataType.
   int format;  // An MSFormat, such as NHWC.
   Shape dims;
@@ -35,12 +35,10 @@ struct TensorSpec {
   bool borrowed = false;       // Its data is the caller's memory, and not part of the file.
 
   bool constant() const { return !data.empty(); }
-  // Whether it is quantized with a single scale of 1 and a zero point of 0, so that its integers are its values.
-  bool HasUnitScale() const;
 };
 
 struct Node {
-  std::string name;
+  std::string_view name;
   int type;             // The operator's number in the schema.
   std::string_view op;  // The name of `type`, such as "Conv2DFusion".
   FlatTable primitive;  // The file's record of `type` and `attributes`, which the library takes as a whole.
@@ -55,7 +53,7 @@ struct Node {
     return Is({"AddFusion", "SubFusion", "MulFusion", "DivFusion", "RealDiv", "Maximum", "Minimum", "SquaredDifference",
                "Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"});
   }
-  std::string Describe() const { return std::string(op) + " node '" + name + "'"; }
+  std::string Describe() const { return std::string(op) + " node '" + std::string(name) + "'"; }
 };
 
 struct Graph {

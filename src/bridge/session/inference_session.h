@@ -20,6 +20,7 @@ class InferenceSession : public Session {
   struct Deleter {
     void operator()(lite::LiteSession *session) const;
   };
+  bool has_grouped_convolution_;
   std::unique_ptr<lite::Model> model_;
   std::unique_ptr<lite::LiteSession, Deleter> session_;
 };

@@ -28,12 +28,18 @@ std::vector<Shape> ShapesOf(const Tensors &tensors) {
   return shapes;
 }
 
+[[noreturn]] void FailAt(const Node &node, MSStatus status, const std::string &what) {
+  throw Failure(status, node.Describe() + " " + what);
+}
+
 }  // namespace
 
 bool IsGroupedConvolution(const Node &node, const Tensors &inputs) {
-  if (node.op != "Conv2DFusion" || inputs.size() < 2) return false;
+  return node.op == "Conv2DFusion" && inputs.size() >= 2 && IsGroupedConvolution(node, inputs[1]->dims);
+}
+
+bool IsGroupedConvolution(const Node &node, const int *filter_dims) {
   const int64_t groups = node.attributes[attr::Conv2DFusion::group];
-  const int *filter_dims = inputs[1]->dims;  // Output channels, height, width, and input channels of one group.
   const bool is_depthwise = filter_dims[0] == groups && filter_dims[3] == 1;
   return groups > 1 && !is_depthwise;
 }
@@ -51,12 +57,9 @@ Kernel::Kernel(KernelContext &kernel_context, const Node &node, Tensors inputs, 
       inputs_(std::move(inputs)),
       outputs_(std::move(outputs)),
       takes_labels_(node.op == "SparseSoftmaxCrossEntropyWithLogits") {
-  if (inputs_.empty() || outputs_.empty()) Fail(kMSStatusLiteGraphFileError, "has no inputs or no outputs");
+  if (inputs_.empty() || outputs_.empty()) FailAt(node_, kMSStatusLiteGraphFileError, "has no inputs or no outputs");
   const Parameter parameter = CreateParameter();
-  const int status =
-      lite::WeightDecoder::DequantNode(parameter.get(), inputs_, static_cast<mindspore::TypeId>(kFloat32),
-                                       kernel_context_.model_version, /*float_mode=*/false);
-  if (status != 0) Fail(kMSStatusLiteGraphFileError, "has quantized weights that cannot be decoded");
+  DecodeWeights(kernel_context, node, inputs_);
   const bool has_input_shapes =
       std::all_of(inputs_.begin(), inputs_.end(), [](auto *input) { return HasShape(*input); });
   dynamic_ = !has_input_shapes || !InferShapes(*parameter);
@@ -68,27 +71,32 @@ Kernel::Kernel(KernelContext &kernel_context, const Node &node, Tensors inputs, 
   }
 }
 
-void Kernel::Fail(MSStatus status, const std::string &what) const {
-  throw Failure(status, node_.Describe() + " " + what);
+void Kernel::DecodeWeights(const KernelContext &kernel_context, const Node &node, const Tensors &inputs) {
+  if (node.quantization == kNotQuantized) return;
+  const int status = lite::WeightDecoder::DequantNode(CreateParameter(kernel_context, node, inputs).get(), inputs,
+                                                      static_cast<mindspore::TypeId>(kFloat32),
+                                                      kernel_context.model_version, /*float_mode=*/false);
+  if (status != 0) FailAt(node, kMSStatusLiteGraphFileError, "has quantized weights that cannot be decoded");
 }
 
 // Converts the node's attributes to the struct that the library's kernels take.
-Kernel::Parameter Kernel::CreateParameter() const {
+Kernel::Parameter Kernel::CreateParameter(const KernelContext &kernel_context, const Node &node,
+                                          const Tensors &inputs) {
   static std::once_flag registered;
   std::call_once(registered, mindspore::kernel::PopulateTrainParameters);
   const auto populate =
-      lite::PopulateRegistry::GetInstance()->GetParameterCreator(node_.type, lite::PopulateRegistry::kCurrentSchema);
-  if (!populate) Fail(kMSStatusLiteNotFindOp, "has an operator that MindSpore Lite 2.0.0 cannot run");
-  Parameter parameter(populate(node_.primitive.address()));
-  if (!parameter) Fail(kMSStatusLiteInvalidOpAttr, "has invalid attributes");
-  parameter->quantization = node_.quantization;
+      lite::PopulateRegistry::GetInstance()->GetParameterCreator(node.type, lite::PopulateRegistry::kCurrentSchema);
+  if (!populate) FailAt(node, kMSStatusLiteNotFindOp, "has an operator that MindSpore Lite 2.0.0 cannot run");
+  Parameter parameter(populate(node.primitive.address()));
+  if (!parameter) FailAt(node, kMSStatusLiteInvalidOpAttr, "has invalid attributes");
+  parameter->quantization = node.quantization;
   // On several threads, layer norm is wrong for few rows, and scatters race for an index that occurs twice.
-  const bool needs_one_thread = node_.Is({"LayerNormFusion", "ScatterElements", "ScatterNdUpdate", "TensorScatterAdd"});
-  parameter->threads = needs_one_thread ? 1 : kernel_context_.threads;
+  const bool needs_one_thread = node.Is({"LayerNormFusion", "ScatterElements", "ScatterNdUpdate", "TensorScatterAdd"});
+  parameter->threads = needs_one_thread ? 1 : kernel_context.threads;
   // In a train session, some convolution kernels lose their first copy of the bias. So a convolution that is never
   // trained is built as for inference.
-  const bool is_inference_convolution = kernel_context_.inference_only && node_.op == "Conv2DFusion";
-  parameter->in_train_session = !is_inference_convolution && !IsGroupedConvolution(node_, inputs_);
+  const bool is_inference_convolution = kernel_context.inference_only && node.op == "Conv2DFusion";
+  parameter->in_train_session = !is_inference_convolution && !IsGroupedConvolution(node, inputs);
   return parameter;
 }
 
@@ -104,12 +112,12 @@ bool Kernel::InferShapes(OpParameter &parameter) {
   const int status = lite::KernelInferShape(inputs_, outputs_, &parameter, nullptr);
   for (size_t i = 0; i < outputs_.size(); ++i) Borrow(*outputs_[i], borrowed[i]);
   if (status == lite::kInferInvalid) return false;
-  if (status != 0) Fail(kMSStatusLiteInferError, "does not fit the shapes of its inputs");
+  if (status != 0) FailAt(node_, kMSStatusLiteInferError, "does not fit the shapes of its inputs");
   for (const lite::Tensor *output : outputs_) {
     if (!HasShape(*output)) return false;
     double count = 1;
     for (int dim : ShapeOf(*output)) count *= dim;
-    if (count > INT_MAX / sizeof(float)) Fail(kMSStatusLiteOutOfTensorRange, "has an output of 2 GiB or more");
+    if (count > INT_MAX / sizeof(float)) FailAt(node_, kMSStatusLiteOutOfTensorRange, "has an output of 2 GiB or more");
   }
   return true;
 }
@@ -122,10 +130,10 @@ void Kernel::Build() {
   key.type = parameter->type;
   auto *registry = lite::KernelRegistry::GetInstance();
   if (!registry->SupportKernel(key))
-    Fail(kMSStatusLiteNotFindOp, "has no kernel for data type " + std::to_string(key.data_type));
+    FailAt(node_, kMSStatusLiteNotFindOp, "has no kernel for data type " + std::to_string(key.data_type));
   kernel_.reset(
       registry->GetLiteKernel(inputs_, outputs_, kernel_context_.library_context.get(), key, parameter.release()));
-  if (!kernel_) Fail(kMSStatusLiteNotFindOp, "has no kernel");
+  if (!kernel_) FailAt(node_, kMSStatusLiteNotFindOp, "has no kernel");
   kernel_->name = node_.name;
   try {
     Prepare();
@@ -140,14 +148,14 @@ void Kernel::Build() {
 
 void Kernel::Prepare() {
   if (!kernel_) return;
-  if (kernel_->Call<int>(LiteKernel::kPrepare) != 0) Fail(kMSStatusLiteError, "could not be prepared");
+  if (kernel_->Call<int>(LiteKernel::kPrepare) != 0) FailAt(node_, kMSStatusLiteError, "could not be prepared");
 }
 
 void Kernel::SetMode(bool train) {
   train_ = train;
   if (!kernel_) return;
   if (kernel_->Call<int>(train ? LiteKernel::kTrain : LiteKernel::kEval) != 0)
-    Fail(kMSStatusLiteError, "could not change its mode");
+    FailAt(node_, kMSStatusLiteError, "could not change its mode");
 }
 
 // Infers a dynamic node's output shapes from its current inputs, and discards a kernel that was built for other shapes.
@@ -165,8 +173,8 @@ void Kernel::CheckLabels() const {
   for (int64_t sample = 0; sample < batch_size; ++sample) {
     const int label = labels[sample];
     if (label < 0 || label >= classes) {
-      Fail(kMSStatusLiteInputParamInvalid,
-           "got label " + std::to_string(label) + " for " + std::to_string(classes) + " classes");
+      FailAt(node_, kMSStatusLiteInputParamInvalid,
+             "got label " + std::to_string(label) + " for " + std::to_string(classes) + " classes");
     }
   }
 }
@@ -177,7 +185,7 @@ void Kernel::Run() {
   if (takes_labels_) CheckLabels();
   kernel_context_.workspace.Reserve(kernel_->Call<size_t>(LiteKernel::kWorkspaceSize));
   kernel_->workspace() = kernel_context_.workspace.data();
-  if (kernel_->Call<int>(LiteKernel::kExecute) != 0) Fail(kMSStatusLiteOpExecuteFailure, "failed");
+  if (kernel_->Call<int>(LiteKernel::kExecute) != 0) FailAt(node_, kMSStatusLiteOpExecuteFailure, "failed");
 }
 
 }  // namespace bridge

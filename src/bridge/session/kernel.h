@@ -22,11 +22,16 @@ struct KernelContext {
 // its per-group kernels get no workspace. It is built as for inference instead, and so works from a copy of its
 // filters.
 bool IsGroupedConvolution(const Node &node, const Tensors &inputs);
+// The same for a Conv2DFusion node. The dimensions are the output channels, height, width, and one group's inputs.
+bool IsGroupedConvolution(const Node &node, const int *filter_dims);
 
 class Kernel {
  public:
   // Infers the shapes of the outputs, unless they depend on data. The library's kernel is not created yet.
   Kernel(KernelContext &kernel_context, const Node &node, Tensors inputs, Tensors outputs);
+
+  // Turns the node's quantized weights into floats, as the constructor also does.
+  static void DecodeWeights(const KernelContext &kernel_context, const Node &node, const Tensors &inputs);
 
   // Whether shapes are known only at run time. Such a kernel allocates its own outputs.
   bool dynamic() const { return dynamic_; }
@@ -47,11 +52,11 @@ class Kernel {
   };
   using Parameter = std::unique_ptr<OpParameter, Deleter>;
 
-  Parameter CreateParameter() const;
+  static Parameter CreateParameter(const KernelContext &kernel_context, const Node &node, const Tensors &inputs);
+  Parameter CreateParameter() const { return CreateParameter(kernel_context_, node_, inputs_); }
   bool InferShapes(OpParameter &parameter);
   void UpdateDynamicShapes();
   void CheckLabels() const;
-  [[noreturn]] void Fail(MSStatus status, const std::string &what) const;
 
   KernelContext &kernel_context_;
   const Node &node_;

@@ -17,15 +17,18 @@ size_t FirstCopiedInput(const Node &node, const Tensors &inputs) {
 
 }  // namespace
 
-Network::Network(const Graph &graph, const Roles &roles, Values &values, KernelContext &kernel_context)
-    : graph_(graph), values_(values), nodes_(graph.nodes.size()) {
-  for (uint32_t id : roles.train_nodes) {
-    if (AsOptimizer(graph.nodes[id])) {
-      AddOptimizer(id, kernel_context);
-    } else {
-      AddKernel(id, kernel_context, /*build_now=*/true);
-    }
+Network::Network(const Graph &graph, const Roles &roles, const std::vector<Composite> &composites, Values &values,
+                 KernelContext &kernel_context)
+    : graph_(graph), values_(values), fused_layers_(graph, roles, composites), nodes_(graph.nodes.size()) {
+  // A fused layer's kernel reads the weights that its nodes would have decoded.
+  for (uint32_t id : fused_layers_.skipped_nodes()) {
+    const Node &node = graph.nodes[id];
+    if (node.quantization == kNotQuantized) continue;
+    values.Create(node.inputs);
+    Kernel::DecodeWeights(kernel_context, node, values.At(node.inputs));
+    PrepareConstantInputs(id);
   }
+  while (const FusedPass *misfit = TrySetUp(kernel_context, /*build_now=*/true)) fused_layers_.Drop(misfit->layer);
   uint64_t dropout_count = 0;
   for (size_t id = 0; id < nodes_.size(); ++id) {
     const Node &node = graph.nodes[id];
@@ -34,8 +37,45 @@ Network::Network(const Graph &graph, const Roles &roles, Values &values, KernelC
   }
 }
 
+// Sets up the nodes in run order, which infers their shapes. If a fused pass does not fit those, it stops and returns
+// that. Otherwise it returns null.
+const FusedPass *Network::TrySetUp(KernelContext &kernel_context, bool build_now) {
+  for (uint32_t id : fused_layers_.train_nodes()) {
+    if (const FusedPass *pass = fused_layers_.PassOf(id)) {
+      if (!pass->TryInferShapes(values_)) return pass;
+    } else if (!AsOptimizer(graph_.nodes[id])) {
+      AddKernel(id, kernel_context, build_now);
+    } else if (!nodes_[id].optimizer) {
+      AddOptimizer(id, kernel_context);
+    }
+  }
+  return nullptr;
+}
+
+void Network::AddSkippedKernels(KernelContext &kernel_context) {
+  if (has_skipped_kernels_) return;
+  for (uint32_t id : fused_layers_.skipped_nodes()) {
+    const Node &node = graph_.nodes[id];
+    const Shape fused_shape = ShapeOf(values_[node.outputs[0]]);
+    AddKernel(id, kernel_context, /*build_now=*/false);
+    // The readers of a layer's output have been set up for the shape that its pass gave it.
+    const lite::Tensor &output = values_[node.outputs[0]];
+    if (fused_layers_.PassOf(id) && (output.type != kFloat32 || ShapeOf(output) != fused_shape))
+      throw Failure(kMSStatusLiteGraphFileError, node.Describe() + " does not compute what its composite says");
+  }
+  has_skipped_kernels_ = true;
+  SetMode(train_);
+}
+
+void Network::DropSkippedKernels() {
+  has_skipped_kernels_ = false;
+  for (uint32_t id : fused_layers_.skipped_nodes()) nodes_[id].kernel.reset();
+}
+
 void Network::AddOptimizer(uint32_t id, KernelContext &kernel_context) {
   const Node &node = graph_.nodes[id];
+  values_.Create(node.inputs);
+  values_.Create(node.outputs);
   // Accumulated gradients are applied after a run, when temporary tensors are gone. So the other inputs must persist.
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     if (i != AsOptimizer(node)->gradient) values_.MakePersistent(node.inputs[i]);
@@ -46,17 +86,20 @@ void Network::AddOptimizer(uint32_t id, KernelContext &kernel_context) {
   optimizers_.push_back(nodes_[id].optimizer.get());
 }
 
-void Network::UpdateShapes(const Ids &nodes, KernelContext &kernel_context) {
-  for (uint32_t id : nodes) {
-    if (!nodes_[id].optimizer) AddKernel(id, kernel_context, /*build_now=*/false);
+void Network::UpdateShapes(KernelContext &kernel_context) {
+  DropSkippedKernels();
+  if (const FusedPass *misfit = TrySetUp(kernel_context, /*build_now=*/false)) {
+    throw Failure(kMSStatusLiteInferError,
+                  "the layer of " + graph_.nodes[misfit->node].Describe() + " does not fit the shapes of its inputs");
   }
   SetMode(train_);
 }
 
-void Network::AdoptShapes(const Ids &nodes, KernelContext &kernel_context) {
-  for (uint32_t id : nodes) {
+void Network::AdoptShapes(KernelContext &kernel_context) {
+  DropSkippedKernels();
+  for (uint32_t id : fused_layers_.train_nodes()) {
     NodeState &state = nodes_[id];
-    if (state.optimizer) continue;
+    if (!state.kernel) continue;
     if (state.precomputed || state.kernel->dynamic()) {
       AddKernel(id, kernel_context, /*build_now=*/false);
     } else {
@@ -69,6 +112,8 @@ void Network::AdoptShapes(const Ids &nodes, KernelContext &kernel_context) {
 void Network::AddKernel(uint32_t id, KernelContext &kernel_context, bool build_now) {
   const Node &node = graph_.nodes[id];
   NodeState &state = nodes_[id];
+  values_.Create(node.inputs);
+  values_.Create(node.outputs);
   state.kernel = std::make_unique<Kernel>(kernel_context, node, values_.At(node.inputs), values_.At(node.outputs));
   PrepareConstantInputs(id);
   if (state.kernel->dynamic()) {
@@ -84,8 +129,7 @@ void Network::AddKernel(uint32_t id, KernelContext &kernel_context, bool build_n
     return;
   }
   if (build_now) state.kernel->Build();
-  // Building has shown that the node can run. A tuned plan seldom needs the kernel, and an unrolled recurrent layer has
-  // thousands of them.
+  // Building has shown that the node can run. A tuned plan seldom needs the kernel.
   if (kernel_context.tuned) state.kernel->Discard();
 }
 
@@ -143,7 +187,8 @@ void Network::BeginStep(bool accumulate) {
 void Network::Run(uint32_t id, bool accumulate, const Hooks &hooks) {
   const Node &node = graph_.nodes[id];
   const auto call_hook = [&](const lite::KernelCallBack &hook) {
-    if (hook) hook(values_.At(node.inputs), values_.At(node.outputs), {node.name, std::string(node.op), 0});
+    if (hook)
+      hook(values_.At(node.inputs), values_.At(node.outputs), {std::string(node.name), std::string(node.op), 0});
   };
   NodeState &state = nodes_[id];
   call_hook(hooks.before);

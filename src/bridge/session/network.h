@@ -4,6 +4,7 @@
 #pragma once
 
 #include "session/dropout.h"
+#include "session/fused_layers.h"
 #include "session/optimizer.h"
 #include "session/session.h"
 #include "session/values.h"
@@ -12,13 +13,19 @@ namespace bridge {
 
 class Network {
  public:
-  Network(const Graph &graph, const Roles &roles, Values &values, KernelContext &kernel_context);
+  // The nodes inside the recurrent layers among `composites` cannot be run until `AddSkippedKernels` is called.
+  Network(const Graph &graph, const Roles &roles, const std::vector<Composite> &composites, Values &values,
+          KernelContext &kernel_context);
+
+  const FusedLayers &fused_layers() const { return fused_layers_; }
+  // Sets up the nodes inside the fused layers, for the present shapes.
+  void AddSkippedKernels(KernelContext &kernel_context);
 
   void SetMode(bool train);
-  // Sets up the kernels of `nodes` again, apart from the optimizers, after inputs or constants have changed shape.
-  void UpdateShapes(const Ids &nodes, KernelContext &kernel_context);
+  // Sets up the kernels again, apart from the optimizers, after inputs or constants have changed shape.
+  void UpdateShapes(KernelContext &kernel_context);
   // Does the same, faster, if the caller has given every tensor a shape that was inferred for these sizes before.
-  void AdoptShapes(const Ids &nodes, KernelContext &kernel_context);
+  void AdoptShapes(KernelContext &kernel_context);
   // Makes dropout masks depend on `seed` and on the step count, which continues from `steps`.
   void SeedDropout(uint64_t seed, uint64_t steps) { mask_key_ = {seed, steps, /*layer=*/0}; }
   // Advances the step count for dropout. Call it after each run in train mode.
@@ -56,6 +63,8 @@ class Network {
     std::optional<uint64_t> dropout_layer;  // The node's index among the dropout nodes.
   };
 
+  const FusedPass *TrySetUp(KernelContext &kernel_context, bool build_now);
+  void DropSkippedKernels();
   void AddOptimizer(uint32_t id, KernelContext &kernel_context);
   // Without `build_now`, the kernel is built when it first runs.
   void AddKernel(uint32_t id, KernelContext &kernel_context, bool build_now);
@@ -65,6 +74,8 @@ class Network {
 
   const Graph &graph_;
   Values &values_;
+  FusedLayers fused_layers_;
+  bool has_skipped_kernels_ = false;
   std::vector<NodeState> nodes_;  // Indexed like Graph::nodes.
   std::vector<Optimizer *> optimizers_;
   std::optional<MaskKey> mask_key_;  // Until `SeedDropout` sets this, the library's kernel does the dropout.

@@ -51,13 +51,14 @@ Graph WithBorrowedConstants(Graph graph, const Context &context) {
 TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfig &config)
     : graph_(BypassRepairs(WithBorrowedConstants(std::move(graph), context))),
       roles_(config.inference_only ? Roles(graph_) : Roles(graph_, config.loss_names)),
+      composites_(context.IsTuningEnabled() ? FindComposites(graph_, context.composites) : std::vector<Composite>()),
       kernel_context_(NewKernelContext(context, graph_, config.inference_only)),
       values_(graph_),
-      network_(graph_, roles_, values_, kernel_context_),
+      network_(graph_, roles_, composites_, values_, kernel_context_),
       undo_(graph_, values_),
       tuned_(context.IsTuningEnabled()),
       pool_(context.ThreadCount()),
-      task_context_{graph_, values_, pool_} {
+      task_context_{graph_, composites_, values_, pool_} {
   for (uint32_t id : roles_.train_outputs) values_.MakePersistent(id);
   for (uint32_t id : roles_.eval_outputs) values_.MakePersistent(id);
   values_.RecordFullShapes();
@@ -135,9 +136,9 @@ void TrainSession::RunTuned() {
   std::unique_ptr<Plan> &plan = plans_[mode()];
   const bool is_new = !plan;
   if (is_new) {
-    plan = train_ ? PlanTraining(task_context_, network_, values_, roles_.train_nodes)
-                  : PlanEvaluation(task_context_, network_, values_, roles_.eval_nodes);
-    if (graph_.nodes.size() > kManyNodes) malloc_trim(0);  // glibc would keep what the planning has freed.
+    plan = train_ ? PlanTraining(task_context_, network_, values_) : PlanEvaluation(task_context_, network_, values_);
+    // glibc would keep what the planning has freed.
+    if (network_.fused_layers().train_nodes().size() > kManyNodes) malloc_trim(0);
   }
   Bind(plan->layout());
   plan->layout().BindViews(values_);
@@ -155,7 +156,18 @@ void TrainSession::RunTuned() {
   plan->Run(accumulates_gradients(), feature_cache_, profile_);
 }
 
+void TrainSession::SetUpAllNodes() {
+  try {
+    network_.AddSkippedKernels(kernel_context_);
+  } catch (...) {
+    has_valid_shapes_ = false;
+    DropPlans();
+    throw;
+  }
+}
+
 void TrainSession::RunPlain(const Hooks &hooks) {
+  SetUpAllNodes();
   const Ids &nodes = train_ ? roles_.train_nodes : roles_.eval_nodes;
   std::optional<Layout> &layout = layouts_[mode()];
   if (!layout) layout = PlanMemory(nodes);
@@ -209,7 +221,7 @@ bool TrainSession::TryRestorePlans() {
                                   [&](const SavedPlans &candidate) { return candidate.sizes == sizes_; });
   if (saved == saved_plans_.end()) return false;
   values_.RestoreShapes(saved->shapes);
-  network_.AdoptShapes(roles_.train_nodes, kernel_context_);
+  network_.AdoptShapes(kernel_context_);
   values_.RestoreAdded(std::move(saved->added_tensors));
   std::swap(saved->layouts, layouts_);
   std::swap(saved->plans, plans_);
@@ -239,7 +251,7 @@ void TrainSession::ResizeTensors(const Tensors &tensors) {
                       source.Size() <= NewTensor(spec.type, spec.dims)->Size();
     const bool is_resizable = target.data && spec.producer == kNoProducer && !spec.borrowed && !values_.IsWritten(id);
     if (!fits || !is_resizable)
-      throw Failure(kMSStatusLiteParamInvalid, "tensor '" + spec.name + "' cannot take that shape or type");
+      throw Failure(kMSStatusLiteParamInvalid, "tensor '" + source.name + "' cannot take that shape or type");
     if (spec.constant() && spec.type == kFloat32 && !task_context_.frozen_filters.empty()) {
       const bool changes = ShapeOf(source) != ShapeOf(target) || memcmp(source.data, target.data, source.Size()) != 0;
       if (changes && IsPackedIntoFilters(id)) ForgetPackedFilters();
@@ -254,7 +266,7 @@ void TrainSession::SetShapes(const Tensors &tensors) {
     SavePlans();
     ResizeTensors(tensors);
     sizes_ = values_.DigestOfSizes();
-    if (!TryRestorePlans()) network_.UpdateShapes(roles_.train_nodes, kernel_context_);
+    if (!TryRestorePlans()) network_.UpdateShapes(kernel_context_);
     if (saved_plans_.size() > kMaxSavedSizes) saved_plans_.pop_back();
   } catch (...) {
     DropPlans();

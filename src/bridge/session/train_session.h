@@ -50,6 +50,8 @@ class TrainSession : public Session {
   // Copies each of `weights` into the constant of the same name. If any does not fit, it throws and changes nothing.
   void UpdateConstants(const Tensors &weights);
 
+  // Gives the nodes inside fused layers their kernels, and their outputs shapes, until the next `SetShapes`.
+  void SetUpAllNodes();
   // Runs `nodes`, which read constants only, in eval mode. `results` can be read until the next run.
   void Evaluate(const Ids &nodes, const Ids &results);
 
@@ -90,6 +92,7 @@ class TrainSession : public Session {
 
   const Graph graph_;
   const Roles roles_;
+  const std::vector<Composite> composites_;  // It is empty unless the session is tuned.
   KernelContext kernel_context_;
   Buffer arena_;  // The memory of the temporary tensors, which all layouts share.
   Values values_;

@@ -8,7 +8,7 @@ namespace bridge {
 namespace {
 
 [[noreturn]] void Refuse(const TensorSpec &spec, const char *what) {
-  throw Failure(kMSStatusLiteGraphFileError, "tensor '" + spec.name + "' " + what);
+  throw Failure(kMSStatusLiteGraphFileError, "tensor '" + std::string(spec.name) + "' " + what);
 }
 
 // Replaces a tensor's borrowed float16 data with a float32 copy that the tensor owns.
@@ -34,16 +34,13 @@ void LoadConstant(const TensorSpec &spec, lite::Tensor &tensor) {
 }  // namespace
 
 Values::Values(const Graph &graph)
-    : graph_(graph), temporary_(graph.tensors.size()), written_(graph.tensors.size()), dynamic_(graph.tensors.size()) {
-  for (const TensorSpec &spec : graph.tensors) {
-    const size_t id = tensors_.size();
+    : graph_(graph), tensors_(graph.tensors.size()), temporary_(size()), written_(size()), dynamic_(size()) {
+  for (uint32_t id = 0; id < size(); ++id) {
+    const TensorSpec &spec = graph.tensors[id];
     temporary_[id] = spec.producer != kNoProducer;
-    lite::Tensor &tensor = *tensors_.emplace_back(NewTensor(spec.type, spec.dims, spec.format));
-    tensor.name = spec.name;
-    if (spec.constant()) LoadConstant(spec, tensor);
-    lite::LiteSession::ConvertTensorsQuantParam(static_cast<const mindspore::schema::Tensor *>(spec.table.address()),
-                                                &tensor);
+    if (!temporary_[id] || spec.constant()) Create({id});
   }
+  Create(graph.inputs);
   for (uint32_t id : graph.inputs) {
     if (!HasShape(*tensors_[id])) Refuse(graph.tensors[id], "has a dynamic dimension, but training needs fixed shapes");
     if (temporary_[id] || tensors_[id]->data) Refuse(graph.tensors[id], "cannot be an input of the model");
@@ -59,9 +56,31 @@ Values::Values(const Graph &graph)
   }
 }
 
+void Values::Create(const Ids &ids) {
+  for (uint32_t id : ids) {
+    if (tensors_[id]) continue;
+    const TensorSpec &spec = graph_.tensors[id];
+    tensors_[id] = NewTensor(spec.type, spec.dims, spec.format);
+    lite::Tensor &tensor = *tensors_[id];
+    tensor.name = spec.name;
+    if (spec.constant()) LoadConstant(spec, tensor);
+    lite::LiteSession::ConvertTensorsQuantParam(static_cast<const mindspore::schema::Tensor *>(spec.table.address()),
+                                                &tensor);
+  }
+}
+
+void Values::SetFloatShape(uint32_t id, const Shape &shape) {
+  Create({id});
+  lite::Tensor &tensor = *tensors_[id];
+  tensor.type = kFloat32;
+  tensor.rank = shape.size();
+  std::copy(shape.begin(), shape.end(), tensor.dims);
+  GrowToFit(id);
+}
+
 Tensors Values::At(const Ids &ids) const {
   Tensors tensors;
-  for (uint32_t id : ids) tensors.push_back(tensors_[id].get());
+  for (uint32_t id : ids) tensors.push_back(&(*this)[id]);
   return tensors;
 }
 
@@ -74,6 +93,7 @@ uint32_t Values::Add(const Shape &shape) {
 }
 
 void Values::MakePersistent(uint32_t id) {
+  Create({id});
   lite::Tensor &tensor = *tensors_[id];
   temporary_[id] = false;
   const bool has_external_data = tensor.data && !tensor.owns_data;
@@ -98,7 +118,7 @@ void Values::Reset() {
   tensors_.resize(graph_.tensors.size());
   for (std::vector<bool> *flags : {&temporary_, &written_, &dynamic_}) flags->resize(size());
   for (size_t id = 0; id < size(); ++id) {
-    if (temporary_[id]) Borrow(*tensors_[id], nullptr);
+    if (temporary_[id]) Borrow((*this)[id], nullptr);
   }
 }
 
@@ -119,7 +139,7 @@ void Values::RestoreAdded(OwnedTensors added) {
 std::vector<int> Values::AllShapes() const {
   std::vector<int> shapes;
   for (size_t id = 0; id < graph_.tensors.size(); ++id) {
-    const lite::Tensor &tensor = *tensors_[id];
+    const lite::Tensor &tensor = (*this)[id];
     shapes.push_back(tensor.rank);
     shapes.insert(shapes.end(), tensor.dims, tensor.dims + tensor.rank);
   }
@@ -129,7 +149,7 @@ std::vector<int> Values::AllShapes() const {
 void Values::RestoreShapes(const std::vector<int> &shapes) {
   const int *cursor = shapes.data();
   for (size_t id = 0; id < graph_.tensors.size(); ++id) {
-    lite::Tensor &tensor = *tensors_[id];
+    lite::Tensor &tensor = (*this)[id];
     tensor.rank = *cursor;
     std::copy_n(cursor + 1, tensor.rank, tensor.dims);
     cursor += 1 + tensor.rank;
@@ -139,7 +159,7 @@ void Values::RestoreShapes(const std::vector<int> &shapes) {
 void Values::RecordFullShapes() {
   full_sizes_.resize(size());
   for (size_t id = 0; id < size(); ++id) {
-    const lite::Tensor &tensor = *tensors_[id];
+    const lite::Tensor &tensor = (*this)[id];
     if (!HasShape(tensor)) continue;
     full_sizes_[id].length = tensor.rank ? tensor.dims[0] : 1;
     full_sizes_[id].elements = tensor.ElementsNum();

@@ -17,9 +17,14 @@ class Values {
 
   explicit Values(const Graph &graph);
 
-  lite::Tensor &operator[](uint32_t id) const { return *tensors_[id]; }
+  // A node's output takes no memory until `Create` is called for it. Until then it reads as an empty tensor.
+  lite::Tensor &operator[](uint32_t id) const { return tensors_[id] ? *tensors_[id] : *placeholder_; }
+  void Create(const Ids &ids);
   Tensors At(const Ids &ids) const;
   size_t size() const { return tensors_.size(); }
+
+  // Does for a node's output what shape inference would.
+  void SetFloatShape(uint32_t id, const Shape &shape);
 
   // Adds a temporary float32 tensor that is not in the file, for a tuned plan. Returns its id.
   uint32_t Add(const Shape &shape);
@@ -59,7 +64,7 @@ class Values {
   // Whether a training step changes this constant.
   bool IsWritten(uint32_t id) const { return written_[id]; }
   // Whether this is a constant that training does not change.
-  bool IsFrozen(uint32_t id) const { return IsConstant(*tensors_[id]) && !written_[id]; }
+  bool IsFrozen(uint32_t id) const { return IsConstant((*this)[id]) && !written_[id]; }
   // Whether this constant's data is the caller's memory. No plan keeps a copy of such a constant.
   bool IsBorrowed(uint32_t id) const { return id < graph_.tensors.size() && graph_.tensors[id].borrowed; }
 
@@ -71,6 +76,7 @@ class Values {
   const Graph &graph_;
   std::map<uint32_t, Buffer> persistent_buffers_;
   OwnedTensors tensors_;
+  const std::unique_ptr<lite::Tensor> placeholder_ = NewTensor(kFloat32, {0});
   std::vector<FullSizes> full_sizes_;            // For each tensor of the file. They are 0 for a dynamic one.
   std::map<uint32_t, Digest> original_digests_;  // For each constant that `Resize` has set.
   std::vector<bool> temporary_, written_, dynamic_;

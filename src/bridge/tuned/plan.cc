@@ -4,21 +4,25 @@
 #include "session/undo.h"
 #include "tuned/kernels/cross_entropy.h"
 #include "tuned/kernels/updates.h"
+#include "tuned/passes/composites.h"
 #include "tuned/passes/fusion.h"
+#include "tuned/passes/idle_updates.h"
+#include "tuned/passes/in_place.h"
 #include "tuned/passes/int8_weights.h"
-#include "tuned/passes/loss_fusion.h"
 #include "tuned/passes/lower.h"
 #include "tuned/passes/ordering.h"
 #include "tuned/passes/packing.h"
+#include "tuned/passes/queries.h"
 #include "tuned/passes/rewrite.h"
 
 namespace bridge {
 namespace {
 
 // The passes with which both kinds of plan begin.
-Steps LowerAndRewrite(const TaskContext &context, const Network &network, Values &values, const Ids &nodes, Mode mode) {
-  Steps steps = Lower(context.graph, network, values, nodes, mode);
-  UseInt8Weights(context.graph, values, steps);
+Steps LowerAndRewrite(const TaskContext &context, const Network &network, Values &values, Mode mode) {
+  Steps steps = Lower(context.graph, network, values, mode);
+  UseComposites(context.composites, values, steps);
+  UseInt8Weights(context.graph, context.composites, values, steps);
   Rewrite(context.graph, values, mode, steps);
   if (!context.keeps_predictions) OverwriteLogits(values, steps);
   return steps;
@@ -26,14 +30,16 @@ Steps LowerAndRewrite(const TaskContext &context, const Network &network, Values
 
 }  // namespace
 
-std::unique_ptr<Plan> PlanTraining(TaskContext &context, Network &network, Values &values, const Ids &nodes) {
+std::unique_ptr<Plan> PlanTraining(TaskContext &context, Network &network, Values &values) {
   const Graph &graph = context.graph;
   Schedule schedule;
-  schedule.body = LowerAndRewrite(context, network, values, nodes, Mode::kTraining);
+  schedule.body = LowerAndRewrite(context, network, values, Mode::kTraining);
   schedule.frozen_prefix = TakeFrozenPrefix(graph, values, schedule.body, schedule.prelude);
   AddPackSteps(graph, values, Mode::kTraining, schedule.prelude);
   AddPackSteps(graph, values, Mode::kTraining, schedule.body);
+  GuardIdleUpdates(graph, values, schedule.body);
   FuseChains(graph, values, {}, schedule.body);
+  AssignInPlace(graph, values, schedule.body);
   MoveUpdatesEarly(graph, values, schedule.body);
 
   std::vector<bool> is_feature(values.size());
@@ -42,10 +48,10 @@ std::unique_ptr<Plan> PlanTraining(TaskContext &context, Network &network, Value
   return std::make_unique<Plan>(context, network, values, std::move(schedule));
 }
 
-std::unique_ptr<Plan> PlanEvaluation(TaskContext &context, Network &network, Values &values, const Ids &nodes) {
+std::unique_ptr<Plan> PlanEvaluation(TaskContext &context, Network &network, Values &values) {
   const Graph &graph = context.graph;
   Schedule schedule;
-  schedule.body = LowerAndRewrite(context, network, values, nodes, Mode::kEvaluation);
+  schedule.body = LowerAndRewrite(context, network, values, Mode::kEvaluation);
   AddPackSteps(graph, values, Mode::kEvaluation, schedule.body);
   schedule.prelude = TakeConstantSteps(graph, values, schedule.body);
   FuseChains(graph, values, {}, schedule.body);
@@ -86,13 +92,23 @@ void Plan::Compile(const Steps &steps, TaskContext &context) {
     layout_.Add(values_, step.inputs, step.outputs);
     Task task = MakeTask(step, context);
     if (!task) task = [this, step] { RunNode(step); };
-    steps_.push_back({std::move(task), step.node, step.label, IsUpdate(graph_.nodes[step.node], values_)});
+    const bool is_library_kernel = step.kind == StepKind::kLibrary && !network_.optimizer(step.node);
+    const std::string label = is_library_kernel ? step.label + "(library)" : step.label;
+    const bool assigns = step.chain && AnyOf(step.outputs, [&](uint32_t id) { return values_.IsWritten(id); });
+    if (assigns) {
+      task = [this, run_chain = std::move(task)] {
+        network_.NoteUpdate();
+        run_chain();
+      };
+    }
+    steps_.push_back({std::move(task), step.node, label, assigns || IsUpdate(graph_.nodes[step.node], values_)});
   }
 }
 
 // Runs the library's kernel for the node. For cross-entropy and optimizers it first tries ours, which may decline.
 void Plan::RunNode(const Step &step) {
   const Node &node = graph_.nodes[step.node];
+  if (IsIdle(step, node, values_)) return;
   if (step.kind == StepKind::kCrossEntropy &&
       TryCrossEntropy(pool_, node, values_[step.inputs[0]], values_[step.inputs[1]], values_[step.outputs[0]]))
     return;

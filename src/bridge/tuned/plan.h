@@ -61,7 +61,7 @@ class Plan {
   ThresholdTuner threshold_tuner_;
 };
 
-std::unique_ptr<Plan> PlanTraining(TaskContext &context, Network &network, Values &values, const Ids &nodes);
-std::unique_ptr<Plan> PlanEvaluation(TaskContext &context, Network &network, Values &values, const Ids &nodes);
+std::unique_ptr<Plan> PlanTraining(TaskContext &context, Network &network, Values &values);
+std::unique_ptr<Plan> PlanEvaluation(TaskContext &context, Network &network, Values &values);
 
 }  // namespace bridge

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "session/composites.h"
 #include "session/values.h"
 #include "tuned/kernels/matmul_shape.h"
 #include "tuned/kernels/wide/loops.h"
@@ -14,33 +15,37 @@ namespace bridge {
 // What a step computes. Each comment lists its inputs, with optional ones in brackets, and `dy` for the gradient of the
 // layer's output. A batch norm's "coefficients" are one tensor: a scale for each channel, then a shift for each.
 enum class StepKind {
-  kLibrary,          // The node's own inputs. MindSpore Lite's kernel runs the node.
-  kView,             // x. The output shares its memory, so nothing runs.
-  kConvolution,      // x, filters, [bias], [the coefficients of a batch norm that is folded in]
-  kInputGradient,    // dy, filters. It is the gradient of a convolution's input, or a transposed convolution.
-  kFilterGradient,   // dy, x
-  kMatmul,           // a, b, [bias]
-  kMaxPool,          // x
-  kMaxPoolGradient,  // x, dy
-  kBatchMoments,     // x, gamma, beta, running mean, running variance -> coefficients, and outputs 1 to 4 of the node
-  kFixedMoments,     // gamma, beta, mean, variance -> coefficients
-  kScaleAndShift,    // x, coefficients
-  kNormGradient,     // dy, x, gamma, mean, variance, [coefficients, if a clamp's gradient is fused in]
-  kBias,             // x, bias
-  kBiasGradient,     // dy
-  kClamp,            // x. It is ReLU or ReLU6.
-  kClampGradient,    // dy, x
-  kTanh,             // x
-  kElementwise,      // a, b. It is the node's addition, subtraction or multiplication.
-  kBroadcast,        // x
-  kTranspose,        // x
-  kPad,              // x, the widths of the padding
-  kGather,           // x, constant indices, the axis
-  kCrossEntropy,     // logits, labels
-  kMaskedLoss,       // See MaskedLossInput -> the loss, [its gradient]
-  kPack,             // A matmul's b or a convolution's filters, [coefficients] -> the same in the kernel's layout
-  kDequantize,       // An int8 weight, [the indices of the rows to read]
-  kChain,            // Whatever its formulas read. See kernels/chain.h.
+  kLibrary,            // The node's own inputs. MindSpore Lite's kernel runs the node.
+  kView,               // x. The output shares its memory, so nothing runs.
+  kConvolution,        // x, filters, [bias], [the coefficients of a batch norm that is folded in]
+  kInputGradient,      // dy, filters. It is the gradient of a convolution's input, or a transposed convolution.
+  kFilterGradient,     // dy, x
+  kMatmul,             // a, b, [bias]
+  kMaxPool,            // x
+  kMaxPoolGradient,    // x, dy
+  kBatchMoments,       // x, gamma, beta, running mean, running variance -> coefficients, and outputs 1 to 4 of the node
+  kFixedMoments,       // gamma, beta, mean, variance -> coefficients
+  kScaleAndShift,      // x, coefficients
+  kNormGradient,       // dy, x, gamma, mean, variance, [coefficients, if a clamp's gradient is fused in]
+  kBias,               // x, bias
+  kBiasGradient,       // dy
+  kClamp,              // x. It is ReLU or ReLU6.
+  kClampGradient,      // dy, x
+  kTanh,               // x
+  kElementwise,        // a, b. It is the node's addition, subtraction or multiplication.
+  kBroadcast,          // x
+  kTranspose,          // x
+  kPad,                // x, the widths of the padding
+  kGather,             // x, constant indices, the axis
+  kCrossEntropy,       // logits, labels
+  kSampleLosses,       // logits, labels -> each sample's cross-entropy, [its gradient]
+  kScaleSamples,       // That gradient, a factor for each sample. It scales the gradient in place.
+  kPackRecurrent,      // A recurrent layer's two weights -> both in its kernel's layout
+  kRecurrent,          // The packed weights, the other operands -> the results, [the tape]
+  kRecurrentGradient,  // The packed weights, the tape, the operands, the results' gradients -> the operands' gradients
+  kPack,               // A matmul's b or a convolution's filters, [coefficients] -> the same in the kernel's layout
+  kDequantize,         // An int8 weight, [the indices of the rows to read]
+  kChain,              // Whatever its formulas read. See kernels/chain.h.
 };
 
 // A step described as one element-wise operation, softmax or sum, so that it can be fused into a chain.
@@ -81,6 +86,7 @@ struct Step {
   std::optional<Int8Scales> scales = {};  // They are set if the weight is int8.
   std::optional<Formula> formula = {};
   std::shared_ptr<const Chain> chain = {};
+  const Composite *layer = nullptr;  // For the three steps of a recurrent layer.
 };
 
 using Steps = std::vector<Step>;

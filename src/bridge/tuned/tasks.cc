@@ -10,9 +10,10 @@
 #include "tuned/kernels/copying.h"
 #include "tuned/kernels/depthwise.h"
 #include "tuned/kernels/int8_matmul.h"
-#include "tuned/kernels/masked_loss.h"
 #include "tuned/kernels/matmul.h"
 #include "tuned/kernels/pooling.h"
+#include "tuned/kernels/recurrent.h"
+#include "tuned/kernels/sample_losses.h"
 #include "tuned/kernels/winograd.h"
 #include "tuned/passes/queries.h"
 
@@ -101,7 +102,8 @@ Task PackMatrixTask(const BoundStep &bound) {
   };
 }
 
-// An unrolled recurrent layer has a matmul for each time step, so the task captures only what it reads, not the step.
+// A recurrent layer that runs as its nodes has a matmul for each time step, so the task captures only what it reads,
+// not the step.
 Task MatmulTask(const BoundStep &bound) {
   const Step &step = bound.step;
   return [shape = step.matmul, clamp = step.clamp, packed = step.packed, batch_invariant = step.batch_invariant,
@@ -139,6 +141,14 @@ Task Int8MatmulTask(const BoundStep &bound, const Values &values) {
       MultiplyInt8(bound.pool, matmul, weight, shape.b.transposed);
     }
   };
+}
+
+Task RecurrentTask(const BoundStep &bound, const Recurrent &layer) {
+  if (bound.step.kind == StepKind::kPackRecurrent) return [=] { layer.Pack(bound.Out()); };
+  if (bound.step.kind == StepKind::kRecurrentGradient)
+    return [=] { layer.Backward(bound.pool, bound.In(0), bound.In(1)); };
+  const bool has_tape = bound.outputs.size() > Present(bound.step.layer->results).size();
+  return [=] { layer.Forward(bound.pool, bound.In(0), has_tape ? Floats(*bound.outputs.back()) : nullptr); };
 }
 
 // Writes a batch norm as y = x * scale + shift: the step's first output gets the scales, then the shifts.
@@ -268,8 +278,18 @@ Task MakeTask(const Step &step, TaskContext &context) {
               axis = IntegersOf(context.values, step.inputs[2])->front()] {
         Gather(bound.pool, ShapeOf(*bound.inputs[0]), axis, indices, bound.In(0), bound.Out());
       };
-    case StepKind::kMaskedLoss:
-      return [=] { MaskedLoss(bound.pool, bound.inputs, bound.outputs); };
+    case StepKind::kSampleLosses:
+      return [=] {
+        const int *labels = static_cast<const int *>(bound.inputs[1]->data);
+        SampleLosses(bound.pool, *bound.inputs[0], labels, bound.Out(),
+                     bound.outputs.size() > 1 ? bound.Out(1) : nullptr);
+      };
+    case StepKind::kScaleSamples:
+      return [=] { ScaleSamples(bound.pool, *bound.inputs[0], *bound.inputs[1]); };
+    case StepKind::kPackRecurrent:
+    case StepKind::kRecurrent:
+    case StepKind::kRecurrentGradient:
+      return RecurrentTask(bound, Recurrent(*step.layer, context.values));
     case StepKind::kLibrary:
     case StepKind::kCrossEntropy:
     case StepKind::kView:

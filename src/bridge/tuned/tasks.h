@@ -14,6 +14,7 @@ using Task = std::function<void()>;
 // What the training and the evaluation plan of a session share.
 struct TaskContext {
   const Graph &graph;
+  const std::vector<Composite> &composites;
   const Values &values;
   ThreadPool &pool;
   // The packed filters of frozen convolutions, by the id of each convolution's output. Since both plans use them, the

@@ -31,6 +31,7 @@ class Extensions(Protocol):
     def set_tuning(self, context: Any, tune: bool, /) -> None: ...
     def tune_inference(self, context: Any, /) -> None: ...
     def lend_constant(self, context: Any, name: bytes, data: Any, size: int, /) -> None: ...
+    def list_composite(self, context: Any, composite: Any, /) -> None: ...
     def step_was_partial(self, model: Any, /) -> bool: ...
     def set_feature_cache(self, model: Any, size: int, /) -> int: ...
     def keep_predictions(self, model: Any, keep: bool, /) -> int: ...
@@ -56,6 +57,7 @@ class BridgeExtensions:
         self.set_tuning = lib.MSBridgeSetTuning
         self.tune_inference = lib.MSBridgeTuneInference
         self.lend_constant = lib.MSBridgeLendConstant
+        self.list_composite = lib.MSBridgeListComposite
         self.step_was_partial = lib.MSBridgeStepWasPartial
         self.set_feature_cache = lib.MSBridgeSetFeatureCache
         self.keep_predictions = lib.MSBridgeKeepPredictions
@@ -99,6 +101,9 @@ class PlainExtensions:
 
     def lend_constant(self, context: Any, name: bytes, data: Any, size: int, /) -> None:
         raise UnsupportedError("The official library cannot borrow a constant's memory. Leave it in the file.")
+
+    def list_composite(self, context: Any, composite: Any, /) -> None:
+        pass
 
     def step_was_partial(self, model: Any, /) -> bool:
         """Assume the worst, since the official library does not say how far a failed step came."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from mslite_train.arguments import check_integer
 from mslite_train.capi._ffi import ffi
@@ -86,6 +87,17 @@ class Context(Handle):
     def lend(self, name: str, data: memoryview) -> None:
         """Have a train build use `data` as that constant, without a copy. It has to outlast the model."""
         self._call(self._extensions.lend_constant, encode(name), ffi.from_buffer(data), len(data))
+
+    def list_composite(self, tensors: Mapping[str, Sequence[str | None]], **fields: Any) -> None:
+        """Tell a tuned build of a composite. The arguments are the fields of `MSBridgeComposite` in `decl/bridge.h`.
+
+        `tensors` has those that are lists of names.
+        """
+        strings = {
+            side: [ffi.new("char[]", encode(name)) if name else ffi.NULL for name in names]
+            for side, names in tensors.items()
+        }
+        self._call(self._extensions.list_composite, ffi.new("MSBridgeComposite *", fields | strings))
 
     def add_device(self, device: DeviceInfo) -> None:
         """Add a device, which the context takes over."""

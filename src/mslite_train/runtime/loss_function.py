@@ -18,6 +18,7 @@ from mslite_train.errors import ModelError, UnsupportedError, python_only
 from mslite_train.formats.msfile import Graph, Node
 from mslite_train.formats.msfile.edits import without_values
 from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.msfile.old_composites import composites_of
 from mslite_train.formats.msfile.roles import Roles
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import Interface
@@ -61,27 +62,6 @@ def _refuse_node(node: Node, inputs: object) -> NoReturn:
     raise _cannot_evaluate(f"it has the {node}")
 
 
-def _fuse_cross_entropy(value: ir.Value, inputs: tuple[ir.Value, ...]) -> ir.Value | None:
-    """Rewrite `take(flatten(log_softmax(logits)), labels + row_starts)`, a file's cross-entropy, to one operator.
-
-    The decomposition would copy a large vocabulary's logits several times. None means that `value` is something else.
-    """
-    if value.op is not ops.take or inputs[0].op is not ops.reshape or inputs[0].rank != 1:
-        return None
-    (log_probabilities,) = inputs[0].inputs
-    indices = inputs[1]
-    if log_probabilities.op is not ops.log_softmax or log_probabilities.attrs["axes"] != (1,):
-        return None
-    if log_probabilities.shape[:-1] != indices.shape:
-        return None
-    if indices.op is ops.index:
-        indices = indices.inputs[0]
-    row_starts = np.arange(0, log_probabilities.size, log_probabilities.shape[1])
-    if indices.op is not ops.add or not np.array_equal(np.asarray(indices.inputs[1].literal_data), row_starts):
-        return None
-    return -ops.cross_entropy(log_probabilities.inputs[0], indices.inputs[0])
-
-
 class LossNodes:
     """The `nodes` between a model's predictions and its loss. Raises UnsupportedError if NumPy cannot compute one.
 
@@ -100,6 +80,12 @@ class LossNodes:
         tensors_read = {index for node in self.nodes for index in node.inputs}
         # The graph's constants are views of the session's memory, which may go.
         self._graph = without_values(graph, {name for name, index in indices.items() if index not in tensors_read})
+        # The operands of each cross-entropy, by its result.
+        self._cross_entropies = {
+            indices.get(entry.results[0]): [indices.get(name, -1) for name in entry.operands if name]
+            for entry in composites_of(graph, manifest)
+            if entry.kind == "cross_entropy" and entry.results and entry.results[0]
+        }
         self._lift(interface)
 
     def _lift(self, interface: Interface) -> None:
@@ -111,13 +97,27 @@ class LossNodes:
         by_index = dict(zip(self._argument_indices, self._arguments, strict=True))
         lifter = Lifter(graph, self._manifest, by_index, _refuse_node)
         try:
-            lifter.lift(self.nodes)
+            self._lift_nodes(lifter)
         except ModelError as error:
             raise _cannot_evaluate(str(error)) from None
         self._interface = interface
         self._lifted_values = lifter.values
-        term_values = {name: lifter.values[index] for name, index in self._term_indices.items()}
-        self._results = list(ir.rewrite(ir.Graph((), term_values), _fuse_cross_entropy).outputs.values())
+        self._results = [lifter.values[index] for index in self._term_indices.values()]
+
+    def _lift_nodes(self, lifter: Lifter) -> None:
+        """Lift each cross-entropy as one operator. Its decomposition would copy a large vocabulary's logits."""
+        start = 0
+        for end, node in enumerate(self.nodes, 1):
+            result = node.outputs[0]
+            operands = self._cross_entropies.get(result, ())
+            if len(operands) == 2:
+                lifter.lift(self.nodes[start:end])
+                start = end
+                if all(index in lifter.values for index in operands):
+                    logits, labels = (lifter.values[index] for index in operands)
+                    losses = ops.cross_entropy(logits, ops.view(labels, -1))
+                    lifter.values[result] = ops.reshape(losses, shape=lifter.values[result].shape)
+        lifter.lift(self.nodes[start:])
 
     def _compute_results(self, arrays: Sequence[Array]) -> list[Array]:
         widened = (

@@ -23,9 +23,11 @@ from mslite_train.formats.msfile import Graph, load, write
 from mslite_train.formats.msfile.enums import Format, Quantization
 from mslite_train.formats.msfile.faults import WRONG_WITH_SEVERAL_THREADS
 from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.msfile.old_composites import composites_of
 from mslite_train.formats.msfile.roles import is_training_graph
 from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime.arrays import Array, InputSpec, match_to_inputs, to_input_shape
+from mslite_train.runtime.composites import list_composites
 from mslite_train.runtime.direct import DirectRunner
 from mslite_train.runtime.hazards import check_official_library_can_predict
 from mslite_train.runtime.interface import Interface, describe
@@ -62,15 +64,16 @@ class Model(OpenModel):
         graph = with_workarounds(with_sizes_folded(self._file_graph))
         if runtime().extensions.has_official_faults:
             check_official_library_can_predict(graph)
-        native = self._build(graph, data if graph is self._file_graph else write(graph))
+        native = self._build(graph, self._manifest, data if graph is self._file_graph else write(graph))
         self._set_native(native, graph, self._manifest)
         self._accepted_inputs = self._inputs_with_dynamic_dimensions()
 
-    def _build(self, graph: Graph, data: bytes) -> capi.Model:
+    def _build(self, graph: Graph, manifest: Manifest, data: bytes) -> capi.Model:
         """Build a native model from `data`, the bytes of `graph`."""
         context = capi.Context(threads=self._threads)
         if _can_use_tuned_plan(graph):
             context.tune_inference()
+            list_composites(context, composites_of(graph, manifest))
         if not context.tunes_inference and any(node.op in WRONG_WITH_SEVERAL_THREADS for node in graph.nodes):
             context.threads = 1
         return capi.Model(data, context=context, lock=self._lock)
@@ -187,7 +190,8 @@ class Model(OpenModel):
             return
         try:
             graph = resize_inference_model(self._file_graph, shapes, probe_output_shapes)
-            native = self._build(graph, write(graph))
+            manifest = manifest_of(graph)
+            native = self._build(graph, manifest, write(graph))
             if not any(-1 in shape for shape in shapes):
                 native.predict([capi.Tensor("", np.zeros(tensor.shape, tensor.dtype)) for tensor in native.inputs])
         except MemoryError:
@@ -195,7 +199,7 @@ class Model(OpenModel):
         except (ModelError, NativeError) as error:
             raise InputError(f"The model does not fit the input shapes {shapes}: {error}") from None
         self._native.close()
-        self._set_native(native, graph, manifest_of(graph))
+        self._set_native(native, graph, manifest)
 
 
 def _shape_at_batch_size(slot: InputSpec, batch_size: int) -> Shape:

@@ -16,7 +16,9 @@ from mslite_train.errors import ModelError, NativeError
 from mslite_train.formats.msfile.composites import Composite
 from mslite_train.formats.msfile.roles import Roles, changing_weights
 from mslite_train.formats.msfile.sizes import DynamicSizes, SizeChoice
+from mslite_train.runtime.accumulating_graph import VIRTUAL_BATCH_SCOPE
 from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.composites import list_composites
 from mslite_train.runtime.frozen_base import FrozenBase
 from mslite_train.system import mapped
 
@@ -47,6 +49,7 @@ class Session:
     """A native training model, and NumPy views of its inputs and constants.
 
     `predictions` are the outputs of eval mode, and `train_outputs` those of train mode, by name.
+    The inputs that `with_accumulation` adds are not in `inputs`, but in `virtual_batch_inputs`, by name.
     `sized` has the present sizes of the dynamic dimensions, or is None while they are the file's.
     """
 
@@ -64,6 +67,7 @@ class Session:
         if base:
             for name, data in base.weights.items():
                 context.lend(name, data)
+        list_composites(context, composites)
         self.native = capi.Model(source, context=context, train=config, lock=lock)
         self.sized: SizeChoice | None = None
         self.steps_taken = 0  # A step counts even if a callback or Ctrl-C raises, since it runs to its end.
@@ -73,7 +77,10 @@ class Session:
         self._mapped_base = base if base and base.path else None
         self._backup: list[tuple[Array, Array]] | None = None
         self.predictions = self.native.outputs
-        self.inputs = [tensor.view() for tensor in self.native.inputs]
+        inputs = self.native.inputs
+        self.virtual_batch_inputs = {x.name: x.view() for x in inputs if x.name.startswith(VIRTUAL_BATCH_SCOPE)}
+        self._batch_inputs = [tensor for tensor in inputs if tensor.name not in self.virtual_batch_inputs]
+        self.inputs = [tensor.view() for tensor in self._batch_inputs]
         for array in self.inputs:
             array[...] = 0
         self._constants = {tensor.name: tensor for tensor in self.native.get_weights()}
@@ -189,7 +196,7 @@ class Session:
         if (self.sized or sizes.full).key == choice.key:
             self.sized = sized
             return
-        inputs = self.native.inputs
+        inputs = self._batch_inputs
         arguments = self._arguments_for(sizes, choice, inputs)
         # This equals no real sizes, so that after a failure the next call resizes again.
         self.sized = SizeChoice((), {})

@@ -130,7 +130,8 @@ void Matmul::Compute(ThreadPool &pool) const {
   const size_t min_tasks = packed && cost() > kSmallJobCost ? 2 : 1;  // Cutting costs nothing once b is packed.
   const size_t max_tasks = std::clamp<size_t>(cost() / kTaskCost, min_tasks, kMaxTasks);
   if (max_tasks < 2) return pool.ForEach(1, 0, [&](size_t, Scratch &scratch) { Compute(scratch); });
-  const bool can_sum = !packed && !result.bias && result.clamp == Clamp::kNone && result.stride == columns;
+  const bool can_sum =
+      !packed && !result.bias && !result.accumulate && result.clamp == Clamp::kNone && result.stride == columns;
   const bool is_deep = depth >= 2 * std::max(rows, columns) && rows * columns <= kMaxSpareResult;
   if (can_sum && is_deep && !batch_invariant) return SplitDepth(pool, *this, max_tasks);
   SplitResult(pool, *this, max_tasks);

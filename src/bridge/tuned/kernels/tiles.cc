@@ -3,17 +3,19 @@
 #include "tuned/kernels/tiles.h"
 
 #include "tuned/kernels/copying.h"
+#include "tuned/kernels/wide/loops.h"
 #include "tuned/simd/vector.h"
 #include "wheel_abi.h"
 
 namespace bridge {
 namespace {
 
-// The tile of the AVX2 or the NEON kernel. AVX-512 has tiles of many sizes.
+// The tile of the AVX2 or the NEON kernel. AVX-512 has tiles of many sizes. If no more than kMaxFewRows
+// rows are left over, they are faster without a tile.
 #if defined(__x86_64__)
-constexpr size_t kTileRows = 6, kTileColumns = 16;
+constexpr size_t kTileRows = 6, kTileColumns = 16, kMaxFewRows = 2;
 #else
-constexpr size_t kTileRows = 12, kTileColumns = 8;
+constexpr size_t kTileRows = 12, kTileColumns = 8, kMaxFewRows = 6;
 #endif
 constexpr size_t kAvx512PanelColumns = 64;
 
@@ -37,6 +39,20 @@ void FinishTile(const float *tile, size_t rows, size_t columns, const MatmulOutp
       StoreFirst(to, bounds.Apply(base + Load(tile + row * kTileColumns + column)), std::min(kLanes, columns - column));
     }
   }
+}
+
+// Computes the last rows with our own loop, if they are too few for a tile, and returns how many rows remain. Every
+// row's sum is formed in the same order, so the caller says when its kernel adds the bias or the earlier result.
+size_t MultiplyLastRows(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
+                        const MatmulOutput &result, bool adds_base_last) {
+  constexpr size_t kMinTileRows = 6;
+  const size_t last_rows = rows % kTileRows, top = rows - last_rows;
+  if (last_rows == 0 || (last_rows > kMaxFewRows && rows >= kMinTileRows)) return rows;
+  const ClampBounds bounds(result.clamp);
+  baseline::MultiplyFewRows({a + top * a_stride, b.data + first_row * kTileColumns, result.bias, result.accumulate,
+                             adds_base_last, last_rows, depth, b.columns, a_stride, b.depth, result.stride, bounds.low,
+                             bounds.high, result.At(top, 0).data});
+  return top;
 }
 
 #if defined(__x86_64__)
@@ -85,51 +101,52 @@ void MultiplyAvx512(const float *a, size_t a_stride, size_t rows, const Panels &
   }
 }
 
-// Computes one whole tile, of 6 rows or of 1.
-BRIDGE_INLINE void TileAvx2(const float *a, size_t a_stride, size_t rows, const float *panel, size_t depth,
+// Computes one whole tile.
+BRIDGE_INLINE void TileAvx2(const float *a, size_t a_stride, const float *panel, size_t depth,
                             const MatmulOutput &result) {
   constexpr size_t kVectors = kTileColumns / kLanes;
   const size_t clamp = KernelClamp(result.clamp);
   if (depth % kLanes == 0) {
-    Avx2Tile *const kernel = rows == 1 ? Conv1x1SW1x16AVXKernel : Conv1x1SW6x16AVXKernel;
-    return kernel(result.data, a, panel, result.bias, clamp, rows, kVectors, result.stride * sizeof(float),
-                  depth / kLanes, a_stride * sizeof(float), KernelFlags(result));
+    return Conv1x1SW6x16AVXKernel(result.data, a, panel, result.bias, clamp, kTileRows, kVectors,
+                                  result.stride * sizeof(float), depth / kLanes, a_stride * sizeof(float),
+                                  KernelFlags(result));
   }
   // Any other depth runs as a convolution with a window of 1×1, whose kernel cannot accumulate.
-  Avx2Window *const kernel = rows == 1 ? SWConv1x16AVXKernel : SWConv6x16AVXKernel;
-  if (!result.accumulate)
-    return kernel(result.data, a, panel, result.bias, 1, 1, clamp, rows, kVectors, result.stride, depth, 0, 0, a_stride,
-                  0, 0);
+  if (!result.accumulate) {
+    return SWConv6x16AVXKernel(result.data, a, panel, result.bias, 1, 1, clamp, kTileRows, kVectors, result.stride,
+                               depth, 0, 0, a_stride, 0, 0);
+  }
   float tile[kTileRows * kTileColumns];
-  kernel(tile, a, panel, nullptr, 1, 1, 0, rows, kVectors, kTileColumns, depth, 0, 0, a_stride, 0, 0);
-  FinishTile(tile, rows, kTileColumns, result);
+  SWConv6x16AVXKernel(tile, a, panel, nullptr, 1, 1, 0, kTileRows, kVectors, kTileColumns, depth, 0, 0, a_stride, 0, 0);
+  FinishTile(tile, kTileRows, kTileColumns, result);
 }
 
 // Every row's sum is formed in the same order, so its bits do not depend on its position in the batch.
 void MultiplyAvx2(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
                   const MatmulOutput &result) {
+  const bool adds_base_last = result.accumulate && depth % kLanes != 0;
+  rows = MultiplyLastRows(a, a_stride, rows, b, first_row, depth, result, adds_base_last);
   for (size_t left = 0; left < b.columns; left += kTileColumns) {
     const float *panel = b.data + left * b.depth + first_row * kTileColumns;
     const size_t columns = std::min(kTileColumns, b.columns - left);
     for (size_t row = 0; row < rows;) {
-      // One row takes two thirds of the time of six. So the last tile is a full one too, and overlaps the one before.
-      const size_t height = rows < kTileRows || row + 1 == rows ? 1 : kTileRows;
-      const size_t new_rows = std::min(height, rows - row);
-      const size_t overlap = height - new_rows;
+      // The last tile is a full one too, and overlaps the one before.
+      const size_t new_rows = std::min(kTileRows, rows - row);
+      const size_t overlap = kTileRows - new_rows;
       const float *a_rows = a + (row - overlap) * a_stride;
       const MatmulOutput to = result.At(row, left), whole_tile = result.At(row - overlap, left);
       row += new_rows;
       if (columns == kTileColumns && !(overlap && to.accumulate)) {
-        TileAvx2(a_rows, a_stride, height, panel, depth, whole_tile);
+        TileAvx2(a_rows, a_stride, panel, depth, whole_tile);
         continue;
       }
       // A narrow tile, or one that would add to some rows twice, goes through a buffer.
       alignas(kCacheLine) float tile[kTileRows * kTileColumns];
-      for (size_t i = 0; to.accumulate && i < height; ++i) {
+      for (size_t i = 0; to.accumulate && i < kTileRows; ++i) {
         const float *from = whole_tile.At(i, 0).data;
         for (size_t column : {size_t{0}, kLanes}) Store(tile + i * kTileColumns + column, Load(from + column));
       }
-      TileAvx2(a_rows, a_stride, height, panel, depth, {tile, kTileColumns, to.bias, to.clamp, to.accumulate});
+      TileAvx2(a_rows, a_stride, panel, depth, {tile, kTileColumns, to.bias, to.clamp, to.accumulate});
       for (size_t column = 0; column < columns; column += kLanes) {
         for (size_t i = 0; i < new_rows; ++i)
           StoreFirst(to.At(i, column).data, Load(tile + (overlap + i) * kTileColumns + column),
@@ -150,6 +167,7 @@ void MultiplyBlock(const float *a, size_t a_stride, size_t rows, const Panels &b
                    const MatmulOutput &result, Scratch &scratch) {
   constexpr size_t kBand = 48;
   constexpr int kRowMajorOutput = 1;
+  rows = MultiplyLastRows(a, a_stride, rows, b, first_row, depth, result, /*adds_base_last=*/true);
   float *plain = scratch.Floats(Scratch::kTile, kBand * (2 * depth + kTileColumns));
   float *packed = plain + kBand * depth;
   float *tile = packed + kBand * depth;

@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "session/fused_layers.h"
 #include "tuned/passes/queries.h"
 
 namespace bridge {
@@ -74,9 +75,18 @@ struct AxisRules {
     return is_column_axis ? OutputRank() - 1 : kNoAxis;
   }
 
+  // Only the batch axis is followed. It is the last but one of each result.
+  int Recurrent() const {
+    using namespace recurrent;
+    const auto is = [&](Operand operand) { return step.inputs[position] == step.layer->operands[operand]; };
+    const bool is_sequence = is(kX) || is(kMask), is_state = is(kHidden) || is(kCellState) || is(kDropoutMask);
+    if (is_sequence == is_state) return kNoAxis;
+    return axis == (is_sequence ? 1 : 0) ? OutputRank() - 2 : kNoAxis;
+  }
+
   int SameAxisIf(bool condition) const { return condition ? axis : kNoAxis; }
   int Rank(size_t input) const { return input < step.inputs.size() ? values[step.inputs[input]].rank : 0; }
-  int OutputRank() const { return values[step.outputs[0]].rank; }
+  int OutputRank() const { return values[output].rank; }
   int Normalize(int64_t number) const { return number < 0 ? number + Rank(0) : number; }
   int AxisAttribute(ScalarField<int64_t> field) const { return Normalize(node.attributes[field]); }
   Shape Integers(size_t input) const { return IntegerInput(values, node, input); }
@@ -89,6 +99,7 @@ struct AxisRules {
   const Values &values;
   size_t position;
   int axis;
+  uint32_t output;
 };
 
 using Rule = int (AxisRules::*)() const;
@@ -108,6 +119,10 @@ Rule RuleFor(const Step &step, const Node &node) {
       {"Transpose", &AxisRules::Transpose},
   };
   if (step.kind == StepKind::kScaleAndShift) return &AxisRules::LeadingAxes;
+  // The node of a composite's step is only the last of many, and tells nothing about it.
+  if (step.kind == StepKind::kTanh) return &AxisRules::Broadcast;
+  if (step.kind == StepKind::kRecurrent) return &AxisRules::Recurrent;
+  if (step.layer || step.kind == StepKind::kSampleLosses || step.kind == StepKind::kScaleSamples) return nullptr;
   if (node.Broadcasts() ||
       node.Is({"Abs", "Activation", "BiasAdd", "Cast", "Clip", "Cos", "Erf", "ExpFusion", "Log", "Neg", "PowFusion",
                "Reciprocal", "Rsqrt", "Sin", "Sqrt", "Square", "Floor", "Where"}))
@@ -123,12 +138,13 @@ Rule RuleFor(const Step &step, const Node &node) {
 }  // namespace
 
 bool IsPure(const Step &step, const Node &node) {
-  return step.kind == StepKind::kView || step.kind == StepKind::kFixedMoments || RuleFor(step, node);
+  return step.kind == StepKind::kView || step.kind == StepKind::kFixedMoments ||
+         step.kind == StepKind::kPackRecurrent || RuleFor(step, node);
 }
 
-int OutputAxis(const Step &step, const Node &node, const Values &values, size_t position, int axis) {
+int OutputAxis(const Step &step, const Node &node, const Values &values, size_t position, int axis, uint32_t output) {
   const Rule rule = RuleFor(step, node);
-  return rule ? (AxisRules{step, node, values, position, axis}.*rule)() : kNoAxis;
+  return rule ? (AxisRules{step, node, values, position, axis, output}.*rule)() : kNoAxis;
 }
 
 }  // namespace bridge

@@ -52,6 +52,7 @@ class Translator {
   void Add(Step step) {
     step_ = &step;
     node_ = &graph_.nodes[step.node];
+    for (uint32_t id : step.outputs) views_.erase(id);  // Logits that are overwritten no longer equal their source.
     if (step.kind == StepKind::kView) owners_[Out()] = owners_[In(0)];
     if (ChangesState(graph_, step)) {
       for (uint32_t id : WrittenInputs(*node_)) overwritten_.push_back(id);

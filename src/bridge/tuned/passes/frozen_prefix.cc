@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "tuned/kernels/recurrent.h"
 #include "tuned/passes/axes.h"
 #include "tuned/passes/queries.h"
 
@@ -98,24 +99,24 @@ class SampleTracer {
       if (!run_lengths_[id]) continue;
       const int axis = BatchAxis(id);
       if (axis == kNoAxis) return 0;
-      output_axis = OutputAxis(step, node, values_, position, axis);
+      output_axis = OutputAxis(step, node, values_, position, axis, output);
       if (output_axis < 0 || static_cast<size_t>(output_axis) >= result.rank) return 0;
       if (result.dims[output_axis] != values_[id].dims[axis]) return 0;
       const size_t length = run_lengths_[id] / AxisStride(id, axis) * AxisStride(output, output_axis);
       if (run_length && length != run_length) return 0;
       run_length = length;
     }
-    return run_length && !HasConstantVaryingAlong(step, output_axis) ? run_length : 0;
+    return run_length && !HasConstantVaryingAlong(step, output, output_axis) ? run_length : 0;
   }
 
   // Whether an input without samples varies along that output axis. A sample's result would then depend on its index.
-  bool HasConstantVaryingAlong(const Step &step, int output_axis) const {
+  bool HasConstantVaryingAlong(const Step &step, uint32_t output, int output_axis) const {
     for (size_t position = 0; position < step.inputs.size(); ++position) {
       const uint32_t id = step.inputs[position];
       if (run_lengths_[id]) continue;
       for (size_t axis = 0; axis < values_[id].rank; ++axis) {
         if (values_[id].dims[axis] > 1 &&
-            OutputAxis(step, graph_.nodes[step.node], values_, position, axis) == output_axis)
+            OutputAxis(step, graph_.nodes[step.node], values_, position, axis, output) == output_axis)
           return true;
       }
     }
@@ -144,9 +145,10 @@ Steps SelectSteps(const Steps &steps, const std::vector<Dependence> &dependences
   return {reversed.rbegin(), reversed.rend()};
 }
 
-// Returns the multiplications of a convolution or a dense layer, and 0 for any other step.
+// Returns the multiplications of a convolution, or a dense or recurrent layer, and 0 for any other step.
 double Multiplications(const Step &step, const Node &node, const Values &values) {
   if (step.kind == StepKind::kConvolution) return step.window.multiplications();
+  if (step.layer) return step.kind == StepKind::kRecurrent ? Recurrent(*step.layer, values).multiplications() : 0;
   const lite::Tensor &output = values[step.outputs[0]];
   if (!node.Is({"MatMulFusion", "FullConnection"}) || !output.rank) return 0;
   return 1.0 * values[step.inputs[0]].ElementsNum() * output.dims[output.rank - 1];
@@ -196,7 +198,7 @@ void Identify(const Graph &graph, const Values &values, const SampleTracer &trac
   for (const Step &step : steps) {
     const Node &node = graph.nodes[step.node];
     Ids inputs = step.kind == StepKind::kLibrary ? Ids{} : step.inputs;  // A fused step reads those of several nodes.
-    for (size_t position = 0; position < node.inputs.size(); ++position) {
+    for (size_t position = 0; !step.layer && position < node.inputs.size(); ++position) {
       if (!GivesOnlyShape(node, position)) inputs.push_back(node.inputs[position]);
     }
     for (uint32_t id : inputs) {

@@ -1,4 +1,4 @@
-// Recognises the nodes with which a file dequantizes a weight, and lets the weight's readers bypass them.
+// Lets the readers of an int8 weight bypass the nodes with which a file dequantizes it.
 #include "tuned/passes/int8_weights.h"
 
 #include <map>
@@ -14,28 +14,20 @@ struct Int8Weight {
   Int8Scales scales;
 };
 
-// A file dequantizes a weight by a cast with the scale 1 and then a multiplication by the scales. If `multiply` is such
-// a multiplication, this returns the weight.
-std::optional<Int8Weight> MatchInt8Weight(const Graph &graph, const Values &values, const Node &multiply) {
-  if (multiply.op != "MulFusion" || multiply.inputs.size() != 2 ||
-      multiply.attributes[attr::MulFusion::activation_type])
-    return std::nullopt;
-  const int cast = graph.tensors[multiply.inputs[0]].producer;
-  if (cast == kNoProducer || graph.nodes[cast].op != "QuantDTypeCast") return std::nullopt;
-  const uint32_t weight = graph.nodes[cast].inputs[0], scales = multiply.inputs[1];
-  if (!values.IsFrozen(weight) || values[weight].type != kMSDataTypeNumberTypeInt8 ||
-      !graph.tensors[weight].HasUnitScale())
+// Returns the weight if the composite is one, with types and shapes that our kernels cover.
+std::optional<Int8Weight> AsInt8Weight(const Graph &graph, const Values &values, const Composite &composite) {
+  const uint32_t weight = composite.operands[0], scales = composite.operands[1], result = composite.results[0];
+  if (composite.kind != kMSBridgeInt8Weight || Contains({weight, scales, result}, kNoTensor)) return std::nullopt;
+  const int node = graph.tensors[result].producer;
+  if (node == kNoProducer || !values.IsFrozen(weight) || values[weight].type != kMSDataTypeNumberTypeInt8)
     return std::nullopt;
   if (!values.IsFrozen(scales) || values[scales].type != kFloat32) return std::nullopt;
   const Shape dims = ShapeOf(values[weight]), scale_dims = ShapeOf(values[scales]);
-  if (dims.size() < 2 || dims.size() != scale_dims.size() || dims != ShapeOf(values[multiply.outputs[0]]))
-    return std::nullopt;
+  if (dims.size() < 2 || dims.size() != scale_dims.size() || dims != ShapeOf(values[result])) return std::nullopt;
   const bool per_row = scale_dims[0] == dims[0] && values[scales].ElementsNum() == dims[0];
   const bool per_column = dims.size() == 2 && scale_dims == Shape{1, dims[1]};
   if (!per_row && !per_column) return std::nullopt;
-  const bool dense = graph.tensors[scales].name.find("/dense_scales") != std::string::npos;
-  const uint32_t node = graph.tensors[multiply.outputs[0]].producer;
-  return Int8Weight{weight, node, {scales, per_row, dense}};
+  return Int8Weight{weight, static_cast<uint32_t>(node), {scales, per_row, composite.is_dense}};
 }
 
 // Whether the step gathers whole rows of its first input, as an embedding does.
@@ -47,10 +39,10 @@ bool IsRowLookup(const Step &step, const Values &values) {
 
 }  // namespace
 
-void UseInt8Weights(const Graph &graph, Values &values, Steps &steps) {
+void UseInt8Weights(const Graph &graph, const std::vector<Composite> &composites, Values &values, Steps &steps) {
   std::map<uint32_t, Int8Weight> weights;  // The key is the dequantized tensor.
-  for (const Node &node : graph.nodes) {
-    if (const auto weight = MatchInt8Weight(graph, values, node)) weights.emplace(node.outputs[0], *weight);
+  for (const Composite &composite : composites) {
+    if (const auto weight = AsInt8Weight(graph, values, composite)) weights.emplace(composite.results[0], *weight);
   }
   if (weights.empty()) return;
   Steps result;

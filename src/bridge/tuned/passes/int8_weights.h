@@ -7,6 +7,6 @@ namespace bridge {
 
 // Makes matmuls and embedding look-ups read the int8 values directly. A convolution gets a step just before it that
 // dequantizes its filters, so the floats live only for that layer.
-void UseInt8Weights(const Graph &graph, Values &values, Steps &steps);
+void UseInt8Weights(const Graph &graph, const std::vector<Composite> &composites, Values &values, Steps &steps);
 
 }  // namespace bridge

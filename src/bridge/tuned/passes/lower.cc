@@ -3,8 +3,10 @@
 #include "tuned/passes/lower.h"
 
 #include <map>
+#include <utility>
 
 #include "tuned/kernels/copying.h"
+#include "tuned/kernels/recurrent.h"
 #include "tuned/passes/queries.h"
 
 namespace bridge {
@@ -359,15 +361,54 @@ const std::map<std::string_view, Steps (Lowering::*)()> kRules = {
     {"SparseSoftmaxCrossEntropyWithLogits", &Lowering::CrossEntropy},
 };
 
+// Appends a step that packs the layer's weights, and one for its forward pass.
+void AddForwardPass(const FusedPass &pass, Values &values, Steps &steps) {
+  using namespace recurrent;
+  const std::map<MSBridgeCellKind, std::string> labels{
+      {kMSBridgeRnn, "RNN"}, {kMSBridgeGru, "GRU"}, {kMSBridgeLstm, "LSTM"}};
+  const std::string &label = labels.at(pass.layer->cell.kind);
+  Ids inputs = pass.layer->operands;
+  const Ids weights{std::exchange(inputs[kInputWeights], kNoTensor), std::exchange(inputs[kStateWeights], kNoTensor)};
+  const uint32_t packed = values.Add(Recurrent(*pass.layer, values).PackedShape());
+  inputs.insert(inputs.begin(), packed);
+  steps.push_back({StepKind::kPackRecurrent, pass.node, weights, {packed}, label + "(packing)"});
+  steps.back().layer = pass.layer;
+  steps.push_back({StepKind::kRecurrent, pass.node, Present(inputs), pass.outputs, label});
+  steps.back().layer = pass.layer;
+}
+
+// Appends the step of a layer's backward pass, and makes its forward step write a tape.
+void AddBackwardPass(const FusedPass &pass, Values &values, Steps &steps) {
+  Step &forward = *std::find_if(steps.begin(), steps.end(), [&](const Step &step) {
+    return step.kind == StepKind::kRecurrent && step.layer == pass.layer;
+  });
+  const uint32_t tape = values.Add(Recurrent(*pass.layer, values).TapeShape());
+  forward.outputs.push_back(tape);
+  Step backward{
+      StepKind::kRecurrentGradient, pass.node, {forward.inputs[0], tape}, pass.outputs, forward.label + "Grad"};
+  for (const Ids &ids : {Present(pass.layer->operands), Present(pass.layer->result_gradients)})
+    backward.inputs.insert(backward.inputs.end(), ids.begin(), ids.end());
+  backward.layer = pass.layer;
+  steps.push_back(std::move(backward));
+}
+
 }  // namespace
 
-Steps Lower(const Graph &graph, const Network &network, Values &values, const Ids &nodes, Mode mode) {
+Steps Lower(const Graph &graph, const Network &network, Values &values, Mode mode) {
+  const FusedLayers &fused = network.fused_layers();
+  const Ids &nodes = mode == Mode::kTraining ? fused.train_nodes() : fused.eval_nodes();
   std::vector<bool> is_read(values.size());
   for (uint32_t id : nodes) {
-    for (uint32_t input : graph.nodes[id].inputs) is_read[input] = true;
+    const FusedPass *pass = fused.PassOf(id);
+    for (uint32_t input : pass ? pass->inputs : graph.nodes[id].inputs) is_read[input] = true;
   }
   Steps steps;
   for (uint32_t id : nodes) {
+    if (const FusedPass *pass = fused.PassOf(id)) {
+      const auto add_steps = pass->is_backward ? AddBackwardPass : AddForwardPass;
+      add_steps(*pass, values, steps);
+      continue;
+    }
     if (network.IsPrecomputed(id)) continue;
     const Node &node = graph.nodes[id];
     Lowering lowering(node, id, values, mode);

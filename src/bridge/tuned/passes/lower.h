@@ -6,7 +6,8 @@
 
 namespace bridge {
 
-// Returns one step for each node, or two for a batch norm. A node that is unusual in any way becomes a kLibrary step.
-Steps Lower(const Graph &graph, const Network &network, Values &values, const Ids &nodes, Mode mode);
+// Returns one step for each node of that mode, or two for a batch norm, and up to three for all nodes of a recurrent
+// layer. A node that is unusual in any way becomes a kLibrary step.
+Steps Lower(const Graph &graph, const Network &network, Values &values, Mode mode);
 
 }  // namespace bridge

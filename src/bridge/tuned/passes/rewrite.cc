@@ -1,7 +1,6 @@
 // Each rewrite replaces a step in place and leaves the steps that fed it behind, for DropUnused to remove.
 #include "tuned/passes/rewrite.h"
 
-#include "tuned/passes/loss_fusion.h"
 #include "tuned/passes/ordering.h"
 #include "tuned/passes/queries.h"
 
@@ -14,9 +13,8 @@ class Rewriter {
       : graph_(graph), values_(values), mode_(mode), steps_(steps) {}
 
   void Run() {
-    for (auto pass :
-         {&Rewriter::FuseLosses, &Rewriter::RemovePoolScaling, &Rewriter::FuseTanhs, &Rewriter::CancelTransposes,
-          &Rewriter::ReadClampedOutputs, &Rewriter::FuseIntoLayers, &Rewriter::FuseNormGradients}) {
+    for (auto pass : {&Rewriter::CancelTransposes, &Rewriter::ReadClampedOutputs, &Rewriter::FuseIntoLayers,
+                      &Rewriter::FuseNormGradients}) {
       DropUnused(graph_, values_, {}, steps_);
       IndexSteps();
       (this->*pass)();
@@ -40,74 +38,6 @@ class Rewriter {
   }
 
   Shape Order(const Step &transpose) const { return *IntegersOf(values_, graph_.nodes[transpose.node].inputs[1]); }
-
-  // Replaces the decomposition of a masked cross-entropy and its gradient by one step.
-  void FuseLosses() {
-    const Matcher matcher(graph_, values_, writers_);
-    std::vector<Step *> candidates;  // The steps that may be the last of a gradient.
-    for (const Step &step : steps_) {
-      if (step.kind != StepKind::kCrossEntropy) continue;
-      const std::vector<Step *> &readers = readers_[step.outputs[0]];
-      candidates.insert(candidates.end(), readers.begin(), readers.end());
-    }
-    for (Step &step : steps_) {
-      const std::optional<FusedLoss> fused = MatchMaskedLoss(graph_, values_, matcher, step, candidates);
-      if (!fused) continue;
-      Step *earlier = &step;
-      if (fused->gradient) {
-        // The fused step replaces the earlier of the two. The later loses its outputs, and so is dropped.
-        const auto candidate = std::find(candidates.begin(), candidates.end(), fused->gradient);
-        Step *later = *candidate;
-        candidates.erase(candidate);
-        if (later < earlier) std::swap(earlier, later);
-        later->outputs.clear();
-      }
-      *earlier = fused->step;
-    }
-  }
-
-  // Whether the tensor is that number, as a literal of the file. A frozen weight does not count: it may be set later.
-  bool IsLiteral(uint32_t id, float number) const {
-    const bool literal = values_.IsFrozen(id) && values_[id].name.rfind("Default/data", 0) == 0;
-    return literal && values_[id].type == kFloat32 && values_[id].ElementsNum() == 1 && *Floats(values_[id]) == number;
-  }
-
-  // Since the library's tanh is inaccurate, files compute tanh(x) as 2t / (t² + 1) with t = tanh(x / 2). Ours is
-  // accurate, so this restores the single tanh.
-  void FuseTanhs() {
-    const Pattern doubled{"DivFusion", {{"AddFusion", {"t", "t"}}, {"AddFusion", {{"Square", {"t"}}, "one"}}}};
-    const Pattern halved{"Activation", {Pattern{"MulFusion", {"x", "half"}}}};
-    const Matcher matcher(graph_, values_, writers_);
-    for (Step &step : steps_) {
-      Match outer, inner;
-      if (step.label != doubled.op || !matcher.Matches(doubled, step.outputs[0], outer)) continue;
-      if (!matcher.Matches(halved, outer.tensors["t"], inner)) continue;
-      if (!IsLiteral(outer.tensors["one"], 1) || !IsLiteral(inner.tensors["half"], 0.5f)) continue;
-      const Step &tanh = *inner.steps[0];
-      const uint32_t x = inner.steps[1]->inputs[0];
-      const bool fits = values_[x].ElementsNum() > 0 && ShapeOf(values_[x]) == ShapeOf(values_[step.outputs[0]]);
-      if (!fits || graph_.nodes[tanh.node].attributes[attr::Activation::activation_type] != kFileTanh) continue;
-      step = {StepKind::kTanh, tanh.node, {x}, step.outputs, tanh.label};
-    }
-  }
-
-  // Files halve a max pool's input and double its output, because the library's kernel cuts off at the largest finite
-  // floats. Ours does not, so this removes the scaling.
-  void RemovePoolScaling() {
-    const Pattern scaled{"MulFusion", {{"MaxPoolFusion", {{"MulFusion", {"x", "half"}}}}, "two"}};
-    const Matcher matcher(graph_, values_, writers_);
-    for (Step &step : steps_) {
-      Match match;
-      if (step.label != scaled.op || !matcher.Matches(scaled, step.outputs[0], match)) continue;
-      Step pool = *match.steps[1];
-      if (pool.kind != StepKind::kMaxPool || !IsLiteral(match.tensors["half"], 0.5f) ||
-          !IsLiteral(match.tensors["two"], 2))
-        continue;
-      pool.inputs = {match.steps[2]->inputs[0]};
-      pool.outputs = step.outputs;
-      step = pool;
-    }
-  }
 
   // Turns a transpose that undoes the one before it into a view of the original.
   void CancelTransposes() {

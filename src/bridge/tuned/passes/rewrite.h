@@ -1,4 +1,4 @@
-// Local rewrites of steps, which undo workarounds of the file and fuse biases, batch norms and clamps into layers.
+// Local rewrites of steps, which cancel transposes and fuse biases, batch norms and clamps into layers.
 #pragma once
 
 #include "tuned/step.h"

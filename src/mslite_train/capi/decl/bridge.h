@@ -29,6 +29,56 @@ void MSBridgeTuneInference(MSContextHandle context);
 // to outlast the model, and to be readable for 320 bytes past its end. Several models may share it.
 void MSBridgeLendConstant(MSContextHandle context, const char *name, void *data, size_t size);
 
+typedef enum MSBridgeCompositeKind {
+  kMSBridgeRecurrent,
+  kMSBridgeCrossEntropy,
+  kMSBridgeTanh,
+  kMSBridgeMaxPool,
+  kMSBridgeInt8Weight
+} MSBridgeCompositeKind;
+
+// Each value is the cell's number of gates.
+typedef enum MSBridgeCellKind { kMSBridgeRnn = 1, kMSBridgeGru = 3, kMSBridgeLstm = 4 } MSBridgeCellKind;
+
+typedef enum MSBridgeActivationKind {
+  kMSBridgeSigmoidActivation,
+  kMSBridgeTanhActivation,
+  kMSBridgeRampActivation
+} MSBridgeActivationKind;
+
+// A ramp, such as ReLU or a hard sigmoid, is x * slope + offset, clipped to the range from low to high.
+typedef struct MSBridgeActivation {
+  MSBridgeActivationKind kind;
+  float slope, offset, low, high;
+} MSBridgeActivation;
+
+// One time step of a recurrent layer, as ONNX defines it. A GRU's gates are update, reset and candidate.
+typedef struct MSBridgeCell {
+  MSBridgeCellKind kind;
+  bool reverse;
+  bool reset_after;                   // Whether a GRU applies its reset gate after the recurrent matmul.
+  int gate_positions[4];              // Those of an LSTM's input, output and forget gate, and of its candidate.
+  MSBridgeActivation activations[3];  // For the gates or an RNN's state, for the candidate, and for an LSTM's output.
+} MSBridgeCell;
+
+// Names the tensors between which a graph's nodes compute one operator, and its gradient. An absent one is null.
+// - Recurrent: x (time, batch, features), input weights (gates * units, features), recurrent weights (gates * units,
+//   units), a bias for each, the first hidden and cell state (batch, units), a mask (time, batch) and a dropout mask
+//   (batch, units). The results are the hidden state after each step, the last one, and the last cell state.
+// - Cross-entropy: logits (samples, classes) and int32 labels. The result is each sample's loss.
+// - Tanh, and max pool: the one operand. A pool's window is that of the MaxPoolFusion node in between.
+// - Int8 weight: int8 values, and a scale for each row or each column. The result is the float weight.
+typedef struct MSBridgeComposite {
+  MSBridgeCompositeKind kind;
+  const char *operands[9], *results[3], *result_gradients[3], *operand_gradients[9];
+  bool is_dense;  // Whether a matmul with this int8 weight may round its other operand to 16 bits.
+  MSBridgeCell cell;
+} MSBridgeComposite;
+
+// A tuned build from this context runs a kernel of its own in place of the composite's nodes, unless the tensors' types
+// or shapes do not fit. It does not check that the nodes compute what the record says. The record is copied.
+void MSBridgeListComposite(MSContextHandle context, const MSBridgeComposite *composite);
+
 // Gives the inputs and constants of a training model that have these tensors' names their shapes, and the constants
 // their values too. None may outgrow its size in the file, and other names are passed over. The model then runs for
 // the new sizes, with the same weights, optimizer state and virtual batch. After a failure it needs another such call.

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "api/c_api.h"
 #include "tuned/simd/cpu.h"
 #include "tuned/simd/prefetcher.h"
 
@@ -162,19 +163,54 @@ struct IntegerMatmulArgs {
   float *target;
 };
 
-#define BRIDGE_WIDE_LOOPS                                                          \
-  /* Bit n of `broadcast` says that operand n has just one number for each row. */ \
-  TileLoop *LoopFor(Opcode opcode, unsigned broadcast);                            \
-  void ConvolveDepthwise(const DepthwisePixels &pixels);                           \
-  void AddTapGradient(const TapGradientArgs &args);                                \
-  void ApplyDropout(const DropoutArgs &args);                                      \
-  void Dequantize(const DequantizeArgs &args);                                     \
-  QuantizedRow QuantizeRow(const QuantizeRowArgs &args);                           \
+// A matmul of a few rows by a matrix that is packed as Panels.
+struct FewRowsArgs {
+  const float *a;
+  const float *panels;  // It points to the first row that is used, in the first panel.
+  const float *bias;    // It may be null.
+  bool accumulate;      // The result is added to the target, in place of the bias.
+  bool adds_base_last;  // Whether that addition comes after the sum of the products. Otherwise the sum starts from it.
+  size_t rows, depth, columns, a_stride, panel_depth, target_stride;
+  float low, high;  // The bounds of the clamp.
+  float *target;
+};
+
+// One time step of a recurrent layer, for some samples. Each array has a row for each of them.
+//
+// A sample's record has the gates after their activations, then the hidden state before the step, and then one more
+// state: an LSTM's cell state before the step, or a GRU's recurrent term of the candidate if it resets after the
+// matmul, or else its reset hidden state. The backward pass replaces each gate by the gradient of what it activated,
+// and that recurrent term by its gradient.
+struct CellStep {
+  MSBridgeCell cell;
+  size_t rows, units, record_width;
+  const float *mask;                     // It may be null. A sample with a 0 here keeps its states.
+  const float *from_input, *from_state;  // What the input and the hidden state add to all gates.
+  float *records;
+  float *hidden, *cell_state;  // They are updated in place. In the backward pass they are the states' gradients.
+};
+
+#define BRIDGE_WIDE_LOOPS                                                               \
+  /* Bit n of `broadcast` says that operand n has just one number for each row. */      \
+  TileLoop *LoopFor(Opcode opcode, unsigned broadcast);                                 \
+  void ConvolveDepthwise(const DepthwisePixels &pixels);                                \
+  void AddTapGradient(const TapGradientArgs &args);                                     \
+  /* A GRU's step begins with this, which gives the update and the reset gate. */       \
+  void GruGates(const CellStep &step);                                                  \
+  void AdvanceStates(const CellStep &step);                                             \
+  /* This leaves out of the old hidden state's gradient what comes through a matmul. */ \
+  void GateGradients(const CellStep &step);                                             \
+  /* For a GRU that resets first, `from_state` has the gradient of the reset state. */  \
+  void GruResetGradient(const CellStep &step);                                          \
+  void ApplyDropout(const DropoutArgs &args);                                           \
+  void Dequantize(const DequantizeArgs &args);                                          \
+  QuantizedRow QuantizeRow(const QuantizeRowArgs &args);                                \
   void MultiplyIntegers(const IntegerMatmulArgs &args, Prefetcher &prefetcher);
 
 namespace baseline {
 BRIDGE_WIDE_LOOPS
-}
+void MultiplyFewRows(const FewRowsArgs &args);
+}  // namespace baseline
 namespace avx512 {
 BRIDGE_WIDE_LOOPS
 }

@@ -1,6 +1,5 @@
 // For each row: loss = log(sum(exp(logits - max))) + max - logits[label], and its gradient is softmax - one_hot(label).
-// Both are weighted, and divided by the number of labels that count.
-#include "tuned/kernels/masked_loss.h"
+#include "tuned/kernels/sample_losses.h"
 
 #include <cmath>
 #include <numeric>
@@ -57,53 +56,46 @@ void ShiftedExponentials(const float *logits, float *result, float *maxima, size
 
 }  // namespace
 
-void MaskedLoss(ThreadPool &pool, const Tensors &inputs, const Tensors &outputs) {
-  using Input = MaskedLossInput;
-  const size_t rows = inputs[Input::kLabels]->ElementsNum();
-  const size_t classes = inputs[Input::kLogits]->ElementsNum() / rows;
-  const float *logits = Floats(*inputs[Input::kLogits]), *weights = Floats(*inputs[Input::kWeights]);
-  const int *labels = static_cast<const int *>(inputs[Input::kLabels]->data);
-  const int ignored = *static_cast<const int *>(inputs[Input::kIgnored]->data);
-  const float zero = *Floats(*inputs[Input::kZero]);
-  size_t counted = 0;
+void SampleLosses(ThreadPool &pool, const lite::Tensor &logits, const int *labels, float *losses, float *gradients) {
+  const size_t rows = logits.dims[0], classes = logits.dims[1];
+  const float *scores = Floats(logits);
+  float *label_scores = pool.Workspace(rows);  // They are saved first, because the gradients may overwrite the logits.
   for (size_t row = 0; row < rows; ++row) {
-    if (labels[row] == ignored) continue;
     Require(static_cast<size_t>(labels[row]) < classes, kMSStatusLiteInputParamInvalid,
             "a label is none of the classes");
-    ++counted;
+    label_scores[row] = scores[row * classes + labels[row]];
   }
-  const bool wants_gradient = outputs.size() > 1;
-  const float divisor = std::max<float>(counted, *Floats(*inputs[Input::kMinCount]));
-  const float gradient_scale = wants_gradient ? *Floats(*inputs[Input::kRowCount]) / rows : 0;
-
-  float *losses = pool.Workspace(2 * rows + (wants_gradient ? 0 : rows * classes));
-  float *label_logits = losses + rows;  // They are saved first, because the exponentials may overwrite the logits.
-  float *exponentials = wants_gradient ? Floats(*outputs[1]) : label_logits + rows;
-  const auto label_of = [&](size_t row) -> size_t { return labels[row] == ignored ? 0 : labels[row]; };
-  for (size_t row = 0; row < rows; ++row) label_logits[row] = logits[row * classes + label_of(row)];
 
   // Short rows take their exponentials a block at a time. Until a row's loss is known, `losses` holds its maximum.
   constexpr size_t kBlockFloats = 2048;
   const size_t block = std::max<size_t>(1, kBlockFloats / classes);
-  pool.ForRanges(rows, block, 8 * MemoryCost(rows * classes), [&](size_t first, size_t end, Scratch &) {
-    for (size_t row = first; row < end; ++row) {
-      float *values = exponentials + row * classes;
-      if ((row - first) % block == 0)
-        ShiftedExponentials(logits + row * classes, values, losses + row, std::min(block, end - row), classes);
-      const bool counts = labels[row] != ignored;
-      const float total = RowSum(values, classes);
-      const float weight = weights[row] / divisor;
-      losses[row] = (counts ? losses[row] - label_logits[row] + std::log(total) : zero) * weight;
-      if (!wants_gradient) continue;
-      const size_t label = label_of(row);
-      const float factor = (counts ? weight : zero) * gradient_scale;
-      const float normalizer = factor / total;
-      const float label_gradient = values[label] / total - 1;
-      for (size_t i = 0; i < classes; ++i) values[i] *= normalizer;
-      values[label] = label_gradient * factor;
+  pool.ForRanges(rows, block, 8 * MemoryCost(rows * classes), [&](size_t first, size_t end, Scratch &scratch) {
+    for (size_t top = first; top < end; top += block) {
+      const size_t bottom = std::min(top + block, end);
+      float *values = gradients ? gradients + top * classes : scratch.Floats(Scratch::kImage, block * classes);
+      ShiftedExponentials(scores + top * classes, values, losses + top, bottom - top, classes);
+      for (size_t row = top; row < bottom; ++row, values += classes) {
+        const float total = RowSum(values, classes);
+        losses[row] = losses[row] - label_scores[row] + std::log(total);
+        if (!gradients) continue;
+        const float label_gradient = values[labels[row]] / total - 1;
+        const float normalizer = 1 / total;
+        for (size_t i = 0; i < classes; ++i) values[i] *= normalizer;
+        values[labels[row]] = label_gradient;
+      }
     }
   });
-  *Floats(*outputs[0]) = RowSum(losses, rows);
+}
+
+void ScaleSamples(ThreadPool &pool, const lite::Tensor &gradients, const lite::Tensor &factors) {
+  const size_t rows = factors.ElementsNum(), classes = gradients.ElementsNum() / rows;
+  pool.ForRanges(rows, 1, MemoryCost(rows * classes), [&](size_t first, size_t end, Scratch &) {
+    for (size_t row = first; row < end; ++row) {
+      float *values = Floats(gradients) + row * classes;
+      const float factor = Floats(factors)[row];
+      for (size_t i = 0; i < classes; ++i) values[i] *= factor;
+    }
+  });
 }
 
 }  // namespace bridge
