@@ -10,6 +10,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import INT, Bounds, Phase, Value, literal, require
+from mslite_train.compiler.ir.sizes import example_of
 
 _MAX_SIZE = 2**24  # Indices are sorted as float32, which is exact up to here.
 
@@ -27,7 +28,7 @@ def _last_positions_of_sorted(sorted_indices: Value, size: int) -> Value:
 
     Each other occurrence is scattered to a spare position of its own past `size`, which is then cut off.
     """
-    successors = ops.join([ops.narrow(sorted_indices, 0, 1, sorted_indices.size - 1), literal([-1], INT)], 0)
+    successors = ops.narrow(ops.join([sorted_indices, literal([-1], INT)], 0), 0, 1, sorted_indices.size)
     is_last = ops.not_equal(sorted_indices, successors)
     positions = ops.where(is_last, sorted_indices, ops.arange(sorted_indices.size) + size)
     return ops.narrow(ops.last_positions(positions, size=size + sorted_indices.size), 0, 0, size)
@@ -50,12 +51,14 @@ def segment_sum(y: Value, bounds: Bounds, x: Value, indices: Value) -> Value | N
         return None  # A library that trains has a correct kernel.
     (axis,) = y.attrs["axes"]
     size = y.attrs["size"]
-    count = int(indices.size)  # The number of rounds depends on it.
+    count = indices.size
+    rounds = (example_of(count) - 1).bit_length()
+    require(count <= 2**rounds, "it scatters too many numbers")  # This leaves a guard if the count is dynamic.
     order, sorted_indices = _sort_indices(indices, size)
     x = ops.take(x, order, axes=(axis,))
-    positions = np.arange(count, dtype=INT)
-    for shift in (2**n for n in range((count - 1).bit_length())):
-        earlier = literal(np.maximum(positions - shift, 0))
+    positions = ops.arange(count)
+    for shift in (2**n for n in range(rounds)):
+        earlier = ops.maximum(positions - shift, 0)
         has_same_index = ops.equal(sorted_indices, ops.take(sorted_indices, earlier, axes=(0,)))
         in_same_run = ops.minimum(has_same_index, positions >= shift)  # A logical and.
         if in_same_run.fill_value != 0:  # Skip a round whose mask is a literal that is false everywhere.
