@@ -39,9 +39,7 @@ def network_of(seed, part):
     for name, size in LARGEST.items():
         dimensions.add(name, size)
     order = np.random.default_rng(seed).permutation(len(MOVES))[part * MOVES_PER_GRAPH :][:MOVES_PER_GRAPH]
-    graph = Builder([seed, part, 14], dimensions).dynamic_graph(
-        [list(MOVES)[index] for index in order if list(MOVES)[index] is not ops.recurrent]
-    )
+    graph = Builder([seed, part, 14], dimensions).dynamic_graph([list(MOVES)[index] for index in order])
     axes = {x.name: tuple(str(size) if is_dynamic(size) else None for size in x.shape) for x in graph.inputs}
     if "m" not in axes["x0"]:
         del dimensions.examples["m"]
@@ -61,6 +59,13 @@ def exported(network, kind):
     program, warning_texts = build_program(network, target_of(options), options)
     assert not warning_texts
     return target_of(options).write(program, Manifest({}, {}), "net")[0]
+
+
+def takes(kind, graph, sizes):
+    """C has one static size. A .ms file has nodes for each step of a loop, and for each doubling of a scatter."""
+    if kind == "ms" and sizes is FAR_LARGER:
+        return not any(y.op in (ops.recurrent, ops.segment_sum) for y in graph.values())
+    return kind != "c" or sizes is LARGEST
 
 
 def check_gradients(model, graph, arrays, sizes, tolerance, random):
@@ -96,11 +101,7 @@ def test_training_and_exports_at_each_size(seed, part):
         inputs = {x: array.astype(float) for x, array in zip(graph.inputs, arrays, strict=True)}
         (wanted,) = evaluate([graph.outputs["y"]], inputs, sizes)
         tolerance = float32_tolerance(graph, arrays, sizes)
-        results = {
-            kind: RUNNERS[kind](data, *arrays)[0]
-            for kind, data in exports.items()
-            if kind != "c" or sizes is LARGEST  # C has one static size.
-        }
+        results = {kind: RUNNERS[kind](data, *arrays)[0] for kind, data in exports.items() if takes(kind, graph, sizes)}
         if sizes is not FAR_LARGER:
             results["training"] = model.predict(*arrays)
             in_step = float32_tolerance(in_training, arrays, sizes) if has_batch_norm else tolerance
