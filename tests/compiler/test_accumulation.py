@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import PLAIN, assert_same_weights
+from support import assert_same_weights
 from test_keras_recipes import X, Y, edited, options_of
 from tiny_decoder import LONGEST, WEIGHTS, batch, decoder
 
@@ -23,7 +23,6 @@ def test_an_activitys_penalty_stays_a_mean_over_the_samples(tmp_path):
     assert_same_weights(small.get_weights(), large.get_weights(), 1e-5)
 
 
-@pytest.mark.skipif(PLAIN, reason="it needs one size for all steps of a virtual batch")
 @pytest.mark.parametrize("weighted", [False, True])
 def test_steps_of_several_lengths_weigh_as_their_tokens_do(weighted):
     def opened(rows, **options):

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx_text import source, weights
-from support import PLAIN, assert_same_weights
+from support import assert_same_weights
 from tiny_decoder import LONGEST, WEIGHTS, batch, decoder, logits_of, loss_of, merged_decoder
 
 import mslite_train as mt
@@ -45,7 +45,7 @@ def padded(given):
     return [np.pad(array, ends, constant_values=fill) for array, fill in zip(given, (0, 0, -100), strict=True)]
 
 
-@pytest.mark.parametrize("accumulate", [1] if PLAIN else [1, 2])
+@pytest.mark.parametrize("accumulate", [1, 2])
 def test_short_batches_train_as_padded_ones_do_also_after_a_resume(accumulate, tmp_path):
     data, batches = trainable(optimizer=mt.Adam(0.01, eps=1e-4)), [batch(length) for length in (3, LONGEST, 7, 4)]
     options = {"accumulate": accumulate, "verbose": 0, "metrics": ["accuracy"]}

@@ -3,17 +3,17 @@
 import numpy as np
 import pytest
 from linear_net import OPTIMIZERS, Reference, data, linear_model
-from support import OFFICIAL
+from support import OFFICIAL, PLAIN
 
 import mslite_train as mt
-from mslite_train.capi.runtime import runtime
+from mslite_train.api.train_model import trainer_of
 
 each_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=list(OPTIMIZERS))
 
 
 class Pair:
-    def __init__(self, optimizer):
-        self.model, self.reference = mt.TrainModel(linear_model(8, **optimizer)), Reference(**optimizer)
+    def __init__(self, optimizer, tune=True):
+        self.model, self.reference = mt.TrainModel(linear_model(8, **optimizer), tune=tune), Reference(**optimizer)
         self.seed = 0
 
     def update(self, steps, between=lambda: None):
@@ -40,14 +40,6 @@ def test_virtual_batches_equal_large_ones(optimizer, sizes):
         pair.update(size)
         pair.model.learning_rate = pair.reference.rate = pair.reference.rate / 2
         pair.update(size)
-
-
-def test_the_mean_is_kept_in_a_graph_that_declares_no_shapes(monkeypatch):
-    """This is the official library's way."""
-    monkeypatch.setattr(runtime().extensions, "can_scale_gradients", False)
-    pair = Pair(OPTIMIZERS["adam"])
-    pair.model.set_virtual_batch(3)
-    pair.update(3)
 
 
 @each_optimizer
@@ -77,14 +69,52 @@ def test_a_saved_model_goes_on_from_the_last_update(optimizer, tmp_path):
 
 
 @each_optimizer
-def test_switching_off_in_mid_batch_applies_what_is_there(optimizer):
-    pair = Pair(optimizer)
+@pytest.mark.parametrize("tune", [True, False])
+def test_switching_off_in_mid_batch_applies_what_is_there(optimizer, tune):
+    pair = Pair(optimizer, tune)
     pair.model.set_virtual_batch(4)
     pair.model.step(*data(0, 8))
     pair.model.set_virtual_batch(1)
     pair.reference.step(*data(0, 8))
     pair.check()
     pair.update(1)
+
+
+@each_optimizer
+@pytest.mark.parametrize("tune", [True, False])
+@pytest.mark.parametrize("good_steps", [0, 1, 2])
+def test_a_loss_that_is_not_finite_drops_its_virtual_batch_and_nothing_else(optimizer, tune, good_steps):
+    pair, (x, y) = Pair(optimizer, tune), data(0, 8)
+    pair.model.set_virtual_batch(3)
+    for scale in 1e30, 3e38 / np.abs(x).max():  # The loss is infinite, and then NaN.
+        for _ in range(good_steps):
+            pair.model.step(x, y)
+        with pytest.raises(mt.DivergenceError, match="were dropped"):
+            pair.model.step(x * np.float32(scale), y)
+        pair.check()
+        pair.update(3)
+
+
+def test_an_infinite_mean_does_not_outlive_its_update():
+    pair, (x, y) = Pair(OPTIMIZERS["sgd"]), data(0, 8)
+    pair.model.set_virtual_batch(2)
+    pair.model.set_weights({"weight": np.zeros((3, 5))})
+    for _ in range(2):  # The loss is finite, and its gradient is not.
+        pair.model.step(x * 1e30, y * 1e15)
+    assert not np.isfinite(pair.model.get_weights()["weight"]).all()
+    pair.model.set_weights({"weight": pair.reference.weight})
+    pair.update(2)
+
+
+@pytest.mark.skipif(PLAIN, reason="There is no tuned plan.")
+def test_the_tuned_plan_keeps_a_mean_in_place(monkeypatch):
+    monkeypatch.delenv("MSLITE_TUNE", raising=False)
+    model = Pair(OPTIMIZERS["sgd"]).model
+    model.set_virtual_batch(2)
+    steps = trainer_of(model).native_model.profile(lambda: model.step(*data(0, 8)))
+    labels = [operators for _, operators, _ in steps]
+    assert "SGD" in labels
+    assert "Assign" not in labels
 
 
 def test_callbacks_see_only_the_files_nodes_and_their_exceptions_count_as_steps():

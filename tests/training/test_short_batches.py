@@ -129,6 +129,29 @@ def test_each_step_of_a_virtual_batch_weighs_by_its_count(loss):
     np.testing.assert_allclose(model.get_weights()["w"], reference_run(x, y, np.ones(16), 16, 1)[0], atol=1e-5)
 
 
+def test_sample_weights_may_begin_within_a_virtual_batch():
+    model, (x, y), factors = opened(), samples(16), np.append(np.ones(8), np.linspace(0.5, 2, 8))
+    model.set_virtual_batch(2)
+    model.step(x[:8], y[:8])
+    model.step(x[8:], y[8:], sample_weight=factors[8:])
+    np.testing.assert_allclose(model.get_weights()["w"], reference_run(x, y, factors, 16, 1)[0], atol=1e-5)
+
+
+def test_cutting_a_virtual_batch_short_moves_neither_statistics_nor_dropout():
+    nodes = "a = BatchNormalization (x, scale, shift, mean, variance) b = Dropout (a, ratio, on) y = MatMul (b, w)"
+    net = source("float[N, 4] x", nodes, START | NORM | {"ratio": np.float32(0.5), "on": np.array(True)})
+    cut, whole, (x, y) = opened(net, seed=1), opened(net, seed=1), samples(13)
+    whole.set_virtual_batch(2)
+    for _ in range(2):
+        cut.set_virtual_batch(3)
+        for model in cut, whole:
+            model.step(x[:8], y[:8])
+            model.step(x[8:], y[8:])
+        cut.predict(x[:1])
+    cut.set_virtual_batch(1)
+    assert_same_weights(cut.get_weights(), whole.get_weights(), 1e-6)
+
+
 def test_two_losses_of_a_virtual_batch_weigh_by_their_own_counts():
     net = source(
         "float[N, 4] x", "y = MatMul (x, w) z = MatMul (x, v)", START | {"v": START["w"]}, "float[] y, float[] z"

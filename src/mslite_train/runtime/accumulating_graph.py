@@ -47,11 +47,13 @@ def with_accumulation(graph: Graph, manifest: Manifest) -> Graph:
     """
     indices = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
     loss = indices[manifest.loss or ""]
-    optimized = {x.inputs[OPTIMIZERS[x.op].gradient]: x.inputs[0] for x in graph.nodes if x.op in OPTIMIZERS}
-    # The manifest's gradients are those before clipping, which has to see the mean.
+    optimizers = [node for node in graph.nodes if node.op in OPTIMIZERS]
+    optimized = {node.inputs[OPTIMIZERS[node.op].gradient]: node.inputs[0] for node in optimizers}
+    # Both map a gradient to its weight. The manifest's gradients are those before clipping, which has to see the mean.
     gradients = {indices[gradient]: indices[weight] for weight, gradient in manifest.gradients.items()} or optimized
     assigned = {node.inputs[0]: node.inputs[1] for node in graph.nodes if node.op == "Assign"}
     graph = _with_declared_shapes(graph, optimized | gradients | {new: old for old, new in assigned.items()})
+    # The added nodes depend on the loss, and the optimizers on the new values of their counters.
     forward, backward, counters, updates = _split_into_stages(graph, [[loss], gradients, assigned.values()])
 
     rewriter = _Rewriter(graph, forward, loss, _largest_sound_loss(graph, manifest), assigned)
@@ -66,12 +68,12 @@ def with_accumulation(graph: Graph, manifest: Manifest) -> Graph:
     return replace(graph.edited(rewriter.tensors, rewriter.nodes), inputs=(*graph.inputs, *rewriter.inputs))
 
 
-def _with_declared_shapes(graph: Graph, models: dict[int, int]) -> Graph:
-    """A graph need not declare the shapes of what it computes. Give each such key of `models` its value's shape."""
+def _with_declared_shapes(graph: Graph, templates: dict[int, int]) -> Graph:
+    """A graph need not declare the shapes of what it computes. A key of `templates` without one gets its value's."""
     tensors = list(graph.tensors)
-    for index, model in models.items():
+    for index, template in templates.items():
         if not tensors[index].shape and not tensors[index].is_constant:
-            tensors[index] = tensors[index].with_shape(tensors[model].shape)
+            tensors[index] = tensors[index].with_shape(tensors[template].shape)
     return graph.edited(tensors)
 
 
@@ -117,15 +119,14 @@ class _Rewriter:
 
     def add_mean(self, gradient: int) -> int:
         """Add the nodes that keep the running mean of a gradient, and return the mean that includes this step."""
-        shape = self.tensors[gradient].shape
-        flat_shape = (math.prod(shape),)
-        gradient = self._reshape(gradient, flat_shape)  # An undeclared shape may have more axes than the weight's.
-        stored = self._add_input(Tensor(f"{VIRTUAL_BATCH_SCOPE}mean-{len(self.inputs)}", flat_shape))
+        tensor = self.tensors[gradient]
+        stored = self._add_input(Tensor(f"{VIRTUAL_BATCH_SCOPE}mean/{tensor.name}", (tensor.size,)))
+        gradient = self._reshape(gradient, (tensor.size,))  # An undeclared shape may have more axes than the weight's.
         earlier_part = self._add("MulFusion", self._select(self._keeps_mean, stored, self._zero), self._kept_share)
         new_part = self._add("MulFusion", self._select(self._adds_gradient, gradient, self._zero), self._share)
         mean = self._add("AddFusion", earlier_part, new_part)
         self._add("Assign", stored, mean, shape=(1,))
-        return self._reshape(mean, shape) if len(shape) > 1 else mean
+        return self._reshape(mean, tensor.shape) if len(tensor.shape) > 1 else mean
 
     def add_copy(self, node: Node) -> None:
         """Add a node of the old graph. One that overwrites a weight or a state does so only in an update."""

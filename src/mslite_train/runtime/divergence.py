@@ -22,7 +22,6 @@ def handle_non_finite_loss(trainer: Trainer, loss: float) -> float:
         loss = _recompute_loss(trainer)
     if math.isfinite(loss):
         return loss
-    had_pending_steps = trainer.state.pending_steps > 0
     trainer.discard_virtual_batch()
     if not _are_finite(trainer, file.updated_names() | file.running_statistic_names()):
         trainer.state.has_diverged = True
@@ -30,7 +29,7 @@ def handle_non_finite_loss(trainer: Trainer, loss: float) -> float:
             f"The loss became {loss}, and this step has spoilt the weights. Open the model again, and lower the "
             "learning rate or scale the inputs and targets to about 1. fit goes back to good weights by itself."
         )
-    if had_pending_steps:
+    if trainer.state.virtual_batch:  # Its graph makes no update from such a step.
         raise DivergenceError(
             f"The loss became {loss}. The gradients of this virtual batch were dropped, and the weights are those "
             "of the last update. Lower the learning rate, or scale the inputs and targets to about 1."

@@ -62,13 +62,13 @@ def apply_gradients(trainer: Trainer, gradients: Mapping[str, object]) -> None:
     """Make one update of the optimizer from a gradient for each trainable weight."""
     state = trainer.state
     arrays = _checked_gradients(trainer, gradients)
+    trainer.finish_virtual_batch()
     if "updates" not in trainer.gradient_sessions:
         graph = _update_graph(trainer)
         trainer.gradient_sessions["updates"] = trainer.build_session(graph, "for apply_gradients", loss=_DUMMY_LOSS)
     session = trainer.gradient_sessions["updates"]
     for (name, array), target in zip(arrays.items(), session.inputs, strict=False):
         weights.in_user_layout(target, trainer.file.manifest.constants[name])[...] = array
-    trainer.finish_virtual_batch()
     updated = [name for name in trainer.file.updated_names() if name in session.constant_names]
     values = trainer.constant_values()
     for name in updated:

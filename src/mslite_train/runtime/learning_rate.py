@@ -49,7 +49,7 @@ def set_learning_rate(trainer: Trainer, learning_rate: float) -> None:
         if trainer.file.has_settable_learning_rate:
             trainer.session.native.learning_rate = learning_rate
         else:
-            trainer.rebuild(edits.with_learning_rate(trainer.snapshot(), learning_rate), virtual_batch_size=1)
+            trainer.rebuild(edits.with_learning_rate(trainer.snapshot(), learning_rate))
         state.chosen_learning_rate = learning_rate
 
 
@@ -67,7 +67,7 @@ def set_scheduled_learning_rate(trainer: Trainer, learning_rate: float) -> None:
     if file.has_settable_learning_rate:
         trainer.session.native.learning_rate = learning_rate
     else:
-        trainer.rebuild(trainer.snapshot(), virtual_batch_size=1)
+        trainer.rebuild(trainer.snapshot())
 
 
 def end_schedule(trainer: Trainer) -> None:
@@ -78,7 +78,7 @@ def end_schedule(trainer: Trainer) -> None:
     if trainer.file.has_settable_learning_rate and has_one_learning_rate(trainer):
         trainer.session.native.learning_rate = unscheduled_learning_rate(trainer)
     else:  # Only a new build reads the file's learning rates again.
-        trainer.rebuild(trainer.snapshot(), state.virtual_batch_size)
+        trainer.rebuild(trainer.snapshot())
     state.replaced_learning_rates = {}
 
 

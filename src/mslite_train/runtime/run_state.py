@@ -31,8 +31,6 @@ class RunState:
 
     # This is None while every step makes an update.
     virtual_batch: VirtualBatch | None = None
-    # Whether the steps of a virtual batch are kept, because they may have to be run again with other weights.
-    keeps_steps: bool = False
 
     # Whether the session has inputs for sample weights, which it gets when the first are given.
     uses_sample_weights: bool = False

@@ -24,8 +24,6 @@ _RESIZE_COST_PER_NODE = 4096
 
 def interface_for_training(trainer: Trainer, interface: Interface, sample_count: int) -> Interface:
     """Return `interface` at the smallest batch size at which the next step can train that many samples."""
-    if trainer.state.virtual_batch and not trainer.extensions.can_resize_training:
-        return interface  # Another size takes a rebuild, which would lose the gradients so far.
     if sample_count == 1 and lacks_statistics_for_one_sample(trainer, interface):
         sample_count = 2
     return interface.for_samples(sample_count)
@@ -62,12 +60,6 @@ def lacks_statistics_for_one_sample(trainer: Trainer, interface: Interface) -> b
     if not trainer.file.has_training_norms or trainer.state.has_too_few_samples:
         return False
     return trainer.file.has_single_value_norms(interface.for_samples(1).sized)
-
-
-def can_weigh_filling(trainer: Trainer) -> bool:
-    """Whether the next step can have sample weights. A session cannot get inputs for them within a virtual batch."""
-    state = trainer.state
-    return trainer.file.takes_sample_weights and (state.uses_sample_weights or not state.pending_steps)
 
 
 def filling_random(trainer: Trainer) -> random.Random:
@@ -153,6 +145,6 @@ def _filled_from_itself(trainer: Trainer, batch: list[Array], interface: Interfa
                 f"This step has to be filled up to {interface.batch_size} samples, and {slot} has not one entry for "
                 f"each sample to fill it with. Pass {interface.batch_size} samples."
             )
-    if not can_weigh_filling(trainer):
+    if not trainer.file.takes_sample_weights:
         return ReadyBatch(filled, interface)
     return ReadyBatch(with_weightless_filling(trainer, filled, interface, sample_count), interface, sample_count)

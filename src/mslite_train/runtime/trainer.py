@@ -19,7 +19,7 @@ from mslite_train.arguments import format_items
 from mslite_train.capi.callbacks import Callback, check_callback
 from mslite_train.capi.handle import ModelLock
 from mslite_train.capi.runtime import runtime
-from mslite_train.errors import ClosedError, InputError, ModelError, Option, UnsupportedError
+from mslite_train.errors import ClosedError, ModelError, Option
 from mslite_train.formats.msfile import Graph, edits, write
 from mslite_train.formats.msfile.composites import Composite
 from mslite_train.formats.msfile.manifest import MANIFEST_PREFIX
@@ -28,16 +28,16 @@ from mslite_train.formats.msfile.repairs import REPAIR_SCOPES
 from mslite_train.formats.msfile.roles import LOSS_NAMES
 from mslite_train.formats.msfile.sizes import SizeChoice
 from mslite_train.runtime import batch_norms, masks
+from mslite_train.runtime.accumulating_graph import ENDS_INPUT, SHARE_INPUT, VIRTUAL_BATCH_SCOPE, with_accumulation
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.divergence import check_has_not_diverged, handle_non_finite_loss
 from mslite_train.runtime.feeding import feed, with_extra_inputs
-from mslite_train.runtime.learning_rate import current_learning_rate
 from mslite_train.runtime.loss_counts import LossCounts
 from mslite_train.runtime.model_file import large_file_version, read_model_file
 from mslite_train.runtime.run_state import RunState
 from mslite_train.runtime.session import BuildOptions, Session
 from mslite_train.runtime.shifted_labels import check_labels_are_shifted
-from mslite_train.runtime.virtual_batch import VIRTUAL_BATCH_SCOPE, KeptStep, VirtualBatch, with_averaged_gradients
+from mslite_train.runtime.virtual_batch import KeptStep, VirtualBatch, share_of, term_factors
 from mslite_train.system import mapped
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike, path_of
@@ -69,7 +69,7 @@ class Trainer:
         if seed is not None or len(file.dropout_layers) > 1 or may_resize:
             self.seed_dropout(self.state.mask_key)
         if self._has_single_value_norms:
-            self.rebuild(self.snapshot(), virtual_batch_size=1)
+            self.rebuild(self.snapshot())
 
     def _open(self, source: PathLike | Bytes, options: BuildOptions) -> None:
         # The library reads a large file a second time, and has to find the same one.
@@ -159,27 +159,26 @@ class Trainer:
             return self._open_session(data)
         return Session(data, loss, self._options, self.file.frozen_base, self.lock, self._composites)
 
-    def rebuild(self, snapshot: Graph, virtual_batch_size: int, sized: SizeChoice | None = None) -> None:
-        """Replace the session with a new one that goes on from `snapshot`. Pending gradients are dropped."""
+    def rebuild(self, snapshot: Graph, sized: SizeChoice | None = None) -> None:
+        """Replace the session with a new one that goes on from `snapshot`, and with any virtual batch under way."""
         file, state = self.file, self.state
         self._close_gradient_sessions()
         graph = file.at_sizes(snapshot, sized)
         if state.scheduled_learning_rate is not None and not file.has_settable_learning_rate:
             graph = edits.with_learning_rate(graph, state.scheduled_learning_rate)
-        if virtual_batch_size > 1:
-            graph = with_averaged_gradients(graph, file.manifest)
         graph = with_extra_inputs(self, graph, seeds_dropout=state.is_dropout_seeded)
+        if state.virtual_batch:
+            graph = with_accumulation(graph, file.manifest)
         session = self.build_session(graph, "to replace the present one")
         session.sized = sized
         session.native.set_feature_cache(state.feature_cache_bytes)
         if state.scheduled_learning_rate is not None and file.has_settable_learning_rate:
             session.native.learning_rate = state.scheduled_learning_rate
-        virtual_batch = None
-        if virtual_batch_size > 1:
-            learning_rate = current_learning_rate(self)
-            virtual_batch = VirtualBatch(session, snapshot, file, virtual_batch_size, learning_rate)
         old_session = self.session
-        self.session, state.virtual_batch = session, virtual_batch
+        if state.pending_steps:
+            for name, array in old_session.virtual_batch_inputs.items():
+                session.virtual_batch_inputs[name][...] = array
+        self.session = session
         file.set_graph(snapshot, session.constant_names)
         old_session.native.close()
         if state.is_dropout_seeded:
@@ -189,9 +188,9 @@ class Trainer:
     def eval_session(self, sized: SizeChoice | None = None) -> Iterator[Session]:
         """Yield a session in eval mode with the current weights, whose use leaves training as it is."""
         check_has_not_diverged(self, for_training=False)
-        # A change of mode makes the official library disturb a virtual batch. It also moves computed tensors, while a
-        # convolution keeps the first address of its filter.
-        if self.extensions.has_official_faults and (self.state.virtual_batch or self.file.has_computed_filters):
+        # A change of mode makes the official library move computed tensors, while a convolution keeps the first address
+        # of its filter.
+        if self.extensions.has_official_faults and self.file.has_computed_filters:
             session = self.build_session(self.file.at_sizes(self.snapshot(), sized), "for eval mode")
             with session.native:
                 session.set_mode(train=False)
@@ -218,22 +217,16 @@ class Trainer:
         if self.extensions.can_resize_training:
             self.session.resize(sizes, sized)
         elif self.session.sized != sized:
-            if self.state.pending_steps:
-                raise UnsupportedError(
-                    "The official library needs one size for all steps of a virtual batch. Pad them to one."
-                )
             # Each new session would start the library's own sequence of dropout masks again.
             self.state.is_dropout_seeded = bool(self.file.dropout_layers)
-            self.rebuild(self.snapshot(), self.state.virtual_batch_size, sized)
+            self.rebuild(self.snapshot(), sized)
 
     def enable_sample_weights(self) -> None:
         state = self.state
         if state.uses_sample_weights:
             return
-        if state.pending_steps:
-            raise InputError("The model's first sample_weight must come with the first step of a virtual batch.")
         state.uses_sample_weights = True
-        self.rebuild(self.snapshot(), state.virtual_batch_size)
+        self.rebuild(self.snapshot())
 
     def set_sample_count(self, count: int | None) -> None:
         """Say how many samples the next batches are drawn from. With too few, batch norms keep their statistics."""
@@ -244,7 +237,7 @@ class Trainer:
         self.finish_virtual_batch()
         state.has_too_few_samples = is_too_few
         try:
-            self.rebuild(self.snapshot(), state.virtual_batch_size)
+            self.rebuild(self.snapshot())
         except BaseException:
             state.has_too_few_samples = not is_too_few
             raise
@@ -263,8 +256,7 @@ class Trainer:
         if self.extensions.can_seed_dropout:
             self.session.native.seed_dropout(key.seed, key.steps)
         elif not was_seeded:  # The session needs inputs for the masks.
-            self.finish_virtual_batch()
-            self.rebuild(self.snapshot(), state.virtual_batch_size)
+            self.rebuild(self.snapshot())
 
     def skip_dropout_masks(self, steps: int) -> None:
         """Move that many steps on in the sequence of masks, or back for a negative number."""
@@ -283,10 +275,7 @@ class Trainer:
         names = set(session.constant_names).difference(file.sizes.varying_constants if file.sizes else ())
         tensors = [tensor for tensor in file.graph.tensors if tensor.is_constant and tensor.name in names]
         values = {tensor.name: session.constant(tensor.name) for tensor in tensors}
-        values |= state.replaced_learning_rates
-        if state.virtual_batch:
-            values |= state.virtual_batch.unaltered_constants()
-        return values
+        return values | state.replaced_learning_rates
 
     def snapshot(self) -> Graph:
         """Return a plain training graph that goes on from the last update. It views the session's memory."""
@@ -308,10 +297,8 @@ class Trainer:
         for name in names:
             fill(name, self.session.constant(name))
         self.session.notify_written(names)
-        if self.state.virtual_batch:
-            self.state.virtual_batch.invert_sgd_flags(names)
-            if was_damaged and not self.session.damaged_weights:  # The failed step may have added half its gradients.
-                self.rebuild(self.snapshot(), self.state.virtual_batch_size)
+        if was_damaged and not self.session.damaged_weights:  # The failed step may have added half its gradients.
+            self.discard_virtual_batch()
 
     def set_constants(self, values: Mapping[str, Array]) -> None:
         self.fill_constants(values, lambda name, target: np.copyto(target, values[name].reshape(target.shape)))
@@ -333,10 +320,13 @@ class Trainer:
         after: Callback | None = None,
         read_outputs: Callable[[], None] | None = None,
         weighed_count: int | None = None,
+        *,
+        ends_virtual_batch: bool = False,
     ) -> float:
         """Train on a batch and return its loss. `read_outputs` is called while the session has this step's outputs.
 
         With `weighed_count`, the samples after that many are filling whose sample weights are 0.
+        `ends_virtual_batch` spares the extra step that `finish_virtual_batch` would take after this one.
         """
         state = self.state
         if before is not None or after is not None:
@@ -348,7 +338,7 @@ class Trainer:
             state.has_checked_labels = True
         try:
             if state.virtual_batch:
-                self._accumulate(state.virtual_batch, batch, before, after, weighed_count)
+                self._accumulate(state.virtual_batch, batch, before, after, weighed_count, ends=ends_virtual_batch)
             else:
                 self._run(batch, before, after)
             loss = self.session.read_loss()
@@ -357,7 +347,7 @@ class Trainer:
             if read_outputs:
                 read_outputs()
         finally:
-            if state.virtual_batch and state.virtual_batch.pending_steps == state.virtual_batch.size:
+            if state.virtual_batch and state.virtual_batch.pending_steps >= state.virtual_batch.size:
                 self.finish_virtual_batch()
         return loss
 
@@ -368,28 +358,52 @@ class Trainer:
         before: Callback | None,
         after: Callback | None,
         weighed_count: int | None,
+        *,
+        ends: bool,
     ) -> None:
-        sized = self.session.sized
-        counts = self.loss_counts.for_batch(batch, sized, weighed_count)
+        """Take a step of the virtual batch. The last makes the update, unless the steps have to be run again."""
+        session = self.session
+        counts = self.loss_counts.for_batch(batch, session.sized, weighed_count)
+        ends = ends or virtual_batch.pending_steps + 1 == virtual_batch.size
+        kept_steps = virtual_batch.kept_steps
+        if virtual_batch.keeps_all_steps or not kept_steps:
+            kept_steps = [*kept_steps, self._copy_step(batch, counts, weighed_count)]
+        if ends and virtual_batch.keeps_all_steps and term_factors(kept_steps):
+            ends = False
+        steps_before = session.steps_taken
         try:
-            self._run(batch, before, after, step_weight=counts[0])
+            self._run(batch, before, after, share_of(counts[0], virtual_batch.total_weight), updates=ends)
         finally:
-            if self.state.keeps_steps and len(virtual_batch.kept_steps) < virtual_batch.pending_steps:
-                share = (weighed_count or self.file.batch_size_at(sized)) / self.file.interface.batch_size
-                if self.file.has_activity_penalty:  # That penalty is a mean over the samples.
-                    counts.append(share)
-                virtual_batch.kept_steps.append(KeptStep([np.array(x) for x in batch], sized, counts, share))
+            if session.steps_taken > steps_before and not ends:
+                virtual_batch.pending_steps += 1
+                virtual_batch.total_weight += counts[0]
+                virtual_batch.kept_steps = kept_steps
+
+    def _copy_step(self, batch: Sequence[Array], counts: list[float], weighed_count: int | None) -> KeptStep:
+        file, sized = self.file, self.session.sized
+        fullness = (weighed_count or file.batch_size_at(sized)) / file.interface.batch_size
+        if file.manifest.terms and file.has_activity_penalty:  # That penalty is a mean over the samples.
+            counts = [*counts, fullness]
+        return KeptStep([np.array(x) for x in batch], sized, counts, fullness)
 
     def _run(
-        self, batch: Sequence[Array], before: Callback | None, after: Callback | None, step_weight: float = 1
+        self,
+        batch: Sequence[Array],
+        before: Callback | None = None,
+        after: Callback | None = None,
+        share: float = 1,
+        *,
+        updates: bool = True,
     ) -> None:
+        """Run the training graph once. `share` and `updates` steer it in a virtual batch."""
         session, state = self.session, self.state
         virtual_batch, key = state.virtual_batch, state.mask_key
         feed(self, session, batch, key)
         if not session.is_in_train_mode:
             session.set_mode(train=True)
         if virtual_batch:
-            virtual_batch.before_step(step_weight)
+            session.virtual_batch_inputs[SHARE_INPUT][0] = share
+            session.virtual_batch_inputs[ENDS_INPUT][0] = updates
         old_variances = None
         if self._biased_variances and not state.has_too_few_samples:
             old_variances = {name: session.constant(name).copy() for name in self._biased_variances}
@@ -401,9 +415,9 @@ class Trainer:
             if session.steps_taken > steps_before:
                 key.steps += 1
                 key.gradient_calls = 0
-                if virtual_batch:
-                    virtual_batch.after_step(step_weight)
-                elif self.file.manifest.constraints:
+                if updates and virtual_batch:
+                    virtual_batch.clear()
+                if updates and self.file.manifest.constraints:
                     self.apply_constraints()
                 if old_variances:
                     for name, bias in self._biased_variances.items():
@@ -413,36 +427,46 @@ class Trainer:
                     session.notify_written(old_variances)
 
     def finish_virtual_batch(self) -> None:
-        """Make the update of the virtual batch under way, as one batch of the steps taken so far would."""
-        virtual_batch = self.state.virtual_batch
-        if not virtual_batch or not (virtual_batch.pending_steps or virtual_batch.kept_steps):
-            return
-        if virtual_batch.kept_steps and (corrections := virtual_batch.corrections()):
-            virtual_batch.start_again()
-            self._repeat_steps(corrections)
-            # That may have rebuilt the session, which gets a new VirtualBatch.
-            virtual_batch = self.state.virtual_batch or virtual_batch
-        virtual_batch.apply(current_learning_rate(self))
-        self.apply_constraints()
+        """Make the update of the virtual batch under way, as one batch of the steps taken so far would.
 
-    def _repeat_steps(self, corrections: list[tuple[KeptStep, list[float]]]) -> None:
+        That takes one or more extra steps, which count neither for the running statistics nor for dropout.
+        """
+        state = self.state
+        if not state.virtual_batch or not state.pending_steps:
+            return
+        steps = state.virtual_batch.kept_steps
+        statistics = {name: self.session.constant(name).copy() for name in self.file.running_statistic_names()}
+        mask_key = replace(state.mask_key)
+        try:
+            if state.virtual_batch.keeps_all_steps and (factors := term_factors(steps)):
+                self._repeat_steps(steps, factors)
+            else:
+                self.resize(steps[0].sized)
+                self._run(steps[0].batch, share=0)
+        finally:
+            if not self.session.damaged_weights:
+                self.set_constants(statistics)
+            state.mask_key = mask_key
+            if state.is_dropout_seeded:
+                self.seed_dropout(mask_key)
+
+    def _repeat_steps(self, steps: list[KeptStep], factors: list[list[float]]) -> None:
         """Run the steps again with the same dropout masks, and each term's sample weights multiplied by its factor."""
-        file = self.file
-        statistics = {name: self.session.constant(name).copy() for name in file.running_statistic_names()}
-        input_count = len(file.graph.inputs)
-        self.skip_dropout_masks(-len(corrections))
-        for step, factors in corrections:
+        terms, input_count = self.file.manifest.terms, len(self.file.graph.inputs)
+        self.skip_dropout_masks(-len(steps))
+        earlier_weight = 0.0
+        for step, step_factors in zip(steps, factors, strict=True):
             self.resize(step.sized)
-            scales = [factor for term, factor in zip(file.manifest.terms, factors, strict=False) if term.weights]
+            scales = [factor for term, factor in zip(terms, step_factors, strict=False) if term.weights]
             sample_weights = step.batch[input_count:] or [np.ones((), np.float32)] * len(scales)
-            scaled_weights = map(np.multiply, sample_weights, scales)
-            self._run([*step.batch[:input_count], *scaled_weights], before=None, after=None, step_weight=step.share)
-        self.set_constants(statistics)
+            batch = [*step.batch[:input_count], *map(np.multiply, sample_weights, scales)]
+            self._run(batch, share=share_of(step.fullness, earlier_weight), updates=step is steps[-1])
+            earlier_weight += step.fullness
 
     def discard_virtual_batch(self) -> None:
         """Drop the gradients of the virtual batch under way."""
-        if self.state.pending_steps:
-            self.rebuild(self.snapshot(), self.state.virtual_batch_size)
+        if self.state.virtual_batch:
+            self.state.virtual_batch.clear()
 
 
 def _skipping_added_nodes(callback: Callback | None) -> Callback | None:

@@ -31,7 +31,7 @@ from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.batching import filling
-from mslite_train.training.batching.data import Batch
+from mslite_train.training.batching.data import Arrays, Batch
 from mslite_train.training.batching.feeds import in_model_layout
 from mslite_train.training.batching.weighting import weight_feeds
 from mslite_train.training.best_weights import BestWeights
@@ -129,6 +129,7 @@ class _Run:
         self._writer = None if plan.checkpoint is None else CheckpointWriter(plan.checkpoint, trainer)
         self._signals = SaveOnSignal(self._save)
 
+        self._last_epoch_step = plan.data.steps - 1 if isinstance(plan.data, Arrays) else None  # A loader may not tell.
         self._first_step = record.steps
         self._last_recovery_step = record.steps
         self._saved_progress = self._progress()
@@ -207,15 +208,18 @@ class _Run:
             trainer.check_open()
             trainer.set_sample_count(batch.pool_size)
             weighed_count = None
-            if batch.sample_count < batch.interface.batch_size and short_batches.can_weigh_filling(trainer):
+            if batch.sample_count < batch.interface.batch_size and trainer.file.takes_sample_weights:
                 weighed_count = batch.sample_count
                 inputs = short_batches.with_weightless_filling(trainer, inputs, batch.interface, weighed_count)
             if batch.interface.sized is not trainer.session.sized:
                 trainer.resize(batch.interface.sized)
             trainer.session.keep_predictions(keeps_outputs)
             label_counts = trainer.loss_counts.for_batch(inputs, batch.interface.sized, weighed_count)
+            ends_epoch = record.epoch_steps == self._last_epoch_step
             try:
-                loss = trainer.step(inputs, read_outputs=read_outputs, weighed_count=weighed_count)
+                loss = trainer.step(
+                    inputs, read_outputs=read_outputs, weighed_count=weighed_count, ends_virtual_batch=ends_epoch
+                )
             except DivergenceError:
                 loss = math.nan
             except Error:

@@ -12,7 +12,6 @@ from torch_compare import assert_close, export, statistics
 from torchvision.ops import sigmoid_focal_loss
 
 import mslite_train as mt
-from mslite_train.capi.runtime import runtime
 from mslite_train.compiler.losses import BinaryCrossEntropy, CrossEntropy, Focal, Huber
 
 ROWS, STEPS, EPOCHS = 6, 4, 2
@@ -296,15 +295,13 @@ def test_fit_follows_pytorch(name, accumulate, resumed, tmp_path):
         assert_same(model, net)
 
 
-@pytest.mark.parametrize("plain", [False, True], ids=["scaled", "plain"])
+@pytest.mark.parametrize("tune", [True, False])
 @pytest.mark.parametrize(
     "name", ["all of those", "two counts", "two outputs, ignored and clipped", "ignored and decayed"]
 )
-def test_steps_that_are_left_over_make_a_whole_update(name, plain, tmp_path, monkeypatch):
-    if plain:
-        monkeypatch.setattr(runtime().extensions, "can_scale_gradients", False)
+def test_steps_that_are_left_over_make_a_whole_update(name, tune, tmp_path):
     net, x, path = prepared(script := SCRIPTS[name], tmp_path)
-    with mt.TrainModel(path, tune=not plain) as model:
+    with mt.TrainModel(path, tune=tune) as model:
         for _ in range(EPOCHS):
             model.set_virtual_batch(3)
             for rows in np.arange(N).reshape(STEPS, ROWS):

@@ -1,8 +1,8 @@
 """Builds the nodes that change the weights from their gradients: first clipping, then weight decay, then the step.
 
-Every change to a weight is made by an SGD or Adam node, because only those obey `learning_rate` and virtual batches at
-run time. The runtime gives all of them one learning rate, so each further optimizer's is a fixed multiple of the first
-one's. `w` is a weight here, and `dw` its gradient.
+Every change to a weight is made by an SGD or Adam node, because only those obey `learning_rate` at run time. The
+runtime gives all of them one learning rate, so each further optimizer's is a fixed multiple of the first one's.
+`w` is a weight here, and `dw` its gradient.
 """
 
 from __future__ import annotations
@@ -124,7 +124,7 @@ def _adam_updates(adam: Adam, gradients: Gradients, group: _GroupContext, *, ker
         gradients = {w: dw + w * decay for w, dw in gradients.items()}
 
     # The Adam nodes read what changes from step to step out of state tensors, and not from the nodes that compute it.
-    # The official library applies a virtual batch after the step, when only constants are still intact.
+    # The official library applies the C API's virtual batch after the step, when only constants are still intact.
     beta1, beta2 = map(float, adam.betas)
     power1 = group.scalar("beta1_power", 1)
     power2 = group.scalar("beta2_power", 1)

@@ -17,14 +17,10 @@ from mslite_train.training.batching.data import Arrays, Batch, Data
 
 def needs_weights_from_the_start(trainer: Trainer, data: Data) -> bool:
     """Whether to give the model inputs for sample weights before the first step, for the sake of a batch's filling."""
-    if not trainer.file.takes_sample_weights:
+    if not trainer.file.takes_sample_weights or not isinstance(data, Arrays):
         return False
-    if isinstance(data, Arrays):
-        interface, sample_count = data.interface, len(data.indices) % data.interface.batch_size
-    elif trainer.state.virtual_batch:  # A loader's short batch cannot be foreseen, and then it would be too late.
-        interface, sample_count = trainer.file.interface, 1
-    else:
-        return False
+    interface = data.interface
+    sample_count = len(data.indices) % interface.batch_size
     return sample_count > 0 and _training_interface(trainer, interface, sample_count).batch_size > sample_count
 
 
@@ -39,7 +35,7 @@ def for_training(trainer: Trainer, batch: Batch) -> Batch:
     if interface.batch_size == batch.sample_count:
         return batch._replace(interface=interface)
     generator = short_batches.filling_random(trainer)
-    return _filled(batch, interface, generator, avoids_copies=short_batches.can_weigh_filling(trainer))
+    return _filled(batch, interface, generator, avoids_copies=trainer.file.takes_sample_weights)
 
 
 def for_evaluation(trainer: Trainer, batch: Batch) -> Batch:
