@@ -23,7 +23,7 @@ from mslite_train.compiler.backends.builder import (
 from mslite_train.compiler.backends.program import Node, Program, Tensor, constant_tensor
 from mslite_train.compiler.backends.runtime_sizes import Dialect, single_node
 from mslite_train.compiler.backends.tflite import layers, recurrent
-from mslite_train.compiler.ir import FLOAT, INT, Graph, Op, QuantParams, Value, literal
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, Graph, Op, QuantParams, Value, literal
 from mslite_train.formats.tflite_schema import TYPES
 
 _TAKE_BOOLEANS = (ops.maximum, ops.minimum, ops.reshape, ops.cast)
@@ -42,6 +42,8 @@ class _Builder(Builder):
         return self.node("RESHAPE", x, _int32(x.shape), like=x)
 
     def decompose(self, y: Value) -> Value | None:
+        if y.op in (ops.reduce_max, ops.reduce_min) and y.dtype == BOOL:  # TFLite Micro reduces no integers.
+            return decompositions.through_floats(y)
         if decompositions.has_boolean_operand(y) and y.op not in _TAKE_BOOLEANS:
             return decompositions.through_integers(y)
         if decomposed := super().decompose(y):
