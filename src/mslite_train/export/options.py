@@ -93,8 +93,9 @@ def target_of(options: Options) -> Target:
         from mslite_train.compiler.backends import onnx
 
         return Target(onnx.emit, onnx.write, onnx.DIALECT, onnx.keeps, onnx.with_recurrent_layers)
+    ms_loops = ms.with_padded_loops if options.quantize == "full" else None
     return {
-        "ms": Target(ms.emit, ms.write, ms.DIALECT, ms.keeps),
+        "ms": Target(ms.emit, ms.write, ms.DIALECT, ms.keeps, ms_loops),
         "tflite": Target(tflite.emit, tflite.write, tflite.DIALECT, tflite.keeps, with_recurrent_loops),
         "c": Target(c.emit, c.write, with_recurrent_layers=with_recurrent_loops),
     }[options.format]

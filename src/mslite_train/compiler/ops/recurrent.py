@@ -7,6 +7,7 @@ the loop, up to the largest length if that is dynamic.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -281,18 +282,32 @@ def with_lengths_as_mask(
     return [where(unsqueeze(is_running, 2), sequence, 0), *states]
 
 
-def _unrolled(cell: Cell, inputs: RecurrentInputs) -> list[Value]:
+def with_largest_length(
+    layer: Callable[[Cell, RecurrentInputs], list[Value]], cell: Cell, inputs: RecurrentInputs
+) -> list[Value]:
+    """Return the results of a layer, from those that `layer` gives at the largest length, padded with masked steps."""
     if inputs.lengths:
-        return with_lengths_as_mask(_unrolled, cell, inputs)
+        return with_lengths_as_mask(functools.partial(with_largest_length, layer), cell, inputs)
     length = inputs.x.shape[0]
+    if not isinstance(length, Size):
+        return layer(cell, inputs)
     time_steps = example_of(length)
+    padding = {0: (0, time_steps - length)}
+    require(length <= time_steps, f"it takes at most {time_steps} steps")
+    x = pad_or_crop(inputs.x, padding)
+    mask = as_float(inputs.mask) if inputs.mask else full(inputs.x.shape[:2], 1, FLOAT)
+    # As a constant, each step's part of the mask would have to be computed again for each length.
+    sequence, *states = layer(cell, inputs._replace(x=x, mask=pad_or_crop(unfolded(mask), padding) > 0))
+    return [narrow(sequence, 0, 0, length), *states]
+
+
+def _unrolled(cell: Cell, inputs: RecurrentInputs) -> list[Value]:
+    return with_largest_length(_steps_one_by_one, cell, inputs)
+
+
+def _steps_one_by_one(cell: Cell, inputs: RecurrentInputs) -> list[Value]:
     x, mask = inputs.x, inputs.mask
-    if isinstance(length, Size):  # A shorter sequence is padded with masked steps.
-        padding = {0: (0, time_steps - length)}
-        require(length <= time_steps, f"it takes at most {time_steps} steps")
-        x = pad_or_crop(x, padding)
-        # As a constant, each step's part of the mask would have to be computed again for each length.
-        mask = pad_or_crop(unfolded(as_float(mask) if mask else full(inputs.x.shape[:2], 1, FLOAT)), padding) > 0
+    time_steps = example_of(x.shape[0])
     projected = project_input(inputs, x)
     states = initial_states(cell, inputs)
     hidden_states: dict[int, Value] = {}
@@ -302,8 +317,7 @@ def _unrolled(cell: Cell, inputs: RecurrentInputs) -> list[Value]:
             _check_unrolled_size([*inputs, projected, mask, *states], new_states, time_steps)
         states = new_states
         hidden_states[time] = states[0]
-    sequence = stack([hidden_states[time] for time in range(time_steps)], 0)
-    return [narrow(sequence, 0, 0, length), *states]
+    return [stack([hidden_states[time] for time in range(time_steps)], 0), *states]
 
 
 def _check_unrolled_size(step_inputs: Sequence[Value | None], step_outputs: Sequence[Value], time_steps: int) -> None:

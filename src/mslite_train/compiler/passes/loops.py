@@ -133,9 +133,13 @@ def with_loops_unrolled(graph: Graph) -> Graph:
                     steps_of[loop] = _copies_by_step(bodies[loop], y, copies)
                 x = y.inputs[y.attrs["of"]]
                 result = steps_of[loop][0 if loop.reverse else -1][x] if is_state(y) else sequence_of(x)
-            copies[y] = replace(result, quant_params=y.quant_params, name=y.name)
+            copies[y] = _quantized_like(result, y)
     outputs = {name: sequence_of(y) if y in loop_of else copies[y] for name, y in graph.outputs.items()}
     return replace(graph, outputs=outputs)
+
+
+def _quantized_like(x: Value, model: Value) -> Value:
+    return x if x.quant_params == model.quant_params else replace(x, quant_params=model.quant_params)
 
 
 def _copies_by_step(body: Sequence[Value], end: Value, outside: dict[Value, Value]) -> list[dict[Value, Value]]:
@@ -153,7 +157,7 @@ def _copies_by_step(body: Sequence[Value], end: Value, outside: dict[Value, Valu
             elif is_state(y):
                 copies[y] = states[y.attrs["of"]]
             else:
-                copies[y] = replace(ops.select(begin_inputs[y.attrs["of"]], 0, time), quant_params=y.quant_params)
+                copies[y] = _quantized_like(ops.select(begin_inputs[y.attrs["of"]], 0, time), y)
         states = [copies[x] for x in end.inputs[: loop.state_count]]
         steps[time] = copies
     return [steps[time] for time in times]

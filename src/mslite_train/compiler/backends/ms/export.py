@@ -5,16 +5,19 @@ The round trip through a `Program` lets `runtime_sizes.py` compute dynamic sizes
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from mslite_train.compiler import ops
 from mslite_train.compiler.backends.ms import lower_with_sizes
 from mslite_train.compiler.backends.ms.int8 import with_fake_quantization, with_int8_kernels
 from mslite_train.compiler.backends.program import Node, Program, Tensor, constant_tensor, unique_names
 from mslite_train.compiler.backends.runtime_sizes import Dialect, single_node
 from mslite_train.compiler.ir import INT, Graph, Role, Value
+from mslite_train.compiler.passes.loops import recurrent_loop, with_loops_unrolled, with_recurrent_loops
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.enums import DTYPES, TYPE_CODES, PadMode
 from mslite_train.formats.msfile.manifest import Manifest, read_manifest
@@ -44,7 +47,16 @@ def keeps(y: Value, quantize: object) -> bool:
     return not quantize
 
 
+def with_padded_loops(graph: Graph) -> Graph:
+    """Make each recurrent layer a loop over its largest length, which `emit` unrolls.
+
+    All steps then share their quantization parameters. A step's own would not suit the data of a shorter sequence.
+    """
+    return with_recurrent_loops(graph, functools.partial(ops.with_largest_length, recurrent_loop))
+
+
 def emit(graph: Graph) -> Program:
+    graph = with_loops_unrolled(graph)
     is_int8 = any(x.quant_params and x.depends_on_inputs for x in graph.values())
     if is_int8:
         graph = with_fake_quantization(graph)

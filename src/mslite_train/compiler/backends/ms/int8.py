@@ -87,6 +87,8 @@ def with_int8_kernels(graph: Graph) -> Graph:
     int8_before = {node.outputs[0]: node.inputs[0] for node in casts if node.attrs["src_t"] == _INT8}
     int8_after = {node.inputs[0]: node.outputs[0] for node in casts if node.attrs["dst_t"] == _INT8}
     nodes: dict[int, Node] = {}  # By their first output.
+    # The indices of int8 layers' weights and biases. The steps of a recurrent layer share theirs.
+    layer_constants: dict[object, tuple[int, int]] = {}
     for node in graph.nodes:
         if node.outputs[0] in nodes:  # It is a cast to int8, whose output an int8 node now writes.
             continue
@@ -98,13 +100,14 @@ def with_int8_kernels(graph: Graph) -> Graph:
         elif result and reader_counts[node.outputs[0]] == 1 and _has_int8_kernel(node, input_tensors, tensors[result]):
             if node.op in _LAYERS:
                 x, weights = input_tensors[:2]
-                bias = input_tensors[2] if len(input_tensors) > 2 else None
-                bias_index = len(tensors)
-                tensors.append(_int32_bias(x, weights, bias, node.name, tensors[result].shape[-1]))
-                # The weights are copied: a float node may read them too, and would have them dequantized in place.
-                weights_index = len(tensors)
-                tensors.append(replace(weights, name=f"{node.name}/weights"))
-                inputs[1:] = weights_index, bias_index
+                key = *inputs[1:], str(x.quantization)
+                if key not in layer_constants:
+                    bias = input_tensors[2] if len(input_tensors) > 2 else None
+                    layer_constants[key] = len(tensors) + 1, len(tensors)
+                    tensors.append(_int32_bias(x, weights, bias, node.name, tensors[result].shape[-1]))
+                    # The weights are copied: a float node may read them too, and would have them dequantized in place.
+                    tensors.append(replace(weights, name=f"{node.name}/weights"))
+                inputs[1:] = layer_constants[key]
             node = replace(node, inputs=tuple(inputs), outputs=(result,), quantization=Quantization.ALL)
         nodes[node.outputs[0]] = node
     return prune(graph.edited(tensors, nodes.values()), ())

@@ -21,7 +21,7 @@ from mslite_train.compiler.passes.loops import recurrent_loop, with_recurrent_lo
 
 OPERATORS = ("RNN", "GRU", "LSTM")
 # The format names more activations, but most runtimes have only these.
-_ACTIVATIONS = {("sigmoid",): "Sigmoid", ("tanh",): "Tanh", ("relu",): "Relu"}
+_ACTIVATIONS: dict[object, str] = {("sigmoid",): "Sigmoid", ("tanh",): "Tanh", ("relu",): "Relu"}
 _GATE_ORDER = "iofc"
 
 
@@ -125,7 +125,7 @@ def _emit_layer(builder: Builder, y: Value, *inputs: Value) -> Tensor:
             [Tensor(shape, FLOAT) for shape in _result_shapes(inputs[0], cell, units)],
             hidden_size=units,
             direction="reverse" if cell.reverse else "forward",
-            activations=[name for key in cell.activations for known, name in _ACTIVATIONS.items() if key == known],
+            activations=[_ACTIVATIONS[activation] for activation in cell.activations],
             linear_before_reset=int(cell.reset_after) if cell.kind == "gru" else None,
         )
 
