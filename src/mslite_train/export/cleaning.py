@@ -31,6 +31,8 @@ def clean(graph: Graph, options: Options) -> Graph:
     if quantize == "full":
         graph = rewrite(graph, _decompose_hard_sigmoid)
     graph = layout.without_transposes(without_common_subexpressions(graph))
+    if format == "tflite":
+        graph = layout.with_resizes_of_images(graph)
     # The other formats keep a dense layer's weights as they were, under their names.
     may_rearrange_weights = format in ("tflite", "c")
     if may_rearrange_weights:

@@ -259,6 +259,38 @@ def _product(b, x):
     return ops.reduce_prod(ops.tanh(x) * spread + 1, axes=b.axes(x)[:2])
 
 
+def _norm(b, x):
+    x = b.untied(x)
+    axes = tuple(b.random.permutation(b.axes(x)).tolist())
+    channels = x.shape[axes[-1]]
+    groups = b.choice(1, math.gcd(channels, 6)) if isinstance(channels, int) else 1
+    weight_axes = b.choice(axes, axes[-1:], (b.axis(x),))
+    shape = ops.with_sizes((1,) * x.rank, weight_axes, [x.shape[axis] for axis in weight_axes])
+    scale, shift = (b.parameter(*shape) if b.choice(0, 1, 1) else None for _ in range(2))
+    return ops.normalize(x, axes, 0.1, scale, shift, centre=b.choice(True, True, False), groups=groups)
+
+
+def _attention(b, x):
+    x = ops.with_rank(x, max(x.rank, 2))
+    keys = x + b.parameter(*x.shape)
+    values = b.choice(ops.tanh(x), b.parameter(x.shape[-2], b.number(1, 4)))
+    scores_shape = (*x.shape[:-1], x.shape[-2])
+    bias, noise = (b.parameter(*(b.choice(1, size) for size in scores_shape[-3:])) for _ in range(2))
+    inputs = ops.AttentionInputs(x, keys, values, b.choice(None, bias), b.choice(None, noise > -0.3))
+    return ops.attend(inputs, 0.3, masked_score=-20)
+
+
+def _resize(b, x):
+    x = b.image(x)
+    method = {"mode": b.choice(*ops.RESIZE_MODES), "coordinates": b.choice(*ops.ONNX_COORDINATES)}
+    method["rounding"] = b.choice(*ops.ROUNDINGS)
+    by_axis = {}
+    for axis in b.choice((1, 2), (1, 2), (2, 3), (2,)):
+        length = x.shape[axis]
+        by_axis[axis] = ops.AxisResize(length, b.choice(2 * length, length + 1, b.number(1, 4)), **method)
+    return ops.resize_axes(x, by_axis)
+
+
 def _unary(op, **attrs):
     return lambda b, x: op(b.untied(x), **attrs)
 
@@ -317,4 +349,7 @@ MOVES = _ANY_RANK | {
     ops.average_pool: _pool(ops.average_pool),
     ops.batch_norm: _batch_norm,
     ops.recurrent: _recurrent,
+    ops.norm: _norm,
+    ops.attention: _attention,
+    ops.resize: _resize,
 }

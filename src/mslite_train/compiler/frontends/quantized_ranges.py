@@ -62,7 +62,7 @@ def clip_to_range(x: Value, low: float, high: float) -> Value:
 
 
 def _known_range(x: Value) -> tuple[float, float]:
-    while x.op in _KEEP_RANGE:
+    while x.op in _KEEP_RANGE or ops.is_averaging_resize(x):
         x = x.inputs[0]
     if "quantized" in x.attrs:  # It is an input that the source took as integers.
         return float_range(*x.attrs["quantized"])

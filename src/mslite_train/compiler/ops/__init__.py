@@ -6,6 +6,7 @@ gradient or backend support of their own.
 """
 
 # ruff: noqa: F403
+from mslite_train.compiler.ops.attention import *
 from mslite_train.compiler.ops.composites import *
 from mslite_train.compiler.ops.contractions import *
 from mslite_train.compiler.ops.foreign import *
@@ -14,10 +15,12 @@ from mslite_train.compiler.ops.indexing import *
 from mslite_train.compiler.ops.layers import *
 from mslite_train.compiler.ops.lookups import *
 from mslite_train.compiler.ops.movement import *
+from mslite_train.compiler.ops.norms import *
 from mslite_train.compiler.ops.pointwise import *
 from mslite_train.compiler.ops.recurrent import *
 from mslite_train.compiler.ops.reductions import *
 from mslite_train.compiler.ops.resampling import *
+from mslite_train.compiler.ops.resizing import *
 from mslite_train.compiler.ops.sizes import *
 from mslite_train.compiler.ops.spatial import *
 from mslite_train.compiler.ops.updates import *

@@ -223,14 +223,6 @@ def log_sum_exp(x: Value, axes: Iterable[int]) -> Value:
     return log(reduce(reduce_sum, exp(x - shift), axes)) + shift
 
 
-def normalize(x: Value, axes: Iterable[int], epsilon: float, *, centre: bool = True) -> Value:
-    """Return the layer norm of `x` without scale and shift, or the RMS norm if `centre` is false."""
-    axes = list(axes)
-    if centre:
-        x = x - reduce(reduce_mean, x, axes)
-    return x / sqrt(reduce(reduce_mean, square(x), axes) + epsilon)
-
-
 def arg_extreme(x: Value, axis: int, *, largest: bool, last: bool = False) -> Value:
     """Return argmax or argmin, with the axis kept. NaN counts as the extreme. The first of a tie wins, or the last."""
     axis = normalize_axis(axis, x.rank)

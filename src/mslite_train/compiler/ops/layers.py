@@ -33,14 +33,14 @@ def _infer_matmul(a: Value, b: Value, flips: tuple[bool, bool]) -> tuple[Shape, 
     raise ModelError(f"it cannot multiply the shapes {a.shape} and {b.shape}")
 
 
-def _is_matrix_transpose(x: Value) -> bool:
+def is_matrix_transpose(x: Value) -> bool:
     return x.op is transpose and x.attrs["order"] == (*range(x.rank - 2), x.rank - 1, x.rank - 2)
 
 
 def _simplify_matmul(a: Value, b: Value, flips: tuple[bool, bool]) -> Value | None:
     """Fold a transpose of an operand's last two axes into `flips`."""
-    a_is_transposed = _is_matrix_transpose(a)
-    b_is_transposed = _is_matrix_transpose(b)
+    a_is_transposed = is_matrix_transpose(a)
+    b_is_transposed = is_matrix_transpose(b)
     if not (a_is_transposed or b_is_transposed):
         return None
     return matmul(

@@ -1,4 +1,4 @@
-"""Image resizing and grid sampling, as weighted sums of gathers. A tap is one of the pixels that a sample reads."""
+"""Sampling along an axis and on a grid, as weighted sums of gathers. A tap is one of the pixels that a sample reads."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mslite_train.compiler.ir import INT, Array, Operand, Shape, Value, literal, require
-from mslite_train.compiler.ir.sizes import exact_quotient, example_of, is_dynamic, larger
+from mslite_train.compiler.ir import INT, Array, Operand, Value, literal, require
+from mslite_train.compiler.ir.sizes import exact_quotient, is_dynamic, larger
 from mslite_train.compiler.ops.functions import clip, modulo
 from mslite_train.compiler.ops.indexing import gather_at
 from mslite_train.compiler.ops.lookups import take, take_along
@@ -17,7 +17,6 @@ from mslite_train.compiler.ops.movement import expand, select, unsqueeze, view
 from mslite_train.compiler.ops.pointwise import absolute, cast, floor, maximum, minimum, rint, where
 from mslite_train.compiler.ops.reductions import shape_along
 from mslite_train.compiler.ops.sizes import arange
-from mslite_train.limits import MAX_TENSOR_BYTES
 
 _PYTORCH_CUBIC_COEFFICIENT = -0.75
 
@@ -115,36 +114,6 @@ def sample_smoothly(x: Value, axis: int, positions: Positions, *, cubic: float |
         indices = minimum(maximum(above + shift, 0), x.shape[axis] - 1)
         terms.append(take(x, indices, axes=(axis,), frozen=None) * view(weight, *shape_along(axis, x.rank)))
     return sum(terms[1:], terms[0])
-
-
-def _resize_dynamic_axis(x: Value, axis: int, size: int, *, linear: bool, half_pixels: bool, corners: bool) -> Value:
-    if corners:
-        positions = Positions.for_corners(size, x.shape[axis])
-    else:
-        positions = Positions.for_scale(size, size, x.shape[axis], half_pixels=half_pixels)
-    if linear:
-        return sample_smoothly(x, axis, positions, cubic=None)
-    return sample_nearest(x, axis, positions.shifted(1) if corners or half_pixels else positions)
-
-
-def resize_images(x: Value, sizes: Shape, *, linear: bool, half_pixels: bool, corners: bool = False) -> Value:
-    """Resize channels-last images as TensorFlow does: bilinear or nearest. `corners` is its `align_corners`."""
-    centre = 0.5 if half_pixels else 0.0
-    for axis, size in enumerate(sizes, 1):
-        require(0 < example_of(size) <= MAX_TENSOR_BYTES // 64, f"it cannot resize to {sizes}")
-        length = x.shape[axis]
-        if is_dynamic([length, size]) and not (corners and half_pixels):
-            x = _resize_dynamic_axis(x, axis, size, linear=linear, half_pixels=half_pixels, corners=corners)
-            continue
-        # The positions are computed in float32, so that they round to the same pixels as TensorFlow's.
-        scale = np.float32(length - 1) / (size - 1) if corners and size > 1 else np.float32(length) / size
-        positions = (np.arange(size, dtype=np.float32) + np.float32(centre)) * np.float32(scale)
-        if linear:
-            x = interpolate(x, axis, positions - centre, cubic=None, width=1, inside_only=False)
-        else:
-            nearest = np.floor(positions + 0.5) if corners else np.floor(positions)
-            x = gather_at(x, axis, nearest.clip(0, length - 1))
-    return x
 
 
 def _apply_padding_mode(position: Value, size: int, padding: str, corners: bool) -> Value:

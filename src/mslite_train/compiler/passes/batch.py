@@ -105,7 +105,7 @@ def _batch_sized_operands(
     Examples are a recurrent layer's initial state, a class token that is tiled over the batch, and a random mask.
     """
     assert y.op
-    broadcasts = y.op.elementwise or y.op is ops.matmul
+    broadcasts = y.op.elementwise or y.op in (ops.matmul, ops.attention)
     for position, x in enumerate(y.inputs):
         if x in layouts:
             continue

@@ -69,7 +69,12 @@ def _is_rescaled(mask: Value, keep: float, readers: Mapping[Value, list[Value]])
 
 
 def without_dropout(graph: Graph) -> Graph:
-    return rewrite(graph, lambda y, inputs: inputs[0] if y.op is ops.dropout else None)
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if y.op is ops.attention:
+            return rebuild(y, inputs, keep=1.0)
+        return inputs[0] if y.op is ops.dropout else None
+
+    return rewrite(graph, rule)
 
 
 def without_common_subexpressions(graph: Graph) -> Graph:
@@ -84,7 +89,7 @@ def without_common_subexpressions(graph: Graph) -> Graph:
         return x.dtype, x.shape, hashlib.sha256(x.literal_data.tobytes()).digest()
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if not (y.op and y.op.compute) or y.op.random:
+        if not (y.op and y.op.compute) or y.op.random or (y.op is ops.attention and y.attrs["keep"] < 1):
             return None
         key = y.op, y.phase, *map(input_key, inputs), *y.attrs.items()
         if key not in nodes:

@@ -42,7 +42,7 @@ def expand_composites(graph: Graph, expand: Expansion) -> Graph:
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
         if not (y.op and y.op.decompose):
             return None
-        key = ops.node_key(y, inputs)
+        key = ops.node_key(y, inputs) if "of" in y.attrs else y  # Equal nodes may differ in their dropout.
         if key not in results:
             results[key] = expand(y, inputs)
         node_results = results[key]
@@ -59,9 +59,15 @@ def decomposition(y: Value, inputs: Sequence[Value]) -> Sequence[Value]:
 
 
 def _listed_decomposition(y: Value, inputs: Sequence[Value]) -> Sequence[Value]:
-    if y.op is not ops.recurrent or not y.depends_on_inputs:
+    if not y.depends_on_inputs or y.op not in (ops.recurrent, ops.norm, ops.attention):
         return decomposition(y, inputs)
-    listed = ops.ListedComposite(y.op.name, ops.node_attributes(y))
+    assert y.op
+    options = {name: item for name, item in ops.node_attributes(y).items() if name != "onnx_opset"}
+    listed = ops.ListedComposite(y.op.name, options)
+    if y.op is ops.norm:
+        return ops.with_boundaries(listed, lambda *marked: decomposition(y, marked), inputs)
+    if y.op is ops.attention:
+        return _listed_attention(y, ops.AttentionInputs.of(inputs), listed)
 
     def listed_layer(cell: ops.Cell, layer_inputs: ops.RecurrentInputs) -> list[Value]:
         operands = list(map(ops.or_empty, layer_inputs))
@@ -70,3 +76,12 @@ def _listed_decomposition(y: Value, inputs: Sequence[Value]) -> Sequence[Value]:
     cell, layer_inputs = ops.cell_of(y), ops.RecurrentInputs.of(inputs)
     layer = functools.partial(ops.with_lengths_as_mask, listed_layer) if layer_inputs.lengths else listed_layer
     return layer(cell, layer_inputs)
+
+
+def _listed_attention(y: Value, inputs: ops.AttentionInputs, listed: ops.ListedComposite) -> Sequence[Value]:
+    """A boundary must cost no nodes. So the masks get none, which would keep the writer from storing them compactly."""
+    projections = inputs.queries, inputs.keys, inputs.values
+    masks = ops.or_empty(inputs.bias), ops.or_empty(inputs.mask)
+    if any(map(ops.is_matrix_transpose, projections)):  # The matmul takes it over, unless a boundary is in between.
+        return decomposition(y, [*projections, *masks])
+    return ops.with_boundaries(listed, lambda *marked: decomposition(y, [*marked, *masks]), projections)

@@ -46,7 +46,8 @@ def _sink_transpose(last_axis_only: Container[Op], y: Value, inputs: tuple[Value
         attrs["shape"] = tuple(y.shape[axis] for axis in ops.inverse_permutation(order))
     if y.op in last_axis_only and attrs["axes"] != (y.rank - 1,):
         return None
-    untransposed = [_untranspose(x, order, broadcasts=y.op.elementwise) for x in data_inputs]
+    broadcasts = y.op.elementwise or y.op is ops.norm
+    untransposed = [_untranspose(x, order, broadcasts=broadcasts) if ops.if_given(x) else x for x in data_inputs]
     return ops.permute(rebuild(y, [*untransposed, *inputs[len(data_inputs) :]], **attrs), order)
 
 
@@ -131,6 +132,23 @@ def without_transpose_before_dense(graph: Graph) -> Graph:
         by_unit = weights if y.attrs["flips"][1] else ops.permute(weights, (1, 0))
         reordered = ops.permute(ops.view(by_unit, -1, *transposed.shape[1:]), ops.inverse_permutation(order))
         return ops.numpy_matmul(ops.view(image, *flat.shape), ops.view(reordered, -1, flat.shape[1]), flip_b=True)
+
+    return rewrite(graph, rule)
+
+
+def with_resizes_of_images(graph: Graph) -> Graph:
+    """Make each resize work on the height and width of (batch, height, width, channels). It must have room for that."""
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if y.op is not ops.resize or (y.rank == 4 and {1, 2}.issuperset(y.attrs["axes"])):
+            return None
+        axes = y.attrs["axes"]
+        batch_axis, channel_axis, *other_axes = (axis for axis in range(y.rank) if axis not in axes)
+        order = (batch_axis, *sorted([*axes, *other_axes]), channel_axis)
+        added = (1,) if y.rank == 3 else ()  # A sequence is an image of one row.
+        images = ops.unsqueeze(ops.permute(inputs[0], order), *added)
+        resized = rebuild(y, [images], axes=tuple(order.index(axis) + len(added) for axis in axes))
+        return ops.permute(ops.squeeze(resized, *added), ops.inverse_permutation(order))
 
     return rewrite(graph, rule)
 

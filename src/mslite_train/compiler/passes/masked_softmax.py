@@ -2,6 +2,7 @@
 
 A kernel would fail or be wrong on such a row, and its gradient would be NaN. So the softmax gets zeros for that row,
 and its result is then set to what the source computes: NaN, or zeros if the source replaces that NaN with zeros.
+The composite `attention` gets a bias of zeros for such a row, and the same is done to its result.
 """
 
 from __future__ import annotations
@@ -9,18 +10,21 @@ from __future__ import annotations
 import math
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Role, Value, literal, rebuild, rewrite
+from mslite_train.compiler.ir import Graph, Op, Role, Value, literal, rebuild, rewrite
 
 _OPS_THAT_PASS_INFINITY = (
     *(ops.subtract, ops.multiply, ops.divide, ops.negative, ops.minimum, ops.cast, ops.straight_through),
-    *(ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat, ops.take, ops.max_pool),
+    *(ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat, ops.take, ops.max_pool, ops.resize),
 )
+# Says that the `attention` which it reads gives zeros for a fully masked row. It lasts only until this pass.
+zero_masked_rows = Op("zero_masked_rows", lambda x: (x.shape, x.dtype), compute=None)
 
 
 def with_safe_masked_softmax(graph: Graph) -> Graph:
-    """Protect each softmax that a mask may reach. A fully masked row passes no gradient."""
+    """Protect each softmax and attention that a mask may reach. A fully masked row passes no gradient."""
     masked = _MaskedPositions()
     zero_filled: dict[Value, Value] = {}  # For each softmax, its variant with zeros in place of NaN.
+    zero_filled_attention: dict[Value, Value] = {}
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value:
         if y.op is ops.softmax:
@@ -28,6 +32,12 @@ def with_safe_masked_softmax(graph: Graph) -> Graph:
             with_nan, with_zeros = _safe_softmax(y, scores, masked.of(scores))
             zero_filled[with_nan] = with_zeros
             return with_nan
+        if y.op is ops.attention:
+            with_nan, with_zeros = _safe_attention(y, ops.AttentionInputs.of(inputs), masked)
+            zero_filled_attention[with_nan] = with_zeros
+            return with_nan
+        if y.op is zero_masked_rows:
+            return zero_filled_attention[inputs[0]]
         if y.op is ops.where and inputs[2] in zero_filled:  # It may be where(p != p, 0, p).
             condition, fill, p = inputs
             if condition.op is ops.not_equal and condition.inputs == (p, p) and fill.fill_value == 0:
@@ -45,11 +55,31 @@ def _safe_softmax(softmax: Value, scores: Value, is_masked: Value) -> tuple[Valu
     if _is_never(is_empty_row):
         result = rebuild(softmax, [scores])
         return result, result
-    dtype = scores.dtype
-    safe_scores = ops.maximum(scores, ops.where(is_empty_row, 0, literal(-math.inf, dtype)))
-    probabilities = rebuild(softmax, [ops.straight_through(safe_scores, scores)])
-    with_zeros = probabilities * ops.where(is_empty_row, 0, literal(1, dtype))
-    return with_zeros + ops.where(is_empty_row, math.nan, literal(0, dtype)), with_zeros
+    return _with_nan_and_with_zeros(rebuild(softmax, [_without_empty_rows(scores, is_empty_row)]), is_empty_row)
+
+
+def _safe_attention(attention: Value, inputs: ops.AttentionInputs, masked: _MaskedPositions) -> tuple[Value, Value]:
+    """Like `_safe_softmax`. Only the bias can be minus infinity, and only where the mask lets it through."""
+    is_masked = masked.of(inputs.bias) if inputs.bias else literal(False)
+    if inputs.mask and not _is_never(is_masked):
+        is_masked = ops.minimum(inputs.mask, is_masked)
+    is_empty_row = ops.reduce(ops.reduce_min, ops.with_rank(is_masked, attention.rank), [-1])
+    if not inputs.bias or _is_never(is_empty_row):
+        result = rebuild(attention, list(map(ops.or_empty, inputs)))
+        return result, result
+    is_empty_row = ops.squeeze(is_empty_row, *range(attention.rank - len(inputs.scores_shape)))
+    inputs = inputs._replace(bias=_without_empty_rows(inputs.bias, is_empty_row))
+    return _with_nan_and_with_zeros(rebuild(attention, list(map(ops.or_empty, inputs))), is_empty_row)
+
+
+def _without_empty_rows(scores: Value, is_empty_row: Value) -> Value:
+    safe_scores = ops.maximum(scores, ops.where(is_empty_row, 0, literal(-math.inf, scores.dtype)))
+    return ops.straight_through(safe_scores, ops.expand(scores, safe_scores.shape))
+
+
+def _with_nan_and_with_zeros(y: Value, is_empty_row: Value) -> tuple[Value, Value]:
+    with_zeros = y * ops.where(is_empty_row, 0, literal(1, y.dtype))
+    return with_zeros + ops.where(is_empty_row, math.nan, literal(0, y.dtype)), with_zeros
 
 
 class _MaskedPositions:

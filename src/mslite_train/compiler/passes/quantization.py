@@ -265,7 +265,7 @@ class _Quantizer:
         is_plain_pool = core.op is ops.average_pool and core.attrs["window"].has_same_or_valid_pads(
             core.inputs[0].shape[1:3]
         )
-        if core.op in _SAME_PARAMS_OPS or pads_with_zeros or is_plain_pool:
+        if core.op in _SAME_PARAMS_OPS or pads_with_zeros or is_plain_pool or ops.is_averaging_resize(core):
             return input_params[0]
         last_axis = (y.rank - 1,)
         if core.op in _FIXED_PARAMS and core.attrs.get("axes", last_axis) == last_axis:

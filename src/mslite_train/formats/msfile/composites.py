@@ -8,6 +8,9 @@ The kinds, each with its operands and then its results:
 
 - `recurrent`: the compiler's `RecurrentInputs`, with a mask of floats and no lengths. The sequence, the last hidden
   state and the last cell state. The options are the fields of `Cell`.
+- `norm`: x, the scale and the shift. The result. The options are the attributes of the compiler's `norm`.
+- `attention`: queries, keys and values. The result. The options are `scale`, `masked_score` and `keep`. Its nodes may
+  also read a bias or a mask for the scores, which the entry does not name.
 - `cross_entropy`: logits of the shape (samples, classes), and labels. Each sample's loss.
 - `tanh`: x. Its tanh.
 - `max_pool`: images. What the one `MaxPoolFusion` node in between would give for them.

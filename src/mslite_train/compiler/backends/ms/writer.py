@@ -145,6 +145,7 @@ class Writer:
         self.outputs_of: dict[object, tuple[int, ...]] = {}  # All outputs of the nodes that have several.
         self.bool_tensors: dict[Value, int] = {}  # The tensors of bool that comparisons gave.
         self._composites = CompositeList()
+        self._node_results: set[Value] = set()  # The values for which a node with that one output was added.
         self.sized = graph.has_baked_sizes  # Whether the file holds for its present input sizes only.
         self.inputs = [self._input(x) for x in graph.inputs]
         self._indices: dict[Value, int] = {}
@@ -243,8 +244,7 @@ class Writer:
         """Emit a `boundary`. What a composite computes must be a tensor of its own, so that a kernel can write it."""
         index = self[x]
         is_computed = y.attrs["side"] in ("results", "operand_gradients")
-        is_latest_result = bool(self.nodes) and self.nodes[-1].outputs == (index,)
-        if is_computed and not (is_latest_result and self.reader_counts[x] == 1 and x.op is not ops.boundary):
+        if is_computed and not (x in self._node_results and self.reader_counts[x] == 1 and x.op is not ops.boundary):
             index = self.copy(index)
         self._composites.add(y.attrs["listed"], y.attrs["side"], y.attrs["position"], index)
         return index
@@ -307,6 +307,8 @@ class Writer:
                 y.op is not ops.uniform, f"its layer {y.layer!r} draws numbers for neither dropout nor stochastic depth"
             )
             self._indices[y] = emitters[y.op](self, y, *y.inputs)
+            if self._indices[y] >= first_new_index and self.nodes and self.nodes[-1].outputs == (self._indices[y],):
+                self._node_results.add(y)
             has_own_tensor = self._indices[y] >= first_new_index or y.attrs.get("side") == "results"
             if y.name and y.phase is Phase.FORWARD and has_own_tensor and y.dtype != BOOL:
                 self._preferred_names[self._indices[y]] = y.name.replace("\0", "")

@@ -12,11 +12,14 @@ from mslite_train.compiler.backends.onnx import records, recurrent
 from mslite_train.compiler.backends.onnx.protobuf import Message
 from mslite_train.compiler.backends.program import ABSENT, Node, Program, Tensor, merge_equal_constants, unique_names
 from mslite_train.compiler.ir import Role, require
+from mslite_train.compiler.ops import FIRST_OPSET_WITH_ATTENTION
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Manifest, Metadata
 from mslite_train.limits import MAX_FILE_BYTES
 
 _OPSET = 18
 _IR_VERSION = 8
+_NEWER_OPERATORS = ("RMSNormalization", "Attention")  # `composites.py` says when a file has them.
+_NEWER_IR_VERSION = 11
 _BYTES_PER_TENSOR = 256  # An estimate of what a tensor's name, shape and node take.
 
 
@@ -80,4 +83,6 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and an ONNX file holds {MAX_FILE_BYTES}")
     graph = encoder.graph(program, "net", [x for x in encoder.tensors if x.data is not None])
     properties = {} if trained.metadata == Metadata() else {METADATA_KEY: json.dumps(asdict(trained.metadata))}
-    return [b"".join(records.model(graph, _IR_VERSION, _OPSET, "mslite-train", properties))]
+    is_newer = any(node.op in _NEWER_OPERATORS for node in program.nodes)
+    versions = (_NEWER_IR_VERSION, FIRST_OPSET_WITH_ATTENTION) if is_newer else (_IR_VERSION, _OPSET)
+    return [b"".join(records.model(graph, *versions, "mslite-train", properties))]

@@ -19,9 +19,9 @@ from mslite_train.compiler.backends.builder import (
     elementwise_emitter,
     extremum_emitter,
 )
-from mslite_train.compiler.backends.onnx import forms, recurrent
+from mslite_train.compiler.backends.onnx import composites, forms, recurrent
 from mslite_train.compiler.backends.onnx.records import data_type
-from mslite_train.compiler.backends.program import Node, Program, Tensor, constant_tensor
+from mslite_train.compiler.backends.program import ABSENT, Node, Program, Tensor, constant_tensor
 from mslite_train.compiler.backends.runtime_sizes import Dialect, single_node
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Op, QuantParams, Value, literal
 from mslite_train.compiler.ir.sizes import is_dynamic
@@ -136,7 +136,8 @@ def _layer(builder: _Builder, y: Value, x: Value, *weights: Value) -> Tensor:
             else:
                 filters = builder.shared((filters, 1), replace(filters, shape=shape, data=filters.data[:, :, 0]))
         weights = (filters, *weights[1:])
-    return builder.node(y.attrs["kind"], x, *weights, **settings)
+    optional = (ABSENT if weight.shape == (0,) else weight for weight in weights)
+    return builder.node(y.attrs["kind"], x, *optional, **settings)
 
 
 def _matmul(builder: _Builder, y: Value, *factors: Value) -> Tensor:
@@ -257,7 +258,7 @@ _Builder.emitters = _EMITTERS | recurrent.EMITTERS
 
 
 def emit(graph: Graph) -> Program:
-    graph = forms.with_onnx_layers(graph)
+    graph = composites.with_onnx_operators(forms.with_onnx_layers(graph))
     return _Builder(graph).build(forms.unfused_layers(graph))
 
 

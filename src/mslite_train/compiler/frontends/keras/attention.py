@@ -1,4 +1,4 @@
-"""The rule for Keras's MultiHeadAttention, which builds it from matmuls and a softmax. `call.py` explains rules."""
+"""The rule for Keras's MultiHeadAttention. `call.py` explains rules."""
 
 from __future__ import annotations
 
@@ -39,16 +39,21 @@ def _attention(
     q = _project_to_heads(call, "query", query.value, key_dim, penalty)
     k = _project_to_heads(call, "key", key.value, key_dim, penalty)
     v = _project_to_heads(call, "value", value.value, call.get("value_dim", key_dim), penalty)
-    scores = ops.numpy_matmul(q * (1 / math.sqrt(key_dim)), k, flip_b=True)
     allowed = _combine_masks(query, value, key, attention_mask, is_causal=use_causal_mask)
-    if allowed:
-        require(rank == 3, "it has a mask, and more than one axis of steps")
-        scores = ops.where(allowed, scores, MASKED_LOGIT)
-    probabilities = ops.softmax(scores, axes=(3,))
+    require(not allowed or rank == 3, "it has a mask, and more than one axis of steps")
+    inputs = ops.AttentionInputs(q, k, v, mask=allowed)
+    scale = 1 / math.sqrt(key_dim)
     # Keras 3 has two implementations, and the one for these cases also zeroes the masked probabilities.
-    if allowed and (dropout_rate or return_attention_scores) and not call.is_keras_2:
-        probabilities = ops.where(allowed, probabilities, 0)
-    context = ops.numpy_matmul(call.dropout(probabilities, dropout_rate), v)
+    zeroes_masked = (dropout_rate or return_attention_scores) and not call.is_keras_2
+    if return_attention_scores:
+        probabilities = ops.attention_weights(inputs, scale, MASKED_LOGIT)
+        if allowed and zeroes_masked:
+            probabilities = ops.where(allowed, probabilities, 0)
+        context = ops.numpy_matmul(call.dropout(probabilities, dropout_rate), v)
+    else:
+        context = ops.attend(inputs, scale, masked_score=MASKED_LOGIT, keep=_keep_probability(call, dropout_rate))
+        if allowed and zeroes_masked:  # That changes only the queries whose keys are all masked.
+            context = context * ops.reduce(ops.reduce_max, ops.as_float(allowed), [-1])
     y = _project_output(call, context, query.value)
     call.penalize(y, *penalty)
     output = MaskedValue(y, query.mask)
@@ -56,6 +61,13 @@ def _attention(
         return output
     shape = (*probabilities.shape[:2], *query.value.shape[1:-1], *key.value.shape[1:-1])
     return [output, MaskedValue(ops.view(probabilities, *shape))]
+
+
+def _keep_probability(call: Call, dropout_rate: float) -> float:
+    if call.is_inference or not dropout_rate:
+        return 1.0
+    call.check_training_is_not_forced("draws random numbers")
+    return 1 - dropout_rate
 
 
 def _take_masks(

@@ -82,10 +82,9 @@ def _weight_along(call: Call, name: str, x: Value, axes: Sequence[int]) -> Value
     return ops.view(weight, *(x.shape[axis] if axis in axes else 1 for axis in range(min(axes, default=0), x.rank)))
 
 
-def _affine(call: Call, x: Value, axes: Sequence[int]) -> Value:
+def _scale_and_shift(call: Call, x: Value, axes: Sequence[int]) -> list[Value | None]:
     call.ignore("scale", "center")
-    x = x * _weight_along(call, "gamma", x, axes) if "gamma" in call.layer.weights else x
-    return x + _weight_along(call, "beta", x, axes) if "beta" in call.layer.weights else x
+    return [_weight_along(call, name, x, axes) if name in call.layer.weights else None for name in ("gamma", "beta")]
 
 
 def _batch_norm(call: Call, masked: MaskedValue, mask: MaskedValue | None = None) -> MaskedValue:
@@ -116,26 +115,26 @@ def _layer_norm(call: Call, x: Value) -> Value:
     epsilon = call.get("epsilon")
     if call.get("rms_scaling"):  # In spite of its name, it divides by the deviation.
         variance = ops.reduce(ops.reduce_mean, ops.square(x - ops.reduce(ops.reduce_mean, x, axes)), axes)
-        return _affine(call, x / ops.sqrt(variance + epsilon), axes)
-    return _affine(call, ops.normalize(x, axes, epsilon), axes)
+        return ops.scale_and_shift(x / ops.sqrt(variance + epsilon), *_scale_and_shift(call, x, axes))
+    return ops.normalize(x, axes, epsilon, *_scale_and_shift(call, x, axes))
 
 
 def _rms_norm(call: Call, x: Value) -> Value:
     axes = _axes(call, x)
-    return ops.normalize(x, axes, call.get("epsilon"), centre=False) * _weight_along(call, "scale", x, axes)
+    return ops.normalize(x, axes, call.get("epsilon"), _weight_along(call, "scale", x, axes), centre=False)
 
 
 def _group_norm(call: Call, masked: MaskedValue) -> MaskedValue:
     require(not masked.mask, "it gets a mask, which is not supported")
     (axis,) = _axes(call, masked.value)
     x = ops.move_axis(ops.as_float(masked.value), axis, -1)
-    groups = call.get("groups")
-    if groups > 0:
-        grouped = ops.view(x, x.shape[0], -1, groups, x.shape[-1] // groups)
-    else:  # Each channel is a group.
-        grouped = ops.view(x, x.shape[0], -1, x.shape[-1], 1)
-    y = ops.view(ops.normalize(grouped, [1, 3], call.get("epsilon")), *x.shape)
-    return MaskedValue(ops.move_axis(_affine(call, y, [y.rank - 1]), -1, axis))
+    groups = call.get("groups") if call.get("groups") > 0 else x.shape[-1]
+    weights = _scale_and_shift(call, x, [x.rank - 1])
+    if groups == x.shape[-1] and x.rank > 2:  # Each channel is a group, so it is an instance norm.
+        y = ops.normalize(x, range(1, x.rank - 1), call.get("epsilon"), *weights)
+    else:
+        y = ops.normalize(x, range(1, x.rank), call.get("epsilon"), *weights, groups=groups)
+    return MaskedValue(ops.move_axis(y, -1, axis))
 
 
 def _l2_normalize(x: Value, axes: Sequence[int]) -> Value:

@@ -126,11 +126,8 @@ def _scale(node: Node, x: Value, *scale_and_shift: Value) -> Value:
 
 
 def _layer_norm(node: Node, x: Value, *affine: Value) -> Value:
-    y = ops.normalize(x, range(x.rank)[node.attrs["begin_norm_axis"] :], node.attrs["epsilon"])
-    if not affine:
-        return y
-    shape = x.shape[node.attrs["begin_params_axis"] :]
-    return y * ops.view(affine[0], *shape) + ops.view(affine[1], *shape)
+    weights = [ops.view(weight, *x.shape[node.attrs["begin_params_axis"] :]) for weight in affine[:2]]
+    return ops.normalize(x, range(x.rank)[node.attrs["begin_norm_axis"] :], node.attrs["epsilon"], *weights)
 
 
 def _convert_window(node: Node, window: windows.Window, image_size: Sequence[int]) -> ops.Window:

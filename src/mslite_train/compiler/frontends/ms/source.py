@@ -17,8 +17,8 @@ from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, Graph, Role, Shape, Value
 from mslite_train.compiler.ir.sizes import examples_of, is_dynamic
 from mslite_train.compiler.passes import batch
-from mslite_train.compiler.passes.masked_softmax import with_safe_masked_softmax
 from mslite_train.compiler.passes.pool_workaround import without_pool_workaround
+from mslite_train.compiler.passes.recognition import with_composites_recognized
 from mslite_train.compiler.passes.tanh_workaround import without_tanh_workaround
 from mslite_train.errors import ModelError
 from mslite_train.formats import msfile
@@ -88,7 +88,7 @@ def _build(graph: msfile.Graph, wanted_outputs: Sequence[str], probe: ShapeProbe
         graph = _undo_converter_changes(_keep_outputs(graph, wanted_outputs))
     manifest = manifest_of(graph)
     network = _lift_graph(graph, manifest, probe, dynamic_shapes)
-    network = with_safe_masked_softmax(without_tanh_workaround(without_pool_workaround(network)))
+    network = with_composites_recognized(without_tanh_workaround(without_pool_workaround(network)))
     if reads_shapes and manifest.dynamic_axes:
         network = replace(network, has_baked_sizes=True)
     if new_batch_size:

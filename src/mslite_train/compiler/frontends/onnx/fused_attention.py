@@ -1,4 +1,4 @@
-"""The rules for ONNX Runtime's attention operators and rotary embeddings, as matmuls and a softmax.
+"""The rules for ONNX Runtime's attention operators and rotary embeddings.
 
 The operators take and give (batch, time, features). In between, tensors are (batch, head, time, head size). A key-value
 cache has to be empty.
@@ -76,9 +76,8 @@ def _rotary_embedding(call: Call, x: Value, positions: Value, cos: Value, sin: V
     return y if has_heads else _merge_heads(y)
 
 
-def _scores(call: Call, queries: Value, keys: Value) -> Value:
-    scale = call.get("scale") or queries.shape[3] ** -0.5
-    return ops.numpy_matmul(queries * scale, keys, flip_b=True)
+def _scale_of(call: Call, queries: Value) -> float:
+    return float(call.get("scale") or queries.shape[3] ** -0.5)
 
 
 def _check_supported(past: Value | None, further_inputs: Sequence[Value | None]) -> None:
@@ -172,13 +171,16 @@ def _group_query_attention(call: Call, query: Value, *others: Value | None) -> t
     require(is_plain, "only plain causal attention is supported")
 
     repeats = head_count // kv_head_count
-    scores = _scores(call, queries, _repeat_heads(keys, repeats, queries.shape))
-    if cap := call.get("softcap"):
-        scores = ops.tanh(scores / cap) * cap
+    all_keys, all_values = (_repeat_heads(x, repeats, queries.shape) for x in (keys, values))
     assert last_positions
-    mask = ops.where(_future_or_padding(last_positions, batch_size, length), _MASKED_SCORE, literal(0, scores.dtype))
-    probabilities = ops.softmax(scores + add_bias(mask, score_bias), axes=(3,))
-    y = ops.numpy_matmul(probabilities, _repeat_heads(values, repeats, queries.shape))
+    mask = ops.where(_future_or_padding(last_positions, batch_size, length), _MASKED_SCORE, literal(0, query.dtype))
+    bias = add_bias(mask, score_bias)
+    scale = _scale_of(call, queries)
+    if cap := call.get("softcap"):
+        scores = ops.tanh(ops.numpy_matmul(queries * scale, all_keys, flip_b=True) / cap) * cap
+        y = ops.numpy_matmul(ops.softmax(scores + bias, axes=(3,)), all_values)
+    else:
+        y = ops.attend(ops.AttentionInputs(queries, all_keys, all_values, bias), scale)
     return _merge_heads(y), keys, values
 
 
@@ -194,15 +196,17 @@ def _multi_head_attention(
         biases = ops.split(bias, 0, [x.shape[-1] for x in projections])
         projections = [x + part for x, part in zip(projections, biases, strict=True)]
     queries, keys, values = (x if x.rank == 4 else _split_heads(x, head_count) for x in projections)
-    scores = add_bias(_scores(call, queries, keys), score_bias)
+    inputs = ops.AttentionInputs(queries, keys, values)
+    zero = literal(0, queries.dtype)
+    total_bias = score_bias or zero
     padding_score = call.get("mask_filter_value", -10000.0)
     if padding_mask:
-        scores += ops.where(_key_mask(padding_mask, scores.shape), literal(0, scores.dtype), padding_score)
+        total_bias += ops.where(_key_mask(padding_mask, inputs.scores_shape), zero, padding_score)
     if call.get("unidirectional"):
         require(are_equal(queries.shape[2:3], keys.shape[2:3]), "causal attention needs as many keys as queries")
         positions = ops.arange(keys.shape[2])
-        scores += ops.where(positions > ops.unsqueeze(positions, 1), _MASKED_SCORE, literal(0, scores.dtype))
-    return _merge_heads(ops.numpy_matmul(ops.softmax(scores, axes=(3,)), values)), keys, values
+        total_bias += ops.where(positions > ops.unsqueeze(positions, 1), _MASKED_SCORE, zero)
+    return _merge_heads(ops.attend(inputs._replace(bias=total_bias), _scale_of(call, queries))), keys, values
 
 
 def _self_attention(call: Call, x: Value, weights: Value, bias: Value | None = None, *others: Value | None) -> Value:

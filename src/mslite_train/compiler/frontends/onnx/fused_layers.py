@@ -74,8 +74,8 @@ def _skip_norm(
 ) -> tuple[OnnxValue, ...]:
     """Normalize `x + skip + bias`. The outputs are the result, two statistics that are not computed, and that sum."""
     total = add_bias(x + skip, bias)
-    y = ops.normalize(total, [x.rank - 1], call.get("epsilon", 1e-12), centre=centre) * scale
-    return add_bias(y, shift), [], [], total
+    y = ops.normalize(total, [x.rank - 1], call.get("epsilon", 1e-12), scale, shift, centre=centre)
+    return y, [], [], total
 
 
 def _skip_layer_norm(call: Call, x: Value, skip: Value, scale: Value, *others: Value | None) -> tuple[OnnxValue, ...]:
@@ -108,7 +108,7 @@ def _embed_layer_norm(call: Call, token_ids: Value, *others: Value | None) -> tu
         total += ops.narrow(position_table, 0, 0, length)
     if segment_ids and segment_table:
         total += ops.gather(segment_table, segment_ids, 0, call.hints.padding_row(4))
-    y = ops.normalize(total, [2], call.get("epsilon", 1e-12)) * scale + shift
+    y = ops.normalize(total, [2], call.get("epsilon", 1e-12), scale, shift)
     if not mask:
         return y, ops.full((batch_size,), 0, INT), total
     token_counts = ops.reduce(ops.reduce_sum, ops.cast(ops.equal(mask, 1), dtype=INT), [1], keep=False)

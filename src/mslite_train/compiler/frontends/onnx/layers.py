@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.common import add_bias
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, channels_first, channels_last, dtype_of
 from mslite_train.compiler.ir import BOOL, FLOAT, Op, Value, require
 
@@ -45,32 +44,36 @@ def _norm_settings(call: Call, x: Value) -> tuple[range, float]:
 
 def _layer_norm(call: Call, x: Value, scale: Value, shift: Value | None = None) -> tuple[Value, ...]:
     axes, epsilon = _norm_settings(call, x)
-    y = ops.normalize(x, axes, epsilon) * scale
+    y = ops.normalize(x, axes, epsilon, scale, shift)
     mean = ops.reduce(ops.reduce_mean, x, axes)
     deviation = ops.sqrt(ops.reduce(ops.reduce_mean, ops.square(x - mean), axes) + epsilon)
-    return add_bias(y, shift), mean, 1 / deviation
+    return y, mean, 1 / deviation
 
 
 def rms_norm(call: Call, x: Value, scale: Value) -> Value:
     axes, epsilon = _norm_settings(call, x)
-    return ops.normalize(x, axes, epsilon, centre=False) * scale
+    return ops.normalize(x, axes, epsilon, scale, centre=False)
 
 
 def _instance_norm(call: Call, x: Value, scale: Value, shift: Value) -> Value:
-    y = ops.normalize(channels_last(x), range(1, x.rank - 1), call.get("epsilon", 1e-5))
-    return channels_first(y * scale + shift)
+    y = ops.normalize(channels_last(x), range(1, x.rank - 1), call.get("epsilon", 1e-5), scale, shift)
+    return channels_first(y)
 
 
 def _group_norm(call: Call, x: Value, scale: Value, shift: Value) -> Value:
     call.ignore("stash_type")
     group_count = call.get("num_groups")
-    image = channels_last(x)
-    groups = ops.view(image, x.shape[0], -1, group_count, x.shape[1] // group_count)
-    groups = ops.normalize(groups, (1, 3), call.get("epsilon", 1e-5))
-    # The scale and the shift have an entry for each channel, or before opset 21 for each group.
-    scale = ops.view(scale, group_count, -1)
-    shift = ops.view(shift, group_count, -1)
-    return channels_first(ops.view(groups * scale + shift, *image.shape))
+    channels = x.shape[1]
+    require(0 < group_count <= channels and channels % group_count == 0, f"it cannot make {group_count} equal groups")
+
+    def per_channel(weight: Value) -> Value:
+        """Before opset 21, the scale and the shift have an entry for each group."""
+        by_group = ops.view(weight, group_count, -1)
+        return ops.view(ops.expand(by_group, (group_count, channels // group_count)), channels)
+
+    weights = per_channel(scale), per_channel(shift)
+    y = ops.normalize(channels_last(x), range(1, x.rank), call.get("epsilon", 1e-5), *weights, groups=group_count)
+    return channels_first(y)
 
 
 def _lp_normalization(call: Call, x: Value) -> Value:

@@ -1,13 +1,12 @@
 """The rules for ONNX's Resize, Upsample and GridSample. `call.py` says what a rule is.
 
-A resize works on one axis at a time, at input coordinates that are computed during the import. For a dynamic axis
-the graph computes them, in integers.
+The usual resizes are the composite `resize`. One that crops, antialiases or has rare coordinates becomes gathers, at
+positions that are computed during the import.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from fractions import Fraction
+import math
 from typing import Any
 
 import numpy as np
@@ -16,20 +15,10 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.common import optional_inputs, shape_along
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, channels_first, channels_last
 from mslite_train.compiler.ir import Array, Value, literal, require
-from mslite_train.compiler.ir.sizes import are_equal, is_dynamic, larger, smaller
+from mslite_train.compiler.ir.sizes import are_equal, is_dynamic
 
-_MODES = ("nearest", "linear", "cubic")
 _CROP_AND_RESIZE = "tf_crop_and_resize"
-_COORDINATE_DECIMALS = 9  # Rounding keeps an error in the last bit from choosing another nearest pixel.
 _MAX_DENOMINATOR = 1024  # A float32 scale with a larger one is inexact, so its products may round either way.
-# What to add to a position before it is rounded down: so many halves, and whether a tie goes down.
-_SHIFTS = {"floor": (0, False), "ceil": (2, True), "round_prefer_floor": (1, True), "round_prefer_ceil": (1, False)}
-_ROUNDINGS: dict[str, Callable[[Array], Any]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda coordinates: np.ceil(coordinates - 0.5),
-    "round_prefer_ceil": lambda coordinates: np.floor(coordinates + 0.5),
-}
 
 
 def _coordinate_mode(call: Call) -> str:
@@ -52,7 +41,7 @@ def _input_coordinates(call: Call, input_size: int, output_size: int, scale: Any
             fractions = np.linspace(start, end, output_size)
         else:
             fractions = np.array([(start + end) / 2 if mode == _CROP_AND_RESIZE else 0])
-        return np.asarray(fractions * (input_size - 1)).round(_COORDINATE_DECIMALS)
+        return np.asarray(fractions * (input_size - 1)).round(ops.POSITION_DECIMALS)
     outputs = np.arange(output_size, dtype=type(scale))
     half_pixel = (outputs + 0.5) / scale - 0.5
     by_mode = {
@@ -63,7 +52,7 @@ def _input_coordinates(call: Call, input_size: int, output_size: int, scale: Any
         "tf_half_pixel_for_nn": half_pixel + 0.5,
     }
     require(mode in by_mode, f"its coordinate_transformation_mode {mode!r} is unknown")
-    return np.asarray(by_mode[mode], float).round(_COORDINATE_DECIMALS)
+    return np.asarray(by_mode[mode], float).round(ops.POSITION_DECIMALS)
 
 
 def _sizes_and_scales(
@@ -91,33 +80,38 @@ def _crop_bounds(region: list[float], axis_count: int) -> list[tuple[float, floa
     return [(region[index], region[index + axis_count]) for index in range(axis_count)]
 
 
-def _resize_dynamic_axis(
-    call: Call, x: Value, axis: int, scale: float | None, size: int | None, rounding: str | None, cubic: float | None
-) -> Value:
-    """Resize by `scale`, or else to `size`. With a `rounding` the nearest pixel is taken."""
-    length = x.shape[axis]
-    if scale == 1 or size == length:
-        return x
-    if size is None:
-        ratio = Fraction(scale or 0)
-        require(ratio > 0 and ratio.denominator <= _MAX_DENOMINATOR, f"its scale {scale:g} is inexact")
-        outputs, inputs = ratio.as_integer_ratio()
+def _size_for_scale(call: Call, length: int, scale: float) -> int:
+    if scale == 1:
+        return length
+    require(0 < scale < math.inf, "it needs a scale or a size for each axis")
+    if is_dynamic(length):
+        outputs, inputs = scale.as_integer_ratio()
+        require(inputs <= _MAX_DENOMINATOR, f"its scale {scale:g} is inexact")
         size = length * outputs // inputs
+        is_whole = size * inputs == length * outputs
     else:
-        outputs, inputs = size, length
-    mode = _coordinate_mode(call)
-    if mode == "align_corners":
-        require(call.from_pytorch or size * inputs == length * outputs, f"{mode} is ambiguous for a fractional size")
-        positions = ops.Positions.for_corners(size, length)
-    else:
-        require(mode in ("asymmetric", "half_pixel", "pytorch_half_pixel"), f"its mode {mode!r} needs static sizes")
-        positions = ops.Positions.for_scale(size, outputs, inputs, half_pixels=mode != "asymmetric")
-        if mode == "pytorch_half_pixel":  # A single output reads the first pixel.
-            positions = positions._replace(offset=positions.offset * smaller(larger(size - 1, 0), 1))
-    if rounding is None:
-        return ops.sample_smoothly(x, axis, positions, cubic=cubic)
-    halves, tie_goes_down = _SHIFTS[rounding]
-    return ops.sample_nearest(x, axis, positions.shifted(halves, exclusive=tie_goes_down) if halves else positions)
+        exact_size = float(np.float32(length) * np.float32(scale))
+        size = int(exact_size)
+        is_whole = exact_size - size < 1e-3
+    # Runtimes differ in whether the corners are those of the rounded size. PyTorch means that one.
+    is_unambiguous = _coordinate_mode(call) != "align_corners" or call.from_pytorch or is_whole
+    require(is_unambiguous, f"align_corners is ambiguous for the fractional size {length} * {scale:g}")
+    return size
+
+
+def _plain_resize(call: Call, x: Value, axes: list[int], scales: list[float], sizes: list[int], **method: Any) -> Value:
+    """Resize by `scales`, or else to `sizes`. `method` has the other fields of `AxisResize`."""
+    require(len(scales or sizes) == len(axes), "it needs a scale or a size for each axis")
+    by_axis = {}
+    for index, axis in enumerate(axes):
+        length = x.shape[axis]
+        scale = float(np.float32(scales[index])) if scales else None
+        size = sizes[index] if scale is None else _size_for_scale(call, length, scale)
+        if method["coordinates"] == "align_corners":
+            scale = None
+        if size != length or scale not in (None, 1):
+            by_axis[axis] = ops.AxisResize(length, size, scale=scale, **method)
+    return ops.resize_axes(x, by_axis)
 
 
 def _resize(call: Call, x: Value, *others: Value | None) -> Value:
@@ -131,7 +125,7 @@ def _resize(call: Call, x: Value, *others: Value | None) -> Value:
 
     mode = call.get("mode", "nearest")
     rounding = call.get("nearest_mode", "round_prefer_floor" if call.opset >= 11 else "floor")
-    require(mode in _MODES and rounding in _ROUNDINGS, f"its mode {mode!r} or {rounding!r} is unknown")
+    require(mode in ops.RESIZE_MODES and rounding in ops.ROUNDINGS, f"its mode {mode!r} or {rounding!r} is unknown")
     require(mode == "nearest" or x.dtype.kind == "f", f"it cannot interpolate {x.dtype}")
     antialias = call.get("antialias")
     cubic_coefficient = call.get("cubic_coeff_a", -0.75)
@@ -141,21 +135,14 @@ def _resize(call: Call, x: Value, *others: Value | None) -> Value:
     is_crop = call.get("coordinate_transformation_mode") == _CROP_AND_RESIZE
     crops = _crop_bounds(call.numbers(region_input) if is_crop else [], len(axes))
 
+    coordinates_mode = _coordinate_mode(call)
+    keeps_aspect_ratio = call.get("keep_aspect_ratio_policy", "stretch") != "stretch" and not stated_scales
+    changes_filter = mode != "nearest" and (antialias or (inside_only and cubic is not None))
+    if coordinates_mode in ops.ONNX_COORDINATES and not keeps_aspect_ratio and not changes_filter:
+        method = {"mode": mode, "coordinates": coordinates_mode, "rounding": rounding, "cubic": cubic_coefficient}
+        return _plain_resize(call, x, axes, stated_scales, stated_sizes, **method)
+
     input_sizes = [x.shape[axis] for axis in axes]
-    is_plain = not (is_crop or antialias or (inside_only and cubic is not None))
-    if (
-        is_plain
-        and is_dynamic([input_sizes, stated_sizes])
-        and call.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    ):
-        # The dynamic axes are resized here, and so keep their sizes below.
-        for index, axis in enumerate(axes):
-            scale = stated_scales[index] if stated_scales else None
-            size = None if stated_scales else stated_sizes[index]
-            if is_dynamic([x.shape[axis], size]):
-                x = _resize_dynamic_axis(call, x, axis, scale, size, None if mode != "nearest" else rounding, cubic)
-                input_sizes[index] = 1
-                (stated_scales or stated_sizes)[index] = 1
     output_sizes, scales = _sizes_and_scales(call, input_sizes, stated_scales, stated_sizes)
     ops.full(tuple(output_sizes), 0, x.dtype)  # This refuses a result that is too large.
 
@@ -167,7 +154,7 @@ def _resize(call: Call, x: Value, *others: Value | None) -> Value:
         is_beyond_input = is_crop & ((coordinates < 0) | (coordinates > input_size - 1))
         is_outside = is_outside | is_beyond_input.reshape(shape_along(axis, x.rank))
         if mode == "nearest":
-            x = ops.gather_at(x, axis, _ROUNDINGS[rounding](coordinates).clip(0, input_size - 1))
+            x = ops.gather_at(x, axis, ops.ROUNDINGS[rounding](coordinates).clip(0, input_size - 1))
         else:
             filter_width = max(1 / float(scale), 1) if antialias else 1
             x = ops.interpolate(x, axis, coordinates, cubic=cubic, width=filter_width, inside_only=inside_only)
@@ -177,7 +164,7 @@ def _resize(call: Call, x: Value, *others: Value | None) -> Value:
 def _grid_sample(call: Call, x: Value, grid: Value) -> Value:
     mode = call.get("mode", "linear").removeprefix("bi")  # Older opsets say "bilinear" and "bicubic".
     padding = call.get("padding_mode", "zeros")
-    is_known = mode in _MODES and padding in ("zeros", "border", "reflection")
+    is_known = mode in ops.RESIZE_MODES and padding in ("zeros", "border", "reflection")
     require(is_known, f"its mode {mode!r} or {padding!r} is unknown")
     fits = grid.rank == x.rank == grid.shape[-1] + 2 and are_equal(grid.shape[:1], x.shape[:1])
     require(fits, "its grid does not fit its input")

@@ -30,10 +30,24 @@ from mslite_train.compiler.frontends.onnx.pytorch_modules import modules_of
 from mslite_train.compiler.frontends.onnx.standard import opset_of
 from mslite_train.compiler.frontends.quantized_ranges import DEQUANTIZED_NOTICE
 from mslite_train.compiler.frontends.source import Source
-from mslite_train.compiler.ir import FLOAT, Array, DType, Graph, Role, Shape, Value, constant, empty, literal, require
+from mslite_train.compiler.ir import (
+    FLOAT,
+    Array,
+    DType,
+    Graph,
+    Role,
+    Shape,
+    Value,
+    constant,
+    empty,
+    literal,
+    rebuild,
+    require,
+    rewrite,
+)
 from mslite_train.compiler.passes.cleanup import with_stochastic_depth
 from mslite_train.compiler.passes.last_steps import with_last_steps_as_states
-from mslite_train.compiler.passes.masked_softmax import with_safe_masked_softmax
+from mslite_train.compiler.passes.recognition import with_composites_recognized
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, decode_metadata
 from mslite_train.system.mapped import MappedFileReader
@@ -98,7 +112,8 @@ def open_onnx(
         importer = Importer(model, constants.hints, constant_values | input_values | empty_cache, opset, hoisted)
         outputs = _import_outputs(importer, graph)
         network = Graph(tuple(input_values.values()), outputs, has_baked_sizes=bool(importer.size_dependent_layers))
-        return with_safe_masked_softmax(with_stochastic_depth(with_last_steps_as_states(network)))
+        network = with_composites_recognized(with_stochastic_depth(with_last_steps_as_states(network)))
+        return _with_opset_noted(network, opset)
 
     names = (*constants.arrays, *(node.name for node in graph.node))
     return Source(
@@ -114,6 +129,15 @@ def open_onnx(
         modules=lambda: modules_of(model),
         release=files.release,
     )
+
+
+def _with_opset_noted(graph: Graph, opset: int) -> Graph:
+    """Tell an ONNX export that it may write the newer operators for attention and RMS norms, if the opset has those."""
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        return rebuild(y, inputs, onnx_opset=opset) if y.op in (ops.norm, ops.attention) else None
+
+    return rewrite(graph, rule) if opset >= ops.FIRST_OPSET_WITH_ATTENTION else graph
 
 
 def _check_graph(graph: onnx.GraphProto) -> None:

@@ -22,7 +22,7 @@ from mslite_train.compiler.ir import FLOAT, Graph, Role, Shape, Value, require
 from mslite_train.compiler.ir.sizes import examples_of, is_dynamic
 from mslite_train.compiler.passes import batch
 from mslite_train.compiler.passes.last_steps import with_last_steps_as_states
-from mslite_train.compiler.passes.masked_softmax import with_safe_masked_softmax
+from mslite_train.compiler.passes.recognition import with_composites_recognized
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_RANK
 
@@ -115,7 +115,7 @@ def _import_model(
     kinds = {op.kind for subgraph in file.subgraphs for op in subgraph.operators}
     sized = any(kind in ("SHAPE", "WHILE") or kind.startswith("RESIZE") for kind in kinds)
     named_results = {tensor.name: y for tensor, y in zip(outputs, results, strict=True)}
-    return with_safe_masked_softmax(with_last_steps_as_states(Graph(inputs, named_results, has_baked_sizes=sized)))
+    return with_composites_recognized(with_last_steps_as_states(Graph(inputs, named_results, has_baked_sizes=sized)))
 
 
 def _input_value(x: Tensor, shape: Shape) -> Value:

@@ -7,6 +7,7 @@ output holds features, gets a mean pool and a dense layer on top (`encoders`). `
 from __future__ import annotations
 
 from mslite_train.compiler.ir import Graph, require, scope
+from mslite_train.compiler.passes.composites import with_composites_expanded
 from mslite_train.compiler.passes.heads import detection
 from mslite_train.compiler.passes.heads.encoders import with_pooled_head
 from mslite_train.compiler.passes.heads.replacement import HeadOptions, HeadReplacer
@@ -30,6 +31,12 @@ def with_new_head(
     is_segmenter = detection.is_segmentation_map(graph, output_name)
     is_known_head = has_probabilities or is_segmenter
     last_layers, tail = detection.find_last_layers(info.activations or [output], is_known_head=is_known_head)
+    if composites := {y for y in tail if y.op in detection.FEATURE_COMPOSITES and y not in last_layers}:
+        # The class axis is followed through their decompositions.
+        graph = with_composites_expanded(graph, keeps=lambda y: y not in composites)
+        return with_new_head(
+            graph, output_name, num_classes, keep_head=keep_head, loss_kind=loss_kind, has_class_names=has_class_names
+        )
     obstacle = detection.find_obstacle(last_layers, tail)
 
     if obstacle is None:

@@ -28,11 +28,12 @@ from mslite_train.compiler.passes.patterns import (
 )
 from mslite_train.formats.msfile.enums import Activation
 
+FEATURE_COMPOSITES = (ops.norm, ops.attention)  # They make features, unless the output is known to hold scores.
 _MERGING_OPS = (ops.add, ops.concat)
 _HEAD_BRANCH_OPS = (
     *MOVEMENT_OPS,
     *POOLING_OPS,
-    *(ops.add, ops.multiply, ops.divide, ops.reduce_sum, ops.pad, ops.dropout),
+    *(ops.add, ops.multiply, ops.divide, ops.reduce_sum, ops.pad, ops.dropout, ops.resize),
 )
 _NATIVE_MOVEMENT_OPS = ("QuantDTypeCast", "Reshape", "Transpose")
 
@@ -41,7 +42,7 @@ def find_last_layers(scores: Collection[Value], *, is_known_head: bool) -> tuple
     """Walk back from `scores`, and return the values at which the paths stop, and the tail that the paths cover.
 
     A path stops at a layer. Unless `is_known_head`, it also stops at a node with several computed inputs, except where
-    they are added or concatenated.
+    they are added or concatenated, and at a norm.
     """
     order = ancestors(scores)
     learned = learned_values(order)
@@ -52,7 +53,7 @@ def find_last_layers(scores: Collection[Value], *, is_known_head: bool) -> tuple
             continue
         branches = {x for x in y.inputs if x.depends_on_inputs and (x in learned or not is_known_head)}
         is_layer = created_feature_axes(y) is not None and y.op not in SOFTMAX_OPS
-        can_follow = is_known_head or len(branches) == 1 or y.op in _MERGING_OPS
+        can_follow = is_known_head or (len(branches) == 1 and y.op not in FEATURE_COMPOSITES) or y.op in _MERGING_OPS
         if is_layer or not branches or not can_follow:
             last_layers.insert(0, y)
         else:

@@ -73,19 +73,22 @@ def _token_mask_from_attention(output: Value, batch_size: int, tokens: int) -> V
     order = ancestors([output])
     learned = learned_values(order)
     for attention in order:
-        if attention.op is not ops.softmax or attention not in learned:
+        if attention.op not in (ops.softmax, ops.attention) or attention not in learned:
             continue
-        masks = _attention_masks(attention.inputs[0], learned)
+        if attention.op is ops.softmax:
+            shape, masks = attention.shape, _attention_masks(attention.inputs[0], learned)
+        else:
+            shape, masks = ops.AttentionInputs.of(attention.inputs).scores_shape, _composite_masks(attention, learned)
         if not masks:
             continue
-        is_square = attention.rank >= 3 and are_equal(attention.shape[-2:], (tokens, tokens))
-        if not is_square or exact_quotient(attention.shape[0], batch_size) is None:
+        is_square = len(shape) >= 3 and are_equal(shape[-2:], (tokens, tokens))
+        if not is_square or exact_quotient(shape[0], batch_size) is None:
             raise ModelError(
                 f"{Option.NUM_CLASSES} cannot tell which of the {tokens} tokens the mask of the {attention} keeps"
             )
         is_real = literal(1, FLOAT)
         for mask in masks:
-            is_real = is_real * _diagonal(ops.with_rank(ops.as_float(mask), attention.rank), batch_size, tokens)
+            is_real = is_real * _diagonal(ops.with_rank(ops.as_float(mask), len(shape)), batch_size, tokens)
         return ops.unsqueeze(ops.expand(is_real, (batch_size, tokens)), 2)
     return None
 
@@ -100,6 +103,26 @@ def _diagonal(mask: Value, batch_size: int, tokens: int) -> Value:
     if mask.shape[0] not in (1, batch_size):  # The heads lie along the first axis too.
         mask = ops.reduce(ops.reduce_max, ops.view(mask, batch_size, -1, mask.shape[1]), [1], keep=False)
     return mask
+
+
+def _composite_masks(attention: Value, learned: set[Value]) -> list[Value]:
+    """Like `_attention_masks`, for the composite. Its bias may be the sum of masks and of learned terms."""
+    inputs = ops.AttentionInputs.of(attention.inputs)
+    masks = []
+    if inputs.mask and inputs.mask.depends_on_inputs and attention.attrs["masked_score"] < _MASKED_SCORE:
+        masks.append(inputs.mask)
+    terms = [inputs.bias] if inputs.bias else []
+    while terms:
+        term = terms.pop()
+        if not term.depends_on_inputs:
+            continue
+        if term.op is ops.straight_through:  # It hides the fully masked rows from the kernel.
+            terms += term.inputs[-1:]
+        elif term not in learned:
+            masks.append(term > _MASKED_SCORE)
+        elif term.op in (ops.add, ops.broadcast):
+            terms += term.inputs
+    return masks
 
 
 def _attention_masks(scores: Value, learned: set[Value]) -> list[Value]:

@@ -123,10 +123,11 @@ class _Propagation:
             return None
         info = info.with_scalar_bounds()
         input_axis = self.infos[y.inputs[0]].class_axis
-        if input_axis is not None and y.op in (ops.crop, ops.take) and input_axis in y.attrs["axes"]:
+        if input_axis is not None and y.op in (ops.crop, ops.take, ops.resize) and input_axis in y.attrs["axes"]:
             # The node picks some of the classes. A single one is a yes or a no.
             return replace(info, class_axis=input_axis if y.shape[input_axis] > 1 else None, is_rearranged=False)
-        return replace(info, is_rearranged=info.is_rearranged and y.op in MOVEMENT_OPS)
+        only_moves = y.op in MOVEMENT_OPS or (y.op is ops.resize and y.attrs["mode"] == "nearest")
+        return replace(info, is_rearranged=info.is_rearranged and only_moves)
 
     def infer_sum(self, y: Value) -> ScoreInfo | None:
         terms, axes = skip_conversions(y.inputs[0]), y.attrs["axes"]
@@ -319,6 +320,7 @@ class _Propagation:
 _RULES: dict[Op, Callable[[_Propagation, Value], ScoreInfo | None]] = {
     **dict.fromkeys((*MOVEMENT_OPS, *patterns.POOLING_OPS), _Propagation.infer_movement_or_pool),
     **dict.fromkeys((ops.take_along, ops.straight_through, ops.dropout), _Propagation.infer_movement_or_pool),
+    ops.resize: _Propagation.infer_movement_or_pool,
     **dict.fromkeys((ops.concat, ops.where, ops.maximum, ops.minimum), _Propagation.infer_selection),
     **dict.fromkeys((ops.relu, ops.relu6, ops.clamp), _Propagation.infer_clip),
     **dict.fromkeys((ops.square, ops.sqrt, ops.power, ops.reduce_prod), _Propagation.infer_power),

@@ -8,6 +8,7 @@ from __future__ import annotations
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Value, ancestors, rebuild, scope
 from mslite_train.compiler.ir.sizes import analysis
+from mslite_train.compiler.passes.composites import decomposition
 from mslite_train.compiler.passes.output_kinds.fusion import fuse_activation
 from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, constant_data
 
@@ -15,11 +16,11 @@ from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, constant_dat
 def _is_layer(y: Value) -> bool:
     """Whether `y` is a layer whose result is no probability, whatever its input is.
 
-    That holds for a batch norm, a recurrent layer, and for weights that are unknown, all zero, or negative in places.
+    That holds for any norm, a recurrent layer, and for weights that are unknown, all zero, or negative in places.
     Other weights may just average their input.
     """
     if y.op not in LINEAR_LAYER_OPS or all(x.depends_on_inputs for x in y.inputs):
-        return y.op in (ops.batch_norm, ops.recurrent)
+        return y.op in (ops.batch_norm, ops.norm, ops.recurrent)
     weights = constant_data(min(y.inputs, key=lambda x: x.depends_on_inputs))
     # The first few weights nearly always settle it, which saves reading a large matrix.
     return weights is None or weights.flat[:64].min() < 0 or weights.min() < 0 or not weights.any()
@@ -45,7 +46,10 @@ def find_tail(output: Value) -> tuple[list[Value], set[Value]]:
 
 
 def fuse_tail(output: Value) -> dict[Value, Value]:
-    """Make one operator of each decomposed softmax or sigmoid in the tail. Return the new value of all that change."""
+    """Make one operator of each decomposed softmax or sigmoid in the tail. Return the new value of all that change.
+
+    Attention is decomposed, since it may be a weighted mean of probabilities.
+    """
     replacements: dict[Value, Value] = {}
     order, starts = find_tail(output)
     for y in order:
@@ -55,6 +59,8 @@ def fuse_tail(output: Value) -> dict[Value, Value]:
         with scope(y.layer, y.phase):
             if any(x in replacements for x in y.inputs):
                 result = rebuild(y, [replacements.get(x, x) for x in y.inputs])
+            if result.op is ops.attention:
+                (result,) = decomposition(result, result.inputs)
             result = fuse_activation(result) or result
         if result is not y:
             result.name = result.name or y.name
