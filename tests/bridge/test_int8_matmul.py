@@ -34,7 +34,7 @@ def layer(dense, rows, transposed, ending="Identity", threads=1, change_noise=No
     }
     net = source(f"float[N, {len(dense)}] x", body, constants)
     data = mt.make_trainable(net, loss="mse", batch_size=rows, trainable="gain", quantize_frozen=True)
-    assert (b"/dense_scales" in data) == (change_noise is None), "The tuned plan would take the other kind of matmul."
+    assert (b'"is_dense":true' in data) == (change_noise is None), "The tuned plan would take the other kind of matmul."
     return mt.TrainModel(data, threads=threads)
 
 

@@ -107,3 +107,13 @@ def test_a_recurrent_layers_weights_take_adapters_and_int8(options):
         # Rounding each weight to int8 moves the outputs by up to a hundredth.
         np.testing.assert_allclose(model.predict(x), net(x), atol=1e-5 if "lora" in options else 1e-2)
         assert any(name.startswith("lstm") for name in model.get_weights(trainable=True)) == ("lora" in options)
+
+
+def test_a_summed_loss_adds_up_the_samples_of_a_short_batch():
+    net = keras.Sequential([keras.Input((3,)), layers.Dense(2, name="dense")])
+    net.compile(keras.optimizers.SGD(0.1), keras.losses.MeanSquaredError("sum"))
+    net.save("net.keras")
+    x, y = np.ones((3, 3), np.float32), np.ones((3, 2), np.float32)
+    with mt.TrainModel(mt.make_trainable("net.keras", batch_size=8)) as model:
+        assert model.step(x, y) == pytest.approx(float(net.train_on_batch(x, y)), rel=1e-5)
+        np.testing.assert_allclose(model.get_weights()["dense/kernel"], net.get_weights()[0], atol=1e-6)

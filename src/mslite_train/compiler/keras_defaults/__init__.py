@@ -69,7 +69,7 @@ def translate_keras_losses(
     for index, (name, loss) in enumerate(keras_losses.items()):
         if loss.options.get("reduction") == "sum":  # Our losses are means.
             count = _losses_per_batch(loss, source, graph, name)
-            specs[index] = replace(specs[index], factor=specs[index].factor * count)
+            specs[index] = replace(specs[index], factor=specs[index].factor * count, sums_over_batch=True)
     return specs, head_classes
 
 

@@ -11,11 +11,13 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, Phase, Value, scope
+from mslite_train.compiler.ir import FLOAT, Graph, Phase, Value, literal, scope
+from mslite_train.compiler.ir.sizes import example_of
 from mslite_train.compiler.objective.arguments import Loss, LossSpec, parse_losses, with_loss_options
 from mslite_train.compiler.objective.reduction import sum_all
 from mslite_train.compiler.objective.regularizers import activity_penalties, weight_penalties
 from mslite_train.compiler.objective.terms import build_term
+from mslite_train.compiler.passes.batch import batch_size_of
 
 __all__ = ["Loss", "LossSpec", "parse_losses", "with_loss", "with_loss_options"]
 
@@ -43,9 +45,16 @@ def with_loss(graph: Graph, specs: Sequence[LossSpec], trainable: Container[Valu
             terms[0] = replace(terms[0], activity=per_sample)
             penalties.append(sum_all(per_sample) / per_sample.size)
     with scope("total", Phase.LOSS):
-        weighted_terms = [term.value * term.factor for term in terms]
+        weighted_terms = [term.value * _factor(spec, graph) for spec, term in zip(specs, terms, strict=True)]
         total = functools.reduce(ops.add, weighted_terms + penalties)
     inputs = (*graph.inputs, *(labels for term in terms for labels in term.labels))
     return replace(
         graph, inputs=inputs, loss=total, terms=tuple(terms), batch_axes=batch_axes, activity_regularizers=(), masks={}
     )
+
+
+def _factor(spec: LossSpec, graph: Graph) -> Value | float:
+    if not spec.sums_over_batch:
+        return spec.factor
+    batch_size = batch_size_of(graph)
+    return literal(batch_size, FLOAT) * (spec.factor / example_of(batch_size))

@@ -28,6 +28,7 @@ class LossSpec:
     output: str | None = None  # The output that it is for. None means all.
     factor: float = 1.0  # Its weight in the total loss.
     example_labels: tuple[Array, ...] | None = None  # They give a function's labels their shapes and types.
+    sums_over_batch: bool = False  # Whether `factor` counts the samples of a full batch, and so varies.
 
 
 def parse_losses(loss: object, loss_weights: object, labels: object) -> list[LossSpec]:

@@ -18,7 +18,7 @@ from mslite_train.compiler.ir.sizes import Size, StaticSizeError, are_equal, exa
 from mslite_train.compiler.ops.composites import composite, if_given, node_attributes, or_empty, unfolded
 from mslite_train.compiler.ops.contractions import numpy_matmul
 from mslite_train.compiler.ops.functions import as_float, clip, swish
-from mslite_train.compiler.ops.movement import expand, full, narrow, pad_or_crop, select, split, stack, unsqueeze
+from mslite_train.compiler.ops.movement import expand, full, narrow, pad, select, split, stack, unsqueeze
 from mslite_train.compiler.ops.pointwise import (
     absolute,
     elu,
@@ -292,12 +292,14 @@ def with_largest_length(
     if not isinstance(length, Size):
         return layer(cell, inputs)
     time_steps = example_of(length)
-    padding = {0: (0, time_steps - length)}
     require(length <= time_steps, f"it takes at most {time_steps} steps")
-    x = pad_or_crop(inputs.x, padding)
+
+    def padded(x: Value) -> Value:
+        return pad(x, axes=(0,), before=(0,), after=(time_steps - length,), fill=0)
+
     mask = as_float(inputs.mask) if inputs.mask else full(inputs.x.shape[:2], 1, FLOAT)
     # As a constant, each step's part of the mask would have to be computed again for each length.
-    sequence, *states = layer(cell, inputs._replace(x=x, mask=pad_or_crop(unfolded(mask), padding) > 0))
+    sequence, *states = layer(cell, inputs._replace(x=padded(inputs.x), mask=padded(unfolded(mask)) > 0))
     return [narrow(sequence, 0, 0, length), *states]
 
 

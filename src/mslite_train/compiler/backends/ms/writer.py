@@ -229,8 +229,7 @@ class Writer:
         """
         unit_scale = quantization_entries(QuantParams((1.0,)))
         values_index = self.tensor(replace(msfile.Tensor(x.name).with_value(values), quantization=unit_scale))
-        suffix = "dense_scales" if is_dense else "scales"
-        scales_index = self.tensor(msfile.Tensor(f"{x.name}/{suffix}").with_value(scales))
+        scales_index = self.tensor(msfile.Tensor(f"{x.name}/scales").with_value(scales))
         self._int8_tensors[x] = values_index, scales_index
         types = {"src_t": TYPE_CODES[values.dtype], "dst_t": FLOAT32}
         (floats,) = self.multi_output_node("QuantDTypeCast", [values_index], [msfile.Tensor("", x.shape)], **types)
