@@ -10,6 +10,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import FLOAT, INT, Graph, Role, Value, constant, evaluate, literal
 from mslite_train.compiler.ir.sizes import Dimensions, ceil_divide, example_of, is_equal, larger, smaller
+from mslite_train.compiler.ir.static import with_static_sizes
 from mslite_train.compiler.pipeline import resize_inference_model
 from mslite_train.export import Options, build_program
 from mslite_train.export.options import target_of
@@ -183,6 +184,13 @@ def test_an_app_can_enlarge_a_grouped_convolution(quantize):
     options = {"quantize": quantize, "calibration": samples} if quantize else {}
     # The outputs reach about 2, so a step of int8 is 0.02, and a rare value is clipped.
     check_each_size(network_of([grouped_conv]), "ms", [1, 16, 17, 200], 0.25 if quantize else 1e-4, **options)
+
+
+def test_a_grouped_convolution_of_a_static_batch():
+    graph = with_static_sizes(network_of([grouped_conv]).graph, {"batch": 2, "time": 16})
+    x = np.random.default_rng(0).normal(size=graph.inputs[0].shape).astype(np.float32)
+    (wanted,) = evaluate([graph.outputs["y"]], {graph.inputs[0]: x})
+    np.testing.assert_allclose(mt.Model(exported(Network(graph), "ms")[0]).predict(x), wanted, atol=1e-5)
 
 
 def test_one_row_may_grow_long():

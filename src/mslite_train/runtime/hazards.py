@@ -31,7 +31,8 @@ def check_official_library_can_predict(graph: Graph) -> None:
     candidates = (
         node for node in graph.nodes if len(node.inputs) > 1 and not graph.tensors[node.inputs[1]].is_constant
     )
-    if fault := next(_long_row_matmuls(candidates, _shapes_of(graph)), None):
+    shapes = _shapes_of(graph)
+    if fault := next(itertools.chain(_long_row_matmuls(candidates, shapes), _grouped_batches(graph, shapes)), None):
         raise UnsupportedError(f"The official library {fault}. Pass the model through mt.convert.")
 
 
@@ -64,6 +65,15 @@ def _convolution_faults(graph: Graph, shapes: list[Shape]) -> Iterator[str]:
             yield f"would give zeros for the depthwise {node}"
     if missing_workspace(list(graph.nodes), shapes):
         yield "would corrupt memory on a convolution this large"
+
+
+def _grouped_batches(graph: Graph, shapes: list[Shape]) -> Iterator[str]:
+    for node in graph.nodes:
+        if node.op != "Conv2DFusion" or node.attrs["group"] == 1:
+            continue
+        images, filters = (shapes[index] for index in node.inputs[:2])
+        if len(images) == len(filters) == 4 and images[0] > 1 and filters[3] > 1:
+            yield f"is wrong for more than one image in the grouped {node}"
 
 
 def _stale_parameter_copies(graph: Graph) -> Iterator[str]:

@@ -306,7 +306,7 @@ def split_grouped_convolutions(graph: Graph, *, training: bool) -> Graph:
     """Split each grouped convolution that Conv2DFusion cannot run into one convolution for each group.
 
     Unless each group has one channel, that kernel crashes in training, needs filters that are constants, and corrupts
-    memory once its input has been resized.
+    memory once its input has been resized. The official library's is also wrong for more than one image.
     """
     split_filters = functools.cache(_split_filters)  # Layers may share their filters.
 
@@ -315,7 +315,8 @@ def split_grouped_convolutions(graph: Graph, *, training: bool) -> Graph:
             return None
         x, filters = inputs
         groups = y.attrs["groups"]
-        if groups == 1 or filters.shape[3] == 1 or not (training or filters.op or is_dynamic(x.shape)):
+        is_one_image = x.shape[0] == 1 and not is_dynamic(x.shape)
+        if groups == 1 or filters.shape[3] == 1 or not (training or filters.op or not is_one_image):
             return None
         x_parts = ops.split(x, 3, [x.shape[3] // groups] * groups)
         filter_parts = split_filters(filters, groups)
