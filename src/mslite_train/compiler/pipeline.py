@@ -279,6 +279,7 @@ def _store_network_for_exports(job: Job) -> None:
     if can_be_stored(job.network.graph, job.file):
         network = replace(job.network, graph=without_dropout(job.network.graph))
         job.manifest = replace(job.manifest, network=encode_network(network, job.file, list(constants)))
+    job.manifest = replace(job.manifest, source=job.source.interface(constants))
     if job.source.encode_keras_file:
         job.manifest = replace(job.manifest, origin=job.source.encode_keras_file(constants, job.keeps_keras_losses))
 

@@ -54,10 +54,12 @@ def export_contents(trainer: Trainer, options: Options) -> list[bytes]:
     manifest = trainer.file.manifest
     target = target_of(options)
     options = replace(options, plain_scales=options.format == "tflite" and manifest.plain_scales)
+    if manifest.source and manifest.source.format == options.format:
+        options = replace(options, source=manifest.source)
     with _explain_model_errors(options.format):
         program, warning_texts = build_program(_network_for(trainer, options), target, options)
         _check_no_weight_is_nan(program)
-        contents = target.write(program, manifest.for_inference(), options.name)
+        contents = target.write(program, replace(manifest.for_inference(), source=options.source), options.name)
     for text in warning_texts:
         warnings.warn(text, stacklevel=4)
     return contents

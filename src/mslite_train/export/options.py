@@ -15,6 +15,7 @@ from mslite_train.compiler.ir import Graph, Value
 from mslite_train.compiler.passes.loops import with_recurrent_loops
 from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.system.files import MODEL_FORMATS
 
 KERAS_FORMATS = ("keras", "h5")
@@ -33,6 +34,7 @@ class Options:
     optimize: bool = True
     # Whether a dense layer's weights get one quantization scale, as the source had, and not one for each channel.
     plain_scales: bool = False
+    source: SourceInterface | None = None  # The interface to keep, if the model goes back to its source's format.
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in MODEL_FORMATS:

@@ -19,6 +19,7 @@ from mslite_train.errors import Error, ModelError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.constraints import Constraint
 from mslite_train.formats.msfile.manifest import Metadata
+from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.system.memory import is_out_of_memory
 
 RESTORED_BIAS_SUFFIX = "/restored_bias"  # The end of the name of a bias that a converter had dropped.
@@ -54,6 +55,9 @@ class Source:
     # Returns what the manifest keeps of a Keras file, so that an export can write that file again. It takes the names
     # of the training file's weights, and whether the compiled losses are the ones that train.
     encode_keras_file: Callable[[Collection[str], bool], str] | None = None
+    # Returns the record that an export to the source's own format follows. It takes the names of the weights that are
+    # stored beside the record, which then leaves them out.
+    interface: Callable[[Collection[str]], SourceInterface | None] = lambda stored_weights: None
     warning: str = ""  # A warning that is also for somebody who only predicts with the model.
     has_folded_norms: bool = False  # A converter has folded batch norms into the layers before them.
     has_per_tensor_scales: bool = False  # Each quantized dense layer has one scale for all its units.

@@ -15,9 +15,11 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from mslite_train.errors import ModelError
+from mslite_train.formats import source_interface
 from mslite_train.formats.msfile.composites import CompositeTable, matched_to_tensors
 from mslite_train.formats.msfile.constraints import Constraint
 from mslite_train.formats.msfile.structure import Graph, Shape, Tensor
+from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.limits import MAX_FILE_BYTES
 
 MANIFEST_PREFIX = "mslite-train manifest "  # The graph's name is this, followed by the JSON.
@@ -188,6 +190,7 @@ class Manifest:
     # nodes decide what a step does.
     optimizer_settings: Mapping[str, tuple[Number, ...]] = field(default_factory=dict)
     composites: CompositeTable | None = None  # None in a file of an earlier release, which had no such table.
+    source: SourceInterface | None = None  # In a training model from TFLite or ONNX, the interface of that file.
 
     @property
     def has_frozen_base(self) -> bool:
@@ -211,6 +214,7 @@ class Manifest:
             clip_norm=None,
             network="",
             origin="",
+            source=None,
             adapters=None,
             scales={},
             sizes="",
@@ -295,6 +299,8 @@ def _decode(text: str) -> Manifest:
         raise ModelError(f"its manifest has the newer version {version}, and this is {VERSION}. Upgrade mslite-train")
     _check_keys(stored)
     renamed = _with_field_names(stored)
+    if stored.get("source") and stored["source"]["version"] > source_interface.VERSION:
+        raise ModelError("its record of the source's interface has a newer version. Upgrade mslite-train")
     renamed["classifiers"] = {name: _with_field_names(entry) for name, entry in stored.get("classifiers", {}).items()}
     return _convert(renamed, Manifest)
 

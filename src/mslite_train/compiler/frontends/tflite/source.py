@@ -24,6 +24,7 @@ from mslite_train.compiler.passes import batch
 from mslite_train.compiler.passes.last_steps import with_last_steps_as_states
 from mslite_train.compiler.passes.recognition import with_composites_recognized
 from mslite_train.errors import ModelError
+from mslite_train.formats.source_interface import Port, SourceInterface
 from mslite_train.limits import MAX_RANK
 
 
@@ -51,7 +52,16 @@ def open_tflite(data: bytes, wanted_outputs: Sequence[str] = ()) -> Source:
         warning=DEQUANTIZED_NOTICE if file.is_quantized else "",
         has_folded_norms=any(BATCH_NORM_NAME.search(y.name) for op in main.operators for y in op.outputs),
         has_per_tensor_scales=_has_per_tensor_dense_scales(main),
+        interface=lambda stored_weights: SourceInterface(
+            "tflite", tuple(map(_port, main.inputs)), tuple(map(_port, main.outputs))
+        ),
     )
+
+
+def _port(x: Tensor) -> Port:
+    if x.quantized:
+        return Port(x.name, x.quantized.dtype, _declared_shape(x), x.quantized.scale, x.quantized.zero)
+    return Port(x.name, x.dtype.name if x.dtype else "", _declared_shape(x))
 
 
 def _declared_shape(x: Tensor) -> Shape:
