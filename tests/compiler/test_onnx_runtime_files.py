@@ -175,12 +175,12 @@ GRAPHS = {
     "to float": "q, s, z = DynamicQuantizeLinear (x)"
     " y = com.microsoft.MatMulIntegerToFloat (q, codes, s, step, z, , b)",
 }
-ROUNDING = 0.015  # ONNX Runtime rounds activations to 8 bits, and we do not.
+ROUNDING = 0.015  # ONNX Runtime rounds activations to 8 bits with scales that it finds during a run, and we do not.
 
 
 @pytest.mark.parametrize("name", GRAPHS)
 def test_quantized_graphs(name):
-    net = check(file("float[N, 8] x", GRAPHS[name], NUMBERS), ROUNDING, x=X)
+    net = check(file("float[N, 8] x", GRAPHS[name], NUMBERS), ROUNDING if "Dynamic" in GRAPHS[name] else 1e-5, x=X)
     slopes = net.gradients(X, np.ones_like(net.predict(X)))
     assert any(slope.shape == (8, 4) and slope.any() for slope in slopes.values())
 

@@ -99,3 +99,31 @@ def test_our_own_exports(kind, run, quantize):
         format=kind, quantize=quantize, **options
     )
     check(data, run(data, X)[0], ROUNDING_NOISE if quantize == "full" else FLOAT32_NOISE)
+
+
+def test_int8_weights_leave_the_inputs_of_onnx_runtime_exact():
+    """One large feature would take the whole range of a kernel that rounds its inputs."""
+    constants = weights(first=(32, 32), last=(8, 32))
+    constants["first"][0] = 0.001
+    body = "h = MatMul (x, first) m = ReduceMean <axes = [1], keepdims = 0> (h) y = Gemm <transB = 1> (m, last)"
+    x = np.random.default_rng(0).normal(size=(4, 2, 32)).astype(np.float32)
+    x[..., 0] = 1013
+    net = mt.TrainModel(
+        mt.make_trainable(model("float[N, 2, 32] x", body, constants, "float[N, 8] y", 17).SerializeToString())
+    )
+    wanted = mt.Model(net.export_bytes(quantize=True)).predict(x)
+    for kind, run in (("onnx", in_onnx_runtime), ("tflite", in_litert)):
+        (found,) = run(net.export_bytes(format=kind, quantize=True), x)
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:The model is quantized")
+@pytest.mark.parametrize(("kind", "run"), [("tflite", in_litert), ("onnx", in_onnx_runtime)])
+def test_a_converted_file_rounds_as_its_runtime_does(kind, run):
+    data = mt.TrainModel(mt.make_trainable(NET.SerializeToString())).export_bytes(
+        format=kind, quantize="full", calibration=X
+    )
+    x = 1.2 * X  # Some of these are clipped.
+    error = mt.Model(mt.convert(data)).predict(x) - run(data, x)[0]
+    # A number that is nearly halfway between two steps may go either way, and change a few results by a step.
+    assert np.mean(np.abs(error) > 1e-4) < 0.05

@@ -24,7 +24,7 @@ from mslite_train.compiler.frontends.ms.inferred_manifest import manifest_of
 from mslite_train.compiler.frontends.ms.output_shapes import ShapeProbe
 from mslite_train.compiler.frontends.ms.resizing import split_off_batch_size, with_other_sizes
 from mslite_train.compiler.frontends.ms.source import open_ms_graph
-from mslite_train.compiler.frontends.quantized_ranges import without_output_clamps
+from mslite_train.compiler.frontends.quantized_ranges import with_rounding, without_output_clamps
 from mslite_train.compiler.frontends.source import CompiledLoss, Source
 from mslite_train.compiler.frontends.stored_network import Network, can_be_stored, encode_network
 from mslite_train.compiler.ir import Graph, Role, Shape, Value
@@ -362,7 +362,7 @@ def compile_for_inference(
     probe: ShapeProbe,
 ) -> tuple[bytes, list[str]]:
     """Compile `source` for inference. Return the bytes of the .ms file, and the warnings for the user."""
-    model = open_source(source, probe=probe, augment=False)
+    model = with_rounding(open_source(source, probe=probe, augment=False))
     sizing = NetworkBuilder(model, input_shapes, batch_axis)
     if model.verbatim_graph:
         shapes = list(sizing.static_shapes(1).values())

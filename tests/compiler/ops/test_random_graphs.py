@@ -24,7 +24,10 @@ def test_every_operator_has_a_move():
     losses = {ops.cross_entropy, ops.binary_cross_entropy}  # They cannot stand in a network, and have their own tests.
     sizes = {ops.size_list, ops.iota}  # They have no inputs. tests/compiler/test_dynamic_sizes.py covers them.
     markers = {ops.convert, ops.boundary, ops.unfolded}  # Each equals its input.
-    assert {op for op in table - MOVES.keys() if not op.name.endswith("_gradient")} == {*losses, *sizes, *markers}
+    # Their gradients are not the slopes that finite differences find. They have their own tests.
+    rounding = {op for op in table if op.name.startswith("fake_quantize")}
+    without_move = {op for op in table - MOVES.keys() if not op.name.endswith("_gradient")}
+    assert without_move == {*losses, *sizes, *markers, *rounding}
 
 
 def check(first, seed):

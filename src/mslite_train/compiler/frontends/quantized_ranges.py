@@ -2,22 +2,31 @@
 
 Quantizing an activation clips it to the range that its integers cover, and converters rely on that: they drop a ReLU
 where the range starts at zero. So the float32 model clips too, with clamps that have the attribute `of_range`.
+That suits training in float32. A source from `with_rounding` has `ops.fake_quantize` there, and so computes what the
+file's own runtime does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import DType, Graph, Op, Value, rebuild
+from mslite_train.compiler.frontends.source import Source
+from mslite_train.compiler.ir import DType, Graph, Op, Shape, Value, rebuild, rewrite
+from mslite_train.compiler.passes.rounding import find_rounding
 from mslite_train.formats.msfile.manifest import InputQuantization
 
 DEQUANTIZED_NOTICE = (
     "The model is quantized, and becomes a float32 one with the same ranges, which takes and gives real values."
 )
+
+_ROUNDING_NOTICE = "The model is quantized. It rounds as the file does, but takes and gives real values."
+# The end of the name of the scales by which an ONNX export multiplies the int8 weights of a float layer.
+WEIGHT_SCALES_SUFFIX = "/int8_scales"
 
 _BIT_WIDTHS = (2, 4, 8, 16, 32, 64)
 _INTEGER_RANGES = {
@@ -29,6 +38,27 @@ _KEEP_RANGE = (ops.reshape, ops.transpose, ops.crop, ops.take, ops.broadcast, op
 _OP_RANGES = {ops.softmax: (0, 1), ops.sigmoid: (0, 1), ops.tanh: (-1, 1), ops.relu: (0, np.inf), ops.relu6: (0, 6)}
 _HARD_SIGMOID_SLOPES = (0.2, 1 / 6)  # ONNX's and Keras 2's, and PyTorch's and Keras 3's.
 _MAX_VIEWS_AFTER_CLAMP = 4
+_MAX_ROUNDED_STEPS = 2**16  # Finer steps than those of 16 bits are lost in float32's own rounding.
+
+_is_rounding = ContextVar("is_rounding", default=False)  # Whether a source from `with_rounding` is being built.
+
+
+def with_rounding(source: Source) -> Source:
+    """Return a source whose graphs round their inputs and activations wherever the file has integers."""
+
+    def build(shapes: Mapping[str, Shape]) -> Graph:
+        token = _is_rounding.set(True)
+        try:
+            return _with_inputs_rounded(source.build(shapes))
+        finally:
+            _is_rounding.reset(token)
+
+    return replace(source, build=build, warning=source.warning.replace(DEQUANTIZED_NOTICE, _ROUNDING_NOTICE))
+
+
+def _with_inputs_rounded(graph: Graph) -> Graph:
+    rounded = {x: as_quantized(x, *x.attrs["quantized"]) for x in graph.inputs if "quantized" in x.attrs}
+    return replace(rewrite(graph, given=rounded), inputs=graph.inputs) if rounded else graph
 
 
 def integer_range(dtype: DType | str) -> tuple[int, int]:
@@ -50,8 +80,18 @@ def rescaling(written: InputQuantization, read: InputQuantization) -> tuple[floa
     return read.scale / written.scale, (written.zero - read.zero) * read.scale
 
 
-def clip_to_range(x: Value, low: float, high: float) -> Value:
-    """Clip `x` as quantizing it to that range would, unless it is known to lie within one quantization step of it."""
+def as_quantized(x: Value, dtype: DType | str, scale: float, zero_point: int) -> Value:
+    """Return what stands for `x` where the file stores it with those quantization parameters."""
+    return clip_to_range(x, *float_range(dtype, scale, zero_point), scale)
+
+
+def clip_to_range(x: Value, low: float, high: float, scale: float = 0) -> Value:
+    """Clip `x` as quantizing it to that range would, unless it is known to lie within one quantization step of it.
+
+    In a source from `with_rounding`, also round it to multiples of `scale`, if that is given.
+    """
+    if _is_rounding.get() and 0 < high - low < _MAX_ROUNDED_STEPS * scale:
+        return _rounded(x, {"scale": float(scale), "low": low, "high": high})
     step = (high - low) / 255
     known_low, known_high = _known_range(x)
     if low - step <= known_low and known_high <= high + step:
@@ -59,6 +99,22 @@ def clip_to_range(x: Value, low: float, high: float) -> Value:
     if low == 0 and known_low < 0:
         x = ops.relu(x)  # The converter dropped it, and it has to stay if the clamp is removed.
     return ops.clamp(x, low=low, high=high, of_range=True)
+
+
+def _rounded(x: Value, attrs: Mapping[str, float]) -> Value:
+    earlier = find_rounding(x)
+    if earlier and earlier.attrs == attrs:
+        return x
+    if attrs["low"] == 0 and _known_range(x)[0] < 0:
+        x = ops.relu(x)  # As above.
+    return ops.fake_quantize(x, **attrs)
+
+
+def round_per_axis(x: Value, scales: Value) -> Value:
+    """In a source from `with_rounding`, round `x` to multiples of the `scales`, which broadcast to it."""
+    if not _is_rounding.get():
+        return x
+    return ops.straight_through(ops.rint(x / ops.where(scales > 0, scales, 1)) * scales, x)
 
 
 def _known_range(x: Value) -> tuple[float, float]:

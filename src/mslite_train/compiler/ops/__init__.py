@@ -21,6 +21,7 @@ from mslite_train.compiler.ops.recurrent import *
 from mslite_train.compiler.ops.reductions import *
 from mslite_train.compiler.ops.resampling import *
 from mslite_train.compiler.ops.resizing import *
+from mslite_train.compiler.ops.rounding import *
 from mslite_train.compiler.ops.sizes import *
 from mslite_train.compiler.ops.spatial import *
 from mslite_train.compiler.ops.updates import *

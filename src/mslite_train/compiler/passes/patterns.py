@@ -69,8 +69,8 @@ def is_near(number: float | None, expected: float) -> bool:
 
 
 def is_range_clamp(x: Value) -> bool:
-    """Whether `x` is a clamp that only marks the range to which a quantized source limited an activation."""
-    return bool(x.attrs.get("of_range"))
+    """Whether `x` only limits an activation to the range that a quantized model has for it, and may round it."""
+    return x.op is ops.fake_quantize or bool(x.attrs.get("of_range"))
 
 
 def skip_layout_changes(x: Value) -> Value:

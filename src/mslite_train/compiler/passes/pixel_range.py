@@ -20,7 +20,7 @@ from mslite_train.formats.msfile.manifest import Metadata
 # On an image of one color, these change nothing that tells the range.
 _RANGE_PRESERVING_OPS = (
     ops.reshape, ops.transpose, ops.crop, ops.take, ops.pad, ops.concat, ops.broadcast, ops.cast, ops.dropout,
-    ops.clamp, ops.relu, ops.max_pool, ops.average_pool, ops.resize, ops.straight_through,
+    ops.clamp, ops.relu, ops.max_pool, ops.average_pool, ops.resize, ops.straight_through, ops.fake_quantize,
 )  # fmt: skip
 # An input that is divided by more than this, or quantized for a wider range, does not hold values from 0 to 1.
 _BYTE_RANGE_THRESHOLD = 32

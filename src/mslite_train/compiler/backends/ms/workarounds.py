@@ -87,6 +87,8 @@ def _tanh(y: Value, bounds: Bounds, x: Value) -> Value:
 
 def _rint(y: Value, bounds: Bounds, x: Value) -> Value:
     """Round takes halves away from zero. Adding and subtracting a large number rounds them to even."""
+    if bounds.magnitude < _INTEGRAL_FROM / 2:  # One shift then suits both signs.
+        return (x + 1.5 * _INTEGRAL_FROM) - 1.5 * _INTEGRAL_FROM
     shift = ops.where(x < 0, -_INTEGRAL_FROM, literal(_INTEGRAL_FROM, FLOAT))
     return ops.where(ops.absolute(x) < _INTEGRAL_FROM, ops.floor((x + shift) - shift), ops.floor(x))
 

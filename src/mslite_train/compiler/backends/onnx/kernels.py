@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from mslite_train.compiler.backends.onnx import composites, forms, recurrent
 from mslite_train.compiler.backends.onnx.records import data_type
 from mslite_train.compiler.backends.program import ABSENT, Node, Program, Tensor, constant_tensor
 from mslite_train.compiler.backends.runtime_sizes import Dialect, single_node
+from mslite_train.compiler.frontends.quantized_ranges import WEIGHT_SCALES_SUFFIX
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Op, QuantParams, Value, literal
 from mslite_train.compiler.ir.sizes import is_dynamic
 from mslite_train.compiler.passes.folding import unfolded_constant_of
@@ -66,6 +68,7 @@ class _Builder(Builder):
     """Its tensors have no quantization parameters: a DequantizeLinear node makes floats of each int8 tensor."""
 
     format_name = "ONNX"
+    float_layer_weights: Container[str] = ()  # The names of the int8 weights that only float kernels read.
 
     def stored_dtype(self, x: Value) -> DType:
         return {"f": FLOAT, "b": BOOL}.get(x.dtype.kind, INT64 if x.dtype.itemsize == 8 else INT)
@@ -89,7 +92,7 @@ class _Builder(Builder):
         return self.node("Identity", x, like=x)
 
     def constant(self, x: Value, data: Array) -> Tensor:
-        """Return a weight under the name that users know. An int8 one is stored as uint8, behind a DequantizeLinear."""
+        """Return a weight under the name that users know. An int8 kernel's is uint8, behind a DequantizeLinear."""
         source = skip_layout_changes(x)
         quant_params = x.quant_params
         if not quant_params and source.quant_params and source.quant_params.axis is None:
@@ -101,12 +104,23 @@ class _Builder(Builder):
         )
         if not quant_params:
             return stored
+        if source.name in self.float_layer_weights and _is_symmetric_int8(quant_params):
+            return self._cast_and_scale(stored, quant_params)
         quantized = _unsigned(quant_params.quantize(data))
         stored = replace(stored, dtype=quantized.dtype, data=quantized, quant_params=None)
         axis = {} if quant_params.axis is None else {"axis": quant_params.axis}
         return self.node(
             "DequantizeLinear", stored, *_scale_and_zero_point(quant_params), like=Tensor(x.shape, FLOAT), **axis
         )
+
+    def _cast_and_scale(self, stored: Tensor, quant_params: QuantParams) -> Tensor:
+        """ONNX Runtime would fuse a DequantizeLinear with its matmul, into a kernel that rounds the inputs to int8."""
+        floats = Tensor(stored.shape, FLOAT)
+        shape = [-1 if axis == quant_params.axis else 1 for axis in range(len(stored.shape))]
+        scales = constant_tensor(np.reshape(quant_params.scales, shape), FLOAT)
+        scales.name = stored.name + WEIGHT_SCALES_SUFFIX
+        integers = self.node("Cast", replace(stored, quant_params=None), like=floats, to=data_type(FLOAT))
+        return self.node("Mul", integers, scales, like=floats)
 
     def decompose(self, y: Value) -> Value | None:
         if decompositions.has_boolean_operand(y) and y.op not in _TAKE_BOOLEANS:
@@ -258,8 +272,26 @@ _Builder.emitters = _EMITTERS | recurrent.EMITTERS
 
 
 def emit(graph: Graph) -> Program:
-    graph = composites.with_onnx_operators(forms.with_onnx_layers(graph))
-    return _Builder(graph).build(forms.unfused_layers(graph))
+    in_onnx_forms = composites.with_onnx_operators(forms.with_onnx_layers(graph))
+    builder = _Builder(in_onnx_forms)
+    builder.float_layer_weights = _float_layer_weights(graph)
+    return builder.build(forms.unfused_layers(in_onnx_forms))
+
+
+def _float_layer_weights(graph: Graph) -> set[str]:
+    """Return the names of the symmetrically quantized constants that no node with a quantized input reads."""
+    names: set[str] = set()
+    for_int8_kernels: set[str] = set()
+    for y in graph.values():
+        constants = [x for x in y.inputs if x.data is not None]
+        if any(x.quant_params and x.data is None for x in y.inputs):
+            for_int8_kernels.update(x.name for x in constants)
+        names.update(x.name for x in constants if x.quant_params and _is_symmetric_int8(x.quant_params))
+    return names - for_int8_kernels
+
+
+def _is_symmetric_int8(quant_params: QuantParams) -> bool:
+    return quant_params.dtype == np.int8 and quant_params.axis is not None and not quant_params.zero_point
 
 
 def _check(y: Tensor, x: Tensor, target: Tensor) -> list[Node]:

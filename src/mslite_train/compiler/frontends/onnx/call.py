@@ -32,6 +32,7 @@ class QuantizedRange:
     high: Array
     axis: int = 0
     block_size: int = 0
+    scale: Array | None = None  # It is None if the tensor has been rounded already, and is only clipped further.
 
 
 @dataclass(frozen=True)

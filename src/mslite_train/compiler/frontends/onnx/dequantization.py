@@ -1,8 +1,8 @@
 """Rewrites a quantized ONNX graph as a float32 one that can train, before the graph is imported.
 
 It covers pairs of QuantizeLinear and DequantizeLinear, integer operators such as QLinearConv, and dynamic quantization.
-Weights are dequantized, and activations are clipped to their quantized ranges but not rounded. This module knows each
-operator's inputs, and `float_graph.py` keeps the books.
+Weights are dequantized, and each quantized activation is marked, for `quantized_ranges.py` to clip or round. This
+module knows each operator's inputs, and `float_graph.py` keeps the books.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from onnx import helper
 from mslite_train.compiler.frontends.onnx.call import int_attribute
 from mslite_train.compiler.frontends.onnx.float_graph import FloatGraph, FloatGraphBuilder
 from mslite_train.compiler.frontends.onnx.quant_params import NeedsIntegers, OnnxQuantParams
-from mslite_train.compiler.frontends.quantized_ranges import integer_range
-from mslite_train.compiler.ir import Array
+from mslite_train.compiler.frontends.quantized_ranges import WEIGHT_SCALES_SUFFIX, integer_range
+from mslite_train.compiler.ir import FLOAT, Array
 
 _QUANTIZED_PREFIXES = (
     "QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QEmbed", "QAttention",
@@ -40,7 +40,7 @@ def dequantize_graph(
     That is so if it is not quantized, or if it gives or computes with its integers. For inference it is also so without
     quantized weights, since such a graph predicts best as it is.
     """
-    if not any(node.op_type.startswith(_QUANTIZED_PREFIXES) for node in graph.node):
+    if not any(node.op_type.startswith(_QUANTIZED_PREFIXES) or _scales_weight(node) for node in graph.node):
         return None
     try:
         builder = FloatGraphBuilder(graph, initializers)
@@ -51,6 +51,11 @@ def dequantize_graph(
         return float_graph if for_training or builder.has_quantized_weights() else None
     except (NeedsIntegers, StopIteration, LookupError):  # The last two mean that a pattern is not as expected.
         return None
+
+
+def _scales_weight(node: onnx.NodeProto) -> bool:
+    """Whether `node` is the Mul with which an export of ours dequantizes a weight, after a Cast."""
+    return node.op_type == "Mul" and len(node.input) == 2 and WEIGHT_SCALES_SUFFIX in node.input[1]
 
 
 class _Operand(NamedTuple):
@@ -107,6 +112,8 @@ class _Rewriter:
             self._pad(node)
         elif op_type in ("Clip", "Relu") and reads_former_integers:
             self._clip(node)
+        elif op_type == "Cast" and any(map(_scales_weight, self._builder.readers[node.output[0]])):
+            self._cast_and_scale(node)
         else:
             self._builder.keep(node)
 
@@ -177,6 +184,15 @@ class _Rewriter:
     def _dequantize(self, node: onnx.NodeProto) -> None:
         floats = self._builder.as_floats(node.input[0], self._stated_params(node))
         self._builder.add_node("Identity", [floats], node.output[0], node.name)
+
+    def _cast_and_scale(self, cast: onnx.NodeProto) -> None:
+        builder = self._builder
+        scaling = self._only_reader(cast, "Mul")
+        scales = builder.constants[scaling.input[1]]
+        floats = np.asarray(builder.constants[cast.input[0]] * scales, FLOAT)
+        name = builder.add_weight(cast.input[0], floats, float(scales.max()))
+        builder.add_node("Identity", [name], scaling.output[0], scaling.name)
+        self._absorbed.update(scaling.output)
 
     def _convolution(self, node: onnx.NodeProto) -> None:
         x = _operand_at(node, 0)

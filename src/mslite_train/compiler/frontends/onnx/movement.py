@@ -25,7 +25,7 @@ from mslite_train.compiler.frontends.onnx.call import (
     constant_data,
     dtype_of,
 )
-from mslite_train.compiler.frontends.quantized_ranges import clip_to_range
+from mslite_train.compiler.frontends.quantized_ranges import clip_to_range, round_per_axis
 from mslite_train.compiler.ir import BOOL, FLOAT, Value, literal, require
 from mslite_train.compiler.ir.sizes import Size, ceil_divide, example_of, is_dynamic, is_equal, larger, smaller
 
@@ -280,8 +280,12 @@ def _identity(call: Call, x: Value) -> Value:
     low = align_quant_param(bounds.low, x.shape, bounds.axis, bounds.block_size)
     high = align_quant_param(bounds.high, x.shape, bounds.axis, bounds.block_size)
     if low.size == 1:
-        return clip_to_range(x, low.item(), high.item())
-    return ops.minimum(ops.maximum(x, literal(low, x.dtype)), literal(high, x.dtype))
+        return clip_to_range(x, low.item(), high.item(), 0 if bounds.scale is None else bounds.scale.item())
+    clipped = ops.minimum(ops.maximum(x, literal(low, x.dtype)), literal(high, x.dtype))
+    if bounds.scale is None:
+        return clipped
+    scales = align_quant_param(bounds.scale, x.shape, bounds.axis, bounds.block_size)
+    return round_per_axis(clipped, literal(scales, x.dtype))
 
 
 RULES: dict[str, Rule] = {

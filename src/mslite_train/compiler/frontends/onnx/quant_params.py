@@ -67,8 +67,8 @@ class OnnxQuantParams:
     def float_range(self, low: float | None = None, high: float | None = None) -> QuantizedRange:
         """Return the floats that the integers from `low` to `high` stand for. The defaults are the type's bounds."""
         least, greatest = integer_range(self.dtype)
+        scale = self.scale if low is None and high is None else None
         low = least if low is None else low
         high = greatest if high is None else high
-        return QuantizedRange(
-            (low - self.zero_point) * self.scale, (high - self.zero_point) * self.scale, self.axis, self.block_size
-        )
+        bounds = (low - self.zero_point) * self.scale, (high - self.zero_point) * self.scale
+        return QuantizedRange(*bounds, self.axis, self.block_size, scale)

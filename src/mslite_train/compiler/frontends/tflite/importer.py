@@ -162,8 +162,7 @@ def _apply_rule(rules: Mapping[str, layers.Rule], op: Operator, inputs: Sequence
         require(not isinstance(y, Value) or all(size >= 0 for size in y.shape), "it has a negative size")
         params = tensor.quantized
         if params and (y.depends_on_inputs or op.kind == "QUANTIZE"):
-            low, high = quantized_ranges.float_range(np.dtype(params.dtype), params.scale, params.zero)
-            results[position] = quantized_ranges.clip_to_range(y, low, high)
+            results[position] = quantized_ranges.as_quantized(y, params.dtype, params.scale, params.zero)
     return results
 
 

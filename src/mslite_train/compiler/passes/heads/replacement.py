@@ -49,6 +49,7 @@ from mslite_train.compiler.passes.patterns import (
 from mslite_train.errors import ModelError, Option
 
 _MIN_MAX_OPS = (ops.reduce_max, ops.reduce_min, ops.max_pool)
+_RANGE_OPS = (ops.clamp, ops.fake_quantize, ops.maximum, ops.minimum)
 _HARD_SIGMOID_OPS = (ops.hard_sigmoid, ops.clamp)
 
 
@@ -153,7 +154,7 @@ class HeadReplacer:
             return literal(data.take([0], axis))
         if not x.op:
             return self._build_parameter(x, axis, fill)
-        if x.op in (ops.clamp, ops.maximum, ops.minimum):  # The range of a quantized weight was the old one's.
+        if x.op in _RANGE_OPS:  # The range of a quantized weight was the old one's.
             (unclipped,) = (operand for operand in x.inputs if operand.literal_data is None)
             return self._constant_for_new_classes(unclipped, axis, fill)
         require(

@@ -322,7 +322,7 @@ _RULES: dict[Op, Callable[[_Propagation, Value], ScoreInfo | None]] = {
     **dict.fromkeys((ops.take_along, ops.straight_through, ops.dropout), _Propagation.infer_movement_or_pool),
     ops.resize: _Propagation.infer_movement_or_pool,
     **dict.fromkeys((ops.concat, ops.where, ops.maximum, ops.minimum), _Propagation.infer_selection),
-    **dict.fromkeys((ops.relu, ops.relu6, ops.clamp), _Propagation.infer_clip),
+    **dict.fromkeys((ops.relu, ops.relu6, ops.clamp, ops.fake_quantize), _Propagation.infer_clip),
     **dict.fromkeys((ops.square, ops.sqrt, ops.power, ops.reduce_prod), _Propagation.infer_power),
     **dict.fromkeys((ops.add, ops.subtract), _Propagation.infer_add_or_subtract),
     **dict.fromkeys((ops.multiply, ops.divide), _Propagation.infer_multiply_or_divide),
