@@ -309,6 +309,7 @@ class TrainModel(OpenModel):
         batch_size: int | None = None,
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
+        streaming: bool = False,
     ) -> None:
         """Write the inference model as .ms, .onnx, .tflite, .keras, .h5 or .c with its header, as the suffix says.
 
@@ -316,6 +317,9 @@ class TrainModel(OpenModel):
         samples, as `predict` takes them. `batch_size` fixes the batch size, and in a .ms file sets the default one.
         `outputs` names tensors of the forward pass to give in place of the predictions. `optimize=False` gives the
         runtime's own .ms export, without this package's simplifications.
+
+        With `streaming`, the export of a causal net takes the next frames of a sequence and its state, and gives their
+        outputs and the next state.
         """
         with PublicCall():
             from mslite_train.export import export
@@ -324,7 +328,7 @@ class TrainModel(OpenModel):
             export(
                 self._trainer, path, format,
                 quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
-                optimize=optimize,
+                optimize=optimize, streaming=streaming,
             )  # fmt: skip
 
     def export_bytes(
@@ -336,6 +340,7 @@ class TrainModel(OpenModel):
         batch_size: int | None = None,
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
+        streaming: bool = False,
     ) -> bytes:
         """Return the bytes that `export` would write. `format` is the suffix, such as "onnx".
 
@@ -345,7 +350,7 @@ class TrainModel(OpenModel):
             from mslite_train.export import Options, export_contents
 
             output_names = None if outputs is None else check_names("outputs", outputs)
-            options = Options(format, "net", quantize, calibration, batch_size, output_names, optimize)
+            options = Options(format, "net", quantize, calibration, batch_size, output_names, optimize, streaming)
             with self._trainer.locked():
                 return export_contents(self._trainer, options)[0]
 

@@ -16,7 +16,7 @@ from mslite_train.errors import InputError
 from mslite_train.system.files import MODEL_FORMATS, suffix_of
 
 # The options that apply to each --format. "micro" is a file of weights for MindSpore Lite Micro.
-_MODEL_OPTIONS = ("quantize", "calibration", "batch_size", "outputs", "no_optimize")
+_MODEL_OPTIONS = ("quantize", "calibration", "batch_size", "outputs", "no_optimize", "streaming")
 _OPTIONS_BY_FORMAT = {**dict.fromkeys(MODEL_FORMATS, _MODEL_OPTIONS), "safetensors": (), "micro": ("float16",)}
 # The `quantize` argument of `TrainModel.export` for each value of --quantize.
 _QUANTIZE_ARGUMENTS = {None: False, "weights": True, "full": "full"}
@@ -35,6 +35,11 @@ def register(commands: common.Commands) -> None:
     add("--batch-size", type=int, metavar="N", help="the batch size of the export, such as 1 for a microcontroller")
     add("--outputs", nargs="+", metavar="TENSOR", help="cut the model off at these tensors, which become its outputs")
     add("--no-optimize", action="store_true", help="write the .ms file as the runtime itself exports it")
+    add(
+        "--streaming",
+        action="store_true",
+        help="export a causal net that takes the next frames and its state",
+    )
     add("--float16", action="store_true", help="with --format micro: store the weights as float16")
     data_options.add_arguments(parser, labelled=False, flag="--calibration", purpose="typical inputs to quantize with")
 
@@ -94,6 +99,7 @@ def _export_model(options: argparse.Namespace, model: TrainModel, path: str, fil
             batch_size=options.batch_size,
             outputs=options.outputs,
             optimize=not options.no_optimize,
+            streaming=options.streaming,
         )
 
 

@@ -32,6 +32,7 @@ class Options:
     batch_size: int | None = None
     outputs: Sequence[str] | None = None
     optimize: bool = True
+    streaming: bool = False
     # Whether a dense layer's weights get one quantization scale, as the source had, and not one for each channel.
     plain_scales: bool = False
     source: SourceInterface | None = None  # The interface to keep, if the model goes back to its source's format.
@@ -56,6 +57,12 @@ class Options:
         if self.outputs is not None and (not self.outputs or len(set(self.outputs)) < len(self.outputs)):
             raise InputError(f"outputs needs at least one name, and each once. Got {self.outputs}.")
         check_flag("optimize", self.optimize)
+        check_flag("streaming", self.streaming)
+        if self.streaming and (self.format in KERAS_FORMATS or not self.optimize):
+            raise InputError(
+                f"Only .ms, .onnx, .tflite and .c exports stream, and not with {Option.NO_OPTIMIZE}. "
+                "The others hold the model as it trains."
+            )
         if self.format in KERAS_FORMATS and (self.quantize or self.batch_size or self.outputs):
             raise InputError(
                 "A Keras file is the whole float model, so it cannot be quantized, be cut off "
@@ -69,7 +76,7 @@ class Options:
     @property
     def suit_native_export(self) -> bool:
         """Whether the library's own exporter can follow these options."""
-        return self.format == "ms" and self.batch_size is None and self.calibration is None
+        return self.format == "ms" and self.batch_size is None and self.calibration is None and not self.streaming
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ and the user is warned.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from mslite_train.compiler.backends.program import Program
@@ -16,11 +17,13 @@ from mslite_train.compiler.ir import Graph
 from mslite_train.compiler.ir.sizes import Binding, is_dynamic
 from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_sizes
 from mslite_train.compiler.passes.batch import batch_size_of
+from mslite_train.compiler.passes.state import state_inputs, with_float_state
 from mslite_train.errors import ModelError
 from mslite_train.export.calibration import quantize_graph
 from mslite_train.export.cleaning import clean
 from mslite_train.export.networks import sizes_at_batch_size
 from mslite_train.export.options import Options, Target
+from mslite_train.export.streaming import with_state
 
 _DEFAULT_REASON = "its source has a fixed batch size, and does not treat all rows alike"
 
@@ -35,6 +38,7 @@ class _PinnedAxis(NamedTuple):
 
 def build_program(network: Network, target: Target, options: Options) -> tuple[Program, list[str]]:
     """Return the program, and the texts that the user should be warned of."""
+    network, options = with_state(network, options)
     sizes = _chosen_sizes(network, options)
     dynamic = _dynamic_dimensions(network, options)
 
@@ -42,7 +46,9 @@ def build_program(network: Network, target: Target, options: Options) -> tuple[P
         static_sizes = {name: size for name, size in sizes.items() if name in static or name not in dynamic}
         graph = with_static_sizes(network.graph, static_sizes)
         quantized, warning_texts = quantize_graph(graph, clean(graph, options), options)
-        program = target.emit(quantized)
+        program = target.emit(with_float_state(quantized))
+        if options.streaming or state_inputs(graph):
+            program = replace(program, state_count=len(state_inputs(graph)))
         if target.dialect:
             pinned = [program.inputs[axis.position] for axis in _pinned_axes(network, graph, options)]
             program = with_sizes_computed(program, target.dialect, graph.dimensions, pinned)

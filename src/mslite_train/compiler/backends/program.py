@@ -55,6 +55,8 @@ class Program:
     outputs: Sequence[Tensor]
     nodes: Sequence[Node]
     backend_data: Any = None  # What a backend's `emit` passes on to its `write`.
+    # If it streams, that many of the last inputs are its state, and as many of the last outputs the next state.
+    state_count: int | None = None
 
     def pruned(self) -> Program:
         """Return the program without the nodes that no output depends on."""

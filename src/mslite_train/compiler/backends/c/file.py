@@ -16,6 +16,7 @@ from mslite_train.compiler.backends.c import fixed_point
 from mslite_train.compiler.backends.c.arena import Block, assign_blocks, place_blocks
 from mslite_train.compiler.backends.c.kernels import VIEW
 from mslite_train.compiler.backends.c.loops import END_FOR, FOR, with_for_nodes
+from mslite_train.compiler.backends.c.state import Function, StateStruct, state_labels
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, number
 from mslite_train.compiler.backends.program import Node, Program, Tensor, merge_equal_constants, unique_names
 from mslite_train.compiler.ir import require
@@ -40,9 +41,11 @@ def _string(text: str) -> str:
 def _parameter_names(program: Program) -> dict[Tensor, str]:
     """Name the parameters of the public C functions, which are the model's inputs and outputs."""
     names = {}
+    state = state_labels(program)
     for kind, tensors in (("input", program.inputs), ("output", program.outputs)):
+        has_several = sum(x not in state for x in tensors) > 1
         for position, x in enumerate(tensors):
-            names[x] = f"{kind}_{position}" if len(tensors) > 1 else kind
+            names[x] = state.get(x) or (f"{kind}_{position}" if has_several else kind)
     return names
 
 
@@ -57,6 +60,10 @@ class _Writer:
         self._macro_prefix = self._prefix.upper()
         self._parameters = _parameter_names(program)
         self._has_int8_interface = any(x.quant_params for x in self._parameters)
+        self._state = None if program.state_count is None else StateStruct(program, self._prefix, self._parameters)
+        self._state_functions: list[Function] = []
+        if self._state:
+            self._state_functions = self._state.functions(has_int8_interface=self._has_int8_interface)
         constants = (x for x in program.tensors() if x.data is not None)
         self._constants = unique_names((x, f"k_{_identifier(x.name)}".rstrip("_")) for x in constants)
         # The entry point for floats keeps the int8 inputs and outputs in the arena.
@@ -98,7 +105,8 @@ class _Writer:
 
     def _macros(self, metadata: Metadata) -> Iterator[str]:
         yield "/* All the RAM that it needs beside the stack. */"
-        yield f"#define {self._macro_prefix}_ARENA_BYTES {self._float_bytes + self._int32_bytes}"
+        next_state_bytes = self._state.size_in_bytes if self._state else 0
+        yield f"#define {self._macro_prefix}_ARENA_BYTES {self._float_bytes + self._int32_bytes + next_state_bytes}"
         for x, label in self._parameters.items():
             macro = f"#define {self._macro_prefix}_{label.upper()}"
             yield f"\n/* {label}: {_identifier(x.name)}, of the shape {list(x.shape)} */"
@@ -117,12 +125,16 @@ class _Writer:
         name = f"{self._prefix}_predict"
         return {name: True, f"{name}_int8": False} if self._has_int8_interface else {name: True}
 
+    def _public_names(self) -> list[str]:
+        return [*self._entry_points(), *(function.name for function in self._state_functions)]
+
     def _declarations(self) -> str:
         calls = ["/* Runs one sample. The arrays must not overlap, and only one call may run at a time. */"]
         calls.append(self._signature(f"{self._prefix}_predict", takes_floats=True) + ";")
         if self._has_int8_interface:
             calls.append("/* The same, where a real number is SCALE * (its int8 - ZERO_POINT). */")
             calls.append(self._signature(f"{self._prefix}_predict_int8", takes_floats=False) + ";")
+        calls += [f"/* {function.comment} */\n{function.head};" for function in self._state_functions]
         return "\n\n".join(
             ['#ifdef __cplusplus\nextern "C" {\n#endif', "\n".join(calls), "#ifdef __cplusplus\n}\n#endif"]
         )
@@ -131,12 +143,13 @@ class _Writer:
         renames = [
             "/* These names link only with a source file that has the interface above. */",
             f"#define {self._macro_prefix}_INTERFACE_ID 0x{self._interface_id}u",
-            *(f"#define {name} {name}_{self._interface_id}" for name in self._entry_points()),
+            *(f"#define {name} {name}_{self._interface_id}" for name in self._public_names()),
         ]
         parts = [
             f"{BANNER}\n#ifndef {self._macro_prefix}_MODEL_H\n#define {self._macro_prefix}_MODEL_H",
             "#include <stdint.h>",
             self._macro_text,
+            *([self._state.typedef()] if self._state else []),
             "\n".join(renames),
             self._declarations(),
             "#endif\n",
@@ -163,11 +176,13 @@ class _Writer:
         return ["\n".join(lines)]
 
     def _unsuffixed_entry_points(self) -> Iterator[str]:
-        yield "\n".join(["/* For callers without the header. */", *(f"#undef {name}" for name in self._entry_points())])
+        yield "\n".join(["/* For callers without the header. */", *(f"#undef {name}" for name in self._public_names())])
         yield self._declarations()
         arguments = ", ".join(self._parameters.values())
         for name, takes_floats in self._entry_points().items():
             yield block(self._signature(name, takes_floats=takes_floats), f"{name}_{self._interface_id}({arguments});")
+        for function in self._state_functions:
+            yield block(function.head, f"{function.name}_{self._interface_id}({function.arguments});")
 
     def _constants_and_arena(self) -> Iterator[str]:
         for x, name in self._constants.items():
@@ -246,6 +261,9 @@ class _Writer:
         )
         if self._has_int8_interface:
             yield block(self._signature(name, takes_floats=True), *self._float_entry_body(name))
+        if self._state:
+            yield self._state.scratch()
+            yield from (block(function.head, *function.body) for function in self._state_functions)
 
     def _float_entry_body(self, name: str) -> list[str]:
         """Return the statements that quantize the inputs, call the int8 function, and dequantize the outputs."""
