@@ -39,6 +39,8 @@ def in_onnx_runtime(data, *arrays):
 
 def on_grid(array, details):
     """As the input with those details takes it."""
+    if np.asarray(array).dtype == details["dtype"] != np.int8:
+        return np.asarray(array, order="C")
     if details["dtype"] != np.int8:
         return as_stored(array)
     scale, zero = (details["quantization_parameters"][key][0] for key in ("scales", "zero_points"))

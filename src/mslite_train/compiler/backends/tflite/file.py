@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -14,32 +14,62 @@ from mslite_train.compiler.backends.tflite.sharing import with_safe_memory_shari
 from mslite_train.compiler.ir import INT, require
 from mslite_train.formats.flatbuffer import Table, Writer
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Manifest, Metadata
+from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.formats.tflite_schema import IDENTIFIER, OPERATORS, OPTIONS, SCHEMA, TYPES, VERSION
 from mslite_train.limits import MAX_FILE_BYTES
 
-# The version of an operator that has every feature used here: (for floats, for int8). An older runtime then refuses the
-# file, rather than take one scale for all channels.
+# The first version of an operator for floats, and that for int8. `_feature_version` has what needs a later one.
 _VERSIONS = {
-    "CONV_2D": (1, 3), "DEPTHWISE_CONV_2D": (2, 3), "TRANSPOSE_CONV": (4, 4), "FULLY_CONNECTED": (5, 12),
-    "DEQUANTIZE": (1, 5), "BROADCAST_TO": (2, 3), "QUANTIZE": (2, 2), "RESHAPE": (1, 1), "SHAPE": (1, 1),
+    "CONV_2D": (1, 3), "DEPTHWISE_CONV_2D": (1, 3), "TRANSPOSE_CONV": (3, 3), "FULLY_CONNECTED": (1, 4),
+    "BROADCAST_TO": (2, 3), "QUANTIZE": (1, 1), "RESHAPE": (1, 1), "SHAPE": (1, 1),
     "HARD_SWISH": (1, 1), "CAST": (1, 1), "WHILE": (1, 1), "DYNAMIC_UPDATE_SLICE": (1, 1),
-    "RESIZE_BILINEAR": (3, 3), "RESIZE_NEAREST_NEIGHBOR": (3, 3),
 }  # fmt: skip
 _DEFAULT_VERSIONS = (1, 2)
-_GROUPED_CONV_VERSION = 6
-_INTEGER_ABS_VERSION = 5
+_INTEGER_TYPES = ("int8", "uint8", "int16", "int64")
 _BYTES_PER_TENSOR = 256  # An estimate of what a tensor's name, shape and node take.
 _MAX_SHORT_NUMBER = 127  # The schema's older field for an operator's number has one byte.
 
 
 def _version(node: Node) -> int:
-    first, *others = node.inputs
-    if node.op == "CONV_2D" and first.shape[3] != others[0].shape[3]:
-        return _GROUPED_CONV_VERSION
-    if node.op == "ABS" and first.dtype == INT:
-        return _INTEGER_ABS_VERSION
+    """Return the oldest version that has what the node uses, as TensorFlow's converter does."""
     for_floats, for_int8 = _VERSIONS.get(node.op, _DEFAULT_VERSIONS)
-    return for_int8 if any(x.dtype == np.int8 for x in node.inputs) else for_floats
+    return max(for_int8 if any(x.dtype == np.int8 for x in node.inputs) else for_floats, _feature_version(node))
+
+
+def _feature_version(node: Node) -> int:
+    """Return the version that brought an option or a kind of input which the node has, or else 1."""
+    attrs, inputs = node.attrs, node.inputs
+    match node.op:
+        case "CONV_2D" if inputs[0].shape[3] != inputs[1].shape[3]:  # It has groups.
+            return 6
+        case "DEPTHWISE_CONV_2D" if max(attrs["gap_h"], attrs["gap_w"]) > 1:
+            return 2
+        case "TRANSPOSE_CONV" if attrs["activation"]:
+            return 4
+        case "FULLY_CONNECTED" if attrs["keep_axes"]:
+            return 5
+        case "DEQUANTIZE" if inputs[0].quant_params and len(set(inputs[0].quant_params.scales)) > 1:
+            return 5
+        case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR" if attrs["half_pixels"] or attrs["corners"]:
+            return 3
+        case "ABS" if inputs[0].dtype == INT:
+            return 5
+    return 1
+
+
+def _with_integer_types_of(source: SourceInterface, program: Program) -> Program:
+    """Give each input and output of plain integers its type in the source. The nodes compute in int32."""
+    ports = (*source.inputs, *source.outputs)
+    dtypes = {port.name: np.dtype(port.dtype) for port in ports if port.dtype in _INTEGER_TYPES and not port.scale}
+    retyped = {
+        x: replace(x, dtype=dtypes[x.name])
+        for x in (*program.inputs, *program.outputs)
+        if x.dtype == INT and x.name in dtypes
+    }
+    before = [Node("CAST", [retyped[x]], [x]) for x in program.inputs if x in retyped]
+    after = [Node("CAST", [y], [retyped[y]]) for y in program.outputs if y in retyped]
+    inputs, outputs = ([retyped.get(x, x) for x in side] for side in (program.inputs, program.outputs))
+    return replace(program, inputs=inputs, outputs=outputs, nodes=[*before, *program.nodes, *after])
 
 
 def _tensor(x: Tensor, name: str, buffer: int) -> Table:
@@ -78,6 +108,8 @@ def _subgraph(
 
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
+    if trained.source:
+        program = _with_integer_types_of(trained.source, program)
     programs = subgraphs_of(merge_equal_constants(with_safe_memory_sharing(program)))
     names = unique_names((x, x.name or "t") for part in programs for x in part.tensors())
     buffers: list[Table] = [{}]  # Every computed tensor refers to this empty one.

@@ -38,6 +38,16 @@ def _int32(numbers: Any) -> Tensor:
 class _Builder(Builder):
     format_name = "LiteRT"
 
+    def input(self, x: Value) -> Tensor:
+        """Bytes, such as a camera's pixels, stay uint8 in the file. Nodes compute with them in int32."""
+        if x.dtype != np.uint8:
+            return super().input(x)
+        # With a scale of 1 they can be dequantized, which TFLite Micro does, though it casts no uint8.
+        tensor = Tensor(x.shape, x.dtype, x.name, quant_params=QuantParams((1.0,)))
+        floats = self.cache[x, "floats"] = self.node("DEQUANTIZE", tensor, like=Tensor(x.shape, FLOAT))
+        self.tensors[x] = self.node("CAST", floats, like=x)
+        return tensor
+
     def copy(self, x: Tensor) -> Tensor:
         return self.node("RESHAPE", x, _int32(x.shape), like=x)
 
@@ -63,6 +73,13 @@ def _remainder(builder: _Builder, y: Value, x: Value, divisor: Value) -> Tensor 
 def _elu(builder: _Builder, y: Value, x: Value) -> Tensor | Value:
     alpha = y.attrs["alpha"]
     return builder.node("ELU", x) if alpha == 1 else ops.where(x > 0, x, ops.elu(x, alpha=1.0) * alpha)
+
+
+def _cast(builder: _Builder, y: Value, x: Value) -> Tensor:
+    if builder.stored_dtype(y) == FLOAT and (x, "floats") in builder.cache:
+        floats: Tensor = builder.cache[x, "floats"]
+        return floats
+    return builder[x] if builder[x].dtype == builder.stored_dtype(y) else builder.node("CAST", x)
 
 
 def _convert(builder: _Builder, y: Value, x: Value) -> Tensor:
@@ -164,9 +181,7 @@ _EMITTERS: dict[Op, Emitter] = {
     ops.remainder: _remainder,
     ops.maximum: extremum_emitter("MAXIMUM", "LOGICAL_OR"),
     ops.minimum: extremum_emitter("MINIMUM", "LOGICAL_AND"),
-    ops.cast: lambda builder, y, x: (
-        builder[x] if builder[x].dtype == builder.stored_dtype(y) else builder.node("CAST", x)
-    ),
+    ops.cast: _cast,
     ops.convert: _convert,
     ops.gelu: _gelu,
     ops.elu: _elu,

@@ -126,4 +126,4 @@ def matmul(builder: Builder, y: Value, x: Value, other: Value) -> Tensor:
         return builder.node("BATCH_MATMUL", x, other, **dict(zip(("flip_a", "flip_b"), y.attrs["flips"], strict=True)))
     # FULLY_CONNECTED takes a row of weights for each output channel.
     weights = builder.transposed(other, (1, 0)) if channel_axis(y) == 1 else other
-    return _weighted_layer(builder, "FULLY_CONNECTED", builder[x], weights, keep_axes=True)
+    return _weighted_layer(builder, "FULLY_CONNECTED", builder[x], weights, keep_axes=x.rank != 2)
