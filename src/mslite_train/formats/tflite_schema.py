@@ -109,7 +109,7 @@ _TABLES = {
     "I32": "values:i32[]",
     "U16": "values:u16[]",
     "U8": "values:u8[]",
-    "Operator": "code:u32 inputs:i32[] outputs:i32[] options_kind:u8 options:union",
+    "Operator": "code:u32 inputs:i32[] outputs:i32[] options_kind:u8 options:union custom_options:bytes",
     "Buffer": "data:bytes offset:i64 size:i64",
     "Metadata": "name:str buffer:u32",
     "Signature": "inputs:Entry[] outputs:Entry[] key:str unused:str subgraph:u32",

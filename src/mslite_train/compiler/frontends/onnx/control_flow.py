@@ -1,21 +1,24 @@
-"""The rules for If, Loop and Scan. A branch is chosen and a loop is unrolled during the import.
+"""The rules for If, Loop and Scan. A loop is unrolled during the import.
 
-So a condition or a trip count may depend on sizes and constants, but not on the data.
+So its condition and its trip count may depend on sizes and constants, but not on the data. If the condition of an `If`
+does, the graph gets both branches.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.frontends.branches import select_branch
 from mslite_train.compiler.frontends.onnx.call import Call, OnnxValue, Rule, constant_data
 from mslite_train.compiler.ir import Value, literal, require
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_NODES
 
-_DEPENDS_ON_DATA = "it has control flow that depends on the data"
+_DEPENDS_ON_DATA = "its number of steps depends on the data"
 _UNLIMITED_TRIPS = 2**62
 
 
@@ -26,9 +29,11 @@ def _is_true(condition: OnnxValue) -> bool:
 
 
 def _if(call: Call, condition: Value) -> tuple[OnnxValue, ...]:
-    then_branch = call.get("then_branch")
-    else_branch = call.get("else_branch")
-    return tuple(call.import_subgraph(then_branch if _is_true(condition) else else_branch, []))
+    then_branch = functools.partial(call.import_subgraph, call.get("then_branch"), [])
+    else_branch = functools.partial(call.import_subgraph, call.get("else_branch"), [])
+    if condition.depends_on_inputs:
+        return tuple(select_branch(condition, then_branch, else_branch))
+    return tuple(then_branch() if _is_true(condition) else else_branch())
 
 
 def _check_unrolled_size(call: Call, step_count: int) -> None:

@@ -21,8 +21,12 @@ from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, decode_
 from mslite_train.formats.tflite_schema import OPERATORS, OPTIONS, SCHEMA, TYPES
 from mslite_train.limits import MAX_FILE_BYTES
 
+MEDIAPIPE_TRANSPOSED_CONV = "custom Convolution2DTransposeBias"
 # Where each layer has its bias among its inputs. All have their weights at position 1.
-BIAS_POSITIONS = {"FULLY_CONNECTED": 2, "CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "CONV_3D": 2, "TRANSPOSE_CONV": 3}
+BIAS_POSITIONS = {
+    "FULLY_CONNECTED": 2, "CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "CONV_3D": 2, "TRANSPOSE_CONV": 3,
+    MEDIAPIPE_TRANSPOSED_CONV: 2,
+}  # fmt: skip
 # With quantized weights and a float result, these run as what LiteRT calls hybrid kernels.
 _MAY_BE_HYBRID = (*BIAS_POSITIONS, "BATCH_MATMUL", "EMBEDDING_LOOKUP", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 _OPERATOR_KINDS = list(OPERATORS)
@@ -38,6 +42,8 @@ class Operator:
     outputs: list[Tensor]
     options: Table
     padding_row: int | None = None  # Of the embedding table that it reads.
+    version: int = 1
+    custom_options: bytes = b""  # Each custom operator encodes these in a way of its own.
 
     @property
     def name(self) -> str:
@@ -74,12 +80,13 @@ def read_file(data: bytes) -> File:
     model = Reader(view, SCHEMA).root("Model")
     buffers = [_buffer_bytes(table, view) for table in model["buffers"] or ()]
     kinds = [_operator_kind(table) for table in model["codes"] or ()]
+    versions = [table["version"] for table in model["codes"] or ()]
     tensor_tables = [table for subgraph in model["subgraphs"] for table in subgraph["tensors"]]
     sparse_tables = [table for table in tensor_tables if table["sparsity"] is not None]
     size = sum(FLOAT.itemsize * math.prod(table["shape"] or ()) for table in sparse_tables)
     require(size <= MAX_FILE_BYTES, f"its sparse weights unpack to {size} bytes, and the limit is {MAX_FILE_BYTES}")
     with np.errstate(all="ignore"):
-        subgraphs = [_read_subgraph(table, kinds, buffers) for table in model["subgraphs"]]
+        subgraphs = [_read_subgraph(table, kinds, versions, buffers) for table in model["subgraphs"]]
     metadata = Metadata()
     for entry in model["metadata"] or ():
         if entry["name"] == METADATA_KEY:
@@ -112,12 +119,13 @@ def _has_reduced_precision(table: Table) -> bool:
     return table["type"] != TYPES[FLOAT] and has_scales(table)
 
 
-def _read_subgraph(table: Table, kinds: list[str], buffers: list[memoryview | None]) -> Subgraph:
+def _read_subgraph(table: Table, kinds: list[str], versions: list[int], buffers: list[memoryview | None]) -> Subgraph:
     tensors = _read_tensors(table, kinds, buffers)
     operators = []
     signed_versions: dict[Tensor, Tensor] = {}
     for operator_table in table["operators"] or ():
         operator = _read_operator(operator_table, kinds, tensors)
+        operator.version = versions[operator_table["code"]]
         source = operator.inputs[0] if operator.kind == "DEQUANTIZE" else None
         if source and source.data is not None:  # The constant is floats already.
             operator.outputs[0].data = source.data
@@ -160,7 +168,7 @@ def _read_operator(table: Table, kinds: list[str], tensors: list[Tensor]) -> Ope
     options = table["options"] if table["options_kind"] == options_kind else None
     if not options:
         options = {field.name: field.default for field in layout(fields)}
-    return Operator(kind, inputs, outputs, options)
+    return Operator(kind, inputs, outputs, options, custom_options=bytes(table["custom_options"] or b""))
 
 
 def _read_weights_as_hybrid(operator: Operator, signed_versions: dict[Tensor, Tensor]) -> None:

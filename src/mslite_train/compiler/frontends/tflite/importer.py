@@ -1,7 +1,7 @@
 """Builds the compiler's graph from the operators of a .tflite file.
 
-Branches are chosen and loops are unrolled during the import, so their conditions must not depend on the data. Most
-results are values, but a tensor list is a dict of them, and the handle of a variable is a tuple that names it.
+Loops are unrolled during the import, so their conditions must not depend on the data. Most results are values, but a
+tensor list is a dict of them, and the handle of a variable is a tuple that names it.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends import quantized_ranges
+from mslite_train.compiler.frontends.branches import select_branch
 from mslite_train.compiler.frontends.common import MAX_CREATED_VALUES, count_created_values
 from mslite_train.compiler.frontends.source import reporting_damage
-from mslite_train.compiler.frontends.tflite import layers, movement
+from mslite_train.compiler.frontends.tflite import layers, mediapipe, movement
 from mslite_train.compiler.frontends.tflite.file import File, Operator, Subgraph
 from mslite_train.compiler.frontends.tflite.parameters import InputSlot
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
@@ -26,7 +27,7 @@ from mslite_train.compiler.ir import FLOAT, Value, evaluate, literal, require, s
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_NODES
 
-RULES = layers.RULES | movement.RULES
+RULES = layers.RULES | movement.RULES | mediapipe.RULES
 CONTROL = ("WHILE", "IF", "CALL_ONCE", "VAR_HANDLE", "ASSIGN_VARIABLE", "READ_VARIABLE")  # These have no rules.
 _MAX_DEPTH = 32
 _UNSUPPORTED_USE = "it is damaged, or is used in a way that is not supported"
@@ -102,8 +103,7 @@ class Importer:
                 state = self.import_subgraph(op.options["body"], state, depth=depth)
             return state
         if op.kind == "IF":
-            branch = op.options["yes" if _is_true(inputs[0]) else "no"]
-            return self.import_subgraph(branch, inputs[1:], depth=depth)
+            return self._import_if(op, inputs[0], inputs[1:], depth)
         if op.kind == "CALL_ONCE":  # Its subgraph gives the variables their first values.
             self._is_initializing = True
             self.import_subgraph(op.options["body"], [], depth=depth)
@@ -116,6 +116,18 @@ class Importer:
             self._variables[inputs[0]] = inputs[1]
             return []
         return [self._variables[inputs[0]]]
+
+    def _import_if(self, op: Operator, condition: Value, inputs: list[Any], depth: int) -> list[Any]:
+        if not condition.depends_on_inputs:
+            return self.import_subgraph(op.options["yes" if _is_true(condition) else "no"], inputs, depth=depth)
+        variables = dict(self._variables)
+        results = select_branch(
+            condition,
+            lambda: self.import_subgraph(op.options["yes"], inputs, depth=depth),
+            lambda: self.import_subgraph(op.options["no"], inputs, depth=depth),
+        )
+        require(self._variables == variables, "its condition depends on the data, and a branch assigns a variable")
+        return results
 
 
 def _is_true(condition: Value) -> bool:

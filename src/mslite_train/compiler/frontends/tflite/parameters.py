@@ -18,7 +18,14 @@ from mslite_train.compiler.frontends.frozen_weights import find_padding_row, fro
 from mslite_train.compiler.frontends.merged_weights import NodeInputs, find_needed_copies
 from mslite_train.compiler.frontends.source import PREPROCESSING_NAME
 from mslite_train.compiler.frontends.tflite.biases import VIEWS, Wiring, restore_biases
-from mslite_train.compiler.frontends.tflite.file import BIAS_POSITIONS, File, Operator, Subgraph, data_position
+from mslite_train.compiler.frontends.tflite.file import (
+    BIAS_POSITIONS,
+    MEDIAPIPE_TRANSPOSED_CONV,
+    File,
+    Operator,
+    Subgraph,
+    data_position,
+)
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
 from mslite_train.compiler.ir import FLOAT, Role, Shape, Value, constant, literal
 
@@ -29,6 +36,7 @@ _FILTER_PERMUTATIONS = {
     "CONV_2D": (0, 1, 2, 3),
     "DEPTHWISE_CONV_2D": (3, 1, 2, 0),
     "TRANSPOSE_CONV": (3, 1, 2, 0),
+    MEDIAPIPE_TRANSPOSED_CONV: (3, 1, 2, 0),
     "CONV_3D": (4, 0, 1, 2, 3),
 }
 _TABLE_POSITIONS = {"GATHER": 0, "GATHER_ND": 0, "EMBEDDING_LOOKUP": 1}
@@ -128,7 +136,14 @@ def _guess_role(slot: InputSlot, x: Tensor, wiring: Wiring, preprocessed: set[Te
         scales_input = is_vector and bool(operator.outputs) and operator.outputs[0] in preprocessed
         if PREPROCESSING_NAME.search(names) or (scales_input and not BATCH_NORM_NAME.search(names)):
             return Role.BUFFER
+        if _reads_crop_matrix(operator, wiring):  # The constant converts between the sizes of two images.
+            return Role.BUFFER
     return Role.PARAMETER
+
+
+def _reads_crop_matrix(operator: Operator, wiring: Wiring) -> bool:
+    producers = [wiring.producers[x] for x in operator.inputs if x in wiring.producers]
+    return any(producer.kind == "custom Landmarks2TransformMatrix" for producer in producers)
 
 
 def _had_no_bias(layer: Operator, wiring: Wiring) -> bool:
