@@ -10,6 +10,39 @@ from xml.etree import ElementTree
 MODELS = Path(__file__).resolve().parent.parent / "tests" / "models"
 
 
+def recurrent_models():
+    """Yield a training file for each kind of cell, with odd sizes and every optional input. No test model has one."""
+    import numpy as np
+
+    import mslite_train as mt
+    from mslite_train.compiler import ir, ops
+    from mslite_train.compiler.backends.ms import lower
+    from mslite_train.compiler.objective import LossSpec
+    from mslite_train.compiler.pipeline import training_graph
+    from mslite_train.formats import msfile
+
+    batch, steps, features, units = 14, 3, 2, 5
+    functions = ("sigmoid",), ("tanh",), ("tanh",)
+    cells = {
+        ops.Cell("rnn", functions[2:]): 1,
+        ops.Cell("gru", functions[:2]): 3,
+        ops.Cell("gru", functions[:2], reset_after=True): 3,
+        ops.Cell("lstm", functions, reverse=True): 4,
+    }
+    for cell, gates in cells.items():
+        width = gates * units
+        shapes = (features,), (width, features), (width, units), (width,), (width,), (batch, units)
+        parameters = [
+            ir.constant(f"p{n}", np.full(shape, 0.1, ir.FLOAT), ir.Role.PARAMETER) for n, shape in enumerate(shapes)
+        ]
+        x = ir.Value((batch, steps, features), ir.FLOAT, ir.Role.INPUT, "x")
+        sequence = ops.permute(x, (1, 0, 2))
+        masks = {"mask": ops.select(sequence, 2, 0) > 0, "dropout_mask": ops.full((batch, units), 2, ir.FLOAT)}
+        inputs = ops.RecurrentInputs(sequence * parameters[0], *parameters[1:], **masks)
+        graph = ir.Graph((x,), {"y": ops.permute(ops.recurrent_layer(cell, inputs)[0], (1, 0, 2))})
+        yield msfile.write(lower(training_graph(graph, [LossSpec("mse", None)], [(mt.SGD(0.1), set(parameters))])))
+
+
 def exercise(folder):
     import numpy as np
 
@@ -32,6 +65,12 @@ def exercise(folder):
         with mt.capi.Model(path, train=mt.capi.TrainConfig()) as native:
             native.export(folder / "net.ms", inference=False, quantization=mt.capi.QuantizationType.WEIGHT)
         mt.TrainModel(folder / "net.ms").step(x, y)
+    for data in recurrent_models():
+        with mt.TrainModel(data, threads=2) as model:
+            x, y = (np.ones(info.shape, info.dtype) for info in model.inputs)
+            model.step(x, y)
+            model.step(x, y, after=lambda node: node.outputs)
+            model.predict(x)
 
 
 def main():

@@ -174,18 +174,16 @@ def test_a_resized_model_is_the_file_for_that_size(net, kind, size):
 @pytest.mark.parametrize("tune", [True, False])
 def test_a_virtual_batch_goes_on_across_sizes(tune):
     parts, whole = (Driver(training_file("dense", "trained"), tune=tune) for _ in range(2))
-    whole.step(np.arange(8))
-    # Each step's gradient is a mean, so the sum so far is weighted before the next is added.
-    parts.session.native.setup_virtual_batch(3, learning_rate=0.001 / 8)
-    for samples, factor in ([0, 1, 2, 3, 4], 5 / 2), ([5, 6], 2), ([7], 1):
+    whole.step([0, 1, 2, 3, 4, 4, 5, 5, 6, 6, 6, 6])  # Each step's gradient is a mean, so a short one weighs as much.
+    parts.session.native.setup_virtual_batch(3)
+    for samples in [0, 1, 2, 3], [4, 5], [6]:
         parts.step(samples)
         parts.predict([0, 1, 2])
-        parts.session.native.scale_gradients(factor)
     assert_same_weights(parts.model.get_weights(), whole.model.get_weights(), 1e-7)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 12])
-@pytest.mark.parametrize(("net", "kind"), [case for case in CASES if case[1] != "trained" and case[0] != "lstm"])
+@pytest.mark.parametrize(("net", "kind"), [case for case in CASES if case[1] != "trained"])
 def test_cached_features_serve_every_batch_size_with_the_same_bits(net, kind, size):
     cached, fresh = (Driver(training_file(net, kind)) for _ in range(2))
     cached.session.native.set_feature_cache(1 << 20)

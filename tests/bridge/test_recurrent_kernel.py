@@ -44,7 +44,7 @@ class Layer:
         self.rng = np.random.default_rng(0)
         self.parameters = []
         self.x = Value((batch, steps, features), FLOAT, Role.INPUT, "x")
-        self.data = np.float32(self.rng.normal(size=self.x.shape))
+        self.data = np.float32(np.random.default_rng(1).normal(size=self.x.shape))
         width = GATE_COUNTS[cell.kind] * units
         sequence = ops.permute(self.x, (1, 0, 2))
         state = (lambda *shape: literal(self.rng.normal(size=shape), FLOAT)) if has_literals else self.parameter
@@ -104,13 +104,7 @@ def check_training(layer, *, is_fused=True):
     return tuned
 
 
-@pytest.mark.parametrize("seed", range(3 * len(CELLS)))
-def test_values_and_gradients(seed):
-    pick = random.Random(seed).choice
-    sizes = pick([2, 5, 11]), pick([1, 2, 7, 13, 26]), pick([1, 3, 16]), pick([1, 5, 16, 37])
-    optional = OPTIONAL if seed < len(CELLS) else [name for name in OPTIONAL if pick([True, False])]
-    results = (0, 1, 2) if seed < len(CELLS) else pick([(0,), (1,), (2,), (0, 2)])
-    layer = Layer(CELLS[seed % len(CELLS)], sizes, optional, results, has_literals=seed >= 2 * len(CELLS))
+def check_against_the_definition(layer):
     assert_close(mt.Model(msfile.write(lower(layer.graph))).predict(layer.data), layer.defined_output(), 2e-5)
 
     gradients = check_training(layer)
@@ -120,9 +114,41 @@ def test_values_and_gradients(seed):
     assert abs(terms.sum() - (after - before) / 2e-7) < 1e-4 * np.abs(terms).sum() + 1e-7
 
 
-@pytest.mark.parametrize("cell", [CELLS[2], CELLS[7]], ids=lambda cell: cell.kind)
-def test_a_layer_that_outgrows_the_tape_computes_its_first_steps_again(cell):
-    check_training(Layer(cell, (19, 1700, 2, 32), OPTIONAL))
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_layer_with_every_input(cell):
+    check_against_the_definition(Layer(cell, (3, 14, 3, 37), OPTIONAL))
+
+
+@pytest.mark.parametrize("seed", range(2 * len(CELLS)))
+def test_random_layers(seed):
+    pick = random.Random(seed).choice
+    sizes = pick([1, 2, 5, 11]), pick([1, 2, 7, 13, 26]), pick([1, 3, 16]), pick([1, 5, 16, 70])
+    optional = [name for name in OPTIONAL if pick([True, False])]
+    results = pick([(0,), (1,), (2,), (0, 2)])
+    check_against_the_definition(Layer(CELLS[seed % len(CELLS)], sizes, optional, results, has_literals=seed % 3 == 0))
+
+
+@pytest.mark.parametrize("trained", [0, 1, 2])
+def test_a_layer_gives_only_the_gradients_that_are_wanted(trained):
+    layer = Layer(CELLS[5], (3, 4, 3, 5), ["bias"])
+    layer.parameters = [layer.parameters[trained]]
+    check_training(layer)
+
+
+@pytest.mark.parametrize("cell", [CELLS[2], CELLS[6]], ids=lambda cell: cell.kind)
+def test_a_sample_has_the_same_bits_in_any_batch(cell):
+    def predict(batch, data):
+        layer = Layer(cell, (3, batch, 5, 24), ["bias"], results=(0,))
+        return mt.Model(msfile.write(lower(layer.graph))).predict(data[:batch])
+
+    data = np.float32(np.random.default_rng(1).normal(size=(17, 3, 5)))
+    full = predict(17, data)
+    for batch in 1, 3, 8, 14:
+        np.testing.assert_array_equal(predict(batch, data), full[:batch])
+
+
+def test_a_layer_that_outgrows_the_tape_computes_its_first_steps_again():
+    check_training(Layer(CELLS[7], (19, 3000, 2, 48), OPTIONAL))
 
 
 @pytest.mark.parametrize(

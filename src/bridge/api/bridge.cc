@@ -39,10 +39,6 @@ bool MSBridgeStepWasPartial(MSModelHandle model) {
   return ValueOr(false, [&] { return Deref<ModelHandle>(model).training().step_was_partial(); });
 }
 
-MSStatus MSBridgeScaleGradients(MSModelHandle model, float factor) {
-  return StatusOf([&] { Deref<ModelHandle>(model).training().ScaleGradients(factor); });
-}
-
 MSStatus MSBridgeKeepPredictions(MSModelHandle model, bool keep) {
   return StatusOf([&] { Deref<ModelHandle>(model).training().KeepPredictions(keep); });
 }

@@ -58,14 +58,6 @@ void Optimizer::Accumulate() {
   has_sum_ = true;
 }
 
-void Optimizer::ScaleSum(float factor) {
-  if (factor == 0) has_sum_ = false;
-  if (!has_sum_) return;
-  float *sum = sum_.floats();
-  const int count = gradient_tensor_->ElementsNum();
-  for (int i = 0; i < count; ++i) sum[i] *= factor;
-}
-
 void Optimizer::ApplySum() {
   if (!has_sum_) return;
   has_sum_ = false;

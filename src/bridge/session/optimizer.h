@@ -28,8 +28,6 @@ class Optimizer {
   void Accumulate();
   // Updates the weight with the sum of the accumulated gradients, if there are any.
   void ApplySum();
-  // Multiplies the sum by `factor`. A factor of 0 drops the sum, even if it is not finite.
-  void ScaleSum(float factor);
   // Allocates the sum. Call it before `Accumulate`.
   void ReserveSum() { sum_.Reserve(gradient_tensor_->Size()); }
   void ReleaseSum() { sum_ = {}; }

@@ -317,11 +317,6 @@ void TrainSession::SetupVirtualBatch(int multiplier, float learning_rate) {
   if (accumulates_gradients()) SetLearningRate(learning_rate < 0 ? LearningRate() / steps_per_update_ : learning_rate);
 }
 
-void TrainSession::ScaleGradients(float factor) {
-  Require(std::isfinite(factor), kMSStatusLiteParamInvalid, "the factor must be finite");
-  for (Optimizer *optimizer : network_.optimizers()) optimizer->ScaleSum(factor);
-}
-
 Tensors TrainSession::FloatConstants() const {
   Tensors weights;
   for (size_t id = 0; id < graph_.tensors.size(); ++id) {

@@ -40,8 +40,6 @@ class TrainSession : public Session {
   // Sums the gradients of `multiplier` steps for each update, or stops doing so if that is at most 1. As upstream does,
   // a negative `learning_rate` divides the current one by `multiplier`, and stopping restores the file's.
   void SetupVirtualBatch(int multiplier, float learning_rate);
-  // Multiplies the gradients that the virtual batch has summed so far.
-  void ScaleGradients(float factor);
 
   void SeedDropout(uint64_t seed, uint64_t steps) { network_.SeedDropout(seed, steps); }
 

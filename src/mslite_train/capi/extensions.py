@@ -20,7 +20,6 @@ class Extensions(Protocol):
     can_borrow_constants: bool
     can_profile: bool
     can_resize_training: bool
-    can_scale_gradients: bool
     can_seed_dropout: bool
     # Whether the faults under "Differences" in docs/reference/runtimes.md have to be worked around.
     has_official_faults: bool
@@ -36,7 +35,6 @@ class Extensions(Protocol):
     def set_feature_cache(self, model: Any, size: int, /) -> int: ...
     def keep_predictions(self, model: Any, keep: bool, /) -> int: ...
     def resize_training(self, model: Any, tensors: Any, /) -> int: ...
-    def scale_gradients(self, model: Any, factor: float, /) -> int: ...
     def seed_dropout(self, model: Any, seed: int, steps: int, /) -> int: ...
     def set_profiling(self, model: Any, enable: bool, /) -> int: ...
     def get_profile(self, model: Any, /) -> Any: ...
@@ -48,7 +46,6 @@ class BridgeExtensions:
     can_borrow_constants = True
     can_profile = True
     can_resize_training = True
-    can_scale_gradients = True
     can_seed_dropout = True
     has_official_faults = False
 
@@ -62,7 +59,6 @@ class BridgeExtensions:
         self.set_feature_cache = lib.MSBridgeSetFeatureCache
         self.keep_predictions = lib.MSBridgeKeepPredictions
         self.resize_training = lib.MSBridgeResizeTraining
-        self.scale_gradients = lib.MSBridgeScaleGradients
         self.seed_dropout = lib.MSBridgeSeedDropout
         self.set_profiling = lib.MSBridgeSetProfiling
         self.get_profile = lib.MSBridgeGetProfile
@@ -84,7 +80,6 @@ class PlainExtensions:
     can_borrow_constants = False
     can_profile = False
     can_resize_training = False
-    can_scale_gradients = False
     can_seed_dropout = False
     can_tune = False
     has_official_faults = True
@@ -117,9 +112,6 @@ class PlainExtensions:
 
     def resize_training(self, model: Any, tensors: Any, /) -> int:
         raise UnsupportedError("The official library cannot resize a training graph. mt.TrainModel rebuilds it.")
-
-    def scale_gradients(self, model: Any, factor: float, /) -> int:
-        raise UnsupportedError("The official library cannot scale the gradients of a virtual batch.")
 
     def seed_dropout(self, model: Any, seed: int, steps: int, /) -> int:
         raise UnsupportedError("The official library cannot seed its dropout. mt.TrainModel draws masks for it.")

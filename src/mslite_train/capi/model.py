@@ -196,17 +196,6 @@ class Model(Handle):
             self._call_checked("set up virtual batches", self._lib.MSModelSetupVirtualBatch, multiplier, *settings)
             self._has_virtual_batch = multiplier > 1
 
-    def restart_virtual_batch_unlocked(self, multiplier: int, learning_rate: float) -> None:
-        """Repeat a `setup_virtual_batch` with valid arguments, faster, for a caller who holds an open model's lock."""
-        if status := self._lib.MSModelSetupVirtualBatch(self._address, multiplier, learning_rate, _NOT_GIVEN):
-            check_status(status, "set up virtual batches")
-
-    def scale_gradients(self, factor: float) -> None:
-        """Multiply the gradients that a virtual batch has summed so far. 0 drops them, even if they are not finite."""
-        self._call_checked(
-            "scale the gradients", self._extensions.scale_gradients, check_non_negative("The factor", factor)
-        )
-
     @property
     def step_was_partial(self) -> bool:
         """Whether the training step that has just failed may have changed weights."""

@@ -62,14 +62,14 @@ class Model(OpenModel):
         self._lock = ModelLock()
         self._threads = check_integer("threads", threads, 1, MAX_THREADS)
         graph = with_workarounds(with_sizes_folded(self._file_graph))
-        if runtime().extensions.has_official_faults:
-            check_official_library_can_predict(graph)
         native = self._build(graph, self._manifest, data if graph is self._file_graph else write(graph))
         self._set_native(native, graph, self._manifest)
         self._accepted_inputs = self._inputs_with_dynamic_dimensions()
 
     def _build(self, graph: Graph, manifest: Manifest, data: bytes) -> capi.Model:
         """Build a native model from `data`, the bytes of `graph`."""
+        if runtime().extensions.has_official_faults:
+            check_official_library_can_predict(graph)
         context = capi.Context(threads=self._threads)
         if _can_use_tuned_plan(graph):
             context.tune_inference()

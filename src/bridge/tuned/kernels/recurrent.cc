@@ -9,7 +9,7 @@ namespace {
 
 using namespace recurrent;
 
-constexpr size_t kMaxRecordBytes = 16 << 20;  // The budget of a tape.
+constexpr size_t kMaxRecordBytes = 48 << 20;  // The budget of a tape. Computing a step again adds a third to its time.
 // A block has enough records to give the matmuls of the weights' gradients some depth, and few enough to stay cached.
 constexpr size_t kMinBlockSteps = 8, kMinBlockRecords = 96;
 // With few samples, the inputs of several steps are projected at once, so that the weights serve this many rows.

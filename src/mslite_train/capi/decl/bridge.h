@@ -85,9 +85,6 @@ void MSBridgeListComposite(MSContextHandle context, const MSBridgeComposite *com
 // It keeps the plans of the last few sizes, its packed frozen filters and its feature cache.
 MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors);
 
-// Multiplies the gradients that a virtual batch has summed so far. 0 drops them, even if they are not finite.
-MSStatus MSBridgeScaleGradients(MSModelHandle model, float factor);
-
 // Whether the predictions can be read after a training step, as they can until this says no. Otherwise a tuned plan may
 // write the gradient of a large vocabulary's logits over them.
 MSStatus MSBridgeKeepPredictions(MSModelHandle model, bool keep);

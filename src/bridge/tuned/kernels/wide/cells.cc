@@ -34,6 +34,21 @@ BRIDGE_INLINE void ForLanes(size_t units, Body body) {
     body(Lanes{first, units - first < kLanes ? units - first : kLanes});
 }
 
+// Sets y = function(a + b). The main loop takes several vectors at once, to hide the latency of an exponential.
+template <class Function>
+BRIDGE_INLINE void MapSums(const float *a, const float *b, size_t units, float *y, Function function) {
+  constexpr size_t kVectors = 4;
+  size_t done = 0;
+  for (; done + kVectors * kLanes <= units; done += kVectors * kLanes) {
+    Vector results[kVectors];
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kVectors; ++i)
+      results[i] = function(Load(a + done + i * kLanes) + Load(b + done + i * kLanes));
+    for (size_t i = 0; i < kVectors; ++i) Store(y + done + i * kLanes, results[i]);
+  }
+  ForLanes(units - done, [&](Lanes at) { at.Set(y + done, function(at.Get(a + done) + at.Get(b + done))); });
+}
+
 // One sample's part of a step's arrays.
 struct Sample {
   BRIDGE_INLINE Sample(const CellStep &step, size_t row)
@@ -64,8 +79,11 @@ BRIDGE_INLINE void ComputeGate(const CellStep &step, const Sample &sample, size_
   const size_t offset = sample.gates_offset + position * sample.units;
   const float *from_input = step.from_input + offset, *from_state = step.from_state + offset;
   float *gate = sample.Gate(position);
-  ForLanes(sample.units,
-           [&](Lanes at) { at.Set(gate, Activate(activation, at.Get(from_input) + at.Get(from_state))); });
+  if (activation.kind == kMSBridgeSigmoidActivation) {
+    MapSums(from_input, from_state, sample.units, gate, [](Vector x) { return Sigmoid(x); });
+  } else {
+    MapSums(from_input, from_state, sample.units, gate, [&](Vector x) { return Activate(activation, x); });
+  }
 }
 
 BRIDGE_INLINE void AdvanceRnn(const CellStep &step, const Sample &sample) {
