@@ -12,11 +12,12 @@ Its attributes:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 
 from mslite_train.compiler.ir import DType, Shape, Value, require
 from mslite_train.compiler.ops.composites import composite, if_given, or_empty
-from mslite_train.compiler.ops.movement import inverse_permutation, permute, view
+from mslite_train.compiler.ops.movement import expand, view
 from mslite_train.compiler.ops.pointwise import aligned_axis, broadcast_shape, sqrt, square
 from mslite_train.compiler.ops.reductions import normalize_axis, other_axes, reduce_mean
 
@@ -26,33 +27,29 @@ def scale_and_shift(x: Value, scale: Value | None, shift: Value | None) -> Value
     return scaled + shift if shift else scaled
 
 
-def in_groups(standardize: Callable[[Value, Shape], Value], x: Value, axes: Shape, groups: int) -> Value:
-    """Apply `standardize(x, axes)` to each group of the axis that `axes` lists last."""
-    *image_axes, channel_axis = axes
+def _group_means(x: Value, axes: Shape, groups: int) -> Value:
+    """Return the means in a shape that broadcasts against `x`.
+
+    With groups, each channel gets its group's. Only the small tensor of the channels' means is reshaped for that.
+    """
     if groups == 1:
-        return standardize(x, tuple(sorted(axes)))
-    if [channel_axis, *sorted(image_axes)] == list(range(channel_axis, x.rank)):  # Each group lies in one piece.
-        grouped = view(x, *x.shape[:channel_axis], groups, -1)
-        return view(standardize(grouped, (channel_axis + 1,)), *x.shape)
-    batch_axes = [axis for axis in range(x.rank) if axis not in axes]
-    order = (*batch_axes, *sorted(image_axes), channel_axis)
-    image = permute(x, order)
-    first = len(batch_axes)
-    grouped = view(image, *image.shape[:first], -1, groups, x.shape[channel_axis] // groups)
-    return permute(view(standardize(grouped, (first, first + 2)), *image.shape), inverse_permutation(order))
+        return reduce_mean(x, axes=tuple(sorted(axes)))
+    *image_axes, channel_axis = axes
+    means = reduce_mean(x, axes=tuple(sorted(image_axes)))
+    by_group = view(means, -1, groups, x.shape[channel_axis] // groups, math.prod(means.shape[channel_axis + 1 :]))
+    repeated = expand(reduce_mean(by_group, axes=(2,)), by_group.shape)
+    return view(repeated, -1, *means.shape[1:])
 
 
 def _decompose_norm(
     x: Value, scale: Value, shift: Value, *, axes: Shape, epsilon: float, centre: bool, groups: int, onnx_opset: int = 0
 ) -> list[Value]:
-    def standardize(x: Value, axes: Shape) -> Value:
-        if centre:
-            x = x - reduce_mean(x, axes=axes)
-        deviation = sqrt(reduce_mean(square(x), axes=axes) + epsilon)
-        # The gradient of a product reads only `x`, which the backward pass of an RMS norm keeps anyway.
-        return x / deviation if centre else x * (1 / deviation)
-
-    return [scale_and_shift(in_groups(standardize, x, axes, groups), if_given(scale), if_given(shift))]
+    if centre:
+        x = x - _group_means(x, axes, groups)
+    deviation = sqrt(_group_means(square(x), axes, groups) + epsilon)
+    # The gradient of a product reads only `x`, which the backward pass of an RMS norm keeps anyway.
+    normalized = x / deviation if centre else x * (1 / deviation)
+    return [scale_and_shift(normalized, if_given(scale), if_given(shift))]
 
 
 def _infer_norm(x: Value, *weights: Value, axes: Shape, groups: int, **_: object) -> tuple[Shape, DType]:

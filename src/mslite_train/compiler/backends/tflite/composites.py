@@ -6,6 +6,7 @@ written in those that TensorFlow's converter uses, which delegates know.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.builder import Builder, Emitter
 from mslite_train.compiler.backends.program import Tensor, constant_tensor
-from mslite_train.compiler.ir import FLOAT, INT, Op, Shape, Value
+from mslite_train.compiler.ir import FLOAT, INT, Op, Value
 from mslite_train.compiler.ir.sizes import exact_quotient, is_dynamic
 
 _MAX_RANK = 4
@@ -34,7 +35,7 @@ def keeps(y: Value, quantize: object) -> bool:
     if not y.depends_on_inputs or y.dtype.kind != "f" or y.rank > _MAX_RANK:
         return False
     if y.op is ops.norm:
-        return bool(y.attrs["groups"] == 1 or y.rank - len(y.attrs["axes"]) <= 1)
+        return True
     if y.op is not ops.resize or y.attrs["mode"] == "cubic" or y.rank - len(y.attrs["axes"]) < 2:
         return False
     options = _resize_options(y)
@@ -86,14 +87,22 @@ def _resize(builder: Builder, y: Value, x: Value) -> Tensor | Value:
     return builder.node(op, x, constant_tensor(y.shape[1:3], INT), **options)
 
 
+def _normalize_groups(y: Value, x: Value) -> Value:
+    """Give the groups an axis of their own, in a view of the shape (batch, pixels, groups, channels of a group)."""
+    *image_axes, channel_axis = y.attrs["axes"]
+    groups = y.attrs["groups"]
+    batch_axes = [axis for axis in range(x.rank) if axis not in y.attrs["axes"]]
+    order = (*batch_axes, *sorted(image_axes), channel_axis)
+    images = ops.permute(x, order)
+    grouped = ops.view(images, math.prod(images.shape[: len(batch_axes)]), -1, groups, x.shape[channel_axis] // groups)
+    normalized = ops.normalize(grouped, (1, 3), y.attrs["epsilon"], centre=y.attrs["centre"])
+    return ops.permute(ops.view(normalized, *images.shape), ops.inverse_permutation(order))
+
+
 def _norm(builder: Builder, y: Value, x: Value, scale: Value, shift: Value) -> Tensor | Value:
-    axes, epsilon, centre, groups = (y.attrs[name] for name in ("axes", "epsilon", "centre", "groups"))
-    if groups > 1:
-
-        def standardize(group: Value, group_axes: Shape) -> Value:
-            return ops.normalize(group, group_axes, epsilon, centre=centre)
-
-        return ops.scale_and_shift(ops.in_groups(standardize, x, axes, groups), *map(ops.if_given, (scale, shift)))
+    if y.attrs["groups"] > 1:
+        return ops.scale_and_shift(_normalize_groups(y, x), *map(ops.if_given, (scale, shift)))
+    axes, epsilon, centre = (y.attrs[name] for name in ("axes", "epsilon", "centre"))
     mean = ops.reduce(ops.reduce_mean, x, axes)
     squares = builder.node("SQUARED_DIFFERENCE", x, mean) if centre else builder.node("SQUARE", x)
     variance = builder.node("MEAN", squares, constant_tensor(sorted(axes), INT), like=mean, keep_axes=True)
