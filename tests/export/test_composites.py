@@ -206,6 +206,16 @@ def test_each_attention_has_dropout_of_its_own():
         assert model.step(*arrays, np.zeros_like(arrays[0])) > 0.01
 
 
+def test_a_new_head_replaces_the_layer_before_a_norm_only_if_that_gives_probabilities():
+    constants = weights(w=(4, 6), scale=6, shift=6)
+    body = "a = MatMul (x, w) n = LayerNormalization (a, scale, shift) "
+    for ending, width in (("y = Identity (n)", 6), ("y = Softmax (n)", 3)):
+        data = mt.make_trainable(source("float[N, 4] x", body + ending, constants), num_classes=3, batch_size=2)
+        with mt.TrainModel(data) as model:
+            assert model.get_weights()["scale"].shape == (width,)
+            assert model.predict(normal(2, 4)).shape == (2, 3)
+
+
 def export_of(graph, format, **settings):
     options = Options(format, **settings)
     target = target_of(options)

@@ -97,5 +97,5 @@ def target_of(options: Options) -> Target:
     return {
         "ms": Target(ms.emit, ms.write, ms.DIALECT, ms.keeps, ms_loops),
         "tflite": Target(tflite.emit, tflite.write, tflite.DIALECT, tflite.keeps, with_recurrent_loops),
-        "c": Target(c.emit, c.write, with_recurrent_layers=with_recurrent_loops),
+        "c": Target(c.emit, c.write, keeps=c.keeps, with_recurrent_layers=with_recurrent_loops),
     }[options.format]

@@ -7,6 +7,6 @@ This backend is our own because the ONNX-to-C generator `emx-onnx-cgen` 1.4 plan
 """
 
 from mslite_train.compiler.backends.c.file import write
-from mslite_train.compiler.backends.c.kernels import emit
+from mslite_train.compiler.backends.c.kernels import emit, keeps
 
-__all__ = ["emit", "write"]
+__all__ = ["emit", "keeps", "write"]

@@ -19,6 +19,7 @@ from mslite_train.compiler.backends.c import fixed_point, layers
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, loop_nest, number, strides_of
 from mslite_train.compiler.backends.program import Program, Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, DType, Graph, Op, Shape, Value
+from mslite_train.compiler.passes.composites import decomposition
 
 VIEW = "view"  # The node whose result is its input's memory.
 
@@ -323,6 +324,7 @@ _EMITTERS: dict[Op, Emitter] = {
     **dict.fromkeys((ops.crop, ops.broadcast), _crop),
     **dict.fromkeys((ops.conv, ops.conv_transpose), layers.conv),
     **dict.fromkeys((ops.max_pool, ops.average_pool), layers.pool),
+    ops.norm: lambda builder, y, *inputs: decomposition(y, inputs)[0],
     ops.convert: _convert,
     ops.cast: _cast,
     ops.cumsum: _cumsum,
@@ -336,6 +338,11 @@ _EMITTERS: dict[Op, Emitter] = {
     ops.matmul: layers.matmul,
 }
 _Builder.emitters = _EMITTERS | loops.EMITTERS
+
+
+def keeps(y: Value, quantize: object) -> bool:
+    """A norm stays whole until it is emitted, so that it is computed in floats as in the other formats."""
+    return y.op is ops.norm and y.depends_on_inputs and quantize == "full"
 
 
 def emit(graph: Graph) -> Program:

@@ -43,8 +43,11 @@ def _to_program_node(node: msfile.Node, tensors: list[Tensor]) -> Node:
 
 
 def keeps(y: Value, quantize: object) -> bool:
-    """A float export keeps its composites until it is lowered, so that its manifest lists them."""
-    return not quantize
+    """A float export keeps its composites until it is lowered, so that its manifest lists them.
+
+    A norm always stays whole, so that it is computed in floats as in the other formats.
+    """
+    return not quantize or y.op is ops.norm
 
 
 def with_padded_loops(graph: Graph) -> Graph:
