@@ -65,8 +65,8 @@ def exercise(folder):
         with mt.capi.Model(path, train=mt.capi.TrainConfig()) as native:
             native.export(folder / "net.ms", inference=False, quantization=mt.capi.QuantizationType.WEIGHT)
         mt.TrainModel(folder / "net.ms").step(x, y)
-    for data in recurrent_models():
-        with mt.TrainModel(data, threads=2) as model:
+    for path in sorted(folder.glob("recurrent-*.ms")):
+        with mt.TrainModel(path, threads=2) as model:
             x, y = (np.ones(info.shape, info.dtype) for info in model.inputs)
             model.step(x, y)
             model.step(x, y, after=lambda node: node.outputs)
@@ -75,6 +75,8 @@ def exercise(folder):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
+        for number, data in enumerate(recurrent_models()):  # Compiling them under valgrind would be slow.
+            (Path(folder) / f"recurrent-{number}.ms").write_bytes(data)
         report = Path(folder) / "report.xml"
         options = [
             "--undef-value-errors=no",
