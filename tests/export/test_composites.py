@@ -95,6 +95,12 @@ NORMS = {
         "c = Sub (shift, b) y = Add (a, c)",
         "LayerNormalization",
     ),
+    "variance as a difference": (
+        "epsilon = Constant <value_float = 0.01> () mean = ReduceMean (x, last) xx = Mul (x, x) mm = Mul (mean, mean) "
+        "power = ReduceMean (xx, last) variance = Sub (power, mm) padded = Add (variance, epsilon) d = Sqrt (padded) "
+        "c = Sub (x, mean) n = Div (c, d) m = Mul (n, scale) y = Add (m, shift)",
+        "LayerNormalization",
+    ),
     "channels first": (
         STATISTICS.replace("last", "second") + "n = Div (centred, deviation) m = Mul (column, n) "
         "y = Add (m, other_column)",

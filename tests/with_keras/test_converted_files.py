@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from export.runners import in_litert
+from export.test_composites import composites_in
 from keras import layers
 from keras_nets import CLASSES, ROWS, build, follow, nets, predict, trainable
 
@@ -59,6 +60,14 @@ def test_tflite(name):
     """A loop converts only for a fixed batch, and one row is what people deploy."""
     data = as_tflite(build(keras, name, 1 if name in LOOPS else None)[0])
     check(*build(keras, name), data, follows=name not in TRAINS_OTHERWISE)
+
+
+def test_the_norms_and_the_attention_of_a_tflite_file_are_recognized():
+    x = keras.Input((5, 4), batch_size=2)
+    y = layers.LayerNormalization(gamma_initializer="normal", beta_initializer="normal")(x)
+    y = layers.GroupNormalization(2)(layers.MultiHeadAttention(2, 3)(y, y))
+    kinds = [composite.op.name for composite in composites_in(as_tflite(keras.Model(x, y)))]
+    assert kinds == ["norm", "attention", "norm"]
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])

@@ -49,10 +49,16 @@ class _Affine(NamedTuple):
 def match_norm(deviation: Value, readers: Readers) -> Match | None:
     """Match the layer, instance or RMS norm that divides by the square root `deviation`."""
     variance, epsilon = _without_epsilon(_skip_reshapes(deviation.inputs[0]))
+    variance, subtracted_mean = _without_squared_mean(variance)
     squares, axes = _match_mean(variance) or (None, ())
-    if not squares or not (squares.op is ops.square or (squares.op is ops.multiply and len(set(squares.inputs)) == 1)):
+    base = squares and _base_of_square(squares)
+    if not base:
         return None
-    x = squares.inputs[0]
+    x = base
+    if subtracted_mean:
+        data, mean_axes = _match_mean(subtracted_mean) or (None, ())
+        if not data or mean_axes != axes or not _is_same(data, x):
+            return None
     reduced_shape = ops.with_sizes(x.shape, axes, [1] * len(axes))
 
     def statistic_in(y: Value) -> Value | None:
@@ -64,9 +70,10 @@ def match_norm(deviation: Value, readers: Readers) -> Match | None:
         statistic = statistic_in(y)
         return bool(statistic and _match_mean(statistic) == (data, axes))
 
-    centre = x.op is ops.subtract and is_mean_of(x.inputs[1], x.inputs[0])
-    if centre:
+    is_centred = x.op is ops.subtract and is_mean_of(x.inputs[1], x.inputs[0])
+    if is_centred:
         x = x.inputs[0]
+    centre = is_centred or subtracted_mean is not None
 
     def name_of(y: Value, is_divisor: bool) -> str | None:
         statistic = statistic_in(y)
@@ -113,6 +120,11 @@ def match_group_norm(norm: Value, readers: Readers) -> Match | None:
     return Match(affine.result, lambda new: ops.normalize(new(x), axes, epsilon, *affine.weights(new), groups=groups))
 
 
+def _is_same(a: Value, b: Value) -> bool:
+    """A converter may compute `x - mean` twice, once inside a squared difference."""
+    return a is b or (a.op is b.op is ops.subtract and a.inputs == b.inputs)
+
+
 def _is_swap(y: Value) -> bool:
     return y.op is ops.transpose and y.attrs["order"] == _SWAP
 
@@ -130,6 +142,22 @@ def _without_epsilon(y: Value) -> tuple[Value, float]:
             if epsilon.fill_value is not None and math.isfinite(epsilon.fill_value) and variance.size == y.size:
                 return _skip_reshapes(variance), epsilon.fill_value
     return y, 0.0
+
+
+def _base_of_square(y: Value) -> Value | None:
+    return y.inputs[0] if y.op is ops.square or (y.op is ops.multiply and len(set(y.inputs)) == 1) else None
+
+
+def _without_squared_mean(variance: Value) -> tuple[Value, Value | None]:
+    """Split `mean(x * x) - mean(x) ** 2`, as Keras 3 writes a variance, into the two means. It may be clipped at 0."""
+    difference = variance
+    if variance.op is ops.relu or (variance.op is ops.maximum and variance.inputs[1].fill_value == 0):
+        difference = variance.inputs[0]
+    if difference.op is not ops.subtract or any(x.shape != variance.shape for x in difference.inputs):
+        return variance, None
+    mean_of_squares, squared_mean = map(_skip_reshapes, difference.inputs)
+    mean = _base_of_square(squared_mean)
+    return (mean_of_squares, _skip_reshapes(mean)) if mean else (variance, None)
 
 
 def _match_mean(y: Value) -> tuple[Value, Shape] | None:
