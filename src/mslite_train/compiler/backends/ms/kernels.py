@@ -72,9 +72,15 @@ def _arithmetic(op: str) -> Emitter:
     )
 
 
+def _is_stored(x: Value) -> bool:
+    """Whether `x` is a constant of the file. The shift of a norm is one, although a boundary stands in front of it."""
+    is_operand_of_norm = x.op is ops.boundary and x.attrs["listed"].kind == ops.norm.name
+    return (x.inputs[0] if is_operand_of_norm else x).data is not None
+
+
 def _add(writer: Writer, y: Value, *pair: Value) -> int:
-    x, bias = sorted(pair, key=lambda x: x.data is not None)  # A constant comes last.
-    if bias.data is not None and 1 < x.rank <= _MAX_RANK and bias.shape == x.shape[-1:] and y.dtype.kind == "f":
+    x, bias = sorted(pair, key=_is_stored)  # A constant comes last.
+    if _is_stored(bias) and 1 < x.rank <= _MAX_RANK and bias.shape == x.shape[-1:] and y.dtype.kind == "f":
         return writer.node("BiasAdd", writer[x], writer[bias], result=y.shape)
     return _arithmetic("AddFusion")(writer, y, *pair)
 
