@@ -63,6 +63,17 @@ def test_a_scalar_input_decides_for_the_whole_batch(rate):
     assert (model.get_weights()[unused] == WEIGHTS[unused]).all()
 
 
+def test_a_setting_whose_other_branch_is_for_other_sizes_takes_one_value():
+    body = "taken = Equal (rate, high) " + branches("z = MatMul (x, first) a = Sigmoid (z)", "b = MatMul (x, short)")
+    net = source("float[N, M] x, int64 rate", body, WEIGHTS | weights(short=(2, 1)) | {"high": 16000})
+    model = mt.TrainModel(mt.make_trainable(net, loss="binary_cross_entropy", input_shapes={"x": (8, 4)}, batch_size=8))
+    with pytest.raises(mt.RangeError, match="takes only 16000"):
+        model.predict(X, np.array(8000))
+    assert np.isnan(in_litert(model.export_bytes(format="tflite"), X, np.array(8000))).all()
+    loss = np.log1p(np.exp(-X @ WEIGHTS["first"])).mean()
+    assert model.step(X, np.array(16000), np.ones((8, 1))) == pytest.approx(loss, rel=1e-4)
+
+
 def test_branches_of_different_shapes_are_refused():
     body = "z = MatMul (x, first) taken = Greater (z, zero) " + branches("a = Neg (z)", "b = Neg (x)")
     with pytest.raises(mt.ModelError, match=r"need one shape, and they give \(1, 1\) and \(1, 4\)"):

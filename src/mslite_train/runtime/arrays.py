@@ -157,6 +157,11 @@ def check_range(array: Array, slot: InputSpec, sample_ids: SampleIds = None) -> 
     if slot.bounds:
         low, high = slot.bounds
         is_bad = (array < low) | (array > high)
+        if is_bad.any() and low == high != 0:
+            raise RangeError(
+                f"{_describe_first_bad(slot, array, is_bad, sample_ids)}, but takes only {int(low)}: "
+                "the source's branch for other values could not be built at these input sizes."
+            )
         if is_bad.any():
             raise RangeError(
                 f"{_describe_first_bad(slot, array, is_bad, sample_ids)}, "

@@ -14,7 +14,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.branches import select_branch
 from mslite_train.compiler.frontends.onnx.call import Call, OnnxValue, Rule, constant_data
-from mslite_train.compiler.ir import Value, literal, require
+from mslite_train.compiler.ir import Role, Value, literal, require
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_NODES
 
@@ -31,9 +31,36 @@ def _is_true(condition: OnnxValue) -> bool:
 def _if(call: Call, condition: Value) -> tuple[OnnxValue, ...]:
     then_branch = functools.partial(call.import_subgraph, call.get("then_branch"), [])
     else_branch = functools.partial(call.import_subgraph, call.get("else_branch"), [])
-    if condition.depends_on_inputs:
+    if not condition.depends_on_inputs:
+        return tuple(then_branch() if _is_true(condition) else else_branch())
+    try:
         return tuple(select_branch(condition, then_branch, else_branch))
-    return tuple(then_branch() if _is_true(condition) else else_branch())
+    except ModelError:
+        if not _compares_setting(condition):
+            raise
+        return _with_setting_required(condition, then_branch())
+
+
+def _compares_setting(condition: Value) -> bool:
+    """Whether the condition is that a scalar integer input of the model equals a constant."""
+    if condition.op is not ops.equal or condition.rank:
+        return False
+    setting, number = condition.inputs
+    return setting.role is Role.INPUT and setting.dtype.kind == "i" and number.literal_data is not None
+
+
+def _with_setting_required(condition: Value, results: Sequence[OnnxValue]) -> tuple[Value, ...]:
+    """Return the results of the then-branch alone, and restrict the input to the one value that leads there.
+
+    Each branch may be made for inputs of another size, as for 16 kHz and 8 kHz of audio. An export that does not check
+    the ranges of its inputs gives NaN for another value.
+    """
+    setting, number = condition.inputs
+    required = int(constant_data(number).item())
+    setting.attrs = {**setting.attrs, "range": (required, required)}
+    floats = [y for y in results if isinstance(y, Value) and y.dtype.kind == "f"]
+    require(len(floats) == len(results), "only its first branch fits these inputs, and that gives other than floats")
+    return tuple(ops.where(condition, y, np.nan) for y in floats)
 
 
 def _check_unrolled_size(call: Call, step_count: int) -> None:
