@@ -69,7 +69,7 @@ def test_a_setting_whose_other_branch_is_for_other_sizes_takes_one_value():
     model = mt.TrainModel(mt.make_trainable(net, loss="binary_cross_entropy", input_shapes={"x": (8, 4)}, batch_size=8))
     with pytest.raises(mt.RangeError, match="takes only 16000"):
         model.predict(X, np.array(8000))
-    assert np.isnan(in_litert(model.export_bytes(format="tflite"), X, np.array(8000))).all()
+    assert np.isnan(in_litert(model.export_bytes(format="tflite", batch_size=8), X, np.array(8000))).all()
     loss = np.log1p(np.exp(-X @ WEIGHTS["first"])).mean()
     assert model.step(X, np.array(16000), np.ones((8, 1))) == pytest.approx(loss, rel=1e-4)
 

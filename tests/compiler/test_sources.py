@@ -164,3 +164,9 @@ def test_quickstart():
     )
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"exported model: ([\d.]+)%", done.stdout)[1]) >= 95
+
+
+def test_a_state_with_its_batch_second_takes_any_number_of_samples():
+    net = source("float[N, T] x, float[2, M, 4] state", "h = Gather (state, one) y = Add (x, h)", {"one": 1})
+    x, state = weights(x=(3, 4), state=(2, 3, 4)).values()
+    np.testing.assert_allclose(mt.Model(mt.convert(net, input_shapes={"x": (1, 4)})).predict(x, state), x + state[1])

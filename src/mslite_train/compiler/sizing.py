@@ -170,10 +170,20 @@ class NetworkBuilder:
             axis_0_fits = first.shape[0] == batch_size and not batch.mixes_samples(result)
             if not axis_0_fits:
                 result = self._try_other_batch_axes(graph, first, batch_size) or result
+        if result.batch_independent and batch.batch_size_of(result) == 1:
+            result = self._with_dynamic_axes_as_batch(result, first) or result
         for name, (axis,) in self._unsized_axes.items():
             if name in result.batch_axes and axis != result.batch_axes[name]:
                 raise self._not_a_batch_error(name) if axis == 0 else self._missing_shape_error(name)
         return result
+
+    def _with_dynamic_axes_as_batch(self, graph: Graph, first: Value) -> Graph | None:
+        """With one sample, a state of shape (layers, batch, units) also passes for an input that all samples share."""
+        missing = {name: axis for name, (axis,) in self._unsized_axes.items() if name not in graph.batch_axes}
+        if not missing:
+            return None
+        result = batch.with_batch_axes(graph, graph.batch_axes[first.name], {**graph.batch_axes, **missing})
+        return result if result.batch_independent else None
 
     def _try_other_batch_axes(self, graph: Graph, first: Value, batch_size: int | None) -> Graph | None:
         """Return the graph with the batch along a later axis of its `first` input, or None if none fits."""
