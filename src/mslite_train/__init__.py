@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from mslite_train import capi
+from mslite_train.api.model import Model
 from mslite_train.api.train_model import TrainModel
 from mslite_train.capi import NodeCall
 from mslite_train.capi.runtime import RuntimeInfo, runtime_info
@@ -22,7 +23,6 @@ from mslite_train.errors import (
     UnsupportedError,
 )
 from mslite_train.runtime.arrays import TensorInfo
-from mslite_train.runtime.model import Model
 
 # Start-up time counts on a device, so these names are imported on first use, each from its module.
 _LAZY_MODULES = {

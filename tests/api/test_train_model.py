@@ -186,11 +186,9 @@ def test_bad_arguments(mistake):
         mistake(open_model("mlp_sgd"))
 
 
-def test_each_class_names_the_other_for_the_wrong_kind_of_model():
+def test_an_inference_model_is_sent_to_the_class_that_runs_it():
     with pytest.raises(mt.ModelError, match=r"inference model.*mt\.Model"):
         mt.TrainModel(open_model("mlp_sgd").export_bytes())
-    with pytest.raises(mt.ModelError, match=r"training model.*mt\.TrainModel"):
-        mt.Model(model_path("mlp_sgd"))
 
 
 def test_predict_stays_with_one_native_model_and_gradients_logs_its_second(caplog):

@@ -68,10 +68,10 @@ def test_advice_on_a_checkpoint_of_another_run_names_flags(run):
     assert "--resume never" in err
 
 
-@pytest.mark.parametrize("line", ["fit plain.ms data.npz", "export plain.ms out.onnx"])
-def test_advice_on_an_inference_model_names_commands(run, line):
+def test_advice_on_an_inference_model_names_commands(run):
     assert run("convert net.onnx plain.ms")[0] == 0
-    assert "the predict command, or make a training model of it with the prepare command" in run(line)[2]
+    advice = "the predict command, or make a training model of it with the prepare command"
+    assert advice in run("fit plain.ms data.npz")[2]
 
 
 def test_advice_on_dynamic_dimensions_names_the_flag(run):

@@ -18,7 +18,6 @@ from export.runners import STRICT
 from support import model_path, run_python
 
 import mslite_train as mt
-from mslite_train import export
 from mslite_train.errors import ModelError
 from mslite_train.system import files
 
@@ -194,7 +193,7 @@ def test_an_export_does_not_become_the_runtimes_own_by_itself(monkeypatch):
     def refuse(*_):
         raise ModelError("it has an unknown operator")
 
-    monkeypatch.setattr(export, "network_of", refuse)
+    monkeypatch.setattr("mslite_train.export.models.network_of", refuse)
     with pytest.raises(mt.UnsupportedError, match=r"unknown operator.*optimize=False"):
         mt.TrainModel(model_path("mlp_sgd")).export("net.ms")
     assert os.listdir() == []

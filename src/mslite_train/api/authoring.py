@@ -5,21 +5,19 @@ They check their arguments, and leave the work to `compiler/pipeline.py`.
 
 from __future__ import annotations
 
-import contextlib
-import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from mslite_train.api.sources import explain_errors
 from mslite_train.arguments import check_flag, check_integer, check_names, check_non_negative
 from mslite_train.compiler import pipeline
 from mslite_train.compiler.lora import LoRA
 from mslite_train.compiler.objective import Loss, parse_losses
 from mslite_train.compiler.optimizers import LearningRateOverride, Optimizer, parse_optimizers
 from mslite_train.compiler.outputs import parse_output_names
-from mslite_train.errors import InputError, InputTypeError, ModelError, Option
+from mslite_train.errors import InputError, InputTypeError, Option
 from mslite_train.runtime.shape_probe import probe_output_shapes
-from mslite_train.system.calls import PublicCall
-from mslite_train.system.files import Bytes, PathLike, path_of
+from mslite_train.system.files import Bytes, PathLike
 
 
 def convert(
@@ -34,10 +32,10 @@ def convert(
     dynamic dimensions must be given in `input_shapes`, by input name. `batch_axis` says which axis of the inputs is the
     batch, if the graph does not show it.
     """
-    with _explain_errors(source, "converted"):
-        data, warning_texts = pipeline.compile_for_inference(source, input_shapes, batch_axis, probe_output_shapes)
-    _warn(warning_texts)
-    return data
+    with explain_errors(source, "converted"):
+        compiled = pipeline.compile_for_inference(source, input_shapes, batch_axis, probe_output_shapes)
+    _warn(compiled.warnings)
+    return compiled.data
 
 
 def make_trainable(
@@ -115,7 +113,7 @@ def make_trainable(
         augment=augment,
         **flags,
     )
-    with _explain_errors(source, "made trainable"):
+    with explain_errors(source, "made trainable"):
         data, warning_texts = pipeline.compile_for_training(source, job, probe_output_shapes)
     _warn(warning_texts)
     return data
@@ -133,19 +131,3 @@ def _check_options(clip_norm: float | None, lora: object, **flags: object) -> No
         raise InputTypeError(f"lora must be an mt.LoRA, got {lora!r}.")
     for name, flag in flags.items():
         check_flag(name, flag)
-
-
-@contextlib.contextmanager
-def _explain_errors(source: object, verb: str) -> Iterator[None]:
-    """Check the type of `source`, and make a sentence of the clause that the compiler raises as a ModelError."""
-    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
-        raise InputTypeError(
-            f"Expected the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms file, got {type(source).__name__}. "
-            "Save a Keras model, or export a PyTorch module with torch.onnx.export, first."
-        )
-    with PublicCall([source]):
-        try:
-            yield
-        except ModelError as error:
-            label = "The model" if isinstance(source, Bytes) else path_of(source)
-            raise ModelError(f"{label} cannot be {verb}: {error}.") from None

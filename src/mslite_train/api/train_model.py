@@ -6,13 +6,15 @@ The last two are imported on first use, so that a script that only steps starts 
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from mslite_train import capi
+from mslite_train.api.exporting import ExportingModel
 from mslite_train.arguments import as_array, check_flag, check_integer, check_names, check_non_negative
 from mslite_train.capi.callbacks import Callback
 from mslite_train.errors import InputError, InputTypeError
@@ -35,7 +37,6 @@ from mslite_train.runtime.arrays import (
 )
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.learning_rate import current_learning_rate, set_learning_rate
-from mslite_train.runtime.open_model import OpenModel
 from mslite_train.runtime.prediction import predict_in_batches
 from mslite_train.runtime.session import BuildOptions
 from mslite_train.runtime.trainer import Trainer
@@ -44,6 +45,7 @@ from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike, path_of, write_ms
 
 if TYPE_CHECKING:
+    from mslite_train.export.models import Exportable
     from mslite_train.training.evaluation import SampleLoss
     from mslite_train.training.history import History
     from mslite_train.training.metrics import MetricsLike
@@ -52,7 +54,7 @@ if TYPE_CHECKING:
     from mslite_train.training.schedules import Schedule
 
 
-class TrainModel(OpenModel):
+class TrainModel(ExportingModel):
     """A training model, from the path or the bytes of a .ms file such as `make_trainable` gives.
 
     `seed` fixes the dropout masks, and the order in which `fit` shuffles.
@@ -299,60 +301,12 @@ class TrainModel(OpenModel):
             named_weights.check_finite_weights(self._trainer)
             write_ms(path_of(path), chunks_of(self._trainer.snapshot()))
 
-    def export(
-        self,
-        path: PathLike,
-        *,
-        format: str | None = None,
-        quantize: bool | Literal["full"] = False,
-        calibration: object = None,
-        batch_size: int | None = None,
-        outputs: str | Iterable[str] | None = None,
-        optimize: bool = True,
-        streaming: bool = False,
-    ) -> None:
-        """Write the inference model as .ms, .onnx, .tflite, .keras, .h5 or .c with its header, as the suffix says.
+    @contextlib.contextmanager
+    def _exportable(self) -> Iterator[Exportable]:
+        from mslite_train.export.models import TrainedModel
 
-        `quantize=True` stores int8 weights. "full" makes activations int8 too, and needs `calibration`: some hundred
-        samples, as `predict` takes them. `batch_size` fixes the batch size, and in a .ms file sets the default one.
-        `outputs` names tensors of the forward pass to give in place of the predictions. `optimize=False` gives the
-        runtime's own .ms export, without this package's simplifications.
-
-        With `streaming`, the export of a causal net takes the next frames of a sequence and its state, and gives their
-        outputs and the next state.
-        """
-        with PublicCall():
-            from mslite_train.export import export
-
-            output_names = None if outputs is None else check_names("outputs", outputs)
-            export(
-                self._trainer, path, format,
-                quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
-                optimize=optimize, streaming=streaming,
-            )  # fmt: skip
-
-    def export_bytes(
-        self,
-        *,
-        format: str = "ms",
-        quantize: bool | Literal["full"] = False,
-        calibration: object = None,
-        batch_size: int | None = None,
-        outputs: str | Iterable[str] | None = None,
-        optimize: bool = True,
-        streaming: bool = False,
-    ) -> bytes:
-        """Return the bytes that `export` would write. `format` is the suffix, such as "onnx".
-
-        For "c" they are the source of a model named `net`, which needs no header.
-        """
-        with PublicCall():
-            from mslite_train.export import Options, export_contents
-
-            output_names = None if outputs is None else check_names("outputs", outputs)
-            options = Options(format, "net", quantize, calibration, batch_size, output_names, optimize, streaming)
-            with self._trainer.locked():
-                return export_contents(self._trainer, options)[0]
+        with self._trainer.locked():
+            yield TrainedModel(self._trainer)
 
     def export_micro_weights(
         self, path: PathLike, *, float16: bool = False, changeable: str | Iterable[str] = ()

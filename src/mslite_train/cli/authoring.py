@@ -42,25 +42,9 @@ def register(commands: common.Commands) -> None:
 
 
 def _add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("source", metavar="SOURCE", help="a Keras, ONNX, TFLite, MindIR or .ms inference model")
+    parser.add_argument("source", metavar="SOURCE", help="a Keras, ONNX, TFLite, MindIR or .ms inference model")
     common.add_output_argument(parser, "the .ms file to write")
-    add(
-        "--input-shape", type=_parse_named_shape, action="append", default=[], metavar="NAME=1,3,64,64",
-        help="the shape of an input that has dynamic dimensions besides the batch",
-    )  # fmt: skip
-    add(
-        "--batch-axis", type=int, metavar="AXIS",
-        help="the batch axis of the first input, if it cannot be inferred from the graph",
-    )  # fmt: skip
-
-
-def _parse_named_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, shape = text.rpartition("=")
-    sizes = shape.split(",")
-    if not name or not all(size.strip().isdecimal() for size in sizes):
-        raise argparse.ArgumentTypeError(f"expected a name and sizes, such as image=1,3,64,64, got {text!r}")
-    return name, tuple(int(size) for size in sizes)
+    common.add_shape_arguments(parser)
 
 
 def _checked_output_path(options: argparse.Namespace) -> str:

@@ -11,11 +11,12 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from mslite_train.api.model import Model
+from mslite_train.api.sources import is_ms_file
 from mslite_train.api.train_model import TrainModel
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile import load
 from mslite_train.formats.msfile.roles import is_training_graph
-from mslite_train.runtime.model import Model
 from mslite_train.system.files import Bytes
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
@@ -38,11 +39,17 @@ def add_command(commands: Commands, name: str, run: Callable[[argparse.Namespace
     return parser
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, *, weights: bool = False, threads: bool = False) -> None:
-    """Add the arguments that `open_model` reads. The flags say whether to offer --weights and --threads."""
-    parser.set_defaults(weights=None, threads=None)
+def add_model_arguments(
+    parser: argparse.ArgumentParser, *, any_source: bool = False, weights: bool = False, threads: bool = False
+) -> None:
+    """Add the arguments that `open_model` reads. The flags say whether to offer other formats, --weights, --threads."""
+    parser.set_defaults(any_source=any_source, input_shape=[], batch_axis=None, weights=None, threads=None)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="the model, as a .ms file")
+    if any_source:
+        add("model", metavar="MODEL", help="the model: a .ms, Keras, ONNX, TFLite or MindIR file")
+        add_shape_arguments(parser)
+    else:
+        add("model", metavar="MODEL", help="the model, as a .ms file")
     add(
         "--loss-name", action="append", metavar="TEXT",
         help="text that marks the loss nodes by their names, for a file in which those are not the usual ones",
@@ -51,6 +58,27 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, weights: bool = Fals
         add("--weights", metavar="FILE", help="load the weights from a safetensors file or a checkpoint")
     if threads:
         add("--threads", type=int, metavar="N", help="the number of threads")
+
+
+def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that say what a source leaves open about its inputs."""
+    add = parser.add_argument
+    add(
+        "--input-shape", type=_parse_named_shape, action="append", default=[], metavar="NAME=1,3,64,64",
+        help="the shape of an input that has dynamic dimensions besides the batch",
+    )  # fmt: skip
+    add(
+        "--batch-axis", type=int, metavar="AXIS",
+        help="the batch axis of the first input, if it cannot be inferred from the graph",
+    )  # fmt: skip
+
+
+def _parse_named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, shape = text.rpartition("=")
+    sizes = shape.split(",")
+    if not name or not all(size.strip().isdecimal() for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected a name and sizes, such as image=1,3,64,64, got {text!r}")
+    return name, tuple(int(size) for size in sizes)
 
 
 def add_output_argument(parser: argparse.ArgumentParser, help_text: str) -> None:
@@ -109,6 +137,13 @@ def open_train_model(options: argparse.Namespace, data: Bytes | None = None) -> 
 
 def open_model(options: argparse.Namespace) -> TrainModel | Model:
     """Open MODEL as what it is: a training model or an inference model. Only the first can take --weights."""
+    sizes: dict[str, Any] = {"input_shapes": dict(options.input_shape), "batch_axis": options.batch_axis}
+    if options.any_source and not is_ms_file(options.model):
+        if options.weights:
+            raise InputError("--weights is for a training model. Make one of this source with the prepare command.")
+        return Model(options.model, **sizes, **drop_unset(threads=options.threads))
+    if options.input_shape or options.batch_axis is not None:
+        raise InputError("A .ms file has its sizes, so leave out --input-shape and --batch-axis.")
     graph, data = load(options.model)
     if is_training_graph(graph) or options.weights:
         return open_train_model(options, data)

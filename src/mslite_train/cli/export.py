@@ -1,4 +1,4 @@
-"""`mslite-train export`: writes a training model as an inference model in some format, or writes only its weights."""
+"""`mslite-train export`: writes any model as an inference model in some format, or a training model's weights."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 
-from mslite_train.api.train_model import TrainModel, trainer_of
+from mslite_train.api.model import Model, set_metadata
+from mslite_train.api.train_model import TrainModel
 from mslite_train.cli import common, data_options, splits
 from mslite_train.cli.samples import SampleReader
 from mslite_train.errors import InputError
@@ -24,7 +25,7 @@ _QUANTIZE_ARGUMENTS = {None: False, "weights": True, "full": "full"}
 
 def register(commands: common.Commands) -> None:
     parser = common.add_command(commands, "export", _export)
-    common.add_model_arguments(parser, weights=True)
+    common.add_model_arguments(parser, any_source=True, weights=True)
     common.add_output_argument(parser, "the file to write: .ms, .onnx, .tflite, .c, .keras or .safetensors")
     add = parser.add_argument
     add("--format", choices=_OPTIONS_BY_FORMAT, help="the format (default: by the suffix, or ms if there is none)")
@@ -81,7 +82,7 @@ def _print_export_log() -> Iterator[None]:
         logger.setLevel(previous_level)
 
 
-def _export_model(options: argparse.Namespace, model: TrainModel, path: str, file_format: str) -> None:
+def _export_model(options: argparse.Namespace, model: TrainModel | Model, path: str, file_format: str) -> None:
     reader = SampleReader(options, model, labelled=False)
     calibration = None
     if options.data:
@@ -89,7 +90,7 @@ def _export_model(options: argparse.Namespace, model: TrainModel, path: str, fil
     reader.check_options_were_used()
     reader.classes.check_not_reordered()
     if options.class_names or options.mean or options.std:
-        trainer_of(model).file.set_metadata(reader.metadata)
+        set_metadata(model, reader.metadata)
     with _print_export_log():
         model.export(
             path,
@@ -114,17 +115,19 @@ def _check_options_apply(options: argparse.Namespace, file_format: str) -> None:
 
 
 def _export(options: argparse.Namespace) -> None:
-    """Export a training model for inference, or write only its weights."""
+    """Export a model for inference, trained or not, or write only a training model's weights."""
     from mslite_train.export.destinations import paths_of
 
     path = common.output_path(options)
     file_format = options.format or format_of(path)
     _check_options_apply(options, file_format)
     common.check_distinct_paths(paths_of(path, file_format), [options.model, options.weights, *(options.data or ())])
-    with common.open_train_model(options) as model:
-        if file_format == "safetensors":
-            model.save_weights(path)
-        elif file_format == "micro":
-            model.export_micro_weights(path, float16=options.float16)
-        else:
+    with common.open_model(options) as model:
+        if file_format in MODEL_FORMATS:
             _export_model(options, model, path, file_format)
+        elif not isinstance(model, TrainModel):
+            raise InputError(f"The format {file_format!r} is for a training model. Make one with the prepare command.")
+        elif file_format == "safetensors":
+            model.save_weights(path)
+        else:
+            model.export_micro_weights(path, float16=options.float16)

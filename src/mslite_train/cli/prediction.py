@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from mslite_train.api.model import Model
 from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.cli import common, data_options, splits
 from mslite_train.cli.samples import SampleReader, Samples
@@ -23,7 +24,6 @@ from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Classifier
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.interface import batch_first
-from mslite_train.runtime.model import Model
 from mslite_train.runtime.open_model import manifest_and_interface_of
 from mslite_train.system.files import check_writable, csv_bytes, write_atomically
 
@@ -33,7 +33,7 @@ _SUFFIXES = (".csv", ".tsv", ".json", *_ARRAY_SUFFIXES)
 
 def register(commands: common.Commands) -> None:
     parser = common.add_command(commands, "predict", _predict)
-    common.add_model_arguments(parser, weights=True, threads=True)
+    common.add_model_arguments(parser, any_source=True, weights=True, threads=True)
     data_options.add_arguments(parser, labelled=False)
     common.add_json_flag(parser)
     add = parser.add_argument

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from mslite_train.api.model import Model
 from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.arguments import format_items
 from mslite_train.cli import array_files, columns, data_options, images, splits
@@ -28,7 +29,6 @@ from mslite_train.formats.msfile.manifest import Metadata
 from mslite_train.runtime.arrays import Array, InputSpec
 from mslite_train.runtime.class_names import class_count
 from mslite_train.runtime.interface import batch_first, batch_restored
-from mslite_train.runtime.model import Model
 from mslite_train.runtime.open_model import manifest_and_interface_of
 
 T = TypeVar("T")
@@ -48,15 +48,34 @@ class Samples:
     extra_columns: list[tuple[str, Sequence[str]]] = field(default_factory=list)
 
 
-def _find_targets(model: TrainModel | Model) -> list[Target]:
-    """Describe the labels that the model takes. An inference model has no labels, and is taken for a classifier."""
+def _targets_of_inference_model(model: Model, metrics: Sequence[str]) -> list[Target]:
+    """Such a model has no label inputs. Its outputs are taken for classes, unless it or the metrics say otherwise."""
+    from mslite_train.training.metrics import CLASSIFICATION_METRICS
+
+    manifest, _ = manifest_and_interface_of(model)
+    wants_errors = not CLASSIFICATION_METRICS.keys() >= set(metrics)
+    targets = []
+    for output in model.outputs:
+        name = "labels" if len(model.outputs) == 1 else f"{output.name}_labels"
+        classifier = manifest.classifiers.get(output.name)
+        holds_numbers = not classifier and (wants_errors or output.name in manifest.regressions)
+        is_multi_label = classifier and classifier.axis is None and math.prod(output.shape[1:]) > 1
+        if holds_numbers or is_multi_label or len(output.shape) > 2:
+            targets.append(Target(name, output.name, output.shape[1:]))
+        else:
+            targets.append(Target(name, output.name, classes=class_count(manifest, output)))
+    return targets
+
+
+def _find_targets(model: TrainModel | Model, options: argparse.Namespace) -> list[Target]:
+    """Describe the labels that the model takes."""
     from mslite_train.training.batching.feeds import BINARY_KERNEL, feeds_of
     from mslite_train.training.metrics import labelled_outputs_of
 
     manifest, _ = manifest_and_interface_of(model)
     outputs = model.outputs
     if isinstance(model, Model):
-        return [Target("labels", outputs[0].name, classes=class_count(manifest, outputs[0]))]
+        return _targets_of_inference_model(model, options.metrics or ())
     trainer = trainer_of(model)
     pairs = {
         pair.label: pair for pair in labelled_outputs_of(trainer.file)
@@ -85,7 +104,7 @@ class SampleReader:
         self._options = options
         self._feature_positions = list(interface.feature_positions)
         self._features = [interface.input_specs[position] for position in interface.feature_positions]
-        self._targets = _find_targets(model) if labelled else []
+        self._targets = _find_targets(model, options) if labelled else []
         self._has_read_table = False
         self._has_read_images = False
         stored = manifest.metadata

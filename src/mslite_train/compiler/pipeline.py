@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
@@ -26,7 +27,7 @@ from mslite_train.compiler.frontends.ms.resizing import split_off_batch_size, wi
 from mslite_train.compiler.frontends.ms.source import open_ms_graph
 from mslite_train.compiler.frontends.quantized_ranges import with_rounding, without_output_clamps
 from mslite_train.compiler.frontends.source import CompiledLoss, Source
-from mslite_train.compiler.frontends.stored_network import Network, can_be_stored, encode_network
+from mslite_train.compiler.frontends.stored_network import AxisNames, Network, can_be_stored, encode_network
 from mslite_train.compiler.ir import Graph, Role, Shape, Value
 from mslite_train.compiler.ir.sizes import analysis
 from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_sizes
@@ -47,7 +48,7 @@ from mslite_train.compiler.outputs import (
 )
 from mslite_train.compiler.passes.adapter_targets import plan_adapters
 from mslite_train.compiler.passes.adapters import with_lora
-from mslite_train.compiler.passes.batch import with_batch_size
+from mslite_train.compiler.passes.batch import batch_size_of, with_batch_size
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
 from mslite_train.compiler.passes.composites import with_composites_listed, with_cross_entropy_listed
 from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight, quantize_frozen_weights
@@ -355,24 +356,57 @@ def _collect_warnings(job: Job) -> list[str]:
     return warnings
 
 
+class CompiledModel(NamedTuple):
+    data: bytes  # A .ms inference model.
+    warnings: list[str]  # For the user.
+    dynamic_axes: AxisNames  # The axes that the source leaves dynamic, and that have one size in `data`.
+
+
 def compile_for_inference(
     source: PathLike | Bytes,
     input_shapes: Mapping[str, Sequence[int]] | None,
     batch_axis: int | Mapping[str, int] | None,
     probe: ShapeProbe,
-) -> tuple[bytes, list[str]]:
-    """Compile `source` for inference. Return the bytes of the .ms file, and the warnings for the user."""
+) -> CompiledModel:
     model = with_rounding(open_source(source, probe=probe, augment=False))
     sizing = NetworkBuilder(model, input_shapes, batch_axis)
     if model.verbatim_graph:
         shapes = list(sizing.static_shapes(1).values())
-        return msfile.write(resize_inference_model(model.verbatim_graph, shapes, probe)), []
+        return CompiledModel(msfile.write(resize_inference_model(model.verbatim_graph, shapes, probe)), [], {})
     graph = sizing.for_inference()
     metadata = with_pixel_scaling(model.metadata, graph, scaling_may_be_folded=model.folds_scaling)
     file = lower(without_transposes(without_dropout(graph)))
     manifest = replace(manifest_of(file), metadata=metadata)
     warnings = [model.warning] if model.warning else []
-    return msfile.write(manifest.attached_to(file), model.release), warnings
+    dynamic_axes = {
+        x.name: tuple(f"{x.name}_{axis}" if model.is_dynamic(x.name, axis) else None for axis in range(x.rank))
+        for x in graph.inputs
+    }
+    return CompiledModel(msfile.write(manifest.attached_to(file), model.release), warnings, dynamic_axes)
+
+
+def read_for_export(
+    source: PathLike | Bytes,
+    input_shapes: Mapping[str, Sequence[int]] | None,
+    batch_axis: int | Mapping[str, int] | None,
+    compiled: Manifest,
+    probe: ShapeProbe,
+) -> tuple[Manifest, Network]:
+    """Return the manifest and the network that an export of an untrained `source` starts from.
+
+    `compiled` is the manifest of the .ms file that runs the source. It says what the inputs and outputs stand for.
+    """
+    model = with_rounding(open_source(source, probe=probe, augment=False))
+    builder = NetworkBuilder(model, input_shapes, batch_axis)
+    network = dynamic_network(model, builder, batch_size_of(builder.as_declared()))
+    manifest = replace(
+        compiled,
+        constants={},
+        plain_scales=model.has_per_tensor_scales,
+        source=model.interface(()),
+        origin=model.encode_keras_file((), True) if model.encode_keras_file else "",
+    )
+    return manifest, network
 
 
 def resize_inference_model(file: msfile.Graph, shapes: Sequence[Shape], probe: ShapeProbe) -> msfile.Graph:

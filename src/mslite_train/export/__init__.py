@@ -1,6 +1,6 @@
-"""Exports a training run as an inference model, in any format.
+"""Exports a training run, or a source as it is, as an inference model, in any format.
 
-`networks` puts the trained weights into the stored network, `programs` has a backend translate that, and this module
+`models` gives the network with its weights, `programs` has a backend translate that, and this module
 checks the result and writes the files.
 """
 
@@ -16,12 +16,11 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler.backends.program import Program
-from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Role
-from mslite_train.errors import DivergenceError, InputError, ModelError, Option, UnsupportedError
+from mslite_train.errors import DivergenceError, InputError, ModelError, UnsupportedError
 from mslite_train.export.destinations import check_destination, export_format, paths_of
 from mslite_train.export.keras import export_keras_file
-from mslite_train.export.networks import network_of
+from mslite_train.export.models import Exportable
 from mslite_train.export.options import KERAS_FORMATS, Options, target_of
 from mslite_train.export.programs import build_program
 from mslite_train.runtime import native_export, weights
@@ -31,49 +30,36 @@ from mslite_train.system.files import PathLike, path_of, write_atomically, write
 __all__ = ["Options", "build_program", "export", "export_contents", "export_micro_weights"]
 
 
-def export(trainer: Trainer, path: PathLike, format: str | None, **settings: Any) -> None:
-    """Write the files of `TrainModel.export`. `settings` are fields of Options."""
+def export(model: Exportable, path: PathLike, format: str | None, **settings: Any) -> None:
+    """Write the files of a model's `export`. `settings` are fields of Options. The caller holds the model's lock."""
     path = path_of(path)
     if format is None:
         format = export_format(path)
     options = Options(format, os.path.basename(os.path.splitext(path)[0]), **settings)
     check_destination(path, format)
-    with trainer.locked():
-        contents = export_contents(trainer, options)
-        write_together((name, [data]) for name, data in zip(paths_of(path, format), contents, strict=False))
+    contents = export_contents(model, options)
+    write_together((name, [data]) for name, data in zip(paths_of(path, format), contents, strict=False))
 
 
-def export_contents(trainer: Trainer, options: Options) -> list[bytes]:
+def export_contents(model: Exportable, options: Options) -> list[bytes]:
     """Return the bytes of the exported file, and for C also those of its header. The caller holds the model's lock."""
-    weights.check_finite_weights(trainer)
     if options.format in KERAS_FORMATS:
         with _explain_model_errors(options.format):
-            return [export_keras_file(trainer, options.format)]
+            return [export_keras_file(model, options)]
     if not options.optimize:
-        return [native_export.export_inference_model(trainer, quantize=bool(options.quantize), outputs=options.outputs)]
-    manifest = trainer.file.manifest
+        return [model.native_export(options)]
+    manifest = model.manifest
     target = target_of(options)
     options = replace(options, plain_scales=options.format == "tflite" and manifest.plain_scales)
     if manifest.source and manifest.source.format == options.format:
         options = replace(options, source=manifest.source)
     with _explain_model_errors(options.format):
-        program, warning_texts = build_program(_network_for(trainer, options), target, options)
+        program, warning_texts = build_program(model.network(options), target, options)
         _check_no_weight_is_nan(program)
         contents = target.write(program, replace(manifest.for_inference(), source=options.source), options.name)
     for text in warning_texts:
         warnings.warn(text, stacklevel=4)
     return contents
-
-
-def _network_for(trainer: Trainer, options: Options) -> Network:
-    """Return the network. If the compiler cannot read a file from elsewhere, advise the library's own export."""
-    try:
-        return network_of(trainer, options.outputs)
-    except ModelError as error:
-        if trainer.file.manifest.network or not options.suit_native_export:
-            raise
-        clause = str(error).rstrip(".")
-        raise ModelError(f"{clause}. Export it with {Option.NO_OPTIMIZE}, for the runtime's own export") from None
 
 
 def _check_no_weight_is_nan(program: Program) -> None:

@@ -13,22 +13,23 @@ from mslite_train.compiler.ir import Array, Graph, evaluate, require
 from mslite_train.compiler.ir.static import with_static_sizes
 from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX
 from mslite_train.errors import ModelError
-from mslite_train.export.networks import network_of, sizes_at_batch_size
+from mslite_train.export.models import Exportable
+from mslite_train.export.networks import sizes_at_batch_size
+from mslite_train.export.options import Options
 from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, Adapters
-from mslite_train.runtime import weights
-from mslite_train.runtime.trainer import Trainer
 
 
-def export_keras_file(trainer: Trainer, format: str) -> bytes:
+def export_keras_file(model: Exportable, options: Options) -> bytes:
     """Return the bytes of a .keras or .h5 file. Raises ModelError with a clause that says why there is none."""
-    manifest = trainer.file.manifest
+    manifest = model.manifest
     require(manifest.origin, "it was not made from a Keras file. Export it as .tflite or .onnx")
     require_h5py()
     try:
         archive = unpack_archive(manifest.origin)
-        require(archive.kind == format, f"it was made from a .{archive.kind} file, so export that. Keras converts it")
+        kind = archive.kind
+        require(kind == options.format, f"it was made from a .{kind} file, so export that. Keras converts it")
         archive.metadata = manifest.metadata
-        _store_weights(trainer, archive)
+        _store_weights(model, archive, options)
         return write(archive)
     except ModelError:
         raise
@@ -36,11 +37,11 @@ def export_keras_file(trainer: Trainer, format: str) -> bytes:
         raise ModelError("the Keras model in its manifest is damaged") from None
 
 
-def _store_weights(trainer: Trainer, archive: Archive) -> None:
+def _store_weights(model: Exportable, archive: Archive, options: Options) -> None:
     """Put the trained weights into `archive`. With a new head or adapters, check that it computes the same."""
-    arrays = {name: weights.view_of(trainer, name) for name in weights.settable_names(trainer)}
-    network = network_of(trainer, None)
-    adapters = trainer.file.manifest.adapters
+    arrays = model.weights()
+    network = model.network(options)
+    adapters = model.manifest.adapters
     if adapters:
         arrays |= _kernels_with_adapters_merged(arrays, adapters)
     has_new_head = set_archive_weights(archive, arrays, _rank_of_head_input(network.graph))

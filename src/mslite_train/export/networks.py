@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from mslite_train.arguments import format_items, suggest_names
@@ -34,15 +34,27 @@ def network_of(trainer: Trainer, outputs: Sequence[str] | None) -> Network:
             return network
         if graph := _with_outputs(network.graph, outputs):
             return replace(network, graph=graph)
-        known = [value.name for value in network.graph.values() if value.op and value.depends_on_inputs]
-        known_anywhere = {*known, *forward_tensor_names(trainer.file)}
-        if unknown := [name for name in outputs if name not in known_anywhere]:
-            advice = suggest_names(unknown[0], [name for name in reversed(known) if name])
-            raise InputError(f"The forward pass has no tensor {format_items(unknown)}. {advice}")
+        _check_tensors_exist(network.graph, outputs, forward_tensor_names(trainer.file))
     file = msfile.read(export_inference_model(trainer, quantize=False, outputs=outputs))
     source = open_ms_graph(file, probe=probe_output_shapes)
     batch_axes = {name: axis for name, axis in manifest.batch_axes.items() if name in source.shapes}
     return with_dynamic_batch(NetworkBuilder(source, None, batch_axes).as_declared(), {})
+
+
+def with_outputs(network: Network, outputs: Sequence[str]) -> Network:
+    """Return the network that ends at the tensors with those names."""
+    _check_tensors_exist(network.graph, outputs, network.graph.outputs)
+    graph = _with_outputs(network.graph, outputs)
+    if graph is None:
+        raise InputError(f"Each output has to depend on the inputs, and one of {format_items(outputs)} does not.")
+    return replace(network, graph=graph)
+
+
+def _check_tensors_exist(graph: Graph, names: Sequence[str], also_known: Collection[str]) -> None:
+    known = [value.name for value in graph.values() if value.op and value.depends_on_inputs]
+    if unknown := [name for name in names if name not in known and name not in also_known]:
+        advice = suggest_names(unknown[0], [name for name in reversed(known) if name])
+        raise InputError(f"The forward pass has no tensor {format_items(unknown)}. {advice}")
 
 
 def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph | None:

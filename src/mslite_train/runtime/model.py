@@ -1,4 +1,4 @@
-"""`Model`, the public class for inference with a .ms file."""
+"""Runs a .ms inference model. The public `mt.Model` builds on this class, and opens any other source too."""
 
 from __future__ import annotations
 
@@ -24,7 +24,6 @@ from mslite_train.formats.msfile.enums import Format, Quantization
 from mslite_train.formats.msfile.faults import WRONG_WITH_SEVERAL_THREADS
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.old_composites import composites_of
-from mslite_train.formats.msfile.roles import is_training_graph
 from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime.arrays import Array, InputSpec, match_to_inputs, to_input_shape
 from mslite_train.runtime.composites import list_composites
@@ -50,12 +49,11 @@ class Model(OpenModel):
 
     def __init__(self, source: PathLike | Bytes, *, threads: int = 1) -> None:
         with PublicCall([source]):
-            self._open(source, threads)
+            self._open(*load(source), threads)
 
-    def _open(self, source: PathLike | Bytes, threads: int) -> None:
-        self._file_graph, data = load(source)
-        if is_training_graph(self._file_graph):
-            raise ModelError("This is a training model. Open it with mt.TrainModel, which can predict and export.")
+    def _open(self, file: Graph, data: bytes, threads: int) -> None:
+        """`data` has the bytes of `file`."""
+        self._file_graph = file
         if training_nodes := [node for node in self._file_graph.nodes if _TRAINING_ONLY_OPS.search(node.op)]:
             raise ModelError(f"The model has {training_nodes[0]}, which runs only in training.")
         self._manifest = manifest_of(self._file_graph)  # This stays, since a resized graph has lost the class names.
@@ -184,12 +182,10 @@ class Model(OpenModel):
         MSModelResize cannot change a batch size that is written into the graph, and a native model that has failed at
         a shape is not safe to use again.
         """
-        from mslite_train.compiler.pipeline import resize_inference_model
-
         if shapes == [info.shape for info in self.inputs]:
             return
         try:
-            graph = resize_inference_model(self._file_graph, shapes, probe_output_shapes)
+            graph = self._resized_file(self._file_graph, shapes)
             manifest = manifest_of(graph)
             native = self._build(graph, manifest, write(graph))
             if not any(-1 in shape for shape in shapes):
@@ -200,6 +196,11 @@ class Model(OpenModel):
             raise InputError(f"The model does not fit the input shapes {shapes}: {error}") from None
         self._native.close()
         self._set_native(native, graph, manifest)
+
+    def _resized_file(self, file: Graph, shapes: list[Shape]) -> Graph:
+        from mslite_train.compiler.pipeline import resize_inference_model
+
+        return resize_inference_model(file, shapes, probe_output_shapes)
 
 
 def _shape_at_batch_size(slot: InputSpec, batch_size: int) -> Shape:

@@ -28,7 +28,7 @@ from mslite_train.training.callbacks import unwrap_scalar
 Metric: TypeAlias = Callable[[Any, Any], Any]
 MetricsLike: TypeAlias = str | Metric | Iterable[str | Metric] | Mapping[str, str | Metric]
 # A metric that takes a list of all the model's labels, and one of all its outputs.
-_BoundMetric: TypeAlias = Callable[[Sequence[Array], Sequence[Array]], Any]
+BoundMetric: TypeAlias = Callable[[Sequence[Array], Sequence[Array]], Any]
 
 
 # Reading scores as classes
@@ -252,26 +252,19 @@ class Metrics:
     """The `metrics=` argument, checked. `functions` has each metric under its name in the logs."""
 
     def __init__(self, trainer: Trainer, argument: object) -> None:
-        self.functions: dict[str, _BoundMetric] = {}
+        self.functions: dict[str, BoundMetric] = {}
         terms = trainer.file.manifest.terms
         reserved_names = {"loss", "learning_rate", *(f"{term.outputs[0]}_loss" for term in terms)}
-        for name, metric in _by_name(argument).items():
-            if not isinstance(name, str) or not (isinstance(metric, str) or callable(metric)):
-                raise InputTypeError(
-                    f"A metric is a name or a function of (labels, outputs), got {name!r}: {metric!r}."
-                )
+        for name, metric in parse_metrics(argument).items():
             if name in reserved_names or name.startswith("val_"):
                 raise InputError(f"The name {name!r} is kept for the run's own logs. Give the metric another.")
             if isinstance(metric, str):
                 self._add_built_in(trainer.file, name, metric)
             else:
-                self.functions[name] = functools.partial(_call_user_metric, metric)
+                self.functions[name] = bind_user_metric(metric)
 
     def _add_built_in(self, file: ModelFile, name: str, kind: str) -> None:
         """Add the built-in metric `kind` for each output that it applies to."""
-        if kind not in BUILT_IN_METRICS:
-            known = format_items(BUILT_IN_METRICS)
-            raise InputError(f"There is no metric {kind!r}. Choose from {known}{python_only(', or pass a function')}.")
         needs_classes = kind in CLASSIFICATION_METRICS
         pairs = [pair for pair in labelled_outputs_of(file) if bool(pair.class_reader_for(kind)) == needs_classes]
         if not pairs:
@@ -284,22 +277,42 @@ class Metrics:
         for pair in pairs:
             if kind == "auc" and pair.class_reader and pair.class_reader.classifier.axis is not None:
                 _check_two_classes(class_count(file.manifest, file.interface.outputs[pair.output]))
-            self.functions[pair.prefix + name] = functools.partial(_call_built_in, kind, pair)
+            self.functions[pair.prefix + name] = bind_built_in(kind, pair)
 
     def measure(self, labels: Sequence[Array], outputs: Sequence[Array]) -> dict[str, float]:
-        values = {}
-        for name, function in self.functions.items():
-            # A user's function may write to its arguments.
-            result = function([np.copy(array) for array in labels], [np.copy(array) for array in outputs])
-            value = unwrap_scalar(result)
-            if not isinstance(value, numbers.Real):
-                got = f"the shape {value.shape}" if hasattr(value, "shape") else repr(value)
-                raise InputTypeError(f"The metric {name!r} must return one number for all the data, got {got}.")
-            values[name] = float(value)
-        return values
+        return measure(self.functions, labels, outputs)
 
 
-def _by_name(argument: object) -> Mapping[Any, object]:
+def measure(
+    functions: Mapping[str, BoundMetric], labels: Sequence[Array], outputs: Sequence[Array]
+) -> dict[str, float]:
+    values = {}
+    for name, function in functions.items():
+        # A user's function may write to its arguments.
+        result = function([np.copy(array) for array in labels], [np.copy(array) for array in outputs])
+        value = unwrap_scalar(result)
+        if not isinstance(value, numbers.Real):
+            got = f"the shape {value.shape}" if hasattr(value, "shape") else repr(value)
+            raise InputTypeError(f"The metric {name!r} must return one number for all the data, got {got}.")
+        values[name] = float(value)
+    return values
+
+
+def parse_metrics(argument: object) -> Mapping[str, str | Metric]:
+    """Check `metrics=`, and return each function or name of a built-in metric under its name in the results."""
+    named = _by_name(argument)
+    for name, metric in named.items():
+        if not isinstance(name, str) or not (isinstance(metric, str) or callable(metric)):
+            raise InputTypeError(f"A metric is a name or a function of (labels, outputs), got {name!r}: {metric!r}.")
+        if isinstance(metric, str) and metric not in BUILT_IN_METRICS:
+            known = format_items(BUILT_IN_METRICS)
+            raise InputError(
+                f"There is no metric {metric!r}. Choose from {known}{python_only(', or pass a function')}."
+            )
+    return named
+
+
+def _by_name(argument: object) -> Mapping[Any, Any]:
     """Return `metrics=` as a dict. A function in a list goes by its own name."""
     if argument is None:
         return {}
@@ -310,6 +323,14 @@ def _by_name(argument: object) -> Mapping[Any, object]:
     if len(named) < len(metrics) or not all(str(name).isidentifier() for name in named):
         raise InputError("Each metric needs a name of its own. Pass a dict, as in metrics={'mae': function}.")
     return named
+
+
+def bind_built_in(kind: str, pair: LabelledOutput) -> BoundMetric:
+    return functools.partial(_call_built_in, kind, pair)
+
+
+def bind_user_metric(metric: Metric) -> BoundMetric:
+    return functools.partial(_call_user_metric, metric)
 
 
 def _call_built_in(kind: str, pair: LabelledOutput, labels: Sequence[Array], outputs: Sequence[Array]) -> float:

@@ -204,9 +204,10 @@ class Manifest:
 
     def for_inference(self) -> Manifest:
         """Return the manifest of an inference export, which has nothing that only training needs."""
+        regressions = tuple(term.outputs[0] for term in self.terms if term.kind in _REGRESSION_LOSSES)
         return replace(
             self,
-            regressions=tuple(term.outputs[0] for term in self.terms if term.kind in _REGRESSION_LOSSES),
+            regressions=regressions if self.terms else self.regressions,
             predictions=(),
             loss=None,
             terms=(),

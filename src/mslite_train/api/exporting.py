@@ -1,0 +1,81 @@
+"""`export` and `export_bytes`, which `Model` and `TrainModel` share. The exporter is imported on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Literal
+
+from mslite_train.arguments import check_names
+from mslite_train.runtime.open_model import OpenModel
+from mslite_train.system.calls import PublicCall
+from mslite_train.system.files import PathLike
+
+if TYPE_CHECKING:
+    from mslite_train.export.models import Exportable
+
+
+class ExportingModel(OpenModel):
+    def _exportable(self) -> AbstractContextManager[Exportable]:
+        """Lock the model, and give what an export reads of it."""
+        raise NotImplementedError
+
+    def export(
+        self,
+        path: PathLike,
+        *,
+        format: str | None = None,
+        quantize: bool | Literal["full"] = False,
+        calibration: object = None,
+        batch_size: int | None = None,
+        outputs: str | Iterable[str] | None = None,
+        optimize: bool = True,
+        streaming: bool = False,
+    ) -> None:
+        """Write the inference model as .ms, .onnx, .tflite, .keras, .h5 or .c with its header, as the suffix says.
+
+        `quantize=True` stores int8 weights. "full" makes activations int8 too, and needs `calibration`: some hundred
+        samples, as `predict` takes them. `batch_size` fixes the batch size, and in a .ms file sets the default one.
+        `outputs` names tensors of the forward pass to give in place of the predictions. `optimize=False` gives the
+        runtime's own .ms export, without this package's simplifications.
+
+        With `streaming`, the export of a causal net takes the next frames of a sequence and its state, and gives their
+        outputs and the next state.
+        """
+        with PublicCall():
+            from mslite_train.export import export
+
+            output_names = None if outputs is None else check_names("outputs", outputs)
+            with self._exportable() as model:
+                export(
+                    model, path, format,
+                    quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
+                    optimize=optimize, streaming=streaming,
+                )  # fmt: skip
+
+    def export_bytes(
+        self,
+        *,
+        format: str = "ms",
+        quantize: bool | Literal["full"] = False,
+        calibration: object = None,
+        batch_size: int | None = None,
+        outputs: str | Iterable[str] | None = None,
+        optimize: bool = True,
+        streaming: bool = False,
+    ) -> bytes:
+        """Return the bytes that `export` would write. `format` is the suffix, such as "onnx".
+
+        For "c" they are the source of a model named `net`, which needs no header.
+        """
+        with PublicCall():
+            from mslite_train.export import Options, export_contents
+
+            output_names = None if outputs is None else check_names("outputs", outputs)
+            options = Options(
+                format, "net",
+                quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
+                optimize=optimize, streaming=streaming,
+            )  # fmt: skip
+            with self._exportable() as model:
+                return export_contents(model, options)[0]

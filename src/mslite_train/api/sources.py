@@ -1,0 +1,71 @@
+"""What the public calls share in handling a source model, which is given as a path or as bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from mslite_train.errors import InputTypeError, ModelError
+from mslite_train.formats.msfile.schema import IDENTIFIER
+from mslite_train.system.calls import PublicCall
+from mslite_train.system.files import Bytes, PathLike, path_of
+
+_IDENTIFIER_OFFSET = 4
+
+
+class SourceFile:
+    """A source that is read again later. Of a file it keeps only the path, so that no second copy stays in memory."""
+
+    def __init__(self, source: PathLike | Bytes) -> None:
+        self._source = bytes(source) if isinstance(source, Bytes) else os.path.abspath(path_of(source))
+        self._version = self._current_version()
+
+    def _current_version(self) -> tuple[int, ...]:
+        if isinstance(self._source, str):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(self._source)
+                return status.st_ino, status.st_size, status.st_mtime_ns
+        return ()
+
+    def unchanged(self) -> str | bytes:
+        """Return the path or the bytes. Raises ModelError if the file is no longer the one that was opened."""
+        if self._current_version() != self._version:
+            raise ModelError(
+                f"{self._source!s} has been changed or removed since the model was opened, and this call has to read "
+                "it. Open the model again, or open it from the file's bytes."
+            )
+        return self._source
+
+
+def is_ms_file(source: PathLike | Bytes) -> bool:
+    """Whether `source` starts as a .ms file does. A pipe cannot be looked into, and is taken for one."""
+    _check_type(source)
+    length = _IDENTIFIER_OFFSET + len(IDENTIFIER)
+    if isinstance(source, Bytes):
+        return bytes(source[:length]).endswith(IDENTIFIER)
+    path = path_of(source)
+    if not os.path.isfile(path):
+        return not os.path.isdir(path)
+    with open(path, "rb") as file:
+        return file.read(length).endswith(IDENTIFIER)
+
+
+def _check_type(source: object) -> None:
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        raise InputTypeError(
+            f"Expected the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms file, got {type(source).__name__}. "
+            "Save a Keras model, or export a PyTorch module with torch.onnx.export, first."
+        )
+
+
+@contextlib.contextmanager
+def explain_errors(source: object, verb: str) -> Iterator[None]:
+    """Check the type of `source`, and make a sentence of the clause that the compiler raises as a ModelError."""
+    _check_type(source)
+    with PublicCall([source]):
+        try:
+            yield
+        except ModelError as error:
+            label = "The model" if isinstance(source, Bytes) else path_of(source)
+            raise ModelError(f"{label} cannot be {verb}: {error}.") from None
