@@ -72,6 +72,7 @@ class Option(Enum):
     BATCH_AXIS = "batch_axis="
     BATCH_SIZE = "batch_size="  # The message puts a number after it.
     CALIBRATION = "calibration="
+    CALLS = "calls="
     CLASS_AXIS = "loss=mt.losses.CrossEntropy(axis=...)"
     CLASS_WEIGHT = "class_weight"
     FORMAT = "format="
@@ -107,6 +108,8 @@ class Option(Enum):
     SAVE_WEIGHTS = "save_weights"
     SCHEDULE = "schedule="
     SET_LEARNING_RATE = "model.learning_rate"
+    STATE = "state="
+    STREAMING = "streaming=True"
     TRAINABLE = "trainable="
     TRAINABLE_ALL = "trainable='*'"
     TRAINABLE_PATTERNS = "trainable={0!r}"  # Its values are the patterns as a list, and as words for a shell.

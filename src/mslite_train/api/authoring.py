@@ -15,6 +15,7 @@ from mslite_train.compiler.lora import LoRA
 from mslite_train.compiler.objective import Loss, parse_losses
 from mslite_train.compiler.optimizers import LearningRateOverride, Optimizer, parse_optimizers
 from mslite_train.compiler.outputs import parse_output_names
+from mslite_train.compiler.stateful import parse_state
 from mslite_train.errors import InputError, InputTypeError, Option
 from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.system.files import Bytes, PathLike
@@ -57,6 +58,8 @@ def make_trainable(
     lora: LoRA | None = None,
     quantize_frozen: bool = False,
     augment: bool = True,
+    calls: int | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> bytes:
     """Return the bytes of a .ms training model, given the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms model.
 
@@ -84,6 +87,9 @@ def make_trainable(
     the large weights that do not train are int8, in the file and in memory.
 
     `augment=False` leaves out a Keras model's augmentation layers.
+
+    For a model with state, a sample is a sequence of `calls` calls, which get an axis behind the batch axis. `state`
+    has, for each input that is state, the output that is its next value. TFLite's variables need no entry.
     """
     goals = parse_losses("cross_entropy", None, None) if loss is None else parse_losses(loss, loss_weights, labels)
     optimizers = optimizer if isinstance(optimizer, LearningRateOverride | None) else parse_optimizers(optimizer)
@@ -111,6 +117,8 @@ def make_trainable(
         num_classes=num_classes,
         lora=lora,
         augment=augment,
+        call_count=calls,
+        state=parse_state(state),
         **flags,
     )
     with explain_errors(source, "made trainable"):

@@ -38,6 +38,11 @@ def register(commands: common.Commands) -> None:
     add("--lora-rank", type=int, metavar="N", help="the rank of the adapters (default: 8)")
     add("--lora-alpha", type=float, metavar="X", help="scale the adapters' output by X / rank (default: 8)")
     add("--no-augment", action="store_true", help="leave out a Keras model's augmentation layers")
+    add("--calls", type=int, metavar="N", help="for a model with state: train on sequences of N calls")
+    add(
+        "--state", type=_parse_state_pair, action="append", default=[], metavar="INPUT=OUTPUT",
+        help="an input that gets this output of the call before",
+    )  # fmt: skip
     add("--train-output", metavar="NAME", help="the output to train, if the model has several")
 
 
@@ -45,6 +50,13 @@ def _add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a Keras, ONNX, TFLite, MindIR or .ms inference model")
     common.add_output_argument(parser, "the .ms file to write")
     common.add_shape_arguments(parser)
+
+
+def _parse_state_pair(text: str) -> tuple[str, str]:
+    input_name, _, output_name = text.partition("=")
+    if not input_name or not output_name:
+        raise argparse.ArgumentTypeError(f"expected an input and an output, such as state=next_state, got {text!r}")
+    return input_name, output_name
 
 
 def _checked_output_path(options: argparse.Namespace) -> str:
@@ -105,6 +117,8 @@ def _prepare(options: argparse.Namespace) -> None:
         quantize_frozen=options.quantize_frozen,
         augment=not options.no_augment,
         output=options.train_output,
+        calls=options.calls,
+        state=dict(options.state),
         input_shapes=dict(options.input_shape),
         batch_axis=options.batch_axis,
         **common.drop_unset(batch_size=options.batch_size),

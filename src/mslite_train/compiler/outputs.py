@@ -9,6 +9,7 @@ from mslite_train.arguments import check_integer, check_names, format_items, sug
 from mslite_train.compiler.ir import Graph, ancestors
 from mslite_train.compiler.objective import LossSpec
 from mslite_train.compiler.passes.output_kinds import with_fused_activations
+from mslite_train.compiler.passes.state import own_outputs
 from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.formats.msfile.manifest import BINARY_LOSSES
 
@@ -55,7 +56,7 @@ def with_outputs(graph: Graph, output_names: Sequence[str] | None, specs: Sequen
 
 def with_classifier_activations_fused(graph: Graph, specs: Sequence[LossSpec]) -> Graph:
     """Make one operator of the softmax or sigmoid before each classification loss, so that it can reach the logits."""
-    for name in graph.outputs:
+    for name in own_outputs(graph):
         if loss_kind_of(specs, name) in ("cross_entropy", *BINARY_LOSSES):
             graph = with_fused_activations(graph, name)
     return graph
@@ -71,14 +72,14 @@ def parse_num_classes(num_classes: object, graph: Graph, specs: Sequence[LossSpe
         return {}
     if not isinstance(num_classes, Mapping):
         classifiers = [spec.output for spec in specs if spec.kind == "cross_entropy" and spec.output]
-        candidates = classifiers or list(graph.outputs)
+        candidates = classifiers or list(own_outputs(graph))
         if len(candidates) > 1:
             raise InputError(
                 f"The model has several outputs. Pass {Option.NUM_CLASSES_OF.spell(candidates[0], num_classes)}."
             )
         num_classes = {candidates[0]: num_classes}
     for name in num_classes:
-        if name not in graph.outputs:
+        if name not in own_outputs(graph):
             raise InputError(
                 f"{Option.NUM_CLASSES} names {name!r}, which is no output. {suggest_names(name, graph.outputs)}"
             )

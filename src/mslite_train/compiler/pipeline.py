@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mslite_train.arguments import format_items
-from mslite_train.compiler import ops
+from mslite_train.compiler import ops, stateful
 from mslite_train.compiler.backends.ms import (
     lower,
     lower_with_sizes,
@@ -62,6 +62,7 @@ from mslite_train.compiler.passes.parameters import (
     select_parameters,
 )
 from mslite_train.compiler.passes.pixel_range import with_pixel_scaling
+from mslite_train.compiler.passes.state import with_outputs_changed
 from mslite_train.compiler.passes.updates import OptimizerGroups, build_updates
 from mslite_train.compiler.sizing import NetworkBuilder
 from mslite_train.compiler.workarounds import with_workarounds
@@ -95,9 +96,12 @@ class Job:
     freeze_statistics: bool
     quantize_frozen: bool
     augment: bool
+    call_count: int | None  # The argument `calls`.
+    state: Mapping[str, str]
 
     # What the passes add, in their order.
     source: Source = field(init=False)
+    calls: stateful.Calls = field(init=False)
     optimizers: dict[str, Optimizer] = field(init=False)  # By the pattern of their parameters.
     keras_losses: dict[str, CompiledLoss] = field(init=False)  # By output. It is empty unless they apply.
     network: Network = field(init=False)  # The forward pass alone, with symbols for its dynamic dimensions.
@@ -117,6 +121,7 @@ class Job:
 def compile_for_training(source: PathLike | Bytes, job: Job, probe: ShapeProbe) -> tuple[bytes, list[str]]:
     """Compile `source` for training. Return the bytes of the .ms file, and the warnings for the user."""
     passes: tuple[Callable[[Job], None], ...] = (
+        _choose_state,
         _choose_optimizers,
         _choose_outputs,
         _build_network,
@@ -130,11 +135,19 @@ def compile_for_training(source: PathLike | Bytes, job: Job, probe: ShapeProbe) 
         _store_network_for_exports,
     )
     shaped_inputs = job.input_shapes if isinstance(job.input_shapes, Mapping) else ()
-    job.source = open_source(source, job.outputs or (), shaped_inputs, probe=probe, augment=job.augment)
+    wanted_outputs = [*job.outputs, *job.state.values()] if job.outputs else ()
+    job.source = open_source(source, wanted_outputs, [*shaped_inputs, *job.state], probe=probe, augment=job.augment)
     for run_pass in passes:
         run_pass(job)
     data = msfile.write(job.manifest.attached_to(job.file), job.source.release)
     return data, _collect_warnings(job)
+
+
+def _choose_state(job: Job) -> None:
+    job.source = stateful.with_state_ports(job.source, job.state)
+    job.input_shapes, job.calls = stateful.split_into_calls(job.source, job.input_shapes, job.call_count)
+    if job.calls.count:  # A batch norm has one set of statistics, which all calls would update in the same step.
+        job.freeze_statistics = True
 
 
 def _choose_optimizers(job: Job) -> None:
@@ -156,15 +169,19 @@ def _choose_outputs(job: Job) -> None:
         job.loss_specs = parse_losses("cross_entropy", job.loss_weights, job.labels)
     build_all_outputs = job.source.build
 
+    def choose(graph: Graph) -> Graph:
+        return with_outputs(without_output_clamps(graph), job.outputs, job.loss_specs)
+
     def build(shapes: Mapping[str, Shape]) -> Graph:
-        return with_outputs(without_output_clamps(build_all_outputs(shapes)), job.outputs, job.loss_specs)
+        return with_outputs_changed(build_all_outputs(shapes), choose)
 
     job.source = replace(job.source, build=build)
 
 
 def _build_network(job: Job) -> None:
     builder = NetworkBuilder(job.source, job.input_shapes, job.batch_axis)
-    job.network = dynamic_network(job.source, builder, job.batch_size)
+    network = dynamic_network(job.source, builder, job.batch_size)
+    job.network = replace(network, graph=stateful.with_all_state(network.graph, job.source, job.calls))
     with analysis():
         job.metadata = with_pixel_scaling(
             job.source.metadata, job.network.graph, scaling_may_be_folded=job.source.folds_scaling
@@ -240,7 +257,7 @@ def _quantize_frozen_weights(job: Job) -> None:
 
 def _lower_to_file(job: Job) -> None:
     """Add the loss, gradients and updates, and write them as .ms nodes for the largest sizes."""
-    network = job.network
+    network = stateful.network_for_samples(job.network, job.calls)
     largest = network.graph.dimensions.examples
 
     def compile_step(why_static: Mapping[str, str]) -> msfile.Graph:
@@ -277,8 +294,9 @@ def _complete_manifest(job: Job) -> None:
 def _store_network_for_exports(job: Job) -> None:
     """Keep the network as the source had it, since the file's own nodes have kernel workarounds and a loss."""
     constants = job.manifest.constants
-    if can_be_stored(job.network.graph, job.file):
-        network = replace(job.network, graph=without_dropout(job.network.graph))
+    graph = stateful.with_only_weights(job.network.graph, {tensor.name for tensor in job.file.tensors})
+    if can_be_stored(graph, job.file):
+        network = replace(job.network, graph=without_dropout(graph))
         job.manifest = replace(job.manifest, network=encode_network(network, job.file, list(constants)))
     job.manifest = replace(job.manifest, source=job.source.interface(constants))
     if job.source.encode_keras_file:
@@ -340,6 +358,7 @@ def training_graph(
 
 def _collect_warnings(job: Job) -> list[str]:
     warnings = [text for text in (job.source.warning, *job.source.training_warnings) if text]
+    warnings += stateful.first_call_warnings(job.network.graph, job.calls)
     if unreached := {x.name for x in job.trainable} - job.manifest.gradients.keys():
         warnings.append(
             f"No gradient reaches {format_items(sorted(unreached), 3)}, which so will not train: "
@@ -369,15 +388,18 @@ def compile_for_inference(
     probe: ShapeProbe,
 ) -> CompiledModel:
     model = with_rounding(open_source(source, probe=probe, augment=False))
+    input_shapes, calls = stateful.split_into_calls(model, input_shapes)
     sizing = NetworkBuilder(model, input_shapes, batch_axis)
     if model.verbatim_graph:
         shapes = list(sizing.static_shapes(1).values())
         return CompiledModel(msfile.write(resize_inference_model(model.verbatim_graph, shapes, probe)), [], {})
-    graph = sizing.for_inference()
+    one_call = stateful.with_all_state(sizing.for_inference(), model, calls)
+    graph = stateful.for_samples(one_call, calls)
     metadata = with_pixel_scaling(model.metadata, graph, scaling_may_be_folded=model.folds_scaling)
     file = lower(without_transposes(without_dropout(graph)))
     manifest = replace(manifest_of(file), metadata=metadata)
     warnings = [model.warning] if model.warning else []
+    warnings += stateful.first_call_warnings(one_call, calls)
     dynamic_axes = {
         x.name: tuple(f"{x.name}_{axis}" if model.is_dynamic(x.name, axis) else None for axis in range(x.rank))
         for x in graph.inputs
@@ -397,8 +419,10 @@ def read_for_export(
     `compiled` is the manifest of the .ms file that runs the source. It says what the inputs and outputs stand for.
     """
     model = with_rounding(open_source(source, probe=probe, augment=False))
+    input_shapes, calls = stateful.split_into_calls(model, input_shapes)
     builder = NetworkBuilder(model, input_shapes, batch_axis)
     network = dynamic_network(model, builder, batch_size_of(builder.as_declared()))
+    network = replace(network, graph=stateful.with_all_state(network.graph, model, calls))
     manifest = replace(
         compiled,
         constants={},

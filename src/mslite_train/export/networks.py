@@ -14,6 +14,7 @@ from mslite_train.compiler.frontends.stored_network import Network, decode_netwo
 from mslite_train.compiler.ir import Graph, ancestors
 from mslite_train.compiler.ir.sizes import Binding
 from mslite_train.compiler.passes import batch
+from mslite_train.compiler.passes.state import NEXT, state_inputs, with_state_last
 from mslite_train.compiler.sizing import NetworkBuilder
 from mslite_train.errors import InputError
 from mslite_train.formats import msfile
@@ -62,11 +63,13 @@ def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph | None:
     by_name = {value.name: value for value in graph.values() if value.op} | dict(graph.outputs)
     if not all(name in by_name and by_name[name].depends_on_inputs for name in names):
         return None
-    outputs = {name: by_name[name] for name in names}
-    needed = set(ancestors(outputs.values()))
+    state = state_inputs(graph)
+    outputs = {name: by_name[name] for name in (*names, *(x.attrs[NEXT] for x in state))}
+    needed = set(ancestors([*outputs.values(), *state]))
     inputs = tuple(x for x in graph.inputs if x in needed)
     batch_axes = {x.name: graph.batch_axes[x.name] for x in inputs if x.name in graph.batch_axes}
     graph = replace(graph, inputs=inputs, outputs=outputs, batch_axes=batch_axes, batch_independent=None)
+    graph = with_state_last(graph)
     first_input = next((x.name for x in inputs if x.rank), "")
     if first_input not in batch_axes:
         return graph

@@ -10,13 +10,13 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.stored_network import Network
-from mslite_train.compiler.ir import Array, Graph, Value, evaluate
+from mslite_train.compiler.ir import Array, Graph, Value, evaluate, require
 from mslite_train.compiler.ir.sizes import Binding, examples_of, is_dynamic
 from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.composites import with_composites_expanded
 from mslite_train.compiler.passes.state import NEXT, state_inputs
 from mslite_train.compiler.passes.streaming import streaming_graph
-from mslite_train.errors import InputError
+from mslite_train.errors import InputError, Option
 from mslite_train.export.options import Options
 
 _logger = logging.getLogger("mslite_train.export")
@@ -25,6 +25,13 @@ _MAX_CALIBRATION_CALLS = 2048  # Neighbouring calls are much alike, so a random 
 
 def with_state(network: Network, options: Options) -> tuple[Network, Options]:
     """Return the network of one call of the export, and the options with a calibration for all its inputs."""
+    if options.source and options.format == "tflite" and not options.streaming:
+        ports = {port.name for port in options.source.inputs}
+        require(
+            all(x.name in ports for x in state_inputs(network.graph)),
+            "its source keeps its state in variables, which a file with these options would lack. Leave the options "
+            f"out, or pass {Option.STREAMING} to get the state as inputs and outputs",
+        )
     if options.streaming and not state_inputs(network.graph):
         network = _streaming_network(network, options)
     if options.calibration is not None and state_inputs(network.graph):

@@ -49,6 +49,8 @@ class Source:
     # Equal names mean equal sizes.
     dynamic_axes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
     metadata: Metadata = field(default_factory=Metadata)
+    state: tuple[str, ...] = ()  # The inputs that are state, as `passes/state.py` describes it.
+    has_stateful_layers: bool = False  # Its recurrent layers go on in each call where the last one ended.
     frozen: frozenset[str] = frozenset()  # The parameters that train only if the user asks for them.
     # A clause that says why some weights cannot train. The model is then refused unless the user says what trains.
     why_some_cannot_train: str = ""

@@ -7,11 +7,11 @@ has in the next call. In the first call it is zero. An export has such pairs beh
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import DType, Graph, Role, Shape, Value, require, rewrite
+from mslite_train.compiler.ir import DType, Graph, Role, Shape, Value, ancestors, require, rewrite
 from mslite_train.compiler.ir.scopes import current_layer
 from mslite_train.compiler.passes.composites import expand_composites
 
@@ -26,6 +26,17 @@ def own_outputs(graph: Graph) -> dict[str, Value]:
     """Return the outputs that are not the next state."""
     next_names = {x.attrs[NEXT] for x in state_inputs(graph)}
     return {name: y for name, y in graph.outputs.items() if name not in next_names}
+
+
+def with_outputs_changed(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """Apply `change`, which chooses among the graph's own outputs or adds nodes behind them, and keep the state."""
+    state = state_inputs(graph)
+    if not state:
+        return change(graph)
+    outputs = change(replace(graph, outputs=own_outputs(graph))).outputs
+    outputs = {**outputs, **{x.attrs[NEXT]: graph.outputs[x.attrs[NEXT]] for x in state}}
+    used = set(ancestors([*outputs.values(), *state]))
+    return replace(graph, inputs=tuple(x for x in graph.inputs if x in used), outputs=outputs)
 
 
 def with_state_last(graph: Graph) -> Graph:
@@ -97,6 +108,8 @@ def _zeros_for(state: Sequence[Value]) -> dict[Value, Value]:
 
 
 def _without_state(graph: Graph, inputs: Sequence[Value], outputs: Mapping[str, Value]) -> Graph:
+    used = set(ancestors(outputs.values()))
+    inputs = [x for x in inputs if x in used]
     names = {x.name for x in inputs} | outputs.keys()
     batch_axes = {name: axis for name, axis in graph.batch_axes.items() if name in names}
     return replace(graph, inputs=tuple(inputs), outputs=outputs, batch_axes=batch_axes)

@@ -23,6 +23,7 @@ from mslite_train.compiler.frontends.tflite import layers, mediapipe, movement
 from mslite_train.compiler.frontends.tflite.file import File, Operator, Subgraph
 from mslite_train.compiler.frontends.tflite.parameters import InputSlot
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
+from mslite_train.compiler.frontends.tflite.variables import Handle, handle_of
 from mslite_train.compiler.ir import FLOAT, Value, evaluate, literal, require, scope
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_NODES
@@ -47,14 +48,19 @@ def reporting_file_damage(clause: str) -> Iterator[None]:
 
 
 class Importer:
-    """The state of one build. `constants` has the value for each input of an operator that reads a constant."""
+    """The state of one build. `constants` has the value for each input of an operator that reads a constant.
 
-    def __init__(self, file: File, constants: Mapping[InputSlot, Value]) -> None:
+    `state` has an input for each variable that a call assigns: how far the variable is from its first value.
+    """
+
+    def __init__(self, file: File, constants: Mapping[InputSlot, Value], state: Mapping[Handle, Value]) -> None:
         self._file = file
         self._constants = constants
         self._first_serial = count_created_values()
         self._visited_operators = 0
-        self._variables: dict[object, Value] = {}
+        self._state = state
+        self._variables = dict(state)
+        self._first_values: dict[Handle, Value] = {}  # Of the state's variables that do not start as zeros.
         self._is_initializing = False
 
     def import_subgraph(
@@ -110,12 +116,27 @@ class Importer:
             self._is_initializing = False
             return []
         if op.kind == "VAR_HANDLE":
-            return [tuple(op.options.values())]
+            return [handle_of(op)]
         if op.kind == "ASSIGN_VARIABLE":
-            require(self._is_initializing, "the model keeps a state between its calls. Pass that as an input")
-            self._variables[inputs[0]] = inputs[1]
+            self._assign(*inputs)
             return []
         return [self._variables[inputs[0]]]
+
+    def _assign(self, handle: Handle, value: Value) -> None:
+        if handle not in self._state:
+            require(self._is_initializing, "it assigns a variable that a loop or a branch gets from outside")
+        elif self._is_initializing:
+            (first_value,) = evaluate([value], {})
+            value = self._state[handle]
+            if first_value.any():
+                self._first_values[handle] = literal(first_value)
+                value += self._first_values[handle]
+        self._variables[handle] = value
+
+    def next_state(self, handle: Handle) -> Value:
+        """Return what the state's input has to be in the next call, once the model is imported."""
+        value = self._variables[handle]
+        return value - self._first_values[handle] if handle in self._first_values else value
 
     def _import_if(self, op: Operator, condition: Value, inputs: list[Any], depth: int) -> list[Any]:
         if not condition.depends_on_inputs:

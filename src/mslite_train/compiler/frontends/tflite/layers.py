@@ -142,7 +142,7 @@ def _resize(*, linear: bool) -> Rule:
 
 
 def _lstm(op: Operator, x: Value, *others: Value | None) -> Value:
-    """Each call of the layer starts from a state of zeros, so its two state inputs are not read."""
+    """The layer starts from zeros here. `stateful.py` gives it the state that its two variable tensors keep."""
     input_weights = others[0:4]
     recurrent_weights = others[4:8]
     peepholes = others[8:11]

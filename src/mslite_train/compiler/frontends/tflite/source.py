@@ -18,11 +18,13 @@ from mslite_train.compiler.frontends.tflite.parameters import (
     mark_padding_rows,
 )
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
+from mslite_train.compiler.frontends.tflite.variables import find_state_variables
 from mslite_train.compiler.ir import FLOAT, Graph, Role, Shape, Value, require
 from mslite_train.compiler.ir.sizes import examples_of, is_dynamic
 from mslite_train.compiler.passes import batch
 from mslite_train.compiler.passes.last_steps import with_last_steps_as_states
 from mslite_train.compiler.passes.recognition import with_composites_recognized
+from mslite_train.compiler.passes.state import NEXT
 from mslite_train.errors import ModelError
 from mslite_train.formats.source_interface import Port, SourceInterface
 from mslite_train.limits import MAX_RANK
@@ -34,6 +36,7 @@ def open_tflite(data: bytes, wanted_outputs: Sequence[str] = ()) -> Source:
         file = read_file(data)
         main = file.subgraphs[0]
         constants = constant_values(file)
+        variables = find_state_variables(file).values()
         mark_padding_rows(constants)
         frozen = find_frozen_parameters(constants, quantized=file.is_quantized)
     outputs = [y for y in main.outputs if y.name in wanted_outputs]
@@ -42,8 +45,11 @@ def open_tflite(data: bytes, wanted_outputs: Sequence[str] = ()) -> Source:
     require(main.inputs and outputs and all(y.name for y in outputs), "it has no inputs or no outputs")
     require(len({x.name for x in main.inputs}) == len(main.inputs), "two of its inputs have one name")
     shapes = {x.name: _declared_shape(x) for x in main.inputs}
+    shapes |= {variable.input_name: variable.shape for variable in variables}
     return Source(
         shapes=shapes,
+        state=tuple(variable.input_name for variable in variables),
+        has_stateful_layers=any(op.kind == "UNIDIRECTIONAL_SEQUENCE_LSTM" for op in main.operators),
         build=functools.partial(_build, file, constants, outputs),
         dynamic_axes={name: _dynamic_axis_names(name, shape) for name, shape in shapes.items()},
         metadata=file.metadata,
@@ -94,6 +100,7 @@ def _build(
         # imported for that size, and then given the other.
         inputs = file.subgraphs[0].inputs
         stored_batch_shapes = {x.name: (*x.shape[:1], *shapes[x.name][1:]) for x in inputs}
+        stored_batch_shapes |= {variable.input_name: variable.shape for variable in find_state_variables(file).values()}
         if stored_batch_shapes == shapes or not inputs[0].shape:
             raise
         if is_dynamic(list(shapes.values())) and _fits_examples(file, constants, outputs, shapes):
@@ -118,14 +125,22 @@ def _import_model(
 ) -> Graph:
     main = file.subgraphs[0]
     inputs = tuple(_input_value(x, shapes[x.name]) for x in main.inputs)
+    variables = find_state_variables(file)
+    state = {
+        handle: Value(shapes[name], dtype, Role.INPUT, name, attrs={NEXT: output_name})
+        for handle, (name, output_name, _, dtype) in variables.items()
+    }
     with reporting_file_damage("it is damaged"):
-        results = Importer(file, constants).import_subgraph(0, inputs, outputs=outputs)
+        importer = Importer(file, constants, state)
+        results = importer.import_subgraph(0, inputs, outputs=outputs)
+        next_state = {variable.output_name: importer.next_state(handle) for handle, variable in variables.items()}
     require(all(isinstance(y, Value) for y in results), "an output is not an array of numbers")
     # What these operators become holds for these input sizes only.
     kinds = {op.kind for subgraph in file.subgraphs for op in subgraph.operators}
     sized = any(kind in ("SHAPE", "WHILE") or kind.startswith("RESIZE") for kind in kinds)
     named_results = {tensor.name: y for tensor, y in zip(outputs, results, strict=True)}
-    return with_composites_recognized(with_last_steps_as_states(Graph(inputs, named_results, has_baked_sizes=sized)))
+    graph = Graph((*inputs, *state.values()), named_results | next_state, has_baked_sizes=sized)
+    return with_composites_recognized(with_last_steps_as_states(graph))
 
 
 def _input_value(x: Tensor, shape: Shape) -> Value:
