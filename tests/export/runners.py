@@ -98,15 +98,22 @@ class Compiled:
             self.library = ctypes.CDLL(f"{folder}/a.out")
 
     def __call__(self, *arrays, function="net_predict"):
-        kinds = re.findall(r"(\w+) \*output", re.search(rf"void {function}\(.*", self.text)[0])
+        kinds = re.findall(r"(\w+) \*output", re.search(rf"int {function}\(.*", self.text)[0])
         shapes = re.findall(r"/\* output\w*: .*shape \[(.*)\]", self.text)
         outputs = [
             np.zeros([*map(int, filter(None, shape.split(",")))], "float32" if kind == "float" else kind[:-2])
             for kind, shape in zip(kinds, shapes, strict=True)
         ]
         given = [np.ascontiguousarray(a) if a.dtype == np.int8 else as_stored(a) for a in arrays]
-        getattr(self.library, function)(*(ctypes.c_void_p(a.ctypes.data) for a in (*given, *outputs)))
+        self.status = getattr(self.library, function)(*(ctypes.c_void_p(a.ctypes.data) for a in (*given, *outputs)))
         return outputs
+
+
+def in_c(data, *arrays):
+    compiled = Compiled(data)
+    outputs = compiled(*arrays)
+    assert compiled.status == 0
+    return outputs
 
 
 RUNNERS = {
@@ -114,5 +121,5 @@ RUNNERS = {
     "onnx": in_onnx_runtime,
     "tflite": in_litert,
     "tflite without XNNPACK": lambda data, *arrays: in_litert(data, *arrays, xnnpack=False),
-    "c": lambda data, *arrays: Compiled(data)(*arrays),
+    "c": in_c,
 }

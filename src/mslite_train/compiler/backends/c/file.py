@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from mslite_train.compiler.backends.c import fixed_point
+from mslite_train.compiler.backends.c import fixed_point, status
 from mslite_train.compiler.backends.c.arena import Block, assign_blocks, place_blocks
 from mslite_train.compiler.backends.c.kernels import VIEW
 from mslite_train.compiler.backends.c.loops import END_FOR, FOR, with_for_nodes
@@ -95,18 +95,20 @@ class _Writer:
             return self._in_arena(x, memory)
         return self._constants.get(memory.owner) or self._parameters[memory.owner]
 
-    def _signature(self, name: str, *, takes_floats: bool) -> str:
+    def _signature(self, name: str, *, takes_floats: bool, result: str = "int") -> str:
         parameters = []
         for x, label in self._parameters.items():
             qualifier = "const " if x in self._program.inputs else ""
             c_type = "float" if takes_floats and x.quant_params else TYPES[x.dtype]
             parameters.append(f"{qualifier}{c_type} *{label}")
-        return f"void {name}({', '.join(parameters)})"
+        return f"{result} {name}({', '.join(parameters)})"
 
     def _macros(self, metadata: Metadata) -> Iterator[str]:
         yield "/* All the RAM that it needs beside the stack. */"
         next_state_bytes = self._state.size_in_bytes if self._state else 0
         yield f"#define {self._macro_prefix}_ARENA_BYTES {self._float_bytes + self._int32_bytes + next_state_bytes}"
+        yield from status.macros(self._macro_prefix)
+        state = state_labels(self._program)
         for x, label in self._parameters.items():
             macro = f"#define {self._macro_prefix}_{label.upper()}"
             yield f"\n/* {label}: {_identifier(x.name)}, of the shape {list(x.shape)} */"
@@ -115,7 +117,7 @@ class _Writer:
                 yield f"{macro}_SCALE {number(x.quant_params.scale)}\n{macro}_ZERO_POINT ({x.quant_params.zero_point})"
             if x in self._program.outputs and x.name in metadata.class_names:
                 yield f"{macro}_CLASS_NAMES {{{', '.join(map(_string, metadata.class_names[x.name]))}}}"
-            if x in self._program.inputs and (metadata.mean or metadata.std):
+            if x in self._program.inputs and x not in state and (metadata.mean or metadata.std):
                 yield "/* For an image, pass (pixel / 255 - MEAN) / STD. Each has one number, or one a channel. */"
                 yield f"{macro}_MEAN {{{', '.join(f'{value:#.9g}f' for value in metadata.mean or [0])}}}"
                 yield f"{macro}_STD {{{', '.join(f'{value:#.9g}f' for value in metadata.std or [1])}}}"
@@ -180,9 +182,11 @@ class _Writer:
         yield self._declarations()
         arguments = ", ".join(self._parameters.values())
         for name, takes_floats in self._entry_points().items():
-            yield block(self._signature(name, takes_floats=takes_floats), f"{name}_{self._interface_id}({arguments});")
+            call = f"return {name}_{self._interface_id}({arguments});"
+            yield block(self._signature(name, takes_floats=takes_floats), call)
         for function in self._state_functions:
-            yield block(function.head, f"{function.name}_{self._interface_id}({function.arguments});")
+            call = f"{function.name}_{self._interface_id}({function.arguments});"
+            yield block(function.head, call if function.head.startswith("void") else f"return {call}")
 
     def _constants_and_arena(self) -> Iterator[str]:
         for x, name in self._constants.items():
@@ -247,14 +251,21 @@ class _Writer:
 
     def _code(self) -> Iterator[str]:
         functions, calls = self._step_functions()
+        checks = list(status.input_checks(self._parameters, self._program.backend_data or {}))
+        can_fail = any(status.FLAG in text for text in (*functions, *checks))
+        if can_fail:
+            yield status.FLAG_DEFINITION
         yield from functions
         if len(calls) > _MAX_CALLS:
             starts = range(0, len(calls), _MAX_CALLS)
             arguments = ", ".join(self._parameters.values())
             for position in starts:
-                signature = self._signature(f"from_{position}", takes_floats=False)
+                signature = self._signature(f"from_{position}", takes_floats=False, result="void")
                 yield self._function(f"static {signature}", calls[position : position + _MAX_CALLS])
             calls = [f"from_{position}({arguments});" for position in starts]
+        calls = (
+            [f"{status.FLAG} = 0;", *checks, *calls, f"return {status.FLAG};"] if can_fail else [*calls, "return 0;"]
+        )
         name = f"{self._prefix}_predict"
         yield self._function(
             self._signature(f"{name}_int8" if self._has_int8_interface else name, takes_floats=False), calls
@@ -280,7 +291,13 @@ class _Writer:
                 before.append(loop("i", size, f"{int8}[i] = {fixed_point.quantized(f'{label}[i]', x.quant_params)};"))
             else:
                 after.append(loop("i", size, f"{label}[i] = {fixed_point.dequantized(f'{int8}[i]', x.quant_params)};"))
-        return [*pointers, *before, f"{name}_int8({', '.join(arguments)});", *after]
+        return [
+            *pointers,
+            *before,
+            f"const int status = {name}_int8({', '.join(arguments)});",
+            *after,
+            "return status;",
+        ]
 
     def source(self) -> str:
         code = "\n\n".join(self._code())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends import loops
 from mslite_train.compiler.backends.builder import Builder, Emitter, compact_operand
 from mslite_train.compiler.backends.c import fixed_point, layers
+from mslite_train.compiler.backends.c.status import checked_index
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, loop_nest, number, strides_of
 from mslite_train.compiler.backends.program import Program, Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, DType, Graph, Op, Shape, Value
@@ -242,13 +244,8 @@ def _top_indices(builder: _Builder, y: Value, x: Value) -> Tensor:
     return builder.node(_for_each_line(y, "int32_t t = -1;", loop("k", y.attrs["count"], *rounds)), x)
 
 
-def _clamped_index(text: str, size: int) -> str:
-    """Declare m as the index `text`, clamped so that bad input cannot reach outside the array."""
-    return f"const int32_t m = {text} < 0 ? 0 : {text} >= {size} ? {size - 1} : {text};"
-
-
 def _take(builder: _Builder, y: Value, x: Value, indices: Value) -> Tensor:
-    index = _clamped_index("b[k]" if y.op is ops.take else "b[<y:k>]", _axis_length(x, y))
+    index = checked_index("b[k]" if y.op is ops.take else "b[<y:k>]", _axis_length(x, y))
     step = "y[<y:k>] = a[<x:m>];"
     scales = []
     if x.quant_params and not y.quant_params:  # An int8 embedding table has a scale for each row.
@@ -259,13 +256,13 @@ def _take(builder: _Builder, y: Value, x: Value, indices: Value) -> Tensor:
 
 def _segment_sum(builder: _Builder, y: Value, x: Value, indices: Value) -> Tensor:
     step = f"const {builder.type_of(x)} p = y[<y:m>], q = a[<x:k>];\ny[<y:m>] = {_formula(ops.add, x.dtype)};"
-    adding = loop("k", indices.size, _clamped_index("b[k]", _axis_length(y, y)), step)
+    adding = loop("k", indices.size, checked_index("b[k]", _axis_length(y, y)), step)
     return builder.node(_for_each_line(y, loop("k", _axis_length(y, y), "y[<y:k>] = 0;"), adding), x, indices)
 
 
 def _last_positions(builder: _Builder, y: Value, indices: Value) -> Tensor:
     clear = loop("k", y.size, "y[k] = -1;")
-    scatter = loop("k", indices.size, _clamped_index("a[k]", y.size), "y[m] = k;")
+    scatter = loop("k", indices.size, checked_index("a[k]", y.size), "y[m] = k;")
     return builder.node(f"{clear}\n{scatter}", indices)
 
 
@@ -346,4 +343,6 @@ def keeps(y: Value, quantize: object) -> bool:
 
 
 def emit(graph: Graph) -> Program:
-    return _Builder(graph).build()
+    """The program's `backend_data` has the range of each integer input, by name."""
+    ranges = {x.name: x.attrs["range"] for x in graph.inputs if "range" in x.attrs}
+    return replace(_Builder(graph).build(), backend_data=ranges)

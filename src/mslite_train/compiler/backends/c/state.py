@@ -62,7 +62,7 @@ class StateStruct:
         zeros = [loop("i", math.prod(x.shape), f"state->{label}[i] = 0;") for x, label in self._members.items()]
         head = f"void {name}({self._type} *state)"
         functions = [Function(name, "Starts a stream.", head, "state", zeros or ["state->unused = 0;"])]
-        functions.append(self._step("", "Takes the stream's next frames, and gives their outputs."))
+        functions.append(self._step("", "Takes the next frames, and gives their outputs. A failure keeps the state."))
         if has_int8_interface:
             functions.append(self._step("_int8", "The same, for quantized inputs and outputs."))
         return functions
@@ -80,7 +80,8 @@ class StateStruct:
             parameters.append(f"{'const ' if x in self._program.inputs else ''}{c_type} *{label}")
             own_labels.append(label)
             arguments.append(label)
-        body = [f"{self._prefix}_predict{suffix}({', '.join(arguments)});"]
-        body.append("*state = next_state;" if self._members else "(void)state;")
+        body = [f"const int status = {self._prefix}_predict{suffix}({', '.join(arguments)});"]
+        body.append(block("if (!status)", "*state = next_state;") if self._members else "(void)state;")
+        body.append("return status;")
         name = f"{self._prefix}_step{suffix}"
-        return Function(name, comment, f"void {name}({', '.join(parameters)})", ", ".join(own_labels), body)
+        return Function(name, comment, f"int {name}({', '.join(parameters)})", ", ".join(own_labels), body)
