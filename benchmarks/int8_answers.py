@@ -93,7 +93,8 @@ def predict_in_litert(interpreter, images):
 
 def share_of_integer_convolutions(interpreter):
     types = {tensor["index"]: tensor["dtype"] for tensor in interpreter.get_tensor_details()}
-    convolutions = [node for node in interpreter._get_ops_details() if "CONV_2D" in node["op_name"]]
+    nodes = interpreter._get_ops_details()  # noqa: SLF001
+    convolutions = [node for node in nodes if "CONV_2D" in node["op_name"]]
     return np.mean([types[node["inputs"][0]] != np.float32 for node in convolutions])
 
 

@@ -79,6 +79,7 @@ class Option(Enum):
     FREEZE_STATISTICS = "freeze_statistics=True"
     INPUT_SHAPES = "input_shapes="
     INPUT_SHAPE_OF = "input_shapes={{{0!r}: (...)}}"
+    KEEP_FLOAT = "keep_float="
     KEEP_HEAD = "keep_head"
     LOAD_WEIGHTS = "load_weights"
     LORA = "lora="

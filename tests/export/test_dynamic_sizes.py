@@ -140,8 +140,8 @@ def network_of(layers, seed=0):
 
 def exported(network, kind, **options):
     options = Options(kind, **options)
-    program, warning_texts = build_program(network, target_of(options), options)
-    return target_of(options).write(program, Manifest({}, {}), "net")[0], warning_texts
+    program, report = build_program(network, target_of(options), options)
+    return target_of(options).write(program, Manifest({}, {}), "net")[0], report.warnings
 
 
 def check_each_size(network, kind, lengths, tolerance=1e-4, **options):

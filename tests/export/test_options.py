@@ -72,13 +72,13 @@ def test_drift_is_logged_and_much_of_it_warned_of(model, caplog):
         warnings.simplefilter("error")
         got = RUNNERS["tflite"](model.export_bytes(format="tflite", quantize="full", calibration=X), X)[0]
     logged = float(caplog.text.split(" by ")[1].split("%")[0]) / 100
-    assert logged == pytest.approx(np.sqrt(np.mean((got - Y) ** 2)) / Y.std(), rel=0.2)
+    assert logged == pytest.approx(np.sqrt(np.mean((got - Y) ** 2 / Y.var(0))), rel=0.2)
 
     net = parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
         net (float[N, 2] x) => (float[N, 2] y) <float[2, 2] w = {0, 0, 1, -1}> { y = MatMul (x, w) }""")
     with pytest.warns(UserWarning, match="Quantizing moved the output 'y'"):
         mt.TrainModel(mt.make_trainable(net.SerializeToString())).export_bytes(
-            quantize="full", calibration=X[:, 0, 0, :2] * [1000, 1]
+            quantize="full", calibration=X[:, 0, 0, :2] * [1000, 1], keep_float=[]
         )
 
 

@@ -56,8 +56,8 @@ def trainable(network):
 
 def exported(network, kind):
     options = Options(kind)
-    program, warning_texts = build_program(network, target_of(options), options)
-    assert not warning_texts
+    program, report = build_program(network, target_of(options), options)
+    assert not report.warnings
     return target_of(options).write(program, Manifest({}, {}), "net")[0]
 
 

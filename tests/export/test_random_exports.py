@@ -13,7 +13,7 @@ from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Graph, evaluate
 from mslite_train.compiler.passes.loops import with_loops_unrolled
 from mslite_train.compiler.passes.quantization import with_simulated_quantization
-from mslite_train.export import Options, build_program, calibration
+from mslite_train.export import Options, build_program, quantizing
 from mslite_train.export.cleaning import clean
 from mslite_train.export.options import target_of
 from mslite_train.formats.msfile.manifest import Manifest
@@ -63,9 +63,9 @@ def steps_between(first, second, graph):
 
 def check_int8(graph, kind, random, seed):
     arrays = [np.asarray(random.normal(size=x.shape), np.float32) for x in graph.inputs]
-    options = Options(kind.split()[0], quantize="full", calibration=tuple(arrays))
+    options = Options(kind.split()[0], quantize="full", calibration=tuple(arrays), keep_float=[])
     target = target_of(options)
-    quantized, _ = calibration.quantize_graph(graph, clean(graph, options), options)
+    quantized, _ = quantizing.quantize_graph(graph, clean(graph, options), options)
     quantized = with_loops_unrolled(quantized)
     rounding = with_simulated_quantization(quantized)
     (wanted,) = evaluate([rounding.outputs["y"]], dict(zip(rounding.inputs, arrays, strict=True)))

@@ -83,10 +83,10 @@ def exported(net, format, time_steps=TIME, **settings):
         settings.setdefault("calibration", samples(64, time_steps))
     options = Options(format, **settings)
     target = target_of(options)
-    program, warnings = build_program(
+    program, report = build_program(
         Network(graph_of(net, time_steps), {"x": ("batch", "time", None)}, "batch"), target, options
     )
-    assert not [text for text in warnings if not text.startswith("Quantizing moved")]
+    assert not [text for text in report.warnings if not text.startswith("Quantizing moved")]
     return target.write(program, Manifest({}, {}), "net")[0]
 
 

@@ -13,6 +13,7 @@ from mslite_train.system.files import PathLike
 
 if TYPE_CHECKING:
     from mslite_train.export.models import Exportable
+    from mslite_train.export.report import Report
 
 
 class ExportingModel(OpenModel):
@@ -25,17 +26,22 @@ class ExportingModel(OpenModel):
         path: PathLike,
         *,
         format: str | None = None,
-        quantize: bool | Literal["full"] = False,
+        quantize: bool | Literal["full", "int16"] = False,
         calibration: object = None,
+        keep_float: str | Iterable[str] | None = None,
         batch_size: int | None = None,
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
         streaming: bool = False,
-    ) -> None:
+    ) -> Report:
         """Write the inference model as .ms, .onnx, .tflite, .keras, .h5 or .c with its header, as the suffix says.
 
-        `quantize=True` stores int8 weights. "full" makes activations int8 too, and needs `calibration`: some hundred
-        samples, as `predict` takes them. `batch_size` fixes the batch size, and in a .ms file sets the default one.
+        `quantize=True` stores int8 weights. "full" makes activations int8 too, and "int16" makes them int16. Both need
+        `calibration`: some hundred samples, as `predict` takes them. A layer that they cannot hold gets more bits,
+        unless `keep_float` lists the layers that stay float32, by names or patterns. The result is a report of what
+        quantizing changed, with `changed_answers`, `errors`, `worst_layers` and `widened`.
+
+        `batch_size` fixes the batch size, and in a .ms file sets the default one.
         `outputs` names tensors of the forward pass to give in place of the predictions. `optimize=False` gives the
         runtime's own .ms export, without this package's simplifications.
 
@@ -46,19 +52,21 @@ class ExportingModel(OpenModel):
             from mslite_train.export import export
 
             output_names = None if outputs is None else check_names("outputs", outputs)
+            kept_names = None if keep_float is None else check_names("keep_float", keep_float)
             with self._exportable() as model:
-                export(
+                return export(
                     model, path, format,
                     quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
-                    optimize=optimize, streaming=streaming,
+                    keep_float=kept_names, optimize=optimize, streaming=streaming,
                 )  # fmt: skip
 
     def export_bytes(
         self,
         *,
         format: str = "ms",
-        quantize: bool | Literal["full"] = False,
+        quantize: bool | Literal["full", "int16"] = False,
         calibration: object = None,
+        keep_float: str | Iterable[str] | None = None,
         batch_size: int | None = None,
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
@@ -72,10 +80,12 @@ class ExportingModel(OpenModel):
             from mslite_train.export import Options, export_contents
 
             output_names = None if outputs is None else check_names("outputs", outputs)
+            kept_names = None if keep_float is None else check_names("keep_float", keep_float)
             options = Options(
                 format, "net",
                 quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
-                optimize=optimize, streaming=streaming,
+                keep_float=kept_names, optimize=optimize, streaming=streaming,
             )  # fmt: skip
             with self._exportable() as model:
-                return export_contents(model, options)[0]
+                contents, _ = export_contents(model, options)
+            return contents[0]

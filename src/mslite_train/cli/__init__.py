@@ -34,6 +34,7 @@ OPTION_FLAGS = {
     Option.FREEZE_STATISTICS: "--freeze-statistics",
     Option.INPUT_SHAPES: "--input-shape",
     Option.INPUT_SHAPE_OF: "--input-shape {0}=...",
+    Option.KEEP_FLOAT: "--keep-float",
     Option.KEEP_HEAD: "--keep-head",
     Option.LOAD_WEIGHTS: "--weights",
     Option.LORA: "--lora",

@@ -17,10 +17,10 @@ from mslite_train.errors import InputError
 from mslite_train.system.files import MODEL_FORMATS, suffix_of
 
 # The options that apply to each --format. "micro" is a file of weights for MindSpore Lite Micro.
-_MODEL_OPTIONS = ("quantize", "calibration", "batch_size", "outputs", "no_optimize", "streaming")
+_MODEL_OPTIONS = ("quantize", "calibration", "keep_float", "batch_size", "outputs", "no_optimize", "streaming")
 _OPTIONS_BY_FORMAT = {**dict.fromkeys(MODEL_FORMATS, _MODEL_OPTIONS), "safetensors": (), "micro": ("float16",)}
 # The `quantize` argument of `TrainModel.export` for each value of --quantize.
-_QUANTIZE_ARGUMENTS = {None: False, "weights": True, "full": "full"}
+_QUANTIZE_ARGUMENTS = {None: False, "weights": True, "full": "full", "int16": "int16"}
 
 
 def register(commands: common.Commands) -> None:
@@ -30,8 +30,12 @@ def register(commands: common.Commands) -> None:
     add = parser.add_argument
     add("--format", choices=_OPTIONS_BY_FORMAT, help="the format (default: by the suffix, or ms if there is none)")
     add(
-        "--quantize", nargs="?", choices=("weights", "full"),
-        help="store the weights as int8. With 'full', which needs --calibration, the activations are int8 too",
+        "--quantize", nargs="?", choices=("weights", "full", "int16"),
+        help="store the weights as int8. With --calibration, 'full' makes the activations int8 and 'int16' int16",
+    )  # fmt: skip
+    add(
+        "--keep-float", nargs="*", metavar="LAYER",
+        help="the layers that stay float32, by names or patterns (default: those that integers cannot hold)",
     )  # fmt: skip
     add("--batch-size", type=int, metavar="N", help="the batch size of the export, such as 1 for a microcontroller")
     add("--outputs", nargs="+", metavar="TENSOR", help="cut the model off at these tensors, which become its outputs")
@@ -55,7 +59,7 @@ def expand_bare_quantize(arguments: Sequence[str]) -> list[str]:
     expanded = []
     for argument, next_argument in itertools.zip_longest(arguments, arguments[1:]):
         is_quantize = len(argument) > len("--") and "--quantize".startswith(argument)
-        has_value = next_argument in ("weights", "full")
+        has_value = next_argument in ("weights", "full", "int16")
         expanded.append("--quantize=weights" if is_quantize and not has_value else argument)
     return expanded
 
@@ -97,6 +101,7 @@ def _export_model(options: argparse.Namespace, model: TrainModel | Model, path: 
             format=file_format,
             quantize=_QUANTIZE_ARGUMENTS[options.quantize],  # type: ignore[arg-type]
             calibration=calibration,
+            keep_float=options.keep_float,
             batch_size=options.batch_size,
             outputs=options.outputs,
             optimize=not options.no_optimize,

@@ -79,7 +79,7 @@ class FitOutputs:
         options = self._options
         if self._uses_default_path:  # Another run may have taken the name since.
             self._model_path = self._default_path()
-        writers: list[tuple[str, Callable[[str], None]]] = []
+        writers: list[tuple[str, Callable[[str], object]]] = []
         if self._model_path:
             writers.append((self._model_path, model.save_weights if _is_weights_file(self._model_path) else model.save))
         if options.history:

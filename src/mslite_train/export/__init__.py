@@ -23,6 +23,7 @@ from mslite_train.export.keras import export_keras_file
 from mslite_train.export.models import Exportable
 from mslite_train.export.options import KERAS_FORMATS, Options, target_of
 from mslite_train.export.programs import build_program
+from mslite_train.export.report import Report
 from mslite_train.runtime import native_export, weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system.files import PathLike, path_of, write_atomically, write_together
@@ -30,36 +31,38 @@ from mslite_train.system.files import PathLike, path_of, write_atomically, write
 __all__ = ["Options", "build_program", "export", "export_contents", "export_micro_weights"]
 
 
-def export(model: Exportable, path: PathLike, format: str | None, **settings: Any) -> None:
+def export(model: Exportable, path: PathLike, format: str | None, **settings: Any) -> Report:
     """Write the files of a model's `export`. `settings` are fields of Options. The caller holds the model's lock."""
     path = path_of(path)
     if format is None:
         format = export_format(path)
     options = Options(format, os.path.basename(os.path.splitext(path)[0]), **settings)
     check_destination(path, format)
-    contents = export_contents(model, options)
+    contents, report = export_contents(model, options)
     write_together((name, [data]) for name, data in zip(paths_of(path, format), contents, strict=False))
+    return report
 
 
-def export_contents(model: Exportable, options: Options) -> list[bytes]:
-    """Return the bytes of the exported file, and for C also those of its header. The caller holds the model's lock."""
+def export_contents(model: Exportable, options: Options) -> tuple[list[bytes], Report]:
+    """Return the bytes of the exported file, for C also of its header, and the report. The caller holds the lock."""
     if options.format in KERAS_FORMATS:
         with _explain_model_errors(options.format):
-            return [export_keras_file(model, options)]
+            return [export_keras_file(model, options)], Report()
     if not options.optimize:
-        return [model.native_export(options)]
+        return [model.native_export(options)], Report()
     manifest = model.manifest
     target = target_of(options)
     options = replace(options, plain_scales=options.format == "tflite" and manifest.plain_scales)
+    options = replace(options, classifiers=manifest.classifiers)
     if manifest.source and manifest.source.format == options.format:
         options = replace(options, source=manifest.source)
     with _explain_model_errors(options.format):
-        program, warning_texts = build_program(model.network(options), target, options)
+        program, report = build_program(model.network(options), target, options)
         _check_no_weight_is_nan(program)
         contents = target.write(program, replace(manifest.for_inference(), source=options.source), options.name)
-    for text in warning_texts:
+    for text in report.warnings:
         warnings.warn(text, stacklevel=4)
-    return contents
+    return contents, report
 
 
 def _check_no_weight_is_nan(program: Program) -> None:

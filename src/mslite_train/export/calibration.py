@@ -1,15 +1,13 @@
-"""Quantizes the graph of an export.
+"""Runs graphs on the user's calibration samples, and measures their activations.
 
-It runs the model on the user's calibration samples, to find the range of each activation and to measure how far
-quantizing moves the outputs. Those runs have the training sizes, and use static copies of the graph, so that they leave
-no guards on it.
+Those runs have the training sizes, and use static copies of the graph, so that they leave no guards on it.
 """
 
 from __future__ import annotations
 
-import logging
+import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,44 +16,27 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends.ms import lower
 from mslite_train.compiler.ir import Array, Graph, Op, Value
 from mslite_train.compiler.ir.static import with_static_sizes
-from mslite_train.compiler.passes import quantization
 from mslite_train.compiler.passes.batch import batch_size_of
+from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.compiler.passes.loops import with_loops_unrolled
-from mslite_train.errors import InputError, Option
-from mslite_train.export.options import Options
+from mslite_train.compiler.passes.ranges import Statistics, measured_value
+from mslite_train.errors import InputError
 from mslite_train.formats import msfile
 from mslite_train.runtime.arrays import check_finite, match_to_inputs, to_input_dtype, to_input_shape
 from mslite_train.runtime.interface import batch_first, batch_restored
 from mslite_train.runtime.model import Model
 from mslite_train.runtime.open_model import manifest_and_interface_of
 
-_logger = logging.getLogger("mslite_train.export")
-# The user is warned of an error above this share of an output's standard deviation, or of more changed answers.
-_MAX_RELATIVE_ERROR = 0.15
-_MAX_CHANGED_SHARE = 0.05
+_MAX_KEPT_EXTREMES = 2**23  # Beyond this many, several samples share their minima and their maxima.
+# A glitch is a reading that is this many times as large as all but a tiny share of them, in a small share of samples.
+_GLITCH_RATIO = 4
+_MAX_GLITCH_SHARE_OF_READINGS = 0.002
+_MAX_GLITCH_SHARE_OF_SAMPLES = 0.02
+_MIN_SAMPLES_FOR_GLITCHES = 32
+_CLIPPED_GLITCH_RATIO = 2  # A clipped glitch still stands out, in case it is an event that the net should detect.
 
 
-def quantize_graph(source: Graph, cleaned: Graph, options: Options) -> tuple[Graph, list[str]]:
-    """Return `cleaned` quantized as the options say, and the texts that the user should be warned of.
-
-    `source` is the graph before cleaning, with which the result is compared.
-    """
-    if not options.quantize:
-        return cleaned, []
-    if options.calibration is None:
-        return quantization.with_int8_weights(cleaned), []
-    source = _at_example_sizes(source)
-    samples = _CalibrationSamples(source, options.calibration)
-    if options.quantize == "full":
-        ranges = samples.measure_ranges(cleaned)
-        quantized = quantization.with_int8_activations(cleaned, ranges, plain_scales=options.plain_scales)
-    else:
-        quantized = quantization.with_int8_weights(cleaned)
-    simulated = _at_example_sizes(quantization.with_simulated_quantization(quantized))
-    return quantized, _report_errors(source, simulated, samples)
-
-
-def _at_example_sizes(graph: Graph) -> Graph:
+def at_example_sizes(graph: Graph) -> Graph:
     """Return the graph in a form that the runtime can run: with static sizes, and without loops."""
     return with_loops_unrolled(with_static_sizes(graph, graph.dimensions.examples))
 
@@ -64,15 +45,16 @@ def _open_model(graph: Graph) -> Model:
     return Model(msfile.write(lower(graph)))
 
 
-class _CalibrationSamples:
+class CalibrationSamples:
     """The user's `calibration=`, checked against the inputs of `graph`."""
 
     def __init__(self, graph: Graph, calibration: object) -> None:
+        graph = at_example_sizes(graph)
         with _open_model(graph) as model:
             _, interface = manifest_and_interface_of(model)
         self._slots = interface.input_specs
-        self._batch_size = batch_size_of(graph)
-        self._arrays: list[Array] = []
+        self.batch_size = batch_size_of(graph)
+        self.arrays: list[Array] = []
         values = match_to_inputs(
             calibration if isinstance(calibration, tuple) else [calibration], self._slots, "calibration"
         )
@@ -84,94 +66,124 @@ class _CalibrationSamples:
                 check_finite(array, slot)
             except InputError as error:
                 raise InputError(f"calibration takes an array of samples for each input. {error}") from None
-            self._arrays.append(array)
+            self.arrays.append(array)
             if slot.batch_axis is not None:
                 counts.add(len(array))
         if len(counts) > 1 or 0 in counts:
             raise InputError(f"calibration needs samples, and as many for each input. Got {sorted(counts)}.")
-        self.count = counts.pop() if counts else self._batch_size
+        self.count = counts.pop() if counts else self.batch_size
 
     def run(self, graph: Graph) -> Iterator[tuple[Array, ...]]:
         """Yield the outputs of `graph` for each batch. The last batch is filled up with the first samples."""
+        return self._run_static(at_example_sizes(graph))
+
+    def _run_static(self, graph: Graph) -> Iterator[tuple[Array, ...]]:
         with _open_model(graph) as model:
-            for start in range(0, self.count, self._batch_size):
-                indices = np.arange(start, start + self._batch_size) % self.count
+            for start in range(0, self.count, self.batch_size):
+                indices = np.arange(start, start + self.batch_size) % self.count
                 batch = [
                     array if slot.batch_axis is None else batch_restored(array[indices], slot.batch_axis)
-                    for array, slot in zip(self._arrays, self._slots, strict=True)
+                    for array, slot in zip(self.arrays, self._slots, strict=True)
                 ]
                 outputs = model.predict(*batch)
                 yield outputs if isinstance(outputs, tuple) else (outputs,)
 
-    def measure_ranges(self, graph: Graph) -> quantization.Ranges:
-        """Return the minimum and the maximum of each activation that gets quantized, over all samples and steps."""
-        activations = quantization.values_to_calibrate(graph)
-        graph = _at_example_sizes(replace(graph, outputs={str(index): x for index, x in enumerate(activations)}))
+    def subset(self, count: int) -> CalibrationSamples:
+        """Return at most `count` of the samples, evenly spaced."""
+        subset = copy.copy(self)
+        subset.count = min(count, self.count)
+        indices = np.arange(subset.count) * self.count // subset.count
+        subset.arrays = [
+            array if slot.batch_axis is None else array[indices]
+            for array, slot in zip(self.arrays, self._slots, strict=True)
+        ]
+        return subset
 
-        def reduce_each(op: Op) -> Value:
-            return ops.join([op(ops.view(x, -1), axes=(0,)) for x in graph.outputs.values()], 0)
+    def clip_glitches(self) -> list[str]:
+        """Clip single readings that lie far beyond all others, and return a warning for each input that has some."""
+        warning_texts = []
+        for position, (array, slot) in enumerate(zip(self.arrays, self._slots, strict=True)):
+            if array.dtype.kind == "f" and slot.batch_axis is not None and (limit := _glitch_limit(array)):
+                self.arrays[position] = array.clip(-limit, limit)
+                sample = np.abs(array).reshape(self.count, -1).max(1).argmax()
+                warning_texts.append(
+                    f"{slot} reaches {np.abs(array).max():g} in calibration sample {sample}, far beyond nearly all "
+                    f"readings. That is taken for a glitch, so the export's ranges hold readings up to {limit:.3g}. "
+                    "If such readings matter, calibrate with more samples that have them."
+                )
+        return warning_texts
 
-        outputs = {"least": reduce_each(ops.reduce_min), "greatest": reduce_each(ops.reduce_max)}
+    def measure(self, graph: Graph) -> dict[Value, Statistics]:
+        """Return the statistics of each input and layer that has floats, over all samples and all steps of loops."""
+        layers = {x: FusedLayer(x) for x in graph.inputs} | fuse_layers(graph)
+        measured = {y: measured_value(y, layer) for y, layer in layers.items() if y.dtype.kind == "f"}
+        inputs_of_biased = (layer.core.inputs[0] for layer in layers.values() if layer.bias)
+        averaged = [x for x in dict.fromkeys(inputs_of_biased) if x in measured]
+        wanted = [*measured.values(), *averaged]
+        graph = at_example_sizes(replace(graph, outputs={str(index): x for index, x in enumerate(wanted)}))
+        blocks = [self._by_sample_and_channel(x) for x in graph.outputs.values()]
+        extreme_blocks, mean_blocks = blocks[: len(measured)], blocks[len(measured) :]
+        if not blocks:
+            return {}
+        outputs = {
+            "lows": _joined(ops.reduce_min, extreme_blocks),
+            "highs": _joined(ops.reduce_max, extreme_blocks),
+            "means": _joined(ops.reduce_mean, mean_blocks or blocks[:1]),
+        }
         input_axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
-        range_graph = replace(graph, outputs=outputs, batch_axes=input_axes, batch_independent=False)
-        minima, maxima = zip(*self.run(range_graph), strict=True)
-        ranges = zip(np.min(minima, axis=0).tolist(), np.max(maxima, axis=0).tolist(), strict=True)
-        return dict(zip(activations, ranges, strict=True))
-
-
-@dataclass
-class _OutputError:
-    """Sums over the batches that compare one output before and after quantizing."""
-
-    squared_error: float = 0.0
-    sum_of_squares: float = 0.0
-    total: float = 0.0
-    value_count: int = 0
-    # These count samples, and stay 0 unless the output has a score for each of several classes.
-    changed_answers: int = 0
-    answers: int = 0
-
-    def add(self, expected: Array, got: Array) -> None:
-        self.squared_error += np.square(got - expected).sum()
-        self.sum_of_squares += np.square(expected).sum()
-        self.total += expected.sum()
-        self.value_count += expected.size
-        if expected.ndim == 2 and expected.shape[1] > 1:
-            self.changed_answers += int(np.count_nonzero(expected.argmax(1) != got.argmax(1)))
-            self.answers += len(expected)
-
-    @property
-    def relative_error(self) -> float:
-        """The root mean square error over the standard deviation, which has a floor for a nearly constant output."""
-        squared_deviations = self.sum_of_squares - self.total**2 / self.value_count
-        return float((self.squared_error / max(squared_deviations, 1e-4 * self.sum_of_squares, 1e-30)) ** 0.5)
-
-
-def _report_errors(float_graph: Graph, simulated_graph: Graph, samples: _CalibrationSamples) -> list[str]:
-    """Log how far quantizing has moved each output, and return a warning for each that moved much."""
-    errors = {name: _OutputError() for name in float_graph.outputs}
-    batches = zip(samples.run(float_graph), samples.run(simulated_graph), strict=True)
-    for float_outputs, quantized_outputs in batches:
-        for name, expected, got in zip(errors, float_outputs, quantized_outputs, strict=True):
-            axis = float_graph.batch_axes.get(name)
-            errors[name].add(_as_float_samples(expected, axis), _as_float_samples(got, axis))
-    warning_texts = []
-    for name, error in errors.items():
-        text = (
-            f"Quantizing moved the output {name!r} by {error.relative_error:.1%} of its standard deviation "
-            f"on {samples.count} samples"
+        lows, highs, means = self._collect(
+            replace(graph, outputs=outputs, batch_axes=input_axes, batch_independent=False)
         )
-        if error.answers:
-            text += f", and changed which score is highest for {error.changed_answers / error.answers:.1%} of them"
-        _logger.info("%s.", text)
-        is_close = error.relative_error <= _MAX_RELATIVE_ERROR  # This is false for NaN.
-        if not is_close or error.changed_answers > _MAX_CHANGED_SHARE * error.answers + 1:
-            warning_texts.append(
-                f"{text}. Measure its accuracy. "
-                f"Typical samples help, and {Option.QUANTIZE_WEIGHTS} moves it less than 'full'."
-            )
-    return warning_texts
+        mean_of = {x: part.mean(0) for x, part in zip(averaged, _split(means, mean_blocks), strict=True)}
+        parts = zip(measured, _split(lows, extreme_blocks), _split(highs, extreme_blocks), strict=True)
+        return {y: Statistics(low, high, mean_of.get(y)) for y, low, high in parts}
+
+    def _by_sample_and_channel(self, x: Value) -> Value:
+        """Return `x` as (samples, positions, channels). It counts as one sample if it does not start with the batch."""
+        samples = self.batch_size if x.rank > 1 and x.shape[0] == self.batch_size else 1
+        return ops.view(x, samples, -1, x.shape[-1] if x.rank else 1)
+
+    def _collect(self, graph: Graph) -> tuple[Array, Array, Array]:
+        """Run the graph of `measure`. Return its minima and its maxima with a row for each batch, and the means."""
+        size = graph.outputs["lows"].size
+        batch_count = -(-self.count // self.batch_size)
+        row_count = min(batch_count, max(_MAX_KEPT_EXTREMES // size, 1))
+        lows = np.full((row_count, size), np.inf, np.float32)
+        highs = -lows
+        means = np.zeros((1, graph.outputs["means"].size))
+        for index, (low, high, mean) in enumerate(self._run_static(graph)):
+            row = index % row_count
+            lows[row] = np.minimum(lows[row], low)
+            highs[row] = np.maximum(highs[row], high)
+            with np.errstate(invalid="ignore"):  # The quantizer names a value that is not finite.
+                means += mean / batch_count
+        return lows, highs, means
 
 
-def _as_float_samples(output: Array, batch_axis: int | None) -> Array:
-    return np.atleast_1d(batch_first(output, batch_axis)).astype(float)
+def _joined(reduction: Op, blocks: list[Value]) -> Value:
+    """Reduce each block over its positions, and join the results in one vector."""
+    return ops.join([ops.view(reduction(x, axes=(1,)) if x.shape[1] > 1 else x, -1) for x in blocks], 0)
+
+
+def _split(rows: Array, blocks: list[Value]) -> Iterator[Array]:
+    """Take apart what `_joined` has joined. Yield the results of each block, by sample and channel."""
+    start = 0
+    for x in blocks:
+        samples, _, channels = x.shape
+        yield rows[:, start : start + samples * channels].reshape(-1, channels)
+        start += samples * channels
+
+
+def _glitch_limit(samples: Array) -> float | None:
+    """Return the magnitude to which the glitches among the samples are clipped, or None if there are none."""
+    if len(samples) < _MIN_SAMPLES_FOR_GLITCHES or not samples.size:
+        return None
+    rows = samples.reshape(len(samples), -1)
+    peaks = np.sort(np.maximum(rows.max(1), -rows.min(1)))
+    usual_peak = float(peaks[-1 - max(int(len(peaks) * _MAX_GLITCH_SHARE_OF_SAMPLES), 1)])
+    if not 0 < usual_peak < peaks[-1] / _GLITCH_RATIO:
+        return None
+    glitch_count = np.count_nonzero(np.abs(rows) > _GLITCH_RATIO * usual_peak)
+    if glitch_count > max(rows.size * _MAX_GLITCH_SHARE_OF_READINGS, 1):
+        return None
+    return _CLIPPED_GLITCH_RATIO * usual_peak

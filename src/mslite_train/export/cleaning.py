@@ -15,8 +15,11 @@ from mslite_train.compiler.passes import folding, layout
 from mslite_train.compiler.passes.adapters import with_adapters_merged
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
 from mslite_train.compiler.passes.composites import with_composites_expanded
-from mslite_train.compiler.passes.layer_fusion import with_fusable_nodes_adjacent
+from mslite_train.compiler.passes.layer_fusion import with_fusable_nodes_adjacent, with_shifts_in_biases
+from mslite_train.compiler.passes.patterns import constant_data, is_computed_from_sizes
 from mslite_train.export.options import Options, Target, target_of
+
+_SMALLEST_DIVISOR = 1e-30  # The reciprocal of a smaller one may overflow.
 
 
 def clean(graph: Graph, options: Options) -> Graph:
@@ -28,8 +31,8 @@ def clean(graph: Graph, options: Options) -> Graph:
     guard_against_overflow(graph)
     if format != "ms":  # A .ms export can go on training, and its backend sees to the types.
         graph = _with_inference_types(graph)
-    if quantize == "full":
-        graph = rewrite(graph, _decompose_hard_sigmoid)
+    if options.activation_bits:
+        graph = rewrite(graph, _in_operators_with_integer_kernels)
     graph = layout.without_transposes(without_common_subexpressions(graph))
     if format == "tflite":
         graph = layout.with_resizes_of_images(graph)
@@ -39,6 +42,8 @@ def clean(graph: Graph, options: Options) -> Graph:
         graph = layout.with_dense_inputs_flattened(layout.without_transpose_before_dense(graph))
     graph = folding.with_norms_folded(folding.with_constants_folded(graph))
     graph = with_fusable_nodes_adjacent(folding.with_constants_folded(graph))
+    if options.activation_bits:
+        graph = with_shifts_in_biases(folding.with_constants_folded(graph))
     if may_rearrange_weights:
         graph = layout.with_reshapes_merged(graph)
     return rewrite(folding.with_constants_folded(graph), _state_padding)
@@ -79,5 +84,13 @@ def _with_inference_types(graph: Graph) -> Graph:
     return rewrite(graph, given=marked_inputs)
 
 
-def _decompose_hard_sigmoid(value: Value, inputs: tuple[Value, ...]) -> Value | None:
-    return decompositions.hard_sigmoid(value, *inputs) if value.op is ops.hard_sigmoid else None
+def _in_operators_with_integer_kernels(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+    """Decompose a hard sigmoid, and turn a division by a constant, as in a normalization, into a multiplication."""
+    if y.op is ops.hard_sigmoid:
+        return decompositions.hard_sigmoid(y, *inputs)
+    if y.op is not ops.divide or y.dtype.kind != "f" or not y.depends_on_inputs or is_computed_from_sizes(inputs[1]):
+        return None
+    divisor = constant_data(inputs[1])
+    if divisor is None or not (abs(divisor) > _SMALLEST_DIVISOR).all():
+        return None
+    return inputs[0] * (1.0 / inputs[1])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from mslite_train.arguments import check_flag, check_integer, format_items
@@ -14,11 +14,12 @@ from mslite_train.compiler.backends.runtime_sizes import Dialect
 from mslite_train.compiler.ir import Graph, Value
 from mslite_train.compiler.passes.loops import with_recurrent_loops
 from mslite_train.errors import InputError, Option
-from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.msfile.manifest import Classifier, Manifest
 from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.system.files import MODEL_FORMATS
 
 KERAS_FORMATS = ("keras", "h5")
+_ACTIVATION_BITS: Mapping[object, int] = {"full": 8, "int16": 16}  # By the option `quantize`.
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,14 @@ class Options:
 
     format: str = "ms"
     name: str = "net"
-    quantize: bool | Literal["full"] = False
+    quantize: bool | Literal["full", "int16"] = False
     calibration: object = None
     batch_size: int | None = None
     outputs: Sequence[str] | None = None
     optimize: bool = True
     streaming: bool = False
+    keep_float: Sequence[str] | None = None
+    classifiers: Mapping[str, Classifier] = field(default_factory=dict)  # The outputs that are known to score classes.
     # Whether a dense layer's weights get one quantization scale, as the source had, and not one for each channel.
     plain_scales: bool = False
     source: SourceInterface | None = None  # The interface to keep, if the model goes back to its source's format.
@@ -40,14 +43,20 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in MODEL_FORMATS:
             raise InputError(f"format must be one of {format_items(MODEL_FORMATS)}, got {self.format!r}.")
-        if not isinstance(self.quantize, Hashable) or self.quantize not in (None, False, True, "full"):
+        if not isinstance(self.quantize, Hashable) or self.quantize not in (None, False, True, *_ACTIVATION_BITS):
             raise InputError(
-                f"quantize must be True for int8 weights, or 'full' for activations too. Got {self.quantize!r}."
+                "quantize must be True for int8 weights, 'full' for int8 activations too, or 'int16' for int16 ones. "
+                f"Got {self.quantize!r}."
             )
-        if self.quantize == "full" and self.calibration is None:
+        if self.activation_bits and self.calibration is None:
+            option = Option.QUANTIZE_FULL if self.quantize == "full" else "Int16"
+            raise InputError(f"{option} needs {Option.CALIBRATION} with typical inputs, such as 200 training samples.")
+        if self.quantize == "int16" and self.format == "ms":
             raise InputError(
-                f"{Option.QUANTIZE_FULL} needs {Option.CALIBRATION} with typical inputs, such as 200 training samples."
+                f"MindSpore Lite has no int16 kernels. Pass {Option.QUANTIZE_FULL}, or choose another format."
             )
+        if self.keep_float is not None and not self.activation_bits:
+            raise InputError(f"keep_float is for quantized activations. Pass {Option.QUANTIZE_FULL} too.")
         if self.calibration is not None and not self.quantize:
             raise InputError(f"calibration is for quantizing. Pass {Option.QUANTIZE_FULL} too.")
         if self.batch_size is not None:
@@ -72,6 +81,11 @@ class Options:
             raise InputError(
                 f"{Option.NO_OPTIMIZE} gives the runtime's own .ms export, without another batch size or calibration."
             )
+
+    @property
+    def activation_bits(self) -> int:
+        """The bits of the quantized activations, or 0 if they stay floats."""
+        return _ACTIVATION_BITS.get(self.quantize, 0)
 
     @property
     def suit_native_export(self) -> bool:

@@ -19,10 +19,11 @@ from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_
 from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.state import state_inputs, with_float_state
 from mslite_train.errors import ModelError
-from mslite_train.export.calibration import quantize_graph
 from mslite_train.export.cleaning import clean
 from mslite_train.export.networks import sizes_at_batch_size
 from mslite_train.export.options import Options, Target
+from mslite_train.export.quantizing import quantize_graph
+from mslite_train.export.report import Report
 from mslite_train.export.streaming import with_state
 
 _DEFAULT_REASON = "its source has a fixed batch size, and does not treat all rows alike"
@@ -36,16 +37,16 @@ class _PinnedAxis(NamedTuple):
     dimension: str | None
 
 
-def build_program(network: Network, target: Target, options: Options) -> tuple[Program, list[str]]:
-    """Return the program, and the texts that the user should be warned of."""
+def build_program(network: Network, target: Target, options: Options) -> tuple[Program, Report]:
+    """Return the program, and the report with the texts that the user should be warned of."""
     network, options = with_state(network, options)
     sizes = _chosen_sizes(network, options)
     dynamic = _dynamic_dimensions(network, options)
 
-    def translate(static: Collection[str]) -> tuple[Graph, Program, list[str]]:
+    def translate(static: Collection[str]) -> tuple[Graph, Program, Report]:
         static_sizes = {name: size for name, size in sizes.items() if name in static or name not in dynamic}
         graph = with_static_sizes(network.graph, static_sizes)
-        quantized, warning_texts = quantize_graph(graph, clean(graph, options), options)
+        quantized, report = quantize_graph(graph, clean(graph, options), options)
         program = target.emit(with_float_state(quantized))
         if options.streaming or state_inputs(graph):
             program = replace(program, state_count=len(state_inputs(graph)))
@@ -53,12 +54,12 @@ def build_program(network: Network, target: Target, options: Options) -> tuple[P
             pinned = [program.inputs[axis.position] for axis in _pinned_axes(network, graph, options)]
             program = with_sizes_computed(program, target.dialect, graph.dimensions, pinned)
             declare_shapes(program, _default_sizes(network, graph, options))
-        return graph, program, warning_texts
+        return graph, program, report
 
-    (graph, program, warning_texts), reasons = as_dynamic_as_possible(translate, dynamic, network.batch)
+    (graph, program, report), reasons = as_dynamic_as_possible(translate, dynamic, network.batch)
     if pinned_axes := list(_pinned_axes(network, graph, options)):
-        warning_texts.append(_describe_pinned_axes(pinned_axes, graph, {**network.why_static, **reasons}))
-    return program, warning_texts
+        report.warnings.append(_describe_pinned_axes(pinned_axes, graph, {**network.why_static, **reasons}))
+    return program, report
 
 
 def _wants_static_shapes(options: Options) -> bool:

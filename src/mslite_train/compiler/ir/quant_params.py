@@ -18,11 +18,17 @@ class QuantParams:
     scales: tuple[float, ...]  # One float32 scale, or one for each entry along `axis`.
     zero_point: int = 0
     axis: int | None = None
-    is_int32: bool = False  # Biases are stored as int32, and all other tensors as int8.
+    bits: int = 8  # Weights have 8, activations 8 or 16, and biases 32 or 64.
 
     @staticmethod
-    def for_range(low: float, high: float) -> QuantParams:
-        """Return int8 parameters that cover the range, widened so that zero has an exact quantized value."""
+    def for_range(low: float, high: float, bits: int = 8) -> QuantParams:
+        """Return parameters that cover the range, widened so that zero has an exact quantized value.
+
+        Those of 16 bits are symmetric, as LiteRT's kernels need them.
+        """
+        if bits == 16:
+            magnitude = max(-low, high) or 1
+            return QuantParams((float(np.float32(max(magnitude / 32767, _SMALLEST_SCALE))),), bits=16)
         low = min(low, 0)
         high = max(high, 0)
         step = (high - low) / 255
@@ -39,7 +45,13 @@ class QuantParams:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.int32 if self.is_int32 else np.int8)
+        return np.dtype(f"int{self.bits}")
+
+    @property
+    def centred_limits(self) -> tuple[int, int]:
+        """The least and the greatest quantized value, less the zero point."""
+        half = 1 << (self.bits - 1)
+        return -half - self.zero_point, half - 1 - self.zero_point
 
     def _broadcastable_scales(self, rank: int) -> NDArray[np.float32]:
         shape = [-1 if axis == self.axis else 1 for axis in range(rank)]

@@ -48,6 +48,26 @@ def with_fusable_nodes_adjacent(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def with_shifts_in_biases(graph: Graph) -> Graph:
+    """Add a number to a layer's bias and not to its result, as for the `+ 3` of a hard sigmoid."""
+    readers = count_readers(graph)
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if y.op is not ops.add:
+            return None
+        position = int(y.inputs[0].data is not None)
+        x, shift = inputs[position], inputs[1 - position]
+        bias_add = match_bias_add(x, x.inputs)
+        if shift.data is None or shift.size != 1 or x.shape != y.shape or readers[y.inputs[position]] > 1:
+            return None
+        if not bias_add or not is_weighted_layer(bias_add[0]) or readers[bias_add[1]] > 1:
+            return None
+        layer, bias = bias_add
+        return layer + replace(bias, data=bias.data + shift.data.ravel())
+
+    return rewrite(graph, rule)
+
+
 def _is_weighted_with_optional_bias(x: Value) -> bool:
     bias_add = match_bias_add(x, x.inputs)
     return is_weighted_layer(bias_add[0] if bias_add else x)

@@ -36,7 +36,7 @@ def with_fake_quantization(graph: ir.Graph) -> ir.Graph:
 
     as_floats = {}
     for x in graph.values():
-        if x.data is not None and x.quant_params and (x.quant_params.is_int32 or x.quant_params.axis is None):
+        if x.data is not None and x.quant_params and (x.quant_params.bits == 32 or x.quant_params.axis is None):
             as_floats[x] = replace(x, quant_params=None)
     return rewrite(graph, rule, as_floats)
 
@@ -74,7 +74,7 @@ def _int32_bias(x: Tensor, weights: Tensor, bias: Tensor | None, name: str, coun
     assert x.quantization
     assert weights.quantization
     scales = np.array([entry["scale"] for entry in weights.quantization], np.float32) * x.quantization[0]["scale"]
-    quant_params = QuantParams(tuple(scales.tolist()), axis=0, is_int32=True)
+    quant_params = QuantParams(tuple(scales.tolist()), axis=0, bits=32)
     quantized = quant_params.quantize(bias.array() if bias else np.zeros(count, np.float32))
     return replace(Tensor(f"{name}/bias").with_value(quantized), quantization=quantization_entries(quant_params))
 

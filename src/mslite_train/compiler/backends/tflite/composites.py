@@ -39,7 +39,7 @@ def keeps(y: Value, quantize: object) -> bool:
     if y.op is not ops.resize or y.attrs["mode"] == "cubic" or y.rank - len(y.attrs["axes"]) < 2:
         return False
     options = _resize_options(y)
-    if not options or quantize != "full":
+    if not options or quantize not in ("full", "int16"):
         return bool(options)
     resizes = ops.axis_resizes_of(y).values()
     if y.attrs["mode"] == "linear":

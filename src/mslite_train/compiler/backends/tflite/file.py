@@ -25,6 +25,11 @@ _VERSIONS = {
     "HARD_SWISH": (1, 1), "CAST": (1, 1), "WHILE": (1, 1), "DYNAMIC_UPDATE_SLICE": (1, 1),
 }  # fmt: skip
 _DEFAULT_VERSIONS = (1, 2)
+_INT16_VERSIONS = {
+    "CONV_2D": 4, "DEPTHWISE_CONV_2D": 5, "FULLY_CONNECTED": 7, "ADD": 3, "SUB": 5, "MUL": 4, "SLICE": 4,
+    "TRANSPOSE": 5, "LEAKY_RELU": 2, "QUANTIZE": 1, "RESHAPE": 1, "SHAPE": 1, "WHILE": 1,
+}  # fmt: skip
+_DEFAULT_INT16_VERSION = 3
 _INTEGER_TYPES = ("int8", "uint8", "int16", "int64")
 _BYTES_PER_TENSOR = 256  # An estimate of what a tensor's name, shape and node take.
 _MAX_SHORT_NUMBER = 127  # The schema's older field for an operator's number has one byte.
@@ -32,6 +37,8 @@ _MAX_SHORT_NUMBER = 127  # The schema's older field for an operator's number has
 
 def _version(node: Node) -> int:
     """Return the oldest version that has what the node uses, as TensorFlow's converter does."""
+    if any(x.dtype == np.int16 and x.quant_params for x in node.inputs):
+        return max(_INT16_VERSIONS.get(node.op, _DEFAULT_INT16_VERSION), _feature_version(node))
     for_floats, for_int8 = _VERSIONS.get(node.op, _DEFAULT_VERSIONS)
     return max(for_int8 if any(x.dtype == np.int8 for x in node.inputs) else for_floats, _feature_version(node))
 

@@ -13,7 +13,7 @@ from mslite_train.compiler.backends.builder import Builder
 from mslite_train.compiler.backends.program import Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, Op, QuantParams, Value
 from mslite_train.compiler.passes.folding import channel_axis, is_weighted_layer
-from mslite_train.compiler.passes.quantization import bias_quant_params
+from mslite_train.compiler.passes.quantized_weights import bias_quant_params
 from mslite_train.formats.tflite_schema import RELU, RELU6, SAME, VALID
 
 _ACTIVATIONS: dict[Op | None, int] = {None: 0, ops.relu: RELU, ops.relu6: RELU6}
@@ -52,16 +52,19 @@ def _image_and_options(builder: Builder, y: Value, x: Value, fill: float = 0) ->
 def _weighted_layer(
     builder: Builder, op: str, x: Tensor, weights: Value, *output_shape: Tensor, **options: Any
 ) -> Tensor:
-    """Add a node with weights and a bias: in floats, in int8 throughout, or in floats with weights stored as int8.
+    """Add a node with weights and a bias: in floats, in integers, or in floats with weights stored as int8.
 
     Only TRANSPOSE_CONV has an `output_shape`, and it takes its inputs in another order.
     """
     core = builder.layer.core
     bias = builder.layer.bias
     quant_params = bias_quant_params(core.inputs[0], weights) if x.quant_params else None
+    if quant_params and x.dtype == np.int16:  # The type of the bias is that of the sums.
+        quant_params = replace(quant_params, bits=64)
+        bias = bias and replace(bias, quant_params=quant_params)
     zeros = builder.shared(
         ("zeros", core.shape[-1], quant_params),
-        constant_tensor(np.zeros(core.shape[-1]), INT if quant_params else FLOAT, quant_params),
+        constant_tensor(np.zeros(core.shape[-1]), quant_params.dtype if quant_params else FLOAT, quant_params),
     )
 
     def node(filters: Tensor, bias_tensor: Tensor, activation: int) -> Tensor:

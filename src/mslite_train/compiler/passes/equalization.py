@@ -1,0 +1,276 @@
+"""Rescales the channels of activations, so that a quiet channel keeps its precision beside a loud one in int8.
+
+An activation has one scale for all its channels, but weights have one for each. So a layer divides each channel of its
+result by a factor, and the layers that read the result multiply their weights by it. The float results stay the same.
+
+The values between those layers form a *group*, which shares the factors. It reaches across all that commutes with
+them: ReLUs, pools, residual sums, and the product of a squeeze-and-excite block. A SiLU or a hard swish is
+`x * gate(x)`, where only the gate needs the true `x`. One more multiplication restores it there.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mslite_train.compiler import ops
+from mslite_train.compiler.ir import FLOAT, Array, Graph, Value, literal, rebuild, rewrite
+from mslite_train.compiler.ir.sizes import is_dynamic
+from mslite_train.compiler.passes import ranges
+from mslite_train.compiler.passes.folding import channel_axis, is_weighted_layer
+from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
+from mslite_train.compiler.passes.patterns import count_readers, skip_layout_changes
+from mslite_train.compiler.passes.quantized_weights import by_group
+from mslite_train.compiler.passes.ranges import Interval, Statistics
+
+_CHANNELWISE_OPS = (ops.relu, ops.relu6, ops.leaky_relu, ops.max_pool, ops.average_pool, ops.reshape)
+_AXIS_OPS = (ops.reduce_mean, ops.reduce_max, ops.crop, ops.concat, ops.resize, ops.pad)  # Along other axes, that is.
+_MIN_SAMPLES = 8  # Fewer say too little about a single channel.
+_MIN_MARGIN = 0.01  # A channel that barely fires still gets this share of its range before the ReLU.
+_STRENGTHS = (0.5, 0.75, 1.0)  # Full equalization can cost the next layer's weights more than it gains.
+_FACTOR_STEPS = 255  # Factors are multiples of one over this, so that int8 holds them exactly.
+_PEAK_TO_MEAN_SQUARE = 20  # About how far the square of a channel's extreme exceeds the mean of its squares.
+# The least gains, as shares of the signal's power, for which a group is rescaled: for free, and with more operators.
+_MIN_GAIN = 1e-4
+_MIN_GAIN_WITH_OPERATORS = 5e-4
+
+
+@dataclass(eq=False)
+class _Group:
+    values: list[Value]  # Layers, by their last nodes.
+    readers: list[Value] = field(default_factory=list)  # The nodes with weights that read them.
+    gates: list[Value] = field(default_factory=list)  # The nodes that need one of them as it was.
+    is_fixed: bool = False
+
+
+class _Channels(NamedTuple):
+    """The range of each channel of one value. It includes 0."""
+
+    low: Array
+    high: Array
+
+
+def with_channels_equalized(
+    graph: Graph, statistics: Mapping[Value, Statistics], sample_count: int, *, of_gates: bool, may_add_operators: bool
+) -> Graph:
+    """Rescale each group that gains enough from it. If none does, the result is `graph` itself.
+
+    The product of a squeeze-and-excite block takes the factors of its features, or with `of_gates` those of its gates.
+    Then only the groups of such gates are rescaled.
+    """
+    if sample_count < _MIN_SAMPLES:
+        return graph
+    layers = fuse_layers(graph)
+    intervals = ranges.relevant_intervals(graph)
+    margin = max(0.1, 1.5 / math.sqrt(sample_count))  # Other samples go further than those of calibration.
+    factors: dict[_Group, Array] = {}
+    for group in _find_groups(graph, layers, of_gates=of_gates):
+        if group.is_fixed or not group.readers or (group.gates and not may_add_operators):
+            continue
+        if of_gates and not any(_match_gated_product(y) for y in group.values):
+            continue
+        period = math.gcd(*(y.shape[-1] for y in group.values))  # A flattened image repeats its channels.
+        channels = {
+            y: _channel_ranges(statistics[y], intervals[ranges.measured_value(y, layers[y])], period, margin)
+            for y in group.values
+        }
+        if period > 1 and (best := _best_factors(group, channels)) is not None:
+            factors[group] = best
+    return _rescaled(graph, layers, factors) if factors else graph
+
+
+def _find_groups(graph: Graph, layers: Mapping[Value, FusedLayer], *, of_gates: bool) -> list[_Group]:
+    readers = count_readers(graph)
+    first_nodes = {gate.first_node for y in graph.values() for _, gate in _self_gates(y)}
+    groups: dict[Value, _Group] = {}
+
+    def fix(x: Value) -> None:
+        if x in groups:
+            groups[x].is_fixed = True
+
+    for y, layer in layers.items():
+        core = layer.core
+        group = groups[y] = _Group([y], is_fixed=y.dtype.kind != "f" or not y.rank or is_dynamic(y.shape[-1]))
+        if is_weighted_layer(core) and all(readers[x] == 1 for x in (core.inputs[1], layer.bias) if x):
+            if core.inputs[0] in groups:
+                groups[core.inputs[0]].readers.append(core)
+            continue
+        carried = [] if core in first_nodes else _inputs_that_carry_factors(core, layers, readers)
+        if of_gates and (product := _match_gated_product(core)):
+            carried = [product[1]]
+        group.is_fixed |= not carried or any(x not in groups for x in carried)
+        if core.op is ops.hard_swish:
+            group.gates.append(core)
+        for x in core.inputs:
+            if x in carried and x in groups:
+                _merge(groups, groups[x], groups[y])
+            elif core in first_nodes and x in groups:
+                groups[x].gates.append(core)
+            else:
+                fix(x)
+    for y in graph.outputs.values():
+        fix(y)
+    return list(dict.fromkeys(groups.values()))
+
+
+def _merge(groups: dict[Value, _Group], kept: _Group, other: _Group) -> None:
+    if kept is other:
+        return
+    kept.values += other.values
+    kept.readers += other.readers
+    kept.gates += other.gates
+    kept.is_fixed |= other.is_fixed
+    groups.update(dict.fromkeys(other.values, kept))
+
+
+def _self_gates(y: Value) -> Iterator[tuple[Value, ranges.Gate]]:
+    """Yield `x` and its gate, if `y` is `x * gate(x)`."""
+    if y.op is ops.multiply:
+        for x, factor in (y.inputs, y.inputs[::-1]):
+            if gate := ranges.match_gate(factor, x):
+                yield x, gate
+
+
+def _inputs_that_carry_factors(y: Value, layers: Mapping[Value, FusedLayer], readers: Counter[Value]) -> list[Value]:
+    """Return the inputs which, if all are rescaled by channel, rescale `y` in the same way."""
+    if not y.inputs or not y.rank:
+        return []
+    x = y.inputs[0]
+    if y.op in _CHANNELWISE_OPS:
+        return [x]
+    if y.op in _AXIS_OPS:
+        return [] if y.rank - 1 in y.attrs["axes"] or y.attrs.get("fill") else list(y.inputs)
+    if y.op is ops.transpose:
+        long_axes = [axis for axis in y.attrs["order"] if x.shape[axis] != 1]
+        return [x] if y.attrs["order"][-1] == y.rank - 1 or long_axes == sorted(long_axes) else []
+    if y.op in (ops.add, ops.subtract):
+        return list(y.inputs)
+    if y.op is ops.hard_swish:  # The layer before it has to take over its division by 6.
+        is_plain_layer = x in layers and is_weighted_layer(layers[x].core) and not layers[x].activation
+        return [x] if is_plain_layer and readers[x] == 1 else []
+    if product := _match_gated_product(y):
+        return [product[0]]
+    computed = [x for x in y.inputs if x.data is None]
+    return computed if y.op is ops.multiply and len(computed) == 1 else []
+
+
+def _match_gated_product(y: Value) -> tuple[Value, Value] | None:
+    """Return the features and the gate, if `y` multiplies the two."""
+    if y.op is not ops.multiply or y.inputs[0] is y.inputs[1] or any(x.data is not None for x in y.inputs):
+        return None
+    for gate, x in (y.inputs[::-1], y.inputs):
+        if skip_layout_changes(ranges.skip_constant_factors(skip_layout_changes(gate))).op in (ops.sigmoid, ops.relu6):
+            return x, gate
+    return None
+
+
+def _channel_ranges(seen: Statistics, interval: Interval, period: int, margin: float) -> _Channels:
+    low, high = seen.lows.min(0).astype(float), seen.highs.max(0).astype(float)
+    with np.errstate(invalid="ignore"):  # The quantizer names a value that is not finite.
+        extra = margin * (np.clip(high, *interval) - np.clip(low, *interval)) + _MIN_MARGIN * (high - low)
+        low = np.clip(np.where(low < 0, low - extra, low), *interval)
+        high = np.clip(high + extra, *interval)
+    return _Channels(low.reshape(-1, period).min(0, initial=0), high.reshape(-1, period).max(0, initial=0))
+
+
+def _best_factors(group: _Group, channels: Mapping[Value, _Channels]) -> Array | None:
+    """Return the factors, from 0 to 1, with the least estimated noise. Return None if they gain too little."""
+    if not all(np.isfinite(each).all() and (each.high > each.low).any() for each in channels.values()):
+        return None
+    reaches = [_reach(each) for y, each in channels.items() if y.op is not ops.reshape]
+    if len(reaches) > 1:
+        reaches.append(np.exp(np.mean(np.log(reaches), 0)))
+    # A ReLU6 clips the rescaled channel at 6, which must not come before the end of its range.
+    least = np.max([each.high / 6 * (y.op is ops.relu6) for y, each in channels.items()], 0).clip(0, 1)
+    candidates = [np.ones_like(least)]
+    for reach in reaches:
+        for strength in _STRENGTHS:
+            factors = np.maximum((reach / reach.max()) ** strength, least)
+            candidates.append(np.ceil(factors * _FACTOR_STEPS) / _FACTOR_STEPS)
+    noises = _estimate_noises(group, channels, np.array(candidates))
+    best = int(np.argmin(noises))
+    min_gain = max(_MIN_GAIN_WITH_OPERATORS if group.gates else _MIN_GAIN, noises[0] / 4)
+    return candidates[best] if noises[0] - noises[best] > min_gain else None
+
+
+def _reach(channels: _Channels) -> Array:
+    """Return how far each channel reaches, compared with the mean. All share a zero point, so each side counts."""
+    sides = [side / side.mean() for side in channels if side.any()]
+    reach = np.max(sides, 0)
+    return np.where(reach > 0, reach, 1)  # Nothing is known of a channel that stayed silent.
+
+
+def _estimate_noises(group: _Group, channels: Mapping[Value, _Channels], candidates: Array) -> Array:
+    """Return for each row of factors the power of the rounding noise that reaches the readers, over the signal's."""
+    noises = np.zeros(len(candidates))
+    period = candidates.shape[1]
+    importance = np.zeros(period)  # Each channel's share of the readers' results.
+    for reader in group.readers:
+        weights = by_group(reader, np.asarray(reader.inputs[1].data))
+        groups, _, taps, width = weights.shape
+        low, high = channels[reader.inputs[0]]
+        powers = np.resize(np.square(high - low), (groups, 1, width))
+        shares = np.square(weights).sum(2) * powers
+        signals = shares.sum(2, keepdims=True) + 1e-30
+        importance += (shares / signals).mean(1).reshape(-1, period).sum(0) / groups
+        peaks = np.abs(weights).max(2)
+        for index, row in enumerate(candidates):
+            factors = np.resize(row, (groups, 1, width))
+            steps = (peaks * factors.astype(np.float32)).max(2, keepdims=True) / 127
+            input_power = taps * (powers / np.square(factors)).sum(2, keepdims=True)
+            noises[index] += np.minimum(np.square(steps) / 12 * input_power / signals, 1).mean()
+    for y, (low, high) in channels.items():
+        if y.op is ops.reshape:
+            continue
+        steps = ((high / candidates).max(1) - (low / candidates).min(1)) / 255
+        rounding = np.square(steps[:, None] * candidates) / 12
+        noises += np.minimum(rounding * _PEAK_TO_MEAN_SQUARE / (np.square(high - low) + 1e-30), 1) @ importance
+    return noises
+
+
+def _rescaled(graph: Graph, layers: Mapping[Value, FusedLayer], factors: Mapping[_Group, Array]) -> Graph:
+    """Return the graph in which each group's values are divided by its factors."""
+    divisors = {y: np.resize(row, y.shape[-1]) for group, row in factors.items() for y in group.values}
+    gates = {node for group in factors for node in group.gates}
+    for node in gates:
+        if node.op is ops.hard_swish:
+            divisors[node.inputs[0]] = 6 * divisors[node]
+    constants = {}
+    for y, layer in layers.items():
+        if not is_weighted_layer(layer.core):
+            continue
+        x, weights = layer.core.inputs
+        if x in divisors or y in divisors:
+            constants[weights] = _rescaled_weights(layer.core, divisors.get(x), divisors.get(y))
+        if layer.bias and y in divisors:
+            constants[layer.bias] = replace(layer.bias, data=(layer.bias.data / divisors[y]).astype(FLOAT))
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if y not in gates:
+            return None
+        restored = [
+            new * literal(divisors[old], FLOAT) if old in divisors else new
+            for old, new in zip(y.inputs, inputs, strict=True)
+        ]
+        return inputs[0] * ops.relu6(restored[0] + 3) if y.op is ops.hard_swish else rebuild(y, restored)
+
+    return rewrite(graph, rule, constants)
+
+
+def _rescaled_weights(core: Value, input_factors: Array | None, output_divisors: Array | None) -> Value:
+    weights = core.inputs[1]
+    data = np.asarray(weights.data)
+    grouped = by_group(core, data)
+    if input_factors is not None:
+        grouped = grouped * input_factors.reshape(len(grouped), 1, 1, -1)
+    if output_divisors is not None:
+        grouped = grouped / output_divisors.reshape(len(grouped), -1, 1, 1)
+    outputs_first = data.swapaxes(0, channel_axis(core)).shape
+    return replace(
+        weights, data=np.ascontiguousarray(grouped.reshape(outputs_first).swapaxes(0, channel_axis(core)), FLOAT)
+    )

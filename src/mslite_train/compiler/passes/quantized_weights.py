@@ -1,0 +1,146 @@
+"""Rounds constants to integers: a layer's weights with a scale for each channel, its bias, and any other constant.
+
+A quantized constant stays a float array in the graph. It holds its rounded numbers, and has `Value.quant_params`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from mslite_train.compiler import ops
+from mslite_train.compiler.ir import Array, Graph, QuantParams, Role, Value, rebuild, require, rewrite
+from mslite_train.compiler.ir.sizes import examples_of
+from mslite_train.compiler.passes.folding import ConstantCache, cached_constant, channel_axis, is_weighted_layer
+
+MASK_MAGNITUDE = 1e4  # A constant this large is a mask, beside which all other numbers would round to 0.
+# By the bits of a layer's input: how large its quantized bias may be. With 8 bits, the layer sums in int32.
+_MAX_QUANTIZED_BIAS = {8: 2**23, 16: 2**30}
+
+
+def with_int8_weights(graph: Graph) -> Graph:
+    """Quantize the weights of layers and embeddings, and leave the activations as floats."""
+    cache: ConstantCache = {}
+    return rewrite(graph, lambda y, inputs: rebuild(y, quantize_weight_inputs(y, inputs, cache)))
+
+
+def quantize_weight_inputs(y: Value, inputs: tuple[Value, ...], cache: ConstantCache) -> tuple[Value, ...]:
+    """Return `inputs` with the weights quantized, if `y` is a layer or an embedding."""
+    if is_weighted_layer(y):
+        x, weights = inputs
+        return x, quantize_per_channel(weights, channel_axis(y), cache)
+    if y.op is ops.recurrent:
+        matrices = (x if x.data is None else quantize_per_channel(x, 0, cache) for x in inputs[1:3])
+        return inputs[0], *matrices, *inputs[3:]
+    if _is_embedding(y) and y.dtype.kind == "f":
+        table, indices = inputs
+        if np.abs(np.asarray(table.data)).max() < MASK_MAGNITUDE:
+            return quantize_per_channel(table, 0, cache), indices
+    return inputs
+
+
+def _is_embedding(y: Value) -> bool:
+    return y.op is ops.take and y.inputs[0].data is not None and y.inputs[0].rank == 2 and y.attrs["axes"] == (0,)
+
+
+def bias_quant_params(x: Value, weights: Value) -> QuantParams:
+    """Return the parameters of the int32 bias of a layer with that quantized input and those quantized weights."""
+    assert x.quant_params
+    assert weights.quant_params
+    scales = np.array(weights.quant_params.scales, np.float32) * np.float32(x.quant_params.scale)
+    return QuantParams(tuple(scales.tolist()), zero_point=0, axis=0, bits=32)
+
+
+def quantize_constant(x: Value, params: QuantParams) -> Value:
+    assert x.data is not None
+    require(np.isfinite(x.data).all(), f"its constant {x.name!r} is not finite, and so has no int8 form")
+    rounded = params.dequantize(params.quantize(x.data))
+    role = Role.BUFFER if x.role is Role.LITERAL else x.role
+    return replace(x, data=rounded, quant_params=params, role=role, name=x.name or "constant")
+
+
+def quantize_per_channel(weights: Value, axis: int, cache: ConstantCache, min_scales: tuple[float, ...] = ()) -> Value:
+    """Quantize symmetrically, with a scale for each channel along `axis` that is no less than its `min_scales`."""
+
+    def quantize() -> Value:
+        channels = np.moveaxis(np.asarray(weights.data), axis, 0).reshape(weights.shape[axis], -1)
+        scales = np.maximum(np.maximum(channels.max(1), -channels.min(1)) / 127, 1e-9)
+        return quantize_constant(weights, QuantParams(tuple(scales.astype(np.float32).tolist()), axis=axis))
+
+    quantized = cached_constant(cache, ("int8", weights, axis), quantize)
+    assert quantized.quant_params
+    scales = quantized.quant_params.scales
+    if not min_scales or (np.array(min_scales) <= scales).all():
+        return quantized
+    coarser = QuantParams(tuple(np.maximum(min_scales, scales).astype(np.float32).tolist()), axis=axis)
+    return cached_constant(cache, (weights, coarser), lambda: quantize_constant(weights, coarser))
+
+
+def quantize_layer_weights(
+    core: Value, input_params: QuantParams, bias: Value | None, cache: ConstantCache, *, per_tensor_dense: bool
+) -> Value:
+    """Quantize the weights of the layer `core`, with scales that are coarse enough for its bias to fit."""
+    float_weights = core.inputs[1]
+    min_scales: tuple[float, ...] = ()
+    if bias:
+        largest_bias = input_params.scale * _MAX_QUANTIZED_BIAS[input_params.bits]
+        min_scales = tuple(np.abs(np.asarray(bias.data)) / largest_bias)
+    weights = quantize_per_channel(float_weights, channel_axis(core), cache, min_scales)
+    if not (per_tensor_dense and core.op is ops.matmul):
+        return weights
+    assert weights.quant_params
+    scales = weights.quant_params.scales
+    params = replace(weights.quant_params, scales=(max(scales),) * len(scales))
+    return cached_constant(cache, (float_weights, params), lambda: _quantize_keeping_sums(float_weights, params))
+
+
+def _quantize_keeping_sums(weights: Value, params: QuantParams) -> Value:
+    """Quantize a dense layer's weights with one scale, such that the sum of each unit's weights is kept.
+
+    With so coarse a scale, rounding would undo a small change that all of a unit's weights share. So the weights that
+    are nearest to the next integer are rounded the other way, until the unit's errors add up to nothing.
+    """
+    axis = params.axis or 0
+    exact = np.moveaxis(np.asarray(weights.data) / params.scale, axis, 0)
+    rounded = np.rint(exact)
+    deficit = np.rint((exact - rounded).sum(1, keepdims=True))
+    direction = np.sign(deficit)
+    ranks = np.argsort(np.argsort((rounded - exact) * direction, 1), 1)
+    rounded = (rounded + direction * (ranks < np.abs(deficit))).clip(-127, 127)
+    return quantize_constant(replace(weights, data=np.moveaxis(rounded * params.scale, 0, axis)), params)
+
+
+def by_group(core: Value, weights: Array) -> Array:
+    """Return an array in the layout of `core`'s weights as (groups, outputs of a group, taps, inputs of a group)."""
+    if core.op is ops.conv_transpose:
+        weights = weights.transpose(3, 1, 2, 0)
+    elif channel_axis(core):
+        weights = weights.T
+    groups = core.attrs.get("groups", 1)
+    return weights.reshape(groups, len(weights) // groups, -1, weights.shape[-1])
+
+
+def corrected_bias(core: Value, bias: Value, rounded_weights: Value, input_means: Array) -> Value:
+    """Return the bias that undoes how rounding the weights has shifted the mean of each output channel."""
+    errors = by_group(core, np.asarray(rounded_weights.data) - core.inputs[1].data).sum(2)
+    shifts = (errors * input_means.reshape(len(errors), 1, -1)).sum(2).ravel()
+    if core.op is not ops.matmul:
+        shifts *= _share_of_taps_on_the_image(core)
+    return replace(bias, data=(bias.data - shifts).astype(np.float32))
+
+
+def _share_of_taps_on_the_image(core: Value) -> float:
+    """Return the share of a convolution's weights that add to an average output pixel. The others meet padding."""
+    window: ops.Window = core.attrs["window"]
+    if core.op is ops.conv_transpose:
+        return 1 / (window.strides[0] * window.strides[1])
+    share = 1.0
+    for axis in range(2):
+        length, count, before = examples_of(
+            [core.inputs[0].shape[axis + 1], core.shape[axis + 1], window.pads[axis][0]]
+        )
+        starts = np.arange(count) * window.strides[axis] - before
+        pixels = starts[:, None] + np.arange(window.size[axis]) * window.dilations[axis]
+        share *= float(np.mean((pixels >= 0) & (pixels < length)))
+    return share

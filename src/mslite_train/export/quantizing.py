@@ -1,0 +1,230 @@
+"""Quantizes the graph of an export, for every format.
+
+For integer activations it equalizes the channels, chooses the ranges, and measures the error on the calibration
+samples. If a few values cause most of that, it gives their layers more bits.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mslite_train.arguments import format_items
+from mslite_train.compiler.ir import Graph, QuantParams, Value
+from mslite_train.compiler.ir.sizes import example_of
+from mslite_train.compiler.passes.equalization import with_channels_equalized
+from mslite_train.compiler.passes.folding import ConstantCache
+from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
+from mslite_train.compiler.passes.loops import loop_end
+from mslite_train.compiler.passes.quantization import (
+    FLOAT_BITS,
+    Plan,
+    Quantized,
+    keeps_params,
+    with_integer_activations,
+    with_simulated_quantization,
+    with_simulated_roundings,
+)
+from mslite_train.compiler.passes.quantized_weights import with_int8_weights
+from mslite_train.compiler.passes.ranges import choose_ranges
+from mslite_train.errors import Option
+from mslite_train.export import widening
+from mslite_train.export.calibration import CalibrationSamples
+from mslite_train.export.options import Options
+from mslite_train.export.report import Comparison, Drift, Report
+
+_logger = logging.getLogger("mslite_train.export")
+_WORST_LAYER_COUNT = 10
+_PASSES = (True, False)
+# A trial runs on as many samples as have this many activations in all, within these limits.
+_ACTIVATIONS_PER_TRIAL = 10**8
+_TRIAL_SAMPLES = (8, 128)
+_INT16_TOLERANCE = 1.25  # Int16 is preferred to float32 if its error is at most this many times as large.
+_USEFUL_WIDENING = 0.9  # Widening has to bring the error below this share.
+_PIN_TOLERANCE = 2  # By so many of its steps may an output exceed the source's range, and still keep that.
+
+
+def quantize_graph(source: Graph, cleaned: Graph, options: Options) -> tuple[Graph, Report]:
+    """Return `cleaned` quantized as the options say, and how that compares with `source`, the graph before cleaning."""
+    if not options.quantize:
+        return cleaned, Report()
+    if options.calibration is None:
+        return with_int8_weights(cleaned), Report()
+    samples = CalibrationSamples(source, options.calibration)
+    comparison = Comparison(source, samples, options.classifiers)
+    if not options.activation_bits:
+        quantized = with_int8_weights(cleaned)
+        return quantized, comparison.drift_of(with_simulated_quantization(quantized)).to_report("Measure its accuracy.")
+    glitch_warnings = samples.clip_glitches()
+    quantized, report = _ActivationQuantizer(cleaned, samples, comparison, options).run()
+    return quantized, replace(report, warnings=[*glitch_warnings, *report.warnings])
+
+
+def _pinned_ports(options: Options) -> dict[str, QuantParams]:
+    """Return the parameters that inputs and outputs are to have, by name."""
+    pinned = {}
+    for name, port in (options.source.quantized_ports if options.source else {}).items():
+        zero_point = port.zero_point - 128 if port.dtype == "uint8" else port.zero_point
+        pinned[name] = QuantParams((port.scale,), zero_point, bits=8 * np.dtype(port.dtype).itemsize)
+    return pinned
+
+
+def _replaces_quantized_source(options: Options) -> bool:
+    """Whether the export takes the place of an integer file, whose firmware may have only that file's operators."""
+    return bool(options.source and options.source.quantized_ports)
+
+
+class _ActivationQuantizer:
+    """The steps for one export. Its values are those of the equalized float graph."""
+
+    def __init__(self, graph: Graph, samples: CalibrationSamples, comparison: Comparison, options: Options) -> None:
+        self._options = options
+        self._comparison = comparison
+        self._batch_size = samples.batch_size
+        self._cache: ConstantCache = {}
+        self._statistics = samples.measure(graph)
+        may_add_operators = options.activation_bits == 8 and not _replaces_quantized_source(options)
+        for of_gates in _PASSES:
+            equalized = with_channels_equalized(
+                graph, self._statistics, samples.count, of_gates=of_gates, may_add_operators=may_add_operators
+            )
+            if equalized is not graph:
+                graph = equalized
+                self._statistics = samples.measure(graph)
+        self._graph = graph
+        self._layers = fuse_layers(self._graph)
+        self._may_widen = options.keep_float is None and not _replaces_quantized_source(options)
+
+    def run(self) -> tuple[Graph, Report]:
+        plan = self._first_plan()
+        quantized = self._quantize(plan)
+        drift = self._comparison.drift_of(with_simulated_quantization(quantized.graph))
+        rounded = [y for y in (*self._graph.inputs, *self._layers) if y in quantized.roundings and y not in plan.pinned]
+        culprits: list[Value] = []
+        others = [widening.Suspects(1, rounded)]
+        if drift.error() > widening.MAX_ERROR_OF_A_VALUE:
+            trials = _Trials(self._comparison.on_subset(self._trial_size()), drift)
+            culprits, others = self._find_culprits(rounded, quantized, trials)
+            if culprits and self._may_widen:
+                widened = self._widen(plan, quantized, culprits, trials)
+                widened_drift = self._comparison.drift_of(with_simulated_quantization(widened.graph))
+                if widened_drift.error() < _USEFUL_WIDENING * drift.error():
+                    quantized, drift = widened, widened_drift
+        ranking = [*culprits, *widening.rank_by_error(others, lambda y: self._own_noise(y, plan))]
+        return quantized.graph, self._report(quantized, drift, ranking)
+
+    def _quantize(self, plan: Plan) -> Quantized:
+        return with_integer_activations(self._graph, plan, self._cache)
+
+    def _first_plan(self) -> Plan:
+        options, graph = self._options, self._graph
+        plan = Plan(
+            ranges={},
+            bits=options.activation_bits,
+            pinned=self._pinned_values(),
+            input_means={x: seen.means for x, seen in self._statistics.items() if seen.means is not None},
+            per_tensor_dense=options.plain_scales,
+        )
+        if plan.bits == 16 and options.format == "c":  # Its only integer entry is for int8.
+            plan = replace(plan, float_ports={*graph.inputs, *graph.outputs.values()})
+        if options.keep_float:
+            plan = widening.with_named_layers_in_float(plan, graph, self._layers, options.keep_float)
+        elif self._may_widen:
+            plan = widening.with_distances_in_float(plan, graph, self._layers)
+        return replace(plan, ranges=choose_ranges(graph, self._statistics, float_nodes=plan.wider_layers))
+
+    def _pinned_values(self) -> dict[Value, QuantParams]:
+        """Return the prescribed parameters of the inputs, and of each output whose numbers fit them."""
+        ports = _pinned_ports(self._options)
+        ports = {name: params for name, params in ports.items() if params.bits == self._options.activation_bits}
+        pinned = {x: ports[x.name] for x in self._graph.inputs if x.name in ports}
+        for name, y in self._graph.outputs.items():
+            if name in ports and y in self._statistics and self._fits(y, ports[name]):
+                while y in self._layers and keeps_params(y):  # Its layer then writes it with those parameters.
+                    pinned[y] = ports[name]
+                    y = y.inputs[0]
+                pinned.setdefault(y, ports[name])
+        return pinned
+
+    def _fits(self, y: Value, params: QuantParams) -> bool:
+        extremes = np.array([self._statistics[y].lows.min(), self._statistics[y].highs.max()])
+        activation = self._layers.get(y, FusedLayer(y)).activation
+        if activation and activation.compute:
+            extremes = activation.compute(extremes)
+        low, high = extremes / params.scale
+        least, greatest = params.centred_limits
+        return bool(least - _PIN_TOLERANCE <= low and high <= greatest + _PIN_TOLERANCE)
+
+    def _trial_size(self) -> int:
+        activations = sum(example_of(y.size) for y in self._statistics) // self._batch_size
+        return int(np.clip(_ACTIVATIONS_PER_TRIAL // max(activations, 1), *_TRIAL_SAMPLES))
+
+    def _find_culprits(
+        self, rounded: Sequence[Value], quantized: Quantized, trials: _Trials
+    ) -> tuple[list[Value], list[widening.Suspects]]:
+        def error_of(values: Sequence[Value]) -> float:
+            return trials.error_of(with_simulated_roundings(self._graph, {y: quantized.roundings[y] for y in values}))
+
+        return widening.find_culprits(rounded, error_of(rounded), error_of)
+
+    def _widen(self, plan: Plan, base: Quantized, culprits: Sequence[Value], trials: _Trials) -> Quantized:
+        """Give the culprits int16 if that is about as good as float32, and the format has kernels for it."""
+
+        def with_bits(bits: int) -> Quantized:
+            return self._quantize(widening.with_wider_values(plan, self._graph, self._layers, base, culprits, bits))
+
+        in_float = with_bits(FLOAT_BITS)
+        has_loops = any(y.op is loop_end for y in self._layers)
+        if plan.bits == 16 or self._options.format != "tflite" or has_loops:
+            return in_float
+        in_int16 = with_bits(16)
+        int16_error, float_error = (trials.error_of(with_simulated_quantization(x.graph)) for x in (in_int16, in_float))
+        return in_int16 if int16_error <= _INT16_TOLERANCE * float_error else in_float
+
+    def _own_noise(self, y: Value, plan: Plan) -> float:
+        """Return the mean square of the step of `y`, measured in the ranges of its channels."""
+        seen = self._statistics[y]
+        low, high = plan.ranges[8][y]
+        with np.errstate(invalid="ignore"):
+            spans = seen.highs.max(0).clip(low, high) - seen.lows.min(0).clip(low, high)
+        live_spans = spans[spans > 0].astype(float)
+        return float(np.minimum(np.square((high - low) / 255 / live_spans), 1).mean()) if live_spans.size else 0.0
+
+    def _name(self, y: Value) -> str:
+        return widening.name_of(y, self._layers.get(y, FusedLayer(y)))
+
+    def _report(self, quantized: Quantized, drift: Drift, ranking: Sequence[Value]) -> Report:
+        """A value's rounding is listed under the layer that writes it and those that read it, since all must widen."""
+        asked_bits = self._options.activation_bits
+        wider = {self._name(y): bits for y, bits in quantized.layer_bits.items() if bits > asked_bits}
+        worst: dict[str, None] = {}
+        for value in ranking:
+            if len(worst) >= _WORST_LAYER_COUNT:
+                break
+            _, touching = widening.layers_around([value], self._layers)
+            worst |= dict.fromkeys(self._name(y) for y in touching if quantized.layer_bits.get(y) == asked_bits)
+        worst_layers = list(worst)[:_WORST_LAYER_COUNT]
+        advice = f"Measure its accuracy. Typical samples help, and {Option.QUANTIZE_WEIGHTS} moves it less."
+        if worst_layers:
+            advice += (
+                f" So does {Option.KEEP_FLOAT} for the layers that lose the most: {format_items(worst_layers[:4])}."
+            )
+        report = drift.to_report(advice)
+        for bits, kind in ((16, "int16"), (FLOAT_BITS, "float32")):
+            if names := [name for name in wider if wider[name] == bits]:
+                _logger.info("These layers compute in %s: %s.", kind, format_items(names))
+        return replace(report, worst_layers=worst_layers, widened=list(wider))
+
+
+class _Trials:
+    """Measures errors on a few samples, against the spreads that all samples have."""
+
+    def __init__(self, comparison: Comparison, on_all_samples: Drift) -> None:
+        self._comparison = comparison
+        self._on_all_samples = on_all_samples
+
+    def error_of(self, graph: Graph) -> float:
+        return self._comparison.drift_of(graph).error(self._on_all_samples)
