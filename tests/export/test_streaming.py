@@ -8,6 +8,7 @@ import onnx
 import onnx.parser
 import pytest
 from ai_edge_litert.interpreter import Interpreter
+from compiler.tflite_parts import Net
 from export.runners import RUNNERS, Compiled, in_onnx_runtime
 
 import mslite_train as mt
@@ -150,6 +151,26 @@ def test_int8_is_calibrated_on_sequences_and_has_a_float_state(format):
         data = model.export_bytes(format=format, streaming=True, quantize="full", calibration=calibration)
     # The outputs lie within ±0.8, and pass through a dozen tensors of 8 bits at each step.
     assert_gives_whole_sequence(streamed(data, format, SAMPLES), source, tolerance=0.05)
+
+
+def test_a_dilation_that_tensorflow_wrote_as_a_batch_streams_frame_by_frame():
+    filters = np.random.default_rng(0).normal(size=(2, 1, 3, CHANNELS)).astype(np.float32)
+    net = Net().tensor("x", (1, TIME, CHANNELS)).tensor("y", (1, TIME, 2)).tensor("dealt", (2, 8, CHANNELS))
+    net.tensor("images", (2, 1, 8, CHANNELS)).tensor("filtered", (2, 1, 6, 2)).tensor("results", (2, 6, 2))
+    net.constant("block", np.int32([2])).constant("pads", np.int32([[4, 0]])).constant("crops", np.int32([[0, 0]]))
+    net.constant("axis", np.int32([1])).constant("shape", np.int32([-1, 6, 2]))
+    net.constant("filters", filters).constant("bias", np.float32([1, 2]))
+    net.operator("SPACE_TO_BATCH_ND", "x block pads", "dealt").operator("EXPAND_DIMS", "dealt axis", "images")
+    net.operator("CONV_2D", "images filters bias", "filtered", "Conv2D", padding=1, strideW=1, strideH=1)
+    net.operator("RESHAPE", "filtered shape", "results").operator("BATCH_TO_SPACE_ND", "results block crops", "y")
+    sequence = np.ascontiguousarray(SAMPLES[:1].swapaxes(1, 2))
+    data = mt.Model(net.file()).export_bytes(format="onnx", streaming=True, batch_size=1)
+    state = np.zeros((1, 1, 4, CHANNELS), np.float32)
+    outputs = []
+    for frame in np.split(sequence, TIME, 1):
+        output, state = in_onnx_runtime(data, frame, state)
+        outputs.append(output)
+    np.testing.assert_allclose(np.concatenate(outputs, 1), RUNNERS["tflite"](net.file(), sequence)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("reason", NOT_CAUSAL)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from mslite_train.compiler.ir import Graph, Value, require
 from mslite_train.compiler.ir.sizes import examples_of, is_dynamic
 from mslite_train.compiler.ir.static import with_static_sizes
+from mslite_train.compiler.passes.streaming.dilations import with_dilated_convolutions
 from mslite_train.compiler.passes.streaming.rules import Follower
 from mslite_train.compiler.passes.streaming.streams import TooFewFramesError
 from mslite_train.errors import ModelError
@@ -50,6 +51,7 @@ def _attempt(
     graph: Graph, batch: str | None, time_axes: Mapping[str, int], *, any_frames: bool, frames: int = 1
 ) -> _Attempt:
     whole = with_static_sizes(graph, {name: size for name, size in graph.dimensions.examples.items() if name != batch})
+    whole = with_dilated_convolutions(whole)
     if any_frames:
         frames = whole.dimensions.add("frames" if batch != "frames" else "time", 1)
     follower = Follower(whole, time_axes, frames)

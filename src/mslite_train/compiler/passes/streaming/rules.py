@@ -14,7 +14,7 @@ from typing import NoReturn
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import FLOAT, Graph, Op, Value, evaluate, rebuild, scope
+from mslite_train.compiler.ir import FLOAT, Graph, Op, Value, ancestors, evaluate, rebuild, scope
 from mslite_train.compiler.passes.batch import BatchLayout, SampleMixingError, batch_layout_of, batch_size_of
 from mslite_train.compiler.passes.state import NewState
 from mslite_train.compiler.passes.streaming.streams import Stream, Streams
@@ -31,7 +31,12 @@ def _refuse(layer: str, what: str) -> NoReturn:
 
 
 def _label(y: Value) -> str:
+    """Return the name of the layer. Only its weights' names tell that it is one direction of Keras's Bidirectional."""
     assert y.op
+    if y.op is ops.recurrent:
+        for weights in ancestors([ops.RecurrentInputs.of(y.inputs).input_weights]):
+            if not weights.op and f"/{y.layer}/" in weights.name:
+                return weights.name.partition(f"/{y.layer}/")[0] + f"/{y.layer}"
     return y.layer or y.name or y.op.name
 
 
@@ -103,7 +108,10 @@ class Follower:
         """Only the last entry of a sequence means something in a stream, where it is the newest."""
         self._check_is_causal(stream)
         if stream.start + stream.length < self._training_length // stream.period:
-            _refuse(_label(y), "picks a fixed frame, as the steps of a recurrent layer do that its source has unrolled")
+            raise ModelError(
+                f"its layer {_label(y)!r} picks a fixed frame, so it cannot be streamed. If that is a step of a loop, "
+                "start from the Keras file, or from an ONNX file that has the operator GRU, LSTM or RNN"
+            )
 
     def _rebuild(self, y: Value) -> Stream | Value:
         assert y.op
@@ -207,7 +215,7 @@ class Follower:
         before, after = window.pads[index]
         self.runs_along_time |= span > 1 or stride > 1
         # A window that ends within its own stride reads no later frames. Its padding only completes the last stride.
-        looks_ahead = span - before > stride or stream.lookahead
+        looks_ahead = span - before > stride or after >= stride or stream.lookahead
         padded = self._padded(y, stream, before, after if looks_ahead else 0, -np.inf if y.op is ops.max_pool else 0.0)
         if y.op is ops.average_pool and before:
             self._check_is_causal(padded)
