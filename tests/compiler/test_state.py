@@ -114,6 +114,7 @@ def test_it_trains_over_calls_and_exports_one_call(kind):
     with mt.TrainModel(data, threads=1) as model:
         expected = run(source)
         np.testing.assert_allclose(model.predict(SEQUENCES), expected, atol=1e-5)
+        np.testing.assert_allclose(mt.Model(data).predict(SEQUENCES), expected, atol=1e-5)
         before = model.get_weights(trainable=True)
         model.step(SEQUENCES, np.ones_like(expected))
         assert all((model.get_weights()[name] != before[name]).any() for name in before)

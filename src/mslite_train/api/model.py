@@ -166,7 +166,10 @@ def _inference_file_of(training_file: bytes) -> bytes:
     """A size that the export fixes is reported by `predict`, if it gets another. So its warning is left out."""
     with TrainModel(training_file, threads=1) as model, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        try:
-            return model.export_bytes()
-        except UnsupportedError:
-            return model.export_bytes(optimize=False)
+        with contextlib.suppress(UnsupportedError):
+            data = model.export_bytes()
+            file = msfile.read(data)
+            # The export of a model with state is one call, and takes the state. Here a sample stays what it was.
+            if {file.tensors[index].name for index in file.inputs} <= {x.name for x in model.inputs}:
+                return data
+        return model.export_bytes(optimize=False)
