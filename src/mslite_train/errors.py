@@ -93,6 +93,7 @@ class Option(Enum):
     METRIC_CALLED = "metrics=[{0!r}]"
     MONITOR = "monitor="
     NESTEROV = "nesterov=True"
+    NOT_IN_PLACE = "in_place=False"
     NO_AUGMENT = "augment=False"
     NO_OPTIMIZE = "optimize=False"
     NUM_CLASSES = "num_classes"

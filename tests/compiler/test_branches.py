@@ -38,7 +38,9 @@ def test_each_sample_takes_its_own_branch():
     np.testing.assert_allclose(mt.Model(mt.convert(verifier())).predict(X), expected, rtol=1e-5)
     assert model.step(X, np.ones((8, 1))) == pytest.approx(-np.log(expected).mean(), rel=1e-4)
     for format, run in ("onnx", in_onnx_runtime), ("tflite", in_litert):
-        np.testing.assert_allclose(one_by_one(run, model.export_bytes(format=format)), model.predict(X), rtol=1e-5)
+        np.testing.assert_allclose(
+            one_by_one(run, model.export_bytes(format=format, in_place=False)), model.predict(X), rtol=1e-5
+        )
 
 
 def test_a_branch_that_is_not_taken_leaves_the_gradient_finite():

@@ -189,7 +189,7 @@ def test_an_export_refuses_a_length_at_which_its_integers_would_overflow():
     body = """n = Squeeze (length) \n r = Range (nought, n, diagonal) \n large = Mul (r, factor)
         hashed = Mod (large, seven) \n f = Cast <to = 1> (hashed) \n y = Mul (a, f)"""
     net = net_of(body, {"factor": 1000003, "seven": 7})
-    export = mt.TrainModel(trainable(net)).export_bytes(format="onnx")
+    export = mt.TrainModel(trainable(net)).export_bytes(format="onnx", in_place=False)
     np.testing.assert_allclose(run(export, data(1, 1200)), run(net, data(1, 1200)), atol=1e-5)
     with pytest.raises(Exception, match="T <= 1280"):
         run(export, data(1, 2200))
@@ -217,7 +217,7 @@ def test_damaged_expressions_give_a_result_or_an_error(field):
         damaged = replace(manifest, **{field: compress_field(json.dumps(record).encode() + b"\0" + blobs)})
         try:
             model = mt.TrainModel(msfile.write(damaged.attached_to(graph)), threads=1)
-            model.predict(data(2, 5)) if field == "sizes" else model.export_bytes(format="onnx")
+            model.predict(data(2, 5)) if field == "sizes" else model.export_bytes(format="onnx", in_place=False)
         except mt.Error:
             refused += 1
     assert refused > 20

@@ -58,7 +58,7 @@ def check_exports(data, arrays, **options):
     training_file = mt.make_trainable(data, loss="mse", batch_size=len(arrays[0]), **options)
     with mt.TrainModel(training_file) as model:
         np.testing.assert_allclose(model.predict(*arrays), wanted, atol=2e-5)
-        exports = {format: model.export_bytes(format=format) for format in ("onnx", "tflite", "ms")}
+        exports = {format: model.export_bytes(format=format, in_place=False) for format in ("onnx", "tflite", "ms")}
         assert np.isfinite(model.step(*arrays, np.zeros_like(wanted)))
         assert all(np.isfinite(weight).all() for weight in model.get_weights().values())
     for format, export in exports.items():

@@ -171,7 +171,8 @@ def test_integers_are_the_files_steps_in_every_call(dtype, classifier, tmp_path)
         found = [mt.Model(mt.convert(data)).predict(x), model.step(*batches[0]), model.evaluate(x, y)["loss"]]
         found += [*model.gradients(*batches[0]).values(), model.fit(batches, verbose=0)["loss"]]
         found += [model.fit(x, y, validation_data=(x, y), shuffle=False, verbose=0)["val_loss"], model.predict(x)]
-        found += in_litert(model.export_bytes(format="tflite", quantize="full", calibration=x), classifier[1])
+        exported = model.export_bytes(format="tflite", quantize="full", calibration=x, in_place=False)
+        found += in_litert(exported, classifier[1])
         return [*found, mt.Model(model.export_bytes()).predict(x)]
 
     for ours, wanted in zip(results(steps), results(np.float32((steps - np.float32(zero)) * scale)), strict=True):

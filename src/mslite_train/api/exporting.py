@@ -33,6 +33,7 @@ class ExportingModel(OpenModel):
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
         streaming: bool = False,
+        in_place: bool = True,
     ) -> Report:
         """Write the inference model as .ms, .onnx, .tflite, .keras, .h5 or .c with its header, as the suffix says.
 
@@ -47,6 +48,9 @@ class ExportingModel(OpenModel):
 
         With `streaming`, the export of a causal net takes the next frames of a sequence and its state, and gives their
         outputs and the next state.
+
+        A model from a .tflite or .onnx file goes back to that format as a replacement of the file: with its inputs,
+        outputs, types, operators and metadata. `in_place=False` compiles it as one from any other source.
         """
         with PublicCall():
             from mslite_train.export import export
@@ -57,7 +61,7 @@ class ExportingModel(OpenModel):
                 return export(
                     model, path, format,
                     quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
-                    keep_float=kept_names, optimize=optimize, streaming=streaming,
+                    keep_float=kept_names, optimize=optimize, streaming=streaming, in_place=in_place,
                 )  # fmt: skip
 
     def export_bytes(
@@ -71,6 +75,7 @@ class ExportingModel(OpenModel):
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
         streaming: bool = False,
+        in_place: bool = True,
     ) -> bytes:
         """Return the bytes that `export` would write. `format` is the suffix, such as "onnx".
 
@@ -84,7 +89,7 @@ class ExportingModel(OpenModel):
             options = Options(
                 format, "net",
                 quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
-                keep_float=kept_names, optimize=optimize, streaming=streaming,
+                keep_float=kept_names, optimize=optimize, streaming=streaming, in_place=in_place,
             )  # fmt: skip
             with self._exportable() as model:
                 contents, _ = export_contents(model, options)

@@ -48,6 +48,7 @@ OPTION_FLAGS = {
     Option.METRIC_CALLED: "--metrics {0}",
     Option.MONITOR: "--monitor",
     Option.NESTEROV: "--nesterov",
+    Option.NOT_IN_PLACE: "--no-in-place",
     Option.NO_AUGMENT: "--no-augment",
     Option.NO_OPTIMIZE: "--no-optimize",
     Option.NUM_CLASSES: "--num-classes",

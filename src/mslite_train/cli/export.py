@@ -17,7 +17,16 @@ from mslite_train.errors import InputError
 from mslite_train.system.files import MODEL_FORMATS, suffix_of
 
 # The options that apply to each --format. "micro" is a file of weights for MindSpore Lite Micro.
-_MODEL_OPTIONS = ("quantize", "calibration", "keep_float", "batch_size", "outputs", "no_optimize", "streaming")
+_MODEL_OPTIONS = (
+    "quantize",
+    "calibration",
+    "keep_float",
+    "batch_size",
+    "outputs",
+    "no_optimize",
+    "streaming",
+    "no_in_place",
+)
 _OPTIONS_BY_FORMAT = {**dict.fromkeys(MODEL_FORMATS, _MODEL_OPTIONS), "safetensors": (), "micro": ("float16",)}
 # The `quantize` argument of `TrainModel.export` for each value of --quantize.
 _QUANTIZE_ARGUMENTS = {None: False, "weights": True, "full": "full", "int16": "int16"}
@@ -45,6 +54,7 @@ def register(commands: common.Commands) -> None:
         action="store_true",
         help="export a causal net that takes the next frames and its state",
     )
+    add("--no-in-place", action="store_true", help="compile a .tflite or .onnx anew, without its source's interface")
     add("--float16", action="store_true", help="with --format micro: store the weights as float16")
     data_options.add_arguments(parser, labelled=False, flag="--calibration", purpose="typical inputs to quantize with")
 
@@ -106,6 +116,7 @@ def _export_model(options: argparse.Namespace, model: TrainModel | Model, path: 
             outputs=options.outputs,
             optimize=not options.no_optimize,
             streaming=options.streaming,
+            in_place=not options.no_in_place,
         )
 
 

@@ -70,6 +70,7 @@ from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import Adapters, Manifest, Metadata
 from mslite_train.formats.msfile.repairs import with_repairs
+from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.system.files import Bytes, PathLike
 
 
@@ -186,6 +187,13 @@ def _build_network(job: Job) -> None:
         job.metadata = with_pixel_scaling(
             job.source.metadata, job.network.graph, scaling_may_be_folded=job.source.folds_scaling
         )
+    job.metadata = _with_labels(job.metadata, job.source, job.network.graph)
+
+
+def _with_labels(metadata: Metadata, source: Source, graph: Graph) -> Metadata:
+    """Add the class names that the source's label files have for the graph's outputs."""
+    labels = {name: classes for name, classes in source.class_names.items() if name in graph.outputs}
+    return replace(metadata, class_names={**metadata.class_names, **labels})
 
 
 @analysis()
@@ -298,9 +306,19 @@ def _store_network_for_exports(job: Job) -> None:
     if can_be_stored(graph, job.file):
         network = replace(job.network, graph=without_dropout(graph))
         job.manifest = replace(job.manifest, network=encode_network(network, job.file, list(constants)))
-    job.manifest = replace(job.manifest, source=job.source.interface(constants))
+    job.manifest = replace(job.manifest, source=_source_interface(job))
     if job.source.encode_keras_file:
         job.manifest = replace(job.manifest, origin=job.source.encode_keras_file(constants, job.keeps_keras_losses))
+
+
+def _source_interface(job: Job) -> SourceInterface | None:
+    """Return the source's record. It keeps the weights that the training file lacks, and those of replaced heads."""
+    interface = job.source.interface(job.manifest.constants.keys() - job.head_weights)
+    if interface is None:
+        return None
+    if not job.manifest.network:  # An export then has no weights under the source's names.
+        interface = replace(interface, template="", why_no_template="its network could not be stored")
+    return replace(interface, new_heads=job.head_classes, head_weights=tuple(sorted(job.head_weights)))
 
 
 def _with_new_heads(job: Job, network: Graph) -> tuple[Graph, set[str]]:
@@ -397,7 +415,7 @@ def compile_for_inference(
     graph = stateful.for_samples(one_call, calls)
     metadata = with_pixel_scaling(model.metadata, graph, scaling_may_be_folded=model.folds_scaling)
     file = lower(without_transposes(without_dropout(graph)))
-    manifest = replace(manifest_of(file), metadata=metadata)
+    manifest = replace(manifest_of(file), metadata=_with_labels(metadata, model, graph))
     warnings = [model.warning] if model.warning else []
     warnings += stateful.first_call_warnings(one_call, calls)
     dynamic_axes = {

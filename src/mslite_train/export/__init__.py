@@ -16,14 +16,19 @@ from typing import Any
 import numpy as np
 
 from mslite_train.compiler.backends.program import Program
+from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Role
 from mslite_train.errors import DivergenceError, InputError, ModelError, UnsupportedError
 from mslite_train.export.destinations import check_destination, export_format, paths_of
+from mslite_train.export.in_place import asks_for_another_file, write_in_place
 from mslite_train.export.keras import export_keras_file
 from mslite_train.export.models import Exportable
 from mslite_train.export.options import KERAS_FORMATS, Options, target_of
 from mslite_train.export.programs import build_program
 from mslite_train.export.report import Report
+from mslite_train.export.source_interface import CompiledExport
+from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.runtime import native_export, weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system.files import PathLike, path_of, write_atomically, write_together
@@ -51,18 +56,50 @@ def export_contents(model: Exportable, options: Options) -> tuple[list[bytes], R
     if not options.optimize:
         return [model.native_export(options)], Report()
     manifest = model.manifest
-    target = target_of(options)
     options = replace(options, plain_scales=options.format == "tflite" and manifest.plain_scales)
     options = replace(options, classifiers=manifest.classifiers)
-    if manifest.source and manifest.source.format == options.format:
+    if options.in_place and manifest.source and manifest.source.format == options.format:
         options = replace(options, source=manifest.source)
     with _explain_model_errors(options.format):
-        program, report = build_program(model.network(options), target, options)
-        _check_no_weight_is_nan(program)
-        contents = target.write(program, replace(manifest.for_inference(), source=options.source), options.name)
+        network = model.network(options)
+        if options.source:
+            contents, report = _replace_source(network, manifest, options.source, options)
+        else:
+            contents, report, _ = _compile(network, manifest, options)
     for text in report.warnings:
         warnings.warn(text, stacklevel=4)
     return contents, report
+
+
+def _compile(network: Network, manifest: Manifest, options: Options) -> tuple[list[bytes], Report, Program]:
+    target = target_of(options)
+    program, report = build_program(network, target, options)
+    _check_no_weight_is_nan(program)
+    contents = target.write(program, replace(manifest.for_inference(), source=options.source), options.name)
+    return contents, report, program
+
+
+def _replace_source(
+    network: Network, manifest: Manifest, source: SourceInterface, options: Options
+) -> tuple[list[bytes], Report]:
+    """Write the weights into the source's own file, or else compile one with its interface."""
+    obstacle = ""
+    if not asks_for_another_file(network, source, options):
+        try:
+            data, report = write_in_place(network, source, options, manifest.metadata)
+            return [data], report
+        except ModelError as error:
+            obstacle = str(error)
+    compiled = CompiledExport(network, source, options, obstacle)
+    network, options = compiled.prepare()
+    try:
+        (data,), report, program = _compile(network, manifest, options)
+    except ModelError as error:
+        if not obstacle:
+            raise
+        raise ModelError(f"it has to be compiled anew, because {obstacle}. But {error}") from None
+    data, warning_texts = compiled.finish(data, program, manifest.metadata)
+    return [data], replace(report, warnings=[*report.warnings, *warning_texts])
 
 
 def _check_no_weight_is_nan(program: Program) -> None:

@@ -34,6 +34,7 @@ class Options:
     outputs: Sequence[str] | None = None
     optimize: bool = True
     streaming: bool = False
+    in_place: bool = True
     keep_float: Sequence[str] | None = None
     classifiers: Mapping[str, Classifier] = field(default_factory=dict)  # The outputs that are known to score classes.
     # Whether a dense layer's weights get one quantization scale, as the source had, and not one for each channel.
@@ -66,6 +67,7 @@ class Options:
         if self.outputs is not None and (not self.outputs or len(set(self.outputs)) < len(self.outputs)):
             raise InputError(f"outputs needs at least one name, and each once. Got {self.outputs}.")
         check_flag("optimize", self.optimize)
+        check_flag("in_place", self.in_place)
         check_flag("streaming", self.streaming)
         if self.streaming and (self.format in KERAS_FORMATS or not self.optimize):
             raise InputError(

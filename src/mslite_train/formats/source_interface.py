@@ -24,13 +24,24 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Signature:
-    """A TFLite signature. It maps the names by which an app calls inputs and outputs to those of their tensors."""
+class OperatorInput:
+    """Where a TFLite file reads a weight. The numbers are positions in the file's lists."""
 
-    key: str
-    inputs: Mapping[str, str]
-    outputs: Mapping[str, str]
-    subgraph: int = 0  # The model that trains is subgraph 0.
+    weight: str  # Its name in the training file.
+    subgraph: int
+    operator: int
+    position: int  # Among the operator's inputs. The source lacks the input if its converter dropped a bias of zeros.
+    order: tuple[int, ...] = ()  # Empty, or the transposition from the training file's layout to the source's.
+
+
+@dataclass(frozen=True)
+class Initializer:
+    """An initializer that an ONNX template lacks. It is the weight transposed by `order`, and then reshaped."""
+
+    weight: str
+    name: str
+    shape: tuple[int, ...]
+    order: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,10 +51,17 @@ class SourceInterface:
     outputs: tuple[Port, ...]  # All of them, whether they train or not.
     # The newest version of each operator that the file uses. In ONNX, each has the file's opset.
     operators: Mapping[str, int] = field(default_factory=dict)
-    signatures: tuple[Signature, ...] = ()
+    activation_types: tuple[str, ...] = ()  # The types of a TFLite file's quantized activations.
     properties: Mapping[str, str] = field(default_factory=dict)  # ONNX's metadata.
-    # Compressed: a TFLite file without the weights that the training file has. It holds the metadata and the labels.
+    # Compressed: the source without the weights that the training file has. That is a whole TFLite file, with its
+    # signatures, metadata and label files, or the graph of an ONNX file.
     template: str = ""
+    why_no_template: str = ""  # A clause that applies if there is none.
+    header: str = ""  # Compressed: the rest of an ONNX file, but for its metadata.
+    operator_inputs: tuple[OperatorInput, ...] = ()
+    initializers: tuple[Initializer, ...] = ()
+    new_heads: Mapping[str, int] = field(default_factory=dict)  # By output, the number of classes of its new head.
+    head_weights: tuple[str, ...] = ()  # The weights of those heads. The template has the old ones of these names.
     version: int = VERSION
 
     @property

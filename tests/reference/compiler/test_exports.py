@@ -102,7 +102,7 @@ def test_full_int8_stays_close(case):
 
 def test_onnx_is_clean_and_goes_on_training(case):
     name, net, model = case
-    graph = onnx.load_from_string(data := model.export_bytes(format="onnx")).graph
+    graph = onnx.load_from_string(data := model.export_bytes(format="onnx", in_place=False)).graph
     kinds, stored = [node.op_type for node in graph.node], {tensor.name: tensor for tensor in graph.initializer}
     assert [value.name for value in (*graph.input, *graph.output)] == ["x0", "y"]
     assert not {"BatchNormalization", "Dropout", "Identity", *["Transpose"] * (name in LAYERED)} & set(kinds)
@@ -177,7 +177,7 @@ def test_another_size_is_right_or_refused(name, tmp_path):
         for kind in OPEN:
             with warnings.catch_warnings(record=True) as closed:
                 warnings.simplefilter("always")
-                data = model.export_bytes(format=kind)
+                data = model.export_bytes(format=kind, in_place=False)
             assert not (closed and stays_open), closed[0]
             for x in (torch.randn(1, 3, *sizes) for sizes in (own, *others)):
                 if not closed or x.shape[2:] == own:
@@ -208,7 +208,7 @@ def test_open_axes_stay_open(name, dynamo, tmp_path):
         how = {"dynamic_shapes": [dict.fromkeys((0, *axes), torch.export.Dim.DYNAMIC)] * len(names)}
     path = export(net, example, tmp_path / "net.onnx", dynamo=dynamo, **how)
     with trained(net, path, example, input_shapes={key: x.shape for key, x in names.items()}) as model:
-        files = {kind: model.export_bytes(format=kind) for kind in OPEN}
+        files = {kind: model.export_bytes(format=kind, in_place=False) for kind in OPEN}
         small = model.export_bytes(format="tflite", quantize=True), model.export_bytes(format="onnx", quantize=True)
     with mt.Model(files["ms"]) as opened:
         for rows, size in zip((1, 2, 5, 1), sizes, strict=False):

@@ -43,7 +43,7 @@ def test_int8_weights_are_pytorchs_with_each_channel_rounded():
     rounded = net(x).numpy()
     with mt.TrainModel(mt.make_trainable(resnet18(weights, 128), batch_size=2, trainable="fc.*")) as model:
         for kind in "ms", "onnx", "tflite":
-            (got,) = RUNNERS[kind](model.export_bytes(format=kind, quantize=True), x.numpy())
+            (got,) = RUNNERS[kind](model.export_bytes(format=kind, quantize=True, in_place=False), x.numpy())
             kept = [np.sum(scores.argmax(1) == exact.argmax(1)) for scores in (got, rounded)]
             print(f"{kind} keeps {kept[0]} of 32 answers, and PyTorch {kept[1]}")
             assert kept[0] >= kept[1]

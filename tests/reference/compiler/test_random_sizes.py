@@ -128,7 +128,7 @@ def refusals_of(seed):
     model = mt.TrainModel(
         mt.make_trainable(exported(net, largest), loss="mse", batch_size=BATCH, input_shapes={"x": largest}), threads=1
     )
-    session = onnxruntime.InferenceSession(model.export_bytes(format="onnx"))
+    session = onnxruntime.InferenceSession(model.export_bytes(format="onnx", in_place=False))
     exports = {
         "ONNX": lambda x: session.run(None, {"x": x}),
         "TFLite": functools.partial(in_litert, model.export_bytes(format="tflite")),

@@ -57,7 +57,7 @@ def test_full_int8_costs_half_a_point_at_most(name, tmp_path):
     model.fit(x, y, epochs=2, seed=0, schedule=mt.schedules.cosine(model.learning_rate * 2, steps=len(x) // 16))
     found = {"float32": model.evaluate(x_test, y_test)["accuracy"]}
     for kind in "tflite", "onnx", "ms":
-        data = model.export_bytes(format=kind, quantize="full", calibration=x[:200])
+        data = model.export_bytes(format=kind, quantize="full", calibration=x[:200], in_place=False)
         scores = np.concatenate([RUNNERS[kind](data, part)[0] for part in np.split(x_test, 10)])
         found[kind] = np.mean(scores.argmax(1) == y_test)
     print(name, found)

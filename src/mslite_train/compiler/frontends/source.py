@@ -51,6 +51,7 @@ class Source:
     metadata: Metadata = field(default_factory=Metadata)
     state: tuple[str, ...] = ()  # The inputs that are state, as `passes/state.py` describes it.
     has_stateful_layers: bool = False  # Its recurrent layers go on in each call where the last one ended.
+    class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # From its label files, by output.
     frozen: frozenset[str] = frozenset()  # The parameters that train only if the user asks for them.
     # A clause that says why some weights cannot train. The model is then refused unless the user says what trains.
     why_some_cannot_train: str = ""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mslite_train.errors import ModelError
-from mslite_train.formats.flatbuffer.schema import I32, SCALARS, SHARED_TYPES, U32, Field, Schema, Table, layout
+from mslite_train.formats.flatbuffer.schema import I32, OPAQUE, SCALARS, SHARED_TYPES, U32, Field, Schema, Table, layout
 from mslite_train.limits import MAX_TABLES
 
 _RANGES_PER_CHECK = 2**14  # This bounds the memory that the search for overlaps takes.
@@ -110,6 +110,8 @@ class Reader:
 
     def _read_table(self, position: int, name: str) -> Table:
         self._spend_budget(tables=1)
+        if name == OPAQUE:
+            return self._read_opaque_table(position)
         vtable = self._read_vtable(position - self._read_scalar(position, I32), name)
         self._claim_range(position, vtable.table_size, 4)
         table = vtable.defaults.copy()
@@ -132,6 +134,22 @@ class Reader:
             table[field.name] = read(slot_position + number, type_name)
         return table
 
+    def _read_opaque_table(self, position: int) -> Table:
+        """Return a table's vtable, the bytes of its fields, and its position modulo 8, which aligns them."""
+        vtable_position = position - self._read_scalar(position, I32)
+        vtable_size, table_size = (self._read_scalar(vtable_position + offset, SCALARS["u16"]) for offset in (0, 2))
+        if min(vtable_size, table_size) < 4 or vtable_size % 2:
+            raise ModelError(f"it is damaged: the table at byte {position} has no size")
+        self._claim_range(vtable_position, vtable_size, 2)
+        self._claim_range(position, table_size, 4)
+        self._spend_budget(byte_count=table_size)
+        vtable = bytes(self._data[vtable_position : vtable_position + vtable_size])
+        return {
+            "vtable": vtable,
+            "fields": bytes(self._data[position + 4 : position + table_size]),
+            "phase": position % 8,
+        }
+
     def _read_vtable(self, position: int, name: str) -> _Vtable:
         """A vtable is a list of 16-bit numbers: its own size, the table's size, and each field's offset or else 0."""
         if vtable := self._vtables.get((position, name)):
@@ -141,9 +159,11 @@ class Reader:
         (vtable_size,) = struct.unpack_from("<H", self._data, position)
         self._claim_range(position, vtable_size, 2)
         stored_fields = max(vtable_size // 2 - 2, 0)
-        offsets = struct.unpack_from(f"<{min(stored_fields, len(fields))}H", self._data, position + 4)
+        offsets = struct.unpack_from(f"<{stored_fields}H", self._data, position + 4)
+        if self._schema.is_complete and any(offsets[len(fields) :]):
+            raise ModelError(f"the table at its byte {position} has a field that is too new, or damaged")
         slots = []
-        for index, offset in enumerate(offsets):
+        for index, offset in enumerate(offsets[: len(fields)]):
             if offset:
                 field = fields[index]
                 encoding = SCALARS.get(field.type, U32)

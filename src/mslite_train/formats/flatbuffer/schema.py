@@ -18,6 +18,9 @@ U32, I32 = SCALARS["u32"], SCALARS["i32"]
 # Equal values of these types are written and read once, since shapes and attributes repeat.
 SHARED_TYPES = {"i32[]", "Primitive"}
 
+# In a union, this stands for a table of scalars whose fields are not known. It is read and written as bytes.
+OPAQUE = "opaque"
+
 Table: TypeAlias = dict[str, Any]
 
 
@@ -34,6 +37,7 @@ class Schema:
 
     tables: Mapping[str, str]  # The fields of each table, in the notation of `layout`.
     union: list[str]  # The tables that a field of type `union` can hold. The field before it selects one, from 1.
+    is_complete: bool = False  # Whether a stored field that `tables` lacks is an error, and not just skipped.
 
     def union_table(self, number: int) -> str:
         if not 1 <= number <= len(self.union):
@@ -46,7 +50,7 @@ def layout(text: str) -> tuple[Field, ...]:
     """Parse the fields of a table, which are written as `name:type` or `name:type=default` with spaces between.
 
     A type is a scalar, `str`, `bytes`, `union` or the name of a table, and `[]` after it makes a vector. `A|B` is a
-    union of just those tables, which can be read but not written. The field before a union selects its table, from 1.
+    union of just those tables. The field before a union selects its table, from 1.
     """
     fields = []
     for item in text.split():

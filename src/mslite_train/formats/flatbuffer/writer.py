@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mslite_train.formats.flatbuffer.schema import I32, SCALARS, SHARED_TYPES, U32, Schema, layout
+from mslite_train.formats.flatbuffer.schema import I32, OPAQUE, SCALARS, SHARED_TYPES, U32, Schema, layout
 
 _CACHE_LINE = 64
 _LARGE_PAYLOAD_BYTES = 1024  # A `bytes` field of this size or more is written after the tables.
@@ -72,6 +72,8 @@ class Writer:
         return len(self._reversed)
 
     def _write_table(self, name: str, table: Mapping[str, Any]) -> int:
+        if name == OPAQUE:
+            return self._write_opaque_table(table)
         fields = layout(self._schema.tables[name])
         slots: list[_Slot] = []
         for index, field in enumerate(fields):
@@ -84,11 +86,21 @@ class Writer:
             elif field.type == "union":
                 selector = table[fields[index - 1].name]
                 slots.append((index, None, self._write_table(self._schema.union_table(selector), value)))
+            elif "|" in field.type:
+                selected = field.type.split("|")[table[fields[index - 1].name] - 1]
+                slots.append((index, None, self._write_table(selected, value)))
             elif field.type in SHARED_TYPES:
                 slots.append((index, None, self._write_shared_value(field.type, value)))
             else:
                 slots.append((index, None, self._write_value(field.type, value)))
         return self._write_slots(slots)
+
+    def _write_opaque_table(self, table: Mapping[str, Any]) -> int:
+        """Write what `Reader._read_opaque_table` returned. The tables end on a cache line, so padding can align it."""
+        self._pad(I32.size + len(table["fields"]) + table["phase"], 8)
+        table_distance = self._prepend(I32.pack(len(table["vtable"])) + table["fields"])
+        self._prepend(table["vtable"])
+        return table_distance
 
     def _write_slots(self, slots: list[_Slot]) -> int:
         """Write a table, and also its vtable (see `Reader._read_vtable`) unless the file has an equal one."""

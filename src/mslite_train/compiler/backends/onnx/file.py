@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
-from dataclasses import asdict
 
 import numpy as np
 
 from mslite_train.compiler.backends.onnx import records, recurrent
 from mslite_train.compiler.backends.onnx.protobuf import Message
+from mslite_train.compiler.backends.onnx.template import properties_of
 from mslite_train.compiler.backends.program import ABSENT, Node, Program, Tensor, merge_equal_constants, unique_names
 from mslite_train.compiler.ir import Role, require
 from mslite_train.compiler.ops import FIRST_OPSET_WITH_ATTENTION
-from mslite_train.formats.msfile.manifest import METADATA_KEY, Manifest, Metadata
+from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.limits import MAX_FILE_BYTES
 
 _OPSET = 18
@@ -82,7 +81,17 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     size = sum(x.data.nbytes for x in encoder.tensors if x.data is not None) + _BYTES_PER_TENSOR * len(encoder.tensors)
     require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and an ONNX file holds {MAX_FILE_BYTES}")
     graph = encoder.graph(program, "net", [x for x in encoder.tensors if x.data is not None])
-    properties = {} if trained.metadata == Metadata() else {METADATA_KEY: json.dumps(asdict(trained.metadata))}
+    properties = properties_of(trained.source, trained.metadata)
+    return [b"".join(records.model(graph, *_versions(program), "mslite-train", properties))]
+
+
+def _versions(program: Program) -> tuple[int, int]:
+    """Return the file's IR version and its opset."""
     is_newer = any(node.op in _NEWER_OPERATORS for node in program.nodes)
-    versions = (_NEWER_IR_VERSION, FIRST_OPSET_WITH_ATTENTION) if is_newer else (_IR_VERSION, _OPSET)
-    return [b"".join(records.model(graph, *versions, "mslite-train", properties))]
+    return (_NEWER_IR_VERSION, FIRST_OPSET_WITH_ATTENTION) if is_newer else (_IR_VERSION, _OPSET)
+
+
+def operator_versions(program: Program) -> dict[str, int]:
+    """Return the opset for each operator that the file will have."""
+    _, opset = _versions(program)
+    return {node.op: opset for node in recurrent.with_scans(program).nodes}

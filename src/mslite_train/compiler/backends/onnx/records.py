@@ -95,5 +95,15 @@ def graph(
 def model(body: Message, ir_version: int, opset: int, producer: str, metadata: Mapping[str, str]) -> Message:
     """Encode a ModelProto around the graph `body`."""
     opset_import = messages(8, strings(1, "") + integers(2, opset))
-    entries = messages(14, *(strings(1, key) + strings(2, value) for key, value in metadata.items()))
-    return integers(1, ir_version) + strings(2, producer) + messages(7, body) + opset_import + entries
+    return integers(1, ir_version) + strings(2, producer) + messages(7, body) + opset_import + _metadata(metadata)
+
+
+def completed_model(
+    header: bytes, body: bytes, initializers: Sequence[Message], metadata: Mapping[str, str]
+) -> Message:
+    """Encode a ModelProto. `header` is one without its graph, and `body` the graph without those initializers."""
+    return [header, *messages(7, [body, *messages(5, *initializers)]), *_metadata(metadata)]
+
+
+def _metadata(metadata: Mapping[str, str]) -> Message:
+    return messages(14, *(strings(1, key) + strings(2, value) for key, value in metadata.items()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Container, Mapping
@@ -24,6 +25,7 @@ from mslite_train.compiler.frontends.onnx.frozen_weights import (
     mark_padding_rows,
 )
 from mslite_train.compiler.frontends.onnx.importer import Importer
+from mslite_train.compiler.frontends.onnx.interface import InterfaceReader
 from mslite_train.compiler.frontends.onnx.kv_cache import remove_kv_cache
 from mslite_train.compiler.frontends.onnx.parameters import classify_constants
 from mslite_train.compiler.frontends.onnx.pytorch_modules import modules_of
@@ -38,6 +40,7 @@ from mslite_train.compiler.ir import (
     Role,
     Shape,
     Value,
+    ancestors,
     constant,
     empty,
     literal,
@@ -77,6 +80,7 @@ def open_onnx(
     cache_shapes = {} if fed_inputs is None else remove_kv_cache(graph, wanted_outputs, fed_inputs)
     opset = opset_of(model.opset_import)
     inputs = _declared_inputs(graph)
+    interface = InterfaceReader(model, has_lost_cache=bool(cache_shapes))
     try:
         arrays = load_initializers(graph, large_weights, path, files)
         float_graph = dequantize_graph(graph, arrays, opset, for_training=fed_inputs is not None)
@@ -96,6 +100,7 @@ def open_onnx(
         raise ModelError(f"it is damaged ({error!r})") from None
     del graph.initializer[:]
     if float_graph:
+        interface.note_quantization(float_graph.quantized_inputs)
         for name, params in float_graph.quantized_inputs.items():
             inputs[name] = replace(inputs[name], dtype=FLOAT, attrs={"quantized": astuple(params)})
         constants.hints |= {name: Hints(quantized_range=bounds) for name, bounds in float_graph.ranges.items()}
@@ -122,6 +127,7 @@ def open_onnx(
         training_warnings=constants.cautions,
         dynamic_axes={x.name: _dynamic_axis_names(x) for x in graph.input if x.name in inputs},
         metadata=metadata,
+        interface=functools.partial(interface.read, constants, _filter_ranks(constant_values)),
         frozen=frozen,
         why_some_cannot_train=_why_some_cannot_train(constants),
         warning=DEQUANTIZED_NOTICE if float_graph else "",
@@ -219,6 +225,12 @@ def _filters(name: str, array: Array, role: Role, attrs: Mapping[str, Any]) -> V
         stored = stored[:, None]
     filters = constant(name, stored, role, filter_rank=array.ndim - 2, **attrs)
     return channels_first(ops.squeeze(filters, 1) if is_1d else filters)
+
+
+def _filter_ranks(constant_values: Mapping[str, OnnxValue]) -> dict[str, int]:
+    """Return the number of spatial axes of each constant that `_filters` has stored in another layout."""
+    views = [x for x in constant_values.values() if isinstance(x, Value)]
+    return {x.name: x.attrs["filter_rank"] for x in ancestors(views) if "filter_rank" in x.attrs}
 
 
 def _import_outputs(importer: Importer, graph: onnx.GraphProto) -> dict[str, Value]:

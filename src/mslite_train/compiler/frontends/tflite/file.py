@@ -18,7 +18,8 @@ from mslite_train.compiler.frontends.tflite.tensors import Tensor, has_scales, r
 from mslite_train.compiler.ir import FLOAT, require
 from mslite_train.formats.flatbuffer import Reader, Table, layout
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, decode_metadata
-from mslite_train.formats.tflite_schema import OPERATORS, OPTIONS, SCHEMA, TYPES
+from mslite_train.formats.tflite_file import operator_kind
+from mslite_train.formats.tflite_schema import OPTIONS, SCHEMA, TYPES
 from mslite_train.limits import MAX_FILE_BYTES
 
 MEDIAPIPE_TRANSPOSED_CONV = "custom Convolution2DTransposeBias"
@@ -29,7 +30,6 @@ BIAS_POSITIONS = {
 }  # fmt: skip
 # With quantized weights and a float result, these run as what LiteRT calls hybrid kernels.
 _MAY_BE_HYBRID = (*BIAS_POSITIONS, "BATCH_MATMUL", "EMBEDDING_LOOKUP", "UNIDIRECTIONAL_SEQUENCE_LSTM")
-_OPERATOR_KINDS = list(OPERATORS)
 # Tensors may share a buffer, but a damaged file must not unpack to many times its size.
 _MAX_BUFFER_REUSE = 64
 _FREELY_REUSED_BYTES = 2**24
@@ -43,6 +43,7 @@ class Operator:
     options: Table
     padding_row: int | None = None  # Of the embedding table that it reads.
     version: int = 1
+    index: int = 0  # Its position among the operators that the file has in its subgraph.
     custom_options: bytes = b""  # Each custom operator encodes these in a way of its own.
 
     @property
@@ -79,7 +80,7 @@ def read_file(data: bytes) -> File:
     view = memoryview(data)
     model = Reader(view, SCHEMA).root("Model")
     buffers = [_buffer_bytes(table, view) for table in model["buffers"] or ()]
-    kinds = [_operator_kind(table) for table in model["codes"] or ()]
+    kinds = [operator_kind(table) for table in model["codes"] or ()]
     versions = [table["version"] for table in model["codes"] or ()]
     tensor_tables = [table for subgraph in model["subgraphs"] for table in subgraph["tensors"]]
     sparse_tables = [table for table in tensor_tables if table["sparsity"] is not None]
@@ -107,12 +108,6 @@ def _buffer_bytes(table: Table, file: memoryview) -> Any:
     return table["data"]
 
 
-def _operator_kind(table: Table) -> str:
-    number = max(table["short_number"], table["number"])  # Old files have only the field of one byte.
-    kind = _OPERATOR_KINDS[number] if 0 <= number < len(_OPERATOR_KINDS) else f"number {number}"
-    return f"custom {table['custom']}" if kind == "CUSTOM" else kind
-
-
 def _has_reduced_precision(table: Table) -> bool:
     if table["type"] == TYPES[np.dtype(np.float16)]:
         return True
@@ -123,8 +118,9 @@ def _read_subgraph(table: Table, kinds: list[str], versions: list[int], buffers:
     tensors = _read_tensors(table, kinds, buffers)
     operators = []
     signed_versions: dict[Tensor, Tensor] = {}
-    for operator_table in table["operators"] or ():
+    for index, operator_table in enumerate(table["operators"] or ()):
         operator = _read_operator(operator_table, kinds, tensors)
+        operator.index = index
         operator.version = versions[operator_table["code"]]
         source = operator.inputs[0] if operator.kind == "DEQUANTIZE" else None
         if source and source.data is not None:  # The constant is floats already.

@@ -72,7 +72,7 @@ def constant_values(file: File) -> dict[InputSlot, Value]:
     shared: dict[object, Value] = {}
     values = {}
     for slot, x in tensors.items():
-        permutation = _FILTER_PERMUTATIONS.get(slot.operator.kind) if slot.position == 1 else None
+        permutation = filter_permutation(slot)
         key = (x, roles[slot], copy_numbers.get(slot), permutation)
         if key not in shared:
             name = x.name or "constant"
@@ -82,6 +82,11 @@ def constant_values(file: File) -> dict[InputSlot, Value]:
             taken_names.add(shared[key].name)
         values[slot] = shared[key]
     return values
+
+
+def filter_permutation(slot: InputSlot) -> Shape | None:
+    """Return how the value of that input has the axes of the file's tensor, or None unless it is a layer's filters."""
+    return _FILTER_PERMUTATIONS.get(slot.operator.kind) if slot.position == 1 else None
 
 
 def _constant_inputs(operators: list[Operator]) -> Iterator[tuple[InputSlot, Tensor]]:

@@ -10,6 +10,7 @@ from mslite_train.compiler.frontends.quantized_ranges import DEQUANTIZED_NOTICE
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.frontends.tflite.file import File, Subgraph, read_file
 from mslite_train.compiler.frontends.tflite.importer import Importer, reporting_file_damage
+from mslite_train.compiler.frontends.tflite.interface import declared_shape, read_interface, read_labels
 from mslite_train.compiler.frontends.tflite.parameters import (
     BATCH_NORM_NAME,
     InputSlot,
@@ -26,7 +27,6 @@ from mslite_train.compiler.passes.last_steps import with_last_steps_as_states
 from mslite_train.compiler.passes.recognition import with_composites_recognized
 from mslite_train.compiler.passes.state import NEXT
 from mslite_train.errors import ModelError
-from mslite_train.formats.source_interface import Port, SourceInterface
 from mslite_train.limits import MAX_RANK
 
 
@@ -44,7 +44,7 @@ def open_tflite(data: bytes, wanted_outputs: Sequence[str] = ()) -> Source:
         outputs = main.outputs
     require(main.inputs and outputs and all(y.name for y in outputs), "it has no inputs or no outputs")
     require(len({x.name for x in main.inputs}) == len(main.inputs), "two of its inputs have one name")
-    shapes = {x.name: _declared_shape(x) for x in main.inputs}
+    shapes = {x.name: declared_shape(x) for x in main.inputs}
     shapes |= {variable.input_name: variable.shape for variable in variables}
     return Source(
         shapes=shapes,
@@ -58,20 +58,9 @@ def open_tflite(data: bytes, wanted_outputs: Sequence[str] = ()) -> Source:
         warning=DEQUANTIZED_NOTICE if file.is_quantized else "",
         has_folded_norms=any(BATCH_NORM_NAME.search(y.name) for op in main.operators for y in op.outputs),
         has_per_tensor_scales=_has_per_tensor_dense_scales(main),
-        interface=lambda stored_weights: SourceInterface(
-            "tflite", tuple(map(_port, main.inputs)), tuple(map(_port, main.outputs))
-        ),
+        interface=functools.partial(read_interface, data, file, constants),
+        class_names=read_labels(data, file),
     )
-
-
-def _port(x: Tensor) -> Port:
-    if x.quantized:
-        return Port(x.name, x.quantized.dtype, _declared_shape(x), x.quantized.scale, x.quantized.zero)
-    return Port(x.name, x.dtype.name if x.dtype else "", _declared_shape(x))
-
-
-def _declared_shape(x: Tensor) -> Shape:
-    return tuple(-1 if declared < 0 else size for declared, size in zip(x.shape_signature, x.shape, strict=True))
 
 
 def _dynamic_axis_names(input_name: str, shape: Shape) -> tuple[str | None, ...]:
