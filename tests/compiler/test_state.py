@@ -124,6 +124,8 @@ def test_it_trains_over_calls_and_exports_one_call(kind):
                 streaming = model.export_bytes(format=format, streaming=True)
                 got = with_state_passed(RUNNERS[format], streaming, *state_shapes)
                 np.testing.assert_allclose(got, tuned, atol=1e-5)
+        in_place = model.export_bytes(format="onnx" if kind == "ports" else "tflite")
+        np.testing.assert_allclose(run(in_place), tuned, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", SOURCES)
