@@ -101,6 +101,7 @@ class Option(Enum):
     OPTIMIZER = "optimizer="
     POS_WEIGHT = "BinaryCrossEntropy's pos_weight"
     PREDICT = "mt.Model"
+    QUANTIZE_AWARE = "quantize_aware"
     QUANTIZE_FROZEN = "quantize_frozen"
     QUANTIZE_FULL = "quantize='full'"
     QUANTIZE_WEIGHTS = "quantize=True"

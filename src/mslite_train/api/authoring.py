@@ -17,6 +17,7 @@ from mslite_train.compiler.optimizers import LearningRateOverride, Optimizer, pa
 from mslite_train.compiler.outputs import parse_output_names
 from mslite_train.compiler.stateful import parse_state
 from mslite_train.errors import InputError, InputTypeError, Option
+from mslite_train.export.training_samples import TrainingSamples
 from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.system.files import Bytes, PathLike
 
@@ -57,6 +58,8 @@ def make_trainable(
     keep_head: bool = False,
     lora: LoRA | None = None,
     quantize_frozen: bool = False,
+    quantize_aware: bool = False,
+    calibration: object = None,
     augment: bool = True,
     calls: int | None = None,
     state: Mapping[str, str] | None = None,
@@ -84,7 +87,11 @@ def make_trainable(
     Along a dynamic dimension other than the batch, the model takes any size up to the one in `input_shapes`.
 
     `lora` adds adapters. Then only they train, and a new head and what `trainable` names. With `quantize_frozen`,
-    the large weights that do not train are int8, in the file and in memory.
+    the large weights that do not train are int8, in the file and in memory. If `calibration` has samples, the logger
+    `mslite_train.export` reports how far that moves the outputs.
+
+    With `quantize_aware` the model rounds as its int8 export will, which then needs no calibration. An int8 source
+    keeps its own ranges. A float source gets them from `calibration`, a few hundred typical inputs.
 
     `augment=False` leaves out a Keras model's augmentation layers.
 
@@ -98,7 +105,18 @@ def make_trainable(
     if trainable is not None and not patterns and num_classes is None and lora is None:
         raise InputError("trainable is empty, so there is nothing to train. Leave it out to train every parameter.")
     flags = {"freeze_statistics": freeze_statistics, "keep_head": keep_head, "quantize_frozen": quantize_frozen}
-    _check_options(clip_norm, lora, **flags, augment=augment)
+    _check_options(clip_norm, lora, **flags, quantize_aware=quantize_aware, augment=augment)
+    for option, is_set in (
+        (Option.LORA, lora),
+        (Option.KEEP_HEAD, keep_head),
+        (Option.QUANTIZE_FROZEN, quantize_frozen),
+    ):
+        if quantize_aware and is_set:
+            raise InputError(f"{Option.QUANTIZE_AWARE} does not go with {option}. Use it in an earlier float32 run.")
+    if calibration is not None and not (quantize_aware or quantize_frozen):
+        raise InputError(
+            f"calibration is for {Option.QUANTIZE_AWARE} or {Option.QUANTIZE_FROZEN}. Pass one of them too."
+        )
     if keep_head and num_classes is None:
         raise InputError(f"{Option.KEEP_HEAD} needs {Option.NUM_CLASSES}, the number of old and new classes together.")
     job = pipeline.Job(
@@ -116,6 +134,8 @@ def make_trainable(
         trains_everything=trainable is None and lora is None,
         num_classes=num_classes,
         lora=lora,
+        quantize_aware=quantize_aware,
+        calibration=None if calibration is None else TrainingSamples(calibration),
         augment=augment,
         call_count=calls,
         state=parse_state(state),

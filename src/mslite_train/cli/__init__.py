@@ -56,6 +56,7 @@ OPTION_FLAGS = {
     Option.OPTIMIZER: "--optimizer",
     Option.POS_WEIGHT: "prepare's --pos-weight",
     Option.PREDICT: "the predict command",
+    Option.QUANTIZE_AWARE: "--quantize-aware",
     Option.QUANTIZE_FROZEN: "--quantize-frozen",
     Option.QUANTIZE_FULL: "--quantize full",
     Option.QUANTIZE_WEIGHTS: "--quantize",

@@ -82,7 +82,7 @@ def format_of(path: str) -> str:
 
 
 @contextlib.contextmanager
-def _print_export_log() -> Iterator[None]:
+def print_export_log() -> Iterator[None]:
     """Print to stdout what the library logs about an export."""
     logger = logging.getLogger("mslite_train.export")
     handler = logging.StreamHandler(sys.stdout)
@@ -105,7 +105,7 @@ def _export_model(options: argparse.Namespace, model: TrainModel | Model, path: 
     reader.classes.check_not_reordered()
     if options.class_names or options.mean or options.std:
         set_metadata(model, reader.metadata)
-    with _print_export_log():
+    with print_export_log():
         model.export(
             path,
             format=file_format,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mslite_train.arguments import format_items
-from mslite_train.compiler import ops, stateful
+from mslite_train.compiler import int8_training, ops, stateful
 from mslite_train.compiler.backends.ms import (
     lower,
     lower_with_sizes,
@@ -28,7 +28,7 @@ from mslite_train.compiler.frontends.ms.source import open_ms_graph
 from mslite_train.compiler.frontends.quantized_ranges import with_rounding, without_output_clamps
 from mslite_train.compiler.frontends.source import CompiledLoss, Source
 from mslite_train.compiler.frontends.stored_network import AxisNames, Network, can_be_stored, encode_network
-from mslite_train.compiler.ir import Graph, Role, Shape, Value
+from mslite_train.compiler.ir import Graph, Role, Shape, Value, require
 from mslite_train.compiler.ir.sizes import analysis
 from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_sizes
 from mslite_train.compiler.keras_defaults import (
@@ -62,13 +62,14 @@ from mslite_train.compiler.passes.parameters import (
     select_parameters,
 )
 from mslite_train.compiler.passes.pixel_range import with_pixel_scaling
+from mslite_train.compiler.passes.quantize_aware import without_rounded_probabilities
 from mslite_train.compiler.passes.state import with_outputs_changed
 from mslite_train.compiler.passes.updates import OptimizerGroups, build_updates
 from mslite_train.compiler.sizing import NetworkBuilder
 from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.formats import msfile
-from mslite_train.formats.msfile.manifest import Adapters, Manifest, Metadata
+from mslite_train.formats.msfile.manifest import BINARY_LOSSES, Adapters, Manifest, Metadata
 from mslite_train.formats.msfile.repairs import with_repairs
 from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.system.files import Bytes, PathLike
@@ -96,6 +97,8 @@ class Job:
     lora: LoRA | None
     freeze_statistics: bool
     quantize_frozen: bool
+    quantize_aware: bool
+    calibration: int8_training.Calibration | None
     augment: bool
     call_count: int | None  # The argument `calls`.
     state: Mapping[str, str]
@@ -130,6 +133,7 @@ def compile_for_training(source: PathLike | Bytes, job: Job, probe: ShapeProbe) 
         _replace_heads,
         _add_adapters,
         _choose_trainable_parameters,
+        _round_as_int8,
         _quantize_frozen_weights,
         _lower_to_file,
         _complete_manifest,
@@ -138,6 +142,8 @@ def compile_for_training(source: PathLike | Bytes, job: Job, probe: ShapeProbe) 
     shaped_inputs = job.input_shapes if isinstance(job.input_shapes, Mapping) else ()
     wanted_outputs = [*job.outputs, *job.state.values()] if job.outputs else ()
     job.source = open_source(source, wanted_outputs, [*shaped_inputs, *job.state], probe=probe, augment=job.augment)
+    if job.quantize_aware:
+        job.source = with_rounding(job.source)
     for run_pass in passes:
         run_pass(job)
     data = msfile.write(job.manifest.attached_to(job.file), job.source.release)
@@ -252,6 +258,31 @@ def _choose_trainable_parameters(job: Job) -> None:
     job.groups = group_by_optimizer(parameters, job.trainable, job.optimizers)
 
 
+def _round_as_int8(job: Job) -> None:
+    """With `quantize_aware`, make the network round as its int8 export will. That may replace its parameters."""
+    if not job.quantize_aware:
+        return
+    require(not job.calls.count and not job.source.state, f"{Option.QUANTIZE_AWARE} does not support its state")
+    for name in job.head_classes:
+        is_classifier = loss_kind_of(job.loss_specs, name) in ("cross_entropy", *BINARY_LOSSES)
+        require(is_classifier, f"{Option.QUANTIZE_AWARE} knows the range of a new head only for a classification loss")
+    network = job.network
+    largest = network.graph.dimensions.examples
+
+    def round_network(static: Collection[str]) -> int8_training.RoundedNetwork:
+        graph = with_static_sizes(network.graph, {name: largest[name] for name in static})
+        return int8_training.round_as_int8(graph, job.source, job.calibration, job.head_classes, job.head_weights)
+
+    rounded, why_static = as_dynamic_as_possible(round_network, list(largest), network.batch)
+    job.network = replace(network, graph=rounded.graph, why_static={**network.why_static, **why_static})
+    groups = [(optimizer, {x for x, old in rounded.origins.items() if old in group}) for optimizer, group in job.groups]
+    job.groups = [(optimizer, group) for optimizer, group in groups if group]
+    job.trainable = {x for _, group in job.groups for x in group}
+    require(job.trainable, f"{Option.QUANTIZE_AWARE} folds all of its trainable parameters into others")
+    if not rounded.has_source_weights:
+        job.source = int8_training.without_own_file(job.source)
+
+
 def _quantize_frozen_weights(job: Job) -> None:
     job.int8_weights = {}
     if job.quantize_frozen:
@@ -306,6 +337,8 @@ def _store_network_for_exports(job: Job) -> None:
     if can_be_stored(graph, job.file):
         network = replace(job.network, graph=without_dropout(graph))
         job.manifest = replace(job.manifest, network=encode_network(network, job.file, list(constants)))
+    else:
+        require(not job.quantize_aware, f"{Option.QUANTIZE_AWARE} could not export it. Start from the model's source")
     job.manifest = replace(job.manifest, source=_source_interface(job))
     if job.source.encode_keras_file:
         job.manifest = replace(job.manifest, origin=job.source.encode_keras_file(constants, job.keeps_keras_losses))
@@ -360,7 +393,8 @@ def training_graph(
 ) -> Graph:
     """Return one training step: the network, its loss, the gradients, and the updates of each group's parameters."""
     trainable = {x for _, parameters in groups for x in parameters}
-    graph = split_grouped_convolutions(with_dynamic_padding_apart(network), training=True)
+    graph = without_rounded_probabilities(network)
+    graph = split_grouped_convolutions(with_dynamic_padding_apart(graph), training=True)
     graph = in_training_mode(graph, trainable, freeze_statistics=freeze_statistics)
     graph = with_loss(graph, loss_specs, trainable)
     graph = without_transposes(graph)
@@ -387,6 +421,10 @@ def _collect_warnings(job: Job) -> list[str]:
             "The model looks untrained, and its converter has folded its batch norms away, so it will learn badly. "
             "Start from the .keras file, or export it from PyTorch with the batch norms kept."
         )
+    if job.int8_weights and job.calibration:
+        graph = without_dropout(stateful.network_for_samples(job.network, job.calls).graph)
+        rounded = int8_training.with_frozen_weights_rounded(graph, job.int8_weights)
+        warnings += job.calibration.compare(graph, rounded, job.manifest.classifiers)
     reasons = [reason for name, reason in job.why_static.items() if name != job.network.batch]
     if job.adapters and reasons:
         warnings.append(f"The model takes only the sizes in {Option.INPUT_SHAPES}: {reasons[0]}.")

@@ -11,12 +11,13 @@ from mslite_train.compiler.backends.integers import with_int32
 from mslite_train.compiler.backends.size_limits import guard_against_overflow
 from mslite_train.compiler.ir import Graph, Value, rebuild, rewrite
 from mslite_train.compiler.ir.sizes import is_dynamic
-from mslite_train.compiler.passes import folding, layout
+from mslite_train.compiler.passes import folding, layout, rounding
 from mslite_train.compiler.passes.adapters import with_adapters_merged
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
 from mslite_train.compiler.passes.composites import with_composites_expanded
 from mslite_train.compiler.passes.layer_fusion import with_fusable_nodes_adjacent, with_shifts_in_biases
 from mslite_train.compiler.passes.patterns import constant_data, is_computed_from_sizes
+from mslite_train.compiler.passes.rounding import is_int8_rounding
 from mslite_train.export.options import Options, Target, target_of
 
 _SMALLEST_DIVISOR = 1e-30  # The reciprocal of a smaller one may overflow.
@@ -27,6 +28,7 @@ def clean(graph: Graph, options: Options) -> Graph:
     format, quantize = options.format, options.quantize
     target = target_of(options)
     graph = with_adapters_merged(without_dropout(graph))
+    graph, target = _with_rounding_for(options, target, graph)
     graph = _in_operators_of(target, graph, quantize)
     guard_against_overflow(graph)
     if format != "ms":  # A .ms export can go on training, and its backend sees to the types.
@@ -47,6 +49,21 @@ def clean(graph: Graph, options: Options) -> Graph:
     if may_rearrange_weights:
         graph = layout.with_reshapes_merged(graph)
     return rewrite(folding.with_constants_folded(graph), _state_padding)
+
+
+def _with_rounding_for(options: Options, target: Target, graph: Graph) -> tuple[Graph, Target]:
+    """Settle what becomes of the graph's own rounding. The returned target keeps the nodes that are to become int8.
+
+    Int8 weights alone and int16 ask for finer activations, so those keep only the ranges. Sixteen bits are never worth
+    the operators that would round to them in float32.
+    """
+    graph = rounding.with_weight_rounding_folded(graph)
+    stays_int8 = options.quantize in (None, False, "full") and rounding.rounds_activations(graph, is_int8_rounding)
+    most_steps = rounding.INT8_STEPS if stays_int8 or not options.quantize else 0
+    graph = rounding.without_rounding(graph, lambda y: not y.depends_on_inputs or rounding.count_steps(y) <= most_steps)
+    if not stays_int8:
+        return graph, target
+    return graph, replace(target, keeps=lambda y, quantize: is_int8_rounding(y) or target.keeps(y, "full"))
 
 
 def _in_operators_of(target: Target, graph: Graph, quantize: object) -> Graph:

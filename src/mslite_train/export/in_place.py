@@ -30,7 +30,7 @@ from mslite_train.compiler.passes.adapters import with_adapters_merged
 from mslite_train.compiler.passes.cleanup import without_dropout
 from mslite_train.compiler.passes.output_kinds import analyze_output
 from mslite_train.compiler.passes.patterns import count_readers
-from mslite_train.compiler.passes.rounding import find_rounding
+from mslite_train.compiler.passes.rounding import find_rounding, rounds_activations
 from mslite_train.compiler.passes.state import state_inputs
 from mslite_train.compiler.sizing import NetworkBuilder
 from mslite_train.errors import ModelError, Option
@@ -56,6 +56,8 @@ def asks_for_another_file(network: Network, source: SourceInterface, options: Op
     ports = {port.name: port for port in source.inputs}
     is_stream_already = state and all(name in ports for name in state)
     if options.outputs is not None or options.keep_float or (options.streaming and not is_stream_already):
+        return True
+    if rounds_activations(network.graph) and not source.activation_types:  # The source's file would not round.
         return True
     if options.quantize and not (source.format == "tflite" and _has_activations_for(source, options.quantize)):
         return True

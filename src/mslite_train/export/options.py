@@ -49,9 +49,6 @@ class Options:
                 "quantize must be True for int8 weights, 'full' for int8 activations too, or 'int16' for int16 ones. "
                 f"Got {self.quantize!r}."
             )
-        if self.activation_bits and self.calibration is None:
-            option = Option.QUANTIZE_FULL if self.quantize == "full" else "Int16"
-            raise InputError(f"{option} needs {Option.CALIBRATION} with typical inputs, such as 200 training samples.")
         if self.quantize == "int16" and self.format == "ms":
             raise InputError(
                 f"MindSpore Lite has no int16 kernels. Pass {Option.QUANTIZE_FULL}, or choose another format."
@@ -92,7 +89,8 @@ class Options:
     @property
     def suit_native_export(self) -> bool:
         """Whether the library's own exporter can follow these options."""
-        return self.format == "ms" and self.batch_size is None and self.calibration is None and not self.streaming
+        needs_compiler = self.streaming or self.activation_bits or self.calibration is not None
+        return self.format == "ms" and self.batch_size is None and not needs_compiler
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,11 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.arguments import format_items
+from mslite_train.compiler.frontends.frozen_weights import is_fixed_basis
 from mslite_train.compiler.ir import Graph, QuantParams, Value
 from mslite_train.compiler.ir.sizes import example_of
 from mslite_train.compiler.passes.equalization import with_channels_equalized
+from mslite_train.compiler.passes.fixed_quantization import with_fixed_quantization
 from mslite_train.compiler.passes.folding import ConstantCache
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.compiler.passes.loops import loop_end
@@ -30,7 +32,8 @@ from mslite_train.compiler.passes.quantization import (
 )
 from mslite_train.compiler.passes.quantized_weights import with_int8_weights
 from mslite_train.compiler.passes.ranges import choose_ranges
-from mslite_train.errors import Option
+from mslite_train.compiler.passes.rounding import is_int8_rounding
+from mslite_train.errors import InputError, Option
 from mslite_train.export import widening
 from mslite_train.export.calibration import CalibrationSamples
 from mslite_train.export.options import Options
@@ -49,18 +52,44 @@ _PIN_TOLERANCE = 2  # By so many of its steps may an output exceed the source's 
 
 def quantize_graph(source: Graph, cleaned: Graph, options: Options) -> tuple[Graph, Report]:
     """Return `cleaned` quantized as the options say, and how that compares with `source`, the graph before cleaning."""
+    if any(map(is_int8_rounding, cleaned.values())):
+        return _quantize_as_trained(source, cleaned, options)
     if not options.quantize:
         return cleaned, Report()
     if options.calibration is None:
-        return with_int8_weights(cleaned), Report()
+        if options.activation_bits:
+            option = Option.QUANTIZE_FULL if options.quantize == "full" else "Int16"
+            raise InputError(f"{option} needs {Option.CALIBRATION} with typical inputs, such as 200 training samples.")
+        return with_int8_weights(cleaned, is_fixed_basis), Report()
     samples = CalibrationSamples(source, options.calibration)
     comparison = Comparison(source, samples, options.classifiers)
     if not options.activation_bits:
-        quantized = with_int8_weights(cleaned)
+        quantized = with_int8_weights(cleaned, is_fixed_basis)
         return quantized, comparison.drift_of(with_simulated_quantization(quantized)).to_report("Measure its accuracy.")
     glitch_warnings = samples.clip_glitches()
     quantized, report = _ActivationQuantizer(cleaned, samples, comparison, options).run()
     return quantized, replace(report, warnings=[*glitch_warnings, *report.warnings])
+
+
+def _quantize_as_trained(source: Graph, cleaned: Graph, options: Options) -> tuple[Graph, Report]:
+    """Quantize a graph that rounds to int8 already. Samples then only serve the report."""
+    if options.keep_float:
+        raise InputError(
+            f"The model has its own int8 ranges, and its layers count on them. Leave out {Option.KEEP_FLOAT}."
+        )
+    has_integer_ports = options.activation_bits or _replaces_quantized_source(options)
+    quantized = with_fixed_quantization(cleaned, float_ports=not has_integer_ports)
+    if options.calibration is None:
+        return quantized, Report()
+    comparison = Comparison(source, CalibrationSamples(source, options.calibration), options.classifiers)
+    return quantized, comparison.drift_of(with_simulated_quantization(quantized)).to_report("Measure its accuracy.")
+
+
+def quantize_for_training(source: Graph, cleaned: Graph, options: Options) -> Graph:
+    """Return the graph of `quantize_graph`, without measuring its error: training is about to change that."""
+    samples = CalibrationSamples(source, options.calibration)
+    samples.clip_glitches()
+    return _ActivationQuantizer(cleaned, samples, Comparison(source, samples, {}), options).without_widening()
 
 
 def _pinned_ports(options: Options) -> dict[str, QuantParams]:
@@ -115,6 +144,9 @@ class _ActivationQuantizer:
                     quantized, drift = widened, widened_drift
         ranking = [*culprits, *widening.rank_by_error(others, lambda y: self._own_noise(y, plan))]
         return quantized.graph, self._report(quantized, drift, ranking)
+
+    def without_widening(self) -> Graph:
+        return self._quantize(self._first_plan()).graph
 
     def _quantize(self, plan: Plan) -> Quantized:
         return with_integer_activations(self._graph, plan, self._cache)

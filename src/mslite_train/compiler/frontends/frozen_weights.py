@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from mslite_train.compiler.frontends.signal_bases import is_signal_basis
-from mslite_train.compiler.ir import Array
+from mslite_train.compiler.ir import Array, Value
 
 _LORA_NAME = re.compile(r"(^|[./_])lora_(embedding_)?[AB]($|[./_])")
 # The parts of names that peft gives to what it trains.
@@ -48,6 +48,12 @@ def frozen_by_default(
     renamed = original_names or {}
     base_model = _base_under_adapters({name: renamed.get(name, name) for name in parameters})
     return frozenset(bases | uniform_biases | base_model)
+
+
+def is_fixed_basis(weights: Value) -> bool:
+    """Whether that float constant is a basis of signal processing, in which rounding would leak between frequencies."""
+    with np.errstate(all="ignore"):
+        return is_signal_basis(np.asarray(weights.data), _FLOAT_TOLERANCE)
 
 
 def _base_under_adapters(original_names: Mapping[str, str]) -> set[str]:

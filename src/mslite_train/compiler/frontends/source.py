@@ -15,6 +15,7 @@ from typing import Any
 from mslite_train.compiler.ir import Graph, Shape
 from mslite_train.compiler.lora import TorchModules
 from mslite_train.compiler.optimizers import KerasOptimizer
+from mslite_train.compiler.passes.rounding import WeightScales
 from mslite_train.errors import Error, ModelError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.constraints import Constraint
@@ -64,6 +65,7 @@ class Source:
     warning: str = ""  # A warning that is also for somebody who only predicts with the model.
     has_folded_norms: bool = False  # A converter has folded batch norms into the layers before them.
     has_per_tensor_scales: bool = False  # Each quantized dense layer has one scale for all its units.
+    weight_scales: Callable[[], Mapping[str, WeightScales]] = dict  # Returns how the file stores its integer weights.
     release: Callable[[], None] = lambda: None  # Lets go of the pages of its mapped files that have been read so far.
     # These two return what a Keras file was compiled with. They raise a ModelError clause if that is not supported.
     losses: Callable[[], Mapping[str, CompiledLoss]] = dict

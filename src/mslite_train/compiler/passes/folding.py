@@ -21,7 +21,7 @@ from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, count_reader
 ConstantCache: TypeAlias = dict[Hashable, Value]
 
 _REARRANGING_OPS = (ops.reshape, ops.transpose, ops.broadcast, ops.crop, ops.concat)
-_FOLDED_SUFFIX = "_folded"
+FOLDED_SUFFIX = "_folded"
 _SMALL_LITERAL_SIZE = 99  # Below this, a literal in a cache key is compared by its contents.
 
 
@@ -93,7 +93,7 @@ def with_constants_folded(graph: Graph) -> Graph:
 
 
 def _folded_name(x: Value) -> str:
-    return x.name.removesuffix(_FOLDED_SUFFIX) + _FOLDED_SUFFIX
+    return x.name.removesuffix(FOLDED_SUFFIX) + FOLDED_SUFFIX
 
 
 def _as_constant(y: Value) -> Value:

@@ -98,6 +98,20 @@ def keeps_params(core: Value) -> bool:
     return core.op in SAME_PARAMS_OPS or pads_with_zeros or ops.is_averaging_resize(core)
 
 
+def has_integer_kernel(y: Value, core: Value, bits: int) -> bool:
+    """Whether there is a kernel with those bits for the layer `y`, whose `core` has no weights."""
+    data_inputs = core.inputs[:1] if core.op is ops.take else core.inputs
+    if max(x.rank for x in (y, *data_inputs)) > _MAX_KERNEL_RANK:
+        return False
+    if keeps_params(core):
+        return bits == 8 or core.op not in _WITHOUT_INT16_KERNEL
+    if core.op in FIXED_PARAMS:
+        last_axis = (y.rank - 1,)
+        return bool(core.attrs.get("axes", last_axis) == last_axis)
+    has_no_mask = all(abs(x.data).max() < MASK_MAGNITUDE for x in data_inputs if x.data is not None and x.size)
+    return core.op in REQUANTIZING_OPS and has_no_mask
+
+
 def makes_clamp_redundant(params: QuantParams, clamp: Value) -> bool:
     """Whether the range of `params` lies within the bounds of `clamp`, or exceeds them by at most one scale."""
     least, greatest = params.centred_limits
@@ -228,17 +242,7 @@ class _Quantizer:
         """Whether a node without weights works on integers. After a node that has no such kernel, it does not."""
         data_inputs = core.inputs[:1] if core.op is ops.take else core.inputs
         computed = [x for x in data_inputs if x.data is None]
-        if not computed or not all(map(self._may_be_rounded, computed)):
-            return False
-        if max(x.rank for x in (y, *data_inputs)) > _MAX_KERNEL_RANK:
-            return False
-        if keeps_params(core):
-            return bits == 8 or core.op not in _WITHOUT_INT16_KERNEL
-        if core.op in FIXED_PARAMS:
-            last_axis = (y.rank - 1,)
-            return bool(core.attrs.get("axes", last_axis) == last_axis)
-        has_no_mask = all(abs(x.data).max() < MASK_MAGNITUDE for x in data_inputs if x.data is not None and x.size)
-        return core.op in REQUANTIZING_OPS and has_no_mask
+        return bool(computed) and all(map(self._may_be_rounded, computed)) and has_integer_kernel(y, core, bits)
 
     def _may_be_rounded(self, x: Value) -> bool:
         return bool(self._new_values[x].quant_params) or x in self._plan.wider_layers or x in self._plan.float_ports

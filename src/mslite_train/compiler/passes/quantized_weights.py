@@ -5,6 +5,7 @@ A quantized constant stays a float array in the graph. It holds its rounded numb
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -19,10 +20,16 @@ MASK_MAGNITUDE = 1e4  # A constant this large is a mask, beside which all other 
 _MAX_QUANTIZED_BIAS = {8: 2**23, 16: 2**30}
 
 
-def with_int8_weights(graph: Graph) -> Graph:
-    """Quantize the weights of layers and embeddings, and leave the activations as floats."""
+def with_int8_weights(graph: Graph, stays_exact: Callable[[Value], bool]) -> Graph:
+    """Quantize the weights of layers and embeddings, but for those that `stays_exact`. Activations stay floats."""
     cache: ConstantCache = {}
-    return rewrite(graph, lambda y, inputs: rebuild(y, quantize_weight_inputs(y, inputs, cache)))
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if is_weighted_layer(y) and stays_exact(inputs[1]):
+            return None
+        return rebuild(y, quantize_weight_inputs(y, inputs, cache))
+
+    return rewrite(graph, rule)
 
 
 def quantize_weight_inputs(y: Value, inputs: tuple[Value, ...], cache: ConstantCache) -> tuple[Value, ...]:
@@ -33,14 +40,14 @@ def quantize_weight_inputs(y: Value, inputs: tuple[Value, ...], cache: ConstantC
     if y.op is ops.recurrent:
         matrices = (x if x.data is None else quantize_per_channel(x, 0, cache) for x in inputs[1:3])
         return inputs[0], *matrices, *inputs[3:]
-    if _is_embedding(y) and y.dtype.kind == "f":
+    if is_embedding(y) and y.dtype.kind == "f":
         table, indices = inputs
         if np.abs(np.asarray(table.data)).max() < MASK_MAGNITUDE:
             return quantize_per_channel(table, 0, cache), indices
     return inputs
 
 
-def _is_embedding(y: Value) -> bool:
+def is_embedding(y: Value) -> bool:
     return y.op is ops.take and y.inputs[0].data is not None and y.inputs[0].rank == 2 and y.attrs["axes"] == (0,)
 
 
@@ -61,14 +68,17 @@ def quantize_constant(x: Value, params: QuantParams) -> Value:
 
 
 def quantize_per_channel(weights: Value, axis: int, cache: ConstantCache, min_scales: tuple[float, ...] = ()) -> Value:
-    """Quantize symmetrically, with a scale for each channel along `axis` that is no less than its `min_scales`."""
+    """Quantize symmetrically, with a scale for each channel along `axis` that is no less than its `min_scales`.
+
+    Weights that are quantized already keep their scales, unless those are less.
+    """
 
     def quantize() -> Value:
         channels = np.moveaxis(np.asarray(weights.data), axis, 0).reshape(weights.shape[axis], -1)
         scales = np.maximum(np.maximum(channels.max(1), -channels.min(1)) / 127, 1e-9)
         return quantize_constant(weights, QuantParams(tuple(scales.astype(np.float32).tolist()), axis=axis))
 
-    quantized = cached_constant(cache, ("int8", weights, axis), quantize)
+    quantized = weights if weights.quant_params else cached_constant(cache, ("int8", weights, axis), quantize)
     assert quantized.quant_params
     scales = quantized.quant_params.scales
     if not min_scales or (np.array(min_scales) <= scales).all():

@@ -20,6 +20,7 @@ from mslite_train.compiler.frontends.tflite.parameters import (
 )
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
 from mslite_train.compiler.frontends.tflite.variables import find_state_variables
+from mslite_train.compiler.frontends.tflite.weight_scales import read_weight_scales
 from mslite_train.compiler.ir import FLOAT, Graph, Role, Shape, Value, require
 from mslite_train.compiler.ir.sizes import examples_of, is_dynamic
 from mslite_train.compiler.passes import batch
@@ -57,6 +58,7 @@ def open_tflite(data: bytes, wanted_outputs: Sequence[str] = ()) -> Source:
         folds_scaling=True,
         warning=DEQUANTIZED_NOTICE if file.is_quantized else "",
         has_folded_norms=any(BATCH_NORM_NAME.search(y.name) for op in main.operators for y in op.outputs),
+        weight_scales=functools.partial(read_weight_scales, constants),
         has_per_tensor_scales=_has_per_tensor_dense_scales(main),
         interface=functools.partial(read_interface, data, file, constants),
         class_names=read_labels(data, file),

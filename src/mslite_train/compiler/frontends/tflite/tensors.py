@@ -27,6 +27,7 @@ class QuantizedData:
     values: Array
     scales: Array
     zero_points: Array
+    bits: int  # Those of a packed type are fewer than its array has.
 
     def dequantize(self) -> Array:
         return np.asarray((self.values - self.zero_points) * self.scales, FLOAT).reshape(self.values.shape)
@@ -113,7 +114,8 @@ def read_tensor(table: Table, stored: Array | None, all_stored: Sequence[Array |
     first_params = InputQuantization(dtype.name, float(scales.flat[0]), int(zero_points.flat[0]))
     tensor = replace(tensor, dtype=FLOAT, quantized=first_params)
     if stored is not None:
-        return tensor.with_integers(QuantizedData(stored, scales, zero_points))
+        _, bits = PACKED_TYPES.get(table["type"], (dtype, 8 * dtype.itemsize))
+        return tensor.with_integers(QuantizedData(stored, scales, zero_points, bits))
     is_plain = scales.size == 1 and table["type"] not in PACKED_TYPES
     require(is_plain, f"its activation {name!r} has several scales or fewer than 8 bits, which only weights may have")
     return tensor
