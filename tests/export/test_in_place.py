@@ -289,6 +289,16 @@ def test_a_new_head_updates_the_labels(quantize):
     assert b"cat" not in appended_files(fresh.export_bytes(format="tflite"))["en.txt"]
 
 
+@pytest.mark.parametrize("text", [b"a\nb\nc", b"\xef\xbb\xbfa\r\nb\r\nc\r\n\r\n", b"a\na\n\xe9\n"])
+def test_a_label_file_that_no_metadata_lists(text):
+    file = io.BytesIO(keyword_net("FLOAT32"))
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr("words.txt", text)
+    assert appended_files(mt.Model(file.getvalue()).export_bytes(format="tflite")) == {"words.txt": text}
+    model = mt.TrainModel(mt.make_trainable(file.getvalue(), num_classes=4, keep_head=True))
+    assert appended_files(model.export_bytes(format="tflite"))["words.txt"].splitlines()[::3] == [b"a", b"(class 3)"]
+
+
 def test_adapters_are_merged_into_the_source():
     source = keyword_net("FLOAT32")
     model = tuned(source, lora=mt.LoRA(rank=2, targets="weights"), trainable=None)
@@ -364,6 +374,24 @@ def test_an_onnx_file_keeps_its_outputs_and_metadata(options, error, caplog):
     np.testing.assert_allclose(scores, model.predict(X[:1, ..., 0]), atol=error)
     in_place_boxes, _ = in_onnx_runtime(model.export_bytes(format="onnx"), X[:1, ..., 0])
     np.testing.assert_allclose(boxes, in_place_boxes, atol=error)
+
+
+def test_a_compiled_onnx_file_has_its_sources_precision_at_its_ends():
+    net = parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        net (float16[N, 4] x) => (float16[N, 3] y) { y = MatMul (x, weight) }""")
+    net.graph.initializer.append(numpy_helper.from_array(np.float16(normal(4, 3)), "weight"))
+    x = np.float16(normal(2, 4))
+    (found,) = in_onnx_runtime(mt.TrainModel(mt.make_trainable(net.SerializeToString())).export_bytes(format="onnx"), x)
+    assert found.dtype == np.float16
+    np.testing.assert_allclose(found, x @ np.float16(normal(4, 3)), atol=1e-2)
+
+
+def test_a_compiled_onnx_file_keeps_an_input_that_nothing_reads():
+    net = onnx_app_model()
+    net.graph.input.append(onnx.helper.make_tensor_value_info("unused", onnx.TensorProto.INT64, [1]))
+    del net.graph.output[0]
+    model = mt.TrainModel(mt.make_trainable(net.SerializeToString(), num_classes=2, input_shapes={"x": (1, 4, 4)}))
+    assert onnx.load_from_string(model.export_bytes(format="onnx")).graph.input == net.graph.input
 
 
 def test_a_new_head_updates_the_classes_in_onnx_metadata():

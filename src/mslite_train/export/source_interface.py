@@ -62,13 +62,16 @@ class CompiledExport:
         if has_same_ports and not options.batch_size and (is_static or source.format == "onnx"):
             options = replace(options, batch_size=source_batch_size)
         missing = [port.name for port in source.outputs if port.name not in network.graph.outputs]
+        if options.calibration is None:  # That has no samples for an input that nothing reads.
+            used = {x.name for x in network.graph.inputs}
+            missing += [port.name for port in source.inputs if port.name not in used]
         if missing and options.outputs is None:
             try:
                 tuned = open_source(self._tuned_source(), probe=probe_output_shapes, augment=False)
                 network = _with_all_outputs(network, source, tuned, options.batch_size)
             except ModelError as error:
                 self._warning_texts.append(
-                    f"The export lacks the source's outputs {format_items(missing, 3)}, which did not train: {error}."
+                    f"The export lacks the source's {format_items(missing, 3)}, which did not train: {error}."
                 )
         return network, options
 

@@ -5,6 +5,7 @@ The metadata entry TFLITE_METADATA, a flatbuffer of its own, says which file bel
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 from collections import Counter
 from collections.abc import Sequence
@@ -29,15 +30,18 @@ _AXIS_LABELS, _SCORE_CALIBRATION = 2, 4  # Values of a file's `type`.
 def label_files(file: EditableFile, position: int, classes: int) -> list[str]:
     """Return the names of the files that label the output at `position`, which has that many classes.
 
-    There may be one for each language. Where the metadata lists no files, they are the text files with as many lines.
+    There may be one for each language. Where the metadata lists no files, their names and their lengths tell.
     """
     listed = _listed_files(file)
     if any(listed):
         entries = listed[position] if position < len(listed) else ()
         return [entry["name"] for entry in entries if entry["type"] == _AXIS_LABELS and entry["name"] in file.appended]
     has_one_output = len(file.main["outputs"]) == 1
-    candidates = [name for name in file.appended if "label" in name or (has_one_output and name.endswith(".txt"))]
-    return [name for name in candidates if len(lines_of(file.appended[name])) == classes]
+    named = [name for name in file.appended if "label" in name.lower()]
+    if named and has_one_output:
+        return named
+    candidates = named or [name for name in file.appended if has_one_output and name.endswith(".txt")]
+    return [name for name in candidates if len(_lines(file.appended[name])) == classes]
 
 
 def has_score_calibration(file: EditableFile, position: int) -> bool:
@@ -54,13 +58,13 @@ def _listed_files(file: EditableFile) -> list[Sequence[Table]]:
     return []
 
 
-def lines_of(content: bytes) -> list[str]:
-    return [line.decode(errors="replace") for line in content.splitlines()]
+def _lines(content: bytes) -> list[bytes]:
+    return content.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n").splitlines()
 
 
 def class_names_in(content: bytes) -> tuple[str, ...]:
     """Return a distinct name for each line. A label that repeats, as some of ImageNet's do, gets its class's number."""
-    lines = lines_of(content)
+    lines = [line.decode(errors="replace") for line in _lines(content)]
     counts = Counter(lines)
     return tuple(line if line and counts[line] == 1 else f"{line} ({n})".lstrip() for n, line in enumerate(lines))
 
@@ -73,6 +77,6 @@ def rename_classes(file: EditableFile, names: Sequence[str], class_names: Sequen
     if broken := [name for name in class_names if "\n" in name or "\r" in name]:
         raise ModelError(f"its class name {broken[0]!r} has a line break, and {names[0]} has one line for each class")
     for name in names:
-        old_lines = dict(zip(old_names, file.appended[name].splitlines(), strict=False))
+        old_lines = dict(zip(old_names, _lines(file.appended[name]), strict=False))
         lines = [old_lines.get(class_name, class_name.encode(errors="replace")) for class_name in class_names]
         file.appended[name] = b"".join(line + b"\n" for line in lines)

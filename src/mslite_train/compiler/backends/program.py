@@ -6,7 +6,7 @@ In between, `runtime_sizes.py` adds the nodes that compute dynamic sizes, and ta
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -94,6 +94,21 @@ def merge_equal_constants(program: Program) -> Program:
 
     nodes = [replace(node, inputs=[first_equal(x) for x in node.inputs]) for node in program.nodes]
     return replace(program, nodes=nodes)
+
+
+def with_ports_cast(
+    program: Program, dtype: DType, new_dtypes: Mapping[str, str], cast: Callable[[Tensor, Tensor], Node]
+) -> Program:
+    """Give the named inputs and outputs that have `dtype` new types. `cast(x, y)` returns a node that converts one."""
+    retyped = {
+        x: replace(x, dtype=np.dtype(new_dtypes[x.name]))
+        for x in (*program.inputs, *program.outputs)
+        if x.dtype == dtype and x.name in new_dtypes
+    }
+    before = [cast(retyped[x], x) for x in program.inputs if x in retyped]
+    after = [cast(y, retyped[y]) for y in program.outputs if y in retyped]
+    inputs, outputs = ([retyped.get(x, x) for x in side] for side in (program.inputs, program.outputs))
+    return replace(program, inputs=inputs, outputs=outputs, nodes=[*before, *program.nodes, *after])
 
 
 def unique_names(requests: Iterable[tuple[Any, str]]) -> dict[Any, str]:

@@ -9,16 +9,26 @@ import numpy as np
 from mslite_train.compiler.backends.onnx import records, recurrent
 from mslite_train.compiler.backends.onnx.protobuf import Message
 from mslite_train.compiler.backends.onnx.template import properties_of
-from mslite_train.compiler.backends.program import ABSENT, Node, Program, Tensor, merge_equal_constants, unique_names
-from mslite_train.compiler.ir import Role, require
+from mslite_train.compiler.backends.program import (
+    ABSENT,
+    Node,
+    Program,
+    Tensor,
+    merge_equal_constants,
+    unique_names,
+    with_ports_cast,
+)
+from mslite_train.compiler.ir import FLOAT, Role, require
 from mslite_train.compiler.ops import FIRST_OPSET_WITH_ATTENTION
 from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.limits import MAX_FILE_BYTES
 
 _OPSET = 18
 _IR_VERSION = 8
 _NEWER_OPERATORS = ("RMSNormalization", "Attention")  # `composites.py` says when a file has them.
 _NEWER_IR_VERSION = 11
+_OTHER_FLOATS = ("float16", "float64")
 _BYTES_PER_TENSOR = 256  # An estimate of what a tensor's name, shape and node take.
 
 
@@ -74,8 +84,18 @@ class _Encoder:
         return records.node(node.op, input_names, output_names, name, attrs)
 
 
+def _with_float_types_of(source: SourceInterface, program: Program) -> Program:
+    """Give each input and output of floats its precision in the source. The nodes compute in float32."""
+    dtypes = {port.name: port.dtype for port in (*source.inputs, *source.outputs) if port.dtype in _OTHER_FLOATS}
+    return with_ports_cast(
+        program, FLOAT, dtypes, lambda x, y: Node("Cast", [x], [y], {"to": records.data_type(y.dtype)})
+    )
+
+
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
+    if trained.source:
+        program = _with_float_types_of(trained.source, program)
     program = recurrent.with_scans(merge_equal_constants(program))
     encoder = _Encoder(program)
     size = sum(x.data.nbytes for x in encoder.tensors if x.data is not None) + _BYTES_PER_TENSOR * len(encoder.tensors)

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 
-from mslite_train.compiler.backends.program import Node, Program, Tensor, merge_equal_constants, unique_names
+from mslite_train.compiler.backends.program import (
+    Node,
+    Program,
+    Tensor,
+    merge_equal_constants,
+    unique_names,
+    with_ports_cast,
+)
 from mslite_train.compiler.backends.tflite.recurrent import subgraphs_of
 from mslite_train.compiler.backends.tflite.sharing import with_safe_memory_sharing
 from mslite_train.compiler.ir import INT, require
@@ -67,16 +74,8 @@ def _feature_version(node: Node) -> int:
 def _with_integer_types_of(source: SourceInterface, program: Program) -> Program:
     """Give each input and output of plain integers its type in the source. The nodes compute in int32."""
     ports = (*source.inputs, *source.outputs)
-    dtypes = {port.name: np.dtype(port.dtype) for port in ports if port.dtype in _INTEGER_TYPES and not port.scale}
-    retyped = {
-        x: replace(x, dtype=dtypes[x.name])
-        for x in (*program.inputs, *program.outputs)
-        if x.dtype == INT and x.name in dtypes
-    }
-    before = [Node("CAST", [retyped[x]], [x]) for x in program.inputs if x in retyped]
-    after = [Node("CAST", [y], [retyped[y]]) for y in program.outputs if y in retyped]
-    inputs, outputs = ([retyped.get(x, x) for x in side] for side in (program.inputs, program.outputs))
-    return replace(program, inputs=inputs, outputs=outputs, nodes=[*before, *program.nodes, *after])
+    dtypes = {port.name: port.dtype for port in ports if port.dtype in _INTEGER_TYPES and not port.scale}
+    return with_ports_cast(program, INT, dtypes, lambda x, y: Node("CAST", [x], [y]))
 
 
 def _tensor(x: Tensor, name: str, buffer: int) -> Table:
