@@ -51,6 +51,16 @@ def check_names(name: str, value: object) -> list[str]:
     return [str(item) for item in items]
 
 
+def check_numbers(name: str, value: object) -> tuple[float, ...]:
+    """Return a finite number, or a list of them, as a tuple. None gives an empty one."""
+    if value is None:
+        return ()
+    array = as_array(value, name)
+    if array.ndim > 1 or not array.size or not np.isfinite(array).all():
+        raise InputError(f"{name} must be a finite number, or a list of them. Got {value!r}.")
+    return tuple(array.astype(float).ravel().tolist())
+
+
 def format_items(items: Iterable[object], limit: int = 8) -> str:
     """Return the first `limit` items as text for a message, such as "'a', 'b' and 3 more"."""
     texts = [repr(item) for item in items]

@@ -13,8 +13,10 @@ from mslite_train import capi
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic"]
 
 
-def as_stored(array):
+def as_stored(array, takes_bytes=False):
     array = np.asarray(array)
+    if takes_bytes and array.dtype == np.uint8:
+        return np.ascontiguousarray(array)
     return np.asarray(array, {"f": np.float32, "b": bool}.get(array.dtype.kind, np.int32), order="C")
 
 
@@ -23,7 +25,8 @@ def in_mindspore(data, *arrays):
     with capi.Model(data, context=capi.Context(threads=1)) as model:
         if [x.shape for x in model.inputs] != [a.shape for a in arrays]:
             model.resize([a.shape for a in arrays])
-        return [y.read() for y in model.predict([capi.Tensor("", as_stored(a)) for a in arrays])]
+        stored = [as_stored(a, x.dtype == np.uint8) for a, x in zip(arrays, model.inputs, strict=True)]
+        return [y.read() for y in model.predict([capi.Tensor("", a) for a in stored])]
 
 
 def in_onnx_runtime(data, *arrays):
@@ -41,14 +44,15 @@ def on_grid(array, details):
     """As the input with those details takes it."""
     if np.asarray(array).dtype == details["dtype"] != np.int8:
         return np.asarray(array, order="C")
-    if details["dtype"] != np.int8:
+    if details["dtype"] not in (np.int8, np.uint8) or not details["quantization_parameters"]["scales"].size:
         return as_stored(array)
     scale, zero = (details["quantization_parameters"][key][0] for key in ("scales", "zero_points"))
-    return np.asarray((np.rint(array / scale) + zero).clip(-128, 127), np.int8)
+    limits = np.iinfo(details["dtype"])
+    return np.asarray((np.rint(array / scale) + zero).clip(limits.min, limits.max), details["dtype"])
 
 
 def off_grid(array, details):
-    if array.dtype != np.int8:
+    if array.dtype not in (np.int8, np.uint8) or not details["quantization_parameters"]["scales"].size:
         return array
     scale, zero = (details["quantization_parameters"][key][0] for key in ("scales", "zero_points"))
     return (array.astype(np.float32) - zero) * scale
@@ -104,7 +108,8 @@ class Compiled:
             np.zeros([*map(int, filter(None, shape.split(",")))], "float32" if kind == "float" else kind[:-2])
             for kind, shape in zip(kinds, shapes, strict=True)
         ]
-        given = [np.ascontiguousarray(a) if a.dtype == np.int8 else as_stored(a) for a in arrays]
+        takes_bytes = "pixels as they are" in self.text
+        given = [np.ascontiguousarray(a) if a.dtype == np.int8 else as_stored(a, takes_bytes) for a in arrays]
         self.status = getattr(self.library, function)(*(ctypes.c_void_p(a.ctypes.data) for a in (*given, *outputs)))
         return outputs
 

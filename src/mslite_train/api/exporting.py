@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Literal
 
-from mslite_train.arguments import check_names
+from mslite_train.arguments import check_names, check_numbers
 from mslite_train.runtime.open_model import OpenModel
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import PathLike
@@ -33,6 +33,10 @@ class ExportingModel(OpenModel):
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
         streaming: bool = False,
+        io: Literal["float32", "int8", "uint8"] | None = None,
+        channels_last: bool = False,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
         in_place: bool = True,
     ) -> Report:
         """Write the inference model as .ms, .onnx, .tflite, .keras, .h5 or .c with its header, as the suffix says.
@@ -45,6 +49,11 @@ class ExportingModel(OpenModel):
         `batch_size` fixes the batch size, and in a .ms file sets the default one.
         `outputs` names tensors of the forward pass to give in place of the predictions. `optimize=False` gives the
         runtime's own .ms export, without this package's simplifications.
+
+        `io` is the type of the inputs and outputs. By default a file that goes back to its source's format has the
+        source's types. With "uint8", an image input takes raw pixels, and the export computes what the model takes:
+        `(pixel / 255 - mean) / std`. Those two have one number, or one for each channel, and default to what the model
+        has stored. `channels_last` makes images (height, width, channels).
 
         With `streaming`, the export of a causal net takes the next frames of a sequence and its state, and gives their
         outputs and the next state.
@@ -62,6 +71,7 @@ class ExportingModel(OpenModel):
                     model, path, format,
                     quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
                     keep_float=kept_names, optimize=optimize, streaming=streaming, in_place=in_place,
+                    io=io, channels_last=channels_last, mean=check_numbers("mean", mean), std=check_numbers("std", std),
                 )  # fmt: skip
 
     def export_bytes(
@@ -75,6 +85,10 @@ class ExportingModel(OpenModel):
         outputs: str | Iterable[str] | None = None,
         optimize: bool = True,
         streaming: bool = False,
+        io: Literal["float32", "int8", "uint8"] | None = None,
+        channels_last: bool = False,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
         in_place: bool = True,
     ) -> bytes:
         """Return the bytes that `export` would write. `format` is the suffix, such as "onnx".
@@ -90,6 +104,7 @@ class ExportingModel(OpenModel):
                 format, "net",
                 quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
                 keep_float=kept_names, optimize=optimize, streaming=streaming, in_place=in_place,
+                io=io, channels_last=channels_last, mean=check_numbers("mean", mean), std=check_numbers("std", std),
             )  # fmt: skip
             with self._exportable() as model:
                 contents, _ = export_contents(model, options)

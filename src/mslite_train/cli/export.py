@@ -24,6 +24,8 @@ _MODEL_OPTIONS = (
     "batch_size",
     "outputs",
     "no_optimize",
+    "io",
+    "channels_last",
     "streaming",
     "no_in_place",
 )
@@ -46,6 +48,11 @@ def register(commands: common.Commands) -> None:
         "--keep-float", nargs="*", metavar="LAYER",
         help="the layers that stay float32, by names or patterns (default: those that integers cannot hold)",
     )  # fmt: skip
+    add(
+        "--io", choices=("float32", "int8", "uint8"),
+        help="the type of the inputs and outputs. With uint8 an image is raw pixels (default: as the source has them)",
+    )  # fmt: skip
+    add("--channels-last", action="store_true", help="make images (height, width, channels), as a camera gives them")
     add("--batch-size", type=int, metavar="N", help="the batch size of the export, such as 1 for a microcontroller")
     add("--outputs", nargs="+", metavar="TENSOR", help="cut the model off at these tensors, which become its outputs")
     add("--no-optimize", action="store_true", help="write the .ms file as the runtime itself exports it")
@@ -101,9 +108,9 @@ def _export_model(options: argparse.Namespace, model: TrainModel | Model, path: 
     calibration = None
     if options.data:
         calibration = tuple(reader.read(options.data, splits.FOR_TRAINING).arrays)
-    reader.check_options_were_used()
+    reader.check_options_were_used(exports_scaling=True)
     reader.classes.check_not_reordered()
-    if options.class_names or options.mean or options.std:
+    if options.class_names:
         set_metadata(model, reader.metadata)
     with print_export_log():
         model.export(
@@ -116,6 +123,10 @@ def _export_model(options: argparse.Namespace, model: TrainModel | Model, path: 
             outputs=options.outputs,
             optimize=not options.no_optimize,
             streaming=options.streaming,
+            io=options.io,
+            channels_last=options.channels_last,
+            mean=options.mean,
+            std=options.std,
             in_place=not options.no_in_place,
         )
 

@@ -132,11 +132,14 @@ class SampleReader:
             return self._read_table(paths[0], is_validation=is_validation)
         return self._read_arrays(paths, wanted_splits, is_validation=is_validation)
 
-    def check_options_were_used(self) -> None:
-        """After all data has been read, refuse an option that is for a kind of data that did not come."""
+    def check_options_were_used(self, *, exports_scaling: bool = False) -> None:
+        """After all data has been read, refuse an option that is for a kind of data that did not come.
+
+        With `exports_scaling`, --mean and --std have a use without images.
+        """
         if not self._has_read_table:
             self._check_unset(data_options.TABLE_OPTIONS, "a table")
-        if not self._has_read_images:
+        if not self._has_read_images and not exports_scaling:
             self._check_unset(data_options.IMAGE_OPTIONS, "images")
 
     def _check_unset(self, option_names: Sequence[str], data_kind: str) -> None:

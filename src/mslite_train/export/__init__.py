@@ -20,10 +20,12 @@ from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Role
 from mslite_train.errors import DivergenceError, InputError, ModelError, UnsupportedError
 from mslite_train.export.destinations import check_destination, export_format, paths_of
+from mslite_train.export.images import Export
 from mslite_train.export.in_place import asks_for_another_file, write_in_place
 from mslite_train.export.keras import export_keras_file
 from mslite_train.export.models import Exportable
 from mslite_train.export.options import KERAS_FORMATS, Options, target_of
+from mslite_train.export.ports import changes_source_ports, check_port_types, with_ports
 from mslite_train.export.programs import build_program
 from mslite_train.export.report import Report
 from mslite_train.export.source_interface import CompiledExport
@@ -55,7 +57,9 @@ def export_contents(model: Exportable, options: Options) -> tuple[list[bytes], R
             return [export_keras_file(model, options)], Report()
     if not options.optimize:
         return [model.native_export(options)], Report()
-    manifest = model.manifest
+    metadata = model.manifest.metadata
+    metadata = replace(metadata, mean=options.mean or metadata.mean, std=options.std or metadata.std)
+    manifest = replace(model.manifest, metadata=metadata)
     options = replace(options, plain_scales=options.format == "tflite" and manifest.plain_scales)
     options = replace(options, classifiers=manifest.classifiers)
     if options.in_place and manifest.source and manifest.source.format == options.format:
@@ -65,7 +69,7 @@ def export_contents(model: Exportable, options: Options) -> tuple[list[bytes], R
         if options.source:
             contents, report = _replace_source(network, manifest, options.source, options)
         else:
-            contents, report, _ = _compile(network, manifest, options)
+            contents, report, _ = _compile(*with_ports(Export(network, manifest, options)))
     for text in report.warnings:
         warnings.warn(text, stacklevel=4)
     return contents, report
@@ -75,6 +79,7 @@ def _compile(network: Network, manifest: Manifest, options: Options) -> tuple[li
     target = target_of(options)
     program, report = build_program(network, target, options)
     _check_no_weight_is_nan(program)
+    check_port_types(program, options)
     contents = target.write(program, replace(manifest.for_inference(), source=options.source), options.name)
     return contents, report, program
 
@@ -84,7 +89,7 @@ def _replace_source(
 ) -> tuple[list[bytes], Report]:
     """Write the weights into the source's own file, or else compile one with its interface."""
     obstacle = ""
-    if not asks_for_another_file(network, source, options):
+    if not (asks_for_another_file(network, source, options) or changes_source_ports(network.graph, source, options)):
         try:
             data, report = write_in_place(network, source, options, manifest.metadata)
             return [data], report
@@ -92,6 +97,7 @@ def _replace_source(
             obstacle = str(error)
     compiled = CompiledExport(network, source, options, obstacle)
     network, options = compiled.prepare()
+    network, manifest, options = with_ports(Export(network, manifest, options))
     try:
         (data,), report, program = _compile(network, manifest, options)
     except ModelError as error:

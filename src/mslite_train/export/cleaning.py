@@ -15,6 +15,7 @@ from mslite_train.compiler.passes import folding, layout, rounding
 from mslite_train.compiler.passes.adapters import with_adapters_merged
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
 from mslite_train.compiler.passes.composites import with_composites_expanded
+from mslite_train.compiler.passes.image_inputs import with_scaling_in_filters
 from mslite_train.compiler.passes.layer_fusion import with_fusable_nodes_adjacent, with_shifts_in_biases
 from mslite_train.compiler.passes.patterns import constant_data, is_computed_from_sizes
 from mslite_train.compiler.passes.rounding import is_int8_rounding
@@ -43,7 +44,7 @@ def clean(graph: Graph, options: Options) -> Graph:
     if may_rearrange_weights:
         graph = layout.with_dense_inputs_flattened(layout.without_transpose_before_dense(graph))
     graph = folding.with_norms_folded(folding.with_constants_folded(graph))
-    graph = with_fusable_nodes_adjacent(folding.with_constants_folded(graph))
+    graph = with_fusable_nodes_adjacent(with_scaling_in_filters(folding.with_constants_folded(graph)))
     if options.activation_bits:
         graph = with_shifts_in_biases(folding.with_constants_folded(graph))
     if may_rearrange_weights:

@@ -9,6 +9,8 @@ from typing import Literal
 from mslite_train.arguments import check_flag, check_integer, format_items
 from mslite_train.compiler.backends import c, tflite
 from mslite_train.compiler.backends.ms import export as ms
+from mslite_train.compiler.backends.ms import ports as ms_ports
+from mslite_train.compiler.backends.ports import Converter, PortType
 from mslite_train.compiler.backends.program import Program
 from mslite_train.compiler.backends.runtime_sizes import Dialect
 from mslite_train.compiler.ir import Graph, Value
@@ -19,6 +21,7 @@ from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.system.files import MODEL_FORMATS
 
 KERAS_FORMATS = ("keras", "h5")
+_IO_TYPES = ("float32", "int8", "uint8")
 _ACTIVATION_BITS: Mapping[object, int] = {"full": 8, "int16": 16}  # By the option `quantize`.
 
 
@@ -36,6 +39,11 @@ class Options:
     streaming: bool = False
     in_place: bool = True
     keep_float: Sequence[str] | None = None
+    io: str | None = None
+    channels_last: bool = False
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    ports: Mapping[str, PortType] = field(default_factory=dict)  # The types that inputs and outputs are to have.
     classifiers: Mapping[str, Classifier] = field(default_factory=dict)  # The outputs that are known to score classes.
     # Whether a dense layer's weights get one quantization scale, as the source had, and not one for each channel.
     plain_scales: bool = False
@@ -71,6 +79,7 @@ class Options:
                 f"Only .ms, .onnx, .tflite and .c exports stream, and not with {Option.NO_OPTIMIZE}. "
                 "The others hold the model as it trains."
             )
+        self._check_port_options()
         if self.format in KERAS_FORMATS and (self.quantize or self.batch_size or self.outputs):
             raise InputError(
                 "A Keras file is the whole float model, so it cannot be quantized, be cut off "
@@ -81,6 +90,22 @@ class Options:
                 f"{Option.NO_OPTIMIZE} gives the runtime's own .ms export, without another batch size or calibration."
             )
 
+    def _check_port_options(self) -> None:
+        if not isinstance(self.io, str | None) or self.io not in (None, *_IO_TYPES):
+            raise InputError(f"io must be one of {format_items(_IO_TYPES)}, got {self.io!r}.")
+        check_flag("channels_last", self.channels_last)
+        if min(self.std, default=1) <= 0:
+            raise InputError(f"{Option.STD} must be above 0, got {list(self.std)}.")
+        if self._changes_ports and (self.format in KERAS_FORMATS or not self.optimize):
+            raise InputError(
+                "Only .ms, .onnx, .tflite and .c exports can have other inputs than the model, and not with "
+                f"{Option.NO_OPTIMIZE}. Leave out the options for their type, layout and scaling."
+            )
+
+    @property
+    def _changes_ports(self) -> bool:
+        return bool(self.io or self.channels_last or self.mean or self.std)
+
     @property
     def activation_bits(self) -> int:
         """The bits of the quantized activations, or 0 if they stay floats."""
@@ -90,7 +115,7 @@ class Options:
     def suit_native_export(self) -> bool:
         """Whether the library's own exporter can follow these options."""
         needs_compiler = self.streaming or self.activation_bits or self.calibration is not None
-        return self.format == "ms" and self.batch_size is None and not needs_compiler
+        return self.format == "ms" and self.batch_size is None and not needs_compiler and not self._changes_ports
 
 
 @dataclass(frozen=True)
@@ -101,11 +126,12 @@ class Target:
     and the file's name. `dialect` says how the format computes with sizes, and is None if it has only static shapes.
     `keeps(y, quantize)` says whether the composite `y` stays whole, given the option `quantize`.
     `with_recurrent_layers` is the pass that makes loops or the format's own layers of those. Without it they are
-    composites like any other.
+    composites like any other. `convert_port` gives the nodes for an input or an output of another type.
     """
 
     emit: Callable[[Graph], Program]
     write: Callable[[Program, Manifest, str], list[bytes]]
+    convert_port: Converter
     dialect: Dialect | None = None
     keeps: Callable[[Value, object], bool] = lambda y, quantize: False
     with_recurrent_layers: Callable[[Graph], Graph] | None = None
@@ -115,10 +141,12 @@ def target_of(options: Options) -> Target:
     if options.format == "onnx":  # It needs a package that may not be installed.
         from mslite_train.compiler.backends import onnx
 
-        return Target(onnx.emit, onnx.write, onnx.DIALECT, onnx.keeps, onnx.with_recurrent_layers)
+        return Target(onnx.emit, onnx.write, onnx.convert_port, onnx.DIALECT, onnx.keeps, onnx.with_recurrent_layers)
     ms_loops = ms.with_padded_loops if options.quantize == "full" else None
     return {
-        "ms": Target(ms.emit, ms.write, ms.DIALECT, ms.keeps, ms_loops),
-        "tflite": Target(tflite.emit, tflite.write, tflite.DIALECT, tflite.keeps, with_recurrent_loops),
-        "c": Target(c.emit, c.write, keeps=c.keeps, with_recurrent_layers=with_recurrent_loops),
+        "ms": Target(ms.emit, ms.write, ms_ports.convert_port, ms.DIALECT, ms.keeps, ms_loops),
+        "tflite": Target(
+            tflite.emit, tflite.write, tflite.convert_port, tflite.DIALECT, tflite.keeps, with_recurrent_loops
+        ),
+        "c": Target(c.emit, c.write, c.convert_port, keeps=c.keeps, with_recurrent_layers=with_recurrent_loops),
     }[options.format]

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from mslite_train.compiler.backends.ports import with_port_types
 from mslite_train.compiler.backends.program import Program
 from mslite_train.compiler.backends.runtime_sizes import declare_shapes, with_sizes_computed
 from mslite_train.compiler.frontends.stored_network import Network
@@ -59,7 +60,7 @@ def build_program(network: Network, target: Target, options: Options) -> tuple[P
     (graph, program, report), reasons = as_dynamic_as_possible(translate, dynamic, network.batch)
     if pinned_axes := list(_pinned_axes(network, graph, options)):
         report.warnings.append(_describe_pinned_axes(pinned_axes, graph, {**network.why_static, **reasons}))
-    return program, report
+    return with_port_types(program, options.ports, target.convert_port), report
 
 
 def _wants_static_shapes(options: Options) -> bool:

@@ -94,11 +94,7 @@ def quantize_for_training(source: Graph, cleaned: Graph, options: Options) -> Gr
 
 def _pinned_ports(options: Options) -> dict[str, QuantParams]:
     """Return the parameters that inputs and outputs are to have, by name."""
-    pinned = {}
-    for name, port in (options.source.quantized_ports if options.source else {}).items():
-        zero_point = port.zero_point - 128 if port.dtype == "uint8" else port.zero_point
-        pinned[name] = QuantParams((port.scale,), zero_point, bits=8 * np.dtype(port.dtype).itemsize)
-    return pinned
+    return {name: params for name, port in options.ports.items() if (params := port.signed_params)}
 
 
 def _replaces_quantized_source(options: Options) -> bool:
@@ -160,6 +156,7 @@ class _ActivationQuantizer:
             input_means={x: seen.means for x, seen in self._statistics.items() if seen.means is not None},
             per_tensor_dense=options.plain_scales,
         )
+        plan = self._with_port_types(plan)
         if plan.bits == 16 and options.format == "c":  # Its only integer entry is for int8.
             plan = replace(plan, float_ports={*graph.inputs, *graph.outputs.values()})
         if options.keep_float:
@@ -167,6 +164,16 @@ class _ActivationQuantizer:
         elif self._may_widen:
             plan = widening.with_distances_in_float(plan, graph, self._layers)
         return replace(plan, ranges=choose_ranges(graph, self._statistics, float_nodes=plan.wider_layers))
+
+    def _with_port_types(self, plan: Plan) -> Plan:
+        """A port whose integers have other bits than the activations is a float within the graph."""
+        types = self._options.ports
+        values = {x.name: x for x in self._graph.inputs} | dict(self._graph.outputs)
+        ports = {x: types[name] for name, x in values.items() if name in types and x.dtype.kind == "f"}
+        integer_ports = {
+            x for x, port in ports.items() if 8 * port.dtype.itemsize == plan.bits and port.dtype.kind != "f"
+        }
+        return replace(plan, float_ports=ports.keys() - integer_ports, integer_ports=integer_ports)
 
     def _pinned_values(self) -> dict[Value, QuantParams]:
         """Return the prescribed parameters of the inputs, and of each output whose numbers fit them."""

@@ -97,7 +97,9 @@ def with_wider_values(
 
 def _with_more(plan: Plan, graph: Graph, wider_layers: Mapping[Value, int], wide_values: set[Value]) -> Plan:
     """Add wider layers to the plan. The inputs and outputs among `wide_values` become floats, unless pinned."""
-    ports = wide_values.intersection([*graph.inputs, *graph.outputs.values()]).difference(plan.pinned)
+    ports = wide_values.intersection([*graph.inputs, *graph.outputs.values()]).difference(
+        plan.pinned, plan.integer_ports
+    )
     return replace(plan, wider_layers={**plan.wider_layers, **wider_layers}, float_ports=plan.float_ports | ports)
 
 

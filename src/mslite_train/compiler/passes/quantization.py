@@ -56,6 +56,7 @@ class Plan:
     bits: int = 8
     wider_layers: Mapping[Value, int] = field(default_factory=dict)  # The bits of the layers that get more.
     float_ports: Set[Value] = frozenset()  # The inputs and outputs that stay floats.
+    integer_ports: Set[Value] = frozenset()  # Those that have to be integers, even if a float would be better.
     pinned: Mapping[Value, QuantParams] = field(default_factory=dict)  # Parameters that the interface prescribes.
     input_means: Mapping[Value, Array] = field(default_factory=dict)  # By channel, for correcting a layer's bias.
     per_tensor_dense: bool = False  # Whether a dense layer has one scale for all its units.

@@ -8,5 +8,6 @@ This backend is our own because the ONNX-to-C generator `emx-onnx-cgen` 1.4 plan
 
 from mslite_train.compiler.backends.c.file import write
 from mslite_train.compiler.backends.c.kernels import emit, keeps
+from mslite_train.compiler.backends.c.ports import convert_port
 
-__all__ = ["emit", "keeps", "write"]
+__all__ = ["convert_port", "emit", "keeps", "write"]

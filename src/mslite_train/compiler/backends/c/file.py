@@ -16,6 +16,7 @@ from mslite_train.compiler.backends.c import fixed_point, status
 from mslite_train.compiler.backends.c.arena import Block, assign_blocks, place_blocks
 from mslite_train.compiler.backends.c.kernels import VIEW
 from mslite_train.compiler.backends.c.loops import END_FOR, FOR, with_for_nodes
+from mslite_train.compiler.backends.c.ports import RAW_PIXELS
 from mslite_train.compiler.backends.c.state import Function, StateStruct, state_labels
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, number
 from mslite_train.compiler.backends.program import Node, Program, Tensor, merge_equal_constants, unique_names
@@ -117,7 +118,9 @@ class _Writer:
                 yield f"{macro}_SCALE {number(x.quant_params.scale)}\n{macro}_ZERO_POINT ({x.quant_params.zero_point})"
             if x in self._program.outputs and x.name in metadata.class_names:
                 yield f"{macro}_CLASS_NAMES {{{', '.join(map(_string, metadata.class_names[x.name]))}}}"
-            if x in self._program.inputs and x not in state and (metadata.mean or metadata.std):
+            if x.backend_data == RAW_PIXELS:
+                yield "/* Pass an image's pixels as they are, from 0 to 255. */"
+            elif x in self._program.inputs and x not in state and (metadata.mean or metadata.std):
                 yield "/* For an image, pass (pixel / 255 - MEAN) / STD. Each has one number, or one a channel. */"
                 yield f"{macro}_MEAN {{{', '.join(f'{value:#.9g}f' for value in metadata.mean or [0])}}}"
                 yield f"{macro}_STD {{{', '.join(f'{value:#.9g}f' for value in metadata.std or [1])}}}"

@@ -152,6 +152,7 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
         },
         regressions=tuple(output for output in trained.regressions if output in output_names),
         metadata=trained.metadata,
+        ranges={**program.backend_data.ranges, **{x.name: (0, 255) for x in program.inputs if x.dtype == np.uint8}},
         dynamic_axes={x.name: x.labels for x in program.inputs if any(x.labels)},
     )
     file = manifest.attached_to(file)

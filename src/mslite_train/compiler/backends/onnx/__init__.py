@@ -3,6 +3,7 @@
 from mslite_train.compiler.backends.onnx.composites import keeps
 from mslite_train.compiler.backends.onnx.file import operator_versions, write
 from mslite_train.compiler.backends.onnx.kernels import DIALECT, emit
+from mslite_train.compiler.backends.onnx.ports import convert_port
 from mslite_train.compiler.backends.onnx.recurrent import with_recurrent_layers
 
-__all__ = ["DIALECT", "emit", "keeps", "operator_versions", "with_recurrent_layers", "write"]
+__all__ = ["DIALECT", "convert_port", "emit", "keeps", "operator_versions", "with_recurrent_layers", "write"]
