@@ -22,10 +22,14 @@ def in_use():
 def growth(action, rounds):
     for _ in range(rounds // 10):
         action()
-    before = in_use()
-    for _ in range(rounds):
-        action()
-    print(in_use() - before)
+    # A leak shows in both halves. The interpreter's table of interned strings may grow once, in either.
+    halves = []
+    for _ in range(2):
+        before = in_use()
+        for _ in range(rounds // 2):
+            action()
+        halves.append(in_use() - before)
+    print(2 * min(halves))
 
 model = open_model("regressor_mse_adam")
 x, y = batch(model.inputs, 0)
