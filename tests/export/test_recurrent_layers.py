@@ -108,6 +108,16 @@ def test_any_batch_size_and_length(net, kind):
         np.testing.assert_allclose(RUNNERS[kind](data, x)[0], expected(net, x), atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["onnx", "tflite"])
+def test_a_layer_that_reads_only_a_learned_constant_takes_any_length(kind):
+    def net(random, x):
+        start = constant("start", random.uniform(-1, 1, FEATURES), Role.PARAMETER)
+        return layer(random, GRU, ops.expand(start, x.shape))[1] + ops.narrow(ops.select(x, 0, 0), 1, 0, 1)
+
+    x = samples(3, 40)
+    np.testing.assert_allclose(RUNNERS[kind](exported(net, kind), x)[0], expected(net, x), atol=1e-5)
+
+
 def test_ms_refuses_a_longer_sequence():
     with mt.Model(exported(simple, "ms")) as model, pytest.raises(mt.Error, match="time <= 6"):
         model.predict(samples(2, TIME + 1))

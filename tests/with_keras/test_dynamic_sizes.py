@@ -117,3 +117,18 @@ def test_a_summed_loss_adds_up_the_samples_of_a_short_batch():
     with mt.TrainModel(mt.make_trainable("net.keras", batch_size=8)) as model:
         assert model.step(x, y) == pytest.approx(float(net.train_on_batch(x, y)), rel=1e-5)
         np.testing.assert_allclose(model.get_weights()["dense/kernel"], net.get_weights()[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("targets", [None, ["head"]])
+def test_only_its_own_adapters_make_a_recurrent_layers_length_static(targets):
+    net = keras.Sequential([keras.Input((None, 3), name="x"), layers.LSTM(4), layers.Dense(2, name="head")])
+    net.save("net.keras")
+    lora = mt.LoRA(rank=2, targets=targets)
+    x = np.random.default_rng(0).normal(size=(4, 5, 3)).astype(np.float32)
+    with mt.TrainModel(mt.make_trainable("net.keras", batch_size=4, input_shapes={"x": x.shape}, lora=lora)) as model:
+        np.testing.assert_allclose(model.predict(x), net(x), atol=1e-5)
+        if targets:
+            np.testing.assert_allclose(model.predict(x[:, :2]), net(x[:, :2]), atol=1e-5)
+        else:
+            with pytest.raises(mt.InputError, match="unrolled for its adapters"):
+                model.predict(x[:, :2])

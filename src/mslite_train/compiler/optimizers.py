@@ -91,11 +91,6 @@ class KerasOptimizer:
         """Whether MindSpore Lite has a kernel for it. The others are composed of ordinary operators."""
         return self.kind in ("SGD", "Adam") and not self.options.get("amsgrad")
 
-    @property
-    def is_linear(self) -> bool:
-        """Whether its SGD or Adam nodes get a linear function of the gradient, but for clipping by the global norm."""
-        return self.has_kernel and not (self.options["clipnorm"] or self.options["clipvalue"])
-
 
 @dataclass(frozen=True)
 class LearningRateOverride:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
@@ -38,7 +39,7 @@ from mslite_train.compiler.keras_defaults import (
 )
 from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX, LoRA
 from mslite_train.compiler.objective import LossSpec, parse_losses, with_loss, with_loss_options
-from mslite_train.compiler.optimizers import KerasOptimizer, LearningRateOverride, Optimizer, summarize_settings
+from mslite_train.compiler.optimizers import LearningRateOverride, Optimizer, summarize_settings
 from mslite_train.compiler.outputs import (
     loss_kind_of,
     parse_num_classes,
@@ -183,16 +184,25 @@ def _choose_losses(job: Job) -> None:
     job.keeps_keras_losses = keeps_keras_losses(job.keras_losses, graph, job.head_classes)
 
 
-def _replace_heads(job: Job) -> None:
+def _edit_network(job: Job, edit: Callable[[Graph], Graph]) -> None:
+    """Apply `edit` to the network. A dimension that it needs the value of becomes static."""
     network = job.network
     largest = network.graph.dimensions.examples
 
-    def replace_heads(static: Collection[str]) -> tuple[Graph, set[str]]:
+    def attempt(static: Collection[str]) -> Graph:
         sizes = {name: largest[name] for name in static}
-        return _with_new_heads(job, with_static_sizes(network.graph, sizes) if sizes else network.graph)
+        return edit(with_static_sizes(network.graph, sizes) if sizes else network.graph)
 
-    (graph, job.head_weights), why_static = as_dynamic_as_possible(replace_heads, list(largest), network.batch)
+    graph, why_static = as_dynamic_as_possible(attempt, list(largest), network.batch)
     job.network = replace(network, graph=graph, why_static={**network.why_static, **why_static})
+
+
+def _replace_heads(job: Job) -> None:
+    def replace_heads(graph: Graph) -> Graph:
+        graph, job.head_weights = _with_new_heads(job, graph)
+        return graph
+
+    _edit_network(job, replace_heads)
     for name, classes in job.head_classes.items():
         job.metadata = job.metadata.with_new_head(name, classes, keep=job.keep_head)
 
@@ -202,7 +212,7 @@ def _add_adapters(job: Job) -> None:
     if job.lora:
         graph = job.network.graph
         job.adapters = plan_adapters(graph, job.lora, job.source.modules(), job.head_weights, job.trainable_patterns)
-        job.network = replace(job.network, graph=with_lora(graph, job.adapters))
+        _edit_network(job, partial(with_lora, adapters=job.adapters))
 
 
 def _choose_trainable_parameters(job: Job) -> None:
@@ -232,8 +242,8 @@ def _quantize_frozen_weights(job: Job) -> None:
         job.int8_weights = quantize_frozen_weights(job.network.graph, job.trainable, after_each=job.source.release)
         if not job.int8_weights:
             raise InputError(
-                f"{Option.QUANTIZE_FROZEN} finds no large weight that is frozen. "
-                f"Pass {Option.LORA} or {Option.TRAINABLE} too."
+                f"{Option.QUANTIZE_FROZEN} finds no large weight that is frozen, and that an embedding, a dense layer "
+                f"or a convolution reads directly. {Option.LORA} or {Option.TRAINABLE} says what is frozen."
             )
 
 
@@ -266,7 +276,6 @@ def _complete_manifest(job: Job) -> None:
         manifest,
         metadata=job.metadata,
         constraints={name: rule for name, rule in job.source.constraints.items() if name in manifest.gradients},
-        nonlinear_updates=any(isinstance(item, KerasOptimizer) and not item.is_linear for item in optimizers),
         optimizer_settings=summarize_settings(optimizers),
         plain_scales=job.source.has_per_tensor_scales,
         adapters=job.adapters,

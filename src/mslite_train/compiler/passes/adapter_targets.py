@@ -16,6 +16,7 @@ import numpy as np
 from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Role, Value, require
+from mslite_train.compiler.ir.static import with_static_sizes
 from mslite_train.compiler.lora import ALL_LINEAR, LORA_A_SUFFIX, LoRA, TorchModules, module_path_of
 from mslite_train.compiler.passes.composites import expand_composites
 from mslite_train.compiler.passes.parameters import MAX_LISTED_NAMES, matching_parameters
@@ -37,7 +38,9 @@ def plan_adapters(
     graph: Graph, lora: LoRA, modules: TorchModules, head_weights: Collection[str], trainable_patterns: Sequence[str]
 ) -> Adapters:
     """Return the manifest's record of the adapters. The weights of a new head train in full, and so get none."""
-    dense = _DenseLayers(with_recurrent_matmuls(graph), modules, excluded=head_weights)
+    if any(y.op is ops.recurrent for y in graph.values()):
+        graph = with_recurrent_matmuls(with_static_sizes(graph, graph.dimensions.examples))
+    dense = _DenseLayers(graph, modules, excluded=head_weights)
     trainable = {x for pattern in trainable_patterns for x in matching_parameters(dense.parameters, pattern)}
     layers = _select_layers(dense, lora.targets, trainable)
     for layer in layers:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import DType, Graph, Op, Shape, Value, rebuild, rewrite, scope
+from mslite_train.compiler.ir.sizes import is_dynamic
 from mslite_train.compiler.passes.composites import decomposition, expand_composites
 
 
@@ -89,7 +90,7 @@ def with_recurrent_loops(
         if y.op is not ops.recurrent:
             return None
         layer_inputs = ops.RecurrentInputs.of(inputs)
-        if not any(x and x.depends_on_inputs for x in (layer_inputs.x, layer_inputs.hidden, layer_inputs.cell_state)):
+        if not (y.depends_on_inputs or is_dynamic(layer_inputs.x.shape)):  # It folds to a constant.
             return decomposition(y, inputs)
         return layer(ops.cell_of(y), layer_inputs)
 

@@ -183,7 +183,6 @@ class Manifest:
     scales: Mapping[str, str] = field(default_factory=dict)  # For each frozen int8 weight, the tensor with its scales.
     sizes: str = ""  # Compressed: how a training graph changes with its dynamic dimensions. `sizes.py` reads it.
     constraints: Mapping[str, Constraint] = field(default_factory=dict)  # For each weight that has a Keras constraint.
-    nonlinear_updates: bool = False  # Whether an optimizer node's input is not a linear function of the gradient.
     # For each setting, such as momentum, its value in each group of parameters. This is only a record: the optimizer
     # nodes decide what a step does.
     optimizer_settings: Mapping[str, tuple[Number, ...]] = field(default_factory=dict)
@@ -215,7 +214,6 @@ class Manifest:
             scales={},
             sizes="",
             constraints={},
-            nonlinear_updates=False,
             optimizer_settings={},
         )
 

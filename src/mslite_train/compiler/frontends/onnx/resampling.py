@@ -15,7 +15,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.common import optional_inputs, shape_along
 from mslite_train.compiler.frontends.onnx.call import Call, Rule, channels_first, channels_last
 from mslite_train.compiler.ir import Array, Value, literal, require
-from mslite_train.compiler.ir.sizes import are_equal, is_dynamic
+from mslite_train.compiler.ir.sizes import are_equal, is_dynamic, is_equal
 
 _CROP_AND_RESIZE = "tf_crop_and_resize"
 _MAX_DENOMINATOR = 1024  # A float32 scale with a larger one is inexact, so its products may round either way.
@@ -86,7 +86,7 @@ def _size_for_scale(call: Call, length: int, scale: float) -> int:
     require(0 < scale < math.inf, "it needs a scale or a size for each axis")
     if is_dynamic(length):
         outputs, inputs = scale.as_integer_ratio()
-        require(inputs <= _MAX_DENOMINATOR, f"its scale {scale:g} is inexact")
+        require(inputs <= _MAX_DENOMINATOR, f"its scale {scale:g} is no exact fraction. Resize to a size instead")
         size = length * outputs // inputs
         is_whole = size * inputs == length * outputs
     else:
@@ -111,7 +111,21 @@ def _plain_resize(call: Call, x: Value, axes: list[int], scales: list[float], si
             scale = None
         if size != length or scale not in (None, 1):
             by_axis[axis] = ops.AxisResize(length, size, scale=scale, **method)
-    return ops.resize_axes(x, by_axis)
+    return ops.resize_axes(x, _without_copied_axes(call, by_axis))
+
+
+def _without_copied_axes(call: Call, by_axis: dict[int, ops.AxisResize]) -> dict[int, ops.AxisResize]:
+    """Leave out what the source's runtime copies, because a scale a little above 1 has not changed the size.
+
+    PyTorch copies each such axis, except in a cubic resize. ONNX Runtime copies if no size changes.
+    """
+
+    def keeps_size(along: ops.AxisResize) -> bool:
+        return along.scale is not None and 1 < along.scale < 2 and is_equal(along.size, along.length)
+
+    if call.from_pytorch:
+        return {axis: along for axis, along in by_axis.items() if along.mode == "cubic" or not keeps_size(along)}
+    return {} if all(map(keeps_size, by_axis.values())) else by_axis
 
 
 def _resize(call: Call, x: Value, *others: Value | None) -> Value:
