@@ -7,7 +7,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from compiler.tflite_parts import Net, table
-from export.runners import RUNNERS, in_onnx_runtime
+from export.runners import RUNNERS, Micro, in_onnx_runtime, off_grid, on_grid
 
 import mslite_train as mt
 
@@ -55,7 +55,7 @@ def with_fused_lstm():
         net.constant(f"b{gate}", weights(gate + 8, 2))
     inputs = "x w0 w1 w2 w3 r0 r1 r2 r3 - - - b0 b1 b2 b3 - - h c - - - -"
     options = {"options": "UnidirectionalSequenceLSTM", "fusedActivationFunction": schema.ActivationFunctionType.TANH}
-    return net.operator("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, "y", **options).file()
+    return net.operator("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, "y", cellClip=10.0, **options).file()
 
 
 def with_state_ports():
@@ -78,9 +78,9 @@ def in_litert(data):
         interpreter.allocate_tensors()
         (x,), (y,) = interpreter.get_input_details(), interpreter.get_output_details()
         for frame in sequence:
-            interpreter.set_tensor(x["index"], frame[None])
+            interpreter.set_tensor(x["index"], on_grid(frame[None], x))
             interpreter.invoke()
-            outputs.append(interpreter.get_tensor(y["index"])[0])
+            outputs.append(off_grid(interpreter.get_tensor(y["index"]), y)[0])
     return np.reshape(outputs, (len(SEQUENCES), CALLS, *outputs[0].shape))
 
 
@@ -147,15 +147,18 @@ def test_a_longer_time_axis_is_a_sequence_of_calls(make):
         np.testing.assert_allclose(model.predict(SEQUENCES[:, :, 0]), in_litert(source).reshape(2, CALLS, 2), atol=1e-5)
 
 
-def test_a_rebuilt_tflite_file_does_not_lose_its_variables_silently():
-    model = mt.TrainModel(mt.make_trainable(with_variable(), loss="mse", batch_size=2, calls=CALLS), threads=1)
-    with pytest.raises(mt.UnsupportedError, match="streaming=True"):
-        model.export_bytes(format="tflite", quantize=True)
-    data = model.export_bytes(format="tflite", quantize="full", calibration=SEQUENCES, streaming=True)
-    # The probabilities come from three tensors of 8 bits.
-    np.testing.assert_allclose(
-        with_state_passed(RUNNERS["tflite"], data, (2, 2, 3)), model.predict(SEQUENCES), atol=0.02
-    )
+@pytest.mark.parametrize("quantize", [True, "full"])
+@pytest.mark.parametrize("make", [with_variable, with_fused_lstm])
+def test_a_tflite_file_that_is_compiled_anew_keeps_its_state_inside(make, quantize):
+    source = make()
+    model = mt.TrainModel(mt.make_trainable(source, loss="mse", batch_size=2, calls=CALLS), threads=1)
+    data = model.export_bytes(format="tflite", quantize=quantize, calibration=SEQUENCES)
+    # Inputs, weights and outputs have 8 bits. A call that started from zeros would be off by 0.1 or more.
+    np.testing.assert_allclose(in_litert(data), in_litert(source), atol=0.02)
+    micro = Micro(data)
+    np.testing.assert_allclose([micro(frame[None])[0][0] for frame in SEQUENCES[0]], in_litert(source)[0], atol=0.02)
+    if make is with_fused_lstm and quantize == "full":
+        assert len(schema.ModelT.InitFromPackedBuf(data).subgraphs[0].operators) == 1
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from mslite_train.compiler.backends.ports import Converter, PortType
 from mslite_train.compiler.backends.program import Program
 from mslite_train.compiler.backends.runtime_sizes import Dialect
 from mslite_train.compiler.ir import Graph, Value
+from mslite_train.compiler.passes.fused_lstm import with_fused_lstms
 from mslite_train.compiler.passes.loops import with_recurrent_loops
 from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Classifier, Manifest
@@ -112,6 +113,11 @@ class Options:
         return _ACTIVATION_BITS.get(self.quantize, 0)
 
     @property
+    def keep_state_inside(self) -> bool:
+        """Whether the export has its TFLite source's variables and fused LSTMs, which need static shapes."""
+        return self.format == "tflite" and bool(self.source) and self.batch_size is not None and not self.streaming
+
+    @property
     def suit_native_export(self) -> bool:
         """Whether the library's own exporter can follow these options."""
         needs_compiler = self.streaming or self.activation_bits or self.calibration is not None
@@ -143,10 +149,9 @@ def target_of(options: Options) -> Target:
 
         return Target(onnx.emit, onnx.write, onnx.convert_port, onnx.DIALECT, onnx.keeps, onnx.with_recurrent_layers)
     ms_loops = ms.with_padded_loops if options.quantize == "full" else None
+    tflite_layers = with_fused_lstms if options.keep_state_inside else with_recurrent_loops
     return {
         "ms": Target(ms.emit, ms.write, ms_ports.convert_port, ms.DIALECT, ms.keeps, ms_loops),
-        "tflite": Target(
-            tflite.emit, tflite.write, tflite.convert_port, tflite.DIALECT, tflite.keeps, with_recurrent_loops
-        ),
+        "tflite": Target(tflite.emit, tflite.write, tflite.convert_port, tflite.DIALECT, tflite.keeps, tflite_layers),
         "c": Target(c.emit, c.write, c.convert_port, keeps=c.keeps, with_recurrent_layers=with_recurrent_loops),
     }[options.format]

@@ -25,7 +25,7 @@ from mslite_train.export.networks import sizes_at_batch_size
 from mslite_train.export.options import Options, Target
 from mslite_train.export.quantizing import quantize_graph
 from mslite_train.export.report import Report
-from mslite_train.export.streaming import with_state
+from mslite_train.export.streaming import variables_of, with_state
 
 _DEFAULT_REASON = "its source has a fixed batch size, and does not treat all rows alike"
 
@@ -50,7 +50,7 @@ def build_program(network: Network, target: Target, options: Options) -> tuple[P
         quantized, report = quantize_graph(graph, clean(graph, options), options)
         program = target.emit(with_float_state(quantized))
         if options.streaming or state_inputs(graph):
-            program = replace(program, state_count=len(state_inputs(graph)))
+            program = replace(program, state_count=len(state_inputs(graph)), variables=variables_of(graph, options))
         if target.dialect:
             pinned = [program.inputs[axis.position] for axis in _pinned_axes(network, graph, options)]
             program = with_sizes_computed(program, target.dialect, graph.dimensions, pinned)

@@ -14,7 +14,7 @@ from mslite_train.compiler.ir import Array, Graph, Value, evaluate, require
 from mslite_train.compiler.ir.sizes import Binding, examples_of, is_dynamic
 from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.composites import with_composites_expanded
-from mslite_train.compiler.passes.state import NEXT, state_inputs
+from mslite_train.compiler.passes.state import NEXT, state_inputs, with_zeros_for
 from mslite_train.compiler.passes.streaming import streaming_graph
 from mslite_train.errors import InputError, Option
 from mslite_train.export.options import Options
@@ -25,18 +25,37 @@ _MAX_CALIBRATION_CALLS = 2048  # Neighbouring calls are much alike, so a random 
 
 def with_state(network: Network, options: Options) -> tuple[Network, Options]:
     """Return the network of one call of the export, and the options with a calibration for all its inputs."""
-    if options.source and options.format == "tflite" and not options.streaming:
-        ports = {port.name for port in options.source.inputs}
-        require(
-            all(x.name in ports for x in state_inputs(network.graph)),
-            "its source keeps its state in variables, which a file with these options would lack. Leave the options "
-            f"out, or pass {Option.STREAMING} to get the state as inputs and outputs",
-        )
     if options.streaming and not state_inputs(network.graph):
         network = _streaming_network(network, options)
     if options.calibration is not None and state_inputs(network.graph):
         options = replace(options, calibration=_calibration_by_call(network, options.calibration))
+    if options.source and options.format == "tflite" and not options.streaming:
+        return _with_state_inside(network, options)
     return network, options
+
+
+def variables_of(graph: Graph, options: Options) -> dict[str, str]:
+    """Return each state that is to stay inside the file, as in its source: its name, with that of its next value."""
+    if not options.source or options.format != "tflite" or options.streaming:
+        return {}
+    ports = {port.name for port in options.source.inputs}
+    return {x.name: x.attrs[NEXT] for x in state_inputs(graph) if x.name not in ports}
+
+
+def _with_state_inside(network: Network, options: Options) -> tuple[Network, Options]:
+    """Leave the states of fused LSTMs to the operator. What remains of `variables_of` is for the backend."""
+    graph = network.graph
+    variables = variables_of(graph, options)
+    require(
+        options.keep_state_inside or not variables,
+        f"its source keeps its state in variables, which need static shapes. Pass {Option.BATCH_SIZE}1, or "
+        f"{Option.STREAMING} to get the state as inputs and outputs",
+    )
+    of_layers = {x for y in graph.values() if y.op is ops.recurrent for x in y.inputs[1:] if x.name in variables}
+    if isinstance(options.calibration, tuple):
+        arrays = zip(graph.inputs, options.calibration, strict=False)
+        options = replace(options, calibration=tuple(array for x, array in arrays if x not in of_layers))
+    return replace(network, graph=with_zeros_for(graph, of_layers)), options
 
 
 def _streaming_network(network: Network, options: Options) -> Network:

@@ -17,6 +17,7 @@ TYPES = {
         "float32": 0, "float16": 1, "int32": 2, "uint8": 3, "int64": 4, "bool": 6, "int16": 7, "int8": 9, "float64": 10,
     }.items()
 }  # fmt: skip
+RESOURCE_TYPE = 13  # That of a variable's handle.
 # The tensor types with several values in a byte, by number: the dtype that they are unpacked to, and bits per value.
 PACKED_TYPES = {17: (np.dtype(np.int8), 4), 19: (np.dtype(np.int8), 2), 20: (np.dtype(np.uint8), 4)}
 BLOCKWISE = 2  # The `details_kind` of a Quantization table whose `details` are a Blocks table.
@@ -109,7 +110,10 @@ _TABLES = {
     "I32": "values:i32[]",
     "U16": "values:u16[]",
     "U8": "values:u8[]",
-    "Operator": "code:u32 inputs:i32[] outputs:i32[] options_kind:u8 options:union custom_options:bytes",
+    "Operator": (
+        "code:u32 inputs:i32[] outputs:i32[] options_kind:u8 options:union custom_options:bytes custom_format:i8 "
+        "mutated_inputs:bool[] intermediates:i32[]"
+    ),
     "Buffer": "data:bytes offset:i64 size:i64",
     "Metadata": "name:str buffer:u32",
     "Signature": "inputs:Entry[] outputs:Entry[] key:str unused:str subgraph:u32",

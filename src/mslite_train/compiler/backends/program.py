@@ -30,10 +30,11 @@ class Tensor:
     value: Value | None = None  # The graph's constant that this tensor stores, if any.
     size_constant: Value | None = None  # The list of sizes or the range that it stands for, until nodes compute it.
     labels: Labels = ()
+    is_variable: bool = False  # Whether the node that reads it also writes it, for the next call.
     backend_data: Any = None  # What a backend's `emit` passes on to its `write`.
 
 
-ABSENT = Tensor((0,), FLOAT)  # It stands for an optional input that an ONNX node leaves out.
+ABSENT = Tensor((0,), FLOAT)  # It stands for an optional input that a node leaves out.
 
 
 @dataclass(eq=False)
@@ -45,6 +46,7 @@ class Node:
     outputs: Sequence[Tensor]
     attrs: Mapping[str, Any] = field(default_factory=dict)
     name: str = ""
+    intermediates: Sequence[Tensor] = ()  # In TFLite, they only hold the quantization parameters of its inner results.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Program:
     backend_data: Any = None  # What a backend's `emit` passes on to its `write`.
     # If it streams, that many of the last inputs are its state, and as many of the last outputs the next state.
     state_count: int | None = None
+    # The state that a .tflite file keeps inside: the name of each such input, with that of its next value.
+    variables: Mapping[str, str] = field(default_factory=dict)
 
     def pruned(self) -> Program:
         """Return the program without the nodes that no output depends on."""
@@ -70,7 +74,7 @@ class Program:
 
     def tensors(self) -> list[Tensor]:
         """Return each tensor once: the inputs, the outputs, and then the others in the order of their first use."""
-        used = (x for node in self.nodes for x in (*node.inputs, *node.outputs))
+        used = (x for node in self.nodes for x in (*node.inputs, *node.outputs, *node.intermediates))
         return list(dict.fromkeys((*self.inputs, *self.outputs, *used)))
 
 

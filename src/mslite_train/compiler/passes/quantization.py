@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Array, Graph, QuantParams, Role, Value, literal, rebuild, require, rewrite
+from mslite_train.compiler.passes import fused_lstm
 from mslite_train.compiler.passes.folding import ConstantCache, is_weighted_layer
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.compiler.passes.loops import loop_begin, loop_end
@@ -206,6 +207,9 @@ class _Quantizer:
         elif is_weighted_layer(core):
             params = self.roundings[y].params = self._calibrated_params(y, bits)
             inputs, bias = self._weighted_inputs(y, layer, bits)
+        elif bits == 8 and fused_lstm.has_int8_kernel(core):
+            params = self.roundings[y].params = fused_lstm.HIDDEN_PARAMS
+            inputs = self._lstm_inputs(core)
         elif self._has_integer_kernel(y, core, bits):
             inputs, params = self._weightless_inputs(y, core, bits)
         else:
@@ -238,6 +242,18 @@ class _Quantizer:
         corrected = bias if means is None else corrected_bias(core, bias, weights, means)
         constants[bias] = quantize_constant(corrected, bias_quant_params(x, weights))
         return (x, weights), constants[bias]
+
+    def _lstm_inputs(self, y: Value) -> tuple[Value, ...]:
+        """Return the quantized inputs of a fused LSTM. A gate's bias is added to the sums over the sequence's step."""
+        x = self._as_quantized(y.inputs[0], 8)
+        gates = fused_lstm.Gates.of(quantize_weight_inputs(y, y.inputs, self._cache)[1:])
+        biases = [
+            quantize_constant(bias, bias_quant_params(x, weights))
+            for bias, weights in zip(gates.biases, gates.input_weights, strict=True)
+        ]
+        constants = (*gates.input_weights, *gates.recurrent_weights, *biases)
+        self.roundings[y].constants |= dict(zip(y.inputs[1:], constants, strict=True))
+        return x, *constants
 
     def _has_integer_kernel(self, y: Value, core: Value, bits: int) -> bool:
         """Whether a node without weights works on integers. After a node that has no such kernel, it does not."""

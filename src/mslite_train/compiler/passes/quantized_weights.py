@@ -14,6 +14,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Array, Graph, QuantParams, Role, Value, rebuild, require, rewrite
 from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.passes.folding import ConstantCache, cached_constant, channel_axis, is_weighted_layer
+from mslite_train.compiler.passes.fused_lstm import fused_lstm, matrix_params
 
 MASK_MAGNITUDE = 1e4  # A constant this large is a mask, beside which all other numbers would round to 0.
 # By the bits of a layer's input: how large its quantized bias may be. With 8 bits, the layer sums in int32.
@@ -40,6 +41,10 @@ def quantize_weight_inputs(y: Value, inputs: tuple[Value, ...], cache: ConstantC
     if y.op is ops.recurrent:
         matrices = (x if x.data is None else quantize_per_channel(x, 0, cache) for x in inputs[1:3])
         return inputs[0], *matrices, *inputs[3:]
+    if y.op is fused_lstm:
+        return tuple(
+            quantize_constant(x, matrix_params(x)) if x.rank == 2 and x.data is not None else x for x in inputs
+        )
     if is_embedding(y) and y.dtype.kind == "f":
         table, indices = inputs
         if np.abs(np.asarray(table.data)).max() < MASK_MAGNITUDE:

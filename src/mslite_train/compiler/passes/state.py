@@ -7,7 +7,7 @@ has in the next call. In the first call it is zero. An export has such pairs beh
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from mslite_train.compiler import ops
@@ -103,25 +103,31 @@ def with_recurrent_state(graph: Graph) -> Graph:
     return state.added_to(expand_composites(graph, expand))
 
 
-def _zeros_for(state: Sequence[Value]) -> dict[Value, Value]:
+def _zeros_for(state: Collection[Value]) -> dict[Value, Value]:
     return {x: ops.full(x.shape, 0, x.dtype) for x in state}
 
 
-def _without_state(graph: Graph, inputs: Sequence[Value], outputs: Mapping[str, Value]) -> Graph:
+def _with_ports(graph: Graph, inputs: Sequence[Value], outputs: Mapping[str, Value]) -> Graph:
     used = set(ancestors(outputs.values()))
-    inputs = [x for x in inputs if x in used]
+    inputs = [x for x in inputs if x in used or NEXT in x.attrs]
     names = {x.name for x in inputs} | outputs.keys()
     batch_axes = {name: axis for name, axis in graph.batch_axes.items() if name in names}
     return replace(graph, inputs=tuple(inputs), outputs=outputs, batch_axes=batch_axes)
 
 
-def first_call(graph: Graph) -> Graph:
-    """Return the graph without state that computes the first call."""
-    state = state_inputs(graph)
+def with_zeros_for(graph: Graph, state: Collection[Value]) -> Graph:
+    """Return the graph without that part of its state, which is zero as in the first call."""
     if not state:
         return graph
-    outputs = rewrite(replace(graph, outputs=own_outputs(graph)), given=_zeros_for(state)).outputs
-    return _without_state(graph, [x for x in graph.inputs if x not in state], outputs)
+    next_names = {x.attrs[NEXT] for x in state}
+    outputs = {name: y for name, y in graph.outputs.items() if name not in next_names}
+    outputs = dict(rewrite(replace(graph, outputs=outputs), given=_zeros_for(state)).outputs)
+    return _with_ports(graph, [x for x in graph.inputs if x not in state], outputs)
+
+
+def first_call(graph: Graph) -> Graph:
+    """Return the graph without state that computes the first call."""
+    return with_zeros_for(graph, state_inputs(graph))
 
 
 def over_calls(graph: Graph, count: int, time_axes: Mapping[str, int]) -> Graph:
@@ -142,7 +148,7 @@ def over_calls(graph: Graph, count: int, time_axes: Mapping[str, int]) -> Graph:
         name: ops.stack([call[name] for call in calls], graph.batch_axes.get(name, -1) + 1)
         for name in own_outputs(graph)
     }
-    return _without_state(graph, list(sequences.values()), outputs)
+    return _with_ports(graph, list(sequences.values()), outputs)
 
 
 def _sequence_input(graph: Graph, x: Value, count: int, time_axes: Mapping[str, int]) -> Value:

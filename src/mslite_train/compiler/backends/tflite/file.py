@@ -9,6 +9,7 @@ from dataclasses import asdict
 import numpy as np
 
 from mslite_train.compiler.backends.program import (
+    ABSENT,
     Node,
     Program,
     Tensor,
@@ -18,11 +19,12 @@ from mslite_train.compiler.backends.program import (
 )
 from mslite_train.compiler.backends.tflite.recurrent import subgraphs_of
 from mslite_train.compiler.backends.tflite.sharing import with_safe_memory_sharing
+from mslite_train.compiler.backends.tflite.state import RESOURCE, with_variables
 from mslite_train.compiler.ir import INT, require
 from mslite_train.formats.flatbuffer import Table, Writer
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Manifest, Metadata
 from mslite_train.formats.source_interface import SourceInterface
-from mslite_train.formats.tflite_schema import IDENTIFIER, OPERATORS, OPTIONS, SCHEMA, TYPES, VERSION
+from mslite_train.formats.tflite_schema import IDENTIFIER, OPERATORS, OPTIONS, RESOURCE_TYPE, SCHEMA, TYPES, VERSION
 from mslite_train.limits import MAX_FILE_BYTES
 
 # The first version of an operator for floats, and that for int8. `_feature_version` has what needs a later one.
@@ -30,6 +32,7 @@ _VERSIONS = {
     "CONV_2D": (1, 3), "DEPTHWISE_CONV_2D": (1, 3), "TRANSPOSE_CONV": (3, 3), "FULLY_CONNECTED": (1, 4),
     "BROADCAST_TO": (2, 3), "QUANTIZE": (1, 1), "RESHAPE": (1, 1), "SHAPE": (1, 1),
     "HARD_SWISH": (1, 1), "CAST": (1, 1), "WHILE": (1, 1), "DYNAMIC_UPDATE_SLICE": (1, 1),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": (1, 1),
 }  # fmt: skip
 _DEFAULT_VERSIONS = (1, 2)
 _INT16_VERSIONS = {
@@ -79,7 +82,10 @@ def _with_integer_types_of(source: SourceInterface, program: Program) -> Program
 
 
 def _tensor(x: Tensor, name: str, buffer: int) -> Table:
-    table = {"shape": x.shape, "type": TYPES[x.dtype], "buffer": buffer, "name": name, "has_rank": True}
+    code = RESOURCE_TYPE if x.dtype == RESOURCE else TYPES[x.dtype]
+    table = {"shape": x.shape, "type": code, "buffer": buffer, "name": name, "has_rank": True}
+    if x.is_variable:
+        table["variable"] = True
     if any(x.labels):
         table["signature"] = [-1 if label else size for label, size in zip(x.labels, x.shape, strict=True)]
     if quant_params := x.quant_params:
@@ -98,7 +104,8 @@ def _subgraph(
     program: Program, tensors: Mapping[Tensor, Table], operator_codes: dict[tuple[str, int], int], name: str
 ) -> Table:
     """Return the table of a subgraph. `operator_codes` numbers each pair of an operator and its version."""
-    index_of = {x: index for index, x in enumerate(program.tensors())}
+    present = [x for x in program.tensors() if x is not ABSENT]
+    index_of = {x: index for index, x in enumerate(present)} | {ABSENT: -1}
 
     def indices(item: Program | Node) -> Table:
         return {"inputs": [index_of[x] for x in item.inputs], "outputs": [index_of[x] for x in item.outputs]}
@@ -108,15 +115,18 @@ def _subgraph(
         operator: Table = {"code": operator_codes.setdefault((node.op, _version(node)), len(operator_codes))}
         if node.op in OPTIONS and node.op != "RESHAPE":  # A reshape has its shape as an input.
             operator |= {"options_kind": OPTIONS[node.op][0], "options": node.attrs}
+        if node.intermediates:
+            operator["intermediates"] = [index_of[x] for x in node.intermediates]
         operators.append(operator | indices(node))
-    return {"tensors": [tensors[x] for x in index_of], "operators": operators, "name": name} | indices(program)
+    return {"tensors": [tensors[x] for x in present], "operators": operators, "name": name} | indices(program)
 
 
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
     if trained.source:
         program = _with_integer_types_of(trained.source, program)
-    programs = subgraphs_of(merge_equal_constants(with_safe_memory_sharing(program)))
+    programs = with_variables(subgraphs_of(merge_equal_constants(with_safe_memory_sharing(program))))
+    program = programs[0]
     names = unique_names((x, x.name or "t") for part in programs for x in part.tensors())
     buffers: list[Table] = [{}]  # Every computed tensor refers to this empty one.
     tensors = {}

@@ -22,7 +22,7 @@ from mslite_train.compiler.backends.builder import (
 )
 from mslite_train.compiler.backends.program import Node, Program, Tensor, constant_tensor
 from mslite_train.compiler.backends.runtime_sizes import Dialect, single_node
-from mslite_train.compiler.backends.tflite import composites, layers, recurrent
+from mslite_train.compiler.backends.tflite import composites, layers, recurrent, state
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Graph, Op, QuantParams, Value, literal
 from mslite_train.formats.tflite_schema import TYPES
 
@@ -210,7 +210,7 @@ _EMITTERS: dict[Op, Emitter] = {
     ops.max_pool: layers.pool,
     ops.average_pool: layers.pool,
 }
-_Builder.emitters = _EMITTERS | composites.EMITTERS | recurrent.EMITTERS
+_Builder.emitters = _EMITTERS | composites.EMITTERS | recurrent.EMITTERS | state.EMITTERS
 
 
 def emit(graph: Graph) -> Program:

@@ -1,7 +1,7 @@
 """Writes a loop, and so a recurrent layer, as a WHILE node with a subgraph for its condition and one for its body.
 
-UNIDIRECTIONAL_SEQUENCE_LSTM is not used. Its states are variable tensors, which no other operator can reset or resize:
-a second call would start from the first one's states, and another batch size would fail.
+UNIDIRECTIONAL_SEQUENCE_LSTM is only for a source that has it: see `state.py`. Its states are variable tensors, which no
+other operator can reset or resize: a second call starts from the first one's states, and another batch size fails.
 """
 
 from __future__ import annotations
