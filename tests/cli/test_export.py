@@ -45,3 +45,13 @@ def test_refusals_and_fit(command):
     assert "named twice" in command("fit net.ms data.npz --export out.c --history out.h")[2]
     assert command("fit net.ms data.npz --export out.onnx")[0] == 0
     assert onnx.load("out.onnx").graph.output[0].name == "y"
+
+
+@pytest.mark.usefixtures("model")
+def test_a_quantization_aware_model_takes_its_calibration_when_it_is_prepared(command):
+    Path("net.onnx").write_bytes(onnx_source())
+    assert "--quantize-aware needs --calibration" in command("prepare net.onnx -o aware.ms --quantize-aware")[2]
+    assert command("prepare net.onnx -o aware.ms --quantize-aware --calibration data.npz")[0] == 0
+    assert command("export aware.ms out.tflite --quantize full")[0] == 0
+    model = mt.TrainModel(mt.make_trainable(onnx_source(), quantize_aware=True, calibration=X))
+    assert Path("out.tflite").read_bytes() == model.export_bytes(format="tflite", quantize="full")
