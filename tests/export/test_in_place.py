@@ -165,6 +165,14 @@ def test_an_output_keeps_its_scale_while_the_values_fit():
     np.testing.assert_allclose(in_real_values(data, X)[0], expected, atol=np.ptp(expected) / 80)
 
 
+def test_a_change_of_less_than_a_step_that_all_weights_share_is_not_lost():
+    model = mt.TrainModel(mt.make_trainable(keyword_net("INT8", softmax=False), loss="mse"))
+    before, weights = model.predict(X), model.get_weights()["weights"]
+    model.set_weights({"weights": weights - np.abs(weights).max(1, keepdims=True) / 127 * 0.4})
+    (found,) = in_real_values(model.export_bytes(format="tflite", quantize="full", calibration=X), X)
+    assert abs((found - model.predict(X)).mean()) < 0.3 * abs((before - model.predict(X)).mean())
+
+
 def test_a_bias_that_outgrows_int32_coarsens_its_weights():
     model = mt.TrainModel(mt.make_trainable(keyword_net("INT8")))
     model.set_weights({"bias": np.float32([1e6, 0])})

@@ -80,7 +80,7 @@ def without_own_file(source: Source) -> Source:
 
     def interface(stored_weights: Collection[str]) -> SourceInterface | None:
         whole = source.interface(())  # Its template keeps the source's own weights.
-        return whole and replace(whole, activation_types=())
+        return whole and replace(whole, activation_types=(), operator_inputs=())
 
     return replace(source, interface=interface, encode_keras_file=None)
 

@@ -492,7 +492,7 @@ def read_for_export(
         compiled,
         constants={},
         plain_scales=model.has_per_tensor_scales,
-        source=model.interface(()),
+        source=model.interface(network.graph.constants(Role.PARAMETER, Role.STATISTIC, Role.BUFFER)),
         origin=model.encode_keras_file((), True) if model.encode_keras_file else "",
     )
     return manifest, network

@@ -118,7 +118,9 @@ def write_in_place(
         _check_has_place(network.graph, weights, {use.weight for use in source.operator_inputs})
     warning_texts = _fit_output_ranges(file, source, network, options)
     with reporting_template_damage():
-        write_weights(file, source.operator_inputs, weights, head_weights)
+        write_weights(
+            file, source.operator_inputs, weights, head_weights, trained_rounded=rounds_activations(network.graph)
+        )
         write_labels(file, source, metadata)
         if options.batch_size:
             for tensor in file.main["tensors"]:

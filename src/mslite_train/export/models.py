@@ -60,7 +60,7 @@ class TrainedModel:
 
 @dataclass(frozen=True)
 class OpenedSource:
-    """A source with its own weights. The manifest's record of the source has them all."""
+    """A source with its own weights, which the network has."""
 
     manifest: Manifest
     whole_network: Network

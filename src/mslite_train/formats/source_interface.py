@@ -36,7 +36,10 @@ class OperatorInput:
 
 @dataclass(frozen=True)
 class Initializer:
-    """An initializer that an ONNX template lacks. It is the weight transposed by `order`, and then reshaped."""
+    """An initializer that an ONNX template lacks. It is the weight transposed by `order`, and then reshaped.
+
+    A weight such as a class token is repeated along the first axis.
+    """
 
     weight: str
     name: str

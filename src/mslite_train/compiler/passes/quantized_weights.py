@@ -118,12 +118,17 @@ def _quantize_keeping_sums(weights: Value, params: QuantParams) -> Value:
     """
     axis = params.axis or 0
     exact = np.moveaxis(np.asarray(weights.data) / params.scale, axis, 0)
+    rounded = round_keeping_sums(exact).clip(-127, 127)
+    return quantize_constant(replace(weights, data=np.moveaxis(rounded * params.scale, 0, axis)), params)
+
+
+def round_keeping_sums(exact: Array) -> Array:
+    """Round a matrix to integers, such that the sum of each row is within a half of what it was."""
     rounded = np.rint(exact)
     deficit = np.rint((exact - rounded).sum(1, keepdims=True))
     direction = np.sign(deficit)
     ranks = np.argsort(np.argsort((rounded - exact) * direction, 1), 1)
-    rounded = (rounded + direction * (ranks < np.abs(deficit))).clip(-127, 127)
-    return quantize_constant(replace(weights, data=np.moveaxis(rounded * params.scale, 0, axis)), params)
+    return np.asarray(rounded + direction * (ranks < np.abs(deficit)))
 
 
 def by_group(core: Value, weights: Array) -> Array:

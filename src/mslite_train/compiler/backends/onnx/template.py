@@ -11,6 +11,8 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
+import numpy as np
+
 from mslite_train.compiler.backends.onnx import records
 from mslite_train.compiler.backends.onnx.protobuf import Message
 from mslite_train.compiler.ir import Array, require
@@ -27,7 +29,8 @@ def fill(source: SourceInterface, weights: Mapping[str, Array], metadata: Metada
     for entry in source.initializers:
         data = weights[entry.weight]
         data = data.transpose(entry.order) if entry.order else data
-        initializers.append(records.tensor(data.reshape(entry.shape), entry.name))
+        data = data.reshape(-1, *entry.shape[1:]) if entry.shape else data.reshape(())
+        initializers.append(records.tensor(np.broadcast_to(data, entry.shape), entry.name))
     parts = records.completed_model(
         decompress_field(source.header),
         decompress_field(source.template),

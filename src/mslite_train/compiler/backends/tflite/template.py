@@ -42,6 +42,7 @@ _SUMS = {
 }
 # Their kernels take a constant with a scale of its own. Others need that of their result, and clip to its range.
 _RESCALING = (*_SUMS, "ADD", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE", "PRELU", "BATCH_MATMUL", "EMBEDDING_LOOKUP")
+_SUM_THEIR_WEIGHTS = ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 
 
 class _Replacement(NamedTuple):
@@ -54,26 +55,44 @@ class _Replacement(NamedTuple):
 
 
 def write_weights(
-    file: EditableFile, uses: Iterable[OperatorInput], weights: Mapping[str, Array], fresh: Collection[str] = ()
+    file: EditableFile,
+    uses: Iterable[OperatorInput],
+    weights: Mapping[str, Array],
+    fresh: Collection[str] = (),
+    *,
+    trained_rounded: bool = False,
 ) -> None:
-    """Put the `weights` into `file`. Those that are `fresh`, as a new head's are, owe nothing to the old scales."""
+    """Put the `weights` into `file`. Those that are `fresh`, as a new head's are, owe nothing to the old scales.
+
+    `trained_rounded` says that training saw each weight rounded to its nearest step, so the file has to have that one.
+    """
     by_subgraph: defaultdict[int, list[OperatorInput]] = defaultdict(list)
     for use in uses:
         by_subgraph[use.subgraph].append(use)
     buffers: dict[bytes, int] = {}
     for index, subgraph_uses in by_subgraph.items():
-        _SubgraphWriter(file, file.model["subgraphs"][index], buffers, fresh).write(subgraph_uses, weights)
+        writer = _SubgraphWriter(file, file.model["subgraphs"][index], buffers, fresh, keeps_sums=not trained_rounded)
+        writer.write(subgraph_uses, weights)
 
 
 class _SubgraphWriter:
     """`buffers` has the number of each new buffer by its digest, so that equal constants are stored once."""
 
-    def __init__(self, file: EditableFile, subgraph: Table, buffers: dict[bytes, int], fresh: Collection[str]) -> None:
+    def __init__(
+        self,
+        file: EditableFile,
+        subgraph: Table,
+        buffers: dict[bytes, int],
+        fresh: Collection[str],
+        *,
+        keeps_sums: bool,
+    ) -> None:
         self._file = file
         self._subgraph = subgraph
         self._tensors: list[Table] = subgraph["tensors"]
         self._buffers = buffers
         self._fresh = fresh
+        self._keeps_sums = keeps_sums
         self._wiring = SubgraphWiring(file, subgraph)
         # By the tensor that is read. A converter stores equal constants once, and training may have parted them.
         self._replacements: defaultdict[int, dict[bytes, _Replacement]] = defaultdict(dict)
@@ -141,6 +160,7 @@ class _SubgraphWriter:
                     is_hybrid=has_float_result and not is_dequantized,
                     is_fresh=name in self._fresh,
                     least_scales=least_scales.get(position),
+                    keeps_sums=self._keeps_sums and kind in _SUM_THEIR_WEIGHTS and floats.ndim > 1,
                 )
             replacement = _Replacement(name, floats, encoded[position], [])
             known = self._replacements[operand].setdefault(encoded[position].digest(), replacement)

@@ -12,6 +12,7 @@ import numpy as np
 
 from mslite_train.compiler.frontends.tflite.tensors import has_scales
 from mslite_train.compiler.ir import FLOAT, Array, require
+from mslite_train.compiler.passes.quantized_weights import round_keeping_sums
 from mslite_train.formats.flatbuffer import Table
 from mslite_train.formats.tflite_schema import PACKED_TYPES, TYPES
 
@@ -56,11 +57,13 @@ def encode(
     is_hybrid: bool,
     is_fresh: bool,
     least_scales: Array | None,
+    keeps_sums: bool,
 ) -> Encoded:
     """Return `floats` in the type of `tensor`.
 
     `is_hybrid` says that a float kernel reads the integers, which it takes for signed ones. `least_scales` has a lower
-    bound for the scale of each output channel.
+    bound for the scale of each output channel. `keeps_sums` rounds so that each output channel keeps the sum of its
+    weights, since a small change that they all share would otherwise be lost.
     """
     if tensor["type"] == TYPES[np.dtype(np.float16)]:
         largest = float(np.finfo(np.float16).max)
@@ -90,7 +93,13 @@ def encode(
         scales, zeros = np.where(fits, old_scales, scales), np.where(fits, old_zeros, zeros)
     if least_scales is not None:
         scales = np.maximum(scales, least_scales if is_per_channel else least_scales.max()).astype(FLOAT)
-    integers = (_steps(channels, scales[:, None]) + zeros[:, None]).clip(low, high).astype(dtype)
+    steps = _steps(channels, scales[:, None])
+    if keeps_sums:
+        exact = channels / np.maximum(scales[:, None], np.finfo(FLOAT).tiny)
+        units = len(channels) if is_per_channel else len(floats)
+        lowest = np.minimum(steps, -high) if is_symmetric else -np.inf
+        steps = np.maximum(round_keeping_sums(exact.reshape(units, -1)).reshape(steps.shape), lowest)
+    integers = (steps + zeros[:, None]).clip(low, high).astype(dtype)
     if is_per_channel:
         integers = np.moveaxis(integers.reshape(np.moveaxis(floats, axis, 0).shape), 0, axis)
     params = {"scales": tuple(scales.tolist()), "zeros": tuple(zeros.tolist()), "axis": axis, "details_kind": 0}

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -32,6 +33,7 @@ class InterfaceReader:
         initializers = {tensor.name for tensor in graph.initializer}
         opset = opset_of(model.opset_import)
         self._model = model
+        self._results = {name for node in graph.node for name in node.output}
         self._matmul_results = {node.output[0] for node in graph.node if node.op_type == "MatMul"}
         self._interface = SourceInterface(
             "onnx",
@@ -68,15 +70,18 @@ class InterfaceReader:
         model.CopyFrom(self._model)
         graph = model.graph
         transposed = _restore_matmuls(graph, self._matmul_results)
+        repeated = _remove_added_nodes(graph, constants, self._results)
         for owner in graphs_in(graph):
             _keep_only(owner.node, [any(node.output) for node in owner.node])
         read_names = {name for node in nodes_in(graph) for name in node.input}
         read_names.update(y.name for owner in graphs_in(graph) for y in owner.output)
         initializers = []
-        for name, source_name in ({name: name for name in constants.arrays} | transposed).items():
+        for name, source_name in ({name: name for name in constants.arrays} | transposed | repeated).items():
             if name not in read_names:
                 continue
             array = constants.arrays[source_name].T if name in transposed else constants.arrays[source_name]
+            if name in repeated:
+                array = np.broadcast_to(array, constants.arrays[f"{name}:shape"])
             if source_name not in stored_weights:
                 graph.initializer.append(numpy_helper.from_array(array, name))
             elif source_name in layouts:
@@ -137,6 +142,29 @@ def _restore_matmuls(graph: onnx.GraphProto, matmul_results: Collection[str]) ->
             node.input[1] = name
             node.ClearField("attribute")
     return transposed
+
+
+def _remove_added_nodes(graph: onnx.GraphProto, constants: Constants, own_results: Collection[str]) -> dict[str, str]:
+    """Remove the nodes that the frontend has added only for their gradients, since the source may lack the operators.
+
+    Return, for each constant that repeats a weight for each sample, that weight.
+    """
+    repeated = {}
+    unchanged = {}  # A Where between a weight and its detached self gives that weight.
+    is_kept = []
+    for node in graph.node:
+        name = node.output[0]
+        is_added = name not in own_results
+        if is_added and node.op_type == "Expand" and node.input[1] == f"{name}:shape":
+            repeated[name] = node.input[0]
+        elif is_added and constants.hints_of(node).detached:
+            unchanged[name] = node.input[0]
+        elif is_added and node.op_type == "Where" and unchanged.get(node.input[2]) == node.input[1]:
+            unchanged[name] = node.input[1]
+        is_kept.append(name not in repeated and name not in unchanged)
+        node.input[:] = [unchanged.get(x, x) for x in node.input]
+    _keep_only(graph.node, is_kept)
+    return repeated
 
 
 def _keep_only(repeated_field: Any, flags: Iterable[bool]) -> None:
