@@ -158,7 +158,9 @@ def test_a_tflite_file_that_is_compiled_anew_keeps_its_state_inside(make, quanti
     micro = Micro(data)
     np.testing.assert_allclose([micro(frame[None])[0][0] for frame in SEQUENCES[0]], in_litert(source)[0], atol=0.02)
     if make is with_fused_lstm and quantize == "full":
-        assert len(schema.ModelT.InitFromPackedBuf(data).subgraphs[0].operators) == 1
+        (graph,) = schema.ModelT.InitFromPackedBuf(data).subgraphs
+        assert len(graph.operators) == 3  # The input and the output stay floats, as in the source.
+        assert [x.type for x in graph.tensors if x.isVariable] == [schema.TensorType.INT8, schema.TensorType.INT16]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import subprocess
 
 import numpy as np
 import onnx
@@ -9,7 +10,7 @@ import onnx.parser
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from compiler.tflite_parts import Net
-from export.runners import RUNNERS, Compiled, in_onnx_runtime
+from export.runners import RUNNERS, STRICT, Compiled, in_onnx_runtime
 
 import mslite_train as mt
 
@@ -171,6 +172,24 @@ def test_a_dilation_that_tensorflow_wrote_as_a_batch_streams_frame_by_frame():
         output, state = in_onnx_runtime(data, frame, state)
         outputs.append(output)
     np.testing.assert_allclose(np.concatenate(outputs, 1), RUNNERS["tflite"](net.file(), sequence)[0], atol=1e-5)
+
+
+def test_a_program_in_c_streams_with_the_header(tmp_path):
+    source = source_of(NETS["tcn"])
+    mt.Model(source).export(tmp_path / "net.c", streaming=True)
+    (tmp_path / "main.c").write_text("""#include <stdio.h>
+        #include "net.h"
+        int main(void) {
+          net_state state;
+          float frame[NET_INPUT_SIZE] = {1, 1, 1}, output[NET_OUTPUT_SIZE];
+          net_reset(&state);
+          for (int t = 0; t < 12; t++) if (!net_step(&state, frame, output)) printf("%f\\n", output[0]);
+          return 0;
+        }""")
+    subprocess.run(["cc", *STRICT, "main.c", "net.c", "-lm"], cwd=tmp_path, check=True)
+    printed = subprocess.run([tmp_path / "a.out"], capture_output=True, check=True).stdout.split()
+    (expected,) = in_onnx_runtime(source, np.ones_like(SAMPLES))
+    np.testing.assert_allclose(list(map(float, printed)), expected[0, 0], atol=1e-5)
 
 
 @pytest.mark.parametrize("reason", NOT_CAUSAL)

@@ -51,7 +51,9 @@ class StateStruct:
     def typedef(self) -> str:
         members = [f"{TYPES[x.dtype]} {label}[{math.prod(x.shape)}];" for x, label in self._members.items()]
         struct = block(f"typedef struct {self._type}", *members or ["float unused;"])
-        return f"/* What the model keeps of the earlier frames of one stream. */\n{struct} {self._type};"
+        guard = f"{self._type.upper()}_DEFINED"  # The source repeats the header, and then includes it to check it.
+        comment = "/* What the model keeps of the earlier frames of one stream. */"
+        return f"#ifndef {guard}\n#define {guard}\n{comment}\n{struct} {self._type};\n#endif"
 
     def scratch(self) -> str:
         """Return the definition of the struct that a step writes, since `predict` must not overwrite what it reads."""
