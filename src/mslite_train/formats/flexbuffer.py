@@ -14,10 +14,13 @@ _INT, _UINT, _FLOAT, _MAP, _VECTOR, _BOOL = 1, 2, 3, 9, 10, 26
 _TYPED_VECTORS = {11: _INT, 12: _UINT, 13: _FLOAT}
 _SCALAR_FORMATS = {_INT: "bhiq", _UINT: "BHIQ", _BOOL: "BHIQ", _FLOAT: "xefd"}  # For widths of 1, 2, 4 and 8 bytes.
 _WIDTHS = (1, 2, 4, 8)
+_MAX_BYTES = 8192  # Every key may point to the same long vector, so the work can grow with the square of the size.
 
 
 def read_map(data: bytes) -> dict[str, Any]:
     """Return the root of `data`, which has to be a map of numbers and lists of numbers. Raises ValueError otherwise."""
+    if len(data) > _MAX_BYTES:
+        raise ValueError(f"the options have {len(data)} bytes, and the limit is {_MAX_BYTES}")
     try:
         type_byte, root_width = data[-2:]
         if type_byte >> 2 != _MAP:
