@@ -4,7 +4,7 @@ The files come from their makers' wheels on PyPI, which are downloaded and not i
 Python 3.12 or older on x86-64 for MediaPipe's wheel. All inputs are seeded random numbers.
 
 - A file predicts if all its outputs are those of its own runtime.
-- It trains if a step on its first output changes that output.
+- It trains if a few steps on its first output move that output by several times the tolerance.
 - It goes back in place if the trained export has the source's inputs, outputs, signatures and metadata, needs no other
   operator or version, and gives the trained model's outputs in that runtime.
 """
@@ -44,12 +44,15 @@ MEDIAPIPE_NEEDS = ("numpy==1.26.4", "protobuf==4.25.8")
 SHAPES = {
     "openwakeword/melspectrogram.*": {"input": (1, 1760), "serving_default_input:0": (1, 1760)},
     "openwakeword/silero_vad.onnx": {"input": (1, 480)},
+    "microwakeword/*": {"serving_default_input_audio:0": (1, 120, 40)},  # The frames of 40 calls.
     "silero/*sequence.onnx": {"input": (4, 576)},
     "silero/*": {"input": (1, 576)},
     "ppocr/*_det_*": {"x": (1, 3, 96, 160)},
     "ppocr/*": {"x": (1, 3, 48, 192)},
 }
 SAMPLE_RATE = 16000
+MAX_STEPS = 30
+LEAST_MOVE = 3  # In tolerances. An export that still had the source's weights could then not pass.
 FLOAT_TOLERANCE = 2e-3  # As a share of an output's largest value.
 FLOAT16_TOLERANCE = 2e-2  # Trained weights are rounded when they go back as float16.
 QUANTIZED_TOLERANCE = 3  # In steps of a quantized output.
@@ -76,12 +79,12 @@ class Description(NamedTuple):
     has_float16: bool = False
 
 
-def download(folder):
+def download(folder, makers=WHEELS):
     """Put each maker's model files into a folder of its own, and return their paths."""
     paths = []
-    for maker, requirement in WHEELS.items():
+    for maker in makers:
         if not (folder / maker).exists():
-            with zipfile.ZipFile(wheel_of(requirement, folder)) as wheel:
+            with zipfile.ZipFile(wheel_of(WHEELS[maker], folder)) as wheel:
                 (folder / maker).mkdir()
                 for name in wheel.namelist():
                     if name.endswith((".tflite", ".onnx")):
@@ -165,7 +168,11 @@ def run_in_onnx_runtime(data, description, feeds):
 
 def run_in_litert(data, description, feeds):
     kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    if any(isinstance(name, bytes) for name in description.operators):
+        kernels = OpResolverType.AUTO  # XNNPACK has some of MediaPipe's custom operators.
     interpreter = Interpreter(model_content=data, num_threads=1, experimental_op_resolver_type=kernels)
+    if schema.BuiltinOperator.VAR_HANDLE in description.operators:
+        return [run_stream(interpreter, *feeds.values())]
     for x in interpreter.get_input_details():
         interpreter.resize_tensor_input(x["index"], feeds[x["name"]].shape)
     interpreter.allocate_tensors()
@@ -173,6 +180,19 @@ def run_in_litert(data, description, feeds):
         interpreter.set_tensor(x["index"], feeds[x["name"]])
     interpreter.invoke()
     return [interpreter.get_tensor(y["index"]) for y in interpreter.get_output_details()]
+
+
+def run_stream(interpreter, frames):
+    """Give a model with variables as many frames in each call as it takes, and stack what it gives."""
+    (x,) = interpreter.get_input_details()
+    (y,) = interpreter.get_output_details()
+    interpreter.allocate_tensors()
+    outputs = []
+    for chunk in np.split(frames, frames.shape[1] // x["shape"][1], axis=1):
+        interpreter.set_tensor(x["index"], chunk)
+        interpreter.invoke()
+        outputs.append(interpreter.get_tensor(y["index"]))
+    return np.stack(outputs, axis=1)
 
 
 def run_in_micro(data, description, feeds):
@@ -225,6 +245,7 @@ class PublishedFile:
         self.describe = describe_onnx if self.format == "onnx" else describe_tflite
         self.source = self.describe(self.data)
         self.run = run
+        self.export_tolerance = FLOAT16_TOLERANCE if self.source.has_float16 else FLOAT_TOLERANCE
         self.has_only_fixed_weights = "melspectrogram" in label  # Its bases train only if they are asked to.
         known_shapes = next((shapes for pattern, shapes in SHAPES.items() if fnmatch(label, pattern)), {})
         self.shapes = {x.name: known_shapes[x.name] for x in self.source.inputs if x.name in known_shapes}
@@ -247,38 +268,39 @@ class PublishedFile:
         outputs = model.predict({x.name: self.feeds[x.name] for x in model.inputs if x.name in self.feeds})
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
-    def compare(self, ours, theirs, tolerance=FLOAT_TOLERANCE):
-        for port, actual, expected in zip(self.source.outputs, ours, theirs, strict=False):
+    def compare(self, ours, theirs, share):
+        for port, actual, expected in zip(self.source.outputs, ours, theirs, strict=True):
             assert actual.shape == expected.shape, f"{port.name!r} has the shape {actual.shape}, not {expected.shape}"
             error = np.abs(actual - expected).max()
-            limit = QUANTIZED_TOLERANCE * port.scale or tolerance * np.abs(expected).max() + np.finfo(np.float32).eps
+            limit = tolerance(port, expected, share)
             assert error <= limit, f"{port.name!r} is off by {error:.2g}, and the limit is {limit:.2g}"
 
-    def check_predicts(self):
-        with mt.Model(mt.convert(self.data, input_shapes=self.shapes or None)) as model:
-            outputs = self.outputs_of(model)
-        assert len(outputs) == len(self.source.outputs), "outputs are missing"
-        self.compare(outputs, self.outputs_in_runtime(self.data))
-
-    def check_trains(self):
-        first_input = next(iter(self.feeds.values()))
+    def training_model(self, outputs):
         trainable = mt.make_trainable(
             self.data,
-            loss="mse",
-            output=self.source.outputs[0].name,
-            optimizer=mt.Adam(1e-4),
+            loss={y.name: "mse" for y in outputs},
+            optimizer=mt.Adam(3e-3 if outputs[0].scale else 1e-4),  # Int8 weights only move in whole steps.
             trainable="*" if self.has_only_fixed_weights else None,
-            batch_size=len(first_input),
+            batch_size=len(next(iter(self.feeds.values()))),
             input_shapes=self.shapes or None,
         )
-        model = mt.TrainModel(trainable, threads=1)
-        before = self.outputs_of(model)[0]
-        weights = model.get_weights(trainable=True)
-        model.step(*(self.feeds[x.name] for x in model.inputs[:-1]), before + 1)
-        after = model.get_weights(trainable=True)
-        assert all(np.isfinite(array).all() for array in after.values()), "weights are not finite"
-        assert any((after[name] != weights[name]).any() for name in weights), "the step changed nothing"
-        self.trained = model
+        return mt.TrainModel(trainable, threads=1)
+
+    def check_predicts(self):
+        with mt.Model(self.data, input_shapes=self.shapes or None) as model:
+            self.compare(self.outputs_of(model), self.outputs_in_runtime(self.data), FLOAT_TOLERANCE)
+
+    def check_trains(self):
+        first_output = self.source.outputs[0]
+        model = self.training_model([first_output])
+        (before,) = self.outputs_of(model)
+        for _ in range(MAX_STEPS):
+            model.step(*(self.feeds[x.name] for x in model.inputs[:-1]), 1 - before)
+            (after,) = self.outputs_of(model)
+            if np.abs(after - before).max() > LEAST_MOVE * tolerance(first_output, after, self.export_tolerance):
+                self.trained = model
+                return
+        raise AssertionError(f"its output has not moved in {MAX_STEPS} steps")
 
     def check_goes_back(self):
         assert self.trained, "it does not train"
@@ -289,9 +311,17 @@ class PublishedFile:
         assert export.metadata.items() >= self.source.metadata.items(), "its metadata differ"
         new = [name for name, version in export.operators.items() if version > self.source.operators.get(name, 0)]
         assert not new, f"it needs the operators {new}"
-        outputs = self.outputs_in_runtime(data)
-        tolerance = FLOAT16_TOLERANCE if export.has_float16 else FLOAT_TOLERANCE
-        self.compare(self.outputs_of(self.trained), outputs, tolerance)
+        model = self.trained
+        if len(self.source.outputs) > 1:  # The outputs that did not train share layers with the one that did.
+            model = self.training_model(self.source.outputs)
+            model.set_weights(self.trained.get_weights(), strict=False)
+        self.compare(self.outputs_of(model), self.outputs_in_runtime(data), self.export_tolerance)
+
+
+def tolerance(port, values, share):
+    if port.scale:
+        return QUANTIZED_TOLERANCE * port.scale
+    return share * np.abs(values).max() + np.finfo(np.float32).eps
 
 
 def outcome_of(check):
