@@ -6,7 +6,9 @@ Python 3.12 or older on x86-64 for MediaPipe's wheel. All inputs are seeded rand
 - A file predicts if all its outputs are those of its own runtime.
 - It trains if a few steps on its first output move that output by several times the tolerance.
 - It goes back in place if the trained export has the source's inputs, outputs, signatures and metadata, needs no other
-  operator or version, and gives the trained model's outputs in that runtime.
+  operator or version, and gives the trained model's outputs in that runtime. If the file stores float16, the trained
+  model's weights are rounded to that first. An int8 export has to have the trained weights to within a step, and to
+  give what `mt.Model` gives for it.
 """
 
 import argparse
@@ -54,7 +56,6 @@ SAMPLE_RATE = 16000
 MAX_STEPS = 30
 LEAST_MOVE = 3  # In tolerances. An export that still had the source's weights could then not pass.
 FLOAT_TOLERANCE = 2e-3  # As a share of an output's largest value.
-FLOAT16_TOLERANCE = 2e-2  # Trained weights are rounded when they go back as float16.
 QUANTIZED_TOLERANCE = 3  # In steps of a quantized output.
 
 
@@ -245,7 +246,7 @@ class PublishedFile:
         self.describe = describe_onnx if self.format == "onnx" else describe_tflite
         self.source = self.describe(self.data)
         self.run = run
-        self.export_tolerance = FLOAT16_TOLERANCE if self.source.has_float16 else FLOAT_TOLERANCE
+        self.loss = "binary_cross_entropy" if "selfie" in label else "mse"  # On noise, its sigmoid is saturated.
         self.has_only_fixed_weights = "melspectrogram" in label  # Its bases train only if they are asked to.
         known_shapes = next((shapes for pattern, shapes in SHAPES.items() if fnmatch(label, pattern)), {})
         self.shapes = {x.name: known_shapes[x.name] for x in self.source.inputs if x.name in known_shapes}
@@ -268,17 +269,17 @@ class PublishedFile:
         outputs = model.predict({x.name: self.feeds[x.name] for x in model.inputs if x.name in self.feeds})
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
-    def compare(self, ours, theirs, share):
+    def compare(self, ours, theirs):
         for port, actual, expected in zip(self.source.outputs, ours, theirs, strict=True):
             assert actual.shape == expected.shape, f"{port.name!r} has the shape {actual.shape}, not {expected.shape}"
             error = np.abs(actual - expected).max()
-            limit = tolerance(port, expected, share)
+            limit = tolerance(port, expected)
             assert error <= limit, f"{port.name!r} is off by {error:.2g}, and the limit is {limit:.2g}"
 
-    def training_model(self, outputs):
+    def training_model(self, data, outputs):
         trainable = mt.make_trainable(
-            self.data,
-            loss={y.name: "mse" for y in outputs},
+            data,
+            loss={y.name: self.loss for y in outputs},
             optimizer=mt.Adam(3e-3 if outputs[0].scale else 1e-4),  # Int8 weights only move in whole steps.
             trainable="*" if self.has_only_fixed_weights else None,
             batch_size=len(next(iter(self.feeds.values()))),
@@ -288,16 +289,16 @@ class PublishedFile:
 
     def check_predicts(self):
         with mt.Model(self.data, input_shapes=self.shapes or None) as model:
-            self.compare(self.outputs_of(model), self.outputs_in_runtime(self.data), FLOAT_TOLERANCE)
+            self.compare(self.outputs_of(model), self.outputs_in_runtime(self.data))
 
     def check_trains(self):
         first_output = self.source.outputs[0]
-        model = self.training_model([first_output])
+        model = self.training_model(self.data, [first_output])
         (before,) = self.outputs_of(model)
         for _ in range(MAX_STEPS):
             model.step(*(self.feeds[x.name] for x in model.inputs[:-1]), 1 - before)
             (after,) = self.outputs_of(model)
-            if np.abs(after - before).max() > LEAST_MOVE * tolerance(first_output, after, self.export_tolerance):
+            if np.abs(after - before).max() > LEAST_MOVE * tolerance(first_output, after):
                 self.trained = model
                 return
         raise AssertionError(f"its output has not moved in {MAX_STEPS} steps")
@@ -311,17 +312,35 @@ class PublishedFile:
         assert export.metadata.items() >= self.source.metadata.items(), "its metadata differ"
         new = [name for name, version in export.operators.items() if version > self.source.operators.get(name, 0)]
         assert not new, f"it needs the operators {new}"
+        if self.source.outputs[0].scale:
+            self.check_quantized_export(data)
+        else:
+            self.check_float_export(data)
+
+    def check_float_export(self, data):
         model = self.trained
         if len(self.source.outputs) > 1:  # The outputs that did not train share layers with the one that did.
-            model = self.training_model(self.source.outputs)
+            model = self.training_model(self.data, self.source.outputs)
             model.set_weights(self.trained.get_weights(), strict=False)
-        self.compare(self.outputs_of(model), self.outputs_in_runtime(data), self.export_tolerance)
+        if self.source.has_float16:
+            model.set_weights({name: np.float32(np.float16(array)) for name, array in model.get_weights().items()})
+        self.compare(self.outputs_of(model), self.outputs_in_runtime(data))
+
+    def check_quantized_export(self, data):
+        exported = self.training_model(data, self.source.outputs).get_weights()
+        for name, trained in self.trained.get_weights().items():
+            step = np.abs(trained).max() / np.iinfo(np.int8).max
+            assert np.abs(exported[name] - trained).max() <= step, f"{name!r} is not the trained weight"
+        outputs = self.outputs_in_runtime(data)
+        assert (outputs[0] != self.outputs_in_runtime(self.data)[0]).any(), "it gives the source's output"
+        with mt.Model(data, input_shapes=self.shapes or None) as model:
+            self.compare(self.outputs_of(model), outputs)
 
 
-def tolerance(port, values, share):
+def tolerance(port, values):
     if port.scale:
         return QUANTIZED_TOLERANCE * port.scale
-    return share * np.abs(values).max() + np.finfo(np.float32).eps
+    return FLOAT_TOLERANCE * np.abs(values).max() + np.finfo(np.float32).eps
 
 
 def outcome_of(check):
