@@ -5,9 +5,9 @@ from array import array
 import flatbuffers.flexbuffers
 import numpy as np
 import pytest
-from export.runners import in_onnx_runtime
+from export.runners import in_litert, in_onnx_runtime
 from support import TESTS
-from tflite_parts import Net, table
+from tflite_parts import Net, schema, table
 
 import mslite_train as mt
 from mslite_train.formats.flexbuffer import read_map
@@ -97,6 +97,22 @@ def test_an_operator_predicts_as_in_mediapipe_and_trains(name):
     np.testing.assert_allclose(in_onnx_runtime(model.export_bytes(format="onnx"), X)[0], expected, atol=1e-4)
     first_loss = model.step(X, expected + 1)
     assert model.step(X, expected + 1) < first_loss
+
+
+@pytest.mark.parametrize(("training", "export"), [({}, {}), ({"num_classes": 5}, {}), ({}, {"batch_size": 3})])
+def test_an_export_has_the_custom_transposed_convolution(training, export):
+    """LiteRT runs it through XNNPACK."""
+    net = transposed_convolution(SAME, (2, 3), (1, 8, 18, 3))
+    model = mt.TrainModel(mt.make_trainable(net.file(), loss="mse", batch_size=3, **training))
+    model.step(X, model.predict(X) + 1)
+    data = model.export_bytes(format="tflite", **export)
+    codes = schema.ModelT.InitFromPackedBuf(data, 0).operatorCodes
+    assert {code.customCode or code.builtinCode for code in codes} == {
+        schema.BuiltinOperator.CONV_2D,
+        b"Convolution2DTransposeBias",
+    }
+    x = X[: export.get("batch_size", 1)]
+    np.testing.assert_allclose(in_litert(data, x)[0], model.predict(x), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from mslite_train.compiler.backends.program import (
     unique_names,
     with_ports_cast,
 )
+from mslite_train.compiler.backends.tflite.mediapipe import with_transposed_convolutions_of
 from mslite_train.compiler.backends.tflite.recurrent import subgraphs_of
 from mslite_train.compiler.backends.tflite.sharing import with_safe_memory_sharing
 from mslite_train.compiler.backends.tflite.state import RESOURCE, with_variables
@@ -117,14 +118,23 @@ def _subgraph(
             operator |= {"options_kind": OPTIONS[node.op][0], "options": node.attrs}
         if node.intermediates:
             operator["intermediates"] = [index_of[x] for x in node.intermediates]
+        if "custom_options" in node.attrs:
+            operator["custom_options"] = node.attrs["custom_options"]
         operators.append(operator | indices(node))
     return {"tensors": [tensors[x] for x in present], "operators": operators, "name": name} | indices(program)
+
+
+def _operator_code(op: str, version: int) -> Table:
+    if op.startswith("custom "):
+        return _operator_code("CUSTOM", version) | {"custom": op.removeprefix("custom ")}
+    return {"short_number": min(OPERATORS[op], _MAX_SHORT_NUMBER), "number": OPERATORS[op], "version": version}
 
 
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
     if trained.source:
         program = _with_integer_types_of(trained.source, program)
+        program = with_transposed_convolutions_of(trained.source, program)
     programs = with_variables(subgraphs_of(merge_equal_constants(with_safe_memory_sharing(program))))
     program = programs[0]
     names = unique_names((x, x.name or "t") for part in programs for x in part.tensors())
@@ -150,10 +160,7 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     }
     model = {
         "version": VERSION,
-        "codes": [
-            {"short_number": min(OPERATORS[op], _MAX_SHORT_NUMBER), "number": OPERATORS[op], "version": version}
-            for op, version in operator_codes
-        ],
+        "codes": [_operator_code(op, version) for op, version in operator_codes],
         "subgraphs": subgraphs,
         "description": "mslite-train",
         "buffers": buffers,

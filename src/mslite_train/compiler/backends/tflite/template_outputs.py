@@ -10,6 +10,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.tflite.template import MEMORY_PLAN
 from mslite_train.compiler.frontends.quantized_ranges import integer_range
+from mslite_train.compiler.frontends.tflite.file import MEDIAPIPE_TRANSPOSED_CONV
 from mslite_train.compiler.frontends.tflite.interface import SubgraphWiring
 from mslite_train.compiler.frontends.tflite.tensors import has_scales, read_stored_data
 from mslite_train.compiler.ir import INT, Op, require
@@ -17,7 +18,7 @@ from mslite_train.formats.flatbuffer import Table
 from mslite_train.formats.tflite_file import EditableFile
 from mslite_train.formats.tflite_schema import TYPES
 
-_LAYERS = ("FULLY_CONNECTED", "CONV_2D")
+_LAYERS = ("FULLY_CONNECTED", "CONV_2D", MEDIAPIPE_TRANSPOSED_CONV)
 _ACTIVATIONS = {"SOFTMAX": ops.softmax, "LOGISTIC": ops.sigmoid}
 _FOLLOWERS = ("RESHAPE", "SQUEEZE", "QUANTIZE", "DEQUANTIZE", *_ACTIVATIONS)
 _DTYPES = {code: dtype for dtype, code in TYPES.items()}
