@@ -23,6 +23,15 @@ def test_the_last_model_has_learned(page):
     assert (names["model"].predict(names["x"]).argmax(1) == names["y"]).mean() > 0.7
 
 
+@pytest.mark.filterwarnings("ignore:The model is quantized")
+def test_a_deployed_model_gets_better_and_goes_back():
+    names = follow("docs/deployed-models.md")
+    assert names["before"]["accuracy"] + 0.2 < names["after"]["accuracy"] > 0.85
+    answers = [names["answer"](image) for image in names["x_test"]]
+    assert (answers == names["y_test"]).mean() == pytest.approx(names["after"]["accuracy"], abs=0.01)
+    assert mt.Model("parity.tflite").evaluate(names["x_test"], names["y_test"] % 2)["accuracy"] > 0.8
+
+
 def test_the_command_line():
     follow("docs/command-line.md")
     rows = [*csv.DictReader(Path("answers.csv").read_text().splitlines())]
