@@ -175,3 +175,17 @@ def test_a_tflite_file_that_is_compiled_anew_keeps_its_state_inside(make, quanti
 def test_wrong_options_are_refused(make, options, message):
     with pytest.raises(mt.Error, match=message):
         mt.make_trainable(make(), loss="mse", batch_size=2, **options)
+
+
+@pytest.mark.filterwarnings("ignore:The model is quantized")
+def test_an_int8_source_with_state_trains_with_its_rounding():
+    options = {"loss": "mse", "batch_size": 2, "calls": CALLS}
+    with pytest.raises(mt.ModelError, match="state only in an int8 source"):
+        mt.make_trainable(with_variable(), quantize_aware=True, calibration=SEQUENCES, **options)
+    model = mt.TrainModel(mt.make_trainable(with_variable(), **options))
+    source = model.export_bytes(format="tflite", quantize="full", calibration=SEQUENCES, keep_float=[])
+    model = mt.TrainModel(mt.make_trainable(source, quantize_aware=True, optimizer=mt.Adam(0.02), **options))
+    losses = model.fit(SEQUENCES, np.full((2, CALLS, 2), 0.5), epochs=10, verbose=0)["loss"]
+    assert losses[-1] < losses[0] / 2
+    # Only the file rounds its probabilities, to multiples of 1/256.
+    np.testing.assert_allclose(in_litert(model.export_bytes(format="tflite")), model.predict(SEQUENCES), atol=1 / 256)

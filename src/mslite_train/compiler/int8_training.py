@@ -13,6 +13,7 @@ from mslite_train.compiler.passes.cleanup import without_dropout
 from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight
 from mslite_train.compiler.passes.quantize_aware import as_fake_quantized, with_new_head_rounded, with_weights_rounded
 from mslite_train.compiler.passes.rounding import rounds_activations, without_rounding
+from mslite_train.compiler.passes.state import state_inputs
 from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Classifier
 from mslite_train.formats.source_interface import SourceInterface
@@ -68,6 +69,7 @@ def round_as_int8(
 
 def _check_can_be_rescaled(graph: Graph, source: Source) -> None:
     """Refuse what holds only for the source's own weights and activations, which quantizing folds and rescales."""
+    require(not state_inputs(graph), f"{Option.QUANTIZE_AWARE} supports state only in an int8 source")
     has_penalties = any("penalty" in x.attrs for x in graph.constants(Role.PARAMETER).values())
     require(
         not (has_penalties or graph.activity_regularizers or source.constraints or graph.masks),

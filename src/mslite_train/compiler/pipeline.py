@@ -272,7 +272,6 @@ def _round_as_int8(job: Job) -> None:
     """With `quantize_aware`, make the network round as its int8 export will. That may replace its parameters."""
     if not job.quantize_aware:
         return
-    require(not job.calls.count and not job.source.state, f"{Option.QUANTIZE_AWARE} does not support its state")
     for name in job.head_classes:
         is_classifier = loss_kind_of(job.loss_specs, name) in ("cross_entropy", *BINARY_LOSSES)
         require(is_classifier, f"{Option.QUANTIZE_AWARE} knows the range of a new head only for a classification loss")
