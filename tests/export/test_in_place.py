@@ -95,7 +95,8 @@ def interface_of(data):
 def operators_of(data):
     model = schema.ModelT.InitFromPackedBuf(data)
     codes = [model.operatorCodes[operator.opcodeIndex] for operator in model.subgraphs[0].operators]
-    return [(code.builtinCode, code.version) for code in codes]
+    # A float16 weight that has trained loses its DEQUANTIZE.
+    return [(code.builtinCode, code.version) for code in codes if code.builtinCode != schema.BuiltinOperator.DEQUANTIZE]
 
 
 def in_real_values(data, x):
@@ -126,11 +127,12 @@ def tuned(source, x=X, y=LABELS, **options):
 
 
 # The int8 tolerances are a few steps of the logits, which are 1/16 apart.
-@pytest.mark.parametrize(("kind", "error"), [("FLOAT32", 1e-5), ("FLOAT16", 2e-3), ("INT8", 0.04), ("UINT8", 0.04)])
+@pytest.mark.parametrize(("kind", "error"), [("FLOAT32", 1e-5), ("FLOAT16", 1e-5), ("INT8", 0.04), ("UINT8", 0.04)])
 def test_a_tuned_file_has_the_operators_and_types_of_its_source(kind, error):
     source = keyword_net(kind)
     untrained = mt.TrainModel(mt.make_trainable(source)).export_bytes(format="tflite")
     np.testing.assert_array_equal(in_real_values(untrained, X), in_real_values(source, X))
+    assert len(untrained) < len(source) + 100
     model = tuned(source)
     data = model.export_bytes(format="tflite")
     assert interface_of(data) == interface_of(source)
@@ -148,7 +150,7 @@ def test_a_new_head_goes_into_the_source_too(kind):
     data = model.export_bytes(format="tflite", **options)
     assert operators_of(data) == operators_of(source)
     assert interface_of(data)[0][0] == interface_of(source)[0][0]
-    np.testing.assert_allclose(in_real_values(data, X)[0], model.predict(X), atol=0.04 if options else 2e-3)
+    np.testing.assert_allclose(in_real_values(data, X)[0], model.predict(X), atol=0.04 if options else 1e-5)
     if kind != "FLOAT16":  # TFLite Micro has no float16.
         np.testing.assert_allclose(Micro(data)(X[:1])[0], model.predict(X[:1]), atol=0.04)
 
@@ -187,7 +189,7 @@ def test_layers_that_shared_a_constant_by_chance_get_their_own():
     net.dense(f"x first {zeros}", "hidden").dense(f"hidden second {zeros}", "y")
     model = tuned(net.file(), X[:, 0, :, 0])
     (found,) = in_real_values(model.export_bytes(format="tflite"), X[:, 0, :, 0])
-    np.testing.assert_allclose(found, model.predict(X[:, 0, :, 0]), atol=2e-3)
+    np.testing.assert_allclose(found, model.predict(X[:, 0, :, 0]), atol=1e-5)
 
 
 def test_int4_weights_stay_packed():

@@ -1,6 +1,6 @@
 """Writes trained weights into the template of a TFLite source, so that the file keeps its operators and its types.
 
-Each weight is stored as the source stored it: in float32, in float16 or quantized. Activations keep their scales.
+A quantized weight is stored as the source stored it, and activations keep their scales.
 `frontends/tflite/interface.py` makes the template.
 """
 

@@ -66,9 +66,12 @@ def encode(
     weights, since a small change that they all share would otherwise be lost.
     """
     if tensor["type"] == TYPES[np.dtype(np.float16)]:
-        largest = float(np.finfo(np.float16).max)
-        require(np.abs(floats).max(initial=0) <= largest, f"its weight {name!r} has grown past float16's {largest:g}")
-        return Encoded(floats.astype(np.float16), tensor["type"], tensor["quantization"])
+        with np.errstate(over="ignore"):
+            halves = floats.astype(np.float16)
+        if np.array_equal(halves, floats):
+            return Encoded(halves, tensor["type"], tensor["quantization"])
+        # A trained weight becomes float32. Float16 would round a fine-tuning away, and kernels read floats anyway.
+        return Encoded(floats.astype(FLOAT), TYPES[FLOAT])
     if tensor["type"] == TYPES[FLOAT]:
         return Encoded(floats.astype(FLOAT), tensor["type"], tensor["quantization"])
     require(has_scales(tensor), f"its weight {name!r} is stored in integers without a scale")
