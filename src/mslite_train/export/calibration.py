@@ -117,47 +117,47 @@ class CalibrationSamples:
         """Return the statistics of each input and layer that has floats, over all samples and all steps of loops."""
         layers = {x: FusedLayer(x) for x in graph.inputs} | fuse_layers(graph)
         measured = {y: measured_value(y, layer) for y, layer in layers.items() if y.dtype.kind == "f"}
-        inputs_of_biased = (layer.core.inputs[0] for layer in layers.values() if layer.bias)
-        averaged = [x for x in dict.fromkeys(inputs_of_biased) if x in measured]
-        wanted = [*measured.values(), *averaged]
+        if not measured:
+            return {}
+        wanted = [*measured.values(), *measured]
         graph = at_example_sizes(replace(graph, outputs={str(index): x for index, x in enumerate(wanted)}))
         blocks = [self._by_sample_and_channel(x) for x in graph.outputs.values()]
-        extreme_blocks, mean_blocks = blocks[: len(measured)], blocks[len(measured) :]
-        if not blocks:
-            return {}
+        before_relu, results = blocks[: len(measured)], blocks[len(measured) :]
         outputs = {
-            "lows": _joined(ops.reduce_min, extreme_blocks),
-            "highs": _joined(ops.reduce_max, extreme_blocks),
-            "means": _joined(ops.reduce_mean, mean_blocks or blocks[:1]),
+            "lows": _joined(ops.reduce_min, before_relu),
+            "highs": _joined(ops.reduce_max, before_relu),
+            "means": _joined(ops.reduce_mean, results),
+            "squares": _joined(ops.reduce_mean, [x * x for x in results]),
         }
         input_axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
-        lows, highs, means = self._collect(
-            replace(graph, outputs=outputs, batch_axes=input_axes, batch_independent=False)
-        )
-        mean_of = {x: part.mean(0) for x, part in zip(averaged, _split(means, mean_blocks), strict=True)}
-        parts = zip(measured, _split(lows, extreme_blocks), _split(highs, extreme_blocks), strict=True)
-        return {y: Statistics(low, high, mean_of.get(y)) for y, low, high in parts}
+        collected = self._collect(replace(graph, outputs=outputs, batch_axes=input_axes, batch_independent=False))
+        statistics = {}
+        for y, lows, highs, means, squares in zip(measured, *(_split(rows, results) for rows in collected), strict=True):
+            with np.errstate(invalid="ignore"):  # The quantizer names a value that is not finite.
+                variances = np.maximum(squares.mean(0) - np.square(means.mean(0)), 0)
+                statistics[y] = Statistics(lows, highs, means.mean(0), variances)
+        return statistics
 
     def _by_sample_and_channel(self, x: Value) -> Value:
         """Return `x` as (samples, positions, channels). It counts as one sample if it does not start with the batch."""
         samples = self.batch_size if x.rank > 1 and x.shape[0] == self.batch_size else 1
         return ops.view(x, samples, -1, x.shape[-1] if x.rank else 1)
 
-    def _collect(self, graph: Graph) -> tuple[Array, Array, Array]:
-        """Run the graph of `measure`. Return its minima and its maxima with a row for each batch, and the means."""
+    def _collect(self, graph: Graph) -> tuple[Array, ...]:
+        """Run the graph of `measure`. Return its two extremes with a row for each batch, and its two means with one."""
         size = graph.outputs["lows"].size
         batch_count = -(-self.count // self.batch_size)
         row_count = min(batch_count, max(_MAX_KEPT_EXTREMES // size, 1))
         lows = np.full((row_count, size), np.inf, np.float32)
         highs = -lows
-        means = np.zeros((1, graph.outputs["means"].size))
-        for index, (low, high, mean) in enumerate(self._run_static(graph)):
+        means = np.zeros((2, 1, size))
+        for index, (low, high, *batch_means) in enumerate(self._run_static(graph)):
             row = index % row_count
             lows[row] = np.minimum(lows[row], low)
             highs[row] = np.maximum(highs[row], high)
-            with np.errstate(invalid="ignore"):  # The quantizer names a value that is not finite.
-                means += mean / batch_count
-        return lows, highs, means
+            with np.errstate(invalid="ignore"):
+                means[:, 0] += batch_means
+        return lows, highs, *(means / batch_count)
 
 
 def _joined(reduction: Op, blocks: list[Value]) -> Value:

@@ -153,7 +153,7 @@ class _ActivationQuantizer:
             ranges={},
             bits=options.activation_bits,
             pinned=self._pinned_values(),
-            input_means={x: seen.means for x, seen in self._statistics.items() if seen.means is not None},
+            input_means={x: seen.means for x, seen in self._statistics.items()},
             per_tensor_dense=options.plain_scales,
         )
         plan = self._with_port_types(plan)

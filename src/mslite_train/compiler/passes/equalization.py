@@ -34,7 +34,6 @@ _MIN_SAMPLES = 8  # Fewer say too little about a single channel.
 _MIN_MARGIN = 0.01  # A channel that barely fires still gets this share of its range before the ReLU.
 _STRENGTHS = (0.5, 0.75, 1.0)  # Full equalization can cost the next layer's weights more than it gains.
 _FACTOR_STEPS = 255  # Factors are multiples of one over this, so that int8 holds them exactly.
-_PEAK_TO_MEAN_SQUARE = 20  # About how far the square of a channel's extreme exceeds the mean of its squares.
 # The least gains, as shares of the signal's power, for which a group is rescaled: for free, and with more operators.
 _MIN_GAIN = 1e-4
 _MIN_GAIN_WITH_OPERATORS = 5e-4
@@ -49,10 +48,11 @@ class _Group:
 
 
 class _Channels(NamedTuple):
-    """The range of each channel of one value. It includes 0."""
+    """The range of each channel of one value, which includes 0, and its variance within that."""
 
     low: Array
     high: Array
+    variance: Array
 
 
 def with_channels_equalized(
@@ -175,7 +175,9 @@ def _channel_ranges(seen: Statistics, interval: Interval, period: int, margin: f
         extra = margin * (np.clip(high, *interval) - np.clip(low, *interval)) + _MIN_MARGIN * (high - low)
         low = np.clip(np.where(low < 0, low - extra, low), *interval)
         high = np.clip(high + extra, *interval)
-    return _Channels(low.reshape(-1, period).min(0, initial=0), high.reshape(-1, period).max(0, initial=0))
+        low, high = low.reshape(-1, period).min(0, initial=0), high.reshape(-1, period).max(0, initial=0)
+        variance = np.minimum(seen.variances.reshape(-1, period).mean(0), np.square(high - low) / 12)
+    return _Channels(low, high, variance + 1e-30)
 
 
 def _best_factors(group: _Group, channels: Mapping[Value, _Channels]) -> Array | None:
@@ -200,7 +202,7 @@ def _best_factors(group: _Group, channels: Mapping[Value, _Channels]) -> Array |
 
 def _reach(channels: _Channels) -> Array:
     """Return how far each channel reaches, compared with the mean. All share a zero point, so each side counts."""
-    sides = [side / side.mean() for side in channels if side.any()]
+    sides = [side / side.mean() for side in (channels.low, channels.high) if side.any()]
     reach = np.max(sides, 0)
     return np.where(reach > 0, reach, 1)  # Nothing is known of a channel that stayed silent.
 
@@ -213,8 +215,7 @@ def _estimate_noises(group: _Group, channels: Mapping[Value, _Channels], candida
     for reader in group.readers:
         weights = by_group(reader, np.asarray(reader.inputs[1].data))
         groups, _, taps, width = weights.shape
-        low, high = channels[reader.inputs[0]]
-        powers = np.resize(np.square(high - low), (groups, 1, width))
+        powers = np.resize(channels[reader.inputs[0]].variance, (groups, 1, width))
         shares = np.square(weights).sum(2) * powers
         signals = shares.sum(2, keepdims=True) + 1e-30
         importance += (shares / signals).mean(1).reshape(-1, period).sum(0) / groups
@@ -224,12 +225,12 @@ def _estimate_noises(group: _Group, channels: Mapping[Value, _Channels], candida
             steps = (peaks * factors.astype(np.float32)).max(2, keepdims=True) / 127
             input_power = taps * (powers / np.square(factors)).sum(2, keepdims=True)
             noises[index] += np.minimum(np.square(steps) / 12 * input_power / signals, 1).mean()
-    for y, (low, high) in channels.items():
+    for y, (low, high, variance) in channels.items():
         if y.op is ops.reshape:
             continue
         steps = ((high / candidates).max(1) - (low / candidates).min(1)) / 255
         rounding = np.square(steps[:, None] * candidates) / 12
-        noises += np.minimum(rounding * _PEAK_TO_MEAN_SQUARE / (np.square(high - low) + 1e-30), 1) @ importance
+        noises += np.minimum(rounding / variance, 1) @ importance
     return noises
 
 

@@ -37,7 +37,8 @@ class Statistics:
 
     lows: Array  # By sample and channel.
     highs: Array
-    means: Array | None = None  # By channel, after the ReLU.
+    means: Array  # By channel, and after the ReLU.
+    variances: Array
 
 
 class Gate(NamedTuple):
