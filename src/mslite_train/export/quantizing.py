@@ -25,6 +25,7 @@ from mslite_train.compiler.passes.quantization import (
     FLOAT_BITS,
     Plan,
     Quantized,
+    graph_of_mean_errors,
     keeps_params,
     with_integer_activations,
     with_simulated_quantization,
@@ -45,6 +46,7 @@ _PASSES = (True, False)
 # A trial runs on as many samples as have this many activations in all, within these limits.
 _ACTIVATIONS_PER_TRIAL = 10**8
 _TRIAL_SAMPLES = (8, 128)
+_MEAN_ERROR_SAMPLES = 64
 _INT16_TOLERANCE = 1.25  # Int16 is preferred to float32 if its error is at most this many times as large.
 _USEFUL_WIDENING = 0.9  # Widening has to bring the error below this share.
 _PIN_TOLERANCE = 2  # By so many of its steps may an output exceed the source's range, and still keep that.
@@ -108,7 +110,7 @@ class _ActivationQuantizer:
     def __init__(self, graph: Graph, samples: CalibrationSamples, comparison: Comparison, options: Options) -> None:
         self._options = options
         self._comparison = comparison
-        self._batch_size = samples.batch_size
+        self._samples = samples
         self._cache: ConstantCache = {}
         self._statistics = samples.measure(graph)
         may_add_operators = options.activation_bits == 8 and not _replaces_quantized_source(options)
@@ -121,6 +123,7 @@ class _ActivationQuantizer:
                 self._statistics = samples.measure(graph)
         self._graph = graph
         self._layers = fuse_layers(self._graph)
+        self._has_loops = any(y.op is loop_end for y in self._layers)
         self._may_widen = options.keep_float is None and not _replaces_quantized_source(options)
 
     def run(self) -> tuple[Graph, Report]:
@@ -133,11 +136,11 @@ class _ActivationQuantizer:
         if drift.error() > widening.MAX_ERROR_OF_A_VALUE:
             trials = _Trials(self._comparison.on_subset(self._trial_size()), drift)
             culprits, others = self._find_culprits(rounded, quantized, trials)
-            if culprits and self._may_widen:
-                widened = self._widen(plan, quantized, culprits, trials)
-                widened_drift = self._comparison.drift_of(with_simulated_quantization(widened.graph))
-                if widened_drift.error() < _USEFUL_WIDENING * drift.error():
-                    quantized, drift = widened, widened_drift
+            better_plan = self._widen(plan, quantized, culprits, trials) if culprits and self._may_widen else plan
+            better = self._quantize(self._with_mean_errors(better_plan))
+            better_drift = self._comparison.drift_of(with_simulated_quantization(better.graph))
+            if better_drift.error() < (1 if better_plan is plan else _USEFUL_WIDENING) * drift.error():
+                quantized, drift = better, better_drift
         ranking = [*culprits, *widening.rank_by_error(others, lambda y: self._own_noise(y, plan))]
         return quantized.graph, self._report(quantized, drift, ranking)
 
@@ -198,7 +201,7 @@ class _ActivationQuantizer:
         return bool(least - _PIN_TOLERANCE <= low and high <= greatest + _PIN_TOLERANCE)
 
     def _trial_size(self) -> int:
-        activations = sum(example_of(y.size) for y in self._statistics) // self._batch_size
+        activations = sum(example_of(y.size) for y in self._statistics) // self._samples.batch_size
         return int(np.clip(_ACTIVATIONS_PER_TRIAL // max(activations, 1), *_TRIAL_SAMPLES))
 
     def _find_culprits(
@@ -209,19 +212,31 @@ class _ActivationQuantizer:
 
         return widening.find_culprits(rounded, error_of(rounded), error_of)
 
-    def _widen(self, plan: Plan, base: Quantized, culprits: Sequence[Value], trials: _Trials) -> Quantized:
+    def _widen(self, plan: Plan, base: Quantized, culprits: Sequence[Value], trials: _Trials) -> Plan:
         """Give the culprits int16 if that is about as good as float32, and the format has kernels for it."""
 
-        def with_bits(bits: int) -> Quantized:
-            return self._quantize(widening.with_wider_values(plan, self._graph, self._layers, base, culprits, bits))
-
-        in_float = with_bits(FLOAT_BITS)
-        has_loops = any(y.op is loop_end for y in self._layers)
-        if plan.bits == 16 or self._options.format != "tflite" or has_loops:
+        in_float = widening.with_wider_values(plan, self._graph, self._layers, base, culprits, FLOAT_BITS)
+        if plan.bits == 16 or self._options.format != "tflite" or self._has_loops:
             return in_float
-        in_int16 = with_bits(16)
-        int16_error, float_error = (trials.error_of(with_simulated_quantization(x.graph)) for x in (in_int16, in_float))
+        in_int16 = widening.with_wider_values(plan, self._graph, self._layers, base, culprits, 16)
+        int16_error, float_error = (
+            trials.error_of(with_simulated_quantization(self._quantize(each).graph)) for each in (in_int16, in_float)
+        )
         return in_int16 if int16_error <= _INT16_TOLERANCE * float_error else in_float
+
+    def _with_mean_errors(self, plan: Plan) -> Plan:
+        """Measure how rounding the activations shifts each layer's channels, so that its bias can undo that."""
+        if self._has_loops:
+            return plan
+        graph, layers = graph_of_mean_errors(self._graph, self._quantize(plan).roundings)
+        if not layers:
+            return plan
+        batch_means = [
+            [error.reshape(-1, error.shape[-1]).mean(0) for error in errors]
+            for errors in self._samples.subset(_MEAN_ERROR_SAMPLES).run(graph)
+        ]
+        means = (np.mean(each, 0) for each in zip(*batch_means, strict=True))
+        return replace(plan, mean_errors={y: x for y, x in zip(layers, means, strict=True) if np.isfinite(x).all()})
 
     def _own_noise(self, y: Value, plan: Plan) -> float:
         """Return the mean square of the step of `y`, measured in the ranges of its channels."""

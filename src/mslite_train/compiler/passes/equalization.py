@@ -32,7 +32,9 @@ _CHANNELWISE_OPS = (ops.relu, ops.relu6, ops.leaky_relu, ops.max_pool, ops.avera
 _AXIS_OPS = (ops.reduce_mean, ops.reduce_max, ops.crop, ops.concat, ops.resize, ops.pad)  # Along other axes, that is.
 _MIN_SAMPLES = 8  # Fewer say too little about a single channel.
 _MIN_MARGIN = 0.01  # A channel that barely fires still gets this share of its range before the ReLU.
-_STRENGTHS = (0.5, 0.75, 1.0)  # Full equalization can cost the next layer's weights more than it gains.
+_HEADROOM = 1.25
+_RISK = 3e-4
+_STRENGTHS = (0.3, 0.5, 0.75, 1.0)  # Full equalization can cost the next layer's weights more than it gains.
 _FACTOR_STEPS = 255  # Factors are multiples of one over this, so that int8 holds them exactly.
 # The least gains, as shares of the signal's power, for which a group is rescaled: for free, and with more operators.
 _MIN_GAIN = 1e-4
@@ -186,15 +188,16 @@ def _best_factors(group: _Group, channels: Mapping[Value, _Channels]) -> Array |
         return None
     reaches = [_reach(each) for y, each in channels.items() if y.op is not ops.reshape]
     if len(reaches) > 1:
-        reaches.append(np.exp(np.mean(np.log(reaches), 0)))
+        reaches += [np.exp(np.mean(np.log(reaches), 0)), np.max([each / each.max() for each in reaches], 0)]
     # A ReLU6 clips the rescaled channel at 6, which must not come before the end of its range.
     least = np.max([each.high / 6 * (y.op is ops.relu6) for y, each in channels.items()], 0).clip(0, 1)
     candidates = [np.ones_like(least)]
     for reach in reaches:
         for strength in _STRENGTHS:
-            factors = np.maximum((reach / reach.max()) ** strength, least)
+            factors = np.maximum(_HEADROOM * (reach / reach.max()) ** strength, least).clip(0, 1)
             candidates.append(np.ceil(factors * _FACTOR_STEPS) / _FACTOR_STEPS)
     noises = _estimate_noises(group, channels, np.array(candidates))
+    noises += _RISK * np.square(np.log(candidates)).mean(1)
     best = int(np.argmin(noises))
     min_gain = max(_MIN_GAIN_WITH_OPERATORS if group.gates else _MIN_GAIN, noises[0] / 4)
     return candidates[best] if noises[0] - noises[best] > min_gain else None

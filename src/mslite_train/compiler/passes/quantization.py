@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -60,6 +60,7 @@ class Plan:
     integer_ports: Set[Value] = frozenset()  # Those that have to be integers, even if a float would be better.
     pinned: Mapping[Value, QuantParams] = field(default_factory=dict)  # Parameters that the interface prescribes.
     input_means: Mapping[Value, Array] = field(default_factory=dict)  # By channel, for correcting a layer's bias.
+    mean_errors: Mapping[Value, Array] = field(default_factory=dict)  # What a layer's bias has to undo besides.
     per_tensor_dense: bool = False  # Whether a dense layer has one scale for all its units.
 
 
@@ -133,18 +134,47 @@ def with_simulated_quantization(graph: Graph) -> Graph:
     return rewrite(graph, rule, constants)
 
 
-def with_simulated_roundings(graph: Graph, roundings: Mapping[Value, Rounding]) -> Graph:
-    """Return the float `graph` with only those roundings, so that their share of the error can be measured."""
+def with_simulated_roundings(
+    graph: Graph,
+    roundings: Mapping[Value, Rounding],
+    adjust: Callable[[Value, Value], Value] = lambda y, simulated: simulated,
+) -> Graph:
+    """Return the float `graph` with only those roundings, so that their share of the error can be measured.
+
+    `adjust` gets each float node with its simulated result, and returns what goes on to be rounded.
+    """
     params = {x: rounding.params for x, rounding in roundings.items()}
 
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value:
         inputs = tuple(_rounded(x, params.get(x)) if x.role is Role.INPUT else x for x in inputs)
-        return _rounded(rebuild(y, inputs), params.get(y))
+        return _rounded(adjust(y, rebuild(y, inputs)), params.get(y))
 
     constants = {
         old: replace(old, data=new.data) for rounding in roundings.values() for old, new in rounding.constants.items()
     }
     return rewrite(graph, rule, constants)
+
+
+def graph_of_mean_errors(graph: Graph, roundings: Mapping[Value, Rounding]) -> tuple[Graph, list[Value]]:
+    """Return a graph with an output for each quantized layer that has a bias, and those layers.
+
+    The output is the mean error of the layer's channels in each sample. The graph subtracts it before it goes on, so
+    that one run gives what each bias has to undo once all earlier ones are corrected.
+    """
+    layers = {y: layer for y, layer in fuse_layers(graph).items() if layer.bias and y in roundings}
+    sums = {y.inputs[0] if layer.activation else y: y for y, layer in layers.items() if roundings[y].constants}
+    errors: dict[Value, Value] = {}
+
+    def adjust(y: Value, simulated: Value) -> Value:
+        if y not in sums:
+            return simulated
+        errors[sums[y]] = ops.reduce(ops.reduce_mean, simulated - y, range(1, y.rank - 1))
+        return simulated - errors[sums[y]]
+
+    with_simulated_roundings(graph, roundings, adjust)
+    input_axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
+    outputs = {f"mean error {index}": error for index, error in enumerate(errors.values())}
+    return replace(graph, outputs=outputs, batch_axes=input_axes, batch_independent=False), list(errors)
 
 
 def _rounded(x: Value, params: QuantParams | None) -> Value:
@@ -240,6 +270,8 @@ class _Quantizer:
             return (x, weights), None
         means = self._plan.input_means.get(core.inputs[0])
         corrected = bias if means is None else corrected_bias(core, bias, weights, means)
+        if y in self._plan.mean_errors:
+            corrected = replace(corrected, data=corrected.data - self._plan.mean_errors[y])
         constants[bias] = quantize_constant(corrected, bias_quant_params(x, weights))
         return (x, weights), constants[bias]
 
@@ -297,7 +329,7 @@ class _Quantizer:
             return new
         if not params:
             params = self._calibrated_params(x, bits)
-            if x.data is None:
+            if x.data is None and not (new.quant_params and new.quant_params.bits < bits):
                 self.roundings[x].params = params
         return self._convert(x, params)
 

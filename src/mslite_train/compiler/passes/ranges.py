@@ -53,6 +53,7 @@ _CLIPPING_OPS = {ops.relu: Interval(0), ops.relu6: Interval(0, 6)}
 _SATURATING_OPS = {ops.sigmoid: Interval(-6.5, 6.5), ops.tanh: Interval(-3.5, 3.5), ops.hard_swish: Interval(-3)}
 _SELECTING_OPS = (ops.reshape, ops.transpose, ops.crop, ops.max_pool)  # It does not matter if clipping comes first.
 _CLIPPED_SHARES = np.geomspace(1, 0.25, 13)  # The shares of the greatest number at which a range may end.
+_MAX_HEADROOM = 0.25
 _INT16_HEADROOM = 2  # Int16 can spare a bit for numbers beyond those of calibration.
 
 
@@ -153,7 +154,9 @@ def choose_ranges(
         lows, highs = (np.clip(np.clip(side, *limits), *interval) for side in (seen.lows, seen.highs))
         low, high = float(lows.min()), float(highs.max())
         if y not in tail and math.isfinite(high - low):
-            low, high = -_best_end(-lows, high), _best_end(highs, -low)
+            may_exceed = y.op is not None  # An input has the bounds of its sensor.
+            low, high = -_best_end(-lows, high, may_exceed=may_exceed), _best_end(highs, -low, may_exceed=may_exceed)
+            low, high = np.clip(np.clip([low, high], *limits), np.min(interval.low), np.max(interval.high)).tolist()
         narrow[y] = low, high
     return {8: narrow | _state_ranges(narrow), 16: wide | _state_ranges(wide)}
 
@@ -167,11 +170,12 @@ def _values_after_last_layers(graph: Graph, layers: Mapping[Value, FusedLayer]) 
     return tail
 
 
-def _best_end(highs: Array, other_side: float) -> float:
+def _best_end(highs: Array, other_side: float, *, may_exceed: bool) -> float:
     """Return the upper end of the range that has the least squared error. The range reaches down to `-other_side`.
 
     Only the extremes are known. Each is taken to stand for all its positions, since a channel may be flat, and the
-    errors of clipping add up where those of rounding cancel.
+    errors of clipping add up where those of rounding cancel. Where it does not pay to clip, new samples must not be
+    clipped either. The range then goes on by as much as the samples' greatest numbers vary.
     """
     greatest = float(highs.max())
     if greatest <= 0:
@@ -180,7 +184,10 @@ def _best_end(highs: Array, other_side: float) -> float:
     candidates = highs[highs > ends[-1]].astype(float)
     clipping = np.array([np.square(candidates[candidates > end] - end).sum() for end in ends])
     rounding = np.square((ends + max(other_side, 0)) / 255) / 12
-    return float(ends[np.argmin(clipping + rounding * highs.size)])
+    best = int(np.argmin(clipping + rounding * highs.size))
+    if best or not may_exceed:
+        return float(ends[best])
+    return greatest + min(float(highs.max(1).std()), _MAX_HEADROOM * greatest)
 
 
 def _state_ranges(ranges: Ranges) -> dict[Value, tuple[float, float]]:
