@@ -44,7 +44,7 @@ def on_grid(array, details):
     """As the input with those details takes it."""
     if np.asarray(array).dtype == details["dtype"] != np.int8:
         return np.asarray(array, order="C")
-    if details["dtype"] not in (np.int8, np.uint8) or not details["quantization_parameters"]["scales"].size:
+    if details["dtype"] not in (np.int8, np.uint8, np.int16) or not details["quantization_parameters"]["scales"].size:
         return as_stored(array)
     scale, zero = (details["quantization_parameters"][key][0] for key in ("scales", "zero_points"))
     limits = np.iinfo(details["dtype"])
@@ -52,7 +52,7 @@ def on_grid(array, details):
 
 
 def off_grid(array, details):
-    if array.dtype not in (np.int8, np.uint8) or not details["quantization_parameters"]["scales"].size:
+    if array.dtype not in (np.int8, np.uint8, np.int16) or not details["quantization_parameters"]["scales"].size:
         return array
     scale, zero = (details["quantization_parameters"][key][0] for key in ("scales", "zero_points"))
     return (array.astype(np.float32) - zero) * scale

@@ -132,7 +132,9 @@ class CalibrationSamples:
         input_axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
         collected = self._collect(replace(graph, outputs=outputs, batch_axes=input_axes, batch_independent=False))
         statistics = {}
-        for y, lows, highs, means, squares in zip(measured, *(_split(rows, results) for rows in collected), strict=True):
+        for y, lows, highs, means, squares in zip(
+            measured, *(_split(rows, results) for rows in collected), strict=True
+        ):
             with np.errstate(invalid="ignore"):  # The quantizer names a value that is not finite.
                 variances = np.maximum(squares.mean(0) - np.square(means.mean(0)), 0)
                 statistics[y] = Statistics(lows, highs, means.mean(0), variances)

@@ -216,7 +216,7 @@ class _ActivationQuantizer:
         """Give the culprits int16 if that is about as good as float32, and the format has kernels for it."""
 
         in_float = widening.with_wider_values(plan, self._graph, self._layers, base, culprits, FLOAT_BITS)
-        if plan.bits == 16 or self._options.format != "tflite" or self._has_loops:
+        if plan.bits == 16 or self._options.format not in ("tflite", "c") or self._has_loops:
             return in_float
         in_int16 = widening.with_wider_values(plan, self._graph, self._layers, base, culprits, 16)
         int16_error, float_error = (

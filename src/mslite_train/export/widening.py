@@ -22,9 +22,11 @@ Layers = Mapping[Value, FusedLayer]
 
 # Errors are shares of an output's spread. A value whose rounding alone causes more than this does not fit its type.
 MAX_ERROR_OF_A_VALUE = 0.08
-# Once there is such a value, those go with it that cause this error, and this share of the remaining squared error.
+# If there is such a value, or all together cause a serious error, those values are widened too that cause a notable
+# error and a notable share of the remaining squared error.
+_SERIOUS_ERROR = 0.15
 _NOTABLE_ERROR = 0.03
-_NOTABLE_SHARE = 0.15
+_NOTABLE_SHARE = 0.05
 _MAX_TRIALS = 64
 # What may lie between a squared difference and the output, for that to be a distance.
 _DISTANCE_TAIL_OPS = (
@@ -55,7 +57,7 @@ def find_culprits(
     while heap:
         error = -heap[0][0]
         is_notable = error > _NOTABLE_ERROR and error**2 > _NOTABLE_SHARE * sum(part[0] ** 2 for part in heap)
-        if not (error > MAX_ERROR_OF_A_VALUE or (culprits and is_notable)):
+        if not (error > MAX_ERROR_OF_A_VALUE or (is_notable and (culprits or total_error > _SERIOUS_ERROR))):
             break
         _, start, stop = heapq.heappop(heap)
         if stop - start == 1 or (trials >= _MAX_TRIALS and error > 2 * MAX_ERROR_OF_A_VALUE):

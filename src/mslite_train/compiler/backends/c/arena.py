@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from mslite_train.compiler.backends.c.kernels import VIEW
 from mslite_train.compiler.backends.program import Node, Program, Tensor
-from mslite_train.compiler.ir import INT
+from mslite_train.compiler.ir import FLOAT, DType
 
 _ALIGNMENT = 4
 _SPAN = 64  # Placed blocks are indexed by spans of this many nodes, so that a long model is not searched whole.
@@ -24,7 +24,7 @@ class Block:
     """
 
     size: int
-    is_int32: bool  # C forbids int32 to share memory with float.
+    pool: DType  # The type of the array that it lies in. C lets only single bytes share memory with other types.
     first: int
     last: int
     owner: Tensor | None = None
@@ -33,7 +33,7 @@ class Block:
 
 def _new_block(x: Tensor, first: int, owner: Tensor | None = None) -> Block:
     size = math.ceil(math.prod(x.shape) * x.dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
-    return Block(size, is_int32=x.dtype == INT, first=first, last=first, owner=owner)
+    return Block(size, pool=x.dtype if x.dtype.itemsize > 1 else FLOAT, first=first, last=first, owner=owner)
 
 
 def _reusable_block(node: Node, position: int, blocks: dict[Tensor, Block]) -> Block | None:

@@ -12,6 +12,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from mslite_train.compiler.backends.c import fixed_point, status
 from mslite_train.compiler.backends.c.arena import Block, assign_blocks, place_blocks
 from mslite_train.compiler.backends.c.kernels import VIEW
@@ -20,12 +22,15 @@ from mslite_train.compiler.backends.c.ports import RAW_PIXELS
 from mslite_train.compiler.backends.c.state import Function, StateStruct, state_labels
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, number
 from mslite_train.compiler.backends.program import Node, Program, Tensor, merge_equal_constants, unique_names
-from mslite_train.compiler.ir import require
+from mslite_train.compiler.ir import FLOAT, INT, DType, require
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
 from mslite_train.limits import MAX_C_CONSTANT_ELEMENTS
 
 BANNER = "/* Written by mslite-train. */"
 _MAX_CALLS = 200  # In one function. Compilers take quadratic time over longer ones.
+
+# The arrays of the arena, by their types.
+_POOLS: dict[DType, str] = {FLOAT: "reals", INT: "integers", np.dtype(np.int16): "shorts"}
 
 
 def _identifier(name: str) -> str:
@@ -78,8 +83,7 @@ class _Writer:
                 self._int8_blocks[x] = memory
         intermediates = [memory for memory in self._blocks.values() if not memory.owner]
         in_arena = dict.fromkeys([*intermediates, *self._int8_blocks.values()])
-        self._float_bytes = place_blocks([memory for memory in in_arena if not memory.is_int32])
-        self._int32_bytes = place_blocks([memory for memory in in_arena if memory.is_int32])
+        self._pool_bytes = {pool: place_blocks([each for each in in_arena if each.pool == pool]) for pool in _POOLS}
         self._macro_text = "\n".join(self._macros(metadata))
         # This checksum goes into the functions' names, so that a header from another export does not link.
         self._interface_id = f"{zlib.crc32((self._macro_text + self._declarations()).encode()):08x}"
@@ -88,7 +92,7 @@ class _Writer:
         """Return a pointer into the arena. Tensors of single bytes lie among the floats, which C allows."""
         if x.dtype.itemsize == 1:
             return f"({TYPES[x.dtype]} *)arena.reals + {memory.offset}"
-        return f"arena.{'integers' if memory.is_int32 else 'reals'} + {memory.offset // 4}"
+        return f"arena.{_POOLS[memory.pool]} + {memory.offset // x.dtype.itemsize}"
 
     def _pointer(self, x: Tensor) -> str:
         memory = self._blocks[x]
@@ -107,7 +111,7 @@ class _Writer:
     def _macros(self, metadata: Metadata) -> Iterator[str]:
         yield "/* All the RAM that it needs beside the stack. */"
         next_state_bytes = self._state.size_in_bytes if self._state else 0
-        yield f"#define {self._macro_prefix}_ARENA_BYTES {self._float_bytes + self._int32_bytes + next_state_bytes}"
+        yield f"#define {self._macro_prefix}_ARENA_BYTES {sum(self._pool_bytes.values()) + next_state_bytes}"
         yield from status.macros(self._macro_prefix)
         state = state_labels(self._program)
         for x, label in self._parameters.items():
@@ -199,8 +203,8 @@ class _Writer:
             texts = [number(value) for value in (flat if x.dtype.kind == "f" else flat.tolist())]
             rows = (", ".join(texts[position : position + width]) + "," for position in range(0, len(texts), width))
             yield block(f"static const {TYPES[x.dtype]} {name}[{flat.size}] =", *rows) + ";"
-        members = ("float reals", self._float_bytes), ("int32_t integers", self._int32_bytes)
-        if fields := [f"{member}[{size // 4}];" for member, size in members if size]:
+        sizes = self._pool_bytes.items()
+        if fields := [f"{TYPES[pool]} {_POOLS[pool]}[{size // pool.itemsize}];" for pool, size in sizes if size]:
             yield block("static struct", *fields) + " arena;"
 
     def _call(self, node: Node, functions: dict[tuple[str, str], str]) -> str:

@@ -1,4 +1,4 @@
-"""C expressions for int8 arithmetic, which round as TensorFlow Lite Micro's reference kernels do.
+"""C expressions for int8 and int16 arithmetic, which round as TensorFlow Lite Micro's reference kernels do.
 
 The functions take and return C source text. A *centred* value is a quantized value minus its zero point.
 """
@@ -11,7 +11,8 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends.c.text import number
 from mslite_train.compiler.ir import Op, QuantParams
 
-_HEADROOM = 2**20  # The operands of a sum are scaled up by this, so that rescaling them loses no precision.
+# By their bits: how far the operands of a sum are scaled up, so that rescaling them loses no precision.
+_HEADROOM = {8: 2**20, 16: 2**15}
 
 # The C functions that the expressions call, by name.
 HELPERS = {
@@ -39,6 +40,24 @@ static int8_t quantize(float x, float scale, int32_t zero) {
   const float steps = roundf(x / scale) + (float)zero;
   return (int8_t)(steps > 127.0f ? 127.0f : steps > -128.0f ? steps : -128.0f);
 }""",
+    "rescale_wide": """\
+/* The same for a sum of up to 48 bits, with a factor of 16 bits. */
+static int32_t rescale_wide(int64_t x, int32_t factor, int shift) {
+  const int64_t wide = x * (((int64_t)factor + (1 << 15)) >> 16);
+  const int bits = shift < 14 ? 15 - shift : 1;
+  const int64_t size = ((wide < 0 ? -wide : wide) + (INT64_C(1) << (bits - 1))) >> bits;
+  const int32_t limited = (int32_t)(size > 65536 ? 65536 : size);
+  return wide < 0 ? -limited : limited;
+}""",
+    "saturate16": """\
+static int16_t saturate16(int32_t x, int32_t low, int32_t high) {
+  return (int16_t)(x < low ? low : x > high ? high : x);
+}""",
+    "quantize16": """\
+static int16_t quantize16(float x, float scale) {
+  const float steps = roundf(x / scale);
+  return (int16_t)(steps > 32767.0f ? 32767.0f : steps > -32768.0f ? steps : -32768.0f);
+}""",
 }
 
 
@@ -64,12 +83,13 @@ def centred(x: str, quant_params: QuantParams) -> str:
 
 
 def saturated(centred_value: str, quant_params: QuantParams, activation: Op | None = None) -> str:
-    """Return the int8 for a centred value, clipped to the range of the type or of a fused ReLU."""
-    high = 127
+    """Return the quantized value for a centred value, clipped to the range of the type or of a fused ReLU."""
+    high = (1 << quant_params.bits - 1) - 1
     if activation is ops.relu6:
         high = min(quant_params.zero_point + math.floor(6 / quant_params.scale + 0.5), high)
-    low = quant_params.zero_point if activation else -128
-    return f"saturate({centred_value} + {quant_params.zero_point}, {low}, {high})".replace("+ -", "- ")
+    low = quant_params.zero_point if activation else -(1 << quant_params.bits - 1)
+    function = "saturate" if quant_params.bits == 8 else "saturate16"
+    return f"{function}({centred_value} + {quant_params.zero_point}, {low}, {high})".replace("+ -", "- ")
 
 
 def dequantized(x: str, quant_params: QuantParams) -> str:
@@ -77,6 +97,8 @@ def dequantized(x: str, quant_params: QuantParams) -> str:
 
 
 def quantized(x: str, quant_params: QuantParams) -> str:
+    if quant_params.bits == 16:
+        return f"quantize16({x}, {number(quant_params.scale)})"
     return f"quantize({x}, {number(quant_params.scale)}, {quant_params.zero_point})"
 
 
@@ -85,13 +107,16 @@ def binary_operation(op: Op, a: QuantParams, b: QuantParams, result: QuantParams
     p, q = centred("p", a), centred("q", b)
     if op is ops.multiply:
         return rescaled(f"{p} * {q}", a.scale * b.scale / result.scale)
+    headroom = _HEADROOM[result.bits]
     common_scale = 2 * max(a.scale, b.scale)
-    p, q = (rescaled(f"{x} * {_HEADROOM}", quant_params.scale / common_scale) for x, quant_params in ((p, a), (q, b)))
-    return rescaled(f"{p} {'+' if op is ops.add else '-'} {q}", common_scale / (_HEADROOM * result.scale))
+    p, q = (rescaled(f"{x} * {headroom}", quant_params.scale / common_scale) for x, quant_params in ((p, a), (q, b)))
+    return rescaled(f"{p} {'+' if op is ops.add else '-'} {q}", common_scale / (headroom * result.scale))
 
 
 def mean_of(total: str, count: int, source: QuantParams, result: QuantParams) -> str:
     """Return the centred mean, given the sum of `count` centred values. The division is folded into the rescaling."""
+    if source.bits == 16:
+        return "rescale_wide({}, {}, {})".format(total, *to_fixed_point(source.scale / result.scale / count))
     factor, shift = to_fixed_point(source.scale / result.scale)
     extra_bits = min(count.bit_length() - 1, 31 + shift)
     return f"rescale({total}, {(factor << extra_bits) // count}, {shift - extra_bits})"

@@ -7,6 +7,7 @@ element-wise formula, p, q and r are the present elements of a, b and c.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -129,6 +130,11 @@ def _int8_elementwise(builder: _Builder, y: Value, *inputs: Value) -> Tensor:
     elif y.op is ops.leaky_relu:
         positive, negative = (fixed_point.rescaled(centred_input, ratio * slope) for slope in (1, y.attrs["alpha"]))
         centred = f"({centred_input} < 0 ? {negative} : {positive})"
+    elif input_params.bits == 16:  # A table would be too large.
+        real = _formula(y.op, FLOAT)
+        first = f"const float real = {fixed_point.dequantized('p', input_params)};"
+        result = fixed_point.quantized(re.sub(r"\bp\b", "real", real), output_params)
+        return _for_each_element(builder, y, result, first=first)
     else:  # Any other function of one int8 is a table of its 256 results.
         assert y.op.compute
         table = output_params.quantize(y.op.compute(input_params.dequantize(np.arange(-128, 128)).astype(float)))
@@ -166,6 +172,8 @@ def _reduce(builder: _Builder, y: Value, x: Value) -> Tensor:
     result = f"({builder.type_of(y)})p"
     count = math.prod(reduced_shape)
     if y.op is ops.reduce_mean and x.quant_params and y.quant_params:
+        if x.quant_params.bits == 16:
+            c_type, step = "int64_t", "p + q"
         total = f"p - {x.quant_params.zero_point} * {count}".replace("- -", "+ ")
         result = fixed_point.saturated(
             fixed_point.mean_of(total, count, x.quant_params, y.quant_params), y.quant_params

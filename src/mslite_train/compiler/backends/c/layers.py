@@ -1,4 +1,4 @@
-"""The C loops for convolutions, matmuls and pools: in floats, in floats with int8 weights, and in int8 throughout.
+"""The C loops for convolutions, matmuls and pools: in floats, in floats with int8 weights, and in integers.
 
 The C code calls the inputs a, b, c and so on, and the result y. It counts samples by n, the output's rows, columns and
 channels by h, w and o, a window's rows and columns by i and j, and the terms of a dot product by k.
@@ -11,7 +11,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.builder import Builder
 from mslite_train.compiler.backends.c import fixed_point
-from mslite_train.compiler.backends.c.text import block, linear_sum, loop, loop_nest, strides_of
+from mslite_train.compiler.backends.c.text import TYPES, block, linear_sum, loop, loop_nest, strides_of
 from mslite_train.compiler.backends.program import Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, Op, Value
 from mslite_train.compiler.passes.folding import channel_axis, is_weighted_layer
@@ -34,15 +34,16 @@ class _WeightedLayer:
         if bias:
             self.inputs.append(builder[bias])
         scales, shifts = ("d", "e") if bias else ("c", "d")  # The names of the inputs that are added below.
-        self._input_type, self._weight_type = ("int8_t" if value.quant_params else "float" for value in (x, weights))
+        self._input_type, self._weight_type = (TYPES[tensor.dtype] for tensor in self.inputs[:2])
         self._scale_and_bias = ""
         if x.quant_params and weights.quant_params and output_params:
             multipliers = [x.quant_params.scale * scale / output_params.scale for scale in weights.quant_params.scales]
             factors, exponents = np.transpose([fixed_point.to_fixed_point(multiplier) for multiplier in multipliers])
             self.inputs += [constant_tensor(factors, INT), constant_tensor(exponents, np.int8)]
-            self._start = "int32_t sum = c[o];" if bias else "int32_t sum = 0;"
+            sum_type, rescale = ("int32_t", "rescale") if output_params.bits == 8 else ("int64_t", "rescale_wide")
+            self._start = f"{sum_type} sum = {'c[o]' if bias else 0};"
             self._term = f"sum += {fixed_point.centred('p[k]', x.quant_params)} * q[k];"
-            self._result = fixed_point.saturated(f"rescale(sum, {scales}[o], {shifts}[o])", output_params, activation)
+            self._result = fixed_point.saturated(f"{rescale}(sum, {scales}[o], {shifts}[o])", output_params, activation)
             return
         self._start = "float sum = 0.0f;"
         self._term = "sum += p[k] * q[k];"
@@ -117,10 +118,11 @@ def conv(builder: Builder, y: Value, x: Value, filters: Value) -> Tensor:
 
 
 def pool(builder: Builder, y: Value, x: Value) -> Tensor:
-    c_type = "int32_t" if x.quant_params else "float"
+    bits = x.quant_params.bits if x.quant_params else 0
+    c_type = {0: "float", 8: "int32_t", 16: "int64_t"}[bits]
     pixel = f"a[{_index(x, 'n', 'row', 'column', 'o')}]"
     if y.op is ops.max_pool:
-        start = f"{c_type} best = {-128 if x.quant_params else '-INFINITY'};"
+        start = f"{c_type} best = {-(1 << bits - 1) if bits else '-INFINITY'};"
         is_better = "p > best" if x.quant_params else "p > best || p != p"  # A NaN wins.
         step = f"const {c_type} p = {pixel};\nbest = {is_better} ? p : best;"
         result = "best"
@@ -129,7 +131,7 @@ def pool(builder: Builder, y: Value, x: Value) -> Tensor:
         step = f"sum += {pixel};\ncount += 1;"
         result = "(sum + (sum > 0 ? count : -count) / 2) / count" if x.quant_params else "sum / count"
     if x.quant_params:
-        result = f"(int8_t)({result})"
+        result = f"(int{bits}_t)({result})"
     return builder.node(
         _for_each_output(y, start, _for_each_tap(y, x, step), f"y[{_index(y, *'nhwo')}] = {result};"), x
     )

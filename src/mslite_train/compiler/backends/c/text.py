@@ -11,7 +11,14 @@ import numpy as np
 
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, Shape
 
-TYPES = {FLOAT: "float", INT: "int32_t", BOOL: "uint8_t", np.dtype(np.int8): "int8_t", np.dtype(np.uint8): "uint8_t"}
+TYPES = {
+    FLOAT: "float",
+    INT: "int32_t",
+    BOOL: "uint8_t",
+    np.dtype(np.int8): "int8_t",
+    np.dtype(np.int16): "int16_t",
+    np.dtype(np.uint8): "uint8_t",
+}
 
 
 def number(value: Any) -> str:

@@ -26,6 +26,7 @@ from mslite_train.limits import MAX_FILE_BYTES
 
 _OPSET = 18
 _IR_VERSION = 8
+_VERSIONS_WITH_INT16 = (10, 21)  # The IR version and the opset.
 _NEWER_OPERATORS = ("RMSNormalization", "Attention")  # `composites.py` says when a file has them.
 _NEWER_IR_VERSION = 11
 _OTHER_FLOATS = ("float16", "float64")
@@ -107,8 +108,10 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
 
 def _versions(program: Program) -> tuple[int, int]:
     """Return the file's IR version and its opset."""
-    is_newer = any(node.op in _NEWER_OPERATORS for node in program.nodes)
-    return (_NEWER_IR_VERSION, FIRST_OPSET_WITH_ATTENTION) if is_newer else (_IR_VERSION, _OPSET)
+    if any(node.op in _NEWER_OPERATORS for node in program.nodes):
+        return _NEWER_IR_VERSION, FIRST_OPSET_WITH_ATTENTION
+    has_int16 = any(node.op == "QuantizeLinear" and node.outputs[0].dtype == "int16" for node in program.nodes)
+    return _VERSIONS_WITH_INT16 if has_int16 else (_IR_VERSION, _OPSET)
 
 
 def operator_versions(program: Program) -> dict[str, int]:
