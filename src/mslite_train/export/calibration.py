@@ -28,9 +28,9 @@ from mslite_train.runtime.model import Model
 from mslite_train.runtime.open_model import manifest_and_interface_of
 
 _MAX_KEPT_EXTREMES = 2**23  # Beyond this many, several samples share their minima and their maxima.
-# A glitch is a reading that is this many times as large as all but a tiny share of them, in a small share of samples.
+# A glitch is this many times as large as the usual peak. Few samples have one, and few of those samples' readings.
 _GLITCH_RATIO = 4
-_MAX_GLITCH_SHARE_OF_READINGS = 0.002
+_MAX_GLITCH_SHARE_OF_READINGS = 0.05
 _MAX_GLITCH_SHARE_OF_SAMPLES = 0.02
 _MIN_SAMPLES_FOR_GLITCHES = 32
 _CLIPPED_GLITCH_RATIO = 2  # A clipped glitch still stands out, in case it is an event that the net should detect.
@@ -185,7 +185,7 @@ def _glitch_limit(samples: Array) -> float | None:
     usual_peak = float(peaks[-1 - max(int(len(peaks) * _MAX_GLITCH_SHARE_OF_SAMPLES), 1)])
     if not 0 < usual_peak < peaks[-1] / _GLITCH_RATIO:
         return None
-    glitch_count = np.count_nonzero(np.abs(rows) > _GLITCH_RATIO * usual_peak)
-    if glitch_count > max(rows.size * _MAX_GLITCH_SHARE_OF_READINGS, 1):
+    unusual_counts = np.count_nonzero(np.abs(rows) > usual_peak, axis=1)
+    if unusual_counts.max() > max(rows.shape[1] * _MAX_GLITCH_SHARE_OF_READINGS, 1):  # That sample is simply loud.
         return None
     return _CLIPPED_GLITCH_RATIO * usual_peak
