@@ -42,7 +42,6 @@ from mslite_train.export.report import Comparison, Drift, Report
 
 _logger = logging.getLogger("mslite_train.export")
 _WORST_LAYER_COUNT = 10
-_PASSES = (True, False)
 # A trial runs on as many samples as have this many activations in all, within these limits.
 _ACTIVATIONS_PER_TRIAL = 10**8
 _TRIAL_SAMPLES = (8, 128)
@@ -114,7 +113,7 @@ class _ActivationQuantizer:
         self._cache: ConstantCache = {}
         self._statistics = samples.measure(graph)
         may_add_operators = options.activation_bits == 8 and not _replaces_quantized_source(options)
-        for of_gates in _PASSES:
+        for of_gates in (True, False):
             equalized = with_channels_equalized(
                 graph, self._statistics, samples.count, of_gates=of_gates, may_add_operators=may_add_operators
             )

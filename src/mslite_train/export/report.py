@@ -18,6 +18,7 @@ _logger = logging.getLogger("mslite_train.export")
 # The user is warned of an error above this share of an output's spread, or of more changed answers.
 _MAX_RELATIVE_ERROR = 0.15
 _MAX_CHANGED_SHARE = 0.05
+_MAX_KEPT_OUTPUTS = 2**23
 _MIN_COLUMN_SIZE = 16  # Fewer numbers do not tell a column's spread.
 _MIN_NONZERO_SHARE = 0.25  # Nor do those of a column that is mostly zero, as after a ReLU.
 _MIN_SPREAD = 0.01  # A nearly constant column is judged against this share of its size.
@@ -154,29 +155,30 @@ class Drift:
 class Comparison:
     """Compares graphs with a float graph, on some samples. `classifiers` names the outputs that are known as such."""
 
-    def __init__(
-        self,
-        float_graph: Graph,
-        samples: CalibrationSamples,
-        classifiers: Mapping[str, Classifier],
-        *,
-        keeps_outputs: bool = False,
-    ) -> None:
+    def __init__(self, float_graph: Graph, samples: CalibrationSamples, classifiers: Mapping[str, Classifier]) -> None:
         self._graph = at_example_sizes(float_graph)
         self._judged_outputs = list(own_outputs(float_graph))
         self._samples = samples
         self._classifiers = classifiers
-        self._expected = list(samples.run(self._graph)) if keeps_outputs else None
+        self._expected: list[tuple[Array, ...]] | None = None
 
     def on_subset(self, count: int) -> Comparison:
-        """Return a comparison on so few samples that it keeps the float outputs, for quick trials."""
-        return Comparison(self._graph, self._samples.subset(count), self._classifiers, keeps_outputs=True)
+        """Return a comparison on fewer samples, for quick trials."""
+        return Comparison(self._graph, self._samples.subset(count), self._classifiers)
+
+    def _float_outputs(self) -> Iterable[tuple[Array, ...]]:
+        """Return the outputs of each batch. They are computed only once, unless they are too large to keep."""
+        batch_count = self._samples.count / self._samples.batch_size
+        if batch_count * sum(y.size for y in self._graph.outputs.values()) > _MAX_KEPT_OUTPUTS:
+            return self._samples.run(self._graph)
+        if self._expected is None:
+            self._expected = list(self._samples.run(self._graph))
+        return self._expected
 
     def drift_of(self, graph: Graph) -> Drift:
         outputs = {name: _OutputDrift(self._graph, name, self._classifiers.get(name)) for name in self._judged_outputs}
-        expected: Iterable[tuple[Array, ...]] = self._expected or self._samples.run(self._graph)
         samples_left = self._samples.count
-        for batches in zip(expected, self._samples.run(graph), strict=True):
+        for batches in zip(self._float_outputs(), self._samples.run(graph), strict=True):
             for name, *pair in zip(self._graph.outputs, *batches, strict=True):
                 if not (output := outputs.get(name)):
                     continue

@@ -32,6 +32,8 @@ _CHANNELWISE_OPS = (ops.relu, ops.relu6, ops.leaky_relu, ops.max_pool, ops.avera
 _AXIS_OPS = (ops.reduce_mean, ops.reduce_max, ops.crop, ops.concat, ops.resize, ops.pad)  # Along other axes, that is.
 _MIN_SAMPLES = 8  # Fewer say too little about a single channel.
 _MIN_MARGIN = 0.01  # A channel that barely fires still gets this share of its range before the ReLU.
+# A channel that was quiet in calibration may be loud on other samples. So it gets more room than it has needed, and a
+# small factor has to gain more than this share of the signal's power, times the square of its logarithm.
 _HEADROOM = 1.25
 _RISK = 3e-4
 _STRENGTHS = (0.3, 0.5, 0.75, 1.0)  # Full equalization can cost the next layer's weights more than it gains.
