@@ -18,7 +18,7 @@ from mslite_train.compiler.ir import Graph, QuantParams, Value
 from mslite_train.compiler.ir.sizes import example_of
 from mslite_train.compiler.passes.equalization import with_channels_equalized
 from mslite_train.compiler.passes.fixed_quantization import with_fixed_quantization
-from mslite_train.compiler.passes.folding import ConstantCache
+from mslite_train.compiler.passes.folding import ConstantCache, is_weighted_layer
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.compiler.passes.loops import loop_end
 from mslite_train.compiler.passes.quantization import (
@@ -47,6 +47,10 @@ _ACTIVATIONS_PER_TRIAL = 10**8
 _TRIAL_SAMPLES = (8, 128)
 _MEAN_ERROR_SAMPLES = 64
 _INT16_TOLERANCE = 1.25  # Int16 is preferred to float32 if its error is at most this many times as large.
+# A larger net is for LiteRT, whose int16 kernels are many times slower than its float ones. It gets float32, unless
+# that concerns more than a few of its layers.
+_MAX_MICROCONTROLLER_ACTIVATIONS = 2 * 10**6
+_FEW_LAYERS = 0.09
 _USEFUL_WIDENING = 0.9  # Widening has to bring the error below this share.
 _PIN_TOLERANCE = 2  # By so many of its steps may an output exceed the source's range, and still keep that.
 
@@ -199,9 +203,12 @@ class _ActivationQuantizer:
         least, greatest = params.centred_limits
         return bool(least - _PIN_TOLERANCE <= low and high <= greatest + _PIN_TOLERANCE)
 
+    def _activation_count(self) -> int:
+        """Return how many numbers the layers compute for one sample."""
+        return max(sum(example_of(y.size) for y in self._statistics) // self._samples.batch_size, 1)
+
     def _trial_size(self) -> int:
-        activations = sum(example_of(y.size) for y in self._statistics) // self._samples.batch_size
-        return int(np.clip(_ACTIVATIONS_PER_TRIAL // max(activations, 1), *_TRIAL_SAMPLES))
+        return int(np.clip(_ACTIVATIONS_PER_TRIAL // self._activation_count(), *_TRIAL_SAMPLES))
 
     def _find_culprits(
         self, rounded: Sequence[Value], quantized: Quantized, trials: _Trials
@@ -216,6 +223,10 @@ class _ActivationQuantizer:
 
         in_float = widening.with_wider_values(plan, self._graph, self._layers, base, culprits, FLOAT_BITS)
         if plan.bits == 16 or self._options.format not in ("tflite", "c") or self._has_loops:
+            return in_float
+        weighted = [y for y, layer in self._layers.items() if is_weighted_layer(layer.core)]
+        float_count = sum(y in in_float.wider_layers for y in weighted)
+        if self._activation_count() > _MAX_MICROCONTROLLER_ACTIVATIONS and float_count <= _FEW_LAYERS * len(weighted):
             return in_float
         in_int16 = widening.with_wider_values(plan, self._graph, self._layers, base, culprits, 16)
         int16_error, float_error = (
