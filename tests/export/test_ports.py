@@ -11,6 +11,8 @@ from PIL import Image
 
 import mslite_train as mt
 from mslite_train.cli import main
+from mslite_train.formats.flatbuffer import Schema, Writer
+from mslite_train.formats.tflite_file import read_editable
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is quantized")
 FORMATS = ("ms", "onnx", "tflite", "c")
@@ -117,3 +119,22 @@ def test_the_command_exports_for_pixels_and_reads_images_for_that_export(format,
     assert not main(["export", "net.onnx", f"app.{format}", *options])
     assert not main(["predict", f"app.{format}", "photo.png", "-o", "y.npy"])
     assert_close(np.load("y.npy"), in_onnx_runtime(CLASSIFIER, normalized(0.45, 0.225)[:1])[0], 1e-5)
+
+
+def test_a_tflite_files_own_normalization_is_folded_in():
+    schema = Schema(
+        {
+            "Model": "name:str description:str version:str subgraphs:Subgraph[]",
+            "Subgraph": "name:str description:str inputs:Tensor[]",
+            "Tensor": "name:str description:str axes:u32 content:u32 steps:Step[]",
+            "Step": "kind:u8 options:Options",
+            "Options": "mean:f32[] std:f32[]",
+        },
+        [],
+    )
+    step = {"kind": 1, "options": {"mean": [127.5], "std": [127.5]}}
+    file = read_editable(mt.Model(CLASSIFIER).export_bytes(format="tflite", channels_last=True))
+    entry = Writer(schema).root("Model", {"subgraphs": [{"inputs": [{"steps": [step]}]}]}, b"M001")
+    file.set_metadata("TFLITE_METADATA", b"".join(entry))
+    data = mt.Model(file.to_bytes()).export_bytes(format="tflite", io="uint8")
+    assert_close(in_litert(data, PIXELS)[0], in_onnx_runtime(CLASSIFIER, normalized(0.5, 0.5))[0], 1e-5)

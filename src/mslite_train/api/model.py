@@ -21,7 +21,7 @@ from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import Classifier, Metadata
 from mslite_train.formats.msfile.roles import is_training_graph
 from mslite_train.formats.msfile.structure import Shape
-from mslite_train.runtime.model import Model as InferenceModel
+from mslite_train.runtime.model import InferenceModel
 from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike

@@ -24,7 +24,7 @@ from mslite_train.errors import InputError
 from mslite_train.formats import msfile
 from mslite_train.runtime.arrays import check_finite, match_to_inputs, to_input_dtype, to_input_shape
 from mslite_train.runtime.interface import batch_first, batch_restored
-from mslite_train.runtime.model import Model
+from mslite_train.runtime.model import InferenceModel
 from mslite_train.runtime.open_model import manifest_and_interface_of
 
 _MAX_KEPT_EXTREMES = 2**23  # Beyond this many, several samples share their minima and their maxima.
@@ -41,8 +41,8 @@ def at_example_sizes(graph: Graph) -> Graph:
     return with_loops_unrolled(with_static_sizes(graph, graph.dimensions.examples))
 
 
-def _open_model(graph: Graph) -> Model:
-    return Model(msfile.write(lower(graph)))
+def _open_model(graph: Graph) -> InferenceModel:
+    return InferenceModel(msfile.write(lower(graph)))
 
 
 class CalibrationSamples:

@@ -44,7 +44,7 @@ _SCHEDULER_ONLY_OPS = re.compile("Switch.*|Call|PartialFusion|TensorList.*|Tenso
 _MAX_AUTOMATIC_BATCH_SIZE = 32
 
 
-class Model(OpenModel):
+class InferenceModel(OpenModel):
     """An inference model, from the path or the bytes of a .ms file. It computes on `threads` threads."""
 
     def __init__(self, source: PathLike | Bytes, *, threads: int = 1) -> None:

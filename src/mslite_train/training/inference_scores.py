@@ -12,7 +12,7 @@ from mslite_train.errors import InputError, InputTypeError, Option
 from mslite_train.formats.msfile.manifest import Classifier
 from mslite_train.runtime.arrays import Array, InputSpec, TensorInfo, check_finite
 from mslite_train.runtime.interface import batch_first
-from mslite_train.runtime.model import Model as InferenceModel
+from mslite_train.runtime.model import InferenceModel
 from mslite_train.runtime.open_model import manifest_and_interface_of
 from mslite_train.training import metrics
 from mslite_train.training.batching.feeds import BINARY_KERNEL, Feed

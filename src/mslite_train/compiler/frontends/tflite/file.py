@@ -19,6 +19,7 @@ from mslite_train.compiler.ir import FLOAT, require
 from mslite_train.formats.flatbuffer import Reader, Table, layout
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, decode_metadata
 from mslite_train.formats.tflite_file import operator_kind
+from mslite_train.formats.tflite_normalization import METADATA_NAME, read_normalization
 from mslite_train.formats.tflite_schema import OPTIONS, SCHEMA, TYPES
 from mslite_train.limits import MAX_FILE_BYTES
 
@@ -93,12 +94,26 @@ def read_file(data: bytes) -> File:
         if entry["name"] == METADATA_KEY:
             with contextlib.suppress(RecursionError):
                 metadata = decode_metadata(json.loads(bytes(buffers[entry["buffer"]])))
+    for entry in model["metadata"] or ():
+        if entry["name"] == METADATA_NAME and not (metadata.mean or metadata.std):
+            metadata = _with_normalization(metadata, memoryview(buffers[entry["buffer"]] or b""), subgraphs[0].inputs)
     return File(
         subgraphs,
         is_quantized=any(_has_reduced_precision(table) for table in tensor_tables),
         is_written_by_us=model["description"] == "mslite-train",
         metadata=metadata,
     )
+
+
+def _with_normalization(metadata: Metadata, entry: memoryview, inputs: list[Tensor]) -> Metadata:
+    """Add the mean and deviation that an app applies to a float image. A quantized one gets its pixels as they are."""
+    if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].dtype != FLOAT or inputs[0].scale_count:
+        return metadata
+    normalization = read_normalization(entry, inputs[0].shape[3])
+    if normalization is None:
+        return metadata
+    mean, std = (tuple(number / 255 for number in numbers) for numbers in normalization)
+    return replace(metadata, mean=mean, std=std)
 
 
 def _buffer_bytes(table: Table, file: memoryview) -> Any:
