@@ -99,6 +99,10 @@ def operators_of(data):
     return [(code.builtinCode, code.version) for code in codes if code.builtinCode != schema.BuiltinOperator.DEQUANTIZE]
 
 
+def weight_types(data):
+    return [tensor.type for tensor in schema.ModelT.InitFromPackedBuf(data).subgraphs[0].tensors if tensor.buffer]
+
+
 def in_real_values(data, x):
     """Run one sample at a time in LiteRT's reference kernels, and return each output."""
     interpreter = Interpreter(model_content=data, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
@@ -132,7 +136,7 @@ def test_a_tuned_file_has_the_operators_and_types_of_its_source(kind, error):
     source = keyword_net(kind)
     untrained = mt.TrainModel(mt.make_trainable(source)).export_bytes(format="tflite")
     np.testing.assert_array_equal(in_real_values(untrained, X), in_real_values(source, X))
-    assert len(untrained) < len(source) + 100
+    assert weight_types(untrained) == weight_types(source)
     model = tuned(source)
     data = model.export_bytes(format="tflite")
     assert interface_of(data) == interface_of(source)
