@@ -170,3 +170,15 @@ def test_a_state_with_its_batch_second_takes_any_number_of_samples():
     net = source("float[N, T] x, float[2, M, 4] state", "h = Gather (state, one) y = Add (x, h)", {"one": 1})
     x, state = weights(x=(3, 4), state=(2, 3, 4)).values()
     np.testing.assert_allclose(mt.Model(mt.convert(net, input_shapes={"x": (1, 4)})).predict(x, state), x + state[1])
+
+
+def test_a_batch_norm_may_get_statistics_that_the_graph_computes():
+    body = """
+        mean = ReduceMean <keepdims = 0> (x, axes)
+        variance = ReduceSumSquare <keepdims = 0> (x, axes)
+        y = BatchNormalization (x, scale, shift, mean, variance)
+    """
+    constants = weights(scale=3, shift=3) | {"axes": [0, 2]}
+    x = weights(x=(1, 3, 4))["x"]
+    actual = mt.Model(source("float[1, 3, 4] x", body, constants)).predict(x)
+    np.testing.assert_allclose(actual, evaluate("float[1, 3, 4] x", body, constants, x), atol=1e-5)

@@ -27,6 +27,11 @@ def _batch_norm(call: Call, x: Value, *weights: Value) -> Value:
     call.ignore("training_mode", "is_test")
     # ONNX's momentum is the weight of the old statistics, and the compiler's that of the new.
     attrs = {"epsilon": call.get("epsilon", 1e-5), "momentum": 1 - call.get("momentum", 0.9)}
+    is_inference = len(call.node.output) == 1 and not call.get("training_mode")
+    if is_inference and all(statistic.depends_on_inputs for statistic in weights[2:]):
+        # The graph computes the statistics itself. tf2onnx writes a layer norm of Keras 2 so.
+        scale, shift, mean, variance = (ops.unsqueeze(weight, *range(1, x.rank - 1)) for weight in weights)
+        return (x - mean) / ops.sqrt(variance + attrs["epsilon"]) * scale + shift
     if call.hints.fixed_statistics:
         attrs["fixed"] = True
     require(
