@@ -42,7 +42,9 @@ def _declared_input(layer: Layer) -> tuple[Shape, DType]:
     name = config.get("dtype") if layer.kind == "InputLayer" else "float32"
     require(name != "string", f"its input {layer.name!r} is text. Turn that into numbers first")
     kind = "f" if not name or "float" in str(name) else np.dtype(name).kind
-    return (-1, *(size or -1 for size in shape[1:])), {"f": FLOAT, "b": BOOL}.get(kind, INT)
+    # Bytes are a camera's pixels, which an export should take as they are.
+    dtype = np.dtype(np.uint8) if name == "uint8" else {"f": FLOAT, "b": BOOL}.get(kind, INT)
+    return (-1, *(size or -1 for size in shape[1:])), dtype
 
 
 def _inputs_of(model: Layer) -> dict[str, tuple[Shape, DType]]:
