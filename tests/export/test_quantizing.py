@@ -172,12 +172,22 @@ def test_scores_beside_boxes_are_judged_by_their_own_spread(tmp_path):
 
 
 def test_an_anomaly_score_passes_all_that_calibration_saw(tmp_path):
-    body = "h = MatMul (x, a) r = MatMul (h, b) e = Sub (r, x) s = Mul (e, e) y = ReduceMean <axes = [1]> (s)"
+    body = """n = Div (x, std) h = MatMul (n, a) r = MatMul (h, b)
+        e = Sub (r, n) s = Mul (e, e) y = ReduceMean <axes = [1]> (s)"""
     x = normal(100, 16)
-    with model_of(16, 1, body, a=normal(16, 4) / 4, b=normal(4, 16) / 4) as model:
+    with model_of(16, 1, body, a=normal(16, 4) / 4, b=normal(4, 16) / 4, std=3) as model:
         report, got = exported(model, tmp_path, "tflite", 10 * x, calibration=x)
-        assert got.min() > 2 * model.predict(x).max()
-    assert report.widened == ["e", "s", "y"]
+        assert got.min() > 5 * model.predict(x).max()
+    assert report.widened == ["n", "e", "s", "y"]
+
+
+def test_a_log_spectrum_is_rounded_after_its_logarithm(tmp_path):
+    body = "f = MatMul (x, basis) a = Abs (f) p = Add (a, tiny) l = Log (p) y = MatMul (l, w)"
+    x = normal(100, 16)
+    with model_of(16, 2, body, basis=normal(16, 8), tiny=1e-3, w=normal(8, 2)) as model:
+        report, got = exported(model, tmp_path, "onnx", x)
+        assert worst_column_error(got, model.predict(x)) < 0.03
+    assert report.widened == ["f", "a", "p", "l"]
 
 
 def test_a_glitch_is_clipped_and_a_loud_sample_is_not(tmp_path):

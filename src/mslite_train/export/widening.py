@@ -12,6 +12,7 @@ from typing import NamedTuple
 from mslite_train.arguments import suggest_names
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Value, ancestors
+from mslite_train.compiler.passes.folding import is_weighted_layer
 from mslite_train.compiler.passes.layer_fusion import FusedLayer
 from mslite_train.compiler.passes.loops import loop_begin, loop_end
 from mslite_train.compiler.passes.patterns import ARITHMETIC_OPS, MOVEMENT_OPS, POOLING_OPS, skip_layout_changes
@@ -28,6 +29,7 @@ _SERIOUS_ERROR = 0.15
 _NOTABLE_ERROR = 0.03
 _NOTABLE_SHARE = 0.05
 _MAX_TRIALS = 64
+_MAX_SPECTRUM_LAYERS = 3  # Cosines, sines and mel filters.
 # What may lie between a squared difference and the output, for that to be a distance.
 _DISTANCE_TAIL_OPS = (
     *(ops.reduce_sum, ops.sqrt, ops.log, ops.log1p, ops.negative, ops.concat, ops.add, ops.less, ops.less_equal),
@@ -106,7 +108,7 @@ def _with_more(plan: Plan, graph: Graph, wider_layers: Mapping[Value, int], wide
 
 
 def with_distances_in_float(plan: Plan, graph: Graph, layers: Layers) -> Plan:
-    """Keep in float each output that measures a distance, from its subtraction on, and an input that it subtracts.
+    """Keep in float each output that is a distance, from its subtraction on, and an input that it subtracts.
 
     Such an anomaly score is calibrated on normal samples. Any range would end below the faults that it has to show.
     """
@@ -120,11 +122,29 @@ def with_distances_in_float(plan: Plan, graph: Graph, layers: Layers) -> Plan:
         if difference := _match_distance(y):
             nodes |= tails[y].union(ancestors([y], stop=difference.inputs)).difference(difference.inputs)
             for x in difference.inputs:
-                if skip_layout_changes(x) in graph.inputs:
-                    nodes.update(ancestors([x]))
+                before = ancestors([x])
+                if not any(map(is_weighted_layer, before)):
+                    nodes.update(before)
         elif y.op in _DISTANCE_TAIL_OPS or (y.op in ARITHMETIC_OPS and not all(x.depends_on_inputs for x in y.inputs)):
             for x in y.inputs:
                 tails[x] = tails.get(x, set()) | tails[y] | {y}
+    return _with_more(plan, graph, dict.fromkeys(nodes.intersection(layers), FLOAT_BITS), nodes)
+
+
+def with_log_features_in_float(plan: Plan, graph: Graph, layers: Layers) -> Plan:
+    """Keep in float all that leads up to a logarithm of the inputs or of their spectrum, which layers then read.
+
+    It is there to tell quiet inputs apart, even if calibration has only loud ones.
+    """
+    before_layers = set(ancestors(layer.core for layer in layers.values() if is_weighted_layer(layer.core)))
+    nodes: set[Value] = set()
+    for y in before_layers:
+        if y.op not in (ops.log, ops.log1p) or not y.depends_on_inputs:
+            continue
+        front = ancestors([y])
+        weighted = [layers[x] for x in front if x in layers and is_weighted_layer(layers[x].core)]
+        if len(weighted) <= _MAX_SPECTRUM_LAYERS and not any(layer.activation for layer in weighted):
+            nodes.update(front)
     return _with_more(plan, graph, dict.fromkeys(nodes.intersection(layers), FLOAT_BITS), nodes)
 
 
