@@ -47,8 +47,8 @@ _ACTIVATIONS_PER_TRIAL = 10**8
 _TRIAL_SAMPLES = (8, 128)
 _MEAN_ERROR_SAMPLES = 64
 _INT16_TOLERANCE = 1.25  # Int16 is preferred to float32 if its error is at most this many times as large.
-# A larger net is for LiteRT, whose int16 kernels are many times slower than its float ones. It gets float32, unless
-# that concerns more than a few of its layers.
+# A larger net is for LiteRT, whose int16 kernels are many times slower than its float ones. It gets float32 for at
+# most this share of its layers with weights. Only if more of them cannot be held is it treated as a small net.
 _MAX_MICROCONTROLLER_ACTIVATIONS = 2 * 10**6
 _FEW_LAYERS = 0.09
 _USEFUL_WIDENING = 0.9  # Widening has to bring the error below this share.
@@ -134,7 +134,7 @@ class _ActivationQuantizer:
         quantized = self._quantize(plan)
         drift = self._comparison.drift_of(with_simulated_quantization(quantized.graph))
         rounded = [y for y in (*self._graph.inputs, *self._layers) if y in quantized.roundings and y not in plan.pinned]
-        culprits: list[Value] = []
+        culprits: list[widening.Suspects] = []
         others = [widening.Suspects(1, rounded)]
         if drift.error() > widening.MAX_ERROR_OF_A_VALUE:
             trials = _Trials(self._comparison.on_subset(self._trial_size()), drift)
@@ -144,7 +144,7 @@ class _ActivationQuantizer:
             better_drift = self._comparison.drift_of(with_simulated_quantization(better.graph))
             if better_drift.error() < (1 if better_plan is plan else _USEFUL_WIDENING) * drift.error():
                 quantized, drift = better, better_drift
-        ranking = [*culprits, *widening.rank_by_error(others, lambda y: self._own_noise(y, plan))]
+        ranking = widening.rank_by_error([*culprits, *others], lambda y: self._own_noise(y, plan))
         return quantized.graph, self._report(quantized, drift, ranking)
 
     def without_widening(self) -> Graph:
@@ -213,23 +213,33 @@ class _ActivationQuantizer:
 
     def _find_culprits(
         self, rounded: Sequence[Value], quantized: Quantized, trials: _Trials
-    ) -> tuple[list[Value], list[widening.Suspects]]:
+    ) -> tuple[list[widening.Suspects], list[widening.Suspects]]:
         def error_of(values: Sequence[Value]) -> float:
             return trials.error_of(with_simulated_roundings(self._graph, {y: quantized.roundings[y] for y in values}))
 
         return widening.find_culprits(rounded, error_of(rounded), error_of)
 
-    def _widen(self, plan: Plan, base: Quantized, culprits: Sequence[Value], trials: _Trials) -> Plan:
-        """Give the culprits int16 if that is about as good as float32, and the format has kernels for it."""
+    def _widen(self, plan: Plan, base: Quantized, culprits: Sequence[widening.Suspects], trials: _Trials) -> Plan:
+        """Give the culprits more bits: int16 if that is about as good as float32, and suits the format and the net."""
 
-        in_float = widening.with_wider_values(plan, self._graph, self._layers, base, culprits, FLOAT_BITS)
+        def with_bits(parts: Sequence[widening.Suspects], bits: int) -> Plan:
+            values = [y for part in parts for y in part.values]
+            return widening.with_wider_values(plan, self._graph, self._layers, base, values, bits)
+
+        def has_few_floats(parts: Sequence[widening.Suspects]) -> bool:
+            return len(weighted & with_bits(parts, FLOAT_BITS).wider_layers.keys()) <= _FEW_LAYERS * len(weighted)
+
+        weighted = {y for y, layer in self._layers.items() if is_weighted_layer(layer.core)}
+        chosen = [part for part in culprits if part.error > widening.MAX_ERROR_OF_A_VALUE]
+        if self._activation_count() > _MAX_MICROCONTROLLER_ACTIVATIONS and has_few_floats(chosen):
+            for part in culprits:
+                if part not in chosen and has_few_floats([*chosen, part]):
+                    chosen.append(part)
+            return with_bits(chosen, FLOAT_BITS)
+        in_float = with_bits(culprits, FLOAT_BITS)
         if plan.bits == 16 or self._options.format not in ("tflite", "c") or self._has_loops:
             return in_float
-        weighted = [y for y, layer in self._layers.items() if is_weighted_layer(layer.core)]
-        float_count = sum(y in in_float.wider_layers for y in weighted)
-        if self._activation_count() > _MAX_MICROCONTROLLER_ACTIVATIONS and float_count <= _FEW_LAYERS * len(weighted):
-            return in_float
-        in_int16 = widening.with_wider_values(plan, self._graph, self._layers, base, culprits, 16)
+        in_int16 = with_bits(culprits, 16)
         int16_error, float_error = (
             trials.error_of(with_simulated_quantization(self._quantize(each).graph)) for each in (in_int16, in_float)
         )

@@ -26,9 +26,9 @@ MAX_ERROR_OF_A_VALUE = 0.08
 # If there is such a value, or all together cause a serious error, those values are widened too that cause a notable
 # error and a notable share of the remaining squared error.
 _SERIOUS_ERROR = 0.15
-_NOTABLE_ERROR = 0.03
-_NOTABLE_SHARE = 0.05
-_MAX_TRIALS = 64
+_NOTABLE_ERROR = 0.025
+_NOTABLE_SHARE = 0.025
+_MAX_TRIALS = 100
 _MAX_SPECTRUM_LAYERS = 3  # Cosines, sines and mel filters.
 # What may lie between a squared difference and the output, for that to be a distance.
 _DISTANCE_TAIL_OPS = (
@@ -47,13 +47,13 @@ class Suspects(NamedTuple):
 
 def find_culprits(
     values: Sequence[Value], total_error: float, error_of: Callable[[Sequence[Value]], float]
-) -> tuple[list[Value], list[Suspects]]:
+) -> tuple[list[Suspects], list[Suspects]]:
     """Return the values that do not fit their type, the worst first, and the others in parts with their errors.
 
     `error_of` measures the error if only those values are rounded. The part with the largest error is halved again and
     again, so an error that all layers share costs few trials, and has no culprit.
     """
-    culprits: list[Value] = []
+    culprits: list[Suspects] = []
     heap = [(-total_error, 0, len(values))] if values else []
     trials = 0
     while heap:
@@ -63,7 +63,7 @@ def find_culprits(
             break
         _, start, stop = heapq.heappop(heap)
         if stop - start == 1 or (trials >= _MAX_TRIALS and error > 2 * MAX_ERROR_OF_A_VALUE):
-            culprits += values[start:stop]
+            culprits.append(Suspects(error, values[start:stop]))
         elif trials >= _MAX_TRIALS:
             heapq.heappush(heap, (-error, start, stop))
             break
@@ -201,8 +201,8 @@ def rank_by_error(parts: Sequence[Suspects], noise_of: Callable[[Value], float])
     """Return the values, the worst first. The error of a part is shared out by the noise of each value in itself."""
     squared_errors = {}
     for error, values in parts:
-        noises = [noise_of(y) for y in values]
-        total = math.fsum(noises) or 1
+        noises = [noise_of(y) + 1e-12 for y in values]
+        total = math.fsum(noises)
         squared_errors.update(
             {y: min(error, 1e6) ** 2 * noise / total for y, noise in zip(values, noises, strict=True)}
         )
