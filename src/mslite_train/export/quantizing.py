@@ -45,6 +45,8 @@ _WORST_LAYER_COUNT = 10
 # A trial runs on as many samples as have this many activations in all, within these limits.
 _ACTIVATIONS_PER_TRIAL = 10**8
 _TRIAL_SAMPLES = (8, 128)
+_MAX_TRIALS = 100
+_MAX_TRIALS_FOR_THE_REPORT = 16
 _MEAN_ERROR_SAMPLES = 64
 _INT16_TOLERANCE = 1.25  # Int16 is preferred to float32 if its error is at most this many times as large.
 # A larger net is for LiteRT, whose int16 kernels are many times slower than its float ones. It gets float32 for at
@@ -217,7 +219,8 @@ class _ActivationQuantizer:
         def error_of(values: Sequence[Value]) -> float:
             return trials.error_of(with_simulated_roundings(self._graph, {y: quantized.roundings[y] for y in values}))
 
-        return widening.find_culprits(rounded, error_of(rounded), error_of)
+        max_trials = _MAX_TRIALS if self._may_widen else _MAX_TRIALS_FOR_THE_REPORT
+        return widening.find_culprits(rounded, error_of(rounded), error_of, max_trials)
 
     def _widen(self, plan: Plan, base: Quantized, culprits: Sequence[widening.Suspects], trials: _Trials) -> Plan:
         """Give the culprits more bits: int16 if that is about as good as float32, and suits the format and the net."""

@@ -28,7 +28,6 @@ MAX_ERROR_OF_A_VALUE = 0.08
 _SERIOUS_ERROR = 0.15
 _NOTABLE_ERROR = 0.025
 _NOTABLE_SHARE = 0.025
-_MAX_TRIALS = 100
 _MAX_SPECTRUM_LAYERS = 3  # Cosines, sines and mel filters.
 # What may lie between a squared difference and the output, for that to be a distance.
 _DISTANCE_TAIL_OPS = (
@@ -46,7 +45,7 @@ class Suspects(NamedTuple):
 
 
 def find_culprits(
-    values: Sequence[Value], total_error: float, error_of: Callable[[Sequence[Value]], float]
+    values: Sequence[Value], total_error: float, error_of: Callable[[Sequence[Value]], float], max_trials: int
 ) -> tuple[list[Suspects], list[Suspects]]:
     """Return the values that do not fit their type, the worst first, and the others in parts with their errors.
 
@@ -62,9 +61,9 @@ def find_culprits(
         if not (error > MAX_ERROR_OF_A_VALUE or (is_notable and (culprits or total_error > _SERIOUS_ERROR))):
             break
         _, start, stop = heapq.heappop(heap)
-        if stop - start == 1 or (trials >= _MAX_TRIALS and error > 2 * MAX_ERROR_OF_A_VALUE):
+        if stop - start == 1 or (trials >= max_trials and error > 2 * MAX_ERROR_OF_A_VALUE):
             culprits.append(Suspects(error, values[start:stop]))
-        elif trials >= _MAX_TRIALS:
+        elif trials >= max_trials:
             heapq.heappush(heap, (-error, start, stop))
             break
         else:
