@@ -68,7 +68,9 @@ def measure(models_folder, name, folder):
         warnings.filterwarnings("ignore", "Quantizing moved")
         calibration = photo_patches(model.inputs[0].shape[1], CALIBRATION_SAMPLES) * tiny.white
         model.export(folder / "net.c", quantize="full", calibration=calibration)
-        our_tflite = model.export_bytes(format="tflite", batch_size=1, quantize="full", calibration=calibration)
+        our_tflite = model.export_bytes(
+            format="tflite", batch_size=1, quantize="full", calibration=calibration, io="int8"
+        )
     published_tflite = (models_folder / tiny.int8_file).read_bytes()
     subprocess.run(["cc", "-std=c99", "-O2", "-shared", "-fPIC", "net.c", "-lm"], cwd=folder, check=True)
     predict_in_c = ctypes.CDLL(folder / "a.out").net_predict_int8

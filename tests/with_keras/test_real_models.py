@@ -73,7 +73,7 @@ def test_mlperf_tiny(name, capfd):
     with mt.TrainModel(data, seed=0) as model:
         losses = model.fit(x, x if is_autoencoder else y, epochs=12, verbose=0)["loss"]
         tuned, ours = (
-            model.export_bytes(format="tflite", quantize="full", calibration=x, batch_size=1),
+            model.export_bytes(format="tflite", quantize="full", calibration=x, batch_size=1, io="int8"),
             model.predict(x),
         )
     micro = Micro(tuned)
