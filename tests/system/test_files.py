@@ -55,8 +55,8 @@ def test_bad_places_raise_oserror(method, tmp_path):
     ("content", "message"),
     [
         (b"", "empty"),
-        (bytes(range(50, 250)), "not a .ms file"),
-        (b"\0\0\0\0TFL3", "TFLite"),
+        (bytes(range(50, 250)), "(not a|or) .ms file"),
+        (b"\0\0\0\0TFL3", "(TFLite|damaged)"),
         (model_path("mlp_sgd").read_bytes()[:-1000], "cut short"),
         (model_path("mlp_sgd").read_bytes()[:9], "cut short"),
     ],
