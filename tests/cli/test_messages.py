@@ -29,7 +29,7 @@ def test_every_option_has_a_flag():
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("prepare net.onnx out.ms --quantize-frozen", "Pass --lora or --trainable too"),
+        ("prepare net.onnx out.ms --quantize-frozen", "--lora or --trainable says what is frozen"),
         ("prepare net.onnx out.ms --loss-weight q=2", "--loss-weight needs a loss for each output, as in --loss box="),
         ("prepare net.onnx out.ms --loss y=mse --loss-weight q=2", "--loss-weight names 'q'"),
         ("prepare net.onnx out.ms --num-classes 1", "use --loss binary_cross_entropy"),

@@ -123,9 +123,12 @@ def _without_copied_axes(call: Call, by_axis: dict[int, ops.AxisResize]) -> dict
     def keeps_size(along: ops.AxisResize) -> bool:
         return along.scale is not None and 1 < along.scale < 2 and is_equal(along.size, along.length)
 
+    # From a scale of 1.5 on, only a single pixel keeps its size, and resizing copies that too. It needs no guard.
+    affected = [axis for axis, along in by_axis.items() if along.scale is not None and 1 < along.scale < 1.5]
     if call.from_pytorch:
-        return {axis: along for axis, along in by_axis.items() if along.mode == "cubic" or not keeps_size(along)}
-    return {} if all(map(keeps_size, by_axis.values())) else by_axis
+        copied = [axis for axis in affected if by_axis[axis].mode != "cubic" and keeps_size(by_axis[axis])]
+        return {axis: along for axis, along in by_axis.items() if axis not in copied}
+    return {} if affected and all(map(keeps_size, by_axis.values())) else by_axis
 
 
 def _resize(call: Call, x: Value, *others: Value | None) -> Value:
