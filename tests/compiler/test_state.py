@@ -5,7 +5,7 @@ import numpy as np
 import onnx.parser
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from compiler.tflite_parts import Net, table
 from export.runners import RUNNERS, Micro, in_onnx_runtime, off_grid, on_grid
 
@@ -70,11 +70,11 @@ def with_state_ports():
     return model.SerializeToString()
 
 
-def in_litert(data):
+def in_litert(data, **options):
     """Return the outputs of each call for each sequence. An interpreter keeps the state."""
     outputs = []
     for sequence in SEQUENCES:
-        interpreter = Interpreter(model_content=data)
+        interpreter = Interpreter(model_content=data, **options)
         interpreter.allocate_tensors()
         (x,), (y,) = interpreter.get_input_details(), interpreter.get_output_details()
         for frame in sequence:
@@ -187,5 +187,8 @@ def test_an_int8_source_with_state_trains_with_its_rounding():
     model = mt.TrainModel(mt.make_trainable(source, quantize_aware=True, optimizer=mt.Adam(0.02), **options))
     losses = model.fit(SEQUENCES, np.full((2, CALLS, 2), 0.5), epochs=10, verbose=0)["loss"]
     assert losses[-1] < losses[0] / 2
+    # XNNPACK converts between two int8 scales with a multiplier of only 8 fractional bits, which can be a step off.
+    exact_kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    got = in_litert(model.export_bytes(format="tflite"), experimental_op_resolver_type=exact_kernels)
     # Only the file rounds its probabilities, to multiples of 1/256.
-    np.testing.assert_allclose(in_litert(model.export_bytes(format="tflite")), model.predict(SEQUENCES), atol=1 / 256)
+    np.testing.assert_allclose(got, model.predict(SEQUENCES), atol=1 / 256)
