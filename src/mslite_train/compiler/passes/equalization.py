@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import FLOAT, Array, Graph, Value, literal, rebuild, rewrite
-from mslite_train.compiler.ir.sizes import is_dynamic
+from mslite_train.compiler.ir.sizes import examples_of, is_dynamic
 from mslite_train.compiler.passes import ranges
 from mslite_train.compiler.passes.folding import channel_axis, is_weighted_layer
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
@@ -35,12 +35,16 @@ _MIN_MARGIN = 0.01  # A channel that barely fires still gets this share of its r
 # A channel that was quiet in calibration may be loud on other samples. So it gets more room than it has needed, and a
 # small factor has to gain more than this share of the signal's power, times the square of its logarithm.
 _HEADROOM = 1.25
-_RISK = 3e-4
+_RISK = 1.5e-4
 _STRENGTHS = (0.3, 0.5, 0.75, 1.0)  # Full equalization can cost the next layer's weights more than it gains.
+_SEARCH_ROUNDS = 3
+_SEARCH_STEPS = np.array([1, 0.85, 1.2, 0.7, 1.4, 0.5, 2, 0.25, 4])  # A tie goes to the first, which changes nothing.
+_SIDE_BRANCH_WEIGHT = 0.03
+_MIN_DEVIATION = 0.02  # As a share of a channel's range. The noise in a nearly constant channel must not outweigh all.
 _FACTOR_STEPS = 255  # Factors are multiples of one over this, so that int8 holds them exactly.
 # The least gains, as shares of the signal's power, for which a group is rescaled: for free, and with more operators.
 _MIN_GAIN = 1e-4
-_MIN_GAIN_WITH_OPERATORS = 5e-4
+_MIN_GAIN_WITH_OPERATORS = 2e-4
 
 
 @dataclass(eq=False)
@@ -181,6 +185,7 @@ def _channel_ranges(seen: Statistics, interval: Interval, period: int, margin: f
         high = np.clip(high + extra, *interval)
         low, high = low.reshape(-1, period).min(0, initial=0), high.reshape(-1, period).max(0, initial=0)
         variance = np.minimum(seen.variances.reshape(-1, period).mean(0), np.square(high - low) / 12)
+        variance = np.maximum(variance, np.square(_MIN_DEVIATION * (high - low)))
     return _Channels(low, high, variance + 1e-30)
 
 
@@ -188,54 +193,95 @@ def _best_factors(group: _Group, channels: Mapping[Value, _Channels]) -> Array |
     """Return the factors, from 0 to 1, with the least estimated noise. Return None if they gain too little."""
     if not all(np.isfinite(each).all() and (each.high > each.low).any() for each in channels.values()):
         return None
-    reaches = [_reach(each) for y, each in channels.items() if y.op is not ops.reshape]
-    if len(reaches) > 1:
-        reaches += [np.exp(np.mean(np.log(reaches), 0)), np.max([each / each.max() for each in reaches], 0)]
+    rounded = [y for y in channels if y.op is not ops.reshape]
+    extents = np.array([(-channels[y].low, channels[y].high) for y in rounded])
+    costs = _noise_costs(group, channels, rounded)
+    tightest = _tightest_factors(extents, costs)
     # A ReLU6 clips the rescaled channel at 6, which must not come before the end of its range.
     least = np.max([each.high / 6 * (y.op is ops.relu6) for y, each in channels.items()], 0).clip(0, 1)
     candidates = [np.ones_like(least)]
-    for reach in reaches:
-        for strength in _STRENGTHS:
-            factors = np.maximum(_HEADROOM * (reach / reach.max()) ** strength, least).clip(0, 1)
-            candidates.append(np.ceil(factors * _FACTOR_STEPS) / _FACTOR_STEPS)
-    noises = _estimate_noises(group, channels, np.array(candidates))
+    for strength in _STRENGTHS:
+        factors = np.maximum(_HEADROOM * tightest**strength, least).clip(0, 1)
+        candidates.append(np.ceil(factors * _FACTOR_STEPS) / _FACTOR_STEPS)
+    noises = _weight_noises(group, channels, np.array(candidates))
+    noises += _activation_noises(extents, costs, np.array(candidates))
     noises += _RISK * np.square(np.log(candidates)).mean(1)
     best = int(np.argmin(noises))
     min_gain = max(_MIN_GAIN_WITH_OPERATORS if group.gates else _MIN_GAIN, noises[0] / 4)
     return candidates[best] if noises[0] - noises[best] > min_gain else None
 
 
-def _reach(channels: _Channels) -> Array:
-    """Return how far each channel reaches, compared with the mean. All share a zero point, so each side counts."""
-    sides = [side / side.mean() for side in (channels.low, channels.high) if side.any()]
-    reach = np.max(sides, 0)
-    return np.where(reach > 0, reach, 1)  # Nothing is known of a channel that stayed silent.
+def _tightest_factors(extents: Array, costs: Array) -> Array:
+    """Return the factors, up to 1, that leave the least noise in the activations, and no room for other samples.
+
+    Given where each value's range ends on either side, a channel's factor is the least that keeps it within them all.
+    So the search is over those ends, one at a time.
+    """
+    sides = extents.reshape(-1, extents.shape[-1])
+    is_silent = ~sides.any(0)
+    sides = sides[sides.any(1)]
+    shares = sides / sides.max(1, keepdims=True)  # How much of each side's range a channel fills.
+    for _ in range(_SEARCH_ROUNDS):
+        for index in range(len(shares)):
+            others = np.delete(shares, index, 0).max(0, initial=0)
+            tried = _SEARCH_STEPS[:, None] * shares[index]
+            factors = np.maximum(tried, others)
+            factors = np.maximum(factors / factors.max(1, keepdims=True), 1 / _FACTOR_STEPS)
+            shares[index] = tried[np.argmin(_activation_noises(extents, costs, factors))]
+    factors = shares.max(0) / shares.max()
+    return np.where(is_silent, np.median(factors[~is_silent]), factors)  # A silent channel is taken to be typical.
 
 
-def _estimate_noises(group: _Group, channels: Mapping[Value, _Channels], candidates: Array) -> Array:
-    """Return for each row of factors the power of the rounding noise that reaches the readers, over the signal's."""
+def _path_weight(y: Value, group: _Group) -> float:
+    """Return how much noise in `y` counts. The pooled side branch of a squeeze-and-excite block matters little."""
+
+    def is_pooled(x: Value) -> bool:
+        return all(size == 1 for size in examples_of(x.shape[1:-1]))
+
+    is_side_branch = is_pooled(y) and not all(is_pooled(reader.inputs[0]) for reader in group.readers)
+    return _SIDE_BRANCH_WEIGHT if is_side_branch else 1.0
+
+
+def _noise_costs(group: _Group, channels: Mapping[Value, _Channels], values: Sequence[Value]) -> Array:
+    """Return by value and channel what a noise of power 1 there adds to the readers' results, over their power."""
+    costs = np.array([np.zeros_like(channels[y].variance) for y in values])
+    for reader in group.readers:
+        variance = channels[reader.inputs[0]].variance
+        weights = by_group(reader, np.asarray(reader.inputs[1].data))
+        groups, _, _, width = weights.shape
+        powers = np.square(weights).sum(2) * np.resize(variance, (groups, 1, width))
+        shares = (powers / (powers.sum(2, keepdims=True) + 1e-30)).mean(1).reshape(-1, len(variance)).sum(0) / groups
+        for index, y in enumerate(values):
+            # What shrinks the signal on its way to the reader, such as a gate, shrinks the noise too.
+            path_weight = min(_path_weight(y, group), _path_weight(reader.inputs[0], group))
+            costs[index] += path_weight * shares / np.maximum(variance, channels[y].variance)
+    return costs
+
+
+def _activation_noises(extents: Array, costs: Array, candidates: Array) -> Array:
+    """Return for each row of factors the noise that rounding the values adds to the readers' results.
+
+    `extents` has how far the channels reach, by value, side and channel. `costs` are by value and channel.
+    """
+    steps = (extents / candidates[:, None, None]).max(3).sum(2) / 255
+    return np.asarray((np.square(steps) / 12 * (np.square(candidates) @ costs.T)).sum(1))
+
+
+def _weight_noises(group: _Group, channels: Mapping[Value, _Channels], candidates: Array) -> Array:
+    """Return for each row of factors the noise that rounding the readers' weights adds, over their results' power."""
     noises = np.zeros(len(candidates))
-    period = candidates.shape[1]
-    importance = np.zeros(period)  # Each channel's share of the readers' results.
     for reader in group.readers:
         weights = by_group(reader, np.asarray(reader.inputs[1].data))
         groups, _, taps, width = weights.shape
         powers = np.resize(channels[reader.inputs[0]].variance, (groups, 1, width))
-        shares = np.square(weights).sum(2) * powers
-        signals = shares.sum(2, keepdims=True) + 1e-30
-        importance += (shares / signals).mean(1).reshape(-1, period).sum(0) / groups
+        signals = (np.square(weights).sum(2) * powers).sum(2, keepdims=True) + 1e-30
         peaks = np.abs(weights).max(2)
         for index, row in enumerate(candidates):
             factors = np.resize(row, (groups, 1, width))
             steps = (peaks * factors.astype(np.float32)).max(2, keepdims=True) / 127
             input_power = taps * (powers / np.square(factors)).sum(2, keepdims=True)
-            noises[index] += np.minimum(np.square(steps) / 12 * input_power / signals, 1).mean()
-    for y, (low, high, variance) in channels.items():
-        if y.op is ops.reshape:
-            continue
-        steps = ((high / candidates).max(1) - (low / candidates).min(1)) / 255
-        rounding = np.square(steps[:, None] * candidates) / 12
-        noises += np.minimum(rounding / variance, 1) @ importance
+            noise = np.minimum(np.square(steps) / 12 * input_power / signals, 1).mean()
+            noises[index] += _path_weight(reader.inputs[0], group) * noise
     return noises
 
 

@@ -7,6 +7,7 @@ rest it clips as much as gives the least squared error.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -18,6 +19,7 @@ from mslite_train.compiler.ir import Array, Graph, Value
 from mslite_train.compiler.passes.folding import is_weighted_layer
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.compiler.passes.loops import is_state, loop_begin, loop_end
+from mslite_train.compiler.passes.patterns import count_readers
 from mslite_train.compiler.passes.quantization import Ranges
 
 Bound: TypeAlias = "Array | float"  # One number, or one for each channel.
@@ -54,6 +56,8 @@ _SATURATING_OPS = {ops.sigmoid: Interval(-6.5, 6.5), ops.tanh: Interval(-3.5, 3.
 _SELECTING_OPS = (ops.reshape, ops.transpose, ops.crop, ops.max_pool)  # It does not matter if clipping comes first.
 _CLIPPED_SHARES = np.geomspace(1, 0.25, 13)  # The shares of the greatest number at which a range may end.
 _MAX_HEADROOM = 0.25
+# A mean over the positions varies much from sample to sample. If it only steers a gate, a coarser scale costs little.
+_SIDE_BRANCH_HEADROOM = 2
 _INT16_HEADROOM = 2  # Int16 can spare a bit for numbers beyond those of calibration.
 
 
@@ -144,6 +148,7 @@ def choose_ranges(
     layers = fuse_layers(graph)
     intervals = relevant_intervals(graph, float_nodes)
     tail = _values_after_last_layers(graph, layers)
+    readers = count_readers(graph)
     narrow, wide = {}, {}
     for y, seen in statistics.items():
         layer = layers.get(y, FusedLayer(y))
@@ -156,9 +161,16 @@ def choose_ranges(
         if y not in tail and math.isfinite(high - low):
             may_exceed = y.op is not None  # An input has the bounds of its sensor.
             low, high = -_best_end(-lows, high, may_exceed=may_exceed), _best_end(highs, -low, may_exceed=may_exceed)
+            if _starts_side_branch(y, readers):
+                low, high = low * _SIDE_BRANCH_HEADROOM, high * _SIDE_BRANCH_HEADROOM
             low, high = np.clip(np.clip([low, high], *limits), np.min(interval.low), np.max(interval.high)).tolist()
         narrow[y] = low, high
     return {8: narrow | _state_ranges(narrow), 16: wide | _state_ranges(wide)}
+
+
+def _starts_side_branch(y: Value, readers: Counter[Value]) -> bool:
+    """Whether `y` is the mean of an image that also goes on whole, as in a squeeze-and-excite block."""
+    return y.op is ops.reduce_mean and y.rank - 1 not in y.attrs["axes"] and readers[y.inputs[0]] > 1
 
 
 def _values_after_last_layers(graph: Graph, layers: Mapping[Value, FusedLayer]) -> set[Value]:
