@@ -45,14 +45,15 @@ _WORST_LAYER_COUNT = 10
 # A trial runs on as many samples as have this many activations in all, within these limits.
 _ACTIVATIONS_PER_TRIAL = 10**8
 _TRIAL_SAMPLES = (8, 128)
-_MAX_TRIALS = 100
-_MAX_TRIALS_FOR_THE_REPORT = 16
+_SEARCH_FOR_THE_REPORT = widening.Search(max_trials=16)
+_SEARCH_OF_LARGE_NETS = widening.Search(max_trials=200, serious_error=0.12, notable_error=0.012, notable_share=0.01)
 _MEAN_ERROR_SAMPLES = 64
 _INT16_TOLERANCE = 1.25  # Int16 is preferred to float32 if its error is at most this many times as large.
-# A larger net is for LiteRT, whose int16 kernels are many times slower than its float ones. It gets float32 for at
-# most this share of its layers with weights. Only if more of them cannot be held is it treated as a small net.
+# A larger net is for LiteRT, whose int16 kernels are many times slower than its float ones. It gets float32 for less
+# than `_FEW_LAYERS` of its layers with weights. Int16 is preferred more strongly for any others that need it.
 _MAX_MICROCONTROLLER_ACTIVATIONS = 2 * 10**6
-_FEW_LAYERS = 0.09
+_FEW_LAYERS = 0.1
+_INT16_TOLERANCE_OF_LARGE_NETS = 2
 _USEFUL_WIDENING = 0.9  # Widening has to bring the error below this share.
 _PIN_TOLERANCE = 2  # By so many of its steps may an output exceed the source's range, and still keep that.
 
@@ -132,6 +133,7 @@ class _ActivationQuantizer:
         self._may_widen = options.keep_float is None and not _replaces_quantized_source(options)
 
     def run(self) -> tuple[Graph, Report]:
+        """Quantize all layers. If the error is large, try wider layers and corrected biases, and keep the better."""
         plan = self._first_plan()
         quantized = self._quantize(plan)
         drift = self._comparison.drift_of(with_simulated_quantization(quantized.graph))
@@ -210,6 +212,9 @@ class _ActivationQuantizer:
         """Return how many numbers the layers compute for one sample."""
         return max(sum(example_of(y.size) for y in self._statistics) // self._samples.batch_size, 1)
 
+    def _is_large(self) -> bool:
+        return self._activation_count() > _MAX_MICROCONTROLLER_ACTIVATIONS
+
     def _trial_size(self) -> int:
         return int(np.clip(_ACTIVATIONS_PER_TRIAL // self._activation_count(), *_TRIAL_SAMPLES))
 
@@ -219,34 +224,52 @@ class _ActivationQuantizer:
         def error_of(values: Sequence[Value]) -> float:
             return trials.error_of(with_simulated_roundings(self._graph, {y: quantized.roundings[y] for y in values}))
 
-        max_trials = _MAX_TRIALS if self._may_widen else _MAX_TRIALS_FOR_THE_REPORT
-        return widening.find_culprits(rounded, error_of(rounded), error_of, max_trials)
+        if not self._may_widen:
+            search = _SEARCH_FOR_THE_REPORT
+        elif self._is_large():
+            search = _SEARCH_OF_LARGE_NETS
+        else:
+            search = widening.Search()
+        return widening.find_culprits(rounded, error_of(rounded), error_of, search)
 
     def _widen(self, plan: Plan, base: Quantized, culprits: Sequence[widening.Suspects], trials: _Trials) -> Plan:
         """Give the culprits more bits: int16 if that is about as good as float32, and suits the format and the net."""
-
-        def with_bits(parts: Sequence[widening.Suspects], bits: int) -> Plan:
-            values = [y for part in parts for y in part.values]
-            return widening.with_wider_values(plan, self._graph, self._layers, base, values, bits)
-
-        def has_few_floats(parts: Sequence[widening.Suspects]) -> bool:
-            return len(weighted & with_bits(parts, FLOAT_BITS).wider_layers.keys()) <= _FEW_LAYERS * len(weighted)
-
-        weighted = {y for y, layer in self._layers.items() if is_weighted_layer(layer.core)}
-        chosen = [part for part in culprits if part.error > widening.MAX_ERROR_OF_A_VALUE]
-        if self._activation_count() > _MAX_MICROCONTROLLER_ACTIVATIONS and has_few_floats(chosen):
-            for part in culprits:
-                if part not in chosen and has_few_floats([*chosen, part]):
-                    chosen.append(part)
-            return with_bits(chosen, FLOAT_BITS)
-        in_float = with_bits(culprits, FLOAT_BITS)
-        if plan.bits == 16 or self._options.format not in ("tflite", "c") or self._has_loops:
+        tolerance = _INT16_TOLERANCE
+        floats: list[widening.Suspects] = []
+        if self._is_large():
+            floats = self._few_for_float(plan, base, culprits)
+            culprits = [part for part in culprits if part not in floats and part.error > widening.MAX_ERROR_OF_A_VALUE]
+            tolerance = _INT16_TOLERANCE_OF_LARGE_NETS
+        in_float = self._widened(plan, base, [*culprits, *floats], FLOAT_BITS)
+        if not culprits or plan.bits == 16 or self._options.format not in ("tflite", "c") or self._has_loops:
             return in_float
-        in_int16 = with_bits(culprits, 16)
+        in_int16 = self._widened(self._widened(plan, base, culprits, 16), base, floats, FLOAT_BITS)
         int16_error, float_error = (
             trials.error_of(with_simulated_quantization(self._quantize(each).graph)) for each in (in_int16, in_float)
         )
-        return in_int16 if int16_error <= _INT16_TOLERANCE * float_error else in_float
+        return in_int16 if int16_error <= tolerance * float_error else in_float
+
+    def _few_for_float(
+        self, plan: Plan, base: Quantized, culprits: Sequence[widening.Suspects]
+    ) -> list[widening.Suspects]:
+        """Return the worst culprits that leave nearly all layers with weights in integers.
+
+        A small error is no reason to change the type of an input or an output.
+        """
+        weighted = {y for y, layer in self._layers.items() if is_weighted_layer(layer.core)}
+        chosen: list[widening.Suspects] = []
+        for part in sorted(culprits, key=lambda part: -part.error):
+            changes_ports = self._widened(plan, base, [part], FLOAT_BITS).float_ports != plan.float_ports
+            if changes_ports and part.error <= widening.MAX_ERROR_OF_A_VALUE:
+                continue
+            float_layers = self._widened(plan, base, [*chosen, part], FLOAT_BITS).wider_layers
+            if len(weighted.intersection(float_layers)) < _FEW_LAYERS * len(weighted):
+                chosen.append(part)
+        return chosen
+
+    def _widened(self, plan: Plan, base: Quantized, parts: Sequence[widening.Suspects], bits: int) -> Plan:
+        values = [y for part in parts for y in part.values]
+        return widening.with_wider_values(plan, self._graph, self._layers, base, values, bits)
 
     def _with_mean_errors(self, plan: Plan) -> Plan:
         """Measure how rounding the activations shifts each layer's channels, so that its bias can undo that."""

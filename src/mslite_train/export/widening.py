@@ -23,11 +23,6 @@ Layers = Mapping[Value, FusedLayer]
 
 # Errors are shares of an output's spread. A value whose rounding alone causes more than this does not fit its type.
 MAX_ERROR_OF_A_VALUE = 0.08
-# If there is such a value, or all together cause a serious error, those values are widened too that cause a notable
-# error and a notable share of the remaining squared error.
-_SERIOUS_ERROR = 0.15
-_NOTABLE_ERROR = 0.025
-_NOTABLE_SHARE = 0.025
 _MAX_SPECTRUM_LAYERS = 3  # Cosines, sines and mel filters.
 # What may lie between a squared difference and the output, for that to be a distance.
 _DISTANCE_TAIL_OPS = (
@@ -44,8 +39,21 @@ class Suspects(NamedTuple):
     values: Sequence[Value]
 
 
+class Search(NamedTuple):
+    """How far `find_culprits` goes beyond the values that do not fit their type.
+
+    If there is such a value, or all together cause a serious error, a value is a culprit too if it causes a notable
+    error and a notable share of the remaining squared error.
+    """
+
+    max_trials: int = 100
+    serious_error: float = 0.15
+    notable_error: float = 0.025
+    notable_share: float = 0.025
+
+
 def find_culprits(
-    values: Sequence[Value], total_error: float, error_of: Callable[[Sequence[Value]], float], max_trials: int
+    values: Sequence[Value], total_error: float, error_of: Callable[[Sequence[Value]], float], search: Search
 ) -> tuple[list[Suspects], list[Suspects]]:
     """Return the values that do not fit their type, the worst first, and the others in parts with their errors.
 
@@ -57,13 +65,14 @@ def find_culprits(
     trials = 0
     while heap:
         error = -heap[0][0]
-        is_notable = error > _NOTABLE_ERROR and error**2 > _NOTABLE_SHARE * sum(part[0] ** 2 for part in heap)
-        if not (error > MAX_ERROR_OF_A_VALUE or (is_notable and (culprits or total_error > _SERIOUS_ERROR))):
+        remaining = sum(part[0] ** 2 for part in heap)
+        is_notable = error > search.notable_error and error**2 > search.notable_share * remaining
+        if not (error > MAX_ERROR_OF_A_VALUE or (is_notable and (culprits or total_error > search.serious_error))):
             break
         _, start, stop = heapq.heappop(heap)
-        if stop - start == 1 or (trials >= max_trials and error > 2 * MAX_ERROR_OF_A_VALUE):
+        if stop - start == 1 or (trials >= search.max_trials and error > 2 * MAX_ERROR_OF_A_VALUE):
             culprits.append(Suspects(error, values[start:stop]))
-        elif trials >= max_trials:
+        elif trials >= search.max_trials:
             heapq.heappush(heap, (-error, start, stop))
             break
         else:
