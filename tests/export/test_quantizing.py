@@ -59,7 +59,7 @@ ACTIVATIONS = {
 }
 
 
-def mobile_block(activation, loudness=100):
+def mobile_block(activation, loudness=100, gate_shifts=0):
     """A convolution with a loud channel, a depthwise one, squeeze-and-excite, and a layer that scales it back."""
     gains = np.float32([loudness, 1, 1, 1, 1, 1, 1, 1])
     body = f"""
@@ -72,7 +72,7 @@ def mobile_block(activation, loudness=100):
     return model_of(
         "3, 6, 6", 16, body,
         w=normal(8, 3, 1, 1) * gains[:, None, None, None], b=normal(8), depthwise=normal(8, 1, 3, 3) / 3, b2=normal(8),
-        squeeze=normal(8, 8, 1, 1) / 3 / gains[:, None, None], b3=normal(8),
+        squeeze=normal(8, 8, 1, 1) / 3 / gains[:, None, None], b3=normal(8) + gate_shifts,
         project=normal(4, 8, 1, 1) / gains[:, None, None],
     )  # fmt: skip
 
@@ -105,6 +105,12 @@ def test_a_loud_channel_spares_the_others(activation, kind, tmp_path):
     assert error < 0.2  # Without equalizing it is above 1.
     assert report.errors["y"] == pytest.approx(error, rel=0.3)
     assert (report.widened, report.changed_answers) == ([], None)
+
+
+def test_a_channel_whose_gate_stays_closed_spares_the_others(tmp_path):
+    with mobile_block("hard swish", gate_shifts=np.float32([0, -50, 0, 0, 0, 0, 0, 0])) as model:
+        _, got = exported(model, tmp_path, "tflite", IMAGES, keep_float=[])
+        assert worst_column_error(got, model.predict(IMAGES)) < 0.2
 
 
 @pytest.mark.parametrize(

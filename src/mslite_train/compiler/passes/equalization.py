@@ -229,7 +229,8 @@ def _tightest_factors(extents: Array, costs: Array) -> Array:
             factors = np.maximum(factors / factors.max(1, keepdims=True), 1 / _FACTOR_STEPS)
             shares[index] = tried[np.argmin(_activation_noises(extents, costs, factors))]
     factors = shares.max(0) / shares.max()
-    return np.where(is_silent, np.median(factors[~is_silent]), factors)  # A silent channel is taken to be typical.
+    factors[is_silent] = np.median(factors[~is_silent])  # A silent channel is taken to be typical.
+    return np.asarray(factors)
 
 
 def _path_weight(y: Value, group: _Group) -> float:
