@@ -51,7 +51,7 @@ def load_photos(folder):
         np.savez(
             path,
             calibration=random_crops(CALIBRATION_PHOTOS, 128, seed=0),
-            other_crops=random_crops(CALIBRATION_PHOTOS, 105, seed=1),
+            other_crops=random_crops(CALIBRATION_PHOTOS, 420, seed=1),
             other_photos=random_crops(OTHER_PHOTOS, 204, seed=2),
         )
     return {use: ((x / np.float32(255) - MEAN) / STD).transpose(0, 3, 1, 2).copy() for use, x in np.load(path).items()}
@@ -118,11 +118,13 @@ def main():
     parser.add_argument("--nets", nargs="*", choices=NETS, default=list(NETS))
     parser.add_argument("--quantize", choices=("full", "int16"), default="full")
     parser.add_argument("--int8-throughout", action="store_true")
+    parser.add_argument("--calibration", type=int, default=128, help="how many of the 128 crops calibrate")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     export_missing_nets(arguments.folder, arguments.nets)
     photos = load_photos(arguments.folder)
+    photos["calibration"] = photos["calibration"][: arguments.calibration]
     options = {"keep_float": []} if arguments.int8_throughout else {}
     for name in arguments.nets:
         measure(arguments.folder / f"{name}.onnx", photos, quantize=arguments.quantize, **options)
