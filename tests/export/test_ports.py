@@ -41,9 +41,9 @@ def assert_close(found, wanted, share):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("quantize", [False, "full"])
-@pytest.mark.parametrize(("mean", "std"), [(MEAN, STD), (None, None)], ids=["normalized", "plain"])
+@pytest.mark.parametrize(("mean", "std"), [(MEAN, STD), (0, 1)], ids=["normalized", "plain"])
 def test_raw_pixels_give_the_models_outputs(format, quantize, mean, std):
-    x = normalized() if mean is None else normalized(mean, std)
+    x = normalized(mean, std)
     (wanted,) = in_onnx_runtime(CLASSIFIER, x)
     data = mt.Model(CLASSIFIER).export_bytes(
         format=format, quantize=quantize, calibration=x if quantize else None,
@@ -55,6 +55,26 @@ def test_raw_pixels_give_the_models_outputs(format, quantize, mean, std):
         assert port_types(data) == ["uint8", "uint8" if quantize else "float32"]
     if format != "c":
         assert_close(mt.Model(data).predict(PIXELS), wanted, 0.04 if quantize else 1e-5)
+
+
+@pytest.mark.parametrize(("mean", "std"), [(0, 1), (0.5, 0.5), (0, 1 / 255)], ids=["0 to 1", "-1 to 1", "0 to 255"])
+def test_calibration_data_shows_a_usual_scaling(mean, std):
+    x = normalized(mean, std)
+    options = {"format": "tflite", "quantize": "full", "calibration": x, "io": "uint8", "channels_last": True}
+    (found,) = in_litert(mt.Model(CLASSIFIER).export_bytes(**options), PIXELS)
+    assert_close(found, in_onnx_runtime(CLASSIFIER, x)[0], 0.04)
+
+
+def test_a_model_that_the_command_has_trained_on_images_knows_their_scaling(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model.ms").write_bytes(mt.make_trainable(CLASSIFIER, batch_size=5))
+    for name, pixels in zip("abcde", PIXELS, strict=False):
+        Path("photos", name).mkdir(parents=True)
+        Image.fromarray(pixels).save(f"photos/{name}/photo.png")
+    assert not main(["fit", "model.ms", "photos", "-o", "trained.ms"])
+    assert not main(["export", "trained.ms", "app.onnx", "--io", "uint8", "--channels-last"])
+    (found,) = in_onnx_runtime(Path("app.onnx").read_bytes(), PIXELS)
+    assert_close(found, mt.TrainModel("trained.ms").predict(normalized()), 1e-5)
 
 
 @pytest.mark.parametrize("quantize", [False, "full"])
@@ -102,8 +122,15 @@ def test_a_quantized_tflite_file_has_the_types_that_io_names(io):
         (CLASSIFIER, {"io": "uint8", "mean": [0.5, 0.5]}, "each of the 3 channel"),
         (CLASSIFIER, {"io": "uint8", "std": 0}, "above 0"),
         (CLASSIFIER, {"io": "uint8", "quantize": "full", "calibration": normalized(MEAN, STD)}, "Pass mean= and std="),
+        (CLASSIFIER, {"io": "uint8"}, "Nothing says how they are scaled"),
+        (CLASSIFIER, {"io": "uint8", "quantize": "full", "calibration": PIXELS.transpose(0, 3, 1, 2)}, "Nothing says"),
+        (
+            CLASSIFIER,
+            {"io": "uint8", "quantize": "full", "calibration": normalized(0.5, 0.5), "std": 1},
+            "from -1 to 1",
+        ),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_what_cannot_be_right_is_refused(data, options, message):
     with pytest.raises(mt.InputError, match=message):

@@ -53,7 +53,7 @@ class ExportingModel(OpenModel):
         `io` is the type of the inputs and outputs. By default a file that goes back to its source's format has the
         source's types. With "uint8", an image input takes raw pixels, and the export computes what the model takes:
         `(pixel / 255 - mean) / std`. Those two have one number, or one for each channel, and default to what the model
-        has stored. `channels_last` makes images (height, width, channels).
+        has stored, or what the range of `calibration` shows. `channels_last` makes images (height, width, channels).
 
         With `streaming`, the export of a causal net takes the next frames of a sequence and its state, and gives their
         outputs and the next state.

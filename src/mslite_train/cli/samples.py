@@ -212,6 +212,8 @@ class SampleReader:
         else:
             for path in paths:
                 files += self._open_folder(path).images(wanted_splits) if os.path.isdir(path) else [path]
+        if slot.info.dtype.kind == "f" and not (self._metadata.mean or self._metadata.std):
+            self._metadata = replace(self._metadata, std=(1.0,))  # An export for raw pixels has to know the scaling.
         pixels = images.read_images(files, slot, self._metadata.mean, self._metadata.std)
         arrays = self._in_input_order([batch_restored(pixels, slot.batch_axis)], labels)
         return Samples(arrays, {os.path.realpath(file) for file in files}, extra_columns=[("file", files)])

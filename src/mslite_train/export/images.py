@@ -14,6 +14,7 @@ import numpy as np
 
 from mslite_train.arguments import as_array, format_items
 from mslite_train.compiler.backends.ports import PIXELS, UINT8, PortType
+from mslite_train.compiler.frontends.quantized_ranges import float_range
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Array, Graph, QuantParams, Value
 from mslite_train.compiler.ir.sizes import examples_of
@@ -27,6 +28,10 @@ _logger = logging.getLogger("mslite_train.export")
 _WHITE = 255
 _OVERSHOOT = 0.25 * _WHITE  # Resizing and augmenting can push a sample's pixels this far past black and white.
 _DARKEST_PEAK = 8  # If no pixel of any sample is brighter than this, the samples have another scale.
+# The centers and spreads that give values from 0 to 1, from -1 to 1, and from 0 to 255.
+_USUAL_SCALINGS = ((0, _WHITE), (_WHITE / 2, _WHITE / 2), (0, 1))
+_MARGIN = 0.05 * _WHITE  # Samples show such a scaling only if they end this near to black, or to white.
+_PIXEL_TOLERANCE = 0.01
 
 
 class Export(NamedTuple):
@@ -52,16 +57,20 @@ def with_raw_pixels(export: Export) -> tuple[Export, dict[str, PortType]]:
     types = {x.name: PIXELS for x in _own_inputs(graph) if x.dtype == UINT8}
     scalings = {}
     for x in _possible_images(graph):
-        scaling = _scaling_of(graph, x, manifest.metadata)
+        array = _in_layout_of(x, samples[x.name]) if x.name in samples else None
+        if manifest.metadata.mean or manifest.metadata.std:
+            scaling = _scaling_of(graph, x, manifest.metadata)
+        elif usual_scaling := _find_usual_scaling(graph, x, array):
+            scaling = usual_scaling
+        elif array is not None and array.dtype != UINT8 and _channel_count(graph, x) == 1:
+            continue  # It may be a spectrogram, or a sequence.
+        else:
+            raise _unknown_scaling_error(x, array)
         params = _as_quantization(scaling) if options.format == "tflite" else None
-        if x.name in samples:
-            array = _in_layout_of(x, samples[x.name])
+        if array is not None:
             pixels = _as_pixels(x, array, scaling)
             if not _are_pixels(pixels):
-                is_stated = manifest.metadata.mean or manifest.metadata.std
-                if is_stated or _channel_count(graph, x) > 1:
-                    raise _other_scaling_error(x, array, scaling)
-                continue  # It may be a spectrogram, or a sequence.
+                raise _other_scaling_error(x, array, scaling)
             samples[x.name] = (pixels - params.zero_point) * params.scale if params else pixels
         _logger.info(
             "The input %r takes pixels from 0 to 255. The model gets (pixel - %s) / %s.",
@@ -114,6 +123,39 @@ def _scaling_of(graph: Graph, x: Value, metadata: Metadata) -> _Scaling:
         return np.asarray(array.reshape(-1, 1, 1) if is_channels_first else array)
 
     return _Scaling(in_pixels(metadata.mean or (0,)), in_pixels(metadata.std or (1,)))
+
+
+def _find_usual_scaling(graph: Graph, x: Value, samples: Array | None) -> _Scaling | None:
+    """Return the scaling that gives pixels the range of the source's quantized input, or else that of the samples."""
+    if quantized := x.attrs.get("quantized"):
+        numbers = np.array(float_range(*quantized))
+    elif samples is None or samples.dtype == UINT8:  # Bytes are pixels, and do not show what the model takes.
+        return None
+    else:
+        numbers = samples[np.isfinite(samples)]  # Calibrating reports the others.
+    for center, spread in _USUAL_SCALINGS:
+        low, high = (float(bound) * spread + center for bound in (numbers.min(initial=0), numbers.max(initial=0)))
+        least_peak = _WHITE - _MARGIN if center else _WHITE / 2
+        if not (abs(low) <= _MARGIN and least_peak <= high <= _WHITE + _MARGIN):
+            continue
+        # One channel may be a sound or a spectrogram. Those lie in the same ranges, but not at whole pixels.
+        if spread != _WHITE and _channel_count(graph, x) == 1:
+            pixels = numbers * spread + center
+            if np.abs(pixels - np.rint(pixels)).max() > _PIXEL_TOLERANCE:
+                continue
+        return _Scaling(np.array(center, float), np.array(spread, float))
+    return None
+
+
+def _unknown_scaling_error(x: Value, samples: Array | None) -> InputError:
+    evidence = "Nothing says how they are scaled for it"
+    if samples is not None and samples.dtype != UINT8:
+        evidence = f"Its calibration data, from {samples.min():g} to {samples.max():g}, shows no usual scaling"
+    return InputError(
+        f"{Option.IO_UINT8} makes {x.name!r} take raw pixels. {evidence}. Pass {Option.MEAN} and {Option.STD}, such "
+        "that the model takes (pixel / 255 - mean) / std: 0 and 1 for values from 0 to 1, 0.5 and 0.5 for -1 to 1, "
+        "or 0 and 0.00392157 for 0 to 255."
+    )
 
 
 def _are_pixels(numbers: Array) -> bool:

@@ -124,7 +124,7 @@ class _Writer:
                 yield f"{macro}_CLASS_NAMES {{{', '.join(map(_string, metadata.class_names[x.name]))}}}"
             if x.backend_data == RAW_PIXELS:
                 yield "/* Pass an image's pixels as they are, from 0 to 255. */"
-            elif x in self._program.inputs and x not in state and (metadata.mean or metadata.std):
+            elif x in self._program.inputs and x not in state and (metadata.mean or set(metadata.std) - {1}):
                 yield "/* For an image, pass (pixel / 255 - MEAN) / STD. Each has one number, or one a channel. */"
                 yield f"{macro}_MEAN {{{', '.join(f'{value:#.9g}f' for value in metadata.mean or [0])}}}"
                 yield f"{macro}_STD {{{', '.join(f'{value:#.9g}f' for value in metadata.std or [1])}}}"
