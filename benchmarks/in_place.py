@@ -60,7 +60,7 @@ def run_in_micro(data, arena_bytes, x):
     return np.array(results)
 
 
-def check_firmware(source, arena_bytes, num_classes, *, quantize_aware):
+def check_firmware(source, arena_bytes, num_classes):
     """Teach the model arbitrary classes for a few noisy samples, and compare its export in Micro with it."""
     port = Interpreter.from_bytes(source, arena_size=arena_bytes).get_input_details(0)
     random = np.random.default_rng(0)
@@ -69,15 +69,12 @@ def check_firmware(source, arena_bytes, num_classes, *, quantize_aware):
     )
     x = np.int8(levels * 255 - 128) if port["dtype"] == np.int8 else np.float32(levels)
     labels = np.arange(SAMPLES) * 2 // SAMPLES
-    settings = {"batch_size": SAMPLES, "num_classes": num_classes, "quantize_aware": quantize_aware}
-    data = mt.make_trainable(source, optimizer=mt.Adam(3e-4), **settings)
+    data = mt.make_trainable(source, optimizer=mt.Adam(3e-4), batch_size=SAMPLES, num_classes=num_classes)
     with mt.TrainModel(data, threads=1) as model:
         before = model.predict(x)
         for _ in range(STEPS):
             model.step(x, labels)
-        needs_range = num_classes and x.dtype == np.int8 and not quantize_aware
-        options = {"quantize": "full", "calibration": x} if needs_range else {}
-        exported = model.export_bytes(format="tflite", **options)
+        exported = model.export_bytes(format="tflite")
         expected = model.predict(x)
     found = run_in_micro(exported, arena_bytes, x)
     return {
@@ -123,8 +120,6 @@ if __name__ == "__main__":
     for file, arena_bytes in FIRMWARES if arguments.micro else ():
         source = next(arguments.micro.rglob(file)).read_bytes()
         for num_classes in (None, NEW_CLASSES):
-            for quantize_aware in (False,) if "lstm" in file else (False, True):
-                result = check_firmware(source, arena_bytes, num_classes, quantize_aware=quantize_aware)
-                print(file, f"{num_classes=} {quantize_aware=}", result)
+            print(file, f"{num_classes=}", check_firmware(source, arena_bytes, num_classes))
     if arguments.face:
         print(check_face_detector(*arguments.face))

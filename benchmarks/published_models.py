@@ -6,9 +6,7 @@ Python 3.12 or older on x86-64 for MediaPipe's wheel. All inputs are seeded rand
 - A file predicts if all its outputs are those of its own runtime.
 - It trains if a few steps on its first output move that output by several times the tolerance.
 - It goes back in place if the trained export has the source's inputs, outputs, signatures and metadata, needs no other
-  operator or version, and gives the trained model's outputs in that runtime. If the file stores float16, the trained
-  model's weights are rounded to that first. An int8 export has to have the trained weights to within a step, and to
-  give what `mt.Model` gives for it.
+  operator or version, and gives the trained model's outputs in that runtime.
 """
 
 import argparse
@@ -77,7 +75,6 @@ class Description(NamedTuple):
     signatures: list
     metadata: dict
     operators: dict  # The highest version of each.
-    has_float16: bool = False
 
 
 def download(folder, makers=WHEELS):
@@ -131,9 +128,8 @@ def describe_tflite(data):
     for code in model.operatorCodes:
         name = code.customCode or max(code.builtinCode, code.deprecatedBuiltinCode)
         operators[name] = max(code.version, operators.get(name, 0))
-    has_float16 = any(tensor.type == schema.TensorType.FLOAT16 for tensor in main.tensors)
     inputs = [port(index) for index in main.inputs]
-    return Description(inputs, [port(index) for index in main.outputs], signatures, metadata, operators, has_float16)
+    return Description(inputs, [port(index) for index in main.outputs], signatures, metadata, operators)
 
 
 def describe_onnx(data):
@@ -309,30 +305,11 @@ class PublishedFile:
         assert export.metadata.items() >= self.source.metadata.items(), "its metadata differ"
         new = [name for name, version in export.operators.items() if version > self.source.operators.get(name, 0)]
         assert not new, f"it needs the operators {new}"
-        if self.source.outputs[0].scale:
-            self.check_quantized_export(data)
-        else:
-            self.check_float_export(data)
-
-    def check_float_export(self, data):
         model = self.trained
         if len(self.source.outputs) > 1:  # The outputs that did not train share layers with the one that did.
             model = self.training_model(self.data, self.source.outputs)
             model.set_weights(self.trained.get_weights(), strict=False)
-        if self.source.has_float16:
-            model.set_weights({name: np.float32(np.float16(array)) for name, array in model.get_weights().items()})
         self.compare(self.outputs_of(model), self.outputs_in_runtime(data))
-
-    def check_quantized_export(self, data):
-        exported = self.training_model(data, self.source.outputs).get_weights()
-        for name, trained in self.trained.get_weights().items():
-            step = np.abs(trained).max() / np.iinfo(np.int8).max
-            is_bias = trained.ndim == 1  # Its steps are those of the layer's sums.
-            assert is_bias or np.abs(exported[name] - trained).max() <= step, f"{name!r} is not the trained weight"
-        outputs = self.outputs_in_runtime(data)
-        assert (outputs[0] != self.outputs_in_runtime(self.data)[0]).any(), "it gives the source's output"
-        with mt.Model(data, input_shapes=self.shapes or None) as model:
-            self.compare(self.outputs_of(model), outputs)
 
 
 def tolerance(port, values):

@@ -1,15 +1,18 @@
-"""`rounding_1` has a quantization-aware model, whose network holds its scales. Run as a program, this writes it."""
+"""`rounding_1` has quantization-aware models, whose networks hold their scales. Run as a program, this writes them."""
 
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from export.runners import in_litert
+import pytest
+from compiler.test_state import CALLS, SEQUENCES, with_fused_lstm, with_state_passed
+from export.runners import in_litert, in_onnx_runtime
 from onnx import parser
 
 import mslite_train as mt
 
 PATH = Path(__file__).parent / "rounding_1" / "dense.ms"
+LSTM_PATH = PATH.with_name("lstm.ms")
 SOURCE = parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
     net (float[N, 3] x) => (float[N, 2] y)
     <int8[3, 2] w = {127, -40, 13, 90, -71, 5}, float fine = {0.0071}, float step = {0.03},
@@ -31,6 +34,19 @@ def test_it_predicts_and_exports_with_its_sources_rounding():
     np.testing.assert_allclose(in_litert(model.export_bytes(format="tflite", quantize="full"), x)[0], wanted, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:The model is quantized")
+def test_an_lstm_rounds_its_hidden_state():
+    model = mt.TrainModel(LSTM_PATH)
+    found = model.predict(SEQUENCES)
+    np.testing.assert_allclose(128 * found, np.rint(128 * found), atol=1e-4)
+    streaming = model.export_bytes(format="onnx")
+    np.testing.assert_allclose(with_state_passed(in_onnx_runtime, streaming, (2, 2), (2, 2)), found, atol=1e-5)
+
+
 if __name__ == "__main__":
     PATH.parent.mkdir(exist_ok=True)
     PATH.write_bytes(mt.make_trainable(SOURCE, loss="mse", batch_size=4, quantize_aware=True))
+    options = {"loss": "mse", "batch_size": 2, "calls": CALLS}
+    lstm = mt.TrainModel(mt.make_trainable(with_fused_lstm(), **options))
+    int8_lstm = lstm.export_bytes(format="tflite", quantize="full", calibration=SEQUENCES, io="int8")
+    LSTM_PATH.write_bytes(mt.make_trainable(int8_lstm, **options))

@@ -6,7 +6,7 @@ import onnx.parser
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-from compiler.tflite_parts import Net, table
+from compiler.tflite_parts import Net, scaled, table
 from export.runners import RUNNERS, Micro, in_onnx_runtime, off_grid, on_grid
 
 import mslite_train as mt
@@ -58,6 +58,15 @@ def with_fused_lstm():
     return net.operator("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, "y", cellClip=10.0, **options).file()
 
 
+def with_svdf():
+    net = Net().tensor("x", (1, 1, 3)).tensor("flat", (1, 3)).tensor("y", (1, 2))
+    net.tensor("memory", (1, 12), isVariable=True).constant("shape", np.int32([1, 3]))
+    net.constant("features", weights(1, 4, 3)).constant("times", weights(2, 4, 3)).constant("b", np.float32([1, 2]))
+    net.operator("RESHAPE", "x shape", "flat", "Reshape", newShape=[1, 3])
+    options = {"rank": 2, "fusedActivationFunction": schema.ActivationFunctionType.RELU}
+    return net.operator("SVDF", "flat features times b memory", "y", "SVDF", **options).file()
+
+
 def with_state_ports():
     """The weight `keep` feeds only the next state."""
     model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
@@ -102,6 +111,7 @@ def ports_in_onnx_runtime(data):
 SOURCES = {
     "variable": (with_variable, in_litert, [(2, 2, 3)], {}),
     "fused LSTM": (with_fused_lstm, in_litert, [(2, 2), (2, 2)], {}),
+    "SVDF": (with_svdf, in_litert, [(2, 12)], {}),
     "ports": (with_state_ports, ports_in_onnx_runtime, [(1, 2, 2)], {"state": {"memory": "next_memory"}}),
 }
 
@@ -192,3 +202,42 @@ def test_an_int8_source_with_state_trains_with_its_rounding():
     got = in_litert(model.export_bytes(format="tflite"), experimental_op_resolver_type=exact_kernels)
     # Only the file rounds its probabilities, to multiples of 1/256.
     np.testing.assert_allclose(got, model.predict(SEQUENCES), atol=1 / 256)
+
+
+@pytest.mark.filterwarnings("ignore:The model is quantized")
+def test_an_int8_lstm_trains_with_its_rounding():
+    options = {"loss": "mse", "batch_size": 2, "calls": CALLS}
+    model = mt.TrainModel(mt.make_trainable(with_fused_lstm(), **options))
+    source = model.export_bytes(format="tflite", quantize="full", calibration=SEQUENCES, io="int8")
+    model = mt.TrainModel(mt.make_trainable(source, optimizer=mt.Adam(0.02), **options))
+    losses = model.fit(SEQUENCES, np.full((2, CALLS, 1, 2), 0.3), epochs=10, verbose=0)["loss"]
+    assert losses[-1] < losses[0] / 2
+    tuned = model.predict(SEQUENCES)
+    np.testing.assert_allclose(128 * tuned, np.rint(128 * tuned), atol=1e-4)
+    # The kernel's gates have 16 bits, so a number near the middle of two steps may go the other way.
+    errors = np.abs(in_litert(model.export_bytes(format="tflite", quantize="full", calibration=SEQUENCES)) - tuned)
+    assert errors.max() < 1.01 / 128
+    assert np.median(errors) < 1e-6
+    for format in ("onnx", "tflite", "ms"):
+        streaming = model.export_bytes(format=format, streaming=True, io="float32")
+        np.testing.assert_allclose(with_state_passed(RUNNERS[format], streaming, (2, 2), (2, 2)), tuned, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:The model is quantized")
+def test_an_int8_svdf_trains_with_its_rounding():
+    net = Net().tensor("x", (1, 1, 3), "INT8", quantization=scaled(1 / 64))
+    net.tensor("flat", (1, 3), "INT8", quantization=scaled(1 / 64)).constant("shape", np.int32([1, 3]))
+    net.tensor("y", (1, 2), "INT8", quantization=scaled(1 / 32))
+    net.tensor("memory", (1, 12), "INT16", quantization=scaled(2**-12), isVariable=True)
+    net.constant("features", np.int8(weights(1, 4, 3) * 128), quantization=scaled(1 / 128))
+    net.constant("times", np.int16(weights(2, 4, 3) * 2**12), quantization=scaled(2**-12))
+    net.constant("b", np.int32([2**22, -(2**23)]), quantization=scaled(2**-24))
+    net.operator("RESHAPE", "x shape", "flat", "Reshape", newShape=[1, 3])
+    options = {"rank": 2, "fusedActivationFunction": schema.ActivationFunctionType.RELU}
+    source = net.operator("SVDF", "flat features times b memory", "y", "SVDF", **options).file()
+    model = mt.TrainModel(mt.make_trainable(source, optimizer=mt.Adam(0.02), batch_size=2, calls=CALLS))
+    step = 1.01 / 32  # A sum near the middle of two steps may go either way.
+    np.testing.assert_allclose(model.predict(SEQUENCES), in_litert(source), atol=step)
+    model.fit(SEQUENCES, np.ones((2, CALLS), int), epochs=5, verbose=0)
+    assert np.abs(model.predict(SEQUENCES) - in_litert(source)).max() > 0.2
+    np.testing.assert_allclose(model.predict(SEQUENCES), in_litert(model.export_bytes(format="tflite")), atol=step)

@@ -1,7 +1,6 @@
 """An export to the source's format replaces the source. LiteRT, TFLite Micro and ONNX Runtime run the results."""
 
 import io
-import logging
 import warnings
 import zipfile
 
@@ -130,8 +129,8 @@ def tuned(source, x=X, y=LABELS, **options):
     return model
 
 
-# The int8 tolerances are a few steps of the logits, which are 1/16 apart.
-@pytest.mark.parametrize(("kind", "error"), [("FLOAT32", 1e-5), ("FLOAT16", 1e-5), ("INT8", 0.04), ("UINT8", 0.04)])
+# An int8 file rounds its probabilities. A hidden number halfway between two steps may go either way.
+@pytest.mark.parametrize(("kind", "error"), [("FLOAT32", 1e-5), ("FLOAT16", 1e-5), ("INT8", 0.02), ("UINT8", 0.02)])
 def test_a_tuned_file_has_the_operators_and_types_of_its_source(kind, error):
     source = keyword_net(kind)
     untrained = mt.TrainModel(mt.make_trainable(source)).export_bytes(format="tflite")
@@ -150,11 +149,10 @@ def test_a_tuned_file_has_the_operators_and_types_of_its_source(kind, error):
 def test_a_new_head_goes_into_the_source_too(kind):
     source = keyword_net(kind)
     model = tuned(source, num_classes=5)
-    options = {"quantize": "full", "calibration": X} if kind == "INT8" else {}
-    data = model.export_bytes(format="tflite", **options)
+    data = model.export_bytes(format="tflite")
     assert operators_of(data) == operators_of(source)
     assert interface_of(data)[0][0] == interface_of(source)[0][0]
-    np.testing.assert_allclose(in_real_values(data, X)[0], model.predict(X), atol=0.04 if options else 1e-5)
+    np.testing.assert_allclose(in_real_values(data, X)[0], model.predict(X), atol=0.04 if kind == "INT8" else 1e-5)
     if kind != "FLOAT16":  # TFLite Micro has no float16.
         np.testing.assert_allclose(Micro(data)(X[:1])[0], model.predict(X[:1]), atol=0.04)
 
@@ -172,11 +170,39 @@ def test_an_output_keeps_its_scale_while_the_values_fit():
 
 
 def test_a_change_of_less_than_a_step_that_all_weights_share_is_not_lost():
-    model = mt.TrainModel(mt.make_trainable(keyword_net("INT8", softmax=False), loss="mse"))
+    model = mt.TrainModel(mt.make_trainable(keyword_net("INT8", softmax=False), loss="mse", quantize_aware=False))
     before, weights = model.predict(X), model.get_weights()["weights"]
     model.set_weights({"weights": weights - np.abs(weights).max(1, keepdims=True) / 127 * 0.4})
     (found,) = in_real_values(model.export_bytes(format="tflite", quantize="full", calibration=X), X)
     assert abs((found - model.predict(X)).mean()) < 0.3 * abs((before - model.predict(X)).mean())
+
+
+def test_what_trained_in_floats_is_not_rounded_unmeasured():
+    model = tuned(keyword_net("INT8"), quantize_aware=False)
+    with pytest.warns(UserWarning, match="trained in float32.*calibration="):
+        data = model.export_bytes(format="tflite")
+    np.testing.assert_allclose(in_real_values(data, X)[0], model.predict(X), atol=0.02)  # Its ends are still int8.
+    data = model.export_bytes(format="tflite", quantize="full", calibration=X)
+    assert operators_of(data) == operators_of(keyword_net("INT8"))
+
+
+def test_a_regression_is_int8_throughout_in_another_file_too():
+    model = tuned(keyword_net("INT8", softmax=False), y=20 * normal(32, 3), loss="mse")
+    data = model.export_bytes(format="tflite", quantize="full", calibration=X, in_place=False)
+    assert all(x["dtype"] != np.float32 for x in Interpreter(model_content=data).get_tensor_details())
+    expected = model.predict(X)
+    np.testing.assert_allclose(in_real_values(data, X)[0], expected, atol=np.ptp(expected) / 50)
+
+
+@pytest.mark.parametrize("lora", [None, mt.LoRA(rank=2, targets="w")], ids=["rounded", "in floats"])
+def test_int8_weights_between_floats_ship_as_they_trained(lora):
+    net = Net().tensor("x", (1, 4)).tensor("y", (1, 3)).tensor("floats", (3, 4))
+    net.constant("w", np.int8(40 * normal(3, 4)), quantization=scaled(0.05))
+    source, x = net.operator("DEQUANTIZE", "w", "floats").dense("x floats -", "y").file(), X[:, 0, :, 0]
+    model = tuned(source, x, lora=lora, trainable=None)
+    data = model.export_bytes(format="tflite")
+    assert (schema.TensorType.INT8 in weight_types(data)) == (not lora)
+    np.testing.assert_allclose(in_real_values(data, x)[0], model.predict(x), atol=1e-5)
 
 
 def test_a_bias_that_outgrows_int32_coarsens_its_weights():
@@ -303,14 +329,23 @@ def test_a_new_head_updates_the_labels(quantize):
     assert b"cat" not in appended_files(fresh.export_bytes(format="tflite"))["en.txt"]
 
 
-@pytest.mark.parametrize("text", [b"a\nb\nc", b"\xef\xbb\xbfa\r\nb\r\nc\r\n\r\n", b"a\na\n\xe9\n"])
+@pytest.mark.parametrize("text", [b"a\nb\nc", b"a \nb \nc \n", b"\xef\xbb\xbfa\r\nb\r\nc\r\n\r\n", b"a\na\n\xe9\n"])
 def test_a_label_file_that_no_metadata_lists(text):
     file = io.BytesIO(keyword_net("FLOAT32"))
     with zipfile.ZipFile(file, "a") as archive:
         archive.writestr("words.txt", text)
     assert appended_files(mt.Model(file.getvalue()).export_bytes(format="tflite")) == {"words.txt": text}
     model = mt.TrainModel(mt.make_trainable(file.getvalue(), num_classes=4, keep_head=True))
-    assert appended_files(model.export_bytes(format="tflite"))["words.txt"].splitlines()[::3] == [b"a", b"(class 3)"]
+    lines = appended_files(model.export_bytes(format="tflite"))["words.txt"].splitlines()
+    assert [line.strip() for line in lines[::3]] == [b"a", b"(class 3)"]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-30], lambda data: data.replace(b"Hund", b"Hand")])
+def test_damaged_label_files_are_not_dropped(damage):
+    model = mt.Model(damage(app_model()))
+    with pytest.raises(mt.UnsupportedError, match="label files at its source's end is damaged"):
+        model.export_bytes(format="tflite")
+    assert len(in_litert(model.export_bytes(format="tflite", in_place=False), X[:1, 0, :, 0])) == 2
 
 
 def test_adapters_are_merged_into_the_source():
@@ -326,6 +361,15 @@ def test_an_operator_that_the_source_lacks_is_named():
     with pytest.warns(UserWarning, match="needs .*LOGISTIC, which its source did not.*another activation"):
         data = model.export_bytes(format="tflite")
     np.testing.assert_allclose(in_real_values(data, X)[0], model.predict(X), atol=1e-5)
+
+
+def test_a_file_without_names_goes_back():
+    def strip(model):
+        for tensor in model.subgraphs[0].tensors:
+            tensor.name = None
+
+    model = tuned(repacked(keyword_net("FLOAT32"), strip))
+    np.testing.assert_allclose(in_real_values(model.export_bytes(format="tflite"), X)[0], model.predict(X), atol=1e-5)
 
 
 def test_in_place_can_be_turned_off():
@@ -370,24 +414,85 @@ def onnx_app_model():
 
 
 @pytest.mark.parametrize(("options", "error"), [({}, 1e-4), ({"quantize": True}, 0.2)])
-def test_an_onnx_file_keeps_its_outputs_and_metadata(options, error, caplog):
+def test_an_onnx_file_keeps_its_outputs_and_metadata(options, error):
     source = onnx_app_model()
     model = tuned(source.SerializeToString(), X[..., 0], output="y", input_shapes={"x": (32, 4, 4)})
-    with caplog.at_level(logging.INFO, "mslite_train.export"):
-        data = model.export_bytes(format="onnx", **options)
+    data = model.export_bytes(format="onnx", **options)
     exported = onnx.load_from_string(data)
     assert exported.graph.input == source.graph.input
     assert [y.name for y in exported.graph.output] == ["boxes", "y"]
     assert {entry.key: entry.value for entry in exported.metadata_props} == PROPERTIES
-    if options:
-        assert "opset 18, which its source did not" in caplog.text
-    else:
-        assert exported.opset_import == source.opset_import
+    assert exported.opset_import == source.opset_import
+    if not options:
         assert [node.op_type for node in exported.graph.node] == [node.op_type for node in source.graph.node[1:]]
     boxes, scores = in_onnx_runtime(data, X[:1, ..., 0])
     np.testing.assert_allclose(scores, model.predict(X[:1, ..., 0]), atol=error)
     in_place_boxes, _ = in_onnx_runtime(model.export_bytes(format="onnx"), X[:1, ..., 0])
     np.testing.assert_allclose(boxes, in_place_boxes, atol=error)
+
+
+def test_an_opset_that_the_source_lacks_is_named():
+    model = mt.Model(onnx_app_model().SerializeToString(), input_shapes={"x": (1, 4, 4)})
+    with pytest.warns(UserWarning, match="opset 13, which its source did not"):
+        model.export_bytes(format="onnx", quantize="full", calibration=X[..., 0], keep_float=[])
+
+
+@pytest.mark.parametrize("opset", [11, 12, 13, 14, 17])
+def test_a_compiled_onnx_file_has_its_sources_opset(opset):
+    net = parser.parse_model(f"""<ir_version: 6, opset_import: ["" : {opset}]>
+        net (float[N, 2, 3, 4] x) => (float[N, 2, 6, 1] y)
+        <float[0] none = {{}}, float[4] scales = {{1, 1, 2, 2}}, float two = {{2}}, float epsilon = {{0.001}}> {{
+            large = Resize <mode = "linear"> (x, none, scales)
+            gate = HardSigmoid <alpha = 0.16666667> (large)
+            swish = Mul (large, gate)
+            mean = ReduceMean <axes = [-1]> (swish)
+            centred = Sub (swish, mean)
+            squares = Pow (centred, two)
+            variance = ReduceMean <axes = [-1]> (squares)
+            padded = Add (variance, epsilon)
+            deviation = Sqrt (padded)
+            normalized = Div (centred, deviation)
+            scaled = Mul (normalized, gain)
+            last = Transpose <perm = [0, 3, 2, 1]> (scaled)
+            shares = Softmax <axis = 3> (last)
+            first = Transpose <perm = [0, 3, 2, 1]> (shares)
+            is_large = Greater (first, gate)
+            is_small = Not (is_large)
+            chosen = Where (is_small, first, scaled)
+            y = ReduceL1 <axes = [3]> (chosen)
+        }}""")
+    net.graph.initializer.append(numpy_helper.from_array(normal(8), "gain"))
+    source, x = net.SerializeToString(), normal(3, 2, 3, 4)
+    data = mt.Model(source).export_bytes(format="onnx", outputs="y")
+    onnx.checker.check_model(data, full_check=True)
+    assert onnx.load_from_string(data).opset_import == net.opset_import
+    np.testing.assert_allclose(in_onnx_runtime(data, x)[0], in_onnx_runtime(source, x)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("head", "shape", "fits"),
+    [
+        ("f = Flatten (p) s = Gemm <transB = 1> (f, w, b) y = Softmax (s)", (3, 4), True),
+        ("f = Flatten (p) m = MatMul (f, w) y = Add (m, b)", (4, 3), True),
+        ("c = Conv (p, w, b) y = Flatten (c)", (3, 4, 1, 1), True),
+        ("f = Flatten (p) s = Gemm (f, w, b) y = Sigmoid (s)", (4, 3), False),
+        ("c = Conv (p, w, b) k = Constant <value = int64[2] {-1, 3}> () y = Reshape (c, k)", (3, 4, 1, 1), False),
+    ],
+    ids=["Gemm", "MatMul", "Conv", "another activation", "a constant with the old classes"],
+)
+def test_a_new_head_goes_into_an_onnx_source(head, shape, fits):
+    net = parser.parse_model(f"""<ir_version: 6, opset_import: ["" : 11]>
+        net (float[N, 4, 4, 1] x) => (float[N, 3] y) {{ p = GlobalAveragePool (x) {head} }}""")
+    net.graph.initializer.extend(
+        numpy_helper.from_array(normal(*s), name) for name, s in {"w": shape, "b": [3]}.items()
+    )
+    model = tuned(net.SerializeToString(), num_classes=4)
+    data = model.export_bytes(format="onnx")
+    onnx.checker.check_model(data, full_check=True)
+    exported = onnx.load_from_string(data)
+    assert exported.opset_import == net.opset_import
+    assert ([node.op_type for node in exported.graph.node] == [node.op_type for node in net.graph.node]) == fits
+    np.testing.assert_allclose(in_onnx_runtime(data, X)[0], model.predict(X), atol=1e-5)
 
 
 def test_a_compiled_onnx_file_has_its_sources_precision_at_its_ends():

@@ -58,7 +58,7 @@ def make_trainable(
     keep_head: bool = False,
     lora: LoRA | None = None,
     quantize_frozen: bool = False,
-    quantize_aware: bool = False,
+    quantize_aware: bool | None = None,
     calibration: object = None,
     augment: bool = True,
     calls: int | None = None,
@@ -90,8 +90,9 @@ def make_trainable(
     the large weights that do not train are int8, in the file and in memory. If `calibration` has samples, the logger
     `mslite_train.export` reports how far that moves the outputs.
 
-    With `quantize_aware` the model rounds as its int8 export will, which then needs no calibration. An int8 source
-    keeps its own ranges. A float source gets them from `calibration`, a few hundred typical inputs.
+    With `quantize_aware` the model rounds as its int8 export will, which then needs no calibration. A float source
+    gets its ranges from `calibration`, a few hundred typical inputs. An int8 source keeps its own, and rounds by
+    default. False trains it in float32, as `lora`, `quantize_frozen` and `keep_head` do.
 
     `augment=False` leaves out a Keras model's augmentation layers.
 
@@ -105,7 +106,9 @@ def make_trainable(
     if trainable is not None and not patterns and num_classes is None and lora is None:
         raise InputError("trainable is empty, so there is nothing to train. Leave it out to train every parameter.")
     flags = {"freeze_statistics": freeze_statistics, "keep_head": keep_head, "quantize_frozen": quantize_frozen}
-    _check_options(clip_norm, lora, **flags, quantize_aware=quantize_aware, augment=augment)
+    _check_options(clip_norm, lora, **flags, augment=augment)
+    if quantize_aware is not None:
+        check_flag("quantize_aware", quantize_aware)
     for option, is_set in (
         (Option.LORA, lora),
         (Option.KEEP_HEAD, keep_head),

@@ -40,7 +40,10 @@ def register(commands: common.Commands) -> None:
     )  # fmt: skip
     add("--keep-head", action="store_true", help="with --num-classes: keep the weights of the old classes")
     add("--quantize-frozen", action="store_true", help="store the large frozen weights as int8")
-    add("--quantize-aware", action="store_true", help="train with the rounding that an int8 export will have")
+    add(
+        "--quantize-aware", action=argparse.BooleanOptionalAction,
+        help="train with the rounding that an int8 export will have (default: if the source is int8)",
+    )  # fmt: skip
     add("--lora", action="append", metavar="PATTERN", help="train LoRA adapters on the dense layers whose names match")
     add("--lora-rank", type=int, metavar="N", help="the rank of the adapters (default: 8)")
     add("--lora-alpha", type=float, metavar="X", help="scale the adapters' output by X / rank (default: 8)")

@@ -7,13 +7,20 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.frontends.quantized_ranges import without_output_clamps
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import Graph, Role, Value, require, rewrite
 from mslite_train.compiler.passes.cleanup import without_dropout
 from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight
-from mslite_train.compiler.passes.quantize_aware import as_fake_quantized, with_new_head_rounded, with_weights_rounded
+from mslite_train.compiler.passes.output_kinds import OutputKind, analyze_output
+from mslite_train.compiler.passes.quantize_aware import (
+    as_fake_quantized,
+    rounded_as_stored,
+    with_new_head_rounded,
+    with_weights_rounded,
+)
 from mslite_train.compiler.passes.rounding import rounds_activations, without_rounding
-from mslite_train.compiler.passes.state import state_inputs
+from mslite_train.compiler.passes.state import state_inputs, with_outputs_changed
 from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Classifier
 from mslite_train.formats.source_interface import SourceInterface
@@ -47,7 +54,6 @@ def round_as_int8(
     """Return the network that rounds its weights and activations. `new_heads` names the outputs that have one."""
     parameters = graph.constants(Role.PARAMETER)
     for y in graph.values():
-        require(y.op is not ops.recurrent, f"{Option.QUANTIZE_AWARE} does not support its recurrent layer {y.layer!r}")
         require(y.op is not ops.native, f"{Option.QUANTIZE_AWARE} cannot read the {y}. Start from the model's source")
     is_quantized = rounds_activations(graph)
     if is_quantized:
@@ -67,9 +73,35 @@ def round_as_int8(
     return RoundedNetwork(graph, origins, has_source_weights=is_quantized)
 
 
+def with_stored_weights_rounded(
+    graph: Graph, source: Source, trainable: Collection[Value], head_weights: Collection[str]
+) -> Graph:
+    """Round those of the trainable weights that the source stores in integers. Its activations stay as they are."""
+    fresh = {x for x in trainable if x.name in head_weights}
+    rounded = rounded_as_stored(trainable, source.weight_scales(), fresh)
+    return rewrite(graph, given=rounded) if rounded else graph
+
+
+def with_outputs_unclipped(graph: Graph, output_names: Collection[str]) -> Graph:
+    """Let those outputs leave the source's ranges, unless they are probabilities. A regression has new targets."""
+    roundings = set()
+    for name in output_names:
+        y = graph.outputs[name]
+        if analyze_output(y).kind is OutputKind.PROBABILITIES:
+            continue
+        while y.op in (ops.fake_quantize, ops.reshape, ops.transpose):
+            roundings.add(y)
+            y = y.inputs[0]
+    if not roundings:
+        return graph
+    return with_outputs_changed(without_rounding(graph, lambda y: y not in roundings), without_output_clamps)
+
+
 def _check_can_be_rescaled(graph: Graph, source: Source) -> None:
     """Refuse what holds only for the source's own weights and activations, which quantizing folds and rescales."""
     require(not state_inputs(graph), f"{Option.QUANTIZE_AWARE} supports state only in an int8 source")
+    has_recurrent_layer = any(y.op is ops.recurrent for y in graph.values())
+    require(not has_recurrent_layer, f"{Option.QUANTIZE_AWARE} supports recurrent layers only in an int8 source")
     has_penalties = any("penalty" in x.attrs for x in graph.constants(Role.PARAMETER).values())
     require(
         not (has_penalties or graph.activity_regularizers or source.constraints or graph.masks),

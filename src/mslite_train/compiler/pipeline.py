@@ -63,8 +63,12 @@ from mslite_train.compiler.passes.parameters import (
     select_parameters,
 )
 from mslite_train.compiler.passes.pixel_range import with_pixel_scaling
-from mslite_train.compiler.passes.quantize_aware import without_rounded_probabilities
-from mslite_train.compiler.passes.state import with_outputs_changed
+from mslite_train.compiler.passes.quantize_aware import (
+    with_gradients_past_clipped_logits,
+    without_rounded_probabilities,
+)
+from mslite_train.compiler.passes.rounding import rounds_activations
+from mslite_train.compiler.passes.state import own_outputs, with_outputs_changed
 from mslite_train.compiler.passes.updates import OptimizerGroups, build_updates
 from mslite_train.compiler.sizing import NetworkBuilder
 from mslite_train.compiler.workarounds import with_workarounds
@@ -74,6 +78,8 @@ from mslite_train.formats.msfile.manifest import BINARY_LOSSES, Adapters, Manife
 from mslite_train.formats.msfile.repairs import with_repairs
 from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.system.files import Bytes, PathLike
+
+_CLASSIFICATION_LOSSES = ("cross_entropy", *BINARY_LOSSES)
 
 
 @dataclass(kw_only=True)
@@ -98,7 +104,7 @@ class Job:
     lora: LoRA | None
     freeze_statistics: bool
     quantize_frozen: bool
-    quantize_aware: bool
+    quantize_aware: bool | None
     calibration: int8_training.Calibration | None
     augment: bool
     call_count: int | None  # The argument `calls`.
@@ -106,6 +112,7 @@ class Job:
 
     # What the passes add, in their order.
     source: Source = field(init=False)
+    rounds_by_default: bool = field(init=False)  # Whether it rounds where the source does, without being asked to.
     calls: stateful.Calls = field(init=False)
     optimizers: dict[str, Optimizer] = field(init=False)  # By the pattern of their parameters.
     keras_losses: dict[str, CompiledLoss] = field(init=False)  # By output. It is empty unless they apply.
@@ -126,6 +133,7 @@ class Job:
 def compile_for_training(source: PathLike | Bytes, job: Job, probe: ShapeProbe) -> tuple[bytes, list[str]]:
     """Compile `source` for training. Return the bytes of the .ms file, and the warnings for the user."""
     passes: tuple[Callable[[Job], None], ...] = (
+        _choose_rounding,
         _choose_state,
         _choose_optimizers,
         _choose_outputs,
@@ -143,12 +151,21 @@ def compile_for_training(source: PathLike | Bytes, job: Job, probe: ShapeProbe) 
     shaped_inputs = job.input_shapes if isinstance(job.input_shapes, Mapping) else ()
     wanted_outputs = [*job.outputs, *job.state.values()] if job.outputs else ()
     job.source = open_source(source, wanted_outputs, [*shaped_inputs, *job.state], probe=probe, augment=job.augment)
-    if job.quantize_aware:
-        job.source = with_rounding(job.source)
     for run_pass in passes:
         run_pass(job)
     data = msfile.write(job.manifest.attached_to(job.file), job.source.release)
     return data, _collect_warnings(job)
+
+
+def _choose_rounding(job: Job) -> None:
+    """A source with integers trains with their rounding, unless an option needs weights or ranges that it lacks."""
+    job.rounds_by_default = job.quantize_aware is None and not (job.lora or job.quantize_frozen)
+    has_only_classifiers = all(spec.kind in _CLASSIFICATION_LOSSES for spec in job.loss_specs)
+    has_head_of_unknown_range = job.keep_head or (job.num_classes is not None and not has_only_classifiers)
+    if job.source.has_int8_activations and has_head_of_unknown_range:
+        job.rounds_by_default = False
+    if job.quantize_aware or (job.rounds_by_default and job.source.has_int8_activations):
+        job.source = with_rounding(job.source)
 
 
 def _choose_state(job: Job) -> None:
@@ -269,11 +286,26 @@ def _choose_trainable_parameters(job: Job) -> None:
 
 
 def _round_as_int8(job: Job) -> None:
-    """With `quantize_aware`, make the network round as its int8 export will. That may replace its parameters."""
-    if not job.quantize_aware:
-        return
+    """Make the network round as its int8 export will. With `quantize_aware`, that may replace its parameters."""
+    if job.rounds_by_default and job.source.has_int8_activations and rounds_activations(job.network.graph):
+        outputs = own_outputs(job.network.graph)
+        regressions = [name for name in outputs if loss_kind_of(job.loss_specs, name) not in _CLASSIFICATION_LOSSES]
+        _edit_network(job, partial(int8_training.with_outputs_unclipped, output_names=regressions))
+        if rounds_activations(job.network.graph):
+            _round_weights_and_activations(job)
+            return
+    if job.quantize_aware:
+        _round_weights_and_activations(job)
+    elif job.rounds_by_default:
+        graph = int8_training.with_stored_weights_rounded(
+            job.network.graph, job.source, job.trainable, job.head_weights
+        )
+        job.network = replace(job.network, graph=graph)
+
+
+def _round_weights_and_activations(job: Job) -> None:
     for name in job.head_classes:
-        is_classifier = loss_kind_of(job.loss_specs, name) in ("cross_entropy", *BINARY_LOSSES)
+        is_classifier = loss_kind_of(job.loss_specs, name) in _CLASSIFICATION_LOSSES
         require(is_classifier, f"{Option.QUANTIZE_AWARE} knows the range of a new head only for a classification loss")
     network = job.network
     largest = network.graph.dimensions.examples
@@ -401,7 +433,12 @@ def training_graph(
 ) -> Graph:
     """Return one training step: the network, its loss, the gradients, and the updates of each group's parameters."""
     trainable = {x for _, parameters in groups for x in parameters}
-    graph = without_rounded_probabilities(network)
+    classifiers = [
+        name
+        for name in network.outputs
+        if any(spec.output in (None, name) and spec.kind in _CLASSIFICATION_LOSSES for spec in loss_specs)
+    ]
+    graph = with_gradients_past_clipped_logits(without_rounded_probabilities(network), classifiers)
     graph = split_grouped_convolutions(with_dynamic_padding_apart(graph), training=True)
     graph = in_training_mode(graph, trainable, freeze_statistics=freeze_statistics)
     graph = with_loss(graph, loss_specs, trainable)

@@ -18,7 +18,7 @@ import numpy as np
 from mslite_train.compiler.backends.program import Program
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Role
-from mslite_train.errors import DivergenceError, InputError, ModelError, UnsupportedError
+from mslite_train.errors import DivergenceError, InputError, ModelError, Option, UnsupportedError
 from mslite_train.export.destinations import check_destination, export_format, paths_of
 from mslite_train.export.images import Export
 from mslite_train.export.in_place import asks_for_another_file, write_in_place
@@ -31,6 +31,7 @@ from mslite_train.export.report import Report
 from mslite_train.export.source_interface import CompiledExport
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.source_interface import SourceInterface
+from mslite_train.formats.tflite_file import DAMAGED_ARCHIVE
 from mslite_train.runtime import native_export, weights
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system.files import PathLike, path_of, write_atomically, write_together
@@ -88,6 +89,8 @@ def _replace_source(
     network: Network, manifest: Manifest, source: SourceInterface, options: Options
 ) -> tuple[list[bytes], Report]:
     """Write the weights into the source's own file, or else compile one with its interface."""
+    if source.why_no_template == DAMAGED_ARCHIVE:
+        raise ModelError(f"{DAMAGED_ARCHIVE}. Start from an intact file, or pass {Option.NOT_IN_PLACE}")
     obstacle = ""
     if not (asks_for_another_file(network, source, options) or changes_source_ports(network.graph, source, options)):
         try:

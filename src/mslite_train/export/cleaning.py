@@ -17,8 +17,9 @@ from mslite_train.compiler.passes.cleanup import without_common_subexpressions, 
 from mslite_train.compiler.passes.composites import with_composites_expanded
 from mslite_train.compiler.passes.image_inputs import with_scaling_in_filters
 from mslite_train.compiler.passes.layer_fusion import with_fusable_nodes_adjacent, with_shifts_in_biases
-from mslite_train.compiler.passes.patterns import constant_data, is_computed_from_sizes
+from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, constant_data, is_computed_from_sizes
 from mslite_train.compiler.passes.rounding import is_int8_rounding
+from mslite_train.compiler.passes.state import own_outputs
 from mslite_train.export.options import Options, Target, target_of
 
 _SMALLEST_DIVISOR = 1e-30  # The reciprocal of a smaller one may overflow.
@@ -60,11 +61,27 @@ def _with_rounding_for(options: Options, target: Target, graph: Graph) -> tuple[
     """
     graph = rounding.with_weight_rounding_folded(graph)
     stays_int8 = options.quantize in (None, False, "full") and rounding.rounds_activations(graph, is_int8_rounding)
+    if options.activation_bits and options.calibration is not None and _lacks_int8_ranges(graph):
+        stays_int8 = False
+    if options.quantize and not stays_int8:
+        graph = rounding.without_hidden_rounding(graph)
     most_steps = rounding.INT8_STEPS if stays_int8 or not options.quantize else 0
     graph = rounding.without_rounding(graph, lambda y: not y.depends_on_inputs or rounding.count_steps(y) <= most_steps)
     if not stays_int8:
         return graph, target
     return graph, replace(target, keeps=lambda y, quantize: is_int8_rounding(y) or target.keeps(y, "full"))
+
+
+def _lacks_int8_ranges(graph: Graph) -> bool:
+    """Whether only calibration can make int8 of the graph: it has a fused LSTM, or a regression's unclipped layer."""
+    if any(map(rounding.rounds_hidden_state, graph.values())):
+        return True
+    for y in own_outputs(graph).values():
+        while y.op in (ops.reshape, ops.transpose, ops.relu, ops.add):
+            y = y.inputs[0]
+        if y.op in LINEAR_LAYER_OPS:
+            return True
+    return False
 
 
 def _in_operators_of(target: Target, graph: Graph, quantize: object) -> Graph:

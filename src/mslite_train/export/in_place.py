@@ -16,7 +16,7 @@ from mslite_train.arguments import format_items
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.onnx import template as onnx_template
 from mslite_train.compiler.backends.tflite.source_parts import write_labels
-from mslite_train.compiler.backends.tflite.template import write_weights
+from mslite_train.compiler.backends.tflite.template import holds_exactly, write_weights
 from mslite_train.compiler.backends.tflite.template_outputs import Head
 from mslite_train.compiler.frontends.formats import open_source
 from mslite_train.compiler.frontends.quantized_ranges import float_range, with_rounding
@@ -30,11 +30,12 @@ from mslite_train.compiler.passes.adapters import with_adapters_merged
 from mslite_train.compiler.passes.cleanup import without_dropout
 from mslite_train.compiler.passes.output_kinds import analyze_output
 from mslite_train.compiler.passes.patterns import count_readers
-from mslite_train.compiler.passes.rounding import find_rounding, rounds_activations
+from mslite_train.compiler.passes.rounding import find_rounding, rounds_activations, rounds_weights
 from mslite_train.compiler.passes.state import state_inputs
 from mslite_train.compiler.sizing import NetworkBuilder
 from mslite_train.errors import ModelError, Option
 from mslite_train.export.calibration import CalibrationSamples, at_example_sizes
+from mslite_train.export.onnx_heads import with_new_heads
 from mslite_train.export.options import Options
 from mslite_train.export.report import Comparison, Report
 from mslite_train.export.streaming import with_state
@@ -105,22 +106,24 @@ def write_in_place(
     weights = trained_weights(network.graph, source)
     with reporting_template_damage():
         if source.format == "onnx":
-            require(not source.new_heads, "it has a new head")
             variances = [y.inputs[4].data for y in network.graph.values() if y.op is ops.batch_norm]
             require(all(x is None or x.min() >= 0 for x in variances), "a batch norm has a negative variance")
             if source.initializers:  # Otherwise nothing has trained, and the template has all weights.
-                _check_has_place(network.graph, weights, {entry.weight for entry in source.initializers})
-            return onnx_template.fill(source, weights, metadata), Report()
+                places = {*source.head_weights, *(entry.weight for entry in source.initializers)}
+                _check_has_place(network.graph, weights, places)
+            data = onnx_template.fill(source, weights, metadata)
+            return with_new_heads(data, source, network.graph) if source.new_heads else data, Report()
         file = read_editable(decompress_field(source.template))
         head_weights: set[str] = set()
         for name in source.new_heads:
             head_weights |= _resize_head(file, source, network.graph, name)
         _check_has_place(network.graph, weights, {use.weight for use in source.operator_inputs})
+    trained_rounded = rounds_activations(network.graph) or rounds_weights(network.graph)
+    if not trained_rounded and options.calibration is None:
+        _check_needs_no_rounding(file, source, weights)
     warning_texts = _fit_output_ranges(file, source, network, options)
     with reporting_template_damage():
-        write_weights(
-            file, source.operator_inputs, weights, head_weights, trained_rounded=rounds_activations(network.graph)
-        )
+        write_weights(file, source.operator_inputs, weights, head_weights, trained_rounded=trained_rounded)
         write_labels(file, source, metadata)
         if options.batch_size:
             for tensor in file.main["tensors"]:
@@ -128,6 +131,17 @@ def write_in_place(
         data = file.to_bytes()
     report = _measure_drift(data, network.graph, options)
     return data, replace(report, warnings=[*warning_texts, *report.warnings])
+
+
+def _check_needs_no_rounding(file: EditableFile, source: SourceInterface, weights: Mapping[str, Array]) -> None:
+    """Refuse to round what training did not, and nothing measures: that can undo all that the model has learned."""
+    require(
+        not source.activation_types,
+        f"it trained in float32, and goes back into int8 only with {Option.QUANTIZE_FULL} and {Option.CALIBRATION}",
+    )
+    with reporting_template_damage():
+        is_exact = holds_exactly(file, source.operator_inputs, weights)
+    require(is_exact, f"it trained in float32, and has int8 weights again only with {Option.QUANTIZE_WEIGHTS}")
 
 
 def _check_has_place(graph: Graph, weights: Mapping[str, Array], source_weights: Container[str]) -> None:

@@ -81,7 +81,7 @@ class CompiledExport:
         if self._options.outputs is not None:
             return data, []
         if source.format == "onnx":
-            self._report_new_operators(onnx.operator_versions(program))
+            self._report_new_operators(onnx.operator_versions(program, source))
             return data, self._warning_texts
         file = read_editable(data)
         self._report_new_operators(file.operator_versions())
@@ -99,8 +99,12 @@ class CompiledExport:
         known = self._source.operators
         needs = [name for name in sorted(versions) if name not in known]
         newer = {name: version for name, version in sorted(versions.items()) if version > known.get(name, version)}
-        if self._source.format == "onnx":
-            needs += [f"opset {version}" for version in set(newer.values())]
+        is_surprise = bool(self._why)
+        if self._source.format == "onnx":  # A runtime has all operators of an opset, but may lack a newer one.
+            opset = max(versions.values(), default=0)
+            is_surprise = opset > max(known.values(), default=opset)
+            if is_surprise:
+                needs.append(f"opset {opset}")
         else:
             needs += [f"version {version} of {name}" for name, version in newer.items()]
         if not needs or not known:
@@ -108,7 +112,7 @@ class CompiledExport:
         text = f"The export needs {', '.join(needs)}, which its source did not"
         if self._why:
             text += f". It is compiled anew, because {self._why}"
-        if self._why and self._source.format == "tflite":
+        if is_surprise:
             self._warning_texts.append(f"{text}.")
         else:
             _logger.info("%s.", text)

@@ -44,6 +44,8 @@ _COMPLETE_SCHEMA = Schema(
 )
 _ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OSError
 _MAX_APPENDED_BYTES = 2**28
+_ENTRY_MARK = b"PK\x03\x04"  # Each file in a zip archive starts with it.
+DAMAGED_ARCHIVE = "the zip archive of label files at its source's end is damaged"
 
 
 @dataclass
@@ -132,7 +134,21 @@ def read_editable(data: bytes) -> EditableFile:
         if buffer["offset"] > 1:  # A large file has the bytes behind the flatbuffer.
             model["buffers"][index] = {"data": view[buffer["offset"] : buffer["offset"] + buffer["size"]]}
     model["buffers"] = model["buffers"] or [{}]
-    return EditableFile(model, _read_appended(data))
+    appended = _read_appended(data)
+    if _has_lost_entries(data, model, appended):
+        raise ModelError(DAMAGED_ARCHIVE)
+    return EditableFile(model, appended)
+
+
+def _has_lost_entries(data: bytes, model: Table, appended: dict[str, bytes]) -> bool:
+    """Whether the file has more zip entries than could be read, as it does if the archive's directory is cut off."""
+    unexplained = data.count(_ENTRY_MARK) - len(appended)
+    if unexplained <= 0:
+        return False
+    operators = [operator for subgraph in model["subgraphs"] for operator in subgraph["operators"]]
+    contents = [buffer.get("data") for buffer in model["buffers"]]
+    contents += [*appended.values(), *(operator["custom_options"] for operator in operators)]
+    return unexplained > sum(bytes(content or b"").count(_ENTRY_MARK) for content in contents)
 
 
 def _read_appended(data: bytes) -> dict[str, bytes]:
@@ -145,5 +161,5 @@ def _read_appended(data: bytes) -> dict[str, bytes]:
             raise ModelError(f"its appended files take more than {_MAX_APPENDED_BYTES} bytes")
         try:
             return {entry.filename: archive.read(entry) for entry in archive.infolist()}
-        except _ZIP_ERRORS as error:
-            raise ModelError(f"its appended files are damaged ({error})") from None
+        except _ZIP_ERRORS:
+            raise ModelError(DAMAGED_ARCHIVE) from None

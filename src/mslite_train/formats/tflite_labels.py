@@ -64,7 +64,7 @@ def _lines(content: bytes) -> list[bytes]:
 
 def class_names_in(content: bytes) -> tuple[str, ...]:
     """Return a distinct name for each line. A label that repeats, as some of ImageNet's do, gets its class's number."""
-    lines = [line.decode(errors="replace") for line in _lines(content)]
+    lines = [(line.strip() or line).decode(errors="replace") for line in _lines(content)]
     counts = Counter(lines)
     return tuple(line if line and counts[line] == 1 else f"{line} ({n})".lstrip() for n, line in enumerate(lines))
 

@@ -53,6 +53,7 @@ OPTIONS = {
     "CONV_2D": (1, f"{_STRIDES} activation:i8 {_DILATIONS}"),
     "DEPTHWISE_CONV_2D": (2, f"{_STRIDES} multiplier:i32 activation:i8 {_DILATIONS}"),
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), (5, f"{_STRIDES} width:i32 height:i32 activation:i8")),
+    "SVDF": (6, "rank:i32 activation:i8"),
     "FULLY_CONNECTED": (8, "activation:i8 weights_format:i8 keep_axes:bool asymmetric:bool bias_type:i8 spec:bytes"),
     "SOFTMAX": (9, "beta:f32"),
     "CONCATENATION": (10, "axis:i32 activation:i8"),

@@ -54,7 +54,8 @@ def _cell_record(options: Mapping[str, Any]) -> dict[str, Any] | None:
     """Return the fields of an `MSBridgeCell`, or None if it cannot describe that cell."""
     try:
         activations = [_ACTIVATIONS[name](*parameters) for name, *parameters in options["activations"]]
-        if options["cell_clip"] or len(activations) != _ACTIVATION_COUNTS[options["kind"]]:
+        limits_states = options["cell_clip"] or options.get("hidden_rounding")
+        if limits_states or len(activations) != _ACTIVATION_COUNTS[options["kind"]]:
             return None
         return {
             "kind": _CELL_KINDS[options["kind"]],

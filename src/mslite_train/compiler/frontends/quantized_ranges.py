@@ -17,6 +17,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.ir import DType, Graph, Op, Shape, Value, rebuild, rewrite
+from mslite_train.compiler.passes.patterns import is_range_clamp
 from mslite_train.compiler.passes.rounding import find_rounding
 from mslite_train.formats.msfile.manifest import InputQuantization
 
@@ -110,6 +111,12 @@ def _rounded(x: Value, attrs: Mapping[str, float]) -> Value:
     return ops.fake_quantize(x, **attrs)
 
 
+def rounding_of(dtype: DType | str, scale: float, zero_point: int) -> tuple[float, ...]:
+    """Return the scale and the range to which a source from `with_rounding` rounds such a tensor, or else nothing."""
+    low, high = float_range(dtype, scale, zero_point)
+    return (float(scale), low, high) if _is_rounding.get() and 0 < high - low < _MAX_ROUNDED_STEPS * scale else ()
+
+
 def round_per_axis(x: Value, scales: Value) -> Value:
     """In a source from `with_rounding`, round `x` to multiples of the `scales`, which broadcast to it."""
     if not _is_rounding.get():
@@ -139,13 +146,15 @@ def _without_range_clamp(y: Value, max_views: int) -> Value:
         x = _without_range_clamp(y.inputs[0], max_views - 1)
         if x is not y.inputs[0]:
             return rebuild(y, [x])
-    if not y.attrs.get("of_range"):
+    if not is_range_clamp(y):
         return y
     x = y.inputs[0]
+    is_rounding = y.op is ops.fake_quantize
     if y.attrs["high"] < 1.01 and _is_hard_sigmoid_without_top(x):
-        return ops.clamp(x.inputs[0], low=0.0, high=1.0)
+        probabilities = ops.clamp(x.inputs[0], low=0.0, high=1.0)
+        return rebuild(y, [probabilities]) if is_rounding else probabilities
     may_be_relu6 = y.attrs["low"] == 0 and abs(y.attrs["high"] - 6) < 0.05
-    return y if may_be_relu6 else _without_range_clamp(x, max_views)
+    return y if is_rounding or may_be_relu6 else _without_range_clamp(x, max_views)
 
 
 def _is_hard_sigmoid_without_top(y: Value) -> bool:
@@ -158,7 +167,7 @@ def _is_hard_sigmoid_without_top(y: Value) -> bool:
 
 def _other_operand(y: Value, op: Op, numbers: Sequence[float]) -> Value | None:
     """Return `x` if `y` is `op` of `x` and one of these numbers, as closely as 8 bits give it."""
-    while y.attrs.get("of_range"):
+    while is_range_clamp(y):
         y = y.inputs[0]
     if y.op is not op:
         return None

@@ -64,6 +64,7 @@ class Source:
     interface: Callable[[Collection[str]], SourceInterface | None] = lambda stored_weights: None
     warning: str = ""  # A warning that is also for somebody who only predicts with the model.
     has_folded_norms: bool = False  # A converter has folded batch norms into the layers before them.
+    has_int8_activations: bool = False
     has_per_tensor_scales: bool = False  # Each quantized dense layer has one scale for all its units.
     weight_scales: Callable[[], Mapping[str, WeightScales]] = dict  # Returns how the file stores its integer weights.
     release: Callable[[], None] = lambda: None  # Lets go of the pages of its mapped files that have been read so far.

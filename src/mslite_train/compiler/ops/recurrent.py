@@ -31,6 +31,7 @@ from mslite_train.compiler.ops.pointwise import (
     tanh,
     where,
 )
+from mslite_train.compiler.ops.rounding import rounded_to_steps
 from mslite_train.compiler.ops.sizes import arange
 from mslite_train.limits import MAX_NODES
 
@@ -70,6 +71,13 @@ class Cell:
     gate_order: str = "iofc"  # An LSTM's input, output and forget gate, and its candidate. The default is ONNX's.
     reset_after: bool = False  # Whether a GRU applies its reset gate after the recurrent matmul.
     cell_clip: float = 0.0  # If it is not 0, it limits the magnitude of an LSTM's cell state.
+    # If it is not empty, an LSTM's hidden state is fake-quantized after each step, with this scale, low and high.
+    hidden_rounding: tuple[float, ...] = ()
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The attributes of its nodes. Only a cell that rounds has `hidden_rounding` among them."""
+        return {name: item for name, item in vars(self).items() if item or name != "hidden_rounding"}
 
     @property
     def state_count(self) -> int:
@@ -183,7 +191,10 @@ def _lstm_step(cell: Cell, inputs: RecurrentInputs, projected: Value, hidden: Va
         cell_state = clip(cell_state, -cell.cell_clip, cell.cell_clip)
     if inputs.peepholes:
         output_gate = output_gate + output_peephole * cell_state
-    return [cell.activate(0, output_gate) * cell.activate(2, cell_state), cell_state]
+    hidden = cell.activate(0, output_gate) * cell.activate(2, cell_state)
+    if cell.hidden_rounding:
+        hidden = rounded_to_steps(hidden, *cell.hidden_rounding)
+    return [hidden, cell_state]
 
 
 _STEPS: dict[str, Callable[..., list[Value]]] = {"rnn": _simple_step, "gru": _gru_step, "lstm": _lstm_step}
@@ -260,7 +271,7 @@ def recurrent_layer(cell: Cell, inputs: RecurrentInputs) -> list[Value]:
         _check_shapes(cell, inputs)
         return unrolled_for_one_length(cell, inputs, "for its activation")
     values = list(map(or_empty, inputs))
-    return [recurrent(*values, of=result, **vars(cell)) for result in range(1 + cell.state_count)]
+    return [recurrent(*values, of=result, **cell.attributes) for result in range(1 + cell.state_count)]
 
 
 def unrolled_for_one_length(cell: Cell, inputs: RecurrentInputs, reason: str) -> list[Value]:

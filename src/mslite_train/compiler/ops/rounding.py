@@ -34,9 +34,14 @@ def _compute_fake_quantize(x: Array, scale: float, low: float, high: float) -> A
     return np.asarray(np.rint(np.clip(x, low, high) / scale) * scale)
 
 
-def _decompose_fake_quantize(x: Value, scale: float, low: float, high: float) -> list[Value]:
+def rounded_to_steps(x: Value, scale: float, low: float, high: float) -> Value:
+    """Return what `fake_quantize` computes, in primitive operators."""
     clipped = clamp(x, low=low, high=high)
-    return [straight_through(rint(clipped / scale) * scale, clipped)]
+    return straight_through(rint(clipped / scale) * scale, clipped)
+
+
+def _decompose_fake_quantize(x: Value, scale: float, low: float, high: float) -> list[Value]:
+    return [rounded_to_steps(x, scale, low, high)]
 
 
 # Clips to `low` and `high`, and rounds to a multiple of `scale`. Both bounds are such multiples. What is clipped gets

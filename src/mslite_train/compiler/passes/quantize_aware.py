@@ -14,7 +14,18 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Graph, QuantParams, Role, Value, ancestors, evaluate, literal, rebuild, rewrite
+from mslite_train.compiler.ir import (
+    Graph,
+    QuantParams,
+    Role,
+    Value,
+    ancestors,
+    copy_values,
+    evaluate,
+    literal,
+    rebuild,
+    rewrite,
+)
 from mslite_train.compiler.passes.folding import FOLDED_SUFFIX, channel_axis
 from mslite_train.compiler.passes.output_kinds import OutputKind, analyze_output
 from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, skip_layout_changes
@@ -94,17 +105,25 @@ def with_new_head_rounded(graph: Graph, output_name: str, head_weights: Collecti
     return rewrite(graph, rule)
 
 
+def rounded_as_stored(
+    parameters: Iterable[Value], stored_scales: Mapping[str, WeightScales], fresh: Container[Value]
+) -> dict[Value, Value]:
+    """Return the fake-quantized value for each parameter that the source stores in integers."""
+    rounded = {}
+    for x in parameters:
+        if stored := stored_scales.get(x.name):
+            unscaled = replace(stored, scales=np.zeros(1), zero_points=stored.zero_points[:1])
+            rounded[x] = (unscaled if x in fresh else stored).apply(x)
+    return rounded
+
+
 def with_weights_rounded(graph: Graph, stored_scales: Mapping[str, WeightScales], fresh: Container[Value]) -> Graph:
     """Fake-quantize the weights that an export stores as int8.
 
     `stored_scales` says by name how the source stored some of them. The scales of any other are found from its values.
     The `fresh` ones are those of a new head, and owe nothing to the old scales.
     """
-    given = {}
-    for name, x in graph.constants(Role.PARAMETER).items():
-        if stored := stored_scales.get(name):
-            unscaled = replace(stored, scales=np.zeros(1), zero_points=stored.zero_points[:1])
-            given[x] = (unscaled if x in fresh else stored).apply(x)
+    given = rounded_as_stored(graph.constants(Role.PARAMETER).values(), stored_scales, fresh)
 
     @functools.cache
     def rounded_by_channel(weights: Value, axis: int, *, only_if_exact: bool) -> Value:
@@ -144,3 +163,17 @@ def without_rounded_probabilities(graph: Graph) -> Graph:
     activations = [activation for y in graph.outputs.values() for activation in analyze_output(y).activations]
     probabilities = _descendants(order, activations)
     return rewrite(graph, lambda y, inputs: inputs[0] if y.op is ops.fake_quantize and y in probabilities else None)
+
+
+def with_gradients_past_clipped_logits(graph: Graph, output_names: Collection[str]) -> Graph:
+    """Let the gradient of those outputs pass the clipping at their end.
+
+    A source's logits have only the range of its old task. A wrong class that is clipped there would stay on top.
+    """
+    outputs = dict(graph.outputs)
+    for name in output_names:
+        y = outputs[name]
+        if (rounding := find_rounding(y)) and analyze_output(y).kind is OutputKind.LOGITS:
+            passing = ops.straight_through(rounding, rounding.inputs[0])
+            outputs[name] = copy_values([y], {rounding: passing})[0]
+    return replace(graph, outputs=outputs)

@@ -83,6 +83,26 @@ def without_rounding(graph: Graph, keeps: Callable[[Value], bool] = lambda y: Fa
     return rewrite(graph, rule) if any(y.op is ops.fake_quantize for y in graph.values()) else graph
 
 
+def without_hidden_rounding(graph: Graph) -> Graph:
+    """Make each recurrent layer keep its hidden state in floats."""
+
+    def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if not rounds_hidden_state(y):
+            return None
+        cell = replace(ops.cell_of(y), hidden_rounding=())
+        return ops.recurrent(*inputs, of=y.attrs["of"], **cell.attributes)
+
+    return rewrite(graph, rule) if any(map(rounds_hidden_state, graph.values())) else graph
+
+
+def rounds_hidden_state(y: Value) -> bool:
+    return y.op is ops.recurrent and "hidden_rounding" in y.attrs
+
+
+def rounds_weights(graph: Graph) -> bool:
+    return any(y.op is ops.fake_quantize_weights for y in graph.values())
+
+
 def with_weight_rounding_folded(graph: Graph) -> Graph:
     """Replace each fake-quantized weight by its rounded numbers, under the same name."""
     rounded = {

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from mslite_train.compiler.backends.onnx import records, recurrent
+from mslite_train.compiler.backends.onnx import opsets, records, recurrent
 from mslite_train.compiler.backends.onnx.protobuf import Message
 from mslite_train.compiler.backends.onnx.template import properties_of
 from mslite_train.compiler.backends.program import (
@@ -19,16 +19,10 @@ from mslite_train.compiler.backends.program import (
     with_ports_cast,
 )
 from mslite_train.compiler.ir import FLOAT, Role, require
-from mslite_train.compiler.ops import FIRST_OPSET_WITH_ATTENTION
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.limits import MAX_FILE_BYTES
 
-_OPSET = 18
-_IR_VERSION = 8
-_VERSIONS_WITH_INT16 = (10, 21)  # The IR version and the opset.
-_NEWER_OPERATORS = ("RMSNormalization", "Attention")  # `composites.py` says when a file has them.
-_NEWER_IR_VERSION = 11
 _OTHER_FLOATS = ("float16", "float64")
 _BYTES_PER_TENSOR = 256  # An estimate of what a tensor's name, shape and node take.
 
@@ -97,24 +91,17 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
     if trained.source:
         program = _with_float_types_of(trained.source, program)
-    program = recurrent.with_scans(merge_equal_constants(program))
+    opset = opsets.choose_opset(program, trained.source)
+    program = recurrent.with_scans(merge_equal_constants(opsets.in_opset(program, opset)))
     encoder = _Encoder(program)
     size = sum(x.data.nbytes for x in encoder.tensors if x.data is not None) + _BYTES_PER_TENSOR * len(encoder.tensors)
     require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and an ONNX file holds {MAX_FILE_BYTES}")
     graph = encoder.graph(program, "net", [x for x in encoder.tensors if x.data is not None])
     properties = properties_of(trained.source, trained.metadata)
-    return [b"".join(records.model(graph, *_versions(program), "mslite-train", properties))]
+    return [b"".join(records.model(graph, opsets.ir_version_of(opset), opset, "mslite-train", properties))]
 
 
-def _versions(program: Program) -> tuple[int, int]:
-    """Return the file's IR version and its opset."""
-    if any(node.op in _NEWER_OPERATORS for node in program.nodes):
-        return _NEWER_IR_VERSION, FIRST_OPSET_WITH_ATTENTION
-    has_int16 = any(node.op == "QuantizeLinear" and node.outputs[0].dtype == "int16" for node in program.nodes)
-    return _VERSIONS_WITH_INT16 if has_int16 else (_IR_VERSION, _OPSET)
-
-
-def operator_versions(program: Program) -> dict[str, int]:
+def operator_versions(program: Program, source: SourceInterface) -> dict[str, int]:
     """Return the opset for each operator that the file will have."""
-    _, opset = _versions(program)
-    return {node.op: opset for node in recurrent.with_scans(program).nodes}
+    opset = opsets.choose_opset(program, source)
+    return {node.op: opset for node in recurrent.with_scans(opsets.in_opset(program, opset)).nodes}

@@ -32,14 +32,14 @@ def with_recurrent_layers(graph: Graph) -> Graph:
 
 def _layer_or_loop(cell: ops.Cell, inputs: ops.RecurrentInputs) -> list[Value]:
     has_plain_activations = all(activation in _ACTIVATIONS for activation in cell.activations)
-    if inputs.mask or inputs.dropout_mask or cell.cell_clip or not has_plain_activations:
+    if inputs.mask or inputs.dropout_mask or cell.cell_clip or cell.hidden_rounding or not has_plain_activations:
         return recurrent_loop(cell, inputs)
     inputs = _with_biases_apart(inputs)
     if cell.kind == "lstm" and cell.gate_order != _GATE_ORDER:
         inputs = _with_gates_reordered(inputs, cell.gate_order)
         cell = replace(cell, gate_order=_GATE_ORDER)
     operands = list(map(ops.or_empty, inputs))
-    sequence, *states = (ops.recurrent(*operands, of=n, **vars(cell)) for n in range(1 + cell.state_count))
+    sequence, *states = (ops.recurrent(*operands, of=n, **cell.attributes) for n in range(1 + cell.state_count))
     if inputs.lengths:  # For a sample without any step, ONNX Runtime gives zeros and not the initial states.
         has_steps = ops.unsqueeze(inputs.lengths > 0, 1)
         pairs = zip(states, (inputs.hidden, inputs.cell_state), strict=False)

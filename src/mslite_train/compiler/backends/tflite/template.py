@@ -75,6 +75,21 @@ def write_weights(
         writer.write(subgraph_uses, weights)
 
 
+def holds_exactly(file: EditableFile, uses: Iterable[OperatorInput], weights: Mapping[str, Array]) -> bool:
+    """Whether each of the `weights` that `file` stores in integers is a multiple of its scales there."""
+    wirings = [SubgraphWiring(file, subgraph) for subgraph in file.model["subgraphs"]]
+    for use in uses:
+        subgraph = file.model["subgraphs"][use.subgraph]
+        operands = subgraph["operators"][use.operator]["inputs"][use.position :][:1]
+        if use.weight not in weights or operands in ([], [-1]):
+            continue
+        tensor = subgraph["tensors"][wirings[use.subgraph].stored_constant(operands[0]).tensor]
+        floats = weights[use.weight].transpose(use.order) if use.order else weights[use.weight]
+        if not template_weights.is_exact(floats, tensor):
+            return False
+    return True
+
+
 class _SubgraphWriter:
     """`buffers` has the number of each new buffer by its digest, so that equal constants are stored once."""
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mslite_train.compiler.frontends.tflite.tensors import has_scales
-from mslite_train.compiler.ir import FLOAT, Array, require
+from mslite_train.compiler.ir import FLOAT, INT, Array, require
 from mslite_train.compiler.passes.quantized_weights import round_keeping_sums
 from mslite_train.formats.flatbuffer import Table
 from mslite_train.formats.tflite_schema import PACKED_TYPES, TYPES
@@ -19,6 +19,7 @@ from mslite_train.formats.tflite_schema import PACKED_TYPES, TYPES
 _DTYPES = {code: dtype for dtype, code in TYPES.items()}
 _MAX_QUANTIZED_BIAS = 2**30  # A layer sums in int32, where its products need room too.
 _SMALLEST_SCALE = 1e-9
+_EXACT_TO_STEPS = 0.01  # This is well above float32's error in a dequantized weight.
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,19 @@ def encode(
         integers = np.moveaxis(integers.reshape(np.moveaxis(floats, axis, 0).shape), 0, axis)
     params = {"scales": tuple(scales.tolist()), "zeros": tuple(zeros.tolist()), "axis": axis, "details_kind": 0}
     return Encoded(integers.reshape(floats.shape), tensor["type"], params)
+
+
+def is_exact(floats: Array, tensor: Table) -> bool:
+    """Whether `encode` rounds nothing. Weights with scales for blocks become float32."""
+    if _DTYPES.get(tensor["type"], INT).kind == "f" or not has_scales(tensor) or tensor["quantization"]["details_kind"]:
+        return True
+    scales = np.array(tensor["quantization"]["scales"])
+    axis = tensor["quantization"]["axis"] if len(scales) > 1 and floats.ndim > 1 else 0
+    if len(scales) > 1 and len(scales) != floats.shape[axis]:
+        return False
+    channels = np.moveaxis(np.atleast_1d(floats), axis, 0).reshape(len(scales), -1)
+    errors = np.abs(_steps(channels, scales[:, None]) * scales[:, None] - channels)
+    return bool((errors <= _EXACT_TO_STEPS * scales[:, None]).all())
 
 
 def _steps(floats: Array, scales: Array) -> Array:

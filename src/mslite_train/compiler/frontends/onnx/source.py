@@ -131,6 +131,7 @@ def open_onnx(
         frozen=frozen,
         why_some_cannot_train=_why_some_cannot_train(constants),
         warning=DEQUANTIZED_NOTICE if float_graph else "",
+        has_int8_activations=bool(float_graph and float_graph.ranges),
         has_folded_norms=any(_FOLDED_NORM_NAME.search(name) for name in names),
         modules=lambda: modules_of(model),
         release=files.release,

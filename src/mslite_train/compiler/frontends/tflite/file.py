@@ -30,7 +30,7 @@ BIAS_POSITIONS = {
     MEDIAPIPE_TRANSPOSED_CONV: 2,
 }  # fmt: skip
 # With quantized weights and a float result, these run as what LiteRT calls hybrid kernels.
-_MAY_BE_HYBRID = (*BIAS_POSITIONS, "BATCH_MATMUL", "EMBEDDING_LOOKUP", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+_MAY_BE_HYBRID = (*BIAS_POSITIONS, "BATCH_MATMUL", "EMBEDDING_LOOKUP", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 # Tensors may share a buffer, but a damaged file must not unpack to many times its size.
 _MAX_BUFFER_REUSE = 64
 _FREELY_REUSED_BYTES = 2**24
@@ -141,6 +141,7 @@ def _read_subgraph(table: Table, kinds: list[str], versions: list[int], buffers:
         if source and source.data is not None:  # The constant is floats already.
             operator.outputs[0].data = source.data
             operator.outputs[0].name = source.name
+            operator.outputs[0].dequantized_integers = source.integers
         elif operator.kind != "DENSIFY":
             operators.append(operator)
         if operator.kind in _MAY_BE_HYBRID and operator.outputs[0].dtype == FLOAT and not operator.outputs[0].quantized:

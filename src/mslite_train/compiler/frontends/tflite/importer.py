@@ -23,7 +23,7 @@ from mslite_train.compiler.frontends.tflite import layers, mediapipe, movement
 from mslite_train.compiler.frontends.tflite.file import File, Operator, Subgraph
 from mslite_train.compiler.frontends.tflite.parameters import InputSlot
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
-from mslite_train.compiler.frontends.tflite.variables import Handle, handle_of
+from mslite_train.compiler.frontends.tflite.variables import SVDF_MEMORY_POSITION, Handle, handle_of, memory_handle_of
 from mslite_train.compiler.ir import FLOAT, Value, evaluate, literal, require, scope
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_NODES
@@ -82,6 +82,8 @@ class Importer:
             try:
                 with scope(op.name or op.kind), reporting_file_damage(_UNSUPPORTED_USE):
                     operands = [self._operand(op, position, values) for position in range(len(op.inputs))]
+                    if op.kind == "SVDF":
+                        operands[SVDF_MEMORY_POSITION] = self._advance_memory(op, *operands[:2])
                     if op.kind in CONTROL:
                         results = self._import_control(op, operands, depth + 1)
                     else:
@@ -101,6 +103,11 @@ class Importer:
         if constant := self._constants.get(InputSlot(op, position)):
             return constant
         return _value_of(tensor, values)
+
+    def _advance_memory(self, svdf: Operator, x: Value, feature_weights: Value) -> Value:
+        handle = memory_handle_of(svdf)
+        self._variables[handle] = layers.next_svdf_memory(svdf, x, feature_weights, self._variables[handle])
+        return self._variables[handle]
 
     def _import_control(self, op: Operator, inputs: list[Any], depth: int) -> list[Any]:
         if op.kind == "WHILE":

@@ -9,14 +9,17 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.common import add_bias, as_rule
+from mslite_train.compiler.frontends.quantized_ranges import as_quantized, float_range, rounding_of
 from mslite_train.compiler.frontends.tflite.file import Operator
 from mslite_train.compiler.frontends.tflite.parameters import filters_in_kernel_layout
+from mslite_train.compiler.frontends.tflite.variables import SVDF_MEMORY_POSITION
 from mslite_train.compiler.ir import FLOAT, Op, Shape, Value, literal, require
 from mslite_train.compiler.ir.sizes import example_of
 from mslite_train.formats.tflite_schema import SAME
@@ -24,6 +27,7 @@ from mslite_train.formats.tflite_schema import SAME
 Rule: TypeAlias = Callable[..., Any]
 
 _MAX_SETTING_SIZE = 2**16
+_CELL_STATE_POSITION = 19  # Among the inputs of a fused LSTM.
 # The format's codes for fused activations.
 NO_ACTIVATION, _RELU, _RELU_N1_TO_1, _RELU6, _TANH = range(5)
 ACTIVATIONS: dict[int, Callable[[Value], Value]] = {
@@ -152,8 +156,13 @@ def _lstm(op: Operator, x: Value, *others: Value | None) -> Value:
     require(all((*input_weights, *recurrent_weights, *biases)), "it lacks a gate")
     require(not any((*peepholes, *projection, *layer_norms)), "it has peepholes, a projection or layer norms")
     activation = _LSTM_ACTIVATIONS[op.options["squash"]]
+    hidden_params = op.outputs[0].quantized
     cell = ops.Cell(
-        "lstm", (("sigmoid",), activation, activation), gate_order="ifco", cell_clip=max(op.options["clip"], 0.0)
+        "lstm",
+        (("sigmoid",), activation, activation),
+        gate_order="ifco",
+        cell_clip=_cell_limit(op),
+        hidden_rounding=rounding_of(*astuple(hidden_params)) if hidden_params else (),
     )
     time_first = op.options["time_first"]
     if not time_first:
@@ -161,6 +170,38 @@ def _lstm(op: Operator, x: Value, *others: Value | None) -> Value:
     weights = (ops.join([gate for gate in gates if gate], 0) for gates in (input_weights, recurrent_weights, biases))
     y, *_ = ops.recurrent_layer(cell, ops.RecurrentInputs(x, *weights))
     return y if time_first else ops.move_axis(y, 0, 1)
+
+
+def _cell_limit(lstm: Operator) -> float:
+    """Return the largest magnitude of the cell state, or 0 for any. One in int16 saturates at the end of its range."""
+    limits = [lstm.options["clip"]]
+    cell_state = lstm.inputs[_CELL_STATE_POSITION]
+    if cell_state and cell_state.quantized:
+        limits.append(float_range(*astuple(cell_state.quantized))[1])
+    return min((limit for limit in limits if limit > 0), default=0.0)
+
+
+def next_svdf_memory(op: Operator, x: Value, feature_weights: Value, memory: Value) -> Value:
+    """Return an SVDF's memory after this call. It has each filter's last results, from the oldest to the newest."""
+    newest = ops.numpy_matmul(x, feature_weights, flip_b=True)
+    stored = op.inputs[SVDF_MEMORY_POSITION]
+    if stored and stored.quantized:
+        require(not stored.quantized.zero, "its memory has a zero point")
+        newest = as_quantized(newest, *astuple(stored.quantized))
+    history = ops.view(memory, *newest.shape, -1)
+    kept = ops.narrow(history, 2, 1, history.shape[2] - 1)
+    return ops.view(ops.join([kept, ops.unsqueeze(newest, 2)], 2), *memory.shape)
+
+
+def _svdf(
+    op: Operator, x: Value, feature_weights: Value, time_weights: Value, bias: Value | None, memory: Value
+) -> Value | list[Value]:
+    """`memory` has this call's input already. Each unit sums `rank` filters over their memory."""
+    weighted = ops.view(memory, x.shape[0], *time_weights.shape) * time_weights
+    by_unit = ops.view(weighted, x.shape[0], -1, op.options["rank"] * time_weights.shape[1])
+    y = add_bias(ops.reduce(ops.reduce_sum, by_unit, [2], keep=False), bias)
+    # The integer kernel ignores its fused activation, which the importer does not apply to a list.
+    return [y] if op.outputs[0].quantized else y
 
 
 def _select(op: Operator, condition: Value, a: Value, b: Value) -> Value:
@@ -235,6 +276,7 @@ RULES: dict[str, Rule] = {
     "RESIZE_BILINEAR": _resize(linear=True),
     "RESIZE_NEAREST_NEIGHBOR": _resize(linear=False),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm,
+    "SVDF": _svdf,
     "CAST": lambda op, x: ops.cast(x, dtype=op.outputs[0].dtype),
     "SELECT": _select,
 }

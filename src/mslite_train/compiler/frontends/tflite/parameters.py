@@ -30,7 +30,7 @@ from mslite_train.compiler.frontends.tflite.tensors import Tensor
 from mslite_train.compiler.ir import FLOAT, Role, Shape, Value, constant, literal
 
 BATCH_NORM_NAME = re.compile(r"batch_?norm", re.IGNORECASE)
-_LAYERS = (*BIAS_POSITIONS, "PRELU", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+_LAYERS = (*BIAS_POSITIONS, "PRELU", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 # The permutation from the file's layout of a layer's filters to that of the compiler's operators.
 _FILTER_PERMUTATIONS = {
     "CONV_2D": (0, 1, 2, 3),

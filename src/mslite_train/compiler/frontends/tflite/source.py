@@ -28,6 +28,7 @@ from mslite_train.compiler.passes.last_steps import with_last_steps_as_states
 from mslite_train.compiler.passes.recognition import with_composites_recognized
 from mslite_train.compiler.passes.state import NEXT
 from mslite_train.errors import ModelError
+from mslite_train.formats.tflite_file import read_editable
 from mslite_train.limits import MAX_RANK
 
 
@@ -35,6 +36,9 @@ def open_tflite(data: bytes, wanted_outputs: Sequence[str] = ()) -> Source:
     """Builds have only the `wanted_outputs`, or all outputs if none is named or a name is unknown."""
     with reporting_file_damage("it is damaged"):
         file = read_file(data)
+        if not all(x.name for x in (*file.subgraphs[0].inputs, *file.subgraphs[0].outputs)):
+            data = _with_ports_named(data)
+            file = read_file(data)
         main = file.subgraphs[0]
         constants = constant_values(file)
         variables = find_state_variables(file).values()
@@ -59,10 +63,21 @@ def open_tflite(data: bytes, wanted_outputs: Sequence[str] = ()) -> Source:
         warning=DEQUANTIZED_NOTICE if file.is_quantized else "",
         has_folded_norms=any(BATCH_NORM_NAME.search(y.name) for op in main.operators for y in op.outputs),
         weight_scales=functools.partial(read_weight_scales, constants),
+        has_int8_activations=_has_int8_activations(file),
         has_per_tensor_scales=_has_per_tensor_dense_scales(main),
         interface=functools.partial(read_interface, data, file, constants),
         class_names=read_labels(data, file),
     )
+
+
+def _with_ports_named(data: bytes) -> bytes:
+    """Name the inputs and outputs of a file whose strings were stripped, to save a microcontroller's flash."""
+    file = read_editable(data)
+    for side in ("input", "output"):
+        for position, index in enumerate(file.main[f"{side}s"]):
+            tensor = file.main["tensors"][index]
+            tensor["name"] = tensor["name"] or f"{side}_{position}"
+    return file.to_bytes()
 
 
 def _dynamic_axis_names(input_name: str, shape: Shape) -> tuple[str | None, ...]:
@@ -74,6 +89,11 @@ def _dynamic_axis_names(input_name: str, shape: Shape) -> tuple[str | None, ...]
         else:
             names.append("batch" if axis == 0 else f"{input_name}_{axis}")
     return tuple(names)
+
+
+def _has_int8_activations(file: File) -> bool:
+    operators = [op for subgraph in file.subgraphs for op in subgraph.operators]
+    return any(y.quantized and y.quantized.dtype in ("int8", "uint8") for op in operators for y in op.outputs)
 
 
 def _has_per_tensor_dense_scales(main: Subgraph) -> bool:

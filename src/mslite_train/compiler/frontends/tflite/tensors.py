@@ -45,6 +45,7 @@ class Tensor:
     )
     is_variable: bool = False
     integers: QuantizedData | None = None  # What the data of a quantized constant was computed from.
+    dequantized_integers: QuantizedData | None = None  # Those behind a constant that a DEQUANTIZE operator gives.
 
     @property
     def scale_count(self) -> int:

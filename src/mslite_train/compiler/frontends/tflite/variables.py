@@ -1,7 +1,7 @@
 """Finds the variables in which a .tflite file keeps state between its calls.
 
 A variable that only the subgraph of CALL_ONCE assigns is a weight. Any other becomes an input and an output of the
-graph, as `passes/state.py` describes.
+graph, as `passes/state.py` describes. So does the variable tensor in which an SVDF operator remembers its inputs.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from mslite_train.compiler.frontends.tflite.file import File, Operator
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
 from mslite_train.compiler.ir import DType, Shape
 
-Handle: TypeAlias = tuple[object, ...]  # A variable's container and its name.
+Handle: TypeAlias = tuple[object, ...]  # A variable's container and its name, or its tensor.
+SVDF_MEMORY_POSITION = 4
 
 
 class StateVariable(NamedTuple):
@@ -27,6 +28,10 @@ def handle_of(op: Operator) -> Handle:
     return tuple(op.options.values())
 
 
+def memory_handle_of(svdf: Operator) -> Handle:
+    return (svdf.inputs[SVDF_MEMORY_POSITION],)
+
+
 def find_state_variables(file: File) -> dict[Handle, StateVariable]:
     operators = [op for subgraph in file.subgraphs for op in subgraph.operators]
     handles: dict[Tensor | None, Handle] = {op.outputs[0]: handle_of(op) for op in operators if op.kind == "VAR_HANDLE"}
@@ -37,14 +42,17 @@ def find_state_variables(file: File) -> dict[Handle, StateVariable]:
     variables: dict[Handle, StateVariable] = {}
     for index in _subgraphs_of_a_call(file):
         for op in file.subgraphs[index].operators:
-            if op.kind != "ASSIGN_VARIABLE":
+            if op.kind == "SVDF":
+                handle, value = memory_handle_of(op), op.inputs[SVDF_MEMORY_POSITION]
+            elif op.kind == "ASSIGN_VARIABLE":
+                handle, value = handles.get(op.inputs[0], ()), op.inputs[1]
+            else:
                 continue
-            handle, value = op.inputs
             # The importer refuses to assign any variable that is left out here.
-            if not (handle in handles and value and value.dtype) or handles[handle] in variables:
+            if not (handle and value and value.dtype) or handle in variables:
                 continue
             name = f"{prefix}_{len(variables)}"
-            variables[handles[handle]] = StateVariable(name, f"next_{name}", value.shape, value.dtype)
+            variables[handle] = StateVariable(name, f"next_{name}", value.shape, value.dtype)
     return variables
 
 

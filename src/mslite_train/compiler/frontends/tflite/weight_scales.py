@@ -19,7 +19,7 @@ def read_weight_scales(constants: Mapping[InputSlot, Value]) -> dict[str, Weight
     by_name = {}
     for slot, value in constants.items():
         tensor = slot.operator.inputs[slot.position]
-        stored = tensor.integers if tensor else None
+        stored = (tensor.integers or tensor.dequantized_integers) if tensor else None
         if not stored or stored.bits > _MAX_BITS or value.role is not Role.PARAMETER:
             continue
         permutation = filter_permutation(slot)
