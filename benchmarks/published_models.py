@@ -54,7 +54,8 @@ SAMPLE_RATE = 16000
 MAX_STEPS = 30
 LEAST_MOVE = 3  # In tolerances. An export that still had the source's weights could then not pass.
 FLOAT_TOLERANCE = 2e-3  # As a share of an output's largest value.
-QUANTIZED_TOLERANCE = 3  # In steps of a quantized output.
+# In steps of a quantized output. A tie may round either way, and one step of a logit can be four of its probability.
+QUANTIZED_TOLERANCE = 5
 
 
 class Port(NamedTuple):

@@ -57,14 +57,14 @@ def rms(array):
     return np.sqrt(np.mean(np.square(array)))
 
 
-# The imported model has the file's weights, and differs from it at most by the rounding of its activations.
+# The imported model has the file's weights, and differs from it only in that it does not round its activations.
 ROUNDING_NOISE = rms(by_formula(round_to_8_bits) - by_formula(lambda array: array))
 FLOAT32_NOISE = 1e-6  # Two steps of float32 at the size of the outputs.
 
 
 def check(data, theirs, noise=ROUNDING_NOISE):
     with pytest.warns(UserWarning, match="quantized") as said:
-        net = mt.TrainModel(mt.make_trainable(data, optimizer=mt.Adam(0.01)))
+        net = mt.TrainModel(mt.make_trainable(data, optimizer=mt.Adam(0.01), quantize_aware=False))
     assert len(said) == 1
     error = net.predict(X) - theirs
     # The root mean square of 192 random errors varies by 5%, and the mean of 64 by an eighth. These are 5 such sigmas.
@@ -72,7 +72,7 @@ def check(data, theirs, noise=ROUNDING_NOISE):
     assert np.abs(error.mean(0)).max() < 5 / 8 * noise
     assert np.abs(error).max() < 5 * noise
     assert sum(x.size for x in net.get_weights(trainable=True).values()) >= sum(x.size for x in WEIGHTS.values())
-    losses = net.fit(X, Y, epochs=30, seed=0, verbose=0)["loss"]
+    losses = net.fit(X, Y, epochs=30, verbose=0)["loss"]
     assert losses[-1] < losses[0] / 3
     return net
 
