@@ -56,6 +56,7 @@ LEAST_MOVE = 3  # In tolerances. An export that still had the source's weights c
 FLOAT_TOLERANCE = 2e-3  # As a share of an output's largest value.
 # In steps of a quantized output. A tie may round either way, and one step of a logit can be four of its probability.
 QUANTIZED_TOLERANCE = 5
+SIGMOID_ERROR = 1e-6  # Runtimes approximate a sigmoid to about this, however small its result is.
 
 
 class Port(NamedTuple):
@@ -240,7 +241,8 @@ class PublishedFile:
         self.describe = describe_onnx if self.format == "onnx" else describe_tflite
         self.source = self.describe(self.data)
         self.run = run
-        self.loss = "binary_cross_entropy" if "selfie" in label else "mse"  # On noise, its sigmoid is saturated.
+        is_mask = "selfie" in label or "_det_" in label  # On noise, its sigmoid is saturated.
+        self.loss = "binary_cross_entropy" if is_mask else "mse"
         self.has_only_fixed_weights = "melspectrogram" in label  # Its bases train only if they are asked to.
         known_shapes = next((shapes for pattern, shapes in SHAPES.items() if fnmatch(label, pattern)), {})
         self.shapes = {x.name: known_shapes[x.name] for x in self.source.inputs if x.name in known_shapes}
@@ -316,7 +318,7 @@ class PublishedFile:
 def tolerance(port, values):
     if port.scale:
         return QUANTIZED_TOLERANCE * port.scale
-    return FLOAT_TOLERANCE * np.abs(values).max() + np.finfo(np.float32).eps
+    return FLOAT_TOLERANCE * np.abs(values).max() + SIGMOID_ERROR
 
 
 def outcome_of(check):
