@@ -43,7 +43,8 @@ def _first_opset_with(node: Node) -> int:
         return 16 if node.attrs["reduction"] == "add" else 18
     if node.op == "Relu" and takes_integers:
         return 14
-    if node.op == "DequantizeLinear" and "axis" in node.attrs:
+    # ONNX Runtime moves a QuantizeLinear past operators that take no bytes in older opsets.
+    if node.op == "QuantizeLinear" or (node.op == "DequantizeLinear" and "axis" in node.attrs):
         return 13
     if node.op in ("Max", "Min", "Pow", "Clip") and takes_integers:
         return 12
