@@ -53,6 +53,7 @@ SHAPES = {
 SAMPLE_RATE = 16000
 MAX_STEPS = 30
 LEAST_MOVE = 3  # In tolerances. An export that still had the source's weights could then not pass.
+LEAST_MOVE_OF_MASK = 0.2  # A mask of noise is all zeros, and has to leave those for a comparison to mean anything.
 FLOAT_TOLERANCE = 2e-3  # As a share of an output's largest value.
 # In steps of a quantized output. A tie may round either way, and one step of a logit can be four of its probability.
 QUANTIZED_TOLERANCE = 5
@@ -241,8 +242,8 @@ class PublishedFile:
         self.describe = describe_onnx if self.format == "onnx" else describe_tflite
         self.source = self.describe(self.data)
         self.run = run
-        is_mask = "selfie" in label or "_det_" in label  # On noise, its sigmoid is saturated.
-        self.loss = "binary_cross_entropy" if is_mask else "mse"
+        self.is_mask = "selfie" in label or "_det_" in label  # On noise, its sigmoid is saturated.
+        self.loss = "binary_cross_entropy" if self.is_mask else "mse"
         self.has_only_fixed_weights = "melspectrogram" in label  # Its bases train only if they are asked to.
         known_shapes = next((shapes for pattern, shapes in SHAPES.items() if fnmatch(label, pattern)), {})
         self.shapes = {x.name: known_shapes[x.name] for x in self.source.inputs if x.name in known_shapes}
@@ -294,7 +295,8 @@ class PublishedFile:
         for _ in range(MAX_STEPS):
             model.step(*(self.feeds[x.name] for x in model.inputs[:-1]), 1 - before)
             (after,) = self.outputs_of(model)
-            if np.abs(after - before).max() > LEAST_MOVE * tolerance(first_output, after):
+            least_move = LEAST_MOVE_OF_MASK if self.is_mask else LEAST_MOVE * tolerance(first_output, after)
+            if np.abs(after - before).max() > least_move:
                 self.trained = model
                 return
         raise AssertionError(f"its output has not moved in {MAX_STEPS} steps")
