@@ -114,10 +114,11 @@ def test_batch_norm_uses_the_batch_and_keeps_running_statistics():
     np.testing.assert_allclose(got["variance"], 1.5 + 0.25 * x.var(0, ddof=1), atol=1e-6)
 
 
+@pytest.mark.parametrize("filters", ["f = Identity (w)", "f = Tanh (w)"])
 @pytest.mark.parametrize(("channels", "window"), [(1, 2), (3, 4)])
-def test_a_transposed_convolution_of_a_large_image_sees_its_filters_train(channels, window):
+def test_a_transposed_convolution_of_a_large_image_sees_its_filters_train(channels, window, filters):
     """The library has another kernel for these windows from 2000 pixels on."""
-    body = "y = ConvTranspose <strides = [2, 2]> (x, w)"
+    body = f"{filters} \n y = ConvTranspose <strides = [2, 2]> (x, f)"
     net = source("float[N, 2, 48, 48] x", body, weights(w=(2, channels, window, window)))
     data = mt.make_trainable(net, loss="mse", batch_size=1, optimizer=mt.SGD(0.5))
     x = np.random.default_rng(0).normal(size=(1, 2, 48, 48)).astype(np.float32)
@@ -126,7 +127,8 @@ def test_a_transposed_convolution_of_a_large_image_sees_its_filters_train(channe
     model.gradients(x, y)
     losses = [model.step(x, y) for _ in range(2)]
     assert losses[1] < 0.95 * losses[0]
+    wanted = evaluate("float[N, 2, 48, 48] x", body, {"w": model.get_weights()["w"]}, x)
+    np.testing.assert_allclose(model.predict(x), wanted, atol=1e-5)
     fresh = mt.TrainModel(data)
     fresh.set_weights(model.get_weights())
-    np.testing.assert_allclose(model.predict(x), fresh.predict(x), atol=1e-5)
     np.testing.assert_allclose(model.gradients(x, y)["w"], fresh.gradients(x, y)["w"], atol=1e-5)

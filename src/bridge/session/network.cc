@@ -140,6 +140,9 @@ void Network::PrepareConstantInputs(uint32_t id) {
     const uint32_t input = node.inputs[i];
     // A weight that was decoded from int8 or float16 is in the library's memory, which has no padding for over-reads.
     if (values_[input].data && values_[input].owns_data) values_.MakePersistent(input);
+    // On a large image, a transposed convolution copies its filters as it is built, even computed ones.
+    if (i == 1 && node.op == "Conv2dTransposeFusion" && !values_.IsFrozen(input))
+      nodes_[id].copies_trained_input = true;
     if (!values_.IsWritten(input)) continue;
     if (i >= FirstCopiedInput(node, values_.At(node.inputs))) nodes_[id].copies_trained_input = true;
     // An element-wise kernel would broadcast a constant once and keep the result, so the weight poses as an input.

@@ -43,8 +43,6 @@ def compute_gradients(trainer: Trainer, batch: Sequence[Array], sized: SizeChoic
     names = _trainable_names(trainer)
     for name in names:
         np.copyto(session.constant(name), trainer.session.constant(name))
-    if cached := [name for name in trainer.file.cached_filter_names if name in names]:
-        session.notify_written(cached)
     run_key = trainer.state.mask_key
     key = MaskKey(run_key.seed, run_key.steps + run_key.gradient_calls)
     if trainer.extensions.can_seed_dropout:

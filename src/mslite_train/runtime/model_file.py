@@ -23,7 +23,7 @@ from mslite_train.formats.msfile import Graph, edits, load, write
 from mslite_train.formats.msfile.enums import FLOAT32
 from mslite_train.formats.msfile.long_rows import with_long_rows_doubled
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
-from mslite_train.formats.msfile.repairs import is_repair, with_repairs
+from mslite_train.formats.msfile.repairs import with_repairs
 from mslite_train.formats.msfile.roles import CONVOLUTIONS, OPTIMIZERS, find_roles, is_training_graph
 from mslite_train.formats.msfile.sizes import SizeChoice
 from mslite_train.formats.msfile.structure import Shape
@@ -137,15 +137,6 @@ class ModelFile:
     def updated_names(self) -> set[str]:
         """Return the names of the constants that an update writes: trainable parameters and optimizer state."""
         return {*self.roles.optimizer_state, *(self.graph.tensors[index].name for index in self.roles.trainable)}
-
-    @functools.cached_property
-    def cached_filter_names(self) -> list[str]:
-        """The trainable filters of strided transposed convolutions, which a kernel for large images packs only once."""
-        nodes = [node for node in self.graph.nodes if node.op == "Conv2dTransposeFusion"]
-        filters = {node.inputs[1] for node in nodes if max(node.attrs["stride"] or (1,)) > 1}
-        # The node may read a repair's copy of its filters.
-        filters |= {node.inputs[0] for node in self.graph.nodes if is_repair(node) and node.outputs[0] in filters}
-        return [self.graph.tensors[index].name for index in filters.intersection(self.roles.trainable)]
 
     def running_statistic_names(self) -> set[str]:
         """Return the names of the batch norms' means and variances that a step writes."""

@@ -417,8 +417,6 @@ class Trainer:
                 key.gradient_calls = 0
                 if updates and virtual_batch:
                     virtual_batch.clear()
-                if updates and self.file.cached_filter_names:
-                    session.notify_written(self.file.cached_filter_names)
                 if updates and self.file.manifest.constraints:
                     self.apply_constraints()
                 if old_variances:

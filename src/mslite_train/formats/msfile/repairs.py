@@ -115,17 +115,24 @@ def without_repairs(graph: Graph) -> Graph:
 def _avoid_cached_constants(editor: _Editor, node: Node) -> list[Node]:
     """Return what replaces `node` so that it sees its trained constants change.
 
-    A kernel broadcasts a constant operand only once, and packs a bias only once. It reads a computed tensor anew at
-    each step.
+    A kernel broadcasts a constant operand only once. It packs a bias only once, and so the filters of a strided
+    transposed convolution on a large image. It reads a computed tensor anew at each step.
     """
     output_shape = editor.shapes[node.outputs[0]]
     if node.op in _BROADCASTING and len(output_shape) != 1:
         trained_inputs = editor.trained.intersection(node.inputs)
         broadcast = {index for index in trained_inputs if math.prod(editor.shapes[index]) != math.prod(output_shape)}
         return editor.redirect_to_copies(node, broadcast) if broadcast else [node]
+    copies: list[Node] = []
+    if _is_strided_transposed_convolution(node) and node.inputs[1] in editor.trained:
+        *copies, node = editor.redirect_to_copies(node, {node.inputs[1]})
     if node.op in _TAKES_BIAS and editor.trained.intersection(node.inputs[2:]):
-        return _split_off_bias(editor, node)
-    return [node]
+        return [*copies, *_split_off_bias(editor, node)]
+    return [*copies, node]
+
+
+def _is_strided_transposed_convolution(node: Node) -> bool:
+    return node.op == "Conv2dTransposeFusion" and max(node.attrs["stride"] or (1,)) > 1
 
 
 def _split_off_bias(editor: _Editor, node: Node) -> list[Node]:
