@@ -35,6 +35,7 @@ _MIN_MARGIN = 0.01  # A channel that barely fires still gets this share of its r
 # A channel that was quiet in calibration may be loud on other samples. So it gets more room than it has needed, and a
 # small factor has to gain more than this share of the signal's power, times the square of its logarithm.
 _HEADROOM = 1.25
+_HEADROOM_OF_FEW_SAMPLES = 2  # This, over the square root of the number of samples, is added.
 _RISK = 1.5e-4
 _STRENGTHS = (0.3, 0.5, 0.75, 1.0)  # Full equalization can cost the next layer's weights more than it gains.
 _SEARCH_ROUNDS = 3
@@ -76,6 +77,7 @@ def with_channels_equalized(
     layers = fuse_layers(graph)
     intervals = ranges.relevant_intervals(graph)
     margin = max(0.1, 1.5 / math.sqrt(sample_count))  # Other samples go further than those of calibration.
+    headroom = _HEADROOM + _HEADROOM_OF_FEW_SAMPLES / math.sqrt(sample_count)
     factors: dict[_Group, Array] = {}
     for group in _find_groups(graph, layers, of_gates=of_gates):
         if group.is_fixed or not group.readers or (group.gates and not may_add_operators):
@@ -87,7 +89,7 @@ def with_channels_equalized(
             y: _channel_ranges(statistics[y], intervals[ranges.measured_value(y, layers[y])], period, margin)
             for y in group.values
         }
-        if period > 1 and (best := _best_factors(group, channels)) is not None:
+        if period > 1 and (best := _best_factors(group, channels, headroom)) is not None:
             factors[group] = best
     return _rescaled(graph, layers, factors) if factors else graph
 
@@ -189,7 +191,7 @@ def _channel_ranges(seen: Statistics, interval: Interval, period: int, margin: f
     return _Channels(low, high, variance + 1e-30)
 
 
-def _best_factors(group: _Group, channels: Mapping[Value, _Channels]) -> Array | None:
+def _best_factors(group: _Group, channels: Mapping[Value, _Channels], headroom: float) -> Array | None:
     """Return the factors, from 0 to 1, with the least estimated noise. Return None if they gain too little."""
     if not all(np.isfinite(each).all() and (each.high > each.low).any() for each in channels.values()):
         return None
@@ -201,7 +203,7 @@ def _best_factors(group: _Group, channels: Mapping[Value, _Channels]) -> Array |
     least = np.max([each.high / 6 * (y.op is ops.relu6) for y, each in channels.items()], 0).clip(0, 1)
     candidates = [np.ones_like(least)]
     for strength in _STRENGTHS:
-        factors = np.maximum(_HEADROOM * tightest**strength, least).clip(0, 1)
+        factors = np.maximum(headroom * tightest**strength, least).clip(0, 1)
         candidates.append(np.ceil(factors * _FACTOR_STEPS) / _FACTOR_STEPS)
     noises = _weight_noises(group, channels, np.array(candidates))
     noises += _activation_noises(extents, costs, np.array(candidates))
