@@ -107,6 +107,7 @@ class Option(Enum):
     QUANTIZE_AWARE = "quantize_aware"
     QUANTIZE_FROZEN = "quantize_frozen"
     QUANTIZE_FULL = "quantize='full'"
+    QUANTIZE_INT16 = "quantize='int16'"
     QUANTIZE_WEIGHTS = "quantize=True"
     RESUME_NEVER = "resume=False"
     RESUME_WEIGHTS = 'resume="weights"'

@@ -162,11 +162,42 @@ def test_an_output_keeps_its_scale_while_the_values_fit():
     model = mt.TrainModel(mt.make_trainable(source, loss="mse"))
     assert interface_of(model.export_bytes(format="tflite", quantize="full", calibration=X)) == interface_of(source)
     model.set_weights({"weights": 9 * model.get_weights()["weights"]})
-    with pytest.warns(UserWarning, match="'y' keeps the source's range"):
+    with pytest.raises(mt.InputError, match="'y' is int8 in the source, and may have outgrown.*calibration="):
         model.export_bytes(format="tflite")
     data = model.export_bytes(format="tflite", quantize="full", calibration=X)
     expected = model.predict(X)
     np.testing.assert_allclose(in_real_values(data, X)[0], expected, atol=np.ptp(expected) / 80)
+
+
+@pytest.mark.parametrize("kind", ["INT8", "UINT8"])
+def test_an_output_widens_to_what_training_saw(kind, tmp_path):
+    source = keyword_net(kind, softmax=False)
+    targets = 30 + 5 * normal(32, 3)
+    targets[0] = 3000  # No prediction follows it, so it must not make the scale coarse.
+    model = tuned(source, y=targets, loss="l1", optimizer=mt.Adam(0.2))
+    expected = model.predict(X)
+    assert expected.max() > 20  # The source's range ends below 8.
+    model.save(tmp_path / "training.ms")
+    with pytest.warns(UserWarning, match="'y' has outgrown its range, and now has the scale"):
+        data = mt.Model(tmp_path / "training.ms").export_bytes(format="tflite")
+    assert operators_of(data) == operators_of(source)
+    np.testing.assert_allclose(in_real_values(data, X)[0], expected, atol=expected.max() / 100)
+
+
+def test_a_regression_whose_targets_fit_keeps_its_scale():
+    source = keyword_net("INT8", softmax=False)
+    model = tuned(source, y=normal(32, 3), loss="mse", optimizer=mt.Adam(0.3))  # Its steps overshoot the range.
+    assert interface_of(model.export_bytes(format="tflite")) == interface_of(source)
+
+
+def test_a_compiled_file_keeps_an_integer_output():
+    source = keyword_net("INT8", softmax=False)
+    model = tuned(source, y=20 + normal(32, 2), loss="mse", num_classes=2, optimizer=mt.Adam(0.2))
+    with pytest.warns(UserWarning, match="compiled anew|has outgrown its range"):
+        data = model.export_bytes(format="tflite")
+    assert [port[1] for port in interface_of(data)[0]] == [np.int8, np.int8]
+    expected = model.predict(X)
+    np.testing.assert_allclose(in_real_values(data, X)[0], expected, atol=expected.max() / 50)
 
 
 def test_a_change_of_less_than_a_step_that_all_weights_share_is_not_lost():

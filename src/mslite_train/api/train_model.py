@@ -299,6 +299,7 @@ class TrainModel(ExportingModel):
         with self._trainer.locked():
             self._trainer.state.check_no_steps_are_pending("save")
             named_weights.check_finite_weights(self._trainer)
+            self._trainer.output_ranges.store()
             write_ms(path_of(path), chunks_of(self._trainer.snapshot()))
 
     @contextlib.contextmanager

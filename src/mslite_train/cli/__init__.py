@@ -62,6 +62,7 @@ OPTION_FLAGS = {
     Option.QUANTIZE_AWARE: "--quantize-aware",
     Option.QUANTIZE_FROZEN: "--quantize-frozen",
     Option.QUANTIZE_FULL: "--quantize full",
+    Option.QUANTIZE_INT16: "--quantize int16",
     Option.QUANTIZE_WEIGHTS: "--quantize",
     Option.RESUME_NEVER: "--resume never",
     Option.RESUME_WEIGHTS: "--resume weights",

@@ -25,7 +25,7 @@ from mslite_train.export.in_place import asks_for_another_file, write_in_place
 from mslite_train.export.keras import export_keras_file
 from mslite_train.export.models import Exportable
 from mslite_train.export.options import KERAS_FORMATS, Options, target_of
-from mslite_train.export.ports import changes_source_ports, check_port_types, with_ports
+from mslite_train.export.ports import changes_source_ports, check_port_types, describe_new_scales, with_ports
 from mslite_train.export.programs import build_program
 from mslite_train.export.report import Report
 from mslite_train.export.source_interface import CompiledExport
@@ -108,7 +108,7 @@ def _replace_source(
             raise
         raise ModelError(f"it has to be compiled anew, because {obstacle}. But {error}") from None
     data, warning_texts = compiled.finish(data, program, manifest.metadata)
-    return [data], replace(report, warnings=[*report.warnings, *warning_texts])
+    return [data], replace(report, warnings=[*report.warnings, *warning_texts, *describe_new_scales(program, options)])
 
 
 def _check_no_weight_is_nan(program: Program) -> None:

@@ -22,9 +22,8 @@ from mslite_train.compiler.frontends.formats import open_source
 from mslite_train.compiler.frontends.quantized_ranges import float_range, with_rounding
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.frontends.tflite.tensors import has_scales
-from mslite_train.compiler.ir import Array, Graph, Role, Value, ancestors, bounds_of, evaluate, require
-from mslite_train.compiler.ir.sizes import analysis, examples_of
-from mslite_train.compiler.ir.static import with_static_sizes
+from mslite_train.compiler.ir import Array, Graph, Role, Value, ancestors, evaluate, require
+from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX
 from mslite_train.compiler.passes.adapters import with_adapters_merged
 from mslite_train.compiler.passes.cleanup import without_dropout
@@ -37,6 +36,13 @@ from mslite_train.errors import ModelError, Option
 from mslite_train.export.calibration import CalibrationSamples, at_example_sizes
 from mslite_train.export.onnx_heads import with_new_heads
 from mslite_train.export.options import Options
+from mslite_train.export.output_ranges import (
+    calibration_options,
+    describe_new_scale,
+    fitted_port,
+    is_always_within,
+    is_within,
+)
 from mslite_train.export.report import Comparison, Report
 from mslite_train.export.streaming import with_state
 from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, Metadata, decompress_field
@@ -137,7 +143,7 @@ def _check_needs_no_rounding(file: EditableFile, source: SourceInterface, weight
     """Refuse to round what training did not, and nothing measures: that can undo all that the model has learned."""
     require(
         not source.activation_types,
-        f"it trained in float32, and goes back into int8 only with {Option.QUANTIZE_FULL} and {Option.CALIBRATION}",
+        f"it trained in float32, and goes back into integers only with {calibration_options(source)}",
     )
     with reporting_template_damage():
         is_exact = holds_exactly(file, source.operator_inputs, weights)
@@ -206,53 +212,53 @@ def _resize_head(file: EditableFile, source: SourceInterface, graph: Graph, outp
 
 
 def _fit_output_ranges(file: EditableFile, source: SourceInterface, network: Network, options: Options) -> list[str]:
-    """Give quantized results the ranges that they need now. Return a warning for each that may be clipped.
+    """Give quantized results the ranges that they need now. Return a warning for each new one that nobody asked for.
 
     Training clips each activation to its range in the source, but for the outputs and a new head's scores.
     """
     graph = network.graph
-    free_scores: dict[str, Value] = {}
+    warning_texts = []
     for port in source.outputs:
-        y = graph.outputs.get(port.name)
-        if y and port.name in source.new_heads:
-            head = Head.of(file, port.name)
-            scores = next((x.inputs[0] for x in analyze_output(y).activations), y)
-            if rounding := find_rounding(scores):
-                head.set_range(rounding.attrs["low"], rounding.attrs["high"])
-            elif head.quantized_scores:
-                free_scores[port.name] = scores
-        elif y and (stored := _stored_form(file, port)) and not _is_within(_bounds_of(graph, port.name), stored):
-            free_scores[port.name] = y
-    if not free_scores:
-        return []
-    calibrate = f"{Option.QUANTIZE_FULL} and {Option.CALIBRATION}"
-    if options.calibration is None:
-        require(source.new_heads.keys().isdisjoint(free_scores), f"its new head has no int8 range without {calibrate}")
-        return [
-            f"The output {name!r} keeps the source's range, and is clipped to it. If training has widened it, pass "
-            f"{calibrate}."
-            for name in free_scores
-        ]
-    ports = {port.name: port for port in source.outputs}
-    for name, bounds in _measure_ranges(network, free_scores, options).items():
-        stored = _stored_form(file, ports[name])
-        if name in source.new_heads or not (stored and _is_within(bounds, stored)):
-            head = Head.of(file, name)
-            require(name in source.new_heads or not head.activations, f"{name!r} has outgrown its range")
-            head.set_range(*bounds)
-    return []
+        if port.name in source.new_heads:
+            _fit_new_head(file, source, network, options, port.name)
+            continue
+        stored = _stored_form(file, port)
+        if port.name not in graph.outputs or not stored or is_always_within(graph, stored):
+            continue
+        if options.calibration is not None:
+            bounds = _measure_range(network, graph.outputs[port.name], options)
+        else:
+            fitted = fitted_port(stored, graph, source)
+            bounds = float_range(fitted.dtype, fitted.scale, fitted.zero_point)
+        if is_within(bounds, stored):
+            continue
+        head = Head.of(file, port.name)
+        require(not head.activations, f"{port.name!r} has outgrown its range")
+        head.set_range(*bounds)
+        if port.scale and options.calibration is None:
+            warning_texts.append(describe_new_scale(fitted))
+    return warning_texts
 
 
-def _measure_ranges(network: Network, values: Mapping[str, Value], options: Options) -> dict[str, tuple[float, float]]:
-    """Return the least and the greatest number that each value has on the calibration data."""
+def _fit_new_head(file: EditableFile, source: SourceInterface, network: Network, options: Options, name: str) -> None:
+    """Give the scores of that output's new head the range that they trained with, or else a measured one."""
+    head = Head.of(file, name)
+    y = network.graph.outputs[name]
+    scores = next((x.inputs[0] for x in analyze_output(y).activations), y)
+    if rounding := find_rounding(scores):
+        head.set_range(rounding.attrs["low"], rounding.attrs["high"])
+    elif head.quantized_scores:
+        require(options.calibration is not None, f"its new head has no range without {calibration_options(source)}")
+        head.set_range(*_measure_range(network, scores, options))
+
+
+def _measure_range(network: Network, value: Value, options: Options) -> tuple[float, float]:
+    """Return the least and the greatest number that the value has on the calibration data."""
     _, options = with_state(network, replace(options, source=None))
-    graph = without_dropout(replace(network.graph, outputs=values))
-    batches = [
-        [(y.min(), y.max()) for y in outputs] for outputs in CalibrationSamples(graph, options.calibration).run(graph)
-    ]
-    extremes = np.array(batches, float)
+    graph = without_dropout(replace(network.graph, outputs={"value": value}))
+    extremes = np.array([(y.min(), y.max()) for (y,) in CalibrationSamples(graph, options.calibration).run(graph)])
     require(np.isfinite(extremes).all(), "its outputs are not finite on the calibration data")
-    return {name: (extremes[:, index].min(), extremes[:, index].max()) for index, name in enumerate(values)}
+    return float(extremes.min()), float(extremes.max())
 
 
 def _stored_form(file: EditableFile, port: Port) -> Port | None:
@@ -268,18 +274,6 @@ def _stored_form(file: EditableFile, port: Port) -> Port | None:
                 scales, zeros = tensor["quantization"]["scales"], tensor["quantization"]["zeros"] or (0,)
                 return replace(port, dtype=dtype, scale=scales[0], zero_point=zeros[0])
     return None
-
-
-@analysis()
-def _bounds_of(graph: Graph, output_name: str) -> tuple[float, float]:
-    y = with_static_sizes(graph, graph.dimensions.examples).outputs[output_name]
-    return bounds_of(ancestors([y]))[y][:2]
-
-
-def _is_within(bounds: tuple[float, float], port: Port) -> bool:
-    """Whether the port covers the bounds, to within a step: the int8 range of a probability ends at 255/256."""
-    low, high = float_range(port.dtype, port.scale, port.zero_point)
-    return low - port.scale <= bounds[0] and bounds[1] <= high + port.scale
 
 
 def tuned_source(source: SourceInterface, weights: Mapping[str, Array]) -> bytes:

@@ -34,6 +34,7 @@ class TrainedModel:
 
     def __init__(self, trainer: Trainer) -> None:
         weights.check_finite_weights(trainer)
+        trainer.output_ranges.store()
         self._trainer = trainer
 
     @property

@@ -14,6 +14,7 @@ from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.export import images
 from mslite_train.export.images import Export
 from mslite_train.export.options import Options
+from mslite_train.export.output_ranges import describe_new_scale, fitted_port
 from mslite_train.formats.source_interface import Port, SourceInterface
 
 
@@ -35,6 +36,9 @@ def with_ports(export: Export) -> Export:
     source = export.options.source
     ports = {port.name: port for port in (*source.inputs, *source.outputs)} if source else {}
     types = {name: _type_of(ports[name]) for name in names if name in ports and io in (None, _type_name(ports[name]))}
+    if source and not _calibrates_activations(export.options):
+        for name in types.keys() & export.network.graph.outputs.keys() & source.quantized_ports.keys():
+            types[name] = replace(_type_of(fitted_port(ports[name], export.network.graph, source)), covers_output=True)
     if io == "float32":
         types = dict.fromkeys(names, FLOATS)
     elif io:
@@ -51,6 +55,22 @@ def with_ports(export: Export) -> Export:
         export = images.with_channels_last(export)
     options = replace(export.options, ports=types, classifiers=export.manifest.classifiers)
     return export._replace(options=options)
+
+
+def _calibrates_activations(options: Options) -> bool:
+    return bool(options.activation_bits) and options.calibration is not None
+
+
+def describe_new_scales(program: Program, options: Options) -> list[str]:
+    """Return a warning for each output that training has given another scale than its source's."""
+    if not options.source or _calibrates_activations(options):
+        return []
+    ports = options.source.quantized_ports
+    return [
+        describe_new_scale(replace(ports[y.name], scale=params.scale, zero_point=params.zero_point))
+        for y in program.outputs
+        if y.name in ports and (params := y.quant_params) and params.scale > ports[y.name].scale
+    ]
 
 
 def _float_port_names(graph: Graph) -> list[str]:

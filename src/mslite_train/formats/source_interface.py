@@ -65,6 +65,9 @@ class SourceInterface:
     initializers: tuple[Initializer, ...] = ()
     new_heads: Mapping[str, int] = field(default_factory=dict)  # By output, the number of classes of its new head.
     head_weights: tuple[str, ...] = ()  # The weights of those heads. The template has the old ones of these names.
+    # By output of a quantized file, the least and the greatest value in training. It lacks one that has not trained.
+    # It is None if the weights have been set since the last step.
+    output_ranges: Mapping[str, tuple[float, float]] | None = field(default_factory=dict)
     version: int = VERSION
 
     @property

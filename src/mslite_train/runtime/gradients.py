@@ -77,6 +77,7 @@ def apply_gradients(trainer: Trainer, gradients: Mapping[str, object]) -> None:
         session.native.learning_rate = current_learning_rate(trainer)
     session.native.run_step_unlocked()
     trainer.set_constants({name: session.constant(name) for name in updated})
+    trainer.output_ranges.forget()
     trainer.apply_constraints()
     trainer.skip_dropout_masks(max(state.mask_key.gradient_calls, 1))
 

@@ -34,6 +34,7 @@ from mslite_train.runtime.divergence import check_has_not_diverged, handle_non_f
 from mslite_train.runtime.feeding import feed, with_extra_inputs
 from mslite_train.runtime.loss_counts import LossCounts
 from mslite_train.runtime.model_file import large_file_version, read_model_file
+from mslite_train.runtime.output_ranges import OutputRanges
 from mslite_train.runtime.run_state import RunState
 from mslite_train.runtime.session import BuildOptions, Session
 from mslite_train.runtime.shifted_labels import check_labels_are_shifted
@@ -59,6 +60,7 @@ class Trainer:
         self.gradient_sessions: dict[str, Session] = {}
         self._open(source, options)
         file = self.file
+        self.output_ranges = OutputRanges(file)
         self._has_single_value_norms = file.has_single_value_norms(None)
         self._biased_variances = batch_norms.biased_variances(file.manifest)
         # With one layer and no seed, the library's own sequence will do, and gives the library's own results. But each
@@ -336,12 +338,16 @@ class Trainer:
         if not state.has_checked_labels:
             check_labels_are_shifted(self, batch)
             state.has_checked_labels = True
+        if self.output_ranges.watched:
+            self.session.keep_predictions(True)
         try:
             if state.virtual_batch:
                 self._accumulate(state.virtual_batch, batch, before, after, weighed_count, ends=ends_virtual_batch)
             else:
                 self._run(batch, before, after)
             loss = self.session.read_loss()
+            if self.output_ranges.watched:
+                self.output_ranges.add_step(self.session, batch)
             if not math.isfinite(loss):
                 loss = handle_non_finite_loss(self, loss)
             if read_outputs:

@@ -186,6 +186,7 @@ def set_weights(trainer: Trainer, weights: Mapping[str, object], *, strict: bool
             check_finite(array, subject)
         arrays[name] = array
     trainer.fill_constants(arrays, lambda name, _: np.copyto(view_of(trainer, name), arrays[name]))
+    trainer.output_ranges.forget()
 
 
 def _is_ignorable(name: object) -> bool:

@@ -213,7 +213,7 @@ class _Run:
                 inputs = short_batches.with_weightless_filling(trainer, inputs, batch.interface, weighed_count)
             if batch.interface.sized is not trainer.session.sized:
                 trainer.resize(batch.interface.sized)
-            trainer.session.keep_predictions(keeps_outputs)
+            trainer.session.keep_predictions(keeps_outputs or bool(trainer.output_ranges.watched))
             label_counts = trainer.loss_counts.for_batch(inputs, batch.interface.sized, weighed_count)
             ends_epoch = record.epoch_steps == self._last_epoch_step
             try:

@@ -27,6 +27,7 @@ class PortType:
 
     dtype: DType
     params: QuantParams | None = None  # The zero point is in terms of `dtype`.
+    covers_output: bool = False  # Whether `params` are known to cover the numbers of a float output.
 
     @property
     def signed_params(self) -> QuantParams | None:
@@ -48,7 +49,7 @@ def _retyped(x: Tensor, wanted: PortType | None, *, is_input: bool) -> Tensor | 
         return replace(x, dtype=UINT8) if wanted == PIXELS else None
     if wanted.dtype.kind == "f":
         return replace(x, dtype=wanted.dtype, quant_params=None)
-    if is_input and wanted.params:
+    if wanted.params and (is_input or (wanted.covers_output and x.dtype == FLOAT)):
         return replace(x, dtype=wanted.dtype, quant_params=wanted.params)
     if x.dtype == INT8 and x.quant_params and wanted.dtype == UINT8:
         params = replace(x.quant_params, zero_point=x.quant_params.zero_point + UINT8_OFFSET)

@@ -16,7 +16,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.source import Source
-from mslite_train.compiler.ir import DType, Graph, Op, Shape, Value, rebuild, rewrite
+from mslite_train.compiler.ir import DType, Graph, Op, QuantParams, Shape, Value, rebuild, rewrite
 from mslite_train.compiler.passes.patterns import is_range_clamp
 from mslite_train.compiler.passes.rounding import find_rounding
 from mslite_train.formats.msfile.manifest import InputQuantization
@@ -74,6 +74,13 @@ def float_range(dtype: DType | str, scale: float, zero_point: int) -> tuple[floa
     """Return the least and the greatest float that those quantization parameters can stand for."""
     low, high = integer_range(dtype)
     return float((low - zero_point) * scale), float((high - zero_point) * scale)
+
+
+def params_for_range(dtype: DType, low: float, high: float) -> tuple[float, int]:
+    """Return the scale and the zero point with which an integer type of 8 or 16 bits covers that range."""
+    params = QuantParams.for_range(low, high, 8 * dtype.itemsize)
+    unsigned_offset = 2 ** (params.bits - 1) if dtype.kind == "u" else 0
+    return params.scale, params.zero_point + unsigned_offset
 
 
 def rescaling(written: InputQuantization, read: InputQuantization) -> tuple[float, float]:

@@ -26,7 +26,7 @@ MANIFEST_PREFIX = "mslite-train manifest "  # The graph's name is this, followed
 VERSION = 1
 METADATA_KEY = "mslite-train legend"  # Files of other formats store a `Metadata` under this key.
 BINARY_LOSSES = ("binary_cross_entropy", "focal")  # The kinds of loss for which each score is a yes or a no.
-_REGRESSION_LOSSES = ("mse", "l1", "huber")
+REGRESSION_LOSSES = ("mse", "l1", "huber")
 # What Python raises when code decodes damaged data, or uses JSON that has an unexpected structure.
 DAMAGE_ERRORS = ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error
 
@@ -203,7 +203,7 @@ class Manifest:
 
     def for_inference(self) -> Manifest:
         """Return the manifest of an inference export, which has nothing that only training needs."""
-        regressions = tuple(term.outputs[0] for term in self.terms if term.kind in _REGRESSION_LOSSES)
+        regressions = tuple(term.outputs[0] for term in self.terms if term.kind in REGRESSION_LOSSES)
         return replace(
             self,
             regressions=regressions if self.terms else self.regressions,

@@ -72,6 +72,7 @@ def write_state(trainer: Trainer, names: Iterable[str], fill: Callable[[str, Arr
     """Have `fill` write those tensors. It gets each one's name, and a view of its memory in the user's layout."""
     layouts = Layouts(trainer)
     trainer.fill_constants(names, lambda name, target: fill(name, layouts.to_user_layout(name, target)))
+    trainer.output_ranges.forget()
 
 
 def mismatched_names(trainer: Trainer, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:

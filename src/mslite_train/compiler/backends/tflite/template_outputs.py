@@ -9,7 +9,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.tflite.template import MEMORY_PLAN
-from mslite_train.compiler.frontends.quantized_ranges import integer_range
+from mslite_train.compiler.frontends.quantized_ranges import params_for_range
 from mslite_train.compiler.frontends.tflite.file import MEDIAPIPE_TRANSPOSED_CONV
 from mslite_train.compiler.frontends.tflite.interface import SubgraphWiring
 from mslite_train.compiler.frontends.tflite.tensors import has_scales, read_stored_data
@@ -67,16 +67,9 @@ class Head:
 
     def set_range(self, low: float, high: float) -> None:
         """Give the layer's quantized result the scale and the zero point that cover that range."""
-        low, high = min(low, 0), max(high, 0)
         for tensor in self.quantized_scores:
-            dtype = _DTYPES[tensor["type"]]
-            least, greatest = integer_range(dtype)
-            if dtype.itemsize > 1:  # Kernels for wider types need the zero point 0.
-                scale, zero_point = (max(-low, high) or 1) / greatest, 0
-            else:
-                scale = ((high - low) or 1) / (greatest - least)
-                zero_point = round(least - low / scale)
-            tensor["quantization"] = {"scales": (float(np.float32(scale)),), "zeros": (zero_point,), "details_kind": 0}
+            scale, zero_point = params_for_range(_DTYPES[tensor["type"]], low, high)
+            tensor["quantization"] = {"scales": (scale,), "zeros": (zero_point,), "details_kind": 0}
 
     def set_classes(self, classes: int) -> None:
         """Give the last axis of each result that size. `template.write_weights` resizes the layer's weights."""
