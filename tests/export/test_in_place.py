@@ -162,7 +162,7 @@ def test_an_output_keeps_its_scale_while_the_values_fit():
     model = mt.TrainModel(mt.make_trainable(source, loss="mse"))
     assert interface_of(model.export_bytes(format="tflite", quantize="full", calibration=X)) == interface_of(source)
     model.set_weights({"weights": 9 * model.get_weights()["weights"]})
-    with pytest.raises(mt.InputError, match="'y' is int8 in the source, and may have outgrown.*calibration="):
+    with pytest.raises(mt.InputError, match=r"'y' is int8 in the source, and may have outgrown.*calibration="):
         model.export_bytes(format="tflite")
     data = model.export_bytes(format="tflite", quantize="full", calibration=X)
     expected = model.predict(X)
@@ -184,6 +184,28 @@ def test_an_output_widens_to_what_training_saw(kind, tmp_path):
     np.testing.assert_allclose(in_real_values(data, X)[0], expected, atol=expected.max() / 100)
 
 
+def pooling_net():
+    net = Net().tensor("x", (1, 4, 3), "INT8", quantization=scaled(1 / 60))
+    net.tensor("hidden", (1, 4, 3), "INT8", quantization=scaled(1 / 16))
+    net.tensor("y", (1, 3), "INT8", quantization=scaled(1 / 128))
+    weights, _ = add_weights(net, "weights", normal(3, 3) / 4, "INT8")
+    net.operator("FULLY_CONNECTED", f"x {weights} -", "hidden", "FullyConnected", keepNumDims=True)
+    return net.constant("axes", np.int32([1])).operator("MEAN", "hidden axes", "y", "Reducer").file()
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "full", "calibration": X[:, :, :3, 0], "io": "uint8"}])
+def test_an_output_that_ends_in_a_pool_widens_too(options):
+    source, x = pooling_net(), X[:, :, :3, 0]
+    model = tuned(source, x, 4 * x.mean(1), loss="mse", optimizer=mt.Adam(0.3))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The output 'y' has outgrown")
+        data = model.export_bytes(format="tflite", **options)
+    assert options or operators_of(data) == operators_of(source)
+    assert np.float32 not in [port[1] for port in interface_of(data)[0]]
+    assert model.predict(x).max() > 2
+    np.testing.assert_allclose(in_real_values(data, x)[0], model.predict(x), atol=0.15)  # That is a few steps.
+
+
 def test_a_regression_whose_targets_fit_keeps_its_scale():
     source = keyword_net("INT8", softmax=False)
     model = tuned(source, y=normal(32, 3), loss="mse", optimizer=mt.Adam(0.3))  # Its steps overshoot the range.
@@ -193,7 +215,7 @@ def test_a_regression_whose_targets_fit_keeps_its_scale():
 def test_a_compiled_file_keeps_an_integer_output():
     source = keyword_net("INT8", softmax=False)
     model = tuned(source, y=20 + normal(32, 2), loss="mse", num_classes=2, optimizer=mt.Adam(0.2))
-    with pytest.warns(UserWarning, match="compiled anew|has outgrown its range"):
+    with pytest.warns(UserWarning, match=r"compiled anew|has outgrown its range"):
         data = model.export_bytes(format="tflite")
     assert [port[1] for port in interface_of(data)[0]] == [np.int8, np.int8]
     expected = model.predict(X)

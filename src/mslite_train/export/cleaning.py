@@ -61,7 +61,7 @@ def _with_rounding_for(options: Options, target: Target, graph: Graph) -> tuple[
     """
     graph = rounding.with_weight_rounding_folded(graph)
     stays_int8 = options.quantize in (None, False, "full") and rounding.rounds_activations(graph, is_int8_rounding)
-    if options.activation_bits and options.calibration is not None and _lacks_int8_ranges(graph):
+    if options.activation_bits and options.calibration is not None and _lacks_int8_ranges(graph, options):
         stays_int8 = False
     if options.quantize and not stays_int8:
         graph = rounding.without_hidden_rounding(graph)
@@ -72,11 +72,14 @@ def _with_rounding_for(options: Options, target: Target, graph: Graph) -> tuple[
     return graph, replace(target, keeps=lambda y, quantize: is_int8_rounding(y) or target.keeps(y, "full"))
 
 
-def _lacks_int8_ranges(graph: Graph) -> bool:
+def _lacks_int8_ranges(graph: Graph, options: Options) -> bool:
     """Whether only calibration can make int8 of the graph: it has a fused LSTM, or a regression's unclipped layer."""
     if any(map(rounding.rounds_hidden_state, graph.values())):
         return True
-    for y in own_outputs(graph).values():
+    integer_ports = options.source.quantized_ports if options.source else {}
+    for name, y in own_outputs(graph).items():
+        if name in integer_ports and not rounding.find_rounding(y):
+            return True
         while y.op in (ops.reshape, ops.transpose, ops.relu, ops.add):
             y = y.inputs[0]
         if y.op in LINEAR_LAYER_OPS:

@@ -17,7 +17,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends.onnx import template as onnx_template
 from mslite_train.compiler.backends.tflite.source_parts import write_labels
 from mslite_train.compiler.backends.tflite.template import holds_exactly, write_weights
-from mslite_train.compiler.backends.tflite.template_outputs import Head
+from mslite_train.compiler.backends.tflite.template_outputs import RESCALING_LAYERS, Head
 from mslite_train.compiler.frontends.formats import open_source
 from mslite_train.compiler.frontends.quantized_ranges import float_range, with_rounding
 from mslite_train.compiler.frontends.stored_network import Network
@@ -232,7 +232,7 @@ def _fit_output_ranges(file: EditableFile, source: SourceInterface, network: Net
             bounds = float_range(fitted.dtype, fitted.scale, fitted.zero_point)
         if is_within(bounds, stored):
             continue
-        head = Head.of(file, port.name)
+        head = Head.of(file, port.name, RESCALING_LAYERS)
         require(not head.activations, f"{port.name!r} has outgrown its range")
         head.set_range(*bounds)
         if port.scale and options.calibration is None:

@@ -19,6 +19,8 @@ from mslite_train.formats.tflite_file import EditableFile
 from mslite_train.formats.tflite_schema import TYPES
 
 _LAYERS = ("FULLY_CONNECTED", "CONV_2D", MEDIAPIPE_TRANSPOSED_CONV)
+# Their kernels give a result any scale.
+RESCALING_LAYERS = (*_LAYERS, "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "BATCH_MATMUL", "MEAN", "ADD", "SUB", "MUL")
 _ACTIVATIONS = {"SOFTMAX": ops.softmax, "LOGISTIC": ops.sigmoid}
 _FOLLOWERS = ("RESHAPE", "SQUEEZE", "QUANTIZE", "DEQUANTIZE", *_ACTIVATIONS)
 _DTYPES = {code: dtype for dtype, code in TYPES.items()}
@@ -32,14 +34,14 @@ class Head:
     operators: Sequence[Table]
 
     @staticmethod
-    def of(file: EditableFile, output_name: str) -> Head:
-        """Raises ModelError with a clause unless only views, conversions and activations follow the layer."""
+    def of(file: EditableFile, output_name: str, layers: Sequence[str] = _LAYERS) -> Head:
+        """Raises ModelError with a clause unless only views, conversions and activations follow one of `layers`."""
         wiring = SubgraphWiring(file, file.main)
         tensor = next(y for y in file.main["outputs"] if file.main["tensors"][y]["name"] == output_name)
         operators: list[Table] = []
-        while not operators or file.kind_of(operators[0]) not in _LAYERS:
+        while not operators or file.kind_of(operators[0]) not in layers:
             operator = wiring.producers.get(tensor)
-            is_plain = operator and file.kind_of(operator) in (*_LAYERS, *_FOLLOWERS)
+            is_plain = operator and file.kind_of(operator) in (*layers, *_FOLLOWERS)
             require(is_plain and wiring.reader_counts[tensor] == 1, f"{output_name!r} does not end in one plain layer")
             assert operator
             operators.insert(0, operator)
