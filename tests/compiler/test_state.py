@@ -241,3 +241,14 @@ def test_an_int8_svdf_trains_with_its_rounding():
     model.fit(SEQUENCES, np.ones((2, CALLS), int), epochs=5, verbose=0)
     assert np.abs(model.predict(SEQUENCES) - in_litert(source)).max() > 0.2
     np.testing.assert_allclose(model.predict(SEQUENCES), in_litert(model.export_bytes(format="tflite")), atol=step)
+
+
+@pytest.mark.filterwarnings("ignore:The model is quantized")
+def test_the_initial_state_of_an_export_is_no_weight():
+    options = {"loss": "mse", "batch_size": 2, "calls": CALLS}
+    model = mt.TrainModel(mt.make_trainable(with_variable(), **options))
+    source = model.export_bytes(format="tflite", quantize="full", calibration=SEQUENCES)
+    model = mt.TrainModel(mt.make_trainable(source, optimizer=mt.SGD(0.5), **options))
+    assert list(model.get_weights()) == ["w", "b"]
+    model.step(SEQUENCES, np.ones((2, CALLS, 2)))
+    np.testing.assert_allclose(in_litert(model.export_bytes(format="tflite")), model.predict(SEQUENCES), atol=0.02)

@@ -46,6 +46,7 @@ _READS_ONLY_LITERALS = re.compile(
     r"SELECT.*|MAXIMUM|MINIMUM|.*EQUAL|LESS|GREATER|POW|PAD.*|FILL|ONE_HOT|FLOOR_.*|custom Flex.*"
 )
 _SEPARABLE_DEPTHWISE_NAME = re.compile(r"/separable_conv\w*/depthwise\d*$")
+_UNNAMED_CONSTANT = re.compile(r"(t|constant)(_\d+)?")  # What an export calls a constant that is no weight.
 _VARIABLE_NAME = re.compile("(?i)bias|ReadVariable")
 
 
@@ -66,6 +67,8 @@ def constant_values(file: File) -> dict[InputSlot, Value]:
         restore_biases(file, wiring)
     tensors = dict(_constant_inputs(operators))
     roles = {slot: _guess_role(slot, x, wiring, preprocessed) for slot, x in tensors.items()}
+    if file.is_written_by_us:
+        roles |= dict.fromkeys(_state_offsets(tensors), Role.LITERAL)
     copy_numbers = _find_copies(wiring, tensors, roles)
 
     taken_names = {x.name for x in file.subgraphs[0].inputs}
@@ -94,6 +97,17 @@ def _constant_inputs(operators: list[Operator]) -> Iterator[tuple[InputSlot, Ten
         for position, x in enumerate(operator.inputs):
             if x and x.data is not None:
                 yield InputSlot(operator, position), x
+
+
+def _state_offsets(tensors: Mapping[InputSlot, Tensor]) -> list[InputSlot]:
+    """Return the inputs that read an initial state in an export of this package, whose stored state starts as zeros.
+
+    The export adds that constant to the state, and subtracts it from the next one.
+    """
+    added = {x for slot, x in tensors.items() if slot.operator.kind == "ADD"}
+    subtracted = {x for slot, x in tensors.items() if slot.operator.kind == "SUB"}
+    offsets = {x for x in added & subtracted if _UNNAMED_CONSTANT.fullmatch(x.name)}
+    return [slot for slot, x in tensors.items() if x in offsets]
 
 
 def _make_value(x: Tensor, role: Role, name: str, permutation: Shape | None, taken_names: set[str]) -> Value:
