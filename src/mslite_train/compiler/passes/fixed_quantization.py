@@ -7,6 +7,7 @@ inputs are rounded, its result is rounded next, and it has an int8 kernel. Any o
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from dataclasses import replace
@@ -20,6 +21,7 @@ from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.compiler.passes.quantization import FIXED_PARAMS, has_integer_kernel, keeps_params
 from mslite_train.compiler.passes.quantized_weights import (
     bias_quant_params,
+    convert_to,
     is_embedding,
     quantize_constant,
     quantize_layer_weights,
@@ -71,7 +73,7 @@ class _FixedQuantizer:
         self._next_roundings = next_roundings
         self._cache: ConstantCache = {}
         self._new_values: dict[Value, Value] = {}
-        self._conversions: dict[tuple[Value, QuantParams | None], Value] = {}
+        self._convert_once = functools.cache(convert_to)
 
     def __getitem__(self, x: Value) -> Value:
         return self._new_values.get(x, x)
@@ -83,15 +85,7 @@ class _FixedQuantizer:
 
     def convert(self, x: Value, params: QuantParams | None) -> Value:
         """Return the new `x` with exactly those parameters, or as a float for None. Each conversion is made once."""
-        new = self[x]
-        if new.quant_params == params:
-            return new
-        if (new, params) not in self._conversions:
-            if params and x.data is not None:
-                self._conversions[new, params] = quantize_constant(x, params)
-            else:
-                self._conversions[new, params] = replace(ops.convert(new), quant_params=params)
-        return self._conversions[new, params]
+        return self._convert_once(self[x], params)
 
     def add_layer(self, y: Value, layer: FusedLayer) -> None:
         core, bias = layer.core, layer.bias

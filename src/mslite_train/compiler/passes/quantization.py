@@ -9,6 +9,7 @@ A loop's body is quantized like any other nodes. Its states stay floats, so that
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Set
@@ -24,6 +25,7 @@ from mslite_train.compiler.passes.loops import loop_begin, loop_end
 from mslite_train.compiler.passes.quantized_weights import (
     MASK_MAGNITUDE,
     bias_quant_params,
+    convert_to,
     corrected_bias,
     quantize_constant,
     quantize_layer_weights,
@@ -203,7 +205,7 @@ class _Quantizer:
         self._plan = plan
         self._cache = cache
         self._new_values: dict[Value, Value] = {}
-        self._conversions: dict[tuple[Value, QuantParams | None], Value] = {}
+        self._convert_once = functools.cache(convert_to)
 
     def add_input(self, x: Value) -> Value:
         self._new_values[x] = x
@@ -335,15 +337,7 @@ class _Quantizer:
 
     def _convert(self, x: Value, params: QuantParams | None) -> Value:
         """Return the new `x` with exactly those parameters, or as a float for None. Each conversion is made once."""
-        new = self._new_values.get(x, x)
-        if new.quant_params == params:
-            return new
-        if (x, params) not in self._conversions:
-            if params and x.data is not None:
-                self._conversions[x, params] = quantize_constant(x, params)
-            else:
-                self._conversions[x, params] = replace(ops.convert(new), quant_params=params)
-        return self._conversions[x, params]
+        return self._convert_once(self._new_values.get(x, x), params)
 
     def _calibrated_params(self, x: Value, bits: int) -> QuantParams:
         pinned = self._plan.pinned.get(x)

@@ -164,3 +164,12 @@ def _share_of_taps_on_the_image(core: Value) -> float:
         pixels = starts[:, None] + np.arange(window.size[axis]) * window.dilations[axis]
         share *= float(np.mean((pixels >= 0) & (pixels < length)))
     return share
+
+
+def convert_to(x: Value, params: QuantParams | None) -> Value:
+    """Return `x` with exactly those parameters, or as a float for None. A constant is rounded at once."""
+    if x.quant_params == params:
+        return x
+    if params and x.data is not None:
+        return quantize_constant(x, params)
+    return replace(ops.convert(x), quant_params=params)
