@@ -18,7 +18,13 @@ from mslite_train.compiler.frontends.stored_network import AxisNames, Network
 from mslite_train.compiler.ir import Graph, Shape, Value
 from mslite_train.compiler.ir.sizes import Dimensions, StaticSizeError, TiedSizesError
 from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_sizes
-from mslite_train.compiler.passes.batch import SampleMixingError, batch_size_of, with_batch_axes, with_batch_size
+from mslite_train.compiler.passes.batch import (
+    SampleMixingError,
+    batch_size_of,
+    computes_with_batch_size,
+    with_batch_axes,
+    with_batch_size,
+)
 from mslite_train.compiler.passes.output_kinds import OutputKind, analyze_output
 from mslite_train.compiler.passes.output_kinds.tail import find_tail
 from mslite_train.compiler.sizing import NetworkBuilder
@@ -118,6 +124,8 @@ class _DynamicBuild:
         used = {name for names in axis_names.values() for name in names}
         if unused := {name: size for name, size in graph.dimensions.examples.items() if name not in used}:
             graph = with_static_sizes(graph, unused)
+        if graph.batch_independent and self._batch and computes_with_batch_size(graph, self._batch):
+            graph = replace(graph, batch_independent=False)  # Padding a short batch would change its results.
         return Network(graph, axis_names, self._batch, {name: why for name, why in reasons.items() if name in used})
 
     def _with_checked_outputs(self, graph: Graph) -> Graph:

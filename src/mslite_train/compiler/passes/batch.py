@@ -17,7 +17,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Array, Graph, Role, Shape, Value, ancestors, evaluate, rebuild, rewrite, scope
-from mslite_train.compiler.ir.sizes import exact_quotient, is_dynamic
+from mslite_train.compiler.ir.sizes import Size, exact_quotient, is_dynamic
 from mslite_train.compiler.passes.patterns import are_equivalent
 from mslite_train.errors import ModelError
 
@@ -227,6 +227,13 @@ def mixes_samples(graph: Graph) -> bool:
     except SampleMixingError:
         return True
     return False
+
+
+def computes_with_batch_size(graph: Graph, batch: str) -> bool:
+    """Whether a float is computed from the size of the dynamic dimension `batch`, as for a division by it."""
+    floats = [y for y in graph.values() if y.is_size_constant and y.dtype.kind == "f"]
+    entries = (entry for y in ancestors(floats) if y.op is ops.size_list for entry in y.attrs["entries"])
+    return any(isinstance(entry, Size) and batch in entry.names for entry in entries)
 
 
 def with_batch_axes(graph: Graph, axis: int, known_axes: Mapping[str, int] | None = None) -> Graph:
