@@ -7,9 +7,15 @@ from sklearn import metrics
 from support import batch, open_model
 
 import mslite_train as mt
+from mslite_train.training import epoch_outputs
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(45, 4)).astype(np.float32), RANDOM.choice(3, 45, p=[0.6, 0.3, 0.1])
+
+
+@pytest.fixture(autouse=True, params=[2**20, 250], ids=["at_once", "in_tallies"])
+def waiting_bytes(request, monkeypatch):
+    monkeypatch.setattr(epoch_outputs, "_MAX_WAITING_BYTES", request.param)
 
 
 def opened(**options):
@@ -55,6 +61,23 @@ def test_an_epochs_metric_survives_a_resume_in_its_middle(tmp_path):
     with pytest.raises(Cut):
         opened().fit(X, Y, checkpoint=tmp_path / "run", checkpoint_every=1, callbacks=[Cut()], **options)
     assert opened().fit(X, Y, checkpoint=tmp_path / "run", **options) == opened().fit(X, Y, **options)
+
+
+def test_a_metric_that_a_resume_adds_is_right_or_unknown(tmp_path):
+    def cut(step):
+        if step == 3:
+            raise KeyError(step)
+        return 0.01
+
+    options = {"seed": 1, "epochs": 2, "checkpoint_every": 1}
+    with pytest.raises(KeyError):
+        opened().fit(X, Y, checkpoint=tmp_path / "run", metrics="f1", schedule=lambda step: cut(step), **options)
+    chosen = {"accuracy": "accuracy", "rows": lambda labels, outputs: len(outputs)}
+    resumed = opened().fit(X, Y, checkpoint=tmp_path / "run", metrics=chosen, schedule=0.01, **options)
+    unbroken = opened().fit(X, Y, checkpoint=tmp_path / "other", metrics=chosen, schedule=0.01, **options)
+    assert resumed["accuracy"] == unbroken["accuracy"]
+    assert resumed["rows"][1] == 45
+    assert resumed["rows"][0] == 45 or np.isnan(resumed["rows"][0])
 
 
 def test_weights_follow_their_samples_through_a_shuffle_a_split_and_a_loader():

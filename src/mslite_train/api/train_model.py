@@ -37,7 +37,7 @@ from mslite_train.runtime.arrays import (
 )
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.learning_rate import current_learning_rate, set_learning_rate
-from mslite_train.runtime.prediction import predict_in_batches
+from mslite_train.runtime.prediction import Prediction, predict_in_batches
 from mslite_train.runtime.session import BuildOptions
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system import mapped
@@ -225,6 +225,13 @@ class TrainModel(ExportingModel):
 
         It takes no labels. A model that has only one batch size pads its batches, as does the official library.
         """
+        with self._prediction(inputs, before, after) as prediction:
+            return prediction.result()
+
+    @contextlib.contextmanager
+    def _prediction(
+        self, inputs: Sequence[object], before: Callback | None = None, after: Callback | None = None
+    ) -> Iterator[Prediction]:
         with PublicCall(inputs):
             interface, trainer = self._interface, self._trainer
             slots = [interface.input_specs[position] for position in interface.feature_positions]
@@ -245,7 +252,7 @@ class TrainModel(ExportingModel):
                     return [tensor.read() for tensor in session.predictions]
 
                 shorten = functools.partial(short_batches.shorten_last_prediction, trainer, interface)
-                return predict_in_batches(interface, features, run_batch, shorten)
+                yield predict_in_batches(interface, features, run_batch, shorten)
 
     @property
     def learning_rate(self) -> float:

@@ -8,6 +8,7 @@ from mslite_train.api.model import Model
 from mslite_train.cli import common, data_options, splits
 from mslite_train.cli.samples import SampleReader
 from mslite_train.errors import InputError
+from mslite_train.system import mapped
 
 
 def register(commands: common.Commands) -> None:
@@ -34,6 +35,8 @@ def _evaluate(options: argparse.Namespace) -> None:
         data = reader.read(options.data, splits.FOR_TESTING)
         reader.check_options_were_used()
         reader.classes.warn_if_order_was_guessed()
+        for array in data.arrays:
+            mapped.release_as_read(array)
         if isinstance(model, Model):
             results = model.evaluate(*data.arrays, metrics=options.metrics)
         else:

@@ -1,7 +1,7 @@
 """`mslite-train predict`: runs a model on data files, and writes a row for each sample or the output arrays.
 
 The rows are built as named fields, each an array with the samples on its first axis. A classifier's output becomes the
-fields `prediction` and `probability`, and any other output is a field itself.
+fields `prediction` and `probability`, and any other output is a field itself. They are written as the batches run.
 """
 
 from __future__ import annotations
@@ -11,8 +11,7 @@ import io
 import json
 import os
 import sys
-import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -22,10 +21,13 @@ from mslite_train.cli import common, data_options, splits
 from mslite_train.cli.samples import SampleReader, Samples
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Classifier
+from mslite_train.formats.pieces import Piece, chunks_of, piece_of, zip_archive
 from mslite_train.runtime.arrays import Array
-from mslite_train.runtime.interface import batch_first
-from mslite_train.runtime.open_model import manifest_and_interface_of
-from mslite_train.system.files import check_writable, csv_bytes, write_atomically
+from mslite_train.runtime.interface import batch_restored
+from mslite_train.runtime.open_model import manifest_and_interface_of, prediction_of
+from mslite_train.runtime.prediction import Part
+from mslite_train.system import mapped
+from mslite_train.system.files import Bytes, check_writable, csv_bytes, write_atomically
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _SUFFIXES = (".csv", ".tsv", ".json", *_ARRAY_SUFFIXES)
@@ -57,23 +59,29 @@ def _predict(options: argparse.Namespace) -> None:
         reader.check_options_were_used()
         if options.raw or suffix in _ARRAY_SUFFIXES:
             reader.classes.check_not_reordered()
-        results = model.predict(*data.arrays)
-        arrays = results if isinstance(results, tuple) else (results,)
-        outputs = {info.name: array for info, array in zip(model.outputs, arrays, strict=True)}
-        _, interface = manifest_and_interface_of(model)
-        batch_axes = interface.output_batch_axes
+        for array in data.arrays:
+            mapped.release_as_read(array)
+        names = [info.name for info in model.outputs]
         classifiers = _find_classifiers(model)
-    if suffix in _ARRAY_SUFFIXES:
-        content = _encode_arrays(outputs, suffix)
-    else:
-        fields = _output_fields(options, outputs, batch_axes, classifiers, reader.classes.names)
-        fields = _with_extra_columns(fields, data)
-        content = _encode_json(fields) if suffix == ".json" else _encode_table(fields, suffix)
-    if options.output:
-        write_atomically(options.output, [content])
-    else:
-        sys.stdout.flush()
-        sys.stdout.buffer.write(content)
+
+        def fields_of(part: Part) -> dict[str, Array]:
+            outputs = dict(zip(names, part.outputs, strict=True))
+            fields = _output_fields(options, outputs, classifiers, reader.classes.names)
+            return _with_extra_columns(fields, data, part.samples)
+
+        with prediction_of(model, data.arrays) as prediction:
+            if suffix in _ARRAY_SUFFIXES:
+                arrays = map(batch_restored, prediction.joined(), prediction.batch_axes)
+                chunks = _encode_arrays(dict(zip(names, arrays, strict=True)), suffix)
+            elif suffix == ".json":
+                chunks = _encode_json(map(fields_of, prediction.parts()))
+            else:
+                chunks = _encode_table(map(fields_of, prediction.parts()), suffix)
+            if options.output:
+                write_atomically(options.output, chunks)
+            else:
+                sys.stdout.flush()
+                sys.stdout.buffer.writelines(chunks)
 
 
 def _output_suffix(options: argparse.Namespace) -> str:
@@ -102,13 +110,12 @@ def _find_classifiers(model: TrainModel | Model) -> list[Classifier | None]:
 def _output_fields(
     options: argparse.Namespace,
     outputs: Mapping[str, Array],
-    batch_axes: Sequence[int | None],
     classifiers: Sequence[Classifier | None],
     class_names: Mapping[str, Sequence[str]],
 ) -> dict[str, Array]:
     fields: dict[str, Array] = {}
-    for (output, array), batch_axis, classifier in zip(outputs.items(), batch_axes, classifiers, strict=True):
-        scores = np.atleast_1d(batch_first(array, batch_axis))
+    for (output, array), classifier in zip(outputs.items(), classifiers, strict=True):
+        scores = np.atleast_1d(array)
         names = class_names.get(output, ())
         has_score_per_name = names and scores.ndim > 1 and scores.shape[-1] == len(names)
         if options.raw or not (classifier or has_score_per_name):
@@ -134,12 +141,14 @@ def _class_fields(
         return {"prediction": np.array(names, object)[scores.argmax(-1)]}
     probabilities = probabilities_of(scores, classifier)
     labels = np.array(names or range(probabilities.shape[-1]), object)
-    per_class = {f"probability_{label}": probabilities[..., number] for number, label in enumerate(labels)}
+    # Any number of a multi-label output's classes may apply, so there is no one prediction.
     is_multi_label = classifier.axis is None and scores.ndim > 1 and scores.shape[-1] != 1
-    if is_multi_label:
-        return per_class  # Any number of its classes may apply, so there is no one prediction.
-    fields = {"prediction": labels[probabilities.argmax(-1)], "probability": probabilities.max(-1)}
-    return fields | per_class if all_probabilities else fields
+    fields = {}
+    if not is_multi_label:
+        fields = {"prediction": labels[probabilities.argmax(-1)], "probability": probabilities.max(-1)}
+    if is_multi_label or all_probabilities:
+        fields |= {f"probability_{label}": probabilities[..., number] for number, label in enumerate(labels)}
+    return fields
 
 
 def _shorten_floats(array: Array) -> Array:
@@ -147,26 +156,39 @@ def _shorten_floats(array: Array) -> Array:
     return array.astype(np.float32).astype(str).astype(float) if array.dtype.kind == "f" else array
 
 
-def _with_extra_columns(fields: dict[str, Array], data: Samples) -> dict[str, Array]:
+def _with_extra_columns(fields: dict[str, Array], data: Samples, samples: range) -> dict[str, Array]:
     """Put the file names, or the table's columns that the model does not read, before the fields."""
-    lengths = {len(values) for values in fields.values()} | {len(texts) for _, texts in data.extra_columns}
+    columns = [(name, texts[samples.start : samples.stop]) for name, texts in data.extra_columns]
+    lengths = {len(values) for values in fields.values()} | {len(texts) for _, texts in columns}
     if len(lengths) > 1 or 0 in lengths:
         raise InputError("There are no samples, or the outputs have no row for each. Write them with -o FILE.npz.")
     extra_fields: dict[str, Array] = {}
-    for name, texts in data.extra_columns:
+    for name, texts in columns:
         while name in fields or name in extra_fields:
             name += "_"
         extra_fields[name] = np.array(texts, object)
     return extra_fields | fields
 
 
-def _encode_json(fields: dict[str, Array]) -> bytes:
-    rows = zip(*(values.tolist() for values in fields.values()), strict=True)
-    records = [dict(zip(fields, row, strict=True)) for row in rows]
-    return (json.dumps(common.json_safe(records), indent=2) + "\n").encode()
+def _encode_json(parts: Iterable[dict[str, Array]]) -> Iterator[Bytes]:
+    for number, fields in enumerate(parts):
+        rows = zip(*(values.tolist() for values in fields.values()), strict=True)
+        records = [dict(zip(fields, row, strict=True)) for row in rows]
+        items = json.dumps(common.json_safe(records), indent=2).removeprefix("[").removesuffix("\n]")
+        yield (("," if number else "[") + items).encode()
+    yield b"\n]\n"
 
 
-def _encode_table(fields: dict[str, Array], suffix: str) -> bytes:
+def _encode_table(parts: Iterable[dict[str, Array]], suffix: str) -> Iterator[Bytes]:
+    delimiter = "\t" if suffix == ".tsv" else ","
+    for number, fields in enumerate(parts):
+        if number == 0:
+            yield csv_bytes([_header(fields)], delimiter)
+        columns = [values.reshape(len(values), -1).astype(object) for values in fields.values()]
+        yield csv_bytes(np.hstack(columns).tolist(), delimiter)
+
+
+def _header(fields: dict[str, Array]) -> list[str]:
     """A field with several values for each sample gets a column for each, with its index in the name, as in box_0_3."""
     header = []
     for name, values in fields.items():
@@ -175,20 +197,20 @@ def _encode_table(fields: dict[str, Array], suffix: str) -> bytes:
             header.append(name)
         else:
             header += ["_".join(str(part) for part in (name, *index)) for index in indices]
-    columns = [values.reshape(len(values), -1).astype(object) for values in fields.values()]
-    return csv_bytes([header, *np.hstack(columns).tolist()], "\t" if suffix == ".tsv" else ",")
+    return header
 
 
-def _encode_arrays(outputs: dict[str, Array], suffix: str) -> bytes:
-    if suffix == ".npy" and len(outputs) > 1:
+def _encode_arrays(outputs: dict[str, Array], suffix: str) -> Iterator[Bytes]:
+    if suffix == ".npz":
+        return chunks_of(zip_archive({f"{name}.npy": _npy_file(array) for name, array in outputs.items()}))
+    if len(outputs) > 1:
         raise InputError(f"A .npy file holds one array, and the model has {len(outputs)} outputs. Write a .npz file.")
-    with io.BytesIO() as file:
-        if suffix == ".npy":
-            (array,) = outputs.values()
-            np.save(file, array)
-        else:  # np.savez would take an output that is called "file" for its own argument.
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, array in outputs.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-        return file.getvalue()
+    return chunks_of(_npy_file(*outputs.values()))
+
+
+def _npy_file(array: Array) -> list[Piece]:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    )
+    return [header.getvalue(), piece_of(array)]

@@ -17,7 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mslite_train.errors import InputError
-from mslite_train.system.files import PathLike, write_atomically
+from mslite_train.formats.pieces import array_bytes, chunks_of, piece_of
+from mslite_train.system.files import Bytes, PathLike, write_atomically
 
 _LENGTH_BYTES = 8
 _HEADER_ALIGNMENT = 8
@@ -27,16 +28,11 @@ _BLOCK_BYTES = 1 << 20
 _ZIP_AND_PICKLE_SIGNATURES = b"PK\x03\x04", b"\x80"
 
 
-def array_bytes(array: NDArray[Any]) -> memoryview:
-    """Return the array's bytes, without a copy if it is contiguous."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
 def write(path: PathLike, tensors: Mapping[str, NDArray[Any]], metadata: dict[str, str] | None = None) -> None:
     write_atomically(path, chunks(tensors, metadata))
 
 
-def chunks(tensors: Mapping[str, NDArray[Any]], metadata: dict[str, str] | None = None) -> Iterator[bytes | memoryview]:
+def chunks(tensors: Mapping[str, NDArray[Any]], metadata: dict[str, str] | None = None) -> Iterator[Bytes]:
     """Yield the bytes of a file: the header, and then one tensor at a time. The tensors are float32 or float64."""
     # With the widest type first, every tensor is aligned.
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
@@ -53,8 +49,7 @@ def chunks(tensors: Mapping[str, NDArray[Any]], metadata: dict[str, str] | None 
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _HEADER_ALIGNMENT)
     yield len(text).to_bytes(_LENGTH_BYTES, "little") + text
-    for name in names:
-        yield array_bytes(tensors[name])
+    yield from chunks_of(piece_of(tensors[name]) for name in names)
 
 
 def _read_header_size(file: BinaryIO) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -31,7 +32,7 @@ from mslite_train.runtime.direct import DirectRunner
 from mslite_train.runtime.hazards import check_official_library_can_predict
 from mslite_train.runtime.interface import Interface, describe
 from mslite_train.runtime.open_model import OpenModel
-from mslite_train.runtime.prediction import predict_in_batches
+from mslite_train.runtime.prediction import Prediction, predict_in_batches
 from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike
@@ -110,11 +111,17 @@ class InferenceModel(OpenModel):
                 if outputs is not None:
                     return outputs
             with PublicCall():
-                return self._predict_with_checks(inputs, before, after)
+                return self._start_prediction(inputs, before, after).result()
 
-    def _predict_with_checks(
+    @contextlib.contextmanager
+    def _prediction(self, inputs: Sequence[object]) -> Iterator[Prediction]:
+        with self._lock, PublicCall():
+            self._check_open()
+            yield self._start_prediction(inputs, None, None)
+
+    def _start_prediction(
         self, inputs: Sequence[object], before: Callback | None, after: Callback | None
-    ) -> Array | tuple[Array, ...]:
+    ) -> Prediction:
         values = match_to_inputs(inputs, self._accepted_inputs, "predict")
         if any(-1 in slot.info.shape for slot in self._accepted_inputs):
             values = self._resize_for(values)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import TypeVar
 
@@ -11,6 +13,7 @@ from mslite_train.errors import ClosedError, UnsupportedError
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.runtime.arrays import TensorInfo
 from mslite_train.runtime.interface import Interface
+from mslite_train.runtime.prediction import Prediction
 
 M = TypeVar("M", bound="OpenModel")
 
@@ -47,6 +50,9 @@ class OpenModel:
         """Whether `close` has been called, as it is at the end of a `with` block."""
         return self._native.closed
 
+    def _prediction(self, inputs: Sequence[object]) -> AbstractContextManager[Prediction]:
+        raise NotImplementedError
+
     def _check_open(self) -> None:
         if self._native.closed:
             raise ClosedError(f"This {type(self).__name__} is closed.")
@@ -82,6 +88,11 @@ def _summarize(tensors: tuple[TensorInfo, ...]) -> str:
 def native_of(model: OpenModel) -> capi.Model:
     """Return the native model, for the parts of this package that build on a model."""
     return model._native  # noqa: SLF001
+
+
+def prediction_of(model: OpenModel, inputs: Sequence[object]) -> AbstractContextManager[Prediction]:
+    """Lock the model and start `predict`, for the parts of this package that need not hold all of its outputs."""
+    return model._prediction(inputs)  # noqa: SLF001
 
 
 def manifest_and_interface_of(model: OpenModel) -> tuple[Manifest, Interface]:

@@ -1,14 +1,15 @@
 """Runs any number of samples through a graph of some batch size, for the `predict` of both kinds of model.
 
-The samples are split into batches, the last batch is shortened or padded, and the outputs are joined. Within this
-module, arrays have their batch axis first.
+The samples are split into batches, the last batch is shortened or padded, and the outputs are joined or handed on in
+parts. Within this module, arrays have their batch axis first.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,15 +18,64 @@ from mslite_train.errors import InputError, RangeError
 from mslite_train.formats.msfile.faults import node_that_drops_nan
 from mslite_train.runtime.arrays import Array, InputSpec, to_input_dtype, to_input_shape
 from mslite_train.runtime.interface import Interface, batch_first, batch_restored
+from mslite_train.system import mapped
 
 # A function from one full batch of the features to copies of the outputs.
 RunBatch: TypeAlias = Callable[[list[Array]], list[Array]]
 
+_PART_SIZE = 2**16  # In numbers.
+_MIN_BATCH_COST = 64  # A batch's Python objects take as much memory as so many numbers.
+
+
+class Part(NamedTuple):
+    """The outputs for some of the samples."""
+
+    samples: range
+    outputs: list[Array]
+
+
+class Prediction(NamedTuple):
+    """A call of `predict` whose batches run as they are read. They can be read once, while the model is locked."""
+
+    batches: Iterator[Part]
+    sample_count: int
+    # An array of each whole output's shape and dtype. With one batch it is that output, and otherwise it is a dummy.
+    like: list[Array]
+    batch_axes: Sequence[int]
+
+    def joined(self) -> list[Array]:
+        """Return the outputs of all samples."""
+        results: list[Array] = []
+        for samples, outputs in self.batches:
+            if outputs is self.like or not samples:
+                return outputs
+            results = results or [np.empty(array.shape, array.dtype) for array in self.like]
+            for result, output in zip(results, outputs, strict=True):
+                start = samples.start * len(result) // self.sample_count
+                result[start : start + len(output)] = output
+        return results
+
+    def result(self) -> Array | tuple[Array, ...]:
+        """Return what `predict` does, with the batch axes where the model has them."""
+        results = list(map(batch_restored, self.joined(), self.batch_axes))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the outputs in parts of a batch or more, which are worth a call of NumPy and yet take little memory."""
+        for first in self.batches:
+            batch_count = _PART_SIZE // max(sum(output.size for output in first.outputs), _MIN_BATCH_COST)
+            others = list(itertools.islice(self.batches, batch_count))
+            if not others:
+                yield first
+                continue
+            by_output = zip(first.outputs, *(batch.outputs for batch in others), strict=True)
+            yield Part(range(first.samples.start, others[-1].samples.stop), [np.concatenate(y) for y in by_output])
+
 
 def predict_in_batches(
     interface: Interface, features: Sequence[object], run: RunBatch, shorten: Callable[[int], int] | None = None
-) -> Array | tuple[Array, ...]:
-    """Call `run` on full batches and join what it returns. Each gets all of an input that has no batch axis.
+) -> Prediction:
+    """Check the features, and call `run` on full batches of them. Each gets all of an input that has no batch axis.
 
     `shorten` resizes the model for a last batch of that many samples after full ones, and returns its new batch size.
     """
@@ -47,6 +97,7 @@ def predict_in_batches(
                 batch.append(to_input_dtype(array, slot))
             else:
                 batch.append(_pad(to_input_dtype(array[start : start + batch_size], slot, rows), size))
+                mapped.note_read(array, batch_size)
         return batch
 
     def outputs_for(batch: list[Array]) -> list[Array]:
@@ -56,22 +107,28 @@ def predict_in_batches(
 
     first_batch = batch_at(0)
     results = outputs_for(first_batch)
-    if sample_count != batch_size:
-        can_split = all(output.ndim and len(output) % batch_size == 0 for output in results)
-        if not can_split or (sample_count and not _is_batch_independent(interface, first_batch, results, outputs_for)):
-            raise InputError(
-                f"The outputs {[output.shape for output in results]} are not one for each sample, or depend on the "
-                f"other samples, so the model takes exactly {batch_size} samples, got {sample_count}."
-            )
-        first_outputs = results
-        results = [_allocate(output, sample_count, batch_size) for output in first_outputs]
-        for number, start in enumerate(range(0, sample_count, batch_size)):
-            outputs = outputs_for(batch_at(start)) if start else first_outputs
-            for result, output, full in zip(results, outputs, first_outputs, strict=True):
-                part = result[number * len(full) : (number + 1) * len(full)]
-                part[...] = output[: len(part)]  # This leaves out the padding.
-    results = list(map(batch_restored, results, interface.output_batch_axes))
-    return results[0] if len(results) == 1 else tuple(results)
+    if sample_count == batch_size:
+        return Prediction(iter([Part(range(batch_size), results)]), batch_size, results, interface.output_batch_axes)
+    can_split = all(output.ndim and len(output) % batch_size == 0 for output in results)
+    if not can_split or (sample_count and not _is_batch_independent(interface, first_batch, results, outputs_for)):
+        raise InputError(
+            f"The outputs {[output.shape for output in results]} are not one for each sample, or depend on the "
+            f"other samples, so the model takes exactly {batch_size} samples, got {sample_count}."
+        )
+    # A sequence model may fold its positions into the first axis.
+    rows_per_sample = [len(output) // batch_size for output in results]
+
+    def part_at(start: int) -> Part:
+        samples = range(start, min(start + batch_size, sample_count))
+        outputs = outputs_for(batch_at(start)) if start else results
+        return Part(samples, [y[: rows * len(samples)] for y, rows in zip(outputs, rows_per_sample, strict=True)])
+
+    like = [
+        np.broadcast_to(y.dtype.type(), (rows * sample_count, *y.shape[1:]))
+        for y, rows in zip(results, rows_per_sample, strict=True)
+    ]
+    batches = map(part_at, range(0, max(sample_count, 1), batch_size))
+    return Prediction(batches, sample_count, like, interface.output_batch_axes)
 
 
 def _count_samples(arrays: Sequence[Array], slots: Sequence[InputSpec], batch_size: int) -> int:
@@ -88,12 +145,6 @@ def _pad(batch: Array, batch_size: int) -> Array:
     if len(batch) == 0:
         return np.zeros((batch_size, *batch.shape[1:]), batch.dtype)
     return batch[np.arange(batch_size) % len(batch)]
-
-
-def _allocate(batch_output: Array, sample_count: int, batch_size: int) -> Array:
-    """Return room for that output of all samples. A sequence model may fold its positions into the first axis."""
-    rows_per_sample = len(batch_output) // batch_size
-    return np.empty((rows_per_sample * sample_count, *batch_output.shape[1:]), batch_output.dtype)
 
 
 def _check_nan_would_show(interface: Interface, batch: list[Array]) -> None:

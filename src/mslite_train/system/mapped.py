@@ -13,10 +13,11 @@ import functools
 import mmap
 import os
 import stat
+import weakref
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,6 +27,8 @@ _PROBE_LIBRARY = Path(__file__).parents[1] / "capi" / "bundled" / "libmslite_pro
 _MIN_MAPPED_BYTES = 2**24  # Smaller files are read into memory.
 _FINGERPRINT_BYTES = 4096  # This much of each end of a mapping is compared, to tell an append from an overwrite.
 _NO_GUARD = -1
+_MAX_RESIDENT_BYTES = 2**23  # Of a mapping whose pages are released as they are read.
+_FAULT_BYTES = 2**16  # Linux maps this much around a page that is read.
 
 
 @functools.cache
@@ -204,6 +207,28 @@ def mapping_of(value: object) -> mmap.mmap | None:
         else:
             return None
     return None
+
+
+# For each mapping that `release_as_read` was given: how much of it has been read since its pages were last released.
+_resident_bytes = weakref.WeakKeyDictionary[mmap.mmap, int]()
+
+
+def release_as_read(array: object) -> None:
+    """Keep little of a read-only mapped array in memory. Its pages would count as the process's once they are read."""
+    mapping = mapping_of(array)
+    if mapping is not None and len(mapping) > _MAX_RESIDENT_BYTES and memoryview(mapping).readonly:
+        _resident_bytes.setdefault(mapping, 0)
+
+
+def note_read(array: np.ndarray[Any, Any], row_count: int, *, is_scattered: bool = False) -> None:
+    """Tell `release_as_read` that so many rows of any array are being read. Views of it stay valid."""
+    mapping = mapping_of(array)
+    if mapping is None or mapping not in _resident_bytes:
+        return
+    _resident_bytes[mapping] += row_count * (array[:1].nbytes + (_FAULT_BYTES if is_scattered else 0))
+    if _resident_bytes[mapping] > _MAX_RESIDENT_BYTES:
+        mapping.madvise(mmap.MADV_DONTNEED)
+        _resident_bytes[mapping] = 0
 
 
 def _path_of(mapping: mmap.mmap) -> str | None:

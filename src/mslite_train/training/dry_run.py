@@ -16,7 +16,7 @@ from mslite_train.runtime.arrays import Array, TensorInfo
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.batching import filling
 from mslite_train.training.batching.data import Data, Stream
-from mslite_train.training.epoch_outputs import EpochOutputs
+from mslite_train.training.epoch_outputs import without_padding
 from mslite_train.training.evaluation import SampleLoss, sum_user_loss
 from mslite_train.training.metrics import Metrics, as_user_argument
 from mslite_train.training.schedules import Schedule, learning_rate_at
@@ -53,7 +53,7 @@ def try_metrics_and_loss(trainer: Trainer, data: Data, metrics: Metrics, loss: S
     made_up = [
         _made_up_output(*output) for output in zip(batch.interface.outputs, interface.output_batch_axes, strict=True)
     ]
-    labels, outputs = EpochOutputs(trainer).without_padding(batch.arrays, made_up, batch)
+    labels, outputs = without_padding(batch.arrays, made_up, batch)
     with _only_certain_mistakes():
         metrics.measure(labels, outputs)
     if loss:

@@ -31,7 +31,7 @@ from mslite_train.training.batching.data import Arrays, Batch, Data
 from mslite_train.training.batching.feeds import in_model_layout
 from mslite_train.training.batching.weighting import check_supports_sample_weights
 from mslite_train.training.epoch_loss import loss_names
-from mslite_train.training.epoch_outputs import EpochOutputs, output_views
+from mslite_train.training.epoch_outputs import EpochOutputs, output_views, without_padding
 from mslite_train.training.metrics import Metrics, as_user_argument, labelled_outputs_of
 from mslite_train.training.progress import Display, Verbosity
 
@@ -93,7 +93,7 @@ class Evaluation:
 
     def _compute_scores(self, display: Display) -> Scores:
         trainer = self._trainer
-        collected = EpochOutputs(trainer)
+        collected = EpochOutputs(trainer.file.interface, self._metrics.functions)
         totals = defaultdict[str, Array](lambda: np.zeros(2))  # These add up each batch's `_Sums`.
         activity_penalty = 0.0
         sample_count = 0
@@ -110,7 +110,7 @@ class Evaluation:
                         totals[name] += sums
                     if display.bar is not None:
                         display.step(self._means(totals)["loss"])
-        scores = self._means(totals) | self._metrics.measure(*collected.labels_and_outputs())
+        scores = self._means(totals) | collected.measure()
         with trainer.locked():
             if not self._user_loss:
                 scores["loss"] += weight_penalty(trainer) + activity_penalty / max(sample_count, 1)
@@ -152,24 +152,24 @@ class Evaluation:
             tensors = self._model_loss.compute_terms([*inputs, *outputs_in_model_layout], batch.interface)
             sums = self._sum_terms(tensors, sample_weights, batch)
 
-        masked_labels, real_outputs = collected.without_padding(masked_inputs, outputs, batch)
+        masked_labels, real_outputs = without_padding(masked_inputs, outputs, batch)
         for pair in self._classifier_pairs:
             assert pair.class_reader
             is_correct = np.equal(*pair.class_reader.classes(masked_labels[pair.label], real_outputs[pair.output]))
             sums[f"{pair.prefix}accuracy"] = is_correct.sum(), is_correct.size
+        if self._metrics.functions:
+            collected.add_batch(masked_labels, real_outputs)
         if self._user_loss:
-            labels, _ = collected.without_padding(batch.arrays, outputs, batch)
+            labels, _ = without_padding(batch.arrays, outputs, batch)
             losses = self._user_loss(as_user_argument(labels), as_user_argument(real_outputs))
             sums["loss"] = sum_user_loss(losses, sample_weights, count), count
-        if self._metrics.functions:
-            collected.add_batch(masked_inputs, outputs, batch)
         return sums
 
     def _sum_terms(self, tensors: dict[str, Array], sample_weights: list[Array], batch: Batch) -> _Sums:
         """Return the sums of each term of the loss. `tensors` has the values that the manifest's terms name."""
         file, sample_count = self._trainer.file, batch.sample_count
 
-        def without_padding(tensor_name: str, batch_axis: int) -> Array:
+        def trimmed(tensor_name: str, batch_axis: int) -> Array:
             array = np.atleast_1d(batch_first(tensors[tensor_name], batch_axis))
             return array[: len(array) * sample_count // batch.interface.batch_size]
 
@@ -180,9 +180,9 @@ class Evaluation:
             if not term.losses:  # It is one number for the whole batch.
                 sums[name] = tensors[term.value].item() * sample_count, sample_count
                 continue
-            losses = without_padding(term.losses, term.batch_axis)
+            losses = trimmed(term.losses, term.batch_axis)
             losses = losses * (sample_weights[index][:sample_count] if sample_weights else 1)
-            label_count = without_padding(term.counts, term.batch_axis).sum() if term.counts else losses.size
+            label_count = trimmed(term.counts, term.batch_axis).sum() if term.counts else losses.size
             sums[name] = losses.sum(), label_count
         return sums
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +13,10 @@ from mslite_train.formats.msfile.manifest import Classifier
 from mslite_train.runtime.arrays import Array, InputSpec, TensorInfo, check_finite
 from mslite_train.runtime.interface import batch_first
 from mslite_train.runtime.model import InferenceModel
-from mslite_train.runtime.open_model import manifest_and_interface_of
+from mslite_train.runtime.open_model import manifest_and_interface_of, prediction_of
 from mslite_train.training import metrics
 from mslite_train.training.batching.feeds import BINARY_KERNEL, Feed
+from mslite_train.training.epoch_outputs import EpochOutputs
 from mslite_train.training.evaluation import SampleLoss, Scores, sum_user_loss
 
 # Returns how to read the named output as yes-or-no scores, or None if the network does not show that it holds any.
@@ -33,14 +34,47 @@ def evaluate(
     named_metrics = metrics.parse_metrics(metrics_argument)
     if loss is not None and not callable(loss):
         raise InputTypeError(f"loss must be a function of (labels, outputs), got {loss!r}.")
-    labels, outputs = _labels_and_outputs(model, arrays)
+    input_count, output_count = len(model.inputs), len(model.outputs)
+    if len(arrays) != input_count + output_count:
+        raise InputError(
+            f"evaluate takes an array for each of {input_count} input(s), and then labels for each of "
+            f"{output_count} output(s). Got {len(arrays)} array(s)."
+        )
+    scores: Scores = {}
+    with prediction_of(model, arrays[:input_count]) as prediction:
+        like = [np.atleast_1d(output) for output in prediction.like]
+        labels = list(map(_labels_for, arrays[input_count:], like, prediction.batch_axes))
+        parts: Iterable[list[Array]] = (part.outputs for part in prediction.parts())
+        if loss:  # It gets all samples at once.
+            outputs = [np.atleast_1d(output) for output in prediction.joined()]
+            losses = loss(*(metrics.as_user_argument([np.copy(x) for x in side]) for side in (labels, outputs)))
+            scores["loss"] = sum_user_loss(losses, [], len(labels[0])) / len(labels[0])
+            parts = [outputs]
+        functions, labels = _metrics_and_labels(model, named_metrics, labels, like, find_binary_classifier)
+        if not functions and not scores:
+            raise InputError(
+                "An inference model has no loss, and this one is not a classifier. "
+                f"Pass {Option.METRIC_CALLED.spell('mse')}, or use the training model."
+            )
+        collected = EpochOutputs(manifest_and_interface_of(model)[1], functions)
+        for outputs in parts:
+            counts = [len(np.atleast_1d(output)) for output in outputs]
+            collected.add_batch([array[:count] for array, count in zip(labels, counts, strict=True)], outputs)
+            labels = [array[count:] for array, count in zip(labels, counts, strict=True)]
+    return scores | collected.measure()
+
+
+def _metrics_and_labels(
+    model: InferenceModel,
+    named_metrics: Mapping[str, str | metrics.Metric],
+    labels: Sequence[Array],
+    outputs: Sequence[Array],
+    find_binary_classifier: FindBinaryClassifier,
+) -> tuple[dict[str, metrics.BoundMetric], list[Array]]:
+    """Return the metrics by their names, and the labels as they take them. Only the shapes of `outputs` count."""
     kinds = {metric for metric in named_metrics.values() if isinstance(metric, str)}
     wants_errors = not kinds.issubset(metrics.CLASSIFICATION_METRICS)
-
-    scores: Scores = {}
-    if loss:
-        losses = loss(*(metrics.as_user_argument([np.copy(x) for x in side]) for side in (labels, outputs)))
-        scores["loss"] = sum_user_loss(losses, [], len(labels[0])) / len(labels[0])
+    labels = list(labels)
     functions: dict[str, metrics.BoundMetric] = {}
     pairs = []
     manifest, interface = manifest_and_interface_of(model)
@@ -53,42 +87,23 @@ def evaluate(
         pairs.append(metrics.LabelledOutput(prefix, position, position, reader))
         if classifier:
             labels[position] = _checked_classes(labels[position], outputs[position], classifier)
-            functions[f"{prefix}accuracy"] = metrics.bind_built_in("accuracy", pairs[-1])
+            functions[f"{prefix}accuracy"] = metrics.BuiltIn("accuracy", pairs[-1])
     for name, metric in named_metrics.items():
         functions |= _bind(name, metric, pairs)
-    if not functions and not scores:
-        raise InputError(
-            "An inference model has no loss, and this one is not a classifier. "
-            f"Pass {Option.METRIC_CALLED.spell('mse')}, or use the training model."
-        )
-    return scores | metrics.measure(functions, labels, outputs)
+    return functions, labels
 
 
-def _labels_and_outputs(model: InferenceModel, arrays: Sequence[object]) -> tuple[list[Array], list[Array]]:
-    """Predict, and return the labels and the outputs with their batch axes first."""
-    input_count, output_count = len(model.inputs), len(model.outputs)
-    if len(arrays) != input_count + output_count:
+def _labels_for(value: object, output: Array, batch_axis: int) -> Array:
+    """Check the user's labels for one output, and return them with their batch axis first."""
+    array = np.atleast_1d(as_array(value, "The labels"))
+    array = batch_first(array, batch_axis) if array.ndim > batch_axis else array
+    if not len(array) or len(array) != len(output):
         raise InputError(
-            f"evaluate takes an array for each of {input_count} input(s), and then labels for each of "
-            f"{output_count} output(s). Got {len(arrays)} array(s)."
+            "evaluate needs at least one sample, and a label for each. "
+            f"Got arrays of {[len(output), len(array)]} samples."
         )
-    _, interface = manifest_and_interface_of(model)
-    batch_axes = interface.output_batch_axes
-    predicted = model.predict(*arrays[:input_count])
-    results = predicted if isinstance(predicted, tuple) else (predicted,)
-    outputs = [np.atleast_1d(batch_first(y, axis)) for y, axis in zip(results, batch_axes, strict=True)]
-    labels = []
-    for value, output, axis in zip(arrays[input_count:], outputs, batch_axes, strict=True):
-        array = np.atleast_1d(as_array(value, "The labels"))
-        array = batch_first(array, axis) if array.ndim > axis else array
-        if not len(array) or len(array) != len(output):
-            raise InputError(
-                "evaluate needs at least one sample, and a label for each. "
-                f"Got arrays of {[len(output), len(array)]} samples."
-            )
-        check_finite(array, InputSpec(TensorInfo("labels", array.shape, array.dtype)))
-        labels.append(array)
-    return labels, outputs
+    check_finite(array, InputSpec(TensorInfo("labels", array.shape, array.dtype)))
+    return array
 
 
 def _likely_classifier(labels: Array, output: Array) -> Classifier | None:
@@ -123,4 +138,4 @@ def _bind(
     if not fitting:
         needed = "classes" if needs_classes else "numbers"
         raise InputError(f"The metric {metric!r} is for an output of {needed}, and the model has none.")
-    return {pair.prefix + name: metrics.bind_built_in(metric, pair) for pair in fitting}
+    return {pair.prefix + name: metrics.BuiltIn(metric, pair) for pair in fitting}

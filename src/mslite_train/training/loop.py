@@ -16,6 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from mslite_train.errors import DivergenceError, Error, InputError, Option, python_only
+from mslite_train.formats.checkpoint.file import StoredEpoch
 from mslite_train.formats.checkpoint.records import EpochLog, RunRecord
 from mslite_train.runtime import short_batches
 from mslite_train.runtime.accumulation import set_virtual_batch_size
@@ -39,7 +40,7 @@ from mslite_train.training.callbacks import call_and_check_stop, checked_logs
 from mslite_train.training.divergence.detection import DivergenceDetector, RunDivergedError, explain_divergence
 from mslite_train.training.divergence.recovery import Recovery
 from mslite_train.training.epoch_loss import EpochLoss
-from mslite_train.training.epoch_outputs import EpochOutputs, output_views
+from mslite_train.training.epoch_outputs import EpochOutputs, output_views, without_padding
 from mslite_train.training.history import History
 from mslite_train.training.plan import Plan, unknown_monitor_error
 from mslite_train.training.progress import Display
@@ -122,8 +123,9 @@ class _Run:
         self._epoch_loss = EpochLoss(trainer, record)
         self._epoch_outputs: EpochOutputs | None = None
         # An epoch that was begun without metrics has not kept its outputs, so its metrics stay unknown.
-        if plan.metrics.functions and (restored.epoch_outputs or not record.epoch_steps):
-            self._epoch_outputs = EpochOutputs(trainer, restored.epoch_outputs)
+        if plan.metrics.functions and (restored.epoch or not record.epoch_steps):
+            self._epoch_outputs = EpochOutputs(trainer.file.interface, plan.metrics.functions)
+            self._epoch_outputs.restore(restored.epoch)
         self._best_weights = BestWeights(trainer, plan.hooks.early_stopping, restored.best_weights)
         self._detector = DivergenceDetector(trainer, record.history)
         self._writer = None if plan.checkpoint is None else CheckpointWriter(plan.checkpoint, trainer)
@@ -249,7 +251,7 @@ class _Run:
         self._epoch_loss.read_terms()
         if self._epoch_outputs is not None:
             inputs = trainer.loss_counts.with_masked_labels_ignored(batch.arrays, batch.interface.sized)
-            self._epoch_outputs.add_batch(inputs, output_views(trainer.file, trainer.session), batch)
+            self._epoch_outputs.add_batch(*without_padding(inputs, output_views(trainer.file, trainer.session), batch))
 
     def _finish_update(self) -> None:
         """Apply the gradients that have been accumulated so far."""
@@ -277,7 +279,8 @@ class _Run:
         recorded_logs = dict(logs)  # Callbacks may change `logs`, also to what cannot be recorded.
         record.history.append_epoch(recorded_logs)
         self._epoch_loss.reset()
-        self._epoch_outputs = EpochOutputs(self._trainer) if plan.metrics.functions else None
+        if plan.metrics.functions:
+            self._epoch_outputs = EpochOutputs(self._trainer.file.interface, plan.metrics.functions)
         try:
             if plan.hooks.epoch_end:
                 self._should_stop |= call_and_check_stop(plan.hooks.epoch_end, len(record.history) - 1, logs)
@@ -301,7 +304,7 @@ class _Run:
         if self._epoch_outputs is None:
             logs |= dict.fromkeys(plan.metrics.functions, math.nan)
         else:
-            logs |= plan.metrics.measure(*self._epoch_outputs.labels_and_outputs())
+            logs |= self._epoch_outputs.measure()
         if self._evaluation:
             plan.hooks.call("test_begin", {})
             scores = self._evaluation.run()
@@ -336,8 +339,8 @@ class _Run:
         self._record_settings(self._record)
         with self._trainer.lock:
             self._check_weights_are_finite()
-            epoch_outputs = [] if self._epoch_outputs is None else self._epoch_outputs.arrays()
-            self._writer.write(self._record, self._best_weights.arrays, epoch_outputs)
+            epoch = StoredEpoch() if self._epoch_outputs is None else self._epoch_outputs.stored()
+            self._writer.write(self._record, self._best_weights.arrays, epoch)
         self._saved_progress = self._progress()
 
     def _save_uninterrupted(self) -> None:
@@ -421,7 +424,7 @@ class _Run:
         columns = {name: column[: point.epochs] for name, column in self._record.history.columns.items()}
         record = msgspec.structs.replace(point.record, history=EpochLog(columns))
         with contextlib.suppress(OSError):  # The divergence is the failure to report.
-            self._writer.write(record, self._best_weights.arrays, epoch_outputs=[])
+            self._writer.write(record, self._best_weights.arrays, StoredEpoch())
             self._saved_progress = _Progress(record.steps, point.epochs)
 
 

@@ -1,6 +1,7 @@
 """The `metrics=` of `fit` and `evaluate`: functions of all the labels and outputs of some data that return a number.
 
-Labels and outputs have their batch axis first here. A float label that a Keras mask leaves out is NaN.
+A built-in one is computed from a *tally*, a small array to which each batch can add. Labels and outputs have their
+batch axis first here. A float label that a Keras mask leaves out is NaN.
 """
 
 from __future__ import annotations
@@ -92,50 +93,57 @@ def probabilities_of(scores: Array, classifier: Classifier) -> Array:
 # The built-in metrics
 
 
-class _ClassCounts(NamedTuple):
-    """For each class: how often it was predicted correctly, was the label, and was predicted."""
-
-    correct: Array
-    true: Array
-    predicted: Array
-
-
-def _count_classes(reader: ClassReader, labels: Array, outputs: Array) -> _ClassCounts:
+def _count_classes(reader: ClassReader, labels: Array, outputs: Array) -> Array:
+    """Return a row for each class: how often it was predicted correctly, was the label, and was predicted."""
     true, predicted = reader.classes(labels, outputs)
     size = 2 if reader.classifier.axis is None else outputs.shape[reader.classifier.axis]
 
     def count(classes: Array) -> Array:
         return np.bincount(classes[(classes >= 0) & (classes < size)].astype(int), minlength=size)
 
-    return _ClassCounts(count(true[true == predicted]), count(true), count(predicted))
+    return np.stack([count(predicted[true == predicted]), count(true), count(predicted)], 1)
+
+
+def _ratio(total: float, count: float) -> float:
+    return float(total / count) if count else math.nan
 
 
 def _mean(values: Array) -> float:
-    return float(values.mean(dtype=np.float64)) if values.size else math.nan
+    return _ratio(values.sum(dtype=np.float64), values.size)
 
 
-def _balanced_accuracy(reader: ClassReader, labels: Array, outputs: Array) -> float:
-    counts = _count_classes(reader, labels, outputs)
-    occurs = counts.true > 0
-    return _mean(counts.correct[occurs] / counts.true[occurs])
+def _accuracy(counts: Array) -> float:
+    correct, _, predicted = counts.sum(0)
+    return _ratio(correct, predicted)
 
 
-def _f1(reader: ClassReader, labels: Array, outputs: Array) -> float:
+def _balanced_accuracy(counts: Array) -> float:
+    correct, true, _ = counts.T
+    return _mean(correct[true > 0] / true[true > 0])
+
+
+def _f1(counts: Array) -> float:
     """Return the F1 score of class 1 if there are two classes, and else the mean over the classes that occur."""
-    counts = _count_classes(reader, labels, outputs)
-    occurrences = counts.true + counts.predicted
-    scores = 2 * counts.correct / np.maximum(occurrences, 1)
+    correct, true, predicted = counts.T
+    occurrences = true + predicted
+    scores = 2 * correct / np.maximum(occurrences, 1)
     return float(scores[1]) if len(scores) == 2 else _mean(scores[occurrences > 0])
 
 
-def _auc(reader: ClassReader, labels: Array, outputs: Array) -> float:
-    """Return the probability that a positive sample scores above a negative one. A tie counts half."""
+def _list_margins(reader: ClassReader, labels: Array, outputs: Array) -> Array:
+    """Return a row for each label that counts: its margin, and whether it is positive."""
     margins = reader.margins(labels, outputs)
     true, _ = reader.classes(labels, outputs)
     if len(margins) != len(true):
         raise InputError(f"The metric 'auc' needs a label for each score, got {labels.shape} for {outputs.shape}.")
-    positives = margins[true == 1]
-    negatives = np.sort(margins[true != 1])
+    return np.stack([margins, true == 1], 1)
+
+
+def _auc(rows: Array) -> float:
+    """Return the probability that a positive sample scores above a negative one. A tie counts half."""
+    margins, is_positive = rows.T
+    positives = margins[is_positive == 1]
+    negatives = np.sort(margins[is_positive != 1])
     if not len(negatives):
         return math.nan
     below = np.searchsorted(negatives, positives, "left")
@@ -148,25 +156,32 @@ def _check_two_classes(count: int) -> None:
         raise InputError(f"The metric 'auc' is for two classes, and the model has {count}.")
 
 
-def _errors(labels: Array, outputs: Array) -> Array:
+def _sum_errors(labels: Array, outputs: Array) -> Array:
+    """Return one row: the number of errors, the sum of their magnitudes, and that of their squares."""
     if (*labels.shape, 1) == outputs.shape:
         labels = labels[..., None]
     if labels.shape != outputs.shape:
         raise InputError(f"An error metric needs labels of the output's shape {outputs.shape}, got {labels.shape}.")
     labels, outputs = _drop_masked(labels, outputs)
-    return np.asarray(outputs.astype(float) - labels)
+    errors = outputs.astype(float) - labels
+    return np.array([[errors.size, np.abs(errors).sum(), np.square(errors).sum()]])
 
 
-CLASSIFICATION_METRICS: dict[str, Callable[[ClassReader, Array, Array], float]] = {
-    "accuracy": lambda reader, labels, outputs: _mean(np.equal(*reader.classes(labels, outputs))),
-    "balanced_accuracy": _balanced_accuracy,
-    "f1": _f1,
-    "auc": _auc,
+class _Definition(NamedTuple):
+    tally: str  # Checkpoints store it under this name.
+    score: Callable[[Array], float]
+
+
+CLASSIFICATION_METRICS = {
+    "accuracy": _Definition("classes", _accuracy),
+    "balanced_accuracy": _Definition("classes", _balanced_accuracy),
+    "f1": _Definition("classes", _f1),
+    "auc": _Definition("margins", _auc),
 }
-_REGRESSION_METRICS: dict[str, Callable[[Array, Array], float]] = {
-    "mae": lambda labels, outputs: _mean(np.abs(_errors(labels, outputs))),
-    "mse": lambda labels, outputs: _mean(_errors(labels, outputs) ** 2),
-    "rmse": lambda labels, outputs: math.sqrt(_mean(_errors(labels, outputs) ** 2)),
+_REGRESSION_METRICS = {
+    "mae": _Definition("errors", lambda sums: _ratio(sums[0, 1], sums[0, 0])),
+    "mse": _Definition("errors", lambda sums: _ratio(sums[0, 2], sums[0, 0])),
+    "rmse": _Definition("errors", lambda sums: math.sqrt(_ratio(sums[0, 2], sums[0, 0]))),
 }
 BUILT_IN_METRICS = (*CLASSIFICATION_METRICS, *_REGRESSION_METRICS)
 
@@ -245,6 +260,34 @@ def _infer_classifier(labels: Feed, output_shape: tuple[int, ...]) -> Classifier
     return Classifier(-1, has_probabilities=False)
 
 
+class BuiltIn:
+    """The built-in metric `kind` of one output. Those with the same `tally_key` can share a tally."""
+
+    def __init__(self, kind: str, pair: LabelledOutput) -> None:
+        self._pair = pair
+        self._reader = pair.class_reader_for(kind)
+        self._tally_name, self.score = (CLASSIFICATION_METRICS | _REGRESSION_METRICS)[kind]
+        self.tally_key = f"{self._tally_name}/{pair.label}/{pair.output}"
+
+    def __call__(self, labels: Sequence[Array], outputs: Sequence[Array]) -> float:
+        return self.score(self._tally(labels, outputs))
+
+    def _tally(self, labels: Sequence[Array], outputs: Sequence[Array]) -> Array:
+        arrays = labels[self._pair.label], outputs[self._pair.output]
+        if not self._reader:
+            return _sum_errors(*arrays)
+        return (_list_margins if self._tally_name == "margins" else _count_classes)(self._reader, *arrays)
+
+    def added_to(self, parts: list[Array], labels: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
+        """Return a tally with those samples too. It is given and returned as a list of its rows, in parts."""
+        new = self._tally(labels, outputs)
+        if self._tally_name == "margins" or not parts:
+            return [*parts, new]
+        # There may be a class for each position of a sequence, and so another number of them in each batch.
+        shorter, longer = sorted([*parts, new], key=len)
+        return [longer + np.pad(shorter, [(0, len(longer) - len(shorter)), (0, 0)])]
+
+
 # The argument
 
 
@@ -277,7 +320,7 @@ class Metrics:
         for pair in pairs:
             if kind == "auc" and pair.class_reader and pair.class_reader.classifier.axis is not None:
                 _check_two_classes(class_count(file.manifest, file.interface.outputs[pair.output]))
-            self.functions[pair.prefix + name] = bind_built_in(kind, pair)
+            self.functions[pair.prefix + name] = BuiltIn(kind, pair)
 
     def measure(self, labels: Sequence[Array], outputs: Sequence[Array]) -> dict[str, float]:
         return measure(self.functions, labels, outputs)
@@ -288,9 +331,7 @@ def measure(
 ) -> dict[str, float]:
     values = {}
     for name, function in functions.items():
-        # A user's function may write to its arguments.
-        result = function([np.copy(array) for array in labels], [np.copy(array) for array in outputs])
-        value = unwrap_scalar(result)
+        value = unwrap_scalar(function(labels, outputs))
         if not isinstance(value, numbers.Real):
             got = f"the shape {value.shape}" if hasattr(value, "shape") else repr(value)
             raise InputTypeError(f"The metric {name!r} must return one number for all the data, got {got}.")
@@ -325,22 +366,14 @@ def _by_name(argument: object) -> Mapping[Any, Any]:
     return named
 
 
-def bind_built_in(kind: str, pair: LabelledOutput) -> BoundMetric:
-    return functools.partial(_call_built_in, kind, pair)
-
-
 def bind_user_metric(metric: Metric) -> BoundMetric:
     return functools.partial(_call_user_metric, metric)
 
 
-def _call_built_in(kind: str, pair: LabelledOutput, labels: Sequence[Array], outputs: Sequence[Array]) -> float:
-    if reader := pair.class_reader_for(kind):
-        return CLASSIFICATION_METRICS[kind](reader, labels[pair.label], outputs[pair.output])
-    return _REGRESSION_METRICS[kind](labels[pair.label], outputs[pair.output])
-
-
 def _call_user_metric(metric: Metric, labels: Sequence[Array], outputs: Sequence[Array]) -> Any:
-    return metric(as_user_argument([_mask_nan(array) for array in labels]), as_user_argument(outputs))
+    """It gets copies, since it may write to its arguments."""
+    labels = [_mask_nan(np.copy(array)) for array in labels]
+    return metric(as_user_argument(labels), as_user_argument([np.copy(array) for array in outputs]))
 
 
 def as_user_argument(arrays: Sequence[Array]) -> Array | tuple[Array, ...]:

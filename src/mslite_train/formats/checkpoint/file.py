@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,27 @@ from numpy.typing import NDArray
 from mslite_train.formats import tensor_files
 from mslite_train.formats.checkpoint.records import EpochLog, RunRecord, decode_record, encode_record
 from mslite_train.formats.msfile.structure import Shape
+from mslite_train.formats.pieces import array_bytes
 from mslite_train.formats.tensor_files import TensorFile
 
 _FORMAT = "mslite-train checkpoint"
 _VERSION = 3
+
+
+@dataclass(frozen=True)
+class StoredEpoch:
+    """What the metrics of the epoch under way need: tallies, and the labels and outputs that are in none of those."""
+
+    arrays: Sequence[NDArray[Any]] = ()
+    tallies: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.arrays or self.tallies)
+
+
+def _arrays_prefix(tallies: Mapping[str, object]) -> str:
+    """A reader that knows no tallies must not take the epoch's last batches for all of them."""
+    return "untallied/" if tallies else "seen/"
 
 
 def write_checkpoint(
@@ -24,21 +42,21 @@ def write_checkpoint(
     record: RunRecord,
     state: Mapping[str, NDArray[Any]],
     best_weights: Mapping[str, NDArray[Any]],
-    epoch_outputs: Sequence[NDArray[Any]],
+    epoch: StoredEpoch,
 ) -> None:
     """Replace the file at `path` in one step.
 
-    `state` has the weights and the optimizer's state, and `best_weights` what early stopping keeps. `epoch_outputs`
-    are the labels and outputs of the epoch under way, from which its metrics will be computed.
+    `state` has the weights and the optimizer's state, and `best_weights` what early stopping keeps.
     """
     tensors = {f"state/{name}": array for name, array in state.items()}
     tensors |= {f"best/{name}": array for name, array in best_weights.items()}
-    for index, array in enumerate(epoch_outputs):
-        tensors[f"seen/{index}"] = array if array.dtype.kind == "f" else array.astype(float)
+    of_epoch = {f"{_arrays_prefix(epoch.tallies)}{index}": array for index, array in enumerate(epoch.arrays)}
+    of_epoch |= {f"tally/{key}": tally for key, tally in epoch.tallies.items()}
+    tensors |= {name: array if array.dtype.kind == "f" else array.astype(float) for name, array in of_epoch.items()}
     tensors |= {f"history/{name}": np.array(column) for name, column in record.history.columns.items()}
     run_json = encode_record(record)
     shapes = {name: array.shape for name, array in tensors.items()}
-    checksum = _checksum(run_json, shapes, lambda name: [tensor_files.array_bytes(tensors[name])])
+    checksum = _checksum(run_json, shapes, lambda name: [array_bytes(tensors[name])])
     metadata = {"format": _FORMAT, "version": str(_VERSION), "run": run_json, "sha256": checksum}
     tensor_files.write(path, tensors, metadata)
 
@@ -91,9 +109,12 @@ class CheckpointFile:
     def read_state(self, name: str) -> NDArray[Any]:
         return self.tensors.read(f"state/{name}")
 
-    def read_epoch_outputs(self) -> list[NDArray[Any]]:
-        count = sum(key.startswith("seen/") for key in self.tensors.shapes)
-        return [self.tensors.read(f"seen/{index}") for index in range(count)]
+    def read_epoch(self) -> StoredEpoch:
+        keys, read = self.tensors.shapes, self.tensors.read
+        tallies = {key.removeprefix("tally/"): read(key) for key in keys if key.startswith("tally/")}
+        prefix = _arrays_prefix(tallies)
+        count = sum(key.startswith(prefix) for key in keys)
+        return StoredEpoch([read(f"{prefix}{index}") for index in range(count)], tallies)
 
 
 def _checksum(text: str, shapes: Mapping[str, Shape], read_blocks: Callable[[str], Iterable[Any]]) -> str:

@@ -16,6 +16,7 @@ from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime.arrays import Array, InputSpec, check_finite, class_indices, to_input_dtype, to_input_shape
 from mslite_train.runtime.interface import Interface, batch_first, batch_restored
 from mslite_train.runtime.model_file import ModelFile
+from mslite_train.system import mapped
 
 # The positions of some samples in the user's arrays.
 Indices: TypeAlias = "range | Array"
@@ -158,7 +159,9 @@ def in_model_layout(feeds: Sequence[Feed], arrays: Sequence[Array]) -> list[Arra
 
 
 def take_samples(array: Array, indices: Indices) -> Array:
-    return array[indices.start : indices.stop] if isinstance(indices, range) else array[indices]
+    samples = array[indices.start : indices.stop] if isinstance(indices, range) else array[indices]
+    mapped.note_read(array, len(indices), is_scattered=not isinstance(indices, range))
+    return samples
 
 
 def rows_per_block(array: Array) -> int:

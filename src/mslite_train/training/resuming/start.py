@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mslite_train.errors import CheckpointError, Error, Option
+from mslite_train.formats.checkpoint.file import StoredEpoch
 from mslite_train.formats.checkpoint.records import RunIdentity, RunRecord
 from mslite_train.runtime import class_names
 from mslite_train.runtime.arrays import Array
@@ -45,7 +46,7 @@ class RestoredArrays:
     """What a resumed run has besides the model's state. `CheckpointWriter.write` takes the same."""
 
     best_weights: dict[str, Array] = field(default_factory=dict)
-    epoch_outputs: list[Array] = field(default_factory=list)
+    epoch: StoredEpoch = field(default_factory=StoredEpoch)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Start:
         batch_size = self.trainer.file.interface.batch_size
         changes_batch_size = record.epoch_steps > 0 and record.batch_size not in (None, batch_size)
         if not changes_batch_size:
-            restored.epoch_outputs = saved.read_epoch_outputs()
+            restored.epoch = saved.read_epoch()
         saved.restore()
         if changes_batch_size and record.batch_size:
             _move_to_step(record, record.epoch_steps * record.batch_size // batch_size)

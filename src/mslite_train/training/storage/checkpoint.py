@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
 import numpy as np
 
 from mslite_train.errors import CheckpointError
-from mslite_train.formats.checkpoint.file import CheckpointFile, write_checkpoint
+from mslite_train.formats.checkpoint.file import CheckpointFile, StoredEpoch, write_checkpoint
 from mslite_train.formats.checkpoint.old_state import OldState, match_checkpoint
 from mslite_train.formats.checkpoint.records import RunRecord
 from mslite_train.formats.msfile.manifest import decode_metadata
@@ -39,7 +39,7 @@ class CheckpointWriter:
     def _names(self) -> list[str]:
         return state.state_names(self._trainer)
 
-    def write(self, record: RunRecord, best_weights: Mapping[str, Array], epoch_outputs: Sequence[Array]) -> None:
+    def write(self, record: RunRecord, best_weights: Mapping[str, Array], epoch: StoredEpoch) -> None:
         """Complete `record` with what the model knows, and write. `best_weights` are in the model file's layout."""
         trainer, to_user_layout = self._trainer, self._layouts.to_user_layout
         record.metadata = asdict(trainer.file.manifest.metadata)
@@ -51,7 +51,7 @@ class CheckpointWriter:
             record,
             state={name: to_user_layout(name, values[name]) for name in self._names},
             best_weights={name: to_user_layout(name, array) for name, array in best_weights.items()},
-            epoch_outputs=epoch_outputs,
+            epoch=epoch,
         )
 
 
@@ -131,8 +131,8 @@ class Checkpoint:
                 self._read_into(name, layouts.to_user_layout(name, array), prefer_best=True)
         return arrays
 
-    def read_epoch_outputs(self) -> list[Array]:
-        return self._file.read_epoch_outputs()
+    def read_epoch(self) -> StoredEpoch:
+        return self._file.read_epoch()
 
     def restore(self) -> None:
         """Give the model the run's last weights, its optimizer's state and its position in dropout's masks."""

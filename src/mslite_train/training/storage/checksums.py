@@ -12,6 +12,7 @@ import zlib
 import numpy as np
 
 from mslite_train.runtime.arrays import Array
+from mslite_train.system import mapped
 from mslite_train.training.batching.feeds import rows_per_block
 
 
@@ -26,4 +27,5 @@ def crc32_of(array: Array, checksum: int = 0) -> int:
     block_rows = rows_per_block(array)
     for start in range(0, len(array), block_rows):
         checksum = zlib.crc32(np.ascontiguousarray(array[start : start + block_rows]).data, checksum)
+        mapped.note_read(array, block_rows)
     return checksum
