@@ -79,3 +79,14 @@ def test_results_are_the_callers_own_and_nan_is_still_refused():
     model.close()
     with pytest.raises(mt.ClosedError):
         model.predict(X[:1])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.uint8])
+def test_the_tokens_of_one_batch_are_still_checked(dtype):
+    table = weights(table=(9, 4))
+    model = mt.Model(source("int64[1, 3] x", "y = Gather (table, x)", table))
+    tokens = np.array([[8, 0, 3]], dtype)
+    np.testing.assert_array_equal(model.predict(tokens), table["table"][tokens])
+    for bad in np.array([[0, 9, 1]], dtype), np.array([[0, -10, 1]]), np.array([[0, 2**32 + 1, 1]]):
+        with pytest.raises(mt.InputError, match="in sample 0"):
+            model.predict(bad)

@@ -1,5 +1,7 @@
 """Whole networks with the tuned plan and without."""
 
+import os
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -29,7 +31,7 @@ def test_random_graphs_give_the_same_results_both_ways(seed, tmp_path):
     plain, tuned, threaded = (
         mt.TrainModel(data, tune=False),
         mt.TrainModel(data, threads=1),
-        mt.TrainModel(data, threads=3),
+        mt.TrainModel(data, threads=3 + 5 * (seed % 2)),
     )
     for step in range(3):
         x, y = batch(plain.inputs, step)
@@ -37,6 +39,19 @@ def test_random_graphs_give_the_same_results_both_ways(seed, tmp_path):
     assert_same_weights(tuned.get_weights(), plain.get_weights(), 2e-4)
     assert_same_weights(threaded.get_weights(), tuned.get_weights())
     np.testing.assert_allclose(tuned.predict(x), plain.predict(x), atol=1e-3)
+
+
+def test_only_the_threads_that_the_work_needs_are_started():
+    def threads_started(width):
+        net = source(f"float[N, {width}] x", "y = MatMul (x, w)", weights(w=(width, width)))
+        with mt.TrainModel(mt.make_trainable(net), threads=64) as model:
+            before = set(os.listdir("/proc/self/task"))
+            for _ in range(12):
+                model.step(np.ones((32, width)), np.arange(32) % 4)
+            return len(set(os.listdir("/proc/self/task")) - before)
+
+    assert threads_started(4) == 0
+    assert threads_started(512) > 1
 
 
 @pytest.fixture

@@ -36,14 +36,14 @@ class Model(InferenceModel, ExportingModel):
     """A model for inference, from the path or the bytes of a .ms, Keras, ONNX, TFLite or MindIR file.
 
     A .ms file may be a training model too. An int8 file rounds as its own runtime does, but takes and gives floats.
-    The model computes on `threads` threads. `input_shapes` and `batch_axis` are as in `convert`.
+    `threads` is as in `TrainModel`. `input_shapes` and `batch_axis` are as in `convert`.
     """
 
     def __init__(
         self,
         source: PathLike | Bytes,
         *,
-        threads: int = 1,
+        threads: int | None = None,
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         batch_axis: int | Mapping[str, int] | None = None,
     ) -> None:
@@ -57,7 +57,7 @@ class Model(InferenceModel, ExportingModel):
             else:
                 self._open_other_format(source, threads)
 
-    def _open_ms_file(self, source: PathLike | Bytes, threads: int) -> None:
+    def _open_ms_file(self, source: PathLike | Bytes, threads: int | None) -> None:
         if self._input_shapes or self._batch_axis is not None:
             raise InputError(f"A .ms file has its sizes, so leave out {Option.INPUT_SHAPES} and {Option.BATCH_AXIS}.")
         graph, data = msfile.load(source)
@@ -67,7 +67,7 @@ class Model(InferenceModel, ExportingModel):
             graph, data = msfile.load(_inference_file_of(data))
         self._open(graph, data, threads)
 
-    def _open_other_format(self, source: PathLike | Bytes, threads: int) -> None:
+    def _open_other_format(self, source: PathLike | Bytes, threads: int | None) -> None:
         from mslite_train.compiler import pipeline
 
         self._source = SourceFile(source)

@@ -60,7 +60,7 @@ class TrainModel(ExportingModel):
     `seed` fixes the dropout masks, and the order in which `fit` shuffles.
 
     With `tune`, the bundled runtime fuses the file's nodes into a faster plan. Without it, it runs them one by one.
-    By default a tuned model has two `threads` where there are two cores, and any other has one.
+    By default a tuned model has as many `threads` as the process may use cores, up to 8. Any other has one.
 
     In a file that MindSpore wrote, a node with one of `loss_names` in its name is part of the loss.
     """

@@ -57,7 +57,12 @@ def add_model_arguments(
     if weights:
         add("--weights", metavar="FILE", help="load the weights from a safetensors file or a checkpoint")
     if threads:
-        add("--threads", type=int, metavar="N", help="the number of threads")
+        add(
+            "--threads",
+            type=int,
+            metavar="N",
+            help="the number of threads (default: one for each usable core, up to 8)",
+        )
 
 
 def add_shape_arguments(parser: argparse.ArgumentParser) -> None:

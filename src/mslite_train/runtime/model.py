@@ -35,6 +35,7 @@ from mslite_train.runtime.open_model import OpenModel
 from mslite_train.runtime.prediction import Prediction, predict_in_batches
 from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.system.calls import PublicCall
+from mslite_train.system.cores import default_threads
 from mslite_train.system.files import Bytes, PathLike
 
 # The kernels of these operators need a workspace, which only a training session provides.
@@ -46,20 +47,20 @@ _MAX_AUTOMATIC_BATCH_SIZE = 32
 
 
 class InferenceModel(OpenModel):
-    """An inference model, from the path or the bytes of a .ms file. It computes on `threads` threads."""
+    """An inference model, from the path or the bytes of a .ms file. `threads` is as in `mt.Model`."""
 
-    def __init__(self, source: PathLike | Bytes, *, threads: int = 1) -> None:
+    def __init__(self, source: PathLike | Bytes, *, threads: int | None = None) -> None:
         with PublicCall([source]):
             self._open(*load(source), threads)
 
-    def _open(self, file: Graph, data: bytes, threads: int) -> None:
+    def _open(self, file: Graph, data: bytes, threads: int | None) -> None:
         """`data` has the bytes of `file`."""
         self._file_graph = file
         if training_nodes := [node for node in self._file_graph.nodes if _TRAINING_ONLY_OPS.search(node.op)]:
             raise ModelError(f"The model has {training_nodes[0]}, which runs only in training.")
         self._manifest = manifest_of(self._file_graph)  # This stays, since a resized graph has lost the class names.
         self._lock = ModelLock()
-        self._threads = check_integer("threads", threads, 1, MAX_THREADS)
+        self._threads = None if threads is None else check_integer("threads", threads, 1, MAX_THREADS)
         graph = with_workarounds(with_sizes_folded(self._file_graph))
         native = self._build(graph, self._manifest, data if graph is self._file_graph else write(graph))
         self._set_native(native, graph, self._manifest)
@@ -69,12 +70,12 @@ class InferenceModel(OpenModel):
         """Build a native model from `data`, the bytes of `graph`."""
         if runtime().extensions.has_official_faults:
             check_official_library_can_predict(graph)
-        context = capi.Context(threads=self._threads)
+        context = capi.Context()
         if _can_use_tuned_plan(graph):
             context.tune_inference()
             list_composites(context, composites_of(graph, manifest))
-        if not context.tunes_inference and any(node.op in WRONG_WITH_SEVERAL_THREADS for node in graph.nodes):
-            context.threads = 1
+        if context.tunes_inference or not any(node.op in WRONG_WITH_SEVERAL_THREADS for node in graph.nodes):
+            context.threads = self._threads or default_threads(is_tuned=context.tunes_inference)
         return capi.Model(data, context=context, lock=self._lock)
 
     def _set_native(self, native: capi.Model, graph: Graph, manifest: Manifest) -> None:
@@ -82,7 +83,8 @@ class InferenceModel(OpenModel):
         self._interface = Interface(graph, manifest, inputs, outputs, range(len(inputs)))
         self._native = native
         has_static_outputs = not any(-1 in info.shape for info in outputs)
-        self._direct = DirectRunner(native) if native.tunes_inference and has_static_outputs else None
+        can_run_directly = native.tunes_inference and has_static_outputs
+        self._direct = DirectRunner(native, self._interface.input_specs) if can_run_directly else None
 
     def _inputs_with_dynamic_dimensions(self) -> list[InputSpec]:
         """Return the inputs with the size -1 for each dimension that the export left dynamic, but for the batch."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, KeysView, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +20,7 @@ from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.composites import list_composites
 from mslite_train.runtime.frozen_base import FrozenBase
 from mslite_train.system import mapped
+from mslite_train.system.cores import default_threads
 
 _MAX_BACKUP_BYTES = 2**24
 # A session keeps the tensors for `resize_training` of this many recent choices of sizes, if they are small.
@@ -40,9 +40,7 @@ class BuildOptions:
     def thread_count(self) -> int:
         if self.threads is not None:
             return self.threads
-        # A tuned plan gains from a second thread and does not suffer from it. The library's own threads do suffer.
-        is_tuned = self.tune and runtime().extensions.can_tune
-        return min(len(os.sched_getaffinity(0)), 2) if is_tuned else 1
+        return default_threads(is_tuned=self.tune and runtime().extensions.can_tune)
 
 
 class Session:

@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 constexpr auto kSpinTime = 20us, kYieldTime = 500us;
 // The caller spins this much longer than two tasks take before it sleeps. A sleep of kMinStall counts as a stall.
 constexpr auto kGraceTime = 100us, kMinStall = 500us;
-constexpr auto kMaxSerialTime = 1s;
+constexpr auto kMaxLimitedTime = 1s;
 
 // kFlushBits are the bits of the floating-point control register that make subnormal numbers count as zero.
 #if defined(__x86_64__)
@@ -58,18 +58,17 @@ FlushToZero::~FlushToZero() { SetFloatMode(saved_); }
 ThreadPool::ThreadPool(int threads) : slots_(threads) {}
 
 ThreadPool::~ThreadPool() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  wake_.notify_all();
+  stopping_ = true;
+  for (Slot &slot : slots_) CallWorker(slot);
   for (std::thread &thread : threads_) thread.join();
 }
 
-// It is no error if a thread cannot be started: the others take over its tasks.
-void ThreadPool::StartWorkers() {
+// A worker starts with the first job that needs it, so a small model has few or none. It is no error if a thread cannot
+// be started: the others take over its tasks.
+void ThreadPool::StartWorkers(size_t threads) {
+  tried_threads_ = threads;
   try {
-    while (threads_.size() + 1 < slots_.size() && HasHeadroomForThreads(1)) {
+    while (threads_.size() + 1 < threads && HasHeadroomForThreads(1)) {
       threads_.emplace_back(&ThreadPool::WorkerLoop, this, threads_.size() + 1);
       // Wait for the thread's first allocation, so that nothing else can use up the free memory before it.
       while (workers_ready_ < threads_.size()) std::this_thread::yield();
@@ -78,27 +77,30 @@ void ThreadPool::StartWorkers() {
   }
 }
 
+void ThreadPool::CallWorker(Slot &slot) {
+  slot.is_called = true;
+  if (!slot.is_asleep) return;
+  const std::lock_guard lock(mutex_);
+  slot.wake.notify_one();
+}
+
 void ThreadPool::Dispatch(size_t count, double cost, Call call, void *context) {
-  if (count < 2 || !IsWorthSharing(cost) || Clock::now() < serial_until_) {
+  size_t threads = std::min(count, ThreadsFor(cost));
+  if (threads > thread_limit_ && Clock::now() < limited_until_) threads = thread_limit_;
+  if (threads < 2) {
     for (size_t task = 0; task < count; ++task) call(context, task, slots_[0].scratch);
     return;
   }
-  if (!started_) {  // A small model never gets here, and so never starts a thread.
-    started_ = true;
-    StartWorkers();
-  }
+  if (threads > tried_threads_) StartWorkers(threads);
   call_ = call;
   context_ = context;
-  for (size_t slot = 0; slot < slots_.size(); ++slot) {
-    slots_[slot].next = count * slot / slots_.size();
-    slots_[slot].end = count * (slot + 1) / slots_.size();
+  job_threads_ = threads;
+  for (size_t slot = 0; slot < threads; ++slot) {
+    slots_[slot].next = count * slot / threads;
+    slots_[slot].end = count * (slot + 1) / threads;
   }
   state_ = kOpen;
-  ++job_number_;
-  if (sleepers_) {
-    const std::lock_guard lock(mutex_);
-    wake_.notify_all();
-  }
+  for (size_t slot = 1; slot < threads; ++slot) CallWorker(slots_[slot]);
   const auto start = Clock::now();
   const size_t finished = RunTasks(0);
   WaitForWorkers((Clock::now() - start) / std::max<size_t>(finished, 1));
@@ -119,18 +121,19 @@ void ThreadPool::WaitForWorkers(Clock::duration task_time) {
   const auto now = Clock::now();
   const auto stall = now - start;
   if (stall < kMinStall) return;
-  // Do without workers for a while. If the stall came soon after the last such time, the cores are busy: wait longer.
-  const bool is_recurring = start - serial_until_ < 10 * stall;
+  // Use half of the threads for a while. A stall during or soon after the last such time shows busy cores: wait longer.
+  const bool is_recurring = start - limited_until_ < 10 * stall;
   backoff_ = is_recurring ? std::min(2 * backoff_, kMaxBackoff) : kMinBackoff;
-  serial_until_ = now + std::min<Clock::duration>(backoff_ * stall, kMaxSerialTime);
+  limited_until_ = now + std::min<Clock::duration>(backoff_ * stall, kMaxLimitedTime);
+  thread_limit_ = job_threads_ / 2;
 }
 
 // Runs the tasks of the thread's own slot, then steals from the others. Returns how many it has run.
 size_t ThreadPool::RunTasks(size_t slot) noexcept {
   size_t finished = 0;
   try {
-    for (size_t turn = 0; turn < slots_.size(); ++turn) {
-      Slot &source = slots_[(slot + turn) % slots_.size()];
+    for (size_t turn = 0; turn < job_threads_; ++turn) {
+      Slot &source = slots_[(slot + turn) % job_threads_];
       for (size_t task = source.next++; task < source.end; task = source.next++) {
         call_(context_, task, slots_[slot].scratch);
         ++finished;
@@ -156,17 +159,18 @@ void ThreadPool::WorkerLoop(size_t slot) {
   PrepareThreadForFailures();
   ++workers_ready_;
   const FlushToZero flush;
-  unsigned last_job = 0;
-  const auto has_news = [&] { return job_number_ != last_job || stopping_; };
+  Slot &own = slots_[slot];
+  const auto is_called = [&] { return own.is_called.load(); };
   while (!stopping_) {
     // Yielding leaves a shared core to whoever has work, which may be the caller.
-    if (!SpinUntil(kSpinTime, Pause, has_news) && !SpinUntil(kYieldTime, [] { std::this_thread::yield(); }, has_news)) {
+    if (!SpinUntil(kSpinTime, Pause, is_called) &&
+        !SpinUntil(kYieldTime, [] { std::this_thread::yield(); }, is_called)) {
       std::unique_lock lock(mutex_);
-      ++sleepers_;
-      wake_.wait(lock, has_news);
-      --sleepers_;
+      own.is_asleep = true;
+      own.wake.wait(lock, is_called);
+      own.is_asleep = false;
     }
-    last_job = job_number_;
+    own.is_called = false;
     if (!TryJoin()) continue;
     RunTasks(slot);
     if (--state_ == 0 && waiting_) {

@@ -61,7 +61,10 @@ class ThreadPool {
             [&](size_t task, Scratch &scratch) { body(task * step, std::min(count, (task + 1) * step), scratch); });
   }
 
-  size_t ThreadsFor(double cost) const { return IsWorthSharing(cost) ? slots_.size() : 1; }
+  // Each thread of a shared job gets at least half of the threshold's worth of work.
+  size_t ThreadsFor(double cost) const {
+    return cost > parallel_threshold_ ? std::min<double>(slots_.size(), 2 * cost / parallel_threshold_) : 1;
+  }
   size_t size() const { return slots_.size(); }
   bool has_workers() const { return slots_.size() > 1; }
   // Jobs up to this cost stay on the calling thread.
@@ -82,15 +85,18 @@ class ThreadPool {
     std::atomic<size_t> next;
     size_t end;
     Scratch scratch;
+    // Only the workers that a job needs are told of it, so the others stay asleep.
+    alignas(kCacheLine) std::atomic<bool> is_called{false}, is_asleep{false};
+    std::condition_variable wake;
   };
 
-  bool IsWorthSharing(double cost) const { return has_workers() && cost > parallel_threshold_; }
   size_t TasksFor(double cost) const {
-    if (!IsWorthSharing(cost)) return 1;
-    return cost > kLargeJobCost ? kTasksPerThread * slots_.size() : slots_.size();
+    const size_t threads = ThreadsFor(cost);
+    return threads > 1 && cost > kLargeJobCost ? kTasksPerThread * threads : threads;
   }
   void Dispatch(size_t count, double cost, Call call, void *context);
-  void StartWorkers();
+  void StartWorkers(size_t threads);
+  void CallWorker(Slot &slot);
   size_t RunTasks(size_t slot) noexcept;
   bool TryJoin();
   void WorkerLoop(size_t slot);
@@ -104,15 +110,17 @@ class ThreadPool {
   Buffer workspace_[2];
   Call call_ = nullptr;  // With `context_`, it is the current job.
   void *context_ = nullptr;
-  std::exception_ptr failure_;      // What a task threw, for the caller to rethrow.
-  Clock::time_point serial_until_;  // After a stall, the caller works alone until then.
-  double parallel_threshold_ = 0;
-  bool started_ = false;
-  int backoff_ = kMinBackoff;  // The caller works alone for so many times the length of the stall.
+  size_t job_threads_ = 1;           // The current job has tasks in so many slots.
+  size_t tried_threads_ = 1;         // No thread below this number is started again.
+  std::exception_ptr failure_;       // What a task threw, for the caller to rethrow.
+  Clock::time_point limited_until_;  // After a stall, no job gets more than `thread_limit_` threads until then.
+  size_t thread_limit_ = 1;
+  double parallel_threshold_ = kLargeJobCost;
+  int backoff_ = kMinBackoff;  // The limit lasts for so many times the length of the stall.
   std::mutex mutex_;
-  std::condition_variable wake_, done_;
+  std::condition_variable done_;
   alignas(kCacheLine) std::atomic<unsigned> state_{0};  // kOpen while workers may join, plus the number that have.
-  std::atomic<unsigned> job_number_{0}, sleepers_{0}, workers_ready_{0};
+  std::atomic<unsigned> workers_ready_{0};
   std::atomic<bool> stopping_{false}, waiting_{false};  // The second says that the caller sleeps on `done_`.
 };
 
