@@ -3,12 +3,15 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from compiler.onnx_text import source
 from support import OFFICIAL, assert_same_weights, batch, model_path, open_model
 
 import mslite_train as mt
+from mslite_train.cli import benchmark_nets
 
 X, Y = batch(open_model("mlp_sgd").inputs, 0, 40)
 
@@ -45,6 +48,20 @@ def test_inspect_and_profile(run):
     assert "cross-entropy" in run("inspect net.ms")[1]
     nodes = report(run, "profile net.ms --steps 2")["nodes"]
     assert sum(node["type"] == "SGD" for node in nodes) == found["operators"]["SGD"]
+
+
+def test_benchmark(run, monkeypatch):
+    found = report(run, "benchmark net.ms --seconds 0 --batch-size 2 --threads 1")
+    assert found["threads"] == 1
+    assert [net["name"] for net in found["nets"]] == [*benchmark_nets.NETS, "net.ms"]
+    assert [net["batch_size"] for net in found["nets"]] == [2, 2, 2, 2, 32]
+    assert all(net[key] > 0 for net in found["nets"] for key in ("step_ms", "sample_ms", "peak_mib"))
+
+    monkeypatch.setattr(benchmark_nets, "NETS", {})
+    Path("fixed.onnx").write_bytes(source("float[N, 4] x", "y = Relu (x)", {}))
+    status, out, err = run("benchmark fixed.onnx --seconds 0")
+    assert (status, out.splitlines()[-1].split()[:3]) == (0, ["-"] * 3)
+    assert "No step was timed" in err
 
 
 @pytest.mark.parametrize("data", ["data.npz", "x.npy y.npy"])
@@ -91,6 +108,7 @@ def test_schedule_options(run):
         ("export net.ms net.ms", "named twice"),
         ("export net.ms w.safetensors --quantize", "does not apply"),
         ("profile net.ms --steps 0", "--steps"),
+        ("benchmark missing.onnx", "No such file"),
     ],
 )
 def test_a_mistake_is_one_line(run, line, message):

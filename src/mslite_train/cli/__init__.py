@@ -15,12 +15,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mslite_train import __version__
-from mslite_train.cli import authoring, evaluate, export, fit, info, inspection, prediction, profile
+from mslite_train.cli import authoring, benchmark, evaluate, export, fit, info, inspection, prediction, profile
 from mslite_train.cli.common import PROGRAM, SIGNAL_EXIT_BASE, print_diagnostic
 from mslite_train.errors import Error, Option, spelling_options
 from mslite_train.system.calls import PublicCall
 
-_COMMAND_MODULES = (info, inspection, authoring, fit, evaluate, prediction, export, profile)
+_COMMAND_MODULES = (info, inspection, authoring, fit, evaluate, prediction, export, profile, benchmark)
 # How the library's errors and warnings name an option when this command is their caller.
 OPTION_FLAGS = {
     Option.ACCUMULATE: "--accumulate",

@@ -57,12 +57,13 @@ def add_model_arguments(
     if weights:
         add("--weights", metavar="FILE", help="load the weights from a safetensors file or a checkpoint")
     if threads:
-        add(
-            "--threads",
-            type=int,
-            metavar="N",
-            help="the number of threads (default: one for each usable core, up to 8)",
-        )
+        add_threads_argument(parser)
+
+
+def add_threads_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads", type=int, metavar="N", help="the number of threads (default: one for each usable core, up to 8)"
+    )
 
 
 def add_shape_arguments(parser: argparse.ArgumentParser) -> None:

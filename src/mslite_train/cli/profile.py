@@ -34,7 +34,7 @@ def register(commands: common.Commands) -> None:
     common.add_json_flag(parser)
 
 
-def _dummy_input(info: TensorInfo) -> Array:
+def dummy_input(info: TensorInfo) -> Array:
     """Return random floats, or zeros for an integer input, since zero is a valid label or index in any model."""
     shape = [abs(size) for size in info.shape]  # A dynamic dimension, -1, becomes 1.
     values = np.random.default_rng(0).random(shape) if info.dtype.kind == "f" else np.zeros(shape)
@@ -105,7 +105,7 @@ def _profile(options: argparse.Namespace) -> None:
     """Time each node of a training step, or of a prediction, on random data."""
     repeats = check_integer("--steps", options.steps, 1)
     with common.open_model(options) as model:
-        arrays = [_dummy_input(info) for info in model.inputs]
+        arrays = [dummy_input(info) for info in model.inputs]
         step = model.step if isinstance(model, TrainModel) else model.predict
 
         def run(**callbacks: Any) -> object:
