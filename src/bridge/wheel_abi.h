@@ -41,10 +41,6 @@ int ElementAdd(const float *a, const float *b, float *result, int count);
 void ExpFp32(const float *x, float *y, int count);
 void SoftmaxLastAxis(const float *x, float *y, int rows, int columns);
 
-// Computes C = A B, with A packed in tiles of rows and B in panels of columns. With `layout` 1, C is row-major.
-void MatMulOpt(const float *a, const float *b, float *c, const float *bias, int activation, int depth, int rows,
-               int columns, size_t c_stride, int layout);
-void RowMajor2Col12Major(const float *from, float *to, int rows, int columns);
 // Multiplies one row by a row-major matrix. session/matvec_workaround.cc overrides this symbol.
 void MatVecMulNoPackFp32(const float *a, const float *b, float *c, const float *bias, int activation, int64_t depth,
                          int64_t columns, int64_t b_stride);
@@ -54,17 +50,9 @@ int Tanh(const float *x, int count, float *y);
 #if defined(__x86_64__)
 void Transpose8X8Fp32Avx(const float *from, float *to, int from_stride, int to_stride);
 
-// The matmul micro-kernels. Each computes one tile of C (+)= A B, of `rows` rows by `vectors` SIMD vectors, with A
+// The AVX-512 matmul kernels. Each computes one tile of C (+)= A B, of `rows` rows by `vectors` SIMD vectors, with A
 // row-major. `clamp` is 2 for ReLU and 3 for ReLU6. Bit 0 of `flags` adds to C in place of the bias, and bit 1 applies
-// the clamp. An Avx2Tile takes its strides in bytes and its depth in units of eight.
-using Avx2Tile = void(float *c, const float *a, const float *b, const float *bias, size_t clamp, size_t rows,
-                      size_t vectors, size_t c_stride, size_t depth, size_t a_stride, size_t flags);
-Avx2Tile Conv1x1SW6x16AVXKernel;
-// Computes one tile of a convolution. With a window of 1 by 1 that is C = A B for any depth, with strides in floats.
-using Avx2Window = void(float *c, const float *a, const float *b, const float *bias, size_t window_height,
-                        size_t window_width, size_t clamp, size_t rows, size_t vectors, size_t c_stride, size_t depth,
-                        size_t across, size_t down, size_t a_stride, size_t b_gap, size_t layout);
-Avx2Window SWConv6x16AVXKernel;
+// the clamp.
 // The kernels with `_mask_` in their name store only the lanes in `mask` of their last vector. The others ignore it.
 using Avx512Tile = void(float *c, const float *a, const float *b, const float *bias, size_t clamp, size_t rows,
                         size_t vectors, size_t depth, size_t a_stride, size_t c_stride, size_t flags,

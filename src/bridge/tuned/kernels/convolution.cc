@@ -86,7 +86,7 @@ void Convolution::Run(ThreadPool &pool, const float *from, float *packed, const 
 
 // Computes one position of the result for several images, as a sum of one matmul for each run of taps.
 void Convolution::RunPosition(size_t position, const float *from, size_t images, const Panels &panels,
-                              const MatmulOutput &result, Scratch &scratch) const {
+                              const MatmulOutput &result) const {
   const std::vector<Tap> &rows = row_taps_[position / column_runs_.size()];
   const std::vector<TapRun> &runs = column_runs_[position % column_runs_.size()];
   const size_t pixel_floats = channels_ * window_.groups;
@@ -101,7 +101,7 @@ void Convolution::RunPosition(size_t position, const float *from, size_t images,
       const float *source = from + (row.image * width + run.image) * pixel_floats;
       const size_t filter_offset = (row.filter * window_.x.filter + run.filter) * channels_;
       Multiply(source, image_floats, images, panels, filter_offset, run.count * channels_,
-               result.Term(term == 1, term == terms), scratch);
+               result.Term(term == 1, term == terms));
     }
   }
 }
@@ -118,20 +118,18 @@ void Convolution::RunByPosition(ThreadPool &pool, const float *from, float *pack
   const size_t blocks = CeilDiv(columns_, block);
   const size_t band = RoundUp(CeilDiv(window_.batch, CeilDiv(window_.batch, kMaxBand)), kBandGrain);
   const size_t bands = CeilDiv(window_.batch, band);
-  pool.ForRanges(window_.groups * blocks * bands * positions, 1, cost(),
-                 [&](size_t first, size_t end, Scratch &scratch) {
-                   for (size_t item = first; item < end; ++item) {
-                     const size_t position = item % positions;
-                     const size_t top = item / positions % bands * band;
-                     const size_t left = item / positions / bands % blocks * block;
-                     const size_t group = item / positions / bands / blocks;
-                     const MatmulOutput result{output.data + position * pixel_floats, positions * pixel_floats,
-                                               output.bias, output.clamp};
-                     RunPosition(position, from + top * image_floats + group * channels_,
-                                 std::min(band, window_.batch - top), PanelsOf(packed, group).ColumnBlock(left, block),
-                                 result.At(top, group * columns_ + left), scratch);
-                   }
-                 });
+  pool.ForRanges(window_.groups * blocks * bands * positions, 1, cost(), [&](size_t first, size_t end, Scratch &) {
+    for (size_t item = first; item < end; ++item) {
+      const size_t position = item % positions;
+      const size_t top = item / positions % bands * band;
+      const size_t left = item / positions / bands % blocks * block;
+      const size_t group = item / positions / bands / blocks;
+      const MatmulOutput result{output.data + position * pixel_floats, positions * pixel_floats, output.bias,
+                                output.clamp};
+      RunPosition(position, from + top * image_floats + group * channels_, std::min(band, window_.batch - top),
+                  PanelsOf(packed, group).ColumnBlock(left, block), result.At(top, group * columns_ + left));
+    }
+  });
 }
 
 // For few channels: the windows of a band of output rows are copied out, and are the rows of one matmul.
@@ -144,22 +142,22 @@ void Convolution::RunByWindows(ThreadPool &pool, const float *from, float *packe
   const size_t bands = CeilDiv(y.output, band);
   const MatmulOutput pixels{output.data, window_.out_channels, output.bias, output.clamp};
   const size_t planes = window_.batch * window_.groups;
-  pool.ForRanges(
-      planes * bands, planes > 1 ? bands : 1, cost() + copying, [&](size_t first, size_t end, Scratch &scratch) {
-        float *padded = scratch.Floats(Scratch::kImage, y.padded() * x.padded() * channels_);
-        float *windows = scratch.Floats(Scratch::kColumns, band * x.output * copier.stride);
-        for (size_t item = first; item < end; ++item) {
-          const size_t row = item % bands * band;
-          const size_t group = item / bands % window_.groups;
-          const size_t image = item / bands / window_.groups;
-          const size_t rows = std::min(band, y.output - row);
-          if (item == first || row == 0)
-            PadImage(window_, from + image * window_.input_pixels() * window_.in_channels, group, padded);
-          copier.Copy(padded, row, rows, windows);
-          const MatmulOutput result = pixels.At((image * y.output + row) * x.output, group * columns_);
-          Multiply(windows, copier.stride, rows * x.output, PanelsOf(packed, group), 0, depth_, result, scratch);
-        }
-      });
+  pool.ForRanges(planes * bands, planes > 1 ? bands : 1, cost() + copying,
+                 [&](size_t first, size_t end, Scratch &scratch) {
+                   float *padded = scratch.Floats(Scratch::kImage, y.padded() * x.padded() * channels_);
+                   float *windows = scratch.Floats(Scratch::kColumns, band * x.output * copier.stride);
+                   for (size_t item = first; item < end; ++item) {
+                     const size_t row = item % bands * band;
+                     const size_t group = item / bands % window_.groups;
+                     const size_t image = item / bands / window_.groups;
+                     const size_t rows = std::min(band, y.output - row);
+                     if (item == first || row == 0)
+                       PadImage(window_, from + image * window_.input_pixels() * window_.in_channels, group, padded);
+                     copier.Copy(padded, row, rows, windows);
+                     const MatmulOutput result = pixels.At((image * y.output + row) * x.output, group * columns_);
+                     Multiply(windows, copier.stride, rows * x.output, PanelsOf(packed, group), 0, depth_, result);
+                   }
+                 });
 }
 
 // For a few small images: all windows are copied out at once, so that the filters are read only once.
@@ -182,10 +180,10 @@ void Convolution::RunByImage(ThreadPool &pool, const float *from, float *packed,
   }
   const MatmulOutput result{output.data, columns_, output.bias, output.clamp};
   const double reading = MemoryCost(PackedFloats());
-  pool.ForEach(CeilDiv(columns_, Panels::kBlock), cost() + reading, [&](size_t block, Scratch &scratch) {
+  pool.ForEach(CeilDiv(columns_, Panels::kBlock), cost() + reading, [&](size_t block, Scratch &) {
     const size_t left = block * Panels::kBlock;
     Multiply(windows, stride, pixels, PanelsOf(packed, 0).ColumnBlock(left, Panels::kBlock), 0, depth_,
-             result.At(0, left), scratch);
+             result.At(0, left));
   });
 }
 
@@ -209,7 +207,7 @@ void Convolution::RunByRow(ThreadPool &pool, const float *from, float *packed, c
           const float *start =
               padded + (row * y.stride + down * y.dilation) * row_size + across * x.dilation * channels_;
           Multiply(start, x.stride * channels_, x.output, PanelsOf(packed, group), tap * channels_, run * channels_,
-                   result.Term(tap == 0, tap + run == window_.taps()), scratch);
+                   result.Term(tap == 0, tap + run == window_.taps()));
         }
       }
     }

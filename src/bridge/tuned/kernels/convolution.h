@@ -29,8 +29,8 @@ class Convolution {
   Panels PanelsOf(float *packed, size_t group) const {
     return {packed + group * Panels::Floats(depth_, columns_), depth_, columns_};
   }
-  void RunPosition(size_t position, const float *from, size_t images, const Panels &panels, const MatmulOutput &result,
-                   Scratch &scratch) const;
+  void RunPosition(size_t position, const float *from, size_t images, const Panels &panels,
+                   const MatmulOutput &result) const;
   void RunByPosition(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
   void RunByWindows(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
   void RunByImage(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;

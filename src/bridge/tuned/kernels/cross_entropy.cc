@@ -16,8 +16,8 @@ constexpr float kMaxLogit = 1e30f, kMinProbability = 1e-30f;
 // The library's softmax works row by row, which leaves much of a short row to scalar code. So for short rows this takes
 // the exponentials of the whole matrix in one call.
 void Softmax(const float *logits, float *probabilities, int rows, int classes) {
-  constexpr int kStep = kLanes;
-  if (classes >= 2 * kStep) return SoftmaxLastAxis(logits, probabilities, rows, classes);
+  constexpr int kStep = kLanes, kLongRow = 16;
+  if (classes >= kLongRow) return SoftmaxLastAxis(logits, probabilities, rows, classes);
   const int size = rows * classes;
   for (int first = 0; first < size; first += classes) {
     const float largest = *std::max_element(logits + first, logits + first + classes);

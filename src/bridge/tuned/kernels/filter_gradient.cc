@@ -80,7 +80,7 @@ void GradientByTaps(ThreadPool &pool, const Window &window, size_t group, const 
   const size_t blocks = CeilDiv(channels, Panels::kBlock);
   const size_t filter_size = window.taps() * channels;
   const MatmulOutput group_filters{filters + group * filter_count * filter_size, filter_size};
-  const auto multiply = [&](size_t task, Scratch &scratch) {
+  const auto multiply = [&](size_t task, Scratch &) {
     const size_t tap = task % window.taps();
     const size_t left = task / window.taps() % blocks * Panels::kBlock;
     const size_t top = task / window.taps() / blocks * band;
@@ -94,7 +94,7 @@ void GradientByTaps(ThreadPool &pool, const Window &window, size_t group, const 
       const float *gradient = dy_transposed + top * dy_stride + (row * across.output + columns.first) * batch;
       const size_t first_row = packed_row(down.InputAt(row, tap_y), across.InputAt(columns.first, tap_x));
       Multiply(gradient, dy_stride, height, block, first_row, (columns.end - columns.first) * batch,
-               result.Term(row == rows.first, /*is_last=*/false), scratch);
+               result.Term(row == rows.first, /*is_last=*/false));
     }
   };
   pool.ForEach(bands * blocks * window.taps(), MatmulCost(window.multiplications() / window.groups), multiply);

@@ -51,7 +51,7 @@ void ComputeBlocks(const Matmul &matmul, Scratch &scratch) {
         const size_t height = std::min(kRowBlock, matmul.rows - top);
         const Matrix a = RowMajor(matmul.a.At(top, done), height, depth, scratch);
         const MatmulOutput result = matmul.result.At(top, left).Term(done == 0, done + depth == matmul.depth);
-        Multiply(a.data, a.row_stride, height, panels, first_row, depth, result, scratch);
+        Multiply(a.data, a.row_stride, height, panels, first_row, depth, result);
       }
       done += depth;
     }

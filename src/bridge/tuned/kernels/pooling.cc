@@ -10,7 +10,10 @@ namespace {
 // Returns the maximum of a vector of channels over `count` pixels, each `stride` floats long.
 inline Vector WindowMaximum(const float *x, size_t stride, const size_t *pixels, size_t count) {
   Vector maximum = Splat(-ClampBounds::kInfinity);
-  for (size_t tap = 0; tap < count; ++tap) maximum = AtLeast(maximum, Load(x + pixels[tap] * stride));
+  for (size_t tap = 0; tap < count; ++tap) {
+    const Vector value = Load(x + pixels[tap] * stride);
+    maximum = value > maximum ? value : maximum;  // NaN is skipped.
+  }
   return maximum;
 }
 

@@ -45,8 +45,7 @@ class Recurrent::Samples {
         // Only the rows of the whole batch are evenly spaced from one step to the next.
         projected_steps_(count == layer.batch_ ? CeilDiv(kProjectedRows, count) : 1),
         packed_(packed),
-        dropout_mask_(PartOf(layer.Operand(kDropoutMask), first * units_)),
-        scratch_(scratch) {
+        dropout_mask_(PartOf(layer.Operand(kDropoutMask), first * units_)) {
     const size_t gate_floats = count * layer.width_, state_floats = RoundUp(count * units_, kLineFloats);
     from_input_ = scratch.Floats(Scratch::kImage, (projected_steps_ + 1) * gate_floats + count * layer.record_width_);
     from_state_ = from_input_ + projected_steps_ * gate_floats;
@@ -126,15 +125,14 @@ class Recurrent::Samples {
     const Projection &projection = layer_.projections_[index];
     const MatmulOutput result{gates, layer_.width_, layer_.Operand(projection.bias)};
     Multiply(source, stride, rows, layer_.PanelsOf(packed_, index, /*is_backward=*/false), 0, projection.depth,
-             result.At(0, projection.first_column), scratch_);
+             result.At(0, projection.first_column));
   }
 
   // Writes the gradient of the state that a projection has multiplied to `spare_state_`.
   void ProjectBack(ProjectionIndex index, const float *records, float *panels) const {
     const Projection &projection = layer_.projections_[index];
     Multiply(records + projection.gradient, layer_.record_width_, count_,
-             layer_.PanelsOf(panels, index, /*is_backward=*/true), 0, projection.columns, {spare_state_, units_},
-             scratch_);
+             layer_.PanelsOf(panels, index, /*is_backward=*/true), 0, projection.columns, {spare_state_, units_});
     ApplyDropout(spare_state_, units_);
   }
 
@@ -181,7 +179,6 @@ class Recurrent::Samples {
   const size_t first_, count_, units_, projected_steps_;
   float *const packed_;
   const float *const dropout_mask_;
-  Scratch &scratch_;
   float *from_input_, *from_state_, *unkept_records_, *spare_state_;
   float *hidden_, *cell_state_;  // The states, or in the backward pass their gradients.
 };

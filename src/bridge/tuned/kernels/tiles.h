@@ -1,5 +1,5 @@
-// The lowest level of all float matmuls: it packs the right operand, and calls the library's register-tile kernels for
-// this CPU (AVX-512, AVX2 or NEON). In C = A B, `depth` is the length of A's rows and of B's columns.
+// The lowest level of all float matmuls: it packs the right operand, and calls the register-tile kernels for this CPU
+// (AVX-512, AVX2 or NEON). In C = A B, `depth` is the length of A's rows and of B's columns.
 #pragma once
 
 #include "tuned/kernels/clamp.h"
@@ -63,7 +63,7 @@ constexpr size_t NextDepthBlock(size_t remaining) { return remaining < 3 * kDept
 
 // Multiplies `rows` rows of `a`, each `depth` long, with the rows of `b` from `first_row` on.
 void Multiply(const float *a, size_t a_stride, size_t rows, const Panels &b, size_t first_row, size_t depth,
-              const MatmulOutput &result, Scratch &scratch);
+              const MatmulOutput &result);
 
 // Writes the result of a matmul of depth 0: the clamped bias, or zeros.
 void FillWithBias(size_t rows, size_t columns, const MatmulOutput &result);

@@ -134,7 +134,8 @@ void TransformOutput(const Window &window, const float *from, size_t step, Corne
         [&](size_t row, size_t column) { return Load(from + (row * kInputSide + column) * step + channel); },
         [&](size_t row, size_t column, Vector vector) {
           if (row < height && column < width)
-            StoreFirst(to + row * row_floats + column * channels + channel, bounds.Apply(vector + bias), count);
+            StoreFirst(to + row * row_floats + column * channels + channel,
+                       Clip(vector + bias, bounds.low, bounds.high), count);
         });
   }
 }
@@ -206,7 +207,7 @@ void Winograd::RunSquares(size_t first, size_t count, const float *from, float *
     TransformInput<kSide>(window_, from, {window_, kSide, first + i}, zeros, inputs.Row(0, i), inputs.step);
   for (size_t point = 0; point < points(); ++point) {
     Multiply(inputs.Row(point, 0), inputs.stride, count, PanelsOf(packed, point), 0, window_.in_channels,
-             {outputs.Row(point, 0), outputs.stride}, scratch);
+             {outputs.Row(point, 0), outputs.stride});
   }
   for (size_t i = 0; i < count; ++i)
     TransformOutput<kSide>(window_, outputs.Row(0, i), outputs.step, {window_, kSide, first + i}, result);

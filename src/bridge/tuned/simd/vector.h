@@ -1,9 +1,8 @@
 // The vector layer of all kernels: a `Vector` of `kLanes` floats, with loads, stores and operations across lanes. It is
 // the compiler's vector type, so arithmetic, comparisons and `?:` work lane by lane.
 //
-// The files in kernels/wide/ are compiled with BRIDGE_WIDE, once for each instruction set. There a Vector is one
-// register: 16 floats with AVX-512, 8 with AVX2 and 4 with NEON. In all other files it is 8 floats on every CPU.
-// Because the width differs between files, all that is defined here has internal linkage.
+// A Vector is one register: 8 floats with AVX2 and 4 with NEON. The files in kernels/wide/ are compiled with
+// BRIDGE_WIDE, and on x86-64 once more for AVX-512, with 16 floats. So all that is defined here has internal linkage.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +12,7 @@
 
 #if defined(BRIDGE_WIDE) && defined(__x86_64__)
 #include <immintrin.h>
-#elif defined(BRIDGE_WIDE)
+#elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
 
@@ -22,12 +21,12 @@
 namespace bridge {
 namespace {
 
-#if defined(BRIDGE_WIDE) && defined(__AVX512F__)
+#if defined(__AVX512F__)
 constexpr size_t kLanes = 16;
-#elif defined(BRIDGE_WIDE) && !defined(__x86_64__)
-constexpr size_t kLanes = 4;
-#else
+#elif defined(__x86_64__)
 constexpr size_t kLanes = 8;
+#else
+constexpr size_t kLanes = 4;
 #endif
 
 using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
@@ -51,7 +50,11 @@ BRIDGE_INLINE IntVector FirstLanes(size_t count) {
 
 // Stores the first `count` lanes, which may be all.
 BRIDGE_INLINE void StoreFirst(float *to, Vector x, size_t count) {
-#if !defined(BRIDGE_WIDE)
+#if defined(__aarch64__)
+  if (count == kLanes) return Store(to, x);
+  if (count & 2) vst1_f32(to, vget_low_f32(x));
+  if (count & 1) to[count - 1] = count == 1 ? x[0] : x[2];
+#elif !defined(BRIDGE_WIDE)
   if (count == kLanes) return Store(to, x);
   const float *from = reinterpret_cast<const float *>(&x);
   if (count & 4) memcpy(to, from, 4 * sizeof(float));
@@ -59,21 +62,24 @@ BRIDGE_INLINE void StoreFirst(float *to, Vector x, size_t count) {
   if (count & 1) memcpy(to + (count & 6), from + (count & 6), sizeof(float));
 #elif defined(__AVX512F__)
   _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
-#elif defined(__x86_64__)
-  _mm256_maskstore_ps(to, __m256i(FirstLanes(count)), x);
 #else
-  for (size_t lane = 0; lane < count; ++lane) to[lane] = x[lane];
+  _mm256_maskstore_ps(to, __m256i(FirstLanes(count)), x);
 #endif
 }
 
-// In these three, a NaN in `x` stays NaN.
+// In these three, a NaN in `x` stays NaN. What a NaN in a bound gives depends on the CPU.
+#if defined(__aarch64__)
+BRIDGE_INLINE Vector AtLeast(Vector x, Vector low) { return vmaxq_f32(x, low); }
+BRIDGE_INLINE Vector AtMost(Vector x, Vector high) { return vminq_f32(x, high); }
+#else
 BRIDGE_INLINE Vector AtLeast(Vector x, Vector low) { return low > x ? low : x; }
 BRIDGE_INLINE Vector AtMost(Vector x, Vector high) { return high < x ? high : x; }
+#endif
 BRIDGE_INLINE Vector Clip(Vector x, float low, float high) { return AtMost(AtLeast(x, Splat(low)), Splat(high)); }
 
 BRIDGE_INLINE Vector Abs(Vector x) { return Vector(IntVector(x) & 0x7fffffff); }
 
-// The rest maps to single instructions, so it needs a Vector that is one register.
+// The rest needs the intrinsics, whose header for x86-64 is slow to compile.
 #if defined(BRIDGE_WIDE)
 
 #if defined(__AVX512F__)

@@ -163,15 +163,17 @@ struct IntegerMatmulArgs {
   float *target;
 };
 
-// A matmul of a few rows by a matrix that is packed as Panels.
-struct FewRowsArgs {
+// The width of a panel with AVX2 and NEON. With AVX-512 it is a multiple of this.
+constexpr size_t kPanelColumns = 16;
+
+// A matmul by a matrix that is packed as Panels.
+struct FloatMatmulArgs {
   const float *a;
   const float *panels;  // It points to the first row that is used, in the first panel.
   const float *bias;    // It may be null.
   bool accumulate;      // The result is added to the target, in place of the bias.
-  bool adds_base_last;  // Whether that addition comes after the sum of the products. Otherwise the sum starts from it.
   size_t rows, depth, columns, a_stride, panel_depth, target_stride;
-  float low, high;  // The bounds of the clamp.
+  float low, high;  // The bounds of the clamp. There is none unless `low` is 0.
   float *target;
 };
 
@@ -209,7 +211,7 @@ struct CellStep {
 
 namespace baseline {
 BRIDGE_WIDE_LOOPS
-void MultiplyFewRows(const FewRowsArgs &args);
+void MultiplyFloats(const FloatMatmulArgs &args);
 }  // namespace baseline
 namespace avx512 {
 BRIDGE_WIDE_LOOPS

@@ -1,0 +1,135 @@
+// The register tiles of a float matmul for AVX2 and NEON. AVX-512 uses the library's, which come in all sizes.
+//
+// The library's NEON tile needs A packed and cannot accumulate, and its AVX2 tile is slow at the edges. Here each sum
+// starts from the bias or the earlier result and adds its products in order, so its bits do not depend on its tile.
+#include "tuned/kernels/wide/loops.h"
+#include "tuned/simd/vector.h"
+
+#if !defined(__AVX512F__)
+namespace bridge::baseline {
+namespace {
+
+constexpr bool kIsNeon = kLanes == 4;
+constexpr size_t kPanelVectors = kPanelColumns / kLanes;
+// A tile is one panel wide and up to kTileRows high. With up to kMaxFlatRows rows it spans several panels, so that it
+// has at least 8 independent sums to hide the latency of a multiply-add.
+constexpr size_t kTileRows = kIsNeon ? 4 : 6, kMaxFlatRows = 2;
+constexpr size_t VectorsFor(size_t rows) {
+  return rows > kMaxFlatRows ? kPanelVectors : (kIsNeon || rows == 1 ? 8 : 4);
+}
+constexpr float kZeros[VectorsFor(1) * kLanes] = {};
+
+#define UNROLLED_FOR(index, count) _Pragma("GCC unroll 8") for (size_t index = 0; index < (count); ++index)
+
+// Returns `pointer + step`, hidden from the compiler. It would otherwise keep each offset in a register of its own.
+template <class T>
+BRIDGE_INLINE T *Advanced(T *pointer, size_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+// Loads up to a row of a panel. NEON has one instruction for that.
+template <size_t kCount>
+BRIDGE_INLINE void LoadPanelRow(const float *from, Vector *to) {
+#if defined(__aarch64__)
+  if constexpr (kCount == kPanelVectors) {
+    const float32x4x4_t row = vld1q_f32_x4(from);
+    UNROLLED_FOR(v, kCount) to[v] = row.val[v];
+    return;
+  }
+#endif
+  UNROLLED_FOR(v, kCount) to[v] = Load(from + v * kLanes);
+}
+
+// The sums of kRows rows and kVectors vectors of columns, which stay in registers.
+template <size_t kRows, size_t kVectors>
+struct Tile {
+  static constexpr size_t kPanels = (kVectors + kPanelVectors - 1) / kPanelVectors;
+
+  // Adds the products of factor(row) with the next row of each panel, from that panel on.
+  template <size_t kPanel = 0, class Factor>
+  BRIDGE_INLINE void AddProducts(Factor factor) {
+    constexpr size_t kFirst = kPanel * kPanelVectors, kCount = kPanel + 1 < kPanels ? kPanelVectors : kVectors - kFirst;
+    Vector b[kCount];
+    LoadPanelRow<kCount>(panels[kPanel], b);
+    panels[kPanel] = Advanced(panels[kPanel], kPanelColumns);
+    UNROLLED_FOR(row, kRows) {
+      UNROLLED_FOR(v, kCount) sums[row][kFirst + v] = MultiplyAdd(b[v], Splat(factor(row)), sums[row][kFirst + v]);
+    }
+    if constexpr (kPanel + 1 < kPanels) AddProducts<kPanel + 1>(factor);
+  }
+
+  // Adds the products of the rows of A with the panels. NEON loads four numbers of a row at once.
+  BRIDGE_INLINE void Multiply(const float *a, size_t a_stride, size_t depth) {
+    const float *const end = a + depth;
+    for (const float *vectors_end = end - depth % kLanes; kIsNeon && a != vectors_end; a += kLanes) {
+      Vector numbers[kRows];
+      UNROLLED_FOR(row, kRows) numbers[row] = Load(a + row * a_stride);
+      UNROLLED_FOR(lane, kLanes) AddProducts([&](size_t row) { return numbers[row][lane]; });
+    }
+    for (; a != end; ++a) AddProducts([&](size_t row) { return a[row * a_stride]; });
+  }
+
+  // Calls body(sum, its address, whether it ends a row) for each vector of sums, in a matrix with that stride.
+  template <class T, class Body>
+  BRIDGE_INLINE void ForSums(T *matrix, size_t stride, Body body) {
+    UNROLLED_FOR(row, kRows) {
+      matrix = Advanced(matrix, row ? stride : 0);
+      UNROLLED_FOR(v, kVectors) body(sums[row][v], matrix + v * kLanes, v + 1 == kVectors);
+    }
+  }
+
+  const float *panels[kPanels];
+  Vector sums[kRows][kVectors];
+};
+
+// Computes the rows from `top` to `bottom` in tiles of one size, for the columns from `left` on.
+template <size_t kRows, size_t kVectors>
+__attribute__((noinline)) void MultiplyTiles(const FloatMatmulArgs &args, size_t top, size_t bottom, size_t left) {
+  const size_t a_stride = args.a_stride, stride = args.target_stride, depth = args.depth;
+  const size_t last_lanes = args.columns - left - (kVectors - 1) * kLanes;
+  const float *a = args.a + top * a_stride, *panels = args.panels + left * args.panel_depth;
+  float *target = args.target + top * stride + left;
+  for (size_t tiles = (bottom - top) / kRows; tiles > 0; --tiles, a += kRows * a_stride, target += kRows * stride) {
+    Tile<kRows, kVectors> tile;
+    UNROLLED_FOR(n, tile.kPanels) tile.panels[n] = panels + n * kPanelColumns * args.panel_depth;
+    const float *base = args.accumulate ? target : (args.bias ? args.bias + left : kZeros);
+    tile.ForSums(base, args.accumulate ? stride : 0, [](Vector &sum, const float *from, bool) { sum = Load(from); });
+    tile.Multiply(a, a_stride, depth);
+    if (args.low == 0) tile.ForSums(target, 0, [&](Vector &sum, float *, bool) { sum = Clip(sum, 0, args.high); });
+    if (last_lanes >= kLanes) {
+      tile.ForSums(target, stride, [](Vector sum, float *to, bool) { Store(to, sum); });
+    } else {
+      tile.ForSums(target, stride, [&](Vector sum, float *to, bool is_last) {
+        is_last ? StoreFirst(to, sum, last_lanes) : Store(to, sum);
+      });
+    }
+  }
+}
+
+// Calls MultiplyTiles with the largest tile that the rows and the columns fill.
+template <size_t kRows = kTileRows, size_t kVectors = VectorsFor(kRows)>
+BRIDGE_INLINE void MultiplyStrip(const FloatMatmulArgs &args, size_t top, size_t bottom, size_t left) {
+  if constexpr (kRows > 1 && kVectors == VectorsFor(kRows)) {
+    if (bottom - top < kRows) return MultiplyStrip<kRows - 1>(args, top, bottom, left);
+  }
+  if constexpr (kVectors > 1) {
+    if (args.columns - left <= (kVectors - 1) * kLanes)
+      return MultiplyStrip<kRows, kVectors - 1>(args, top, bottom, left);
+  }
+  MultiplyTiles<kRows, kVectors>(args, top, bottom, left);
+}
+
+}  // namespace
+
+void MultiplyFloats(const FloatMatmulArgs &args) {
+  const size_t last_rows = args.rows % kTileRows, tiled_rows = args.rows - last_rows;
+  for (size_t left = 0; left < args.columns; left += kPanelColumns) {
+    if (tiled_rows) MultiplyStrip(args, 0, tiled_rows, left);
+    if (last_rows && left % (VectorsFor(last_rows) * kLanes) == 0) MultiplyStrip(args, tiled_rows, args.rows, left);
+  }
+}
+
+}  // namespace bridge::baseline
+#endif
