@@ -95,6 +95,14 @@ def test_labels_that_were_not_shifted_are_refused(data, recwarn):
     assert_same_weights(model.get_weights(), WEIGHTS)
 
 
+def test_a_net_that_sees_one_token_at_a_time_may_learn_to_give_it_back():
+    net = source("int64[N, 6] x", "e = Gather (table, x) \n y = MatMul (e, w)", weights(table=(12, 4), w=(4, 12)))
+    model, tokens = mt.TrainModel(mt.make_trainable(net, batch_size=2)), np.arange(12).reshape(2, 6)
+    with pytest.warns(UserWarning, match="labels equal the input"):
+        first = model.step(tokens, tokens)
+    assert model.step(tokens, tokens) < first
+
+
 def test_images_of_other_sides():
     body = """a = Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (x, w)
         b = Tanh (a)

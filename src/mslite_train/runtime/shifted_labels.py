@@ -57,23 +57,26 @@ def _find_tokens_equal_to_labels(interface: Interface, batch: Sequence[Array]) -
 
 
 def _is_causal(trainer: Trainer, batch: Sequence[Array], position: int) -> bool:
-    """Whether other tokens in the second half leave the scores of the first half's last token as they are."""
-    interface = trainer.file.interface
-    tokens, slot = batch[position], interface.input_specs[position]
+    """Whether a token's scores depend on earlier tokens, and not on later ones. That is tried in the middle."""
+    tokens, slot = batch[position], trainer.file.interface.input_specs[position]
     half = tokens.shape[1] // 2
     if not half or slot.batch_axis != 0 or not slot.index_limit:
         return False
-    other_tokens = tokens.copy()
-    other_tokens[:, half:] = (tokens[:, half:] + 1) % slot.index_limit
+    others = (tokens + 1) % slot.index_limit
+    other_end = np.hstack([tokens[:, :half], others[:, half:]])
+    other_start = np.hstack([others[:, :half], tokens[:, half:]])
     scores = []
     with trainer.eval_session(trainer.session.sized) as session:
-        for variant in tokens, other_tokens:
-            for index in interface.feature_positions:
+        for variant in tokens, other_end, other_start:
+            for index in trainer.file.interface.feature_positions:
                 session.inputs[index][...] = variant if index == position else batch[index]
             session.native.run_step()
             output = session.predictions[0].view(allocate=False)
             has_scores_per_token = output.shape[:2] == tokens.shape or output.shape[:1] == (tokens.size,)
             if not has_scores_per_token:
                 return False
-            scores.append(output.reshape(*tokens.shape, -1)[:, half - 1].copy())
-    return bool(np.allclose(scores[0], scores[1], rtol=1e-6, atol=1e-7))
+            scores.append(output.reshape(*tokens.shape, -1)[:, half - 1 : half + 1].copy())
+    plain, with_other_end, with_other_start = scores
+    ignores_later = np.allclose(plain[:, 0], with_other_end[:, 0], rtol=1e-6, atol=1e-7)
+    ignores_earlier = np.allclose(plain[:, 1], with_other_start[:, 1], rtol=1e-6, atol=1e-7)
+    return bool(ignores_later and not ignores_earlier)
