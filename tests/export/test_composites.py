@@ -21,6 +21,7 @@ from mslite_train.export import Options, build_program
 from mslite_train.export.options import target_of
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import Manifest, read_manifest
+from mslite_train.formats.pieces import joined
 
 RANDOM = np.random.default_rng(0)
 
@@ -225,7 +226,7 @@ def test_a_new_head_replaces_the_layer_before_a_norm_only_if_that_gives_probabil
 def export_of(graph, format, **settings):
     options = Options(format, **settings)
     target = target_of(options)
-    return target.write(build_program(Network(graph), target, options)[0], Manifest({}, {}), "net")[0]
+    return joined(target.write(build_program(Network(graph), target, options)[0], Manifest({}, {}), "net")[0])
 
 
 @pytest.mark.parametrize("mode", ops.RESIZE_MODES)

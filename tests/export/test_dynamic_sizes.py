@@ -16,6 +16,7 @@ from mslite_train.export import Options, build_program
 from mslite_train.export.options import target_of
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.pieces import joined
 from mslite_train.runtime.hazards import check_official_library_can_predict
 
 CHANNELS, LARGE = 4, 601
@@ -141,7 +142,7 @@ def network_of(layers, seed=0):
 def exported(network, kind, **options):
     options = Options(kind, **options)
     program, report = build_program(network, target_of(options), options)
-    return target_of(options).write(program, Manifest({}, {}), "net")[0], report.warnings
+    return joined(target_of(options).write(program, Manifest({}, {}), "net")[0]), report.warnings
 
 
 def check_each_size(network, kind, lengths, tolerance=1e-4, **options):

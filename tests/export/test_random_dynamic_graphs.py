@@ -25,6 +25,7 @@ from mslite_train.export.options import target_of
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.repairs import with_repairs
+from mslite_train.formats.pieces import joined
 
 SEEDS = int(os.environ.get("MSLITE_TEST_SEEDS", 1))
 LARGEST = {"n": 67, "m": 5}
@@ -58,7 +59,7 @@ def exported(network, kind):
     options = Options(kind)
     program, report = build_program(network, target_of(options), options)
     assert not report.warnings
-    return target_of(options).write(program, Manifest({}, {}), "net")[0]
+    return joined(target_of(options).write(program, Manifest({}, {}), "net")[0])
 
 
 def takes(kind, graph, sizes):

@@ -17,6 +17,7 @@ from mslite_train.export import Options, build_program, quantizing
 from mslite_train.export.cleaning import clean
 from mslite_train.export.options import target_of
 from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.pieces import joined
 
 SEEDS = int(os.environ.get("MSLITE_TEST_SEEDS", 3))
 
@@ -30,7 +31,7 @@ def test_an_export_computes_its_graph(first, kind):
         arrays = [np.asarray(builder.random.normal(size=x.shape), np.float32) for x in graph.inputs]
         (wanted,) = evaluate([graph.outputs["y"]], dict(zip(graph.inputs, arrays, strict=True)))
         program, _ = build_program(Network(graph), target, options)
-        (got,) = RUNNERS[kind](target.write(program, Manifest({}, {}), "net")[0], *arrays)
+        (got,) = RUNNERS[kind](joined(target.write(program, Manifest({}, {}), "net")[0]), *arrays)
         assert got.shape == wanted.shape, seed
         np.testing.assert_allclose(got, wanted, 0, float32_tolerance(graph, arrays), err_msg=f"{seed=}")
 
@@ -70,7 +71,7 @@ def check_int8(graph, kind, random, seed):
     rounding = with_simulated_quantization(quantized)
     (wanted,) = evaluate([rounding.outputs["y"]], dict(zip(rounding.inputs, arrays, strict=True)))
     program, _ = build_program(Network(graph), target, options)
-    (got,) = RUNNERS[kind](target.write(program, Manifest({}, {}), "net")[0], *arrays)
+    (got,) = RUNNERS[kind](joined(target.write(program, Manifest({}, {}), "net")[0]), *arrays)
     error, allowed = steps_between(got, wanted, quantized), errors_from_ties(quantized, arrays)
     # The kernels' own mixture of ties may be somewhat worse than the worst of the few that were tried.
     assert error.max() <= 1.5 * max(errors.max() for errors in allowed), seed

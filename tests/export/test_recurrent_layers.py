@@ -17,6 +17,7 @@ from mslite_train.compiler.ir.sizes import Dimensions
 from mslite_train.export import Options, build_program
 from mslite_train.export.options import target_of
 from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.pieces import joined
 
 BATCH, TIME, FEATURES, UNITS = 4, 6, 3, 8
 SIGMOID, TANH = ("sigmoid",), ("tanh",)
@@ -87,7 +88,7 @@ def exported(net, format, time_steps=TIME, **settings):
         Network(graph_of(net, time_steps), {"x": ("batch", "time", None)}, "batch"), target, options
     )
     assert not [text for text in report.warnings if not text.startswith("Quantizing moved")]
-    return target.write(program, Manifest({}, {}), "net")[0]
+    return joined(target.write(program, Manifest({}, {}), "net")[0])
 
 
 def samples(batch_size, time_steps):

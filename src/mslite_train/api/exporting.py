@@ -97,6 +97,7 @@ class ExportingModel(OpenModel):
         """
         with PublicCall():
             from mslite_train.export import Options, export_contents
+            from mslite_train.formats.pieces import joined
 
             output_names = None if outputs is None else check_names("outputs", outputs)
             kept_names = None if keep_float is None else check_names("keep_float", keep_float)
@@ -108,4 +109,4 @@ class ExportingModel(OpenModel):
             )  # fmt: skip
             with self._exportable() as model:
                 contents, _ = export_contents(model, options)
-            return contents[0]
+                return joined(contents[0])

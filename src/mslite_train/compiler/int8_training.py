@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.quantized_ranges import without_output_clamps
 from mslite_train.compiler.frontends.source import Source
@@ -24,6 +26,7 @@ from mslite_train.compiler.passes.state import state_inputs, with_outputs_change
 from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Classifier
 from mslite_train.formats.source_interface import SourceInterface
+from mslite_train.system import lazy
 
 _EXPORT_FIRST = "Train it in float32, and start from its .tflite or .onnx export"
 
@@ -122,7 +125,10 @@ def without_own_file(source: Source) -> Source:
 def with_frozen_weights_rounded(graph: Graph, int8_weights: Mapping[str, QuantizedWeight]) -> Graph:
     """Return the float graph that computes what a model with those int8 weights does."""
     rounded = {
-        x: replace(x, data=int8_weights[name].values * int8_weights[name].scales)
+        x: replace(
+            x,
+            data=lazy.elementwise(np.multiply, int8_weights[name].values, int8_weights[name].scales, dtype=np.float32),
+        )
         for name, x in graph.constants(Role.PARAMETER).items()
         if name in int8_weights
     }

@@ -9,15 +9,16 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mslite_train.compiler.backends.program import Program
 from mslite_train.compiler.frontends.stored_network import Network
-from mslite_train.compiler.ir import Role
+from mslite_train.compiler.ir import Array, Role
 from mslite_train.errors import DivergenceError, InputError, ModelError, Option, UnsupportedError
 from mslite_train.export.destinations import check_destination, export_format, paths_of
 from mslite_train.export.images import Export
@@ -30,10 +31,12 @@ from mslite_train.export.programs import build_program
 from mslite_train.export.report import Report
 from mslite_train.export.source_interface import CompiledExport
 from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.pieces import Piece, chunks_of
 from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.formats.tflite_file import DAMAGED_ARCHIVE
 from mslite_train.runtime import native_export, weights
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.system import lazy
 from mslite_train.system.files import PathLike, path_of, write_atomically, write_together
 
 __all__ = ["Options", "build_program", "export", "export_contents", "export_micro_weights"]
@@ -47,17 +50,20 @@ def export(model: Exportable, path: PathLike, format: str | None, **settings: An
     options = Options(format, os.path.basename(os.path.splitext(path)[0]), **settings)
     check_destination(path, format)
     contents, report = export_contents(model, options)
-    write_together((name, [data]) for name, data in zip(paths_of(path, format), contents, strict=False))
+    write_together((name, chunks_of(pieces)) for name, pieces in zip(paths_of(path, format), contents, strict=False))
     return report
 
 
-def export_contents(model: Exportable, options: Options) -> tuple[list[bytes], Report]:
-    """Return the bytes of the exported file, for C also of its header, and the report. The caller holds the lock."""
+def export_contents(model: Exportable, options: Options) -> tuple[Sequence[Iterable[Piece]], Report]:
+    """Return the pieces of the exported file, for C also of its header, and the report.
+
+    The pieces read the model's weights, so the caller holds the lock until it has written them.
+    """
     if options.format in KERAS_FORMATS:
         with _explain_model_errors(options.format):
             return [export_keras_file(model, options)], Report()
     if not options.optimize:
-        return [model.native_export(options)], Report()
+        return [[model.native_export(options)]], Report()
     metadata = model.manifest.metadata
     metadata = replace(metadata, mean=options.mean or metadata.mean, std=options.std or metadata.std)
     manifest = replace(model.manifest, metadata=metadata)
@@ -68,59 +74,72 @@ def export_contents(model: Exportable, options: Options) -> tuple[list[bytes], R
     with _explain_model_errors(options.format):
         network = model.network(options)
         if options.source:
-            contents, report = _replace_source(network, manifest, options.source, options)
+            pieces, report = _replace_source(network, manifest, options.source, options)
+            contents: Sequence[Iterable[Piece]] = [pieces]
         else:
-            contents, report, _ = _compile(*with_ports(Export(network, manifest, options)))
+            network, manifest, options = with_ports(Export(network, manifest, options))
+            program, report = _compile(network, options)
+            contents = target_of(options).write(program, replace(manifest.for_inference(), source=None), options.name)
     for text in report.warnings:
         warnings.warn(text, stacklevel=4)
     return contents, report
 
 
-def _compile(network: Network, manifest: Manifest, options: Options) -> tuple[list[bytes], Report, Program]:
-    target = target_of(options)
-    program, report = build_program(network, target, options)
+def _compile(network: Network, options: Options) -> tuple[Program, Report]:
+    program, report = build_program(network, target_of(options), options)
     _check_no_weight_is_nan(program)
     check_port_types(program, options)
-    contents = target.write(program, replace(manifest.for_inference(), source=options.source), options.name)
-    return contents, report, program
+    return program, report
 
 
 def _replace_source(
     network: Network, manifest: Manifest, source: SourceInterface, options: Options
-) -> tuple[list[bytes], Report]:
+) -> tuple[Iterable[Piece], Report]:
     """Write the weights into the source's own file, or else compile one with its interface."""
     if source.why_no_template == DAMAGED_ARCHIVE:
         raise ModelError(f"{DAMAGED_ARCHIVE}. Start from an intact file, or pass {Option.NOT_IN_PLACE}")
     obstacle = ""
     if not (asks_for_another_file(network, source, options) or changes_source_ports(network.graph, source, options)):
         try:
-            data, report = write_in_place(network, source, options, manifest.metadata)
-            return [data], report
+            return write_in_place(network, source, options, manifest.metadata)
         except ModelError as error:
             obstacle = str(error)
     compiled = CompiledExport(network, source, options, obstacle)
     network, options = compiled.prepare()
     network, manifest, options = with_ports(Export(network, manifest, options))
     try:
-        (data,), report, program = _compile(network, manifest, options)
+        program, report = _compile(network, options)
+        file = compiled.write(program, manifest)
     except ModelError as error:
         if not obstacle:
             raise
         raise ModelError(f"it has to be compiled anew, because {obstacle}. But {error}") from None
-    data, warning_texts = compiled.finish(data, program, manifest.metadata)
-    return [data], replace(report, warnings=[*report.warnings, *warning_texts, *describe_new_scales(program, options)])
+    pieces, warning_texts = compiled.finish(file, program, manifest.metadata)
+    return pieces, replace(report, warnings=[*report.warnings, *warning_texts, *describe_new_scales(program, options)])
 
 
 def _check_no_weight_is_nan(program: Program) -> None:
-    """Finite weights can fold into NaN, as with a batch norm whose variance is negative."""
-    for tensor in program.tensors():
-        is_weight = tensor.value and tensor.value.role is Role.PARAMETER
-        data = tensor.data
-        if is_weight and data is not None and data.dtype.kind == "f" and np.isnan(data.min(initial=0)):
+    """Finite weights can fold into NaN, as with a batch norm whose variance is negative.
+
+    A lazy weight is checked as it is written, which spares computing it twice.
+    """
+
+    def checked(name: str, data: Array) -> Array:
+        if np.isnan(data.min(initial=0)):
             raise DivergenceError(
-                f"The weight {tensor.name!r} is NaN in the export, so nothing was written. "
+                f"The weight {name!r} is NaN in the export, so nothing was written. "
                 "Check it, and the statistics of the batch norm that is folded into it."
             )
+        return data
+
+    for tensor in program.tensors():
+        is_weight = tensor.value and tensor.value.role is Role.PARAMETER
+        if not is_weight or tensor.data is None or tensor.data.dtype.kind != "f":
+            continue
+        if isinstance(tensor.data, lazy.LazyArray):
+            tensor.data = lazy.elementwise(partial(checked, tensor.name), tensor.data, dtype=tensor.data.dtype)
+        else:
+            checked(tensor.name, tensor.data)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ Those runs have the training sizes, and use static copies of the graph, so that 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,19 +14,27 @@ import numpy as np
 from mslite_train.arguments import as_array
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.ms import lower
-from mslite_train.compiler.ir import Array, Graph, Op, Value
+from mslite_train.compiler.frontends.ms.inferred_manifest import manifest_of
+from mslite_train.compiler.ir import Array, Graph, Shape, Value, rebuild, rewrite
 from mslite_train.compiler.ir.static import with_static_sizes
 from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.compiler.passes.loops import with_loops_unrolled
 from mslite_train.compiler.passes.ranges import Statistics, measured_value
 from mslite_train.errors import InputError
-from mslite_train.formats import msfile
-from mslite_train.runtime.arrays import check_finite, match_to_inputs, to_input_dtype, to_input_shape
-from mslite_train.runtime.interface import batch_first, batch_restored
-from mslite_train.runtime.model import InferenceModel
-from mslite_train.runtime.open_model import manifest_and_interface_of
+from mslite_train.export.stages import run_in_stages
+from mslite_train.formats.msfile.enums import DTYPES
+from mslite_train.runtime.arrays import (
+    InputSpec,
+    TensorInfo,
+    check_finite,
+    match_to_inputs,
+    to_input_dtype,
+    to_input_shape,
+)
+from mslite_train.runtime.interface import Interface, batch_first, batch_restored
 
+_REDUCTIONS = {"lows": ops.reduce_min, "highs": ops.reduce_max, "means": ops.reduce_mean, "squares": ops.reduce_mean}
 _MAX_KEPT_EXTREMES = 2**23  # Beyond this many, several samples share their minima and their maxima.
 # A glitch is this many times as large as the usual peak. Few samples have one, and few of those samples' readings.
 _GLITCH_RATIO = 4
@@ -41,8 +49,14 @@ def at_example_sizes(graph: Graph) -> Graph:
     return with_loops_unrolled(with_static_sizes(graph, graph.dimensions.examples))
 
 
-def _open_model(graph: Graph) -> InferenceModel:
-    return InferenceModel(msfile.write(lower(graph)))
+def _input_specs(graph: Graph) -> list[InputSpec]:
+    file = lower(graph)
+
+    def describe(indices: Sequence[int]) -> tuple[TensorInfo, ...]:
+        return tuple(TensorInfo(x.name, x.shape, DTYPES[x.type]) for x in (file.tensors[index] for index in indices))
+
+    inputs = describe(file.inputs)
+    return Interface(file, manifest_of(file), inputs, describe(file.outputs), range(len(inputs))).input_specs
 
 
 class CalibrationSamples:
@@ -50,9 +64,7 @@ class CalibrationSamples:
 
     def __init__(self, graph: Graph, calibration: object) -> None:
         graph = at_example_sizes(graph)
-        with _open_model(graph) as model:
-            _, interface = manifest_and_interface_of(model)
-        self._slots = interface.input_specs
+        self._slots = _input_specs(graph)
         self.batch_size = batch_size_of(graph)
         self.arrays: list[Array] = []
         values = match_to_inputs(
@@ -78,15 +90,14 @@ class CalibrationSamples:
         return self._run_static(at_example_sizes(graph))
 
     def _run_static(self, graph: Graph) -> Iterator[tuple[Array, ...]]:
-        with _open_model(graph) as model:
-            for start in range(0, self.count, self.batch_size):
-                indices = np.arange(start, start + self.batch_size) % self.count
-                batch = [
-                    array if slot.batch_axis is None else batch_restored(array[indices], slot.batch_axis)
-                    for array, slot in zip(self.arrays, self._slots, strict=True)
-                ]
-                outputs = model.predict(*batch)
-                yield outputs if isinstance(outputs, tuple) else (outputs,)
+        return run_in_stages(lower(graph), map(self._batch_at, range(0, self.count, self.batch_size)))
+
+    def _batch_at(self, start: int) -> list[Array]:
+        indices = np.arange(start, start + self.batch_size) % self.count
+        return [
+            array if slot.batch_axis is None else batch_restored(array[indices], slot.batch_axis)
+            for array, slot in zip(self.arrays, self._slots, strict=True)
+        ]
 
     def subset(self, count: int) -> CalibrationSamples:
         """Return at most `count` of the samples, evenly spaced."""
@@ -121,29 +132,50 @@ class CalibrationSamples:
             return {}
         wanted = [*measured.values(), *measured]
         graph = at_example_sizes(replace(graph, outputs={str(index): x for index, x in enumerate(wanted)}))
-        blocks = [self._by_sample_and_channel(x) for x in graph.outputs.values()]
-        before_relu, results = blocks[: len(measured)], blocks[len(measured) :]
-        outputs = {
-            "lows": _joined(ops.reduce_min, before_relu),
-            "highs": _joined(ops.reduce_max, before_relu),
-            "means": _joined(ops.reduce_mean, results),
-            "squares": _joined(ops.reduce_mean, [x * x for x in results]),
-        }
+        static = list(graph.outputs.values())
+        before_relu, results = static[: len(measured)], static[len(measured) :]
+        outputs = self._reduced(
+            graph, {"lows": before_relu, "highs": before_relu, "means": results, "squares": results}
+        )
         input_axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
         collected = self._collect(replace(graph, outputs=outputs, batch_axes=input_axes, batch_independent=False))
         statistics = {}
         for y, lows, highs, means, squares in zip(
-            measured, *(_split(rows, results) for rows in collected), strict=True
+            measured, *(_split(rows, map(self._block_shape, results)) for rows in collected), strict=True
         ):
             with np.errstate(invalid="ignore"):  # The quantizer names a value that is not finite.
                 variances = np.maximum(squares.mean(0) - np.square(means.mean(0)), 0)
                 statistics[y] = Statistics(lows, highs, means.mean(0), variances)
         return statistics
 
-    def _by_sample_and_channel(self, x: Value) -> Value:
-        """Return `x` as (samples, positions, channels). It counts as one sample if it does not start with the batch."""
+    def _block_shape(self, x: Value) -> Shape:
+        """Return its samples, positions and channels. It counts as one sample if it does not start with the batch."""
         samples = self.batch_size if x.rank > 1 and x.shape[0] == self.batch_size else 1
-        return ops.view(x, samples, -1, x.shape[-1] if x.rank else 1)
+        channels = x.shape[-1] if x.rank else 1
+        return samples, x.size // (samples * channels), channels
+
+    def _reduced(self, graph: Graph, wanted: Mapping[str, Sequence[Value]]) -> dict[str, Value]:
+        """Return for each of `_REDUCTIONS` one vector, with the values that it is `wanted` for, reduced over positions.
+
+        Nodes run in the order in which they are made. So the graph is built again with each reduction right after its
+        value, whose memory can then be used again.
+        """
+        parts: dict[Value, dict[str, Value]] = {}
+        wanted_sets = {name: set(values) for name, values in wanted.items()}
+
+        def reduce(old: Value, new: Value) -> Value:
+            parts[old] = {}
+            for name in (name for name, values in wanted_sets.items() if old in values):
+                block = ops.view(new, *self._block_shape(old))
+                block = block * block if name == "squares" else block
+                parts[old][name] = ops.view(_REDUCTIONS[name](block, axes=(1,)) if block.shape[1] > 1 else block, -1)
+            return new
+
+        for x in graph.values():
+            if not x.op:
+                reduce(x, x)
+        rewrite(graph, lambda y, inputs: reduce(y, rebuild(y, inputs)))
+        return {name: ops.join([parts[x][name] for x in values], 0) for name, values in wanted.items()}
 
     def _collect(self, graph: Graph) -> tuple[Array, ...]:
         """Run the graph of `measure`. Return its two extremes with a row for each batch, and its two means with one."""
@@ -162,16 +194,10 @@ class CalibrationSamples:
         return lows, highs, *(means / batch_count)
 
 
-def _joined(reduction: Op, blocks: list[Value]) -> Value:
-    """Reduce each block over its positions, and join the results in one vector."""
-    return ops.join([ops.view(reduction(x, axes=(1,)) if x.shape[1] > 1 else x, -1) for x in blocks], 0)
-
-
-def _split(rows: Array, blocks: list[Value]) -> Iterator[Array]:
-    """Take apart what `_joined` has joined. Yield the results of each block, by sample and channel."""
+def _split(rows: Array, block_shapes: Iterable[Shape]) -> Iterator[Array]:
+    """Take apart the joined reductions of several blocks. Yield the results of each, by sample and channel."""
     start = 0
-    for x in blocks:
-        samples, _, channels = x.shape
+    for samples, _, channels in block_shapes:
         yield rows[:, start : start + samples * channels].reshape(-1, channels)
         start += samples * channels
 

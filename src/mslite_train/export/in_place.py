@@ -22,11 +22,12 @@ from mslite_train.compiler.frontends.formats import open_source
 from mslite_train.compiler.frontends.quantized_ranges import float_range, with_rounding
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.frontends.tflite.tensors import has_scales
-from mslite_train.compiler.ir import Array, Graph, Role, Value, ancestors, evaluate, require
+from mslite_train.compiler.ir import Array, Graph, Role, Value, ancestors, require
 from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX
 from mslite_train.compiler.passes.adapters import with_adapters_merged
 from mslite_train.compiler.passes.cleanup import without_dropout
+from mslite_train.compiler.passes.folding import evaluate_lazily
 from mslite_train.compiler.passes.output_kinds import analyze_output
 from mslite_train.compiler.passes.patterns import count_readers
 from mslite_train.compiler.passes.rounding import find_rounding, rounds_activations, rounds_weights
@@ -46,6 +47,7 @@ from mslite_train.export.output_ranges import (
 from mslite_train.export.report import Comparison, Report
 from mslite_train.export.streaming import with_state
 from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, Metadata, decompress_field
+from mslite_train.formats.pieces import Piece, joined
 from mslite_train.formats.source_interface import Port, SourceInterface
 from mslite_train.formats.tflite_file import EditableFile, read_editable
 from mslite_train.formats.tflite_schema import TYPES
@@ -103,7 +105,7 @@ def reporting_template_damage() -> Iterator[None]:
 
 def write_in_place(
     network: Network, source: SourceInterface, options: Options, metadata: Metadata
-) -> tuple[bytes, Report]:
+) -> tuple[list[Piece], Report]:
     """Return the source's file with the trained weights, and the report.
 
     A ModelError's text is a clause that says why the file cannot take them.
@@ -117,8 +119,9 @@ def write_in_place(
             if source.initializers:  # Otherwise nothing has trained, and the template has all weights.
                 places = {*source.head_weights, *(entry.weight for entry in source.initializers)}
                 _check_has_place(network.graph, weights, places)
-            data = onnx_template.fill(source, weights, metadata)
-            return with_new_heads(data, source, network.graph) if source.new_heads else data, Report()
+            if source.new_heads:
+                return with_new_heads(source, weights, network.graph, metadata), Report()
+            return onnx_template.fill(source, weights, metadata), Report()
         file = read_editable(decompress_field(source.template))
         head_weights: set[str] = set()
         for name in source.new_heads:
@@ -134,9 +137,9 @@ def write_in_place(
         if options.batch_size:
             for tensor in file.main["tensors"]:
                 tensor["signature"] = None
-        data = file.to_bytes()
-    report = _measure_drift(data, network.graph, options)
-    return data, replace(report, warnings=[*warning_texts, *report.warnings])
+        pieces = file.pieces()
+    report = _measure_drift(pieces, network.graph, options)
+    return pieces, replace(report, warnings=[*warning_texts, *report.warnings])
 
 
 def _check_needs_no_rounding(file: EditableFile, source: SourceInterface, weights: Mapping[str, Array]) -> None:
@@ -156,13 +159,13 @@ def _check_has_place(graph: Graph, weights: Mapping[str, Array], source_weights:
     require(not homeless, f"its source has no place for {format_items(homeless, 3)}")
 
 
-def _measure_drift(data: bytes, graph: Graph, options: Options) -> Report:
+def _measure_drift(pieces: list[Piece], graph: Graph, options: Options) -> Report:
     """Compare the written file, as its runtime rounds, with the trained graph. That takes calibration data."""
     if options.calibration is None or state_inputs(graph):
         return Report()
     graph = at_example_sizes(without_dropout(graph))
     samples = CalibrationSamples(graph, options.calibration)
-    written = with_rounding(open_source(data, list(graph.outputs), probe=probe_output_shapes, augment=False))
+    written = with_rounding(open_source(joined(pieces), list(graph.outputs), probe=probe_output_shapes, augment=False))
     if written.shapes.keys() != {x.name for x in graph.inputs} or written.state:
         return Report()
     batch_axes = {x.name: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
@@ -176,7 +179,7 @@ def _measure_drift(data: bytes, graph: Graph, options: Options) -> Report:
 def trained_weights(graph: Graph, source: SourceInterface) -> dict[str, Array]:
     """Return each weight by its name, with its adapter added to it."""
     roles = Role.PARAMETER, Role.STATISTIC, Role.BUFFER
-    weights = {name: np.asarray(x.data) for name, x in graph.constants(*roles).items()}
+    weights = {name: evaluate_lazily(x) for name, x in graph.constants(*roles).items()}
     adapters = [name for name in weights if name.endswith((LORA_A_SUFFIX, LORA_B_SUFFIX))]
     source_weights = {use.weight for use in source.operator_inputs} | {entry.weight for entry in source.initializers}
     if source_weights.issuperset(adapters):
@@ -187,7 +190,7 @@ def trained_weights(graph: Graph, source: SourceInterface) -> dict[str, Array]:
     for y in merged.values():
         if y.op is ops.add and not y.depends_on_inputs and y.inputs[0].name in weights and readers[y.inputs[0]] == 1:
             unmerged -= {x.name for x in ancestors([y])}
-            weights[y.inputs[0].name] = evaluate([y], {})[0]
+            weights[y.inputs[0].name] = evaluate_lazily(y)
     require(not unmerged, f"its adapters {format_items(sorted(unmerged), 3)} belong to no plain weight of the source")
     return {name: data for name, data in weights.items() if name not in adapters}
 
@@ -276,12 +279,12 @@ def _stored_form(file: EditableFile, port: Port) -> Port | None:
     return None
 
 
-def tuned_source(source: SourceInterface, weights: Mapping[str, Array]) -> bytes:
-    """Return the source's file with the trained weights. Each output that has a new head keeps its old one here."""
+def tuned_source(source: SourceInterface, weights: Mapping[str, Array]) -> list[Piece] | EditableFile:
+    """Return the source's ONNX or TFLite file with the trained weights. An output with a new head keeps its old one."""
     with reporting_template_damage():
         weights = {name: data for name, data in weights.items() if name not in source.head_weights}
         if source.format == "onnx":
             return onnx_template.fill(source, weights, Metadata())
         file = read_editable(decompress_field(source.template))
         write_weights(file, source.operator_inputs, weights)
-        return file.to_bytes()
+        return file

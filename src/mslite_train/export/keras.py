@@ -17,10 +17,12 @@ from mslite_train.export.models import Exportable
 from mslite_train.export.networks import sizes_at_batch_size
 from mslite_train.export.options import Options
 from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, Adapters
+from mslite_train.formats.pieces import Piece
+from mslite_train.system import lazy
 
 
-def export_keras_file(model: Exportable, options: Options) -> bytes:
-    """Return the bytes of a .keras or .h5 file. Raises ModelError with a clause that says why there is none."""
+def export_keras_file(model: Exportable, options: Options) -> list[Piece]:
+    """Return the pieces of a .keras or .h5 file. Raises ModelError with a clause that says why there is none."""
     manifest = model.manifest
     require(manifest.origin, "it was not made from a Keras file. Export it as .tflite or .onnx")
     require_h5py()
@@ -58,12 +60,14 @@ def _store_weights(model: Exportable, archive: Archive, options: Options) -> Non
 
 
 def _kernels_with_adapters_merged(arrays: Mapping[str, Array], adapters: Adapters) -> dict[str, Array]:
+    def merge(kernel: Array, up: Array, down: Array) -> Array:
+        change = (up @ down).T * np.float32(adapters.alpha / adapters.rank)
+        return np.asarray(kernel + change.reshape(kernel.shape))
+
     kernels = {}
     for layer, name in adapters.layers.items():
-        change = (arrays[layer + LORA_B_SUFFIX] @ arrays[layer + LORA_A_SUFFIX]).T * np.float32(
-            adapters.alpha / adapters.rank
-        )
-        kernels[name] = arrays[name] + change.reshape(arrays[name].shape)
+        operands = arrays[name], arrays[layer + LORA_B_SUFFIX], arrays[layer + LORA_A_SUFFIX]
+        kernels[name] = lazy.computed(merge, *operands, shape=arrays[name].shape, dtype=np.float32)
     return kernels
 
 

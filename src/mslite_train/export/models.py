@@ -52,7 +52,7 @@ class TrainedModel:
             raise ModelError(f"{clause}. Export it with {Option.NO_OPTIMIZE}, for the runtime's own export") from None
 
     def weights(self) -> dict[str, Array]:
-        return {name: weights.view_of(self._trainer, name) for name in weights.settable_names(self._trainer)}
+        return {name: weights.lazy_view_of(self._trainer, name) for name in weights.settable_names(self._trainer)}
 
     def native_export(self, options: Options) -> bytes:
         quantize = bool(options.quantize)

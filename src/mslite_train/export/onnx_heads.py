@@ -8,33 +8,41 @@ from __future__ import annotations
 
 import importlib.util
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.backends.onnx.template import fill
 from mslite_train.compiler.frontends.formats import open_source
-from mslite_train.compiler.ir import Graph, Role, Shape, Value, ancestors, require
+from mslite_train.compiler.ir import Array, Graph, Role, Shape, Value, ancestors, require
 from mslite_train.compiler.ir.sizes import analysis, examples_of
 from mslite_train.compiler.passes.output_kinds import with_fused_activations
 from mslite_train.errors import ModelError
+from mslite_train.formats.msfile.manifest import Metadata, decompress_field
+from mslite_train.formats.pieces import Piece, joined
 from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.runtime.shape_probe import probe_output_shapes
 
 _MISFIT = "its new head does not fit the nodes of the old one"
 
 
-def with_new_heads(data: bytes, source: SourceInterface, graph: Graph) -> bytes:
-    """Return the file `data` with the heads of `graph`. Raises ModelError with a clause if it cannot take them."""
+def with_new_heads(
+    source: SourceInterface, weights: Mapping[str, Array], graph: Graph, metadata: Metadata
+) -> list[Piece]:
+    """Return the source's file with those weights and the heads of `graph`.
+
+    Raises ModelError with a clause if it cannot take them.
+    """
     require(importlib.util.find_spec("onnx"), "it has a new head, and the package onnx is not installed")
     from mslite_train.compiler.frontends.onnx.heads import HeadEditor
 
     parameters = graph.constants(Role.PARAMETER)
     heads = {name: np.asarray(parameters[name].data) for name in source.head_weights}
-    editor = HeadEditor(data)
+    editor = HeadEditor(decompress_field(source.template))
     for name, array in heads.items():
         editor.replace_weight(name, array, parameters[name].attrs.get("filter_rank", 0))
-    written = _read_again(editor.to_bytes(), graph)
+    written = _read_again(joined(fill(source, weights, metadata, editor.to_bytes())), graph)
     written_parameters = written.constants(Role.PARAMETER)
     require(heads.keys() <= written_parameters.keys(), _MISFIT)
     require(all(np.array_equal(np.asarray(written_parameters[name].data), heads[name]) for name in heads), _MISFIT)
@@ -42,7 +50,7 @@ def with_new_heads(data: bytes, source: SourceInterface, graph: Graph) -> bytes:
         require(_sample_shape(written, graph, name) == _sample_shape(graph, graph, name), _MISFIT)
         require(_operators_after(written, name, heads) == _operators_after(graph, name, heads), _MISFIT)
         editor.set_output_shape(name, examples_of(written.outputs[name].shape))
-    return editor.to_bytes()
+    return fill(source, weights, metadata, editor.to_bytes())
 
 
 def _read_again(data: bytes, trained: Graph) -> Graph:

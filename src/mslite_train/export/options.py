@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,6 +18,7 @@ from mslite_train.compiler.passes.fused_lstm import with_fused_lstms
 from mslite_train.compiler.passes.loops import with_recurrent_loops
 from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Classifier, Manifest
+from mslite_train.formats.pieces import Piece
 from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.system.files import MODEL_FORMATS
 
@@ -128,7 +129,7 @@ class Options:
 class Target:
     """The backend for one format.
 
-    `emit` translates a graph to the format's nodes. `write` makes the files' bytes of those, given also the manifest
+    `emit` translates a graph to the format's nodes. `write` makes each file's pieces of those, given also the manifest
     and the file's name. `dialect` says how the format computes with sizes, and is None if it has only static shapes.
     `keeps(y, quantize)` says whether the composite `y` stays whole, given the option `quantize`.
     `with_recurrent_layers` is the pass that makes loops or the format's own layers of those. Without it they are
@@ -136,11 +137,15 @@ class Target:
     """
 
     emit: Callable[[Graph], Program]
-    write: Callable[[Program, Manifest, str], list[bytes]]
+    write: Callable[[Program, Manifest, str], Sequence[Iterable[Piece]]]
     convert_port: Converter
     dialect: Dialect | None = None
     keeps: Callable[[Value, object], bool] = lambda y, quantize: False
     with_recurrent_layers: Callable[[Graph], Graph] | None = None
+
+
+def _write_c(program: Program, trained: Manifest, name: str) -> list[list[Piece]]:
+    return [[data] for data in c.write(program, trained, name)]
 
 
 def target_of(options: Options) -> Target:
@@ -153,5 +158,5 @@ def target_of(options: Options) -> Target:
     return {
         "ms": Target(ms.emit, ms.write, ms_ports.convert_port, ms.DIALECT, ms.keeps, ms_loops),
         "tflite": Target(tflite.emit, tflite.write, tflite.convert_port, tflite.DIALECT, tflite.keeps, tflite_layers),
-        "c": Target(c.emit, c.write, c.convert_port, keeps=c.keeps, with_recurrent_layers=with_recurrent_loops),
+        "c": Target(c.emit, _write_c, c.convert_port, keeps=c.keeps, with_recurrent_layers=with_recurrent_loops),
     }[options.format]

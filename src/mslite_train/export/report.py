@@ -19,6 +19,7 @@ _logger = logging.getLogger("mslite_train.export")
 _MAX_RELATIVE_ERROR = 0.15
 _MAX_CHANGED_SHARE = 0.05
 _MAX_KEPT_OUTPUTS = 2**23
+_MAX_PART_SIZE = 2**16  # Comparing takes some twenty times an output's memory, so a large one is compared in parts.
 _MIN_COLUMN_SIZE = 16  # Fewer numbers do not tell a column's spread.
 _MIN_NONZERO_SHARE = 0.25  # Nor do those of a column that is mostly zero, as after a ReLU.
 _MIN_SPREAD = 0.01  # A nearly constant column is judged against this share of its size.
@@ -81,9 +82,15 @@ class _OutputDrift:
         if classifier and classifier.axis is not None:
             column_axes = [axis for axis in column_axes if axis == classifier.axis]
         self.by_axis = [_Columns(axes[:axis] + axes[axis + 1 :]) for axis in column_axes if output.shape[axis] > 1]
+        self._divisible_axes = set(axes).difference(column_axes, [classifier and classifier.axis])
 
     def add(self, expected: Array, got: Array) -> None:
         if not expected.size:
+            return
+        longest = max(self._divisible_axes, key=expected.shape.__getitem__, default=None)
+        if expected.size > _MAX_PART_SIZE and longest is not None and expected.shape[longest] > 1:
+            for halves in zip(np.array_split(expected, 2, longest), np.array_split(got, 2, longest), strict=True):
+                self.add(*halves)
             return
         expected = expected.astype(float)
         with np.errstate(invalid="ignore", over="ignore"):

@@ -6,7 +6,7 @@ That is the way of a model whose source's file cannot take its weights, or whose
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from mslite_train.arguments import format_items
 from mslite_train.compiler.backends import onnx
 from mslite_train.compiler.backends.program import Program
+from mslite_train.compiler.backends.tflite.file import editable_file
 from mslite_train.compiler.backends.tflite.source_parts import copy_source_parts, write_labels
 from mslite_train.compiler.frontends.formats import open_source
 from mslite_train.compiler.frontends.quantized_ranges import without_output_clamps
@@ -26,10 +27,11 @@ from mslite_train.compiler.passes import batch
 from mslite_train.errors import ModelError
 from mslite_train.export.in_place import reporting_template_damage, trained_weights, tuned_source
 from mslite_train.export.networks import sizes_at_batch_size
-from mslite_train.export.options import Options
-from mslite_train.formats.msfile.manifest import Metadata
+from mslite_train.export.options import Options, target_of
+from mslite_train.formats.msfile.manifest import Manifest, Metadata
+from mslite_train.formats.pieces import Piece, joined
 from mslite_train.formats.source_interface import SourceInterface
-from mslite_train.formats.tflite_file import read_editable
+from mslite_train.formats.tflite_file import EditableFile
 from mslite_train.runtime.shape_probe import probe_output_shapes
 
 _logger = logging.getLogger("mslite_train.export")
@@ -37,7 +39,7 @@ _WEIGHT_ROLES = Role.PARAMETER, Role.STATISTIC, Role.BUFFER
 
 
 class CompiledExport:
-    """One such export. Call `prepare` before the compiler runs, and `finish` after it.
+    """One such export. Call `prepare` before the compiler runs, and `write` and `finish` after it.
 
     `why` is a clause that says why the source's own file is not used. It is empty if the user asked for another file.
     """
@@ -49,7 +51,7 @@ class CompiledExport:
         self._why = why
         self._warning_texts: list[str] = []
 
-    def _tuned_source(self) -> bytes:
+    def _tuned_source(self) -> list[Piece] | EditableFile:
         require(self._source.template, self._source.why_no_template)
         return tuned_source(self._source, trained_weights(self._network.graph, self._source))
 
@@ -67,7 +69,10 @@ class CompiledExport:
             missing += [port.name for port in source.inputs if port.name not in used]
         if missing and options.outputs is None:
             try:
-                tuned = open_source(self._tuned_source(), probe=probe_output_shapes, augment=False)
+                file = self._tuned_source()
+                with reporting_template_damage():
+                    data = file.to_bytes() if isinstance(file, EditableFile) else joined(file)
+                tuned = open_source(data, probe=probe_output_shapes, augment=False)
                 network = _with_all_outputs(network, source, tuned, options.batch_size)
             except ModelError as error:
                 self._warning_texts.append(
@@ -75,24 +80,34 @@ class CompiledExport:
                 )
         return network, options
 
-    def finish(self, data: bytes, program: Program, metadata: Metadata) -> tuple[bytes, list[str]]:
-        """Return the compiled file with the source's metadata, and the texts that the user should be warned of."""
+    def write(self, program: Program, manifest: Manifest) -> Iterable[Piece] | EditableFile:
+        """Return the compiled file, which is editable if it is to get parts of a TFLite source."""
+        manifest = replace(manifest.for_inference(), source=self._source)
+        if self._source.format == "tflite" and self._options.outputs is None:
+            return editable_file(program, manifest)
+        return target_of(self._options).write(program, manifest, self._options.name)[0]
+
+    def finish(
+        self, file: Iterable[Piece] | EditableFile, program: Program, metadata: Metadata
+    ) -> tuple[Iterable[Piece], list[str]]:
+        """Return that file with the source's metadata, and the texts that the user should be warned of."""
         source = self._source
-        if self._options.outputs is not None:
-            return data, []
-        if source.format == "onnx":
+        if not isinstance(file, EditableFile):
+            if self._options.outputs is not None:
+                return file, []
             self._report_new_operators(onnx.operator_versions(program, source))
-            return data, self._warning_texts
-        file = read_editable(data)
+            return file, self._warning_texts
         self._report_new_operators(file.operator_versions())
         try:
-            source_file = read_editable(self._tuned_source())
+            source_file = self._tuned_source()
         except ModelError as error:
-            return data, [*self._warning_texts, f"The export lacks the source's signatures and metadata: {error}."]
+            text = f"The export lacks the source's signatures and metadata: {error}."
+            return file.pieces(), [*self._warning_texts, text]
+        assert isinstance(source_file, EditableFile)
         with reporting_template_damage():
             copy_source_parts(file, source_file)
             write_labels(file, source, metadata)
-            return file.to_bytes(), self._warning_texts
+            return file.pieces(), self._warning_texts
 
     def _report_new_operators(self, versions: dict[str, int]) -> None:
         """Warn of them if they would surprise: firmware for TFLite Micro has only those of the source."""

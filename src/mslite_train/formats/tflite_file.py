@@ -14,6 +14,7 @@ from typing import Any
 
 from mslite_train.errors import ModelError
 from mslite_train.formats.flatbuffer import OPAQUE, Reader, Schema, Table, Writer
+from mslite_train.formats.pieces import Piece, joined, zip_archive
 from mslite_train.formats.tflite_schema import IDENTIFIER, OPERATORS, OPTIONS, SCHEMA
 from mslite_train.limits import MAX_FILE_BYTES
 
@@ -91,6 +92,9 @@ class EditableFile:
             self.model["metadata"].append({"name": name, "buffer": self.add_buffer(data)})
 
     def to_bytes(self) -> bytes:
+        return joined(self.pieces())
+
+    def pieces(self) -> list[Piece]:
         """Return the file. A buffer that nothing refers to is left empty, so that the others keep their numbers."""
         model = self.model
         used = {tensor["buffer"] for subgraph in model["subgraphs"] for tensor in subgraph["tensors"]}
@@ -100,13 +104,10 @@ class EditableFile:
         if size > MAX_FILE_BYTES:
             raise ModelError(f"it takes {size} bytes, and a .tflite file holds {MAX_FILE_BYTES}")
         optional = {field: model[field] or None for field in ("metadata", "signatures")}
-        file = io.BytesIO()
-        file.writelines(Writer(_COMPLETE_SCHEMA).root("Model", model | optional | {"buffers": buffers}, IDENTIFIER))
-        if self.appended:
-            with zipfile.ZipFile(file, "w") as archive:  # Uncompressed, since MediaPipe reads the files in place.
-                for name, content in self.appended.items():
-                    archive.writestr(zipfile.ZipInfo(name), content)
-        return file.getvalue()
+        pieces = Writer(_COMPLETE_SCHEMA).pieces("Model", model | optional | {"buffers": buffers}, IDENTIFIER)
+        if self.appended:  # They are uncompressed, since MediaPipe reads them in place.
+            pieces += zip_archive({name: [data] for name, data in self.appended.items()}, start=sum(map(len, pieces)))
+        return pieces
 
 
 def operator_kind(code: Table) -> str:

@@ -18,7 +18,8 @@ from mslite_train.formats.msfile import Graph, Tensor
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import updated_tensors
 from mslite_train.formats.msfile.structure import ELIDED
-from mslite_train.system import mapped
+from mslite_train.formats.pieces import chunks_of, piece_of
+from mslite_train.system import lazy, mapped
 
 _MIN_BORROWED_BYTES = 1024
 _CHECKSUM_BLOCK_BYTES = 2**20
@@ -109,12 +110,21 @@ def _large_frozen_weights(graph: Graph, manifest: Manifest) -> Iterator[Tensor]:
             yield tensor
 
 
+def borrowable_copy(array: lazy.Array) -> memoryview:
+    """Return the array's bytes in memory that a session can borrow, and that goes back to the system afterwards."""
+    memory = mmap.mmap(-1, array.nbytes + _OVERREAD_BYTES, mmap.MAP_PRIVATE)
+    for chunk in chunks_of([piece_of(array)]):
+        memory.write(chunk)
+    return memoryview(memory)[: array.nbytes]
+
+
 def with_borrowed_data(graph: Graph, borrowed: Mapping[str, memoryview]) -> Graph:
     """Return `graph` with that memory as the values of the tensors of those names."""
     if not borrowed:
         return graph
     return graph.edited(
-        replace(tensor, data=borrowed[tensor.name]) if tensor.name in borrowed else tensor for tensor in graph.tensors
+        replace(tensor, data=borrowed[tensor.name], deferred=None) if tensor.name in borrowed else tensor
+        for tensor in graph.tensors
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -29,6 +29,7 @@ from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime.arrays import Array, InputSpec, match_to_inputs, to_input_shape
 from mslite_train.runtime.composites import list_composites
 from mslite_train.runtime.direct import DirectRunner
+from mslite_train.runtime.frozen_base import borrowable_copy, without_borrowed_data
 from mslite_train.runtime.hazards import check_official_library_can_predict
 from mslite_train.runtime.interface import Interface, describe
 from mslite_train.runtime.open_model import OpenModel
@@ -44,6 +45,7 @@ _TRAINING_ONLY_OPS = re.compile("Grad|Backprop|SoftmaxCrossEntropy")
 _SCHEDULER_ONLY_OPS = re.compile("Switch.*|Call|PartialFusion|TensorList.*|TensorArray.*|Custom.*|QuantDTypeCast")
 # Memory grows with the batch, and any batch size serves any number of samples. So a dynamic one grows only to this.
 _MAX_AUTOMATIC_BATCH_SIZE = 32
+_MIN_BORROWED_SIZE = 2**21  # A smaller weight is worth the copy that a plan packs of it.
 
 
 class InferenceModel(OpenModel):
@@ -68,15 +70,7 @@ class InferenceModel(OpenModel):
 
     def _build(self, graph: Graph, manifest: Manifest, data: bytes) -> capi.Model:
         """Build a native model from `data`, the bytes of `graph`."""
-        if runtime().extensions.has_official_faults:
-            check_official_library_can_predict(graph)
-        context = capi.Context()
-        if _can_use_tuned_plan(graph):
-            context.tune_inference()
-            list_composites(context, composites_of(graph, manifest))
-        if context.tunes_inference or not any(node.op in WRONG_WITH_SEVERAL_THREADS for node in graph.nodes):
-            context.threads = self._threads or default_threads(is_tuned=context.tunes_inference)
-        return capi.Model(data, context=context, lock=self._lock)
+        return capi.Model(data, context=_context_for(graph, manifest, self._threads), lock=self._lock)
 
     def _set_native(self, native: capi.Model, graph: Graph, manifest: Manifest) -> None:
         inputs, outputs = describe(native.inputs), describe(native.outputs)
@@ -129,12 +123,7 @@ class InferenceModel(OpenModel):
             values = self._resize_for(values)
         if self._direct and before is None and after is None:
             return predict_in_batches(self._interface, values, self._direct.run)
-        return predict_in_batches(self._interface, values, partial(self._run_batch, before, after))
-
-    def _run_batch(self, before: Callback | None, after: Callback | None, batch: list[Array]) -> list[Array]:
-        for tensor, array in zip(self._native.inputs, batch, strict=True):
-            tensor.write(array)
-        return [tensor.read() for tensor in self._native.predict(before=before, after=after)]
+        return predict_in_batches(self._interface, values, partial(_run_batch, self._native, before, after))
 
     def _resize_for(self, values: Sequence[object]) -> list[Array]:
         """Give the dynamic dimensions the sizes that `values` have, and return those as arrays."""
@@ -210,6 +199,42 @@ class InferenceModel(OpenModel):
         from mslite_train.compiler.pipeline import resize_inference_model
 
         return resize_inference_model(file, shapes, probe_output_shapes)
+
+
+def _context_for(graph: Graph, manifest: Manifest, threads: int | None) -> capi.Context:
+    if runtime().extensions.has_official_faults:
+        check_official_library_can_predict(graph)
+    context = capi.Context()
+    if _can_use_tuned_plan(graph):
+        context.tune_inference()
+        list_composites(context, composites_of(graph, manifest))
+    if context.tunes_inference or not any(node.op in WRONG_WITH_SEVERAL_THREADS for node in graph.nodes):
+        context.threads = threads or default_threads(is_tuned=context.tunes_inference)
+    return context
+
+
+def _run_batch(
+    native: capi.Model, before: Callback | None, after: Callback | None, batch: Sequence[Array]
+) -> list[Array]:
+    for tensor, array in zip(native.inputs, batch, strict=True):
+        tensor.write(array)
+    return [tensor.read() for tensor in native.predict(before=before, after=after)]
+
+
+@contextlib.contextmanager
+def batch_runner(graph: Graph) -> Iterator[Callable[[Sequence[Array]], list[Array]]]:
+    """Yield a function from the inputs to the outputs of a static graph from the compiler, which checks nothing.
+
+    Unlike an `InferenceModel`, it does not keep the file's bytes, and a tuned plan has a very large weight only once.
+    """
+    graph = with_workarounds(graph)
+    context = _context_for(graph, manifest_of(graph), threads=None)
+    large = [x for x in graph.tensors if x.is_constant and x.size >= _MIN_BORROWED_SIZE and not x.quantization]
+    borrowed = {x.name: borrowable_copy(x.array()) for x in large if context.tunes_inference}
+    for name, data in borrowed.items():
+        context.lend(name, data)
+    with capi.Model(write(without_borrowed_data(graph, borrowed)), context=context) as native:
+        yield DirectRunner(native, specs=()).run if native.tunes_inference else partial(_run_batch, native, None, None)
 
 
 def _shape_at_batch_size(slot: InputSpec, batch_size: int) -> Shape:

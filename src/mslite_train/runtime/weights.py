@@ -17,6 +17,7 @@ from mslite_train.formats.msfile.manifest import Constant
 from mslite_train.runtime.arrays import Array, cast_checked, check_finite, is_finite
 from mslite_train.runtime.batch_norms import MEAN_INPUT, VARIANCE_INPUT
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.system import lazy
 
 # A federated round names its frozen base by an empty array whose name starts with this.
 BASE_PREFIX = "mslite-train base "
@@ -91,8 +92,13 @@ def shape_of(trainer: Trainer, name: str) -> tuple[int, ...]:
 
 def view_of(trainer: Trainer, name: str) -> Array:
     """Return a weight in the user's layout: a view of its memory, or a dequantized copy if it is int8."""
+    return np.asarray(lazy_view_of(trainer, name))
+
+
+def lazy_view_of(trainer: Trainer, name: str) -> Array:
+    """Like `view_of`, for a writer of many weights: a large int8 one is dequantized only as it is read."""
     stored, *scales = stored_parts(trainer, name)
-    values = stored * scales[0] if scales else stored
+    values = lazy.elementwise(np.multiply, stored, *scales, dtype=_FLOAT32) if scales else stored
     return in_user_layout(values, trainer.file.manifest.constants[name])
 
 
@@ -100,11 +106,11 @@ def in_user_layout(array: Array, entry: Constant) -> Array:
     """Return a view of a stored array in the layout of Keras if the model is from there, and else of PyTorch."""
     if entry.layout:
         shape, axis_order = entry.layout
-        return array.reshape(shape).transpose(axis_order)
+        return lazy.reshape(array, tuple(shape)).transpose(axis_order)
     if not entry.filter_rank:
         return array
     # Filters are stored with their input channels last, and those of one dimension with a height of 1.
-    filters = array[:, 0] if entry.filter_rank == 1 else array
+    filters = lazy.reshape(array, (len(array), *array.shape[2:])) if entry.filter_rank == 1 else array
     return np.moveaxis(filters, -1, 1)
 
 

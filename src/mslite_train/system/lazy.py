@@ -124,17 +124,25 @@ def broadcast_to(array: Array, shape: tuple[int, ...]) -> Array:
     if array.shape == shape:
         return array
     if isinstance(array, LazyArray):
+        np.broadcast_to(np.broadcast_to(0, array.shape), shape)  # This raises for shapes that do not fit.
         return computed(lambda x: np.broadcast_to(x, shape), array, shape=shape, dtype=array.dtype)
     return np.broadcast_to(array, shape)
 
 
 def reshape(array: Array, shape: tuple[int, ...]) -> Array:
-    """Return the array in that shape, which has no -1. A copy that this needs is lazy."""
+    """Return a view of the array in that shape, or else a lazy copy."""
+    if array.size < MIN_LAZY_SIZE:
+        return array.reshape(shape)
+    shape = np.broadcast_to(0, array.shape).reshape(shape).shape  # This checks it, and replaces a -1.
     if array.shape == shape:
         return array
-    if not isinstance(array, LazyArray) and array.flags.c_contiguous:
+    if not isinstance(array, LazyArray) and (array.flags.c_contiguous or _long_axes(array.shape) == _long_axes(shape)):
         return array.reshape(shape)
     return computed(lambda x: x.reshape(shape), array, shape=shape, dtype=array.dtype)
+
+
+def _long_axes(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _row_ranges(shape: tuple[int, ...]) -> Iterator[slice]:
@@ -158,6 +166,24 @@ def blocks(array: Array) -> Iterator[Array]:
     if array.size < MIN_LAZY_SIZE or not array.size or not array.ndim:
         return iter([np.asarray(array)])
     return map(_reader(array), _row_ranges(array.shape))
+
+
+def extremes(array: Array, axis: int | None = None) -> tuple[Array, Array]:
+    """Return the least and the greatest number, or those of each entry along `axis`. They are NaN if any number is."""
+    if not isinstance(array, LazyArray):
+        others = tuple(other for other in range(array.ndim) if other != axis)
+        return array.min(others), array.max(others)
+    order = _memory_order(array)
+    axis = None if axis is None else order.index(axis)
+    lows, highs = zip(*(extremes(block, axis) for block in blocks(array.transpose(order))), strict=True)
+    return (np.concatenate(lows), np.concatenate(highs)) if axis == 0 else (np.min(lows, 0), np.max(highs, 0))
+
+
+def _memory_order(array: Array) -> list[int]:
+    """Return the order of the axes in which reading is fastest."""
+    if isinstance(array, LazyArray):
+        return _memory_order(array.operands[0]) if array.is_elementwise else list(range(array.ndim))
+    return sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
 
 
 def array_equal(a: Array, b: Array) -> bool:

@@ -27,11 +27,11 @@ from mslite_train.compiler.ir import (
     Shape,
     Value,
     ancestors,
-    evaluate,
     literal,
     scope,
 )
 from mslite_train.compiler.ir.sizes import is_dynamic
+from mslite_train.compiler.passes.folding import evaluate_lazily
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.errors import ModelError
 
@@ -108,9 +108,9 @@ class Builder:
             data = x.quant_params.quantize(data)
         elif dtype.kind == "i" and data.dtype != dtype and data.itemsize > 2:
             # `integers.py` has made sure that saturating changes no result.
-            data = data.astype(object).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+            data = np.asarray(data.astype(object).clip(np.iinfo(dtype).min, np.iinfo(dtype).max))
         with np.errstate(over="ignore"):
-            return Tensor(x.shape, dtype, x.name, np.asarray(data, dtype), x.quant_params, x)
+            return Tensor(x.shape, dtype, x.name, data.astype(dtype, copy=False), x.quant_params, x)
 
     def transposed(self, x: Value, order: Shape) -> Value:
         """Return weights with their axes in `order`. A constant stays a constant, with its quantization parameters."""
@@ -130,7 +130,7 @@ class Builder:
     def __getitem__(self, x: Value) -> Tensor:
         if x not in self.tensors:
             if not _is_computed(x):
-                self.tensors[x] = self.constant(x, evaluate([x], {})[0])
+                self.tensors[x] = self.constant(x, evaluate_lazily(x))
             for y in ancestors([x], self.tensors):
                 if y not in self.tensors and _is_computed(y):
                     self._emit_layer(y, FusedLayer(y))

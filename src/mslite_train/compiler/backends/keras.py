@@ -5,13 +5,12 @@ The file is held as an `Archive`, its config and arrays, which is edited in plac
 
 from __future__ import annotations
 
+import io
 import json
 import subprocess
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
-
-import numpy as np
 
 from mslite_train.compiler.frontends.keras.archive import COMPILED_KEY, CONFIG, METADATA, WEIGHTS, Archive, run_hdf5
 from mslite_train.compiler.frontends.keras.layer_tree import model_of, weights_of
@@ -19,6 +18,7 @@ from mslite_train.compiler.frontends.keras.references import flatten, references
 from mslite_train.compiler.ir import Array, require
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata
+from mslite_train.formats.pieces import Piece, piece_of, zip_archive
 
 _HEAD_WEIGHTS = {"head.weight": "kernel", "head.bias": "bias"}  # Our names, and Keras's.
 
@@ -94,8 +94,8 @@ def _append_layer(archive: Archive, kind: str, name: str, options: Mapping[str, 
     return name
 
 
-def write(archive: Archive) -> bytes:
-    """Return the file's bytes. Keras will load it uncompiled, since the optimizer's state would no longer fit."""
+def write(archive: Archive) -> list[Piece]:
+    """Return the file's pieces. Keras will load it uncompiled, since the optimizer's state would no longer fit."""
     config = json.dumps({key: item for key, item in archive.config.items() if key != "compile_config"})
     extra = {METADATA_KEY: asdict(archive.metadata)} if archive.metadata != Metadata() else {}
     if archive.compiled:
@@ -106,14 +106,23 @@ def write(archive: Archive) -> bytes:
         groups[""] = groups[""] | {"model_config": config} | {key: json.dumps(item) for key, item in extra.items()}
     else:
         texts = {METADATA: json.dumps({"keras_version": archive.version} | extra), CONFIG: config}
-    array_layouts = {path: (array.dtype.str, array.shape) for path, array in archive.arrays.items()}
-    # hdf5_writer.py describes this input.
-    index_line = json.dumps([groups, array_layouts, texts]).encode() + b"\n"
-    data = b"".join([index_line, *(np.ascontiguousarray(array).data for array in archive.arrays.values())])
+    weights = _hdf5_file(groups, archive.arrays)
+    if not texts:
+        return weights
+    return zip_archive({**{name: [text.encode()] for name, text in texts.items()}, WEIGHTS: weights})
+
+
+def _hdf5_file(groups: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[Piece]:
+    """Have hdf5_writer.py lay the file out, and put the arrays between the bytes that it returns."""
+    layouts = {path: (array.dtype.str, array.shape) for path, array in arrays.items()}
     try:
-        process = run_hdf5("writer", WEIGHTS, data)
+        process = run_hdf5("writer", "", json.dumps([groups, layouts]).encode())
     except subprocess.TimeoutExpired as error:
         raise ModelError(f"h5py could not write its weights in {error.timeout:.0f} seconds") from None
     reason = process.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "the HDF5 library crashed"
     require(not process.returncode, f"h5py could not write its weights ({reason[:200]})")
-    return process.stdout
+    output = io.BytesIO(process.stdout)
+    pieces: list[Piece] = []
+    for bytes_before, path in json.loads(output.readline()):
+        pieces += [output.read(bytes_before), piece_of(arrays[path])]
+    return [*pieces, output.read()]

@@ -1,6 +1,6 @@
 """A `Program` is a model in the operators of one file format, before it is serialized.
 
-Each backend's `emit` turns the compiler's graph into a program, and its `write` turns the program into bytes.
+Each backend's `emit` turns the compiler's graph into a program, and its `write` turns the program into a file's pieces.
 In between, `runtime_sizes.py` adds the nodes that compute dynamic sizes, and takes those sizes out of the shapes.
 """
 
@@ -20,7 +20,7 @@ Labels: TypeAlias = tuple[str | None, ...]  # A name for each dynamic axis, and 
 
 @dataclass(eq=False)
 class Tensor:
-    """A tensor of the file. A constant has `data`."""
+    """A tensor of the file. A constant has `data`, which for a large weight may be a `LazyArray`."""
 
     shape: Shape
     dtype: DType

@@ -22,6 +22,7 @@ from mslite_train.compiler.ir.sizes import RELATIONS, Dimensions, Factor, Guard,
 from mslite_train.errors import ModelError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import compress_field, decompress_field
+from mslite_train.system import lazy
 
 _MIN_SHARED_BYTES = 4096  # A literal of this size is worth looking for among the file's tensors.
 
@@ -182,13 +183,15 @@ class Decoder:
                 compact = self._read_literal(_numeric_dtype(dtype_name), *storage)
                 self._constants[key] = literal(np.broadcast_to(compact, shape))
             else:
-                self._constants[key] = constant(name, self._read_weight(name).reshape(shape), role, **attrs)
+                self._constants[key] = constant(
+                    name, lazy.reshape(self._read_weight(name), tuple(shape)), role, **attrs
+                )
         return self._constants[key]
 
     def _read_weight(self, name: str) -> Array:
         data = self._tensors[name].array()
         if name in self._scale_names:  # It is a frozen weight that the file has as int8.
-            return np.asarray(data * self._tensors[self._scale_names[name]].array())
+            return lazy.elementwise(np.multiply, data, self._tensors[self._scale_names[name]].array(), dtype=np.float32)
         return data
 
     def _read_literal(self, dtype: DType, shape: Sequence[int], location: str | int) -> Array:

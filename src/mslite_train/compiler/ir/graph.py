@@ -218,7 +218,8 @@ def evaluate(wanted: Sequence[Value], given: Mapping[Value, Array], sizes: Bindi
     arrays = {}
     for y in order:
         if y in given or y.data is not None:
-            array = np.asarray(given.get(y, y.data))
+            array = np.asarray(given[y]) if y in given else y.data  # A lazy constant is computed only when it is read.
+            assert array is not None
             arrays[y] = array if array.size or y in given else np.empty(map_sizes(to_int, y.shape), y.dtype)
             continue
         if not (y.op and y.op.compute):
@@ -227,14 +228,14 @@ def evaluate(wanted: Sequence[Value], given: Mapping[Value, Array], sizes: Bindi
         if is_dynamic(list(attrs.values())):
             attrs = {name: map_sizes(to_int, item) for name, item in attrs.items()}
         with np.errstate(all="ignore"):
-            result = np.asarray(y.op.compute(*(arrays[x] for x in y.inputs), **attrs))
+            result = np.asarray(y.op.compute(*(np.asarray(arrays[x]) for x in y.inputs), **attrs))
         is_float = result.dtype.kind == y.dtype.kind == "f"
         arrays[y] = result if is_float else result.astype(y.dtype, copy=False)
         for x in y.inputs:
             uses_left[x] -= 1
             if not uses_left[x]:
                 del arrays[x]
-    return [arrays[y] for y in wanted]
+    return [np.asarray(arrays[y]) for y in wanted]
 
 
 def bounds_of(order: Iterable[Value], given: Mapping[Value, Bounds] | None = None) -> dict[Value, Bounds]:

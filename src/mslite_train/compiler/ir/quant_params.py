@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mslite_train.system import lazy
+
 _SMALLEST_SCALE = 1e-12
 
 
@@ -58,10 +60,16 @@ class QuantParams:
         return np.array(self.scales, np.float32).reshape(shape)
 
     def quantize(self, floats: NDArray[Any]) -> NDArray[Any]:
+        """A large result is lazy, as is that of `dequantize`."""
         limits = np.iinfo(self.dtype)
-        rounded = np.rint(floats / self._broadcastable_scales(floats.ndim)) + self.zero_point
-        return np.asarray(rounded.clip(limits.min, limits.max), self.dtype)
+
+        def compute(block: NDArray[Any], scales: NDArray[Any]) -> Any:
+            return (np.rint(block / scales) + self.zero_point).clip(limits.min, limits.max)
+
+        return lazy.elementwise(compute, floats, self._broadcastable_scales(floats.ndim), dtype=self.dtype)
 
     def dequantize(self, integers: NDArray[Any]) -> NDArray[np.float32]:
-        centred = integers.astype(np.float32) - self.zero_point
-        return np.asarray(centred * self._broadcastable_scales(integers.ndim), np.float32)
+        def compute(block: NDArray[Any], scales: NDArray[Any]) -> Any:
+            return (block.astype(np.float32) - self.zero_point) * scales
+
+        return lazy.elementwise(compute, integers, self._broadcastable_scales(integers.ndim), dtype=np.float32)

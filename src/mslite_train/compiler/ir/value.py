@@ -70,7 +70,7 @@ class Value:
     dtype: DType
     role: Role
     name: str = ""
-    data: Array | None = None
+    data: Array | None = None  # In an export, that of a large weight may be a `LazyArray`.
     op: Op | None = None
     inputs: tuple[Value, ...] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)

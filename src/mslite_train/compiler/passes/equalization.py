@@ -25,8 +25,9 @@ from mslite_train.compiler.passes import ranges
 from mslite_train.compiler.passes.folding import channel_axis, is_weighted_layer
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
 from mslite_train.compiler.passes.patterns import count_readers, skip_layout_changes
-from mslite_train.compiler.passes.quantized_weights import by_group
+from mslite_train.compiler.passes.quantized_weights import blocks_by_group
 from mslite_train.compiler.passes.ranges import Interval, Statistics
+from mslite_train.system import lazy
 
 _CHANNELWISE_OPS = (ops.relu, ops.relu6, ops.leaky_relu, ops.max_pool, ops.average_pool, ops.reshape)
 _AXIS_OPS = (ops.reduce_mean, ops.reduce_max, ops.crop, ops.concat, ops.resize, ops.pad)  # Along other axes, that is.
@@ -250,10 +251,12 @@ def _noise_costs(group: _Group, channels: Mapping[Value, _Channels], values: Seq
     costs = np.array([np.zeros_like(channels[y].variance) for y in values])
     for reader in group.readers:
         variance = channels[reader.inputs[0]].variance
-        weights = by_group(reader, np.asarray(reader.inputs[1].data))
-        groups, _, _, width = weights.shape
-        powers = np.square(weights).sum(2) * np.resize(variance, (groups, 1, width))
-        shares = (powers / (powers.sum(2, keepdims=True) + 1e-30)).mean(1).reshape(-1, len(variance)).sum(0) / groups
+        shares = np.zeros_like(variance)
+        for weights in blocks_by_group(reader, reader.inputs[1]):
+            groups, _, _, width = weights.shape
+            powers = np.square(weights).sum(2) * np.resize(variance, (groups, 1, width))
+            shares += (powers / (powers.sum(2, keepdims=True) + 1e-30)).sum(1).reshape(-1, len(variance)).sum(0)
+        shares /= reader.shape[-1]
         for index, y in enumerate(values):
             # What shrinks the signal on its way to the reader, such as a gate, shrinks the noise too.
             path_weight = min(_path_weight(y, group), _path_weight(reader.inputs[0], group))
@@ -274,18 +277,26 @@ def _weight_noises(group: _Group, channels: Mapping[Value, _Channels], candidate
     """Return for each row of factors the noise that rounding the readers' weights adds, over their results' power."""
     noises = np.zeros(len(candidates))
     for reader in group.readers:
-        weights = by_group(reader, np.asarray(reader.inputs[1].data))
-        groups, _, taps, width = weights.shape
-        powers = np.resize(channels[reader.inputs[0]].variance, (groups, 1, width))
-        signals = (np.square(weights).sum(2) * powers).sum(2, keepdims=True) + 1e-30
-        peaks = np.abs(weights).max(2)
-        for index, row in enumerate(candidates):
-            factors = np.resize(row, (groups, 1, width))
-            steps = (peaks * factors.astype(np.float32)).max(2, keepdims=True) / 127
-            input_power = taps * (powers / np.square(factors)).sum(2, keepdims=True)
-            noise = np.minimum(np.square(steps) / 12 * input_power / signals, 1).mean()
-            noises[index] += _path_weight(reader.inputs[0], group) * noise
+        sums = np.zeros(len(candidates))  # Over the reader's output channels.
+        for weights in blocks_by_group(reader, reader.inputs[1]):
+            sums += _noise_sums(weights, channels[reader.inputs[0]].variance, candidates)
+        noises += _path_weight(reader.inputs[0], group) * sums / reader.shape[-1]
     return noises
+
+
+def _noise_sums(weights: Array, variance: Array, candidates: Array) -> Array:
+    """Return for each row of factors the sum of that noise over the output channels in one block of weights."""
+    groups, _, taps, width = weights.shape
+    powers = np.resize(variance, (groups, 1, width))
+    signals = (np.square(weights).sum(2) * powers).sum(2, keepdims=True) + 1e-30
+    peaks = np.abs(weights).max(2)
+    sums = []
+    for row in candidates:
+        factors = np.resize(row, (groups, 1, width))
+        steps = (peaks * factors.astype(np.float32)).max(2, keepdims=True) / 127
+        input_power = taps * (powers / np.square(factors)).sum(2, keepdims=True)
+        sums.append(np.minimum(np.square(steps) / 12 * input_power / signals, 1).sum())
+    return np.array(sums)
 
 
 def _rescaled(graph: Graph, layers: Mapping[Value, FusedLayer], factors: Mapping[_Group, Array]) -> Graph:
@@ -319,13 +330,18 @@ def _rescaled(graph: Graph, layers: Mapping[Value, FusedLayer], factors: Mapping
 
 def _rescaled_weights(core: Value, input_factors: Array | None, output_divisors: Array | None) -> Value:
     weights = core.inputs[1]
-    data = np.asarray(weights.data)
-    grouped = by_group(core, data)
+    assert weights.data is not None
+    groups, axis = core.attrs.get("groups", 1), channel_axis(core)
+    taps = (1,) * (weights.rank - 2)
+    # These have the output channels in front, and the input channels last.
+    factors = divisors = np.ones((1, *taps, 1))
     if input_factors is not None:
-        grouped = grouped * input_factors.reshape(len(grouped), 1, 1, -1)
+        factors = input_factors.reshape(groups, *taps, -1)
+        if groups > 1:
+            factors = factors.repeat(weights.shape[axis] // groups, 0)
     if output_divisors is not None:
-        grouped = grouped / output_divisors.reshape(len(grouped), -1, 1, 1)
-    outputs_first = data.swapaxes(0, channel_axis(core)).shape
+        divisors = output_divisors.reshape(-1, *taps, 1)
+    operands = weights.data, factors.swapaxes(0, axis), divisors.swapaxes(0, axis)
     return replace(
-        weights, data=np.ascontiguousarray(grouped.reshape(outputs_first).swapaxes(0, channel_axis(core)), FLOAT)
+        weights, data=lazy.elementwise(lambda x, factor, divisor: x * factor / divisor, *operands, dtype=FLOAT)
     )

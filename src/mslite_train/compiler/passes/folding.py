@@ -6,6 +6,7 @@ predicates that recognize a layer's weights and bias are here too, and other pas
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import TypeAlias
@@ -13,9 +14,10 @@ from typing import TypeAlias
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import Array, Graph, Role, Value, constant, evaluate, literal, rebuild, rewrite
+from mslite_train.compiler.ir import FLOAT, Array, Graph, Role, Value, constant, evaluate, literal, rebuild, rewrite
 from mslite_train.compiler.ir.sizes import is_dynamic
-from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, count_readers
+from mslite_train.compiler.passes.patterns import ARITHMETIC_OPS, LINEAR_LAYER_OPS, count_readers
+from mslite_train.system import lazy
 
 # The constants that a pass has made, so that layers which share weights also share what is made of those.
 ConstantCache: TypeAlias = dict[Hashable, Value]
@@ -92,6 +94,24 @@ def with_constants_folded(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def evaluate_lazily(y: Value) -> Array:
+    """Return the numbers of a value that is computed from constants alone. Those of a large float32 one are lazy."""
+    is_large = y.dtype == FLOAT and not is_dynamic(y.shape) and y.size >= lazy.MIN_LAZY_SIZE
+    if is_large and y.data is not None:
+        return y.data
+    if not (is_large and y.op and y.op.compute) or is_dynamic(list(y.attrs.values())):
+        return evaluate([y], {})[0]
+    operands = [evaluate_lazily(x) for x in y.inputs]
+    if y.op is ops.transpose:
+        return operands[0].transpose(y.attrs["order"])
+    if y.op is ops.reshape:
+        return lazy.reshape(operands[0], y.shape)
+    compute = functools.partial(y.op.compute, **y.attrs)
+    if y.op in ARITHMETIC_OPS:
+        return lazy.elementwise(compute, *operands, dtype=FLOAT)
+    return lazy.computed(compute, *operands, shape=y.shape, dtype=FLOAT)
+
+
 def _folded_name(x: Value) -> str:
     return x.name.removesuffix(FOLDED_SUFFIX) + FOLDED_SUFFIX
 
@@ -99,7 +119,7 @@ def _folded_name(x: Value) -> str:
 def _as_constant(y: Value) -> Value:
     if not y.op:
         return y
-    (data,) = evaluate([y], {})
+    data = evaluate_lazily(y)
     weights = [x for x in y.inputs if x.role is not Role.LITERAL]
     if data.dtype.kind != "f" or not weights:
         return literal(data)
@@ -172,7 +192,11 @@ def _fold_into_layer(norm: Value, inputs: tuple[Value, ...], shared: set[Value],
         name, filter_rank = _folded_name(old), old.attrs.get("filter_rank", 0)
         return cached_constant(cache, key, lambda: constant(name, compute(), Role.PARAMETER, filter_rank=filter_rank))
 
-    y = rebuild(layer, [x, folded_parameter(weights, lambda: factor_per_weight * weights.data)])
+    def scaled_weights() -> Array:
+        assert weights.data is not None
+        return lazy.elementwise(np.multiply, weights.data, factor_per_weight, dtype=FLOAT)
+
+    y = rebuild(layer, [x, folded_parameter(weights, scaled_weights)])
     old_bias = biases[0] if biases else norm_weights[1]  # The new bias is named after it.
     y = y + folded_parameter(old_bias, lambda: (sum(map(_as_float64_vector, biases)) - mean) * factor + shift)
     for reshape in reversed(reshapes):

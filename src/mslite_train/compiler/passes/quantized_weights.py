@@ -5,7 +5,7 @@ A quantized constant stays a float array in the graph. It holds its rounded numb
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from mslite_train.compiler.ir import Array, Graph, QuantParams, Role, Value, reb
 from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.passes.folding import ConstantCache, cached_constant, channel_axis, is_weighted_layer
 from mslite_train.compiler.passes.fused_lstm import fused_lstm, matrix_params
+from mslite_train.system import lazy
 
 MASK_MAGNITUDE = 1e4  # A constant this large is a mask, beside which all other numbers would round to 0.
 # By the bits of a layer's input: how large its quantized bias may be. With 8 bits, the layer sums in int32.
@@ -47,9 +48,16 @@ def quantize_weight_inputs(y: Value, inputs: tuple[Value, ...], cache: ConstantC
         )
     if is_embedding(y) and y.dtype.kind == "f":
         table, indices = inputs
-        if np.abs(np.asarray(table.data)).max() < MASK_MAGNITUDE:
+        if _peaks(table) < MASK_MAGNITUDE:
             return quantize_per_channel(table, 0, cache), indices
     return inputs
+
+
+def _peaks(x: Value, axis: int | None = None) -> Array:
+    """Return the largest magnitude in a constant, or in each of its channels along `axis`."""
+    assert x.data is not None
+    lows, highs = lazy.extremes(x.data, axis)
+    return np.asarray(np.maximum(highs, -lows))
 
 
 def is_embedding(y: Value) -> bool:
@@ -65,8 +73,12 @@ def bias_quant_params(x: Value, weights: Value) -> QuantParams:
 
 
 def quantize_constant(x: Value, params: QuantParams) -> Value:
+    return _rounded_constant(x, params, _peaks(x) if x.size else np.zeros(()))
+
+
+def _rounded_constant(x: Value, params: QuantParams, peaks: Array) -> Value:
     assert x.data is not None
-    require(np.isfinite(x.data).all(), f"its constant {x.name!r} is not finite, and so has no int8 form")
+    require(np.isfinite(peaks).all(), f"its constant {x.name!r} is not finite, and so has no int8 form")
     rounded = params.dequantize(params.quantize(x.data))
     role = Role.BUFFER if x.role is Role.LITERAL else x.role
     return replace(x, data=rounded, quant_params=params, role=role, name=x.name or "constant")
@@ -79,9 +91,9 @@ def quantize_per_channel(weights: Value, axis: int, cache: ConstantCache, min_sc
     """
 
     def quantize() -> Value:
-        channels = np.moveaxis(np.asarray(weights.data), axis, 0).reshape(weights.shape[axis], -1)
-        scales = np.maximum(np.maximum(channels.max(1), -channels.min(1)) / 127, 1e-9)
-        return quantize_constant(weights, QuantParams(tuple(scales.astype(np.float32).tolist()), axis=axis))
+        peaks = _peaks(weights, axis)
+        scales = np.maximum(peaks / 127, 1e-9)
+        return _rounded_constant(weights, QuantParams(tuple(scales.astype(np.float32).tolist()), axis=axis), peaks)
 
     quantized = weights if weights.quant_params else cached_constant(cache, ("int8", weights, axis), quantize)
     assert quantized.quant_params
@@ -116,10 +128,12 @@ def _quantize_keeping_sums(weights: Value, params: QuantParams) -> Value:
     With so coarse a scale, rounding would undo a small change that all of a unit's weights share. So the weights that
     are nearest to the next integer are rounded the other way, until the unit's errors add up to nothing.
     """
+    assert weights.data is not None
     axis = params.axis or 0
-    exact = np.moveaxis(np.asarray(weights.data) / params.scale, axis, 0)
-    rounded = round_keeping_sums(exact).clip(-127, 127)
-    return quantize_constant(replace(weights, data=np.moveaxis(rounded * params.scale, 0, axis)), params)
+    units = lazy.blocks(np.moveaxis(weights.data, axis, 0))
+    # Sorting takes too long to be lazy.
+    steps = np.concatenate([round_keeping_sums(x / params.scale).clip(-127, 127).astype(np.int8) for x in units])
+    return quantize_constant(replace(weights, data=params.dequantize(np.moveaxis(steps, 0, axis))), params)
 
 
 def round_keeping_sums(exact: Array) -> Array:
@@ -131,20 +145,24 @@ def round_keeping_sums(exact: Array) -> Array:
     return np.asarray(rounded + direction * (ranks < np.abs(deficit)))
 
 
-def by_group(core: Value, weights: Array) -> Array:
-    """Return an array in the layout of `core`'s weights as (groups, outputs of a group, taps, inputs of a group)."""
+def blocks_by_group(core: Value, weights: Value) -> Iterator[Array]:
+    """Yield weights in the layout of `core`'s as (groups, some outputs of a group, taps, inputs of a group)."""
+    assert weights.data is not None
+    outputs_first = weights.data
     if core.op is ops.conv_transpose:
-        weights = weights.transpose(3, 1, 2, 0)
+        outputs_first = outputs_first.transpose(3, 1, 2, 0)
     elif channel_axis(core):
-        weights = weights.T
+        outputs_first = outputs_first.T
     groups = core.attrs.get("groups", 1)
-    return weights.reshape(groups, len(weights) // groups, -1, weights.shape[-1])
+    for block in lazy.blocks(outputs_first) if groups == 1 else [np.asarray(outputs_first)]:
+        yield block.reshape(groups, len(block) // groups, -1, block.shape[-1])
 
 
 def corrected_bias(core: Value, bias: Value, rounded_weights: Value, input_means: Array) -> Value:
     """Return the bias that undoes how rounding the weights has shifted the mean of each output channel."""
-    errors = by_group(core, np.asarray(rounded_weights.data) - core.inputs[1].data).sum(2)
-    shifts = (errors * input_means.reshape(len(errors), 1, -1)).sum(2).ravel()
+    pairs = zip(blocks_by_group(core, rounded_weights), blocks_by_group(core, core.inputs[1]), strict=True)
+    errors = ((rounded - exact).sum(2) for rounded, exact in pairs)
+    shifts = np.concatenate([(block * input_means.reshape(len(block), 1, -1)).sum(2).ravel() for block in errors])
     if core.op is not ops.matmul:
         shifts *= _share_of_taps_on_the_image(core)
     return replace(bias, data=(bias.data - shifts).astype(np.float32))

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.ir import FLOAT, Array, Graph, QuantParams, Role, Value, evaluate, rewrite
+from mslite_train.compiler.ir import FLOAT, Array, Graph, QuantParams, Role, Value, rewrite
+from mslite_train.compiler.passes.folding import evaluate_lazily
 
 INT8_STEPS = 255
 _MAX_WEIGHT = 127  # Symmetric int8 weights leave out -128.
@@ -106,7 +107,7 @@ def rounds_weights(graph: Graph) -> bool:
 def with_weight_rounding_folded(graph: Graph) -> Graph:
     """Replace each fake-quantized weight by its rounded numbers, under the same name."""
     rounded = {
-        y: replace(y.inputs[0], data=evaluate([y], {})[0])
+        y: replace(y.inputs[0], data=evaluate_lazily(y))
         for y in graph.values()
         if y.op is ops.fake_quantize_weights and y.inputs[0].data is not None
     }

@@ -7,6 +7,6 @@ package is not used: its reader checks no bounds, and its builder takes seconds 
 from mslite_train.formats.flatbuffer.columns import ColumnReader, Columns
 from mslite_train.formats.flatbuffer.reader import Reader
 from mslite_train.formats.flatbuffer.schema import OPAQUE, Schema, Table, layout
-from mslite_train.formats.flatbuffer.writer import DeferredBytes, Writer
+from mslite_train.formats.flatbuffer.writer import Writer
 
-__all__ = ["OPAQUE", "ColumnReader", "Columns", "DeferredBytes", "Reader", "Schema", "Table", "Writer", "layout"]
+__all__ = ["OPAQUE", "ColumnReader", "Columns", "Reader", "Schema", "Table", "Writer", "layout"]

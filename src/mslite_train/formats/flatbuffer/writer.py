@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mslite_train.formats.flatbuffer.schema import I32, OPAQUE, SCALARS, SHARED_TYPES, U32, Schema, layout
+from mslite_train.formats.pieces import Piece, chunks_of
+from mslite_train.system.files import Bytes
 
 _CACHE_LINE = 64
 _LARGE_PAYLOAD_BYTES = 1024  # A `bytes` field of this size or more is written after the tables.
@@ -17,19 +18,6 @@ _PAYLOAD_ALIGNMENT = 8  # Of a smaller one.
 
 # A field that a table stores: its index, and then a scalar's type and number, or else None and the value's distance.
 _Slot: TypeAlias = tuple[int, struct.Struct | None, Any]
-
-
-@dataclass(frozen=True, eq=False)
-class DeferredBytes:
-    """A large non-contiguous array that is copied to bytes only as it is written, so that one copy exists at a time."""
-
-    array: np.ndarray[Any, Any]
-
-    def __len__(self) -> int:
-        return self.array.nbytes
-
-    def data(self) -> memoryview:
-        return np.ascontiguousarray(self.array).reshape(-1).view(np.uint8).data
 
 
 class Writer:
@@ -43,13 +31,17 @@ class Writer:
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._reversed = bytearray()  # The bytes of the tables so far, last byte first.
-        self._tail: list[bytes | memoryview | DeferredBytes] = []  # What follows the tables in the file.
+        self._tail: list[Piece] = []  # What follows the tables in the file.
         self._tail_size = 0
         self._shared_distances: dict[tuple[str, str], int] = {}
         self._vtable_distances: dict[tuple[int, ...], int] = {}
 
-    def root(self, name: str, table: Mapping[str, Any], identifier: bytes) -> Iterator[bytes | memoryview]:
-        """Encode the root table, and return the parts of the file in order."""
+    def root(self, name: str, table: Mapping[str, Any], identifier: bytes) -> Iterator[Bytes]:
+        """Encode the root table, and return the chunks of the file in order."""
+        return chunks_of(self.pieces(name, table, identifier))
+
+    def pieces(self, name: str, table: Mapping[str, Any], identifier: bytes) -> list[Piece]:
+        """Like `root`, but a large field that is deferred stays so."""
         try:
             root_distance = self._write_table(name, table)
         except struct.error as error:
@@ -58,8 +50,7 @@ class Writer:
         size = self._pad(header_size, _CACHE_LINE) + header_size  # The tables then fill whole cache lines.
         self._prepend(U32.pack(size - root_distance) + identifier)
         self._reversed.reverse()
-        parts = memoryview(self._reversed), *self._tail
-        return (part.data() if isinstance(part, DeferredBytes) else part for part in parts)
+        return [memoryview(self._reversed), *self._tail]
 
     def _pad(self, size: int, alignment: int) -> int:
         """Add zeros, so that the next `size` bytes will start at a multiple of `alignment`."""
@@ -139,7 +130,7 @@ class Writer:
         if type_name == "bytes":
             if len(value) >= _LARGE_PAYLOAD_BYTES:
                 return self._append_to_tail(value)
-            payload = bytes(value)
+            payload = b"".join(chunks_of([value]))
             return self._write_vector(len(payload), payload, _PAYLOAD_ALIGNMENT)
         if not type_name.endswith("[]"):
             return self._write_table(type_name, value)
@@ -156,7 +147,7 @@ class Writer:
         self._pad(len(items), alignment)
         return self._prepend(U32.pack(length) + items)
 
-    def _append_to_tail(self, payload: bytes | memoryview | DeferredBytes) -> int:
+    def _append_to_tail(self, payload: Piece) -> int:
         # Weights are used in place, and vector loads are fastest from the start of a cache line.
         padding = bytes(-(self._tail_size + U32.size) % _CACHE_LINE)
         vector_position = self._tail_size + len(padding)

@@ -25,7 +25,7 @@ def _known_shape(tensor: Tensor) -> Shape | None:
 
 def stored_value_of(tensor: Tensor) -> Value:
     """Return what the file itself says of a tensor, before any inference."""
-    is_readable = tensor.is_constant and not tensor.is_packed and tensor.data is not ELIDED
+    is_readable = tensor.is_constant and not tensor.is_packed and (tensor.deferred or tensor.data is not ELIDED)
     return Value(_known_shape(tensor), tensor.type, tensor.array() if is_readable else None, tensor.format)
 
 

@@ -15,13 +15,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mslite_train.formats.flatbuffer import DeferredBytes, Table, layout
+from mslite_train.formats.flatbuffer import Table, layout
 from mslite_train.formats.msfile.enums import DTYPES, FLOAT32, TYPE_CODES, Format, TensorKind
 from mslite_train.formats.msfile.operators import ATTRIBUTES
+from mslite_train.formats.pieces import DeferredBytes, array_bytes, piece_of
 
 Shape: TypeAlias = tuple[int, ...]
 ELIDED = memoryview(b"\0")  # The `data` of a constant whose values are kept elsewhere. It is compared by identity.
-_MIN_DEFERRED_BYTES = 2**16
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,12 +80,10 @@ class Tensor:
     def with_value(self, value: NDArray[Any], *, lazily: bool = False) -> Tensor:
         """Return this tensor as a constant with that value. If the dtype changes, quantization parameters are dropped.
 
-        A contiguous array is not copied. With `lazily`, a large array that is not contiguous is copied only on writing.
+        A contiguous array is not copied. With `lazily`, the bytes of any other large one are made only on writing.
         """
-        if lazily and value.nbytes >= _MIN_DEFERRED_BYTES and not value.flags.c_contiguous:
-            data, deferred = ELIDED, DeferredBytes(value)
-        else:
-            data, deferred = DeferredBytes(value).data(), None
+        piece = piece_of(value) if lazily else array_bytes(value)
+        data, deferred = (ELIDED, piece) if isinstance(piece, DeferredBytes) else (piece, None)
         type_code = TYPE_CODES[value.dtype]
         template = self if type_code == self.type else Tensor(self.name, type=type_code, format=self.format)
         return replace(template, shape=value.shape, data=data, deferred=deferred, kind=TensorKind.CONSTANT)

@@ -12,6 +12,7 @@ from mslite_train.formats.msfile.operators import OPERATORS
 from mslite_train.formats.msfile.schema import IDENTIFIER, SCHEMA
 from mslite_train.formats.msfile.structure import Graph, Node, Subgraph, Tensor, tensor_fields
 from mslite_train.limits import MAX_FILE_BYTES
+from mslite_train.system.files import Bytes
 
 _OPERATOR_NUMBERS = {op: number for number, op in enumerate(OPERATORS, 1)}
 _TENSOR_FIELDS = [field.name for field in fields(Tensor)]
@@ -29,7 +30,7 @@ def write(graph: Graph, after_each_part: Callable[[], None] = lambda: None) -> b
     return file.getvalue()
 
 
-def chunks_of(graph: Graph) -> Iterator[bytes | memoryview]:
+def chunks_of(graph: Graph) -> Iterator[Bytes]:
     """Return the file as a series of chunks, without copying its large constants."""
     _check_size(graph)
     root = vars(graph) | {

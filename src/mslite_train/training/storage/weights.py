@@ -27,7 +27,7 @@ def save_weights(trainer: Trainer, path: PathLike, *, trainable: bool) -> None:
         metadata = weight_metadata.encode_header(trainer, set(names))
         if trainable:
             metadata[_PART_KEY] = "trainable"
-        tensor_files.write(path_of(path), {name: weights.view_of(trainer, name) for name in names}, metadata)
+        tensor_files.write(path_of(path), {name: weights.lazy_view_of(trainer, name) for name in names}, metadata)
 
 
 def load_weights(trainer: Trainer, path: PathLike) -> None:

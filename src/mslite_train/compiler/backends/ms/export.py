@@ -6,6 +6,7 @@ The round trip through a `Program` lets `runtime_sizes.py` compute dynamic sizes
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from mslite_train.compiler.passes.loops import recurrent_loop, with_loops_unroll
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.enums import DTYPES, TYPE_CODES, PadMode
 from mslite_train.formats.msfile.manifest import Manifest, read_manifest
+from mslite_train.formats.pieces import Piece
 
 
 def _to_program_tensor(stored: msfile.Tensor, value: Value | None) -> Tensor:
@@ -123,12 +125,12 @@ DIALECT = Dialect(
 def _to_file_tensor(x: Tensor, name: str) -> msfile.Tensor:
     stored, data = x.backend_data or (msfile.Tensor("", type=TYPE_CODES[x.dtype]), None)
     if x.data is not None and x.data is not data:
-        stored = stored.with_value(x.data)
+        stored = stored.with_value(x.data, lazily=True)
     return replace(stored, name=name, shape=x.shape)
 
 
-def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
-    """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
+def write(program: Program, trained: Manifest, name: str) -> list[Iterable[Piece]]:
+    """Return the file's pieces. `trained` is the training model's manifest. This format has no use for `name`."""
     tensors = program.tensors()
     names = unique_names((x, x.name or f"Default/{'size' if x.data is None else 'data'}-0") for x in tensors)
     index_of = {x: index for index, x in enumerate(tensors)}
@@ -157,4 +159,4 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     )
     file = manifest.attached_to(file)
     msfile.check(file)
-    return [msfile.write(file)]
+    return [msfile.chunks_of(file)]

@@ -98,7 +98,7 @@ def _weight_tensor(x: Value, data: Array) -> msfile.Tensor:
     if not x.quant_params:
         return msfile.Tensor(x.name).with_value(data, lazily=True)
     return replace(
-        msfile.Tensor(x.name).with_value(x.quant_params.quantize(data)),
+        msfile.Tensor(x.name).with_value(x.quant_params.quantize(data), lazily=True),
         quantization=quantization_entries(x.quant_params),
     )
 

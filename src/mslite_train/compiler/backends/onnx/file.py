@@ -65,7 +65,11 @@ class _Encoder:
             if _is_weight(x):
                 weights.append(records.tensor(x.data, self._names[x]))
             else:
-                nodes.append(records.node("Constant", [], [self._names[x]], "", {"value": np.asarray(x.data)}))
+                nodes.append(
+                    records.node(
+                        "Constant", [], [self._names[x]], "", {"value": x.data if x.shape else np.asarray(x.data)}
+                    )
+                )
         nodes += map(self._node, program.nodes)
         inputs, outputs = ([_value_info(x, self._names[x]) for x in side] for side in (program.inputs, program.outputs))
         return records.graph(name, nodes, weights, inputs, outputs)
@@ -87,8 +91,8 @@ def _with_float_types_of(source: SourceInterface, program: Program) -> Program:
     )
 
 
-def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
-    """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
+def write(program: Program, trained: Manifest, name: str) -> list[Message]:
+    """Return the file's pieces. `trained` is the training model's manifest. This format has no use for `name`."""
     if trained.source:
         program = _with_float_types_of(trained.source, program)
     opset = opsets.choose_opset(program, trained.source)
@@ -98,7 +102,7 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and an ONNX file holds {MAX_FILE_BYTES}")
     graph = encoder.graph(program, "net", [x for x in encoder.tensors if x.data is not None])
     properties = properties_of(trained.source, trained.metadata)
-    return [b"".join(records.model(graph, opsets.ir_version_of(opset), opset, "mslite-train", properties))]
+    return [records.model(graph, opsets.ir_version_of(opset), opset, "mslite-train", properties)]
 
 
 def operator_versions(program: Program, source: SourceInterface) -> dict[str, int]:

@@ -29,6 +29,7 @@ from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, DType, Graph, Op, 
 from mslite_train.compiler.ir.sizes import is_dynamic
 from mslite_train.compiler.passes.folding import unfolded_constant_of
 from mslite_train.compiler.passes.patterns import skip_layout_changes
+from mslite_train.system import lazy
 
 INT64 = np.dtype(np.int64)
 _NO_END = 2**63 - 1  # A Slice with this end goes to the end of its axis.
@@ -44,7 +45,9 @@ def _int64(values: Any) -> Tensor:
 
 def _unsigned(quantized: Array) -> Array:
     """Shift int8 to uint8. On x86 without VNNI, ONNX Runtime's sums overflow with int8 weights, but not with uint8."""
-    return np.asarray(quantized.view(np.uint8) ^ 128) if quantized.dtype == np.int8 else quantized
+    if quantized.dtype != np.int8:
+        return quantized
+    return lazy.elementwise(lambda block: block.view(np.uint8) ^ 128, quantized, dtype=np.uint8)
 
 
 def _scale_and_zero_point(quant_params: QuantParams) -> tuple[Tensor, Tensor]:
@@ -55,13 +58,14 @@ def _scale_and_zero_point(quant_params: QuantParams) -> tuple[Tensor, Tensor]:
 
 def _equals_user_weight(data: Array, weight: Value) -> bool:
     """Whether `data` is the whole of `weight`, in the layout in which users see it: filters have channels first."""
-    array = np.asarray(weight.data)
+    array = weight.data
+    assert array is not None
     filter_rank = weight.attrs.get("filter_rank", 0)
     if filter_rank == 1:
         array = array[:, 0]
     if filter_rank:
         array = np.moveaxis(array, -1, 1)
-    return np.array_equal(array, data)
+    return lazy.array_equal(array, data)
 
 
 class _Builder(Builder):
@@ -148,7 +152,9 @@ def _layer(builder: _Builder, y: Value, x: Value, *weights: Value) -> Tensor:
             if filters.data is None:
                 filters = ops.view(filters, *shape)
             else:
-                filters = builder.shared((filters, 1), replace(filters, shape=shape, data=filters.data[:, :, 0]))
+                filters = builder.shared(
+                    (filters, 1), replace(filters, shape=shape, data=lazy.reshape(filters.data, shape))
+                )
         weights = (filters, *weights[1:])
     optional = (ABSENT if weight.shape == (0,) else weight for weight in weights)
     return builder.node(y.attrs["kind"], x, *optional, **settings)

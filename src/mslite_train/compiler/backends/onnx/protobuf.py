@@ -8,10 +8,10 @@ from __future__ import annotations
 import struct
 from typing import TypeAlias
 
-from mslite_train.system.files import Bytes
+from mslite_train.formats.pieces import Piece
 
-# A message is the pieces that make it up, so that weights are not copied until the file is joined.
-Message: TypeAlias = list[Bytes]
+# A message is the pieces that make it up, so that weights are not read until the file is written.
+Message: TypeAlias = list[Piece]
 _VARINT, _DELIMITED, _FIXED_32 = 0, 2, 5  # Wire types.
 
 

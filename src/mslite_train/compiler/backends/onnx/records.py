@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from mslite_train.compiler.backends.onnx.protobuf import Message, floats, integers, messages, strings
 from mslite_train.compiler.ir import Array, DType
+from mslite_train.formats.pieces import piece_of
+from mslite_train.system.lazy import LazyArray
 
 _DATA_TYPES = {
     "float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7, "bool": 9, "float16": 10,
@@ -31,7 +33,7 @@ def data_type(dtype: DType) -> int:
 
 def tensor(data: Array, name: str = "") -> Message:
     """Encode a TensorProto: dims, data_type, name and raw_data."""
-    raw = np.ascontiguousarray(data, data.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
+    raw = piece_of(data.astype(data.dtype.newbyteorder("<"), copy=False))
     return (
         integers(1, *data.shape) + integers(2, data_type(data.dtype)) + _optional_string(8, name) + messages(9, [raw])
     )
@@ -42,8 +44,8 @@ def _optional_string(field: int, name: str) -> Message:
 
 
 def _attribute(name: str, value: Any) -> Message:
-    if isinstance(value, np.ndarray):
-        kind, content = _TENSOR, messages(5, tensor(value))
+    if isinstance(value, np.ndarray | LazyArray):
+        kind, content = _TENSOR, messages(5, tensor(cast(Array, value)))
     elif isinstance(value, Subgraph):
         kind, content = _GRAPH, messages(6, value.message)
     elif isinstance(value, str):

@@ -18,6 +18,7 @@ from mslite_train.compiler.backends.program import ABSENT, Node, Program, Tensor
 from mslite_train.compiler.ir import FLOAT, INT, DType, Graph, Op, Role, Shape, Value, constant
 from mslite_train.compiler.passes.folding import unfolded_constant_of
 from mslite_train.compiler.passes.loops import recurrent_loop, with_recurrent_loops
+from mslite_train.system import lazy
 
 OPERATORS = ("RNN", "GRU", "LSTM")
 # The format names more activations, but most runtimes have only these.
@@ -94,7 +95,7 @@ def _with_direction_axis(x: Value | None) -> Value | None:
     if x is None or x.data is None:
         return x and ops.unsqueeze(x, 0)
     quant_params = x.quant_params and replace(x.quant_params, axis=1)
-    return replace(x, shape=(1, *x.shape), data=x.data[None], quant_params=quant_params)
+    return replace(x, shape=(1, *x.shape), data=lazy.reshape(x.data, (1, *x.shape)), quant_params=quant_params)
 
 
 def _both_biases(inputs: ops.RecurrentInputs) -> Value | None:

@@ -11,35 +11,36 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-import numpy as np
-
 from mslite_train.compiler.backends.onnx import records
 from mslite_train.compiler.backends.onnx.protobuf import Message
 from mslite_train.compiler.ir import Array, require
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, decompress_field, placeholder_class_name
 from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.limits import MAX_FILE_BYTES
+from mslite_train.system import lazy
 
 _MAX_LISTING_CHARACTERS = 2**20
 
 
-def fill(source: SourceInterface, weights: Mapping[str, Array], metadata: Metadata) -> bytes:
-    """Return the source's file with those weights."""
+def fill(
+    source: SourceInterface, weights: Mapping[str, Array], metadata: Metadata, graph: bytes | None = None
+) -> Message:
+    """Return the source's file with those weights. `graph` is an edited template, if that is to be used."""
     initializers: list[Message] = []
     for entry in source.initializers:
         data = weights[entry.weight]
         data = data.transpose(entry.order) if entry.order else data
-        data = data.reshape(-1, *entry.shape[1:]) if entry.shape else data.reshape(())
-        initializers.append(records.tensor(np.broadcast_to(data, entry.shape), entry.name))
+        data = lazy.reshape(data, (-1, *entry.shape[1:]) if entry.shape else ())
+        initializers.append(records.tensor(lazy.broadcast_to(data, tuple(entry.shape)), entry.name))
     parts = records.completed_model(
         decompress_field(source.header),
-        decompress_field(source.template),
+        graph or decompress_field(source.template),
         initializers,
         properties_of(source, metadata),
     )
     size = sum(map(len, parts))
     require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and an ONNX file holds {MAX_FILE_BYTES}")
-    return b"".join(parts)
+    return parts
 
 
 def properties_of(source: SourceInterface | None, metadata: Metadata) -> dict[str, str]:

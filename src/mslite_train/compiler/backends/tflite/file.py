@@ -24,7 +24,9 @@ from mslite_train.compiler.backends.tflite.state import RESOURCE, with_variables
 from mslite_train.compiler.ir import INT, require
 from mslite_train.formats.flatbuffer import Table, Writer
 from mslite_train.formats.msfile.manifest import METADATA_KEY, Manifest, Metadata
+from mslite_train.formats.pieces import Piece, joined, piece_of
 from mslite_train.formats.source_interface import SourceInterface
+from mslite_train.formats.tflite_file import EditableFile, read_editable
 from mslite_train.formats.tflite_schema import IDENTIFIER, OPERATORS, OPTIONS, RESOURCE_TYPE, SCHEMA, TYPES, VERSION
 from mslite_train.limits import MAX_FILE_BYTES
 
@@ -130,8 +132,21 @@ def _operator_code(op: str, version: int) -> Table:
     return {"short_number": min(OPERATORS[op], _MAX_SHORT_NUMBER), "number": OPERATORS[op], "version": version}
 
 
-def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
-    """Return the file's bytes. `trained` is the training model's manifest. This format has no use for `name`."""
+def write(program: Program, trained: Manifest, name: str) -> list[list[Piece]]:
+    """Return the file's pieces. `trained` is the training model's manifest. This format has no use for `name`."""
+    return [Writer(SCHEMA).pieces("Model", _model(program, trained), IDENTIFIER)]
+
+
+def editable_file(program: Program, trained: Manifest) -> EditableFile:
+    """Return the file of `write` for further edits. Its weights are not read."""
+    model = _model(program, trained)
+    without_data: Table = model | {"buffers": [{} for _ in model["buffers"]]}
+    file = read_editable(joined(Writer(SCHEMA).root("Model", without_data, IDENTIFIER)))
+    file.model["buffers"] = model["buffers"]
+    return file
+
+
+def _model(program: Program, trained: Manifest) -> Table:
     if trained.source:
         program = _with_integer_types_of(trained.source, program)
         program = with_transposed_convolutions_of(trained.source, program)
@@ -145,7 +160,7 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
             tensors[x] = _tensor(x, tensor_name, buffer=0)
         else:
             tensors[x] = _tensor(x, tensor_name, buffer=len(buffers))
-            buffers.append({"data": np.ascontiguousarray(x.data).reshape(-1).view(np.uint8).data})
+            buffers.append({"data": piece_of(x.data)})
     size = sum(len(buffer.get("data", b"")) for buffer in buffers) + _BYTES_PER_TENSOR * len(tensors)
     require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and a .tflite file holds {MAX_FILE_BYTES}")
 
@@ -169,4 +184,4 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
     if trained.metadata != Metadata():
         model["metadata"] = [{"name": METADATA_KEY, "buffer": len(buffers)}]
         buffers.append({"data": json.dumps(asdict(trained.metadata)).encode()})
-    return [b"".join(Writer(SCHEMA).root("Model", model, IDENTIFIER))]
+    return model

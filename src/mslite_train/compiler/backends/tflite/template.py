@@ -6,7 +6,6 @@ A quantized weight is stored as the source stored it, and activations keep their
 
 from __future__ import annotations
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from mslite_train.compiler.frontends.tflite.interface import SubgraphWiring
 from mslite_train.compiler.frontends.tflite.tensors import has_scales, read_stored_data
 from mslite_train.compiler.ir import FLOAT, Array, require
 from mslite_train.formats.flatbuffer import Table
+from mslite_train.formats.pieces import joined
 from mslite_train.formats.source_interface import OperatorInput
 from mslite_train.formats.tflite_file import EditableFile
 from mslite_train.formats.tflite_schema import TYPES
@@ -164,7 +164,7 @@ class _SubgraphWriter:
                     quantization = encoded[weights].quantization
                 encoded[position] = template_weights.encode_bias(floats, tensor, data_tensors[position], quantization)
             elif tensor is None:
-                encoded[position] = Encoded(floats.astype(FLOAT), TYPES[FLOAT])
+                encoded[position] = Encoded(floats.astype(FLOAT, copy=False), TYPES[FLOAT])
             else:
                 is_dequantized = self._wiring.stored_constant(operand).is_dequantized
                 encoded[position] = template_weights.encode(
@@ -203,7 +203,7 @@ class _SubgraphWriter:
                 if first.encoded.type == TYPES[FLOAT]:
                     self._add_constant(first, first.encoded)
         for replacement in changed:
-            as_floats = Encoded(replacement.floats.astype(FLOAT), TYPES[FLOAT])
+            as_floats = Encoded(replacement.floats.astype(FLOAT, copy=False), TYPES[FLOAT])
             self._add_constant(replacement, as_floats if stored.is_dequantized else replacement.encoded)
 
     def _original(self, operand: int) -> Encoded | None:
@@ -211,17 +211,16 @@ class _SubgraphWriter:
         stored = self._wiring.stored_constant(operand)
         holder = self._tensors[stored.densify["inputs"][0] if stored.densify else stored.tensor]
         data = self._file.data_of(holder)
-        numbers = read_stored_data(holder, memoryview(data)) if data else None
+        numbers = read_stored_data(holder, memoryview(joined([data]))) if data else None
         if numbers is None:
             return None
         return Encoded(numbers, holder["type"], self._stored_tensor(operand)["quantization"])
 
     def _fields(self, encoded: Encoded) -> Table:
         """Return the fields of a tensor that holds those numbers."""
-        data = encoded.to_bytes()
-        digest = hashlib.sha256(data).digest()
+        digest = encoded.digest_of_bytes
         if digest not in self._buffers:
-            self._buffers[digest] = self._file.add_buffer(data)
+            self._buffers[digest] = self._file.add_buffer(encoded.to_piece())
         return {
             "shape": encoded.numbers.shape,
             "signature": None,

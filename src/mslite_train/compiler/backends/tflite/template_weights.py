@@ -5,6 +5,7 @@ A quantized weight keeps the source's scales while its values fit them, so one t
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from mslite_train.compiler.frontends.tflite.tensors import has_scales
 from mslite_train.compiler.ir import FLOAT, INT, Array, require
 from mslite_train.compiler.passes.quantized_weights import round_keeping_sums
 from mslite_train.formats.flatbuffer import Table
+from mslite_train.formats.pieces import Piece, chunks_of, piece_of
 from mslite_train.formats.tflite_schema import PACKED_TYPES, TYPES
 
 _DTYPES = {code: dtype for dtype, code in TYPES.items()}
@@ -38,11 +40,18 @@ class Encoded:
         return self._params() == other._params() and self.numbers.tobytes() == other.numbers.tobytes()
 
     def digest(self) -> bytes:
-        return hashlib.sha256(repr(self._params()).encode() + self.numbers.tobytes()).digest()
+        return repr(self._params()).encode() + self.digest_of_bytes
 
-    def to_bytes(self) -> bytes:
+    @functools.cached_property
+    def digest_of_bytes(self) -> bytes:
+        digest = hashlib.sha256()
+        for chunk in chunks_of([self.to_piece()]):
+            digest.update(chunk)
+        return digest.digest()
+
+    def to_piece(self) -> Piece:
         if self.type not in PACKED_TYPES:
-            return self.numbers.tobytes()
+            return piece_of(self.numbers)
         _, bits = PACKED_TYPES[self.type]
         flat = self.numbers.ravel().astype(np.uint8) & (2**bits - 1)
         groups = np.pad(flat, (0, -flat.size % (8 // bits))).reshape(-1, 8 // bits)
@@ -72,13 +81,13 @@ def encode(
         if np.array_equal(halves, floats):
             return Encoded(halves, tensor["type"], tensor["quantization"])
         # A trained weight becomes float32. Float16 would round a fine-tuning away, and kernels read floats anyway.
-        return Encoded(floats.astype(FLOAT), TYPES[FLOAT])
+        return Encoded(floats.astype(FLOAT, copy=False), TYPES[FLOAT])
     if tensor["type"] == TYPES[FLOAT]:
-        return Encoded(floats.astype(FLOAT), tensor["type"], tensor["quantization"])
+        return Encoded(floats.astype(FLOAT, copy=False), tensor["type"], tensor["quantization"])
     require(has_scales(tensor), f"its weight {name!r} is stored in integers without a scale")
     quantization = tensor["quantization"]
     if quantization["details_kind"]:  # Only float kernels take scales for blocks, and they take floats too.
-        return Encoded(floats.astype(FLOAT), TYPES[FLOAT])
+        return Encoded(floats.astype(FLOAT, copy=False), TYPES[FLOAT])
 
     dtype, bits = PACKED_TYPES.get(tensor["type"]) or (_DTYPES[tensor["type"]], 8 * _DTYPES[tensor["type"]].itemsize)
     if is_hybrid and dtype == np.uint8:

@@ -20,6 +20,7 @@ from mslite_train.compiler.frontends.keras.layer_tree import Layer, Weight, is_b
 from mslite_train.compiler.ir import Role, Shape, Value, constant, require
 from mslite_train.compiler.ir.graph import ActivityPenalty
 from mslite_train.formats.msfile.constraints import Constraint
+from mslite_train.system import lazy
 
 Rule: TypeAlias = Callable[..., Any]  # Takes the call and the layer's arguments, and returns MaskedValues.
 # Any other weight is a parameter.
@@ -187,7 +188,9 @@ class Call:
             if order:  # Record the way back to the array as Keras has it: a reshape, and then a transpose.
                 attrs["layout"] = (-1, *ordered.shape[1:]), ops.inverse_permutation(order)
             with np.errstate(all="ignore"):
-                data = np.ascontiguousarray(ordered, np.float32).reshape(stored_shape or ordered.shape)
+                # An export reads the model again, with its lazy weights.
+                data = ordered if isinstance(ordered, lazy.LazyArray) else np.ascontiguousarray(ordered, np.float32)
+            data = lazy.reshape(data, stored_shape or ordered.shape)
             constants[weight] = constant(weight.name, data, _ROLES.get(weight_name, Role.PARAMETER), **attrs)
         self.ignore("lora_rank", "lora_alpha")
         if lora_factor_names(weight_name)[0] not in self.layer.weights:

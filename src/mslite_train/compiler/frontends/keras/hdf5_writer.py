@@ -1,37 +1,41 @@
-"""A script that writes a Keras file to stdout. It is a child process, since a lack of memory can crash libhdf5.
+"""A script that lays out an HDF5 file. It is a child process, since a lack of memory can crash libhdf5.
 
-It reads a line of JSON from stdin, and then the arrays' bytes. The JSON has each group's attributes, each array's type
-and shape, and the texts of a .keras file's other members. Its argument is the name of the member with the weights.
-Without texts, the result is an .h5 file.
+It reads JSON from stdin, with each group's attributes and each array's type and shape. It never gets the arrays. To
+stdout it writes a line of JSON, and then the file without their bytes. The JSON lists the arrays in the file's order,
+each as the number of bytes since the end of the one before, and its path.
 """
 
 from __future__ import annotations
 
-import io
 import json
-import math
 import sys
-import zipfile
+import tempfile
 
 import h5py
 import numpy as np
 
 
-def main(weights_name: str) -> None:
-    groups, arrays, texts = json.loads(sys.stdin.buffer.readline())
-    weights, zipped = io.BytesIO(), io.BytesIO()
-    with h5py.File(weights, "w") as file:
-        for path, attributes in groups.items():
-            file.require_group(path or "/").attrs.update(attributes)
-        for path, (dtype, shape) in arrays.items():
-            data = sys.stdin.buffer.read(math.prod(shape) * np.dtype(dtype).itemsize)
-            file[path] = np.frombuffer(data, dtype).reshape(shape)
-    if texts:
-        with zipfile.ZipFile(zipped, "w") as members:
-            for name, content in (texts | {weights_name: weights.getbuffer()}).items():
-                members.writestr(zipfile.ZipInfo(name), content)
-    sys.stdout.buffer.write((zipped if texts else weights).getbuffer())
+def main() -> None:
+    groups, arrays = json.load(sys.stdin.buffer)
+    extents = []
+    with tempfile.TemporaryFile() as sparse_file:
+        with h5py.File(sparse_file, "w") as file:
+            for path, attributes in groups.items():
+                file.require_group(path or "/").attrs.update(attributes)
+            for path, (dtype, shape) in arrays.items():
+                dataset = file.create_dataset(None, shape, dtype)
+                if dataset.size:
+                    dataset[(0,) * len(shape)] = np.zeros((), dtype)  # The first write gives it its place.
+                    extents.append((dataset.id.get_offset(), dataset.nbytes, path))
+                file[path] = dataset
+        index, parts = [], []
+        sparse_file.seek(0)
+        for offset, size, path in sorted(extents):
+            parts.append(sparse_file.read(offset - sparse_file.tell()))
+            index.append((len(parts[-1]), path))
+            sparse_file.seek(offset + size)
+        sys.stdout.buffer.writelines([json.dumps(index).encode(), b"\n", *parts, sparse_file.read()])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

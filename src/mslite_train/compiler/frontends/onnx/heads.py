@@ -1,4 +1,4 @@
-"""Edits the last layers of an ONNX file that was made from a source's template, for `export/onnx_heads.py`."""
+"""Edits the last layers in the template of an ONNX source, which is its graph, for `export/onnx_heads.py`."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from mslite_train.compiler.ir import Array, Shape, require
 
 
 class HeadEditor:
-    def __init__(self, data: bytes) -> None:
-        self._model = onnx.load_from_string(data)
-        self._graph = self._model.graph
+    def __init__(self, template: bytes) -> None:
+        self._graph = onnx.GraphProto.FromString(template)
         del self._graph.value_info[:]  # Some of these shapes have the old classes.
 
     def replace_weight(self, name: str, array: Array, filter_rank: int) -> None:
@@ -32,7 +31,7 @@ class HeadEditor:
         _set_static_sizes(next(y for y in self._graph.output if y.name == name), shape)
 
     def to_bytes(self) -> bytes:
-        return bytes(self._model.SerializeToString())
+        return bytes(self._graph.SerializeToString())
 
 
 def _set_static_sizes(x: onnx.ValueInfoProto, shape: Shape) -> None:
