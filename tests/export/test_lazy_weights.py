@@ -68,6 +68,14 @@ def test_a_file_is_that_of_eager_weights_and_one_stage(small, kind, quantize, mo
         np.testing.assert_allclose(RUNNERS[kind](data, x[:4])[0], model.predict(x[:4]), atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["ms", "onnx", "tflite"])
+def test_int8_weights_take_a_byte_each(small, kind):
+    model, x = small
+    floats, integers = (model.export_bytes(format=kind, quantize=quantize) for quantize in (False, True))
+    assert len(integers) < 0.4 * len(floats)
+    np.testing.assert_allclose(RUNNERS[kind](integers, x[:4])[0], model.predict(x[:4]), atol=0.1)  # They are rounded.
+
+
 def test_borrowed_weights_calibrate_the_same(small, tmp_path, monkeypatch):
     model, x = small
     expected = model.export(tmp_path / "net.ms", quantize=True, calibration=x).errors

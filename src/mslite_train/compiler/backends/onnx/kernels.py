@@ -108,9 +108,10 @@ class _Builder(Builder):
         )
         if not quant_params:
             return stored
+        quantized = quant_params.quantize(data)
         if source.name in self.float_layer_weights and _is_symmetric_int8(quant_params):
-            return self._cast_and_scale(stored, quant_params)
-        quantized = _unsigned(quant_params.quantize(data))
+            return self._cast_and_scale(replace(stored, dtype=quantized.dtype, data=quantized), quant_params)
+        quantized = _unsigned(quantized)
         stored = replace(stored, dtype=quantized.dtype, data=quantized, quant_params=None)
         axis = {} if quant_params.axis is None else {"axis": quant_params.axis}
         return self.node(
