@@ -59,6 +59,16 @@ def test_any_size_on_any_threads(rows, depth, width, transposed):
     np.testing.assert_array_equal(two.gradients(x, 0 * y)["gain"], gradient)
 
 
+@both_layouts
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 403, 64), (5, 35, 147), (14, 331, 13)])
+def test_dequantized_weights_of_any_size(rows, depth, width, transposed):
+    dense, x = int8_weights(depth, width), normal(rows, depth)
+    model = layer(dense, rows, transposed, change_noise=np.zeros_like)
+    y = x @ dense + 1
+    assert_rows_near(model.predict(x), y)
+    assert_rows_near(model.gradients(x, 0 * y)["gain"], (2 * y / y.size @ dense.T * x).sum(0))
+
+
 @pytest.mark.parametrize("depth", range(769, 785))
 def test_a_short_last_piece_reads_nothing_left_from_the_piece_before(depth):
     dense, x = int8_weights(depth, 32), normal(2, depth)

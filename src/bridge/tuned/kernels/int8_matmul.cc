@@ -11,25 +11,28 @@ namespace {
 // Both ways take so many columns of the weights at a time.
 constexpr size_t kBlockColumns = Panels::kBlock;
 
+// Returns the arguments that write a block of the matrix row by row. The caller sets the target.
+DequantizeArgs BlockOf(const Int8Matrix &b, size_t top, size_t left, size_t height, size_t width) {
+  const float *scales = b.scales + (b.per_row ? top : left);
+  return {b.data + top * b.columns + left, scales, b.per_row, false, height, width, b.columns, width, kLineFloats, {}};
+}
+
 void MultiplyAsFloats(ThreadPool &pool, const Matmul &matmul, const Int8Matrix &b, bool transposed) {
   pool.ForRanges(matmul.columns, kBlockColumns, matmul.cost(), [&](size_t first, size_t end, Scratch &scratch) {
     for (size_t done = 0; done < matmul.depth;) {
       const size_t depth = NextDepthBlock(matmul.depth - done);
-      const size_t stride = depth + kLineFloats;
-      float *unpacked = scratch.Floats(Scratch::kImage, kBlockColumns * stride);
       float *packed = scratch.Floats(Scratch::kRight, Panels::Floats(depth, kBlockColumns));
       for (size_t left = first; left < end; left += kBlockColumns) {
         const size_t width = std::min(kBlockColumns, end - left);
-        const Panels panels{packed, depth, width};
-        if (transposed) {
-          b.Dequantize(left, done, width, depth, unpacked, stride);
-          panels.Pack({unpacked, 1, stride}, 0, depth);
-        } else if (Panels::IsOnePanel(width, width)) {
-          b.Dequantize(done, left, depth, width, packed, width);
-        } else {
-          b.Dequantize(done, left, depth, width, unpacked, kBlockColumns);
-          panels.Pack({unpacked, kBlockColumns, 1}, 0, depth);
-        }
+        DequantizeArgs block = transposed ? BlockOf(b, left, done, width, depth) : BlockOf(b, done, left, depth, width);
+        block.transposes = transposed;
+        block.target = packed;
+        // The block is one panel, or else each panel is one line wide.
+        const size_t padded_width = Panels::Floats(1, width);
+        const bool is_one_panel = Panels::IsOnePanel(width, padded_width);
+        block.target_stride = is_one_panel ? padded_width : kLineFloats;
+        block.line_stride = is_one_panel ? kLineFloats : kLineFloats * depth;
+        BRIDGE_WIDEST(Dequantize)(block);
         const MatmulOutput result = matmul.result.At(0, left).Term(done == 0, done + depth == matmul.depth);
         Matmul{matmul.a.At(0, done), {}, matmul.rows, depth, width, result, packed}.Compute(scratch);
       }
@@ -105,12 +108,6 @@ bool TryMultiplyAsIntegers(const Matmul &matmul, const Int8Matrix &b, bool trans
 
 }  // namespace
 
-void Int8Matrix::Dequantize(size_t top, size_t left, size_t height, size_t width, float *to, size_t stride) const {
-  const auto dequantize = BRIDGE_WIDEST(Dequantize);
-  dequantize(
-      {data + top * columns + left, scales + (per_row ? top : left), per_row, height, width, columns, stride, to});
-}
-
 void MultiplyInt8(ThreadPool &pool, const Matmul &matmul, const Int8Matrix &b, bool transposed) {
   constexpr size_t kMinSide = 32, kMinTaskRows = 48, kMaxTaskRows = 384;
   const bool integers_pay =
@@ -142,8 +139,11 @@ void DequantizeRows(ThreadPool &pool, const Int8Matrix &matrix, const lite::Tens
   Require(!rows || std::none_of(rows, rows + count, is_out_of_range), kMSStatusLiteInputParamInvalid,
           "an index is none of the table's rows");
   pool.ForRanges(count, 1, MemoryCost(count * matrix.columns), [&](size_t first, size_t end, Scratch &) {
-    for (size_t i = first; i < end; ++i)
-      matrix.Dequantize(rows ? rows[i] : i, 0, 1, matrix.columns, result + i * matrix.columns, 0);
+    for (size_t i = first; i < end; ++i) {
+      DequantizeArgs row = BlockOf(matrix, rows ? rows[i] : i, 0, 1, matrix.columns);
+      row.target = result + i * matrix.columns;
+      BRIDGE_WIDEST(Dequantize)(row);
+    }
   });
 }
 

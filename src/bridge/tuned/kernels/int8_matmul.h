@@ -14,9 +14,6 @@ struct Int8Matrix {
   bool per_row;
   // The weights' own rounding error hides that of rounding the other operand to 16 bits, so an integer matmul is safe.
   bool dense;
-
-  // Writes a block of the matrix as floats, with rows that are `stride` apart.
-  void Dequantize(size_t top, size_t left, size_t height, size_t width, float *to, size_t stride) const;
 };
 
 // Computes the matmul with `b` in place of its own b. If `transposed`, `b` is stored as columns by depth.

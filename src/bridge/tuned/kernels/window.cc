@@ -11,6 +11,7 @@ namespace bridge {
 namespace {
 
 constexpr size_t kBandPixels = 256;  // A band of output rows has about so many windows.
+constexpr size_t kMoveFloats = 8;
 
 }  // namespace
 
@@ -35,7 +36,7 @@ void PadImage(const Window &window, const float *image, size_t group, float *pad
 
 WindowCopier::WindowCopier(const Window &window)
     : size(window.taps() * window.group_inputs()),
-      stride(RoundUp(size + kLanes - 1, kLineFloats)),
+      stride(RoundUp(size + kMoveFloats - 1, kLineFloats)),
       band(std::min<size_t>(window.y.output, CeilDiv(kBandPixels, window.x.output))),
       window_(window) {
   const size_t channels = window.group_inputs();
@@ -43,7 +44,7 @@ WindowCopier::WindowCopier(const Window &window)
   for (size_t offset = 0; offset < size; offset += run) {
     const size_t down = offset / channels / window.x.filter, across = offset / channels % window.x.filter;
     const size_t start = (down * window.y.dilation * window.x.padded() + across * window.x.dilation) * channels;
-    for (size_t lane = 0; lane < run; lane += kLanes) moves_.push_back({start + lane, offset + lane});
+    for (size_t lane = 0; lane < run; lane += kMoveFloats) moves_.push_back({start + lane, offset + lane});
   }
 }
 
@@ -57,7 +58,11 @@ void WindowCopier::Copy(const float *padded, size_t top, size_t rows, float *win
     for (const Move &move : moves_) {
       const float *from = image_row + move.from;
       float *to = windows + row * width * window_stride + move.to;
-      for (size_t column = 0; column < width; ++column) Store(to + column * window_stride, Load(from + column * step));
+      for (size_t column = 0; column < width; ++column, from += step, to += window_stride) {
+        Vector parts[kMoveFloats / kLanes];
+        UNROLLED_FOR (v, std::size(parts)) parts[v] = Load(from + v * kLanes);
+        UNROLLED_FOR (v, std::size(parts)) Store(to + v * kLanes, parts[v]);
+      }
     }
   }
 }

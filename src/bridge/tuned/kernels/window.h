@@ -92,12 +92,12 @@ class WindowCopier {
   const size_t band;          // A good number of output rows to copy at once.
 
  private:
-  // The offsets of one vector in the image and in a window.
+  // The offsets of eight floats in the image and in a window.
   struct Move {
     size_t from, to;
   };
   const Window &window_;
-  std::vector<Move> moves_;  // The vectors that make up a window. Each overwrites the excess of the one before.
+  std::vector<Move> moves_;  // The moves that make up a window. Each overwrites the excess of the one before.
 };
 
 }  // namespace bridge

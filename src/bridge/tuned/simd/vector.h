@@ -17,6 +17,8 @@
 #endif
 
 #define BRIDGE_INLINE inline __attribute__((always_inline))
+// A loop of a constant length that must be unrolled, so that the arrays that it indexes can live in registers.
+#define UNROLLED_FOR(index, count) _Pragma("GCC unroll 64") for (size_t index = 0; index < (count); ++index)
 
 namespace bridge {
 namespace {
@@ -40,6 +42,15 @@ BRIDGE_INLINE Vector Splat(float number) { return number - Vector{}; }
 // A load may read past the end of a tensor, into the slack that every Buffer has.
 BRIDGE_INLINE Vector Load(const float *from) { return *reinterpret_cast<const UnalignedVector *>(from); }
 BRIDGE_INLINE void Store(float *to, Vector x) { *reinterpret_cast<UnalignedVector *>(to) = x; }
+
+// Returns `pointer + step`, hidden from the compiler. It then walks with the pointer, and on NEON pairs its loads,
+// where it would have kept each offset in a register of its own.
+template <class T>
+BRIDGE_INLINE T *Advanced(T *pointer, size_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 
 // Returns a mask that is true in the first `count` lanes.
 BRIDGE_INLINE IntVector FirstLanes(size_t count) {
@@ -93,15 +104,26 @@ BRIDGE_INLINE Vector Sqrt(Vector x) { return vsqrtq_f32(x); }
 BRIDGE_INLINE Vector MultiplyAdd(Vector a, Vector b, Vector c) { return vfmaq_f32(c, a, b); }
 #endif
 
-// Loads kLanes int8 values, and extends each to 32 bits.
-BRIDGE_INLINE IntVector LoadInt8(const int8_t *from) {
+// Interleaves the lanes of the first halves, or of the second halves, of two vectors.
+BRIDGE_INLINE IntVector Zip(IntVector a, IntVector b, bool second) {
 #if defined(__AVX512F__)
-  return IntVector(_mm512_maskz_cvtepi8_epi32(-1, _mm_loadu_si128(reinterpret_cast<const __m128i *>(from))));
+  const IntVector indices = IntVector{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * second;
+  return IntVector(_mm512_permutex2var_epi32(__m512i(a), __m512i(indices), __m512i(b)));
 #elif defined(__x86_64__)
-  return IntVector(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i *>(from))));
+  const __m256 low = _mm256_unpacklo_ps(Vector(a), Vector(b)), high = _mm256_unpackhi_ps(Vector(a), Vector(b));
+  return IntVector(second ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20));
 #else
-  return IntVector(vmovl_s16(vget_low_s16(vmovl_s8(vld1_s8(from)))));
+  return second ? vzip2q_s32(a, b) : vzip1q_s32(a, b);
 #endif
+}
+
+BRIDGE_INLINE void Transpose(IntVector (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (size_t round = 1; round < kLanes; round *= 2) {
+    IntVector next[kLanes];
+    UNROLLED_FOR (row, kLanes) next[row] = Zip(rows[row / 2], rows[(row + kLanes) / 2], row % 2);
+    UNROLLED_FOR (row, kLanes) rows[row] = next[row];
+  }
 }
 
 // Reduces all lanes to one number with `combine`, such as a sum or a maximum of two vectors. Each round combines the

@@ -19,27 +19,17 @@ constexpr size_t VectorsFor(size_t rows) {
 }
 constexpr float kZeros[VectorsFor(1) * kLanes] = {};
 
-#define UNROLLED_FOR(index, count) _Pragma("GCC unroll 8") for (size_t index = 0; index < (count); ++index)
-
-// Returns `pointer + step`, hidden from the compiler. It would otherwise keep each offset in a register of its own.
-template <class T>
-BRIDGE_INLINE T *Advanced(T *pointer, size_t step) {
-  pointer += step;
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
 // Loads up to a row of a panel. NEON has one instruction for that.
 template <size_t kCount>
 BRIDGE_INLINE void LoadPanelRow(const float *from, Vector *to) {
 #if defined(__aarch64__)
   if constexpr (kCount == kPanelVectors) {
     const float32x4x4_t row = vld1q_f32_x4(from);
-    UNROLLED_FOR(v, kCount) to[v] = row.val[v];
+    UNROLLED_FOR (v, kCount) to[v] = row.val[v];
     return;
   }
 #endif
-  UNROLLED_FOR(v, kCount) to[v] = Load(from + v * kLanes);
+  UNROLLED_FOR (v, kCount) to[v] = Load(from + v * kLanes);
 }
 
 // The sums of kRows rows and kVectors vectors of columns, which stay in registers.
@@ -54,19 +44,19 @@ struct Tile {
     Vector b[kCount];
     LoadPanelRow<kCount>(panels[kPanel], b);
     panels[kPanel] = Advanced(panels[kPanel], kPanelColumns);
-    UNROLLED_FOR(row, kRows) {
-      UNROLLED_FOR(v, kCount) sums[row][kFirst + v] = MultiplyAdd(b[v], Splat(factor(row)), sums[row][kFirst + v]);
+    UNROLLED_FOR (row, kRows) {
+      UNROLLED_FOR (v, kCount) sums[row][kFirst + v] = MultiplyAdd(b[v], Splat(factor(row)), sums[row][kFirst + v]);
     }
     if constexpr (kPanel + 1 < kPanels) AddProducts<kPanel + 1>(factor);
   }
 
-  // Adds the products of the rows of A with the panels. NEON loads four numbers of a row at once.
+  // Adds the products of the rows of A with the panels. NEON can multiply by any lane, so it loads A in vectors.
   BRIDGE_INLINE void Multiply(const float *a, size_t a_stride, size_t depth) {
     const float *const end = a + depth;
     for (const float *vectors_end = end - depth % kLanes; kIsNeon && a != vectors_end; a += kLanes) {
       Vector numbers[kRows];
-      UNROLLED_FOR(row, kRows) numbers[row] = Load(a + row * a_stride);
-      UNROLLED_FOR(lane, kLanes) AddProducts([&](size_t row) { return numbers[row][lane]; });
+      UNROLLED_FOR (row, kRows) numbers[row] = Load(a + row * a_stride);
+      UNROLLED_FOR (lane, kLanes) AddProducts([&](size_t row) { return numbers[row][lane]; });
     }
     for (; a != end; ++a) AddProducts([&](size_t row) { return a[row * a_stride]; });
   }
@@ -74,9 +64,9 @@ struct Tile {
   // Calls body(sum, its address, whether it ends a row) for each vector of sums, in a matrix with that stride.
   template <class T, class Body>
   BRIDGE_INLINE void ForSums(T *matrix, size_t stride, Body body) {
-    UNROLLED_FOR(row, kRows) {
+    UNROLLED_FOR (row, kRows) {
       matrix = Advanced(matrix, row ? stride : 0);
-      UNROLLED_FOR(v, kVectors) body(sums[row][v], matrix + v * kLanes, v + 1 == kVectors);
+      UNROLLED_FOR (v, kVectors) body(sums[row][v], matrix + v * kLanes, v + 1 == kVectors);
     }
   }
 
@@ -93,7 +83,7 @@ __attribute__((noinline)) void MultiplyTiles(const FloatMatmulArgs &args, size_t
   float *target = args.target + top * stride + left;
   for (size_t tiles = (bottom - top) / kRows; tiles > 0; --tiles, a += kRows * a_stride, target += kRows * stride) {
     Tile<kRows, kVectors> tile;
-    UNROLLED_FOR(n, tile.kPanels) tile.panels[n] = panels + n * kPanelColumns * args.panel_depth;
+    UNROLLED_FOR (n, tile.kPanels) tile.panels[n] = panels + n * kPanelColumns * args.panel_depth;
     const float *base = args.accumulate ? target : (args.bias ? args.bias + left : kZeros);
     tile.ForSums(base, args.accumulate ? stride : 0, [](Vector &sum, const float *from, bool) { sum = Load(from); });
     tile.Multiply(a, a_stride, depth);

@@ -64,42 +64,49 @@ struct Reader {
   BRIDGE_INLINE Reader(TileOperand operand, size_t row) : from(kUsed ? RowOf(operand, row) : nullptr) {
     if constexpr (kBroadcast) constant = Splat(*from);
   }
-  BRIDGE_INLINE Vector operator[](size_t column) const { return kUsed && !kBroadcast ? Load(from + column) : constant; }
+  BRIDGE_INLINE Vector Get(size_t vector) const { return kIsArray ? Load(from + vector * kLanes) : constant; }
+  BRIDGE_INLINE void Skip(size_t vectors) { from = kIsArray ? Advanced(from, vectors * kLanes) : from; }
 
+  static constexpr bool kIsArray = kUsed && !kBroadcast;
   const float *from;
   Vector constant = {};
 };
 
-// Bit n of kBroadcast says that operand n is broadcast. The main loop takes two vectors at once, to hide latency.
+// Bit n of kBroadcast says that operand n is broadcast. The main loop takes several vectors at once, to hide latency.
 template <Opcode kOpcode, unsigned kBroadcast>
 void Elementwise(const ChainTile &arguments) {
+  constexpr size_t kVectors = kLanes == 4 && !IsCostly(kOpcode) ? 4 : 2, kStep = kVectors * kLanes;
   const ChainTile tile = arguments;
-  const size_t full_end = tile.width / kLanes * kLanes;
   for (size_t row = 0; row < tile.rows; ++row) {
-    const Reader<true, (kBroadcast & 1) != 0> a(tile.a, row);
-    const Reader<(OperandCount(kOpcode) > 1), (kBroadcast & 2) != 0> b(tile.b, row);
-    const Reader<(OperandCount(kOpcode) > 2), (kBroadcast & 4) != 0> c(tile.c, row);
+    Reader<true, (kBroadcast & 1) != 0> a(tile.a, row);
+    Reader<(OperandCount(kOpcode) > 1), (kBroadcast & 2) != 0> b(tile.b, row);
+    Reader<(OperandCount(kOpcode) > 2), (kBroadcast & 4) != 0> c(tile.c, row);
+    const auto compute = [&](size_t v) __attribute__((always_inline)) {
+      return Compute<kOpcode>(a.Get(v), b.Get(v), c.Get(v), tile.alpha, tile.beta);
+    };
     float *y = RowOf(tile.y, row);
-    size_t column = 0;
-    for (; column + 2 * kLanes <= full_end; column += 2 * kLanes) {
+    for (size_t column = 0; column < tile.width / kStep * kStep; column += kStep, y = Advanced(y, kStep)) {
       if constexpr (IsCostly(kOpcode)) {
-        for (size_t line = 0; tile.next_tiles && line < 2 * sizeof(Vector); line += kLineFloats * sizeof(float)) {
+        for (size_t line = 0; tile.next_tiles && line < kStep; line += kLineFloats) {
           for (int stream = 0; stream < kPrefetchStreams; ++stream)
-            __builtin_prefetch(tile.next_tiles[stream] + (row * tile.width + column) * sizeof(float) + line, 0, 2);
+            __builtin_prefetch(tile.next_tiles[stream] + (row * tile.width + column + line) * sizeof(float), 0, 2);
         }
       }
-      const Vector one = Compute<kOpcode>(a[column], b[column], c[column], tile.alpha, tile.beta);
-      const Vector two =
-          Compute<kOpcode>(a[column + kLanes], b[column + kLanes], c[column + kLanes], tile.alpha, tile.beta);
-      Store(y + column, one);
-      Store(y + column + kLanes, two);
+      Vector results[kVectors];
+      UNROLLED_FOR (v, kVectors) results[v] = compute(v);
+      UNROLLED_FOR (v, kVectors) Store(y + v * kLanes, results[v]);
+      a.Skip(kVectors);
+      b.Skip(kVectors);
+      c.Skip(kVectors);
     }
-    for (; column < tile.width; column += kLanes) {
-      const Vector result = Compute<kOpcode>(a[column], b[column], c[column], tile.alpha, tile.beta);
-      if (column < full_end) {
-        Store(y + column, result);
+    const size_t rest = tile.width % kStep;
+#pragma GCC unroll 1
+    for (size_t v = 0; v * kLanes < rest; ++v) {
+      const Vector result = compute(v);
+      if (v < rest / kLanes) {
+        Store(y + v * kLanes, result);
       } else {
-        StoreFirst(y + column, result, tile.width - column);
+        StoreFirst(y + v * kLanes, result, rest % kLanes);
       }
     }
   }
@@ -169,15 +176,23 @@ void Softmax(const ChainTile &arguments) {
   }
 }
 
-// The result must be padded to whole vectors.
+// Adds the sums of kVectors vectors of columns at a time, and then those of the rest. The result must be padded to
+// whole vectors.
+template <size_t kVectors = 4>
 void ColumnSum(const ChainTile &arguments) {
-  const ChainTile tile = arguments;
-  float *y = RowOf(tile.y, 0);
-  for (size_t column = 0; column < tile.width; column += kLanes) {
-    Vector sum = {};
-    for (size_t row = 0; row < tile.rows; ++row) sum += Load(RowOf(tile.a, row) + column);
-    Store(y + column, Load(y + column) + sum);
+  ChainTile tile = arguments;
+  for (; tile.width > (kVectors - 1) * kLanes; tile.width -= kVectors * kLanes) {
+    Vector sums[kVectors] = {};
+    for (size_t row = 0; row < tile.rows; ++row) {
+      UNROLLED_FOR (v, kVectors) sums[v] += Load(RowOf(tile.a, row) + v * kLanes);
+    }
+    float *y = RowOf(tile.y, 0);
+    UNROLLED_FOR (v, kVectors) Store(y + v * kLanes, Load(y + v * kLanes) + sums[v]);
+    if (tile.width <= kVectors * kLanes) return;
+    tile.a.data += sizeof(sums);
+    tile.y.data += sizeof(sums);
   }
+  if constexpr (kVectors > 1) ColumnSum<kVectors - 1>(tile);
 }
 
 // Finds the instance of Elementwise for run-time arguments, by counting up through the opcodes and then the masks.
@@ -206,7 +221,7 @@ TileLoop *LoopFor(Opcode opcode, unsigned broadcast) {
     case Opcode::kRowSum:
       return RowSum;
     case Opcode::kColumnSum:
-      return ColumnSum;
+      return ColumnSum<>;
     default:
       return ElementwiseFor(opcode, broadcast);
   }

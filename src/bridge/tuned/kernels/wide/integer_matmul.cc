@@ -74,28 +74,15 @@ BRIDGE_INLINE IntVector LoadWords(const int8_t *weights) {
 #endif
 }
 
-// Interleaves the lanes of the first halves, or of the second halves, of two vectors.
-BRIDGE_INLINE IntVector Zip(IntVector a, IntVector b, bool second) {
+// Loads kLanes int8 values, and extends each to 32 bits.
+BRIDGE_INLINE IntVector LoadInt8(const int8_t *from) {
 #if defined(__AVX512F__)
-  const IntVector indices = IntVector{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * second;
-  return IntVector(_mm512_permutex2var_epi32(__m512i(a), __m512i(indices), __m512i(b)));
+  return IntVector(_mm512_maskz_cvtepi8_epi32(-1, _mm_loadu_si128(reinterpret_cast<const __m128i *>(from))));
 #elif defined(__x86_64__)
-  const __m256 low = _mm256_unpacklo_ps(Vector(a), Vector(b)), high = _mm256_unpackhi_ps(Vector(a), Vector(b));
-  return IntVector(second ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20));
+  return IntVector(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i *>(from))));
 #else
-  return second ? vzip2q_s32(a, b) : vzip1q_s32(a, b);
+  return IntVector(vmovl_s16(vget_low_s16(vmovl_s8(vld1_s8(from)))));
 #endif
-}
-
-BRIDGE_INLINE void Transpose(IntVector (&rows)[kLanes]) {
-#pragma GCC unroll 4
-  for (size_t round = 1; round < kLanes; round *= 2) {
-    IntVector next[kLanes];
-#pragma GCC unroll 16
-    for (size_t row = 0; row < kLanes; ++row) next[row] = Zip(rows[row / 2], rows[(row + kLanes) / 2], row % 2);
-#pragma GCC unroll 16
-    for (size_t row = 0; row < kLanes; ++row) rows[row] = next[row];
-  }
 }
 
 // std::min could be emitted as a function that both builds of this file share.

@@ -128,7 +128,9 @@ struct DequantizeArgs {
   const int8_t *source;
   const float *scales;
   bool per_row;
+  bool transposes;  // The source's rows become columns. The target must then have room for whole lines.
   size_t rows, columns, source_stride, target_stride;
+  size_t line_stride;  // A row of the target is cut into lines of kLineFloats, which lie so far apart.
   float *target;
 };
 
