@@ -6,6 +6,7 @@ The source has the constants, one static arena for the intermediate tensors, a f
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 import zlib
@@ -14,13 +15,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from mslite_train.compiler.backends.c import fixed_point, status
+from mslite_train.compiler.backends.c import fixed_point, int8, status
 from mslite_train.compiler.backends.c.arena import Block, assign_blocks, place_blocks
 from mslite_train.compiler.backends.c.kernels import VIEW
 from mslite_train.compiler.backends.c.loops import END_FOR, FOR, with_for_nodes
 from mslite_train.compiler.backends.c.ports import RAW_PIXELS
 from mslite_train.compiler.backends.c.state import Function, StateStruct, state_labels
-from mslite_train.compiler.backends.c.text import TYPES, block, loop, number
+from mslite_train.compiler.backends.c.text import TYPES, array_rows, block, loop, number
 from mslite_train.compiler.backends.program import Node, Program, Tensor, merge_equal_constants, unique_names
 from mslite_train.compiler.ir import FLOAT, INT, DType, require
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
@@ -195,28 +196,26 @@ class _Writer:
             call = f"{function.name}_{self._interface_id}({function.arguments});"
             yield block(function.head, call if function.head.startswith("void") else f"return {call}")
 
-    def _constants_and_arena(self) -> Iterator[str]:
+    def _constant_definitions(self) -> Iterator[str]:
         for x, name in self._constants.items():
-            assert x.data is not None
-            flat = x.data.ravel()
-            width = 8 if x.dtype.itemsize > 1 else 20  # Numbers on a line.
-            texts = [number(value) for value in (flat if x.dtype.kind == "f" else flat.tolist())]
-            rows = (", ".join(texts[position : position + width]) + "," for position in range(0, len(texts), width))
-            yield block(f"static const {TYPES[x.dtype]} {name}[{flat.size}] =", *rows) + ";"
+            yield f"static const {TYPES[x.dtype]} {name}[{math.prod(x.shape)}] = {{\n"
+            yield from array_rows(np.asarray(x.data))
+            yield "};\n\n"
+
+    def _arena(self) -> list[str]:
         sizes = self._pool_bytes.items()
-        if fields := [f"{TYPES[pool]} {_POOLS[pool]}[{size // pool.itemsize}];" for pool, size in sizes if size]:
-            yield block("static struct", *fields) + " arena;"
+        fields = [f"{TYPES[pool]} {_POOLS[pool]}[{size // pool.itemsize}];" for pool, size in sizes if size]
+        return [block("static struct", *fields) + " arena;"] if fields else []
 
     def _call(self, node: Node, functions: dict[tuple[str, str], str]) -> str:
         """Return the call of the node's function. `functions` has a name for each parameter list and body."""
-        (y,) = node.outputs
         # The last input of a node that continues to fill a tensor, as in a concatenation, is its result's memory.
         inputs = node.inputs[:-1] if node.attrs.get("continues") else node.inputs
         parameters = [f"const {TYPES[x.dtype]} *{name}" for x, name in zip(inputs, "abcde", strict=False)]
-        parameters.append(f"{TYPES[y.dtype]} *y")
+        parameters += [f"{TYPES[y.dtype]} *{name}" for y, name in zip(node.outputs, ("y", "scratch"), strict=False)]
         body = node.op  # C statements, which call the inputs a, b, c and so on, and the result y.
         name = functions.setdefault((", ".join(parameters), body), f"step_{len(functions) + 1}")
-        pointers = [self._pointer(x) for x in (*inputs, y)]
+        pointers = [self._pointer(x) for x in (*inputs, *node.outputs)]
         for position, stride in enumerate(node.attrs.get("time_strides", ())):
             if stride:
                 pointers[position] += f" + t * {stride}"
@@ -244,7 +243,11 @@ class _Writer:
             if self._blocks[y].owner is y:
                 continue
             calls.append(loop("i", math.prod(y.shape), f"{self._parameters[y]}[i] = {self._pointer(y)}[i];"))
-        return [block(f"static void {name}({head})", body) for (head, body), name in functions.items()], calls
+        definitions = [
+            block(f"{'LAYER' if int8.files_for(body) else 'static'} void {name}({head})", body)
+            for (head, body), name in functions.items()
+        ]
+        return definitions, calls
 
     def _function(self, head: str, calls: Sequence[str]) -> str:
         """Return a function that makes those calls. Unused parameters are cast to void, to avoid warnings."""
@@ -306,18 +309,15 @@ class _Writer:
             "return status;",
         ]
 
-    def source(self) -> str:
+    def source(self) -> Iterator[str]:
+        """Return the text in pieces. That of the constants, which is most of it, is made only as it is asked for."""
         code = "\n\n".join(self._code())
-        helpers = (text for name, text in fixed_point.HELPERS.items() if f"{name}(" in code)
-        parts = [
-            "\n#include <math.h>",
-            *self._header_check(),
-            *self._constants_and_arena(),
-            *helpers,
-            code,
-            *self._unsuffixed_entry_points(),
-        ]
-        return "\n\n".join(parts) + "\n"
+        kernels = [int8.read_file(name) for name in int8.files_for(code)]
+        callers = "".join([code, *kernels])
+        helpers = (text for name, text in fixed_point.HELPERS.items() if re.search(rf"\b{name}\(", callers))
+        before = "\n\n".join(["\n#include <math.h>", *self._header_check(), ""])
+        after = "\n\n".join([*self._arena(), *helpers, *kernels, code, *self._unsuffixed_entry_points()])
+        return itertools.chain([self.header(), before], self._constant_definitions(), [after, "\n"])
 
 
 def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
@@ -329,5 +329,4 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
         f"its constants have {count} numbers, and the limit for C is {MAX_C_CONSTANT_ELEMENTS}",
     )
     writer = _Writer(program, name, trained.metadata)
-    header = writer.header()
-    return [(header + writer.source()).encode(), header.encode()]
+    return [b"".join(map(str.encode, writer.source())), writer.header().encode()]

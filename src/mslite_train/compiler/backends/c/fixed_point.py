@@ -17,22 +17,21 @@ _HEADROOM = {8: 2**20, 16: 2**15}
 # The C functions that the expressions call, by name.
 HELPERS = {
     "rescale": """\
-/* x * factor * 2^(shift - 31) */
-static int32_t rescale(int32_t x, int32_t factor, int shift) {
+/* C99 leaves these to the compiler: a right shift keeps the sign, and a narrowing cast drops the upper bits. */
+typedef char needs_twos_complement[-2 >> 1 == -1 && (int8_t)255 == -1 ? 1 : -1];
+
+/* x * factor * 2^(shift - 31). The product is rounded with ties up, and then the shift with ties away from zero. */
+static inline int32_t rescale(int32_t x, int32_t factor, int shift) {
   int64_t wide = (int64_t)x * factor;
   if (shift > 0) {
     const int64_t most = INT64_C(1) << (61 - shift);
     wide = (wide > most ? most : wide < -most ? -most : wide) * (INT64_C(1) << shift);
   }
-  const int32_t high = (int32_t)((wide + (wide < 0 ? 1 - (1 << 30) : 1 << 30)) / (INT64_C(1) << 31));
-  if (shift >= 0) {
-    return high;
-  }
-  const uint32_t size = ((uint32_t)(high < 0 ? -high : high) + (UINT32_C(1) << (-shift - 1))) >> -shift;
-  return high < 0 ? -(int32_t)size : (int32_t)size;
+  const int32_t high = (int32_t)((wide + (INT32_C(1) << 30)) >> 31);
+  return shift >= 0 ? high : (((high - (high < 0)) >> (-shift - 1)) + 1) >> 1;
 }""",
     "saturate": """\
-static int8_t saturate(int32_t x, int32_t low, int32_t high) {
+static inline int8_t saturate(int32_t x, int32_t low, int32_t high) {
   return (int8_t)(x < low ? low : x > high ? high : x);
 }""",
     "quantize": """\
@@ -82,12 +81,18 @@ def centred(x: str, quant_params: QuantParams) -> str:
     return f"({x} - {zero_point})" if zero_point > 0 else f"({x} + {-zero_point})"
 
 
-def saturated(centred_value: str, quant_params: QuantParams, activation: Op | None = None) -> str:
-    """Return the quantized value for a centred value, clipped to the range of the type or of a fused ReLU."""
+def output_range(quant_params: QuantParams, activation: Op | None) -> tuple[int, int]:
+    """Return the least and the greatest quantized value: those of the type, or of a fused ReLU."""
     high = (1 << quant_params.bits - 1) - 1
     if activation is ops.relu6:
         high = min(quant_params.zero_point + math.floor(6 / quant_params.scale + 0.5), high)
     low = quant_params.zero_point if activation else -(1 << quant_params.bits - 1)
+    return low, high
+
+
+def saturated(centred_value: str, quant_params: QuantParams, activation: Op | None = None) -> str:
+    """Return the quantized value for a centred value, clipped to the `output_range`."""
+    low, high = output_range(quant_params, activation)
     function = "saturate" if quant_params.bits == 8 else "saturate16"
     return f"{function}({centred_value} + {quant_params.zero_point}, {low}, {high})".replace("+ -", "- ")
 

@@ -1,7 +1,7 @@
 """For each of the compiler's operators, an emitter that writes the C loops for it. `builder.py` says how one is called.
 
-A node's `op` is the body of a C function, whose input arrays are a, b, c and so on, and whose result is y. In an
-element-wise formula, p, q and r are the present elements of a, b and c.
+A node's `op` is the body of a C function, whose input arrays are a, b, c and so on, and whose result is y. A second
+output is scratch memory. In an element-wise formula, p, q and r are the present elements of a, b and c.
 """
 
 from __future__ import annotations
@@ -18,11 +18,13 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends import loops
 from mslite_train.compiler.backends.builder import Builder, Emitter, compact_operand
 from mslite_train.compiler.backends.c import fixed_point, layers
+from mslite_train.compiler.backends.c.ports import with_int8_ports
 from mslite_train.compiler.backends.c.status import checked_index
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, loop_nest, number, strides_of
 from mslite_train.compiler.backends.program import Program, Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, DType, Graph, Op, Shape, Value
 from mslite_train.compiler.passes.composites import decomposition
+from mslite_train.compiler.passes.state import state_inputs
 
 VIEW = "view"  # The node whose result is its input's memory.
 
@@ -97,7 +99,7 @@ def _for_each_element(builder: _Builder, y: Value, result: str, *more: Tensor, f
         return "\n".join([*lines, f"y[{index}] = {result};"])
 
     strides = [strides_of(x.shape, y.rank) for x in (y, *inputs)]
-    return builder.node(loop_nest(y.shape, strides, body), *inputs, *more, in_place=True)
+    return builder.node(loop_nest(y.shape, strides, body), *inputs, *more, in_place=True, converts=y.op is ops.convert)
 
 
 def _elementwise(builder: _Builder, y: Value, *inputs: Value) -> Tensor:
@@ -353,4 +355,5 @@ def keeps(y: Value, quantize: object) -> bool:
 def emit(graph: Graph) -> Program:
     """The program's `backend_data` has the range of each integer input, by name."""
     ranges = {x.name: x.attrs["range"] for x in graph.inputs if "range" in x.attrs}
-    return replace(_Builder(graph).build(), backend_data=ranges)
+    program = with_int8_ports(_Builder(graph).build(), len(state_inputs(graph)))
+    return replace(program, backend_data=ranges)

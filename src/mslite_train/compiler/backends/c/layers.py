@@ -1,16 +1,21 @@
 """The C loops for convolutions, matmuls and pools: in floats, in floats with int8 weights, and in integers.
 
+Most int8 convolutions and dense layers go to the faster kernels of `int8`.
+
 The C code calls the inputs a, b, c and so on, and the result y. It counts samples by n, the output's rows, columns and
 channels by h, w and o, a window's rows and columns by i and j, and the terms of a dot product by k.
 """
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends.builder import Builder
-from mslite_train.compiler.backends.c import fixed_point
+from mslite_train.compiler.backends.c import fixed_point, int8
+from mslite_train.compiler.backends.c.overlap import window_lead
 from mslite_train.compiler.backends.c.text import TYPES, block, linear_sum, loop, loop_nest, strides_of
 from mslite_train.compiler.backends.program import Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, Op, Value
@@ -104,8 +109,13 @@ def _for_each_tap(y: Value, x: Value, inner: str) -> str:
 
 
 def conv(builder: Builder, y: Value, x: Value, filters: Value) -> Tensor:
+    attrs: dict[str, Any] = {}
     if y.op is ops.conv_transpose:
         filters = builder.transposed(filters, (3, 1, 2, 0))
+    elif int8.has_kernel(builder, x, filters):
+        return int8.conv(builder, y, x, filters)
+    else:
+        attrs["lead"] = window_lead(y.attrs["window"], x.shape, y.shape) * builder.stored_dtype(x).itemsize
     group_channels = filters.shape[3]
     groups = y.attrs["groups"]
     terms = list(zip(("n", "row", "column"), strides_of(x.shape), strict=False))
@@ -114,7 +124,7 @@ def conv(builder: Builder, y: Value, x: Value, filters: Value) -> Tensor:
         terms.append((group, group_channels))
     layer = _WeightedLayer(builder, x, filters)
     accumulation = _for_each_tap(y, x, layer.dot(linear_sum(terms), _index(filters, *"oij"), group_channels))
-    return builder.node(_for_each_output(y, layer.output(_index(y, *"nhwo"), accumulation)), *layer.inputs)
+    return builder.node(_for_each_output(y, layer.output(_index(y, *"nhwo"), accumulation)), *layer.inputs, **attrs)
 
 
 def pool(builder: Builder, y: Value, x: Value) -> Tensor:
@@ -132,9 +142,9 @@ def pool(builder: Builder, y: Value, x: Value) -> Tensor:
         result = "(sum + (sum > 0 ? count : -count) / 2) / count" if x.quant_params else "sum / count"
     if x.quant_params:
         result = f"(int{bits}_t)({result})"
-    return builder.node(
-        _for_each_output(y, start, _for_each_tap(y, x, step), f"y[{_index(y, *'nhwo')}] = {result};"), x
-    )
+    text = _for_each_output(y, start, _for_each_tap(y, x, step), f"y[{_index(y, *'nhwo')}] = {result};")
+    lead = window_lead(y.attrs["window"], x.shape, y.shape) * builder.stored_dtype(x).itemsize
+    return builder.node(text, x, lead=lead)
 
 
 def _dense(builder: Builder, y: Value, x: Value, weights: Value) -> Tensor:
@@ -142,6 +152,8 @@ def _dense(builder: Builder, y: Value, x: Value, weights: Value) -> Tensor:
     units = y.shape[-1]
     if channel_axis(y):  # Each unit's weights are to be a row.
         weights = builder.transposed(weights, (1, 0))
+    if int8.has_kernel(builder, x, weights):
+        return int8.dense(builder, y, x, weights)
     layer = _WeightedLayer(builder, x, weights)
     body = layer.output(f"n * {units} + o", layer.dot(f"n * {depth}", f"o * {depth}", depth))
     return builder.node(loop("n", y.size // units, loop("o", units, body)), *layer.inputs)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.ir import BOOL, FLOAT, INT, Shape
+from mslite_train.compiler.ir import BOOL, FLOAT, INT, Array, Shape
 
 TYPES = {
     FLOAT: "float",
@@ -19,6 +19,7 @@ TYPES = {
     np.dtype(np.int16): "int16_t",
     np.dtype(np.uint8): "uint8_t",
 }
+_LINES_AT_ONCE = 2048
 
 
 def number(value: Any) -> str:
@@ -28,6 +29,19 @@ def number(value: Any) -> str:
     with np.errstate(over="ignore"):
         text = str(np.float32(value))
     return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}.get(text) or f"{text}f"
+
+
+def array_rows(data: Array) -> Iterator[str]:
+    """Yield the lines of an array's initializer, some thousand numbers at a time."""
+    is_float = data.dtype.kind == "f"
+    width = 8 if data.itemsize > 1 else 20  # Numbers on a line.
+    entry = " %#.9gf," if is_float else " %d,"  # Nine digits tell any two float32 apart.
+    for start in range(0, data.size, width * _LINES_AT_ONCE):
+        numbers = data.flat[start : start + width * _LINES_AT_ONCE].tolist()
+        full_lines, rest = divmod(len(numbers), width)
+        template = f" {entry * width}\n" * full_lines + (f" {entry * rest}\n" if rest else "")
+        text = template % tuple(numbers)
+        yield text.replace("inff", "INFINITY").replace("nanf", "NAN").replace("-2147483648,", "INT32_MIN,")
 
 
 def block(head: str, *lines: str) -> str:
