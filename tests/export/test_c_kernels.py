@@ -22,6 +22,7 @@ from mslite_train.compiler.backends.c.overlap import window_lead
 from mslite_train.compiler.backends.c.text import array_rows
 from mslite_train.compiler.ir import FLOAT, Graph, QuantParams, Role, Value
 from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.formats.pieces import joined
 
 SEEDS = int(os.environ.get("MSLITE_TEST_SEEDS", 1))
 SCALE = 1 / 16  # Of every activation. As a power of two, it passes through the entry point for floats unchanged.
@@ -101,7 +102,7 @@ def branches(b, x):
 
 
 def written(backend, graph, file=0):
-    return backend.write(backend.emit(graph), Manifest({}, {}), "net")[file]
+    return joined(backend.write(backend.emit(graph), Manifest({}, {}), "net")[file])
 
 
 def run_program(folder, compiler, emulator, floats):

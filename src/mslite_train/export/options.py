@@ -144,10 +144,6 @@ class Target:
     with_recurrent_layers: Callable[[Graph], Graph] | None = None
 
 
-def _write_c(program: Program, trained: Manifest, name: str) -> list[list[Piece]]:
-    return [[data] for data in c.write(program, trained, name)]
-
-
 def target_of(options: Options) -> Target:
     if options.format == "onnx":  # It needs a package that may not be installed.
         from mslite_train.compiler.backends import onnx
@@ -158,5 +154,5 @@ def target_of(options: Options) -> Target:
     return {
         "ms": Target(ms.emit, ms.write, ms_ports.convert_port, ms.DIALECT, ms.keeps, ms_loops),
         "tflite": Target(tflite.emit, tflite.write, tflite.convert_port, tflite.DIALECT, tflite.keeps, tflite_layers),
-        "c": Target(c.emit, _write_c, c.convert_port, keeps=c.keeps, with_recurrent_layers=with_recurrent_loops),
+        "c": Target(c.emit, c.write, c.convert_port, keeps=c.keeps, with_recurrent_layers=with_recurrent_loops),
     }[options.format]

@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -26,6 +26,7 @@ from mslite_train.compiler.backends.program import Node, Program, Tensor, merge_
 from mslite_train.compiler.ir import FLOAT, INT, DType, require
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
 from mslite_train.limits import MAX_C_CONSTANT_ELEMENTS
+from mslite_train.system import lazy
 
 BANNER = "/* Written by mslite-train. */"
 _MAX_CALLS = 200  # In one function. Compilers take quadratic time over longer ones.
@@ -199,7 +200,9 @@ class _Writer:
     def _constant_definitions(self) -> Iterator[str]:
         for x, name in self._constants.items():
             yield f"static const {TYPES[x.dtype]} {name}[{math.prod(x.shape)}] = {{\n"
-            yield from array_rows(np.asarray(x.data))
+            assert x.data is not None
+            for rows in lazy.blocks(x.data):
+                yield from array_rows(rows)
             yield "};\n\n"
 
     def _arena(self) -> list[str]:
@@ -320,7 +323,7 @@ class _Writer:
         return itertools.chain([self.header(), before], self._constant_definitions(), [after, "\n"])
 
 
-def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
+def write(program: Program, trained: Manifest, name: str) -> list[Iterable[bytes]]:
     """Return the source and the header. The source repeats the header, so that it compiles under any file name."""
     program = merge_equal_constants(with_for_nodes(program))
     count = sum(x.data.size for x in program.tensors() if x.data is not None)
@@ -329,4 +332,4 @@ def write(program: Program, trained: Manifest, name: str) -> list[bytes]:
         f"its constants have {count} numbers, and the limit for C is {MAX_C_CONSTANT_ELEMENTS}",
     )
     writer = _Writer(program, name, trained.metadata)
-    return [b"".join(map(str.encode, writer.source())), writer.header().encode()]
+    return [map(str.encode, writer.source()), [writer.header().encode()]]

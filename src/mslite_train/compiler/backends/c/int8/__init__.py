@@ -18,6 +18,7 @@ from mslite_train.compiler.backends.c.text import block, loop
 from mslite_train.compiler.backends.ports import INT8
 from mslite_train.compiler.backends.program import Tensor, constant_tensor
 from mslite_train.compiler.ir import INT, Array, Shape, Value
+from mslite_train.system import lazy
 
 # The files that each kernel needs, each after those that it uses.
 _FILES = {
@@ -66,15 +67,16 @@ def _emit(
     assert x.quant_params
     assert weights.quant_params
     assert builder.result.quant_params
-    filters = weights.quant_params.quantize(np.asarray(weights.data)).reshape(y_shape[3], -1)
+    assert weights.data is not None
+    quantized = weights.quant_params.quantize(weights.data)
     kernel = _kernel_name(window, x_shape, y_shape, groups)
-    has_plain_weights = kernel != "depthwise" and bool(filters.min() == -128)
+    has_plain_weights = kernel != "depthwise" and bool(lazy.extremes(quantized)[0] == -128)
     if kernel == "depthwise":
-        words = _depthwise_words(filters)
+        words = _depthwise_words(np.asarray(quantized))
     else:
-        words = _filter_pair_words(filters, groups, plain=has_plain_weights)
+        words = _filter_pair_words(quantized, groups, plain=has_plain_weights)
     packed = builder.shared((weights, kernel, groups), Tensor(words.shape, INT, weights.name or "weights", words))
-    table, has_large_multiplier = _channel_table(builder, x, weights, filters)
+    table, has_large_multiplier = _channel_table(builder, x, weights, quantized)
 
     low, high = fixed_point.output_range(builder.result.quant_params, builder.layer.activation)
     fields = [
@@ -90,7 +92,7 @@ def _emit(
     outputs: list[Tensor | Value] = [builder.result]
     arguments = "b, c"
     if kernel != "dense":
-        outputs.append(Tensor((_scratch_bytes(kernel, window, filters.shape),), INT8))
+        outputs.append(Tensor((_scratch_bytes(kernel, window, weights.shape),), INT8))
         arguments += ", scratch"
     call = f"{kernel}(&layer, a, {arguments}, y);"
     if x_shape[0] > 1:
@@ -121,9 +123,9 @@ def _axis(window: ops.Window, axis: int, x_shape: Shape, y_shape: Shape) -> str:
 
 
 def _scratch_bytes(kernel: str, window: ops.Window, filters_shape: Shape) -> int:
-    filters, depth = filters_shape
+    depth = math.prod(filters_shape[1:])
     if kernel == "depthwise":  # The copy of a window at the border. Without padding it is unused, but not empty.
-        return filters * depth if _is_padded(window) else 1
+        return math.prod(filters_shape) if _is_padded(window) else 1
     tile_bytes = 16 * math.ceil(depth / 4)  # Two windows in int16.
     is_read_in_place = math.prod(window.size) == 1 and not _is_padded(window)
     return tile_bytes if is_read_in_place else tile_bytes + depth
@@ -141,13 +143,26 @@ def _words(halves: Array) -> Array:
 
 
 def _filter_pair_words(filters: Array, groups: int, *, plain: bool) -> Array:
-    by_group = _padded(filters.reshape(groups, -1, filters.shape[1]), 1, 2, 4)
-    first, second = by_group[:, 0::2], by_group[:, 1::2]
-    return _words(second.astype(np.int16) * 256 + (first.view(np.uint8) if plain else first))
+    """Return the layout of filter_pairs.h. A large result is lazy, so that an export holds only one layer's."""
+    count, depth = len(filters) // groups, math.prod(filters.shape[1:])
+    shape = (groups, math.ceil(count / 2), 2 * math.ceil(depth / 4))
+
+    def pack(array: Array) -> Array:
+        by_group = array.reshape(groups, count, depth)
+        words = np.empty(shape, INT)
+        for pair in range(shape[1]):
+            first, second = _padded(by_group[:, 2 * pair : 2 * pair + 2], 1, 2, 4).swapaxes(0, 1)
+            halves = second.astype(np.int16) * 256 + (first.view(np.uint8) if plain else first)
+            words[:, pair] = _words(halves).reshape(groups, -1)
+        return words
+
+    return lazy.computed(pack, filters, shape=shape, dtype=INT)
 
 
 def _depthwise_words(filters: Array) -> Array:
-    return _words(_padded(filters, 4, 1).reshape(-1, 4, filters.shape[1]).swapaxes(1, 2))
+    """Return the layout of depthwise.h."""
+    taps = math.prod(filters.shape[1:])
+    return _words(_padded(filters.reshape(-1, taps), 4, 1).reshape(-1, 4, taps).swapaxes(1, 2))
 
 
 def _channel_table(builder: Builder, x: Value, weights: Value, filters: Array) -> tuple[Tensor, bool]:
@@ -160,7 +175,7 @@ def _channel_table(builder: Builder, x: Value, weights: Value, filters: Array) -
     factors, shifts = np.array([fixed_point.to_fixed_point(multiplier) for multiplier in multipliers], np.int64).T
     right_shifts = np.where(factors == 0, _MAX_SHIFT, -shifts)
     has_large_multiplier = bool(right_shifts.min() < _MIN_SHIFT)
-    offsets = -input_params.zero_point * filters.sum(axis=1, dtype=np.int64)
+    offsets = -input_params.zero_point * np.asarray(filters).reshape(len(filters), -1).sum(axis=1, dtype=np.int64)
     if builder.layer.bias:
         offsets += np.asarray(builder[builder.layer.bias].data)
     if not has_large_multiplier:
