@@ -28,6 +28,7 @@ BATCH_SIZE = 2
 LONG = 128
 SHORT = 32
 ENGINE_TITLES = {"float32": "mslite-train", "int8": "With `quantize_frozen`", "peft": "peft"}
+EXPORTS = [("onnx", False), ("tflite", False), ("ms", False), ("onnx", True), ("tflite", True), ("ms", True)]
 
 # In an engine's process, the function that trains one step and returns the loss. Frameworks are imported inside
 # functions, so that no process is charged for another engine's memory.
@@ -203,6 +204,29 @@ def report_training(work, rounds):
     return measurements
 
 
+def measure_export(work, suffix, quantize):
+    """Train a step with `quantize_frozen`. Return the CPU seconds of an export, and the peaks before and after it."""
+    import mslite_train as mt
+
+    model = mt.TrainModel(work / "int8.ms", threads=1)
+    tokens = np.load(work / "text.npy")
+    model.step(tokens[:, :-1], np.ones_like(tokens[:, 1:]), tokens[:, 1:])
+    training_peak = peak_bytes()
+    start = time.process_time()
+    model.export(work / f"export.{suffix}", quantize=quantize)
+    return time.process_time() - start, training_peak, peak_bytes()
+
+
+def report_exports(work):
+    rows = []
+    for suffix, quantize in EXPORTS:
+        seconds, *peaks = call_in_new_process(measure_export, work, suffix, quantize)
+        rows.append([f".{suffix}", str(quantize), digits(seconds), *(digits(peak / MIB) for peak in peaks)])
+        (work / f"export.{suffix}").unlink()
+    header = ["Format", "`quantize`", "CPU seconds", "Peak MiB of training", "With the export"]
+    print(section("Exports", "Each has a process of its own.", header, rows), end="\n\n")
+
+
 def losses_differ(measurements):
     float_losses = measurements["float32"].first_losses
     differs_from_peft = not np.allclose(float_losses, measurements["peft"].first_losses, rtol=1e-3)
@@ -219,6 +243,7 @@ def main():
     if not (options.work / "model.onnx").exists():
         call_in_new_process(write_source, options.work)
     report_make_trainable(options.work)
+    report_exports(options.work)
     measurements = report_training(options.work, options.rounds)
     return 1 if losses_differ(measurements) else 0
 

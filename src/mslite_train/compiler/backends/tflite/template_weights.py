@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from mslite_train.compiler.passes.quantized_weights import round_keeping_sums
 from mslite_train.formats.flatbuffer import Table
 from mslite_train.formats.pieces import Piece, chunks_of, piece_of
 from mslite_train.formats.tflite_schema import PACKED_TYPES, TYPES
+from mslite_train.system import lazy
 
 _DTYPES = {code: dtype for dtype, code in TYPES.items()}
 _MAX_QUANTIZED_BIAS = 2**30  # A layer sums in int32, where its products need room too.
@@ -95,8 +97,8 @@ def encode(
     low, high = (0, 2**bits - 1) if dtype.kind == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
     is_per_channel = len(quantization["scales"]) > 1
     axis = quantization["axis"] if is_per_channel and floats.ndim > 1 else 0
-    channels = np.moveaxis(floats, axis, 0).reshape(floats.shape[axis], -1) if is_per_channel else floats.reshape(1, -1)
-    channels = channels.astype(float)
+    # The scales depend only on the least and the greatest number of each channel.
+    channels = np.stack(lazy.extremes(floats, axis if is_per_channel else None), -1).reshape(-1, 2).astype(float)
     is_symmetric = low < 0 and not any(quantization["zeros"] or ())
     scales, zeros = _covering_params(channels, low, high, is_symmetric=is_symmetric)
     if not is_fresh:
@@ -106,17 +108,29 @@ def encode(
         scales, zeros = np.where(fits, old_scales, scales), np.where(fits, old_zeros, zeros)
     if least_scales is not None:
         scales = np.maximum(scales, least_scales if is_per_channel else least_scales.max()).astype(FLOAT)
-    steps = _steps(channels, scales[:, None])
-    if keeps_sums:
-        exact = channels / np.maximum(scales[:, None], np.finfo(FLOAT).tiny)
-        units = len(channels) if is_per_channel else len(floats)
-        lowest = np.minimum(steps, -high) if is_symmetric else -np.inf
-        steps = np.maximum(round_keeping_sums(exact.reshape(units, -1)).reshape(steps.shape), lowest)
-    integers = (steps + zeros[:, None]).clip(low, high).astype(dtype)
-    if is_per_channel:
-        integers = np.moveaxis(integers.reshape(np.moveaxis(floats, axis, 0).shape), 0, axis)
+
+    def round_units(units: Array, unit_scales: Array, unit_zeros: Array) -> Array:
+        steps = _steps(units, unit_scales)
+        if keeps_sums:
+            exact = units / np.maximum(unit_scales, np.finfo(FLOAT).tiny)
+            steps = np.maximum(round_keeping_sums(exact), np.minimum(steps, -high) if is_symmetric else -np.inf)
+        return np.asarray((steps + unit_zeros).clip(low, high).astype(dtype))
+
+    rounded = np.concatenate([round_units(*block) for block in _blocks_of_units(floats, axis, scales, zeros)])
+    integers = np.moveaxis(rounded.reshape(np.moveaxis(floats, axis, 0).shape), 0, axis) if floats.ndim else rounded
     params = {"scales": tuple(scales.tolist()), "zeros": tuple(zeros.tolist()), "axis": axis, "details_kind": 0}
     return Encoded(integers.reshape(floats.shape), tensor["type"], params)
+
+
+def _blocks_of_units(floats: Array, axis: int, *parameters: Array) -> Iterator[list[Array]]:
+    """Yield some entries along `axis` at a time as rows of float64, and a column of each of their `parameters`."""
+    units = np.moveaxis(floats if floats.ndim else floats[None], axis, 0)
+    columns = [np.broadcast_to(parameter, len(units))[:, None] for parameter in parameters]
+    start = 0
+    for block in lazy.blocks(units):
+        rows = slice(start, start + len(block))
+        yield [block.reshape(len(block), -1).astype(float), *(column[rows] for column in columns)]
+        start = rows.stop
 
 
 def is_exact(floats: Array, tensor: Table) -> bool:
@@ -127,9 +141,10 @@ def is_exact(floats: Array, tensor: Table) -> bool:
     axis = tensor["quantization"]["axis"] if len(scales) > 1 and floats.ndim > 1 else 0
     if len(scales) > 1 and len(scales) != floats.shape[axis]:
         return False
-    channels = np.moveaxis(np.atleast_1d(floats), axis, 0).reshape(len(scales), -1)
-    errors = np.abs(_steps(channels, scales[:, None]) * scales[:, None] - channels)
-    return bool((errors <= _EXACT_TO_STEPS * scales[:, None]).all())
+    return all(
+        (np.abs(_steps(units, steps) * steps - units) <= _EXACT_TO_STEPS * steps).all()
+        for units, steps in _blocks_of_units(floats, axis, scales)
+    )
 
 
 def _steps(floats: Array, scales: Array) -> Array:
