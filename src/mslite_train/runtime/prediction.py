@@ -86,6 +86,7 @@ def predict_in_batches(
         array = to_input_shape(as_array(value, slot), slot, any_batch_size=True)
         arrays.append(batch_first(array, slot.batch_axis))
     sample_count = _count_samples(arrays, slots, batch_size)
+    mapped_arrays = list(filter(mapped.mapping_of, arrays))
 
     def batch_at(start: int) -> list[Array]:
         rows = range(start, min(start + batch_size, sample_count))
@@ -97,7 +98,8 @@ def predict_in_batches(
                 batch.append(to_input_dtype(array, slot))
             else:
                 batch.append(_pad(to_input_dtype(array[start : start + batch_size], slot, rows), size))
-                mapped.note_read(array, batch_size)
+        for array in mapped_arrays:
+            mapped.note_read(array, batch_size)
         return batch
 
     def outputs_for(batch: list[Array]) -> list[Array]:
@@ -121,7 +123,9 @@ def predict_in_batches(
     def part_at(start: int) -> Part:
         samples = range(start, min(start + batch_size, sample_count))
         outputs = outputs_for(batch_at(start)) if start else results
-        return Part(samples, [y[: rows * len(samples)] for y, rows in zip(outputs, rows_per_sample, strict=True)])
+        if len(samples) < batch_size:  # This leaves out the padding.
+            outputs = [y[: rows * len(samples)] for y, rows in zip(outputs, rows_per_sample, strict=True)]
+        return Part(samples, outputs)
 
     like = [
         np.broadcast_to(y.dtype.type(), (rows * sample_count, *y.shape[1:]))

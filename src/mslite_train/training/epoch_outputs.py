@@ -32,7 +32,10 @@ def without_padding(inputs: Sequence[Array], outputs: Sequence[Array], batch: Ba
         # A sequence model may fold its time steps into the batch axis, so that a sample has several rows.
         return array[: len(array) * batch.sample_count // batch.interface.batch_size] if array.ndim else array
 
-    return [trim(inputs[position]) for position in _label_positions(batch.interface)], [trim(y) for y in outputs]
+    labels = [inputs[position] for position in _label_positions(batch.interface)]
+    if batch.sample_count == batch.interface.batch_size:
+        return labels, list(outputs)
+    return list(map(trim, labels)), list(map(trim, outputs))
 
 
 def _label_positions(interface: Interface) -> list[int]:
@@ -53,6 +56,7 @@ class EpochOutputs:
         self._keeps_all = not all(isinstance(metric, BuiltIn) for metric in metrics.values())
         # For each batch that is in no tally: an array for each label input, and then one for each output.
         self._batches: list[list[Array]] = []
+        self._sample_shapes: list[tuple[int, ...]] = []
         self._waiting_bytes = 0
         self._tallies: dict[str, list[Array]] = {}  # The parts of each, by its key.
 
@@ -61,9 +65,12 @@ class EpochOutputs:
         arrays = [array if array.ndim else array[None] for array in (*labels, *outputs)]
         if not self._keeps_all:
             # Sequences of another length are tallied apart, so that they need no padding.
-            if self._batches and any(a.shape[1:] != b.shape[1:] for a, b in zip(arrays, self._batches[0], strict=True)):
+            sample_shapes = [array.shape[1:] for array in arrays]
+            if sample_shapes != self._sample_shapes:
                 self._tally_batches()
-            self._waiting_bytes += sum(array.nbytes for array in arrays)
+                self._sample_shapes = sample_shapes
+            for array in arrays:
+                self._waiting_bytes += array.nbytes
         if self._waiting_bytes < _MAX_WAITING_BYTES:
             self._batches.append([array.copy() for array in arrays])
         else:
