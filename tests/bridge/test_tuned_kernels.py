@@ -82,15 +82,17 @@ def test_convolution(seed, tune):
     pick, net = random.Random(seed).choice, Probe(seed)
     groups, inputs, outputs = pick(
         [(1, pick([1, 3, 8, 20, 32, 70]), pick([1, 6, 16, 40, 130]))] * 3
-        + [(pick([3, 8, 45]), 1, 1), (2, pick([1, 5, 33]), pick([2, 17]))]
+        + [(pick([3, 8, 45]), 1, 1), (2, pick([1, 5, 33]), pick([2, 17])), (6, pick([2, 4]), pick([2, 4]))]
     )
     size = pick([(1, 1), (3, 3), (3, 3), (1, 5), (2, 3)])
     stride, dilation = (pick([(1, 1), (1, 1), other]) for other in (pick([(2, 2), (1, 3)]), pick([(2, 2), (1, 2)])))
     spans = [(k - 1) * d + 1 for k, d in zip(size, dilation, strict=True)]
     pads = tuple(pick(range(span)) for span in spans for _ in range(2))
     image = [max(span - pads[2 * i] - pads[2 * i + 1], 1) + pick([0, 1, 4, 9]) for i, span in enumerate(spans)]
+    is_long = seed % 6 == 0  # A long axis is cut into several strips.
+    image[seed // 6 % 2] += 100 * is_long
     output = [(n + pads[2 * i] + pads[2 * i + 1] - spans[i]) // stride[i] + 1 for i, n in enumerate(image)]
-    rows = pick([1, 3, 8, 13, 50])
+    rows = pick([1, 4] if is_long else [1, 3, 5, 8, 13, 50])
     x, w, dy = (
         net.random(rows, *image, groups * inputs),
         net.random(groups * outputs, *size, inputs),
@@ -123,7 +125,7 @@ def test_convolution(seed, tune):
 def test_transposed_convolution_pad_and_pick(seed):
     pick, net = random.Random(seed).choice, Probe(seed)
     size, stride, pads = pick([(2, 2), (3, 4)]), pick([(1, 1), (2, 2), (2, 3)]), pick([(0, 0, 0, 0), (1, 1, 0, 0)])
-    x, w = net.random(pick([4, 13]), 3, 5, 7), net.random(7, *size, pick([16, 21, 70]))
+    x, w = net.random(pick([1, 4, 13]), 3, 5, 7), net.random(7, *size, pick([4, 16, 21, 70]))
     image = [(n - 1) * s + k - cut for n, s, k, cut in zip(x.shape[1:3], stride, size, (2 * pads[0], 0), strict=True)]
     wanted = convolve(np.zeros((len(x), *image, w.shape[3])), w, x, 1, stride, (1, 1), pads)[1]
     attrs = {"kernel_size": size, "stride": stride, "dilation": (1, 1), "pad_list": pads, "output_paddings": (0, 0)}

@@ -1,11 +1,18 @@
-// Four methods for a convolution, which differ in what the rows of their matmuls are, and the choice between them.
+// Three methods for a convolution, which differ in what the rows of their matmuls are, and the choice between them.
 #include "tuned/kernels/convolution.h"
 
 namespace bridge {
 namespace {
 
-// A pointwise convolution treats each pixel alone, so each can count as an image of its own.
-Window Simplified(Window window) {
+constexpr size_t kMaxStrip = 48, kStripGrain = 12;
+
+// Narrow groups are merged until they fill a matmul's tile. A pointwise convolution treats each pixel alone, so each
+// can count as an image of its own.
+Window Simplified(Window window, Direction direction) {
+  const size_t tile_columns = kCpu.avx512 ? 16 : 8;  // The narrowest tile that is fast.
+  size_t merged = direction == Direction::kForward ? tile_columns / window.group_outputs() : 1;
+  while (merged > 1 && window.groups % merged) --merged;
+  if (merged > 1) window.groups /= merged;
   if (!window.pointwise()) return window;
   window.batch *= window.input_pixels();
   window.full_batch *= window.input_pixels();
@@ -13,14 +20,36 @@ Window Simplified(Window window) {
   return window;
 }
 
+// Evenly spaced positions along one axis of the result that have the same taps.
+struct Span {
+  size_t first, count;
+};
+
+// Cuts an axis into spans whose positions lie `step` apart. From each to the next, the taps move by `shift`.
+std::vector<Span> SpansOf(const Taps &taps, size_t step, int shift) {
+  const auto follows = [&](Tap a, Tap b) { return a.filter == b.filter && a.image + shift == b.image; };
+  std::vector<Span> spans;
+  for (size_t phase = 0; phase < step; ++phase) {
+    for (size_t position = phase; position < taps.size(); position += step) {
+      const std::vector<Tap> &own = taps[position], &before = taps[position == phase ? phase : position - step];
+      const bool continues = position != phase && spans.back().count < kMaxStrip &&
+                             std::equal(before.begin(), before.end(), own.begin(), own.end(), follows);
+      if (!continues) spans.push_back({position, 0});
+      ++spans.back().count;
+    }
+  }
+  return spans;
+}
+
 }  // namespace
 
 Convolution::Convolution(const Window &window, Direction direction, bool batch_invariant)
-    : window_(Simplified(window)),
+    : window_(Simplified(window, direction)),
       forward_(direction == Direction::kForward),
       batch_invariant_(batch_invariant),
-      channels_(forward_ ? window.group_inputs() : window.group_outputs()),
-      columns_(forward_ ? window.group_outputs() : window.group_inputs()),
+      merged_(window.groups / window_.groups),
+      channels_(forward_ ? window_.group_inputs() : window_.group_outputs()),
+      columns_(forward_ ? window_.group_outputs() : window_.group_inputs()),
       depth_(window.taps() * channels_),
       row_taps_(forward_ ? window_.y.TapsOfOutputs() : window_.y.TapsOfInputs()) {
   for (const std::vector<Tap> &taps : forward_ ? window_.x.TapsOfOutputs() : window_.x.TapsOfInputs()) {
@@ -35,6 +64,33 @@ Convolution::Convolution(const Window &window, Direction direction, bool batch_i
       }
     }
   }
+  // Longer strips are faster. The choice changes no bit of the result.
+  strips_ = StripsOfImage();
+  const size_t mean_length = row_taps_.size() * column_runs_.size() / strips_.size();
+  if (mean_length <= std::min(window_.batch, kMaxStrip)) strips_ = {};
+}
+
+// Strips lie along the rows. Only where those would be short, as at the left and right edges, they run down.
+std::vector<Convolution::Strip> Convolution::StripsOfImage() const {
+  const WindowAxis &y = window_.y, &x = window_.x;
+  const size_t y_step = forward_ ? 1 : y.stride, y_shift = forward_ ? y.stride : 1;
+  const size_t x_step = forward_ ? 1 : x.stride, x_shift = forward_ ? x.stride : 1;
+  const size_t source_width = forward_ ? x.input : x.output, width = column_runs_.size();
+  const std::vector<Span> column_spans = SpansOf(forward_ ? x.TapsOfOutputs() : x.TapsOfInputs(), x_step, x_shift);
+  std::vector<Strip> strips;
+  for (const Span &rows : SpansOf(row_taps_, y_step, y_shift)) {
+    for (const Span &columns : column_spans) {
+      if (columns.count >= std::min(rows.count, kStripGrain)) {
+        for (size_t i = 0; i < rows.count; ++i)
+          strips.push_back({rows.first + i * y_step, columns.first, columns.count, x_shift, x_step});
+      } else {
+        for (size_t i = 0; i < columns.count; ++i)
+          strips.push_back(
+              {rows.first, columns.first + i * x_step, rows.count, y_shift * source_width, y_step * width});
+      }
+    }
+  }
+  return strips;
 }
 
 void Convolution::Pack(ThreadPool &pool, const float *filters, const float *scales, float *packed) const {
@@ -42,7 +98,7 @@ void Convolution::Pack(ThreadPool &pool, const float *filters, const float *scal
   pool.ForEach(window_.groups * blocks, MemoryCost(2.0 * PackedFloats()), [&](size_t task, Scratch &scratch) {
     const size_t group = task / blocks, left = task % blocks * Panels::kBlock;
     const Panels panels = PanelsOf(packed, group).ColumnBlock(left, Panels::kBlock);
-    const float *source = filters + group * window_.group_outputs() * filter_size;
+    const float *source = filters + group * window_.group_outputs() * filter_size / merged_;
     // The backward pass reads each filter row mirrored, so that its taps ascend with the image's positions.
     if (!forward_) {
       const size_t width = window_.x.filter;
@@ -52,14 +108,20 @@ void Convolution::Pack(ThreadPool &pool, const float *filters, const float *scal
       }
       return;
     }
-    source += left * filter_size;
-    if (scales) {
-      float *scaled = scratch.Floats(Scratch::kColumns, panels.columns * filter_size);
+    source += left * filter_size / merged_;
+    if (scales || merged_ > 1) {
+      // In a merged group, a filter is zero for the channels of the other groups.
+      float *full = scratch.Floats(Scratch::kColumns, panels.columns * filter_size);
+      if (merged_ > 1) std::fill_n(full, panels.columns * filter_size, 0.f);
+      const size_t own_channels = channels_ / merged_;
       for (size_t filter = 0; filter < panels.columns; ++filter) {
-        const float scale = scales[group * columns_ + left + filter];
-        for (size_t i = filter * filter_size; i < (filter + 1) * filter_size; ++i) scaled[i] = source[i] * scale;
+        const float scale = scales ? scales[group * columns_ + left + filter] : 1;
+        float *to = full + filter * filter_size + filter * merged_ / columns_ * own_channels;
+        for (size_t tap = 0; tap < window_.taps(); ++tap, source += own_channels, to += channels_) {
+          for (size_t channel = 0; channel < own_channels; ++channel) to[channel] = source[channel] * scale;
+        }
       }
-      source = scaled;
+      source = full;
     }
     panels.Pack({source, 1, filter_size}, 0, depth_);
   });
@@ -70,64 +132,64 @@ void Convolution::Run(ThreadPool &pool, const float *from, float *packed, const 
   // A matmul is efficient only with kMinRows rows or more, and with some depth.
   constexpr size_t kMinRows = 6, kMinChannels = 8, kMinDepth = 32, kMinSmallPixels = 4, kMaxSmallPixels = 100;
   const MatmulOutput output{to, 0, bias, clamp};
-  if (!forward_) return RunByPosition(pool, from, packed, output);
+  if (!forward_) return RunByStrips(pool, from, packed, output);
   const bool few_images = (batch_invariant_ ? window_.full_batch : window_.batch) < kMinRows;
   const bool small_image = window_.output_pixels() >= kMinSmallPixels && window_.output_pixels() <= kMaxSmallPixels;
   if (few_images && small_image && window_.groups == 1) return RunByImage(pool, from, packed, output);
   const bool short_filter_rows = channels_ * window_.x.filter < kMinDepth;
   const bool long_image_rows = static_cast<size_t>(window_.x.output) >= kMinRows;
-  const bool image_rows_serve = long_image_rows || (short_filter_rows && few_images);
-  if (image_rows_serve && (few_images || channels_ < kMinChannels)) {
-    if (short_filter_rows) return RunByWindows(pool, from, packed, output);
-    return RunByRow(pool, from, packed, output);
-  }
-  RunByPosition(pool, from, packed, output);
+  const bool windows_serve = few_images || (long_image_rows && channels_ < kMinChannels);
+  if (short_filter_rows && windows_serve) return RunByWindows(pool, from, packed, output);
+  RunByStrips(pool, from, packed, output);
 }
 
-// Computes one position of the result for several images, as a sum of one matmul for each run of taps.
-void Convolution::RunPosition(size_t position, const float *from, size_t images, const Panels &panels,
-                              const MatmulOutput &result) const {
-  const std::vector<Tap> &rows = row_taps_[position / column_runs_.size()];
-  const std::vector<TapRun> &runs = column_runs_[position % column_runs_.size()];
+// Computes one strip, as a sum of one matmul for each run of taps. `image` is the source of its first pixel.
+void Convolution::RunStrip(const Strip &strip, const float *image, const Panels &panels,
+                           const MatmulOutput &result) const {
+  const std::vector<Tap> &rows = row_taps_[strip.row];
+  const std::vector<TapRun> &runs = column_runs_[strip.column];
   const size_t pixel_floats = channels_ * window_.groups;
   const size_t width = forward_ ? window_.x.input : window_.x.output;
-  const size_t image_floats = pixel_floats * (forward_ ? window_.input_pixels() : window_.output_pixels());
   size_t term = 0;
   const size_t terms = rows.size() * runs.size();
-  if (!terms) FillWithBias(images, panels.columns, result);
+  if (!terms) FillWithBias(strip.pixels, panels.columns, result);
   for (const Tap &row : rows) {
     for (const TapRun &run : runs) {
       ++term;
-      const float *source = from + (row.image * width + run.image) * pixel_floats;
+      const float *source = image + (row.image * width + run.image) * pixel_floats;
       const size_t filter_offset = (row.filter * window_.x.filter + run.filter) * channels_;
-      Multiply(source, image_floats, images, panels, filter_offset, run.count * channels_,
+      Multiply(source, strip.source_step * pixel_floats, strip.pixels, panels, filter_offset, run.count * channels_,
                result.Term(term == 1, term == terms));
     }
   }
 }
 
-// The usual method: the rows of each matmul are a band of images at one position.
-void Convolution::RunByPosition(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &output) const {
-  constexpr size_t kLargeFilters = 1 << 16, kMaxBand = 48, kBandGrain = 12;
-  const size_t positions = row_taps_.size() * column_runs_.size();
+// The usual method. It takes one image at a time, or a band of images if the strips run across the batch.
+void Convolution::RunByStrips(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &output) const {
+  constexpr size_t kLargeFilters = 1 << 16;
+  const size_t width = column_runs_.size(), pixels = row_taps_.size() * width;
+  const size_t source_pixels = forward_ ? window_.input_pixels() : window_.output_pixels();
   const size_t pixel_floats = columns_ * window_.groups;
-  const size_t image_floats =
-      channels_ * window_.groups * (forward_ ? window_.input_pixels() : window_.output_pixels());
-  // Large filters go a block of columns at a time, which stays in the cache for all positions.
+  // Large filters go a block of columns at a time, which stays in the cache for all strips.
   const size_t block = depth_ * columns_ > kLargeFilters ? Panels::kBlock : columns_;
   const size_t blocks = CeilDiv(columns_, block);
-  const size_t band = RoundUp(CeilDiv(window_.batch, CeilDiv(window_.batch, kMaxBand)), kBandGrain);
-  const size_t bands = CeilDiv(window_.batch, band);
-  pool.ForRanges(window_.groups * blocks * bands * positions, 1, cost(), [&](size_t first, size_t end, Scratch &) {
+  const bool across_batch = strips_.empty();
+  const size_t band =
+      across_batch ? RoundUp(CeilDiv(window_.batch, CeilDiv(window_.batch, kMaxStrip)), kStripGrain) : 1;
+  const size_t bands = CeilDiv(window_.batch, band), strips = across_batch ? pixels : strips_.size();
+  pool.ForRanges(window_.groups * blocks * bands * strips, 1, cost(), [&](size_t first, size_t end, Scratch &) {
     for (size_t item = first; item < end; ++item) {
-      const size_t position = item % positions;
-      const size_t top = item / positions % bands * band;
-      const size_t left = item / positions / bands % blocks * block;
-      const size_t group = item / positions / bands / blocks;
-      const MatmulOutput result{output.data + position * pixel_floats, positions * pixel_floats, output.bias,
-                                output.clamp};
-      RunPosition(position, from + top * image_floats + group * channels_, std::min(band, window_.batch - top),
-                  PanelsOf(packed, group).ColumnBlock(left, block), result.At(top, group * columns_ + left));
+      const size_t index = item % strips;
+      const size_t image = item / strips % bands * band;
+      const size_t left = item / strips / bands % blocks * block;
+      const size_t group = item / strips / bands / blocks;
+      const size_t images = std::min(band, window_.batch - image);
+      const Strip strip =
+          across_batch ? Strip{index / width, index % width, images, source_pixels, pixels} : strips_[index];
+      float *const to = output.data + (image * pixels + strip.row * width + strip.column) * pixel_floats;
+      const MatmulOutput result{to, strip.result_step * pixel_floats, output.bias, output.clamp};
+      RunStrip(strip, from + (image * source_pixels * window_.groups + group) * channels_,
+               PanelsOf(packed, group).ColumnBlock(left, block), result.At(0, group * columns_ + left));
     }
   });
 }
@@ -184,33 +246,6 @@ void Convolution::RunByImage(ThreadPool &pool, const float *from, float *packed,
     const size_t left = block * Panels::kBlock;
     Multiply(windows, stride, pixels, PanelsOf(packed, 0).ColumnBlock(left, Panels::kBlock), 0, depth_,
              result.At(0, left));
-  });
-}
-
-// For a few large images: each matmul's rows are the pixels of one output row, read from a padded copy of the image.
-void Convolution::RunByRow(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &output) const {
-  const WindowAxis &y = window_.y, &x = window_.x;
-  const size_t row_size = x.padded() * channels_;
-  const size_t run = x.dilation == 1 ? x.filter : 1;  // So many taps are contiguous.
-  const MatmulOutput pixels{output.data, window_.out_channels, output.bias, output.clamp};
-  pool.ForRanges(window_.batch * window_.groups * y.output, 1, cost(), [&](size_t first, size_t end, Scratch &scratch) {
-    float *padded = scratch.Floats(Scratch::kImage, y.padded() * row_size);
-    for (size_t item = first; item < end; ++item) {
-      const size_t row = item % y.output;
-      const size_t group = item / y.output % window_.groups;
-      const size_t image = item / y.output / window_.groups;
-      if (item == first || row == 0)
-        PadImage(window_, from + image * window_.input_pixels() * window_.in_channels, group, padded);
-      const MatmulOutput result = pixels.At((image * y.output + row) * x.output, group * columns_);
-      for (size_t down = 0, tap = 0; down < static_cast<size_t>(y.filter); ++down) {
-        for (int across = 0; across < x.filter; across += run, tap += run) {
-          const float *start =
-              padded + (row * y.stride + down * y.dilation) * row_size + across * x.dilation * channels_;
-          Multiply(start, x.stride * channels_, x.output, PanelsOf(packed, group), tap * channels_, run * channels_,
-                   result.Term(tap == 0, tap + run == window_.taps()));
-        }
-      }
-    }
   });
 }
 

@@ -1,7 +1,7 @@
 // Convolution and its gradients as matmuls, by the method that suits the shapes.
 //
-// The usual method copies no windows and does no work on padding. It computes one output position at a time, and the
-// rows of each matmul are the images of the batch, so neighbouring taps are contiguous in memory.
+// The usual method copies no windows and does no work on padding. The rows of each matmul are a *strip*: evenly spaced
+// pixels of the result that have the same taps. They lie along a row, along a column, or across the batch's images.
 #pragma once
 
 #include "tuned/kernels/tiles.h"
@@ -26,23 +26,29 @@ class Convolution {
     int filter, image, count;  // The first tap's column in each, and the number of taps.
   };
 
+  struct Strip {
+    size_t row, column, pixels;       // Where it starts in the result, and its length.
+    size_t source_step, result_step;  // They count pixels.
+  };
+
+  std::vector<Strip> StripsOfImage() const;
   Panels PanelsOf(float *packed, size_t group) const {
     return {packed + group * Panels::Floats(depth_, columns_), depth_, columns_};
   }
-  void RunPosition(size_t position, const float *from, size_t images, const Panels &panels,
-                   const MatmulOutput &result) const;
-  void RunByPosition(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
+  void RunStrip(const Strip &strip, const float *image, const Panels &panels, const MatmulOutput &result) const;
+  void RunByStrips(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
   void RunByWindows(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
   void RunByImage(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
-  void RunByRow(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
   double cost() const { return MatmulCost(window_.multiplications()) + MemoryCost(window_.floats()); }
 
   Window window_;
   bool forward_, batch_invariant_;
+  size_t merged_;  // So many of the layer's groups make one group of `window_`.
   // These are the sizes of one group's matmul: the channels read at each tap, those written, and all that is read.
   size_t channels_, columns_, depth_;
   Taps row_taps_;                                 // The taps for each row of the result.
   std::vector<std::vector<TapRun>> column_runs_;  // The taps for each column of the result.
+  std::vector<Strip> strips_;  // Those of one image. It is empty if strips across the batch serve better.
 };
 
 void FilterGradient(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters);

@@ -27,6 +27,28 @@ float *PadBlock(size_t axis, const Shape &dims, const Shape &widths, float fill,
   return std::fill_n(to, widths[2 * axis + 1] * inner, fill);
 }
 
+// Transposes a matrix with at least 4 rows and columns. The last block of each axis overlaps the one before.
+void TransposeByFours(const float *from, size_t from_stride, size_t rows, size_t columns, float *to, size_t to_stride) {
+  typedef float Four __attribute__((vector_size(16), aligned(alignof(float)), may_alias));
+  using Lanes = int __attribute__((vector_size(16)));
+  constexpr Lanes kLow{0, 4, 1, 5}, kHigh{2, 6, 3, 7};
+  for (size_t next_row = 0; next_row < rows; next_row += 4) {
+    for (size_t next_column = 0; next_column < columns; next_column += 4) {
+      const size_t row = std::min(next_row, rows - 4), column = std::min(next_column, columns - 4);
+      const auto in = [&](size_t i) {
+        return *reinterpret_cast<const Four *>(from + (row + i) * from_stride + column);
+      };
+      const auto out = [&](size_t i, Four x) { *reinterpret_cast<Four *>(to + (column + i) * to_stride + row) = x; };
+      const Four a = __builtin_shuffle(in(0), in(2), kLow), b = __builtin_shuffle(in(1), in(3), kLow);
+      const Four c = __builtin_shuffle(in(0), in(2), kHigh), d = __builtin_shuffle(in(1), in(3), kHigh);
+      out(0, __builtin_shuffle(a, b, kLow));
+      out(1, __builtin_shuffle(a, b, kHigh));
+      out(2, __builtin_shuffle(c, d, kLow));
+      out(3, __builtin_shuffle(c, d, kHigh));
+    }
+  }
+}
+
 }  // namespace
 
 void Transpose(const float *from, size_t from_stride, size_t rows, size_t columns, float *to, size_t to_stride) {
@@ -37,6 +59,7 @@ void Transpose(const float *from, size_t from_stride, size_t rows, size_t column
   const auto transpose_block = Transpose8X8Fp32Arm64;
 #endif
   if (rows < kSide || columns < kSide) {
+    if (std::min(rows, columns) >= 4) return TransposeByFours(from, from_stride, rows, columns, to, to_stride);
     for (size_t column = 0; column < columns; ++column) {
       for (size_t row = 0; row < rows; ++row) to[column * to_stride + row] = from[row * from_stride + column];
     }

@@ -73,7 +73,8 @@ void GradientByTaps(ThreadPool &pool, const Window &window, size_t group, const 
   };
   pool.ForRanges(window.input_pixels(), 1, MemoryCost(1.0 * depth * channels), pack_x);
 
-  // A task computes one tap, for a band of the filters and a block of the channels. There are two bands if possible.
+  // A task computes one row of taps, for a band of the filters and a block of the channels. There are two bands if
+  // possible. It goes through the images' rows once, so that each is in the cache for all those taps.
   constexpr size_t kMaxBand = 48, kBandGrain = 6;
   const size_t band = filter_count < 2 * kMaxBand ? RoundUp(CeilDiv(filter_count, 2), kBandGrain) : kMaxBand;
   const size_t bands = CeilDiv(filter_count, band);
@@ -81,29 +82,33 @@ void GradientByTaps(ThreadPool &pool, const Window &window, size_t group, const 
   const size_t filter_size = window.taps() * channels;
   const MatmulOutput group_filters{filters + group * filter_count * filter_size, filter_size};
   const auto multiply = [&](size_t task, Scratch &) {
-    const size_t tap = task % window.taps();
-    const size_t left = task / window.taps() % blocks * Panels::kBlock;
-    const size_t top = task / window.taps() / blocks * band;
-    const int tap_y = tap / across.filter, tap_x = tap % across.filter;
-    const WindowAxis::Range rows = down.ValidOutputs(tap_y), columns = across.ValidOutputs(tap_x);
+    const int tap_y = task % down.filter;
+    const size_t left = task / down.filter % blocks * Panels::kBlock;
+    const size_t top = task / down.filter / blocks * band, height = std::min(band, filter_count - top);
     const Panels block = x_panels.ColumnBlock(left, Panels::kBlock);
-    const MatmulOutput result = group_filters.At(top, tap * channels + left);
-    const size_t height = std::min(band, filter_count - top);
-    if (rows.first == rows.end || columns.first == columns.end) return FillWithBias(height, block.columns, result);
-    for (int row = rows.first; row < rows.end; ++row) {
-      const float *gradient = dy_transposed + top * dy_stride + (row * across.output + columns.first) * batch;
-      const size_t first_row = packed_row(down.InputAt(row, tap_y), across.InputAt(columns.first, tap_x));
-      Multiply(gradient, dy_stride, height, block, first_row, (columns.end - columns.first) * batch,
-               result.Term(row == rows.first, /*is_last=*/false));
+    const WindowAxis::Range rows = down.ValidOutputs(tap_y);
+    for (int row = rows.first; row < std::max(rows.end, rows.first + 1); ++row) {
+      for (int tap_x = 0; tap_x < across.filter; ++tap_x) {
+        const WindowAxis::Range columns = across.ValidOutputs(tap_x);
+        const MatmulOutput result = group_filters.At(top, (tap_y * across.filter + tap_x) * channels + left);
+        if (rows.first == rows.end || columns.first == columns.end) {  // The tap meets only padding.
+          FillWithBias(height, block.columns, result);
+          continue;
+        }
+        const float *gradient = dy_transposed + top * dy_stride + (row * across.output + columns.first) * batch;
+        const size_t first_row = packed_row(down.InputAt(row, tap_y), across.InputAt(columns.first, tap_x));
+        Multiply(gradient, dy_stride, height, block, first_row, (columns.end - columns.first) * batch,
+                 result.Term(row == rows.first, /*is_last=*/false));
+      }
     }
   };
-  pool.ForEach(bands * blocks * window.taps(), MatmulCost(window.multiplications() / window.groups), multiply);
+  pool.ForEach(bands * blocks * down.filter, MatmulCost(window.multiplications() / window.groups), multiply);
 }
 
 }  // namespace
 
 void FilterGradient(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters) {
-  constexpr size_t kMinChannelsForTaps = 32, kMinImagesForTaps = 8;
+  constexpr size_t kMinChannelsForTaps = 16, kMinImagesForTaps = 4;
   if (window.pointwise() && window.groups == 1) {
     const Matrix dy_transposed{dy, 1, window.out_channels}, pixels{x, window.in_channels, 1};
     const size_t depth = window.batch * window.input_pixels();

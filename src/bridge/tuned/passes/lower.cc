@@ -108,10 +108,9 @@ class Lowering {
     return WithFilters(MakeStep(StepKind::kInputGradient, {In(0), In(1)}), Out(), In(1), In(0), window);
   }
 
-  // It runs as the gradient of a convolution's input. That kernel needs several images, and whole vectors of channels.
+  // It runs as the gradient of a convolution's input. With very few channels, the library's kernel is faster.
   Steps TransposedConvolution() {
-    constexpr size_t kMinImages = 4;
-    constexpr int kMinChannels = 16;
+    constexpr int kMinChannels = 4;
     namespace conv = attr::Conv2dTransposeFusion;
     Step step = MakeStep(StepKind::kInputGradient, node_.inputs);
     const WindowAttributes window{Attribute(conv::stride), Attribute(conv::dilation), Attribute(conv::pad_list)};
@@ -119,9 +118,7 @@ class Lowering {
     if (Attribute(conv::group) != 1 || Attribute(conv::pad_mode) || window.stride.size() != 2) return {};
     if (AnyOf(output_paddings, [](int padding) { return padding != 0; })) return {};
     if (node_.inputs.size() < 2 || !HasFloatInputs(node_.inputs.size()) || dims.size() != 4) return {};
-    // A frozen layer may be in the frozen prefix, whose kernels must not change with the batch size.
-    const size_t images = train_ && values_.IsFrozen(In(1)) ? FullBatch(Out()) : dims[0];
-    if (images < kMinImages || dims[3] < kMinChannels) return {};
+    if (dims[3] < kMinChannels) return {};
     if (!ReadClamp(conv::activation_type, step) || !ReadBias(dims[3], step)) return {};
     return WithFilters(step, Out(), In(1), In(0), window);
   }
