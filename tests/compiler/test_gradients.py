@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnx_text import DENSE, DENSE_WEIGHTS, evaluate, source, weights
 
 import mslite_train as mt
+from mslite_train.formats import msfile
 
 ROWS = 3
 ACTIVATIONS = "Relu LeakyRelu Elu Sigmoid Tanh HardSigmoid HardSwish Softplus Gelu Erf Softmax LogSoftmax Abs Exp"
-SINGLE_PRECISION = ("Gelu", "Erf", "attention")  # In the reference evaluator.
+SINGLE_PRECISION = ("Gelu", "Erf", "attention", "resize")  # In the reference evaluator.
 # The input, the nodes with N for the batch size, and the constants.
 CASES = {
     "dense": ("float[N, 4] x", DENSE, DENSE_WEIGHTS),
@@ -27,6 +29,19 @@ CASES = {
         e = Flatten (d)
         y = MatMul (e, dense)""",
         weights(w=(4, 2, 3, 3), bias=4, depthwise=(4, 1, 3, 3), dense=(12, 200)),
+    ),
+    "narrow groups": (
+        "float[N, 12, 4, 5] x",
+        "a = Conv <group = 6, pads = [1, 1, 1, 1]> (x, w) y = Conv <group = 8> (a, v)",
+        weights(w=(24, 2, 3, 3), v=(16, 3, 1, 2)),
+    ),
+    "resize": (
+        "float[N, 2, 3, 4] x",
+        """a = Mul (x, w)
+        scales = Constant <value = float[4] {1, 1, 2, 3}> ()
+        b = Resize <mode = "linear"> (a, , scales)
+        y = Gather <axis = 2> (b, picked)""",
+        weights(w=(2, 3, 4)) | {"picked": [4, 0, 4, 5, 1]},
     ),
     "sequence": (
         "float[N, 4, 9] x",
@@ -96,6 +111,29 @@ def test_gradient_and_export(name):
             for rows in (1, 4):
                 exported.resize(rows)
                 np.testing.assert_allclose(exported.predict(x), predict(halved), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("root", "formula", "is_gelu"),
+    [
+        (2**0.5, "p = Mul (a, gate) y = Mul (p, half)", True),
+        (2**0.5, "p = Mul (half, a) y = Mul (gate, p)", True),
+        (1.4, "p = Mul (a, gate) y = Mul (p, half)", False),
+        (2**0.5, "p = Mul (x, gate) y = Mul (p, half)", False),
+        (2**0.5, "y = Mul (a, gate)", False),
+    ],
+)
+def test_only_the_formula_of_gelu_is_fused(root, formula, is_gelu):
+    numbers = {"root": root, "one": 1.0, "half": 0.5}
+    body = " ".join(f"{name} = Constant <value = float {{{number}}}> ()" for name, number in numbers.items())
+    body += f" a = Mul (x, w) z = Div (a, root) e = Erf (z) gate = Add (e, one) {formula}"
+    net = source("float[N, 7] x", body, weights(w=7))
+    data = mt.make_trainable(net, loss="mse", batch_size=ROWS)
+    assert is_gelu == all(node.op != "Erf" for node in msfile.read(data).nodes)
+    x = np.random.default_rng(0).normal(0, 3, (ROWS, 7)).astype(np.float32)
+    (wanted,) = ReferenceEvaluator(net).run(None, {"x": x})
+    for model in mt.TrainModel(data), mt.Model(net):
+        np.testing.assert_allclose(model.predict(x), wanted, atol=1e-5)
 
 
 def test_batch_norm_uses_the_batch_and_keeps_running_statistics():

@@ -53,6 +53,7 @@ from mslite_train.compiler.passes.batch import batch_size_of, with_batch_size
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
 from mslite_train.compiler.passes.composites import with_composites_listed, with_cross_entropy_listed
 from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight, quantize_frozen_weights
+from mslite_train.compiler.passes.gelu import with_gelu_fused
 from mslite_train.compiler.passes.gradients import gradients_of
 from mslite_train.compiler.passes.heads import with_new_head
 from mslite_train.compiler.passes.layout import without_transposes
@@ -442,7 +443,7 @@ def training_graph(
     graph = split_grouped_convolutions(with_dynamic_padding_apart(graph), training=True)
     graph = in_training_mode(graph, trainable, freeze_statistics=freeze_statistics)
     graph = with_loss(graph, loss_specs, trainable)
-    graph = without_transposes(graph)
+    graph = without_transposes(with_gelu_fused(graph))
     graph = without_common_subexpressions(graph)
     graph = with_composites_listed(with_cross_entropy_listed(graph))
     assert graph.loss
@@ -497,7 +498,7 @@ def compile_for_inference(
     one_call = stateful.with_all_state(sizing.for_inference(), model, calls)
     graph = stateful.for_samples(one_call, calls)
     metadata = with_pixel_scaling(model.metadata, graph, scaling_may_be_folded=model.folds_scaling)
-    file = lower(without_transposes(without_dropout(graph)))
+    file = lower(without_transposes(with_gelu_fused(without_dropout(graph))))
     manifest = replace(manifest_of(file), metadata=_with_labels(metadata, model, graph))
     warnings = [model.warning] if model.warning else []
     warnings += stateful.first_call_warnings(one_call, calls)

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mslite_train.compiler.ir import Array, Bounds, DType, Op, Shape, Value, require
+from mslite_train.compiler.ir import INT, Array, Bounds, DType, Op, Shape, Value, literal, require
 from mslite_train.compiler.ir.bounds import largest_count
 from mslite_train.compiler.ir.sizes import are_equal, is_dynamic
-from mslite_train.compiler.ops.movement import first_input_bounds, narrow, reshape, view
+from mslite_train.compiler.ops.movement import first_input_bounds, narrow, pad_or_crop, reshape, view
 from mslite_train.compiler.ops.pointwise import add, aligned_axis, cast, not_equal, where
-from mslite_train.compiler.ops.reductions import broadcast, other_axes, shape_along, with_sizes
+from mslite_train.compiler.ops.reductions import broadcast, other_axes, reduce_sum, shape_along, with_sizes
 from mslite_train.compiler.ops.sizes import arange, iota
+
+_MAX_READS_PER_INDEX = 4  # Up to here, a gradient is faster by gathering than by scattering.
 
 
 def _infer_take(x: Value, indices: Value, axes: Shape, frozen: int | None = None) -> tuple[Shape, DType]:
@@ -35,7 +37,33 @@ def _take_gradient(dy: Value, y: Value, x: Value, indices: Value, axes: Shape, f
     if frozen is not None:
         is_trained = cast(not_equal(indices, frozen), dtype=dy.dtype)
         dy = dy * view(is_trained, *shape_along(axes[0], x.rank))
-    return [segment_sum(dy, indices, axes=axes, size=x.shape[axes[0]]), None]
+    (axis,) = axes
+    readers = _readers_by_position(indices, x.shape[axis])
+    if readers is None:
+        return [segment_sum(dy, indices, axes=axes, size=x.shape[axis]), None]
+    if readers.max() == indices.size:
+        dy = pad_or_crop(dy, {axis: (0, 1)})
+    terms = take(dy, literal(readers.ravel(), INT), axes=axes)
+    by_reader = view(terms, math.prod(x.shape[:axis]), len(readers), math.prod(x.shape[axis:]))
+    return [view(reduce_sum(by_reader, axes=(1,)), *x.shape), None]
+
+
+def _readers_by_position(indices: Value, size: int) -> Array | None:
+    """Invert constant indices, such as a resize's. Column i lists where i occurs, and is filled up with their count.
+
+    Returns None if the indices are not constant, or if the table would be mostly filling.
+    """
+    data = indices.literal_data
+    if data is None or not data.size or is_dynamic(size):
+        return None
+    counts = np.bincount(data.astype(int), minlength=size)
+    if int(counts.max()) * size > _MAX_READS_PER_INDEX * data.size:
+        return None
+    order = np.argsort(data, kind="stable")
+    earlier_occurrences = np.arange(data.size) - np.repeat(counts.cumsum() - counts, counts)
+    readers = np.full((counts.max(), size), data.size)
+    readers[earlier_occurrences, data[order]] = order
+    return readers
 
 
 def _take_axis(y: Value, position: int, axis: int) -> int | None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from mslite_train.compiler.ir import Array, Bounds, DType, Op, Shape, Value, literal, require
 from mslite_train.compiler.ir.sizes import are_equal, example_of, larger, lower_bound, smaller
-from mslite_train.compiler.ops.pointwise import common_dtype, union
+from mslite_train.compiler.ops.pointwise import common_dtype, negative, union
 from mslite_train.compiler.ops.reductions import broadcast, normalize_axis, other_axes, reduce_sum, with_sizes
 from mslite_train.errors import ModelError
 
@@ -145,6 +145,8 @@ def sum_to(x: Value, shape: Shape) -> Value:
     """Sum `x` over the axes along which `shape` was broadcast to it. This is the gradient of broadcasting."""
     aligned_shape = (1,) * (x.rank - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(aligned_shape) if size == 1 and x.shape[axis] != 1)
+    if axes and x.op is negative:  # The sum has fewer numbers to negate.
+        return -sum_to(x.inputs[0], shape)
     return view(reduce_sum(x, axes=axes), *shape)
 
 

@@ -42,6 +42,7 @@ _TANH_LIMIT = 1e4  # Up to here, Tanh does not overflow.
 _LONGEST_AXIS = 2**31 - 1
 _MAX_PAD_RANK = 6
 _MAX_SLICE_RANK = 7
+_MAX_MERGED_CHANNELS = 16  # Narrower groups would leave most of a matmul's tile empty.
 
 
 def _exp(y: Value, bounds: Bounds, x: Value) -> Value | None:
@@ -320,11 +321,27 @@ def split_grouped_convolutions(graph: Graph, *, training: bool) -> Graph:
         is_one_image = x.shape[0] == 1 and not is_dynamic(x.shape)
         if groups == 1 or filters.shape[3] == 1 or not (training or filters.op or not is_one_image):
             return None
+        if training and not filters.quant_params:
+            filters, groups = _with_narrow_groups_merged(filters, groups)
         x_parts = ops.split(x, 3, [x.shape[3] // groups] * groups)
         filter_parts = split_filters(filters, groups)
         return ops.join([rebuild(y, pair, groups=1) for pair in zip(x_parts, filter_parts, strict=True)], 3)
 
     return rewrite(graph, rule)
+
+
+def _with_narrow_groups_merged(filters: Value, groups: int) -> tuple[Value, int]:
+    """Return equivalent filters for fewer and wider groups, and their number. Zeros keep the old groups apart."""
+    count, _, _, channels = filters.shape
+    group_size = count // groups
+    most = max(_MAX_MERGED_CHANNELS // group_size, 1)
+    merged = max(n for n in range(1, most + 1) if groups % n == 0)
+    if merged == 1:
+        return filters, groups
+    is_own_group = np.eye(merged)[np.arange(count) // group_size % merged]
+    mask = literal(is_own_group.repeat(channels, 1).reshape(count, 1, 1, -1), filters.dtype)
+    repeated = ops.gather_at(filters, 3, np.arange(merged * channels) % channels)
+    return repeated * mask, groups // merged
 
 
 def _split_filters(filters: Value, groups: int) -> list[Value]:
