@@ -53,12 +53,12 @@ def quantized_constant(integers, scales, bits):
     return Value(integers.shape, FLOAT, Role.PARAMETER, "k", params.dequantize(integers), quant_params=params)
 
 
-def layer(b, x, filters_shape, apply):
+def layer(b, x, filters_shape, apply, one_scale=False):
     """Weights of 1 make large multipliers. The first two filters have the largest sums, and the last is nearly dead."""
     count, depth = filters_shape[0], math.prod(filters_shape[1:])
     low, high = b.choice((-1, 1), (-127, 127), (-127, 127), (-128, 127))
     integers = b.random.integers(low, high + 1, filters_shape)
-    scales = b.random.uniform(0.3, 1.5, count) / high / math.sqrt(depth)
+    scales = b.random.uniform(1, 4, count) / high / math.sqrt(depth)
     biases = b.random.normal(0, 20, count) / scales
     if count > 3:
         integers[:2] = b.choice(low, high)
@@ -66,6 +66,9 @@ def layer(b, x, filters_shape, apply):
         scales[-1], biases[-1] = 2e-8, b.number(-(2**30), 2**30)
     if high > 1:
         scales[count // 2] = 2.0 ** round(math.log2(scales[count // 2]))  # It has many ties.
+    if one_scale:
+        scales[:] = scales[count // 2]
+        biases[-1] = 0
     y = apply(quantized_constant(integers, scales, 8)) + quantized_constant(np.rint(biases), scales * SCALE, 32)
     activation = b.choice(None, None, ops.relu, ops.relu6)
     zero_point = b.choice(-128, b.number(-100, 0)) if activation else b.number(-60, 60)
@@ -82,8 +85,8 @@ def flattened(x, rows=1):
     return replace(ops.view(x, rows, -1), quant_params=x.quant_params)
 
 
-def dense(b, x, count):
-    return layer(b, x, (count, x.shape[1]), lambda weights: ops.matmul(x, weights, flips=(False, True)))
+def dense(b, x, count, one_scale=False):
+    return layer(b, x, (count, x.shape[1]), lambda weights: ops.matmul(x, weights, flips=(False, True)), one_scale)
 
 
 def branches(b, x):
@@ -98,6 +101,7 @@ def branches(b, x):
     wide = conv(b, wide, wide.shape[3], groups=wide.shape[3], window=same)
     yield conv(b, wide, b.number(4, 7), window=same)
     yield dense(b, flattened(wide), b.number(4, 7))
+    yield dense(b, flattened(x), b.number(4, 7), one_scale=True)
     yield dense(b, flattened(x, rows=x.shape[1]), b.number(1, 9))
 
 
@@ -171,17 +175,22 @@ def test_live_blocks_overlap_only_by_their_leads():
                 assert are_apart or (x.successor is y and y.offset + x.lead <= x.offset)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.int8])
-def test_a_chain_of_convolutions_takes_little_more_than_one_image(dtype):
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_a_chain_of_convolutions_takes_little_more_than_its_largest_image(is_int8):
     b = Builder(0)
-    same = ops.Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
-    x = y = Value((1, 32, 32, 4), FLOAT, Role.INPUT, "x")
-    if dtype is np.int8:
-        x = y = replace(x, quant_params=QuantParams((SCALE,)))
-    for _ in range(3):
-        y = conv(b, y, 4, window=same) if y.quant_params else ops.convolution(y, b.parameter(4, 3, 3, 4), same)
-    header = written(c, Graph((x,), {"y": y}), file=1).decode()
-    assert int(header.split("ARENA_BYTES")[1].split()[0]) < 1.2 * x.size * np.dtype(dtype).itemsize
+    x = y = Value((1, 32, 31, 4), FLOAT, Role.INPUT, "x", quant_params=QuantParams((SCALE,)) if is_int8 else None)
+    for count, size, groups in ((4, 3, 1), (4, 3, 4), (8, 1, 1), (8, 3, 2)):
+        window = ops.Window((size, size), (1, 1), (1, 1), ((size // 2,) * 2,) * 2)
+        filters = b.parameter(count, size, size, y.shape[3] // groups)
+        y = conv(b, y, count, groups, window) if is_int8 else ops.convolution(y, filters, window, groups)
+    graph = Graph((x,), {"y": y})
+    compiled = Compiled(written(c, graph), "-O0")
+    largest_image = 2 * x.size * (1 if is_int8 else 4)
+    assert int(compiled.text.split("ARENA_BYTES")[1].split()[0]) < 1.2 * largest_image
+    sample = np.float32(b.random.integers(-128, 128, x.shape) * SCALE)
+    (expected,) = Micro(written(tflite, graph))(sample)
+    assert len(np.unique(expected)) > 30
+    np.testing.assert_allclose(compiled(sample)[0], expected, atol=1e-5 * np.abs(expected).max())
 
 
 @pytest.mark.filterwarnings("ignore:The model is quantized")

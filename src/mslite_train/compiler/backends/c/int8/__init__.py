@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from importlib import resources
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,15 @@ _ONE_PIXEL = ops.Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)))
 _MAX_DEPTHWISE_TAPS = 511  # That kernel scales some sums by 256, and more taps could overflow them.
 _MAX_DEPTH = 2**15  # A longer sum, with the bias, could overflow the 64 bits of `requantize`.
 _MIN_SHIFT, _MAX_SHIFT = 2, 23  # The right shifts for which `requantize` has room in the upper word.
+
+
+class _Table(NamedTuple):
+    """A layer's biases and multipliers, and the fields of its C `struct layer` that say how to read them."""
+
+    words: Array  # Only the lower 32 bits of each count.
+    has_large_multiplier: bool = False
+    shared_factor: int = 0
+    shared_shift: int = 0
 
 
 def files_for(code: str) -> list[str]:
@@ -76,7 +86,7 @@ def _emit(
     else:
         words = _filter_pair_words(quantized, groups, plain=has_plain_weights)
     packed = builder.shared((weights, kernel, groups), Tensor(words.shape, INT, weights.name or "weights", words))
-    table, has_large_multiplier = _channel_table(builder, x, weights, quantized)
+    table = _channel_table(builder, x, weights, quantized, may_share=kernel == "dense")
 
     low, high = fixed_point.output_range(builder.result.quant_params, builder.layer.activation)
     fields = [
@@ -85,7 +95,8 @@ def _emit(
         f".channels = {x_shape[3]}, .filters = {y_shape[3]}, .groups = {groups},",
         f".input_zero = {x.quant_params.zero_point}, .output_zero = {builder.result.quant_params.zero_point},",
         f".low = {low}, .high = {high},",
-        f".has_large_multiplier = {has_large_multiplier:d}, .has_plain_weights = {has_plain_weights:d},",
+        f".has_large_multiplier = {table.has_large_multiplier:d}, .has_plain_weights = {has_plain_weights:d},",
+        f".shared_factor = {table.shared_factor}, .shared_shift = {table.shared_shift},",
     ]
     description = block("static const struct layer layer =", *fields) + ";"
 
@@ -99,7 +110,8 @@ def _emit(
         x_size, y_size = math.prod(x_shape[1:]), math.prod(y_shape[1:])
         call = loop("n", x_shape[0], f"{kernel}(&layer, a + n * {x_size}, {arguments}, y + n * {y_size});")
     lead = window_lead(window, x_shape, y_shape, pixels_at_once=2 if kernel == "conv" else 1)
-    return builder.multi_output_node(f"{description}\n{call}", [x, packed, table], outputs, lead=lead)[0]
+    inputs: list[Tensor | Value] = [x, packed, constant_tensor(table.words.astype(INT))]
+    return builder.multi_output_node(f"{description}\n{call}", inputs, outputs, lead=lead)[0]
 
 
 def _kernel_name(window: ops.Window, x_shape: Shape, y_shape: Shape, groups: int) -> str:
@@ -165,25 +177,30 @@ def _depthwise_words(filters: Array) -> Array:
     return _words(_padded(filters.reshape(-1, taps), 4, 1).reshape(-1, 4, taps).swapaxes(1, 2))
 
 
-def _channel_table(builder: Builder, x: Value, weights: Value, filters: Array) -> tuple[Tensor, bool]:
-    """Return the table that C's `requantize` reads, and whether it is for `rescale` since a multiplier is large."""
+def _channel_table(builder: Builder, x: Value, weights: Value, filters: Array, *, may_share: bool) -> _Table:
+    """Return the table that C's `requantize` reads, or with `may_share` the one for `dense_output`."""
     input_params, weight_params, output_params = x.quant_params, weights.quant_params, builder.result.quant_params
     assert input_params
     assert weight_params
     assert output_params
     multipliers = [input_params.scale * scale / output_params.scale for scale in weight_params.scales]
     factors, shifts = np.array([fixed_point.to_fixed_point(multiplier) for multiplier in multipliers], np.int64).T
-    right_shifts = np.where(factors == 0, _MAX_SHIFT, -shifts)
-    has_large_multiplier = bool(right_shifts.min() < _MIN_SHIFT)
-    offsets = -input_params.zero_point * np.asarray(filters).reshape(len(filters), -1).sum(axis=1, dtype=np.int64)
+    biases = -input_params.zero_point * np.asarray(filters).reshape(len(filters), -1).sum(axis=1, dtype=np.int64)
     if builder.layer.bias:
-        offsets += np.asarray(builder[builder.layer.bias].data)
-    if not has_large_multiplier:
-        # A tiny multiplier loses its last bits, which moves a result by less than 2^-22 of a step.
-        factors >>= (right_shifts - _MAX_SHIFT).clip(min=0)
-        right_shifts = right_shifts.clip(max=_MAX_SHIFT)
-        half_step = 1 << (30 + right_shifts)
-        offsets = offsets * factors + 2**30 + (2 * output_params.zero_point + 1) * half_step
-        shifts = right_shifts - 1  # The upper word is already shifted by 32, where `rescale` shifts by 31.
-    table = np.stack(np.broadcast_arrays(offsets, offsets >> 32, factors, shifts), axis=1)
-    return constant_tensor(table.astype(INT)), has_large_multiplier
+        biases += np.asarray(builder[builder.layer.bias].data)
+    if may_share and len(set(multipliers)) == 1 and factors[0]:
+        return _Table(biases, shared_factor=factors[0], shared_shift=shifts[0])
+    right_shifts = np.where(factors == 0, _MAX_SHIFT, -shifts)
+    if right_shifts.min() < _MIN_SHIFT:
+        return _Table(_rows(biases, factors, shifts), has_large_multiplier=True)
+    # A tiny multiplier loses its last bits, which moves a result by less than 2^-22 of a step.
+    factors >>= (right_shifts - _MAX_SHIFT).clip(min=0)
+    right_shifts = right_shifts.clip(max=_MAX_SHIFT)
+    half_step = 1 << (30 + right_shifts)
+    offsets = biases * factors + 2**30 + (2 * output_params.zero_point + 1) * half_step
+    return _Table(_rows(offsets, factors, right_shifts - 1))  # Taking the upper word shifts by 32, and not by 31.
+
+
+def _rows(offsets: Array, factors: Array, shifts: Array) -> Array:
+    """Return the words of a C `struct channel` for each channel."""
+    return np.stack(np.broadcast_arrays(offsets, offsets >> 32, factors, shifts), axis=1)

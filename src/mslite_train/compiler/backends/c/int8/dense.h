@@ -25,6 +25,14 @@ KERNEL void dense_run(const struct layer *layer, int32_t totals[2], const int8_t
   add_run(layer, totals, sums);
 }
 
+/* If all units share one multiplier, the layer has that, and its table only the biases. */
+KERNEL int8_t dense_output(const struct layer *layer, int32_t sum, const int32_t **table) {
+  if (layer->shared_factor) {
+    return rescale_output(layer, sum, *(*table)++, layer->shared_factor, layer->shared_shift);
+  }
+  return requantize(layer, sum, read_channel(table));
+}
+
 KERNEL void dense(const struct layer *layer, const int8_t *x, const int32_t *weights, const int32_t *table, int8_t *y) {
   const int32_t depth = layer->channels;
   for (int32_t filter = 0; filter < layer->filters; filter += 2) {
@@ -34,9 +42,9 @@ KERNEL void dense(const struct layer *layer, const int8_t *x, const int32_t *wei
       dense_run(layer, totals, &next, &weights, RUN);
     }
     dense_run(layer, totals, &next, &weights, (depth - 1) % RUN + 1);
-    y[filter] = requantize(layer, totals[0], read_channel(&table));
+    y[filter] = dense_output(layer, totals[0], &table);
     if (layer->filters % 2 == 0 || filter + 1 < layer->filters) {
-      y[filter + 1] = requantize(layer, totals[1], read_channel(&table));
+      y[filter + 1] = dense_output(layer, totals[1], &table);
     }
   }
 }

@@ -20,6 +20,14 @@ KERNEL void depthwise_tap(int32_t sums[4], const int8_t *x, struct two_words wei
 #endif
 }
 
+KERNEL void depthwise_row(const struct layer *layer, int32_t sums[4], const int8_t *x, const int32_t **weights,
+                          int32_t tap_step, int32_t count) {
+  UNROLLED
+  for (int32_t j = 0; j < layer->columns.taps; j++) {
+    depthwise_tap(sums, x + j * tap_step, read_two_words(weights), count);
+  }
+}
+
 /* A pixel's next channels: where they are in the window's first tap, and what else belongs to them. */
 struct depthwise_cursor {
   const int8_t *x;
@@ -32,11 +40,16 @@ KERNEL void depthwise_channels(const struct layer *layer, struct depthwise_curso
                                int32_t tap_step, int32_t count) {
   int32_t sums[4] = {0, 0, 0, 0};
   HIDE(next->x);
-  UNROLLED
-  for (int32_t i = 0; i < layer->rows.taps; i++) {
+  if (layer->rows.taps * layer->columns.taps <= 9) { /* A larger window would take much code for little gain. */
     UNROLLED
-    for (int32_t j = 0; j < layer->columns.taps; j++) {
-      depthwise_tap(sums, next->x + i * row_step + j * tap_step, read_two_words(&next->weights), count);
+    for (int32_t i = 0; i < layer->rows.taps; i++) {
+      depthwise_row(layer, sums, next->x + i * row_step, &next->weights, tap_step, count);
+    }
+  } else {
+    for (int32_t i = 0; i < layer->rows.taps; i++) {
+      const int8_t *row = next->x + i * row_step;
+      HIDE(row);
+      depthwise_row(layer, sums, row, &next->weights, tap_step, count);
     }
   }
   UNROLLED

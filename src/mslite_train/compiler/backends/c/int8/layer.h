@@ -77,10 +77,11 @@ KERNEL int is_inside(struct axis axis, int32_t start) {
 struct layer {
   struct axis rows, columns;
   int32_t channels, filters, groups;
-  int32_t input_zero, output_zero; /* The zero points. */
-  int32_t low, high;               /* The range of an output, which a ReLU narrows. */
-  int32_t has_large_multiplier;    /* See `requantize`. */
-  int32_t has_plain_weights;       /* See `struct pair_sums`. */
+  int32_t input_zero, output_zero;     /* The zero points. */
+  int32_t low, high;                   /* The range of an output, which a ReLU narrows. */
+  int32_t has_large_multiplier;        /* See `requantize`. */
+  int32_t has_plain_weights;           /* See `struct pair_sums`. */
+  int32_t shared_factor, shared_shift; /* See `dense_output`. */
 };
 
 /* A layer's table has four words for each output channel. */
@@ -96,31 +97,37 @@ KERNEL struct channel read_channel(const int32_t **table) {
   return channel;
 }
 
-/* Returns the output for a channel's sum of inputs times weights. It rounds as `rescale` does.
-
-   The offset has the bias, both zero points and both roundings, so one product and a shift of its upper word remain.
-   That takes a multiplier below 1/4, as nearly all are. In a layer with a larger one, the offset is only the bias. */
-KERNEL int8_t requantize(const struct layer *layer, int32_t sum, struct channel channel) {
-  int32_t y;
-  if (layer->has_large_multiplier) {
-    y = rescale((int32_t)((uint32_t)sum + (uint32_t)channel.offset.first), channel.factor, channel.shift);
-    y += layer->output_zero;
-  } else {
-    const int64_t offset = (int64_t)((uint64_t)(uint32_t)channel.offset.second << 32 | (uint32_t)channel.offset.first);
-    const int64_t wide = offset + (int64_t)sum * channel.factor;
-    y = (int32_t)(wide >> 32);
-    if (layer->low < layer->output_zero) { /* There are negative results, whose ties round down. */
-      const int32_t zero = (2 * layer->output_zero + 1) * (INT32_C(1) << (channel.shift - 1));
-      y -= (int32_t)(((uint32_t)(y - zero) & ~(uint32_t)wide) >> 31); /* The borrow from taking 2^31 off `wide`. */
-    }
-    y >>= channel.shift;
-  }
+KERNEL int8_t clip_output(const struct layer *layer, int32_t y) {
 #if USES_DSP
   if (layer->low == INT8_MIN && layer->high == INT8_MAX) {
     return (int8_t)__ssat(y, 8);
   }
 #endif
   return saturate(y, layer->low, layer->high);
+}
+
+/* Returns the output for a sum of inputs times weights, with any multiplier. */
+KERNEL int8_t rescale_output(const struct layer *layer, int32_t sum, int32_t bias, int32_t factor, int32_t shift) {
+  return clip_output(layer, rescale((int32_t)((uint32_t)sum + (uint32_t)bias), factor, shift) + layer->output_zero);
+}
+
+/* Returns the same in fewer instructions.
+
+   The offset has the bias, both zero points and both roundings, so one product and a shift of its upper word remain.
+   That takes a multiplier below 1/4, as nearly all are. In a layer with a larger one, the offset is only the bias. */
+KERNEL int8_t requantize(const struct layer *layer, int32_t sum, struct channel channel) {
+  if (layer->has_large_multiplier) {
+    return rescale_output(layer, sum, channel.offset.first, channel.factor, channel.shift);
+  }
+  const int64_t offset = (int64_t)((uint64_t)(uint32_t)channel.offset.second << 32 | (uint32_t)channel.offset.first);
+  const int64_t wide = offset + (int64_t)sum * channel.factor;
+  int32_t upper = (int32_t)(wide >> 32);
+  if (layer->low < layer->output_zero) {
+    /* A negative result has its ties rounded down, by taking 2^31 off `wide`. That borrows if its bit 31 is clear. */
+    const int32_t upper_at_zero = (2 * layer->output_zero + 1) * (INT32_C(1) << (channel.shift - 1));
+    upper -= (int32_t)(((uint32_t)(upper - upper_at_zero) & ~(uint32_t)wide) >> 31);
+  }
+  return clip_output(layer, upper >> channel.shift);
 }
 
 #if USES_DSP
