@@ -27,7 +27,7 @@ _OTHER_DELIMITERS = {";": "';'", "\t": "tab", "|": "'|'", ",": ","}
 _BYTE_ORDER_MARK = "\ufeff"
 _ZERO_WIDTH_SPACE = "\u200b"
 _MAX_MAGNITUDE = 3.4e38  # A number has to stay below this, which is about the largest float32.
-_SAFE_ROW_SUM = 3e38  # If the magnitudes of a row add up to less, each of them is finite and small enough.
+_SAFE_ROW_NORM = 3e38  # If a row's Euclidean norm is less, each of its numbers is finite and small enough.
 _MAX_QUOTED_LENGTH = 60  # An error message shows this many characters of a cell.
 
 
@@ -65,7 +65,7 @@ def parse_number(cell: str, decimal: str = ".") -> float | None:
 
 
 def _are_blank(cells: Sequence[str]) -> bool:
-    return not "".join(cells).strip()
+    return not any(map(str.strip, cells))
 
 
 class _Row(NamedTuple):
@@ -229,11 +229,13 @@ class Table:
         numbers = array("d")
         row_numbers = array("q")
         texts: dict[int, list[str]] = {column: [] for column in textual}
+        are_adjacent = numeric and list(numeric) == list(range(numeric[0], numeric[-1] + 1))
+        run = slice(numeric[0], numeric[-1] + 1) if are_adjacent else None
         for row_number, cells in self._data_rows():
-            values = self._parse_quickly([cells[column] for column in numeric])
+            values = self._parse_quickly(cells[run] if run else [cells[column] for column in numeric])
             if values is None:
                 values = [self.parse_cell(cells[column], row_number, column) for column in numeric]
-            numbers.extend(values)
+            numbers.fromlist(values)
             row_numbers.append(row_number)
             for column, column_texts in texts.items():
                 column_texts.append(cells[column])
@@ -247,4 +249,4 @@ class Table:
             values = list(map(float, cells))
         except ValueError:
             return None
-        return values if sum(map(abs, values)) < _SAFE_ROW_SUM else None
+        return values if math.hypot(*values) < _SAFE_ROW_NORM else None

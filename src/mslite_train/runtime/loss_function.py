@@ -6,7 +6,7 @@ The loss nodes are translated ("lifted") to the compiler's operators, which have
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -103,6 +103,7 @@ class LossNodes:
         self._interface = interface
         self._lifted_values = lifter.values
         self._results = [lifter.values[index] for index in self._term_indices.values()]
+        self._evaluate: Callable[[Mapping[ir.Value, Array]], list[Array]] | None = None
 
     def _lift_nodes(self, lifter: Lifter) -> None:
         """Lift each cross-entropy as one operator. Its decomposition would copy a large vocabulary's logits."""
@@ -124,7 +125,9 @@ class LossNodes:
             array.astype(np.float64) if array.dtype.kind == "f" and array.size < _MAX_SIZE_TO_WIDEN else array
             for array in arrays
         )
-        return ir.evaluate(self._results, dict(zip(self._arguments, widened, strict=True)))
+        if not self._evaluate:
+            self._evaluate = ir.evaluator(self._results, set(self._arguments))
+        return self._evaluate(dict(zip(self._arguments, widened, strict=True)))
 
     def compute_terms(self, arrays: Sequence[Array], interface: Interface) -> dict[str, Array]:
         """Return the tensors that the manifest's terms name, such as each sample's loss, by name."""

@@ -1,7 +1,17 @@
 """The intermediate representation: the graph that frontends build, passes rewrite and backends write. Not public."""
 
 from mslite_train.compiler.ir.bounds import UNBOUNDED, Bounds
-from mslite_train.compiler.ir.graph import Graph, Term, ancestors, bounds_of, copy_values, evaluate, rebuild, rewrite
+from mslite_train.compiler.ir.graph import (
+    Graph,
+    Term,
+    ancestors,
+    bounds_of,
+    copy_values,
+    evaluate,
+    evaluator,
+    rebuild,
+    rewrite,
+)
 from mslite_train.compiler.ir.quant_params import QuantParams
 from mslite_train.compiler.ir.scopes import Phase, scope
 from mslite_train.compiler.ir.value import (
@@ -45,6 +55,7 @@ __all__ = [
     "copy_values",
     "empty",
     "evaluate",
+    "evaluator",
     "literal",
     "operator_named",
     "rebuild",

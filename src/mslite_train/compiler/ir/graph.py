@@ -6,7 +6,6 @@ A graph holds only its roots: inputs, outputs, loss and updates. The values betw
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -208,34 +207,46 @@ def evaluate(wanted: Sequence[Value], given: Mapping[Value, Array], sizes: Bindi
     Floats keep the precision of their inputs, so float64 arrays give float64 results. `sizes` has the dynamic
     dimensions. Without it, the results are taken to hold at all sizes, and so those that they read become static.
     """
+    return evaluator(wanted, given, sizes)(given)
+
+
+def evaluator(
+    wanted: Sequence[Value], arguments: Container[Value], sizes: Binding | None = None
+) -> Callable[[Mapping[Value, Array]], list[Array]]:
+    """Return a function that does what `evaluate` does, given the arrays of `arguments`. It serves for many calls."""
 
     def to_int(size: int) -> int:
         return int(size if sizes is None else bind(size, sizes))
 
-    order = ancestors(wanted, stop=given)
-    uses_left = Counter(wanted)
-    uses_left.update(x for y in order if y not in given for x in y.inputs)
-    arrays = {}
+    order = ancestors(wanted, stop=arguments)
+    last_readers: dict[Value, Value | None] = {x: y for y in order if y not in arguments for x in y.inputs}
+    last_readers.update(dict.fromkeys(wanted))
+    static_attrs = {}
     for y in order:
-        if y in given or y.data is not None:
-            array = np.asarray(given[y]) if y in given else y.data  # A lazy constant is computed only when it is read.
-            assert array is not None
-            arrays[y] = array if array.size or y in given else np.empty(map_sizes(to_int, y.shape), y.dtype)
-            continue
+        if y not in arguments and y.data is None:
+            is_sized = is_dynamic(list(y.attrs.values()))
+            static_attrs[y] = {name: map_sizes(to_int, item) for name, item in y.attrs.items()} if is_sized else y.attrs
+
+    def compute(y: Value, arrays: Mapping[Value, Array]) -> Array:
+        if y.data is not None:  # A lazy constant is computed only when it is read.
+            return y.data if y.data.size else np.empty(map_sizes(to_int, y.shape), y.dtype)
         if not (y.op and y.op.compute):
             raise UnsupportedError(f"{y} cannot be computed without the runtime.")
-        attrs = y.attrs
-        if is_dynamic(list(attrs.values())):
-            attrs = {name: map_sizes(to_int, item) for name, item in attrs.items()}
-        with np.errstate(all="ignore"):
-            result = np.asarray(y.op.compute(*(np.asarray(arrays[x]) for x in y.inputs), **attrs))
+        result = np.asarray(y.op.compute(*[np.asarray(arrays[x]) for x in y.inputs], **static_attrs[y]))
         is_float = result.dtype.kind == y.dtype.kind == "f"
-        arrays[y] = result if is_float else result.astype(y.dtype, copy=False)
-        for x in y.inputs:
-            uses_left[x] -= 1
-            if not uses_left[x]:
-                del arrays[x]
-    return [np.asarray(arrays[y]) for y in wanted]
+        return result if is_float else result.astype(y.dtype, copy=False)
+
+    def run(given: Mapping[Value, Array]) -> list[Array]:
+        arrays: dict[Value, Array] = {}
+        with np.errstate(all="ignore"):
+            for y in order:
+                arrays[y] = np.asarray(given[y]) if y in given else compute(y, arrays)
+                for x in y.inputs:
+                    if last_readers.get(x) is y:
+                        arrays.pop(x, None)  # A node may read it twice.
+        return [np.asarray(arrays[y]) for y in wanted]
+
+    return run
 
 
 def bounds_of(order: Iterable[Value], given: Mapping[Value, Bounds] | None = None) -> dict[Value, Bounds]:
