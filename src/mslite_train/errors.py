@@ -58,7 +58,7 @@ class NativeError(Error, RuntimeError):
 
 
 class OutOfMemoryError(NativeError, MemoryError):
-    """There is not enough memory for the model, a thread, a library or a child process."""
+    """There is not enough memory for the model, a step, a thread, a library or a child process."""
 
 
 class Option(Enum):
@@ -93,6 +93,7 @@ class Option(Enum):
     LOSS_WEIGHTS = "loss_weights"
     MAKE_TRAINABLE = "mt.make_trainable"
     MEAN = "mean="
+    MEMORY_MB = "memory_mb"
     METRIC_CALLED = "metrics=[{0!r}]"
     MONITOR = "monitor="
     NESTEROV = "nesterov=True"

@@ -14,7 +14,22 @@ void MSBridgeTuneInference(MSContextHandle context) {
 
 void MSBridgeLendConstant(MSContextHandle context, const char *name, void *data, size_t size) {
   if (!name || !data) return;
-  StatusOf([&] { Deref<Context>(context).borrowed[name] = {static_cast<const char *>(data), size}; });
+  StatusOf([&] { Deref<Context>(context).borrowed[name] = {{static_cast<const char *>(data), size}, nullptr}; });
+}
+
+MSStatus MSBridgeShareConstant(MSContextHandle context, const char *name, MSModelHandle model) {
+  return StatusOf([&] {
+    Require(name, kMSStatusLiteNullptr, "the name is null");
+    const TrainSession &session = Deref<ModelHandle>(model).training();
+    const Graph &graph = session.graph();
+    const auto has_name = [name = std::string_view(name)](const TensorSpec &tensor) { return tensor.name == name; };
+    const auto spec = std::find_if(graph.tensors.begin(), graph.tensors.end(), has_name);
+    Require(spec != graph.tensors.end() && spec->constant() && !spec->borrowed &&
+                session.values()[spec - graph.tensors.begin()].data == spec->data.data(),
+            kMSStatusLiteParamInvalid, "the model has no such constant that it uses as it is stored");
+    Deref<Context>(context).borrowed[name] = {spec->data,
+                                              spec->shared_owner ? spec->shared_owner : graph.bytes.owner()};
+  });
 }
 
 void MSBridgeListComposite(MSContextHandle context, const MSBridgeComposite *composite) {
@@ -33,6 +48,15 @@ void MSBridgeListComposite(MSContextHandle context, const MSBridgeComposite *com
 
 MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors) {
   return StatusOf([&] { Deref<ModelHandle>(model).training().SetShapes(TensorsOf(tensors)); });
+}
+
+MSStatus MSBridgePlanMemory(MSModelHandle model, size_t budget, bool with_callbacks, MSBridgeMemory *memory) {
+  return StatusOf(
+      [&] { Deref<MSBridgeMemory>(memory) = Deref<ModelHandle>(model).training().PlanWithin(budget, with_callbacks); });
+}
+
+MSStatus MSBridgeReleaseMemory(MSModelHandle model) {
+  return StatusOf([&] { Deref<ModelHandle>(model).training().ReleaseMemory(); });
 }
 
 bool MSBridgeStepWasPartial(MSModelHandle model) {

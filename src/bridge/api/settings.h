@@ -31,6 +31,12 @@ struct NamedComposite {
   std::vector<std::string> operands, results, result_gradients, operand_gradients;
 };
 
+// The memory of a constant that a build does not take from its file.
+struct OutsideConstant {
+  std::string_view data;
+  std::shared_ptr<const void> owner;  // It is null if the memory is the caller's.
+};
+
 struct Context {
   int threads = 0;  // 0 leaves the choice to the runtime.
   int affinity = kNoAffinity;
@@ -39,7 +45,7 @@ struct Context {
   bool tune = true;  // Whether a training build may use the tuned plan, the bridge's optimized form of a graph.
   bool tunes_inference = false;  // Whether an inference build may use it too.
   std::vector<std::unique_ptr<Device>> devices;
-  std::map<std::string, std::string_view, std::less<>> borrowed;  // The caller's memory for constants, by tensor name.
+  std::map<std::string, OutsideConstant, std::less<>> borrowed;  // By tensor name.
   std::vector<NamedComposite> composites;
 
   // Returns the number of threads to use, which is at least 1. Throws if `threads` is out of range.

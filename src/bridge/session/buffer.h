@@ -24,14 +24,18 @@ class Buffer {
   Buffer() = default;
   explicit Buffer(size_t size) : size_(size) {
     RequirePhysicalMemory(size);
-    block_.reset(static_cast<char *>(calloc(size + kPadding, 1)));
+    block_.reset(static_cast<char *>(calloc(size + kPadding, 1)), free);
     if (!block_) throw std::bad_alloc();
     RequestHugePages();
   }
+  Buffer(Buffer &&) = default;
+  Buffer &operator=(Buffer &&) = default;
 
   char *data() const { return block_.get() + BytesToBoundary(kCacheLine); }
   float *floats() const { return reinterpret_cast<float *>(data()); }
   size_t size() const { return block_ ? size_ : 0; }
+  // Returns a handle that keeps the present block alive.
+  std::shared_ptr<const void> owner() const { return block_; }
 
   // Makes the buffer at least `size` bytes long. If it has to grow, its contents are lost.
   void Reserve(size_t size) {
@@ -65,10 +69,7 @@ class Buffer {
     madvise(block_.get() + skipped, (size_ - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
   }
 
-  struct Free {
-    void operator()(char *block) const { free(block); }
-  };
-  std::unique_ptr<char, Free> block_;
+  std::shared_ptr<char> block_;
   size_t size_ = 0;
 };
 

@@ -10,14 +10,15 @@ namespace bridge {
 namespace {
 
 // Returns a copy of the file with the current value of every constant. Most constants are trained in place in the
-// file's bytes. Only those that are borrowed, or that were decoded to float32, have to be stored again.
+// file's bytes. Only those that are borrowed or shared, or that were decoded to float32, have to be stored again.
 ModelFile CurrentFile(const TrainSession &session) {
   const Graph &graph = session.graph();
   ModelFile file(graph);
   for (size_t id = 0; id < graph.tensors.size(); ++id) {
     const lite::Tensor &tensor = session.values()[id];
     const TensorSpec &spec = graph.tensors[id];
-    if (spec.constant() && (spec.borrowed || tensor.data != spec.data.data())) file.StoreConstant(id, tensor);
+    if (spec.constant() && (spec.borrowed || spec.shared_owner || tensor.data != spec.data.data()))
+      file.StoreConstant(id, tensor);
   }
   // Quantized weights were decoded when their kernels were set up.
   for (const auto &node : file.nodes) {

@@ -29,10 +29,11 @@ struct TensorSpec {
   int type;    // An MSDataType.
   int format;  // An MSFormat, such as NHWC.
   Shape dims;
-  std::string_view data;       // Empty unless the tensor is a constant.
-  bool compressed;             // Its data is encoded, or is in another file.
-  int producer = kNoProducer;  // The node that computes it.
-  bool borrowed = false;       // Its data is the caller's memory, and not part of the file.
+  std::string_view data;                          // Empty unless the tensor is a constant.
+  bool compressed;                                // Its data is encoded, or is in another file.
+  int producer = kNoProducer;                     // The node that computes it.
+  bool borrowed = false;                          // Its data is the caller's memory, and not part of the file.
+  std::shared_ptr<const void> shared_owner = {};  // It is set if the data lies in the bytes of another model.
 
   bool constant() const { return !data.empty(); }
 };

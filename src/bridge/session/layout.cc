@@ -36,6 +36,16 @@ void Layout::Finish(const Ids &alive) {
   arena_size_ = PlaceBlocks(blocks_);
 }
 
+void Layout::Replace(std::vector<Block> blocks, size_t arena_size) {
+  blocks_ = std::move(blocks);
+  arena_size_ = arena_size;
+  std::fill(block_of_.begin(), block_of_.end(), kNoBlock);
+}
+
+void Layout::Assign(uint32_t id, size_t block) {
+  if (block_of_[id] == kNoBlock) block_of_[id] = block;
+}
+
 void Layout::Bind(Values &values, Buffer &arena) const {
   for (size_t id = 0; id < values.size(); ++id) {
     if (values.IsTemporary(id)) Borrow(values[id], nullptr);

@@ -16,6 +16,12 @@ class Layout {
   void AddView(const Values &values, uint32_t input, uint32_t output);
   // Assigns the offsets. The tensors in `alive` can still be read after the last step.
   void Finish(const Ids &alive = {});
+  // Takes over blocks that were placed elsewhere. No tensor lies in one until `Assign` says so.
+  void Replace(std::vector<Block> blocks, size_t arena_size);
+  // Makes `Bind` point the tensor at that block, unless it has one.
+  void Assign(uint32_t id, size_t block);
+  size_t arena_size() const { return arena_size_; }
+  size_t OffsetOf(size_t block) const { return blocks_[block].offset; }
 
   // Points the tensors into `arena`, which grows if it must.
   void Bind(Values &values, Buffer &arena) const;

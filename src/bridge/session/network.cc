@@ -200,7 +200,7 @@ void Network::Run(uint32_t id, bool accumulate, const Hooks &hooks) {
     state.optimizer->Accumulate();
   } else if (state.optimizer) {
     state.optimizer->Update();
-  } else if (state.dropout_layer && mask_key_ && train_ && !state.kernel->dynamic()) {
+  } else if (train_ && IsSeededDropout(id)) {
     const MaskKey key{mask_key_->seed, mask_key_->step, *state.dropout_layer};
     SeededDropout(key, node.attributes[attr::Dropout::keep_prob], values_[node.inputs[0]], values_.At(node.outputs));
   } else if (!state.precomputed) {

@@ -28,6 +28,10 @@ class Network {
   void AdoptShapes(KernelContext &kernel_context);
   // Makes dropout masks depend on `seed` and on the step count, which continues from `steps`.
   void SeedDropout(uint64_t seed, uint64_t steps) { mask_key_ = {seed, steps, /*layer=*/0}; }
+  // Whether the node is a dropout that draws the same mask each time it runs within one step.
+  bool IsSeededDropout(uint32_t node) const {
+    return nodes_[node].dropout_layer && mask_key_ && !nodes_[node].kernel->dynamic();
+  }
   // Advances the step count for dropout. Call it after each run in train mode.
   void CountStep() {
     if (mask_key_) ++mask_key_->step;

@@ -36,12 +36,14 @@ KernelContext NewKernelContext(const Context &context, const Graph &graph, bool 
   return kernel_context;
 }
 
-// Points each constant for which the context has the caller's memory at that memory.
+// Points each constant for which the context has other memory at that memory.
 Graph WithBorrowedConstants(Graph graph, const Context &context) {
   for (TensorSpec &tensor : graph.tensors) {
     const auto entry = context.borrowed.find(tensor.name);
-    tensor.borrowed = tensor.constant() && entry != context.borrowed.end();
-    if (tensor.borrowed) tensor.data = entry->second;
+    if (!tensor.constant() || entry == context.borrowed.end()) continue;
+    tensor.data = entry->second.data;
+    tensor.shared_owner = entry->second.owner;
+    tensor.borrowed = !tensor.shared_owner;
   }
   return graph;
 }
@@ -58,7 +60,7 @@ TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfi
       undo_(graph_, values_),
       tuned_(context.IsTuningEnabled()),
       pool_(context.ThreadCount()),
-      task_context_{graph_, composites_, values_, pool_} {
+      task_context_{graph_, composites_, values_, pool_, arena_} {
   for (uint32_t id : roles_.train_outputs) values_.MakePersistent(id);
   for (uint32_t id : roles_.eval_outputs) values_.MakePersistent(id);
   values_.RecordFullShapes();
@@ -132,28 +134,71 @@ bool TrainSession::MayRunOutOfMemory() const {
   return !HasHeadroom(kModelCopies * graph_.bytes.size() + pool_.size() * bytes_per_thread);
 }
 
-void TrainSession::RunTuned() {
+Plan &TrainSession::CurrentPlan() {
+  if (plans_[mode()] && !plans_[mode()]->Suits(task_context_.memory_budget)) DropPlans();
   std::unique_ptr<Plan> &plan = plans_[mode()];
-  const bool is_new = !plan;
-  if (is_new) {
+  if (!plan) {
     plan = train_ ? PlanTraining(task_context_, network_, values_) : PlanEvaluation(task_context_, network_, values_);
     // glibc would keep what the planning has freed.
     if (network_.fused_layers().train_nodes().size() > kManyNodes) malloc_trim(0);
   }
-  Bind(plan->layout());
-  plan->layout().BindViews(values_);
+  return *plan;
+}
+
+MSBridgeMemory TrainSession::PlanWithin(size_t budget, bool has_hooks) {
+  Require(has_valid_shapes_, kMSStatusLiteError, "the last change of the model's sizes has failed");
+  task_context_.memory_budget = budget;
+  if (tuned_ && !has_hooks) return CurrentPlan().memory();
+  const size_t arena_size = CurrentLayout().arena_size();
+  Steps steps;
+  for (uint32_t id : plain_nodes())
+    steps.push_back({StepKind::kLibrary, id, graph_.nodes[id].inputs, graph_.nodes[id].outputs, ""});
+  MSBridgeMemory memory = EstimateOutsideArena(steps, task_context_);
+  memory.arena = arena_size;
+  return memory;
+}
+
+void TrainSession::ReleaseMemory() {
+  bound_layout_ = nullptr;
+  arena_ = {};
+  kernel_context_.workspace = {};
+  pool_.ReleaseMemory();
+  held_.arena = held_.workspace = 0;
+  ++release_count_;
+  malloc_trim(0);
+}
+
+// Buffers only grow. So two plans that each fit the budget could together exceed it, as could the feature cache.
+void TrainSession::StayInBudget(const MSBridgeMemory &need) {
+  const size_t budget = task_context_.memory_budget;
+  const auto with_need = [&] {
+    return MSBridgeMemory{std::max(arena_.size(), need.arena), std::max(held_.workspace, need.workspace),
+                          std::max(held_.lasting, need.lasting)};
+  };
+  const bool holds_spare = arena_.size() > need.arena || held_.workspace > need.workspace;
+  if (holds_spare && TotalOf(with_need()) > budget) ReleaseMemory();
+  held_ = with_need();
+  feature_cache_.SetRoom(budget - std::min(budget, TotalOf(held_)));
+}
+
+void TrainSession::RunTuned() {
+  Plan &plan = CurrentPlan();
+  StayInBudget(plan.memory());
+  Bind(plan.layout());
+  plan.layout().BindViews(values_);
   if (train_) batch_norms_outdated_ = true;
   // A plan allocates during its first run, and updates each weight as early as it can. A failed allocation could thus
   // leave a partial step. So if memory is short, the plan first runs without its updates. It does so twice, since only
   // the second run finds all buffers in place.
-  if (is_new && train_ && MayRunOutOfMemory()) {
+  if (plan.allocated_at != release_count_ && train_ && MayRunOutOfMemory()) {
     constexpr int kDryRuns = 2;
     for (int run = 0; run < kDryRuns; ++run) {
-      plan->DryRun();
+      plan.DryRun();
       undo_.Restore();
     }
   }
-  plan->Run(accumulates_gradients(), feature_cache_, profile_);
+  plan.Run(accumulates_gradients(), feature_cache_, profile_);
+  plan.allocated_at = release_count_;
 }
 
 void TrainSession::SetUpAllNodes() {
@@ -166,17 +211,20 @@ void TrainSession::SetUpAllNodes() {
   }
 }
 
-void TrainSession::RunPlain(const Hooks &hooks) {
+const Layout &TrainSession::CurrentLayout() {
   SetUpAllNodes();
-  const Ids &nodes = train_ ? roles_.train_nodes : roles_.eval_nodes;
   std::optional<Layout> &layout = layouts_[mode()];
-  if (!layout) layout = PlanMemory(nodes);
-  Bind(*layout);
+  if (!layout) layout = PlanMemory(plain_nodes());
+  return *layout;
+}
+
+void TrainSession::RunPlain(const Hooks &hooks) {
+  Bind(CurrentLayout());
   if (batch_norms_outdated_) {
     network_.DiscardBatchNormKernels();
     batch_norms_outdated_ = false;
   }
-  for (uint32_t id : nodes) {
+  for (uint32_t id : plain_nodes()) {
     const Profile::Timer timer(profile_, graph_.nodes[id].op, graph_.nodes[id].name);
     network_.Run(id, accumulates_gradients(), hooks);
   }

@@ -27,6 +27,9 @@ class TrainSession : public Session {
   void SetShapes(const Tensors &tensors);
   // Sets whether the predictions must stay readable after a training step. If not, a plan may reuse their memory.
   void KeepPredictions(bool keep);
+  // These two are MSBridgePlanMemory and MSBridgeReleaseMemory.
+  MSBridgeMemory PlanWithin(size_t budget, bool has_hooks);
+  void ReleaseMemory();
 
   // Whether the last run failed after it had begun to update the weights.
   bool step_was_partial() const { return step_was_partial_; }
@@ -80,6 +83,11 @@ class TrainSession : public Session {
   void ResizeTensors(const Tensors &tensors);
   bool IsPackedIntoFilters(uint32_t id) const;
   void ForgetPackedFilters();
+  // These two return what a run needs in the present mode and at the present sizes, and make it if it is missing.
+  Plan &CurrentPlan();
+  const Layout &CurrentLayout();
+  const Ids &plain_nodes() const { return train_ ? roles_.train_nodes : roles_.eval_nodes; }
+  void StayInBudget(const MSBridgeMemory &need);
   void RunTuned();
   bool MayRunOutOfMemory() const;
   void RecoverFromFailedRun();
@@ -105,6 +113,8 @@ class TrainSession : public Session {
   Digest sizes_;                       // The sizes that those layouts and plans are for.
   std::list<SavedPlans> saved_plans_;  // The most recently used come first.
   FeatureCache feature_cache_;
+  MSBridgeMemory held_ = {};  // The most that the runs so far have needed, of each kind.
+  size_t release_count_ = 0;
   Profile profile_;
   bool batch_norms_outdated_ = false;  // The running statistics have changed without the library's batch-norm kernels.
   const Layout *bound_layout_ = nullptr;  // The layout that `Bind` last applied to the temporary tensors.

@@ -58,7 +58,8 @@ void FeatureCache::Insert(const FrozenPrefix &prefix, const Values &values) {
   size_t sample_bytes = 0;
   for (const BatchedTensor &feature : prefix.features) sample_bytes += values[feature.id].Size() / prefix.batch_size;
   const size_t entry_bytes = sample_bytes + kEntryOverhead;
-  for (size_t sample = 0; sample < prefix.batch_size && used_bytes_ + entry_bytes <= budget_; ++sample) {
+  const size_t limit = std::min(budget_, room_);
+  for (size_t sample = 0; sample < prefix.batch_size && used_bytes_ + entry_bytes <= limit; ++sample) {
     if (entries_.count(batch_keys_[sample])) continue;
     std::vector<char> stored;
     stored.reserve(sample_bytes);

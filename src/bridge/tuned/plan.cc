@@ -13,6 +13,7 @@
 #include "tuned/passes/ordering.h"
 #include "tuned/passes/packing.h"
 #include "tuned/passes/queries.h"
+#include "tuned/passes/recompute.h"
 #include "tuned/passes/rewrite.h"
 
 namespace bridge {
@@ -75,25 +76,14 @@ Plan::Plan(TaskContext &context, Network &network, const Values &values, Schedul
       pool_(context.pool),
       network_(network),
       values_(values),
-      frozen_prefix_(std::move(schedule.frozen_prefix)) {
-  Compile(schedule.prelude, context);
-  prelude_size_ = steps_.size();
-  Compile(schedule.body, context);
-  layout_.Finish(schedule.precomputed);
-}
-
-// Adds the steps to the memory layout, and appends their tasks.
-void Plan::Compile(const Steps &steps, TaskContext &context) {
-  for (const Step &step : steps) {
-    if (step.kind == StepKind::kView) {
-      layout_.AddView(values_, step.inputs[0], step.outputs[0]);
-      continue;
-    }
-    layout_.Add(values_, step.inputs, step.outputs);
-    Task task = MakeTask(step, context);
-    if (!task) task = [this, step] { RunNode(step); };
-    const bool is_library_kernel = step.kind == StepKind::kLibrary && !network_.optimizer(step.node);
-    const std::string label = is_library_kernel ? step.label + "(library)" : step.label;
+      frozen_prefix_(std::move(schedule.frozen_prefix)),
+      budget_(context.memory_budget) {
+  Steps steps = schedule.prelude;
+  std::move(schedule.body.begin(), schedule.body.end(), std::back_inserter(steps));
+  size_t first_new_step = 0;
+  for (const StepRun &run : PlanMemory(steps, schedule, context)) {
+    const Step &step = steps[run.step];
+    Task task = run.feeder ? MakeFedTask(steps[*run.feeder], step, run.fed_input, context) : CompileStep(step, context);
     const bool assigns = step.chain && AnyOf(step.outputs, [&](uint32_t id) { return values_.IsWritten(id); });
     if (assigns) {
       task = [this, run_chain = std::move(task)] {
@@ -101,8 +91,71 @@ void Plan::Compile(const Steps &steps, TaskContext &context) {
         run_chain();
       };
     }
-    steps_.push_back({std::move(task), step.node, label, assigns || IsUpdate(graph_.nodes[step.node], values_)});
+    std::string label = step.label;
+    if (step.kind == StepKind::kLibrary && !network_.optimizer(step.node)) label += "(library)";
+    if (run.step < first_new_step) label += "(again)";
+    if (run.feeder) label += "(sliced)";
+    first_new_step = std::max(first_new_step, run.step + 1);
+    const bool is_update = assigns || IsUpdate(graph_.nodes[step.node], values_);
+    steps_.push_back({WithPlacements(std::move(task), run.placements, context.arena), step.node, label, is_update});
+    if (first_new_step <= schedule.prelude.size()) prelude_size_ = steps_.size();
   }
+  if (is_constrained_ && !frozen_prefix_) prelude_size_ = 0;
+}
+
+// Lays out the temporary tensors, and returns the order in which the steps have to run for that. It may change them.
+std::vector<StepRun> Plan::PlanMemory(Steps &steps, const Schedule &schedule, const TaskContext &context) {
+  std::vector<StepRun> runs;
+  for (size_t index = 0; index < steps.size(); ++index) {
+    const Step &step = steps[index];
+    if (step.kind == StepKind::kView) {
+      layout_.AddView(values_, step.inputs[0], step.outputs[0]);
+    } else {
+      layout_.Add(values_, step.inputs, step.outputs);
+      runs.push_back({index});
+    }
+  }
+  layout_.Finish(schedule.precomputed);
+  memory_ = EstimateOutsideArena(steps, context);
+  const size_t arena_budget = budget_ - std::min(budget_, TotalOf(memory_));
+  is_constrained_ = layout_.arena_size() > arena_budget;
+  if (is_constrained_) {
+    // Precomputed results are not kept then, so only a frozen prefix is ever skipped.
+    const size_t optional_steps = frozen_prefix_ ? schedule.prelude.size() : 0;
+    const size_t usual_size = layout_.arena_size();
+    auto order = FitArena(graph_, network_, values_, steps, optional_steps, usual_size, arena_budget);
+    if (!order || order->arena_size > arena_budget) {
+      Steps leaner = WithoutStoredCopies(values_, optional_steps, steps);
+      auto other = FitArena(graph_, network_, values_, leaner, optional_steps, usual_size, arena_budget);
+      if (other && (!order || other->arena_size < order->arena_size)) {
+        order = std::move(other);
+        steps = std::move(leaner);
+      }
+    }
+    if (order) {
+      runs = std::move(order->runs);
+      layout_.Replace(std::move(order->blocks), order->arena_size);
+      for (const StepRun &run : runs) {
+        for (const auto &[tensor, block] : run.placements) layout_.Assign(tensor, block);
+      }
+    }
+  }
+  memory_.arena = layout_.arena_size();
+  return runs;
+}
+
+Task Plan::CompileStep(const Step &step, TaskContext &context) {
+  if (Task task = MakeTask(step, context)) return task;
+  return [this, step] { RunNode(step); };
+}
+
+// Returns a task that first points those tensors at their blocks.
+Task Plan::WithPlacements(Task task, const std::vector<Placement> &placements, const Buffer &arena) const {
+  if (placements.empty()) return task;
+  return [this, task = std::move(task), placements, &arena] {
+    for (const auto &[tensor, block] : placements) Borrow(values_[tensor], arena.data() + layout_.OffsetOf(block));
+    task();
+  };
 }
 
 // Runs the library's kernel for the node. For cross-entropy and optimizers it first tries ours, which may decline.

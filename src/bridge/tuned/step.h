@@ -86,6 +86,8 @@ struct Step {
   std::optional<Int8Scales> scales = {};  // They are set if the weight is int8.
   std::optional<Formula> formula = {};
   std::shared_ptr<const Chain> chain = {};
+  // For a filter gradient whose x is a recomputed copy, the result of the forward pass that has the same values.
+  std::optional<uint32_t> original_x = {};
   const Composite *layer = nullptr;  // For the three steps of a recurrent layer.
 };
 

@@ -181,7 +181,8 @@ void RunBatchMoments(const BoundStep &bound) {
   }
 }
 
-void RunNormGradient(const BoundStep &bound) {
+// A feed moves the data of x.
+void RunNormGradient(const BoundStep &bound, const Feed &feed = {}) {
   const ChannelShape shape = bound.ChannelShapeOf(1);
   NormGradient gradient{};
   gradient.dy = bound.In(0);
@@ -198,7 +199,29 @@ void RunNormGradient(const BoundStep &bound) {
   gradient.dx = bound.Out(0);
   gradient.dgamma = bound.Out(1);
   gradient.dbeta = bound.Out(2);
-  gradient.Compute(bound.pool, shape);
+  const auto feed_and_follow = [&](size_t first, size_t end) {
+    feed(first, end);
+    gradient.x = bound.In(1);
+  };
+  gradient.Compute(bound.pool, shape, feed ? Feed(feed_and_follow) : Feed());
+}
+
+BoundStep Bind(const Step &step, TaskContext &context) {
+  return {step, context.graph.nodes[step.node], context.values.At(step.inputs), context.values.At(step.outputs),
+          context.pool};
+}
+
+// A slice has at least so many pixels, and starts at a multiple. A convolution then cuts it into the same matmuls as it
+// cuts all pixels into, which gives the same bits.
+constexpr size_t kSlicePixels = 768;
+
+size_t PixelsOf(const Step &step) { return step.window.batch * step.window.output_pixels(); }
+
+// Returns a pointwise convolution that computes that many pixels.
+Convolution ForPixels(Window window, size_t pixels) {
+  window.batch = window.full_batch = pixels;
+  window.y = window.x = {1, 1, 1, 1, 1, 0};
+  return Convolution(window, Direction::kForward, /*batch_invariant=*/false);
 }
 
 }  // namespace
@@ -209,8 +232,7 @@ size_t PackedFloats(const Step &step, const Values &values) {
 }
 
 Task MakeTask(const Step &step, TaskContext &context) {
-  const BoundStep bound{step, context.graph.nodes[step.node], context.values.At(step.inputs),
-                        context.values.At(step.outputs), context.pool};
+  const BoundStep bound = Bind(step, context);
   const Window &window = step.window;
   switch (step.kind) {
     case StepKind::kPack:
@@ -300,6 +322,46 @@ Task MakeTask(const Step &step, TaskContext &context) {
       break;
   }
   return nullptr;
+}
+
+bool CanFeed(const Step &feeder, const Step &step, uint32_t input, const Values &values) {
+  constexpr size_t kMinPixels = 16 * kSlicePixels, kMinChannels = 8;
+  const Window &window = feeder.window;
+  if (feeder.kind != StepKind::kConvolution || !window.pointwise() || window.groups > 1) return false;
+  if (PixelsOf(feeder) < kMinPixels || window.out_channels < std::max(kMinChannels, 2 * window.in_channels))
+    return false;
+  if (step.chain) return step.chain->ReadsInOrder(values[input]);
+  return step.kind == StepKind::kNormGradient && input == step.inputs[1] && input == feeder.outputs[0];
+}
+
+size_t FeedBytes(const Step &feeder) {
+  return (PixelsOf(feeder) / (kMinSlices - 1) + 3 * kSlicePixels) * feeder.window.out_channels * sizeof(float);
+}
+
+Task MakeFedTask(const Step &feeder, const Step &step, uint32_t input, TaskContext &context) {
+  return [source = Bind(feeder, context), bound = Bind(step, context), &operand = context.values[input]] {
+    const Window &window = source.step.window;
+    const size_t pixels = PixelsOf(source.step), channels = window.out_channels;
+    // The pool's workspace is in use by the step that is fed.
+    const Convolution whole = ForPixels(window, pixels);
+    const Buffer packed(source.step.packed ? 0 : whole.PackedFloats() * sizeof(float));
+    float *const filters = source.step.packed ? source.In(1) : packed.floats();
+    const float *norm_scales = source.step.has_norm ? Floats(*source.inputs.back()) : nullptr;
+    if (!source.step.packed) whole.Pack(source.pool, source.In(1), norm_scales, filters);
+    std::vector<float> bias_storage;
+    const float *bias = EffectiveBias(source, channels, bias_storage);
+    float *const slice = Floats(operand);
+    const Feed feed = [&](size_t first_float, size_t end_float) {
+      const size_t first = std::min(first_float / channels, pixels - kSlicePixels) / kSlicePixels * kSlicePixels;
+      const size_t count = std::min(RoundUp(CeilDiv(end_float, channels), kSlicePixels), pixels) - first;
+      Require(count * channels * sizeof(float) <= FeedBytes(source.step), kMSStatusLiteError, "a slice is too large");
+      const float *from = source.In(0) + first * window.in_channels;
+      ForPixels(window, count).Run(source.pool, from, filters, bias, source.step.clamp, slice);
+      operand.data = slice - first * channels;
+    };
+    if (bound.step.chain) return bound.step.chain->Run(bound.pool, feed);
+    RunNormGradient(bound, feed);
+  };
 }
 
 }  // namespace bridge

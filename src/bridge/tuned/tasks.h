@@ -17,12 +17,14 @@ struct TaskContext {
   const std::vector<Composite> &composites;
   const Values &values;
   ThreadPool &pool;
+  const Buffer &arena;
   // The packed filters of frozen convolutions, by the id of each convolution's output. Since both plans use them, the
   // algorithm chosen for a layer must not depend on the mode. They outlast a change of sizes. If that changes the
   // algorithm, the buffer's size shows it.
   std::map<uint32_t, Buffer> frozen_filters = {};
   // Whether the logits must still be readable after a training step. If not, their gradient may overwrite them.
   bool keeps_predictions = true;
+  size_t memory_budget = SIZE_MAX;  // The bytes that a plan should not exceed. See MSBridgePlanMemory.
 };
 
 // Returns the size of a matmul's b, or of a convolution's filters, in the kernel's packed layout.
@@ -36,5 +38,13 @@ inline bool HasFrozenFilters(const Step &step, const Values &values) {
 // Returns null for a view, and for a step that may need the library's kernel. A task looks up the addresses of its
 // tensors at each run, because the arena can move.
 Task MakeTask(const Step &step, TaskContext &context);
+
+// Whether the step can read that input in slices, which `feeder` computes as they are needed. This serves the widest
+// tensors of mobile nets, which a pointwise convolution expands from a narrow one.
+bool CanFeed(const Step &feeder, const Step &step, uint32_t input, const Values &values);
+// Returns the size of the largest slice.
+size_t FeedBytes(const Step &feeder);
+// Returns the task that runs both steps like that. As it begins, the input has to point to room for a slice.
+Task MakeFedTask(const Step &feeder, const Step &step, uint32_t input, TaskContext &context);
 
 }  // namespace bridge

@@ -37,6 +37,7 @@ from mslite_train.runtime.arrays import (
 )
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.learning_rate import current_learning_rate, set_learning_rate
+from mslite_train.runtime.memory_budget import MIB
 from mslite_train.runtime.prediction import Prediction, predict_in_batches
 from mslite_train.runtime.session import BuildOptions
 from mslite_train.runtime.trainer import Trainer
@@ -62,6 +63,9 @@ class TrainModel(ExportingModel):
     With `tune`, the bundled runtime fuses the file's nodes into a faster plan. Without it, it runs them one by one.
     By default a tuned model has as many `threads` as the process may use cores, up to 8. Any other has one.
 
+    `memory_mb` is how many MiB a step may add to the process, and by default what is free. To stay inside, a tuned
+    model recomputes activations, with the same results. A call that cannot fit raises OutOfMemoryError before it runs.
+
     In a file that MindSpore wrote, a node with one of `loss_names` in its name is part of the loss.
     """
 
@@ -74,8 +78,11 @@ class TrainModel(ExportingModel):
         loss_names: str | Iterable[str] = LOSS_NAMES,
         optimization_level: capi.OptimizationLevel = capi.OptimizationLevel.O0,
         seed: int | None = None,
+        memory_mb: float | None = None,
     ) -> None:
-        options = BuildOptions(threads, bool(tune), check_names("loss_names", loss_names), optimization_level)
+        memory_bytes = None if memory_mb is None else int(check_non_negative("memory_mb", memory_mb) * MIB)
+        loss_names = check_names("loss_names", loss_names)
+        options = BuildOptions(threads, bool(tune), loss_names, optimization_level, memory_bytes)
         seed = None if seed is None else check_integer("seed", seed, 0, 2**64 - 1)
         with PublicCall([source]):
             self._trainer = Trainer(source, options, seed)
@@ -110,6 +117,12 @@ class TrainModel(ExportingModel):
     def batch_size(self) -> int:
         """The number of samples in a full batch, which is the most that `step` takes."""
         return self._interface.batch_size
+
+    @property
+    def memory_mb(self) -> float:
+        """The MiB that a step on a full batch is expected to add to the process, even if the budget is less."""
+        with self._trainer.locked():
+            return self._trainer.expected_step_bytes() / MIB
 
     def step(
         self,
@@ -156,7 +169,7 @@ class TrainModel(ExportingModel):
         """Return the gradient of one batch's loss for each trainable parameter, laid out as in `get_weights`.
 
         It takes what `step` takes, and changes nothing. The gradients are neither clipped nor decayed.
-        The first call builds a second native model, which holds its own activations and a copy of the weights.
+        The first call builds a second native model, with its own activations and a copy of the trainable weights.
         """
         with PublicCall(inputs):
             from mslite_train.runtime import gradients

@@ -18,9 +18,11 @@ class Extensions(Protocol):
     """The functions of `decl/bridge.h`, which documents them. They take cffi handles, and an `int` is a status."""
 
     can_borrow_constants: bool
+    can_plan_memory: bool
     can_profile: bool
     can_resize_training: bool
     can_seed_dropout: bool
+    can_share_constants: bool
     # Whether the faults under "Differences" in docs/reference/runtimes.md have to be worked around.
     has_official_faults: bool
 
@@ -30,7 +32,10 @@ class Extensions(Protocol):
     def set_tuning(self, context: Any, tune: bool, /) -> None: ...
     def tune_inference(self, context: Any, /) -> None: ...
     def lend_constant(self, context: Any, name: bytes, data: Any, size: int, /) -> None: ...
+    def share_constant(self, context: Any, name: bytes, model: Any, /) -> int: ...
     def list_composite(self, context: Any, composite: Any, /) -> None: ...
+    def plan_memory(self, model: Any, budget: int, with_callbacks: bool, memory: Any, /) -> int: ...
+    def release_memory(self, model: Any, /) -> int: ...
     def step_was_partial(self, model: Any, /) -> bool: ...
     def set_feature_cache(self, model: Any, size: int, /) -> int: ...
     def keep_predictions(self, model: Any, keep: bool, /) -> int: ...
@@ -44,9 +49,11 @@ class BridgeExtensions:
     """The implementation for the bundled bridge, in which each function is the C function itself."""
 
     can_borrow_constants = True
+    can_plan_memory = True
     can_profile = True
     can_resize_training = True
     can_seed_dropout = True
+    can_share_constants = True
     has_official_faults = False
 
     def __init__(self, lib: Any) -> None:
@@ -54,7 +61,10 @@ class BridgeExtensions:
         self.set_tuning = lib.MSBridgeSetTuning
         self.tune_inference = lib.MSBridgeTuneInference
         self.lend_constant = lib.MSBridgeLendConstant
+        self.share_constant = lib.MSBridgeShareConstant
         self.list_composite = lib.MSBridgeListComposite
+        self.plan_memory = lib.MSBridgePlanMemory
+        self.release_memory = lib.MSBridgeReleaseMemory
         self.step_was_partial = lib.MSBridgeStepWasPartial
         self.set_feature_cache = lib.MSBridgeSetFeatureCache
         self.keep_predictions = lib.MSBridgeKeepPredictions
@@ -78,9 +88,11 @@ class PlainExtensions:
     """
 
     can_borrow_constants = False
+    can_plan_memory = False
     can_profile = False
     can_resize_training = False
     can_seed_dropout = False
+    can_share_constants = False
     can_tune = False
     has_official_faults = True
 
@@ -97,8 +109,17 @@ class PlainExtensions:
     def lend_constant(self, context: Any, name: bytes, data: Any, size: int, /) -> None:
         raise UnsupportedError("The official library cannot borrow a constant's memory. Leave it in the file.")
 
+    def share_constant(self, context: Any, name: bytes, model: Any, /) -> int:
+        raise UnsupportedError("The official library cannot share a constant between models. Leave it in the file.")
+
     def list_composite(self, context: Any, composite: Any, /) -> None:
         pass
+
+    def plan_memory(self, model: Any, budget: int, with_callbacks: bool, memory: Any, /) -> int:
+        raise UnsupportedError("The official library does not tell what a run takes. mt.TrainModel estimates it.")
+
+    def release_memory(self, model: Any, /) -> int:
+        return Status.SUCCESS
 
     def step_was_partial(self, model: Any, /) -> bool:
         """Assume the worst, since the official library does not say how far a failed step came."""

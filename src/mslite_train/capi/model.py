@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mslite_train.arguments import check_integer, check_non_negative, suggest_names
 from mslite_train.capi import log
@@ -24,6 +24,18 @@ _MS = ModelType.MINDIR
 # MSModelSetupVirtualBatch takes a negative learning rate or momentum for one that is not given.
 _NOT_GIVEN = -1.0
 _PROFILE_ENTRY = re.compile(r"(\d+)\x1f([^\x1f]*)\x1f([^\x1e]*)\x1e")
+
+
+class MemoryUse(NamedTuple):
+    """The bytes that running a model adds to the process: `MSBridgeMemory` of `decl/bridge.h`."""
+
+    arena: int = 0
+    workspace: int = 0
+    lasting: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(self)
 
 
 class Model(Handle):
@@ -205,6 +217,17 @@ class Model(Handle):
         """Let a tuned train mode cache `size` bytes of its frozen prefix's outputs. No result depends on it."""
         size = check_integer("The cache's size", size, 0, 2**63)
         self._call_checked("set the feature cache", self._extensions.set_feature_cache, size)
+
+    def plan_memory(self, budget: int, *, with_callbacks: bool = False) -> MemoryUse:
+        """Plan runs within `budget` bytes if that is possible, and return what one in the present mode takes."""
+        budget = check_integer("The budget", budget, 0, 2**63)
+        memory = ffi.new("MSBridgeMemory *")
+        self._call_checked("plan the model's memory", self._extensions.plan_memory, budget, with_callbacks, memory)
+        return MemoryUse(memory.arena, memory.workspace, memory.lasting)
+
+    def release_memory(self) -> None:
+        """Free the arena and the workspace until the next run."""
+        self._call_checked("release the model's memory", self._extensions.release_memory)
 
     def resize_training(self, tensors: Sequence[Tensor]) -> None:
         """Give inputs and constants the shapes of these tensors. The caller has checked that the graph fits them."""

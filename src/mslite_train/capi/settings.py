@@ -11,6 +11,7 @@ from mslite_train.capi._ffi import ffi
 from mslite_train.capi.enums import DeviceType, OptimizationLevel, as_enum
 from mslite_train.capi.handle import Handle, encode, string_array, take_string
 from mslite_train.capi.runtime import libc, runtime
+from mslite_train.capi.status import check_status
 from mslite_train.errors import InputError
 
 MAX_THREADS = 64
@@ -87,6 +88,11 @@ class Context(Handle):
     def lend(self, name: str, data: memoryview) -> None:
         """Have a train build use `data` as that constant, without a copy. It has to outlast the model."""
         self._call(self._extensions.lend_constant, encode(name), ffi.from_buffer(data), len(data))
+
+    def share(self, name: str, model: Handle) -> None:
+        """Have a train build use the memory in which another training model has that constant, without a copy."""
+        with model.lock:
+            check_status(self._call(self._extensions.share_constant, encode(name), model.pointer), "share a constant")
 
     def list_composite(self, tensors: Mapping[str, Sequence[str | None]], **fields: Any) -> None:
         """Tell a tuned build of a composite. The arguments are the fields of `MSBridgeComposite` in `decl/bridge.h`.

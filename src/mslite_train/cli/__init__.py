@@ -48,6 +48,7 @@ OPTION_FLAGS = {
     Option.LOSS_WEIGHTS: "--loss-weight",
     Option.MAKE_TRAINABLE: "the prepare command",
     Option.MEAN: "--mean",
+    Option.MEMORY_MB: "--memory-mb",
     Option.METRIC_CALLED: "--metrics {0}",
     Option.MONITOR: "--monitor",
     Option.NESTEROV: "--nesterov",

@@ -44,6 +44,7 @@ def add_model_arguments(
 ) -> None:
     """Add the arguments that `open_model` reads. The flags say whether to offer other formats, --weights, --threads."""
     parser.set_defaults(any_source=any_source, input_shape=[], batch_axis=None, weights=None, threads=None)
+    parser.set_defaults(memory_mb=None)
     add = parser.add_argument
     if any_source:
         add("model", metavar="MODEL", help="the model: a .ms, Keras, ONNX, TFLite or MindIR file")
@@ -64,6 +65,14 @@ def add_threads_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threads", type=int, metavar="N", help="the number of threads (default: one for each usable core, up to 8)"
     )
+
+
+def add_memory_argument(parser: argparse.ArgumentParser) -> None:
+    """Add the memory budget, for a command that trains."""
+    parser.add_argument(
+        "--memory-mb", type=float, metavar="MIB",
+        help="the memory that a step may add, to which end it recomputes activations (default: what is free)",
+    )  # fmt: skip
 
 
 def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
@@ -135,7 +144,8 @@ def parse_per_output(flag: str, texts: Iterable[str]) -> dict[str, str]:
 
 def open_train_model(options: argparse.Namespace, data: Bytes | None = None) -> TrainModel:
     """Open MODEL for training, and load --weights. `data` has the file's bytes, if they have been read already."""
-    model = TrainModel(data or options.model, **drop_unset(threads=options.threads, loss_names=options.loss_name))
+    settings = drop_unset(threads=options.threads, loss_names=options.loss_name, memory_mb=options.memory_mb)
+    model = TrainModel(data or options.model, **settings)
     if options.weights:
         model.load_weights(options.weights)
     return model

@@ -33,6 +33,7 @@ _RESUME_ARGUMENTS = {"continue": True, "weights": "weights", "never": False}
 def register(commands: common.Commands) -> None:
     parser = common.add_command(commands, "fit", _fit)
     evaluate.add_arguments(parser)
+    common.add_memory_argument(parser)
     add = parser.add_argument
     add(
         "-o", "--output", metavar="FILE",

@@ -30,6 +30,7 @@ _Entry = dict[str, Any]  # A line of the report, with the keys "name", "ms" and 
 def register(commands: common.Commands) -> None:
     parser = common.add_command(commands, "profile", _profile)
     common.add_model_arguments(parser, threads=True)
+    common.add_memory_argument(parser)
     parser.add_argument("--steps", type=int, default=20, metavar="N", help="the number of runs to time (default: 20)")
     common.add_json_flag(parser)
 

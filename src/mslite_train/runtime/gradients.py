@@ -48,7 +48,7 @@ def compute_gradients(trainer: Trainer, batch: Sequence[Array], sized: SizeChoic
     if trainer.extensions.can_seed_dropout:
         session.native.seed_dropout(key.seed, key.steps)
     feed(trainer, session, batch, key)
-    session.native.run_step_unlocked()
+    session.run()
     run_key.gradient_calls += 1
     gradients = {}
     for name in names:
@@ -66,6 +66,7 @@ def apply_gradients(trainer: Trainer, gradients: Mapping[str, object]) -> None:
     if "updates" not in trainer.gradient_sessions:
         graph = _update_graph(trainer)
         trainer.gradient_sessions["updates"] = trainer.build_session(graph, "for apply_gradients", loss=_DUMMY_LOSS)
+        trainer.gradient_sessions["updates"].takes_batches = False
     session = trainer.gradient_sessions["updates"]
     for (name, array), target in zip(arrays.items(), session.inputs, strict=False):
         weights.in_user_layout(target, trainer.file.manifest.constants[name])[...] = array
@@ -75,7 +76,7 @@ def apply_gradients(trainer: Trainer, gradients: Mapping[str, object]) -> None:
         np.copyto(session.constant(name), values[name])
     if state.chosen_learning_rate is not None or state.scheduled_learning_rate is not None:
         session.native.learning_rate = current_learning_rate(trainer)
-    session.native.run_step_unlocked()
+    session.run()
     trainer.set_constants({name: session.constant(name) for name in updated})
     trainer.output_ranges.forget()
     trainer.apply_constraints()
@@ -124,6 +125,8 @@ def _gradient_session(trainer: Trainer, sized: SizeChoice | None) -> Session:
         graph = _gradient_graph(trainer, build_sizes)
         sessions["gradients"] = trainer.build_session(graph, "for gradients", loss=trainer.file.manifest.loss)
         sessions["gradients"].sized = build_sizes
+        # The arrays that a call returns count too.
+        sessions["gradients"].copied_bytes += sum(trainer.session.constant(x).nbytes for x in _trainable_names(trainer))
     if sizes:
         sessions["gradients"].resize(sizes, sized)
     return sessions["gradients"]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, KeysView, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from mslite_train import capi
 from mslite_train.capi.callbacks import Callback
 from mslite_train.capi.handle import ModelLock
+from mslite_train.capi.model import MemoryUse
 from mslite_train.capi.runtime import runtime
-from mslite_train.errors import ModelError, NativeError
+from mslite_train.errors import ModelError, NativeError, OutOfMemoryError
 from mslite_train.formats.msfile.composites import Composite
 from mslite_train.formats.msfile.roles import Roles, changing_weights
 from mslite_train.formats.msfile.sizes import DynamicSizes, SizeChoice
@@ -19,6 +21,7 @@ from mslite_train.runtime.accumulating_graph import VIRTUAL_BATCH_SCOPE
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.composites import list_composites
 from mslite_train.runtime.frozen_base import FrozenBase
+from mslite_train.runtime.memory_budget import MemoryBudget
 from mslite_train.system import mapped
 from mslite_train.system.cores import default_threads
 
@@ -36,11 +39,23 @@ class BuildOptions:
     tune: bool
     loss_names: Sequence[str]
     optimization_level: capi.OptimizationLevel
+    memory_bytes: int | None
 
     def thread_count(self) -> int:
         if self.threads is not None:
             return self.threads
-        return default_threads(is_tuned=self.tune and runtime().extensions.can_tune)
+        return default_threads(is_tuned=self.is_tuned)
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.tune and runtime().extensions.can_tune
+
+
+class SharedConstants(NamedTuple):
+    """The constants that a new session takes from the memory of `session`, and not from its file."""
+
+    session: Session
+    names: Sequence[str]
 
 
 class Session:
@@ -49,6 +64,7 @@ class Session:
     `predictions` are the outputs of eval mode, and `train_outputs` those of train mode, by name.
     The inputs that `with_accumulation` adds are not in `inputs`, but in `virtual_batch_inputs`, by name.
     `sized` has the present sizes of the dynamic dimensions, or is None while they are the file's.
+    `held` is what its runs have added to the process, and `copied_bytes` what it takes to be a model's second session.
     """
 
     def __init__(
@@ -58,16 +74,29 @@ class Session:
         options: BuildOptions,
         base: FrozenBase | None,
         lock: ModelLock,
-        composites: Iterable[Composite] = (),
+        composites: Iterable[Composite],
+        budget: MemoryBudget,
+        shared: SharedConstants | None = None,
     ) -> None:
         config = capi.TrainConfig(loss_names=options.loss_names, optimization_level=options.optimization_level)
         context = capi.Context(threads=options.thread_count(), tune=options.tune)
         if base:
             for name, data in base.weights.items():
                 context.lend(name, data)
+        if shared:
+            for name in shared.names:
+                context.share(name, shared.session.native)
         list_composites(context, composites)
-        self.native = capi.Model(source, context=context, train=config, lock=lock)
+        self.native: capi.Model = capi.Model(source, context=context, train=config, lock=lock)
         self.sized: SizeChoice | None = None
+        self.is_tuned = options.is_tuned
+        self.takes_batches = True
+        self.held = MemoryUse()
+        self.copied_bytes = 0
+        self._budget = budget
+        # Whether the runs that the budget has last admitted have callbacks. It is None after a change of the plan.
+        self._admitted_with_callbacks: bool | None = None
+        budget.sessions.add(self)
         self.steps_taken = 0  # A step counts even if a callback or Ctrl-C raises, since it runs to its end.
         # The weights that a failed step may have left half updated, and that have not been set since.
         self.damaged_weights: set[str] = set()
@@ -79,8 +108,9 @@ class Session:
         self.virtual_batch_inputs = {x.name: x.view() for x in inputs if x.name.startswith(VIRTUAL_BATCH_SCOPE)}
         self._batch_inputs = [tensor for tensor in inputs if tensor.name not in self.virtual_batch_inputs]
         self.inputs = [tensor.view() for tensor in self._batch_inputs]
-        for array in self.inputs:
-            array[...] = 0
+        if not runtime().extensions.can_plan_memory:  # The bridge's inputs are zeros, and take no memory until used.
+            for array in self.inputs:
+                array[...] = 0
         self._constants = {tensor.name: tensor for tensor in self.native.get_weights()}
         self._fixed_size_views: dict[str, Array] = {}
         self._resize_arguments: dict[tuple[int, ...], list[capi.Tensor]] = {}  # The most recently used come last.
@@ -126,23 +156,45 @@ class Session:
 
     def compute_predictions(self, before: Callback | None = None, after: Callback | None = None) -> None:
         """Run on `inputs` in eval mode, which the caller has set. The results are in `predictions`."""
-        if before is None and after is None:
-            self.native.run_step_unlocked()
-        else:
-            self.native.run_step(before=before, after=after)
+        self.run(before, after)
+
+    def run(self, before: Callback | None = None, after: Callback | None = None) -> None:
+        """Run on `inputs` in the present mode, if that fits in the memory budget."""
+        with_callbacks = before is not None or after is not None
+        if self._admitted_with_callbacks is not with_callbacks:
+            self._admit(with_callbacks)
+        try:
+            if with_callbacks:
+                self.native.run_step(before=before, after=after)
+            else:
+                self.native.run_step_unlocked()
+        except OutOfMemoryError as error:
+            self._admitted_with_callbacks = None
+            self._budget.explain(self, error)
+            raise
+
+    def _admit(self, with_callbacks: bool) -> None:
+        self._budget.admit(self, with_callbacks=with_callbacks)
+        self._admitted_with_callbacks = with_callbacks
+
+    def release_memory(self) -> None:
+        """Free what the next run can allocate again."""
+        self.native.release_memory()
+        self.held = MemoryUse(lasting=self.held.lasting)
+        self._admitted_with_callbacks = None
 
     def step(self, roles: Roles, before: Callback | None = None, after: Callback | None = None) -> None:
         """Train on `inputs`. After a NativeError, either nothing has changed or there are `damaged_weights`."""
         mapped.check()
         if self._mapped_base:
             self._back_up_weights(roles)
+        with_callbacks = before is not None or after is not None
+        if self._admitted_with_callbacks is not with_callbacks:
+            self._admit(with_callbacks)
         steps_before = self.steps_taken
         self.steps_taken += 1
         try:
-            if before is None and after is None:
-                self.native.run_step_unlocked()
-            else:
-                self.native.run_step(before=before, after=after)
+            self.run(before, after)
         except NativeError as error:
             self.steps_taken = steps_before
             if self.native.step_was_partial:
@@ -181,12 +233,14 @@ class Session:
         if train != self.is_in_train_mode:
             self.native.train_mode = train
             self.is_in_train_mode = train
+            self._admitted_with_callbacks = None
 
     def keep_predictions(self, keep: bool) -> None:
         """Say whether `predictions` will be read after training steps."""
         if keep != self._keeps_predictions:
             self.native.keep_predictions(keep)
             self._keeps_predictions = keep
+            self._admitted_with_callbacks = None
 
     def resize(self, sizes: DynamicSizes, sized: SizeChoice | None) -> None:
         """Give the dynamic dimensions those sizes in place, which needs the bridge. None stands for the file's own."""
@@ -198,6 +252,7 @@ class Session:
         arguments = self._arguments_for(sizes, choice, inputs)
         # This equals no real sizes, so that after a failure the next call resizes again.
         self.sized = SizeChoice((), {})
+        self._admitted_with_callbacks = None
         self.native.resize_training(arguments)
         self.inputs = [tensor.view() for tensor in inputs]
         self.sized = sized

@@ -70,7 +70,7 @@ def _is_causal(trainer: Trainer, batch: Sequence[Array], position: int) -> bool:
         for variant in tokens, other_end, other_start:
             for index in trainer.file.interface.feature_positions:
                 session.inputs[index][...] = variant if index == position else batch[index]
-            session.native.run_step()
+            session.compute_predictions()
             output = session.predictions[0].view(allocate=False)
             has_scores_per_token = output.shape[:2] == tokens.shape or output.shape[:1] == (tokens.size,)
             if not has_scores_per_token:

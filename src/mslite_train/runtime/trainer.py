@@ -22,6 +22,7 @@ from mslite_train.capi.runtime import runtime
 from mslite_train.errors import ClosedError, ModelError, Option
 from mslite_train.formats.msfile import Graph, edits, write
 from mslite_train.formats.msfile.composites import Composite
+from mslite_train.formats.msfile.enums import FLOAT32
 from mslite_train.formats.msfile.manifest import MANIFEST_PREFIX
 from mslite_train.formats.msfile.old_composites import composites_of
 from mslite_train.formats.msfile.repairs import REPAIR_SCOPES
@@ -32,11 +33,13 @@ from mslite_train.runtime.accumulating_graph import ENDS_INPUT, SHARE_INPUT, VIR
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.divergence import check_has_not_diverged, handle_non_finite_loss
 from mslite_train.runtime.feeding import feed, with_extra_inputs
+from mslite_train.runtime.frozen_base import without_borrowed_data
 from mslite_train.runtime.loss_counts import LossCounts
+from mslite_train.runtime.memory_budget import MemoryBudget
 from mslite_train.runtime.model_file import large_file_version, read_model_file
 from mslite_train.runtime.output_ranges import OutputRanges
 from mslite_train.runtime.run_state import RunState
-from mslite_train.runtime.session import BuildOptions, Session
+from mslite_train.runtime.session import BuildOptions, Session, SharedConstants
 from mslite_train.runtime.shifted_labels import check_labels_are_shifted
 from mslite_train.runtime.virtual_batch import KeptStep, VirtualBatch, share_of, term_factors
 from mslite_train.system import mapped
@@ -44,6 +47,7 @@ from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike, path_of
 
 _logger = logging.getLogger("mslite_train.runtime")
+_MIN_SHARED_BYTES = 2**14
 
 
 class Trainer:
@@ -78,7 +82,12 @@ class Trainer:
         version = large_file_version(source)
         self.file, native_source = read_model_file(source, options.loss_names, is_large=version is not None)
         self._options = replace(options, loss_names=LOSS_NAMES) if self.file.manifest.terms else options
-        self.session = self._open_session(native_source)
+        self._budget = MemoryBudget(self.file, options.memory_bytes, options.thread_count())
+        try:
+            self.session = self._open_session(native_source)
+        except (ModelError, MemoryError):
+            self._budget.explain_failed_build()
+            raise
         if version and large_file_version(source) != version:
             raise ModelError(f"{path_of(source)} changed while it was being opened. Open it again.")
         self.file.set_interface(self.session.native.inputs, self.session.predictions)
@@ -128,10 +137,14 @@ class Trainer:
         """The table goes by the names of tensors, so it holds for every variant of the graph."""
         return composites_of(self.file.graph, self.file.manifest)
 
-    def _open_session(self, source: str | bytes) -> Session:
+    def _new_session(self, source: str | bytes, loss: str, shared: SharedConstants | None) -> Session:
+        base = self.file.frozen_base
+        return Session(source, loss, self._options, base, self.lock, self._composites, self._budget, shared)
+
+    def _open_session(self, source: str | bytes, shared: SharedConstants | None = None) -> Session:
         file = self.file
         loss = file.graph.tensors[file.roles.loss].name
-        session = Session(source, loss, self._options, file.frozen_base, self.lock, self._composites)
+        session = self._new_session(source, loss, shared)
         if file.graph.name.startswith(MANIFEST_PREFIX):
             # The library lists outputs by their depth, and the manifest in order.
             by_name = {tensor.name: tensor for tensor in session.predictions}
@@ -144,10 +157,13 @@ class Trainer:
             session.predictions = [by_name[name] for name in file.manifest.predictions]
         return session
 
-    def build_session(self, graph: Graph, purpose: str, *, loss: str | None = None, runs: bool = True) -> Session:
+    def build_session(
+        self, graph: Graph, purpose: str, *, loss: str | None = None, runs: bool = True, replaces: bool = False
+    ) -> Session:
         """Build a variant of the model, or a graph with another `loss`. One that never `runs` needs no repairs.
 
         Every native model but the first comes from here, and is logged with its purpose.
+        One that `replaces` the present session takes over its weights, and any other only shares the frozen ones.
         """
         _logger.debug("Building a native model %s.", purpose)
         if runs:
@@ -156,10 +172,29 @@ class Trainer:
             elif self._has_single_value_norms:
                 graph = batch_norms.with_running_statistics(graph, batch_norms.single_value_norms(graph))
             graph = self.file.adapt_to_library(graph)
-        data = write(graph)
-        if loss is None:
-            return self._open_session(data)
-        return Session(data, loss, self._options, self.file.frozen_base, self.lock, self._composites)
+        shareable = self._shareable_constants(graph, include_changing=replaces)
+        data = write(without_borrowed_data(graph, shareable))
+        shared = SharedConstants(self.session, list(shareable))
+        session = self._open_session(data, shared) if loss is None else self._new_session(data, loss, shared)
+        session.copied_bytes = 0 if replaces else len(data)
+        return session
+
+    def _shareable_constants(self, graph: Graph, *, include_changing: bool) -> dict[str, memoryview]:
+        """Return the large constants of `graph` whose values are views of the present session's memory, by name."""
+        if not self.extensions.can_share_constants:
+            return {}
+        file, session = self.file, self.session
+        names = {tensor.name for tensor in file.graph.tensors if tensor.type == FLOAT32} & session.constant_names
+        names.difference_update(file.borrowed_weights, file.sizes.varying_constants if file.sizes else ())
+        if not include_changing:
+            names -= file.updated_names() | file.running_statistic_names()
+        shareable = {}
+        for tensor in graph.tensors:
+            if not tensor.data or len(tensor.data) < _MIN_SHARED_BYTES or tensor.name not in names:
+                continue
+            if mapped.address_of(tensor.data) == session.constant(tensor.name).ctypes.data:
+                shareable[tensor.name] = tensor.data
+        return shareable
 
     def rebuild(self, snapshot: Graph, sized: SizeChoice | None = None) -> None:
         """Replace the session with a new one that goes on from `snapshot`, and with any virtual batch under way."""
@@ -171,7 +206,7 @@ class Trainer:
         graph = with_extra_inputs(self, graph, seeds_dropout=state.is_dropout_seeded)
         if state.virtual_batch:
             graph = with_accumulation(graph, file.manifest)
-        session = self.build_session(graph, "to replace the present one")
+        session = self.build_session(graph, "to replace the present one", replaces=True)
         session.sized = sized
         session.native.set_feature_cache(state.feature_cache_bytes)
         if state.scheduled_learning_rate is not None and file.has_settable_learning_rate:
@@ -222,6 +257,13 @@ class Trainer:
             # Each new session would start the library's own sequence of dropout masks again.
             self.state.is_dropout_seeded = bool(self.file.dropout_layers)
             self.rebuild(self.snapshot(), sized)
+
+    def expected_step_bytes(self) -> int:
+        """Return what a step at the file's own sizes adds to the process, as it is planned for the memory budget."""
+        if self.extensions.can_plan_memory:
+            self.resize(None)
+        self.session.set_mode(train=True)
+        return self._budget.expect(self.session, None).total
 
     def enable_sample_weights(self) -> None:
         state = self.state

@@ -129,6 +129,7 @@ class Chain::Builder {
   // Appends an instruction. `locations` has the result, then the operands.
   void Emit(Opcode opcode, bool per_row, const std::vector<LocationIndex> &locations, float alpha = 0, float beta = 0) {
     Instruction instruction{nullptr, {}, per_row ? Form::kPerRow : Form::kFlat, alpha, beta};
+    std::fill_n(instruction.locations, std::size(instruction.locations), locations[0]);  // For operands that it lacks.
     unsigned broadcast = 0;
     for (size_t position = 0; position < locations.size(); ++position) {
       instruction.locations[position] = locations[position];
@@ -227,6 +228,30 @@ bool Chain::CanOverwrite(const lite::Tensor &operand, const lite::Tensor &result
   return true;
 }
 
+bool Chain::TryDiscard(const lite::Tensor &result) {
+  const auto is_result = [&](const Location &location) { return location.tensor == &result; };
+  if (std::count_if(locations_.begin(), locations_.end(), is_result) != 1) return false;
+  Location &location = *std::find_if(locations_.begin(), locations_.end(), is_result);
+  const bool has_dense_tiles = tile_rows_ == 1 || location.row_step == tile_width_ * sizeof(float);
+  if (location.column_step != sizeof(float) || !has_dense_tiles) return false;
+  location.tensor = nullptr;
+  location.offset = register_floats_ * sizeof(float);
+  register_floats_ += RoundUp(tile_rows_ * tile_width_, kMaxLanes);
+  return true;
+}
+
+bool Chain::ReadsInOrder(const lite::Tensor &operand) const {
+  const bool has_ordered_pieces = segment_ == rows_ && (rows_ == 1 || pieces_across_ == 1);
+  if (!has_ordered_pieces || pieces_down_ * pieces_across_ < kMinSlices) return false;
+  const auto is_in_order = [&](const Location &location) {
+    if (location.tensor != &operand) return true;
+    const bool has_dense_rows = rows_ == 1 || (location.row_step == width_ * sizeof(float) && location.row_strides < 0);
+    return location.offset == 0 && location.column_step == sizeof(float) && has_dense_rows;
+  };
+  return operand.Size() == rows_ * width_ * sizeof(float) &&
+         std::all_of(locations_.begin(), locations_.end(), is_in_order);
+}
+
 void Chain::RunPiece(size_t piece, float *partial_sums, Scratch &scratch) const {
   const size_t band = piece / pieces_across_;
   const size_t segment_top = band / pieces_down_ * segment_;
@@ -285,11 +310,12 @@ void Chain::FinishSum(const ColumnSum &sum, const float *partial_sums, size_t ba
   }
 }
 
-void Chain::Run(ThreadPool &pool) const {
+void Chain::Run(ThreadPool &pool, const Feed &feed) const {
   const size_t bands = rows_ / segment_ * pieces_down_;
   float *const partial_sums = sums_.empty() ? nullptr : pool.Workspace(bands * BandSumFloats());
-  pool.ForEach(bands * pieces_across_, cost_,
-               [&](size_t piece, Scratch &scratch) { RunPiece(piece, partial_sums, scratch); });
+  const size_t piece_floats = rows_ == 1 ? piece_width_ : piece_rows_ * width_;
+  ForEachFed(pool, feed, bands * pieces_across_, piece_floats, cost_,
+             [&](size_t piece, Scratch &scratch) { RunPiece(piece, partial_sums, scratch); });
   for (const ColumnSum &sum : sums_) FinishSum(sum, partial_sums, bands);
 }
 

@@ -6,8 +6,8 @@
 // *registers*: scratch arrays of one tile's size.
 #pragma once
 
+#include "tuned/kernels/feed.h"
 #include "tuned/step.h"
-#include "tuned/threads/thread_pool.h"
 
 namespace bridge {
 
@@ -36,7 +36,11 @@ class Chain {
   Chain(const Values &values, const IterationSpace &space, const std::vector<Formula> &formulas, const Ids &stored,
         bool batch_invariant);
 
-  void Run(ThreadPool &pool) const;
+  void Run(ThreadPool &pool, const Feed &feed = {}) const;
+  // Whether Run can take a feed for that operand, since each piece reads the next part of it.
+  bool ReadsInOrder(const lite::Tensor &operand) const;
+  // Keeps a result in a register and no longer stores it, if its layout allows. Sums keep the order of their terms.
+  bool TryDiscard(const lite::Tensor &result);
   // Whether `result` may share the memory of `operand`: each element is read for the last time before it is written.
   bool CanOverwrite(const lite::Tensor &operand, const lite::Tensor &result) const;
 

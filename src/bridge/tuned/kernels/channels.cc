@@ -13,7 +13,8 @@ namespace {
 // per-channel parameters are repeated to the length of a line.
 class Lines {
  public:
-  explicit Lines(ChannelShape shape) : channels_(shape.channels), total_(shape.rows * shape.channels) {
+  explicit Lines(ChannelShape shape, Feed feed = {})
+      : feed_(std::move(feed)), channels_(shape.channels), total_(shape.rows * shape.channels) {
     constexpr size_t kManyChannels = 256, kMinWidth = 128;
     const size_t unit = channels_ >= kManyChannels ? channels_ : std::lcm(channels_, kLanes);
     width_ = unit * CeilDiv(kMinWidth, unit);
@@ -33,8 +34,13 @@ class Lines {
   // Calls body(offset, length) for each line. `passes` counts the tensors that it touches, for the cost.
   template <class Body>
   void ForEachLine(ThreadPool &pool, int passes, Body body) const {
-    pool.ForRanges(total_, width_, MemoryCost(total_) * passes / 2, [&](size_t first, size_t end, Scratch &) {
+    const double cost = MemoryCost(total_) * passes / 2;
+    const auto run_range = [&](size_t first, size_t end, Scratch &) {
       for (size_t offset = first; offset < end; offset += width_) body(offset, std::min(width_, end - offset));
+    };
+    if (!feed_) return pool.ForRanges(total_, width_, cost, run_range);
+    ForEachFed(pool, feed_, CeilDiv(total_, part_floats_), part_floats_, cost, [&](size_t part, Scratch &scratch) {
+      run_range(part * part_floats_, std::min(total_, (part + 1) * part_floats_), scratch);
     });
   }
 
@@ -44,7 +50,7 @@ class Lines {
   std::vector<double> SumByChannel(ThreadPool &pool, int passes, Body body) const {
     const size_t parts = CeilDiv(total_, part_floats_), stride = RoundUp(width_, kLineFloats);
     float *partial = pool.Workspace(2 * parts * stride);
-    pool.ForEach(parts, MemoryCost(total_) * passes / 2, [&](size_t part, Scratch &) {
+    ForEachFed(pool, feed_, parts, part_floats_, MemoryCost(total_) * passes / 2, [&](size_t part, Scratch &) {
       float *sums = partial + 2 * part * stride;
       std::fill_n(sums, 2 * stride, 0.f);
       const size_t end = std::min(total_, (part + 1) * part_floats_);
@@ -62,6 +68,7 @@ class Lines {
   }
 
  private:
+  Feed feed_;
   size_t channels_, total_, width_, part_floats_;
 };
 
@@ -93,8 +100,9 @@ void AddGradients(size_t count, In dy, In x, In scale, In shift, ClampBounds bou
   }
 }
 
-void InputGradient(size_t count, In dy, In x, In scale, In shift, ClampBounds bounds, In mean, In gain, In slope,
-                   In intercept, Out dx) {
+void InputGradient(size_t count, const float *dy, In x, In scale, In shift, ClampBounds bounds, In mean, In gain,
+                   In slope, In intercept, float *dx) {
+#pragma GCC ivdep  // dx may be dy itself, but does not overlap it otherwise.
   for (size_t i = 0; i < count; ++i)
     dx[i] = MaskedGradient(dy[i], x[i], scale[i], shift[i], bounds) * gain[i] +
             ((x[i] - mean[i]) * slope[i] + intercept[i]);
@@ -142,8 +150,8 @@ void ColumnMoments(ThreadPool &pool, ChannelShape shape, const float *x, float *
   }
 }
 
-void NormGradient::Compute(ThreadPool &pool, ChannelShape shape) const {
-  const Lines lines(shape);
+void NormGradient::Compute(ThreadPool &pool, ChannelShape shape, const Feed &feed) const {
+  const Lines lines(shape, feed);
   const ClampBounds bounds(clamp);
   const std::vector<float> scales = lines.Repeat(scale), shifts = lines.Repeat(shift), means = lines.Repeat(mean);
   const std::vector<double> totals =

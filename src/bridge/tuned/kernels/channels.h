@@ -3,7 +3,7 @@
 #pragma once
 
 #include "tuned/kernels/clamp.h"
-#include "tuned/threads/thread_pool.h"
+#include "tuned/kernels/feed.h"
 
 namespace bridge {
 
@@ -28,9 +28,10 @@ struct NormGradient {
   // With a clamp, dy is the gradient after clamp(x * scale + shift). Without one, these two are null.
   Clamp clamp;
   const float *scale, *shift;
-  float *dx, *dgamma, *dbeta;
+  float *dx, *dgamma, *dbeta;  // dx may be dy.
 
-  void Compute(ThreadPool &pool, ChannelShape shape) const;
+  // A feed is for x, and has to move that pointer.
+  void Compute(ThreadPool &pool, ChannelShape shape, const Feed &feed = {}) const;
 };
 
 }  // namespace bridge

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "tuned/kernels/chain.h"
 #include "tuned/passes/queries.h"
 
 namespace bridge {
@@ -115,6 +116,7 @@ class Recomputer {
       steps.push_back(repeat);
     }
     step.inputs[position] = copies_[id];
+    if (step.kind == StepKind::kFilterGradient) step.original_x = id;
     if (step.formula) step.formula->operands[position].id = copies_[id];
   }
 
@@ -131,6 +133,32 @@ void Recompute(const Graph &graph, Values &values, Steps &steps) {
   Recomputer recomputer(graph, values, steps);
   for (const Step &step : steps) recomputer.Add(step);
   steps = std::move(recomputer.steps);
+}
+
+Steps WithoutStoredCopies(const Values &values, size_t optional_steps, Steps steps) {
+  std::vector<size_t> read_counts(values.size());
+  for (const Step &step : steps) {
+    for (uint32_t id : step.inputs) ++read_counts[id];
+  }
+  for (auto gradient = steps.begin(); gradient != steps.end(); ++gradient) {
+    if (!gradient->original_x || read_counts[gradient->inputs[1]] != 1) continue;
+    const auto last_writer = [&](uint32_t id) {
+      const auto writes_it = [id](const Step &step) { return Contains(step.outputs, id); };
+      return std::find_if(std::make_reverse_iterator(gradient), steps.rend(), writes_it);
+    };
+    const uint32_t copy = gradient->inputs[1];
+    const auto chain = last_writer(copy), dy = last_writer(gradient->inputs[0]), x = last_writer(*gradient->original_x);
+    if (std::max({chain, dy, x}) == steps.rend() || !chain->chain || chain->outputs.size() < 2) continue;
+    auto leaner = std::make_shared<Chain>(*chain->chain);
+    if (!leaner->TryDiscard(values[copy])) continue;
+    chain->chain = leaner;
+    chain->outputs.erase(std::find(chain->outputs.begin(), chain->outputs.end(), copy));
+    gradient->inputs[1] = *gradient->original_x;
+    const auto earliest = std::min(gradient, std::max({dy.base(), x.base(), steps.begin() + optional_steps}));
+    const auto reads_dy = [&](const Step &step) { return Contains(step.inputs, gradient->inputs[0]); };
+    std::rotate(std::find_if(earliest, gradient, reads_dy), gradient, gradient + 1);
+  }
+  return steps;
 }
 
 }  // namespace bridge

@@ -75,6 +75,11 @@ class ThreadPool {
     workspace_[block].Reserve(floats * sizeof(float));
     return workspace_[block].floats();
   }
+  // Frees the workspace and each thread's scratch memory.
+  void ReleaseMemory() {
+    for (Buffer &buffer : workspace_) buffer = {};
+    for (Slot &slot : slots_) slot.scratch = {};
+  }
 
  private:
   using Call = void (*)(void *, size_t, Scratch &);

@@ -29,6 +29,10 @@ void MSBridgeTuneInference(MSContextHandle context);
 // to outlast the model, and to be readable for 320 bytes past its end. Several models may share it.
 void MSBridgeLendConstant(MSContextHandle context, const char *name, void *data, size_t size);
 
+// A train build from this context uses the very memory in which `model` has the constant of that name, whatever its
+// file holds. A step of either model changes it for both. The memory lasts as long as one of them does.
+MSStatus MSBridgeShareConstant(MSContextHandle context, const char *name, MSModelHandle model);
+
 typedef enum MSBridgeCompositeKind {
   kMSBridgeRecurrent,
   kMSBridgeCrossEntropy,
@@ -88,6 +92,21 @@ MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors
 // Whether the predictions can be read after a training step, as they can until this says no. Otherwise a tuned plan may
 // write the gradient of a large vocabulary's logits over them.
 MSStatus MSBridgeKeepPredictions(MSModelHandle model, bool keep);
+
+// The bytes that running a model adds to the process. `arena` is exact, and the others are estimates.
+typedef struct MSBridgeMemory {
+  size_t arena;      // The activations and gradients.
+  size_t workspace;  // The kernels' working memory.
+  size_t lasting;    // The inputs, the outputs and packed filters, which MSBridgeReleaseMemory does not free.
+} MSBridgeMemory;
+
+// Sets the budget of a training model, and plans a run in its present mode and at its present sizes without allocating
+// for it. To stay inside, a tuned plan computes activations again, and the feature cache gets only what is left. If no
+// plan fits, `memory` describes the smallest, and a run uses that. A run with callbacks cannot save memory.
+MSStatus MSBridgePlanMemory(MSModelHandle model, size_t budget, bool with_callbacks, MSBridgeMemory *memory);
+
+// Frees the arena and the workspace of a training model until its next run.
+MSStatus MSBridgeReleaseMemory(MSModelHandle model);
 
 // Lets a tuned train mode keep what its frozen front computed for each row, in at most this many bytes. Each call
 // empties the cache, and 0 switches it off.
