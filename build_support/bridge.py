@@ -124,7 +124,7 @@ def bundle(folder: Path, scratch: Path, machine: str) -> None:
     # The wheel's libraries have no search path of their own. An RPATH, unlike the newer RUNPATH, serves them too.
     wheel = [f"-L{folder}", "-Wl,--disable-new-dtags,-rpath,$ORIGIN", f"-Wl,-rpath-link,{folder}"]
     wheel += [f"-l:{name}" for name in reversed(upstream.LIBRARIES)]
-    _link(compiler, folder / "libmslite_probe.so", *probe_objects)
+    _link(compiler, folder / "libmslite_probe.so", *probe_objects, "-ldl")
     _link(compiler, folder / "mslite_convert", converter_object, *wheel)
     _link(compiler, folder / "libmslite_bridge.so", *bridge_objects, *wheel, "-ldl")
 

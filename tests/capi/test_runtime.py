@@ -107,7 +107,8 @@ def test_without_extensions_training_calls_only_the_functions_of_the_c_api():
                 self.library = library
 
             def __getattr__(self, name):
-                assert not name.startswith("MSBridge") or name == "MSBridgeMissingInstructions", name
+                is_of_the_probe = name in ("MSBridgeMissingInstructions", "MSBridgePreload")
+                assert not name.startswith("MSBridge") or is_of_the_probe, name
                 return getattr(self.library, name)
 
         open_library = loader._open_library

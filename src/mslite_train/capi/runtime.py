@@ -133,6 +133,7 @@ def _load_bundled() -> Runtime:
             "Point MSLITE_HOME at an official release that was built without them."
         )
     _check_room_to_load(bridge)
+    probe.MSBridgePreload(os.fsencode(bridge))
     lib = _open_library(bridge, advice)
     glog = _open_library(BUNDLED / _GLOG, advice)
     log.capture(glog)

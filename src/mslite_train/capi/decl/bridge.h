@@ -7,6 +7,10 @@ const char *MSBridgeLastError(void);
 // because merely loading the others would end the process.
 const char *MSBridgeMissingInstructions(void);
 
+// Loads the bridge from that path for good, and keeps the process's resident memory low meanwhile. After a failure,
+// dlopen fails again and says why. It is in libmslite_probe.so too.
+void MSBridgePreload(const char *path);
+
 // Until the guard that this returns is released, reading the mapping of a file that has been cut short gives zeros in
 // place of SIGBUS, and counts as a fault. It returns -1 if there are too many guards. These three are in
 // libmslite_probe.so too.
