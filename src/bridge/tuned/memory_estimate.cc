@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "tuned/kernels/convolution.h"
 #include "tuned/passes/queries.h"
 
 namespace bridge {
@@ -28,8 +29,8 @@ WorkingFloats ForMatmul(size_t rows, size_t depth, size_t columns) {
 }
 
 WorkingFloats ForConvolution(const Step &step, const Values &values) {
-  // These are the thresholds at which kernels/convolution.cc and filter_gradient.cc change their methods.
-  constexpr size_t kFewImages = 8, kFewChannels = 8, kMinChannelsForTaps = 32, kSmallImage = 100;
+  // These are the thresholds at which kernels/convolution.cc changes its method.
+  constexpr size_t kFewImages = 6, kShortFilterRow = 32, kSmallImage = 100;
   const Window &window = step.window;
   const size_t window_floats = window.taps() * window.group_inputs();
   const size_t filters = window.out_channels * window_floats;
@@ -40,14 +41,14 @@ WorkingFloats ForConvolution(const Step &step, const Values &values) {
   const size_t copies = padded_image + window.x.output * window_floats;
   const bool few_images = window.batch < kFewImages;
   if (step.kind == StepKind::kFilterGradient) {
-    if (few_images || window.group_inputs() < kMinChannelsForTaps) return {filters, copies};
+    if (!SumsByTaps(window)) return {filters, copies};
     return {window.floats() / window.groups};
   }
   const size_t packed = step.packed || HasFrozenFilters(step, values) ? 0 : filters;
   if (step.kind == StepKind::kInputGradient) return {packed};
   if (few_images && window.output_pixels() <= kSmallImage)
     return {packed + window.batch * window.output_pixels() * window_floats};
-  return {packed, few_images || window.group_inputs() < kFewChannels ? copies : 0};
+  return {packed, window.x.filter * window.group_inputs() < kShortFilterRow ? copies : 0};
 }
 
 WorkingFloats ForStep(const Step &step, const Node &node, const Values &values) {

@@ -52,5 +52,8 @@ class Convolution {
 };
 
 void FilterGradient(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters);
+// Whether that takes a copy of dy and of x, unless the window is pointwise. The other method copies one image at a
+// time.
+bool SumsByTaps(const Window &window);
 
 }  // namespace bridge

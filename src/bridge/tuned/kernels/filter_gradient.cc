@@ -107,15 +107,19 @@ void GradientByTaps(ThreadPool &pool, const Window &window, size_t group, const 
 
 }  // namespace
 
-void FilterGradient(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters) {
+bool SumsByTaps(const Window &window) {
   constexpr size_t kMinChannelsForTaps = 16, kMinImagesForTaps = 4;
+  return window.group_inputs() >= kMinChannelsForTaps && window.batch >= kMinImagesForTaps;
+}
+
+void FilterGradient(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters) {
   if (window.pointwise() && window.groups == 1) {
     const Matrix dy_transposed{dy, 1, window.out_channels}, pixels{x, window.in_channels, 1};
     const size_t depth = window.batch * window.input_pixels();
     const Matmul matmul{
         dy_transposed, pixels, window.out_channels, depth, window.in_channels, {filters, window.in_channels}};
     matmul.Compute(pool);
-  } else if (window.group_inputs() < kMinChannelsForTaps || window.batch < kMinImagesForTaps) {
+  } else if (!SumsByTaps(window)) {
     GradientByWindows(pool, window, dy, x, filters);
   } else {
     for (size_t group = 0; group < window.groups; ++group) GradientByTaps(pool, window, group, dy, x, filters);
