@@ -32,33 +32,62 @@ BRIDGE_INLINE void LoadPanelRow(const float *from, Vector *to) {
   UNROLLED_FOR (v, kCount) to[v] = Load(from + v * kLanes);
 }
 
+#if defined(__aarch64__)
+// Loads two vectors with one instruction, and returns what follows them.
+BRIDGE_INLINE const float *LoadPair(const float *from, Vector &first, Vector &second) {
+  Vector one, two;
+  asm("ldp %q0, %q1, [%2], 32" : "=w"(one), "=w"(two), "+r"(from) : "m"(*reinterpret_cast<const float (*)[8]>(from)));
+  first = one;
+  second = two;
+  return from;
+}
+#endif
+
 // The sums of kRows rows and kVectors vectors of columns, which stay in registers.
 template <size_t kRows, size_t kVectors>
 struct Tile {
   static constexpr size_t kPanels = (kVectors + kPanelVectors - 1) / kPanelVectors;
 
-  // Adds the products of factor(row) with the next row of each panel, from that panel on.
-  template <size_t kPanel = 0, class Factor>
-  BRIDGE_INLINE void AddProducts(Factor factor) {
+  // Replaces each sum by add(sum, b, row), with its vector `b` from the next row of the panels.
+  template <size_t kPanel = 0, class Add>
+  BRIDGE_INLINE void Step(Add add) {
     constexpr size_t kFirst = kPanel * kPanelVectors, kCount = kPanel + 1 < kPanels ? kPanelVectors : kVectors - kFirst;
     Vector b[kCount];
     LoadPanelRow<kCount>(panels[kPanel], b);
     panels[kPanel] = Advanced(panels[kPanel], kPanelColumns);
     UNROLLED_FOR (row, kRows) {
-      UNROLLED_FOR (v, kCount) sums[row][kFirst + v] = MultiplyAdd(b[v], Splat(factor(row)), sums[row][kFirst + v]);
+      UNROLLED_FOR (v, kCount) sums[row][kFirst + v] = add(sums[row][kFirst + v], b[v], row);
     }
-    if constexpr (kPanel + 1 < kPanels) AddProducts<kPanel + 1>(factor);
+    if constexpr (kPanel + 1 < kPanels) Step<kPanel + 1>(add);
   }
 
-  // Adds the products of the rows of A with the panels. NEON can multiply by any lane, so it loads A in vectors.
+#if defined(__aarch64__)
+  // Takes a step with each lane of the rows' `numbers`. With intrinsics, GCC copies and spills the sums.
+  template <int kLane = 0>
+  BRIDGE_INLINE void StepByLanes(const Vector *numbers) {
+    Step([numbers](Vector sum, Vector b, size_t row) {
+      asm volatile("fmla %0.4s, %1.4s, %2.s[%3]" : "+w"(sum) : "w"(b), "w"(numbers[row]), "i"(kLane));
+      return sum;
+    });
+    if constexpr (kLane + 1 < kLanes) StepByLanes<kLane + 1>(numbers);
+  }
+#endif
+
+  // Adds the products of the rows of A with the panels.
   BRIDGE_INLINE void Multiply(const float *a, size_t a_stride, size_t depth) {
     const float *const end = a + depth;
-    for (const float *vectors_end = end - depth % kLanes; kIsNeon && a != vectors_end; a += kLanes) {
-      Vector numbers[kRows];
-      UNROLLED_FOR (row, kRows) numbers[row] = Load(a + row * a_stride);
-      UNROLLED_FOR (lane, kLanes) AddProducts([&](size_t row) { return numbers[row][lane]; });
+#if defined(__aarch64__)
+    const float *rows[kRows];
+    UNROLLED_FOR (row, kRows) rows[row] = a + row * a_stride;
+    for (a = end - depth % (2 * kLanes); rows[0] != a;) {
+      Vector low[kRows], high[kRows];
+      UNROLLED_FOR (row, kRows) rows[row] = LoadPair(rows[row], low[row], high[row]);
+      StepByLanes(low);
+      StepByLanes(high);
     }
-    for (; a != end; ++a) AddProducts([&](size_t row) { return a[row * a_stride]; });
+#endif
+    for (; a != end; ++a)
+      Step([&](Vector sum, Vector b, size_t row) { return MultiplyAdd(b, Splat(a[row * a_stride]), sum); });
   }
 
   // Calls body(sum, its address, whether it ends a row) for each vector of sums, in a matrix with that stride.
