@@ -31,6 +31,7 @@ _WHITE, _GRAY, _BLACK = 1.0, 0.5, 0.0
 _MIN_CONTRAST = 0.2  # A color that is closer than this to the background vanishes on it.
 _MAX_VANISHING_SHARE = 0.02  # This much of a picture's outline may vanish.
 _WHITE_BY_PNG_MODE = {"1": 1, "L;2": 3, "L;4": 15}  # For gray pixels of 1, 2 and 4 bits, by Pillow's name for them.
+_EXIF_ORIENTATION = 274
 _TIFF_BITS_PER_SAMPLE = 258
 _TIFF_PHOTOMETRIC = 262
 _WHITE_IS_ZERO = 0  # A value of the photometric tag.
@@ -91,7 +92,9 @@ def _decode(file: BinaryIO, mode: str) -> tuple[Image.Image, int]:
     is_16_bit_gray = stored.mode.startswith("I;16") or (stored.mode == "I" and stored.format != "TIFF")
     if stored.mode in ("I", "F") and not is_16_bit_gray:
         raise ValueError("it has signed or 32-bit pixels, whose range is unknown")
-    upright = ImageOps.exif_transpose(stored)
+    stored.load()
+    is_upright = stored.getexif().get(_EXIF_ORIENTATION, 1) == 1
+    upright = stored if is_upright else ImageOps.exif_transpose(stored)  # A copy takes nearly as long as decoding.
     if is_16_bit_gray:
         return _to_float_gray(upright, tiff_tags), 1
     return _to_opaque_bytes(upright, mode), 255
@@ -116,7 +119,7 @@ def _to_opaque_bytes(image: Image.Image, mode: str) -> Image.Image:
     from PIL import Image
 
     if not image.has_transparency_data:
-        return image.convert(mode)
+        return image if image.mode == mode else image.convert(mode)
     image = image.convert("RGBA")
     alpha = image.getchannel("A")
     if alpha.getextrema()[0] == 255:  # No pixel is transparent after all.
