@@ -33,7 +33,7 @@ int DropReadOnlyPages(dl_phdr_info *library, size_t, void *) {
 }
 
 void *DropUntilLoaded(void *is_loaded) {
-  constexpr useconds_t kPause = 4000;
+  constexpr useconds_t kPause = 2000;
   while (!*static_cast<std::atomic<bool> *>(is_loaded)) {
     dl_iterate_phdr(DropReadOnlyPages, nullptr);
     usleep(kPause);

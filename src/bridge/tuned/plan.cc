@@ -117,9 +117,13 @@ std::vector<StepRun> Plan::PlanMemory(Steps &steps, const Schedule &schedule, co
   }
   layout_.Finish(schedule.precomputed);
   memory_ = EstimateOutsideArena(steps, context);
-  const size_t arena_budget = budget_ - std::min(budget_, TotalOf(memory_));
+  size_t arena_budget = budget_ - std::min(budget_, TotalOf(memory_));
   is_constrained_ = layout_.arena_size() > arena_budget;
   if (is_constrained_) {
+    // If it can, the plan leaves room for two copies of the batch, which a loop that feeds it is likely to make.
+    for (uint32_t id : graph_.inputs) {
+      if (!values_.IsWritten(id)) arena_budget -= std::min(arena_budget, 2 * values_[id].Size());
+    }
     // Precomputed results are not kept then, so only a frozen prefix is ever skipped.
     const size_t optional_steps = frozen_prefix_ ? schedule.prelude.size() : 0;
     const size_t usual_size = layout_.arena_size();

@@ -60,10 +60,18 @@ class MemoryBudget:
         is_too_large = need.total > self._allowance(session)
         if is_too_large and (self._chosen_size is not None or self._is_sure_to_fail(session, need)):
             raise self._refusal(session, need, with_callbacks)
+        if self._chosen_size is not None and not session.held.total:
+            session.release_memory()  # This also returns to the system what building the session has freed.
         session.held = MemoryUse(*map(max, session.held, need))
         if self._can_plan and self._held_bytes() > self._size:
             for other in self._others(session):
                 other.release_memory()
+
+    def make_room(self, size: int) -> None:
+        """Have the sessions free what they can, unless the budget has that many bytes to spare."""
+        if self._can_plan and self._held_bytes() + size > self._size:
+            for session in self._others(None):
+                session.release_memory()
 
     def explain(self, session: Session, error: OutOfMemoryError) -> None:
         """Add to the error of a run that was admitted, and then failed to allocate, what it needs."""
@@ -138,6 +146,8 @@ class MemoryBudget:
     def _refusal(self, session: Session, need: MemoryUse, with_callbacks: bool) -> OutOfMemoryError:
         file, sized = self._file, session.sized
         what = "A step" if session.is_in_train_mode else "Evaluating or predicting"
+        if session.copied_bytes and session.is_in_train_mode:
+            what = "Computing gradients" if session.takes_batches else "Applying gradients"
         advice = []
         if with_callbacks or not session.is_tuned:
             advice.append(_NO_RECOMPUTATION)

@@ -48,6 +48,7 @@ from mslite_train.system.files import Bytes, PathLike, path_of
 
 _logger = logging.getLogger("mslite_train.runtime")
 _MIN_SHARED_BYTES = 2**14
+_BYTES_PER_NODE = 2**12  # About what a native model takes for a node, with its tensors and its part of the file.
 
 
 class Trainer:
@@ -173,10 +174,13 @@ class Trainer:
                 graph = batch_norms.with_running_statistics(graph, batch_norms.single_value_norms(graph))
             graph = self.file.adapt_to_library(graph)
         shareable = self._shareable_constants(graph, include_changing=replaces)
-        data = write(without_borrowed_data(graph, shareable))
+        graph = without_borrowed_data(graph, shareable)
+        size = sum(len(tensor.data or b"") for tensor in graph.tensors) + _BYTES_PER_NODE * len(graph.nodes)
+        self._budget.make_room(2 * size)  # The library copies the file.
+        data = write(graph)
         shared = SharedConstants(self.session, list(shareable))
         session = self._open_session(data, shared) if loss is None else self._new_session(data, loss, shared)
-        session.copied_bytes = 0 if replaces else len(data)
+        session.copied_bytes = 0 if replaces else size
         return session
 
     def _shareable_constants(self, graph: Graph, *, include_changing: bool) -> dict[str, memoryview]:
