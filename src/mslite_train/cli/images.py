@@ -16,6 +16,7 @@ import numpy as np
 from mslite_train.errors import InputError, UnsupportedError
 from mslite_train.runtime.arrays import Array, InputSpec
 from mslite_train.system import mapped
+from mslite_train.system.files import folder_on_disk
 
 if TYPE_CHECKING:
     from PIL import Image, ImageFile
@@ -184,7 +185,7 @@ def read_images(paths: Sequence[str], slot: InputSpec, mean: Sequence[float], st
     if byte_range and (mean or std):
         raise InputError(f"The input {slot.info.name!r} takes the pixels' bytes. Leave out --mean and --std.")
     dtype = np.int32 if byte_range else np.float32
-    with tempfile.TemporaryFile(dir=_folder_on_disk()) as file:
+    with tempfile.TemporaryFile(dir=folder_on_disk()) as file:
         for path in paths:
             pixels = _read_pixels(path, height, width, channels)
             values = np.rint(255 * pixels) + byte_range[0] if byte_range else (pixels - (mean or 0)) / (std or 1)
@@ -193,8 +194,3 @@ def read_images(paths: Sequence[str], slot: InputSpec, mean: Sequence[float], st
         array = np.memmap(file, dtype, "r", shape=(len(paths), *sample_shape))
     mapped.release_as_read(array)
     return array
-
-
-def _folder_on_disk() -> str | None:
-    """Return /var/tmp, unless the user has chosen a folder. Many systems keep /tmp in memory."""
-    return None if os.environ.get("TMPDIR") or not os.access("/var/tmp", os.W_OK) else "/var/tmp"

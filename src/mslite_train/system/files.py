@@ -13,6 +13,7 @@ import io
 import os
 import re
 import stat
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,13 @@ def path_of(path: object) -> str:
     if "\0" in name:
         raise InputTypeError("Expected a path, got a string with a null character.")
     return name
+
+
+def folder_on_disk() -> str:
+    """Return a folder for temporary files, if possible not /tmp, which many boards keep in memory."""
+    if folder := os.environ.get("TMPDIR"):
+        return folder
+    return "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
 
 
 def csv_bytes(rows: Iterable[Iterable[object]], delimiter: str = ",") -> bytes:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import shutil
 import tempfile
 import time
@@ -17,6 +16,7 @@ import numpy as np
 
 from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.system.files import folder_on_disk
 
 Point = TypeVar("Point")
 
@@ -46,7 +46,7 @@ class _StateBuffer:
         self._file: IO[bytes] | None = None
         self._zero_names: set[str] = set()
         if size_in_bytes > _MAX_BYTES_IN_MEMORY:
-            folder = _folder_on_disk()
+            folder = folder_on_disk()
             if shutil.disk_usage(folder).free < _FREE_SPACE_FACTOR * size_in_bytes:
                 raise OSError(f"{folder} is too full")
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -180,13 +180,6 @@ class Recovery(Generic[Point]):
             self._spare_buffer.close()
         if self._good:
             self._good.buffer.close()
-
-
-def _folder_on_disk() -> str:
-    """Return a folder for temporary files, if possible not /tmp, which many boards keep in memory."""
-    if folder := os.environ.get("TMPDIR"):
-        return folder
-    return "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
 
 
 def _is_all_zeros(array: Array) -> bool:
