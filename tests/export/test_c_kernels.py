@@ -110,7 +110,7 @@ def written(backend, graph, file=0):
 
 
 def run_program(folder, compiler, emulator, floats):
-    flags = [*STRICT, "-Wno-unused-parameter"]
+    flags = [*STRICT, "-Wshadow", "-Wno-unused-parameter"]
     subprocess.run([*compiler.split(), *flags, "main.c", "net.c", "-lm"], cwd=folder, check=True)
     (folder / "inputs").write_bytes(floats.tobytes())
     with open(folder / "inputs", "rb") as inputs:

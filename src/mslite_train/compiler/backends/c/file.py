@@ -73,7 +73,7 @@ class _Writer:
         if self._state:
             self._state_functions = self._state.functions(has_int8_interface=self._has_int8_interface)
         constants = (x for x in program.tensors() if x.data is not None)
-        self._constants = unique_names((x, f"k_{_identifier(x.name)}".rstrip("_")) for x in constants)
+        self._constants = unique_names((x, f"k_{_identifier(x.name).rstrip('_') or 'table'}") for x in constants)
         # The entry point for floats keeps the int8 inputs and outputs in the arena.
         self._int8_blocks: dict[Tensor, Block] = {}
         for x in self._parameters:
