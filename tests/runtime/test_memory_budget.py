@@ -158,6 +158,26 @@ def test_a_refusal_changes_nothing_and_names_a_size_and_a_batch_that_work(deep, 
         mt.TrainModel(deep, memory_mb=1, tune=tune).predict(x)
 
 
+@pytest.mark.skipif(PLAIN, reason="The sizes are those of the tuned plan.")
+def test_a_refusal_names_a_batch_that_leaves_room_to_accumulate():
+    body = "h = MatMul (x, a)\n t = Tanh (h)\n g = MatMul (t, b)\n u = Tanh (g)\n y = MatMul (u, c)"
+    net = source("float[N, 40, 30] x", body, weights(a=(30, 900), b=(900, 900), c=(900, 10)))
+
+    def fit(batch_size, memory_mb, **options):
+        model = mt.TrainModel(mt.make_trainable(net, batch_size=batch_size), memory_mb=memory_mb, threads=1)
+        model.fit(*batch(model.inputs, 0), verbose=0, **options)
+
+    with pytest.raises(MemoryError) as refusal:
+        fit(64, 14)
+    alone, accumulating = map(int, re.findall(r"batch_size=(\d+)", str(refusal.value)))
+    fit(alone, 14)
+    fit(accumulating, 14, accumulate=2)
+    with pytest.raises(MemoryError, match="Raise accumulate"):
+        fit(alone, 14, accumulate=2)
+    with pytest.raises(MemoryError, match="no room for a batch"):
+        fit(64, 8)
+
+
 @recomputes
 def test_a_step_with_callbacks_is_refused_if_only_recomputing_fits(deep):
     model = mt.TrainModel(deep, memory_mb=least_budget(deep))

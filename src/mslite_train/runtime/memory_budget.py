@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 MIB = 2**20
 _UNLIMITED = 2**62
+_FLOAT_BYTES = 4
+_ACCUMULATION_MARGIN = MIB // 2  # For the further nodes of a graph that accumulates, and its other layout.
 _SHARE_OF_FREE_MEMORY = 0.9  # The rest is left for the batches, and for what else the program allocates.
 _ADDRESS_SPACE_PER_THREAD = 72 * MIB  # A further thread's stack, and the heap that glibc reserves for it.
 _NO_RECOMPUTATION = "Only the bundled runtime's tuned plan, without callbacks, recomputes activations to save memory."
@@ -48,11 +50,11 @@ class MemoryBudget:
 
     def expect(self, session: Session, sized: SizeChoice | None, *, with_callbacks: bool = False) -> MemoryUse:
         """Plan a run of the session in its present mode, and return what it takes, even if that is too much."""
-        need = self._plan(session, sized, with_callbacks)
+        need = self._plan(session, sized, with_callbacks, self._allowance(session))
         if self._chosen_size is not None or need.total <= session.held.total:
             return need
         self._size = self._spare_bytes() + self._held_bytes()
-        return self._plan(session, sized, with_callbacks)
+        return self._plan(session, sized, with_callbacks, self._allowance(session))
 
     def admit(self, session: Session, *, with_callbacks: bool) -> None:
         """Make room for a run of the session in its present mode and at its present sizes, or raise."""
@@ -88,10 +90,11 @@ class MemoryBudget:
         self._size = min(self._size, self._spare_bytes())
         sizes, advice = self._file.sizes, [_NO_RECOMPUTATION]
         if sizes and sizes.batch:
-            batch_size = _largest_batch(
-                sizes, None, lambda sized: self._estimate(sized, train=True).total <= self._size
-            )
-            advice.append(_advise(batch_size))
+
+            def largest_within(size: int) -> int:
+                return _largest_batch(sizes, None, lambda sized: self._estimate(sized, train=True).total <= size)
+
+            advice.append(self._advise(largest_within, self._size))
         raise self._error("A step", need.total, advice) from None
 
     def _spare_bytes(self) -> int:
@@ -99,11 +102,11 @@ class MemoryBudget:
         room = min(free.resident, free.address_space - (self._threads - 1) * _ADDRESS_SPACE_PER_THREAD)
         return int(_SHARE_OF_FREE_MEMORY * max(room, 0))
 
-    def _plan(self, session: Session, sized: SizeChoice | None, with_callbacks: bool) -> MemoryUse:
+    def _plan(self, session: Session, sized: SizeChoice | None, with_callbacks: bool, allowance: int) -> MemoryUse:
         if self._can_plan:
             if self._file.sizes:
                 session.resize(self._file.sizes, sized)
-            return session.native.plan_memory(self._allowance(session), with_callbacks=with_callbacks)
+            return session.native.plan_memory(allowance, with_callbacks=with_callbacks)
         if not session.takes_batches:
             return MemoryUse()
         estimate = self._estimate(sized, train=session.is_in_train_mode)
@@ -167,17 +170,36 @@ class MemoryBudget:
     def _advise_batch_size(self, session: Session, need: MemoryUse, with_callbacks: bool) -> str:
         sizes, sized, allowance = self._file.sizes, session.sized, self._allowance(session)
         if not (sizes and sizes.batch):  # The graph does not say what grows with the batch.
-            return _advise(self._file.interface.batch_size * allowance // need.total, qualifier="about ")
+            batch_size = self._file.interface.batch_size
+            return self._advise(lambda size: batch_size * size // need.total, allowance, qualifier="about ")
 
-        def fits(choice: SizeChoice) -> bool:
-            return self._plan(session, choice, with_callbacks).total <= allowance
+        def largest_within(size: int) -> int:
+            return _largest_batch(
+                sizes, sized, lambda choice: self._plan(session, choice, with_callbacks, size).total <= size
+            )
 
         try:
-            return _advise(_largest_batch(sizes, sized, fits))
+            return self._advise(largest_within, allowance)
         finally:
             if self._can_plan:
                 with contextlib.suppress(Error, MemoryError):  # The next call resizes again.
                     session.resize(sizes, sized)
+
+    def _advise(self, largest_within: Callable[[int], int], allowance: int, *, qualifier: str = "") -> str:
+        """Name a batch size that fits. `largest_within` gives the largest one for a number of bytes, or else 0."""
+        batch_size = largest_within(allowance)
+        if not batch_size:
+            return "No smaller batch would fit either."
+        advice = f"A batch of {qualifier}{batch_size} would fit: make the model with {Option.BATCH_SIZE}{batch_size}."
+        if any(session.virtual_batch_inputs for session in self._others(None)):  # Their memory has been counted.
+            return f"{advice} Raise {Option.ACCUMULATE} for updates from as many samples as now."
+        tensors = self._file.graph.tensors
+        gradient_bytes = sum(_FLOAT_BYTES * math.prod(tensors[index].shape) for index in self._file.roles.trainable)
+        batch_size = largest_within(max(allowance - gradient_bytes - _ACCUMULATION_MARGIN, 0))
+        cost = f"{Option.ACCUMULATE} gives updates from more samples, and takes {_format_size(gradient_bytes)} more"
+        if not batch_size:
+            return f"{advice} {cost}, which leaves no room for a batch."
+        return f"{advice} {cost}, which leaves room for {qualifier}{Option.BATCH_SIZE}{batch_size}."
 
 
 def _largest_batch(sizes: DynamicSizes, too_large: SizeChoice | None, fits: Callable[[SizeChoice], bool]) -> int:
@@ -196,15 +218,6 @@ def _largest_batch(sizes: DynamicSizes, too_large: SizeChoice | None, fits: Call
         else:
             high = middle
     return low
-
-
-def _advise(batch_size: int, *, qualifier: str = "") -> str:
-    if not batch_size:
-        return "No smaller batch would fit either."
-    return (
-        f"A batch of {qualifier}{batch_size} would fit: make the model with {Option.BATCH_SIZE}{batch_size}, "
-        f"and use {Option.ACCUMULATE} for updates from more samples."
-    )
 
 
 def _format_size(size: int) -> str:
