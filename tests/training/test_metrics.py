@@ -63,21 +63,30 @@ def test_an_epochs_metric_survives_a_resume_in_its_middle(tmp_path):
     assert opened().fit(X, Y, checkpoint=tmp_path / "run", **options) == opened().fit(X, Y, **options)
 
 
-def test_a_metric_that_a_resume_adds_is_right_or_unknown(tmp_path):
+@pytest.mark.parametrize(
+    ("first", "waiting_bytes", "unknown"), [("f1", 2**20, []), ("f1", 1, ["rows"]), (None, 1, ["accuracy", "rows"])]
+)
+def test_a_metric_that_a_resume_adds_is_right_or_reported_as_unknown(
+    first, waiting_bytes, unknown, tmp_path, monkeypatch, recwarn
+):
     def cut(step):
         if step == 3:
             raise KeyError(step)
         return 0.01
 
-    options = {"seed": 1, "epochs": 2, "checkpoint_every": 1}
+    monkeypatch.setattr(epoch_outputs, "_MAX_WAITING_BYTES", waiting_bytes)
+    options = {"seed": 1, "epochs": 2, "checkpoint_every": 1, "validation_data": (X, Y)}
     with pytest.raises(KeyError):
-        opened().fit(X, Y, checkpoint=tmp_path / "run", metrics="f1", schedule=lambda step: cut(step), **options)
+        opened().fit(X, Y, checkpoint=tmp_path / "run", metrics=first, schedule=lambda step: cut(step), **options)
     chosen = {"accuracy": "accuracy", "rows": lambda labels, outputs: len(outputs)}
     resumed = opened().fit(X, Y, checkpoint=tmp_path / "run", metrics=chosen, schedule=0.01, **options)
     unbroken = opened().fit(X, Y, checkpoint=tmp_path / "other", metrics=chosen, schedule=0.01, **options)
-    assert resumed["accuracy"] == unbroken["accuracy"]
-    assert resumed["rows"][1] == 45
-    assert resumed["rows"][0] == 45 or np.isnan(resumed["rows"][0])
+    reports = [warning for warning in recwarn if "logs NaN" in str(warning.message)]
+    assert [warning.filename for warning in reports] == ([__file__] if unknown else [])
+    for name in chosen:
+        assert any(repr(name) in str(warning.message) for warning in reports) == (name in unknown)
+        np.testing.assert_equal(resumed[name], [np.nan if name in unknown else unbroken[name][0], unbroken[name][1]])
+        assert resumed[f"val_{name}"] == unbroken[f"val_{name}"]
 
 
 def test_weights_follow_their_samples_through_a_shuffle_a_split_and_a_loader():

@@ -93,9 +93,19 @@ class EpochOutputs:
             return StoredEpoch()
         return StoredEpoch(self._joined(), {key: np.concatenate(parts) for key, parts in self._tallies.items()})
 
+    def unknown_metrics(self) -> list[str]:
+        """Return the names of the metrics for which `restore` got too little. They are NaN in this epoch."""
+        if self._keeps_all:
+            return []
+        return [
+            name
+            for name, metric in self._metrics.items()
+            if not (isinstance(metric, BuiltIn) and metric.tally_key in self._built_ins)
+        ]
+
     def restore(self, stored: StoredEpoch) -> None:
-        """Go on from a checkpoint. A metric that it has kept too little for stays unknown in this epoch."""
-        if stored.tallies:
+        """Go on from a checkpoint that was written within an epoch."""
+        if stored.tallies or not stored.arrays:
             self._keeps_all = False
             self._built_ins = {key: metric for key, metric in self._built_ins.items() if key in stored.tallies}
             self._tallies = {key: [stored.tallies[key]] for key in self._built_ins}

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from mslite_train.arguments import format_items
 from mslite_train.errors import DivergenceError, Error, InputError, Option, python_only
 from mslite_train.formats.checkpoint.file import StoredEpoch
 from mslite_train.formats.checkpoint.records import EpochLog, RunRecord
@@ -122,10 +123,12 @@ class _Run:
         self._moves_batch_axes = any(feed.axis for feed in self._feeds)
         self._epoch_loss = EpochLoss(trainer, record)
         self._epoch_outputs: EpochOutputs | None = None
-        # An epoch that was begun without metrics has not kept its outputs, so its metrics stay unknown.
-        if plan.metrics.functions and (restored.epoch or not record.epoch_steps):
+        if plan.metrics.functions:
             self._epoch_outputs = EpochOutputs(trainer.file.interface, plan.metrics.functions)
-            self._epoch_outputs.restore(restored.epoch)
+            if record.epoch_steps:
+                self._epoch_outputs.restore(restored.epoch)
+            if not plan.is_finished(record):
+                _report_unknown_metrics(self._epoch_outputs.unknown_metrics())
         self._best_weights = BestWeights(trainer, plan.hooks.early_stopping, restored.best_weights)
         self._detector = DivergenceDetector(trainer, record.history)
         self._writer = None if plan.checkpoint is None else CheckpointWriter(plan.checkpoint, trainer)
@@ -301,9 +304,7 @@ class _Run:
         self._check_weights_are_finite()
         logs = self._epoch_loss.means()
         self._detector.check_epoch_loss("loss", logs["loss"])
-        if self._epoch_outputs is None:
-            logs |= dict.fromkeys(plan.metrics.functions, math.nan)
-        else:
+        if self._epoch_outputs is not None:
             logs |= self._epoch_outputs.measure()
         if self._evaluation:
             plan.hooks.call("test_begin", {})
@@ -426,6 +427,15 @@ class _Run:
         with contextlib.suppress(OSError):  # The divergence is the failure to report.
             self._writer.write(record, self._best_weights.arrays, StoredEpoch())
             self._saved_progress = _Progress(record.steps, point.epochs)
+
+
+def _report_unknown_metrics(names: list[str]) -> None:
+    if names:
+        warnings.warn(
+            f"The run resumes within an epoch, and its checkpoint has too little of the earlier steps for "
+            f"{format_items(names)}. That epoch logs NaN instead. Validation and later epochs are not affected.",
+            stacklevel=5,  # That is the user's call of fit.
+        )
 
 
 def _report_zero_learning_rate(file: ModelFile, plan: Plan) -> None:

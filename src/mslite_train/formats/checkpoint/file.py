@@ -28,9 +28,6 @@ class StoredEpoch:
     arrays: Sequence[NDArray[Any]] = ()
     tallies: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
-    def __bool__(self) -> bool:
-        return bool(self.arrays or self.tallies)
-
 
 def _arrays_prefix(tallies: Mapping[str, object]) -> str:
     """A reader that knows no tallies must not take the epoch's last batches for all of them."""
