@@ -73,6 +73,17 @@ def exercise(folder):
             model.predict(x)
 
 
+def is_ours(error):
+    """Whether a report is an invalid access or a definite leak in a call of the bundled runtime."""
+    kind, libraries = error.findtext("kind"), [obj.text for obj in error.iter("obj")]
+    if kind.startswith("Leak"):
+        # Python does not free everything at exit, and the dynamic loader loses a few bytes of its own in dlopen.
+        malloc_callers = libraries[1:2]
+        if kind != "Leak_DefinitelyLost" or any("/ld-linux" in library for library in malloc_callers):
+            return False
+    return any("bundled/lib" in library for library in libraries)
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         for number, data in enumerate(recurrent_models()):  # Compiling them under valgrind would be slow.
@@ -91,13 +102,7 @@ def main():
             check=True,
         )
         errors = ElementTree.parse(report).findall("error")
-    # The dynamic loader has harmless reports of its own, and Python does not free everything at exit.
-    ours = [
-        error
-        for error in errors
-        if any("bundled/lib" in obj.text for obj in error.iter("obj"))
-        and (error.findtext("kind") == "Leak_DefinitelyLost" or not error.findtext("kind").startswith("Leak"))
-    ]
+    ours = list(filter(is_ours, errors))
     for error in ours:
         print(
             error.findtext("what") or error.findtext("xwhat/text"),
