@@ -16,7 +16,7 @@ NETS = [
     "LSTM",
     "GRU",
 ]
-PEERS = ["PyTorch", "`torch.compile`", "ONNX Runtime"]
+PEERS = ["PyTorch", "ONNX Runtime"]
 
 section = (DOCS / "performance.md").read_text().partition("## Training\n")[2].partition("\n#")[0]
 header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if "|" in line)
@@ -29,5 +29,5 @@ axes.bar_label(axes.barh(NETS, gains, color="#2a6f97"), fmt="%.1f", padding=3)
 axes.axvline(1, color="#c1121f")
 axes.invert_yaxis()
 axes.spines[["top", "right"]].set_visible(False)
-axes.set_xlabel("Training speed over the fastest of PyTorch, torch.compile and ONNX Runtime")
+axes.set_xlabel("Training speed over the faster of PyTorch and ONNX Runtime")
 figure.savefig(DOCS / "benchmark.svg", metadata={"Date": None, "Creator": None})
