@@ -11,13 +11,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from mslite_train.api.sources import explain_errors
 from mslite_train.arguments import check_flag, check_integer, check_names, check_non_negative
 from mslite_train.compiler import pipeline
+from mslite_train.compiler.int8_training import Calibration
 from mslite_train.compiler.lora import LoRA
 from mslite_train.compiler.objective import Loss, parse_losses
 from mslite_train.compiler.optimizers import LearningRateOverride, Optimizer, parse_optimizers
 from mslite_train.compiler.outputs import parse_output_names
 from mslite_train.compiler.stateful import parse_state
 from mslite_train.errors import InputError, InputTypeError, Option
-from mslite_train.export.training_samples import TrainingSamples
 from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.system.files import Bytes, PathLike
 
@@ -138,7 +138,7 @@ def make_trainable(
         num_classes=num_classes,
         lora=lora,
         quantize_aware=quantize_aware,
-        calibration=None if calibration is None else TrainingSamples(calibration),
+        calibration=_training_samples(calibration),
         augment=augment,
         call_count=calls,
         state=parse_state(state),
@@ -148,6 +148,14 @@ def make_trainable(
         data, warning_texts = pipeline.compile_for_training(source, job, probe_output_shapes)
     _warn(warning_texts)
     return data
+
+
+def _training_samples(calibration: object) -> Calibration | None:
+    if calibration is None:
+        return None
+    from mslite_train.export.training_samples import TrainingSamples  # Only this option needs the exporter.
+
+    return TrainingSamples(calibration)
 
 
 def _warn(texts: list[str]) -> None:
