@@ -19,7 +19,7 @@ from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Array, Graph, QuantParams, Value
 from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.passes import image_inputs
-from mslite_train.compiler.passes.state import own_outputs, state_inputs
+from mslite_train.compiler.passes.state import own_inputs, own_outputs
 from mslite_train.errors import InputError, Option
 from mslite_train.export.options import Options
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
@@ -54,7 +54,7 @@ def with_raw_pixels(export: Export) -> tuple[Export, dict[str, PortType]]:
     network, manifest, options = export
     graph = network.graph
     samples = _samples_by_input(graph, options.calibration)
-    types = {x.name: PIXELS for x in _own_inputs(graph) if x.dtype == UINT8}
+    types = {x.name: PIXELS for x in own_inputs(graph) if x.dtype == UINT8}
     scalings = {}
     for x in _possible_images(graph):
         array = _in_layout_of(x, samples[x.name]) if x.name in samples else None
@@ -87,14 +87,9 @@ def with_raw_pixels(export: Export) -> tuple[Export, dict[str, PortType]]:
     return Export(network, manifest, _with_samples(options, graph, samples)), types
 
 
-def _own_inputs(graph: Graph) -> list[Value]:
-    state = state_inputs(graph)
-    return [x for x in graph.inputs if x not in state]
-
-
 def _possible_images(graph: Graph) -> list[Value]:
     """Return the float inputs that have one or three channels, or without any those that may be gray images."""
-    floats = [x for x in _own_inputs(graph) if x.dtype.kind == "f"]
+    floats = [x for x in own_inputs(graph) if x.dtype.kind == "f"]
     with_colors = [x for x in floats if x.rank == 4 and _channel_count(graph, x) in image_inputs.COLOR_CHANNELS]
     return with_colors or [x for x in floats if x.rank == 3]
 
@@ -201,7 +196,7 @@ def _format_numbers(numbers: Array) -> str:
 
 def channels_first_inputs(graph: Graph) -> list[Value]:
     """Return the inputs that `channels_last` changes. Raises InputError if no input has channels at all."""
-    axes = {x: image_inputs.channel_axis_of(graph, x) for x in _own_inputs(graph)}
+    axes = {x: image_inputs.channel_axis_of(graph, x) for x in own_inputs(graph)}
     if not any(axes.values()):
         raise InputError(
             f"{Option.CHANNELS_LAST} is for an input with channels, such as an image, and "
@@ -245,10 +240,10 @@ def _samples_by_input(graph: Graph, calibration: object) -> dict[str, object]:
     if len(values) == 1 and isinstance(values[0], Mapping):
         samples = dict(values[0])
     else:
-        inputs = graph.inputs if len(values) == len(graph.inputs) else _own_inputs(graph)
+        inputs = graph.inputs if len(values) == len(graph.inputs) else own_inputs(graph)
         samples = dict(zip((x.name for x in inputs), values, strict=False)) if len(values) == len(inputs) else {}
-    if samples.keys() not in ({x.name for x in graph.inputs}, {x.name for x in _own_inputs(graph)}):
-        names = format_items(x.name for x in _own_inputs(graph))
+    if samples.keys() not in ({x.name for x in graph.inputs}, {x.name for x in own_inputs(graph)}):
+        names = format_items(x.name for x in own_inputs(graph))
         raise InputError(f"calibration takes an array of samples for each of the inputs {names}.")
     return samples
 

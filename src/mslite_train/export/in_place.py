@@ -53,6 +53,7 @@ from mslite_train.formats.tflite_file import EditableFile, read_editable
 from mslite_train.formats.tflite_schema import TYPES
 from mslite_train.runtime.shape_probe import probe_output_shapes
 
+WEIGHT_ROLES = Role.PARAMETER, Role.STATISTIC, Role.BUFFER
 _STATEFUL_OPERATORS = ("VAR_HANDLE", "UNIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN", "SVDF")
 _ACTIVATION_TYPES = {"full": ("int8", "uint8"), "int16": ("int16",)}  # By the option `quantize`.
 
@@ -178,8 +179,7 @@ def _measure_drift(pieces: list[Piece], graph: Graph, options: Options) -> Repor
 
 def trained_weights(graph: Graph, source: SourceInterface) -> dict[str, Array]:
     """Return each weight by its name, with its adapter added to it."""
-    roles = Role.PARAMETER, Role.STATISTIC, Role.BUFFER
-    weights = {name: evaluate_lazily(x) for name, x in graph.constants(*roles).items()}
+    weights = {name: evaluate_lazily(x) for name, x in graph.constants(*WEIGHT_ROLES).items()}
     adapters = [name for name in weights if name.endswith((LORA_A_SUFFIX, LORA_B_SUFFIX))]
     source_weights = {use.weight for use in source.operator_inputs} | {entry.weight for entry in source.initializers}
     if source_weights.issuperset(adapters):

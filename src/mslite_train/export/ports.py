@@ -9,7 +9,7 @@ import numpy as np
 from mslite_train.compiler.backends.ports import FLOATS, PortType
 from mslite_train.compiler.backends.program import Program
 from mslite_train.compiler.ir import Graph, QuantParams
-from mslite_train.compiler.passes.state import own_outputs, state_inputs
+from mslite_train.compiler.passes.state import own_inputs, own_outputs
 from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.export import images
 from mslite_train.export.images import Export
@@ -75,8 +75,7 @@ def describe_new_scales(program: Program, options: Options) -> list[str]:
 
 def _float_port_names(graph: Graph) -> list[str]:
     """The state is left out, since an app passes it back as it is."""
-    state = state_inputs(graph)
-    values = {x.name: x for x in graph.inputs if x not in state} | own_outputs(graph)
+    values = {x.name: x for x in own_inputs(graph)} | own_outputs(graph)
     return [name for name, x in values.items() if x.dtype.kind == "f"]
 
 

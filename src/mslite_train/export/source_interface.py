@@ -20,12 +20,12 @@ from mslite_train.compiler.frontends.formats import open_source
 from mslite_train.compiler.frontends.quantized_ranges import without_output_clamps
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.frontends.stored_network import Network
-from mslite_train.compiler.ir import Graph, Role, Shape, Value, copy_values, require
+from mslite_train.compiler.ir import Graph, Shape, Value, copy_values, require
 from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_sizes
 from mslite_train.compiler.passes import batch
 from mslite_train.errors import ModelError
-from mslite_train.export.in_place import reporting_template_damage, trained_weights, tuned_source
+from mslite_train.export.in_place import WEIGHT_ROLES, reporting_template_damage, trained_weights, tuned_source
 from mslite_train.export.networks import sizes_at_batch_size
 from mslite_train.export.options import Options, target_of
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
@@ -35,7 +35,6 @@ from mslite_train.formats.tflite_file import EditableFile
 from mslite_train.runtime.shape_probe import probe_output_shapes
 
 _logger = logging.getLogger("mslite_train.export")
-_WEIGHT_ROLES = Role.PARAMETER, Role.STATISTIC, Role.BUFFER
 
 
 class CompiledExport:
@@ -181,9 +180,9 @@ def _joined(graph: Graph, source: SourceInterface, tuned: Source) -> Graph:
 
     whole = without_output_clamps(tuned.build({name: shape_of(name) for name in tuned.shapes}))
     # With one value for each weight, the layers that both graphs have are merged later.
-    weights = graph.constants(*_WEIGHT_ROLES)
+    weights = graph.constants(*WEIGHT_ROLES)
     given: dict[Value, Value] = {x: inputs[x.name] for x in whole.inputs if x.name in inputs}
-    given |= {x: weights[name] for name, x in whole.constants(*_WEIGHT_ROLES).items() if _is_same(x, weights.get(name))}
+    given |= {x: weights[name] for name, x in whole.constants(*WEIGHT_ROLES).items() if _is_same(x, weights.get(name))}
     untrained = [port.name for port in source.outputs if port.name not in graph.outputs]
     outputs = dict(zip(untrained, copy_values([whole.outputs[name] for name in untrained], given), strict=True))
     outputs |= graph.outputs

@@ -14,7 +14,7 @@ from mslite_train.compiler.ir import Array, Graph, Value, evaluate, require
 from mslite_train.compiler.ir.sizes import Binding, examples_of, is_dynamic
 from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.composites import with_composites_expanded
-from mslite_train.compiler.passes.state import NEXT, state_inputs, with_zeros_for
+from mslite_train.compiler.passes.state import NEXT, own_inputs, state_inputs, with_zeros_for
 from mslite_train.compiler.passes.streaming import streaming_graph
 from mslite_train.errors import InputError, Option
 from mslite_train.export.options import Options
@@ -83,13 +83,13 @@ def _calibration_by_call(network: Network, calibration: object) -> object:
     """Run the float graph along the user's sequences, and return what its inputs and its state held in some calls."""
     graph = network.graph
     state = state_inputs(graph)
-    own_inputs = [x for x in graph.inputs if x not in state]
+    inputs = own_inputs(graph)
     arrays = calibration if isinstance(calibration, tuple) else (calibration,)
     if len(arrays) == len(graph.inputs):  # It has the state already.
         return calibration
-    if len(arrays) != len(own_inputs):
-        raise InputError(f"calibration takes an array for each of {len(own_inputs)} inputs, got {len(arrays)}.")
-    sequences = {x: _split_into_calls(graph, x, array) for x, array in zip(own_inputs, arrays, strict=True)}
+    if len(arrays) != len(inputs):
+        raise InputError(f"calibration takes an array for each of {len(inputs)} inputs, got {len(arrays)}.")
+    sequences = {x: _split_into_calls(graph, x, array) for x, array in zip(inputs, arrays, strict=True)}
     axes = {x: graph.batch_axes[x.name] for x in graph.inputs if x.name in graph.batch_axes}
     counts = {calls[0].shape[axes[x]] for x, calls in sequences.items() if x in axes}
     call_counts = {len(calls) for calls in sequences.values()} - {1} or {1}

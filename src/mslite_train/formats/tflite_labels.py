@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from mslite_train.errors import ModelError
 from mslite_train.formats.flatbuffer import Reader, Schema, Table
 from mslite_train.formats.tflite_file import EditableFile
+from mslite_train.formats.tflite_normalization import METADATA_NAME
 
 _SCHEMA = Schema(
     {
@@ -52,7 +53,7 @@ def has_score_calibration(file: EditableFile, position: int) -> bool:
 def _listed_files(file: EditableFile) -> list[Sequence[Table]]:
     """Return the files that the metadata lists for each output. Metadata that cannot be read lists none."""
     with contextlib.suppress(ModelError):
-        metadata = Reader(memoryview(file.metadata().get("TFLITE_METADATA", b"")), _SCHEMA).root("Model")
+        metadata = Reader(memoryview(file.metadata().get(METADATA_NAME, b"")), _SCHEMA).root("Model")
         if metadata["subgraphs"]:
             return [output["files"] or () for output in metadata["subgraphs"][0]["outputs"] or ()]
     return []

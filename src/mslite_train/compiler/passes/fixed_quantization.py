@@ -107,11 +107,7 @@ class _FixedQuantizer:
             bias = quantize_constant(bias, bias_quant_params(*inputs)) if bias else None
         else:
             inputs = tuple(self._operand(x, params if core.op is ops.concat else None) for x in core.inputs)
-        result = replace(core, inputs=inputs)
-        if bias:
-            result = result + bias
-        if layer.activation:
-            result = layer.activation(result)
+        result = layer.completed(replace(core, inputs=inputs), bias)
         self._new_values[y] = replace(result, quant_params=params, name=y.name, layer=y.layer)
 
     def _result_params(self, y: Value, core: Value) -> QuantParams | None:

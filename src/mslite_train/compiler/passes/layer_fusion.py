@@ -24,6 +24,11 @@ class FusedLayer:
     bias: Value | None = None
     activation: Op | None = None
 
+    def completed(self, core: Value, bias: Value | None) -> Value:
+        """Return the layer's result for another core and bias, such as quantized ones."""
+        result = core + bias if bias else core
+        return self.activation(result) if self.activation else result
+
 
 def with_fusable_nodes_adjacent(graph: Graph) -> Graph:
     """Move a bias or a ReLU next to its layer: `relu(reshape(conv(x)))` becomes `reshape(relu(conv(x)))`."""

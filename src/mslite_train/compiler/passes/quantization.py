@@ -252,10 +252,7 @@ class _Quantizer:
             result = _hard_swish_in_int16(*inputs)
         else:
             result = replace(core, inputs=inputs)
-        if bias:
-            result = result + bias
-        if layer.activation:
-            result = layer.activation(result)
+        result = layer.completed(result, bias)
         self._new_values[y] = replace(result, quant_params=params, name=y.name, layer=y.layer)
 
     def _weighted_inputs(self, y: Value, layer: FusedLayer, bits: int) -> tuple[tuple[Value, ...], Value | None]:

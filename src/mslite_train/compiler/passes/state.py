@@ -22,6 +22,11 @@ def state_inputs(graph: Graph) -> list[Value]:
     return [x for x in graph.inputs if NEXT in x.attrs]
 
 
+def own_inputs(graph: Graph) -> list[Value]:
+    """Return the inputs that are not state."""
+    return [x for x in graph.inputs if NEXT not in x.attrs]
+
+
 def own_outputs(graph: Graph) -> dict[str, Value]:
     """Return the outputs that are not the next state."""
     next_names = {x.attrs[NEXT] for x in state_inputs(graph)}
