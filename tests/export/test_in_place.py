@@ -566,6 +566,17 @@ def test_a_compiled_onnx_file_keeps_an_input_that_nothing_reads():
     assert onnx.load_from_string(model.export_bytes(format="onnx")).graph.input == net.graph.input
 
 
+def test_an_output_that_an_export_would_lack_is_refused():
+    net = parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        net (float16[N, 4] x) => (float16[N, 3] y, float16[N, 4] z) { y = MatMul (x, weight) z = Relu (x) }""")
+    net.graph.initializer.append(numpy_helper.from_array(np.float16(normal(4, 3)), "weight"))
+    model = mt.TrainModel(mt.make_trainable(net.SerializeToString(), output="y"))
+    with pytest.raises(mt.UnsupportedError, match=r"would lack its source's 'z'.*half precision.*in_place=False"):
+        model.export_bytes(format="onnx")
+    (found,) = in_onnx_runtime(model.export_bytes(format="onnx", in_place=False), normal(2, 4))
+    np.testing.assert_allclose(found, normal(2, 4) @ np.float16(normal(4, 3)), atol=1e-5)
+
+
 def test_a_new_head_updates_the_classes_in_onnx_metadata():
     source = onnx_app_model().SerializeToString()
     model = mt.TrainModel(mt.make_trainable(source, output="y", num_classes=2, input_shapes={"x": (1, 4, 4)}))

@@ -1,12 +1,13 @@
-"""Keeps the source's interface in an export that the compiler writes anew, and says what it could not keep.
+"""Keeps the source's interface in an export that the compiler writes anew, or refuses if it cannot.
 
 That is the way of a model whose source's file cannot take its weights, or whose options ask for another file.
 """
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -24,14 +25,14 @@ from mslite_train.compiler.ir import Graph, Shape, Value, copy_values, require
 from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_sizes
 from mslite_train.compiler.passes import batch
-from mslite_train.errors import ModelError
+from mslite_train.errors import ModelError, Option
 from mslite_train.export.in_place import WEIGHT_ROLES, reporting_template_damage, trained_weights, tuned_source
 from mslite_train.export.networks import sizes_at_batch_size
 from mslite_train.export.options import Options, target_of
-from mslite_train.formats.msfile.manifest import Manifest, Metadata
+from mslite_train.formats.msfile.manifest import Manifest, Metadata, decompress_field
 from mslite_train.formats.pieces import Piece, joined
 from mslite_train.formats.source_interface import SourceInterface
-from mslite_train.formats.tflite_file import EditableFile
+from mslite_train.formats.tflite_file import EditableFile, read_editable
 from mslite_train.runtime.shape_probe import probe_output_shapes
 
 _logger = logging.getLogger("mslite_train.export")
@@ -62,22 +63,18 @@ class CompiledExport:
         has_same_ports = options.outputs is None and not options.streaming
         if has_same_ports and not options.batch_size and (is_static or source.format == "onnx"):
             options = replace(options, batch_size=source_batch_size)
-        missing = [port.name for port in source.outputs if port.name not in network.graph.outputs]
-        if options.calibration is None:  # That has no samples for an input that nothing reads.
-            used = {x.name for x in network.graph.inputs}
-            missing += [port.name for port in source.inputs if port.name not in used]
-        if missing and options.outputs is None:
-            try:
-                file = self._tuned_source()
-                with reporting_template_damage():
-                    data = file.to_bytes() if isinstance(file, EditableFile) else joined(file)
-                tuned = open_source(data, probe=probe_output_shapes, augment=False)
-                network = _with_all_outputs(network, source, tuned, options.batch_size)
-            except ModelError as error:
-                self._warning_texts.append(
-                    f"The export lacks the source's {format_items(missing, 3)}, which did not train: {error}."
-                )
-        return network, options
+        used = {x.name for x in network.graph.inputs}
+        missing_inputs = [port.name for port in source.inputs if port.name not in used]
+        missing_outputs = [port.name for port in source.outputs if port.name not in network.graph.outputs]
+        if options.outputs is not None or not (missing_inputs or missing_outputs):
+            return network, options
+        with _refusing_to_lose(f"{format_items(missing_outputs + missing_inputs, 3)}, which training did not use"):
+            require(missing_outputs or options.calibration is None, "the calibration has no samples for that")
+            file = self._tuned_source()
+            with reporting_template_damage():
+                data = file.to_bytes() if isinstance(file, EditableFile) else joined(file)
+            tuned = open_source(data, probe=probe_output_shapes, augment=False)
+            return _with_all_outputs(network, source, tuned, options.batch_size), options
 
     def write(self, program: Program, manifest: Manifest) -> Iterable[Piece] | EditableFile:
         """Return the compiled file, which is editable if it is to get parts of a TFLite source."""
@@ -97,16 +94,23 @@ class CompiledExport:
             self._report_new_operators(onnx.operator_versions(program, source))
             return file, self._warning_texts
         self._report_new_operators(file.operator_versions())
-        try:
-            source_file = self._tuned_source()
-        except ModelError as error:
-            text = f"The export lacks the source's signatures and metadata: {error}."
-            return file.pieces(), [*self._warning_texts, text]
-        assert isinstance(source_file, EditableFile)
+        with _refusing_to_lose("signatures and metadata"):
+            source_file = self._tflite_source()
         with reporting_template_damage():
             copy_source_parts(file, source_file)
             write_labels(file, source, metadata)
             return file.pieces(), self._warning_texts
+
+    def _tflite_source(self) -> EditableFile:
+        """Return the file that has the source's parts. It needs the trained weights only for other signatures."""
+        require(self._source.template, self._source.why_no_template)
+        with reporting_template_damage():
+            template = read_editable(decompress_field(self._source.template))
+            if not any(signature["subgraph"] for signature in template.model["signatures"]):
+                return template
+        tuned = self._tuned_source()
+        assert isinstance(tuned, EditableFile)
+        return tuned
 
     def _report_new_operators(self, versions: dict[str, int]) -> None:
         """Warn of them if they would surprise: firmware for TFLite Micro has only those of the source."""
@@ -130,6 +134,18 @@ class CompiledExport:
             self._warning_texts.append(f"{text}.")
         else:
             _logger.info("%s.", text)
+
+
+@contextlib.contextmanager
+def _refusing_to_lose(parts: str) -> Iterator[None]:
+    """Turn the reason why the export cannot have those parts of its source into a refusal that names them."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(
+            f"it would lack its source's {parts}, because {str(error).rstrip('.')}. "
+            f"To export without that, pass {Option.NOT_IN_PLACE}"
+        ) from None
 
 
 def _static_batch_size(network: Network, source: SourceInterface) -> int | None:

@@ -70,7 +70,7 @@ def read_labels(data: bytes, file: File) -> dict[str, tuple[str, ...]]:
                 class_names = class_names_in(editable.appended[name])
                 if len(set(class_names)) == len(class_names) == classes > 1:
                     labels[y.name] = class_names
-    except (ModelError, *DAMAGE_ERRORS):  # An export then says that it lacks the labels.
+    except (ModelError, *DAMAGE_ERRORS):  # An export in place is then refused.
         return {}
     return labels
 
