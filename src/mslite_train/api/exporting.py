@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Literal
 
-from mslite_train.arguments import check_names, check_numbers
 from mslite_train.runtime.open_model import OpenModel
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import PathLike
@@ -64,14 +63,12 @@ class ExportingModel(OpenModel):
         with PublicCall():
             from mslite_train.export import export
 
-            output_names = None if outputs is None else check_names("outputs", outputs)
-            kept_names = None if keep_float is None else check_names("keep_float", keep_float)
             with self._exportable() as model:
                 return export(
                     model, path, format,
-                    quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
-                    keep_float=kept_names, optimize=optimize, streaming=streaming, in_place=in_place,
-                    io=io, channels_last=channels_last, mean=check_numbers("mean", mean), std=check_numbers("std", std),
+                    quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=outputs,
+                    keep_float=keep_float, optimize=optimize, streaming=streaming, in_place=in_place,
+                    io=io, channels_last=channels_last, mean=mean, std=std,
                 )  # fmt: skip
 
     def export_bytes(
@@ -99,13 +96,11 @@ class ExportingModel(OpenModel):
             from mslite_train.export import Options, export_contents
             from mslite_train.formats.pieces import joined
 
-            output_names = None if outputs is None else check_names("outputs", outputs)
-            kept_names = None if keep_float is None else check_names("keep_float", keep_float)
-            options = Options(
+            options = Options.from_arguments(
                 format, "net",
-                quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=output_names,
-                keep_float=kept_names, optimize=optimize, streaming=streaming, in_place=in_place,
-                io=io, channels_last=channels_last, mean=check_numbers("mean", mean), std=check_numbers("std", std),
+                quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=outputs,
+                keep_float=keep_float, optimize=optimize, streaming=streaming, in_place=in_place,
+                io=io, channels_last=channels_last, mean=mean, std=std,
             )  # fmt: skip
             with self._exportable() as model:
                 contents, _ = export_contents(model, options)

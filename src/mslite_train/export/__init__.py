@@ -47,7 +47,7 @@ def export(model: Exportable, path: PathLike, format: str | None, **settings: An
     path = path_of(path)
     if format is None:
         format = export_format(path)
-    options = Options(format, os.path.basename(os.path.splitext(path)[0]), **settings)
+    options = Options.from_arguments(format, os.path.basename(os.path.splitext(path)[0]), **settings)
     check_destination(path, format)
     contents, report = export_contents(model, options)
     write_together((name, chunks_of(pieces)) for name, pieces in zip(paths_of(path, format), contents, strict=False))

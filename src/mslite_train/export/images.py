@@ -14,7 +14,7 @@ import numpy as np
 
 from mslite_train.arguments import as_array, format_items
 from mslite_train.compiler.backends.ports import PIXELS, UINT8, PortType
-from mslite_train.compiler.frontends.quantized_ranges import float_range
+from mslite_train.compiler.frontends.quantized_ranges import dequantized_samples, float_range
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Array, Graph, QuantParams, Value
 from mslite_train.compiler.ir.sizes import examples_of
@@ -173,9 +173,7 @@ def _as_pixels(x: Value, samples: Array, scaling: _Scaling) -> Array:
     """Samples of the type uint8 are pixels already."""
     if samples.dtype == UINT8:
         return samples.astype(np.float32)
-    if (quantized := x.attrs.get("quantized")) and samples.dtype.name == quantized[0]:
-        _, scale, zero_point = quantized
-        samples = (samples.astype(np.float32) - zero_point) * scale
+    samples = dequantized_samples(x, samples)
     return np.asarray(samples * scaling.spread.astype(np.float32) + scaling.center.astype(np.float32), np.float32)
 
 

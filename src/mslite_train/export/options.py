@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from mslite_train.arguments import check_flag, check_integer, format_items
+from mslite_train.arguments import check_flag, check_integer, check_names, check_numbers, format_items
 from mslite_train.compiler.backends import c, tflite
 from mslite_train.compiler.backends.ms import export as ms
 from mslite_train.compiler.backends.ms import ports as ms_ports
@@ -50,6 +50,16 @@ class Options:
     # Whether a dense layer's weights get one quantization scale, as the source had, and not one for each channel.
     plain_scales: bool = False
     source: SourceInterface | None = None  # The interface to keep, if the model goes back to its source's format.
+
+    @classmethod
+    def from_arguments(cls, format: str, name: str, **arguments: Any) -> Options:
+        """Return the options for arguments as users give them, with one name or number in place of a list."""
+        for key in ("outputs", "keep_float"):
+            if arguments.get(key) is not None:
+                arguments[key] = check_names(key, arguments[key])
+        for key in ("mean", "std"):
+            arguments[key] = check_numbers(key, arguments.get(key))
+        return cls(format, name, **arguments)
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in MODEL_FORMATS:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.frontends.quantized_ranges import dequantized_samples
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Array, Graph, Value, evaluate, require
 from mslite_train.compiler.ir.sizes import Binding, examples_of, is_dynamic
@@ -122,10 +123,7 @@ def _split_into_calls(graph: Graph, x: Value, samples: object) -> Sequence[Array
     array = np.asarray(samples)
     if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
         raise InputError(f"calibration takes an array of finite numbers for the input {x.name!r}.")
-    if (quantized := x.attrs.get("quantized")) and array.dtype.name == quantized[0]:
-        _, scale, zero_point = quantized
-        array = (array.astype(x.dtype) - zero_point) * scale
-    array = array.astype(x.dtype, copy=False)
+    array = dequantized_samples(x, array).astype(x.dtype, copy=False)
     shape = examples_of(x.shape)
     batch_axis = graph.batch_axes.get(x.name)
     if batch_axis is not None and array.ndim == x.rank + 1:

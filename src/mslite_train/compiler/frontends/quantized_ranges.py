@@ -16,7 +16,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.source import Source
-from mslite_train.compiler.ir import DType, Graph, Op, QuantParams, Shape, Value, rebuild, rewrite
+from mslite_train.compiler.ir import Array, DType, Graph, Op, QuantParams, Shape, Value, rebuild, rewrite
 from mslite_train.compiler.passes.patterns import is_range_clamp
 from mslite_train.compiler.passes.rounding import find_rounding
 from mslite_train.formats.msfile.manifest import InputQuantization
@@ -91,6 +91,16 @@ def rescaling(written: InputQuantization, read: InputQuantization) -> tuple[floa
 def as_quantized(x: Value, dtype: DType | str, scale: float, zero_point: int) -> Value:
     """Return what stands for `x` where the file stores it with those quantization parameters."""
     return clip_to_range(x, *float_range(dtype, scale, zero_point), scale)
+
+
+def dequantized_samples(x: Value, samples: Array) -> Array:
+    """Return samples for the input `x` as floats, if they are the integers that its source took."""
+    if "quantized" not in x.attrs:
+        return samples
+    dtype, scale, zero_point = x.attrs["quantized"]
+    if samples.dtype.name != dtype:
+        return samples
+    return np.asarray((samples.astype(np.float32) - zero_point) * scale)
 
 
 def clip_to_range(x: Value, low: float, high: float, scale: float = 0) -> Value:
