@@ -1,30 +1,28 @@
 // The objects behind the C API's opaque tensor and model handles, and checked conversions of its array arguments.
 #pragma once
 
+#include <climits>
 #include <map>
 
-#include "api/settings.h"
-#include "session/session.h"
+#include "session/train_session.h"
 
 namespace bridge {
-
-class TrainSession;
 
 constexpr MSTensorHandleArray kNoTensors{0, nullptr};
 
 struct TensorHandle {
-  explicit TensorHandle(lite::Tensor *borrowed) : tensor(borrowed) {}
-  explicit TensorHandle(std::unique_ptr<lite::Tensor> created) : tensor(created.get()), owned(std::move(created)) {}
-
   lite::Tensor *tensor;
-  std::unique_ptr<lite::Tensor> owned;  // Null when the tensor belongs to a model.
-  int64_t shape[lite::kMaxRank] = {};   // MSTensorGetShape returns this copy, since the tensor's own dims are int.
+  std::unique_ptr<lite::Tensor> owned = {};  // Null when the tensor belongs to a model.
+  int64_t shape[lite::kMaxRank] = {};        // MSTensorGetShape returns this copy, since the tensor's own dims are int.
 };
 
 // Handles for a model's tensors, as the C array that the API passes around.
 class HandleList {
  public:
-  explicit HandleList(const Tensors &tensors);
+  explicit HandleList(const Tensors &tensors) {
+    for (lite::Tensor *tensor : tensors) handles_.push_back({tensor});
+    for (TensorHandle &handle : handles_) pointers_.push_back(&handle);
+  }
   MSTensorHandleArray array() { return {pointers_.size(), pointers_.data()}; }
 
  private:
@@ -33,22 +31,49 @@ class HandleList {
 };
 
 struct ModelHandle {
-  // Throws if the model has not been built.
-  Session &session() const;
-  // Also throws if the model's session is not a TrainSession.
-  TrainSession &training() const;
-
-  // Returns handles that last as long as the model. The same list of tensors always gets the same handles.
-  MSTensorHandleArray HandlesFor(const Tensors &tensors);
-
   std::unique_ptr<Context> context;
-  std::unique_ptr<Session> built_session;  // Null until the model is built.
-  std::map<Tensors, HandleList> handle_lists;
+  std::unique_ptr<Session> session;            // Null until the model is built.
+  std::map<Tensors, HandleList> handle_lists;  // They last as long as the model.
 };
 
-// These convert a caller's arrays. They throw on a null pointer, or on a shape that the library cannot hold.
-Tensors TensorsOf(MSTensorHandleArray handles);
-Shape CheckedShape(const int64_t *dims, size_t rank);
-std::vector<std::string> StringsOf(const char *const *strings, size_t count);
+// These throw on a null pointer, on a model that lacks such a session, or on a shape that the library cannot hold.
+inline Session &SessionOf(MSModelHandle model) {
+  Session *session = Deref<ModelHandle>(model).session.get();
+  Require(session, kMSStatusLiteUninitializedObj, "the model has not been built");
+  return *session;
+}
+
+inline TrainSession &TrainSessionOf(MSModelHandle model) {
+  auto *session = dynamic_cast<TrainSession *>(&SessionOf(model));
+  Require(session, kMSStatusLiteNotSupport, "the model was built for inference, not for training");
+  return *session;
+}
+
+inline lite::Tensor &TensorOf(MSTensorHandle handle) { return *Deref<TensorHandle>(handle).tensor; }
+
+inline Tensors TensorsOf(MSTensorHandleArray handles) {
+  Require(handles.handle_list || !handles.handle_num, kMSStatusLiteNullptr, "the list of tensors is null");
+  Tensors tensors;
+  for (size_t i = 0; i < handles.handle_num; ++i) tensors.push_back(&TensorOf(handles.handle_list[i]));
+  return tensors;
+}
+
+inline Shape CheckedShape(const int64_t *dims, size_t rank) {
+  Require(dims, kMSStatusLiteNullptr, "the shape is null");
+  Require(rank <= lite::kMaxRank, kMSStatusLiteInputParamInvalid, "a tensor has at most 8 axes");
+  double count = 1;  // An integer could overflow.
+  for (size_t i = 0; i < rank; ++i) {
+    count *= dims[i];
+    Require(dims[i] >= 0 && dims[i] <= INT_MAX && count <= INT_MAX, kMSStatusLiteInputParamInvalid,
+            "a size is negative, or the tensor has 2^31 elements or more");
+  }
+  return {dims, dims + rank};
+}
+
+inline std::vector<std::string> StringsOf(const char *const *strings, size_t count) {
+  if (count == 0) return {};
+  Require(strings && std::count(strings, strings + count, nullptr) == 0, kMSStatusLiteNullptr, "a name is null");
+  return {strings, strings + count};
+}
 
 }  // namespace bridge

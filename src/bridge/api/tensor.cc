@@ -6,7 +6,9 @@ using namespace bridge;
 
 namespace {
 
-lite::Tensor &TensorOf(MSTensorHandle handle) { return *Deref<TensorHandle>(handle).tensor; }
+MSTensorHandle NewHandle(std::unique_ptr<lite::Tensor> tensor) {
+  return new TensorHandle{tensor.get(), std::move(tensor)};
+}
 
 // Applies `change` to the tensor's type, shape or format, and drops its data if that is now too small. Only a tensor
 // that the caller created may change, since a model's kernels and memory plans depend on its tensors as they are.
@@ -33,11 +35,16 @@ MSTensorHandle MSTensorCreate(const char *name, MSDataType type, const int64_t *
     Require(size == expected_size, kMSStatusLiteParamInvalid, "the data's size does not fit the shape and type");
     tensor->name = name;
     Borrow(*tensor, const_cast<void *>(data));
-    return new TensorHandle(std::move(tensor));
+    return NewHandle(std::move(tensor));
   });
 }
 
 void MSTensorDestroy(MSTensorHandle *tensor) { Destroy<TensorHandle>(tensor); }
+const char *MSTensorGetName(MSTensorHandle tensor) { return tensor ? TensorOf(tensor).name.c_str() : nullptr; }
+const void *MSTensorGetData(MSTensorHandle tensor) { return tensor ? TensorOf(tensor).data : nullptr; }
+int64_t MSTensorGetElementNum(MSTensorHandle tensor) { return tensor ? TensorOf(tensor).ElementsNum() : 0; }
+size_t MSTensorGetDataSize(MSTensorHandle tensor) { return tensor ? TensorOf(tensor).Size() : 0; }
+MSFormat MSTensorGetFormat(MSTensorHandle tensor) { return tensor ? MSFormat(TensorOf(tensor).format) : kMSFormatNHWC; }
 
 MSTensorHandle MSTensorClone(MSTensorHandle tensor) {
   return ValueOr<MSTensorHandle>(nullptr, [&] {
@@ -48,16 +55,12 @@ MSTensorHandle MSTensorClone(MSTensorHandle tensor) {
       copy->data = MallocCopy(static_cast<const char *>(source.data), source.Size());
       copy->owns_data = true;
     }
-    return new TensorHandle(std::move(copy));
+    return NewHandle(std::move(copy));
   });
 }
 
 void MSTensorSetName(MSTensorHandle tensor, const char *name) {
   if (name) StatusOf([&] { TensorOf(tensor).name = name; });
-}
-
-const char *MSTensorGetName(MSTensorHandle tensor) {
-  return ValueOr<const char *>(nullptr, [&] { return TensorOf(tensor).name.c_str(); });
 }
 
 void MSTensorSetDataType(MSTensorHandle tensor, MSDataType type) {
@@ -89,36 +92,15 @@ void MSTensorSetFormat(MSTensorHandle tensor, MSFormat format) {
   ChangeDescription(tensor, [&](lite::Tensor &target) { target.format = format; });
 }
 
-MSFormat MSTensorGetFormat(MSTensorHandle tensor) {
-  return ValueOr(kMSFormatNHWC, [&] { return static_cast<MSFormat>(TensorOf(tensor).format); });
-}
-
 // The tensor takes ownership of `data`.
 void MSTensorSetData(MSTensorHandle tensor, void *data) {
-  StatusOf([&] {
-    lite::Tensor &target = TensorOf(tensor);
-    if (!data) return;
-    target.data = data;
-    target.owns_data = true;
-  });
-}
-
-const void *MSTensorGetData(MSTensorHandle tensor) {
-  return ValueOr<const void *>(nullptr, [&] { return TensorOf(tensor).data; });
+  if (!tensor || !data) return;
+  TensorOf(tensor).data = data;
+  TensorOf(tensor).owns_data = true;
 }
 
 // Allocates the data if there is none yet.
 void *MSTensorGetMutableData(MSTensorHandle tensor) {
-  return ValueOr<void *>(nullptr, [&] {
-    lite::Tensor &target = TensorOf(tensor);
-    return HasShape(target) ? target.MutableData() : nullptr;
-  });
-}
-
-int64_t MSTensorGetElementNum(MSTensorHandle tensor) {
-  return ValueOr<int64_t>(0, [&] { return TensorOf(tensor).ElementsNum(); });
-}
-
-size_t MSTensorGetDataSize(MSTensorHandle tensor) {
-  return ValueOr<size_t>(0, [&] { return TensorOf(tensor).Size(); });
+  return ValueOr<void *>(nullptr,
+                         [&] { return HasShape(TensorOf(tensor)) ? TensorOf(tensor).MutableData() : nullptr; });
 }

@@ -1,14 +1,15 @@
-// The C functions of upstream's model_c.h that concern training: the train config, train and eval mode, the learning
-// rate, virtual batches (gradient accumulation), access to the weights, and exports.
-#include "api/files.h"
+// The C functions that concern training: train and eval mode, the learning rate, virtual batches (gradient
+// accumulation), access to the weights, and exports. mslite_train/capi/decl/bridge.h documents those named MSBridge.
+#include <sys/stat.h>
+
+#include <cstdio>
+
 #include "api/handles.h"
 #include "session/export.h"
 
 using namespace bridge;
 
 namespace {
-
-TrainSession &TrainSessionOf(MSModelHandle model) { return Deref<ModelHandle>(model).training(); }
 
 TrainSession &SessionToExport(MSModelHandle model, MSModelType type) {
   Require(type == kMSModelTypeMindIR, kMSStatusLiteParamInvalid, "the model type is invalid");
@@ -18,6 +19,25 @@ TrainSession &SessionToExport(MSModelHandle model, MSModelType type) {
 std::string CheckedPath(const char *path) {
   Require(path && *path, kMSStatusLiteParamInvalid, "the export's path is empty");
   return path;
+}
+
+// Replaces the file atomically, so that a failure leaves the old one.
+void WriteFile(const std::string &path, const std::string &content) {
+  static std::atomic<unsigned> serial;
+  struct stat status;
+  Require(stat(path.c_str(), &status) != 0 || S_ISREG(status.st_mode), kMSStatusLiteFileError,
+          "the export's path is not a regular file");
+  const std::string folder = path.substr(0, path.rfind('/') + 1);  // Empty if the path has no slash.
+  const std::string temporary = folder + ".mslite-" + std::to_string(getpid()) + "-" + std::to_string(serial++);
+  unlink(temporary.c_str());  // An earlier process with the same id may have left it.
+  FILE *file = fopen(temporary.c_str(), "wxe");
+  const bool is_written = file && fwrite(content.data(), 1, content.size(), file) == content.size() &&
+                          fflush(file) == 0 && fsync(fileno(file)) == 0 && rename(temporary.c_str(), path.c_str()) == 0;
+  const int error = errno;
+  if (file) fclose(file);
+  if (is_written) return;
+  unlink(temporary.c_str());
+  throw Failure(kMSStatusLiteFileError, path + ": " + strerror(error));
 }
 
 // Returns the bytes of the exported .ms file. For the two requests that are refused here, upstream reports success and
@@ -32,43 +52,14 @@ std::string Export(TrainSession &session, MSQuantizationType quantization, bool 
 
 }  // namespace
 
-MSTrainCfgHandle MSTrainCfgCreate() {
-  return ValueOr<MSTrainCfgHandle>(nullptr, [] { return new TrainConfig; });
-}
-
-void MSTrainCfgDestroy(MSTrainCfgHandle *config) { Destroy<TrainConfig>(config); }
-
-char **MSTrainCfgGetLossName(MSTrainCfgHandle config, size_t *count) {
-  return ValueOr<char **>(nullptr, [&] {
-    const Names &names = Deref<TrainConfig>(config).loss_names;
-    Deref<size_t>(count) = names.size();
-    std::vector<char *> copies;
-    for (const std::string &name : names) copies.push_back(MallocString(name));
-    return MallocCopy(copies.data(), copies.size());
-  });
-}
-
-void MSTrainCfgSetLossName(MSTrainCfgHandle config, const char **names, size_t count) {
-  if (names) StatusOf([&] { Deref<TrainConfig>(config).loss_names = StringsOf(names, count); });
-}
-
-MSOptimizationLevel MSTrainCfgGetOptimizationLevel(MSTrainCfgHandle config) {
-  return ValueOr(kMSKO0, [&] { return Deref<TrainConfig>(config).level; });
-}
-
-void MSTrainCfgSetOptimizationLevel(MSTrainCfgHandle config, MSOptimizationLevel level) {
-  StatusOf([&] { Deref<TrainConfig>(config).level = level; });
-}
-
 bool MSModelGetTrainMode(MSModelHandle model) {
   return ValueOr(false, [&] { return TrainSessionOf(model).train_mode(); });
 }
 
 MSStatus MSModelSetTrainMode(MSModelHandle model, bool train) {
   return StatusOf([&] {
-    const bool is_train_session = dynamic_cast<TrainSession *>(&Deref<ModelHandle>(model).session()) != nullptr;
-    if (!is_train_session && !train) return;  // An inference model is in eval mode already.
-    TrainSessionOf(model).SetTrainMode(train);
+    // An inference model is in eval mode already.
+    if (train || dynamic_cast<TrainSession *>(&SessionOf(model))) TrainSessionOf(model).SetTrainMode(train);
   });
 }
 
@@ -89,7 +80,7 @@ MSStatus MSModelSetupVirtualBatch(MSModelHandle model, int multiplier, float lea
 MSTensorHandleArray MSModelGetWeights(MSModelHandle model) {
   return ValueOr(kNoTensors, [&] {
     std::vector<MSTensorHandle> handles;
-    for (lite::Tensor *weight : TrainSessionOf(model).FloatConstants()) handles.push_back(new TensorHandle(weight));
+    for (lite::Tensor *weight : TrainSessionOf(model).FloatConstants()) handles.push_back(new TensorHandle{weight});
     return MSTensorHandleArray{handles.size(), MallocCopy(handles.data(), handles.size())};
   });
 }
@@ -127,4 +118,40 @@ MSStatus MSExportWeightsCollaborateWithMicro(MSModelHandle model, MSModelType ty
     WriteFile(CheckedPath(path),
               ExportMicroWeights(SessionToExport(model, type), float16, StringsOf(changeable, count)));
   });
+}
+
+MSStatus MSBridgeResizeTraining(MSModelHandle model, MSTensorHandleArray tensors) {
+  return StatusOf([&] { TrainSessionOf(model).SetShapes(TensorsOf(tensors)); });
+}
+
+MSStatus MSBridgePlanMemory(MSModelHandle model, size_t budget, bool with_callbacks, MSBridgeMemory *memory) {
+  return StatusOf([&] { Deref<MSBridgeMemory>(memory) = TrainSessionOf(model).PlanWithin(budget, with_callbacks); });
+}
+
+MSStatus MSBridgeReleaseMemory(MSModelHandle model) {
+  return StatusOf([&] { TrainSessionOf(model).ReleaseMemory(); });
+}
+
+bool MSBridgeStepWasPartial(MSModelHandle model) {
+  return ValueOr(false, [&] { return TrainSessionOf(model).step_was_partial(); });
+}
+
+MSStatus MSBridgeKeepPredictions(MSModelHandle model, bool keep) {
+  return StatusOf([&] { TrainSessionOf(model).KeepPredictions(keep); });
+}
+
+MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes) {
+  return StatusOf([&] { TrainSessionOf(model).feature_cache().Reset(bytes); });
+}
+
+MSStatus MSBridgeSeedDropout(MSModelHandle model, uint64_t seed, uint64_t steps) {
+  return StatusOf([&] { TrainSessionOf(model).SeedDropout(seed, steps); });
+}
+
+MSStatus MSBridgeSetProfiling(MSModelHandle model, bool enable) {
+  return StatusOf([&] { TrainSessionOf(model).profile().enabled = enable; });
+}
+
+const char *MSBridgeGetProfile(MSModelHandle model) {
+  return ValueOr<const char *>("", [&] { return TrainSessionOf(model).profile().text.c_str(); });
 }

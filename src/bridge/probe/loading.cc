@@ -1,4 +1,5 @@
-// Keeps the process's resident memory low while the bridge is loaded.
+// Checks the CPU, and loads the bridge in little resident memory. This is part of libmslite_probe.so, which does not
+// depend on the wheel's libraries, since loading those on a CPU that cannot run them would end the process.
 //
 // Loading the wheel's libraries reads some 60 MB of their relocations, symbols and initializers, which are never needed
 // again. So a second thread drops their read-only pages all the while. Those that are needed come back from the files.
@@ -42,6 +43,15 @@ void *DropUntilLoaded(void *is_loaded) {
 }
 
 }  // namespace
+
+const char *MSBridgeMissingInstructions() {
+#if defined(__x86_64__)
+  const bool has_fma = __builtin_cpu_supports("fma");
+  if (!__builtin_cpu_supports("avx2")) return has_fma ? "AVX2" : "AVX2 and FMA";
+  if (!has_fma) return "FMA";
+#endif
+  return "";
+}
 
 void MSBridgePreload(const char *path) {
   constexpr size_t kStackBytes = 256 << 10;  // The C library keeps a thread's stack mapped for the next one.
