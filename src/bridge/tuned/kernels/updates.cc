@@ -60,14 +60,7 @@ void AdamBlock(size_t count, State weight, State m, State v, In gradient, float 
   }
 }
 
-void RunSgd(ThreadPool &pool, const SgdOptions &options, const lite::Tensor &weight, float *velocity,
-            const float *gradient) {
-  ForBlocks(pool, weight.ElementsNum(), 1, [&](size_t offset, size_t count) {
-    SgdBlock(options, count, Floats(weight) + offset, velocity + offset, gradient + offset);
-  });
-}
-
-// In these three, the enumeration lists the node's inputs.
+// In these two, an enumeration lists the node's inputs.
 bool TryAdam(ThreadPool &pool, const Node &node, const Tensors &inputs, float learning_rate) {
   enum { kWeight, kM, kV, kBeta1Power, kBeta2Power, kLearningRate, kBeta1, kBeta2, kEpsilon, kGradient };
   const auto input = [&](size_t position) { return Floats(*inputs[position]); };
@@ -82,32 +75,32 @@ bool TryAdam(ThreadPool &pool, const Node &node, const Tensors &inputs, float le
   return true;
 }
 
+// It serves ApplyMomentum too, whose gradient and velocity have changed places, and which has no last input.
 bool TrySgd(ThreadPool &pool, const Node &node, const Tensors &inputs, float learning_rate) {
   enum { kWeight, kGradient, kLearningRate, kVelocity, kMomentum, kIsFirstStep };
-  if (*Floats(*inputs[kIsFirstStep]) > 0) return false;
+  float *weight = Floats(*inputs[kWeight]), *gradient = Floats(*inputs[kGradient]);
+  float *velocity = Floats(*inputs[kVelocity]);
   SgdOptions options{learning_rate, *Floats(*inputs[kMomentum])};
-  options.dampening = node.attributes[attr::SGD::dampening];
-  options.weight_decay = std::max(node.attributes[attr::SGD::weight_decay], 0.f);
-  options.nesterov = node.attributes[attr::SGD::nesterov];
-  options.has_velocity = options.momentum > 0;
-  RunSgd(pool, options, *inputs[kWeight], Floats(*inputs[kVelocity]), Floats(*inputs[kGradient]));
+  if (node.op == "SGD") {
+    if (*Floats(*inputs[kIsFirstStep]) > 0 || options.momentum < 0) return false;
+    options.dampening = node.attributes[attr::SGD::dampening];
+    options.weight_decay = std::max(node.attributes[attr::SGD::weight_decay], 0.f);
+    options.nesterov = node.attributes[attr::SGD::nesterov];
+    options.has_velocity = options.momentum > 0;
+  } else {
+    std::swap(gradient, velocity);
+    options.nesterov = node.attributes[attr::ApplyMomentum::use_nesterov];
+  }
+  ForBlocks(pool, inputs[kWeight]->ElementsNum(), 1, [&](size_t offset, size_t count) {
+    SgdBlock(options, count, weight + offset, velocity + offset, gradient + offset);
+  });
   return true;
-}
-
-void ApplyMomentum(ThreadPool &pool, const Node &node, const Tensors &inputs, float learning_rate) {
-  enum { kWeight, kVelocity, kLearningRate, kGradient, kMomentum };
-  SgdOptions options{learning_rate, *Floats(*inputs[kMomentum])};
-  options.nesterov = node.attributes[attr::ApplyMomentum::use_nesterov];
-  RunSgd(pool, options, *inputs[kWeight], Floats(*inputs[kVelocity]), Floats(*inputs[kGradient]));
 }
 
 }  // namespace
 
 bool TryUpdate(ThreadPool &pool, const Node &node, const Tensors &inputs, float learning_rate) {
-  if (node.op == "Adam") return TryAdam(pool, node, inputs, learning_rate);
-  if (node.op == "SGD") return TrySgd(pool, node, inputs, learning_rate);
-  ApplyMomentum(pool, node, inputs, learning_rate);
-  return true;
+  return (node.op == "Adam" ? TryAdam : TrySgd)(pool, node, inputs, learning_rate);
 }
 
 }  // namespace bridge

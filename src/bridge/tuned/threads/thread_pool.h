@@ -6,10 +6,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <chrono>
-#include <condition_variable>
 #include <exception>
-#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -41,7 +40,7 @@ constexpr double MatmulCost(double multiplications) { return multiplications / 6
 class ThreadPool {
  public:
   // `threads` includes the caller.
-  explicit ThreadPool(int threads);
+  explicit ThreadPool(int threads) : slots_(threads) {}
   ~ThreadPool();
 
   // Calls body(task, scratch) for each task below `count`, and returns when all are done.
@@ -85,14 +84,22 @@ class ThreadPool {
   using Call = void (*)(void *, size_t, Scratch &);
   using Clock = std::chrono::steady_clock;
 
-  // A thread's range of tasks. Each starts with its own range, which keeps its data in its cache from step to step.
+  // The caller moves a worker from kIdle or kAsleep to kCalled, and takes that back if the job is done before the
+  // worker is kWorking. In the state kAwaited the worker works too, and the caller sleeps.
+  enum WorkerState { kStarting, kIdle, kAsleep, kCalled, kWorking, kAwaited, kStopping };
+
+  // One cache line tells a thread all of its job. It starts with its own range of tasks, from `next` to `job.end`,
+  // which keeps its data in its cache from step to step.
   struct alignas(kCacheLine) Slot {
+    struct {
+      Call call;
+      void *context;
+      size_t threads, end;
+    } job;
     std::atomic<size_t> next;
-    size_t end;
-    Scratch scratch;
-    // Only the workers that a job needs are told of it, so the others stay asleep.
-    alignas(kCacheLine) std::atomic<bool> is_called{false}, is_asleep{false};
-    std::condition_variable wake;
+    std::atomic<int> state{kIdle};
+    std::exception_ptr failure;  // What a task threw, for the caller to rethrow.
+    alignas(kCacheLine) Scratch scratch;
   };
 
   size_t TasksFor(double cost) const {
@@ -101,42 +108,30 @@ class ThreadPool {
   }
   void Dispatch(size_t count, double cost, Call call, void *context);
   void StartWorkers(size_t threads);
-  void CallWorker(Slot &slot);
+  void WaitOutStall(Slot &slot);
   size_t RunTasks(size_t slot) noexcept;
-  bool TryJoin();
   void WorkerLoop(size_t slot);
-  void WaitForWorkers(Clock::duration task_time);
 
   static constexpr size_t kTasksPerThread = 4;
   static constexpr int kMinBackoff = 4, kMaxBackoff = 128;
-  static constexpr unsigned kOpen = 1u << 31;
   std::vector<Slot> slots_;  // The first is the caller's.
   std::vector<std::thread> threads_;
   Buffer workspace_[2];
-  Call call_ = nullptr;  // With `context_`, it is the current job.
-  void *context_ = nullptr;
-  size_t job_threads_ = 1;           // The current job has tasks in so many slots.
   size_t tried_threads_ = 1;         // No thread below this number is started again.
-  std::exception_ptr failure_;       // What a task threw, for the caller to rethrow.
   Clock::time_point limited_until_;  // After a stall, no job gets more than `thread_limit_` threads until then.
   size_t thread_limit_ = 1;
   double parallel_threshold_ = kLargeJobCost;
   int backoff_ = kMinBackoff;  // The limit lasts for so many times the length of the stall.
-  std::mutex mutex_;
-  std::condition_variable done_;
-  alignas(kCacheLine) std::atomic<unsigned> state_{0};  // kOpen while workers may join, plus the number that have.
-  std::atomic<unsigned> workers_ready_{0};
-  std::atomic<bool> stopping_{false}, waiting_{false};  // The second says that the caller sleeps on `done_`.
 };
 
 // While it exists, this thread treats subnormal numbers as zero, as the library's threads do, because they are slow.
 class FlushToZero {
  public:
   FlushToZero();
-  ~FlushToZero();
+  ~FlushToZero() { fesetenv(&saved_); }
 
  private:
-  uint64_t saved_;
+  fenv_t saved_;
 };
 
 }  // namespace bridge
