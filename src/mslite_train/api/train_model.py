@@ -138,15 +138,20 @@ class TrainModel(ExportingModel):
         `sample_weight` is as in `fit`. `before` and `after` are called with a NodeCall around each node. An exception
         in one is raised when the step has finished.
         """
-        if sample_weight is not None or self._trainer.file.frozen_base or may_be_mapped(inputs):
-            with PublicCall(inputs):
-                return self._step(inputs, sample_weight, before, after)
-        # Without a mapped file to watch, PublicCall would only translate errors, and it costs much of a small step.
         try:
-            return self._step(inputs, None, before, after)
+            if sample_weight is None and before is None and after is None:
+                with self._lock:
+                    loss = self._trainer.try_direct_step(inputs)
+                if loss is not None:
+                    return loss
+            # Without a mapped file to watch, PublicCall would only translate errors, which is not worth its time.
+            if sample_weight is None and not self._trainer.file.frozen_base and not may_be_mapped(inputs):
+                return self._step(inputs, None, before, after)
         except (OSError, ImportError):
             with PublicCall():
                 raise
+        with PublicCall(inputs):
+            return self._step(inputs, sample_weight, before, after)
 
     def _step(
         self, inputs: Sequence[object], sample_weight: object, before: Callback | None, after: Callback | None

@@ -162,7 +162,10 @@ class Session:
         """Run on `inputs` in the present mode, if that fits in the memory budget."""
         with_callbacks = before is not None or after is not None
         if self._admitted_with_callbacks is not with_callbacks:
-            self._admit(with_callbacks)
+            self._budget.admit(self, with_callbacks=with_callbacks)
+            self._admitted_with_callbacks = with_callbacks
+        if self.is_in_train_mode:
+            self.steps_taken += 1
         try:
             if with_callbacks:
                 self.native.run_step(before=before, after=after)
@@ -172,10 +175,6 @@ class Session:
             self._admitted_with_callbacks = None
             self._budget.explain(self, error)
             raise
-
-    def _admit(self, with_callbacks: bool) -> None:
-        self._budget.admit(self, with_callbacks=with_callbacks)
-        self._admitted_with_callbacks = with_callbacks
 
     def release_memory(self) -> None:
         """Free what the next run can allocate again."""
@@ -188,16 +187,13 @@ class Session:
         mapped.check()
         if self._mapped_base:
             self._back_up_weights(roles)
-        with_callbacks = before is not None or after is not None
-        if self._admitted_with_callbacks is not with_callbacks:
-            self._admit(with_callbacks)
         steps_before = self.steps_taken
-        self.steps_taken += 1
         try:
             self.run(before, after)
         except NativeError as error:
+            was_admitted = self.steps_taken > steps_before
             self.steps_taken = steps_before
-            if self.native.step_was_partial:
+            if was_admitted and self.native.step_was_partial:
                 self.damaged_weights.update(changing_weights(roles))
                 error.args = (f"{error} The weights may be half updated: load them, or open the model, again.",)
             raise

@@ -31,6 +31,7 @@ from mslite_train.formats.msfile.sizes import SizeChoice
 from mslite_train.runtime import batch_norms, masks
 from mslite_train.runtime.accumulating_graph import ENDS_INPUT, SHARE_INPUT, VIRTUAL_BATCH_SCOPE, with_accumulation
 from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.direct import DirectInputs
 from mslite_train.runtime.divergence import check_has_not_diverged, handle_non_finite_loss
 from mslite_train.runtime.feeding import feed, with_extra_inputs
 from mslite_train.runtime.frozen_base import without_borrowed_data
@@ -63,6 +64,7 @@ class Trainer:
         self.extensions = runtime().extensions
         self.state = RunState(seed, masks.MaskKey(seed or 0, 0))
         self.gradient_sessions: dict[str, Session] = {}
+        self._direct_inputs = DirectInputs((), ())
         self._open(source, options)
         file = self.file
         self.output_ranges = OutputRanges(file)
@@ -77,6 +79,10 @@ class Trainer:
             self.seed_dropout(self.state.mask_key)
         if self._has_single_value_norms:
             self.rebuild(self.snapshot())
+        # Whether a step is no more than a run of the graph, with nothing to watch or to correct.
+        self._has_bare_steps = not (
+            file.frozen_base or file.manifest.constraints or self._biased_variances or self.output_ranges.watched
+        )
 
     def _open(self, source: PathLike | Bytes, options: BuildOptions) -> None:
         # The library reads a large file a second time, and has to find the same one.
@@ -402,6 +408,35 @@ class Trainer:
             if state.virtual_batch and state.virtual_batch.pending_steps >= state.virtual_batch.size:
                 self.finish_virtual_batch()
         return loss
+
+    def try_direct_step(self, values: Sequence[object]) -> float | None:
+        """Do what `step` does for values that nobody has checked, or return None unless they and the step are plain.
+
+        The calls that this spares take a tenth of a small net's step.
+        """
+        session, state = self.session, self.state
+        if not self._has_bare_steps or state.virtual_batch or state.has_diverged or not state.has_checked_labels:
+            return None
+        if (
+            session.native.closed
+            or session.damaged_weights
+            or session.sized is not None
+            or not session.is_in_train_mode
+        ):
+            return None
+        if self._direct_inputs.views is not session.inputs:
+            self._direct_inputs = DirectInputs(session.inputs, self.file.interface.input_specs)
+        if not self._direct_inputs.try_fill(values):
+            return None
+        steps_before = session.steps_taken
+        try:
+            session.step(self.file.roles)
+        finally:
+            if session.steps_taken > steps_before:
+                state.mask_key.steps += 1
+                state.mask_key.gradient_calls = 0
+        loss = session.read_loss()
+        return loss if math.isfinite(loss) else handle_non_finite_loss(self, loss)
 
     def _accumulate(
         self,
