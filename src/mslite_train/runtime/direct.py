@@ -59,15 +59,14 @@ class DirectRunner:
         for view, array in zip(self._inputs.views, batch, strict=True):
             view[...] = array
         self._run()
-        return [view.copy() for view in self._outputs]
+        return list(map(np.ndarray.copy, self._outputs))
 
-    def try_predict(self, values: Sequence[object]) -> Array | tuple[Array, ...] | None:
-        """Return what `predict` returns, or None unless the values are one batch of plain arrays."""
+    def try_run(self, values: Sequence[object]) -> list[Array] | None:
+        """Return copies of the outputs, or None unless the values are one batch of plain arrays."""
         if not self._inputs.try_fill(values):
             return None
         self._run()
-        outputs = self._outputs
-        return outputs[0].copy() if len(outputs) == 1 else tuple(view.copy() for view in outputs)
+        return list(map(np.ndarray.copy, self._outputs))
 
 
 def _plain_range(spec: InputSpec) -> range | None:

@@ -103,9 +103,9 @@ class InferenceModel(OpenModel):
             self._check_open()
             direct = self._direct if before is None and after is None else None
             if direct:
-                outputs = direct.try_predict(inputs)
+                outputs = direct.try_run(inputs)
                 if outputs is not None:
-                    return outputs
+                    return outputs[0] if len(outputs) == 1 else tuple(outputs)
             with PublicCall():
                 return self._start_prediction(inputs, before, after).result()
 
@@ -122,7 +122,7 @@ class InferenceModel(OpenModel):
         if any(-1 in slot.info.shape for slot in self._accepted_inputs):
             values = self._resize_for(values)
         if self._direct and before is None and after is None:
-            return predict_in_batches(self._interface, values, self._direct.run)
+            return predict_in_batches(self._interface, values, self._direct.run, try_run=self._direct.try_run)
         return predict_in_batches(self._interface, values, partial(_run_batch, self._native, before, after))
 
     def _resize_for(self, values: Sequence[object]) -> list[Array]:

@@ -22,6 +22,8 @@ from mslite_train.system import mapped
 
 # A function from one full batch of the features to copies of the outputs.
 RunBatch: TypeAlias = Callable[[list[Array]], list[Array]]
+# The same for a batch that has not been checked. It returns None if the batch needs the checks.
+TryBatch: TypeAlias = Callable[[list[Array]], list[Array] | None]
 
 _PART_SIZE = 2**16  # In numbers.
 _MIN_BATCH_COST = 64  # A batch's Python objects take as much memory as so many numbers.
@@ -73,11 +75,16 @@ class Prediction(NamedTuple):
 
 
 def predict_in_batches(
-    interface: Interface, features: Sequence[object], run: RunBatch, shorten: Callable[[int], int] | None = None
+    interface: Interface,
+    features: Sequence[object],
+    run: RunBatch,
+    shorten: Callable[[int], int] | None = None,
+    try_run: TryBatch | None = None,
 ) -> Prediction:
     """Check the features, and call `run` on full batches of them. Each gets all of an input that has no batch axis.
 
     `shorten` resizes the model for a last batch of that many samples after full ones, and returns its new batch size.
+    `try_run` is offered each later batch first.
     """
     batch_size = interface.batch_size
     slots = [interface.input_specs[position] for position in interface.feature_positions]
@@ -119,10 +126,15 @@ def predict_in_batches(
         )
     # A sequence model may fold its positions into the first axis.
     rows_per_sample = [len(output) // batch_size for output in results]
+    has_batch_axes_first = all(slot.batch_axis == 0 for slot in slots) and not any(interface.output_batch_axes)
 
     def part_at(start: int) -> Part:
         samples = range(start, min(start + batch_size, sample_count))
-        outputs = outputs_for(batch_at(start)) if start else results
+        outputs = None if start else results
+        if start and try_run and has_batch_axes_first:
+            outputs = try_run([array[start : samples.stop] for array in arrays])
+        if outputs is None:
+            outputs = outputs_for(batch_at(start))
         if len(samples) < batch_size:  # This leaves out the padding.
             outputs = [y[: rows * len(samples)] for y, rows in zip(outputs, rows_per_sample, strict=True)]
         return Part(samples, outputs)
