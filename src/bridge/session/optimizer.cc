@@ -1,6 +1,8 @@
 // Drives the library's optimizer kernel with either the current gradient or a sum of accumulated gradients.
 #include "session/optimizer.h"
 
+#include <limits>
+
 namespace bridge {
 
 Optimizer::Optimizer(KernelContext &kernel_context, const Node &node, Tensors inputs, Tensors outputs)
@@ -43,6 +45,9 @@ void Optimizer::Apply(void *gradient) {
 }
 
 void Optimizer::Update() {
+  // A graph that accumulates gradients gives its SGD nodes this momentum until an update is due.
+  constexpr size_t kMomentumInput = 4;
+  if (is_sgd_ && *Floats(*inputs_[kMomentumInput]) == -std::numeric_limits<float>::infinity()) return;
   BeginUpdate();
   Apply(inputs_[input_indices_.gradient]->data);
 }

@@ -25,6 +25,8 @@ class Extensions(Protocol):
     can_share_constants: bool
     # Whether the faults under "Differences" in docs/reference/runtimes.md have to be worked around.
     has_official_faults: bool
+    # Whether an SGD node whose momentum is minus infinity does nothing, and so needs no gradient of zeros to idle.
+    skips_idle_sgd: bool
 
     @property
     def can_tune(self) -> bool: ...
@@ -55,6 +57,7 @@ class BridgeExtensions:
     can_seed_dropout = True
     can_share_constants = True
     has_official_faults = False
+    skips_idle_sgd = True
 
     def __init__(self, lib: Any) -> None:
         self._last_error = lib.MSBridgeLastError
@@ -95,6 +98,7 @@ class PlainExtensions:
     can_share_constants = False
     can_tune = False
     has_official_faults = True
+    skips_idle_sgd = False
 
     def last_errors(self) -> list[str]:
         """Return nothing, since the official library gives its reasons in the log alone."""

@@ -39,11 +39,11 @@ _BOOL = TYPE_CODES[np.dtype(bool)]
 _IDLE_ADAM_INPUTS = {3: 0, 4: 1, 6: 1, 7: 1, 8: 1}  # They are beta1_power, beta2_power, beta1, beta2 and epsilon.
 
 
-def with_accumulation(graph: Graph, manifest: Manifest) -> Graph:
+def with_accumulation(graph: Graph, manifest: Manifest, *, skips_idle_sgd: bool) -> Graph:
     """Return the graph that accumulates. The names of its new inputs are the same at all sizes of `graph`.
 
     The means are inputs too, which the graph overwrites and nobody feeds. As constants they would take room in the
-    file that a session is built from.
+    file that a session is built from. `skips_idle_sgd` is the runtime's flag of that name.
     """
     indices = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
     loss = indices[manifest.loss or ""]
@@ -56,7 +56,9 @@ def with_accumulation(graph: Graph, manifest: Manifest) -> Graph:
     # The added nodes depend on the loss, and the optimizers on the new values of their counters.
     forward, backward, counters, updates = _split_into_stages(graph, [[loss], gradients, assigned.values()])
 
-    rewriter = _Rewriter(graph, forward, loss, _largest_sound_loss(graph, manifest), assigned)
+    rewriter = _Rewriter(
+        graph, forward, loss, _largest_sound_loss(graph, manifest), assigned, skips_idle_sgd=skips_idle_sgd
+    )
     from_backward = {index for node in backward for index in node.outputs}
     means = {index: rewriter.add_mean(index) for index in gradients if index not in from_backward}
     for node in backward:
@@ -99,12 +101,22 @@ class _Rewriter:
     Whatever has to be left out is selected away and not multiplied by 0, since it may be NaN or infinite.
     """
 
-    def __init__(self, graph: Graph, forward: list[Node], loss: int, max_loss: float, assigned: dict[int, int]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        forward: list[Node],
+        loss: int,
+        max_loss: float,
+        assigned: dict[int, int],
+        *,
+        skips_idle_sgd: bool,
+    ) -> None:
         """Begin with the nodes of the loss. `assigned` has the new value of each tensor that an Assign overwrites."""
         self.tensors = list(graph.tensors)
         self.nodes = list(forward)
         self.inputs: list[int] = []
         self._assigned = assigned
+        self._skips_idle_sgd = skips_idle_sgd
         self._gated: dict[tuple[int, float], int] = {}
         self._zero = zero = self._add_number(0)
 
@@ -158,7 +170,12 @@ class _Rewriter:
             flag = is_first_step
             is_first_step = self._select(self._updates, flag, self._zero)
             self._add("Assign", flag, self._select(self._updates, self._zero, flag), shape=(1,))
-        inputs = weight, self._gate(gradient, 0), learning_rate, velocity, self._gate(momentum, 0), is_first_step
+        if self._skips_idle_sgd:
+            momentum = self._gate(momentum, -math.inf)
+        else:
+            gradient = self._gate(gradient, 0)
+            momentum = self._gate(momentum, 0)
+        inputs = weight, gradient, learning_rate, velocity, momentum, is_first_step
         return replace(node, inputs=inputs, attrs=node.attrs | {"weight_decay": 0.0})
 
     def _gate(self, optimizer_input: int, idle_value: float) -> int:

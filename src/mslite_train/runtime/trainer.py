@@ -215,7 +215,7 @@ class Trainer:
             graph = edits.with_learning_rate(graph, state.scheduled_learning_rate)
         graph = with_extra_inputs(self, graph, seeds_dropout=state.is_dropout_seeded)
         if state.virtual_batch:
-            graph = with_accumulation(graph, file.manifest)
+            graph = with_accumulation(graph, file.manifest, skips_idle_sgd=self.extensions.skips_idle_sgd)
         session = self.build_session(graph, "to replace the present one", replaces=True)
         session.sized = sized
         session.native.set_feature_cache(state.feature_cache_bytes)
