@@ -184,6 +184,33 @@ def test_product(seed):
     assert_close(gradients["bias"], dy.reshape(-1, columns).sum(0, dtype=np.float64))
 
 
+@seeds(24)
+def test_skipping_zeros_changes_no_bit(seed):
+    """The reference has tiny numbers in place of the zeros. Those are not skipped, and are lost in every sum."""
+    pick = random.Random(seed).choice
+    rows, depth, columns = pick([70, 131]), pick([129, 200, 700]), pick([128, 150, 600])
+    turn_a, turn_b, has_bias = (pick([False, True]) for _ in range(3))
+    results = []
+    for zero in (0, 1e-25):
+        net = Probe(seed)
+        a, b, bias = net.random(rows, depth), net.random(depth, columns), net.random(columns)
+        sparse, dense = (b, a) if seed % 3 == 0 else (a, b)
+        sparse[sparse < 0.5] = zero
+        if seed % 4 == 0:
+            dense[3, 5] = np.nan  # It spreads through the zeros too.
+        ia, ib = net.parameter("a", a.T if turn_a else a), net.parameter("b", b.T if turn_b else b)
+        y = net.node("product", "MatMulFusion", ia, ib, transpose_a=turn_a, transpose_b=turn_b)
+        idy, ibias = net.tensor("dy", (rows, columns)), net.parameter("bias", bias)
+        wanted = a.astype(np.float64) @ b
+        if has_bias and seed % 4:
+            y = net.node("relu", "Activation", net.node("add", "BiasAdd", y, ibias), activation_type=1)
+            wanted = np.maximum(wanted + bias, 0)
+        net.update(ibias, net.node("Gradients/bias", "BiasAddGrad", idy))
+        results.append(net.run(y, idy, net.random(rows, columns), threads=1 + seed % 2)[0])
+    np.testing.assert_allclose(results[0], wanted, atol=2e-4)
+    np.testing.assert_allclose(*results, rtol=0, atol=1e-20)
+
+
 @seeds(30)
 def test_max_pooling_with_ties(seed):
     pick, net = random.Random(seed).choice, Probe(seed)

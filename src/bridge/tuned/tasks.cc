@@ -8,12 +8,12 @@
 #include "tuned/kernels/channels.h"
 #include "tuned/kernels/convolution.h"
 #include "tuned/kernels/copying.h"
+#include "tuned/kernels/cross_entropy.h"
 #include "tuned/kernels/depthwise.h"
 #include "tuned/kernels/int8_matmul.h"
 #include "tuned/kernels/matmul.h"
 #include "tuned/kernels/pooling.h"
 #include "tuned/kernels/recurrent.h"
-#include "tuned/kernels/sample_losses.h"
 #include "tuned/kernels/winograd.h"
 #include "tuned/passes/queries.h"
 

@@ -1,63 +1,60 @@
-// Computes the softmax with the library's vectorised routines, and the loss or its gradient from that.
+// For each row: loss = log(sum(exp(logits - max))) + max - logits[label], and its gradient is softmax - one_hot(label).
 #include "tuned/kernels/cross_entropy.h"
 
 #include <cmath>
 #include <numeric>
 
-#include "tuned/simd/vector.h"
+#include "api/failure.h"
+#include "tuned/kernels/wide/loops.h"
 
 namespace bridge {
-namespace {
 
-// Logits beyond this, and NaN, are left to the library's kernel. So are probabilities below the second, where its
-// exponential underflows differently.
-constexpr float kMaxLogit = 1e30f, kMinProbability = 1e-30f;
-
-// The library's softmax works row by row, which leaves much of a short row to scalar code. So for short rows this takes
-// the exponentials of the whole matrix in one call.
-void Softmax(const float *logits, float *probabilities, int rows, int classes) {
-  constexpr int kStep = kLanes, kLongRow = 16;
-  if (classes >= kLongRow) return SoftmaxLastAxis(logits, probabilities, rows, classes);
-  const int size = rows * classes;
-  for (int first = 0; first < size; first += classes) {
-    const float largest = *std::max_element(logits + first, logits + first + classes);
-    // The last store runs into the next row, which is written after it, or into the buffer's slack.
-    for (int i = first; i < first + classes; i += kStep) Store(probabilities + i, Load(logits + i) - largest);
-  }
-  ExpFp32(probabilities, probabilities, size);
-  for (float *row = probabilities; row < probabilities + size; row += classes) {
-    const float total = std::accumulate(row, row + classes, 0.f);
-    for (int i = 0; i < classes; i += kStep) StoreFirst(row + i, Load(row + i) / total, std::min(kStep, classes - i));
-  }
+static bool AreClasses(const int *labels, const lite::Tensor &logits) {
+  return std::all_of(labels, labels + logits.dims[0], [&](int label) { return label >= 0 && label < logits.dims[1]; });
 }
 
-}  // namespace
+void SampleLosses(ThreadPool &pool, const lite::Tensor &logits, const int *labels, float *losses, float *gradients) {
+  Require(AreClasses(labels, logits), kMSStatusLiteInputParamInvalid, "a label is none of the classes");
+  const size_t rows = logits.dims[0], classes = logits.dims[1];
+  pool.ForRanges(rows, 1, 4 * MemoryCost(rows * classes), [&](size_t first, size_t end, Scratch &scratch) {
+    for (size_t row = first; row < end; ++row) {
+      const float *scores = Floats(logits) + row * classes;
+      const float label_score = scores[labels[row]];  // The softmax may overwrite it.
+      float *probabilities = gradients ? gradients + row * classes : scratch.Floats(Scratch::kImage, classes);
+      const auto [largest, total] = BRIDGE_WIDEST(SoftmaxRow)(scores, probabilities, classes);
+      losses[row] = largest - label_score + std::log(total);
+      probabilities[labels[row]] -= 1;
+    }
+  });
+}
 
-bool TryCrossEntropy(ThreadPool &pool, const Node &node, const lite::Tensor &scores, const lite::Tensor &targets,
+void ScaleSamples(ThreadPool &pool, const lite::Tensor &gradients, const lite::Tensor &factors) {
+  const size_t rows = factors.ElementsNum(), classes = gradients.ElementsNum() / rows;
+  pool.ForRanges(rows, 1, MemoryCost(rows * classes), [&](size_t first, size_t end, Scratch &) {
+    for (size_t row = first; row < end; ++row) {
+      float *values = Floats(gradients) + row * classes;
+      const float factor = Floats(factors)[row];
+      for (size_t i = 0; i < classes; ++i) values[i] *= factor;
+    }
+  });
+}
+
+bool TryCrossEntropy(ThreadPool &pool, const Node &node, const lite::Tensor &logits, const lite::Tensor &targets,
                      const lite::Tensor &output) {
-  const int rows = scores.dims[0], classes = scores.dims[1], size = rows * classes;
-  const float *logits = Floats(scores);
+  const int rows = logits.dims[0], size = logits.ElementsNum();
   const int *labels = static_cast<const int *>(targets.data);
-  int unusual = 0;  // The loops do not stop early, so that the compiler can vectorise them.
-  for (int i = 0; i < size; ++i) unusual |= !(std::abs(logits[i]) < kMaxLogit);
-  for (int row = 0; row < rows; ++row) unusual |= labels[row] < 0 || labels[row] >= classes;
-  if (unusual) return false;
-
-  float *probabilities = pool.Workspace(size);
-  float *result = Floats(output);
-  Softmax(logits, probabilities, rows, classes);
-  if (node.attributes[attr::SparseSoftmaxCrossEntropyWithLogits::is_grad]) {
-    for (int row = 0; row < rows; ++row) probabilities[row * classes + labels[row]] -= 1;
-    for (int i = 0; i < size; ++i) result[i] = probabilities[i] / rows;
-    return true;
+  if (!AreClasses(labels, logits)) return false;
+  const bool is_gradient = node.attributes[attr::SparseSoftmaxCrossEntropyWithLogits::is_grad];
+  float *losses = pool.Workspace(rows), *result = Floats(output);
+  SampleLosses(pool, logits, labels, losses, is_gradient ? result : nullptr);
+  // NaN is left to the library's kernel. So is a loss whose probability underflows there, which makes it infinite.
+  const float limit = is_gradient ? INFINITY : -std::log(1e-30f);
+  if (!std::all_of(losses, losses + rows, [&](float loss) { return loss < limit; })) return false;
+  if (is_gradient) {
+    for (int i = 0; i < size; ++i) result[i] /= rows;
+  } else {
+    *result = std::accumulate(losses, losses + rows, 0.f) / rows;
   }
-  float total = 0;
-  for (int row = 0; row < rows; ++row) {
-    const float probability = probabilities[row * classes + labels[row]];
-    if (probability < kMinProbability) return false;
-    total -= std::log(probability);
-  }
-  *result = total / rows;
   return true;
 }
 

@@ -2,6 +2,8 @@
 #include "tuned/kernels/matmul.h"
 
 #include "tuned/kernels/copying.h"
+#include "tuned/kernels/wide/loops.h"
+#include "tuned/simd/vector.h"
 
 namespace bridge {
 namespace {
@@ -17,6 +19,33 @@ double Overhead(const Matmul &matmul) {
   const double transposing_a = matmul.a.column_stride == 1 ? 0 : 2 * a_size;
   const double packing_b = matmul.b.column_stride == 1 ? b_size / 2 : 2 * b_size;
   return feeding + transposing_a + packing_b;
+}
+
+// Whether skipping the zeros of a would pay, as it does after a ReLU. A sample of its numbers tells.
+bool IsSparse(const Matmul &matmul) {
+  constexpr size_t kMinRows = 32, kMinProducts = 1 << 20, kProbes = 128, kFirstProbes = 12;
+  constexpr size_t kMaxNonzeros = kLanes == 4 ? 52 : 76;  // NEON's sparse loop needs more instructions for addresses.
+  if (kCpu.avx512 || matmul.rows < kMinRows || std::min(matmul.depth, matmul.columns) < kSparseSide) return false;
+  if (matmul.rows * matmul.depth * matmul.columns < kMinProducts) return false;
+  size_t nonzeros = 0;
+  for (size_t probe = 0; probe < kProbes; ++probe) {
+    if (probe == kFirstProbes && nonzeros == probe) return false;
+    const uint64_t random = SplitMix64(0, probe);
+    nonzeros += *matmul.a.At((random >> 32) * matmul.rows >> 32, uint32_t(random) * matmul.depth >> 32).data != 0;
+  }
+  return nonzeros <= kMaxNonzeros;
+}
+
+// It compares magnitudes by their bits, which the compiler can vectorise.
+bool AreFinite(const float *numbers, size_t count) {
+  constexpr uint32_t kInfinityBits = 0x7f800000;
+  uint32_t largest = 0;
+  for (size_t i = 0; i < count; ++i) {
+    uint32_t bits;
+    memcpy(&bits, numbers + i, sizeof(bits));
+    largest = std::max(largest, bits & kInfinityBits);
+  }
+  return largest < kInfinityBits;
 }
 
 // Returns that block of b as panels. It is packed into scratch memory unless it has their layout already.
@@ -39,23 +68,42 @@ Matrix RowMajor(Matrix block, size_t height, size_t depth, Scratch &scratch) {
   return {rows, stride, 1};
 }
 
-void ComputeBlocks(const Matmul &matmul, Scratch &scratch) {
+// Skipping a zero of a changes no sum, unless it would have met an infinity or a NaN of b.
+void ComputeBlocks(const Matmul &matmul, bool is_sparse, Scratch &scratch) {
+  static_assert(kRowBlock <= kMaxSparseRows && kSparseSide % Panels::kBlock == 0);
   for (size_t left = 0; left < matmul.columns; left += kColumnBlock) {
     const size_t width = std::min(kColumnBlock, matmul.columns - left);
+    size_t sparse_width = is_sparse ? width / kSparseSide * kSparseSide : 0;
     for (size_t done = 0; done < matmul.depth;) {
       const size_t depth = NextDepthBlock(matmul.depth - done);
       const Panels panels = matmul.packed ? Panels{matmul.packed + left * matmul.depth, matmul.depth, width}
                                           : PackBlock(matmul, done, left, depth, width, scratch);
       const size_t first_row = matmul.packed ? done : 0;
+      if (first_row == 0 && !AreFinite(panels.data, panels.depth * sparse_width)) sparse_width = 0;
       for (size_t top = 0; top < matmul.rows; top += kRowBlock) {
         const size_t height = std::min(kRowBlock, matmul.rows - top);
         const Matrix a = RowMajor(matmul.a.At(top, done), height, depth, scratch);
         const MatmulOutput result = matmul.result.At(top, left).Term(done == 0, done + depth == matmul.depth);
-        Multiply(a.data, a.row_stride, height, panels, first_row, depth, result);
+        if (sparse_width) {
+          const ClampBounds bounds(result.clamp);
+          baseline::MultiplySparse({a.data, panels.data + first_row * kPanelColumns, result.bias, result.accumulate,
+                                    height, depth, sparse_width, a.row_stride, panels.depth, result.stride, bounds.low,
+                                    bounds.high, result.data});
+        }
+        if (sparse_width == width) continue;
+        Multiply(a.data, a.row_stride, height, panels.ColumnBlock(sparse_width, width), first_row, depth,
+                 result.At(0, sparse_width));
       }
       done += depth;
     }
   }
+}
+
+Matmul RowsOf(Matmul matmul, size_t first, size_t count) {
+  matmul.rows = count;
+  matmul.a = matmul.a.At(first, 0);
+  matmul.result = matmul.result.At(first, 0);
+  return matmul;
 }
 
 // Each task multiplies a range of the depth, and their results are summed.
@@ -82,36 +130,43 @@ void SplitResult(ThreadPool &pool, const Matmul &matmul, size_t max_tasks) {
   const size_t step = RoundUp(CeilDiv(length, tasks), by_rows ? row_grain : Panels::kBlock);
   pool.ForEach(CeilDiv(length, step), matmul.cost(), [&](size_t task, Scratch &scratch) {
     const size_t first = task * step, count = std::min(step, length - first);
+    if (by_rows) return RowsOf(matmul, first, count).Compute(scratch);
     Matmul part = matmul;
-    if (by_rows) {
-      part.rows = count;
-      part.a = matmul.a.At(first, 0);
-      part.result = matmul.result.At(first, 0);
-    } else {
-      part.columns = count;
-      part.b = matmul.b.At(0, first);
-      part.result = matmul.result.At(0, first);
-      if (part.packed) part.packed += first * matmul.depth;
-    }
+    part.columns = count;
+    part.b = matmul.b.At(0, first);
+    part.result = matmul.result.At(0, first);
+    if (part.packed) part.packed += first * matmul.depth;
     part.Compute(scratch);
   });
 }
 
 }  // namespace
 
-void Matmul::Compute(Scratch &scratch) const {
+void Matmul::Compute(Scratch &scratch, ThreadPool *pool) const {
+  // A cut between rows changes no bit, so it may depend on the threads.
+  const auto compute = [&](const Matmul &whole, bool is_sparse) {
+    constexpr size_t kRowGrain = 8;
+    if (!pool) return ComputeBlocks(whole, is_sparse, scratch);
+    pool->ForRanges(whole.rows, kRowGrain, cost(), [&](size_t first, size_t end, Scratch &own_scratch) {
+      ComputeBlocks(RowsOf(whole, first, end - first), is_sparse, own_scratch);
+    });
+  };
   // Computing (a b)ᵀ = bᵀ aᵀ may spare a large operand its transposition, at the price of transposing a small result.
   Matmul swapped{b.Transposed(), a.Transposed(), columns, depth, rows, {nullptr, rows}};
   // Without a swap, each sum starts from its bias. A swap can do the same only with a kernel that accumulates.
   const bool starts_from_bias = batch_invariant && result.bias;
   const bool keeps_order = !starts_from_bias || NextDepthBlock(depth) % kMaxLanes == 0;
   const bool can_swap = !packed && !result.accumulate && rows * columns <= kMaxSpareResult && keeps_order;
-  if (!can_swap || Overhead(swapped) + 4.0 * rows * columns >= Overhead(*this)) return ComputeBlocks(*this, scratch);
+  const bool is_sparse = IsSparse(*this), swapped_is_sparse = can_swap && IsSparse(swapped);
+  // The data may decide only without a bias, since both ways then give the same bits.
+  const bool zeros_decide = is_sparse != swapped_is_sparse && !result.bias;
+  const bool swap_pays = zeros_decide ? swapped_is_sparse : Overhead(swapped) + 4.0 * rows * columns < Overhead(*this);
+  if (!can_swap || !swap_pays) return compute(*this, is_sparse);
   swapped.result.data = scratch.Floats(Scratch::kImage, rows * columns);
   swapped.result.accumulate = starts_from_bias;
   for (size_t column = 0; starts_from_bias && column < columns; ++column)
     std::fill_n(swapped.result.data + column * rows, rows, result.bias[column]);
-  ComputeBlocks(swapped, scratch);
+  compute(swapped, swapped_is_sparse);
   Transpose(swapped.result.data, rows, columns, rows, result.data, result.stride);
   const float *bias = starts_from_bias ? nullptr : result.bias;
   if (!bias && result.clamp == Clamp::kNone) return;
@@ -129,7 +184,7 @@ void Matmul::Compute(ThreadPool &pool) const {
   constexpr size_t kMaxTasks = 8;
   const size_t min_tasks = packed && cost() > kSmallJobCost ? 2 : 1;  // Cutting costs nothing once b is packed.
   const size_t max_tasks = std::clamp<size_t>(cost() / kTaskCost, min_tasks, kMaxTasks);
-  if (max_tasks < 2) return pool.ForEach(1, 0, [&](size_t, Scratch &scratch) { Compute(scratch); });
+  if (max_tasks < 2) return pool.ForEach(1, 0, [&](size_t, Scratch &scratch) { Compute(scratch, &pool); });
   const bool can_sum =
       !packed && !result.bias && !result.accumulate && result.clamp == Clamp::kNone && result.stride == columns;
   const bool is_deep = depth >= 2 * std::max(rows, columns) && rows * columns <= kMaxSpareResult;

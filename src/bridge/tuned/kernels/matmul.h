@@ -17,8 +17,8 @@ struct Matmul {
     return MatmulCost(1.0 * rows * depth * columns) + MemoryCost(rows * depth + depth * columns + rows * columns) / 2;
   }
 
-  // The first runs on the calling thread, and the second shares the work.
-  void Compute(Scratch &scratch) const;
+  // The first runs on the calling thread, and shares rows with a `pool` if it gets one. The second chooses the cut.
+  void Compute(Scratch &scratch, ThreadPool *pool = nullptr) const;
   void Compute(ThreadPool &pool) const;
 };
 

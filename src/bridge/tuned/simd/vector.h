@@ -37,6 +37,9 @@ using IntVector = int __attribute__((vector_size(sizeof(Vector))));
 // This type moves whole registers. GCC would cut a memcpy into halves, from which a later load cannot be forwarded.
 typedef Vector UnalignedVector __attribute__((aligned(alignof(float)), may_alias));
 
+// std::min could be emitted as a function that both builds of kernels/wide/ share.
+constexpr size_t Min(size_t a, size_t b) { return a < b ? a : b; }
+
 BRIDGE_INLINE Vector Splat(float number) { return number - Vector{}; }
 
 // A load may read past the end of a tensor, into the slack that every Buffer has.
@@ -59,22 +62,19 @@ BRIDGE_INLINE IntVector FirstLanes(size_t count) {
   return lanes < static_cast<int>(count);
 }
 
-// Stores the first `count` lanes, which may be all.
+// Stores the first `count` lanes, or all if there are fewer. AVX2's masked store is too slow on AMD's cores.
 BRIDGE_INLINE void StoreFirst(float *to, Vector x, size_t count) {
+  if (count >= kLanes) return Store(to, x);
 #if defined(__aarch64__)
-  if (count == kLanes) return Store(to, x);
   if (count & 2) vst1_f32(to, vget_low_f32(x));
   if (count & 1) to[count - 1] = count == 1 ? x[0] : x[2];
-#elif !defined(BRIDGE_WIDE)
-  if (count == kLanes) return Store(to, x);
+#elif defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
+#else
   const float *from = reinterpret_cast<const float *>(&x);
   if (count & 4) memcpy(to, from, 4 * sizeof(float));
   if (count & 2) memcpy(to + (count & 4), from + (count & 4), 2 * sizeof(float));
   if (count & 1) memcpy(to + (count & 6), from + (count & 6), sizeof(float));
-#elif defined(__AVX512F__)
-  _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
-#else
-  _mm256_maskstore_ps(to, __m256i(FirstLanes(count)), x);
 #endif
 }
 

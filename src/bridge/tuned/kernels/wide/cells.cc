@@ -21,17 +21,13 @@ BRIDGE_INLINE Vector GradientThrough(const MSBridgeActivation &activation, Vecto
 // One vector's part of any array of units. The last one of an array may be partly filled.
 struct Lanes {
   BRIDGE_INLINE Vector Get(const float *array) const { return Load(array + first); }
-  BRIDGE_INLINE void Set(float *array, Vector x) const {
-    if (count == kLanes) return Store(array + first, x);
-    StoreFirst(array + first, x, count);
-  }
+  BRIDGE_INLINE void Set(float *array, Vector x) const { StoreFirst(array + first, x, count); }
   size_t first, count;
 };
 
 template <class Body>
 BRIDGE_INLINE void ForLanes(size_t units, Body body) {
-  for (size_t first = 0; first < units; first += kLanes)
-    body(Lanes{first, units - first < kLanes ? units - first : kLanes});
+  for (size_t first = 0; first < units; first += kLanes) body(Lanes{first, Min(units - first, kLanes)});
 }
 
 // Sets y = function(a + b). The main loop takes several vectors at once, to hide the latency of an exponential.
@@ -41,9 +37,7 @@ BRIDGE_INLINE void MapSums(const float *a, const float *b, size_t units, float *
   size_t done = 0;
   for (; done + kVectors * kLanes <= units; done += kVectors * kLanes) {
     Vector results[kVectors];
-#pragma GCC unroll 4
-    for (size_t i = 0; i < kVectors; ++i)
-      results[i] = function(Load(a + done + i * kLanes) + Load(b + done + i * kLanes));
+    UNROLLED_FOR (i, kVectors) results[i] = function(Load(a + done + i * kLanes) + Load(b + done + i * kLanes));
     for (size_t i = 0; i < kVectors; ++i) Store(y + done + i * kLanes, results[i]);
   }
   ForLanes(units - done, [&](Lanes at) { at.Set(y + done, function(at.Get(a + done) + at.Get(b + done))); });

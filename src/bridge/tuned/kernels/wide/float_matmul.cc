@@ -17,7 +17,7 @@ constexpr size_t kTileRows = kIsNeon ? 4 : 6, kMaxFlatRows = 2;
 constexpr size_t VectorsFor(size_t rows) {
   return rows > kMaxFlatRows ? kPanelVectors : (kIsNeon || rows == 1 ? 8 : 4);
 }
-constexpr float kZeros[VectorsFor(1) * kLanes] = {};
+constexpr float kZeros[kSparseSide] = {};
 
 // Loads up to a row of a panel. NEON has one instruction for that.
 template <size_t kCount>
@@ -140,7 +140,57 @@ BRIDGE_INLINE void MultiplyStrip(const FloatMatmulArgs &args, size_t top, size_t
   MultiplyTiles<kRows, kVectors>(args, top, bottom, left);
 }
 
+// Returns a mask in which bit n says that x[n] is not zero, for 32 numbers.
+BRIDGE_INLINE uint64_t NonzeroBits(const float *x) {
+  IntVector lane_bits, bits = {};
+  UNROLLED_FOR (lane, kLanes) lane_bits[lane] = 1 << lane;
+  UNROLLED_FOR (v, 32 / kLanes) bits |= (Load(x + v * kLanes) != 0) & lane_bits << v * kLanes;
+  const float all = ReduceLanes(Vector(bits), [](Vector a, Vector b) { return Vector(IntVector(a) | IntVector(b)); });
+  return static_cast<uint32_t>(IntVector(Vector{all})[0]);
+}
+
+// Adds the products of kSparseSide rows and columns of the panels, from row `first` and column `left` on, with those
+// numbers of each row of A that its mask lists.
+__attribute__((noinline)) void MultiplyNonzeros(const FloatMatmulArgs &args, size_t first, size_t left,
+                                                const uint64_t *masks) {
+  constexpr size_t kPanels = kSparseSide / kPanelColumns;
+  const float *a = args.a + first, *panels[kPanels];
+  UNROLLED_FOR (n, kPanels)
+    panels[n] = Advanced(args.panels, (left + n * kPanelColumns) * args.panel_depth + first * kPanelColumns);
+  const float *start = args.bias ? args.bias + left : kZeros;
+  const bool accumulates = args.accumulate || first, clamps = args.low == 0 && first + kSparseSide >= args.depth;
+  float *target = args.target + left;
+  for (size_t row = 0; row < args.rows; ++row, a = Advanced(a, args.a_stride), target += args.target_stride) {
+    Tile<1, kSparseSide / kLanes> tile;
+    tile.ForSums(accumulates ? target : start, 0, [](Vector &sum, const float *from, bool) { sum = Load(from); });
+    for (uint64_t mask = masks[row]; mask; mask &= mask - 1) {
+      const size_t index = __builtin_ctzll(mask);
+      const Vector number = Splat(a[index]);
+      UNROLLED_FOR (n, kPanels) {
+        Vector b[kPanelVectors], *sums = tile.sums[0] + n * kPanelVectors;
+        LoadPanelRow<kPanelVectors>(panels[n] + index * kPanelColumns, b);
+        UNROLLED_FOR (v, kPanelVectors) sums[v] = MultiplyAdd(b[v], number, sums[v]);
+      }
+    }
+    if (clamps) tile.ForSums(target, 0, [&](Vector &sum, float *, bool) { sum = Clip(sum, 0, args.high); });
+    tile.ForSums(target, 0, [](Vector sum, float *to, bool) { Store(to, sum); });
+  }
+}
+
 }  // namespace
+
+void MultiplySparse(const FloatMatmulArgs &args) {
+  uint64_t masks[kMaxSparseRows];
+  for (size_t first = 0; first < args.depth; first += kSparseSide) {
+    const size_t start =
+        Min(first, args.depth - kSparseSide);  // The last mask overlaps the one before, and is shifted.
+    for (size_t row = 0; row < args.rows; ++row) {
+      const float *x = args.a + row * args.a_stride + start;
+      masks[row] = (NonzeroBits(x) | NonzeroBits(x + 32) << 32) >> (first - start);
+    }
+    for (size_t left = 0; left < args.columns; left += kSparseSide) MultiplyNonzeros(args, first, left, masks);
+  }
+}
 
 void MultiplyFloats(const FloatMatmulArgs &args) {
   const size_t last_rows = args.rows % kTileRows, tiled_rows = args.rows - last_rows;

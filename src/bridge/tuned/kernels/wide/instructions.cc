@@ -101,14 +101,7 @@ void Elementwise(const ChainTile &arguments) {
     }
     const size_t rest = tile.width % kStep;
 #pragma GCC unroll 1
-    for (size_t v = 0; v * kLanes < rest; ++v) {
-      const Vector result = compute(v);
-      if (v < rest / kLanes) {
-        Store(y + v * kLanes, result);
-      } else {
-        StoreFirst(y + v * kLanes, result, rest % kLanes);
-      }
-    }
+    for (size_t v = 0; v * kLanes < rest; ++v) StoreFirst(y + v * kLanes, compute(v), rest - v * kLanes);
   }
 }
 
@@ -153,27 +146,32 @@ void RowSum(const ChainTile &arguments) {
   for (size_t row = 0; row < tile.rows; ++row) *RowOf(tile.y, row) = Sum(RowOf(tile.a, row), tile.width) / tile.alpha;
 }
 
-void Softmax(const ChainTile &arguments) {
-  const ChainTile tile = arguments;
-  const size_t full_end = tile.width / kLanes * kLanes;
-  const size_t tail_lanes = tile.width - full_end;
-  for (size_t row = 0; row < tile.rows; ++row) {
-    const float *x = RowOf(tile.a, row);
-    const float largest = ReduceRow(x, tile.width, Splat(*x), [](Vector a, Vector b) { return AtLeast(a, b); });
-    float *y = RowOf(tile.y, row);
-    // The unused lanes of the last vector get an exponent whose exponential is 0.
-    const Vector tail =
-        tail_lanes ? BoundedExp(FirstLanes(tail_lanes) ? Load(x + full_end) - largest : Splat(-100)) : Vector{};
-    Vector sum = tail;
-    for (size_t column = 0; column < full_end; column += kLanes) {
+BRIDGE_INLINE SoftmaxTerms SoftmaxOf(const float *x, float *y, size_t width) {
+  constexpr size_t kBlock = 512;  // Each block has a sum of its own, or a large vocabulary would lose its small terms.
+  const size_t full_end = width / kLanes * kLanes, tail_lanes = width - full_end;
+  const float largest = ReduceRow(x, width, Splat(*x), [](Vector a, Vector b) { return AtLeast(a, b); });
+  // The unused lanes of the last vector get an exponent whose exponential is 0.
+  const Vector tail =
+      tail_lanes ? BoundedExp(FirstLanes(tail_lanes) ? Load(x + full_end) - largest : Splat(-100)) : Vector{};
+  Vector sum = tail;
+  for (size_t column = 0; column < full_end;) {
+    Vector block_sum = {};
+    for (const size_t end = Min(full_end, column + kBlock); column < end; column += kLanes) {
       const Vector power = BoundedExp(Load(x + column) - largest);
-      sum += power;
+      block_sum += power;
       Store(y + column, power);
     }
-    const float scale = 1 / ReduceLanes(sum, [](Vector a, Vector b) { return a + b; });
-    for (size_t column = 0; column < full_end; column += kLanes) Store(y + column, Load(y + column) * scale);
-    if (tail_lanes) StoreFirst(y + full_end, tail * scale, tail_lanes);
+    sum += block_sum;
   }
+  const float total = ReduceLanes(sum, [](Vector a, Vector b) { return a + b; }), scale = 1 / total;
+  for (size_t column = 0; column < full_end; column += kLanes) Store(y + column, Load(y + column) * scale);
+  if (tail_lanes) StoreFirst(y + full_end, tail * scale, tail_lanes);
+  return {largest, total};
+}
+
+void Softmax(const ChainTile &arguments) {
+  const ChainTile tile = arguments;
+  for (size_t row = 0; row < tile.rows; ++row) SoftmaxOf(RowOf(tile.a, row), RowOf(tile.y, row), tile.width);
 }
 
 // Adds the sums of kVectors vectors of columns at a time, and then those of the rest. The result must be padded to
@@ -210,21 +208,14 @@ TileLoop *ElementwiseFor(Opcode opcode, unsigned broadcast) {
 
 }  // namespace
 
+SoftmaxTerms SoftmaxRow(const float *x, float *y, size_t width) { return SoftmaxOf(x, y, width); }
+
 TileLoop *LoopFor(Opcode opcode, unsigned broadcast) {
-  switch (opcode) {
-    case Opcode::kFromBool:
-      return broadcast ? FromBool<true> : FromBool<false>;
-    case Opcode::kToBool:
-      return ToBool;
-    case Opcode::kSoftmax:
-      return Softmax;
-    case Opcode::kRowSum:
-      return RowSum;
-    case Opcode::kColumnSum:
-      return ColumnSum<>;
-    default:
-      return ElementwiseFor(opcode, broadcast);
-  }
+  if (opcode == Opcode::kFromBool) return broadcast ? FromBool<true> : FromBool<false>;
+  if (opcode == Opcode::kToBool) return ToBool;
+  if (opcode == Opcode::kSoftmax) return Softmax;
+  if (opcode == Opcode::kRowSum) return RowSum;
+  return opcode == Opcode::kColumnSum ? ColumnSum<> : ElementwiseFor(opcode, broadcast);
 }
 
 }  // namespace bridge::BRIDGE_ISA

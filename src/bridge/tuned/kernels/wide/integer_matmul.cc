@@ -85,8 +85,6 @@ BRIDGE_INLINE IntVector LoadInt8(const int8_t *from) {
 #endif
 }
 
-// std::min could be emitted as a function that both builds of this file share.
-constexpr size_t Min(size_t a, size_t b) { return a < b ? a : b; }
 // These give the words that one plane of a row takes in memory, and how many of them a tile reads.
 constexpr size_t WordsStored(size_t depth) { return (depth + kMaxLanes - 1) / kMaxLanes * kMaxLanes / kDigitsPerWord; }
 constexpr size_t kDigitsAtOnce = kWordsAtOnce * kDigitsPerWord;
@@ -136,18 +134,14 @@ BRIDGE_DOT_TARGET void PlainTile(const int32_t *a, size_t plane_words, size_t wo
   TileRow sums[kHeight * kPlanes] = {};
   const int32_t *end = a + words;
   do {
-#pragma GCC unroll 8
-    for (size_t row = 0; row < kHeight * kPlanes; ++row) {
+    UNROLLED_FOR (row, kHeight * kPlanes) {
       const IntVector word = LoadWord(a + row * plane_words);
-#pragma GCC unroll 4
-      for (size_t v = 0; v < kTileVectors; ++v) Dot(sums[row][v], word, b[v]);
+      UNROLLED_FOR (v, kTileVectors) Dot(sums[row][v], word, b[v]);
     }
     b += kTileVectors;
   } while (++a < end);
-#pragma GCC unroll 8
-  for (size_t row = 0; row < kHeight; ++row) {
-#pragma GCC unroll 4
-    for (size_t v = 0; v < kTileVectors; ++v)
+  UNROLLED_FOR (row, kHeight) {
+    UNROLLED_FOR (v, kTileVectors)
       totals[row][v] = kPlanes == 1 ? sums[row][v]
                                     : IntVector(WrappingVector(sums[row * kPlanes][v]) * 256 +
                                                 WrappingVector(sums[(row + 1) * kPlanes - 1][v]));
@@ -177,11 +171,9 @@ void PairedTile(const int32_t *a, size_t plane_words, size_t words, const WordVe
   TileRow sums[kHeight] = {};
   const int32_t *end = a + words;
   do {
-#pragma GCC unroll 8
-    for (size_t row = 0; row < kHeight; ++row) {
+    UNROLLED_FOR (row, kHeight) {
       const IntVector a0 = LoadWord(a + row * plane_words), a1 = LoadWord(a + row * plane_words + 1);
-#pragma GCC unroll 4
-      for (size_t v = 0; v < kTileVectors; ++v) {
+      UNROLLED_FOR (v, kTileVectors) {
         if (v < kPairedVectors) {
           IntVector one, two;
           asm volatile("vpaddw %3, %6, %1; vpaddw %4, %5, %2; vpdpwssd %1, %2, %0"
@@ -195,10 +187,8 @@ void PairedTile(const int32_t *a, size_t plane_words, size_t words, const WordVe
     }
     b += 2 * kTileVectors;
   } while ((a += 2) < end);
-#pragma GCC unroll 8
-  for (size_t row = 0; row < kHeight; ++row) {
-#pragma GCC unroll 4
-    for (size_t v = 0; v < kTileVectors; ++v) totals[row][v] = sums[row][v];
+  UNROLLED_FOR (row, kHeight) {
+    UNROLLED_FOR (v, kTileVectors) totals[row][v] = sums[row][v];
   }
 }
 
@@ -253,12 +243,7 @@ BRIDGE_INLINE void StoreTile(const IntegerMatmulArgs &args, size_t top, size_t h
       if (!kFullWidth && column >= args.columns) break;
       Vector result = __builtin_convertvector(totals[row][v], Vector) * row_scale;
       result = MultiplyAdd(result, scales[v], args.accumulate ? Load(y) : biases[v]);
-      result = Clip(result, args.low, args.high);
-      if (kFullWidth || column + kLanes <= args.columns) {
-        Store(y, result);
-      } else {
-        StoreFirst(y, result, args.columns - column);
-      }
+      StoreFirst(y, Clip(result, args.low, args.high), kFullWidth ? kLanes : args.columns - column);
     }
   }
 }

@@ -85,6 +85,11 @@ struct ChainTile {
 
 using TileLoop = void(const ChainTile &);
 
+// A row's softmax is exp(x - largest) / total.
+struct SoftmaxTerms {
+  float largest, total;
+};
+
 // The channels of one tap of a depthwise filter, and those of the source pixel that it multiplies.
 struct TapPointers {
   const float *image, *filter;
@@ -167,6 +172,9 @@ struct IntegerMatmulArgs {
 
 // The width of a panel with AVX2 and NEON. With AVX-512 it is a multiple of this.
 constexpr size_t kPanelColumns = 16;
+// A sparse matmul takes so many rows and columns of the panels at a time, which fill half of an L1 cache.
+constexpr size_t kSparseSide = 64;
+constexpr size_t kMaxSparseRows = 48;
 
 // A matmul by a matrix that is packed as Panels.
 struct FloatMatmulArgs {
@@ -197,6 +205,7 @@ struct CellStep {
 #define BRIDGE_WIDE_LOOPS                                                               \
   /* Bit n of `broadcast` says that operand n has just one number for each row. */      \
   TileLoop *LoopFor(Opcode opcode, unsigned broadcast);                                 \
+  SoftmaxTerms SoftmaxRow(const float *x, float *y, size_t width);                      \
   void ConvolveDepthwise(const DepthwisePixels &pixels);                                \
   void AddTapGradient(const TapGradientArgs &args);                                     \
   /* A GRU's step begins with this, which gives the update and the reset gate. */       \
@@ -214,6 +223,8 @@ struct CellStep {
 namespace baseline {
 BRIDGE_WIDE_LOOPS
 void MultiplyFloats(const FloatMatmulArgs &args);
+// This skips the zeros of `a`. The depth is at least kSparseSide, and the columns are a multiple of it.
+void MultiplySparse(const FloatMatmulArgs &args);
 }  // namespace baseline
 namespace avx512 {
 BRIDGE_WIDE_LOOPS
