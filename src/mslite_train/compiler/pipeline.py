@@ -57,6 +57,7 @@ from mslite_train.compiler.passes.gelu import with_gelu_fused
 from mslite_train.compiler.passes.gradients import gradients_of
 from mslite_train.compiler.passes.heads import with_new_head
 from mslite_train.compiler.passes.layout import without_transposes
+from mslite_train.compiler.passes.merged_dense import with_dense_layers_merged
 from mslite_train.compiler.passes.parameters import (
     group_by_optimizer,
     in_training_mode,
@@ -64,6 +65,7 @@ from mslite_train.compiler.passes.parameters import (
     select_parameters,
 )
 from mslite_train.compiler.passes.pixel_range import with_pixel_scaling
+from mslite_train.compiler.passes.pooled_tokens import with_early_pooling
 from mslite_train.compiler.passes.quantize_aware import (
     with_gradients_past_clipped_logits,
     without_rounded_probabilities,
@@ -443,8 +445,8 @@ def training_graph(
     graph = split_grouped_convolutions(with_dynamic_padding_apart(graph), training=True)
     graph = in_training_mode(graph, trainable, freeze_statistics=freeze_statistics)
     graph = with_loss(graph, loss_specs, trainable)
-    graph = without_transposes(with_gelu_fused(graph))
-    graph = without_common_subexpressions(graph)
+    graph = with_early_pooling(without_transposes(with_gelu_fused(graph)))
+    graph = without_common_subexpressions(with_dense_layers_merged(graph, trainable))
     graph = with_composites_listed(with_cross_entropy_listed(graph))
     assert graph.loss
     gradients = gradients_of(graph.loss, trainable)
@@ -498,7 +500,7 @@ def compile_for_inference(
     one_call = stateful.with_all_state(sizing.for_inference(), model, calls)
     graph = stateful.for_samples(one_call, calls)
     metadata = with_pixel_scaling(model.metadata, graph, scaling_may_be_folded=model.folds_scaling)
-    file = lower(without_transposes(with_gelu_fused(without_dropout(graph))))
+    file = lower(with_early_pooling(without_transposes(with_gelu_fused(without_dropout(graph)))))
     manifest = replace(manifest_of(file), metadata=_with_labels(metadata, model, graph))
     warnings = [model.warning] if model.warning else []
     warnings += stateful.first_call_warnings(one_call, calls)
