@@ -162,6 +162,30 @@ def test_frozen_3x3_convolution(seed):
     assert_close(got, wanted)
 
 
+@seeds(24)
+def test_frozen_convolution_of_other_shapes(seed):
+    """Winograd's method for first layers, a stride of 2, images of 2x2, and filters too large to keep as points."""
+    pick, net = random.Random(seed).choice, Probe(seed)
+    size, stride, inputs, outputs, rows, image, pad = [
+        (pick([(7, 7), (6, 6), (5, 8)]), 2, pick([2, 3, 4]), pick([64, 90]), pick([1, 3]), (21, 46), pick([0, 2, 3])),
+        ((3, 3), 2, pick([50, 100]), pick([70, 150]), 5, (15, 24), pick([0, 1])),
+        ((3, 3), 1, pick([40, 380]), pick([70, 390]), pick([13, 50]), (2, 2), 1),
+        ((3, 3), 1, 180, pick([170, 200]), pick([4, 13]), (8, 7), 1),
+    ][seed % 4]
+    x, w, bias = net.random(rows, *image, inputs), net.random(outputs, *size, inputs), net.random(outputs)
+    dy = net.random(rows, *((n + 2 * pad - k) // stride + 1 for n, k in zip(image, size, strict=True)), outputs)
+    attrs = {"kernel_size": size, "stride": (stride,) * 2, "dilation": (1, 1), "pad_list": (pad,) * 4, "group": 1}
+    attrs |= {"format": 1, "in_channel": inputs, "out_channel": outputs}
+    ix, iw, idy = net.parameter("x", x), net.constant("w", w), net.tensor("dy", dy.shape)
+    y = net.node("bias", "BiasAdd", net.node("conv", "Conv2DFusion", ix, iw, **attrs), net.constant("b", bias))
+    shape = net.constant("shape", x.shape, np.int32)
+    net.update(ix, net.node("Gradients/x", "Conv2DBackpropInputFusion", idy, iw, shape, **attrs))
+    got, gradients = net.run(y, idy, dy, threads=1 + seed % 3)
+    y, dx, _ = convolve(x, w, dy, 1, (stride,) * 2, (1, 1), (pad,) * 4)
+    assert_close(got, y + bias)
+    assert_close(gradients["x"], dx)
+
+
 @seeds(60)
 def test_product(seed):
     pick, net = random.Random(seed).choice, Probe(seed)

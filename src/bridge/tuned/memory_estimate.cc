@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "tuned/kernels/convolution.h"
+#include "tuned/kernels/winograd.h"
 #include "tuned/passes/queries.h"
 
 namespace bridge {
@@ -30,7 +30,7 @@ WorkingFloats ForMatmul(size_t rows, size_t depth, size_t columns) {
 
 WorkingFloats ForConvolution(const Step &step, const Values &values) {
   // These are the thresholds at which kernels/convolution.cc changes its method.
-  constexpr size_t kFewImages = 6, kShortFilterRow = 32, kSmallImage = 100;
+  constexpr size_t kFewImages = 6, kShortFilterRow = 32, kSmallImage = 100, kLongBand = 120;
   const Window &window = step.window;
   const size_t window_floats = window.taps() * window.group_inputs();
   const size_t filters = window.out_channels * window_floats;
@@ -45,9 +45,14 @@ WorkingFloats ForConvolution(const Step &step, const Values &values) {
     return {window.floats() / window.groups};
   }
   const size_t packed = step.packed || HasFrozenFilters(step, values) ? 0 : filters;
-  if (step.kind == StepKind::kInputGradient) return {packed};
+  const bool forward = step.kind == StepKind::kConvolution;
+  if (!forward || HasFrozenFilters(step, values)) {
+    const auto winograd = Winograd::For(window, forward ? Direction::kForward : Direction::kBackward);
+    if (winograd) return {packed ? winograd->PackedFloats() : 0, winograd->ScratchFloats()};
+  }
+  if (!forward) return {packed};
   if (few_images && window.output_pixels() <= kSmallImage)
-    return {packed + window.batch * window.output_pixels() * window_floats};
+    return {packed, padded_image + std::min(window.batch * window.output_pixels(), kLongBand) * window_floats};
   return {packed, window.x.filter * window.group_inputs() < kShortFilterRow ? copies : 0};
 }
 
@@ -60,8 +65,6 @@ WorkingFloats ForStep(const Step &step, const Node &node, const Values &values) 
       return ForConvolution(step, values);
     case StepKind::kMatmul:
       return ForMatmul(step.matmul.rows, step.matmul.depth, step.matmul.columns);
-    case StepKind::kMaxPoolGradient:
-      return {0, step.window.input_pixels() * step.window.in_channels};
     case StepKind::kCrossEntropy:
       return {input(0)};
     case StepKind::kRecurrentGradient:

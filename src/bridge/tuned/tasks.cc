@@ -9,7 +9,6 @@
 #include "tuned/kernels/convolution.h"
 #include "tuned/kernels/copying.h"
 #include "tuned/kernels/cross_entropy.h"
-#include "tuned/kernels/depthwise.h"
 #include "tuned/kernels/int8_matmul.h"
 #include "tuned/kernels/matmul.h"
 #include "tuned/kernels/pooling.h"
@@ -49,15 +48,15 @@ const float *EffectiveBias(const BoundStep &bound, size_t channels, std::vector<
   return bias.data();
 }
 
-// Calls use(algorithm) with the object that computes a convolution or the gradient of its input. The three classes have
+// Calls use(algorithm) with the object that computes a convolution or the gradient of its input. Both classes have
 // the same methods: PackedFloats, Pack and Run.
 template <class Use>
 auto WithAlgorithm(const Step &step, const Values &values, Use use) {
   const Direction direction = step.kind == StepKind::kInputGradient ? Direction::kBackward : Direction::kForward;
-  if (step.window.depthwise()) return use(Depthwise(step.window, direction));
-  // Winograd's method rounds more, which batch norms in training mode amplify, so filters that train avoid it.
-  if (direction == Direction::kForward && HasFrozenFilters(step, values)) {
-    if (const auto winograd = Winograd::For(step.window)) return use(*winograd);
+  // Winograd's method rounds more, which batch norms in training mode amplify, and it turns a zero into a tiny number
+  // that a ReLU may pass. So filters that train use it only for a gradient, and not for a transposed convolution.
+  if (step.label == "Conv2DBackpropInputFusion" || HasFrozenFilters(step, values)) {
+    if (const auto winograd = Winograd::For(step.window, direction)) return use(*winograd);
   }
   return use(Convolution(step.window, direction, step.batch_invariant));
 }
@@ -245,10 +244,7 @@ Task MakeTask(const Step &step, TaskContext &context) {
     case StepKind::kChain:
       return [chain = step.chain, &pool = context.pool] { chain->Run(pool); };
     case StepKind::kFilterGradient:
-      return [=] {
-        const auto kernel = window.depthwise() ? DepthwiseFilterGradient : FilterGradient;
-        kernel(bound.pool, window, bound.In(0), bound.In(1), bound.Out());
-      };
+      return [=] { FilterGradient(bound.pool, window, bound.In(0), bound.In(1), bound.Out()); };
     case StepKind::kMatmul:
       return step.scales ? Int8MatmulTask(bound, context.values) : MatmulTask(bound);
     case StepKind::kDequantize:

@@ -1,17 +1,21 @@
-// Three methods for a convolution, which differ in what the rows of their matmuls are, and the choice between them.
+// Two methods for a convolution, which differ in what the rows of their matmuls are, and the choice between them.
 #include "tuned/kernels/convolution.h"
+
+#include "tuned/kernels/copying.h"
 
 namespace bridge {
 namespace {
 
-constexpr size_t kMaxStrip = 48, kStripGrain = 12;
+constexpr size_t kMaxStrip = 48, kStripGrain = 12, kDepthwiseImages = 4;
+constexpr size_t kLargeFilters = 1 << 16;  // More weights than this do not stay in the cache.
 
-// Narrow groups are merged until they fill a matmul's tile. A pointwise convolution treats each pixel alone, so each
-// can count as an image of its own.
+// Narrow groups are merged until they fill a matmul's tile, and depthwise ones into one. A pointwise convolution
+// treats each pixel alone, so each can count as an image of its own.
 Window Simplified(Window window, Direction direction) {
   const size_t tile_columns = kCpu.avx512 ? 16 : 8;  // The narrowest tile that is fast.
   size_t merged = direction == Direction::kForward ? tile_columns / window.group_outputs() : 1;
   while (merged > 1 && window.groups % merged) --merged;
+  if (window.depthwise()) merged = window.groups;
   if (merged > 1) window.groups /= merged;
   if (!window.pointwise()) return window;
   window.batch *= window.input_pixels();
@@ -46,16 +50,22 @@ std::vector<Span> SpansOf(const Taps &taps, size_t step, int shift) {
 Convolution::Convolution(const Window &window, Direction direction, bool batch_invariant)
     : window_(Simplified(window, direction)),
       forward_(direction == Direction::kForward),
+      depthwise_(window.depthwise()),
       batch_invariant_(batch_invariant),
+      // A depthwise multiplication takes four times as long as a matmul's.
+      cost_(MatmulCost(depthwise_ ? 4 * window.multiplications() : window_.multiplications()) +
+            MemoryCost(window.floats())),
       merged_(window.groups / window_.groups),
       channels_(forward_ ? window_.group_inputs() : window_.group_outputs()),
       columns_(forward_ ? window_.group_outputs() : window_.group_inputs()),
       depth_(window.taps() * channels_),
-      row_taps_(forward_ ? window_.y.TapsOfOutputs() : window_.y.TapsOfInputs()) {
-  for (const std::vector<Tap> &taps : forward_ ? window_.x.TapsOfOutputs() : window_.x.TapsOfInputs()) {
+      source_width_(forward_ ? window_.x.input : window_.x.output),
+      row_taps_(window_.y.TapsOf(direction)) {
+  const Taps column_taps = window_.x.TapsOf(direction);
+  for (const std::vector<Tap> &taps : column_taps) {
     std::vector<TapRun> &runs = column_runs_.emplace_back();
     for (const Tap &tap : taps) {
-      const int filter = forward_ ? tap.filter : window_.x.filter - 1 - tap.filter;
+      const int filter = forward_ || depthwise_ ? tap.filter : window_.x.filter - 1 - tap.filter;
       TapRun *last = runs.empty() || window_.groups > 1 ? nullptr : &runs.back();  // Groups interleave in the image.
       if (last && filter == last->filter + last->count && tap.image == last->image + last->count) {
         ++last->count;
@@ -65,18 +75,17 @@ Convolution::Convolution(const Window &window, Direction direction, bool batch_i
     }
   }
   // Longer strips are faster. The choice changes no bit of the result.
-  strips_ = StripsOfImage();
+  strips_ = StripsOfImage(column_taps);
   const size_t mean_length = row_taps_.size() * column_runs_.size() / strips_.size();
-  if (mean_length <= std::min(window_.batch, kMaxStrip)) strips_ = {};
+  if (mean_length <= std::min(window_.batch, depthwise_ ? kDepthwiseImages : kMaxStrip)) strips_ = {};
 }
 
 // Strips lie along the rows. Only where those would be short, as at the left and right edges, they run down.
-std::vector<Convolution::Strip> Convolution::StripsOfImage() const {
+std::vector<Convolution::Strip> Convolution::StripsOfImage(const Taps &column_taps) const {
   const WindowAxis &y = window_.y, &x = window_.x;
   const size_t y_step = forward_ ? 1 : y.stride, y_shift = forward_ ? y.stride : 1;
   const size_t x_step = forward_ ? 1 : x.stride, x_shift = forward_ ? x.stride : 1;
-  const size_t source_width = forward_ ? x.input : x.output, width = column_runs_.size();
-  const std::vector<Span> column_spans = SpansOf(forward_ ? x.TapsOfOutputs() : x.TapsOfInputs(), x_step, x_shift);
+  const std::vector<Span> column_spans = SpansOf(column_taps, x_step, x_shift);
   std::vector<Strip> strips;
   for (const Span &rows : SpansOf(row_taps_, y_step, y_shift)) {
     for (const Span &columns : column_spans) {
@@ -85,8 +94,8 @@ std::vector<Convolution::Strip> Convolution::StripsOfImage() const {
           strips.push_back({rows.first + i * y_step, columns.first, columns.count, x_shift, x_step});
       } else {
         for (size_t i = 0; i < columns.count; ++i)
-          strips.push_back(
-              {rows.first, columns.first + i * x_step, rows.count, y_shift * source_width, y_step * width});
+          strips.push_back({rows.first, columns.first + i * x_step, rows.count, y_shift * source_width_,
+                            y_step * column_taps.size()});
       }
     }
   }
@@ -94,6 +103,11 @@ std::vector<Convolution::Strip> Convolution::StripsOfImage() const {
 }
 
 void Convolution::Pack(ThreadPool &pool, const float *filters, const float *scales, float *packed) const {
+  if (depthwise_) {  // Its layout is taps by channels.
+    Transpose(filters, window_.taps(), channels_, window_.taps(), packed, channels_);
+    for (size_t i = 0; scales && i < depth_; ++i) packed[i] *= scales[i % channels_];
+    return;
+  }
   const size_t blocks = CeilDiv(columns_, Panels::kBlock), filter_size = window_.taps() * window_.group_inputs();
   pool.ForEach(window_.groups * blocks, MemoryCost(2.0 * PackedFloats()), [&](size_t task, Scratch &scratch) {
     const size_t group = task / blocks, left = task % blocks * Panels::kBlock;
@@ -131,15 +145,14 @@ void Convolution::Run(ThreadPool &pool, const float *from, float *packed, const 
                       float *to) const {
   // A matmul is efficient only with kMinRows rows or more, and with some depth.
   constexpr size_t kMinRows = 6, kMinChannels = 8, kMinDepth = 32, kMinSmallPixels = 4, kMaxSmallPixels = 100;
-  const MatmulOutput output{to, 0, bias, clamp};
-  if (!forward_) return RunByStrips(pool, from, packed, output);
   const bool few_images = (batch_invariant_ ? window_.full_batch : window_.batch) < kMinRows;
   const bool small_image = window_.output_pixels() >= kMinSmallPixels && window_.output_pixels() <= kMaxSmallPixels;
-  if (few_images && small_image && window_.groups == 1) return RunByImage(pool, from, packed, output);
   const bool short_filter_rows = channels_ * window_.x.filter < kMinDepth;
   const bool long_image_rows = static_cast<size_t>(window_.x.output) >= kMinRows;
-  const bool windows_serve = few_images || (long_image_rows && channels_ < kMinChannels);
-  if (short_filter_rows && windows_serve) return RunByWindows(pool, from, packed, output);
+  const bool windows_serve = few_images ? short_filter_rows || (small_image && window_.groups == 1)
+                                        : short_filter_rows && long_image_rows && channels_ < kMinChannels;
+  const MatmulOutput output{to, columns_ * window_.groups, bias, clamp};
+  if (forward_ && !depthwise_ && windows_serve) return RunByWindows(pool, from, packed, output);
   RunByStrips(pool, from, packed, output);
 }
 
@@ -149,14 +162,13 @@ void Convolution::RunStrip(const Strip &strip, const float *image, const Panels 
   const std::vector<Tap> &rows = row_taps_[strip.row];
   const std::vector<TapRun> &runs = column_runs_[strip.column];
   const size_t pixel_floats = channels_ * window_.groups;
-  const size_t width = forward_ ? window_.x.input : window_.x.output;
   size_t term = 0;
   const size_t terms = rows.size() * runs.size();
   if (!terms) FillWithBias(strip.pixels, panels.columns, result);
   for (const Tap &row : rows) {
     for (const TapRun &run : runs) {
       ++term;
-      const float *source = image + (row.image * width + run.image) * pixel_floats;
+      const float *source = image + (row.image * source_width_ + run.image) * pixel_floats;
       const size_t filter_offset = (row.filter * window_.x.filter + run.filter) * channels_;
       Multiply(source, strip.source_step * pixel_floats, strip.pixels, panels, filter_offset, run.count * channels_,
                result.Term(term == 1, term == terms));
@@ -164,20 +176,35 @@ void Convolution::RunStrip(const Strip &strip, const float *image, const Panels 
   }
 }
 
+// `taps` is room for the pointers of all taps.
+void Convolution::RunDepthwiseStrip(const Strip &strip, const float *image, const float *packed,
+                                    const MatmulOutput &result, TapPointers *taps) const {
+  TapPointers *end = taps;
+  for (const Tap &row : row_taps_[strip.row]) {
+    for (const TapRun &run : column_runs_[strip.column]) {
+      const size_t pixel = row.image * source_width_ + run.image, tap = row.filter * window_.x.filter + run.filter;
+      for (int i = 0; i < run.count; ++i) *end++ = {image + (pixel + i) * channels_, packed + (tap + i) * channels_};
+    }
+  }
+  const ClampBounds bounds(result.clamp);
+  const DepthwisePixels pixels{taps,          end,         strip.pixels, channels_,   strip.source_step * channels_,
+                               result.stride, result.bias, bounds.low,   bounds.high, result.data};
+  BRIDGE_WIDEST(ConvolveDepthwise)(pixels);
+}
+
 // The usual method. It takes one image at a time, or a band of images if the strips run across the batch.
 void Convolution::RunByStrips(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &output) const {
-  constexpr size_t kLargeFilters = 1 << 16;
   const size_t width = column_runs_.size(), pixels = row_taps_.size() * width;
   const size_t source_pixels = forward_ ? window_.input_pixels() : window_.output_pixels();
-  const size_t pixel_floats = columns_ * window_.groups;
   // Large filters go a block of columns at a time, which stays in the cache for all strips.
-  const size_t block = depth_ * columns_ > kLargeFilters ? Panels::kBlock : columns_;
+  const size_t block = !depthwise_ && depth_ * columns_ > kLargeFilters ? Panels::kBlock : columns_;
   const size_t blocks = CeilDiv(columns_, block);
   const bool across_batch = strips_.empty();
-  const size_t band =
-      across_batch ? RoundUp(CeilDiv(window_.batch, CeilDiv(window_.batch, kMaxStrip)), kStripGrain) : 1;
+  size_t band = across_batch ? RoundUp(CeilDiv(window_.batch, CeilDiv(window_.batch, kMaxStrip)), kStripGrain) : 1;
+  if (across_batch && depthwise_ && pixels > 1) band = kDepthwiseImages;
   const size_t bands = CeilDiv(window_.batch, band), strips = across_batch ? pixels : strips_.size();
-  pool.ForRanges(window_.groups * blocks * bands * strips, 1, cost(), [&](size_t first, size_t end, Scratch &) {
+  pool.ForRanges(window_.groups * blocks * bands * strips, 1, cost_, [&](size_t first, size_t end, Scratch &) {
+    std::vector<TapPointers> taps(depthwise_ ? window_.taps() : 0);
     for (size_t item = first; item < end; ++item) {
       const size_t index = item % strips;
       const size_t image = item / strips % bands * band;
@@ -186,66 +213,36 @@ void Convolution::RunByStrips(ThreadPool &pool, const float *from, float *packed
       const size_t images = std::min(band, window_.batch - image);
       const Strip strip =
           across_batch ? Strip{index / width, index % width, images, source_pixels, pixels} : strips_[index];
-      float *const to = output.data + (image * pixels + strip.row * width + strip.column) * pixel_floats;
-      const MatmulOutput result{to, strip.result_step * pixel_floats, output.bias, output.clamp};
-      RunStrip(strip, from + (image * source_pixels * window_.groups + group) * channels_,
-               PanelsOf(packed, group).ColumnBlock(left, block), result.At(0, group * columns_ + left));
+      const float *source = from + (image * source_pixels * window_.groups + group) * channels_;
+      MatmulOutput result = output.At(image * pixels + strip.row * width + strip.column, group * columns_ + left);
+      result.stride *= strip.result_step;
+      if (depthwise_) {
+        RunDepthwiseStrip(strip, source, packed, result, taps.data());
+      } else {
+        RunStrip(strip, source, PanelsOf(packed, group).ColumnBlock(left, block), result);
+      }
     }
   });
 }
 
-// For few channels: the windows of a band of output rows are copied out, and are the rows of one matmul.
+// For few channels, or a few small images: the windows of a band of output rows are copied out, and are the rows of one
+// matmul. Large filters get long bands, so that they are seldom read.
 void Convolution::RunByWindows(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &output) const {
-  const WindowCopier copier(window_);
-  const WindowAxis &y = window_.y, &x = window_.x;
-  const double copying = MemoryCost(window_.batch * window_.output_pixels() * copier.stride);
-  constexpr size_t kBandPixels = 24;
-  const size_t band = std::min<size_t>(CeilDiv(kBandPixels, x.output), y.output);
-  const size_t bands = CeilDiv(y.output, band);
-  const MatmulOutput pixels{output.data, window_.out_channels, output.bias, output.clamp};
-  const size_t planes = window_.batch * window_.groups;
-  pool.ForRanges(planes * bands, planes > 1 ? bands : 1, cost() + copying,
-                 [&](size_t first, size_t end, Scratch &scratch) {
-                   float *padded = scratch.Floats(Scratch::kImage, y.padded() * x.padded() * channels_);
-                   float *windows = scratch.Floats(Scratch::kColumns, band * x.output * copier.stride);
-                   for (size_t item = first; item < end; ++item) {
-                     const size_t row = item % bands * band;
-                     const size_t group = item / bands % window_.groups;
-                     const size_t image = item / bands / window_.groups;
-                     const size_t rows = std::min(band, y.output - row);
-                     if (item == first || row == 0)
-                       PadImage(window_, from + image * window_.input_pixels() * window_.in_channels, group, padded);
-                     copier.Copy(padded, row, rows, windows);
-                     const MatmulOutput result = pixels.At((image * y.output + row) * x.output, group * columns_);
-                     Multiply(windows, copier.stride, rows * x.output, PanelsOf(packed, group), 0, depth_, result);
-                   }
-                 });
-}
-
-// For a few small images: all windows are copied out at once, so that the filters are read only once.
-void Convolution::RunByImage(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &output) const {
-  const size_t pixels = window_.batch * window_.output_pixels();
-  const size_t stride = RoundUp(depth_, kLineFloats) + kLineFloats;
-  float *const windows = pool.Workspace(pixels * stride, /*block=*/1);  // Block 0 may hold the packed filters.
-  for (size_t pixel = 0; pixel < pixels; ++pixel) {
-    const size_t position = pixel % window_.output_pixels();
-    const float *image = from + pixel / window_.output_pixels() * window_.input_pixels() * channels_;
-    const std::vector<Tap> &rows = row_taps_[position / column_runs_.size()];
-    float *window = windows + pixel * stride;
-    std::fill_n(window, depth_, 0.f);
-    for (const Tap &row : rows) {
-      for (const TapRun &run : column_runs_[position % column_runs_.size()]) {
-        std::copy_n(image + (row.image * window_.x.input + run.image) * channels_, run.count * channels_,
-                    window + (row.filter * window_.x.filter + run.filter) * channels_);
-      }
+  constexpr size_t kShortBand = 24, kLongBand = 120;  // They count pixels.
+  const size_t width = window_.x.output, rows = window_.batch * window_.y.output;
+  const size_t band = std::min(CeilDiv(depth_ * columns_ > kLargeFilters ? kLongBand : kShortBand, width), rows);
+  const double cost = cost_ + MemoryCost(rows * width * depth_ + PackedFloats());
+  const size_t bands = CeilDiv(rows, band), columns = ColumnsPerTask(columns_, bands, pool.ThreadsFor(cost));
+  const size_t parts = CeilDiv(columns_, columns);
+  pool.ForRanges(window_.groups * bands * parts, 1, cost, [&](size_t first, size_t end, Scratch &scratch) {
+    WindowCopier copier(window_, from, band, scratch);
+    for (size_t item = first; item < end; ++item) {
+      const size_t left = item % parts * columns, top = item / parts % bands * band, group = item / parts / bands;
+      const size_t height = std::min(band, rows - top);
+      Multiply(copier.Copy(group, top, height), copier.stride, height * width,
+               PanelsOf(packed, group).ColumnBlock(left, columns), 0, depth_,
+               output.At(top * width, group * columns_ + left));
     }
-  }
-  const MatmulOutput result{output.data, columns_, output.bias, output.clamp};
-  const double reading = MemoryCost(PackedFloats());
-  pool.ForEach(CeilDiv(columns_, Panels::kBlock), cost() + reading, [&](size_t block, Scratch &) {
-    const size_t left = block * Panels::kBlock;
-    Multiply(windows, stride, pixels, PanelsOf(packed, 0).ColumnBlock(left, Panels::kBlock), 0, depth_,
-             result.At(0, left));
   });
 }
 

@@ -2,9 +2,11 @@
 //
 // The usual method copies no windows and does no work on padding. The rows of each matmul are a *strip*: evenly spaced
 // pixels of the result that have the same taps. They lie along a row, along a column, or across the batch's images.
+// A depthwise convolution is no matmul, but has the same strips, for the loops in wide/depthwise_loops.cc.
 #pragma once
 
 #include "tuned/kernels/tiles.h"
+#include "tuned/kernels/wide/loops.h"
 #include "tuned/kernels/window.h"
 
 namespace bridge {
@@ -15,7 +17,7 @@ class Convolution {
   // With `batch_invariant`, the method is the one for the full batch, since each adds in an order of its own.
   Convolution(const Window &window, Direction direction, bool batch_invariant);
 
-  size_t PackedFloats() const { return window_.groups * Panels::Floats(depth_, columns_); }
+  size_t PackedFloats() const { return depthwise_ ? depth_ : window_.groups * Panels::Floats(depth_, columns_); }
   // Brings the filters into the layout that Run reads. If `scales` is given, each forward filter is multiplied by one.
   void Pack(ThreadPool &pool, const float *filters, const float *scales, float *packed) const;
   void Run(ThreadPool &pool, const float *from, float *packed, const float *bias, Clamp clamp, float *to) const;
@@ -31,25 +33,33 @@ class Convolution {
     size_t source_step, result_step;  // They count pixels.
   };
 
-  std::vector<Strip> StripsOfImage() const;
+  std::vector<Strip> StripsOfImage(const Taps &column_taps) const;
   Panels PanelsOf(float *packed, size_t group) const {
     return {packed + group * Panels::Floats(depth_, columns_), depth_, columns_};
   }
   void RunStrip(const Strip &strip, const float *image, const Panels &panels, const MatmulOutput &result) const;
+  void RunDepthwiseStrip(const Strip &strip, const float *image, const float *packed, const MatmulOutput &result,
+                         TapPointers *taps) const;
   void RunByStrips(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
   void RunByWindows(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
-  void RunByImage(ThreadPool &pool, const float *from, float *packed, const MatmulOutput &result) const;
-  double cost() const { return MatmulCost(window_.multiplications()) + MemoryCost(window_.floats()); }
 
   Window window_;
-  bool forward_, batch_invariant_;
+  bool forward_, depthwise_, batch_invariant_;
+  double cost_;
   size_t merged_;  // So many of the layer's groups make one group of `window_`.
   // These are the sizes of one group's matmul: the channels read at each tap, those written, and all that is read.
   size_t channels_, columns_, depth_;
+  size_t source_width_;
   Taps row_taps_;                                 // The taps for each row of the result.
   std::vector<std::vector<TapRun>> column_runs_;  // The taps for each column of the result.
   std::vector<Strip> strips_;  // Those of one image. It is empty if strips across the batch serve better.
 };
+
+// Returns how many columns a task computes. Each task has to prepare its band of rows, so the columns are cut only if
+// there are too few bands for the threads.
+inline size_t ColumnsPerTask(size_t columns, size_t bands, size_t threads) {
+  return RoundUp(CeilDiv(columns, CeilDiv(threads, bands)), Panels::kBlock);
+}
 
 void FilterGradient(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters);
 // Whether that takes a copy of dy and of x, unless the window is pointwise. The other method copies one image at a

@@ -7,44 +7,38 @@
 namespace bridge {
 namespace {
 
-int PaddedLength(const Shape &dims, const Shape &widths, size_t axis) {
-  return dims[axis] + widths[2 * axis] + widths[2 * axis + 1];
-}
+constexpr size_t kShortRow = 64;
 
-bool IsUnpadded(const Shape &widths, size_t axis) { return widths[2 * axis] == 0 && widths[2 * axis + 1] == 0; }
-
-// Pads one block of the axes from `axis` on. It advances `from`, and returns the end of what it wrote.
-float *PadBlock(size_t axis, const Shape &dims, const Shape &widths, float fill, const float *&from, float *to) {
-  size_t inner = 1;
-  for (size_t later = axis + 1; later < dims.size(); ++later) inner *= PaddedLength(dims, widths, later);
-  to = std::fill_n(to, widths[2 * axis] * inner, fill);
-  if (axis + 1 == dims.size()) {
-    to = std::copy_n(from, dims[axis], to);
-    from += dims[axis];
-  } else {
-    for (int index = 0; index < dims[axis]; ++index) to = PadBlock(axis + 1, dims, widths, fill, from, to);
-  }
-  return std::fill_n(to, widths[2 * axis + 1] * inner, fill);
-}
-
-// Transposes a matrix with at least 4 rows and columns. The last block of each axis overlaps the one before.
-void TransposeByFours(const float *from, size_t from_stride, size_t rows, size_t columns, float *to, size_t to_stride) {
+// Transposes a block of 4×4, with the arguments of the library's routines for 8×8.
+inline void TransposeFour(const float *from, float *to, size_t from_stride, size_t to_stride) {
   typedef float Four __attribute__((vector_size(16), aligned(alignof(float)), may_alias));
   using Lanes = int __attribute__((vector_size(16)));
   constexpr Lanes kLow{0, 4, 1, 5}, kHigh{2, 6, 3, 7};
-  for (size_t next_row = 0; next_row < rows; next_row += 4) {
-    for (size_t next_column = 0; next_column < columns; next_column += 4) {
-      const size_t row = std::min(next_row, rows - 4), column = std::min(next_column, columns - 4);
-      const auto in = [&](size_t i) {
-        return *reinterpret_cast<const Four *>(from + (row + i) * from_stride + column);
-      };
-      const auto out = [&](size_t i, Four x) { *reinterpret_cast<Four *>(to + (column + i) * to_stride + row) = x; };
-      const Four a = __builtin_shuffle(in(0), in(2), kLow), b = __builtin_shuffle(in(1), in(3), kLow);
-      const Four c = __builtin_shuffle(in(0), in(2), kHigh), d = __builtin_shuffle(in(1), in(3), kHigh);
-      out(0, __builtin_shuffle(a, b, kLow));
-      out(1, __builtin_shuffle(a, b, kHigh));
-      out(2, __builtin_shuffle(c, d, kLow));
-      out(3, __builtin_shuffle(c, d, kHigh));
+  const auto in = [&](size_t i) { return *reinterpret_cast<const Four *>(from + i * from_stride); };
+  const auto out = [&](size_t i, Four x) { *reinterpret_cast<Four *>(to + i * to_stride) = x; };
+  const Four a = __builtin_shuffle(in(0), in(2), kLow), b = __builtin_shuffle(in(1), in(3), kLow);
+  const Four c = __builtin_shuffle(in(0), in(2), kHigh), d = __builtin_shuffle(in(1), in(3), kHigh);
+  out(0, __builtin_shuffle(a, b, kLow));
+  out(1, __builtin_shuffle(a, b, kHigh));
+  out(2, __builtin_shuffle(c, d, kLow));
+  out(3, __builtin_shuffle(c, d, kHigh));
+}
+
+// A band of source rows fills whole cache lines of the target. The last block of each axis overlaps the one before.
+template <size_t kSide, auto kTransposeBlock>
+void TransposeBlocks(const float *from, size_t from_stride, size_t rows, size_t columns, float *to, size_t to_stride) {
+  for (size_t band = 0; band < rows; band += kLineFloats) {
+    for (size_t next_column = 0; next_column < columns; next_column += kSide) {
+      const size_t column = std::min(next_column, columns - kSide);
+      // The hardware prefetcher cannot follow short rows, so fetch the next band by hand.
+      if (kSide > 4 && column % kLineFloats == 0 && columns <= kShortRow) {
+        for (size_t row = band + kLineFloats; row < std::min(band + 2 * kLineFloats, rows); ++row)
+          __builtin_prefetch(from + row * from_stride + column);
+      }
+      for (size_t next_row = band; next_row < std::min(band + kLineFloats, rows); next_row += kSide) {
+        const size_t row = std::min(next_row, rows - kSide);
+        kTransposeBlock(from + row * from_stride + column, to + column * to_stride + row, from_stride, to_stride);
+      }
     }
   }
 }
@@ -52,60 +46,43 @@ void TransposeByFours(const float *from, size_t from_stride, size_t rows, size_t
 }  // namespace
 
 void Transpose(const float *from, size_t from_stride, size_t rows, size_t columns, float *to, size_t to_stride) {
-  constexpr size_t kSide = 8, kShortRow = 64;
 #if defined(__x86_64__)
-  const auto transpose_block = Transpose8X8Fp32Avx;
+  constexpr auto kTransposeEight = Transpose8X8Fp32Avx;
 #else
-  const auto transpose_block = Transpose8X8Fp32Arm64;
+  constexpr auto kTransposeEight = Transpose8X8Fp32Arm64;
 #endif
-  if (rows < kSide || columns < kSide) {
-    if (std::min(rows, columns) >= 4) return TransposeByFours(from, from_stride, rows, columns, to, to_stride);
-    for (size_t column = 0; column < columns; ++column) {
-      for (size_t row = 0; row < rows; ++row) to[column * to_stride + row] = from[row * from_stride + column];
-    }
-    return;
-  }
-  // A band of source rows fills whole cache lines of the target. The last block of each axis overlaps the one before.
-  for (size_t band = 0; band < rows; band += kLineFloats) {
-    for (size_t next_column = 0; next_column < columns; next_column += kSide) {
-      const size_t column = std::min(next_column, columns - kSide);
-      // The hardware prefetcher cannot follow short rows, so fetch the next band by hand.
-      if (column % kLineFloats == 0 && columns <= kShortRow) {
-        for (size_t row = band + kLineFloats; row < std::min(band + 2 * kLineFloats, rows); ++row)
-          __builtin_prefetch(from + row * from_stride + column);
-      }
-      for (size_t next_row = band; next_row < std::min(band + kLineFloats, rows); next_row += kSide) {
-        const size_t row = std::min(next_row, rows - kSide);
-        transpose_block(from + row * from_stride + column, to + column * to_stride + row, from_stride, to_stride);
-      }
-    }
+  const size_t side = std::min(rows, columns);
+  if (side >= 8) return TransposeBlocks<8, kTransposeEight>(from, from_stride, rows, columns, to, to_stride);
+  if (side >= 4) return TransposeBlocks<4, TransposeFour>(from, from_stride, rows, columns, to, to_stride);
+  for (size_t column = 0; column < columns; ++column) {
+    for (size_t row = 0; row < rows; ++row) to[column * to_stride + row] = from[row * from_stride + column];
   }
 }
 
-void Pad(ThreadPool &pool, Shape dims, Shape widths, float fill, const float *from, float *to) {
-  // A last axis without padding is merged into the one before, which makes the copies longer.
-  while (dims.size() > 1 && IsUnpadded(widths, dims.size() - 1)) {
-    const int length = dims.back();
-    dims.pop_back();
-    widths.resize(2 * dims.size());
-    const size_t last = dims.size() - 1;
-    dims[last] *= length;
-    widths[2 * last] *= length;
-    widths[2 * last + 1] *= length;
+// The source is a slice of the target. Each contiguous run of that slice is copied, and the gap before it is filled.
+void Pad(ThreadPool &pool, const Shape &dims, const Shape &widths, float fill, const float *from, float *to) {
+  Shape padded = dims;
+  for (size_t axis = 0; axis < dims.size(); ++axis) padded[axis] += widths[2 * axis] + widths[2 * axis + 1];
+  Strides runs;
+  size_t start = 0, count = 1;
+  for (size_t axis = 0; axis < dims.size(); ++axis) {
+    const size_t step = StrideOf(padded.data(), padded.size(), axis);
+    runs.Append({static_cast<size_t>(dims[axis]), step});
+    start += widths[2 * axis] * step;
+    count *= dims[axis];
   }
-  // A first axis without padding is divided among the threads.
-  const bool splits = dims.size() > 1 && IsUnpadded(widths, 0);
-  const size_t first_axis = splits ? 1 : 0;
-  const size_t blocks = splits ? dims[0] : 1;
-  size_t source_size = 1, target_size = 1;
-  for (size_t axis = first_axis; axis < dims.size(); ++axis) {
-    source_size *= dims[axis];
-    target_size *= PaddedLength(dims, widths, axis);
-  }
-  pool.ForRanges(blocks, 1, MemoryCost(blocks * target_size), [&](size_t first, size_t end, Scratch &) {
-    const float *source = from + first * source_size;
-    for (size_t block = first; block < end; ++block)
-      PadBlock(first_axis, dims, widths, fill, source, to + block * target_size);
+  const size_t length = runs.Inner().step == 1 ? runs.back().size : 1;
+  if (length > 1) runs.pop_back();
+  count /= length;
+  const size_t total = padded[0] * StrideOf(padded.data(), padded.size(), 0);
+  pool.ForRanges(count, 1, MemoryCost(total), [&](size_t first, size_t end, Scratch &) {
+    float *written = first ? to + start + runs.OffsetOf(first - 1) + length : to;
+    for (size_t run = first; run < end; ++run) {
+      float *target = to + start + runs.OffsetOf(run);
+      std::fill(written, target, fill);
+      written = std::copy_n(from + run * length, length, target);
+    }
+    if (end == count) std::fill(written, to + total, fill);
   });
 }
 

@@ -27,7 +27,7 @@ struct Permutation {
 void Permute(ThreadPool &pool, const Permutation &permutation, const float *from, float *to);
 
 // `widths` holds, for each axis, the padding before and the padding after.
-void Pad(ThreadPool &pool, Shape dims, Shape widths, float fill, const float *from, float *to);
+void Pad(ThreadPool &pool, const Shape &dims, const Shape &widths, float fill, const float *from, float *to);
 
 // The indices must be in range.
 void Gather(ThreadPool &pool, const Shape &dims, size_t axis, const Shape &indices, const float *from, float *to);

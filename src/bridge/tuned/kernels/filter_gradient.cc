@@ -1,4 +1,5 @@
-// The gradient of a convolution's filters. It is a matmul of dy and x whose depth is every pixel of the batch.
+// The gradient of a convolution's filters. Unless they are depthwise, it is a matmul of dy and x whose depth is every
+// pixel of the batch.
 #include "tuned/kernels/convolution.h"
 #include "tuned/kernels/copying.h"
 #include "tuned/kernels/matmul.h"
@@ -9,30 +10,25 @@ namespace {
 // With few channels or images, one tap is too little work for a matmul. So the windows are copied out as the rows of a
 // matrix (im2col), which is multiplied by the transposed dy.
 void GradientByWindows(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters) {
-  constexpr size_t kLargeFilters = 1 << 16;
-  const WindowCopier copier(window);
-  const size_t filter_size = copier.size, filter_count = window.group_outputs();
+  constexpr size_t kLargeFilters = 1 << 16, kBandPixels = 256;
+  const size_t filter_size = window.taps() * window.group_inputs(), filter_count = window.group_outputs();
+  const size_t width = window.x.output, height = window.y.output, band = std::min(height, CeilDiv(kBandPixels, width));
   // Each part sums over some of the images into its own copy of the filters, so large filters get few parts.
   const size_t parts = std::min<size_t>(window.batch, filter_count * filter_size > kLargeFilters ? 2 : 8);
   const double cost =
       MatmulCost(window.multiplications()) + MemoryCost(window.batch * window.output_pixels() * filter_size);
   const auto compute_part = [&](size_t part, float *sum, Scratch &scratch) {
-    float *padded = scratch.Floats(Scratch::kImage, window.y.padded() * window.x.padded() * window.group_inputs());
-    float *windows = scratch.Floats(Scratch::kColumns, copier.band * window.x.output * copier.stride);
+    WindowCopier copier(window, x, band, scratch);
     std::fill_n(sum, window.out_channels * filter_size, 0.f);
     for (size_t image = window.batch * part / parts; image < window.batch * (part + 1) / parts; ++image) {
       for (size_t group = 0; group < window.groups; ++group) {
-        PadImage(window, x + image * window.input_pixels() * window.in_channels, group, padded);
         MatmulOutput result{sum + group * filter_count * filter_size, filter_size};
         result.accumulate = true;
-        for (size_t top = 0; top < static_cast<size_t>(window.y.output); top += copier.band) {
-          const size_t rows = std::min(copier.band, window.y.output - top);
-          copier.Copy(padded, top, rows, windows);
-          const size_t pixel = image * window.output_pixels() + top * window.x.output;
-          const Matrix dy_transposed{dy + pixel * window.out_channels + group * filter_count, 1, window.out_channels};
-          const Matmul matmul{
-              dy_transposed, {windows, copier.stride, 1}, filter_count, rows * window.x.output, filter_size, result};
-          matmul.Compute(scratch);
+        for (size_t top = image * height; top < (image + 1) * height; top += band) {
+          const size_t rows = std::min(band, (image + 1) * height - top);
+          const Matrix gradient{dy + top * width * window.out_channels + group * filter_count, 1, window.out_channels};
+          const Matrix windows{copier.Copy(group, top, rows), copier.stride, 1};
+          Matmul{gradient, windows, filter_count, rows * width, filter_size, result}.Compute(scratch);
         }
       }
     }
@@ -105,6 +101,46 @@ void GradientByTaps(ThreadPool &pool, const Window &window, size_t group, const 
   pool.ForEach(bands * blocks * down.filter, MatmulCost(window.multiplications() / window.groups), multiply);
 }
 
+// Each tap sums over the rectangle of pixels that it connects, a band of rows at a time.
+void DepthwiseGradient(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters) {
+  constexpr size_t kMaxParts = 8, kBandFloats = 2048;
+  const WindowAxis &down = window.y, &across = window.x;
+  const size_t channels = window.in_channels, stride = RoundUp(channels, kMaxLanes);
+  const size_t dy_row = across.output * channels, x_row = across.input * channels;
+  const int band = std::max<size_t>(kBandFloats / x_row, 1);  // It stays in the L1 cache while all taps read it.
+  std::vector<WindowAxis::Range> rows, columns;
+  for (int tap = 0; tap < down.filter; ++tap) rows.push_back(down.ValidOutputs(tap));
+  for (int tap = 0; tap < across.filter; ++tap) columns.push_back(across.ValidOutputs(tap));
+  // Adds what one band of one image contributes to `by_tap`, which has a row of channels for each tap.
+  const auto add_band = [&](size_t image, int top, float *by_tap) {
+    for (int tap_y = 0; tap_y < down.filter; ++tap_y) {
+      const int first = std::max(top, rows[tap_y].first), end = std::min(top + band, rows[tap_y].end);
+      for (int tap_x = 0; first < end && tap_x < across.filter; ++tap_x) {
+        const auto [left, right] = columns[tap_x];
+        if (left == right) continue;
+        const float *gradient = dy + (image * down.output + first) * dy_row + left * channels;
+        const float *input =
+            x + (image * down.input + down.InputAt(first, tap_y)) * x_row + across.InputAt(left, tap_x) * channels;
+        const size_t height = end - first, width = right - left;
+        float *total = by_tap + (tap_y * across.filter + tap_x) * stride;
+        const TapGradientArgs args{
+            gradient, input, height, width, channels, dy_row, down.stride * x_row, across.stride * channels, total};
+        BRIDGE_WIDEST(AddTapGradient)(args);
+      }
+    }
+  };
+  const size_t parts = std::min(window.batch, kMaxParts);  // Each part sums over some of the images.
+  const double cost = MatmulCost(4 * window.multiplications()) + MemoryCost(window.floats());
+  SumOfParts(pool, parts, channels * window.taps(), cost, filters, [&](size_t part, float *result, Scratch &scratch) {
+    float *by_tap = scratch.Floats(Scratch::kColumns, window.taps() * stride);
+    std::fill_n(by_tap, window.taps() * stride, 0.f);
+    for (size_t image = window.batch * part / parts; image < window.batch * (part + 1) / parts; ++image) {
+      for (int top = 0; top < down.output; top += band) add_band(image, top, by_tap);
+    }
+    Transpose(by_tap, stride, window.taps(), channels, result, window.taps());
+  });
+}
+
 }  // namespace
 
 bool SumsByTaps(const Window &window) {
@@ -113,6 +149,7 @@ bool SumsByTaps(const Window &window) {
 }
 
 void FilterGradient(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters) {
+  if (window.depthwise()) return DepthwiseGradient(pool, window, dy, x, filters);
   if (window.pointwise() && window.groups == 1) {
     const Matrix dy_transposed{dy, 1, window.out_channels}, pixels{x, window.in_channels, 1};
     const size_t depth = window.batch * window.input_pixels();

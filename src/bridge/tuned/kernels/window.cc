@@ -1,8 +1,5 @@
-// Copies images into the forms that the convolution methods read: padded, or window by window.
+// Copies a convolution's windows into the rows of a matrix.
 #include "tuned/kernels/window.h"
-
-#include <algorithm>
-#include <cstring>
 
 #include "tuned/simd/vector.h"
 #include "tuned/threads/thread_pool.h"
@@ -10,61 +7,66 @@
 namespace bridge {
 namespace {
 
-constexpr size_t kBandPixels = 256;  // A band of output rows has about so many windows.
-constexpr size_t kMoveFloats = 8;
+constexpr size_t kMoveFloats = 8, kLongRun = 64;
+
+// Copies `count` runs of `length` floats. Up to kMoveFloats - 1 floats after each run may be overwritten.
+void CopyRuns(const float *from, size_t from_step, size_t count, size_t length, float *to, size_t to_step) {
+  if (length >= kLongRun) {
+    for (size_t i = 0; i < count; ++i) std::copy_n(from + i * from_step, length, to + i * to_step);
+    return;
+  }
+  for (size_t offset = 0; offset < length; offset += kMoveFloats) {
+    for (size_t i = 0; i < count; ++i) {
+      Vector parts[kMoveFloats / kLanes];
+      UNROLLED_FOR (v, std::size(parts)) parts[v] = Load(from + offset + i * from_step + v * kLanes);
+      UNROLLED_FOR (v, std::size(parts)) Store(to + offset + i * to_step + v * kLanes, parts[v]);
+    }
+  }
+}
 
 }  // namespace
 
-void PadImage(const Window &window, const float *image, size_t group, float *padded) {
-  const size_t channels = window.group_inputs(), row_size = window.x.padded() * channels;
-  // The windows may not reach the last rows and columns of the input.
-  const int rows = std::min(window.y.input, window.y.padded() - window.y.pad);
-  const int columns = std::min(window.x.input, window.x.padded() - window.x.pad);
-  std::fill_n(padded, window.y.padded() * row_size, 0.f);
-  if (columns <= 0) return;
-  for (int row = 0; row < rows; ++row) {
-    const float *from = image + row * window.x.input * window.in_channels + group * channels;
-    float *to = padded + (row + window.y.pad) * row_size + window.x.pad * channels;
-    if (window.groups == 1) {
-      memcpy(to, from, columns * channels * sizeof(float));
-      continue;
-    }
-    for (int column = 0; column < columns; ++column)
-      memcpy(to + column * channels, from + column * window.in_channels, channels * sizeof(float));
-  }
-}
+WindowCopier::WindowCopier(const Window &window, const float *images, size_t max_rows, Scratch &scratch)
+    : stride(RoundUp(window.taps() * window.group_inputs() + kMoveFloats - 1, kLineFloats)),
+      window_(window),
+      images_(images),
+      row_floats_(window.x.padded() * window.group_inputs()),
+      padded_(scratch.Floats(Scratch::kImage, window.y.padded() * row_floats_)),
+      windows_(scratch.Floats(Scratch::kColumns, max_rows * window.x.output * stride)) {}
 
-WindowCopier::WindowCopier(const Window &window)
-    : size(window.taps() * window.group_inputs()),
-      stride(RoundUp(size + kMoveFloats - 1, kLineFloats)),
-      band(std::min<size_t>(window.y.output, CeilDiv(kBandPixels, window.x.output))),
-      window_(window) {
-  const size_t channels = window.group_inputs();
-  const size_t run = window.x.dilation == 1 ? window.x.filter * channels : channels;  // So many floats are contiguous.
-  for (size_t offset = 0; offset < size; offset += run) {
-    const size_t down = offset / channels / window.x.filter, across = offset / channels % window.x.filter;
-    const size_t start = (down * window.y.dilation * window.x.padded() + across * window.x.dilation) * channels;
-    for (size_t lane = 0; lane < run; lane += kMoveFloats) moves_.push_back({start + lane, offset + lane});
-  }
-}
-
-void WindowCopier::Copy(const float *padded, size_t top, size_t rows, float *windows) const {
+void WindowCopier::Pad(const float *image) {
+  const WindowAxis &y = window_.y, &x = window_.x;
   const size_t channels = window_.group_inputs();
-  const size_t step = window_.x.stride * channels;
-  // These are local copies, since the compiler must assume that the stores below could change members.
-  const size_t width = window_.x.output, window_stride = stride;
-  for (size_t row = 0; row < rows; ++row) {
-    const float *image_row = padded + (top + row) * window_.y.stride * window_.x.padded() * channels;
-    for (const Move &move : moves_) {
-      const float *from = image_row + move.from;
-      float *to = windows + row * width * window_stride + move.to;
-      for (size_t column = 0; column < width; ++column, from += step, to += window_stride) {
-        Vector parts[kMoveFloats / kLanes];
-        UNROLLED_FOR (v, std::size(parts)) parts[v] = Load(from + v * kLanes);
-        UNROLLED_FOR (v, std::size(parts)) Store(to + v * kLanes, parts[v]);
-      }
+  // The windows may not reach the last rows and columns of the input.
+  const int rows = std::min(y.input, y.padded() - y.pad), columns = std::min(x.input, x.padded() - x.pad);
+  const int run = window_.groups == 1 ? columns : 1;  // So many pixels are contiguous.
+  float *written = padded_;
+  for (int row = 0; row < rows && columns > 0; ++row) {
+    float *to = padded_ + (row + y.pad) * row_floats_ + x.pad * channels;
+    std::fill(written, to, 0.f);
+    for (int column = 0; column < columns; column += run)
+      written = to = std::copy_n(image + (row * x.input + column) * window_.in_channels, run * channels, to);
+  }
+  std::fill(written, padded_ + y.padded() * row_floats_, 0.f);
+  padded_image_ = image;
+}
+
+const float *WindowCopier::Copy(size_t group, size_t first_row, size_t rows) {
+  const WindowAxis &y = window_.y, &x = window_.x;
+  const size_t channels = window_.group_inputs();
+  const int run = x.dilation == 1 ? x.filter : 1;  // So many taps are contiguous.
+  for (size_t row = first_row; row < first_row + rows; ++row) {
+    const float *image = images_ + row / y.output * window_.input_pixels() * window_.in_channels + group * channels;
+    if (image != padded_image_) Pad(image);
+    const float *from = padded_ + row % y.output * y.stride * row_floats_;
+    float *to = windows_ + (row - first_row) * x.output * stride;
+    // Each run overwrites the excess of the one before.
+    for (int down = 0; down < y.filter; ++down, from += y.dilation * row_floats_) {
+      for (int across = 0; across < x.filter; across += run, to += run * channels)
+        CopyRuns(from + across * x.dilation * channels, x.stride * channels, x.output, run * channels, to, stride);
     }
   }
+  return windows_;
 }
 
 }  // namespace bridge

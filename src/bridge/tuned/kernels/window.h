@@ -1,10 +1,13 @@
 // The geometry of a convolution or a pool. Images are NHWC and filters OHWI. A *tap* is one position in a filter.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
 namespace bridge {
+
+struct Scratch;
 
 // Whether a kernel computes a convolution, or the gradient of its input.
 enum class Direction { kForward, kBackward };
@@ -25,23 +28,17 @@ struct WindowAxis {
   // The input's length with as much padding as the windows reach.
   int padded() const { return (output - 1) * stride + (filter - 1) * dilation + 1; }
 
-  // Returns the taps of the forward pass. Those in the padding are left out, and image positions ascend.
-  Taps TapsOfOutputs() const {
-    Taps taps(output);
+  // Returns the taps without those in the padding, with image positions ascending. The source image of the backward
+  // pass is the output's gradient.
+  Taps TapsOf(Direction direction) const {
+    const bool forward = direction == Direction::kForward;
+    Taps taps(forward ? output : input);
     for (int position = 0; position < output; ++position) {
       for (int tap = 0; tap < filter; ++tap) {
         const int source = InputAt(position, tap);
-        if (source >= 0 && source < input) taps[position].push_back({tap, source});
+        if (source >= 0 && source < input)
+          taps[forward ? position : source].push_back({tap, forward ? source : position});
       }
-    }
-    return taps;
-  }
-  // Returns the taps of the backward pass, whose source image is the output's gradient.
-  Taps TapsOfInputs() const {
-    Taps taps(input);
-    const Taps forward = TapsOfOutputs();
-    for (int position = 0; position < output; ++position) {
-      for (const Tap &tap : forward[position]) taps[tap.image].push_back({tap.filter, position});
     }
     return taps;
   }
@@ -49,6 +46,10 @@ struct WindowAxis {
   struct Range {
     int first, end;
   };
+  // Returns the input positions in that window of a pool, which has no dilation.
+  Range InputsOf(int position) const {
+    return {std::max(InputAt(position, 0), 0), std::min(InputAt(position, 0) + filter, input)};
+  }
   // Returns the output positions for which that tap falls inside the input.
   Range ValidOutputs(int tap) const {
     Range range{0, output};
@@ -78,26 +79,22 @@ struct Window {
   }
 };
 
-// Copies one group's channels of one image, with zeros around them, as [y.padded()][x.padded()][group_inputs()].
-void PadImage(const Window &window, const float *image, size_t group, float *padded);
-
-// Copies each window of a padded image into one row of a matrix (im2col). It is meant for few channels or few images.
+// Copies each window of a batch into one row of a matrix (im2col). It is meant for few channels or few images.
 class WindowCopier {
  public:
-  explicit WindowCopier(const Window &window);
-  // Copies the windows of `rows` rows of the output, from the row `top` on.
-  void Copy(const float *padded, size_t top, size_t rows, float *windows) const;
+  WindowCopier(const Window &window, const float *images, size_t max_rows, Scratch &scratch);
+  // Returns the matrix for one group and some rows of the output, which are counted through all images.
+  const float *Copy(size_t group, size_t first_row, size_t rows);
 
-  const size_t size, stride;  // The floats of one window, and the stride of the matrix's rows.
-  const size_t band;          // A good number of output rows to copy at once.
+  const size_t stride;  // The floats from one window to the next.
 
  private:
-  // The offsets of eight floats in the image and in a window.
-  struct Move {
-    size_t from, to;
-  };
-  const Window &window_;
-  std::vector<Move> moves_;  // The moves that make up a window. Each overwrites the excess of the one before.
+  void Pad(const float *image);
+
+  const Window window_;
+  const float *images_, *padded_image_ = nullptr;
+  const size_t row_floats_;
+  float *padded_, *windows_;  // The first has one group's channels of `padded_image_`, with zeros around them.
 };
 
 }  // namespace bridge
