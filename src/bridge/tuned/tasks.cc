@@ -21,13 +21,15 @@ namespace {
 
 // A step together with its node, its tensors and the threads that will run it.
 struct BoundStep {
-  float *In(size_t position) const { return Floats(*inputs[position]); }
-  float *Out(size_t position = 0) const { return Floats(*outputs[position]); }
+  // These two return null for an optional tensor that the step lacks.
+  float *In(size_t position) const { return position < inputs.size() ? Floats(*inputs[position]) : nullptr; }
+  float *Out(size_t position = 0) const { return position < outputs.size() ? Floats(*outputs[position]) : nullptr; }
+  // Returns the coefficients of the batch norm that is folded into a convolution, or null.
+  const float *Norm() const { return step.has_norm ? Floats(*inputs.back()) : nullptr; }
   size_t OutputSize() const { return outputs[0]->ElementsNum(); }
   ChannelShape ChannelShapeOf(size_t position) const {
-    const lite::Tensor &tensor = *inputs[position];
-    const size_t channels = tensor.dims[tensor.rank - 1];
-    return {tensor.ElementsNum() / channels, channels};
+    const size_t channels = inputs[position]->dims[inputs[position]->rank - 1];
+    return {inputs[position]->ElementsNum() / channels, channels};
   }
 
   Step step;
@@ -37,14 +39,12 @@ struct BoundStep {
 };
 
 // Returns a convolution's bias, with a folded batch norm applied to it, or null. `bias` is the storage for that.
-const float *EffectiveBias(const BoundStep &bound, size_t channels, std::vector<float> &bias) {
-  const Step &step = bound.step;
-  if (!step.has_norm) return step.has_bias ? bound.In(2) : nullptr;
-  bias.assign(channels + kMaxLanes, 0.f);  // The kernels read whole vectors.
-  if (step.has_bias) std::copy_n(bound.In(2), channels, bias.begin());
-  const float *norm = Floats(*bound.inputs.back());
-  for (size_t channel = 0; channel < channels; ++channel)
-    bias[channel] = bias[channel] * norm[channel] + norm[channels + channel];
+const float *EffectiveBias(const BoundStep &bound, std::vector<float> &bias) {
+  const float *own = bound.step.has_bias ? bound.In(2) : nullptr, *norm = bound.Norm();
+  if (!norm) return own;
+  const size_t channels = bound.step.window.out_channels;
+  bias.resize(channels + kMaxLanes);  // The kernels read whole vectors.
+  for (size_t i = 0; i < channels; ++i) bias[i] = (own ? own[i] : 0) * norm[i] + norm[channels + i];
   return bias.data();
 }
 
@@ -64,28 +64,21 @@ auto WithAlgorithm(const Step &step, const Values &values, Use use) {
 // The packed filters come from the cache of frozen filters, or from a kPack step, or are packed anew at each run.
 template <class Algorithm>
 Task ConvolutionTask(const BoundStep &bound, Algorithm algorithm, TaskContext &context) {
-  const auto pack = [bound, algorithm](size_t position, float *packed) {
-    const float *norm_scales = bound.step.has_norm ? Floats(*bound.inputs.back()) : nullptr;
-    algorithm.Pack(bound.pool, bound.In(position), norm_scales, packed);
-  };
-  if (bound.step.kind == StepKind::kPack) return [bound, pack] { pack(0, bound.Out()); };
+  if (bound.step.kind == StepKind::kPack)
+    return [=] { algorithm.Pack(bound.pool, bound.In(0), bound.Norm(), bound.Out()); };
   Buffer *cache = nullptr;
   if (HasFrozenFilters(bound.step, context.values)) cache = &context.frozen_filters[bound.step.outputs[0]];
-  return [bound, algorithm, pack, cache, bias_storage = std::vector<float>()]() mutable {
-    const Step &step = bound.step;
-    const size_t packed_bytes = algorithm.PackedFloats() * sizeof(float);
-    const bool is_packed = step.packed || (cache && cache->size() == packed_bytes);
-    float *filters;
-    if (cache) {
-      if (cache->size() != packed_bytes) *cache = {};
-      cache->Reserve(packed_bytes);
-      filters = cache->floats();
-    } else {
-      filters = step.packed ? bound.In(1) : bound.pool.Workspace(algorithm.PackedFloats());
+  return [bound, algorithm, cache, bias = std::vector<float>()]() mutable {
+    const size_t bytes = algorithm.PackedFloats() * sizeof(float);
+    const bool must_pack = cache ? cache->size() != bytes : !bound.step.packed;
+    if (cache && must_pack) {
+      *cache = {};
+      cache->Reserve(bytes);
     }
-    if (!is_packed) pack(1, filters);
-    const float *bias = EffectiveBias(bound, step.window.out_channels, bias_storage);
-    algorithm.Run(bound.pool, bound.In(0), filters, bias, step.clamp, bound.Out());
+    float *filters = cache ? cache->floats() : bound.In(1);
+    if (must_pack && !cache) filters = bound.pool.Workspace(algorithm.PackedFloats());
+    if (must_pack) algorithm.Pack(bound.pool, bound.In(1), bound.Norm(), filters);
+    algorithm.Run(bound.pool, bound.In(0), filters, EffectiveBias(bound, bias), bound.step.clamp, bound.Out());
   };
 }
 
@@ -142,14 +135,6 @@ Task Int8MatmulTask(const BoundStep &bound, const Values &values) {
   };
 }
 
-Task RecurrentTask(const BoundStep &bound, const Recurrent &layer) {
-  if (bound.step.kind == StepKind::kPackRecurrent) return [=] { layer.Pack(bound.Out()); };
-  if (bound.step.kind == StepKind::kRecurrentGradient)
-    return [=] { layer.Backward(bound.pool, bound.In(0), bound.In(1)); };
-  const bool has_tape = bound.outputs.size() > Present(bound.step.layer->results).size();
-  return [=] { layer.Forward(bound.pool, bound.In(0), has_tape ? Floats(*bound.outputs.back()) : nullptr); };
-}
-
 // Writes a batch norm as y = x * scale + shift: the step's first output gets the scales, then the shifts.
 void SetCoefficients(const BoundStep &bound, size_t channels, const float *gamma, const float *beta, const float *mean,
                      const float *variance) {
@@ -183,21 +168,12 @@ void RunBatchMoments(const BoundStep &bound) {
 // A feed moves the data of x.
 void RunNormGradient(const BoundStep &bound, const Feed &feed = {}) {
   const ChannelShape shape = bound.ChannelShapeOf(1);
-  NormGradient gradient{};
-  gradient.dy = bound.In(0);
-  gradient.x = bound.In(1);
-  gradient.gamma = bound.In(2);
-  gradient.mean = bound.In(3);
-  gradient.variance = bound.In(4);
-  gradient.epsilon = bound.node.attributes[attr::BatchNormGrad::epsilon];
-  gradient.clamp = bound.step.clamp;
-  if (gradient.clamp != Clamp::kNone) {
-    gradient.scale = bound.In(5);
-    gradient.shift = gradient.scale + shape.channels;
-  }
-  gradient.dx = bound.Out(0);
-  gradient.dgamma = bound.Out(1);
-  gradient.dbeta = bound.Out(2);
+  const float epsilon = bound.node.attributes[attr::BatchNormGrad::epsilon];
+  const float *scale = bound.step.clamp == Clamp::kNone ? nullptr : bound.In(5);
+  const float *shift = scale ? scale + shape.channels : nullptr;
+  // The step has its inputs and its outputs in the order of these fields.
+  NormGradient gradient{bound.In(0),      bound.In(1), bound.In(2), bound.In(3),  bound.In(4),  epsilon,
+                        bound.step.clamp, scale,       shift,       bound.Out(0), bound.Out(1), bound.Out(2)};
   const auto feed_and_follow = [&](size_t first, size_t end) {
     feed(first, end);
     gradient.x = bound.In(1);
@@ -250,8 +226,7 @@ Task MakeTask(const Step &step, TaskContext &context) {
     case StepKind::kDequantize:
       return [bound, &values = context.values] {
         const Int8Matrix weight = Int8MatrixOf(values, bound.step.inputs[0], *bound.step.scales);
-        const lite::Tensor *indices = bound.inputs.size() > 1 ? bound.inputs[1] : nullptr;
-        DequantizeRows(bound.pool, weight, indices, bound.Out());
+        DequantizeRows(bound.pool, weight, bound.inputs.size() > 1 ? bound.inputs[1] : nullptr, bound.Out());
       };
     case StepKind::kMaxPool:
       return [=] { MaxPool(bound.pool, window, bound.In(0), bound.Out()); };
@@ -263,17 +238,14 @@ Task MakeTask(const Step &step, TaskContext &context) {
       return
           [=] { SetCoefficients(bound, bound.OutputSize() / 2, bound.In(0), bound.In(1), bound.In(2), bound.In(3)); };
     case StepKind::kScaleAndShift:
+    case StepKind::kBias:
       return [=, shape = bound.ChannelShapeOf(0)] {
-        ScaleAndShift(bound.pool, shape, bound.In(0), bound.In(1), bound.In(1) + shape.channels, bound.step.clamp,
-                      bound.Out());
+        const float *scale = bound.step.kind == StepKind::kBias ? nullptr : bound.In(1);
+        const float *shift = scale ? scale + shape.channels : bound.In(1);
+        ScaleAndShift(bound.pool, shape, bound.In(0), scale, shift, bound.step.clamp, bound.Out());
       };
     case StepKind::kNormGradient:
       return [=] { RunNormGradient(bound); };
-    case StepKind::kBias:
-      return [=] {
-        ScaleAndShift(bound.pool, bound.ChannelShapeOf(0), bound.In(0), nullptr, bound.In(1), bound.step.clamp,
-                      bound.Out());
-      };
     case StepKind::kBiasGradient:
       return [=, shape = ChannelShape{bound.inputs[0]->ElementsNum() / bound.OutputSize(), bound.OutputSize()}] {
         ColumnSums(bound.pool, shape, bound.In(0), bound.Out());
@@ -299,25 +271,22 @@ Task MakeTask(const Step &step, TaskContext &context) {
     case StepKind::kSampleLosses:
       return [=] {
         const int *labels = static_cast<const int *>(bound.inputs[1]->data);
-        SampleLosses(bound.pool, *bound.inputs[0], labels, bound.Out(),
-                     bound.outputs.size() > 1 ? bound.Out(1) : nullptr);
+        SampleLosses(bound.pool, *bound.inputs[0], labels, bound.Out(), bound.Out(1));
       };
     case StepKind::kScaleSamples:
       return [=] { ScaleSamples(bound.pool, *bound.inputs[0], *bound.inputs[1]); };
     case StepKind::kPackRecurrent:
-    case StepKind::kRecurrent:
+      return [=, layer = Recurrent(*step.layer, context.values)] { layer.Pack(bound.Out()); };
+    case StepKind::kRecurrent:  // The tape follows the results, if there is one.
+      return [=, layer = Recurrent(*step.layer, context.values), tape = Present(step.layer->results).size()] {
+        layer.Forward(bound.pool, bound.In(0), bound.Out(tape));
+      };
     case StepKind::kRecurrentGradient:
-      return RecurrentTask(bound, Recurrent(*step.layer, context.values));
-    case StepKind::kLibrary:
-    case StepKind::kCrossEntropy:
-    case StepKind::kView:
-    case StepKind::kClamp:  // These four always become chains.
-    case StepKind::kClampGradient:
-    case StepKind::kTanh:
-    case StepKind::kElementwise:
-      break;
+      return
+          [=, layer = Recurrent(*step.layer, context.values)] { layer.Backward(bound.pool, bound.In(0), bound.In(1)); };
+    default:  // The plan runs the node itself. Clamps, tanh and element-wise steps have become chains by now.
+      return nullptr;
   }
-  return nullptr;
 }
 
 bool CanFeed(const Step &feeder, const Step &step, uint32_t input, const Values &values) {
@@ -342,10 +311,9 @@ Task MakeFedTask(const Step &feeder, const Step &step, uint32_t input, TaskConte
     const Convolution whole = ForPixels(window, pixels);
     const Buffer packed(source.step.packed ? 0 : whole.PackedFloats() * sizeof(float));
     float *const filters = source.step.packed ? source.In(1) : packed.floats();
-    const float *norm_scales = source.step.has_norm ? Floats(*source.inputs.back()) : nullptr;
-    if (!source.step.packed) whole.Pack(source.pool, source.In(1), norm_scales, filters);
+    if (!source.step.packed) whole.Pack(source.pool, source.In(1), source.Norm(), filters);
     std::vector<float> bias_storage;
-    const float *bias = EffectiveBias(source, channels, bias_storage);
+    const float *bias = EffectiveBias(source, bias_storage);
     float *const slice = Floats(operand);
     const Feed feed = [&](size_t first_float, size_t end_float) {
       const size_t first = std::min(first_float / channels, pixels - kSlicePixels) / kSlicePixels * kSlicePixels;
