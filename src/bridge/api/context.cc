@@ -121,7 +121,7 @@ void MSBridgeListComposite(MSContextHandle context, const MSBridgeComposite *com
   StatusOf([&] {
     Deref<Context>(context).composites.push_back(
         {composite->kind, composite->is_dense, composite->cell, copy(composite->operands), copy(composite->results),
-         copy(composite->result_gradients), copy(composite->operand_gradients)});
+         copy(composite->result_gradients), copy(composite->operand_gradients), composite->batch_axis});
   });
 }
 

@@ -29,6 +29,7 @@ struct NamedComposite {
   bool is_dense;
   MSBridgeCell cell;
   std::vector<std::string> operands, results, result_gradients, operand_gradients;
+  int batch_axis;
 };
 
 // The memory of a constant that a build does not take from its file.

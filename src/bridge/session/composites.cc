@@ -32,7 +32,7 @@ std::vector<Composite> FindComposites(const Graph &graph, const std::vector<Name
   for (const NamedComposite &entry : listed) {
     if (lacks_any(entry.operands)) continue;
     composites.push_back({entry.kind, entry.is_dense, entry.cell, find_all(entry.operands), find_all(entry.results),
-                          find_all(entry.result_gradients), find_all(entry.operand_gradients)});
+                          find_all(entry.result_gradients), find_all(entry.operand_gradients), entry.batch_axis});
     Ids &gradients = composites.back().operand_gradients;
     if (lacks_any(entry.result_gradients)) gradients.assign(gradients.size(), kNoTensor);
   }

@@ -15,6 +15,7 @@ struct Composite {
   bool is_dense;
   MSBridgeCell cell;
   Ids operands, results, result_gradients, operand_gradients;
+  int batch_axis;
 };
 
 // A variant of a model may lack some of the named tensors. A composite is then left out if that is an operand, and

@@ -138,7 +138,8 @@ Plan &TrainSession::CurrentPlan() {
   if (plans_[mode()] && !plans_[mode()]->Suits(task_context_.memory_budget)) DropPlans();
   std::unique_ptr<Plan> &plan = plans_[mode()];
   if (!plan) {
-    plan = train_ ? PlanTraining(task_context_, network_, values_) : PlanEvaluation(task_context_, network_, values_);
+    const auto plan_mode = train_ ? bridge::Mode::kTraining : bridge::Mode::kEvaluation;
+    plan = std::make_unique<Plan>(task_context_, network_, values_, plan_mode);
     // glibc would keep what the planning has freed.
     if (network_.fused_layers().train_nodes().size() > kManyNodes) malloc_trim(0);
   }

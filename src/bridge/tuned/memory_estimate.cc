@@ -1,10 +1,8 @@
 // Adds up the buffers that grow with a model. The formulas follow the kernels, and allowances cover the small buffers.
-#include "tuned/memory_estimate.h"
-
 #include <set>
 
 #include "tuned/kernels/winograd.h"
-#include "tuned/passes/queries.h"
+#include "tuned/plan.h"
 
 namespace bridge {
 namespace {

@@ -1,33 +1,28 @@
 // The tuned plan: a faster way to run the training or the evaluation nodes of a graph. It lives in memory only, and
 // computes what the file's nodes compute.
 //
-// PlanTraining and PlanEvaluation turn nodes into steps (step.h) and optimize those with the passes in passes/. A Plan
-// then gives each step a task (tasks.h) and each temporary tensor a place in the arena, and runs the tasks in order.
-// If that exceeds the memory budget, some tasks run more than once (passes/checkpointing.h).
+// It turns nodes into steps (step.h) and optimizes those (passes/passes.h). It then gives each step a task (tasks.h)
+// and each temporary tensor a place in the arena. If that exceeds the memory budget, some tasks run more than once.
+//
+// The first steps are the *prelude*, which a run skips if it knows their results. In training that is the frozen
+// prefix. In evaluation it is the steps that read only constants, and their results stay in the arena from run to run.
 #pragma once
 
 #include "session/layout.h"
-#include "session/network.h"
 #include "session/profile.h"
 #include "tuned/feature_cache.h"
-#include "tuned/memory_estimate.h"
-#include "tuned/passes/checkpointing.h"
+#include "tuned/tasks.h"
 #include "tuned/threads/threshold_tuner.h"
 
 namespace bridge {
 
-// The optimized steps, in run order. A run skips the prelude if its results are already known.
-struct Schedule {
-  Steps prelude, body;
-  // If set, the prelude is this frozen prefix, and is skipped when the feature cache has the whole batch.
-  std::optional<FrozenPrefix> frozen_prefix;
-  // Otherwise the prelude reads only constants, and these results of it stay in the arena from run to run.
-  Ids precomputed;
-};
+// Predicts the memory that a run takes before any of it is allocated, but for the arena, which it leaves at 0.
+MSBridgeMemory EstimateOutsideArena(const Steps &steps, const TaskContext &context);
+inline size_t TotalOf(const MSBridgeMemory &memory) { return memory.arena + memory.workspace + memory.lasting; }
 
 class Plan {
  public:
-  Plan(TaskContext &context, Network &network, const Values &values, Schedule schedule);
+  Plan(TaskContext &context, Network &network, Values &values, Mode mode);
   Plan(const Plan &) = delete;  // Its tasks point to it.
 
   const Layout &layout() const { return layout_; }
@@ -52,19 +47,18 @@ class Plan {
     bool is_update;
   };
 
-  std::vector<StepRun> PlanMemory(Steps &steps, const Schedule &schedule, const TaskContext &context);
-  Task CompileStep(const Step &step, TaskContext &context);
-  Task WithPlacements(Task task, const std::vector<Placement> &placements, const Buffer &arena) const;
+  size_t Optimize(const TaskContext &context, Program &body);
+  std::vector<StepRun> PlanMemory(const TaskContext &context, Program &program, size_t optional_steps);
+  CompiledStep Compile(TaskContext &context, const Steps &steps, const StepRun &run);
   void RunSteps(size_t first, size_t end, Profile &profile);
-  void RunPrelude(FeatureCache &cache, Profile &profile);
   void RunNode(const Step &step);
 
   const Graph &graph_;
   ThreadPool &pool_;
   Network &network_;
   const Values &values_;
-  std::optional<FrozenPrefix> frozen_prefix_;
-  std::vector<CompiledStep> steps_;  // The prelude, then the body.
+  FrozenPrefix prefix_;
+  std::vector<CompiledStep> steps_;
   size_t prelude_size_ = 0;
   bool has_precomputed_ = false, accumulate_ = false;
   Layout layout_;
@@ -73,8 +67,5 @@ class Plan {
   bool is_constrained_ = false;  // Running each step once would exceed the budget.
   ThresholdTuner threshold_tuner_;
 };
-
-std::unique_ptr<Plan> PlanTraining(TaskContext &context, Network &network, Values &values);
-std::unique_ptr<Plan> PlanEvaluation(TaskContext &context, Network &network, Values &values);
 
 }  // namespace bridge

@@ -13,7 +13,7 @@ from mslite_train import capi
 from mslite_train.formats.msfile.composites import Composite
 
 # The values of the header's enumerations.
-_KINDS = {"recurrent": 0, "cross_entropy": 1, "tanh": 2, "max_pool": 3, "int8_weight": 4}
+_KINDS = {"recurrent": 0, "cross_entropy": 1, "tanh": 2, "max_pool": 3, "int8_weight": 4, "feature": 5}
 _CELL_KINDS = {"rnn": 1, "gru": 3, "lstm": 4}
 _SIGMOID, _TANH, _RAMP = range(3)
 # How many names a record has on each side. A recurrent layer's peepholes come after those, and so are not covered.
@@ -47,7 +47,8 @@ def list_composites(context: capi.Context, entries: Iterable[Composite]) -> None
         if cell is not None:
             tensors = {side: names[: _SIDE_LENGTHS[side]] for side, names in tensors.items()}
             is_dense = entry.options.get("is_dense") is True
-            context.list_composite(tensors, kind=_KINDS[entry.kind], is_dense=is_dense, cell=cell)
+            axis = entry.options["batch_axis"] if entry.kind == "feature" else 0
+            context.list_composite(tensors, kind=_KINDS[entry.kind], is_dense=is_dense, cell=cell, batch_axis=axis)
 
 
 def _cell_record(options: Mapping[str, Any]) -> dict[str, Any] | None:

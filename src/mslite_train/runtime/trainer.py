@@ -35,6 +35,7 @@ from mslite_train.runtime.direct import DirectInputs
 from mslite_train.runtime.divergence import check_has_not_diverged, handle_non_finite_loss
 from mslite_train.runtime.feeding import feed, with_extra_inputs
 from mslite_train.runtime.frozen_base import without_borrowed_data
+from mslite_train.runtime.frozen_prefix import with_features
 from mslite_train.runtime.loss_counts import LossCounts
 from mslite_train.runtime.memory_budget import MemoryBudget
 from mslite_train.runtime.model_file import large_file_version, read_model_file
@@ -142,7 +143,8 @@ class Trainer:
     @functools.cached_property
     def _composites(self) -> Sequence[Composite]:
         """The table goes by the names of tensors, so it holds for every variant of the graph."""
-        return composites_of(self.file.graph, self.file.manifest)
+        entries = composites_of(self.file.graph, self.file.manifest)
+        return with_features(self.file, entries) if self._options.is_tuned else entries
 
     def _new_session(self, source: str | bytes, loss: str, shared: SharedConstants | None) -> Session:
         base = self.file.frozen_base

@@ -1,13 +1,13 @@
-// Simulates a run with a limit on the bytes that are held at once. When a result does not fit, the simulation drops the
-// tensor that is cheapest to compute again for its size and for the time until it is needed. This is the rule of
+// Fits a plan into a memory budget, by dropping results and running their steps again (gradient checkpointing). It
+// changes no step, and a step that runs again is the same kernel on the same numbers, so no result changes by a bit.
+//
+// It simulates a run with a limit on the bytes that are held at once. When a result does not fit, the simulation drops
+// the tensor that is cheapest to compute again for its size and for the time until it is needed. This is the rule of
 // "Dynamic Tensor Rematerialization" (Kirisame et al., 2021), with the future known. FitArena tries ever lower limits.
-#include "tuned/passes/checkpointing.h"
-
 #include <cmath>
 
 #include "tuned/kernels/chain.h"
-#include "tuned/passes/axes.h"
-#include "tuned/passes/queries.h"
+#include "tuned/passes/passes.h"
 #include "tuned/tasks.h"
 
 namespace bridge {
@@ -32,9 +32,7 @@ struct TensorFacts {
 struct StepFacts {
   Ids inputs, outputs;
   double cost = 0;
-  // It can run again until this step begins, which changes one of its inputs, such as a weight. 0 stands for not at
-  // all.
-  size_t deadline = 0;
+  size_t deadline = 0;  // It can run again until that step, which changes an input such as a weight. 0 is for never.
   std::vector<std::pair<uint32_t, uint32_t>> overwrites;  // Each input, and an output that may take its memory.
   std::optional<uint32_t> feedable;                       // An input that it can read in slices, as the step names it.
 };
@@ -66,21 +64,16 @@ double CostOf(const Step &step, const Values &values) {
 }
 
 // The facts that all simulations share.
-class Facts {
- public:
-  Facts(const Graph &graph, const Network &network, const Values &values, const Steps &plan, size_t optional_steps,
-        size_t min_large_bytes)
-      : owners(values.size()), tensors(values.size()), steps(plan.size()) {
-    std::iota(owners.begin(), owners.end(), 0);
-    for (const Step &step : plan) {
-      if (step.kind == StepKind::kView) owners[step.outputs[0]] = owners[step.inputs[0]];
-    }
-    for (uint32_t id = 0; id < values.size(); ++id) tensors[owners[id]].aliases.push_back(id);
+struct Facts {
+  Facts(Program &program, const Network &network, size_t optional_steps, size_t min_large_bytes)
+      : plan(program.steps), owners(Usage(program).owners), tensors(owners.size()), steps(plan.size()) {
+    const Values &values = program.values;
     for (size_t index = 0; index < plan.size(); ++index) {
       if (plan[index].kind != StepKind::kView) AddStep(values, plan[index], index);
     }
-    FindDeadlines(graph, network, values, plan, optional_steps);
+    FindDeadlines(program, network, optional_steps);
     for (uint32_t id = 0; id < values.size(); ++id) {
+      tensors[owners[id]].aliases.push_back(id);
       TensorFacts &tensor = tensors[id];
       if (tensor.writers.empty()) continue;
       tensor.bytes = values[id].Size();
@@ -88,9 +81,10 @@ class Facts {
       tensor.is_repeatable = AllOf(tensor.writers, [&](size_t writer) { return steps[writer].deadline > 0; });
       if (tensor.is_large) large.push_back(id);
     }
-    for (size_t index = 0; index < plan.size(); ++index) FindShortcuts(values, plan, index);
+    for (size_t index = 0; index < plan.size(); ++index) FindShortcuts(values, index);
   }
 
+  const Steps &plan;
   Ids owners;  // For each tensor, the one that owns its memory.
   std::vector<TensorFacts> tensors;
   std::vector<StepFacts> steps;
@@ -116,30 +110,27 @@ class Facts {
     total_cost += facts.cost;
   }
 
-  void FindDeadlines(const Graph &graph, const Network &network, const Values &values, const Steps &plan,
-                     size_t optional_steps) {
-    std::vector<size_t> next_change(values.size(), kNever);
+  void FindDeadlines(const Program &program, const Network &network, size_t optional_steps) {
+    std::vector<size_t> next_change(owners.size(), kNever);
     for (size_t index = plan.size(); index-- > optional_steps;) {
       const Step &step = plan[index];
       if (step.kind == StepKind::kView) continue;
-      const Node &node = graph.nodes[step.node];
-      Ids changed = ChangesState(graph, step) ? WrittenInputs(node) : Ids{};
-      if (const auto optimizer = AsOptimizer(node)) changed.push_back(node.inputs[optimizer->gradient]);
+      Ids changed = OverwrittenInputs(program.graph, step);
       for (uint32_t id : step.outputs) {
         const std::vector<size_t> &readers = tensors[owners[id]].readers;
         const bool was_read = !readers.empty() && readers[0] <= index;
-        if (was_read || !values.IsTemporary(owners[id])) changed.push_back(id);
+        if (was_read || !program.values.IsTemporary(owners[id])) changed.push_back(id);
       }
       for (uint32_t id : changed) next_change[owners[id]] = index;
       const auto is_final = [&](uint32_t id) { return next_change[owners[id]] == kNever; };
-      if (!IsRepeatable(step, node, network) || !AllOf(step.outputs, is_final)) continue;
+      if (!IsRepeatable(step, program.graph.nodes[step.node], network) || !AllOf(step.outputs, is_final)) continue;
       steps[index].deadline = kNever;
       for (uint32_t id : step.inputs) steps[index].deadline = std::min(steps[index].deadline, next_change[owners[id]]);
     }
   }
 
   // Finds the inputs that the step can overwrite, or read in slices.
-  void FindShortcuts(const Values &values, const Steps &plan, size_t index) {
+  void FindShortcuts(const Values &values, size_t index) {
     const Step &step = plan[index];
     const bool is_norm_gradient = step.kind == StepKind::kNormGradient;
     if (!step.chain && !is_norm_gradient) return;
@@ -159,16 +150,16 @@ class Facts {
 
 class Simulation {
  public:
-  Simulation(const Facts &facts, const Steps &steps, size_t limit, const Ids &kept)
-      : facts_(facts), steps_(steps), limit_(limit), kept_(kept), states_(facts.tensors.size()) {}
+  Simulation(const Facts &facts, size_t limit, const Ids &kept)
+      : facts_(facts), limit_(limit), kept_(kept), states_(facts.tensors.size()) {}
 
   // After a failure, a tensor that had better been kept, since there was no room to compute it again.
   std::optional<uint32_t> regret;
 
   // Returns nothing if the steps cannot run within the limit.
   std::optional<RunOrder> Run() {
-    for (now_ = 0; now_ < steps_.size(); ++now_) {
-      if (steps_[now_].kind != StepKind::kView && !TryRun(now_)) return std::nullopt;
+    for (now_ = 0; now_ < facts_.plan.size(); ++now_) {
+      if (facts_.plan[now_].kind != StepKind::kView && !TryRun(now_)) return std::nullopt;
     }
     order_.arena_size = PlaceBlocks(order_.blocks);
     return std::move(order_);
@@ -212,7 +203,7 @@ class Simulation {
         run.feeder = facts_.tensors[feedable].writers[0];
         run.fed_input = *step.feedable;
         if (now_ > facts_.steps[*run.feeder].deadline) return false;
-        slice_bytes = FeedBytes(steps_[*run.feeder]);
+        slice_bytes = FeedBytes(facts_.plan[*run.feeder]);
         more = facts_.steps[*run.feeder].inputs;
       }
       if (!TryPin(more)) return false;
@@ -364,7 +355,6 @@ class Simulation {
   }
 
   const Facts &facts_;
-  const Steps &steps_;
   const size_t limit_;
   const Ids &kept_;            // These are not dropped while they are needed.
   std::vector<State> states_;  // For each tensor.
@@ -375,11 +365,11 @@ class Simulation {
 };
 
 // The score does not see the room that computing a tensor takes. So a simulation that fails for it starts again.
-std::optional<RunOrder> OrderWithin(const Facts &facts, const Steps &steps, size_t limit) {
+std::optional<RunOrder> OrderWithin(const Facts &facts, size_t limit) {
   constexpr size_t kMaxAttempts = 8;
   Ids kept;
   while (kept.size() < kMaxAttempts) {
-    Simulation simulation(facts, steps, limit, kept);
+    Simulation simulation(facts, limit, kept);
     std::optional<RunOrder> order = simulation.Run();
     if (order || !simulation.regret) return order;
     kept.push_back(*simulation.regret);
@@ -389,9 +379,9 @@ std::optional<RunOrder> OrderWithin(const Facts &facts, const Steps &steps, size
 
 }  // namespace
 
-std::optional<RunOrder> FitArena(const Graph &graph, const Network &network, const Values &values, const Steps &steps,
-                                 size_t optional_steps, size_t usual_size, size_t budget) {
-  const Facts facts(graph, network, values, steps, optional_steps, usual_size / kSmallTensorsPerArena + 1);
+std::optional<RunOrder> FitArena(Program &program, const Network &network, size_t optional_steps, size_t usual_size,
+                                 size_t budget) {
+  const Facts facts(program, network, optional_steps, usual_size / kSmallTensorsPerArena + 1);
   // Gaps make an arena larger than its limit. The limits do not depend on the budget, so that the smallest arena which
   // one call finds is found again by a call with that budget.
   std::vector<size_t> limits;
@@ -404,7 +394,7 @@ std::optional<RunOrder> FitArena(const Graph &graph, const Network &network, con
   for (size_t limit : limits) {
     const size_t best_size = best ? best->arena_size : usual_size;
     if (best_size <= budget || limit > 2 * best_size) break;
-    std::optional<RunOrder> order = OrderWithin(facts, steps, limit);
+    std::optional<RunOrder> order = OrderWithin(facts, limit);
     if (order && order->arena_size < best_size) best = std::move(order);
   }
   return best;

@@ -1,54 +1,38 @@
-// Checks each small composite against the present shapes, and puts its step in place.
-#include "tuned/passes/composites.h"
+// Checks each composite against the present shapes, and puts its steps in place. The steps that it makes unnecessary
+// are left for DropUnused. Recurrent layers are not here: `Lower` makes their steps.
+#include <map>
+#include <utility>
 
-#include "tuned/passes/queries.h"
+#include "tuned/passes/passes.h"
 
 namespace bridge {
 namespace {
 
-// Knows the step that computes each tensor.
-class Writers {
- public:
-  Writers(const Values &values, Steps &steps) : values_(values), writers_(values.size()) {
-    for (Step &step : steps) {
-      for (uint32_t id : step.outputs) writers_[id] = &step;
-    }
-  }
-
-  // Returns null for a tensor that no step computes.
-  Step *operator[](uint32_t id) const { return id == kNoTensor ? nullptr : writers_[id]; }
-
-  // Returns the step that computes `result`, if another that reads `inputs` could take its place. Otherwise null.
-  Step *Replaceable(uint32_t result, const Ids &inputs) const {
-    Step *step = (*this)[result];
-    if (!step || step->outputs.size() != 1 || values_[result].type != kFloat32 || Contains(inputs, kNoTensor))
-      return nullptr;
-    const auto is_ready = [&](uint32_t id) { return writers_[id] ? writers_[id] < step : !values_.IsTemporary(id); };
-    const bool fits = AllOf(inputs, is_ready) && HaveStaticSizes(values_, inputs) && HaveStaticSizes(values_, {result});
-    return fits ? step : nullptr;
-  }
-
- private:
-  const Values &values_;
-  std::vector<Step *> writers_;
-};
-
 bool AreAlike(const lite::Tensor &a, const lite::Tensor &b) { return a.type == b.type && ShapeOf(a) == ShapeOf(b); }
 
-// The library's tanh is inaccurate, so files compute it in six nodes. Ours is accurate.
-void UseTanh(const Composite &tanh, const Values &values, const Writers &writers) {
-  const uint32_t x = tanh.operands[0], y = tanh.results[0];
-  Step *step = writers.Replaceable(y, {x});
-  if (step && AreAlike(values[x], values[y])) *step = {StepKind::kTanh, step->node, {x}, {y}, "Tanh"};
+// Returns the step that computes `result`, if another that reads `inputs` could take its place. Otherwise null.
+Step *Replaceable(const Values &values, const Usage &usage, uint32_t result, const Ids &inputs) {
+  Step *step = result == kNoTensor || Contains(inputs, kNoTensor) ? nullptr : usage.writers[result];
+  if (!step || step->outputs.size() != 1 || values[result].type != kFloat32) return nullptr;
+  const auto is_ready = [&](uint32_t id) {
+    return usage.writers[id] ? usage.writers[id] < step : !values.IsTemporary(id);
+  };
+  const bool fits = AllOf(inputs, is_ready) && HaveStaticSizes(values, inputs) && HaveStaticSizes(values, {result});
+  return fits ? step : nullptr;
 }
 
-// The library's max pool cuts off at the largest finite floats, so files scale around it. Ours does not.
-void UseMaxPool(const Composite &composite, const Values &values, const Writers &writers) {
+// The library's tanh is inaccurate, so files compute it in six nodes. Its max pool cuts off at the largest finite
+// floats, so files scale around it. Our kernels need neither.
+void SkipWorkaround(const Composite &composite, const Values &values, const Usage &usage) {
   const uint32_t x = composite.operands[0], y = composite.results[0];
-  Step *step = writers.Replaceable(y, {x});
+  Step *step = Replaceable(values, usage, y, {x});
+  if (composite.kind == kMSBridgeTanh) {
+    if (step && AreAlike(values[x], values[y])) *step = {StepKind::kTanh, step->node, {x}, {y}, "Tanh"};
+    return;
+  }
   const Step *pool = step;
   while (pool && pool->kind != StepKind::kMaxPool) {
-    const Step *earlier = writers[pool->inputs[0]];
+    const Step *earlier = usage.writers[pool->inputs[0]];
     pool = earlier && earlier < pool ? earlier : nullptr;
   }
   if (!pool || !AreAlike(values[x], values[pool->inputs[0]]) || !AreAlike(values[y], values[pool->outputs[0]])) return;
@@ -58,9 +42,9 @@ void UseMaxPool(const Composite &composite, const Values &values, const Writers 
 }
 
 // The forward step also leaves the gradient of each sample's own loss, which the backward step only has to scale.
-void UseCrossEntropy(const Composite &loss, const Values &values, const Writers &writers) {
+void UseCrossEntropy(const Composite &loss, const Values &values, const Usage &usage) {
   const uint32_t logits = loss.operands[0], labels = loss.operands[1], losses = loss.results[0];
-  Step *forward = writers.Replaceable(losses, {logits, labels});
+  Step *forward = Replaceable(values, usage, losses, {logits, labels});
   if (!forward || values[logits].type != kFloat32 || values[logits].rank != 2) return;
   const auto is_per_sample = [&](uint32_t id, int type) {
     return values[id].type == type && values[id].ElementsNum() == values[logits].dims[0];
@@ -69,46 +53,83 @@ void UseCrossEntropy(const Composite &loss, const Values &values, const Writers 
   *forward = {StepKind::kSampleLosses, forward->node, {logits, labels}, {losses}, "CrossEntropy"};
 
   const uint32_t factors = loss.result_gradients[0], gradient = loss.operand_gradients[0];
-  Step *backward = writers.Replaceable(gradient, {factors, losses});
+  Step *backward = Replaceable(values, usage, gradient, {factors, losses});
   if (!backward || !is_per_sample(factors, kFloat32) || !AreAlike(values[gradient], values[logits])) return;
   forward->outputs.push_back(gradient);
   *backward = {StepKind::kScaleSamples, backward->node, {gradient, factors}, {gradient}, "CrossEntropyGrad"};
 }
 
-// Whether a step other than `reader` reads the memory of `owner`, directly or through views.
-bool HasOtherReaders(const Steps &steps, uint32_t owner, const Step &reader) {
-  Ids aliases{owner};
-  for (const Step &step : steps) {
-    if (&step == &reader || !AnyOf(step.inputs, [&](uint32_t id) { return Contains(aliases, id); })) continue;
-    if (step.kind != StepKind::kView) return true;
-    aliases.push_back(step.outputs[0]);
+// Returns the step that would dequantize an int8 weight, if our kernels cover its types and shapes.
+std::optional<Step> Dequantization(const Composite &composite, const Values &values, const Usage &usage) {
+  const uint32_t weight = composite.operands[0], scales = composite.operands[1], result = composite.results[0];
+  const Step *step = Replaceable(values, usage, result, {weight, scales});
+  if (!step || !values.IsFrozen(weight) || values[weight].type != kMSDataTypeNumberTypeInt8) return std::nullopt;
+  const Shape dims = ShapeOf(values[weight]), scale_dims = ShapeOf(values[scales]);
+  if (dims.size() < 2 || dims.size() != scale_dims.size() || dims != ShapeOf(values[result])) return std::nullopt;
+  const bool per_row = scale_dims[0] == dims[0] && values[scales].ElementsNum() == dims[0];
+  const bool per_column = dims.size() == 2 && scale_dims == Shape{1, dims[1]};
+  if (!values.IsFrozen(scales) || values[scales].type != kFloat32 || !(per_row || per_column)) return std::nullopt;
+  Step dequantize{StepKind::kDequantize, step->node, {weight}, {result}, "Decode"};
+  dequantize.scales = {scales, per_row, composite.is_dense};
+  return dequantize;
+}
+
+// Keeps int8 weights from ever being floats all at once. Matmuls and embedding look-ups read them directly, and a
+// convolution's filters are dequantized just before it. `weights` has a Dequantization for each float weight.
+void ReadInt8Weights(const std::map<uint32_t, Step> &weights, Program &program) {
+  Values &values = program.values;
+  for (Step &step : std::exchange(program.steps, {})) {
+    const bool is_lookup = step.kind == StepKind::kLibrary && step.label == "Gather" && step.inputs.size() == 3 &&
+                           IntegersOf(values, step.inputs[2]) == Shape{0} && values[step.inputs[1]].type == kInt32 &&
+                           !values.IsDynamic(step.outputs[0]);
+    const size_t position = is_lookup ? 0 : 1;
+    if (step.inputs.size() >= 2 && weights.count(step.inputs[position])) {
+      Step dequantize = weights.at(step.inputs[position]);
+      const uint32_t weight = dequantize.inputs[0];
+      if (is_lookup || (step.kind == StepKind::kMatmul && values[weight].rank == 2)) {
+        step.inputs[position] = weight;
+        step.scales = dequantize.scales;
+      } else if (step.kind == StepKind::kConvolution || step.kind == StepKind::kInputGradient) {
+        dequantize.outputs[0] = step.inputs[1] = values.Add(ShapeOf(values[weight]));
+        program.steps.push_back(dequantize);
+      }
+      if (is_lookup) step.kind = StepKind::kDequantize;
+    }
+    program.steps.push_back(std::move(step));
   }
-  return false;
 }
 
 }  // namespace
 
-void UseComposites(const std::vector<Composite> &composites, const Values &values, Steps &steps) {
-  const Writers writers(values, steps);
+void UseComposites(const std::vector<Composite> &composites, Program &program) {
+  const Values &values = program.values;
+  const Usage usage(program);
+  std::map<uint32_t, Step> weights;
   for (const Composite &composite : composites) {
-    if (composite.kind == kMSBridgeTanh) UseTanh(composite, values, writers);
-    if (composite.kind == kMSBridgeMaxPool) UseMaxPool(composite, values, writers);
-    if (composite.kind == kMSBridgeCrossEntropy) UseCrossEntropy(composite, values, writers);
+    if (composite.kind == kMSBridgeTanh || composite.kind == kMSBridgeMaxPool) SkipWorkaround(composite, values, usage);
+    if (composite.kind == kMSBridgeCrossEntropy) UseCrossEntropy(composite, values, usage);
+    if (composite.kind != kMSBridgeInt8Weight) continue;
+    if (const auto step = Dequantization(composite, values, usage)) weights.emplace(step->outputs[0], *step);
   }
+  if (!weights.empty()) ReadInt8Weights(weights, program);
 }
 
-void OverwriteLogits(const Values &values, Steps &steps) {
+void OverwriteLogits(Program &program) {
   constexpr int kManyClasses = 1024;
+  Steps &steps = program.steps;
   for (size_t index = 0; index < steps.size(); ++index) {
     Step &forward = steps[index];
     if (forward.kind != StepKind::kSampleLosses || forward.outputs.size() < 2) continue;
     const uint32_t logits = forward.inputs[0], gradient = forward.outputs[1];
-    if (values[logits].dims[1] < kManyClasses || !values.IsTemporary(gradient)) continue;
-    const Writers writers(values, steps);
-    uint32_t owner = logits;
-    while (writers[owner] && writers[owner]->kind == StepKind::kView) owner = writers[owner]->inputs[0];
-    Step &backward = *writers[gradient];
-    if (!writers[owner] || backward.kind != StepKind::kScaleSamples || HasOtherReaders(steps, owner, forward)) continue;
+    if (program.values[logits].dims[1] < kManyClasses || !program.values.IsTemporary(gradient)) continue;
+    const Usage usage(program);
+    const uint32_t owner = usage.owners[logits];
+    const auto reads_logits = [&](const Step &step) {
+      return step.kind != StepKind::kView && AnyOf(step.inputs, [&](uint32_t id) { return usage.owners[id] == owner; });
+    };
+    Step &backward = *usage.writers[gradient];
+    const bool is_only_reader = std::count_if(steps.begin(), steps.end(), reads_logits) == 1;
+    if (!usage.writers[owner] || backward.kind != StepKind::kScaleSamples || !is_only_reader) continue;
     // Both steps write to the logits, and the gradient's tensor becomes a view of them.
     forward.outputs[1] = backward.inputs[0] = backward.outputs[0] = owner;
     const Step view{StepKind::kView, backward.node, {owner}, {gradient}, "Reshape"};

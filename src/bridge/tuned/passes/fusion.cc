@@ -1,19 +1,13 @@
 // Groups steps that have formulas into chains, greedily and in run order.
-#include "tuned/passes/fusion.h"
-
 #include <set>
+#include <utility>
 
 #include "tuned/kernels/chain.h"
 #include "tuned/passes/formulas.h"
-#include "tuned/passes/ordering.h"
-#include "tuned/passes/queries.h"
-#include "tuned/passes/recompute.h"
+#include "tuned/passes/passes.h"
 
 namespace bridge {
 namespace {
-
-// The search for a chain's next member gives up after it has skipped this many steps.
-constexpr size_t kMaxSkippedSteps = 12;
 
 // The steps that will become one chain.
 class Group {
@@ -36,11 +30,8 @@ class Group {
     }
     space_ = space;
     members_.push_back(&step);
-    if (formula.segment || IsConcatCopy(step, values_)) {
-      late_results_.push_back(formula.result.id);
-    } else {
-      results_.push_back(formula.result.id);
-    }
+    Ids &results = formula.segment || IsConcatCopy(step, values_) ? late_results_ : results_;
+    results.push_back(formula.result.id);
     return true;
   }
 
@@ -53,10 +44,9 @@ class Group {
     });
   }
 
-  // Returns the kChain step. `read_counts` tells how often each tensor is read in all, so that a result which only
-  // members read need not be stored.
-  Step ToStep(const std::vector<size_t> &read_counts) const {
-    Step fused{StepKind::kChain, members_[0]->node, {}, {}, ""};
+  // Returns the kChain step. A result that only members read is not stored.
+  Step ToStep(const Ids &read_counts) const {
+    Step fused{StepKind::kChain, members_[0]->node, {}, late_results_, ""};
     std::vector<Formula> formulas;
     Ids reads;
     std::set<std::string> labels;
@@ -69,7 +59,6 @@ class Group {
     for (uint32_t id : reads) {
       if (!Contains(results_, id)) fused.inputs.push_back(id);
     }
-    fused.outputs = late_results_;
     for (uint32_t id : results_) {
       const size_t reads_inside = std::count(reads.begin(), reads.end(), id);
       if (reads_inside < read_counts[id]) fused.outputs.push_back(id);
@@ -88,57 +77,58 @@ class Group {
 
 // Starts a group with steps[first], adds later steps to it, and marks those in `taken`. A step can join across skipped
 // ones if it needs none of their results and shares data with the group. None moves across a change of state.
-Group GrowGroup(const Graph &graph, const Values &values, const Steps &steps, size_t first, std::vector<bool> &taken) {
-  Group group(values, steps[first]);
+Group GrowGroup(const Program &program, size_t first, std::vector<bool> &taken) {
+  constexpr size_t kMaxSkippedSteps = 12;
+  Group group(program.values, program.steps[first]);
   Ids skipped_outputs;
-  size_t skipped = 0;
-  for (size_t index = first + 1; index < steps.size() && skipped < kMaxSkippedSteps; ++index) {
-    const Step &step = steps[index];
+  for (size_t index = first + 1, skipped = 0; index < program.steps.size() && skipped < kMaxSkippedSteps; ++index) {
+    const Step &step = program.steps[index];
     if (taken[index]) continue;
-    if (ChangesState(graph, step)) break;
+    if (ChangesState(program.graph, step)) break;
     const bool is_ready = !AnyOf(step.inputs, [&](uint32_t id) { return Contains(skipped_outputs, id); });
-    const bool is_candidate = step.formula && is_ready && (skipped == 0 || group.SharesDataWith(step));
-    if (is_candidate && group.TryAdd(step)) {
-      taken[index] = true;
-    } else {
-      skipped_outputs.insert(skipped_outputs.end(), step.outputs.begin(), step.outputs.end());
-      ++skipped;
-    }
+    taken[index] = step.formula && is_ready && (skipped == 0 || group.SharesDataWith(step)) && group.TryAdd(step);
+    if (taken[index]) continue;
+    skipped_outputs.insert(skipped_outputs.end(), step.outputs.begin(), step.outputs.end());
+    ++skipped;
   }
   return group;
 }
 
-Steps GroupIntoChains(const Graph &graph, const Values &values, const std::vector<bool> &wanted, const Steps &steps) {
-  std::vector<size_t> read_counts(values.size());
-  for (size_t id = 0; id < values.size(); ++id) {
-    const bool is_read_later = !values.IsTemporary(id) || (id < wanted.size() && wanted[id]);
-    if (is_read_later) read_counts[id] = 1;
+// Copies each input of a long concatenation, such as a sequence's time steps, right after it is computed, while it is
+// in the cache. Such a copy joins the slot of the step that computes its input, and any other step opens a new one.
+void MoveConcatCopiesEarly(Program &program) {
+  constexpr size_t kManyInputs = 8;
+  const Ids write_counts = Usage(program).write_counts;
+  std::vector<size_t> ready_slot(program.values.size());  // It stays 0 for a tensor that no step computes.
+  std::vector<Steps> slots(1);
+  for (Step &step : std::exchange(program.steps, {})) {
+    const bool moves =
+        IsConcatCopy(step, program.values) && write_counts[step.outputs[0]] > kManyInputs && ready_slot[step.inputs[0]];
+    const size_t slot = moves ? ready_slot[step.inputs[0]] : slots.size();
+    if (!moves) slots.emplace_back();
+    for (uint32_t id : step.outputs) ready_slot[id] = std::max(ready_slot[id], slot);
+    slots[slot].push_back(std::move(step));
   }
-  for (const Step &step : steps) {
-    for (uint32_t id : step.inputs) ++read_counts[id];
-  }
-  Steps result;
-  std::vector<bool> taken(steps.size());
-  for (size_t index = 0; index < steps.size(); ++index) {
-    if (taken[index]) continue;
-    if (steps[index].formula) {
-      result.push_back(GrowGroup(graph, values, steps, index, taken).ToStep(read_counts));
-    } else {
-      result.push_back(steps[index]);
-    }
-  }
-  return result;
+  for (Steps &slot : slots) std::move(slot.begin(), slot.end(), std::back_inserter(program.steps));
 }
 
 }  // namespace
 
-void FuseChains(const Graph &graph, Values &values, const std::vector<bool> &wanted, Steps &steps) {
-  AddFormulas(graph, values, steps);
-  DropUnused(graph, values, wanted, steps);
-  Recompute(graph, values, steps);
-  DropUnused(graph, values, wanted, steps);
-  MoveConcatCopiesEarly(values, steps);
-  steps = GroupIntoChains(graph, values, wanted, steps);
+void FuseChains(Program &program) {
+  AddFormulas(program.graph, program.values, program.steps);
+  DropUnused(program);
+  Recompute(program);
+  DropUnused(program);
+  MoveConcatCopiesEarly(program);
+  const Ids read_counts = Usage(program).read_counts;
+  Steps steps;
+  std::vector<bool> taken(program.steps.size());
+  for (size_t index = 0; index < taken.size(); ++index) {
+    Step &step = program.steps[index];
+    if (!taken[index])
+      steps.push_back(step.formula ? GrowGroup(program, index, taken).ToStep(read_counts) : std::move(step));
+  }
+  program.steps = std::move(steps);
 }
 
 }  // namespace bridge

@@ -1,16 +1,16 @@
-// A rule for each operator that has a kernel of ours. Each checks the node's types, shapes and attributes, and returns
-// no steps if the kernel does not cover them.
-#include "tuned/passes/lower.h"
-
+// Turns the file's nodes into steps. A table has a rule for each operator with a kernel of ours. A node that has no
+// rule, or that is unusual in any way, becomes a kLibrary step.
 #include <map>
 #include <utility>
 
 #include "tuned/kernels/copying.h"
 #include "tuned/kernels/recurrent.h"
-#include "tuned/passes/queries.h"
+#include "tuned/passes/passes.h"
 
 namespace bridge {
 namespace {
+
+using Kind = StepKind;
 
 // These are values of the file format's pad mode. Its default, 0, takes the padding from a list.
 constexpr int8_t kPadSame = 1, kPadValid = 2;
@@ -22,406 +22,330 @@ struct WindowAttributes {
   bool same_padding = false;  // The padding follows from the sizes, and `pads` is ignored.
 };
 
-Steps StepIf(bool condition, Step step) { return condition ? Steps{std::move(step)} : Steps{}; }
+// Each rule completes `step` from the node's attributes, and returns whether our kernel covers those and the shapes.
+struct Lowering {
+  bool View() { return (node.op != "Dropout" || !train) && Size(In(0)) == Size(Out()) && values.IsTemporary(Out()); }
 
-// The rules for one node.
-class Lowering {
- public:
-  Lowering(const Node &node, uint32_t id, Values &values, Mode mode)
-      : node_(node), id_(id), values_(values), train_(mode == Mode::kTraining) {}
-
-  Steps View() {
-    const bool same_data = node_.op != "Dropout" || !train_;
-    return StepIf(same_data && Size(In(0)) == Size(Out()) && values_.IsTemporary(Out()),
-                  MakeStep(StepKind::kView, {In(0)}));
-  }
-
-  Steps Transpose() {
-    const std::optional<Shape> order = node_.inputs.size() == 2 ? IntegersOf(values_, In(1)) : std::nullopt;
-    Shape axes(Dims(In(0)).size());
+  bool Transpose() {
+    const Shape order = Integers(1);
+    Shape axes(x.size());
     std::iota(axes.begin(), axes.end(), 0);
-    if (!order || !std::is_permutation(order->begin(), order->end(), axes.begin(), axes.end())) return {};
-    if (Permutation(Dims(In(0)), *order).is_identity()) return View();
-    return {MakeStep(StepKind::kTranspose, {In(0)})};
+    if (order.empty() || !std::is_permutation(order.begin(), order.end(), axes.begin(), axes.end())) return false;
+    if (Permutation(x, order).is_identity()) step.kind = Kind::kView;
+    return step.kind == Kind::kTranspose || View();
   }
 
-  Steps Tile() {
-    const Shape from = Dims(In(0)), to = Dims(Out());
-    const bool broadcasts =
-        std::equal(from.begin(), from.end(), to.begin(), to.end(), [](int a, int b) { return a == 1 || a == b; });
-    return StepIf(broadcasts && !Permutation::Broadcast(from, to).is_identity(),
-                  MakeStep(StepKind::kBroadcast, {In(0)}));
+  bool Tile() {
+    const auto broadcasts = [](int from, int to) { return from == 1 || from == to; };
+    return std::equal(x.begin(), x.end(), y.begin(), y.end(), broadcasts) && x != y;
   }
 
   // Only padding with a constant is covered, and no cropping.
-  Steps Pad() {
-    if (node_.inputs.size() != 2 || Attribute(attr::PadFusion::padding_mode)) return {};
-    const Shape widths = IntegerInput(values_, node_, 1);
-    if (widths.empty() || widths.size() != 2 * Dims(In(0)).size()) return {};
-    return StepIf(AllOf(widths, [](int width) { return width >= 0; }), MakeStep(StepKind::kPad, node_.inputs));
+  bool Pad() {
+    step.inputs = node.inputs;
+    const Shape widths = Integers(1);
+    if (node.inputs.size() != 2 || attributes[attr::PadFusion::padding_mode]) return false;
+    return !x.empty() && widths.size() == 2 * x.size() && AllOf(widths, [](int width) { return width >= 0; });
   }
 
   // Only constant indices along an inner axis are covered, as a resize has them.
-  Steps Gather() {
-    if (node_.inputs.size() != 3) return {};
-    const Shape indices = IntegerInput(values_, node_, 1), axis = IntegerInput(values_, node_, 2), dims = Dims(In(0));
-    if (indices.empty() || axis.size() != 1 || axis[0] < 1 || axis[0] >= static_cast<int>(dims.size())) return {};
-    const bool in_range = AllOf(indices, [&](int index) { return index >= 0 && index < dims[axis[0]]; });
-    return StepIf(in_range, MakeStep(StepKind::kGather, node_.inputs));
+  bool Gather() {
+    step.inputs = node.inputs;
+    const Shape indices = Integers(1), axis = Integers(2);
+    if (indices.empty() || axis.size() != 1 || axis[0] < 1 || axis[0] >= static_cast<int>(x.size())) return false;
+    return AllOf(indices, [&](int index) { return index >= 0 && index < x[axis[0]]; });
   }
 
   // A sum over the leading axes is the same as a bias's gradient.
-  Steps Reduce() {
-    if (node_.inputs.size() != 2) return {};
-    Shape axes = IntegerInput(values_, node_, 1);
+  bool Reduce() {
+    Shape axes = Integers(1);
     std::sort(axes.begin(), axes.end());
-    const bool leading =
-        !axes.empty() && axes[0] == 0 && axes.back() + 1U == axes.size() && axes.size() < Dims(In(0)).size();
-    const bool sums =
-        Attribute(attr::ReduceFusion::mode) == kReduceSum && !Attribute(attr::ReduceFusion::reduce_to_end);
-    return StepIf(leading && sums, MakeStep(StepKind::kBiasGradient, {In(0)}));
+    const bool leading = !axes.empty() && axes[0] == 0 && axes.back() + 1U == axes.size() && axes.size() < x.size();
+    return leading && attributes[attr::ReduceFusion::mode] == kReduceSum &&
+           !attributes[attr::ReduceFusion::reduce_to_end];
   }
 
-  Steps Convolution() {
+  bool Convolution() {
     namespace conv = attr::Conv2DFusion;
-    Step step = MakeStep(StepKind::kConvolution, node_.inputs);
-    WindowAttributes window{Attribute(conv::stride), Attribute(conv::dilation), {}};
-    if (!HasFloatInputs(node_.inputs.size()) || window.stride.size() != 2) return {};
-    if (!ReadClamp(conv::activation_type, step) || !ReadBias(Dims(Out()).back(), step)) return {};
-    if (Attribute(conv::pad_mode) != kPadValid) window.pads = Attribute(conv::pad_list);
-    window.same_padding = Attribute(conv::pad_mode) == kPadSame;
-    return WithFilters(step, In(0), In(1), Out(), window);
+    WindowAttributes window{attributes[conv::stride], attributes[conv::dilation], {}};
+    if (attributes[conv::pad_mode] != kPadValid) window.pads = attributes[conv::pad_list];
+    window.same_padding = attributes[conv::pad_mode] == kPadSame;
+    return ReadFilters(In(0), In(1), Out(), window) && ReadClamp(conv::activation_type) && ReadBias();
   }
 
   // The library's gradients read the last two strides, the first two dilations, and the pads whatever the mode.
-  Steps ConvolutionGradient() {
-    const bool of_filters = node_.op == "Conv2DBackpropFilterFusion";
+  bool ConvolutionGradient() {
     namespace filters = attr::Conv2DBackpropFilterFusion;
     namespace input = attr::Conv2DBackpropInputFusion;
-    const Shape stride = Attribute(of_filters ? filters::stride : input::stride);
-    const Shape dilation = Attribute(of_filters ? filters::dilation : input::dilation);
-    const Shape pads = Attribute(of_filters ? filters::pad_list : input::pad_list);
-    if (!HasFloatInputs(2) || stride.size() < 2) return {};
-    const WindowAttributes window{{stride.end() - 2, stride.end()}, dilation, pads};
-    if (of_filters)
-      return WithFilters(MakeStep(StepKind::kFilterGradient, {In(0), In(1)}), In(1), Out(), In(0), window);
-    return WithFilters(MakeStep(StepKind::kInputGradient, {In(0), In(1)}), Out(), In(1), In(0), window);
+    const bool of_filters = step.kind == Kind::kFilterGradient;
+    WindowAttributes window{attributes[of_filters ? filters::stride : input::stride],
+                            attributes[of_filters ? filters::dilation : input::dilation],
+                            attributes[of_filters ? filters::pad_list : input::pad_list]};
+    if (window.stride.size() > 2) window.stride.erase(window.stride.begin(), window.stride.end() - 2);
+    return of_filters ? ReadFilters(In(1), Out(), In(0), window) : ReadFilters(Out(), In(1), In(0), window);
   }
 
   // It runs as the gradient of a convolution's input. With very few channels, the library's kernel is faster.
-  Steps TransposedConvolution() {
+  bool TransposedConvolution() {
     constexpr int kMinChannels = 4;
     namespace conv = attr::Conv2dTransposeFusion;
-    Step step = MakeStep(StepKind::kInputGradient, node_.inputs);
-    const WindowAttributes window{Attribute(conv::stride), Attribute(conv::dilation), Attribute(conv::pad_list)};
-    const Shape output_paddings = Attribute(conv::output_paddings), dims = Dims(Out());
-    if (Attribute(conv::group) != 1 || Attribute(conv::pad_mode) || window.stride.size() != 2) return {};
-    if (AnyOf(output_paddings, [](int padding) { return padding != 0; })) return {};
-    if (node_.inputs.size() < 2 || !HasFloatInputs(node_.inputs.size()) || dims.size() != 4) return {};
-    if (dims[3] < kMinChannels) return {};
-    if (!ReadClamp(conv::activation_type, step) || !ReadBias(dims[3], step)) return {};
-    return WithFilters(step, Out(), In(1), In(0), window);
+    const WindowAttributes window{attributes[conv::stride], attributes[conv::dilation], attributes[conv::pad_list]};
+    const bool pads_output = AnyOf(attributes[conv::output_paddings], [](int padding) { return padding != 0; });
+    if (attributes[conv::group] != 1 || attributes[conv::pad_mode] || pads_output) return false;
+    return ReadFilters(Out(), In(1), In(0), window) && y[3] >= kMinChannels && ReadClamp(conv::activation_type) &&
+           ReadBias();
   }
 
-  Steps Matmul() {
-    Step step = MakeStep(StepKind::kMatmul, node_.inputs);
-    if (node_.inputs.size() < 2 || !HasFloatInputs(node_.inputs.size())) return {};
-    const Shape a = Dims(In(0)), b = Dims(In(1)), c = Dims(Out());
-    if (a.size() < 2 || b.size() < 2 || c.size() < 2 || !ReadClamp(attr::MatMulFusion::activation_type, step) ||
-        !ReadBias(c.back(), step))
-      return {};
-    const bool transpose_a = Attribute(attr::MatMulFusion::transpose_a),
-               transpose_b = Attribute(attr::MatMulFusion::transpose_b);
-    const size_t rows = a[a.size() - (transpose_a ? 1 : 2)];
-    const size_t depth = a[a.size() - (transpose_a ? 2 : 1)];
-    const size_t b_depth = b[b.size() - (transpose_b ? 1 : 2)];
-    const size_t columns = b[b.size() - (transpose_b ? 2 : 1)];
+  bool Matmul() {
+    const Shape &a = x, b = ShapeOf(values[In(1)]);
+    if (a.size() < 2 || b.size() < 2 || y.size() < 2) return false;
+    const bool transpose_a = attributes[attr::MatMulFusion::transpose_a];
+    const bool transpose_b = attributes[attr::MatMulFusion::transpose_b];
+    const size_t rows = a[a.size() - (transpose_a ? 1 : 2)], depth = a[a.size() - (transpose_a ? 2 : 1)];
+    const size_t b_depth = b[b.size() - (transpose_b ? 1 : 2)], columns = b[b.size() - (transpose_b ? 2 : 1)];
     const size_t count = Size(Out()) / (rows * columns);
-    if (b_depth != depth || count * rows * columns != Size(Out())) return {};
+    if (b_depth != depth || count * rows * columns != Size(Out())) return false;
     // Each operand must be one matrix for all matmuls of the batch, or one for each.
-    const auto is_one_or_each = [&](uint32_t id, size_t size) { return Size(id) == size || Size(id) == count * size; };
-    if (!is_one_or_each(In(0), rows * depth) || !is_one_or_each(In(1), depth * columns)) return {};
     const size_t a_count = Size(In(0)) / (rows * depth), b_count = Size(In(1)) / (depth * columns);
+    if ((a_count != 1 && a_count != count) || (b_count != 1 && b_count != count)) return false;
     // Matmuls that share b are stacked into one with more rows.
     const size_t stacked = b_count == 1 && !transpose_a ? count : 1;
     const MatmulOperand left(a_count / stacked, rows * stacked, depth, transpose_a);
     const MatmulOperand right(b_count, depth, columns, transpose_b);
     step.matmul = {count / stacked, rows * stacked, depth, columns, left, right};
-    return {step};
+    return ReadClamp(attr::MatMulFusion::activation_type) && ReadBias();
   }
 
-  Steps MaxPool() {
+  bool MaxPool() {
     namespace pool = attr::MaxPoolFusion;
-    if (Attribute(pool::global) || Attribute(pool::activation_type)) return {};
-    const WindowAttributes window{
-        Attribute(pool::strides), {1, 1}, Attribute(pool::pad), Attribute(pool::pad_mode) == kPadSame};
-    return WithPool(MakeStep(StepKind::kMaxPool, {In(0)}), Out(), Attribute(pool::kernel_size), window);
+    const bool same_padding = attributes[pool::pad_mode] == kPadSame;
+    const WindowAttributes window{attributes[pool::strides], {1, 1}, attributes[pool::pad], same_padding};
+    if (attributes[pool::global] || attributes[pool::activation_type]) return false;
+    return ReadWindow(In(0), Out(), attributes[pool::kernel_size], window) && x[3] == y[3];
   }
 
   // The node's inputs are x, y and dy.
-  Steps MaxPoolGradient() {
+  bool MaxPoolGradient() {
     namespace pool = attr::MaxPoolGrad;
-    if (!HasFloatInputs(3)) return {};
-    const WindowAttributes window{Attribute(pool::strides), {1, 1}, {}, Attribute(pool::pad_mode) == kPadSame};
-    return WithPool(MakeStep(StepKind::kMaxPoolGradient, {In(0), In(2)}), In(2), Attribute(pool::kernel_size), window);
+    step.inputs = {In(0), In(2)};
+    const WindowAttributes window{attributes[pool::strides], {1, 1}, {}, attributes[pool::pad_mode] == kPadSame};
+    return ReadWindow(In(0), In(2), attributes[pool::kernel_size], window) && x[3] == values[In(2)].dims[3];
   }
 
   // One step computes a scale and a shift for each channel, and a second applies them.
-  Steps BatchNorm() {
-    if (node_.inputs.size() != 5 || !HasFloatInputs(5) || !HaveChannelCount(In(0), {In(1), In(2), In(3), In(4)}))
-      return {};
-    const int channels = Dims(In(0)).back();
-    Step moments = MakeStep(StepKind::kFixedMoments, {In(1), In(2), In(3), In(4)});
-    moments.outputs.clear();
-    if (train_ && UsesBatchStatistics(node_)) {
-      moments = MakeStep(StepKind::kBatchMoments, node_.inputs);
-      moments.outputs = {Out(1), Out(2), Out(3), Out(4)};
-      if (!HaveChannelCount(In(0), moments.outputs)) return {};
+  bool BatchNorm() {
+    Step moments{Kind::kFixedMoments, step.node, {In(1), In(2), In(3), In(4)}, {}, step.label + "(statistics)"};
+    if (!ArePerChannel(moments.inputs)) return false;
+    if (train && UsesBatchStatistics(node)) {
+      moments = {Kind::kBatchMoments, step.node, step.inputs, {Out(1), Out(2), Out(3), Out(4)}, moments.label};
+      if (!ArePerChannel(moments.outputs)) return false;
     }
-    const uint32_t coefficients = values_.Add({2, channels});
-    moments.outputs.insert(moments.outputs.begin(), coefficients);
-    moments.label += "(statistics)";
-    return {moments, MakeStep(StepKind::kScaleAndShift, {In(0), coefficients})};
+    step.inputs = {In(0), values.Add({2, x.back()})};
+    moments.outputs.insert(moments.outputs.begin(), step.inputs[1]);
+    earlier_steps.push_back(moments);
+    return true;
   }
 
-  Steps BatchNormGradient() {
-    const bool usual =
-        Attribute(attr::BatchNormGrad::is_training) && node_.name.find("FusedBatchNormGradCPU") == std::string::npos;
-    if (!usual || !HasFloatInputs(5) || node_.outputs.size() != 3 || Dims(In(0)) != Dims(In(1))) return {};
-    Step step = MakeStep(StepKind::kNormGradient, {In(0), In(1), In(2), In(3), In(4)});
-    step.outputs = node_.outputs;
-    return StepIf(HaveChannelCount(In(1), {In(2), In(3), In(4), Out(1), Out(2)}), step);
+  bool BatchNormGradient() {
+    step.outputs = node.outputs;
+    const bool is_usual =
+        attributes[attr::BatchNormGrad::is_training] && node.name.find("FusedBatchNormGradCPU") == std::string::npos;
+    return is_usual && node.outputs.size() == 3 && x == ShapeOf(values[In(1)]) &&
+           ArePerChannel({In(2), In(3), In(4), Out(1), Out(2)});
   }
 
-  Steps Bias() {
-    if (!HasFloatInputs(2) || !HaveChannelCount(In(0), {In(1)})) return {};
-    return {MakeStep(StepKind::kBias, {In(0), In(1)})};
+  bool Bias() { return ArePerChannel({step.kind == Kind::kBias ? In(1) : Out()}); }
+
+  // Only ReLU and ReLU6 become steps here, because they can be fused into layers. AddFormulas handles the others. The
+  // gradient's node has its type in the same field.
+  bool Activation() {
+    const bool has_same_size = Size(node.inputs.back()) == Size(Out()) && node.inputs == step.inputs;
+    return has_same_size && ReadClamp(attr::Activation::activation_type) && step.clamp != Clamp::kNone;
   }
 
-  Steps BiasGradient() { return StepIf(HaveChannelCount(In(0), {Out()}), MakeStep(StepKind::kBiasGradient, {In(0)})); }
-
-  // Only ReLU and ReLU6 become steps here, because they can be fused into layers. AddFormulas handles the others.
-  Steps Activation() {
-    const bool forward = node_.op == "Activation";
-    if (node_.inputs.size() > 2 || !HasFloatInputs(forward ? 1 : 2) || Size(node_.inputs.back()) != Size(Out()))
-      return {};
-    Step step = MakeStep(forward ? StepKind::kClamp : StepKind::kClampGradient, node_.inputs);
-    const auto field = forward ? attr::Activation::activation_type : attr::ActivationGrad::activation_type;
-    if (!ReadClamp(field, step) || step.clamp == Clamp::kNone) return {};
-    return {step};
-  }
-
-  Steps Elementwise() {
-    Step step = MakeStep(StepKind::kElementwise, node_.inputs);
-    if (node_.inputs.size() != 2 || !HasFloatInputs(2) || Size(In(0)) != Size(Out()) ||
-        !ReadClamp(attr::AddFusion::activation_type, step))
-      return {};
-    const bool adds = node_.op == "AddFusion";
+  bool Elementwise() {
+    if (Size(In(0)) != Size(Out()) || !ReadClamp(attr::AddFusion::activation_type)) return false;
+    const bool adds = node.op == "AddFusion", same_sizes = Size(In(1)) == Size(Out());
     // With one sample, a bias is as large as the result. The full sizes tell it from an input of the same shape.
-    const bool is_broadcast = Size(In(1)) != Size(Out()) || values_.FullSize(In(1)) != values_.FullSize(Out());
-    const bool is_bias = adds && is_broadcast && HaveChannelCount(In(0), {In(1)}) && !Dims(In(1)).empty() &&
-                         Dims(In(1)).back() == Dims(Out()).back();
-    if (is_bias) step.kind = StepKind::kBias;
-    const bool same_sizes = Size(In(1)) == Size(Out());
-    return StepIf(is_bias || (same_sizes && (adds || step.clamp == Clamp::kNone)), step);
+    const bool is_broadcast = !same_sizes || values.FullSize(In(1)) != values.FullSize(Out());
+    const Shape b = ShapeOf(values[In(1)]);
+    if (adds && is_broadcast && ArePerChannel({In(1)}) && !b.empty() && b.back() == y.back()) step.kind = Kind::kBias;
+    return step.kind == Kind::kBias || (same_sizes && (adds || step.clamp == Clamp::kNone));
   }
 
-  Steps CrossEntropy() {
-    const Shape dims = Dims(In(0));
-    const bool fits = node_.inputs.size() == 2 && dims.size() == 2 && values_[In(1)].type == kInt32 &&
-                      Size(In(1)) == static_cast<size_t>(dims[0]) &&
-                      Size(Out()) == (Attribute(attr::SparseSoftmaxCrossEntropyWithLogits::is_grad) ? Size(In(0)) : 1);
-    return StepIf(fits, MakeStep(StepKind::kCrossEntropy, node_.inputs));
+  bool CrossEntropy() {
+    step.inputs = node.inputs;
+    return node.inputs.size() == 2 && x.size() == 2 && values[In(1)].type == kInt32 &&
+           values[In(1)].ElementsNum() == x[0] &&
+           Size(Out()) == (attributes[attr::SparseSoftmaxCrossEntropyWithLogits::is_grad] ? Size(In(0)) : 1);
   }
 
-  // Whether the node meets what all rules assume: known shapes, no empty tensor, and a float first input and output.
-  bool IsOrdinary() const {
-    return HaveStaticSizes(values_, node_.inputs) && HaveStaticSizes(values_, {Out()}) && HasFloatInputs(1) &&
-           values_[Out()].type == kFloat32;
+  uint32_t In(size_t position) const { return node.inputs[position]; }
+  uint32_t Out(size_t position = 0) const { return node.outputs[position]; }
+  size_t Size(uint32_t id) const { return values[id].ElementsNum(); }
+  Shape Integers(size_t position) const { return IntegerInput(values, node, position); }
+  // Whether each of the tensors has one element for each channel of x.
+  bool ArePerChannel(const Ids &ids) const {
+    return !x.empty() && AllOf(ids, [&](uint32_t id) { return values[id].ElementsNum() == x.back(); });
   }
 
- private:
-  uint32_t In(size_t position) const { return node_.inputs[position]; }
-  uint32_t Out(size_t position = 0) const { return node_.outputs[position]; }
-  Shape Dims(uint32_t id) const { return ShapeOf(values_[id]); }
-  size_t Size(uint32_t id) const { return values_[id].ElementsNum(); }
-  size_t FullBatch(uint32_t images) const { return std::max<size_t>(values_.FullLength(images), Dims(images)[0]); }
-  Shape Attribute(ListField field) const { return node_.attributes[field]; }
-  template <class T>
-  T Attribute(ScalarField<T> field) const {
-    return node_.attributes[field];
-  }
-  Step MakeStep(StepKind kind, Ids inputs) const {
-    return {kind, id_, std::move(inputs), {Out()}, std::string(node_.op)};
-  }
-
-  // Whether the first `count` inputs exist and are float32.
-  bool HasFloatInputs(size_t count) const {
-    return node_.inputs.size() >= count && std::all_of(node_.inputs.begin(), node_.inputs.begin() + count,
-                                                       [&](uint32_t id) { return values_[id].type == kFloat32; });
-  }
-
-  // Whether each of the others has one element for each channel of x.
-  bool HaveChannelCount(uint32_t x, const Ids &others) const {
-    return values_[x].rank && std::all_of(others.begin(), others.end(),
-                                          [&](uint32_t id) { return Size(id) == static_cast<size_t>(Dims(x).back()); });
-  }
-
-  // These three copy attributes into the step, and return whether our kernels support them.
-  bool ReadClamp(ScalarField<int8_t> field, Step &step) const {
-    step.clamp = static_cast<Clamp>(Attribute(field));
+  bool ReadClamp(ScalarField<int8_t> field) {
+    step.clamp = static_cast<Clamp>(attributes[field]);
     return IsValid(step.clamp);
   }
 
-  bool ReadBias(size_t channels, Step &step) const {
-    step.has_bias = step.inputs.size() == 3;
-    return step.inputs.size() == 2 || (step.has_bias && Size(In(2)) == channels);
+  bool ReadBias() {
+    step.inputs = node.inputs;
+    step.has_bias = step.inputs.size() > 2;
+    if (!step.has_bias) return true;
+    return step.inputs.size() == 3 && values[In(2)].type == kFloat32 && values[In(2)].ElementsNum() == y.back();
   }
 
   // `input` and `output` are the images of the forward operation, and `size` is the window's.
-  bool ReadWindow(uint32_t input, uint32_t output, const Shape &size, const WindowAttributes &attributes,
-                  Step &step) const {
+  bool ReadWindow(uint32_t input, uint32_t output, const Shape &size, const WindowAttributes &window) {
     // Kernels make padded copies of an image, so windows may not reach absurdly far beyond it.
     constexpr int64_t kMaxGrowth = 4, kSlack = 64;
-    const Shape x = Dims(input), y = Dims(output);
-    const Shape pads = attributes.pads.empty() ? Shape(4) : attributes.pads;
-    if (x.size() != 4 || y.size() != 4 || x[0] != y[0] || pads.size() != 4 || attributes.dilation.size() < 2)
-      return false;
-    step.window = {static_cast<size_t>(x[0]), static_cast<size_t>(x[3]), static_cast<size_t>(y[3]), 1, {}, {},
-                   FullBatch(output)};
+    const Shape from = ShapeOf(values[input]), to = ShapeOf(values[output]);
+    const Shape pads = window.pads.empty() ? Shape(4) : window.pads;
+    if (from.size() != 4 || to.size() != 4 || from[0] != to[0] || pads.size() != 4) return false;
+    if (size.size() != 2 || window.stride.size() != 2 || window.dilation.size() < 2) return false;
+    const size_t batch = from[0], in_channels = from[3], out_channels = to[3];
+    step.window = {batch, in_channels, out_channels, 1, {}, {}, std::max(values.FullLength(output), batch)};
     for (int i = 0; i < 2; ++i) {
-      const int length = x[1 + i], stride = attributes.stride[i], dilation = attributes.dilation[i];
-      const int64_t span = (y[1 + i] - 1L) * stride + (size[i] - 1L) * dilation + 1;
+      const int length = from[1 + i], stride = window.stride[i], dilation = window.dilation[i];
+      const int64_t span = (to[1 + i] - 1L) * stride + (size[i] - 1L) * dilation + 1;
       if (std::min({size[i], stride, dilation}) < 1 || span > kMaxGrowth * length + kSlack || stride > span + kSlack)
         return false;
-      const int pad = attributes.same_padding ? std::max<int>(span - length, 0) / 2 : pads[2 * i];
+      const int pad = window.same_padding ? std::max<int>(span - length, 0) / 2 : pads[2 * i];
       if (pad < 0 || pad > span) return false;
       WindowAxis &axis = i == 0 ? step.window.y : step.window.x;
-      axis = {length, y[1 + i], size[i], stride, dilation, pad};
+      axis = {length, to[1 + i], size[i], stride, dilation, pad};
     }
     return true;
   }
 
-  // These two complete the step with its window, or return no steps if the shapes do not agree.
-  Steps WithPool(Step step, uint32_t output, const Shape &size, const WindowAttributes &attributes) const {
-    if (size.size() != 2 || attributes.stride.size() != 2 || !ReadWindow(In(0), output, size, attributes, step))
-      return {};
-    return StepIf(step.window.in_channels == step.window.out_channels, step);
-  }
-
-  Steps WithFilters(Step step, uint32_t input, uint32_t filters, uint32_t output,
-                    const WindowAttributes &attributes) const {
-    const Shape dims = Dims(filters);
-    if (dims.size() != 4 || !ReadWindow(input, output, {dims[1], dims[2]}, attributes, step)) return {};
+  bool ReadFilters(uint32_t input, uint32_t filters, uint32_t output, const WindowAttributes &placement) {
+    const Shape dims = ShapeOf(values[filters]);
+    if (dims.size() != 4 || !ReadWindow(input, output, {dims[1], dims[2]}, placement)) return false;
     Window &window = step.window;
     window.groups = window.in_channels / dims[3];
-    const bool fits = window.groups * dims[3] == window.in_channels &&
-                      window.out_channels == static_cast<size_t>(dims[0]) && window.out_channels % window.groups == 0;
-    return StepIf(fits, step);
+    return window.groups * dims[3] == window.in_channels && window.out_channels == static_cast<size_t>(dims[0]) &&
+           window.out_channels % window.groups == 0;
   }
 
-  const Node &node_;
-  const uint32_t id_;
-  Values &values_;
-  const bool train_;
+  const Node &node;
+  Values &values;
+  const bool train;
+  Step step;
+  Steps earlier_steps = {};
+  const FlatTable &attributes = node.attributes;
+  const Shape x = ShapeOf(values[In(0)]), y = ShapeOf(values[Out()]);
 };
 
-const std::map<std::string_view, Steps (Lowering::*)()> kRules = {
-    {"Reshape", &Lowering::View},
-    {"Flatten", &Lowering::View},
-    {"FlattenGrad", &Lowering::View},
-    {"Squeeze", &Lowering::View},
-    {"Unsqueeze", &Lowering::View},
-    {"ExpandDims", &Lowering::View},
-    {"Dropout", &Lowering::View},
-    {"Transpose", &Lowering::Transpose},
-    {"TileFusion", &Lowering::Tile},
-    {"ReduceFusion", &Lowering::Reduce},
-    {"Conv2DFusion", &Lowering::Convolution},
-    {"Conv2DBackpropFilterFusion", &Lowering::ConvolutionGradient},
-    {"Conv2DBackpropInputFusion", &Lowering::ConvolutionGradient},
-    {"Conv2dTransposeFusion", &Lowering::TransposedConvolution},
-    {"PadFusion", &Lowering::Pad},
-    {"Gather", &Lowering::Gather},
-    {"MatMulFusion", &Lowering::Matmul},
-    {"MaxPoolFusion", &Lowering::MaxPool},
-    {"MaxPoolGrad", &Lowering::MaxPoolGradient},
-    {"FusedBatchNorm", &Lowering::BatchNorm},
-    {"BatchNormGrad", &Lowering::BatchNormGradient},
-    {"BiasAdd", &Lowering::Bias},
-    {"BiasAddGrad", &Lowering::BiasGradient},
-    {"Activation", &Lowering::Activation},
-    {"ActivationGrad", &Lowering::Activation},
-    {"AddFusion", &Lowering::Elementwise},
-    {"SubFusion", &Lowering::Elementwise},
-    {"MulFusion", &Lowering::Elementwise},
-    {"SparseSoftmaxCrossEntropyWithLogits", &Lowering::CrossEntropy},
+struct Rule {
+  Kind kind;
+  size_t float_inputs;  // So many of the node's first inputs must be float32. Unless the rule objects, the step reads
+                        // them.
+  bool (Lowering::*complete)() = &Lowering::View;
 };
 
-// Appends a step that packs the layer's weights, and one for its forward pass.
-void AddForwardPass(const FusedPass &pass, Values &values, Steps &steps) {
-  using namespace recurrent;
-  const std::map<MSBridgeCellKind, std::string> labels{
-      {kMSBridgeRnn, "RNN"}, {kMSBridgeGru, "GRU"}, {kMSBridgeLstm, "LSTM"}};
-  const std::string &label = labels.at(pass.layer->cell.kind);
-  Ids inputs = pass.layer->operands;
-  const Ids weights{std::exchange(inputs[kInputWeights], kNoTensor), std::exchange(inputs[kStateWeights], kNoTensor)};
-  const uint32_t packed = values.Add(Recurrent(*pass.layer, values).PackedShape());
-  inputs.insert(inputs.begin(), packed);
-  steps.push_back({StepKind::kPackRecurrent, pass.node, weights, {packed}, label + "(packing)"});
-  steps.back().layer = pass.layer;
-  steps.push_back({StepKind::kRecurrent, pass.node, Present(inputs), pass.outputs, label});
-  steps.back().layer = pass.layer;
+const std::map<std::string_view, Rule> kRules = {
+    {"Reshape", {Kind::kView, 1}},
+    {"Flatten", {Kind::kView, 1}},
+    {"FlattenGrad", {Kind::kView, 1}},
+    {"Squeeze", {Kind::kView, 1}},
+    {"Unsqueeze", {Kind::kView, 1}},
+    {"ExpandDims", {Kind::kView, 1}},
+    {"Dropout", {Kind::kView, 1}},
+    {"Transpose", {Kind::kTranspose, 1, &Lowering::Transpose}},
+    {"TileFusion", {Kind::kBroadcast, 1, &Lowering::Tile}},
+    {"PadFusion", {Kind::kPad, 1, &Lowering::Pad}},
+    {"Gather", {Kind::kGather, 1, &Lowering::Gather}},
+    {"ReduceFusion", {Kind::kBiasGradient, 1, &Lowering::Reduce}},
+    {"Conv2DFusion", {Kind::kConvolution, 2, &Lowering::Convolution}},
+    {"Conv2DBackpropFilterFusion", {Kind::kFilterGradient, 2, &Lowering::ConvolutionGradient}},
+    {"Conv2DBackpropInputFusion", {Kind::kInputGradient, 2, &Lowering::ConvolutionGradient}},
+    {"Conv2dTransposeFusion", {Kind::kInputGradient, 2, &Lowering::TransposedConvolution}},
+    {"MatMulFusion", {Kind::kMatmul, 2, &Lowering::Matmul}},
+    {"MaxPoolFusion", {Kind::kMaxPool, 1, &Lowering::MaxPool}},
+    {"MaxPoolGrad", {Kind::kMaxPoolGradient, 3, &Lowering::MaxPoolGradient}},
+    {"FusedBatchNorm", {Kind::kScaleAndShift, 5, &Lowering::BatchNorm}},
+    {"BatchNormGrad", {Kind::kNormGradient, 5, &Lowering::BatchNormGradient}},
+    {"BiasAdd", {Kind::kBias, 2, &Lowering::Bias}},
+    {"BiasAddGrad", {Kind::kBiasGradient, 1, &Lowering::Bias}},
+    {"Activation", {Kind::kClamp, 1, &Lowering::Activation}},
+    {"ActivationGrad", {Kind::kClampGradient, 2, &Lowering::Activation}},
+    {"AddFusion", {Kind::kElementwise, 2, &Lowering::Elementwise}},
+    {"SubFusion", {Kind::kElementwise, 2, &Lowering::Elementwise}},
+    {"MulFusion", {Kind::kElementwise, 2, &Lowering::Elementwise}},
+    {"SparseSoftmaxCrossEntropyWithLogits", {Kind::kCrossEntropy, 1, &Lowering::CrossEntropy}},
+};
+
+// Returns the steps with which our kernels run the node, or none. All rules assume known shapes and no empty tensor.
+Steps ApplyRule(const Node &node, uint32_t id, Values &values, Mode mode) {
+  const auto entry = kRules.find(node.op);
+  if (entry == kRules.end() || node.inputs.size() < entry->second.float_inputs) return {};
+  const Rule &rule = entry->second;
+  const Ids inputs(node.inputs.begin(), node.inputs.begin() + rule.float_inputs), outputs{node.outputs[0]};
+  const auto is_float = [&](uint32_t tensor) { return values[tensor].type == kFloat32; };
+  if (!HaveStaticSizes(values, node.inputs) || !HaveStaticSizes(values, outputs)) return {};
+  Lowering lowering{node, values, mode == Mode::kTraining, {rule.kind, id, inputs, outputs, std::string(node.op)}};
+  if (!AllOf(inputs, is_float) || !is_float(outputs[0]) || !(lowering.*rule.complete)()) return {};
+  lowering.earlier_steps.push_back(lowering.step);
+  return lowering.earlier_steps;
 }
 
-// Appends the step of a layer's backward pass, and makes its forward step write a tape.
-void AddBackwardPass(const FusedPass &pass, Values &values, Steps &steps) {
-  Step &forward = *std::find_if(steps.begin(), steps.end(), [&](const Step &step) {
-    return step.kind == StepKind::kRecurrent && step.layer == pass.layer;
-  });
-  const uint32_t tape = values.Add(Recurrent(*pass.layer, values).TapeShape());
-  forward.outputs.push_back(tape);
-  Step backward{
-      StepKind::kRecurrentGradient, pass.node, {forward.inputs[0], tape}, pass.outputs, forward.label + "Grad"};
-  for (const Ids &ids : {Present(pass.layer->operands), Present(pass.layer->result_gradients)})
-    backward.inputs.insert(backward.inputs.end(), ids.begin(), ids.end());
-  backward.layer = pass.layer;
-  steps.push_back(std::move(backward));
+// Appends the steps of a recurrent layer's pass. The forward pass packs the weights first, and writes a tape if there
+// is a backward pass.
+void AddRecurrentPass(const FusedPass &pass, Values &values, Steps &steps) {
+  using namespace recurrent;
+  const Composite &layer = *pass.layer;
+  const std::map<MSBridgeCellKind, std::string> labels{
+      {kMSBridgeRnn, "RNN"}, {kMSBridgeGru, "GRU"}, {kMSBridgeLstm, "LSTM"}};
+  const auto add = [&](Kind kind, const Ids &inputs, const Ids &outputs, const char *suffix) {
+    steps.push_back({kind, pass.node, Present(inputs), outputs, labels.at(layer.cell.kind) + suffix});
+    steps.back().layer = &layer;
+  };
+  Ids inputs = layer.operands;
+  if (pass.is_backward) {
+    const auto is_forward = [&](const Step &step) { return step.kind == Kind::kRecurrent && step.layer == &layer; };
+    Step &forward = *std::find_if(steps.begin(), steps.end(), is_forward);
+    forward.outputs.push_back(values.Add(Recurrent(layer, values).TapeShape()));
+    inputs.insert(inputs.begin(), {forward.inputs[0], forward.outputs.back()});
+    inputs.insert(inputs.end(), layer.result_gradients.begin(), layer.result_gradients.end());
+    return add(Kind::kRecurrentGradient, inputs, pass.outputs, "Grad");
+  }
+  const Ids weights{std::exchange(inputs[kInputWeights], kNoTensor), std::exchange(inputs[kStateWeights], kNoTensor)};
+  inputs.insert(inputs.begin(), values.Add(Recurrent(layer, values).PackedShape()));
+  add(Kind::kPackRecurrent, weights, {inputs[0]}, "(packing)");
+  add(Kind::kRecurrent, inputs, pass.outputs, "");
 }
 
 }  // namespace
 
-Steps Lower(const Graph &graph, const Network &network, Values &values, Mode mode) {
+void Lower(const Network &network, Program &program) {
   const FusedLayers &fused = network.fused_layers();
-  const Ids &nodes = mode == Mode::kTraining ? fused.train_nodes() : fused.eval_nodes();
-  std::vector<bool> is_read(values.size());
+  const Ids &nodes = program.mode == Mode::kTraining ? fused.train_nodes() : fused.eval_nodes();
+  std::vector<bool> is_read(program.values.size());
   for (uint32_t id : nodes) {
     const FusedPass *pass = fused.PassOf(id);
-    for (uint32_t input : pass ? pass->inputs : graph.nodes[id].inputs) is_read[input] = true;
+    for (uint32_t input : pass ? pass->inputs : program.graph.nodes[id].inputs) is_read[input] = true;
   }
-  Steps steps;
   for (uint32_t id : nodes) {
-    if (const FusedPass *pass = fused.PassOf(id)) {
-      const auto add_steps = pass->is_backward ? AddBackwardPass : AddForwardPass;
-      add_steps(*pass, values, steps);
-      continue;
-    }
-    if (network.IsPrecomputed(id)) continue;
-    const Node &node = graph.nodes[id];
-    Lowering lowering(node, id, values, mode);
-    const auto rule = kRules.find(node.op);
-    Steps lowered;
-    if (rule != kRules.end() && lowering.IsOrdinary()) lowered = (lowering.*rule->second)();
+    const FusedPass *pass = fused.PassOf(id);
+    if (pass) AddRecurrentPass(*pass, program.values, program.steps);
+    if (pass || network.IsPrecomputed(id)) continue;
+    const Node &node = program.graph.nodes[id];
+    Steps steps = ApplyRule(node, id, program.values, program.mode);
     // A rule may leave out an output, such as dropout's mask, only if nothing needs it.
     const auto is_missing = [&](uint32_t output) {
-      const bool is_written = AnyOf(lowered, [&](const Step &step) { return Contains(step.outputs, output); });
-      return !is_written && (is_read[output] || !values.IsTemporary(output));
+      const bool is_written = AnyOf(steps, [&](const Step &step) { return Contains(step.outputs, output); });
+      return !is_written && (is_read[output] || !program.values.IsTemporary(output));
     };
-    if (lowered.empty() || AnyOf(node.outputs, is_missing))
-      lowered = {{StepKind::kLibrary, id, node.inputs, node.outputs, std::string(node.op)}};
-    steps.insert(steps.end(), lowered.begin(), lowered.end());
+    if (steps.empty() || AnyOf(node.outputs, is_missing))
+      steps = {{Kind::kLibrary, id, node.inputs, node.outputs, std::string(node.op)}};
+    std::move(steps.begin(), steps.end(), std::back_inserter(program.steps));
   }
-  return steps;
 }
 
 }  // namespace bridge

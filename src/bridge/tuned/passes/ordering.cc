@@ -1,88 +1,96 @@
-// Dead-code elimination, and two passes that move steps earlier. Those two put the steps into a list of slots: a step
-// that stays opens a new slot, and a step that moves is appended to the slot of the last step that it depends on.
-#include "tuned/passes/ordering.h"
-
-#include "tuned/passes/queries.h"
+// Passes that follow the uses of tensors: they drop steps, let them write in place, and move them earlier.
+#include "tuned/kernels/chain.h"
+#include "tuned/passes/passes.h"
 
 namespace bridge {
-namespace {
 
-Steps JoinSlots(std::vector<Steps> slots) {
-  Steps steps;
-  for (Steps &slot : slots) std::move(slot.begin(), slot.end(), std::back_inserter(steps));
-  return steps;
+Usage::Usage(Program &program)
+    : writers(program.values.size()), write_counts(writers.size()), read_counts(write_counts), owners(write_counts) {
+  std::iota(owners.begin(), owners.end(), 0);
+  for (uint32_t id : owners) read_counts[id] = !program.values.IsTemporary(id);
+  for (uint32_t id : program.results) read_counts[id] = 1;
+  for (Step &step : program.steps) {
+    if (step.kind == StepKind::kView) owners[step.outputs[0]] = owners[step.inputs[0]];
+    for (uint32_t id : step.inputs) ++read_counts[id];
+    for (uint32_t id : step.outputs) {
+      writers[id] = &step;
+      ++write_counts[id];
+    }
+  }
 }
 
-}  // namespace
-
-void DropUnused(const Graph &graph, const Values &values, const std::vector<bool> &wanted, Steps &steps) {
-  std::vector<bool> needed = wanted;
-  needed.resize(values.size());
-  const auto is_needed = [&](uint32_t id) { return needed[id] || !values.IsTemporary(id); };
+void DropUnused(Program &program, const Ids &given) {
+  std::vector<bool> is_read(program.values.size());
+  for (uint32_t id : program.results) is_read[id] = true;
+  const auto is_needed = [&](uint32_t id) {
+    return (is_read[id] || !program.values.IsTemporary(id)) && !Contains(given, id);
+  };
   // It walks backwards, and gathers the steps that stay at the end of the list.
+  Steps &steps = program.steps;
   size_t first_kept = steps.size();
   for (size_t index = steps.size(); index-- > 0;) {
     Step &step = steps[index];
     // LSTMGradData leaves part of its result in an input.
-    const bool has_side_effect = ChangesState(graph, step) || step.label == "LSTMGradData";
+    const bool has_side_effect = ChangesState(program.graph, step) || step.label == "LSTMGradData";
     if (!has_side_effect && !AnyOf(step.outputs, is_needed)) continue;
-    for (uint32_t id : step.inputs) needed[id] = true;
-    --first_kept;
-    if (first_kept != index) steps[first_kept] = std::move(step);
+    for (uint32_t id : step.inputs) is_read[id] = true;
+    if (--first_kept != index) steps[first_kept] = std::move(step);
   }
   steps.erase(steps.begin(), steps.begin() + first_kept);
 }
 
-void MoveUpdatesEarly(const Graph &graph, const Values &values, Steps &steps) {
-  Ids owner(values.size());  // For each tensor, the one that owns its memory.
-  std::iota(owner.begin(), owner.end(), 0);
+// It removes each Assign to an input of the graph whose new value a chain can write straight over the old one.
+void AssignInPlace(Program &program) {
+  const Graph &graph = program.graph;
+  const Values &values = program.values;
+  // The library's SGD adds its weight decay to the gradient's tensor, which would then be the stored value.
+  const auto decays = [](const Node &node) { return node.op == "SGD" && node.attributes[attr::SGD::weight_decay] > 0; };
+  if (AnyOf(graph.nodes, decays)) return;
+  const Usage usage(program);
+  for (Step &assign : program.steps) {
+    if (assign.kind != StepKind::kLibrary || assign.label != "Assign") continue;
+    const uint32_t target = assign.inputs[0], value = assign.inputs[1];
+    if (!Contains(graph.inputs, target) || !values.IsTemporary(value) || usage.write_counts[value] != 1) continue;
+    Step &chain = *usage.writers[value];
+    // Besides the chain, only this step and the next run may read the target.
+    const size_t reads = std::count(chain.inputs.begin(), chain.inputs.end(), target) + 2;
+    if (!chain.chain || usage.read_counts[target] != reads || usage.read_counts[assign.outputs[0]]) continue;
+    // Another Assign of this value may have taken it.
+    if (!Contains(chain.outputs, value) || !chain.chain->CanOverwrite(values[target], values[value])) continue;
+    std::replace(chain.outputs.begin(), chain.outputs.end(), value, target);
+    assign = {StepKind::kView, assign.node, {target}, {value}, "Assign"};
+  }
+  // Each value is now a view of its target, and a view has to stand before its readers.
+  std::stable_partition(program.steps.begin(), program.steps.end(),
+                        [](const Step &step) { return step.kind == StepKind::kView && step.label == "Assign"; });
+}
+
+// A step that stays opens a new slot, and a step that moves joins the slot of the last step that it depends on.
+void MoveUpdatesEarly(Program &program) {
+  const Values &values = program.values;
+  const Ids owners = Usage(program).owners;
   std::vector<size_t> last_use(values.size()), last_write(values.size());  // The slots, for each owner.
   const auto is_scalar = [&](uint32_t id) { return !values.IsDynamic(id) && values[id].ElementsNum() == 1; };
   std::vector<Steps> slots(1);
-  for (Step &step : steps) {
-    const Node &node = graph.nodes[step.node];
-    if (step.kind == StepKind::kView) owner[step.outputs[0]] = owner[step.inputs[0]];
-    Ids written = ChangesState(graph, step) ? WrittenInputs(node) : Ids{};
-    const auto optimizer = AsOptimizer(node);
-    if (optimizer) written.push_back(node.inputs[optimizer->gradient]);  // SGD adds its weight decay there.
-
+  for (Step &step : program.steps) {
+    Ids written = OverwrittenInputs(program.graph, step);
     size_t slot = 0;
     // Arithmetic on scalars, such as Adam's step count, moves too, so that it does not hold an update back.
-    if (optimizer || (AllOf(step.inputs, is_scalar) && AllOf(step.outputs, is_scalar))) {
-      for (uint32_t id : step.inputs) {
-        const size_t earliest = Contains(written, id) ? last_use[owner[id]] : last_write[owner[id]];
-        slot = std::max(slot, earliest);
-      }
+    const bool has_only_scalars = AllOf(step.inputs, is_scalar) && AllOf(step.outputs, is_scalar);
+    if (AsOptimizer(program.graph.nodes[step.node]) || has_only_scalars) {
+      for (uint32_t id : step.inputs)
+        slot = std::max(slot, Contains(written, id) ? last_use[owners[id]] : last_write[owners[id]]);
     } else {
       slot = slots.size();
       slots.emplace_back();
     }
-
     written.insert(written.end(), step.outputs.begin(), step.outputs.end());
-    for (uint32_t id : written) last_use[owner[id]] = last_write[owner[id]] = std::max(last_use[owner[id]], slot);
-    for (uint32_t id : step.inputs) last_use[owner[id]] = std::max(last_use[owner[id]], slot);
+    for (uint32_t id : written) last_use[owners[id]] = last_write[owners[id]] = std::max(last_use[owners[id]], slot);
+    for (uint32_t id : step.inputs) last_use[owners[id]] = std::max(last_use[owners[id]], slot);
     slots[slot].push_back(std::move(step));
   }
-  steps = JoinSlots(std::move(slots));
-}
-
-void MoveConcatCopiesEarly(const Values &values, Steps &steps) {
-  constexpr size_t kManyInputs = 8;
-  std::vector<size_t> writer_counts(values.size());
-  for (const Step &step : steps) {
-    for (uint32_t id : step.outputs) ++writer_counts[id];
-  }
-  std::vector<size_t> ready_slot(values.size());  // It stays 0 for a tensor that no step computes.
-  std::vector<Steps> slots(1);
-  for (Step &step : steps) {
-    const bool moves =
-        IsConcatCopy(step, values) && writer_counts[step.outputs[0]] > kManyInputs && ready_slot[step.inputs[0]];
-    const size_t slot = moves ? ready_slot[step.inputs[0]] : slots.size();
-    if (!moves) slots.emplace_back();
-    for (uint32_t id : step.outputs) ready_slot[id] = std::max(ready_slot[id], slot);
-    slots[slot].push_back(std::move(step));
-  }
-  steps = JoinSlots(std::move(slots));
+  program.steps.clear();
+  for (Steps &slot : slots) std::move(slot.begin(), slot.end(), std::back_inserter(program.steps));
 }
 
 }  // namespace bridge

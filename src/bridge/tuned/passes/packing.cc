@@ -1,118 +1,85 @@
 // Decides which weights get a packing step of their own, and which steps depend on constants alone. To pack a weight
 // is to copy it into the layout that its kernel reads. The weight is a step's second input: b, in the product a * b.
-#include "tuned/passes/packing.h"
+#include <utility>
 
-#include <map>
-
-#include "tuned/passes/axes.h"
-#include "tuned/passes/queries.h"
+#include "tuned/passes/passes.h"
 #include "tuned/tasks.h"
 
 namespace bridge {
 namespace {
 
-constexpr size_t kManyReaders = 4, kManyRows = 256;
-// Limits on a packed copy, in floats: if it is made only because a matmul has many rows, and in any case.
-constexpr size_t kMaxFloatsForManyRows = 1 << 20, kMaxPackedFloats = 1 << 28;
-
-// Tracks which tensors stay the same between runs of an evaluation plan. Weights that train count too, since a change
-// invalidates what was precomputed. Borrowed weights do not count, because no plan may keep a copy of them.
-class ConstantTracer {
- public:
-  ConstantTracer(const Graph &graph, const Values &values)
-      : graph_(graph), values_(values), is_constant_(values.size()) {
-    for (size_t id = 0; id < values.size(); ++id)
-      is_constant_[id] = (values.IsFrozen(id) || values.IsWritten(id)) && !values.IsBorrowed(id);
+// Returns whether each tensor stays the same between runs, which none does in training. In evaluation, weights that
+// train do too, since a change invalidates what was precomputed. Borrowed and int8 weights count as changing, because
+// no plan may keep a copy of them, or their floats.
+std::vector<bool> FindConstants(const Program &program) {
+  const Values &values = program.values;
+  std::vector<bool> is_constant(values.size());
+  if (program.mode == Mode::kTraining) return is_constant;
+  for (size_t id = 0; id < values.size(); ++id)
+    is_constant[id] = (values.IsFrozen(id) || values.IsWritten(id)) && !values.IsBorrowed(id);
+  for (const Step &step : program.steps) {
+    const bool computes_constants = AllOf(step.inputs, [&](uint32_t id) { return is_constant[id]; }) &&
+                                    AllOf(step.outputs, [&](uint32_t id) { return values.IsTemporary(id); }) &&
+                                    !step.scales && IsPure(step, program.graph.nodes[step.node]);
+    for (uint32_t id : step.outputs) is_constant[id] = computes_constants;
   }
+  return is_constant;
+}
 
-  bool IsConstant(uint32_t id) const { return is_constant_[id]; }
-
-  // Returns whether the step's outputs are constants. Call it for each step, in run order. Steps that read int8 weights
-  // are excluded, so that their floats are never kept.
-  bool Trace(const Step &step) {
-    const bool is_pure = step.kind == StepKind::kPack || IsPure(step, graph_.nodes[step.node]);
-    const bool constant = is_pure && !step.scales && AllOf(step.inputs, [&](uint32_t id) { return IsConstant(id); }) &&
-                          AllOf(step.outputs, [&](uint32_t id) { return values_.IsTemporary(id); });
-    for (uint32_t id : step.outputs) is_constant_[id] = constant;
-    return constant;
-  }
-
- private:
-  const Graph &graph_;
-  const Values &values_;
-  std::vector<bool> is_constant_;
-};
-
-// A matmul's b, and whether it is read transposed. Matmuls with the same key can share one packed copy.
-using WeightKey = std::pair<uint32_t, bool>;
-WeightKey KeyOf(const Step &step) { return {step.inputs[1], step.matmul.b.transposed}; }
-
-// `can_precompute` says whether the packing step would run once for many runs, see TakeConstantSteps.
-bool ShouldPackMatrix(const Step &step, const Values &values, size_t readers, bool can_precompute) {
-  const size_t size = PackedFloats(step, values);
-  if (size > kMaxPackedFloats) return false;
+// Packing pays for a matrix that many matmuls read, such as a recurrent layer's, for a small one that meets many rows,
+// and for a constant, which is packed once for many runs. TaskContext keeps frozen filters packed without a step.
+bool ShouldPack(const Step &step, const Values &values, size_t readers, const std::vector<bool> &constants) {
+  constexpr size_t kManyReaders = 4, kManyRows = 256, kMaxFloatsForManyRows = 1 << 20, kMaxFloats = 1 << 28;
+  const bool is_constant = constants[step.inputs[1]] && (!step.has_norm || constants[step.inputs.back()]);
+  if (step.kind == StepKind::kConvolution)
+    return is_constant && !HasFrozenFilters(step, values) && PackedFloats(step, values) <= kMaxFloats;
+  if (step.matmul.b.count != 1 || step.scales || PackedFloats(step, values) > kMaxFloats) return false;
   if (readers >= kManyReaders) return true;
-  if (step.matmul.rows * step.matmul.count < kManyRows) return can_precompute;
+  if (step.matmul.rows * step.matmul.count < kManyRows) return is_constant;
   // With a transposed a, the kernel may prefer to swap the operands, which it cannot do once b is packed.
-  return size <= kMaxFloatsForManyRows && !step.matmul.a.transposed;
+  return PackedFloats(step, values) <= kMaxFloatsForManyRows && !step.matmul.a.transposed;
 }
 
-// Frozen filters need no step, because TaskContext keeps them packed.
-bool ShouldPackFilters(const Step &step, const Values &values, bool can_precompute) {
-  return can_precompute && !HasFrozenFilters(step, values) && PackedFloats(step, values) <= kMaxPackedFloats;
-}
-
-// Appends a step that packs the weight of `reader`, and returns the packed tensor.
-uint32_t AppendPackStep(const Step &reader, Values &values, Steps &steps) {
-  Step &pack = steps.emplace_back(reader);
-  pack.kind = StepKind::kPack;
-  pack.label += "(packing)";
-  pack.inputs = {reader.inputs[1]};
+Step PackStep(Step step, Values &values) {
+  step.outputs = {values.Add({static_cast<int>(PackedFloats(step, values))})};
+  step.kind = StepKind::kPack;
+  step.label += "(packing)";
   // The last input holds the scales of the folded batch norm, which packing multiplies into the filters.
-  if (reader.has_norm) pack.inputs.push_back(reader.inputs.back());
-  pack.outputs = {values.Add({static_cast<int>(PackedFloats(reader, values))})};
-  return pack.outputs[0];
+  step.inputs = step.has_norm ? Ids{step.inputs[1], step.inputs.back()} : Ids{step.inputs[1]};
+  return step;
 }
 
 }  // namespace
 
-void AddPackSteps(const Graph &graph, Values &values, Mode mode, Steps &steps) {
-  std::map<WeightKey, size_t> readers;
-  for (const Step &step : steps) {
-    if (step.kind == StepKind::kMatmul) ++readers[KeyOf(step)];
+void AddPackSteps(Program &program) {
+  // Matmuls share a packed copy if they have the same b, and agree on whether it is transposed.
+  const auto key_of = [](const Step &step) { return std::pair(step.inputs[1], step.matmul.b.transposed); };
+  std::map<std::pair<uint32_t, bool>, uint32_t> readers, packed_matrices;
+  for (const Step &step : program.steps) {
+    if (step.kind == StepKind::kMatmul) ++readers[key_of(step)];
   }
-  ConstantTracer constants(graph, values);
-  const auto can_precompute = [&](const Step &step) {
-    return mode == Mode::kEvaluation && constants.IsConstant(step.inputs[1]) &&
-           (!step.has_norm || constants.IsConstant(step.inputs.back()));
-  };
-  std::map<WeightKey, uint32_t> packed_matrices;
-  Steps result;
-  for (Step &step : steps) {
-    constants.Trace(step);
-    const bool has_one_float_b = step.kind == StepKind::kMatmul && step.matmul.b.count == 1 && !step.scales;
-    if (has_one_float_b && ShouldPackMatrix(step, values, readers[KeyOf(step)], can_precompute(step))) {
-      const WeightKey key = KeyOf(step);
-      if (!packed_matrices.count(key)) packed_matrices[key] = AppendPackStep(step, values, result);
-      step.inputs[1] = packed_matrices[key];
-      step.packed = true;
-    } else if (step.kind == StepKind::kConvolution && ShouldPackFilters(step, values, can_precompute(step))) {
-      step.inputs[1] = AppendPackStep(step, values, result);
+  const std::vector<bool> is_constant = FindConstants(program);
+  for (Step &step : std::exchange(program.steps, {})) {
+    const bool is_matmul = step.kind == StepKind::kMatmul, is_layer = is_matmul || step.kind == StepKind::kConvolution;
+    if (is_layer && ShouldPack(step, program.values, readers[key_of(step)], is_constant)) {
+      const bool is_shared = is_matmul && packed_matrices.count(key_of(step));
+      if (!is_shared) program.steps.push_back(PackStep(step, program.values));
+      const uint32_t packed = is_shared ? packed_matrices[key_of(step)] : program.steps.back().outputs[0];
+      if (is_matmul) packed_matrices[key_of(step)] = packed;
+      step.inputs[1] = packed;
       step.packed = true;
     }
-    result.push_back(std::move(step));
+    program.steps.push_back(std::move(step));
   }
-  steps = std::move(result);
 }
 
-Steps TakeConstantSteps(const Graph &graph, const Values &values, Steps &steps) {
-  ConstantTracer constants(graph, values);
-  Steps constant_steps, rest;
-  for (Step &step : steps) {
-    Steps &destination = constants.Trace(step) ? constant_steps : rest;
+Steps TakeConstantSteps(Program &program) {
+  const std::vector<bool> is_constant = FindConstants(program);
+  Steps constant_steps;
+  for (Step &step : std::exchange(program.steps, {})) {
+    Steps &destination = is_constant[step.outputs[0]] ? constant_steps : program.steps;
     destination.push_back(std::move(step));
   }
-  steps = std::move(rest);
   return constant_steps;
 }
 

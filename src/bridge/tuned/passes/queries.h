@@ -53,6 +53,27 @@ inline bool ChangesState(const Graph &graph, const Step &step) {
   return runs_whole_node && !WrittenInputs(graph.nodes[step.node]).empty();
 }
 
+// Whether the step is known to compute its outputs from its inputs alone, with no state and no randomness.
+inline bool IsPure(const Step &step, const Node &node) {
+  if (step.kind != StepKind::kLibrary) return step.kind != StepKind::kBatchMoments;
+  return node.Broadcasts() ||
+         node.Is({"Abs", "Activation", "BiasAdd", "Cast", "Clip", "Cos", "Erf", "ExpFusion", "Floor", "Log", "Neg"}) ||
+         node.Is({"PowFusion", "PReLUFusion", "Reciprocal", "Rsqrt", "Sin", "Sqrt", "Square", "Where"}) ||
+         node.Is({"Concat", "Gather", "PadFusion", "SliceFusion", "Split", "StridedSlice", "TileFusion"}) ||
+         node.Is({"Conv2DFusion", "Conv2dTransposeFusion", "FullConnection", "MatMulFusion", "Transpose", "Resize"}) ||
+         node.Is({"AvgPoolFusion", "MaxPoolFusion", "ReduceFusion", "Softmax"}) ||
+         node.Is({"InstanceNorm", "LayerNormFusion", "ScaleFusion"});
+}
+
+// Returns the inputs that the step overwrites. That includes an optimizer's gradient, to which SGD adds its decay.
+inline Ids OverwrittenInputs(const Graph &graph, const Step &step) {
+  if (!ChangesState(graph, step)) return {};
+  const Node &node = graph.nodes[step.node];
+  Ids ids = WrittenInputs(node);
+  if (const auto optimizer = AsOptimizer(node)) ids.push_back(node.inputs[optimizer->gradient]);
+  return ids;
+}
+
 // Whether the step copies one input of a concatenation into its part of the result.
 inline bool IsConcatCopy(const Step &step, const Values &values) {
   return step.formula && step.formula->opcode == Opcode::kCopy &&

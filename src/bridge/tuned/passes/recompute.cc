@@ -1,11 +1,10 @@
 // Chooses the forward results that are not worth keeping, and inserts copies of their steps into the backward pass.
 // The originals then die early, which shrinks the arena. It runs after AddFormulas, so most copies join a chain.
-#include "tuned/passes/recompute.h"
-
 #include <map>
+#include <utility>
 
 #include "tuned/kernels/chain.h"
-#include "tuned/passes/queries.h"
+#include "tuned/passes/passes.h"
 
 namespace bridge {
 namespace {
@@ -13,74 +12,60 @@ namespace {
 // Smaller results are kept. A convolution's input must be larger still, since recomputing it takes a pass of its own.
 constexpr size_t kMinFloats = 1 << 15, kMinFloatsForConvolution = 1 << 18;
 
-struct Policy {
-  bool includes_matmuls;  // Attention, softmaxes, copies and the inputs of matmuls are recomputed too.
-  size_t max_depth;       // The most steps that are repeated in a row.
-  size_t min_size_ratio;  // An input may be kept just for this if the result is so many times larger.
-};
-constexpr Policy kUsualPolicy{false, 4, 8};
-// A model with borrowed weights has a frozen base. It is large for its device, and its dense layers dwarf the rest of
-// the work, so more recomputation costs little.
-constexpr Policy kLowMemoryPolicy{true, 8, 2};
-
-Policy PolicyFor(const Values &values) {
-  for (uint32_t id = 0; id < values.size(); ++id) {
-    if (values.IsBorrowed(id)) return kLowMemoryPolicy;
-  }
-  return kUsualPolicy;
-}
-
 class Recomputer {
  public:
-  // Chooses what to recompute.
-  Recomputer(const Graph &graph, Values &values, const Steps &steps)
-      : graph_(graph), values_(values), policy_(PolicyFor(values)), producers_(values.size()) {
-    std::vector<bool> backward_reads(values.size()), must_keep(values.size());
+  explicit Recomputer(Program &program) : program_(program), values_(program.values), producers_(values_.size()) {
+    for (uint32_t id = 0; id < values_.size(); ++id) saves_more_ |= values_.IsBorrowed(id);
+  }
+
+  void Run() {
+    const Steps steps = std::exchange(program_.steps, {});
+    Choose(steps);
+    for (Step step : steps) {
+      if (IsBackward(step)) {
+        for (size_t position = 0; position < step.inputs.size(); ++position) RecomputeInput(step, position);
+        // Copies are shared by neighbouring light steps. Keeping one across a layer would cost the memory again.
+        if (!step.formula && step.kind != StepKind::kView && !IsRecomputableAttention(step)) copies_.clear();
+      }
+      program_.steps.push_back(std::move(step));
+    }
+  }
+
+ private:
+  void Choose(const Steps &steps) {
+    const size_t max_depth = saves_more_ ? 8 : 4;  // The most steps that are repeated in a row.
+    // An input may be kept just for this if the result is so many times larger.
+    const size_t min_size_ratio = saves_more_ ? 2 : 8;
+    std::vector<bool> backward_reads(values_.size()), must_keep(values_.size());
     for (const Step &step : steps) {
-      if (!IsBackward(step)) continue;
-      for (size_t position = 0; position < step.inputs.size(); ++position) {
-        const uint32_t id = step.inputs[position];
-        backward_reads[id] = true;
-        if (!MayReadRecomputed(step, position)) must_keep[id] = true;
+      for (size_t position = 0; position < step.inputs.size() && IsBackward(step); ++position) {
+        backward_reads[step.inputs[position]] = true;
+        if (!MayReadRecomputed(step, position)) must_keep[step.inputs[position]] = true;
       }
     }
-    std::vector<size_t> depths(values.size());
+    std::vector<size_t> depths(values_.size());
     for (const Step &step : steps) {
       if (IsBackward(step) || !IsCheap(step)) continue;
       const uint32_t id = step.outputs[0];
-      if (must_keep[id] || Size(id) < kMinFloats || !values.IsTemporary(id) || values[id].type != kFloat32) continue;
+      if (must_keep[id] || Size(id) < kMinFloats || !values_.IsTemporary(id) || values_[id].type != kFloat32) continue;
       const auto is_available = [&](uint32_t input) {
-        const bool is_small = policy_.min_size_ratio * Size(input) <= Size(id);
-        return producers_[input] || backward_reads[input] || is_small || !values.IsTemporary(input);
+        const bool is_small = min_size_ratio * Size(input) <= Size(id);
+        return producers_[input] || backward_reads[input] || is_small || !values_.IsTemporary(input);
       };
       size_t depth = 0;
       for (uint32_t input : step.inputs) depth = std::max(depth, depths[input] + 1);
-      if (!AllOf(step.inputs, is_available) || depth > policy_.max_depth) continue;
+      if (!AllOf(step.inputs, is_available) || depth > max_depth) continue;
       producers_[id] = &step;
       depths[id] = depth;
     }
   }
 
-  // Appends the step to `steps`, after the steps that recompute its inputs.
-  void Add(Step step) {
-    if (IsBackward(step)) {
-      for (size_t position = 0; position < step.inputs.size(); ++position) RecomputeInput(step, position);
-      // Copies are shared by neighbouring light steps. Keeping one across a layer would cost the memory again.
-      const bool is_light = step.formula || step.kind == StepKind::kView || IsRecomputableAttention(step);
-      if (!is_light) copies_.clear();
-    }
-    steps.push_back(std::move(step));
-  }
-
-  Steps steps;
-
- private:
   size_t Size(uint32_t id) const { return values_[id].ElementsNum(); }
-  bool IsBackward(const Step &step) const { return graph_.nodes[step.node].name.rfind("Gradients", 0) == 0; }
+  bool IsBackward(const Step &step) const { return program_.graph.nodes[step.node].name.rfind("Gradients", 0) == 0; }
 
   // Attention is recognised as a batch of matmuls of which neither operand is a weight.
   bool IsRecomputableAttention(const Step &step) const {
-    return policy_.includes_matmuls && step.kind == StepKind::kMatmul && step.matmul.count > 1 && !step.packed &&
+    return saves_more_ && step.kind == StepKind::kMatmul && step.matmul.count > 1 && !step.packed &&
            AllOf(step.inputs, [&](uint32_t id) { return values_.IsTemporary(id); });
   }
 
@@ -89,7 +74,7 @@ class Recomputer {
     if (!step.formula) return IsRecomputableAttention(step) && Size(step.outputs[0]) > Size(step.inputs[0]);
     const Opcode opcode = step.formula->opcode;
     if (opcode == Opcode::kCopy || opcode == Opcode::kSoftmax)
-      return policy_.includes_matmuls && step.formula->size == Size(step.outputs[0]);
+      return saves_more_ && step.formula->size == Size(step.outputs[0]);
     // Recomputing the end of a residual block would bring all the blocks before it along.
     const bool ends_residual_block =
         opcode == Opcode::kAdd && step.kind == StepKind::kElementwise && step.clamp != Clamp::kNone;
@@ -99,7 +84,7 @@ class Recomputer {
   // Whether it is worth recomputing that input for this backward step.
   bool MayReadRecomputed(const Step &step, size_t position) const {
     if (step.formula) return true;
-    if (step.kind == StepKind::kMatmul) return policy_.includes_matmuls;
+    if (step.kind == StepKind::kMatmul) return saves_more_;
     return step.kind == StepKind::kFilterGradient && position == 1 && Size(step.inputs[1]) >= kMinFloatsForConvolution;
   }
 
@@ -113,33 +98,29 @@ class Recomputer {
       copies_[id] = values_.Add(ShapeOf(values_[id]));
       repeat.outputs = {copies_[id]};
       if (repeat.formula) repeat.formula->result.id = copies_[id];
-      steps.push_back(repeat);
+      program_.steps.push_back(repeat);
     }
     step.inputs[position] = copies_[id];
     if (step.kind == StepKind::kFilterGradient) step.original_x = id;
     if (step.formula) step.formula->operands[position].id = copies_[id];
   }
 
-  const Graph &graph_;
+  Program &program_;
   Values &values_;
-  const Policy policy_;
+  // A model with borrowed weights has a frozen base. It is large for its device, and its dense layers dwarf the rest of
+  // the work. So attention, softmaxes, copies and the inputs of matmuls are recomputed too.
+  bool saves_more_ = false;
   std::vector<const Step *> producers_;  // For each tensor that is recomputed, its forward step. Null for the others.
   std::map<uint32_t, uint32_t> copies_;  // The current copy of each such tensor.
 };
 
 }  // namespace
 
-void Recompute(const Graph &graph, Values &values, Steps &steps) {
-  Recomputer recomputer(graph, values, steps);
-  for (const Step &step : steps) recomputer.Add(step);
-  steps = std::move(recomputer.steps);
-}
+void Recompute(Program &program) { Recomputer(program).Run(); }
 
-Steps WithoutStoredCopies(const Values &values, size_t optional_steps, Steps steps) {
-  std::vector<size_t> read_counts(values.size());
-  for (const Step &step : steps) {
-    for (uint32_t id : step.inputs) ++read_counts[id];
-  }
+Program WithoutStoredCopies(Program program, size_t optional_steps) {
+  const Ids read_counts = Usage(program).read_counts;
+  Steps &steps = program.steps;
   for (auto gradient = steps.begin(); gradient != steps.end(); ++gradient) {
     if (!gradient->original_x || read_counts[gradient->inputs[1]] != 1) continue;
     const auto last_writer = [&](uint32_t id) {
@@ -150,7 +131,7 @@ Steps WithoutStoredCopies(const Values &values, size_t optional_steps, Steps ste
     const auto chain = last_writer(copy), dy = last_writer(gradient->inputs[0]), x = last_writer(*gradient->original_x);
     if (std::max({chain, dy, x}) == steps.rend() || !chain->chain || chain->outputs.size() < 2) continue;
     auto leaner = std::make_shared<Chain>(*chain->chain);
-    if (!leaner->TryDiscard(values[copy])) continue;
+    if (!leaner->TryDiscard(program.values[copy])) continue;
     chain->chain = leaner;
     chain->outputs.erase(std::find(chain->outputs.begin(), chain->outputs.end(), copy));
     gradient->inputs[1] = *gradient->original_x;
@@ -158,7 +139,7 @@ Steps WithoutStoredCopies(const Values &values, size_t optional_steps, Steps ste
     const auto reads_dy = [&](const Step &step) { return Contains(step.inputs, gradient->inputs[0]); };
     std::rotate(std::find_if(earliest, gradient, reads_dy), gradient, gradient + 1);
   }
-  return steps;
+  return program;
 }
 
 }  // namespace bridge

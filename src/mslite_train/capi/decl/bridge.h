@@ -42,7 +42,8 @@ typedef enum MSBridgeCompositeKind {
   kMSBridgeCrossEntropy,
   kMSBridgeTanh,
   kMSBridgeMaxPool,
-  kMSBridgeInt8Weight
+  kMSBridgeInt8Weight,
+  kMSBridgeFeature
 } MSBridgeCompositeKind;
 
 // Each value is the cell's number of gates.
@@ -76,11 +77,14 @@ typedef struct MSBridgeCell {
 // - Cross-entropy: logits (samples, classes) and int32 labels. The result is each sample's loss.
 // - Tanh, and max pool: the one operand. A pool's window is that of the MaxPoolFusion node in between.
 // - Int8 weight: int8 values, and a scale for each row or each column. The result is the float weight.
+// - Feature: the one operand, which a frozen prefix computes for each sample alone, from inputs whose first axis is the
+//   batch. Along its `batch_axis`, each sample has one slice of the same length. See MSBridgeSetFeatureCache.
 typedef struct MSBridgeComposite {
   MSBridgeCompositeKind kind;
   const char *operands[9], *results[3], *result_gradients[3], *operand_gradients[9];
   bool is_dense;  // Whether a matmul with this int8 weight may round its other operand to 16 bits.
   MSBridgeCell cell;
+  int batch_axis;
 } MSBridgeComposite;
 
 // A tuned build from this context runs a kernel of its own in place of the composite's nodes, unless the tensors' types
@@ -112,8 +116,8 @@ MSStatus MSBridgePlanMemory(MSModelHandle model, size_t budget, bool with_callba
 // Frees the arena and the workspace of a training model until its next run.
 MSStatus MSBridgeReleaseMemory(MSModelHandle model);
 
-// Lets a tuned train mode keep what its frozen front computed for each row, in at most this many bytes. Each call
-// empties the cache, and 0 switches it off.
+// Lets a tuned train mode keep each sample's part of the features that were listed as composites, in at most this many
+// bytes. Each call empties the cache, and 0 switches it off.
 MSStatus MSBridgeSetFeatureCache(MSModelHandle model, size_t bytes);
 
 // From now on a dropout mask depends only on `seed`, the layer and the number of training steps, which counts on from
