@@ -48,18 +48,10 @@ struct Range {
   Range Part(size_t start, size_t length) const { return {start, std::min(end, start + length)}; }
 };
 
-// Where a block of the weights lies in memory: in `rows` rows of `length` bytes.
-struct WeightBlock {
-  WeightBlock(const Int8Matrix &b, bool transposed, Range depth, Range columns) {
-    const Range down = transposed ? columns : depth, across = transposed ? depth : columns;
-    data = b.data + down.first * b.columns + across.first;
-    rows = down.size();
-    length = across.size();
-  }
-
-  const int8_t *data;
-  size_t rows, length;
-};
+WeightBlock WeightsAt(const Int8Matrix &b, bool transposed, Range depth, Range columns) {
+  const Range down = transposed ? columns : depth, across = transposed ? depth : columns;
+  return {b.data + down.first * b.columns + across.first, down.size(), across.size()};
+}
 
 // Computes those rows and columns of the result in integers. Each piece of a row of `a` is rounded to 16 bits, which is
 // far finer than the weights. Returns false, with the result unfinished, if `a` holds NaN or a huge number.
@@ -91,16 +83,14 @@ bool TryMultiplyAsIntegers(const Matmul &matmul, const Int8Matrix &b, bool trans
     const Range first_block = columns.Part(columns.first, kBlockColumns);
     for (Range block = first_block; block.size(); block = columns.Part(block.end, kBlockColumns)) {
       const WeightBlock next = block.end < columns.end
-                                   ? WeightBlock(b, transposed, piece, columns.Part(block.end, kBlockColumns))
-                                   : WeightBlock(b, transposed, depth.Part(piece.end, piece_length), first_block);
-      Prefetcher prefetcher(next.data, next.rows, next.length, b.columns, rows.size() * kBlockColumns);
-      const int8_t *weights = WeightBlock(b, transposed, piece, block).data;
+                                   ? WeightsAt(b, transposed, piece, columns.Part(block.end, kBlockColumns))
+                                   : WeightsAt(b, transposed, depth.Part(piece.end, piece_length), first_block);
+      const int8_t *weights = WeightsAt(b, transposed, piece, block).data;
       const float *column_scales = scales_along_depth ? nullptr : b.scales + block.first;
       const MatmulOutput y = matmul.result.At(rows.first, block.first).Term(piece.first == 0, piece.end == depth.end);
       const ClampBounds bounds(y.clamp);
-      multiply({words, row_info, weights, column_scales, y.bias, transposed, y.accumulate, rows.size(), piece.size(),
-                block.size(), b.columns, y.stride, bounds.low, bounds.high, panel, y.data},
-               prefetcher);
+      multiply({words, row_info, weights, next, column_scales, y.bias, transposed, y.accumulate, rows.size(),
+                piece.size(), block.size(), b.columns, y.stride, bounds.low, bounds.high, panel, y.data});
     }
   }
   return true;

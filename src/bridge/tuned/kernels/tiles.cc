@@ -18,18 +18,6 @@ size_t PanelColumns() { return kCpu.avx512 ? kAvx512PanelColumns : kPanelColumns
 size_t PanelWidth(size_t columns_left) { return std::min(PanelColumns(), RoundUp(columns_left, kPanelColumns)); }
 
 #if defined(__x86_64__)
-// These two translate an output's options into the kernels' arguments.
-size_t KernelClamp(Clamp clamp) {
-  constexpr size_t kKernelRelu = 2, kKernelRelu6 = 3;
-  if (clamp == Clamp::kNone) return 0;
-  return clamp == Clamp::kRelu ? kKernelRelu : kKernelRelu6;
-}
-
-size_t KernelFlags(const MatmulOutput &result) {
-  constexpr size_t kAccumulate = 1, kApplyClamp = 2;
-  return result.accumulate ? kApplyClamp | kAccumulate : kApplyClamp;
-}
-
 // Two middling tiles are faster than a full one and a sliver.
 size_t NextTileHeight(size_t rows_left, size_t max_height) {
   if (rows_left >= 2 * max_height) return max_height;
@@ -46,7 +34,10 @@ void MultiplyAvx512(const float *a, size_t a_stride, size_t rows, const Panels &
                                                       {WHEEL_TILES_12(32, _mask_)},
                                                       {WHEEL_TILES_8(48, _mask_)},
                                                       {WHEEL_TILES_6(64, _mask_)}};
-  const size_t clamp = KernelClamp(result.clamp), flags = KernelFlags(result);
+  constexpr size_t kKernelRelu = 2, kKernelRelu6 = 3, kAccumulate = 1, kApplyClamp = 2;
+  const size_t relu = result.clamp == Clamp::kRelu ? kKernelRelu : kKernelRelu6;
+  const size_t clamp = result.clamp == Clamp::kNone ? 0 : relu;
+  const size_t flags = result.accumulate ? kApplyClamp | kAccumulate : kApplyClamp;
   for (size_t left = 0; left < b.columns; left += kAvx512PanelColumns) {
     const size_t columns = std::min(kAvx512PanelColumns, b.columns - left);
     const size_t vectors = CeilDiv(columns, kMaxLanes);

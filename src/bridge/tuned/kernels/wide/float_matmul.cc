@@ -73,8 +73,8 @@ struct Tile {
   }
 #endif
 
-  // Adds the products of the rows of A with the panels.
-  BRIDGE_INLINE void Multiply(const float *a, size_t a_stride, size_t depth) {
+  // Adds the products of the rows of A with the panels. Each step prefetches `ahead`, and moves it by `pace` bytes.
+  BRIDGE_INLINE void Multiply(const float *a, size_t a_stride, size_t depth, const char *&ahead, size_t pace) {
     const float *const end = a + depth;
 #if defined(__aarch64__)
     const float *rows[kRows];
@@ -86,8 +86,10 @@ struct Tile {
       StepByLanes(high);
     }
 #endif
-    for (; a != end; ++a)
+    for (; a != end; ++a, ahead += pace) {
+      if (!kIsNeon && kRows == kTileRows) __builtin_prefetch(ahead, /*write=*/0, /*locality=*/2);
       Step([&](Vector sum, Vector b, size_t row) { return MultiplyAdd(b, Splat(a[row * a_stride]), sum); });
+    }
   }
 
   // Calls body(sum, its address, whether it ends a row) for each vector of sums, in a matrix with that stride.
@@ -110,12 +112,16 @@ __attribute__((noinline)) void MultiplyTiles(const FloatMatmulArgs &args, size_t
   const size_t last_lanes = args.columns - left - (kVectors - 1) * kLanes;
   const float *a = args.a + top * a_stride, *panels = args.panels + left * args.panel_depth;
   float *target = args.target + top * stride + left;
-  for (size_t tiles = (bottom - top) / kRows; tiles > 0; --tiles, a += kRows * a_stride, target += kRows * stride) {
+  // The tiles share the fetching of the next panel, or else the first of them would wait for all of it.
+  size_t tiles = (bottom - top) / kRows;
+  const char *next_panel = reinterpret_cast<const char *>(panels + kPanelColumns * args.panel_depth);
+  const size_t pace = (kPanelColumns * sizeof(float) + tiles - 1) / tiles;
+  for (; tiles > 0; --tiles, a += kRows * a_stride, target += kRows * stride) {
     Tile<kRows, kVectors> tile;
     UNROLLED_FOR (n, tile.kPanels) tile.panels[n] = panels + n * kPanelColumns * args.panel_depth;
     const float *base = args.accumulate ? target : (args.bias ? args.bias + left : kZeros);
     tile.ForSums(base, args.accumulate ? stride : 0, [](Vector &sum, const float *from, bool) { sum = Load(from); });
-    tile.Multiply(a, a_stride, depth);
+    tile.Multiply(a, a_stride, depth, next_panel, pace);
     if (args.low == 0) tile.ForSums(target, 0, [&](Vector &sum, float *, bool) { sum = Clip(sum, 0, args.high); });
     if (last_lanes >= kLanes) {
       tile.ForSums(target, stride, [](Vector sum, float *to, bool) { Store(to, sum); });

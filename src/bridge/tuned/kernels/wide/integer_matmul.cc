@@ -248,15 +248,28 @@ BRIDGE_INLINE void StoreTile(const IntegerMatmulArgs &args, size_t top, size_t h
   }
 }
 
+// Prefetches the rows of the next block that are due while the results from `first` to `end` are computed.
+BRIDGE_INLINE void PrefetchNext(const IntegerMatmulArgs &args, size_t first, size_t end) {
+  constexpr size_t kLineBytes = kLineFloats * sizeof(float);
+  const WeightBlock &next = args.next;
+  const size_t results = args.rows * ((args.columns + kTileColumns - 1) / kTileColumns * kTileColumns);
+  for (size_t row = first * next.rows / results; next.length && row < end * next.rows / results; ++row) {
+    // A row need not be aligned, so its last byte may lie in one more line.
+    for (size_t byte = 0; byte < next.length + kLineBytes - 1; byte += kLineBytes)
+      __builtin_prefetch(next.data + row * args.weights_stride + Min(byte, next.length - 1), 0, /*locality=*/2);
+  }
+}
+
 // Multiplies all rows with the packed panel. kTiles has a tile function for each height, from 1 up.
 template <class Method, size_t... kIndex>
-void MultiplyPanel(const IntegerMatmulArgs args, size_t left, Prefetcher &prefetcher, std::index_sequence<kIndex...>) {
+void MultiplyPanel(const IntegerMatmulArgs args, size_t left, std::index_sequence<kIndex...>) {
   constexpr decltype(&PlainTile<1>) kTiles[] = {Method::template kTile<kIndex + 1>...};
   const Method method(args);
   const size_t plane_words = WordsStored(args.depth), words = WordsRead(args.depth);
   for (size_t top = 0; top < args.rows; top += Method::kHeight) {
     const size_t height = Min(Method::kHeight, args.rows - top);
-    prefetcher.Advance(height * kTileColumns);
+    const size_t done = left * args.rows + top * kTileColumns;
+    PrefetchNext(args, done, done + height * kTileColumns);
     for (size_t row = top; row < top + height; ++row) {
       for (size_t column = left; column < left + kTileColumns; column += kLineFloats)
         __builtin_prefetch(args.target + row * args.target_stride + column, 1);
@@ -322,16 +335,16 @@ QuantizedRow QuantizeRow(const QuantizeRowArgs &arguments) {
   return {scale, 0};
 }
 
-void MultiplyIntegers(const IntegerMatmulArgs &args, Prefetcher &prefetcher) {
+void MultiplyIntegers(const IntegerMatmulArgs &args) {
   for (size_t left = 0; left < args.columns; left += kTileColumns) {
     PackPanel(args, left);
 #if defined(__AVX512F__)
     if (kCpu.fast_integer_add) {
-      MultiplyPanel<PairedTiles>(args, left, prefetcher, std::make_index_sequence<PairedTiles::kHeight>());
+      MultiplyPanel<PairedTiles>(args, left, std::make_index_sequence<PairedTiles::kHeight>());
       continue;
     }
 #endif
-    MultiplyPanel<PlainTiles>(args, left, prefetcher, std::make_index_sequence<PlainTiles::kHeight>());
+    MultiplyPanel<PlainTiles>(args, left, std::make_index_sequence<PlainTiles::kHeight>());
   }
 }
 

@@ -11,7 +11,6 @@
 
 #include "api/c_api.h"
 #include "tuned/simd/cpu.h"
-#include "tuned/simd/prefetcher.h"
 
 namespace bridge {
 
@@ -156,11 +155,18 @@ struct QuantizedRow {
   int32_t pair_sum;  // The row's term in Winograd's inner product, on the CPUs that use that.
 };
 
-// A matmul of quantized rows with at most 64 columns of int8 weights.
+// Where a block of int8 weights lies in memory: in `rows` rows of `length` bytes.
+struct WeightBlock {
+  const int8_t *data;
+  size_t rows, length;
+};
+
+// A matmul of quantized rows with at most 64 columns of int8 weights. Meanwhile the next block is prefetched.
 struct IntegerMatmulArgs {
   const int32_t *words;  // This and `row_info` are what QuantizeRow gave for each row.
   const QuantizedRow *row_info;
   const int8_t *weights;
+  WeightBlock next;
   const float *scales, *bias;  // Each has a float for each column, or is null.
   bool transposed;             // The weights are stored as columns by depth.
   bool accumulate;             // The result is added to the target, in place of the bias.
@@ -218,7 +224,7 @@ struct CellStep {
   void ApplyDropout(const DropoutArgs &args);                                           \
   void Dequantize(const DequantizeArgs &args);                                          \
   QuantizedRow QuantizeRow(const QuantizeRowArgs &args);                                \
-  void MultiplyIntegers(const IntegerMatmulArgs &args, Prefetcher &prefetcher);
+  void MultiplyIntegers(const IntegerMatmulArgs &args);
 
 namespace baseline {
 BRIDGE_WIDE_LOOPS
