@@ -78,3 +78,17 @@ def test_only_the_needed_products_are_computed(case, monkeypatch):
         outputs = [evaluate(INPUT, body, CONSTANTS | {name: CONSTANTS[name] + sign * step}, x) for sign in (1, -1)]
         up, down = (np.mean((y - labels) ** 2) for y in outputs)
         assert abs((up - down) / 2 - (gradient * step).sum()) < 5e-3 * np.linalg.norm(gradient * step), name
+
+
+@pytest.mark.parametrize("pooling", [token(0), token(-1), MEAN], ids=["first", "last", "mean"])
+def test_the_length_stays_dynamic(pooling):
+    inputs = f"float[N, T, {FEATURES}] x"
+    body = " ".join([ATTENTION.replace("positions", "bias"), DENSE, SCALED, pooling, "y = MatMul (pooled, head)"])
+    constants = {name: value for name, value in CONSTANTS.items() if name != "positions"}
+    shapes = {"x": (BATCH, TOKENS, FEATURES)}
+    data = mt.make_trainable(source(inputs, body, constants), loss="mse", batch_size=BATCH, input_shapes=shapes)
+    with mt.TrainModel(data) as model:
+        for length in (TOKENS, 5, 1):
+            x = np.random.default_rng(length).normal(size=(3, length, FEATURES)).astype(np.float32)
+            np.testing.assert_allclose(model.predict(x), evaluate(inputs, body, constants, x), atol=2e-5)
+            assert np.isfinite(model.gradients(x, np.zeros((3, 2), np.float32))["wq"]).all()
