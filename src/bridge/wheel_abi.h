@@ -41,10 +41,9 @@ int ElementAdd(const float *a, const float *b, float *result, int count);
 void ExpFp32(const float *x, float *y, int count);
 void SoftmaxLastAxis(const float *x, float *y, int rows, int columns);
 
-// Multiplies one row by a row-major matrix. session/matvec_workaround.cc overrides this symbol.
+// session/workarounds.cc overrides these two symbols. The first multiplies one row by a row-major matrix.
 void MatVecMulNoPackFp32(const float *a, const float *b, float *c, const float *bias, int activation, int64_t depth,
                          int64_t columns, int64_t b_stride);
-// session/tanh_workaround.cc overrides this symbol.
 int Tanh(const float *x, int count, float *y);
 
 #if defined(__x86_64__)
@@ -131,7 +130,7 @@ struct ExternalDataT {
   int64_t offset, length;
 };
 struct ActivationT {
-  int8_t activation;  // More members follow, so this struct is only for reading through a pointer.
+  int8_t type;  // More members follow, so this struct is only for reading through a pointer.
 };
 struct MatMulFusionT {
   bool transpose_a, transpose_b;

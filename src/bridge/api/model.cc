@@ -7,7 +7,6 @@
 #include <mutex>
 
 #include "api/handles.h"
-#include "session/inference_session.h"
 
 using namespace bridge;
 
@@ -80,7 +79,7 @@ MSStatus Build(MSModelHandle model, Source source, MSModelType type, MSContextHa
     if (config || (settings.tunes_inference && settings.IsTuningEnabled())) {
       handle.session = std::make_unique<TrainSession>(std::move(*graph), settings, *options);
     } else {
-      handle.session = std::make_unique<InferenceSession>(std::move(*graph), settings);
+      handle.session = NewInferenceSession(std::move(*graph), settings);
     }
   });
 }

@@ -1,6 +1,8 @@
-// Memory allocation: `Buffer` for the bridge's own data, and malloc'd copies for callers of the C API.
+// Memory allocation: `Buffer` for the bridge's own data, malloc'd copies for callers of the C API, and checks in
+// advance for places where a failed allocation would be hard to recover from.
 #pragma once
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -83,5 +85,23 @@ T *MallocCopy(const T *items, size_t count) {
 }
 
 inline char *MallocString(const std::string &text) { return MallocCopy(text.c_str(), text.size() + 1); }
+
+// Whether the process's limits let it allocate `bytes` more. The test maps address space, and does not touch it.
+inline bool HasHeadroom(size_t bytes) {
+  void *block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (block != MAP_FAILED) munmap(block, bytes);
+  return block != MAP_FAILED;
+}
+
+// Whether there is room for the stacks of `count` more threads, and for their first allocations.
+inline bool HasHeadroomForThreads(int count) {
+  constexpr size_t kFirstAllocationBytes = 1 << 20;
+  size_t stack_bytes = 0;
+  pthread_attr_t defaults;
+  pthread_attr_init(&defaults);
+  pthread_attr_getstacksize(&defaults, &stack_bytes);
+  pthread_attr_destroy(&defaults);
+  return count < 1 || HasHeadroom(count * (stack_bytes + kFirstAllocationBytes));
+}
 
 }  // namespace bridge

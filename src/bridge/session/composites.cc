@@ -1,7 +1,6 @@
 // Looks up the tensors of the listed composites by their names.
 #include "session/composites.h"
 
-#include <algorithm>
 #include <unordered_map>
 
 namespace bridge {
@@ -24,8 +23,7 @@ std::vector<Composite> FindComposites(const Graph &graph, const std::vector<Name
     return ids;
   };
   const auto lacks_any = [&](const std::vector<std::string> &names) {
-    return std::any_of(names.begin(), names.end(),
-                       [&](const std::string &name) { return !name.empty() && ids_by_name.at(name) == kNoTensor; });
+    return AnyOf(names, [&](const std::string &name) { return !name.empty() && ids_by_name.at(name) == kNoTensor; });
   };
 
   std::vector<Composite> composites;
@@ -37,11 +35,6 @@ std::vector<Composite> FindComposites(const Graph &graph, const std::vector<Name
     if (lacks_any(entry.result_gradients)) gradients.assign(gradients.size(), kNoTensor);
   }
   return composites;
-}
-
-Ids Present(Ids ids) {
-  ids.erase(std::remove(ids.begin(), ids.end(), kNoTensor), ids.end());
-  return ids;
 }
 
 }  // namespace bridge

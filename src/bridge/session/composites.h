@@ -7,8 +7,6 @@
 
 namespace bridge {
 
-constexpr uint32_t kNoTensor = -1;
-
 // An MSBridgeComposite with ids in place of names. The lists keep their full lengths, with kNoTensor in the gaps.
 struct Composite {
   MSBridgeCompositeKind kind;
@@ -21,8 +19,5 @@ struct Composite {
 // A variant of a model may lack some of the named tensors. A composite is then left out if that is an operand, and
 // loses its backward pass if that is a result's gradient.
 std::vector<Composite> FindComposites(const Graph &graph, const std::vector<NamedComposite> &listed);
-
-// Returns the ids other than kNoTensor.
-Ids Present(Ids ids);
 
 }  // namespace bridge

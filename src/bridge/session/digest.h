@@ -1,10 +1,6 @@
 // A 128-bit hash, by which the bridge recognises samples and constants that it has seen before.
 #pragma once
 
-#include <cstdint>
-#include <cstring>
-#include <utility>
-
 #include "session/tensors.h"
 
 namespace bridge {

@@ -10,11 +10,6 @@ using namespace recurrent;
 
 constexpr uint32_t kNeverRuns = -1;
 
-Ids Joined(Ids first, const Ids &second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 // Whether the settings are valid, and the entry names the tensors that the kernel needs and none that it cannot give.
 bool IsCovered(const Composite &layer) {
   const MSBridgeCell &cell = layer.cell;
@@ -60,7 +55,12 @@ bool FusedPass::TryInferShapes(Values &values) const {
   const Ids &ids = is_backward ? layer->operand_gradients : layer->results;
   const std::vector<Shape> &shapes = is_backward ? operands : results;
   for (size_t position = 0; position < ids.size(); ++position) {
-    if (ids[position] != kNoTensor) values.SetFloatShape(ids[position], shapes[position]);
+    const uint32_t id = ids[position];
+    if (id == kNoTensor) continue;
+    values.Create({id});
+    values[id].type = kFloat32;
+    SetShape(values[id], shapes[position]);
+    values.GrowToFit(id);
   }
   return have_shapes(ids, shapes);  // One of them may be dynamic.
 }
@@ -80,8 +80,10 @@ FusedLayers::FusedLayers(const Graph &graph, const Roles &roles, const std::vect
 void FusedLayers::TryAdd(const Composite &layer, const Ids &positions) {
   const Ids operands = Present(layer.operands);
   std::vector<FusedPass> passes{{&layer, /*is_backward=*/false, operands, Present(layer.results)}};
-  if (const Ids gradients = Present(layer.operand_gradients); !gradients.empty())
-    passes.push_back({&layer, /*is_backward=*/true, Joined(operands, Present(layer.result_gradients)), gradients});
+  if (const Ids gradients = Present(layer.operand_gradients); !gradients.empty()) {
+    passes.push_back({&layer, /*is_backward=*/true, operands, gradients});
+    Append(passes.back().inputs, Present(layer.result_gradients));
+  }
 
   std::map<uint32_t, FusedPass> added;
   for (FusedPass &pass : passes) {
@@ -119,47 +121,31 @@ const FusedPass *FusedLayers::PassOf(uint32_t node) const {
   return entry == passes_.end() ? nullptr : &entry->second;
 }
 
-// Returns the nodes that `must_run` marks, and those that they and the `wanted` tensors depend on.
-Ids FusedLayers::NeededNodes(const std::vector<bool> &must_run, const Ids &wanted) const {
-  std::vector<bool> is_needed(graph_.tensors.size());
-  for (uint32_t id : wanted) is_needed[id] = true;
-  Ids reversed;
-  for (auto id = roles_.train_nodes.rbegin(); id != roles_.train_nodes.rend(); ++id) {
-    const FusedPass *pass = PassOf(*id);
-    if (pass && pass->node != *id) continue;
-    const Node &node = graph_.nodes[*id];
-    const Ids &outputs = pass ? pass->outputs : node.outputs;
-    const bool is_read =
-        std::any_of(outputs.begin(), outputs.end(), [&](uint32_t output) { return is_needed[output]; });
-    if (!is_read && !must_run[*id]) continue;
-    for (uint32_t input : pass ? pass->inputs : node.inputs) is_needed[input] = true;
-    reversed.push_back(*id);
-  }
-  return {reversed.rbegin(), reversed.rend()};
-}
-
 void FusedLayers::ListNodes() {
-  // In training, a node runs for its own sake if it changes a constant, or if no node reads its outputs.
-  std::vector<bool> is_read(graph_.tensors.size()), must_run(graph_.nodes.size());
+  const auto edges_of = [&](uint32_t id) {
+    const FusedPass *pass = PassOf(id);
+    return pass ? std::tie(pass->inputs, pass->outputs) : std::tie(graph_.nodes[id].inputs, graph_.nodes[id].outputs);
+  };
+  const Ids candidates = Filter(roles_.train_nodes, [&](uint32_t id) { return !PassOf(id) || PassOf(id)->node == id; });
+  eval_nodes_ = NeededNodes(candidates, roles_.eval_outputs, graph_.tensors.size(), edges_of);
+
+  // In training, a node also runs for its own sake if it changes a constant, or if no node reads its outputs.
+  std::vector<bool> is_read(graph_.tensors.size());
   for (uint32_t id : roles_.train_nodes) {
     for (uint32_t input : graph_.nodes[id].inputs) is_read[input] = true;
   }
+  Ids wanted = roles_.train_outputs;
+  Append(wanted, roles_.eval_outputs);
   for (uint32_t id : roles_.train_nodes) {
     const Node &node = graph_.nodes[id];
-    const bool is_last =
-        std::none_of(node.outputs.begin(), node.outputs.end(), [&](uint32_t output) { return is_read[output]; });
-    const FusedPass *pass = PassOf(id);
-    if (is_last || !WrittenInputs(node).empty()) must_run[pass ? pass->node : id] = true;
+    const bool has_reader = AnyOf(node.outputs, [&](uint32_t output) { return bool{is_read[output]}; });
+    if (!has_reader || !WrittenInputs(node).empty()) Append(wanted, node.outputs);
   }
-  train_nodes_ = NeededNodes(must_run, Joined(roles_.train_outputs, roles_.eval_outputs));
-  eval_nodes_ = NeededNodes(std::vector<bool>(graph_.nodes.size()), roles_.eval_outputs);
+  train_nodes_ = NeededNodes(candidates, wanted, graph_.tensors.size(), edges_of);
 
   std::vector<bool> has_kernel(graph_.nodes.size());
   for (uint32_t id : train_nodes_) has_kernel[id] = !PassOf(id);
-  skipped_nodes_.clear();
-  for (uint32_t id : roles_.train_nodes) {
-    if (!has_kernel[id]) skipped_nodes_.push_back(id);
-  }
+  skipped_nodes_ = Filter(roles_.train_nodes, [&](uint32_t id) { return !has_kernel[id]; });
 }
 
 }  // namespace bridge

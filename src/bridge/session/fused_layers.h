@@ -5,8 +5,6 @@
 // them.
 #pragma once
 
-#include <map>
-
 #include "session/composites.h"
 #include "session/roles.h"
 #include "session/values.h"
@@ -47,7 +45,6 @@ class FusedLayers {
 
  private:
   void TryAdd(const Composite &layer, const Ids &positions);
-  Ids NeededNodes(const std::vector<bool> &must_run, const Ids &wanted) const;
   void ListNodes();
 
   const Graph &graph_;

@@ -3,16 +3,15 @@
 #pragma once
 
 #include <string>
-#include <string_view>
-#include <vector>
+#include <tuple>
 
 #include "attributes.h"
 #include "session/buffer.h"
 #include "session/flat_table.h"
+#include "session/ids.h"
 
 namespace bridge {
 
-using Ids = std::vector<uint32_t>;  // Indices into Graph::tensors or Graph::nodes.
 using Shape = std::vector<int>;
 
 constexpr int kFloat32 = kMSDataTypeNumberTypeFloat32;
@@ -22,15 +21,19 @@ constexpr int kNotQuantized = 0;      // A node's quantization when it has none.
 constexpr int kWeightQuantized = 4;   // A node's quantization when only its weights are integers.
 constexpr int kNoProducer = -1;
 
+inline bool IsOneOf(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
 // A tensor as the file describes it. values.h has the tensors that kernels work on.
 struct TensorSpec {
   FlatTable table;
   std::string_view name;
   int type;    // An MSDataType.
   int format;  // An MSFormat, such as NHWC.
-  Shape dims;
-  std::string_view data;                          // Empty unless the tensor is a constant.
-  bool compressed;                                // Its data is encoded, or is in another file.
+  Shape dims = {};
+  std::string_view data = {};                     // Empty unless the tensor is a constant.
+  bool compressed = false;                        // Its data is encoded, or is in another file.
   int producer = kNoProducer;                     // The node that computes it.
   bool borrowed = false;                          // Its data is the caller's memory, and not part of the file.
   std::shared_ptr<const void> shared_owner = {};  // It is set if the data lies in the bytes of another model.
@@ -44,17 +47,19 @@ struct Node {
   std::string_view op;  // The name of `type`, such as "Conv2DFusion".
   FlatTable primitive;  // The file's record of `type` and `attributes`, which the library takes as a whole.
   FlatTable attributes;
-  Ids inputs, outputs;
-  int quantization;
+  Ids inputs = {}, outputs = {};
+  int quantization = kNotQuantized;
 
-  // Whether the node's operator is one of `ops`.
-  bool Is(std::initializer_list<std::string_view> ops) const;
+  bool Is(std::initializer_list<std::string_view> ops) const { return IsOneOf(op, ops); }
   // Whether it is an element-wise operator that broadcasts its two inputs.
   bool Broadcasts() const {
     return Is({"AddFusion", "SubFusion", "MulFusion", "DivFusion", "RealDiv", "Maximum", "Minimum", "SquaredDifference",
                "Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"});
   }
-  std::string Describe() const { return std::string(op) + " node '" + std::string(name) + "'"; }
+  // Throws a Failure whose message names the node, and goes on with `what`.
+  [[noreturn]] void Fail(MSStatus status, const std::string &what) const {
+    throw Failure(status, std::string(op) + " node '" + std::string(name) + "' " + what);
+  }
 };
 
 struct Graph {
@@ -62,7 +67,10 @@ struct Graph {
   explicit Graph(Buffer file);
 
   // Returns those nodes of `order` that are needed to compute the `wanted` tensors, in the same order.
-  Ids Ancestors(const Ids &wanted, const Ids &order) const;
+  Ids Ancestors(const Ids &wanted, const Ids &order) const {
+    const auto edges_of = [&](uint32_t id) { return std::tie(nodes[id].inputs, nodes[id].outputs); };
+    return NeededNodes(order, wanted, tensors.size(), edges_of);
+  }
 
   Buffer bytes;
   std::string version;  // The version of MindSpore Lite that the file names as its writer.
@@ -74,6 +82,5 @@ struct Graph {
 
 // Returns an empty name for an unknown operator.
 std::string_view OperatorName(int type);
-bool Contains(const Ids &ids, uint32_t id);
 
 }  // namespace bridge

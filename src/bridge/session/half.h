@@ -1,53 +1,24 @@
-// Conversions between float and IEEE half precision, which has a sign bit, 5 bits of exponent and 10 of mantissa. The
-// library's own conversion truncates, and is wrong below 2^-14.
+// Conversions between float and the bits of an IEEE half-precision number, by the CPU's own instructions. The library's
+// conversion truncates, and is wrong below 2^-14.
 #pragma once
 
-#include <cmath>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
 #include <cstdint>
 
 namespace bridge {
-namespace float16 {
 
-constexpr uint16_t kSignBit = 0x8000;
-constexpr uint16_t kInfinity = 0x7c00;
-constexpr uint16_t kNan = 0x7e00;
-constexpr int kMantissaBits = 10;
-constexpr int kImplicitOne = 1 << kMantissaBits;  // The leading bit of a normal number, which is not stored.
-constexpr int kExponentMask = 31;                 // As an exponent field, this marks an infinity or a NaN.
-constexpr int kExponentBias = 15;
-constexpr int kMinExponent = -14;  // That of the smallest normal number, and of all subnormal numbers.
-constexpr float kMinNormal = 0x1p-14f;
-constexpr float kOverflow = 65520;  // The smallest magnitude that rounds to infinity.
-
-}  // namespace float16
-
-// Rounds to the nearest half-precision number, and returns its bits.
-inline uint16_t ToHalf(float value) {
-  using namespace float16;
-  const uint16_t sign = std::signbit(value) ? kSignBit : 0;
-  const float magnitude = std::abs(value);
-  if (std::isnan(value)) return sign | kNan;
-  if (magnitude >= kOverflow) return sign | kInfinity;
-  const int exponent = magnitude < kMinNormal ? kMinExponent : std::ilogb(magnitude);
-  const long significand = std::lrint(std::ldexp(magnitude, kMantissaBits - exponent));
-  // The addition carries a normal number's leading bit into the exponent field, which completes the bias. A significand
-  // that has rounded up to the next power of two carries once more, as it should.
-  return sign | (((exponent - kMinExponent) << kMantissaBits) + significand);
-}
-
-inline float FromHalf(uint16_t half) {
-  using namespace float16;
-  const int exponent_field = (half >> kMantissaBits) & kExponentMask;
-  const int mantissa = half & (kImplicitOne - 1);
-  float magnitude;
-  if (exponent_field == kExponentMask) {
-    magnitude = mantissa ? NAN : INFINITY;
-  } else if (exponent_field == 0) {
-    magnitude = std::ldexp(static_cast<float>(mantissa), kMinExponent - kMantissaBits);
-  } else {
-    magnitude = std::ldexp(static_cast<float>(kImplicitOne + mantissa), exponent_field - kExponentBias - kMantissaBits);
-  }
-  return (half & kSignBit) ? -magnitude : magnitude;
-}
+#if defined(__x86_64__)
+// Every CPU with AVX2 has F16C.
+[[gnu::target("f16c")]] inline uint16_t ToHalf(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+[[gnu::target("f16c")]] inline float FromHalf(uint16_t half) { return _cvtsh_ss(half); }
+#else
+inline uint16_t ToHalf(float value) { return vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(value)))[0]; }
+inline float FromHalf(uint16_t half) { return vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(half)))[0]; }
+#endif
 
 }  // namespace bridge

@@ -18,20 +18,18 @@ struct KernelContext {
   bool tuned;           // The session has a tuned plan, which replaces most of these kernels.
 };
 
-// Whether the node is a grouped convolution other than a depthwise one. Such a kernel crashes in a train session, since
-// its per-group kernels get no workspace. It is built as for inference instead, and so works from a copy of its
-// filters.
-bool IsGroupedConvolution(const Node &node, const Tensors &inputs);
-// The same for a Conv2DFusion node. The dimensions are the output channels, height, width, and one group's inputs.
-bool IsGroupedConvolution(const Node &node, const int *filter_dims);
+// Whether the node is a grouped convolution other than a depthwise one, given the shape of its second input. Such a
+// kernel crashes in a train session, since its per-group kernels get no workspace. It is built as for inference
+// instead, and so works from a copy of its filters.
+bool IsGroupedConvolution(const Node &node, const Shape &filters);
+
+// Turns the node's quantized weights into floats.
+void DecodeWeights(const KernelContext &context, const Node &node, const Tensors &inputs);
 
 class Kernel {
  public:
-  // Infers the shapes of the outputs, unless they depend on data. The library's kernel is not created yet.
-  Kernel(KernelContext &kernel_context, const Node &node, Tensors inputs, Tensors outputs);
-
-  // Turns the node's quantized weights into floats, as the constructor also does.
-  static void DecodeWeights(const KernelContext &kernel_context, const Node &node, const Tensors &inputs);
+  // Decodes the weights, and infers the shapes of the outputs unless they depend on data.
+  Kernel(KernelContext &context, const Node &node, Tensors inputs, Tensors outputs);
 
   // Whether shapes are known only at run time. Such a kernel allocates its own outputs.
   bool dynamic() const { return dynamic_; }
@@ -46,26 +44,21 @@ class Kernel {
   void Run();
 
  private:
-  struct Deleter {
-    void operator()(OpParameter *parameter) const;
-    void operator()(mindspore::kernel::LiteKernel *kernel) const;
-  };
-  using Parameter = std::unique_ptr<OpParameter, Deleter>;
+  using LiteKernel = mindspore::kernel::LiteKernel;
+  static void Delete(LiteKernel *kernel) { kernel->Call<void>(LiteKernel::kDelete); }
 
-  static Parameter CreateParameter(const KernelContext &kernel_context, const Node &node, const Tensors &inputs);
-  Parameter CreateParameter() const { return CreateParameter(kernel_context_, node_, inputs_); }
   bool InferShapes(OpParameter &parameter);
-  void UpdateDynamicShapes();
   void CheckLabels() const;
 
-  KernelContext &kernel_context_;
+  KernelContext &context_;
   const Node &node_;
   const Tensors inputs_, outputs_;
-  std::unique_ptr<mindspore::kernel::LiteKernel, Deleter> kernel_;
+  std::unique_ptr<LiteKernel, decltype(&Delete)> kernel_{nullptr, Delete};
   std::vector<Shape> built_input_shapes_;  // The input shapes that `kernel_` was built for.
   bool dynamic_;
   bool train_ = false;
-  const bool takes_labels_;  // Its second input holds class indices.
+  const bool takes_labels_ =
+      node_.op == "SparseSoftmaxCrossEntropyWithLogits";  // Its second input holds class indices.
 };
 
 }  // namespace bridge

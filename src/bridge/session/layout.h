@@ -1,13 +1,23 @@
-// The memory plan of one sequence of steps: the offset of each temporary tensor in the arena, the one buffer that they
-// all share. Call `Add` or `AddView` for each step in run order, then `Finish`, and then `Bind` before running the
-// steps.
+// The memory planner. It packs blocks with known lifetimes into one allocation, the arena, so that two blocks share
+// bytes only if they are never alive at the same time.
 #pragma once
 
-#include "session/arena.h"
 #include "session/values.h"
 
 namespace bridge {
 
+struct Block {
+  size_t size;        // In bytes.
+  size_t first_step;  // The step that writes the block.
+  size_t last_step;   // The last step that reads it.
+  size_t offset = 0;  // From the start of the arena.
+};
+
+// Sets each block's offset to a multiple of the cache line, and returns the size that the arena needs.
+size_t PlaceBlocks(std::vector<Block> &blocks);
+
+// The place of each temporary tensor of one sequence of steps. Call `Add` or `AddView` for each step in run order, then
+// `Finish`, and then `Bind` before running the steps.
 class Layout {
  public:
   // Records the next step, which reads `inputs` and writes `outputs`.

@@ -3,52 +3,54 @@
 // no faster code.
 #pragma once
 
-#include "session/dropout.h"
 #include "session/fused_layers.h"
 #include "session/optimizer.h"
 #include "session/session.h"
-#include "session/values.h"
 
 namespace bridge {
+
+// Whether the node changes weights or optimizer state, which `Network::UndoStep` cannot restore.
+bool IsUpdate(const Node &node, const Values &values);
 
 class Network {
  public:
   // The nodes inside the recurrent layers among `composites` cannot be run until `AddSkippedKernels` is called.
   Network(const Graph &graph, const Roles &roles, const std::vector<Composite> &composites, Values &values,
-          KernelContext &kernel_context);
+          KernelContext &context);
 
   const FusedLayers &fused_layers() const { return fused_layers_; }
   // Sets up the nodes inside the fused layers, for the present shapes.
-  void AddSkippedKernels(KernelContext &kernel_context);
+  void AddSkippedKernels();
+  // Sets up the kernels again, apart from the optimizers, after inputs or constants have changed shape. With
+  // `has_shapes`, the caller has given every tensor a shape that was inferred for these sizes before, which is faster.
+  void UpdateShapes(bool has_shapes);
+  // Discards the kernels that read these constants, since they may hold copies. Call it after changing the constants.
+  void DiscardKernelsReading(const Ids &tensors);
 
+  bool train_mode() const { return train_; }
   void SetMode(bool train);
-  // Sets up the kernels again, apart from the optimizers, after inputs or constants have changed shape.
-  void UpdateShapes(KernelContext &kernel_context);
-  // Does the same, faster, if the caller has given every tensor a shape that was inferred for these sizes before.
-  void AdoptShapes(KernelContext &kernel_context);
-  // Makes dropout masks depend on `seed` and on the step count, which continues from `steps`.
-  void SeedDropout(uint64_t seed, uint64_t steps) { mask_key_ = {seed, steps, /*layer=*/0}; }
+  // Makes dropout masks depend on `seed`, the layer and the step count, which continues from `steps`. The library's
+  // kernel has no seed, and starts the same random sequence in every layer.
+  void SeedDropout(uint64_t seed, uint64_t steps) {
+    dropout_seed_ = seed;
+    step_count_ = steps;
+  }
   // Whether the node is a dropout that draws the same mask each time it runs within one step.
   bool IsSeededDropout(uint32_t node) const {
-    return nodes_[node].dropout_layer && mask_key_ && !nodes_[node].kernel->dynamic();
+    return nodes_[node].dropout_layer && dropout_seed_ && !nodes_[node].kernel->dynamic();
   }
-  // Advances the step count for dropout. Call it after each run in train mode.
-  void CountStep() {
-    if (mask_key_) ++mask_key_->step;
-  }
+
+  // Call these two around each run in train mode. With `accumulate`, the first allocates the optimizers' gradient sums.
+  void BeginStep(bool accumulate);
+  void EndStep() { ++step_count_; }
+  // Restores what a step changes before its first update: batch norm's running statistics, and counters such as Adam's.
+  void UndoStep();
   // Runs one node. With `accumulate`, an optimizer only adds its gradient to its sum.
   void Run(uint32_t node, bool accumulate, const Hooks &hooks);
   // Whether an update of a weight has begun since `BeginStep`.
   bool has_updated() const { return has_updated_; }
   // Call this before updating a weight other than through `Run`.
   void NoteUpdate() { has_updated_ = true; }
-  // Call this before each run. With `accumulate`, it allocates the optimizers' gradient sums.
-  void BeginStep(bool accumulate);
-  // Discards the kernels that read these constants, since they may hold copies. Call it after changing the constants.
-  void DiscardKernelsReading(const Ids &tensors);
-  // Discards the batch-norm kernels, which in eval mode use the statistics that they saw last. Call it after the
-  // statistics have changed without them, as they do under a tuned plan.
-  void DiscardBatchNormKernels();
 
   // Whether the node only computes with shapes, so that its outputs were computed once, during setup.
   bool IsPrecomputed(uint32_t node) const { return nodes_[node].precomputed; }
@@ -67,22 +69,22 @@ class Network {
     std::optional<uint64_t> dropout_layer;  // The node's index among the dropout nodes.
   };
 
-  const FusedPass *TrySetUp(KernelContext &kernel_context, bool build_now);
-  void DropSkippedKernels();
-  void AddOptimizer(uint32_t id, KernelContext &kernel_context);
-  // Without `build_now`, the kernel is built when it first runs.
-  void AddKernel(uint32_t id, KernelContext &kernel_context, bool build_now);
+  const FusedPass *TrySetUp(bool build_now);
+  void AddOptimizer(uint32_t id);
+  void AddKernel(uint32_t id, bool build_now);
   void PrepareConstantInputs(uint32_t id);
-  void Precompute(uint32_t id);
-  bool ComputesShapesOnly(const Node &node) const;
+  void RunSeededDropout(const Node &node, uint64_t layer);
 
   const Graph &graph_;
   Values &values_;
+  KernelContext &context_;
   FusedLayers fused_layers_;
   bool has_skipped_kernels_ = false;
   std::vector<NodeState> nodes_;  // Indexed like Graph::nodes.
   std::vector<Optimizer *> optimizers_;
-  std::optional<MaskKey> mask_key_;  // Until `SeedDropout` sets this, the library's kernel does the dropout.
+  std::vector<std::pair<lite::Tensor *, std::vector<char>>> backups_;  // What `UndoStep` restores, and its bytes.
+  std::optional<uint64_t> dropout_seed_;
+  uint64_t step_count_ = 0;
   bool train_ = false;
   bool has_updated_ = false;
 };

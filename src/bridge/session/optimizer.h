@@ -9,7 +9,7 @@ namespace bridge {
 
 class Optimizer {
  public:
-  Optimizer(KernelContext &kernel_context, const Node &node, Tensors inputs, Tensors outputs);
+  Optimizer(KernelContext &context, const Node &node, Tensors inputs, Tensors outputs);
 
   float learning_rate() const { return learning_rate_; }
   // Overrides the learning rate that the graph holds.
@@ -17,24 +17,20 @@ class Optimizer {
   // Goes back to the learning rate that the graph holds.
   void ResetLearningRate();
 
-  // Checks the gradient's size, and picks up a learning rate that the graph computes. `Update` and `Accumulate` call
-  // it, and so must a tuned plan that updates the weight with a loop of its own.
+  // Checks the gradient's size, and picks up a learning rate that the graph computes. `Run` calls it,
+  // and so must a tuned plan that updates the weight with a loop of its own.
   void BeginUpdate();
   const Tensors &inputs() const { return inputs_; }
 
-  // Updates the weight with the current gradient.
-  void Update();
-  // Adds the current gradient to the sum, and leaves the weight as it is.
-  void Accumulate();
+  // Updates the weight with the current gradient. With `accumulate`, it only adds that gradient to the sum.
+  void Run(bool accumulate);
   // Updates the weight with the sum of the accumulated gradients, if there are any.
   void ApplySum();
-  // Allocates the sum. Call it before `Accumulate`.
+  // Allocates the sum. Call it before a run that accumulates.
   void ReserveSum() { sum_.Reserve(gradient_tensor_->Size()); }
   void ReleaseSum() { sum_ = {}; }
 
  private:
-  void Apply(void *gradient);
-
   const OptimizerInputs input_indices_;
   const Tensors inputs_;
   const bool is_sgd_;

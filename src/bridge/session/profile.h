@@ -3,36 +3,20 @@
 
 #include <chrono>
 #include <string>
-#include <string_view>
 
 namespace bridge {
 
-class Profile {
- public:
-  // Times its own scope, and appends a record to the profile if that is enabled and the scope ends without an
-  // exception.
-  class Timer {
-   public:
-    Timer(Profile &profile, std::string_view type, std::string_view name)
-        : profile_(profile), type_(type), name_(name), start_(profile.enabled ? Clock::now() : Clock::time_point()) {}
-    // Appending can throw std::bad_alloc.
-    ~Timer() noexcept(false) {
-      if (!profile_.enabled || std::uncaught_exceptions()) return;
-      const auto nanoseconds = std::chrono::nanoseconds(Clock::now() - start_).count();
-      profile_.text.append(std::to_string(nanoseconds)).push_back(kFieldSeparator);
-      profile_.text.append(type_).push_back(kFieldSeparator);
-      profile_.text.append(name_).push_back(kRecordSeparator);
-    }
-
-   private:
-    using Clock = std::chrono::steady_clock;
-    static constexpr char kFieldSeparator = '\x1f';
-    static constexpr char kRecordSeparator = '\x1e';
-
-    Profile &profile_;
-    std::string_view type_, name_;
-    Clock::time_point start_;
-  };
+struct Profile {
+  // Calls `run_step`, and appends a record of it if profiling is enabled.
+  template <class Body>
+  void Time(std::string_view type, std::string_view name, const Body &run_step) {
+    if (!enabled) return run_step();
+    constexpr char kFieldEnd = '\x1f', kRecordEnd = '\x1e';
+    const auto start = std::chrono::steady_clock::now();
+    run_step();
+    const std::chrono::nanoseconds time = std::chrono::steady_clock::now() - start;
+    text += std::to_string(time.count()) + kFieldEnd + std::string(type) + kFieldEnd + std::string(name) + kRecordEnd;
+  }
 
   bool enabled = false;
   std::string text;  // In the form that MSBridgeGetProfile describes.

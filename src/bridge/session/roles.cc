@@ -1,9 +1,6 @@
 // Classifies the nodes of a training graph, orders them, and finds the outputs of train mode and of eval mode.
 #include "session/roles.h"
 
-#include <algorithm>
-#include <numeric>
-
 namespace bridge {
 namespace {
 
@@ -23,39 +20,32 @@ Phase EarliestPhase(const Node &node) {
   return kCompute;
 }
 
-// Gives each node a level: the lowest that is at least `min_level(node)`, and at least `increment` above the level of
-// each node that it reads from. Throws unless the file's nodes are in topological order.
+// Returns all nodes by level, and in the file's order within a level. A node's level is the lowest that is at least
+// `min_level(node)`, and at least `increment` above that of each node that it reads from.
 template <class MinLevel>
-std::vector<int> AssignLevels(const Graph &graph, int increment, MinLevel min_level) {
+Ids SortByLevel(const Graph &graph, int increment, MinLevel min_level) {
   std::vector<int> levels;
   for (const Node &node : graph.nodes) {
     int level = min_level(node);
     for (uint32_t id : node.inputs) {
-      const TensorSpec &tensor = graph.tensors[id];
-      if (tensor.producer == kNoProducer) continue;
-      if (static_cast<size_t>(tensor.producer) >= levels.size()) {
-        throw Failure(kMSStatusLiteGraphFileError, node.Describe() + " stands before the node that computes its input");
-      }
-      level = std::max(level, levels[tensor.producer] + increment);
+      const int producer = graph.tensors[id].producer;
+      if (producer == kNoProducer) continue;
+      if (static_cast<size_t>(producer) >= levels.size())
+        node.Fail(kMSStatusLiteGraphFileError, "stands before the node that computes its input");
+      level = std::max(level, levels[producer] + increment);
     }
     levels.push_back(level);
   }
-  return levels;
-}
-
-Ids StableArgsort(const std::vector<int> &keys) {
-  Ids ids(keys.size());
-  std::iota(ids.begin(), ids.end(), 0);
-  std::stable_sort(ids.begin(), ids.end(), [&](uint32_t a, uint32_t b) { return keys[a] < keys[b]; });
+  Ids ids = IdRange(levels.size());
+  std::stable_sort(ids.begin(), ids.end(), [&](uint32_t a, uint32_t b) { return levels[a] < levels[b]; });
   return ids;
 }
 
-// Returns all nodes by phase, and in the file's order within a phase.
-Ids NodesInRunOrder(const Graph &graph) { return StableArgsort(AssignLevels(graph, /*increment=*/0, EarliestPhase)); }
-
-// Returns all nodes in the order of a breadth-first walk, which is the order in which upstream lists outputs.
-Ids NodesByDepth(const Graph &graph) {
-  return StableArgsort(AssignLevels(graph, /*increment=*/1, [](const Node &) { return 0; }));
+// Whether the node is a repair: one that the Python package added to the file to avoid a bug of the official library.
+// Each copies its first input, or its result is never read.
+bool IsRepair(const Node &node) {
+  const auto name_starts_with = [&](const char *prefix) { return node.name.rfind(prefix, 0) == 0; };
+  return !node.inputs.empty() && (name_starts_with("Default/repair/") || name_starts_with("Gradients/repair/"));
 }
 
 // Returns the first output of each node that computes an output of the graph, apart from nodes that update constants.
@@ -65,8 +55,7 @@ Ids FindTrainOutputs(const Graph &graph, const Ids &by_depth) {
   Ids outputs;
   for (uint32_t id : by_depth) {
     const Node &node = graph.nodes[id];
-    const bool computes_output =
-        std::any_of(node.outputs.begin(), node.outputs.end(), [&](uint32_t output) { return is_output[output]; });
+    const bool computes_output = AnyOf(node.outputs, [&](uint32_t output) { return bool{is_output[output]}; });
     if (computes_output && !AsOptimizer(node) && node.op != "Assign") outputs.push_back(node.outputs[0]);
   }
   return outputs;
@@ -76,15 +65,13 @@ Ids FindTrainOutputs(const Graph &graph, const Ids &by_depth) {
 // loss or the backward pass.
 Ids FindPredictions(const Graph &graph, const std::vector<std::string> &loss_names, const Ids &by_depth) {
   const auto is_loss = [&](int id) {
-    return id != kNoProducer && std::any_of(loss_names.begin(), loss_names.end(), [&](const std::string &name) {
-             return NameContains(graph.nodes[id], name);
-           });
+    const auto is_in_name = [&](const std::string &part) { return NameContains(graph.nodes[id], part); };
+    return id != kNoProducer && AnyOf(loss_names, is_in_name);
   };
   const auto comes_from_loss = [&](uint32_t tensor) { return is_loss(graph.tensors[tensor].producer); };
   const auto is_network = [&](int id) {
     if (id == kNoProducer || is_loss(id) || IsBackward(graph.nodes[id])) return false;
-    const Ids &inputs = graph.nodes[id].inputs;
-    return std::none_of(inputs.begin(), inputs.end(), comes_from_loss);
+    return !AnyOf(graph.nodes[id].inputs, comes_from_loss);
   };
   Ids predictions;
   for (uint32_t id : by_depth) {
@@ -129,11 +116,6 @@ Ids WrittenInputs(const Node &node) {
   return written;
 }
 
-bool IsRepair(const Node &node) {
-  const auto name_starts_with = [&](const char *prefix) { return node.name.rfind(prefix, 0) == 0; };
-  return !node.inputs.empty() && (name_starts_with("Default/repair/") || name_starts_with("Gradients/repair/"));
-}
-
 Graph BypassRepairs(Graph graph) {
   for (Node &node : graph.nodes) {
     for (uint32_t &id : node.inputs) {
@@ -144,22 +126,20 @@ Graph BypassRepairs(Graph graph) {
   return graph;
 }
 
-Roles::Roles(const Graph &graph) : eval_outputs(graph.outputs) {
-  Require(graph.subgraph_count <= 1, kMSStatusLiteNotSupport, "a graph with control flow cannot be tuned");
-  eval_nodes = graph.Ancestors(eval_outputs, NodesInRunOrder(graph));
-  train_nodes = eval_nodes;
-}
-
-Roles::Roles(const Graph &graph, const std::vector<std::string> &loss_names) {
-  Require(graph.subgraph_count <= 1, kMSStatusLiteNotSupport, "a graph with control flow cannot be trained");
-  train_nodes = NodesInRunOrder(graph);
-  const auto is_repair = [&](uint32_t id) { return IsRepair(graph.nodes[id]); };
-  train_nodes.erase(std::remove_if(train_nodes.begin(), train_nodes.end(), is_repair), train_nodes.end());
-
-  const Ids by_depth = NodesByDepth(graph);
+Roles::Roles(const Graph &graph, const TrainConfig &config) {
+  Require(graph.subgraph_count <= 1, kMSStatusLiteNotSupport, "a graph with control flow cannot be trained or tuned");
+  const Ids run_order = SortByLevel(graph, /*increment=*/0, EarliestPhase);
+  if (config.inference_only) {
+    eval_outputs = graph.outputs;
+    train_nodes = eval_nodes = graph.Ancestors(eval_outputs, run_order);
+    return;
+  }
+  train_nodes = Filter(run_order, [&](uint32_t id) { return !IsRepair(graph.nodes[id]); });
+  // Upstream lists outputs in the order of a breadth-first walk.
+  const Ids by_depth = SortByLevel(graph, /*increment=*/1, [](const Node &) { return 0; });
   train_outputs = FindTrainOutputs(graph, by_depth);
   if (train_outputs.empty()) train_outputs = graph.outputs;
-  eval_outputs = FindPredictions(graph, loss_names, by_depth);
+  eval_outputs = FindPredictions(graph, config.loss_names, by_depth);
   if (eval_outputs.empty()) eval_outputs = train_outputs;
 
   eval_nodes = graph.Ancestors(eval_outputs, train_nodes);

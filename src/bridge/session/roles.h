@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "api/settings.h"
 #include "session/graph.h"
 
 namespace bridge {
@@ -28,19 +29,14 @@ Ids WrittenInputs(const Node &node);
 // Whether the node is a batch norm that, in train mode, normalizes by the batch and updates its running statistics.
 bool UsesBatchStatistics(const Node &node);
 
-// Whether the node is a repair: one that the Python package added to the file to avoid a bug of the official library.
-// The bridge needs none of them. Each copies its first input, or its result is never read.
-bool IsRepair(const Node &node);
-
-// Returns the graph with every reader of a repair's copy changed to read the original tensor.
+// Python adds repair nodes to a file to avoid bugs of the official library, and the bridge needs none of them. This
+// returns the graph with every reader of a repair's copy changed to read the original tensor.
 Graph BypassRepairs(Graph graph);
 
 // The nodes that run in train mode and in eval mode, and each mode's outputs.
 struct Roles {
-  // For a training graph. A node is part of the loss if its name contains one of `loss_names`.
-  Roles(const Graph &graph, const std::vector<std::string> &loss_names);
-  // For an inference graph, in which both modes run the same nodes.
-  explicit Roles(const Graph &graph);
+  // In an inference graph, both modes run the same nodes.
+  Roles(const Graph &graph, const TrainConfig &config);
 
   Ids train_nodes, eval_nodes;  // In run order.
   Ids train_outputs;            // Usually the loss.

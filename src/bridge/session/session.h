@@ -1,6 +1,7 @@
-// The interface through which the C API runs a built model. InferenceSession and TrainSession implement it.
+// The interface through which the C API runs a built model.
 #pragma once
 
+#include "api/settings.h"
 #include "session/tensors.h"
 
 namespace bridge {
@@ -18,5 +19,8 @@ class Session {
   virtual void Run(const Hooks &hooks) = 0;
   virtual void Resize(const Tensors &inputs, const std::vector<Shape> &shapes) = 0;
 };
+
+// Returns a session in which the library's own scheduler runs an inference model. train_session.h has the other kind.
+std::unique_ptr<Session> NewInferenceSession(Graph graph, const Context &context);
 
 }  // namespace bridge

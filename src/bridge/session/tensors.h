@@ -1,11 +1,6 @@
 // Helpers to create and inspect `lite::Tensor`, the tensor type that the library's kernels work on.
 #pragma once
 
-#include <algorithm>
-#include <memory>
-#include <numeric>
-#include <vector>
-
 #include "session/graph.h"
 #include "wheel_abi.h"
 
@@ -24,6 +19,11 @@ inline size_t StrideOf(const int *dims, size_t rank, size_t axis) {
 // Whether all dimensions are known. A dynamic one is negative until the tensor has been computed.
 inline bool HasShape(const lite::Tensor &tensor) {
   return std::all_of(tensor.dims, tensor.dims + tensor.rank, [](int dim) { return dim >= 0; });
+}
+
+inline void SetShape(lite::Tensor &tensor, const Shape &shape) {
+  tensor.rank = shape.size();
+  std::copy(shape.begin(), shape.end(), tensor.dims);
 }
 
 inline bool IsConstant(const lite::Tensor &tensor) {

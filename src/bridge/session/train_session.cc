@@ -9,8 +9,6 @@
 #include <unordered_map>
 #include <utility>
 
-#include "session/headroom.h"
-
 namespace bridge {
 namespace {
 
@@ -22,18 +20,13 @@ constexpr size_t kMaxSavedSizes = 3;
 KernelContext NewKernelContext(const Context &context, const Graph &graph, bool inference_only) {
   // A tuned plan has threads of its own. The library's threads spin between jobs, which is costly when cores are
   // scarce.
-  const int threads = context.IsTuningEnabled() ? 1 : context.ThreadCount();
-  KernelContext kernel_context{context.ToLibraryContext(threads, /*allow_float16=*/false),
-                               threads,
-                               graph.version,
-                               {},
-                               inference_only,
-                               context.IsTuningEnabled()};
-  Require(kernel_context.library_context->Init() == 0, kMSStatusLiteThreadPoolError,
-          "the library could not start its threads");
+  const bool tuned = context.IsTuningEnabled();
+  const int threads = tuned ? 1 : context.ThreadCount();
+  const auto library_context = context.ToLibraryContext(threads, /*allow_float16=*/false);
+  Require(library_context->Init() == 0, kMSStatusLiteThreadPoolError, "the library could not start its threads");
   // The library's new thread allocates as it starts, and a failure there ends the process. So let it run first.
   std::this_thread::yield();
-  return kernel_context;
+  return {library_context, threads, graph.version, {}, inference_only, tuned};
 }
 
 // Points each constant for which the context has other memory at that memory.
@@ -48,23 +41,42 @@ Graph WithBorrowedConstants(Graph graph, const Context &context) {
   return graph;
 }
 
+// Whether an allocation might fail during a plan's first run. The estimate is generous: no step of a plan needs more
+// than a few times its largest tensor for a workspace.
+bool MayRunOutOfMemory(const Graph &graph, const Values &values, size_t threads) {
+  constexpr size_t kHeapPerThread = 128 << 20;  // glibc reserves that much for a thread's heap.
+  constexpr size_t kModelCopies = 4;
+  constexpr size_t kTensorsPerWorkspace = 16;
+  size_t largest_bytes = 0;
+  for (size_t id = 0; id < values.size(); ++id) {
+    if (HasShape(values[id])) largest_bytes = std::max(largest_bytes, values[id].Size());
+  }
+  const size_t bytes_per_thread = kHeapPerThread + kTensorsPerWorkspace * largest_bytes;
+  return !HasHeadroom(kModelCopies * graph.bytes.size() + threads * bytes_per_thread);
+}
+
+// Whether that constant may be a convolution's filters, or belong to a batch norm that is folded into filters.
+bool IsPackedIntoFilters(const Graph &graph, uint32_t id) {
+  return AnyOf(graph.nodes, [&](const Node &node) {
+    return Contains(node.inputs, id) && node.inputs[0] != id &&
+           node.Is({"Conv2DFusion", "Conv2DBackpropInputFusion", "Conv2dTransposeFusion", "FusedBatchNorm"});
+  });
+}
+
 }  // namespace
 
 TrainSession::TrainSession(Graph graph, const Context &context, const TrainConfig &config)
     : graph_(BypassRepairs(WithBorrowedConstants(std::move(graph), context))),
-      roles_(config.inference_only ? Roles(graph_) : Roles(graph_, config.loss_names)),
+      roles_(graph_, config),
       composites_(context.IsTuningEnabled() ? FindComposites(graph_, context.composites) : std::vector<Composite>()),
       kernel_context_(NewKernelContext(context, graph_, config.inference_only)),
       values_(graph_),
       network_(graph_, roles_, composites_, values_, kernel_context_),
-      undo_(graph_, values_),
-      tuned_(context.IsTuningEnabled()),
       pool_(context.ThreadCount()),
       task_context_{graph_, composites_, values_, pool_, arena_} {
   for (uint32_t id : roles_.train_outputs) values_.MakePersistent(id);
   for (uint32_t id : roles_.eval_outputs) values_.MakePersistent(id);
   values_.RecordFullShapes();
-  sizes_ = values_.DigestOfSizes();
 }
 
 // Plans the memory for running `nodes` in order. The tensors in `alive` can be read afterwards.
@@ -79,7 +91,7 @@ Layout TrainSession::PlanMemory(const Ids &nodes, const Ids &alive) const {
 void TrainSession::Bind(const Layout &layout) {
   if (bound_layout_ == &layout) return;
   bound_layout_ = nullptr;  // In case binding throws.
-  if (plans_[kEval]) plans_[kEval]->InvalidatePrecomputed();
+  if (plans_.tuned[kEval]) plans_.tuned[kEval]->InvalidatePrecomputed();
   layout.Bind(values_, arena_);
   bound_layout_ = &layout;
 }
@@ -88,58 +100,31 @@ void TrainSession::Run(const Hooks &hooks) {
   step_was_partial_ = false;
   Require(has_valid_shapes_, kMSStatusLiteError, "the last change of the model's sizes has failed");
   profile_.text.clear();
-  if (train_) undo_.Save();
+  const bool train = train_mode();
   try {
-    network_.BeginStep(train_ && accumulates_gradients());
+    if (train) network_.BeginStep(accumulates_gradients());
     // Callbacks must see the file's own nodes, which a tuned plan has rewritten.
-    const bool has_hooks = hooks.before || hooks.after;
-    if (tuned_ && !has_hooks) {
+    if (kernel_context_.tuned && !hooks.before && !hooks.after) {
       RunTuned();
     } else {
       RunPlain(hooks);
     }
-    if (train_ && accumulates_gradients()) {
-      ++accumulated_steps_;
-      if (accumulated_steps_ == steps_per_update_) FlushVirtualBatch();
-    }
+    if (train && accumulates_gradients() && ++accumulated_steps_ == steps_per_update_) FlushVirtualBatch();
+    if (train) network_.EndStep();
   } catch (...) {
-    RecoverFromFailedRun();
+    step_was_partial_ = train && network_.has_updated();
+    if (train) network_.UndoStep();
+    DropPlans();
+    ForgetPackedFilters();  // Some may be half packed.
     throw;
   }
-  if (train_) network_.CountStep();
-}
-
-void TrainSession::RecoverFromFailedRun() {
-  step_was_partial_ = network_.has_updated();
-  if (train_) {
-    undo_.Restore();
-    batch_norms_outdated_ = true;
-  }
-  if (!tuned_) return;
-  DropPlans();
-  ForgetPackedFilters();  // Some may be half packed.
-}
-
-// Whether an allocation might fail during a plan's first run. The estimate is generous: no step of a plan needs more
-// than a few times its largest tensor for a workspace.
-bool TrainSession::MayRunOutOfMemory() const {
-  constexpr size_t kHeapPerThread = 128 << 20;  // glibc reserves that much for a thread's heap.
-  constexpr size_t kModelCopies = 4;
-  constexpr size_t kTensorsPerWorkspace = 16;
-  size_t largest_bytes = 0;
-  for (size_t id = 0; id < values_.size(); ++id) {
-    if (HasShape(values_[id])) largest_bytes = std::max(largest_bytes, values_[id].Size());
-  }
-  const size_t bytes_per_thread = kHeapPerThread + kTensorsPerWorkspace * largest_bytes;
-  return !HasHeadroom(kModelCopies * graph_.bytes.size() + pool_.size() * bytes_per_thread);
 }
 
 Plan &TrainSession::CurrentPlan() {
-  if (plans_[mode()] && !plans_[mode()]->Suits(task_context_.memory_budget)) DropPlans();
-  std::unique_ptr<Plan> &plan = plans_[mode()];
+  if (plans_.tuned[mode()] && !plans_.tuned[mode()]->Suits(task_context_.memory_budget)) DropPlans();
+  std::unique_ptr<Plan> &plan = plans_.tuned[mode()];
   if (!plan) {
-    const auto plan_mode = train_ ? bridge::Mode::kTraining : bridge::Mode::kEvaluation;
-    plan = std::make_unique<Plan>(task_context_, network_, values_, plan_mode);
+    plan = std::make_unique<Plan>(task_context_, network_, values_, train_mode() ? Mode::kTraining : Mode::kEvaluation);
     // glibc would keep what the planning has freed.
     if (network_.fused_layers().train_nodes().size() > kManyNodes) malloc_trim(0);
   }
@@ -149,7 +134,7 @@ Plan &TrainSession::CurrentPlan() {
 MSBridgeMemory TrainSession::PlanWithin(size_t budget, bool has_hooks) {
   Require(has_valid_shapes_, kMSStatusLiteError, "the last change of the model's sizes has failed");
   task_context_.memory_budget = budget;
-  if (tuned_ && !has_hooks) return CurrentPlan().memory();
+  if (kernel_context_.tuned && !has_hooks) return CurrentPlan().memory();
   const size_t arena_size = CurrentLayout().arena_size();
   Steps steps;
   for (uint32_t id : plain_nodes())
@@ -187,15 +172,14 @@ void TrainSession::RunTuned() {
   StayInBudget(plan.memory());
   Bind(plan.layout());
   plan.layout().BindViews(values_);
-  if (train_) batch_norms_outdated_ = true;
   // A plan allocates during its first run, and updates each weight as early as it can. A failed allocation could thus
   // leave a partial step. So if memory is short, the plan first runs without its updates. It does so twice, since only
   // the second run finds all buffers in place.
-  if (plan.allocated_at != release_count_ && train_ && MayRunOutOfMemory()) {
+  if (plan.allocated_at != release_count_ && train_mode() && MayRunOutOfMemory(graph_, values_, pool_.size())) {
     constexpr int kDryRuns = 2;
     for (int run = 0; run < kDryRuns; ++run) {
       plan.DryRun();
-      undo_.Restore();
+      network_.UndoStep();
     }
   }
   plan.Run(accumulates_gradients(), feature_cache_, profile_);
@@ -204,7 +188,7 @@ void TrainSession::RunTuned() {
 
 void TrainSession::SetUpAllNodes() {
   try {
-    network_.AddSkippedKernels(kernel_context_);
+    network_.AddSkippedKernels();
   } catch (...) {
     has_valid_shapes_ = false;
     DropPlans();
@@ -214,32 +198,23 @@ void TrainSession::SetUpAllNodes() {
 
 const Layout &TrainSession::CurrentLayout() {
   SetUpAllNodes();
-  std::optional<Layout> &layout = layouts_[mode()];
+  std::optional<Layout> &layout = plans_.plain[mode()];
   if (!layout) layout = PlanMemory(plain_nodes());
   return *layout;
 }
 
 void TrainSession::RunPlain(const Hooks &hooks) {
   Bind(CurrentLayout());
-  if (batch_norms_outdated_) {
-    network_.DiscardBatchNormKernels();
-    batch_norms_outdated_ = false;
-  }
   for (uint32_t id : plain_nodes()) {
-    const Profile::Timer timer(profile_, graph_.nodes[id].op, graph_.nodes[id].name);
-    network_.Run(id, accumulates_gradients(), hooks);
+    const Node &node = graph_.nodes[id];
+    profile_.Time(node.op, node.name, [&] { network_.Run(id, accumulates_gradients(), hooks); });
   }
-}
-
-void TrainSession::Resize(const Tensors &, const std::vector<Shape> &) {
-  throw Failure(kMSStatusLiteNotSupport, "a training graph has fixed shapes: export it for inference and resize that");
 }
 
 // Drops all plans and layouts. The next run makes them again.
 void TrainSession::DropPlans() {
   bound_layout_ = nullptr;
-  for (auto &plan : plans_) plan.reset();
-  for (auto &layout : layouts_) layout.reset();
+  plans_ = {};
   saved_plans_.clear();
   values_.Reset();
 }
@@ -250,72 +225,57 @@ void TrainSession::ForgetPackedFilters() {
   feature_cache_.Reset(feature_cache_.budget());
 }
 
-// Sets the present plans and layouts aside, which leaves the session with none.
-void TrainSession::SavePlans() {
-  const auto exists = [](const auto &item) { return static_cast<bool>(item); };
-  if (std::none_of(plans_, plans_ + kModeCount, exists) && std::none_of(layouts_, layouts_ + kModeCount, exists))
-    return;
-  bound_layout_ = nullptr;
-  SavedPlans &saved = saved_plans_.emplace_front();
-  saved.sizes = sizes_;
-  saved.shapes = values_.AllShapes();
-  std::swap(saved.layouts, layouts_);
-  std::swap(saved.plans, plans_);
-  saved.added_tensors = values_.TakeAdded();
-}
-
-// Takes up the saved plans for the present sizes, and the shapes that they were made for, if there are any.
-bool TrainSession::TryRestorePlans() {
-  const auto saved = std::find_if(saved_plans_.begin(), saved_plans_.end(),
-                                  [&](const SavedPlans &candidate) { return candidate.sizes == sizes_; });
-  if (saved == saved_plans_.end()) return false;
-  values_.RestoreShapes(saved->shapes);
-  network_.AdoptShapes(kernel_context_);
-  values_.RestoreAdded(std::move(saved->added_tensors));
-  std::swap(saved->layouts, layouts_);
-  std::swap(saved->plans, plans_);
-  saved_plans_.erase(saved);
-  return true;
-}
-
-// Whether that constant may be a convolution's filters, or belong to a batch norm that is folded into filters.
-bool TrainSession::IsPackedIntoFilters(uint32_t id) const {
-  return std::any_of(graph_.nodes.begin(), graph_.nodes.end(), [&](const Node &node) {
-    if (node.inputs.size() < 2 || std::find(node.inputs.begin() + 1, node.inputs.end(), id) == node.inputs.end())
-      return false;
-    return node.Is({"Conv2DFusion", "Conv2DBackpropInputFusion", "Conv2dTransposeFusion", "FusedBatchNorm"});
-  });
-}
-
-void TrainSession::ResizeTensors(const Tensors &tensors) {
-  std::unordered_map<std::string_view, const lite::Tensor *> sources_by_name;
-  for (const lite::Tensor *tensor : tensors) sources_by_name[tensor->name] = tensor;
-  for (size_t id = 0; id < graph_.tensors.size(); ++id) {
-    const TensorSpec &spec = graph_.tensors[id];
-    const auto entry = sources_by_name.find(spec.name);
-    if (entry == sources_by_name.end()) continue;
-    const lite::Tensor &source = *entry->second;
-    const lite::Tensor &target = values_[id];
-    const bool fits = source.data && source.type == spec.type && source.type == target.type && source.Size() &&
-                      source.Size() <= NewTensor(spec.type, spec.dims)->Size();
-    const bool is_resizable = target.data && spec.producer == kNoProducer && !spec.borrowed && !values_.IsWritten(id);
-    if (!fits || !is_resizable)
-      throw Failure(kMSStatusLiteParamInvalid, "tensor '" + source.name + "' cannot take that shape or type");
-    if (spec.constant() && spec.type == kFloat32 && !task_context_.frozen_filters.empty()) {
-      const bool changes = ShapeOf(source) != ShapeOf(target) || memcmp(source.data, target.data, source.Size()) != 0;
-      if (changes && IsPackedIntoFilters(id)) ForgetPackedFilters();
-    }
-    values_.Resize(id, source);
+void TrainSession::ResizeTensor(uint32_t id, const lite::Tensor &source) {
+  const TensorSpec &spec = graph_.tensors[id];
+  lite::Tensor &target = values_[id];
+  const bool fits = source.data && source.type == spec.type && source.type == target.type && source.Size() &&
+                    source.Size() <= NewTensor(spec.type, spec.dims)->Size();
+  const bool is_resizable = target.data && spec.producer == kNoProducer && !spec.borrowed && !values_.IsWritten(id);
+  if (!fits || !is_resizable)
+    throw Failure(kMSStatusLiteParamInvalid, "tensor '" + source.name + "' cannot take that shape or type");
+  if (spec.constant() && spec.type == kFloat32 && !task_context_.frozen_filters.empty()) {
+    const bool changes = ShapeOf(source) != ShapeOf(target) || memcmp(source.data, target.data, source.Size()) != 0;
+    if (changes && IsPackedIntoFilters(graph_, id)) ForgetPackedFilters();
   }
+  SetShape(target, ShapeOf(source));
+  memmove(target.data, source.data, source.Size());
+}
+
+// Returns a digest of all that `SetShapes` may have changed, apart from the inputs' data.
+Digest TrainSession::DigestOfSizes() const {
+  Digest digest;
+  for (uint32_t id : graph_.inputs) digest.AddShape(ShapeOf(values_[id]));
+  for (uint32_t id : resized_constants_) digest.AddTensor(values_[id]);
+  return digest;
 }
 
 void TrainSession::SetShapes(const Tensors &tensors) {
   has_valid_shapes_ = false;
+  bound_layout_ = nullptr;
   try {
-    SavePlans();
-    ResizeTensors(tensors);
-    sizes_ = values_.DigestOfSizes();
-    if (!TryRestorePlans()) network_.UpdateShapes(kernel_context_);
+    std::unordered_map<std::string_view, const lite::Tensor *> sources_by_name;
+    for (const lite::Tensor *tensor : tensors) sources_by_name[tensor->name] = tensor;
+    const Ids targets = Filter(IdRange(graph_.tensors.size()),
+                               [&](uint32_t id) { return sources_by_name.count(graph_.tensors[id].name); });
+    for (uint32_t id : targets) {
+      if (graph_.tensors[id].constant()) resized_constants_.insert(id);
+    }
+    if (plans_.plain[kEval] || plans_.plain[kTrain] || plans_.tuned[kEval] || plans_.tuned[kTrain]) {
+      plans_.sizes = DigestOfSizes();
+      plans_.tensors = values_.Save();
+      saved_plans_.push_front(std::exchange(plans_, {}));
+    }
+    for (uint32_t id : targets) ResizeTensor(id, *sources_by_name[graph_.tensors[id].name]);
+    const Digest sizes = DigestOfSizes();
+    const auto saved = std::find_if(saved_plans_.begin(), saved_plans_.end(),
+                                    [&](const Plans &candidate) { return candidate.sizes == sizes; });
+    const bool is_known = saved != saved_plans_.end();
+    if (is_known) {
+      plans_ = std::move(*saved);
+      saved_plans_.erase(saved);
+      values_.Restore(std::move(plans_.tensors));
+    }
+    network_.UpdateShapes(/*has_shapes=*/is_known);
     if (saved_plans_.size() > kMaxSavedSizes) saved_plans_.pop_back();
   } catch (...) {
     DropPlans();
@@ -328,16 +288,7 @@ void TrainSession::KeepPredictions(bool keep) {
   if (task_context_.keeps_predictions == keep) return;
   task_context_.keeps_predictions = keep;
   saved_plans_.clear();
-  if (plans_[kTrain]) DropPlans();
-}
-
-void TrainSession::SetTrainMode(bool train) {
-  network_.SetMode(train);
-  train_ = train;
-}
-
-float TrainSession::LearningRate() const {
-  return network_.optimizers().empty() ? 0 : network_.optimizers()[0]->learning_rate();
+  if (plans_.tuned[kTrain]) DropPlans();
 }
 
 void TrainSession::SetLearningRate(float learning_rate) {
@@ -374,8 +325,8 @@ Tensors TrainSession::FloatConstants() const {
   return weights;
 }
 
-// Returns the id of the constant that each weight is to be copied into. Throws if one is missing or does not match.
-Ids TrainSession::FindConstantsFor(const Tensors &weights) const {
+void TrainSession::UpdateConstants(const Tensors &weights) {
+  Require(!weights.empty(), kMSStatusLiteInputParamInvalid, "there are no weights to update");
   std::unordered_map<std::string_view, uint32_t> constants;
   for (size_t id = 0; id < graph_.tensors.size(); ++id) {
     if (graph_.tensors[id].constant()) constants.emplace(graph_.tensors[id].name, id);
@@ -393,31 +344,25 @@ Ids TrainSession::FindConstantsFor(const Tensors &weights) const {
     if (ShapeOf(*weight) != ShapeOf(target)) throw refuse("has another shape in the model");
     targets.push_back(entry->second);
   }
-  return targets;
-}
-
-void TrainSession::UpdateConstants(const Tensors &weights) {
-  Require(!weights.empty(), kMSStatusLiteInputParamInvalid, "there are no weights to update");
-  const Ids targets = FindConstantsFor(weights);
   for (size_t i = 0; i < weights.size(); ++i) memmove(values_[targets[i]].data, weights[i]->data, weights[i]->Size());
   network_.DiscardKernelsReading(targets);
-  if (plans_[kEval]) plans_[kEval]->InvalidatePrecomputed();
-  const auto is_trained = [&](uint32_t id) { return values_.IsWritten(id); };
-  if (!std::all_of(targets.begin(), targets.end(), is_trained)) ForgetPackedFilters();
+  if (plans_.tuned[kEval]) plans_.tuned[kEval]->InvalidatePrecomputed();
+  if (AnyOf(targets, [&](uint32_t id) { return !values_.IsWritten(id); })) ForgetPackedFilters();
 }
 
 void TrainSession::Evaluate(const Ids &nodes, const Ids &results) {
   if (nodes.empty()) return;
   bound_layout_ = nullptr;
   PlanMemory(nodes, results).Bind(values_, arena_);
+  const bool train = train_mode();
   network_.SetMode(/*train=*/false);
   try {
     for (uint32_t id : nodes) network_.Run(id, /*accumulate=*/false, Hooks{});
   } catch (...) {
-    network_.SetMode(train_);
+    network_.SetMode(train);
     throw;
   }
-  network_.SetMode(train_);
+  network_.SetMode(train);
 }
 
 }  // namespace bridge

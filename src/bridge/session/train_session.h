@@ -6,9 +6,8 @@
 #pragma once
 
 #include <list>
+#include <set>
 
-#include "api/settings.h"
-#include "session/undo.h"
 #include "tuned/plan.h"
 
 namespace bridge {
@@ -18,10 +17,12 @@ class TrainSession : public Session {
   TrainSession(Graph graph, const Context &context, const TrainConfig &config);
 
   Tensors Inputs() const override { return values_.At(graph_.inputs); }
-  Tensors Outputs() const override { return values_.At(train_ ? roles_.train_outputs : roles_.eval_outputs); }
+  Tensors Outputs() const override { return values_.At(train_mode() ? roles_.train_outputs : roles_.eval_outputs); }
   void Run(const Hooks &hooks) override;
-  // Always throws: MSModelResize does not apply to a training graph.
-  void Resize(const Tensors &inputs, const std::vector<Shape> &shapes) override;
+  void Resize(const Tensors &, const std::vector<Shape> &) override {
+    throw Failure(kMSStatusLiteNotSupport,
+                  "a training graph has fixed shapes: export it for inference and resize that");
+  }
   // Copies the shape and data of each tensor to the input or constant of the same name, which must not outgrow its size
   // in the file. After a failure, the session cannot run until another call succeeds.
   void SetShapes(const Tensors &tensors);
@@ -34,11 +35,11 @@ class TrainSession : public Session {
   // Whether the last run failed after it had begun to update the weights.
   bool step_was_partial() const { return step_was_partial_; }
 
-  bool train_mode() const { return train_; }
+  bool train_mode() const { return network_.train_mode(); }
   // Unlike upstream's function, this leaves a virtual batch that is under way as it is.
-  void SetTrainMode(bool train);
+  void SetTrainMode(bool train) { network_.SetMode(train); }
 
-  float LearningRate() const;
+  float LearningRate() const { return network_.optimizers().empty() ? 0 : network_.optimizers()[0]->learning_rate(); }
   void SetLearningRate(float learning_rate);
   // Sums the gradients of `multiplier` steps for each update, or stops doing so if that is at most 1. As upstream does,
   // a negative `learning_rate` divides the current one by `multiplier`, and stopping restores the file's.
@@ -63,37 +64,33 @@ class TrainSession : public Session {
   Profile &profile() { return profile_; }
 
  private:
-  enum Mode { kEval, kTrain, kModeCount };
-  Mode mode() const { return train_ ? kTrain : kEval; }
+  enum ModeIndex { kEval, kTrain, kModeCount };
+  ModeIndex mode() const { return train_mode() ? kTrain : kEval; }
 
-  // What was planned for other sizes of the dynamic dimensions. An epoch's last batch is often shorter, so sizes recur.
-  struct SavedPlans {
-    Digest sizes;             // See Values::DigestOfSizes.
-    std::vector<int> shapes;  // See Values::AllShapes.
-    Values::OwnedTensors added_tensors;
-    std::optional<Layout> layouts[kModeCount];
-    std::unique_ptr<Plan> plans[kModeCount];
+  // What is planned for one choice of the dynamic dimensions. An epoch's last batch is often shorter, so sizes recur.
+  struct Plans {
+    // The plain path's layouts and the tuned path's plans, indexed by `mode()`. Each is made when it is first needed.
+    std::optional<Layout> plain[kModeCount];
+    std::unique_ptr<Plan> tuned[kModeCount];
+    // These two are set while the session has other sizes.
+    Digest sizes;
+    Values::Saved tensors;
   };
 
   Layout PlanMemory(const Ids &nodes, const Ids &alive = {}) const;
   void Bind(const Layout &layout);
   void DropPlans();
-  void SavePlans();
-  bool TryRestorePlans();
-  void ResizeTensors(const Tensors &tensors);
-  bool IsPackedIntoFilters(uint32_t id) const;
+  void ResizeTensor(uint32_t id, const lite::Tensor &source);
+  Digest DigestOfSizes() const;
   void ForgetPackedFilters();
   // These two return what a run needs in the present mode and at the present sizes, and make it if it is missing.
   Plan &CurrentPlan();
   const Layout &CurrentLayout();
-  const Ids &plain_nodes() const { return train_ ? roles_.train_nodes : roles_.eval_nodes; }
+  const Ids &plain_nodes() const { return train_mode() ? roles_.train_nodes : roles_.eval_nodes; }
   void StayInBudget(const MSBridgeMemory &need);
   void RunTuned();
-  bool MayRunOutOfMemory() const;
-  void RecoverFromFailedRun();
   void RunPlain(const Hooks &hooks);
   void FlushVirtualBatch();
-  Ids FindConstantsFor(const Tensors &weights) const;
   bool accumulates_gradients() const { return steps_per_update_ > 1; }
 
   const Graph graph_;
@@ -103,23 +100,17 @@ class TrainSession : public Session {
   Buffer arena_;  // The memory of the temporary tensors, which all layouts share.
   Values values_;
   Network network_;
-  Undo undo_;
-  const bool tuned_;
   ThreadPool pool_;
   TaskContext task_context_;
-  // The plain path's layouts and the tuned path's plans, indexed by `mode()`. Each is made when it is first needed.
-  std::optional<Layout> layouts_[kModeCount];
-  std::unique_ptr<Plan> plans_[kModeCount];
-  Digest sizes_;                       // The sizes that those layouts and plans are for.
-  std::list<SavedPlans> saved_plans_;  // The most recently used come first.
+  Plans plans_;
+  std::list<Plans> saved_plans_;          // For other sizes. The most recently used come first.
+  std::set<uint32_t> resized_constants_;  // Those that `SetShapes` has ever set.
   FeatureCache feature_cache_;
   MSBridgeMemory held_ = {};  // The most that the runs so far have needed, of each kind.
   size_t release_count_ = 0;
   Profile profile_;
-  bool batch_norms_outdated_ = false;  // The running statistics have changed without the library's batch-norm kernels.
   const Layout *bound_layout_ = nullptr;  // The layout that `Bind` last applied to the temporary tensors.
-  bool train_ = false;
-  bool has_valid_shapes_ = true;  // False while the last `SetShapes` has not succeeded.
+  bool has_valid_shapes_ = true;          // False while the last `SetShapes` has not succeeded.
   bool step_was_partial_ = false;
   int steps_per_update_ = 1;  // The number of steps in a virtual batch.
   int accumulated_steps_ = 0;

@@ -11,15 +11,6 @@ namespace {
   throw Failure(kMSStatusLiteGraphFileError, "tensor '" + std::string(spec.name) + "' " + what);
 }
 
-// Replaces a tensor's borrowed float16 data with a float32 copy that the tensor owns.
-void WidenToFloat32(lite::Tensor &tensor) {
-  const auto *halves = static_cast<const uint16_t *>(tensor.data);
-  tensor.type = kFloat32;
-  Borrow(tensor, nullptr);
-  if (!tensor.MutableData()) throw std::bad_alloc();
-  std::transform(halves, halves + tensor.ElementsNum(), Floats(tensor), FromHalf);
-}
-
 // Points the tensor at the constant's data, without a copy unless that is float16.
 void LoadConstant(const TensorSpec &spec, lite::Tensor &tensor) {
   if (spec.compressed) Refuse(spec, "is compressed, which training does not support");
@@ -28,29 +19,32 @@ void LoadConstant(const TensorSpec &spec, lite::Tensor &tensor) {
     Refuse(spec, "has less data than its shape needs");
   tensor.category = spec.dims.empty() ? lite::kConstScalar : lite::kConstTensor;
   Borrow(tensor, const_cast<char *>(spec.data.data()));
-  if (tensor.type == kMSDataTypeNumberTypeFloat16) WidenToFloat32(tensor);  // Training is in float32 throughout.
+  if (tensor.type != kMSDataTypeNumberTypeFloat16) return;
+  tensor.type = kFloat32;  // Training is in float32 throughout.
+  Borrow(tensor, nullptr);
+  if (!tensor.MutableData()) throw std::bad_alloc();
+  const auto *halves = reinterpret_cast<const uint16_t *>(spec.data.data());
+  std::transform(halves, halves + tensor.ElementsNum(), Floats(tensor), FromHalf);
 }
 
 }  // namespace
 
-Values::Values(const Graph &graph)
-    : graph_(graph), tensors_(graph.tensors.size()), temporary_(size()), written_(size()), dynamic_(size()) {
+Values::Values(const Graph &graph) : graph_(graph), slots_(graph.tensors.size()) {
   for (uint32_t id = 0; id < size(); ++id) {
-    const TensorSpec &spec = graph.tensors[id];
-    temporary_[id] = spec.producer != kNoProducer;
-    if (!temporary_[id] || spec.constant()) Create({id});
+    if (graph.tensors[id].producer == kNoProducer) slots_[id].storage = kLasting;
+    if (!IsTemporary(id) || graph.tensors[id].constant()) Create({id});
   }
-  Create(graph.inputs);
   for (uint32_t id : graph.inputs) {
-    if (!HasShape(*tensors_[id])) Refuse(graph.tensors[id], "has a dynamic dimension, but training needs fixed shapes");
-    if (temporary_[id] || tensors_[id]->data) Refuse(graph.tensors[id], "cannot be an input of the model");
-    tensors_[id]->category = lite::kGraphInput;
+    lite::Tensor &input = (*this)[id];
+    if (IsTemporary(id) || input.data) Refuse(graph.tensors[id], "cannot be an input of the model");
+    if (!HasShape(input)) Refuse(graph.tensors[id], "has a dynamic dimension, but training needs fixed shapes");
+    input.category = lite::kGraphInput;
     MakePersistent(id);
   }
   for (const Node &node : graph.nodes) {
-    for (uint32_t id : WrittenInputs(node)) written_[id] = true;
+    for (uint32_t id : WrittenInputs(node)) slots_[id].is_written = true;
     for (uint32_t id : node.inputs) {
-      if (!temporary_[id] && !tensors_[id]->data && tensors_[id]->ElementsNum() != 0)
+      if (!IsTemporary(id) && !(*this)[id].data && (*this)[id].ElementsNum() != 0)
         Refuse(graph.tensors[id], "is read but never computed");
     }
   }
@@ -58,24 +52,15 @@ Values::Values(const Graph &graph)
 
 void Values::Create(const Ids &ids) {
   for (uint32_t id : ids) {
-    if (tensors_[id]) continue;
+    std::unique_ptr<lite::Tensor> &tensor = slots_[id].tensor;
+    if (tensor) continue;
     const TensorSpec &spec = graph_.tensors[id];
-    tensors_[id] = NewTensor(spec.type, spec.dims, spec.format);
-    lite::Tensor &tensor = *tensors_[id];
-    tensor.name = spec.name;
-    if (spec.constant()) LoadConstant(spec, tensor);
-    lite::LiteSession::ConvertTensorsQuantParam(static_cast<const mindspore::schema::Tensor *>(spec.table.address()),
-                                                &tensor);
+    tensor = NewTensor(spec.type, spec.dims, spec.format);
+    tensor->name = spec.name;
+    if (spec.constant()) LoadConstant(spec, *tensor);
+    const auto *record = static_cast<const mindspore::schema::Tensor *>(spec.table.address());
+    lite::LiteSession::ConvertTensorsQuantParam(record, tensor.get());
   }
-}
-
-void Values::SetFloatShape(uint32_t id, const Shape &shape) {
-  Create({id});
-  lite::Tensor &tensor = *tensors_[id];
-  tensor.type = kFloat32;
-  tensor.rank = shape.size();
-  std::copy(shape.begin(), shape.end(), tensor.dims);
-  GrowToFit(id);
 }
 
 Tensors Values::At(const Ids &ids) const {
@@ -85,19 +70,16 @@ Tensors Values::At(const Ids &ids) const {
 }
 
 uint32_t Values::Add(const Shape &shape) {
-  tensors_.push_back(NewTensor(kFloat32, shape));
-  temporary_.push_back(true);
-  written_.push_back(false);
-  dynamic_.push_back(false);
-  return tensors_.size() - 1;
+  slots_.push_back({NewTensor(kFloat32, shape)});
+  return size() - 1;
 }
 
 void Values::MakePersistent(uint32_t id) {
   Create({id});
-  lite::Tensor &tensor = *tensors_[id];
-  temporary_[id] = false;
-  const bool has_external_data = tensor.data && !tensor.owns_data;
-  if (dynamic_[id] || has_external_data) return;
+  if (IsDynamic(id)) return;
+  slots_[id].storage = kLasting;
+  lite::Tensor &tensor = (*this)[id];
+  if (tensor.data && !tensor.owns_data) return;
   Buffer buffer(tensor.Size());
   if (tensor.data) memcpy(buffer.data(), tensor.data, tensor.Size());
   Borrow(tensor, buffer.data());
@@ -106,89 +88,48 @@ void Values::MakePersistent(uint32_t id) {
 
 void Values::GrowToFit(uint32_t id) {
   const auto entry = persistent_buffers_.find(id);
-  if (entry == persistent_buffers_.end()) return;
-  Buffer &buffer = entry->second;
-  lite::Tensor &tensor = *tensors_[id];
-  if (buffer.size() >= tensor.Size()) return;
-  buffer.Reserve(tensor.Size());
-  Borrow(tensor, buffer.data());
+  lite::Tensor &tensor = (*this)[id];
+  if (entry == persistent_buffers_.end() || entry->second.size() >= tensor.Size()) return;
+  entry->second.Reserve(tensor.Size());
+  Borrow(tensor, entry->second.data());
 }
 
 void Values::Reset() {
-  tensors_.resize(graph_.tensors.size());
-  for (std::vector<bool> *flags : {&temporary_, &written_, &dynamic_}) flags->resize(size());
+  slots_.resize(graph_.tensors.size());
   for (size_t id = 0; id < size(); ++id) {
-    if (temporary_[id]) Borrow((*this)[id], nullptr);
+    if (IsTemporary(id)) Borrow((*this)[id], nullptr);
   }
 }
 
-Values::OwnedTensors Values::TakeAdded() {
-  const auto first_added = tensors_.begin() + graph_.tensors.size();
-  OwnedTensors added(std::make_move_iterator(first_added), std::make_move_iterator(tensors_.end()));
-  Reset();
-  return added;
-}
-
-void Values::RestoreAdded(OwnedTensors added) {
-  std::move(added.begin(), added.end(), std::back_inserter(tensors_));
-  temporary_.resize(size(), true);
-  written_.resize(size(), false);
-  dynamic_.resize(size(), false);
-}
-
-std::vector<int> Values::AllShapes() const {
-  std::vector<int> shapes;
+Values::Saved Values::Save() {
+  Saved saved;
   for (size_t id = 0; id < graph_.tensors.size(); ++id) {
     const lite::Tensor &tensor = (*this)[id];
-    shapes.push_back(tensor.rank);
-    shapes.insert(shapes.end(), tensor.dims, tensor.dims + tensor.rank);
+    saved.shapes.push_back(tensor.rank);
+    saved.shapes.insert(saved.shapes.end(), tensor.dims, tensor.dims + tensor.rank);
   }
-  return shapes;
+  for (size_t id = graph_.tensors.size(); id < size(); ++id) saved.added.push_back(std::move(slots_[id].tensor));
+  Reset();
+  return saved;
 }
 
-void Values::RestoreShapes(const std::vector<int> &shapes) {
-  const int *cursor = shapes.data();
+void Values::Restore(Saved saved) {
+  const int *cursor = saved.shapes.data();
   for (size_t id = 0; id < graph_.tensors.size(); ++id) {
     lite::Tensor &tensor = (*this)[id];
     tensor.rank = *cursor;
     std::copy_n(cursor + 1, tensor.rank, tensor.dims);
     cursor += 1 + tensor.rank;
   }
+  for (auto &tensor : saved.added) slots_.push_back({std::move(tensor)});
 }
 
 void Values::RecordFullShapes() {
-  full_sizes_.resize(size());
-  for (size_t id = 0; id < size(); ++id) {
-    const lite::Tensor &tensor = (*this)[id];
-    if (!HasShape(tensor)) continue;
-    full_sizes_[id].length = tensor.rank ? tensor.dims[0] : 1;
-    full_sizes_[id].elements = tensor.ElementsNum();
+  for (Slot &slot : slots_) {
+    if (!slot.tensor || !HasShape(*slot.tensor)) continue;
+    slot.full_length = slot.tensor->rank ? slot.tensor->dims[0] : 1;
+    slot.full_size = slot.tensor->ElementsNum();
   }
-}
-
-void Values::Resize(uint32_t id, const lite::Tensor &source) {
-  lite::Tensor &target = *tensors_[id];
-  if (graph_.tensors[id].constant() && !original_digests_.count(id)) original_digests_[id].AddTensor(target);
-  target.rank = source.rank;
-  std::copy_n(source.dims, source.rank, target.dims);
-  memmove(target.data, source.data, source.Size());
-}
-
-void Values::AddIfResized(uint32_t id, Digest &digest) const {
-  const auto original = original_digests_.find(id);
-  if (original == original_digests_.end()) return;
-  Digest present;
-  present.AddTensor(*tensors_[id]);
-  if (present == original->second) return;
-  digest.AddNumber(id);
-  digest.AddDigest(present);
-}
-
-Digest Values::DigestOfSizes() const {
-  Digest digest;
-  for (uint32_t id : graph_.inputs) digest.AddShape(ShapeOf(*tensors_[id]));
-  for (const auto &[id, original] : original_digests_) AddIfResized(id, digest);
-  return digest;
 }
 
 }  // namespace bridge

@@ -1,7 +1,6 @@
 // Lists the passes that build a training or an evaluation plan, lays out its memory, and runs it.
 #include "tuned/plan.h"
 
-#include "session/undo.h"
 #include "tuned/kernels/cross_entropy.h"
 #include "tuned/kernels/updates.h"
 #include "tuned/passes/idle_updates.h"
@@ -130,9 +129,7 @@ void Plan::RunNode(const Step &step) {
 void Plan::RunSteps(size_t first, size_t end, Profile &profile) {
   for (size_t index = first; index < end; ++index) {
     const CompiledStep &step = steps_[index];
-    std::optional<Profile::Timer> timer;
-    if (profile.enabled) timer.emplace(profile, step.label, graph_.nodes[step.node].name);
-    step.task();
+    profile.Time(step.label, graph_.nodes[step.node].name, step.task);
   }
 }
 

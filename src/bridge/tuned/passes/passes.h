@@ -2,7 +2,7 @@
 // them, each with the name of its file.
 #pragma once
 
-#include "session/arena.h"
+#include "session/layout.h"
 #include "session/network.h"
 #include "tuned/passes/queries.h"
 

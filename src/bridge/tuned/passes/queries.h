@@ -23,11 +23,6 @@ bool AllOf(const Items &items, Predicate predicate) {
   return std::all_of(items.begin(), items.end(), predicate);
 }
 
-template <class Items, class Predicate>
-bool AnyOf(const Items &items, Predicate predicate) {
-  return std::any_of(items.begin(), items.end(), predicate);
-}
-
 // Whether each of the tensors has a shape that is known before the run, and is not empty.
 inline bool HaveStaticSizes(const Values &values, const Ids &ids) {
   return AllOf(ids, [&](uint32_t id) { return !values.IsDynamic(id) && values[id].ElementsNum() != 0; });

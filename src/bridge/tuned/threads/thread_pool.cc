@@ -7,8 +7,6 @@
 #include <system_error>
 #include <utility>
 
-#include "session/headroom.h"
-
 namespace bridge {
 namespace {
 
