@@ -1,10 +1,12 @@
 """What a frozen prefix has computed is kept for each sample, and never changes a result."""
 
+import functools
 import random
 
 import numpy as np
 import onnx.parser
 import pytest
+from compiler.onnx_text import source, weights
 from onnx import numpy_helper
 from random_net import RandomNet
 from support import OFFICIAL, assert_same_weights, batch, open_model
@@ -136,3 +138,40 @@ def test_a_prefix_ends_where_samples_are_mixed(seed):
     data = with_prefix([*lines, "prefix = Tanh(t3)"])
     with_cache, without = count_matmuls(data)
     assert with_cache < without  # Equal weights would prove nothing of a cache that was not used.
+
+
+def frozen_net(inputs, body, **options):
+    constants = weights(w=(200, 8), head=(8, 3), scale=8, shift=8, mean=8) | {"variance": np.ones(8), "one": [1]}
+    net = source(inputs, f"{body} y = MatMul (pooled, head)", constants)
+    return mt.make_trainable(net, optimizer=mt.SGD(0.1), batch_size=4, trainable="head", **options)
+
+
+def count_skipped(data, batches):
+    """Return how many steps of the plan the cache saves in each batch. Check the weights too."""
+    cached, fresh = mt.TrainModel(data), mt.TrainModel(data)
+    trainer_of(cached).set_feature_cache(1 << 20)
+    skipped = []
+    for arrays in batches:
+        with_cache, without = (
+            trainer_of(model).session.native.profile(functools.partial(model.step, *arrays))
+            for model in (cached, fresh)
+        )
+        skipped.append(len(without) - len(with_cache))
+    assert_same_weights(cached.get_weights(), fresh.get_weights())
+    return skipped
+
+
+def test_a_prefix_with_reshapes_is_cached_before_a_batch_norm_in_training_mode():
+    body = """flat = Flatten (x) a = MatMul (flat, w)
+        pooled, m, v = BatchNormalization <training_mode = 1> (a, scale, shift, mean, variance)"""
+    x, y = np.random.default_rng(0).normal(size=(4, 10, 20)), np.arange(4) % 3
+    skipped = count_skipped(frozen_net("float[N, 10, 20] x", body), [(x, y), (x[::-1], y), (x[1:], y[1:])])
+    assert [count > 0 for count in skipped] == [False, True, True]
+
+
+def test_features_follow_a_length_that_changes():
+    body = "a = MatMul (x, w) pooled = ReduceMean <keepdims = 0> (a, one)"
+    data = frozen_net("float[N, T, 200] x", body, input_shapes={"x": (4, 6, 200)})
+    x, y = np.random.default_rng(0).normal(size=(4, 6, 200)), np.arange(4) % 3
+    skipped = count_skipped(data, [(x, y), (x, y), (x[:, :3], y), (x[::-1, :3], y)])
+    assert [count > 0 for count in skipped] == [False, True, False, True]

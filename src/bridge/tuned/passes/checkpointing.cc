@@ -14,18 +14,14 @@ namespace bridge {
 namespace {
 
 constexpr size_t kNever = SIZE_MAX, kNoBlock = SIZE_MAX;
-constexpr size_t kSmallTensorsPerArena = 4096;  // A tensor below that share of the usual arena is never dropped.
-constexpr double kMaxRepeatedWork = 4;          // An order may repeat so many times the work of the whole plan.
-constexpr double kLimitRatio = 0.97;            // Each limit that is tried, over the one before.
-constexpr size_t kMaxShrinkage = 64;
+constexpr double kMaxRepeatedWork = 4;  // An order may repeat so many times the work of the whole plan.
 
 // What is known of a temporary tensor that owns its memory.
 struct TensorFacts {
   size_t bytes = 0;
   Ids aliases;                           // The tensor itself, and its views.
   std::vector<size_t> writers, readers;  // The steps, in order. A concatenation has several writers.
-  bool is_large = false;
-  bool is_repeatable = false;
+  bool is_large = false, is_repeatable = false;
 };
 
 // What is known of a step. Its tensors are the temporary owners, each listed once.
@@ -150,11 +146,7 @@ struct Facts {
 
 class Simulation {
  public:
-  Simulation(const Facts &facts, size_t limit, const Ids &kept)
-      : facts_(facts), limit_(limit), kept_(kept), states_(facts.tensors.size()) {}
-
-  // After a failure, a tensor that had better been kept, since there was no room to compute it again.
-  std::optional<uint32_t> regret;
+  Simulation(const Facts &facts, size_t limit) : facts_(facts), limit_(limit), states_(facts.tensors.size()) {}
 
   // Returns nothing if the steps cannot run within the limit.
   std::optional<RunOrder> Run() {
@@ -176,7 +168,6 @@ class Simulation {
   struct State {
     size_t block = kNoBlock;
     bool is_complete = false;  // The block holds the whole value.
-    bool was_chosen = false;   // It has been dropped for its score.
     int pins = 0;              // So many runs under way need it.
     Outlook outlook;
   };
@@ -228,10 +219,7 @@ class Simulation {
       ++states_[id].pins;
       if (states_[id].is_complete) continue;
       const TensorFacts &tensor = facts_.tensors[id];
-      if (!tensor.is_repeatable || !AllOf(tensor.writers, [&](size_t writer) { return TryRun(writer); })) {
-        if (states_[id].was_chosen && !IsHuge(id)) regret = id;
-        return false;
-      }
+      if (!tensor.is_repeatable || !AllOf(tensor.writers, [&](size_t writer) { return TryRun(writer); })) return false;
       states_[id].is_complete = true;
     }
     return true;
@@ -283,16 +271,13 @@ class Simulation {
       const Outlook &outlook = state.outlook;
       if (outlook.next_need == kNever || !state.is_complete) {
         Drop(run, id);
-      } else if (tensor.is_repeatable && outlook.last_need <= outlook.deadline && !Contains(kept_, id)) {
+      } else if (tensor.is_repeatable && outlook.last_need <= outlook.deadline) {
         const double score = (outlook.cost_before + outlook.cost_after) / tensor.bytes / (outlook.next_need - now_ + 1);
         if (score < best_score) best = id;
         best_score = std::min(best_score, score);
       }
     }
-    if (held_bytes_ == held_before && best) {
-      Drop(run, *best);
-      states_[*best].was_chosen = true;
-    }
+    if (held_bytes_ == held_before && best) Drop(run, *best);
     return held_bytes_ < held_before;
   }
 
@@ -356,7 +341,6 @@ class Simulation {
 
   const Facts &facts_;
   const size_t limit_;
-  const Ids &kept_;            // These are not dropped while they are needed.
   std::vector<State> states_;  // For each tensor.
   RunOrder order_;
   size_t now_ = 0;         // The step that is about to run for the first time.
@@ -364,23 +348,13 @@ class Simulation {
   double repeated_cost_ = 0;
 };
 
-// The score does not see the room that computing a tensor takes. So a simulation that fails for it starts again.
-std::optional<RunOrder> OrderWithin(const Facts &facts, size_t limit) {
-  constexpr size_t kMaxAttempts = 8;
-  Ids kept;
-  while (kept.size() < kMaxAttempts) {
-    Simulation simulation(facts, limit, kept);
-    std::optional<RunOrder> order = simulation.Run();
-    if (order || !simulation.regret) return order;
-    kept.push_back(*simulation.regret);
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 std::optional<RunOrder> FitArena(Program &program, const Network &network, size_t optional_steps, size_t usual_size,
                                  size_t budget) {
+  constexpr size_t kSmallTensorsPerArena = 4096;  // A tensor below that share of the usual arena is never dropped.
+  constexpr size_t kMaxShrinkage = 64;
+  constexpr double kLimitRatio = 0.97;  // Each limit that is tried, over the one before.
   const Facts facts(program, network, optional_steps, usual_size / kSmallTensorsPerArena + 1);
   // Gaps make an arena larger than its limit. The limits do not depend on the budget, so that the smallest arena which
   // one call finds is found again by a call with that budget.
@@ -394,7 +368,7 @@ std::optional<RunOrder> FitArena(Program &program, const Network &network, size_
   for (size_t limit : limits) {
     const size_t best_size = best ? best->arena_size : usual_size;
     if (best_size <= budget || limit > 2 * best_size) break;
-    std::optional<RunOrder> order = OrderWithin(facts, limit);
+    std::optional<RunOrder> order = Simulation(facts, limit).Run();
     if (order && order->arena_size < best_size) best = std::move(order);
   }
   return best;

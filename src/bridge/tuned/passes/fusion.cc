@@ -1,6 +1,5 @@
 // Groups steps that have formulas into chains, greedily and in run order.
 #include <set>
-#include <utility>
 
 #include "tuned/kernels/chain.h"
 #include "tuned/passes/formulas.h"
@@ -30,7 +29,9 @@ class Group {
     }
     space_ = space;
     members_.push_back(&step);
-    Ids &results = formula.segment || IsConcatCopy(step, values_) ? late_results_ : results_;
+    const size_t result_size = values_[formula.result.id].ElementsNum();
+    const bool is_concat_part = formula.opcode == Opcode::kCopy && formula.size < result_size;
+    Ids &results = formula.segment || is_concat_part ? late_results_ : results_;
     results.push_back(formula.result.id);
     return true;
   }
@@ -94,24 +95,6 @@ Group GrowGroup(const Program &program, size_t first, std::vector<bool> &taken) 
   return group;
 }
 
-// Copies each input of a long concatenation, such as a sequence's time steps, right after it is computed, while it is
-// in the cache. Such a copy joins the slot of the step that computes its input, and any other step opens a new one.
-void MoveConcatCopiesEarly(Program &program) {
-  constexpr size_t kManyInputs = 8;
-  const Ids write_counts = Usage(program).write_counts;
-  std::vector<size_t> ready_slot(program.values.size());  // It stays 0 for a tensor that no step computes.
-  std::vector<Steps> slots(1);
-  for (Step &step : std::exchange(program.steps, {})) {
-    const bool moves =
-        IsConcatCopy(step, program.values) && write_counts[step.outputs[0]] > kManyInputs && ready_slot[step.inputs[0]];
-    const size_t slot = moves ? ready_slot[step.inputs[0]] : slots.size();
-    if (!moves) slots.emplace_back();
-    for (uint32_t id : step.outputs) ready_slot[id] = std::max(ready_slot[id], slot);
-    slots[slot].push_back(std::move(step));
-  }
-  for (Steps &slot : slots) std::move(slot.begin(), slot.end(), std::back_inserter(program.steps));
-}
-
 }  // namespace
 
 void FuseChains(Program &program) {
@@ -119,7 +102,6 @@ void FuseChains(Program &program) {
   DropUnused(program);
   Recompute(program);
   DropUnused(program);
-  MoveConcatCopiesEarly(program);
   const Ids read_counts = Usage(program).read_counts;
   Steps steps;
   std::vector<bool> taken(program.steps.size());

@@ -69,10 +69,4 @@ inline Ids OverwrittenInputs(const Graph &graph, const Step &step) {
   return ids;
 }
 
-// Whether the step copies one input of a concatenation into its part of the result.
-inline bool IsConcatCopy(const Step &step, const Values &values) {
-  return step.formula && step.formula->opcode == Opcode::kCopy &&
-         step.formula->size < static_cast<size_t>(values[step.outputs[0]].ElementsNum());
-}
-
 }  // namespace bridge
