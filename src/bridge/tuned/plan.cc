@@ -3,7 +3,6 @@
 
 #include "tuned/kernels/cross_entropy.h"
 #include "tuned/kernels/updates.h"
-#include "tuned/passes/idle_updates.h"
 
 namespace bridge {
 
@@ -36,7 +35,6 @@ size_t Plan::Optimize(const TaskContext &context, Program &body) {
     AddPackSteps(*part);
   }
   if (!train) prelude.steps = TakeConstantSteps(body);
-  if (train) GuardIdleUpdates(graph_, values_, body.steps);
   FuseChains(body);
   if (train) AssignInPlace(body);
   MoveUpdatesEarly(body);
@@ -114,7 +112,6 @@ Plan::CompiledStep Plan::Compile(TaskContext &context, const Steps &steps, const
 // Runs the library's kernel for the node. For cross-entropy and optimizers it first tries ours, which may decline.
 void Plan::RunNode(const Step &step) {
   const Node &node = graph_.nodes[step.node];
-  if (IsIdle(step, node, values_)) return;
   if (step.kind == StepKind::kCrossEntropy &&
       TryCrossEntropy(pool_, node, values_[step.inputs[0]], values_[step.inputs[1]], values_[step.outputs[0]]))
     return;
