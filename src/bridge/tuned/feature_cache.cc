@@ -32,8 +32,7 @@ FrozenPrefix TakeFrozenPrefix(const std::vector<Composite> &composites, Program 
     if (!AnyOf(step->outputs, is_needed)) continue;
     if (AnyOf(step->inputs, [&](uint32_t id) { return values.IsWritten(id); })) return {};
     for (uint32_t id : step->inputs) is_read[id] = true;
-    std::copy_if(step->outputs.begin(), step->outputs.end(), std::back_inserter(features),
-                 [&](uint32_t id) { return batch_axes.count(id); });
+    Append(features, Filter(step->outputs, [&](uint32_t id) { return batch_axes.count(id); }));
     // Features that were cached at one batch size serve every other, and must not change a run's bits.
     steps.emplace_back(*step).batch_invariant = true;
   }

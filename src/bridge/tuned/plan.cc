@@ -40,10 +40,8 @@ size_t Plan::Optimize(const TaskContext &context, Program &body) {
   MoveUpdatesEarly(body);
   if (!train) {
     const Ids read_counts = Usage(body).read_counts;
-    for (const Step &step : prelude.steps) {
-      std::copy_if(step.outputs.begin(), step.outputs.end(), std::back_inserter(body.results),
-                   [&](uint32_t id) { return read_counts[id] > 0; });
-    }
+    const auto is_read = [&](uint32_t id) { return read_counts[id] > 0; };
+    for (const Step &step : prelude.steps) Append(body.results, Filter(step.outputs, is_read));
     prelude.results = body.results;
   }
   FuseChains(prelude);

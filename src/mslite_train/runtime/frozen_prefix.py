@@ -16,7 +16,7 @@ import numpy as np
 
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile.composites import Composite
-from mslite_train.formats.msfile.roles import CONVOLUTIONS, updated_tensors
+from mslite_train.formats.msfile.roles import CONVOLUTIONS
 from mslite_train.formats.msfile.shape_rules import Value
 from mslite_train.formats.msfile.shapes import infer_shapes
 from mslite_train.formats.msfile.structure import Node
@@ -84,7 +84,8 @@ def with_features(file: ModelFile, composites: Sequence[Composite]) -> list[Comp
 
 def _forward_steps(file: ModelFile, composites: Iterable[Composite]) -> list[_Step]:
     layers = [entry for entry in composites if entry.kind == "recurrent"]
-    indices = {tensor.name: index for index, tensor in enumerate(file.graph.tensors)} if layers else {}
+    names = {name for layer in layers for name in (*layer.operands, *layer.results)}
+    indices = {tensor.name: index for index, tensor in enumerate(file.graph.tensors) if tensor.name in names}
     operands: dict[int, dict[int, int]] = {}  # For each result of a recurrent layer.
     for layer in layers:
         inputs = {position: indices[name] for position, name in enumerate(layer.operands) if name}
@@ -102,9 +103,10 @@ def _forward_steps(file: ModelFile, composites: Iterable[Composite]) -> list[_St
 
 
 def _independent_of_training(file: ModelFile, steps: Iterable[_Step]) -> list[_Step]:
-    changing = updated_tensors(file.graph).union(file.roles.optimizer_state.values())
-    for norm in batch_norms.training_norms(file.graph):
-        changing.update(norm.inputs[batch_norms.MEAN_INPUT :])
+    changing = {*file.roles.trainable, *file.roles.optimizer_state.values()}
+    for node in file.roles.forward:
+        if node.op == "FusedBatchNorm" and node.attrs["mode"]:
+            changing.update(node.inputs[batch_norms.MEAN_INPUT :])
     frozen_steps = []
     for step in steps:
         if changing.isdisjoint(step.inputs.values()):
@@ -209,9 +211,9 @@ class _SampleTracer:
 
     def _batch_axis(self, index: int) -> int | None:
         """Return the axis that contains the batch, or None if a reshape has spread the batch over several."""
-        run_length = self._run_lengths[index]
+        run_length, stride = self._run_lengths[index], self.values[index].size
         for axis, size in enumerate(self.values[index].dims):
-            stride = self._stride(index, axis)
+            stride //= size
             if run_length % stride == 0 and stride * size % (run_length * self._batch_size) == 0:
                 return axis
         return None
@@ -238,6 +240,8 @@ class _SampleTracer:
 
     def _is_alike_at_all_sizes(self, step: _Step, output: int) -> bool:
         """Whether the batch size does no more to the step than set the length of the output's batch axis."""
+        if not self._file.sizes:
+            return True
         axis = self._batch_axis(output) if output in self._run_lengths else None
         for position, index in step.inputs.items():
             for other in self._other_values(index):
@@ -246,7 +250,7 @@ class _SampleTracer:
                 if np.flatnonzero(other != self.values[index].data).tolist() != [axis]:
                     return False
         # In a net that mixes samples, a reshape may keep them apart at the file's sizes only by chance.
-        is_doubtful = self._file.sizes and not self._file.manifest.batch_independent and self._batch_size > 1
+        is_doubtful = not self._file.manifest.batch_independent and self._batch_size > 1
         if is_doubtful and step.node.op == "Reshape" and not step.is_recurrent and output in self._run_lengths:
             return axis == 0 and bool(self._other_values(step.inputs[1]))
         return True

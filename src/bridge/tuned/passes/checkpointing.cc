@@ -198,7 +198,7 @@ class Simulation {
         more = facts_.steps[*run.feeder].inputs;
       }
       if (!TryPin(more)) return false;
-      inputs.insert(inputs.end(), more.begin(), more.end());
+      Append(inputs, more);
     }
     std::vector<size_t> used_blocks;
     for (uint32_t id : inputs) used_blocks.push_back(states_[id].block);

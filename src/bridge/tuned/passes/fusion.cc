@@ -53,17 +53,15 @@ class Group {
     std::set<std::string> labels;
     for (const Step *step : members_) {
       formulas.push_back(*step->formula);
-      reads.insert(reads.end(), step->inputs.begin(), step->inputs.end());
+      Append(reads, step->inputs);
       const bool is_new_label = labels.insert(step->label).second;
       if (is_new_label) fused.label += (labels.size() > 1 ? "+" : "") + step->label;
     }
-    for (uint32_t id : reads) {
-      if (!Contains(results_, id)) fused.inputs.push_back(id);
-    }
-    for (uint32_t id : results_) {
-      const size_t reads_inside = std::count(reads.begin(), reads.end(), id);
-      if (reads_inside < read_counts[id]) fused.outputs.push_back(id);
-    }
+    fused.inputs = Filter(reads, [&](uint32_t id) { return !Contains(results_, id); });
+    const auto is_read_outside = [&](uint32_t id) {
+      return std::count(reads.begin(), reads.end(), id) < read_counts[id];
+    };
+    Append(fused.outputs, Filter(results_, is_read_outside));
     fused.chain = std::make_shared<Chain>(values_, space_, formulas, fused.outputs, members_[0]->batch_invariant);
     return fused;
   }
@@ -89,7 +87,7 @@ Group GrowGroup(const Program &program, size_t first, std::vector<bool> &taken) 
     const bool is_ready = !AnyOf(step.inputs, [&](uint32_t id) { return Contains(skipped_outputs, id); });
     taken[index] = step.formula && is_ready && (skipped == 0 || group.SharesDataWith(step)) && group.TryAdd(step);
     if (taken[index]) continue;
-    skipped_outputs.insert(skipped_outputs.end(), step.outputs.begin(), step.outputs.end());
+    Append(skipped_outputs, step.outputs);
     ++skipped;
   }
   return group;

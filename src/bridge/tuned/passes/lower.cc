@@ -312,7 +312,7 @@ void AddRecurrentPass(const FusedPass &pass, Values &values, Steps &steps) {
     Step &forward = *std::find_if(steps.begin(), steps.end(), is_forward);
     forward.outputs.push_back(values.Add(Recurrent(layer, values).TapeShape()));
     inputs.insert(inputs.begin(), {forward.inputs[0], forward.outputs.back()});
-    inputs.insert(inputs.end(), layer.result_gradients.begin(), layer.result_gradients.end());
+    Append(inputs, layer.result_gradients);
     return add(Kind::kRecurrentGradient, inputs, pass.outputs, "Grad");
   }
   const Ids weights{std::exchange(inputs[kInputWeights], kNoTensor), std::exchange(inputs[kStateWeights], kNoTensor)};

@@ -5,8 +5,8 @@
 namespace bridge {
 
 Usage::Usage(Program &program)
-    : writers(program.values.size()), write_counts(writers.size()), read_counts(write_counts), owners(write_counts) {
-  std::iota(owners.begin(), owners.end(), 0);
+    : writers(program.values.size()), write_counts(writers.size()), read_counts(write_counts) {
+  owners = IdRange(writers.size());
   for (uint32_t id : owners) read_counts[id] = !program.values.IsTemporary(id);
   for (uint32_t id : program.results) read_counts[id] = 1;
   for (Step &step : program.steps) {
@@ -84,7 +84,7 @@ void MoveUpdatesEarly(Program &program) {
       slot = slots.size();
       slots.emplace_back();
     }
-    written.insert(written.end(), step.outputs.begin(), step.outputs.end());
+    Append(written, step.outputs);
     for (uint32_t id : written) last_use[owners[id]] = last_write[owners[id]] = std::max(last_use[owners[id]], slot);
     for (uint32_t id : step.inputs) last_use[owners[id]] = std::max(last_use[owners[id]], slot);
     slots[slot].push_back(std::move(step));
