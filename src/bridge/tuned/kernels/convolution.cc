@@ -147,7 +147,11 @@ void Convolution::Run(ThreadPool &pool, const float *from, float *packed, const 
   constexpr size_t kMinRows = 6, kMinChannels = 8, kMinDepth = 32, kMinSmallPixels = 4, kMaxSmallPixels = 100;
   const bool few_images = (batch_invariant_ ? window_.full_batch : window_.batch) < kMinRows;
   const bool small_image = window_.output_pixels() >= kMinSmallPixels && window_.output_pixels() <= kMaxSmallPixels;
-  const bool short_filter_rows = channels_ * window_.x.filter < kMinDepth;
+  const size_t filter_row = channels_ * window_.x.filter;
+  // Copying the windows of an RGB image does not pay for so few filters.
+  const bool few_filters =
+      window_.groups == 1 && filter_row > 8 && filter_row < 16 && (columns_ == 8 || columns_ == 16);
+  const bool short_filter_rows = filter_row < kMinDepth && !(few_images && few_filters);
   const bool long_image_rows = static_cast<size_t>(window_.x.output) >= kMinRows;
   const bool windows_serve = few_images ? short_filter_rows || (small_image && window_.groups == 1)
                                         : short_filter_rows && long_image_rows && channels_ < kMinChannels;
@@ -205,21 +209,20 @@ void Convolution::RunByStrips(ThreadPool &pool, const float *from, float *packed
   const size_t bands = CeilDiv(window_.batch, band), strips = across_batch ? pixels : strips_.size();
   pool.ForRanges(window_.groups * blocks * bands * strips, 1, cost_, [&](size_t first, size_t end, Scratch &) {
     std::vector<TapPointers> taps(depthwise_ ? window_.taps() : 0);
-    for (size_t item = first; item < end; ++item) {
-      const size_t index = item % strips;
-      const size_t image = item / strips % bands * band;
-      const size_t left = item / strips / bands % blocks * block;
-      const size_t group = item / strips / bands / blocks;
-      const size_t images = std::min(band, window_.batch - image);
-      const Strip strip =
-          across_batch ? Strip{index / width, index % width, images, source_pixels, pixels} : strips_[index];
+    for (size_t item = first; item < end;) {
+      const size_t plane = item / strips, image = plane % bands * band, images = std::min(band, window_.batch - image);
+      const size_t left = plane / bands % blocks * block, group = plane / bands / blocks;
       const float *source = from + (image * source_pixels * window_.groups + group) * channels_;
-      MatmulOutput result = output.At(image * pixels + strip.row * width + strip.column, group * columns_ + left);
-      result.stride *= strip.result_step;
-      if (depthwise_) {
-        RunDepthwiseStrip(strip, source, packed, result, taps.data());
-      } else {
-        RunStrip(strip, source, PanelsOf(packed, group).ColumnBlock(left, block), result);
+      for (size_t index = item % strips; index < strips && item < end; ++index, ++item) {
+        const Strip strip =
+            across_batch ? Strip{index / width, index % width, images, source_pixels, pixels} : strips_[index];
+        MatmulOutput result = output.At(image * pixels + strip.row * width + strip.column, group * columns_ + left);
+        result.stride *= strip.result_step;
+        if (depthwise_) {
+          RunDepthwiseStrip(strip, source, packed, result, taps.data());
+        } else {
+          RunStrip(strip, source, PanelsOf(packed, group).ColumnBlock(left, block), result);
+        }
       }
     }
   });

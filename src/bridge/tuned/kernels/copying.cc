@@ -54,9 +54,12 @@ void Transpose(const float *from, size_t from_stride, size_t rows, size_t column
   const size_t side = std::min(rows, columns);
   if (side >= 8) return TransposeBlocks<8, kTransposeEight>(from, from_stride, rows, columns, to, to_stride);
   if (side >= 4) return TransposeBlocks<4, TransposeFour>(from, from_stride, rows, columns, to, to_stride);
-  for (size_t column = 0; column < columns; ++column) {
-    for (size_t row = 0; row < rows; ++row) to[column * to_stride + row] = from[row * from_stride + column];
-  }
+  const auto move = [=](size_t height, size_t stride) {
+    for (size_t column = 0; column < columns; ++column) {
+      for (size_t row = 0; row < height; ++row) to[column * stride + row] = from[row * from_stride + column];
+    }
+  };
+  rows == 3 && to_stride == 3 ? move(3, 3) : move(rows, to_stride);  // The compiler vectorises the case of RGB images.
 }
 
 // The source is a slice of the target. Each contiguous run of that slice is copied, and the gap before it is filled.

@@ -15,23 +15,22 @@ BRIDGE_INLINE void ConvolveBlock(const DepthwisePixels &args, size_t first, size
     for (size_t p = 0; p < kPixels; ++p) sums[p][v] = args.bias ? Load(args.bias + channel + v * kLanes) : Vector{};
   }
   for (const TapPointers *tap = args.taps; tap != args.taps_end; ++tap) {
-    const float *filter = Advanced(tap->filter, channel), *pixels[kPixels];
-    pixels[0] = Advanced(tap->image, first * args.source_stride + channel);
-    for (size_t p = 1; p < kPixels; ++p) pixels[p] = Advanced(pixels[p - 1], args.source_stride);
-    UNROLLED_FOR (v, kVectors) {
-      const Vector weight = Load(filter + v * kLanes);
-      UNROLLED_FOR (p, kPixels) sums[p][v] += Load(pixels[p] + v * kLanes) * weight;
+    const float *filter = Advanced(tap->filter, channel), *pixel = tap->image + first * args.source_stride + channel;
+    UNROLLED_FOR (p, kPixels) {
+      pixel = Advanced(pixel, p ? args.source_stride : 0);
+      UNROLLED_FOR (v, kVectors) sums[p][v] += Load(pixel + v * kLanes) * Load(filter + v * kLanes);
     }
   }
-  const size_t last_lanes = args.channels - channel - (kVectors - 1) * kLanes;
-  UNROLLED_FOR (p, kPixels) {
-    float *target = args.target + (first + p) * args.target_stride + channel;
-    UNROLLED_FOR (v, kVectors) {
-      const Vector y = Clip(sums[p][v], args.low, args.high);
-      v + 1 < kVectors || last_lanes >= kLanes ? Store(target + v * kLanes, y)
-                                               : StoreFirst(target + v * kLanes, y, last_lanes);
+  const auto for_results = [&](auto store) __attribute__((always_inline)) {
+    UNROLLED_FOR (p, kPixels) {
+      float *target = Advanced(args.target, (first + p) * args.target_stride + channel);
+      UNROLLED_FOR (v, kVectors) store(target + v * kLanes, Clip(sums[p][v], args.low, args.high), v);
     }
-  }
+  };
+  const size_t lanes = args.channels - channel;
+  if (lanes >= kVectors * kLanes) return for_results([](float *to, Vector y, size_t) { Store(to, y); });
+  for_results(
+      [&](float *to, Vector y, size_t v) { StoreFirst(to, y, v + 1 < kVectors ? kLanes : lanes - v * kLanes); });
 }
 
 template <size_t kCount>
