@@ -16,7 +16,7 @@ import numpy as np
 
 from mslite_train.errors import ModelError
 from mslite_train.formats.msfile.composites import Composite
-from mslite_train.formats.msfile.roles import CONVOLUTIONS
+from mslite_train.formats.msfile.roles import CONVOLUTIONS, Roles
 from mslite_train.formats.msfile.shape_rules import Value
 from mslite_train.formats.msfile.shapes import infer_shapes
 from mslite_train.formats.msfile.structure import Node
@@ -50,8 +50,11 @@ def with_features(file: ModelFile, composites: Sequence[Composite]) -> list[Comp
     """Return the composites, with one of the kind "feature" for each feature if caching those would save enough."""
     composites = [entry for entry in composites if entry.kind != "feature"]  # A file has no say in this.
     graph = file.graph
+    changing = _changing_tensors(file.roles)
+    if all(node.outputs[0] in changing for node in file.roles.forward if node.op in _LAYERS):
+        return composites
     steps = _forward_steps(file, composites)
-    frozen_steps = _independent_of_training(file, steps)
+    frozen_steps = [step for step in steps if changing.isdisjoint((*step.inputs.values(), *step.outputs))]
     # Only inputs that reach a frozen layer count. Any other would needlessly become part of a sample's key.
     layer_outputs = [step.outputs[0] for step in frozen_steps if step.is_layer]
     inputs = _inputs_of(_ancestors(frozen_steps, layer_outputs)).intersection(graph.inputs)
@@ -102,18 +105,16 @@ def _forward_steps(file: ModelFile, composites: Iterable[Composite]) -> list[_St
     return steps[::-1]
 
 
-def _independent_of_training(file: ModelFile, steps: Iterable[_Step]) -> list[_Step]:
-    changing = {*file.roles.trainable, *file.roles.optimizer_state.values()}
-    for node in file.roles.forward:
-        if node.op == "FusedBatchNorm" and node.attrs["mode"]:
+def _changing_tensors(roles: Roles) -> set[int]:
+    """Return the constants that training changes, and the results of the forward pass that depend on them."""
+    changing = {*roles.trainable, *roles.optimizer_state.values()}
+    for node in roles.forward:
+        updates_statistics = node.op == "FusedBatchNorm" and node.attrs["mode"]
+        if updates_statistics:
             changing.update(node.inputs[batch_norms.MEAN_INPUT :])
-    frozen_steps = []
-    for step in steps:
-        if changing.isdisjoint(step.inputs.values()):
-            frozen_steps.append(step)
-        else:
-            changing.update(step.outputs)
-    return frozen_steps
+        if not changing.isdisjoint(node.inputs):
+            changing.update(node.outputs)
+    return changing
 
 
 def _ancestors(steps: Sequence[_Step], tensors: Iterable[int]) -> list[_Step]:
