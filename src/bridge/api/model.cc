@@ -203,4 +203,8 @@ MSStatus MSRunStep(MSModelHandle model, MSKernelCallBackC before, MSKernelCallBa
 MSStatus MSModelRunStep(MSModelHandle, MSKernelCallBackC, MSKernelCallBackC) { return NotImplementedUpstream(); }
 MSStatus MSModelExportWeight(MSModelHandle, const char *) { return NotImplementedUpstream(); }
 void MSModelSetWorkspace(MSModelHandle, void *, size_t) { NotImplementedUpstream(); }
-size_t MSModelCalcWorkspaceSize(MSModelHandle) { return 0; }
+
+size_t MSModelCalcWorkspaceSize(MSModelHandle) {
+  NotImplementedUpstream();
+  return 0;
+}
