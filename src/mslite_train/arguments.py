@@ -8,13 +8,14 @@ from __future__ import annotations
 import difflib
 import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mslite_train.errors import InputError, InputTypeError
 from mslite_train.system import mapped
+from mslite_train.system.lazy_samples import LazySamples
 
 FLOAT32_MAX = 3.4028234663852886e38
 _INT32_MAX = 2**31 - 1
@@ -84,6 +85,8 @@ def as_array(value: object, owner: object) -> NDArray[Any]:
     `owner` is the function or tensor that received the value, for error messages. If the array is memory-mapped, its
     file is watched for changes until the current public call ends.
     """
+    if type(value) is LazySamples:
+        return cast("NDArray[Any]", value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"{owner} got an array with masked values. Fill them first.")
     if getattr(value, "requires_grad", False):  # NumPy cannot read a PyTorch tensor that is part of an autograd graph.

@@ -75,6 +75,7 @@ class Option(Enum):
     CALLS = "calls="
     CHANNELS_LAST = "channels_last=True"
     CLASS_AXIS = "loss=mt.losses.CrossEntropy(axis=...)"
+    CLASS_NAMES = "set_class_names"
     CLASS_WEIGHT = "class_weight"
     FORMAT = "format="
     FREEZE_STATISTICS = "freeze_statistics=True"
@@ -110,6 +111,7 @@ class Option(Enum):
     QUANTIZE_FULL = "quantize='full'"
     QUANTIZE_INT16 = "quantize='int16'"
     QUANTIZE_WEIGHTS = "quantize=True"
+    REMAKE_WITH_CLASSES = "make it with mt.make_trainable(num_classes={0})"
     RESUME_NEVER = "resume=False"
     RESUME_WEIGHTS = 'resume="weights"'
     SAMPLE_WEIGHT = "sample_weight"

@@ -10,7 +10,8 @@ from compiler.onnx_text import MLP
 from PIL import Image
 
 import mslite_train as mt
-from mslite_train.cli import images, main
+from mslite_train.cli import main
+from mslite_train.data import image_files as images
 from mslite_train.runtime import prediction
 from mslite_train.runtime.arrays import InputSpec, TensorInfo
 from mslite_train.training.batching.feeds import take_samples

@@ -10,9 +10,10 @@ import warnings
 from dataclasses import replace
 
 from mslite_train.api.model import Model
-from mslite_train.cli import common, data_options, export, loss_and_optimizer, splits
+from mslite_train.cli import common, data_options, export, loss_and_optimizer
 from mslite_train.cli.samples import SampleReader
 from mslite_train.compiler.lora import LoRA
+from mslite_train.data import splits
 from mslite_train.errors import InputError
 from mslite_train.formats import msfile
 from mslite_train.runtime.arrays import Array

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 
 from mslite_train.api.model import Model
-from mslite_train.cli import common, data_options, splits
+from mslite_train.cli import common, data_options
 from mslite_train.cli.samples import SampleReader
+from mslite_train.data import splits
 from mslite_train.errors import InputError
 from mslite_train.system import mapped
 

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 
 from mslite_train.api.model import Model, set_metadata
 from mslite_train.api.train_model import TrainModel
-from mslite_train.cli import common, data_options, splits
+from mslite_train.cli import common, data_options
 from mslite_train.cli.samples import SampleReader
+from mslite_train.data import splits
 from mslite_train.errors import InputError
 from mslite_train.system.files import MODEL_FORMATS, suffix_of
 

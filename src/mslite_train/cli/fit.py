@@ -13,13 +13,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.arguments import check_integer
-from mslite_train.cli import common, evaluate, splits
-from mslite_train.cli.samples import SampleReader, Samples
+from mslite_train.cli import common, evaluate
+from mslite_train.cli.samples import SampleReader
 from mslite_train.cli.signals import SignalStopper
+from mslite_train.data import splits
+from mslite_train.data.dataset import Samples
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Metadata
 from mslite_train.runtime import class_names
@@ -100,22 +100,20 @@ def _make_reader(options: argparse.Namespace, model: TrainModel) -> SampleReader
     return reader
 
 
-def _read_validation_data(
-    options: argparse.Namespace, reader: SampleReader, training_data: Samples
-) -> tuple[Array, ...] | None:
-    """Read the data of --validation, or else the training data's own validation folder. Sample weights come last."""
+def _read_validation_data(options: argparse.Namespace, reader: SampleReader, training_data: Samples) -> Samples | None:
+    """Read the data of --validation, or else the training data's own validation folder."""
     paths = options.validation
     if not paths and not options.validation_split and reader.has_validation_folder(options.data):
         paths = options.data
     if not paths:
         return None
-    data = reader.read(paths, splits.FOR_VALIDATION, is_validation=True)
+    data = reader.read(paths, splits.FOR_VALIDATION)
     if shared_sources := data.sources & training_data.sources:
         raise InputError(
             f"{min(shared_sources)} would be both trained and validated on. Pass other data, name its held-out part "
             "val, as in x_val and y_val, or use --validation-split."
         )
-    return tuple(data.arrays) if data.weights is None else (*data.arrays, data.weights)
+    return data
 
 
 def _make_schedule(
@@ -126,7 +124,7 @@ def _make_schedule(
         return None
     peak_rate = model.learning_rate
     warmup_steps = check_integer("--warmup", options.warmup or 0, 0)
-    sample_count = max(len(np.atleast_1d(array)) for array in arrays)
+    sample_count = max(len(array) if array.ndim else 1 for array in arrays)
     validation_share = min(1, max(0, options.validation_split))  # `fit` refuses a value outside this range later.
     steps_per_epoch = math.ceil(int(sample_count * (1 - validation_share)) / model.batch_size)
     decay_steps = max(options.epochs * steps_per_epoch - warmup_steps, 1)
@@ -203,7 +201,7 @@ def _fit(options: argparse.Namespace) -> None:
         with stopper.defer_signals():
             try:
                 history = model.fit(
-                    *data.arrays,
+                    data,
                     validation_data=validation_data,
                     validation_split=options.validation_split,
                     metrics=options.metrics,
@@ -217,7 +215,6 @@ def _fit(options: argparse.Namespace) -> None:
                     checkpoint_every=options.checkpoint_every,
                     resume=_RESUME_ARGUMENTS[options.resume],  # type: ignore[arg-type]
                     verbose=0 if options.quiet else "auto",
-                    sample_weight=data.weights,
                     class_weight=_class_weight_argument(options.class_weight, reader),
                 )
             except BaseException:

@@ -17,8 +17,10 @@ import numpy as np
 
 from mslite_train.api.model import Model
 from mslite_train.api.train_model import TrainModel, trainer_of
-from mslite_train.cli import common, data_options, splits
-from mslite_train.cli.samples import SampleReader, Samples
+from mslite_train.cli import common, data_options
+from mslite_train.cli.samples import SampleReader
+from mslite_train.data import splits
+from mslite_train.data.dataset import Samples
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Classifier
 from mslite_train.formats.pieces import Piece, chunks_of, piece_of, zip_archive

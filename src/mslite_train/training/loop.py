@@ -72,7 +72,8 @@ def _model_settings(trainer: Trainer, plan: Plan) -> Iterator[None]:
             if plan.is_weighted(trainer.file) or filling.needs_weights_from_the_start(trainer, plan.data):
                 trainer.enable_sample_weights()
             cache_bytes = min(int(plan.feature_cache_mb * 2**20), _MAX_CACHE_BYTES)
-            trainer.set_feature_cache(cache_bytes if plan.epochs > 1 else 0)
+            is_augmented = isinstance(plan.data, Arrays) and plan.data.augmentation is not None
+            trainer.set_feature_cache(cache_bytes if plan.epochs > 1 and not is_augmented else 0)
         yield
     finally:
         with trainer.lock:
@@ -177,7 +178,11 @@ class _Run:
         plan.hooks.call("epoch_begin", epoch, {})
         self._detector.start_epoch()
         self._display.start(f"Epoch {epoch + 1}/{plan.epochs}", record.epoch_steps, plan.data.steps)
-        for batch in plan.data.batches(epoch, record.epoch_shuffle_seed, skip=record.epoch_steps):
+        data = plan.data
+        if isinstance(data, Arrays):
+            seed = record.shuffle_seed if record.epoch_shuffle_seed is None else record.epoch_shuffle_seed
+            data = data.augmented(seed, epoch)
+        for batch in data.batches(epoch, record.epoch_shuffle_seed, skip=record.epoch_steps):
             self._train_step(batch)
             if self._should_stop and self._is_between_updates:
                 self._save_uninterrupted()

@@ -15,12 +15,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mslite_train.data.dataset import Augmentation, Samples
 from mslite_train.errors import InputError, InputTypeError, Option
 from mslite_train.runtime.arrays import Array, is_array_list, match_to_inputs
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.system import mapped
+from mslite_train.system.lazy_samples import is_slow_to_read
+from mslite_train.system.read_ahead import map_ahead
 from mslite_train.training.batching.feeds import Feed, Indices, blocks_of, feeds_of, take_samples
 from mslite_train.training.batching.splitting import split_off_last, split_samples
 from mslite_train.training.batching.weighting import sample_weights_by_term, weight_feeds
@@ -58,6 +61,10 @@ class Arrays:
     indices: Indices
     # For either part of a split: the share of the samples that was held out.
     validation_split: float = 0.0
+    # If the arrays are a dataset's: its samples, which may have their own split and augmentation.
+    samples: Samples | None = None
+    # For one epoch of training: the run's seed and the epoch's number. Without it, nothing is augmented.
+    augmentation_seed: tuple[int, int] | None = None
 
     @property
     def steps(self) -> int:
@@ -67,9 +74,25 @@ class Arrays:
     def take(self, indices: Indices) -> list[Array]:
         """Return those samples of each array, checked and converted."""
         return [
-            feed.convert(take_samples(array, indices), indices) if feed.is_batched else feed.convert(array, None)
+            feed.convert(self._read(feed, array, indices), indices) if feed.is_batched else feed.convert(array, None)
             for feed, array in zip(self.feeds, self.arrays, strict=True)
         ]
+
+    def _read(self, feed: Feed, array: Array, indices: Indices) -> Array:
+        if self.augmentation_seed is None or not _is_feature(feed):
+            return take_samples(array, indices)
+        assert self.augmentation
+        positions = np.asarray(indices, np.int64)
+        generators = [np.random.default_rng([position, *self.augmentation_seed]) for position in positions.tolist()]
+        return self.augmentation.read(positions, generators).reshape(len(positions), *array.shape[1:])
+
+    @property
+    def augmentation(self) -> Augmentation | None:
+        return self.samples.augmentation if self.samples else None
+
+    def augmented(self, seed: int, epoch: int) -> Arrays:
+        """Return the data as that epoch of the run with that seed trains on it."""
+        return replace(self, augmentation_seed=(epoch, seed)) if self.augmentation else self
 
     def check(self, *, reads_large_files: bool) -> None:
         """Raise what the batches would. Without `reads_large_files`, features in such files wait for their batches."""
@@ -78,7 +101,7 @@ class Arrays:
                 feed.convert(array, None)
                 continue
             is_large_file = array.nbytes > _LARGE_FILE_BYTES and mapped.mapping_of(array) is not None
-            is_deferred = is_large_file and not (reads_large_files or feed.is_label)
+            is_deferred = (is_large_file or is_slow_to_read(array)) and not (reads_large_files or feed.is_label)
             indices = self.indices[:1] if is_deferred or _is_always_valid(feed, array) else self.indices
             for block in blocks_of(array, indices):
                 feed.convert(take_samples(array, block), block)
@@ -87,11 +110,16 @@ class Arrays:
         """Yield the batches of an epoch after the first `skip`. With a seed they are shuffled, anew in each epoch."""
         order = self.indices if seed is None else self._shuffled_indices(epoch, seed)
         batch_size, total = self.interface.batch_size, len(order)
-        for start in range(skip * batch_size, total, batch_size):
+
+        def batch_at(start: int) -> Batch:
             indices = order[start : start + batch_size]
             sample_count = len(indices)
             pool = self._pool(order[:start]) if sample_count < batch_size else None
-            yield Batch(self.take(indices), sample_count, self.interface, total, pool)
+            return Batch(self.take(indices), sample_count, self.interface, total, pool)
+
+        starts = range(skip * batch_size, total, batch_size)
+        is_slow = self.augmentation_seed is not None or any(map(is_slow_to_read, self.arrays))
+        return map_ahead(batch_at, starts) if is_slow and len(starts) > 1 else map(batch_at, starts)
 
     def _pool(self, indices: Indices) -> Pool:
         return Pool(len(indices), lambda positions, _: self.take(np.array([indices[i] for i in positions])))
@@ -108,7 +136,12 @@ class Arrays:
 
     def split(self, share: float) -> tuple[Arrays, Arrays]:
         """Return the samples to train on, and the `share` of them that is held out for validation."""
-        training, held_out = split_samples(self.feeds, self.arrays, len(self.indices), share)
+        training: Indices
+        held_out: Indices
+        if self.samples and self.samples.split:
+            training, held_out = self.samples.split(share)
+        else:
+            training, held_out = split_samples(self.feeds, self.arrays, len(self.indices), share)
         if not len(training) or not len(held_out):
             purpose = "validate" if len(training) else "train"
             raise InputError(
@@ -125,10 +158,13 @@ class Arrays:
         return replace(self, indices=training), replace(self, indices=held_out)
 
 
+def _is_feature(feed: Feed) -> bool:
+    return type(feed) is Feed and not feed.is_label  # The subclass is for sample weights.
+
+
 def _is_always_valid(feed: Feed, array: Array) -> bool:
     """Whether the array has bytes, such as pixels, for float features of any value. Only its type can be wrong then."""
-    is_feature = type(feed) is Feed and not feed.is_label  # The subclass is for sample weights.
-    return is_feature and array.itemsize == 1 and feed.slot.info.dtype.kind == "f" and not feed.slot.bounds
+    return _is_feature(feed) and array.itemsize == 1 and feed.slot.info.dtype.kind == "f" and not feed.slot.bounds
 
 
 @dataclass(frozen=True)
@@ -293,6 +329,12 @@ def data_of(trainer: Trainer, values: Sequence[object], argument: str, sample_we
 
     `argument` is what messages call it.
     """
+    if len(values) == 1 and isinstance(samples := values[0], Samples):
+        if sample_weight is not None:
+            raise InputError(f"{argument} got a dataset, whose order an array of weights cannot follow.")
+        data = data_of(trainer, samples.arrays, argument, samples.weights)
+        assert isinstance(data, Arrays)
+        return replace(data, samples=samples)
     feeds = feeds_of(trainer.file)
     input_count = len(feeds)
     has_sample_weights = sample_weight is not None

@@ -166,7 +166,7 @@ def take_samples(array: Array, indices: Indices) -> Array:
 
 def rows_per_block(array: Array) -> int:
     """Return how many rows of a large array to handle at a time, so that a memory-mapped one is never copied whole."""
-    return max(_BLOCK_BYTES // max(array[:1].nbytes, 1), 1)
+    return max(_BLOCK_BYTES // max(array.nbytes // max(len(array), 1), 1), 1)
 
 
 def blocks_of(array: Array, indices: _IndicesT) -> Iterator[_IndicesT]:

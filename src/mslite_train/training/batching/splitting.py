@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mslite_train.data.splits import last_of_each_class
 from mslite_train.runtime.arrays import Array
 from mslite_train.training.batching.feeds import Feed, Indices, blocks_of, take_samples
 
@@ -74,7 +75,7 @@ def _hold_out_by_class(classes: Array, training_count: int) -> Array:
     """Return for each sample whether it is held out."""
     class_sizes = np.bincount(classes)
     share = 1 - training_count / len(classes)
-    is_last_of_class = _last_of_each_class(classes, class_sizes, share)
+    is_last_of_class = last_of_each_class(classes, share)
     run_count = 1 + np.count_nonzero(np.diff(classes))
     if run_count <= _RUNS_PER_CLASS * len(class_sizes) or _is_mostly_grouped(classes, class_sizes):
         return is_last_of_class
@@ -85,18 +86,6 @@ def _hold_out_by_class(classes: Array, training_count: int) -> Array:
     is_held_out = np.where(is_starved[classes], is_last_of_class, is_last)
     holds_out_enough = 2 * is_held_out.sum() >= is_last.sum()
     return is_held_out if holds_out_enough else is_last_of_class
-
-
-def _last_of_each_class(classes: Array, class_sizes: Array, share: float) -> Array:
-    """Return for each sample whether it is among the last `share` of its class."""
-    # Rounding the running total keeps the sum what the share asks for.
-    quotas = np.diff(np.rint(np.cumsum(class_sizes) * share), prepend=0)
-    # A class that is due half a sample gives one, and every class keeps one to train on.
-    quotas = np.clip(quotas, np.where(class_sizes * share >= 0.5, 1, 0), class_sizes - 1)
-    by_class = np.argsort(classes, kind="stable")
-    rank_from_end = np.empty(len(classes), np.int64)  # The last sample of each class has 1.
-    rank_from_end[by_class] = np.repeat(np.cumsum(class_sizes), class_sizes) - np.arange(len(classes))
-    return np.asarray(rank_from_end <= quotas[classes])
 
 
 def _is_mostly_grouped(classes: Array, class_sizes: Array) -> bool:

@@ -24,7 +24,8 @@ from mslite_train.training.storage.checksums import crc32_of
 def of_data(data: Data, byte_limit: int | None = None) -> str:
     """Return the fingerprint of `data`. With `byte_limit`, only about that much of each array is read."""
     if isinstance(data, Arrays):
-        return f"{len(data.indices)} samples, checksum {_checksum_of_arrays(data.arrays, byte_limit):08x}"
+        fingerprint = f"{len(data.indices)} samples, checksum {_checksum_of_arrays(data.arrays, byte_limit):08x}"
+        return f"{fingerprint}, with {data.augmentation.settings}" if data.augmentation else fingerprint
     if not data.is_loader:
         arrays = (array for source_batch in data.source_batches() for array in source_batch.arrays)
         return f"{data.length} batches, checksum {_checksum_of_arrays(arrays, byte_limit):08x}"
@@ -51,7 +52,8 @@ def is_split(data: Data, validation: Data | None) -> bool:
 def _checksum_of_arrays(arrays: Iterable[Array], byte_limit: int | None) -> int:
     """Return a CRC-32 of each array's type and shape, of evenly spaced blocks or all of them, and of its last block."""
     checksum = 0
-    for array in map(np.atleast_1d, arrays):
+    for stored in arrays:
+        array = stored if stored.ndim else stored.reshape(1)
         checksum = zlib.crc32(f"{array.dtype.str}{array.shape}".encode(), checksum)
         block_rows = rows_per_block(array)
         if byte_limit and array.nbytes > byte_limit:

@@ -23,7 +23,8 @@ def digest_of(value: object) -> str:
 
 def crc32_of(array: Array, checksum: int = 0) -> int:
     """Continue a CRC-32 over the values in row-major order. A view in another order is copied a block at a time."""
-    array = np.atleast_1d(array)
+    if not np.ndim(array):  # np.atleast_1d would read all of a dataset.
+        array = np.atleast_1d(array)
     block_rows = rows_per_block(array)
     for start in range(0, len(array), block_rows):
         checksum = zlib.crc32(np.ascontiguousarray(array[start : start + block_rows]).data, checksum)

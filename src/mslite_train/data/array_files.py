@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mslite_train.arguments import format_items
-from mslite_train.cli.splits import ALIASES
+from mslite_train.data.splits import ALIASES
 from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array
 from mslite_train.system import mapped

@@ -6,17 +6,24 @@ own header. Columns are given by their position, from 0.
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mslite_train.arguments import format_items
-from mslite_train.cli.labels import Target
-from mslite_train.cli.tables import Table, parse_number
+from mslite_train.data.labels import Target
+from mslite_train.data.tables import Table
+from mslite_train.data.text import parse_number
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Metadata
 
 _USUAL_LABEL_NAMES = ("label", "labels", "class", "target")
+
+
+@dataclass(frozen=True)
+class ColumnOptions:
+    label: Sequence[str] | None = None
+    ignore: Sequence[str] | None = None
+    sample_weight: str | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class ColumnRoles:
 
 def assign_roles(
     table: Table,
-    options: argparse.Namespace,
+    options: ColumnOptions,
     metadata: Metadata,
     targets: Sequence[Target],
     feature_count: int,

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 
 import numpy as np
 
 from mslite_train.arguments import format_items, suggest_names
-from mslite_train.cli.tables import normalize_name, parse_number, to_python_notation
-from mslite_train.errors import InputError
+from mslite_train.data.text import normalize_name, parse_number, to_python_notation
+from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import placeholder_class_name
 from mslite_train.runtime.arrays import Array
 
@@ -180,6 +180,14 @@ def _fill_placeholders(names: Sequence[str], labels: Collection[str]) -> Sequenc
     return [replacements.get(number, name) for number, name in enumerate(names)]
 
 
+def sorted_class_names(labels: Iterable[str]) -> list[str]:
+    """Return the distinct labels in the order that a new model gives its classes: by value if all are numbers."""
+    values = {text: _exact_value(text) for text in map(normalize_name, set(labels))}
+    if None in values.values():
+        return sorted(values)
+    return sorted(values, key=lambda text: (values[text], text))
+
+
 def _names_from_labels(labels: Mapping[str, Decimal | None], target: Target, locate: Callable[[str], str]) -> list[str]:
     """Return the distinct labels in sorted order, as the class names. There must be one for each class.
 
@@ -199,10 +207,10 @@ def _names_from_labels(labels: Mapping[str, Decimal | None], target: Target, loc
         invalid = next(text for text, value in labels.items() if not _is_class_number(value, target))
         raise InputError(
             f"{locate(invalid)}, has {invalid!r}, and the model's classes are 0 to {(target.classes or 0) - 1}. "
-            "If the labels are names, list them all with --class-names."
+            f"If the labels are names, list them all with {Option.CLASS_NAMES}."
         )
     raise InputError(
         f"The data has {len(names)} classes, {format_items(names)}, and the model has {target.classes}. "
-        "Correct the labels, list all of the model's with --class-names, "
-        f"or prepare it with --num-classes {len(names)}."
+        f"Correct the labels, list all of the model's with {Option.CLASS_NAMES}, "
+        f"or {Option.REMAKE_WITH_CLASSES.spell(len(names))}."
     )

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from mslite_train.errors import InputError, UnsupportedError
+from mslite_train.data.folders import FileKind
+from mslite_train.errors import InputError, Option, UnsupportedError
 from mslite_train.runtime.arrays import Array, InputSpec
 from mslite_train.system import mapped
 from mslite_train.system.files import folder_on_disk
@@ -26,6 +27,9 @@ FORMATS = {
     ".bmp": "BMP", ".gif": "GIF", ".jfif": "JPEG", ".jpeg": "JPEG", ".jpg": "JPEG", ".pbm": "PPM", ".pgm": "PPM",
     ".png": "PNG", ".pnm": "PPM", ".ppm": "PPM", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP",
 }  # fmt: skip
+IMAGE_FILES = FileKind(
+    "image", tuple(FORMATS), (".avif", ".dcm", ".heic", ".heif", ".j2k", ".jp2", ".jxl", ".tga"), "JPEG or PNG"
+)
 _MODES = {1: "L", 3: "RGB"}  # Pillow's mode for each number of channels.
 _BYTE_RANGES = ((0, 255), (-128, 127))
 _WHITE, _GRAY, _BLACK = 1.0, 0.5, 0.0
@@ -36,10 +40,6 @@ _EXIF_ORIENTATION = 274
 _TIFF_BITS_PER_SAMPLE = 258
 _TIFF_PHOTOMETRIC = 262
 _WHITE_IS_ZERO = 0  # A value of the photometric tag.
-
-
-def is_image(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in FORMATS
 
 
 def _channel_axis(slot: InputSpec) -> int | None:
@@ -160,11 +160,11 @@ def _read_pixels(path: str, height: int, width: int, channels: int) -> Array:
 
 
 def _check_normalization(mean: Sequence[float], std: Sequence[float], channels: int) -> None:
-    for flag, numbers in (("--mean", mean), ("--std", std)):
+    for flag, numbers in ((Option.MEAN, mean), (Option.STD, std)):
         if len(numbers) not in (0, 1, channels) or not np.isfinite(numbers).all() or min(std, default=1) <= 0:
             raise InputError(
-                f"{flag} takes one number, or one for each of the {channels} channel(s), and --std must be above 0. "
-                f"Got {list(numbers)}."
+                f"{flag} takes one number, or one for each of the {channels} channel(s), and {Option.STD} must be "
+                f"above 0. Got {list(numbers)}."
             )
 
 
@@ -183,7 +183,9 @@ def read_images(paths: Sequence[str], slot: InputSpec, mean: Sequence[float], st
     _check_normalization(mean, std, channels)
     byte_range = None if slot.info.dtype.kind == "f" else slot.bounds
     if byte_range and (mean or std):
-        raise InputError(f"The input {slot.info.name!r} takes the pixels' bytes. Leave out --mean and --std.")
+        raise InputError(
+            f"The input {slot.info.name!r} takes the pixels' bytes. Leave out {Option.MEAN} and {Option.STD}."
+        )
     dtype = np.int32 if byte_range else np.float32
     with tempfile.TemporaryFile(dir=folder_on_disk()) as file:
         for path in paths:

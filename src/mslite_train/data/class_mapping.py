@@ -1,4 +1,4 @@
-"""Keeps the classes of a command's data in step with those of its model.
+"""Keeps the classes of a dataset in step with those of its model.
 
 Class names come from the model, from --class-names, or from the first data that is read. If --class-names lists the
 model's classes in another order, the class numbers in the data follow that order, and are translated to the model's.
@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mslite_train.arguments import format_items
-from mslite_train.cli.labels import ClassLookup, Target, check_no_missing_labels, encode_labels, merge_class_names
-from mslite_train.cli.tables import normalize_name, parse_number
+from mslite_train.data.labels import ClassLookup, Target, check_no_missing_labels, encode_labels, merge_class_names
+from mslite_train.data.text import normalize_name, parse_number
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.runtime.arrays import Array, TensorInfo

@@ -1,7 +1,7 @@
-"""Finds the images in a folder, with the class and the split of each.
+"""Finds the images or the sounds in a folder, with the class and the split of each.
 
-Three layouts are recognized: data/cat/1.png without splits, data/train/cat/1.png, and data/cat/train/1.png. The images
-may also lie deeper. `images.py` reads their pixels.
+Three layouts are recognized: data/cat/1.png without splits, data/train/cat/1.png, and data/cat/train/1.png. The files
+may also lie deeper.
 """
 
 from __future__ import annotations
@@ -9,32 +9,44 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from mslite_train.arguments import format_items
-from mslite_train.cli.images import FORMATS, is_image
-from mslite_train.cli.splits import FOR_TRAINING, TRAIN, split_mentioned, split_named
-from mslite_train.errors import InputError
-from mslite_train.system.files import suffix_of
+from mslite_train.data.splits import FOR_TRAINING, TRAIN, split_mentioned, split_named
+from mslite_train.errors import InputError, Option
 
 _SYSTEM_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
-_UNSUPPORTED_IMAGE_SUFFIXES = ("avif", "dcm", "heic", "heif", "j2k", "jp2", "jxl", "tga")
 _RelativePath = tuple[str, ...]  # The parts of a file's path below the folder.
-_NO_SUBFOLDER = ""  # Among the subfolders of a folder, this stands for images that lie directly in it.
+_NO_SUBFOLDER = ""  # Among the subfolders of a folder, this stands for samples that lie directly in it.
 
 
-class ImageFolder:
-    """A folder of images. A subfolder that has one of the `class_names` is never taken for a top-level split."""
+@dataclass(frozen=True)
+class FileKind:
+    """Which of a folder's files are samples."""
 
-    def __init__(self, path: str, class_names: Collection[str] = ()) -> None:
+    noun: str  # Such as "image".
+    suffixes: tuple[str, ...]  # In lower case, and with the dot.
+    unsupported_suffixes: tuple[str, ...]  # These are samples too, so leaving them out would lose data.
+    usual_formats: str  # What to convert those to, such as "JPEG or PNG".
+
+    def matches(self, path: str) -> bool:
+        return path.lower().endswith(self.suffixes)
+
+
+class ClassFolder:
+    """A folder of samples. A subfolder that has one of the `class_names` is never taken for a top-level split."""
+
+    def __init__(self, path: str, kind: FileKind, class_names: Collection[str] = ()) -> None:
         self._path = path
+        self._kind = kind
         self._class_names = class_names
         self._files = _list_files(path)
-        images = [parts for parts in self._files if is_image(parts[-1])]
-        if not images:
-            raise InputError(f"{path} has no images. Their names end in {', '.join(FORMATS)}.")
-        self._subfolders = _subfolders_by_folder(images)
+        samples = [parts for parts in self._files if kind.matches(parts[-1])]
+        if not samples:
+            raise InputError(f"{path} has no {kind.noun}s. Their names end in {', '.join(kind.suffixes)}.")
+        self._subfolders = _subfolders_by_folder(samples)
         # `_splits` has the split of each folder name that stands for one. `_split_level` is where those are in a path.
         self._splits = self._find_top_level_splits()
         self._split_level = 0
@@ -62,7 +74,7 @@ class ImageFolder:
         return {}
 
     def _find_splits_within_classes(self) -> dict[str, str]:
-        """The second level has splits only if every folder there is named for one, and no images lie beside them."""
+        """The second level has splits only if every folder there is named for one, and no samples lie beside them."""
         splits = {}
         for name in set[str]().union(*self._subfolders.values()):
             split = split_named(name)
@@ -83,7 +95,7 @@ class ImageFolder:
             if subfolders & names_elsewhere:
                 raise InputError(
                     f"{os.path.join(self._path, name)} may be a split or a class. Call the splits train, val and test, "
-                    "pass one split's folder, or list the classes with --class-names."
+                    f"pass one split's folder, or list the classes with {Option.CLASS_NAMES}."
                 )
 
     def _files_of_split(self, split: str) -> list[_RelativePath]:
@@ -93,30 +105,44 @@ class ImageFolder:
             raise InputError(f"{self._path} has the split {split!r} twice, as {format_items(names)}. Pass one of them.")
         return [parts for parts in self._files if len(parts) > level + 1 and parts[level] in names]
 
-    def _select_images(self, wanted_splits: Sequence[str]) -> list[_RelativePath]:
-        """Return the images of the first of those splits that the folder has, or all images if it has none of them."""
+    def _files_for(self, wanted_splits: Sequence[str]) -> list[_RelativePath]:
+        """Return the files of the first of those splits that the folder has, or all files if it has none of them."""
         available_splits = [split for split in wanted_splits if self.has_split(split)]
-        files = self._files_of_split(available_splits[0]) if available_splits else self._files
-        other_files = [self._full_path(parts) for parts in files if not is_image(parts[-1])]
-        if unsupported := [path for path in other_files if suffix_of(path) in _UNSUPPORTED_IMAGE_SUFFIXES]:
+        return self._files_of_split(available_splits[0]) if available_splits else self._files
+
+    def _select_samples(self, wanted_splits: Sequence[str]) -> list[_RelativePath]:
+        kind = self._kind
+        files = self._files_for(wanted_splits)
+        others = [self._full_path(parts) for parts in files if not kind.matches(parts[-1])]
+        if unsupported := [path for path in others if path.lower().endswith(kind.unsupported_suffixes)]:
             raise InputError(
-                f"{len(unsupported)} image(s) are of a format that cannot be read: {format_items(unsupported, 3)}. "
-                "Convert them to JPEG or PNG, or move them away."
+                f"{len(unsupported)} {kind.noun}(s) are of a format that cannot be read: "
+                f"{format_items(unsupported, 3)}. Convert them to {kind.usual_formats}, or move them away."
             )
-        if other_files:
-            message = f"{len(other_files)} file(s) are left out, as they are no images: {format_items(other_files, 3)}."
+        if others:
+            message = f"{len(others)} file(s) are left out, as they are no {kind.noun}s: {format_items(others, 3)}."
             warnings.warn(message, stacklevel=1)
-        return [parts for parts in files if is_image(parts[-1])]
+        return [parts for parts in files if kind.matches(parts[-1])]
+
+    @property
+    def _class_level(self) -> int:
+        return 1 if self._split_level == 0 else 0
+
+    def classes(self) -> set[str]:
+        """Return the classes of the training samples."""
+        level = self._class_level
+        files = self._files_for(FOR_TRAINING)
+        return {parts[level] for parts in files if len(parts) > level + 1 and self._kind.matches(parts[-1])}
 
     def _full_path(self, parts: _RelativePath) -> str:
         return os.path.join(self._path, *parts)
 
-    def images(self, wanted_splits: Sequence[str]) -> list[str]:
-        """Return the sorted paths of the images, at any depth, for use without labels."""
-        return [self._full_path(parts) for parts in self._select_images(wanted_splits)]
+    def files(self, wanted_splits: Sequence[str]) -> list[str]:
+        """Return the sorted paths of the samples, at any depth, for use without labels."""
+        return [self._full_path(parts) for parts in self._select_samples(wanted_splits)]
 
-    def labelled_images(self, wanted_splits: Sequence[str]) -> tuple[list[str], list[str]]:
-        """Return the images' paths and their classes, in a fixed random order, so that any part has every class."""
+    def labelled_files(self, wanted_splits: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Return the samples' paths and their classes, in a fixed random order, so that any part has every class."""
         if not self._splits:
             self._check_no_class_is_a_split()
         elif not any(self.has_split(split) for split in wanted_splits):
@@ -125,21 +151,23 @@ class ImageFolder:
                 f"{self._path} has the splits {format_items(sorted(self._splits))}, and no {needed}. "
                 "To use another all the same, pass its folder."
             )
-        images = self._select_images(wanted_splits)
-        class_level = 1 if self._split_level == 0 else 0
-        for parts in images:
+        samples = self._select_samples(wanted_splits)
+        class_level = self._class_level
+        for parts in samples:
             if len(parts) == class_level + 1:  # The file itself stands where its class's folder should.
                 path = self._full_path(parts)
                 folder = os.path.dirname(path)
-                raise InputError(f"{path} has no class. Put each image of {folder} in a subfolder named for its class.")
-        shuffled = [images[index] for index in np.random.RandomState(0).permutation(len(images))]
+                raise InputError(
+                    f"{path} has no class. Put each {self._kind.noun} of {folder} in a subfolder named for its class."
+                )
+        shuffled = [samples[index] for index in np.random.RandomState(0).permutation(len(samples))]
         return [self._full_path(parts) for parts in shuffled], [parts[class_level] for parts in shuffled]
 
 
-def _subfolders_by_folder(images: Sequence[_RelativePath]) -> dict[str, set[str]]:
-    """Return, for each top-level folder with images, the names of its subfolders that have any."""
+def _subfolders_by_folder(samples: Sequence[_RelativePath]) -> dict[str, set[str]]:
+    """Return, for each top-level folder with samples, the names of its subfolders that have any."""
     subfolders: dict[str, set[str]] = {}
-    for parts in images:
+    for parts in samples:
         folders = parts[:-1]
         if folders:
             subfolders.setdefault(folders[0], set()).add(folders[1] if len(folders) > 1 else _NO_SUBFOLDER)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import csv
 import math
 import os
-import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mslite_train.arguments import format_items, suggest_names
+from mslite_train.data.text import normalize_name, parse_number
 from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array
 
@@ -25,7 +25,6 @@ DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 # The delimiters that a misread header is searched for, each as it is typed after --delimiter.
 _OTHER_DELIMITERS = {";": "';'", "\t": "tab", "|": "'|'", ",": ","}
 _BYTE_ORDER_MARK = "\ufeff"
-_ZERO_WIDTH_SPACE = "\u200b"
 _MAX_MAGNITUDE = 3.4e38  # A number has to stay below this, which is about the largest float32.
 _SAFE_ROW_NORM = 3e38  # If a row's Euclidean norm is less, each of its numbers is finite and small enough.
 _MAX_QUOTED_LENGTH = 60  # An error message shows this many characters of a cell.
@@ -40,28 +39,6 @@ class Dialect:
     encoding: str = "utf-8"
     header: bool | None = None  # None assumes a header too, but then `columns.py` refuses one that is all numbers.
     skip_rows: int = 0
-
-
-def normalize_name(text: str) -> str:
-    """Remove the differences between names that cannot be seen: surrounding spaces, and how accents are encoded."""
-    return unicodedata.normalize("NFC", text.strip(_BYTE_ORDER_MARK + _ZERO_WIDTH_SPACE).strip())
-
-
-def to_python_notation(number: str, decimal: str) -> str:
-    """Return the text of a number with the decimal point and the minus sign that Python reads."""
-    return normalize_name(number).replace(decimal, ".").replace("\N{MINUS SIGN}", "-")
-
-
-def parse_number(cell: str, decimal: str = ".") -> float | None:
-    """Return the finite number in a cell that has this decimal mark, or None if it holds anything else."""
-    # Python would read 1_000 as a number. Beside a decimal comma, a point may separate thousands.
-    if "_" in cell or (decimal != "." and "." in cell):
-        return None
-    try:
-        value = float(to_python_notation(cell, decimal))
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
 
 
 def _are_blank(cells: Sequence[str]) -> bool:
