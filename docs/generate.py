@@ -57,7 +57,7 @@ def api():
         "[`mslite_train.federated`](federated.md). A program that uses only those keeps working in later releases. "
         "[Models](models.md) and [Training](training.md) have the details."
     )
-    things = {name: getattr(mt, name) for name in (*FIRST, *mt.__all__) if name != "capi"}
+    things = {name: getattr(mt, name) for name in (*FIRST, *mt.__all__) if name not in ("capi", "layers")}
     errors = {name: kind for name, kind in things.items() if inspect.isclass(kind) and issubclass(kind, Exception)}
     for name, thing in things.items():
         if inspect.ismodule(thing):

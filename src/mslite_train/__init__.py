@@ -33,11 +33,13 @@ _LAZY_MODULES = {
     "make_trainable": "api.authoring",
     "EarlyStopping": "training.callbacks",
     "History": "training.history",
+    "layers": "api.layers",
     "losses": "compiler.losses",
     "schedules": "training.schedules",
 }
 
 if TYPE_CHECKING:
+    from mslite_train.api import layers
     from mslite_train.api.authoring import convert, make_trainable
     from mslite_train.compiler import losses
     from mslite_train.compiler.lora import LoRA
@@ -85,6 +87,7 @@ __all__ = [
     "UnsupportedError",
     "capi",
     "convert",
+    "layers",
     "losses",
     "make_trainable",
     "runtime_info",

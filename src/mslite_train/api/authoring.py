@@ -8,7 +8,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
-from mslite_train.api.sources import explain_errors
+from mslite_train.api.sources import ModelSource, explain_errors, for_compiler
 from mslite_train.arguments import check_flag, check_integer, check_names, check_non_negative
 from mslite_train.compiler import pipeline
 from mslite_train.compiler.int8_training import Calibration
@@ -19,29 +19,28 @@ from mslite_train.compiler.outputs import parse_output_names
 from mslite_train.compiler.stateful import parse_state
 from mslite_train.errors import InputError, InputTypeError, Option
 from mslite_train.runtime.shape_probe import probe_output_shapes
-from mslite_train.system.files import Bytes, PathLike
 
 
 def convert(
-    source: PathLike | Bytes,
+    source: ModelSource,
     *,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     batch_axis: int | Mapping[str, int] | None = None,
 ) -> bytes:
-    """Return the bytes of a .ms inference model, given the path or the bytes of a Keras, ONNX, TFLite or MindIR file.
+    """Return the bytes of a .ms inference model, given a net of `mt.layers`, or a Keras, ONNX, TFLite or MindIR file.
 
     A dynamic batch size becomes 1, and `Model.predict` takes any number of samples all the same. The sizes of other
     dynamic dimensions must be given in `input_shapes`, by input name. `batch_axis` says which axis of the inputs is the
     batch, if the graph does not show it.
     """
     with explain_errors(source, "converted"):
-        compiled = pipeline.compile_for_inference(source, input_shapes, batch_axis, probe_output_shapes)
+        compiled = pipeline.compile_for_inference(for_compiler(source), input_shapes, batch_axis, probe_output_shapes)
     _warn(compiled.warnings)
     return compiled.data
 
 
 def make_trainable(
-    source: PathLike | Bytes,
+    source: ModelSource,
     *,
     loss: Loss | Mapping[str, Loss] | None = None,
     optimizer: Optimizer | Mapping[str, Optimizer] | LearningRateOverride | None = None,
@@ -64,7 +63,9 @@ def make_trainable(
     calls: int | None = None,
     state: Mapping[str, str] | None = None,
 ) -> bytes:
-    """Return the bytes of a .ms training model, given the path or bytes of a Keras, ONNX, TFLite, MindIR or .ms model.
+    """Return the bytes of a .ms training model, given a net of `mt.layers`, or the path or bytes of a model.
+
+    That may be a Keras, ONNX, TFLite, MindIR or .ms file.
 
     The file holds the network, its loss, the gradients and the optimizer, for batches of `batch_size` samples.
 
@@ -145,7 +146,7 @@ def make_trainable(
         **flags,
     )
     with explain_errors(source, "made trainable"):
-        data, warning_texts = pipeline.compile_for_training(source, job, probe_output_shapes)
+        data, warning_texts = pipeline.compile_for_training(for_compiler(source), job, probe_output_shapes)
     _warn(warning_texts)
     return data
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from mslite_train.api.exporting import ExportingModel
-from mslite_train.api.sources import SourceFile, explain_errors, is_ms_file
+from mslite_train.api.sources import DescribedNet, ModelSource, SourceFile, explain_errors, is_ms_file
 from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.errors import InputError, Option, UnsupportedError
 from mslite_train.formats import msfile
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Model(InferenceModel, ExportingModel):
-    """A model for inference, from the path or the bytes of a .ms, Keras, ONNX, TFLite or MindIR file.
+    """A model for inference, from a net of `mt.layers`, or a .ms, Keras, ONNX, TFLite or MindIR file or its bytes.
 
     A .ms file may be a training model too. An int8 file rounds as its own runtime does, but takes and gives floats.
     `threads` is as in `TrainModel`. `input_shapes` and `batch_axis` are as in `convert`.
@@ -41,7 +41,7 @@ class Model(InferenceModel, ExportingModel):
 
     def __init__(
         self,
-        source: PathLike | Bytes,
+        source: ModelSource,
         *,
         threads: int | None = None,
         input_shapes: Mapping[str, Sequence[int]] | None = None,
@@ -52,7 +52,7 @@ class Model(InferenceModel, ExportingModel):
         self._is_trained = False
         self._is_compiled = False
         with PublicCall([source]):
-            if is_ms_file(source):
+            if not isinstance(source, DescribedNet) and is_ms_file(source):
                 self._open_ms_file(source, threads)
             else:
                 self._open_other_format(source, threads)
@@ -67,13 +67,14 @@ class Model(InferenceModel, ExportingModel):
             graph, data = msfile.load(_inference_file_of(data))
         self._open(graph, data, threads)
 
-    def _open_other_format(self, source: PathLike | Bytes, threads: int | None) -> None:
+    def _open_other_format(self, source: ModelSource, threads: int | None) -> None:
         from mslite_train.compiler import pipeline
 
         self._source = SourceFile(source)
         self._is_compiled = True
         with explain_errors(source, "opened"):
-            compiled = pipeline.compile_for_inference(source, self._input_shapes, self._batch_axis, probe_output_shapes)
+            opened = self._source.unchanged() if isinstance(source, DescribedNet) else source
+            compiled = pipeline.compile_for_inference(opened, self._input_shapes, self._batch_axis, probe_output_shapes)
         for text in compiled.warnings:
             warnings.warn(text, stacklevel=3)
         self._open(*msfile.load(compiled.data), threads)
@@ -122,7 +123,9 @@ class Model(InferenceModel, ExportingModel):
         return Classifier(None, has_probabilities=True) if is_binary else None
 
     def _training_model(self) -> TrainModel:
-        model = TrainModel(self._source.unchanged(), threads=self._threads)
+        source = self._source.unchanged()
+        assert isinstance(source, str | bytes)
+        model = TrainModel(source, threads=self._threads)
         trainer_of(model).file.set_metadata(self._manifest.metadata)
         return model
 

@@ -22,6 +22,7 @@ from mslite_train.compiler.backends.ms import (
 from mslite_train.compiler.backends.ms.sizes import with_size_record
 from mslite_train.compiler.dynamic_network import dynamic_network
 from mslite_train.compiler.frontends.formats import open_source
+from mslite_train.compiler.frontends.keras.archive import Archive
 from mslite_train.compiler.frontends.ms.inferred_manifest import manifest_of
 from mslite_train.compiler.frontends.ms.output_shapes import ShapeProbe
 from mslite_train.compiler.frontends.ms.resizing import split_off_batch_size, with_other_sizes
@@ -133,7 +134,7 @@ class Job:
     manifest: Manifest = field(init=False)
 
 
-def compile_for_training(source: PathLike | Bytes, job: Job, probe: ShapeProbe) -> tuple[bytes, list[str]]:
+def compile_for_training(source: PathLike | Bytes | Archive, job: Job, probe: ShapeProbe) -> tuple[bytes, list[str]]:
     """Compile `source` for training. Return the bytes of the .ms file, and the warnings for the user."""
     passes: tuple[Callable[[Job], None], ...] = (
         _choose_rounding,
@@ -486,7 +487,7 @@ class CompiledModel(NamedTuple):
 
 
 def compile_for_inference(
-    source: PathLike | Bytes,
+    source: PathLike | Bytes | Archive,
     input_shapes: Mapping[str, Sequence[int]] | None,
     batch_axis: int | Mapping[str, int] | None,
     probe: ShapeProbe,
@@ -512,7 +513,7 @@ def compile_for_inference(
 
 
 def read_for_export(
-    source: PathLike | Bytes,
+    source: PathLike | Bytes | Archive,
     input_shapes: Mapping[str, Sequence[int]] | None,
     batch_axis: int | Mapping[str, int] | None,
     compiled: Manifest,

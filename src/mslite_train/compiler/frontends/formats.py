@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from mslite_train.compiler.frontends.converter import convert_mindir
-from mslite_train.compiler.frontends.keras.source import open_keras
+from mslite_train.compiler.frontends.keras.archive import Archive
+from mslite_train.compiler.frontends.keras.source import open_keras, source_of
 from mslite_train.compiler.frontends.ms.output_shapes import ShapeProbe
 from mslite_train.compiler.frontends.ms.source import open_ms_graph
 from mslite_train.compiler.frontends.source import Source
@@ -36,19 +37,21 @@ _PICKLE_MAGIC = b"\x80"
 
 
 def open_source(
-    source: PathLike | Bytes,
+    source: PathLike | Bytes | Archive,
     outputs: Sequence[str] = (),
     fed: Container[str] | None = None,
     *,
     probe: ShapeProbe,
     augment: bool = True,
 ) -> Source:
-    """Open a model, given its path or its bytes. A ModelError's text is a clause, for the caller's sentence.
+    """Open a model, given its path, its bytes, or the archive of a net of `mt.layers`. Errors are ModelError clauses.
 
     A frontend may leave out whatever the named `outputs` do not need. `fed` is None for inference. For training it has
     the inputs that the user gave shapes for, and a decoder's key-value cache is empty unless it is among them. Without
     `augment`, Keras's augmentation layers are left out. Only a .ms or MindIR file may need the `probe`.
     """
+    if isinstance(source, Archive):
+        return source_of(source, augment=augment)
     path = None if isinstance(source, Bytes) else Path(path_of(source))
     if path and (path / "saved_model.pb").is_file():
         raise ModelError("it is a TensorFlow SavedModel. Save the Keras model as .keras, or convert it to TFLite")

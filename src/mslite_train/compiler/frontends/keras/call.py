@@ -17,12 +17,14 @@ from mslite_train.arguments import FLOAT32_MAX
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.archive import Archive
 from mslite_train.compiler.frontends.keras.layer_tree import Layer, Weight, is_builtin, lora_factor_names
-from mslite_train.compiler.ir import Role, Shape, Value, constant, require
+from mslite_train.compiler.ir import Array, Role, Shape, Value, constant, require
 from mslite_train.compiler.ir.graph import ActivityPenalty
 from mslite_train.formats.msfile.constraints import Constraint
 from mslite_train.system import lazy
 
 Rule: TypeAlias = Callable[..., Any]  # Takes the call and the layer's arguments, and returns MaskedValues.
+# Returns a new weight, given its layer's config, its name, how its options begin, and its shape.
+WeightMaker: TypeAlias = Callable[[Mapping[str, Any], str, str, Shape], Array]
 # Any other weight is a parameter.
 _ROLES = {
     "moving_mean": Role.STATISTIC,
@@ -50,6 +52,7 @@ class SourceState:
     constants: dict[Weight, Value] = field(default_factory=dict)
     constraints: dict[str, Constraint] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)
+    make_weight: WeightMaker | None = None  # For a net of `mt.layers`, whose archive starts without weights.
 
 
 @dataclass
@@ -87,7 +90,9 @@ class Call:
 
     def sizes(self, name: str, rank: int, default: object = 1) -> Shape:
         """Return an option that is one number, or one for each of `rank` axes, as a tuple."""
-        return tuple(np.broadcast_to(np.array(self.get(name, default), int), rank).tolist())
+        sizes = np.array(self.get(name, default), int)
+        require(sizes.shape in ((), (1,), (rank,)), f"its {name} must be one number, or {rank} of them")
+        return tuple(np.broadcast_to(sizes, rank).tolist())
 
     def refuse_training(self, reason: str, weight_name: str | None = None) -> None:
         """Record why the model cannot train. With `weight_name`, only training that changes that weight is refused."""
@@ -167,6 +172,10 @@ class Call:
         """
         weight = self.layer.weights[weight_name]
         arrays = self.state.archive.arrays
+        stem = self._option_stem(weight_name)
+        if self.state.source.make_weight and weight.path not in arrays:
+            sizes = tuple(size or 0 for size in shape)
+            arrays[weight.path] = self.state.source.make_weight(self.layer.config, weight_name, stem, sizes)
         require(
             weight.path in arrays,
             f"the file lacks its {weight_name}, or has other weights for it than Keras's own layer",
@@ -177,7 +186,6 @@ class Call:
             fits and array.size, f"its {weight_name} has the shape {array.shape}, and its input needs {tuple(shape)}"
         )
         require(array.dtype.kind == "f", f"its {weight_name} is quantized. Save the model before it is quantized")
-        stem = self._option_stem(weight_name)
         self._record_constraint(f"{stem}_constraint", weight_name, array.ndim)
         penalty = self.penalty(f"{stem}_regularizer", weight_name)
         if any(penalty):
@@ -240,6 +248,11 @@ def _norm_constraint(kind: str, config: Mapping[str, Any], rank: int) -> Constra
     )
     low, high = (1, 1) if kind == "UnitNorm" else (config.get("min_value", 0), config["max_value"])
     return Constraint(tuple(axes), float(low), min(float(high), FLOAT32_MAX), float(config.get("rate", 1)))
+
+
+def require_axes(x: Value, *axes: str) -> None:
+    """Refuse an input that has other axes than the batch and these."""
+    require(x.rank == len(axes) + 1, f"its input must have {len(axes) + 1} axes: ({', '.join(['batch', *axes])})")
 
 
 def float_rule(function: Callable[..., Value], *, keeps_mask: bool = False) -> Rule:

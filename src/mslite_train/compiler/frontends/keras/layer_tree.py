@@ -106,7 +106,7 @@ def _weight_paths(kind: str, config: Mapping[str, Any]) -> dict[str, str]:
     return numbered(*others.get(kind, ()))
 
 
-def _snake_case(name: str) -> str:
+def snake_case(name: str) -> str:
     return re.sub("(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
@@ -183,7 +183,7 @@ class _Parser:
         """Parse a model's layers. A .keras file has them in folders by their class: dense, dense_1 and so on."""
         counts = Counter[str]()
         for entry in model.config["layers"]:
-            stem = _snake_case(entry["class_name"])
+            stem = snake_case(entry["class_name"])
             folder = f"{stem}_{counts[stem]}" if counts[stem] else stem
             child = self.layer(entry, f"{path}layers/{folder}/", parents)
             model.entries.append((entry, child))
@@ -279,9 +279,14 @@ def _locate_in_h5(layer: Layer, archive: Archive) -> None:
             weight.path = f"{group}/{names[position]}" if len(names) == len(weights) else ""
 
 
+def parse_layer(archive: Archive) -> Layer:
+    """Return the layer or the model that the archive's config describes."""
+    return _Parser(archive).layer(archive.config, "", ())
+
+
 def model_of(archive: Archive) -> Layer:
     """Return the archive's model, with the path of every weight. The layers' configs are the archive's own dicts."""
-    model = _Parser(archive).layer(archive.config, "", ())
+    model = parse_layer(archive)
     require(
         model.kind in MODELS,
         f"it is a {model.kind}, whose structure is Python code. Build it as a Sequential or a functional model, "

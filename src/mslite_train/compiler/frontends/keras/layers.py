@@ -14,7 +14,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.activations import activation_of, apply_relu_layer
-from mslite_train.compiler.frontends.keras.call import Call, MaskedValue, Rule, float_rule
+from mslite_train.compiler.frontends.keras.call import Call, MaskedValue, Rule, float_rule, require_axes
 from mslite_train.compiler.ir import FLOAT, INT, Value, literal, require
 from mslite_train.errors import Option
 
@@ -22,6 +22,7 @@ MASKED_LOGIT = -1e9  # What Keras puts in the place of a masked logit, before a 
 
 
 def _dense(call: Call, x: Value) -> Value:
+    require(x.rank > 1, "its input needs an axis of features, behind the batch")
     activation = activation_of(call)
     kernel = call.weight("kernel", (x.shape[-1], call.get("units")))
     return activation(call.add_bias(ops.numpy_matmul(x, kernel)))
@@ -67,8 +68,9 @@ def as_boolean(x: Value) -> Value:
 
 
 def _prelu(call: Call, x: Value) -> Value:
-    call.ignore("shared_axes")
-    return ops.prelu(x, call.weight("alpha", [None] * (x.rank - 1)))
+    shared_axes = np.ravel(call.get("shared_axes", ())).tolist()
+    shape = [1 if axis in shared_axes else x.shape[axis] for axis in range(1, x.rank)]
+    return ops.prelu(x, call.weight("alpha", shape))
 
 
 def _axes(call: Call, x: Value, default: object = -1) -> list[int]:
@@ -237,6 +239,7 @@ def _reshaping_rule(function: Callable[[Call, Value], Value]) -> Rule:
 
 
 def _repeat(call: Call, x: Value) -> Value:
+    require_axes(x, "features")
     return ops.expand(ops.unsqueeze(x, 1), (x.shape[0], call.get("n"), x.shape[1]))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.activations import recurrent_activation_of
-from mslite_train.compiler.frontends.keras.call import Call, MaskedValue, Rule
+from mslite_train.compiler.frontends.keras.call import Call, MaskedValue, Rule, require_axes
 from mslite_train.compiler.frontends.keras.layer_tree import MODELS, RECURRENT, Layer
 from mslite_train.compiler.frontends.keras.layers import as_boolean
 from mslite_train.compiler.ir import FLOAT, Value, require
@@ -62,6 +62,7 @@ def _recurrent(
     """A layer that goes backwards lists its outputs as it computes them, unless it is to keep the order of time."""
     if isinstance(x, list):  # Keras 2 lists the states with the input.
         x, *initial_state = x
+    require_axes(x.value, "time", "features")
     require(not call.get("stateful"), "it is stateful, and no state is kept between batches. Pass that as an input")
     if call.get("cell_activity_regularizer"):
         call.refuse_training(

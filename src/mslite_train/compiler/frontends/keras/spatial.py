@@ -6,12 +6,13 @@ A rule takes the `Call` of `call.py` and the layer's input. The compiler's opera
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.activations import activation_of
-from mslite_train.compiler.frontends.keras.call import Call, MaskedValue, Rule, float_rule
+from mslite_train.compiler.frontends.keras.call import Call, MaskedValue, Rule, float_rule, require_axes
 from mslite_train.compiler.ir import Op, Shape, Value, require
 
 LayerFunction = Callable[[Call, Value], Value]
@@ -26,6 +27,17 @@ def _channels_last(function: LayerFunction) -> Rule:
         return ops.move_axis(function(call, ops.move_axis(x, 1, -1)), -1, 1)
 
     return float_rule(moved)
+
+
+def _of_rank(rank: int, rule: Rule) -> Rule:
+    """Return `rule` with a check that the input has `rank` axes besides the batch and the channels."""
+    axes = ("steps",) if rank == 1 else ("depth", "height", "width")[-rank:]
+
+    def checked(call: Call, x: MaskedValue) -> Any:
+        require_axes(x.value, *(("channels", *axes) if call.channels_first else (*axes, "channels")))
+        return rule(call, x)
+
+    return checked
 
 
 def _window(call: Call, x: Value, option: str) -> ops.Window:
@@ -61,6 +73,7 @@ def _filters(call: Call, weight_name: str, size: Shape, channels: tuple[int, int
 def _convolution(call: Call, x: Value) -> Value:
     window = _window(call, x, "kernel_size")
     groups = call.get("groups", 1)
+    require(x.shape[-1] % groups == 0, f"its {groups} groups do not divide the {x.shape[-1]} channels")
     filters = _filters(call, "kernel", window.size, (x.shape[-1] // groups, call.get("filters")))
     return activation_of(call)(call.add_bias(ops.convolution(x, filters, window, groups)))
 
@@ -170,7 +183,7 @@ _BY_RANK: dict[str, Rule] = {
     "UpSampling{}D": _channels_last(_upsampling),
 }
 RULES: dict[str, Rule] = {
-    **{kind.format(rank): rule for kind, rule in _BY_RANK.items() for rank in (1, 2, 3)},
-    "Resizing": _channels_last(_resizing),
-    "CenterCrop": _channels_last(_centre_crop),
+    **{kind.format(rank): _of_rank(rank, rule) for kind, rule in _BY_RANK.items() for rank in (1, 2, 3)},
+    "Resizing": _of_rank(2, _channels_last(_resizing)),
+    "CenterCrop": _of_rank(2, _channels_last(_centre_crop)),
 }
