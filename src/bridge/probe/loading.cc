@@ -13,6 +13,10 @@
 #include <cstring>
 
 #include "api/c_api.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 #include "wheel_abi.h"
 
 namespace {
@@ -49,6 +53,8 @@ const char *MSBridgeMissingInstructions() {
   const bool has_fma = __builtin_cpu_supports("fma");
   if (!__builtin_cpu_supports("avx2")) return has_fma ? "AVX2" : "AVX2 and FMA";
   if (!has_fma) return "FMA";
+  unsigned eax, ebx, ecx, edx;  // Before GCC 11, the built-in does not know F16C.
+  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !(ecx & bit_F16C)) return "F16C";
 #endif
   return "";
 }
