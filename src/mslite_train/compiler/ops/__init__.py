@@ -24,5 +24,6 @@ from mslite_train.compiler.ops.resizing import *
 from mslite_train.compiler.ops.rounding import *
 from mslite_train.compiler.ops.sizes import *
 from mslite_train.compiler.ops.spatial import *
+from mslite_train.compiler.ops.spectrograms import *
 from mslite_train.compiler.ops.updates import *
 from mslite_train.compiler.ops.windows import *

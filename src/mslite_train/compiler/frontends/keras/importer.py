@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mslite_train.compiler.frontends.keras import attention, layers, noise, recurrent, spatial
+from mslite_train.compiler.frontends.keras import attention, layers, noise, recurrent, sound, spatial
 from mslite_train.compiler.frontends.keras.archive import Archive
 from mslite_train.compiler.frontends.keras.call import BuildState, Call, MaskedValue, Rule, SourceState
 from mslite_train.compiler.frontends.keras.layer_tree import MODELS, RECURRENT, Layer
@@ -27,7 +27,7 @@ from mslite_train.errors import Error, ModelError
 from mslite_train.limits import MAX_NODES
 from mslite_train.system.memory import is_out_of_memory
 
-RULES: dict[str, Rule] = layers.RULES | noise.RULES | attention.RULES | recurrent.RULES | spatial.RULES
+RULES: dict[str, Rule] = layers.RULES | noise.RULES | attention.RULES | recurrent.RULES | sound.RULES | spatial.RULES
 # A rule need not read these options. Any other that is set and unread makes the importer refuse the layer.
 _HARMLESS_OPTIONS = re.compile(
     r"name|trainable|dtype|seed|autocast|batch_(input_)?shape|.*_(initializer|regularizer|constraint)"

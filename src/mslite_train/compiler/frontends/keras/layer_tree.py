@@ -94,6 +94,9 @@ def _weight_paths(kind: str, config: Mapping[str, Any]) -> dict[str, str]:
         return numbered("depthwise_kernel", "pointwise_kernel", *bias)
     if re.fullmatch(r"(Einsum)?Dense|(Depthwise)?Conv\dD(Transpose)?", kind):
         return numbered("kernel", *bias)
+    if kind == "STFTSpectrogram":
+        modes = {"real": ["real_kernel"], "imag": ["imag_kernel"]}
+        return numbered(*modes.get(config.get("mode", ""), ["real_kernel", "imag_kernel"]))
     others = {
         "Embedding": ["embeddings"],
         "PReLU": ["alpha"],
