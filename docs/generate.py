@@ -42,7 +42,7 @@ def signature(function):
 def entry(level, name, thing):
     """Yield a heading, the signature and the docstring, and then a class's members."""
     yield f"{'#' * level} {name}"
-    if callable(thing) and thing not in (mt.NodeCall, mt.History):
+    if callable(thing) and thing not in (mt.NodeCall, mt.History, mt.data.Dataset):
         yield f"`{name}{signature(thing)}`"
     yield inspect.getdoc(thing)
     for member, value in inspect.getmembers(thing) if inspect.isclass(thing) else ():

@@ -34,11 +34,13 @@ _LAZY_MODULES = {
     "EarlyStopping": "training.callbacks",
     "History": "training.history",
     "layers": "api.layers",
+    "data": "data",
     "losses": "compiler.losses",
     "schedules": "training.schedules",
 }
 
 if TYPE_CHECKING:
+    from mslite_train import data
     from mslite_train.api import layers
     from mslite_train.api.authoring import convert, make_trainable
     from mslite_train.compiler import losses
@@ -87,6 +89,7 @@ __all__ = [
     "UnsupportedError",
     "capi",
     "convert",
+    "data",
     "layers",
     "losses",
     "make_trainable",

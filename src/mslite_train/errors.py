@@ -112,6 +112,7 @@ class Option(Enum):
     QUANTIZE_INT16 = "quantize='int16'"
     QUANTIZE_WEIGHTS = "quantize=True"
     REMAKE_WITH_CLASSES = "make it with mt.make_trainable(num_classes={0})"
+    REMAKE_WITH_MORE_CLASSES = "pass the model to mt.make_trainable(num_classes={0}, keep_head=True)"
     RESUME_NEVER = "resume=False"
     RESUME_WEIGHTS = 'resume="weights"'
     SAMPLE_WEIGHT = "sample_weight"

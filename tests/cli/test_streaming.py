@@ -1,4 +1,4 @@
-"""`predict` and `evaluate` on more samples than one part holds, and folders of images that stay out of memory."""
+"""`predict` and `evaluate` on more samples than one part holds."""
 
 import csv
 import json
@@ -7,14 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from compiler.onnx_text import MLP
-from PIL import Image
 
 import mslite_train as mt
 from mslite_train.cli import main
-from mslite_train.data import image_files as images
 from mslite_train.runtime import prediction
-from mslite_train.runtime.arrays import InputSpec, TensorInfo
-from mslite_train.training.batching.feeds import take_samples
 
 X = np.random.default_rng(0).normal(size=(45, 4)).round(3).astype(np.float32)
 
@@ -45,16 +41,3 @@ def test_an_inference_model_is_scored_over_all_parts(scores):
     labels = np.arange(45) % 3
     with mt.Model("export.ms") as model:
         assert model.evaluate(X, labels)["accuracy"] == np.mean(scores.argmax(1) == labels)
-
-
-def test_decoded_images_do_not_stay_in_memory(tmp_path):
-    def resident_mib():
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) >> 10
-
-    Image.new("L", (2, 2), 255).save(tmp_path / "white.png")
-    slot = InputSpec(TensorInfo("x", (1, 512, 512), np.dtype(np.float32)))
-    pixels = images.read_images([str(tmp_path / "white.png")] * 60, slot, (), ())
-    before = resident_mib()
-    assert all(take_samples(pixels, np.array([index])).min() == 1 for index in range(60))
-    assert resident_mib() < before + 20

@@ -8,6 +8,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
+from mslite_train.api import datasets
 from mslite_train.api.sources import ModelSource, explain_errors, for_compiler
 from mslite_train.arguments import check_flag, check_integer, check_names, check_non_negative
 from mslite_train.compiler import pipeline
@@ -18,6 +19,7 @@ from mslite_train.compiler.optimizers import LearningRateOverride, Optimizer, pa
 from mslite_train.compiler.outputs import parse_output_names
 from mslite_train.compiler.stateful import parse_state
 from mslite_train.errors import InputError, InputTypeError, Option
+from mslite_train.runtime.model import InferenceModel
 from mslite_train.runtime.shape_probe import probe_output_shapes
 
 
@@ -139,7 +141,7 @@ def make_trainable(
         num_classes=num_classes,
         lora=lora,
         quantize_aware=quantize_aware,
-        calibration=_training_samples(calibration),
+        calibration=_training_samples(calibration, source, input_shapes, batch_axis),
         augment=augment,
         call_count=calls,
         state=parse_state(state),
@@ -151,12 +153,23 @@ def make_trainable(
     return data
 
 
-def _training_samples(calibration: object) -> Calibration | None:
+def _training_samples(
+    calibration: object,
+    source: PathLike | Bytes,
+    input_shapes: Mapping[str, Sequence[int]] | None,
+    batch_axis: int | Mapping[str, int] | None,
+) -> Calibration | None:
     if calibration is None:
         return None
     from mslite_train.export.training_samples import TrainingSamples  # Only this option needs the exporter.
 
-    return TrainingSamples(calibration)
+    if datasets.is_dataset(calibration):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # `make_trainable` gives those that apply to training.
+            data = convert(source, input_shapes=input_shapes, batch_axis=batch_axis)
+        with InferenceModel(data) as model:
+            calibration = datasets.export_calibration(model, calibration, None, None, None).samples
+    return TrainingSamples(datasets.spread_subset(calibration))
 
 
 def _warn(texts: list[str]) -> None:

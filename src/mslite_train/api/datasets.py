@@ -1,20 +1,160 @@
-"""Binds the datasets that a model's methods are given to that model."""
+"""Binds a dataset to a model for `predict`, `calibration=` and `Model.evaluate`. `fit` has a `DataReader` for that.
+
+`mt.data` is imported only when a dataset comes, so that a script with arrays starts sooner.
+"""
 
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mslite_train.data.labels import Target
+import numpy as np
+
+from mslite_train.arguments import check_numbers
+from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Manifest
+from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.class_names import class_count
-from mslite_train.runtime.interface import Interface
-from mslite_train.runtime.model_file import ModelFile
+from mslite_train.runtime.interface import Interface, batch_first, batch_restored
+from mslite_train.runtime.open_model import OpenModel, manifest_and_interface_of
+from mslite_train.system.lazy_samples import LazySamples, lazy_samples
+
+if TYPE_CHECKING:
+    from mslite_train.data.binding import Binding
+    from mslite_train.data.dataset import Samples
+    from mslite_train.data.labels import Target
+    from mslite_train.runtime.trainer import Trainer
+
+# An export holds its calibration samples in memory, several times over. A dataset gives as many as have this many
+# values, within these bounds.
+_CALIBRATION_VALUES = 2**23
+_MIN_CALIBRATION_SAMPLES = 100
+_MAX_CALIBRATION_SAMPLES = 2048
+_DEFAULT_SCALING = (), (1.0,)  # The mean and std of images for a model that has none.
+
+
+def is_dataset(value: object) -> bool:
+    """Whether it is a `Dataset`, or the `Samples` of one that is bound already."""
+    module = sys.modules.get("mslite_train.data.dataset")
+    return module is not None and isinstance(value, (module.Dataset, module.Samples))
+
+
+def _bind(model: OpenModel, targets: Sequence[Target] = ()) -> Binding:
+    from mslite_train.data.binding import Binding
+
+    return Binding(*manifest_and_interface_of(model), targets, None)
+
+
+def _read(dataset: Any, binding: Binding, *, for_training: bool = False) -> list[Array]:
+    """Return the dataset's arrays for the binding's features, and then for its targets."""
+    from mslite_train.data import splits
+    from mslite_train.data.dataset import Samples, read_samples
+
+    if isinstance(dataset, Samples):  # These have been bound with their labels.
+        return dataset.arrays if binding.targets else binding.features_among(dataset.arrays)
+    return read_samples(dataset, binding, splits.FOR_TRAINING if for_training else splits.FOR_TESTING).arrays
+
+
+def features_of(model: OpenModel, inputs: Sequence[object]) -> Sequence[object]:
+    """Return the arguments of `predict`, with a dataset replaced by its features."""
+    if len(inputs) == 1 and is_dataset(inputs[0]):
+        return _read(inputs[0], _bind(model))
+    return inputs
+
+
+def labelled_arrays(model: OpenModel, values: Sequence[object], metrics: object) -> Sequence[object]:
+    """Return the arguments of an inference model's `evaluate`, with a dataset read and class names as numbers."""
+    from mslite_train.data.labels import as_text_array
+    from mslite_train.training.metrics import parse_metrics
+
+    built_in_metrics = [metric for metric in parse_metrics(metrics).values() if isinstance(metric, str)]
+    binding = _bind(model, targets_of_inference_model(*manifest_and_interface_of(model), built_in_metrics))
+    if len(values) == 1 and is_dataset(values[0]):
+        arrays = _read(values[0], binding)
+        binding.classes.warn_if_order_was_guessed()
+        return arrays
+    encoded = list(values)
+    for position, target in zip(range(len(model.inputs), len(values)), binding.targets, strict=False):
+        texts = as_text_array(values[position])
+        if texts is not None:
+            encoded[position] = binding.class_numbers(texts, target, names_classes=False)
+    return encoded
+
+
+class ExportCalibration(NamedTuple):
+    """The arguments `calibration`, `mean` and `std` of an export."""
+
+    samples: object
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+
+
+def export_calibration(
+    model: OpenModel,
+    calibration: object,
+    mean: float | Sequence[float] | None,
+    std: float | Sequence[float] | None,
+    io: str | None,
+) -> ExportCalibration:
+    """Return those arguments with arrays in place of a dataset, and with the scaling that its images have got."""
+    if not is_dataset(calibration):
+        return ExportCalibration(spread_subset(calibration), mean, std)
+    binding = _bind(model)
+    stored = binding.metadata
+    asked_mean, asked_std = check_numbers("mean", mean), check_numbers("std", std)
+    binding.update_metadata(mean=asked_mean or stored.mean, std=asked_std or stored.std)
+    samples = spread_subset(tuple(_read(calibration, binding, for_training=True)))
+    used = binding.metadata
+    if asked_mean not in ((), used.mean) or asked_std not in ((), used.std):
+        raise InputError(f"The calibration data has another {Option.MEAN} or {Option.STD} than the export. Pass one.")
+    scaling = used.mean, used.std
+    if scaling == (stored.mean, stored.std) or (scaling == _DEFAULT_SCALING and io != "uint8"):
+        return ExportCalibration(samples, mean, std)
+    return ExportCalibration(samples, used.mean or None, used.std or None)
+
+
+def spread_subset(calibration: object) -> object:
+    """Return evenly spaced samples if `calibration` has those of a dataset, and otherwise that as it is."""
+    if not (isinstance(calibration, tuple) and len(calibration) == 1 and isinstance(calibration[0], LazySamples)):
+        return calibration
+    axis = calibration[0].batch_axis
+    samples = batch_first(calibration[0], axis)  # type: ignore[arg-type]
+    wanted_count = max(_CALIBRATION_VALUES // math.prod(samples.shape[1:]), _MIN_CALIBRATION_SAMPLES)
+    count = min(wanted_count, _MAX_CALIBRATION_SAMPLES, len(samples))
+    return (batch_restored(samples[np.arange(count) * len(samples) // max(count, 1)], axis),)
+
+
+def split_samples(trainer: Trainer, samples: Samples, share: float) -> tuple[Samples, Samples]:
+    """Return the samples that `validation_split` trains on and those that it holds out, to measure or calibrate."""
+    from mslite_train.data.dataset import Samples
+    from mslite_train.training.batching.data import Arrays, data_of
+
+    data = data_of(trainer, [samples], "fit")
+    assert isinstance(data, Arrays)
+
+    def select(array: Array, positions: Array) -> Array:
+        if not isinstance(array, LazySamples):
+            return np.asarray(array[positions])
+        shape = (len(positions), *array.shape[1:])
+        return lazy_samples(lambda rows: array[positions[rows]], shape, array.dtype, is_slow=array.is_slow)
+
+    def samples_of(part: Arrays) -> Samples:
+        positions = np.asarray(part.indices)
+        arrays = [
+            batch_restored(select(array, positions), feed.axis) if feed.is_batched else array
+            for feed, array in zip(part.feeds, part.arrays[: len(samples.arrays)], strict=False)
+        ]
+        return Samples(arrays, samples.sources, None if samples.weights is None else samples.weights[positions])
+
+    training, held_out = data.split(share)
+    return samples_of(training), samples_of(held_out)
 
 
 def targets_of_inference_model(manifest: Manifest, interface: Interface, metrics: Sequence[str]) -> list[Target]:
     """Such a model has no label inputs. Its outputs are taken for classes, unless it or the metrics say otherwise."""
+    from mslite_train.data.labels import Target
     from mslite_train.training.metrics import CLASSIFICATION_METRICS
 
     wants_errors = not CLASSIFICATION_METRICS.keys() >= set(metrics)
@@ -28,27 +168,4 @@ def targets_of_inference_model(manifest: Manifest, interface: Interface, metrics
             targets.append(Target(name, output.name, output.shape[1:]))
         else:
             targets.append(Target(name, output.name, classes=class_count(manifest, output)))
-    return targets
-
-
-def targets_of_training_model(file: ModelFile) -> list[Target]:
-    """Describe the labels that the model takes."""
-    from mslite_train.training.batching.feeds import BINARY_KERNEL, feeds_of
-    from mslite_train.training.metrics import labelled_outputs_of
-
-    outputs = file.interface.outputs
-    pairs = {pair.label: pair for pair in labelled_outputs_of(file)}  # Each has the output of a label input.
-    label_feeds = [feed for feed in feeds_of(file) if feed.is_label]
-    targets = []
-    for position, feed in enumerate(label_feeds):
-        info = feed.slot.info
-        pair = pairs.get(position)
-        output = outputs[pair.output if pair else 0]
-        target = Target(info.name, output.name, info.shape[1:], feed.axis or 0, ignored=feed.slot.ignored_label)
-        is_classifier = pair and pair.class_reader
-        # One class can stand for a label that is a single number, or a one-hot vector.
-        takes_one_class = target.size == 1 or (feed.loss and len(target.shape) == 1)
-        if is_classifier and takes_one_class:
-            target = replace(target, classes=class_count(file.manifest, output), is_binary=feed.loss == BINARY_KERNEL)
-        targets.append(target)
     return targets

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Literal
 
+from mslite_train.api import datasets
 from mslite_train.runtime.open_model import OpenModel
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import PathLike
@@ -41,9 +42,9 @@ class ExportingModel(OpenModel):
         """Write the inference model as .ms, .onnx, .tflite, .keras, .h5 or .c with its header, as the suffix says.
 
         `quantize=True` stores int8 weights. "full" makes activations int8 too, and "int16" makes them int16. Both need
-        `calibration`: some hundred samples, as `predict` takes them. A layer that they cannot hold gets more bits,
-        unless `keep_float` lists the layers that stay float32, by names or patterns. The result is a report of what
-        quantizing changed, with `changed_answers`, `errors`, `worst_layers` and `widened`.
+        `calibration`: some hundred samples as `predict` takes them, or a dataset. A layer that they cannot hold gets
+        more bits, unless `keep_float` lists the layers that stay float32, by names or patterns. The result is a report
+        of what quantizing changed, with `changed_answers`, `errors`, `worst_layers` and `widened`.
 
         `batch_size` fixes the batch size, and in a .ms file sets the default one.
         `outputs` names tensors of the forward pass to give in place of the predictions. `optimize=False` gives the
@@ -63,6 +64,7 @@ class ExportingModel(OpenModel):
         with PublicCall():
             from mslite_train.export import export
 
+            calibration, mean, std = datasets.export_calibration(self, calibration, mean, std, io)
             with self._exportable() as model:
                 return export(
                     model, path, format,
@@ -96,6 +98,7 @@ class ExportingModel(OpenModel):
             from mslite_train.export import Options, export_contents
             from mslite_train.formats.pieces import joined
 
+            calibration, mean, std = datasets.export_calibration(self, calibration, mean, std, io)
             options = Options.from_arguments(
                 format, "net",
                 quantize=quantize, calibration=calibration, batch_size=batch_size, outputs=outputs,

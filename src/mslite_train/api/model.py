@@ -13,15 +13,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from mslite_train.api import datasets
 from mslite_train.api.exporting import ExportingModel
 from mslite_train.api.sources import DescribedNet, ModelSource, SourceFile, explain_errors, is_ms_file
 from mslite_train.api.train_model import TrainModel, trainer_of
+from mslite_train.capi.callbacks import Callback
 from mslite_train.errors import InputError, Option, UnsupportedError
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import Classifier, Metadata
 from mslite_train.formats.msfile.roles import is_training_graph
 from mslite_train.formats.msfile.structure import Shape
 from mslite_train.runtime.model import InferenceModel
+from mslite_train.runtime.prediction import Prediction
 from mslite_train.runtime.shape_probe import probe_output_shapes
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike
@@ -97,10 +100,22 @@ class Model(InferenceModel, ExportingModel):
                 file = msfile.read(compiled.data)
         return super()._resized_file(file, shapes)
 
+    def _start_prediction(
+        self, inputs: Sequence[object], before: Callback | None, after: Callback | None
+    ) -> Prediction:
+        return super()._start_prediction(datasets.features_of(self, inputs), before, after)
+
     def evaluate(
-        self, x: object, y: object, *more: object, loss: SampleLoss | None = None, metrics: MetricsLike | None = None
+        self,
+        x: object,
+        y: object = None,
+        *more: object,
+        loss: SampleLoss | None = None,
+        metrics: MetricsLike | None = None,
     ) -> dict[str, float]:
         """Return a classifier's "accuracy" and the `metrics`, given an array for each input, and then the labels.
+
+        Labels may be class names. A dataset has its own.
 
         The result has a "loss" if the file is a training model, or if `loss(labels, outputs)` gives each sample's.
         `metrics` is as in `TrainModel.fit`.
@@ -112,7 +127,8 @@ class Model(InferenceModel, ExportingModel):
             if self._is_trained:
                 with self._training_model() as model:
                     return model.evaluate(x, y, *more, loss=loss, metrics=metrics, verbose=0)
-            return inference_scores.evaluate(self, (x, y, *more), loss, metrics, self._find_binary_classifier)
+            arrays = datasets.labelled_arrays(self, (x,) if y is None else (x, y, *more), metrics)
+            return inference_scores.evaluate(self, arrays, loss, metrics, self._find_binary_classifier)
 
     def _find_binary_classifier(self, output: str) -> Classifier | None:
         from mslite_train.compiler.passes.output_kinds import OutputKind, analyze_output

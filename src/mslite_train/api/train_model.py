@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from mslite_train import capi
+from mslite_train.api import datasets
 from mslite_train.api.exporting import ExportingModel
 from mslite_train.arguments import as_array, check_flag, check_integer, check_names, check_non_negative
 from mslite_train.capi.callbacks import Callback
@@ -156,7 +157,7 @@ class TrainModel(ExportingModel):
     def _step(
         self, inputs: Sequence[object], sample_weight: object, before: Callback | None, after: Callback | None
     ) -> float:
-        batch, interface, sample_count = self._check_batch(inputs, "step")
+        batch, interface, sample_count = self._check_labelled_batch(inputs, "step")
         trainer = self._trainer
         with self._lock:
             trainer.check_open()
@@ -179,7 +180,7 @@ class TrainModel(ExportingModel):
         with PublicCall(inputs):
             from mslite_train.runtime import gradients
 
-            batch, interface, sample_count = self._check_batch(inputs, "gradients")
+            batch, interface, sample_count = self._check_labelled_batch(inputs, "gradients")
             trainer = self._trainer
             with trainer.locked():
                 if sample_weight is not None:
@@ -205,6 +206,15 @@ class TrainModel(ExportingModel):
         from mslite_train.training.batching.weighting import prepare_sample_weights
 
         return prepare_sample_weights(self._trainer, sample_weight, interface, sample_count)
+
+    def _check_labelled_batch(self, inputs: Sequence[object], call: str) -> tuple[list[Array], Interface, int]:
+        """Like `_check_batch`, but the labels may be class names. Trying numbers first costs those nothing."""
+        try:
+            return self._check_batch(inputs, call)
+        except InputTypeError:
+            from mslite_train.training.batching.reading import DataReader
+        values = match_to_inputs(inputs, self._interface.input_specs, call)
+        return self._check_batch(DataReader(self._trainer).with_class_numbers(values), call)
 
     def _check_batch(self, inputs: Sequence[object], call: str) -> tuple[list[Array], Interface, int]:
         """Return a checked array for each input, the interface for a full batch of such samples, and their number."""
@@ -241,7 +251,8 @@ class TrainModel(ExportingModel):
     ) -> Array | tuple[Array, ...]:
         """Return the output in eval mode for any number of samples, or a tuple if there are several outputs.
 
-        It takes no labels. A model that has only one batch size pads its batches, as does the official library.
+        It takes a dataset too, and no labels. A model that has only one batch size pads its batches, as does the
+        official library.
         """
         with self._prediction(inputs, before, after) as prediction:
             return prediction.result()
@@ -253,7 +264,7 @@ class TrainModel(ExportingModel):
         with PublicCall(inputs):
             interface, trainer = self._interface, self._trainer
             slots = [interface.input_specs[position] for position in interface.feature_positions]
-            features = match_to_inputs(inputs, slots, "predict")
+            features = match_to_inputs(datasets.features_of(self, inputs), slots, "predict")
             if interface.has_lengths:
                 interface = interface.for_data(features)
             if interface.counted_input >= 0:
@@ -370,7 +381,9 @@ class TrainModel(ExportingModel):
         class_weight: Mapping[Any, Any] | Literal["balanced"] | None = None,
         metrics: MetricsLike | None = None,
     ) -> History:
-        """Train on an array for each input, or on an iterable of batches, until the run has `epochs` epochs.
+        """Train on an array for each input, a dataset of `mt.data` or an iterable of batches, up to `epochs` epochs.
+
+        Labels may be class names. A model that has none takes them from arrays or a dataset, in sorted order.
 
         `schedule` maps the number of steps taken to a learning rate. `accumulate` steps make one update. A callback
         is a function of (epoch, logs), which may return True to stop, or an EarlyStopping. `loss` is for validation,
@@ -394,13 +407,18 @@ class TrainModel(ExportingModel):
             from mslite_train.training import callbacks as hooks
             from mslite_train.training import loop, plan, schedules
             from mslite_train.training.batching import data
+            from mslite_train.training.batching.reading import DataReader
             from mslite_train.training.metrics import Metrics
 
             self._check_open()
             plan.check_batch_size(self._trainer.file, batch_size)
-            samples = data.data_of(self._trainer, _data_arguments(x, y, more), "fit", sample_weight)
+            checkpoint = None if checkpoint is None else path_of(checkpoint)
+            reader = DataReader(self._trainer, names_classes=True, checkpoint=checkpoint if resume else None)
+            samples = data.data_of(self._trainer, _data_arguments(x, y, more), "fit", sample_weight, reader=reader)
+            if validation_data is None and not validation_split and reader.has_validation_split(x):
+                validation_data = x
             training, validation = plan.split_training_and_validation(
-                self._trainer, samples, validation_data, validation_split
+                self._trainer, reader, samples, validation_data, validation_split
             )
             options = plan.Plan(
                 data=training,
@@ -414,11 +432,12 @@ class TrainModel(ExportingModel):
                 loss=loss,
                 metrics=Metrics(self._trainer, metrics),
                 class_weight=class_weight,
-                checkpoint=None if checkpoint is None else path_of(checkpoint),
+                checkpoint=checkpoint,
                 checkpoint_every=checkpoint_every,
                 resume=resume,
                 verbose=verbose,
                 feature_cache_mb=feature_cache_mb,
+                metadata=reader.metadata,
             )
             return loop.fit(self._trainer, options)
 
@@ -441,13 +460,16 @@ class TrainModel(ExportingModel):
         A Keras model with activity regularizers is evaluated in a second native model, which lasts for the call.
         """
         with PublicCall():
+            from mslite_train.data.splits import FOR_TESTING
             from mslite_train.training import evaluation, plan
             from mslite_train.training.batching import data
             from mslite_train.training.metrics import Metrics
 
             self._check_open()
             plan.check_batch_size(self._trainer.file, batch_size)
-            samples = data.data_of(self._trainer, _data_arguments(x, y, more), "evaluate", sample_weight)
+            samples = data.data_of(
+                self._trainer, _data_arguments(x, y, more), "evaluate", sample_weight, purpose=FOR_TESTING
+            )
             return evaluation.Evaluation(self._trainer, samples, loss, Metrics(self._trainer, metrics)).run(verbose)
 
     def save_weights(self, path: PathLike, *, trainable: bool = False) -> None:

@@ -67,6 +67,7 @@ OPTION_FLAGS = {
     Option.QUANTIZE_INT16: "--quantize int16",
     Option.QUANTIZE_WEIGHTS: "--quantize",
     Option.REMAKE_WITH_CLASSES: "prepare it with --num-classes {0}",
+    Option.REMAKE_WITH_MORE_CLASSES: "prepare the model with --num-classes {0} --keep-head",
     Option.RESUME_NEVER: "--resume never",
     Option.RESUME_WEIGHTS: "--resume weights",
     Option.SAMPLE_WEIGHT: "--sample-weight",

@@ -25,6 +25,7 @@ from mslite_train.data.tables import DELIMITERS, Dialect
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Metadata
 from mslite_train.runtime.open_model import manifest_and_interface_of
+from mslite_train.training.batching.reading import targets_of_training_model
 
 
 def dataset_of(options: argparse.Namespace, paths: Sequence[str]) -> Dataset:
@@ -49,7 +50,7 @@ class SampleReader:
         if labelled and isinstance(model, Model):
             targets = datasets.targets_of_inference_model(manifest, interface, options.metrics or ())
         elif labelled and isinstance(model, TrainModel):
-            targets = datasets.targets_of_training_model(trainer_of(model).file)
+            targets = targets_of_training_model(trainer_of(model).file)
         self._options = options
         self._kinds_read: set[type[Dataset]] = set()
         self._binding = Binding(manifest, interface, targets, options.class_names)

@@ -1,5 +1,6 @@
 """Datasets that read raw files, for `fit`, `evaluate`, `predict` and `calibration=`."""
 
 from mslite_train.data.dataset import Dataset
+from mslite_train.data.image_dataset import images
 
-__all__ = ["Dataset"]
+__all__ = ["Dataset", "images"]

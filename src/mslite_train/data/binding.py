@@ -11,7 +11,7 @@ import numpy as np
 from mslite_train.arguments import format_items
 from mslite_train.data.class_mapping import ClassMapping
 from mslite_train.data.labels import Target
-from mslite_train.errors import InputError
+from mslite_train.errors import InputError, InputTypeError, Option
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
 from mslite_train.runtime.arrays import Array, InputSpec
 from mslite_train.runtime.interface import Interface, batch_first, batch_restored
@@ -52,6 +52,12 @@ class Binding:
             for position in range(len(features) + len(labels))
         ]
 
+    def features_among(self, inputs: Sequence[T]) -> list[T]:
+        """Return the items of the feature inputs, of an item for each input and perhaps labels after those."""
+        if len(inputs) == len(self.features):
+            return list(inputs)
+        return [inputs[position] for position in self._feature_positions]
+
     def single_input(self, data_kind: str) -> InputSpec:
         """Return the input that data such as "Images" is to fill, with the batch axis first in its shape."""
         if len(self.features) > 1:
@@ -69,6 +75,24 @@ class Binding:
     def input_arrays(self, features: Array, labels: Sequence[Array]) -> list[Array]:
         """Return the arrays of `Samples`, given that of `single_input` with its batch axis first, and each target's."""
         return self.in_input_order([batch_restored(features, self.features[0].batch_axis)], labels)
+
+    def class_numbers(self, texts: Array, target: Target, *, names_classes: bool) -> Array:
+        """Return `labels_from_array`. Without `names_classes`, the model has to know the names already."""
+        if not target.classes:
+            raise InputTypeError(f"The labels {target.name!r} are text, and the model takes numbers there.")
+        if not names_classes and not self.classes.names.get(target.output):
+            raise InputTypeError(
+                f"The labels {target.name!r} are text, and the model has no class names. "
+                f"Pass class numbers, or name its classes with {Option.CLASS_NAMES}."
+            )
+        known_names = self.classes.names.get(target.output)
+        labels = self.labels_from_array(texts, target)
+        if not names_classes and self.classes.names[target.output] != known_names:
+            raise InputError(
+                f"The labels {target.name!r} have a class that is not yet among the model's, "
+                f"{format_items(known_names or ())}. Name it with {Option.CLASS_NAMES}."
+            )
+        return labels
 
     def labels_from_array(self, array: Array, target: Target) -> Array:
         labels = np.atleast_1d(array)

@@ -14,7 +14,7 @@ import numpy as np
 from mslite_train.arguments import format_items
 from mslite_train.data.labels import ClassLookup, Target, check_no_missing_labels, encode_labels, merge_class_names
 from mslite_train.data.text import normalize_name, parse_number
-from mslite_train.errors import InputError
+from mslite_train.errors import InputError, Option
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.runtime.arrays import Array, TensorInfo
 from mslite_train.runtime.class_names import class_count
@@ -129,7 +129,7 @@ class ClassMapping:
         if self._guessed_names:
             warnings.warn(
                 f"The model has no class names, so its classes are taken to be {format_items(self._guessed_names)}, "
-                "in that order. For another, pass --class-names.",
+                f"in that order. For another, use {Option.CLASS_NAMES}.",
                 stacklevel=1,
             )
 

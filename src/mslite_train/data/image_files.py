@@ -1,23 +1,17 @@
-"""Reads image files with Pillow into the array that a model's input takes.
-
-Each image is turned upright, put on a background if it has transparent parts, resized, and normalized.
-"""
+"""Decodes image files with Pillow. Each is turned upright, put on a background if it is transparent, and resized."""
 
 from __future__ import annotations
 
-import importlib.util
+import contextlib
 import os
-import tempfile
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mslite_train.data.folders import FileKind
-from mslite_train.errors import InputError, Option, UnsupportedError
-from mslite_train.runtime.arrays import Array, InputSpec
-from mslite_train.system import mapped
-from mslite_train.system.files import folder_on_disk
+from mslite_train.errors import InputError
+from mslite_train.runtime.arrays import Array
 
 if TYPE_CHECKING:
     from PIL import Image, ImageFile
@@ -30,33 +24,27 @@ FORMATS = {
 IMAGE_FILES = FileKind(
     "image", tuple(FORMATS), (".avif", ".dcm", ".heic", ".heif", ".j2k", ".jp2", ".jxl", ".tga"), "JPEG or PNG"
 )
-_MODES = {1: "L", 3: "RGB"}  # Pillow's mode for each number of channels.
-_BYTE_RANGES = ((0, 255), (-128, 127))
+# Pillow tries these in turn, and loads all its plugins at the first that is not one of its five commonest.
+_FORMAT_NAMES = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+MODES = {1: "L", 3: "RGB"}  # Pillow's mode for each number of channels.
+WHITE = 255
+# A JPEG is decoded at a half, a quarter or an eighth of its size, as long as that is this many times the wanted one.
+_MIN_DRAFT_RATIO = 2
 _WHITE, _GRAY, _BLACK = 1.0, 0.5, 0.0
 _MIN_CONTRAST = 0.2  # A color that is closer than this to the background vanishes on it.
 _MAX_VANISHING_SHARE = 0.02  # This much of a picture's outline may vanish.
 _WHITE_BY_PNG_MODE = {"1": 1, "L;2": 3, "L;4": 15}  # For gray pixels of 1, 2 and 4 bits, by Pillow's name for them.
 _EXIF_ORIENTATION = 274
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 _TIFF_BITS_PER_SAMPLE = 258
 _TIFF_PHOTOMETRIC = 262
 _WHITE_IS_ZERO = 0  # A value of the photometric tag.
 
 
-def _channel_axis(slot: InputSpec) -> int | None:
-    """Return the channel axis within one sample, or None for a gray image that has none. Refuses other inputs."""
-    info = slot.info
-    sample_shape = info.shape[1:]
-    if info.dtype.kind == "f" or slot.bounds in _BYTE_RANGES:
-        if len(sample_shape) == 2:
-            return None
-        if len(sample_shape) == 3:
-            candidates = [axis for axis in (0, 2) if sample_shape[axis] in _MODES]
-            if len(candidates) == 1:
-                return candidates[0]
-    raise InputError(
-        f"The input {info.name!r} is {info.dtype}{list(info.shape)}, and an image needs floats or bytes with a "
-        "height, a width, and 1 or 3 channels before or after them. Pass arrays instead."
-    )
+class ImageShape(NamedTuple):
+    height: int
+    width: int
+    channels: int
 
 
 def _choose_background(colors: Array, opacity: Array) -> float:
@@ -83,22 +71,38 @@ def _blend_with_background(colors: Array, opacity: Array) -> Array:
     return blended
 
 
-def _decode(file: BinaryIO, mode: str) -> tuple[Image.Image, int]:
-    """Return the image upright and without transparency, and the value that white has in it."""
-    from PIL import Image, ImageOps
+def _is_sideways(image: Image.Image) -> bool:
+    """Whether turning a JPEG upright swaps its sides. Another format may have to be decoded to tell."""
+    return image.format in ("JPEG", "MPO") and image.getexif().get(_EXIF_ORIENTATION) in _SIDEWAYS_ORIENTATIONS
 
-    stored = Image.open(file, formats=sorted(set(FORMATS.values())))
+
+def _shrink_while_decoding(stored: Image.Image, shape: ImageShape) -> Image.Image:
+    """Return a large JPEG at the wanted size, which takes a fraction of the time and memory, and any other as it is."""
+    from PIL import Image
+
+    width, height = (shape.height, shape.width) if _is_sideways(stored) else (shape.width, shape.height)
+    full_size = stored.size
+    draft = stored.draft(None, (_MIN_DRAFT_RATIO * width, _MIN_DRAFT_RATIO * height))
+    if draft is None or stored.size == full_size:
+        return stored
+    _, box = draft  # The last row and column may be only partly inside the picture.
+    return stored.resize((width, height), Image.Resampling.BILINEAR, box)
+
+
+def _decode(stored: ImageFile.ImageFile, shape: ImageShape, *, in_full: bool) -> Image.Image:
+    """Return the image upright and without transparency."""
+    from PIL import ImageOps
+
     _scale_transparent_color(stored)
     tiff_tags: Any = getattr(stored, "tag_v2", {})
-    is_16_bit_gray = stored.mode.startswith("I;16") or (stored.mode == "I" and stored.format != "TIFF")
-    if stored.mode in ("I", "F") and not is_16_bit_gray:
-        raise ValueError("it has signed or 32-bit pixels, whose range is unknown")
-    stored.load()
-    is_upright = stored.getexif().get(_EXIF_ORIENTATION, 1) == 1
-    upright = stored if is_upright else ImageOps.exif_transpose(stored)  # A copy takes nearly as long as decoding.
+    is_16_bit_gray = stored.mode.startswith("I")
+    image = stored if in_full else _shrink_while_decoding(stored, shape)
+    image.load()
+    is_upright = image.getexif().get(_EXIF_ORIENTATION, 1) == 1
+    upright = image if is_upright else ImageOps.exif_transpose(image)  # A copy takes nearly as long as decoding.
     if is_16_bit_gray:
-        return _to_float_gray(upright, tiff_tags), 1
-    return _to_opaque_bytes(upright, mode), 255
+        return _to_float_gray(upright, tiff_tags)
+    return _to_opaque_bytes(upright, MODES[shape.channels])
 
 
 def _to_float_gray(image: Image.Image, tiff_tags: Any) -> Image.Image:
@@ -143,56 +147,42 @@ def _scale_transparent_color(image: ImageFile.ImageFile) -> None:
         image.info["transparency"] = color * 255 // _WHITE_BY_PNG_MODE[stored_mode]
 
 
-def _read_pixels(path: str, height: int, width: int, channels: int) -> Array:
-    """Return one image as an array of the shape (height, width, channels), with values from 0 to 1."""
+@contextlib.contextmanager
+def _open(path: str) -> Iterator[ImageFile.ImageFile]:
+    """Read an image's header, and report what goes wrong in the block as a fault of that file."""
     from PIL import Image, UnidentifiedImageError
 
     if not os.path.isfile(path) and os.path.exists(path):
         raise InputError(f"{path} is not a regular file.")
     with open(path, "rb") as file:
         try:
-            image, white = _decode(file, _MODES[channels])
-            pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR), np.float32)
+            stored = Image.open(file, formats=_FORMAT_NAMES)
+            if stored.mode == "F" or (stored.mode == "I" and stored.format == "TIFF"):
+                raise ValueError("it has signed or 32-bit pixels, whose range is unknown")
+            yield stored
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             reason = "it is damaged or of another format" if isinstance(error, UnidentifiedImageError) else error
             raise InputError(f"{path} cannot be read as an image: {reason}.") from None
-    return np.broadcast_to(np.atleast_3d(pixels / white), (height, width, channels))
 
 
-def _check_normalization(mean: Sequence[float], std: Sequence[float], channels: int) -> None:
-    for flag, numbers in ((Option.MEAN, mean), (Option.STD, std)):
-        if len(numbers) not in (0, 1, channels) or not np.isfinite(numbers).all() or min(std, default=1) <= 0:
-            raise InputError(
-                f"{flag} takes one number, or one for each of the {channels} channel(s), and {Option.STD} must be "
-                f"above 0. Got {list(numbers)}."
-            )
+def read_shape(path: str) -> ImageShape:
+    """Return the shape of the upright image, from its header alone."""
+    from PIL import Image
+
+    with _open(path) as stored:
+        height, width = stored.size if _is_sideways(stored) else stored.size[::-1]
+        is_gray = Image.getmodebase(stored.mode) == "L"
+        return ImageShape(height, width, 1 if is_gray else 3)
 
 
-def read_images(paths: Sequence[str], slot: InputSpec, mean: Sequence[float], std: Sequence[float]) -> Array:
-    """Return the images as one array for the input `slot`, stretched to its size and in its layout.
+def read_pixels(path: str, shape: ImageShape, *, in_full: bool = False) -> Array:
+    """Return an image in that shape: as bytes, or as floats from 0 to 1 if it is gray and has more than 8 bits.
 
-    A float input gets values from 0 to 1, less `mean` and divided by `std`. An integer input gets the pixels' bytes.
-    The array is mapped from a temporary file, so it may be larger than memory.
+    With `in_full`, even a large JPEG is decoded whole before it is resized.
     """
-    if not importlib.util.find_spec("PIL"):
-        raise UnsupportedError("Reading images needs Pillow: pip install 'mslite-train[images]'.")
-    channel_axis = _channel_axis(slot)
-    sample_shape = slot.info.shape[1:]
-    height, width = (size for axis, size in enumerate(sample_shape) if axis != channel_axis)
-    channels = 1 if channel_axis is None else sample_shape[channel_axis]
-    _check_normalization(mean, std, channels)
-    byte_range = None if slot.info.dtype.kind == "f" else slot.bounds
-    if byte_range and (mean or std):
-        raise InputError(
-            f"The input {slot.info.name!r} takes the pixels' bytes. Leave out {Option.MEAN} and {Option.STD}."
-        )
-    dtype = np.int32 if byte_range else np.float32
-    with tempfile.TemporaryFile(dir=folder_on_disk()) as file:
-        for path in paths:
-            pixels = _read_pixels(path, height, width, channels)
-            values = np.rint(255 * pixels) + byte_range[0] if byte_range else (pixels - (mean or 0)) / (std or 1)
-            file.write(np.moveaxis(values, -1, channel_axis or 0).astype(dtype).tobytes())
-        file.flush()
-        array = np.memmap(file, dtype, "r", shape=(len(paths), *sample_shape))
-    mapped.release_as_read(array)
-    return array
+    from PIL import Image
+
+    with _open(path) as stored:
+        image = _decode(stored, shape, in_full=in_full)
+        pixels = np.atleast_3d(np.asarray(image.resize((shape.width, shape.height), Image.Resampling.BILINEAR)))
+    return pixels if pixels.shape == shape else pixels.repeat(shape.channels, -1)

@@ -41,6 +41,19 @@ class Target:
         return math.prod(self.shape)
 
 
+def as_text_array(labels: object) -> Array | None:
+    """Return the labels as an array if they are text, such as a list of names or a data frame's column."""
+    try:
+        array = np.asarray(labels)
+    except (ValueError, TypeError, RuntimeError):
+        return None  # They are checked as numbers later.
+    if array.dtype.kind in "US":
+        return array
+    if array.dtype.kind not in "OT" or not any(isinstance(label, str) for label in array.flat):
+        return None
+    return np.array(["" if label is None else str(label) for label in array.flat])
+
+
 def check_no_missing_labels(cells: Sequence[str], class_names: Sequence[str], locate: Callable[[int], str]) -> None:
     """Refuse a cell that is empty or says something like NA, unless a class has that name."""
     known_names = {normalize_name(name) for name in class_names}
@@ -127,10 +140,17 @@ def encode_labels(
         if number is None:
             raise InputError(
                 f"{locate(cells.index(cell))}, has {text!r}, which is none of the model's classes. "
-                f"{suggest_names(text, names)}"
+                f"{suggest_names(text, names)}{_advice_on_new_classes(distinct, names)}"
             )
         numbers[cell] = number
     return np.array([numbers[cell] for cell in cells]), tuple(names)
+
+
+def _advice_on_new_classes(labels: Iterable[str], names: Sequence[str]) -> str:
+    lookup = ClassLookup(names)
+    named_count = sum(name != placeholder_class_name(number) for number, name in enumerate(names))
+    total = named_count + sum(lookup.find(label) is None for label in labels)
+    return f" To add classes, {Option.REMAKE_WITH_MORE_CLASSES.spell(total)}."
 
 
 def _are_class_numbers(labels: Mapping[str, Decimal | None], target: Target, names: Sequence[str]) -> bool:
@@ -207,7 +227,8 @@ def _names_from_labels(labels: Mapping[str, Decimal | None], target: Target, loc
         invalid = next(text for text, value in labels.items() if not _is_class_number(value, target))
         raise InputError(
             f"{locate(invalid)}, has {invalid!r}, and the model's classes are 0 to {(target.classes or 0) - 1}. "
-            f"If the labels are names, list them all with {Option.CLASS_NAMES}."
+            f"If the labels are names, list them all with {Option.CLASS_NAMES}, "
+            f"or {Option.REMAKE_WITH_CLASSES.spell(len(names))}."
         )
     raise InputError(
         f"The data has {len(names)} classes, {format_items(names)}, and the model has {target.classes}. "

@@ -60,13 +60,16 @@ def store_class_names(trainer: Trainer, by_output: Mapping[str, tuple[str, ...]]
 
 
 def adopt_metadata(trainer: Trainer, metadata: Metadata) -> None:
-    """Take over the metadata that was stored with loaded weights, since it says what those mean.
+    """Take over the metadata that was stored with loaded weights, since it says what those mean."""
+    if metadata != Metadata():
+        trainer.file.set_metadata(adopted_metadata(trainer, metadata))
 
-    Class names that do not fit an output are left out, and empty metadata changes nothing.
-    """
-    if metadata == Metadata():
-        return
+
+def adopted_metadata(trainer: Trainer, metadata: Metadata) -> Metadata:
+    """Return what the model has after `adopt_metadata`: class names that do not fit an output are left out."""
     file = trainer.file
+    if metadata == Metadata():
+        return file.manifest.metadata
     counts = {info.name: class_count(file.manifest, info) for info in file.interface.outputs}
     fitting = {name: classes for name, classes in metadata.class_names.items() if counts.get(name) == len(classes)}
-    file.set_metadata(replace(metadata, class_names=fitting))
+    return replace(metadata, class_names=fitting)

@@ -25,7 +25,7 @@ class LazySamples:
         self, read: ReadSamples, shape: tuple[int, ...], dtype: DTypeLike, *, is_slow: bool, batch_axis: int = 0
     ) -> None:
         self._read = read
-        self._batch_axis = batch_axis
+        self.batch_axis = batch_axis
         self.is_slow = is_slow
         self.shape = shape
         self.dtype = np.dtype(dtype)
@@ -38,7 +38,7 @@ class LazySamples:
         return self.shape[0]
 
     def __getitem__(self, index: slice | Array) -> Array:
-        if self._batch_axis:
+        if self.batch_axis:
             return np.asarray(self)[index]
         positions = np.arange(*index.indices(len(self))) if isinstance(index, slice) else np.asarray(index, np.int64)
         if not len(positions):
@@ -46,13 +46,13 @@ class LazySamples:
         return np.asarray(self._read(positions), self.dtype).reshape(len(positions), *self.shape[1:])
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        samples = np.moveaxis(cast(Array, self), self._batch_axis, 0)[:]
-        return np.asarray(np.moveaxis(samples, 0, self._batch_axis), dtype)
+        samples = np.moveaxis(cast(Array, self), self.batch_axis, 0)[:]
+        return np.asarray(np.moveaxis(samples, 0, self.batch_axis), dtype)
 
     def transpose(self, order: Sequence[int]) -> LazySamples:
         """Move the batch axis, as `np.moveaxis` asks. The other axes have to keep their order."""
         shape = tuple(self.shape[axis] for axis in order)
-        batch_axis = list(order).index(self._batch_axis)
+        batch_axis = list(order).index(self.batch_axis)
         return LazySamples(self._read, shape, self.dtype, is_slow=self.is_slow, batch_axis=batch_axis)
 
 

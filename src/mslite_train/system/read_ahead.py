@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -23,18 +22,23 @@ def map_ahead(function: Callable[[_Argument], _Result], arguments: Iterable[_Arg
 
     context = contextvars.copy_context()  # It has the spellings of options, for error messages.
     process = os.getpid()
-    pending: deque[Future[_Result]] = deque()
+    pending: Future[_Result] | None = None
     executor = ThreadPoolExecutor(1, "mslite-train-reader")
     try:
         for argument in arguments:
+            finished = pending
+            if finished:
+                finished.result()  # Waiting first keeps two results in memory, and not three.
             try:
-                pending.append(executor.submit(context.run, function, argument))
+                pending = executor.submit(context.run, function, argument)
             except RuntimeError as error:
                 raise OutOfMemoryError(f"The thread that reads the data could not start ({error}).") from None
-            if len(pending) > 1:
-                yield pending.popleft().result()
+            if finished:
+                yield finished.result()
         if pending:
-            yield pending.popleft().result()
+            result = pending.result()
+            executor.shutdown()  # So a callback at the end of an epoch can fork.
+            yield result
     finally:
         if os.getpid() == process:  # A forked child has no such thread, and the locks may have been held.
             executor.shutdown(wait=False, cancel_futures=True)

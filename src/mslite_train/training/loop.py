@@ -55,9 +55,15 @@ _MAX_CACHE_BYTES = 2**62  # The bridge takes the size as a 64-bit integer.
 
 
 def fit(trainer: Trainer, plan: Plan) -> History:
-    plan.check(trainer)
-    with contextlib.closing(Display(plan.verbose)) as display, prepare_run(trainer, plan) as start:
+    with contextlib.ExitStack() as undo, contextlib.ExitStack() as resources:
+        if plan.metadata:  # The checks need the class names, but a call that is refused must change nothing.
+            undo.callback(trainer.file.set_metadata, trainer.file.manifest.metadata)
+            trainer.file.set_metadata(plan.metadata)
+        plan.check(trainer)
+        display = resources.enter_context(contextlib.closing(Display(plan.verbose)))
+        start = resources.enter_context(prepare_run(trainer, plan))
         run = _Run(trainer, start, display)
+        undo.pop_all()
         with _model_settings(trainer, start.plan):
             return run.train()
 

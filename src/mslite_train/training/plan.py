@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from mslite_train.arguments import check_integer, check_non_negative
+from mslite_train.data.splits import FOR_VALIDATION
 from mslite_train.errors import InputError, Option
 from mslite_train.formats.checkpoint.records import RunRecord
+from mslite_train.formats.msfile.manifest import Metadata
 from mslite_train.runtime.accumulation import check_can_accumulate
 from mslite_train.runtime.arrays import Array, is_array_list
 from mslite_train.runtime.model_file import ModelFile
@@ -17,6 +19,7 @@ from mslite_train.training import dry_run
 from mslite_train.training.batching.class_weights import ClassWeigher
 from mslite_train.training.batching.data import Arrays, Data, Stream, data_of
 from mslite_train.training.batching.feeds import blocks_of, take_samples
+from mslite_train.training.batching.reading import DataReader
 from mslite_train.training.batching.weighting import check_supports_sample_weights
 from mslite_train.training.callbacks import Hooks
 from mslite_train.training.epoch_loss import loss_names
@@ -51,6 +54,7 @@ class Plan:
     resume: Resume
     verbose: Verbosity
     feature_cache_mb: float
+    metadata: Metadata | None = None  # What the model gets, if its data has brought names or a scaling.
 
     def check(self, trainer: Trainer) -> None:
         """Raise for each mistake that can be found before the first step."""
@@ -128,6 +132,17 @@ class Plan:
         training, validation = self.data.split_off_last_samples()
         return replace(self, data=training, validation=validation)
 
+    def as_read_earlier(self, trainer: Trainer) -> Plan:
+        """Return the plan with its datasets read and split as earlier releases did."""
+        assert isinstance(self.data, Arrays)
+        data = self.data.as_read_earlier(trainer)
+        validation = self.validation
+        if self.data.validation_split:
+            data, validation = data.split(self.data.validation_split)
+        elif isinstance(validation, Arrays):
+            validation = validation.as_read_earlier(trainer)
+        return replace(self, data=data, validation=validation)
+
     def is_weighted(self, file: ModelFile) -> bool:
         has_sample_weights = len(self.data.feeds) > len(file.interface.inputs)
         return self.class_weight is not None or has_sample_weights
@@ -178,7 +193,7 @@ def check_batch_size(file: ModelFile, batch_size: int | None) -> None:
 
 
 def split_training_and_validation(
-    trainer: Trainer, data: Data, validation_data: object, validation_split: float
+    trainer: Trainer, reader: DataReader, data: Data, validation_data: object, validation_split: float
 ) -> tuple[Data, Data | None]:
     """Return the data to train on and the data to validate on, for those arguments of `fit`."""
     if check_non_negative(str(Option.VALIDATION_SPLIT), validation_split) >= 1:
@@ -187,18 +202,18 @@ def split_training_and_validation(
             f"Got {validation_split:g}."
         )
     if not validation_split:
-        return data, None if validation_data is None else _validation_data(trainer, validation_data)
+        return data, None if validation_data is None else _validation_data(trainer, reader, validation_data)
     if validation_data is not None or not isinstance(data, Arrays):
         raise InputError(f"{Option.VALIDATION_SPLIT} works on arrays, and not together with {Option.VALIDATION_DATA}.")
     return data.split(validation_split)
 
 
-def _validation_data(trainer: Trainer, argument: object) -> Data:
+def _validation_data(trainer: Trainer, reader: DataReader, argument: object) -> Data:
     """Return the `validation_data` argument as data. As in Keras, (x, y) may be followed by sample weights."""
     if isinstance(argument, tuple) and len(argument) > 2:
         *inputs, last = argument
         input_count = sum(len(part) if is_array_list(part) or isinstance(part, Mapping) else 1 for part in inputs)
         may_be_weights = hasattr(last, "shape") or isinstance(last, Mapping)
         if may_be_weights and input_count == len(trainer.file.interface.inputs):
-            return data_of(trainer, inputs, "validation_data", sample_weight=last)
-    return data_of(trainer, [argument], "validation_data")
+            return data_of(trainer, inputs, "validation_data", sample_weight=last, reader=reader)
+    return data_of(trainer, [argument], "validation_data", reader=reader, purpose=FOR_VALIDATION)

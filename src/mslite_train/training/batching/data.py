@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mslite_train.data.dataset import Augmentation, Samples
+from mslite_train.data import splits
+from mslite_train.data.dataset import Augmentation, Dataset, Samples
 from mslite_train.errors import InputError, InputTypeError, Option
 from mslite_train.runtime.arrays import Array, is_array_list, match_to_inputs
 from mslite_train.runtime.interface import Interface
@@ -25,6 +26,7 @@ from mslite_train.system import mapped
 from mslite_train.system.lazy_samples import is_slow_to_read
 from mslite_train.system.read_ahead import map_ahead
 from mslite_train.training.batching.feeds import Feed, Indices, blocks_of, feeds_of, take_samples
+from mslite_train.training.batching.reading import DataReader
 from mslite_train.training.batching.splitting import split_off_last, split_samples
 from mslite_train.training.batching.weighting import sample_weights_by_term, weight_feeds
 
@@ -63,7 +65,7 @@ class Arrays:
     validation_split: float = 0.0
     # If the arrays are a dataset's: its samples, which may have their own split and augmentation.
     samples: Samples | None = None
-    # For one epoch of training: the run's seed and the epoch's number. Without it, nothing is augmented.
+    # For one epoch of training: its number and the run's seed. Without it, nothing is augmented.
     augmentation_seed: tuple[int, int] | None = None
 
     @property
@@ -151,6 +153,14 @@ class Arrays:
         whole = replace(self, validation_split=share)
         return replace(whole, indices=training), replace(whole, indices=held_out)
 
+    def as_read_earlier(self, trainer: Trainer) -> Arrays:
+        """Return all of a dataset's samples as earlier releases read them, or else this data as it is."""
+        if not (self.samples and self.samples.as_read_earlier):
+            return self
+        data = data_of(trainer, [self.samples.as_read_earlier], "fit")
+        assert isinstance(data, Arrays)
+        return data
+
     def split_off_last_samples(self) -> tuple[Arrays, Arrays]:
         """Return both parts of the split that this is one part of, as they would be without regard to classes."""
         total = next(len(array) for feed, array in zip(self.feeds, self.arrays, strict=True) if feed.is_batched)
@@ -219,6 +229,7 @@ class Stream:
         items = self.source if isinstance(self.source, Iterable) else self.source()
         if not isinstance(items, Iterable):
             raise InputTypeError(f"{self.argument} got a function that returns a {type(items).__name__}, not batches.")
+        reader = DataReader(self.trainer)
         for number, item in enumerate(items):
             inputs = item if isinstance(item, tuple | list) else [item]
             try:
@@ -227,7 +238,7 @@ class Stream:
                     if self.has_sample_weights:
                         sample_weights = sample_weights_by_term(self.trainer.file.manifest, inputs[-1])
                         inputs = inputs[:-1]
-                    yield _accept_arrays(self.trainer.file, self.feeds, inputs, sample_weights, self.argument)
+                    yield _accept_arrays(self.trainer.file, reader, self.feeds, inputs, sample_weights, self.argument)
             except InputError as error:
                 raise type(error)(f"Batch {number}: {error}") from None
 
@@ -324,14 +335,24 @@ class _Reservoir:
 Data: TypeAlias = Arrays | Stream
 
 
-def data_of(trainer: Trainer, values: Sequence[object], argument: str, sample_weight: object = None) -> Data:
-    """Return the data for `values`: an array for each input, in any form that `step` takes, or one source of batches.
+def data_of(
+    trainer: Trainer,
+    values: Sequence[object],
+    argument: str,
+    sample_weight: object = None,
+    *,
+    reader: DataReader | None = None,
+    purpose: splits.Purpose = splits.FOR_TRAINING,
+) -> Data:
+    """Return the data for `values`: an array for each input as `step` takes them, a dataset, or a source of batches.
 
-    `argument` is what messages call it.
+    `argument` is what messages call it. `purpose` chooses among a dataset's splits.
     """
-    if len(values) == 1 and isinstance(samples := values[0], Samples):
-        if sample_weight is not None:
-            raise InputError(f"{argument} got a dataset, whose order an array of weights cannot follow.")
+    reader = reader or DataReader(trainer)
+    if values and isinstance(dataset := values[0], Dataset | Samples):
+        if len(values) > 1 or sample_weight is not None:
+            raise InputError(f"{argument} got a dataset, which has its own labels and weights. Pass it alone.")
+        samples = reader.samples(dataset, purpose) if isinstance(dataset, Dataset) else dataset
         data = data_of(trainer, samples.arrays, argument, samples.weights)
         assert isinstance(data, Arrays)
         return replace(data, samples=samples)
@@ -344,7 +365,7 @@ def data_of(trainer: Trainer, values: Sequence[object], argument: str, sample_we
         source = values[0]
         if isinstance(source, str | bytes) or not (isinstance(source, Iterable) or callable(source)):
             raise InputTypeError(
-                f"{argument} takes arrays or an iterable of batches, such as a DataLoader. "
+                f"{argument} takes arrays or an iterable of batches, such as a DataLoader, or a dataset of mt.data. "
                 f"Got a {type(source).__name__}."
             )
         if not (isinstance(source, tuple | list) and _is_array_per_input(source, input_count)):
@@ -356,18 +377,23 @@ def data_of(trainer: Trainer, values: Sequence[object], argument: str, sample_we
             return Stream(feeds, trainer, source, argument, has_sample_weights)
         values = source
     sample_weights = sample_weights_by_term(trainer.file.manifest, sample_weight) if has_sample_weights else []
-    data = _accept_arrays(trainer.file, feeds, values, sample_weights, argument)
+    data = _accept_arrays(trainer.file, reader, feeds, values, sample_weights, argument)
     if not len(data.indices):
         raise InputError(f"{argument} got no samples. It needs at least one.")
     return data
 
 
 def _accept_arrays(
-    file: ModelFile, feeds: list[Feed], inputs: Sequence[object], sample_weights: Sequence[object], argument: str
+    file: ModelFile,
+    reader: DataReader,
+    feeds: list[Feed],
+    inputs: Sequence[object],
+    sample_weights: Sequence[object],
+    argument: str,
 ) -> Arrays:
     """Match the user's values with the feeds, and check their shapes."""
     input_slots = [feed.slot for feed in feeds[: len(feeds) - len(sample_weights)]]
-    values = [*match_to_inputs(inputs, input_slots, argument), *sample_weights]
+    values = [*reader.with_class_numbers(match_to_inputs(inputs, input_slots, argument)), *sample_weights]
     interface = file.interface.for_data([values[position] for position in file.interface.feature_positions])
     if interface.sized:  # The features have given the dynamic dimensions their sizes.
         feeds = feeds_of(file, interface)

@@ -42,7 +42,8 @@ def choose_run(
     is_generator = isinstance(plan.data, Stream) and plan.data.is_one_shot
     if plan.resume == "weights" and (is_finished or is_generator):
         return plan, new_record
-    resumed_plan, present = _with_stored_split(plan, new_record.identity, stored)
+    resumed_plan, present = _with_stored_reader(trainer, plan, new_record.identity, stored)
+    resumed_plan, present = _with_stored_split(resumed_plan, present, stored)
     difference = saved.optimizer_difference or _run_difference(resumed_plan, present, stored, is_finished=is_finished)
     if difference and plan.resume == "weights":
         return plan, new_record
@@ -86,17 +87,28 @@ def _check_starting_weights(plan: Plan, present: RunIdentity, saved: Checkpoint)
     )
 
 
-def _with_stored_split(plan: Plan, present: RunIdentity, stored: RunIdentity) -> tuple[Plan, RunIdentity]:
-    """Return the call's plan and identity, changed so that `validation_split` holds out what it has so far."""
-    if not (stored.holds_out_last_samples and fingerprint.is_split(plan.data, plan.validation)):
+def _with_stored_reader(
+    trainer: Trainer, plan: Plan, present: RunIdentity, stored: RunIdentity
+) -> tuple[Plan, RunIdentity]:
+    """Return the call's plan and identity, changed so that images are decoded and split as the run has had them."""
+    if not fingerprint.is_of_earlier_reader(stored.data_fingerprint, present.data_fingerprint):
         return plan, present
-    plan = plan.with_last_samples_held_out()
+    return _with_fingerprints(plan.as_read_earlier(trainer), present)
+
+
+def _with_fingerprints(plan: Plan, present: RunIdentity) -> tuple[Plan, RunIdentity]:
     return plan, replace(
         present,
         validation_fingerprint=fingerprint.of_validation_data(plan.data, plan.validation),
         data_fingerprint=fingerprint.of_data(plan.data),
-        holds_out_last_samples=True,
     )
+
+
+def _with_stored_split(plan: Plan, present: RunIdentity, stored: RunIdentity) -> tuple[Plan, RunIdentity]:
+    """Return the call's plan and identity, changed so that `validation_split` holds out what it has so far."""
+    if not (stored.holds_out_last_samples and fingerprint.is_split(plan.data, plan.validation)):
+        return plan, present
+    return _with_fingerprints(plan.with_last_samples_held_out(), replace(present, holds_out_last_samples=True))
 
 
 def _run_difference(plan: Plan, present: RunIdentity, stored: RunIdentity, *, is_finished: bool) -> str | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -20,11 +21,15 @@ from mslite_train.training.batching.data import Arrays, Batch, Data, Stream, len
 from mslite_train.training.batching.feeds import rows_per_block
 from mslite_train.training.storage.checksums import crc32_of
 
+# A fingerprint has these words if earlier releases would have read the files otherwise.
+_DECODED = "decoded samples"
+
 
 def of_data(data: Data, byte_limit: int | None = None) -> str:
     """Return the fingerprint of `data`. With `byte_limit`, only about that much of each array is read."""
     if isinstance(data, Arrays):
-        fingerprint = f"{len(data.indices)} samples, checksum {_checksum_of_arrays(data.arrays, byte_limit):08x}"
+        noun = _DECODED if data.samples and data.samples.as_read_earlier else "samples"
+        fingerprint = f"{len(data.indices)} {noun}, checksum {_checksum_of_arrays(data.arrays, byte_limit):08x}"
         return f"{fingerprint}, with {data.augmentation.settings}" if data.augmentation else fingerprint
     if not data.is_loader:
         arrays = (array for source_batch in data.source_batches() for array in source_batch.arrays)
@@ -42,6 +47,11 @@ def of_validation_data(data: Data, validation: Data | None) -> str:
         checksum = _checksum_of_arrays([np.asarray(validation.indices, np.int64)], byte_limit=None)
         return f"a split of {len(validation.indices)} samples, checksum {checksum:08x}"
     return of_data(validation)
+
+
+def is_of_earlier_reader(stored: str | None, present: str | None) -> bool:
+    """Whether the `stored` fingerprint may be of the `present` one's files, as an earlier release read them."""
+    return _DECODED in (present or "") and bool(re.fullmatch(r"\d+ samples, checksum \w+", stored or ""))
 
 
 def is_split(data: Data, validation: Data | None) -> bool:

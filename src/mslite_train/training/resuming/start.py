@@ -73,6 +73,8 @@ class Start:
                 saved.restore_weights()
             saved.close()
         with trainer.locked():
+            if self.plan.metadata:  # It has what the checkpoint says, and what the data has added.
+                trainer.file.set_metadata(self.plan.metadata)
             class_names.store_class_names(trainer, script_class_names)
             if record.learning_rate is not None and record.learning_rate != current_learning_rate(trainer):
                 set_learning_rate(trainer, record.learning_rate)
