@@ -155,7 +155,7 @@ def make_trainable(
 
 def _training_samples(
     calibration: object,
-    source: PathLike | Bytes,
+    source: ModelSource,
     input_shapes: Mapping[str, Sequence[int]] | None,
     batch_axis: int | Mapping[str, int] | None,
 ) -> Calibration | None:

@@ -19,7 +19,7 @@ from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.class_names import class_count
 from mslite_train.runtime.interface import Interface, batch_first, batch_restored
 from mslite_train.runtime.open_model import OpenModel, manifest_and_interface_of
-from mslite_train.system.lazy_samples import LazySamples, lazy_samples
+from mslite_train.system.lazy_samples import LazySamples, select_samples
 
 if TYPE_CHECKING:
     from mslite_train.data.binding import Binding
@@ -134,16 +134,10 @@ def split_samples(trainer: Trainer, samples: Samples, share: float) -> tuple[Sam
     data = data_of(trainer, [samples], "fit")
     assert isinstance(data, Arrays)
 
-    def select(array: Array, positions: Array) -> Array:
-        if not isinstance(array, LazySamples):
-            return np.asarray(array[positions])
-        shape = (len(positions), *array.shape[1:])
-        return lazy_samples(lambda rows: array[positions[rows]], shape, array.dtype, is_slow=array.is_slow)
-
     def samples_of(part: Arrays) -> Samples:
         positions = np.asarray(part.indices)
         arrays = [
-            batch_restored(select(array, positions), feed.axis) if feed.is_batched else array
+            batch_restored(select_samples(array, positions), feed.axis) if feed.is_batched else array
             for feed, array in zip(part.feeds, part.arrays[: len(samples.arrays)], strict=False)
         ]
         return Samples(arrays, samples.sources, None if samples.weights is None else samples.weights[positions])

@@ -92,8 +92,8 @@ class ImageDataset(FolderDataset):
         target = ImageInput(slot, mean, std)
         if labels and purpose != splits.FOR_TESTING:
             cache = self._cache_for_epochs(files, target.image_shape, purpose)
-        else:
-            cache = ImageCache(files, target.image_shape, keeps_pixels=False)
+        else:  # Calibration reads its samples several times.
+            cache = ImageCache(files, target.image_shape, keeps_pixels=purpose != splits.FOR_TESTING)
 
         def read(positions: Array) -> Array:
             return target.convert(lambda rows: cache.read(positions[rows]), len(positions))

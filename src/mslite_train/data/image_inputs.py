@@ -65,7 +65,7 @@ class ImageInput:
             block[...] = pixels
             if self._mean:
                 block -= self._center
-            block /= self._spread
+            np.divide(block, self._spread, out=block)
         return batch
 
     def convert_as_earlier(self, pixels: Array) -> Array:

@@ -61,5 +61,13 @@ def lazy_samples(read: ReadSamples, shape: tuple[int, ...], dtype: DTypeLike, *,
     return cast(Array, LazySamples(read, shape, dtype, is_slow=is_slow))
 
 
+def select_samples(array: Array, positions: Array) -> Array:
+    """Return `array[positions]`, which is lazy if the array is."""
+    if not isinstance(array, LazySamples):
+        return np.asarray(array[positions])
+    shape = (len(positions), *array.shape[1:])
+    return lazy_samples(lambda rows: array[positions[rows]], shape, array.dtype, is_slow=array.is_slow)
+
+
 def is_slow_to_read(array: object) -> bool:
     return isinstance(array, LazySamples) and array.is_slow
