@@ -7,10 +7,12 @@ import pytest
 from export.runners import RUNNERS
 from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
+from support import batch
 
 import mslite_train as mt
 
-FIRST, SECOND = (Path(__file__).parent / f"network_{version}" / "open_length.ms" for version in (1, 2))
+HERE = Path(__file__).parent
+FIRST, SECOND, THIRD = (HERE / f"network_{version}" / "open_length.ms" for version in (1, 2, 3))
 
 
 def source():
@@ -39,14 +41,33 @@ def test_version_1_exports_with_a_dynamic_batch_and_the_stored_length(kind):
         np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
+@pytest.mark.parametrize("path", [SECOND, THIRD])
 @pytest.mark.parametrize("kind", ["ms", "onnx", "tflite"])
-def test_version_2_exports_with_every_dynamic_dimension(kind):
+def test_later_versions_export_with_every_dynamic_dimension(kind, path):
     x = np.random.default_rng(0).normal(size=(3, 2, 21)).astype(np.float32)
-    found = RUNNERS[kind](mt.TrainModel(SECOND).export_bytes(format=kind), x)
+    found = RUNNERS[kind](mt.TrainModel(path).export_bytes(format=kind), x)
     for got, wanted in zip(found, ReferenceEvaluator(source()).run(None, {"x": x}), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
+@pytest.mark.parametrize("path", [SECOND, THIRD, HERE / "source_1" / "from_tflite.ms"])
+def test_as_a_source_it_trains_as_the_file_does(path):
+    stored, remade = mt.TrainModel(path), mt.TrainModel(mt.make_trainable(path))
+    arrays = [array % 2 for array in batch(stored.inputs, 0)]
+    for _ in range(3):
+        assert remade.step(*arrays) == pytest.approx(stored.step(*arrays), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "fact"),
+    [("network_1/open_length", "optimizer"), ("recipe_1/net", "masks or activity"), ("state_1/variable", "sequence")],
+)
+def test_as_a_source_a_file_is_refused_for_what_it_does_not_store(name, fact):
+    with pytest.raises(mt.ModelError, match=f"earlier release wrote it, and did not store its {fact}"):
+        mt.make_trainable(HERE / f"{name}.ms")
+
+
 if __name__ == "__main__":
     losses = {"y": "cross_entropy", "z": "mse"}
-    SECOND.write_bytes(mt.make_trainable(source().SerializeToString(), loss=losses, input_shapes={"x": (4, 2, 10)}))
+    options = {"optimizer": mt.SGD(0.1, momentum=0.9), "input_shapes": {"x": (4, 2, 10)}}
+    THIRD.write_bytes(mt.make_trainable(source().SerializeToString(), loss=losses, **options))

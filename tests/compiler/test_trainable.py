@@ -202,6 +202,6 @@ def test_bad_optimizer_settings(kind, options):
         kind(**options)
 
 
-def test_a_training_model_is_refused():
+def test_a_training_model_is_not_converted():
     with pytest.raises(mt.ModelError, match="training model already"):
-        mt.make_trainable(mt.make_trainable(MLP))
+        mt.convert(mt.make_trainable(MLP))

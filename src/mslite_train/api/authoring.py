@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from mslite_train.api import datasets
 from mslite_train.api.sources import ModelSource, explain_errors, for_compiler
 from mslite_train.arguments import check_flag, check_integer, check_names, check_non_negative
 from mslite_train.compiler import pipeline
 from mslite_train.compiler.int8_training import Calibration
+from mslite_train.compiler.job import Job
 from mslite_train.compiler.lora import LoRA
 from mslite_train.compiler.objective import Loss, parse_losses
 from mslite_train.compiler.optimizers import LearningRateOverride, Optimizer, parse_optimizers
@@ -21,6 +23,8 @@ from mslite_train.compiler.stateful import parse_state
 from mslite_train.errors import InputError, InputTypeError, Option
 from mslite_train.runtime.model import InferenceModel
 from mslite_train.runtime.shape_probe import probe_output_shapes
+
+_DEFAULT_BATCH_SIZE = 32
 
 
 def convert(
@@ -46,7 +50,7 @@ def make_trainable(
     *,
     loss: Loss | Mapping[str, Loss] | None = None,
     optimizer: Optimizer | Mapping[str, Optimizer] | LearningRateOverride | None = None,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     trainable: str | Iterable[str] | None = None,
     num_classes: int | Mapping[str, int] | None = None,
     output: str | Iterable[str] | None = None,
@@ -55,10 +59,10 @@ def make_trainable(
     labels: object = None,
     loss_weights: Mapping[str, float] | None = None,
     clip_norm: float | None = None,
-    freeze_statistics: bool = False,
+    freeze_statistics: bool | None = None,
     keep_head: bool = False,
     lora: LoRA | None = None,
-    quantize_frozen: bool = False,
+    quantize_frozen: bool | None = None,
     quantize_aware: bool | None = None,
     calibration: object = None,
     augment: bool = True,
@@ -69,7 +73,11 @@ def make_trainable(
 
     That may be a Keras, ONNX, TFLite, MindIR or .ms file.
 
-    The file holds the network, its loss, the gradients and the optimizer, for batches of `batch_size` samples.
+    The file holds the network, its loss, the gradients and the optimizer, for batches of `batch_size` samples, by
+    default 32.
+
+    A saved training model is a source too. It keeps all that no argument changes, and its optimizer's state unless
+    there is a new `optimizer`, or a parameter begins to train.
 
     `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1", "huber", "focal", one of `mt.losses`, or a NumPy
     function of (labels, outputs) that returns each sample's loss. Its labels are float32 in the output's shape, unless
@@ -104,11 +112,18 @@ def make_trainable(
     """
     goals = parse_losses("cross_entropy", None, None) if loss is None else parse_losses(loss, loss_weights, labels)
     optimizers = optimizer if isinstance(optimizer, LearningRateOverride | None) else parse_optimizers(optimizer)
-    batch_size = check_integer("batch_size", batch_size, 1)
+    kept = {"batch_size": batch_size, "freeze_statistics": freeze_statistics, "quantize_frozen": quantize_frozen}
+    left_out = [name for name, value in kept.items() if value is None]
+    batch_size = _DEFAULT_BATCH_SIZE if batch_size is None else check_integer("batch_size", batch_size, 1)
     patterns = [] if trainable is None else check_names("trainable", trainable)
     if trainable is not None and not patterns and num_classes is None and lora is None:
         raise InputError("trainable is empty, so there is nothing to train. Leave it out to train every parameter.")
-    flags = {"freeze_statistics": freeze_statistics, "keep_head": keep_head, "quantize_frozen": quantize_frozen}
+    flags: dict[str, Any] = {
+        "freeze_statistics": freeze_statistics,
+        "keep_head": keep_head,
+        "quantize_frozen": quantize_frozen,
+    }
+    flags |= dict.fromkeys(flags.keys() & left_out, False)
     _check_options(clip_norm, lora, **flags, augment=augment)
     if quantize_aware is not None:
         check_flag("quantize_aware", quantize_aware)
@@ -125,7 +140,7 @@ def make_trainable(
         )
     if keep_head and num_classes is None:
         raise InputError(f"{Option.KEEP_HEAD} needs {Option.NUM_CLASSES}, the number of old and new classes together.")
-    job = pipeline.Job(
+    job = Job(
         loss_specs=goals,
         has_explicit_loss=loss is not None,
         loss_weights=loss_weights,
@@ -145,6 +160,7 @@ def make_trainable(
         augment=augment,
         call_count=calls,
         state=parse_state(state),
+        left_out=left_out,
         **flags,
     )
     with explain_errors(source, "made trainable"):

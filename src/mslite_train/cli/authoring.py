@@ -32,7 +32,7 @@ def register(commands: common.Commands) -> None:
         help="train only the parameters whose names match (default: all that the source has not frozen)",
     )  # fmt: skip
     add(
-        "--freeze-statistics", action="store_true",
+        "--freeze-statistics", action="store_true", default=None,
         help="make batch norms use their running statistics in training too, and never update them",
     )  # fmt: skip
     add(
@@ -40,7 +40,7 @@ def register(commands: common.Commands) -> None:
         help="replace the last layer by a new one with N classes",
     )  # fmt: skip
     add("--keep-head", action="store_true", help="with --num-classes: keep the weights of the old classes")
-    add("--quantize-frozen", action="store_true", help="store the large frozen weights as int8")
+    add("--quantize-frozen", action="store_true", default=None, help="store the large frozen weights as int8")
     add(
         "--quantize-aware", action=argparse.BooleanOptionalAction,
         help="train with the rounding that an int8 export will have (default: if the source is int8)",
@@ -60,7 +60,7 @@ def register(commands: common.Commands) -> None:
 
 
 def _add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a Keras, ONNX, TFLite, MindIR or .ms inference model")
+    parser.add_argument("source", metavar="SOURCE", help="a Keras, ONNX, TFLite, MindIR or .ms model")
     common.add_output_argument(parser, "the .ms file to write")
     common.add_shape_arguments(parser)
 

@@ -7,7 +7,7 @@ a sentence of it that names the file.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -28,20 +28,21 @@ from mslite_train.compiler.frontends.ms.output_shapes import ShapeProbe
 from mslite_train.compiler.frontends.ms.resizing import split_off_batch_size, with_other_sizes
 from mslite_train.compiler.frontends.ms.source import open_ms_graph
 from mslite_train.compiler.frontends.quantized_ranges import with_rounding, without_output_clamps
-from mslite_train.compiler.frontends.source import CompiledLoss, Source
+from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.frontends.stored_network import AxisNames, Network, can_be_stored, encode_network
-from mslite_train.compiler.ir import Graph, Role, Shape, Value, require
+from mslite_train.compiler.ir import Graph, Role, Shape, require
 from mslite_train.compiler.ir.sizes import analysis
 from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_sizes
+from mslite_train.compiler.job import Job
 from mslite_train.compiler.keras_defaults import (
     default_optimizer,
     keeps_keras_losses,
     read_keras_losses,
     translate_keras_losses,
 )
-from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX, LoRA
+from mslite_train.compiler.lora import LORA_A_SUFFIX, LORA_B_SUFFIX
 from mslite_train.compiler.objective import LossSpec, parse_losses, with_loss, with_loss_options
-from mslite_train.compiler.optimizers import LearningRateOverride, Optimizer, summarize_settings
+from mslite_train.compiler.optimizers import summarize_settings
 from mslite_train.compiler.outputs import (
     loss_kind_of,
     parse_num_classes,
@@ -53,7 +54,7 @@ from mslite_train.compiler.passes.adapters import with_lora
 from mslite_train.compiler.passes.batch import batch_size_of, with_batch_size
 from mslite_train.compiler.passes.cleanup import without_common_subexpressions, without_dropout
 from mslite_train.compiler.passes.composites import with_composites_listed, with_cross_entropy_listed
-from mslite_train.compiler.passes.frozen_int8 import QuantizedWeight, quantize_frozen_weights
+from mslite_train.compiler.passes.frozen_int8 import quantize_frozen_weights
 from mslite_train.compiler.passes.gelu import with_gelu_fused
 from mslite_train.compiler.passes.gradients import gradients_of
 from mslite_train.compiler.passes.heads import with_new_head
@@ -74,11 +75,13 @@ from mslite_train.compiler.passes.quantize_aware import (
 from mslite_train.compiler.passes.rounding import rounds_activations
 from mslite_train.compiler.passes.state import own_outputs, with_outputs_changed
 from mslite_train.compiler.passes.updates import OptimizerGroups, build_updates
+from mslite_train.compiler.saved import passes as saved_passes
+from mslite_train.compiler.saved.source import SavedModel, open_saved_model
 from mslite_train.compiler.sizing import NetworkBuilder
 from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.formats import msfile
-from mslite_train.formats.msfile.manifest import BINARY_LOSSES, Adapters, Manifest, Metadata
+from mslite_train.formats.msfile.manifest import BINARY_LOSSES, Manifest, Metadata
 from mslite_train.formats.msfile.repairs import with_repairs
 from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.system.files import Bytes, PathLike
@@ -86,62 +89,25 @@ from mslite_train.system.files import Bytes, PathLike
 _CLASSIFICATION_LOSSES = ("cross_entropy", *BINARY_LOSSES)
 
 
-@dataclass(kw_only=True)
-class Job:
-    """The state of one call of `make_trainable`, which each pass reads and adds to."""
-
-    # The checked arguments. Those without a comment are as `make_trainable` describes them.
-    loss_specs: list[LossSpec]  # The losses.
-    has_explicit_loss: bool  # Whether the user passed `loss`. If not, a Keras file may bring one.
-    loss_weights: Mapping[str, float] | None
-    labels: object
-    outputs: list[str] | None  # The names of the outputs that train, if the user gave any.
-    optimizer: dict[str, Optimizer] | LearningRateOverride | None
-    clip_norm: float | None
-    batch_size: int
-    input_shapes: Mapping[str, Sequence[int]] | None
-    batch_axis: int | Mapping[str, int] | None
-    trainable_patterns: list[str]  # The argument `trainable`.
-    trains_everything: bool  # Whether the user passed neither `trainable` nor `lora`.
-    num_classes: int | Mapping[str, int] | None
-    keep_head: bool
-    lora: LoRA | None
-    freeze_statistics: bool
-    quantize_frozen: bool
-    quantize_aware: bool | None
-    calibration: int8_training.Calibration | None
-    augment: bool
-    call_count: int | None  # The argument `calls`.
-    state: Mapping[str, str]
-
-    # What the passes add, in their order.
-    source: Source = field(init=False)
-    rounds_by_default: bool = field(init=False)  # Whether it rounds where the source does, without being asked to.
-    calls: stateful.Calls = field(init=False)
-    optimizers: dict[str, Optimizer] = field(init=False)  # By the pattern of their parameters.
-    keras_losses: dict[str, CompiledLoss] = field(init=False)  # By output. It is empty unless they apply.
-    network: Network = field(init=False)  # The forward pass alone, with symbols for its dynamic dimensions.
-    metadata: Metadata = field(init=False)
-    head_classes: dict[str, int] = field(init=False)  # By output, the number of classes of its new head.
-    keeps_keras_losses: bool = field(init=False)
-    head_weights: set[str] = field(init=False)  # The names of the new heads' parameters.
-    adapters: Adapters | None = field(init=False)
-    trainable: set[Value] = field(init=False)
-    groups: OptimizerGroups = field(init=False)
-    int8_weights: dict[str, QuantizedWeight] = field(init=False)
-    file: msfile.Graph = field(init=False)
-    why_static: dict[str, str] = field(init=False)  # By dimension, why the file takes only its largest size.
-    manifest: Manifest = field(init=False)
-
-
 def compile_for_training(source: PathLike | Bytes | Archive, job: Job, probe: ShapeProbe) -> tuple[bytes, list[str]]:
     """Compile `source` for training. Return the bytes of the .ms file, and the warnings for the user."""
-    passes: tuple[Callable[[Job], None], ...] = (
-        _choose_rounding,
-        _choose_state,
-        _choose_optimizers,
-        _choose_outputs,
-        _build_network,
+    shaped_inputs = job.input_shapes if isinstance(job.input_shapes, Mapping) else ()
+    wanted_outputs = [*job.outputs, *job.state.values()] if job.outputs else ()
+    job.source = open_source(
+        source,
+        wanted_outputs,
+        [*shaped_inputs, *job.state],
+        probe=probe,
+        augment=job.augment,
+        open_training_model=partial(open_saved_model, augment=job.augment),
+    )
+    first_passes: tuple[Callable[[Job], None], ...]
+    if isinstance(job.source, SavedModel):
+        first_passes = saved_passes.keep_settings, _choose_outputs, saved_passes.take_network
+    else:
+        first_passes = _choose_rounding, _choose_state, _choose_optimizers, _choose_outputs, _build_network
+    passes = (
+        *first_passes,
         _choose_losses,
         _replace_heads,
         _add_adapters,
@@ -149,12 +115,10 @@ def compile_for_training(source: PathLike | Bytes | Archive, job: Job, probe: Sh
         _round_as_int8,
         _quantize_frozen_weights,
         _lower_to_file,
+        saved_passes.keep_optimizer_state,
         _complete_manifest,
-        _store_network_for_exports,
+        _store_network,
     )
-    shaped_inputs = job.input_shapes if isinstance(job.input_shapes, Mapping) else ()
-    wanted_outputs = [*job.outputs, *job.state.values()] if job.outputs else ()
-    job.source = open_source(source, wanted_outputs, [*shaped_inputs, *job.state], probe=probe, augment=job.augment)
     for run_pass in passes:
         run_pass(job)
     data = msfile.write(job.manifest.attached_to(job.file), job.source.release)
@@ -261,7 +225,6 @@ def _replace_heads(job: Job) -> None:
 
 
 def _add_adapters(job: Job) -> None:
-    job.adapters = None
     if job.lora:
         graph = job.network.graph
         job.adapters = plan_adapters(graph, job.lora, job.source.modules(), job.head_weights, job.trainable_patterns)
@@ -286,7 +249,7 @@ def _choose_trainable_parameters(job: Job) -> None:
             f"all its layers are frozen. Pass {Option.TRAINABLE} with those to train, or {Option.NUM_CLASSES}"
         )
     _check_weights_may_change(job)
-    job.groups = group_by_optimizer(parameters, job.trainable, job.optimizers)
+    job.groups = saved_passes.kept_groups(job) or group_by_optimizer(parameters, job.trainable, job.optimizers)
 
 
 def _round_as_int8(job: Job) -> None:
@@ -331,8 +294,9 @@ def _round_weights_and_activations(job: Job) -> None:
 def _quantize_frozen_weights(job: Job) -> None:
     job.int8_weights = {}
     if job.quantize_frozen:
-        job.int8_weights = quantize_frozen_weights(job.network.graph, job.trainable, after_each=job.source.release)
-        if not job.int8_weights:
+        known = job.source.int8_weights() if isinstance(job.source, SavedModel) else {}
+        job.int8_weights = quantize_frozen_weights(job.network.graph, job.trainable, job.source.release, known)
+        if not job.int8_weights and "quantize_frozen" not in job.left_out:
             raise InputError(
                 f"{Option.QUANTIZE_FROZEN} finds no large weight that is frozen, and that an embedding, a dense layer "
                 f"or a convolution reads directly. {Option.LORA} or {Option.TRAINABLE} says what is frozen."
@@ -374,12 +338,12 @@ def _complete_manifest(job: Job) -> None:
     )
 
 
-def _store_network_for_exports(job: Job) -> None:
+def _store_network(job: Job) -> None:
     """Keep the network as the source had it, since the file's own nodes have kernel workarounds and a loss."""
     constants = job.manifest.constants
     graph = stateful.with_only_weights(job.network.graph, {tensor.name for tensor in job.file.tensors})
     if can_be_stored(graph, job.file):
-        network = replace(job.network, graph=without_dropout(graph))
+        network = replace(job.network, graph=graph, setup=asdict(saved_passes.setup_of(job)))
         job.manifest = replace(job.manifest, network=encode_network(network, job.file, list(constants)))
     else:
         require(not job.quantize_aware, f"{Option.QUANTIZE_AWARE} could not export it. Start from the model's source")
@@ -395,7 +359,17 @@ def _source_interface(job: Job) -> SourceInterface | None:
         return None
     if not job.manifest.network:  # An export then has no weights under the source's names.
         interface = replace(interface, template="", why_no_template="its network could not be stored")
-    return replace(interface, new_heads=job.head_classes, head_weights=tuple(sorted(job.head_weights)))
+    # A saved model's record has the heads that it got earlier.
+    head_weights = job.head_weights.union(interface.head_weights)
+    if any(name.endswith(LORA_B_SUFFIX) for name in head_weights):
+        interface = replace(interface, template="", why_no_template="its new head has an adapter")
+    ranges = interface.output_ranges
+    return replace(
+        interface,
+        new_heads={**interface.new_heads, **job.head_classes},
+        head_weights=tuple(sorted(head_weights)),
+        output_ranges=ranges and {name: bounds for name, bounds in ranges.items() if name not in job.head_classes},
+    )
 
 
 def _with_new_heads(job: Job, network: Graph) -> tuple[Graph, set[str]]:

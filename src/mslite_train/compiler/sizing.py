@@ -23,7 +23,7 @@ class NetworkBuilder:
 
     def __init__(self, source: Source, input_shapes: object, batch_axis: object) -> None:
         self._source = source
-        self._given_shapes = _parse_input_shapes(input_shapes, source.shapes)
+        self._given_shapes = parse_input_shapes(input_shapes, source.shapes)
         self._given_axes = _parse_batch_axis(batch_axis, source.shapes)
         self._given_shapes |= _implied_shapes(source, self._given_shapes)
         # By input, the dynamic axes that the user has given no size.
@@ -251,7 +251,7 @@ def _implied_shapes(source: Source, given_shapes: Mapping[str, Shape]) -> dict[s
     return implied
 
 
-def _parse_input_shapes(argument: object, declared: Mapping[str, Shape]) -> dict[str, Shape]:
+def parse_input_shapes(argument: object, declared: Mapping[str, Shape]) -> dict[str, Shape]:
     if argument is None:
         return {}
     if not isinstance(argument, Mapping) or not all(isinstance(shape, Sequence) for shape in argument.values()):

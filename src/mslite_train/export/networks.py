@@ -30,7 +30,7 @@ def network_of(trainer: Trainer, outputs: Sequence[str] | None) -> Network:
     """
     manifest = trainer.file.manifest
     if manifest.network:
-        network = decode_network(manifest.network, trainer.snapshot())
+        network = decode_network(manifest.network, trainer.snapshot()).for_inference()
         if outputs is None:
             return network
         if graph := _with_outputs(network.graph, outputs):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.frontends.tflite.source import open_tflite
 from mslite_train.errors import ModelError, UnsupportedError
 from mslite_train.formats import msfile
+from mslite_train.formats.msfile.roles import is_training_graph
 from mslite_train.formats.msfile.schema import IDENTIFIER
 from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.system.files import Bytes, PathLike, path_of
@@ -43,12 +44,14 @@ def open_source(
     *,
     probe: ShapeProbe,
     augment: bool = True,
+    open_training_model: Callable[[msfile.Graph], Source] | None = None,
 ) -> Source:
     """Open a model, given its path, its bytes, or the archive of a net of `mt.layers`. Errors are ModelError clauses.
 
     A frontend may leave out whatever the named `outputs` do not need. `fed` is None for inference. For training it has
     the inputs that the user gave shapes for, and a decoder's key-value cache is empty unless it is among them. Without
-    `augment`, Keras's augmentation layers are left out. Only a .ms or MindIR file may need the `probe`.
+    `augment`, Keras's augmentation layers are left out. Only a .ms or MindIR file may need the `probe`. A .ms training
+    model is refused without `open_training_model`.
     """
     if isinstance(source, Archive):
         return source_of(source, augment=augment)
@@ -68,6 +71,8 @@ def open_source(
         return open_tflite(bytes(data), outputs)
     if file_format in ("ms", "mindir"):
         graph = msfile.read(data) if file_format == "ms" else convert_mindir(bytes(data))
+        if open_training_model and is_training_graph(graph):
+            return replace(open_training_model(graph), release=files.release)
         return replace(open_ms_graph(graph, outputs, probe=probe), release=files.release)
     if not importlib.util.find_spec("onnx"):
         raise UnsupportedError("Reading ONNX files needs the onnx package: pip install onnx.")

@@ -1,7 +1,8 @@
-"""Stores the forward network, as its source had it, in a training file's manifest, and reads it back for exports.
+"""Stores the forward network, as its source had it, in a training file's manifest, and reads it back.
 
-The training file's own nodes will not do for an export: they hold for the largest sizes, and have workarounds for
-MindSpore Lite's kernels. docs/reference/formats.md describes the stored form.
+Exports start from it, and so does `make_trainable` of a saved model. The training file's own nodes will not do: they
+hold for the largest sizes, and have workarounds for MindSpore Lite's kernels. docs/reference/formats.md describes the
+stored form.
 """
 
 from __future__ import annotations
@@ -13,14 +14,16 @@ from typing import Any, TypeAlias
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.stored_values import Decoder, Encoder
-from mslite_train.compiler.ir import Graph, Role
+from mslite_train.compiler.ir import Graph, Role, ancestors
+from mslite_train.compiler.ir.graph import ActivityPenalty
 from mslite_train.compiler.ir.sizes import Dimensions, StaticSizeError, TiedSizesError
 from mslite_train.compiler.passes.batch import batch_size_of, with_batch_size
+from mslite_train.compiler.passes.cleanup import without_dropout
 from mslite_train.errors import ModelError, Option
 from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS
 
-VERSION = 2
+VERSION = 3
 
 AxisNames: TypeAlias = Mapping[str, tuple[str | None, ...]]  # By input, each axis's dimension, or None if it has none.
 
@@ -33,6 +36,12 @@ class Network:
     dynamic_axes: AxisNames = field(default_factory=dict)  # It also names those that could not be made dynamic.
     batch: str | None = None  # The name of the batch's dimension.
     why_static: Mapping[str, str] = field(default_factory=dict)  # A clause for each of those that the graph lacks.
+    setup: Any = None  # The JSON of its `TrainingSetup`, if it is stored with one.
+
+    def for_inference(self) -> Network:
+        """Return the network without what only training needs: dropout, masks and activity regularizers."""
+        graph = replace(self.graph, masks={}, activity_regularizers=(), divides_by_all_steps=False)
+        return replace(self, graph=without_dropout(graph))
 
 
 def can_be_stored(graph: Graph, file: msfile.Graph) -> bool:
@@ -54,7 +63,9 @@ def encode_network(network: Network, file: msfile.Graph, changing: Sequence[str]
     """
     encoder = Encoder(file, changing)
     graph = network.graph
-    indices, values = encoder.encode_values(graph.values())
+    masks = {name: mask for name, mask in graph.masks.items() if name in graph.outputs}
+    indices, values = encoder.encode_values(ancestors([*graph.values(), *masks.values()]))
+    penalties = [[indices[y], *factors] for y, *factors in graph.activity_regularizers if y in indices]
     return encoder.finish(
         graph.dimensions,
         version=VERSION,
@@ -63,10 +74,14 @@ def encode_network(network: Network, file: msfile.Graph, changing: Sequence[str]
             "inputs": [indices[x] for x in graph.inputs],
             "outputs": {name: indices[y] for name, y in graph.outputs.items()},
             "facts": [dict(graph.batch_axes), graph.batch_independent, graph.has_baked_sizes],
+            "masks": {name: indices[mask] for name, mask in masks.items()},
+            "divides_by_all_steps": graph.divides_by_all_steps,
+            "activity": penalties,
         },
         labels=network.dynamic_axes,
         batch=network.batch,
         static=network.why_static,
+        setup=network.setup,
     )
 
 
@@ -85,7 +100,8 @@ def decode_network(text: str, file: msfile.Graph) -> Network:
         if record["version"] == 1:
             return with_dynamic_batch(graph, axis_names)
         batch = str(record["batch"]) if record["batch"] else None
-        return Network(graph, axis_names, batch, {name: str(why) for name, why in record["static"].items()})
+        why_static = {name: str(why) for name, why in record["static"].items()}
+        return Network(graph, axis_names, batch, why_static, record.get("setup"))
     except ModelError:
         raise
     except (*DAMAGE_ERRORS, ArithmeticError, StaticSizeError, TiedSizesError):
@@ -101,6 +117,12 @@ def _decode_graph(record: Mapping[str, Any], decoder: Decoder) -> Graph:
         batch_axes={name: operator.index(axis) for name, axis in batch_axes.items()},
         batch_independent=batch_independent,
         has_baked_sizes=has_baked_sizes,
+        activity_regularizers=tuple(
+            ActivityPenalty(values[index], float(l1), float(l2), *decoder.decode_shape([divisor]))
+            for index, l1, l2, divisor in record.get("activity", ())
+        ),
+        masks={name: values[index] for name, index in record.get("masks", {}).items()},
+        divides_by_all_steps=bool(record.get("divides_by_all_steps")),
         dimensions=decoder.dimensions,
     )
 

@@ -28,14 +28,15 @@ T = TypeVar("T")
 _logger = logging.getLogger("mslite_train.compiler")
 
 
-def with_static_sizes(graph: Graph, sizes: Binding) -> Graph:
+def with_static_sizes(graph: Graph, sizes: Binding, examples: Binding | None = None) -> Graph:
     """Return the graph with those dimensions static. The others get a `Dimensions` of their own, with the same guards.
 
-    Raise a ModelError clause if the sizes break a guard.
+    `examples` gives some of those others a new example. Raise a ModelError clause if the sizes break a guard.
     """
     old = graph.dimensions
     new = Dimensions()
-    binding = {name: sizes[name] if name in sizes else new.add(name, size) for name, size in old.examples.items()}
+    examples = {**old.examples, **(examples or {})}
+    binding = {name: sizes[name] if name in sizes else new.add(name, size) for name, size in examples.items()}
     for guard, layer in old.guards.items():
         with scope(layer):
             if not _assume(guard, binding):

@@ -14,7 +14,7 @@ from mslite_train.compiler.frontends.source import CompiledLoss, Source
 from mslite_train.compiler.ir import Graph, require
 from mslite_train.compiler.keras_defaults.losses import fits_new_head, is_categorical, translate_loss
 from mslite_train.compiler.objective import LossSpec, parse_losses
-from mslite_train.compiler.optimizers import Adam, LearningRateOverride, Optimizer
+from mslite_train.compiler.optimizers import Adam, KerasOptimizer, LearningRateOverride, Optimizer
 from mslite_train.compiler.outputs import parse_num_classes
 from mslite_train.errors import Option
 
@@ -32,10 +32,16 @@ def default_optimizer(
             optimizer = keras_optimizer
             clip_norm = keras_optimizer.options["global_clipnorm"] or None
         else:
-            optimizer = replace(keras_optimizer, options={**keras_optimizer.options, "clipnorm": 0, "clipvalue": 0})
+            optimizer = without_keras_clipping(keras_optimizer)
     if override:
         optimizer = replace(optimizer, learning_rate=override.learning_rate)
     return optimizer, clip_norm
+
+
+def without_keras_clipping(optimizer: Optimizer) -> Optimizer:
+    if not isinstance(optimizer, KerasOptimizer):
+        return optimizer
+    return replace(optimizer, options={**optimizer.options, "clipnorm": 0, "clipvalue": 0})
 
 
 def read_keras_losses(source: Source, output_names: Sequence[str] | None) -> dict[str, CompiledLoss]:

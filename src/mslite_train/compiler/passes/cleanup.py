@@ -6,7 +6,7 @@ import functools
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Graph, Value, rebuild, rewrite
@@ -68,8 +68,12 @@ def _is_rescaled(mask: Value, keep: float, readers: Mapping[Value, list[Value]])
     return False
 
 
-def without_dropout(graph: Graph) -> Graph:
+def without_dropout(graph: Graph, layers: Container[str] | None = None) -> Graph:
+    """Remove the dropout of those layers, by default of all."""
+
     def rule(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if layers is not None and y.layer not in layers:
+            return None
         if y.op is ops.attention:
             return rebuild(y, inputs, keep=1.0)
         return inputs[0] if y.op is ops.dropout else None

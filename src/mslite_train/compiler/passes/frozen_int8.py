@@ -7,7 +7,7 @@ backend stores the results in place of the float weights.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -29,14 +29,17 @@ class QuantizedWeight(NamedTuple):
 
 
 def quantize_frozen_weights(
-    graph: Graph, trainable: Container[Value], after_each: Callable[[], None]
+    graph: Graph, trainable: Container[Value], after_each: Callable[[], None], known: Mapping[str, QuantizedWeight]
 ) -> dict[str, QuantizedWeight]:
-    """Return the quantized weights by name. `after_each` is called between weights, so that memory can be released."""
+    """Return the quantized weights by name. `after_each` is called between weights, so that memory can be released.
+
+    `known` has those that are quantized already.
+    """
     quantized = {}
     for weight, axis in itertools.chain.from_iterable(map(_weights_and_channel_axes, graph.values())):
         is_frozen = weight.role is Role.PARAMETER and weight not in trainable
         if is_frozen and weight.size >= _MIN_WEIGHT_SIZE and weight.name not in quantized:
-            quantized[weight.name] = _quantize(weight, axis)
+            quantized[weight.name] = known.get(weight.name) or _quantize(weight, axis)
             after_each()
     return quantized
 

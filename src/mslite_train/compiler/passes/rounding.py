@@ -104,6 +104,10 @@ def rounds_weights(graph: Graph) -> bool:
     return any(y.op is ops.fake_quantize_weights for y in graph.values())
 
 
+def without_weight_rounding(graph: Graph) -> Graph:
+    return rewrite(graph, lambda y, inputs: inputs[0] if y.op is ops.fake_quantize_weights else None)
+
+
 def with_weight_rounding_folded(graph: Graph) -> Graph:
     """Replace each fake-quantized weight by its rounded numbers, under the same name."""
     rounded = {

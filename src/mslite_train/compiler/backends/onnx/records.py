@@ -104,7 +104,12 @@ def completed_model(
     header: bytes, body: bytes, initializers: Sequence[Message], metadata: Mapping[str, str]
 ) -> Message:
     """Encode a ModelProto. `header` is one without its graph, and `body` the graph without those initializers."""
-    return [header, *messages(7, [body, *messages(5, *initializers)]), *_metadata(metadata)]
+    return [header, *messages(7, completed_graph(body, initializers)), *_metadata(metadata)]
+
+
+def completed_graph(body: bytes, initializers: Sequence[Message]) -> Message:
+    """Encode a GraphProto. `body` is one without those initializers."""
+    return [body, *messages(5, *initializers)]
 
 
 def _metadata(metadata: Mapping[str, str]) -> Message:

@@ -9,13 +9,20 @@ import ast
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from mslite_train.compiler.backends.onnx import records
 from mslite_train.compiler.backends.onnx.protobuf import Message
 from mslite_train.compiler.ir import Array, require
-from mslite_train.formats.msfile.manifest import METADATA_KEY, Metadata, decompress_field, placeholder_class_name
-from mslite_train.formats.source_interface import SourceInterface
+from mslite_train.formats.msfile.manifest import (
+    METADATA_KEY,
+    Metadata,
+    compress_field,
+    decompress_field,
+    placeholder_class_name,
+)
+from mslite_train.formats.pieces import joined
+from mslite_train.formats.source_interface import Initializer, SourceInterface
 from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.system import lazy
 
@@ -26,12 +33,7 @@ def fill(
     source: SourceInterface, weights: Mapping[str, Array], metadata: Metadata, graph: bytes | None = None
 ) -> Message:
     """Return the source's file with those weights. `graph` is an edited template, if that is to be used."""
-    initializers: list[Message] = []
-    for entry in source.initializers:
-        data = weights[entry.weight]
-        data = data.transpose(entry.order) if entry.order else data
-        data = lazy.reshape(data, (-1, *entry.shape[1:]) if entry.shape else ())
-        initializers.append(records.tensor(lazy.broadcast_to(data, tuple(entry.shape)), entry.name))
+    initializers = [_initializer(entry, weights[entry.weight]) for entry in source.initializers]
     parts = records.completed_model(
         decompress_field(source.header),
         graph or decompress_field(source.template),
@@ -41,6 +43,20 @@ def fill(
     size = sum(map(len, parts))
     require(size <= MAX_FILE_BYTES, f"it takes {size} bytes, and an ONNX file holds {MAX_FILE_BYTES}")
     return parts
+
+
+def with_weights(source: SourceInterface, weights: Mapping[str, Array]) -> SourceInterface:
+    """Return the record with those weights as part of its template."""
+    added = [_initializer(entry, weights[entry.weight]) for entry in source.initializers if entry.weight in weights]
+    template = joined(records.completed_graph(decompress_field(source.template), added))
+    others = tuple(entry for entry in source.initializers if entry.weight not in weights)
+    return replace(source, template=compress_field(template), initializers=others)
+
+
+def _initializer(entry: Initializer, data: Array) -> Message:
+    data = data.transpose(entry.order) if entry.order else data
+    data = lazy.reshape(data, (-1, *entry.shape[1:]) if entry.shape else ())
+    return records.tensor(lazy.broadcast_to(data, tuple(entry.shape)), entry.name)
 
 
 def properties_of(source: SourceInterface | None, metadata: Metadata) -> dict[str, str]:

@@ -23,6 +23,11 @@ _AUGMENTATIONS = (
 )
 
 
+def is_augmentation(layer_kind: str) -> bool:
+    """Whether `augment=False` leaves layers of that kind out."""
+    return layer_kind.startswith("Random") or layer_kind in ("AugMix", "RandAugment")
+
+
 def _noise_shape(call: Call, x: Value) -> tuple[int, ...]:
     """Return the shape of the dropout mask. A spatial dropout draws once for each sample and channel."""
     if call.layer.kind.startswith("Spatial"):
