@@ -22,6 +22,7 @@ def add_arguments(
         parser.add_argument("data", nargs="+", metavar="DATA", help=files_help)
     parser.set_defaults(label=None, sample_weight=None)
     add = parser.add_argument_group("data").add_argument
+    parser.set_defaults(augment=False, augment_with=None)
     if labelled:
         add("--label", action="append", metavar="COLUMN", help="the table's label column. Repeat it for several")
         add(
@@ -49,6 +50,17 @@ def add_arguments(
         help="subtract this from images, whose values are from 0 to 1. Give one number, or one for each channel",
     )  # fmt: skip
     add("--std", type=float, nargs="+", metavar="X", help="divide images by this, after --mean is subtracted")
+
+
+def add_augment_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options that change the samples which train."""
+    add = parser.add_argument_group("augmentation").add_argument
+    add("--augment", action="store_true", help="change the images or sounds that train at random, anew in each epoch")
+    add(
+        "--augment-with", action="append", metavar="NAME=AMOUNT",
+        help="augment images, with another amount of flip, vertical_flip, shift, zoom, rotation, brightness or "
+        "contrast, as in flip=0. Repeat it for several",
+    )  # fmt: skip
 
 
 def _parse_delimiter(text: str) -> str:

@@ -12,13 +12,13 @@ from mslite_train.api.model import Model
 from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.arguments import format_items
 from mslite_train.cli import data_options
-from mslite_train.cli.common import drop_unset, flag_of
+from mslite_train.cli.common import drop_unset, flag_of, parse_named_number
 from mslite_train.data import splits
 from mslite_train.data.array_dataset import ArrayDataset
 from mslite_train.data.binding import Binding
 from mslite_train.data.columns import ColumnOptions
 from mslite_train.data.dataset import Dataset, Samples, has_validation_split, read_samples
-from mslite_train.data.image_dataset import ImageDataset
+from mslite_train.data.image_dataset import ImageDataset, images
 from mslite_train.data.image_files import IMAGE_FILES
 from mslite_train.data.table_dataset import TableDataset
 from mslite_train.data.tables import DELIMITERS, Dialect
@@ -31,7 +31,7 @@ from mslite_train.training.batching.reading import targets_of_training_model
 def dataset_of(options: argparse.Namespace, paths: Sequence[str]) -> Dataset:
     """Return the dataset of those files, whose kind their names tell."""
     if all(os.path.isdir(path) or IMAGE_FILES.matches(path) for path in paths):
-        return ImageDataset(paths)
+        return images(paths, augment=_image_changes(options))
     suffix = os.path.splitext(paths[0])[1].lower()
     if suffix in DELIMITERS or (options.delimiter and suffix not in (".npy", ".npz")):
         if len(paths) > 1:
@@ -39,6 +39,12 @@ def dataset_of(options: argparse.Namespace, paths: Sequence[str]) -> Dataset:
         dialect = Dialect(**drop_unset(**{item.name: getattr(options, item.name) for item in fields(Dialect)}))
         return TableDataset(paths[0], dialect, ColumnOptions(options.label, options.ignore, options.sample_weight))
     return ArrayDataset(paths, options.sample_weight)
+
+
+def _image_changes(options: argparse.Namespace) -> bool | dict[str, float]:
+    if not options.augment_with:
+        return bool(options.augment)
+    return dict(parse_named_number("--augment-with", text, "flip=0") for text in options.augment_with)
 
 
 class SampleReader:
@@ -71,6 +77,10 @@ class SampleReader:
         dataset = dataset_of(self._options, paths)
         self._kinds_read.add(type(dataset))
         samples = read_samples(dataset, self._binding, purpose)
+        if self._options.augment_with and not isinstance(dataset, ImageDataset) and purpose == splits.FOR_TRAINING:
+            raise InputError("--augment-with is for images. Leave it out.")
+        if self._options.augment and not samples.augmentation and purpose == splits.FOR_TRAINING:
+            raise InputError("--augment is for images and sounds. Leave it out.")
         if self._options.sample_weight and samples.weights is None and purpose != splits.FOR_VALIDATION:
             raise InputError("A folder has no sample weights. Use --class-weight.")
         return samples
