@@ -48,26 +48,29 @@ SAMPLES = 16
 MICRO_ARENA_BYTES = 1 << 20
 COMPILE = "arm-none-eabi-gcc -std=c99 -O2 -mcpu=cortex-m4 -mfloat-abi=hard -mfpu=fpv4-sp-d16"
 WITHOUT_DSP = "-U__ARM_FEATURE_SIMD32"
-# A Linux program for qemu-arm, which turns one sample on its standard input into the output.
-MAIN = """
+LINUX_CALLS = """
 #include "net.h"
 enum { EXIT = 1, READ = 3, WRITE = 4 };
-__attribute__((naked)) static void call_linux(int file, void *data, int size, int number) {
+__attribute__((naked)) static int call_linux(int file, void *data, int size, int number) {
   __asm__("push {r7, lr}; mov r7, r3; svc 0; pop {r7, pc}");
 }
-void _start(void) {
+"""
+# A Linux program for qemu-arm, which turns one sample on its standard input into the output.
+MAIN = f"""
+{LINUX_CALLS}
+void _start(void) {{
   static int8_t input[NET_INPUT_SIZE], output[NET_OUTPUT_SIZE];
   call_linux(0, input, sizeof input, READ);
   net_predict_int8(input, output);
   call_linux(1, output, sizeof output, WRITE);
   call_linux(0, 0, 0, EXIT);
-}
+}}
 """
 
 
-def build(folder, *flags):
+def build(folder, *flags, main=MAIN):
     """Compile net.c into the program `main`, and return the sizes of net.c's part in bytes."""
-    (folder / "main.c").write_text(MAIN)
+    (folder / "main.c").write_text(main)
     subprocess.run([*COMPILE.split(), *flags, "-fstack-usage", "-c", "net.c"], cwd=folder, check=True)
     link = "-nostartfiles -Wl,-Ttext=0x10000 main.c net.o -lm -o main"
     subprocess.run([*COMPILE.split(), *link.split()], cwd=folder, check=True)

@@ -69,6 +69,7 @@ class Option(Enum):
     """
 
     ACCUMULATE = "accumulate="
+    AUGMENT = "augment=True"
     BATCH_AXIS = "batch_axis="
     BATCH_SIZE = "batch_size="  # The message puts a number after it.
     CALIBRATION = "calibration="
@@ -85,6 +86,7 @@ class Option(Enum):
     KEEP_FLOAT = "keep_float="
     KEEP_HEAD = "keep_head"
     LOAD_WEIGHTS = "load_weights"
+    LONG_CLIPS = "long_clips={0!r}"
     LORA = "lora="
     LORA_TARGETS = "LoRA's targets"
     LOSS = "loss="
@@ -115,6 +117,7 @@ class Option(Enum):
     REMAKE_WITH_MORE_CLASSES = "pass the model to mt.make_trainable(num_classes={0}, keep_head=True)"
     RESUME_NEVER = "resume=False"
     RESUME_WEIGHTS = 'resume="weights"'
+    SAMPLE_RATE = "sample_rate"
     SAMPLE_WEIGHT = "sample_weight"
     SAVE_WEIGHTS = "save_weights"
     SCHEDULE = "schedule="

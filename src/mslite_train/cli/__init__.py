@@ -24,6 +24,7 @@ _COMMAND_MODULES = (info, inspection, authoring, fit, evaluate, prediction, expo
 # How the library's errors and warnings name an option when this command is their caller.
 OPTION_FLAGS = {
     Option.ACCUMULATE: "--accumulate",
+    Option.AUGMENT: "--augment",
     Option.BATCH_AXIS: "--batch-axis",
     Option.BATCH_SIZE: "--batch-size ",
     Option.CALIBRATION: "--calibration",
@@ -40,6 +41,7 @@ OPTION_FLAGS = {
     Option.KEEP_FLOAT: "--keep-float",
     Option.KEEP_HEAD: "--keep-head",
     Option.LOAD_WEIGHTS: "--weights",
+    Option.LONG_CLIPS: "--long-clips {0}",
     Option.LORA: "--lora",
     Option.LORA_TARGETS: "--lora",
     Option.LOSS: "--loss",
@@ -70,6 +72,7 @@ OPTION_FLAGS = {
     Option.REMAKE_WITH_MORE_CLASSES: "prepare the model with --num-classes {0} --keep-head",
     Option.RESUME_NEVER: "--resume never",
     Option.RESUME_WEIGHTS: "--resume weights",
+    Option.SAMPLE_RATE: "--sample-rate",
     Option.SAMPLE_WEIGHT: "--sample-weight",
     Option.SAVE_WEIGHTS: "export, to a .safetensors file",
     Option.SCHEDULE: "--learning-rate",

@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import codecs
 
-DATA_KINDS = "a .csv or .tsv table, a folder of images, one .npz file, or a .npy file for each input"
+DATA_KINDS = "a .csv or .tsv table, a folder of images or sounds, one .npz file, or a .npy file for each input"
 # The options that apply to only one kind of data, by their attributes in the parsed options.
 TABLE_OPTIONS = ("label", "ignore", "delimiter", "decimal", "encoding", "header", "skip_rows")
 IMAGE_OPTIONS = ("mean", "std")
+SOUND_OPTIONS = ("sample_rate", "long_clips", "noise")
 
 
 def add_arguments(
@@ -20,7 +21,7 @@ def add_arguments(
         parser.add_argument(flag, dest="data", nargs="+", metavar="DATA", help=files_help)
     else:
         parser.add_argument("data", nargs="+", metavar="DATA", help=files_help)
-    parser.set_defaults(label=None, sample_weight=None)
+    parser.set_defaults(label=None, sample_weight=None, augment=None, noise=None)
     add = parser.add_argument_group("data").add_argument
     parser.set_defaults(augment=False, augment_with=None)
     if labelled:
@@ -50,6 +51,15 @@ def add_arguments(
         help="subtract this from images, whose values are from 0 to 1. Give one number, or one for each channel",
     )  # fmt: skip
     add("--std", type=float, nargs="+", metavar="X", help="divide images by this, after --mean is subtracted")
+    add(
+        "--sample-rate", type=int, metavar="HZ",
+        help="resample sound to this rate (default: the model's, or else 16000)",
+    )  # fmt: skip
+    add(
+        "--long-clips", choices=("refuse", "loudest", "split"),
+        help="if a recording's sound is longer than the model's input: refuse it (the default), keep its loudest "
+        "part, or split it into several samples",
+    )  # fmt: skip
 
 
 def add_augment_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,10 +15,17 @@ from mslite_train.cli import data_options
 from mslite_train.cli.common import drop_unset, flag_of, parse_named_number
 from mslite_train.data import splits
 from mslite_train.data.array_dataset import ArrayDataset
+from mslite_train.data.audio_dataset import AudioDataset, audio
+from mslite_train.data.audio_files import SOUND_FILES
 from mslite_train.data.binding import Binding
 from mslite_train.data.columns import ColumnOptions
 from mslite_train.data.dataset import Dataset, Samples, has_validation_split, read_samples
+<<<<<<< HEAD
 from mslite_train.data.image_dataset import ImageDataset, images
+=======
+from mslite_train.data.folders import most_common_kind
+from mslite_train.data.image_dataset import ImageDataset
+>>>>>>> b6f54db (Read folders of sound, and give auto a net for them)
 from mslite_train.data.image_files import IMAGE_FILES
 from mslite_train.data.table_dataset import TableDataset
 from mslite_train.data.tables import DELIMITERS, Dialect
@@ -30,8 +37,16 @@ from mslite_train.training.batching.reading import targets_of_training_model
 
 def dataset_of(options: argparse.Namespace, paths: Sequence[str]) -> Dataset:
     """Return the dataset of those files, whose kind their names tell."""
+<<<<<<< HEAD
     if all(os.path.isdir(path) or IMAGE_FILES.matches(path) for path in paths):
         return images(paths, augment=_image_changes(options))
+=======
+    if all(os.path.isdir(path) or IMAGE_FILES.matches(path) or SOUND_FILES.matches(path) for path in paths):
+        if most_common_kind(paths, (IMAGE_FILES, SOUND_FILES)) is SOUND_FILES:
+            sound_options = drop_unset(**{name: getattr(options, name) for name in data_options.SOUND_OPTIONS})
+            return audio(paths, augment=bool(options.augment), **sound_options)
+        return ImageDataset(paths)
+>>>>>>> b6f54db (Read folders of sound, and give auto a net for them)
     suffix = os.path.splitext(paths[0])[1].lower()
     if suffix in DELIMITERS or (options.delimiter and suffix not in (".npy", ".npz")):
         if len(paths) > 1:
@@ -92,6 +107,8 @@ class SampleReader:
         """
         if TableDataset not in self._kinds_read:
             self._check_unset(data_options.TABLE_OPTIONS, "a table")
+        if AudioDataset not in self._kinds_read:
+            self._check_unset(data_options.SOUND_OPTIONS, "sound")
         if ImageDataset not in self._kinds_read and not exports_scaling:
             self._check_unset(data_options.IMAGE_OPTIONS, "images")
 

@@ -1,6 +1,7 @@
 """Datasets that read raw files, for `fit`, `evaluate`, `predict` and `calibration=`."""
 
+from mslite_train.data.audio_dataset import audio
 from mslite_train.data.dataset import Dataset
 from mslite_train.data.image_dataset import images
 
-__all__ = ["Dataset", "images"]
+__all__ = ["Dataset", "audio", "images"]

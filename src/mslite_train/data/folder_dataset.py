@@ -14,6 +14,14 @@ from mslite_train.data.folders import ClassFolder, FileKind
 from mslite_train.data.labels import sorted_class_names
 from mslite_train.errors import InputError
 from mslite_train.runtime.arrays import Array
+from mslite_train.system.files import PathLike, path_of
+
+
+def paths_of(path: PathLike | Sequence[PathLike]) -> list[str]:
+    paths = [path_of(item) for item in (path if isinstance(path, list | tuple) else [path])]
+    if not paths:
+        raise InputError("The list of files is empty. Pass a folder, or at least one file.")
+    return paths
 
 
 class FolderDataset(Dataset):

@@ -30,6 +30,7 @@ class FileKind:
     suffixes: tuple[str, ...]  # In lower case, and with the dot.
     unsupported_suffixes: tuple[str, ...]  # These are samples too, so leaving them out would lose data.
     usual_formats: str  # What to convert those to, such as "JPEG or PNG".
+    reserved_folder: str | None = None  # A folder of this name is no class, and its files are no samples.
 
     def matches(self, path: str) -> bool:
         return path.lower().endswith(self.suffixes)
@@ -42,7 +43,9 @@ class ClassFolder:
         self._path = path
         self._kind = kind
         self._class_names = class_names
-        self._files = _list_files(path)
+        files = _list_files(path)
+        self._files = [parts for parts in files if kind.reserved_folder not in parts[:-1]]
+        self._reserved_files = [parts for parts in files if kind.reserved_folder in parts[:-1]]
         samples = [parts for parts in self._files if kind.matches(parts[-1])]
         if not samples:
             raise InputError(f"{path} has no {kind.noun}s. Their names end in {', '.join(kind.suffixes)}.")
@@ -141,6 +144,11 @@ class ClassFolder:
         """Return the sorted paths of the samples, at any depth, for use without labels."""
         return [self._full_path(parts) for parts in self._select_samples(wanted_splits)]
 
+    def reserved_files(self) -> list[str]:
+        """Return the paths in the kind's reserved folders, but for those of the validation and test splits."""
+        for_training = [parts for parts in self._reserved_files if self._splits.get(parts[0], TRAIN) == TRAIN]
+        return [self._full_path(parts) for parts in for_training if self._kind.matches(parts[-1])]
+
     def labelled_files(self, wanted_splits: Sequence[str]) -> tuple[list[str], list[str]]:
         """Return the samples' paths and their classes, in a fixed random order, so that any part has every class."""
         if not self._splits:
@@ -172,6 +180,14 @@ def _subfolders_by_folder(samples: Sequence[_RelativePath]) -> dict[str, set[str
         if folders:
             subfolders.setdefault(folders[0], set()).add(folders[1] if len(folders) > 1 else _NO_SUBFOLDER)
     return subfolders
+
+
+def most_common_kind(paths: Sequence[str], kinds: Sequence[FileKind]) -> FileKind:
+    """Return the kind that most of those files, and of the files in those folders, are of. The first one wins a tie."""
+    names: list[str] = []
+    for path in paths:
+        names += [parts[-1] for parts in _list_files(path)] if os.path.isdir(path) else [path]
+    return max(kinds, key=lambda kind: sum(map(kind.matches, names)))
 
 
 def _is_visible(name: str) -> bool:

@@ -15,14 +15,14 @@ from mslite_train.arguments import check_numbers
 from mslite_train.data import image_files, splits
 from mslite_train.data.binding import Binding
 from mslite_train.data.dataset import Augmentation, Dataset, Samples
-from mslite_train.data.folder_dataset import FolderDataset, samples_of_files
+from mslite_train.data.folder_dataset import FolderDataset, paths_of, samples_of_files
 from mslite_train.data.image_augmentation import ImageChanges, parse_changes
 from mslite_train.data.image_cache import ImageCache
 from mslite_train.data.image_files import ImageShape
 from mslite_train.data.image_inputs import ImageInput
-from mslite_train.errors import InputError, UnsupportedError
+from mslite_train.errors import UnsupportedError
 from mslite_train.runtime.arrays import Array
-from mslite_train.system.files import PathLike, path_of
+from mslite_train.system.files import PathLike
 from mslite_train.system.lazy_samples import lazy_samples
 
 _MEASURED_IMAGES = 32  # So many headers are read to find the usual size.
@@ -44,10 +44,7 @@ def images(
     `{"flip": True, "vertical_flip": False, "shift": 0.1, "zoom": 0.15, "rotation": 10, "brightness": 0.2,
     "contrast": 0.2}`. The dataset's `files` are the paths of the images, in the order of `predict`.
     """
-    paths = [path_of(item) for item in (path if isinstance(path, list | tuple) else [path])]
-    if not paths:
-        raise InputError("images got an empty list. Pass a folder, or at least one file.")
-    return ImageDataset(paths, parse_changes(augment), check_numbers("mean", mean), check_numbers("std", std))
+    return ImageDataset(paths_of(path), parse_changes(augment), check_numbers("mean", mean), check_numbers("std", std))
 
 
 class ImageDataset(FolderDataset):

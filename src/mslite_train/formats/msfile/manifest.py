@@ -134,6 +134,7 @@ class Metadata:
     label_columns: tuple[str, ...] = ()  # The label columns of that table.
     mean: tuple[Number, ...] = ()  # What was subtracted from images to normalize them.
     std: tuple[Number, ...] = ()  # What they were then divided by.
+    sample_rate: int = 0  # For an input that is sound, its samples per second.
 
     def with_new_head(self, output: str, classes: int, *, keep: bool) -> Metadata:
         """Return the metadata after `output` has got a new head with that many classes.

@@ -124,6 +124,8 @@ class _Writer:
                 yield f"{macro}_SCALE {number(x.quant_params.scale)}\n{macro}_ZERO_POINT ({x.quant_params.zero_point})"
             if x in self._program.outputs and x.name in metadata.class_names:
                 yield f"{macro}_CLASS_NAMES {{{', '.join(map(_string, metadata.class_names[x.name]))}}}"
+            if x in self._program.inputs and x not in state and metadata.sample_rate:
+                yield f"/* Pass one channel of sound, from -1 to 1. */\n{macro}_SAMPLE_RATE {metadata.sample_rate}"
             if x.backend_data == RAW_PIXELS:
                 yield "/* Pass an image's pixels as they are, from 0 to 255. */"
             elif x in self._program.inputs and x not in state and (metadata.mean or set(metadata.std) - {1}):

@@ -79,6 +79,13 @@ def _holds_tokens(x: Value, graph: Graph) -> bool:
     return x.dtype == FLOAT and readers - {(ops.not_equal, BOOL)} == {(ops.cast, INT)}
 
 
+def _sample_rate(model: Layer) -> int:
+    """Return the rate of sound that the model's spectrogram layers are made for, or 0 if they name none or several."""
+    rates = [layer.config.get("sampling_rate") for layer in model.walk() if layer.kind == "MelSpectrogram"]
+    is_one_rate = rates and isinstance(rates[0], int) and rates.count(rates[0]) == len(rates)
+    return int(rates[0] or 0) if is_one_rate else 0
+
+
 def source_of(archive: Archive, *, augment: bool = False) -> Source:
     """Return the source. With `augment`, the model's augmentation layers act in training."""
     model = model_of(archive)
@@ -136,7 +143,7 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
         shapes,
         build,
         dynamic_axes=dynamic_axes,
-        metadata=archive.metadata,
+        metadata=replace(archive.metadata, sample_rate=archive.metadata.sample_rate or _sample_rate(model)),
         frozen=frozen,
         encode_keras_file=origin,
         losses=losses,
