@@ -69,7 +69,6 @@ class Option(Enum):
     """
 
     ACCUMULATE = "accumulate="
-    AUGMENT = "augment=True"
     BATCH_AXIS = "batch_axis="
     BATCH_SIZE = "batch_size="  # The message puts a number after it.
     CALIBRATION = "calibration="

@@ -238,8 +238,8 @@ def test_a_bad_file_is_named(make, message):
 def test_other_mistakes():
     with pytest.raises(mt.InputError, match="begin it with a MelSpectrogram"):
         clips_of(mt.data.audio(two_classes()), (49, 40, 1))
-    with pytest.raises(mt.InputError, match="Pass augment=True"):
-        mt.data.audio("sounds", noise="street.wav")
+    with pytest.raises(FileNotFoundError, match=r"street.wav"):
+        training_samples(mt.data.audio("sounds", noise="street.wav"))
     Path("sounds/low/memo.m4a").touch()
     with pytest.raises(mt.InputError, match=r"memo.m4a.*Convert them to WAV"):
         clips_of(mt.data.audio("sounds"))

@@ -24,7 +24,6 @@ _COMMAND_MODULES = (info, inspection, authoring, fit, evaluate, prediction, expo
 # How the library's errors and warnings name an option when this command is their caller.
 OPTION_FLAGS = {
     Option.ACCUMULATE: "--accumulate",
-    Option.AUGMENT: "--augment",
     Option.BATCH_AXIS: "--batch-axis",
     Option.BATCH_SIZE: "--batch-size ",
     Option.CALIBRATION: "--calibration",

@@ -21,9 +21,9 @@ def add_arguments(
         parser.add_argument(flag, dest="data", nargs="+", metavar="DATA", help=files_help)
     else:
         parser.add_argument("data", nargs="+", metavar="DATA", help=files_help)
-    parser.set_defaults(label=None, sample_weight=None, augment=None, noise=None)
+    parser.set_defaults(label=None, sample_weight=None)
     add = parser.add_argument_group("data").add_argument
-    parser.set_defaults(augment=False, augment_with=None)
+    parser.set_defaults(augment=False, augment_with=None, noise=None)
     if labelled:
         add("--label", action="append", metavar="COLUMN", help="the table's label column. Repeat it for several")
         add(
@@ -70,6 +70,10 @@ def add_augment_arguments(parser: argparse.ArgumentParser) -> None:
         "--augment-with", action="append", metavar="NAME=AMOUNT",
         help="augment images, with another amount of flip, vertical_flip, shift, zoom, rotation, brightness or "
         "contrast, as in flip=0. Repeat it for several",
+    )  # fmt: skip
+    add(
+        "--noise", metavar="PATH",
+        help="augment sounds, with the noise in this file or folder (default: the folder _background_noise_ of DATA)",
     )  # fmt: skip
 
 

@@ -20,12 +20,8 @@ from mslite_train.data.audio_files import SOUND_FILES
 from mslite_train.data.binding import Binding
 from mslite_train.data.columns import ColumnOptions
 from mslite_train.data.dataset import Dataset, Samples, has_validation_split, read_samples
-<<<<<<< HEAD
-from mslite_train.data.image_dataset import ImageDataset, images
-=======
 from mslite_train.data.folders import most_common_kind
-from mslite_train.data.image_dataset import ImageDataset
->>>>>>> b6f54db (Read folders of sound, and give auto a net for them)
+from mslite_train.data.image_dataset import ImageDataset, images
 from mslite_train.data.image_files import IMAGE_FILES
 from mslite_train.data.table_dataset import TableDataset
 from mslite_train.data.tables import DELIMITERS, Dialect
@@ -37,16 +33,11 @@ from mslite_train.training.batching.reading import targets_of_training_model
 
 def dataset_of(options: argparse.Namespace, paths: Sequence[str]) -> Dataset:
     """Return the dataset of those files, whose kind their names tell."""
-<<<<<<< HEAD
-    if all(os.path.isdir(path) or IMAGE_FILES.matches(path) for path in paths):
-        return images(paths, augment=_image_changes(options))
-=======
     if all(os.path.isdir(path) or IMAGE_FILES.matches(path) or SOUND_FILES.matches(path) for path in paths):
         if most_common_kind(paths, (IMAGE_FILES, SOUND_FILES)) is SOUND_FILES:
             sound_options = drop_unset(**{name: getattr(options, name) for name in data_options.SOUND_OPTIONS})
             return audio(paths, augment=bool(options.augment), **sound_options)
-        return ImageDataset(paths)
->>>>>>> b6f54db (Read folders of sound, and give auto a net for them)
+        return images(paths, augment=_image_changes(options))
     suffix = os.path.splitext(paths[0])[1].lower()
     if suffix in DELIMITERS or (options.delimiter and suffix not in (".npy", ".npz")):
         if len(paths) > 1:

@@ -51,8 +51,8 @@ def audio(
     A short recording is padded with silence, and a long one loses its quiet beginning and end. If its sound still does
     not fit, `long_clips` decides: "refuse" it, keep its "loudest" part, or "split" it into several samples.
 
-    `augment=True` shifts the clips that train, changes their gain, and mixes in noise. That comes from the file or
-    folder `noise`, or else from the subfolder `_background_noise_`, and from synthetic noise.
+    `augment=True` shifts the clips that train, changes their gain, and mixes in noise. That is synthetic, or
+    from the subfolder `_background_noise_`. `noise` names another file or folder for it, and implies `augment`.
     """
     return AudioDataset(paths_of(path), AudioOptions(sample_rate, long_clips, augment, noise))
 
@@ -72,8 +72,6 @@ class AudioOptions:
         if self.long_clips not in get_args(LongClips):
             raise InputError(f"long_clips must be one of {get_args(LongClips)}, got {self.long_clips!r}.")
         check_flag("augment", self.augment)
-        if self.noise is not None and not self.augment:
-            raise InputError(f"Noise is only mixed in by augmentation. Pass {Option.AUGMENT}, or leave the noise out.")
 
 
 class AudioDataset(FolderDataset):
@@ -117,7 +115,7 @@ class AudioDataset(FolderDataset):
         samples.split = functools.partial(_split, files, file_labels, file_numbers)
         if len(clips) > len(files):
             samples.extra_columns.append(("start", [f"{max(clip.start, 0) / store.rate:.2f}" for clip in clips]))
-        if self._options.augment and purpose == splits.FOR_TRAINING:
+        if (self._options.augment or self._options.noise is not None) and purpose == splits.FOR_TRAINING:
             noises = [store.load(file) for file in self._noise_files(binding)]
             sources = [recordings[number] for number in file_numbers]
             samples.augmentation = _augmentation(store, noises, sources, clips, slot.info.shape[1:])
