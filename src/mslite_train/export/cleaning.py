@@ -19,6 +19,7 @@ from mslite_train.compiler.passes.image_inputs import with_scaling_in_filters
 from mslite_train.compiler.passes.layer_fusion import with_fusable_nodes_adjacent, with_shifts_in_biases
 from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, constant_data, is_computed_from_sizes
 from mslite_train.compiler.passes.rounding import is_int8_rounding
+from mslite_train.compiler.passes.spectrogram_fusion import with_spectrograms_fused
 from mslite_train.compiler.passes.state import own_outputs
 from mslite_train.export.options import Options, Target, target_of
 
@@ -45,6 +46,8 @@ def clean(graph: Graph, options: Options) -> Graph:
     if may_rearrange_weights:
         graph = layout.with_dense_inputs_flattened(layout.without_transpose_before_dense(graph))
     graph = folding.with_norms_folded(folding.with_constants_folded(graph))
+    if format == "c":
+        graph = with_spectrograms_fused(graph)
     graph = with_fusable_nodes_adjacent(with_scaling_in_filters(folding.with_constants_folded(graph)))
     if options.activation_bits:
         graph = with_shifts_in_biases(folding.with_constants_folded(graph))

@@ -169,6 +169,7 @@ class _ActivationQuantizer:
         plan = self._with_port_types(plan)
         if plan.bits == 16 and options.format == "c":  # Its only integer entry is for int8.
             plan = replace(plan, float_ports={*graph.inputs, *graph.outputs.values()})
+        plan = widening.with_spectrograms_in_float(plan, graph, self._layers)
         if options.keep_float:
             plan = widening.with_named_layers_in_float(plan, graph, self._layers, options.keep_float)
         elif self._may_widen:

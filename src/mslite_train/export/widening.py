@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from mslite_train.arguments import suggest_names
 from mslite_train.compiler import ops
+from mslite_train.compiler.frontends.frozen_weights import is_fixed_basis
 from mslite_train.compiler.ir import Graph, Value, ancestors
 from mslite_train.compiler.passes.folding import is_weighted_layer
+from mslite_train.compiler.passes.fused_lstm import fused_lstm
 from mslite_train.compiler.passes.layer_fusion import FusedLayer
 from mslite_train.compiler.passes.loops import loop_begin, loop_end
 from mslite_train.compiler.passes.patterns import ARITHMETIC_OPS, MOVEMENT_OPS, POOLING_OPS, skip_layout_changes
@@ -144,16 +146,51 @@ def with_log_features_in_float(plan: Plan, graph: Graph, layers: Layers) -> Plan
 
     It is there to tell quiet inputs apart, even if calibration has only loud ones.
     """
-    before_layers = set(ancestors(layer.core for layer in layers.values() if is_weighted_layer(layer.core)))
+    nodes = _fronts_of(_logarithms_before_layers(layers), layers)
+    return _with_more(plan, graph, dict.fromkeys(nodes.intersection(layers), FLOAT_BITS), nodes)
+
+
+def with_spectrograms_in_float(plan: Plan, graph: Graph, layers: Layers) -> Plan:
+    """Keep in float each spectrogram's signal, and all from there to the first layer whose weights are no fixed basis.
+
+    The powers in a sound span 80 dB, and int8 holds 24. What follows the logarithm often takes the loudness out, so
+    only after that does a calibrated range suit other recordings.
+    """
+    spectrograms = [y for y in layers if y.op is ops.spectrogram]
+    if not spectrograms:
+        return plan
+    logarithms = [y for y in _logarithms_before_layers(layers) if not set(spectrograms).isdisjoint(ancestors([y]))]
+    fronts = _fronts_of([*spectrograms, *logarithms], layers)
+    features = {*spectrograms, *fronts.intersection(logarithms)}
+    for y, layer in layers.items():
+        core = layer.core
+        computed = [x for x in core.inputs if x.depends_on_inputs]
+        if computed and features.issuperset(computed) and not _has_learned_weights(core):
+            features.add(y)
+    nodes = fronts | features
+    return _with_more(plan, graph, dict.fromkeys(nodes.intersection(layers), FLOAT_BITS), nodes)
+
+
+def _has_learned_weights(core: Value) -> bool:
+    if is_weighted_layer(core):
+        return not is_fixed_basis(core.inputs[1])
+    return core.op in (loop_begin, loop_end, ops.recurrent, fused_lstm)
+
+
+def _logarithms_before_layers(layers: Layers) -> list[Value]:
+    before_layers = ancestors(layer.core for layer in layers.values() if is_weighted_layer(layer.core))
+    return [y for y in before_layers if y.op in (ops.log, ops.log1p) and y.depends_on_inputs]
+
+
+def _fronts_of(values: Sequence[Value], layers: Layers) -> set[Value]:
+    """Return each of the values with all that leads up to it, unless that is more than filters which make features."""
     nodes: set[Value] = set()
-    for y in before_layers:
-        if y.op not in (ops.log, ops.log1p) or not y.depends_on_inputs:
-            continue
+    for y in values:
         front = ancestors([y])
         weighted = [layers[x] for x in front if x in layers and is_weighted_layer(layers[x].core)]
         if len(weighted) <= _MAX_SPECTRUM_LAYERS and not any(layer.activation for layer in weighted):
             nodes.update(front)
-    return _with_more(plan, graph, dict.fromkeys(nodes.intersection(layers), FLOAT_BITS), nodes)
+    return nodes
 
 
 def _match_distance(y: Value) -> Value | None:

@@ -17,6 +17,7 @@ TYPES = {
         "float32": 0, "float16": 1, "int32": 2, "uint8": 3, "int64": 4, "bool": 6, "int16": 7, "int8": 9, "float64": 10,
     }.items()
 }  # fmt: skip
+COMPLEX_TYPE = 8  # That of a Fourier transform, which only lies between operators.
 RESOURCE_TYPE = 13  # That of a variable's handle.
 # The tensor types with several values in a byte, by number: the dtype that they are unpacked to, and bits per value.
 PACKED_TYPES = {17: (np.dtype(np.int8), 4), 19: (np.dtype(np.int8), 2), 20: (np.dtype(np.uint8), 4)}

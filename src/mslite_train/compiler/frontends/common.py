@@ -18,6 +18,7 @@ from mslite_train.limits import MAX_NODES
 MASK_MAGNITUDE = 1e4  # Models subtract at least this much from an attention score to mask it.
 # An import stops at this many values. A node of the file may become several, and literals count too.
 MAX_CREATED_VALUES = 4 * MAX_NODES
+_MAX_GATHERED_LENGTH = 1024  # A longer axis, such as that of a sound, is padded without an index for each entry.
 
 
 def as_rule(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -59,7 +60,7 @@ def is_checked_shape(shape: Shape, target: Sequence[int]) -> bool:
 def mirror_pad(x: Value, axis: int, before: int, after: int, mode: Literal["reflect", "symmetric"]) -> Value:
     """Pad one axis as `np.pad` does. A dynamic axis gets a guard that it is long enough to be mirrored only once."""
     length = x.shape[axis]
-    if not is_dynamic([length, before, after]):
+    if not is_dynamic([length, before, after]) and length <= max(before, after, _MAX_GATHERED_LENGTH):
         return ops.gather_at(x, axis, np.pad(np.arange(length), (before, after), mode))
     skipped = 1 if mode == "reflect" else 0  # A reflection does not repeat the entry at the edge.
     parts = [x]

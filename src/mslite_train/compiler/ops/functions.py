@@ -208,11 +208,14 @@ def mean(x: Value) -> Value:
     return reduce(reduce_mean, x, range(x.rank), keep=False)
 
 
+def safe_sqrt(x: Value) -> Value:
+    """Zero gets the gradient zero, as it does in PyTorch's norms, and not NaN."""
+    is_zero = equal(x, 0)
+    return where(is_zero, 0, sqrt(where(is_zero, 1, x)))
+
+
 def l2_norm(x: Value, axes: Iterable[int]) -> Value:
-    """A vector of zeros gets the gradient zero, as in PyTorch, and not NaN."""
-    sum_of_squares = reduce(reduce_sum, square(x), axes)
-    is_zero = equal(sum_of_squares, 0)
-    return where(is_zero, 0, sqrt(where(is_zero, 1, sum_of_squares)))
+    return safe_sqrt(reduce(reduce_sum, square(x), axes))
 
 
 def log_sum_exp(x: Value, axes: Iterable[int]) -> Value:

@@ -54,9 +54,8 @@ def windowed_frames(x: Value, window: Value, length: int, stride: int) -> Value:
     return pad_or_crop(frames, {frames.rank - 1: (0, length - window.size)})
 
 
-def magnitudes_in_bands(squares: Value, bands: Value, power: float) -> Value:
-    """Return a spectrogram's result from its squared magnitudes, which have the bins along their last axis."""
-    magnitudes = constant_power(squares, power / 2)
+def in_bands(magnitudes: Value, bands: Value) -> Value:
+    """Apply a spectrogram's optional bands to magnitudes that have the bins along their last axis."""
     return numpy_matmul(magnitudes, bands) if if_given(bands) else magnitudes
 
 
@@ -116,9 +115,7 @@ def _decompose(x: Value, window: Value, bands: Value, *, length: int, stride: in
         bands = gather_at(pad_or_crop(bands, {0: (0, 1)}), 0, sources)
     else:
         squares = gather_at(squares, 0, positions)
-    result = move_axis(constant_power(squares, power / 2), 0, 1)
-    if if_given(bands):
-        result = numpy_matmul(result, bands)
+    result = in_bands(move_axis(constant_power(squares, power / 2), 0, 1), bands)
     return [view(result, *leading, result.shape[-1])]
 
 

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mslite_train.compiler.backends.c import fixed_point, int8, status
+from mslite_train.compiler.backends.c import fixed_point, int8, spectrograms, status
 from mslite_train.compiler.backends.c.arena import Block, assign_blocks, place_blocks
 from mslite_train.compiler.backends.c.kernels import VIEW
 from mslite_train.compiler.backends.c.loops import END_FOR, FOR, with_for_nodes
@@ -317,7 +317,7 @@ class _Writer:
     def source(self) -> Iterator[str]:
         """Return the text in pieces. That of the constants, which is most of it, is made only as it is asked for."""
         code = "\n\n".join(self._code())
-        kernels = [int8.read_file(name) for name in int8.files_for(code)]
+        kernels = [int8.read_file(name) for name in int8.files_for(code)] + spectrograms.helpers_for(code)
         callers = "".join([code, *kernels])
         helpers = (text for name, text in fixed_point.HELPERS.items() if re.search(rf"\b{name}\(", callers))
         before = "\n\n".join(["\n#include <math.h>", *self._header_check(), ""])

@@ -17,48 +17,19 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.backends import loops
 from mslite_train.compiler.backends.builder import Builder, Emitter, compact_operand
-from mslite_train.compiler.backends.c import fixed_point, layers
+from mslite_train.compiler.backends.c import fixed_point, layers, spectrograms
+from mslite_train.compiler.backends.c.formulas import FORMULAS, formula, formula_of
 from mslite_train.compiler.backends.c.ports import with_int8_ports
 from mslite_train.compiler.backends.c.status import checked_index
 from mslite_train.compiler.backends.c.text import TYPES, block, loop, loop_nest, number, strides_of
 from mslite_train.compiler.backends.program import Program, Tensor, constant_tensor
-from mslite_train.compiler.ir import FLOAT, INT, DType, Graph, Op, Shape, Value
+from mslite_train.compiler.ir import FLOAT, INT, Graph, Op, Shape, Value
 from mslite_train.compiler.passes.composites import decomposition
+from mslite_train.compiler.passes.layer_fusion import fuse_layers
 from mslite_train.compiler.passes.state import state_inputs
 
 VIEW = "view"  # The node whose result is its input's memory.
 
-_FORMULAS = {
-    ops.add: "p + q", ops.subtract: "p - q", ops.multiply: "p * q", ops.divide: "p / q", ops.remainder: "fmodf(p, q)",
-    ops.power: "powf(p, q)", ops.maximum: "p > q || p != p ? p : q", ops.minimum: "p < q || p != p ? p : q",
-    ops.negative: "-p", ops.absolute: "fabsf(p)", ops.square: "p * p", ops.sqrt: "sqrtf(p)", ops.exp: "expf(p)",
-    ops.log: "logf(p)", ops.log1p: "log1pf(p)", ops.sin: "sinf(p)", ops.cos: "cosf(p)", ops.arctan: "atanf(p)",
-    ops.erf: "erff(p)", ops.floor: "floorf(p)", ops.rint: "rintf(p)", ops.tanh: "tanhf(p)", ops.equal: "p == q",
-    ops.not_equal: "p != q", ops.less: "p < q", ops.less_equal: "p <= q", ops.where: "p ? q : r",
-    ops.relu: layers.ACTIVATION_TEMPLATES[ops.relu].format("p"),
-    ops.relu6: layers.ACTIVATION_TEMPLATES[ops.relu6].format("p"),
-    ops.sigmoid: "1.0f / (1.0f + expf(-p))",
-    ops.hard_sigmoid: "p < -3.0f ? 0.0f : p > 3.0f ? 1.0f : p / 6.0f + 0.5f",
-    ops.hard_swish: "p < -3.0f ? 0.0f : p > 3.0f ? p : p * (p / 6.0f + 0.5f)",
-    ops.gelu: "0.5f * p * (1.0f + erff(p * 0.70710678f))",
-    ops.leaky_relu: "p > 0.0f ? p : p * {alpha}",
-    ops.elu: "p > 0.0f ? p : {alpha} * expm1f(p)",
-    ops.softplus: "(p > 0.0f ? p : 0.0f) + log1pf(expf(-fabsf(p)))",
-    ops.clamp: "p < {low} ? {low} : p > {high} ? {high} : p",
-}  # fmt: skip
-# Unsigned numbers wrap around, where signed ones have no defined result.
-_INTEGER_FORMULAS = {
-    **{
-        op: f"(int32_t)((uint32_t)p {sign} (uint32_t)q)"
-        for op, sign in ((ops.add, "+"), (ops.subtract, "-"), (ops.multiply, "*"))
-    },
-    ops.divide: "q == 0 ? 0 : q == -1 ? (int32_t)-(uint32_t)p : p / q",
-    ops.remainder: "q == 0 || q == -1 ? 0 : p % q",
-    ops.negative: "(int32_t)-(uint32_t)p",
-    ops.absolute: "p < 0 ? (int32_t)-(uint32_t)p : p",
-    ops.maximum: "p > q ? p : q",
-    ops.minimum: "p < q ? p : q",
-}
 _REDUCED_BY = {
     ops.reduce_sum: ops.add,
     ops.reduce_mean: ops.add,
@@ -76,10 +47,6 @@ class _Builder(Builder):
 
     def copy(self, x: Tensor) -> Tensor:
         return self.node(VIEW, x, like=x)
-
-
-def _formula(op: Op, dtype: DType) -> str:
-    return _INTEGER_FORMULAS[op] if dtype.kind != "f" and op in _INTEGER_FORMULAS else _FORMULAS[op]
 
 
 def _for_each_element(builder: _Builder, y: Value, result: str, *more: Tensor, first: str = "") -> Tensor:
@@ -106,7 +73,7 @@ def _elementwise(builder: _Builder, y: Value, *inputs: Value) -> Tensor:
     assert y.op
     if builder.result.quant_params:
         return _int8_elementwise(builder, y, *inputs)
-    text = _formula(y.op, inputs[-1].dtype).format(**{name: number(float(item)) for name, item in y.attrs.items()})
+    text = formula_of(y)
     if activation := builder.layer.activation:
         result = layers.ACTIVATION_TEMPLATES[activation].format("sum")
         return _for_each_element(builder, y, result, first=f"const float sum = {text};")
@@ -133,7 +100,7 @@ def _int8_elementwise(builder: _Builder, y: Value, *inputs: Value) -> Tensor:
         positive, negative = (fixed_point.rescaled(centred_input, ratio * slope) for slope in (1, y.attrs["alpha"]))
         centred = f"({centred_input} < 0 ? {negative} : {positive})"
     elif input_params.bits == 16:  # A table would be too large.
-        real = _formula(y.op, FLOAT)
+        real = formula(y.op, FLOAT)
         first = f"const float real = {fixed_point.dequantized('p', input_params)};"
         result = fixed_point.quantized(re.sub(r"\bp\b", "real", real), output_params)
         return _for_each_element(builder, y, result, first=first)
@@ -170,7 +137,7 @@ def _reduce(builder: _Builder, y: Value, x: Value) -> Tensor:
     reduced_shape = tuple(size if axis in y.attrs["axes"] else 1 for axis, size in enumerate(x.shape))
     least, most = (-math.inf, math.inf) if c_type == "float" else (-(2**31), 2**31 - 1)
     start = {ops.reduce_prod: 1, ops.reduce_max: least, ops.reduce_min: most}.get(y.op, 0)
-    step = _formula(_REDUCED_BY[y.op], FLOAT if c_type == "float" else INT)
+    step = formula(_REDUCED_BY[y.op], FLOAT if c_type == "float" else INT)
     result = f"({builder.type_of(y)})p"
     count = math.prod(reduced_shape)
     if y.op is ops.reduce_mean and x.quant_params and y.quant_params:
@@ -233,7 +200,7 @@ def _softmax(builder: _Builder, y: Value, x: Value) -> Tensor:
 
 def _cumsum(builder: _Builder, y: Value, x: Value) -> Tensor:
     position = f"const int32_t m = {_axis_length(x, y) - 1} - k;" if y.attrs["reverse"] else "const int32_t m = k;"
-    step = f"const {builder.type_of(x)} q = a[<x:m>];\ny[<y:m>] = p = {_formula(ops.add, x.dtype)};"
+    step = f"const {builder.type_of(x)} q = a[<x:m>];\ny[<y:m>] = p = {formula(ops.add, x.dtype)};"
     return builder.node(
         _for_each_line(y, f"{builder.type_of(x)} p = 0;", loop("k", _axis_length(x, y), position, step)),
         x,
@@ -265,7 +232,7 @@ def _take(builder: _Builder, y: Value, x: Value, indices: Value) -> Tensor:
 
 
 def _segment_sum(builder: _Builder, y: Value, x: Value, indices: Value) -> Tensor:
-    step = f"const {builder.type_of(x)} p = y[<y:m>], q = a[<x:k>];\ny[<y:m>] = {_formula(ops.add, x.dtype)};"
+    step = f"const {builder.type_of(x)} p = y[<y:m>], q = a[<x:k>];\ny[<y:m>] = {formula(ops.add, x.dtype)};"
     adding = loop("k", indices.size, checked_index("b[k]", _axis_length(y, y)), step)
     return builder.node(_for_each_line(y, loop("k", _axis_length(y, y), "y[<y:k>] = 0;"), adding), x, indices)
 
@@ -324,7 +291,7 @@ def _concat(builder: _Builder, y: Value, *parts: Value) -> Tensor:
 
 
 _EMITTERS: dict[Op, Emitter] = {
-    **dict.fromkeys(_FORMULAS, _elementwise),
+    **dict.fromkeys(FORMULAS, _elementwise),
     **dict.fromkeys(_REDUCED_BY, _reduce),
     **dict.fromkeys((ops.softmax, ops.log_softmax), _softmax),
     **dict.fromkeys((ops.take, ops.take_along), _take),
@@ -332,6 +299,7 @@ _EMITTERS: dict[Op, Emitter] = {
     **dict.fromkeys((ops.conv, ops.conv_transpose), layers.conv),
     **dict.fromkeys((ops.max_pool, ops.average_pool), layers.pool),
     ops.norm: lambda builder, y, *inputs: decomposition(y, inputs)[0],
+    ops.spectrogram: spectrograms.emit,
     ops.convert: _convert,
     ops.cast: _cast,
     ops.cumsum: _cumsum,
@@ -349,11 +317,12 @@ _Builder.emitters = _EMITTERS | loops.EMITTERS
 
 def keeps(y: Value, quantize: object) -> bool:
     """A norm stays whole until it is emitted, so that it is computed in floats as in the other formats."""
-    return y.op is ops.norm and y.depends_on_inputs and quantize == "full"
+    return ops.has_fixed_filters(y) or (y.op is ops.norm and y.depends_on_inputs and quantize == "full")
 
 
 def emit(graph: Graph) -> Program:
     """The program's `backend_data` has the range of each integer input, by name."""
     ranges = {x.name: x.attrs["range"] for x in graph.inputs if "range" in x.attrs}
-    program = with_int8_ports(_Builder(graph).build(), len(state_inputs(graph)))
+    program = _Builder(graph).build(spectrograms.with_steps_fused(graph, fuse_layers(graph)))
+    program = with_int8_ports(program, len(state_inputs(graph)))
     return replace(program, backend_data=ranges)

@@ -47,9 +47,9 @@ def _to_program_node(node: msfile.Node, tensors: list[Tensor]) -> Node:
 def keeps(y: Value, quantize: object) -> bool:
     """A float export keeps its composites until it is lowered, so that its manifest lists them.
 
-    A norm always stays whole, so that it is computed in floats as in the other formats.
+    A norm and a spectrogram always stay whole, so that they are computed in floats as in the other formats.
     """
-    return not quantize or y.op is ops.norm
+    return not quantize or y.op in (ops.norm, ops.spectrogram)
 
 
 def with_padded_loops(graph: Graph) -> Graph:

@@ -32,6 +32,8 @@ def keeps(y: Value, quantize: object) -> bool:
     """Whether the composite `y` stays one node, given the export's option `quantize`."""
     if not y.depends_on_inputs or y.dtype.kind != "f":
         return False
+    if y.op is ops.spectrogram:
+        return ops.has_fixed_filters(y)
     has_newer_opset = y.attrs.get("onnx_opset", 0) >= ops.FIRST_OPSET_WITH_ATTENTION
     if y.op is ops.norm:
         return bool(y.attrs["centre"] or (has_newer_opset and _fits_layer_norm(y)))
@@ -194,8 +196,25 @@ def _resize(y: Value) -> Value:
     return ops.permute(result, ops.inverse_permutation(order))
 
 
+def _spectrogram(y: Value) -> Value:
+    """ONNX's window is as long as the transform. A shorter one gets zeros, and so does the signal."""
+    x, window, bands = y.inputs
+    length, power = y.attrs["length"], y.attrs["power"]
+    extension = 0, length - window.size
+    signals = ops.pad_or_crop(x, {x.rank - 1: extension})
+    signals = ops.view(signals, math.prod(x.shape[:-1]), signals.shape[-1], 1)
+    settings = literal(y.attrs["stride"], np.int64), ops.pad_or_crop(window, {0: extension}), literal(length, np.int64)
+    shape = signals.shape[0], y.shape[x.rank - 1], length // 2 + 1, 2
+    result = _operator("STFT", signals, *settings, result=shape)
+    if power:
+        squares = ops.reduce(ops.reduce_sum, ops.square(result), [-1], keep=False)
+        result = ops.in_bands(ops.constant_power(squares, power / 2), bands)
+    return ops.view(result, *y.shape)
+
+
 _CONVERTERS: dict[Op | None, Callable[[Value], Value]] = {
     ops.norm: _norm,
     ops.attention: _attention,
     ops.resize: _resize,
+    ops.spectrogram: _spectrogram,
 }

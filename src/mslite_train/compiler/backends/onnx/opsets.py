@@ -39,6 +39,8 @@ def _first_opset_with(node: Node) -> int:
         return FIRST_OPSET_WITH_ATTENTION
     if node.op == "QuantizeLinear" and node.outputs[0].dtype == "int16":
         return 21
+    if node.op == "STFT":
+        return 17
     if node.op == "ScatterElements":
         return 16 if node.attrs["reduction"] == "add" else 18
     if node.op == "Relu" and takes_integers:

@@ -1,7 +1,7 @@
 """Says which composites a TFLite export keeps whole, and emits them.
 
 A resize is one of TFLite's two operators, if that reads the same pixels. There is no operator for a norm, so it is
-written in those that TensorFlow's converter uses, which delegates know.
+written in those that TensorFlow's converter uses, which delegates know. A spectrogram is an RFFT2D where that can be.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from mslite_train.compiler.backends.builder import Builder, Emitter
 from mslite_train.compiler.backends.program import Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, Op, Value
 from mslite_train.compiler.ir.sizes import exact_quotient, is_dynamic
+from mslite_train.compiler.passes.composites import decomposition
 
 _MAX_RANK = 4
 # The first of these that fits is taken. Half-pixel centres lead, since with an integer factor they meet no ties.
@@ -32,6 +33,8 @@ _NEAREST_FRACTION_BITS = 16
 
 def keeps(y: Value, quantize: object) -> bool:
     """Whether the composite `y` stays one node, given the export's option `quantize`."""
+    if y.op is ops.spectrogram:
+        return ops.has_fixed_filters(y)
     if not y.depends_on_inputs or y.dtype.kind != "f" or y.rank > _MAX_RANK:
         return False
     if y.op is ops.norm:
@@ -115,4 +118,35 @@ def _norm(builder: Builder, y: Value, x: Value, scale: Value, shift: Value) -> T
     return result
 
 
-EMITTERS: dict[Op, Emitter] = {ops.resize: _resize, ops.norm: _norm}
+# What TFLite's operator `part` makes of the Fourier transforms of frames, which have the shape (frames, 1, length).
+_fourier_part = Op("tflite_fourier_part", lambda x, part: ((*x.shape[:2], x.shape[2] // 2 + 1), FLOAT), None)
+
+
+def _emit_fourier_part(builder: Builder, y: Value, frames: Value) -> Tensor:
+    key = frames, "transform"
+    if key not in builder.cache:
+        lengths = constant_tensor(frames.shape[1:], INT)
+        builder.cache[key] = builder.node("RFFT2D", frames, lengths, like=Tensor(y.shape, np.dtype(np.complex64)))
+    return builder.node(y.attrs["part"], builder.cache[key])
+
+
+def _spectrogram(builder: Builder, y: Value, x: Value, window: Value, bands: Value) -> Value:
+    """RFFT2D takes only powers of two. A file with static sizes may run on TFLite Micro, which lacks it."""
+    length, power = y.attrs["length"], y.attrs["power"]
+    if builder.has_static_sizes or length.bit_count() > 1 or length == 1:
+        return decomposition(y, y.inputs)[0]
+    frames = ops.windowed_frames(x, window, length, y.attrs["stride"])
+    frames = ops.view(frames, math.prod(frames.shape[:-1]), 1, length)
+    real, imaginary = (_fourier_part(frames, part=part) for part in ("REAL", "IMAG"))
+    if not power:
+        return ops.view(ops.stack([real, imaginary], -1), *y.shape)
+    magnitudes = ops.constant_power(ops.square(real) + ops.square(imaginary), power / 2)
+    return ops.view(ops.in_bands(magnitudes, bands), *y.shape)
+
+
+EMITTERS: dict[Op, Emitter] = {
+    ops.resize: _resize,
+    ops.norm: _norm,
+    ops.spectrogram: _spectrogram,
+    _fourier_part: _emit_fourier_part,
+}

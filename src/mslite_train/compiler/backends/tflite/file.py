@@ -27,7 +27,16 @@ from mslite_train.formats.msfile.manifest import METADATA_KEY, Manifest, Metadat
 from mslite_train.formats.pieces import Piece, joined, piece_of
 from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.formats.tflite_file import EditableFile, read_editable
-from mslite_train.formats.tflite_schema import IDENTIFIER, OPERATORS, OPTIONS, RESOURCE_TYPE, SCHEMA, TYPES, VERSION
+from mslite_train.formats.tflite_schema import (
+    COMPLEX_TYPE,
+    IDENTIFIER,
+    OPERATORS,
+    OPTIONS,
+    RESOURCE_TYPE,
+    SCHEMA,
+    TYPES,
+    VERSION,
+)
 from mslite_train.limits import MAX_FILE_BYTES
 
 # The first version of an operator for floats, and that for int8. `_feature_version` has what needs a later one.
@@ -43,6 +52,7 @@ _INT16_VERSIONS = {
     "TRANSPOSE": 5, "LEAKY_RELU": 2, "QUANTIZE": 1, "RESHAPE": 1, "SHAPE": 1, "WHILE": 1,
 }  # fmt: skip
 _DEFAULT_INT16_VERSION = 3
+_TYPE_CODES = TYPES | {RESOURCE: RESOURCE_TYPE, np.dtype(np.complex64): COMPLEX_TYPE}
 _INTEGER_TYPES = ("int8", "uint8", "int16", "int64")
 _BYTES_PER_TENSOR = 256  # An estimate of what a tensor's name, shape and node take.
 _MAX_SHORT_NUMBER = 127  # The schema's older field for an operator's number has one byte.
@@ -85,7 +95,7 @@ def _with_integer_types_of(source: SourceInterface, program: Program) -> Program
 
 
 def _tensor(x: Tensor, name: str, buffer: int) -> Table:
-    code = RESOURCE_TYPE if x.dtype == RESOURCE else TYPES[x.dtype]
+    code = _TYPE_CODES[x.dtype]
     table = {"shape": x.shape, "type": code, "buffer": buffer, "name": name, "has_rank": True}
     if x.is_variable:
         table["variable"] = True

@@ -27,7 +27,7 @@ from mslite_train.compiler.ir import BOOL, FLOAT, INT, Graph, Op, QuantParams, V
 from mslite_train.formats.tflite_schema import TYPES
 
 _TAKE_BOOLEANS = (ops.maximum, ops.minimum, ops.reshape, ops.cast)
-_ANY_RANK = (ops.reshape, ops.cast, ops.convert, ops.segment_sum, ops.take_along)
+_ANY_RANK = (ops.reshape, ops.cast, ops.convert, ops.segment_sum, ops.take_along, ops.spectrogram)
 _MAX_CONCAT_INPUTS = 10  # TFLite Micro's limit.
 
 

@@ -34,7 +34,9 @@ def find_frozen_parameters(constants: Constants, *, quantized: bool) -> frozense
         masks -= constants.find_layer_weights()
     biases = _weights_and_biases(constants)
     original_names = _guess_original_names(constants)
-    return frozen_by_default(parameters, quantized=quantized, biases=biases, original_names=original_names) | masks
+    windows = {name for node in constants.nodes() if node.op_type == "STFT" for name in node.input[2:3]}
+    fixed = masks | windows.intersection(parameters)
+    return frozen_by_default(parameters, quantized=quantized, biases=biases, original_names=original_names) | fixed
 
 
 def mark_padding_rows(constants: Constants) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mslite_train.compiler import ops
-from mslite_train.compiler.frontends.common import optional_inputs, shape_along
+from mslite_train.compiler.frontends.common import mirror_pad, optional_inputs, shape_along
 from mslite_train.compiler.frontends.onnx.call import (
     Call,
     OnnxValue,
@@ -164,6 +164,9 @@ def _pad(
     for axis, (before, after) in widths.items():
         if is_dynamic([x.shape[axis], before, after]):
             x = _pad_dynamic_axis(x, axis, before, after, mode)
+            continue
+        if mode == "reflect" and min(before, after) >= 0:
+            x = mirror_pad(x, axis, before, after, "reflect")
             continue
         kept_indices = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
         x = ops.gather_at(x, axis, np.pad(kept_indices, (max(before, 0), max(after, 0)), mode))

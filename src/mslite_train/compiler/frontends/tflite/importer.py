@@ -19,7 +19,7 @@ from mslite_train.compiler.frontends import quantized_ranges
 from mslite_train.compiler.frontends.branches import select_branch
 from mslite_train.compiler.frontends.common import MAX_CREATED_VALUES, count_created_values
 from mslite_train.compiler.frontends.source import reporting_damage
-from mslite_train.compiler.frontends.tflite import layers, mediapipe, movement
+from mslite_train.compiler.frontends.tflite import fourier, layers, mediapipe, movement
 from mslite_train.compiler.frontends.tflite.file import File, Operator, Subgraph
 from mslite_train.compiler.frontends.tflite.parameters import InputSlot
 from mslite_train.compiler.frontends.tflite.tensors import Tensor
@@ -28,7 +28,7 @@ from mslite_train.compiler.ir import FLOAT, Value, evaluate, literal, require, s
 from mslite_train.errors import ModelError
 from mslite_train.limits import MAX_NODES
 
-RULES = layers.RULES | movement.RULES | mediapipe.RULES
+RULES = layers.RULES | movement.RULES | mediapipe.RULES | fourier.RULES
 CONTROL = ("WHILE", "IF", "CALL_ONCE", "VAR_HANDLE", "ASSIGN_VARIABLE", "READ_VARIABLE")  # These have no rules.
 _MAX_DEPTH = 32
 _UNSUPPORTED_USE = "it is damaged, or is used in a way that is not supported"
@@ -94,7 +94,9 @@ class Importer:
                 values[tensor] = y
                 if isinstance(y, Value) and y.op and not depth and not y.name:
                     y.name = tensor.name
-        return [_value_of(tensor, values) for tensor in outputs]
+        results = [_value_of(tensor, values) for tensor in outputs]
+        require(not any(isinstance(y, fourier.Complex) for y in results), "it has an output of complex numbers")
+        return results
 
     def _operand(self, op: Operator, position: int, values: Mapping[Tensor, Any]) -> Any:
         tensor = op.inputs[position]
@@ -191,6 +193,9 @@ def _value_of(tensor: Tensor, values: Mapping[Tensor, Any]) -> Any:
 def _apply_rule(rules: Mapping[str, layers.Rule], op: Operator, inputs: Sequence[Any]) -> list[Any]:
     """Return the operator's results, with its fused activation, and clipped to their ranges if they were quantized."""
     require(op.kind in rules, "the operator is not supported. If the model is from Keras, start from its .keras file")
+    if any(isinstance(x, fourier.Complex) for x in inputs) and op.kind not in fourier.RULES:
+        require(op.kind in fourier.MOVES_COMPLEX_NUMBERS, "the operator is not supported for complex numbers")
+        return [fourier.Complex(*(_apply_rule(rules, op, [part, *inputs[1:]])[0] for part in inputs[0]))]
     if op.kind in _COPY_INTEGERS:
         inputs = [_rescale_to_result(op, inputs[0]), *inputs[1:]]
     result = rules[op.kind](op, *inputs)

@@ -225,6 +225,14 @@ class Follower:
         entries = rebuild(y, [result.entries, *y.inputs[1:]], window=replace(window, pads=pads, same=False))
         return replace(result, entries=entries, length=y.shape[stream.time.axis])
 
+    def spectrogram(self, y: Value) -> Stream | None:
+        """The frames take the place of the samples, so time stays along the same axis."""
+        if not (stream := self._along_time(y, [y.inputs[0].rank - 1])):
+            return None
+        self.runs_along_time = True
+        result = self._tools.windows(stream, y.inputs[1].size, y.attrs["stride"])
+        return replace(result, entries=rebuild(y, [result.entries, *y.inputs[1:]]))
+
     def pad(self, y: Value) -> Stream | None:
         if not (stream := self._along_time(y, y.attrs["axes"])):
             return None
@@ -341,6 +349,7 @@ class Follower:
 # The rules for nodes that may work along time. Each returns None for a node that does not, or not in a way it knows.
 _TIME_RULES: dict[Op, Callable[[Follower, Value], Stream | Value | None]] = {
     **dict.fromkeys(_WINDOW_OPS, Follower.window),
+    ops.spectrogram: Follower.spectrogram,
     ops.pad: Follower.pad,
     ops.concat: Follower.concat,
     ops.crop: Follower.crop,
