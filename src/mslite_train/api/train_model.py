@@ -39,6 +39,7 @@ from mslite_train.runtime.arrays import (
 from mslite_train.runtime.interface import Interface
 from mslite_train.runtime.learning_rate import current_learning_rate, set_learning_rate
 from mslite_train.runtime.memory_budget import MIB
+from mslite_train.runtime.normalizations import adaptable_names
 from mslite_train.runtime.prediction import Prediction, predict_in_batches
 from mslite_train.runtime.session import BuildOptions
 from mslite_train.runtime.trainer import Trainer
@@ -308,13 +309,16 @@ class TrainModel(ExportingModel):
     def get_weights(self, *, trainable: bool = False) -> dict[str, Array]:
         """Return copies of the parameters and batch-norm statistics by name, or of the trainable parameters alone.
 
-        Convolution weights are OIHW, or OIK in one dimension, as in PyTorch and MindSpore.
+        Convolution weights are OIHW, or OIK in one dimension, as in PyTorch and MindSpore. The statistics include
+        those of each Normalization layer that the source left for `fit` to adapt.
         """
         trainer = self._trainer
         with trainer.locked(reads_base=False):
             weight_names = named_weights.names_of(trainer)
             if trainable:
                 weight_names = [name for name in weight_names if named_weights.is_trainable(trainer, name)]
+            else:
+                weight_names += adaptable_names(trainer)
             return {name: named_weights.view_of(trainer, name).copy() for name in weight_names}
 
     def set_weights(self, weights: Mapping[str, object], *, strict: bool = True) -> None:
@@ -394,6 +398,9 @@ class TrainModel(ExportingModel):
         dict of functions of all the labels and outputs. They measure each epoch's steps, and the validation data.
 
         `seed` fixes the order of the samples and the dropout masks.
+
+        In an untrained net, a Normalization layer that was never adapted is first adapted to the training samples.
+        With `epochs=0` that is all that happens.
 
         `checkpoint` is written after each epoch, every `checkpoint_every` steps, and on SIGTERM, SIGHUP and Ctrl-C.
         If the file exists, its run goes on, unless it has another model, loss or data, which is refused.

@@ -11,6 +11,8 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from mslite_train.arguments import format_items
 from mslite_train.compiler import int8_training, ops, stateful
 from mslite_train.compiler.backends.ms import (
@@ -177,7 +179,7 @@ def _build_network(job: Job) -> None:
     job.network = replace(network, graph=stateful.with_all_state(network.graph, job.source, job.calls))
     with analysis():
         job.metadata = with_pixel_scaling(
-            job.source.metadata, job.network.graph, scaling_may_be_folded=job.source.folds_scaling
+            job.source.metadata, without_dropout(job.network.graph), scaling_may_be_folded=job.source.folds_scaling
         )
     job.metadata = _with_labels(job.metadata, job.source, job.network.graph)
 
@@ -271,6 +273,12 @@ def _round_as_int8(job: Job) -> None:
 
 
 def _round_weights_and_activations(job: Job) -> None:
+    for name, mean in job.network.graph.constants(Role.BUFFER).items():
+        require(
+            "adapts" not in mean.attrs or np.any(np.asarray(mean.data)),
+            f"{Option.QUANTIZE_AWARE} needs the ranges behind {name!r}, whose Normalization layer was never adapted. "
+            "Fit the model without that option first, and start from the result",
+        )
     for name in job.head_classes:
         is_classifier = loss_kind_of(job.loss_specs, name) in _CLASSIFICATION_LOSSES
         require(is_classifier, f"{Option.QUANTIZE_AWARE} knows the range of a new head only for a classification loss")

@@ -139,6 +139,7 @@ class _Client:
             raise InputTypeError(f"The model function must open a new TrainModel each time. It returned {got}.")
         with model:
             trainer = trainer_of(model)
+            trainer.state.adapts_normalizations = False
             base_digest = records.base_digest_of(trainer)
             state_key = local_state.state_key(trainer, base_digest)
             local_state.restore(trainer, context, state_key)

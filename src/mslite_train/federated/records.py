@@ -17,6 +17,7 @@ from mslite_train.arguments import check_flag, format_items
 from mslite_train.errors import InputError, InputTypeError
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.normalizations import is_adapted, normalizations_of
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.storage import frozen_base
 
@@ -50,9 +51,10 @@ def set_arrays(model: TrainModel, arrays: ArrayRecord) -> None:
 
 
 def base_digest_of(trainer: Trainer) -> str | None:
-    """Return the digest of the model's frozen weights, which takes reading them all."""
+    """Return the digest of the model's frozen weights and adapted statistics, which takes reading them all."""
     with trainer.locked():
-        return frozen_base.base_digest(trainer)
+        adapted = [layer for layer in normalizations_of(trainer) if is_adapted(trainer, layer)]
+        return frozen_base.base_digest(trainer, [name for layer in adapted for name in layer.statistics])
 
 
 def apply_arrays(trainer: Trainer, arrays: ArrayRecord, base_digest: str | None, *, statistics: bool) -> None:

@@ -25,6 +25,7 @@ from mslite_train.runtime.arrays import Array, check_finite
 from mslite_train.runtime.feeding import feed, with_extra_inputs
 from mslite_train.runtime.learning_rate import current_learning_rate
 from mslite_train.runtime.masks import MaskKey
+from mslite_train.runtime.normalizations import check_unadapted_layers
 from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
 
@@ -39,6 +40,8 @@ class _TensorIndices(NamedTuple):
 
 def compute_gradients(trainer: Trainer, batch: Sequence[Array], sized: SizeChoice | None) -> dict[str, Array]:
     """Return the gradient of each trainable weight, in the user's layout."""
+    if not trainer.gradient_sessions:
+        check_unadapted_layers(trainer, batch)
     session = _gradient_session(trainer, sized)
     names = _trainable_names(trainer)
     for name in names:

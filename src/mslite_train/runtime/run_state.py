@@ -37,7 +37,9 @@ class RunState:
     # Whether the data is too little for batch norms to estimate statistics, so that they use their running ones.
     has_too_few_samples: bool = False
     feature_cache_bytes: int = 0
-    has_checked_labels: bool = False
+    has_checked_first_batch: bool = False
+    # Whether `fit` may adapt Normalization layers. A federated client's would then differ from all others'.
+    adapts_normalizations: bool = True
     # Whether a step has left NaN or infinity in the weights or in the optimizer's state.
     has_diverged: bool = False
     # The outputs whose class names come from `set_class_names`, and not from a file.

@@ -39,6 +39,7 @@ from mslite_train.runtime.frozen_prefix import with_features
 from mslite_train.runtime.loss_counts import LossCounts
 from mslite_train.runtime.memory_budget import MemoryBudget
 from mslite_train.runtime.model_file import large_file_version, read_model_file
+from mslite_train.runtime.normalizations import check_unadapted_layers
 from mslite_train.runtime.output_ranges import OutputRanges
 from mslite_train.runtime.run_state import RunState
 from mslite_train.runtime.session import BuildOptions, Session, SharedConstants
@@ -389,9 +390,10 @@ class Trainer:
             before, after = _skipping_added_nodes(before), _skipping_added_nodes(after)
         if state.has_diverged:
             check_has_not_diverged(self, for_training=True)
-        if not state.has_checked_labels:
+        if not state.has_checked_first_batch:
             check_labels_are_shifted(self, batch)
-            state.has_checked_labels = True
+            check_unadapted_layers(self, batch)
+            state.has_checked_first_batch = True
         if self.output_ranges.watched:
             self.session.keep_predictions(True)
         try:
@@ -417,7 +419,7 @@ class Trainer:
         The calls that this spares take a tenth of a small net's step.
         """
         session, state = self.session, self.state
-        if not self._has_bare_steps or state.virtual_batch or state.has_diverged or not state.has_checked_labels:
+        if not self._has_bare_steps or state.virtual_batch or state.has_diverged or not state.has_checked_first_batch:
             return None
         if (
             session.native.closed

@@ -32,6 +32,7 @@ from mslite_train.runtime.learning_rate import (
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.training.adapting import adapt_normalizations
 from mslite_train.training.batching import filling
 from mslite_train.training.batching.data import Arrays, Batch
 from mslite_train.training.batching.feeds import in_model_layout
@@ -120,6 +121,8 @@ class _Run:
         with trainer.locked():
             trainer.finish_virtual_batch()
         restored = start.apply()
+        if not start.saved:
+            plan = self._plan = replace(plan, data=adapt_normalizations(trainer, plan.data))
         with trainer.locked():
             check_has_not_diverged(trainer, for_training=True)
             self._recovery = Recovery(trainer, self._recovery_point)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mslite_train.compiler.frontends.keras.sound import WINDOW_MEANS
 from mslite_train.compiler.ir import Array, Shape
 
 _TRUNCATED_DEVIATION = 0.87962566103423978  # That of a standard normal distribution that is cut off at -2 and 2.
@@ -77,10 +78,26 @@ def _fans(weight_name: str, shape: Shape) -> Fans:
     return Fans(window * shape[-2], window * shape[-1])
 
 
+def _fourier_kernel(config: Mapping[str, Any], shape: Shape) -> Array:
+    """Return the complex kernel of an STFTSpectrogram, in the shape (frame length, 1, bins)."""
+    length, _, bins = shape
+    times = np.arange(length).reshape(-1, 1, 1)
+    kernel: Array = np.exp(-1j * np.pi * times * np.arange(bins) / (bins - 1))
+    if config["window"] is None:
+        return kernel
+    mean = WINDOW_MEANS[config["window"]]
+    window = mean - (1 - mean) * np.cos(2 * np.pi * times / (length if config["periodic"] else length - 1))
+    norms = {"density": np.linalg.norm(window), "spectrum": window.sum(), None: 1}
+    return np.asarray(kernel * window / norms[config["scaling"]])
+
+
 def draw_weight(
     random: np.random.Generator, config: Mapping[str, Any], weight_name: str, option_stem: str, shape: Shape
 ) -> Array:
     """Return the first values of a weight of the layer with that `config`, whose options begin with `option_stem`."""
+    if weight_name in ("real_kernel", "imag_kernel"):
+        kernel = _fourier_kernel(config, shape)
+        return (kernel.real if weight_name == "real_kernel" else kernel.imag).astype(np.float32)
     initializer = config.get(f"{option_stem}_initializer") or _WITHOUT_OPTION[weight_name]
     if isinstance(initializer, str):
         values = np.asarray(INITIALIZERS[initializer](random, shape, _fans(weight_name, shape)), np.float32)

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from mslite_train.api.layers.config import Namer
 from mslite_train.api.layers.layer import REQUIRED, Layer
+from mslite_train.api.layers.options import keras_object
 from mslite_train.errors import InputError
 
 
@@ -33,6 +35,8 @@ _GAMMA_AND_BETA = _weight_options(activity=False, beta="zeros", gamma="ones")
 _RECURRENT_WEIGHTS = _weight_options(kernel=_GLOROT, recurrent="orthogonal", bias="zeros")
 _GATED = {"units": REQUIRED, "activation": "tanh", "recurrent_activation": "sigmoid", "use_bias": True}
 _DROPOUTS = {"dropout": 0.0, "recurrent_dropout": 0.0}
+_FILL = {"fill_mode": "reflect", "interpolation": "bilinear", "fill_value": 0.0}
+_VALUE_RANGE = {"value_range": (0, 255)}
 _SEQUENCES = {"return_sequences": False, "return_state": False, "go_backwards": False}
 
 
@@ -252,6 +256,23 @@ class MelSpectrogram(Layer):
     }
 
 
+class STFTSpectrogram(Layer):
+    """Its kernels train, as in Keras. With `trainable=False` it is a fixed spectrogram, which exports as an FFT."""
+
+    arguments = (
+        {"mode": "log", "frame_length": 256, "frame_step": None, "fft_length": None, "window": "hann"}
+        | {"periodic": False, "scaling": "density", "padding": "valid", "expand_dims": False}
+        | _LAYOUT
+    )
+
+    def check(self) -> None:
+        length = self.options["frame_length"]
+        if length < 2 or not (self.options["frame_step"] or 1) <= length <= (self.options["fft_length"] or length):
+            raise InputError("frame_length must be at least 2, at least frame_step, and at most fft_length.")
+        if self.options["padding"] not in ("valid", "same"):
+            raise InputError("padding must be 'valid' or 'same'.")
+
+
 class Activation(Layer):
     arguments = {"activation": REQUIRED}
 
@@ -302,6 +323,63 @@ class GaussianNoise(Layer):
 
 class RandomFlip(Layer):
     arguments = {"mode": "horizontal_and_vertical"}
+
+
+class RandomRotation(Layer):
+    arguments = {"factor": REQUIRED, **_FILL}
+
+
+class RandomZoom(Layer):
+    arguments = {"height_factor": REQUIRED, "width_factor": None, **_FILL}
+
+
+class RandomTranslation(Layer):
+    arguments = {"height_factor": REQUIRED, "width_factor": REQUIRED, **_FILL}
+
+
+class RandomShear(Layer):
+    arguments = {
+        "x_factor": 0.0,
+        "y_factor": 0.0,
+        "interpolation": "bilinear",
+        "fill_mode": "reflect",
+        "fill_value": 0.0,
+    }
+
+
+class RandomCrop(Layer):
+    """A prediction gets the centre of the image."""
+
+    arguments = {"height": REQUIRED, "width": REQUIRED}
+
+    def entry(self, namer: Namer) -> dict[str, Any]:
+        """Keras's own layer does nothing in a prediction, so a CenterCrop follows it."""
+        crop = super().entry(namer)
+        name = crop["config"]["name"]
+        centre = keras_object(self.module, "CenterCrop", crop["config"] | {"name": f"{name}_centre"})
+        return keras_object("keras", "Sequential", {"name": name, "layers": [crop, centre]})
+
+
+class RandomBrightness(Layer):
+    arguments = {"factor": REQUIRED, **_VALUE_RANGE}
+
+
+class RandomContrast(Layer):
+    """As in Keras, one number only raises the contrast. A `factor` of (0.2, 0.2) also lowers it."""
+
+    arguments = RandomBrightness.arguments
+
+
+class RandomColorDegeneration(Layer):
+    arguments = RandomBrightness.arguments
+
+
+class RandomGrayscale(Layer):
+    arguments = {"factor": 0.5}
+
+
+class RandomInvert(Layer):
+    arguments = {"factor": 1.0, **_VALUE_RANGE}
 
 
 class Flatten(Layer):

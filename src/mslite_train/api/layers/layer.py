@@ -122,6 +122,8 @@ class Layer:
             raise InputTypeError(f"it takes {len(self.arguments)} arguments by position, got {len(positional)}.")
         given = dict(zip(self.arguments, positional, strict=False))
         for name in keywords:
+            if name == "seed":
+                raise InputTypeError("it has no seed of its own. Give that to the net, and to TrainModel or fit.")
             if name not in defaults:
                 raise InputTypeError(f"it has no argument {name!r}. {suggest_names(name, defaults)}")
             if name in given:
@@ -133,7 +135,7 @@ class Layer:
 
     def _check_option(self, name: str, value: object, default: object) -> Any:
         if name != "layer":
-            return check_option(name, value, default)
+            return check_option(name, value, default, self.kind)
         if not isinstance(value, Layer):
             raise InputTypeError(f"{name} must be a layer, got {value!r}.")
         return value

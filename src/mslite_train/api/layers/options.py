@@ -1,6 +1,6 @@
 """Checks the arguments of a layer, and brings them into the form that a Keras config has.
 
-An argument means the same in all layers that have it, so the checks go by its name.
+An argument mostly means the same in all layers that have it, so the checks go by its name.
 """
 
 from __future__ import annotations
@@ -105,6 +105,12 @@ def _numbers(name: str, value: object) -> Any:
     return array.tolist()
 
 
+def _pair(name: str, value: object) -> list[float]:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise InputError(f"{name} must be a pair of numbers, got {value!r}.")
+    return [_number(name, item) for item in value]
+
+
 def _share(name: str, value: object) -> float:
     share = check_non_negative(name, value)
     if share >= 1:
@@ -148,14 +154,15 @@ def _padding(name: str, value: object) -> Any:
     return (_choice(("valid", "same", "causal")) if isinstance(value, str) else _integers(0))(name, value)
 
 
-_CHECKS: dict[str, _Check] = {  # By a pattern of the arguments' names. The first that matches applies.
+# By a pattern of the argument's name, which may have the layer's class before it. The first that matches applies.
+_CHECKS: dict[str, _Check] = {
     "name": _name,
     "seed": lambda name, value: check_integer(name, value, 0, _MAX_SEED),
     "(recurrent_)?activation": _choice(ACTIVATIONS),
     ".*_initializer": _initializer,
     ".*_regularizer": _regularizer,
     ".*_constraint": _constraint,
-    "units|filters|depth_multiplier|n|height|width|num_.*|.*_dim|.*_length|sequence_stride|sampling_rate": (
+    "units|filters|depth_multiplier|n|height|width|num_.*|.*_dim|.*_length|sequence_stride|frame_step|sampling_rate": (
         lambda name, value: check_integer(name, value, 1)
     ),
     "groups": lambda name, value: -1 if value == -1 else check_integer(name, value, 1),
@@ -169,22 +176,29 @@ _CHECKS: dict[str, _Check] = {  # By a pattern of the arguments' names. The firs
     "merge_mode": _choice(("concat", "sum", "ave", "mul")),
     "interpolation": _choice(("nearest", "bilinear")),
     "fill_mode": _choice(("reflect", "constant", "nearest", "wrap")),
-    "mode": _choice(("horizontal", "vertical", "horizontal_and_vertical")),
+    "RandomFlip mode": _choice(("horizontal", "vertical", "horizontal_and_vertical")),
+    "STFTSpectrogram mode": _choice(("log", "magnitude", "psd", "real", "imag", "angle", "stft")),
+    "Rescaling scale|offset|mean|variance": _numbers,
+    "scaling": _choice(("density", "spectrum")),
     "dtype": _choice(("float32", "int32", "uint8", "bool")),
     "window": _choice(("hann", "hamming")),
     "rate|momentum|(recurrent_)?dropout": _share,
     "epsilon|stddev|l1|l2|max_value|negative_slope|threshold|.*_freq|top_db|mag_exp|.*_power": check_non_negative,
     "alpha|mask_value|fill_value": _number,
-    "offset|mean|variance|.*factor|value_range": _numbers,
+    "value_range": _pair,
+    "RandomGrayscale factor": _number,
+    ".*factor": lambda name, value: _pair(name, value) if isinstance(value, list | tuple) else _number(name, value),
 }
 
 
-def check_option(name: str, value: object, default: object = None) -> Any:
+def check_option(name: str, value: object, default: object = None, kind: str = "") -> Any:
     """Return an argument as a config has it. None is allowed where it is the `default`, and where Keras allows it."""
-    if value is None and (default is None or name in ("axis", "merge_mode", "activation", "top_db")):
+    if value is None and (
+        default is None or name in ("axis", "merge_mode", "activation", "top_db", "window", "scaling")
+    ):
         return None
     if isinstance(default, bool):
         return _flag(name, value)
-    if name == "scale":  # That of Rescaling. A norm's is a flag.
-        return _numbers(name, value)
-    return next(check for pattern, check in _CHECKS.items() if re.fullmatch(pattern, name))(name, value)
+    names = name, f"{kind} {name}"
+    matching = (check for pattern, check in _CHECKS.items() if any(re.fullmatch(pattern, text) for text in names))
+    return next(matching)(name, value)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mslite_train.compiler.ir import INT, Array, Operand, Value, literal, require
 from mslite_train.compiler.ir.sizes import exact_quotient, is_dynamic, larger
-from mslite_train.compiler.ops.functions import clip, modulo
+from mslite_train.compiler.ops.functions import clip
 from mslite_train.compiler.ops.indexing import gather_at
 from mslite_train.compiler.ops.lookups import take, take_along
 from mslite_train.compiler.ops.movement import expand, select, unsqueeze, view
@@ -116,21 +117,24 @@ def sample_smoothly(x: Value, axis: int, positions: Positions, *, cubic: float |
     return sum(terms[1:], terms[0])
 
 
+def _wrap(position: Value, period: float) -> Value:
+    """Return `position % period`. The kernels of these operators are far faster than that of a remainder."""
+    return position - floor(position / period) * period
+
+
 def _apply_padding_mode(position: Value, size: int, padding: str, corners: bool) -> Value:
-    """Move a position outside the image to where the padding mode reads. The mode "zeros" leaves it outside."""
-    if padding == "zeros":
+    """Move a position outside the image to where the padding mode reads. "zeros" and "wrap" go by each tap."""
+    if padding in ("zeros", "wrap"):
         return position
     if padding == "reflection":
         low, span = (0.0, size - 1.0) if corners else (-0.5, float(size))
         shifted = position - low
-        period = literal(2 * span if span else 1, position.dtype)
-        position = (span + low) - absolute(modulo(shifted, period) - span)
+        position = (span + low) - absolute(_wrap(shifted, 2 * span if span else 1.0) - span)
     return clip(position, 0, size - 1)
 
 
-def _grid_taps(coordinate: Value, size: int, mode: str, padding: str, corners: bool) -> list[tuple[Value, Operand]]:
-    """Return the index and the weight of each tap along one axis, for a normalized coordinate from -1 to 1."""
-    position = (coordinate + 1) * ((size - 1) / 2) if corners else ((coordinate + 1) * size - 1) * 0.5
+def _grid_taps(position: Value, size: int, mode: str, padding: str, corners: bool) -> list[tuple[Value, Operand]]:
+    """Return the index and the weight of each tap along one axis."""
     if mode != "cubic":  # The cubic mode pads each tap instead.
         position = _apply_padding_mode(position, size, padding, corners)
     below = floor(position)
@@ -149,16 +153,30 @@ def _grid_taps(coordinate: Value, size: int, mode: str, padding: str, corners: b
         taps = [(rint(position), 1.0)]
     if padding == "zeros":
         taps = [(tap, where(minimum(tap > -0.5, tap < size - 0.5), weight, 0.0)) for tap, weight in taps]
+    if padding == "wrap":  # The half keeps the division's rounding away from the period's ends.
+        taps = [(_wrap(tap + 0.5, float(size)) - 0.5, weight) for tap, weight in taps]
     return [(cast(clip(tap, 0, size - 1), dtype=INT), weight) for tap, weight in taps]
 
 
 def grid_sample(x: Value, grid: Value, mode: str, padding: str, *, corners: bool) -> Value:
     """PyTorch's `grid_sample`, with channels last. The grid lists its coordinates from the last axis to the first."""
+    positions = []
+    for axis, size in enumerate(x.shape[1:-1]):
+        shifted = select(grid, -1, x.rank - 3 - axis) + 1
+        positions.append(shifted * ((size - 1) / 2) if corners else (shifted * size - 1) * 0.5)
+    return sample_pixels(x, positions, mode, padding, corners=corners)
+
+
+def sample_pixels(x: Value, positions: Sequence[Value], mode: str, padding: str, *, corners: bool = False) -> Value:
+    """Read images with their channels last at fractional positions, which are in pixels.
+
+    `positions` has those along each axis, in shapes that broadcast to the result's without its channels. `mode` and
+    `padding` are as in `grid_sample`, and the padding may also be "wrap".
+    """
     batch_size, *image, channels = x.shape
     pixels = view(x, batch_size, -1, channels)
     taps_by_axis = [
-        _grid_taps(select(grid, -1, len(image) - 1 - axis), size, mode, padding, corners)
-        for axis, size in enumerate(image)
+        _grid_taps(position, size, mode, padding, corners) for position, size in zip(positions, image, strict=True)
     ]
     terms = []
     for taps in itertools.product(*taps_by_axis):

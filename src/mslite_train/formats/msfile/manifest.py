@@ -60,6 +60,9 @@ class Constant:
     # keeps, and the number of values that a batch has in each channel.
     biased: tuple[Number, ...] = ()
     inline: bool = False  # Whether the source had this weight inside a node. Earlier releases took it for a literal.
+    # Empty, or for the mean of a Keras Normalization that the source left unadapted: the name of its variance, and
+    # then those of the weights that are zero for as long as the net around it is untrained.
+    adapts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -48,9 +48,9 @@ def describe_base(trainer: Trainer, stored_names: Collection[str]) -> str:
     return encode_base(summaries)
 
 
-def base_digest(trainer: Trainer) -> str | None:
-    """Return a digest of the values of the frozen weights, or None if there are none."""
-    names = sorted(set(weights.names_of(trainer)).difference(weights.changing_names(trainer)))
+def base_digest(trainer: Trainer, buffers: Collection[str] = ()) -> str | None:
+    """Return a digest of the values of the frozen weights and of `buffers`, or None if there are none."""
+    names = sorted({*weights.names_of(trainer), *buffers}.difference(weights.changing_names(trainer)))
     return digest_of({name: _summarize(trainer, name).checksum for name in names}) if names else None
 
 

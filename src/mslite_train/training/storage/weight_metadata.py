@@ -17,6 +17,7 @@ from mslite_train.formats.checkpoint.base_record import BASE_KEY
 from mslite_train.formats.msfile.manifest import DAMAGE_ERRORS, METADATA_KEY, Metadata, decode_metadata
 from mslite_train.runtime import weights
 from mslite_train.runtime.arrays import Array
+from mslite_train.runtime.normalizations import adaptable_names
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.storage import frozen_base
 
@@ -45,13 +46,14 @@ def encode_header(trainer: Trainer, stored_names: Collection[str]) -> dict[str, 
 
 
 def _small_buffers(trainer: Trainer, stored_names: Collection[str]) -> dict[str, Array]:
-    """Return as many of the buffers that are not stored as tensors as fit, the smallest first."""
+    """Return as many of the buffers that are not stored as tensors as fit, the smallest first, and all that adapt."""
     arrays = {name: weights.view_of(trainer, name) for name in weights.names_of(trainer, "buffer")}
+    adaptable = adaptable_names(trainer)
     buffers = {}
     total_bytes = 0
     for name in sorted(arrays.keys() - set(stored_names), key=lambda name: (arrays[name].size, name)):
         total_bytes += arrays[name].nbytes
-        if total_bytes <= _MAX_BUFFER_BYTES:
+        if total_bytes <= _MAX_BUFFER_BYTES or name in adaptable:
             buffers[name] = arrays[name]
     return buffers
 

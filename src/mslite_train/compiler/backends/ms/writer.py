@@ -118,7 +118,7 @@ def _biased_variances(values: Iterable[Value]) -> dict[Value, tuple[float, int]]
 
 
 def _manifest_entry(x: Value, biased: Mapping[Value, tuple[float, int]]) -> Constant:
-    fields = {key: x.attrs[key] for key in ("filter_rank", "layout", "penalty", "inline") if key in x.attrs}
+    fields = {key: x.attrs[key] for key in ("filter_rank", "layout", "penalty", "inline", "adapts") if key in x.attrs}
     if x in biased:
         fraction, count = biased[x]
         fields["biased"] = fraction, example_of(count)

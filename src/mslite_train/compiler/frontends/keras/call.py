@@ -64,6 +64,7 @@ class BuildState:
     run: Callable[[Layer, Sequence[Any], Mapping[str, Any], bool | None], Any]
     source: SourceState
     augment: bool  # Whether the augmentation layers act in training.
+    crops_in_prediction: bool  # Whether each RandomCrop gives the centre of its images in eval mode.
     activities: list[ActivityPenalty] = field(default_factory=list)
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mslite_train.compiler.frontends.keras import attention, layers, noise, recurrent, sound, spatial
+from mslite_train.compiler.frontends.keras import attention, augmentation, layers, noise, recurrent, sound, spatial
 from mslite_train.compiler.frontends.keras.archive import Archive
 from mslite_train.compiler.frontends.keras.call import BuildState, Call, MaskedValue, Rule, SourceState
 from mslite_train.compiler.frontends.keras.layer_tree import MODELS, RECURRENT, Layer
@@ -27,7 +27,9 @@ from mslite_train.errors import Error, ModelError
 from mslite_train.limits import MAX_NODES
 from mslite_train.system.memory import is_out_of_memory
 
-RULES: dict[str, Rule] = layers.RULES | noise.RULES | attention.RULES | recurrent.RULES | sound.RULES | spatial.RULES
+RULES: dict[str, Rule] = (
+    layers.RULES | noise.RULES | augmentation.RULES | attention.RULES | recurrent.RULES | sound.RULES | spatial.RULES
+)
 # A rule need not read these options. Any other that is set and unread makes the importer refuse the layer.
 _HARMLESS_OPTIONS = re.compile(
     r"name|trainable|dtype|seed|autocast|batch_(input_)?shape|.*_(initializer|regularizer|constraint)"
@@ -55,8 +57,10 @@ def _count_values() -> int:
 class Importer:
     """One build of a model, for one set of input shapes. `model` is the entry point."""
 
-    def __init__(self, archive: Archive, source: SourceState, *, augment: bool) -> None:
-        self.state = BuildState(archive, self.run, source, augment)
+    def __init__(
+        self, archive: Archive, source: SourceState, *, augment: bool, crops_in_prediction: bool = False
+    ) -> None:
+        self.state = BuildState(archive, self.run, source, augment, crops_in_prediction)
         self._values_at_start = _count_values()
         self._calls = 0
 

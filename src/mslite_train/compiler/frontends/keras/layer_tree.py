@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,7 @@ class Layer:
     wrapped: dict[str, Layer] = field(default_factory=dict)
     weights: dict[str, Weight] = field(default_factory=dict)
     has_activity_penalty: bool = True
+    parents: tuple[Layer, ...] = field(default=(), repr=False)  # The models and wrappers around it, outermost first.
 
     def __str__(self) -> str:
         return f"{self.kind} layer {self.name!r}"
@@ -140,7 +141,7 @@ class _Parser:
         is_in_frozen_model = self._archive.is_keras_2 and parents and not parents[-1].trainable
         trainable = config.get("trainable", True) and not is_in_frozen_model
         name = str(config.get("name", entry.get("name", kind.removeprefix("custom "))))
-        layer = Layer(kind, name, config, trainable, is_operation=".ops." in str(module))
+        layer = Layer(kind, name, config, trainable, is_operation=".ops." in str(module), parents=parents)
         if shared_id is not None:
             self._shared[shared_id] = layer
         if kind in MODELS:
@@ -220,6 +221,25 @@ def _with_name_prefix(entry: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 def weights_of(layer: Layer) -> list[Weight]:
     return list(dict.fromkeys(weight for member in layer.walk() for weight in member.weights.values()))
+
+
+def zero_weights_around(layer: Layer) -> list[Weight]:
+    """Return the biases and the like that start as zeros, and so show whether the net around `layer` has trained.
+
+    They are those of the innermost model that has any in its own layers. A model within it may have trained alone.
+    """
+
+    def zero_weights(layers: Iterable[Layer]) -> list[Weight]:
+        return [
+            weight
+            for member in layers
+            for name, weight in member.weights.items()
+            if "zeros" in str(member.config.get(f"{name.rpartition('/')[2]}_initializer")).lower()
+            and not member.config.get("unit_forget_bias")
+        ]
+
+    groups = [*(parent.children() for parent in reversed(layer.parents)), *(root.walk() for root in layer.parents[:1])]
+    return next(filter(None, map(zero_weights, groups)), [])
 
 
 def _list_attribute(attributes: Mapping[str, Any], key: str) -> list[str]:

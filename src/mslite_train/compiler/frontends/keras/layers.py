@@ -15,6 +15,7 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.activations import activation_of, apply_relu_layer
 from mslite_train.compiler.frontends.keras.call import Call, MaskedValue, Rule, float_rule, require_axes
+from mslite_train.compiler.frontends.keras.layer_tree import zero_weights_around
 from mslite_train.compiler.ir import FLOAT, INT, Value, literal, require
 from mslite_train.errors import Option
 
@@ -78,9 +79,9 @@ def _axes(call: Call, x: Value, default: object = -1) -> list[int]:
     return sorted(ops.normalize_axis(axis, x.rank) for axis in np.ravel(call.get("axis", default)).tolist())
 
 
-def _weight_along(call: Call, name: str, x: Value, axes: Sequence[int]) -> Value:
+def _weight_along(call: Call, name: str, x: Value, axes: Sequence[int], **attrs: Any) -> Value:
     """Return a weight that has a number for each entry along `axes`, in a shape that broadcasts with `x`."""
-    weight = call.weight(name, [x.shape[axis] for axis in axes])
+    weight = call.weight(name, [x.shape[axis] for axis in axes], **attrs)
     return ops.view(weight, *(x.shape[axis] if axis in axes else 1 for axis in range(min(axes, default=0), x.rank)))
 
 
@@ -148,10 +149,22 @@ def _array_option(item: Any) -> Value:
     return literal(item["config"]["value"] if isinstance(item, dict) else item, FLOAT)
 
 
+def _adapting_attributes(call: Call) -> dict[str, Any]:
+    """Return what marks the mean of a Normalization that was never adapted. The manifest's `Constant` describes it.
+
+    The statistics of a layer that inverts are not those of its input, so `fit` cannot adapt that one.
+    """
+    mean, variance = (call.state.archive.arrays.get(call.layer.weights[name].path) for name in ("mean", "variance"))
+    if call.get("invert") or mean is None or np.asarray(mean).any() or (np.asarray(variance) != 1).any():
+        return {}
+    return {"adapts": tuple(x.name for x in (call.layer.weights["variance"], *zero_weights_around(call.layer)))}
+
+
 def _normalization(call: Call, x: Value) -> Value:
     axes = _axes(call, x, np.zeros(0, int))
     if call.layer.weights:
-        mean, variance = (_weight_along(call, name, x, axes) for name in ("mean", "variance"))
+        mean = _weight_along(call, "mean", x, axes, **_adapting_attributes(call))
+        variance = _weight_along(call, "variance", x, axes)
     else:
         shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
         sizes = tuple(x.shape[axis] for axis in axes)

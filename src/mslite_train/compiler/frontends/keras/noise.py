@@ -1,4 +1,4 @@
-"""Rules for the layers that draw random numbers in training: dropouts, noise and augmentation.
+"""Rules for the layers that draw random numbers in training: dropouts and noise. `augmentation.py` has the rest.
 
 Dropout is the only source of random numbers that the runtime has. Its draws are all 1 in eval mode.
 """
@@ -11,16 +11,12 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.call import Call, Rule, float_rule
-from mslite_train.compiler.ir import FLOAT, Shape, Value
-from mslite_train.errors import Option
+from mslite_train.compiler.ir import FLOAT, Shape, Value, literal
 
 _SELU_SATURATION = -1.7580993408473766
 _BITS = 10  # The random bits of each normal number. With ten, it reaches 3.2 standard deviations.
+_UNIFORM_BITS = 16
 _TUKEY_LAMBDA = 0.135  # With this lambda, Tukey's distribution is closest to the normal one.
-_AUGMENTATIONS = (
-    "Brightness ColorDegeneration ColorJitter Contrast ElasticTransform Erasing GaussianBlur Grayscale Hue Invert "
-    "Perspective Posterization Rotation Saturation Sharpness Shear Translation Zoom"
-)
 
 
 def is_augmentation(layer_kind: str) -> bool:
@@ -53,9 +49,15 @@ def _alpha_dropout(call: Call, x: Value) -> Value:
     return ops.where(ops.equal(draws, 1), x, noisy)  # The draws are 1 only in eval mode.
 
 
-def _random_signs(call: Call, ones: Value) -> Value:
+def random_signs(call: Call, ones: Value) -> Value:
     """Return 1 or -1 with equal probabilities, and 0 in eval mode."""
     return call.dropout(ones, 0.5) - 1
+
+
+def random_uniform(call: Call, count: int) -> Value:
+    """Return a column of that many uniform numbers between 0 and 1, each made of random bits."""
+    signs = random_signs(call, ops.full((count, _UNIFORM_BITS), 1, FLOAT))
+    return ops.reduce(ops.reduce_sum, signs * literal(0.5 ** np.arange(2, _UNIFORM_BITS + 2), FLOAT), [1]) + 0.5
 
 
 def _random_normal(call: Call, shape: Shape, deviation: float) -> Value:
@@ -64,9 +66,9 @@ def _random_normal(call: Call, shape: Shape, deviation: float) -> Value:
     Random bits make a uniform number between -1 and 1. The quantile function of Tukey's distribution makes it normal.
     """
     ones = ops.full(shape, 1, FLOAT)
-    uniform = _random_signs(call, ones) * 0.5
+    uniform = random_signs(call, ones) * 0.5
     for bit in range(2, _BITS + 1):
-        uniform = uniform + _random_signs(call, ones) * 0.5**bit
+        uniform = uniform + random_signs(call, ones) * 0.5**bit
     levels = (np.arange(2**_BITS) + 0.5) / 2 ** (_BITS - 1)
     scale = deviation / float(np.std(levels**_TUKEY_LAMBDA - (2 - levels) ** _TUKEY_LAMBDA))
     return (ops.exp(ops.log(uniform + 1) * _TUKEY_LAMBDA) - ops.exp(ops.log(1 - uniform) * _TUKEY_LAMBDA)) * scale
@@ -84,33 +86,6 @@ def _gaussian_dropout(call: Call, x: Value) -> Value:
     )
 
 
-def _flip(call: Call, x: Value) -> Value:
-    """Keras 3 draws once for both axes, and Keras 2 for each."""
-    mode = call.get("mode")
-    height_axis = x.rank - (2 if call.channels_first else 3)
-    if call.is_inference or not call.state.augment:
-        return x
-    ones = ops.full((x.shape[0], *[1] * (x.rank - 1)), 1, FLOAT)
-    is_flipped = _random_signs(call, ones) > 0
-    for word, axis in (("horizontal", height_axis + 1), ("vertical", height_axis)):
-        if word in mode:
-            x = ops.where(is_flipped, ops.slice_axis(x, axis, slice(None, None, -1)), x)
-            if call.is_keras_2:
-                is_flipped = _random_signs(call, ones) > 0
-    return x
-
-
-def _unsupported_augmentation(call: Call, x: Value) -> Value:
-    """Pass the input on, which is right in eval mode, and refuse training if the layer would act in it."""
-    call.ignore(*call.layer.config)
-    if call.state.augment and not call.is_inference:
-        call.check_training_is_not_forced("changes its input at random")
-        call.refuse_training(
-            f"is not supported in training. Pass {Option.NO_AUGMENT}, and augment the batches that fit gets"
-        )
-    return x
-
-
 RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ("Dropout", *(f"SpatialDropout{rank}D" for rank in (1, 2, 3))), float_rule(_dropout, keeps_mask=True)
@@ -118,7 +93,4 @@ RULES: dict[str, Rule] = {
     "AlphaDropout": float_rule(_alpha_dropout, keeps_mask=True),
     "GaussianNoise": float_rule(_gaussian_noise, keeps_mask=True),
     "GaussianDropout": float_rule(_gaussian_dropout, keeps_mask=True),
-    "RandomFlip": float_rule(_flip),
-    **{f"Random{name}": float_rule(_unsupported_augmentation) for name in _AUGMENTATIONS.split()},
-    **dict.fromkeys(("AugMix", "RandAugment"), float_rule(_unsupported_augmentation)),
 }

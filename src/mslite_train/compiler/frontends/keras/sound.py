@@ -12,7 +12,7 @@ from mslite_train.compiler.frontends.common import mirror_pad
 from mslite_train.compiler.frontends.keras.call import Call, Rule, float_rule
 from mslite_train.compiler.ir import FLOAT, Array, Value, literal, require
 
-_WINDOW_MEANS = {"hann": 0.5, "hamming": 0.54, None: 1.0}  # Each is `mean - (1 - mean) * cos(angle)`.
+WINDOW_MEANS = {"hann": 0.5, "hamming": 0.54, None: 1.0}  # Each is `mean - (1 - mean) * cos(angle)`.
 _DECIBELS_PER_NEPER = 10 / math.log(10)
 _EPSILON = 1e-7  # Keras's default.
 _KERNEL_TOLERANCE = 1e-6  # For each tap of a kernel, since Keras computes the angles in float32.
@@ -21,9 +21,9 @@ _KERNEL_TOLERANCE = 1e-6  # For each tap of a kernel, since Keras computes the a
 def _centred_window(call: Call, length: int) -> Value:
     name = call.get("window")
     size = call.get("sequence_length") or length
-    require(isinstance(name, str | None) and name in _WINDOW_MEANS, "its window is not 'hann', 'hamming' or None")
+    require(isinstance(name, str | None) and name in WINDOW_MEANS, "its window is not 'hann', 'hamming' or None")
     require(0 < size <= length, f"its sequence_length of {size} does not fit its fft_length of {length}")
-    mean = _WINDOW_MEANS[name] if size > 1 else 1.0
+    mean = WINDOW_MEANS[name] if size > 1 else 1.0
     window = mean - (1 - mean) * np.cos(2 * np.pi * np.arange(size) / size)
     before = (length - size) // 2
     return literal(np.pad(window, (before, length - size - before)), FLOAT)

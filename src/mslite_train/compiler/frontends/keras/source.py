@@ -17,6 +17,7 @@ from mslite_train.compiler.frontends.keras.references import flatten, references
 from mslite_train.compiler.frontends.source import CompiledLoss, Source, reporting_damage
 from mslite_train.compiler.ir import BOOL, FLOAT, INT, DType, Graph, Role, Shape, Value, require
 from mslite_train.compiler.optimizers import KerasOptimizer
+from mslite_train.errors import ModelError
 
 _DAMAGED = "its config is damaged"
 _OPTIMIZER_KEYS = ("optimizer", "optimizer_config")
@@ -94,7 +95,16 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
     weights = weights_of(model)
 
     def build_on(inputs: tuple[Value, ...]) -> Graph:
-        importer = Importer(archive, source_state, augment=augment)
+        try:
+            return import_model(inputs, Importer(archive, source_state, augment=augment))
+        except ModelError:
+            if not any(layer.kind == "RandomCrop" for layer in model.walk()):
+                raise
+        # Keras predicts on images that are not cropped, and so can only train a net that needs the crop's size.
+        source_state.refusals.clear()
+        return import_model(inputs, Importer(archive, source_state, augment=augment, crops_in_prediction=True))
+
+    def import_model(inputs: tuple[Value, ...], importer: Importer) -> Graph:
         results = flatten(importer.model(model, [MaskedValue(x) for x in inputs], None))
         names = _output_names(model, len(results))
         return Graph(

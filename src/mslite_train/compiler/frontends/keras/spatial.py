@@ -162,7 +162,7 @@ def _resizing(call: Call, x: Value) -> Value:
     return _resized(call, x, (call.get("height"), call.get("width")))
 
 
-def _centre_crop(call: Call, x: Value) -> Value:
+def centre_crop(call: Call, x: Value) -> Value:
     for axis, size in enumerate((call.get("height"), call.get("width")), 1):
         require(size <= x.shape[axis], "it would have to enlarge the image")
         x = ops.narrow(x, axis, (x.shape[axis] - size) // 2, size)
@@ -185,5 +185,5 @@ _BY_RANK: dict[str, Rule] = {
 RULES: dict[str, Rule] = {
     **{kind.format(rank): _of_rank(rank, rule) for kind, rule in _BY_RANK.items() for rank in (1, 2, 3)},
     "Resizing": _of_rank(2, _channels_last(_resizing)),
-    "CenterCrop": _of_rank(2, _channels_last(_centre_crop)),
+    "CenterCrop": _of_rank(2, _channels_last(centre_crop)),
 }
