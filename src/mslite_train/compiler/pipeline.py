@@ -11,8 +11,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from mslite_train.arguments import format_items
 from mslite_train.compiler import int8_training, ops, stateful
 from mslite_train.compiler.backends.ms import (
@@ -273,12 +271,7 @@ def _round_as_int8(job: Job) -> None:
 
 
 def _round_weights_and_activations(job: Job) -> None:
-    for name, mean in job.network.graph.constants(Role.BUFFER).items():
-        require(
-            "adapts" not in mean.attrs or np.any(np.asarray(mean.data)),
-            f"{Option.QUANTIZE_AWARE} needs the ranges behind {name!r}, whose Normalization layer was never adapted. "
-            "Fit the model without that option first, and start from the result",
-        )
+    int8_training.check_normalizations_are_adapted(job.network.graph)
     for name in job.head_classes:
         is_classifier = loss_kind_of(job.loss_specs, name) in _CLASSIFICATION_LOSSES
         require(is_classifier, f"{Option.QUANTIZE_AWARE} knows the range of a new head only for a classification loss")

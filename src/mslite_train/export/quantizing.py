@@ -174,6 +174,7 @@ class _ActivationQuantizer:
             plan = widening.with_named_layers_in_float(plan, graph, self._layers, options.keep_float)
         elif self._may_widen:
             plan = widening.with_distances_in_float(plan, graph, self._layers)
+            plan = widening.with_normalized_inputs_in_float(plan, graph, self._layers, self._statistics)
             plan = widening.with_log_features_in_float(plan, graph, self._layers)
         return replace(plan, ranges=choose_ranges(graph, self._statistics, float_nodes=plan.wider_layers))
 

@@ -9,6 +9,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import numpy as np
+
 from mslite_train.arguments import suggest_names
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.frozen_weights import is_fixed_basis
@@ -19,12 +21,14 @@ from mslite_train.compiler.passes.layer_fusion import FusedLayer
 from mslite_train.compiler.passes.loops import loop_begin, loop_end
 from mslite_train.compiler.passes.patterns import ARITHMETIC_OPS, MOVEMENT_OPS, POOLING_OPS, skip_layout_changes
 from mslite_train.compiler.passes.quantization import FLOAT_BITS, Plan, Quantized, keeps_params
+from mslite_train.compiler.passes.ranges import Statistics
 from mslite_train.errors import InputError
 
 Layers = Mapping[Value, FusedLayer]
 
 # Errors are shares of an output's spread. A value whose rounding alone causes more than this does not fit its type.
 MAX_ERROR_OF_A_VALUE = 0.08
+_MAX_RANGE_RATIO = 2  # Between the range that is rounded and the one that the net then uses. This is one bit.
 _MAX_SPECTRUM_LAYERS = 3  # Cosines, sines and mel filters.
 # What may lie between a squared difference and the output, for that to be a distance.
 _DISTANCE_TAIL_OPS = (
@@ -191,6 +195,38 @@ def _fronts_of(values: Sequence[Value], layers: Layers) -> set[Value]:
         if len(weighted) <= _MAX_SPECTRUM_LAYERS and not any(layer.activation for layer in weighted):
             nodes.update(front)
     return nodes
+
+
+def with_normalized_inputs_in_float(
+    plan: Plan, graph: Graph, layers: Layers, statistics: Mapping[Value, Statistics]
+) -> Plan:
+    """Keep in float an input that the net shifts and scales first, if rounding it before that would lose a bit.
+
+    The raw columns of a table or a sensor have offsets and scales of their own, and an integer input has one for all.
+    """
+
+    def range_of(x: Value) -> float:
+        return float(statistics[x].highs.max(initial=0) - statistics[x].lows.min(initial=0))
+
+    # For each value that only moves, shifts and scales an input: how large the input's whole range is in its units.
+    spans = {x: range_of(x) for x in graph.inputs if x in statistics and x not in {*plan.pinned, *plan.integer_ports}}
+    nodes: set[Value] = set()
+    for y in graph.values():
+        variables = [x for x in y.inputs if x.depends_on_inputs]
+        if not variables or not all(x in spans for x in variables):
+            continue
+        span = max(spans[x] for x in variables)
+        constant = next((x.data for x in y.inputs if x.data is not None), None)
+        if y.op is ops.multiply and constant is not None:
+            spans[y] = span * float(np.abs(constant).max())
+        elif y.op in (*MOVEMENT_OPS, ops.concat) or (y.op in (ops.add, ops.subtract) and constant is not None):
+            spans[y] = span
+        if y in spans and y.op in ARITHMETIC_OPS and y in statistics and spans[y] > _MAX_RANGE_RATIO * range_of(y):
+            nodes.update(ancestors([y]))
+    for y in spans:  # The scaling after a shift belongs to it.
+        if y.op in ARITHMETIC_OPS and any(x in nodes and x.depends_on_inputs for x in y.inputs):
+            nodes.add(y)
+    return _with_more(plan, graph, dict.fromkeys(nodes.intersection(layers), FLOAT_BITS), nodes)
 
 
 def _match_distance(y: Value) -> Value | None:

@@ -79,7 +79,7 @@ class LayerInputs:
         from mslite_train.compiler.frontends.stored_network import decode_network
         from mslite_train.compiler.ir import Role, ancestors
 
-        self._graph = decode_network(trainer.file.manifest.network, trainer.snapshot()).graph
+        self._graph = decode_network(trainer.file.manifest.network, trainer.snapshot()).for_inference().graph
         self._input_names = [info.name for info in trainer.file.interface.inputs]
         by_mean = {layer.mean: layer for layer in layers}
         self._calls = []  # For each call of a layer: the layer, its input, and the shape in which it has its mean.

@@ -37,7 +37,14 @@ def _signs(call: Call, x: Value) -> Value:
 
 
 def _in_training(call: Call, changed: Value, unchanged: Value) -> Value:
-    return ops.where(ops.not_equal(_signs(call, changed), 0), changed, unchanged)
+    is_training = ops.not_equal(_signs(call, changed), 0)
+    return _choose(is_training, changed, unchanged)
+
+
+def _choose(condition: Value, a: Value, b: Value) -> Value:
+    """Return `where` for a condition that has one entry for each sample. The kernels spread that faster over a row."""
+    rows = (ops.view(x, x.shape[0], -1) for x in (condition, ops.expand(a, b.shape), b))
+    return ops.view(ops.where(*rows), *b.shape)
 
 
 def _with_channels_last(call: Call, x: Value, function: _ImageFunction) -> Value:
@@ -199,7 +206,7 @@ def _gray(x: Value) -> Value:
 
 
 def _with_probability(call: Call, probability: Operand, changed: Value, x: Value) -> Value:
-    return ops.where(ops.less(_draw_for_pixels(call, x, 0, 1), probability), changed, x)
+    return _choose(ops.less(_draw(call, x, 0, 1), probability), changed, x)
 
 
 def _brightness(call: Call, x: Value) -> Value:
