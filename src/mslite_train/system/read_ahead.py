@@ -1,13 +1,12 @@
-"""Computes the next items of a sequence in a thread, while the caller works on the present one."""
+"""Computes the next item of a sequence in a thread, while the caller works on the present one."""
 
 from __future__ import annotations
 
 import contextvars
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
-
-from mslite_train.errors import OutOfMemoryError
 
 _Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
@@ -18,25 +17,30 @@ def map_ahead(function: Callable[[_Argument], _Result], arguments: Iterable[_Arg
 
     An exception is raised in the caller, in place of its result. The thread ends with the iterator.
     """
-    from concurrent.futures import Future, ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor
 
     context = contextvars.copy_context()  # It has the spellings of options, for error messages.
     process = os.getpid()
-    pending: Future[_Result] | None = None
     executor = ThreadPoolExecutor(1, "mslite-train-reader")
+
+    def start(argument: _Argument) -> Callable[[], _Result]:
+        """Return a function that waits for the result."""
+        try:
+            return executor.submit(context.run, function, argument).result
+        except RuntimeError:  # No thread can start, for a lack of memory or because the main thread has ended.
+            return functools.partial(function, argument)
+
+    wait = None
     try:
         for argument in arguments:
-            finished = pending
-            if finished:
-                finished.result()  # Waiting first keeps two results in memory, and not three.
-            try:
-                pending = executor.submit(context.run, function, argument)
-            except RuntimeError as error:
-                raise OutOfMemoryError(f"The thread that reads the data could not start ({error}).") from None
-            if finished:
-                yield finished.result()
-        if pending:
-            result = pending.result()
+            if wait is None:
+                wait = start(argument)
+                continue
+            result = wait()  # Waiting before the next one starts keeps two results in memory, and not three.
+            wait = start(argument)
+            yield result
+        if wait is not None:
+            result = wait()
             executor.shutdown()  # So a callback at the end of an epoch can fork.
             yield result
     finally:
