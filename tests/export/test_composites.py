@@ -209,7 +209,7 @@ def test_each_attention_has_dropout_of_its_own():
     arrays = attention_arrays()[:1]
     with mt.TrainModel(mt.make_trainable(data, loss="mse", batch_size=3)) as model:
         assert not model.predict(*arrays).any()
-        assert not RUNNERS["onnx"](model.export_bytes(format="onnx"), *arrays)[0].any()
+        assert not RUNNERS["onnx"](model.export_bytes(format="onnx"), *attention_arrays())[0].any()
         assert model.step(*arrays, np.zeros_like(arrays[0])) > 0.01
 
 

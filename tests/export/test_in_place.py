@@ -566,6 +566,18 @@ def test_a_compiled_onnx_file_keeps_an_input_that_nothing_reads():
     assert onnx.load_from_string(model.export_bytes(format="onnx")).graph.input == net.graph.input
 
 
+@pytest.mark.parametrize("options", [{}, {"quantize": "full", "calibration": normal(32, 4)}])
+def test_an_unread_input_stays_without_the_sources_file(options):
+    net = parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        net (int64[N, T] unread, float16[N, 4] x) => (float16[N, 3] y) { y = MatMul (x, weight) }""")
+    net.graph.initializer.append(numpy_helper.from_array(np.float16(normal(4, 3)), "weight"))
+    source = net.SerializeToString()
+    model = mt.TrainModel(mt.make_trainable(source, loss="mse", input_shapes={"unread": (32, 2)}))
+    inputs = np.zeros((2, 5), np.int64), np.float16(normal(32, 4)[:2])
+    found = in_onnx_runtime(model.export_bytes(format="onnx", **options), *inputs)
+    np.testing.assert_allclose(found, in_onnx_runtime(source, *inputs), atol=0.1 if options else 0.01)
+
+
 def test_an_output_that_an_export_would_lack_is_refused():
     net = parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
         net (float16[N, 4] x) => (float16[N, 3] y, float16[N, 4] z) { y = MatMul (x, weight) z = Relu (x) }""")

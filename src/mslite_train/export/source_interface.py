@@ -14,14 +14,14 @@ import numpy as np
 
 from mslite_train.arguments import format_items
 from mslite_train.compiler.backends import onnx
-from mslite_train.compiler.backends.program import Program
+from mslite_train.compiler.backends.program import Program, Tensor
 from mslite_train.compiler.backends.tflite.file import editable_file
 from mslite_train.compiler.backends.tflite.source_parts import copy_source_parts, write_labels
 from mslite_train.compiler.frontends.formats import open_source
 from mslite_train.compiler.frontends.quantized_ranges import without_output_clamps
 from mslite_train.compiler.frontends.source import Source
 from mslite_train.compiler.frontends.stored_network import Network
-from mslite_train.compiler.ir import Graph, Shape, Value, copy_values, require
+from mslite_train.compiler.ir import Graph, QuantParams, Shape, Value, copy_values, require
 from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.ir.static import as_dynamic_as_possible, with_static_sizes
 from mslite_train.compiler.passes import batch
@@ -63,13 +63,10 @@ class CompiledExport:
         has_same_ports = options.outputs is None and not options.streaming
         if has_same_ports and not options.batch_size and (is_static or source.format == "onnx"):
             options = replace(options, batch_size=source_batch_size)
-        used = {x.name for x in network.graph.inputs}
-        missing_inputs = [port.name for port in source.inputs if port.name not in used]
-        missing_outputs = [port.name for port in source.outputs if port.name not in network.graph.outputs]
-        if options.outputs is not None or not (missing_inputs or missing_outputs):
+        missing = [port.name for port in source.outputs if port.name not in network.graph.outputs]
+        if options.outputs is not None or not missing:
             return network, options
-        with _refusing_to_lose(f"{format_items(missing_outputs + missing_inputs, 3)}, which training did not use"):
-            require(missing_outputs or options.calibration is None, "the calibration has no samples for that")
+        with _refusing_to_lose(f"{format_items(missing, 3)}, which did not train"):
             file = self._tuned_source()
             with reporting_template_damage():
                 data = file.to_bytes() if isinstance(file, EditableFile) else joined(file)
@@ -79,6 +76,8 @@ class CompiledExport:
     def write(self, program: Program, manifest: Manifest) -> Iterable[Piece] | EditableFile:
         """Return the compiled file, which is editable if it is to get parts of a TFLite source."""
         manifest = replace(manifest.for_inference(), source=self._source)
+        if self._options.outputs is None:
+            program = _with_unread_inputs(program, self._source)
         if self._source.format == "tflite" and self._options.outputs is None:
             return editable_file(program, manifest)
         return target_of(self._options).write(program, manifest, self._options.name)[0]
@@ -146,6 +145,20 @@ def _refusing_to_lose(parts: str) -> Iterator[None]:
             f"it would lack its source's {parts}, because {str(error).rstrip('.')}. "
             f"To export without that, pass {Option.NOT_IN_PLACE}"
         ) from None
+
+
+def _with_unread_inputs(program: Program, source: SourceInterface) -> Program:
+    """Add the source's inputs that no node reads, at their positions, since an app feeds them all the same."""
+    inputs = list(program.inputs)
+    names = {x.name for x in inputs}
+    for position, port in enumerate(source.inputs):
+        if port.name not in names:
+            require(port.dtype, f"its input {port.name!r} is no tensor")
+            shape = tuple(map(abs, port.shape))  # A dynamic dimension starts as 1.
+            labels = tuple(f"{port.name}_{axis}" if size == -1 else None for axis, size in enumerate(port.shape))
+            params = QuantParams((port.scale,), port.zero_point) if port.scale else None
+            inputs.insert(position, Tensor(shape, np.dtype(port.dtype), port.name, quant_params=params, labels=labels))
+    return replace(program, inputs=inputs)
 
 
 def _static_batch_size(network: Network, source: SourceInterface) -> int | None:
