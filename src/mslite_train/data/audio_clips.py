@@ -15,7 +15,7 @@ from mslite_train.runtime.arrays import Array
 
 MAX_EVENT_SECONDS = 5  # A longer sound is not taken for one word or event.
 _FRAME_SECONDS = 0.02
-_MIN_SHARE_OF_PEAK = 1e-4  # A frame with less of the loudest one's power is quiet: -40 dB.
+_MIN_SHARE_OF_PEAK = 1e-3  # A frame with less of the loudest one's power is quiet: -30 dB.
 _MIN_GAIN_OVER_BACKGROUND = 6  # So is one that does not have this many times the background's power: 8 dB.
 _BACKGROUND_PERCENTILE = 10
 _MARGIN_FRAMES = 3  # A word begins and ends more softly than those thresholds.
