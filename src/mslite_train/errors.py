@@ -120,6 +120,7 @@ class Option(Enum):
     SAMPLE_WEIGHT = "sample_weight"
     SAVE_WEIGHTS = "save_weights"
     SCHEDULE = "schedule="
+    SECONDS = "seconds"
     SET_LEARNING_RATE = "model.learning_rate"
     STATE = "state="
     STREAMING = "streaming=True"

@@ -127,6 +127,9 @@ def test_the_natural_length_holds_the_longest_word():
     write("sounds/low/hum.wav", tone(12))
     data = mt.data.audio("sounds", sample_rate=8000)
     assert (data.sample_shape, data.class_names) == ((12000,), ["high", "low"])
+    assert mt.data.audio("sounds", seconds=0.5).sample_shape == (8000,)
+    with pytest.raises(mt.InputError, match=r"takes 1 s of sound. Leave seconds out"):
+        clips_of(mt.data.audio("sounds", seconds=0.5))
 
 
 def test_a_steady_recording_is_split_and_stays_on_one_side():

@@ -75,6 +75,7 @@ OPTION_FLAGS = {
     Option.SAMPLE_WEIGHT: "--sample-weight",
     Option.SAVE_WEIGHTS: "export, to a .safetensors file",
     Option.SCHEDULE: "--learning-rate",
+    Option.SECONDS: "--seconds",
     Option.SET_LEARNING_RATE: "--learning-rate",
     Option.STATE: "--state",
     Option.STREAMING: "--streaming",

@@ -9,7 +9,7 @@ DATA_KINDS = "a .csv or .tsv table, a folder of images or sounds, one .npz file,
 # The options that apply to only one kind of data, by their attributes in the parsed options.
 TABLE_OPTIONS = ("label", "ignore", "delimiter", "decimal", "encoding", "header", "skip_rows")
 IMAGE_OPTIONS = ("mean", "std")
-SOUND_OPTIONS = ("sample_rate", "long_clips", "noise")
+SOUND_OPTIONS = ("sample_rate", "seconds", "long_clips", "noise")
 
 
 def add_arguments(
@@ -54,6 +54,10 @@ def add_arguments(
     add(
         "--sample-rate", type=int, metavar="HZ",
         help="resample sound to this rate (default: the model's, or else 16000)",
+    )  # fmt: skip
+    add(
+        "--seconds", type=float, metavar="X",
+        help="the length of the sound that auto's net takes (default: enough for the longest word, and at least 1)",
     )  # fmt: skip
     add(
         "--long-clips", choices=("refuse", "loudest", "split"),

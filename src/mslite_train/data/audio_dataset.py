@@ -14,7 +14,7 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from mslite_train.arguments import check_flag, check_integer
+from mslite_train.arguments import check_flag, check_integer, check_non_negative
 from mslite_train.data import audio_files, splits
 from mslite_train.data.audio_augmentation import ClipAugmenter
 from mslite_train.data.audio_clips import MAX_EVENT_SECONDS, Clip, Envelope
@@ -31,6 +31,7 @@ from mslite_train.system.lazy_samples import lazy_samples
 
 LongClips: TypeAlias = Literal["refuse", "loudest", "split"]
 DEFAULT_RATE = 16000
+_MIN_CLIP_SECONDS, _MAX_CLIP_SECONDS = 0.1, 60
 _CLIP_SECONDS_STEP = 0.25  # The natural length of a clip is a multiple of this, and at least a second.
 _SPEAKER_END = "_nohash_"  # In Speech Commands, what comes before this in a file's name stands for the speaker.
 
@@ -39,6 +40,7 @@ def audio(
     path: PathLike | Sequence[PathLike],
     *,
     sample_rate: int | None = None,
+    seconds: float | None = None,
     long_clips: LongClips = "refuse",
     augment: bool = False,
     noise: PathLike | None = None,
@@ -46,7 +48,8 @@ def audio(
     """Return the recordings in a folder that has a subfolder for each class. For `predict`, it may be any files.
 
     A sample is a clip of one channel from -1 to 1, as long as the model's input. `sample_rate` defaults to the rate
-    that the model has stored, or else to 16000. The dataset's `sample_shape` holds its longest word or event.
+    that the model has stored, or else to 16000. For a new net, `sample_shape` has `seconds` of sound, or by default
+    enough for the longest word or event.
 
     A short recording is padded with silence, and a long one loses its quiet beginning and end. If its sound still does
     not fit, `long_clips` decides: "refuse" it, keep its "loudest" part, or "split" it into several samples.
@@ -54,7 +57,7 @@ def audio(
     `augment=True` shifts the clips that train, changes their gain, and mixes in noise. That is synthetic, or
     from the subfolder `_background_noise_`. `noise` names another file or folder for it, and implies `augment`.
     """
-    return AudioDataset(paths_of(path), AudioOptions(sample_rate, long_clips, augment, noise))
+    return AudioDataset(paths_of(path), AudioOptions(sample_rate, seconds, long_clips, augment, noise))
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class AudioOptions:
     """The arguments of `audio`."""
 
     sample_rate: int | None = None
+    seconds: float | None = None
     long_clips: LongClips = "refuse"
     augment: bool = False
     noise: PathLike | None = None
@@ -69,6 +73,12 @@ class AudioOptions:
     def __post_init__(self) -> None:
         if self.sample_rate is not None:
             check_integer(str(Option.SAMPLE_RATE), self.sample_rate, audio_files.MIN_RATE, audio_files.MAX_RATE)
+        if self.seconds is not None:
+            seconds = check_non_negative(str(Option.SECONDS), self.seconds)
+            if not _MIN_CLIP_SECONDS <= seconds <= _MAX_CLIP_SECONDS:
+                raise InputError(
+                    f"{Option.SECONDS} must be from {_MIN_CLIP_SECONDS} to {_MAX_CLIP_SECONDS}, got {seconds:g}."
+                )
         if self.long_clips not in get_args(LongClips):
             raise InputError(f"long_clips must be one of {get_args(LongClips)}, got {self.long_clips!r}.")
         check_flag("augment", self.augment)
@@ -88,6 +98,8 @@ class AudioDataset(FolderDataset):
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
+        if self._options.seconds:
+            return (round(self._options.seconds * self.sample_rate),)
         store = self._store_at(self.sample_rate)
         durations = [store.load(file).envelope.sound().length / store.rate for file in self._unlabelled_files(None, ())]
         longest = max([1, *(seconds for seconds in durations if seconds <= MAX_EVENT_SECONDS)])
@@ -97,6 +109,8 @@ class AudioDataset(FolderDataset):
         slot = binding.single_input("Sound")
         store = self._store_at(self._bind_rate(binding))
         clip_length = _clip_length(slot)
+        if self._options.seconds and round(self._options.seconds * store.rate) != clip_length:
+            raise InputError(f"The model takes {clip_length / store.rate:g} s of sound. Leave {Option.SECONDS} out.")
         files, file_labels = self._files_and_labels(binding, purpose)
         recordings = [store.load(file) for file in files]
         clips: list[Clip] = []
@@ -146,7 +160,7 @@ class AudioDataset(FolderDataset):
         raise InputError(
             f"{file} has sound from {sound.start / rate:.2f} to {sound.stop / rate:.2f} s, and the model takes "
             f"{clip_length / rate:g} s at {rate} Hz. Pass {split} to make several samples of such a recording, or "
-            f"{loudest} to keep its loudest part. Or give the net a longer input."
+            f"{loudest} to keep its loudest part. Or give a new net a longer input, with {Option.SECONDS}."
         )
 
     def _noise_files(self, binding: Binding) -> list[str]:

@@ -59,4 +59,4 @@ def design(task: Task) -> Design:
     x = _convolve(x, 40, (1, 5), (1, 1))
     x = layers.Dropout(0.2)(layers.GlobalMaxPooling2D()(x))
     net = layers.Model(sound, task.head(x), seed=task.seed)
-    return Design(net=net, learning_rate=0.005, weight_decay=0.05, steps=800)
+    return Design(net=net, learning_rate=0.005, weight_decay=0.5, steps=800, max_epochs=400)
