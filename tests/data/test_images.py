@@ -79,6 +79,21 @@ def test_it_trains_as_its_arrays_do_and_later_calls_know_its_scaling(photos):
     np.testing.assert_allclose(model.predict(mt.data.images(photos[3:0:-1])), reference.predict(x[3:0:-1]), atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:The model is quantized")
+@pytest.mark.parametrize("quantize", [False, "full"])
+@pytest.mark.parametrize("suffix", ["tflite", "onnx", "ms"])
+def test_an_export_of_raw_pixels_is_not_scaled_twice(photos, suffix, quantize):
+    model, data = new_model(), mt.data.images("photos", **SCALING)
+    model.fit(data)
+    options = {"quantize": quantize, "calibration": data} if quantize else {}
+    exported = mt.Model(model.export_bytes(format=suffix, io="uint8", **options))
+    expected = model.predict(arrays_of(photos, **SCALING)[0])
+    np.testing.assert_allclose(exported.predict(mt.data.images("photos")), expected, atol=0.02 * np.ptp(expected))
+    with pytest.raises(mt.InputError, match="takes the pixels' bytes"):
+        exported.predict(data)
+
+
+@pytest.mark.filterwarnings("ignore:The model is quantized")
 def test_calibration_takes_a_dataset(photos):
     x, _ = arrays_of(photos, 0.5, 0.5)
     data = mt.data.images("photos", mean=0.5, std=0.5)

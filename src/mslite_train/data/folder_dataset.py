@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from mslite_train.arguments import format_items
 from mslite_train.data import splits
@@ -17,8 +17,9 @@ from mslite_train.runtime.arrays import Array
 from mslite_train.system.files import PathLike, path_of
 
 
-def paths_of(path: PathLike | Sequence[PathLike]) -> list[str]:
-    paths = [path_of(item) for item in (path if isinstance(path, list | tuple) else [path])]
+def paths_of(path: PathLike | Iterable[PathLike]) -> list[str]:
+    items = path if isinstance(path, Iterable) and not isinstance(path, str | bytes) else [path]
+    paths = [path_of(item) for item in items]
     if not paths:
         raise InputError("The list of files is empty. Pass a folder, or at least one file.")
     return paths

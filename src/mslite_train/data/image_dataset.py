@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -20,8 +20,9 @@ from mslite_train.data.image_augmentation import ImageChanges, parse_changes
 from mslite_train.data.image_cache import ImageCache
 from mslite_train.data.image_files import ImageShape
 from mslite_train.data.image_inputs import ImageInput
-from mslite_train.errors import UnsupportedError
-from mslite_train.runtime.arrays import Array
+from mslite_train.errors import InputError, Option, UnsupportedError
+from mslite_train.formats.msfile.manifest import InputQuantization
+from mslite_train.runtime.arrays import Array, InputSpec
 from mslite_train.system.files import PathLike
 from mslite_train.system.lazy_samples import lazy_samples
 
@@ -29,7 +30,7 @@ _MEASURED_IMAGES = 32  # So many headers are read to find the usual size.
 
 
 def images(
-    path: PathLike | Sequence[PathLike],
+    path: PathLike | Iterable[PathLike],
     *,
     augment: bool | Mapping[str, float] = False,
     mean: float | Sequence[float] | None = None,
@@ -83,6 +84,8 @@ class ImageDataset(FolderDataset):
         files, labels = self._files_and_labels(binding, purpose)
         mean = self._mean or binding.metadata.mean
         std = self._std or binding.metadata.std
+        if self._mean or self._std:
+            _check_takes_scaling(slot, mean, std)
         if slot.info.dtype.kind == "f" and not (mean or std):
             std = (1.0,)  # An export for raw pixels has to know the scaling.
         binding.update_metadata(mean=mean, std=std)
@@ -117,6 +120,16 @@ class ImageDataset(FolderDataset):
                     image_files.read_shape(file)
             self._caches[purpose] = key, ImageCache(files, shape, keeps_pixels=True)
         return self._caches[purpose][1]
+
+
+def _check_takes_scaling(slot: InputSpec, mean: Sequence[float], std: Sequence[float]) -> None:
+    """Refuse to scale the pixels a second time, for an export that has its training data's scaling inside it."""
+    takes_pixels = slot.quantized == InputQuantization("uint8", scale=1, zero=0)
+    gives_pixels = not any(mean) and np.allclose(std or 1, 1 / image_files.WHITE, rtol=1e-3)
+    if takes_pixels and not gives_pixels:
+        raise InputError(
+            f"The input {slot.info.name!r} takes the pixels' bytes. Leave out {Option.MEAN} and {Option.STD}."
+        )
 
 
 def _augmentation(changes: ImageChanges, cache: ImageCache, target: ImageInput) -> Augmentation:
