@@ -30,6 +30,7 @@ _LAZY_MODULES = {
     "SGD": "compiler.optimizers",
     "LoRA": "compiler.lora",
     "convert": "api.authoring",
+    "make_autoencoder": "api.autoencoders",
     "make_trainable": "api.authoring",
     "EarlyStopping": "training.callbacks",
     "History": "training.history",
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from mslite_train import data
     from mslite_train.api import layers
     from mslite_train.api.authoring import convert, make_trainable
+    from mslite_train.api.autoencoders import make_autoencoder
     from mslite_train.compiler import losses
     from mslite_train.compiler.lora import LoRA
     from mslite_train.compiler.optimizers import SGD, Adam
@@ -92,6 +94,7 @@ __all__ = [
     "data",
     "layers",
     "losses",
+    "make_autoencoder",
     "make_trainable",
     "runtime_info",
     "schedules",

@@ -82,7 +82,8 @@ def make_trainable(
     `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1", "huber", "focal", one of `mt.losses`, or a NumPy
     function of (labels, outputs) that returns each sample's loss. Its labels are float32 in the output's shape, unless
     `labels` has an example, such as y[:1]. A dict has a loss for each output, which `loss_weights` may weigh.
-    `output` names the outputs that a single loss reads, if there are several.
+    `output` names the outputs that a single loss reads, if there are several. With "anomaly_score" there are no labels:
+    the output is one number for each sample, which training lowers, as in `make_autoencoder`.
 
     `loss` and `optimizer` default to what a Keras file was compiled with, and else to "cross_entropy" and `mt.Adam()`.
 

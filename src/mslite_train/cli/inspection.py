@@ -96,6 +96,7 @@ def _inspect(options: argparse.Namespace) -> None:
             "inputs": _describe_tensors(model.inputs),
             "outputs": _describe_tensors(model.outputs),
             "class_names": model.class_names,
+            "threshold": model.threshold,
         }
         if isinstance(model, TrainModel):
             report |= _describe_training(model)
@@ -118,7 +119,7 @@ def _print_report(report: dict[str, Any]) -> None:
             ("learning rate", report["learning_rate"]),
             ("parameters", ", ".join(f"{count:,} {group}" for group, count in report["parameters"].items())),
         ]
-    for key in ("clip_norm", "class_names"):
+    for key in ("clip_norm", "class_names", "threshold"):
         if report.get(key):
             summary.append((key.replace("_", " "), report[key]))
     common.print_table(summary)

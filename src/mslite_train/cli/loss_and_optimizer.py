@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("loss").add_argument
     add(
         "--loss", action="append", metavar="[OUTPUT=]NAME",
-        help="the loss: cross_entropy, binary_cross_entropy, focal, mse, l1 or huber. Repeat it for each output "
+        help="the loss: cross_entropy, binary_cross_entropy, focal, mse, l1, huber or anomaly_score. "
+        "Repeat it for each output "
         "(default: what a Keras file was compiled with, or else cross_entropy)",
     )  # fmt: skip
     add("--loss-weight", action="append", metavar="OUTPUT=WEIGHT", help="the weight of one output's loss (default: 1)")

@@ -1,7 +1,8 @@
 """`mslite-train predict`: runs a model on data files, and writes a row for each sample or the output arrays.
 
 The rows are built as named fields, each an array with the samples on its first axis. A classifier's output becomes the
-fields `prediction` and `probability`, and any other output is a field itself. They are written as the batches run.
+fields `prediction` and `probability`, and any other output is a field itself. An anomaly score gets a `verdict` too.
+The rows are written as the batches run.
 """
 
 from __future__ import annotations
@@ -69,6 +70,8 @@ def _predict(options: argparse.Namespace) -> None:
         def fields_of(part: Part) -> dict[str, Array]:
             outputs = dict(zip(names, part.outputs, strict=True))
             fields = _output_fields(options, outputs, classifiers, reader.classes.names)
+            if model.threshold is not None and not options.raw:
+                fields["verdict"] = _verdicts(part.outputs[0], model.threshold)
             return _with_extra_columns(fields, data, part.samples)
 
         with prediction_of(model, data.arrays) as prediction:
@@ -151,6 +154,11 @@ def _class_fields(
     if is_multi_label or all_probabilities:
         fields |= {f"probability_{label}": probabilities[..., number] for number, label in enumerate(labels)}
     return fields
+
+
+def _verdicts(scores: Array, threshold: float) -> Array:
+    """Return "normal" or "anomaly" for each sample. A score that has overflowed to NaN is not normal."""
+    return np.where(scores.ravel() <= threshold, "normal", "anomaly").astype(object)
 
 
 def _shorten_floats(array: Array) -> Array:

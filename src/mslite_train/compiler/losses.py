@@ -19,6 +19,7 @@ from mslite_train.compiler.ir import FLOAT, Array, Value, literal, require
 from mslite_train.compiler.passes.output_kinds import OutputKind, ScoreInfo
 from mslite_train.compiler.passes.stable_logs import log_probabilities, safe_log, sigmoid_logits, softmax_logits
 from mslite_train.errors import InputError, InputTypeError, ModelError
+from mslite_train.formats.msfile.manifest import ANOMALY_LOSS
 
 __all__ = ["BinaryCrossEntropy", "CrossEntropy", "Focal", "Huber"]
 
@@ -217,4 +218,4 @@ OPTION_CLASSES: dict[str, type[LossOptions]] = {
     "huber": Huber,
     "focal": Focal,
 }
-LOSS_KINDS = ("cross_entropy", *ELEMENTWISE_LOSSES)
+LOSS_KINDS = ("cross_entropy", *ELEMENTWISE_LOSSES, ANOMALY_LOSS)

@@ -81,7 +81,7 @@ from mslite_train.compiler.sizing import NetworkBuilder
 from mslite_train.compiler.workarounds import with_workarounds
 from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.formats import msfile
-from mslite_train.formats.msfile.manifest import BINARY_LOSSES, Manifest, Metadata
+from mslite_train.formats.msfile.manifest import ANOMALY_LOSS, BINARY_LOSSES, Manifest, Metadata
 from mslite_train.formats.msfile.repairs import with_repairs
 from mslite_train.formats.source_interface import SourceInterface
 from mslite_train.system.files import Bytes, PathLike
@@ -272,6 +272,10 @@ def _round_as_int8(job: Job) -> None:
 
 def _round_weights_and_activations(job: Job) -> None:
     int8_training.check_normalizations_are_adapted(job.network.graph)
+    require(
+        all(spec.kind != ANOMALY_LOSS for spec in job.loss_specs),
+        "an anomaly score that rounds to int8 would end with the normal samples' range. Train it in float32",
+    )
     for name in job.head_classes:
         is_classifier = loss_kind_of(job.loss_specs, name) in _CLASSIFICATION_LOSSES
         require(is_classifier, f"{Option.QUANTIZE_AWARE} knows the range of a new head only for a classification loss")
@@ -328,6 +332,8 @@ def _lower_to_file(job: Job) -> None:
 def _complete_manifest(job: Job) -> None:
     """Add to the file's manifest what its nodes do not say."""
     manifest = with_loss_options(manifest_of(job.file), job.loss_specs)
+    if not manifest.trains_anomaly_score:
+        job.metadata = replace(job.metadata, threshold=None)
     optimizers = job.optimizers.values()
     job.manifest = replace(
         manifest,

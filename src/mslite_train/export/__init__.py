@@ -20,6 +20,7 @@ from mslite_train.compiler.backends.program import Program
 from mslite_train.compiler.frontends.stored_network import Network
 from mslite_train.compiler.ir import Array, Role
 from mslite_train.errors import DivergenceError, InputError, ModelError, Option, UnsupportedError
+from mslite_train.export import anomalies
 from mslite_train.export.destinations import check_destination, export_format, paths_of
 from mslite_train.export.images import Export
 from mslite_train.export.in_place import asks_for_another_file, write_in_place
@@ -66,9 +67,11 @@ def export_contents(model: Exportable, options: Options) -> tuple[Sequence[Itera
         return [[model.native_export(options)]], Report()
     metadata = model.manifest.metadata
     metadata = replace(metadata, mean=options.mean or metadata.mean, std=options.std or metadata.std)
+    if options.outputs is not None:  # They need not be the score.
+        metadata = replace(metadata, threshold=None)
     manifest = replace(model.manifest, metadata=metadata)
     options = replace(options, plain_scales=options.format == "tflite" and manifest.plain_scales)
-    options = replace(options, classifiers=manifest.classifiers)
+    options = replace(options, classifiers=manifest.classifiers, threshold=anomalies.threshold_of(manifest, options))
     if options.in_place and manifest.source and manifest.source.format == options.format:
         options = replace(options, source=manifest.source)
     with _explain_model_errors(options.format):

@@ -47,6 +47,7 @@ class Options:
     std: tuple[float, ...] = ()
     ports: Mapping[str, PortType] = field(default_factory=dict)  # The types that inputs and outputs are to have.
     classifiers: Mapping[str, Classifier] = field(default_factory=dict)  # The outputs that are known to score classes.
+    threshold: float | None = None  # Set if the output is an anomaly score.
     # Whether a dense layer's weights get one quantization scale, as the source had, and not one for each channel.
     plain_scales: bool = False
     source: SourceInterface | None = None  # The interface to keep, if the model goes back to its source's format.

@@ -35,7 +35,7 @@ from mslite_train.compiler.passes.quantized_weights import with_int8_weights
 from mslite_train.compiler.passes.ranges import choose_ranges
 from mslite_train.compiler.passes.rounding import is_int8_rounding
 from mslite_train.errors import InputError, Option
-from mslite_train.export import widening
+from mslite_train.export import anomalies, widening
 from mslite_train.export.calibration import CalibrationSamples
 from mslite_train.export.options import Options
 from mslite_train.export.report import Comparison, Drift, Report
@@ -60,6 +60,14 @@ _PIN_TOLERANCE = 2  # By so many of its steps may an output exceed the source's 
 
 def quantize_graph(source: Graph, cleaned: Graph, options: Options) -> tuple[Graph, Report]:
     """Return `cleaned` quantized as the options say, and how that compares with `source`, the graph before cleaning."""
+    if options.threshold is None or not options.quantize:
+        return _quantize(source, cleaned, options)
+    quantized, report = _quantize(source, cleaned, anomalies.comparing_verdicts(source, options))
+    anomalies.check_threshold_holds(quantized, report)
+    return quantized, report
+
+
+def _quantize(source: Graph, cleaned: Graph, options: Options) -> tuple[Graph, Report]:
     if any(map(is_int8_rounding, cleaned.values())):
         return _quantize_as_trained(source, cleaned, options)
     if not options.quantize:
@@ -172,8 +180,9 @@ class _ActivationQuantizer:
         plan = widening.with_spectrograms_in_float(plan, graph, self._layers)
         if options.keep_float:
             plan = widening.with_named_layers_in_float(plan, graph, self._layers, options.keep_float)
-        elif self._may_widen:
+        if self._may_widen or (options.keep_float and options.threshold is not None):
             plan = widening.with_distances_in_float(plan, graph, self._layers)
+        if self._may_widen:
             plan = widening.with_normalized_inputs_in_float(plan, graph, self._layers, self._statistics)
             plan = widening.with_log_features_in_float(plan, graph, self._layers)
         return replace(plan, ranges=choose_ranges(graph, self._statistics, float_nodes=plan.wider_layers))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -122,7 +122,7 @@ def _with_more(plan: Plan, graph: Graph, wider_layers: Mapping[Value, int], wide
 
 
 def with_distances_in_float(plan: Plan, graph: Graph, layers: Layers) -> Plan:
-    """Keep in float each output that is a distance, from its subtraction on, and an input that it subtracts.
+    """Keep in float each output that is a distance, from its subtraction on, and the features that it subtracts.
 
     Such an anomaly score is calibrated on normal samples. Any range would end below the faults that it has to show.
     """
@@ -137,7 +137,8 @@ def with_distances_in_float(plan: Plan, graph: Graph, layers: Layers) -> Plan:
             nodes |= tails[y].union(ancestors([y], stop=difference.inputs)).difference(difference.inputs)
             for x in difference.inputs:
                 before = ancestors([x])
-                if not any(map(is_weighted_layer, before)):
+                is_reconstructed = any(x in ancestors(other.inputs) for other in difference.inputs)
+                if not any(map(is_weighted_layer, before)) or (is_reconstructed and _is_spectrum(before, layers)):
                     nodes.update(before)
         elif y.op in _DISTANCE_TAIL_OPS or (y.op in ARITHMETIC_OPS and not all(x.depends_on_inputs for x in y.inputs)):
             for x in y.inputs:
@@ -191,10 +192,15 @@ def _fronts_of(values: Sequence[Value], layers: Layers) -> set[Value]:
     nodes: set[Value] = set()
     for y in values:
         front = ancestors([y])
-        weighted = [layers[x] for x in front if x in layers and is_weighted_layer(layers[x].core)]
-        if len(weighted) <= _MAX_SPECTRUM_LAYERS and not any(layer.activation for layer in weighted):
+        if _is_spectrum(front, layers):
             nodes.update(front)
     return nodes
+
+
+def _is_spectrum(nodes: Iterable[Value], layers: Layers) -> bool:
+    """Whether the only weights among the nodes may be those of a Fourier transform and its bands."""
+    weighted = [layers[x] for x in nodes if x in layers and is_weighted_layer(layers[x].core)]
+    return len(weighted) <= _MAX_SPECTRUM_LAYERS and not any(layer.activation for layer in weighted)
 
 
 def with_normalized_inputs_in_float(

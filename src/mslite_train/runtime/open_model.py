@@ -46,6 +46,11 @@ class OpenModel:
         return by_output if len(self.outputs) > 1 else by_output[self.outputs[0].name]
 
     @property
+    def threshold(self) -> float | None:
+        """An anomaly detector's score above which a sample is an anomaly. `fit` sets it from the validation data."""
+        return self._manifest.metadata.threshold
+
+    @property
     def closed(self) -> bool:
         """Whether `close` has been called, as it is at the end of a `with` block."""
         return self._native.closed

@@ -32,6 +32,7 @@ from mslite_train.runtime.learning_rate import (
 from mslite_train.runtime.masks import MaskKey
 from mslite_train.runtime.model_file import ModelFile
 from mslite_train.runtime.trainer import Trainer
+from mslite_train.training import anomalies
 from mslite_train.training.adapting import adapt_normalizations
 from mslite_train.training.batching import filling
 from mslite_train.training.batching.data import Arrays, Batch
@@ -60,12 +61,13 @@ def fit(trainer: Trainer, plan: Plan) -> History:
         if plan.metadata:  # The checks need the class names, but a call that is refused must change nothing.
             undo.callback(trainer.file.set_metadata, trainer.file.manifest.metadata)
             trainer.file.set_metadata(plan.metadata)
+        anomalies.check_held_out_samples(trainer, plan.validation)
         plan.check(trainer)
         display = resources.enter_context(contextlib.closing(Display(plan.verbose)))
         start = resources.enter_context(prepare_run(trainer, plan))
         run = _Run(trainer, start, display)
         undo.pop_all()
-        with _model_settings(trainer, start.plan):
+        with _model_settings(trainer, start.plan), anomalies.renewing_threshold(trainer, start.plan.validation):
             return run.train()
 
 

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from mslite_train.cli.auto import images, sound
+from mslite_train.cli.auto import images, sound, tables
 from mslite_train.cli.auto.design import Design, Task
 from mslite_train.data.audio_dataset import AudioDataset
 from mslite_train.data.dataset import Dataset
 from mslite_train.data.image_dataset import ImageDataset
+from mslite_train.data.table_dataset import TableDataset
 from mslite_train.errors import InputError
 
 _DESIGNERS: dict[type[Dataset], Callable[[Task], Design]] = {
     ImageDataset: images.design,
     AudioDataset: sound.design,
+    TableDataset: tables.design,
 }
 
 

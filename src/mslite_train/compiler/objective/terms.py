@@ -1,7 +1,7 @@
 """Builds the loss term of one output: creates its label inputs, applies the loss, and takes the weighted mean.
 
-There are three sorts: cross-entropy over a class axis, a loss for each element such as "mse", and the user's NumPy
-function, which is traced into operators.
+There are four sorts: cross-entropy over a class axis, a loss for each element such as "mse", an anomaly score, which
+has no labels, and the user's NumPy function, which is traced into operators.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from mslite_train.compiler.passes.output_kinds import OutputKind, ScoreInfo, ana
 from mslite_train.compiler.passes.stable_logs import TINY
 from mslite_train.compiler.tracing import is_per_sample, trace_loss
 from mslite_train.errors import InputError, ModelError, Option, python_only
-from mslite_train.formats.msfile.manifest import BINARY_LOSSES
+from mslite_train.formats.msfile.manifest import ANOMALY_LOSS, BINARY_LOSSES
 
 _LABEL_DTYPES = {"f": FLOAT, "b": BOOL}  # By the kind of the example's dtype. Any other gives integers.
 
@@ -42,6 +42,8 @@ def build_term(spec: LossSpec, graph: Graph) -> Term:
         return _function_term(spec, graph, output_names)
     if spec.kind == "cross_entropy":
         return _cross_entropy_term(spec, graph, output_names)
+    if spec.kind == ANOMALY_LOSS:
+        return _anomaly_term(spec, graph)
     return _elementwise_term(spec, graph, output_names)
 
 
@@ -155,6 +157,18 @@ def _elementwise_term(spec: LossSpec, graph: Graph, output_names: tuple[str, ...
     return _mean_term(
         spec, unreduced, counts, outputs=output_names, labels=(labels,), batch_axis=batch_axis, classifier=classifier
     )
+
+
+def _anomaly_term(spec: LossSpec, graph: Graph) -> Term:
+    """The output is itself the loss, as an autoencoder's error is."""
+    name, output = next(iter(graph.outputs.items()))
+    batch_size = batch_size_of(graph)
+    require(
+        len(graph.outputs) == 1 and output.rank and output.shape[0] == output.size == batch_size,
+        f"an anomaly score is the only output, with one number for each sample, and {name!r} has the shape "
+        f"{output.shape}. For a net that gives its input back, use {Option.LOSS_CALLED.spell('mse')}",
+    )
+    return _mean_term(spec, ops.view(losses.barrier(output), batch_size), outputs=(name,), labels=())
 
 
 def _function_term(spec: LossSpec, graph: Graph, output_names: tuple[str, ...]) -> Term:

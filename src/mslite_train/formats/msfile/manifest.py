@@ -27,6 +27,7 @@ VERSION = 1
 METADATA_KEY = "mslite-train legend"  # Files of other formats store a `Metadata` under this key.
 BINARY_LOSSES = ("binary_cross_entropy", "focal")  # The kinds of loss for which each score is a yes or a no.
 REGRESSION_LOSSES = ("mse", "l1", "huber")
+ANOMALY_LOSS = "anomaly_score"  # It has no labels. The only output is the loss.
 # What Python raises when code decodes damaged data, or uses JSON that has an unexpected structure.
 DAMAGE_ERRORS = ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error
 
@@ -138,6 +139,7 @@ class Metadata:
     mean: tuple[Number, ...] = ()  # What was subtracted from images to normalize them.
     std: tuple[Number, ...] = ()  # What they were then divided by.
     sample_rate: int = 0  # For an input that is sound, its samples per second.
+    threshold: Number | None = None  # For an anomaly detector, the score above which a sample is an anomaly.
 
     def with_new_head(self, output: str, classes: int, *, keep: bool) -> Metadata:
         """Return the metadata after `output` has got a new head with that many classes.
@@ -199,6 +201,10 @@ class Manifest:
     def has_frozen_base(self) -> bool:
         """Whether the model has adapters or int8 weights, so that its frozen weights count as a large, fixed base."""
         return bool(self.adapters or self.scales)
+
+    @property
+    def trains_anomaly_score(self) -> bool:
+        return any(term.kind == ANOMALY_LOSS for term in self.terms)
 
     @property
     def weights(self) -> list[str]:

@@ -126,6 +126,9 @@ class _Writer:
                 yield f"{macro}_CLASS_NAMES {{{', '.join(map(_string, metadata.class_names[x.name]))}}}"
             if x in self._program.inputs and x not in state and metadata.sample_rate:
                 yield f"/* Pass one channel of sound, from -1 to 1. */\n{macro}_SAMPLE_RATE {metadata.sample_rate}"
+            if x in self._program.outputs and x not in state and metadata.threshold is not None:
+                yield "/* A score above this is an anomaly. */"
+                yield f"#define {self._macro_prefix}_THRESHOLD {number(float(metadata.threshold))}"
             if x.backend_data == RAW_PIXELS:
                 yield "/* Pass an image's pixels as they are, from 0 to 255. */"
             elif x in self._program.inputs and x not in state and (metadata.mean or set(metadata.std) - {1}):
