@@ -86,9 +86,12 @@ def test_equalizing_keeps_the_float_results(activation):
         samples = CalibrationSamples(graph, IMAGES)
         first = graph
         for of_gates in (True, False):
-            graph = with_channels_equalized(
+            graph, statistics = with_channels_equalized(
                 graph, samples.measure(graph), 64, of_gates=of_gates, may_add_operators=True
             )
+            for y, measured in samples.measure(graph).items() if statistics else ():
+                for name, numbers in vars(measured).items():
+                    np.testing.assert_allclose(getattr(statistics[y], name), numbers, rtol=1e-3, atol=1e-3)
         assert graph is not first
         (got,) = evaluate([graph.outputs["y"]], {graph.inputs[0]: IMAGES[:4]}, graph.dimensions.examples)
     np.testing.assert_allclose(got, expected, atol=1e-4)

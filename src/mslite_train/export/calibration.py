@@ -1,13 +1,15 @@
 """Runs graphs on the user's calibration samples, and measures their activations.
 
-Those runs have the training sizes, and use static copies of the graph, so that they leave no guards on it.
+Those runs use static copies of the graph, so that they leave no guards on it. Samples that are read on demand, as a
+dataset's are, never have to fit in memory together.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from mslite_train.compiler import ops
 from mslite_train.compiler.backends.ms import lower
 from mslite_train.compiler.frontends.ms.inferred_manifest import manifest_of
 from mslite_train.compiler.ir import Array, Graph, Shape, Value, rebuild, rewrite
+from mslite_train.compiler.ir.sizes import Binding, example_of
 from mslite_train.compiler.ir.static import with_static_sizes
 from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.layer_fusion import FusedLayer, fuse_layers
@@ -33,8 +36,11 @@ from mslite_train.runtime.arrays import (
     to_input_shape,
 )
 from mslite_train.runtime.interface import Interface, batch_first, batch_restored
+from mslite_train.system.lazy_samples import lazy_samples
 
 _REDUCTIONS = {"lows": ops.reduce_min, "highs": ops.reduce_max, "means": ops.reduce_mean, "squares": ops.reduce_mean}
+_BATCH_INPUT_SIZE = 2**19  # Large samples run in smaller batches than they train in, with about so many numbers.
+_MAX_KEPT_INPUT_SIZE = 2**22  # Samples with more numbers than this in all are read and converted for each run.
 _MAX_KEPT_EXTREMES = 2**23  # Beyond this many, several samples share their minima and their maxima.
 # A glitch is this many times as large as the usual peak. Few samples have one, and few of those samples' readings.
 _GLITCH_RATIO = 4
@@ -47,6 +53,17 @@ _CLIPPED_GLITCH_RATIO = 2  # A clipped glitch still stands out, in case it is an
 def at_example_sizes(graph: Graph) -> Graph:
     """Return the graph in a form that the runtime can run: with static sizes, and without loops."""
     return with_loops_unrolled(with_static_sizes(graph, graph.dimensions.examples))
+
+
+def _sizes_for_runs(graph: Graph) -> Binding:
+    """Return the training sizes, with a smaller batch if samples are large. That takes less memory, and less time."""
+    sizes = graph.dimensions.examples
+    batch = str(batch_size_of(graph))
+    if batch not in sizes or not graph.batch_independent:
+        return sizes
+    input_size = sum(example_of(x.size) for x in graph.inputs) // sizes[batch]
+    smaller = sizes | {batch: min(max(_BATCH_INPUT_SIZE // max(input_size, 1), 2), sizes[batch])}
+    return smaller if all(guard.holds(smaller) for guard in graph.dimensions.guards) else sizes
 
 
 def _input_specs(graph: Graph) -> list[InputSpec]:
@@ -63,7 +80,8 @@ class CalibrationSamples:
     """The user's `calibration=`, checked against the inputs of `graph`."""
 
     def __init__(self, graph: Graph, calibration: object) -> None:
-        graph = at_example_sizes(graph)
+        self._sizes = _sizes_for_runs(graph)
+        graph = self.runnable(graph)
         self._slots = _input_specs(graph)
         self.batch_size = batch_size_of(graph)
         self.arrays: list[Array] = []
@@ -74,8 +92,7 @@ class CalibrationSamples:
         for value, slot in zip(values, self._slots, strict=True):
             try:
                 array = to_input_shape(as_array(value, slot), slot, any_batch_size=True)
-                array = to_input_dtype(batch_first(array, slot.batch_axis), slot)
-                check_finite(array, slot)
+                array = _checked_samples(array, slot)
             except InputError as error:
                 raise InputError(f"calibration takes an array of samples for each input. {error}") from None
             self.arrays.append(array)
@@ -85,9 +102,14 @@ class CalibrationSamples:
             raise InputError(f"calibration needs samples, and as many for each input. Got {sorted(counts)}.")
         self.count = counts.pop() if counts else self.batch_size
 
+    def runnable(self, graph: Graph) -> Graph:
+        """Return the graph as these samples run it: with static sizes, and without loops."""
+        sizes = {name: self._sizes.get(name, size) for name, size in graph.dimensions.examples.items()}
+        return with_loops_unrolled(with_static_sizes(graph, sizes))
+
     def run(self, graph: Graph) -> Iterator[tuple[Array, ...]]:
         """Yield the outputs of `graph` for each batch. The last batch is filled up with the first samples."""
-        return self._run_static(at_example_sizes(graph))
+        return self._run_static(self.runnable(graph))
 
     def _run_static(self, graph: Graph) -> Iterator[tuple[Array, ...]]:
         return run_in_stages(lower(graph), map(self._batch_at, range(0, self.count, self.batch_size)))
@@ -114,11 +136,13 @@ class CalibrationSamples:
         """Clip single readings that lie far beyond all others, and return a warning for each input that has some."""
         warning_texts = []
         for position, (array, slot) in enumerate(zip(self.arrays, self._slots, strict=True)):
-            if array.dtype.kind == "f" and slot.batch_axis is not None and (limit := _glitch_limit(array)):
-                self.arrays[position] = array.clip(-limit, limit)
-                sample = np.abs(array).reshape(self.count, -1).max(1).argmax()
+            if array.dtype.kind != "f" or slot.batch_axis is None or not array.size:
+                continue
+            peaks = np.concatenate([np.abs(block).reshape(len(block), -1).max(1) for block in blocks_of(array)])
+            if limit := _glitch_limit(array, peaks):
+                self.arrays[position] = mapped_samples(array, partial(np.clip, a_min=-limit, a_max=limit))
                 warning_texts.append(
-                    f"{slot} reaches {np.abs(array).max():g} in calibration sample {sample}, far beyond nearly all "
+                    f"{slot} reaches {peaks.max():g} in calibration sample {peaks.argmax()}, far beyond nearly all "
                     f"readings. That is taken for a glitch, so the export's ranges hold readings up to {limit:.3g}. "
                     "If such readings matter, calibrate with more samples that have them."
                 )
@@ -131,7 +155,7 @@ class CalibrationSamples:
         if not measured:
             return {}
         wanted = [*measured.values(), *measured]
-        graph = at_example_sizes(replace(graph, outputs={str(index): x for index, x in enumerate(wanted)}))
+        graph = self.runnable(replace(graph, outputs={str(index): x for index, x in enumerate(wanted)}))
         static = list(graph.outputs.values())
         before_relu, results = static[: len(measured)], static[len(measured) :]
         outputs = self._reduced(
@@ -202,15 +226,44 @@ def _split(rows: Array, block_shapes: Iterable[Shape]) -> Iterator[Array]:
         start += samples * channels
 
 
-def _glitch_limit(samples: Array) -> float | None:
-    """Return the magnitude to which the glitches among the samples are clipped, or None if there are none."""
-    if len(samples) < _MIN_SAMPLES_FOR_GLITCHES or not samples.size:
+def blocks_of(samples: Array) -> Iterator[Array]:
+    """Yield the samples in parts that take little memory."""
+    count = max(_BATCH_INPUT_SIZE * len(samples) // max(samples.size, 1), 1)
+    return (samples[start : start + count] for start in range(0, len(samples), count))
+
+
+def mapped_samples(samples: Array, function: Callable[[Array], Array]) -> Array:
+    """Apply a function that treats each sample alone. For many samples, that waits until they are asked for."""
+    if samples.size <= _MAX_KEPT_INPUT_SIZE:
+        return function(np.asarray(samples))
+    first = function(samples[:1])
+    shape = (len(samples), *first.shape[1:])
+    return lazy_samples(lambda positions: function(samples[positions]), shape, first.dtype, is_slow=False)
+
+
+def _checked_samples(array: Array, slot: InputSpec) -> Array:
+    """Return the samples in the input's type, with their batch axis first."""
+    if slot.batch_axis != 0 or array.size <= _MAX_KEPT_INPUT_SIZE:
+        array = to_input_dtype(batch_first(np.asarray(array), slot.batch_axis), slot)
+        check_finite(array, slot)
+        return array
+    start = 0
+    for block in blocks_of(array):
+        positions = range(start, start + len(block))
+        check_finite(to_input_dtype(block, slot, positions), slot, positions)
+        start = positions.stop
+    return mapped_samples(array, lambda samples: to_input_dtype(samples, slot))
+
+
+def _glitch_limit(samples: Array, peaks: Array) -> float | None:
+    """Return the magnitude to which the glitches are clipped, or None if there are none. `peaks` has each sample's."""
+    if len(samples) < _MIN_SAMPLES_FOR_GLITCHES:
         return None
-    rows = samples.reshape(len(samples), -1)
-    peaks = np.sort(np.maximum(rows.max(1), -rows.min(1)))
-    usual_peak = float(peaks[-1 - max(int(len(peaks) * _MAX_GLITCH_SHARE_OF_SAMPLES), 1)])
-    if not 0 < usual_peak < peaks[-1] / _GLITCH_RATIO:
+    usual_peak = float(np.sort(peaks)[-1 - max(int(len(peaks) * _MAX_GLITCH_SHARE_OF_SAMPLES), 1)])
+    if not 0 < usual_peak < peaks.max() / _GLITCH_RATIO:
         return None
+    suspects = samples[np.flatnonzero(peaks > usual_peak)]
+    rows = suspects.reshape(len(suspects), -1)
     unusual_counts = np.count_nonzero(np.abs(rows) > usual_peak, axis=1)
     if unusual_counts.max() > max(rows.shape[1] * _MAX_GLITCH_SHARE_OF_READINGS, 1):  # That sample is simply loud.
         return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +22,10 @@ from mslite_train.compiler.ir.sizes import examples_of
 from mslite_train.compiler.passes import image_inputs
 from mslite_train.compiler.passes.state import own_inputs, own_outputs
 from mslite_train.errors import InputError, Option
+from mslite_train.export.calibration import blocks_of, mapped_samples
 from mslite_train.export.options import Options
 from mslite_train.formats.msfile.manifest import Manifest, Metadata
+from mslite_train.runtime.arrays import is_finite
 
 _logger = logging.getLogger("mslite_train.export")
 _WHITE = 255
@@ -68,10 +71,9 @@ def with_raw_pixels(export: Export) -> tuple[Export, dict[str, PortType]]:
             raise _unknown_scaling_error(x, array)
         params = _as_quantization(scaling) if options.format == "tflite" else None
         if array is not None:
-            pixels = _as_pixels(x, array, scaling)
-            if not _are_pixels(pixels):
+            if not _are_pixels(mapped_samples(array, partial(_as_pixels, x, scaling))):
                 raise _other_scaling_error(x, array, scaling)
-            samples[x.name] = (pixels - params.zero_point) * params.scale if params else pixels
+            samples[x.name] = mapped_samples(array, partial(_as_export_input, x, scaling, params))
         _logger.info(
             "The input %r takes pixels from 0 to 255. The model gets (pixel - %s) / %s.",
             x.name, *(_format_numbers(numbers) for numbers in scaling),
@@ -127,25 +129,40 @@ def _find_usual_scaling(graph: Graph, x: Value, samples: Array | None) -> _Scali
     elif samples is None or samples.dtype == UINT8:  # Bytes are pixels, and do not show what the model takes.
         return None
     else:
-        numbers = samples[np.isfinite(samples)]  # Calibrating reports the others.
+        numbers = samples
+    extremes = _finite_range(numbers)
     for center, spread in _USUAL_SCALINGS:
-        low, high = (float(bound) * spread + center for bound in (numbers.min(initial=0), numbers.max(initial=0)))
+        low, high = (bound * spread + center for bound in extremes)
         least_peak = _WHITE - _MARGIN if center else _WHITE / 2
         if not (abs(low) <= _MARGIN and least_peak <= high <= _WHITE + _MARGIN):
             continue
         # One channel may be a sound or a spectrogram. Those lie in the same ranges, but not at whole pixels.
         if spread != _WHITE and _channel_count(graph, x) == 1:
-            pixels = numbers * spread + center
-            if np.abs(pixels - np.rint(pixels)).max() > _PIXEL_TOLERANCE:
+            pixels = (block[np.isfinite(block)] * spread + center for block in blocks_of(numbers))
+            if any((np.abs(block - np.rint(block)) > _PIXEL_TOLERANCE).any() for block in pixels):
                 continue
         return _Scaling(np.array(center, float), np.array(spread, float))
     return None
 
 
+def _finite_range(samples: Array) -> tuple[float, float]:
+    """Return the least and the greatest finite number, or 0 if that is beyond them. Calibrating reports the others."""
+    low = high = 0.0
+    for block in blocks_of(samples):
+        numbers = block if is_finite(block) else block[np.isfinite(block)]
+        low, high = min(low, float(numbers.min(initial=0))), max(high, float(numbers.max(initial=0)))
+    return low, high
+
+
+def _describe_range(samples: Array) -> str:
+    extremes = np.array([(block.min(), block.max()) for block in blocks_of(samples)])
+    return f"from {extremes.min():g} to {extremes.max():g}"
+
+
 def _unknown_scaling_error(x: Value, samples: Array | None) -> InputError:
     evidence = "Nothing says how they are scaled for it"
-    if samples is not None and samples.dtype != UINT8:
-        evidence = f"Its calibration data, from {samples.min():g} to {samples.max():g}, shows no usual scaling"
+    if samples is not None and samples.size and samples.dtype != UINT8:
+        evidence = f"Its calibration data, {_describe_range(samples)}, shows no usual scaling"
     return InputError(
         f"{Option.IO_UINT8} makes {x.name!r} take raw pixels. {evidence}. Pass {Option.MEAN} and {Option.STD}, such "
         "that the model takes (pixel / 255 - mean) / std: 0 and 1 for values from 0 to 1, 0.5 and 0.5 for -1 to 1, "
@@ -154,27 +171,33 @@ def _unknown_scaling_error(x: Value, samples: Array | None) -> InputError:
 
 
 def _are_pixels(numbers: Array) -> bool:
-    low, high = float(numbers.min(initial=0)), float(numbers.max(initial=0))
-    if not np.isfinite(low + high) or not numbers.size:
+    if not numbers.size:
         return True  # Calibrating reports that.
+    low, high = _finite_range(numbers)
     return low >= -_OVERSHOOT and _DARKEST_PEAK < high <= _WHITE + _OVERSHOOT
 
 
 def _other_scaling_error(x: Value, samples: Array, scaling: _Scaling) -> InputError:
     return InputError(
         f"{Option.IO_UINT8} makes {x.name!r} take raw pixels, from which the model would get (pixel - "
-        f"{_format_numbers(scaling.center)}) / {_format_numbers(scaling.spread)}. But its calibration data is from "
-        f"{samples.min():g} to {samples.max():g}. Pass {Option.MEAN} and {Option.STD}, such that the model takes "
+        f"{_format_numbers(scaling.center)}) / {_format_numbers(scaling.spread)}. But its calibration data is "
+        f"{_describe_range(samples)}. Pass {Option.MEAN} and {Option.STD}, such that the model takes "
         "(pixel / 255 - mean) / std."
     )
 
 
-def _as_pixels(x: Value, samples: Array, scaling: _Scaling) -> Array:
+def _as_pixels(x: Value, scaling: _Scaling, samples: Array) -> Array:
     """Samples of the type uint8 are pixels already."""
     if samples.dtype == UINT8:
         return samples.astype(np.float32)
     samples = dequantized_samples(x, samples)
     return np.asarray(samples * scaling.spread.astype(np.float32) + scaling.center.astype(np.float32), np.float32)
+
+
+def _as_export_input(x: Value, scaling: _Scaling, params: QuantParams | None, samples: Array) -> Array:
+    """Return the pixels, or what they stand for under `params`."""
+    pixels = _as_pixels(x, scaling, samples)
+    return (pixels - params.zero_point) * params.scale if params else pixels
 
 
 def _as_quantization(scaling: _Scaling) -> QuantParams | None:
@@ -214,7 +237,8 @@ def with_channels_last(export: Export) -> Export:
     dynamic_axes = dict(network.dynamic_axes)
     for x in inputs:
         if x.name in samples:
-            samples[x.name] = np.moveaxis(_in_layout_of(x, samples[x.name]), 1 - x.rank, -1)
+            move_channels = partial(np.moveaxis, source=1 - x.rank, destination=-1)
+            samples[x.name] = mapped_samples(_in_layout_of(x, samples[x.name]), move_channels)
         if x.name in dynamic_axes:
             dynamic_axes[x.name] = tuple(dynamic_axes[x.name][i] for i in image_inputs.channels_last_order(x.rank))
     classifiers = dict(manifest.classifiers)

@@ -7,7 +7,7 @@ samples. If a few values cause most of that, it gives their layers more bits.
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from mslite_train.arguments import format_items
 from mslite_train.compiler.frontends.frozen_weights import is_fixed_basis
 from mslite_train.compiler.ir import Graph, QuantParams, Value
 from mslite_train.compiler.ir.sizes import example_of
+from mslite_train.compiler.passes.batch import batch_size_of
 from mslite_train.compiler.passes.equalization import with_channels_equalized
 from mslite_train.compiler.passes.fixed_quantization import with_fixed_quantization
 from mslite_train.compiler.passes.folding import ConstantCache, is_weighted_layer
@@ -32,7 +33,7 @@ from mslite_train.compiler.passes.quantization import (
     with_simulated_roundings,
 )
 from mslite_train.compiler.passes.quantized_weights import with_int8_weights
-from mslite_train.compiler.passes.ranges import choose_ranges
+from mslite_train.compiler.passes.ranges import Statistics, choose_ranges
 from mslite_train.compiler.passes.rounding import is_int8_rounding
 from mslite_train.errors import InputError, Option
 from mslite_train.export import anomalies, widening
@@ -126,15 +127,13 @@ class _ActivationQuantizer:
         self._comparison = comparison
         self._samples = samples
         self._cache: ConstantCache = {}
-        self._statistics = samples.measure(graph)
+        self._statistics: Mapping[Value, Statistics] = samples.measure(graph)
         may_add_operators = options.activation_bits == 8 and not _replaces_quantized_source(options)
         for of_gates in (True, False):
-            equalized = with_channels_equalized(
+            graph, statistics = with_channels_equalized(
                 graph, self._statistics, samples.count, of_gates=of_gates, may_add_operators=may_add_operators
             )
-            if equalized is not graph:
-                graph = equalized
-                self._statistics = samples.measure(graph)
+            self._statistics = samples.measure(graph) if statistics is None else statistics
         self._graph = graph
         self._layers = fuse_layers(self._graph)
         self._has_loops = any(y.op is loop_end for y in self._layers)
@@ -221,7 +220,7 @@ class _ActivationQuantizer:
 
     def _activation_count(self) -> int:
         """Return how many numbers the layers compute for one sample."""
-        return max(sum(example_of(y.size) for y in self._statistics) // self._samples.batch_size, 1)
+        return max(sum(example_of(y.size) for y in self._statistics) // example_of(batch_size_of(self._graph)), 1)
 
     def _is_large(self) -> bool:
         return self._activation_count() > _MAX_MICROCONTROLLER_ACTIVATIONS

@@ -11,7 +11,7 @@ import numpy as np
 from mslite_train.compiler.ir import Array, Graph
 from mslite_train.compiler.passes.output_kinds import OutputKind, analyze_output
 from mslite_train.compiler.passes.state import own_outputs
-from mslite_train.export.calibration import CalibrationSamples, at_example_sizes
+from mslite_train.export.calibration import CalibrationSamples
 from mslite_train.formats.msfile.manifest import Classifier
 
 _logger = logging.getLogger("mslite_train.export")
@@ -163,7 +163,7 @@ class Comparison:
     """Compares graphs with a float graph, on some samples. `classifiers` names the outputs that are known as such."""
 
     def __init__(self, float_graph: Graph, samples: CalibrationSamples, classifiers: Mapping[str, Classifier]) -> None:
-        self._graph = at_example_sizes(float_graph)
+        self._graph = samples.runnable(float_graph)
         self._judged_outputs = list(own_outputs(float_graph))
         self._samples = samples
         self._classifiers = classifiers

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -65,16 +65,21 @@ class _Channels(NamedTuple):
     variance: Array
 
 
+class Equalized(NamedTuple):
+    graph: Graph
+    statistics: Mapping[Value, Statistics] | None  # None if it has new nodes, and so has to be measured again.
+
+
 def with_channels_equalized(
     graph: Graph, statistics: Mapping[Value, Statistics], sample_count: int, *, of_gates: bool, may_add_operators: bool
-) -> Graph:
-    """Rescale each group that gains enough from it. If none does, the result is `graph` itself.
+) -> Equalized:
+    """Rescale each group that gains enough from it. If none does, the result has `graph` itself.
 
     The product of a squeeze-and-excite block takes the factors of its features, or with `of_gates` those of its gates.
     Then only the groups of such gates are rescaled.
     """
     if sample_count < _MIN_SAMPLES:
-        return graph
+        return Equalized(graph, statistics)
     layers = fuse_layers(graph)
     intervals = ranges.relevant_intervals(graph)
     margin = max(0.1, 1.5 / math.sqrt(sample_count))  # Other samples go further than those of calibration.
@@ -92,7 +97,26 @@ def with_channels_equalized(
         }
         if period > 1 and (best := _best_factors(group, channels, headroom)) is not None:
             factors[group] = best
-    return _rescaled(graph, layers, factors) if factors else graph
+    if not factors:
+        return Equalized(graph, statistics)
+    divisors = {y: np.resize(row, y.shape[-1]) for group, row in factors.items() for y in group.values}
+    gates = {node for group in factors for node in group.gates}
+    rescaled = _rescaled(graph, layers, divisors, gates)
+    return Equalized(rescaled, None if gates else _rescaled_statistics(graph, rescaled, statistics, divisors))
+
+
+def _rescaled_statistics(
+    graph: Graph, rescaled: Graph, statistics: Mapping[Value, Statistics], divisors: Mapping[Value, Array]
+) -> dict[Value, Statistics] | None:
+    """Return what measuring `rescaled` would give, if its nodes correspond to those of `graph` one by one."""
+    old_nodes, new_nodes = ([y for y in each.values() if y.op] for each in (graph, rescaled))
+    if [y.op for y in old_nodes] != [y.op for y in new_nodes]:
+        return None
+    counterparts = dict(zip(old_nodes, new_nodes, strict=True))
+    return {
+        counterparts.get(y, y): seen.divided_by(divisors[y]) if y in divisors else seen
+        for y, seen in statistics.items()
+    }
 
 
 def _find_groups(graph: Graph, layers: Mapping[Value, FusedLayer], *, of_gates: bool) -> list[_Group]:
@@ -299,10 +323,11 @@ def _noise_sums(weights: Array, variance: Array, candidates: Array) -> Array:
     return np.array(sums)
 
 
-def _rescaled(graph: Graph, layers: Mapping[Value, FusedLayer], factors: Mapping[_Group, Array]) -> Graph:
-    """Return the graph in which each group's values are divided by its factors."""
-    divisors = {y: np.resize(row, y.shape[-1]) for group, row in factors.items() for y in group.values}
-    gates = {node for group in factors for node in group.gates}
+def _rescaled(
+    graph: Graph, layers: Mapping[Value, FusedLayer], divisors: Mapping[Value, Array], gates: Set[Value]
+) -> Graph:
+    """Return the graph in which those values are divided by their divisors, and the `gates` undo that."""
+    divisors = dict(divisors)
     for node in gates:
         if node.op is ops.hard_swish:
             divisors[node.inputs[0]] = 6 * divisors[node]

@@ -42,6 +42,11 @@ class Statistics:
     means: Array  # By channel, and after the ReLU.
     variances: Array
 
+    def divided_by(self, divisors: Array) -> Statistics:
+        """Return the statistics of the value whose channels are divided by those positive numbers."""
+        lows, highs = (side / divisors.astype(side.dtype) for side in (self.lows, self.highs))
+        return Statistics(lows, highs, self.means / divisors, self.variances / np.square(divisors))
+
 
 class Gate(NamedTuple):
     """A factor that is computed from the number that it multiplies, as the sigmoid is in `x * sigmoid(x)`."""
