@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from mslite_train.data.labels import Target
     from mslite_train.runtime.trainer import Trainer
 
-# An export holds its calibration samples in memory, several times over. A dataset gives as many as have this many
-# values, within these bounds.
+# An export runs its calibration samples several times. A dataset gives as many as have this many values, within these
+# bounds.
 _CALIBRATION_VALUES = 2**23
-_MIN_CALIBRATION_SAMPLES = 100
+_MIN_CALIBRATION_SAMPLES = 200
 _MAX_CALIBRATION_SAMPLES = 2048
 _DEFAULT_SCALING = (), (1.0,)  # The mean and std of images for a model that has none.
 
@@ -123,7 +123,7 @@ def spread_subset(calibration: object) -> object:
     samples = batch_first(calibration[0], axis)  # type: ignore[arg-type]
     wanted_count = max(_CALIBRATION_VALUES // math.prod(samples.shape[1:]), _MIN_CALIBRATION_SAMPLES)
     count = min(wanted_count, _MAX_CALIBRATION_SAMPLES, len(samples))
-    return (batch_restored(samples[np.arange(count) * len(samples) // max(count, 1)], axis),)
+    return (batch_restored(select_samples(samples, np.arange(count) * len(samples) // max(count, 1)), axis),)
 
 
 def split_samples(trainer: Trainer, samples: Samples, share: float) -> tuple[Samples, Samples]:

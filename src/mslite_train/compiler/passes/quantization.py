@@ -166,11 +166,15 @@ def graph_of_mean_errors(graph: Graph, roundings: Mapping[Value, Rounding]) -> t
     layers = {y: layer for y, layer in fuse_layers(graph).items() if layer.bias and y in roundings}
     sums = {y.inputs[0] if layer.activation else y: y for y, layer in layers.items() if roundings[y].constants}
     errors: dict[Value, Value] = {}
+    # Nodes run in the order in which they are made. So each float node is made again beside its simulated one, or else
+    # all float results would have to wait in memory.
+    floats: dict[Value, Value] = {}
 
     def adjust(y: Value, simulated: Value) -> Value:
+        floats[y] = rebuild(y, [floats.get(x, x) for x in y.inputs])
         if y not in sums:
             return simulated
-        errors[sums[y]] = ops.reduce(ops.reduce_mean, simulated - y, range(1, y.rank - 1))
+        errors[sums[y]] = ops.reduce(ops.reduce_mean, simulated - floats[y], range(1, y.rank - 1))
         return simulated - errors[sums[y]]
 
     with_simulated_roundings(graph, roundings, adjust)
