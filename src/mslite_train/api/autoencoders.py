@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mslite_train.api import layers as L  # noqa: N812
+from mslite_train.api import layers as L
 from mslite_train.api.authoring import make_trainable
 from mslite_train.api.layers.layer import Tensor
 from mslite_train.arguments import check_integer

@@ -71,7 +71,7 @@ def with_raw_pixels(export: Export) -> tuple[Export, dict[str, PortType]]:
             raise _unknown_scaling_error(x, array)
         params = _as_quantization(scaling) if options.format == "tflite" else None
         if array is not None:
-            if not _are_pixels(mapped_samples(array, partial(_as_pixels, x, scaling))):
+            if not _are_pixels(mapped_samples(array, partial(_as_pixels, x, scaling=scaling))):
                 raise _other_scaling_error(x, array, scaling)
             samples[x.name] = mapped_samples(array, partial(_as_export_input, x, scaling, params))
         _logger.info(
@@ -186,7 +186,7 @@ def _other_scaling_error(x: Value, samples: Array, scaling: _Scaling) -> InputEr
     )
 
 
-def _as_pixels(x: Value, scaling: _Scaling, samples: Array) -> Array:
+def _as_pixels(x: Value, samples: Array, scaling: _Scaling) -> Array:
     """Samples of the type uint8 are pixels already."""
     if samples.dtype == UINT8:
         return samples.astype(np.float32)
@@ -196,7 +196,7 @@ def _as_pixels(x: Value, scaling: _Scaling, samples: Array) -> Array:
 
 def _as_export_input(x: Value, scaling: _Scaling, params: QuantParams | None, samples: Array) -> Array:
     """Return the pixels, or what they stand for under `params`."""
-    pixels = _as_pixels(x, scaling, samples)
+    pixels = _as_pixels(x, samples, scaling)
     return (pixels - params.zero_point) * params.scale if params else pixels
 
 

@@ -31,10 +31,10 @@ def design(task: Task) -> Design:
 
 
 def _row_features(x: Tensor) -> Tensor:
-    x = layers.Flatten()(x)
+    features: Tensor = layers.Flatten()(x)
     for units in _UNITS:
-        x = layers.Dropout(0.1)(layers.Dense(units, "relu")(x))
-    return x
+        features = layers.Dropout(0.1)(layers.Dense(units, "relu")(features))
+    return features
 
 
 def _window_features(x: Tensor, task: Task) -> Tensor:
