@@ -18,7 +18,7 @@ from mslite_train.formats.msfile.manifest import ANOMALY_LOSS
 
 LEARNING_RATE = 0.003
 _NOISE = 0.5  # In standard deviations of a feature.
-_WIDTHS = (32, 128)  # The least and the most units of the hidden layer.
+_WIDTHS = (32, 64)  # The least and the most units of the hidden layer.
 _MIN_WINDOW_WITH_SPECTRUM = 16
 _MAX_FRAME = 32
 _PARTS = 4  # A window's course is the means of so many parts.
@@ -49,10 +49,14 @@ def autoencoder(sample_shape: Sequence[int], seed: int | None) -> L.Model:
     if len(shape) == 2:
         features = _window_features(features, shape[0])
     count = features.shape[-1]
+    noisy = L.GaussianNoise(_NOISE)(features)
     width = min(max(2 * count, _WIDTHS[0]), _WIDTHS[1])
     # A tanh is bounded, so a sample far out is never restored, in whatever direction it lies.
-    hidden = L.Dense(width, "tanh")(L.GaussianNoise(_NOISE)(features))
-    errors = features - L.Dense(count)(L.Dense(width, "relu")(hidden))
+    from_all = L.Dense(count)(L.Dense(width, "tanh")(noisy))
+    # A feature that no other explains passes by with a factor of its own, or its error would drown the others'.
+    factors = L.DepthwiseConv1D(1, use_bias=False, depthwise_initializer="zeros")
+    from_itself = L.Flatten()(factors(L.Reshape((1, count))(noisy)))
+    errors = features - (from_all + from_itself)
     squares = L.Reshape((count, 1))(errors * errors)
     return L.Model(readings, L.GlobalAveragePooling1D(name="score")(squares), seed=seed)
 
