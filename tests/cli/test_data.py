@@ -59,7 +59,9 @@ FORMS = {
     "titled": (f"Measurements\n\n{table()}".encode(), "--skip-rows 2"),
     "bare": (table().partition("\n")[2].encode(), "--no-header"),
     "with an id": (table("id a b c d kind").encode(), "--ignore id"),
+    "with a weight": (table("w a b c d kind").encode(), "--ignore w"),
 }
+NEEDED_FLAGS = {"german": "--encoding", "bare": "--no-header", "with a weight": "--ignore"}
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -70,10 +72,9 @@ def test_a_table_trains_as_its_arrays(run, command, name):
     model = mt.TrainModel("out.ms")
     assert_same_weights(model.get_weights(), trained().get_weights())
     assert model.class_names == NAMES
-    if flags:  # Without them it is refused, by the name of one.
+    if name in NEEDED_FLAGS:
         status, _, err = command("fit net.ms form.csv")
-        assert status == 1
-        assert any(flag in err for flag in flags.split() if flag.startswith("--")), err
+        assert (status, NEEDED_FLAGS[name] in err) == (1, True), err
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_a_bad_cell_is_named_by_its_row_and_column(run, command, cells, cause):
         ("a,b,c,d,label\n1,2,3,4,0\n1,2,3,0\n", "row 3, has 4 cell(s)"),
         ("a,b,c,d,label\n1,2,3,4,0\n1,2,3,4,5,0\n", "row 3, has 6 cell(s)"),
         ('a,b,c,d,label\n1,2,3,4,"0\n1,2,3,4,1\n', "quotes"),
-        (",a,b,c,label\n0,2,3,4,0\n", "has no name"),
+        ("a,,b,c,label\n0,2.5,3,4,0\n", "has no name"),
     ],
 )
 def test_a_table_that_could_be_misread_is_refused(run, command, text, cause):

@@ -113,11 +113,12 @@ def test_only_a_line_that_cannot_be_parsed_exits_with_2(run, flags, status):
     assert run(f"fit net.ms data.npz {flags}")[0] == status
 
 
-def test_a_table_with_semicolons_is_told_its_delimiter(run):
+def test_a_wrong_delimiter_is_named_as_the_cause(run):
     Path("table.csv").write_text("a;b;label\n1;2;cat\n3;4;dog\n")
-    _, _, err = run("fit net.ms table.csv")
-    assert "has no column for them. Its cells seem to be separated by ';'" in err
-    assert "--delimiter ';'" in err
+    assert (
+        "has no column for them. If it has more columns, check --delimiter"
+        in run("fit net.ms table.csv --delimiter ,")[2]
+    )
 
 
 def test_calibration_data_must_be_finite(run):

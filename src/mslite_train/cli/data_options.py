@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 
-DATA_KINDS = "a .csv or .tsv table, a folder of images or sounds, one .npz file, or a .npy file for each input"
+DATA_KINDS = "a .csv, .tsv or .xlsx table, a folder of images or sounds, one .npz file, or a .npy file for each input"
 # The options that apply to only one kind of data, by their attributes in the parsed options.
-TABLE_OPTIONS = ("label", "ignore", "delimiter", "decimal", "encoding", "header", "skip_rows")
+TABLE_OPTIONS = (
+    "label", "window", "stride", "time", "max_gap", "ignore", "sheet", "delimiter", "decimal", "encoding", "header",
+    "skip_rows",
+)  # fmt: skip
 IMAGE_OPTIONS = ("mean", "std")
 SOUND_OPTIONS = ("sample_rate", "seconds", "long_clips", "noise")
 
@@ -34,13 +36,21 @@ def add_arguments(
         "--class-names", nargs="+", metavar="NAME",
         help="the names of the classes, in the order of the data's class numbers (default: those in the model)",
     )  # fmt: skip
+    add("--window", type=int, metavar="ROWS", help="make each sample this many rows of a log (default: the model's)")
+    add("--stride", type=int, metavar="ROWS", help="start a window every so many rows (default: the window's length)")
+    add("--time", metavar="COLUMN", help="the log's column of times, if it is not found. No window crosses a gap in it")
+    add(
+        "--max-gap", type=float, metavar="X",
+        help="the longest step in time that is no gap, in seconds or the column's own unit (default: 1.5 usual steps)",
+    )  # fmt: skip
+    add("--sheet", metavar="NAME", help="the workbook's sheet, if it has several")
     add("--ignore", action="append", metavar="COLUMN", help="a column that is not a feature, such as an id")
     add(
         "--delimiter", type=_parse_delimiter, metavar="CHARACTER",
-        help="the character between a table's cells (default: a comma for .csv, a tab for .tsv)",
+        help="the character between a table's cells (default: found from the file, and a tab for .tsv)",
     )  # fmt: skip
-    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: a point or a comma (default: a point)")
-    add("--encoding", type=_parse_encoding, metavar="NAME", help="the table's text encoding (default: utf-8)")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, if the numbers do not show it")
+    add("--encoding", type=_parse_encoding, metavar="NAME", help="the table's encoding, if not UTF-8 or UTF-16")
     add(
         "--header", action=argparse.BooleanOptionalAction,
         help="whether the table's first row names its columns. If not, they are called 1, 2, ...",
@@ -90,8 +100,8 @@ def _parse_delimiter(text: str) -> str:
 
 
 def _parse_encoding(name: str) -> str:
-    try:
-        "".encode(codecs.lookup(name).name)  # This also refuses codecs that are not for text, such as base64.
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"there is no text encoding {name!r}") from None
+    from mslite_train.data.text import is_text_encoding
+
+    if not is_text_encoding(name):
+        raise argparse.ArgumentTypeError(f"there is no text encoding {name!r}")
     return name

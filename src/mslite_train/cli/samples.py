@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Sequence
-from dataclasses import fields
 
 from mslite_train.api import datasets
 from mslite_train.api.model import Model
@@ -18,13 +17,11 @@ from mslite_train.data.array_dataset import ArrayDataset
 from mslite_train.data.audio_dataset import AudioDataset, audio
 from mslite_train.data.audio_files import SOUND_FILES
 from mslite_train.data.binding import Binding
-from mslite_train.data.columns import ColumnOptions
 from mslite_train.data.dataset import Dataset, Samples, has_validation_split, read_samples
 from mslite_train.data.folders import most_common_kind
 from mslite_train.data.image_dataset import ImageDataset, images
 from mslite_train.data.image_files import IMAGE_FILES
-from mslite_train.data.table_dataset import TableDataset
-from mslite_train.data.tables import DELIMITERS, Dialect
+from mslite_train.data.table_dataset import TABLE_SUFFIXES, TableDataset, table
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Metadata
 from mslite_train.runtime.open_model import manifest_and_interface_of
@@ -39,11 +36,11 @@ def dataset_of(options: argparse.Namespace, paths: Sequence[str]) -> Dataset:
             return audio(paths, augment=bool(options.augment), **sound_options)
         return images(paths, augment=_image_changes(options))
     suffix = os.path.splitext(paths[0])[1].lower()
-    if suffix in DELIMITERS or (options.delimiter and suffix not in (".npy", ".npz")):
+    if suffix in TABLE_SUFFIXES or (options.delimiter and suffix not in (".npy", ".npz")):
         if len(paths) > 1:
             raise InputError(f"Data is one table, got {format_items(paths)}. Join them first.")
-        dialect = Dialect(**drop_unset(**{item.name: getattr(options, item.name) for item in fields(Dialect)}))
-        return TableDataset(paths[0], dialect, ColumnOptions(options.label, options.ignore, options.sample_weight))
+        names = (*data_options.TABLE_OPTIONS, "sample_weight")
+        return table(paths[0], **drop_unset(**{name: getattr(options, name) for name in names}))
     return ArrayDataset(paths, options.sample_weight)
 
 

@@ -54,12 +54,16 @@ def as_text_array(labels: object) -> Array | None:
     return np.array(["" if label is None else str(label) for label in array.flat])
 
 
+def is_missing(cell: str) -> bool:
+    return normalize_name(cell).casefold() in _MISSING_MARKERS
+
+
 def check_no_missing_labels(cells: Sequence[str], class_names: Sequence[str], locate: Callable[[int], str]) -> None:
     """Refuse a cell that is empty or says something like NA, unless a class has that name."""
     known_names = {normalize_name(name) for name in class_names}
     for cell in dict.fromkeys(cells):
         text = normalize_name(cell)
-        if text not in known_names and text.casefold() in _MISSING_MARKERS:
+        if text not in known_names and is_missing(text):
             fault = f"has {text!r}, which stands for a missing label" if text else "is empty"
             raise InputError(f"{locate(cells.index(cell))}, {fault}. Fill it, or remove the row.")
 

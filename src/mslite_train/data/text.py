@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import math
 import unicodedata
 
@@ -28,3 +29,11 @@ def parse_number(cell: str, decimal: str = ".") -> float | None:
     except ValueError:
         return None
     return value if math.isfinite(value) else None
+
+
+def is_text_encoding(name: str) -> bool:
+    try:
+        "".encode(codecs.lookup(name).name)  # This also refuses codecs that are not for text, such as base64.
+    except (LookupError, ValueError):
+        return False
+    return True

@@ -24,6 +24,7 @@ from mslite_train.limits import MAX_FILE_BYTES
 
 MANIFEST_PREFIX = "mslite-train manifest "  # The graph's name is this, followed by the JSON.
 VERSION = 1
+WINDOWS_VERSION = 1
 METADATA_KEY = "mslite-train legend"  # Files of other formats store a `Metadata` under this key.
 BINARY_LOSSES = ("binary_cross_entropy", "focal")  # The kinds of loss for which each score is a yes or a no.
 REGRESSION_LOSSES = ("mse", "l1", "huber")
@@ -130,6 +131,21 @@ class Adapters:
 
 
 @dataclass(frozen=True)
+class Windows:
+    """How a log was cut into the samples that a model was trained on."""
+
+    size: int  # In rows, as `stride` is.
+    stride: int
+    time_columns: tuple[str, ...] = ()  # The columns in which gaps were looked for.
+    max_gap: Number | None = None  # The longest step in time within a window, if the user gave one.
+    has_quantities: bool = False  # Whether the labels are numbers to predict, which may change within a window.
+    version: int = WINDOWS_VERSION
+
+    def __post_init__(self) -> None:
+        _require(self.size > 0 and self.stride > 0)
+
+
+@dataclass(frozen=True)
 class Metadata:
     """What a model's inputs and outputs stand for. It travels with the model into exports and checkpoints."""
 
@@ -138,6 +154,7 @@ class Metadata:
     label_columns: tuple[str, ...] = ()  # The label columns of that table.
     mean: tuple[Number, ...] = ()  # What was subtracted from images to normalize them.
     std: tuple[Number, ...] = ()  # What they were then divided by.
+    windows: Windows | None = None  # None unless the samples were windows over a table.
     sample_rate: int = 0  # For an input that is sound, its samples per second.
     threshold: Number | None = None  # For an anomaly detector, the score above which a sample is an anomaly.
 
