@@ -1,11 +1,13 @@
-"""Moves the magnitudes and the mel bands that a source computes from a complex spectrogram into that composite.
+"""Moves the steps that a source has around a Fourier transform into its spectrogram: frames, magnitudes and mel bands.
 
-C then computes them frame by frame, and never holds the whole spectrum. Exporters arrange these steps in many ways. So
-the pass follows where each element comes from, in arrays of indices, which needs static shapes and folded constants.
+C then computes them frame by frame, and never holds all frames or the whole spectrum. Exporters arrange these steps in
+many ways. So the pass follows where each element comes from, in arrays of indices. That needs static shapes and folded
+constants.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -44,7 +46,47 @@ def with_spectrograms_fused(graph: Graph) -> Graph:
                 return _as_spectrogram(spectrum, signals[spectrum.transform])
         return None
 
-    return rewrite(graph, rule)
+    return rewrite(rewrite(graph, _with_framing_inside), rule)
+
+
+def _framing_gather(frames: Value) -> Value | None:
+    """Return the gather that `frames` may come from, through a window and through zeros at their ends."""
+    while frames.op in (ops.reshape, ops.crop, ops.multiply) or (frames.op is ops.pad and not frames.attrs["fill"]):
+        frames, *others = (x for x in frames.inputs if x.depends_on_inputs)
+        if others:
+            return None
+    return frames if frames.op is ops.take and not frames.inputs[1].depends_on_inputs else None
+
+
+def _with_framing_inside(y: Value, inputs: tuple[Value, ...]) -> Value | None:
+    """Rewrite a transform of frames that were cut out of signals at equal distances, as a spectrogram of those."""
+    if not ops.has_fixed_filters(y) or inputs[0].shape[-1] != inputs[1].size:
+        return None
+    frames, window, bands = inputs
+    if not (gather := _framing_gather(frames)):
+        return None
+    source = gather.inputs[0]
+    rows = math.prod(source.shape[: gather.attrs["axes"][0]])
+    count, rest = divmod(frames.size // window.size, rows)
+    if count < 2 or rest:
+        return None
+    positions = element_indices(source).reshape(rows, -1).astype(float)
+    gains, weighted_positions = (
+        evaluate([frames * window], {source: array.reshape(source.shape)})[0].reshape(rows, count, -1)
+        for array in (np.ones_like(positions), positions)
+    )
+    taps = np.trim_zeros(gains[0, 0], "b")
+    if not taps.size or not np.isfinite(taps).all() or (gains != gains[0, 0]).any():
+        return None
+    last = len(taps) - 1
+    stride = round((weighted_positions[0, 1, last] - weighted_positions[0, 0, last]) / taps[last])
+    samples = (count - 1) * stride + len(taps)
+    expected = (positions[:, :1, None] + stride * np.arange(count)[:, None] + np.arange(len(taps))) * taps
+    is_regular = np.allclose(weighted_positions[..., : len(taps)], expected, rtol=1e-12, atol=0)
+    if not is_regular or stride < 1 or samples > positions.shape[1]:
+        return None
+    signals = ops.narrow(ops.view(source, rows, -1), 1, 0, samples)
+    return ops.view(rebuild(y, [signals, literal(taps, FLOAT), bands], stride=stride), *y.shape)
 
 
 def element_indices(x: Value) -> Array:

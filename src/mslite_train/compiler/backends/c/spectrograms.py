@@ -117,7 +117,10 @@ def _only_moves(y: Value) -> bool:
 
 
 def _unpadded(x: Value) -> _Signals:
-    """Return the signals from which `x` is made by mirroring their ends or by adding zeros, or else `x` itself."""
+    """Return the signals that `x` is made of by mirroring their ends, adding zeros or cutting off their last samples.
+
+    If it is made otherwise, that is `x` itself.
+    """
     stops = {y for y in ancestors([x]) if y.depends_on_inputs and not _only_moves(y)}
     source, *others = stops.intersection(ancestors([x], stops))
     rows = x.size // x.shape[-1]
@@ -127,10 +130,11 @@ def _unpadded(x: Value) -> _Signals:
     padded = evaluate([x], {source: numbered.reshape(source.shape)})[0].reshape(rows, -1)
     before = int((padded[0] == 1).argmax())
     after = padded.shape[1] - numbered.shape[1] - before
-    if 0 <= after < numbered.shape[1] > before:
+    if max(before, after) < numbered.shape[1]:
         for mode in ("constant", "reflect"):
-            if np.array_equal(padded, np.pad(numbered, ((0, 0), (before, after)), mode)):
-                return _Signals(source, before, mode if before or after else "")
+            expected = np.pad(numbered, ((0, 0), (before, max(after, 0))), mode)
+            if np.array_equal(padded, expected[:, : padded.shape[1]]):
+                return _Signals(source, before, mode if before or after > 0 else "")
     return _Signals(x)
 
 
