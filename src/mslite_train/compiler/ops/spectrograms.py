@@ -20,7 +20,8 @@ from mslite_train.compiler.ir.sizes import is_dynamic
 from mslite_train.compiler.ops.composites import composite, if_given, or_empty
 from mslite_train.compiler.ops.contractions import numpy_matmul
 from mslite_train.compiler.ops.functions import constant_power, reduce
-from mslite_train.compiler.ops.indexing import gather, gather_at
+from mslite_train.compiler.ops.indexing import gather_at
+from mslite_train.compiler.ops.lookups import take
 from mslite_train.compiler.ops.movement import move_axis, narrow, pad_or_crop, permute, unsqueeze, view
 from mslite_train.compiler.ops.pointwise import square
 from mslite_train.compiler.ops.reductions import reduce_sum
@@ -44,7 +45,7 @@ def split_into_frames(x: Value, size: int, stride: int) -> Value:
     x = pad_or_crop(x, {x.rank - 1: (0, blocks_per_frame * block - size)})
     blocks = view(x, *leading, (count - 1) * (stride // block) + blocks_per_frame, block)
     indices = unsqueeze(arange(count) * (stride // block), 1) + arange(blocks_per_frame)
-    frames = view(gather(blocks, view(indices, -1), -2), *leading, count, blocks_per_frame * block)
+    frames = view(take(blocks, view(indices, -1), axes=(len(leading),)), *leading, count, blocks_per_frame * block)
     return narrow(frames, -1, 0, size)
 
 

@@ -8,14 +8,14 @@ constants.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import FLOAT, Array, Graph, Value, evaluate, literal, rebuild, rewrite
-from mslite_train.compiler.passes.patterns import MOVEMENT_OPS, as_affine, constant_scalar
+from mslite_train.compiler.passes.patterns import MOVEMENT_OPS, constant_scalar
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,8 @@ def _follow(y: Value, spectra: Mapping[Value, _Spectrum]) -> _Spectrum | None:
         return replace(spectrum, indices=moved_indices(y, spectrum.indices))
     if spectrum.bands is not None:
         return None
+    if y.op is ops.concat and len(computed) == len(y.inputs):
+        return _joined([spectra[x] for x in computed], y.attrs["axes"][0])
     if y.op is ops.square or (y.op is ops.multiply and y.inputs[0] is y.inputs[1]):
         return _raised(spectrum, 2)
     if y.op is ops.sqrt:
@@ -147,10 +149,25 @@ def _follow(y: Value, spectra: Mapping[Value, _Spectrum]) -> _Spectrum | None:
         return _sum_of_squares(spectrum, spectra[computed[1]])
     if y.op is ops.matmul and len(computed) == 1:
         return _in_bands(y, spectrum)
-    base, scale, shift = as_affine(y)
-    if base in spectra and scale > 0 and not shift:
-        return replace(spectra[base], gain=spectra[base].gain * scale ** (1 / spectra[base].power))
+    if y.op in (ops.multiply, ops.divide) and len(computed) == 1 and y.shape == computed[0].shape:
+        return _scaled(y, spectrum)
     return None
+
+
+def _joined(parts: Sequence[_Spectrum], axis: int) -> _Spectrum | None:
+    if len({(part.transform, part.has_parts, part.power, part.gain, part.bands is None) for part in parts}) > 1:
+        return None
+    return replace(parts[0], indices=np.concatenate([part.indices for part in parts], axis))
+
+
+def _scaled(y: Value, spectrum: _Spectrum) -> _Spectrum | None:
+    """Follow a product or a quotient with one positive number, such as that which normalizes a transform."""
+    position = int(y.inputs[1].depends_on_inputs)
+    number = constant_scalar(y.inputs[1 - position]) or 0
+    if not 0 < number < math.inf or (y.op is ops.divide and position):
+        return None
+    factor = 1 / number if y.op is ops.divide else number
+    return replace(spectrum, gain=spectrum.gain * factor ** (1 / spectrum.power))
 
 
 def _match_safe_root(y: Value) -> Value | None:
