@@ -129,6 +129,19 @@ def mel_net():
     return layers.Sequential([layers.Input((SAMPLES,)), mel, layers.Flatten(), layers.Dense(3)], seed=0)
 
 
+@pytest.mark.parametrize("factor", [0.05, -0.05])
+def test_c_applies_the_floor_of_top_db_to_the_stored_frames(factor):
+    x = SOUNDS * (np.arange(SAMPLES) > 400)
+    mel = layers.MelSpectrogram(128, 16, num_mel_bins=BANDS, top_db=30.0)
+    scaling = layers.Rescaling(factor, 1.0)
+    model = mt.Model(layers.Sequential([layers.Input((SAMPLES,)), mel, scaling, layers.Dense(3)], seed=0))
+    wanted = run(model, "onnx", x)
+    assert_close(run(model, "c", x), wanted)
+    assert_close(run(model, "c", x, quantize="full", calibration=x), wanted, 0.03)  # A few steps of int8.
+    if factor > 0:
+        assert arena_bytes(model, quantize="full", calibration=x) <= 8 * 128 + (SAMPLES // 16 + 1) * BANDS
+
+
 def test_centred_frames_are_refused_by_name_in_a_stream():
     with pytest.raises(mt.UnsupportedError, match="'mel' is not causal"):
         mt.Model(mel_net()).export_bytes(format="c", streaming=True)

@@ -128,7 +128,7 @@ def _infer(x: Value, window: Value, bands: Value, *, length: int, stride: int, p
     require(
         length <= MAX_FOURIER_BASIS_ELEMENTS and _basis_elements(*_grid_of(length)) <= MAX_FOURIER_BASIS_ELEMENTS,
         f"its Fourier transform of {length} points needs matrices past the limit of {MAX_FOURIER_BASIS_ELEMENTS} "
-        "numbers. Choose a shorter one, or a power of two",
+        "numbers. Choose a shorter one, or a length with small factors",
     )
     require(x.shape[-1] >= window.size, f"its frames of {window.size} are longer than its signal of {x.shape[-1]}")
     bins = length // 2 + 1

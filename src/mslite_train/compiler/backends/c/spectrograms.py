@@ -10,7 +10,7 @@ The C code counts signals by n, frames by t, a frame's samples by i, bins or ban
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -24,10 +24,11 @@ from mslite_train.compiler.backends.c.text import block, linear_sum, loop, numbe
 from mslite_train.compiler.backends.program import Tensor, constant_tensor
 from mslite_train.compiler.ir import FLOAT, INT, Array, Graph, Value, ancestors, evaluate
 from mslite_train.compiler.passes.layer_fusion import FusedLayer
-from mslite_train.compiler.passes.patterns import count_readers
+from mslite_train.compiler.passes.patterns import as_affine, count_readers, skip_layout_changes
 from mslite_train.compiler.passes.spectrogram_fusion import element_indices, moved_indices, strides_in
 
 _LAYOUT_OPS = (ops.reshape, ops.transpose)
+_ORDER_KEEPING_OPS = (*_LAYOUT_OPS, ops.add, ops.subtract, ops.maximum, ops.minimum, ops.relu, ops.clamp, ops.convert)
 
 
 def helpers_for(code: str) -> list[str]:
@@ -53,29 +54,65 @@ class _Step(NamedTuple):
 
     node: Value
     indices: Array  # The position in the spectrogram of each of the node's elements.
-    constants: Mapping[Value, Array]  # Its other operands, with a number for each k.
+    constants: Mapping[Value, Array] = {}  # Its other operands, with a number for each k.
+    floor: float | None = None  # If the node is `maximum(x, x.max() + floor)`, as for Keras's `top_db`.
 
 
-def _steps_along(spectrogram: Value, chain: Sequence[Value]) -> Iterator[_Step]:
-    """Yield the spectrogram, and the nodes of `chain` up to the first that the loop cannot compute."""
-    step = _Step(spectrogram, element_indices(spectrogram), {})
-    yield step
+def _match_floor(y: Value, x: Value) -> float | None:
+    """Return `shift` if `y` is `maximum(x, x.max() + shift)`, in floats."""
+    if y.op is not ops.maximum or x not in y.inputs or y.shape != x.shape:
+        return None
+    bound = y.inputs[1] if y.inputs[0] is x else y.inputs[0]
+    top, scale, shift = as_affine(skip_layout_changes(bound))
+    top = skip_layout_changes(top)
+    is_maximum = top.op is ops.reduce_max and top.inputs[0] is x and top.size == 1 < x.size
+    return shift if is_maximum and scale == 1 and not x.quant_params else None
+
+
+def _keeps_order(step: _Step) -> bool:
+    """Whether a larger number never gives a smaller result."""
+    y, _, constants, floor = step
+    if y.op in (ops.subtract, ops.divide) and y.inputs[0] in constants:
+        return False
+    if y.op in (ops.multiply, ops.divide):
+        return all(data.min() > 0 for data in constants.values())
+    return y.op in _ORDER_KEEPING_OPS and floor is None
+
+
+def _next_step(y: Value, previous: _Step, spectrogram: Value) -> _Step | None:
+    x, indices = previous.node, previous.indices
+    if y.op in _LAYOUT_OPS:
+        return _Step(y, moved_indices(y, indices))
+    if (floor := _match_floor(y, x)) is not None:
+        return _Step(y, indices, floor=floor)
+    is_float_formula = y.op in FORMULAS and y.dtype.kind == "f" and not y.quant_params
+    if not (is_float_formula or y.op is ops.convert) or x.quant_params or y.shape != x.shape:
+        return None
+    constants = {}
+    for other in y.inputs:
+        if other is x:
+            continue
+        if other.data is None or other.dtype != FLOAT or other.quant_params:
+            return None
+        data = _in_loop_order(np.asarray(other.data), indices, spectrogram)
+        if (data != data[:1, :1, :, :1]).any():
+            return None
+        constants[other] = data[0, 0, :, 0]
+    return _Step(y, indices, constants)
+
+
+def _steps_along(spectrogram: Value, chain: Sequence[Value]) -> list[_Step]:
+    """Return the spectrogram, and the nodes of `chain` up to the first that the loop cannot compute.
+
+    A floor is known only after the last frame. It is applied to the stored results, so later steps must keep the order.
+    """
+    steps = [_Step(spectrogram, element_indices(spectrogram))]
     for y in chain:
-        x = step.node
-        if y.op in _LAYOUT_OPS:
-            step = _Step(y, moved_indices(y, step.indices), {})
-        else:
-            is_float_formula = y.op in FORMULAS and y.dtype.kind == "f" and not y.quant_params
-            others = {other: np.asarray(other.data) for other in y.inputs if other is not x}
-            has_float_constants = all(data.dtype == FLOAT and not other.quant_params for other, data in others.items())
-            if x.quant_params or y.shape != x.shape or not has_float_constants:
-                return
-            arranged = {other: _in_loop_order(data, step.indices, spectrogram) for other, data in others.items()}
-            varies_only_with_k = all((data == data[:1, :1, :, :1]).all() for data in arranged.values())
-            if not (is_float_formula or y.op is ops.convert) or not varies_only_with_k:
-                return
-            step = _Step(y, step.indices, {other: data[0, 0, :, 0] for other, data in arranged.items()})
-        yield step
+        step = _next_step(y, steps[-1], spectrogram)
+        if not step or (any(earlier.floor is not None for earlier in steps) and not _keeps_order(step)):
+            break
+        steps.append(step)
+    return steps
 
 
 def _result_strides(step: _Step, spectrogram: Value) -> list[int] | None:
@@ -90,6 +127,12 @@ def with_steps_fused(graph: Graph, layers: Mapping[Value, FusedLayer]) -> dict[V
         return fused
     counts = count_readers(graph)
     only_readers = {x: y for y in graph.values() for x in y.inputs if counts[x] == 1}
+    for y in graph.values():
+        for x in y.inputs:
+            if counts[x] == 2 and _match_floor(y, x) is not None:
+                between = (z for z in ancestors(y.inputs, [x]) if z.depends_on_inputs and z is not x)
+                if all(counts[z] == 1 for z in between):
+                    only_readers[x] = y
     for spectrogram in spectrograms:
         chain = [spectrogram]
         while chain[-1] in only_readers:
@@ -147,7 +190,8 @@ class _Loop:
         self._length = y.attrs["length"]
         self._is_packed = self._length % 2 == 0  # Whether the real samples are transformed in pairs.
         self._points = self._length // 2 if self._is_packed else self._length
-        self._steps = list(_steps_along(y, [x for x in ancestors([builder.result], [y]) if x.depends_on_inputs][1:]))
+        chain = [x for x in ancestors([builder.result], [y]) if x.depends_on_inputs and x.size == y.size]
+        self._steps = _steps_along(y, chain[1:])
         self._floats: list[Array] = []  # The parts of the array b.
         self.inputs = [builder[self._signals.value]]
         self.scratch = Tensor((4 * self._points,), FLOAT)
@@ -176,18 +220,38 @@ class _Loop:
         start = linear_sum([("t", self._y.attrs["stride"]), ("i", 1)], -before)
         return loop("i", self._length, f"const int32_t m = {start};", store)
 
-    def _finish(self, first: str) -> str:
-        """Return the code that takes the number `first` through the steps, and stores it."""
+    def _through_steps(self, first: str, steps: Sequence[_Step]) -> tuple[str, str]:
+        """Return the code that takes the number `first` through the last steps, and the expression of the result."""
         lines = [f"float value = {first};"]
-        for y, _, constants in self._steps:
-            if y.op in FORMULAS:
+        for y, _, constants, floor in steps:
+            if floor is not None:
+                lines.append("top = value > top || value != value ? value : top;")
+            elif y.op in FORMULAS:
                 operands = [self._constant(constants[x]) if x in constants else "value" for x in y.inputs]
                 names = ", ".join(f"{name} = {operand}" for name, operand in zip("pq", operands, strict=False))
                 lines.append(block("", f"const float {names};", f"value = {formula_of(y)};"))
-        last = self._steps[-1]
-        params = last.node.quant_params
-        index = linear_sum(zip("ntkj", _result_strides(last, self._y) or (), strict=True))
-        return "\n".join([*lines, f"y[{index}] = {fixed_point.quantized('value', params) if params else 'value'};"])
+        params = self._steps[-1].node.quant_params
+        return "\n".join(lines), fixed_point.quantized("value", params) if params else "value"
+
+    def _stored(self) -> str:
+        return f"y[{linear_sum(zip('ntkj', _result_strides(self._steps[-1], self._y) or (), strict=True))}]"
+
+    def _finish(self, first: str) -> str:
+        code, result = self._through_steps(first, self._steps)
+        return f"{code}\n{self._stored()} = {result};"
+
+    def _with_floor(self, frame_loop: str) -> str:
+        """Return the loop, and after it that which raises the results to their floor, if a step has one."""
+        floors = [(index, step.floor) for index, step in enumerate(self._steps) if step.floor is not None]
+        if not floors:
+            return frame_loop
+        ((index, floor),) = floors
+        code, least = self._through_steps(f"top + {number(floor)}", self._steps[index + 1 :])
+        stored = self._stored()
+        raising = "\n".join([code, block(f"if (!({stored} >= {least}))", f"{stored} = {least};")])
+        for name, count in reversed(list(zip("ntkj", _loop_shape(self._y), strict=True))):
+            raising = loop(name, count, raising)
+        return f"float top = -INFINITY;\n{frame_loop}\n{raising}"
 
     def _constant(self, by_band: Array) -> str:
         return number(by_band[0]) if (by_band == by_band[0]).all() else f"{self._table(by_band)}[k]"
@@ -223,9 +287,10 @@ class _Loop:
             lines += [each_bin(f"magnitudes[k] = {magnitude};"), self._sum_bands(evaluate([bands], {})[0])]
         else:
             lines.append(each_bin(self._finish(magnitude)))
-        self.inputs.insert(1, constant_tensor(np.concatenate(self._floats), FLOAT))
         signals, frames, _, _ = _loop_shape(self._y)
-        return loop("n", signals, loop("t", frames, *lines))
+        code = self._with_floor(loop("n", signals, loop("t", frames, *lines)))
+        self.inputs.insert(1, constant_tensor(np.concatenate(self._floats), FLOAT))
+        return code
 
 
 def emit(builder: Builder, y: Value, *_: Value) -> Tensor:
