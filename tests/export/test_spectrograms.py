@@ -134,12 +134,14 @@ def test_c_applies_the_floor_of_top_db_to_the_stored_frames(factor):
     x = SOUNDS * (np.arange(SAMPLES) > 400)
     mel = layers.MelSpectrogram(128, 16, num_mel_bins=BANDS, top_db=30.0)
     scaling = layers.Rescaling(factor, 1.0)
-    model = mt.Model(layers.Sequential([layers.Input((SAMPLES,)), mel, scaling, layers.Dense(3)], seed=0))
+    body = [scaling, layers.Permute((2, 1)), layers.Dense(8)]
+    model = mt.Model(layers.Sequential([layers.Input((SAMPLES,)), mel, *body], seed=0))
+    int8 = {"quantize": "full", "calibration": x, "keep_float": []}
     wanted = run(model, "onnx", x)
     assert_close(run(model, "c", x), wanted)
-    assert_close(run(model, "c", x, quantize="full", calibration=x), wanted, 0.03)  # A few steps of int8.
+    assert_close(run(model, "c", x, **int8), wanted, 0.03)  # A few steps of int8.
     if factor > 0:
-        assert arena_bytes(model, quantize="full", calibration=x) <= 8 * 128 + (SAMPLES // 16 + 1) * BANDS
+        assert arena_bytes(model, **int8) <= 8 * 128 + (SAMPLES // 16 + 1) * BANDS
 
 
 def test_centred_frames_are_refused_by_name_in_a_stream():

@@ -54,7 +54,7 @@ class _Step(NamedTuple):
 
     node: Value
     indices: Array  # The position in the spectrogram of each of the node's elements.
-    constants: Mapping[Value, Array] = {}  # Its other operands, with a number for each k.
+    constants: Mapping[Value, Array] = {}  # Its other operands, which may vary with t or with k.
     floor: float | None = None  # If the node is `maximum(x, x.max() + floor)`, as for Keras's `top_db`.
 
 
@@ -95,9 +95,11 @@ def _next_step(y: Value, previous: _Step, spectrogram: Value) -> _Step | None:
         if other.data is None or other.dtype != FLOAT or other.quant_params:
             return None
         data = _in_loop_order(np.asarray(other.data), indices, spectrogram)
-        if (data != data[:1, :1, :, :1]).any():
+        slices = (data[:1, :1, :1, :1], data[:1, :1, :, :1], data[:1, :, :1, :1])
+        compact = next((part for part in slices if (part == data).all()), None)
+        if compact is None:
             return None
-        constants[other] = data[0, 0, :, 0]
+        constants[other] = compact
     return _Step(y, indices, constants)
 
 
@@ -253,8 +255,10 @@ class _Loop:
             raising = loop(name, count, raising)
         return f"float top = -INFINITY;\n{frame_loop}\n{raising}"
 
-    def _constant(self, by_band: Array) -> str:
-        return number(by_band[0]) if (by_band == by_band[0]).all() else f"{self._table(by_band)}[k]"
+    def _constant(self, data: Array) -> str:
+        if data.size == 1:
+            return number(data.item())
+        return f"{self._table(data.ravel())}[{'t' if data.shape[1] > 1 else 'k'}]"
 
     def _sum_bands(self, bands: Array) -> str:
         """Only the weights from each band's first bin to its last are stored. The array c has those bins' bounds."""
