@@ -32,6 +32,13 @@ def test_a_deployed_model_gets_better_and_goes_back():
     assert mt.Model("parity.tflite").evaluate(names["x_test"], names["y_test"] % 2)["accuracy"] > 0.8
 
 
+def test_a_new_class_is_learned_from_day_to_day():
+    names = follow("docs/day-to-day.md")
+    assert names["new_accuracy"] >= 0.8
+    assert names["old_accuracy"] >= names["before"] - 0.03
+    assert names["history"].kept_start
+
+
 def test_the_command_line():
     follow("docs/command-line.md")
     rows = [*csv.DictReader(Path("answers.csv").read_text().splitlines())]

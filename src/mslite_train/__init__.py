@@ -32,6 +32,7 @@ _LAZY_MODULES = {
     "convert": "api.authoring",
     "make_autoencoder": "api.autoencoders",
     "make_trainable": "api.authoring",
+    "Replay": "data.replay",
     "EarlyStopping": "training.callbacks",
     "History": "training.history",
     "layers": "api.layers",
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from mslite_train.compiler import losses
     from mslite_train.compiler.lora import LoRA
     from mslite_train.compiler.optimizers import SGD, Adam
+    from mslite_train.data.replay import Replay
     from mslite_train.training import schedules
     from mslite_train.training.callbacks import EarlyStopping
     from mslite_train.training.history import History
@@ -85,6 +87,7 @@ __all__ = [
     "NodeCall",
     "OutOfMemoryError",
     "RangeError",
+    "Replay",
     "RuntimeInfo",
     "TensorInfo",
     "TrainModel",

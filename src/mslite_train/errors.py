@@ -84,6 +84,7 @@ class Option(Enum):
     FREEZE_STATISTICS = "freeze_statistics=True"
     HEADER = "header=True"
     IGNORE = "ignore="
+    INCLUDE_START = "include_start=True"
     INPUT_SHAPES = "input_shapes="
     INPUT_SHAPE_OF = "input_shapes={{{0!r}: (...)}}"
     IO_UINT8 = "io='uint8'"
@@ -113,6 +114,7 @@ class Option(Enum):
     NUM_CLASSES = "num_classes"
     NUM_CLASSES_OF = "num_classes={{{0!r}: {1}}}"
     OPTIMIZER = "optimizer="
+    PER_CLASS = "per_class="
     POS_WEIGHT = "BinaryCrossEntropy's pos_weight"
     PREDICT = "mt.Model"
     QUANTIZE_AWARE = "quantize_aware"
@@ -122,6 +124,7 @@ class Option(Enum):
     QUANTIZE_WEIGHTS = "quantize=True"
     REMAKE_WITH_CLASSES = "make it with mt.make_trainable(num_classes={0})"
     REMAKE_WITH_MORE_CLASSES = "pass the model to mt.make_trainable(num_classes={0}, keep_head=True)"
+    REPLAY = "replay="
     RESUME_NEVER = "resume=False"
     RESUME_WEIGHTS = 'resume="weights"'
     SAMPLE_RATE = "sample_rate"

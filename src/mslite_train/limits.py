@@ -13,3 +13,4 @@ MAX_FOURIER_BASIS_ELEMENTS = 2**25  # The numbers in the matrices that compute o
 MAX_C_CONSTANT_ELEMENTS = (
     2**25
 )  # The elements of all constants in a C export, whose text then takes up to half a gigabyte.
+MAX_REPLAY_BYTES = 2**28  # The samples of a replay memory. `fit` holds them twice while it writes the file.

@@ -177,7 +177,7 @@ RECIPES = {
     "--loss binary_cross_entropy --pos-weight 4": {"loss": mt.losses.BinaryCrossEntropy(pos_weight=[4])},
     "--loss huber --delta 2 --clip-norm 3": {"loss": mt.losses.Huber(delta=2), "clip_norm": 3},
     "--loss focal --gamma 1 --alpha 0.5": {"loss": mt.losses.Focal(gamma=1, alpha=0.5)},
-    "--num-classes 5 --keep-head --freeze-statistics": {"num_classes": 5, "keep_head": True},
+    "--num-classes 5 --keep-head --freeze-statistics": {"num_classes": 5, "keep_head": True, "freeze_statistics": True},
     "--group fc*=adam:0.1 --optimizer sgd --momentum 0.5 --betas 0.8 0.9": {
         "optimizer": {"fc*": mt.Adam(0.1, betas=(0.8, 0.9)), "*": mt.SGD(momentum=0.5)}
     },

@@ -48,6 +48,7 @@ from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import Bytes, PathLike, path_of, write_ms
 
 if TYPE_CHECKING:
+    from mslite_train.data.replay import Replay
     from mslite_train.export.models import Exportable
     from mslite_train.training.evaluation import SampleLoss
     from mslite_train.training.history import History
@@ -384,6 +385,7 @@ class TrainModel(ExportingModel):
         sample_weight: object = None,
         class_weight: Mapping[Any, Any] | Literal["balanced"] | None = None,
         metrics: MetricsLike | None = None,
+        replay: Replay | None = None,
     ) -> History:
         """Train on an array for each input, a dataset of `mt.data` or an iterable of batches, up to `epochs` epochs.
 
@@ -396,6 +398,9 @@ class TrainModel(ExportingModel):
         `sample_weight` has a factor for the loss of each sample, and `class_weight` one for each class. With batches,
         `sample_weight=True` says that each ends with its weights. `metrics` is a list of names such as "f1", or a
         dict of functions of all the labels and outputs. They measure each epoch's steps, and the validation data.
+
+        `replay` mixes in the samples that it has kept of earlier calls, and then keeps some of these. An epoch repeats
+        samples until all classes have equally many.
 
         `seed` fixes the order of the samples and the dropout masks.
 
@@ -444,6 +449,7 @@ class TrainModel(ExportingModel):
                 resume=resume,
                 verbose=verbose,
                 feature_cache_mb=feature_cache_mb,
+                replay=replay,
                 metadata=reader.metadata,
             )
             return loop.fit(self._trainer, options)

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mslite_train.arguments import check_integer, check_non_negative, format_items
+from mslite_train.arguments import check_flag, check_integer, check_non_negative, format_items
 from mslite_train.errors import InputError, InputTypeError
 
 # The ends of the names of metrics that should rise, and of those that should fall.
@@ -44,6 +44,9 @@ class EarlyStopping:
     """A callback that ends the run after `patience` epochs in which `monitor` has not improved by `min_delta`.
 
     With `mode="auto"`, an accuracy should rise, and a loss or an error should fall. Other metrics need a `mode`.
+
+    With `include_start`, the model is validated before the first step too. If no epoch does better, it ends as it
+    began, with its optimizer's state and its batch norms' statistics, and a replay memory keeps no new sample.
     """
 
     monitor: str = "val_loss"
@@ -51,10 +54,14 @@ class EarlyStopping:
     min_delta: float = 0.0
     mode: Literal["auto", "min", "max"] = "auto"
     restore_best_weights: bool = True
+    include_start: bool = False
 
     def __post_init__(self) -> None:
         check_integer("patience", self.patience, 0)
         check_non_negative("min_delta", self.min_delta)
+        check_flag("include_start", self.include_start)
+        if self.include_start and not self.restore_best_weights:
+            raise InputError("include_start needs restore_best_weights, or the starting weights could not come back.")
         if not isinstance(self.monitor, str):
             raise InputTypeError(f"monitor must be a name, such as 'val_loss', got {self.monitor!r}.")
         if self.mode not in ("auto", "min", "max"):

@@ -16,7 +16,12 @@ def delimiter_of(path: PathLike) -> str:
 
 
 class History(dict[str, list[float]]):
-    """A list for each metric, with a value for each epoch of the whole run, or NaN where it was not measured."""
+    """A list for each metric, with a value for each epoch of the whole run, or NaN where it was not measured.
+
+    `kept_start` says that early stopping with `include_start` found no better weights than the starting ones.
+    """
+
+    kept_start = False
 
     @property
     def history(self) -> History:

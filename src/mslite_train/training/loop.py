@@ -18,7 +18,7 @@ import msgspec
 from mslite_train.arguments import format_items
 from mslite_train.errors import DivergenceError, Error, InputError, Option, python_only
 from mslite_train.formats.checkpoint.file import StoredEpoch
-from mslite_train.formats.checkpoint.records import EpochLog, RunRecord
+from mslite_train.formats.checkpoint.records import START_EPOCH, EpochLog, RunRecord
 from mslite_train.runtime import short_batches
 from mslite_train.runtime.accumulation import set_virtual_batch_size
 from mslite_train.runtime.arrays import is_finite
@@ -65,10 +65,21 @@ def fit(trainer: Trainer, plan: Plan) -> History:
         plan.check(trainer)
         display = resources.enter_context(contextlib.closing(Display(plan.verbose)))
         start = resources.enter_context(prepare_run(trainer, plan))
+        replay = None
+        if plan.replay is not None:  # A run is known by its own data, since the memory changes when it ends.
+            from mslite_train.training.replay.run import open_replay
+
+            replay = resources.enter_context(open_replay(plan.replay, trainer.file, plan.data, plan.validation))
+            start = replace(start, plan=replace(start.plan, data=replay.mixed_data()))
+            if not start.plan.is_finished(start.record):
+                replay.warn_of_missing_classes()
         run = _Run(trainer, start, display)
         undo.pop_all()
         with _model_settings(trainer, start.plan), anomalies.renewing_threshold(trainer, start.plan.validation):
-            return run.train()
+            history = run.train()
+        if replay and not history.kept_start:
+            replay.remember(trainer)
+        return history
 
 
 @contextlib.contextmanager
@@ -168,14 +179,15 @@ class _Run:
                 if isinstance(error, InputError) and steps:
                     error.args = (f"{error} This showed only after {steps} step(s), whose training is kept.",)
                 raise
-        self._best_weights.restore()
         history = History({name: column.tolist() for name, column in self._record.history.columns.items()})
+        history.kept_start = self._best_weights.restore() and self._record.best_epoch == START_EPOCH
         self._plan.hooks.call("train_end", {name: column[-1] for name, column in history.items() if column})
         return history
 
     def _train_epochs(self) -> None:
         self._plan.hooks.call("train_begin", {})
         if not self._plan.is_finished(self._record):
+            self._best_weights.consider_start(self._record, self._evaluation)
             with self._trainer.locked():
                 self._recovery.start()
         while not (self._should_stop or self._plan.is_finished(self._record)):
@@ -418,7 +430,8 @@ class _Run:
                 trainer.seed_dropout(point.mask_key)
                 self._roll_back_checkpoint(point)
             if self._best_weights.restore():
-                outcome = f"The model has its best weights, of epoch {(record.best_epoch or 0) + 1}."
+                origin = "its start" if record.best_epoch == START_EPOCH else f"epoch {(record.best_epoch or 0) + 1}"
+                outcome = f"The model has its best weights, of {origin}."
             elif point:
                 outcome = f"The model is back at its last good state, that of step {point.record.steps}."
             else:

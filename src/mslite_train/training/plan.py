@@ -54,6 +54,7 @@ class Plan:
     resume: Resume
     verbose: Verbosity
     feature_cache_mb: float
+    replay: object = None
     metadata: Metadata | None = None  # What the model gets, if its data has brought names or a scaling.
 
     def check(self, trainer: Trainer) -> None:
@@ -106,6 +107,13 @@ class Plan:
         if evaluation := self.evaluation(trainer):
             log_names += [f"val_{name}" for name in evaluation.score_names]
         early_stopping = self.hooks.early_stopping
+        validated_names = [name for name in log_names if name.startswith("val_")]
+        if early_stopping and early_stopping.include_start and early_stopping.monitor not in validated_names:
+            advice = f"Choose one of {validated_names} with {Option.MONITOR}"
+            raise InputError(
+                f"{Option.INCLUDE_START} needs a metric that validation measures, and {early_stopping.monitor!r} is "
+                f"none. {advice if validated_names else f'Pass {Option.VALIDATION_DATA}'}."
+            )
         # A callback for the end of an epoch may add metrics of its own.
         if early_stopping and early_stopping.monitor not in log_names and not self.hooks.may_add_metrics:
             raise unknown_monitor_error(early_stopping.monitor, log_names)

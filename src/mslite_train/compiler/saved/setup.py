@@ -26,7 +26,16 @@ from mslite_train.formats.msfile.constraints import Constraint
 from mslite_train.formats.msfile.manifest import Manifest
 from mslite_train.formats.msfile.roles import Roles
 
+_INTEGER_OPTIONS = ("axis", "ignore_index")
 _OPTIMIZER_CLASSES: dict[str, Any] = {"SGD": SGD, "Adam": Adam, "KerasOptimizer": KerasOptimizer}
+
+
+def _fields_of(options: Any) -> dict[str, Any]:
+    """Return the fields of a loss or an optimizer, such that a rate of 1 and one of 1.0 give the same file."""
+    return {
+        name: float(value) if type(value) is int and name not in _INTEGER_OPTIONS else value
+        for name, value in asdict(options).items()
+    }
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ def store_losses(specs: Sequence[LossSpec]) -> tuple[StoredLoss, ...]:
     if any(spec.kind == "function" or spec.sums_over_batch for spec in specs):
         return ()
     return tuple(
-        StoredLoss(spec.kind, asdict(spec.options) if spec.options else {}, spec.output, spec.factor)  # type: ignore[arg-type]
+        StoredLoss(spec.kind, _fields_of(spec.options) if spec.options else {}, spec.output, spec.factor)  # type: ignore[arg-type]
         for spec in specs
     )
 
@@ -64,7 +73,7 @@ class ParameterGroup:
 
     @classmethod
     def of(cls, optimizer: Optimizer, pattern: str, parameters: Sequence[str]) -> ParameterGroup:
-        return cls(type(optimizer).__name__, asdict(optimizer), pattern, tuple(parameters))  # type: ignore[arg-type]
+        return cls(type(optimizer).__name__, _fields_of(optimizer), pattern, tuple(parameters))  # type: ignore[arg-type]
 
     def to_optimizer(self) -> Optimizer:
         optimizer: Optimizer = _OPTIMIZER_CLASSES[self.kind](**self.settings)
@@ -128,7 +137,7 @@ def _infer_losses(manifest: Manifest) -> tuple[StoredLoss, ...]:
         options = json.loads(term.options or "{}")
         if options.keys() & {"weight", "pos_weight"}:
             return ()
-        options |= {name: int(options[name]) for name in ("axis", "ignore_index") if options.get(name) is not None}
+        options |= {name: int(options[name]) for name in _INTEGER_OPTIONS if options.get(name) is not None}
         losses.append(StoredLoss(term.kind, options, term.outputs[0], term.factor))  # type: ignore[arg-type]
     return tuple(losses)
 

@@ -19,6 +19,7 @@ from msgspec import Struct, field
 # Some results of a network or a loss function for fixed inputs. Each key says for which shapes its results hold.
 Probe: TypeAlias = dict[str, list[float]]
 
+START_EPOCH = -1
 _OLD_FINGERPRINT_BYTES = 256 << 20
 
 
@@ -145,6 +146,8 @@ class RunRecord(Struct, forbid_unknown_fields=True):
     # Early stopping's best epoch, and the metric that it watches.
     best_epoch: int | None = None
     monitor: str | None = None
+    # That metric for the starting weights, if they are a candidate. While they are the best, the epoch is START_EPOCH.
+    start_score: float | None = None
     callback_states: dict[str, Any] = field(default_factory=dict, name="callbacks")
     # The JSON of the model's `Metadata`, which has its class names and input scaling.
     metadata: dict[str, Any] = field(default_factory=dict, name="legend")
@@ -160,8 +163,11 @@ def encode_record(record: RunRecord) -> str:
             return str.__str__(value)
         raise NotImplementedError(type(value))
 
+    fields = msgspec.to_builtins(record, enc_hook=to_builtin)
+    if record.start_score is None:  # Earlier releases refuse a key that they do not know.
+        del fields["start_score"]
     # msgspec's own encoder would write null for NaN and infinity, which a probe or a callback's state may hold.
-    return json.dumps(msgspec.to_builtins(record, enc_hook=to_builtin))
+    return json.dumps(fields)
 
 
 def decode_record(fields: Mapping[str, Any], history: EpochLog) -> RunRecord:

@@ -45,6 +45,7 @@ def choose_run(
     resumed_plan, present = _with_stored_reader(trainer, plan, new_record.identity, stored)
     resumed_plan, present = _with_stored_split(resumed_plan, present, stored)
     difference = saved.optimizer_difference or _run_difference(resumed_plan, present, stored, is_finished=is_finished)
+    difference = difference or _missing_start(plan, record)
     if difference and plan.resume == "weights":
         return plan, new_record
     if difference:
@@ -131,6 +132,14 @@ def _run_difference(plan: Plan, present: RunIdentity, stored: RunIdentity, *, is
     if difference or stored.validation_fingerprint is None:
         return difference
     return _loader_difference("validation data", plan.validation, stored.validation_checksum, is_finished=is_finished)
+
+
+def _missing_start(plan: Plan, record: RunRecord) -> str | None:
+    """Return the words for it if early stopping is to count the starting weights, and the run has not kept them."""
+    stopping = plan.hooks.early_stopping
+    if stopping and stopping.include_start and (record.start_score is None or record.monitor != stopping.monitor):
+        return f"no {stopping.monitor} of its starting weights, which {Option.INCLUDE_START} needs"
+    return None
 
 
 def _loader_difference(name: str, data: Data | None, stored: LoaderChecksum, *, is_finished: bool) -> str | None:

@@ -1,4 +1,4 @@
-"""Keeps a second run away from a checkpoint that is in use.
+"""Keeps a second run away from a checkpoint or a replay memory that is in use.
 
 The file is replaced at each save, so it cannot carry the lock. The lock is on one byte of its folder, at an offset that
 a hash of its name picks. That leaves no file behind, works in a read-only folder, and ends with the process however
@@ -40,7 +40,7 @@ def _try_lock(folder_descriptor: int, filename: str) -> bool:
 
 
 @contextlib.contextmanager
-def lock_checkpoint(path: str) -> Iterator[None]:
+def lock_file(path: str, what: str) -> Iterator[None]:
     folder, filename = os.path.split(os.path.realpath(path))
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -49,7 +49,7 @@ def lock_checkpoint(path: str) -> Iterator[None]:
     _locked_descriptors.add(descriptor)
     try:
         if not _try_lock(descriptor, filename):
-            raise CheckpointError(f"Another run is using the checkpoint {path}. Wait for it, or name another file.")
+            raise CheckpointError(f"Another run is using the {what} {path}. Wait for it, or name another file.")
         yield
     finally:
         if descriptor in _locked_descriptors:  # A forked child has closed it already.

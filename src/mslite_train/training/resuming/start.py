@@ -25,9 +25,11 @@ from mslite_train.runtime.trainer import Trainer
 from mslite_train.system.files import check_writable
 from mslite_train.training.plan import Plan
 from mslite_train.training.resuming import decision, fingerprint
-from mslite_train.training.resuming.lock import lock_checkpoint
+from mslite_train.training.resuming.lock import lock_file
 from mslite_train.training.storage import checkpoint, frozen_base, identity, probes, state
 from mslite_train.training.storage.checkpoint import Checkpoint
+
+_REPLAY_SETTING = "another use of a replay memory"
 
 
 class _LastCall(NamedTuple):
@@ -91,7 +93,7 @@ class Start:
         if hooks.early_stopping and hooks.early_stopping.monitor == record.monitor:
             restored.best_weights = saved.read_best_weights()
         else:
-            record.best_epoch = record.monitor = None
+            record.best_epoch = record.monitor = record.start_score = None
         batch_size = self.trainer.file.interface.batch_size
         changes_batch_size = record.epoch_steps > 0 and record.batch_size not in (None, batch_size)
         if not changes_batch_size:
@@ -122,7 +124,7 @@ def prepare_run(trainer: Trainer, plan: Plan) -> Iterator[Start]:
     if path is None:
         yield start
         return
-    with lock_checkpoint(path), contextlib.ExitStack() as open_files:
+    with lock_file(path, "checkpoint"), contextlib.ExitStack() as open_files:
         new_record.identity = _identify_run(trainer, plan)
         if plan.resume and os.path.exists(path):
             saved = open_files.enter_context(checkpoint.open_checkpoint(path, trainer, new_record.identity.base))
@@ -173,7 +175,7 @@ def _identify_run(trainer: Trainer, plan: Plan) -> RunIdentity:
             validation_fingerprint=validation_fingerprint,
             network=identity.network_digests(trainer),
             training=identity.training_digests(trainer),
-            settings=identity.settings_digests(trainer.file.manifest),
+            settings=identity.settings_digests(trainer.file.manifest) | {_REPLAY_SETTING: str(plan.replay is not None)},
             base=frozen_base.describe_base(trainer, set(state.state_names(trainer))),
             objective=identity.objective_of(trainer, plan.class_weight),
             starts={identity.weights_digest(trainer): probes.probe_network(trainer)},
