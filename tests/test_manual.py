@@ -45,6 +45,12 @@ def test_the_command_line():
     assert sum(row["digit"] == row["prediction"] for row in rows) > 0.85 * len(rows) > 0
 
 
+def test_photos():
+    names = follow("docs/photos.md", {"fit auto photos": "fit auto photos --epochs 40"})
+    paths = sorted(Path("photos").glob("*/*.png"))
+    assert sum(names["classify"](path) == path.parent.name for path in paths) > 0.95 * len(paths) > 0
+
+
 def test_the_c_api_has_every_function():
     assert follow("docs/reference/capi.md")["native"].closed
     declared = {name for name in dir(runtime().lib) if name.startswith("MS")}

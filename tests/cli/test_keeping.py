@@ -91,8 +91,9 @@ def test_without_an_output_it_chooses_a_new_name(run):
 )
 def test_a_folder_that_goes_during_the_run_does_not_lose_it(run, monkeypatch, flags, kept):
     def fit_and_remove(*arguments, fit=mt.TrainModel.fit, **options):
+        history = fit(*arguments, **options)
         shutil.rmtree("gone", ignore_errors=True)
-        return fit(*arguments, **options)
+        return history
 
     Path("gone").mkdir()
     monkeypatch.setattr(mt.TrainModel, "fit", fit_and_remove)

@@ -71,7 +71,7 @@ def test_advice_on_a_checkpoint_of_another_run_names_flags(run):
 def test_advice_on_an_inference_model_names_commands(run):
     assert run("convert net.onnx plain.ms")[0] == 0
     advice = "the predict command, or make a training model of it with the prepare command"
-    assert advice in run("fit plain.ms data.npz")[2]
+    assert advice in run("evaluate plain.ms data.npz --weights absent.safetensors")[2]
 
 
 def test_advice_on_dynamic_dimensions_names_the_flag(run):

@@ -41,6 +41,24 @@ def test_metrics_of_two_classes(loss, classes):
     assert scores["auc"] == pytest.approx(metrics.roc_auc_score(true, margins))
 
 
+@pytest.mark.parametrize(("loss", "scores"), [("cross_entropy", 4), ("binary_cross_entropy", 1)])
+def test_the_confusion_matrix(loss, scores):
+    model, true = opened(loss=loss, num_classes=scores), Y if scores > 1 else Y % 2
+    outputs = model.predict(X)
+    said = outputs.argmax(1) if scores > 1 else outputs[:, 0] > 0
+    expected = metrics.confusion_matrix(true, said, labels=range(max(scores, 2)))
+    for each in (model, mt.Model(model.export_bytes())):
+        for chosen in (["confusion_matrix"], ["confusion_matrix", len_of]):
+            np.testing.assert_array_equal(each.evaluate(X, true, metrics=chosen)["confusion_matrix"], expected)
+    assert model.evaluate(X, true, metrics="confusion_matrix", verbose=2)["confusion_matrix"].dtype == np.int64
+    with pytest.raises(mt.InputError, match="Ask evaluate"):
+        model.fit(X, true, metrics="confusion_matrix")
+
+
+def len_of(labels, outputs):
+    return len(labels)
+
+
 def test_a_function_sees_each_sample_once_and_all_together():
     model, targets = opened(loss="mse"), X[:, :3]
     chosen = {"r2": metrics.r2_score, "rows": lambda labels, outputs: len(outputs), "mae": "mae"}

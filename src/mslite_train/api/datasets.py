@@ -23,9 +23,7 @@ from mslite_train.system.lazy_samples import LazySamples, select_samples
 
 if TYPE_CHECKING:
     from mslite_train.data.binding import Binding
-    from mslite_train.data.dataset import Samples
     from mslite_train.data.labels import Target
-    from mslite_train.runtime.trainer import Trainer
 
 # An export runs its calibration samples several times. A dataset gives as many as have this many values, within these
 # bounds.
@@ -117,33 +115,20 @@ def export_calibration(
 
 def spread_subset(calibration: object) -> object:
     """Return evenly spaced samples if `calibration` has those of a dataset, and otherwise that as it is."""
-    if not (isinstance(calibration, tuple) and len(calibration) == 1 and isinstance(calibration[0], LazySamples)):
+    arrays: Any = calibration if isinstance(calibration, tuple) else ()
+    lazy_arrays = [array for array in arrays if isinstance(array, LazySamples)]
+    if not lazy_arrays:
         return calibration
-    axis = calibration[0].batch_axis
-    samples = batch_first(calibration[0], axis)  # type: ignore[arg-type]
-    wanted_count = max(_CALIBRATION_VALUES // math.prod(samples.shape[1:]), _MIN_CALIBRATION_SAMPLES)
-    count = min(wanted_count, _MAX_CALIBRATION_SAMPLES, len(samples))
-    return (batch_restored(select_samples(samples, np.arange(count) * len(samples) // max(count, 1)), axis),)
+    total = lazy_arrays[0].shape[lazy_arrays[0].batch_axis]
+    value_count = max(sum(array.size for array in lazy_arrays), 1)
+    wanted_count = max(_CALIBRATION_VALUES * total // value_count, _MIN_CALIBRATION_SAMPLES)
+    count = min(wanted_count, _MAX_CALIBRATION_SAMPLES, total)
+    positions = np.arange(count) * total // max(count, 1)
 
+    def subset_of(array: Any) -> Any:
+        return batch_restored(select_samples(batch_first(array, array.batch_axis), positions), array.batch_axis)
 
-def split_samples(trainer: Trainer, samples: Samples, share: float) -> tuple[Samples, Samples]:
-    """Return the samples that `validation_split` trains on and those that it holds out, to measure or calibrate."""
-    from mslite_train.data.dataset import Samples
-    from mslite_train.training.batching.data import Arrays, data_of
-
-    data = data_of(trainer, [samples], "fit")
-    assert isinstance(data, Arrays)
-
-    def samples_of(part: Arrays) -> Samples:
-        positions = np.asarray(part.indices)
-        arrays = [
-            batch_restored(select_samples(array, positions), feed.axis) if feed.is_batched else array
-            for feed, array in zip(part.feeds, part.arrays[: len(samples.arrays)], strict=False)
-        ]
-        return Samples(arrays, samples.sources, None if samples.weights is None else samples.weights[positions])
-
-    training, held_out = data.split(share)
-    return samples_of(training), samples_of(held_out)
+    return tuple(subset_of(array) if isinstance(array, LazySamples) else array for array in arrays)
 
 
 def targets_of_inference_model(manifest: Manifest, interface: Interface, metrics: Sequence[str]) -> list[Target]:

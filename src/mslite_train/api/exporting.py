@@ -108,3 +108,8 @@ class ExportingModel(OpenModel):
             with self._exportable() as model:
                 contents, _ = export_contents(model, options)
                 return joined(contents[0])
+
+
+def exportable_of(model: ExportingModel) -> AbstractContextManager[Exportable]:
+    """Lock the model and give what an export reads of it, for the parts of this package that build on a model."""
+    return model._exportable()  # noqa: SLF001

@@ -11,7 +11,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mslite_train.api import datasets
 from mslite_train.api.exporting import ExportingModel
@@ -112,13 +112,13 @@ class Model(InferenceModel, ExportingModel):
         *more: object,
         loss: SampleLoss | None = None,
         metrics: MetricsLike | None = None,
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         """Return a classifier's "accuracy" and the `metrics`, given an array for each input, and then the labels.
 
         Labels may be class names. A dataset has its own.
 
         The result has a "loss" if the file is a training model, or if `loss(labels, outputs)` gives each sample's.
-        `metrics` is as in `TrainModel.fit`.
+        `metrics` is as in `TrainModel.evaluate`.
         """
         with self._lock, PublicCall():
             from mslite_train.training import inference_scores

@@ -464,11 +464,12 @@ class TrainModel(ExportingModel):
         verbose: Verbosity = "auto",
         sample_weight: object = None,
         metrics: MetricsLike | None = None,
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         """Return the model's "loss" in eval mode, and a classifier's "accuracy", on data in any form that `fit` takes.
 
         `loss(labels, outputs)` returns the loss of each sample. It is needed only if the graph's is not recognised.
-        `sample_weight` and `metrics` are as in `fit`. The weights apply to the loss alone.
+        `sample_weight` and `metrics` are as in `fit`. The weights apply to the loss alone. The metric
+        "confusion_matrix" is an array of counts, with a row for each true class and a column for each predicted one.
 
         A Keras model with activity regularizers is evaluated in a second native model, which lasts for the call.
         """

@@ -15,7 +15,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mslite_train import __version__
-from mslite_train.cli import authoring, benchmark, evaluate, export, fit, info, inspection, prediction, profile
+from mslite_train.cli import (
+    authoring,
+    benchmark,
+    evaluate,
+    export,
+    export_options,
+    fit,
+    info,
+    inspection,
+    prediction,
+    profile,
+)
 from mslite_train.cli.common import PROGRAM, SIGNAL_EXIT_BASE, print_diagnostic
 from mslite_train.errors import Error, Option, spelling_options
 from mslite_train.system.calls import PublicCall
@@ -126,7 +137,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, or else the process's own, and return its exit status."""
     if arguments is None:
         arguments = sys.argv[1:]
-    options = _parser().parse_args(export.expand_bare_quantize(arguments))
+    options = _parser().parse_args(export_options.expand_bare_quantize(arguments))
     try:
         with PublicCall(), spelling_options(OPTION_FLAGS), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print_diagnostic("warning", message)

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from mslite_train.api.model import Model
 from mslite_train.api.sources import is_ms_file
 from mslite_train.api.train_model import TrainModel
@@ -40,14 +42,19 @@ def add_command(commands: Commands, name: str, run: Callable[[argparse.Namespace
 
 
 def add_model_arguments(
-    parser: argparse.ArgumentParser, *, any_source: bool = False, weights: bool = False, threads: bool = False
+    parser: argparse.ArgumentParser,
+    *,
+    any_source: bool = False,
+    weights: bool = False,
+    threads: bool = False,
+    model_help: str = "the model: a .ms, Keras, ONNX, TFLite or MindIR file",
 ) -> None:
     """Add the arguments that `open_model` reads. The flags say whether to offer other formats, --weights, --threads."""
     parser.set_defaults(any_source=any_source, input_shape=[], batch_axis=None, weights=None, threads=None)
     parser.set_defaults(memory_mb=None)
     add = parser.add_argument
     if any_source:
-        add("model", metavar="MODEL", help="the model: a .ms, Keras, ONNX, TFLite or MindIR file")
+        add("model", metavar="MODEL", help=model_help)
         add_shape_arguments(parser)
     else:
         add("model", metavar="MODEL", help="the model, as a .ms file")
@@ -117,6 +124,10 @@ def flag_of(attribute: str) -> str:
     return "--" + attribute.replace("_", "-")
 
 
+def with_options(options: argparse.Namespace, **changes: Any) -> argparse.Namespace:
+    return argparse.Namespace(**vars(options) | changes)
+
+
 def drop_unset(**options: Any) -> dict[str, Any]:
     """Return the options that are not None, so that the others keep the library's defaults."""
     return {name: value for name, value in options.items() if value is not None}
@@ -181,9 +192,11 @@ def check_distinct_paths(outputs: Iterable[str | None], inputs: Iterable[str | N
 
 
 def json_safe(value: Any) -> Any:
-    """Return the value with None in place of every NaN and infinity, which JSON does not have."""
+    """Return the value with lists for arrays, and None for every NaN and infinity, which JSON does not have."""
     if isinstance(value, Mapping):
         return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return json_safe(value.tolist())
     if isinstance(value, list):
         return [json_safe(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):

@@ -1,5 +1,6 @@
-"""`mslite-train fit`: reads the data, calls `TrainModel.fit`, and writes the results.
+"""`mslite-train fit`: reads the data, calls `TrainModel.fit`, writes the results, and reports on them.
 
+`fit_model.py` makes a training model of any source, and `fit_defaults.py` says how long that trains.
 Whatever can be checked is checked before the first step. If the run then fails or is interrupted, the weights are saved
 all the same: see `fit_outputs.py` and `signals.py`.
 """
@@ -8,14 +9,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mslite_train.api.train_model import TrainModel, trainer_of
-from mslite_train.arguments import check_integer
-from mslite_train.cli import common, evaluate
+from mslite_train.cli import common, export_options, fit_options
 from mslite_train.cli.samples import SampleReader
 from mslite_train.cli.signals import SignalStopper
 from mslite_train.data import splits
@@ -23,59 +22,25 @@ from mslite_train.data.dataset import Samples
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Metadata
 from mslite_train.runtime import class_names
-from mslite_train.runtime.arrays import Array
-from mslite_train.training import schedules
 
-# The `resume` argument of `TrainModel.fit` for each value of --resume.
-_RESUME_ARGUMENTS = {"continue": True, "weights": "weights", "never": False}
+if TYPE_CHECKING:
+    from mslite_train.cli.fit_model import Start
+    from mslite_train.cli.fit_outputs import FitOutputs
+    from mslite_train.training.batching.data import Arrays
+
+
+class _Data(NamedTuple):
+    training: Samples
+    validation: Samples | None  # None if there is none, or if it is split off the training data.
+
+
+class _Result(NamedTuple):
+    history: dict[str, Any]
+    report: dict[str, Any]
 
 
 def register(commands: common.Commands) -> None:
-    parser = common.add_command(commands, "fit", _fit)
-    evaluate.add_arguments(parser)
-    common.add_memory_argument(parser)
-    add = parser.add_argument
-    add(
-        "-o", "--output", metavar="FILE",
-        help="save the trained model, which can be trained further (default: MODEL.trained.ms)",
-    )  # fmt: skip
-    add("--export", metavar="FILE", help="save the inference model as .ms, .onnx, .tflite, .c or .keras")
-    add("--history", metavar="FILE", help="save each epoch's loss and metrics as .csv or .tsv")
-    add(
-        "--epochs", type=int, default=1, metavar="N",
-        help="the total number of epochs, including those that a checkpoint has done (default: 1)",
-    )  # fmt: skip
-    add(
-        "--validation", nargs="+", metavar="DATA",
-        help="the validation data, of the same kinds as DATA (default: the val folder of DATA, if it has one)",
-    )  # fmt: skip
-    add("--validation-split", type=float, default=0.0, metavar="SHARE", help="validate on this share of the samples")
-    add(
-        "--class-weight", nargs="+", metavar="CLASS=WEIGHT",
-        help="the weights of some classes in the loss, or 'balanced' to make up for unequal class sizes",
-    )  # fmt: skip
-    add("--seed", type=int, metavar="N", help="the seed for shuffling the samples")
-    add("--no-shuffle", action="store_true", help="keep the order of the samples")
-    add(
-        "--learning-rate", "--lr", type=float, metavar="RATE",
-        help="the learning rate (default: the model's, or the checkpoint's)",
-    )  # fmt: skip
-    add("--cosine", action="store_true", help="lower the learning rate to zero over the epochs, along a cosine")
-    add("--warmup", type=int, metavar="STEPS", help="raise the learning rate gradually over this many steps")
-    add("--accumulate", type=int, metavar="STEPS", help="accumulate the gradients of this many steps for each update")
-    add(
-        "--patience", type=int, metavar="EPOCHS",
-        help="stop when the validation loss has not improved for this many epochs, and keep the best weights",
-    )  # fmt: skip
-    add("--monitor", metavar="METRIC", help="what --patience watches in place of the validation loss, such as val_f1")
-    add("--checkpoint", metavar="FILE", help="save the run to this file as it goes, and resume it if the file exists")
-    add("--checkpoint-every", type=int, metavar="STEPS", help="also save the checkpoint this often within an epoch")
-    add(
-        "--resume", choices=_RESUME_ARGUMENTS, default="continue",
-        help="if the checkpoint exists: continue its run (the default), start a new run from its weights, "
-        "or never read it and start over",
-    )  # fmt: skip
-    add("-q", "--quiet", action="store_true", help="show no progress bar")
+    fit_options.add_arguments(common.add_command(commands, "fit", _fit))
 
 
 def _make_reader(options: argparse.Namespace, model: TrainModel) -> SampleReader:
@@ -114,22 +79,6 @@ def _read_validation_data(options: argparse.Namespace, reader: SampleReader, tra
             "val, as in x_val and y_val, or use --validation-split."
         )
     return data
-
-
-def _make_schedule(
-    options: argparse.Namespace, model: TrainModel, arrays: list[Array]
-) -> schedules.Schedule | float | None:
-    """Return the schedule of --warmup and --cosine, which rises to the model's learning rate and falls from it."""
-    if not options.cosine and options.warmup is None:
-        return None
-    peak_rate = model.learning_rate
-    warmup_steps = check_integer("--warmup", options.warmup or 0, 0)
-    sample_count = max(len(array) if array.ndim else 1 for array in arrays)
-    validation_share = min(1, max(0, options.validation_split))  # `fit` refuses a value outside this range later.
-    steps_per_epoch = math.ceil(int(sample_count * (1 - validation_share)) / model.batch_size)
-    decay_steps = max(options.epochs * steps_per_epoch - warmup_steps, 1)
-    after_warmup = schedules.cosine(peak_rate, steps=decay_steps) if options.cosine else peak_rate
-    return schedules.warmup(after_warmup, steps=warmup_steps) if warmup_steps else after_warmup
 
 
 def _class_weight_argument(texts: Sequence[str] | None, reader: SampleReader) -> Any:
@@ -174,60 +123,102 @@ class _EpochPrinter:
                 print(f"epoch {epoch + 1}: {format_logs(logs)}", flush=True)
 
 
-def _fit(options: argparse.Namespace) -> None:
-    """Train a model."""
-    from mslite_train.cli.fit_outputs import FitOutputs
+def _read_data(options: argparse.Namespace, start: Start, reader: SampleReader, outputs: FitOutputs) -> _Data:
+    """Read all data that the command line names, and give the model the names and the scaling that it brings."""
+    samples = reader.read_dataset(start.data, splits.FOR_TRAINING)
+    validation = _read_validation_data(options, reader, samples)
+    reader.check_options_were_used(exports_scaling=options.io == "uint8")
+    trainer_of(start.model).file.set_metadata(reader.metadata)
+    if options.calibration and options.quantize and outputs.export:
+        feature_reader = SampleReader(common.with_options(options, sample_weight=None), start.model, labelled=False)
+        outputs.export.calibration = tuple(feature_reader.read(options.calibration, splits.FOR_TRAINING).arrays)
+    return _Data(samples, validation)
+
+
+def _train(options: argparse.Namespace, start: Start, outputs: FitOutputs, printer: _EpochPrinter) -> _Result:
+    """Train, write the files and measure them. After a signal it does not return."""
+    from mslite_train.cli import fit_defaults, fit_report
     from mslite_train.training.callbacks import Observer
 
-    outputs = FitOutputs(options)
-    outputs.check_paths()
+    model = start.model
+    reader = _make_reader(options, model)
+    data = _read_data(options, start, reader, outputs)
+    fit_defaults.fill_in(options, start.budget, model, data.training, has_validation=bool(data.validation))
+    has_validation = bool(data.validation or options.validation_split)
+    early_stopping = _early_stopping_callbacks(options, has_validation=has_validation)
+    parts: dict[str, Any] = {}
+
+    def before_first_step(training: Arrays, held_out: Arrays | None) -> None:
+        """Only `fit` knows how the samples are split, since a resumed run keeps the split that it began with."""
+        parts.update(training=training, held_out=held_out)
+        # A resumed checkpoint has restored its own metadata, which may say less.
+        trainer_of(model).file.set_metadata(reader.metadata)
+        outputs.check_export_and_disk_space(model, training)
+        if start.note:
+            common.print_diagnostic("note", start.note)
+
+    stopper = SignalStopper()
+    with stopper.defer_signals():
+        try:
+            history = model.fit(
+                data.training,
+                validation_data=data.validation,
+                validation_split=options.validation_split,
+                metrics=options.metrics,
+                epochs=options.epochs,
+                shuffle=not options.no_shuffle,
+                seed=options.seed,
+                schedule=fit_defaults.make_schedule(options, model, data.training),
+                accumulate=options.accumulate,
+                callbacks=[Observer(printer), Observer(stopper, before_first_step), *early_stopping],
+                checkpoint=options.checkpoint,
+                checkpoint_every=options.checkpoint_every,
+                resume=fit_options.RESUME_ARGUMENTS[options.resume],  # type: ignore[arg-type]
+                verbose=0 if options.quiet else "auto",
+                class_weight=_class_weight_argument(options.class_weight, reader),
+            )
+            if fit_defaults.has_lagging_norms(options, start.budget, model, data.training):
+                fit_defaults.settle_norms(model, parts["training"], options.seed)
+        except BaseException:
+            if stopper.has_trained:
+                outputs.rescue(model, "unfinished")
+            raise
+        if not stopper.has_stopped:
+            outputs.write(model, history)
+        elif not options.checkpoint:
+            outputs.rescue(model, "unfinished")
+    return _Result(history, fit_report.measure(options, model, parts["held_out"], outputs.export))
+
+
+def _check_flags_have_a_use(options: argparse.Namespace) -> None:
     if options.checkpoint is None and (options.checkpoint_every is not None or options.resume == "weights"):
         raise InputError("--checkpoint-every and --resume need a file. Pass --checkpoint too.")
-    printer = _EpochPrinter(quiet=options.json)
-    stopper = SignalStopper()
-    with common.open_train_model(options) as model:
-        trainer = trainer_of(model)
-        reader = _make_reader(options, model)
-        data = reader.read(options.data, splits.FOR_TRAINING)
-        validation_data = _read_validation_data(options, reader, data)
-        reader.check_options_were_used()
-        has_validation = bool(validation_data or options.validation_split)
-        early_stopping = _early_stopping_callbacks(options, has_validation=has_validation)
-        trainer.file.set_metadata(reader.metadata)
-        outputs.check_export_and_disk_space(model)
-        if options.learning_rate is not None:
-            model.learning_rate = options.learning_rate
+    if options.no_augment and (options.augment or options.augment_with):
+        raise InputError("--no-augment does not go with --augment or --augment-with. Leave one out.")
+    flags = export_options.given_flags(options)
+    if flags and (not options.export or export_options.format_of(options.export) == "safetensors"):
+        raise InputError(f"{flags[0]} is for an exported model. Pass --export with its file, such as net.tflite.")
+    if options.calibration and not (options.quantize or options.quantize_aware):
+        raise InputError("--calibration is for --quantize or --quantize-aware. Pass one of them too.")
 
-        with stopper.defer_signals():
-            try:
-                history = model.fit(
-                    data,
-                    validation_data=validation_data,
-                    validation_split=options.validation_split,
-                    metrics=options.metrics,
-                    epochs=options.epochs,
-                    shuffle=not options.no_shuffle,
-                    seed=options.seed,
-                    schedule=_make_schedule(options, model, data.arrays),
-                    accumulate=options.accumulate,
-                    callbacks=[Observer(printer), Observer(stopper), *early_stopping],
-                    checkpoint=options.checkpoint,
-                    checkpoint_every=options.checkpoint_every,
-                    resume=_RESUME_ARGUMENTS[options.resume],  # type: ignore[arg-type]
-                    verbose=0 if options.quiet else "auto",
-                    class_weight=_class_weight_argument(options.class_weight, reader),
-                )
-            except BaseException:
-                if stopper.has_trained:
-                    outputs.rescue(model, "unfinished")
-                raise
-            # A resumed checkpoint has restored its own metadata, which may say less.
-            trainer.file.set_metadata(reader.metadata)
-            if not stopper.has_stopped:
-                outputs.write(model, history)
-            elif not options.checkpoint:
-                outputs.rescue(model, "unfinished")
+
+def _fit(options: argparse.Namespace) -> None:
+    """Train any model, or a small new one, on your data. Report how it does, and export it."""
+    from mslite_train.cli import fit_report
+    from mslite_train.cli.fit_model import open_start
+    from mslite_train.cli.fit_outputs import FitOutputs
+
+    _check_flags_have_a_use(options)
+    outputs = FitOutputs(options)
+    outputs.check_paths()
+    printer = _EpochPrinter(quiet=options.json)
+    start = open_start(options)
+    with start.model:
+        outputs.adapt_to(start)
+        history, report = _train(options, start, outputs, printer)
     if options.json:
-        common.print_json(history)
-    elif not printer.epochs:
-        print(f"Nothing was trained: the run is finished, with {len(history['loss'])} epoch(s).")
+        common.print_json(history | {"report": report} if report else history)
+        return
+    if not printer.epochs:
+        print(f"Nothing was trained: the run is finished, with {len(history.get('loss', ()))} epoch(s).")
+    fit_report.print_report(report, chose_epoch=options.patience is not None)

@@ -11,16 +11,18 @@ import errno
 import os
 import shutil
 import tempfile
-import warnings
 from collections import Counter
 from collections.abc import Callable
 
 from mslite_train.api.train_model import TrainModel
 from mslite_train.cli.common import check_distinct_paths, print_diagnostic
-from mslite_train.cli.export import format_of
+from mslite_train.cli.export_options import format_of
+from mslite_train.cli.fit_export import FitExport
+from mslite_train.cli.fit_model import Start, is_auto
 from mslite_train.errors import Error
 from mslite_train.export.destinations import check_destination, paths_of
 from mslite_train.system.files import check_ms_name, check_writable, suffix_of
+from mslite_train.training.batching.data import Arrays
 from mslite_train.training.history import History, delimiter_of
 
 _MAX_STEM_LENGTH = 50  # A file name that is made up here takes this much of the model's.
@@ -32,11 +34,25 @@ class FitOutputs:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        file_name = os.path.basename(options.output or options.model)
+        namesake = os.path.abspath(options.data[0]) if is_auto(options) else options.model
+        file_name = os.path.basename(options.output or namesake)
         self._stem = os.path.splitext(file_name)[0][:_MAX_STEM_LENGTH]
         self._uses_default_path = not (options.output or options.export or options.checkpoint)
         self._model_path: str | None = self._default_path() if self._uses_default_path else options.output
+        self._model_size = 0
         self._export_format = format_of(options.export) if options.export else None
+        self.export = None  # It stays None for a file of weights alone.
+        if self._export_format and self._export_format != "safetensors":
+            self.export = FitExport(options, self._export_format)
+
+    def adapt_to(self, start: Start) -> None:
+        """A model that the command has made exists nowhere else. So it is saved, unless the export has its weights."""
+        self._model_size = start.file_size
+        is_saved = self._model_path or self._options.checkpoint
+        if start.budget and not is_saved and self.export and not self.export.keeps_weights:
+            self._uses_default_path = True
+            self._model_path = self._default_path()
+            self.check_paths()
 
     def _default_path(self) -> str:
         return _unused_path(_WORKING_FOLDER, f"{self._stem}.trained")
@@ -45,7 +61,7 @@ class FitOutputs:
         """Check that each file has a valid suffix, can be written, and would not replace an input."""
         options = self._options
         export_paths = paths_of(options.export, self._export_format) if self._export_format else []
-        data_paths = [*options.data, *(options.validation or ())]
+        data_paths = [*options.data, *(options.validation or ()), *(options.calibration or ())]
         if options.sample_weight and options.sample_weight.endswith(".npy"):
             data_paths.append(options.sample_weight)
         # There are two checks because -o may replace MODEL, and the checkpoint may be the file of --weights.
@@ -63,15 +79,13 @@ class FitOutputs:
             delimiter_of(options.history)  # This raises for an unknown suffix.
             check_writable(options.history)
 
-    def check_export_and_disk_space(self, model: TrainModel) -> None:
-        """Make the export once in memory, to see that it works, and check that the disks have room for the models."""
+    def check_export_and_disk_space(self, model: TrainModel, training: Arrays) -> None:
+        """Try the export, to see that it works, and check that the disks have room for the models."""
         sizes = {}
         if self._model_path and not _is_weights_file(self._model_path):
-            sizes[self._model_path] = os.path.getsize(self._options.model)
-        if self._export_format and self._export_format != "safetensors":
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # The real export gives them again.
-                sizes[self._options.export] = len(model.export_bytes(format=self._export_format))
+            sizes[self._model_path] = self._model_size
+        if self.export:
+            sizes[self.export.path] = self.export.try_out(model, training)
         _check_disk_space(sizes)
 
     def write(self, model: TrainModel, history: History) -> None:
@@ -84,10 +98,10 @@ class FitOutputs:
             writers.append((self._model_path, model.save_weights if _is_weights_file(self._model_path) else model.save))
         if options.history:
             writers.append((options.history, history.to_csv))
-        if options.export:
-            writers.append(
-                (options.export, model.save_weights if self._export_format == "safetensors" else model.export)
-            )
+        if export := self.export:
+            writers.append((export.path, lambda _: export.write(model)))
+        elif options.export:
+            writers.append((options.export, model.save_weights))
         failures: dict[str, BaseException] = {}
         for path, write in writers:
             try:

@@ -1,4 +1,4 @@
-"""The loss and optimizer flags of `mslite-train prepare`, and the arguments of `make_trainable` that they stand for.
+"""The loss and optimizer flags of `prepare` and `fit`, and the arguments of `make_trainable` that they stand for.
 
 A loss's options and an optimizer are dataclasses, and a flag applies to those that have its field.
 """
@@ -19,12 +19,13 @@ _OPTIMIZERS = {"adam": Adam, "sgd": SGD}
 _OPTIMIZER_FLAGS = {name: name for name in ("momentum", "nesterov", "weight_decay", "decoupled", "betas", "eps")}
 _LOSS_FLAGS = {
     "class_axis": "axis",
-    "class_weight": "weight",
+    "loss_class_weight": "weight",
     **{name: name for name in ("ignore_index", "label_smoothing", "pos_weight", "delta", "gamma", "alpha")},
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(loss_class_weight=None)
     add = parser.add_argument_group("loss").add_argument
     add(
         "--loss", action="append", metavar="[OUTPUT=]NAME",
@@ -42,7 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--label-smoothing", type=float, metavar="SHARE",
         help="for cross_entropy: the share of each label that is spread evenly over all classes",
     )  # fmt: skip
-    add("--class-weight", type=float, nargs="+", metavar="WEIGHT", help="for cross_entropy: a weight for each class")
     add(
         "--pos-weight", type=float, nargs="+", metavar="WEIGHT",
         help="for binary_cross_entropy: the weight of positive labels",
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     add(
         "--learning-rate", "--lr", type=float, metavar="RATE",
-        help="the learning rate (default: that of a compiled optimizer, or else 0.001 for adam and 0.01 for sgd)",
+        help="the learning rate (default: the model's or the checkpoint's, or else 0.001 for adam and 0.01 for sgd)",
     )  # fmt: skip
     add(
         "--group", action="append", metavar="PATTERN=[OPTIMIZER:]RATE",
@@ -99,7 +99,8 @@ def _check_flags_apply(
     for flag in _set_flags(options, flags):
         if flags[flag] not in field_names:
             choices = " or ".join(chosen_types)
-            raise InputError(f"{flag_of(flag)} does not apply to {choices}. Choose another {choice_flag}.")
+            flag_name = flag_of(flag.removeprefix("loss_"))
+            raise InputError(f"{flag_name} does not apply to {choices}. Choose another {choice_flag}.")
 
 
 def loss_argument(options: argparse.Namespace) -> Any:

@@ -77,7 +77,9 @@ class SampleReader:
 
     def read(self, paths: Sequence[str], purpose: splits.Purpose) -> Samples:
         """Read the split of the files that serves `purpose`. Validation data may lack sample weights."""
-        dataset = dataset_of(self._options, paths)
+        return self.read_dataset(dataset_of(self._options, paths), purpose)
+
+    def read_dataset(self, dataset: Dataset, purpose: splits.Purpose) -> Samples:
         self._kinds_read.add(type(dataset))
         samples = read_samples(dataset, self._binding, purpose)
         if self._options.augment_with and not isinstance(dataset, ImageDataset) and purpose == splits.FOR_TRAINING:

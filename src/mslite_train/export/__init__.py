@@ -92,6 +92,8 @@ def _compile(network: Network, options: Options) -> tuple[Program, Report]:
     program, report = build_program(network, target_of(options), options)
     _check_no_weight_is_nan(program)
     check_port_types(program, options)
+    if options.on_compiled:
+        options.on_compiled(program, options)
     return program, report
 
 

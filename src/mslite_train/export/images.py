@@ -6,7 +6,7 @@ The calibration data comes as `predict` takes it, so it is converted along with 
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -79,6 +79,7 @@ def with_raw_pixels(export: Export) -> tuple[Export, dict[str, PortType]]:
             x.name, *(_format_numbers(numbers) for numbers in scaling),
         )  # fmt: skip
         types[x.name] = PortType(UINT8, params) if params else PIXELS
+        options = _with_conversion(options, x, partial(_as_export_input, x, scaling, params, as_bytes=True))
         if not params:
             scalings[x.name] = scaling
     if scalings:
@@ -194,9 +195,13 @@ def _as_pixels(x: Value, samples: Array, scaling: _Scaling) -> Array:
     return np.asarray(samples * scaling.spread.astype(np.float32) + scaling.center.astype(np.float32), np.float32)
 
 
-def _as_export_input(x: Value, scaling: _Scaling, params: QuantParams | None, samples: Array) -> Array:
-    """Return the pixels, or what they stand for under `params`."""
+def _as_export_input(
+    x: Value, scaling: _Scaling, params: QuantParams | None, samples: Array, *, as_bytes: bool = False
+) -> Array:
+    """Return the pixels, or what they stand for under `params`. With `as_bytes` they are rounded as an app has them."""
     pixels = _as_pixels(x, samples, scaling)
+    if as_bytes:
+        pixels = np.rint(pixels).clip(0, _WHITE)
     return (pixels - params.zero_point) * params.scale if params else pixels
 
 
@@ -236,8 +241,9 @@ def with_channels_last(export: Export) -> Export:
     samples = _samples_by_input(graph, options.calibration)
     dynamic_axes = dict(network.dynamic_axes)
     for x in inputs:
+        move_channels = partial(np.moveaxis, source=1 - x.rank, destination=-1)
+        options = _with_conversion(options, x, move_channels)
         if x.name in samples:
-            move_channels = partial(np.moveaxis, source=1 - x.rank, destination=-1)
             samples[x.name] = mapped_samples(_in_layout_of(x, samples[x.name]), move_channels)
         if x.name in dynamic_axes:
             dynamic_axes[x.name] = tuple(dynamic_axes[x.name][i] for i in image_inputs.channels_last_order(x.rank))
@@ -274,6 +280,10 @@ def _with_samples(options: Options, graph: Graph, samples: Mapping[str, object])
     if not samples:
         return options
     return replace(options, calibration=tuple(samples[x.name] for x in graph.inputs if x.name in samples))
+
+
+def _with_conversion(options: Options, x: Value, convert: Callable[[Array], Array]) -> Options:
+    return replace(options, conversions=(*options.conversions, (x.name, convert)))
 
 
 def _in_layout_of(x: Value, samples: object) -> Array:

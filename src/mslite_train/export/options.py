@@ -13,7 +13,7 @@ from mslite_train.compiler.backends.ms import ports as ms_ports
 from mslite_train.compiler.backends.ports import Converter, PortType
 from mslite_train.compiler.backends.program import Program
 from mslite_train.compiler.backends.runtime_sizes import Dialect
-from mslite_train.compiler.ir import Graph, Value
+from mslite_train.compiler.ir import Array, Graph, Value
 from mslite_train.compiler.passes.fused_lstm import with_fused_lstms
 from mslite_train.compiler.passes.loops import with_recurrent_loops
 from mslite_train.errors import InputError, Option
@@ -51,6 +51,12 @@ class Options:
     # Whether a dense layer's weights get one quantization scale, as the source had, and not one for each channel.
     plain_scales: bool = False
     source: SourceInterface | None = None  # The interface to keep, if the model goes back to its source's format.
+    # A trial only shows that the export can be made. It takes no time to measure or to lower the error of quantizing.
+    is_trial: bool = False
+    # For an input's name, what turns the model's samples into the export's, in this order. `with_ports` adds these.
+    conversions: tuple[tuple[str, Callable[[Array], Array]], ...] = ()
+    # This gets the program and the final options, unless the weights go into the source's own file.
+    on_compiled: Callable[[Program, Options], None] | None = None
 
     @classmethod
     def from_arguments(cls, format: str, name: str, **arguments: Any) -> Options:

@@ -48,7 +48,8 @@ def build_program(network: Network, target: Target, options: Options) -> tuple[P
         static_sizes = {name: size for name, size in sizes.items() if name in static or name not in dynamic}
         graph = with_static_sizes(network.graph, static_sizes)
         quantized, report = quantize_graph(graph, clean(graph, options), options)
-        program = target.emit(with_float_state(quantized))
+        quantized = with_float_state(quantized)
+        program = replace(target.emit(quantized), graph=quantized)
         if options.streaming or state_inputs(graph):
             program = replace(program, state_count=len(state_inputs(graph)), variables=variables_of(graph, options))
         if target.dialect:

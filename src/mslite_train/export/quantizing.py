@@ -78,6 +78,8 @@ def _quantize(source: Graph, cleaned: Graph, options: Options) -> tuple[Graph, R
             option = Option.QUANTIZE_FULL if options.quantize == "full" else "Int16"
             raise InputError(f"{option} needs {Option.CALIBRATION} with typical inputs, such as 200 training samples.")
         return with_int8_weights(cleaned, is_fixed_basis), Report()
+    if options.is_trial and options.activation_bits:
+        return quantize_without_measuring(source, cleaned, options), Report()
     samples = CalibrationSamples(source, options.calibration)
     comparison = Comparison(source, samples, options.classifiers)
     if not options.activation_bits:
@@ -102,8 +104,8 @@ def _quantize_as_trained(source: Graph, cleaned: Graph, options: Options) -> tup
     return quantized, comparison.drift_of(with_simulated_quantization(quantized)).to_report("Measure its accuracy.")
 
 
-def quantize_for_training(source: Graph, cleaned: Graph, options: Options) -> Graph:
-    """Return the graph of `quantize_graph`, without measuring its error: training is about to change that."""
+def quantize_without_measuring(source: Graph, cleaned: Graph, options: Options) -> Graph:
+    """Return the graph of `quantize_graph`, but measure no error, since training is about to change that."""
     samples = CalibrationSamples(source, options.calibration)
     samples.clip_glitches()
     return _ActivationQuantizer(cleaned, samples, Comparison(source, samples, {}), options).without_widening()

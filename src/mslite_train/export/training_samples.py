@@ -9,7 +9,7 @@ from mslite_train.errors import Option
 from mslite_train.export.calibration import CalibrationSamples
 from mslite_train.export.cleaning import clean
 from mslite_train.export.options import Options
-from mslite_train.export.quantizing import quantize_for_training
+from mslite_train.export.quantizing import quantize_without_measuring
 from mslite_train.export.report import Comparison
 from mslite_train.formats.msfile.manifest import Classifier
 
@@ -22,7 +22,7 @@ class TrainingSamples:
 
     def quantize(self, graph: Graph) -> Graph:
         options = Options(quantize="full", calibration=self._calibration, keep_float=())
-        return quantize_for_training(graph, clean(graph, options), options)
+        return quantize_without_measuring(graph, clean(graph, options), options)
 
     def compare(self, float_graph: Graph, rounded: Graph, classifiers: Mapping[str, Classifier]) -> list[str]:
         comparison = Comparison(float_graph, CalibrationSamples(float_graph, self._calibration), classifiers)

@@ -36,6 +36,10 @@ from mslite_train.system.files import Bytes, PathLike, path_of
 _LARGE_FILE_BYTES = 2**22
 
 
+class InferenceModelError(ModelError):
+    """The file was to train, and has no optimizer."""
+
+
 class ModelFile:
     """The structure of a training model. `read_model_file` makes one.
 
@@ -174,7 +178,7 @@ def read_model_file(
     """
     stored_graph, data = load(source)
     if not is_training_graph(stored_graph):
-        raise ModelError(
+        raise InferenceModelError(
             f"This is an inference model: it has no optimizer. Run it with {Option.PREDICT}, "
             f"or make a training model of it with {Option.MAKE_TRAINABLE}."
         )

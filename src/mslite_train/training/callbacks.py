@@ -90,9 +90,11 @@ class Observer:
     """Wraps a callback that may stop the run, but changes neither the model nor the logs.
 
     So `fit` keeps the checks that it skips when a callback might set the learning rate or add a metric.
+    `on_data` gets the samples that the run trains and validates on, when all is ready for its first step.
     """
 
     callback: object
+    on_data: Callable[[Any, Any], None] | None = None
 
 
 class Hooks:
@@ -124,6 +126,7 @@ class Hooks:
                 self.may_add_metrics |= "epoch_end" in functions
             for event, function in functions.items():
                 self._functions[event].append(function)
+        self.on_data = [item.on_data for item in items if isinstance(item, Observer) and item.on_data]
         self.batch_begin = self._functions["batch_begin"]
         self.batch_end = self._functions["batch_end"]
         self.epoch_end = self._functions["epoch_end"]

@@ -37,7 +37,7 @@ from mslite_train.training.progress import Display, Verbosity
 
 # The user's `loss=`: a function of (labels, outputs) that returns the loss of each sample.
 SampleLoss: TypeAlias = Callable[[Any, Any], Any]
-Scores: TypeAlias = dict[str, float]
+Scores: TypeAlias = dict[str, Any]  # Each is a float, but for a confusion matrix.
 # For each score: a sum over one batch, and the count that the sum is to be divided by.
 _Sums: TypeAlias = dict[str, tuple[float, float]]
 

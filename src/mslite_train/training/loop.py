@@ -74,6 +74,8 @@ def fit(trainer: Trainer, plan: Plan) -> History:
             if not start.plan.is_finished(start.record):
                 replay.warn_of_missing_classes()
         run = _Run(trainer, start, display)
+        for on_data in plan.hooks.on_data:
+            on_data(start.plan.data, start.plan.validation)
         undo.pop_all()
         with _model_settings(trainer, start.plan), anomalies.renewing_threshold(trainer, start.plan.validation):
             history = run.train()

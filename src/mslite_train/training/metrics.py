@@ -1,7 +1,7 @@
 """The `metrics=` of `fit` and `evaluate`: functions of all the labels and outputs of some data that return a number.
 
-A built-in one is computed from a *tally*, a small array to which each batch can add. Labels and outputs have their
-batch axis first here. A float label that a Keras mask leaves out is NaN.
+A built-in one is computed from a *tally*, a small array to which each batch can add. Only the confusion matrix is no
+number. Labels and outputs have their batch axis first here. A float label that a Keras mask leaves out is NaN.
 """
 
 from __future__ import annotations
@@ -31,6 +31,9 @@ MetricsLike: TypeAlias = str | Metric | Iterable[str | Metric] | Mapping[str, st
 # A metric that takes a list of all the model's labels, and one of all its outputs.
 BoundMetric: TypeAlias = Callable[[Sequence[Array], Sequence[Array]], Any]
 
+CONFUSION_MATRIX = "confusion_matrix"
+MAX_CONFUSION_CLASSES = 2048  # Their matrix takes 32 MiB.
+
 
 # Reading scores as classes
 
@@ -55,6 +58,9 @@ class ClassReader:
         true = (labels.argmax(axis) if is_one_hot else labels).ravel()
         is_kept = true != self.ignored
         return true[is_kept], outputs.argmax(axis).ravel()[is_kept]
+
+    def class_count(self, outputs: Array) -> int:
+        return 2 if self.classifier.axis is None else int(outputs.shape[self.classifier.axis])
 
     def margins(self, labels: Array, outputs: Array) -> Array:
         """Return for each label that counts a number that grows with the probability of the second of two classes."""
@@ -96,12 +102,22 @@ def probabilities_of(scores: Array, classifier: Classifier) -> Array:
 def _count_classes(reader: ClassReader, labels: Array, outputs: Array) -> Array:
     """Return a row for each class: how often it was predicted correctly, was the label, and was predicted."""
     true, predicted = reader.classes(labels, outputs)
-    size = 2 if reader.classifier.axis is None else outputs.shape[reader.classifier.axis]
+    size = reader.class_count(outputs)
 
     def count(classes: Array) -> Array:
         return np.bincount(classes[(classes >= 0) & (classes < size)].astype(int), minlength=size)
 
     return np.stack([count(predicted[true == predicted]), count(true), count(predicted)], 1)
+
+
+def _count_confusions(reader: ClassReader, labels: Array, outputs: Array) -> Array:
+    """Return how often a label of the row's class was given the column's class."""
+    size = reader.class_count(outputs)
+    if size > MAX_CONFUSION_CLASSES:
+        raise InputError(f"A confusion matrix has at most {MAX_CONFUSION_CLASSES} classes, and the model has {size}.")
+    true, predicted = (classes.astype(np.int64) for classes in reader.classes(labels, outputs))
+    is_class = (true >= 0) & (true < size)
+    return np.bincount((true * size + predicted)[is_class], minlength=size * size).reshape(size, size)
 
 
 def _ratio(total: float, count: float) -> float:
@@ -169,14 +185,16 @@ def _sum_errors(labels: Array, outputs: Array) -> Array:
 
 class _Definition(NamedTuple):
     tally: str  # Checkpoints store it under this name.
-    score: Callable[[Array], float]
+    score: Callable[[Array], Any]
 
 
+_CLASS_TALLIES = {"classes": _count_classes, "confusions": _count_confusions, "margins": _list_margins}
 CLASSIFICATION_METRICS = {
     "accuracy": _Definition("classes", _accuracy),
     "balanced_accuracy": _Definition("classes", _balanced_accuracy),
     "f1": _Definition("classes", _f1),
     "auc": _Definition("margins", _auc),
+    CONFUSION_MATRIX: _Definition("confusions", np.copy),
 }
 _REGRESSION_METRICS = {
     "mae": _Definition("errors", lambda sums: _ratio(sums[0, 1], sums[0, 0])),
@@ -264,19 +282,20 @@ class BuiltIn:
     """The built-in metric `kind` of one output. Those with the same `tally_key` can share a tally."""
 
     def __init__(self, kind: str, pair: LabelledOutput) -> None:
+        self.is_number = kind != CONFUSION_MATRIX
         self._pair = pair
         self._reader = pair.class_reader_for(kind)
         self._tally_name, self.score = (CLASSIFICATION_METRICS | _REGRESSION_METRICS)[kind]
         self.tally_key = f"{self._tally_name}/{pair.label}/{pair.output}"
 
-    def __call__(self, labels: Sequence[Array], outputs: Sequence[Array]) -> float:
+    def __call__(self, labels: Sequence[Array], outputs: Sequence[Array]) -> Any:
         return self.score(self._tally(labels, outputs))
 
     def _tally(self, labels: Sequence[Array], outputs: Sequence[Array]) -> Array:
         arrays = labels[self._pair.label], outputs[self._pair.output]
         if not self._reader:
             return _sum_errors(*arrays)
-        return (_list_margins if self._tally_name == "margins" else _count_classes)(self._reader, *arrays)
+        return _CLASS_TALLIES[self._tally_name](self._reader, *arrays)
 
     def added_to(self, parts: list[Array], labels: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
         """Return a tally with those samples too. It is given and returned as a list of its rows, in parts."""
@@ -285,7 +304,7 @@ class BuiltIn:
             return [*parts, new]
         # There may be a class for each position of a sequence, and so another number of them in each batch.
         shorter, longer = sorted([*parts, new], key=len)
-        return [longer + np.pad(shorter, [(0, len(longer) - len(shorter)), (0, 0)])]
+        return [longer + np.pad(shorter, [(0, missing) for missing in np.subtract(longer.shape, shorter.shape)])]
 
 
 # The argument
@@ -322,6 +341,11 @@ class Metrics:
                 _check_two_classes(class_count(file.manifest, file.interface.outputs[pair.output]))
             self.functions[pair.prefix + name] = BuiltIn(kind, pair)
 
+    def check_are_numbers(self) -> None:
+        """Refuse a metric that an epoch's logs cannot hold."""
+        if any(isinstance(metric, BuiltIn) and not metric.is_number for metric in self.functions.values()):
+            raise InputError(f"fit logs numbers, and {CONFUSION_MATRIX!r} is a table. Ask evaluate for it.")
+
     def measure(self, labels: Sequence[Array], outputs: Sequence[Array]) -> dict[str, float]:
         return measure(self.functions, labels, outputs)
 
@@ -332,6 +356,9 @@ def measure(
     values = {}
     for name, function in functions.items():
         value = unwrap_scalar(function(labels, outputs))
+        if isinstance(function, BuiltIn):
+            values[name] = value
+            continue
         if not isinstance(value, numbers.Real):
             got = f"the shape {value.shape}" if hasattr(value, "shape") else repr(value)
             raise InputTypeError(f"The metric {name!r} must return one number for all the data, got {got}.")

@@ -60,6 +60,7 @@ class Plan:
     def check(self, trainer: Trainer) -> None:
         """Raise for each mistake that can be found before the first step."""
         self._check_options()
+        self.metrics.check_are_numbers()
         if self.is_weighted(trainer.file):
             check_supports_sample_weights(trainer.file.manifest)
         if self.loss is not None and not self.validation:

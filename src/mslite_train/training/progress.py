@@ -14,8 +14,8 @@ _SILENT, _BAR, _LINES = 0, 1, 2
 
 
 def format_logs(logs: Mapping[str, float]) -> str:
-    """Return the logs as one line, such as "loss 0.31  accuracy 0.9"."""
-    return "  ".join(f"{name} {value:.4g}" for name, value in logs.items())
+    """Return the logs as one line, such as "loss 0.31  accuracy 0.9". A matrix is left out."""
+    return "  ".join(f"{name} {value:.4g}" for name, value in logs.items() if not getattr(value, "ndim", 0))
 
 
 def _ignoring_write_errors() -> contextlib.suppress:

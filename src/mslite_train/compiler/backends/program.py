@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mslite_train.compiler.ir import FLOAT, INT, Array, DType, QuantParams, Shape, Value, literal
+from mslite_train.compiler.ir import FLOAT, INT, Array, DType, Graph, QuantParams, Shape, Value, literal
 from mslite_train.compiler.ir.sizes import is_dynamic
 
 Labels: TypeAlias = tuple[str | None, ...]  # A name for each dynamic axis, and None for each static one.
@@ -61,6 +61,7 @@ class Program:
     state_count: int | None = None
     # The state that a .tflite file keeps inside: the name of each such input, with that of its next value.
     variables: Mapping[str, str] = field(default_factory=dict)
+    graph: Graph | None = None  # The graph that an export has translated into it.
 
     def pruned(self) -> Program:
         """Return the program without the nodes that no output depends on."""

@@ -6,8 +6,8 @@ This backend is our own because the ONNX-to-C generator `emx-onnx-cgen` 1.4 plan
 1.7 MB of stack for ResNet-8.
 """
 
-from mslite_train.compiler.backends.c.file import write
+from mslite_train.compiler.backends.c.file import memory_of, write
 from mslite_train.compiler.backends.c.kernels import emit, keeps
 from mslite_train.compiler.backends.c.ports import convert_port
 
-__all__ = ["convert_port", "emit", "keeps", "write"]
+__all__ = ["convert_port", "emit", "keeps", "memory_of", "write"]

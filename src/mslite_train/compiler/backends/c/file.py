@@ -86,6 +86,7 @@ class _Writer:
         intermediates = [memory for memory in self._blocks.values() if not memory.owner]
         in_arena = dict.fromkeys([*intermediates, *self._int8_blocks.values()])
         self._pool_bytes = {pool: place_blocks([each for each in in_arena if each.pool == pool]) for pool in _POOLS}
+        self.arena_bytes = sum(self._pool_bytes.values()) + (self._state.size_in_bytes if self._state else 0)
         self._macro_text = "\n".join(self._macros(metadata))
         # This checksum goes into the functions' names, so that a header from another export does not link.
         self._interface_id = f"{zlib.crc32((self._macro_text + self._declarations()).encode()):08x}"
@@ -112,8 +113,7 @@ class _Writer:
 
     def _macros(self, metadata: Metadata) -> Iterator[str]:
         yield "/* All the RAM that it needs beside the stack. */"
-        next_state_bytes = self._state.size_in_bytes if self._state else 0
-        yield f"#define {self._macro_prefix}_ARENA_BYTES {sum(self._pool_bytes.values()) + next_state_bytes}"
+        yield f"#define {self._macro_prefix}_ARENA_BYTES {self.arena_bytes}"
         yield from status.macros(self._macro_prefix)
         state = state_labels(self._program)
         for x, label in self._parameters.items():
@@ -326,6 +326,13 @@ class _Writer:
         before = "\n\n".join(["\n#include <math.h>", *self._header_check(), ""])
         after = "\n\n".join([*self._arena(), *helpers, *kernels, code, *self._unsuffixed_entry_points()])
         return itertools.chain([self.header(), before], self._constant_definitions(), [after, "\n"])
+
+
+def memory_of(program: Program) -> tuple[int, int]:
+    """Return the bytes of the constants, which go into flash beside the code, and those of the arena."""
+    program = merge_equal_constants(with_for_nodes(program))
+    constant_bytes = sum(x.data.size * x.dtype.itemsize for x in program.tensors() if x.data is not None)
+    return constant_bytes, _Writer(program, "net", Metadata()).arena_bytes
 
 
 def write(program: Program, trained: Manifest, name: str) -> list[Iterable[bytes]]:

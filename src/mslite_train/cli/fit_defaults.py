@@ -1,0 +1,106 @@
+"""How long `fit` trains, on which samples and along which schedule, where the user does not say."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mslite_train.api.train_model import TrainModel, trainer_of
+from mslite_train.arguments import check_integer
+from mslite_train.data.dataset import Samples
+from mslite_train.training import schedules
+from mslite_train.training.batching.data import Arrays
+
+_HELD_OUT_SHARE = 0.2
+_MIN_EPOCHS = 8
+_MIN_PATIENCE = 5
+_WARMUP_SHARE = 0.05  # Of the steps.
+# After fewer steps, the weights have moved too fast at the end for the batch norms' running statistics to follow.
+_SHORT_RUN_STEPS = 300
+_SETTLING_STEPS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """A run of a source or of `auto` has about so many `steps`, in whole epochs."""
+
+    steps: int
+    max_epochs: int
+    patience_share: float = 0.25  # Of the epochs.
+    has_new_norms: bool = False  # Whether the net has batch norms of `auto`.
+
+
+def _steps_per_epoch(options: argparse.Namespace, model: TrainModel, samples: Samples) -> int:
+    sample_count = max(len(array) if array.ndim else 1 for array in samples.arrays)
+    validation_share = min(1, max(0, options.validation_split))  # `fit` refuses a value outside this range later.
+    return math.ceil(int(sample_count * (1 - validation_share)) / model.batch_size)
+
+
+def has_lagging_norms(options: argparse.Namespace, budget: Budget | None, model: TrainModel, samples: Samples) -> bool:
+    """Whether the run is too short for its batch norms. Its validation then misleads, and it needs `settle_norms`."""
+    step_count = options.epochs * _steps_per_epoch(options, model, samples)
+    return bool(budget and budget.has_new_norms and 0 < step_count < _SHORT_RUN_STEPS)
+
+
+def fill_in(
+    options: argparse.Namespace, budget: Budget | None, model: TrainModel, samples: Samples, *, has_validation: bool
+) -> None:
+    """Give values to the options of the run that have none. `has_validation` says that it has other data for that."""
+    if options.validation_split is None:
+        options.validation_split = _HELD_OUT_SHARE if budget and not has_validation else 0.0
+    if budget is None:
+        options.epochs = 1 if options.epochs is None else options.epochs
+        return
+    steps_per_epoch = max(_steps_per_epoch(options, model, samples), 1)
+    if options.epochs is None:
+        options.epochs = min(max(round(budget.steps / steps_per_epoch), _MIN_EPOCHS), budget.max_epochs)
+    is_validated = has_validation or options.validation_split
+    can_stop_early = is_validated and not has_lagging_norms(options, budget, model, samples)
+    if options.patience is None and (can_stop_early or options.monitor):
+        options.patience = max(int(options.epochs * budget.patience_share), _MIN_PATIENCE)
+    if options.cosine is None:
+        options.cosine = True
+    if options.cosine and options.warmup is None:
+        options.warmup = max(int(options.epochs * steps_per_epoch * _WARMUP_SHARE), 0)
+    if options.seed is None:
+        options.seed = 0
+
+
+def make_schedule(
+    options: argparse.Namespace, model: TrainModel, samples: Samples
+) -> schedules.Schedule | float | None:
+    """Return the schedule of --warmup and --cosine, which rises to the model's learning rate and falls from it."""
+    if not options.cosine and options.warmup is None:
+        return None
+    peak_rate = model.learning_rate
+    warmup_steps = check_integer("--warmup", options.warmup or 0, 0)
+    decay_steps = max(options.epochs * _steps_per_epoch(options, model, samples) - warmup_steps, 1)
+    after_warmup = schedules.cosine(peak_rate, steps=decay_steps) if options.cosine else peak_rate
+    return schedules.warmup(after_warmup, steps=warmup_steps) if warmup_steps else after_warmup
+
+
+def settle_norms(model: TrainModel, training: Arrays, seed: int) -> None:
+    """Measure the running statistics of a net of `auto` anew, by steps that move no parameter."""
+    from mslite_train.cli.auto.design import NORM_MOMENTUM
+
+    names = trainer_of(model).file.running_statistic_names()
+    all_batches = (training.augmented(seed, epoch).batches(epoch, seed) for epoch in itertools.count())
+    fullest = min(len(training.indices), model.batch_size)  # The statistics of a short last batch would be noisy.
+    batches = (batch for batch in itertools.chain.from_iterable(all_batches) if batch.sample_count == fullest)
+    statistics = {name: array for name, array in model.get_weights().items() if name in names}
+    learning_rate = model.learning_rate
+    model.learning_rate = 0
+    try:
+        # A moving average that starts at 0 falls short by a known share, and keeps nothing of the old values.
+        model.set_weights({name: np.zeros_like(array) for name, array in statistics.items()})
+        for batch in itertools.islice(batches, _SETTLING_STEPS):
+            model.step(*batch.arrays[: len(model.inputs)])
+        averages = model.get_weights()
+        statistics = {name: averages[name] / (1 - NORM_MOMENTUM**_SETTLING_STEPS) for name in statistics}
+    finally:
+        model.set_weights(statistics)
+        model.learning_rate = learning_rate
