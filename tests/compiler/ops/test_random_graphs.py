@@ -27,7 +27,8 @@ def test_every_operator_has_a_move():
     # Their gradients are not the slopes that finite differences find. They have their own tests.
     rounding = {op for op in table if op.name.startswith("fake_quantize")}
     without_move = {op for op in table - MOVES.keys() if not op.name.endswith("_gradient")}
-    assert without_move == {*losses, *sizes, *markers, *rounding}
+    # A spectrogram needs a far longer axis than these graphs have. It has its own tests.
+    assert without_move == {*losses, *sizes, *markers, *rounding, ops.spectrogram}
 
 
 def check(first, seed):
