@@ -12,6 +12,7 @@ from scipy import ndimage
 from support import assert_same_weights
 
 import mslite_train as mt
+from mslite_train.cli import main
 from mslite_train.data import image_files
 from mslite_train.data.image_augmentation import ImageChanges
 
@@ -146,6 +147,16 @@ def test_an_augmented_run_resumes_exactly(shuffle):
         fit({"flip": False}, checkpoint="run.ckpt")
     assert_same_weights(fit(checkpoint="run.ckpt"), fit(seed=5))
     assert not np.allclose(fit(seed=5)["w"], fit(False, seed=5)["w"])
+
+
+def test_the_command_trains_as_python_does():
+    model = new_model()
+    model.save("net.ms")
+    line = "fit net.ms photos -o trained.ms --epochs 2 --seed 3 --validation-split 0.2 --threads 1 --mean 0.5"
+    assert main([*line.split(), "--augment-with", "flip=0", "--augment-with", "rotation=30"]) == 0
+    data = mt.data.images("photos", augment={"flip": False, "rotation": 30}, mean=0.5)
+    model.fit(data, epochs=2, seed=3, validation_split=0.2)
+    assert_same_weights(mt.TrainModel("trained.ms").get_weights(), model.get_weights())
 
 
 def test_each_epoch_has_other_changes():
