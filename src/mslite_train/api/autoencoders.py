@@ -69,7 +69,7 @@ def _window_features(x: Tensor, length: int) -> Tensor:
     parts = [L.Flatten()(x)]
     if length >= _MIN_WINDOW_WITH_SPECTRUM:
         frame = min(1 << (length.bit_length() - 2), _MAX_FRAME)
-        spectra = L.STFTSpectrogram(mode="log", frame_length=frame, frame_step=frame // 4, trainable=False)(x)
+        spectra = L.STFTSpectrogram(mode="magnitude", frame_length=frame, frame_step=frame // 4, trainable=False)(x)
         parts = [
             L.Flatten()(L.AveragePooling1D(length // _PARTS)(x)),
             L.GlobalMaxPooling1D()(x),
