@@ -107,12 +107,13 @@ class CalibrationSamples:
         sizes = {name: self._sizes.get(name, size) for name, size in graph.dimensions.examples.items()}
         return with_loops_unrolled(with_static_sizes(graph, sizes))
 
-    def run(self, graph: Graph) -> Iterator[tuple[Array, ...]]:
-        """Yield the outputs of `graph` for each batch. The last batch is filled up with the first samples."""
-        return self._run_static(self.runnable(graph))
+    def run(self, graph: Graph, inputs: Iterable[Sequence[Array]] | None = None) -> Iterator[tuple[Array, ...]]:
+        """Yield the outputs of `graph` for each batch of the samples, or for each of those `inputs`."""
+        return run_in_stages(lower(self.runnable(graph)), self._batches() if inputs is None else inputs)
 
-    def _run_static(self, graph: Graph) -> Iterator[tuple[Array, ...]]:
-        return run_in_stages(lower(graph), map(self._batch_at, range(0, self.count, self.batch_size)))
+    def _batches(self) -> Iterator[list[Array]]:
+        """The last batch is filled up with the first samples."""
+        return map(self._batch_at, range(0, self.count, self.batch_size))
 
     def _batch_at(self, start: int) -> list[Array]:
         indices = np.arange(start, start + self.batch_size) % self.count
@@ -209,7 +210,7 @@ class CalibrationSamples:
         lows = np.full((row_count, size), np.inf, np.float32)
         highs = -lows
         means = np.zeros((2, 1, size))
-        for index, (low, high, *batch_means) in enumerate(self._run_static(graph)):
+        for index, (low, high, *batch_means) in enumerate(run_in_stages(lower(graph), self._batches())):
             row = index % row_count
             lows[row] = np.minimum(lows[row], low)
             highs[row] = np.maximum(highs[row], high)

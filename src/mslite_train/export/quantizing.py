@@ -30,7 +30,6 @@ from mslite_train.compiler.passes.quantization import (
     keeps_params,
     with_integer_activations,
     with_simulated_quantization,
-    with_simulated_roundings,
 )
 from mslite_train.compiler.passes.quantized_weights import with_int8_weights
 from mslite_train.compiler.passes.ranges import Statistics, choose_ranges
@@ -40,6 +39,7 @@ from mslite_train.export import anomalies, widening
 from mslite_train.export.calibration import CalibrationSamples
 from mslite_train.export.options import Options
 from mslite_train.export.report import Comparison, Drift, Report
+from mslite_train.export.trials import Trials
 
 _logger = logging.getLogger("mslite_train.export")
 _WORST_LAYER_COUNT = 10
@@ -150,7 +150,7 @@ class _ActivationQuantizer:
         culprits: list[widening.Suspects] = []
         others = [widening.Suspects(1, rounded)]
         if drift.error() > widening.MAX_ERROR_OF_A_VALUE:
-            trials = _Trials(self._comparison.on_subset(self._trial_size()), drift)
+            trials = Trials(self._graph, self._comparison.on_subset(self._trial_size()), drift)
             culprits, others = self._find_culprits(rounded, quantized, trials)
             better_plan = self._widen(plan, quantized, culprits, trials) if culprits and self._may_widen else plan
             better = self._quantize(self._with_mean_errors(better_plan))
@@ -231,10 +231,10 @@ class _ActivationQuantizer:
         return int(np.clip(_ACTIVATIONS_PER_TRIAL // self._activation_count(), *_TRIAL_SAMPLES))
 
     def _find_culprits(
-        self, rounded: Sequence[Value], quantized: Quantized, trials: _Trials
+        self, rounded: Sequence[Value], quantized: Quantized, trials: Trials
     ) -> tuple[list[widening.Suspects], list[widening.Suspects]]:
         def error_of(values: Sequence[Value]) -> float:
-            return trials.error_of(with_simulated_roundings(self._graph, {y: quantized.roundings[y] for y in values}))
+            return trials.error_with({y: quantized.roundings[y] for y in values})
 
         if not self._may_widen:
             search = _SEARCH_FOR_THE_REPORT
@@ -244,7 +244,7 @@ class _ActivationQuantizer:
             search = widening.Search()
         return widening.find_culprits(rounded, error_of(rounded), error_of, search)
 
-    def _widen(self, plan: Plan, base: Quantized, culprits: Sequence[widening.Suspects], trials: _Trials) -> Plan:
+    def _widen(self, plan: Plan, base: Quantized, culprits: Sequence[widening.Suspects], trials: Trials) -> Plan:
         """Give the culprits more bits: int16 if that is about as good as float32, and suits the format and the net."""
         tolerance = _INT16_TOLERANCE
         floats: list[widening.Suspects] = []
@@ -330,14 +330,3 @@ class _ActivationQuantizer:
             if names := [name for name in wider if wider[name] == bits]:
                 _logger.info("These layers compute in %s: %s.", kind, format_items(names))
         return replace(report, worst_layers=worst_layers, widened=list(wider))
-
-
-class _Trials:
-    """Measures errors on a few samples, against the spreads that all samples have."""
-
-    def __init__(self, comparison: Comparison, on_all_samples: Drift) -> None:
-        self._comparison = comparison
-        self._on_all_samples = on_all_samples
-
-    def error_of(self, graph: Graph) -> float:
-        return self._comparison.drift_of(graph).error(self._on_all_samples)

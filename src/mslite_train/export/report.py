@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -165,33 +165,34 @@ class Comparison:
     def __init__(self, float_graph: Graph, samples: CalibrationSamples, classifiers: Mapping[str, Classifier]) -> None:
         self._graph = samples.runnable(float_graph)
         self._judged_outputs = list(own_outputs(float_graph))
-        self._samples = samples
+        self.samples = samples
         self._classifiers = classifiers
         self._expected: list[tuple[Array, ...]] | None = None
 
     def on_subset(self, count: int) -> Comparison:
         """Return a comparison on fewer samples, for quick trials."""
-        return Comparison(self._graph, self._samples.subset(count), self._classifiers)
+        return Comparison(self._graph, self.samples.subset(count), self._classifiers)
 
     def _float_outputs(self) -> Iterable[tuple[Array, ...]]:
         """Return the outputs of each batch. They are computed only once, unless they are too large to keep."""
-        batch_count = self._samples.count / self._samples.batch_size
+        batch_count = self.samples.count / self.samples.batch_size
         if batch_count * sum(y.size for y in self._graph.outputs.values()) > _MAX_KEPT_OUTPUTS:
-            return self._samples.run(self._graph)
+            return self.samples.run(self._graph)
         if self._expected is None:
-            self._expected = list(self._samples.run(self._graph))
+            self._expected = list(self.samples.run(self._graph))
         return self._expected
 
-    def drift_of(self, graph: Graph) -> Drift:
+    def drift_of(self, graph: Graph, inputs: Iterable[Sequence[Array]] | None = None) -> Drift:
+        """A graph that is only the end of the net needs its `inputs` for each batch of the samples."""
         outputs = {name: _OutputDrift(self._graph, name, self._classifiers.get(name)) for name in self._judged_outputs}
-        samples_left = self._samples.count
-        for batches in zip(self._float_outputs(), self._samples.run(graph), strict=True):
+        samples_left = self.samples.count
+        for batches in zip(self._float_outputs(), self.samples.run(graph, inputs), strict=True):
             for name, *pair in zip(self._graph.outputs, *batches, strict=True):
                 if not (output := outputs.get(name)):
                     continue
                 axis = output.batch_axis
-                if axis is not None and samples_left < self._samples.batch_size:  # The rest only fills the batch.
+                if axis is not None and samples_left < self.samples.batch_size:  # The rest only fills the batch.
                     pair = [array.take(range(min(samples_left, array.shape[axis])), axis) for array in pair]
                 output.add(*pair)
-            samples_left -= self._samples.batch_size
-        return Drift(outputs, self._samples.count)
+            samples_left -= self.samples.batch_size
+        return Drift(outputs, self.samples.count)
