@@ -9,7 +9,7 @@ import pytest
 from export.runners import RUNNERS, Compiled
 
 import mslite_train as mt
-from mslite_train import layers as L  # noqa: N812
+from mslite_train import layers as L
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is quantized")
 

@@ -42,7 +42,7 @@ def _fields_of(options: Any) -> dict[str, Any]:
 class StoredLoss:
     """A built-in loss."""
 
-    kind: Literal["cross_entropy", "binary_cross_entropy", "mse", "l1", "huber", "focal"]
+    kind: Literal["cross_entropy", "binary_cross_entropy", "mse", "l1", "huber", "focal", "anomaly_score"]
     options: Mapping[str, Any]
     output: str | None  # None if the loss was not given by output.
     factor: float
