@@ -346,8 +346,8 @@ def test_noise_has_keras_moments_and_is_gone_in_eval_mode(layer):
 
 
 def test_other_augmentation_is_refused_unless_it_is_left_out():
-    net = keras.Sequential([keras.Input((4, 4, 3)), layers.RandomFlip(), layers.RandomZoom(0.2), layers.Dense(2)])
-    with pytest.raises(mt.ModelError, match=r"RandomZoom layer .*augment=False"):
+    net = keras.Sequential([keras.Input((4, 4, 3)), layers.RandomFlip(), layers.RandomHue(0.2), layers.Dense(2)])
+    with pytest.raises(mt.ModelError, match=r"RandomHue layer .*augment=False"):
         opened(net, loss="mse")
     x = normal(ROWS, 4, 4, 3)
     assert opened(net, loss="mse", augment=False).step(x, np.asarray(net(x, training=False))) < 1e-10

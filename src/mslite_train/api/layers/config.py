@@ -107,10 +107,7 @@ def functional_config(inputs: Any, outputs: Any, namer: Namer) -> dict[str, Any]
         return {"class_name": "__keras_tensor__", "config": tensor}
 
     def inbound_node(node: Node) -> dict[str, Any]:
-        arguments = map_items(node.arguments, argument)
-        if node.layer.kind == "GetItem":
-            arguments[1] = {"class_name": "__tuple__", "config": {"value": arguments[1]}}
-        return {"args": arguments, "kwargs": map_items(node.keywords, argument)}
+        return {"args": map_items(node.arguments, argument), "kwargs": map_items(node.keywords, argument)}
 
     entries = []
     for layer in layers:

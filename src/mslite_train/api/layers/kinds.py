@@ -54,6 +54,10 @@ class _Windowed(Layer):
             raise InputError("filters must be a multiple of groups.")
 
 
+class _Merge(Layer):
+    takes_list = True
+
+
 class Dense(Layer):
     arguments = {"units": REQUIRED, **_ACTIVATION_AND_BIAS, **_KERNEL_AND_BIAS}
 
@@ -301,11 +305,18 @@ class Dropout(Layer):
     arguments = {"rate": REQUIRED, "noise_shape": None}
 
 
-class SpatialDropout1D(Layer):
+class _SpatialDropout(Layer):
+    def entry(self, namer: Namer) -> dict[str, Any]:
+        entry = super().entry(namer)
+        del entry["config"]["trainable"]  # Keras's class does not take it.
+        return entry
+
+
+class SpatialDropout1D(_SpatialDropout):
     arguments = {"rate": REQUIRED}
 
 
-class SpatialDropout2D(Layer):
+class SpatialDropout2D(_SpatialDropout):
     arguments = {"rate": REQUIRED, **_LAYOUT}
 
 
@@ -402,35 +413,35 @@ class Identity(Layer):
     """Passes its input on. It can give a name to an output."""
 
 
-class Add(Layer):
+class Add(_Merge):
     """Adds a list of tensors."""
 
 
-class Subtract(Layer):
+class Subtract(_Merge):
     """Subtracts the second of two tensors from the first."""
 
 
-class Multiply(Layer):
+class Multiply(_Merge):
     """Multiplies a list of tensors."""
 
 
-class Average(Layer):
+class Average(_Merge):
     """Averages a list of tensors."""
 
 
-class Maximum(Layer):
+class Maximum(_Merge):
     """Takes the largest of a list of tensors, element by element."""
 
 
-class Minimum(Layer):
+class Minimum(_Merge):
     """Takes the smallest of a list of tensors, element by element."""
 
 
-class Concatenate(Layer):
+class Concatenate(_Merge):
     arguments = {"axis": -1}
 
 
-class Dot(Layer):
+class Dot(_Merge):
     arguments = {"axes": REQUIRED, "normalize": False}
 
 

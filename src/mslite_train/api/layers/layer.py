@@ -94,6 +94,7 @@ class Layer:
 
     arguments: ClassVar[Mapping[str, Any]] = {}
     module: ClassVar[str] = "keras.layers"
+    takes_list: ClassVar[bool | None] = False  # Whether its input is a list of tensors. None allows either.
     __signature__: ClassVar[inspect.Signature | None]
 
     def __init_subclass__(cls) -> None:
@@ -171,11 +172,19 @@ class Layer:
         config |= {key: item.entry(namer) if isinstance(item, Layer) else item for key, item in self.options.items()}
         return keras_object(self.module, self.kind, config)
 
+    def _check_call(self, node: Node) -> None:
+        first = node.arguments[0] if node.arguments else None
+        if self.takes_list and not (isinstance(first, list) and len(node.arguments) == 1 and len(first) > 1):
+            raise InputTypeError(f"{self!r} takes one list of several tensors.")
+        if self.takes_list is False and isinstance(first, list | dict):
+            raise InputTypeError(f"{self!r} takes one tensor, and no list. Concatenate joins several.")
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """Return the layer's result for these tensors, or a list of its results."""
         node = Node(self, map_items(list(arguments), _checked_argument), map_items(keywords, _checked_argument))
         if not node.inputs:
             raise InputTypeError(f"{self!r} must be called on mt.layers.Input, or on what another layer returned.")
+        self._check_call(node)
         examples = map_items([node.arguments, node.keywords], lambda x: x.example if isinstance(x, Tensor) else x)
         weights = dict(self._weights)
         try:

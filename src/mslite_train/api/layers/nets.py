@@ -24,6 +24,7 @@ from mslite_train.errors import InputError, InputTypeError, ModelError
 class _Net(Layer, DescribedNet):
     """`inputs` and `outputs` are a tensor, a list or a dict of them, and None while a Sequential has no input."""
 
+    takes_list = None
     inputs: Any = None
     outputs: Any = None
     layers: list[Layer]
@@ -135,7 +136,10 @@ class Sequential(_Net):
     def entry(self, namer: Namer) -> dict[str, Any]:
         entries = [layer.entry(namer) for layer in self.layers]
         config = {"name": namer.name(self), "trainable": self.trainable, "layers": entries}
-        return keras_object(self.module, self.kind, config)
+        entry = keras_object(self.module, self.kind, config)
+        if self.inputs is not None:  # Without this, Keras would not create its weights when it loads a file.
+            entry["build_config"] = {"input_shape": list(self.inputs.shape)}
+        return entry
 
 
 def _declared_input(layer: Layer) -> Tensor | None:

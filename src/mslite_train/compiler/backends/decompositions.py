@@ -64,7 +64,7 @@ def take_along(y: Value, x: Value, indices: Value) -> Value:
     (axis,) = y.attrs["axes"]
     if indices.op is ops.broadcast and axis < x.rank - 1 and indices.inputs[0].shape == (*indices.shape[:-1], 1):
         # The entries along the last axis, such as a pixel's channels, share their index, and move as one row.
-        row_indices = ops.flat_indices(indices.inputs[0], axis, (*x.shape[:-1], 1))
+        row_indices = ops.flat_indices(ops.squeeze(indices.inputs[0], -1), axis, x.shape[:-1])
         return ops.view(ops.take(ops.view(x, -1, x.shape[-1]), row_indices, axes=(0,)), *y.shape)
     flat_indices = ops.flat_indices(indices, axis, x.shape)
     return ops.view(ops.take(ops.view(x, -1), flat_indices, axes=(0,)), *y.shape)

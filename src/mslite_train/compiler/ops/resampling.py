@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -167,11 +167,20 @@ def grid_sample(x: Value, grid: Value, mode: str, padding: str, *, corners: bool
     return sample_pixels(x, positions, mode, padding, corners=corners)
 
 
-def sample_pixels(x: Value, positions: Sequence[Value], mode: str, padding: str, *, corners: bool = False) -> Value:
+def sample_pixels(
+    x: Value,
+    positions: Sequence[Value],
+    mode: str,
+    padding: str,
+    *,
+    corners: bool = False,
+    spread: Callable[[Value], Value] = lambda weights: weights,
+) -> Value:
     """Read images with their channels last at fractional positions, which are in pixels.
 
     `positions` has those along each axis, in shapes that broadcast to the result's without its channels. `mode` and
-    `padding` are as in `grid_sample`, and the padding may also be "wrap".
+    `padding` are as in `grid_sample`, and the padding may also be "wrap". `spread` may repeat the weights of a
+    tap for each channel, where that is faster than broadcasting them.
     """
     batch_size, *image, channels = x.shape
     pixels = view(x, batch_size, -1, channels)
@@ -187,5 +196,5 @@ def sample_pixels(x: Value, positions: Sequence[Value], mode: str, padding: str,
             weight = weight * axis_weight
         indices = expand(view(offsets, batch_size, -1, 1), (batch_size, offsets.size // batch_size, channels))
         sampled = view(take_along(pixels, indices, axes=(1,)), *offsets.shape, channels)
-        terms.append(sampled * unsqueeze(weight, -1))
+        terms.append(sampled * spread(unsqueeze(weight, -1)))
     return sum(terms[1:], terms[0])

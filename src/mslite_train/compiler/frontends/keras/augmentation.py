@@ -94,7 +94,14 @@ def _read_at(call: Call, x: Value, rows: Value, columns: Value) -> Value:
     require(fill_mode in _PADDINGS, f"its fill_mode {fill_mode!r} is not supported")
     require(interpolation in _INTERPOLATIONS, f"its interpolation {interpolation!r} is not supported")
     fill = float(call.get("fill_value", 0)) if fill_mode == "constant" else 0.0
-    return ops.sample_pixels(x - fill, [rows, columns], _INTERPOLATIONS[interpolation], _PADDINGS[fill_mode]) + fill
+
+    def spread(weights: Value) -> Value:
+        """The kernel that would broadcast over a few channels is slow, and keeps 24 bytes for each pixel."""
+        is_needed = weights.rank == x.rank and x.shape[-1] > 1
+        return ops.numpy_matmul(weights, ops.full((1, x.shape[-1]), 1, FLOAT)) if is_needed else weights
+
+    modes = _INTERPOLATIONS[interpolation], _PADDINGS[fill_mode]
+    return ops.sample_pixels(x - fill, [rows, columns], *modes, spread=spread) + fill
 
 
 def _rotation(call: Call, x: Value) -> Value:
