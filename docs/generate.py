@@ -7,7 +7,10 @@ from pathlib import Path
 
 import mslite_train as mt
 from mslite_train import cli
+from mslite_train.api.layers.initializers import INITIALIZERS
+from mslite_train.api.layers.options import CONSTRAINTS
 from mslite_train.compiler.frontends.keras import importer as keras
+from mslite_train.compiler.frontends.keras.activations import ACTIVATIONS
 from mslite_train.compiler.frontends.ms import rules as ms
 from mslite_train.compiler.frontends.onnx import fused
 from mslite_train.compiler.frontends.onnx import importer as onnx
@@ -53,7 +56,7 @@ def entry(level, name, thing):
 def api():
     yield "# Python API"
     yield (
-        "Public are these names of `import mslite_train as mt`, [`mt.capi`](capi.md) and "
+        "Public are these names of `import mslite_train as mt`, [`mt.layers`](layers.md), [`mt.capi`](capi.md) and "
         "[`mslite_train.federated`](federated.md). A program that uses only those keeps working in later releases. "
         "[Models](models.md) and [Training](training.md) have the details."
     )
@@ -72,6 +75,78 @@ def api():
         for name, kind in errors.items()
     )
     yield table(["Exception", "Is a", "When"], rows)
+
+
+LAYERS_INTRODUCTION = """\
+`mt.layers` defines a net without another framework. Its layers have Keras's names, arguments, layouts and initial
+weights' distributions, so [Keras's manual](https://keras.io/api/layers/) describes them. Images are (height, width, channels).
+
+```python
+import mslite_train as mt
+from mslite_train import layers as L
+
+net = L.Sequential([
+    L.Input((32, 32, 3)),
+    L.RandomRotation(0.05),
+    L.Rescaling(1 / 255),
+    L.Conv2D(16, 3, activation="relu"),
+    L.GlobalAveragePooling2D(),
+    L.Dense(4),
+], seed=0)
+net.summary()
+model = mt.TrainModel(mt.make_trainable(net))
+
+window = L.Input((128, 3), name="window")  # A functional net, with a residual connection.
+features = L.Conv1D(16, 5, activation="relu")(L.Normalization()(window))
+features = features + L.Conv1D(16, 3, padding="same")(features)
+net = L.Model(window, L.Dense(4, name="state")(L.GlobalMaxPooling1D()(features)), seed=0)
+model = mt.TrainModel(mt.make_trainable(net))
+```
+
+- A net is a source for `make_trainable`, `convert` and `Model`, and [behaves as a Keras file](sources.md#keras). It only
+  describes the model: the trained weights are in the `TrainModel`. Only an export to `.keras` needs an extra, `keras`.
+- A wrong argument raises `InputError` where the layer is made, and a wrong shape where it is called or added.
+- Layers without a `name` are called `dense`, `dense_1` and so on, counted within the net. Weights are `dense/kernel`.
+- Tensors have a `shape`, and take `+`, `-`, `*`, `/`, `**` and indices such as `x[:, -1]`.
+- A net can be a layer of another. To share weights, call a layer or a net twice within one `Model`.
+- The `seed` of a net fixes its first weights. Random layers draw from the `seed` of `TrainModel` or `fit`, and their own
+  only goes into a `.keras` export."""
+
+
+def layers():
+    def shown(parameter):
+        return parameter.name if parameter.default is parameter.empty else f"{parameter.name}={parameter.default!r}"
+
+    def names(table):
+        return ", ".join(f"`{name}`" for name in table)
+
+    yield "# Layers"
+    yield LAYERS_INTRODUCTION
+    yield from entry(2, "layers.Input", mt.layers.Input)
+    for name in ("Sequential", "Model"):
+        net = getattr(mt.layers, name)
+        yield from (f"## layers.{name}", f"`layers.{name}{signature(net)}`", inspect.getdoc(net))
+        for method in filter(lambda method: hasattr(net, method), ("add", "summary")):
+            yield from entry(3, f"layers.{name}.{method}", getattr(net, method))
+    yield "## The layers"
+    yield "Each also takes `name`, `trainable`, and as the first of a Sequential `input_shape`."
+    rows = []
+    for name in mt.layers.KINDS:
+        kind = getattr(mt.layers, name)
+        parameters = [inspect.signature(kind).parameters[argument] for argument in kind.arguments]
+        plain = [shown(p) for p in parameters if not p.name.endswith(("_regularizer", "_constraint"))]
+        rows.append([f"`layers.{name}`", names(plain), vars(kind)["__doc__"] or ""])
+    yield table(["Layer", "Arguments", "Notes"], rows)
+    yield "## Values of arguments"
+    rows = [
+        ["`activation`", names(sorted(ACTIVATIONS))],
+        ["`*_initializer`", f"{names(INITIALIZERS)}, or a number for all entries"],
+        ["`*_regularizer`, for each weight, and `activity_regularizer`", "`l1`, `l2`, or one of the following"],
+        ["`*_constraint`, for each weight", names(CONSTRAINTS)],
+    ]
+    yield table(["Argument", "Values"], rows)
+    for name in ("L1", "L2", "L1L2"):
+        yield from entry(3, f"layers.{name}", getattr(mt.layers, name))
 
 
 def command_line():
@@ -120,7 +195,7 @@ def operators():
 
 
 def pages():
-    makers = {"api.md": api, "cli.md": command_line, "operators.md": operators}
+    makers = {"api.md": api, "layers.md": layers, "cli.md": command_line, "operators.md": operators}
     folder = Path(__file__).with_name("reference")
     return {folder / name: "\n\n".join([NOTE, *filter(None, make())]) + "\n" for name, make in makers.items()}
 

@@ -16,7 +16,7 @@ from mslite_train import cli
 
 PINNED = TESTS / "public_api.txt"
 REFERENCE = TESTS.parent / "docs" / "reference"
-API_PAGE = (REFERENCE / "api.md").read_text()
+API_PAGE = (REFERENCE / "api.md").read_text() + (REFERENCE / "layers.md").read_text()
 CAPI_PAGE = (REFERENCE / "capi.md").read_text()
 # What capi.md calls an object of each class.
 CAPI_VARIABLES = {

@@ -4,6 +4,7 @@ import importlib.util
 
 import numpy as np
 import pytest
+from guides import follow
 
 import mslite_train as mt
 from mslite_train import layers as L
@@ -49,6 +50,11 @@ def test_the_summary_has_shapes_and_counts(capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[2] == "conv1d Conv1D (None, None, 4) 40"
     assert lines[-2:] == ["dense Dense (None, 2) 10", "Total 50"]
+
+
+def test_the_example_of_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert follow("docs/reference/layers.md")["model"].outputs[0].name == "state"
 
 
 def on(shape, *layers):

@@ -153,7 +153,7 @@ def test_an_input_that_int8_cannot_hold_is_normalized_before_it_is_rounded(kind,
     with normalizing_classifier([0, 0, 1000], [2, 2, 2]) as model:
         report, got = exported(model, tmp_path, kind, GRAVITY)
         assert worst_column_error(got, model.predict(GRAVITY)) < 0.06
-    assert report.widened == ["centred"]
+    assert report.widened == ["centred", "scaled"]
 
 
 def test_keep_float_decides_alone(tmp_path):

@@ -42,7 +42,7 @@ def images(k, library):
         k.BatchNormalization(), k.ReLU(6), k.DepthwiseConv2D(3, 2, depth_multiplier=2), k.PReLU(shared_axes=[1, 2]),
         library.Sequential([k.SeparableConv2D(16, 3, activation="gelu"), k.UpSampling2D(), k.SpatialDropout2D(0.1)]),
         k.Conv2DTranspose(16, 3, 2, kernel_initializer="lecun_uniform"), k.Cropping2D(1), k.GroupNormalization(4),
-        k.MaxPooling2D(), k.LeakyReLU(), k.AveragePooling2D(2), k.Flatten(), k.Dropout(0.2),
+        k.MaxPooling2D(), k.LeakyReLU(), k.AveragePooling2D(2), k.Flatten(), k.Dropout(0.2, seed=1),
         k.Dense(30, kernel_initializer="truncated_normal", kernel_constraint="max_norm"), k.Softmax(),
     ])  # fmt: skip
 

@@ -229,9 +229,6 @@ def with_normalized_inputs_in_float(
             spans[y] = span
         if y in spans and y.op in ARITHMETIC_OPS and y in statistics and spans[y] > _MAX_RANGE_RATIO * range_of(y):
             nodes.update(ancestors([y]))
-    for y in spans:  # The scaling after a shift belongs to it.
-        if y.op in ARITHMETIC_OPS and any(x in nodes and x.depends_on_inputs for x in y.inputs):
-            nodes.add(y)
     return _with_more(plan, graph, dict.fromkeys(nodes.intersection(layers), FLOAT_BITS), nodes)
 
 

@@ -16,9 +16,10 @@ from mslite_train.runtime.trainer import Trainer
 from mslite_train.training.batching.data import Arrays, Data, Stream
 from mslite_train.training.batching.feeds import blocks_of, in_model_layout
 
-# A loader without a length may never end, and what a generator gives has to be kept for the epoch.
-_MAX_BYTES_OF_UNKNOWN_LENGTH = 1 << 25
-_MIN_BYTES_PER_BATCH = 1 << 10  # About what the objects of a batch take, however few its numbers are.
+# A loader without a length may never end.
+_MAX_BATCHES = 50_000
+_MAX_READ_BYTES = 1 << 31
+_MAX_KEPT_BYTES = 1 << 26  # What a generator gives has to be kept for the epoch.
 
 
 class _Moments:
@@ -104,18 +105,18 @@ def _blocks(data: Data) -> Iterator[list[Array]]:
     """Yield the samples in blocks of little memory, not augmented, and in the layout of the model's inputs."""
     parts: Iterable[Arrays] = [data] if isinstance(data, Arrays) else data.source_batches()
     if isinstance(data, Stream) and data.length is None:
-        parts = _up_to_the_limit(parts)
+        parts = _up_to(parts, _MAX_READ_BYTES)
     for part in parts:
         for indices in blocks_of(max(part.arrays, key=lambda array: array.nbytes), part.indices):
             yield in_model_layout(part.feeds, part.take(indices))
 
 
-def _up_to_the_limit(batches: Iterable[Arrays]) -> Iterator[Arrays]:
+def _up_to(batches: Iterable[Arrays], byte_limit: int) -> Iterator[Arrays]:
     total_bytes = 0
-    for batch in batches:
+    for batch in itertools.islice(batches, _MAX_BATCHES):
         yield batch
-        total_bytes += max(sum(array.nbytes for array in batch.arrays), _MIN_BYTES_PER_BATCH)
-        if total_bytes >= _MAX_BYTES_OF_UNKNOWN_LENGTH:
+        total_bytes += sum(array.nbytes for array in batch.arrays)
+        if total_bytes >= byte_limit:
             return
 
 
@@ -128,6 +129,6 @@ def _with_start_kept(data: Stream) -> tuple[Stream, Stream]:
             kept.append(copy.deepcopy(item))  # A generator may fill the same memory again.
             yield item
 
-    for _ in _up_to_the_limit(replace(data, source=keeping()).source_batches()):
+    for _ in _up_to(replace(data, source=keeping()).source_batches(), _MAX_KEPT_BYTES):
         pass
     return replace(data, source=kept), replace(data, source=itertools.chain(kept, data.source))

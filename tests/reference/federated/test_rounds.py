@@ -124,6 +124,22 @@ def test_momentum_restarts_or_stays_on_its_client(net, keep):
     assert_same_weights(plain(Clients(net, SMALL, LARGE, keep_optimizer=keep).run(rounds=3).arrays), wanted, 1e-5)
 
 
+def test_clients_adapt_no_normalization_and_need_the_servers(tmp_path):
+    layers = mt.layers
+    source = mt.make_trainable(layers.Sequential([layers.Input((5,)), layers.Normalization(), layers.Dense(3)], seed=0))
+    raw = SMALL[0] + 100, SMALL[1]
+    server = mt.TrainModel(source)
+    with pytest.raises(mt.InputError, match="never adapted"):
+        Clients(source, raw).run(federated.get_arrays(server))
+    server.fit(*raw, epochs=0)
+    with pytest.raises(mt.InputError, match="another base"):
+        Clients(source, raw).run(federated.get_arrays(server))
+    server.save(tmp_path / "adapted.ms")
+    result = Clients(tmp_path / "adapted.ms", raw).run(federated.get_arrays(server))
+    server.fit(*raw)
+    assert_same_weights(plain(result.arrays), plain(federated.get_arrays(server)), 1e-6)
+
+
 def test_one_client_that_keeps_adams_state_trains_as_without_rounds():
     source = linear(mt.Adam(0.05))
     alone = mt.TrainModel(source)

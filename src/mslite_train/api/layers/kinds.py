@@ -30,14 +30,15 @@ _ACTIVATION_AND_BIAS = {"activation": None, "use_bias": True}
 _KERNEL_AND_BIAS = _weight_options(kernel=_GLOROT, bias="zeros")
 _WINDOW = {"kernel_size": REQUIRED, "strides": 1, "padding": "valid"}
 _LAYOUT = {"data_format": None}
+_SEED = {"seed": None}
 _SCALE_AND_SHIFT = {"epsilon": 1e-3, "center": True, "scale": True}
 _GAMMA_AND_BETA = _weight_options(activity=False, beta="zeros", gamma="ones")
 _RECURRENT_WEIGHTS = _weight_options(kernel=_GLOROT, recurrent="orthogonal", bias="zeros")
 _GATED = {"units": REQUIRED, "activation": "tanh", "recurrent_activation": "sigmoid", "use_bias": True}
-_DROPOUTS = {"dropout": 0.0, "recurrent_dropout": 0.0}
-_FILL = {"fill_mode": "reflect", "interpolation": "bilinear", "fill_value": 0.0}
+_DROPOUTS = {"dropout": 0.0, "recurrent_dropout": 0.0, **_SEED}
+_FILL = {"fill_mode": "reflect", "interpolation": "bilinear", **_SEED, "fill_value": 0.0, **_LAYOUT}
 _VALUE_RANGE = {"value_range": (0, 255)}
-_SEQUENCES = {"return_sequences": False, "return_state": False, "go_backwards": False}
+_SEQUENCES = {"return_sequences": False, "return_state": False, "go_backwards": False, "unroll": False}
 
 
 class _Windowed(Layer):
@@ -220,6 +221,8 @@ class UnitNormalization(Layer):
 
 
 class Normalization(Layer):
+    """Without `mean` and `variance`, the first `fit` adapts it to the training samples."""
+
     arguments = {"axis": -1, "mean": None, "variance": None, "invert": False}
 
     def check(self) -> None:
@@ -302,7 +305,7 @@ class Softmax(Layer):
 
 
 class Dropout(Layer):
-    arguments = {"rate": REQUIRED, "noise_shape": None}
+    arguments = {"rate": REQUIRED, "noise_shape": None, **_SEED}
 
 
 class _SpatialDropout(Layer):
@@ -313,11 +316,11 @@ class _SpatialDropout(Layer):
 
 
 class SpatialDropout1D(_SpatialDropout):
-    arguments = {"rate": REQUIRED}
+    arguments = {"rate": REQUIRED, **_SEED}
 
 
 class SpatialDropout2D(_SpatialDropout):
-    arguments = {"rate": REQUIRED, **_LAYOUT}
+    arguments = {"rate": REQUIRED, **_LAYOUT, **_SEED}
 
 
 class AlphaDropout(Layer):
@@ -325,15 +328,15 @@ class AlphaDropout(Layer):
 
 
 class GaussianDropout(Layer):
-    arguments = {"rate": REQUIRED}
+    arguments = {"rate": REQUIRED, **_SEED}
 
 
 class GaussianNoise(Layer):
-    arguments = {"stddev": REQUIRED}
+    arguments = {"stddev": REQUIRED, **_SEED}
 
 
 class RandomFlip(Layer):
-    arguments = {"mode": "horizontal_and_vertical"}
+    arguments = {"mode": "horizontal_and_vertical", **_SEED, **_LAYOUT}
 
 
 class RandomRotation(Layer):
@@ -355,24 +358,27 @@ class RandomShear(Layer):
         "interpolation": "bilinear",
         "fill_mode": "reflect",
         "fill_value": 0.0,
+        **_LAYOUT,
+        **_SEED,
     }
 
 
 class RandomCrop(Layer):
     """A prediction gets the centre of the image."""
 
-    arguments = {"height": REQUIRED, "width": REQUIRED}
+    arguments = {"height": REQUIRED, "width": REQUIRED, **_SEED, **_LAYOUT}
 
     def entry(self, namer: Namer) -> dict[str, Any]:
         """Keras's own layer does nothing in a prediction, so a CenterCrop follows it."""
         crop = super().entry(namer)
         name = crop["config"]["name"]
-        centre = keras_object(self.module, "CenterCrop", crop["config"] | {"name": f"{name}_centre"})
+        window = {key: item for key, item in crop["config"].items() if key != "seed"}
+        centre = keras_object(self.module, "CenterCrop", window | {"name": f"{name}_centre"})
         return keras_object("keras", "Sequential", {"name": name, "layers": [crop, centre]})
 
 
 class RandomBrightness(Layer):
-    arguments = {"factor": REQUIRED, **_VALUE_RANGE}
+    arguments = {"factor": REQUIRED, **_VALUE_RANGE, **_SEED}
 
 
 class RandomContrast(Layer):
@@ -382,15 +388,15 @@ class RandomContrast(Layer):
 
 
 class RandomColorDegeneration(Layer):
-    arguments = RandomBrightness.arguments
+    arguments = {"factor": REQUIRED, **_VALUE_RANGE, **_LAYOUT, **_SEED}
 
 
 class RandomGrayscale(Layer):
-    arguments = {"factor": 0.5}
+    arguments = {"factor": 0.5, **_LAYOUT, **_SEED}
 
 
 class RandomInvert(Layer):
-    arguments = {"factor": 1.0, **_VALUE_RANGE}
+    arguments = {"factor": 1.0, **_VALUE_RANGE, **_SEED, **_LAYOUT}
 
 
 class Flatten(Layer):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -93,14 +94,20 @@ class Layer:
     """
 
     arguments: ClassVar[Mapping[str, Any]] = {}
+    positional_names: ClassVar[list[str]] = []  # Behind these, Keras's order has arguments that are left out here.
     module: ClassVar[str] = "keras.layers"
     takes_list: ClassVar[bool | None] = False  # Whether its input is a list of tensors. None allows either.
     __signature__: ClassVar[inspect.Signature | None]
 
     def __init_subclass__(cls) -> None:
         kinds = inspect.Parameter
-        parameters = [kinds(name, kinds.POSITIONAL_OR_KEYWORD, default=item) for name, item in cls.arguments.items()]
-        parameters += [kinds(name, kinds.KEYWORD_ONLY, default=item) for name, item in _COMMON_ARGUMENTS.items()]
+        cls.positional_names = list(itertools.takewhile(lambda name: "initializer" not in name, cls.arguments))
+        parameters = [
+            kinds(
+                name, kinds.POSITIONAL_OR_KEYWORD if name in cls.positional_names else kinds.KEYWORD_ONLY, default=item
+            )
+            for name, item in {**cls.arguments, **_COMMON_ARGUMENTS}.items()
+        ]
         cls.__signature__ = None if "__init__" in vars(cls) else inspect.Signature(parameters)
 
     def __init__(self, *positional: Any, **keywords: Any) -> None:
@@ -119,12 +126,10 @@ class Layer:
 
     def _bind(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         defaults = {**self.arguments, **_COMMON_ARGUMENTS}
-        if len(positional) > len(self.arguments):
-            raise InputTypeError(f"it takes {len(self.arguments)} arguments by position, got {len(positional)}.")
+        if len(positional) > len(self.positional_names):
+            raise InputTypeError(f"it takes {len(self.positional_names)} arguments by position, got {len(positional)}.")
         given = dict(zip(self.arguments, positional, strict=False))
         for name in keywords:
-            if name == "seed":
-                raise InputTypeError("it has no seed of its own. Give that to the net, and to TrainModel or fit.")
             if name not in defaults:
                 raise InputTypeError(f"it has no argument {name!r}. {suggest_names(name, defaults)}")
             if name in given:

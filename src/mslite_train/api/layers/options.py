@@ -42,7 +42,7 @@ def L2(l2: float = 0.01) -> L1L2:
 
 
 _REGULARIZERS = {"l1": L1(), "l2": L2()}
-_CONSTRAINTS: dict[str, tuple[str, dict[str, int]]] = {
+CONSTRAINTS: dict[str, tuple[str, dict[str, int]]] = {
     "non_neg": ("NonNeg", {}),
     "max_norm": ("MaxNorm", {"max_value": 2, "axis": 0}),
     "unit_norm": ("UnitNorm", {"axis": 0}),
@@ -146,7 +146,7 @@ def _regularizer(name: str, value: object) -> dict[str, Any]:
 
 
 def _constraint(name: str, value: object) -> dict[str, Any]:
-    return keras_object("keras.constraints", *_CONSTRAINTS[_choice(_CONSTRAINTS)(name, value)])
+    return keras_object("keras.constraints", *CONSTRAINTS[_choice(CONSTRAINTS)(name, value)])
 
 
 def _padding(name: str, value: object) -> Any:
