@@ -79,7 +79,8 @@ def api():
 
 LAYERS_INTRODUCTION = """\
 `mt.layers` defines a net without another framework. Its layers have Keras's names, arguments, layouts and initial
-weights' distributions, so [Keras's manual](https://keras.io/api/layers/) describes them. Images are (height, width, channels).
+weights' distributions, so [Keras's manual](https://keras.io/api/layers/) describes them.
+Images are (height, width, channels).
 
 ```python
 import mslite_train as mt
@@ -103,14 +104,15 @@ net = L.Model(window, L.Dense(4, name="state")(L.GlobalMaxPooling1D()(features))
 model = mt.TrainModel(mt.make_trainable(net))
 ```
 
-- A net is a source for `make_trainable`, `convert` and `Model`, and [behaves as a Keras file](sources.md#keras). It only
-  describes the model: the trained weights are in the `TrainModel`. Only an export to `.keras` needs an extra, `keras`.
+- A net is a source for `make_trainable`, `convert` and `Model`, and [behaves as a Keras file](sources.md#keras).
+  It only describes the model: `fit` and the trained weights belong to the `TrainModel`.
+- Nothing needs an extra but an export to `.keras`, which Keras opens with the same predictions.
 - A wrong argument raises `InputError` where the layer is made, and a wrong shape where it is called or added.
 - Layers without a `name` are called `dense`, `dense_1` and so on, counted within the net. Weights are `dense/kernel`.
 - Tensors have a `shape`, and take `+`, `-`, `*`, `/`, `**` and indices such as `x[:, -1]`.
 - A net can be a layer of another. To share weights, call a layer or a net twice within one `Model`.
-- The `seed` of a net fixes its first weights. Random layers draw from the `seed` of `TrainModel` or `fit`, and their own
-  only goes into a `.keras` export."""
+- The `seed` of a net fixes its first weights. Random layers draw from the `seed` of `TrainModel` or `fit`, and
+  their own only goes into a `.keras` export."""
 
 
 def layers():

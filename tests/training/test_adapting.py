@@ -41,6 +41,12 @@ def test_it_adapts_to_arrays_loaders_and_generators_and_trains_on_all_samples(fi
     assert model.evaluate(X, Y)["accuracy"] > 0.8
 
 
+def test_a_new_head_does_not_pass_for_a_trained_one():
+    model = mt.TrainModel(mt.make_trainable(NET, num_classes=3), threads=1)
+    model.fit(X, Y)
+    assert_adapted_to(model, X)
+
+
 def test_held_out_samples_do_not_count():
     model = mt.TrainModel(mt.make_trainable(NET, loss="mse"), threads=1)
     model.fit(X, NOISE[:, :2], validation_split=0.25, epochs=0)

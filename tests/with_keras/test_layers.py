@@ -37,7 +37,8 @@ def images(k, library):
         library.Input((12, 10, 3)), k.RandomFlip(), k.RandomRotation(0.1), k.RandomZoom((-0.1, 0.2)),
         k.RandomTranslation(0.1, 0.1), k.RandomShear(0.1), k.RandomBrightness(0.1), k.RandomContrast(0.1),
         k.RandomGrayscale(), k.RandomInvert(), k.RandomColorDegeneration(0.2), k.Rescaling(0.5, [1, 2, 3]),
-        k.Normalization(), k.ZeroPadding2D(((1, 2), (2, 1))), k.Resizing(12, 12), k.CenterCrop(11, 11),
+        k.Normalization(),
+        k.ZeroPadding2D((1, 2)), k.Cropping2D(((0, 1), 2)), k.Resizing(12, 12), k.CenterCrop(11, 11),
         k.Conv2D(32, 3, padding="same", kernel_initializer="he_normal", kernel_regularizer="l2"),
         k.BatchNormalization(), k.ReLU(6), k.DepthwiseConv2D(3, 2, depth_multiplier=2), k.PReLU(shared_axes=[1, 2]),
         library.Sequential([k.SeparableConv2D(16, 3, activation="gelu"), k.UpSampling2D(), k.SpatialDropout2D(0.1)]),
@@ -49,7 +50,8 @@ def images(k, library):
 
 def sequences(k, library):
     x = library.Input((7, 8))
-    y = k.Bidirectional(k.LSTM(16, return_sequences=True))(k.Conv1D(16, 2, padding="causal")(x))
+    y = k.Conv1D(16, 2, padding="causal")(k.ZeroPadding1D((1, 2))(x))
+    y = k.Bidirectional(k.LSTM(16, return_sequences=True))(y)
     y = k.LayerNormalization()(y + k.MultiHeadAttention(4, 8)(y, y, use_causal_mask=True))
     y, state = k.GRU(16, return_sequences=True, return_state=True)(k.TimeDistributed(k.Dense(24))(y))
     return library.Model(x, k.SimpleRNN(16)(y, initial_state=state) * y[:, -1] - k.GlobalMaxPooling1D()(y)[..., ::-1])

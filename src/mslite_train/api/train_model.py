@@ -16,6 +16,7 @@ import numpy as np
 from mslite_train import capi
 from mslite_train.api import datasets
 from mslite_train.api.exporting import ExportingModel
+from mslite_train.api.sources import DescribedNet
 from mslite_train.arguments import as_array, check_flag, check_integer, check_names, check_non_negative
 from mslite_train.capi.callbacks import Callback
 from mslite_train.errors import InputError, InputTypeError
@@ -83,6 +84,8 @@ class TrainModel(ExportingModel):
         seed: int | None = None,
         memory_mb: float | None = None,
     ) -> None:
+        if isinstance(source, DescribedNet):
+            raise InputTypeError("A net of mt.layers has no loss yet. Pass mt.make_trainable(net) to TrainModel.")
         memory_bytes = None if memory_mb is None else int(check_non_negative("memory_mb", memory_mb) * MIB)
         loss_names = check_names("loss_names", loss_names)
         options = BuildOptions(threads, bool(tune), loss_names, optimization_level, memory_bytes)

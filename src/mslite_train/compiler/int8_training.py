@@ -47,21 +47,6 @@ class RoundedNetwork(NamedTuple):
     has_source_weights: bool  # Whether the weights still fit into the source's file: none is folded or rescaled.
 
 
-def check_normalizations_are_adapted(graph: Graph) -> None:
-    """Refuse a Normalization that `fit` would adapt, since that would move every range behind it."""
-    constants = graph.constants(Role.PARAMETER, Role.STATISTIC, Role.BUFFER)
-    for name, mean in constants.items():
-        if "adapts" not in mean.attrs:
-            continue
-        variance, *zeros = (constants.get(other) for other in mean.attrs["adapts"])
-        starts = [(mean, 0), (variance, 1), *((x, 0) for x in zeros)]
-        require(
-            any(x and (np.asarray(x.data) != start).any() for x, start in starts),
-            f"{Option.QUANTIZE_AWARE} needs the ranges behind {name!r}, whose Normalization layer was never adapted. "
-            "Fit the model without that option first, and start from the result",
-        )
-
-
 def round_as_int8(
     graph: Graph,
     source: Source,

@@ -60,6 +60,7 @@ from mslite_train.compiler.passes.gradients import gradients_of
 from mslite_train.compiler.passes.heads import with_new_head
 from mslite_train.compiler.passes.layout import without_transposes
 from mslite_train.compiler.passes.merged_dense import with_dense_layers_merged
+from mslite_train.compiler.passes.normalizations import means_awaiting_fit, with_weights_redrawn
 from mslite_train.compiler.passes.parameters import (
     group_by_optimizer,
     in_training_mode,
@@ -217,7 +218,7 @@ def _edit_network(job: Job, edit: Callable[[Graph], Graph]) -> None:
 def _replace_heads(job: Job) -> None:
     def replace_heads(graph: Graph) -> Graph:
         graph, job.head_weights = _with_new_heads(job, graph)
-        return graph
+        return graph if job.keep_head else with_weights_redrawn(graph, job.head_weights)
 
     _edit_network(job, replace_heads)
     for name, classes in job.head_classes.items():
@@ -271,7 +272,11 @@ def _round_as_int8(job: Job) -> None:
 
 
 def _round_weights_and_activations(job: Job) -> None:
-    int8_training.check_normalizations_are_adapted(job.network.graph)
+    if means := means_awaiting_fit(job.network.graph):
+        raise ModelError(
+            f"{Option.QUANTIZE_AWARE} needs the ranges behind {format_items(means)}, whose Normalization layer was "
+            "never adapted. Fit the model without that option first, and start from the result"
+        )
     require(
         all(spec.kind != ANOMALY_LOSS for spec in job.loss_specs),
         "an anomaly score that rounds to int8 would end with the normal samples' range. Train it in float32",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mslite_train.api.layers.config import Namer
-from mslite_train.api.layers.layer import REQUIRED, Layer
+from mslite_train.api.layers.layer import REQUIRED, Layer, Node
 from mslite_train.api.layers.options import keras_object
 from mslite_train.errors import InputError
 
@@ -57,6 +57,30 @@ class _Windowed(Layer):
 
 class _Merge(Layer):
     takes_list = True
+
+    def check_call(self, node: Node) -> None:
+        super().check_call(node)
+        if self.kind in ("Subtract", "Dot") and len(node.inputs) != 2:
+            raise InputError(f"{self!r} takes two tensors, got {len(node.inputs)}.")
+
+
+class _Border(Layer):
+    """It pads or crops. Its first argument becomes what Keras stores: a width before and after, for each axis."""
+
+    def check(self) -> None:
+        option = self.positional_names[0]
+        widths = self.options[option]
+        sides = [widths] if self.kind.endswith("1D") else _as_pair(option, widths)
+        pairs = [_as_pair(option, side) for side in sides]
+        if not all(isinstance(width, int) for pair in pairs for width in pair):
+            raise InputError(f"{option} must have integers, got {widths!r}.")
+        self.options[option] = pairs[0] if len(pairs) == 1 else pairs
+
+
+def _as_pair(option: str, widths: object) -> list[Any]:
+    if isinstance(widths, list) and len(widths) != 2:
+        raise InputError(f"{option} must be a number, or come in pairs.")
+    return widths if isinstance(widths, list) else [widths, widths]
 
 
 class Dense(Layer):
@@ -174,19 +198,19 @@ class GlobalAveragePooling3D(Layer):
     arguments = GlobalAveragePooling1D.arguments
 
 
-class ZeroPadding1D(Layer):
+class ZeroPadding1D(_Border):
     arguments = {"padding": 1, **_LAYOUT}
 
 
-class ZeroPadding2D(Layer):
+class ZeroPadding2D(_Border):
     arguments = ZeroPadding1D.arguments
 
 
-class Cropping1D(Layer):
+class Cropping1D(_Border):
     arguments = {"cropping": (1, 1)}
 
 
-class Cropping2D(Layer):
+class Cropping2D(_Border):
     arguments = {"cropping": ((0, 0), (0, 0)), **_LAYOUT}
 
 

@@ -177,7 +177,8 @@ class Layer:
         config |= {key: item.entry(namer) if isinstance(item, Layer) else item for key, item in self.options.items()}
         return keras_object(self.module, self.kind, config)
 
-    def _check_call(self, node: Node) -> None:
+    def check_call(self, node: Node) -> None:
+        """Raise InputError for the mistakes in a call that the frontend would overlook, or take for damage."""
         first = node.arguments[0] if node.arguments else None
         if self.takes_list and not (isinstance(first, list) and len(node.arguments) == 1 and len(first) > 1):
             raise InputTypeError(f"{self!r} takes one list of several tensors.")
@@ -189,7 +190,7 @@ class Layer:
         node = Node(self, map_items(list(arguments), _checked_argument), map_items(keywords, _checked_argument))
         if not node.inputs:
             raise InputTypeError(f"{self!r} must be called on mt.layers.Input, or on what another layer returned.")
-        self._check_call(node)
+        self.check_call(node)
         examples = map_items([node.arguments, node.keywords], lambda x: x.example if isinstance(x, Tensor) else x)
         weights = dict(self._weights)
         try:

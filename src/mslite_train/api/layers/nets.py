@@ -12,7 +12,7 @@ import numpy as np
 from mslite_train.api.layers import tracing
 from mslite_train.api.layers.config import Namer, functional_config, map_items, nodes_behind
 from mslite_train.api.layers.initializers import draw_weight
-from mslite_train.api.layers.layer import Input, InputLayer, Layer, Tensor
+from mslite_train.api.layers.layer import Input, InputLayer, Layer, Node, Tensor
 from mslite_train.api.layers.options import check_option, keras_object
 from mslite_train.api.sources import DescribedNet
 from mslite_train.compiler.frontends.keras.archive import Archive
@@ -41,6 +41,14 @@ class _Net(Layer, DescribedNet):
 
     def children(self) -> list[Layer]:
         return self.layers
+
+    def check_call(self, node: Node) -> None:
+        if self.inputs is None:
+            return
+        wanted = [x.shape for x in flatten(self.inputs)]
+        given = [x.shape for x in node.inputs]
+        if len(wanted) != len(given) or not all(map(_fits, given, wanted)):
+            raise InputError(f"{self!r} has inputs of the shapes {wanted}, and got {given}.")
 
     def _check_names(self, layers: Iterable[Layer]) -> None:
         for name, count in Counter(layer.name for layer in layers).items():
@@ -79,6 +87,10 @@ class _Net(Layer, DescribedNet):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for name, kind, shape, count in rows:
             print(f"{name:{widths[0]}}  {kind:{widths[1]}}  {shape:{widths[2]}}  {count:>{widths[3]}}")
+
+
+def _fits(given: tuple[int | None, ...], wanted: tuple[int | None, ...]) -> bool:
+    return len(given) == len(wanted) and all(None in (a, b) or a == b for a, b in zip(given, wanted, strict=True))
 
 
 def _seeds_within(layer: Layer) -> list[int]:

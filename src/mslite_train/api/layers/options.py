@@ -18,8 +18,10 @@ from mslite_train.api.layers.initializers import INITIALIZERS
 from mslite_train.arguments import as_array, check_flag, check_integer, check_non_negative, suggest_names
 from mslite_train.compiler.frontends.keras.activations import ACTIVATIONS
 from mslite_train.errors import InputError, InputTypeError
+from mslite_train.limits import MAX_RANK
 
 _Check = Callable[[str, Any], Any]  # Takes an argument's name and value, and returns the value for the config.
+_MAY_BE_NONE = ("merge_mode", "activation", "top_db", "window", "scaling")
 _MAX_SEED = 2**63 - 1
 
 
@@ -81,6 +83,13 @@ def _integer_list(low: int) -> _Check:
         return [None if item is None and name.endswith("shape") else check_integer(name, item, low) for item in value]
 
     return check
+
+
+def _axes(name: str, value: object) -> Any:
+    axes = _integers(-MAX_RANK)(name, value)
+    if 0 in np.ravel(axes):
+        raise InputError(f"{name} cannot be 0, which is the batch.")
+    return axes
 
 
 def _target_shape(name: str, value: object) -> list[int | None]:
@@ -168,7 +177,7 @@ _CHECKS: dict[str, _Check] = {
     "groups": lambda name, value: -1 if value == -1 else check_integer(name, value, 1),
     "kernel_size|pool_size|size|strides|dilation_rate|output_shape|shared_axes": _integers(1),
     "cropping|output_padding": _integers(0),
-    "axis|axes|attention_axes": _integers(-8),
+    "axis|axes": _axes,
     "dims|noise_shape|input_shape|shape": _integer_list(1),
     "target_shape": _target_shape,
     "padding": _padding,
@@ -193,9 +202,7 @@ _CHECKS: dict[str, _Check] = {
 
 def check_option(name: str, value: object, default: object = None, kind: str = "") -> Any:
     """Return an argument as a config has it. None is allowed where it is the `default`, and where Keras allows it."""
-    if value is None and (
-        default is None or name in ("axis", "merge_mode", "activation", "top_db", "window", "scaling")
-    ):
+    if value is None and (default is None or name in _MAY_BE_NONE or (kind, name) == ("Normalization", "axis")):
         return None
     if isinstance(default, bool):
         return _flag(name, value)

@@ -6,6 +6,7 @@ two sets of sizes, and a size that differs between them is dynamic.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from mslite_train.compiler.frontends.keras.layer_tree import Layer, parse_layer,
 from mslite_train.compiler.frontends.keras.references import flatten
 from mslite_train.compiler.ir import Array, DType, Role, Shape, Value, require
 from mslite_train.errors import ModelError
+from mslite_train.limits import MAX_TENSOR_BYTES
 
 KERAS_VERSION = "3.16.0"  # The version whose behaviour the layers have.
 _BATCH_SIZE = 2
@@ -49,6 +51,7 @@ def example_input(shape: Sequence[int | None], dtype: str) -> Example:
 
 def zeros(config: Mapping[str, Any], weight_name: str, option_stem: str, shape: Shape) -> Array:
     """The `WeightMaker` for a run that is only after shapes."""
+    require(4 * math.prod(shape) <= MAX_TENSOR_BYTES, f"its {weight_name} of shape {shape} would take over 2 GiB")
     return np.broadcast_to(np.float32(0), shape)
 
 
@@ -86,6 +89,8 @@ def _run(archive: Archive, layer: Layer, arguments: list[Any], run: int, make_we
     try:
         results = [y.value for y in flatten(importer.run(layer, positional, keywords, None))]
     except ModelError as error:
+        if error.__cause__:  # The importer takes what no rule expects for a damaged file.
+            raise ModelError(f"its arguments do not fit ({error.__cause__})") from None
         raise ModelError(str(error).removeprefix(f"at its {layer}, ")) from None
     for y in results:
         require(y.size, f"its result would be empty, with the shape {(None, *y.shape[1:])}")
