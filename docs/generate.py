@@ -86,14 +86,15 @@ Images are (height, width, channels).
 import mslite_train as mt
 from mslite_train import layers as L
 
-net = L.Sequential([
+layers = [
     L.Input((32, 32, 3)),
     L.RandomRotation(0.05),
     L.Rescaling(1 / 255),
     L.Conv2D(16, 3, activation="relu"),
     L.GlobalAveragePooling2D(),
     L.Dense(4),
-], seed=0)
+]
+net = L.Sequential(layers, seed=0)
 net.summary()
 model = mt.TrainModel(mt.make_trainable(net))
 
