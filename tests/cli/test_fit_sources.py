@@ -76,6 +76,13 @@ def test_a_model_with_named_classes_gains_one(run, command, saved):
     assert class_names("fresh.ms") == ["ape", "cat"]
 
 
+def test_a_source_loses_the_classes_that_the_data_lacks_unless_its_head_is_kept(run):
+    run("fit net.onnx four.npz --epochs 1 --export four.onnx")
+    for flags, count in ("", 3), ("--keep-head", 4):
+        run(f"fit four.onnx three.npz --epochs 1 -o out.ms {flags}")
+        assert class_names("out.ms") == list(NAMES[:count])
+
+
 def test_a_training_model_with_the_datas_classes_gets_no_defaults(run, command):
     run("fit net.onnx three.npz --epochs 1 -o old.ms")
     for flags in ("", "--batch-size 8"):

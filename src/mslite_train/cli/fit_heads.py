@@ -65,15 +65,9 @@ def brings_new_classes(survey: Survey, classes: Sequence[str]) -> bool:
 
 
 def _fits_head(survey: Survey, classes: Sequence[str]) -> bool:
+    """Whether the head has just those classes. One with more would forget those that the data lacks."""
     score_count = _score_count(survey)
-    if score_count is None:
-        return False
-    class_count = max(score_count, 2)
-    if not survey.class_names:
-        return len(classes) == class_count
-    has_larger_number = any((_class_number(name) or 0) >= class_count for name in classes)
-    is_named_by_number = not ClassLookup(survey.class_names).accepts_class_numbers
-    return not brings_new_classes(survey, classes) and (is_named_by_number or not has_larger_number)
+    return score_count is not None and len(classes) == max(score_count, 2) and not brings_new_classes(survey, classes)
 
 
 def _grown_head(survey: Survey, classes: Sequence[str], *, lists_all: bool) -> dict[str, Any]:
@@ -121,5 +115,5 @@ def head_arguments(
             f"The model gives one number, and the labels are {len(classes)} different integers. "
             f"Pass --loss mse if they are quantities, or --num-classes {len(classes)} if they are classes."
         )
-    check_has_several(classes, ", or pass --keep-head to add this one to the model's")
+    check_has_several(classes, ", or pass --keep-head to keep the model's classes beside it")
     return {"num_classes": len(classes)}

@@ -146,7 +146,7 @@ def _format_scores(scores: Report) -> str:
 
 def _print_held_out(report: Report, *, chose_epoch: bool) -> None:
     held_out, exported = report["held_out"], report.get("export", {})
-    role = "chose the best epoch, but never trained" if chose_epoch else "did not train in this run"
+    role = "did not train in this run, but chose its best epoch" if chose_epoch else "did not train in this run"
     print(f"\nOn {held_out['samples']} samples {held_out['origin']}, which {role}: {_format_scores(report)}")
     for key, matrix in report.items():
         if isinstance(matrix, np.ndarray):
@@ -167,7 +167,7 @@ def _print_export(exported: Report) -> None:
             tensors = "its tensors" if exported["format"] == "tflite" else "a sample's tensors as float32"
             rows += [("size", size), ("RAM", f"about {ram} for {tensors}, besides the runtime")]
     if scores := _format_scores(exported):
-        rows.append((exported["precision"] or "scores", f"{scores} on the same held-out samples"))
+        rows.append(("held out", f"{exported['precision'] or ''} {scores}, on the same samples".lstrip()))
     if "not_measured" in exported:
         rows.append(("not measured", exported["not_measured"]))
     common.print_table(rows, indent="  ")
