@@ -139,6 +139,7 @@ def test_a_model_that_only_a_lossy_export_would_hold_is_saved(run):
         ("net.onnx four.npz --export out.tflite --quantize full --keep-float nope", "'nope'"),
         ("net.onnx four.npz --export out.onnx --io int8", "Int8 inputs and outputs need"),
         ("net.onnx four.npz --export out.tflite --channels-last", "shows none"),
+        ("net.onnx four.npz --export out.c --export-batch-size 2", "leave out --export-batch-size 2"),
         ("net.onnx four.npz --keep-head", "--class-names"),
         ("net.onnx four.npz --metrics confusion_matrix", "Ask evaluate"),
         ("net.onnx one.npz", "only the class 'ant'"),
@@ -173,10 +174,11 @@ def test_auto_has_the_right_statistics_after_a_few_steps(run):
 
 
 def test_many_classes_and_long_names_stay_readable(capsys):
-    names = [f"{'a very long name ' * 5}\n{number}" for number in range(300)]
+    names = [f"{'a very long name ' * 5}{number}\n{'and its end ' * 5}" for number in range(300)]
     matrix = 5 * np.eye(300, dtype=int)
     matrix[250, 7] = 9
     confusions.print_classes(names, matrix)
     lines = capsys.readouterr().out.splitlines()
     assert (len(lines) < 40, max(map(len, lines)) < 90) == (True, True)
     assert (lines[3].split()[0], lines[3].split()[-1], lines[-1].split()[:2]) == ("250", "35.7%", ["9", "250"])
+    assert lines[3].split()[1] == "...250..."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from mslite_train.runtime.arrays import Array
 
 _MAX_CLASSES = 16  # Of more classes only the worst so many are shown, and as many of their confusions.
 _MAX_NAME_LENGTH = 28
+_MAX_SHARED_LENGTH = 8
 _INDENT = "  "
 
 
@@ -24,6 +26,21 @@ def class_accuracies(matrix: Array) -> list[float]:
     """Return the share of each class's samples that were given that class, or NaN if it has none."""
     totals = matrix.sum(1)
     return [float(right / total) if total else math.nan for right, total in zip(matrix.diagonal(), totals, strict=True)]
+
+
+def _shared_length(names: Sequence[str]) -> int:
+    return len(os.path.commonprefix(names))  # noqa: RUF071  # These are no paths.
+
+
+def _without_shared_ends(names: Sequence[str]) -> Sequence[str]:
+    """Leave out a long start or end that all names have, if any is too long to be shown whole."""
+    if max(map(len, names)) <= _MAX_NAME_LENGTH:
+        return names
+    start = _shared_length(names)
+    if start > _MAX_SHARED_LENGTH:
+        names = [f"...{name[start:]}" for name in names]
+    end = _shared_length([name[::-1] for name in names])
+    return [f"{name[:-end]}..." for name in names] if end > _MAX_SHARED_LENGTH else names
 
 
 def _shortened(name: str) -> str:
@@ -39,7 +56,7 @@ def _format_share(share: float) -> str:
 
 def print_classes(names: Sequence[str], matrix: Array, matrix_of_export: Array | None = None) -> None:
     """Print the accuracy of each class, also the export's, and then the confusions."""
-    names = [_shortened(name) for name in names]
+    names = [_shortened(name) for name in _without_shared_ends(names)]
     accuracies = {"accuracy": class_accuracies(matrix)}
     if matrix_of_export is not None:
         accuracies["export"] = class_accuracies(matrix_of_export)
@@ -50,6 +67,8 @@ def print_classes(names: Sequence[str], matrix: Array, matrix_of_export: Array |
         labelled = np.flatnonzero(matrix.sum(1)).tolist()
         shown = sorted(labelled, key=accuracies["accuracy"].__getitem__)[:_MAX_CLASSES]
         print(f"The worst {len(shown)} of {len(names)} classes. With --json you get them all.")
+    elif len(shown) < len(names):
+        print(f"Only {len(shown)} of the {len(names)} classes occur.")
     rows = [
         [number, names[number], matrix[number].sum(), *(_format_share(each[number]) for each in accuracies.values())]
         for number in shown

@@ -17,11 +17,12 @@ from mslite_train.api.datasets import spread_subset
 from mslite_train.api.exporting import exportable_of
 from mslite_train.api.model import Model
 from mslite_train.api.train_model import TrainModel
-from mslite_train.cli import export_options
+from mslite_train.cli import OPTION_FLAGS, export_options
 from mslite_train.compiler.backends import c
 from mslite_train.compiler.backends.ms import lower
 from mslite_train.compiler.backends.program import Program
 from mslite_train.compiler.passes.quantization import with_simulated_quantization
+from mslite_train.errors import Option, spelling_options
 from mslite_train.export import footprint
 from mslite_train.export.calibration import at_example_sizes
 from mslite_train.formats import msfile
@@ -61,11 +62,13 @@ class FitExport:
         self.path: str = options.export
         self.format = file_format
         self.calibration: tuple[Array, ...] | None = None  # That of --calibration.
+        self.widened: list[str] = []  # The layers that have got more bits than was asked.
         self._is_quiet = options.json
         self._arguments = export_options.export_arguments(options)
         if options.io == "uint8":
             self._arguments |= {"mean": options.mean, "std": options.std}
-        self._options = export.Options.from_arguments(file_format, "net", **self._arguments)
+        with spelling_options(OPTION_FLAGS | {Option.BATCH_SIZE: "--export-batch-size "}):
+            self._options = export.Options.from_arguments(file_format, "net", **self._arguments)
         self._training: Arrays | None = None
         self._program: Program | None = None
 
@@ -95,8 +98,10 @@ class FitExport:
 
     def write(self, model: TrainModel) -> None:
         log = contextlib.nullcontext() if self._is_quiet else export_options.print_export_log()
+        arguments = self._all_arguments()
         with exportable_of(model) as exportable, log:
-            export.export(exportable, self.path, self.format, on_compiled=self._remember, **self._all_arguments())
+            report = export.export(exportable, self.path, self.format, on_compiled=self._remember, **arguments)
+        self.widened = report.widened
 
     def _remember(self, program: Program, options: export.Options) -> None:
         self._program = program if self.format == "c" else None

@@ -95,6 +95,7 @@ def _describe_export(
 ) -> Report:
     """The files are written by now, so what cannot be measured is said to be so, and is no failure of the command."""
     report: Report = {"path": export.path, "format": export.format, "precision": export.precision or None}
+    report["widened"] = export.widened
     if not os.path.isfile(export.path):
         return report | {"not_measured": "it is no regular file"}
     try:
@@ -133,6 +134,8 @@ def measure(
 
 
 def _format_bytes(count: int) -> str:
+    if count < 2**10:
+        return f"{count} bytes"
     return f"{count / 2**20:.2f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
@@ -168,6 +171,8 @@ def _print_export(exported: Report) -> None:
             rows += [("size", size), ("RAM", f"about {ram} for {tensors}, besides the runtime")]
     if scores := _format_scores(exported):
         rows.append(("held out", f"{exported['precision'] or ''} {scores}, on the same samples".lstrip()))
+    if exported["widened"]:
+        rows.append(("layers", f"{len(exported['widened'])} have more bits than {exported['precision']}"))
     if "not_measured" in exported:
         rows.append(("not measured", exported["not_measured"]))
     common.print_table(rows, indent="  ")
