@@ -37,6 +37,7 @@ def test_a_new_class_is_learned_from_day_to_day():
     assert names["new_accuracy"] >= 0.8
     assert names["old_accuracy"] >= names["before"] - 0.03
     assert names["history"].kept_start
+    assert mt.TrainModel("trained.ms").class_names[8:] == ["bag", "ankle_boot"]
 
 
 def test_the_command_line():

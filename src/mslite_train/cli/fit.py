@@ -19,6 +19,7 @@ from mslite_train.cli.samples import SampleReader
 from mslite_train.cli.signals import SignalStopper
 from mslite_train.data import splits
 from mslite_train.data.dataset import Samples
+from mslite_train.data.replay import Replay
 from mslite_train.errors import InputError
 from mslite_train.formats.msfile.manifest import Metadata
 from mslite_train.runtime import class_names
@@ -93,18 +94,21 @@ def _class_weight_argument(texts: Sequence[str] | None, reader: SampleReader) ->
 def _early_stopping_callbacks(options: argparse.Namespace, *, has_validation: bool) -> list[object]:
     from mslite_train.training.callbacks import EarlyStopping, has_known_direction
 
-    if options.patience is None:
+    if options.patience is None and not options.include_start:
         if options.monitor is not None:
             raise InputError("--monitor is for stopping early. Pass --patience too.")
         return []
     if not has_validation and options.monitor is None:
-        raise InputError("--patience watches the validation loss. Pass --validation or --validation-split.")
+        flag = "--include-start" if options.include_start else "--patience"
+        raise InputError(f"{flag} watches the validation loss. Pass --validation or --validation-split.")
     if options.monitor is not None and not has_known_direction(options.monitor):
         raise InputError(
             "--monitor takes a loss or a metric, such as val_loss, val_accuracy or, with --metrics f1, val_f1. "
             f"Got {options.monitor!r}."
         )
-    return [EarlyStopping(patience=options.patience, **common.drop_unset(monitor=options.monitor))]
+    patience = options.epochs if options.patience is None else options.patience
+    settings = common.drop_unset(monitor=options.monitor)
+    return [EarlyStopping(patience=patience, include_start=options.include_start, **settings)]
 
 
 class _EpochPrinter:
@@ -146,11 +150,15 @@ def _train(options: argparse.Namespace, start: Start, outputs: FitOutputs, print
     fit_defaults.fill_in(options, start.budget, model, data.training, has_validation=bool(data.validation))
     has_validation = bool(data.validation or options.validation_split)
     early_stopping = _early_stopping_callbacks(options, has_validation=has_validation)
+    has_schedule = options.cosine or options.warmup is not None
+    schedule = fit_defaults.RunSchedule(options, model, data.training) if has_schedule else None
     parts: dict[str, Any] = {}
 
     def before_first_step(training: Arrays, held_out: Arrays | None) -> None:
         """Only `fit` knows how the samples are split, since a resumed run keeps the split that it began with."""
         parts.update(training=training, held_out=held_out)
+        if schedule and options.replay:
+            schedule.set_steps_per_epoch(training.steps)
         # A resumed checkpoint has restored its own metadata, which may say less.
         trainer_of(model).file.set_metadata(reader.metadata)
         outputs.check_export_and_disk_space(model, training)
@@ -168,7 +176,7 @@ def _train(options: argparse.Namespace, start: Start, outputs: FitOutputs, print
                 epochs=options.epochs,
                 shuffle=not options.no_shuffle,
                 seed=options.seed,
-                schedule=fit_defaults.make_schedule(options, model, data.training),
+                schedule=schedule,
                 accumulate=options.accumulate,
                 callbacks=[Observer(printer), Observer(stopper, before_first_step), *early_stopping],
                 checkpoint=options.checkpoint,
@@ -176,6 +184,7 @@ def _train(options: argparse.Namespace, start: Start, outputs: FitOutputs, print
                 resume=fit_options.RESUME_ARGUMENTS[options.resume],  # type: ignore[arg-type]
                 verbose=0 if options.quiet else "auto",
                 class_weight=_class_weight_argument(options.class_weight, reader),
+                replay=Replay(options.replay, per_class=options.replay_per_class) if options.replay else None,
             )
             if fit_defaults.has_lagging_norms(options, start.budget, model, data.training):
                 fit_defaults.settle_norms(model, parts["training"], options.seed)
@@ -187,12 +196,17 @@ def _train(options: argparse.Namespace, start: Start, outputs: FitOutputs, print
             outputs.write(model, history)
         elif not options.checkpoint:
             outputs.rescue(model, "unfinished")
-    return _Result(history, fit_report.measure(options, model, parts["held_out"], outputs.export))
+    report = fit_report.measure(options, model, parts["held_out"], outputs.export)
+    if options.include_start:
+        report["kept_start"] = history.kept_start
+    return _Result(history, report)
 
 
 def _check_flags_have_a_use(options: argparse.Namespace) -> None:
     if options.checkpoint is None and (options.checkpoint_every is not None or options.resume == "weights"):
         raise InputError("--checkpoint-every and --resume need a file. Pass --checkpoint too.")
+    if options.replay_per_class is not None and not options.replay:
+        raise InputError("--replay-per-class needs a file. Pass --replay too.")
     if options.no_augment and (options.augment or options.augment_with):
         raise InputError("--no-augment does not go with --augment or --augment-with. Leave one out.")
     flags = export_options.given_flags(options)
@@ -221,4 +235,6 @@ def _fit(options: argparse.Namespace) -> None:
         return
     if not printer.epochs:
         print(f"Nothing was trained: the run is finished, with {len(history.get('loss', ()))} epoch(s).")
-    fit_report.print_report(report, chose_epoch=options.patience is not None)
+    if report.get("kept_start"):
+        print("No epoch did better than the start, so the model is as it was.")
+    fit_report.print_report(report, chose_epoch=options.patience is not None or options.include_start)

@@ -70,17 +70,27 @@ def fill_in(
         options.seed = 0
 
 
-def make_schedule(
-    options: argparse.Namespace, model: TrainModel, samples: Samples
-) -> schedules.Schedule | float | None:
-    """Return the schedule of --warmup and --cosine, which rises to the model's learning rate and falls from it."""
-    if not options.cosine and options.warmup is None:
-        return None
-    peak_rate = model.learning_rate
-    warmup_steps = check_integer("--warmup", options.warmup or 0, 0)
-    decay_steps = max(options.epochs * _steps_per_epoch(options, model, samples) - warmup_steps, 1)
-    after_warmup = schedules.cosine(peak_rate, steps=decay_steps) if options.cosine else peak_rate
-    return schedules.warmup(after_warmup, steps=warmup_steps) if warmup_steps else after_warmup
+class RunSchedule:
+    """The schedule of --warmup and --cosine, which rises to the model's learning rate and falls from it.
+
+    The length of an epoch may be corrected before the first step, since a replay memory makes an epoch longer.
+    """
+
+    def __init__(self, options: argparse.Namespace, model: TrainModel, samples: Samples) -> None:
+        self._options = options
+        self._peak_rate = model.learning_rate
+        self._warmup_steps = check_integer("--warmup", options.warmup or 0, 0)
+        self.set_steps_per_epoch(_steps_per_epoch(options, model, samples))
+
+    def set_steps_per_epoch(self, steps: int) -> None:
+        peak_rate, warmup_steps = self._peak_rate, self._warmup_steps
+        decay_steps = max(self._options.epochs * steps - warmup_steps, 1)
+        after_warmup = schedules.cosine(peak_rate, steps=decay_steps) if self._options.cosine else peak_rate
+        schedule = schedules.warmup(after_warmup, steps=warmup_steps) if warmup_steps else after_warmup
+        self._schedule = schedules.as_schedule("--warmup", schedule)
+
+    def __call__(self, step: int) -> float:
+        return self._schedule(step)
 
 
 def settle_norms(model: TrainModel, training: Arrays, seed: int) -> None:

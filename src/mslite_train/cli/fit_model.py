@@ -85,8 +85,13 @@ def open_start(options: argparse.Namespace) -> Start:
                 model.learning_rate = options.learning_rate
             stack.pop_all()
             return Start(model, data, os.path.getsize(options.model))
+    if options.replay and not options.num_classes and fit_heads.brings_new_classes(survey, classes or ()):
+        options = common.with_options(options, keep_head=True)
+        arguments["keep_head"] = True
     arguments |= fit_heads.head_arguments(options, survey, classes, is_prepared=True)
     start = _prepare(options, arguments, survey, data, may_replace_model=True)
+    if options.replay and options.keep_head:  # A day's few samples train as they do on a day without a new class.
+        return replace(start, budget=None)
     return start if options.keep_head or "num_classes" in arguments else replace(start, budget=None, note="")
 
 

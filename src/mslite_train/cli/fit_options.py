@@ -51,6 +51,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: a quarter of the epochs for a source, and half for auto)",
     )  # fmt: skip
     add("--monitor", metavar="METRIC", help="what --patience watches in place of the validation loss, such as val_f1")
+    add(
+        "--include-start", action="store_true",
+        help="keep the model as it was, unless an epoch does better on the validation data",
+    )  # fmt: skip
+    add(
+        "--replay", metavar="FILE",
+        help="mix in the samples that this .npz file has kept of earlier runs, and keep some of DATA in it. "
+        "A training model then adds new classes to its own",
+    )  # fmt: skip
+    add(
+        "--replay-per-class", type=int, metavar="N",
+        help="the most samples that --replay keeps of a class (default: as the file has it, or 20)",
+    )  # fmt: skip
     add("--checkpoint", metavar="FILE", help="save the run to this file as it goes, and resume it if the file exists")
     add("--checkpoint-every", type=int, metavar="STEPS", help="also save the checkpoint this often within an epoch")
     add(

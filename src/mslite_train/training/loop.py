@@ -79,7 +79,9 @@ def fit(trainer: Trainer, plan: Plan) -> History:
         undo.pop_all()
         with _model_settings(trainer, start.plan), anomalies.renewing_threshold(trainer, start.plan.validation):
             history = run.train()
-        if replay and not history.kept_start:
+        # Without a callback of the user's, only a signal to the command leaves a run unfinished.
+        is_interrupted = not (start.plan.is_finished(start.record) or plan.hooks.may_change_model)
+        if replay and not (history.kept_start or is_interrupted):
             replay.remember(trainer)
         return history
 

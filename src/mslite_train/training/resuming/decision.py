@@ -182,6 +182,8 @@ def _had_another_schedule(trainer: Trainer, plan: Plan, record: RunRecord) -> bo
         return False
     if record.callback_states or plan.hooks.may_change_model:  # These may have changed the learning rate.
         return False
+    if plan.replay is not None:  # A schedule may go by the length of an epoch, which the run's end has changed.
+        return False
     steps_per_update = plan.accumulate or trainer.state.virtual_batch_size
     last_update = range(max(record.steps - steps_per_update, 0), record.steps)
     return not any(_is_close(learning_rate_at(plan.schedule, step), learning_rates[-1]) for step in last_update)
