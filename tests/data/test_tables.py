@@ -197,6 +197,15 @@ def test_a_workbook_has_dates_and_truth_values():
     assert read("t.xlsx", 1).ravel().tolist() == [0, 1] * 6
 
 
+def test_another_sheet_may_validate_and_the_same_may_not():
+    write_workbook("t.xlsx", Old=ROWS[:9], New=[ROWS[0], *ROWS[9:15]])
+    model = mt.TrainModel(mt.make_trainable(source("float[N, 3] x", "y = MatMul (x, w)", weights(w=(3, 3)))))
+    old, new = (mt.data.table("t.xlsx", sheet=name) for name in ("Old", "New"))
+    assert "val_loss" in model.fit(old, validation_data=new, verbose=0)
+    with pytest.raises(mt.InputError, match="sheet 'Old'"):
+        model.fit(old, validation_data=mt.data.table("t.xlsx", sheet="Old"))
+
+
 def test_a_workbook_that_cannot_be_read_says_why(monkeypatch):
     write_workbook("t.xlsx", Notes=[["Hello"]], Data=[[], [], *ROWS[:5], [1, "", 2, "ok"]])
     Path("broken.xlsx").write_bytes(Path("t.xlsx").read_bytes()[:900])

@@ -166,6 +166,13 @@ def test_fit_validates_on_the_last_windows_of_each_class():
     assert history["val_loss"][0] == pytest.approx(wanted.evaluate(WINDOWS[held_out], Y[held_out])["loss"])
 
 
+def test_validation_data_is_cut_as_the_training_data_is():
+    model = new_model()
+    later = mt.data.table(write_log(path="later.csv"), stride=3)
+    history = model.fit(mt.data.table(write_log(), window=8), validation_data=later, verbose=0)
+    assert history["val_loss"][0] == pytest.approx(model.evaluate(WINDOWS, Y)["loss"])
+
+
 def test_a_class_that_is_too_short_is_named():
     labels = np.where(np.arange(len(X)) < 12, "worn", "idle")
     with pytest.warns(UserWarning, match="No window of 'worn' can be held out"):

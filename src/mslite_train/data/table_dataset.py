@@ -240,7 +240,7 @@ class TableDataset(Dataset):
             binding.update_metadata(label_columns=table.names_of(features if rebuilds_input else labels))
         return Samples(
             arrays=binding.input_arrays(reading.features(slot, shape), label_arrays),
-            sources={os.path.realpath(self._path)},
+            sources={table.source},
             weights=reading.spans.at_last_rows(reading.contents.numbers[roles.weights[0]]) if roles.weights else None,
             extra_columns=reading.extra_columns(),
             split=reading.split if cutting else None,
@@ -268,8 +268,8 @@ def _label_request(
         return Request(categories=classes, numbers=[column for column in labels if column not in classes])
     if cutting is None:
         return Request()
-    if metadata.windows and metadata.windows.has_quantities:
-        return Request()
+    if metadata.windows and metadata.label_columns == table.names_of(labels):
+        return Request() if metadata.windows.has_quantities else Request(categories=labels)
     return Request(categories=[column for column in labels if not _has_fractions(table, column)])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
@@ -36,7 +37,13 @@ class Table:
         self.has_header = dialect.header is not False
         self.is_workbook = workbooks.is_workbook(path)
         text_file = TextFile(path, dialect)
-        self._unread_blocks = workbooks.read_blocks(path, dialect) if self.is_workbook else text_file.blocks()
+        self.source = os.path.realpath(path)  # Two tables have the same rows if they have the same source.
+        if self.is_workbook:
+            sheet = workbooks.load_sheet(path, dialect.sheet)
+            self.source += f", sheet {sheet.name!r}"
+            self._unread_blocks = workbooks.read_blocks(sheet, dialect)
+        else:
+            self._unread_blocks = text_file.blocks()
         rows = self._read_top_rows()
         self.delimiter = text_file.delimiter
         if not rows:

@@ -27,8 +27,7 @@ def is_workbook(path: str) -> bool:
     return os.path.splitext(path)[1].lower() in SUFFIXES
 
 
-def read_blocks(path: str, dialect: Dialect) -> Iterator[Block]:
-    sheet = _load_sheet(path, dialect.sheet)
+def read_blocks(sheet: CalamineSheet, dialect: Dialect) -> Iterator[Block]:
     if sheet.start is None:
         return
     margin = [""] * sheet.start[1]  # The library leaves out the empty columns on the left.
@@ -42,7 +41,7 @@ def read_blocks(path: str, dialect: Dialect) -> Iterator[Block]:
         yield from blocks_of(some_rows)
 
 
-def _load_sheet(path: str, name: str | None) -> CalamineSheet:
+def load_sheet(path: str, name: str | None) -> CalamineSheet:
     if not importlib.util.find_spec("python_calamine"):
         raise UnsupportedError("Workbooks need the extra tables: pip install 'mslite-train[tables]'.")
     from python_calamine import CalamineError, CalamineWorkbook
