@@ -116,7 +116,7 @@ def test_only_a_line_that_cannot_be_parsed_exits_with_2(run, flags, status):
 def test_a_wrong_delimiter_is_named_as_the_cause(run):
     Path("table.csv").write_text("a;b;label\n1;2;cat\n3;4;dog\n")
     assert (
-        "has no column for them. If it has more columns, check --delimiter"
+        "has no column for them. If it has other columns, check --delimiter"
         in run("fit net.ms table.csv --delimiter ,")[2]
     )
 

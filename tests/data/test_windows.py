@@ -187,6 +187,7 @@ def test_a_class_that_is_too_short_is_named():
     [
         (lambda tick: f"{moment(tick):%m/%d/%Y %H:%M}", {"window": 8}, "the day first in some countries"),
         (lambda tick: "" if tick == 110 else moment(tick), {"window": 8}, r"row 111, column 1 \('when'\), is empty"),
+        (lambda tick: 1_800_000_000 - tick, {"window": 8}, "must go forwards in time"),
         (moment, {"window": 4}, "not that of a window of 4 rows"),
         (moment, {}, "If a sample is 8 rows of a log, pass that as window="),
         (moment, {"stride": 2}, "Pass window= too"),

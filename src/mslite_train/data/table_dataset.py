@@ -123,14 +123,15 @@ class TableDataset(Dataset):
         self._cutting = cutting
         self._latest_spans: Spans | None = None
 
-    def _open(self, metadata: Metadata, *, is_validation: bool = False) -> tuple[Table, Roles]:
+    def _open_without_model(self) -> tuple[Table, Roles]:
         table = Table(self._path, self._dialect)
-        return table, Roles(table, self._columns, metadata, is_validation=is_validation)
+        has_windows = self._cutting.size is not None
+        return table, Roles(table, self._columns, Metadata(), has_windows=has_windows, is_validation=False)
 
     @cached_property
     def _labels_alone(self) -> Reading:
         """The labels of all rows, for the questions that come before there is a model."""
-        table, roles = self._open(Metadata())
+        table, roles = self._open_without_model()
         labels = roles.labels_if_any(may_be_absent=False)
         are_numbers = any(_has_fractions(table, column) for column in labels)
         return Reading(table, Request(numbers=labels) if are_numbers else Request(categories=labels), None, ())
@@ -163,7 +164,7 @@ class TableDataset(Dataset):
     @cached_property
     def sample_shape(self) -> tuple[int, ...]:
         """`(columns,)`, or `(window, columns)`."""
-        _, roles = self._open(Metadata())
+        _, roles = self._open_without_model()
         count = len(roles.all_features(roles.labels_if_any(may_be_absent=False)))
         cutting = self._cutting.completed_by(None)
         return (cutting.size, count) if cutting else (count,)
@@ -173,7 +174,7 @@ class TableDataset(Dataset):
         cutting = self._cutting.completed_by(None)
         if cutting is None:
             return self._labels_alone.spans
-        table, roles = self._open(Metadata())
+        table, roles = self._open_without_model()
         labels = roles.labels_if_any(may_be_absent=False)
         request = Request(times=roles.times(labels), max_gap=cutting.max_gap)
         request = replace(request, categories=labels) if self.class_names else replace(request, numbers=labels)
@@ -198,7 +199,9 @@ class TableDataset(Dataset):
         is_training = purpose == splits.FOR_TRAINING
         cutting = self._cutting.completed_by(_stored_windows(binding.metadata, shape))
         row_shape = (windows.count_columns(shape, cutting.size),) if cutting else shape
-        table, roles = self._open(binding.metadata, is_validation=purpose == splits.FOR_VALIDATION)
+        table = Table(self._path, self._dialect)
+        is_validation = purpose == splits.FOR_VALIDATION
+        roles = Roles(table, self._columns, binding.metadata, has_windows=bool(cutting), is_validation=is_validation)
 
         may_rebuild_input = len(targets) == 1 and not targets[0].classes and targets[0].size == math.prod(shape)
         rebuilds_input = may_rebuild_input and roles.has_features_as_labels(math.prod(row_shape))
@@ -210,7 +213,7 @@ class TableDataset(Dataset):
             labels = []
         else:
             labels = roles.labels_if_any(may_be_absent=not is_training)
-        features = roles.features(labels, row_shape, has_windows=cutting is not None)
+        features = roles.features(labels, row_shape)
 
         request = _label_request(table, labels, columns_by_target, binding.metadata, cutting)
         unused = sorted(set(range(len(table.columns))) - set(features))

@@ -65,7 +65,10 @@ class Roles:
     A validation table need not have the columns that `sample_weight` and `ignore` name.
     """
 
-    def __init__(self, table: Table, options: ColumnOptions, metadata: Metadata, *, is_validation: bool) -> None:
+    def __init__(
+        self, table: Table, options: ColumnOptions, metadata: Metadata, *, has_windows: bool, is_validation: bool
+    ) -> None:
+        self._has_windows = has_windows
         self._table = table
         self._options = options
         self._metadata = metadata
@@ -173,7 +176,9 @@ class Roles:
 
     def _is_time(self, column: int) -> bool:
         kind = self._kind(column)
-        return kind is Kind.TIMES or (kind is Kind.NUMBERS and times.is_numeric_clock(self._table, column))
+        if kind is Kind.NUMBERS:
+            return times.is_numeric_clock(self._table, column, has_windows=self._has_windows)
+        return kind is Kind.TIMES
 
     def _is_index(self, column: int) -> bool:
         """Whether the column only numbers or names the rows, or is an empty one between others."""
@@ -206,7 +211,7 @@ class Roles:
             raise InputError(f"{self._table.path} has no column of features.{self._table.header_advice}")
         return columns
 
-    def features(self, labels: Sequence[int], shape: tuple[int, ...], *, has_windows: bool) -> list[int]:
+    def features(self, labels: Sequence[int], shape: tuple[int, ...]) -> list[int]:
         """Return the columns that the model was trained on, wherever they stand, or else those without another role.
 
         `shape` is what one row has to fill.
@@ -220,7 +225,9 @@ class Roles:
                 raise InputError(f"The column {name!r} is one of the features that the model was trained on.")
             return columns
         columns = self._likely_features(labels)
-        if len(columns) < count and not has_windows:  # A model of single rows may take a time or an id as a feature.
+        if (
+            len(columns) < count and not self._has_windows
+        ):  # A model of single rows may take a time or an id as a feature.
             free = self._free_columns([*labels, *self._old_labels])
             numeric = {column for column in free if table.columns[column] and self._kind(column) is Kind.NUMBERS}
             if len(numeric.union(columns)) == count:

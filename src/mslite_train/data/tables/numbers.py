@@ -102,7 +102,9 @@ class NumberParser:
             return advice
         table = self._table
         if all(number_in(top_cell) is None for top_cell in table.top_cells(column)):
-            return f" If the column is no feature, name it with {Option.IGNORE} or {Option.LABEL}."
+            return (
+                table.header_advice or f" If the column is no feature, name it with {Option.IGNORE} or {Option.LABEL}."
+            )
         first_row = (next(table.top_cells(other)) for other in range(len(table.columns)))
         if row == table.header_row + 1 and all(number_in(other) is None for other in first_row):
             return f" Remove a row of units. If the header is further down, pass {Option.SKIP_ROWS}."

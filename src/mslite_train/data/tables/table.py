@@ -93,18 +93,23 @@ class Table:
 
     @property
     def header_advice(self) -> str:
-        """Sentences to append to an error if the header has just one name, and so may have been misread. Or else ""."""
-        if len([name for name in self.columns if name]) > 1:
+        """Sentences to append to an error if the header may have been misread, or else ""."""
+        names = [name for name in self.columns if name]
+        has_other_delimiter = self.header_row > 1 and any("," in name for name in names)
+        if len(names) > 1 and not has_other_delimiter:
             return ""
         advice = f" If the header is further down, pass {Option.SKIP_ROWS}."
-        return advice if self.is_workbook else f" If it has more columns, check {Option.DELIMITER}.{advice}"
+        return advice if self.is_workbook else f" If it has other columns, check {Option.DELIMITER}.{advice}"
 
     def _check_width(self, row: Row) -> None:
         width = len(self.columns)
         if len(row.cells) < width or not are_blank(row.cells[width:]):
+            advice = self.header_advice
+            if not advice and row.number == self._top_rows[0].number:
+                advice = f" If the header is further down, pass {Option.SKIP_ROWS}."
             raise InputError(
                 f"{self.path}, row {row.number}, has {len(row.cells)} cell(s), and row {self.header_row} has "
-                f"{width}: {format_items(self.columns, 4)}.{self.header_advice}"
+                f"{width}: {format_items(self.columns, 4)}.{advice}"
             )
 
     def names_of(self, columns: Sequence[int]) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ _NO_DELIMITER = "\x1f"  # A table of one column is read with this control charac
 _BLOCK_CHARACTERS = 1 << 17
 # The delimiter is found from this many lines at most, or fewer if they are long.
 _SAMPLE_LINES = 100
-_SAMPLE_CHARACTERS = 1 << 15
+_SAMPLE_CHARACTERS = 1 << 13
 
 
 class TextFile:

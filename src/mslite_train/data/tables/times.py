@@ -28,7 +28,7 @@ _SHORT_TIME_WORDS = {
     *("milliseconds", "us", "micros", "microseconds", "ns", "nanoseconds", "zeit", "temps", "tiempo"),
 }
 _MIN_UNIX_TIME = 1e9  # The year 2001 in seconds. Finer units give greater numbers.
-_MAX_FALLING_SHARE = 0.25  # A clock falls only where a recording starts.
+_MAX_TURNING_SHARE = 0.25  # A clock turns back only where a recording starts.
 _GAP_FACTOR = 1.5  # A step of this many usual ones is a gap, so that a single missing row is one.
 _ROUNDING_MARGIN = 1.001
 
@@ -37,9 +37,11 @@ def is_time_text(cell: str) -> bool:
     return bool(_ANY_TIME.fullmatch(cell.strip()))
 
 
-def is_numeric_clock(table: Table, column: int) -> bool:
-    """Whether a column of numbers rises, and has either the name of a time or the values of a Unix time."""
+def is_numeric_clock(table: Table, column: int, *, has_windows: bool) -> bool:
+    """Whether a column of numbers is sorted, and has either the name of a time or the values of a Unix time."""
     name = table.columns[column]
+    if has_windows and name.casefold() in _TIME_WORDS:  # Windows over rows that are out of order would be wrong.
+        return True
     words = {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
     has_short_name = words and words <= _SHORT_TIME_WORDS and name not in ("T", "S")
     has_name = words & _TIME_WORDS or has_short_name
@@ -48,7 +50,7 @@ def is_numeric_clock(table: Table, column: int) -> bool:
     steps = np.diff([value for value in map(number_in, table.top_cells(column)) if value is not None])
     rises = np.count_nonzero(steps > 0)
     falls = np.count_nonzero(steps < 0)
-    return bool((has_name or rises) and falls <= _MAX_FALLING_SHARE * (rises + falls))
+    return bool((has_name or rises or falls) and min(rises, falls) <= _MAX_TURNING_SHARE * (rises + falls))
 
 
 def parse_times(table: Table, block: Block, column: int) -> Array:

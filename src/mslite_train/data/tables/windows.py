@@ -22,7 +22,10 @@ def find_starts(path: str, is_cut: Array, size: int, stride: int) -> Array:
     bounds = np.concatenate([[0], np.flatnonzero(is_cut) + 1, [len(is_cut) + 1]])
     lengths = np.diff(bounds)
     causes = "between changes of label and gaps in time"
-    advice = f"Pass a smaller {Option.WINDOW} or, if its clock is uneven, a greater {Option.MAX_GAP}."
+    advice = (
+        f"The rows must go forwards in time. Pass a smaller {Option.WINDOW} or, if the clock is uneven, a greater "
+        f"{Option.MAX_GAP}."
+    )
     if lengths.max() < size:
         if len(lengths) == 1:
             raise InputError(f"A window has {size} rows, and {path} has only {lengths[0]}.")
