@@ -8,7 +8,7 @@ MAX_TENSOR_BYTES = 2**31 - 1
 MAX_TABLES = 1_000_000  # The number of FlatBuffers tables (records) in one model file.
 MAX_NODES = MAX_TABLES // 4  # A node and its output tensor take four tables.
 MAX_CONFIG_BYTES = 2**26  # The size of a Keras model's JSON config.
-MAX_WORKBOOK_BYTES = 2**28  # The unpacked size of a workbook, which takes about twice that in memory.
+MAX_WORKBOOK_BYTES = 2**28  # The unpacked size of a workbook, which is loaded whole.
 MAX_FOURIER_BASIS_ELEMENTS = 2**25  # The numbers in the matrices that compute one Fourier transform.
 MAX_C_CONSTANT_ELEMENTS = (
     2**25
