@@ -145,6 +145,7 @@ def test_a_model_that_only_a_lossy_export_would_hold_is_saved(run):
         ("net.onnx one.npz", "only the class 'ant'"),
         ("auto four.npz", "Arrays do not tell"),
         ("auto four.npz --keep-head", "--keep-head is for a source"),
+        ("auto absent", "absent: No such file"),
         ("absent.onnx four.npz", "No such file"),
     ],
 )

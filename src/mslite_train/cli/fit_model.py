@@ -214,6 +214,7 @@ def _start_auto(options: argparse.Namespace, arguments: dict[str, Any]) -> Start
             raise InputError(f"{common.flag_of(name)} is for a source, and auto makes a new net. Leave it out.")
     if options.mean or options.std:
         raise InputError("A net of auto takes raw values, and scales them itself. Leave out --mean and --std.")
+    os.stat(options.data[0])  # A mistyped folder would be taken for a file of arrays.
     data = _data_for_auto(options)
     design_net = designer_for(data)
     task = _task_of(options, data)
