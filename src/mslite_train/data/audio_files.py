@@ -52,7 +52,8 @@ def decode(path: str, rate: int) -> Iterator[Array]:
     if not os.path.getsize(path):
         raise InputError(f"{path} is empty. Remove it.")
     try:
-        with soundfile.SoundFile(os.fsencode(path)) as file:
+        # Given a name, libsndfile would take any bytes in a .au file for sound. It closes the descriptor.
+        with soundfile.SoundFile(os.open(path, os.O_RDONLY)) as file:
             _check_header(path, file)
             resampler = soxr.ResampleStream(file.samplerate, rate, 1) if file.samplerate != rate else None
             for block in _read_blocks(path, file):
@@ -91,4 +92,4 @@ def _read_blocks(path: str, file: Any) -> Iterator[Array]:
         has_samples = True
         yield block.mean(1)
     if not has_samples:
-        raise InputError(f"{path} has a header and no sound. Remove it.")
+        raise InputError(f"{path} has no sound, by its header. It may be unfinished. Repair it, or remove it.")
