@@ -25,7 +25,7 @@ WORDS = {
     "report": ["yes", "no", "up", "down", "left", "right", "stop", "go"],
 }
 ACCENTS = ["en-us", "en", "en-gb-scotland", "en-gb-x-rp", "en-gb-x-gbclan", "en-029"]
-TAKES = 2  # Of each word by each voice.
+TRAINING_TAKES, TEST_TAKES = 2, 5  # Of each word by each voice.
 RATE = 16000
 COMMAND = "mslite-train fit auto sounds --export net.c --quantize full"
 MIN_ACCURACY = 0.95
@@ -82,9 +82,10 @@ def make_clips(folder, word_set):
     clips, labels = [], []
     for label, word in enumerate(sorted(WORDS[word_set])):
         (folder / "sounds" / word).mkdir(parents=True)
-        for take in range(TAKES):
+        for take in range(TRAINING_TAKES):
             for voice in training_voices:
                 soundfile.write(folder / "sounds" / word / f"{voice}_{take}.wav", *speak(word, voice, random))
+        for _ in range(TEST_TAKES):
             clips += [as_heard(*speak(word, voice, random), random) for voice in test_voices]
             labels += [label] * len(test_voices)
     np.savez(folder / "test.npz", x=np.float32(clips), y=labels)
