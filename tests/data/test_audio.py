@@ -12,6 +12,8 @@ from scipy import signal
 import mslite_train as mt
 from mslite_train import layers
 from mslite_train.cli import main
+from mslite_train.cli.auto import sound
+from mslite_train.cli.auto.design import Task
 from mslite_train.data import splits
 from mslite_train.data.binding import Binding
 from mslite_train.data.dataset import read_samples
@@ -143,6 +145,21 @@ def test_a_steady_recording_is_split_and_stays_on_one_side():
     assert not set(files[training]) & set(files[held_out])
 
 
+def test_a_class_of_one_recording_gives_its_end_and_no_shift_reaches_that():
+    write("sounds/fan/all.wav", np.concatenate([tone(7.6, 100), tone(1.9, 5000)]))
+    write("sounds/pump/short.wav", tone(0.5))
+    samples = training_samples(mt.data.audio("sounds", augment=True, noise=write("none.wav", np.zeros(9))))
+    training, held_out = samples.split(0.2)
+    assert (len(training), len(held_out)) == (8, 2)
+
+    def share_of_the_ending(clips):
+        powers = np.abs(np.fft.rfft(clips)) ** 2
+        return powers[:, 4990:5010].sum(1) / powers.sum(1)
+
+    assert share_of_the_ending(samples.arrays[0][held_out]).min() > 0.9
+    assert max(share_of_the_ending(augmented(samples, position)).max() for position in training) < 0.002
+
+
 def test_speakers_stay_on_one_side():
     for word in "no", "yes":
         for speaker in "abcde":
@@ -246,6 +263,15 @@ def test_other_mistakes():
     Path("sounds/low/memo.m4a").touch()
     with pytest.raises(mt.InputError, match=r"memo.m4a.*Convert them to WAV"):
         clips_of(mt.data.audio("sounds"))
+
+
+def test_autos_net_hears_quiet_and_loud_recordings_alike():
+    net = sound.design(Task(data=mt.data.audio(two_classes(1)), sample_shape=(RATE,), class_count=2)).net
+    clip = np.pad(tone(0.5) * np.hanning(RATE // 2), RATE // 4)
+    with mt.Model(net) as model:
+        loud, quiet, silent = model.predict(np.float32([clip, clip / 300, 0 * clip]))
+    np.testing.assert_allclose(quiet, loud, atol=1e-5)
+    assert abs(silent - loud).max() > 1e-3
 
 
 def test_the_command_predicts_each_part_of_a_recording(capsys):

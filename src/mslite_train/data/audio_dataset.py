@@ -19,6 +19,7 @@ from mslite_train.data import audio_files, splits
 from mslite_train.data.audio_augmentation import ClipAugmenter
 from mslite_train.data.audio_clips import MAX_EVENT_SECONDS, Clip, Envelope
 from mslite_train.data.audio_files import SOUND_FILES
+from mslite_train.data.audio_split import split_clips
 from mslite_train.data.audio_store import Recording, RecordingStore
 from mslite_train.data.binding import Binding
 from mslite_train.data.dataset import Augmentation, Dataset, Samples
@@ -33,7 +34,6 @@ LongClips: TypeAlias = Literal["refuse", "loudest", "split"]
 DEFAULT_RATE = 16000
 _MIN_CLIP_SECONDS, _MAX_CLIP_SECONDS = 0.1, 60
 _CLIP_SECONDS_STEP = 0.25  # The natural length of a clip is a multiple of this, and at least a second.
-_SPEAKER_END = "_nohash_"  # In Speech Commands, what comes before this in a file's name stands for the speaker.
 
 
 def audio(
@@ -126,7 +126,8 @@ class AudioDataset(FolderDataset):
         features = lazy_samples(read, (len(clips), *slot.info.shape[1:]), np.float32, is_slow=False)
         labels = [array[file_numbers] for array in file_labels]
         samples = samples_of_files(binding, [files[number] for number in file_numbers], features, labels)
-        samples.split = functools.partial(_split, files, file_labels, file_numbers)
+        classes = file_labels[0].ravel() if file_labels else np.zeros(len(files))
+        samples.split = functools.partial(split_clips, files, classes, np.array(file_numbers), clips, clip_length)
         if len(clips) > len(files):
             samples.extra_columns.append(("start", [f"{max(clip.start, 0) / store.rate:.2f}" for clip in clips]))
         if (self._options.augment or self._options.noise is not None) and purpose == splits.FOR_TRAINING:
@@ -198,22 +199,3 @@ def _augmentation(
 
     noise_length = sum(noise.envelope.length for noise in noises)
     return Augmentation(read, f"shifts, gain, and {len(noises)} recordings of noise with {noise_length} samples")
-
-
-def _split(
-    files: Sequence[str], file_labels: Sequence[Array], file_numbers: Sequence[int], share: float
-) -> tuple[Array, Array]:
-    """Hold out whole speakers if the files' names tell them and every class still trains, or else whole files."""
-    classes = file_labels[0].ravel() if file_labels else np.zeros(len(files))
-    is_held_out = splits.last_of_each_class(classes, share)
-    names = [os.path.basename(file) for file in files]
-    has_speaker = np.array([_SPEAKER_END in name for name in names])
-    if has_speaker.any():
-        speakers = [name.partition(_SPEAKER_END)[0] for name in names if _SPEAKER_END in name]
-        distinct_speakers = list(dict.fromkeys(speakers))
-        held_out_speakers = distinct_speakers[round(len(distinct_speakers) * (1 - share)) :]
-        by_speaker = is_held_out.copy()
-        by_speaker[has_speaker] = np.isin(speakers, held_out_speakers)
-        if held_out_speakers and set(classes[~by_speaker]) == set(classes):
-            is_held_out = by_speaker
-    return np.flatnonzero(~is_held_out[file_numbers]), np.flatnonzero(is_held_out[file_numbers])
