@@ -40,6 +40,15 @@ def test_a_new_class_is_learned_from_day_to_day():
     assert mt.TrainModel("trained.ms").class_names[8:] == ["bag", "ankle_boot"]
 
 
+def test_a_pump_is_classified_and_watched():
+    names = follow("docs/sensor-logs.md")
+    for path, column, healthy in ("states.csv", "prediction", "running"), ("verdicts.csv", "verdict", "normal"):
+        rows = [*csv.DictReader(Path(path).read_text().splitlines())]
+        assert sum((row[column] == healthy) == (float(row["time"]) < 16) for row in rows) > 0.95 * len(rows)
+    assert Path("first.txt").read_text() + Path("last.txt").read_text() == "normal\nanomaly\n"
+    assert names["is_anomaly"][:90].mean() < 0.05 < 0.95 < names["is_anomaly"][-90:].mean()
+
+
 def test_the_command_line():
     follow("docs/command-line.md")
     rows = [*csv.DictReader(Path("answers.csv").read_text().splitlines())]

@@ -16,7 +16,7 @@ from mslite_train import export
 from mslite_train.api.datasets import spread_subset
 from mslite_train.api.exporting import exportable_of
 from mslite_train.api.model import Model
-from mslite_train.api.train_model import TrainModel
+from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.cli import OPTION_FLAGS, export_options
 from mslite_train.compiler.backends import c
 from mslite_train.compiler.backends.ms import lower
@@ -81,16 +81,17 @@ class FitExport:
         """Whether the trained weights can be read from it again."""
         return self.format != "c" and not (self._options.quantize or self._options.outputs)
 
-    def _all_arguments(self) -> dict[str, Any]:
+    def _all_arguments(self, model: TrainModel) -> dict[str, Any]:
         calibration = self.calibration
-        if calibration is None and self._options.activation_bits and self._training:
+        has_threshold_to_check = self._options.quantize and trainer_of(model).file.manifest.trains_anomaly_score
+        if calibration is None and (self._options.activation_bits or has_threshold_to_check) and self._training:
             calibration = _features_of(self._training)
         return self._arguments | {"calibration": spread_subset(calibration)}
 
     def try_out(self, model: TrainModel, training: Arrays) -> int:
         """Make the export without writing it, to see that it works. Return its size."""
         self._training = training
-        options = export.Options.from_arguments(self.format, "net", is_trial=True, **self._all_arguments())
+        options = export.Options.from_arguments(self.format, "net", is_trial=True, **self._all_arguments(model))
         with exportable_of(model) as exportable, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The real export gives them again.
             contents, _ = export.export_contents(exportable, options)
@@ -98,7 +99,7 @@ class FitExport:
 
     def write(self, model: TrainModel) -> None:
         log = contextlib.nullcontext() if self._is_quiet else export_options.print_export_log()
-        arguments = self._all_arguments()
+        arguments = self._all_arguments(model)
         with exportable_of(model) as exportable, log:
             report = export.export(exportable, self.path, self.format, on_compiled=self._remember, **arguments)
         self.widened = report.widened

@@ -55,6 +55,10 @@ def _as_list(outputs: Array | tuple[Array, ...]) -> list[Array]:
 def _score(model: TrainModel, held_out: Arrays, predict: _Predict) -> Report:
     """Return the scores of those predictions. They are read as the model's own outputs are."""
     interface = trainer_of(model).file.interface
+    if model.threshold is not None:
+        batches = (in_model_layout(held_out.feeds, batch.arrays) for batch in held_out.batches())
+        anomaly_scores = np.concatenate([predict(inputs[: len(interface.inputs)])[0] for inputs in batches])
+        return {"false_alarms": float(np.mean(anomaly_scores > model.threshold))}
     metrics = {pair.prefix + kind: BuiltIn(kind, pair) for pair, kinds in _reported_outputs(model) for kind in kinds}
     if not metrics:
         return {}
@@ -100,7 +104,7 @@ def _describe_export(
         return report | {"not_measured": "it is no regular file"}
     try:
         report |= export.memory(model)._asdict()
-        if held_out and any(_reported_outputs(model)):
+        if held_out and (model.threshold is not None or any(_reported_outputs(model))):
             report |= _score_export(model, held_out, export, options.threads)
     except (Error, MemoryError) as error:
         report["not_measured"] = str(error).rstrip(".") or "there is too little memory"
@@ -120,6 +124,8 @@ def measure(
     report: Report = {}
     if held_out:
         report["held_out"] = {"samples": len(held_out.indices), "origin": _origin_of_held_out(options)}
+        if model.threshold is not None:
+            report["threshold"] = model.threshold
         report |= _score(model, held_out, lambda features: _as_list(model.predict(*features)))
         class_names = trainer_of(model).file.manifest.metadata.class_names
         for pair, kinds in _reported_outputs(model):
@@ -143,13 +149,17 @@ def _format_scores(scores: Report) -> str:
     texts = []
     for name, value in scores.items():
         if isinstance(value, float):
-            texts.append(f"{name} {value:.1%}" if name.endswith("accuracy") else f"{name} {value:.4g}")
+            texts.append(
+                f"{name} {value:.1%}" if name.endswith(("accuracy", "false_alarms")) else f"{name} {value:.4g}"
+            )
     return ", ".join(texts)
 
 
 def _print_held_out(report: Report, *, chose_epoch: bool) -> None:
     held_out, exported = report["held_out"], report.get("export", {})
     role = "did not train in this run, but chose its best epoch" if chose_epoch else "did not train in this run"
+    if "threshold" in report:
+        role = "did not train in this run, but set the threshold above which a score is an anomaly"
     print(f"\nOn {held_out['samples']} samples {held_out['origin']}, which {role}: {_format_scores(report)}")
     for key, matrix in report.items():
         if isinstance(matrix, np.ndarray):

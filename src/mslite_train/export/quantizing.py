@@ -107,6 +107,8 @@ def _quantize_as_trained(source: Graph, cleaned: Graph, options: Options) -> tup
 def quantize_without_measuring(source: Graph, cleaned: Graph, options: Options) -> Graph:
     """Return the graph of `quantize_graph`, but measure no error, since training is about to change that."""
     samples = CalibrationSamples(source, options.calibration)
+    if options.is_trial:  # Its ranges are thrown away.
+        samples = samples.subset(samples.batch_size)
     samples.clip_glitches()
     return _ActivationQuantizer(cleaned, samples, Comparison(source, samples, {}), options).without_widening()
 
