@@ -9,6 +9,7 @@ MAX_TABLES = 1_000_000  # The number of FlatBuffers tables (records) in one mode
 MAX_NODES = MAX_TABLES // 4  # A node and its output tensor take four tables.
 MAX_CONFIG_BYTES = 2**26  # The size of a Keras model's JSON config.
 MAX_WORKBOOK_BYTES = 2**28  # The unpacked size of a workbook, which is loaded whole.
+MAX_WORKBOOK_MEMORY_BYTES = 2**30  # The address space of the process that loads it.
 MAX_FOURIER_BASIS_ELEMENTS = 2**25  # The numbers in the matrices that compute one Fourier transform.
 MAX_C_CONSTANT_ELEMENTS = (
     2**25

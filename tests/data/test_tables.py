@@ -206,6 +206,16 @@ def test_another_sheet_may_validate_and_the_same_may_not():
         model.fit(old, validation_data=mt.data.table("t.xlsx", sheet="Old"))
 
 
+def test_a_workbook_with_a_cell_far_from_its_table_is_refused():
+    write_workbook("near.xlsx", Data=ROWS[:5])
+    with zipfile.ZipFile("near.xlsx") as near, zipfile.ZipFile("far.xlsx", "w") as far:
+        corner = b'<row r="1048576"><c r="BZ1048576"><v>1</v></c></row></sheetData>'
+        for name in near.namelist():
+            far.writestr(name, near.read(name).replace(b"</sheetData>", corner))
+    with pytest.raises(mt.InputError, match="far from the table"):
+        read("far.xlsx")
+
+
 def test_a_workbook_that_cannot_be_read_says_why(monkeypatch):
     write_workbook("t.xlsx", Notes=[["Hello"]], Data=[[], [], *ROWS[:5], [1, "", 2, "ok"]])
     Path("broken.xlsx").write_bytes(Path("t.xlsx").read_bytes()[:900])

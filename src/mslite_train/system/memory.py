@@ -18,7 +18,7 @@ _UNLIMITED = 2**62
 # What Python, C++, the C library, the dynamic loader, OpenBLAS and HDF5 print when an allocation fails.
 _OUT_OF_MEMORY_MESSAGES = re.compile(
     r"^[\w.]*MemoryError\b|std::bad_alloc|Cannot allocate memory|failed to map segment|cannot map zero-fill pages"
-    r"|memory allocation (still )?failed|^Fatal Python error: .*memory",
+    r"|memory allocation (still |of \d+ bytes )?failed|^Fatal Python error: .*memory",
     re.MULTILINE | re.IGNORECASE,
 )
 
