@@ -5,6 +5,7 @@ import importlib.util
 import numpy as np
 import pytest
 from guides import follow
+from PIL import Image
 
 import mslite_train as mt
 from mslite_train import layers as L
@@ -55,6 +56,16 @@ def test_the_summary_has_shapes_and_counts(capsys):
 def test_the_example_of_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert follow("docs/reference/layers.md")["model"].outputs[0].name == "state"
+
+
+def test_images_come_in_the_range_that_a_random_layer_counts_on(tmp_path):
+    for name, pixel in {"gray": 200, "white": 250}.items():
+        (tmp_path / name).mkdir()
+        Image.new("L", (4, 4), pixel).save(tmp_path / name / "0.png")
+    net = on((4, 4, 1), L.RandomFlip(), L.RandomBrightness(0.1), L.Normalization(), L.Flatten(), L.Dense(2))
+    model = mt.TrainModel(mt.make_trainable(net), threads=1)
+    model.fit(mt.data.images(tmp_path))
+    assert model.get_weights()["normalization/mean"] == pytest.approx([225])
 
 
 def on(shape, *layers):

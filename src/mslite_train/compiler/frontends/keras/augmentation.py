@@ -7,16 +7,19 @@ eval mode, so an export has nothing left of it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.call import Call, Rule, float_rule, require_axes
-from mslite_train.compiler.frontends.keras.noise import random_signs, random_uniform
+from mslite_train.compiler.frontends.keras.layer_tree import MODELS, Layer
+from mslite_train.compiler.frontends.keras.noise import is_augmentation, random_signs, random_uniform
 from mslite_train.compiler.frontends.keras.references import references
 from mslite_train.compiler.frontends.keras.spatial import centre_crop
 from mslite_train.compiler.ir import FLOAT, Operand, Value, literal, require
 from mslite_train.errors import Option
+from mslite_train.formats.msfile.manifest import Metadata
 
 _PADDINGS = {"reflect": "reflection", "nearest": "border", "constant": "zeros", "wrap": "wrap"}
 _INTERPOLATIONS = {"bilinear": "linear", "nearest": "nearest"}
@@ -202,8 +205,9 @@ def _draw_for_pixels(call: Call, x: Value, low: float, high: float) -> Value:
     return ops.unsqueeze(_draw(call, x, low, high), -1)
 
 
-def _value_range(call: Call) -> tuple[float, float]:
-    low, high = sorted(references(call.get("value_range", [0, 255])))
+def _value_range(config: Mapping[str, Any]) -> tuple[float, float]:
+    low, high = sorted(references(config.get("value_range") or [0, 255]))
+    require(low < high, "its value_range is empty")
     return float(low), float(high)
 
 
@@ -217,7 +221,7 @@ def _with_probability(call: Call, probability: Operand, changed: Value, x: Value
 
 
 def _brightness(call: Call, x: Value) -> Value:
-    low, high = _value_range(call)
+    low, high = _value_range(call.layer.config)
     return ops.clip(x + _draw_for_pixels(call, x, *_bounds(call)) * (high - low), low, high)
 
 
@@ -228,7 +232,9 @@ def _contrast(call: Call, x: Value) -> Value:
         factor = references(call.get("factor"))
         less, more = factor if isinstance(factor, list) else (factor, factor)
     mean = ops.reduce(ops.reduce_mean, x, [1, 2])
-    return ops.clip((x - mean) * _draw_for_pixels(call, x, 1.0 - less, 1.0 + more) + mean, *_value_range(call))
+    return ops.clip(
+        (x - mean) * _draw_for_pixels(call, x, 1.0 - less, 1.0 + more) + mean, *_value_range(call.layer.config)
+    )
 
 
 def _grayscale(call: Call, x: Value) -> Value:
@@ -236,11 +242,24 @@ def _grayscale(call: Call, x: Value) -> Value:
 
 
 def _inversion(call: Call, x: Value) -> Value:
-    return _with_probability(call, sum(_bounds(call, lowest=0)) / 2, _value_range(call)[1] - x, x)
+    return _with_probability(call, sum(_bounds(call, lowest=0)) / 2, _value_range(call.layer.config)[1] - x, x)
 
 
 def _colour_degeneration(call: Call, x: Value) -> Value:
-    return ops.clip(x + _draw_for_pixels(call, x, *_bounds(call)) * (_gray(x) - x), *_value_range(call))
+    return ops.clip(x + _draw_for_pixels(call, x, *_bounds(call)) * (_gray(x) - x), *_value_range(call.layer.config))
+
+
+def with_stated_pixel_range(metadata: Metadata, model: Layer) -> Metadata:
+    """Add the range of a model's pixels, if a layer whose result depends on that range gets them unscaled."""
+    if metadata.mean or metadata.std:
+        return metadata
+    for layer in model.walk():
+        if layer.kind in ("RandomBrightness", "RandomInvert"):
+            low, high = _value_range(layer.config)
+            return replace(metadata, mean=(-low / (high - low),) if low else (), std=(1 / (high - low),))
+        if not (is_augmentation(layer.kind) or layer.kind in (*MODELS, "InputLayer", "Resizing", "CenterCrop")):
+            break
+    return metadata
 
 
 def _unsupported(call: Call, x: Value) -> Value:

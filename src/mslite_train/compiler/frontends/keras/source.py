@@ -9,6 +9,7 @@ import numpy as np
 
 from mslite_train.compiler import ops
 from mslite_train.compiler.frontends.keras.archive import Archive, pack_archive, read_h5, read_keras
+from mslite_train.compiler.frontends.keras.augmentation import with_stated_pixel_range
 from mslite_train.compiler.frontends.keras.call import MaskedValue, SourceState
 from mslite_train.compiler.frontends.keras.compilation import losses_of, optimizer_of
 from mslite_train.compiler.frontends.keras.importer import Importer
@@ -149,11 +150,12 @@ def source_of(archive: Archive, *, augment: bool = False) -> Source:
         for name, shape in shapes.items()
     }
     frozen = frozenset(weight.name for weight in weights if not weight.trains)
+    metadata = replace(archive.metadata, sample_rate=archive.metadata.sample_rate or _sample_rate(model))
     return Source(
         shapes,
         build,
         dynamic_axes=dynamic_axes,
-        metadata=replace(archive.metadata, sample_rate=archive.metadata.sample_rate or _sample_rate(model)),
+        metadata=with_stated_pixel_range(metadata, model) if augment and len(shapes) == 1 else metadata,
         frozen=frozen,
         encode_keras_file=origin,
         losses=losses,
