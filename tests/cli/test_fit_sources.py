@@ -72,7 +72,14 @@ def test_a_model_with_named_classes_gains_one(run, command, saved):
     run(f"fit {saved} new.npz --keep-head --epochs 0 -o kept.ms")
     assert class_names("kept.ms") == ["ant", "bee", "cat", "ape"]
     np.testing.assert_allclose(mt.Model("kept.ms").predict(X)[:, :3], mt.Model("old.ms").predict(X), atol=1e-5)
-    assert "old classes are dropped" in command(f"fit {saved} new.npz --epochs 1 -o fresh.ms")[2]
+    line = f"fit {saved} new.npz --epochs 1 -o fresh.ms"
+    if saved == "old.ms":
+        status, _, error = command(line)
+        assert status
+        assert "1 of the model's 3 classes, and also 'ape'" in error
+        run(f"{line} --num-classes 2")
+    else:
+        assert "old classes are dropped" in command(line)[2]
     assert class_names("fresh.ms") == ["ape", "cat"]
 
 

@@ -93,6 +93,19 @@ def _grown_head(survey: Survey, classes: Sequence[str], *, lists_all: bool) -> d
     return {"keep_head": False} if count == old_count else {"num_classes": count}
 
 
+def _check_forgets_no_class(survey: Survey, classes: Sequence[str]) -> None:
+    """Refuse a new head for data that goes on with only some of the model's classes, as one day's samples do."""
+    unnamed = _unnamed_classes(survey, classes)
+    known_count = len(classes) - len(unnamed)
+    named_count = len(survey.class_names) - _vacant_count(survey)
+    if 0 < known_count < named_count:
+        raise InputError(
+            f"The data has {known_count} of the model's {named_count} classes, and also {format_items(unnamed)}. "
+            f"If that is no misspelling, pass --keep-head to add to the model's classes, "
+            f"or --num-classes {len(classes)} for a new head with only the data's."
+        )
+
+
 def head_arguments(
     options: argparse.Namespace, survey: Survey, classes: Sequence[str] | None, *, is_prepared: bool
 ) -> dict[str, Any]:
@@ -106,6 +119,8 @@ def head_arguments(
         return _grown_head(survey, classes, lists_all=bool(options.class_names))
     if is_prepared and not brings_new_classes(survey, classes):
         return {}
+    if is_prepared:
+        _check_forgets_no_class(survey, classes)
     has_one_score = _score_count(survey) == 1
     if _fits_head(survey, classes):
         lacks_loss = not (options.loss or survey.has_loss)
