@@ -14,7 +14,7 @@ import warnings
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from int8_answers import predict_in_litert
-from sklearn import datasets, ensemble, linear_model, metrics, model_selection, neural_network
+from sklearn import compose, datasets, ensemble, linear_model, metrics, model_selection, neural_network
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -33,7 +33,7 @@ def our_answers(x, y, test_x, *, has_classes):
         for row, label in zip(x, y, strict=True):
             print(*row, f"class {label}" if has_classes else label, sep=",", file=file)
     line = "fit auto rows.csv --label y --seed 0 --threads 1 -q -o net.ms --export net.tflite --quantize full"
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         assert not run_command(line.split())
     interpreter = Interpreter("net.tflite")
     interpreter.allocate_tensors()
@@ -56,6 +56,8 @@ def compare(name):
         seconds += time.process_time() - start
         for kind in CLASSIFIERS if has_classes else REGRESSORS:
             peer = make_pipeline(StandardScaler(), kind(random_state=0))
+            if not has_classes:
+                peer = compose.TransformedTargetRegressor(peer, transformer=StandardScaler())
             answers.append(peer.fit(x[train], y[train]).predict(x[test]))
         rows.append([score(y[test], each) for each in answers])
     print(f"| {name} | " + " | ".join(f"{mean:.3f}" for mean in np.mean(rows, 0)) + f" | {seconds / FOLDS:.1f} s |")

@@ -10,7 +10,8 @@ from mslite_train.api.layers.layer import Tensor
 from mslite_train.cli.auto.design import Design, Task, conv_norm
 from mslite_train.formats.msfile.manifest import ANOMALY_LOSS
 
-_UNITS = (64, 64)
+_UNITS = (128, 64)
+_DROPOUT = 0.2  # Only for classes: it would make a predicted number less exact.
 _FILTERS = (16, 32)  # Of the first convolution, and of all later ones.
 _KERNEL = 5
 _MIN_CONVOLUTIONS = 3
@@ -25,15 +26,17 @@ def design(task: Task) -> Design:
     readings = layers.Input(task.sample_shape, name="readings")
     x = layers.Normalization()(readings)
     has_windows = len(task.sample_shape) == 2 and task.sample_shape[0] >= _MIN_WINDOW
-    features = _window_features(x, task) if has_windows else _row_features(x)
+    features = _window_features(x, task) if has_windows else _row_features(x, task)
     net = layers.Model(readings, task.head(features), seed=task.seed)
     return Design(net=net, weight_decay=0.05)
 
 
-def _row_features(x: Tensor) -> Tensor:
+def _row_features(x: Tensor, task: Task) -> Tensor:
     features: Tensor = layers.Flatten()(x)
     for units in _UNITS:
-        features = layers.Dropout(0.1)(layers.Dense(units, "relu")(features))
+        features = layers.Dense(units, "relu")(features)
+        if task.class_count:
+            features = layers.Dropout(_DROPOUT)(features)
     return features
 
 
@@ -47,6 +50,7 @@ def _window_features(x: Tensor, task: Task) -> Tensor:
         x = layers.ReLU()(conv_norm()(x))
         length = -(-length // stride)
         count += 1
-    x = layers.GlobalAveragePooling1D()(x) if task.class_count else layers.Flatten()(x)
-    features: Tensor = layers.Dropout(0.1)(x)
+    features: Tensor = layers.Flatten()(x)
+    if task.class_count:
+        features = layers.Dropout(_DROPOUT)(layers.GlobalAveragePooling1D()(x))
     return features
