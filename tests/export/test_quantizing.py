@@ -77,6 +77,28 @@ def mobile_block(activation, loudness=100, gate_shifts=0):
     )  # fmt: skip
 
 
+def test_many_large_samples_calibrate_as_few_small_ones_do(tmp_path, monkeypatch):
+    """They are read a batch at a time, and run in smaller batches."""
+    pixels = np.random.default_rng(0).integers(256, size=IMAGES.shape, dtype=np.uint8)
+    options = {
+        "quantize": "full",
+        "calibration": pixels,
+        "io": "uint8",
+        "mean": 0.5,
+        "std": 0.25,
+        "channels_last": True,
+    }
+    with mobile_block("relu") as model:
+        expected = model.export(tmp_path / "net.tflite", **options)
+        monkeypatch.setattr("mslite_train.export.calibration._MAX_KEPT_INPUT_SIZE", 0)
+        monkeypatch.setattr("mslite_train.export.calibration._BATCH_INPUT_SIZE", 1)
+        assert model.export(tmp_path / "net.tflite", **options).errors == pytest.approx(expected.errors, rel=0.1)
+        images = IMAGES.copy()
+        images[40] = np.nan
+        with pytest.raises(mt.InputError, match="nan in sample 40"):
+            model.export_bytes(quantize="full", calibration=images)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_equalizing_keeps_the_float_results(activation):
     options = Options("tflite", quantize="full", calibration=IMAGES, batch_size=4)

@@ -43,6 +43,8 @@ class TrainedModel:
 
     def network(self, options: Options) -> Network:
         """If the compiler cannot read a file from elsewhere, the error advises the library's own export."""
+        if options.calibration is not None and self._trainer.extensions.can_plan_memory:
+            self._trainer.session.release_memory()  # Calibration runs models of its own, which can use that room.
         try:
             return network_of(self._trainer, options.outputs)
         except ModelError as error:
