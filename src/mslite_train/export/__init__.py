@@ -74,7 +74,7 @@ def export_contents(model: Exportable, options: Options) -> tuple[Sequence[Itera
     options = replace(options, classifiers=manifest.classifiers, threshold=anomalies.threshold_of(manifest, options))
     if options.in_place and manifest.source and manifest.source.format == options.format:
         options = replace(options, source=manifest.source)
-    with _explain_model_errors(options.format):
+    with _explain_model_errors(options.format), _room_for_calibration(model, options):
         network = model.network(options)
         if options.source:
             pieces, report = _replace_source(network, manifest, options.source, options)
@@ -145,6 +145,17 @@ def _check_no_weight_is_nan(program: Program) -> None:
             tensor.data = lazy.elementwise(partial(checked, tensor.name), tensor.data, dtype=tensor.data.dtype)
         else:
             checked(tensor.name, tensor.data)
+
+
+@contextlib.contextmanager
+def _room_for_calibration(model: Exportable, options: Options) -> Iterator[None]:
+    """Calibration runs models of its own. Their memory should add to neither the model's last run nor its next."""
+    if options.calibration is None:
+        yield
+        return
+    model.release_memory()
+    yield
+    model.release_memory()
 
 
 @contextlib.contextmanager

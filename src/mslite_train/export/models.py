@@ -28,6 +28,9 @@ class Exportable(Protocol):
     def native_export(self, options: Options) -> bytes:
         """Return the .ms file that the library's own exporter writes."""
 
+    def release_memory(self) -> None:
+        """Free the activations of the model's last run, and give the system back what the process has freed."""
+
 
 class TrainedModel:
     """A training run whose weights are finite. The caller holds the model's lock."""
@@ -43,8 +46,6 @@ class TrainedModel:
 
     def network(self, options: Options) -> Network:
         """If the compiler cannot read a file from elsewhere, the error advises the library's own export."""
-        if options.calibration is not None and self._trainer.extensions.can_plan_memory:
-            self._trainer.session.release_memory()  # Calibration runs models of its own, which can use that room.
         try:
             return network_of(self._trainer, options.outputs)
         except ModelError as error:
@@ -59,6 +60,10 @@ class TrainedModel:
     def native_export(self, options: Options) -> bytes:
         quantize = bool(options.quantize)
         return native_export.export_inference_model(self._trainer, quantize=quantize, outputs=options.outputs)
+
+    def release_memory(self) -> None:
+        if self._trainer.extensions.can_plan_memory:
+            self._trainer.session.release_memory()
 
 
 @dataclass(frozen=True)
@@ -76,3 +81,6 @@ class OpenedSource:
 
     def native_export(self, options: Options) -> bytes:
         raise InputError(f"{Option.NO_OPTIMIZE} is for a training model, which the runtime exports. Leave it out.")
+
+    def release_memory(self) -> None:
+        pass
