@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mslite_train.api.exporting import exportable_of
 from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.cli import common, confusions
 from mslite_train.cli.fit_export import FitExport
@@ -81,6 +82,8 @@ def _score_export(model: TrainModel, held_out: Arrays, export: FitExport, thread
         raise InputError(export.why_not_comparable)
     interface = trainer_of(model).file.interface
     input_names = [interface.inputs[position].name for position in interface.feature_positions]
+    with exportable_of(model) as exportable:
+        exportable.release_memory()  # The export runs in its place.
     with export.open(threads) as exported:
         names = [output.name for output in exported.outputs]
         wanted = [output.name for output in model.outputs] if len(names) > 1 else names
