@@ -8,6 +8,7 @@ from support import assert_same_weights, open_model
 
 import mslite_train as mt
 from mslite_train import layers as L
+from mslite_train.training.callbacks import Observer
 
 NAMES = ["ant", "bee", "cat"]
 
@@ -199,3 +200,69 @@ def test_the_start_needs_validation_and_a_run_that_measured_it(tmp_path):
     new_model().fit(*data, **options)
     with pytest.raises(mt.CheckpointError, match="no val_loss of its starting weights"):
         new_model().fit(*data, epochs=2, callbacks=[stopping], **options)
+
+
+def training_features(model, data, **options):
+    """The features of an epoch of `fit`, and their labels."""
+    batches = []
+    observer = Observer(lambda epoch, logs: None, lambda mixed, _: batches.extend(mixed.augmented(0, 0).batches()))
+    model.fit(data, callbacks=[observer], **options)
+    return [np.concatenate([batch.arrays[position] for batch in batches]) for position in (0, 1)]
+
+
+def linear_model(shape):
+    model = mt.TrainModel(mt.make_trainable(L.Sequential([L.Input(shape), L.Flatten(), L.Dense(2)], seed=0)))
+    model.set_class_names(["new", "old"])
+    return model
+
+
+@pytest.mark.parametrize("shape", [(6, 8, 3), (3, 6, 8), (6, 8)])
+def test_images_of_the_memory_are_augmented(tmp_path, shape):
+    from PIL import Image
+
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 6, 8, 3) if len(shape) == 3 else (2, 6, 8), np.uint8)
+    for name, image in zip(["new", "old"], pixels, strict=True):
+        (tmp_path / name / name).mkdir(parents=True)
+        Image.fromarray(image).save(tmp_path / name / name / "0.png")
+    model, replay = linear_model(shape), mt.Replay(tmp_path / "memory.npz")
+    model.fit(mt.data.images(tmp_path / "old", mean=0.5, std=0.25), epochs=0, replay=replay)
+    only_flip = dict.fromkeys(["shift", "zoom", "rotation", "brightness", "contrast"], 0)
+    x, y = training_features(model, mt.data.images(tmp_path / "new", augment=only_flip), replay=replay)
+    plain = (pixels / 255 - 0.5) / 0.25
+    x = x.transpose(0, 2, 3, 1) if shape[0] == 3 else x
+    is_flipped = np.array(
+        [not np.allclose(sample, plain[label], atol=1e-5) for sample, label in zip(x, y, strict=True)]
+    )
+    np.testing.assert_allclose(x[is_flipped], plain[y[is_flipped], :, ::-1], atol=1e-5)
+    assert set(y[is_flipped]) == set(y[~is_flipped]) == {0, 1}
+
+
+def test_sounds_of_the_memory_are_augmented(tmp_path):
+    import soundfile
+
+    for name, frequency in [("new", 500), ("old", 2000)]:
+        (tmp_path / name / name).mkdir(parents=True)
+        tone = 0.3 * np.sin(2 * np.pi * frequency * np.arange(1600) / 16000)
+        soundfile.write(tmp_path / name / name / "0.wav", tone, 16000)
+    model, replay = linear_model((16000,)), mt.Replay(tmp_path / "memory.npz")
+    model.fit(mt.data.audio(tmp_path / "old"), epochs=0, replay=replay)
+    x, y = training_features(model, mt.data.audio(tmp_path / "new", augment=True), replay=replay)
+    # A tone of 0.1 s has a peak that is 10 Hz wide.
+    np.testing.assert_allclose(np.abs(np.fft.rfft(x)).argmax(1), np.array([500, 2000])[y], atol=10)
+    for label in (0, 1):
+        assert np.abs(x[y == label]).argmax(1).std() > 2000
+    assert [np.count_nonzero(clip) <= 1600 for (clip,) in stored(replay).values()] == [True, True]
+
+
+@pytest.mark.parametrize("shape", [(16, 2), (2, 16), (32,)])
+def test_no_window_of_the_memory_overlaps_a_validation_window(tmp_path, shape):
+    def log(name, label, numbers, stride):
+        (tmp_path / name).write_text("a,b,label\n" + "".join(f"{number},0.5,{label}\n" for number in numbers))
+        return mt.data.table(tmp_path / name, window=16, stride=stride)
+
+    model, replay = linear_model(shape), mt.Replay(tmp_path / "memory.npz")
+    model.fit(log("old.csv", "old", range(160), stride=16), epochs=0, replay=replay)
+    validation = log("check.csv", "old", range(40, 72), stride=16)
+    today = log("new.csv", "new", range(1000, 1020), stride=2)  # Another stride than the memory's.
+    x, y = training_features(model, today, replay=replay, validation_data=validation)
+    assert set(x[y == 1].reshape(-1, 32)[:, 0]) == {0, 16, 80, 96, 112, 128, 144}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mslite_train.data.audio_clips import Clip
+from mslite_train.data.audio_clips import Clip, Envelope, frame_powers
 from mslite_train.data.audio_store import Recording, RecordingStore
 from mslite_train.runtime.arrays import Array
 
@@ -37,8 +37,19 @@ class ClipAugmenter:
     def read(self, recording: Recording, clip: Clip, random: np.random.Generator) -> Array:
         start = int(random.integers(clip.earliest, clip.latest, endpoint=True))
         samples = self._store.read(recording, start, self._clip_length)
+        return self._add_noise_and_gain(samples, recording.envelope, random)
+
+    def change(self, samples: Array, random: np.random.Generator) -> Array:
+        """Change a clip whose recording is not at hand. Silence takes the place of what a shift would bring in."""
+        length, rate = self._clip_length, self._store.rate
+        envelope = Envelope(frame_powers(samples, rate), length, rate)
+        clip = envelope.clip_around(envelope.sound(), length)
+        start = length + int(random.integers(clip.earliest, clip.latest, endpoint=True))
+        return self._add_noise_and_gain(np.pad(samples, length)[start : start + length], envelope, random)
+
+    def _add_noise_and_gain(self, samples: Array, envelope: Envelope, random: np.random.Generator) -> Array:
         if random.random() < _NOISY_SHARE:
-            reference_power = max(float(recording.envelope.powers.max()), _MIN_REFERENCE_POWER)
+            reference_power = max(float(envelope.powers.max()), _MIN_REFERENCE_POWER)
             samples += self._draw_noise(random, reference_power * 10 ** (random.uniform(*_NOISE_DB) / 10))
         samples *= 10 ** (random.uniform(*_GAIN_DB) / 20)
         return samples.clip(-1, 1, out=samples)

@@ -197,5 +197,10 @@ def _augmentation(
         batch = [augmenter.read(sources[i], clips[i], random) for i, random in zip(positions, generators, strict=True)]
         return np.reshape(batch, (len(batch), *sample_shape))
 
+    def change(batch: Array, generators: Sequence[np.random.Generator]) -> Array:
+        return np.reshape(list(map(augmenter.change, batch.reshape(len(batch), -1), generators)), batch.shape)
+
     noise_length = sum(noise.envelope.length for noise in noises)
-    return Augmentation(read, f"shifts, gain, and {len(noises)} recordings of noise with {noise_length} samples")
+    return Augmentation(
+        read, change, f"shifts, gain, and {len(noises)} recordings of noise with {noise_length} samples"
+    )

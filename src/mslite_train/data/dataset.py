@@ -23,6 +23,8 @@ class Augmentation(NamedTuple):
     # from that sample's generator alone, so that they depend on neither the batch nor the steps before. Any thread may
     # call it.
     read: Callable[[Array, Sequence[np.random.Generator]], Array]
+    # Returns the same kind of changes to the features that it is given, for samples that have no file any more.
+    change: Callable[[Array, Sequence[np.random.Generator]], Array]
     settings: str  # A checkpoint stores this, and resumes only a run that has the same.
 
 

@@ -134,12 +134,18 @@ def _check_takes_scaling(slot: InputSpec, mean: Sequence[float], std: Sequence[f
 
 def _augmentation(changes: ImageChanges, cache: ImageCache, target: ImageInput) -> Augmentation:
     def read(positions: Array, generators: Sequence[np.random.Generator]) -> Array:
-        def change(rows: slice) -> Array:
+        def read_block(rows: slice) -> Array:
             # Each image is read alone, since beside one of 16 bits it would be floats, and round otherwise.
             originals = (cache.read(position)[0] for position in positions[rows, None])
             return np.stack(list(map(changes.apply, originals, generators[rows])))
 
-        return target.convert(change, len(positions))
+        return target.convert(read_block, len(positions))
+
+    def change(batch: Array, generators: Sequence[np.random.Generator]) -> Array:
+        def read_block(rows: slice) -> Array:
+            return np.stack(list(map(changes.apply, target.to_pixels(batch[rows]), generators[rows])))
+
+        return target.convert(read_block, len(batch))
 
     amounts = ", ".join(f"{name}={amount:g}" for name, amount in asdict(changes).items())
-    return Augmentation(read, f"augmentation ({amounts})")
+    return Augmentation(read, change, f"augmentation ({amounts})")

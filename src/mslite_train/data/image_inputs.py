@@ -68,6 +68,12 @@ class ImageInput:
             np.divide(block, self._spread, out=block)
         return batch
 
+    def to_pixels(self, batch: Array) -> Array:
+        """Undo `convert`: return the images as floats from 0 to 255, with channels last."""
+        values = batch - self._byte_range[0] if self._byte_range else batch * self._spread + self._center
+        pixels = values.astype(np.float32, copy=False)
+        return pixels[..., None] if self._channel_axis is None else np.moveaxis(pixels, 1 + self._channel_axis, -1)
+
     def convert_as_earlier(self, pixels: Array) -> Array:
         """Return a sample for what `read_pixels` gave, rounded as the checksums of earlier checkpoints have it."""
         values = pixels if pixels.dtype.kind == "f" else pixels.astype(np.float32) / WHITE

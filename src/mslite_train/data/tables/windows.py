@@ -54,12 +54,16 @@ def count_columns(shape: tuple[int, ...], size: int) -> int:
     return count
 
 
+def takes_columns_first(shape: tuple[int, ...], size: int) -> bool:
+    """Whether an input of that shape is columns by time, for windows of `size` rows."""
+    count = math.prod(shape) // size
+    return count != size and [side for side in shape if side > 1] == [count, size]
+
+
 def windows_of(rows: Array, starts: Array, size: int, input_shape: tuple[int, ...], shape: tuple[int, ...]) -> Array:
     """Return the windows in the layout of the model's input, reshaped to `shape`. Only a batch is ever copied."""
     view = np.lib.stride_tricks.sliding_window_view(rows, size, axis=0)  # Starts by columns by time.
-    count = rows.shape[1]
-    takes_columns_first = count != size and [side for side in input_shape if side > 1] == [count, size]
-    if not takes_columns_first:
+    if not takes_columns_first(input_shape, size):
         view = view.transpose(0, 2, 1)
     return lazy_samples(lambda positions: view[starts[positions]], (len(starts), *shape), rows.dtype, is_slow=False)
 

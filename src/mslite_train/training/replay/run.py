@@ -1,6 +1,7 @@
 """Mixes a replay memory into the training data, and updates the memory when the run has ended.
 
 A sample is known by a digest of its features. So none is kept or mixed in twice, and none that the run validates on.
+Nor is a window mixed in that overlaps a validation window.
 """
 
 from __future__ import annotations
@@ -14,12 +15,13 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mslite_train.arguments import format_items
+from mslite_train.data.dataset import Samples
 from mslite_train.data.labels import Target
 from mslite_train.data.replay import DEFAULT_PER_CLASS, Replay
 from mslite_train.errors import InputError, InputTypeError, Option, UnsupportedError
@@ -35,6 +37,7 @@ from mslite_train.training.batching.data import Arrays, Data, Stream
 from mslite_train.training.batching.feeds import blocks_of, take_samples
 from mslite_train.training.batching.reading import targets_of_training_model
 from mslite_train.training.replay.choosing import Descriptions, choose_samples, describe_samples
+from mslite_train.training.replay.overlaps import find_overlapping
 from mslite_train.training.resuming.lock import lock_file
 
 _ClassKey: TypeAlias = int | StoredClass  # A class's number, or the memory's record of one that the model lacks.
@@ -42,6 +45,8 @@ _SamplesByClass: TypeAlias = defaultdict[_ClassKey, dict[int, int]]  # The posit
 
 _NO_CLASS = -1  # For a label that the loss ignores.
 _DIGEST_BYTES = 12
+# The fields that give a sample's values their meaning. How windows were cut does not, so a day may have another stride.
+_INPUT_METADATA = ("columns", "mean", "std", "sample_rate")
 _MAX_LISTED_CLASSES = 5
 
 
@@ -70,6 +75,7 @@ class ReplayRun:
         self._label = next(position for position, feed in enumerate(data.feeds) if feed.is_label)
         metadata = file.manifest.metadata
         self._metadata = _metadata_of_inputs(metadata)
+        self._windows = metadata.windows
         names = metadata.class_names.get(self._target.output) or [None] * (self._target.classes or 0)
         self._classes = [
             StoredClass(None if name == placeholder_class_name(number) else name, number)
@@ -95,13 +101,23 @@ class ReplayRun:
         for digest, position in positions.items():
             if self._own_classes[position] != _NO_CLASS and digest not in validation_digests:
                 self._offered[int(self._own_classes[position])][digest] = position
+        is_overlapping = self._find_overlapping(validation)
         for row, digest in enumerate(_digests(self._memory.features)):
             key = self._class_of_stored[self._memory.labels[row]]
             if digest in positions and int(self._own_classes[positions[digest]]) != key:
                 continue
             self._kept[key][digest] = row
-            if isinstance(key, int) and digest not in positions and digest not in validation_digests:
+            is_validated = digest in validation_digests or is_overlapping[row]
+            if isinstance(key, int) and digest not in positions and not is_validated:
                 self._recalled[key].append(row)
+
+    def _find_overlapping(self, validation: Data | None) -> Array:
+        """Return for each sample of the memory whether it is a window that shares rows with a validation window."""
+        stored, windows = self._memory.features[0], self._windows
+        if not (validation and windows and len(stored)) or stored[0].size % windows.size:
+            return np.zeros(len(stored), bool)
+        batches = (batch.arrays[self._features[0]] for batch in validation.batches())
+        return find_overlapping(stored, batches, windows.size)
 
     # Reading
 
@@ -196,10 +212,7 @@ class ReplayRun:
             )
 
     def mixed_data(self) -> Arrays:
-        """Return the data of an epoch: all samples, repeated until each class has as many as the largest.
-
-        A dataset's augmentation is left out. It cannot reach the memory, and so would tell new classes from old ones.
-        """
+        """Return the data of an epoch: all samples, repeated until each class has as many as the largest."""
         if not self._recalled:
             return self._data
         own_count = len(self._data.indices)
@@ -216,7 +229,19 @@ class ReplayRun:
         rounds = math.ceil(count / len(numbers))
         # The classes take turns, so that batches are balanced without shuffling too.
         order = np.stack([np.resize(members[number], rounds) for number in numbers], 1).ravel()
-        return self._as_arrays(order[:count], np.tile(numbers, rounds)[:count])
+        return self._with_augmentation(self._as_arrays(order[:count], np.tile(numbers, rounds)[:count]))
+
+    def _with_augmentation(self, mixed: Arrays) -> Arrays:
+        """Change the dataset's samples just as the memory's, or the kind of change would tell new classes from old."""
+        augmentation = self._data.augmentation
+        if augmentation is None:
+            return mixed
+        features = mixed.arrays[self._features[0]]
+
+        def read(positions: Array, generators: Sequence[np.random.Generator]) -> Array:
+            return augmentation.change(take_samples(features, positions), generators)
+
+        return replace(mixed, samples=Samples(mixed.arrays, set(), augmentation=augmentation._replace(read=read)))
 
     def _as_arrays(self, samples: Array, classes: Array) -> Arrays:
         """Return those samples with those labels. The memory's samples are numbered after the call's own."""
@@ -284,7 +309,7 @@ def _single_target(file: ModelFile, data: Arrays) -> Target:
 def _metadata_of_inputs(metadata: Metadata) -> dict[str, Any]:
     """Return the JSON of what the metadata knows of the inputs. Images without a scaling have the neutral one."""
     fields = asdict(metadata) | {"mean": metadata.mean or (0,), "std": metadata.std or (1,)}
-    known = {name: value for name, value in fields.items() if value and name not in ("class_names", "label_columns")}
+    known = {name: fields[name] for name in _INPUT_METADATA if fields[name]}
     return dict(json.loads(json.dumps(known)))
 
 
