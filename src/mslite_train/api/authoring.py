@@ -21,8 +21,10 @@ from mslite_train.compiler.optimizers import LearningRateOverride, Optimizer, pa
 from mslite_train.compiler.outputs import parse_output_names
 from mslite_train.compiler.stateful import parse_state
 from mslite_train.errors import InputError, InputTypeError, Option
+from mslite_train.formats.pieces import joined
 from mslite_train.runtime.model import InferenceModel
 from mslite_train.runtime.shape_probe import probe_output_shapes
+from mslite_train.system.files import PathLike, write_atomically
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -165,9 +167,38 @@ def make_trainable(
         **flags,
     )
     with explain_errors(source, "made trainable"):
-        data, warning_texts = pipeline.compile_for_training(for_compiler(source), job, probe_output_shapes)
+        parts, warning_texts = pipeline.compile_for_training(for_compiler(source), job, probe_output_shapes)
+        data = joined(parts)
     _warn(warning_texts)
     return data
+
+
+def write_adapter_model(
+    path: PathLike,
+    source: ModelSource,
+    *,
+    lora: LoRA,
+    optimizer: Optimizer | Mapping[str, Optimizer],
+    batch_size: int,
+    input_shapes: Mapping[str, Sequence[int]],
+    quantize_frozen: bool,
+    clip_norm: float | None = None,
+) -> None:
+    """Write to `path` what `make_trainable` returns for those arguments, without ever holding the base's weights."""
+    _check_options(clip_norm, lora, quantize_frozen=quantize_frozen)
+    job = Job(
+        loss_specs=parse_losses("cross_entropy", None, None),
+        optimizer=parse_optimizers(optimizer),
+        clip_norm=clip_norm,
+        batch_size=check_integer("batch_size", batch_size, 1),
+        input_shapes=input_shapes,
+        lora=lora,
+        quantize_frozen=quantize_frozen,
+    )
+    with explain_errors(source, "made trainable"):
+        parts, warning_texts = pipeline.compile_for_training(for_compiler(source), job, probe_output_shapes)
+        write_atomically(path, parts)
+    _warn(warning_texts)
 
 
 def _training_samples(

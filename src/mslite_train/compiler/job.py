@@ -24,28 +24,28 @@ class Job:
 
     # The checked arguments. Those without a comment are as `make_trainable` describes them.
     loss_specs: list[LossSpec]  # The losses.
-    has_explicit_loss: bool  # Whether the user passed `loss`. If not, a Keras file may bring one.
-    loss_weights: Mapping[str, float] | None
-    labels: object
-    outputs: list[str] | None  # The names of the outputs that train, if the user gave any.
+    has_explicit_loss: bool = False  # Whether the user passed `loss`. If not, a Keras file may bring one.
+    loss_weights: Mapping[str, float] | None = None
+    labels: object = None
+    outputs: list[str] | None = None  # The names of the outputs that train, if the user gave any.
     optimizer: dict[str, Optimizer] | LearningRateOverride | None
     clip_norm: float | None
     batch_size: int
     input_shapes: Mapping[str, Sequence[int]] | None
-    batch_axis: int | Mapping[str, int] | None
-    trainable_patterns: list[str]  # The argument `trainable`.
-    trains_everything: bool  # Whether the user passed neither `trainable` nor `lora`.
-    num_classes: int | Mapping[str, int] | None
-    keep_head: bool
+    batch_axis: int | Mapping[str, int] | None = None
+    trainable_patterns: list[str] = field(default_factory=list)  # The argument `trainable`.
+    trains_everything: bool = False  # Whether the user passed neither `trainable` nor `lora`.
+    num_classes: int | Mapping[str, int] | None = None
+    keep_head: bool = False
     lora: LoRA | None
-    freeze_statistics: bool
+    freeze_statistics: bool = False
     quantize_frozen: bool
-    quantize_aware: bool | None
-    calibration: int8_training.Calibration | None
-    augment: bool
-    call_count: int | None  # The argument `calls`.
-    state: Mapping[str, str]
-    left_out: Collection[str]  # The names of the arguments that were None. A saved model has its own values for them.
+    quantize_aware: bool | None = None
+    calibration: int8_training.Calibration | None = None
+    augment: bool = True
+    call_count: int | None = None  # The argument `calls`.
+    state: Mapping[str, str] = field(default_factory=dict)
+    left_out: Collection[str] = ()  # The arguments that were None. A saved model has its own values for them.
 
     # What the passes add, in their order.
     source: Source = field(init=False)

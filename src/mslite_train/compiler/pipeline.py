@@ -6,7 +6,7 @@ a sentence of it that names the file.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import NamedTuple
@@ -90,8 +90,13 @@ from mslite_train.system.files import Bytes, PathLike
 _CLASSIFICATION_LOSSES = ("cross_entropy", *BINARY_LOSSES)
 
 
-def compile_for_training(source: PathLike | Bytes | Archive, job: Job, probe: ShapeProbe) -> tuple[bytes, list[str]]:
-    """Compile `source` for training. Return the bytes of the .ms file, and the warnings for the user."""
+def compile_for_training(
+    source: PathLike | Bytes | Archive, job: Job, probe: ShapeProbe
+) -> tuple[Iterator[Bytes], list[str]]:
+    """Compile `source` for training. Return the parts of the .ms file, and the warnings for the user.
+
+    The parts read the source's weights as they are taken, which has to be within the same public call.
+    """
     shaped_inputs = job.input_shapes if isinstance(job.input_shapes, Mapping) else ()
     wanted_outputs = [*job.outputs, *job.state.values()] if job.outputs else ()
     job.source = open_source(
@@ -122,8 +127,7 @@ def compile_for_training(source: PathLike | Bytes | Archive, job: Job, probe: Sh
     )
     for run_pass in passes:
         run_pass(job)
-    data = msfile.write(job.manifest.attached_to(job.file), job.source.release)
-    return data, _collect_warnings(job)
+    return msfile.parts_of(job.manifest.attached_to(job.file), job.source.release), _collect_warnings(job)
 
 
 def _choose_rounding(job: Job) -> None:

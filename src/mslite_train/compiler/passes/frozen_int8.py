@@ -15,13 +15,14 @@ import numpy as np
 from mslite_train.compiler import ops
 from mslite_train.compiler.ir import Array, Graph, Role, Value, require
 from mslite_train.compiler.passes.folding import channel_axis
+from mslite_train.system import lazy
 
 _MIN_WEIGHT_SIZE = 1024
-_CHUNK_SIZE = 2**20  # Quantizing this many numbers at a time keeps the temporary arrays small.
+_BLOCKS_PER_RELEASE = 32
 
 
 class QuantizedWeight(NamedTuple):
-    values: Array
+    values: Array  # Those of a large weight are lazy.
     scales: Array
     # Whether every input of the layer meets a rounding error in the weight. That error then hides the one which a
     # kernel adds by quantizing the inputs too.
@@ -29,9 +30,9 @@ class QuantizedWeight(NamedTuple):
 
 
 def quantize_frozen_weights(
-    graph: Graph, trainable: Container[Value], after_each: Callable[[], None], known: Mapping[str, QuantizedWeight]
+    graph: Graph, trainable: Container[Value], release: Callable[[], None], known: Mapping[str, QuantizedWeight]
 ) -> dict[str, QuantizedWeight]:
-    """Return the quantized weights by name. `after_each` is called between weights, so that memory can be released.
+    """Return the quantized weights by name. `release` is called now and then, to let go of the source's pages.
 
     `known` has those that are quantized already.
     """
@@ -39,8 +40,7 @@ def quantize_frozen_weights(
     for weight, axis in itertools.chain.from_iterable(map(_weights_and_channel_axes, graph.values())):
         is_frozen = weight.role is Role.PARAMETER and weight not in trainable
         if is_frozen and weight.size >= _MIN_WEIGHT_SIZE and weight.name not in quantized:
-            quantized[weight.name] = known.get(weight.name) or _quantize(weight, axis)
-            after_each()
+            quantized[weight.name] = known.get(weight.name) or _quantize(weight, axis, release)
     return quantized
 
 
@@ -54,23 +54,23 @@ def _weights_and_channel_axes(y: Value) -> list[tuple[Value, int]]:
     return [(y.inputs[1], channel_axis(y))] if is_layer else []
 
 
-def _quantize(weight: Value, axis: int) -> QuantizedWeight:
+def _quantize(weight: Value, axis: int, release: Callable[[], None]) -> QuantizedWeight:
+    """Read the weight once for its scales. Its values are lazy, so writing the file reads it again."""
     assert weight.data is not None
     channels = weight.shape[axis]
-    values = np.empty(weight.shape, np.int8)
-    scales = np.empty(ops.with_sizes((1,) * weight.rank, [axis], [channels]), weight.dtype)
-    # These views have the channels first.
-    data_view, values_view, scales_view = (np.moveaxis(array, axis, 0) for array in (weight.data, values, scales))
+    channels_first = weight.data.transpose(axis, *(other for other in range(weight.rank) if other != axis))
     density = _DensityCheck(weight.size // channels)
-    channels_per_chunk = max(_CHUNK_SIZE * channels // weight.size, 1)
-    for start in range(0, channels, channels_per_chunk):
-        chunk = slice(start, start + channels_per_chunk)
-        largest = np.abs(data_view[chunk]).max(tuple(range(1, weight.rank)), keepdims=True)
+    scales_of_blocks = []
+    for index, block in enumerate(lazy.blocks(channels_first)):
+        rows = block.reshape(len(block), -1)
+        largest = np.abs(rows).max(1, keepdims=True)
         require(np.isfinite(largest).all(), f"its weight {weight.name!r} is not finite, and so has no int8 form")
-        scales_view[chunk] = np.maximum(largest / 127, 1e-30)
-        unrounded = data_view[chunk] / scales_view[chunk]
-        values_view[chunk] = np.rint(unrounded)
-        density.add_channels(unrounded.reshape(len(unrounded), -1))
+        scales_of_blocks.append(np.maximum(largest / 127, 1e-30))
+        density.add_channels(rows / scales_of_blocks[-1])
+        if index % _BLOCKS_PER_RELEASE == 0:
+            release()
+    scales = np.concatenate(scales_of_blocks).reshape(ops.with_sizes((1,) * weight.rank, [axis], [channels]))
+    values = lazy.elementwise(lambda data, scale: np.rint(data / scale), weight.data, scales, dtype=np.int8)
     return QuantizedWeight(values, scales, density.is_dense())
 
 
@@ -93,7 +93,7 @@ class _DensityCheck:
         is_exact = np.abs(magnitudes - np.rint(magnitudes)) < 0.01
         is_exact[channels, magnitudes.argmax(1)] = False  # The scale makes a channel's largest weight exact anyway.
         self._exact_counts += is_exact.sum(0)
-        self._checksums += np.einsum("c,ci", np.sqrt(channels + 2), magnitudes)
+        self._checksums += np.einsum("c,ci", np.sqrt(self._channel_count + channels + 2), magnitudes)
         self._channel_count += len(magnitudes)
 
     def is_dense(self) -> bool:

@@ -6,6 +6,6 @@ Both the compiler and the runtime build on this package. It is not a public inte
 from mslite_train.formats.msfile.checks import check
 from mslite_train.formats.msfile.reader import load, read
 from mslite_train.formats.msfile.structure import Graph, Node, Subgraph, Tensor
-from mslite_train.formats.msfile.writer import chunks_of, write
+from mslite_train.formats.msfile.writer import chunks_of, parts_of, write
 
-__all__ = ["Graph", "Node", "Subgraph", "Tensor", "check", "chunks_of", "load", "read", "write"]
+__all__ = ["Graph", "Node", "Subgraph", "Tensor", "check", "chunks_of", "load", "parts_of", "read", "write"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 
@@ -11,6 +10,7 @@ from mslite_train.formats.flatbuffer import Table, Writer
 from mslite_train.formats.msfile.operators import OPERATORS
 from mslite_train.formats.msfile.schema import IDENTIFIER, SCHEMA
 from mslite_train.formats.msfile.structure import Graph, Node, Subgraph, Tensor, tensor_fields
+from mslite_train.formats.pieces import joined
 from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.system.files import Bytes
 
@@ -21,13 +21,16 @@ _BYTES_PER_TABLE = 512  # An estimate of what a node or a tensor takes in the fi
 
 
 def write(graph: Graph, after_each_part: Callable[[], None] = lambda: None) -> bytes:
-    """Return the whole file. It is put together in parts of at most 16 MiB, with a call of the function after each."""
-    file = io.BytesIO()
+    """Return the whole file, put together from `parts_of`."""
+    return joined(parts_of(graph, after_each_part))
+
+
+def parts_of(graph: Graph, after_each_part: Callable[[], None]) -> Iterator[Bytes]:
+    """Yield the file in parts of at most 16 MiB, and call the function once each has been used."""
     for chunk in chunks_of(graph):
         for start in range(0, len(chunk), _PART_BYTES):
-            file.write(chunk[start : start + _PART_BYTES])
+            yield chunk[start : start + _PART_BYTES]
             after_each_part()
-    return file.getvalue()
 
 
 def chunks_of(graph: Graph) -> Iterator[Bytes]:

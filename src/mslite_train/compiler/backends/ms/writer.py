@@ -228,7 +228,8 @@ class Writer:
         The format's own quantized weights would take a table for each scale, and be float32 once they are loaded.
         """
         unit_scale = quantization_entries(QuantParams((1.0,)))
-        values_index = self.tensor(replace(msfile.Tensor(x.name).with_value(values), quantization=unit_scale))
+        stored = msfile.Tensor(x.name).with_value(values, lazily=True)
+        values_index = self.tensor(replace(stored, quantization=unit_scale))
         scales_index = self.tensor(msfile.Tensor(f"{x.name}/scales").with_value(scales))
         self._int8_tensors[x] = values_index, scales_index
         types = {"src_t": TYPE_CODES[values.dtype], "dst_t": FLOAT32}
