@@ -38,8 +38,6 @@ struct OpParameter {
 // Plain C routines of nnacl, the wheel's library of CPU kernels.
 extern "C" {
 int ElementAdd(const float *a, const float *b, float *result, int count);
-void ExpFp32(const float *x, float *y, int count);
-void SoftmaxLastAxis(const float *x, float *y, int rows, int columns);
 
 // session/workarounds.cc overrides these two symbols. The first multiplies one row by a row-major matrix.
 void MatVecMulNoPackFp32(const float *a, const float *b, float *c, const float *bias, int activation, int64_t depth,

@@ -1,7 +1,6 @@
 // The settings of a `Context`, a `Device` and a `TrainConfig`: what a build makes of them, and the C functions that
 // store and return them. Strings and arrays are returned as copies for the caller to free.
 #include "api/handles.h"
-#include "session/buffer.h"
 
 using namespace bridge;
 

@@ -23,14 +23,18 @@ struct Device {
   int frequency = 3;  // An NPU's frequency level, with upstream's default.
 };
 
-// A copy of an MSBridgeComposite that owns its names. An absent tensor's name is empty.
-struct NamedComposite {
+// A copy of an MSBridgeComposite: a group of nodes for which a tuned plan has one kernel. What it means is taken on
+// trust, but its user checks the types and shapes of its tensors. The lists keep their full lengths.
+template <class TensorKey>
+struct CompositeOf {
   MSBridgeCompositeKind kind;
   bool is_dense;
   MSBridgeCell cell;
-  std::vector<std::string> operands, results, result_gradients, operand_gradients;
+  std::vector<TensorKey> operands, results, result_gradients, operand_gradients;
   int batch_axis;
 };
+using NamedComposite = CompositeOf<std::string>;  // An absent tensor's name is empty.
+using Composite = CompositeOf<uint32_t>;          // It has the tensors' ids, and kNoTensor for an absent one.
 
 // The memory of a constant that a build does not take from its file.
 struct OutsideConstant {

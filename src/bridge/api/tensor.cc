@@ -72,11 +72,7 @@ MSDataType MSTensorGetDataType(MSTensorHandle tensor) {
 }
 
 void MSTensorSetShape(MSTensorHandle tensor, const int64_t *shape, size_t rank) {
-  ChangeDescription(tensor, [&](lite::Tensor &target) {
-    const Shape dims = CheckedShape(shape, rank);
-    std::copy(dims.begin(), dims.end(), target.dims);
-    target.rank = rank;
-  });
+  ChangeDescription(tensor, [&](lite::Tensor &target) { SetShape(target, CheckedShape(shape, rank)); });
 }
 
 const int64_t *MSTensorGetShape(MSTensorHandle tensor, size_t *rank) {

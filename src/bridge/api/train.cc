@@ -40,16 +40,6 @@ void WriteFile(const std::string &path, const std::string &content) {
   throw Failure(kMSStatusLiteFileError, path + ": " + strerror(error));
 }
 
-// Returns the bytes of the exported .ms file. For the two requests that are refused here, upstream reports success and
-// writes something other than what was asked for.
-std::string Export(TrainSession &session, MSQuantizationType quantization, bool inference, const Names &outputs) {
-  Require(quantization == kMSNO_QUANT || quantization == kMSWEIGHT_QUANT, kMSStatusLiteNotSupport,
-          "an export can quantize weights only");
-  Require(inference || outputs.empty(), kMSStatusLiteNotSupport, "only an inference export can choose its outputs");
-  const bool quantize = quantization == kMSWEIGHT_QUANT;
-  return inference ? ExportInference(session, quantize, outputs) : ExportTraining(session, quantize);
-}
-
 }  // namespace
 
 bool MSModelGetTrainMode(MSModelHandle model) {

@@ -20,7 +20,6 @@ class Digest {
     Absorb(words[0], words[1]);
   }
   void AddNumber(uint64_t number) { Absorb(number, 0); }
-  void AddDigest(const Digest &other) { Absorb(other.state_.first, other.state_.second); }
   void AddShape(const Shape &shape) {
     AddNumber(shape.size());
     for (int dim : shape) AddNumber(dim);

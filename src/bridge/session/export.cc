@@ -134,9 +134,8 @@ void BypassDropout(const schema::CNodeT &dropout, ModelFile &file) {
 
 // Gives a matmul without an activation the bias, the ReLU or the ReLU6 that `reader` applies to its result.
 bool TryFuseIntoMatmul(const ModelFile &file, const schema::CNodeT &reader, schema::CNodeT &matmul) {
-  enum ActivationType { kNone = 0, kRelu = 1, kRelu6 = 3 };
   auto *options = static_cast<schema::MatMulFusionT *>(matmul.primitive->value.attributes);
-  if (OperatorOf(matmul) != "MatMulFusion" || !options || options->activation != kNone) return false;
+  if (OperatorOf(matmul) != "MatMulFusion" || !options || options->activation != kNoActivation) return false;
   if (OperatorOf(reader) == "BiasAdd" && matmul.inputs.size() == 2) {
     const schema::TensorT &bias = *file.tensors[reader.inputs[1]];
     const Shape &dims = file.tensors[reader.inputs[0]]->dims;
@@ -147,8 +146,8 @@ bool TryFuseIntoMatmul(const ModelFile &file, const schema::CNodeT &reader, sche
   }
   const auto *activation = static_cast<const schema::ActivationT *>(reader.primitive->value.attributes);
   if (OperatorOf(reader) != "Activation" || !activation) return false;
-  if (activation->type == kRelu || activation->type == kRelu6) options->activation = activation->type;
-  return options->activation != kNone;
+  if (activation->type == kFileRelu || activation->type == kFileRelu6) options->activation = activation->type;
+  return options->activation != kNoActivation;
 }
 
 // MindSpore writes an embedding as a gather at flattened indices, and a reshape that holds the batch size. A gather at
@@ -286,16 +285,15 @@ void AppendBytes(std::string &bytes, const std::vector<T> &items) {
 
 }  // namespace
 
-std::string ExportTraining(const TrainSession &session, bool quantize) {
-  ModelFile file = CurrentFile(session);
+// For the two requests that are refused here, upstream reports success and writes something else.
+std::string Export(TrainSession &session, MSQuantizationType quantization, bool inference, const Names &outputs) {
+  Require(quantization == kMSNO_QUANT || quantization == kMSWEIGHT_QUANT, kMSStatusLiteNotSupport,
+          "an export can quantize weights only");
+  Require(inference || outputs.empty(), kMSStatusLiteNotSupport, "only an inference export can choose its outputs");
+  ModelFile file = inference ? InferenceFile(session, outputs) : CurrentFile(session);
   // Optimizer moments span too many orders of magnitude for int8, so only the network's own weights are candidates.
-  if (quantize) QuantizeWeights(session.roles().eval_nodes, file);
-  return Serialize(file);
-}
-
-std::string ExportInference(TrainSession &session, bool quantize, const Names &outputs) {
-  ModelFile file = InferenceFile(session, outputs);
-  if (quantize) QuantizeWeights(IdRange(file.nodes.size()), file);
+  if (quantization == kMSWEIGHT_QUANT)
+    QuantizeWeights(inference ? IdRange(file.nodes.size()) : session.roles().eval_nodes, file);
   return Serialize(file);
 }
 

@@ -5,7 +5,6 @@
 // them.
 #pragma once
 
-#include "session/composites.h"
 #include "session/roles.h"
 #include "session/values.h"
 

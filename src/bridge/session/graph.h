@@ -20,6 +20,7 @@ constexpr int kConstantNodeType = 0;  // A tensor's node_type when the file hold
 constexpr int kNotQuantized = 0;      // A node's quantization when it has none.
 constexpr int kWeightQuantized = 4;   // A node's quantization when only its weights are integers.
 constexpr int kNoProducer = -1;
+constexpr int8_t kNoActivation = 0, kFileRelu = 1, kFileRelu6 = 3;  // Values of an activation type.
 
 inline bool IsOneOf(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::find(names.begin(), names.end(), name) != names.end();

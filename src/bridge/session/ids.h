@@ -17,6 +17,11 @@ bool AnyOf(const Items &items, Predicate predicate) {
   return std::any_of(items.begin(), items.end(), predicate);
 }
 
+template <class Items, class Predicate>
+bool AllOf(const Items &items, Predicate predicate) {
+  return std::all_of(items.begin(), items.end(), predicate);
+}
+
 inline bool Contains(const Ids &ids, uint32_t id) { return std::find(ids.begin(), ids.end(), id) != ids.end(); }
 
 inline void Append(Ids &ids, const Ids &more) { ids.insert(ids.end(), more.begin(), more.end()); }

@@ -57,8 +57,7 @@ class Kernel {
   std::vector<Shape> built_input_shapes_;  // The input shapes that `kernel_` was built for.
   bool dynamic_;
   bool train_ = false;
-  const bool takes_labels_ =
-      node_.op == "SparseSoftmaxCrossEntropyWithLogits";  // Its second input holds class indices.
+  const bool takes_labels_ = node_.op == "SparseSoftmaxCrossEntropyWithLogits";  // They are its second input.
 };
 
 }  // namespace bridge

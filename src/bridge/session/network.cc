@@ -205,7 +205,7 @@ void Network::RunSeededDropout(const Node &node, uint64_t layer) {
   float *y = static_cast<float *>(values_[node.outputs[0]].MutableData());
   float *mask = static_cast<float *>(values_[node.outputs[1]].MutableData());
   if (!y || !mask) throw std::bad_alloc();
-  BRIDGE_WIDEST(ApplyDropout)({stream, largest_kept, scale, Floats(x), y, mask, static_cast<size_t>(x.ElementsNum())});
+  BRIDGE_WIDEST(ApplyDropout)(stream, largest_kept, scale, Floats(x), y, mask, x.ElementsNum());
 }
 
 void Network::Run(uint32_t id, bool accumulate, const Hooks &hooks) {

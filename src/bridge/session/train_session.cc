@@ -41,6 +41,40 @@ Graph WithBorrowedConstants(Graph graph, const Context &context) {
   return graph;
 }
 
+// Looks up the composites' tensors by their names. A variant of a model may lack some. A composite is then left out if
+// that is an operand, and loses its backward pass if that is a result's gradient.
+std::vector<Composite> FindComposites(const Graph &graph, const std::vector<NamedComposite> &listed) {
+  // The graph may have far more tensors than the composites name, so only those names go into the table.
+  std::unordered_map<std::string_view, uint32_t> ids_by_name;
+  for (const NamedComposite &entry : listed) {
+    for (const auto *names : {&entry.operands, &entry.results, &entry.result_gradients, &entry.operand_gradients}) {
+      for (const std::string &name : *names) ids_by_name[name] = kNoTensor;
+    }
+  }
+  for (size_t id = 0; id < graph.tensors.size(); ++id) {
+    const auto entry = ids_by_name.find(graph.tensors[id].name);
+    if (entry != ids_by_name.end() && !entry->first.empty()) entry->second = id;
+  }
+  const auto find_all = [&](const std::vector<std::string> &names) {
+    Ids ids;
+    for (const std::string &name : names) ids.push_back(ids_by_name.at(name));
+    return ids;
+  };
+  const auto lacks_any = [&](const std::vector<std::string> &names) {
+    return AnyOf(names, [&](const std::string &name) { return !name.empty() && ids_by_name.at(name) == kNoTensor; });
+  };
+
+  std::vector<Composite> composites;
+  for (const NamedComposite &entry : listed) {
+    if (lacks_any(entry.operands)) continue;
+    composites.push_back({entry.kind, entry.is_dense, entry.cell, find_all(entry.operands), find_all(entry.results),
+                          find_all(entry.result_gradients), find_all(entry.operand_gradients), entry.batch_axis});
+    Ids &gradients = composites.back().operand_gradients;
+    if (lacks_any(entry.result_gradients)) gradients.assign(gradients.size(), kNoTensor);
+  }
+  return composites;
+}
+
 // Whether an allocation might fail during a plan's first run. The estimate is generous: no step of a plan needs more
 // than a few times its largest tensor for a workspace.
 bool MayRunOutOfMemory(const Graph &graph, const Values &values, size_t threads) {
@@ -91,7 +125,7 @@ Layout TrainSession::PlanMemory(const Ids &nodes, const Ids &alive) const {
 void TrainSession::Bind(const Layout &layout) {
   if (bound_layout_ == &layout) return;
   bound_layout_ = nullptr;  // In case binding throws.
-  if (plans_.tuned[kEval]) plans_.tuned[kEval]->InvalidatePrecomputed();
+  if (plans_.tuned[kEvaluation]) plans_.tuned[kEvaluation]->InvalidatePrecomputed();
   layout.Bind(values_, arena_);
   bound_layout_ = &layout;
 }
@@ -124,7 +158,7 @@ Plan &TrainSession::CurrentPlan() {
   if (plans_.tuned[mode()] && !plans_.tuned[mode()]->Suits(task_context_.memory_budget)) DropPlans();
   std::unique_ptr<Plan> &plan = plans_.tuned[mode()];
   if (!plan) {
-    plan = std::make_unique<Plan>(task_context_, network_, values_, train_mode() ? Mode::kTraining : Mode::kEvaluation);
+    plan = std::make_unique<Plan>(task_context_, network_, values_, mode());
     // glibc would keep what the planning has freed.
     if (network_.fused_layers().train_nodes().size() > kManyNodes) malloc_trim(0);
   }
@@ -260,7 +294,7 @@ void TrainSession::SetShapes(const Tensors &tensors) {
     for (uint32_t id : targets) {
       if (graph_.tensors[id].constant()) resized_constants_.insert(id);
     }
-    if (plans_.plain[kEval] || plans_.plain[kTrain] || plans_.tuned[kEval] || plans_.tuned[kTrain]) {
+    if (plans_.plain[kEvaluation] || plans_.plain[kTraining] || plans_.tuned[kEvaluation] || plans_.tuned[kTraining]) {
       plans_.sizes = DigestOfSizes();
       plans_.tensors = values_.Save();
       saved_plans_.push_front(std::exchange(plans_, {}));
@@ -288,7 +322,7 @@ void TrainSession::KeepPredictions(bool keep) {
   if (task_context_.keeps_predictions == keep) return;
   task_context_.keeps_predictions = keep;
   saved_plans_.clear();
-  if (plans_.tuned[kTrain]) DropPlans();
+  if (plans_.tuned[kTraining]) DropPlans();
 }
 
 void TrainSession::SetLearningRate(float learning_rate) {
@@ -346,7 +380,7 @@ void TrainSession::UpdateConstants(const Tensors &weights) {
   }
   for (size_t i = 0; i < weights.size(); ++i) memmove(values_[targets[i]].data, weights[i]->data, weights[i]->Size());
   network_.DiscardKernelsReading(targets);
-  if (plans_.tuned[kEval]) plans_.tuned[kEval]->InvalidatePrecomputed();
+  if (plans_.tuned[kEvaluation]) plans_.tuned[kEvaluation]->InvalidatePrecomputed();
   if (AnyOf(targets, [&](uint32_t id) { return !values_.IsWritten(id); })) ForgetPackedFilters();
 }
 

@@ -64,8 +64,7 @@ class TrainSession : public Session {
   Profile &profile() { return profile_; }
 
  private:
-  enum ModeIndex { kEval, kTrain, kModeCount };
-  ModeIndex mode() const { return train_mode() ? kTrain : kEval; }
+  Mode mode() const { return train_mode() ? kTraining : kEvaluation; }
 
   // What is planned for one choice of the dynamic dimensions. An epoch's last batch is often shorter, so sizes recur.
   struct Plans {

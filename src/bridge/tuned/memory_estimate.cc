@@ -1,6 +1,7 @@
 // Adds up the buffers that grow with a model. The formulas follow the kernels, and allowances cover the small buffers.
 #include <set>
 
+#include "tuned/kernels/matmul.h"
 #include "tuned/kernels/winograd.h"
 #include "tuned/plan.h"
 
@@ -20,9 +21,9 @@ size_t SizeOf(const Values &values, uint32_t id) { return HasShape(values[id]) ?
 
 // A matmul with a small result may compute its transpose, and one that is also deep sums several partial results.
 WorkingFloats ForMatmul(size_t rows, size_t depth, size_t columns) {
-  constexpr size_t kSmallResult = 1 << 18, kMaxOtherParts = 7, kMinPartDepth = 256;
-  if (rows * columns > kSmallResult) return {};
-  const size_t other_parts = depth < 2 * std::max(rows, columns) ? 0 : std::min(depth / kMinPartDepth, kMaxOtherParts);
+  constexpr size_t kMaxOtherParts = 7;
+  if (rows * columns > kMaxSpareResult) return {};
+  const size_t other_parts = depth < 2 * std::max(rows, columns) ? 0 : std::min(depth / kDepthBlock, kMaxOtherParts);
   return {other_parts * rows * columns, rows * columns};
 }
 

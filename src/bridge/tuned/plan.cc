@@ -1,8 +1,7 @@
 // Lists the passes that build a training or an evaluation plan, lays out its memory, and runs it.
 #include "tuned/plan.h"
 
-#include "tuned/kernels/cross_entropy.h"
-#include "tuned/kernels/updates.h"
+#include "tuned/kernels/kernels.h"
 
 namespace bridge {
 
@@ -10,7 +9,7 @@ Plan::Plan(TaskContext &context, Network &network, Values &values, Mode mode)
     : graph_(context.graph), pool_(context.pool), network_(network), values_(values), budget_(context.memory_budget) {
   Program program{graph_, values, mode};
   const size_t prelude_steps = Optimize(context, program);
-  const bool train = mode == Mode::kTraining;
+  const bool train = mode == kTraining;
   size_t first_new_step = 0;
   for (const StepRun &run : PlanMemory(context, program, train ? prelude_steps : 0)) {
     steps_.push_back(Compile(context, program.steps, run));
@@ -24,7 +23,7 @@ Plan::Plan(TaskContext &context, Network &network, Values &values, Mode mode)
 
 // Fills in the program, and returns how many of its steps are the prelude. Its results are the precomputed tensors.
 size_t Plan::Optimize(const TaskContext &context, Program &body) {
-  const bool train = body.mode == Mode::kTraining;
+  const bool train = body.mode == kTraining;
   Program prelude = body;
   Lower(network_, body);
   UseComposites(context.composites, body);

@@ -8,7 +8,6 @@
 // prefix. In evaluation it is the steps that read only constants, and their results stay in the arena from run to run.
 #pragma once
 
-#include "session/layout.h"
 #include "session/profile.h"
 #include "tuned/feature_cache.h"
 #include "tuned/tasks.h"

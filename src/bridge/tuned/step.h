@@ -2,11 +2,9 @@
 // The passes rewrite a list of steps. Steps name tensors by their ids in Values.
 #pragma once
 
-#include <optional>
-
-#include "session/composites.h"
-#include "session/values.h"
-#include "tuned/kernels/matmul_shape.h"
+#include "api/settings.h"
+#include "tuned/kernels/strided.h"
+#include "tuned/kernels/tiles.h"
 #include "tuned/kernels/wide/loops.h"
 #include "tuned/kernels/window.h"
 
@@ -32,7 +30,7 @@ enum class StepKind {
   kClamp,              // x. It is ReLU or ReLU6.
   kClampGradient,      // dy, x
   kTanh,               // x
-  kElementwise,        // a, b. It is the node's addition, subtraction or multiplication.
+  kAdd,                // a, b, of one size
   kBroadcast,          // x
   kTranspose,          // x
   kPad,                // x, the widths of the padding
@@ -55,12 +53,29 @@ struct Formula {
   StridedView result;
   size_t size;                // How many elements it visits.
   float alpha = 0, beta = 0;  // The opcode's scalar parameters.
-  Clamp clamp = Clamp::kNone;
+  Clamp clamp = kNoClamp;
   size_t width = 0;    // For a softmax or a sum, the length of the rows that it sees. Otherwise 0.
   size_t segment = 0;  // For a column sum, how many consecutive rows add up to one row of the result. Otherwise 0.
 };
 
 class Chain;
+
+// Where an operand of a batch of matmuls lies in its tensor.
+struct MatmulOperand {
+  Matrix At(const float *data, size_t index) const {
+    return {data + offset + matrices.OffsetOf(index), row_step, column_step};
+  }
+
+  size_t count, rows, columns;  // There are `count` matrices of `rows` by `columns`.
+  bool transposed;              // The node has each stored column by column.
+  Strides matrices;             // They lead from one matrix to the next, and are empty if one serves the whole batch.
+  size_t offset = 0, row_step = transposed ? 1 : columns, column_step = transposed ? rows : 1;
+};
+
+struct MatmulShape {
+  size_t count, rows, depth, columns;  // The count is 0 in a step that is no matmul.
+  MatmulOperand a, b;
+};
 
 // The scales of an int8 weight. The float weight is the int8 values times these.
 struct Int8Scales {
@@ -73,10 +88,10 @@ struct Step {
   StepKind kind;
   uint32_t node;  // The node that it came from, which has its attributes and its name.
   Ids inputs, outputs;
-  std::string label;           // The operators that it stands for, as a profile shows them.
-  Clamp clamp = Clamp::kNone;  // The fused activation.
-  Window window = {};          // For convolutions and pools.
-  MatmulShape matmul = {};     // For matmuls.
+  std::string label;        // The operators that it stands for, as a profile shows them.
+  Clamp clamp = kNoClamp;   // The fused activation.
+  Window window = {};       // For convolutions and pools.
+  MatmulShape matmul = {};  // For matmuls.
   bool has_bias = false;
   bool has_norm = false;                  // A batch norm is folded in.
   bool norm_changes = false;              // That batch norm is not frozen.
@@ -94,6 +109,6 @@ struct Step {
 using Steps = std::vector<Step>;
 
 // Which plan the steps are for. In evaluation no weight changes, dropout is off, and batch norms are fixed.
-enum class Mode { kTraining, kEvaluation };
+enum Mode { kEvaluation, kTraining, kModeCount };
 
 }  // namespace bridge

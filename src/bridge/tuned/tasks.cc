@@ -5,13 +5,8 @@
 #include <cmath>
 
 #include "tuned/kernels/chain.h"
-#include "tuned/kernels/channels.h"
-#include "tuned/kernels/convolution.h"
 #include "tuned/kernels/copying.h"
-#include "tuned/kernels/cross_entropy.h"
-#include "tuned/kernels/int8_matmul.h"
-#include "tuned/kernels/matmul.h"
-#include "tuned/kernels/pooling.h"
+#include "tuned/kernels/kernels.h"
 #include "tuned/kernels/recurrent.h"
 #include "tuned/kernels/winograd.h"
 #include "tuned/passes/queries.h"
@@ -94,44 +89,35 @@ Task PackMatrixTask(const BoundStep &bound) {
   };
 }
 
+// Returns an int8 weight as a matrix, with all axes but the first flattened into columns.
+Int8Matrix Int8MatrixOf(const lite::Tensor &weight, Int8Scales scales, const Values &values) {
+  const auto *data = static_cast<const int8_t *>(weight.data);
+  const size_t rows = weight.dims[0];
+  return {data, rows, weight.ElementsNum() / rows, Floats(values[scales.id]), scales.per_row, scales.dense};
+}
+
 // A recurrent layer that runs as its nodes has a matmul for each time step, so the task captures only what it reads,
 // not the step.
-Task MatmulTask(const BoundStep &bound) {
+Task MatmulTask(const BoundStep &bound, const Values &values) {
   const Step &step = bound.step;
   return [shape = step.matmul, clamp = step.clamp, packed = step.packed, batch_invariant = step.batch_invariant,
           a = bound.inputs[0], b = bound.inputs[1], bias = step.has_bias ? bound.inputs[2] : nullptr,
-          y = bound.outputs[0], &pool = bound.pool] {
+          y = bound.outputs[0], scales = step.scales, &values, &pool = bound.pool] {
     const MatmulOutput result{Floats(*y), shape.columns, bias ? Floats(*bias) : nullptr, clamp};
     const auto matmul_at = [&](size_t index) {
       return Matmul{
           shape.a.At(Floats(*a), index),    shape.b.At(Floats(*b), index), shape.rows,     shape.depth, shape.columns,
           result.At(index * shape.rows, 0), packed ? Floats(*b) : nullptr, batch_invariant};
     };
+    if (scales) {
+      for (size_t index = 0; index < shape.count; ++index)
+        MultiplyInt8(pool, matmul_at(index), Int8MatrixOf(*b, *scales, values), shape.b.transposed);
+      return;
+    }
     if (shape.count == 1) return matmul_at(0).Compute(pool);
     pool.ForRanges(shape.count, 1, shape.count * matmul_at(0).cost(), [&](size_t first, size_t end, Scratch &scratch) {
       for (size_t index = first; index < end; ++index) matmul_at(index).Compute(scratch);
     });
-  };
-}
-
-// Returns an int8 weight as a matrix, with all axes but the first flattened into columns.
-Int8Matrix Int8MatrixOf(const Values &values, uint32_t id, Int8Scales scales) {
-  const auto *data = static_cast<const int8_t *>(values[id].data);
-  const size_t rows = values[id].dims[0];
-  return {data, rows, values[id].ElementsNum() / rows, Floats(values[scales.id]), scales.per_row, scales.dense};
-}
-
-Task Int8MatmulTask(const BoundStep &bound, const Values &values) {
-  return [bound, &values] {
-    const Step &step = bound.step;
-    const MatmulShape &shape = step.matmul;
-    const Int8Matrix weight = Int8MatrixOf(values, step.inputs[1], *step.scales);
-    const MatmulOutput result{bound.Out(), shape.columns, step.has_bias ? bound.In(2) : nullptr, step.clamp};
-    for (size_t index = 0; index < shape.count; ++index) {
-      const Matrix a = shape.a.At(bound.In(0), index);
-      const Matmul matmul{a, {}, shape.rows, shape.depth, shape.columns, result.At(index * shape.rows, 0)};
-      MultiplyInt8(bound.pool, matmul, weight, shape.b.transposed);
-    }
   };
 }
 
@@ -169,7 +155,7 @@ void RunBatchMoments(const BoundStep &bound) {
 void RunNormGradient(const BoundStep &bound, const Feed &feed = {}) {
   const ChannelShape shape = bound.ChannelShapeOf(1);
   const float epsilon = bound.node.attributes[attr::BatchNormGrad::epsilon];
-  const float *scale = bound.step.clamp == Clamp::kNone ? nullptr : bound.In(5);
+  const float *scale = bound.step.clamp == kNoClamp ? nullptr : bound.In(5);
   const float *shift = scale ? scale + shape.channels : nullptr;
   // The step has its inputs and its outputs in the order of these fields.
   NormGradient gradient{bound.In(0),      bound.In(1), bound.In(2), bound.In(3),  bound.In(4),  epsilon,
@@ -208,24 +194,26 @@ size_t PackedFloats(const Step &step, const Values &values) {
 
 Task MakeTask(const Step &step, TaskContext &context) {
   const BoundStep bound = Bind(step, context);
+  const Values &values = context.values;
   const Window &window = step.window;
+  const auto integers = [&](size_t position) { return IntegerInput(values, bound.node, position); };
   switch (step.kind) {
     case StepKind::kPack:
       if (step.matmul.count) return PackMatrixTask(bound);
       [[fallthrough]];  // It packs a convolution's filters.
     case StepKind::kConvolution:
     case StepKind::kInputGradient:
-      return WithAlgorithm(step, context.values,
+      return WithAlgorithm(step, values,
                            [&](const auto &algorithm) { return ConvolutionTask(bound, algorithm, context); });
     case StepKind::kChain:
       return [chain = step.chain, &pool = context.pool] { chain->Run(pool); };
     case StepKind::kFilterGradient:
       return [=] { FilterGradient(bound.pool, window, bound.In(0), bound.In(1), bound.Out()); };
     case StepKind::kMatmul:
-      return step.scales ? Int8MatmulTask(bound, context.values) : MatmulTask(bound);
+      return MatmulTask(bound, values);
     case StepKind::kDequantize:
-      return [bound, &values = context.values] {
-        const Int8Matrix weight = Int8MatrixOf(values, bound.step.inputs[0], *bound.step.scales);
+      return [bound, &values] {
+        const Int8Matrix weight = Int8MatrixOf(*bound.inputs[0], *bound.step.scales, values);
         DequantizeRows(bound.pool, weight, bound.inputs.size() > 1 ? bound.inputs[1] : nullptr, bound.Out());
       };
     case StepKind::kMaxPool:
@@ -251,21 +239,20 @@ Task MakeTask(const Step &step, TaskContext &context) {
         ColumnSums(bound.pool, shape, bound.In(0), bound.Out());
       };
     case StepKind::kBroadcast:
-      return [=, permutation = Permutation::Broadcast(ShapeOf(*bound.inputs[0]), ShapeOf(*bound.outputs[0]))] {
-        Permute(bound.pool, permutation, bound.In(0), bound.Out());
-      };
     case StepKind::kTranspose: {
-      const Permutation permutation(ShapeOf(*bound.inputs[0]), *IntegersOf(context.values, bound.node.inputs[1]));
-      return [=] { Permute(bound.pool, permutation, bound.In(0), bound.Out()); };
+      const StridedView x = StridedView::Contiguous(values, step.inputs[0]);
+      const Shape dims = ShapeOf(values[x.id]);
+      const auto view = step.kind == StepKind::kTranspose ? x.Transposed(dims, integers(1))
+                                                          : x.Broadcast(dims, ShapeOf(*bound.outputs[0]));
+      return [=, axes = view->axes] { Permute(bound.pool, axes, bound.In(0), bound.Out()); };
     }
     case StepKind::kPad:
-      return [=, widths = *IntegersOf(context.values, step.inputs[1])] {
+      return [=, widths = integers(1)] {
         const float fill = bound.node.attributes[attr::PadFusion::constant_value];
         Pad(bound.pool, ShapeOf(*bound.inputs[0]), widths, fill, bound.In(0), bound.Out());
       };
     case StepKind::kGather:
-      return [=, indices = *IntegersOf(context.values, step.inputs[1]),
-              axis = IntegersOf(context.values, step.inputs[2])->front()] {
+      return [=, indices = integers(1), axis = integers(2)[0]] {
         Gather(bound.pool, ShapeOf(*bound.inputs[0]), axis, indices, bound.In(0), bound.Out());
       };
     case StepKind::kSampleLosses:
@@ -276,15 +263,14 @@ Task MakeTask(const Step &step, TaskContext &context) {
     case StepKind::kScaleSamples:
       return [=] { ScaleSamples(bound.pool, *bound.inputs[0], *bound.inputs[1]); };
     case StepKind::kPackRecurrent:
-      return [=, layer = Recurrent(*step.layer, context.values)] { layer.Pack(bound.Out()); };
+      return [=, layer = Recurrent(*step.layer, values)] { layer.Pack(bound.Out()); };
     case StepKind::kRecurrent:  // The tape follows the results, if there is one.
-      return [=, layer = Recurrent(*step.layer, context.values), tape = Present(step.layer->results).size()] {
+      return [=, layer = Recurrent(*step.layer, values), tape = Present(step.layer->results).size()] {
         layer.Forward(bound.pool, bound.In(0), bound.Out(tape));
       };
     case StepKind::kRecurrentGradient:
-      return
-          [=, layer = Recurrent(*step.layer, context.values)] { layer.Backward(bound.pool, bound.In(0), bound.In(1)); };
-    default:  // The plan runs the node itself. Clamps, tanh and element-wise steps have become chains by now.
+      return [=, layer = Recurrent(*step.layer, values)] { layer.Backward(bound.pool, bound.In(0), bound.In(1)); };
+    default:  // The plan runs the node itself. Clamps, tanh and additions have become chains by now.
       return nullptr;
   }
 }

@@ -5,7 +5,6 @@
 #include <map>
 
 #include "tuned/step.h"
-#include "tuned/threads/thread_pool.h"
 
 namespace bridge {
 

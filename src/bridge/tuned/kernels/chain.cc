@@ -39,13 +39,6 @@ bool IterationSpace::TryAdd(const Formula &formula) {
   return true;
 }
 
-StridedView IterationSpace::RowBroadcast(uint32_t id) const {
-  StridedView view{id, 0, {}};
-  view.axes.Append({rows(), 1});
-  view.axes.Append({width, 0});
-  return view;
-}
-
 // Fills in a chain's instructions and locations. Throughout, `per_row` says that there is one value for each row.
 class Chain::Builder {
  public:
@@ -175,8 +168,8 @@ class Chain::Builder {
         is_stored && !IsBool(id) ? LocationOf(formula.result, result_per_row) : TakeRegister(result_per_row);
     locations[0] = result;
     Emit(formula.opcode, per_row, locations, formula.alpha, formula.beta);
-    const ClampBounds bounds(formula.clamp);
-    if (formula.clamp != Clamp::kNone) Emit(Opcode::kClamp, per_row, {result, result}, bounds.low, bounds.high);
+    const Clamp clamp = formula.clamp;
+    if (clamp != kNoClamp) Emit(Opcode::kClamp, per_row, {result, result}, clamp.low, clamp.high);
     if (is_stored && IsBool(id)) Emit(Opcode::kToBool, per_row, {LocationOf(formula.result, per_row), result});
     results_[id] = result;
     for (LocationIndex index : temporaries) ReleaseIfRegister(index);
@@ -248,8 +241,7 @@ bool Chain::ReadsInOrder(const lite::Tensor &operand) const {
     const bool has_dense_rows = rows_ == 1 || (location.row_step == width_ * sizeof(float) && location.row_strides < 0);
     return location.offset == 0 && location.column_step == sizeof(float) && has_dense_rows;
   };
-  return operand.Size() == rows_ * width_ * sizeof(float) &&
-         std::all_of(locations_.begin(), locations_.end(), is_in_order);
+  return operand.Size() == rows_ * width_ * sizeof(float) && AllOf(locations_, is_in_order);
 }
 
 void Chain::RunPiece(size_t piece, float *partial_sums, Scratch &scratch) const {

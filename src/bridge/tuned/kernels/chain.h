@@ -18,8 +18,6 @@ struct IterationSpace {
   // Narrows the rows as far as the formula needs. If the formula cannot fit, it changes nothing and returns false.
   bool TryAdd(const Formula &formula);
   size_t rows() const { return size / width; }
-  // Returns the view that repeats each element of that tensor along one row.
-  StridedView RowBroadcast(uint32_t id) const;
 
   size_t size, width;
   bool width_is_fixed = false;    // A softmax or a sum has set the width.

@@ -1,10 +1,9 @@
-// The per-channel kernels, as plain loops that the compiler vectorises.
-#include "tuned/kernels/channels.h"
-
+// Batch norm, biases and their gradients, as vectorised loops. The library makes several scalar passes for each.
 #include <array>
 #include <cmath>
 #include <numeric>
 
+#include "tuned/kernels/kernels.h"
 #include "tuned/simd/vector.h"
 
 namespace bridge {
@@ -96,8 +95,7 @@ void ScaleAndShift(ThreadPool &pool, ChannelShape shape, const float *x, const f
                    Clamp clamp, float *y) {
   Lines lines(pool, shape);
   const float *scales = lines.Repeat(scale), *shifts = lines.Repeat(shift);
-  const ClampBounds bounds(clamp);
-  lines.ForEach(2, [=](size_t i, size_t lane) { y[i] = bounds.Apply(std::fma(x[i], scales[lane], shifts[lane])); });
+  lines.ForEach(2, [=](size_t i, size_t lane) { y[i] = clamp.Apply(std::fma(x[i], scales[lane], shifts[lane])); });
 }
 
 void ColumnSums(ThreadPool &pool, ChannelShape shape, const float *x, float *sums) {
@@ -131,7 +129,7 @@ void NormGradient::Compute(ThreadPool &pool, ChannelShape shape, const Feed &fee
   Lines lines(pool, shape, feed);
   const float *scales = lines.Repeat(scale), *shifts = lines.Repeat(shift), *means = lines.Repeat(mean);
   // This rounds as ScaleAndShift does, so the gradient passes exactly where the forward pass did not clamp.
-  const auto passed = [=, bounds = ClampBounds(clamp)](size_t i, size_t lane) {
+  const auto passed = [=, bounds = clamp](size_t i, size_t lane) {
     const float value = std::fma(x[i], scales[lane], shifts[lane]), gradient = dy[i];
     return (value > bounds.low) & (value <= bounds.high) ? gradient : 0.f;
   };

@@ -7,7 +7,6 @@ namespace bridge {
 namespace {
 
 constexpr size_t kMaxStrip = 48, kStripGrain = 12, kDepthwiseImages = 4;
-constexpr size_t kLargeFilters = 1 << 16;  // More weights than this do not stay in the cache.
 
 // Narrow groups are merged until they fill a matmul's tile, and depthwise ones into one. A pointwise convolution
 // treats each pixel alone, so each can count as an image of its own.
@@ -52,9 +51,7 @@ Convolution::Convolution(const Window &window, Direction direction, bool batch_i
       forward_(direction == Direction::kForward),
       depthwise_(window.depthwise()),
       batch_invariant_(batch_invariant),
-      // A depthwise multiplication takes four times as long as a matmul's.
-      cost_(MatmulCost(depthwise_ ? 4 * window.multiplications() : window_.multiplications()) +
-            MemoryCost(window.floats())),
+      cost_(MatmulCost((depthwise_ ? window : window_).matmul_equivalents()) + MemoryCost(window.floats())),
       merged_(window.groups / window_.groups),
       channels_(forward_ ? window_.group_inputs() : window_.group_outputs()),
       columns_(forward_ ? window_.group_outputs() : window_.group_inputs()),
@@ -190,10 +187,7 @@ void Convolution::RunDepthwiseStrip(const Strip &strip, const float *image, cons
       for (int i = 0; i < run.count; ++i) *end++ = {image + (pixel + i) * channels_, packed + (tap + i) * channels_};
     }
   }
-  const ClampBounds bounds(result.clamp);
-  const DepthwisePixels pixels{taps,          end,         strip.pixels, channels_,   strip.source_step * channels_,
-                               result.stride, result.bias, bounds.low,   bounds.high, result.data};
-  BRIDGE_WIDEST(ConvolveDepthwise)(pixels);
+  BRIDGE_WIDEST(ConvolveDepthwise)({taps, end, strip.pixels, channels_, strip.source_step * channels_, result});
 }
 
 // The usual method. It takes one image at a time, or a band of images if the strips run across the batch.

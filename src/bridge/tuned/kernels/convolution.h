@@ -11,6 +11,8 @@
 
 namespace bridge {
 
+constexpr size_t kLargeFilters = 1 << 16;  // More weights than this do not stay in the cache.
+
 class Convolution {
  public:
   // The gradient of the input is a convolution too: of the output's gradient, with the filters mirrored.
@@ -53,6 +55,24 @@ class Convolution {
   Taps row_taps_;                                 // The taps for each row of the result.
   std::vector<std::vector<TapRun>> column_runs_;  // The taps for each column of the result.
   std::vector<Strip> strips_;  // Those of one image. It is empty if strips across the batch serve better.
+};
+
+// Copies each window of a batch into one row of a matrix (im2col). It is meant for few channels or few images.
+class WindowCopier {
+ public:
+  WindowCopier(const Window &window, const float *images, size_t max_rows, Scratch &scratch);
+  // Returns the matrix for one group and some rows of the output, which are counted through all images.
+  const float *Copy(size_t group, size_t first_row, size_t rows);
+
+  const size_t stride;  // The floats from one window to the next.
+
+ private:
+  void Pad(const float *image);
+
+  const Window window_;
+  const float *images_, *padded_image_ = nullptr;
+  const size_t row_floats_;
+  float *padded_, *windows_;  // The first has one group's channels of `padded_image_`, with zeros around them.
 };
 
 // Returns how many columns a task computes. Each task has to prepare its band of rows, so the columns are cut only if

@@ -1,9 +1,6 @@
 // The loops that transpose, permute, pad and gather.
 #include "tuned/kernels/copying.h"
 
-#include "session/tensors.h"
-#include "wheel_abi.h"
-
 namespace bridge {
 namespace {
 
@@ -107,24 +104,10 @@ void Gather(ThreadPool &pool, const Shape &dims, size_t axis, const Shape &indic
   });
 }
 
-Permutation::Permutation(const Shape &dims, const Shape &order) {
-  for (int axis : order) axes.Append({static_cast<size_t>(dims[axis]), StrideOf(dims.data(), dims.size(), axis)});
-}
-
-Permutation Permutation::Broadcast(const Shape &from, const Shape &to) {
-  Permutation broadcast;
-  for (size_t axis = 0; axis < to.size(); ++axis) {
-    const size_t step = from[axis] == 1 ? 0 : StrideOf(from.data(), from.size(), axis);
-    broadcast.axes.Append({static_cast<size_t>(to[axis]), step});
-  }
-  return broadcast;
-}
-
 // The work is cut into matrices whose columns are the result's last axis. If that is contiguous or broadcast in the
 // source, the rows are the axis before it, and are copied. Otherwise the rows are the source's last axis, and the
 // matrix is transposed.
-void Permute(ThreadPool &pool, const Permutation &permutation, const float *from, float *to) {
-  const Strides &axes = permutation.axes;
+void Permute(ThreadPool &pool, const Strides &axes, const float *from, float *to) {
   const size_t last = axes.size() - 1;
   const bool transposes = axes[last].step > 1;
   size_t row_axis = last - 1;

@@ -1,10 +1,7 @@
 // For each row: loss = log(sum(exp(logits - max))) + max - logits[label], and its gradient is softmax - one_hot(label).
-#include "tuned/kernels/cross_entropy.h"
-
 #include <cmath>
-#include <numeric>
 
-#include "api/failure.h"
+#include "tuned/kernels/kernels.h"
 #include "tuned/kernels/wide/loops.h"
 
 namespace bridge {

@@ -10,7 +10,7 @@ namespace {
 // With few channels or images, one tap is too little work for a matmul. So the windows are copied out as the rows of a
 // matrix (im2col), which is multiplied by the transposed dy.
 void GradientByWindows(ThreadPool &pool, const Window &window, const float *dy, const float *x, float *filters) {
-  constexpr size_t kLargeFilters = 1 << 16, kBandPixels = 256;
+  constexpr size_t kBandPixels = 256;
   const size_t filter_size = window.taps() * window.group_inputs(), filter_count = window.group_outputs();
   const size_t width = window.x.output, height = window.y.output, band = std::min(height, CeilDiv(kBandPixels, width));
   // Each part sums over some of the images into its own copy of the filters, so large filters get few parts.
@@ -130,7 +130,7 @@ void DepthwiseGradient(ThreadPool &pool, const Window &window, const float *dy, 
     }
   };
   const size_t parts = std::min(window.batch, kMaxParts);  // Each part sums over some of the images.
-  const double cost = MatmulCost(4 * window.multiplications()) + MemoryCost(window.floats());
+  const double cost = MatmulCost(window.matmul_equivalents()) + MemoryCost(window.floats());
   SumOfParts(pool, parts, channels * window.taps(), cost, filters, [&](size_t part, float *result, Scratch &scratch) {
     float *by_tap = scratch.Floats(Scratch::kColumns, window.taps() * stride);
     std::fill_n(by_tap, window.taps() * stride, 0.f);

@@ -1,8 +1,6 @@
 // Two ways to multiply by int8 weights: in integers, after rounding the other operand to 16 bits, or in floats, after
 // dequantizing a block of the weights. The first is faster, and the second works for every CPU, weight and input.
-#include "tuned/kernels/int8_matmul.h"
-
-#include "api/failure.h"
+#include "tuned/kernels/kernels.h"
 #include "tuned/kernels/wide/loops.h"
 
 namespace bridge {
@@ -88,9 +86,8 @@ bool TryMultiplyAsIntegers(const Matmul &matmul, const Int8Matrix &b, bool trans
       const int8_t *weights = WeightsAt(b, transposed, piece, block).data;
       const float *column_scales = scales_along_depth ? nullptr : b.scales + block.first;
       const MatmulOutput y = matmul.result.At(rows.first, block.first).Term(piece.first == 0, piece.end == depth.end);
-      const ClampBounds bounds(y.clamp);
-      multiply({words, row_info, weights, next, column_scales, y.bias, transposed, y.accumulate, rows.size(),
-                piece.size(), block.size(), b.columns, y.stride, bounds.low, bounds.high, panel, y.data});
+      multiply({words, row_info, weights, next, column_scales, transposed, rows.size(), piece.size(), block.size(),
+                b.columns, panel, y});
     }
   }
   return true;

@@ -9,8 +9,6 @@ namespace bridge {
 namespace {
 
 constexpr size_t kColumnBlock = 8 * Panels::kBlock, kRowBlock = 48;
-// Only a result up to this size is computed into extra memory, to be transposed or summed afterwards.
-constexpr size_t kMaxSpareResult = 1 << 18;
 
 // Estimates, in floats moved, what it costs to bring the operands into the kernels' layout and to feed the kernels.
 double Overhead(const Matmul &matmul) {
@@ -84,12 +82,9 @@ void ComputeBlocks(const Matmul &matmul, bool is_sparse, Scratch &scratch) {
         const size_t height = std::min(kRowBlock, matmul.rows - top);
         const Matrix a = RowMajor(matmul.a.At(top, done), height, depth, scratch);
         const MatmulOutput result = matmul.result.At(top, left).Term(done == 0, done + depth == matmul.depth);
-        if (sparse_width) {
-          const ClampBounds bounds(result.clamp);
-          baseline::MultiplySparse({a.data, panels.data + first_row * kPanelColumns, result.bias, result.accumulate,
-                                    height, depth, sparse_width, a.row_stride, panels.depth, result.stride, bounds.low,
-                                    bounds.high, result.data});
-        }
+        const float *b = panels.data + first_row * kPanelColumns;
+        if (sparse_width)
+          baseline::MultiplySparse({a.data, b, height, depth, sparse_width, a.row_stride, panels.depth, result});
         if (sparse_width == width) continue;
         Multiply(a.data, a.row_stride, height, panels.ColumnBlock(sparse_width, width), first_row, depth,
                  result.At(0, sparse_width));
@@ -169,12 +164,11 @@ void Matmul::Compute(Scratch &scratch, ThreadPool *pool) const {
   compute(swapped, swapped_is_sparse);
   Transpose(swapped.result.data, rows, columns, rows, result.data, result.stride);
   const float *bias = starts_from_bias ? nullptr : result.bias;
-  if (!bias && result.clamp == Clamp::kNone) return;
-  const ClampBounds bounds(result.clamp);
+  if (!bias && result.clamp == kNoClamp) return;
   for (size_t row = 0; row < rows; ++row) {
     float *values = result.At(row, 0).data;
     for (size_t column = 0; column < columns; ++column)
-      values[column] = bounds.Apply(values[column] + (bias ? bias[column] : 0));
+      values[column] = result.clamp.Apply(values[column] + (bias ? bias[column] : 0));
   }
 }
 
@@ -186,7 +180,7 @@ void Matmul::Compute(ThreadPool &pool) const {
   const size_t max_tasks = std::clamp<size_t>(cost() / kTaskCost, min_tasks, kMaxTasks);
   if (max_tasks < 2) return pool.ForEach(1, 0, [&](size_t, Scratch &scratch) { Compute(scratch, &pool); });
   const bool can_sum =
-      !packed && !result.bias && !result.accumulate && result.clamp == Clamp::kNone && result.stride == columns;
+      !packed && !result.bias && !result.accumulate && result.clamp == kNoClamp && result.stride == columns;
   const bool is_deep = depth >= 2 * std::max(rows, columns) && rows * columns <= kMaxSpareResult;
   if (can_sum && is_deep && !batch_invariant) return SplitDepth(pool, *this, max_tasks);
   SplitResult(pool, *this, max_tasks);

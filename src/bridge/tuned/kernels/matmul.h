@@ -5,6 +5,9 @@
 
 namespace bridge {
 
+// Only a result up to this size is computed into extra memory, to be transposed or summed afterwards.
+constexpr size_t kMaxSpareResult = 1 << 18;
+
 // result = a b, where a is `rows` by `depth` and b is `depth` by `columns`.
 struct Matmul {
   Matrix a, b;

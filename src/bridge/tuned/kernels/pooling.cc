@@ -1,7 +1,6 @@
-// Max pooling with channels along the lanes of a vector.
-#include "tuned/kernels/pooling.h"
-
-#include "tuned/kernels/clamp.h"
+// Max pooling with channels along the lanes of a vector. The library's is scalar below 8 channels, and its gradient
+// always is.
+#include "tuned/kernels/kernels.h"
 #include "tuned/simd/vector.h"
 
 namespace bridge {
@@ -34,7 +33,7 @@ __attribute__((flatten)) void ForWindows(const Window window, const float *x, si
               for (int j = 0; j < width; ++j) visit(corner + i * input_row + j * channels + channel);
             }
           };
-          Vector maximum = Splat(-ClampBounds::kInfinity);  // The comparison skips NaN.
+          Vector maximum = Splat(-kInfinity);  // The comparison skips NaN.
           for_inputs([&](size_t input) { maximum = Load(x + input) > maximum ? Load(x + input) : maximum; });
           body(maximum, for_inputs, output + channel,
                column < spilling_columns ? kLanes : std::min(kLanes, channels - channel));

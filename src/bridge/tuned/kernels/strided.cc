@@ -35,12 +35,6 @@ std::optional<std::vector<Strides>> Strides::Split(const Shape &shape) const {
   return remaining.empty() ? std::optional(parts) : std::nullopt;
 }
 
-StridedView StridedView::Contiguous(const Values &values, uint32_t id) {
-  StridedView view{id, 0, {}};
-  view.axes.Append({static_cast<size_t>(values[id].ElementsNum()), 1});
-  return view;
-}
-
 std::optional<StridedView> StridedView::Broadcast(const Shape &from, const Shape &to) const {
   if (from.size() > to.size()) return std::nullopt;
   Shape aligned(to.size() - from.size(), 1);

@@ -16,6 +16,9 @@ struct Stride {
 // The axes of a view, outermost first. Append keeps them minimal: none has the length 1, and no two could be merged.
 // So they give the order of the elements, but not the shape.
 struct Strides : std::vector<Stride> {
+  Strides(std::initializer_list<Stride> axes = {}) {
+    for (Stride axis : axes) Append(axis);
+  }
   void Append(Stride axis);
   void Append(const Strides &axes);
   Stride Inner() const { return empty() ? Stride{1, 0} : back(); }
@@ -37,7 +40,9 @@ struct Strides : std::vector<Stride> {
 };
 
 struct StridedView {
-  static StridedView Contiguous(const Values &values, uint32_t id);
+  static StridedView Contiguous(const Values &values, uint32_t id) {
+    return {id, 0, {{static_cast<size_t>(values[id].ElementsNum()), 1}}};
+  }
 
   // Each takes this view as having the shape `from`, and returns nothing if strides cannot express the result.
   std::optional<StridedView> Broadcast(const Shape &from, const Shape &to) const;

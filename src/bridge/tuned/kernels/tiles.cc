@@ -5,7 +5,6 @@
 #include "tuned/kernels/copying.h"
 #include "tuned/kernels/wide/loops.h"
 #include "tuned/simd/vector.h"
-#include "wheel_abi.h"
 
 namespace bridge {
 namespace {
@@ -35,8 +34,8 @@ void MultiplyAvx512(const float *a, size_t a_stride, size_t rows, const Panels &
                                                       {WHEEL_TILES_8(48, _mask_)},
                                                       {WHEEL_TILES_6(64, _mask_)}};
   constexpr size_t kKernelRelu = 2, kKernelRelu6 = 3, kAccumulate = 1, kApplyClamp = 2;
-  const size_t relu = result.clamp == Clamp::kRelu ? kKernelRelu : kKernelRelu6;
-  const size_t clamp = result.clamp == Clamp::kNone ? 0 : relu;
+  const size_t relu = result.clamp == kRelu ? kKernelRelu : kKernelRelu6;
+  const size_t clamp = result.clamp == kNoClamp ? 0 : relu;
   const size_t flags = result.accumulate ? kApplyClamp | kAccumulate : kApplyClamp;
   for (size_t left = 0; left < b.columns; left += kAvx512PanelColumns) {
     const size_t columns = std::min(kAvx512PanelColumns, b.columns - left);
@@ -60,9 +59,7 @@ void MultiplyBlock(const float *a, size_t a_stride, size_t rows, const Panels &b
 #if defined(__x86_64__)
   if (kCpu.avx512) return MultiplyAvx512(a, a_stride, rows, b, first_row, depth, result);
 #endif
-  const ClampBounds bounds(result.clamp);
-  baseline::MultiplyFloats({a, b.data + first_row * kPanelColumns, result.bias, result.accumulate, rows, depth,
-                            b.columns, a_stride, b.depth, result.stride, bounds.low, bounds.high, result.data});
+  baseline::MultiplyFloats({a, b.data + first_row * kPanelColumns, rows, depth, b.columns, a_stride, b.depth, result});
 }
 
 }  // namespace
@@ -110,11 +107,10 @@ void Multiply(const float *a, size_t a_stride, size_t rows, const Panels &b, siz
 }
 
 void FillWithBias(size_t rows, size_t columns, const MatmulOutput &result) {
-  const ClampBounds bounds(result.clamp);
   for (size_t row = 0; row < rows; ++row) {
     float *to = result.At(row, 0).data;
     for (size_t column = 0; column < columns; ++column)
-      to[column] = result.bias ? bounds.Apply(result.bias[column]) : 0;
+      to[column] = result.bias ? result.clamp.Apply(result.bias[column]) : 0;
   }
 }
 

@@ -2,7 +2,7 @@
 // (AVX-512, AVX2 or NEON). In C = A B, `depth` is the length of A's rows and of B's columns.
 #pragma once
 
-#include "tuned/kernels/clamp.h"
+#include "tuned/kernels/output.h"
 #include "tuned/threads/thread_pool.h"
 
 namespace bridge {
@@ -36,23 +36,6 @@ struct Panels {
 
   float *data;
   size_t depth, columns;
-};
-
-// Where a matmul's result goes, and what is done to it on the way.
-struct MatmulOutput {
-  float *data;
-  size_t stride;
-  const float *bias = nullptr;  // It must be readable up to the next multiple of kMaxLanes.
-  Clamp clamp = Clamp::kNone;
-  bool accumulate = false;  // The result is added to what `data` holds, in place of the bias.
-
-  MatmulOutput At(size_t row, size_t column) const {
-    return {data + row * stride + column, stride, bias ? bias + column : nullptr, clamp, accumulate};
-  }
-  // Returns the output for one of several matmuls that add up to the result. Only the last one clamps.
-  MatmulOutput Term(bool is_first, bool is_last) const {
-    return {data, stride, bias, is_last ? clamp : Clamp::kNone, accumulate || !is_first};
-  }
 };
 
 // So many rows of a panel stay in the L1 cache while the rows of A go by.

@@ -1,7 +1,8 @@
-// The optimizers' loops. They skip blocks that they would not change, such as an embedding's rows for unseen tokens.
-#include "tuned/kernels/updates.h"
-
+// SGD, momentum and Adam as vectorised loops that threads can share. The library's Adam is scalar. They skip blocks
+// that they would not change, such as an embedding's rows for unseen tokens.
 #include <cmath>
+
+#include "tuned/kernels/kernels.h"
 
 namespace bridge {
 namespace {

@@ -7,8 +7,6 @@
 
 namespace bridge {
 
-struct Scratch;
-
 // Whether a kernel computes a convolution, or the gradient of its input.
 enum class Direction { kForward, kBackward };
 
@@ -70,6 +68,8 @@ struct Window {
   size_t group_inputs() const { return in_channels / groups; }
   size_t group_outputs() const { return out_channels / groups; }
   double multiplications() const { return 1.0 * batch * output_pixels() * taps() * group_inputs() * out_channels; }
+  // A depthwise multiplication takes four times as long as a matmul's.
+  double matmul_equivalents() const { return multiplications() * (depthwise() ? 4 : 1); }
   size_t floats() const { return batch * (input_pixels() * in_channels + output_pixels() * out_channels); }
 
   bool depthwise() const { return groups > 1 && groups == in_channels && groups == out_channels; }
@@ -77,24 +77,6 @@ struct Window {
     return taps() == 1 && y.stride == 1 && x.stride == 1 && y.pad == 0 && x.pad == 0 && y.input == y.output &&
            x.input == x.output;
   }
-};
-
-// Copies each window of a batch into one row of a matrix (im2col). It is meant for few channels or few images.
-class WindowCopier {
- public:
-  WindowCopier(const Window &window, const float *images, size_t max_rows, Scratch &scratch);
-  // Returns the matrix for one group and some rows of the output, which are counted through all images.
-  const float *Copy(size_t group, size_t first_row, size_t rows);
-
-  const size_t stride;  // The floats from one window to the next.
-
- private:
-  void Pad(const float *image);
-
-  const Window window_;
-  const float *images_, *padded_image_ = nullptr;
-  const size_t row_floats_;
-  float *padded_, *windows_;  // The first has one group's channels of `padded_image_`, with zeros around them.
 };
 
 }  // namespace bridge

@@ -190,7 +190,6 @@ struct Transforms {
   // Transforms some channels of a patch back to pixels, finishes them, and stores those that lie inside the output.
   static void Output(const Window &window, Corner corner, Arrays points, size_t channels, const float *scales,
                      const MatmulOutput result) {
-    const ClampBounds bounds(result.clamp);
     const size_t height = window.y.output - corner.top, width = window.x.output - corner.left;
     const size_t row_floats = window.x.output * result.stride;
     float *to = result.data + (corner.image * window.y.output + corner.top) * row_floats + corner.left * result.stride;
@@ -200,7 +199,7 @@ struct Transforms {
       Patch<Down::kPoints, Across::kPoints, Down::ToPixels, Across::ToPixels>(
           [&](size_t row, size_t column) { return Load(points[row * Across::kPoints + column] + channel); },
           [&](size_t row, size_t column, Vector sum) {
-            const Vector pixel = Clip(sum * scale + bias, bounds.low, bounds.high);
+            const Vector pixel = Clip(sum * scale + bias, result.clamp);
             if (row < height && column < width)
               StoreFirst(to + row * row_floats + column * result.stride, pixel, lanes);
           });

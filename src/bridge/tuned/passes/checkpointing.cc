@@ -45,7 +45,6 @@ bool IsRepeatable(const Step &step, const Node &node, const Network &network) {
 }
 
 double CostOf(const Step &step, const Values &values) {
-  constexpr double kDepthwiseSlowness = 4;
   double floats = 0, multiplications = 0;
   for (const Ids *ids : {&step.inputs, &step.outputs}) {
     for (uint32_t id : *ids) floats += values.IsDynamic(id) ? 0 : values[id].ElementsNum();
@@ -54,7 +53,7 @@ double CostOf(const Step &step, const Values &values) {
     multiplications = 1.0 * step.matmul.count * step.matmul.rows * step.matmul.depth * step.matmul.columns;
   } else if (step.kind == StepKind::kConvolution || step.kind == StepKind::kInputGradient ||
              step.kind == StepKind::kFilterGradient) {
-    multiplications = step.window.multiplications() * (step.window.depthwise() ? kDepthwiseSlowness : 1);
+    multiplications = step.window.matmul_equivalents();
   }
   return MemoryCost(floats) + MatmulCost(multiplications);
 }

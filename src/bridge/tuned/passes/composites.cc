@@ -80,8 +80,8 @@ void ReadInt8Weights(const std::map<uint32_t, Step> &weights, Program &program) 
   Values &values = program.values;
   for (Step &step : std::exchange(program.steps, {})) {
     const bool is_lookup = step.kind == StepKind::kLibrary && step.label == "Gather" && step.inputs.size() == 3 &&
-                           IntegersOf(values, step.inputs[2]) == Shape{0} && values[step.inputs[1]].type == kInt32 &&
-                           !values.IsDynamic(step.outputs[0]);
+                           IntegerInput(values, program.graph.nodes[step.node], 2) == Shape{0} &&
+                           values[step.inputs[1]].type == kInt32 && !values.IsDynamic(step.outputs[0]);
     const size_t position = is_lookup ? 0 : 1;
     if (step.inputs.size() >= 2 && weights.count(step.inputs[position])) {
       Step dequantize = weights.at(step.inputs[position]);

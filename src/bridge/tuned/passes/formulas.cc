@@ -2,12 +2,10 @@
 //
 // A step that only moves data (a slice, transpose, broadcast or reshape) is also remembered as a strided view of its
 // source. Later steps read through that view if it suits their kernel, and else read the step's own result.
-#include "tuned/passes/formulas.h"
-
 #include <cmath>
 #include <map>
 
-#include "tuned/passes/queries.h"
+#include "tuned/passes/passes.h"
 
 namespace bridge {
 namespace {
@@ -26,6 +24,9 @@ const std::map<std::string_view, Opcode> kBinary = {
     {"AddFusion", Opcode::kAdd},    {"SubFusion", Opcode::kSubtract}, {"MulFusion", Opcode::kMultiply},
     {"DivFusion", Opcode::kDivide}, {"RealDiv", Opcode::kDivide},     {"Maximum", Opcode::kMaximum},
     {"Minimum", Opcode::kMinimum},  {"Greater", Opcode::kGreater},    {"GreaterEqual", Opcode::kGreaterEqual}};
+// These are the file format's activation types.
+constexpr int kFileSigmoid = 2, kFileLeakyRelu = 5, kFileTanh = 10, kFileHardSwish = 12, kFileHardSigmoid = 13;
+constexpr int kFileHardTanh = 16, kFileGelu = 19;
 // The opcodes of each activation and of its gradient.
 const std::map<int, std::pair<Opcode, Opcode>> kActivations = {
     {kFileSigmoid, {Opcode::kSigmoid, Opcode::kSigmoidGradient}},
@@ -42,21 +43,32 @@ bool IsVectorizable(const StridedView &view) {
 
 MaybeView Unchanged(const StridedView &view) { return view; }
 
+// Returns the same matrices inside the view's source, or nothing if the kernels could not follow those strides.
+std::optional<MatmulOperand> Through(const StridedView &view, MatmulOperand operand) {
+  const int count = operand.count, rows = operand.rows, columns = operand.columns;
+  const auto parts = view.axes.Split(operand.transposed ? Shape{count, columns, rows} : Shape{count, rows, columns});
+  if (!parts) return std::nullopt;
+  const Strides &down = (*parts)[operand.transposed ? 2 : 1], &across = (*parts)[operand.transposed ? 1 : 2];
+  // The kernels need evenly spaced rows and columns, and one of the two contiguous.
+  if (down.size() > 1 || across.size() > 1) return std::nullopt;
+  operand.offset = view.offset;
+  operand.matrices = (*parts)[0];
+  if (!down.empty()) operand.row_step = down[0].step;
+  if (!across.empty()) operand.column_step = across[0].step;
+  return std::min(operand.row_step, operand.column_step) == 1 ? std::optional(operand) : std::nullopt;
+}
+
 class Translator {
  public:
-  Translator(const Graph &graph, Values &values) : graph_(graph), values_(values), owners_(values.size()) {
-    std::iota(owners_.begin(), owners_.end(), 0);
-  }
+  explicit Translator(Program &program)
+      : graph_(program.graph), values_(program.values), owners_(Usage(program).owners) {}
 
   // Appends the step to `steps`, with a formula if it can have one.
   void Add(Step step) {
     step_ = &step;
     node_ = &graph_.nodes[step.node];
     for (uint32_t id : step.outputs) views_.erase(id);  // Logits that are overwritten no longer equal their source.
-    if (step.kind == StepKind::kView) owners_[Out()] = owners_[In(0)];
-    if (ChangesState(graph_, step)) {
-      for (uint32_t id : WrittenInputs(*node_)) overwritten_.push_back(id);
-    }
+    if (ChangesState(graph_, step)) Append(overwritten_, WrittenInputs(*node_));
     if (step.outputs.size() == 1 && HaveStaticSizes(values_, step.outputs) && HaveStaticSizes(values_, step.inputs)) {
       if (step.kind == StepKind::kLibrary && node_->op == "Concat" && TryAddConcatCopies()) return;
       Translate();
@@ -105,41 +117,39 @@ class Translator {
   MaybeView PerChannel(size_t row) const {
     const size_t channels = Dims(Out()).back();
     if (channels < kMinChannels) return std::nullopt;
-    StridedView view{owners_[In(1)], row * channels, {}};
-    view.axes.Append({Size(Out()) / channels, 0});
-    view.axes.Append({channels, 1});
-    return view;
+    return StridedView{owners_[In(1)], row * channels, {{Size(Out()) / channels, 0}, {channels, 1}}};
   }
 
-  // Gives the step a formula, and makes its inputs the operands' tensors. If an operand is missing, it returns null.
-  Formula *SetFormula(Opcode opcode, const std::vector<MaybeView> &operands, float alpha = 0, float beta = 0) {
+  // Gives the step a formula, and makes its inputs the operands' tensors, unless an operand is missing.
+  void SetFormula(Opcode opcode, const std::vector<MaybeView> &operands, float alpha = 0, float beta = 0) {
     Formula formula{opcode, {}, StridedView::Contiguous(values_, Out()), Size(Out()), alpha, beta};
     Ids inputs;
     for (const MaybeView &operand : operands) {
-      if (!operand) return nullptr;
+      if (!operand) return;
       formula.operands.push_back(*operand);
       inputs.push_back(operand->id);
     }
     step_->inputs = inputs;
-    return &step_->formula.emplace(formula);
+    step_->formula = formula;
   }
 
   void SetClampedFormula(Opcode opcode, const std::vector<MaybeView> &operands, Clamp clamp) {
-    if (Formula *formula = SetFormula(opcode, operands)) formula->clamp = clamp;
+    SetFormula(opcode, operands);
+    if (step_->formula) step_->formula->clamp = clamp;
   }
 
   // Does the same for a formula that reads its one input in contiguous rows of that width.
-  Formula *SetRowFormula(Opcode opcode, size_t width) {
-    if (width < kMinRun || width > kMaxRowWidth) return nullptr;
+  void SetRowFormula(Opcode opcode, size_t width, float alpha = 0, size_t segment = 0) {
+    if (width < kMinRun || width > kMaxRowWidth) return;
     const size_t size = Size(In(0));
     const auto has_whole_rows = [&](const StridedView &view) {
       return view.axes.Inner().step == 1 && view.axes.Inner().size % width == 0;
     };
-    Formula *formula = SetFormula(opcode, {Read(In(0), Unchanged, has_whole_rows)});
-    if (!formula) return nullptr;
-    formula->size = size;
-    formula->width = width;
-    return formula;
+    SetFormula(opcode, {Read(In(0), Unchanged, has_whole_rows)}, alpha);
+    if (!step_->formula) return;
+    step_->formula->size = size;
+    step_->formula->width = width;
+    step_->formula->segment = segment;
   }
 
   // Remembers the output as a view of the input. The step stays as a copy, for readers that cannot use the view.
@@ -156,7 +166,6 @@ class Translator {
 
   void Translate() {
     const Clamp clamp = step_->clamp;
-    const ClampBounds bounds(clamp);
     switch (step_->kind) {
       case StepKind::kMatmul:
         ReadThroughViews(0, step_->matmul.a);
@@ -173,20 +182,17 @@ class Translator {
         return SetClampedFormula(Opcode::kAdd, {Operand(0), PerChannel(0)}, clamp);
       case StepKind::kScaleAndShift:
         return SetClampedFormula(Opcode::kMultiplyAdd, {Operand(0), PerChannel(0), PerChannel(1)}, clamp);
-      case StepKind::kElementwise:
-        return SetClampedFormula(kBinary.at(node_->op), {Operand(0), Operand(1)}, clamp);
+      case StepKind::kAdd:
+        return SetClampedFormula(Opcode::kAdd, {Operand(0), Operand(1)}, clamp);
       case StepKind::kClamp:
-        SetFormula(Opcode::kClamp, {Operand(0)}, bounds.low, bounds.high);
-        return;
+        return SetFormula(Opcode::kClamp, {Operand(0)}, clamp.low, clamp.high);
       case StepKind::kClampGradient: {
         // Seen from ReLU6's output, exactly 6 counts as clamped. That is wrong only for an input of exactly 6.
-        const float high = step_->reads_clamped ? std::nextafter(bounds.high, 0.f) : bounds.high;
-        SetFormula(Opcode::kClampGradient, {Operand(0), Operand(1)}, bounds.low, high);
-        return;
+        const float high = step_->reads_clamped ? std::nextafter(clamp.high, 0.f) : clamp.high;
+        return SetFormula(Opcode::kClampGradient, {Operand(0), Operand(1)}, clamp.low, high);
       }
       case StepKind::kTanh:
-        SetFormula(Opcode::kTanh, {Operand(0)});
-        return;
+        return SetFormula(Opcode::kTanh, {Operand(0)});
       case StepKind::kBiasGradient:
         return TranslateSum(Size(In(0)) / Size(Out()), Size(Out()), kReduceSum);
       case StepKind::kLibrary:
@@ -198,10 +204,10 @@ class Translator {
 
   // Lets a matmul read an operand from the source of a slice or transpose, if its kernels can follow those strides.
   void ReadThroughViews(size_t position, MatmulOperand &operand) {
-    const auto is_readable = [&](const StridedView &view) { return operand.Through(view).has_value(); };
+    const auto is_readable = [&](const StridedView &view) { return Through(view, operand).has_value(); };
     const MaybeView view = Read(In(position), Unchanged, is_readable);
     if (!view) return;
-    operand = *operand.Through(*view);
+    operand = *Through(*view, operand);
     step_->inputs[position] = view->id;
   }
 
@@ -225,10 +231,7 @@ class Translator {
 
   void TranslateFloatNode() {
     const std::string_view op = node_->op;
-    if (op == "Cast" && InputIs(0, kBool)) {
-      SetFormula(Opcode::kCopy, {Operand(0)});
-      return;
-    }
+    if (op == "Cast" && InputIs(0, kBool)) return SetFormula(Opcode::kCopy, {Operand(0)});
     if (op == "Where") return TranslateWhere();
     if (op == "ReduceFusion" && InputIs(0, kFloat32)) return TranslateReduce();
     if (!InputsAreFloats() || Size(In(0)) != Size(Out())) return;
@@ -256,12 +259,10 @@ class Translator {
 
   void TranslateBinary(Opcode opcode) {
     const bool has_activation = node_->Is({"AddFusion", "SubFusion", "MulFusion", "DivFusion"});
-    const Clamp clamp =
-        has_activation ? static_cast<Clamp>(node_->attributes[attr::AddFusion::activation_type]) : Clamp::kNone;
+    const auto clamp = ClampOf(has_activation ? node_->attributes[attr::AddFusion::activation_type] : kNoActivation);
     const bool compares = opcode == Opcode::kGreater || opcode == Opcode::kGreaterEqual;
-    if (InputCount() == 2 && InputsAreFloats() && IsValid(clamp) &&
-        values_[Out()].type == (compares ? kBool : kFloat32))
-      SetClampedFormula(opcode, {Operand(0), Operand(1)}, clamp);
+    if (InputCount() == 2 && InputsAreFloats() && clamp && values_[Out()].type == (compares ? kBool : kFloat32))
+      SetClampedFormula(opcode, {Operand(0), Operand(1)}, *clamp);
   }
 
   void TranslateWhere() {
@@ -290,20 +291,16 @@ class Translator {
     if (InputCount() != (forward ? 1 : 2) || Size(step_->inputs.back()) != Size(Out())) return;
     if (forward && attributes[activation::activation_type] == kFileHardTanh) {
       const float low = attributes[activation::min_val], high = attributes[activation::max_val];
-      if (low < high && low != std::numeric_limits<float>::min()) SetFormula(Opcode::kClamp, {Operand(0)}, low, high);
-      return;
+      if (low < high && low != std::numeric_limits<float>::min())
+        return SetFormula(Opcode::kClamp, {Operand(0)}, low, high);
     }
     const auto opcodes = kActivations.find(attributes[activation::activation_type]);
     if (opcodes == kActivations.end() || (forward && attributes[activation::approximate])) return;
     const auto [function, gradient] = opcodes->second;
     const float alpha = attributes[activation::alpha];
-    if (forward) {
-      SetFormula(function, {Operand(0)}, alpha);
-    } else if (function == Opcode::kSigmoid || function == Opcode::kTanh) {
-      SetFormula(gradient, {Operand(1), Operand(0)}, alpha);  // These two nodes have dy as their second input.
-    } else {
-      SetFormula(gradient, {Operand(0), Operand(1)}, alpha);
-    }
+    if (forward) return SetFormula(function, {Operand(0)}, alpha);
+    const bool has_dy_second = function == Opcode::kSigmoid || function == Opcode::kTanh;
+    SetFormula(gradient, {Operand(has_dy_second ? 1 : 0), Operand(has_dy_second ? 0 : 1)}, alpha);
   }
 
   // Handles a sum or a mean over neighbouring axes.
@@ -330,10 +327,9 @@ class Translator {
   void TranslateSum(size_t count, size_t width, int8_t mode) {
     if (count == 1 && Size(In(0)) == Size(Out())) return SetView(Unchanged);
     if (step_->kind == StepKind::kBiasGradient && width < kMinChannels) return;
-    Formula *formula = width == 1 ? SetRowFormula(Opcode::kRowSum, count) : SetRowFormula(Opcode::kColumnSum, width);
-    if (!formula) return;
-    formula->alpha = mode == kReduceMean ? count : 1;
-    formula->segment = width == 1 ? 0 : count;
+    const float divisor = mode == kReduceMean ? count : 1;
+    if (width == 1) return SetRowFormula(Opcode::kRowSum, count, divisor);
+    SetRowFormula(Opcode::kColumnSum, width, divisor, /*segment=*/count);
   }
 
   // Appends, in place of a concatenation, a step for each input that copies it into its slice of the output.
@@ -359,8 +355,8 @@ class Translator {
 
   const Graph &graph_;
   Values &values_;
-  Ids owners_;       // For each tensor, the one that owns its memory. They differ for the output of a kView step.
-  Ids overwritten_;  // The weights and states that the steps so far have changed.
+  const Ids owners_;                       // See Usage.
+  Ids overwritten_;                        // The weights and states that the steps so far have changed.
   std::map<uint32_t, StridedView> views_;  // Where the elements of each data-moving step's result lie in its source.
   Step *step_ = nullptr;                   // The step that is being translated.
   const Node *node_ = nullptr;
@@ -368,10 +364,10 @@ class Translator {
 
 }  // namespace
 
-void AddFormulas(const Graph &graph, Values &values, Steps &steps) {
-  Translator translator(graph, values);
-  for (Step &step : steps) translator.Add(std::move(step));
-  steps = std::move(translator.steps);
+void AddFormulas(Program &program) {
+  Translator translator(program);
+  for (Step &step : program.steps) translator.Add(std::move(step));
+  program.steps = std::move(translator.steps);
 }
 
 }  // namespace bridge

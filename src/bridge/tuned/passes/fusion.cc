@@ -2,7 +2,6 @@
 #include <set>
 
 #include "tuned/kernels/chain.h"
-#include "tuned/passes/formulas.h"
 #include "tuned/passes/passes.h"
 
 namespace bridge {
@@ -23,8 +22,9 @@ class Group {
       if (!Contains(results_, view.id)) continue;
       // A member's result exists only for the current tile. It can be read in place, or as one number for each row.
       const size_t size = values_[view.id].ElementsNum();
+      const StridedView one_per_row{view.id, 0, {{space.rows(), 1}, {space.width, 0}}};
       const bool within_tile = size == formula.size ? view == StridedView::Contiguous(values_, view.id)
-                                                    : size == space.rows() && view == space.RowBroadcast(view.id);
+                                                    : size == space.rows() && view == one_per_row;
       if (!within_tile) return false;
     }
     space_ = space;
@@ -96,7 +96,7 @@ Group GrowGroup(const Program &program, size_t first, std::vector<bool> &taken) 
 }  // namespace
 
 void FuseChains(Program &program) {
-  AddFormulas(program.graph, program.values, program.steps);
+  AddFormulas(program);
   DropUnused(program);
   Recompute(program);
   DropUnused(program);

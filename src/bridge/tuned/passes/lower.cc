@@ -3,7 +3,6 @@
 #include <map>
 #include <utility>
 
-#include "tuned/kernels/copying.h"
 #include "tuned/kernels/recurrent.h"
 #include "tuned/passes/passes.h"
 
@@ -31,7 +30,8 @@ struct Lowering {
     Shape axes(x.size());
     std::iota(axes.begin(), axes.end(), 0);
     if (order.empty() || !std::is_permutation(order.begin(), order.end(), axes.begin(), axes.end())) return false;
-    if (Permutation(x, order).is_identity()) step.kind = Kind::kView;
+    // With at most one axis left, no element moves.
+    if (StridedView::Contiguous(values, In(0)).Transposed(x, order)->axes.size() <= 1) step.kind = Kind::kView;
     return step.kind == Kind::kTranspose || View();
   }
 
@@ -109,9 +109,9 @@ struct Lowering {
     const size_t a_count = Size(In(0)) / (rows * depth), b_count = Size(In(1)) / (depth * columns);
     if ((a_count != 1 && a_count != count) || (b_count != 1 && b_count != count)) return false;
     // Matmuls that share b are stacked into one with more rows.
-    const size_t stacked = b_count == 1 && !transpose_a ? count : 1;
-    const MatmulOperand left(a_count / stacked, rows * stacked, depth, transpose_a);
-    const MatmulOperand right(b_count, depth, columns, transpose_b);
+    const size_t stacked = b_count == 1 && !transpose_a ? count : 1, stacks = a_count / stacked;
+    const MatmulOperand left{stacks, rows * stacked, depth, transpose_a, {{stacks, rows * stacked * depth}}};
+    const MatmulOperand right{b_count, depth, columns, transpose_b, {{b_count, depth * columns}}};
     step.matmul = {count / stacked, rows * stacked, depth, columns, left, right};
     return ReadClamp(attr::MatMulFusion::activation_type) && ReadBias();
   }
@@ -160,17 +160,17 @@ struct Lowering {
   // gradient's node has its type in the same field.
   bool Activation() {
     const bool has_same_size = Size(node.inputs.back()) == Size(Out()) && node.inputs == step.inputs;
-    return has_same_size && ReadClamp(attr::Activation::activation_type) && step.clamp != Clamp::kNone;
+    return has_same_size && ReadClamp(attr::Activation::activation_type) && step.clamp != kNoClamp;
   }
 
-  bool Elementwise() {
+  bool Add() {
     if (Size(In(0)) != Size(Out()) || !ReadClamp(attr::AddFusion::activation_type)) return false;
-    const bool adds = node.op == "AddFusion", same_sizes = Size(In(1)) == Size(Out());
+    const bool same_sizes = Size(In(1)) == Size(Out());
     // With one sample, a bias is as large as the result. The full sizes tell it from an input of the same shape.
     const bool is_broadcast = !same_sizes || values.FullSize(In(1)) != values.FullSize(Out());
     const Shape b = ShapeOf(values[In(1)]);
-    if (adds && is_broadcast && ArePerChannel({In(1)}) && !b.empty() && b.back() == y.back()) step.kind = Kind::kBias;
-    return step.kind == Kind::kBias || (same_sizes && (adds || step.clamp == Clamp::kNone));
+    if (is_broadcast && ArePerChannel({In(1)}) && !b.empty() && b.back() == y.back()) step.kind = Kind::kBias;
+    return step.kind == Kind::kBias || same_sizes;
   }
 
   bool CrossEntropy() {
@@ -190,8 +190,9 @@ struct Lowering {
   }
 
   bool ReadClamp(ScalarField<int8_t> field) {
-    step.clamp = static_cast<Clamp>(attributes[field]);
-    return IsValid(step.clamp);
+    const std::optional<Clamp> clamp = ClampOf(attributes[field]);
+    if (clamp) step.clamp = *clamp;
+    return clamp.has_value();
   }
 
   bool ReadBias() {
@@ -244,8 +245,7 @@ struct Lowering {
 
 struct Rule {
   Kind kind;
-  size_t float_inputs;  // So many of the node's first inputs must be float32. Unless the rule objects, the step reads
-                        // them.
+  size_t float_inputs;  // So many first inputs of the node must be float32. They are the step's inputs by default.
   bool (Lowering::*complete)() = &Lowering::View;
 };
 
@@ -275,9 +275,7 @@ const std::map<std::string_view, Rule> kRules = {
     {"BiasAddGrad", {Kind::kBiasGradient, 1, &Lowering::Bias}},
     {"Activation", {Kind::kClamp, 1, &Lowering::Activation}},
     {"ActivationGrad", {Kind::kClampGradient, 2, &Lowering::Activation}},
-    {"AddFusion", {Kind::kElementwise, 2, &Lowering::Elementwise}},
-    {"SubFusion", {Kind::kElementwise, 2, &Lowering::Elementwise}},
-    {"MulFusion", {Kind::kElementwise, 2, &Lowering::Elementwise}},
+    {"AddFusion", {Kind::kAdd, 2, &Lowering::Add}},
     {"SparseSoftmaxCrossEntropyWithLogits", {Kind::kCrossEntropy, 1, &Lowering::CrossEntropy}},
 };
 
@@ -289,7 +287,7 @@ Steps ApplyRule(const Node &node, uint32_t id, Values &values, Mode mode) {
   const Ids inputs(node.inputs.begin(), node.inputs.begin() + rule.float_inputs), outputs{node.outputs[0]};
   const auto is_float = [&](uint32_t tensor) { return values[tensor].type == kFloat32; };
   if (!HaveStaticSizes(values, node.inputs) || !HaveStaticSizes(values, outputs)) return {};
-  Lowering lowering{node, values, mode == Mode::kTraining, {rule.kind, id, inputs, outputs, std::string(node.op)}};
+  Lowering lowering{node, values, mode == kTraining, {rule.kind, id, inputs, outputs, std::string(node.op)}};
   if (!AllOf(inputs, is_float) || !is_float(outputs[0]) || !(lowering.*rule.complete)()) return {};
   lowering.earlier_steps.push_back(lowering.step);
   return lowering.earlier_steps;
@@ -325,7 +323,7 @@ void AddRecurrentPass(const FusedPass &pass, Values &values, Steps &steps) {
 
 void Lower(const Network &network, Program &program) {
   const FusedLayers &fused = network.fused_layers();
-  const Ids &nodes = program.mode == Mode::kTraining ? fused.train_nodes() : fused.eval_nodes();
+  const Ids &nodes = program.mode == kTraining ? fused.train_nodes() : fused.eval_nodes();
   std::vector<bool> is_read(program.values.size());
   for (uint32_t id : nodes) {
     const FusedPass *pass = fused.PassOf(id);

@@ -14,7 +14,7 @@ namespace {
 std::vector<bool> FindConstants(const Program &program) {
   const Values &values = program.values;
   std::vector<bool> is_constant(values.size());
-  if (program.mode == Mode::kTraining) return is_constant;
+  if (program.mode == kTraining) return is_constant;
   for (size_t id = 0; id < values.size(); ++id)
     is_constant[id] = (values.IsFrozen(id) || values.IsWritten(id)) && !values.IsBorrowed(id);
   for (const Step &step : program.steps) {

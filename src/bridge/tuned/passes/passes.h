@@ -39,8 +39,11 @@ void OverwriteLogits(Program &program);
 void AddPackSteps(Program &program);
 // packing.cc: Removes the steps of an evaluation plan that depend on constants alone, and returns them.
 Steps TakeConstantSteps(Program &program);
-// fusion.cc: Fuses element-wise steps, softmaxes and sums into chains. It calls the next two.
+// fusion.cc: Fuses element-wise steps, softmaxes and sums into chains. It calls the next three.
 void FuseChains(Program &program);
+// formulas.cc: Gives a formula to each step that can have one. Formulas and matmuls then read directly from the sources
+// of slices, transposes and broadcasts, which often leaves those unused. A concatenation becomes a copy for each input.
+void AddFormulas(Program &program);
 // recompute.cc: Makes the backward pass compute a large and cheap forward result again, if its inputs are kept anyway.
 void Recompute(Program &program);
 // ordering.cc: Drops the steps whose results nobody reads, or that compute only tensors which are `given` anyway.

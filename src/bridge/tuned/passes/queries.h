@@ -6,21 +6,13 @@
 
 namespace bridge {
 
-// These are values of the file format's enumerations.
-constexpr int8_t kReduceMean = 0, kReduceSum = 4;
-enum FileActivation : int8_t {
-  kFileSigmoid = 2,
-  kFileLeakyRelu = 5,
-  kFileTanh = 10,
-  kFileHardSwish = 12,
-  kFileHardSigmoid = 13,
-  kFileHardTanh = 16,
-  kFileGelu = 19
-};
+constexpr int8_t kReduceMean = 0, kReduceSum = 4;  // These are values of the file format's reduce mode.
 
-template <class Items, class Predicate>
-bool AllOf(const Items &items, Predicate predicate) {
-  return std::all_of(items.begin(), items.end(), predicate);
+// Returns nothing for an activation type that is no clamp.
+inline std::optional<Clamp> ClampOf(int8_t type) {
+  if (type == kFileRelu) return kRelu;
+  if (type == kFileRelu6) return kRelu6;
+  return type == kNoActivation ? std::optional(kNoClamp) : std::nullopt;
 }
 
 // Whether each of the tensors has a shape that is known before the run, and is not empty.
@@ -28,18 +20,13 @@ inline bool HaveStaticSizes(const Values &values, const Ids &ids) {
   return AllOf(ids, [&](uint32_t id) { return !values.IsDynamic(id) && values[id].ElementsNum() != 0; });
 }
 
-// Returns the elements of a constant int32 tensor, or nothing for any other tensor.
-inline std::optional<Shape> IntegersOf(const Values &values, uint32_t id) {
-  const lite::Tensor &tensor = values[id];
-  if (tensor.type != kInt32 || !tensor.data || tensor.category > lite::kConstScalar) return std::nullopt;
-  const int *numbers = static_cast<const int *>(tensor.data);
-  return Shape(numbers, numbers + tensor.ElementsNum());
-}
-
 // Returns the elements of a node's input, or an empty list if it is missing or no constant int32 tensor.
 inline Shape IntegerInput(const Values &values, const Node &node, size_t position) {
   if (position >= node.inputs.size()) return {};
-  return IntegersOf(values, node.inputs[position]).value_or(Shape{});
+  const lite::Tensor &tensor = values[node.inputs[position]];
+  if (tensor.type != kInt32 || !tensor.data || !IsConstant(tensor)) return {};
+  const int *numbers = static_cast<const int *>(tensor.data);
+  return Shape(numbers, numbers + tensor.ElementsNum());
 }
 
 // Whether the step overwrites an input, as an optimizer or a batch norm in training mode does.

@@ -76,8 +76,7 @@ class Recomputer {
     if (opcode == Opcode::kCopy || opcode == Opcode::kSoftmax)
       return saves_more_ && step.formula->size == Size(step.outputs[0]);
     // Recomputing the end of a residual block would bring all the blocks before it along.
-    const bool ends_residual_block =
-        opcode == Opcode::kAdd && step.kind == StepKind::kElementwise && step.clamp != Clamp::kNone;
+    const bool ends_residual_block = step.kind == StepKind::kAdd && step.clamp != kNoClamp;
     return opcode < Opcode::kSoftmax && !ends_residual_block;
   }
 

@@ -38,10 +38,9 @@ void ReadClampedOutputs(Program &program) {
 // Fuses a bias, a batch norm or a clamp with the step before it, in the later position, where all inputs are ready.
 void FuseIntoLayer(const Program &program, const Usage &usage, Step &step) {
   const Step *writer = step.kind == Kind::kLibrary ? nullptr : ExclusiveWriter(usage, step.inputs[0]);
-  if (!writer || writer->clamp != Clamp::kNone) return;
+  if (!writer || writer->clamp != kNoClamp) return;
   const bool is_layer = writer->kind == Kind::kConvolution || writer->kind == Kind::kMatmul;
-  const bool adds = writer->kind == Kind::kBias || writer->kind == Kind::kScaleAndShift ||
-                    (writer->kind == Kind::kElementwise && writer->label == "AddFusion");
+  const bool adds = writer->kind == Kind::kBias || writer->kind == Kind::kScaleAndShift || writer->kind == Kind::kAdd;
   Step fused = *writer;
   if (step.kind == Kind::kBias && is_layer && !writer->has_bias && !writer->has_norm) {
     fused.has_bias = true;
@@ -49,7 +48,7 @@ void FuseIntoLayer(const Program &program, const Usage &usage, Step &step) {
     const Step &moments = *usage.writers[step.inputs[1]];
     fused.has_norm = true;
     fused.norm_changes = !AllOf(moments.inputs, [&](uint32_t id) { return program.values.IsFrozen(id); });
-    if (moments.kind != Kind::kFixedMoments || (fused.norm_changes && program.mode == Mode::kTraining)) return;
+    if (moments.kind != Kind::kFixedMoments || (fused.norm_changes && program.mode == kTraining)) return;
   } else if (step.kind != Kind::kClamp || !(is_layer || adds)) {
     return;
   }
@@ -64,7 +63,7 @@ void FuseIntoLayer(const Program &program, const Usage &usage, Step &step) {
 // applying the batch norm's coefficients again.
 void FuseNormGradient(const Program &, const Usage &usage, Step &step) {
   const Step *gate = step.kind == Kind::kNormGradient ? ExclusiveWriter(usage, step.inputs[0]) : nullptr;
-  if (!gate || gate->kind != Kind::kClampGradient || (gate->clamp == Clamp::kRelu6 && !gate->reads_clamped)) return;
+  if (!gate || gate->kind != Kind::kClampGradient || (gate->clamp == kRelu6 && !gate->reads_clamped)) return;
   const Step *norm = usage.writers[gate->inputs[1]];
   if (!norm || norm->kind != Kind::kScaleAndShift || norm->clamp != gate->clamp) return;
   if (norm->inputs[0] != step.inputs[1]) return;

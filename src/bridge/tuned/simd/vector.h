@@ -5,9 +5,9 @@
 // BRIDGE_WIDE, and on x86-64 once more for AVX-512, with 16 floats. So all that is defined here has internal linkage.
 #pragma once
 
-#include <cstdint>
 #include <cstring>
 
+#include "tuned/kernels/output.h"
 #include "tuned/simd/cpu.h"
 
 #if defined(BRIDGE_WIDE) && defined(__x86_64__)
@@ -55,12 +55,15 @@ BRIDGE_INLINE T *Advanced(T *pointer, size_t step) {
   return pointer;
 }
 
-// Returns a mask that is true in the first `count` lanes.
-BRIDGE_INLINE IntVector FirstLanes(size_t count) {
-  IntVector lanes;
-  for (size_t lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-  return lanes < static_cast<int>(count);
+// Returns 0, 1, 2 and so on. The compiler folds it, and so a shuffle by it becomes the CPU's own instruction.
+BRIDGE_INLINE IntVector LaneNumbers() {
+  IntVector lanes = {};
+  UNROLLED_FOR (lane, kLanes) lanes[lane] = lane;
+  return lanes;
 }
+
+// Returns a mask that is true in the first `count` lanes.
+BRIDGE_INLINE IntVector FirstLanes(size_t count) { return LaneNumbers() < static_cast<int>(count); }
 
 // Stores the first `count` lanes, or all if there are fewer. AVX2's masked store is too slow on AMD's cores.
 BRIDGE_INLINE void StoreFirst(float *to, Vector x, size_t count) {
@@ -86,7 +89,7 @@ BRIDGE_INLINE Vector AtMost(Vector x, Vector high) { return vminq_f32(x, high); 
 BRIDGE_INLINE Vector AtLeast(Vector x, Vector low) { return low > x ? low : x; }
 BRIDGE_INLINE Vector AtMost(Vector x, Vector high) { return high < x ? high : x; }
 #endif
-BRIDGE_INLINE Vector Clip(Vector x, float low, float high) { return AtMost(AtLeast(x, Splat(low)), Splat(high)); }
+BRIDGE_INLINE Vector Clip(Vector x, Clamp bounds) { return AtMost(AtLeast(x, Splat(bounds.low)), Splat(bounds.high)); }
 
 BRIDGE_INLINE Vector Abs(Vector x) { return Vector(IntVector(x) & 0x7fffffff); }
 
@@ -104,45 +107,26 @@ BRIDGE_INLINE Vector Sqrt(Vector x) { return vsqrtq_f32(x); }
 BRIDGE_INLINE Vector MultiplyAdd(Vector a, Vector b, Vector c) { return vfmaq_f32(c, a, b); }
 #endif
 
-// Interleaves the lanes of the first halves, or of the second halves, of two vectors.
-BRIDGE_INLINE IntVector Zip(IntVector a, IntVector b, bool second) {
-#if defined(__AVX512F__)
-  const IntVector indices = IntVector{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * second;
-  return IntVector(_mm512_permutex2var_epi32(__m512i(a), __m512i(indices), __m512i(b)));
-#elif defined(__x86_64__)
-  const __m256 low = _mm256_unpacklo_ps(Vector(a), Vector(b)), high = _mm256_unpackhi_ps(Vector(a), Vector(b));
-  return IntVector(second ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20));
-#else
-  return second ? vzip2q_s32(a, b) : vzip1q_s32(a, b);
-#endif
-}
-
+// Each round interleaves the first halves of two rows, and their second halves.
 BRIDGE_INLINE void Transpose(IntVector (&rows)[kLanes]) {
+  const IntVector first_halves = LaneNumbers() / 2 + LaneNumbers() % 2 * int{kLanes};
+  const IntVector halves[] = {first_halves, first_halves + int{kLanes / 2}};
 #pragma GCC unroll 4
   for (size_t round = 1; round < kLanes; round *= 2) {
     IntVector next[kLanes];
-    UNROLLED_FOR (row, kLanes) next[row] = Zip(rows[row / 2], rows[(row + kLanes) / 2], row % 2);
+    UNROLLED_FOR (row, kLanes) next[row] = __builtin_shuffle(rows[row / 2], rows[(row + kLanes) / 2], halves[row % 2]);
     UNROLLED_FOR (row, kLanes) rows[row] = next[row];
   }
 }
 
 // Reduces all lanes to one number with `combine`, such as a sum or a maximum of two vectors. Each round combines the
 // vector with a copy whose halves, then quarters and so on, are swapped.
-template <class Combine>
-BRIDGE_INLINE float ReduceLanes(Vector x, Combine combine) {
-#if defined(__AVX512F__)
-  x = combine(x, _mm512_maskz_shuffle_f32x4(-1, x, x, 0x4e));
-  x = combine(x, _mm512_maskz_shuffle_f32x4(-1, x, x, 0xb1));
-  x = combine(x, _mm512_maskz_permute_ps(-1, x, 0x4e));
-  return combine(x, _mm512_maskz_permute_ps(-1, x, 0xb1))[0];
-#elif defined(__x86_64__)
-  x = combine(x, _mm256_permute2f128_ps(x, x, 1));
-  x = combine(x, _mm256_permute_ps(x, 0x4e));
-  return combine(x, _mm256_permute_ps(x, 0xb1))[0];
-#else
-  x = combine(x, vextq_f32(x, x, 2));
-  return combine(x, vextq_f32(x, x, 1))[0];
-#endif
+template <class AnyVector, class Combine>
+BRIDGE_INLINE auto ReduceLanes(AnyVector x, Combine combine) {
+#pragma GCC unroll 4
+  for (int distance = kLanes / 2; distance > 0; distance /= 2)
+    x = combine(x, __builtin_shuffle(x, LaneNumbers() ^ distance));
+  return x[0];
 }
 
 #endif  // BRIDGE_WIDE

@@ -69,14 +69,14 @@ class ThreadPool {
   // Jobs up to this cost stay on the calling thread.
   void set_parallel_threshold(double cost) { parallel_threshold_ = cost; }
 
-  // Returns memory that all tasks share, and that lasts for one step of the plan. A step may use blocks 0 and 1.
-  float *Workspace(size_t floats, int block = 0) {
-    workspace_[block].Reserve(floats * sizeof(float));
-    return workspace_[block].floats();
+  // Returns memory that all tasks share, and that lasts for one step of the plan.
+  float *Workspace(size_t floats) {
+    workspace_.Reserve(floats * sizeof(float));
+    return workspace_.floats();
   }
   // Frees the workspace and each thread's scratch memory.
   void ReleaseMemory() {
-    for (Buffer &buffer : workspace_) buffer = {};
+    workspace_ = {};
     for (Slot &slot : slots_) slot.scratch = {};
   }
 
@@ -116,7 +116,7 @@ class ThreadPool {
   static constexpr int kMinBackoff = 4, kMaxBackoff = 128;
   std::vector<Slot> slots_;  // The first is the caller's.
   std::vector<std::thread> threads_;
-  Buffer workspace_[2];
+  Buffer workspace_;
   size_t tried_threads_ = 1;         // No thread below this number is started again.
   Clock::time_point limited_until_;  // After a stall, no job gets more than `thread_limit_` threads until then.
   size_t thread_limit_ = 1;

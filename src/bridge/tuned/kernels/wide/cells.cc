@@ -8,7 +8,7 @@ namespace {
 BRIDGE_INLINE Vector Activate(const MSBridgeActivation &activation, Vector x) {
   if (activation.kind == kMSBridgeSigmoidActivation) return Sigmoid(x);
   if (activation.kind == kMSBridgeTanhActivation) return Tanh(x);
-  return Clip(x * activation.slope + activation.offset, activation.low, activation.high);
+  return Clip(x * activation.slope + activation.offset, {activation.low, activation.high});
 }
 
 // Returns the gradient of an activation's input, from that of its output `y`.

@@ -11,8 +11,9 @@ namespace {
 template <size_t kPixels, size_t kVectors>
 BRIDGE_INLINE void ConvolveBlock(const DepthwisePixels &args, size_t first, size_t channel) {
   Vector sums[kPixels][kVectors];
+  const float *bias = args.result.bias;
   for (size_t v = 0; v < kVectors; ++v) {
-    for (size_t p = 0; p < kPixels; ++p) sums[p][v] = args.bias ? Load(args.bias + channel + v * kLanes) : Vector{};
+    for (size_t p = 0; p < kPixels; ++p) sums[p][v] = bias ? Load(bias + channel + v * kLanes) : Vector{};
   }
   for (const TapPointers *tap = args.taps; tap != args.taps_end; ++tap) {
     const float *filter = Advanced(tap->filter, channel), *pixel = tap->image + first * args.source_stride + channel;
@@ -23,8 +24,8 @@ BRIDGE_INLINE void ConvolveBlock(const DepthwisePixels &args, size_t first, size
   }
   const auto for_results = [&](auto store) __attribute__((always_inline)) {
     UNROLLED_FOR (p, kPixels) {
-      float *target = Advanced(args.target, (first + p) * args.target_stride + channel);
-      UNROLLED_FOR (v, kVectors) store(target + v * kLanes, Clip(sums[p][v], args.low, args.high), v);
+      float *target = Advanced(args.result.data, (first + p) * args.result.stride + channel);
+      UNROLLED_FOR (v, kVectors) store(target + v * kLanes, Clip(sums[p][v], args.result.clamp), v);
     }
   };
   const size_t lanes = args.channels - channel;
@@ -56,8 +57,8 @@ BRIDGE_INLINE void ConvolvePixels(const DepthwisePixels &args, size_t first, siz
 
 }  // namespace
 
-void ConvolveDepthwise(const DepthwisePixels &pixels) {
-  const DepthwisePixels args = pixels;
+void ConvolveDepthwise(const DepthwisePixels &arguments) {
+  const DepthwisePixels args = arguments;
   ForVectors(args.channels, [&](auto vectors, size_t channel) __attribute__((always_inline)) {
     // Eight sums hide the latency of a multiply-add, and AVX2 has only 16 registers.
     constexpr size_t kPixels = vectors.value == 1 ? 8 : (kLanes == 8 && vectors.value > 2 ? 3 : 4);

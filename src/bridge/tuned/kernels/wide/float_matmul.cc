@@ -101,6 +101,12 @@ struct Tile {
     }
   }
 
+  BRIDGE_INLINE void ApplyRelu(float high) {
+    UNROLLED_FOR (row, kRows) {
+      UNROLLED_FOR (v, kVectors) sums[row][v] = Clip(sums[row][v], {0, high});
+    }
+  }
+
   const float *panels[kPanels];
   Vector sums[kRows][kVectors];
 };
@@ -108,10 +114,11 @@ struct Tile {
 // Computes the rows from `top` to `bottom` in tiles of one size, for the columns from `left` on.
 template <size_t kRows, size_t kVectors>
 __attribute__((noinline)) void MultiplyTiles(const FloatMatmulArgs &args, size_t top, size_t bottom, size_t left) {
-  const size_t a_stride = args.a_stride, stride = args.target_stride, depth = args.depth;
+  const MatmulOutput &result = args.result;
+  const size_t a_stride = args.a_stride, stride = result.stride, depth = args.depth;
   const size_t last_lanes = args.columns - left - (kVectors - 1) * kLanes;
   const float *a = args.a + top * a_stride, *panels = args.panels + left * args.panel_depth;
-  float *target = args.target + top * stride + left;
+  float *target = result.data + top * stride + left;
   // The tiles share the fetching of the next panel, or else the first of them would wait for all of it.
   size_t tiles = (bottom - top) / kRows;
   const char *next_panel = reinterpret_cast<const char *>(panels + kPanelColumns * args.panel_depth);
@@ -119,10 +126,10 @@ __attribute__((noinline)) void MultiplyTiles(const FloatMatmulArgs &args, size_t
   for (; tiles > 0; --tiles, a += kRows * a_stride, target += kRows * stride) {
     Tile<kRows, kVectors> tile;
     UNROLLED_FOR (n, tile.kPanels) tile.panels[n] = panels + n * kPanelColumns * args.panel_depth;
-    const float *base = args.accumulate ? target : (args.bias ? args.bias + left : kZeros);
-    tile.ForSums(base, args.accumulate ? stride : 0, [](Vector &sum, const float *from, bool) { sum = Load(from); });
+    const float *base = result.accumulate ? target : (result.bias ? result.bias + left : kZeros);
+    tile.ForSums(base, result.accumulate ? stride : 0, [](Vector &sum, const float *from, bool) { sum = Load(from); });
     tile.Multiply(a, a_stride, depth, next_panel, pace);
-    if (args.low == 0) tile.ForSums(target, 0, [&](Vector &sum, float *, bool) { sum = Clip(sum, 0, args.high); });
+    if (result.clamp.low == 0) tile.ApplyRelu(result.clamp.high);
     if (last_lanes >= kLanes) {
       tile.ForSums(target, stride, [](Vector sum, float *to, bool) { Store(to, sum); });
     } else {
@@ -148,11 +155,10 @@ BRIDGE_INLINE void MultiplyStrip(const FloatMatmulArgs &args, size_t top, size_t
 
 // Returns a mask in which bit n says that x[n] is not zero, for 32 numbers.
 BRIDGE_INLINE uint64_t NonzeroBits(const float *x) {
-  IntVector lane_bits, bits = {};
-  UNROLLED_FOR (lane, kLanes) lane_bits[lane] = 1 << lane;
+  const IntVector lane_bits = 1 << LaneNumbers();
+  IntVector bits = {};
   UNROLLED_FOR (v, 32 / kLanes) bits |= (Load(x + v * kLanes) != 0) & lane_bits << v * kLanes;
-  const float all = ReduceLanes(Vector(bits), [](Vector a, Vector b) { return Vector(IntVector(a) | IntVector(b)); });
-  return static_cast<uint32_t>(IntVector(Vector{all})[0]);
+  return static_cast<uint32_t>(ReduceLanes(bits, [](IntVector a, IntVector b) { return a | b; }));
 }
 
 // Adds the products of kSparseSide rows and columns of the panels, from row `first` and column `left` on, with those
@@ -160,13 +166,14 @@ BRIDGE_INLINE uint64_t NonzeroBits(const float *x) {
 __attribute__((noinline)) void MultiplyNonzeros(const FloatMatmulArgs &args, size_t first, size_t left,
                                                 const uint64_t *masks) {
   constexpr size_t kPanels = kSparseSide / kPanelColumns;
+  const MatmulOutput &result = args.result;
   const float *a = args.a + first, *panels[kPanels];
   UNROLLED_FOR (n, kPanels)
     panels[n] = Advanced(args.panels, (left + n * kPanelColumns) * args.panel_depth + first * kPanelColumns);
-  const float *start = args.bias ? args.bias + left : kZeros;
-  const bool accumulates = args.accumulate || first, clamps = args.low == 0 && first + kSparseSide >= args.depth;
-  float *target = args.target + left;
-  for (size_t row = 0; row < args.rows; ++row, a = Advanced(a, args.a_stride), target += args.target_stride) {
+  const float *start = result.bias ? result.bias + left : kZeros;
+  const bool accumulates = result.accumulate || first;
+  float *target = result.data + left;
+  for (size_t row = 0; row < args.rows; ++row, a = Advanced(a, args.a_stride), target += result.stride) {
     Tile<1, kSparseSide / kLanes> tile;
     tile.ForSums(accumulates ? target : start, 0, [](Vector &sum, const float *from, bool) { sum = Load(from); });
     for (uint64_t mask = masks[row]; mask; mask &= mask - 1) {
@@ -178,7 +185,7 @@ __attribute__((noinline)) void MultiplyNonzeros(const FloatMatmulArgs &args, siz
         UNROLLED_FOR (v, kPanelVectors) sums[v] = MultiplyAdd(b[v], number, sums[v]);
       }
     }
-    if (clamps) tile.ForSums(target, 0, [&](Vector &sum, float *, bool) { sum = Clip(sum, 0, args.high); });
+    if (result.clamp.low == 0 && first + kSparseSide >= args.depth) tile.ApplyRelu(result.clamp.high);
     tile.ForSums(target, 0, [](Vector sum, float *to, bool) { Store(to, sum); });
   }
 }
@@ -188,8 +195,8 @@ __attribute__((noinline)) void MultiplyNonzeros(const FloatMatmulArgs &args, siz
 void MultiplySparse(const FloatMatmulArgs &args) {
   uint64_t masks[kMaxSparseRows];
   for (size_t first = 0; first < args.depth; first += kSparseSide) {
-    const size_t start =
-        Min(first, args.depth - kSparseSide);  // The last mask overlaps the one before, and is shifted.
+    // The last mask overlaps the one before, and is shifted.
+    const size_t start = Min(first, args.depth - kSparseSide);
     for (size_t row = 0; row < args.rows; ++row) {
       const float *x = args.a + row * args.a_stride + start;
       masks[row] = (NonzeroBits(x) | NonzeroBits(x + 32) << 32) >> (first - start);

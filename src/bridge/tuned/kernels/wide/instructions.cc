@@ -21,13 +21,13 @@ BRIDGE_INLINE Vector Compute(Vector a, Vector b, Vector c, float alpha, float be
   if constexpr (kOpcode == Opcode::kSqrt) return Sqrt(a);
   if constexpr (kOpcode == Opcode::kExp) return Exp(a);
   if constexpr (kOpcode == Opcode::kErf) return Erf(a);
-  if constexpr (kOpcode == Opcode::kClamp) return Clip(a, alpha, beta);
+  if constexpr (kOpcode == Opcode::kClamp) return Clip(a, {alpha, beta});
   if constexpr (kOpcode == Opcode::kLeakyRelu) return a > 0 ? a : a * alpha;
   if constexpr (kOpcode == Opcode::kSigmoid) return Sigmoid(a);
   if constexpr (kOpcode == Opcode::kTanh) return Tanh(a);
   if constexpr (kOpcode == Opcode::kGelu) return a * NormalDistribution(a).cdf;
-  if constexpr (kOpcode == Opcode::kHardSigmoid) return Clip(a + 3, 0, 6) * kSixth;
-  if constexpr (kOpcode == Opcode::kHardSwish) return a * (Clip(a + 3, 0, 6) * kSixth);
+  if constexpr (kOpcode == Opcode::kHardSigmoid) return Clip(a + 3, kRelu6) * kSixth;
+  if constexpr (kOpcode == Opcode::kHardSwish) return a * (Clip(a + 3, kRelu6) * kSixth);
   if constexpr (kOpcode == Opcode::kAdd) return a + b;
   if constexpr (kOpcode == Opcode::kSubtract) return a - b;
   if constexpr (kOpcode == Opcode::kMultiply) return a * b;
@@ -124,6 +124,8 @@ void ToBool(const ChainTile &arguments) {
   }
 }
 
+constexpr auto kPlus = [](Vector a, Vector b) { return a + b; };
+
 // Reduces a row to one number. `start` fills the unused lanes, so it must not change the result.
 template <class Combine>
 BRIDGE_INLINE float ReduceRow(const float *x, size_t width, Vector start, Combine combine) {
@@ -137,13 +139,10 @@ BRIDGE_INLINE float ReduceRow(const float *x, size_t width, Vector start, Combin
   return ReduceLanes(combine(even, odd), combine);
 }
 
-BRIDGE_INLINE float Sum(const float *x, size_t width) {
-  return ReduceRow(x, width, Vector{}, [](Vector a, Vector b) { return a + b; });
-}
-
 void RowSum(const ChainTile &arguments) {
   const ChainTile tile = arguments;
-  for (size_t row = 0; row < tile.rows; ++row) *RowOf(tile.y, row) = Sum(RowOf(tile.a, row), tile.width) / tile.alpha;
+  for (size_t row = 0; row < tile.rows; ++row)
+    *RowOf(tile.y, row) = ReduceRow(RowOf(tile.a, row), tile.width, Vector{}, kPlus) / tile.alpha;
 }
 
 BRIDGE_INLINE SoftmaxTerms SoftmaxOf(const float *x, float *y, size_t width) {
@@ -163,7 +162,7 @@ BRIDGE_INLINE SoftmaxTerms SoftmaxOf(const float *x, float *y, size_t width) {
     }
     sum += block_sum;
   }
-  const float total = ReduceLanes(sum, [](Vector a, Vector b) { return a + b; }), scale = 1 / total;
+  const float total = ReduceLanes(sum, kPlus), scale = 1 / total;
   for (size_t column = 0; column < full_end; column += kLanes) Store(y + column, Load(y + column) * scale);
   if (tail_lanes) StoreFirst(y + full_end, tail * scale, tail_lanes);
   return {largest, total};

@@ -161,9 +161,7 @@ int32_t PairSum(const int32_t *words, size_t count) {
     const __m512i pairs = _mm512_maskz_loadu_epi32(word + kLanes <= count ? 0xffff : 0xff, words + word);
     Dot(sum, IntVector(pairs), IntVector(_mm512_maskz_srli_epi64(-1, pairs, 32)));
   }
-  const float total =
-      ReduceLanes(Vector(sum), [](Vector a, Vector b) { return Vector(WrappingVector(a) + WrappingVector(b)); });
-  return IntVector(Vector{total})[0];
+  return ReduceLanes(WrappingVector(sum), [](WrappingVector a, WrappingVector b) { return a + b; });
 }
 
 template <size_t kHeight>
@@ -232,18 +230,18 @@ BRIDGE_INLINE void StoreTile(const IntegerMatmulArgs &args, size_t top, size_t h
   for (size_t v = 0; v < kTileVectors; ++v) {
     const size_t column = kFullWidth ? left + v * kLanes : Min(left + v * kLanes, args.columns);
     scales[v] = args.scales ? Load(args.scales + column) : Splat(1);
-    biases[v] = args.bias ? Load(args.bias + column) : Vector{};
+    biases[v] = args.result.bias ? Load(args.result.bias + column) : Vector{};
   }
   for (size_t row = 0; row < height; ++row) {
     const float row_scale = args.row_info[top + row].scale;
-    float *y = args.target + (top + row) * args.target_stride + left;
+    float *y = args.result.data + (top + row) * args.result.stride + left;
 #pragma GCC unroll 4
     for (size_t v = 0; v < kTileVectors; ++v, y += kLanes) {
       const size_t column = left + v * kLanes;
       if (!kFullWidth && column >= args.columns) break;
       Vector result = __builtin_convertvector(totals[row][v], Vector) * row_scale;
-      result = MultiplyAdd(result, scales[v], args.accumulate ? Load(y) : biases[v]);
-      StoreFirst(y, Clip(result, args.low, args.high), kFullWidth ? kLanes : args.columns - column);
+      result = MultiplyAdd(result, scales[v], args.result.accumulate ? Load(y) : biases[v]);
+      StoreFirst(y, Clip(result, args.result.clamp), kFullWidth ? kLanes : args.columns - column);
     }
   }
 }
@@ -272,7 +270,7 @@ void MultiplyPanel(const IntegerMatmulArgs args, size_t left, std::index_sequenc
     PrefetchNext(args, done, done + height * kTileColumns);
     for (size_t row = top; row < top + height; ++row) {
       for (size_t column = left; column < left + kTileColumns; column += kLineFloats)
-        __builtin_prefetch(args.target + row * args.target_stride + column, 1);
+        __builtin_prefetch(args.result.data + row * args.result.stride + column, 1);
     }
     TileRow totals[Method::kHeight];
     kTiles[height - 1](args.words + top * kPlanes * plane_words, plane_words, words,

@@ -6,10 +6,10 @@
 // compiler that their stores cannot change those. Strides count elements unless a comment says otherwise.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "api/c_api.h"
+#include "tuned/kernels/output.h"
 #include "tuned/simd/cpu.h"
 
 namespace bridge {
@@ -97,10 +97,8 @@ struct TapPointers {
 // `count` evenly spaced output pixels of a depthwise convolution that use the same taps.
 struct DepthwisePixels {
   const TapPointers *taps, *taps_end;  // They point to the sources of the first pixel.
-  size_t count, channels, source_stride, target_stride;
-  const float *bias;  // It may be null.
-  float low, high;    // The bounds of the clamp.
-  float *target;
+  size_t count, channels, source_stride;
+  MatmulOutput result;  // It does not accumulate.
 };
 
 // The rectangle of pixels that one tap of a depthwise filter connects. The sum of dy * x is added to `total`.
@@ -117,15 +115,6 @@ static inline uint64_t SplitMix64(uint64_t stream, uint64_t n) {
   bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
   return bits ^ bits >> 31;
 }
-
-struct DropoutArgs {
-  uint64_t stream;
-  uint32_t largest_kept;  // An element is kept if the upper half of its random number is at most this.
-  float scale;
-  const float *x;
-  float *y, *mask;
-  size_t count;
-};
 
 // A block of int8 values, each of which is multiplied by the scale of its row or of its column.
 struct DequantizeArgs {
@@ -167,13 +156,11 @@ struct IntegerMatmulArgs {
   const QuantizedRow *row_info;
   const int8_t *weights;
   WeightBlock next;
-  const float *scales, *bias;  // Each has a float for each column, or is null.
-  bool transposed;             // The weights are stored as columns by depth.
-  bool accumulate;             // The result is added to the target, in place of the bias.
-  size_t rows, depth, columns, weights_stride, target_stride;
-  float low, high;  // The bounds of the clamp.
-  int32_t *panel;   // Room to pack the weights, at two bytes each, with 32 rows to spare.
-  float *target;
+  const float *scales;  // It has a float for each column, or is null.
+  bool transposed;      // The weights are stored as columns by depth.
+  size_t rows, depth, columns, weights_stride;
+  int32_t *panel;  // Room to pack the weights, at two bytes each, with 32 rows to spare.
+  MatmulOutput result;
 };
 
 // The width of a panel with AVX2 and NEON. With AVX-512 it is a multiple of this.
@@ -186,11 +173,8 @@ constexpr size_t kMaxSparseRows = 48;
 struct FloatMatmulArgs {
   const float *a;
   const float *panels;  // It points to the first row that is used, in the first panel.
-  const float *bias;    // It may be null.
-  bool accumulate;      // The result is added to the target, in place of the bias.
-  size_t rows, depth, columns, a_stride, panel_depth, target_stride;
-  float low, high;  // The bounds of the clamp. There is none unless `low` is 0.
-  float *target;
+  size_t rows, depth, columns, a_stride, panel_depth;
+  const MatmulOutput &result;
 };
 
 // One time step of a recurrent layer, for some samples. Each array has a row for each of them.
@@ -208,22 +192,24 @@ struct CellStep {
   float *hidden, *cell_state;  // They are updated in place. In the backward pass they are the states' gradients.
 };
 
-#define BRIDGE_WIDE_LOOPS                                                               \
-  /* Bit n of `broadcast` says that operand n has just one number for each row. */      \
-  TileLoop *LoopFor(Opcode opcode, unsigned broadcast);                                 \
-  SoftmaxTerms SoftmaxRow(const float *x, float *y, size_t width);                      \
-  void ConvolveDepthwise(const DepthwisePixels &pixels);                                \
-  void AddTapGradient(const TapGradientArgs &args);                                     \
-  /* A GRU's step begins with this, which gives the update and the reset gate. */       \
-  void GruGates(const CellStep &step);                                                  \
-  void AdvanceStates(const CellStep &step);                                             \
-  /* This leaves out of the old hidden state's gradient what comes through a matmul. */ \
-  void GateGradients(const CellStep &step);                                             \
-  /* For a GRU that resets first, `from_state` has the gradient of the reset state. */  \
-  void GruResetGradient(const CellStep &step);                                          \
-  void ApplyDropout(const DropoutArgs &args);                                           \
-  void Dequantize(const DequantizeArgs &args);                                          \
-  QuantizedRow QuantizeRow(const QuantizeRowArgs &args);                                \
+#define BRIDGE_WIDE_LOOPS                                                                                       \
+  /* Bit n of `broadcast` says that operand n has just one number for each row. */                              \
+  TileLoop *LoopFor(Opcode opcode, unsigned broadcast);                                                         \
+  SoftmaxTerms SoftmaxRow(const float *x, float *y, size_t width);                                              \
+  void ConvolveDepthwise(const DepthwisePixels &args);                                                          \
+  void AddTapGradient(const TapGradientArgs &args);                                                             \
+  /* A GRU's step begins with this, which gives the update and the reset gate. */                               \
+  void GruGates(const CellStep &step);                                                                          \
+  void AdvanceStates(const CellStep &step);                                                                     \
+  /* This leaves out of the old hidden state's gradient what comes through a matmul. */                         \
+  void GateGradients(const CellStep &step);                                                                     \
+  /* For a GRU that resets first, `from_state` has the gradient of the reset state. */                          \
+  void GruResetGradient(const CellStep &step);                                                                  \
+  /* It keeps an element if its 32-bit random number is at most `largest_kept`. */                              \
+  void ApplyDropout(uint64_t stream, uint32_t largest_kept, float scale, const float *x, float *y, float *mask, \
+                    size_t size);                                                                               \
+  void Dequantize(const DequantizeArgs &args);                                                                  \
+  QuantizedRow QuantizeRow(const QuantizeRowArgs &args);                                                        \
   void MultiplyIntegers(const IntegerMatmulArgs &args);
 
 namespace baseline {

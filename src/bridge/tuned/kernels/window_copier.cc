@@ -1,8 +1,6 @@
 // Copies a convolution's windows into the rows of a matrix.
-#include "tuned/kernels/window.h"
-
+#include "tuned/kernels/convolution.h"
 #include "tuned/simd/vector.h"
-#include "tuned/threads/thread_pool.h"
 
 namespace bridge {
 namespace {
