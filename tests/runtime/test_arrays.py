@@ -52,7 +52,7 @@ def with_item(array, value, dtype=np.float64):
         (lambda x, y: (with_item(x, np.nan, np.float32), y), "nan in sample 7"),
         (lambda x, y: (with_item(x, 1e300), y), "too large for float32"),
         (lambda x, y: (x * 1j, y), "real numbers"),
-        (lambda x, y: (x, y.astype(str)), "real numbers"),
+        (lambda x, y: (x, y.astype(str)), "are text, and the model has no class names"),
         (lambda x, y: (x, None), "NoneType"),
         (lambda x, y: (x, [[1], [1, 2]]), "regular array"),
         (lambda x, y: (np.ma.masked_less(x, 0.5), y), "masked"),
