@@ -15,6 +15,7 @@ import mslite_train as mt
 from mslite_train.cli import main
 from mslite_train.data import image_files
 from mslite_train.data.image_augmentation import ImageChanges
+from mslite_train.training.callbacks import Observer
 
 CLASSES = {"cat": 11, "dog": 6, "eel": 5}
 SCALING = {"mean": (0.5, 0.4, 0.3), "std": (0.2, 0.25, 0.3)}
@@ -116,6 +117,18 @@ def test_a_split_holds_out_its_share_of_each_class_unchanged(photos):
     assert np.bincount(labels).tolist() == [2, 1, 1]
     distances = np.abs(outputs[:, None] - model.predict(arrays_of(photos)[0])).max(-1)
     assert distances.min(1).max() < 1e-5
+
+
+def test_no_copy_or_thumbnail_of_a_held_out_image_trains(photos):
+    for photo in map(Path, photos):
+        photo.with_name(f"copy of {photo.name}").write_bytes(photo.read_bytes())
+        (photo.parent / "@eaDir" / photo.name).mkdir(parents=True)
+        Image.open(photo).resize((5, 5)).save(photo.parent / "@eaDir" / photo.name / "SYNOFILE_THUMB_M.jpg")
+    parts = []
+    observer = Observer(lambda epoch, logs: None, lambda *both: parts.extend(both))
+    new_model().fit(mt.data.images("photos"), validation_split=0.25, callbacks=[observer])
+    training, held_out = ({image.tobytes() for image in part.take(part.indices)[0]} for part in parts)
+    assert (len(training), len(held_out), len(training | held_out)) == (16, 6, 22)
 
 
 def test_a_val_folder_validates_and_the_training_images_cannot():

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mslite_train.data import splits
 from mslite_train.data.audio_clips import Clip
+from mslite_train.data.copies import held_out_files
 from mslite_train.runtime.arrays import Array
 
 _SPEAKER_END = "_nohash_"  # In Speech Commands, what comes before this in a file's name stands for the speaker.
 
 
-def _held_out_files(files: Sequence[str], classes: Array, share: float) -> Array:
+def _held_out_recordings(files: Sequence[str], classes: Array, share: float) -> Array:
     """Return for each file whether it is held out. Speakers stay together, if every class then still trains."""
-    by_class = splits.last_of_each_class(classes, share)
+    by_class = held_out_files(files, classes, share)
     names = [os.path.basename(file) for file in files]
     speakers = [name.partition(_SPEAKER_END)[0] for name in names if _SPEAKER_END in name]
     distinct_speakers = list(dict.fromkeys(speakers))
@@ -35,7 +35,7 @@ def split_clips(
 
     Whole files are held out. A class with too few files for that gives the end of its longest recording instead.
     """
-    is_held_out = _held_out_files(files, classes, share)[file_numbers]
+    is_held_out = _held_out_recordings(files, classes, share)[file_numbers]
     is_training = ~is_held_out
     clip_classes = classes[file_numbers]
     for lacking_class in set(classes) - set(clip_classes[is_held_out]):

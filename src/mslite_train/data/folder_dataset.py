@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from mslite_train.arguments import format_items
 from mslite_train.data import splits
 from mslite_train.data.binding import Binding
+from mslite_train.data.copies import split_files
 from mslite_train.data.dataset import Dataset, Samples
 from mslite_train.data.folders import ClassFolder, FileKind
 from mslite_train.data.labels import sorted_class_names
@@ -79,5 +80,5 @@ def samples_of_files(binding: Binding, files: Sequence[str], features: Array, la
         arrays=binding.input_arrays(features, labels),
         sources={os.path.realpath(file) for file in files},
         extra_columns=[("file", files)],
-        split=functools.partial(splits.split_by_class, labels[0]) if labels else None,
+        split=functools.partial(split_files, files, labels[0]) if labels else None,
     )

@@ -17,7 +17,7 @@ from mslite_train.arguments import format_items
 from mslite_train.data.splits import FOR_TRAINING, TRAIN, split_mentioned, split_named
 from mslite_train.errors import InputError, Option
 
-_SYSTEM_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
+_SYSTEM_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")  # The last has a Synology's thumbnails.
 _RelativePath = tuple[str, ...]  # The parts of a file's path below the folder.
 _NO_SUBFOLDER = ""  # Among the subfolders of a folder, this stands for samples that lie directly in it.
 

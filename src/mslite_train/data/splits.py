@@ -49,9 +49,3 @@ def last_of_each_class(classes: Array, share: float) -> Array:
     rank_from_end = np.empty(len(classes), np.int64)  # The last sample of each class has 1.
     rank_from_end[by_class] = np.repeat(np.cumsum(class_sizes), class_sizes) - np.arange(len(classes))
     return np.asarray(rank_from_end <= quotas[classes])
-
-
-def split_by_class(classes: Array, share: float) -> tuple[Array, Array]:
-    """Return the positions of the samples to train on, and of the last `share` of each class."""
-    is_held_out = last_of_each_class(classes, share)
-    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
