@@ -39,6 +39,14 @@ def test_a_new_class_joins_the_old_ones(run):
     assert run("evaluate net.ms all.csv")["accuracy"] == 1
 
 
+def test_a_class_that_is_not_learned_yet_is_named(run, command):
+    write_table("today.csv", [3], 4)
+    _, out, _ = command("fit net.ms today.csv --replay m.npz --lr 1e-6 -o new.ms")
+    assert "Most samples of 'dog' are still taken for another class" in out
+    trained = run("fit net.ms today.csv --replay m.npz --epochs 6 --seed 0 -o new.ms")["report"]["trained"]
+    assert trained["class_accuracy"] == [1, 1, 1, 1]
+
+
 def test_a_bad_day_changes_no_file(run):
     write_table("today.csv", [0, 1], 20, labels=[1, 0])
     before = Path("net.ms").read_bytes(), Path("m.npz").read_bytes()

@@ -102,6 +102,7 @@ def test_a_log():
     assert (report["class_names"], report["export"]["accuracy"]) == (list(periods), 1)
     predict = compiled_export(report)
     assert [predict(readings(state, 64)).argmax() for state in [*periods] * 5] == [0, 1] * 5
+    assert '#define NET_INPUT_COLUMN_NAMES {"vibration", "pressure"}' in Path("net.h").read_text()
 
 
 def test_numbers_as_labels():

@@ -41,6 +41,12 @@ def test_the_threshold_follows_the_held_out_scores(detector):
     assert detector.evaluate(HELD_OUT, verbose=0)["loss"] == pytest.approx(scores.mean(), rel=1e-5)
 
 
+def test_an_export_is_not_evaluated_as_a_classifier(detector, tmp_path):
+    detector.export(tmp_path / "net.ms")
+    with pytest.raises(mt.InputError, match="is an anomaly detector"):
+        mt.Model(tmp_path / "net.ms").evaluate(NORMAL, np.zeros(len(NORMAL), int))
+
+
 @pytest.mark.parametrize(
     ("kind", "quantize"), [("c", "full"), ("tflite", "full"), ("onnx", "full"), ("ms", "full"), ("c", False)]
 )

@@ -136,6 +136,11 @@ def targets_of_inference_model(manifest: Manifest, interface: Interface, metrics
     from mslite_train.data.labels import Target
     from mslite_train.training.metrics import CLASSIFICATION_METRICS
 
+    if manifest.metadata.threshold is not None:
+        raise InputError(
+            "This model is an anomaly detector, which has no labels to be measured against. Use predict, which gives "
+            "each sample's score."
+        )
     wants_errors = not CLASSIFICATION_METRICS.keys() >= set(metrics)
     targets = []
     for output in interface.outputs:

@@ -197,6 +197,8 @@ def _train(options: argparse.Namespace, start: Start, outputs: FitOutputs, print
         elif not options.checkpoint:
             outputs.rescue(model, "unfinished")
     report = fit_report.measure(options, model, parts["held_out"], outputs.export)
+    if options.replay and printer.epochs and not parts["held_out"]:
+        report["trained"] = fit_report.score_model(model, parts["training"])
     if options.include_start:
         report["kept_start"] = history.kept_start
     return _Result(history, report)
@@ -207,8 +209,8 @@ def _check_flags_have_a_use(options: argparse.Namespace) -> None:
         raise InputError("--checkpoint-every and --resume need a file. Pass --checkpoint too.")
     if options.replay_per_class is not None and not options.replay:
         raise InputError("--replay-per-class needs a file. Pass --replay too.")
-    if options.no_augment and (options.augment or options.augment_with):
-        raise InputError("--no-augment does not go with --augment or --augment-with. Leave one out.")
+    if options.no_augment and (options.augment or options.augment_with or options.noise):
+        raise InputError("--no-augment does not go with --augment, --augment-with or --noise. Leave one out.")
     flags = export_options.given_flags(options)
     if flags and (not options.export or export_options.format_of(options.export) == "safetensors"):
         raise InputError(f"{flags[0]} is for an exported model. Pass --export with its file, such as net.tflite.")

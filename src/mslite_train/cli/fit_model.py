@@ -233,6 +233,8 @@ def _start_auto(options: argparse.Namespace, arguments: dict[str, Any]) -> Start
         has_new_norms=bool(file.running_statistic_names()),
     )
     note = f"The net takes samples of the shape {list(model.inputs[0].shape[1:])}."
+    if not task.has_labels:
+        note += " No column was taken for labels, so it is an anomaly detector. To predict a column, pass --label."
     return Start(model, data, file_size, budget, note)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from mslite_train.api.exporting import exportable_of
 from mslite_train.api.train_model import TrainModel, trainer_of
+from mslite_train.arguments import format_items
 from mslite_train.cli import common, confusions
 from mslite_train.cli.fit_export import FitExport
 from mslite_train.errors import Error, InputError
@@ -31,6 +32,8 @@ from mslite_train.training.metrics import (
 
 Report: TypeAlias = dict[str, Any]  # As --json prints it. With several outputs, a score's key starts with its output.
 _Predict: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]  # From the model's features to its outputs.
+
+_LEARNED_ACCURACY = 0.5
 
 
 def _reported_outputs(model: TrainModel) -> Iterator[tuple[LabelledOutput, tuple[str, ...]]]:
@@ -120,6 +123,17 @@ def _origin_of_held_out(options: argparse.Namespace) -> str:
     return f"of {' and '.join(options.validation)}" if options.validation else f"set aside in {options.data[0]}"
 
 
+def score_model(model: TrainModel, samples: Arrays) -> Report:
+    """Return the model's scores on those samples, with the names of its classes."""
+    scores = _score(model, samples, lambda features: _as_list(model.predict(*features)))
+    class_names = trainer_of(model).file.manifest.metadata.class_names
+    for pair, kinds in _reported_outputs(model):
+        if CONFUSION_MATRIX in kinds:
+            names = class_names.get(model.outputs[pair.output].name, ())
+            scores[f"{pair.prefix}class_names"] = confusions.names_for(scores[pair.prefix + CONFUSION_MATRIX], names)
+    return scores
+
+
 def measure(
     options: argparse.Namespace, model: TrainModel, held_out: Arrays | None, export: FitExport | None
 ) -> Report:
@@ -129,14 +143,7 @@ def measure(
         report["held_out"] = {"samples": len(held_out.indices), "origin": _origin_of_held_out(options)}
         if model.threshold is not None:
             report["threshold"] = model.threshold
-        report |= _score(model, held_out, lambda features: _as_list(model.predict(*features)))
-        class_names = trainer_of(model).file.manifest.metadata.class_names
-        for pair, kinds in _reported_outputs(model):
-            if CONFUSION_MATRIX in kinds:
-                names = class_names.get(model.outputs[pair.output].name, ())
-                report[f"{pair.prefix}class_names"] = confusions.names_for(
-                    report[pair.prefix + CONFUSION_MATRIX], names
-                )
+        report |= score_model(model, held_out)
     if export:
         report["export"] = _describe_export(options, model, held_out, export)
     return report
@@ -172,6 +179,14 @@ def _print_held_out(report: Report, *, chose_epoch: bool) -> None:
             confusions.print_classes(report[f"{prefix}class_names"], matrix, exported.get(key))
 
 
+def _print_trained(scores: Report) -> None:
+    """One epoch on a day's few samples may be too short to teach a class, and without validation nothing shows that."""
+    print(f"\nOn the samples that trained, those of the memory too, which is no test: {_format_scores(scores)}")
+    accuracies = zip(scores.get("class_names", ()), scores.get("class_accuracy", ()), strict=True)
+    if unlearned := [name for name, accuracy in accuracies if accuracy < _LEARNED_ACCURACY]:
+        print(f"Most samples of {format_items(unlearned)} are still taken for another class. Train with more --epochs.")
+
+
 def _print_export(exported: Report) -> None:
     print(f"\nThe export {exported['path']}:")
     rows = []
@@ -194,6 +209,8 @@ def _print_export(exported: Report) -> None:
 def print_report(report: Report, *, chose_epoch: bool) -> None:
     if _format_scores(report):
         _print_held_out(report, chose_epoch=chose_epoch)
+    if _format_scores(report.get("trained", {})):
+        _print_trained(report["trained"])
     if "export" in report:
         _print_export(report["export"])
         if "held_out" not in report:

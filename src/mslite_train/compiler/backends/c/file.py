@@ -124,6 +124,8 @@ class _Writer:
                 yield f"{macro}_SCALE {number(x.quant_params.scale)}\n{macro}_ZERO_POINT ({x.quant_params.zero_point})"
             if x in self._program.outputs and x.name in metadata.class_names:
                 yield f"{macro}_CLASS_NAMES {{{', '.join(map(_string, metadata.class_names[x.name]))}}}"
+            if x in self._program.inputs and x not in state and metadata.columns:
+                yield f"{macro}_COLUMN_NAMES {{{', '.join(map(_string, metadata.columns))}}}"
             if x in self._program.inputs and x not in state and metadata.sample_rate:
                 yield f"/* Pass one channel of sound, from -1 to 1. */\n{macro}_SAMPLE_RATE {metadata.sample_rate}"
             if x in self._program.outputs and x not in state and metadata.threshold is not None:
