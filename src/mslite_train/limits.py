@@ -7,7 +7,8 @@ MAX_TENSOR_BYTES = 2**31 - 1
 
 MAX_TABLES = 1_000_000  # The number of FlatBuffers tables (records) in one model file.
 MAX_NODES = MAX_TABLES // 4  # A node and its output tensor take four tables.
-MAX_CONFIG_BYTES = 2**26  # The size of a Keras model's JSON config.
+MAX_CONFIG_BYTES = 2**26  # The size of a Keras model's JSON config, or of a Hugging Face folder's.
+MAX_DECODER_LAYERS = 256  # Of a Hugging Face folder's model.
 MAX_WORKBOOK_BYTES = 2**28  # The unpacked size of a workbook, which is loaded whole.
 MAX_WORKBOOK_MEMORY_BYTES = 2**30  # The address space of the process that loads it.
 MAX_FOURIER_BASIS_ELEMENTS = 2**25  # The numbers in the matrices that compute one Fourier transform.

@@ -25,7 +25,8 @@ class LoRA:
 
     Each of `targets` is a pattern such as "*.q_proj", or the end of a layer's name such as "q_proj". "all-linear" means
     what it does in peft: the linear modules, without a language model's head and the layers that train in full. The
-    default is every dense layer except a head that is tied to an embedding, and "*" includes that one too.
+    default is every dense layer except a head that is tied to an embedding, and "*" includes that one too. For a
+    Hugging Face folder the default is "all-linear".
     """
 
     rank: int = 8
@@ -55,6 +56,7 @@ class TorchModules:
     state_keys: tuple[str, ...] = ()  # The keys of the model's state_dict.
     folded: tuple[str, ...] = ()  # The weights into which a batch norm was folded.
     model_class: str = ""  # The qualified name of the model's class, if the file has it.
+    default_targets: tuple[str, ...] | None = None  # What `LoRA.targets` is for this model, if it is left out.
 
 
 def module_path_of(node_name: str) -> str:

@@ -11,6 +11,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 from mslite_train.errors import InputError
 from mslite_train.formats.pieces import array_bytes, chunks_of, piece_of
 from mslite_train.system.files import Bytes, PathLike, write_atomically
+from mslite_train.system.lazy import by_rows
 
 _LENGTH_BYTES = 8
 _HEADER_ALIGNMENT = 8
@@ -139,6 +141,52 @@ class TensorFile:
             raise ValueError(f"its tensor {name!r} is {stored_type}, not floating point")
         array = np.empty(math.prod(self.shapes[name]), _DTYPES[stored_type])
         self.read_into(name, array)
-        if stored_type == "BF16":  # NumPy has no such type. It is the upper half of a float32.
-            array = (array.astype(np.uint32) << 16).view(np.float32)
-        return array.reshape(self.shapes[name])
+        return _as_floats(array, stored_type).reshape(self.shapes[name])
+
+    def locate(self, name: str) -> StoredTensor:
+        """Return where a tensor lies, so that it can be read after this file has been closed."""
+        entry = self._entries[name]
+        offset = self._data_start + entry["data_offsets"][0]
+        path = os.path.abspath(self._file.name)
+        return StoredTensor(path, self._size_and_mtime_at_open, offset, self.shapes[name], entry["dtype"])
+
+
+def _as_floats(array: NDArray[Any], stored_type: str) -> NDArray[Any]:
+    """NumPy has no bfloat16. It is read as an integer, which is the upper half of a float32."""
+    return np.left_shift(array, 16, dtype=np.uint32).view(np.float32) if stored_type == "BF16" else array
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor in a safetensors file. Each read opens the file anew, and nothing of it stays in memory."""
+
+    path: str
+    size_and_mtime: tuple[int, int]  # Of the file, when its header was read.
+    offset: int
+    shape: tuple[int, ...]
+    stored_type: str  # Such as "BF16".
+
+    @property
+    def is_float(self) -> bool:
+        return self.stored_type in _DTYPES
+
+    def rows(self, rows: slice) -> NDArray[np.float32]:
+        """Return a range of a floating-point tensor's rows, as float32."""
+        start, stop, _ = rows.indices(self.shape[0])
+        array = np.empty((max(stop - start, 0), *self.shape[1:]), _DTYPES[self.stored_type])
+        with open(self.path, "rb") as file:
+            file.seek(self.offset + start * math.prod(self.shape[1:]) * array.itemsize)
+            if file.readinto(array_bytes(array)) != array.nbytes or _size_and_mtime(file) != self.size_and_mtime:
+                raise InputError(f"{self.path} was written over while it was being read. Load it again.")
+        return _as_floats(array, self.stored_type).astype(np.float32, copy=False)
+
+    def lazy(self) -> NDArray[np.float32]:
+        """Return the tensor as a float32 array, which reads the file whenever it is used, unless it is small."""
+        return by_rows(self.rows, shape=self.shape, dtype=np.float32)
+
+
+def stored_tensors(path: PathLike) -> dict[str, StoredTensor]:
+    """Return a file's tensors by name. Only its header is read."""
+    with open(path, "rb") as file:
+        tensors = TensorFile(file)
+        return {name: tensors.locate(name) for name in tensors.shapes}

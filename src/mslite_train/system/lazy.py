@@ -30,7 +30,8 @@ class LazyArray(NDArrayOperatorsMixin):
     It stands in for a read-only NumPy array, and has that type in annotations. Its shape and dtype, `transpose` and
     `astype` cost nothing. Any other use computes all of it, so code that reads it often calls `np.asarray` first.
 
-    If it `is_elementwise`, the operands have its shape, and a block of it needs only the same block of each.
+    If it `is_elementwise`, the operands have its shape, and a block of it needs only the same block of each. If it
+    `is_read_in_blocks`, as such an array is, a slice of its rows computes only those.
     """
 
     if TYPE_CHECKING:  # NumPy's stubs ask for it. Without it, a ufunc converts the array.
@@ -56,12 +57,16 @@ class LazyArray(NDArrayOperatorsMixin):
         self.itemsize = self.dtype.itemsize
         self.nbytes = self.size * self.itemsize
 
+    @property
+    def is_read_in_blocks(self) -> bool:
+        return self.is_elementwise
+
     def apply(self, arrays: Sequence[Array]) -> Array:
         with np.errstate(all="ignore"):
             return np.asarray(self.function(*arrays), self.dtype)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        if not self.is_elementwise or self.size < MIN_LAZY_SIZE:
+        if not self.is_read_in_blocks or self.size < MIN_LAZY_SIZE:
             result = self.apply([np.asarray(x) for x in self.operands])
             return np.array(result, dtype) if copy else np.asarray(result, dtype)  # It may view an operand.
         result = np.empty(self.shape, self.dtype)
@@ -72,6 +77,8 @@ class LazyArray(NDArrayOperatorsMixin):
 
     def transpose(self, *axes: Any) -> Array:
         order = tuple(np.ravel(axes).tolist()) if axes else tuple(reversed(range(self.ndim)))
+        if order == tuple(range(self.ndim)):
+            return cast(Array, self)
         shape = tuple(self.shape[axis] for axis in order)
         if self.is_elementwise:
             return elementwise(self.function, *(x.transpose(order) for x in self.operands), dtype=self.dtype)
@@ -95,12 +102,26 @@ class LazyArray(NDArrayOperatorsMixin):
         return iter(np.asarray(self))
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice) and index.step is None and self.is_read_in_blocks:
+            return _reader(cast(Array, self))(index)
         return np.asarray(self)[index]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # NumPy would take the address of an array that is gone by then.
             raise AttributeError(name)
         return getattr(np.asarray(self), name)
+
+
+class _RowArray(LazyArray):
+    """A lazy array without operands, such as one in a file. `read_rows` returns any range of its rows."""
+
+    def __init__(self, read_rows: Callable[[slice], Array], shape: tuple[int, ...], dtype: DTypeLike) -> None:
+        super().__init__(lambda: read_rows(slice(None)), (), shape, dtype, is_elementwise=False)
+        self.read_rows = read_rows
+
+    @property
+    def is_read_in_blocks(self) -> bool:
+        return True
 
 
 def _unless_small(array: LazyArray) -> Array:
@@ -110,6 +131,11 @@ def _unless_small(array: LazyArray) -> Array:
 def computed(function: Callable[..., Any], *operands: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Return `function(*operands)` as `dtype`. Reading any part of it computes all of it."""
     return _unless_small(LazyArray(function, operands, shape, dtype, is_elementwise=False))
+
+
+def by_rows(read_rows: Callable[[slice], Array], *, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Return the array of which `read_rows` gives any range of rows."""
+    return _unless_small(_RowArray(read_rows, shape, dtype))
 
 
 def elementwise(function: Callable[..., Any], *operands: Array, dtype: DTypeLike) -> Array:
@@ -152,6 +178,8 @@ def _row_ranges(shape: tuple[int, ...]) -> Iterator[slice]:
 
 def _reader(array: Array) -> Callable[[slice], Array]:
     """Return a function that computes some rows. It holds the results of the steps that cannot be computed in parts."""
+    if isinstance(array, _RowArray):
+        return array.read_rows
     if isinstance(array, LazyArray) and array.is_elementwise:
         readers = [_reader(x) for x in array.operands]
         return lambda rows: array.apply([read(rows) for read in readers])

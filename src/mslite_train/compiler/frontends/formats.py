@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mslite_train.compiler.frontends.converter import convert_mindir
+from mslite_train.compiler.frontends.huggingface.source import open_huggingface
 from mslite_train.compiler.frontends.keras.archive import Archive
 from mslite_train.compiler.frontends.keras.source import open_keras, source_of
 from mslite_train.compiler.frontends.ms.output_shapes import ShapeProbe
@@ -46,7 +47,7 @@ def open_source(
     augment: bool = True,
     open_training_model: Callable[[msfile.Graph], Source] | None = None,
 ) -> Source:
-    """Open a model, given its path, its bytes, or the archive of a net of `mt.layers`. Errors are ModelError clauses.
+    """Open a model, given its file or folder, its bytes, or the archive of a net of `mt.layers`. Errors are clauses.
 
     A frontend may leave out whatever the named `outputs` do not need. `fed` is None for inference. For training it has
     the inputs that the user gave shapes for, and a decoder's key-value cache is empty unless it is among them. Without
@@ -58,6 +59,8 @@ def open_source(
     path = None if isinstance(source, Bytes) else Path(path_of(source))
     if path and (path / "saved_model.pb").is_file():
         raise ModelError("it is a TensorFlow SavedModel. Save the Keras model as .keras, or convert it to TFLite")
+    if path and path.is_dir():
+        return open_huggingface(path, fed or ())
     size = len(source) if isinstance(source, Bytes) else os.stat(path_of(source)).st_size
     if size > MAX_FILE_BYTES:
         raise ModelError(f"it has {size} bytes, and the limit is {MAX_FILE_BYTES}")

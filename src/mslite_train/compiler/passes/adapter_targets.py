@@ -42,7 +42,7 @@ def plan_adapters(
         graph = with_recurrent_matmuls(with_static_sizes(graph, graph.dimensions.examples))
     dense = _DenseLayers(graph, modules, excluded=head_weights)
     trainable = {x for pattern in trainable_patterns for x in matching_parameters(dense.parameters, pattern)}
-    layers = _select_layers(dense, lora.targets, trainable)
+    layers = _select_layers(dense, lora.targets or modules.default_targets, trainable)
     for layer in layers:
         require(layer + LORA_A_SUFFIX not in dense.parameters, f"its layer {layer!r} has an adapter already")
         weight_names = {dense.weights[y].name for y in dense.matmuls[layer]}

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import onnx
 
 from mslite_train.compiler import ops
+from mslite_train.compiler.frontends.attention_heads import merge_heads, repeat_heads, rotated_halves, split_heads
 from mslite_train.compiler.frontends.common import add_bias, optional_inputs
 from mslite_train.compiler.frontends.onnx.call import Call, Rule
 from mslite_train.compiler.ir import Shape, Value, literal, require
@@ -25,15 +26,6 @@ def find_rotary_tables(graph: onnx.GraphProto) -> set[str]:
     """Return the names of the tables of cosines and sines, which look like parameters but must not train."""
     readers = (node for node in graph.node if node.op_type in _ROTARY_TABLE_INPUTS)
     return {name for node in readers for name in node.input[_ROTARY_TABLE_INPUTS[node.op_type]]}
-
-
-def _split_heads(x: Value, head_count: int) -> Value:
-    require(x.rank == 3, f"it has an input of the shape {x.shape}, and needs three axes")
-    return ops.move_axis(ops.view(x, *x.shape[:2], head_count, -1), 2, 1)
-
-
-def _merge_heads(x: Value) -> Value:
-    return ops.view(ops.move_axis(x, 1, 2), x.shape[0], x.shape[2], -1)
 
 
 def _rotate(x: Value, positions: Value | None, cos_table: Value, sin_table: Value, *, interleaved: bool) -> Value:
@@ -55,8 +47,7 @@ def _rotate(x: Value, positions: Value | None, cos_table: Value, sin_table: Valu
         a, b = (ops.select(ops.view(features, *x.shape[:3], pair_count, 2), 4, index) for index in (0, 1))
         parts = [ops.view(ops.stack([a * cos - b * sin, b * cos + a * sin], 4), *features.shape)]
     else:
-        a, b = ops.split(features, 3, [pair_count, pair_count])
-        parts = [a * cos - b * sin, b * cos + a * sin]
+        parts = rotated_halves(features, cos, sin)
     if x.shape[3] != rotated_size:
         parts.append(ops.narrow(x, 3, rotated_size, x.shape[3] - rotated_size))
     return ops.join(parts, 3)
@@ -71,9 +62,9 @@ def _rotary_embedding(call: Call, x: Value, positions: Value, cos: Value, sin: V
         positions = ops.view(positions, 1, 1) + ops.unsqueeze(ops.arange(x.shape[-2], positions.dtype), 0)
     head_count = call.get("num_heads") or x.shape[-1] // rotated_size
     has_heads = x.rank == 4
-    heads = x if has_heads else _split_heads(x, head_count)
+    heads = x if has_heads else split_heads(x, head_count)
     y = _rotate(heads, positions, cos, sin, interleaved=bool(call.get("interleaved")))
-    return y if has_heads else _merge_heads(y)
+    return y if has_heads else merge_heads(y)
 
 
 def _scale_of(call: Call, queries: Value) -> float:
@@ -138,10 +129,6 @@ def _future_or_padding(last_positions: Value, batch_size: int, length: int) -> V
     return positions > ops.minimum(ops.view(positions, -1, 1), ops.view(last_positions, -1, 1, 1, 1))
 
 
-def _repeat_heads(x: Value, repeats: int, shape: Shape) -> Value:
-    return ops.view(ops.tile(ops.unsqueeze(x, 2), (1, 1, repeats, 1, 1)), *shape)
-
-
 def _group_query_attention(call: Call, query: Value, *others: Value | None) -> tuple[Value, ...]:
     """Causal attention in which several query heads share each head of keys and values.
 
@@ -153,11 +140,11 @@ def _group_query_attention(call: Call, query: Value, *others: Value | None) -> t
     kv_head_count = call.get("kv_num_heads")
     batch_size, length = query.shape[:2]
     if key and value:
-        queries = _split_heads(query, head_count)
-        keys = _split_heads(key, kv_head_count)
-        values = _split_heads(value, kv_head_count)
+        queries = split_heads(query, head_count)
+        keys = split_heads(key, kv_head_count)
+        values = split_heads(value, kv_head_count)
     else:  # The first input has all three.
-        heads = _split_heads(query, head_count + 2 * kv_head_count)
+        heads = split_heads(query, head_count + 2 * kv_head_count)
         queries, keys, values = ops.split(heads, 1, [head_count, kv_head_count, kv_head_count])
     interleaved = bool(call.get("rotary_interleaved"))
     if call.get("do_rotary"):
@@ -171,7 +158,7 @@ def _group_query_attention(call: Call, query: Value, *others: Value | None) -> t
     require(is_plain, "only plain causal attention is supported")
 
     repeats = head_count // kv_head_count
-    all_keys, all_values = (_repeat_heads(x, repeats, queries.shape) for x in (keys, values))
+    all_keys, all_values = (repeat_heads(x, repeats) for x in (keys, values))
     assert last_positions
     mask = ops.where(_future_or_padding(last_positions, batch_size, length), _MASKED_SCORE, literal(0, query.dtype))
     bias = add_bias(mask, score_bias)
@@ -181,7 +168,7 @@ def _group_query_attention(call: Call, query: Value, *others: Value | None) -> t
         y = ops.numpy_matmul(ops.softmax(scores + bias, axes=(3,)), all_values)
     else:
         y = ops.attend(ops.AttentionInputs(queries, all_keys, all_values, bias), scale)
-    return _merge_heads(y), keys, values
+    return merge_heads(y), keys, values
 
 
 def _multi_head_attention(
@@ -195,7 +182,7 @@ def _multi_head_attention(
         require(key.rank == 3, "a bias for keys that are split into heads is not supported")
         biases = ops.split(bias, 0, [x.shape[-1] for x in projections])
         projections = [x + part for x, part in zip(projections, biases, strict=True)]
-    queries, keys, values = (x if x.rank == 4 else _split_heads(x, head_count) for x in projections)
+    queries, keys, values = (x if x.rank == 4 else split_heads(x, head_count) for x in projections)
     inputs = ops.AttentionInputs(queries, keys, values)
     zero = literal(0, queries.dtype)
     total_bias = score_bias or zero
@@ -206,7 +193,7 @@ def _multi_head_attention(
         require(are_equal(queries.shape[2:3], keys.shape[2:3]), "causal attention needs as many keys as queries")
         positions = ops.arange(keys.shape[2])
         total_bias += ops.where(positions > ops.unsqueeze(positions, 1), _MASKED_SCORE, zero)
-    return _merge_heads(ops.attend(inputs._replace(bias=total_bias), _scale_of(call, queries))), keys, values
+    return merge_heads(ops.attend(inputs._replace(bias=total_bias), _scale_of(call, queries))), keys, values
 
 
 def _self_attention(call: Call, x: Value, weights: Value, bias: Value | None = None, *others: Value | None) -> Value:
