@@ -47,6 +47,13 @@ def test_a_class_that_is_not_learned_yet_is_named(run, command):
     assert trained["class_accuracy"] == [1, 1, 1, 1]
 
 
+def test_a_new_class_without_the_old_ones_is_warned_of(run, command):
+    write_table("today.csv", [0, 3], 5)
+    status, _, err = command("fit net.ms today.csv --keep-head --epochs 1 -o new.ms")
+    assert status == 0
+    assert "no samples of 'bee', 'cat', so the model forgets" in err
+
+
 def test_a_bad_day_changes_no_file(run):
     write_table("today.csv", [0, 1], 20, labels=[1, 0])
     before = Path("net.ms").read_bytes(), Path("m.npz").read_bytes()

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mslite_train.api.train_model import TrainModel, trainer_of
+from mslite_train.arguments import format_items
 from mslite_train.cli import common, export_options, fit_options
 from mslite_train.cli.samples import SampleReader
 from mslite_train.cli.signals import SignalStopper
@@ -163,7 +164,9 @@ def _train(options: argparse.Namespace, start: Start, outputs: FitOutputs, print
         trainer_of(model).file.set_metadata(reader.metadata)
         outputs.check_export_and_disk_space(model, training)
         if start.note:
-            common.print_diagnostic("note", start.note)
+            columns = reader.metadata.columns  # A counter among them would be learned in place of the others.
+            features = f" Its features are {format_items(columns)}." if columns else ""
+            common.print_diagnostic("note", start.note + features)
 
     stopper = SignalStopper()
     with stopper.defer_signals():

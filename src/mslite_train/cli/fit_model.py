@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from mslite_train.api.authoring import make_trainable
 from mslite_train.api.sources import ModelSource, explain_errors, is_ms_file
 from mslite_train.api.train_model import TrainModel, trainer_of
-from mslite_train.arguments import check_integer
+from mslite_train.arguments import check_integer, format_items
 from mslite_train.cli import common, export_options, fit_heads, prepare_options
 from mslite_train.cli.fit_defaults import Budget
 from mslite_train.cli.samples import dataset_of
@@ -21,9 +23,10 @@ from mslite_train.data.array_dataset import ArrayDataset
 from mslite_train.data.dataset import Dataset
 from mslite_train.data.folder_dataset import FolderDataset
 from mslite_train.data.image_dataset import ImageDataset
+from mslite_train.data.labels import ClassLookup
 from mslite_train.data.table_dataset import TableDataset
 from mslite_train.errors import InputError
-from mslite_train.formats.msfile.manifest import REGRESSION_LOSSES
+from mslite_train.formats.msfile.manifest import REGRESSION_LOSSES, placeholder_class_name
 from mslite_train.runtime.model_file import InferenceModelError
 from mslite_train.runtime.shape_probe import probe_output_shapes
 
@@ -89,6 +92,7 @@ def open_start(options: argparse.Namespace) -> Start:
         options = common.with_options(options, keep_head=True)
         arguments["keep_head"] = True
     arguments |= fit_heads.head_arguments(options, survey, classes, is_prepared=True)
+    _warn_of_forgetting(options, survey, classes)
     start = _prepare(options, arguments, survey, data, may_replace_model=True)
     if options.replay and options.keep_head:  # A day's few samples train as they do on a day without a new class.
         return replace(start, budget=None)
@@ -142,6 +146,26 @@ def _classes_of(options: argparse.Namespace, data: Dataset, survey: Survey) -> l
     return classes and [name for name in classes if name != ignored]
 
 
+def _warn_of_forgetting(options: argparse.Namespace, survey: Survey, classes: Sequence[str] | None) -> None:
+    """--keep-head keeps the old classes' places, but only their samples keep the model knowing them."""
+    if not options.keep_head or options.replay or not classes:
+        return
+    lookup = ClassLookup(survey.class_names)
+    present = {lookup.find(name) for name in classes}
+    missing = [
+        name
+        for number, name in enumerate(survey.class_names)
+        if number not in present and name != placeholder_class_name(number)
+    ]
+    are_numbers = lookup.accepts_class_numbers and all(map(str.isdecimal, classes))
+    if missing and not are_numbers:
+        warnings.warn(
+            f"The data has no samples of {format_items(missing)}, so the model forgets those classes, and its held-out "
+            "samples cannot show that. Add some of them, or keep some with --replay.",
+            stacklevel=1,
+        )
+
+
 def _start_source(options: argparse.Namespace, arguments: dict[str, Any]) -> Start:
     survey = Survey()
     if options.calls is None and not options.state:
@@ -152,6 +176,7 @@ def _start_source(options: argparse.Namespace, arguments: dict[str, Any]) -> Sta
     data = _training_data(options, survey)
     classes = _classes_of(options, data, survey)
     arguments |= fit_heads.head_arguments(options, survey, classes, is_prepared=False)
+    _warn_of_forgetting(options, survey, classes)
     has_table_of_numbers = isinstance(data, TableDataset) and classes is None
     if has_table_of_numbers and survey.sample_shape is not None and not survey.has_loss:
         arguments.setdefault("loss", "mse")
