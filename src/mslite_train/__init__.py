@@ -29,6 +29,7 @@ _LAZY_MODULES = {
     "Adam": "compiler.optimizers",
     "SGD": "compiler.optimizers",
     "LoRA": "compiler.lora",
+    "LanguageModel": "language.model",
     "convert": "api.authoring",
     "make_autoencoder": "api.autoencoders",
     "make_trainable": "api.authoring",
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from mslite_train.compiler.lora import LoRA
     from mslite_train.compiler.optimizers import SGD, Adam
     from mslite_train.data.replay import Replay
+    from mslite_train.language.model import LanguageModel
     from mslite_train.training import schedules
     from mslite_train.training.callbacks import EarlyStopping
     from mslite_train.training.history import History
@@ -79,6 +81,7 @@ __all__ = [
     "History",
     "InputError",
     "InputTypeError",
+    "LanguageModel",
     "LoRA",
     "LoadError",
     "Model",

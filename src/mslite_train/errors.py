@@ -102,6 +102,7 @@ class Option(Enum):
     LOSS_WEIGHTS = "loss_weights"
     MAKE_TRAINABLE = "mt.make_trainable"
     MAX_GAP = "max_gap="
+    MAX_LENGTH = "max_length"
     MEAN = "mean="
     MEMORY_MB = "memory_mb"
     METRIC_CALLED = "metrics=[{0!r}]"

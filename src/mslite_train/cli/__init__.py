@@ -68,6 +68,7 @@ OPTION_FLAGS = {
     Option.LOSS_WEIGHTS: "--loss-weight",
     Option.MAKE_TRAINABLE: "the prepare command",
     Option.MAX_GAP: "--max-gap",
+    Option.MAX_LENGTH: "--max-length",
     Option.MEAN: "--mean",
     Option.MEMORY_MB: "--memory-mb",
     Option.METRIC_CALLED: "--metrics {0}",

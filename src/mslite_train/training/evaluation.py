@@ -27,7 +27,7 @@ from mslite_train.runtime.session import Session
 from mslite_train.runtime.trainer import Trainer
 from mslite_train.runtime.weights import weight_penalty
 from mslite_train.training.batching import filling
-from mslite_train.training.batching.data import Arrays, Batch, Data
+from mslite_train.training.batching.data import Arrays, Batch, Data, tokens_per_step_of
 from mslite_train.training.batching.feeds import in_model_layout
 from mslite_train.training.batching.weighting import check_supports_sample_weights
 from mslite_train.training.epoch_loss import loss_names
@@ -85,7 +85,7 @@ class Evaluation:
         self.score_names = list(dict.fromkeys([*names, *metrics.functions]))
 
     def run(self, verbose: Verbosity = 0) -> Scores:
-        with contextlib.closing(Display(verbose)) as display:
+        with contextlib.closing(Display(verbose, tokens_per_step_of(self._data))) as display:
             display.start("Evaluation", 0, self._data.steps)
             scores = self._compute_scores(display)
             display.finish(scores)

@@ -35,7 +35,7 @@ from mslite_train.runtime.trainer import Trainer
 from mslite_train.training import anomalies
 from mslite_train.training.adapting import adapt_normalizations
 from mslite_train.training.batching import filling
-from mslite_train.training.batching.data import Arrays, Batch
+from mslite_train.training.batching.data import Arrays, Batch, tokens_per_step_of
 from mslite_train.training.batching.feeds import in_model_layout
 from mslite_train.training.batching.weighting import weight_feeds
 from mslite_train.training.best_weights import BestWeights
@@ -63,7 +63,7 @@ def fit(trainer: Trainer, plan: Plan) -> History:
             trainer.file.set_metadata(plan.metadata)
         anomalies.check_held_out_samples(trainer, plan.validation)
         plan.check(trainer)
-        display = resources.enter_context(contextlib.closing(Display(plan.verbose)))
+        display = resources.enter_context(contextlib.closing(Display(plan.verbose, tokens_per_step_of(plan.data))))
         start = resources.enter_context(prepare_run(trainer, plan))
         replay = None
         if plan.replay is not None:  # A run is known by its own data, since the memory changes when it ends.
@@ -273,7 +273,7 @@ class _Run:
         self._is_between_updates = not trainer.state.pending_steps
         self._is_in_step = False
 
-        if self._display.bar is not None:
+        if self._display.follows_steps:
             self._display.step(record.loss_sum / record.epoch_steps)
         if plan.hooks.batch_end:
             self._should_stop |= call_and_check_stop(plan.hooks.batch_end, record.steps - 1, {"loss": loss})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import time
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -24,13 +25,20 @@ def _ignoring_write_errors() -> contextlib.suppress:
 
 
 class Display:
-    """Shows one epoch or evaluation at a time. With `verbose="auto"`, it shows a bar on a terminal and else nothing."""
+    """Shows one epoch or evaluation at a time. With `verbose="auto"`, it shows a bar on a terminal and else nothing.
 
-    def __init__(self, verbose: Verbosity) -> None:
+    Given the mean `tokens_per_step` of a language model's batches, it shows the tokens a second too.
+    """
+
+    def __init__(self, verbose: Verbosity, tokens_per_step: float | None = None) -> None:
         if verbose not in ("auto", _SILENT, _BAR, _LINES):
             raise InputError(f"verbose must be 'auto', 0 (nothing), 1 (a bar) or 2 (a line an epoch), got {verbose!r}.")
         self.bar: Any = None  # A tqdm while one is shown.
         self._title = ""
+        self._tokens_per_step = tokens_per_step
+        self._tokens = 0.0  # Those since `_start_time`.
+        self._start_time = 0.0
+        self._speed_text = ""
         self._mode = _SILENT
         with _ignoring_write_errors():
             if sys.stderr is not None and verbose != "auto":
@@ -40,24 +48,34 @@ class Display:
 
     def start(self, title: str, steps_done: int, total_steps: int | None) -> None:
         self._title = title
+        self._tokens = 0.0
+        self._start_time = time.perf_counter()
         if self._mode == _BAR:
             from tqdm import tqdm
 
             with _ignoring_write_errors():
                 self.bar = tqdm(desc=title, total=total_steps, initial=steps_done, unit="step")
 
+    @property
+    def follows_steps(self) -> bool:
+        """Whether `step` has anything to do."""
+        return self.bar is not None or self._tokens_per_step is not None
+
     def step(self, mean_loss: float) -> None:
-        """Advance the bar, of which there has to be one."""
-        with _ignoring_write_errors():
-            self.bar.set_postfix_str(f"loss {mean_loss:.4g}", refresh=False)
-            self.bar.update()
+        if self._tokens_per_step is not None:
+            self._tokens += self._tokens_per_step
+            self._speed_text = f"  {self._tokens / (time.perf_counter() - self._start_time):.0f} tokens/s"
+        if self.bar is not None:
+            with _ignoring_write_errors():
+                self.bar.set_postfix_str(f"loss {mean_loss:.4g}{self._speed_text}", refresh=False)
+                self.bar.update()
 
     def finish(self, logs: Mapping[str, float]) -> None:
         with _ignoring_write_errors():
             if self.bar is not None:
-                self.bar.set_postfix_str(format_logs(logs), refresh=False)
+                self.bar.set_postfix_str(format_logs(logs) + self._speed_text, refresh=False)
             elif self._mode == _LINES:
-                print(f"{self._title}: {format_logs(logs)}", file=sys.stderr, flush=True)
+                print(f"{self._title}: {format_logs(logs)}{self._speed_text}", file=sys.stderr, flush=True)
         self.close()
 
     def close(self) -> None:

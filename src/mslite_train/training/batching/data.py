@@ -335,6 +335,11 @@ class _Reservoir:
 Data: TypeAlias = Arrays | Stream
 
 
+def tokens_per_step_of(data: Data) -> float | None:
+    """Return the mean number of tokens in a batch, which a language model's loader tells."""
+    return getattr(data.source, "tokens_per_step", None) if isinstance(data, Stream) else None
+
+
 def data_of(
     trainer: Trainer,
     values: Sequence[object],

@@ -1,0 +1,237 @@
+"""Turns samples into tokens, and finds those that count in the loss. Only the tokenizer's child process imports this.
+
+An `InputError` from here is a clause, which follows the location of its sample.
+"""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import tokenizers
+
+from mslite_train.errors import InputError, ModelError
+from mslite_train.language.chat_template import ChatRefusedError, ChatTemplate
+from mslite_train.language.samples import Message, Sample
+from mslite_train.language.tokenizer import Settings
+from mslite_train.language.tokenizer_config import read_tokenizer_config
+from mslite_train.limits import MAX_TEXT_SAMPLE_BYTES
+
+# This noncharacter is put inside a special token that a message merely quotes. The tokenizer then finds no special
+# token there, and its normalizer removes the mark before the text is split into ordinary tokens.
+_QUOTE_MARK = "\ufdd0"
+_PROBE_ANSWER = "Seven"
+
+
+class TokenSequence(NamedTuple):
+    """What the model reads at once. `is_counted` says of each token whether predicting it counts in the loss."""
+
+    ids: list[int]
+    is_counted: list[bool]
+
+
+class Encoder:
+    def __init__(self, settings: Settings) -> None:
+        folder = Path(os.fsdecode(settings.folder))
+        self._settings = settings
+        self._config = read_tokenizer_config(folder)
+        self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
+        named_tokens = self._config.special_tokens.values()
+        added_tokens = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
+        known_tokens = [text for text in named_tokens if self._tokenizer.token_to_id(text) is not None]
+        self._tokenizer.add_special_tokens([text for text in known_tokens if text not in added_tokens])
+        self._added_tokens = self._tokenizer.get_added_tokens_decoder()
+        eos_id = self._tokenizer.token_to_id(self._config.special_tokens.get("eos_token", ""))
+        self._eos_ids = [*([] if eos_id is None else [eos_id]), *self._config.stop_ids]
+
+    def encode(self, sample: Sample) -> Iterator[TokenSequence]:
+        if sample.messages is not None:
+            return self._encode_chat(sample.messages)
+        if sample.prompt is None or sample.completion is None:
+            return self._encode_text(sample.text or "")
+        if self._config.chat_template:
+            return self._encode_chat([Message("user", sample.prompt), Message("assistant", sample.completion)])
+        prompt_ids = self._with_start(self._tokenize(self._quote(sample.prompt)))
+        ids = self._with_start(self._tokenize(self._quote(sample.prompt + sample.completion)))
+        return iter([self._with_answer_counted(prompt_ids, ids + self._eos_ids[:1])])
+
+    def encode_prompt(self, sample: Sample) -> list[int]:
+        """Return the tokens after which the answer to an unfinished sample begins."""
+        if sample.messages is None and not self._config.chat_template:
+            ids = self._with_start(self._tokenize(self._quote(sample.prompt or "")))
+        else:
+            messages = self._quote_messages(sample.messages or [Message("user", sample.prompt or "")])
+            ids = self._tokenize(self._render(messages, starts_answer=True))
+        if not ids:
+            raise InputError("has no tokens")
+        if len(ids) >= self._settings.max_length:
+            raise self._too_long_error(f"has {len(ids)} tokens, which leave no room for an answer")
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+
+    @functools.cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end an answer. The first is the one that training teaches."""
+        end_of_turn = [] if self._end_of_turn is None else [self._end_of_turn]
+        return list(dict.fromkeys(end_of_turn + self._eos_ids))
+
+    def _encode_text(self, text: str) -> Iterator[TokenSequence]:
+        """Yield the text in pieces that fit. Each begins with the last token before it, so that all are predicted."""
+        _check_has_no_quote_mark(text)
+        ids = self._with_start(self._tokenize(text))
+        last_is_end = bool(ids) and ids[-1] in self._eos_ids
+        if not last_is_end:
+            ids += self._eos_ids[:1]
+        if len(ids) < 2:
+            raise InputError("has no token to predict")
+        for start in range(0, len(ids) - 1, self._settings.max_length - 1):
+            piece = ids[start : start + self._settings.max_length]
+            yield TokenSequence(piece, [position > 0 for position in range(len(piece))])
+
+    def _encode_chat(self, chat: list[Message]) -> Iterator[TokenSequence]:
+        """Yield sequences in which each answer counts once, and follows the very tokens that would prompt it.
+
+        Most templates only append to a chat, so one sequence has all its answers. One that rewrites earlier turns,
+        as Qwen3's drops their reasoning, needs a new sequence wherever it has done so.
+        """
+        messages = self._quote_messages(chat)
+        earlier = TokenSequence([], [])
+        for position, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            sequence = self._encode_last_answer(messages[: position + 1])
+            shared = len(earlier.ids)
+            if sequence.ids[:shared] == earlier.ids and not any(sequence.is_counted[:shared]):
+                sequence.is_counted[:shared] = earlier.is_counted
+            else:
+                yield earlier
+            earlier = sequence
+        yield earlier
+
+    def _encode_last_answer(self, messages: list[dict[str, str]]) -> TokenSequence:
+        prompt = self._render(messages[:-1], starts_answer=True)
+        text = self._render(messages, starts_answer=False)
+        if text == prompt or not text.startswith(prompt):
+            raise InputError(
+                "has an answer that the model's chat template does not write behind the prompt for it, which ends in "
+                f"{prompt[-40:]!r}. So the model would not learn what to answer to that prompt"
+            )
+        prompt_ids, ids = self._tokenize(prompt), self._tokenize(text)
+        if self._end_of_turn not in ids[_count_shared(prompt_ids, ids) :]:
+            return self._with_answer_counted(prompt_ids, ids + self.stop_ids[:1])
+        while ids[-1] != self._end_of_turn:  # The model never writes what follows, such as a newline.
+            ids.pop()
+        return self._with_answer_counted(prompt_ids, ids)
+
+    def _with_answer_counted(self, prompt_ids: list[int], ids: list[int]) -> TokenSequence:
+        if len(ids) > self._settings.max_length:
+            raise self._too_long_error(f"has an answer that ends at token {len(ids)}, and would be cut off")
+        start = max(_count_shared(prompt_ids, ids), 1)  # A token that spans both belongs to the answer.
+        if start >= len(ids):
+            raise InputError("has no token to predict")
+        return TokenSequence(ids, [position >= start for position in range(len(ids))])
+
+    def _too_long_error(self, fault: str) -> InputError:
+        option = self._settings.max_length_option
+        return InputError(f"{fault}, since {option} is {self._settings.max_length}. Raise that, or shorten the text")
+
+    def _tokenize(self, text: str) -> list[int]:
+        if len(text) > 2 * MAX_TEXT_SAMPLE_BYTES:
+            raise InputError(f"has become {len(text)} characters in the model's chat template, which is too many")
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def _with_start(self, ids: list[int]) -> list[int]:
+        """Put the tokenizer's BOS before a text that lacks it. A chat template writes its own."""
+        probe = self._tokenizer.encode(_PROBE_ANSWER)
+        start = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+        return ids if ids[: len(start)] == start else start + ids
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        if not self._config.chat_template:
+            raise InputError(
+                "is a chat, and the model has no chat template. Take its Instruct version, or use prompts or texts"
+            )
+        now = datetime.datetime.fromtimestamp(self._settings.timestamp)
+        variables = self._config.special_tokens
+        return ChatTemplate(self._config.chat_template, variables, now, self._settings.template_seconds)
+
+    def _render(self, messages: list[dict[str, str]], *, starts_answer: bool) -> str:
+        try:
+            return self._template.render(messages, starts_answer=starts_answer)
+        except ChatRefusedError as error:
+            raise InputError(f"is refused by the model's chat template: {error}") from None
+
+    @functools.cached_property
+    def _end_of_turn(self) -> int | None:
+        """The first added token that the template writes behind an answer, if there is any."""
+        if not self._config.chat_template:
+            return None
+        messages = [{"role": "user", "content": "How many?"}, {"role": "assistant", "content": _PROBE_ANSWER}]
+        try:
+            _, answer, ending = self._template.render(messages, starts_answer=False).rpartition(_PROBE_ANSWER)
+        except ChatRefusedError as error:
+            raise ModelError(f"The model's chat template fails on a question and its answer: {error}.") from None
+        if not answer:
+            raise ModelError("The model's chat template leaves the assistant's answers out.")
+        added_ids = (token for token in self._tokenize(ending) if token in self._added_tokens)
+        return next((token for token in added_ids if not self._added_tokens[token].content.isspace()), None)
+
+    @functools.cached_property
+    def _control_tokens(self) -> dict[int, str]:
+        """The tokens that only a template may write, by id."""
+        added = self._added_tokens.items()
+        return {token_id: token.content for token_id, token in added if token.special or token_id in self.stop_ids}
+
+    @functools.cached_property
+    def _control_token_start(self) -> re.Pattern[str]:
+        """Matches the first character of each of those tokens."""
+        alternatives = "|".join(map(re.escape, self._control_tokens.values())) or "(?!)"
+        return re.compile(f"(?={alternatives}).", re.DOTALL)
+
+    def _quote(self, text: str) -> str:
+        """Return the user's text such that the special tokens in it stay text."""
+        _check_has_no_quote_mark(text)
+        quoted, count = self._control_token_start.subn(rf"\g<0>{_QUOTE_MARK}", text)
+        for token_id in self._tokenize(quoted) if count else ():
+            if token_id in self._control_tokens and self._control_tokens[token_id] in text:
+                raise InputError(f"has {self._control_tokens[token_id]!r}, which this tokenizer cannot keep as text")
+        return quoted
+
+    def _quote_messages(self, messages: list[Message]) -> list[dict[str, str]]:
+        plain_messages = msgspec.to_builtins(messages)
+        return [{key: self._quote(text) for key, text in message.items()} for message in plain_messages]
+
+
+def _load_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    if not path.is_file():
+        raise ModelError(f"{path.parent} has no tokenizer.json. transformers' save_pretrained writes one.")
+    try:
+        tokenizer = tokenizers.Tokenizer.from_buffer(path.read_bytes())
+    except ValueError as error:
+        raise ModelError(f"{path} is damaged: {error}.") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    own_normalizers = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+    remove_marks = tokenizers.normalizers.Replace(_QUOTE_MARK, "")
+    tokenizer.normalizer = tokenizers.normalizers.Sequence([remove_marks, *own_normalizers])
+    return tokenizer
+
+
+def _check_has_no_quote_mark(text: str) -> None:
+    if _QUOTE_MARK in text:
+        raise InputError(f"has U+{ord(_QUOTE_MARK):X}, which is not a character. Remove it")
+
+
+def _count_shared(first: list[int], second: list[int]) -> int:
+    """Return the number of tokens with which both begin."""
+    differences = (position for position, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return next(differences, min(len(first), len(second)))
