@@ -157,8 +157,9 @@ class Interface:
         resized.inputs = tuple(replace(info, shape=sized.shapes[info.name]) for info in self.inputs)
         resized.outputs = tuple(replace(info, shape=sized.shapes[info.name]) for info in self.outputs)
         class_counts = {name: resized.outputs[i].shape[axis] for name, (i, axis) in self._class_axes.items()}
+        limits = {**sized.index_limits, **class_counts}
         resized.input_specs = [
-            replace(slot, info=info, index_limit=class_counts.get(info.name, slot.index_limit))
+            replace(slot, info=info, index_limit=limits.get(info.name, slot.index_limit))
             for slot, info in zip(self.input_specs, resized.inputs, strict=True)
         ]
         resized._resized = {}  # noqa: SLF001 - A shared cache would be a reference cycle, which keeps the graph alive.

@@ -7,7 +7,7 @@ is halved until it cannot. Types narrower than 32 bits get nodes that make them 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from mslite_train.compiler.ir import (
     rebuild,
     rewrite,
 )
-from mslite_train.compiler.ir.sizes import example_of, is_dynamic
+from mslite_train.compiler.ir.sizes import example_of, is_dynamic, smaller
 from mslite_train.errors import ModelError
 
 _INT32 = Bounds(-(2**31), 2**31 - 1)
@@ -91,14 +91,28 @@ def _input_behind(x: Value) -> Value | None:
     return x if x.role in (Role.INPUT, Role.LABEL) else None
 
 
+def _indexed_axes(values: Iterable[Value]) -> Iterator[tuple[Value, int]]:
+    """Yield each of the graph's inputs that holds indices, with the size of an axis that it indexes."""
+    for y in values:
+        if y.op is ops.index and (indices := _input_behind(y.inputs[0])):
+            yield indices, y.attrs["size"]
+
+
+def dynamic_index_limits(graph: Graph) -> dict[str, int]:
+    """Return, for each input that indexes a dynamic axis, the size that its numbers must stay below."""
+    limits: dict[str, int] = {}
+    for indices, size in _indexed_axes(graph.values()):
+        if is_dynamic(size):
+            limits[indices.name] = smaller(size, limits.get(indices.name, size))
+    return limits
+
+
 def _initial_input_ranges(order: list[Value], *, is_training: bool) -> dict[Value, Bounds]:
     """Return what limits each input from the start: its type, a declared range, or the axis that it indexes."""
     ranges = {x: _intersect(_range_of(x.dtype), _INT32) for x in order if _is_graph_input(x) and _is_integer(x)}
     ranges |= {x: Bounds(*x.attrs["range"]) for x in order if "range" in x.attrs}
-    for y in order:
-        indices = _input_behind(y.inputs[0]) if y.op is ops.index else None
-        if indices and indices in ranges:
-            size = y.attrs["size"]
+    for indices, size in _indexed_axes(order):
+        if indices in ranges:
             last = _INT32.high if is_dynamic(size) and not is_training else example_of(size) - 1  # An export may grow.
             ranges[indices] = _intersect(ranges[indices], Bounds(0, last))
     return ranges

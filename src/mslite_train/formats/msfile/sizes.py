@@ -85,6 +85,8 @@ class SizeChoice:
     shapes: Mapping[str, Shape]  # Of the inputs, the predictions and the varying constants, at least.
     # For each biased running variance, how many numbers a channel has in a batch. It is empty at the largest sizes.
     norm_counts: Mapping[str, int] = field(default_factory=dict)
+    # For each input that indexes a dynamic axis, the size of that axis. It is empty at the largest sizes too.
+    index_limits: Mapping[str, int] = field(default_factory=dict)
 
 
 class DynamicSizes(ABC):

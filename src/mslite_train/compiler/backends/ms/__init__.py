@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from mslite_train.compiler import ir
-from mslite_train.compiler.backends.integers import with_int32
+from mslite_train.compiler.backends.integers import dynamic_index_limits, with_int32
 from mslite_train.compiler.backends.ms.fusion import fuse_bias_and_activation
 from mslite_train.compiler.backends.ms.kernels import EMITTERS
 from mslite_train.compiler.backends.ms.workarounds import (
@@ -38,6 +38,7 @@ def lower_with_sizes(
     The parameters in `int8_weights` are stored as int8. With `computes_sizes`, the file is an export, which has to
     work at any size: of its size constants, only lists of sizes and ranges are left to the caller.
     """
+    index_limits = dynamic_index_limits(graph)
     graph, input_ranges = with_int32(split_grouped_convolutions(with_composites_listed(graph), training=False))
     graph = without_common_subexpressions(apply_workarounds(graph, input_ranges, any_size=computes_sizes))
     writer = Writer(graph, int8_weights, computes_sizes=computes_sizes)
@@ -46,4 +47,4 @@ def lower_with_sizes(
     lowered = writer.finish(input_ranges)
     file = fuse_bias_and_activation(lowered.file, inference=graph.loss is None)
     msfile.check(file)
-    return replace(lowered, file=file)
+    return replace(lowered, file=file, index_limits=index_limits)

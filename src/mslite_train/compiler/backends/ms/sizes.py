@@ -11,6 +11,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +52,7 @@ def with_size_record(lowered: LoweredFile, network: Network) -> msfile.Graph:
         static=network.why_static,
         shapes={name: lowered.shapes[name] for name in listed if name in lowered.shapes},
         counts=lowered.norm_counts,
+        limits=lowered.index_limits,
         values=values,
         constants={name: indices[x] for name, x in constants.items()},
     )
@@ -81,11 +83,15 @@ class DerivedSizes(DynamicSizes):
         for name in self.largest.keys() - decoder.dimensions.examples.keys():
             self.why_static.setdefault(name, "it was built for that size")
         self._shapes = {name: decoder.decode_shape(shape) for name, shape in record["shapes"].items()}
-        self._counts = dict(zip(record["counts"], decoder.decode_shape([*record["counts"].values()]), strict=True))
+        self._counts = self._decode_named_sizes(record["counts"])
+        self._index_limits = self._decode_named_sizes(record.get("limits", {}))
         shapes_agree = all(examples_of(shape) == tensors[name].shape for name, shape in self._shapes.items())
         if not shapes_agree or not decoder.dimensions.examples.items() <= self.largest.items():
             raise ModelError(_DAMAGED)
         self._static_shapes = {name: tensors[name].shape for name in (*self._input_names, *manifest.predictions)}
+
+    def _decode_named_sizes(self, encoded: Mapping[str, Any]) -> dict[str, int]:
+        return dict(zip(encoded, self._decoder.decode_shape(list(encoded.values())), strict=True))
 
     @cached_property
     def _constants(self) -> dict[str, Value]:
@@ -107,7 +113,8 @@ class DerivedSizes(DynamicSizes):
             if min(shape) < 1 or math.prod(shape) > math.prod(self.full.shapes[name]):
                 raise ModelError(f"{name!r} would have the shape {shape}")
         counts = {name: bind(count, sizes) for name, count in self._counts.items()}
-        return SizeChoice(tuple(sizes[name] for name in self.largest), shapes, counts)
+        limits = {name: bind(limit, sizes) for name, limit in self._index_limits.items()}
+        return SizeChoice(tuple(sizes[name] for name in self.largest), shapes, counts, limits)
 
     def _compute_constants(self, sized: SizeChoice) -> dict[str, Array]:
         try:

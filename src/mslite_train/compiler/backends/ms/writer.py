@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -67,6 +67,7 @@ class LoweredFile:
     shapes: Mapping[str, Shape]  # The dynamic shapes.
     size_constants: Mapping[str, Value]  # What computes each constant that depends on the sizes.
     norm_counts: Mapping[str, int]  # For each biased running variance, how many numbers a channel has in a batch.
+    index_limits: Mapping[str, int] = field(default_factory=dict)  # For an input that indexes a dynamic axis, its size.
 
 
 def stored_array(data: Array) -> Array:
