@@ -39,7 +39,7 @@ def convert(
 
     A dynamic batch size becomes 1, and `Model.predict` takes any number of samples all the same. The sizes of other
     dynamic dimensions must be given in `input_shapes`, by input name. `batch_axis` says which axis of the inputs is the
-    batch, if the graph does not show it.
+    batch, if the graph does not show it. A path may also be a Hugging Face folder with a language model.
     """
     with explain_errors(source, "converted"):
         compiled = pipeline.compile_for_inference(for_compiler(source), input_shapes, batch_axis, probe_output_shapes)
@@ -73,7 +73,7 @@ def make_trainable(
 ) -> bytes:
     """Return the bytes of a .ms training model, given a net of `mt.layers`, or the path or bytes of a model.
 
-    That may be a Keras, ONNX, TFLite, MindIR or .ms file.
+    That may be a Keras, ONNX, TFLite, MindIR or .ms file, or a Hugging Face folder with a language model.
 
     The file holds the network, its loss, the gradients and the optimizer, for batches of `batch_size` samples, by
     default 32.

@@ -39,6 +39,7 @@ class Model(InferenceModel, ExportingModel):
     """A model for inference, from a net of `mt.layers`, or a .ms, Keras, ONNX, TFLite or MindIR file or its bytes.
 
     A .ms file may be a training model too. An int8 file rounds as its own runtime does, but takes and gives floats.
+    A path may also be a Hugging Face folder with a language model.
     `threads` is as in `TrainModel`. `input_shapes` and `batch_axis` are as in `convert`.
     """
 

@@ -6,6 +6,7 @@ import abc
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from mslite_train.errors import InputTypeError, ModelError
@@ -46,12 +47,16 @@ class SourceFile:
             self._source = bytes(source) if isinstance(source, Bytes) else os.path.abspath(path_of(source))
         self._version = self._current_version()
 
-    def _current_version(self) -> tuple[int, ...]:
-        if isinstance(self._source, str):
-            with contextlib.suppress(FileNotFoundError):
-                status = os.stat(self._source)
-                return status.st_ino, status.st_size, status.st_mtime_ns
-        return ()
+    def _current_version(self) -> list[tuple[int, int, int]]:
+        """Of a folder only the model's own files count, so that an export may be written into it."""
+        if not isinstance(self._source, str):
+            return []
+        path = Path(self._source)
+        files = sorted([path / "config.json", *path.glob("model*.safetensors*")]) if path.is_dir() else [path]
+        try:
+            return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
+        except FileNotFoundError:
+            return []
 
     def unchanged(self) -> str | bytes | Archive:
         """Return what the compiler reads. Raises ModelError if the file is no longer the one that was opened."""

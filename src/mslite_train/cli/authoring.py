@@ -29,7 +29,9 @@ def register(commands: common.Commands) -> None:
 
 
 def _add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a Keras, ONNX, TFLite, MindIR or .ms model")
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a Keras, ONNX, TFLite, MindIR or .ms model, or a Hugging Face folder"
+    )
     common.add_output_argument(parser, "the .ms file to write")
     common.add_shape_arguments(parser)
 
