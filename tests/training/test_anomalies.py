@@ -100,6 +100,22 @@ def test_the_threshold_goes_with_the_weights(detector, tmp_path):
     assert fresh.threshold is None
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.step(TRAINING[:32]),
+        lambda model: model.set_weights(model.get_weights()),
+        lambda model: model.apply_gradients(model.gradients(TRAINING[:32])),
+    ],
+)
+def test_other_weights_have_no_threshold(detector, tmp_path, change):
+    detector.save(tmp_path / "net.ms")
+    model = mt.TrainModel(tmp_path / "net.ms")
+    assert model.threshold == detector.threshold
+    change(model)
+    assert model.threshold is None
+
+
 def test_a_finished_checkpoint_gives_the_same_threshold(tmp_path):
     thresholds = []
     for _ in range(2):

@@ -168,6 +168,7 @@ class TrainModel(ExportingModel):
             trainer.check_open()
             if sample_weight is not None:
                 batch += self._sample_weights(sample_weight, interface, sample_count)
+            trainer.file.forget_threshold()
             if sample_count < interface.batch_size:
                 with short_batches.ready_for_step(trainer, batch, interface, sample_count) as ready:
                     trainer.resize(ready.interface.sized)
@@ -206,6 +207,7 @@ class TrainModel(ExportingModel):
             raise InputTypeError(f"apply_gradients takes a dict of arrays by name, got {type(gradients).__name__}.")
         with self._trainer.locked():
             apply_gradients(self._trainer, gradients)
+            self._trainer.file.forget_threshold()
 
     def _sample_weights(self, sample_weight: object, interface: Interface, sample_count: int) -> list[Array]:
         from mslite_train.training.batching.weighting import prepare_sample_weights
@@ -334,6 +336,7 @@ class TrainModel(ExportingModel):
             raise InputTypeError(f"set_weights takes a dict of arrays by name, got {type(weights).__name__}.")
         with self._trainer.locked(reads_weights=False):
             named_weights.set_weights(self._trainer, weights, strict=strict)
+            self._trainer.file.forget_threshold()
 
     def save(self, path: PathLike) -> None:
         """Write the training graph with its weights, optimizer state and learning rate.

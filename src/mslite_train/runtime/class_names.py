@@ -63,6 +63,8 @@ def adopt_metadata(trainer: Trainer, metadata: Metadata) -> None:
     """Take over the metadata that was stored with loaded weights, since it says what those mean."""
     if metadata != Metadata():
         trainer.file.set_metadata(adopted_metadata(trainer, metadata))
+    else:
+        trainer.file.forget_threshold()
 
 
 def adopted_metadata(trainer: Trainer, metadata: Metadata) -> Metadata:

@@ -85,6 +85,11 @@ class ModelFile:
             self.manifest = manifest
             self.graph = manifest.attached_to(self.graph)
 
+    def forget_threshold(self) -> None:
+        """Drop an anomaly detector's threshold, which holds only for the weights that it was measured with."""
+        if self.manifest.metadata.threshold is not None:
+            self.set_metadata(replace(self.manifest.metadata, threshold=None))
+
     def set_metadata(self, metadata: Metadata) -> None:
         self.set_manifest(replace(self.manifest, metadata=metadata))
 

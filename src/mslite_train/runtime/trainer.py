@@ -81,9 +81,10 @@ class Trainer:
             self.seed_dropout(self.state.mask_key)
         if self._has_single_value_norms:
             self.rebuild(self.snapshot())
+        is_watched = self.output_ranges.watched or file.manifest.trains_anomaly_score
         # Whether a step is no more than a run of the graph, with nothing to watch or to correct.
         self._has_bare_steps = not (
-            file.frozen_base or file.manifest.constraints or self._biased_variances or self.output_ranges.watched
+            file.frozen_base or file.manifest.constraints or self._biased_variances or is_watched
         )
 
     def _open(self, source: PathLike | Bytes, options: BuildOptions) -> None:
