@@ -47,11 +47,11 @@ def test_a_class_that_is_not_learned_yet_is_named(run, command):
     assert trained["class_accuracy"] == [1, 1, 1, 1]
 
 
-def test_a_new_class_without_the_old_ones_is_warned_of(run, command):
+def test_a_new_class_with_some_of_the_old_ones_is_warned_of(run, command):
     write_table("today.csv", [0, 3], 5)
     status, _, err = command("fit net.ms today.csv --keep-head --epochs 1 -o new.ms")
     assert status == 0
-    assert "no samples of 'bee', 'cat', so the model forgets" in err
+    assert "no samples of 'bee', 'cat', so the model would forget" in err
 
 
 def test_a_bad_day_changes_no_file(run):

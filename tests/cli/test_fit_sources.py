@@ -83,6 +83,15 @@ def test_a_model_with_named_classes_gains_one(run, command, saved):
     assert class_names("fresh.ms") == ["ape", "cat"]
 
 
+def test_a_kept_head_is_not_trained_on_new_classes_alone(run, command):
+    run("fit net.onnx three.npz --epochs 1 -o old.ms")
+    np.savez("new.npz", x=X[Y == 3], y=NAMES[Y[Y == 3]])
+    status, _, error = command("fit old.ms new.npz --keep-head -o new.ms")
+    assert status
+    assert "would forget those classes" in error
+    assert not Path("new.ms").exists()
+
+
 def test_a_source_loses_the_classes_that_the_data_lacks_unless_its_head_is_kept(run):
     run("fit net.onnx four.npz --epochs 1 --export four.onnx")
     for flags, count in ("", 3), ("--keep-head", 4):

@@ -26,8 +26,8 @@ from mslite_train.formats.msfile.manifest import Metadata
 from mslite_train.runtime import class_names
 
 if TYPE_CHECKING:
-    from mslite_train.cli.fit_model import Start
     from mslite_train.cli.fit_outputs import FitOutputs
+    from mslite_train.cli.fit_start import Start
     from mslite_train.training.batching.data import Arrays
 
 
@@ -190,7 +190,9 @@ def _train(options: argparse.Namespace, start: Start, outputs: FitOutputs, print
                 replay=Replay(options.replay, per_class=options.replay_per_class) if options.replay else None,
             )
             if fit_defaults.has_lagging_norms(options, start.budget, model, data.training):
-                fit_defaults.settle_norms(model, parts["training"], options.seed)
+                from mslite_train.cli.auto.norms import settle_norms
+
+                settle_norms(model, parts["training"], options.seed)
         except BaseException:
             if stopper.has_trained:
                 outputs.rescue(model, "unfinished")

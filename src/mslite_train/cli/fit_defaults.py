@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
-from mslite_train.api.train_model import TrainModel, trainer_of
+from mslite_train.api.train_model import TrainModel
 from mslite_train.arguments import check_integer
 from mslite_train.data.dataset import Samples
 from mslite_train.training import schedules
-from mslite_train.training.batching.data import Arrays
 
 _HELD_OUT_SHARE = 0.2
 _MIN_EPOCHS = 8
@@ -21,7 +17,6 @@ _MIN_PATIENCE = 5
 _WARMUP_SHARE = 0.05  # Of the steps.
 # After fewer steps, the weights have moved too fast at the end for the batch norms' running statistics to follow.
 _SHORT_RUN_STEPS = 300
-_SETTLING_STEPS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,26 +86,3 @@ class RunSchedule:
 
     def __call__(self, step: int) -> float:
         return self._schedule(step)
-
-
-def settle_norms(model: TrainModel, training: Arrays, seed: int) -> None:
-    """Measure the running statistics of a net of `auto` anew, by steps that move no parameter."""
-    from mslite_train.cli.auto.design import NORM_MOMENTUM
-
-    names = trainer_of(model).file.running_statistic_names()
-    all_batches = (training.augmented(seed, epoch).batches(epoch, seed) for epoch in itertools.count())
-    fullest = min(len(training.indices), model.batch_size)  # The statistics of a short last batch would be noisy.
-    batches = (batch for batch in itertools.chain.from_iterable(all_batches) if batch.sample_count == fullest)
-    statistics = {name: array for name, array in model.get_weights().items() if name in names}
-    learning_rate = model.learning_rate
-    model.learning_rate = 0
-    try:
-        # A moving average that starts at 0 falls short by a known share, and keeps nothing of the old values.
-        model.set_weights({name: np.zeros_like(array) for name, array in statistics.items()})
-        for batch in itertools.islice(batches, _SETTLING_STEPS):
-            model.step(*batch.arrays[: len(model.inputs)])
-        averages = model.get_weights()
-        statistics = {name: averages[name] / (1 - NORM_MOMENTUM**_SETTLING_STEPS) for name in statistics}
-    finally:
-        model.set_weights(statistics)
-        model.learning_rate = learning_rate

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -104,6 +105,29 @@ def _check_forgets_no_class(survey: Survey, classes: Sequence[str]) -> None:
             f"If that is no misspelling, pass --keep-head to add to the model's classes, "
             f"or --num-classes {len(classes)} for a new head with only the data's."
         )
+
+
+def check_old_classes_train(options: argparse.Namespace, survey: Survey, classes: Sequence[str] | None) -> None:
+    """--keep-head keeps the old classes' places, but only their samples keep the model knowing them."""
+    if not options.keep_head or options.replay or options.epochs == 0 or not classes:
+        return
+    lookup = ClassLookup(survey.class_names)
+    present = {lookup.find(name) for name in classes}
+    missing = [
+        name
+        for number, name in enumerate(survey.class_names)
+        if number not in present and name != placeholder_class_name(number)
+    ]
+    are_numbers = lookup.accepts_class_numbers and all(map(str.isdecimal, classes))
+    if not missing or are_numbers:
+        return
+    problem = (
+        f"The data has no samples of {format_items(missing)}, so the model would forget those classes, and its "
+        "held-out samples cannot show that. Add some of them, or keep some with --replay."
+    )
+    if present == {None}:
+        raise InputError(problem)
+    warnings.warn(problem, stacklevel=1)  # A user may well tune a model on the classes that matter most.
 
 
 def head_arguments(

@@ -5,57 +5,27 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
-from mslite_train.api.authoring import make_trainable
-from mslite_train.api.sources import ModelSource, explain_errors, is_ms_file
+from mslite_train.api.sources import explain_errors, is_ms_file
 from mslite_train.api.train_model import TrainModel, trainer_of
-from mslite_train.arguments import check_integer, format_items
-from mslite_train.cli import common, export_options, fit_heads, prepare_options
+from mslite_train.cli import common, fit_heads, prepare_options
 from mslite_train.cli.fit_defaults import Budget
+from mslite_train.cli.fit_start import Start, classes_of, default_to_adam, open_trainable
 from mslite_train.cli.samples import dataset_of
-from mslite_train.compiler.optimizers import Adam, LearningRateOverride
+from mslite_train.compiler.optimizers import LearningRateOverride
 from mslite_train.compiler.survey import Survey, survey_source
-from mslite_train.data.array_dataset import ArrayDataset
 from mslite_train.data.dataset import Dataset
-from mslite_train.data.folder_dataset import FolderDataset
-from mslite_train.data.image_dataset import ImageDataset
-from mslite_train.data.labels import ClassLookup
 from mslite_train.data.table_dataset import TableDataset
 from mslite_train.errors import InputError
-from mslite_train.formats.msfile.manifest import REGRESSION_LOSSES, placeholder_class_name
+from mslite_train.formats.msfile.manifest import REGRESSION_LOSSES
 from mslite_train.runtime.model_file import InferenceModelError
 from mslite_train.runtime.shape_probe import probe_output_shapes
 
-if TYPE_CHECKING:
-    from mslite_train.cli.auto.design import Task
-
-_DEFAULT_IGNORED_LABEL = -100
-_RAW_PIXEL_STD = 1 / 255
 _HEAD_LEARNING_RATE = 0.003
 _HEAD_BUDGET = Budget(steps=500, max_epochs=100)
 _NET_BUDGET = Budget(steps=1000, max_epochs=100)
-# At a new net's high learning rate the validation loss is noisy, and one lucky epoch must not end the run.
-_AUTO_PATIENCE_SHARE = 0.5
-# The flags that change a trained net, and so have no use with `auto`.
-_SOURCE_FLAGS = (
-    "trainable", "num_classes", "keep_head", "lora", "quantize_frozen", "quantize_aware", "freeze_statistics", "calls",
-    "state", "train_output", "input_shape", "batch_axis",
-)  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Start:
-    """The model that a run begins with, and its training data."""
-
-    model: TrainModel
-    data: Dataset
-    file_size: int  # That of the training model.
-    budget: Budget | None = None  # Without one, the run has no defaults but those of `TrainModel.fit`.
-    note: str = ""  # What was decided for the user.
 
 
 def is_auto(options: argparse.Namespace) -> bool:
@@ -65,7 +35,9 @@ def is_auto(options: argparse.Namespace) -> bool:
 def open_start(options: argparse.Namespace) -> Start:
     arguments = prepare_options.trainable_arguments(options)
     if is_auto(options):
-        return _start_auto(options, arguments)
+        from mslite_train.cli.auto.start import start_auto
+
+        return start_auto(options, arguments)
     if options.image_size:
         raise InputError("--image-size is for auto. If a source leaves its size open, pass --input-shape.")
     model = _open_if_prepared(options)
@@ -80,7 +52,7 @@ def open_start(options: argparse.Namespace) -> Start:
         # Weights bring their own class names, and --class-names renames the model's.
         if options.keep_head or (survey.class_names and not (options.weights or options.class_names)):
             with contextlib.suppress(InputError):  # Reading the data for the model tells more.
-                classes = _classes_of(options, data, survey)
+                classes = classes_of(options, data, survey)
         if not has_flags and not fit_heads.brings_new_classes(survey, classes or ()):
             if options.weights:
                 model.load_weights(options.weights)
@@ -92,7 +64,7 @@ def open_start(options: argparse.Namespace) -> Start:
         options = common.with_options(options, keep_head=True)
         arguments["keep_head"] = True
     arguments |= fit_heads.head_arguments(options, survey, classes, is_prepared=True)
-    _warn_of_forgetting(options, survey, classes)
+    fit_heads.check_old_classes_train(options, survey, classes)
     start = _prepare(options, arguments, survey, data, may_replace_model=True)
     if options.replay and options.keep_head:  # A day's few samples train as they do on a day without a new class.
         return replace(start, budget=None)
@@ -129,43 +101,6 @@ def _training_data(options: argparse.Namespace, survey: Survey) -> Dataset:
     return dataset_of(common.with_options(options, label=label), options.data)
 
 
-def _classes_of(options: argparse.Namespace, data: Dataset, survey: Survey) -> list[str] | None:
-    """Return the classes that the model is to tell apart, or None if the labels are no classes."""
-    if not fit_heads.takes_classes(options) or (survey.is_regression and not options.loss):
-        return None
-    if options.class_names:
-        return list(options.class_names)
-    if isinstance(data, ArrayDataset):
-        try:
-            classes = data.class_names
-        except InputError:  # Its arrays are named for the model's inputs.
-            return None
-    else:
-        classes = data.class_names
-    ignored = str(_DEFAULT_IGNORED_LABEL if options.ignore_index is None else options.ignore_index)
-    return classes and [name for name in classes if name != ignored]
-
-
-def _warn_of_forgetting(options: argparse.Namespace, survey: Survey, classes: Sequence[str] | None) -> None:
-    """--keep-head keeps the old classes' places, but only their samples keep the model knowing them."""
-    if not options.keep_head or options.replay or not classes:
-        return
-    lookup = ClassLookup(survey.class_names)
-    present = {lookup.find(name) for name in classes}
-    missing = [
-        name
-        for number, name in enumerate(survey.class_names)
-        if number not in present and name != placeholder_class_name(number)
-    ]
-    are_numbers = lookup.accepts_class_numbers and all(map(str.isdecimal, classes))
-    if missing and not are_numbers:
-        warnings.warn(
-            f"The data has no samples of {format_items(missing)}, so the model forgets those classes, and its held-out "
-            "samples cannot show that. Add some of them, or keep some with --replay.",
-            stacklevel=1,
-        )
-
-
 def _start_source(options: argparse.Namespace, arguments: dict[str, Any]) -> Start:
     survey = Survey()
     if options.calls is None and not options.state:
@@ -174,9 +109,9 @@ def _start_source(options: argparse.Namespace, arguments: dict[str, Any]) -> Sta
                 options.model, options.train_output, dict(options.input_shape), options.batch_axis, probe_output_shapes
             )
     data = _training_data(options, survey)
-    classes = _classes_of(options, data, survey)
+    classes = classes_of(options, data, survey)
     arguments |= fit_heads.head_arguments(options, survey, classes, is_prepared=False)
-    _warn_of_forgetting(options, survey, classes)
+    fit_heads.check_old_classes_train(options, survey, classes)
     has_table_of_numbers = isinstance(data, TableDataset) and classes is None
     if has_table_of_numbers and survey.sample_shape is not None and not survey.has_loss:
         arguments.setdefault("loss", "mse")
@@ -195,7 +130,7 @@ def _prepare(
     note = ""
     if trains_head_alone:
         arguments["trainable"] = []
-        _default_to_adam(arguments, _HEAD_LEARNING_RATE)
+        default_to_adam(arguments, _HEAD_LEARNING_RATE)
         note = "Only a new head trains, on the features of the layers before it. To train those too, pass --trainable."
     elif has_new_head:
         note = "The model gets a new head, which trains with the layers before it."
@@ -203,7 +138,7 @@ def _prepare(
         note += " Its old classes are dropped, unless you pass --keep-head."
     if options.quantize_aware and options.calibration:
         arguments["calibration"] = prepare_options.read_calibration(options, options.model, options.calibration)
-    model, file_size = _open(options, options.model, arguments)
+    model, file_size = open_trainable(options, options.model, arguments)
     return Start(model, data, file_size, _HEAD_BUDGET if trains_head_alone else _NET_BUDGET, note)
 
 
@@ -213,79 +148,3 @@ def _check_model_is_not_replaced(options: argparse.Namespace) -> None:
             f"-o would replace {options.model} by a model of another kind, or without its classes. Choose another "
             "name. To add classes to a training model, pass --keep-head."
         )
-
-
-def _default_to_adam(arguments: dict[str, Any], learning_rate: float, weight_decay: float = 0.0) -> None:
-    """Set the optimizer, unless a flag other than --learning-rate has."""
-    chosen = arguments.get("optimizer")
-    if isinstance(chosen, LearningRateOverride):
-        learning_rate = chosen.learning_rate
-    elif chosen is not None:
-        return
-    arguments["optimizer"] = Adam(learning_rate, weight_decay=weight_decay, decoupled=bool(weight_decay))
-
-
-def _open(options: argparse.Namespace, source: ModelSource, arguments: dict[str, Any]) -> tuple[TrainModel, int]:
-    with contextlib.nullcontext() if options.json else export_options.print_export_log():
-        file = make_trainable(source, **arguments)
-    return common.open_train_model(options, file), len(file)
-
-
-def _start_auto(options: argparse.Namespace, arguments: dict[str, Any]) -> Start:
-    from mslite_train.cli.auto import designer_for
-
-    for name in _SOURCE_FLAGS:
-        if getattr(options, name) not in (None, False, []):
-            raise InputError(f"{common.flag_of(name)} is for a source, and auto makes a new net. Leave it out.")
-    if options.mean or options.std:
-        raise InputError("A net of auto takes raw values, and scales them itself. Leave out --mean and --std.")
-    os.stat(options.data[0])  # A mistyped folder would be taken for a file of arrays.
-    data = _data_for_auto(options)
-    design_net = designer_for(data)
-    task = _task_of(options, data)
-    design = design_net(task)
-    arguments.setdefault("loss", design.loss or ("cross_entropy" if task.class_count else "mse"))
-    arguments.setdefault("batch_size", design.batch_size)
-    _default_to_adam(arguments, design.learning_rate, design.weight_decay)
-    model, file_size = _open(options, design.net, arguments)
-    file = trainer_of(model).file
-    std = (_RAW_PIXEL_STD,) if isinstance(data, ImageDataset) else ()
-    file.set_metadata(replace(file.manifest.metadata, mean=(), std=std))
-    budget = Budget(
-        steps=design.steps,
-        max_epochs=design.max_epochs,
-        patience_share=_AUTO_PATIENCE_SHARE,
-        has_new_norms=bool(file.running_statistic_names()),
-    )
-    note = f"The net takes samples of the shape {list(model.inputs[0].shape[1:])}."
-    if not task.has_labels:
-        note += " No column was taken for labels, so it is an anomaly detector. To predict a column, pass --label."
-    return Start(model, data, file_size, budget, note)
-
-
-def _data_for_auto(options: argparse.Namespace) -> Dataset:
-    """Images and sounds are augmented. But images are not flipped, since left and right may be what tells the class."""
-    data = dataset_of(options, options.data)
-    if not isinstance(data, FolderDataset) or options.no_augment or options.augment:
-        return data
-    changes = ["flip=0", *(options.augment_with or ())] if isinstance(data, ImageDataset) else None
-    return dataset_of(common.with_options(options, augment=True, augment_with=changes), options.data)
-
-
-def _task_of(options: argparse.Namespace, data: Dataset) -> Task:
-    from mslite_train.cli.auto.design import Task
-
-    task = Task(data=data, sample_shape=data.sample_shape, seed=options.seed or 0)
-    if options.image_size:
-        if not isinstance(data, ImageDataset):
-            raise InputError("--image-size is for images. Leave it out.")
-        height, width = (check_integer("--image-size", side, 1) for side in options.image_size)
-        task = replace(task, sample_shape=(height, width, task.sample_shape[-1]), is_shape_chosen=True)
-    if classes := _classes_of(options, data, Survey()):
-        fit_heads.check_has_several(classes)
-        return replace(task, class_count=len(classes))
-    if not isinstance(data, TableDataset):
-        return task
-    if data.label_values is None and data.class_names:
-        raise InputError("The labels are names, and --loss is one for numbers. Leave it out.")
-    return replace(task, label_values=data.label_values)

@@ -18,7 +18,8 @@ from mslite_train.api.train_model import TrainModel
 from mslite_train.cli.common import check_distinct_paths, print_diagnostic
 from mslite_train.cli.export_options import format_of
 from mslite_train.cli.fit_export import FitExport
-from mslite_train.cli.fit_model import Start, is_auto
+from mslite_train.cli.fit_model import is_auto
+from mslite_train.cli.fit_start import Start
 from mslite_train.errors import Error
 from mslite_train.export.destinations import check_destination, paths_of
 from mslite_train.system.files import check_ms_name, check_writable, suffix_of
