@@ -1,6 +1,7 @@
 """What a Hugging Face folder may have, and what is refused. tests/reference compares the numbers with transformers."""
 
 import json
+import math
 import tracemalloc
 
 import numpy as np
@@ -10,6 +11,8 @@ from language.folders import random_tensors, write_folder, write_tensors
 from safetensors.numpy import load_file
 
 import mslite_train as mt
+from mslite_train.compiler.frontends.huggingface.config import read_config
+from mslite_train.compiler.frontends.huggingface.folder import tensor_shapes
 from mslite_train.formats.tensor_files import stored_tensors
 from mslite_train.system import lazy
 
@@ -80,6 +83,7 @@ def test_harmless_keys_and_tensors_change_nothing(tmp_path):
 def test_folders_of_other_kinds_are_refused(tmp_path):
     assert_refused(tmp_path, "without config.json")
     weights = write_folder(tmp_path) / "model.safetensors"
+    assert_refused(weights, "pass its folder")
     write_tensors(weights, random_tensors(tmp_path), "I8")
     assert_refused(tmp_path, "embed_tokens.weight' is I8")
     weights.write_bytes(weights.read_bytes()[:-1])
@@ -93,6 +97,27 @@ def test_folders_of_other_kinds_are_refused(tmp_path):
     assert_refused(tmp_path, "config.json is damaged")
     (tmp_path / "adapter_config.json").write_text("{}")
     assert_refused(tmp_path, "adapter's folder")
+
+
+@pytest.mark.parametrize(
+    ("quantize_frozen", "layer_count", "text"), [(False, 2, "quantize_frozen they would fit"), (True, 12, "at most.$")]
+)
+def test_a_model_too_large_for_a_file_is_refused_unread(quantize_frozen, layer_count, text, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": layer_count}))
+    header, size = {}, 0
+    for name, shape in tensor_shapes(read_config(tmp_path)).items():
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, size + 2 * math.prod(shape)]}
+        size += 2 * math.prod(shape)
+    encoded = json.dumps(header).encode()
+    with open(tmp_path / "model.safetensors", "wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.truncate(file.tell() + size)  # The file is sparse, and takes no space.
+    tracemalloc.start()
+    with pytest.raises(mt.ModelError, match=text):
+        mt.make_trainable(tmp_path, lora=mt.LoRA(), quantize_frozen=quantize_frozen, input_shapes=SHAPES)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2**26
 
 
 def test_a_tensor_is_read_in_blocks_and_only_while_its_file_is_unchanged(tmp_path):

@@ -85,6 +85,7 @@ from mslite_train.formats import msfile
 from mslite_train.formats.msfile.manifest import ANOMALY_LOSS, BINARY_LOSSES, Manifest, Metadata
 from mslite_train.formats.msfile.repairs import with_repairs
 from mslite_train.formats.source_interface import SourceInterface
+from mslite_train.limits import MAX_FILE_BYTES
 from mslite_train.system.files import Bytes, PathLike
 
 _CLASSIFICATION_LOSSES = ("cross_entropy", *BINARY_LOSSES)
@@ -119,6 +120,7 @@ def compile_for_training(
         _add_adapters,
         _choose_trainable_parameters,
         _round_as_int8,
+        _check_weights_fit,
         _quantize_frozen_weights,
         _lower_to_file,
         saved_passes.keep_optimizer_state,
@@ -303,6 +305,18 @@ def _round_weights_and_activations(job: Job) -> None:
     require(job.trainable, f"{Option.QUANTIZE_AWARE} folds all of its trainable parameters into others")
     if not rounded.has_source_weights:
         job.source = int8_training.without_own_file(job.source)
+
+
+def _check_weights_fit(job: Job) -> None:
+    """Refuse a model that is far too large before its weights are read, which would take long and fill the memory."""
+    parameters = job.network.graph.constants(Role.PARAMETER).values()
+    frozen_count = sum(x.size for x in parameters if x not in job.trainable)
+    size_as_float = 4 * sum(x.size for x in parameters)
+    size_with_int8 = size_as_float - 3 * frozen_count
+    size = size_with_int8 if job.quantize_frozen else size_as_float
+    if size > MAX_FILE_BYTES:
+        advice = f". With {Option.QUANTIZE_FROZEN} they would fit" if size_with_int8 <= MAX_FILE_BYTES else ""
+        raise ModelError(f"its weights take {size} bytes, and a .ms file holds {MAX_FILE_BYTES} at most{advice}")
 
 
 def _quantize_frozen_weights(job: Job) -> None:

@@ -36,6 +36,7 @@ _MAGIC_BYTES = {
     "h5": (0, b"\x89HDF"),
 }
 _PICKLE_MAGIC = b"\x80"
+_SAFETENSORS_MAGIC = b'\0\0\0\0{"'  # The upper half of the header's length, and the start of its JSON.
 
 
 def open_source(
@@ -85,6 +86,8 @@ def open_source(
 
 
 def _detect_format(header: bytes) -> str:
+    if header.startswith(_SAFETENSORS_MAGIC, 4):
+        raise ModelError("it is a safetensors file, which has only weights. For a Hugging Face model, pass its folder")
     for file_format, (offset, magic) in _MAGIC_BYTES.items():
         if header.startswith(magic, offset):
             return file_format
