@@ -23,6 +23,7 @@ _NEUTRAL_VALUES = {
     "partial_rotary_factor": 1,
     "pruned_heads": {},
     "rope_interleaved": False,
+    "rope_traditional": False,
     "use_bidirectional_attention": False,
     "use_mrope": False,
     "use_sliding_window": False,
@@ -39,7 +40,7 @@ _HARMLESS = re.compile(
     | is_decoder | tie_encoder_decoder | id2label | label2id | num_labels | problem_type | finetuning_task | prefix
     | task_specific_params | min_length | max_new_tokens | do_sample | early_stopping | temperature | top_[kp]
     | typical_p | num_beam\w+ | num_return_sequences | \w+_penalty | \w*no_repeat_ngram_size | bad_words_ids
-    | remove_invalid_values | \w*suppress_tokens
+    | remove_invalid_values | \w*suppress_tokens | (\w+_)?(notes?|comments?|remarks?|description|author)
     """,
     re.VERBOSE,
 )
