@@ -11,6 +11,7 @@ from mslite_train.compiler.ir.sizes import analysis
 from mslite_train.compiler.passes.composites import decomposition
 from mslite_train.compiler.passes.output_kinds.fusion import fuse_activation
 from mslite_train.compiler.passes.patterns import LINEAR_LAYER_OPS, constant_data
+from mslite_train.system import lazy
 
 
 def _is_layer(y: Value) -> bool:
@@ -22,8 +23,10 @@ def _is_layer(y: Value) -> bool:
     if y.op not in LINEAR_LAYER_OPS or all(x.depends_on_inputs for x in y.inputs):
         return y.op in (ops.batch_norm, ops.norm, ops.recurrent)
     weights = constant_data(min(y.inputs, key=lambda x: x.depends_on_inputs))
-    # The first few weights nearly always settle it, which saves reading a large matrix.
-    return weights is None or weights.flat[:64].min() < 0 or weights.min() < 0 or not weights.any()
+    # The first block nearly always settles it, which saves reading a large matrix.
+    if weights is None or any(block.min() < 0 for block in lazy.blocks(weights)):
+        return True
+    return not any(block.any() for block in lazy.blocks(weights))
 
 
 @analysis()
