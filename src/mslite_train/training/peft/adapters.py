@@ -6,6 +6,7 @@ That folder has a JSON config, and a safetensors file with the LoRA matrices and
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,12 @@ _PICKLE_FILE = "adapter_model.bin"
 _MAX_CONFIG_BYTES = 2**24
 
 
-def save_adapter(trainer: Trainer, folder: PathLike) -> None:
+def save_adapter(trainer: Trainer, folder: PathLike, description: Mapping[str, str] | None = None) -> None:
+    """`description` has the config's entries on the base model and the task. By default they are the loaded ones."""
     path = Path(path_of(folder))
     with trainer.locked(reads_base=False):
-        contents = saving.folder_contents(trainer, _adapters_of(trainer.file.manifest))
+        adapters = adapters_of(trainer.file.manifest)
+        contents = saving.folder_contents(trainer, replace(adapters, config=description or adapters.config))
         weights.check_finite_weights(trainer)
         metadata = {"format": "pt"} | adapter_record.encode_config_copy(contents.config)
         metadata |= weight_metadata.encode_header(trainer, contents.weight_names)
@@ -47,7 +50,7 @@ def save_adapter(trainer: Trainer, folder: PathLike) -> None:
 def load_adapter(trainer: Trainer, folder: PathLike) -> None:
     path = Path(path_of(folder))
     with trainer.locked():
-        adapters = _adapters_of(trainer.file.manifest)
+        adapters = adapters_of(trainer.file.manifest)
         try:
             if (path / _PICKLE_FILE).exists() and not (path / _WEIGHTS_FILE).exists():
                 raise ValueError(f"its {_PICKLE_FILE} is a pickle, which is never opened. Save it as safetensors")
@@ -58,7 +61,7 @@ def load_adapter(trainer: Trainer, folder: PathLike) -> None:
             raise InputError(f"{path} cannot be loaded as an adapter: {str(error).rstrip('.')}.") from None
 
 
-def _adapters_of(manifest: Manifest) -> Adapters:
+def adapters_of(manifest: Manifest) -> Adapters:
     if not manifest.adapters:
         raise UnsupportedError("The model has no adapters. Make it with make_trainable(lora=mt.LoRA(...)).")
     return manifest.adapters

@@ -42,7 +42,7 @@ def folder_contents(trainer: Trainer, adapters: Adapters) -> FolderContents:
     """Return what to write. Raises UnsupportedError if peft cannot compute the same as the model."""
     adapter_names = matrix_names(adapters.layers)
     base_names = set(weights.settable_names(trainer)).difference(adapter_names)
-    changed_names = sorted(base_names.intersection([*weights.changing_names(trainer), *adapters.loaded]))
+    changed_names = tuned_base_names(trainer, adapters)
     _check_peft_can_apply(trainer, adapters, changed_names)
 
     source = _SourceModel(adapters, base_names)
@@ -61,6 +61,12 @@ def folder_contents(trainer: Trainer, adapters: Adapters) -> FolderContents:
     bias = _bias_setting(adapters, set(saved_base_names) - copied_keys)
     config = make_config(adapters, source.modules, copied_modules, bias)
     return FolderContents(config, tensors, [*adapter_names, *saved_base_names])
+
+
+def tuned_base_names(trainer: Trainer, adapters: Adapters) -> list[str]:
+    """Return the weights besides the LoRA matrices that train, or that a loaded adapter has set."""
+    base_names = set(weights.settable_names(trainer)).difference(matrix_names(adapters.layers))
+    return sorted(base_names.intersection([*weights.changing_names(trainer), *adapters.loaded]))
 
 
 class _SourceModel:
