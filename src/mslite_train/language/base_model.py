@@ -10,7 +10,13 @@ from pathlib import Path
 
 from mslite_train.api.sources import explain_errors
 from mslite_train.compiler.frontends.huggingface.config import CONFIG_NAME, read_config
-from mslite_train.compiler.frontends.huggingface.folder import INDEX_NAME, WEIGHTS_NAME, shard_names
+from mslite_train.compiler.frontends.huggingface.folder import (
+    INDEX_NAME,
+    WEIGHTS_NAME,
+    Folder,
+    open_folder,
+    shard_names,
+)
 from mslite_train.errors import InputError, ModelError, UnsupportedError
 from mslite_train.system.files import PathLike, path_of
 
@@ -25,6 +31,7 @@ class BaseModel:
 
     name: str
     folder: Path
+    contents: Folder  # As it was found. Reading a tensor fails once its file has changed.
 
 
 def find_model(name_or_folder: PathLike) -> BaseModel:
@@ -34,15 +41,18 @@ def find_model(name_or_folder: PathLike) -> BaseModel:
     name = path_of(name_or_folder)
     if os.path.isdir(name):
         folder = os.path.abspath(name)
-        with explain_errors(name, "made trainable"):
-            read_config(folder)
-        return BaseModel(folder, Path(folder))
+        return _open_model(folder, Path(folder))
     if not isinstance(name_or_folder, str) or os.path.exists(name) or not _HUB_NAME.fullmatch(name):
         raise InputError(
             f"{name} is neither a folder with config.json and safetensors, nor a name on the Hugging Face hub, "
             "such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    return BaseModel(name, _download_model(name))
+    return _open_model(name, _download_model(name))
+
+
+def _open_model(name: str, folder: Path) -> BaseModel:
+    with explain_errors(name, "made trainable"):
+        return BaseModel(name, folder, open_folder(folder))
 
 
 def _download_model(name: str) -> Path:

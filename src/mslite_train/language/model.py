@@ -173,6 +173,24 @@ class LanguageModel:
             raise DivergenceError("The model's logits are NaN or infinite, so it has no answer.")
         return int(logits.argmax())
 
+    def save_adapter(self, path: PathLike) -> None:
+        """Write the adapters as a folder for peft, or for `llama.cpp --lora` if the name ends in .gguf."""
+        with PublicCall():
+            from mslite_train.language import writers
+
+            writers.save_adapter(self._model, self._base, path)
+
+    def export(self, path: PathLike) -> None:
+        """Write the base's own float weights with the adapters merged into them, and its tokenizer and template.
+
+        A name that ends in .gguf gives a Q8_0 model for llama.cpp, and one with no suffix a Hugging Face folder in
+        float32. Before any training, this writes the base, which a GGUF adapter needs.
+        """
+        with PublicCall():
+            from mslite_train.language import writers
+
+            writers.export(self._model, self._base, path)
+
     def load_adapter(self, folder: PathLike) -> None:
         """Load adapters from a peft folder, as `TrainModel.load_adapter` does."""
         self._model.load_adapter(folder)
