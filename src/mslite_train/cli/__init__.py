@@ -24,6 +24,7 @@ from mslite_train.cli import (
     fit,
     info,
     inspection,
+    lora,
     prediction,
     profile,
 )
@@ -31,7 +32,7 @@ from mslite_train.cli.common import PROGRAM, SIGNAL_EXIT_BASE, print_diagnostic
 from mslite_train.errors import Error, Option, spelling_options
 from mslite_train.system.calls import PublicCall
 
-_COMMAND_MODULES = (info, inspection, authoring, fit, evaluate, prediction, export, profile, benchmark)
+_COMMAND_MODULES = (info, inspection, authoring, fit, lora, evaluate, prediction, export, profile, benchmark)
 # How the library's errors and warnings name an option when this command is their caller.
 OPTION_FLAGS = {
     Option.ACCUMULATE: "--accumulate",

@@ -210,8 +210,7 @@ def _train(options: argparse.Namespace, start: Start, outputs: FitOutputs, print
 
 
 def _check_flags_have_a_use(options: argparse.Namespace) -> None:
-    if options.checkpoint is None and (options.checkpoint_every is not None or options.resume == "weights"):
-        raise InputError("--checkpoint-every and --resume need a file. Pass --checkpoint too.")
+    fit_options.check_checkpoint_flags(options)
     if options.replay_per_class is not None and not options.replay:
         raise InputError("--replay-per-class needs a file. Pass --replay too.")
     if options.no_augment and (options.augment or options.augment_with or options.noise):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from mslite_train.cli import common, data_options, evaluate, export_options, prepare_options
+from mslite_train.errors import InputError
 
 # The `resume` argument of `TrainModel.fit` for each value of --resume.
 RESUME_ARGUMENTS = {"continue": True, "weights": "weights", "never": False}
@@ -64,13 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--replay-per-class", type=int, metavar="N",
         help="the most samples that --replay keeps of a class (default: as the file has it, or 20)",
     )  # fmt: skip
-    add("--checkpoint", metavar="FILE", help="save the run to this file as it goes, and resume it if the file exists")
-    add("--checkpoint-every", type=int, metavar="STEPS", help="also save the checkpoint this often within an epoch")
-    add(
-        "--resume", choices=RESUME_ARGUMENTS, default="continue",
-        help="if the checkpoint exists: continue its run (the default), start a new run from its weights, "
-        "or never read it and start over",
-    )  # fmt: skip
+    add_checkpoint_arguments(parser)
     add("-q", "--quiet", action="store_true", help="show no progress bar")
     add(
         "--image-size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"),
@@ -83,3 +78,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_options.add_augment_arguments(parser)
     prepare_options.add_arguments(parser)
     export_options.add_arguments(parser, batch_size_flag="--export-batch-size")
+
+
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--checkpoint", metavar="FILE", help="save the run to this file as it goes, and resume it if the file exists")
+    add("--checkpoint-every", type=int, metavar="STEPS", help="also save the checkpoint this often within an epoch")
+    add(
+        "--resume", choices=RESUME_ARGUMENTS, default="continue",
+        help="if the checkpoint exists: continue its run (the default), start a new run from its weights, "
+        "or never read it and start over",
+    )  # fmt: skip
+
+
+def check_checkpoint_flags(options: argparse.Namespace) -> None:
+    if options.checkpoint is None and (options.checkpoint_every is not None or options.resume == "weights"):
+        raise InputError("--checkpoint-every and --resume need a file. Pass --checkpoint too.")
