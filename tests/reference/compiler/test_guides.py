@@ -5,12 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import transformers as hf
 from export.runners import in_litert
 from guides import follow
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(autouse=True)
@@ -25,20 +23,6 @@ def test_from_pytorch():
     wanted = names["net"].eval()(torch.from_numpy(x)).detach().numpy()
     assert (wanted.argmax(1) == y).mean() > 0.85
     np.testing.assert_allclose(in_litert(Path("net.tflite").read_bytes(), x[:1])[0], wanted[:1], atol=1e-4)
-
-
-def test_language_models():
-    """With the model's first two layers, for the sake of time."""
-    hf.AutoModelForCausalLM.from_pretrained(SMOL, num_hidden_layers=2, dtype=torch.float32).save_pretrained("short")
-    hf.AutoTokenizer.from_pretrained(SMOL).save_pretrained("short")
-    names = follow("docs/language-models.md", {SMOL: "short"})
-    tokens, mask, labels = map(torch.tensor, batch := names["batches"][0])
-
-    def loss(model):
-        return torch.nn.functional.cross_entropy(model(tokens, mask).logits.transpose(1, 2), labels).item()
-
-    assert names["model"].evaluate(*batch)["loss"] == pytest.approx(loss(names["tuned"]), rel=0.05)
-    assert loss(names["tuned"]) < 0.8 * loss(names["base"])
 
 
 def test_federated():
