@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -142,6 +143,10 @@ def test_a_name_fetches_only_what_is_needed_and_then_works_offline(tmp_path, mon
     def download(name, file_name, revision):
         if not is_online:
             raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
+        if file_name == "chat_template.jinja":  # A mirror's plain 404 arrives like this.
+            cause = OSError()
+            cause.response = SimpleNamespace(status_code=404)
+            raise huggingface_hub.errors.LocalEntryNotFoundError("404") from cause
         if not (remote / file_name).exists():
             raise huggingface_hub.errors.EntryNotFoundError("404")
         snapshot.mkdir(parents=True, exist_ok=True)

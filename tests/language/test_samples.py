@@ -85,7 +85,7 @@ def test_a_template_without_an_end_of_turn_gets_eos_and_the_date_of_the_file(tmp
 
 def test_an_answer_is_never_cut_off(tmp_path):
     with pytest.raises(mt.InputError, match=r"index 1 has an answer that ends at token 21, .* max_length is 20"):
-        encode(tmp_path, TEMPLATES["chatml"], [chat("Q", "0" * 10), chat("Q", "0" * 11)], 20)
+        encode(tmp_path, TEMPLATES["chatml"], [chat("Q", "0" * 9), chat("Q", "0" * 10)], 20)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 from mslite_train.api.sources import explain_errors
@@ -18,6 +19,7 @@ from mslite_train.compiler.frontends.huggingface.folder import (
     shard_names,
 )
 from mslite_train.errors import InputError, ModelError, UnsupportedError
+from mslite_train.language.tokenizer_config import read_tokenizer_config
 from mslite_train.system.files import PathLike, path_of
 
 _EXTRA_MODULES = "gguf", "huggingface_hub", "jinja2", "tokenizers"
@@ -62,8 +64,10 @@ def _download_model(name: str) -> Path:
         read_config(folder)
     repository.require("tokenizer.json")
     # The weights come last. So a download that has them has not been cut off before one of these.
-    for file_name in _OPTIONAL_FILES:
-        repository.fetch(file_name)
+    has_weights = (folder / WEIGHTS_NAME).exists() or (folder / INDEX_NAME).exists()
+    if not (has_weights and read_tokenizer_config(folder).chat_template):
+        for file_name in _OPTIONAL_FILES:
+            repository.fetch(file_name)
     if not (folder / INDEX_NAME).exists() and not repository.fetch(WEIGHTS_NAME):
         repository.require(INDEX_NAME, f"{WEIGHTS_NAME} or {INDEX_NAME}")
     if not (folder / WEIGHTS_NAME).exists():
@@ -93,7 +97,10 @@ class _Repository:
             if path is None and not self._failure:
                 path = huggingface_hub.hf_hub_download(self._name, file_name, revision=self._revision)
         except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            self._failure = error
+            # The client also reports a mirror's plain 404 in this way.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status != HTTPStatus.NOT_FOUND or self._revision is None:
+                self._failure = error
             return None
         except errors.EntryNotFoundError:
             return None
