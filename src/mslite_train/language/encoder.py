@@ -42,6 +42,10 @@ class Encoder:
         self._settings = settings
         self._config = read_tokenizer_config(folder)
         self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
+        probe = self._tokenizer.encode(_PROBE_ANSWER)
+        self._start_ids: list[int] = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+        # The tokenizer's own post-processor would add a BOS to every chat, and trim the tokens' offsets.
+        self._tokenizer.post_processor = tokenizers.processors.Sequence([])
         named_tokens = self._config.special_tokens.values()
         added_tokens = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
         known_tokens = [text for text in named_tokens if self._tokenizer.token_to_id(text) is not None]
@@ -57,9 +61,9 @@ class Encoder:
             return self._encode_text(sample.text or "")
         if self._config.chat_template:
             return self._encode_chat([Message("user", sample.prompt), Message("assistant", sample.completion)])
-        prompt_ids = self._with_start(self._tokenize(self._quote(sample.prompt)))
-        ids = self._with_start(self._tokenize(self._quote(sample.prompt + sample.completion)))
-        return iter([self._with_answer_counted(prompt_ids, ids + self._eos_ids[:1])])
+        text = self._quote(sample.prompt + sample.completion)
+        prompt_ids, answer_ids = self._tokenize_in_two(text, len(self._quote(sample.prompt)))
+        return iter([self._with_answer_counted(self._with_start(prompt_ids), answer_ids + self._eos_ids[:1])])
 
     def encode_prompt(self, sample: Sample) -> list[int]:
         """Return the tokens after which the answer to an unfinished sample begins."""
@@ -97,7 +101,7 @@ class Encoder:
             yield TokenSequence(piece, [position > 0 for position in range(len(piece))])
 
     def _encode_chat(self, chat: list[Message]) -> Iterator[TokenSequence]:
-        """Yield sequences in which each answer counts once, and follows the very tokens that would prompt it.
+        """Yield sequences in which each answer counts once, and follows the very text that would prompt it.
 
         Most templates only append to a chat, so one sequence has all its answers. One that rewrites earlier turns,
         as Qwen3's drops their reasoning, needs a new sequence wherever it has done so.
@@ -124,17 +128,18 @@ class Encoder:
                 "has an answer that the model's chat template does not write behind the prompt for it, which ends in "
                 f"{prompt[-40:]!r}. So the model would not learn what to answer to that prompt"
             )
-        prompt_ids, ids = self._tokenize(prompt), self._tokenize(text)
-        if self._end_of_turn not in ids[_count_shared(prompt_ids, ids) :]:
-            return self._with_answer_counted(prompt_ids, ids + self.stop_ids[:1])
-        while ids[-1] != self._end_of_turn:  # The model never writes what follows, such as a newline.
-            ids.pop()
-        return self._with_answer_counted(prompt_ids, ids)
+        prompt_ids, answer_ids = self._tokenize_in_two(text, len(prompt))
+        if self._end_of_turn not in answer_ids:
+            return self._with_answer_counted(prompt_ids, answer_ids + self.stop_ids[:1])
+        while answer_ids[-1] != self._end_of_turn:  # The model never writes what follows, such as a newline.
+            answer_ids.pop()
+        return self._with_answer_counted(prompt_ids, answer_ids)
 
-    def _with_answer_counted(self, prompt_ids: list[int], ids: list[int]) -> TokenSequence:
+    def _with_answer_counted(self, prompt_ids: list[int], answer_ids: list[int]) -> TokenSequence:
+        ids = prompt_ids + answer_ids
         if len(ids) > self._settings.max_length:
             raise self._too_long_error(f"has an answer that ends at token {len(ids)}, and would be cut off")
-        start = max(_count_shared(prompt_ids, ids), 1)  # A token that spans both belongs to the answer.
+        start = max(len(prompt_ids), 1)
         if start >= len(ids):
             raise InputError("has no token to predict")
         return TokenSequence(ids, [position >= start for position in range(len(ids))])
@@ -144,15 +149,22 @@ class Encoder:
         return InputError(f"{fault}, since {option} is {self._settings.max_length}. Raise that, or shorten the text")
 
     def _tokenize(self, text: str) -> list[int]:
+        return list(self._encoding_of(text).ids)
+
+    def _tokenize_in_two(self, text: str, prompt_length: int) -> tuple[list[int], list[int]]:
+        """Return the tokens of the text's first characters, and those of the rest, with any token that spans both."""
+        encoding = self._encoding_of(text)
+        count = sum(end <= prompt_length for _, end in encoding.offsets)
+        return encoding.ids[:count], encoding.ids[count:]
+
+    def _encoding_of(self, text: str) -> tokenizers.Encoding:
         if len(text) > 2 * MAX_TEXT_SAMPLE_BYTES:
             raise InputError(f"has become {len(text)} characters in the model's chat template, which is too many")
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        return self._tokenizer.encode(text)
 
     def _with_start(self, ids: list[int]) -> list[int]:
         """Put the tokenizer's BOS before a text that lacks it. A chat template writes its own."""
-        probe = self._tokenizer.encode(_PROBE_ANSWER)
-        start = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
-        return ids if ids[: len(start)] == start else start + ids
+        return ids if ids[: len(self._start_ids)] == self._start_ids else self._start_ids + ids
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
@@ -229,9 +241,3 @@ def _load_tokenizer(path: Path) -> tokenizers.Tokenizer:
 def _check_has_no_quote_mark(text: str) -> None:
     if _QUOTE_MARK in text:
         raise InputError(f"has U+{ord(_QUOTE_MARK):X}, which is not a character. Remove it")
-
-
-def _count_shared(first: list[int], second: list[int]) -> int:
-    """Return the number of tokens with which both begin."""
-    differences = (position for position, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
-    return next(differences, min(len(first), len(second)))

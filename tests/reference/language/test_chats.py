@@ -1,5 +1,7 @@
 """Chat templates, masks, perplexity and greedy answers against transformers."""
 
+from unicodedata import normalize
+
 import numpy as np
 import pytest
 import torch
@@ -23,10 +25,11 @@ def expected_sequences(tokenizer, style, messages):
     labels = []
     for end, message in enumerate(messages, 1):
         if message["role"] == "assistant":
-            prompt = tokenizer.apply_chat_template(messages[: end - 1], add_generation_prompt=True)["input_ids"]
+            prompt = tokenizer.apply_chat_template(messages[: end - 1], add_generation_prompt=True, tokenize=False)
             ids = tokenizer.apply_chat_template(messages[:end])["input_ids"]
-            ids = ids[: ids.index(end_of_turn, len(prompt)) + 1]
-            labels += [-100] * (len(prompt) - len(labels)) + ids[len(prompt) :]
+            start = [tokenizer.decode(ids[:count]) for count in range(len(ids))].index(normalize("NFC", prompt))
+            ids = ids[: ids.index(end_of_turn, start) + 1]
+            labels += [-100] * (start - len(labels)) + ids[start:]
             if style == "qwen3" or end == len(messages):
                 yield ids, labels
                 labels = []
