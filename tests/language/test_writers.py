@@ -150,6 +150,7 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(tmp_path, family, con
         ("gpt2", lambda x: x["pre_tokenizer"]["pretokenizers"][0].update(add_prefix_space=True), "pre_tokenizer"),
         ("gpt2", lambda x: x["added_tokens"][2].update(rstrip=True), r"'<\|im_end\|>' sets rstrip"),
         ("gpt2", lambda x: x["model"].update(type="WordPiece"), "WordPiece, not BPE"),
+        ("gpt2", lambda x: x["model"].update(unk_token="a", vocab={"a": 0}), "unk_token"),
         ("gemma", lambda x: x["model"]["merges"].pop(0), "no merge that makes it"),
         ("llama2", lambda x: x.update(normalizer=None, pre_tokenizer={"type": "Metaspace"}), "Metaspace"),
     ],

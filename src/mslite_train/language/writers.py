@@ -50,7 +50,11 @@ def check_export(base: BaseModel, path: PathLike) -> None:
 
 def export(model: TrainModel, base: BaseModel, path: PathLike) -> None:
     _check_export_path(base, path)
-    changes = changes_of(trainer_of(model))
+    trainer = trainer_of(model)
+    with trainer.locked(reads_base=False):
+        if trainer.extensions.can_plan_memory:  # A large vocabulary needs the room that the activations have.
+            trainer.session.release_memory()
+    changes = changes_of(trainer)
     if _is_gguf(path):
         gguf_files.write_model(path, base.contents, changes)
     else:

@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
-from language.folders import write_folder
+from language.folders import CHAT_TEMPLATE, write_folder
 from language.tokenizer_kinds import AWKWARD_TEXT, KINDS, VOCAB_SIZE, write_tokenizer
 
 import mslite_train as mt
@@ -110,6 +110,7 @@ def test_each_way_out_gives_our_logits(tmp_path, monkeypatch, case):
 
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert distance(torch_logits(merged, ids), expected) < 1e-4
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == CHAT_TEMPLATE
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
     assert distance(torch_logits(adapted, ids), expected) < 1e-4
     tokens, logits = llama_cpp_logits(tmp_path / "merged.gguf")

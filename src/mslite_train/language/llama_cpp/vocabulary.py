@@ -23,6 +23,7 @@ Json: TypeAlias = Mapping[str, Any]
 _SPACE_MARK = "\u2581"  # SentencePiece writes a space as this character.
 _BYTE_TOKENS = {f"<0x{byte:02X}>": byte for byte in range(256)}
 _ASCII_END = 128
+_UTF8_BYTE_COUNT = 243  # The other values of a byte never occur in UTF-8.
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -96,17 +97,20 @@ def _vocabulary_of(tokenizer: Json, size: int) -> Vocabulary:
     if model.get("byte_fallback") and _SPACE_MARK in model["vocab"]:
         adds_space = _adds_space(tokenizer)
         return Vocabulary(tokens, types, first_id, scores=_scores(tokenizer, tokens, types), adds_space=adds_space)
+    pre_tokenizer = _pre_tokenizer_name(tokenizer)
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    if model.get("unk_token") and sum(len(text) == 1 for text in model["vocab"]) < _UTF8_BYTE_COUNT:
+        raise _Mismatch("it gives its unk_token for some bytes, which llama.cpp would drop")
     if not merges:
         raise _Mismatch("it has no merges")
-    return Vocabulary(tokens, types, first_id, _pre_tokenizer_name(tokenizer), merges)
+    return Vocabulary(tokens, types, first_id, pre_tokenizer, merges)
 
 
 def _steps(stage: Json | None) -> list[Json]:
     """Return the steps of a normalizer, a pre-tokenizer or a post-processor, with its sequences flattened."""
     if stage is None:
         return []
-    if stage["type"] != "Sequence":
+    if stage.get("type") != "Sequence":
         return [stage]
     [members] = [value for value in stage.values() if isinstance(value, list)]
     return [step for member in members for step in _steps(member)]
@@ -146,11 +150,11 @@ def _first_id(tokenizer: Json) -> int | None:
     """Return the token that the post-processor puts before a text. One behind it is left out, as a prompt goes on."""
     ids: list[int] = []
     for step in _steps(tokenizer.get("post_processor")):
-        if step["type"] == "TemplateProcessing":
+        if "single" in step:  # It is a TemplateProcessing.
             leading = itertools.takewhile(lambda piece: "SpecialToken" in piece, step["single"])
             ids += [index for piece in leading for index in step["special_tokens"][piece["SpecialToken"]["id"]]["ids"]]
-        elif step["type"] != "ByteLevel":
-            raise _Mismatch(f"its post_processor is {step['type']}")
+        elif step.get("type") != "ByteLevel":
+            raise _unknown_stage(tokenizer, "post_processor")
     if len(ids) > 1:
         raise _Mismatch(f"its post_processor puts {len(ids)} tokens before a text")
     return ids[0] if ids else None
