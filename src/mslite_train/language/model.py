@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from mslite_train.api.train_model import TrainModel
+from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.arguments import check_flag, check_integer
+from mslite_train.compiler.frontends.huggingface.config import read_config
 from mslite_train.compiler.lora import ALL_LINEAR, LoRA
 from mslite_train.compiler.optimizers import SGD, Adam
 from mslite_train.errors import DivergenceError, InputTypeError
 from mslite_train.language.base_model import BaseModel, find_model
 from mslite_train.language.batches import Batches
+from mslite_train.language.step_memory import preferred_step_bytes
 from mslite_train.language.tokenizer import Tokenizer, Tokens
 from mslite_train.language.training_files import TrainingOptions, open_training_model
 from mslite_train.system.calls import PublicCall
@@ -42,7 +44,8 @@ class LanguageModel:
     `lora` defaults to rank 8 and alpha 16, and without `targets` it adapts every linear layer but the head.
     `optimizer` defaults to `mt.Adam(1e-3)`. With `quantize_frozen` the base is int8 while it trains.
     A sample has at most `max_length` tokens, and a step `batch_size` samples. `clip_norm` is as in `make_trainable`,
-    and `threads` and `memory_mb` as in `TrainModel`.
+    and `threads` and `memory_mb` as in `TrainModel`. Without `memory_mb`, a long step recomputes activations to stay
+    small. A large `memory_mb` makes it faster.
 
     The training file is kept in ~/.cache/mslite-train, so that a second run starts at once.
     """
@@ -83,6 +86,7 @@ class LanguageModel:
             self._base = name_or_folder if isinstance(name_or_folder, BaseModel) else find_model(name_or_folder)
             self._tokenizer = Tokenizer(self._base.folder, options.max_length)
             self._model = open_training_model(self._base.folder, options, open_file)
+            trainer_of(self._model).prefer_memory(preferred_step_bytes(read_config(self._base.folder), options))
         self._model.learning_rate = optimizer.learning_rate
 
     def __enter__(self) -> LanguageModel:

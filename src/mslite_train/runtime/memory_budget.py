@@ -36,13 +36,15 @@ _NO_RECOMPUTATION = "Only the bundled runtime's tuned plan, without callbacks, r
 class MemoryBudget:
     """The bytes that all sessions of a model may add to the process together. Without a `size`, that is what is free.
 
-    What is free is looked up whenever a run needs more than its session holds already.
+    What is free is looked up whenever a run needs more than its session holds already. `preferred_size`
+    lowers that default. A run that cannot fit in it takes its smallest plan, and is not refused.
     """
 
     def __init__(self, file: ModelFile, size: int | None, threads: int) -> None:
         self._file = file
         self._chosen_size = size
         self._size = _UNLIMITED if size is None else min(size, _UNLIMITED)
+        self.preferred_size: int | None = None
         self._threads = threads
         self._can_plan = runtime().extensions.can_plan_memory
         self._estimates: dict[tuple[object, ...], MemoryUse] = {}
@@ -53,7 +55,7 @@ class MemoryBudget:
         need = self._plan(session, sized, with_callbacks, self._allowance(session))
         if self._chosen_size is not None or need.total <= session.held.total:
             return need
-        self._size = self._spare_bytes() + self._held_bytes()
+        self._size = min(self._spare_bytes() + self._held_bytes(), self.preferred_size or _UNLIMITED)
         return self._plan(session, sized, with_callbacks, self._allowance(session))
 
     def admit(self, session: Session, *, with_callbacks: bool) -> None:
@@ -62,7 +64,7 @@ class MemoryBudget:
         is_too_large = need.total > self._allowance(session)
         if is_too_large and (self._chosen_size is not None or self._is_sure_to_fail(session, need)):
             raise self._refusal(session, need, with_callbacks)
-        if self._chosen_size is not None and not session.held.total:
+        if (self._chosen_size is not None or self.preferred_size) and not session.held.total:
             session.release_memory()  # This also returns to the system what building the session has freed.
         session.held = MemoryUse(*map(max, session.held, need))
         if self._can_plan and self._held_bytes() > self._size:
@@ -160,7 +162,8 @@ class MemoryBudget:
         return self._error(what, need.total + self._reserved_bytes(session), advice)
 
     def _error(self, what: str, size: int, advice: list[str]) -> OutOfMemoryError:
-        limit = f"the process can spare {self._size // MIB} MiB"
+        spare = self._spare_bytes() if self._size == self.preferred_size else self._size
+        limit = f"the process can spare {spare // MIB} MiB"
         if self._size == self._chosen_size:
             limit = f"{Option.MEMORY_MB} allows {self._size / MIB:g} MiB"
         error = OutOfMemoryError(" ".join([f"{what} needs {_format_size(size)}, and {limit}.", *advice]))

@@ -279,6 +279,11 @@ class Trainer:
         self.session.set_mode(train=True)
         return self._budget.expect(self.session, None).total
 
+    def prefer_memory(self, size_in_bytes: int) -> None:
+        """Have steps recompute activations to stay within that size, even if more is free. `memory_mb` overrides it."""
+        if self._options.is_tuned:
+            self._budget.preferred_size = size_in_bytes
+
     def enable_sample_weights(self) -> None:
         state = self.state
         if state.uses_sample_weights:
