@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import hashlib
 import os
 import re
@@ -85,6 +86,7 @@ def _write(path: Path, folder: Path, options: TrainingOptions) -> None:
         quantize_frozen=options.quantize_frozen,
         clip_norm=options.clip_norm,
     )
+    gc.collect()  # The compiler's graphs have cycles, and the model that is opened next can use their memory.
 
 
 def _key_of(folder: Path, options: TrainingOptions) -> str:
