@@ -18,9 +18,10 @@ from mslite_train.compiler.optimizers import SGD, Adam
 from mslite_train.errors import DivergenceError, InputTypeError
 from mslite_train.language.base_model import BaseModel, find_model
 from mslite_train.language.batches import Batches
+from mslite_train.language.compiling import TrainingOptions
 from mslite_train.language.step_memory import preferred_step_bytes
 from mslite_train.language.tokenizer import Tokenizer, Tokens
-from mslite_train.language.training_files import TrainingOptions, open_training_model
+from mslite_train.language.training_files import open_training_model
 from mslite_train.system.calls import PublicCall
 from mslite_train.system.files import PathLike
 

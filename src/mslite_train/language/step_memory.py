@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from mslite_train.compiler.frontends.huggingface.config import DecoderConfig
-from mslite_train.language.training_files import TrainingOptions
+from mslite_train.language.compiling import TrainingOptions
 
 _FLOAT_BYTES = 4
-_MIN_BYTES = 152 * 2**20  # Saving memory below this is not worth any time.
+_MIN_BYTES = 96 * 2**20  # Saving memory below this is not worth any time.
 # With room for so many hidden states of each layer, the backward pass repeats about one forward pass.
 _STATES_PER_LAYER = 3.75
 _SCORE_TENSORS = 3  # The gradient of one layer's attention holds so many tensors with the size of its scores.

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import signal
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -21,14 +20,13 @@ from mslite_train import limits
 from mslite_train.errors import InputError, ModelError, Option
 from mslite_train.language.samples import Sample, is_path, read_prompt, read_samples
 from mslite_train.runtime.arrays import Array
-from mslite_train.system.children import run_child
+from mslite_train.system.children import module_command, run_child
 from mslite_train.system.files import folder_on_disk, path_of
 
 # The files through which the samples go to the child, and their tokens come back.
 SAMPLES_FILE = "samples.jsonl"
 TOKENS_FILE = "tokens"
 _MAX_SECONDS = 24 * 3600  # The time grows with the data, and the child bounds that of the template itself.
-_CHILD_CODE = "import sys; sys.path = sys.argv[1:]; from mslite_train.language.tokenizer_process import main; main()"
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
 Task = Literal["encode_samples", "encode_prompt", "decode", "stop_ids"]
 
@@ -113,7 +111,7 @@ class Tokenizer:
         )
         result = run_child(
             "the tokenizer",
-            [sys.executable, "-c", _CHILD_CODE, *filter(None, sys.path)],
+            module_command("mslite_train.language.tokenizer_process"),
             seconds=_MAX_SECONDS,
             environment=os.environ | _ONE_THREAD,
             stdin=msgspec.json.encode(Request(settings, task, **arguments)),

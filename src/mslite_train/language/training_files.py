@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import hashlib
 import os
 import re
@@ -15,37 +14,21 @@ import tempfile
 import warnings
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from mslite_train.api.authoring import write_adapter_model
 from mslite_train.api.sources import explain_errors
 from mslite_train.api.train_model import TrainModel
 from mslite_train.compiler.frontends.huggingface.config import CONFIG_NAME
 from mslite_train.compiler.frontends.huggingface.folder import open_folder
-from mslite_train.compiler.frontends.huggingface.source import LOGITS_AT, TOKENS
-from mslite_train.compiler.lora import LoRA
-from mslite_train.compiler.optimizers import SGD, Adam
 from mslite_train.errors import ModelError
+from mslite_train.language.compiling import TrainingOptions, write_training_file
 from mslite_train.system.files import check_writable, folder_on_disk, write_atomically
 
 _KEPT_FILES = 3  # Each is about as large as its model.
 _CHECKSUM_NAME = re.compile(r"[0-9a-f]{32}\.crc32")
 _BLOCK_BYTES = 2**20
-
-
-@dataclass(frozen=True)
-class TrainingOptions:
-    """The arguments of `LanguageModel` that are part of the training file."""
-
-    lora: LoRA
-    optimizer: Adam | SGD
-    quantize_frozen: bool
-    max_length: int
-    batch_size: int
-    clip_norm: float | None
 
 
 def open_training_model(folder: Path, options: TrainingOptions, open_file: Callable[[Path], TrainModel]) -> TrainModel:
@@ -63,30 +46,15 @@ def open_training_model(folder: Path, options: TrainingOptions, open_file: Calla
     except OSError as error:
         warnings.warn(f"Nothing is cached in {cache}: {error.strerror}. Set XDG_CACHE_HOME.", stacklevel=3)
         with tempfile.TemporaryDirectory(dir=folder_on_disk()) as temporary:
-            _write(Path(temporary, path.name), folder, options)
+            write_training_file(Path(temporary, path.name), folder, options)
             return open_file(Path(temporary, path.name))
     _remove_least_recently_used(cache)
-    _write(path, folder, options)
+    write_training_file(path, folder, options)
     if _key_of(folder, options) != key:
         path.unlink(missing_ok=True)
         raise ModelError(f"The model in {folder} was changed while it was being read. Try again.")
     write_atomically(path.with_suffix(".crc32"), [_checksum_of(path)])
     return open_file(path)
-
-
-def _write(path: Path, folder: Path, options: TrainingOptions) -> None:
-    shape = options.batch_size, options.max_length
-    write_adapter_model(
-        path,
-        folder,
-        lora=options.lora,
-        optimizer=options.optimizer,
-        batch_size=options.batch_size,
-        input_shapes={TOKENS: shape, LOGITS_AT: shape},
-        quantize_frozen=options.quantize_frozen,
-        clip_norm=options.clip_norm,
-    )
-    gc.collect()  # The compiler's graphs have cycles, and the model that is opened next can use their memory.
 
 
 def _key_of(folder: Path, options: TrainingOptions) -> str:

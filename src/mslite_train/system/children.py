@@ -26,6 +26,12 @@ if os.getppid() == int(sys.argv[1]):  # The parent may have ended before the req
 """
 
 
+def module_command(module: str) -> list[str]:
+    """Return the command that calls a module's `main`, with this interpreter and its search path."""
+    code = f"import sys; sys.path = sys.argv[1:]; from {module} import main; main()"
+    return [sys.executable, "-c", code, *filter(None, sys.path)]
+
+
 def run_child(
     what: str,
     command: Sequence[str],

@@ -104,6 +104,11 @@ def _weight_tensor(x: Value, data: Array) -> msfile.Tensor:
     )
 
 
+def _int8_tensor(name: str, values: Array) -> msfile.Tensor:
+    unit_scale = quantization_entries(QuantParams((1.0,)))
+    return replace(msfile.Tensor(name).with_value(values, lazily=True), quantization=unit_scale)
+
+
 def _biased_variances(values: Iterable[Value]) -> dict[Value, tuple[float, int]]:
     """Find the running variances that should be biased, as in Keras, although the kernel keeps the unbiased one.
 
@@ -149,6 +154,8 @@ class Writer:
         self._node_results: set[Value] = set()  # The values for which a node with that one output was added.
         self.sized = graph.has_baked_sizes  # Whether the file holds for its present input sizes only.
         self.inputs = [self._input(x) for x in graph.inputs]
+        # The int8 weights lie side by side, since Linux also maps the pages around those that are read.
+        self._int8_values = {name: self.tensor(_int8_tensor(name, x.values)) for name, x in int8_weights.items()}
         self._indices: dict[Value, int] = {}
         self._literals: dict[object, int] = {}
         self._size_constants: dict[int, Value] = {}
@@ -228,9 +235,7 @@ class Writer:
 
         The format's own quantized weights would take a table for each scale, and be float32 once they are loaded.
         """
-        unit_scale = quantization_entries(QuantParams((1.0,)))
-        stored = msfile.Tensor(x.name).with_value(values, lazily=True)
-        values_index = self.tensor(replace(stored, quantization=unit_scale))
+        values_index = self._int8_values[x.name]
         scales_index = self.tensor(msfile.Tensor(f"{x.name}/scales").with_value(scales))
         self._int8_tensors[x] = values_index, scales_index
         types = {"src_t": TYPE_CODES[values.dtype], "dst_t": FLOAT32}
