@@ -109,8 +109,8 @@ def test_the_cache_is_never_stale(tmp_path, monkeypatch):
     monkeypatch.setattr(training_files, "_KEPT_FILES", 2)
     folder = write_folder(tmp_path / "model", num_hidden_layers=1)
     written = []
-    write = training_files.write_adapter_model
-    monkeypatch.setattr(training_files, "write_adapter_model", lambda *a, **k: written.append(a[0]) or write(*a, **k))
+    write = training_files.write_training_file
+    monkeypatch.setattr(training_files, "write_training_file", lambda *a, **k: written.append(a[0]) or write(*a, **k))
 
     def is_made(**options):
         count = len(written)

@@ -8,7 +8,7 @@ from mslite_train.language.compiling import TrainingOptions
 _FLOAT_BYTES = 4
 _MIN_BYTES = 96 * 2**20  # Saving memory below this is not worth any time.
 # With room for so many hidden states of each layer, the backward pass repeats about one forward pass.
-_STATES_PER_LAYER = 3.75
+_STATES_PER_LAYER = 3.6
 _SCORE_TENSORS = 3  # The gradient of one layer's attention holds so many tensors with the size of its scores.
 
 

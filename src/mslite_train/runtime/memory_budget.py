@@ -28,7 +28,6 @@ MIB = 2**20
 _UNLIMITED = 2**62
 _FLOAT_BYTES = 4
 _ACCUMULATION_MARGIN = MIB // 2  # For the further nodes of a graph that accumulates, and its other layout.
-_ARENA_SHARE_TO_RELEASE = 8  # An arena above one in so many parts of a preferred size is freed for each new plan.
 _SHARE_OF_FREE_MEMORY = 0.9  # The rest is left for the batches, and for what else the program allocates.
 _ADDRESS_SPACE_PER_THREAD = 72 * MIB  # A further thread's stack, and the heap that glibc reserves for it.
 _NO_RECOMPUTATION = "Only the bundled runtime's tuned plan, without callbacks, recomputes activations to save memory."
@@ -61,7 +60,7 @@ class MemoryBudget:
 
     def admit(self, session: Session, *, with_callbacks: bool) -> None:
         """Make room for a run of the session in its present mode and at its present sizes, or raise."""
-        if self.preferred_size and session.held.arena > self.preferred_size // _ARENA_SHARE_TO_RELEASE:
+        if self.preferred_size and session.held.arena:
             session.release_memory()  # Planning takes memory too, for a moment.
         need = self.expect(session, session.sized, with_callbacks=with_callbacks)
         is_too_large = need.total > self._allowance(session)

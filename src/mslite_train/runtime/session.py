@@ -22,7 +22,7 @@ from mslite_train.runtime.arrays import Array
 from mslite_train.runtime.composites import list_composites
 from mslite_train.runtime.frozen_base import FrozenBase
 from mslite_train.runtime.memory_budget import MemoryBudget
-from mslite_train.system import mapped
+from mslite_train.system import mapped, memory
 from mslite_train.system.cores import default_threads
 
 _MAX_BACKUP_BYTES = 2**24
@@ -244,6 +244,11 @@ class Session:
         if (self.sized or sizes.full).key == choice.key:
             self.sized = sized
             return
+        if self._budget.preferred_size and self.held.arena:
+            # An output's buffer never shrinks, and a plan for smaller sizes counts only the part that it uses.
+            for tensor in self.predictions:
+                memory.discard_pages(tensor.view())
+            self.release_memory()
         inputs = self._batch_inputs
         arguments = self._arguments_for(sizes, choice, inputs)
         # This equals no real sizes, so that after a failure the next call resizes again.

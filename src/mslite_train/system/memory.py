@@ -1,14 +1,17 @@
-"""Finds out how much memory is free, and recognises a lack of it that is reported as other than a MemoryError."""
+"""Finds out how much memory is free, gives some back, and recognises a lack of it that is no MemoryError."""
 
 from __future__ import annotations
 
+import ctypes
 import errno
+import mmap
 import re
 import resource
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mslite_train.system import cgroups
 
@@ -84,6 +87,15 @@ def can_allocate(size: int) -> bool:
     except MemoryError:
         return False
     return True
+
+
+def discard_pages(array: NDArray[Any]) -> None:
+    """Give the whole pages of a contiguous array back to the system. Its values are lost, and it stays usable."""
+    skipped = -array.ctypes.data % mmap.PAGESIZE
+    size = (array.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        start = ctypes.c_void_p(array.ctypes.data + skipped)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def reports_out_of_memory(text: str) -> bool:
