@@ -55,7 +55,10 @@ def register(commands: common.Commands) -> None:
         "--cosine", action=argparse.BooleanOptionalAction, default=None,
         help="warm the learning rate up, and lower it to zero along a cosine (default: yes)",
     )  # fmt: skip
-    add("--clip-norm", type=float, metavar="NORM", help="limit the norm of all gradients together")
+    add(
+        "--clip-norm", type=float, default=1.0, metavar="NORM",
+        help="limit the norm of all gradients together, or 0 for no limit (default: 1)",
+    )  # fmt: skip
     add("--max-length", type=int, metavar="N", help="the most tokens of a sample (default: 256)")
     add("--batch-size", type=int, default=1, metavar="N", help="the samples of a step (default: 1)")
     add("--accumulate", type=int, metavar="STEPS", help="accumulate the gradients of this many steps for each update")
@@ -131,7 +134,7 @@ def _open_model(options: argparse.Namespace, base: BaseModel) -> LanguageModel:
         quantize_frozen=not options.no_quantize_frozen,
         max_length=options.max_length,
         batch_size=options.batch_size,
-        clip_norm=options.clip_norm,
+        clip_norm=options.clip_norm or None,
         threads=options.threads,
         memory_mb=options.memory_mb,
     )
