@@ -16,6 +16,6 @@ MAX_C_CONSTANT_ELEMENTS = (
     2**25
 )  # The elements of all constants in a C export, whose text then takes up to half a gigabyte.
 MAX_REPLAY_BYTES = 2**28  # The samples of a replay memory. `fit` holds them twice while it writes the file.
-MAX_TEXT_SAMPLE_BYTES = 2**20  # One line of a language model's samples.
+MAX_TEXT_SAMPLE_BYTES = 2**18  # One line of a language model's samples. Tokenizing takes some hundred times as much.
 MAX_TEMPLATE_SECONDS = 5.0  # The CPU time in which a chat template has to render one chat.
 MAX_TOKENIZING_MEMORY_BYTES = 320 * 2**20  # What a template and a sample may add to the tokenizer's process.

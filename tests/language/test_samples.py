@@ -35,7 +35,7 @@ def encode(folder, template, samples, max_length=256):
         (b'{"messages": [{"role": "user", "content": "a", "weight": 0}]}', "is not a sample.*weight"),
         (json.dumps(chat("a")).encode(), 'has no message with the role "assistant"'),
         (json.dumps(chat("a", "")).encode(), "has an empty answer"),
-        (json.dumps({"text": "a" * 2**20}).encode(), "has more than the 1 MiB"),
+        (json.dumps({"text": "a" * 2**18}).encode(), "has more than the 256 KiB"),
     ],
     ids=lambda value: repr(value[:20]),
 )

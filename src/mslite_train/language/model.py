@@ -15,7 +15,7 @@ from mslite_train.arguments import check_flag, check_integer
 from mslite_train.compiler.frontends.huggingface.config import read_config
 from mslite_train.compiler.lora import ALL_LINEAR, LoRA
 from mslite_train.compiler.optimizers import SGD, Adam
-from mslite_train.errors import DivergenceError, InputTypeError
+from mslite_train.errors import DivergenceError, InputTypeError, ModelError
 from mslite_train.language.base_model import BaseModel, find_model
 from mslite_train.language.batches import Batches
 from mslite_train.language.compiling import TrainingOptions
@@ -151,7 +151,14 @@ class LanguageModel:
 
     def _batches(self, samples: TextSamples, seed: int | None = None) -> Batches:
         with PublicCall():
-            return Batches(self._tokenizer.encode_samples(samples), self._model.batch_size, seed)
+            tokens = self._tokenizer.encode_samples(samples)
+        largest_id = max(tokens.values.max(), ~tokens.values.min())
+        if largest_id >= self._base.contents.config.vocab_size:
+            raise ModelError(
+                f"The tokenizer of {self._base.name} gives these samples the token {largest_id}, and the model has "
+                f"only {self._base.contents.config.vocab_size} tokens. The tokenizer is another model's, or was extended."
+            )
+        return Batches(tokens, self._model.batch_size, seed)
 
     def generate(self, prompt: str | Sequence[Mapping[str, str]], *, max_new_tokens: int = 64) -> str:
         """Return the greedy answer to a user's text, or to a list of messages. This is for checks, and is not fast.

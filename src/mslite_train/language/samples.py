@@ -104,7 +104,7 @@ def _convert(location: str, item: object) -> Sample:
 
 def _check_size(location: str, encoded: bytes) -> None:
     if len(encoded) > MAX_TEXT_SAMPLE_BYTES:
-        raise InputError(f"{location} has more than the {MAX_TEXT_SAMPLE_BYTES >> 20} MiB of one sample. Split it up.")
+        raise InputError(f"{location} has more than the {MAX_TEXT_SAMPLE_BYTES >> 10} KiB of one sample. Split it up.")
 
 
 def _checked(location: str, sample: Sample) -> LocatedSample:
