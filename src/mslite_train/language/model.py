@@ -156,7 +156,7 @@ class LanguageModel:
         if largest_id >= self._base.contents.config.vocab_size:
             raise ModelError(
                 f"The tokenizer of {self._base.name} gives these samples the token {largest_id}, and the model has "
-                f"only {self._base.contents.config.vocab_size} tokens. The tokenizer is another model's, or was extended."
+                f"only {self._base.contents.config.vocab_size} tokens. Use the model's own tokenizer."
             )
         return Batches(tokens, self._model.batch_size, seed)
 
